@@ -1,0 +1,38 @@
+"""The errors that a user can act on. Each carries the exit code of the command line."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class KernelmutError(Exception):
+    """The base of every expected failure. Its message is one line that names the cause."""
+
+    exit_code: int
+
+
+class InputError(KernelmutError):
+    """Bad usage, or a file that cannot be read as what it should be."""
+
+    exit_code = 2
+
+
+class BaselineError(KernelmutError):
+    """The unmutated code fails, or cannot be judged."""
+
+    exit_code = 3
+
+
+class IncompleteError(KernelmutError):
+    """The work could not be done here, for want of a device or a library."""
+
+    exit_code = 4
+
+
+def match_name(kind: str, name: str, known: Iterable[str]) -> str:
+    """The known name that `name` spells in any letter case, or an error that suggests the nearest."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    if name.casefold() in by_folded:
+        return by_folded[name.casefold()]
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.0)
+    hint = f"; did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
+    raise InputError(f"unknown {kind} '{name}'{hint}")

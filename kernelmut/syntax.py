@@ -1,0 +1,85 @@
+"""Read Python source without running it: its definitions, what each one uses, and its normal form."""
+
+import ast
+import io
+import tokenize
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from kernelmut.errors import InputError
+
+
+def read_source(path: Path) -> str:
+    """A file's text as Python decodes it, with plain newlines."""
+    try:
+        raw = path.read_bytes()
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(raw).readline)
+        return io.TextIOWrapper(io.BytesIO(raw), encoding).read()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (SyntaxError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not Python text: {error}") from error
+
+
+def parse(source: str, file: str) -> ast.Module:
+    try:
+        return ast.parse(source, file)
+    except SyntaxError as error:
+        raise InputError(f"{file}:{error.lineno or 1}: syntax error: {error.msg}") from error
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise InputError(f"{file} cannot be parsed: {error}") from error
+
+
+def bound_names(statement: ast.AST) -> Iterator[str]:
+    """The module-level names that a statement binds, also from inside `if` and `try`."""
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        yield statement.name
+    elif isinstance(statement, ast.alias):
+        yield statement.asname or statement.name.partition(".")[0]
+    elif isinstance(statement, ast.Name) and isinstance(statement.ctx, ast.Store):
+        yield statement.id
+    else:
+        for child in ast.iter_child_nodes(statement):
+            yield from bound_names(child)
+
+
+def statements_in_play(module: ast.Module, roots: Iterable[str]) -> list[ast.stmt]:
+    """The top-level statements that define `roots` and all that they use, in source order."""
+    definitions: dict[str, list[ast.stmt]] = {}
+    for statement in module.body:
+        for name in bound_names(statement):
+            definitions.setdefault(name, []).append(statement)
+    found: set[ast.stmt] = set()
+    pending = list(roots)
+    while pending:
+        for statement in definitions.pop(pending.pop(), []):
+            found.add(statement)
+            pending += [node.id for node in ast.walk(statement) if isinstance(node, ast.Name)]
+    return [statement for statement in module.body if statement in found]
+
+
+def normal_form(node: object) -> object:
+    """Syntax as JSON-like values, free of layout, comments and docstrings.
+
+    Unlike `ast.dump`, it leaves out empty fields, so it is the same on every version of Python.
+    """
+    if isinstance(node, list):
+        return [normal_form(item) for item in node if not _is_docstring(item)]
+    if isinstance(node, ast.Constant):
+        return repr(node.value)
+    if isinstance(node, ast.AST):
+        fields = {
+            name: normal_form(value)
+            for name, value in ast.iter_fields(node)
+            if name != "ctx" and value is not None and value != []
+        }
+        return [type(node).__name__, fields]
+    return node
+
+
+def _is_docstring(node: object) -> bool:
+    return (
+        isinstance(node, ast.Expr)
+        and isinstance(node.value, ast.Constant)
+        and isinstance(node.value.value, str)
+    )

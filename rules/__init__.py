@@ -1,0 +1,1 @@
+"""The bundled rules, one file per family or theme."""

@@ -1,0 +1,1 @@
+"""The suites synthesised from the shipped kill matrix."""
