@@ -1,4 +1,4 @@
-"""Softmax over the last axis, for rows of any length."""
+"""Softmax and log-softmax over the last axis, for rows of any length."""
 
 import torch
 import triton
@@ -36,6 +36,21 @@ def _softmax_kernel(x_ptr, y_ptr, x_row_stride, y_row_stride, n_cols, BLOCK: tl.
         tl.store(y_row_ptr + cols, tl.exp(x - row_max) / row_sum, mask=mask)
 
 
+@triton.jit
+def _log_softmax_kernel(x_ptr, y_ptr, x_row_stride, y_row_stride, n_cols, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    x_ptr += row * x_row_stride
+    y_ptr += row * y_row_stride
+    row_max, row_sum = _row_max_and_sum(x_ptr, n_cols, BLOCK)
+    log_sum = tl.log(row_sum)
+    for start in range(0, n_cols, BLOCK):
+        cols = start + tl.arange(0, BLOCK)
+        mask = cols < n_cols
+        # The maximum goes first: added to a large one, log_sum would lose its low bits.
+        shifted = tl.load(x_ptr + cols, mask=mask).to(tl.float32) - row_max
+        tl.store(y_ptr + cols, shifted - log_sum, mask=mask)
+
+
 def softmax(x: torch.Tensor) -> torch.Tensor:
     x = x.contiguous()
     n_rows, n_cols = x.shape
@@ -44,25 +59,45 @@ def softmax(x: torch.Tensor) -> torch.Tensor:
     return y
 
 
+def log_softmax(x: torch.Tensor) -> torch.Tensor:
+    x = x.contiguous()
+    n_rows, n_cols = x.shape
+    y = torch.empty_like(x)
+    _log_softmax_kernel[(n_rows,)](x, y, x.stride(0), y.stride(0), n_cols, BLOCK=BLOCK_COLS, num_warps=8)
+    return y
+
+
 def softmax_reference(x: torch.Tensor) -> torch.Tensor:
     return torch.softmax(x, dim=1)
 
+
+def log_softmax_reference(x: torch.Tensor) -> torch.Tensor:
+    return torch.log_softmax(x, dim=1)
+
+
+DIMS = {"rows": Dim(independent=True), "cols": Dim(tile=BLOCK_COLS)}
+TENSORS = {"x": Tensor(("rows", "cols"))}
+OFFICIAL = {
+    "current": Official({"rows": 4096, "cols": 393216}),
+    "v0": Official({"rows": 16, "cols": 16384}, "normal"),
+}
 
 SOFTMAX = Substrate(
     name="softmax",
     launcher="softmax",
     reference="softmax_reference",
-    dims={"rows": Dim(independent=True), "cols": Dim(tile=BLOCK_COLS)},
-    tensors={"x": Tensor(("rows", "cols"))},
+    dims=DIMS,
+    tensors=TENSORS,
     reduces=("cols",),
-    problems=[
-        Problem(
-            "L1/23",
-            "Softmax",
-            official={
-                "current": Official({"rows": 4096, "cols": 393216}),
-                "v0": Official({"rows": 16, "cols": 16384}, "normal"),
-            },
-        )
-    ],
+    problems=[Problem("L1/23", "Softmax", OFFICIAL)],
+)
+
+LOG_SOFTMAX = Substrate(
+    name="log_softmax",
+    launcher="log_softmax",
+    reference="log_softmax_reference",
+    dims=DIMS,
+    tensors=TENSORS,
+    reduces=("cols",),
+    problems=[Problem("L1/24", "Log-softmax", OFFICIAL)],
 )
