@@ -62,7 +62,7 @@ def chunked_sum(x: Tensor) -> Tensor:
 
 
 def _in_chunks(x: Tensor, size: int) -> Tensor:
-    return F.pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size))
+    return torch.unflatten(F.pad(x, (0, -x.shape[-1] % size)), -1, (-1, size))
 
 
 def _in_every_order(formula: Implementation) -> list[Implementation]:
@@ -237,7 +237,7 @@ def layer_norm_by_welford(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float
     """Welford's update, merging a chunk at a time."""
     count = 0
     mean = m2 = x.new_zeros(len(x), 1)
-    for chunk in x.flatten(1).split(CHUNK, dim=1):
+    for chunk in torch.split(x.flatten(1), CHUNK, dim=1):
         count += chunk.shape[1]
         deviations = chunk - mean
         step = deviations.sum(1, keepdim=True) / count
@@ -342,7 +342,7 @@ def max_pool2d_axis_by_axis(
 ) -> Tensor:
     for _ in range(2):
         pooled = F.max_pool1d(x.flatten(0, 1), kernel_size, stride, padding, dilation)
-        x = pooled.unflatten(0, x.shape[:2]).mT
+        x = torch.unflatten(pooled, 0, x.shape[:2]).mT
     return x
 
 
@@ -368,7 +368,7 @@ def avg_pool1d_by_matmul(x: Tensor, *, kernel_size: int, stride: int, padding: i
 def matmul(total: Summation, a: Tensor, b: Tensor) -> Tensor:
     # A few rows at a time, to bound the memory that the products take.
     rows_per_step = max(1, 2**22 // b.numel())
-    return torch.cat([total(rows[:, None, :] * b.T) for rows in a.split(rows_per_step)])
+    return torch.cat([total(rows[:, None, :] * b.T) for rows in torch.split(a, rows_per_step)])
 
 
 def matmul_transposed(a: Tensor, b: Tensor) -> Tensor:
@@ -403,7 +403,7 @@ def conv2d(
 ) -> Tensor:
     patches = _patches(x, weight, stride, padding)
     product = matmul(total, patches.flatten(3).flatten(0, 2), weight.flatten(1).T)
-    return _with_bias(product.unflatten(0, patches.shape[:3]), bias)
+    return _with_bias(torch.unflatten(product, 0, patches.shape[:3]), bias)
 
 
 def conv2d_by_matmul(
