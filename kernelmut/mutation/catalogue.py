@@ -1,0 +1,42 @@
+"""The bundled rules, discovered from the modules of `kernelmut.rules`."""
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from functools import cache
+
+import kernelmut.rules
+from kernelmut.errors import match_name
+from kernelmut.mutation.rule import FAMILIES, HARMLESS, Rule
+
+
+def fault_rules() -> tuple[Rule, ...]:
+    """The rules that seed faults, by family and then by id."""
+    return tuple(rule for rule in _discover() if rule.family != HARMLESS)
+
+
+def harmless_rewrites() -> tuple[Rule, ...]:
+    """The control group: rewrites that leave a correct program correct."""
+    return tuple(rule for rule in _discover() if rule.family == HARMLESS)
+
+
+def select_rules(ids: Sequence[str] = (), families: Sequence[str] = ()) -> tuple[Rule, ...]:
+    """The fault rules that are named or are in a named family. With no names, all of them."""
+    rules = fault_rules()
+    if not ids and not families:
+        return rules
+    chosen_ids = {match_name("rule", name, (rule.id for rule in rules)) for name in ids}
+    chosen_families = {match_name("family", name, FAMILIES) for name in families}
+    return tuple(rule for rule in rules if rule.id in chosen_ids or rule.family in chosen_families)
+
+
+@cache
+def _discover() -> tuple[Rule, ...]:
+    found = {
+        value
+        for module in pkgutil.iter_modules(kernelmut.rules.__path__, "kernelmut.rules.")
+        for value in vars(importlib.import_module(module.name)).values()
+        if isinstance(value, Rule)
+    }
+    order = (*FAMILIES, HARMLESS)
+    return tuple(sorted(found, key=lambda rule: (order.index(rule.family), rule.id)))

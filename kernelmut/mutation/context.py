@@ -1,0 +1,126 @@
+"""What a rule may ask about the code around its site."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import libcst as cst
+
+from kernelmut.mutation.building import fill
+from kernelmut.mutation.calls import Call
+from kernelmut.mutation.flow import assigned, read_first
+from kernelmut.mutation.kernels import Kernels
+from kernelmut.mutation.kinds import Fact, Kind
+from kernelmut.mutation.names import Names
+from kernelmut.mutation.tree import bindings, parameters, walk
+
+_LIBRARY_NAME = re.compile(r"\b(?:tl|torch|triton)\.\w+")
+_UNKNOWN = Fact()
+
+
+@dataclass(frozen=True)
+class Context:
+    """One function of a file, or the code outside any function. Facts are known in kernels only."""
+
+    function: cst.FunctionDef | None
+    names: Names
+    kernels: Kernels
+    parents: Mapping[cst.CSTNode, cst.CSTNode]
+    facts: Mapping[cst.CSTNode, Fact]
+    read: Callable[[cst.Call], Call]
+
+    def fact(self, node: cst.CSTNode | None) -> Fact:
+        return self.facts.get(node, _UNKNOWN) if node else _UNKNOWN
+
+    def kind(self, node: cst.CSTNode | None) -> Kind:
+        return self.fact(node).kind
+
+    def can_replace(self, part: cst.CSTNode, whole: cst.CSTNode) -> bool:
+        """Whether `part` has the kind and shape of `whole`, and is more than a constant where that is."""
+        inner, outer = self.fact(part), self.fact(whole)
+        return (inner.kind, inner.shape, inner.fixed) == (outer.kind, outer.shape, outer.fixed)
+
+    def call(self, node: cst.CSTNode | None, *names: str) -> Call | None:
+        """The node as a call, if it calls one of the functions in `names`."""
+        if isinstance(node, cst.Call) and (call := self.read(node)).name in names:
+            return call
+        return None
+
+    def calls(self, *names: str) -> list[Call]:
+        """Every call that the function makes to one of `names`."""
+        return [call for node in self.nodes if (call := self.call(node, *names))]
+
+    def ancestors(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
+        while node is not self.function and node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def loop_around(self, node: cst.CSTNode) -> cst.For | cst.While | None:
+        return next((outer for outer in self.ancestors(node) if isinstance(outer, cst.For | cst.While)), None)
+
+    def is_carried(self, name: str, node: cst.CSTNode) -> bool:
+        """Whether a loop around `node` hands the variable from one iteration to the next."""
+        return any(name in self.carried.get(outer, ()) for outer in self.ancestors(node))
+
+    def outputs_of(self, block: cst.CSTNode) -> frozenset[str]:
+        """The variables that a compound statement assigns and the code after it reads."""
+        inside = list(walk(block))
+        after = self.nodes[self.nodes.index(block) + len(inside) :]
+        return assigned(inside) & read_first(after)
+
+    def defines_for_later(self, block: cst.CSTNode) -> bool:
+        """Whether later code reads a variable that would not exist without a compound statement."""
+        before = assigned(self.nodes[: self.nodes.index(block)])
+        return bool(self.outputs_of(block) - before - self.parameters.keys())
+
+    def build(self, template: str, **parts: cst.BaseExpression) -> cst.BaseExpression:
+        """An expression from a template such as "tl.sqrt(a) + b", in the file's own spelling."""
+        return fill(_LIBRARY_NAME.sub(lambda name: self.names.spell(name[0]), template), parts)
+
+    def renamed(self, call: Call, name: str) -> cst.Call:
+        """The same call to a sibling function. A method stays a method, and `tl.math.f` stays there."""
+        function = call.node.func
+        if isinstance(function, cst.Attribute):
+            sibling = function.with_changes(attr=cst.Name(name.rpartition(".")[2]))
+            return call.node.with_changes(func=sibling)
+        return call.node.with_changes(func=self.build(name))
+
+    @cached_property
+    def nodes(self) -> list[cst.CSTNode]:
+        return list(walk(self.function.body)) if self.function else []
+
+    @cached_property
+    def names_used(self) -> list[cst.Name]:
+        """The first mention of each name."""
+        return list(
+            {node.value: node for node in reversed(self.nodes) if isinstance(node, cst.Name)}.values()
+        )
+
+    @cached_property
+    def assignments(self) -> dict[str, list[cst.BaseExpression]]:
+        """The values that the function assigns to each plain name."""
+        values: dict[str, list[cst.BaseExpression]] = {}
+        for node in self.nodes:
+            for target, value in bindings(node):
+                if isinstance(target, cst.Name):
+                    values.setdefault(target.value, []).append(value)
+        return values
+
+    @cached_property
+    def parameters(self) -> dict[str, cst.Param]:
+        return {item.name.value: item for item in parameters(self.function)} if self.function else {}
+
+    @cached_property
+    def constexprs(self) -> frozenset[str]:
+        return frozenset(
+            name
+            for name, parameter in self.parameters.items()
+            if parameter.annotation and self.names.resolve(parameter.annotation.annotation) == "tl.constexpr"
+        )
+
+    @cached_property
+    def carried(self) -> dict[cst.CSTNode, frozenset[str]]:
+        """For each loop, the variables that its body reads first and assigns later."""
+        loops = [node for node in self.nodes if isinstance(node, cst.For | cst.While)]
+        return {loop: read_first(walk(loop.body)) & assigned(walk(loop.body)) for loop in loops}

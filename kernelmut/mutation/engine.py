@@ -1,0 +1,167 @@
+"""Apply rules to a file's source, and describe each change as an `Edit`."""
+
+import ast
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import libcst as cst
+
+from kernelmut.errors import InputError
+from kernelmut.hashing import digest
+from kernelmut.mutation.edit import Edit
+from kernelmut.mutation.kernels import find_kernels
+from kernelmut.mutation.names import MissingImportError, Names
+from kernelmut.mutation.positions import SourceMap
+from kernelmut.mutation.rule import Changes, Rule, Scope, Trigger
+from kernelmut.mutation.sites import Region, Sites, lines_in_play
+from kernelmut.mutation.skips import skipped_lines
+from kernelmut.syntax import normal_form, parse
+
+ID_DIGITS = 10
+
+
+def find_edits(
+    source: str,
+    file: str,
+    rules: Sequence[Rule],
+    *,
+    roots: Sequence[str] | None = None,
+    protected: Sequence[str] = (),
+) -> list[Edit]:
+    """Every edit that `rules` make in `source`, in source order.
+
+    With `roots`, only those top-level names and what they use are edited. Without, every Triton function
+    is, and every function that launches one. The names in `protected`, and what they use, never are.
+    """
+    syntax = parse(source, file)
+    names = Names(syntax)
+    kernels = find_kernels(syntax, names)
+    if not kernels.lines:
+        raise InputError(f"{file} has no Triton kernel: no function in it is compiled by triton.jit")
+    rooted = lines_in_play(syntax, roots or ())
+    off_limits = lines_in_play(syntax, protected)
+    skipped = skipped_lines(source)
+
+    def in_play(region: Region) -> bool:
+        if roots is not None:
+            return not region.function or region.function_line in rooted
+        return region.scope is Scope.KERNEL or region.function_line in kernels.launcher_lines
+
+    def is_wanted(edit: Edit, region: Region) -> bool:
+        if edit.line in off_limits or not skipped.isdisjoint((edit.line, *region.def_lines)):
+            return False
+        return roots is None or edit.line in rooted
+
+    try:
+        module = cst.parse_module(source)
+        source_map = SourceMap(source, module)
+        sites = Sites(module, source_map, names, kernels)
+        recorder = _Recorder(source, file, source_map, sites.parents)
+        # Unwanted edits are recorded too, so that a skip comment changes the id of no other edit.
+        edits = [
+            edit
+            for rule, region, old, new in _changes(((n, r) for n, r in sites if in_play(r)), rules)
+            if (edit := recorder.record(rule, region, old, new)) and is_wanted(edit, region)
+        ]
+    except cst.ParserSyntaxError as error:
+        raise InputError(f"{file}:{error.raw_line}: syntax that LibCST cannot read") from error
+    except RecursionError as error:
+        raise InputError(f"{file} has an expression that is nested too deeply to mutate") from error
+    return sorted(edits, key=lambda edit: (edit.start, edit.rule))
+
+
+def _changes(
+    sites: Iterator[tuple[cst.CSTNode, Region]], rules: Sequence[Rule]
+) -> Iterator[tuple[Rule, Region, cst.CSTNode, cst.CSTNode]]:
+    by_trigger: dict[Trigger, list[Rule]] = defaultdict(list)
+    for rule in sorted(rules, key=lambda rule: rule.id):
+        for trigger in rule.triggers:
+            by_trigger[trigger].append(rule)
+    for node, region in sites:
+        subjects: list[tuple[Trigger, object]] = [(type(node), node)]
+        if isinstance(node, cst.Call):
+            call = region.context.read(node)
+            subjects.append((call.name, call))
+        for trigger, subject in subjects:
+            for rule in by_trigger.get(trigger, ()):
+                if region.scope in rule.scope:
+                    for old, new in _spellable(rule.rewrite(subject, region.context)):
+                        yield rule, region, old, new
+
+
+def _spellable(changes: Changes) -> Changes:
+    """An edit never adds an import, so a rule that needs one makes no edit."""
+    try:
+        yield from changes
+    except MissingImportError:
+        return
+
+
+class _Recorder:
+    """Turns changes into edits, and drops those that repeat the original or an earlier mutant."""
+
+    def __init__(
+        self, source: str, file: str, source_map: SourceMap, parents: dict[cst.CSTNode, cst.CSTNode]
+    ) -> None:
+        self._source = source
+        self._file = file
+        self._map = source_map
+        self._parents = parents
+        self._mutants: set[tuple[int, str]] = set()
+        self._ids: set[str] = set()
+
+    def record(self, rule: Rule, region: Region, old: cst.CSTNode, new: cst.CSTNode) -> Edit | None:
+        statement, unit = self._enclosing(old)
+        start, end = self._map.span(old)
+        unit_start, unit_end = self._map.span(unit)
+        replacement = self._map.render(new, old, self._parents[old], statement)
+        original = _fingerprint(self._source[unit_start:unit_end])
+        mutated = _fingerprint(self._source[unit_start:start] + replacement + self._source[end:unit_end])
+        if mutated == original or (unit_start, mutated) in self._mutants:
+            return None
+        self._mutants.add((unit_start, mutated))
+        position = self._map.start(old)
+        return Edit(
+            id=self._new_id(region.function, rule.id, original, mutated),
+            rule=rule.id,
+            family=rule.family,
+            file=self._file,
+            function=region.function,
+            in_kernel=region.scope is Scope.KERNEL,
+            line=position.line,
+            column=position.column + 1,
+            function_line=region.function_line,
+            statement_line=self._map.start(statement).line,
+            start=start,
+            end=end,
+            replacement=replacement,
+            before=self._map.display(start, end, self._source[start:end]),
+            after=self._map.display(start, end, replacement),
+        )
+
+    def _enclosing(self, node: cst.CSTNode) -> tuple[cst.CSTNode, cst.CSTNode]:
+        """The innermost statement around a node, and the part of it that identifies an edit.
+
+        That is all of a small statement, but only the expression in the header of a compound one: a change
+        in a loop's body must not rename the edits of its range.
+        """
+        expression = node
+        while not isinstance(node, cst.BaseSmallStatement | cst.BaseCompoundStatement):
+            if isinstance(node, cst.BaseExpression):
+                expression = node
+            node = self._parents[node]
+        return node, node if isinstance(node, cst.BaseSmallStatement) else expression
+
+    def _new_id(self, *content: str) -> str:
+        """Identical edits in one function are told apart by their order."""
+        candidates = (digest(*content, occurrence)[:ID_DIGITS] for occurrence in itertools.count())
+        chosen = next(candidate for candidate in candidates if candidate not in self._ids)
+        self._ids.add(chosen)
+        return chosen
+
+
+@lru_cache(maxsize=256)
+def _fingerprint(code: str) -> str:
+    return digest(normal_form(ast.parse(code).body))

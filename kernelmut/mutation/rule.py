@@ -1,0 +1,88 @@
+"""The record that describes a rule, and the decorator that makes one."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    import libcst as cst
+
+    from kernelmut.mutation.context import Context
+
+FAMILIES = ("arithmetic", "indexing", "semantic", "boundary", "synchronization", "precision")
+HARMLESS = "harmless"
+
+# Each pair is an expression or small statement of the source, and what takes its place.
+Changes: TypeAlias = "Iterator[tuple[cst.CSTNode, cst.CSTNode]]"
+Rewrite: TypeAlias = "Callable[[Any, Context], Changes]"
+Trigger: TypeAlias = "type[cst.CSTNode] | str"
+
+
+class Scope(enum.Flag):
+    """Where a rule looks."""
+
+    KERNEL = enum.auto()  # The body of a Triton function.
+    HOST = enum.auto()  # The body of a launcher, or of a function that it uses.
+    MODULE = enum.auto()  # Outside any function: the constants that those use.
+
+
+class Example(NamedTuple):
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Rule:
+    id: str
+    family: str
+    mistake: str
+    examples: tuple[Example, ...]
+    near_misses: tuple[str, ...]
+    needs_gpu: bool  # Triton's interpreter cannot show the fault.
+    race: bool  # The verdict may depend on timing.
+    scope: Scope
+    triggers: tuple[Trigger, ...]
+    rewrite: Rewrite
+
+
+def rule(
+    family: str,
+    *,
+    on: Iterable[Trigger],
+    examples: Mapping[str, str | Sequence[str]],
+    near_misses: Sequence[str],
+    scope: Scope = Scope.KERNEL,
+    needs_gpu: bool = False,
+    race: bool = False,
+) -> Callable[[Rewrite], Rule]:
+    """Make a rule of a rewrite function, whose name is the rule's id and whose docstring is the mistake.
+
+    `on` lists node types, for which the function gets the node, or function names such as "tl.load", for
+    which it gets a `Call`. `examples` maps a snippet to every mutant that the rule makes of it.
+    """
+    if family not in (*FAMILIES, HARMLESS):
+        raise ValueError(f"unknown family '{family}'")
+    pairs = tuple(
+        Example(before, after)
+        for before, afters in examples.items()
+        for after in ([afters] if isinstance(afters, str) else afters)
+    )
+
+    def make_rule(rewrite: Rewrite) -> Rule:
+        return Rule(
+            id=rewrite.__name__.replace("_", "-"),
+            family=family,
+            mistake=" ".join((rewrite.__doc__ or "").split()),
+            examples=pairs,
+            near_misses=tuple(near_misses),
+            needs_gpu=needs_gpu,
+            race=race,
+            scope=scope,
+            triggers=tuple(on),
+            rewrite=rewrite,
+        )
+
+    return make_rule

@@ -1,0 +1,99 @@
+"""List the nodes of a file that rules may look at, each with where it stands."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import libcst as cst
+
+from kernelmut.mutation.calls import read_call
+from kernelmut.mutation.context import Context
+from kernelmut.mutation.kernels import Kernels
+from kernelmut.mutation.kinds import infer_facts
+from kernelmut.mutation.names import Names
+from kernelmut.mutation.positions import SourceMap
+from kernelmut.mutation.rule import Scope
+from kernelmut.mutation.tree import children
+from kernelmut.syntax import statements_in_play
+
+# Checks and compiler hints compute nothing, so a change in one is no fault of the operator.
+_NOT_COMPUTATION = frozenset(
+    {"tl.static_assert", "tl.device_assert", "tl.static_print", "tl.device_print", "tl.assume", "print"}
+)
+
+
+@dataclass(frozen=True)
+class Region:
+    """A function's body, or the code outside any function."""
+
+    scope: Scope
+    context: Context
+    function: str = ""
+    function_line: int = 0
+    def_lines: tuple[int, ...] = ()  # Of every definition around it, for skip comments.
+
+
+def lines_in_play(module: ast.Module, roots: Sequence[str]) -> frozenset[int]:
+    return frozenset(
+        line
+        for statement in statements_in_play(module, roots)
+        for line in range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
+    )
+
+
+class Sites:
+    def __init__(self, module: cst.Module, source_map: SourceMap, names: Names, kernels: Kernels) -> None:
+        self._module = module
+        self._map = source_map
+        self._names = names
+        self._kernels = kernels
+        self.parents: dict[cst.CSTNode, cst.CSTNode] = {}
+        self._read_host = cache(partial(read_call, names=names, in_kernel=False))
+        self._read_kernel = cache(partial(read_call, names=names, in_kernel=True))
+        self._functions = {node: self._map.start(node).line for node in _definitions(module)}
+        jitted = [node for node, line in self._functions.items() if line in kernels.lines]
+        self._facts = infer_facts(jitted, names, self._read_kernel)
+
+    def __iter__(self) -> Iterator[tuple[cst.CSTNode, Region]]:
+        """Each node of code, parents first. `parents` is complete by the time that the first arrives."""
+        context = Context(None, self._names, self._kernels, self.parents, self._facts, self._read_host)
+        found: list[tuple[cst.CSTNode, Region]] = []
+        self._collect(self._module, Region(Scope.MODULE, context), "", found)
+        return iter(found)
+
+    def _collect(
+        self, node: cst.CSTNode, region: Region, owner: str, found: list[tuple[cst.CSTNode, Region]]
+    ) -> None:
+        if isinstance(node, cst.FunctionDef):
+            region = self._enter(node, region, owner)
+        elif isinstance(node, cst.ClassDef):
+            owner += f"{node.name.value}."
+        elif isinstance(node, cst.Assert) or (
+            isinstance(node, cst.Call) and region.context.call(node, *_NOT_COMPUTATION)
+        ):
+            return
+        found.append((node, region))
+        for child in children(node):
+            self.parents[child] = node
+            self._collect(child, region, owner, found)
+
+    def _enter(self, function: cst.FunctionDef, outer: Region, owner: str) -> Region:
+        line = self._functions[function]
+        in_kernel = line in self._kernels.lines
+        read = self._read_kernel if in_kernel else self._read_host
+        return Region(
+            scope=Scope.KERNEL if in_kernel else Scope.HOST,
+            context=replace(outer.context, function=function, read=read),
+            function=outer.function or owner + function.name.value,
+            function_line=outer.function_line or line,
+            def_lines=(*outer.def_lines, line),
+        )
+
+
+def _definitions(node: cst.CSTNode) -> Iterator[cst.FunctionDef]:
+    if isinstance(node, cst.FunctionDef):
+        yield node
+    for child in children(node):
+        if not isinstance(child, cst.SimpleStatementLine | cst.BaseExpression):
+            yield from _definitions(child)
