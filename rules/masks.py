@@ -134,7 +134,7 @@ def narrow_bound(node: cst.Comparison, code: Context) -> Changes:
     return _recompare(node, code, templates)
 
 
-def _recompare(node: cst.Comparison, code: Context, templates: dict[type, str]) -> Changes:
+def _recompare(node: cst.Comparison, code: Context, templates: dict[type[cst.BaseCompOp], str]) -> Changes:
     target = node.comparisons[0]
     if compares_indices(node, code) and type(target.operator) in templates:
         yield node, code.build(templates[type(target.operator)], a=node.left, b=target.comparator)

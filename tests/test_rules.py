@@ -1,11 +1,13 @@
 """Each rule's record is its test: the examples it must produce and the near misses it must leave alone."""
 
 import re
+from pathlib import Path
 
 import pytest
 
 from kernelmut.errors import InputError
 from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites, select_rules
+from kernelmut.mutation.document import COMMAND, catalogue_page
 from kernelmut.mutation.examples import mutate_snippet
 from kernelmut.mutation.rule import FAMILIES, Rule
 
@@ -53,3 +55,8 @@ def test_an_unknown_name_suggests_the_nearest() -> None:
         select_rules(["drop-lod-mask"])
     with pytest.raises(InputError, match="did you mean 'synchronization'"):
         select_rules(families=["synchronisation"])
+
+
+def test_the_catalogue_page_is_current() -> None:
+    page = Path(__file__).parents[1] / "docs" / "rules.md"
+    assert page.read_text() == catalogue_page(), f"regenerate it: {COMMAND}"

@@ -31,8 +31,8 @@ def fill(template: str, parts: Mapping[str, cst.BaseExpression]) -> cst.BaseExpr
     def substitute(node: Any) -> Any:
         if isinstance(node, cst.Name):
             return parts.get(node.value, node)
-        changes = {}
-        for field in code_fields(type(node)):
+        changes: dict[str, object] = {}
+        for field in code_fields(node):
             child = getattr(node, field)
             if isinstance(child, tuple | list):
                 changes[field] = [substitute(item) for item in child]

@@ -117,8 +117,11 @@ class _Recorder:
         start, end = self._map.span(old)
         unit_start, unit_end = self._map.span(unit)
         replacement = self._map.render(new, old, self._parents[old], statement)
-        original = _fingerprint(self._source[unit_start:unit_end])
-        mutated = _fingerprint(self._source[unit_start:start] + replacement + self._source[end:unit_end])
+        head, tail = self._source[unit_start:start], self._source[end:unit_end]
+        if unit is not statement:  # Not every expression of a header, `x := y` for one, is a statement.
+            head, tail = f"({head}", f"{tail})"
+        original = _fingerprint(head + self._source[start:end] + tail)
+        mutated = _fingerprint(head + replacement + tail)
         if mutated == original or (unit_start, mutated) in self._mutants:
             return None
         self._mutants.add((unit_start, mutated))

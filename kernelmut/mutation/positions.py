@@ -3,6 +3,7 @@
 import ast
 import re
 import textwrap
+from typing import cast
 
 import libcst as cst
 from libcst.metadata import CodePosition, MetadataWrapper, PositionProvider
@@ -62,7 +63,7 @@ class SourceMap:
         if not margin or not margin[0]:
             return code
         small = cst.Expr(node) if isinstance(node, cst.BaseExpression) else node
-        line = cst.SimpleStatementLine([cst.ensure_type(small, cst.BaseSmallStatement)])
+        line = cst.SimpleStatementLine([cast(cst.BaseSmallStatement, small)])
         return self._module.code_for_node(cst.IndentedBlock([line], indent=margin[0])).strip()
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from functools import cache
 
 import libcst as cst
 
@@ -18,14 +17,19 @@ _CODE_FIELDS = frozenset(
 )
 
 
-@cache
-def code_fields(node_type: type[cst.CSTNode]) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(node_type) if field.name in _CODE_FIELDS)
+_fields_by_type: dict[type[cst.CSTNode], tuple[str, ...]] = {}
+
+
+def code_fields(node: cst.CSTNode) -> tuple[str, ...]:
+    if type(node) not in _fields_by_type:
+        names = (field.name for field in dataclasses.fields(node))
+        _fields_by_type[type(node)] = tuple(name for name in names if name in _CODE_FIELDS)
+    return _fields_by_type[type(node)]
 
 
 def children(node: cst.CSTNode) -> list[cst.CSTNode]:
     found: list[cst.CSTNode] = []
-    for field in code_fields(type(node)):
+    for field in code_fields(node):
         value = getattr(node, field)
         if isinstance(value, tuple | list):
             found += value

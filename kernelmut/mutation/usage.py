@@ -69,8 +69,8 @@ def find_usage(function: cst.FunctionDef, read: Callable[[cst.Call], Call], call
                     integer_links[name] += sides
             case cst.If(test=test) | cst.IfExp(test=test):
                 usage.masks.add(name_of(test))
-            case cst.For(target=target):
-                usage.integers.update(names_in(target))
+            case cst.For(target=counter):
+                usage.integers.update(names_in(counter))
         for target, value in bindings(node):
             pairs = list(zip(elements(target), elements(value), strict=False)) or [(target, value)]
             for name_node, source in pairs:
