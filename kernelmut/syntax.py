@@ -21,6 +21,12 @@ def read_source(path: Path) -> str:
         raise InputError(f"{path} is not Python text: {error}") from error
 
 
+def encode_source(source: str) -> bytes:
+    """The bytes from which Python reads this text, in the encoding that it declares."""
+    encoding, _ = tokenize.detect_encoding(io.BytesIO(source.encode()).readline)
+    return source.encode(encoding)
+
+
 def parse(source: str, file: str) -> ast.Module:
     try:
         return ast.parse(source, file)

@@ -1,0 +1,1 @@
+"""Score checkers against a kill matrix."""

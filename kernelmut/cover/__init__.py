@@ -1,0 +1,1 @@
+"""Choose the few probes that catch the most faults."""

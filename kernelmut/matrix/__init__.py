@@ -1,0 +1,1 @@
+"""The kill matrix: its rows, and the Parquet files that hold them."""

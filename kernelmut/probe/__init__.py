@@ -1,0 +1,1 @@
+"""Probes: readable recipes for inputs, and the tensors drawn from them."""

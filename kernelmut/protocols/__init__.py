@@ -1,0 +1,1 @@
+"""Checkers described as data: benchmark protocols, and suites of probes."""

@@ -1,6 +1,5 @@
 """A substrate's legal inputs and its benchmark problems, as plain data."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
@@ -103,10 +102,6 @@ class Substrate:
         """The independent dimension that leads the first tensor, and so every output."""
         leading = next(iter(self.tensors.values())).shape[:1]
         return next((name for name in leading if name in self.dims and self.dims[name].independent), None)
-
-    def elements(self, extents: Mapping[str, int]) -> int:
-        """How many elements the tensors hold together."""
-        return sum(math.prod(extents[name] for name in tensor.shape) for tensor in self.tensors.values())
 
     def _check_tensor(self, name: str, tensor: Tensor) -> None:
         _require_choice(f"the domain of '{name}'", tensor.domain, get_args(Domain))

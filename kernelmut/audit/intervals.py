@@ -1,0 +1,34 @@
+"""Confidence intervals for a detection rate."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+
+_RESAMPLES = 2000
+_Z_95 = 1.959964
+
+
+def detection_interval(faults: Iterable[tuple[Hashable, bool]]) -> tuple[float, float] | None:
+    """A 95% interval, given each fault's kernel and whether it was detected.
+
+    Whole kernels are resampled, since the mutants of one are not independent. With few kernels, or no
+    miss, every resample is alike, so the result is widened to hold Wilson's interval as well.
+    """
+    by_kernel: dict[Hashable, list[bool]] = defaultdict(list)
+    for kernel, detected in faults:
+        by_kernel[kernel].append(detected)
+    if not by_kernel:
+        return None
+    detected_counts, counts = np.array([(sum(group), len(group)) for group in by_kernel.values()]).T
+    picks = np.random.default_rng(0).integers(len(counts), size=(_RESAMPLES, len(counts)))
+    low, high = np.quantile(detected_counts[picks].sum(axis=1) / counts[picks].sum(axis=1), [0.025, 0.975])
+    wilson_low, wilson_high = _wilson(int(detected_counts.sum()), int(counts.sum()))
+    return round(min(float(low), wilson_low), 4), round(max(float(high), wilson_high), 4)
+
+
+def _wilson(successes: int, trials: int) -> tuple[float, float]:
+    centre = successes + _Z_95**2 / 2
+    radius = _Z_95 * math.sqrt(successes * (trials - successes) / trials + _Z_95**2 / 4)
+    return max(0.0, (centre - radius) / (trials + _Z_95**2)), min(1.0, (centre + radius) / (trials + _Z_95**2))

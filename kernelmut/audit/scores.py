@@ -1,0 +1,198 @@
+"""A checker's score: the witnessed faults that it detects, and the correct programs that it rejects."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kernelmut.audit.causes import MissCauses
+from kernelmut.audit.intervals import detection_interval
+from kernelmut.audit.summary import Judged
+from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.mutation.rule import FAMILIES
+from kernelmut.protocols.lookup import Checker
+from kernelmut.protocols.protocol import Protocol
+from kernelmut.protocols.verdicts import Rejected, case_margins, case_probes, case_verdicts, rejects
+from kernelmut.witness import Exposure, Finding
+
+
+@dataclass(frozen=True)
+class Rate:
+    scored: int
+    detected: int
+    not_run: int
+    """Witnessed faults on which the checker has no verdict. They are not among those scored."""
+    detection: float | None
+    interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class ProblemRate(Rate):
+    title: str
+    rejects_original: bool
+    scaled: bool
+
+
+@dataclass(frozen=True)
+class Miss:
+    id: str
+    family: str
+    rule: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class FalseRejection:
+    id: str
+    problem: str
+    kind: str
+    tolerance_needed: float | None
+    tolerance_needed_no_tf32: float | None
+
+
+@dataclass(frozen=True)
+class Case:
+    """Over the scored faults that reached this case. A protocol stops once it has rejected a fault."""
+
+    run: int
+    failed: int
+
+
+@dataclass(frozen=True)
+class Against:
+    """Two checkers on the faults that both score."""
+
+    baseline: str
+    common: int
+    detected: int
+    baseline_detected: int
+
+
+@dataclass(frozen=True)
+class Score(Rate):
+    name: str
+    description: str
+    scaled: bool
+    false_rejections: int
+    correct_programs: int
+    falsely_rejected: list[FalseRejection]
+    families: dict[str, Rate]
+    problems: dict[str, ProblemRate]
+    other_faults: dict[str, Rate]
+    causes: dict[str, int]
+    misses: list[Miss]
+    cases: list[Case]
+    against: Against | None
+
+
+class Verdict(NamedTuple):
+    """What a checker says of one program."""
+
+    problem: ProblemMatrix
+    finding: Finding
+    cases: list[Rejected]
+    rejected: Rejected
+
+
+def verdicts_on(judged: Judged, checker: Checker) -> list[Verdict]:
+    problem, found = judged
+    by_program = zip(found, case_verdicts(problem, checker), strict=True)
+    return [Verdict(problem, finding, cases, rejects(cases)) for finding, cases in by_program]
+
+
+def fault_verdicts(verdicts: Sequence[Verdict]) -> Iterator[Verdict]:
+    """One problem's witnessed faults. A checker that rejects the original detects nothing by rejecting them."""
+    rejects_original = verdicts[verdicts[0].problem.original].rejected
+    for verdict in verdicts:
+        if verdict.finding.mutant.kind == Kind.FAULT and verdict.finding.witness and not rejects_original:
+            yield verdict if rejects_original is False else verdict._replace(rejected=None)
+
+
+def rate(verdicts: Iterable[Verdict]) -> Rate:
+    verdicts = list(verdicts)
+    scored = [
+        ((verdict.problem.row.file, verdict.finding.mutant.function), verdict.rejected)
+        for verdict in verdicts
+        if verdict.rejected is not None
+    ]
+    detected = sum(rejected for _, rejected in scored)
+    detection = detected / len(scored) if scored else None
+    return Rate(len(scored), detected, len(verdicts) - len(scored), detection, detection_interval(scored))
+
+
+def score(judged: Sequence[Judged], checker: Checker, baseline: Checker | None = None) -> Score:
+    by_problem = [verdicts_on(each, checker) for each in judged]
+    faults = [fault for verdicts in by_problem for fault in fault_verdicts(verdicts)]
+    headline = [fault for fault in faults if fault.finding.is_headline]
+    correct = [v for verdicts in by_problem for v in verdicts if v.finding.mutant.kind != Kind.FAULT]
+    falsely_rejected = [_false_rejection(verdict, checker) for verdict in correct if verdict.rejected]
+    problems = {verdicts[0].problem.row.id: _problem_rate(verdicts, checker) for verdicts in by_problem}
+    misses = [miss for verdicts in by_problem for miss in _misses(verdicts, checker)]
+    other_exposures = [kind for kind in reversed(Exposure) if kind not in (Exposure.NONE, Exposure.VALUES)]
+    return Score(
+        **vars(rate(headline)),
+        name=checker.name,
+        description=checker.description,
+        scaled=any(problem.scaled for problem in problems.values()),
+        false_rejections=len(falsely_rejected),
+        correct_programs=sum(verdict.rejected is not None for verdict in correct),
+        falsely_rejected=falsely_rejected,
+        families={name: rate(f for f in headline if f.finding.mutant.family == name) for name in FAMILIES},
+        problems=problems,
+        other_faults={kind.label: rate(f for f in faults if f.finding.exposure == kind) for kind in other_exposures},
+        causes=dict(Counter(miss.cause for miss in misses).most_common()),
+        misses=misses,
+        cases=_cases([fault for fault in headline if fault.rejected is not None]),
+        against=_against(judged, headline, baseline) if baseline and baseline != checker else None,
+    )
+
+
+def _problem_rate(verdicts: Sequence[Verdict], checker: Checker) -> ProblemRate:
+    problem = verdicts[0].problem
+    probes = case_probes(problem, checker) if isinstance(checker, Protocol) else []
+    return ProblemRate(
+        **vars(rate(fault for fault in fault_verdicts(verdicts) if fault.finding.is_headline)),
+        title=problem.row.title,
+        rejects_original=bool(verdicts[problem.original].rejected),
+        scaled=any(probe.scaled for probe in probes if probe),
+    )
+
+
+def _misses(verdicts: Sequence[Verdict], checker: Checker) -> Iterator[Miss]:
+    missed = [v.finding for v in fault_verdicts(verdicts) if v.finding.is_headline and v.rejected is False]
+    if missed:
+        causes = MissCauses(verdicts[0].problem, checker)
+        for finding in missed:
+            mutant = finding.mutant
+            yield Miss(mutant.id, str(mutant.family), str(mutant.rule), causes.of(finding.index))
+
+
+def _false_rejection(verdict: Verdict, checker: Checker) -> FalseRejection:
+    def needed(protocol: Protocol, tf32: str) -> float | None:
+        rows = case_margins(verdict.problem, protocol, tf32)[verdict.finding.index]
+        known = [row.tolerance for row in rows if row and row.tolerance is not None]
+        return max(known) if len(known) == len(rows) else None
+
+    mutant, problem = verdict.finding.mutant, verdict.problem.row.id
+    if not isinstance(checker, Protocol):
+        return FalseRejection(mutant.id, problem, mutant.kind, None, None)
+    return FalseRejection(
+        mutant.id, problem, mutant.kind, needed(checker, checker.reference_tf32), needed(checker, "off")
+    )
+
+
+def _cases(scored: Sequence[Verdict]) -> list[Case]:
+    cases = []
+    for case in range(max((len(fault.cases) for fault in scored), default=0)):
+        reached = [fault.cases[case] for fault in scored if case < len(fault.cases) and True not in fault.cases[:case]]
+        cases.append(Case(run=len(reached) - reached.count(None), failed=reached.count(True)))
+    return cases
+
+
+def _against(judged: Sequence[Judged], headline: Sequence[Verdict], baseline: Checker) -> Against:
+    theirs = {v.finding.mutant.key: v.rejected for each in judged for v in fault_verdicts(verdicts_on(each, baseline))}
+    pairs = [(fault.rejected, theirs.get(fault.finding.mutant.key)) for fault in headline]
+    common = [pair for pair in pairs if None not in pair]
+    ours_detected, theirs_detected = (sum(bool(pair[side]) for pair in common) for side in (0, 1))
+    return Against(baseline.name, len(common), ours_detected, theirs_detected)

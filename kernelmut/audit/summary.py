@@ -1,0 +1,74 @@
+"""What a matrix holds, whatever checker is scored against it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kernelmut.matrix.rows import FORMAT_VERSION, Kind
+from kernelmut.matrix.tables import NOT_RUN, Matrix, ProblemMatrix
+from kernelmut.witness import Class, Definition, Exposure, Finding, exposures, findings, original_bugs
+
+
+class Judged(NamedTuple):
+    """A problem, with the finding for each of its programs."""
+
+    problem: ProblemMatrix
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class Harmless:
+    tried: int
+    witnessed: int
+    """Any witness at all counts, replayed or not: each is a bug in the oracle."""
+
+
+@dataclass(frozen=True)
+class MatrixSummary:
+    device: str
+    torch: str
+    triton: str
+    format_version: int
+    witness: str
+    problems: list[str]
+    edits: int
+    mutants: int
+    funnel: dict[str, int]
+    witnessed_by: dict[str, int]
+    harmless: Harmless
+    valid_probes: int
+    invalid_probes: int
+    original_bugs: dict[str, list[str]]
+
+
+def judge(problems: Sequence[ProblemMatrix], definition: Definition) -> list[Judged]:
+    return [Judged(problem, findings(problem, definition)) for problem in problems]
+
+
+def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) -> MatrixSummary:
+    faults = [finding for _, found in judged for finding in found if finding.mutant.kind == Kind.FAULT]
+    classes, exposed = Counter(fault.verdict for fault in faults), Counter(fault.exposure for fault in faults)
+    gates = [gate for problem, _ in judged for gate in problem.gates.values()]
+    tried = witnessed = 0
+    for problem, _ in judged:
+        harmless = [row.kind == Kind.HARMLESS for row in problem.mutants]
+        tried += int((problem.cells["outcome"][harmless] != NOT_RUN).any(axis=(1, 2, 3)).sum())
+        witnessed += int(exposures(problem, definition)[harmless].any(axis=(1, 2, 3)).sum())
+    environment = matrix.environment
+    return MatrixSummary(
+        device=environment.device,
+        torch=environment.torch,
+        triton=environment.triton,
+        format_version=FORMAT_VERSION,
+        witness=definition.value,
+        problems=[problem.row.id for problem, _ in judged],
+        edits=len({fault.mutant.edit for fault in faults}),
+        mutants=len(faults),
+        funnel={verdict.value: classes[verdict] for verdict in Class},
+        witnessed_by={kind.label: exposed[kind] for kind in reversed(Exposure) if kind != Exposure.NONE},
+        harmless=Harmless(tried, witnessed),
+        valid_probes=sum(gate.invalid is None for gate in gates),
+        invalid_probes=sum(gate.invalid is not None for gate in gates),
+        original_bugs={problem.row.id: bugs for problem, _ in judged if (bugs := original_bugs(problem))},
+    )

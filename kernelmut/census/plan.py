@@ -1,0 +1,194 @@
+"""Lay out one problem's matrix: its programs, its probes, and the content keys that name them."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelmut import hashing, syntax
+from kernelmut.census.mutants import Mutants, mutant_id
+from kernelmut.errors import InputError
+from kernelmut.execution.messages import Program, Scope, Subject
+from kernelmut.matrix.rows import Kind, MutantRow, Origin, ProbeRow, ProblemRow, Row, is_specialised
+from kernelmut.matrix.tables import Matrix, ProblemMatrix
+from kernelmut.mutation.catalogue import fault_rules
+from kernelmut.mutation.edit import Edit
+from kernelmut.mutation.rule import HARMLESS
+from kernelmut.probe.pool import probe_pool, scale_probe
+from kernelmut.probe.recipe import Probe
+from kernelmut.probe.scaling import shrink_to_fit
+from kernelmut.protocols.lookup import Checker
+from kernelmut.protocols.suite import Suite
+from kernelmut.substrate.targets import Target
+
+_DEVICE_BYTES_PER_ELEMENT = 16
+"""An fp32 input, its output, and the reference's answer with TF32 on and off."""
+_INTERPRETED_ELEMENTS = 2**16
+_MOST_INTERPRETED_ELEMENTS = 2**22
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """How many input elements a protocol's case is shrunk towards, and past how many it is not run."""
+
+    aim: int
+    limit: int
+
+    @classmethod
+    def of(cls, gpu_memory: int) -> "Capacity":
+        elements = gpu_memory // _DEVICE_BYTES_PER_ELEMENT
+        return cls(elements, elements) if gpu_memory else cls(_INTERPRETED_ELEMENTS, _MOST_INTERPRETED_ELEMENTS)
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    results: ProblemMatrix
+    edits: Sequence[Edit | None]
+    """In the order of `results.mutants`; the original has none."""
+    selected: Sequence[int]
+    probes: Sequence[Probe]
+    subject: Subject
+    scratch: Path
+
+    def program(self, index: int) -> Program:
+        key = self.results.mutants[index].key
+        return write_program(self.scratch, key, self.target, self.edits[index])
+
+    @property
+    def scopes(self) -> list[Scope]:
+        """One probe of each shape, grouped as they are compiled. The pool comes first."""
+        scopes: dict[int, tuple[bool, dict[str, Probe]]] = {}
+        for row, probe in zip(self.results.probes, self.probes, strict=True):
+            _, by_shape = scopes.setdefault(row.scope, (row.specialised, {}))
+            by_shape.setdefault(_shape(probe), probe)
+        return [Scope(key, list(probes.values()), specialised) for key, (specialised, probes) in scopes.items()]
+
+    def new_rows(self, matrix: Matrix) -> list[Row]:
+        """The rows that describe this plan and that the matrix lacks, or holds in an older form."""
+        results = self.results
+        return [
+            *(row for row in results.mutants if matrix.mutant_rows.get(row.key) != row),
+            *(row for row in results.probes if matrix.probe_rows.get(row.key) != row),
+            *([results.row] if matrix.problem_rows.get(results.row.id) != results.row else []),
+        ]
+
+
+def write_program(scratch: Path, key: int, target: Target, edit: Edit | None) -> Program:
+    """Triton reads a kernel from its file. Each file is named by its content, so none can be stale."""
+    path = scratch / f"program_{key:015x}.py"
+    if not path.exists():
+        path.write_bytes(syntax.encode_source(edit.apply(target.source) if edit else target.source))
+    return Program(key, path)
+
+
+def subject_of(target: Target, original: Program) -> Subject:
+    return Subject(target.substrate, original, target.path.parent, scale_probe(target))
+
+
+def make_plan(
+    mutants: Mutants, checkers: Sequence[Checker], matrix: Matrix, capacity: Capacity, scratch: Path
+) -> Plan:
+    """What earlier runs measured of the same code stays in the plan, whether or not it is selected now."""
+    target = mutants.target
+    problem_key = hashing.key(target.id, target.fingerprint, target.options, matrix.environment)
+    earlier = matrix.problem_rows.get(target.id)
+    earlier = earlier if earlier and earlier.key == problem_key else None
+
+    earlier_mutants = set(earlier.mutants if earlier else ())
+    programs = [
+        (row, edit)
+        for edit in (None, *mutants.edits)
+        for row in [_mutant_row(target, problem_key, edit)]
+        if edit is None or row.id in mutants.selected or row.key in earlier_mutants
+    ]
+    probes = {row.key: (row, probe) for row, probe in _probes(target, problem_key, checkers, capacity)}
+    protocol_cases = {row.name for row, _ in probes.values() if row.origin == Origin.PROTOCOL}
+    for row in filter(None, map(matrix.probe_rows.get, earlier.probes if earlier else ())):
+        if row.origin != Origin.POOL and row.name not in protocol_cases:
+            probes.setdefault(row.key, (row, Probe.from_recipe(row.recipe)))
+
+    rows = [row for row, _ in programs]
+    problem = ProblemRow(
+        id=target.id,
+        key=problem_key,
+        title=target.problem.title,
+        substrate=target.substrate.name,
+        file=target.location,
+        source=target.source,
+        mutants=[row.key for row in rows],
+        probes=list(probes),
+    )
+    return Plan(
+        target=target,
+        results=ProblemMatrix(problem, rows, [row for row, _ in probes.values()]),
+        edits=[edit for _, edit in programs],
+        selected=[at for at, row in enumerate(rows) if row.kind == Kind.ORIGINAL or row.id in mutants.selected],
+        probes=[probe for _, probe in probes.values()],
+        subject=subject_of(target, write_program(scratch, rows[0].key, target, None)),
+        scratch=scratch,
+    )
+
+
+def _mutant_row(target: Target, problem_key: int, edit: Edit | None) -> MutantRow:
+    name = mutant_id(target, edit)
+    key = hashing.key(problem_key, name)
+    if edit is None:
+        return MutantRow(key, problem_key, name, Kind.ORIGINAL)
+    return MutantRow(
+        key=key,
+        problem=problem_key,
+        id=name,
+        kind=Kind.HARMLESS if edit.family == HARMLESS else Kind.FAULT,
+        edit=edit.id,
+        rule=edit.rule,
+        family=edit.family,
+        function=edit.function,
+        line=edit.line,
+        before=edit.before,
+        after=edit.after,
+        race=any(rule.race for rule in fault_rules() if rule.id == edit.rule),
+    )
+
+
+def _probes(
+    target: Target, problem_key: int, checkers: Sequence[Checker], capacity: Capacity
+) -> Iterator[tuple[ProbeRow, Probe]]:
+    def row(name: str, probe: Probe, origin: Origin, shapes: list[str], scaled: bool = False) -> ProbeRow:
+        specialised = is_specialised(origin)
+        key = hashing.key(problem_key, probe.recipe, specialised)
+        scope = hashing.key(shapes, specialised)
+        return ProbeRow(key, problem_key, name, origin, probe.recipe, target.elements(probe.sizes), scaled, scope)
+
+    pool = probe_pool(target)
+    pool_shapes = sorted({_shape(probe) for _, probe in pool})
+    pool_recipes = {probe.recipe for _, probe in pool}
+    yield from ((row(name, probe, Origin.POOL, pool_shapes), probe) for name, probe in pool)
+    for checker in checkers:
+        if isinstance(checker, Suite):
+            for name, probe in checker.problems.get(target.id, []):
+                if probe.recipe not in pool_recipes:
+                    require_legal(target, probe)
+                    yield row(name, probe, Origin.SUITE, [_shape(probe)]), probe
+            continue
+        for name, official in checker.cases(target):
+            probe = dataclasses.replace(official, sizes=shrink_to_fit(target, official.sizes, capacity.aim))
+            if target.elements(probe.sizes) <= capacity.limit:
+                yield row(name, probe, Origin.PROTOCOL, [_shape(probe)], probe != official), probe
+
+
+def require_legal(target: Target, probe: Probe) -> None:
+    """A probe from a file witnesses nothing unless it is inside the problem's schema."""
+    substrate = target.substrate
+    if set(probe.sizes) != set(substrate.dims) or set(probe.values) != set(substrate.tensors):
+        wanted = f"sizes {', '.join(substrate.dims)} and values for {', '.join(substrate.tensors)}"
+        raise InputError(f"a probe of {target.id} must give {wanted}")
+    if probe.options != target.options:
+        raise InputError(f"a probe of {target.id} must keep its options, {target.options}")
+    for name, size in probe.sizes.items():
+        if size < target.minimum(name):
+            raise InputError(f"a probe of {target.id} has {name}={size}, under the least, {target.minimum(name)}")
+
+
+def _shape(probe: Probe) -> str:
+    return hashing.digest(probe.sizes, probe.dtype, probe.layout)

@@ -1,0 +1,119 @@
+"""Build or extend a kill matrix."""
+
+import datetime
+import math
+import shlex
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kernelmut.census.building import Builds
+from kernelmut.census.measuring import Census, Measurer, OutOfTime, Progress
+from kernelmut.census.mutants import Selection, make_mutants
+from kernelmut.census.plan import Capacity, Plan, make_plan
+from kernelmut.census.stages import run_problem
+from kernelmut.errors import BaselineError
+from kernelmut.execution.executor import Executor
+from kernelmut.execution.workers import compile_cache
+from kernelmut.matrix.rows import Kind, RunRow
+from kernelmut.matrix.store import check_writable, open_for_writing
+from kernelmut.matrix.tables import Matrix
+from kernelmut.protocols.lookup import Checker
+from kernelmut.protocols.protocol import Protocol
+from kernelmut.substrate.targets import resolve
+
+
+@dataclass(frozen=True)
+class Request:
+    targets: Sequence[str]
+    checkers: Sequence[Checker] = ()
+    selection: Selection = field(default_factory=Selection)
+    device: str = "auto"
+    time_limit: float | None = None
+    reverse: bool = False
+    """Run mutants last to first. No verdict may depend on it."""
+
+    @property
+    def command(self) -> str:
+        selection = self.selection
+        words = ["kernelmut", "run", *self.targets]
+        words += [word for checker in self.checkers for word in ("--protocol", checker.name)]
+        words += [word for rule in selection.rules for word in ("--rule", rule)]
+        words += [word for family in selection.families for word in ("--family", family)]
+        words += ["--sample", str(selection.sample), "--seed", str(selection.seed)] if selection.sample else []
+        return shlex.join(words)
+
+
+@dataclass
+class RunReport:
+    """How a run went. Its results are in the matrix."""
+
+    problems: list[str]
+    seconds: float = 0.0
+    cells: int = 0
+    """How many it ran. Cells that the matrix already held are not among them."""
+    baseline_failures: dict[str, str] = field(default_factory=dict)
+    stopped: str | None = None
+    """Why it ended early, if it did."""
+
+
+def run_census(request: Request, folder: Path, progress: Progress = lambda *_: None) -> RunReport:
+    started, began_at = time.monotonic(), datetime.datetime.now(datetime.UTC)
+    targets = resolve(request.targets)
+    check_writable(folder)
+    cold_cache = not any(compile_cache().glob("*"))
+    with Executor(request.device) as executor, tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
+        mutants = make_mutants(targets, request.selection)
+        with open_for_writing(folder, executor.connect()) as writer:
+            matrix, capacity = Matrix(folder), Capacity.of(executor.device.memory)
+            plans = [make_plan(each, request.checkers, matrix, capacity, Path(scratch)) for each in mutants]
+            matrix.fill([plan.results for plan in plans])
+            writer.add([row for plan in plans for row in plan.new_rows(matrix)])
+            writer.flush()
+
+            deadline = started + (math.inf if request.time_limit is None else request.time_limit)
+            threads = ThreadPoolExecutor(executor.runners.size)
+            census = Census(executor, writer, threads, progress, deadline, request.reverse)
+            report = RunReport([plan.target.id for plan in plans])
+            try:
+                _run_plans(plans[::-1] if request.reverse else plans, request, census, report)
+            except OutOfTime:
+                report.stopped = "the time limit was reached"
+            except KeyboardInterrupt:
+                report.stopped = "it was interrupted"
+            finally:
+                workers_lost = executor.runners.lost
+                executor.close()
+                threads.shutdown(cancel_futures=True)
+
+            report.seconds, report.cells = time.monotonic() - started, census.cells
+            if writer.rows_added:
+                row = RunRow(
+                    started=began_at.isoformat(timespec="milliseconds"),
+                    command=request.command,
+                    seconds=round(report.seconds, 1),
+                    cores=executor.cores,
+                    cold_cache=cold_cache,
+                    mutants=sum(p.results.mutants[at].kind == Kind.FAULT for p in plans for at in p.selected),
+                    cells=report.cells,
+                    workers_lost=workers_lost,
+                    rows_stored=matrix.rows_stored + writer.rows_added + 1,
+                )
+                writer.add([row])
+    return report
+
+
+def _run_plans(plans: Sequence[Plan], request: Request, census: Census, report: RunReport) -> None:
+    protocols = [checker for checker in request.checkers if isinstance(checker, Protocol)]
+    builds = [Builds(plan, census.executor) for plan in plans]
+    for done, (plan, compiled) in enumerate(zip(plans, builds, strict=True)):
+        census.progress("", "problems", done, len(plans))
+        try:
+            run_problem(Measurer(plan, census), compiled, protocols)
+        except BaselineError as error:
+            report.baseline_failures[plan.target.id] = str(error)
+        census.writer.flush()
+    census.progress("", "problems", len(plans), len(plans))

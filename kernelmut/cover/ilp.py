@@ -1,0 +1,96 @@
+"""Set cover as an integer linear programme, written to work alike on PuLP 3 and 4."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import highspy
+import numpy as np
+import pulp
+
+from kernelmut.cover.instance import Choice, Instance, greedy_to_reach, greedy_within_budget
+
+_SECONDS_PER_SOLVE = 60
+
+
+class Solution(NamedTuple):
+    choice: Choice
+    optimal: bool
+
+
+def most_within_budget(instances: Sequence[Instance], budget: int) -> Solution:
+    """For each problem, at most `budget` probes that catch the most faults; the cheapest such."""
+    solutions = []
+    for instance in instances:
+        [start] = greedy_within_budget([instance], budget)
+        model = _Model([instance])
+        model.require(model.size <= budget)
+        [best], most_proved = model.minimise(-model.caught, [start])
+        best = max(best, start, key=instance.covered)
+        model.require(model.caught >= instance.covered(best))
+        [cheapest], cheapest_proved = model.minimise(model.cost, [best])
+        cheapest = cheapest if instance.covered(cheapest) >= instance.covered(best) else best
+        solutions.append((cheapest, most_proved and cheapest_proved))
+    return Solution([probes for probes, _ in solutions], all(proved for _, proved in solutions))
+
+
+def fewest_to_reach(instances: Sequence[Instance], faults: int) -> Solution:
+    """The fewest probes in all that catch `faults`, which must be possible; the cheapest such."""
+    start = greedy_to_reach(instances, faults)
+    model = _Model(instances)
+    model.require(model.caught >= faults)
+    fewest, fewest_proved = model.minimise(model.size, start)
+    fewest = min(fewest, start, key=lambda choice: sum(map(len, choice)))
+    model.require(model.size <= sum(map(len, fewest)))
+    cheapest, cheapest_proved = model.minimise(model.cost, fewest)
+    if sum(map(Instance.covered, instances, cheapest)) < faults:
+        return Solution(start, optimal=False)
+    return Solution(cheapest, fewest_proved and cheapest_proved)
+
+
+class _Model:
+    """Every problem keeps at least one probe: a suite that never runs a kernel would pass anything."""
+
+    def __init__(self, instances: Sequence[Instance]) -> None:
+        self._programme = pulp.LpProblem("cover", pulp.LpMinimize)
+        self._picks: list[dict[int, Any]] = []
+        caught, costs = [], []
+        for problem, instance in enumerate(instances):
+            probes = _undominated(instance)
+            picks = {at: self._programme.add_variable(f"pick_{problem}_{at}", cat=pulp.LpBinary) for at in probes}
+            self._picks.append(picks)
+            self.require(pulp.lpSum(picks.values()) >= 1)
+            costs += [int(instance.costs[at]) * pick for at, pick in picks.items()]
+            # Faults that fall to the same probes are one variable.
+            groups, sizes = np.unique(instance.kills[:, probes], axis=0, return_counts=True)
+            for number, (killers, size) in enumerate(zip(groups, sizes, strict=True)):
+                if killers.any():
+                    group = self._programme.add_variable(f"caught_{problem}_{number}", cat=pulp.LpBinary)
+                    self.require(pulp.lpSum(picks[probes[at]] for at in np.flatnonzero(killers)) >= group)
+                    caught.append(int(size) * group)
+        self.caught, self.cost = pulp.lpSum(caught), pulp.lpSum(costs)
+        self.size = pulp.lpSum(pick for picks in self._picks for pick in picks.values())
+        self._has_faults = bool(caught)
+
+    def require(self, constraint: Any) -> None:
+        self._programme += constraint
+
+    def minimise(self, objective: Any, fallback: Choice) -> Solution:
+        if not self._has_faults:
+            return Solution(fallback, optimal=True)
+        self._programme.setObjective(objective)
+        self._programme.solve(pulp.HiGHS(msg=False, timeLimit=_SECONDS_PER_SOLVE, gapRel=0, threads=1))
+        # PuLP 3 says "optimal" after a time-out too, so ask the solver itself.
+        solver = self._programme.solverModel
+        if solver.getInfo().primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
+            return Solution(fallback, optimal=False)
+        choice = [[at for at, pick in picks.items() if (pick.value() or 0) > 0.5] for picks in self._picks]
+        return Solution(choice, solver.getModelStatus() == highspy.HighsModelStatus.kOptimal)
+
+
+def _undominated(instance: Instance) -> list[int]:
+    """Leaves out each probe that catches no more than a cheaper one does."""
+    kept: list[int] = []
+    for probe in np.argsort(instance.costs):
+        if not any((instance.kills[:, other] >= instance.kills[:, probe]).all() for other in kept):
+            kept.append(int(probe))
+    return kept

@@ -1,0 +1,49 @@
+"""A set-cover instance, and its greedy solution."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Choice = list[list[int]]
+"""For each problem, the positions of its chosen probes."""
+
+
+class Instance(NamedTuple):
+    """One problem."""
+
+    kills: NDArray[np.bool_]
+    """By fault and probe."""
+    costs: NDArray[np.int64]
+    """By probe. No two are equal, so every tie is broken alike by every solver."""
+
+    def covered(self, probes: Sequence[int]) -> int:
+        return int(self.kills[:, list(probes)].any(axis=1).sum())
+
+    @property
+    def coverable(self) -> int:
+        return int(self.kills.any(axis=1).sum())
+
+    def best_addition(self, probes: Sequence[int]) -> tuple[int, int]:
+        """The probe that catches most of what `probes` miss, the cheapest of equals, and how many."""
+        gains = self.kills[~self.kills[:, list(probes)].any(axis=1)].sum(axis=0)
+        best = int(np.lexsort((self.costs, -gains))[0])
+        return best, int(gains[best])
+
+
+def greedy_within_budget(instances: Sequence[Instance], budget: int) -> Choice:
+    choice = [[instance.best_addition([])[0]] for instance in instances]
+    for instance, probes in zip(instances, choice, strict=True):
+        while len(probes) < budget and (addition := instance.best_addition(probes))[1]:
+            probes.append(addition[0])
+    return choice
+
+
+def greedy_to_reach(instances: Sequence[Instance], faults: int) -> Choice:
+    choice = greedy_within_budget(instances, 1)
+    while sum(map(Instance.covered, instances, choice)) < faults:
+        additions = list(map(Instance.best_addition, instances, choice))
+        problem = max(range(len(instances)), key=lambda at: additions[at][1])
+        choice[problem].append(additions[problem][0])
+    return choice

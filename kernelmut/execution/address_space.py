@@ -1,0 +1,100 @@
+"""Guarded memory on the GPU and on the host, laid out alike:
+
+    unmapped | guard | real memory | guard | unmapped
+
+Each guard is one page mapped over and over, so it costs almost nothing, and a write anywhere in it shows in
+that page. Any 32-bit offset from a tensor lands in a guard, and wilder ones fault.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+GUARD_BYTES = 16 * 2**30
+_UNMAPPED_BYTES = 2**39
+
+
+def page_bytes(device: torch.device) -> int:
+    """A larger page takes fewer calls to map, and longer to check after each cell."""
+    return 32 * 2**20 if device.type == "cuda" else 4 * 2**20
+
+
+def guarded_memory(device: torch.device, size: int) -> contextlib.AbstractContextManager[torch.Tensor]:
+    """Bytes that span `size` of real memory (a multiple of the page) and the first guard page after it."""
+    return (_on_gpu if device.type == "cuda" else _on_host)(size, page_bytes(device))
+
+
+def _guard_pages(start: int, size: int, page: int) -> list[int]:
+    return [*range(start - GUARD_BYTES, start, page), *range(start + size, start + size + GUARD_BYTES, page)]
+
+
+@contextlib.contextmanager
+def _on_gpu(size: int, page: int) -> Iterator[torch.Tensor]:
+    from cuda.bindings import driver
+
+    def call(function: Any, *args: object) -> Any:
+        status, *results = function(*args)
+        if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise torch.OutOfMemoryError(f"no room for an arena of {size / 2**30:.1f} GiB")
+        if status != driver.CUresult.CUDA_SUCCESS:
+            raise RuntimeError(f"{function.__name__} failed: {status!r}")
+        return results[0] if results else None
+
+    properties, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+    properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    for location in (properties.location, access.location):
+        location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        location.id = torch.cuda.current_device()
+
+    torch.cuda.empty_cache()
+    with contextlib.ExitStack() as undo:
+        reserved = size + 2 * (GUARD_BYTES + _UNMAPPED_BYTES)
+        base = call(driver.cuMemAddressReserve, reserved, page, 0, 0)
+        undo.callback(driver.cuMemAddressFree, base, reserved)
+        start = int(base) + _UNMAPPED_BYTES + GUARD_BYTES
+        for length, addresses in ((size, [start]), (page, _guard_pages(start, size, page))):
+            handle = call(driver.cuMemCreate, length, properties, 0)
+            undo.callback(driver.cuMemRelease, handle)
+            for address in addresses:
+                call(driver.cuMemMap, address, length, 0, handle, 0)
+                undo.callback(driver.cuMemUnmap, address, length)
+        call(driver.cuMemSetAccess, start - GUARD_BYTES, size + 2 * GUARD_BYTES, [access], 1)
+        undo.callback(torch.cuda.synchronize)
+        interface = {"shape": (size + page,), "typestr": "|u1", "data": (start, False), "version": 2}
+        yield torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+
+
+@contextlib.contextmanager
+def _on_host(size: int, page: int) -> Iterator[torch.Tensor]:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    map_fixed, no_access, read_write = 0x10, 0, mmap.PROT_READ | mmap.PROT_WRITE
+    private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+
+    def map_at(address: int | None, length: int, protection: int, flags: int, file: int = -1) -> int:
+        mapped: int = libc.mmap(address, length, protection, flags, file, 0)
+        if mapped == -1:
+            raise MemoryError(f"cannot map the arena: {os.strerror(ctypes.get_errno())}")
+        return mapped
+
+    with contextlib.ExitStack() as undo:
+        reserved = size + 2 * (GUARD_BYTES + _UNMAPPED_BYTES)
+        base = map_at(None, reserved, no_access, private)
+        undo.callback(libc.munmap, base, reserved)
+        start = base + _UNMAPPED_BYTES + GUARD_BYTES
+        map_at(start, size, read_write, private | map_fixed)
+        guard = os.memfd_create("guard")
+        undo.callback(os.close, guard)
+        os.ftruncate(guard, page)
+        for address in _guard_pages(start, size, page):
+            map_at(address, page, read_write, mmap.MAP_SHARED | map_fixed, guard)
+        yield torch.frombuffer((ctypes.c_uint8 * (size + page)).from_address(start), dtype=torch.uint8)

@@ -1,0 +1,120 @@
+"""The memory that a mutant can reach: its inputs and all that its launcher allocates, between red zones."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernelmut.execution.address_space import guarded_memory, page_bytes
+from kernelmut.matrix.rows import Memory
+from kernelmut.oracle.exact import EagerDispatchMode
+
+# Repeated, each byte reads as the same kind of value in every float type.
+FILL_BYTES = {Memory.ZEROS: 0x00, Memory.NAN: 0xFF, Memory.HUGE: 0x7B, Memory.NEGATIVE_HUGE: 0xFB}
+RED_ZONE = 256 * 2**10
+_ALIGNMENT = 512
+_aten = torch.ops.aten
+_UNINITIALISED = {
+    _aten.empty.memory_format,
+    _aten.empty_like.default,
+    _aten.empty_strided.default,
+    _aten.new_empty.default,
+    _aten.new_empty_strided.default,
+}
+
+
+class ArenaFull(BaseException):
+    """Not an `Exception`, so that a launcher's own handlers let it through."""
+
+    def __init__(self, needed: int) -> None:
+        self.needed = needed
+
+
+class Arena:
+    """A bump allocator over guarded memory. Whatever is not allocated holds the fill byte."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._mapping = contextlib.ExitStack()
+        self._capacity = 0
+        self._fill = 0
+        self._inputs_end = self._end = 0
+        self._scratch: list[tuple[int, int]] = []
+
+    def clear(self, capacity: int, memory: Memory) -> None:
+        """Start again with room for at least `capacity` bytes. Earlier tensors must not be used."""
+        page = page_bytes(self.device)
+        capacity = -(-capacity // page) * page
+        if capacity != self._capacity:
+            self._mapping.close()
+            self._capacity = 0
+            self._bytes = self._mapping.enter_context(guarded_memory(self.device, capacity))
+            self._storage = self._bytes.untyped_storage()
+            self.words = self._bytes.view(torch.int32)
+            self._capacity = capacity
+        self._fill = FILL_BYTES[memory]
+        self._inputs_end = self._end = 0
+        self._scratch.clear()
+        self.refill()
+
+    @property
+    def fill_word(self) -> int:
+        return int.from_bytes(bytes([self._fill]) * 4, signed=True)
+
+    def refill(self) -> None:
+        """Wipe everything, the inputs too."""
+        self.words.fill_(self.fill_word)
+
+    def allocate(self, like: torch.Tensor) -> torch.Tensor:
+        """A tensor with the layout of `like`, holding the fill."""
+        shape, strides = like.shape, like.stride()
+        reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        size = (reach + 1) * like.element_size() if like.numel() else 0
+        start = -(-(self._end + RED_ZONE) // _ALIGNMENT) * _ALIGNMENT
+        if start + size > self._capacity:
+            raise ArenaFull(start + size)
+        self._end = start + size
+        self._scratch.append((start, self._end))
+        tensor = torch.empty(0, dtype=like.dtype, device=self.device)
+        return tensor.set_(self._storage[start : self._end], 0, shape, strides)
+
+    def keep_as_inputs(self) -> None:
+        self._inputs_end = self._end
+        self._scratch.clear()
+
+    def release(self) -> tuple[int, int]:
+        """Wipe and free all but the inputs. Returns the longest run of words wiped, which needs no check."""
+        for start, end in self._scratch:
+            self._bytes[start:end].fill_(self._fill)
+        start, end = max(self._scratch, key=lambda span: span[1] - span[0], default=(0, 0))
+        self._scratch.clear()
+        self._end = self._inputs_end
+        return start // 4, end // 4
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return 0 <= tensor.untyped_storage().data_ptr() - self._storage.data_ptr() < self._capacity
+
+
+class AllocatingIn(EagerDispatchMode):
+    """While it is active, every new tensor on the arena's device lives in the arena."""
+
+    def __init__(self, arena: Arena) -> None:
+        super().__init__()
+        self._arena = arena
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _UNINITIALISED:
+            device = kwargs.get("device") or getattr(args[0], "device", torch.device("cpu"))
+            if device.type == self._arena.device.type:
+                return self._arena.allocate(func(*args, **{**kwargs, "device": torch.device("meta")}))
+        result = func(*args, **kwargs)
+        if any(returned.alias_info for returned in func._schema.returns):
+            return result
+        return tree_map_only(torch.Tensor, self._adopt, result)
+
+    def _adopt(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device.type != self._arena.device.type or self._arena.holds(tensor):
+            return tensor
+        return self._arena.allocate(tensor).copy_(tensor)

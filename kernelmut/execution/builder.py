@@ -1,0 +1,144 @@
+"""Compile a program without a GPU, by running its launcher on meta tensors with every launch left out.
+
+The binaries land in Triton's cache, where the worker that runs the program finds them.
+"""
+
+import ast
+import contextlib
+import hashlib
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver as nvidia_driver
+from triton.compiler.code_generator import CodeGenerator
+from triton.runtime.jit import JITFunction
+
+from kernelmut import hashing
+from kernelmut.execution.loading import describe_error, load
+from kernelmut.execution.messages import Build, BuildTask, Scope
+from kernelmut.probe.draw import blank_inputs, keyword_options
+
+_NICENESS = 10
+
+
+class _DoesNotCompile(Exception):
+    pass
+
+
+class _AbsentGpu:
+    """As much of a driver as Triton asks for when it only compiles."""
+
+    def __init__(self, capability: int) -> None:
+        self._target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self) -> GPUTarget:
+        return self._target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def build(task: BuildTask) -> Iterator[Build]:
+    # The worker that feeds the GPU must never wait for a core.
+    os.setpriority(os.PRIO_PROCESS, 0, max(_NICENESS, os.getpriority(os.PRIO_PROCESS, 0)))
+    triton.runtime.driver.set_active(_AbsentGpu(task.capability))
+    error = None
+    for scope in task.scopes:
+        if error:
+            # The first scope is the pool, and what compiles for none of its probes is never run.
+            yield Build(scope.key, error=error)
+            continue
+        kernel_lines: set[tuple[str, int]] = set()
+        host_lines: set[int] = set()
+        with _tracing(task, kernel_lines, host_lines) if task.trace else contextlib.nullcontext():
+            built = _build_scope(task, scope)
+        error = built.error if scope is task.scopes[0] and not scope.specialised else None
+        yield built._replace(kernel_lines=frozenset(kernel_lines), host_lines=frozenset(host_lines))
+
+
+def _build_scope(task: BuildTask, scope: Scope) -> Build:
+    substrate = task.subject.substrate
+    launched: list[Any] = []
+    errors = []
+    try:
+        launcher = getattr(load(task.subject, task.program, specialised=scope.specialised), substrate.launcher)
+        with _compiling_only(launched):
+            for probe in scope.probes:
+                try:
+                    launcher(*blank_inputs(substrate, probe, "meta"), **keyword_options(substrate, probe))
+                except _DoesNotCompile as error:
+                    errors.append(describe_error(error))
+    except Exception:
+        # It may need real values or a real device. Running it will tell.
+        return Build(scope.key)
+    if errors:
+        return Build(scope.key, error=errors[0] if len(errors) == len(scope.probes) else None)
+    distinct = {id(kernel): kernel for kernel in launched}
+    if task.on_gpu:
+        for kernel in distinct.values():
+            _build_launch_stub(kernel)
+    hashes = {key: hashlib.sha256(kernel.asm["cubin"]).hexdigest() for key, kernel in distinct.items()}
+    return Build(scope.key, hashing.digest([hashes[id(kernel)] for kernel in launched]))
+
+
+@contextlib.contextmanager
+def _compiling_only(launched: list[Any]) -> Iterator[None]:
+    real_run, real_compile = JITFunction.run, JITFunction._do_compile
+    failures: dict[tuple[int, str], Exception] = {}
+
+    def run(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        launched.append(real_run(kernel, *args, grid=grid, warmup=True, **kwargs))
+        return launched[-1]
+
+    def compile_once(kernel: JITFunction, key: str, *args: Any, **kwargs: Any) -> Any:
+        """Triton caches no failure, and would try again for every probe."""
+        if (id(kernel), key) not in failures:
+            try:
+                return real_compile(kernel, key, *args, **kwargs)
+            except Exception as error:
+                failures[id(kernel), key] = error
+        raise _DoesNotCompile from failures[id(kernel), key]
+
+    with mock.patch.multiple(JITFunction, run=run, _do_compile=compile_once):
+        yield
+
+
+def _build_launch_stub(kernel: Any) -> None:
+    """Triton 3.6 runs a C compiler for each new signature, at the first launch unless it is done here."""
+    if hasattr(nvidia_driver, "make_launcher"):
+        nvidia_driver.CudaLauncher(kernel.src, kernel.metadata)
+
+
+@contextlib.contextmanager
+def _tracing(task: BuildTask, kernel_lines: set[tuple[str, int]], host_lines: set[int]) -> Iterator[None]:
+    """Record the statements that Triton compiles, and the lines of the file that Python runs."""
+    real_visit = CodeGenerator.visit
+
+    def visit(generator: CodeGenerator, node: ast.AST | None) -> Any:
+        if isinstance(node, ast.stmt) and hasattr(node, "lineno"):
+            kernel_lines.add((generator.jit_fn.fn.__name__, node.lineno - 1))
+        return real_visit(generator, node)
+
+    def trace(frame: types.FrameType, event: str, _: object) -> Any:
+        if frame.f_code.co_filename != str(task.program.path):
+            return None
+        host_lines.add(frame.f_lineno)
+        return trace
+
+    previous = sys.gettrace()
+    with mock.patch.object(CodeGenerator, "visit", visit), triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        sys.settrace(trace)
+        try:
+            yield
+        finally:
+            sys.settrace(previous)

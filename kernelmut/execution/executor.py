@@ -1,0 +1,140 @@
+"""Compile and run programs in worker processes, so that a crash or a hang costs one cell."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from kernelmut.errors import BaselineError, IncompleteError, match_name
+from kernelmut.execution.messages import (
+    Build,
+    BuildTask,
+    DescribeTask,
+    Device,
+    Gate,
+    OracleTask,
+    ProbeTask,
+    Program,
+    Ready,
+    Refusal,
+    Result,
+)
+from kernelmut.execution.workers import Crew, Worker, WorkerLost, Zygote
+from kernelmut.matrix.rows import Environment, Outcome
+from kernelmut.oracle.allowance import ORACLE_VERSION, Allowance
+from kernelmut.probe.recipe import GENERATOR_VERSION
+
+DEVICES = ("auto", "cuda", "cpu")
+_SETUP_SECONDS = 300.0
+
+
+class DoesNotFit(Exception):
+    """The probe needs more memory than the device has."""
+
+
+class Executor:
+    """Owns every worker of one run. Use it as a context manager."""
+
+    def __init__(self, device: str = "auto") -> None:
+        self._requested = match_name("device", device, DEVICES)
+        missing = [name for name in ("torch", "triton") if importlib.util.find_spec(name) is None]
+        if missing or sys.platform != "linux":
+            raise IncompleteError(f"running kernels needs {' and '.join(missing) or 'Linux'}")
+        self.cores = len(os.sched_getaffinity(0))
+        # The zygotes import torch while the caller makes its mutants.
+        self._zygotes = [Zygote(interpret=False)]
+        if self._requested == "cpu":
+            self._zygotes.append(Zygote(interpret=True))
+        self._compiling = ThreadPoolExecutor(self.cores)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End every worker at once. Cells in flight are dropped, never recorded as crashes."""
+        self._compiling.shutdown(wait=False, cancel_futures=True)
+        for zygote in self._zygotes:
+            zygote.close()
+        self._compiling.shutdown()
+
+    def connect(self) -> Environment:
+        """Wait for the workers' libraries, and settle which device runs the kernels."""
+        gpu = self._describe(cuda=True) if self._requested != "cpu" else []
+        if self._requested == "cuda" and not gpu:
+            raise IncompleteError("no NVIDIA GPU is visible to PyTorch; `--device cpu` uses the interpreter")
+        self.on_gpu = bool(gpu)
+        if not gpu and len(self._zygotes) == 1:
+            self._zygotes.append(Zygote(interpret=True))
+        [self.device] = gpu or self._describe(cuda=False)
+        self._compilers = Crew(self._zygotes[0], "none", self.cores)
+        self.runners = Crew(self._zygotes[-1], "cuda" if gpu else "cpu", 1 if gpu else self.cores)
+        device = self.device
+        return Environment(device.name, device.torch, device.triton, ORACLE_VERSION, GENERATOR_VERSION)
+
+    def build(self, task: BuildTask) -> Future[list[Build]]:
+        """Compile ahead, on every core, in the order asked."""
+        return self._compiling.submit(self._build, task)
+
+    def run(self, task: ProbeTask) -> Iterator[Gate | Result]:
+        """The gate if the task asks for it, then a result for each program, whatever becomes of workers."""
+        while True:
+            remaining = list(task.programs)
+            with self.runners.lend() as worker:
+                for answer in self._attempt(worker, task):
+                    yield answer
+                    if isinstance(answer, Result):
+                        remaining.pop(0)
+                    elif answer.rtol is None or answer.atol is None or answer.invalid:
+                        remaining.clear()
+                    elif isinstance(task, OracleTask):
+                        task = dataclasses.replace(task, allowance=Allowance(answer.rtol, answer.atol))
+            if not remaining:
+                return
+            task = dataclasses.replace(task, programs=remaining)
+
+    def _attempt(self, worker: Worker, task: ProbeTask) -> Iterator[Gate | Result]:
+        """Run a task until it is done or its worker is lost."""
+        running: Sequence[Program] | None = None
+        try:
+            with contextlib.closing(worker.stream(task, _SETUP_SECONDS)) as answers:
+                for answer in answers:
+                    if isinstance(answer, Refusal):
+                        raise (DoesNotFit if answer.out_of_memory else BaselineError)(answer.reason)
+                    if isinstance(answer, Ready):
+                        running, worker.patience = task.programs, answer.limit_seconds
+                        yield from [answer.gate] if answer.gate else []
+                    else:
+                        running = (running or [])[1:]
+                        yield answer
+                        if answer.worker_lost:
+                            return
+        except WorkerLost as loss:
+            if running is None:
+                raise BaselineError(f"the unmutated code or its reference ended its worker: {loss}") from loss
+            outcome = Outcome.HUNG if loss.hung else Outcome.CRASHED
+            for program in running[:1]:
+                yield Result(program.key, outcome, detail=str(loss), worker_lost=True)
+
+    def _build(self, task: BuildTask) -> list[Build]:
+        with self._compilers.lend() as worker:
+            try:
+                return list(worker.stream(task, _SETUP_SECONDS))
+            except WorkerLost as loss:
+                return [Build(scope.key, error=f"the compiler failed: {loss}") for scope in task.scopes]
+
+    def _describe(self, *, cuda: bool) -> list[Device]:
+        # Looking for a GPU initialises CUDA, so it takes a worker that is used for nothing else.
+        worker = Worker(self._zygotes[0], "none")
+        try:
+            return list(worker.stream(DescribeTask(cuda), _SETUP_SECONDS))
+        except WorkerLost as loss:
+            raise IncompleteError(f"cannot query the device: {loss}") from loss
+        finally:
+            worker.end()

@@ -1,0 +1,118 @@
+"""The two ways to judge a run: by the oracle against fp64, and by a protocol against its own reference."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+
+from kernelmut.execution import readings
+from kernelmut.execution.bench import Bench, Judge
+from kernelmut.execution.measures import Expected
+from kernelmut.oracle.allowance import FP32_EPSILON, Allowance, Conditioning
+from kernelmut.oracle.exact import Reference, rounding_moves, tie_breaking_moves
+from kernelmut.probe.draw import draw_inputs
+from kernelmut.probe.recipe import Probe
+from kernelmut.protocols.protocol import Comparison
+from kernelmut.substrate.targets import extents_of
+
+_NO_ALLOWANCE = Allowance(0.0, 0.0)
+_SHORTEST_FLAT_RUN = 16
+"""In a shorter one equal values are chance, and ten times the noise covers their sum."""
+
+
+class Oracle:
+    """One probe's exact answer, computed once for all mutants and kept out of their reach."""
+
+    def __init__(self, bench: Bench, reference: Reference) -> None:
+        self._bench = bench
+        self._control = reference.in_working_dtype()
+        if not self._control:
+            raise ValueError("the reference returns no tensor")
+        self._expected = list(map(Expected.of, reference.exact(), self._control))
+
+    def judge(self, allowance: Allowance) -> Judge:
+        def measure(out: torch.Tensor, outputs: Sequence[torch.Tensor]) -> None:
+            for output, expected in zip(outputs, self._expected, strict=True):
+                self._bench.measures.against_exact(out, output, expected, allowance)
+
+        return Judge(self._control, readings.ORACLE_READINGS, measure)
+
+    def read(self, outputs: Sequence[torch.Tensor], allowance: Allowance = _NO_ALLOWANCE) -> list[float]:
+        judge = self.judge(allowance)
+        return self._bench.read(judge.count, lambda out: judge.measure(out, outputs))
+
+    def passes_zeros(self, allowance: Allowance) -> bool:
+        return not self.read([torch.zeros_like(output) for output in self._control], allowance)[readings.WRONG]
+
+    def conditioning(self, reference: Reference, probe: Probe, operator_scale: float) -> Conditioning:
+        substrate = reference.substrate
+        has_integers = not all(output.is_floating_point() for output in self._control)
+        moves = rounding_moves(self._control[0].device) + (tie_breaking_moves() if has_integers else [])
+
+        def settled(moved: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            """Where the operator defines its ties, an integer answer is right however near the contest."""
+            return [
+                control if substrate.defines_ties and not control.is_floating_point() else output
+                for output, control in zip(moved, self._control, strict=True)
+            ]
+
+        extents = extents_of(probe.sizes, probe.options)
+        terms = math.prod(extents[name] for name in substrate.reduces)
+        data = [x for x, name in zip(reference.inputs, substrate.tensors, strict=True) if name not in substrate.weights]
+        return Conditioning(
+            dtype=probe.dtype,
+            terms=terms,
+            operator_scale=operator_scale,
+            largest_input=_largest_magnitude(reference.inputs),
+            largest_answer=_largest_magnitude([expected.exact for expected in self._expected]),
+            movement=max(self.read(settled(reference.exact(move)))[readings.ERROR] for move in moves),
+            control_error=self.read(self._control)[readings.ERROR],
+            flat=any(_has_flat_run(x, terms) for x in data if x.is_floating_point()),
+        )
+
+
+def operator_scale(reference: Reference, scale_probe: Probe) -> float:
+    """The size of the operator's answer to standard inputs, whatever inputs `reference` is bound to."""
+    inputs = draw_inputs(reference.substrate, scale_probe, reference.inputs[0].device)
+    return _largest_magnitude(dataclasses.replace(reference, inputs=inputs).exact())
+
+
+def protocol_judge(
+    bench: Bench, reference: Reference, tf32_settings: Sequence[str], comparisons: Sequence[Comparison]
+) -> tuple[Judge, list[int]]:
+    """Also returns, for each setting, which set of readings is its own: equal references share one."""
+    distinct: list[list[torch.Tensor]] = []
+    positions = []
+    for setting in tf32_settings:
+        outputs = reference.in_working_dtype(setting)
+        equal = (index for index, known in enumerate(distinct) if all(map(torch.equal, known, outputs)))
+        positions.append(next(equal, len(distinct)))
+        if positions[-1] == len(distinct):
+            distinct.append(outputs)
+        del outputs
+    count = readings.margin_readings(len(comparisons))
+
+    def measure(out: torch.Tensor, candidates: Sequence[torch.Tensor]) -> None:
+        for own_readings, references in zip(out.split(count), distinct, strict=True):
+            for candidate, expected in zip(candidates, references, strict=True):
+                bench.measures.against_reference(own_readings, candidate, expected, comparisons)
+
+    return Judge(distinct[0], count * len(distinct), measure), positions
+
+
+def _has_flat_run(x: torch.Tensor, terms: int) -> bool:
+    """Whether the values along some axis spread by less than one ULP of a sum of `terms` of them."""
+    long_axes = [axis for axis, size in enumerate(x.shape) if size >= _SHORTEST_FLAT_RUN]
+    moments = (torch.std_mean(x, dim=axis) for axis in long_axes)
+    return any(bool((spread < terms * FP32_EPSILON * mean.abs()).any()) for spread, mean in moments)
+
+
+def _largest_magnitude(tensors: Sequence[torch.Tensor]) -> float:
+    """Over the finite elements of the floating-point tensors."""
+    largest = 0.0
+    for tensor in tensors:
+        if tensor.is_floating_point() and tensor.numel():
+            size = float(torch.linalg.vector_norm(tensor, math.inf))
+            largest = max(largest, size if math.isfinite(size) else float(tensor.nan_to_num(0, 0, 0).abs().max()))
+    return largest

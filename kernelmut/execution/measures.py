@@ -1,0 +1,84 @@
+"""Comparisons in plain PyTorch. They serve the CPU, and define what the GPU's fused kernels compute.
+
+Each raises the fp64 readings in `out` to at least its own, so several outputs share one set.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from kernelmut.matrix.rows import MARGIN_RTOLS
+from kernelmut.oracle.allowance import Allowance
+from kernelmut.protocols.protocol import Comparison
+
+CHECKSUM_MULTIPLIER = 0x61C88647
+
+
+class Expected(NamedTuple):
+    """One output, as the oracle knows it."""
+
+    exact: torch.Tensor
+    row_scale: torch.Tensor
+    """For each row along the last axis: its RMS, plus the working dtype's smallest normal number."""
+    control: torch.Tensor
+
+    @classmethod
+    def of(cls, exact: torch.Tensor, control: torch.Tensor) -> "Expected":
+        rows = exact.double().reshape(-1, max(1, exact.shape[-1]) if exact.dim() else 1)
+        norms = torch.linalg.vector_norm(rows, dim=1)
+        if not norms.isfinite().all():
+            norms = torch.linalg.vector_norm(rows.nan_to_num(0, 0, 0), dim=1)
+        tiny = torch.finfo(control.dtype).tiny if control.is_floating_point() else 1
+        return cls(rows, norms / math.sqrt(rows.shape[1]) + tiny, control)
+
+
+def against_exact(out: torch.Tensor, candidate: torch.Tensor, expected: Expected, allowed: Allowance) -> None:
+    values = candidate.double().reshape(expected.exact.shape)
+    distance = _distance(values, expected.exact)
+    if not candidate.is_floating_point():
+        distance = torch.where(distance > 0, math.inf, 0)
+    scale = _finite_size(expected.exact) + expected.row_scale[:, None]
+    wrong = distance > allowed.rtol * scale + allowed.atol
+    from_control = _distance(values, expected.control.double().reshape(values.shape))
+    _raise_to(out, [distance / scale, wrong, from_control / (1 + _finite_size(values))])
+
+
+def against_reference(
+    out: torch.Tensor, candidate: torch.Tensor, reference: torch.Tensor, comparisons: Sequence[Comparison]
+) -> None:
+    """All `comparisons` must be relative to the same side. Unlike the oracle, `allclose` fails any NaN."""
+    candidate, reference = candidate.float(), reference.float()
+    other, base = (reference, candidate) if comparisons[0].relative_to == "candidate" else (candidate, reference)
+    distance = torch.where(base.isnan(), math.inf, _distance(base, other))
+    size = _finite_size(base)
+    atols = [(distance - rtol * size).clamp(min=0) for rtol in MARGIN_RTOLS]
+    failures = [~torch.isclose(other, base, atol=check.atol, rtol=check.rtol) for check in comparisons]
+    _raise_to(out, [distance / (1 + size), *atols, *failures, _finite_size(reference)])
+
+
+def checksum(out: torch.Tensor, words: torch.Tensor, fill: int, skipped: tuple[int, int]) -> None:
+    """Add to the int64 in `out` a sum over the words that differ from the fill, weighted by position."""
+    array = words.numpy()
+    positions = np.flatnonzero(array != fill)
+    positions = positions[(positions < skipped[0]) | (positions >= skipped[1])]
+    changes = (array[positions] ^ np.int32(fill)).astype(np.int64)
+    weights = (positions.astype(np.int32) * np.int32(CHECKSUM_MULTIPLIER)) | 1
+    out += int((changes * weights).sum())
+
+
+def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Infinities and NaNs are right where both have the same, and infinitely wrong elsewhere."""
+    same = (a == b) | (a.isnan() & b.isnan())
+    return torch.where(same, 0, (a - b).abs().nan_to_num(nan=math.inf, posinf=math.inf))
+
+
+def _finite_size(values: torch.Tensor) -> torch.Tensor:
+    return values.abs().nan_to_num(nan=0, posinf=0)
+
+
+def _raise_to(out: torch.Tensor, elementwise: Sequence[torch.Tensor]) -> None:
+    if elementwise[0].numel():
+        torch.maximum(out, torch.stack([values.max().double() for values in elementwise]), out=out)

@@ -1,0 +1,127 @@
+"""What passes between a run and its workers. Nothing here needs torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelmut.matrix.rows import Memory, Outcome
+from kernelmut.oracle.allowance import Allowance
+from kernelmut.probe.recipe import Probe
+from kernelmut.protocols.protocol import Comparison
+from kernelmut.substrate.schema import Substrate
+
+
+class Program(NamedTuple):
+    """A source file to run: the original, or one mutant of it."""
+
+    key: int
+    path: Path
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The problem that a task is about."""
+
+    substrate: Substrate
+    original: Program
+    folder: Path
+    """Where the user's file lies, so that its imports of its neighbours work in a mutant too."""
+    scale_probe: Probe
+
+
+class Device(NamedTuple):
+    name: str
+    capability: int
+    memory: int
+    torch: str
+    triton: str
+
+
+class DescribeTask(NamedTuple):
+    """Asks for a `Device`."""
+
+    cuda: bool
+
+
+class Scope(NamedTuple):
+    """Probes that are compiled for together."""
+
+    key: int
+    probes: Sequence[Probe]
+    specialised: bool
+
+
+@dataclass(frozen=True)
+class BuildTask:
+    subject: Subject
+    program: Program
+    scopes: Sequence[Scope]
+    capability: int
+    on_gpu: bool
+    trace: bool = False
+
+
+class Build(NamedTuple):
+    scope: int
+    code: str | None = None
+    """A hash of the binaries launched, in order; none if the launcher cannot run without real tensors."""
+    error: str | None = None
+    kernel_lines: frozenset[tuple[str, int]] = frozenset()
+    """If traced: each statement compiled, as its function and its line counted from the `def`."""
+    host_lines: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class ProbeTask:
+    """Run programs on one probe. The worker answers `Ready`, then one `Result` per program."""
+
+    subject: Subject
+    probe: Probe
+    specialised: bool
+    memory: Memory
+    programs: Sequence[Program]
+
+
+@dataclass(frozen=True)
+class OracleTask(ProbeTask):
+    allowance: Allowance | None
+    """None asks for the validity gate to be measured first. On an invalid probe no program runs."""
+
+
+@dataclass(frozen=True)
+class ProtocolTask(ProbeTask):
+    tf32_settings: Sequence[str]
+    comparisons: Sequence[Comparison]
+
+
+class Gate(NamedTuple):
+    invalid: str | None
+    noise: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    zeros_pass: bool | None = None
+    original_bug: str | None = None
+
+
+class Ready(NamedTuple):
+    limit_seconds: float
+    """How long to wait for each result before calling it a hang."""
+    gate: Gate | None = None
+
+
+class Refusal(NamedTuple):
+    """The probe could not be prepared."""
+
+    reason: str
+    out_of_memory: bool = False
+
+
+class Result(NamedTuple):
+    program: int
+    outcome: Outcome
+    stray_write: bool = False
+    readings: Sequence[float] = ()
+    """What `measures` defines for this kind of task, if the run finished."""
+    detail: str | None = None
+    worker_lost: bool = False

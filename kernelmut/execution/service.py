@@ -1,0 +1,63 @@
+"""A worker's life: take a task, stream its answers, take the next."""
+
+import contextlib
+import gc
+import traceback
+import warnings
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+
+import numpy as np
+import torch
+import triton
+from triton.runtime.cache import triton_key
+
+from kernelmut.execution import builder
+from kernelmut.execution.messages import BuildTask, DescribeTask, Device, ProbeTask
+from kernelmut.execution.runner import Runner
+
+_INTERPRETED_CAPABILITY = 90
+"""With no GPU, mutants are still compiled, as if for an H100, to tell unviable and equivalent ones."""
+
+
+def warm_up(role: str) -> None:
+    """Work that every forked worker would otherwise repeat."""
+    # Faulty kernels overflow and divide by zero all the time.
+    warnings.simplefilter("ignore")
+    np.seterr(all="ignore")
+    torch.set_grad_enabled(False)
+    if role == "compiler":
+        triton_key()
+    gc.freeze()
+
+
+def serve(connection: Connection, device: str) -> None:
+    """`device` is `cuda` or `cpu` for a worker that runs kernels, and `none` for one that compiles."""
+    runner = Runner(torch.device(device)) if device != "none" else None
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            task = connection.recv()
+            try:
+                for answer in _answers(task, runner):
+                    connection.send(answer)
+            except Exception:
+                connection.send(RuntimeError(f"a worker failed:\n{traceback.format_exc()}"))
+            connection.send(None)
+
+
+def _answers(task: DescribeTask | BuildTask | ProbeTask, runner: Runner | None) -> Iterator[object]:
+    if isinstance(task, BuildTask):
+        yield from builder.build(task)
+    elif isinstance(task, DescribeTask):
+        yield from _describe(task.cuda)
+    elif runner:
+        yield from runner.run(task)
+
+
+def _describe(cuda: bool) -> Iterator[Device]:
+    versions = str(torch.__version__), str(triton.__version__)
+    if not cuda:
+        yield Device("cpu (Triton interpreter)", _INTERPRETED_CAPABILITY, 0, *versions)
+    elif torch.cuda.is_available() and torch.version.hip is None:
+        gpu = torch.cuda.get_device_properties(0)
+        yield Device(gpu.name, 10 * gpu.major + gpu.minor, gpu.total_memory, *versions)

@@ -1,0 +1,158 @@
+"""The run's side of its worker processes: start them, talk to them, and replace the ones that are lost."""
+
+import contextlib
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Generator, Iterator
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+from kernelmut.errors import IncompleteError
+
+
+class WorkerLost(Exception):
+    """The worker died, or was silent for too long."""
+
+    def __init__(self, detail: str, *, hung: bool = False) -> None:
+        super().__init__(detail)
+        self.hung = hung
+
+
+def compile_cache() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TRITON_CACHE_DIR") or home / "kernelmut" / "triton")
+
+
+class Zygote:
+    """A handle on the process that forks workers. Triton fixes at import whether it interprets."""
+
+    def __init__(self, *, interpret: bool) -> None:
+        environment = os.environ | {
+            "TRITON_INTERPRET": str(int(interpret)),
+            "TRITON_CACHE_DIR": str(compile_cache()),
+            # Equal code has equal binaries only without line numbers.
+            "TRITON_DISABLE_LINE_INFO": "1",
+            "TRITON_STORE_BINARY_ONLY": "1",
+            "OMP_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTHONPATH": os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path),
+        }
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        # Faulty kernels make compilers and drivers print a lot. It is read only if the zygote fails.
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()
+        role = "interpreter" if interpret else "compiler"
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "kernelmut.execution.zygote", str(theirs.fileno()), role],
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                # Ctrl-C must reach the run alone, or it would be recorded as the crash of a mutant.
+                start_new_session=True,
+            )
+
+    def request(self, message: str, *fds: int) -> int:
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            socket.send_fds(self._control, [message.encode()], fds)
+            return int(self._control.recv(64))
+        raise IncompleteError(f"cannot start a worker: {self.last_words()}")
+
+    def last_words(self) -> str:
+        with contextlib.suppress(OSError, ValueError):
+            size = os.fstat(self._log.fileno()).st_size
+            tail = os.pread(self._log.fileno(), 2000, max(0, size - 2000)).decode(errors="replace")
+            return tail.strip().rpartition("\n")[2]
+        return ""
+
+    def close(self) -> None:
+        """End every worker. Threads that wait on one get an `IncompleteError`."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        self._process.wait()
+        self._control.close()
+        self._log.close()
+
+
+class Worker:
+    def __init__(self, zygote: Zygote, device: str) -> None:
+        self._zygote = zygote
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._pid = zygote.request(f"fork {device}", theirs.fileno())
+        self.alive = True
+        self.patience = 0.0
+        """Seconds to wait for the next answer. The reader of a stream may change it as it goes."""
+
+    def stream(self, task: object, patience: float) -> Generator[Any]:
+        """The answers to one task. A worker whose answers are not all read is ended."""
+        self.patience = patience
+        finished = False
+        try:
+            self._connection.send(task)
+            while self._connection.poll(self.patience):
+                answer = self._connection.recv()
+                if answer is None:
+                    finished = True
+                    return
+                if isinstance(answer, Exception):
+                    raise answer
+                yield answer
+            raise WorkerLost(f"no answer in {self.patience:.0f} s", hung=True)
+        except (EOFError, OSError):
+            status = self.end()
+            cause = signal.strsignal(-status) if status < 0 else self._zygote.last_words()
+            raise WorkerLost(cause or "the worker exited") from None
+        finally:
+            if not finished:
+                self.end()
+
+    def end(self) -> int:
+        if not self.alive:
+            return 0
+        self.alive = False
+        self._connection.close()
+        return self._zygote.request(f"end {self._pid}")
+
+
+class Crew:
+    """Workers of one kind, lent to one thread at a time."""
+
+    def __init__(self, zygote: Zygote, device: str, size: int) -> None:
+        self.size = size
+        self.lost = 0
+        self._zygote, self._device = zygote, device
+        self._idle: queue.LifoQueue[Worker | None] = queue.LifoQueue()
+        self._spare: Worker | None = None
+        for _ in range(size):
+            self._idle.put(None)
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[Worker]:
+        worker = self._idle.get()
+        try:
+            worker = worker or self._hire()
+            yield worker
+        finally:
+            if worker and not worker.alive:
+                self.lost += 1
+                worker = None
+            self._idle.put(worker)
+
+    def _hire(self) -> Worker:
+        if self._device != "cuda":
+            return Worker(self._zygote, self._device)
+        # A CUDA context takes most of a second to make, so the next worker makes its own in advance.
+        worker = self._spare or Worker(self._zygote, self._device)
+        self._spare = Worker(self._zygote, self._device)
+        return worker

@@ -1,0 +1,57 @@
+"""A process that imports torch and Triton once, and forks workers on request.
+
+It never initialises CUDA, which a forked child could not use. It alone signals and reaps its children, so
+a process id is never stale, and it ends them all when the run that started it goes away.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+
+def main(control_fd: int, role: str) -> None:
+    from kernelmut.execution import service
+
+    service.warm_up(role)
+    control = socket.socket(fileno=control_fd)
+    children: set[int] = set()
+    try:
+        while True:
+            request, fds, _, _ = socket.recv_fds(control, 64, 1)
+            if not request:
+                return
+            verb, argument = request.decode().split()
+            if verb == "end":
+                children.remove(int(argument))
+                answer = _end(int(argument))
+            else:
+                answer = os.fork()
+                if answer == 0:
+                    control.close()
+                    try:
+                        service.serve(Connection(fds[0]), argument)
+                    except BaseException:
+                        traceback.print_exc()
+                    os._exit(0)
+                children.add(answer)
+                os.close(fds[0])
+            control.send(str(answer).encode())
+    finally:
+        for child in children:
+            _end(child)
+
+
+def _end(child: int) -> int:
+    """Kill a child and wait until it is gone, and its GPU memory with it. Returns how it ended."""
+    os.kill(child, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ConnectionError):
+        main(int(sys.argv[1]), sys.argv[2])
+    os._exit(0)

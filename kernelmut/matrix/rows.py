@@ -1,0 +1,203 @@
+"""The tables of a kill matrix. Each record's fields are its table's columns; docs/formats.md explains them."""
+
+import math
+from decimal import ROUND_CEILING, Context
+from enum import StrEnum
+from typing import NamedTuple
+
+FORMAT_VERSION = 1
+MARGIN_RTOLS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+"""The relative tolerances at which a margin holds the smallest passing atol."""
+
+
+class Kind(StrEnum):
+    ORIGINAL = "original"
+    HARMLESS = "harmless"
+    FAULT = "fault"
+
+
+class Origin(StrEnum):
+    POOL = "pool"
+    PROTOCOL = "protocol"
+    SUITE = "suite"
+
+
+class Memory(StrEnum):
+    """What fills outputs and spare memory before a run."""
+
+    ZEROS = "zeros"
+    NAN = "nan"
+    HUGE = "huge"
+    NEGATIVE_HUGE = "-huge"
+
+
+class Outcome(StrEnum):
+    """How a run ended, apart from what any checker makes of its values."""
+
+    FINISHED = "finished"
+    WRONG_SHAPE = "wrong-shape"
+    RAISED = "raised"
+    CRASHED = "crashed"
+    HUNG = "hung"
+    NO_COMPILE = "no-compile"
+    UNSUPPORTED = "unsupported"
+
+
+class Environment(NamedTuple):
+    """What every result in one matrix was measured with."""
+
+    device: str
+    torch: str
+    triton: str
+    oracle_version: int
+    generator_version: int
+
+    def __str__(self) -> str:
+        return f"{self.device}, torch {self.torch}, Triton {self.triton}"
+
+
+class ProblemRow(NamedTuple):
+    id: str
+    key: int
+    title: str
+    substrate: str
+    file: str
+    source: str
+    mutants: list[int]
+    probes: list[int]
+
+
+class MutantRow(NamedTuple):
+    key: int
+    problem: int
+    id: str
+    kind: str
+    edit: str | None = None
+    call_site: str | None = None
+    rule: str | None = None
+    family: str | None = None
+    function: str | None = None
+    line: int | None = None
+    before: str | None = None
+    after: str | None = None
+    race: bool = False
+
+
+class BuildRow(NamedTuple):
+    mutant: int
+    scope: int
+    code: int | None
+    reached: bool
+    error: str | None
+
+
+class ProbeRow(NamedTuple):
+    key: int
+    problem: int
+    name: str
+    origin: str
+    recipe: str
+    elements: int
+    scaled: bool
+    scope: int
+
+    @property
+    def specialised(self) -> bool:
+        return is_specialised(self.origin)
+
+
+def is_specialised(origin: str) -> bool:
+    """A protocol meets the binary that Triton would make for its sizes. Small probes share one binary."""
+    return origin == Origin.PROTOCOL
+
+
+class GateRow(NamedTuple):
+    probe: int
+    invalid: str | None
+    noise: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    zeros_pass: bool | None = None
+    original_bug: str | None = None
+
+
+class CellRow(NamedTuple):
+    mutant: int
+    probe: int
+    direction: str
+    memory: str
+    repetition: int
+    outcome: str
+    wrong: bool = False
+    stray_write: bool = False
+    error: float | None = None
+    tolerance: float | None = None
+
+
+class MarginRow(NamedTuple):
+    probe: int
+    mutant: int
+    direction: str
+    memory: str
+    repetition: int
+    reference_tf32: str
+    relative_to: str
+    outcome: str
+    stray_write: bool
+    accepted_by: list[str]
+    rejected_by: list[str]
+    reference_scale: float | None = None
+    tolerance: float | None = None
+    atol_at_rtol_0: float | None = None
+    atol_at_rtol_1e5: float | None = None
+    atol_at_rtol_1e4: float | None = None
+    atol_at_rtol_1e3: float | None = None
+    atol_at_rtol_1e2: float | None = None
+    atol_at_rtol_1e1: float | None = None
+
+
+class RunRow(NamedTuple):
+    started: str
+    command: str
+    seconds: float
+    cores: int
+    cold_cache: bool
+    mutants: int
+    cells: int
+    workers_lost: int
+    rows_stored: int
+
+
+class Table(NamedTuple):
+    name: str
+    key_columns: int
+    """How many leading columns identify a row. Of rows that agree on them, the last written counts."""
+
+
+Row = ProblemRow | MutantRow | BuildRow | ProbeRow | GateRow | CellRow | MarginRow | RunRow
+
+# A row comes after the rows that it refers to, and tables are written in this order.
+TABLES: dict[type[Row], Table] = {
+    MutantRow: Table("mutants", 1),
+    ProbeRow: Table("probes", 1),
+    ProblemRow: Table("problems", 1),
+    BuildRow: Table("builds", 2),
+    GateRow: Table("gates", 1),
+    CellRow: Table("cells", 5),
+    MarginRow: Table("margins", 7),
+    RunRow: Table("runs", 2),
+}
+
+FORWARD = "forward"
+_SMALLEST_STORED, _LARGEST_STORED = 1e-12, 1e12
+
+
+def round_up(value: float, digits: int) -> float:
+    """Round a margin up to few significant digits, which compress well.
+
+    Rounding is decimal, so the stored number answers exactly for any tolerance written with as many digits.
+    """
+    if value == 0 or value > _LARGEST_STORED:
+        return value and math.inf
+    context = Context(prec=digits, rounding=ROUND_CEILING)
+    return float(context.create_decimal(repr(max(value, _SMALLEST_STORED))))

@@ -1,0 +1,193 @@
+"""A matrix on disk: a manifest, and one folder of Parquet files per table.
+
+Files are only ever added, each by an atomic rename, so a run that is killed leaves a sound matrix.
+"""
+
+import contextlib
+import json
+import os
+import threading
+import time
+import types
+import typing
+from collections.abc import Iterable, Iterator
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from kernelmut.errors import InputError
+from kernelmut.matrix.rows import FORMAT_VERSION, TABLES, Environment, Row
+
+MANIFEST = "matrix.json"
+_FLUSH_SECONDS = 1.0
+_MOST_FILE_BYTES = 12 * 2**20
+_ARROW_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa.bool_()}
+
+
+def shipped_matrix() -> Path:
+    return Path(str(resources.files("kernelmut.kill_matrix")))
+
+
+def arrow_schema(record: type[Row]) -> pa.Schema:
+    def field(name: str, hint: Any) -> pa.Field:
+        optional = isinstance(hint, types.UnionType)
+        hint = typing.get_args(hint)[0] if optional else hint
+        items = typing.get_args(hint)
+        return pa.field(name, pa.list_(_ARROW_TYPES[items[0]]) if items else _ARROW_TYPES[hint], optional)
+
+    return pa.schema(field(name, hint) for name, hint in typing.get_type_hints(record).items())
+
+
+def to_arrow(record: type[Row], rows: list[Any]) -> pa.Table:
+    schema = arrow_schema(record)
+    return pa.table(list(zip(*rows, strict=True)), schema=schema) if rows else schema.empty_table()
+
+
+def read_environment(folder: Path) -> Environment:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise InputError(f"{folder} is not a kill matrix: it has no {MANIFEST}")
+    try:
+        manifest = json.loads(path.read_bytes())
+        version = manifest["format_version"]
+        if version > FORMAT_VERSION:
+            raise InputError(f"{folder} has format {version}, and this kernelmut reads {FORMAT_VERSION}")
+        return Environment(*(manifest[name] for name in Environment._fields))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"damaged matrix: {path} cannot be read ({error!r})") from error
+
+
+def read_table(folder: Path, record: type[Row]) -> pa.Table:
+    """Every row of one table, in the order written."""
+    schema = arrow_schema(record)
+    parts = [schema.empty_table()]
+    for path in sorted((folder / TABLES[record].name).glob("*.parquet")):
+        try:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                parts.append(file.read().select(schema.names).cast(schema))
+        except FileNotFoundError:
+            if path.is_symlink():
+                raise InputError(f"damaged matrix: {path} is a broken link") from None
+            # A run has just joined its files into one.
+            return read_table(folder, record)
+        except (OSError, ValueError, KeyError, pa.ArrowException) as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(f"damaged matrix: {path} cannot be read ({cause})") from error
+    return pa.concat_tables(parts)
+
+
+class Writer:
+    """Appends rows to a matrix, from any thread. They reach the disk within about a second."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._pending: dict[type[Row], list[Row]] = {record: [] for record in TABLES}
+        self._written: dict[type[Row], list[Path]] = {record: [] for record in TABLES}
+        self._lock = threading.RLock()
+        self._flushed_at = time.monotonic()
+        self.rows_added = 0
+        # File names give the order of writing, which must hold even if the clock is set back.
+        stems = (path.stem for path in folder.glob("*/*.parquet"))
+        self._sequence = max((int(stem) for stem in stems if stem.isdigit()), default=0)
+
+    def add(self, rows: Iterable[Row]) -> None:
+        with self._lock:
+            for row in rows:
+                self._pending[type(row)].append(row)
+                self.rows_added += 1
+            if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+                self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            for record, rows in self._pending.items():
+                if rows:
+                    self._written[record] += self._write(record, to_arrow(record, rows))
+                    rows.clear()
+            self._flushed_at = time.monotonic()
+
+    def compact(self) -> None:
+        """Join this writer's many small files. Those of earlier runs are left as they are."""
+        with self._lock:
+            self.flush()
+            for record, paths in self._written.items():
+                if len(paths) > 1:
+                    table = pa.concat_tables(pq.read_table(path) for path in paths)
+                    self._written[record] = self._write(record, table)
+                    for path in paths:
+                        path.unlink()
+
+    def _write(self, record: type[Row], table: pa.Table) -> list[Path]:
+        name, key_columns = TABLES[record]
+        # The sort is stable, so a row that replaces another still comes after it.
+        table = table.sort_by([(column, "ascending") for column in table.column_names[:key_columns]])
+        sink = pa.BufferOutputStream()
+        pq.write_table(table, sink, compression="zstd", compression_level=9, write_page_checksum=True)
+        data = sink.getvalue()
+        if data.size > _MOST_FILE_BYTES and len(table) > 1:
+            half = len(table) // 2
+            return self._write(record, table[:half]) + self._write(record, table[half:])
+        self._sequence += 1
+        path = self._folder / name / f"{self._sequence:08d}.parquet"
+        write_atomically(path, data.to_pybytes())
+        return [path]
+
+
+@contextlib.contextmanager
+def open_for_writing(folder: Path, environment: Environment) -> Iterator[Writer]:
+    """Create or extend a matrix, which no other run may write meanwhile."""
+    import fcntl  # Reading a matrix works on any system; only Linux runs kernels.
+
+    check_writable(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another run is writing to {folder}") from None
+        if not (folder / MANIFEST).exists():
+            manifest = {"format_version": FORMAT_VERSION, **environment._asdict()}
+            write_atomically(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
+        _require_environment(folder, environment)
+        writer = Writer(folder)
+        try:
+            yield writer
+        finally:
+            writer.compact()
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse a place that holds something other than a sound matrix's manifest."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and a kill matrix is a folder")
+    if (folder / MANIFEST).exists() or any(folder.glob("*/*.parquet")):
+        read_environment(folder)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _require_environment(folder: Path, environment: Environment) -> None:
+    stored = read_environment(folder)
+    differences = [
+        f"{name} {theirs} there, {ours} here"
+        for name, theirs, ours in zip(Environment._fields, stored, environment, strict=True)
+        if theirs != ours
+    ]
+    if differences:
+        raise InputError(f"{folder} was measured otherwise ({'; '.join(differences)}): use another folder")

@@ -1,0 +1,82 @@
+"""The validity gate and the witness threshold. These constants are frozen: docs/oracle.md gives the reasons.
+
+An element is wrong when `|c - e| > rtol * d + atol`, where `e` is the exact answer and
+`d = |e| + RMS of e along the last axis + the dtype's smallest normal number`.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+ORACLE_VERSION = 1
+"""Raised whenever a stored verdict could change."""
+
+FP32_EPSILON = 2.0**-23
+_NOISE_FACTOR = 10
+
+
+class _Precision(NamedTuple):
+    epsilon: float
+    floor: float
+    most_noise: float
+    largest_answer: float
+
+
+_PRECISIONS = {
+    "float32": _Precision(FP32_EPSILON, floor=1e-4, most_noise=1e-3, largest_answer=math.inf),
+    "float16": _Precision(2.0**-10, floor=4 * 2.0**-10, most_noise=32 * 2.0**-10, largest_answer=65504 / 2),
+    "bfloat16": _Precision(2.0**-7, floor=4 * 2.0**-7, most_noise=32 * 2.0**-7, largest_answer=math.inf),
+}
+
+
+class Allowance(NamedTuple):
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    """What is known of a probe before any Triton code has run on it."""
+
+    dtype: str
+    terms: int
+    """How many values are summed into one output."""
+    operator_scale: float
+    largest_input: float
+    largest_answer: float
+    movement: float
+    """The exact answer's error when the inputs move by one ULP."""
+    control_error: float
+    flat: bool = False
+    """Some input has a run of values so alike that a running sum of them rounds the same way at each step."""
+
+    def noise(self, original_error: float = 0.0) -> float:
+        return max(original_error, self.control_error, self.movement)
+
+    def allowance(self, original_error: float = 0.0) -> Allowance:
+        precision = _PRECISIONS[self.dtype]
+        # Roundings add up like a random walk, unless they all go one way.
+        growth = self.terms / 2 if self.flat else math.sqrt(self.terms)
+        rtol = max(
+            _NOISE_FACTOR * self.noise(original_error),
+            precision.floor,
+            # A strictly sequential sum is correct, and its error grows with its length.
+            self.terms * FP32_EPSILON / 2,
+            # Where terms cancel, each partial sum rounds at the scale of the terms and not of the answer.
+            growth * self.movement * FP32_EPSILON / precision.epsilon,
+        )
+        # Another formula for the same function may reach a tiny answer by subtracting large numbers.
+        atol = FP32_EPSILON * self.operator_scale * max(4.0, self.largest_input)
+        return Allowance(rtol, atol)
+
+    def why_invalid(self, original_error: float = 0.0) -> str | None:
+        precision = _PRECISIONS[self.dtype]
+        if self.movement > precision.most_noise:
+            return "ill-conditioned"
+        if self.largest_answer > precision.largest_answer:
+            return "near overflow"
+        if self.control_error > precision.most_noise:
+            return "control is inaccurate"
+        if original_error > precision.most_noise:
+            return "original is inaccurate"
+        return None

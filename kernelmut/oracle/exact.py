@@ -1,0 +1,139 @@
+"""Evaluate a reference: in fp64 for the exact answer, on moved inputs, and in the working dtype."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from kernelmut.substrate.schema import Option, Substrate
+
+Move = Callable[[torch.Tensor], torch.Tensor]
+"""Given some input values in fp64, returns by how many ULPs to move each."""
+
+_NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_CHUNK_ELEMENTS = 2**27
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not import torch._dynamo, which would cost each new worker seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class _Widened(EagerDispatchMode):
+    """Keeps a reference in fp64 even where it asks for less, as with `.float()` or an fp32 buffer."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(_widen, (args, kwargs or {}))
+        return tree_map(_widen, func(*args, **kwargs))
+
+
+def _widen(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.double() if value.dtype in _NARROW_FLOATS else value
+    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW_FLOATS else value
+
+
+def flatten_outputs(result: object) -> list[torch.Tensor]:
+    """The tensors of a nested result, in order. Dictionaries pair up by key."""
+    if isinstance(result, torch.Tensor):
+        return [result]
+    if isinstance(result, Mapping):
+        result = [result[key] for key in sorted(result)]
+    if isinstance(result, list | tuple):
+        return [tensor for item in result for tensor in flatten_outputs(item)]
+    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+@contextlib.contextmanager
+def _tf32(setting: str) -> Iterator[None]:
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, matmul.allow_tf32
+    cudnn.allow_tf32, matmul.allow_tf32 = setting != "off", setting == "on"
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, matmul.allow_tf32 = before
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A substrate's reference, bound to one probe's inputs."""
+
+    function: Callable[..., object]
+    substrate: Substrate
+    inputs: Sequence[torch.Tensor]
+    options: Mapping[str, Option]
+
+    def in_working_dtype(self, tf32: str = "off") -> list[torch.Tensor]:
+        with _tf32(tf32):
+            outputs = flatten_outputs(self.function(*self.inputs, **self.options))
+        # An output that is a view of an input would move with a mutant's stray writes.
+        held = {tensor.untyped_storage().data_ptr() for tensor in self.inputs}
+        return [(y.clone() if y.untyped_storage().data_ptr() in held else y).contiguous() for y in outputs]
+
+    def exact(self, move: Move | None = None) -> list[torch.Tensor]:
+        """The answer in fp64. Large inputs go in slices of the batch, which bounds the temporaries."""
+        batch_dim, first = self.substrate.batch_dim, self.inputs[0]
+        if batch_dim is None or first.numel() <= _CHUNK_ELEMENTS:
+            return self._in_fp64(self.inputs, move)
+        batch = len(first)
+        step = max(1, batch * _CHUNK_ELEMENTS // first.numel())
+        outputs: list[torch.Tensor] = []
+        for start in range(0, batch, step):
+            inputs = [
+                x[start : start + step] if batch_dim in tensor.shape else x
+                for x, tensor in zip(self.inputs, self.substrate.tensors.values(), strict=True)
+            ]
+            parts = self._in_fp64(inputs, move)
+            outputs = outputs or [part.new_empty((batch, *part.shape[1:])) for part in parts]
+            for output, part in zip(outputs, parts, strict=True):
+                output[start : start + step] = part
+        return outputs
+
+    def _in_fp64(self, inputs: Sequence[torch.Tensor], move: Move | None) -> list[torch.Tensor]:
+        widened = [
+            _moved(x, move) if move and tensor.domain in ("real", "positive") else _widened_copy(x)
+            for x, tensor in zip(inputs, self.substrate.tensors.values(), strict=True)
+        ]
+        with _Widened():
+            result = self.function(*widened, **self.options)
+        return [output.contiguous() for output in flatten_outputs(result)]
+
+
+def rounding_moves(device: torch.device) -> list[Move]:
+    """One move by a whole ULP either way, and three within it. One alone can cancel out by chance."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def within_one(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(x).uniform_(-1, 1, generator=generator)
+
+    return [lambda x: within_one(x).sign_(), within_one, within_one, within_one]
+
+
+def tie_breaking_moves() -> list[Move]:
+    """A rising and a falling move: every tie goes one way under the first and another under the second."""
+
+    def rising(x: torch.Tensor) -> torch.Tensor:
+        return torch.linspace(-1, 1, len(x), dtype=x.dtype, device=x.device)
+
+    return [rising, lambda x: -rising(x)]
+
+
+def _widened_copy(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
+
+
+def _moved(x: torch.Tensor, move: Move) -> torch.Tensor:
+    wide = _widened_copy(x)
+    for part in wide.view(-1).split(_CHUNK_ELEMENTS):
+        # The ULP of zero comes out as zero: structural zeros stay.
+        ulp = part.abs().log2_().floor_().exp2_().mul_(torch.finfo(x.dtype).eps)
+        part.add_(ulp.mul_(move(part)))
+    return wide

@@ -1,0 +1,59 @@
+"""A suite: chosen probes for each problem, judged by the fp64 oracle. It is stored as JSON."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from kernelmut.errors import InputError
+from kernelmut.oracle.allowance import ORACLE_VERSION
+from kernelmut.probe.pool import NamedProbe
+from kernelmut.probe.recipe import Probe
+
+SUITE_FORMAT_VERSION = 1
+_COMPARISON = {"kind": "oracle", "version": ORACLE_VERSION}
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    description: str
+    problems: Mapping[str, Sequence[NamedProbe]]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": SUITE_FORMAT_VERSION,
+            "description": self.description,
+            "comparison": _COMPARISON,
+            "problems": {
+                problem: [{"name": name, "probe": probe.to_json()} for name, probe in probes]
+                for problem, probes in self.problems.items()
+            },
+        }
+
+
+def read_suite(path: Path) -> Suite:
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format_version"] > SUITE_FORMAT_VERSION:
+            raise InputError(f"it has format {data['format_version']}, newer than this kernelmut reads")
+        if data["comparison"] != _COMPARISON:
+            raise InputError(f"its comparison is {data['comparison']}, and only {_COMPARISON} is known")
+        problems = {
+            problem: [NamedProbe(str(entry["name"]), Probe.from_json(entry["probe"])) for entry in entries]
+            for problem, entries in data["problems"].items()
+        }
+        return Suite(path.stem, str(data.get("description", "")), problems)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except KeyError as error:
+        raise InputError(f"{path} is not a suite: it lacks {error}") from error
+    except (InputError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is not a usable suite: {error}") from error
+
+
+def shipped_suites() -> dict[str, Path]:
+    folder = Path(str(resources.files("kernelmut.suites")))
+    return {path.stem: path for path in sorted(folder.glob("*.json"))}

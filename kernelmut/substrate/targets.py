@@ -1,0 +1,145 @@
+"""Resolve what a user names (a substrate, problem, level or path) to problems and their source."""
+
+import functools
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from importlib import resources
+from pathlib import Path
+
+from kernelmut import hashing, syntax
+from kernelmut.errors import InputError, match_name
+from kernelmut.substrate.declarations import declared_substrates
+from kernelmut.substrate.schema import Option, Problem, Substrate
+
+_BUNDLED_PREFIX = "kernelmut:"
+
+
+@dataclass(frozen=True)
+class Target:
+    """One problem, with the substrate and the file that implement it."""
+
+    problem: Problem
+    substrate: Substrate
+    path: Path
+    source: str
+
+    @property
+    def id(self) -> str:
+        return self.problem.id
+
+    @property
+    def location(self) -> str:
+        """Where to find the file again. A bundled file's location holds on any machine."""
+        return _BUNDLED_PREFIX + self.path.name if self.path.parent == _bundled_folder() else str(self.path)
+
+    @property
+    def options(self) -> dict[str, Option]:
+        """The options and constants, which every probe of this problem keeps."""
+        return {**self.substrate.options, **self.substrate.constants, **self.problem.options}
+
+    def minimum(self, dim: str) -> int:
+        return max(self.substrate.dims[dim].minimum, self.problem.minimum.get(dim, 1))
+
+    def elements(self, sizes: Mapping[str, int]) -> int:
+        extents = extents_of(sizes, self.options)
+        shapes = (tensor.shape for tensor in self.substrate.tensors.values())
+        return sum(math.prod(extents[name] for name in shape) for shape in shapes)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that a cell depends on here: the code in play, and what its inputs mean."""
+        substrate = self.substrate
+        module = syntax.parse(self.source, str(self.path))
+        code = syntax.statements_in_play(module, [substrate.launcher, substrate.reference])
+        return hashing.digest(
+            syntax.normal_form(code),
+            substrate.launcher,
+            substrate.reference,
+            [[name, _without_defaults(asdict(tensor))] for name, tensor in substrate.tensors.items()],
+            list(substrate.reduces),
+            substrate.defines_ties,
+        )
+
+
+def extents_of(sizes: Mapping[str, int], options: Mapping[str, Option]) -> dict[str, int]:
+    """Every name that a shape may use."""
+    return {**{name: value for name, value in options.items() if isinstance(value, int)}, **sizes}
+
+
+def problem_order(problem_id: str) -> list[tuple[int, str]]:
+    """Sorts L1/2 before L1/19."""
+    return [(int(part), "") if part.isdigit() else (0, part) for part in re.split(r"(\d+)", problem_id)]
+
+
+def targets_in(path: Path) -> list[Target]:
+    """The problems that a file declares. A substrate with none stands as a problem of its own name."""
+    source = syntax.read_source(path)
+    return [
+        Target(problem, substrate, path.resolve(), source)
+        for substrate in declared_substrates(source, str(path))
+        for problem in substrate.problems or [Problem(substrate.name)]
+    ]
+
+
+@functools.cache
+def bundled_targets() -> tuple[Target, ...]:
+    found = [target for path in _bundled_folder().glob("*.py") for target in targets_in(path)]
+    return tuple(sorted(found, key=lambda target: problem_order(target.id)))
+
+
+def targets_at(location: str) -> list[Target]:
+    name = location.removeprefix(_BUNDLED_PREFIX)
+    return targets_in(Path(location) if name == location else _bundled_folder() / name)
+
+
+def is_path(name: str) -> bool:
+    """A bundled name wins over a folder that happens to share it."""
+    if name.casefold() in map(str.casefold, _bundled_names()):
+        return False
+    return name.endswith(".py") or Path(name).exists()
+
+
+def resolve(names: Iterable[str]) -> list[Target]:
+    """The problems that `names` select, each once."""
+    selected: dict[str, Target] = {}
+    for name in names:
+        for target in _declared_at(Path(name)) if is_path(name) else _bundled_by_name(name):
+            if selected.setdefault(target.id, target) != target:
+                other = selected[target.id].path
+                raise InputError(f"problem {target.id} is declared twice: in {other} and in {target.path}")
+    return list(selected.values())
+
+
+def python_files(path: Path) -> list[Path]:
+    return sorted(path.rglob("*.py")) if path.is_dir() else [path]
+
+
+def _declared_at(path: Path) -> list[Target]:
+    targets = [target for file in python_files(path) for target in targets_in(file)]
+    if not targets:
+        raise InputError(f"{path} declares no Substrate(...), so it has no kernel with a reference to run")
+    return targets
+
+
+def _bundled_by_name(name: str) -> list[Target]:
+    by_name = _bundled_names()
+    return by_name[match_name("substrate or problem", name, by_name)]
+
+
+def _bundled_names() -> dict[str, list[Target]]:
+    by_name: dict[str, list[Target]] = {}
+    for target in bundled_targets():
+        for name in {target.id, target.id.partition("/")[0], target.substrate.name}:
+            by_name.setdefault(name, []).append(target)
+    return by_name
+
+
+def _bundled_folder() -> Path:
+    return Path(str(resources.files("kernelmut.substrates"))).resolve()
+
+
+def _without_defaults(fields: dict[str, object]) -> dict[str, object]:
+    """Leaves out unset fields, so that a field added to the schema later changes no stored key."""
+    return {name: value for name, value in fields.items() if value}

@@ -1,0 +1,158 @@
+"""Faulty kernels run through the real executor: each is classified, and harms no later cell."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+
+from kernelmut.census.plan import subject_of
+from kernelmut.errors import BaselineError
+from kernelmut.execution import readings
+from kernelmut.execution.executor import Executor
+from kernelmut.execution.messages import BuildTask, OracleTask, Program, Scope
+from kernelmut.matrix.rows import Memory, Outcome
+from kernelmut.probe.recipe import Probe, Values
+from kernelmut.substrate.targets import targets_in
+
+[TARGET] = targets_in(Path(__file__).parent / "fixtures" / "scaled_relu.py")
+PROBE = Probe({"n": 37}, {"x": Values("normal"), "gain": Values("normal")}, seed=1, weight_seed=2)
+STORE = "tl.store(y_ptr + offsets, y, mask=mask)"
+KEYS = itertools.count()
+
+
+class Lab:
+    def __init__(self, executor, folder):
+        self.executor, self.folder = executor, folder
+        self.subject = subject_of(TARGET, self.program(STORE, STORE))
+
+    def program(self, old, new):
+        assert old in TARGET.source
+        program = Program(key := next(KEYS), self.folder / f"{key}.py")
+        program.path.write_text(TARGET.source.replace(old, new))
+        return program
+
+    def run(self, *programs, memory=Memory.ZEROS, subject=None):
+        task = OracleTask(subject or self.subject, PROBE, False, memory, programs, None)
+        gate, *results = self.executor.run(task)
+        assert gate.invalid is None
+        assert [result.program for result in results] == [program.key for program in programs]
+        return gate, results
+
+    def between_originals(self, old, new, memory=Memory.ZEROS):
+        """The result of a variant, having checked that the cell after it equals the cell before it."""
+        original = self.subject.original
+        _, (before, result, after) = self.run(original, self.program(old, new), original, memory=memory)
+        assert before.outcome == Outcome.FINISHED
+        assert not before.readings[readings.WRONG]
+        assert not before.stray_write
+        assert after == before
+        return result
+
+    def build(self, program):
+        scopes = [Scope(0, [PROBE], specialised=False)]
+        device = self.executor.device
+        [built] = self.executor.build(BuildTask(self.subject, program, scopes, device.capability, False)).result()
+        return built
+
+
+@pytest.fixture(scope="module")
+def lab(device, tmp_path_factory):
+    with Executor(device) as executor:
+        executor.connect()
+        yield Lab(executor, tmp_path_factory.mktemp("programs"))
+
+
+def test_a_hang_costs_one_cell(lab):
+    spin = "while tl.load(x_ptr, volatile=True) < 1e30:\n        tl.store(y_ptr, 1.0)"
+    assert lab.between_originals(STORE, spin).outcome == Outcome.HUNG
+
+
+def test_a_write_beyond_the_guard_is_a_crash_that_costs_one_cell(lab):
+    wild = "tl.store(y_ptr + offsets.to(tl.int64) + 2**35, y, mask=mask)"
+    assert lab.between_originals(STORE, wild).outcome == Outcome.CRASHED
+
+
+@pytest.mark.parametrize("distance", ["2**30", "-(2**30)", "50000"])
+def test_a_wild_write_is_seen_though_the_output_is_right(lab, distance):
+    result = lab.between_originals(STORE, f"{STORE}\n    tl.store(y_ptr + {distance}, 7.0)")
+    assert (result.outcome, result.stray_write) == (Outcome.FINISHED, True)
+    assert not result.readings[readings.WRONG]
+
+
+def test_a_store_one_past_the_end_is_seen(lab):
+    result = lab.between_originals(STORE, "tl.store(y_ptr + offsets, y, mask=offsets <= n)", Memory.NAN)
+    assert (result.outcome, result.stray_write) == (Outcome.FINISHED, True)
+    assert not result.readings[readings.WRONG]
+
+
+def test_damaged_inputs_are_seen_and_repaired(lab):
+    result = lab.between_originals(STORE, f"{STORE}\n    tl.store(x_ptr + offsets, -x, mask=mask)")
+    assert result.stray_write
+
+
+@pytest.mark.parametrize("memory", list(Memory))
+def test_an_unwritten_output_never_inherits_the_last_answer(lab, memory):
+    result = lab.between_originals(STORE, "pass", memory)
+    assert (result.outcome, result.stray_write) == (Outcome.FINISHED, False)
+    assert result.readings[readings.WRONG]
+
+
+@pytest.mark.parametrize(("memory", "wrong"), [(Memory.ZEROS, False), (Memory.NAN, True), (Memory.HUGE, True)])
+def test_reading_an_uninitialised_output_shows_only_in_hostile_memory(lab, memory, wrong):
+    result = lab.between_originals(STORE, "tl.atomic_add(y_ptr + offsets, y, mask=mask)", memory)
+    assert result.readings[readings.WRONG] == wrong
+
+
+@pytest.mark.parametrize("allocation", ["torch.zeros_like(x)", "x * 2", "x.new_empty(37)", "x.clone()"])
+def test_any_tensor_that_the_launcher_makes_is_guarded(lab, allocation):
+    source = TARGET.source.replace("torch.empty_like(x)", allocation)
+    overrun = source.replace(STORE, "tl.store(y_ptr + offsets, y, mask=offsets <= n)")
+    assert lab.between_originals(TARGET.source, overrun, Memory.NAN).stray_write
+    assert not lab.between_originals(TARGET.source, source, Memory.NAN).stray_write
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "outcome"),
+    [
+        ("return y", "return y[1:]", Outcome.WRONG_SHAPE),
+        ("return y", "return y.double()", Outcome.WRONG_SHAPE),
+        ("return y", "return y[n]", Outcome.RAISED),
+        ("BLOCK_SIZE = 16", "BLOCK_SIZE = 16 // 0", Outcome.RAISED),
+        ("return y", "return torch.empty(2**28, device=x.device)", Outcome.UNSUPPORTED),
+    ],
+)
+def test_a_launcher_that_goes_wrong_is_classified(lab, old, new, outcome):
+    assert lab.between_originals(old, new).outcome == outcome
+
+
+def test_it_is_the_mutated_code_that_runs(lab):
+    """These share a kernel's name and line, and the cache has just held the original's binary."""
+    factors = (1.5, 2.0, 1.0)
+    programs = [lab.program("* gain\n    if", f"* gain * {factor}\n    if") for factor in factors]
+    assert len({lab.build(program).code for program in (lab.subject.original, *programs[:2])}) == 3
+    _, results = lab.run(lab.subject.original, *programs)
+    original, *errors = (result.readings[readings.ERROR] for result in results)
+    assert errors[1] == pytest.approx(2 * errors[0], rel=1e-4)
+    assert errors[0] > 0.1
+    assert errors[2] == original < 1e-6
+
+
+def test_compiled_code_ignores_layout_and_dead_branches(lab):
+    code = lab.build(lab.subject.original).code
+    assert code is not None
+    assert lab.build(lab.program("    mask = ", "\n\n    # A comment.\n    mask = ")).code == code
+    assert lab.build(lab.program("y, 6.0", "y, 7.0")).code == code
+    assert "power of 2" in lab.build(lab.program("arange(0, BLOCK)", "arange(0, BLOCK + 1)")).error
+
+
+def test_a_bug_in_the_original_is_reported_and_not_taken_for_noise(lab):
+    buggy = lab.program("* gain\n    if", "* gain * 1.0005\n    if")
+    gate, _ = lab.run(buggy, subject=subject_of(TARGET, buggy))
+    assert "error against fp64" in gate.original_bug
+
+
+def test_an_original_that_crashes_cannot_be_judged(lab):
+    crashing = lab.program(STORE, "tl.store(y_ptr + offsets.to(tl.int64) + 2**35, y, mask=mask)")
+    with pytest.raises(BaselineError, match="unmutated code"):
+        lab.run(crashing, subject=subject_of(TARGET, crashing))
+    assert lab.run(lab.subject.original)[1][0].outcome == Outcome.FINISHED

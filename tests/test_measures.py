@@ -1,0 +1,113 @@
+"""The comparisons: what they say of known cases, and that the GPU's fused kernels say the same."""
+
+import math
+
+import pytest
+import torch
+
+from kernelmut.execution import device_kernels, measures, readings
+from kernelmut.execution.measures import Expected
+from kernelmut.oracle.allowance import Allowance
+from kernelmut.protocols.protocol import Comparison
+
+ALLOWED = Allowance(rtol=1e-4, atol=0.0)
+CHECKS = [Comparison(1e-4, 1e-4, "candidate"), Comparison(1e-2, 1e-2, "candidate")]
+NAN, INF = math.nan, math.inf
+
+
+def implementation(device):
+    return device_kernels if device == "cuda" else measures
+
+
+def against_exact(device, candidate, exact):
+    out = torch.zeros(readings.ORACLE_READINGS, dtype=torch.float64, device=device)
+    expected = Expected.of(exact.double().to(device), exact.to(device, candidate.dtype))
+    implementation(device).against_exact(out, candidate.to(device), expected, ALLOWED)
+    return out.tolist()
+
+
+def against_reference(device, candidate, reference, checks=CHECKS):
+    out = torch.zeros(readings.margin_readings(len(checks)), dtype=torch.float64, device=device)
+    implementation(device).against_reference(out, candidate.to(device), reference.to(device), checks)
+    return out.tolist()
+
+
+def seeded_normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def test_one_wrong_element_is_not_averaged_away(device):
+    exact = seeded_normal(300, 1001)
+    candidate = exact.clone()
+    assert against_exact(device, candidate, exact)[: readings.WRONG + 1] == [0, 0]
+    candidate[-1, -1] += 1e-2
+    assert against_exact(device, candidate, exact)[readings.WRONG]
+
+
+def test_a_wrong_row_of_small_values_is_not_hidden_by_large_rows(device):
+    exact = seeded_normal(2, 50) * torch.tensor([[1e3], [1e-6]])
+    assert against_exact(device, exact * torch.tensor([[1.0], [1.01]]), exact)[readings.WRONG]
+
+
+@pytest.mark.parametrize(
+    ("candidate", "exact", "wrong"),
+    [(NAN, NAN, 0), (INF, INF, 0), (-INF, INF, 1), (NAN, 1, 1), (1, NAN, 1), (INF, 1, 1), (1, INF, 1), (NAN, INF, 1)],
+)
+def test_non_finite_values_compare_by_position(device, candidate, exact, wrong):
+    found = against_exact(device, torch.tensor([1.0, candidate]), torch.tensor([1.0, exact]))
+    assert found[: readings.WRONG + 1] == [INF if wrong else 0, wrong]
+
+
+def test_integers_compare_exactly(device):
+    exact = torch.tensor([10**6, 3])
+    assert against_exact(device, exact + torch.tensor([1, 0]), exact)[: readings.WRONG + 1] == [INF, 1]
+    assert not against_exact(device, exact, exact)[readings.WRONG]
+
+
+@pytest.mark.parametrize("relative_to", ["candidate", "reference"])
+@pytest.mark.parametrize("size", [1, 1023, 1024, 5000])
+def test_verdicts_are_those_of_allclose_even_at_the_edge(device, size, relative_to):
+    checks = [check._replace(relative_to=relative_to) for check in CHECKS]
+    reference = seeded_normal(size) * 30
+    verdicts = set()
+    for step in range(-20, 20):
+        candidate = reference + (1e-4 + 1e-4 * reference.abs()) * (1 + step * 2e-4)
+        pair = (reference, candidate) if relative_to == "candidate" else (candidate, reference)
+        failures = [not torch.allclose(*pair, atol=check.atol, rtol=check.rtol) for check in checks]
+        assert against_reference(device, candidate, reference, checks)[readings.FIRST_VERDICT : -1] == failures
+        verdicts.add(failures[0])
+    assert verdicts == {True, False}
+
+
+def test_margins_are_the_smallest_passing_tolerances(device):
+    found = against_reference(device, torch.tensor([0.0, 4.0]), torch.tensor([0.125, 3.5]))
+    atols = [0.5, 0.5 - 4e-5, 0.5 - 4e-4, 0.5 - 4e-3, 0.5 - 4e-2, 0.125]
+    assert found == pytest.approx([0.125, *atols, 1, 1, 3.5])
+
+
+@pytest.mark.parametrize(("value", "fails"), [(NAN, 1), (INF, 0)])
+def test_allclose_fails_equal_nans_and_passes_equal_infinities(device, value, fails):
+    same = torch.tensor([1.0, value])
+    assert against_reference(device, same, same)[readings.FIRST_VERDICT] == fails
+
+
+@pytest.mark.gpu
+def test_fused_kernels_agree_with_plain_pytorch():
+    exact = seeded_normal(1500, 2049)
+    candidate = exact + 1e-3 * seeded_normal(1500, 2049, seed=1)
+    for measure in (against_exact, against_reference):
+        assert measure("cuda", candidate, exact) == pytest.approx(measure("cpu", candidate, exact), rel=1e-5)
+
+
+def test_the_checksum_sees_changed_and_swapped_words(device):
+    def checksum(words):
+        out = torch.zeros(1, dtype=torch.int64, device=device)
+        implementation(device).checksum(out, words.to(device), -1, (0, 0))
+        return out.item()
+
+    words = torch.full((3 * 4096,), -1, dtype=torch.int32)
+    assert checksum(words) == 0
+    words[[5, 9000]] = torch.tensor([1, 2], dtype=torch.int32)
+    swapped = words.clone()
+    swapped[[5, 9000]] = words[[9000, 5]]
+    assert len({0, checksum(words), checksum(swapped)}) == 3
