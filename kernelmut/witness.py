@@ -123,7 +123,9 @@ def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[Class, str | Non
     pool_scope = next(probe.scope for probe in problem.probes if probe.origin == Origin.POOL)
     settled: dict[int, tuple[Class, str | None]] = {}
     first_with_code: dict[tuple[object, ...], MutantRow] = {}
-    in_order = sorted(enumerate(problem.mutants), key=lambda item: (item[1].kind != Kind.ORIGINAL, item[1].id))
+    in_order = sorted(
+        enumerate(problem.mutants), key=lambda item: (item[1].kind != Kind.ORIGINAL, item[1].id)
+    )
     original_code = None
     for index, mutant in in_order:
         builds = [build for scope in scopes if (build := problem.builds.get((mutant.key, scope)))]

@@ -1,8 +1,12 @@
 import functools
+import os
 import subprocess
 import sys
 
 import pytest
+
+# The tests use every core through processes, and PyTorch's threads would only fight them.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

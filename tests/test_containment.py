@@ -51,7 +51,9 @@ class Lab:
     def build(self, program):
         scopes = [Scope(0, [PROBE], specialised=False)]
         device = self.executor.device
-        [built] = self.executor.build(BuildTask(self.subject, program, scopes, device.capability, False)).result()
+        [built] = self.executor.build(
+            BuildTask(self.subject, program, scopes, device.capability, False)
+        ).result()
         return built
 
 
@@ -97,7 +99,9 @@ def test_an_unwritten_output_never_inherits_the_last_answer(lab, memory):
     assert result.readings[readings.WRONG]
 
 
-@pytest.mark.parametrize(("memory", "wrong"), [(Memory.ZEROS, False), (Memory.NAN, True), (Memory.HUGE, True)])
+@pytest.mark.parametrize(
+    ("memory", "wrong"), [(Memory.ZEROS, False), (Memory.NAN, True), (Memory.HUGE, True)]
+)
 def test_reading_an_uninitialised_output_shows_only_in_hostile_memory(lab, memory, wrong):
     result = lab.between_originals(STORE, "tl.atomic_add(y_ptr + offsets, y, mask=mask)", memory)
     assert result.readings[readings.WRONG] == wrong

@@ -51,7 +51,16 @@ def test_a_wrong_row_of_small_values_is_not_hidden_by_large_rows(device):
 
 @pytest.mark.parametrize(
     ("candidate", "exact", "wrong"),
-    [(NAN, NAN, 0), (INF, INF, 0), (-INF, INF, 1), (NAN, 1, 1), (1, NAN, 1), (INF, 1, 1), (1, INF, 1), (NAN, INF, 1)],
+    [
+        (NAN, NAN, 0),
+        (INF, INF, 0),
+        (-INF, INF, 1),
+        (NAN, 1, 1),
+        (1, NAN, 1),
+        (INF, 1, 1),
+        (1, INF, 1),
+        (NAN, INF, 1),
+    ],
 )
 def test_non_finite_values_compare_by_position(device, candidate, exact, wrong):
     found = against_exact(device, torch.tensor([1.0, candidate]), torch.tensor([1.0, exact]))
@@ -74,7 +83,9 @@ def test_verdicts_are_those_of_allclose_even_at_the_edge(device, size, relative_
         candidate = reference + (1e-4 + 1e-4 * reference.abs()) * (1 + step * 2e-4)
         pair = (reference, candidate) if relative_to == "candidate" else (candidate, reference)
         failures = [not torch.allclose(*pair, atol=check.atol, rtol=check.rtol) for check in checks]
-        assert against_reference(device, candidate, reference, checks)[readings.FIRST_VERDICT : -1] == failures
+        assert (
+            against_reference(device, candidate, reference, checks)[readings.FIRST_VERDICT : -1] == failures
+        )
         verdicts.add(failures[0])
     assert verdicts == {True, False}
 

@@ -99,7 +99,9 @@ def test_a_reference_that_narrows_is_still_evaluated_in_fp64():
 def test_an_ill_conditioned_probe_is_invalid():
     target = TARGETS["layer_norm"]
     probe = probe_of(target, Values("normal", offset=1e6), batch=2, channels=1, height=1, width=64)
-    probe = dataclasses.replace(probe, values={**probe.values, "weight": Values("initial"), "bias": Values("initial")})
+    probe = dataclasses.replace(
+        probe, values={**probe.values, "weight": Values("initial"), "bias": Values("initial")}
+    )
     assert Case(target, probe, "cpu").invalid == "ill-conditioned"
 
 
@@ -110,7 +112,9 @@ def test_a_tie_is_open_unless_the_operator_defines_it():
     target = TARGETS["argmax"]
     probe = probe_of(target, Values("constant"), batch=1, rows=2, cols=1)
     assert Case(target, probe, "cpu").is_witness(last_of_the_tied)
-    open_ties = dataclasses.replace(target, substrate=dataclasses.replace(target.substrate, defines_ties=False))
+    open_ties = dataclasses.replace(
+        target, substrate=dataclasses.replace(target.substrate, defines_ties=False)
+    )
     assert Case(open_ties, probe, "cpu").invalid == "ill-conditioned"
 
 
@@ -125,12 +129,16 @@ def test_the_exact_answer_is_the_same_in_slices(monkeypatch):
 def test_the_constants_are_frozen():
     """Changing a number here changes stored verdicts, and needs a new ORACLE_VERSION."""
     u = 2.0**-23
-    base = Conditioning("float32", 1, operator_scale=2, largest_input=1, largest_answer=1, movement=0, control_error=0)
+    base = Conditioning(
+        "float32", 1, operator_scale=2, largest_input=1, largest_answer=1, movement=0, control_error=0
+    )
     assert base.allowance() == (1e-4, 8 * u)
     assert dataclasses.replace(base, largest_input=100).allowance().atol == 200 * u
     assert base.allowance(original_error=3e-5).rtol == pytest.approx(3e-4)
     assert dataclasses.replace(base, terms=10**4).allowance().rtol == 5000 * u
     assert dataclasses.replace(base, terms=400, movement=1e-5).allowance().rtol == pytest.approx(2e-4)
-    assert dataclasses.replace(base, terms=400, movement=1e-5, flat=True).allowance().rtol == pytest.approx(2e-3)
+    assert dataclasses.replace(base, terms=400, movement=1e-5, flat=True).allowance().rtol == pytest.approx(
+        2e-3
+    )
     assert dataclasses.replace(base, dtype="float16").allowance().rtol == 4 * 2.0**-10
     assert (base.why_invalid(1e-3), base.why_invalid(1.1e-3)) == (None, "original is inaccurate")

@@ -52,7 +52,11 @@ class MissCauses:
         if self._triggered[mutant]:
             return TOLERANCE
         differences = [
-            [at for at, (theirs, ours) in enumerate(zip(self._aspects[probe], case, strict=True)) if theirs != ours]
+            [
+                at
+                for at, (theirs, ours) in enumerate(zip(self._aspects[probe], case, strict=True))
+                if theirs != ours
+            ]
             for probe in np.flatnonzero(self._witnesses[mutant])
             for case in self._cases
         ]

@@ -31,4 +31,6 @@ def detection_interval(faults: Iterable[tuple[Hashable, bool]]) -> tuple[float, 
 def _wilson(successes: int, trials: int) -> tuple[float, float]:
     centre = successes + _Z_95**2 / 2
     radius = _Z_95 * math.sqrt(successes * (trials - successes) / trials + _Z_95**2 / 4)
-    return max(0.0, (centre - radius) / (trials + _Z_95**2)), min(1.0, (centre + radius) / (trials + _Z_95**2))
+    return max(0.0, (centre - radius) / (trials + _Z_95**2)), min(
+        1.0, (centre + radius) / (trials + _Z_95**2)
+    )

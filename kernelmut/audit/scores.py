@@ -102,7 +102,7 @@ def verdicts_on(judged: Judged, checker: Checker) -> list[Verdict]:
 
 
 def fault_verdicts(verdicts: Sequence[Verdict]) -> Iterator[Verdict]:
-    """One problem's witnessed faults. A checker that rejects the original detects nothing by rejecting them."""
+    """One problem's witnessed faults; none if the checker rejects the original, as it then tells nothing."""
     rejects_original = verdicts[verdicts[0].problem.original].rejected
     for verdict in verdicts:
         if verdict.finding.mutant.kind == Kind.FAULT and verdict.finding.witness and not rejects_original:
@@ -140,7 +140,9 @@ def score(judged: Sequence[Judged], checker: Checker, baseline: Checker | None =
         falsely_rejected=falsely_rejected,
         families={name: rate(f for f in headline if f.finding.mutant.family == name) for name in FAMILIES},
         problems=problems,
-        other_faults={kind.label: rate(f for f in faults if f.finding.exposure == kind) for kind in other_exposures},
+        other_faults={
+            kind.label: rate(f for f in faults if f.finding.exposure == kind) for kind in other_exposures
+        },
         causes=dict(Counter(miss.cause for miss in misses).most_common()),
         misses=misses,
         cases=_cases([fault for fault in headline if fault.rejected is not None]),
@@ -185,13 +187,21 @@ def _false_rejection(verdict: Verdict, checker: Checker) -> FalseRejection:
 def _cases(scored: Sequence[Verdict]) -> list[Case]:
     cases = []
     for case in range(max((len(fault.cases) for fault in scored), default=0)):
-        reached = [fault.cases[case] for fault in scored if case < len(fault.cases) and True not in fault.cases[:case]]
+        reached = [
+            fault.cases[case]
+            for fault in scored
+            if case < len(fault.cases) and True not in fault.cases[:case]
+        ]
         cases.append(Case(run=len(reached) - reached.count(None), failed=reached.count(True)))
     return cases
 
 
 def _against(judged: Sequence[Judged], headline: Sequence[Verdict], baseline: Checker) -> Against:
-    theirs = {v.finding.mutant.key: v.rejected for each in judged for v in fault_verdicts(verdicts_on(each, baseline))}
+    theirs = {
+        v.finding.mutant.key: v.rejected
+        for each in judged
+        for v in fault_verdicts(verdicts_on(each, baseline))
+    }
     pairs = [(fault.rejected, theirs.get(fault.finding.mutant.key)) for fault in headline]
     common = [pair for pair in pairs if None not in pair]
     ours_detected, theirs_detected = (sum(bool(pair[side]) for pair in common) for side in (0, 1))

@@ -51,8 +51,8 @@ def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) 
     classes, exposed = Counter(fault.verdict for fault in faults), Counter(fault.exposure for fault in faults)
     gates = [gate for problem, _ in judged for gate in problem.gates.values()]
     tried = witnessed = 0
-    for problem, _ in judged:
-        harmless = [row.kind == Kind.HARMLESS for row in problem.mutants]
+    for problem, found in judged:
+        harmless = [each.mutant.kind == Kind.HARMLESS and each.verdict != Class.DUPLICATE for each in found]
         tried += int((problem.cells["outcome"][harmless] != NOT_RUN).any(axis=(1, 2, 3)).sum())
         witnessed += int(exposures(problem, definition)[harmless].any(axis=(1, 2, 3)).sum())
     environment = matrix.environment
@@ -63,7 +63,7 @@ def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) 
         format_version=FORMAT_VERSION,
         witness=definition.value,
         problems=[problem.row.id for problem, _ in judged],
-        edits=len({fault.mutant.edit for fault in faults}),
+        edits=len({(p.row.file, row.edit) for p, _ in judged for row in p.mutants if row.kind == Kind.FAULT}),
         mutants=len(faults),
         funnel={verdict.value: classes[verdict] for verdict in Class},
         witnessed_by={kind.label: exposed[kind] for kind in reversed(Exposure) if kind != Exposure.NONE},

@@ -50,7 +50,9 @@ class Builds:
             traces = {build.scope: build for build in self._futures[plan.results.original].result()}
             edit, key = plan.edits[index], plan.results.mutants[index].key
             yield [
-                BuildRow(key, build.scope, _code(build, edit), _reaches(traces[build.scope], edit), build.error)
+                BuildRow(
+                    key, build.scope, _code(build, edit), _reaches(traces[build.scope], edit), build.error
+                )
                 for build in future.result()
             ]
 

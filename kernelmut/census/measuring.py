@@ -78,7 +78,9 @@ class Measurer:
             with self.census.lock:
                 self.results.add(recorded)
 
-    def by_oracle(self, probe: int, programs: Sequence[int], *, hostile: int = 0, repetition: int = 0) -> None:
+    def by_oracle(
+        self, probe: int, programs: Sequence[int], *, hostile: int = 0, repetition: int = 0
+    ) -> None:
         """Judge programs against fp64 on one probe, passing it through the validity gate if it is new."""
         row = self.results.probes[probe]
         gate = self.results.gates.get(row.key)
@@ -88,7 +90,12 @@ class Measurer:
         memory = _HOSTILE[hashing.key(row.recipe) % len(_HOSTILE)] if hostile else Memory.ZEROS
         allowance = Allowance(gate.rtol or 0, gate.atol or 0) if gate else None
         task = OracleTask(
-            self.plan.subject, self.plan.probes[probe], row.specialised, memory, self._programs(programs), allowance
+            self.plan.subject,
+            self.plan.probes[probe],
+            row.specialised,
+            memory,
+            self._programs(programs),
+            allowance,
         )
 
         def rows() -> Iterator[GateRow | CellRow]:
@@ -106,7 +113,7 @@ class Measurer:
     def by_protocols(
         self, probe: int, programs: Sequence[int], settings: Sequence[str], comparisons: Sequence[Comparison]
     ) -> None:
-        """Compare programs with the reference, for each of its TF32 settings, on one of a protocol's cases."""
+        """Compare programs with the reference, at each of its TF32 settings, on one case of a protocol."""
         if not programs:
             return
         key = self.results.probes[probe].key
@@ -143,7 +150,9 @@ class Measurer:
 
 
 def cell_row(result: Result, probe: int, memory: Memory, repetition: int) -> CellRow:
-    row = CellRow(result.program, probe, FORWARD, memory, repetition, result.outcome, False, result.stray_write)
+    row = CellRow(
+        result.program, probe, FORWARD, memory, repetition, result.outcome, False, result.stray_write
+    )
     if not result.readings:
         return row
     return row._replace(
@@ -167,5 +176,8 @@ def _margin_rows(
         *found, scale = result.readings[position * count :][:count]
         failed = dict(zip(names, found[readings.FIRST_VERDICT :], strict=True))
         margins = [round_up(value, digits=2) for value in (scale, *found[: readings.FIRST_VERDICT])]
-        accepted, rejected = [name for name in names if not failed[name]], [name for name in names if failed[name]]
+        accepted, rejected = (
+            [name for name in names if not failed[name]],
+            [name for name in names if failed[name]],
+        )
         yield MarginRow(*key, result.outcome, result.stray_write, accepted, rejected, *margins)

@@ -1,15 +1,15 @@
 """Make the mutants of some problems, and choose which of them to run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kernelmut import hashing
 from kernelmut.errors import InputError
+from kernelmut.mutating import edits_of
 from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites, select_rules
 from kernelmut.mutation.edit import Edit
-from kernelmut.mutation.engine import find_edits
-from kernelmut.mutation.rule import HARMLESS, Rule
-from kernelmut.substrate.targets import Target
+from kernelmut.mutation.rule import HARMLESS
+from kernelmut.substrate.targets import Target, problem_order
 
 _SAMPLED_HARMLESS = 3
 
@@ -22,6 +22,14 @@ class Selection:
     families: Sequence[str] = ()
     sample: int | None = None
     seed: int = 0
+    shard: tuple[int, int] = (1, 1)
+    """The K-th of N equal parts, counted from 1."""
+
+    def __post_init__(self) -> None:
+        if self.sample is not None and self.sample < 1:
+            raise InputError(f"the sample must hold at least one mutant, not {self.sample}")
+        if not 1 <= self.shard[0] <= self.shard[1]:
+            raise InputError(f"there is no shard {self.shard[0]}/{self.shard[1]}: shards count from 1")
 
 
 @dataclass(frozen=True)
@@ -36,38 +44,35 @@ def mutant_id(target: Target, edit: Edit | None) -> str:
     return f"{target.id}:{edit.id if edit else 'original'}"
 
 
-def edits_of(target: Target, rules: Sequence[Rule]) -> list[Edit]:
-    substrate = target.substrate
-    return find_edits(
-        target.source, str(target.path), rules, roots=[substrate.launcher], protected=[substrate.reference]
-    )
-
-
 def make_mutants(targets: Sequence[Target], selection: Selection) -> list[Mutants]:
-    """Problems of which no fault is selected are left out."""
-    if selection.sample is not None and selection.sample < 1:
-        raise InputError(f"the sample must hold at least one mutant, not {selection.sample}")
+    """Problems of which nothing is selected are left out."""
     wanted = {rule.id for rule in select_rules(selection.rules, selection.families)}
     by_substrate: dict[tuple[object, ...], list[Edit]] = {}
     edits: dict[str, list[Edit]] = {}
     for target in targets:
         substrate = target.path, target.substrate.name
         if substrate not in by_substrate:
-            by_substrate[substrate] = edits_of(target, (*fault_rules(), *harmless_rewrites()))
+            found = edits_of(target, (*fault_rules(), *harmless_rewrites()))
+            by_substrate[substrate] = sorted(found, key=lambda edit: (edit.line, edit.id))
         edits[target.id] = by_substrate[substrate]
 
-    def sampled(ids: list[str], size: int | None) -> set[str]:
-        return set(sorted(ids, key=lambda name: hashing.key(selection.seed, name))[:size])
+    def ids(target: Target, keep: Callable[[Edit], bool]) -> list[str]:
+        return [mutant_id(target, edit) for edit in edits[target.id] if keep(edit)]
 
-    faults = [mutant_id(target, edit) for target in targets for edit in edits[target.id] if edit.rule in wanted]
+    def sampled(names: list[str], size: int | None) -> set[str]:
+        return set(sorted(names, key=lambda name: hashing.key(selection.seed, name))[:size])
+
+    faults = [name for target in targets for name in ids(target, lambda edit: edit.rule in wanted)]
     if not faults:
         raise InputError("the selected rules apply nowhere in these targets")
     chosen = sampled(faults, selection.sample)
-    made = []
-    for target in targets:
-        selected = chosen.intersection(mutant_id(target, edit) for edit in edits[target.id])
-        if selected:
-            harmless = [mutant_id(target, edit) for edit in edits[target.id] if edit.family == HARMLESS]
-            selected |= sampled(harmless, selection.sample and _SAMPLED_HARMLESS)
-            made.append(Mutants(target, edits[target.id], frozenset(selected)))
-    return made
+    in_order: list[str] = []
+    for target in sorted(targets, key=lambda target: problem_order(target.id)):
+        if own := chosen.intersection(ids(target, lambda _: True)):
+            harmless = ids(target, lambda edit: edit.family == HARMLESS)
+            in_order += sorted(own | sampled(harmless, selection.sample and _SAMPLED_HARMLESS))
+    # Consecutive runs, so that few problems have their probes prepared by more than one shard.
+    part, parts = selection.shard
+    shard = frozenset(in_order[(part - 1) * len(in_order) // parts : part * len(in_order) // parts])
+    made = [Mutants(each, edits[each.id], shard.intersection(ids(each, lambda _: True))) for each in targets]
+    return [mutants for mutants in made if mutants.selected]

@@ -37,7 +37,9 @@ class Capacity:
     @classmethod
     def of(cls, gpu_memory: int) -> "Capacity":
         elements = gpu_memory // _DEVICE_BYTES_PER_ELEMENT
-        return cls(elements, elements) if gpu_memory else cls(_INTERPRETED_ELEMENTS, _MOST_INTERPRETED_ELEMENTS)
+        return (
+            cls(elements, elements) if gpu_memory else cls(_INTERPRETED_ELEMENTS, _MOST_INTERPRETED_ELEMENTS)
+        )
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,9 @@ class Plan:
         for row, probe in zip(self.results.probes, self.probes, strict=True):
             _, by_shape = scopes.setdefault(row.scope, (row.specialised, {}))
             by_shape.setdefault(_shape(probe), probe)
-        return [Scope(key, list(probes.values()), specialised) for key, (specialised, probes) in scopes.items()]
+        return [
+            Scope(key, list(probes.values()), specialised) for key, (specialised, probes) in scopes.items()
+        ]
 
     def new_rows(self, matrix: Matrix) -> list[Row]:
         """The rows that describe this plan and that the matrix lacks, or holds in an older form."""
@@ -123,7 +127,9 @@ def make_plan(
         target=target,
         results=ProblemMatrix(problem, rows, [row for row, _ in probes.values()]),
         edits=[edit for _, edit in programs],
-        selected=[at for at, row in enumerate(rows) if row.kind == Kind.ORIGINAL or row.id in mutants.selected],
+        selected=[
+            at for at, row in enumerate(rows) if row.kind == Kind.ORIGINAL or row.id in mutants.selected
+        ],
         probes=[probe for _, probe in probes.values()],
         subject=subject_of(target, write_program(scratch, rows[0].key, target, None)),
         scratch=scratch,
@@ -158,7 +164,9 @@ def _probes(
         specialised = is_specialised(origin)
         key = hashing.key(problem_key, probe.recipe, specialised)
         scope = hashing.key(shapes, specialised)
-        return ProbeRow(key, problem_key, name, origin, probe.recipe, target.elements(probe.sizes), scaled, scope)
+        return ProbeRow(
+            key, problem_key, name, origin, probe.recipe, target.elements(probe.sizes), scaled, scope
+        )
 
     pool = probe_pool(target)
     pool_shapes = sorted({_shape(probe) for _, probe in pool})
@@ -187,7 +195,9 @@ def require_legal(target: Target, probe: Probe) -> None:
         raise InputError(f"a probe of {target.id} must keep its options, {target.options}")
     for name, size in probe.sizes.items():
         if size < target.minimum(name):
-            raise InputError(f"a probe of {target.id} has {name}={size}, under the least, {target.minimum(name)}")
+            raise InputError(
+                f"a probe of {target.id} has {name}={size}, under the least, {target.minimum(name)}"
+            )
 
 
 def _shape(probe: Probe) -> str:

@@ -43,7 +43,10 @@ class Request:
         words += [word for checker in self.checkers for word in ("--protocol", checker.name)]
         words += [word for rule in selection.rules for word in ("--rule", rule)]
         words += [word for family in selection.families for word in ("--family", family)]
-        words += ["--sample", str(selection.sample), "--seed", str(selection.seed)] if selection.sample else []
+        words += (
+            ["--sample", str(selection.sample), "--seed", str(selection.seed)] if selection.sample else []
+        )
+        words += ["--shard", "{}/{}".format(*selection.shard)] if selection.shard != (1, 1) else []
         return shlex.join(words)
 
 

@@ -111,7 +111,11 @@ def _replay(measurer: Measurer, programs: Sequence[int]) -> None:
         due: dict[tuple[int, int], list[int]] = defaultdict(list)
         for index in programs:
             untried = ranked_witnesses(results, index, np.where(replayed[index], 0, exposed[index, ..., 0]))
-            if untried and untried[0].exposure > confirmed[index].max() and failed_replays[index] < _MOST_REPLAYS:
+            if (
+                untried
+                and untried[0].exposure > confirmed[index].max()
+                and failed_replays[index] < _MOST_REPLAYS
+            ):
                 due[untried[0].probe, untried[0].hostile].append(index)
         measurer.for_each(
             "replay",
@@ -140,7 +144,9 @@ def _run_protocols(measurer: Measurer, protocols: Sequence[Protocol], programs: 
                 margins = case_margins(results, protocol, setting)
                 for index in programs:
                     row = margins[index][case]
-                    unanswered = row is None or (row.outcome == Outcome.FINISHED and verdicts[index][case] is None)
+                    unanswered = row is None or (
+                        row.outcome == Outcome.FINISHED and verdicts[index][case] is None
+                    )
                     is_fault = results.mutants[index].kind == Kind.FAULT
                     if unanswered and not (is_fault and rejects(verdicts[index][:case]) is not False):
                         due.add(index)

@@ -56,7 +56,9 @@ class _Model:
         caught, costs = [], []
         for problem, instance in enumerate(instances):
             probes = _undominated(instance)
-            picks = {at: self._programme.add_variable(f"pick_{problem}_{at}", cat=pulp.LpBinary) for at in probes}
+            picks = {
+                at: self._programme.add_variable(f"pick_{problem}_{at}", cat=pulp.LpBinary) for at in probes
+            }
             self._picks.append(picks)
             self.require(pulp.lpSum(picks.values()) >= 1)
             costs += [int(instance.costs[at]) * pick for at, pick in picks.items()]

@@ -60,10 +60,16 @@ def synthesise(
             return ilp.most_within_budget(instances, budget), greedy_within_budget(instances, budget), True
         wanted = math.ceil(Fraction(str(target)) / 100 * sum(len(instance.kills) for instance in instances))
         reachable = min(wanted, sum(instance.coverable for instance in instances))
-        return ilp.fewest_to_reach(instances, reachable), greedy_to_reach(instances, reachable), reachable == wanted
+        return (
+            ilp.fewest_to_reach(instances, reachable),
+            greedy_to_reach(instances, reachable),
+            reachable == wanted,
+        )
 
     def suite_of(choice: Choice) -> Suite:
-        problems = {each.problem.row.id: _named(each.problem, at) for each, at in zip(judged, choice, strict=True)}
+        problems = {
+            each.problem.row.id: _named(each.problem, at) for each, at in zip(judged, choice, strict=True)
+        }
         return Suite(f"budget-{budget}" if budget else f"target-{target:g}", description, problems)
 
     def audited(choice: Choice, faults: _Faults = lambda _: True) -> tuple[int, int, float | None]:
@@ -102,7 +108,9 @@ def _instance(judged: Judged, faults: _Faults) -> Instance:
     rows = [finding.index for finding in findings if finding.is_headline and faults(finding.mutant)]
     probes = _candidates(problem)
     elements = np.array([problem.probes[probe].elements for probe in probes])
-    return Instance(suite_failures(problem)[np.ix_(rows, probes)], elements * len(probes) + np.arange(len(probes)))
+    return Instance(
+        suite_failures(problem)[np.ix_(rows, probes)], elements * len(probes) + np.arange(len(probes))
+    )
 
 
 def _named(problem: ProblemMatrix, chosen: Sequence[int]) -> list[NamedProbe]:

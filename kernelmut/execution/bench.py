@@ -23,9 +23,9 @@ class Judge(NamedTuple):
 
     like: Sequence[torch.Tensor]
     """The shapes and dtypes that they must have."""
-    count: int
+    readings: int
     measure: Callable[[torch.Tensor, Sequence[torch.Tensor]], None]
-    """Fills `count` readings, given the outputs."""
+    """Fills that many readings, given the outputs."""
 
 
 class Run(NamedTuple):
@@ -100,7 +100,9 @@ class Bench:
         if overflow:
             raise overflow
         finished = judge and outcome == Outcome.FINISHED
-        return Run(outcome, damaged, self._on_host[: judge.count].tolist() if judge and finished else (), detail)
+        return Run(
+            outcome, damaged, self._on_host[: judge.readings].tolist() if judge and finished else (), detail
+        )
 
     def _launch(self, launcher: Callable[..., object], judge: Judge | None) -> tuple[Outcome, str | None]:
         # Fresh views, since a launcher may reshape its arguments in place.
@@ -118,7 +120,7 @@ class Bench:
         if judge:
             if _layouts(outputs) != _layouts(judge.like):
                 return Outcome.WRONG_SHAPE, f"gave {_describe(outputs)}, not {_describe(judge.like)}"
-            judge.measure(self._readings[: judge.count], outputs)
+            judge.measure(self._readings[: judge.readings], outputs)
         return Outcome.FINISHED, None
 
     def _context_works(self) -> bool:

@@ -70,7 +70,9 @@ def _build_scope(task: BuildTask, scope: Scope) -> Build:
     launched: list[Any] = []
     errors = []
     try:
-        launcher = getattr(load(task.subject, task.program, specialised=scope.specialised), substrate.launcher)
+        launcher = getattr(
+            load(task.subject, task.program, specialised=scope.specialised), substrate.launcher
+        )
         with _compiling_only(launched):
             for probe in scope.probes:
                 try:

@@ -40,10 +40,12 @@ class Oracle:
 
     def read(self, outputs: Sequence[torch.Tensor], allowance: Allowance = _NO_ALLOWANCE) -> list[float]:
         judge = self.judge(allowance)
-        return self._bench.read(judge.count, lambda out: judge.measure(out, outputs))
+        return self._bench.read(judge.readings, lambda out: judge.measure(out, outputs))
 
     def passes_zeros(self, allowance: Allowance) -> bool:
-        return not self.read([torch.zeros_like(output) for output in self._control], allowance)[readings.WRONG]
+        return not self.read([torch.zeros_like(output) for output in self._control], allowance)[
+            readings.WRONG
+        ]
 
     def conditioning(self, reference: Reference, probe: Probe, operator_scale: float) -> Conditioning:
         substrate = reference.substrate
@@ -59,7 +61,11 @@ class Oracle:
 
         extents = extents_of(probe.sizes, probe.options)
         terms = math.prod(extents[name] for name in substrate.reduces)
-        data = [x for x, name in zip(reference.inputs, substrate.tensors, strict=True) if name not in substrate.weights]
+        data = [
+            x
+            for x, name in zip(reference.inputs, substrate.tensors, strict=True)
+            if name not in substrate.weights
+        ]
         return Conditioning(
             dtype=probe.dtype,
             terms=terms,
@@ -114,5 +120,7 @@ def _largest_magnitude(tensors: Sequence[torch.Tensor]) -> float:
     for tensor in tensors:
         if tensor.is_floating_point() and tensor.numel():
             size = float(torch.linalg.vector_norm(tensor, math.inf))
-            largest = max(largest, size if math.isfinite(size) else float(tensor.nan_to_num(0, 0, 0).abs().max()))
+            largest = max(
+                largest, size if math.isfinite(size) else float(tensor.nan_to_num(0, 0, 0).abs().max())
+            )
     return largest

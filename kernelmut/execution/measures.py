@@ -51,7 +51,9 @@ def against_reference(
 ) -> None:
     """All `comparisons` must be relative to the same side. Unlike the oracle, `allclose` fails any NaN."""
     candidate, reference = candidate.float(), reference.float()
-    other, base = (reference, candidate) if comparisons[0].relative_to == "candidate" else (candidate, reference)
+    other, base = (
+        (reference, candidate) if comparisons[0].relative_to == "candidate" else (candidate, reference)
+    )
     distance = torch.where(base.isnan(), math.inf, _distance(base, other))
     size = _finite_size(base)
     atols = [(distance - rtol * size).clamp(min=0) for rtol in MARGIN_RTOLS]

@@ -135,7 +135,9 @@ class Runner:
         gate, allowance = self._gate(task, oracle, reference, limit)
         return None if gate.invalid else oracle.judge(allowance), gate, list
 
-    def _gate(self, task: ProbeTask, oracle: Oracle, reference: Reference, limit: float) -> tuple[Gate, Allowance]:
+    def _gate(
+        self, task: ProbeTask, oracle: Oracle, reference: Reference, limit: float
+    ) -> tuple[Gate, Allowance]:
         if self._scale is None:
             self._scale = operator_scale(reference, task.subject.scale_probe)
         conditioning = oracle.conditioning(reference, task.probe, self._scale)

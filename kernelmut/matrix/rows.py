@@ -1,4 +1,4 @@
-"""The tables of a kill matrix. Each record's fields are its table's columns; docs/formats.md explains them."""
+"""The tables of a kill matrix. A record's fields are its table's columns; docs/formats.md explains them."""
 
 import math
 from decimal import ROUND_CEILING, Context

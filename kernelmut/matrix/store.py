@@ -101,6 +101,12 @@ class Writer:
             if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
                 self.flush()
 
+    def add_table(self, record: type[Row], table: pa.Table) -> None:
+        with self._lock:
+            self.flush()
+            self._written[record] += self._write(record, table) if len(table) else []
+            self.rows_added += len(table)
+
     def flush(self) -> None:
         with self._lock:
             for record, rows in self._pending.items():
@@ -142,8 +148,14 @@ def open_for_writing(folder: Path, environment: Environment) -> Iterator[Writer]
     import fcntl  # Reading a matrix works on any system; only Linux runs kernels.
 
     check_writable(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
+    if (folder / MANIFEST).exists():
+        require_environment(folder, environment)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from error
+    with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -151,7 +163,6 @@ def open_for_writing(folder: Path, environment: Environment) -> Iterator[Writer]
         if not (folder / MANIFEST).exists():
             manifest = {"format_version": FORMAT_VERSION, **environment._asdict()}
             write_atomically(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
-        _require_environment(folder, environment)
         writer = Writer(folder)
         try:
             yield writer
@@ -182,12 +193,15 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _require_environment(folder: Path, environment: Environment) -> None:
+def require_environment(folder: Path, environment: Environment, where: str = "here") -> None:
+    """Results from other devices, libraries or oracles never share a matrix."""
     stored = read_environment(folder)
     differences = [
-        f"{name} {theirs} there, {ours} here"
+        f"{name} {theirs} there, {ours} {where}"
         for name, theirs, ours in zip(Environment._fields, stored, environment, strict=True)
         if theirs != ours
     ]
     if differences:
-        raise InputError(f"{folder} was measured otherwise ({'; '.join(differences)}): use another folder")
+        raise InputError(
+            f"{folder} was measured otherwise ({'; '.join(differences)}), so they cannot be mixed"
+        )

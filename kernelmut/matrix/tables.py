@@ -33,7 +33,14 @@ from kernelmut.substrate.targets import problem_order
 OUTCOME_CODES = {outcome: code for code, outcome in enumerate(Outcome, start=1)}
 NOT_RUN = 0
 CELL = np.dtype(
-    [("outcome", "u1"), ("memory", "u1"), ("wrong", "?"), ("stray_write", "?"), ("error", "f4"), ("tolerance", "f4")]
+    [
+        ("outcome", "u1"),
+        ("memory", "u1"),
+        ("wrong", "?"),
+        ("stray_write", "?"),
+        ("error", "f4"),
+        ("tolerance", "f4"),
+    ]
 )
 _MEMORIES = list(Memory)
 _RowT = TypeVar("_RowT", ProblemRow, MutantRow, BuildRow, ProbeRow, GateRow, MarginRow, RunRow)
@@ -116,8 +123,6 @@ class Matrix:
         if self.runs and self.rows_stored < self.runs[-1].rows_stored:
             missing = self.runs[-1].rows_stored - self.rows_stored
             raise InputError(f"damaged matrix: {self.folder} has lost files that held {missing} rows")
-        if not self.problem_rows:
-            raise InputError(f"{self.folder} holds no results")
 
     def problems(self, ids: Iterable[str] | None = None) -> list[ProblemMatrix]:
         ordered = sorted(self.problem_rows if ids is None else ids, key=problem_order)
@@ -137,7 +142,7 @@ class Matrix:
 
     def fill(self, problems: list[ProblemMatrix]) -> None:
         """Give each problem the stored results for its mutants and probes."""
-        owners = {row.key: problem for problem in problems for row in (*problem.mutants, *problem.probes)}
+        owners = {key: problem for problem in problems for key in (*problem.row.mutants, *problem.row.probes)}
         for result in self._results:
             if owner := owners.get(result.probe if isinstance(result, GateRow) else result.mutant):
                 owner.add([result])

@@ -22,6 +22,10 @@ from kernelmut.syntax import normal_form, parse
 ID_DIGITS = 10
 
 
+class NoKernelError(InputError):
+    """The file is sound Python with nothing in it to mutate."""
+
+
 def find_edits(
     source: str,
     file: str,
@@ -39,7 +43,7 @@ def find_edits(
     names = Names(syntax)
     kernels = find_kernels(syntax, names)
     if not kernels.lines:
-        raise InputError(f"{file} has no Triton kernel: no function in it is compiled by triton.jit")
+        raise NoKernelError(f"{file} has no Triton kernel: no function in it is compiled by triton.jit")
     rooted = lines_in_play(syntax, roots or ())
     off_limits = lines_in_play(syntax, protected)
     skipped = skipped_lines(source)

@@ -36,14 +36,17 @@ def case_probes(problem: ProblemMatrix, protocol: Protocol) -> list[ProbeRow | N
 def case_margins(problem: ProblemMatrix, protocol: Protocol, tf32: str) -> list[list[MarginRow | None]]:
     probes, relative_to = case_probes(problem, protocol), protocol.comparison.relative_to
     return [
-        [problem.margins.get((mutant.key, probe.key, tf32, relative_to)) if probe else None for probe in probes]
+        [
+            problem.margins.get((mutant.key, probe.key, tf32, relative_to)) if probe else None
+            for probe in probes
+        ]
         for mutant in problem.mutants
     ]
 
 
 def protocol_verdicts(problem: ProblemMatrix, protocol: Protocol, tf32: str) -> list[list[Rejected]]:
     comparison = protocol.comparison.name
-    hangs_in_pool = ended(problem.cells[:, problem.in_pool, 0, 0], Outcome.HUNG).any(axis=1)
+    hangs_in_pool = np.any(ended(problem.cells[:, problem.in_pool, 0, 0], Outcome.HUNG), axis=1)
 
     def verdict(row: MarginRow | None, hangs: bool) -> Rejected:
         if row is None:

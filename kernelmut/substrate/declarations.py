@@ -57,7 +57,7 @@ def _evaluate(node: ast.expr, assignments: dict[str, ast.expr]) -> Any:
         case ast.Tuple(elts=items) | ast.List(elts=items):
             return tuple(map(evaluate, items))
         case ast.Dict(keys=keys, values=values):
-            entries = {}
+            entries: dict[object, object] = {}
             for name_node, value in zip(keys, values, strict=True):
                 entries |= evaluate(value) if name_node is None else {evaluate(name_node): evaluate(value)}
             return entries

@@ -1,0 +1,3 @@
+from kernelmut.cli.main import main
+
+main()

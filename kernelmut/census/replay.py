@@ -1,0 +1,120 @@
+"""Run a stored witness again, on today's source and this machine's device."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kernelmut.census.mutants import mutant_id
+from kernelmut.census.plan import Capacity, require_legal, subject_of, write_program
+from kernelmut.errors import BaselineError, IncompleteError, InputError
+from kernelmut.execution import readings
+from kernelmut.execution.executor import DoesNotFit, Executor
+from kernelmut.execution.messages import Gate, OracleTask, Result
+from kernelmut.matrix.rows import FORMAT_VERSION, Memory, Outcome
+from kernelmut.mutating import edits_of
+from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites
+from kernelmut.probe.recipe import Probe
+from kernelmut.substrate.targets import targets_at
+
+
+class StoredWitness(NamedTuple):
+    mutant: str
+    file: str
+    probe: Probe
+    specialised: bool
+    memory: Memory
+
+    @classmethod
+    def from_json(cls, data: Any) -> "StoredWitness":
+        """From what `show --json` prints."""
+        try:
+            if data["format_version"] > FORMAT_VERSION:
+                raise InputError(
+                    f"the witness has format {data['format_version']}, newer than this kernelmut reads"
+                )
+            if (witness := data["witness"]) is None:
+                raise InputError(f"{data['id']} is {data['verdict']}, so it has no witness to replay")
+            probe, memory = Probe.from_json(witness["probe"]), Memory(witness["memory"])
+            return cls(str(data["id"]), str(data["file"]), probe, bool(witness["specialised"]), memory)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"not a witness saved from `kernelmut show --json`: {error!r}") from error
+
+    @classmethod
+    def from_file(cls, path: Path) -> "StoredWitness":
+        try:
+            return cls.from_json(json.loads(path.read_bytes()))
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
+        except ValueError as error:
+            raise InputError(f"{path} is not JSON: {error}") from error
+
+
+@dataclass(frozen=True)
+class Replay:
+    id: str
+    device: str
+    probe: dict[str, Any]
+    memory: str
+    reproduced: bool
+    outcome: str
+    detail: str | None
+    stray_write: bool
+    error: float | None
+    original_error: float | None
+    rtol: float | None
+
+
+def replay_witness(witness: StoredWitness, device: str) -> Replay:
+    rules = {rule.id: rule for rule in (*fault_rules(), *harmless_rewrites())}
+    found = [
+        (target, edit)
+        for target in targets_at(witness.file)
+        if witness.mutant.startswith(f"{target.id}:")
+        for edit in edits_of(target, list(rules.values()))
+        if mutant_id(target, edit) == witness.mutant
+    ]
+    if not found:
+        raise InputError(f"{witness.file} no longer has the statement that {witness.mutant} edits")
+    target, edit = found[0]
+    require_legal(target, witness.probe)
+
+    with Executor(device) as executor, tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
+        environment = executor.connect()
+        too_large = target.elements(witness.probe.sizes) > Capacity.of(executor.device.memory).limit
+        if not executor.on_gpu and (too_large or rules[edit.rule].needs_gpu):
+            raise IncompleteError(f"this witness of {witness.mutant} needs a GPU")
+        programs = [write_program(Path(scratch), key, target, each) for key, each in enumerate((None, edit))]
+        task = OracleTask(
+            subject_of(target, programs[0]),
+            witness.probe,
+            witness.specialised,
+            witness.memory,
+            programs,
+            None,
+        )
+        try:
+            gate, *results = executor.run(task)
+        except DoesNotFit as error:
+            raise IncompleteError(f"the witness does not fit this device: {error}") from error
+
+    assert isinstance(gate, Gate)
+    if gate.original_bug or gate.invalid:
+        raise BaselineError(f"the probe cannot judge {target.id} here: {gate.original_bug or gate.invalid}")
+    original, mutant = (result for result in results if isinstance(result, Result))
+    if mutant.outcome in (Outcome.UNSUPPORTED, Outcome.NO_COMPILE):
+        raise IncompleteError(f"{witness.mutant} cannot run here: {mutant.detail}")
+    return Replay(
+        id=witness.mutant,
+        device=str(environment),
+        probe=witness.probe.to_json(),
+        memory=witness.memory.value,
+        reproduced=mutant.stray_write or not mutant.readings or bool(mutant.readings[readings.WRONG]),
+        outcome=mutant.outcome.value,
+        detail=mutant.detail,
+        stray_write=mutant.stray_write,
+        error=mutant.readings[readings.ERROR] if mutant.readings else None,
+        original_error=original.readings[readings.ERROR] if original.readings else None,
+        rtol=gate.rtol,
+    )

@@ -1,0 +1,283 @@
+"""The commands."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import RenderableType
+
+from kernelmut import __version__, api
+from kernelmut.cli import options
+from kernelmut.cli.output import complain, progress_bars, show
+from kernelmut.errors import BaselineError, IncompleteError, InputError, KernelmutError
+from kernelmut.reports import views
+from kernelmut.reports.audit_view import matrix_view, score_view
+from kernelmut.reports.layout import count, next_step, text
+
+_GATE_FAILED = 1
+_WORKING_MATRIX = Path(".kernelmut")
+_TARGET_HELP = "A substrate (softmax), a problem or level (L1/23, L1), or a path."
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+
+
+def main() -> None:
+    try:
+        app(prog_name="kernelmut")
+    except KernelmutError as error:
+        complain(str(error))
+        sys.exit(error.exit_code)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Measure how good a correctness check for GPU kernels is."""
+
+
+@app.command("list")
+def list_catalogue(
+    kind: Annotated[str, typer.Argument(help="rules, substrates, problems, protocols or suites.")],
+    json: options.Json = False,
+) -> None:
+    """List what kernelmut comes with."""
+    entries = api.catalogue(kind)
+    show(entries, json, views.catalogue_view(entries))
+
+
+@app.command()
+def mutate(
+    target: Annotated[str, typer.Argument(help=_TARGET_HELP)],
+    rule: options.Rules = None,
+    family: options.Families = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each mutant here as a file.")] = None,
+    json: options.Json = False,
+) -> None:
+    """List a target's edits with their diffs. The target is never imported."""
+    edits = api.mutate(target, rules=rule or (), families=family or (), out=out)
+    keys = ("id", "rule", "family", "file", "function", "line", "before", "after")
+    view = [text(f"Wrote {count(len(edits), 'mutant')} to {out}")] if out else views.edits_view(edits)
+    show([{key: getattr(edit, key) for key in keys} for edit in edits], json, view)
+
+
+@app.command()
+def run(
+    targets: Annotated[list[str], typer.Argument(help=_TARGET_HELP)],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The kill matrix to build or extend.")],
+    protocol: options.Protocols = None,
+    rule: options.Rules = None,
+    family: options.Families = None,
+    device: options.Device = "auto",
+    sample: options.Sample = None,
+    seed: options.Seed = 0,
+    shard: options.Shard = "1/1",
+    time_limit: options.TimeLimit = None,
+    json: options.Json = False,
+) -> None:
+    """Build or extend a kill matrix. Cells that it already holds are not run again."""
+    with progress_bars() as progress:
+        result = api.run(
+            targets,
+            out,
+            protocols=protocol or (),
+            device=device,
+            rules=rule or (),
+            families=family or (),
+            sample=sample,
+            seed=seed,
+            shard=options.parse_shard(shard),
+            time_limit=time_limit,
+            progress=progress,
+        )
+    ran = text(f"Ran {count(result.run.cells, 'cell')} in {result.run.seconds:.0f} s")
+    hint = _hint("audit", "--protocol", protocol[0], matrix=out) if protocol else _hint("synth", matrix=out)
+    show(_matrix_json(result.matrix) | {"run": result.run}, json, [*matrix_view(result.matrix), ran, hint])
+    _require_finished(result)
+
+
+@app.command()
+def merge(
+    sources: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Shards, or other matrices.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The kill matrix to build or extend.")],
+    json: options.Json = False,
+) -> None:
+    """Join matrices that were measured on the same kind of device."""
+    matrix = api.merge(sources, out)
+    show(_matrix_json(matrix), json, [*matrix_view(matrix), _hint("synth", matrix=out)])
+
+
+@app.command()
+def audit(
+    targets: Annotated[
+        list[str] | None, typer.Argument(help=f"Run what is missing first. {_TARGET_HELP}")
+    ] = None,
+    protocol: options.Protocols = None,
+    matrix: Annotated[
+        Path | None,
+        typer.Option(
+            "--matrix",
+            "--out",
+            metavar="DIR",
+            help=f"A kill matrix. By default the shipped one, or with targets {_WORKING_MATRIX}.",
+        ),
+    ] = None,
+    problem: Annotated[list[str] | None, typer.Option(metavar="ID", help="Score only this problem.")] = None,
+    fail_under: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", min=0, max=100, help="Exit with 1 under this detection."),
+    ] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The baseline. By default the first.")
+    ] = None,
+    witness: Annotated[str, typer.Option(metavar="oracle|paper", help="What proves a fault.")] = "oracle",
+    rule: options.Rules = None,
+    family: options.Families = None,
+    device: options.Device = "auto",
+    sample: options.Sample = None,
+    seed: options.Seed = 0,
+    shard: options.Shard = "1/1",
+    time_limit: options.TimeLimit = None,
+    json: options.Json = False,
+) -> None:
+    """Score protocols: the witnessed faults that each misses, and the correct kernels that it rejects."""
+    if not protocol:
+        raise InputError("name a protocol to audit, as in --protocol kernelbench-official")
+    ran = None
+    if targets:
+        matrix = matrix or _WORKING_MATRIX
+        with progress_bars() as progress:
+            ran = api.run(
+                targets,
+                matrix,
+                protocols=[*protocol, *([against] if against else [])],
+                device=device,
+                rules=rule or (),
+                families=family or (),
+                sample=sample,
+                seed=seed,
+                shard=options.parse_shard(shard),
+                time_limit=time_limit,
+                progress=progress,
+            )
+    elif rule or family or sample is not None or shard != "1/1":
+        raise InputError("--rule, --family, --sample and --shard choose what to run, so they need a target")
+    problems = problem or (ran.run.problems if ran else ())
+    result = api.audit(protocol, matrix=matrix, problems=problems, witness=witness, against=against)
+    show(result, json, _audit_view(result, matrix))
+    if ran:
+        _require_finished(ran)
+    if fail_under is not None:
+        _require_detection(result, fail_under)
+
+
+@app.command()
+def synth(
+    matrix: options.Matrix = None,
+    budget: Annotated[int | None, typer.Option(metavar="K", help="Inputs per problem. By default 2.")] = None,
+    target: Annotated[float | None, typer.Option(metavar="PERCENT", help="The detection to reach.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the suite here, as JSON.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Choose the few inputs that catch the most faults, by integer programming."""
+    result = api.synth(matrix=matrix, budget=budget, target=target, out=out)
+    hint = (
+        _hint("audit", "--protocol", out, matrix=matrix)
+        if out
+        else next_step("add --out suite.json to keep it")
+    )
+    show(vars(result) | {"suite": result.suite.to_json()}, json, [*views.synthesis_view(result), hint])
+    if not result.target_met:
+        raise typer.Exit(_GATE_FAILED)
+
+
+@app.command("show")
+def show_mutant(
+    mutant: Annotated[str, typer.Argument(metavar="ID", help="A mutant's id, or the start of its edit's.")],
+    matrix: options.Matrix = None,
+    protocol: options.Protocols = None,
+    json: options.Json = False,
+) -> None:
+    """Show a mutant's diff, its witness, and why each protocol misses it."""
+    dossier = api.show(mutant, matrix=matrix, protocols=protocol or ())
+    hints = [_hint("replay", dossier.id, matrix=matrix)] if dossier.witness else []
+    show(dossier, json, [*views.dossier_view(dossier), *hints])
+
+
+@app.command()
+def replay(
+    witness: Annotated[str, typer.Argument(metavar="ID|FILE", help="A mutant, or the saved JSON of `show`.")],
+    matrix: options.Matrix = None,
+    device: options.Device = "auto",
+    json: options.Json = False,
+) -> None:
+    """Run a witness again. Exits with 1 if the mutant does not fail this time."""
+    result = api.replay(witness, matrix=matrix, device=device)
+    show(result, json, views.replay_view(result))
+    if not result.reproduced:
+        raise typer.Exit(_GATE_FAILED)
+
+
+@app.command()
+def doctor(json: options.Json = False) -> None:
+    """Show versions, the device, and what will not work here."""
+    diagnosis = api.doctor()
+    show(diagnosis, json, views.diagnosis_view(diagnosis))
+
+
+def _audit_view(result: api.Audit, matrix: Path | None) -> Iterator[RenderableType]:
+    yield from matrix_view(result.matrix)
+    for score in result.protocols:
+        yield from score_view(score)
+    first = result.protocols[0]
+    if first.misses:
+        yield _hint("show", first.misses[0].id, matrix=matrix)
+    elif not first.scored and first.not_run:
+        yield next_step("name a target, to run this protocol's cells")
+
+
+def _matrix_json(matrix: object) -> dict[str, object]:
+    """The summary's keys at the top, and again under `matrix`, where `audit` has them."""
+    return vars(matrix) | {"matrix": matrix}
+
+
+def _hint(*words: object, matrix: Path | None) -> RenderableType:
+    return next_step(
+        shlex.join(["kernelmut", *map(str, words), *(["--matrix", str(matrix)] if matrix else [])])
+    )
+
+
+def _require_finished(result: api.Run) -> None:
+    if failures := result.run.baseline_failures:
+        raise BaselineError("; ".join(f"{problem}: {reason}" for problem, reason in failures.items()))
+    if result.matrix.harmless.witnessed:
+        raise BaselineError(
+            "a harmless rewrite has a witness, so the oracle cannot be trusted on this kernel"
+        )
+    if result.run.stopped:
+        raise IncompleteError(
+            f"{result.run.stopped}. The results so far are saved, and the same command resumes"
+        )
+
+
+def _require_detection(result: api.Audit, least: float) -> None:
+    for score in result.protocols:
+        if score.scored and 100 * score.detected < least * score.scored:
+            complain(f"{score.name} detects {score.detection:.2%}, which is under {least:g}%")
+            raise typer.Exit(_GATE_FAILED)
+    for score in result.protocols:
+        if not score.scored:
+            raise IncompleteError(
+                f"{score.name} scores no fault in this matrix, so it cannot pass --fail-under"
+            )

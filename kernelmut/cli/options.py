@@ -1,0 +1,44 @@
+"""The options that several commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelmut.errors import InputError
+
+_RUNNING = "Running"
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+Matrix = Annotated[
+    Path | None, typer.Option("--matrix", metavar="DIR", help="A kill matrix. By default the shipped one.")
+]
+Protocols = Annotated[
+    list[str] | None,
+    typer.Option("--protocol", "-p", metavar="NAME", help="A protocol, a suite, or a suite's file."),
+]
+Rules = Annotated[list[str] | None, typer.Option("--rule", metavar="ID", help="Only this rule.")]
+Families = Annotated[list[str] | None, typer.Option("--family", metavar="NAME", help="Only this family.")]
+Device = Annotated[
+    str, typer.Option(metavar="auto|cuda|cpu", help="cpu is Triton's interpreter.", rich_help_panel=_RUNNING)
+]
+Sample = Annotated[
+    int | None, typer.Option(metavar="N", help="Only N mutants, drawn by --seed.", rich_help_panel=_RUNNING)
+]
+Seed = Annotated[int, typer.Option(metavar="N", help="Which sample to draw.", rich_help_panel=_RUNNING)]
+Shard = Annotated[
+    str, typer.Option(metavar="K/N", help="Only the K-th of N parts, from 1.", rich_help_panel=_RUNNING)
+]
+TimeLimit = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SECONDS", min=0, help="Then save and stop, to resume later.", rich_help_panel=_RUNNING
+    ),
+]
+
+
+def parse_shard(shard: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", shard.strip())):
+        raise InputError(f"a shard is written K/N, such as 2/4, not '{shard}'")
+    return int(match[1]), int(match[2])

@@ -1,0 +1,68 @@
+"""What is installed here, which device would run kernels, and what will not work."""
+
+import os
+import platform
+import shutil
+from dataclasses import dataclass
+from importlib import metadata
+
+from packaging.version import Version
+
+from kernelmut import __version__
+from kernelmut.errors import KernelmutError
+from kernelmut.execution.executor import Executor
+from kernelmut.execution.workers import compile_cache
+
+_PACKAGES = ("torch", "triton", "cuda-bindings", "libcst", "numpy", "pyarrow", "pulp", "highspy", "ray")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    kernelmut: str
+    python: str
+    packages: dict[str, str | None]
+    device: str | None
+    compile_cache: str
+    limits: list[str]
+
+
+def diagnose() -> Diagnosis:
+    packages = {name: _version(name) for name in _PACKAGES}
+    device = None
+    try:
+        with Executor() as executor:
+            device = executor.connect().device
+            limits = _gpu_limits(packages) if executor.on_gpu else _interpreter_limits(packages)
+    except KernelmutError as error:
+        limits = [f"`run` and `replay` will not work: {error}. The other commands need no device."]
+    return Diagnosis(__version__, platform.python_version(), packages, device, str(compile_cache()), limits)
+
+
+def _gpu_limits(packages: dict[str, str | None]) -> list[str]:
+    limits = []
+    if packages["cuda-bindings"] is None:
+        limits.append("The guarded arena needs the package cuda-bindings: install it.")
+    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        limits.append("Triton needs a C compiler to launch kernels: install gcc or clang.")
+    return limits
+
+
+def _interpreter_limits(packages: dict[str, str | None]) -> list[str]:
+    limits = [
+        "There is no GPU, so kernels run on Triton's interpreter, slowly: use --sample.",
+        "Benchmarks' sizes are scaled down, and faults that need TF32, bf16 or a race stay not-run.",
+    ]
+    if Version(packages["triton"] or "0") < Version("3.7.1") and Version(packages["numpy"] or "0") >= Version(
+        "2.4"
+    ):
+        limits.append(
+            "This Triton cannot interpret loops with NumPy 2.4 or later: install Triton 3.7.1 or later."
+        )
+    return limits
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None

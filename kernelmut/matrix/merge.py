@@ -1,0 +1,83 @@
+"""Join matrices that were measured alike, such as the shards of one run."""
+
+import datetime
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kernelmut.errors import InputError
+from kernelmut.matrix.rows import TABLES, MutantRow, Origin, ProbeRow, ProblemRow, Row, RunRow
+from kernelmut.matrix.store import MANIFEST, open_for_writing, read_table, require_environment
+from kernelmut.matrix.tables import Matrix
+
+
+def merge_matrices(sources: Sequence[Path], folder: Path) -> None:
+    """Add to `folder` the current rows of `sources` that it lacks. A row held twice is kept once."""
+    if not sources:
+        raise InputError("name at least one matrix to merge")
+    matrices = [Matrix(source) for source in sources]
+    environment = matrices[0].environment
+    for matrix in matrices:
+        matrix.require_whole()
+        require_environment(matrix.folder, environment, f"in {sources[0]}")
+    if (folder / MANIFEST).exists():
+        require_environment(folder, environment, f"in {sources[0]}")
+    # Refuse a conflict before anything is created.
+    _joined_problems(matrices)
+
+    with open_for_writing(folder, environment) as writer:
+        existing = Matrix(folder)
+        problems = _joined_problems([existing, *matrices])
+        current = pa.array(
+            [key for problem in problems for key in (*problem.mutants, *problem.probes)], pa.int64()
+        )
+        for record in TABLES:
+            if record is ProblemRow:
+                writer.add(row for row in problems if row != existing.problem_rows.get(row.id))
+            else:
+                writer.add_table(record, _lacking(record, folder, sources, current))
+        if writer.rows_added:
+            now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+            rows_stored = existing.rows_stored + writer.rows_added + 1
+            writer.add([RunRow(now, "kernelmut merge", 0.0, 0, False, 0, 0, 0, rows_stored)])
+
+
+def _joined_problems(matrices: Sequence[Matrix]) -> list[ProblemRow]:
+    mutants: dict[int, MutantRow] = {}
+    probes: dict[int, ProbeRow] = {}
+    joined: dict[str, ProblemRow] = {}
+    for matrix in matrices:
+        mutants, probes = matrix.mutant_rows | mutants, matrix.probe_rows | probes
+        for row in matrix.problem_rows.values():
+            first = joined.setdefault(row.id, row)
+            if first.key != row.key:
+                raise InputError(f"{matrix.folder} measured another version of {row.id} than the others did")
+            # The order is that of a single run: the original, then by line.
+            keys = sorted(
+                {*first.mutants, *row.mutants}, key=lambda key: (mutants[key].line or 0, mutants[key].id)
+            )
+            joined[row.id] = first._replace(
+                mutants=keys, probes=list(dict.fromkeys(first.probes + row.probes))
+            )
+            cases = [
+                probes[key].name for key in joined[row.id].probes if probes[key].origin == Origin.PROTOCOL
+            ]
+            if len(set(cases)) < len(cases):
+                raise InputError(f"{matrix.folder} ran {row.id} at other sizes than the others did")
+    return list(joined.values())
+
+
+def _lacking(record: type[Row], folder: Path, sources: Sequence[Path], current: pa.Array) -> pa.Table:
+    """For each key that `folder` lacks, the row that counts in the first source to hold it."""
+    held = read_table(folder, record)
+    table = pa.concat_tables([*(read_table(source, record) for source in reversed(sources)), held])
+    keys = table.column_names[: TABLES[record].key_columns]
+    numbered = table.select(keys).append_column("row", pa.array(np.arange(len(table))))
+    last = np.sort(numbered.group_by(keys).aggregate([("row", "max")])["row_max"].to_numpy())
+    table = table.take(last[last < len(table) - len(held)])
+    for name in {"key", "mutant", "probe"}.intersection(keys):
+        table = table.filter(pc.is_in(table[name], value_set=current))
+    return table

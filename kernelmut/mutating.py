@@ -1,0 +1,69 @@
+"""The edits of a target, and their mutants as files. The target is read and never imported."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from kernelmut import hashing, syntax
+from kernelmut.errors import InputError
+from kernelmut.matrix.store import write_atomically
+from kernelmut.mutation.catalogue import select_rules
+from kernelmut.mutation.edit import Edit
+from kernelmut.mutation.engine import NoKernelError, find_edits
+from kernelmut.mutation.rule import Rule
+from kernelmut.substrate.targets import Target, is_path, python_files, resolve, targets_in
+
+
+def edits_of(target: Target, rules: Sequence[Rule]) -> list[Edit]:
+    """The edits of the code that a substrate's launcher uses and its reference does not."""
+    substrate = target.substrate
+    return find_edits(
+        target.source, str(target.path), rules, roots=[substrate.launcher], protected=[substrate.reference]
+    )
+
+
+def list_edits(name: str, rule_ids: Sequence[str], families: Sequence[str]) -> list[Edit]:
+    rules = select_rules(rule_ids, families)
+    if not is_path(name):
+        return _distinct(_of_targets(resolve([name]), rules))
+    path = Path(name)
+    by_file = []
+    for file in python_files(path):
+        try:
+            by_file.append(_of_file(file, rules))
+        except NoKernelError:
+            if file == path:
+                raise
+    if not by_file:
+        raise InputError(f"{path} holds no Triton kernel")
+    return _distinct(edit for edits in by_file for edit in edits)
+
+
+def write_mutants(edits: Sequence[Edit], folder: Path) -> list[Path]:
+    sources = {file: syntax.read_source(Path(file)) for file in {edit.file for edit in edits}}
+    paths = [folder / f"{Path(edit.file).stem}_{edit.id}.py" for edit in edits]
+    for edit, path in zip(edits, paths, strict=True):
+        write_atomically(path, syntax.encode_source(edit.apply(sources[edit.file])))
+    return paths
+
+
+def _of_file(file: Path, rules: Sequence[Rule]) -> list[Edit]:
+    if targets := targets_in(file):
+        return [dataclasses.replace(edit, file=str(file)) for edit in _of_targets(targets, rules)]
+    return find_edits(syntax.read_source(file), str(file), rules)
+
+
+def _of_targets(targets: Sequence[Target], rules: Sequence[Rule]) -> list[Edit]:
+    one_per_substrate = {target.substrate.name: target for target in targets}.values()
+    edits = {edit for target in one_per_substrate for edit in edits_of(target, rules)}
+    return sorted(edits, key=lambda edit: (edit.file, edit.line, edit.column, edit.id))
+
+
+def _distinct(edits: Iterable[Edit]) -> list[Edit]:
+    """Ids leave out the file's name, so the same kernel in a second file needs other ones."""
+    by_id: dict[str, Edit] = {}
+    for edit in edits:
+        while edit.id in by_id:
+            edit = dataclasses.replace(edit, id=hashing.digest(edit.id)[: len(edit.id)])
+        by_id[edit.id] = edit
+    return list(by_id.values())

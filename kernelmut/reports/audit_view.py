@@ -1,0 +1,111 @@
+"""A matrix's funnel and a checker's score, for the terminal."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from rich.console import RenderableType
+
+from kernelmut.audit.scores import Rate, Score
+from kernelmut.audit.summary import MatrixSummary
+from kernelmut.reports.layout import count, heading, number, percent, table, text
+
+_CAUSES = {
+    "tolerance": "its inputs trigger the fault, and its tolerance hides it",
+    "shape": "only another shape shows the fault",
+    "values": "only other input values show it",
+    "weights": "only other weights show it",
+}
+_OTHER_FAULTS = {
+    "huge-tensors": "more than 2^31 elements",
+    "crash": "a crash or a hang",
+    "hostile-memory": "hostile spare memory",
+    "guard": "a guard on writes",
+}
+
+
+def matrix_view(matrix: MatrixSummary) -> Iterator[RenderableType]:
+    yield text(f"Measured on {matrix.device}, torch {matrix.torch}, Triton {matrix.triton}")
+    edits, problems = count(matrix.edits, "edit"), count(len(matrix.problems), "problem")
+    yield text(f"{count(matrix.mutants, 'mutant')} from {edits} in {problems}:")
+    largest_first = sorted(matrix.funnel.items(), key=lambda item: -item[1])
+    for half in (largest_first[:4], largest_first[4:]):
+        yield text("  " + ", ".join(f"{total:,} {verdict}" for verdict, total in half))
+    harmless = matrix.harmless
+    summary = f"{count(harmless.tried, 'harmless rewrite')} ran, and {harmless.witnessed} had a witness"
+    yield text(summary, "bold red" if harmless.witnessed else "")
+    if matrix.witness != "oracle":
+        yield text("A witness here is the published one: it fails allclose at 1e-2 on a valid probe")
+    for problem, bugs in matrix.original_bugs.items():
+        yield text(f"The unmutated {problem} has a bug, on {bugs[0]}", "bold red")
+
+
+def score_view(score: Score) -> Iterator[RenderableType]:
+    yield heading(score.name + (" (scaled: smaller than the benchmark's sizes)" if score.scaled else ""))
+    if score.scored:
+        detected = f"{score.detected:,} of {count(score.scored, 'witnessed fault')}"
+        yield text(f"  Detects {detected}: {percent(score.detection)} (95% interval {_interval(score)})")
+    else:
+        yield text("  Scores no fault in this matrix")
+    if score.correct_programs:
+        correct = count(score.correct_programs, "correct program")
+        yield text(f"  Wrongly rejects {score.false_rejections:,} of {correct}")
+    if score.not_run:
+        yield text(f"  Was not run on {count(score.not_run, 'witnessed fault')}")
+    if against := score.against:
+        yield text(
+            f"  On the {against.common:,} faults that {against.baseline} scores too, it detects "
+            f"{against.detected:,} against {against.baseline_detected:,}"
+        )
+    if score.scored:
+        yield from _detection_tables(score)
+    if score.falsely_rejected:
+        yield from _false_rejections(score)
+
+
+def _detection_tables(score: Score) -> Iterator[RenderableType]:
+    yield text("")
+    yield _rate_table("Family", score.families)
+    if score.causes:
+        yield text("")
+        several = "they must change together"
+        rows = ((cause, f"{total:,}", _CAUSES.get(cause, several)) for cause, total in score.causes.items())
+        yield table(["Cause of miss", ">Faults", ""], rows)
+    yield text("")
+    yield _rate_table("Problem", {f"{name} {rate.title}": rate for name, rate in score.problems.items()})
+    others = {_OTHER_FAULTS[kind]: rate for kind, rate in score.other_faults.items()}
+    if any(rate.scored for rate in others.values()):
+        yield text("")
+        yield _rate_table("Not counted above: faults shown only by", others)
+    cases = ", ".join(f"{case.failed:,} of {case.run:,}" for case in score.cases)
+    yield text(f"\nFailures per case, among faults that passed the earlier ones: {cases}")
+
+
+def _false_rejections(score: Score) -> Iterator[RenderableType]:
+    def row(problem: str, total: int) -> list[object]:
+        first = next(each for each in score.falsely_rejected if each.problem == problem)
+        which = "original" if score.problems[problem].rejects_original else "rewrites"
+        return [problem, which, total, number(first.tolerance_needed), number(first.tolerance_needed_no_tf32)]
+
+    totals = Counter(each.problem for each in score.falsely_rejected)
+    yield heading("False rejections (a problem whose original is rejected is not scored)")
+    headers = ["Problem", "Rejects", ">Programs", ">Tolerance needed", ">With TF32 off"]
+    yield table(headers, (row(problem, total) for problem, total in totals.items()))
+
+
+def _rate_table(title: str, rates: Mapping[str, Rate]) -> RenderableType:
+    rows = (
+        (
+            name,
+            f"{rate.scored:,}",
+            f"{rate.scored - rate.detected:,}",
+            percent(rate.detection),
+            _interval(rate),
+        )
+        for name, rate in rates.items()
+        if rate.scored
+    )
+    return table([title, ">Faults", ">Missed", ">Detected", ">Interval"], rows)
+
+
+def _interval(rate: Rate) -> str:
+    return f"{100 * rate.interval[0]:.0f}-{rate.interval[1]:.0%}" if rate.interval else "-"

@@ -1,0 +1,51 @@
+"""Small pieces of terminal layout. Text from files and kernels is never read as markup or as escapes."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def text(content: object, style: str = "") -> Text:
+    return Text(_CONTROL_CHARACTERS.sub("?", str(content)), style)
+
+
+def heading(content: str) -> Text:
+    return text(f"\n{content}", "bold")
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A header that starts with `>` marks a column of numbers."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        numeric = header.startswith(">")
+        grid.add_column(header.removeprefix(">"), justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*map(text, row))
+    return grid
+
+
+def diff(before: str, after: str) -> Text:
+    removed = [text(f"- {line}", "red") for line in before.splitlines()]
+    added = [text(f"+ {line}", "green") for line in after.splitlines()]
+    return Text("\n").join([*removed, *added])
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2g}"
+
+
+def next_step(command: str) -> Text:
+    return text(f"\nNext: {command}", "dim")

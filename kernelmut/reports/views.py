@@ -1,0 +1,108 @@
+"""Catalogues, edits, one mutant, a synthesis and a diagnosis, for the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import RenderableType
+
+from kernelmut.probe.recipe import Probe
+from kernelmut.reports.layout import count, diff, heading, number, percent, table, text
+
+if TYPE_CHECKING:
+    from kernelmut.audit.dossier import Dossier
+    from kernelmut.census.replay import Replay
+    from kernelmut.cover.synthesis import Synthesis
+    from kernelmut.doctor import Diagnosis
+    from kernelmut.mutation.edit import Edit
+
+_ONLY_IN_JSON = ("options", "leaves_out", "upstream")
+
+
+def catalogue_view(entries: Sequence[dict[str, Any]]) -> Iterator[RenderableType]:
+    def cell(value: object) -> object:
+        if isinstance(value, dict):
+            return " x ".join(map(str, value.values()))
+        return ", ".join(value) if isinstance(value, list) else value
+
+    columns = [key for key in (entries[0] if entries else ()) if key not in _ONLY_IN_JSON]
+    yield table(
+        [key.capitalize() for key in columns], ([cell(entry[key]) for key in columns] for entry in entries)
+    )
+
+
+def edits_view(edits: Sequence[Edit]) -> Iterator[RenderableType]:
+    for edit in edits:
+        yield text(f"{edit.id}  {edit.rule} ({edit.family})  {Path(edit.file).name}:{edit.line}", "bold")
+        yield diff(edit.before, edit.after)
+        yield text("")
+    yield text(f"{count(len(edits), 'edit')} by {count(len({edit.rule for edit in edits}), 'rule')}")
+
+
+def dossier_view(dossier: Dossier) -> Iterator[RenderableType]:
+    note = f": {dossier.note}" if dossier.note else ""
+    yield text(f"{dossier.id} is {dossier.verdict}{note}", "bold")
+    yield text(f"Measured on {dossier.device}")
+    if dossier.before is not None and dossier.after is not None:
+        yield heading(f"{dossier.rule} ({dossier.family}), {dossier.file}:{dossier.line}")
+        yield diff(dossier.before, dossier.after)
+    if witness := dossier.witness:
+        yield heading(f"Witness ({witness.exposure})")
+        yield text(f"  {Probe.from_json(witness.probe)}")
+        found = _what_happened(witness.outcome, witness.error, witness.rtol, witness.stray_write)
+        yield text(f"  With {witness.memory} in spare memory, {found}")
+    yield text("")
+    rows = (
+        (each.name, each.verdict, each.cause or "-", number(each.tolerance_needed))
+        for each in dossier.protocols
+    )
+    yield table(["Protocol", "Verdict", "Cause of miss", ">Tolerance needed"], rows)
+
+
+def replay_view(replay: Replay) -> Iterator[RenderableType]:
+    yield text(f"{replay.id} {'fails again' if replay.reproduced else 'did not fail this time'}", "bold")
+    yield text(f"Run on {replay.device}")
+    yield text(f"  {Probe.from_json(replay.probe)}")
+    found = _what_happened(replay.outcome, replay.error, replay.rtol, replay.stray_write)
+    yield text(
+        f"  With {replay.memory} in spare memory, {found}" + (f" ({replay.detail})" if replay.detail else "")
+    )
+    yield text(f"  The original's error is {number(replay.original_error)}")
+
+
+def _what_happened(outcome: str, error: float | None, rtol: float | None, stray_write: bool) -> str:
+    ending = f"its run ended as {outcome}"
+    values = f"its error against fp64 is {number(error)}, where rounding explains {number(rtol)}"
+    return (ending if error is None else values) + ("; it writes where it must not" if stray_write else "")
+
+
+def synthesis_view(synthesis: Synthesis) -> Iterator[RenderableType]:
+    proof = "proved optimal" if synthesis.optimal else "not proved optimal"
+    problems = count(len(synthesis.suite.problems), "problem")
+    yield text(f"{count(synthesis.inputs, 'input')} for {problems} ({proof})", "bold")
+    yield text(f"From a matrix measured on {synthesis.device}")
+    yield text(f"  Detection  {percent(synthesis.detection)} of {count(synthesis.scored, 'witnessed fault')}")
+    held_out = f"{percent(synthesis.held_out_detection)} of {synthesis.held_out_scored:,}"
+    yield text(f"  Held out   {held_out}, when chosen on the other half")
+    yield text(
+        f"  Greedy     {percent(synthesis.greedy_detection)} with {count(synthesis.greedy_inputs, 'input')}"
+    )
+    if not synthesis.target_met:
+        yield text(
+            "No suite from the pool reaches the target. This one catches all that the pool does.", "bold red"
+        )
+
+
+def diagnosis_view(diagnosis: Diagnosis) -> Iterator[RenderableType]:
+    rows = {
+        "kernelmut": diagnosis.kernelmut,
+        "Python": diagnosis.python,
+        **{name: version or "not installed" for name, version in diagnosis.packages.items()},
+        "device": diagnosis.device or "none",
+        "compile cache": diagnosis.compile_cache,
+    }
+    yield from (text(f"{name:<14} {value}") for name, value in rows.items())
+    yield text("")
+    yield from map(text, diagnosis.limits or ["Everything should work here."])
