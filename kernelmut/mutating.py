@@ -1,6 +1,7 @@
 """The edits of a target, and their mutants as files. The target is read and never imported."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -17,9 +18,16 @@ from kernelmut.substrate.targets import Target, is_path, python_files, resolve, 
 def edits_of(target: Target, rules: Sequence[Rule]) -> list[Edit]:
     """The edits of the code that a substrate's launcher uses and its reference does not."""
     substrate = target.substrate
-    return find_edits(
-        target.source, str(target.path), rules, roots=[substrate.launcher], protected=[substrate.reference]
+    return list(
+        _edits_in_play(target.source, target.path, tuple(rules), substrate.launcher, substrate.reference)
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _edits_in_play(
+    source: str, path: Path, rules: tuple[Rule, ...], launcher: str, reference: str
+) -> list[Edit]:
+    return find_edits(source, str(path), rules, roots=[launcher], protected=[reference])
 
 
 def list_edits(name: str, rule_ids: Sequence[str], families: Sequence[str]) -> list[Edit]:
@@ -54,8 +62,7 @@ def _of_file(file: Path, rules: Sequence[Rule]) -> list[Edit]:
 
 
 def _of_targets(targets: Sequence[Target], rules: Sequence[Rule]) -> list[Edit]:
-    one_per_substrate = {target.substrate.name: target for target in targets}.values()
-    edits = {edit for target in one_per_substrate for edit in edits_of(target, rules)}
+    edits = {edit for target in targets for edit in edits_of(target, rules)}
     return sorted(edits, key=lambda edit: (edit.file, edit.line, edit.column, edit.id))
 
 

@@ -37,6 +37,21 @@ def _sigmoid(x):
 
 
 @triton.jit
+def _swish(x):
+    return x * _sigmoid(x)
+
+
+@triton.jit
+def _softsign(x):
+    return x / (1.0 + tl.abs(x))
+
+
+@triton.jit
+def _hardtanh(x):
+    return tl.minimum(tl.maximum(x, -1.0), 1.0)
+
+
+@triton.jit
 def _gelu(x):
     return 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))  # 1 / sqrt(2)
 
@@ -92,6 +107,18 @@ def sigmoid(x: torch.Tensor) -> torch.Tensor:
     return _activate(_sigmoid, x)
 
 
+def swish(x: torch.Tensor) -> torch.Tensor:
+    return _activate(_swish, x)
+
+
+def softsign(x: torch.Tensor) -> torch.Tensor:
+    return _activate(_softsign, x)
+
+
+def hardtanh(x: torch.Tensor) -> torch.Tensor:
+    return _activate(_hardtanh, x)
+
+
 def gelu(x: torch.Tensor) -> torch.Tensor:
     return _activate(_gelu, x)
 
@@ -118,6 +145,18 @@ def leaky_relu_reference(x: torch.Tensor, *, negative_slope: float) -> torch.Ten
 
 def sigmoid_reference(x: torch.Tensor) -> torch.Tensor:
     return torch.sigmoid(x)
+
+
+def swish_reference(x: torch.Tensor) -> torch.Tensor:
+    return x * x.sigmoid()
+
+
+def softsign_reference(x: torch.Tensor) -> torch.Tensor:
+    return x / (x.abs() + 1)
+
+
+def hardtanh_reference(x: torch.Tensor) -> torch.Tensor:
+    return F.hardtanh(x)
 
 
 def gelu_reference(x: torch.Tensor) -> torch.Tensor:
@@ -171,6 +210,33 @@ SIGMOID = Substrate(
     dims=DIMS,
     tensors=TENSORS,
     problems=[Problem("L1/21", "Sigmoid", OFFICIAL)],
+)
+
+SWISH = Substrate(
+    name="swish",
+    launcher="swish",
+    reference="swish_reference",
+    dims=DIMS,
+    tensors=TENSORS,
+    problems=[Problem("L1/25", "Swish", OFFICIAL)],
+)
+
+SOFTSIGN = Substrate(
+    name="softsign",
+    launcher="softsign",
+    reference="softsign_reference",
+    dims=DIMS,
+    tensors=TENSORS,
+    problems=[Problem("L1/30", "Softsign", OFFICIAL)],
+)
+
+HARDTANH = Substrate(
+    name="hardtanh",
+    launcher="hardtanh",
+    reference="hardtanh_reference",
+    dims=DIMS,
+    tensors=TENSORS,
+    problems=[Problem("L1/32", "Hard tanh", OFFICIAL)],
 )
 
 GELU = Substrate(

@@ -114,6 +114,42 @@ def sigmoid_by_logarithm(x: Tensor) -> Tensor:
     return F.logsigmoid(x).exp()
 
 
+def swish_fused(x: Tensor) -> Tensor:
+    return F.silu(x)
+
+
+def swish_by_division(x: Tensor) -> Tensor:
+    return x / (1 + (-x).exp())
+
+
+def swish_by_tanh(x: Tensor) -> Tensor:
+    return x / 2 * (1 + (x / 2).tanh())
+
+
+def softsign_by_reciprocal(x: Tensor) -> Tensor:
+    return x * (1 + x.abs()).reciprocal()
+
+
+def softsign_by_complement(x: Tensor) -> Tensor:
+    return x.sign() * (1 - 1 / (1 + x.abs()))
+
+
+def softsign_by_inverse(x: Tensor) -> Tensor:
+    return x.sign() / (1 + 1 / x.abs())
+
+
+def hardtanh_by_selection(x: Tensor) -> Tensor:
+    return torch.where(x.abs() > 1, x.sign(), x)
+
+
+def hardtanh_by_division(x: Tensor) -> Tensor:
+    return x / x.abs().clamp(min=1)
+
+
+def hardtanh_by_relus(x: Tensor) -> Tensor:
+    return (x + 1).relu() - (x - 1).relu() - 1
+
+
 def gelu_by_erf(x: Tensor) -> Tensor:
     half = x / 2
     return half + half * (x / math.sqrt(2)).erf()
@@ -429,6 +465,9 @@ INDEPENDENT: dict[str, list[Implementation]] = {
     "relu": [relu_by_selection, relu_by_masking, relu_by_absolute_value],
     "leaky_relu": [leaky_relu_by_clamps, leaky_relu_by_interpolation, leaky_relu_by_absolute_value],
     "sigmoid": [sigmoid_by_reciprocal, sigmoid_by_tanh, sigmoid_by_logarithm],
+    "swish": [swish_fused, swish_by_division, swish_by_tanh],
+    "softsign": [softsign_by_reciprocal, softsign_by_complement, softsign_by_inverse],
+    "hardtanh": [hardtanh_by_selection, hardtanh_by_division, hardtanh_by_relus],
     "gelu": [gelu_by_erf, gelu_by_erfc, gelu_by_upper_tail],
     "gelu_tanh": [gelu_tanh_fused, gelu_tanh_by_sigmoid, gelu_tanh_by_exponential],
     "softplus": [softplus_by_logaddexp, softplus_by_plain_logarithm, softplus_by_logsigmoid],

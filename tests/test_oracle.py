@@ -19,7 +19,8 @@ from kernelmut.probe.recipe import Probe, Values
 from kernelmut.substrate.targets import bundled_targets, resolve
 
 TARGETS = {target.substrate.name: target for target in bundled_targets()}
-RESEEDINGS = {"cpu": (0,), "cuda": (0, 101, 202)}
+# The pool's own seeds, and on a GPU two more sets that no mutant ever meets.
+RUNS = [("cpu", 0), *(pytest.param("cuda", offset, marks=pytest.mark.gpu) for offset in (0, 101, 202))]
 
 
 class Case:
@@ -45,7 +46,8 @@ def probe_of(target, values, **sizes):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_independent_implementations_are_never_witnessed(name, device, record_property):
+@pytest.mark.parametrize(("device", "offset"), RUNS)
+def test_independent_implementations_are_never_witnessed(name, device, offset, record_property):
     target, implementations = TARGETS[name], INDEPENDENT[name]
     assert len(implementations) >= 3
 
@@ -55,16 +57,15 @@ def test_independent_implementations_are_never_witnessed(name, device, record_pr
 
     alarms, valid, caught = [], 0, 0
     pool = probe_pool(target)
-    for offset in RESEEDINGS[device]:
-        for probe_name, probe in pool:
-            seeds = {"seed": probe.seed + offset, "weight_seed": probe.weight_seed + offset}
-            case = Case(target, dataclasses.replace(probe, **seeds), device)
-            valid += not case.invalid
-            caught += case.is_witness(slightly_wrong)
-            alarms += [(probe_name, offset, each) for each in implementations if case.is_witness(each)]
+    for probe_name, probe in pool:
+        seeds = {"seed": probe.seed + offset, "weight_seed": probe.weight_seed + offset}
+        case = Case(target, dataclasses.replace(probe, **seeds), device)
+        valid += not case.invalid
+        caught += case.is_witness(slightly_wrong)
+        alarms += [(probe_name, each) for each in implementations if case.is_witness(each)]
     record_property("comparisons", valid * len(implementations))
     assert alarms == []
-    assert valid >= 0.8 * len(pool) * len(RESEEDINGS[device])
+    assert valid >= 0.8 * len(pool)
     assert caught >= 10
 
 

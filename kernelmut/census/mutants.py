@@ -47,14 +47,10 @@ def mutant_id(target: Target, edit: Edit | None) -> str:
 def make_mutants(targets: Sequence[Target], selection: Selection) -> list[Mutants]:
     """Problems of which nothing is selected are left out."""
     wanted = {rule.id for rule in select_rules(selection.rules, selection.families)}
-    by_substrate: dict[tuple[object, ...], list[Edit]] = {}
-    edits: dict[str, list[Edit]] = {}
-    for target in targets:
-        substrate = target.path, target.substrate.name
-        if substrate not in by_substrate:
-            found = edits_of(target, (*fault_rules(), *harmless_rewrites()))
-            by_substrate[substrate] = sorted(found, key=lambda edit: (edit.line, edit.id))
-        edits[target.id] = by_substrate[substrate]
+    rules = (*fault_rules(), *harmless_rewrites())
+    edits = {
+        each.id: sorted(edits_of(each, rules), key=lambda edit: (edit.line, edit.id)) for each in targets
+    }
 
     def ids(target: Target, keep: Callable[[Edit], bool]) -> list[str]:
         return [mutant_id(target, edit) for edit in edits[target.id] if keep(edit)]

@@ -64,48 +64,56 @@ class RunReport:
 
 
 def run_census(request: Request, folder: Path, progress: Progress = lambda *_: None) -> RunReport:
-    started, began_at = time.monotonic(), datetime.datetime.now(datetime.UTC)
-    targets = resolve(request.targets)
+    resolve(request.targets)
     check_writable(folder)
-    cold_cache = not any(compile_cache().glob("*"))
-    with Executor(request.device) as executor, tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
-        mutants = make_mutants(targets, request.selection)
-        with open_for_writing(folder, executor.connect()) as writer:
-            matrix, capacity = Matrix(folder), Capacity.of(executor.device.memory)
-            plans = [make_plan(each, request.checkers, matrix, capacity, Path(scratch)) for each in mutants]
-            matrix.fill([plan.results for plan in plans])
-            writer.add([row for plan in plans for row in plan.new_rows(matrix)])
-            writer.flush()
+    with Executor(request.device) as executor:
+        return extend_matrix(executor, request, folder, progress)
 
-            deadline = started + (math.inf if request.time_limit is None else request.time_limit)
-            threads = ThreadPoolExecutor(executor.runners.size)
+
+def extend_matrix(executor: Executor, request: Request, folder: Path, progress: Progress) -> RunReport:
+    """The executor can serve further runs, unless this one stops early or raises."""
+    started, began_at = time.monotonic(), datetime.datetime.now(datetime.UTC)
+    cold_cache = not any(compile_cache().glob("*"))
+    mutants = make_mutants(resolve(request.targets), request.selection)
+    with (
+        open_for_writing(folder, executor.connect()) as writer,
+        tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch,
+    ):
+        matrix, capacity = Matrix(folder), Capacity.of(executor.device.memory)
+        plans = [make_plan(each, request.checkers, matrix, capacity, Path(scratch)) for each in mutants]
+        matrix.fill([plan.results for plan in plans])
+        writer.add([row for plan in plans for row in plan.new_rows(matrix)])
+        writer.flush()
+
+        deadline = started + (math.inf if request.time_limit is None else request.time_limit)
+        lost_before = executor.runners.lost
+        report = RunReport([plan.target.id for plan in plans])
+        with ThreadPoolExecutor(executor.runners.size) as threads:
             census = Census(executor, writer, threads, progress, deadline, request.reverse)
-            report = RunReport([plan.target.id for plan in plans])
             try:
                 _run_plans(plans[::-1] if request.reverse else plans, request, census, report)
-            except OutOfTime:
-                report.stopped = "the time limit was reached"
-            except KeyboardInterrupt:
-                report.stopped = "it was interrupted"
-            finally:
-                workers_lost = executor.runners.lost
+            except BaseException as error:
                 executor.close()
-                threads.shutdown(cancel_futures=True)
-
-            report.seconds, report.cells = time.monotonic() - started, census.cells
-            if writer.rows_added:
-                row = RunRow(
-                    started=began_at.isoformat(timespec="milliseconds"),
-                    command=request.command,
-                    seconds=round(report.seconds, 1),
-                    cores=executor.cores,
-                    cold_cache=cold_cache,
-                    mutants=sum(p.results.mutants[at].kind == Kind.FAULT for p in plans for at in p.selected),
-                    cells=report.cells,
-                    workers_lost=workers_lost,
-                    rows_stored=matrix.rows_stored + writer.rows_added + 1,
+                if not isinstance(error, OutOfTime | KeyboardInterrupt):
+                    raise
+                report.stopped = (
+                    "the time limit was reached" if isinstance(error, OutOfTime) else "it was interrupted"
                 )
-                writer.add([row])
+
+        report.seconds, report.cells = time.monotonic() - started, census.cells
+        if writer.rows_added:
+            row = RunRow(
+                started=began_at.isoformat(timespec="milliseconds"),
+                command=request.command,
+                seconds=round(report.seconds, 1),
+                cores=executor.cores,
+                cold_cache=cold_cache,
+                mutants=sum(p.results.mutants[at].kind == Kind.FAULT for p in plans for at in p.selected),
+                cells=report.cells,
+                workers_lost=executor.runners.lost - lost_before,
+                rows_stored=matrix.rows_stored + writer.rows_added + 1,
+            )
+            writer.add([row])
     return report
 
 

@@ -66,6 +66,12 @@ class Executor:
 
     def connect(self) -> Environment:
         """Wait for the workers' libraries, and settle which device runs the kernels."""
+        if not hasattr(self, "device"):
+            self._choose_device()
+        device = self.device
+        return Environment(device.name, device.torch, device.triton, ORACLE_VERSION, GENERATOR_VERSION)
+
+    def _choose_device(self) -> None:
         gpu = self._describe(cuda=True) if self._requested != "cpu" else []
         if self._requested == "cuda" and not gpu:
             raise IncompleteError("no NVIDIA GPU is visible to PyTorch; `--device cpu` uses the interpreter")
@@ -75,8 +81,6 @@ class Executor:
         [self.device] = gpu or self._describe(cuda=False)
         self._compilers = Crew(self._zygotes[0], "none", self.cores)
         self.runners = Crew(self._zygotes[-1], "cuda" if gpu else "cpu", 1 if gpu else self.cores)
-        device = self.device
-        return Environment(device.name, device.torch, device.triton, ORACLE_VERSION, GENERATOR_VERSION)
 
     def build(self, task: BuildTask) -> Future[list[Build]]:
         """Compile ahead, on every core, in the order asked."""

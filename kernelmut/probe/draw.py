@@ -92,7 +92,7 @@ def _draw_standard(out: torch.Tensor, distribution: str, generator: torch.Genera
         case "spikes":
             out.normal_(generator=generator).mul_(torch.where(uniform(*out.shape) < 1 / 64, 1e3, 1.0))
         case "ramp":
-            out.copy_(torch.linspace(0, 1, out.numel(), device=out.device).view(out.shape))
+            out.copy_(torch.linspace(0, 1, out.numel(), device=out.device).view(out.shape) + uniform() / 8)
         case "log-uniform":
             out.normal_(generator=generator).sign_().mul_(10 ** (6 * uniform(*out.shape) - 3))
         case "row-scales":

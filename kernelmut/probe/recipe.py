@@ -19,7 +19,7 @@ DISTRIBUTIONS = (
     "ties",  # the integers -2 to 2
     "sparse",  # normal in one element of sixteen, zero elsewhere
     "spikes",  # normal, with one element of sixty-four a thousand times larger
-    "ramp",  # rises from 0 to 1 through memory
+    "ramp",  # rises by 1 through memory, from a random start under 1/8
     "log-uniform",  # either sign, with magnitudes from 1e-3 to 1e3
     "row-scales",  # normal, with each slice of the first axis scaled by 1e-3 to 1e3
     "initial",  # a weight as PyTorch's layer starts it
