@@ -16,6 +16,7 @@ from kernelmut.audit.dossier import Dossier, dossier
 from kernelmut.audit.scores import Score, score
 from kernelmut.audit.summary import MatrixSummary, judge, summarise
 from kernelmut.catalogues import catalogue
+from kernelmut.cluster import require_ray
 from kernelmut.errors import InputError, match_name
 from kernelmut.matrix.merge import merge_matrices
 from kernelmut.matrix.store import shipped_matrix, write_atomically
@@ -76,15 +77,26 @@ def run(
     seed: int = 0,
     shard: tuple[int, int] = (1, 1),
     time_limit: float | None = None,
+    ray: str | None = None,
     progress: "Progress | None" = None,
 ) -> Run:
-    """Measure the cells that the matrix in `out` lacks. This runs the targets' code."""
+    """Measure the cells that the matrix in `out` lacks. This runs the targets' code.
+
+    `ray` shares the work over a Ray cluster: `local`, `auto` or HOST:PORT.
+    """
     from kernelmut.census.mutants import Selection
     from kernelmut.census.run import Request, run_census
 
     selection = Selection(_listed(rules), _listed(families), sample, seed, shard)
     request = Request(_listed(targets), find_checkers(_listed(protocols)), selection, device, time_limit)
-    report = run_census(request, Path(out), progress or (lambda *_: None))
+    progress = progress or (lambda *_: None)
+    if ray is None:
+        report = run_census(request, Path(out), progress)
+    else:
+        require_ray()
+        from kernelmut.cluster.driver import run_on_cluster
+
+        report = run_on_cluster(request, Path(out), progress, ray)
     return Run(_summary(Matrix(Path(out))), report)
 
 

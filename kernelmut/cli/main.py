@@ -1,5 +1,6 @@
 """The commands."""
 
+import gc
 import shlex
 import sys
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 
 
 def main() -> None:
+    # Syntax trees and matrices are many objects in few cycles, which the default scans again and again.
+    gc.set_threshold(1_000_000)
     try:
         app(prog_name="kernelmut")
     except KernelmutError as error:
@@ -84,6 +87,7 @@ def run(
     seed: options.Seed = 0,
     shard: options.Shard = "1/1",
     time_limit: options.TimeLimit = None,
+    ray: options.Ray = None,
     json: options.Json = False,
 ) -> None:
     """Build or extend a kill matrix. Cells that it already holds are not run again."""
@@ -99,6 +103,7 @@ def run(
             seed=seed,
             shard=options.parse_shard(shard),
             time_limit=time_limit,
+            ray=ray,
             progress=progress,
         )
     ran = text(f"Ran {count(result.run.cells, 'cell')} in {result.run.seconds:.0f} s")
@@ -149,6 +154,7 @@ def audit(
     seed: options.Seed = 0,
     shard: options.Shard = "1/1",
     time_limit: options.TimeLimit = None,
+    ray: options.Ray = None,
     json: options.Json = False,
 ) -> None:
     """Score protocols: the witnessed faults that each misses, and the correct kernels that it rejects."""
@@ -169,6 +175,7 @@ def audit(
                 seed=seed,
                 shard=options.parse_shard(shard),
                 time_limit=time_limit,
+                ray=ray,
                 progress=progress,
             )
     elif rule or family or sample is not None or shard != "1/1":

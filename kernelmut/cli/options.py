@@ -36,6 +36,12 @@ TimeLimit = Annotated[
         metavar="SECONDS", min=0, help="Then save and stop, to resume later.", rich_help_panel=_RUNNING
     ),
 ]
+Ray = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS|local", help="Share the work over a Ray cluster's GPUs.", rich_help_panel=_RUNNING
+    ),
+]
 
 
 def parse_shard(shard: str) -> tuple[int, int]:

@@ -1,0 +1,106 @@
+"""Share a census among a cluster's actors, and gather their shards into one matrix."""
+
+import contextlib
+import dataclasses
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from kernelmut.census.measuring import Progress
+from kernelmut.census.mutants import make_mutants
+from kernelmut.census.run import Request, RunReport
+from kernelmut.cluster.actor import Measured, digest_of
+from kernelmut.cluster.connection import connected
+from kernelmut.cluster.destination import Destination
+from kernelmut.cluster.fleet import Actor, Fleet, common_setup
+from kernelmut.cluster.parcels import pack_problems, pack_sources
+from kernelmut.cluster.shards import Shard, split
+from kernelmut.errors import match_name
+from kernelmut.execution.executor import DEVICES
+from kernelmut.matrix.store import check_writable
+from kernelmut.substrate.targets import resolve
+
+
+def run_on_cluster(request: Request, folder: Path, progress: Progress, address: str) -> RunReport:
+    """`run_census`, on the Ray cluster at `address`."""
+    started = time.monotonic()
+    deadline = None if request.time_limit is None else started + request.time_limit
+    targets, device = resolve(request.targets), match_name("device", request.device, DEVICES)
+    check_writable(folder)
+    mutants, sources = make_mutants(targets, request.selection), pack_sources(targets)
+    report = RunReport([each.target.id for each in mutants])
+
+    with connected(address, device), Fleet(device) as fleet:
+        setups = fleet.start(dataclasses.replace(request, device=fleet.device), sources)
+        setup = common_setup(setups, digest_of(mutants))
+        shards = split(targets, request.selection, len(fleet.actors))
+        owed = Counter(problem for shard in shards for problem in shard.problems)
+        with Destination(folder, setup.environment) as destination:
+            destination.plan(mutants, request.checkers, setup.capacity)
+            progress("", "problems", 0, len(report.problems))
+            with _deferred_interrupt() as interrupted:
+                for measured in _measure(fleet, shards, folder, deadline, progress, interrupted):
+                    if measured.matrix:
+                        destination.merge(measured.matrix)
+                    report.cells += measured.report.cells
+                    report.baseline_failures |= measured.report.baseline_failures
+                    report.stopped = report.stopped or measured.report.stopped
+                    if not measured.report.stopped:
+                        _count_arrival(shards[measured.shard], owed, progress)
+
+    if owed.total() and not report.stopped:
+        report.stopped = "every node of the Ray cluster was lost"
+    report.seconds = time.monotonic() - started
+    return report
+
+
+def _measure(
+    fleet: Fleet,
+    shards: Sequence[Shard],
+    folder: Path,
+    deadline: float | None,
+    progress: Progress,
+    interrupted: threading.Event,
+) -> Iterator[Measured]:
+    def submit(actor: Actor, number: int) -> Any:
+        selection, problems = shards[number]
+        known = pack_problems(folder, problems)
+        time_limit = None if deadline is None else max(0.0, deadline - time.monotonic())
+        return actor.measure.remote(number, selection, time_limit, known)
+
+    def waiting() -> None:
+        if step := fleet.poll(interrupted.is_set()):
+            progress(*step)
+
+    return fleet.measure(range(len(shards)), submit, waiting)
+
+
+def _count_arrival(shard: Shard, owed: Counter[str], progress: Progress) -> None:
+    """`owed` counts the shards that each problem still lacks."""
+    owed.subtract(shard.problems)
+    if not all(owed[problem] for problem in shard.problems):
+        progress("", "problems", list(owed.values()).count(0), len(owed))
+
+
+@contextlib.contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C sets the event, so that the actors can send what they have. A second one raises."""
+    interrupted = threading.Event()
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield interrupted
+        return
+
+    def defer(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, previous)
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,89 @@
+"""Sources and matrices as bytes, since nodes share no file system."""
+
+import ast
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kernelmut import syntax
+from kernelmut.matrix.rows import TABLES, ProblemRow
+from kernelmut.matrix.store import open_for_writing, read_environment, read_table
+from kernelmut.substrate.targets import Target, bundled_targets
+
+Files = Mapping[str, bytes]
+"""Contents by relative path."""
+
+
+class Sources(NamedTuple):
+    """The targets of a run, in a form that any node can resolve."""
+
+    bundled: list[str]
+    substrate_files: list[str]
+    files: Files
+
+    def unpack(self, folder: Path) -> list[str]:
+        """Write the files under `folder`, and name the targets as they are there."""
+        write_files(self.files, folder)
+        return [*self.bundled, *(str(folder / name) for name in self.substrate_files)]
+
+
+def pack_sources(targets: Sequence[Target]) -> Sources:
+    """Each of the user's substrate files travels with the modules beside it that it imports."""
+    bundled = [target.id for target in targets if target in bundled_targets()]
+    sources = {target.path: target.source for target in targets if target.id not in bundled}
+    substrate_files, files = [], {}
+    for number, (path, source) in enumerate(sources.items()):
+        for module in _with_local_imports(path):
+            files[f"{number}/{module.relative_to(path.parent)}"] = module.read_bytes()
+        substrate_files.append(f"{number}/{path.name}")
+        # The text that was planned, even if the file has been edited since.
+        files[substrate_files[-1]] = syntax.encode_source(source)
+    return Sources(bundled, substrate_files, files)
+
+
+def pack_problems(folder: Path, problems: Collection[str]) -> Files:
+    """A matrix of the current rows of these problems, and no others."""
+    latest = {row["id"]: ProblemRow(**row) for row in read_table(folder, ProblemRow).to_pylist()}
+    rows = [latest[problem] for problem in problems]
+    current = pa.array([key for row in rows for key in (*row.mutants, *row.probes)], pa.int64())
+    with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
+        with open_for_writing(Path(scratch), read_environment(folder)) as writer:
+            for record in TABLES:
+                owner = next((name for name in ("mutant", "probe", "key") if name in record._fields), None)
+                if owner and record is not ProblemRow:
+                    table = read_table(folder, record)
+                    writer.add_table(record, table.filter(pc.is_in(table[owner], value_set=current)))
+            writer.add(rows)
+        return read_files(Path(scratch))
+
+
+def read_files(folder: Path) -> Files:
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_files(files: Files, folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def _with_local_imports(path: Path) -> set[Path]:
+    found, pending = {path}, [path]
+    while pending:
+        for name in _imported_names(pending.pop()):
+            modules = {*path.parent.glob(f"{name}.py"), *path.parent.glob(f"{name}/**/*.py")}
+            pending += modules - found
+            found |= modules
+    return found
+
+
+def _imported_names(path: Path) -> Iterator[str]:
+    for node in ast.walk(syntax.parse(syntax.read_source(path), str(path))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
