@@ -77,18 +77,21 @@ def run(
     seed: int = 0,
     shard: tuple[int, int] = (1, 1),
     time_limit: float | None = None,
+    gpu_memory: int | None = None,
     ray: str | None = None,
     progress: "Progress | None" = None,
 ) -> Run:
     """Measure the cells that the matrix in `out` lacks. This runs the targets' code.
 
-    `ray` shares the work over a Ray cluster: `local`, `auto` or HOST:PORT.
+    `gpu_memory` is in bytes. `ray` shares the work over a Ray cluster: `local`, `auto` or HOST:PORT.
     """
     from kernelmut.census.mutants import Selection
     from kernelmut.census.run import Request, run_census
 
     selection = Selection(_listed(rules), _listed(families), sample, seed, shard)
-    request = Request(_listed(targets), find_checkers(_listed(protocols)), selection, device, time_limit)
+    request = Request(
+        _listed(targets), find_checkers(_listed(protocols)), selection, device, time_limit, gpu_memory
+    )
     progress = progress or (lambda *_: None)
     if ray is None:
         report = run_census(request, Path(out), progress)

@@ -17,6 +17,7 @@ from kernelmut.substrate.targets import targets_in
 [TARGET] = targets_in(Path(__file__).parent / "fixtures" / "scaled_relu.py")
 PROBE = Probe({"n": 37}, {"x": Values("normal"), "gain": Values("normal")}, seed=1, weight_seed=2)
 STORE = "tl.store(y_ptr + offsets, y, mask=mask)"
+SPIN = "while tl.load(x_ptr, volatile=True) < 1e30:\n        tl.store(y_ptr, 1.0)"
 KEYS = itertools.count()
 
 
@@ -65,8 +66,17 @@ def lab(device, tmp_path_factory):
 
 
 def test_a_hang_costs_one_cell(lab):
-    spin = "while tl.load(x_ptr, volatile=True) < 1e30:\n        tl.store(y_ptr, 1.0)"
-    assert lab.between_originals(STORE, spin).outcome == Outcome.HUNG
+    assert lab.between_originals(STORE, SPIN).outcome == Outcome.HUNG
+
+
+@pytest.mark.gpu
+def test_a_hang_is_cut_off_while_the_next_kernel_waits_to_load(lab):
+    if not lab.executor.on_gpu:
+        pytest.skip("the interpreter loads no binaries")
+    second = "    _scaled_relu_kernel[(1,)](x, gain, y, n, CLIP=True, BLOCK=16)\n    return y"
+    two_kernels = TARGET.source.replace(STORE, SPIN).replace("    return y", second)
+    result = lab.between_originals(TARGET.source, two_kernels)
+    assert (result.outcome, result.detail) == (Outcome.HUNG, "still running after 3 s")
 
 
 def test_a_write_beyond_the_guard_is_a_crash_that_costs_one_cell(lab):

@@ -45,7 +45,6 @@ class Census:
 
     executor: Executor
     writer: Writer
-    threads: ThreadPoolExecutor
     progress: Progress
     deadline: float
     reverse: bool = False
@@ -58,14 +57,18 @@ class Census:
 
 
 class Measurer:
-    def __init__(self, plan: Plan, census: Census) -> None:
+    def __init__(self, plan: Plan, census: Census, workers: int) -> None:
         self.plan, self.results, self.census = plan, plan.results, census
+        self.workers = workers
+        """How many this problem may keep busy at once."""
 
     def for_each(self, stage: str, steps: Iterable[_Step], work: Callable[[_Step], None]) -> None:
-        """Do the steps of a stage, as many at once as there are workers."""
         steps = list(steps)
-        for done, _ in enumerate(self.census.threads.map(work, steps), start=1):
-            self.census.progress(self.plan.target.id, stage, done, len(steps))
+        if steps:
+            self.census.progress(self.plan.target.id, stage, 0, len(steps))
+        with ThreadPoolExecutor(self.workers) as threads:
+            for done, _ in enumerate(threads.map(work, steps), start=1):
+                self.census.progress(self.plan.target.id, stage, done, len(steps))
 
     def record(self, rows: Iterable[_Measured]) -> None:
         """Store rows as they come, so that a run cut short keeps them."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelmut import hashing, syntax
@@ -21,8 +21,8 @@ from kernelmut.protocols.lookup import Checker
 from kernelmut.protocols.suite import Suite
 from kernelmut.substrate.targets import Target
 
-_DEVICE_BYTES_PER_ELEMENT = 16
-"""An fp32 input, its output, and the reference's answer with TF32 on and off."""
+_DEVICE_BYTES_PER_ELEMENT = 24
+"""An fp32 input, its output, the reference's answer with TF32 on and off, and two temporaries."""
 _INTERPRETED_ELEMENTS = 2**16
 _MOST_INTERPRETED_ELEMENTS = 2**22
 
@@ -35,11 +35,11 @@ class Capacity:
     limit: int
 
     @classmethod
-    def of(cls, gpu_memory: int) -> "Capacity":
-        elements = gpu_memory // _DEVICE_BYTES_PER_ELEMENT
-        return (
-            cls(elements, elements) if gpu_memory else cls(_INTERPRETED_ELEMENTS, _MOST_INTERPRETED_ELEMENTS)
-        )
+    def of(cls, gpu_bytes: int | None) -> "Capacity":
+        if gpu_bytes is None:
+            return cls(_INTERPRETED_ELEMENTS, _MOST_INTERPRETED_ELEMENTS)
+        # What cannot shrink is tried as long as its inputs alone fit.
+        return cls(gpu_bytes // _DEVICE_BYTES_PER_ELEMENT, gpu_bytes // 4)
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,13 @@ class Plan:
     probes: Sequence[Probe]
     subject: Subject
     scratch: Path
+    _programs: dict[int, Program] = field(default_factory=dict)
 
     def program(self, index: int) -> Program:
-        key = self.results.mutants[index].key
-        return write_program(self.scratch, key, self.target, self.edits[index])
+        if index not in self._programs:
+            key = self.results.mutants[index].key
+            self._programs[index] = write_program(self.scratch, key, self.target, self.edits[index])
+        return self._programs[index]
 
     @property
     def scopes(self) -> list[Scope]:

@@ -82,7 +82,7 @@ def replay_witness(witness: StoredWitness, device: str) -> Replay:
 
     with Executor(device) as executor, tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
         environment = executor.connect()
-        too_large = target.elements(witness.probe.sizes) > Capacity.of(executor.device.memory).limit
+        too_large = target.elements(witness.probe.sizes) > Capacity.of(executor.tensor_bytes).limit
         if not executor.on_gpu and (too_large or rules[edit.rule].needs_gpu):
             raise IncompleteError(f"this witness of {witness.mutant} needs a GPU")
         programs = [write_program(Path(scratch), key, target, each) for key, each in enumerate((None, edit))]

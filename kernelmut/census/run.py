@@ -6,16 +6,14 @@ import shlex
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelmut.census.building import Builds
-from kernelmut.census.measuring import Census, Measurer, OutOfTime, Progress
+from kernelmut.census.measuring import Census, OutOfTime, Progress
 from kernelmut.census.mutants import Selection, make_mutants
-from kernelmut.census.plan import Capacity, Plan, make_plan
-from kernelmut.census.stages import run_problem
-from kernelmut.errors import BaselineError
+from kernelmut.census.pipeline import run_plans
+from kernelmut.census.plan import Capacity, make_plan
+from kernelmut.errors import IncompleteError
 from kernelmut.execution.executor import Executor
 from kernelmut.execution.workers import compile_cache
 from kernelmut.matrix.rows import Kind, RunRow
@@ -33,6 +31,8 @@ class Request:
     selection: Selection = field(default_factory=Selection)
     device: str = "auto"
     time_limit: float | None = None
+    gpu_memory: int | None = None
+    """In bytes."""
     reverse: bool = False
     """Run mutants last to first. No verdict may depend on it."""
 
@@ -66,8 +66,11 @@ class RunReport:
 def run_census(request: Request, folder: Path, progress: Progress = lambda *_: None) -> RunReport:
     resolve(request.targets)
     check_writable(folder)
-    with Executor(request.device) as executor:
-        return extend_matrix(executor, request, folder, progress)
+    try:
+        with Executor(request.device, request.gpu_memory) as executor:
+            return extend_matrix(executor, request, folder, progress)
+    except KeyboardInterrupt:
+        raise IncompleteError("it was interrupted. Any results so far are saved") from None
 
 
 def extend_matrix(executor: Executor, request: Request, folder: Path, progress: Progress) -> RunReport:
@@ -79,26 +82,23 @@ def extend_matrix(executor: Executor, request: Request, folder: Path, progress: 
         open_for_writing(folder, executor.connect()) as writer,
         tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch,
     ):
-        matrix, capacity = Matrix(folder), Capacity.of(executor.device.memory)
+        matrix, capacity = Matrix(folder), Capacity.of(executor.tensor_bytes)
         plans = [make_plan(each, request.checkers, matrix, capacity, Path(scratch)) for each in mutants]
         matrix.fill([plan.results for plan in plans])
         writer.add([row for plan in plans for row in plan.new_rows(matrix)])
         writer.flush()
 
         deadline = started + (math.inf if request.time_limit is None else request.time_limit)
-        lost_before = executor.runners.lost
+        lost_before = executor.workers_lost
         report = RunReport([plan.target.id for plan in plans])
-        with ThreadPoolExecutor(executor.runners.size) as threads:
-            census = Census(executor, writer, threads, progress, deadline, request.reverse)
-            try:
-                _run_plans(plans[::-1] if request.reverse else plans, request, census, report)
-            except BaseException as error:
-                executor.close()
-                if not isinstance(error, OutOfTime | KeyboardInterrupt):
-                    raise
-                report.stopped = (
-                    "the time limit was reached" if isinstance(error, OutOfTime) else "it was interrupted"
-                )
+        census = Census(executor, writer, progress, deadline, request.reverse)
+        protocols = [checker for checker in request.checkers if isinstance(checker, Protocol)]
+        try:
+            run_plans(plans, protocols, census, report.baseline_failures)
+        except OutOfTime:
+            report.stopped = "the time limit was reached"
+        except KeyboardInterrupt:
+            report.stopped = "it was interrupted"
 
         report.seconds, report.cells = time.monotonic() - started, census.cells
         if writer.rows_added:
@@ -110,21 +110,8 @@ def extend_matrix(executor: Executor, request: Request, folder: Path, progress: 
                 cold_cache=cold_cache,
                 mutants=sum(p.results.mutants[at].kind == Kind.FAULT for p in plans for at in p.selected),
                 cells=report.cells,
-                workers_lost=executor.runners.lost - lost_before,
+                workers_lost=executor.workers_lost - lost_before,
                 rows_stored=matrix.rows_stored + writer.rows_added + 1,
             )
             writer.add([row])
     return report
-
-
-def _run_plans(plans: Sequence[Plan], request: Request, census: Census, report: RunReport) -> None:
-    protocols = [checker for checker in request.checkers if isinstance(checker, Protocol)]
-    builds = [Builds(plan, census.executor) for plan in plans]
-    for done, (plan, compiled) in enumerate(zip(plans, builds, strict=True)):
-        census.progress("", "problems", done, len(plans))
-        try:
-            run_problem(Measurer(plan, census), compiled, protocols)
-        except BaselineError as error:
-            report.baseline_failures[plan.target.id] = str(error)
-        census.writer.flush()
-    census.progress("", "problems", len(plans), len(plans))

@@ -24,15 +24,15 @@ from kernelmut.witness import (
     settled_by_build,
 )
 
-# Each costs a worker, and a hang its whole time limit. Past these, the rest of a mutant's pool stays not-run.
 MOST_HANGS = 4
-MOST_CRASHES = 12
+"""Each costs its whole time limit. Past this many, the rest of a mutant's pool stays not-run."""
 _MOST_REPLAYS = 3
 
 
-def run_problem(measurer: Measurer, builds: Builds, protocols: Sequence[Protocol]) -> None:
-    """Raises `BaselineError`, before any mutant runs, if the unmutated code is at fault."""
+def search_pool(measurer: Measurer, builds: Builds) -> None:
+    """The small probes. Raises `BaselineError`, before any mutant runs, if the unmutated code is at fault."""
     results = measurer.results
+    measurer.census.progress(results.row.id, "compile", 0, len(builds))
     for done, rows in enumerate(builds, start=1):
         measurer.record(rows)
         measurer.census.progress(results.row.id, "compile", done, len(builds))
@@ -51,8 +51,12 @@ def run_problem(measurer: Measurer, builds: Builds, protocols: Sequence[Protocol
     _run_pool(measurer, "hostile memory", [at for at in programs if exposed[at] < Exposure.CRASH], hostile=1)
     _replay(measurer, programs)
 
+
+def run_at_full_size(measurer: Measurer, protocols: Sequence[Protocol]) -> None:
+    """The protocols' cases, and those of them that propose a witness. The pool must have been searched."""
+    results = measurer.results
     verdicts = [finding.verdict for finding in findings(results)]
-    programs = [at for at in programs if verdicts[at] not in (Class.ALWAYS_FAILS, Class.UNVIABLE)]
+    programs = [at for at in _runnable(measurer) if verdicts[at] not in (Class.ALWAYS_FAILS, Class.UNVIABLE)]
     sharing_cases = defaultdict(list)
     for protocol in protocols:
         sharing_cases[*protocol.case_names, protocol.comparison.relative_to].append(protocol)
@@ -87,17 +91,15 @@ def _runnable(measurer: Measurer) -> list[int]:
 def _run_pool(measurer: Measurer, stage: str, programs: Sequence[int], *, hostile: int) -> None:
     results = measurer.results
     origins = (Origin.POOL,) if hostile else (Origin.POOL, Origin.SUITE)
-    in_pool = results.in_pool
+    due = results.cells["outcome"][:, :, hostile, 0] == NOT_RUN
 
     def run_probe(probe: int) -> None:
-        so_far = results.cells[:, :, :, 0][:, in_pool]
-        worn_out = ended(so_far, Outcome.HUNG).sum(axis=(1, 2)) >= MOST_HANGS
-        worn_out |= ended(so_far, Outcome.CRASHED).sum(axis=(1, 2)) >= MOST_CRASHES
-        due = (results.cells["outcome"][:, probe, hostile, 0] == NOT_RUN) & ~worn_out
-        measurer.by_oracle(probe, [index for index in programs if due[index]], hostile=hostile)
+        hangs = ended(results.cells[..., 0][:, results.in_pool], Outcome.HUNG).sum(axis=(1, 2))
+        wanted = [index for index in programs if due[index, probe] and hangs[index] < MOST_HANGS]
+        measurer.by_oracle(probe, wanted, hostile=hostile)
 
-    probes = [index for index, probe in enumerate(results.probes) if probe.origin in origins]
-    measurer.for_each(stage, probes, run_probe)
+    lacking = np.flatnonzero(due[list(programs)].any(axis=0))
+    measurer.for_each(stage, [int(at) for at in lacking if results.probes[at].origin in origins], run_probe)
 
 
 def _replay(measurer: Measurer, programs: Sequence[int]) -> None:
@@ -132,7 +134,7 @@ def _run_protocols(measurer: Measurer, protocols: Sequence[Protocol], programs: 
     comparisons = {protocol.comparison for protocol in (*protocols, *built_in_protocols().values())}
     alike = sorted(check for check in comparisons if check.relative_to == first.comparison.relative_to)
     positions = {probe.key: index for index, probe in enumerate(results.probes)}
-    workers = measurer.census.executor.runners.size
+    workers = measurer.workers
 
     for case, probe in enumerate(case_probes(results, first)):
         if probe is None:

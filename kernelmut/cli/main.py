@@ -87,6 +87,7 @@ def run(
     seed: options.Seed = 0,
     shard: options.Shard = "1/1",
     time_limit: options.TimeLimit = None,
+    gpu_memory: options.GpuMemory = None,
     ray: options.Ray = None,
     json: options.Json = False,
 ) -> None:
@@ -103,6 +104,7 @@ def run(
             seed=seed,
             shard=options.parse_shard(shard),
             time_limit=time_limit,
+            gpu_memory=options.parse_memory(gpu_memory),
             ray=ray,
             progress=progress,
         )
@@ -154,6 +156,7 @@ def audit(
     seed: options.Seed = 0,
     shard: options.Shard = "1/1",
     time_limit: options.TimeLimit = None,
+    gpu_memory: options.GpuMemory = None,
     ray: options.Ray = None,
     json: options.Json = False,
 ) -> None:
@@ -175,6 +178,7 @@ def audit(
                 seed=seed,
                 shard=options.parse_shard(shard),
                 time_limit=time_limit,
+                gpu_memory=options.parse_memory(gpu_memory),
                 ray=ray,
                 progress=progress,
             )

@@ -36,6 +36,10 @@ TimeLimit = Annotated[
         metavar="SECONDS", min=0, help="Then save and stop, to resume later.", rich_help_panel=_RUNNING
     ),
 ]
+GpuMemory = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Use at most this much, as in 24GB.", rich_help_panel=_RUNNING),
+]
 Ray = Annotated[
     str | None,
     typer.Option(
@@ -48,3 +52,14 @@ def parse_shard(shard: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d+)/(\d+)", shard.strip())):
         raise InputError(f"a shard is written K/N, such as 2/4, not '{shard}'")
     return int(match[1]), int(match[2])
+
+
+def parse_memory(size: str | None) -> int | None:
+    """A gigabyte is 2^30 bytes here, as it is on a card's box."""
+    if size is None:
+        return None
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([gm])(?:i?b)?", size.strip().lower())) or not float(
+        match[1]
+    ):
+        raise InputError(f"GPU memory is written with its unit, such as 24GB, not '{size}'")
+    return int(float(match[1]) * (2**30 if match[2] == "g" else 2**20))

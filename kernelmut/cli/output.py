@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.text import Text
+from rich.table import Table
 
 from kernelmut.reports.as_json import to_json
 from kernelmut.reports.layout import text
@@ -18,7 +18,7 @@ def show(result: object, as_json: bool, view: Iterable[RenderableType]) -> None:
     console = Console(highlight=False)
     for part in view:
         # Lines of code and commands must survive being copied, so only tables are wrapped.
-        console.print(part, soft_wrap=isinstance(part, Text))
+        console.print(part, soft_wrap=not isinstance(part, Table))
 
 
 def complain(message: str) -> None:
@@ -43,10 +43,11 @@ def progress_bars() -> Iterator[Callable[[str, str, int, int], None]]:
 
         def update(problem: str, stage: str, done: int, total: int) -> None:
             description = f"{problem} {stage}".strip()
+            finished_one = not problem and done > bars.tasks[0].completed
             if problem and description != bars.tasks[1].description:
                 bars.reset(current, description=description)
             bars.update(current if problem else overall, description=description, completed=done, total=total)
-            if done and not problem and not console.is_terminal:
+            if finished_one and not console.is_terminal:
                 console.print(f"{done} of {total} {stage} done", highlight=False)
 
         yield update

@@ -34,8 +34,10 @@ class ArenaFull(BaseException):
 class Arena:
     """A bump allocator over guarded memory. Whatever is not allocated holds the fill byte."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, most_bytes: int | None = None) -> None:
+        """`most_bytes` caps the GPU memory of the arena and of PyTorch's own allocator together."""
         self.device = device
+        self._most_bytes = most_bytes
         self._mapping = contextlib.ExitStack()
         self._capacity = 0
         self._fill = 0
@@ -49,6 +51,7 @@ class Arena:
         if capacity != self._capacity:
             self._mapping.close()
             self._capacity = 0
+            self._leave_to_pytorch_all_but(capacity + page)
             self._bytes = self._mapping.enter_context(guarded_memory(self.device, capacity))
             self._storage = self._bytes.untyped_storage()
             self.words = self._bytes.view(torch.int32)
@@ -57,6 +60,13 @@ class Arena:
         self._inputs_end = self._end = 0
         self._scratch.clear()
         self.refill()
+
+    def _leave_to_pytorch_all_but(self, size: int) -> None:
+        if self._most_bytes is not None:
+            if size >= self._most_bytes:
+                raise torch.OutOfMemoryError(f"no room for an arena of {size / 2**30:.1f} GiB")
+            total = torch.cuda.get_device_properties(self.device).total_memory
+            torch.cuda.set_per_process_memory_fraction((self._most_bytes - size) / total)
 
     @property
     def fill_word(self) -> int:
@@ -100,7 +110,7 @@ class AllocatingIn(EagerDispatchMode):
     """While it is active, every new tensor on the arena's device lives in the arena."""
 
     def __init__(self, arena: Arena) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._arena = arena
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

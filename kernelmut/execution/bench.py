@@ -1,10 +1,12 @@
 """Run one launcher on one probe, and leave the arena as it was for the next."""
 
+import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from triton import knobs
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
@@ -16,6 +18,8 @@ from kernelmut.oracle.exact import flatten_outputs
 from kernelmut.substrate.schema import Option
 
 _MOST_READINGS = 127
+_SPIN_SECONDS = 2e-4
+"""Most small cells end within this. Past it the worker sleeps between looks, to leave compilers its core."""
 
 
 class Judge(NamedTuple):
@@ -36,15 +40,15 @@ class Run(NamedTuple):
     worker_lost: bool = False
 
 
-class _StillRunning(Exception):
-    pass
+class _StillRunning(BaseException):
+    """Not an `Exception`, so that a launcher's own handlers let it through."""
 
 
 class Bench:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, memory: int | None = None) -> None:
         self.on_gpu = device.type == "cuda"
         self.measures = device_kernels if self.on_gpu else measures
-        self.arena = Arena(device)
+        self.arena = Arena(device, memory)
         self.last_seconds = 0.0
         """How long the last run kept the device busy."""
         self._readings = torch.zeros(_MOST_READINGS + 1, dtype=torch.float64, device=device)
@@ -81,7 +85,8 @@ class Bench:
         overflow = None
         try:
             try:
-                outcome, detail = self._launch(launcher, judge)
+                with self._limiting_loads(limit_seconds):
+                    outcome, detail = self._launch(launcher, judge)
             except ArenaFull as full:
                 overflow = full
             # On a GPU the launcher's own time is mostly that of loading binaries.
@@ -138,11 +143,30 @@ class Bench:
         self.measures.checksum(self._checksum, self.arena.words, self.arena.fill_word, wiped)
         self._on_host.copy_(self._readings, non_blocking=True)
         self._readings.zero_()
-        deadline = time.perf_counter() + limit_seconds
-        while self._stream and not self._stream.query():
-            if time.perf_counter() > deadline:
-                raise _StillRunning
+        self._wait(limit_seconds)
         return int(self._on_host.numpy()[-1:].view("int64")[0])
+
+    def _wait(self, limit_seconds: float) -> None:
+        started = time.perf_counter()
+        while self._stream and not self._stream.query():
+            waited = time.perf_counter() - started
+            if waited > limit_seconds:
+                raise _StillRunning
+            if waited > _SPIN_SECONDS:
+                time.sleep(_SPIN_SECONDS / 4)
+
+    @contextlib.contextmanager
+    def _limiting_loads(self, limit_seconds: float) -> Iterator[None]:
+        """Loading a binary waits for the kernels before it, where the driver would know no limit."""
+
+        def wait(*_: object) -> None:
+            self._wait(limit_seconds)
+
+        knobs.runtime.kernel_load_start_hook.add(wait)
+        try:
+            yield
+        finally:
+            knobs.runtime.kernel_load_start_hook.remove(wait)
 
 
 def _layouts(tensors: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:

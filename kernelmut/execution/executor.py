@@ -9,12 +9,14 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
-from kernelmut.errors import BaselineError, IncompleteError, match_name
+from kernelmut.errors import BaselineError, IncompleteError, InputError, match_name
+from kernelmut.execution.crew import Crew
 from kernelmut.execution.messages import (
     Build,
     BuildTask,
     DescribeTask,
     Device,
+    Duty,
     Gate,
     OracleTask,
     ProbeTask,
@@ -23,13 +25,19 @@ from kernelmut.execution.messages import (
     Refusal,
     Result,
 )
-from kernelmut.execution.workers import Crew, Worker, WorkerLost, Zygote
+from kernelmut.execution.workers import Worker, WorkerLost, Zygote
 from kernelmut.matrix.rows import Environment, Outcome
 from kernelmut.oracle.allowance import ORACLE_VERSION, Allowance
 from kernelmut.probe.recipe import GENERATOR_VERSION
 
 DEVICES = ("auto", "cuda", "cpu")
 _SETUP_SECONDS = 300.0
+_GIB = 2**30
+_WORKER_BYTES = 9 * _GIB // 8
+"""What a worker takes on the GPU with no large tensor: its context, cuDNN, and small probes."""
+_MOST_LANES = 8
+_PROBLEMS_PER_WORKER = 8
+_BUILDS_PER_WORKER = 200
 
 
 class DoesNotFit(Exception):
@@ -37,9 +45,15 @@ class DoesNotFit(Exception):
 
 
 class Executor:
-    """Owns every worker of one run. Use it as a context manager."""
+    """Owns every worker of one run. Use it as a context manager.
 
-    def __init__(self, device: str = "auto") -> None:
+    A small probe keeps a GPU busy for a fraction of the time that Python takes to launch it, so several
+    workers (`lanes`) share the GPU for those. Benchmark-sized cases go through `full_size`, which on a GPU
+    is one worker with nearly all its memory.
+    """
+
+    def __init__(self, device: str = "auto", gpu_memory: int | None = None) -> None:
+        self._gpu_memory = gpu_memory
         self._requested = match_name("device", device, DEVICES)
         missing = [name for name in ("torch", "triton") if importlib.util.find_spec(name) is None]
         if missing or sys.platform != "linux":
@@ -79,8 +93,28 @@ class Executor:
         if not gpu and len(self._zygotes) == 1:
             self._zygotes.append(Zygote(interpret=True))
         [self.device] = gpu or self._describe(cuda=False)
-        self._compilers = Crew(self._zygotes[0], "none", self.cores)
-        self.runners = Crew(self._zygotes[-1], "cuda" if gpu else "cpu", 1 if gpu else self.cores)
+        self._compilers = Crew(self._zygotes[0], Duty(), self.cores, most_jobs=_BUILDS_PER_WORKER)
+        self.tensor_bytes: int | None = None
+        """The GPU memory that a benchmark-sized case may fill."""
+        lanes, standby = self.cores, False
+        if gpu:
+            memory = min(self.device.memory, self._gpu_memory or self.device.memory)
+            lanes = max(1, min(_MOST_LANES, self.cores // 2, (memory - 16 * _GIB) // (8 * _GIB)))
+            standby = lanes > 1
+            self.tensor_bytes = memory - _WORKER_BYTES * (lanes + 1 + 2 * standby)
+            if self.tensor_bytes < _GIB:
+                raise InputError(
+                    f"{memory / _GIB:.1f} GB of GPU memory is too little: it takes at least 3.5 GB"
+                )
+        duty = Duty("cuda" if gpu else "cpu", self.tensor_bytes)
+        self.lanes, self.full_size = (
+            Crew(self._zygotes[-1], duty, size, most_jobs=_PROBLEMS_PER_WORKER, standby=standby)
+            for size in (lanes, 1 if gpu else self.cores)
+        )
+
+    @property
+    def workers_lost(self) -> int:
+        return self.lanes.lost + self.full_size.lost
 
     def build(self, task: BuildTask) -> Future[list[Build]]:
         """Compile ahead, on every core, in the order asked."""
@@ -88,9 +122,10 @@ class Executor:
 
     def run(self, task: ProbeTask) -> Iterator[Gate | Result]:
         """The gate if the task asks for it, then a result for each program, whatever becomes of workers."""
+        crew = self.full_size if task.specialised else self.lanes
         while True:
             remaining = list(task.programs)
-            with self.runners.lend() as worker:
+            with crew.lend(task.subject.original) as worker:
                 for answer in self._attempt(worker, task):
                     yield answer
                     if isinstance(answer, Result):
@@ -127,7 +162,7 @@ class Executor:
                 yield Result(program.key, outcome, detail=str(loss), worker_lost=True)
 
     def _build(self, task: BuildTask) -> list[Build]:
-        with self._compilers.lend() as worker:
+        with self._compilers.lend(task.program) as worker:
             try:
                 return list(worker.stream(task, _SETUP_SECONDS))
             except WorkerLost as loss:
@@ -135,7 +170,7 @@ class Executor:
 
     def _describe(self, *, cuda: bool) -> list[Device]:
         # Looking for a GPU initialises CUDA, so it takes a worker that is used for nothing else.
-        worker = Worker(self._zygotes[0], "none")
+        worker = Worker(self._zygotes[0], Duty())
         try:
             return list(worker.stream(DescribeTask(cuda), _SETUP_SECONDS))
         except WorkerLost as loss:

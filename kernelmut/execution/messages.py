@@ -30,6 +30,15 @@ class Subject:
     scale_probe: Probe
 
 
+class Duty(NamedTuple):
+    """A new worker's first message."""
+
+    device: str | None = None
+    """`cuda` or `cpu` for a worker that runs kernels; none for one that compiles."""
+    memory: int | None = None
+    """The most GPU memory that it may take for tensors."""
+
+
 class Device(NamedTuple):
     name: str
     capability: int

@@ -48,9 +48,9 @@ class _Prepared:
 
 
 class Runner:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, memory: int | None = None) -> None:
         self._device = device
-        self._bench = Bench(device)
+        self._bench = Bench(device, memory)
         self._subject: Subject | None = None
         self._modules: dict[tuple[int, bool], Any] = {}
         self._kept: dict[str, _Prepared] = {}

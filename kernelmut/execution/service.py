@@ -13,7 +13,7 @@ import triton
 from triton.runtime.cache import triton_key
 
 from kernelmut.execution import builder
-from kernelmut.execution.messages import BuildTask, DescribeTask, Device, ProbeTask
+from kernelmut.execution.messages import BuildTask, DescribeTask, Device, Duty, ProbeTask
 from kernelmut.execution.runner import Runner
 
 _INTERPRETED_CAPABILITY = 90
@@ -31,10 +31,10 @@ def warm_up(role: str) -> None:
     gc.freeze()
 
 
-def serve(connection: Connection, device: str) -> None:
-    """`device` is `cuda` or `cpu` for a worker that runs kernels, and `none` for one that compiles."""
-    runner = Runner(torch.device(device)) if device != "none" else None
+def serve(connection: Connection) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
+        duty: Duty = connection.recv()
+        runner = Runner(torch.device(duty.device), duty.memory) if duty.device else None
         while True:
             task = connection.recv()
             try:

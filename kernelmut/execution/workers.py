@@ -1,20 +1,20 @@
-"""The run's side of its worker processes: start them, talk to them, and replace the ones that are lost."""
+"""The run's side of its worker processes: start them, talk to them, and end them."""
 
 import contextlib
 import os
-import queue
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 from kernelmut.errors import IncompleteError
+from kernelmut.execution.messages import Duty
 
 
 class WorkerLost(Exception):
@@ -30,16 +30,22 @@ def compile_cache() -> Path:
     return Path(os.environ.get("TRITON_CACHE_DIR") or home / "kernelmut" / "triton")
 
 
+def triton_settings(*, interpret: bool) -> dict[str, str]:
+    return {
+        "TRITON_INTERPRET": str(int(interpret)),
+        "TRITON_CACHE_DIR": str(compile_cache()),
+        # Equal code has equal binaries only without line numbers.
+        "TRITON_DISABLE_LINE_INFO": "1",
+        "TRITON_STORE_BINARY_ONLY": "1",
+    }
+
+
 class Zygote:
     """A handle on the process that forks workers. Triton fixes at import whether it interprets."""
 
     def __init__(self, *, interpret: bool) -> None:
         environment = os.environ | {
-            "TRITON_INTERPRET": str(int(interpret)),
-            "TRITON_CACHE_DIR": str(compile_cache()),
-            # Equal code has equal binaries only without line numbers.
-            "TRITON_DISABLE_LINE_INFO": "1",
-            "TRITON_STORE_BINARY_ONLY": "1",
+            **triton_settings(interpret=interpret),
             "OMP_NUM_THREADS": "1",
             "OPENBLAS_NUM_THREADS": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
@@ -85,11 +91,12 @@ class Zygote:
 
 
 class Worker:
-    def __init__(self, zygote: Zygote, device: str) -> None:
+    def __init__(self, zygote: Zygote, duty: Duty) -> None:
         self._zygote = zygote
         self._connection, theirs = Pipe()
         with theirs:
-            self._pid = zygote.request(f"fork {device}", theirs.fileno())
+            self.pid = zygote.request("fork", theirs.fileno())
+            self._connection.send(duty)
         self.alive = True
         self.patience = 0.0
         """Seconds to wait for the next answer. The reader of a stream may change it as it goes."""
@@ -122,37 +129,4 @@ class Worker:
             return 0
         self.alive = False
         self._connection.close()
-        return self._zygote.request(f"end {self._pid}")
-
-
-class Crew:
-    """Workers of one kind, lent to one thread at a time."""
-
-    def __init__(self, zygote: Zygote, device: str, size: int) -> None:
-        self.size = size
-        self.lost = 0
-        self._zygote, self._device = zygote, device
-        self._idle: queue.LifoQueue[Worker | None] = queue.LifoQueue()
-        self._spare: Worker | None = None
-        for _ in range(size):
-            self._idle.put(None)
-
-    @contextlib.contextmanager
-    def lend(self) -> Iterator[Worker]:
-        worker = self._idle.get()
-        try:
-            worker = worker or self._hire()
-            yield worker
-        finally:
-            if worker and not worker.alive:
-                self.lost += 1
-                worker = None
-            self._idle.put(worker)
-
-    def _hire(self) -> Worker:
-        if self._device != "cuda":
-            return Worker(self._zygote, self._device)
-        # A CUDA context takes most of a second to make, so the next worker makes its own in advance.
-        worker = self._spare or Worker(self._zygote, self._device)
-        self._spare = Worker(self._zygote, self._device)
-        return worker
+        return self._zygote.request(str(self.pid))

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 
 
 def main(control_fd: int, role: str) -> None:
+    """Each request is `fork`, with the new worker's socket, or the id of a worker to end."""
     from kernelmut.execution import service
 
     service.warm_up(role)
@@ -24,16 +25,15 @@ def main(control_fd: int, role: str) -> None:
             request, fds, _, _ = socket.recv_fds(control, 64, 1)
             if not request:
                 return
-            verb, argument = request.decode().split()
-            if verb == "end":
-                children.remove(int(argument))
-                answer = _end(int(argument))
+            if request != b"fork":
+                children.remove(int(request))
+                answer = _end(int(request))
             else:
                 answer = os.fork()
                 if answer == 0:
                     control.close()
                     try:
-                        service.serve(Connection(fds[0]), argument)
+                        service.serve(Connection(fds[0]))
                     except BaseException:
                         traceback.print_exc()
                     os._exit(0)

@@ -32,6 +32,7 @@ _OTHER_VALUES = (
     Values("sparse"),
     Values("normal", scale=3),
     Values("row-scales"),
+    Values("normal", scale=0.03),
     Values("normal", scale=1e5),
     Values("ramp", scale=-16, offset=8),
     Values("constant"),
@@ -90,6 +91,19 @@ def _combinations(target: Target) -> Iterator[tuple[str, Mapping[str, int], Valu
         for values in _PLAIN_VALUES:
             yield shape, sizes, values, INITIAL
         yield shape, sizes, next(other_values), _RANDOM_WEIGHTS
+    for name, dim in target.substrate.dims.items():
+        # With the rest at their least, one element of a last tile weighs most and the allowance is narrowest.
+        if dim.tile > 1:
+            sizes = {**least, name: max(dim.tile + 1, least[name])}
+            yield f"only {name}={sizes[name]}", sizes, Values("normal"), _RANDOM_WEIGHTS
+        # A further path may go wrong only where the other dimensions have several tiles too.
+        for size in dim.extra_sizes:
+            yield (
+                f"ragged {name}={size}",
+                {**ragged, name: max(size, least[name])},
+                Values("normal"),
+                _RANDOM_WEIGHTS,
+            )
 
 
 def _probe(target: Target, sizes: Mapping[str, int], values: Values, weights: Values) -> Probe:

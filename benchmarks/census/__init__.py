@@ -1,0 +1,1 @@
+"""How fast a census is, against the obvious way and against the floor. See docs/speed.md."""

@@ -1,0 +1,86 @@
+"""The floor: the device time of a census's kernels, fills, damage checks and comparisons, by the profiler.
+
+Cells run here one at a time, since workers that share the GPU would stretch each other's kernels. Every
+program runs on the protocol's first draw, and counts once for each draw that it met in the census. Of the
+pool, a seeded tenth of the programs run, and stand for the rest. Crashes and hangs count as no time.
+"""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from kernelmut.census.plan import Plan
+from kernelmut.execution.messages import OracleTask, ProtocolTask, Refusal
+from kernelmut.execution.runner import Runner
+from kernelmut.matrix.rows import Memory, Outcome
+from kernelmut.matrix.tables import NOT_RUN
+from kernelmut.oracle.allowance import Allowance
+from kernelmut.protocols.protocol import Protocol
+from kernelmut.protocols.verdicts import case_margins, case_probes
+from kernelmut.witness import ended
+
+_POOL_SHARE = 0.1
+
+
+def measure_floor(plans: Sequence[Plan], protocol: Protocol) -> dict[str, float]:
+    runner = Runner(torch.device("cuda"))
+    pool = sum(_pool_seconds(runner, plan) for plan in plans)
+    full_size = sum(_full_size_seconds(runner, plan, protocol) for plan in plans)
+    return {"seconds": round(pool + full_size, 1), "pool": round(pool, 1), "full_size": round(full_size, 1)}
+
+
+def _pool_seconds(runner: Runner, plan: Plan) -> float:
+    results = plan.results
+    cells = results.cells[:, results.in_pool]
+    counts = (cells["outcome"] != NOT_RUN).sum(axis=(1, 2, 3))
+    fatal = ended(cells, Outcome.CRASHED, Outcome.HUNG).any(axis=(1, 2, 3))
+    ran = [int(index) for index in np.flatnonzero((counts > 0) & ~fatal)]
+    programs = [
+        plan.program(at) for at in random.Random(0).sample(ran, max(1, round(_POOL_SHARE * len(ran))))
+    ]
+    gates = {
+        int(at): results.gates[results.probes[at].key]
+        for at in np.flatnonzero(results.valid & results.in_pool)
+    }
+
+    def task(probe: int, *, empty: bool) -> OracleTask:
+        allowance = Allowance(gates[probe].rtol or 0, gates[probe].atol or 0)
+        return OracleTask(
+            plan.subject, plan.probes[probe], False, Memory.ZEROS, [] if empty else programs, allowance
+        )
+
+    for probe in gates:
+        list(runner.run(task(probe, empty=True)))
+    seconds = _device_seconds(answer for probe in gates for answer in runner.run(task(probe, empty=False)))
+    return seconds / (len(gates) * len(programs)) * int(counts[ran].sum())
+
+
+def _full_size_seconds(runner: Runner, plan: Plan, protocol: Protocol) -> float:
+    results = plan.results
+    by_draws = defaultdict(list)
+    for index, rows in enumerate(case_margins(results, protocol, "off")):
+        outcomes = Counter(row.outcome for row in rows if row)
+        if set(outcomes) == {Outcome.FINISHED}:
+            by_draws[outcomes.total()].append(plan.program(index))
+    probe = plan.probes[results.probes.index(next(filter(None, case_probes(results, protocol))))]
+    programs = [program for group in by_draws.values() for program in group]
+    settings = sorted({"off", protocol.reference_tf32})
+    answers = runner.run(
+        ProtocolTask(plan.subject, probe, True, Memory.ZEROS, programs, settings, [protocol.comparison])
+    )
+    if isinstance(ready := next(answers), Refusal):
+        raise RuntimeError(ready.reason)
+    return sum(draws * _device_seconds(next(answers) for _ in group) for draws, group in by_draws.items())
+
+
+def _device_seconds(work: Iterable[object]) -> float:
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        list(work)
+    assert profiler.profiler
+    events = profiler.profiler.kineto_results.events()
+    return float(sum(e.duration_ns() for e in events if e.device_type().name == "CUDA") / 1e9)

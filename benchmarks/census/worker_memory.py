@@ -1,0 +1,53 @@
+"""Whether workers grow as mutants pass through them."""
+
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.census.monitor import gpu_mib, resident_mib
+from kernelmut.census.plan import Plan, subject_of
+from kernelmut.execution.executor import Executor
+from kernelmut.execution.messages import OracleTask
+from kernelmut.matrix.rows import Memory, Outcome
+from kernelmut.witness import ended
+
+_PARTS = 5
+
+
+def measure_worker_memory(plans: Sequence[Plan], mutants: int) -> dict[str, list[int]]:
+    """The census's programs go round again under new keys, so each is loaded anew, and meets one probe."""
+    resident: list[float] = []
+    on_gpu: list[int] = []
+    with Executor("cuda") as executor:
+        executor.connect()
+
+        def run(task: OracleTask) -> None:
+            list(executor.run(task))
+            resident.append(max(map(resident_mib, executor.lanes.pids)))
+
+        tasks = list(_tasks(plans, mutants))
+        with ThreadPoolExecutor(executor.lanes.size) as threads:
+            for part in range(_PARTS):
+                list(threads.map(run, tasks[part * len(tasks) // _PARTS : (part + 1) * len(tasks) // _PARTS]))
+                on_gpu.append(gpu_mib())
+    parts = (
+        resident[part * len(tasks) // _PARTS : (part + 1) * len(tasks) // _PARTS] for part in range(_PARTS)
+    )
+    return {
+        "largest_worker_mib_by_fifth": [round(statistics.mean(part)) for part in parts],
+        "gpu_mib_by_fifth": on_gpu,
+    }
+
+
+def _tasks(plans: Sequence[Plan], mutants: int) -> Iterator[OracleTask]:
+    keys = itertools.count()
+    for plan in itertools.cycle(plans):
+        finished = ended(plan.results.cells[:, 0, 0, 0], Outcome.FINISHED)
+        programs = [plan.program(at)._replace(key=next(keys)) for at in plan.selected if finished[at]]
+        yield OracleTask(
+            subject_of(plan.target, programs[0]), plan.probes[0], False, Memory.ZEROS, programs, None
+        )
+        mutants -= len(programs)
+        if mutants <= 0:
+            return
