@@ -26,7 +26,7 @@ from kernelmut.witness import (
 
 MOST_HANGS = 4
 """Each costs its whole time limit. Past this many, the rest of a mutant's pool stays not-run."""
-_MOST_REPLAYS = 3
+_MOST_REPLAYS = 5
 
 
 def search_pool(measurer: Measurer, builds: Builds) -> None:
@@ -109,16 +109,22 @@ def _replay(measurer: Measurer, programs: Sequence[int]) -> None:
         exposed = exposures(results)
         replayed = results.cells["outcome"][..., 1] != NOT_RUN
         confirmed = np.minimum(exposed[..., 0], exposed[..., 1])
-        failed_replays = (replayed & (confirmed == Exposure.NONE)).sum(axis=(1, 2))
+        failures = (replayed & (confirmed < exposed[..., 0])).sum(axis=(1, 2))
         due: dict[tuple[int, int], list[int]] = defaultdict(list)
         for index in programs:
             untried = ranked_witnesses(results, index, np.where(replayed[index], 0, exposed[index, ..., 0]))
             if (
-                untried
-                and untried[0].exposure > confirmed[index].max()
-                and failed_replays[index] < _MOST_REPLAYS
+                not untried
+                or untried[0].exposure <= confirmed[index].max()
+                or failures[index] >= _MOST_REPLAYS
             ):
-                due[untried[0].probe, untried[0].hostile].append(index)
+                continue
+            best = untried[0]
+            if failures[index]:
+                # Its stores collide, whatever its rule, and a collision shows most surely on a large probe.
+                alike = (witness for witness in untried if witness.exposure == best.exposure)
+                best = max(alike, key=lambda witness: results.probes[witness.probe].elements)
+            due[best.probe, best.hostile].append(index)
         measurer.for_each(
             "replay",
             due.items(),
