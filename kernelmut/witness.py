@@ -1,5 +1,6 @@
 """From cells to findings: which cells are witnesses, and which class each mutant ends in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from kernelmut.matrix.tables import NOT_RUN, OUTCOME_CODES, ProblemMatrix
 
 PAPER_TOLERANCE = 1e-2
 _INT32_ELEMENTS = 2**31
+_DEATHS = (Outcome.RAISED, Outcome.CRASHED, Outcome.HUNG)
 
 
 class Definition(StrEnum):
@@ -54,7 +56,7 @@ class Witness(NamedTuple):
     exposure: Exposure
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Finding:
     index: int
     mutant: MutantRow
@@ -73,48 +75,65 @@ class Finding:
 
 
 def ended(cells: NDArray[np.void], *outcomes: Outcome) -> NDArray[np.bool_]:
-    wanted = np.zeros(len(OUTCOME_CODES) + 1, dtype=bool)
-    wanted[[OUTCOME_CODES[outcome] for outcome in outcomes]] = True
-    return np.asarray(wanted[cells["outcome"]])
+    return _among(np.ascontiguousarray(cells["outcome"]), outcomes)
+
+
+def _among(codes: NDArray[np.uint8], outcomes: Sequence[Outcome]) -> NDArray[np.bool_]:
+    return np.asarray(np.logical_or.reduce([codes == OUTCOME_CODES[outcome] for outcome in outcomes]))
 
 
 def died(cells: NDArray[np.void]) -> NDArray[np.bool_]:
-    return ended(cells, Outcome.RAISED, Outcome.CRASHED, Outcome.HUNG)
+    return ended(cells, *_DEATHS)
 
 
-def exposures(problem: ProblemMatrix, definition: Definition = Definition.ORACLE) -> NDArray[np.uint8]:
-    """What each cell exposes, in the shape of `problem.cells`."""
-    cells = problem.cells
-    wrong = cells["wrong"]
-    valid = problem.valid
+def exposures(
+    problem: ProblemMatrix, definition: Definition = Definition.ORACLE, programs: Sequence[int] | None = None
+) -> NDArray[np.uint8]:
+    """What each cell exposes, in the shape of `problem.cells`; or of its rows for some `programs`."""
+    cells = problem.cells if programs is None else problem.cells.take(programs, axis=0)
+    wrong, valid = cells["wrong"], problem.valid
     if definition == Definition.PAPER:
-        wrong = cells["tolerance"] > np.float32(PAPER_TOLERANCE)
-        valid = valid & ~wrong[problem.original, :, 0, 0]
+        wrong = _fails_paper(cells)
+        valid &= ~_fails_paper(problem.cells[problem.original, :, 0, 0])
     wrong = wrong | ended(cells, Outcome.WRONG_SHAPE)
-    dead = died(cells)
-    huge = np.array([probe.elements > _INT32_ELEMENTS for probe in problem.probes], dtype=bool)
 
-    exposed = np.zeros(cells.shape, np.uint8)
-    exposed[cells["stray_write"]] = Exposure.GUARD
-    exposed[:, :, 1][(wrong | dead)[:, :, 1]] = Exposure.HOSTILE_MEMORY
-    exposed[:, :, 0][dead[:, :, 0]] = Exposure.CRASH
-    exposed[:, :, 0][wrong[:, :, 0]] = Exposure.HUGE_TENSORS
-    exposed[:, :, 0][wrong[:, :, 0] & ~huge[:, None]] = Exposure.VALUES
-    exposed[:, ~valid] = Exposure.NONE
-    return exposed
+    # What each symptom exposes, by probe, memory and repetition.
+    if_wrong, if_dead, if_stray = levels = np.zeros((3, *cells.shape[1:]), np.uint8)
+    if_wrong[:, 0], if_dead[:, 0], if_stray[:] = Exposure.VALUES, Exposure.CRASH, Exposure.GUARD
+    if_wrong[[probe.elements > _INT32_ELEMENTS for probe in problem.probes], 0] = Exposure.HUGE_TENSORS
+    if_wrong[:, 1] = if_dead[:, 1] = Exposure.HOSTILE_MEMORY
+    levels[:, ~valid] = Exposure.NONE
+    shown = [wrong * if_wrong, died(cells) * if_dead, cells["stray_write"] * if_stray]
+    return np.asarray(np.maximum.reduce(shown))
+
+
+def _fails_paper(cells: NDArray[np.void]) -> NDArray[np.bool_]:
+    return cells["tolerance"] > np.float32(PAPER_TOLERANCE)
 
 
 def ranked_witnesses(problem: ProblemMatrix, mutant: int, exposed: NDArray[np.uint8]) -> list[Witness]:
-    """A mutant's witnesses among `exposed[probe, hostile]`: the highest exposure first, then the smallest.
+    """A mutant's witnesses among `exposed[probe, hostile]`, the best first."""
+    [merits] = _merits(problem, [problem.mutants[mutant]], exposed[None])
+    found = [Witness(*cell, Exposure(exposed[*cell])) for cell in np.argwhere(exposed).tolist()]
+    return sorted(found, key=lambda witness: -merits[witness.probe, witness.hostile])
 
-    A race shows most surely on the largest probe, so its witnesses go the other way.
-    """
-    direction = -1 if problem.mutants[mutant].race else 1
-    found = [
-        Witness(int(probe), int(hostile), Exposure(exposed[probe, hostile]))
-        for probe, hostile in zip(*np.nonzero(exposed), strict=True)
-    ]
-    return sorted(found, key=lambda cell: (-cell.exposure, direction * problem.probes[cell.probe].elements))
+
+def _best_witnesses(problem: ProblemMatrix, exposed: NDArray[np.uint8]) -> list[Witness]:
+    """For each program, the first of its ranked witnesses, or else a cell that exposes nothing."""
+    programs = len(problem.mutants)
+    best = _merits(problem, problem.mutants, exposed).reshape(programs, -1).argmax(axis=1)
+    probes, memories = np.divmod(best, 2)
+    levels = map(list(Exposure).__getitem__, exposed[np.arange(programs), probes, memories].tolist())
+    return list(map(Witness, probes.tolist(), memories.tolist(), levels))
+
+
+def _merits(
+    problem: ProblemMatrix, mutants: Sequence[MutantRow], exposed: NDArray[np.uint8]
+) -> NDArray[np.int64]:
+    """Higher for a higher exposure, and then for a smaller probe. A race shows best on the largest."""
+    elements = np.array([probe.elements for probe in problem.probes], np.int64)
+    signs = np.array([1 if mutant.race else -1 for mutant in mutants], np.int64)
+    return np.asarray(exposed * (elements.max() + 1) + np.outer(signs, elements)[:, :, None])
 
 
 def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[Class, str | None]]:
@@ -128,17 +147,17 @@ def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[Class, str | Non
     )
     original_code = None
     for index, mutant in in_order:
-        builds = [build for scope in scopes if (build := problem.builds.get((mutant.key, scope)))]
+        builds = [problem.builds.get((mutant.key, scope)) for scope in scopes]
         pool_build = problem.builds.get((mutant.key, pool_scope))
-        known = len(builds) == len(scopes) and all(build.code is not None for build in builds)
-        code = tuple(build.code for build in builds) if known else None
+        codes = [build and build.code for build in builds]
+        code = None if None in codes else codes
         if mutant.kind == Kind.ORIGINAL:
             original_code = code
         elif pool_build is None:
             settled[index] = Class.NOT_RUN, "not compiled yet"
         elif pool_build.error:
             settled[index] = Class.UNVIABLE, pool_build.error
-        elif not any(build.reached for build in builds):
+        elif not any(build and build.reached for build in builds):
             settled[index] = Class.UNREACHED, "no probe compiles or runs its line"
         elif code and code == original_code:
             settled[index] = Class.EQUIVALENT, None
@@ -154,15 +173,18 @@ def findings(problem: ProblemMatrix, definition: Definition = Definition.ORACLE)
     first, replay = exposed[..., 0], exposed[..., 1]
     # Replays were chosen by the oracle's definition. The published one asks for none.
     confirmed = first if definition == Definition.PAPER else np.minimum(first, replay)
-    replayed = (problem.cells["outcome"][..., 1] != NOT_RUN).any(axis=(1, 2))
+    failed_once = first.any(axis=(1, 2)).tolist()
+    outcomes = np.ascontiguousarray(problem.cells["outcome"])
+    replayed = (outcomes[..., 1] != NOT_RUN).any(axis=(1, 2))
 
-    pool = problem.cells[..., 0][:, problem.valid & problem.in_pool]
-    ran = pool["outcome"] != NOT_RUN
+    pool = outcomes[..., 0].compress(problem.valid & problem.in_pool, axis=1)
+    ran = pool != NOT_RUN
     all_gated = all(probe.key in problem.gates for probe in problem.probes if probe.origin == Origin.POOL)
-    complete = (ran & ~ended(pool, Outcome.UNSUPPORTED)).all(axis=(1, 2)) & all_gated
+    complete = (ran & ~_among(pool, [Outcome.UNSUPPORTED])).all(axis=(1, 2)) & all_gated
     tried = ran[:, :, 0].sum(axis=1)
-    never_compiles = ended(pool[:, :, 0], Outcome.NO_COMPILE).sum(axis=1) == tried
-    always_dies = died(pool[:, :, 0]).sum(axis=1) == tried
+    never_compiles = _among(pool[:, :, 0], [Outcome.NO_COMPILE]).sum(axis=1) == tried
+    always_dies = _among(pool[:, :, 0], _DEATHS).sum(axis=1) == tried
+    best = _best_witnesses(problem, confirmed)
 
     def finding(index: int, mutant: MutantRow) -> Finding:
         if index in settled:
@@ -174,9 +196,9 @@ def findings(problem: ProblemMatrix, definition: Definition = Definition.ORACLE)
             return Finding(index, mutant, Class.UNVIABLE)
         if always_dies[index]:
             return Finding(index, mutant, Class.ALWAYS_FAILS)
-        if witnesses := ranked_witnesses(problem, index, confirmed[index]):
-            return Finding(index, mutant, Class.WITNESSED, witnesses[0])
-        if first[index].any():
+        if best[index].exposure:
+            return Finding(index, mutant, Class.WITNESSED, best[index])
+        if failed_once[index]:
             verdict = Class.UNWITNESSED if replayed[index] else Class.NOT_RUN
             return Finding(index, mutant, verdict, note="it failed a probe, but not on a replay")
         # Hostile memory is not tried on a mutant that the oracle has already caught without it.
@@ -188,7 +210,7 @@ def findings(problem: ProblemMatrix, definition: Definition = Definition.ORACLE)
 
 def original_bugs(problem: ProblemMatrix) -> list[str]:
     """One line for each probe on which the unmutated code is itself at fault."""
-    exposed = exposures(problem)[problem.original].max(axis=(1, 2))
+    exposed = exposures(problem, programs=[problem.original]).max(axis=(0, 2, 3)).tolist()
     bugs = []
     for probe, exposure in zip(problem.probes, exposed, strict=True):
         gate = problem.gates.get(probe.key)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernelmut.audit.causes import MissCauses
+from kernelmut.audit.causes import miss_causes
 from kernelmut.audit.scores import verdicts_on
 from kernelmut.audit.summary import Judged
 from kernelmut.errors import InputError, match_name
@@ -130,8 +130,8 @@ def _checker_record(judged: Judged, finding: Finding, checker: Checker) -> Check
         verdict = "rejects-original"
     cause = needed = None
     if verdict == "accepts" and finding.is_headline:
-        cause = MissCauses(problem, checker).of(finding.index)
+        [cause] = miss_causes(problem, checker, [finding.index])
     if isinstance(checker, Protocol):
-        rows = case_margins(problem, checker, checker.reference_tf32)[finding.index]
+        [rows] = case_margins(problem, checker, checker.reference_tf32, [finding.index])
         needed = max((row.tolerance for row in rows if row and row.tolerance is not None), default=None)
     return CheckerRecord(checker.name, verdict, cause, needed)

@@ -1,11 +1,11 @@
 """A checker's score: the witnessed faults that it detects, and the correct programs that it rejects."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kernelmut.audit.causes import MissCauses
+from kernelmut.audit.causes import miss_causes
 from kernelmut.audit.intervals import detection_interval
 from kernelmut.audit.summary import Judged
 from kernelmut.matrix.rows import Kind
@@ -123,12 +123,14 @@ def rate(verdicts: Iterable[Verdict]) -> Rate:
 
 def score(judged: Sequence[Judged], checker: Checker, baseline: Checker | None = None) -> Score:
     by_problem = [verdicts_on(each, checker) for each in judged]
-    faults = [fault for verdicts in by_problem for fault in fault_verdicts(verdicts)]
-    headline = [fault for fault in faults if fault.finding.is_headline]
+    faults = [_by_exposure(fault_verdicts(verdicts)) for verdicts in by_problem]
+    headline = [fault for own in faults for fault in own[Exposure.VALUES]]
     correct = [v for verdicts in by_problem for v in verdicts if v.finding.mutant.kind != Kind.FAULT]
     falsely_rejected = [_false_rejection(verdict, checker) for verdict in correct if verdict.rejected]
-    problems = {verdicts[0].problem.row.id: _problem_rate(verdicts, checker) for verdicts in by_problem}
-    misses = [miss for verdicts in by_problem for miss in _misses(verdicts, checker)]
+    problems, misses = {}, []
+    for (problem, _), verdicts, own in zip(judged, by_problem, faults, strict=True):
+        problems[problem.row.id] = _problem_rate(verdicts[problem.original], own[Exposure.VALUES], checker)
+        misses += _misses(problem, own[Exposure.VALUES], checker)
     other_exposures = [kind for kind in reversed(Exposure) if kind not in (Exposure.NONE, Exposure.VALUES)]
     return Score(
         **vars(rate(headline)),
@@ -141,7 +143,7 @@ def score(judged: Sequence[Judged], checker: Checker, baseline: Checker | None =
         families={name: rate(f for f in headline if f.finding.mutant.family == name) for name in FAMILIES},
         problems=problems,
         other_faults={
-            kind.label: rate(f for f in faults if f.finding.exposure == kind) for kind in other_exposures
+            kind.label: rate(fault for own in faults for fault in own[kind]) for kind in other_exposures
         },
         causes=dict(Counter(miss.cause for miss in misses).most_common()),
         misses=misses,
@@ -150,29 +152,33 @@ def score(judged: Sequence[Judged], checker: Checker, baseline: Checker | None =
     )
 
 
-def _problem_rate(verdicts: Sequence[Verdict], checker: Checker) -> ProblemRate:
-    problem = verdicts[0].problem
-    probes = case_probes(problem, checker) if isinstance(checker, Protocol) else []
+def _by_exposure(faults: Iterable[Verdict]) -> dict[Exposure, list[Verdict]]:
+    grouped = defaultdict(list)
+    for fault in faults:
+        grouped[fault.finding.exposure].append(fault)
+    return grouped
+
+
+def _problem_rate(original: Verdict, headline: Sequence[Verdict], checker: Checker) -> ProblemRate:
+    probes = case_probes(original.problem, checker) if isinstance(checker, Protocol) else []
     return ProblemRate(
-        **vars(rate(fault for fault in fault_verdicts(verdicts) if fault.finding.is_headline)),
-        title=problem.row.title,
-        rejects_original=bool(verdicts[problem.original].rejected),
+        **vars(rate(headline)),
+        title=original.problem.row.title,
+        rejects_original=bool(original.rejected),
         scaled=any(probe.scaled for probe in probes if probe),
     )
 
 
-def _misses(verdicts: Sequence[Verdict], checker: Checker) -> Iterator[Miss]:
-    missed = [v.finding for v in fault_verdicts(verdicts) if v.finding.is_headline and v.rejected is False]
-    if missed:
-        causes = MissCauses(verdicts[0].problem, checker)
-        for finding in missed:
-            mutant = finding.mutant
-            yield Miss(mutant.id, str(mutant.family), str(mutant.rule), causes.of(finding.index))
+def _misses(problem: ProblemMatrix, headline: Sequence[Verdict], checker: Checker) -> Iterator[Miss]:
+    if missed := [fault.finding for fault in headline if fault.rejected is False]:
+        causes = miss_causes(problem, checker, [finding.index for finding in missed])
+        for finding, cause in zip(missed, causes, strict=True):
+            yield Miss(finding.mutant.id, str(finding.mutant.family), str(finding.mutant.rule), cause)
 
 
 def _false_rejection(verdict: Verdict, checker: Checker) -> FalseRejection:
     def needed(protocol: Protocol, tf32: str) -> float | None:
-        rows = case_margins(verdict.problem, protocol, tf32)[verdict.finding.index]
+        [rows] = case_margins(verdict.problem, protocol, tf32, [verdict.finding.index])
         known = [row.tolerance for row in rows if row and row.tolerance is not None]
         return max(known) if len(known) == len(rows) else None
 

@@ -52,9 +52,9 @@ def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) 
     gates = [gate for problem, _ in judged for gate in problem.gates.values()]
     tried = witnessed = 0
     for problem, found in judged:
-        harmless = [each.mutant.kind == Kind.HARMLESS and each.verdict != Class.DUPLICATE for each in found]
+        harmless = [f.index for f in found if f.mutant.kind == Kind.HARMLESS and f.verdict != Class.DUPLICATE]
         tried += int((problem.cells["outcome"][harmless] != NOT_RUN).any(axis=(1, 2, 3)).sum())
-        witnessed += int(exposures(problem, definition)[harmless].any(axis=(1, 2, 3)).sum())
+        witnessed += int(exposures(problem, definition, harmless).any(axis=(1, 2, 3)).sum())
     environment = matrix.environment
     return MatrixSummary(
         device=environment.device,

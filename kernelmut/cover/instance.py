@@ -16,7 +16,7 @@ class Instance(NamedTuple):
     kills: NDArray[np.bool_]
     """By fault and probe."""
     costs: NDArray[np.int64]
-    """By probe. No two are equal, so every tie is broken alike by every solver."""
+    """By probe. No two are equal, so of two probes that catch the same, every solver takes the same one."""
 
     def covered(self, probes: Sequence[int]) -> int:
         return int(self.kills[:, list(probes)].any(axis=1).sum())

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernelmut.errors import InputError
+from kernelmut.matrix.columns import to_rows
 from kernelmut.matrix.rows import TABLES, MutantRow, Origin, ProbeRow, ProblemRow, Row, RunRow
-from kernelmut.matrix.store import MANIFEST, open_for_writing, read_table, require_environment
+from kernelmut.matrix.store import MANIFEST, check_writable, open_for_writing, read_table, require_environment
 from kernelmut.matrix.tables import Matrix
 
 
@@ -20,29 +21,29 @@ def merge_matrices(sources: Sequence[Path], folder: Path) -> None:
         raise InputError("name at least one matrix to merge")
     matrices = [Matrix(source) for source in sources]
     environment = matrices[0].environment
-    for matrix in matrices:
+    check_writable(folder)
+    extended = [Matrix(folder)] if (folder / MANIFEST).exists() else []
+    for matrix in [*matrices, *extended]:
         matrix.require_whole()
         require_environment(matrix.folder, environment, f"in {sources[0]}")
-    if (folder / MANIFEST).exists():
-        require_environment(folder, environment, f"in {sources[0]}")
     # Refuse a conflict before anything is created.
-    _joined_problems(matrices)
+    _joined_problems([*extended, *matrices])
 
     with open_for_writing(folder, environment) as writer:
         existing = Matrix(folder)
         problems = _joined_problems([existing, *matrices])
-        current = pa.array(
-            [key for problem in problems for key in (*problem.mutants, *problem.probes)], pa.int64()
-        )
+        current = pa.array([key for row in problems for key in (*row.mutants, *row.probes)], pa.int64())
         for record in TABLES:
             if record is ProblemRow:
                 writer.add(row for row in problems if row != existing.problem_rows.get(row.id))
-            else:
+            elif record is not RunRow:
                 writer.add_table(record, _lacking(record, folder, sources, current))
-        if writer.rows_added:
+        runs = to_rows(RunRow, _lacking(RunRow, folder, sources, current))
+        if writer.rows_added or runs:
             now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-            rows_stored = existing.rows_stored + writer.rows_added + 1
-            writer.add([RunRow(now, "kernelmut merge", 0.0, 0, False, 0, 0, 0, rows_stored)])
+            rows_stored = existing.rows_stored + writer.rows_added + len(runs) + 1
+            # The last run says how many rows there must be, so no source's may ever be the last here.
+            writer.add([*sorted(runs), RunRow(now, "kernelmut merge", 0.0, 0, False, 0, 0, 0, rows_stored)])
 
 
 def _joined_problems(matrices: Sequence[Matrix]) -> list[ProblemRow]:

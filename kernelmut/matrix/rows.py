@@ -197,7 +197,9 @@ def round_up(value: float, digits: int) -> float:
 
     Rounding is decimal, so the stored number answers exactly for any tolerance written with as many digits.
     """
-    if value == 0 or value > _LARGEST_STORED:
-        return value and math.inf
+    if value == 0:
+        return 0.0
+    if math.isnan(value) or value > _LARGEST_STORED:
+        return math.inf
     context = Context(prec=digits, rounding=ROUND_CEILING)
     return float(context.create_decimal(repr(max(value, _SMALLEST_STORED))))

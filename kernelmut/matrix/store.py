@@ -4,18 +4,20 @@ Files are only ever added, each by an atomic rename, so a run that is killed lea
 """
 
 import contextlib
+import functools
 import json
 import os
 import threading
 import time
 import types
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from kernelmut.errors import InputError
@@ -31,6 +33,7 @@ def shipped_matrix() -> Path:
     return Path(str(resources.files("kernelmut.kill_matrix")))
 
 
+@functools.cache
 def arrow_schema(record: type[Row]) -> pa.Schema:
     def field(name: str, hint: Any) -> pa.Field:
         optional = isinstance(hint, types.UnionType)
@@ -55,28 +58,50 @@ def read_environment(folder: Path) -> Environment:
         version = manifest["format_version"]
         if version > FORMAT_VERSION:
             raise InputError(f"{folder} has format {version}, and this kernelmut reads {FORMAT_VERSION}")
+        for name, kind in typing.get_type_hints(Environment).items():
+            if not isinstance(manifest[name], kind):
+                raise TypeError(f"{name} is {manifest[name]!r}")
         return Environment(*(manifest[name] for name in Environment._fields))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"damaged matrix: {path} cannot be read ({error!r})") from error
 
 
-def read_table(folder: Path, record: type[Row]) -> pa.Table:
-    """Every row of one table, in the order written."""
-    schema = arrow_schema(record)
+def read_table(folder: Path, record: type[Row], encoded: Collection[str] = ()) -> pa.Table:
+    """Every row of one table, in the order written. Text columns named in `encoded` come as dictionaries."""
+    words = pa.dictionary(pa.int32(), pa.string())
+    schema = pa.schema(
+        each.with_type(words) if each.name in encoded else each for each in arrow_schema(record)
+    )
     parts = [schema.empty_table()]
     for path in sorted((folder / TABLES[record].name).glob("*.parquet")):
         try:
-            with pq.ParquetFile(path, page_checksum_verification=True) as file:
-                parts.append(file.read().select(schema.names).cast(schema))
+            parts.append(_read_file(path, schema))
         except FileNotFoundError:
             if path.is_symlink():
                 raise InputError(f"damaged matrix: {path} is a broken link") from None
             # A run has just joined its files into one.
-            return read_table(folder, record)
+            return read_table(folder, record, encoded)
         except (OSError, ValueError, KeyError, pa.ArrowException) as error:
-            cause = str(error).splitlines()[0]
+            cause = str(error).partition("\n")[0]
             raise InputError(f"damaged matrix: {path} cannot be read ({cause})") from error
     return pa.concat_tables(parts)
+
+
+def _read_file(path: Path, schema: pa.Schema) -> pa.Table:
+    metadata = pq.read_metadata(path)
+    stored = metadata.schema.to_arrow_schema().names
+    if missing := [name for name in schema.names if name not in stored]:
+        raise ValueError(f"it has no column '{missing[0]}'")
+    encoded = [each.name for each in schema if pa.types.is_dictionary(each.type)]
+    with pq.ParquetFile(
+        path, metadata=metadata, read_dictionary=encoded, page_checksum_verification=True
+    ) as file:
+        table = file.read(schema.names).select(schema.names).cast(schema)
+    # Checksums cover the values, but not the counts in the headers around them.
+    if len(table) != metadata.num_rows:
+        raise ValueError(f"it holds {len(table)} rows of {metadata.num_rows}")
+    table.validate(full=True)
+    return table
 
 
 class Writer:
@@ -128,18 +153,30 @@ class Writer:
 
     def _write(self, record: type[Row], table: pa.Table) -> list[Path]:
         name, key_columns = TABLES[record]
-        # The sort is stable, so a row that replaces another still comes after it.
-        table = table.sort_by([(column, "ascending") for column in table.column_names[:key_columns]])
+        return self._write_files(name, _grouped(table, key_columns))
+
+    def _write_files(self, name: str, table: pa.Table) -> list[Path]:
         sink = pa.BufferOutputStream()
         pq.write_table(table, sink, compression="zstd", compression_level=9, write_page_checksum=True)
         data = sink.getvalue()
         if data.size > _MOST_FILE_BYTES and len(table) > 1:
             half = len(table) // 2
-            return self._write(record, table[:half]) + self._write(record, table[half:])
+            return self._write_files(name, table[:half]) + self._write_files(name, table[half:])
         self._sequence += 1
         path = self._folder / name / f"{self._sequence:08d}.parquet"
         write_atomically(path, data.to_pybytes())
         return [path]
+
+
+def _grouped(table: pa.Table, key_columns: int) -> pa.Table:
+    """Sort rows by key, which compresses well. The sort is stable, so a row stays after any it replaces.
+
+    The first column goes in order of appearance: its hashes would scatter one problem's rows over the file.
+    """
+    keys = table.select(range(key_columns))
+    appearance = pc.index_in(keys[0], value_set=pc.unique(keys[0]))
+    keys = keys.set_column(0, "appearance", appearance)
+    return table.take(pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names]))
 
 
 @contextlib.contextmanager

@@ -1,18 +1,23 @@
 """A matrix in memory, problem by problem, with only the rows that are still current."""
 
-from collections.abc import Iterable
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from kernelmut.errors import InputError
+from kernelmut.matrix.columns import group_rows, positions, to_rows
 from kernelmut.matrix.rows import (
     FORWARD,
+    TABLES,
     BuildRow,
     CellRow,
     Environment,
@@ -25,6 +30,7 @@ from kernelmut.matrix.rows import (
     Outcome,
     ProbeRow,
     ProblemRow,
+    Row,
     RunRow,
 )
 from kernelmut.matrix.store import read_environment, read_table, to_arrow
@@ -42,8 +48,17 @@ CELL = np.dtype(
         ("tolerance", "f4"),
     ]
 )
+_BATCH_ROWS = 2**17
 _MEMORIES = list(Memory)
-_RowT = TypeVar("_RowT", ProblemRow, MutantRow, BuildRow, ProbeRow, GateRow, MarginRow, RunRow)
+_VOCABULARIES: dict[str, type[StrEnum]] = {
+    "kind": Kind,
+    "origin": Origin,
+    "memory": Memory,
+    "outcome": Outcome,
+}
+_FEW_WORDS = (*_VOCABULARIES, "direction", "reference_tf32", "relative_to")
+_margin_key = operator.attrgetter("mutant", "probe", "reference_tf32", "relative_to")
+_RowT = TypeVar("_RowT", bound=Row)
 
 
 @dataclass
@@ -63,7 +78,11 @@ class ProblemMatrix:
         self.cells: NDArray[np.void] = np.zeros((len(self.mutants), len(self.probes), 2, 2), CELL)
         """Forward cells, by mutant, probe, whether memory was hostile, and whether it was the replay."""
 
-    @property
+    @functools.cached_property
+    def protocol_cases(self) -> dict[str, ProbeRow]:
+        return {probe.name: probe for probe in self.probes if probe.origin == Origin.PROTOCOL}
+
+    @functools.cached_property
     def original(self) -> int:
         return next(index for index, row in enumerate(self.mutants) if row.kind == Kind.ORIGINAL)
 
@@ -72,7 +91,7 @@ class ProblemMatrix:
         gates = (self.gates.get(probe.key) for probe in self.probes)
         return np.array([gate is not None and gate.invalid is None for gate in gates], dtype=bool)
 
-    @property
+    @functools.cached_property
     def in_pool(self) -> NDArray[np.bool_]:
         return np.array([probe.origin == Origin.POOL for probe in self.probes], dtype=bool)
 
@@ -91,7 +110,7 @@ class ProblemMatrix:
             elif isinstance(row, GateRow):
                 self.gates[row.probe] = row
             elif isinstance(row, MarginRow):
-                self.margins[row.mutant, row.probe, row.reference_tf32, row.relative_to] = row
+                self.margins[_margin_key(row)] = row
             else:
                 cells.append(row)
         if cells:
@@ -104,86 +123,115 @@ class Matrix:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.environment: Environment = read_environment(folder)
-        self.rows_stored = 0
-        # Runs come first: one that ends while the rest is read must not count rows that were missed.
-        self.runs = self._rows(RunRow)
-        self.problem_rows = {row.id: row for row in self._rows(ProblemRow)}
-        self.mutant_rows = {row.key: row for row in self._rows(MutantRow)}
-        self.probe_rows = {row.key: row for row in self._rows(ProbeRow)}
-        self._results: list[BuildRow | GateRow | MarginRow] = [
-            *self._rows(BuildRow),
-            *self._rows(GateRow),
-            *self._rows(MarginRow),
-        ]
-        self._cells = read_table(folder, CellRow)
-        self.rows_stored += len(self._cells)
+        # A run may be writing. In the reverse of its order, no row is read without those that it refers to.
+        self._tables = {record: self._read(record) for record in reversed(TABLES)}
+        self.rows_stored = sum(map(len, self._tables.values()))
+        self.runs = to_rows(RunRow, self._tables[RunRow])
+        self.problem_rows = {row.id: row for row in to_rows(ProblemRow, self._tables[ProblemRow])}
+        self.mutant_rows = {row.key: row for row in to_rows(MutantRow, self._tables[MutantRow])}
+        self.probe_rows = {row.key: row for row in to_rows(ProbeRow, self._tables[ProbeRow])}
 
     def require_whole(self) -> None:
         """Refuse a matrix that has lost files. Another run would measure their rows again."""
         if self.runs and self.rows_stored < self.runs[-1].rows_stored:
             missing = self.runs[-1].rows_stored - self.rows_stored
-            raise InputError(f"damaged matrix: {self.folder} has lost files that held {missing} rows")
+            raise self._damaged(f"has lost files that held {missing} rows")
+        for row in self.problem_rows.values():
+            self._members(row)
 
     def problems(self, ids: Iterable[str] | None = None) -> list[ProblemMatrix]:
         ordered = sorted(self.problem_rows if ids is None else ids, key=problem_order)
-        try:
-            problems = [
-                ProblemMatrix(
-                    row,
-                    [self.mutant_rows[key] for key in row.mutants],
-                    [self.probe_rows[key] for key in row.probes],
-                )
-                for row in (self.problem_rows[problem_id] for problem_id in ordered)
-            ]
-        except KeyError as error:
-            raise InputError(f"damaged matrix: {self.folder} lacks the row with key {error}") from error
+        rows = [self.problem_rows[problem_id] for problem_id in ordered]
+        problems = [ProblemMatrix(row, *self._members(row)) for row in rows]
         self.fill(problems)
         return problems
 
-    def fill(self, problems: list[ProblemMatrix]) -> None:
+    def fill(self, problems: Sequence[ProblemMatrix]) -> None:
         """Give each problem the stored results for its mutants and probes."""
-        owners = {key: problem for problem in problems for key in (*problem.row.mutants, *problem.row.probes)}
-        for result in self._results:
-            if owner := owners.get(result.probe if isinstance(result, GateRow) else result.mutant):
-                owner.add([result])
+        tables = self._tables
+        for problem, builds in _by_problem(problems, BuildRow, tables[BuildRow], "mutant"):
+            problem.builds |= {(row.mutant, row.scope): row for row in builds}
+        for problem, gates in _by_problem(problems, GateRow, tables[GateRow], "probe"):
+            problem.gates |= {row.probe: row for row in gates}
+        for problem, margins in _by_problem(problems, MarginRow, _plain_runs(tables[MarginRow]), "mutant"):
+            problem.margins.update(zip(map(_margin_key, margins), margins, strict=True))
+        _place_cells(problems, tables[CellRow])
+
+    def _read(self, record: type[Row]) -> pa.Table:
+        table = read_table(self.folder, record, _FEW_WORDS)
+        for name in _VOCABULARIES.keys() & table.column_names:
+            words = {word for chunk in table[name].chunks for word in chunk.dictionary.to_pylist()}
+            if unknown := words - set(_VOCABULARIES[name]):
+                raise self._damaged(f"has the unknown {name} {min(unknown)!r} in its {TABLES[record].name}")
+        return table
+
+    def _members(self, row: ProblemRow) -> tuple[list[MutantRow], list[ProbeRow]]:
         try:
-            _place_cells(problems, self._cells)
-        except ValueError as error:
-            raise InputError(f"damaged matrix: {self.folder} has {error}") from error
+            mutants = [self.mutant_rows[key] for key in row.mutants]
+            probes = [self.probe_rows[key] for key in row.probes]
+        except KeyError as error:
+            raise self._damaged(f"lacks the mutant or probe of {row.id} with key {error}") from error
+        if not any(mutant.kind == Kind.ORIGINAL for mutant in mutants):
+            raise self._damaged(f"lacks the original of {row.id}")
+        if not any(probe.origin == Origin.POOL for probe in probes):
+            raise self._damaged(f"lacks the pool of {row.id}")
+        return mutants, probes
 
-    def _rows(self, record: type[_RowT]) -> list[_RowT]:
-        table = read_table(self.folder, record)
-        self.rows_stored += len(table)
-        return list(map(record._make, zip(*(column.to_pylist() for column in table.columns), strict=True)))
+    def _damaged(self, how: str) -> InputError:
+        return InputError(f"damaged matrix: {self.folder} {how}")
 
 
-def _place_cells(problems: list[ProblemMatrix], table: pa.Table) -> None:
-    """Scatter rows into the problems' grids. Rows of mutants or probes that are not current are dropped."""
+def _plain_runs(margins: pa.Table) -> pa.Table:
+    """The margins of a protocol as it really runs: forward, once, on zeros."""
+    forward = positions(margins["direction"], [FORWARD]) == 0
+    on_zeros = positions(margins["memory"], [Memory.ZEROS]) == 0
+    return margins.filter(forward & on_zeros & (margins["repetition"].to_numpy() == 0))
 
-    def positions(column: str, known: list[Any]) -> NDArray[np.int64]:
-        found = pc.index_in(table[column], value_set=pa.array(known, table[column].type))
-        return np.asarray(found.fill_null(-1).to_numpy())
 
-    mutants = positions("mutant", [row.key for problem in problems for row in problem.mutants])
-    probes = positions("probe", [row.key for problem in problems for row in problem.probes])
-    memories = positions("memory", [memory.value for memory in Memory])
-    outcomes = positions("outcome", [outcome.value for outcome in Outcome])
-    if (memories < 0).any() or (outcomes < 0).any():
-        raise ValueError("a cell with an unknown outcome or memory mode")
-    repetitions = table["repetition"].to_numpy()
+def _owned_keys(problems: Sequence[ProblemMatrix], column: str) -> tuple[list[int], NDArray[np.int32]]:
+    """The key of every `mutant` or `probe` in order, and the problem of each, with a -1 after the last."""
+    rows = [problem.mutants if column == "mutant" else problem.probes for problem in problems]
+    owners = np.repeat(np.array([*range(len(rows)), -1], np.int32), [*map(len, rows), 1])
+    return [row.key for own in rows for row in own], owners
+
+
+def _by_problem(
+    problems: Sequence[ProblemMatrix], record: type[_RowT], table: pa.Table, column: str
+) -> Iterator[tuple[ProblemMatrix, list[_RowT]]]:
+    keys, owners = _owned_keys(problems, column)
+    groups = group_rows(owners[positions(table[column], keys)], len(problems))
+    rows = iter(to_rows(record, table.take(np.concatenate([np.arange(0), *groups]))))
+    for problem, own in zip(problems, groups, strict=True):
+        yield problem, list(itertools.islice(rows, len(own)))
+
+
+def _place_cells(problems: Sequence[ProblemMatrix], table: pa.Table) -> None:
+    """Scatter rows into the problems' grids. Those that have no place there are dropped."""
+    mutant_keys, mutant_owners = _owned_keys(problems, "mutant")
+    probe_keys, probe_owners = _owned_keys(problems, "probe")
+    first_mutants = np.searchsorted(mutant_owners[:-1], range(len(problems)))
+    first_probes = np.searchsorted(probe_owners[:-1], range(len(problems)))
+    all_mutants, all_probes = positions(table["mutant"], mutant_keys), positions(table["probe"], probe_keys)
+    # In batches, the intermediate arrays stay in the processor's cache.
+    for start in range(0, len(table), _BATCH_ROWS):
+        batch = table.slice(start, _BATCH_ROWS)
+        mutants, probes = all_mutants[start:][: len(batch)], all_probes[start:][: len(batch)]
+        cells, repetitions = _to_cells(batch), batch["repetition"].to_numpy()
+        owners, hostile = mutant_owners[mutants], cells["memory"] > 0
+        placed = (positions(batch["direction"], [FORWARD]) == 0) & (owners == probe_owners[probes])
+        placed &= (repetitions == 0) | (repetitions == 1)
+        for at, rows in enumerate(group_rows(np.where(placed, owners, -1), len(problems))):
+            if len(rows):
+                grid = problems[at].cells
+                where = mutants[rows] - first_mutants[at], probes[rows] - first_probes[at]
+                slots = np.ravel_multi_index((*where, hostile[rows], repetitions[rows]), grid.shape)
+                grid.put(slots, cells.take(rows))
+
+
+def _to_cells(table: pa.Table) -> NDArray[np.void]:
     cells = np.zeros(len(table), CELL)
-    cells["outcome"], cells["memory"] = outcomes + 1, memories
+    cells["outcome"] = positions(table["outcome"], list(Outcome)) + 1
+    cells["memory"] = positions(table["memory"], _MEMORIES)
     for name in ("wrong", "stray_write", "error", "tolerance"):
         cells[name] = table[name].to_numpy()
-
-    forward = positions("direction", [FORWARD]) == 0
-    current = np.flatnonzero(forward & (mutants >= 0) & (probes >= 0) & (repetitions <= 1))
-    mutant_starts = np.cumsum([0, *(len(problem.mutants) for problem in problems)])
-    probe_starts = np.cumsum([0, *(len(problem.probes) for problem in problems)])
-    current = current[np.argsort(mutants[current], kind="stable")]
-    bounds = np.searchsorted(mutants[current], mutant_starts)
-    for index, problem in enumerate(problems):
-        rows = current[bounds[index] : bounds[index + 1]]
-        hostile = (memories[rows] > 0).astype(np.intp)
-        where = mutants[rows] - mutant_starts[index], probes[rows] - probe_starts[index]
-        problem.cells[*where, hostile, repetitions[rows]] = cells[rows]
+    return cells

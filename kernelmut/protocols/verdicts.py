@@ -1,11 +1,11 @@
 """What a checker says of each program in a matrix. Where the cells cannot tell, the answer is None."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmut.matrix.rows import MarginRow, Origin, Outcome, ProbeRow
+from kernelmut.matrix.rows import MarginRow, Outcome, ProbeRow
 from kernelmut.matrix.tables import NOT_RUN, ProblemMatrix
 from kernelmut.protocols.lookup import Checker
 from kernelmut.protocols.protocol import Protocol
@@ -29,30 +29,28 @@ def case_verdicts(problem: ProblemMatrix, checker: Checker) -> list[list[Rejecte
 
 
 def case_probes(problem: ProblemMatrix, protocol: Protocol) -> list[ProbeRow | None]:
-    by_name = {probe.name: probe for probe in problem.probes if probe.origin == Origin.PROTOCOL}
-    return [by_name.get(name) for name in protocol.case_names]
+    return [problem.protocol_cases.get(name) for name in protocol.case_names]
 
 
-def case_margins(problem: ProblemMatrix, protocol: Protocol, tf32: str) -> list[list[MarginRow | None]]:
-    probes, relative_to = case_probes(problem, protocol), protocol.comparison.relative_to
-    return [
-        [
-            problem.margins.get((mutant.key, probe.key, tf32, relative_to)) if probe else None
-            for probe in probes
-        ]
-        for mutant in problem.mutants
-    ]
+def case_margins(
+    problem: ProblemMatrix, protocol: Protocol, tf32: str, programs: Sequence[int] | None = None
+) -> list[list[MarginRow | None]]:
+    """For each program, or each of `programs`, its margin on each case."""
+    mutants = problem.mutants if programs is None else [problem.mutants[at] for at in programs]
+    cases = [probe.key if probe else -1 for probe in case_probes(problem, protocol)]
+    margins, relative_to = problem.margins, protocol.comparison.relative_to
+    return [[margins.get((mutant.key, case, tf32, relative_to)) for case in cases] for mutant in mutants]
 
 
 def protocol_verdicts(problem: ProblemMatrix, protocol: Protocol, tf32: str) -> list[list[Rejected]]:
     comparison = protocol.comparison.name
-    hangs_in_pool = np.any(ended(problem.cells[:, problem.in_pool, 0, 0], Outcome.HUNG), axis=1)
+    hangs_in_pool = (ended(problem.cells[:, :, 0, 0], Outcome.HUNG) & problem.in_pool).any(axis=1).tolist()
 
     def verdict(row: MarginRow | None, hangs: bool) -> Rejected:
         if row is None:
             return None
         # Our limit is far tighter than a benchmark's, so at full size it may have cut off a slow run.
-        if comparison in row.rejected_by or (row.outcome == Outcome.HUNG and hangs):
+        if comparison in row.rejected_by or (hangs and row.outcome == Outcome.HUNG):
             return True
         return False if comparison in row.accepted_by else None
 

@@ -18,5 +18,7 @@ def _plain(value: object) -> object:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    # JSON has no infinity, and the largest number still compares as one.
-    return sys.float_info.max if value == math.inf else value
+    if isinstance(value, float) and not math.isfinite(value):
+        # JSON has no infinity, and the largest number still compares as one.
+        return None if math.isnan(value) else math.copysign(sys.float_info.max, value)
+    return value

@@ -1,0 +1,51 @@
+"""Move whole columns out of Arrow. A matrix has too many rows to handle one value at a time."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from kernelmut.matrix.rows import Row
+
+_RowT = TypeVar("_RowT", bound=Row)
+_SEPARATOR = "\0"
+
+
+def positions(column: pa.ChunkedArray, known: Sequence[object]) -> NDArray[np.int32]:
+    """Where each value is in `known`, or -1."""
+    if pa.types.is_dictionary(column.type):
+        words = column.combine_chunks()
+        return np.asarray(positions(words.dictionary, known).take(words.indices.to_numpy()))
+    found = pc.index_in(column, value_set=pa.array(known, column.type))
+    return np.asarray(found.fill_null(-1).to_numpy())
+
+
+def group_rows(owners: NDArray[np.int32], groups: int) -> list[NDArray[np.intp]]:
+    """For each group, the rows that it owns, in their order. An owner of -1 is no group."""
+    order = np.argsort(owners, kind="stable")
+    return np.split(order, np.searchsorted(owners[order], np.arange(groups, dtype=owners.dtype)))[1:]
+
+
+def to_rows(record: type[_RowT], table: pa.Table) -> list[_RowT]:
+    """Equal values are one object, lists too, which saves most of the time and memory."""
+    columns = [_shared_values(column.combine_chunks()).tolist() for column in table.columns]
+    # This is `record._make` without a Python call for each row.
+    return list(map(tuple.__new__, itertools.repeat(record), zip(*columns, strict=True)))
+
+
+def _shared_values(column: pa.Array) -> NDArray[np.object_]:
+    if column.type == pa.list_(pa.string()):
+        # Arrow cannot find the distinct lists, but it can find their distinct texts.
+        encoded = pc.binary_join(column, _SEPARATOR).dictionary_encode()
+        distinct = [text.split(_SEPARATOR) if text else [] for text in encoded.dictionary.to_pylist()]
+    elif pa.types.is_list(column.type):
+        return np.fromiter(column.to_pylist(), object)
+    else:
+        is_encoded = pa.types.is_dictionary(column.type)
+        encoded = column if is_encoded else column.dictionary_encode(null_encoding="encode")
+        distinct = encoded.dictionary.to_pylist()
+    return np.fromiter(distinct, object).take(encoded.indices.to_numpy())
