@@ -12,48 +12,68 @@ from kernelmut.substrate.schema import Dim, Official, Problem, Substrate, Tensor
 _RECORDS: dict[str, Callable[..., object]] = {
     record.__name__: record for record in (Dim, Official, Problem, Substrate, Tensor)
 }
-_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
+_OPERATORS: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Pow: operator.pow,
+}
+_LARGEST_OPERAND, _LARGEST_EXPONENT = 2**64, 64
+_UNKNOWN = object()
+_NOT_DATA = (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 def declared_substrates(source: str, file: str) -> list[Substrate]:
     """Every substrate that `source` assigns to a name at its top level."""
     module = syntax.parse(source, file)
-    assignments = {
-        target.id: statement.value
-        for statement in module.body
-        if isinstance(statement, ast.Assign)
-        for target in statement.targets
-        if isinstance(target, ast.Name)
-    }
-    defined = {name for statement in module.body for name in syntax.bound_names(statement)}
-    substrates = []
-    for value in assignments.values():
-        if _callee(value) != "Substrate":
-            continue
-        try:
-            substrate: Substrate = _evaluate(value, assignments)
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            raise InputError(f"{file}:{value.lineno}: bad substrate declaration: {error}") from error
+    # Each name's value so far, or why it has none. That matters only if a declaration uses it.
+    constants: dict[str, Any] = {}
+    declared: list[tuple[int, Substrate]] = []
+    for statement in module.body:
+        value: Any = _UNKNOWN
+        if expression := _assigned_to_names(statement):
+            try:
+                value = _evaluate(expression, constants)
+            except _NOT_DATA as error:
+                value = error
+            if _callee(expression) == "Substrate":
+                if isinstance(value, Exception):
+                    raise InputError(f"{file}:{expression.lineno}: bad substrate declaration: {value}")
+                declared.append((expression.lineno, value))
+        constants |= dict.fromkeys(syntax.bound_names(statement), value)
+    for line, substrate in declared:
         for name in (substrate.launcher, substrate.reference):
-            if name not in defined:
-                raise InputError(f"{file}:{value.lineno}: the file does not define {name!r}")
-        substrates.append(substrate)
-    return substrates
+            if not isinstance(name, str) or name not in constants:
+                raise InputError(f"{file}:{line}: the file does not define {name!r}")
+    return [substrate for _, substrate in declared]
+
+
+def _assigned_to_names(statement: ast.stmt) -> ast.expr | None:
+    match statement:
+        case ast.Assign(targets=targets) if all(isinstance(target, ast.Name) for target in targets):
+            return statement.value
+        case ast.AnnAssign(target=ast.Name()):
+            return statement.value
+    return None
 
 
 def _callee(node: ast.expr) -> str:
     return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
 
 
-def _evaluate(node: ast.expr, assignments: dict[str, ast.expr]) -> Any:
+def _evaluate(node: ast.expr, constants: dict[str, Any]) -> Any:
     """Evaluate literals, our records, arithmetic on numbers, and the file's constants made of those."""
 
     def evaluate(child: ast.expr) -> Any:
-        return _evaluate(child, assignments)
+        return _evaluate(child, constants)
 
     match node:
-        case ast.Name(id=name) if name in assignments:
-            return evaluate(assignments[name])
+        case ast.Name(id=name) if constants.get(name, _UNKNOWN) is not _UNKNOWN:
+            if isinstance(constants[name], Exception):
+                raise constants[name]
+            return constants[name]
         case ast.Tuple(elts=items) | ast.List(elts=items):
             return tuple(map(evaluate, items))
         case ast.Dict(keys=keys, values=values):
@@ -62,12 +82,21 @@ def _evaluate(node: ast.expr, assignments: dict[str, ast.expr]) -> Any:
                 entries |= evaluate(value) if name_node is None else {evaluate(name_node): evaluate(value)}
             return entries
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-            operands = evaluate(left), evaluate(right)
-            if all(isinstance(operand, int | float) for operand in operands):
-                return _OPERATORS[type(op)](*operands)
+            first, second = evaluate(left), evaluate(right)
+            limit = _LARGEST_EXPONENT if isinstance(op, ast.Pow) else _LARGEST_OPERAND
+            if _is_number(first, _LARGEST_OPERAND) and _is_number(second, limit):
+                return _OPERATORS[type(op)](first, second)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -evaluate(operand)
         case ast.Call(args=args, keywords=keywords) if _callee(node) in _RECORDS:
-            named = {str(keyword.arg): evaluate(keyword.value) for keyword in keywords}
+            named: dict[str, object] = {}
+            for keyword in keywords:
+                named |= {keyword.arg: evaluate(keyword.value)} if keyword.arg else evaluate(keyword.value)
             return _RECORDS[_callee(node)](*map(evaluate, args), **named)
-        case ast.Constant() | ast.UnaryOp():
-            return ast.literal_eval(node)
+        case ast.Constant(value=literal):
+            return literal
     raise ValueError(f"`{ast.unparse(node)}` is not plain data, and a declaration is read without running it")
+
+
+def _is_number(value: object, limit: int) -> bool:
+    return isinstance(value, int | float) and abs(value) <= limit

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
@@ -96,9 +97,10 @@ def targets_at(location: str) -> list[Target]:
 
 def is_path(name: str) -> bool:
     """A bundled name wins over a folder that happens to share it."""
-    if name.casefold() in map(str.casefold, _bundled_names()):
-        return False
-    return name.endswith(".py") or Path(name).exists()
+    if name.endswith(".py"):
+        return True
+    # Unlike `Path.exists`, this takes a name that is too long for a path, and finds no empty one.
+    return os.path.exists(name) and name.casefold() not in map(str.casefold, _bundled_names())  # noqa: PTH110
 
 
 def resolve(names: Iterable[str]) -> list[Target]:
