@@ -56,9 +56,10 @@ def write_mutants(edits: Sequence[Edit], folder: Path) -> list[Path]:
 
 
 def _of_file(file: Path, rules: Sequence[Rule]) -> list[Edit]:
-    if targets := targets_in(file):
+    source = syntax.read_source(file)
+    if "Substrate" in source and (targets := targets_in(file)):
         return [dataclasses.replace(edit, file=str(file)) for edit in _of_targets(targets, rules)]
-    return find_edits(syntax.read_source(file), str(file), rules)
+    return find_edits(source, str(file), rules)
 
 
 def _of_targets(targets: Sequence[Target], rules: Sequence[Rule]) -> list[Edit]:

@@ -6,11 +6,10 @@ import textwrap
 from typing import cast
 
 import libcst as cst
-from libcst.metadata import CodePosition, MetadataWrapper, PositionProvider
 
 from kernelmut.mutation.building import fit, parenthesise
+from kernelmut.mutation.spans import NEWLINE, Position, Spans, line_starts
 
-_NEWLINE = re.compile(r"\r\n?|\n")
 _INDENT = re.compile(r"[ \t]*")
 
 
@@ -18,19 +17,19 @@ class SourceMap:
     def __init__(self, source: str, module: cst.Module) -> None:
         self._source = source
         self._module = module
-        self._ranges = MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
-        self._line_starts = [0, *(newline.end() for newline in _NEWLINE.finditer(source))]
+        self._spans = Spans(module)
+        self._line_starts = line_starts(source)
 
-    def start(self, node: cst.CSTNode) -> CodePosition:
+    def start(self, node: cst.CSTNode) -> Position:
         """Where a node starts, with its own parentheses. A function starts at its `def`."""
         if isinstance(node, cst.BaseExpression) and node.lpar:
             node = node.lpar[0]
-        return self._ranges[node].start
+        return self._spans.start(node)
 
     def span(self, node: cst.CSTNode) -> tuple[int, int]:
         """A node's character offsets, with its own parentheses."""
         last = node.rpar[-1] if isinstance(node, cst.BaseExpression) and node.rpar else node
-        return self._offset(self.start(node)), self._offset(self._ranges[last].end)
+        return self._offset(self.start(node)), self._offset(self._spans.end(last))
 
     def render(self, new: cst.CSTNode, old: cst.CSTNode, parent: cst.CSTNode, statement: cst.CSTNode) -> str:
         """The text that puts `new` in the place of `old`, which is part of `statement`."""
@@ -47,11 +46,11 @@ class SourceMap:
     def display(self, start: int, end: int, text: str) -> str:
         """The whole lines of a span, with `text` in its place, dedented."""
         head = self._source[self._source.rfind("\n", 0, start) + 1 : start]
-        newline = _NEWLINE.search(self._source, end)
+        newline = NEWLINE.search(self._source, end)
         tail = self._source[end : newline.start() if newline else None]
         return textwrap.dedent(head + text + tail).strip()
 
-    def _offset(self, position: CodePosition) -> int:
+    def _offset(self, position: Position) -> int:
         return self._line_starts[position.line - 1] + position.column
 
     def _code(self, node: cst.CSTNode, statement: cst.CSTNode) -> str:

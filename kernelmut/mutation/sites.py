@@ -35,6 +35,8 @@ class Region:
 
 
 def lines_in_play(module: ast.Module, roots: Sequence[str]) -> frozenset[int]:
+    if not roots:
+        return frozenset()
     return frozenset(
         line
         for statement in statements_in_play(module, roots)

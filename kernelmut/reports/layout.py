@@ -4,14 +4,21 @@ import re
 from collections.abc import Iterable, Sequence
 
 from rich import box
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
+StyledLine = tuple[str, str]
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def text(content: object, style: str = "") -> Text:
-    return Text(_CONTROL_CHARACTERS.sub("?", str(content)), style)
+    return Text(_printable(str(content)), style)
+
+
+def _printable(content: str) -> str:
+    return _CONTROL_CHARACTERS.sub("?", content)
 
 
 def heading(content: str) -> Text:
@@ -29,10 +36,18 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return grid
 
 
-def diff(before: str, after: str) -> Text:
-    removed = [text(f"- {line}", "red") for line in before.splitlines()]
-    added = [text(f"+ {line}", "green") for line in after.splitlines()]
-    return Text("\n").join([*removed, *added])
+def plain_lines(lines: Iterable[StyledLine]) -> Segments:
+    """Lines that are printed as they are, with no wrapping."""
+    return Segments(
+        segment
+        for line, style in lines
+        for segment in (Segment(_printable(line), Style.parse(style) if style else None), Segment.line())
+    )
+
+
+def diff_lines(before: str, after: str) -> list[StyledLine]:
+    removed = [(f"- {line}", "red") for line in before.splitlines()]
+    return removed + [(f"+ {line}", "green") for line in after.splitlines()]
 
 
 def percent(share: float | None) -> str:

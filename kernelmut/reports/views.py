@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any
 from rich.console import RenderableType
 
 from kernelmut.probe.recipe import Probe
-from kernelmut.reports.layout import count, diff, heading, number, percent, table, text
+from kernelmut.reports.layout import (
+    StyledLine,
+    count,
+    diff_lines,
+    heading,
+    number,
+    percent,
+    plain_lines,
+    table,
+    text,
+)
 
 if TYPE_CHECKING:
     from kernelmut.audit.dossier import Dossier
@@ -34,11 +44,14 @@ def catalogue_view(entries: Sequence[dict[str, Any]]) -> Iterator[RenderableType
 
 
 def edits_view(edits: Sequence[Edit]) -> Iterator[RenderableType]:
-    for edit in edits:
-        yield text(f"{edit.id}  {edit.rule} ({edit.family})  {Path(edit.file).name}:{edit.line}", "bold")
-        yield diff(edit.before, edit.after)
-        yield text("")
+    # There may be thousands, and Rich takes longer to lay out a line than we take to find an edit.
+    yield plain_lines(line for edit in edits for line in _edit_lines(edit))
     yield text(f"{count(len(edits), 'edit')} by {count(len({edit.rule for edit in edits}), 'rule')}")
+
+
+def _edit_lines(edit: Edit) -> list[StyledLine]:
+    title = f"{edit.id}  {edit.rule} ({edit.family})  {Path(edit.file).name}:{edit.line}"
+    return [(title, "bold"), *diff_lines(edit.before, edit.after), ("", "")]
 
 
 def dossier_view(dossier: Dossier) -> Iterator[RenderableType]:
@@ -47,7 +60,7 @@ def dossier_view(dossier: Dossier) -> Iterator[RenderableType]:
     yield text(f"Measured on {dossier.device}")
     if dossier.before is not None and dossier.after is not None:
         yield heading(f"{dossier.rule} ({dossier.family}), {dossier.file}:{dossier.line}")
-        yield diff(dossier.before, dossier.after)
+        yield plain_lines(diff_lines(dossier.before, dossier.after))
     if witness := dossier.witness:
         yield heading(f"Witness ({witness.exposure})")
         yield text(f"  {Probe.from_json(witness.probe)}")
