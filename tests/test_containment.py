@@ -24,6 +24,7 @@ KEYS = itertools.count()
 class Lab:
     def __init__(self, executor, folder):
         self.executor, self.folder = executor, folder
+        self.as_full_size = False
         self.subject = subject_of(TARGET, self.program(STORE, STORE))
 
     def program(self, old, new):
@@ -33,7 +34,7 @@ class Lab:
         return program
 
     def run(self, *programs, memory=Memory.ZEROS, subject=None):
-        task = OracleTask(subject or self.subject, PROBE, False, memory, programs, None)
+        task = OracleTask(subject or self.subject, PROBE, self.as_full_size, memory, programs, None)
         gate, *results = self.executor.run(task)
         assert gate.invalid is None
         assert [result.program for result in results] == [program.key for program in programs]
@@ -62,7 +63,14 @@ class Lab:
 def lab(device, tmp_path_factory):
     with Executor(device) as executor:
         executor.connect()
+        executor.batches = True
         yield Lab(executor, tmp_path_factory.mktemp("programs"))
+
+
+@pytest.fixture(params=["against a copy", "by checksum"])
+def either_check(request, lab, monkeypatch):
+    """Small and full-size probes find damage in different ways."""
+    monkeypatch.setattr(lab, "as_full_size", request.param == "by checksum")
 
 
 def test_a_hang_costs_one_cell(lab):
@@ -79,30 +87,35 @@ def test_a_hang_is_cut_off_while_the_next_kernel_waits_to_load(lab):
     assert (result.outcome, result.detail) == (Outcome.HUNG, "still running after 3 s")
 
 
+@pytest.mark.usefixtures("either_check")
 def test_a_write_beyond_the_guard_is_a_crash_that_costs_one_cell(lab):
     wild = "tl.store(y_ptr + offsets.to(tl.int64) + 2**35, y, mask=mask)"
     assert lab.between_originals(STORE, wild).outcome == Outcome.CRASHED
 
 
 @pytest.mark.parametrize("distance", ["2**30", "-(2**30)", "50000"])
+@pytest.mark.usefixtures("either_check")
 def test_a_wild_write_is_seen_though_the_output_is_right(lab, distance):
     result = lab.between_originals(STORE, f"{STORE}\n    tl.store(y_ptr + {distance}, 7.0)")
     assert (result.outcome, result.stray_write) == (Outcome.FINISHED, True)
     assert not result.readings[readings.WRONG]
 
 
+@pytest.mark.usefixtures("either_check")
 def test_a_store_one_past_the_end_is_seen(lab):
     result = lab.between_originals(STORE, "tl.store(y_ptr + offsets, y, mask=offsets <= n)", Memory.NAN)
     assert (result.outcome, result.stray_write) == (Outcome.FINISHED, True)
     assert not result.readings[readings.WRONG]
 
 
+@pytest.mark.usefixtures("either_check")
 def test_damaged_inputs_are_seen_and_repaired(lab):
     result = lab.between_originals(STORE, f"{STORE}\n    tl.store(x_ptr + offsets, -x, mask=mask)")
     assert result.stray_write
 
 
 @pytest.mark.parametrize("memory", list(Memory))
+@pytest.mark.usefixtures("either_check")
 def test_an_unwritten_output_never_inherits_the_last_answer(lab, memory):
     result = lab.between_originals(STORE, "pass", memory)
     assert (result.outcome, result.stray_write) == (Outcome.FINISHED, False)

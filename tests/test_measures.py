@@ -122,3 +122,15 @@ def test_the_checksum_sees_changed_and_swapped_words(device):
     swapped = words.clone()
     swapped[[5, 9000]] = words[[9000, 5]]
     assert len({0, checksum(words), checksum(swapped)}) == 3
+
+
+@pytest.mark.parametrize("damaged", [None, 0, 4999, 5000, 3 * 4096 - 1])
+def test_restoring_finds_and_mends_any_word(device, damaged):
+    pristine = torch.arange(5000, dtype=torch.int32, device=device)
+    intact = torch.cat([pristine, pristine.new_full((3 * 4096 - 5000,), -1)])
+    words, out = intact.clone(), torch.zeros(1, dtype=torch.int64, device=device)
+    if damaged is not None:
+        words[damaged] = 77777
+    implementation(device).restore(out, words, pristine, -1)
+    assert out.item() == (damaged is not None)
+    assert torch.equal(words, intact)

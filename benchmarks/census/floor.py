@@ -50,7 +50,13 @@ def _pool_seconds(runner: Runner, plan: Plan) -> float:
     def task(probe: int, *, empty: bool) -> OracleTask:
         allowance = Allowance(gates[probe].rtol or 0, gates[probe].atol or 0)
         return OracleTask(
-            plan.subject, plan.probes[probe], False, Memory.ZEROS, [] if empty else programs, allowance
+            plan.subject,
+            plan.probes[probe],
+            False,
+            Memory.ZEROS,
+            [] if empty else programs,
+            allowance,
+            batched=True,
         )
 
     for probe in gates:

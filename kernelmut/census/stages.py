@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kernelmut.census.building import Builds
 from kernelmut.census.measuring import Measurer
@@ -91,15 +92,27 @@ def _runnable(measurer: Measurer) -> list[int]:
 def _run_pool(measurer: Measurer, stage: str, programs: Sequence[int], *, hostile: int) -> None:
     results = measurer.results
     origins = (Origin.POOL,) if hostile else (Origin.POOL, Origin.SUITE)
-    due = results.cells["outcome"][:, :, hostile, 0] == NOT_RUN
+    wanted = np.zeros(results.cells.shape[:2], dtype=bool)
+    wanted[list(programs)] = [probe.origin in origins for probe in results.probes]
 
-    def run_probe(probe: int) -> None:
-        hangs = ended(results.cells[..., 0][:, results.in_pool], Outcome.HUNG).sum(axis=(1, 2))
-        wanted = [index for index in programs if due[index, probe] and hangs[index] < MOST_HANGS]
-        measurer.by_oracle(probe, wanted, hostile=hostile)
+    def due() -> NDArray[np.bool_]:
+        return np.asarray(wanted & (results.cells["outcome"][:, :, hostile, 0] == NOT_RUN))
 
-    lacking = np.flatnonzero(due[list(programs)].any(axis=0))
-    measurer.for_each(stage, [int(at) for at in lacking if results.probes[at].origin in origins], run_probe)
+    def losses(*outcomes: Outcome) -> NDArray[np.int_]:
+        return np.asarray(ended(results.cells[..., 0][:, results.in_pool], *outcomes).sum(axis=(1, 2)))
+
+    def run_together(probe: int) -> None:
+        safe_so_far = due()[:, probe] & (losses(Outcome.CRASHED, Outcome.HUNG) == 0)
+        measurer.by_oracle(probe, np.flatnonzero(safe_so_far).tolist(), hostile=hostile)
+
+    def run_alone(cell: list[int]) -> None:
+        program, probe = cell
+        if losses(Outcome.HUNG)[program] < MOST_HANGS:
+            measurer.by_oracle(probe, [program], hostile=hostile)
+
+    # A lost worker takes every loaded binary with it, so a program that has lost one waits for the others.
+    measurer.for_each(stage, np.flatnonzero(due().any(axis=0)).tolist(), run_together)
+    measurer.for_each(stage, np.argwhere(due() & results.valid).tolist(), run_alone)
 
 
 def _replay(measurer: Measurer, programs: Sequence[int]) -> None:

@@ -89,9 +89,11 @@ class Arena:
         tensor = torch.empty(0, dtype=like.dtype, device=self.device)
         return tensor.set_(self._storage[start : self._end], 0, shape, strides)
 
-    def keep_as_inputs(self) -> None:
+    def keep_as_inputs(self) -> torch.Tensor:
+        """What is allocated so far outlives `release`. Returns the words up to its end."""
         self._inputs_end = self._end
         self._scratch.clear()
+        return self.words[: -(-self._end // 4)]
 
     def release(self) -> tuple[int, int]:
         """Wipe and free all but the inputs. Returns the longest run of words wiped, which needs no check."""

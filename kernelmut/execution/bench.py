@@ -1,4 +1,4 @@
-"""Run one launcher on one probe, and leave the arena as it was for the next."""
+"""Run launchers on one probe, each finding the arena as the one before did."""
 
 import contextlib
 import time
@@ -13,13 +13,16 @@ from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 from kernelmut.execution import device_kernels, measures
 from kernelmut.execution.arena import AllocatingIn, Arena, ArenaFull
 from kernelmut.execution.loading import describe_error
+from kernelmut.execution.messages import LARGEST_BATCH
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.oracle.exact import flatten_outputs
 from kernelmut.substrate.schema import Option
 
+Launcher = Callable[..., object]
+
 _MOST_READINGS = 127
 _SPIN_SECONDS = 2e-4
-"""Most small cells end within this. Past it the worker sleeps between looks, to leave compilers its core."""
+"""Past this a waiting worker sleeps between looks, to leave compilers its core."""
 
 
 class Judge(NamedTuple):
@@ -34,10 +37,12 @@ class Judge(NamedTuple):
 
 class Run(NamedTuple):
     outcome: Outcome
+    detail: str | None = None
     stray_write: bool = False
     readings: Sequence[float] = ()
-    detail: str | None = None
     worker_lost: bool = False
+    needed_bytes: int | None = None
+    """Set if the launcher ran out of arena."""
 
 
 class _StillRunning(BaseException):
@@ -45,15 +50,23 @@ class _StillRunning(BaseException):
 
 
 class Bench:
+    """Holds one probe in the arena, and undoes any damage to it between runs.
+
+    A small probe is checked against a copy and mended on the device, so runs need not wait for each other.
+    A large one has no room for a copy: a checksum finds the damage, and it is drawn again.
+    """
+
     def __init__(self, device: torch.device, memory: int | None = None) -> None:
         self.on_gpu = device.type == "cuda"
         self.measures = device_kernels if self.on_gpu else measures
         self.arena = Arena(device, memory)
         self.last_seconds = 0.0
         """How long the last run kept the device busy."""
-        self._readings = torch.zeros(_MOST_READINGS + 1, dtype=torch.float64, device=device)
-        self._checksum = self._readings[-1:].view(torch.int64)
-        self._on_host = torch.zeros(len(self._readings), dtype=torch.float64, pin_memory=self.on_gpu)
+        # A row for each run of a batch: its readings, and last an integer from the damage check.
+        self._slots = torch.zeros(LARGEST_BATCH, _MOST_READINGS + 1, dtype=torch.float64, device=device)
+        self._on_host = torch.zeros(self._slots.shape, dtype=torch.float64, pin_memory=self.on_gpu)
+        self._damage = self._slots.view(torch.int64)[:, -1:]
+        self._damage_on_host = self._on_host.view(torch.int64)[:, -1]
         self._stream = torch.cuda.current_stream() if self.on_gpu else None
 
     def load(
@@ -63,88 +76,96 @@ class Bench:
         options: Mapping[str, Option],
         capacity: int,
         memory: Memory,
+        *,
+        small: bool,
     ) -> None:
-        """Place a probe's inputs. `write` must give the same values each time, as it also repairs them."""
+        """Place a probe's inputs. `write` must give the same values each time, as it may repair them."""
         self.arena.clear(capacity, memory)
         self.inputs = [self.arena.allocate(layout) for layout in layouts]
-        self.arena.keep_as_inputs()
+        occupied = self.arena.keep_as_inputs()
         self._write, self._options = write, options
         write(self.inputs)
-        self._intact = self._settle(float("inf"))
+        self._pristine = occupied.clone() if small else None
+        self._intact = 0
+        if not small:
+            self._free_and_check(0)
+            self._collect(float("inf"))
+            self._intact = int(self._damage_on_host[0])
 
     def read(self, count: int, measure: Callable[[torch.Tensor], None]) -> list[float]:
         """Take readings of trusted tensors, outside any run."""
-        measure(self._readings[:count])
-        readings: list[float] = self._readings[:count].tolist()
-        self._readings.zero_()
-        return readings
+        out = self._slots.new_zeros(count)
+        measure(out)
+        return out.tolist()
 
-    def run(self, launcher: Callable[..., object], judge: Judge | None, limit_seconds: float) -> Run:
-        """Raises `ArenaFull`, with the arena restored, if the launcher allocates more than there is."""
+    def run(self, launchers: Sequence[Launcher], judge: Judge | None, limit_seconds: float) -> list[Run]:
+        """A run for each launcher; or, if any of them loses the worker, a single run that says so.
+
+        Several launchers need a small probe.
+        """
+        runs = []
         started = time.perf_counter()
-        overflow = None
         try:
-            try:
-                with self._limiting_loads(limit_seconds):
-                    outcome, detail = self._launch(launcher, judge)
-            except ArenaFull as full:
-                overflow = full
-            # On a GPU the launcher's own time is mostly that of loading binaries.
+            with self._limiting_loads(limit_seconds):
+                for slot, launcher in enumerate(launchers):
+                    runs.append(self._launch(launcher, judge, slot))
+                    self._free_and_check(slot)
+            # On a GPU the launchers' own time is mostly that of loading binaries.
             started = time.perf_counter() if self.on_gpu else started
-            damaged = self._settle(limit_seconds) != self._intact
+            self._collect(limit_seconds)
         except _StillRunning:
-            return Run(Outcome.HUNG, detail=f"still running after {limit_seconds:.0f} s", worker_lost=True)
+            return [Run(Outcome.HUNG, f"still running after {limit_seconds:.0f} s", worker_lost=True)]
         except RuntimeError as error:
             if self._context_works():
                 raise
-            return Run(Outcome.CRASHED, detail=describe_error(error), worker_lost=True)
+            return [Run(Outcome.CRASHED, describe_error(error), worker_lost=True)]
         self.last_seconds = time.perf_counter() - started
-        if damaged:
+
+        damaged = (self._damage_on_host[: len(runs)] != self._intact).tolist()
+        if self._pristine is None and any(damaged):
             self.arena.refill()
             self._write(self.inputs)
-        if overflow:
-            raise overflow
-        finished = judge and outcome == Outcome.FINISHED
-        return Run(
-            outcome, damaged, self._on_host[: judge.readings].tolist() if judge and finished else (), detail
-        )
+        found = self._on_host[: len(runs), : judge.readings if judge else 0].tolist()
+        return [
+            run._replace(stray_write=stray, readings=readings if run.outcome == Outcome.FINISHED else ())
+            for run, stray, readings in zip(runs, damaged, found, strict=True)
+        ]
 
-    def _launch(self, launcher: Callable[..., object], judge: Judge | None) -> tuple[Outcome, str | None]:
+    def _launch(self, launcher: Launcher, judge: Judge | None, slot: int) -> Run:
         # Fresh views, since a launcher may reshape its arguments in place.
         inputs = [tensor.detach() for tensor in self.inputs]
         try:
             with AllocatingIn(self.arena):
                 outputs = flatten_outputs(launcher(*inputs, **self._options))
         except (CompilationError, PTXASError, OutOfResources) as error:
-            return Outcome.NO_COMPILE, describe_error(error)
+            return Run(Outcome.NO_COMPILE, describe_error(error))
+        except ArenaFull as full:
+            return Run(
+                Outcome.UNSUPPORTED, "it allocates far more than the original", needed_bytes=full.needed
+            )
         except (InterpreterError, torch.OutOfMemoryError, MemoryError) as error:
             # A GPU, or a larger one, might run it well, so this is no evidence of a fault.
-            return Outcome.UNSUPPORTED, describe_error(error)
+            return Run(Outcome.UNSUPPORTED, describe_error(error))
         except (Exception, SystemExit) as error:
-            return Outcome.RAISED, describe_error(error)
+            return Run(Outcome.RAISED, describe_error(error))
         if judge:
             if _layouts(outputs) != _layouts(judge.like):
-                return Outcome.WRONG_SHAPE, f"gave {_describe(outputs)}, not {_describe(judge.like)}"
-            judge.measure(self._readings[: judge.readings], outputs)
-        return Outcome.FINISHED, None
+                return Run(Outcome.WRONG_SHAPE, f"gave {_describe(outputs)}, not {_describe(judge.like)}")
+            judge.measure(self._slots[slot, : judge.readings], outputs)
+        return Run(Outcome.FINISHED)
 
-    def _context_works(self) -> bool:
-        """The text of a CUDA error does not say whether it is one that poisons the context."""
-        try:
-            if self._stream:
-                self._stream.synchronize()
-        except RuntimeError:
-            return False
-        return True
+    def _free_and_check(self, slot: int) -> None:
+        arena = self.arena
+        wiped = arena.release()
+        if self._pristine is None:
+            self.measures.checksum(self._damage[slot], arena.words, arena.fill_word, wiped)
+        else:
+            self.measures.restore(self._damage[slot], arena.words, self._pristine, arena.fill_word)
 
-    def _settle(self, limit_seconds: float) -> int:
-        """Free the launcher's tensors, wait for the device, and return the checksum of all that is left."""
-        wiped = self.arena.release()
-        self.measures.checksum(self._checksum, self.arena.words, self.arena.fill_word, wiped)
-        self._on_host.copy_(self._readings, non_blocking=True)
-        self._readings.zero_()
+    def _collect(self, limit_seconds: float) -> None:
+        self._on_host.copy_(self._slots, non_blocking=True)
+        self._slots.zero_()
         self._wait(limit_seconds)
-        return int(self._on_host.numpy()[-1:].view("int64")[0])
 
     def _wait(self, limit_seconds: float) -> None:
         started = time.perf_counter()
@@ -167,6 +188,15 @@ class Bench:
             yield
         finally:
             knobs.runtime.kernel_load_start_hook.remove(wait)
+
+    def _context_works(self) -> bool:
+        """The text of a CUDA error does not say whether it is one that poisons the context."""
+        try:
+            if self._stream:
+                self._stream.synchronize()
+        except RuntimeError:
+            return False
+        return True
 
 
 def _layouts(tensors: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:

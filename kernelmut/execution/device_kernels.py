@@ -143,6 +143,20 @@ def _checksum_kernel(
     tl.atomic_add(out_ptr, tl.sum(total, axis=0), sem="relaxed")
 
 
+@triton.jit(do_not_specialize=["out_ptr", "pristine_length", "fill"])
+def _restore_kernel(
+    out_ptr, words_ptr, pristine_ptr, pristine_length: tl.int32, fill: tl.int32, BLOCK: tl.constexpr
+):
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    offsets = start + tl.arange(0, BLOCK)
+    expected = tl.zeros([BLOCK], tl.int32) + fill
+    if start < pristine_length:
+        expected = tl.load(pristine_ptr + offsets, offsets < pristine_length, fill)
+    if tl.max((tl.load(words_ptr + offsets) != expected).to(tl.int32), axis=0) != 0:
+        tl.store(words_ptr + offsets, expected)
+        tl.store(out_ptr, 1)
+
+
 def against_exact(out: torch.Tensor, candidate: torch.Tensor, expected: Expected, allowed: Allowance) -> None:
     n, row_length, integer = candidate.numel(), expected.exact.shape[1], not candidate.is_floating_point()
     _exact_kernel[_grid(n)](
@@ -174,6 +188,13 @@ def checksum(out: torch.Tensor, words: torch.Tensor, fill: int, skipped: tuple[i
     blocks = len(words) // (4 * _BLOCK)
     _checksum_kernel[(min(blocks, _MOST_PROGRAMS),)](
         out, words, blocks, fill, *skipped, CHECKSUM_MULTIPLIER, 4 * _BLOCK, num_warps=8
+    )
+
+
+def restore(out: torch.Tensor, words: torch.Tensor, pristine: torch.Tensor, fill: int) -> None:
+    """The length of `words` must be a multiple of the block."""
+    _restore_kernel[(len(words) // (4 * _BLOCK),)](
+        out, words, pristine, len(pristine), fill, 4 * _BLOCK, num_warps=8
     )
 
 

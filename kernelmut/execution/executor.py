@@ -1,5 +1,6 @@
 """Compile and run programs in worker processes, so that a crash or a hang costs one cell."""
 
+import collections
 import contextlib
 import dataclasses
 import importlib.util
@@ -90,6 +91,8 @@ class Executor:
         if self._requested == "cuda" and not gpu:
             raise IncompleteError("no NVIDIA GPU is visible to PyTorch; `--device cpu` uses the interpreter")
         self.on_gpu = bool(gpu)
+        self.batches = self.on_gpu
+        """Whether small cells are launched in batches. The interpreter would gain nothing."""
         if not gpu and len(self._zygotes) == 1:
             self._zygotes.append(Zygote(interpret=True))
         [self.device] = gpu or self._describe(cuda=False)
@@ -123,20 +126,26 @@ class Executor:
     def run(self, task: ProbeTask) -> Iterator[Gate | Result]:
         """The gate if the task asks for it, then a result for each program, whatever becomes of workers."""
         crew = self.full_size if task.specialised else self.lanes
+        remaining = collections.deque(task.programs)
+        batched = self.batches and not task.specialised
         while True:
-            remaining = list(task.programs)
+            task = dataclasses.replace(task, programs=list(remaining), batched=batched and len(remaining) > 1)
             with crew.lend(task.subject.original) as worker:
                 for answer in self._attempt(worker, task):
+                    if isinstance(answer, Gate):
+                        if answer.rtol is None or answer.atol is None or answer.invalid:
+                            remaining.clear()
+                        elif isinstance(task, OracleTask):
+                            task = dataclasses.replace(task, allowance=Allowance(answer.rtol, answer.atol))
+                    elif answer.worker_lost and task.batched:
+                        # Any of the batch may be to blame, so they go again, one at a time.
+                        batched = False
+                        continue
+                    else:
+                        remaining.popleft()
                     yield answer
-                    if isinstance(answer, Result):
-                        remaining.pop(0)
-                    elif answer.rtol is None or answer.atol is None or answer.invalid:
-                        remaining.clear()
-                    elif isinstance(task, OracleTask):
-                        task = dataclasses.replace(task, allowance=Allowance(answer.rtol, answer.atol))
             if not remaining:
                 return
-            task = dataclasses.replace(task, programs=remaining)
 
     def _attempt(self, worker: Worker, task: ProbeTask) -> Iterator[Gate | Result]:
         """Run a task until it is done or its worker is lost."""
@@ -150,9 +159,9 @@ class Executor:
                         running, worker.patience = task.programs, answer.limit_seconds
                         yield from [answer.gate] if answer.gate else []
                     else:
-                        running = (running or [])[1:]
-                        yield answer
-                        if answer.worker_lost:
+                        running = (running or [])[len(answer) :]
+                        yield from answer
+                        if answer[0].worker_lost:
                             return
         except WorkerLost as loss:
             if running is None:

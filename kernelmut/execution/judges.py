@@ -62,6 +62,12 @@ class Oracle:
                 for output, control in zip(moved, self._control, strict=True)
             ]
 
+        judge = self.judge(_NO_ALLOWANCE)
+
+        def measure_moves(out: torch.Tensor) -> None:
+            for move in moves:
+                judge.measure(out, settled(reference.exact(move)))
+
         extents = extents_of(probe.sizes, probe.options)
         terms = math.prod(extents[name] for name in substrate.reduces)
         data = [
@@ -75,7 +81,7 @@ class Oracle:
             operator_scale=operator_scale,
             largest_input=_largest_magnitude(reference.inputs),
             largest_answer=_largest_magnitude([expected.exact for expected in self._expected]),
-            movement=max(self.read(settled(reference.exact(move)))[readings.ERROR] for move in moves),
+            movement=self._bench.read(judge.readings, measure_moves)[readings.ERROR],
             control_error=self.read(self._control)[readings.ERROR],
             flat=any(_has_flat_run(x, terms) for x in data if x.is_floating_point()),
         )
@@ -138,7 +144,8 @@ def _has_flat_run(x: torch.Tensor, terms: int) -> bool:
     """Whether the values along some axis spread by less than one ULP of a sum of `terms` of them."""
     long_axes = [axis for axis, size in enumerate(x.shape) if size >= _SHORTEST_FLAT_RUN]
     moments = (torch.std_mean(x, dim=axis) for axis in long_axes)
-    return any(bool((spread < terms * FP32_EPSILON * mean.abs()).any()) for spread, mean in moments)
+    flat = [(spread < terms * FP32_EPSILON * mean.abs()).any() for spread, mean in moments]
+    return bool(flat) and bool(torch.stack(flat).any())
 
 
 def _largest_magnitude(tensors: Sequence[torch.Tensor]) -> float:

@@ -71,6 +71,14 @@ def checksum(out: torch.Tensor, words: torch.Tensor, fill: int, skipped: tuple[i
     out += int((changes * weights).sum())
 
 
+def restore(out: torch.Tensor, words: torch.Tensor, pristine: torch.Tensor, fill: int) -> None:
+    """Make `words` be `pristine` followed by the fill, and set the int64 in `out` if they were not."""
+    head, rest = np.split(words.numpy(), [len(pristine)])
+    if not np.array_equal(head, pristine.numpy()) or (rest != fill).any():
+        head[:], rest[:] = pristine.numpy(), fill
+        out.fill_(1)
+
+
 def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """Infinities and NaNs are right where both have the same, and infinitely wrong elsewhere."""
     same = (a == b) | (a.isnan() & b.isnan())

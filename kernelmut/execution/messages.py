@@ -1,7 +1,7 @@
 """What passes between a run and its workers. Nothing here needs torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from kernelmut.oracle.allowance import Allowance
 from kernelmut.probe.recipe import Probe
 from kernelmut.protocols.protocol import Comparison
 from kernelmut.substrate.schema import Substrate
+
+LARGEST_BATCH = 64
 
 
 class Program(NamedTuple):
@@ -83,13 +85,15 @@ class Build(NamedTuple):
 
 @dataclass(frozen=True)
 class ProbeTask:
-    """Run programs on one probe. The worker answers `Ready`, then one `Result` per program."""
+    """Run programs on one probe. The worker answers `Ready`, then lists that hold a `Result` per program."""
 
     subject: Subject
     probe: Probe
     specialised: bool
     memory: Memory
     programs: Sequence[Program]
+    batched: bool = field(default=False, kw_only=True)
+    """Launch several programs before waiting for any. If the worker is lost, nobody knows to which."""
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ import torch
 
 from kernelmut.errors import BaselineError
 from kernelmut.execution import readings
-from kernelmut.execution.arena import RED_ZONE, ArenaFull
-from kernelmut.execution.bench import Bench, Judge, Run
+from kernelmut.execution.arena import RED_ZONE
+from kernelmut.execution.bench import Bench, Judge, Launcher, Run
 from kernelmut.execution.judges import Oracle, operator_scale, protocol_judge
 from kernelmut.execution.loading import describe_error, load
 from kernelmut.execution.messages import (
+    LARGEST_BATCH,
     Gate,
     OracleTask,
     ProbeTask,
@@ -31,7 +32,7 @@ from kernelmut.probe.draw import blank_inputs, draw_inputs, draw_into, keyword_o
 
 _SPARE_BYTES = 2 * 2**20
 """Room for small allocations, and for a mutant that allocates somewhat more than the original."""
-_LARGEST_KEPT_BYTES = 16 * 2**20
+_LARGEST_KEPT_BYTES = 32 * 2**20
 _SLOWDOWN_LIMIT = 50
 _LEAST_GPU_SECONDS = 3.0
 _LEAST_INTERPRETER_SECONDS = 10.0
@@ -58,7 +59,7 @@ class Runner:
         """By sizes: the arena's capacity, and the time limit."""
         self._scale: float | None = None
 
-    def run(self, task: ProbeTask) -> Iterator[Ready | Refusal | Result]:
+    def run(self, task: ProbeTask) -> Iterator[Ready | Refusal | list[Result]]:
         if task.subject != self._subject:
             self._subject, self._scale = task.subject, None
             for cache in (self._modules, self._kept, self._needs):
@@ -73,13 +74,14 @@ class Runner:
             yield Refusal(str(error) if isinstance(error, BaselineError) else describe_error(error))
             return
         yield Ready(limit + _LOADING_SECONDS if self._bench.on_gpu else limit, gate)
-        for program in task.programs if judge else ():
-            try:
-                run = self._bench.run(self._launcher(task, program), judge, limit)
-            except ArenaFull:
-                run = Run(Outcome.UNSUPPORTED, detail="it allocates far more than the original")
-            yield Result(program.key, *run._replace(readings=run.readings and arrange(run.readings)))
-            if run.worker_lost:
+        programs, step = task.programs if judge else (), LARGEST_BATCH if task.batched and kept else 1
+        for batch in (programs[start : start + step] for start in range(0, len(programs), step)):
+            runs = self._bench.run([self._launcher(task, program) for program in batch], judge, limit)
+            yield [
+                Result(key, run.outcome, run.stray_write, arrange(run.readings), run.detail, run.worker_lost)
+                for (key, _), run in zip(batch, runs, strict=False)
+            ]
+            if runs[0].worker_lost:
                 return
 
     def _place(self, task: ProbeTask) -> tuple[float, _Prepared | None]:
@@ -87,9 +89,11 @@ class Runner:
         substrate, probe = task.subject.substrate, task.probe
         layouts = blank_inputs(substrate, probe, "meta")
         size = sum(layout.nbytes + 2 * RED_ZONE for layout in layouts)
-        kept = self._kept.get(probe.recipe)
-        if kept is None and size <= _LARGEST_KEPT_BYTES:
-            kept = self._kept[probe.recipe] = _Prepared(draw_inputs(substrate, probe, self._device))
+        kept = None
+        if size <= _LARGEST_KEPT_BYTES and not task.specialised:
+            if (recipe := probe.recipe) not in self._kept:
+                self._kept[recipe] = _Prepared(draw_inputs(substrate, probe, self._device))
+            kept = self._kept[recipe]
 
         def write(inputs: Sequence[torch.Tensor]) -> None:
             if kept is None:
@@ -99,17 +103,16 @@ class Runner:
                     tensor.copy_(pristine)
 
         def load_into(capacity: int) -> None:
-            self._bench.load(layouts, write, keyword_options(substrate, probe), capacity, task.memory)
+            options = keyword_options(substrate, probe)
+            self._bench.load(layouts, write, options, capacity, task.memory, small=kept is not None)
 
         sizes = (str(probe.sizes), task.specialised)
         if sizes in self._needs:
             load_into(self._needs[sizes][0])
         while sizes not in self._needs:
             load_into(size + _SPARE_BYTES)
-            try:
-                self._run_original(task, None, _LOADING_SECONDS)
-            except ArenaFull as full:
-                size = full.needed
+            if needed := self._run_original(task, None, _LOADING_SECONDS).needed_bytes:
+                size = needed
                 continue
             least = _LEAST_GPU_SECONDS if self._bench.on_gpu else _LEAST_INTERPRETER_SECONDS
             self._needs[sizes] = size + _SPARE_BYTES, max(least, _SLOWDOWN_LIMIT * self._bench.last_seconds)
@@ -157,16 +160,17 @@ class Runner:
         return Gate(invalid, conditioning.noise(error), *allowance, zeros_pass, bug), allowance
 
     def _run_original(self, task: ProbeTask, judge: Judge | None, limit: float) -> Run:
-        run = self._bench.run(self._launcher(task, task.subject.original), judge, limit)
-        if run.outcome != Outcome.FINISHED:
+        """Without a judge it is only sized up, and running out of arena is no failure."""
+        [run] = self._bench.run([self._launcher(task, task.subject.original)], judge, limit)
+        if run.outcome != Outcome.FINISHED and (judge or not run.needed_bytes):
             raise BaselineError(f"the unmutated code fails ({run.outcome}): {run.detail}")
         return run
 
-    def _launcher(self, task: ProbeTask, program: Program) -> Callable[..., object]:
+    def _launcher(self, task: ProbeTask, program: Program) -> Launcher:
         """A mutant that fails on import does so when it is run."""
         name = task.subject.substrate.launcher
         try:
-            launcher: Callable[..., object] = getattr(self._module(task, program), name)
+            launcher: Launcher = getattr(self._module(task, program), name)
         except Exception as error:
             return functools.partial(_raise, error)
         return launcher
