@@ -114,7 +114,8 @@ def _fails_paper(cells: NDArray[np.void]) -> NDArray[np.bool_]:
 def ranked_witnesses(problem: ProblemMatrix, mutant: int, exposed: NDArray[np.uint8]) -> list[Witness]:
     """A mutant's witnesses among `exposed[probe, hostile]`, the best first."""
     [merits] = _merits(problem, [problem.mutants[mutant]], exposed[None])
-    found = [Witness(*cell, Exposure(exposed[*cell])) for cell in np.argwhere(exposed).tolist()]
+    cells = np.argwhere(exposed).tolist()
+    found = [Witness(probe, hostile, Exposure(exposed[probe, hostile])) for probe, hostile in cells]
     return sorted(found, key=lambda witness: -merits[witness.probe, witness.hostile])
 
 
@@ -173,7 +174,7 @@ def findings(problem: ProblemMatrix, definition: Definition = Definition.ORACLE)
     first, replay = exposed[..., 0], exposed[..., 1]
     # Replays were chosen by the oracle's definition. The published one asks for none.
     confirmed = first if definition == Definition.PAPER else np.minimum(first, replay)
-    failed_once = first.any(axis=(1, 2)).tolist()
+    failed_once = first.max(axis=(1, 2))
     outcomes = np.ascontiguousarray(problem.cells["outcome"])
     replayed = (outcomes[..., 1] != NOT_RUN).any(axis=(1, 2))
 

@@ -127,7 +127,8 @@ def score(judged: Sequence[Judged], checker: Checker, baseline: Checker | None =
     headline = [fault for own in faults for fault in own[Exposure.VALUES]]
     correct = [v for verdicts in by_problem for v in verdicts if v.finding.mutant.kind != Kind.FAULT]
     falsely_rejected = [_false_rejection(verdict, checker) for verdict in correct if verdict.rejected]
-    problems, misses = {}, []
+    problems = {}
+    misses: list[Miss] = []
     for (problem, _), verdicts, own in zip(judged, by_problem, faults, strict=True):
         problems[problem.row.id] = _problem_rate(verdicts[problem.original], own[Exposure.VALUES], checker)
         misses += _misses(problem, own[Exposure.VALUES], checker)

@@ -38,6 +38,7 @@ def to_rows(record: type[_RowT], table: pa.Table) -> list[_RowT]:
 
 
 def _shared_values(column: pa.Array) -> NDArray[np.object_]:
+    distinct: list[object]
     if column.type == pa.list_(pa.string()):
         # Arrow cannot find the distinct lists, but it can find their distinct texts.
         encoded = pc.binary_join(column, _SEPARATOR).dictionary_encode()
@@ -48,4 +49,4 @@ def _shared_values(column: pa.Array) -> NDArray[np.object_]:
         is_encoded = pa.types.is_dictionary(column.type)
         encoded = column if is_encoded else column.dictionary_encode(null_encoding="encode")
         distinct = encoded.dictionary.to_pylist()
-    return np.fromiter(distinct, object).take(encoded.indices.to_numpy())
+    return np.asarray(np.fromiter(distinct, object).take(encoded.indices.to_numpy()))

@@ -4,7 +4,6 @@ Files are only ever added, each by an atomic rename, so a run that is killed lea
 """
 
 import contextlib
-import functools
 import json
 import os
 import threading
@@ -33,7 +32,6 @@ def shipped_matrix() -> Path:
     return Path(str(resources.files("kernelmut.kill_matrix")))
 
 
-@functools.cache
 def arrow_schema(record: type[Row]) -> pa.Schema:
     def field(name: str, hint: Any) -> pa.Field:
         optional = isinstance(hint, types.UnionType)

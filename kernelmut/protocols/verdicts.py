@@ -44,7 +44,7 @@ def case_margins(
 
 def protocol_verdicts(problem: ProblemMatrix, protocol: Protocol, tf32: str) -> list[list[Rejected]]:
     comparison = protocol.comparison.name
-    hangs_in_pool = (ended(problem.cells[:, :, 0, 0], Outcome.HUNG) & problem.in_pool).any(axis=1).tolist()
+    hangs_in_pool = np.any(ended(problem.cells[:, :, 0, 0], Outcome.HUNG) & problem.in_pool, axis=1).tolist()
 
     def verdict(row: MarginRow | None, hangs: bool) -> Rejected:
         if row is None:
