@@ -14,11 +14,14 @@ from kernelmut.census.plan import Capacity
 from kernelmut.census.run import Request, RunReport, extend_matrix
 from kernelmut.cluster.parcels import Files, Sources, read_files, write_files
 from kernelmut.execution.executor import Executor
-from kernelmut.matrix.rows import Environment
+from kernelmut.matrix.rows import TABLES, Environment, ProblemRow, RunRow
 from kernelmut.substrate.targets import resolve
 
 Step = tuple[str, str, int, int]
 """The arguments of one call to a progress function."""
+
+# A user's file has another path on a node, which is noted even if nothing is measured.
+_ALWAYS_GROW = {TABLES[ProblemRow].name, TABLES[RunRow].name}
 
 
 class Setup(NamedTuple):
@@ -34,7 +37,7 @@ class Measured(NamedTuple):
     shard: int
     report: RunReport
     matrix: Files
-    """Empty if the shard added nothing."""
+    """Empty if nothing was measured."""
 
 
 def digest_of(mutants: Sequence[Mutants]) -> str:
@@ -54,11 +57,11 @@ class ShardRunner:
 
     def start(self, request: Request, sources: Sources) -> Setup:
         scratch = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="kernelmut-"))
-        self._executor = self._resources.enter_context(Executor(request.device))
+        self._executor = self._resources.enter_context(Executor(request.device, request.gpu_memory))
         self._request = dataclasses.replace(request, targets=sources.unpack(Path(scratch)))
         digest = digest_of(make_mutants(resolve(self._request.targets), request.selection))
         environment = self._executor.connect()
-        return Setup(socket.gethostname(), environment, Capacity.of(self._executor.device.memory), digest)
+        return Setup(socket.gethostname(), environment, Capacity.of(self._executor.tensor_bytes), digest)
 
     def measure(self, shard: int, selection: Selection, time_limit: float | None, known: Files) -> Measured:
         """Extend `known`, the driver's matrix of this shard's problems."""
@@ -71,7 +74,8 @@ class ShardRunner:
             matrix = read_files(Path(scratch))
         # A run that stops early closes the executor.
         self._stopped = report.stopped
-        return Measured(shard, report, {} if matrix.keys() <= known.keys() else matrix)
+        grown = {Path(name).parent.name for name in matrix.keys() - known.keys()}
+        return Measured(shard, report, matrix if grown - _ALWAYS_GROW else {})
 
     def poll(self, interrupted: bool) -> Step | None:
         """The latest step. Once told of an interruption, `measure` returns what it has."""

@@ -10,7 +10,7 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, worker
 
 from kernelmut.errors import IncompleteError, InputError
 
@@ -56,7 +56,11 @@ def connected(address: str, device: str) -> Iterator[None]:
     on_this_machine = address == "local" or (
         address != "auto" and _answering_host(address) in (LOOPBACK, "localhost", "::1")
     )
-    with loopback_only() if on_this_machine else contextlib.nullcontext():
+    with (
+        loopback_only() if on_this_machine else contextlib.nullcontext(),
+        # Despite `log_to_driver`, Ray announces a dead node on standard output, which is for the result.
+        mock.patch.object(worker, "_worker_logs_enabled", False),
+    ):
         try:
             try:
                 ray.init(address, **options)

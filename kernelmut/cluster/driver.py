@@ -19,7 +19,7 @@ from kernelmut.cluster.destination import Destination
 from kernelmut.cluster.fleet import Actor, Fleet, common_setup
 from kernelmut.cluster.parcels import pack_problems, pack_sources
 from kernelmut.cluster.shards import Shard, split
-from kernelmut.errors import match_name
+from kernelmut.errors import IncompleteError, match_name
 from kernelmut.execution.executor import DEVICES
 from kernelmut.matrix.store import check_writable
 from kernelmut.substrate.targets import resolve
@@ -27,6 +27,13 @@ from kernelmut.substrate.targets import resolve
 
 def run_on_cluster(request: Request, folder: Path, progress: Progress, address: str) -> RunReport:
     """`run_census`, on the Ray cluster at `address`."""
+    try:
+        return _run(request, folder, progress, address)
+    except KeyboardInterrupt:
+        raise IncompleteError("it was interrupted. The shards that had arrived are saved") from None
+
+
+def _run(request: Request, folder: Path, progress: Progress, address: str) -> RunReport:
     started = time.monotonic()
     deadline = None if request.time_limit is None else started + request.time_limit
     targets, device = resolve(request.targets), match_name("device", request.device, DEVICES)
