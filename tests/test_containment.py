@@ -93,7 +93,7 @@ def test_a_write_beyond_the_guard_is_a_crash_that_costs_one_cell(lab):
     assert lab.between_originals(STORE, wild).outcome == Outcome.CRASHED
 
 
-@pytest.mark.parametrize("distance", ["2**30", "-(2**30)", "50000"])
+@pytest.mark.parametrize("distance", ["2**30", "-(2**30)", "-50000"])
 @pytest.mark.usefixtures("either_check")
 def test_a_wild_write_is_seen_though_the_output_is_right(lab, distance):
     result = lab.between_originals(STORE, f"{STORE}\n    tl.store(y_ptr + {distance}, 7.0)")
@@ -150,6 +150,12 @@ def test_any_tensor_that_the_launcher_makes_is_guarded(lab, allocation):
 )
 def test_a_launcher_that_goes_wrong_is_classified(lab, old, new, outcome):
     assert lab.between_originals(old, new).outcome == outcome
+
+
+def test_a_read_well_past_an_input_meets_the_fill_and_not_a_neighbour(lab):
+    far_read = "y + tl.sum(tl.abs(tl.load(x_ptr + n + tl.arange(0, 4096) * 32)))"
+    result = lab.between_originals(STORE, f"tl.store(y_ptr + offsets, {far_read}, mask=mask)")
+    assert not result.readings[readings.WRONG]
 
 
 def test_it_is_the_mutated_code_that_runs(lab):

@@ -17,8 +17,7 @@ def run_plans(
     """A problem whose unmutated code fails goes into `failures`. Any other error closes the executor."""
     executor = census.executor
     # The largest inputs go first: they give the GPU the most work for the least compiling.
-    plans = sorted(plans, key=lambda plan: max(probe.elements for probe in plan.results.probes))
-    plans = plans if census.reverse else plans[::-1]
+    plans = sorted(plans, key=lambda plan: -max(probe.elements for probe in plan.results.probes))
     lanes = max(1, min(executor.lanes.size, len(plans)))
     # A second GPU worker on one problem would spend its time loading the same binaries.
     workers_each = 1 if executor.on_gpu else executor.lanes.size // lanes

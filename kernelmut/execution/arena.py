@@ -12,7 +12,7 @@ from kernelmut.oracle.exact import EagerDispatchMode
 
 # Repeated, each byte reads as the same kind of value in every float type.
 FILL_BYTES = {Memory.ZEROS: 0x00, Memory.NAN: 0xFF, Memory.HUGE: 0x7B, Memory.NEGATIVE_HUGE: 0xFB}
-RED_ZONE = 256 * 2**10
+_NARROWEST_RED_ZONE, _WIDEST_RED_ZONE = 2**20, 32 * 2**20
 _ALIGNMENT = 512
 _aten = torch.ops.aten
 _UNINITIALISED = {
@@ -22,6 +22,11 @@ _UNINITIALISED = {
     _aten.new_empty.default,
     _aten.new_empty_strided.default,
 }
+
+
+def red_zone(size: int) -> int:
+    """Wide enough that a tile which overruns a tensor's last rows meets the fill, and not the next tensor."""
+    return min(max(size // 4, _NARROWEST_RED_ZONE), _WIDEST_RED_ZONE)
 
 
 class ArenaFull(BaseException):
@@ -41,7 +46,8 @@ class Arena:
         self._mapping = contextlib.ExitStack()
         self._capacity = 0
         self._fill = 0
-        self._inputs_end = self._end = 0
+        self._end = self._largest = 0
+        self._after_inputs = 0, 0
         self._scratch: list[tuple[int, int]] = []
 
     def clear(self, capacity: int, memory: Memory) -> None:
@@ -57,7 +63,8 @@ class Arena:
             self.words = self._bytes.view(torch.int32)
             self._capacity = capacity
         self._fill = FILL_BYTES[memory]
-        self._inputs_end = self._end = 0
+        self._end = self._largest = 0
+        self._after_inputs = 0, 0
         self._scratch.clear()
         self.refill()
 
@@ -81,17 +88,17 @@ class Arena:
         shape, strides = like.shape, like.stride()
         reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         size = (reach + 1) * like.element_size() if like.numel() else 0
-        start = -(-(self._end + RED_ZONE) // _ALIGNMENT) * _ALIGNMENT
+        start = -(-(self._end + red_zone(max(size, self._largest))) // _ALIGNMENT) * _ALIGNMENT
         if start + size > self._capacity:
             raise ArenaFull(start + size)
-        self._end = start + size
+        self._end, self._largest = start + size, max(size, self._largest)
         self._scratch.append((start, self._end))
         tensor = torch.empty(0, dtype=like.dtype, device=self.device)
         return tensor.set_(self._storage[start : self._end], 0, shape, strides)
 
     def keep_as_inputs(self) -> torch.Tensor:
         """What is allocated so far outlives `release`. Returns the words up to its end."""
-        self._inputs_end = self._end
+        self._after_inputs = self._end, self._largest
         self._scratch.clear()
         return self.words[: -(-self._end // 4)]
 
@@ -101,7 +108,7 @@ class Arena:
             self._bytes[start:end].fill_(self._fill)
         start, end = max(self._scratch, key=lambda span: span[1] - span[0], default=(0, 0))
         self._scratch.clear()
-        self._end = self._inputs_end
+        self._end, self._largest = self._after_inputs
         return start // 4, end // 4
 
     def holds(self, tensor: torch.Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from kernelmut.errors import BaselineError
 from kernelmut.execution import readings
-from kernelmut.execution.arena import RED_ZONE
+from kernelmut.execution.arena import red_zone
 from kernelmut.execution.bench import Bench, Judge, Launcher, Run
 from kernelmut.execution.judges import Oracle, operator_scale, protocol_judge
 from kernelmut.execution.loading import describe_error, load
@@ -30,8 +30,6 @@ from kernelmut.oracle.allowance import Allowance
 from kernelmut.oracle.exact import Reference
 from kernelmut.probe.draw import blank_inputs, draw_inputs, draw_into, keyword_options
 
-_SPARE_BYTES = 2 * 2**20
-"""Room for small allocations, and for a mutant that allocates somewhat more than the original."""
 _LARGEST_KEPT_BYTES = 32 * 2**20
 _SLOWDOWN_LIMIT = 50
 _LEAST_GPU_SECONDS = 3.0
@@ -88,7 +86,7 @@ class Runner:
         """Put the inputs in an arena that is large enough for the original, and derive the time limit."""
         substrate, probe = task.subject.substrate, task.probe
         layouts = blank_inputs(substrate, probe, "meta")
-        size = sum(layout.nbytes + 2 * RED_ZONE for layout in layouts)
+        size = sum(layout.nbytes for layout in layouts)
         kept = None
         if size <= _LARGEST_KEPT_BYTES and not task.specialised:
             if (recipe := probe.recipe) not in self._kept:
@@ -106,16 +104,19 @@ class Runner:
             options = keyword_options(substrate, probe)
             self._bench.load(layouts, write, options, capacity, task.memory, small=kept is not None)
 
+        size += len(layouts) * red_zone(size)
         sizes = (str(probe.sizes), task.specialised)
         if sizes in self._needs:
             load_into(self._needs[sizes][0])
         while sizes not in self._needs:
-            load_into(size + _SPARE_BYTES)
+            # Room for a mutant that allocates somewhat more than the original.
+            capacity = size + 2 * red_zone(size)
+            load_into(capacity)
             if needed := self._run_original(task, None, _LOADING_SECONDS).needed_bytes:
                 size = needed
                 continue
             least = _LEAST_GPU_SECONDS if self._bench.on_gpu else _LEAST_INTERPRETER_SECONDS
-            self._needs[sizes] = size + _SPARE_BYTES, max(least, _SLOWDOWN_LIMIT * self._bench.last_seconds)
+            self._needs[sizes] = capacity, max(least, _SLOWDOWN_LIMIT * self._bench.last_seconds)
         return self._needs[sizes][1], kept
 
     def _judge(
