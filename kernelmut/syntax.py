@@ -64,6 +64,35 @@ def statements_in_play(module: ast.Module, roots: Iterable[str]) -> list[ast.stm
     return [statement for statement in module.body if statement in found]
 
 
+def side_effects(module: ast.Module) -> list[ast.stmt]:
+    """The top-level statements that define nothing, and so can only change what others defined."""
+    return [
+        statement
+        for statement in module.body
+        if not any(bound_names(statement)) and not ast.unparse(statement).startswith("if __name__ ==")
+    ]
+
+
+def local_imports(statements: Iterable[ast.stmt], path: Path) -> list[Path]:
+    """The files beside `path` that these statements of it import, directly or through each other."""
+    found: set[Path] = set()
+    pending = list(statements)
+    while pending:
+        for name in _imported_names(pending.pop()):
+            files = {*path.parent.glob(f"{name}.py"), *path.parent.glob(f"{name}/**/*.py")} - found - {path}
+            pending += [statement for file in files for statement in parse(read_source(file), str(file)).body]
+            found |= files
+    return sorted(found)
+
+
+def _imported_names(statement: ast.stmt) -> Iterator[str]:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
 def normal_form(node: object) -> object:
     """Syntax as JSON-like values, free of layout, comments and docstrings.
 

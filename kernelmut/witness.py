@@ -12,6 +12,8 @@ from kernelmut.matrix.rows import Kind, MutantRow, Origin, Outcome
 from kernelmut.matrix.tables import NOT_RUN, OUTCOME_CODES, ProblemMatrix
 
 PAPER_TOLERANCE = 1e-2
+MOST_HANGS = 4
+"""Each costs its whole time limit. Past this many, the rest of a mutant's pool stays not-run."""
 _INT32_ELEMENTS = 2**31
 _DEATHS = (Outcome.RAISED, Outcome.CRASHED, Outcome.HUNG)
 
@@ -184,7 +186,8 @@ def findings(problem: ProblemMatrix, definition: Definition = Definition.ORACLE)
     complete = (ran & ~_among(pool, [Outcome.UNSUPPORTED])).all(axis=(1, 2)) & all_gated
     tried = ran[:, :, 0].sum(axis=1)
     never_compiles = _among(pool[:, :, 0], [Outcome.NO_COMPILE]).sum(axis=1) == tried
-    always_dies = _among(pool[:, :, 0], _DEATHS).sum(axis=1) == tried
+    row_ended = (tried == pool.shape[1]) | (_among(pool, [Outcome.HUNG]).sum(axis=(1, 2)) >= MOST_HANGS)
+    always_dies = (_among(pool[:, :, 0], _DEATHS).sum(axis=1) == tried) & row_ended
     best = _best_witnesses(problem, confirmed)
 
     def finding(index: int, mutant: MutantRow) -> Finding:

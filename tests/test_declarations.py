@@ -120,3 +120,29 @@ def test_the_fingerprint_follows_the_code_in_play_and_nothing_else(tmp_path):
     assert fingerprint("# A comment.\ndef unused(): pass") == fingerprint()
     assert fingerprint("def launch(x): return -x") != fingerprint()
     assert fingerprint(tensors="{'x': Tensor(('n',), 'positive')}") != fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "changes"),
+    [
+        ("helper.py", "2.0", "3.0", True),
+        ("helper.py", "GAIN", "# A comment.\nGAIN", False),
+        ("unused.py", "2.0", "3.0", False),
+        ("kernel.py", "= 16", "= 32", True),
+        ("kernel.py", "print(1)", "print(2)", False),
+    ],
+)
+def test_the_fingerprint_covers_imported_neighbours_and_side_effects(tmp_path, file, old, new, changes):
+    (tmp_path / "helper.py").write_text("GAIN = 2.0\n")
+    (tmp_path / "unused.py").write_text("GAIN = 2.0\n")
+    (tmp_path / "kernel.py").write_text(
+        "import helper\nimport unused\nTILES = {}\nTILES['x'] = 16\n"
+        "def run(x):\n    return x * helper.GAIN * TILES['x']\n"
+        "S = Substrate('s', 'run', 'run', {'n': Dim()}, {'x': Tensor(('n',))})\n"
+        "if __name__ == '__main__':\n    print(1)\n"
+    )
+    [before] = targets_in(tmp_path / "kernel.py")
+    fingerprint = before.fingerprint
+    (tmp_path / file).write_text((tmp_path / file).read_text().replace(old, new))
+    [after] = targets_in(tmp_path / "kernel.py")
+    assert (after.fingerprint != fingerprint) == changes

@@ -15,6 +15,7 @@ from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.protocols.protocol import Protocol, built_in_protocols
 from kernelmut.protocols.verdicts import case_margins, case_probes, protocol_verdicts, rejects
 from kernelmut.witness import (
+    MOST_HANGS,
     Class,
     Exposure,
     ended,
@@ -25,8 +26,6 @@ from kernelmut.witness import (
     settled_by_build,
 )
 
-MOST_HANGS = 4
-"""Each costs its whole time limit. Past this many, the rest of a mutant's pool stays not-run."""
 _MOST_REPLAYS = 5
 
 

@@ -1,8 +1,7 @@
 """Sources and matrices as bytes, since nodes share no file system."""
 
-import ast
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +36,7 @@ def pack_sources(targets: Sequence[Target]) -> Sources:
     sources = {target.path: target.source for target in targets if target.id not in bundled}
     substrate_files, files = [], {}
     for number, (path, source) in enumerate(sources.items()):
-        for module in _with_local_imports(path):
+        for module in syntax.local_imports(syntax.parse(source, str(path)).body, path):
             files[f"{number}/{module.relative_to(path.parent)}"] = module.read_bytes()
         substrate_files.append(f"{number}/{path.name}")
         # The text that was planned, even if the file has been edited since.
@@ -69,21 +68,3 @@ def write_files(files: Files, folder: Path) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
-
-
-def _with_local_imports(path: Path) -> set[Path]:
-    found, pending = {path}, [path]
-    while pending:
-        for name in _imported_names(pending.pop()):
-            modules = {*path.parent.glob(f"{name}.py"), *path.parent.glob(f"{name}/**/*.py")}
-            pending += modules - found
-            found |= modules
-    return found
-
-
-def _imported_names(path: Path) -> Iterator[str]:
-    for node in ast.walk(syntax.parse(syntax.read_source(path), str(path))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]

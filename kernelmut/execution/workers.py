@@ -48,7 +48,6 @@ class Zygote:
             **triton_settings(interpret=interpret),
             "OMP_NUM_THREADS": "1",
             "OPENBLAS_NUM_THREADS": "1",
-            "PYTHONDONTWRITEBYTECODE": "1",
             "PYTHONPATH": os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path),
         }
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

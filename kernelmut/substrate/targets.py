@@ -54,6 +54,9 @@ class Target:
         substrate = self.substrate
         module = syntax.parse(self.source, str(self.path))
         code = syntax.statements_in_play(module, [substrate.launcher, substrate.reference])
+        code += syntax.side_effects(module)
+        for file in syntax.local_imports(code, self.path):
+            code += syntax.parse(syntax.read_source(file), str(file)).body
         return hashing.digest(
             syntax.normal_form(code),
             substrate.launcher,
