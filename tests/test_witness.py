@@ -32,6 +32,7 @@ def finding(tmp_path):
         ("-----", {"reached": False}, Class.UNREACHED),
         ("CRHCC", {}, Class.ALWAYS_FAILS),
         ("HHHH-", {}, Class.ALWAYS_FAILS),
+        ("CC---", {"replay": "-----"}, Class.NOT_RUN),
         (".....", {}, Class.UNWITNESSED),
         ("tpt..", {}, Class.UNWITNESSED),
         ("..W..", {"replay": "--.--"}, Class.UNWITNESSED),

@@ -19,6 +19,7 @@ from benchmarks.census.agreement import compare_verdicts
 from benchmarks.census.monitor import Monitor, StageClock
 from benchmarks.census.obvious import time_obvious_way
 from benchmarks.census.worker_memory import measure_worker_memory
+from kernelmut import api
 from kernelmut.census.mutants import Selection, make_mutants
 from kernelmut.census.plan import Capacity, Plan, make_plan
 from kernelmut.census.run import Request, run_census
@@ -82,7 +83,12 @@ class Benchmark:
             sys.exit(f"the census did not finish: {report}")
         matrix = Matrix(self.work / name)
         [run] = matrix.runs
+        # Work that was skipped must not pass for speed.
+        audit = api.audit(PROTOCOL.name, matrix=self.work / name)
+        [score] = audit.protocols
         return {
+            "funnel": audit.matrix.funnel,
+            "protocol": {"scored": score.scored, "not_run": score.not_run, "scaled": score.scaled},
             "environment": f"{matrix.environment}, {run.cores} cores",
             "mutants": run.mutants,
             "cells": run.cells,

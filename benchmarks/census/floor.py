@@ -7,7 +7,7 @@ pool, a seeded tenth of the programs run, and stand for the rest. Crashes and ha
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -59,9 +59,13 @@ def _pool_seconds(runner: Runner, plan: Plan) -> float:
             batched=True,
         )
 
-    for probe in gates:
-        list(runner.run(task(probe, empty=True)))
-    seconds = _device_seconds(answer for probe in gates for answer in runner.run(task(probe, empty=False)))
+    def whole_pool(*, empty: bool) -> Iterator[object]:
+        return (answer for probe in gates for answer in runner.run(task(probe, empty=empty)))
+
+    # The first pass computes the exact answers. The second times the placing of probes, which is taken off.
+    list(whole_pool(empty=True))
+    placing = _device_seconds(whole_pool(empty=True))
+    seconds = _device_seconds(whole_pool(empty=False)) - placing
     return seconds / (len(gates) * len(programs)) * int(counts[ran].sum())
 
 

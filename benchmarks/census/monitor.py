@@ -57,7 +57,10 @@ class Monitor:
 
 
 class StageClock:
-    """A progress callback that adds up each stage's time over all problems. Stages overlap."""
+    """A progress callback that adds up each stage's time over all problems, which overlap.
+
+    The stage `compile` is only the wait for compilers.
+    """
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)

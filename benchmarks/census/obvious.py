@@ -15,6 +15,8 @@ from pathlib import Path
 from kernelmut.census.plan import Plan
 from kernelmut.matrix.rows import Kind, Origin
 
+_KERNELBENCH_SECONDS = 180
+
 
 def time_obvious_way(plans: Sequence[Plan], seconds: float) -> dict[str, float]:
     """The mutant in flight when time is up counts as done, which favours this way."""
@@ -39,7 +41,7 @@ def time_obvious_way(plans: Sequence[Plan], seconds: float) -> dict[str, float]:
                     input=job,
                     env=os.environ | {"TRITON_CACHE_DIR": cache},
                     capture_output=True,
-                    timeout=left,
+                    timeout=min(left, _KERNELBENCH_SECONDS),
                 )
                 if finished.returncode:
                     print(plan.results.mutants[index].id, finished.stderr.decode().strip().splitlines()[-1:])

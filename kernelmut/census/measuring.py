@@ -1,5 +1,6 @@
 """Measure cells of one problem: turn a request into a task, and its results into rows."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -101,17 +102,12 @@ class Measurer:
             allowance,
         )
 
-        def rows() -> Iterator[GateRow | CellRow]:
-            try:
-                for answer in self._answers(task):
-                    if isinstance(answer, Gate):
-                        yield GateRow(row.key, *answer)
-                    else:
-                        yield cell_row(answer, row.key, memory, repetition)
-            except DoesNotFit:
-                yield from [] if gate else [GateRow(row.key, "does not fit the device in fp64")]
-
-        self.record(rows())
+        self.record(
+            GateRow(row.key, *answer)
+            if isinstance(answer, Gate)
+            else _cell_row(answer, row.key, memory, repetition)
+            for answer in self._answers(task)
+        )
 
     def by_protocols(
         self, probe: int, programs: Sequence[int], settings: Sequence[str], comparisons: Sequence[Comparison]
@@ -129,30 +125,29 @@ class Measurer:
             settings,
             comparisons,
         )
-        try:
-            self.record(
-                row
-                for result in self._answers(task)
-                if isinstance(result, Result)
-                for row in _margin_rows(result, key, settings, comparisons)
-            )
-        except DoesNotFit:
-            return  # Its cells stay not-run.
+        self.record(
+            row
+            for result in self._answers(task)
+            if isinstance(result, Result)
+            for row in _margin_rows(result, key, settings, comparisons)
+        )
 
     def _programs(self, indices: Sequence[int]) -> list[Program]:
         with self.census.lock:
             return [self.plan.program(index) for index in sorted(indices, reverse=self.census.reverse)]
 
     def _answers(self, task: OracleTask | ProtocolTask) -> Iterator[Gate | Result]:
+        """A probe that does not fit the device leaves its cells not-run, for a larger one to measure."""
         self.census.check_time()
-        for answer in self.census.executor.run(task):
-            with self.census.lock:
-                self.census.cells += isinstance(answer, Result)
-            yield answer
-            self.census.check_time()
+        with contextlib.suppress(DoesNotFit):
+            for answer in self.census.executor.run(task):
+                with self.census.lock:
+                    self.census.cells += isinstance(answer, Result)
+                yield answer
+                self.census.check_time()
 
 
-def cell_row(result: Result, probe: int, memory: Memory, repetition: int) -> CellRow:
+def _cell_row(result: Result, probe: int, memory: Memory, repetition: int) -> CellRow:
     row = CellRow(
         result.program, probe, FORWARD, memory, repetition, result.outcome, False, result.stray_write
     )

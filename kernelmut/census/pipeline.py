@@ -33,7 +33,8 @@ def run_plans(
             pending: dict[Future[None], Plan] = dict(searches)
             while pending:
                 census.progress("", "problems", len(plans) - len(pending), len(plans))
-                for future in wait(pending, return_when=FIRST_COMPLETED).done:
+                # Without a timeout, a Ctrl-C that lands on another thread would go unnoticed.
+                for future in wait(pending, timeout=1, return_when=FIRST_COMPLETED).done:
                     plan = pending.pop(future)
                     try:
                         future.result()

@@ -147,7 +147,9 @@ class Bench:
             # A GPU, or a larger one, might run it well, so this is no evidence of a fault.
             return Run(Outcome.UNSUPPORTED, describe_error(error))
         except (Exception, SystemExit) as error:
-            return Run(Outcome.RAISED, describe_error(error))
+            # Triton reports a full device as a plain RuntimeError.
+            outcome = Outcome.UNSUPPORTED if "out of memory" in str(error) else Outcome.RAISED
+            return Run(outcome, describe_error(error))
         if judge:
             if _layouts(outputs) != _layouts(judge.like):
                 return Run(Outcome.WRONG_SHAPE, f"gave {_describe(outputs)}, not {_describe(judge.like)}")

@@ -171,11 +171,14 @@ class Executor:
                 yield Result(program.key, outcome, detail=str(loss), worker_lost=True)
 
     def _build(self, task: BuildTask) -> list[Build]:
-        with self._compilers.lend(task.program) as worker:
-            try:
-                return list(worker.stream(task, _SETUP_SECONDS))
-            except WorkerLost as loss:
-                return [Build(scope.key, error=f"the compiler failed: {loss}") for scope in task.scopes]
+        """A compiler may be killed from outside, so only a program that ends two is unviable."""
+        for _ in range(2):
+            with self._compilers.lend(task.program) as worker:
+                try:
+                    return list(worker.stream(task, _SETUP_SECONDS))
+                except WorkerLost as loss:
+                    error = f"the compiler failed: {loss}"
+        return [Build(scope.key, error=error) for scope in task.scopes]
 
     def _describe(self, *, cuda: bool) -> list[Device]:
         # Looking for a GPU initialises CUDA, so it takes a worker that is used for nothing else.

@@ -20,15 +20,19 @@ _INTERPRETED_CAPABILITY = 90
 """With no GPU, mutants are still compiled, as if for an H100, to tell unviable and equivalent ones."""
 
 
-def warm_up(role: str) -> None:
+def warm_up() -> None:
     """Work that every forked worker would otherwise repeat."""
     # Faulty kernels overflow and divide by zero all the time.
     warnings.simplefilter("ignore")
     np.seterr(all="ignore")
     torch.set_grad_enabled(False)
-    if role == "compiler":
-        triton_key()
     gc.freeze()
+
+
+def hash_compiler() -> None:
+    """Triton keys its cache by a hash of itself, which takes a second and is inherited by forks."""
+    if not triton.knobs.runtime.interpret:
+        triton_key()
 
 
 def serve(connection: Connection) -> None:

@@ -54,10 +54,9 @@ class Zygote:
         # Faulty kernels make compilers and drivers print a lot. It is read only if the zygote fails.
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._lock = threading.Lock()
-        role = "interpreter" if interpret else "compiler"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kernelmut.execution.zygote", str(theirs.fileno()), role],
+                [sys.executable, "-P", "-m", "kernelmut.execution.zygote", str(theirs.fileno())],
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

@@ -13,13 +13,14 @@ import traceback
 from multiprocessing.connection import Connection
 
 
-def main(control_fd: int, role: str) -> None:
+def main(control_fd: int) -> None:
     """Each request is `fork`, with the new worker's socket, or the id of a worker to end."""
     from kernelmut.execution import service
 
-    service.warm_up(role)
+    service.warm_up()
     control = socket.socket(fileno=control_fd)
     children: set[int] = set()
+    forks = 0
     try:
         while True:
             request, fds, _, _ = socket.recv_fds(control, 64, 1)
@@ -29,6 +30,10 @@ def main(control_fd: int, role: str) -> None:
                 children.remove(int(request))
                 answer = _end(int(request))
             else:
+                # The first worker only describes the device, and a run with nothing to do needs no other.
+                forks += 1
+                if forks == 2:
+                    service.hash_compiler()
                 answer = os.fork()
                 if answer == 0:
                     control.close()
@@ -53,5 +58,5 @@ def _end(child: int) -> int:
 
 if __name__ == "__main__":
     with contextlib.suppress(ConnectionError):
-        main(int(sys.argv[1]), sys.argv[2])
+        main(int(sys.argv[1]))
     os._exit(0)
