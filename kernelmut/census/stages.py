@@ -122,15 +122,13 @@ def _replay(measurer: Measurer, programs: Sequence[int]) -> None:
         replayed = results.cells["outcome"][..., 1] != NOT_RUN
         confirmed = np.minimum(exposed[..., 0], exposed[..., 1])
         failures = (replayed & (confirmed < exposed[..., 0])).sum(axis=(1, 2))
+        unreplayed = np.where(replayed, 0, exposed[..., 0])
+        improvable = (unreplayed.max(axis=(1, 2)) > confirmed.max(axis=(1, 2))) & (failures < _MOST_REPLAYS)
+        if not improvable[list(programs)].any():
+            return
         due: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for index in programs:
-            untried = ranked_witnesses(results, index, np.where(replayed[index], 0, exposed[index, ..., 0]))
-            if (
-                not untried
-                or untried[0].exposure <= confirmed[index].max()
-                or failures[index] >= _MOST_REPLAYS
-            ):
-                continue
+        for index in filter(improvable.__getitem__, programs):
+            untried = ranked_witnesses(results, index, unreplayed[index])
             best = untried[0]
             if failures[index]:
                 # Its stores collide, whatever its rule, and a collision shows most surely on a large probe.

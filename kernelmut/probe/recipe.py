@@ -1,5 +1,6 @@
 """A probe: everything needed to make one input again, as data."""
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -68,7 +69,7 @@ class Probe:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
-    @property
+    @functools.cached_property
     def recipe(self) -> str:
         """The canonical text, equal exactly when two probes are."""
         return json.dumps(self.to_json(), sort_keys=True, separators=(",", ":"))
