@@ -1,0 +1,115 @@
+"""The shipped census, its suites, and the figures that the docs quote from them."""
+
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from kernelmut import api
+from kernelmut.census.mutants import Selection, make_mutants
+from kernelmut.census.plan import Capacity, make_plan
+from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.store import shipped_matrix
+from kernelmut.matrix.tables import Matrix
+from kernelmut.mutation.rule import FAMILIES
+from kernelmut.protocols.protocol import built_in_protocols
+from kernelmut.substrate.targets import bundled_targets
+from kernelmut.witness import Class, findings
+
+ROOT = Path(__file__).parent.parent
+OFFICIAL = "kernelbench-official"
+
+
+@pytest.fixture(scope="module")
+def matrix():
+    return Matrix(shipped_matrix())
+
+
+@pytest.fixture(scope="module")
+def audit():
+    return api.audit([OFFICIAL, "kernelbench-v0.1", "kernelbench-v0"])
+
+
+def test_it_is_a_complete_gpu_census_of_every_family(audit, matrix):
+    assert "H100" in audit.matrix.device
+    assert len(audit.matrix.problems) >= 20
+    assert audit.matrix.funnel["witnessed"] >= 1000
+    assert audit.matrix.funnel["not-run"] == 0
+    assert audit.matrix.original_bugs == {}
+    assert not any(score.scaled for score in audit.protocols)
+    witnessed = [
+        each.mutant for problem in matrix.problems() for each in findings(problem) if each.is_headline
+    ]
+    assert {mutant.family for mutant in witnessed} == set(FAMILIES)
+    assert len({mutant.rule for mutant in witnessed}) >= 40
+
+
+def test_three_harmless_rewrites_ran_on_each_problem_and_none_has_a_witness(audit, matrix):
+    assert audit.matrix.harmless.witnessed == 0
+    for problem in matrix.problems():
+        classes = Counter(each.verdict for each in findings(problem) if each.mutant.kind == Kind.HARMLESS)
+        assert classes[Class.UNWITNESSED] >= 3, problem.row.id
+
+
+def test_it_matches_todays_rules_substrates_and_probes(matrix, tmp_path):
+    """If this fails, measure the census again: docs/results.md has the command."""
+    full_size = Capacity(sys.maxsize, sys.maxsize)
+    protocols = list(built_in_protocols().values())
+    for mutants in make_mutants(bundled_targets(), Selection()):
+        planned = make_plan(mutants, protocols, matrix, full_size, tmp_path).results.row
+        stored = matrix.problem_rows[planned.id]
+        assert (set(planned.mutants), set(planned.probes)) == (set(stored.mutants), set(stored.probes))
+
+
+def test_it_stays_small():
+    sizes = [path.stat().st_size for path in shipped_matrix().rglob("*.parquet")]
+    assert sum(sizes) <= 20e6
+    assert max(sizes) < 15 * 2**20
+
+
+def test_the_official_check_accepts_an_unwritten_softmax():
+    [unwritten] = api.mutate("L1/23", rules="drop-store")
+    dossier = api.show(f"L1/23:{unwritten.id}", protocols=OFFICIAL)
+    [official] = dossier.protocols
+    assert (dossier.verdict, official.verdict, official.cause) == ("witnessed", "accepts", "tolerance")
+
+
+def test_the_official_check_rejects_correct_convolutions_because_of_tf32(audit):
+    official = audit.protocols[0]
+    assert {name for name, rate in official.problems.items() if rate.rejects_original} == {"L1/50", "L1/62"}
+    assert official.problems["L1/50"].scored == 0
+    assert all(
+        each.tolerance_needed > 1e-4 > each.tolerance_needed_no_tf32 for each in official.falsely_rejected
+    )
+
+
+def test_a_witness_from_the_gpu_replays_on_the_interpreter():
+    [edit] = api.mutate("L1/19", rules="drop-clamp")
+    assert api.replay(f"L1/19:{edit.id}", device="cpu").reproduced
+
+
+@pytest.mark.parametrize("budget", [1, 2, 3])
+def test_each_shipped_suite_audits_to_the_figure_that_synth_prints(budget):
+    synthesis = api.synth(budget=budget)
+    [score] = api.audit(f"budget-{budget}").protocols
+    assert synthesis.optimal
+    assert (score.scored, score.detected, score.false_rejections) == (synthesis.scored, synthesis.detected, 0)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
+def test_quoted_output_is_what_the_command_prints(page):
+    """A block that starts with `$ kernelmut` quotes its output, in order. A line of dots skips some."""
+    blocks = re.findall(
+        r"```console\n\$ kernelmut (.*?)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL
+    )
+    assert blocks
+    for command, quoted in blocks:
+        output = subprocess.check_output(
+            [sys.executable, "-m", "kernelmut", *command.split()], encoding="utf-8"
+        )
+        printed = (line.rstrip() for line in output.splitlines())
+        for line in quoted.splitlines():
+            assert line == "..." or line in printed, f"`kernelmut {command}` does not print: {line}"
