@@ -10,8 +10,8 @@ from kernelmut.audit.summary import MatrixSummary
 from kernelmut.reports.layout import count, heading, number, percent, table, text
 
 _CAUSES = {
-    "tolerance": "its inputs trigger the fault, and its tolerance hides it",
-    "shape": "only another shape shows the fault",
+    "tolerance": "it is triggered, and the tolerance hides it",
+    "shape": "only another shape shows it",
     "values": "only other input values show it",
     "weights": "only other weights show it",
 }
@@ -69,7 +69,7 @@ def _detection_tables(score: Score) -> Iterator[RenderableType]:
         yield text("")
         several = "they must change together"
         rows = ((cause, f"{total:,}", _CAUSES.get(cause, several)) for cause, total in score.causes.items())
-        yield table(["Cause of miss", ">Faults", ""], rows)
+        yield table(["Cause of miss", ">Faults", "Meaning"], rows)
     yield text("")
     yield _rate_table("Problem", {f"{name} {rate.title}": rate for name, rate in score.problems.items()})
     others = {_OTHER_FAULTS[kind]: rate for kind, rate in score.other_faults.items()}
@@ -77,7 +77,7 @@ def _detection_tables(score: Score) -> Iterator[RenderableType]:
         yield text("")
         yield _rate_table("Not counted above: faults shown only by", others)
     cases = ", ".join(f"{case.failed:,} of {case.run:,}" for case in score.cases)
-    yield text(f"\nFailures per case, among faults that passed the earlier ones: {cases}")
+    yield text(f"\nFailures per case, among the faults that passed the earlier ones:\n  {cases}")
 
 
 def _false_rejections(score: Score) -> Iterator[RenderableType]:
