@@ -4,6 +4,8 @@ Results are frozen dataclasses whose fields are the keys of `--json`. Expected f
 `kernelmut.errors.KernelmutError`. No function here imports torch or Triton into the caller's process.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import json
 from collections.abc import Sequence
@@ -12,27 +14,25 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelmut.audit.dossier import Dossier, dossier
-from kernelmut.audit.scores import Score, score
-from kernelmut.audit.summary import MatrixSummary, judge, summarise
 from kernelmut.catalogues import catalogue
 from kernelmut.cluster import require_ray
 from kernelmut.errors import InputError, match_name
-from kernelmut.matrix.merge import merge_matrices
-from kernelmut.matrix.store import shipped_matrix, write_atomically
-from kernelmut.matrix.tables import Matrix
+from kernelmut.files import write_atomically
 from kernelmut.protocols.lookup import find_checkers
 from kernelmut.protocols.protocol import built_in_protocols
 from kernelmut.protocols.suite import Suite, read_suite
-from kernelmut.witness import Definition
 
-# LibCST and the solver take a while to import, so only the functions that need them do.
+# LibCST, Arrow and the solver take a while to import, so only the functions that need them do.
 if TYPE_CHECKING:
+    from kernelmut.audit.dossier import Dossier
+    from kernelmut.audit.scores import Score
+    from kernelmut.audit.summary import MatrixSummary
     from kernelmut.census.measuring import Progress
     from kernelmut.census.replay import Replay
     from kernelmut.census.run import RunReport
     from kernelmut.cover.synthesis import Synthesis
     from kernelmut.doctor import Diagnosis
+    from kernelmut.matrix.tables import Matrix
     from kernelmut.mutation.edit import Edit
 
 __all__ = ["audit", "catalogue", "doctor", "merge", "mutate", "replay", "run", "show", "synth"]
@@ -50,12 +50,12 @@ class Audit:
 @dataclass(frozen=True)
 class Run:
     matrix: MatrixSummary
-    run: "RunReport"
+    run: RunReport
 
 
 def mutate(
     target: _Path, *, rules: _Names = (), families: _Names = (), out: _Path | None = None
-) -> "list[Edit]":
+) -> list[Edit]:
     """List a target's edits, and with `out` write each mutant there as `<file>_<id>.py`."""
     from kernelmut.mutating import list_edits, write_mutants
 
@@ -79,7 +79,7 @@ def run(
     time_limit: float | None = None,
     gpu_memory: int | None = None,
     ray: str | None = None,
-    progress: "Progress | None" = None,
+    progress: Progress | None = None,
 ) -> Run:
     """Measure the cells that the matrix in `out` lacks. This runs the targets' code.
 
@@ -100,13 +100,15 @@ def run(
         from kernelmut.cluster.driver import run_on_cluster
 
         report = run_on_cluster(request, Path(out), progress, ray)
-    return Run(_summary(Matrix(Path(out))), report)
+    return Run(_summary(Path(out)), report)
 
 
 def merge(sources: Sequence[_Path], out: _Path) -> MatrixSummary:
     """Join shards, or any matrices from the same kind of device, into `out`."""
+    from kernelmut.matrix.merge import merge_matrices
+
     merge_matrices([Path(source) for source in _listed(sources)], Path(out))
-    return _summary(Matrix(Path(out)))
+    return _summary(Path(out))
 
 
 def audit(
@@ -121,6 +123,10 @@ def audit(
 
     Each is compared with `against`, by default the first, on the faults that both score.
     """
+    from kernelmut.audit.scores import score
+    from kernelmut.audit.summary import judge, summarise
+    from kernelmut.witness import Definition
+
     checkers = find_checkers(_listed(protocols))
     if not checkers:
         raise InputError("name a protocol to audit, such as kernelbench-official")
@@ -137,9 +143,11 @@ def synth(
     budget: int | None = None,
     target: float | None = None,
     out: _Path | None = None,
-) -> "Synthesis":
+) -> Synthesis:
     """Choose the best `budget` inputs per problem (two by default), or the fewest for `target` percent."""
+    from kernelmut.audit.summary import judge
     from kernelmut.cover.synthesis import synthesise
+    from kernelmut.witness import Definition
 
     if budget is not None and target is not None:
         raise InputError("give a budget or a target, not both")
@@ -159,21 +167,23 @@ def synth(
 
 def show(mutant: str, *, matrix: _Path | None = None, protocols: _Names = ()) -> Dossier:
     """A mutant's diff, class and witness, and what each protocol (by default all) says of it."""
+    from kernelmut.audit.dossier import dossier
+
     return dossier(_open(matrix), mutant, find_checkers(_listed(protocols) or built_in_protocols()))
 
 
-def replay(witness: _Path, *, matrix: _Path | None = None, device: str = "auto") -> "Replay":
+def replay(witness: _Path, *, matrix: _Path | None = None, device: str = "auto") -> Replay:
     """Run a witness again, given a mutant's id or a file saved from `show`. This runs the kernel's code."""
     from kernelmut.census.replay import StoredWitness, replay_witness
 
     path = Path(witness)
     if path.suffix == ".json" or path.is_file():
         return replay_witness(StoredWitness.from_file(path), device)
-    record = dataclasses.asdict(dossier(_open(matrix), str(witness), []))
+    record = dataclasses.asdict(show(str(witness), matrix=matrix))
     return replay_witness(StoredWitness.from_json(record), device)
 
 
-def doctor() -> "Diagnosis":
+def doctor() -> Diagnosis:
     """Versions, the device that would run kernels, and what will not work here."""
     from kernelmut.doctor import diagnose
 
@@ -185,12 +195,20 @@ def _listed(names: _Path | Sequence[_Path]) -> list[str]:
 
 
 def _open(folder: _Path | None) -> Matrix:
+    from kernelmut.matrix.store import shipped_matrix
+    from kernelmut.matrix.tables import Matrix
+
     matrix = Matrix(shipped_matrix() if folder is None else Path(folder))
     matrix.require_whole()
     return matrix
 
 
-def _summary(matrix: Matrix) -> MatrixSummary:
+def _summary(folder: Path) -> MatrixSummary:
+    from kernelmut.audit.summary import judge, summarise
+    from kernelmut.matrix.tables import Matrix
+    from kernelmut.witness import Definition
+
+    matrix = Matrix(folder)
     return summarise(matrix, judge(matrix.problems(), Definition.ORACLE), Definition.ORACLE)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kernelmut import hashing, syntax
 from kernelmut.errors import InputError
-from kernelmut.matrix.store import write_atomically
+from kernelmut.files import write_atomically
 from kernelmut.mutation.catalogue import select_rules
 from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.engine import NoKernelError, find_edits
@@ -47,12 +47,17 @@ def list_edits(name: str, rule_ids: Sequence[str], families: Sequence[str]) -> l
     return _distinct(edit for edits in by_file for edit in edits)
 
 
-def write_mutants(edits: Sequence[Edit], folder: Path) -> list[Path]:
+def write_mutants(edits: Sequence[Edit], folder: Path) -> None:
     sources = {file: syntax.read_source(Path(file)) for file in {edit.file for edit in edits}}
-    paths = [folder / f"{Path(edit.file).stem}_{edit.id}.py" for edit in edits]
-    for edit, path in zip(edits, paths, strict=True):
-        write_atomically(path, syntax.encode_source(edit.apply(sources[edit.file])))
-    return paths
+    files = {
+        folder / f"{Path(edit.file).stem}_{edit.id}.py": syntax.encode_source(edit.apply(sources[edit.file]))
+        for edit in edits
+    }
+    for path, content in files.items():
+        if path.is_file() and path.read_bytes() != content:
+            raise InputError(f"{path} exists with other content, so nothing was written: use another folder")
+    for path, content in files.items():
+        write_atomically(path, content)
 
 
 def _of_file(file: Path, rules: Sequence[Rule]) -> list[Edit]:

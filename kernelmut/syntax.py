@@ -98,18 +98,15 @@ def normal_form(node: object) -> object:
 
     Unlike `ast.dump`, it leaves out empty fields, so it is the same on every version of Python.
     """
-    if isinstance(node, list):
-        return [normal_form(item) for item in node if not _is_docstring(item)]
-    if isinstance(node, ast.Constant):
+    if not isinstance(node, ast.AST):
+        return [normal_form(item) for item in node if not _is_docstring(item)] if type(node) is list else node
+    if type(node) is ast.Constant:
         return repr(node.value)
-    if isinstance(node, ast.AST):
-        fields = {
-            name: normal_form(value)
-            for name, value in ast.iter_fields(node)
-            if name != "ctx" and value is not None and value != []
-        }
-        return [type(node).__name__, fields]
-    return node
+    fields = {}
+    for name in node._fields:
+        if name != "ctx" and (value := getattr(node, name, None)) is not None and value != []:
+            fields[name] = normal_form(value)
+    return [type(node).__name__, fields]
 
 
 def _is_docstring(node: object) -> bool:

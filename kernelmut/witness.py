@@ -148,14 +148,16 @@ def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[Class, str | Non
     in_order = sorted(
         enumerate(problem.mutants), key=lambda item: (item[1].kind != Kind.ORIGINAL, item[1].id)
     )
-    original_code = None
+    original_code = original_error = None
     for index, mutant in in_order:
         builds = [problem.builds.get((mutant.key, scope)) for scope in scopes]
         pool_build = problem.builds.get((mutant.key, pool_scope))
         codes = [build and build.code for build in builds]
         code = None if None in codes else codes
         if mutant.kind == Kind.ORIGINAL:
-            original_code = code
+            original_code, original_error = code, pool_build and pool_build.error
+        elif original_error:
+            settled[index] = Class.NOT_RUN, "the original does not compile"
         elif pool_build is None:
             settled[index] = Class.NOT_RUN, "not compiled yet"
         elif pool_build.error:

@@ -306,3 +306,31 @@ sys.exit(", ".join({{"torch", "triton"}} & set(sys.modules)) or 0)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_mutate_overwrites_no_edited_mutant(kernelmut):
+    command = "mutate k.py --rule drop-store --out mutants"
+    assert kernelmut(command).code == kernelmut(command).code == 0
+    [mutant] = Path("mutants").iterdir()
+    mutant.write_text("# My notes.\n")
+    assert "exists with other content" in kernelmut(command).complaint()
+    assert mutant.read_text() == "# My notes.\n"
+
+
+def test_show_finds_a_mutant_where_a_live_audit_left_it(kernelmut):
+    [miss] = kernelmut(f"audit --matrix m -p {OFFICIAL} --json").json()["protocols"][0]["misses"]
+    Path("m").rename(".kernelmut")
+    assert kernelmut(f"show {miss['id']} --json").json()["id"] == miss["id"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_reader_that_leaves_early_is_no_failure(flags):
+    command = [sys.executable, "-m", "kernelmut", "mutate", "softmax", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_a_misspelt_revision_is_refused(kernelmut):
+    Path("typo.py").write_text(FIXTURE.read_text().replace('"current"', '"curent"'))
+    assert "'curent', not one of 'current', 'v0'" in kernelmut("run typo.py --out out").complaint()

@@ -178,6 +178,12 @@ def test_compiled_code_ignores_layout_and_dead_branches(lab):
     assert "power of 2" in lab.build(lab.program("arange(0, BLOCK)", "arange(0, BLOCK + 1)")).error
 
 
+def test_the_language_may_go_by_another_alias(lab):
+    aliased = TARGET.source.replace("import triton.language as tl", "from triton import language as L")
+    result = lab.between_originals(TARGET.source, aliased.replace("tl.", "L."))
+    assert (result.outcome, result.readings[readings.WRONG]) == (Outcome.FINISHED, 0)
+
+
 def test_a_bug_in_the_original_is_reported_and_not_taken_for_noise(lab):
     buggy = lab.program("* gain\n    if", "* gain * 1.0005\n    if")
     gate, _ = lab.run(buggy, subject=subject_of(TARGET, buggy))

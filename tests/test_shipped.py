@@ -1,6 +1,8 @@
 """The shipped census, its suites, and the figures that the docs quote from them."""
 
+import json
 import re
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -11,6 +13,7 @@ import pytest
 from kernelmut import api
 from kernelmut.census.mutants import Selection, make_mutants
 from kernelmut.census.plan import Capacity, make_plan
+from kernelmut.errors import InputError
 from kernelmut.matrix.rows import Kind
 from kernelmut.matrix.store import shipped_matrix
 from kernelmut.matrix.tables import Matrix
@@ -113,3 +116,37 @@ def test_quoted_output_is_what_the_command_prints(page):
         printed = (line.rstrip() for line in output.splitlines())
         for line in quoted.splitlines():
             assert line == "..." or line in printed, f"`kernelmut {command}` does not print: {line}"
+
+
+def command_line(*arguments, **options):
+    command = [sys.executable, "-m", "kernelmut", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def test_a_gate_is_not_passed_on_faults_that_were_never_run(tmp_path):
+    suite = json.loads((ROOT / "suites" / "budget-3.json").read_text())
+    suite["problems"] = {"L1/19": suite["problems"]["L1/19"]}
+    (tmp_path / "relu.json").write_text(json.dumps(suite))
+    gate = ["audit", "--protocol", tmp_path / "relu.json", "--fail-under", 99]
+    assert [command_line(*gate, *more).returncode for more in ([], ["--problem", "L1/19"])] == [4, 0]
+
+    suite["problems"]["L1/19"][0]["probe"]["sizes"] = {"rowz": 3}
+    (tmp_path / "relu.json").write_text(json.dumps(suite))
+    with pytest.raises(InputError, match="L1/19 must give sizes cols, rows"):
+        api.audit(tmp_path / "relu.json")
+
+
+def test_problems_that_v0_lacked_are_told_from_those_not_run(audit):
+    lacking = {name for name, rate in audit.protocols[2].problems.items() if not rate.in_benchmark}
+    assert lacking == {"L1/42", "L1/44", "L1/50", "L1/62"}
+
+
+@pytest.mark.parametrize("tables", [["runs", "cells"], ["runs", "margins"], ["*"]])
+def test_a_matrix_that_lost_its_last_run_and_that_run_s_record_is_refused(tmp_path, tables):
+    shutil.copytree(shipped_matrix(), tmp_path / "copy")
+    for table in tables:
+        for folder in (tmp_path / "copy").glob(f"{table}/"):
+            for path in sorted(folder.glob("*.parquet"))[-1:]:
+                path.unlink()
+    with pytest.raises(InputError, match="damaged matrix"):
+        api.audit(OFFICIAL, matrix=tmp_path / "copy")

@@ -8,12 +8,13 @@ from typing import NamedTuple
 from kernelmut.audit.causes import miss_causes
 from kernelmut.audit.intervals import detection_interval
 from kernelmut.audit.summary import Judged
-from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.rows import Kind, ProblemRow
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.protocols.lookup import Checker
 from kernelmut.protocols.protocol import Protocol
 from kernelmut.protocols.verdicts import Rejected, case_margins, case_probes, case_verdicts, rejects
+from kernelmut.substrate.declarations import declared_substrates
 from kernelmut.witness import Exposure, Finding
 
 
@@ -32,6 +33,8 @@ class ProblemRate(Rate):
     title: str
     rejects_original: bool
     scaled: bool
+    in_benchmark: bool
+    """False if the protocol's revision of its benchmark lacks the problem, which no run can mend."""
 
 
 @dataclass(frozen=True)
@@ -167,7 +170,17 @@ def _problem_rate(original: Verdict, headline: Sequence[Verdict], checker: Check
         title=original.problem.row.title,
         rejects_original=bool(original.rejected),
         scaled=any(probe.scaled for probe in probes if probe),
+        in_benchmark=not isinstance(checker, Protocol)
+        or any(probes)
+        or _declares(original.problem.row, checker),
     )
+
+
+def _declares(row: ProblemRow, protocol: Protocol) -> bool:
+    declared = (
+        problem for substrate in declared_substrates(row.source, row.file) for problem in substrate.problems
+    )
+    return any(problem.id == row.id and protocol.revision in problem.official for problem in declared)
 
 
 def _misses(problem: ProblemMatrix, headline: Sequence[Verdict], checker: Checker) -> Iterator[Miss]:

@@ -35,7 +35,7 @@ class StoredWitness(NamedTuple):
                     f"the witness has format {data['format_version']}, newer than this kernelmut reads"
                 )
             if (witness := data["witness"]) is None:
-                raise InputError(f"{data['id']} is {data['verdict']}, so it has no witness to replay")
+                raise InputError(f"{data['id']} ({data['verdict']}) has no witness to replay")
             probe, memory = Probe.from_json(witness["probe"]), Memory(witness["memory"])
             return cls(str(data["id"]), str(data["file"]), probe, bool(witness["specialised"]), memory)
         except (KeyError, TypeError, ValueError) as error:

@@ -1,11 +1,12 @@
 """The commands."""
 
+import contextlib
 import gc
 import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import RenderableType
@@ -13,10 +14,13 @@ from rich.console import RenderableType
 from kernelmut import __version__, api
 from kernelmut.cli import options
 from kernelmut.cli.output import complain, progress_bars, show
-from kernelmut.errors import BaselineError, IncompleteError, InputError, KernelmutError
+from kernelmut.errors import BaselineError, IncompleteError, InputError, KernelmutError, match_name
 from kernelmut.reports import views
 from kernelmut.reports.audit_view import matrix_view, score_view
 from kernelmut.reports.layout import count, next_step, text
+
+if TYPE_CHECKING:
+    from kernelmut.audit.scores import Score
 
 _GATE_FAILED = 1
 _WORKING_MATRIX = Path(".kernelmut")
@@ -33,6 +37,9 @@ def main() -> None:
     except KernelmutError as error:
         complain(str(error))
         sys.exit(error.exit_code)
+    finally:
+        # Nor is there any need to scan them on the way out.
+        gc.freeze()
 
 
 def _print_version(asked: bool) -> None:
@@ -163,6 +170,7 @@ def audit(
     """Score protocols: the witnessed faults that each misses, and the correct kernels that it rejects."""
     if not protocol:
         raise InputError("name a protocol to audit, as in --protocol kernelbench-official")
+    match_name("witness definition", witness, ("oracle", "paper"))
     ran = None
     if targets:
         matrix = matrix or _WORKING_MATRIX
@@ -221,6 +229,7 @@ def show_mutant(
     json: options.Json = False,
 ) -> None:
     """Show a mutant's diff, its witness, and why each protocol misses it."""
+    matrix = matrix or _working_matrix_with(mutant)
     dossier = api.show(mutant, matrix=matrix, protocols=protocol or ())
     hints = [_hint("replay", dossier.id, matrix=matrix)] if dossier.witness else []
     show(dossier, json, [*views.dossier_view(dossier), *hints])
@@ -234,7 +243,7 @@ def replay(
     json: options.Json = False,
 ) -> None:
     """Run a witness again. Exits with 1 if the mutant does not fail this time."""
-    result = api.replay(witness, matrix=matrix, device=device)
+    result = api.replay(witness, matrix=matrix or _working_matrix_with(witness), device=device)
     show(result, json, views.replay_view(result))
     if not result.reproduced:
         raise typer.Exit(_GATE_FAILED)
@@ -247,6 +256,19 @@ def doctor(json: options.Json = False) -> None:
     show(diagnosis, json, views.diagnosis_view(diagnosis))
 
 
+def _working_matrix_with(mutant: str) -> Path | None:
+    """Where `audit TARGET` keeps its results, if this mutant is among them and not in the shipped matrix."""
+
+    def holds(matrix: Path | None) -> bool:
+        with contextlib.suppress(InputError):
+            return bool(api.show(mutant, matrix=matrix))
+        return False
+
+    return (
+        _WORKING_MATRIX if _WORKING_MATRIX.is_dir() and holds(_WORKING_MATRIX) and not holds(None) else None
+    )
+
+
 def _audit_view(result: api.Audit, matrix: Path | None) -> Iterator[RenderableType]:
     yield from matrix_view(result.matrix)
     for score in result.protocols:
@@ -254,7 +276,7 @@ def _audit_view(result: api.Audit, matrix: Path | None) -> Iterator[RenderableTy
     first = result.protocols[0]
     if first.misses:
         yield _hint("show", first.misses[0].id, matrix=matrix)
-    elif not first.scored and first.not_run:
+    elif not first.scored and _unmeasured(first):
         yield next_step("name a target, to run this protocol's cells")
 
 
@@ -288,7 +310,14 @@ def _require_detection(result: api.Audit, least: float) -> None:
             complain(f"{score.name} detects {score.detection:.2%}, which is under {least:g}%")
             raise typer.Exit(_GATE_FAILED)
     for score in result.protocols:
-        if not score.scored:
+        # A fault that was not run is no pass, so the bar must hold even if every such fault is missed.
+        unknown = _unmeasured(score)
+        if not score.scored or 100 * score.detected < least * (score.scored + unknown):
             raise IncompleteError(
-                f"{score.name} scores no fault in this matrix, so it cannot pass --fail-under"
+                f"{score.name} scores {count(score.scored, 'fault')} and was not run on {unknown:,},"
+                f" so it is not shown to reach {least:g}%"
             )
+
+
+def _unmeasured(score: "Score") -> int:
+    return sum(rate.not_run for rate in score.problems.values() if rate.in_benchmark)

@@ -1,6 +1,8 @@
 """Results go to standard output; progress and complaints go to standard error."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from rich.console import Console, RenderableType
@@ -12,13 +14,22 @@ from kernelmut.reports.layout import text
 
 
 def show(result: object, as_json: bool, view: Iterable[RenderableType]) -> None:
-    if as_json:
-        print(to_json(result))
-        return
-    console = Console(highlight=False)
-    for part in view:
-        # Lines of code and commands must survive being copied, so only tables are wrapped.
-        console.print(part, soft_wrap=not isinstance(part, Table))
+    try:
+        if as_json:
+            print(to_json(result), flush=True)
+            return
+        console = _Console(highlight=False)
+        for part in view:
+            # Lines of code and commands must survive being copied, so only tables are wrapped.
+            console.print(part, soft_wrap=not isinstance(part, Table))
+    except BrokenPipeError:
+        # A reader such as `head` has seen enough. The exit code must still be the command's own.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError
 
 
 def complain(message: str) -> None:

@@ -55,7 +55,7 @@ class Executor:
 
     def __init__(self, device: str = "auto", gpu_memory: int | None = None) -> None:
         self._gpu_memory = gpu_memory
-        self._requested = match_name("device", device, DEVICES)
+        self._requested = match_name("device", "cuda" if device.casefold() == "gpu" else device, DEVICES)
         missing = [name for name in ("torch", "triton") if importlib.util.find_spec(name) is None]
         if missing or sys.platform != "linux":
             raise IncompleteError(f"running kernels needs {' and '.join(missing) or 'Linux'}")

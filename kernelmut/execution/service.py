@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 import torch
 import triton
+from triton.runtime import jit
 from triton.runtime.cache import triton_key
 
 from kernelmut.execution import builder
@@ -26,7 +27,15 @@ def warm_up() -> None:
     warnings.simplefilter("ignore")
     np.seterr(all="ignore")
     torch.set_grad_enabled(False)
+    if triton.knobs.runtime.interpret:
+        _read_constexpr_under_any_alias()
     gc.freeze()
+
+
+def _read_constexpr_under_any_alias() -> None:
+    """The compiler takes any annotation that names `constexpr`. The interpreter knows only the alias `tl`."""
+    normalise = jit._normalize_ty
+    jit._normalize_ty = lambda hint: "constexpr" if str(hint).endswith(".constexpr") else normalise(hint)
 
 
 def hash_compiler() -> None:

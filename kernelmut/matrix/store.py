@@ -5,7 +5,6 @@ Files are only ever added, each by an atomic rename, so a run that is killed lea
 
 import contextlib
 import json
-import os
 import threading
 import time
 import types
@@ -20,7 +19,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from kernelmut.errors import InputError
-from kernelmut.matrix.rows import FORMAT_VERSION, TABLES, Environment, Row
+from kernelmut.files import write_atomically
+from kernelmut.matrix.rows import FORMAT_VERSION, TABLES, Environment, Row, RunRow
 
 MANIFEST = "matrix.json"
 _FLUSH_SECONDS = 1.0
@@ -196,13 +196,25 @@ def open_for_writing(folder: Path, environment: Environment) -> Iterator[Writer]
         except BlockingIOError:
             raise InputError(f"another run is writing to {folder}") from None
         if not (folder / MANIFEST).exists():
-            manifest = {"format_version": FORMAT_VERSION, **environment._asdict()}
-            write_atomically(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
+            _write_manifest(folder, environment, runs=0)
         writer = Writer(folder)
         try:
             yield writer
         finally:
             writer.compact()
+        if (runs := len(read_table(folder, RunRow))) != recorded_runs(folder):
+            _write_manifest(folder, environment, runs)
+
+
+def recorded_runs(folder: Path) -> int:
+    """How many rows `runs` must have. Each of those in turn counts the rows of the other tables."""
+    runs = json.loads((folder / MANIFEST).read_bytes()).get("runs")
+    return runs if isinstance(runs, int) else 0
+
+
+def _write_manifest(folder: Path, environment: Environment, runs: int) -> None:
+    manifest = {"format_version": FORMAT_VERSION, **environment._asdict(), "runs": runs}
+    write_atomically(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
 
 
 def check_writable(folder: Path) -> None:
@@ -211,21 +223,6 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"{folder} is a file, and a kill matrix is a folder")
     if (folder / MANIFEST).exists() or any(folder.glob("*/*.parquet")):
         read_environment(folder)
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
 
 
 def require_environment(folder: Path, environment: Environment, where: str = "here") -> None:

@@ -33,7 +33,7 @@ from kernelmut.matrix.rows import (
     Row,
     RunRow,
 )
-from kernelmut.matrix.store import read_environment, read_table, to_arrow
+from kernelmut.matrix.store import read_environment, read_table, recorded_runs, to_arrow
 from kernelmut.substrate.targets import problem_order
 
 OUTCOME_CODES = {outcome: code for code, outcome in enumerate(Outcome, start=1)}
@@ -123,6 +123,7 @@ class Matrix:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.environment: Environment = read_environment(folder)
+        self._recorded_runs = recorded_runs(folder)
         # A run may be writing. In the reverse of its order, no row is read without those that it refers to.
         self._tables = {record: self._read(record) for record in reversed(TABLES)}
         self.rows_stored = sum(map(len, self._tables.values()))
@@ -138,6 +139,8 @@ class Matrix:
             raise self._damaged(f"has lost files that held {missing} rows")
         for row in self.problem_rows.values():
             self._members(row)
+        if len(self.runs) < self._recorded_runs:
+            raise self._damaged("has lost files, among them the records of its runs")
 
     def problems(self, ids: Iterable[str] | None = None) -> list[ProblemMatrix]:
         ordered = sorted(self.problem_rows if ids is None else ids, key=problem_order)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from kernelmut.errors import match_name
+from kernelmut.errors import InputError, match_name
 from kernelmut.protocols.protocol import Protocol, built_in_protocols
 from kernelmut.protocols.suite import Suite, read_suite, shipped_suites
 
@@ -22,6 +22,8 @@ def find_checkers(names: Iterable[str | Path]) -> list[Checker]:
 def _find_checker(name: str | Path) -> Checker:
     protocols, suites = built_in_protocols(), shipped_suites()
     if str(name) not in protocols | suites and (Path(name).suffix == ".json" or Path(name).is_file()):
+        if Path(name).suffix == ".toml":
+            raise InputError(f"{name}: only a suite can be given as a file, and protocols by their names")
         return read_suite(Path(name))
     known = match_name("protocol", str(name), [*protocols, *suites])
     return protocols[known] if known in protocols else read_suite(suites[known])

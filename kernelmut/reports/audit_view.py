@@ -1,13 +1,18 @@
 """A matrix's funnel and a checker's score, for the terminal."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.audit.scores import Rate, Score
-from kernelmut.audit.summary import MatrixSummary
 from kernelmut.reports.layout import count, heading, number, percent, table, text
+
+if TYPE_CHECKING:
+    from kernelmut.audit.scores import Rate, Score
+    from kernelmut.audit.summary import MatrixSummary
 
 _CAUSES = {
     "tolerance": "it is triggered, and the tolerance hides it",
@@ -51,6 +56,8 @@ def score_view(score: Score) -> Iterator[RenderableType]:
         yield text(f"  Wrongly rejects {score.false_rejections:,} of {correct}")
     if score.not_run:
         yield text(f"  Was not run on {count(score.not_run, 'witnessed fault')}")
+    if absent := [name for name, rate in score.problems.items() if not rate.in_benchmark]:
+        yield text(f"  Has no official inputs for {', '.join(absent)}")
     if against := score.against:
         yield text(
             f"  On the {against.common:,} faults that {against.baseline} scores too, it detects "

@@ -116,7 +116,10 @@ class Substrate:
             _require_choice(f"an option of {problem.id}", name, [*self.options, *self.constants])
         for name in problem.minimum:
             _require_choice(f"a minimum of {problem.id}", name, list(self.dims))
-        for official in problem.official.values():
+        for revision, official in problem.official.items():
+            _require_choice(f"a revision of {problem.id}", revision, ("current", "v0"))
+            for name in official.exceptions:
+                _require_choice(f"an exception of {problem.id}", name, list(self.tensors))
             if set(official.sizes) != set(self.dims):
                 raise ValueError(f"{problem.id} must give a size for each of {', '.join(self.dims)}")
             for values in (official.values, *official.exceptions.values()):
