@@ -63,6 +63,7 @@ def kernelmut(tmp_path, monkeypatch, capsys):
     thresholds = gc.get_threshold()
     yield run
     gc.set_threshold(*thresholds)
+    gc.unfreeze()
 
 
 def keys_in(value):
