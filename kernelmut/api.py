@@ -20,7 +20,8 @@ from kernelmut.errors import InputError, match_name
 from kernelmut.files import write_atomically
 from kernelmut.protocols.lookup import find_checkers
 from kernelmut.protocols.protocol import built_in_protocols
-from kernelmut.protocols.suite import Suite, read_suite
+from kernelmut.protocols.suite import read_suite
+from kernelmut.substrate.targets import names_selecting
 
 # LibCST, Arrow and the solver take a while to import, so only the functions that need them do.
 if TYPE_CHECKING:
@@ -174,12 +175,13 @@ def show(mutant: str, *, matrix: _Path | None = None, protocols: _Names = ()) ->
 
 def replay(witness: _Path, *, matrix: _Path | None = None, device: str = "auto") -> Replay:
     """Run a witness again, given a mutant's id or a file saved from `show`. This runs the kernel's code."""
+    from kernelmut.audit.dossier import dossier
     from kernelmut.census.replay import StoredWitness, replay_witness
 
     path = Path(witness)
     if path.suffix == ".json" or path.is_file():
         return replay_witness(StoredWitness.from_file(path), device)
-    record = dataclasses.asdict(show(str(witness), matrix=matrix))
+    record = dataclasses.asdict(dossier(_open(matrix), str(witness), []))
     return replay_witness(StoredWitness.from_json(record), device)
 
 
@@ -215,13 +217,15 @@ def _summary(folder: Path) -> MatrixSummary:
 def _problem_ids(matrix: Matrix, names: Sequence[str]) -> set[str] | None:
     by_name: dict[str, set[str]] = {}
     for row in matrix.problem_rows.values():
-        for name in (row.id, row.id.partition("/")[0], row.substrate):
+        for name in names_selecting(row.id, row.substrate):
             by_name.setdefault(name, set()).add(row.id)
     return {each for name in names for each in by_name[match_name("problem", name, by_name)]} or None
 
 
 def _holds_suite_or_nothing(path: Path) -> bool:
     try:
-        return path.stat().st_size == 0 or isinstance(read_suite(path), Suite)
+        if path.stat().st_size:
+            read_suite(path)
     except InputError:
         return False
+    return True

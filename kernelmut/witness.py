@@ -142,7 +142,7 @@ def _merits(
 def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[Class, str | None]]:
     """The mutants that need no run, or are not built yet, each with its class and a note."""
     scopes = list(dict.fromkeys(probe.scope for probe in problem.probes))
-    pool_scope = next(probe.scope for probe in problem.probes if probe.origin == Origin.POOL)
+    pool_scope = problem.pool_scope
     settled: dict[int, tuple[Class, str | None]] = {}
     first_with_code: dict[tuple[object, ...], MutantRow] = {}
     in_order = sorted(

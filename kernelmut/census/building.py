@@ -46,8 +46,10 @@ class Builds:
     def __iter__(self) -> Iterator[list[BuildRow]]:
         """Each program's rows, waiting for them as needed."""
         plan = self._plan
+        if not self._futures:
+            return
+        traces = {build.scope: build for build in self._futures[plan.results.original].result()}
         for index, future in self._futures.items():
-            traces = {build.scope: build for build in self._futures[plan.results.original].result()}
             edit, key = plan.edits[index], plan.results.mutants[index].key
             yield [
                 BuildRow(

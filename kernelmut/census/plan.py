@@ -190,10 +190,7 @@ def _probes(
 
 def require_legal(target: Target, probe: Probe) -> None:
     """A probe from a file witnesses nothing unless it is inside the problem's schema."""
-    substrate = target.substrate
-    if set(probe.sizes) != set(substrate.dims) or set(probe.values) != set(substrate.tensors):
-        wanted = f"sizes {', '.join(substrate.dims)} and values for {', '.join(substrate.tensors)}"
-        raise InputError(f"a probe of {target.id} must give {wanted}")
+    probe.require_names(target.substrate.dims, target.substrate.tensors, f"a probe of {target.id}")
     if probe.options != target.options:
         raise InputError(f"a probe of {target.id} must keep its options, {target.options}")
     for name, size in probe.sizes.items():

@@ -38,7 +38,7 @@ def search_pool(measurer: Measurer, builds: Builds) -> None:
         measurer.census.progress(results.row.id, "compile", done, len(builds))
         measurer.census.check_time()
     original = results.mutants[results.original].key
-    if error := results.builds[original, measurer.plan.scopes[0].key].error:
+    if error := results.builds[original, results.pool_scope].error:
         raise BaselineError(f"the unmutated code does not compile: {error}")
 
     _run_pool(measurer, "baseline", [results.original], hostile=0)

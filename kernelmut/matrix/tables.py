@@ -95,6 +95,10 @@ class ProblemMatrix:
     def in_pool(self) -> NDArray[np.bool_]:
         return np.array([probe.origin == Origin.POOL for probe in self.probes], dtype=bool)
 
+    @property
+    def pool_scope(self) -> int:
+        return next(probe.scope for probe in self.probes if probe.origin == Origin.POOL)
+
     def cell(self, mutant: int, probe: int, hostile: int, repetition: int) -> CellRow:
         """A cell that ran, as a row again."""
         outcome, memory, wrong, stray_write, *numbers = self.cells[mutant, probe, hostile, repetition].item()

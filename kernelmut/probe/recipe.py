@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -65,6 +65,13 @@ class Probe:
         sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
         values = ", ".join(f"{name}: {values}" for name, values in self.values.items())
         return f"{sizes}; {values}; {self.dtype}, seed {self.seed}"
+
+    def require_names(self, dims: Collection[str], tensors: Collection[str], called: str) -> None:
+        """A probe from a file may have been edited. `called` is how the error refers to it."""
+        if set(self.sizes) != set(dims) or set(self.values) != set(tensors):
+            raise InputError(
+                f"{called} must give sizes {', '.join(dims)} and values for {', '.join(tensors)}"
+            )
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

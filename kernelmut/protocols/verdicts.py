@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmut.errors import InputError
 from kernelmut.matrix.rows import MarginRow, Outcome, ProbeRow
 from kernelmut.matrix.tables import NOT_RUN, ProblemMatrix
 from kernelmut.probe.recipe import Probe
@@ -71,12 +70,8 @@ def _suite_verdicts(problem: ProblemMatrix, suite: Suite) -> list[list[Rejected]
     by_recipe = {probe.recipe: index for index, probe in enumerate(problem.probes)}
     probes = [probe for _, probe in suite.problems.get(problem.row.id, [])]
     model = Probe.from_recipe(problem.probes[0].recipe)
-    if any(
-        (probe.sizes.keys(), probe.values.keys()) != (model.sizes.keys(), model.values.keys())
-        for probe in probes
-    ):
-        wanted = f"sizes {', '.join(model.sizes)} and values for {', '.join(model.values)}"
-        raise InputError(f"in {suite.name}, a probe of {problem.row.id} must give {wanted}")
+    for probe in probes:
+        probe.require_names(model.sizes, model.values, f"in {suite.name}, a probe of {problem.row.id}")
     columns = [by_recipe.get(probe.recipe) for probe in probes]
     cells = problem.cells[:, :, 0, 0]
     known = (cells["outcome"] != NOT_RUN) & ~ended(cells, Outcome.UNSUPPORTED)

@@ -77,6 +77,11 @@ def problem_order(problem_id: str) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdigit() else (0, part) for part in re.split(r"(\d+)", problem_id)]
 
 
+def names_selecting(problem_id: str, substrate: str) -> set[str]:
+    """A problem is selected by its id, its level and its substrate."""
+    return {problem_id, problem_id.partition("/")[0], substrate}
+
+
 def targets_in(path: Path) -> list[Target]:
     """The problems that a file declares. A substrate with none stands as a problem of its own name."""
     source = syntax.read_source(path)
@@ -136,7 +141,7 @@ def _bundled_by_name(name: str) -> list[Target]:
 def _bundled_names() -> dict[str, list[Target]]:
     by_name: dict[str, list[Target]] = {}
     for target in bundled_targets():
-        for name in {target.id, target.id.partition("/")[0], target.substrate.name}:
+        for name in names_selecting(target.id, target.substrate.name):
             by_name.setdefault(name, []).append(target)
     return by_name
 
