@@ -56,9 +56,6 @@ class Context:
             node = self.parents[node]
             yield node
 
-    def loop_around(self, node: cst.CSTNode) -> cst.For | cst.While | None:
-        return next((outer for outer in self.ancestors(node) if isinstance(outer, cst.For | cst.While)), None)
-
     def is_carried(self, name: str, node: cst.CSTNode) -> bool:
         """Whether a loop around `node` hands the variable from one iteration to the next."""
         return any(name in self.carried.get(outer, ()) for outer in self.ancestors(node))
