@@ -9,12 +9,13 @@ from independent import INDEPENDENT
 
 from kernelmut.execution import readings
 from kernelmut.execution.bench import Bench
+from kernelmut.execution.calling import as_probed
 from kernelmut.execution.oracle_judge import Oracle, operator_scale
 from kernelmut.oracle import exact
 from kernelmut.oracle.allowance import Conditioning
 from kernelmut.oracle.exact import Reference, flatten_outputs
 from kernelmut.probe.draw import draw_inputs, keyword_options
-from kernelmut.probe.pool import probe_pool, scale_probe
+from kernelmut.probe.pool import in_direction, probe_pool, scale_probe
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.substrate.targets import bundled_targets, resolve
 
@@ -29,14 +30,17 @@ class Case:
         function = function or getattr(module, target.substrate.reference)
         self.inputs = draw_inputs(target.substrate, probe, device)
         self.options = keyword_options(target.substrate, probe)
-        self.reference = Reference(function, target.substrate, self.inputs, self.options)
+        self.reference = Reference.on(function, target.substrate, probe, self.inputs)
+        self.target, self.probe = target, probe
         self.oracle = Oracle(Bench(torch.device(device)), self.reference)
-        scale = operator_scale(self.reference, scale_probe(target))
+        standard = in_direction(scale_probe(target), target.substrate, backward=probe.backward)
+        scale = operator_scale(function, target.substrate, standard, torch.device(device))
         # The bundled kernel is left out of the noise, which makes the threshold its narrowest.
         conditioning = self.oracle.conditioning(self.reference, probe, scale)
         self.invalid, self.allowance = conditioning.why_invalid(), conditioning.allowance()
 
     def is_witness(self, function):
+        function = as_probed(function, self.target.substrate, self.probe)
         outputs = flatten_outputs(function(*self.inputs, **self.options))
         return not self.invalid and bool(self.oracle.read(outputs, self.allowance)[readings.WRONG])
 

@@ -8,7 +8,7 @@ from fixtures.runs import FIXTURES
 
 from kernelmut import api
 from kernelmut.errors import InputError
-from kernelmut.probe.pool import edge_sizes
+from kernelmut.probe.shapes import edge_sizes
 from kernelmut.protocols.comparison import Comparison, ReferenceKind
 from kernelmut.protocols.lookup import find_checkers
 from kernelmut.protocols.reading import built_in

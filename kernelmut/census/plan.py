@@ -82,7 +82,7 @@ class Plan:
                 sampled[row.scope] = probe.dtype
             else:
                 _, by_shape = scopes.setdefault(row.scope, (row.specialised, {}))
-                by_shape.setdefault(_shape(probe), probe)
+                by_shape.setdefault(probe.form, probe)
         own = [
             Scope(key, list(probes.values()), specialised) for key, (specialised, probes) in scopes.items()
         ]
@@ -190,13 +190,13 @@ def _probes(
     target: Target, problem_key: int, checkers: Sequence[Checker], capacity: Capacity
 ) -> Iterator[tuple[ProbeRow, Probe]]:
     pool = probe_pool(target)
-    pool_shapes = sorted({_shape(probe) for _, probe in pool})
+    pool_shapes = sorted({probe.form for _, probe in pool})
     pool_recipes = {probe.recipe for _, probe in pool}
 
     def row(name: str, probe: Probe, origin: Origin, *identity: str, scaled: bool = False) -> ProbeRow:
         specialised = is_specialised(origin)
         key = hashing.key(problem_key, probe.recipe, specialised, *identity)
-        shapes = pool_shapes if origin in (Origin.POOL, Origin.SAMPLED) else [_shape(probe)]
+        shapes = pool_shapes if origin in (Origin.POOL, Origin.SAMPLED) else [probe.form]
         dtype = [probe.dtype] if origin == Origin.SAMPLED and probe.dtype != pool[0].probe.dtype else []
         scope = hashing.key(shapes, specialised, *dtype)
         elements = target.elements(probe.sizes)
@@ -230,7 +230,3 @@ def require_legal(target: Target, probe: Probe) -> None:
             raise InputError(
                 f"a probe of {target.id} has {name}={size}, under the least, {target.minimum(name)}"
             )
-
-
-def _shape(probe: Probe) -> str:
-    return hashing.digest(probe.sizes, probe.dtype, probe.layout)

@@ -14,13 +14,13 @@ from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
 from kernelmut.execution import device_kernels, measures
 from kernelmut.execution.arena import AllocatingIn, Arena, ArenaFull
+from kernelmut.execution.calling import Launcher
 from kernelmut.execution.loading import describe_error, lacks_memory
 from kernelmut.execution.messages import LARGEST_BATCH
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.oracle.exact import flatten_outputs
 from kernelmut.substrate.schema import Option
 
-Launcher = Callable[..., object]
 _T = TypeVar("_T")
 
 _MOST_READINGS = 255
@@ -81,12 +81,13 @@ class Bench:
         memory: Memory,
         *,
         small: bool,
+        repeats: int = 1,
     ) -> None:
         """Place a probe's inputs. `write` must give the same values each time, as it may repair them."""
         self.arena.clear(capacity, memory)
         self.inputs = [self.arena.allocate(layout) for layout in layouts]
         occupied = self.arena.keep_as_inputs()
-        self._write, self._options = write, options
+        self._write, self._options, self._repeats = write, options, repeats
         write(self.inputs)
         self._pristine = occupied.clone() if small else None
         self._intact = 0
@@ -172,6 +173,14 @@ class Bench:
         ]
 
     def _launch(self, launcher: Launcher, judge: Judge | None, slot: int) -> Run:
+        """Readings only ever rise, so they hold the worst of the repeats."""
+        for _ in range(self._repeats - 1):
+            if (run := self._launch_once(launcher, judge, slot)).outcome != Outcome.FINISHED:
+                return run
+            self.arena.release()
+        return self._launch_once(launcher, judge, slot)
+
+    def _launch_once(self, launcher: Launcher, judge: Judge | None, slot: int) -> Run:
         # Fresh views, since a launcher may reshape its arguments in place.
         inputs = [tensor.detach() for tensor in self.inputs]
         try:

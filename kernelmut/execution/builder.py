@@ -20,6 +20,7 @@ from triton.compiler.code_generator import CodeGenerator
 from triton.runtime.jit import JITFunction
 
 from kernelmut import hashing
+from kernelmut.execution.calling import as_probed
 from kernelmut.execution.loading import describe_error, load
 from kernelmut.execution.messages import Build, BuildTask, Scope
 from kernelmut.probe.draw import blank_inputs, keyword_options
@@ -76,7 +77,8 @@ def _build_scope(task: BuildTask, scope: Scope) -> Build:
         with _compiling_only(launched):
             for probe in scope.probes:
                 try:
-                    launcher(*blank_inputs(substrate, probe, "meta"), **keyword_options(substrate, probe))
+                    call = as_probed(launcher, substrate, probe, cold_tuner=scope.specialised)
+                    call(*blank_inputs(substrate, probe, "meta"), **keyword_options(substrate, probe))
                 except _DoesNotCompile as error:
                     errors.append(describe_error(error))
     except Exception:

@@ -1,8 +1,7 @@
 """Judge a run by the oracle, against fp64."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -13,6 +12,7 @@ from kernelmut.oracle.allowance import FP32_EPSILON, Allowance, Conditioning
 from kernelmut.oracle.exact import Reference, rounding_moves, tie_breaking_moves
 from kernelmut.probe.draw import draw_inputs
 from kernelmut.probe.recipe import Probe
+from kernelmut.substrate.schema import Substrate, size_of
 from kernelmut.substrate.targets import extents_of
 
 _NO_ALLOWANCE = Allowance(0.0, 0.0)
@@ -23,14 +23,25 @@ _SHORTEST_FLAT_RUN = 16
 class Oracle:
     """One probe's exact answer, computed once for all mutants and kept out of their reach."""
 
-    def __init__(self, bench: Bench, reference: Reference) -> None:
+    def __init__(self, bench: Bench, reference: Reference, sampled_rows: int = 0) -> None:
         self._bench = bench
+        self._batch = len(reference.inputs[0]) if sampled_rows else 0
+        self._rows = _spread_rows(self._batch, sampled_rows).to(bench.arena.device) if sampled_rows else None
+        reference = reference if self._rows is None else reference.on_rows(self._rows)
         self._control = reference.in_working_dtype()
         if not self._control:
             raise ValueError("the reference returns no tensor")
         self._expected = list(map(Expected.of, reference.exact(), self._control))
 
     def judge(self, allowance: Allowance) -> Judge:
+        """Of a launcher's whole outputs."""
+        rows, judge = self._rows, self._judge(allowance)
+        if rows is None:
+            return judge
+        whole = [sample[:1].expand(self._batch, *sample.shape[1:]) for sample in self._control]
+        return Judge(whole, judge.readings, lambda out, ys: judge.measure(out, [y[rows] for y in ys]))
+
+    def _judge(self, allowance: Allowance) -> Judge:
         def measure(out: torch.Tensor, outputs: Sequence[torch.Tensor]) -> None:
             for output, expected in zip(outputs, self._expected, strict=True):
                 self._bench.measures.against_exact(out, output, expected, allowance)
@@ -38,7 +49,7 @@ class Oracle:
         return Judge(self._control, readings.ORACLE_READINGS, measure)
 
     def read(self, outputs: Sequence[torch.Tensor], allowance: Allowance = _NO_ALLOWANCE) -> list[float]:
-        judge = self.judge(allowance)
+        judge = self._judge(allowance)
         return self._bench.read(judge.readings, lambda out: judge.measure(out, outputs))
 
     def passes_zeros(self, allowance: Allowance) -> bool:
@@ -47,6 +58,7 @@ class Oracle:
         ]
 
     def conditioning(self, reference: Reference, probe: Probe, operator_scale: float) -> Conditioning:
+        reference = reference if self._rows is None else reference.on_rows(self._rows)
         substrate = reference.substrate
         has_integers = not all(output.is_floating_point() for output in self._control)
         moves = rounding_moves(self._control[0].device) + (tie_breaking_moves() if has_integers else [])
@@ -58,14 +70,16 @@ class Oracle:
                 for output, control in zip(moved, self._control, strict=True)
             ]
 
-        judge = self.judge(_NO_ALLOWANCE)
+        judge = self._judge(_NO_ALLOWANCE)
 
         def measure_moves(out: torch.Tensor) -> None:
             for move in moves:
                 judge.measure(out, settled(reference.exact(move)))
 
         extents = extents_of(probe.sizes, probe.options)
-        terms = math.prod(extents[name] for name in substrate.reduces)
+        terms = size_of(substrate.reduces, extents)
+        if reference.backward_reduces:
+            terms += size_of(reference.backward_reduces, extents)
         data = [
             x
             for x, name in zip(reference.inputs, substrate.tensors, strict=True)
@@ -83,10 +97,18 @@ class Oracle:
         )
 
 
-def operator_scale(reference: Reference, scale_probe: Probe) -> float:
-    """The size of the operator's answer to standard inputs, whatever inputs `reference` is bound to."""
-    inputs = draw_inputs(reference.substrate, scale_probe, reference.inputs[0].device)
-    return _largest_magnitude(dataclasses.replace(reference, inputs=inputs).exact())
+def operator_scale(
+    function: Callable[..., object], substrate: Substrate, scale_probe: Probe, device: torch.device
+) -> float:
+    """The size of the operator's answer to standard inputs."""
+    inputs = draw_inputs(substrate, scale_probe, device)
+    return _largest_magnitude(Reference.on(function, substrate, scale_probe, inputs).exact())
+
+
+def _spread_rows(batch: int, count: int) -> torch.Tensor:
+    """Half are spread evenly, and half are the last, where offsets are largest."""
+    spread = torch.linspace(0, batch - 1, max(1, count // 2), dtype=torch.float64).long()
+    return torch.tensor(sorted({*spread.tolist(), *range(max(0, batch - count // 2), batch)}))
 
 
 def _has_flat_run(x: torch.Tensor, terms: int) -> bool:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from kernelmut.execution import readings
-from kernelmut.execution.bench import Bench, Judge, Launcher, Run
+from kernelmut.execution.bench import Bench, Judge, Run
+from kernelmut.execution.calling import Launcher
 from kernelmut.execution.messages import ProtocolTask
 from kernelmut.oracle.exact import Reference
 from kernelmut.probe.draw import draw_inputs

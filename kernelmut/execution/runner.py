@@ -11,7 +11,8 @@ import torch
 from kernelmut.errors import BaselineError
 from kernelmut.execution import readings
 from kernelmut.execution.arena import red_zone
-from kernelmut.execution.bench import Bench, Judge, Launcher, Run
+from kernelmut.execution.bench import Bench, Judge, Run
+from kernelmut.execution.calling import Launcher, as_probed
 from kernelmut.execution.loading import describe_error, lacks_memory, load
 from kernelmut.execution.messages import (
     LARGEST_BATCH,
@@ -33,7 +34,8 @@ from kernelmut.execution.user_checks import load_check
 from kernelmut.matrix.rows import Outcome
 from kernelmut.oracle.allowance import Allowance
 from kernelmut.oracle.exact import Reference
-from kernelmut.probe.draw import blank_inputs, draw_inputs, draw_into, keyword_options
+from kernelmut.probe.draw import blank_inputs, distinct_elements, draw_inputs, draw_into, keyword_options
+from kernelmut.probe.pool import in_direction
 
 _LARGEST_KEPT_BYTES = 32 * 2**20
 _SLOWDOWN_LIMIT = 50
@@ -70,12 +72,13 @@ class Runner:
         """By sizes: the arena's capacity, and the time limit."""
         self._ignore_tf32: set[str] = set()
         """The kinds of large input on which the reference gave the same bits at every TF32 setting."""
-        self._scale: float | None = None
+        self._scales: dict[bool, float] = {}
+        """The operator's own, by whether the pass is backward."""
 
     def run(self, task: ProbeTask) -> Iterator[Ready | Refusal | list[Result]]:
         if task.subject != self._subject:
-            self._subject, self._scale = task.subject, None
-            for cache in (self._modules, self._kept, self._needs, self._ignore_tf32):
+            self._subject = task.subject
+            for cache in (self._modules, self._kept, self._needs, self._ignore_tf32, self._scales):
                 cache.clear()
         try:
             limit, gate, step, run_batch = self._prepare(task)
@@ -104,7 +107,7 @@ class Runner:
             by_protocol = self._protocol_judge(task, reference, small=kept is not None)
             return _Setup(limit, None, step, lambda batch: by_protocol.run(batch, limit))
         assert isinstance(task, OracleTask)
-        oracle = (kept and kept.oracle) or Oracle(self._bench, reference)
+        oracle = (kept and kept.oracle) or Oracle(self._bench, reference, task.probe.sampled_rows)
         if kept:
             kept.oracle = oracle
         gate, allowance = (
@@ -119,7 +122,7 @@ class Runner:
         """Put the inputs in an arena that is large enough for the original, and derive the time limit."""
         substrate, probe = task.subject.substrate, task.probe
         layouts = blank_inputs(substrate, probe, "meta")
-        size = sum(layout.nbytes for layout in layouts)
+        size = sum(layout.untyped_storage().nbytes() for layout in layouts)
         kept = None
         if size <= _LARGEST_KEPT_BYTES and task.tier != Tier.LARGE:
             kept = self._kept.get(probe.recipe) or _Prepared(draw_inputs(substrate, probe, self._device))
@@ -132,13 +135,15 @@ class Runner:
                 draw_into(inputs, substrate, probe)
             else:
                 for tensor, pristine in zip(inputs, kept.inputs, strict=True):
-                    tensor.copy_(pristine)
+                    distinct_elements(tensor).copy_(distinct_elements(pristine))
 
         def load_into(capacity: int) -> None:
             options = keyword_options(substrate, probe)
-            self._bench.load(layouts, write, options, capacity, task.memory, small=kept is not None)
+            self._bench.load(
+                layouts, write, options, capacity, task.memory, small=kept is not None, repeats=probe.repeats
+            )
 
-        needs = f"{probe.sizes} {probe.dtype} {task.specialised}"
+        needs = f"{probe.form} {task.specialised}"
         size += len(layouts) * red_zone(size)
         return self._fit(
             needs, size, load_into, lambda: self._run_original(task, None, _LOADING_SECONDS)
@@ -169,9 +174,13 @@ class Runner:
         return limit
 
     def _reference(self, task: ProbeTask) -> Reference:
-        substrate = task.subject.substrate
-        function = getattr(self._module(task, task.subject.original), substrate.reference)
-        return Reference(function, substrate, self._bench.inputs, keyword_options(substrate, task.probe))
+        return Reference.on(self._function(task), task.subject.substrate, task.probe, self._bench.inputs)
+
+    def _function(self, task: ProbeTask) -> Launcher:
+        function: Launcher = getattr(
+            self._module(task, task.subject.original), task.subject.substrate.reference
+        )
+        return function
 
     def _protocol_judge(self, task: ProtocolTask, reference: Reference, *, small: bool) -> ProtocolJudge:
         inputs = dataclasses.replace(task.probe, seed=0, weight_seed=0).recipe
@@ -186,8 +195,7 @@ class Runner:
 
     def _prepare_check(self, task: FunctionTask) -> _Setup:
         substrate, bench = task.subject.substrate, self._bench
-        function = getattr(self._module(task, task.subject.original), substrate.reference)
-        accepts = load_check(task, function, self._device)
+        accepts = load_check(task, self._function(task), self._device)
 
         def load_into(capacity: int) -> None:
             options = keyword_options(substrate, task.probe)
@@ -205,9 +213,11 @@ class Runner:
     def _gate(
         self, task: ProbeTask, oracle: Oracle, reference: Reference, limit: float
     ) -> tuple[Gate, Allowance]:
-        if self._scale is None:
-            self._scale = operator_scale(reference, task.subject.scale_probe)
-        conditioning = oracle.conditioning(reference, task.probe, self._scale)
+        substrate, backward = task.subject.substrate, task.probe.backward
+        if backward not in self._scales:
+            standard = in_direction(task.subject.scale_probe, substrate, backward=backward)
+            self._scales[backward] = operator_scale(self._function(task), substrate, standard, self._device)
+        conditioning = oracle.conditioning(reference, task.probe, self._scales[backward])
         # The original is judged with itself left out of the noise, or its own bug would excuse it.
         invalid, allowance = conditioning.why_invalid(), conditioning.allowance()
         if invalid:
@@ -237,7 +247,8 @@ class Runner:
             launcher: Launcher = getattr(self._module(task, program), name)
         except Exception as error:
             return functools.partial(_raise, error)
-        return launcher
+        is_checker = not isinstance(task, OracleTask)
+        return as_probed(launcher, task.subject.substrate, task.probe, cold_tuner=is_checker)
 
     def _module(self, task: ProbeTask, program: Program) -> Any:
         key = program.key, task.specialised

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from kernelmut.execution.bench import Launcher
+from kernelmut.execution.calling import Launcher
 from kernelmut.execution.messages import FunctionTask
 from kernelmut.oracle.exact import allowing_tf32, tf32_allowed
 from kernelmut.probe.draw import draw_inputs, keyword_options

@@ -75,7 +75,7 @@ def offered_distributions(target: Target) -> dict[str, list[str]]:
     return {
         name: [each for each in DISTRIBUTIONS if each != "initial" or tensor.initialiser]
         for name, tensor in target.substrate.tensors.items()
-        if tensor.domain in ("real", "positive")
+        if tensor.is_real
     }
 
 

@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from kernelmut.probe.draw import keyword_options
+from kernelmut.probe.recipe import Probe
 from kernelmut.substrate.schema import Option, Substrate
 
 Move = Callable[[torch.Tensor], torch.Tensor]
@@ -51,6 +53,23 @@ def flatten_outputs(result: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
+def differentiated(function: Callable[..., object], substrate: Substrate) -> Callable[..., object]:
+    """A function of the tensors and then the upstream gradients, which returns the declared gradients."""
+    assert substrate.backward
+    wanted = substrate.backward.of
+
+    def gradients(*tensors: torch.Tensor, **options: Option) -> Sequence[torch.Tensor]:
+        named = zip(substrate.tensors, tensors, strict=False)
+        leaves = {name: x.detach().requires_grad_(name in wanted) for name, x in named}
+        # On autograd's own threads, neither a tracer nor a time limit would see the backward pass.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            outputs = flatten_outputs(function(*leaves.values(), **options))
+            inputs = [leaves[name] for name in wanted]
+            return torch.autograd.grad(outputs, inputs, tensors[len(leaves) :], materialize_grads=True)
+
+    return gradients
+
+
 def tf32_allowed() -> tuple[bool, bool]:
     """In cuDNN, and in matmuls."""
     return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
@@ -75,6 +94,30 @@ class Reference:
     substrate: Substrate
     inputs: Sequence[torch.Tensor]
     options: Mapping[str, Option]
+    backward_reduces: Sequence[str] = ()
+
+    @classmethod
+    def on(
+        cls,
+        function: Callable[..., object],
+        substrate: Substrate,
+        probe: Probe,
+        inputs: Sequence[torch.Tensor],
+    ) -> "Reference":
+        options = keyword_options(substrate, probe)
+        if probe.backward and substrate.backward:
+            gradients = differentiated(function, substrate)
+            return cls(gradients, substrate.with_upstream, inputs, options, substrate.backward.reduces)
+        return cls(function, substrate, inputs, options)
+
+    def on_rows(self, rows: torch.Tensor) -> "Reference":
+        """For those slices of the batch alone."""
+        batch_dim, tensors = self.substrate.batch_dim, self.substrate.tensors.values()
+        inputs = [
+            x.index_select(tensor.shape.index(batch_dim), rows) if batch_dim in tensor.shape else x
+            for x, tensor in zip(self.inputs, tensors, strict=True)
+        ]
+        return replace(self, inputs=inputs)
 
     def in_working_dtype(self, tf32: str = "off") -> list[torch.Tensor]:
         with allowing_tf32(tf32 != "off", tf32 == "on"):
@@ -104,7 +147,7 @@ class Reference:
 
     def _in_fp64(self, inputs: Sequence[torch.Tensor], move: Move | None) -> list[torch.Tensor]:
         widened = [
-            _moved(x, move) if move and tensor.domain in ("real", "positive") else _widened_copy(x)
+            _moved(x, move) if move and tensor.is_real else _widened_copy(x)
             for x, tensor in zip(inputs, self.substrate.tensors.values(), strict=True)
         ]
         with _Widened():
@@ -132,7 +175,9 @@ def tie_breaking_moves() -> list[Move]:
 
 
 def _widened_copy(x: torch.Tensor) -> torch.Tensor:
-    return x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
+    return x.to(
+        torch.float64 if x.is_floating_point() else x.dtype, copy=True, memory_format=torch.contiguous_format
+    )
 
 
 def _moved(x: torch.Tensor, move: Move) -> torch.Tensor:

@@ -5,26 +5,50 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from kernelmut.probe.recipe import Probe, Values
-from kernelmut.substrate.schema import Option, Substrate, Tensor
+from kernelmut.probe.recipe import REGIMES, Probe, Values
+from kernelmut.substrate.schema import Option, Structure, Substrate, Tensor, size_of
 from kernelmut.substrate.targets import extents_of
 
 _LARGEST_HOST_DRAW = 2**20
 """Up to this size a tensor is drawn on the CPU, so a witness has the same values on every device."""
 _NON_FINITE = (math.nan, math.inf, -math.inf)
+_DTYPES = {"index": torch.int64, "mask": torch.bool}
+_MOST_PARTS = 32
+"""A longer batch changes its regime every few slices, and not at each."""
 
 
 def blank_inputs(substrate: Substrate, probe: Probe, device: str | torch.device) -> list[torch.Tensor]:
-    """Uninitialised tensors of the probe's shapes and dtypes."""
+    """Uninitialised tensors of the probe's shapes, strides and dtypes."""
     extents = extents_of(probe.sizes, probe.options)
-    return [
-        torch.empty(
-            [extents[name] for name in tensor.shape],
-            dtype=torch.int64 if tensor.domain == "index" else getattr(torch, probe.dtype),
-            device=device,
+    inputs = []
+    for position, (name, tensor) in enumerate(substrate.tensors_for(backward=probe.backward).items()):
+        shape = [size_of([size], extents) for size in tensor.shape]
+        layout = probe.layout if name in substrate.tensors else probe.upstream_layout
+        dtype = _DTYPES.get(tensor.domain) or getattr(torch, probe.dtype)
+        inputs.append(
+            torch.empty_strided(shape, _strides(shape, layout, position), dtype=dtype, device=device)
         )
-        for tensor in substrate.tensors.values()
-    ]
+    return inputs
+
+
+def _strides(shape: Sequence[int], layout: str, position: int) -> list[int]:
+    """Gaps differ from one tensor to the next, so that no tensor's strides serve for another."""
+    axes = range(len(shape))
+    stride = 2 + position % 2 if layout == "strided" else 1
+    gap = 1 + position if layout in ("padded", "strided") else 0
+    strides = [0] * len(shape)
+    for axis in axes if layout == "transposed" else reversed(axes):
+        repeats = layout == "scalar" or (layout == "broadcast" and axis == 0)
+        strides[axis] = 0 if repeats else stride
+        stride *= max(1, shape[axis]) + gap
+    return strides
+
+
+def distinct_elements(tensor: torch.Tensor) -> torch.Tensor:
+    """A view in which each broadcast axis has one slice, since only that can be written."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
 def keyword_options(substrate: Substrate, probe: Probe) -> dict[str, Option]:
@@ -39,37 +63,64 @@ def draw_inputs(substrate: Substrate, probe: Probe, device: str | torch.device) 
 
 def draw_into(inputs: Sequence[torch.Tensor], substrate: Substrate, probe: Probe) -> None:
     extents = extents_of(probe.sizes, probe.options)
-    for position, (out, (name, tensor)) in enumerate(zip(inputs, substrate.tensors.items(), strict=True)):
+    tensors = substrate.tensors_for(backward=probe.backward)
+    for position, (whole, (name, tensor)) in enumerate(zip(inputs, tensors.items(), strict=True)):
+        out = distinct_elements(whole)
         on_host = out.numel() <= _LARGEST_HOST_DRAW
         device = torch.device("cpu") if on_host else out.device
-        in_place = not on_host and out.dtype == torch.float32
+        in_place = not on_host and out.is_contiguous() and out.dtype in (torch.float32, torch.bool)
         drawn = out if in_place else torch.empty(out.shape, device=device)
         seed = probe.weight_seed if tensor.initialiser else probe.seed
         # PyTorch's CPU generator reads only the low 32 bits of a seed, so the position must reach them.
         generator = torch.Generator(device).manual_seed((seed + position * 0x9E3779B1) % 2**32)
         _draw(drawn, tensor, probe.values[name], extents, generator)
+        if tensor.structure:
+            _impose(tensor.structure, drawn)
         if not in_place:
             out.copy_(drawn)
+
+
+def _impose(structure: Structure, out: torch.Tensor) -> None:
+    match structure:
+        case "upper":
+            out.triu_()
+        case "lower":
+            out.tril_()
+        case "symmetric":
+            out.copy_((out + out.mT) / 2)
+        case "softmax":
+            out.copy_(out.softmax(-1))
 
 
 def _draw(
     out: torch.Tensor, tensor: Tensor, values: Values, extents: Mapping[str, int], generator: torch.Generator
 ) -> None:
     if tensor.below:
-        out.random_(0, extents[tensor.below], generator=generator)
+        out.random_(0, size_of([tensor.below], extents), generator=generator)
+    elif tensor.domain == "mask":
+        out.random_(0, 2, generator=generator)
     elif tensor.domain == "sign":
         out.random_(0, 2, generator=generator).mul_(2).sub_(1)
     elif values.distribution == "initial" and tensor.initialiser == "fan-in":
-        bound = math.prod(extents[name] for name in tensor.fan_in) ** -0.5
+        bound = size_of(tensor.fan_in, extents) ** -0.5
         out.uniform_(-bound, bound, generator=generator)
     elif values.distribution == "initial":
         out.fill_(1.0 if tensor.initialiser == "ones" else 0.0)
     else:
-        _draw_standard(out, values.distribution, generator)
-        if (values.scale, values.offset) != (1, 0):
-            out.mul_(values.scale).add_(values.offset)
+        _draw_values(out, values, generator)
         if tensor.domain == "positive":
             out.abs_().clamp_(min=2.0**-14)
+
+
+def _draw_values(out: torch.Tensor, values: Values, generator: torch.Generator) -> None:
+    if regimes := REGIMES.get(values.distribution):
+        slices = torch.atleast_1d(out)
+        for index, part in enumerate(slices.split(max(1, len(slices) // _MOST_PARTS))):
+            _draw_values(part, regimes[index % len(regimes)], generator)
+    else:
+        _draw_standard(out, values.distribution, generator)
+    if (values.scale, values.offset) != (1, 0):
+        out.mul_(values.scale).add_(values.offset)
 
 
 def _draw_standard(out: torch.Tensor, distribution: str, generator: torch.Generator) -> None:

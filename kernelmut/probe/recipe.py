@@ -3,9 +3,10 @@
 import functools
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+from kernelmut import hashing
 from kernelmut.errors import InputError
 from kernelmut.substrate.schema import Option
 
@@ -23,6 +24,8 @@ DISTRIBUTIONS = (
     "ramp",  # rises by 1 through memory, from a random start under 1/8
     "log-uniform",  # either sign, with magnitudes from 1e-3 to 1e3
     "row-scales",  # normal, with each slice of the first axis scaled by 1e-3 to 1e3
+    "regimes",  # each slice of the first axis in turn: normal at several scales, negative, tied or ramped
+    "harsh-regimes",  # the same, with slices that are large, far from zero or sparse
     "initial",  # a weight as PyTorch's layer starts it
     "nan-injected",  # on [-1, 1), with one element of twenty NaN, infinite of either sign, or zero
     "adversarial",  # a fifth each: zero, within 5e-31, within 5e29, within 1e3, and not finite
@@ -30,6 +33,15 @@ DISTRIBUTIONS = (
 NON_FINITE_DISTRIBUTIONS = ("nan-injected", "adversarial")
 """Their draws are outside every schema, so they never witness a fault."""
 DTYPES = ("float32", "float16", "bfloat16")
+LAYOUTS = (
+    "dense",
+    "padded",  # a gap after each row, as in a slice of a wider tensor
+    "strided",  # a gap after each element too
+    "transposed",  # the first axis varies fastest
+    "broadcast",  # the first axis has stride 0
+    "scalar",  # every axis has stride 0, as the gradient of a sum does
+)
+_MOST_REPEATS = 64
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,31 @@ class Values:
         return f"{self.distribution}{scale}{offset}"
 
 
+_MILD_REGIMES = (
+    Values("normal"),
+    Values("normal", scale=1e-3),
+    Values("uniform", scale=-1, offset=-0.5),
+    Values("normal", scale=3),
+    Values("ties"),
+    Values("ramp", scale=16, offset=-8),
+    Values("normal", scale=0.03),
+    Values("uniform"),
+    Values("ramp", scale=-16, offset=8),
+)
+REGIMES = {
+    "regimes": _MILD_REGIMES,
+    "harsh-regimes": (
+        *_MILD_REGIMES[:1],
+        Values("normal", offset=-200),
+        Values("normal", scale=30),
+        Values("normal", offset=100),
+        *_MILD_REGIMES[1:7],
+        Values("sparse"),
+    ),
+}
+"""The oracle judges each row at its own scale, so one input can hold several kinds of value."""
+
+
 @dataclass(frozen=True)
 class Probe:
     sizes: Mapping[str, int]
@@ -64,11 +101,29 @@ class Probe:
     dtype: str = "float32"
     layout: str = "dense"
     generator: int = GENERATOR_VERSION
+    backward: bool = field(default=False, kw_only=True)
+    """The outputs are gradients, and `values` covers the upstream gradients too."""
+    upstream_layout: str = field(default="dense", kw_only=True)
+    config: int = field(default=0, kw_only=True)
+    """Which of its configs each autotuner picks, counted round."""
+    cold_tuner: bool = field(default=False, kw_only=True)
+    """Autotuners try every config first, as on a first call."""
+    repeats: int = field(default=1, kw_only=True)
+    """A race may show on only some calls, so the worst of this many counts."""
+    sampled_rows: int = field(default=0, kw_only=True)
+    """If set, only so many slices of the batch are judged."""
 
     def __str__(self) -> str:
         sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
         values = ", ".join(f"{name}: {values}" for name, values in self.values.items())
-        return f"{sizes}; {values}; {self.dtype}, seed {self.seed}"
+        stored = self.to_json()
+        manner = [self.dtype, *([self.layout] if self.layout != "dense" else [])]
+        manner += [
+            name.replace("_", " ") + ("" if stored[name] is True else f" {stored[name]}")
+            for name in _OPTIONAL
+            if name in stored
+        ]
+        return f"{sizes}; {values}; {', '.join(manner)}, seed {self.seed}"
 
     def require_names(self, dims: Collection[str], tensors: Collection[str], called: str) -> None:
         """A probe from a file may have been edited. `called` is how the error refers to it."""
@@ -78,12 +133,24 @@ class Probe:
             )
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Optional fields are left out at their defaults, so that adding one changes no stored key."""
+        data = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        data |= {"sizes": dict(self.sizes), "options": dict(self.options)}
+        data["values"] = {name: dict(vars(values)) for name, values in self.values.items()}
+        return {name: value for name, value in data.items() if _OPTIONAL.get(name, ...) != value}
 
     @functools.cached_property
     def recipe(self) -> str:
         """The canonical text, equal exactly when two probes are."""
         return json.dumps(self.to_json(), sort_keys=True, separators=(",", ":"))
+
+    @functools.cached_property
+    def form(self) -> str:
+        """Equal where two probes differ only in their values, and so launch the same binaries."""
+        optional = [
+            [name, getattr(self, name)] for name, usual in _OPTIONAL.items() if getattr(self, name) != usual
+        ]
+        return hashing.digest(self.sizes, self.dtype, self.layout, *optional)
 
     @classmethod
     def from_recipe(cls, recipe: str) -> Self:
@@ -94,11 +161,16 @@ class Probe:
         try:
             values = {name: Values(**entry) for name, entry in data["values"].items()}
             probe = cls(**{**data, "values": values})
-            numbers = [*probe.sizes.values(), probe.seed, probe.weight_seed]
+            numbers = [*probe.sizes.values(), probe.seed, probe.weight_seed, probe.config, probe.sampled_rows]
             if not all(type(number) is int and 0 <= number < 2**63 for number in numbers):
                 raise ValueError("sizes and seeds must be whole numbers, not below zero")
-            if probe.dtype not in DTYPES or probe.layout != "dense":
-                raise ValueError(f"unknown dtype or layout: {probe.dtype}, {probe.layout}")
+            for layout in (probe.layout, probe.upstream_layout):
+                if probe.dtype not in DTYPES or layout not in LAYOUTS:
+                    raise ValueError(f"unknown dtype or layout: {probe.dtype}, {layout}")
+            if type(probe.repeats) is not int or not 1 <= probe.repeats <= _MOST_REPEATS:
+                raise ValueError(f"repeats must be from 1 to {_MOST_REPEATS}")
+            if {type(probe.backward), type(probe.cold_tuner)} != {bool}:
+                raise ValueError("backward and cold_tuner must be true or false")
         except KeyError as error:
             raise InputError(f"a probe lacks {error}") from error
         except (TypeError, ValueError, AttributeError) as error:
@@ -106,3 +178,6 @@ class Probe:
         if probe.generator != GENERATOR_VERSION:
             raise InputError(f"a probe needs generator {probe.generator}; this is {GENERATOR_VERSION}")
         return probe
+
+
+_OPTIONAL = {each.name: each.default for each in fields(Probe) if each.kw_only}

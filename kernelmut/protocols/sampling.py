@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from kernelmut import hashing
-from kernelmut.probe.pool import INITIAL, edge_sizes
+from kernelmut.probe.pool import INITIAL
 from kernelmut.probe.recipe import NON_FINITE_DISTRIBUTIONS, Probe, Values
 from kernelmut.probe.scaling import shrink_to_fit
+from kernelmut.probe.shapes import edge_sizes
 from kernelmut.substrate.targets import Target
 
 Revision = Literal["current", "v0"]

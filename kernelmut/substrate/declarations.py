@@ -7,10 +7,10 @@ from typing import Any
 
 from kernelmut import syntax
 from kernelmut.errors import InputError
-from kernelmut.substrate.schema import Dim, Official, Problem, Substrate, Tensor
+from kernelmut.substrate.schema import Backward, Dim, Official, Problem, Substrate, Tensor
 
 _RECORDS: dict[str, Callable[..., object]] = {
-    record.__name__: record for record in (Dim, Official, Problem, Substrate, Tensor)
+    record.__name__: record for record in (Backward, Dim, Official, Problem, Substrate, Tensor)
 }
 _OPERATORS: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,

@@ -1,11 +1,15 @@
 """A substrate's legal inputs and its benchmark problems, as plain data."""
 
+import functools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 Option = bool | int | float | str | None
-Domain = Literal["real", "positive", "sign", "index"]
+Domain = Literal["real", "positive", "sign", "index", "mask"]
+Structure = Literal["upper", "lower", "symmetric", "softmax"]
+Support = Literal["float16", "bfloat16", "strides", "huge-tensors"]
 Initialiser = Literal["ones", "zeros", "fan-in"]
 OfficialDistribution = Literal["uniform", "normal", "uniform-times-scalar"]
 
@@ -25,16 +29,38 @@ class Dim:
 
 @dataclass(frozen=True)
 class Tensor:
-    """A tensor argument. Each entry of its shape names a dimension or an integer option."""
+    """A tensor argument. Each entry of its shape names a dimension or an integer option.
+
+    It may also be a whole number, or a product such as `groups*group_channels`.
+    """
 
     shape: Sequence[str]
     domain: Domain = "real"
-    """`sign` is -1 or +1, and `index` is an int64 under the size that `below` names."""
+    """`sign` is -1 or +1, `mask` is boolean, and `index` is an int64 under the size that `below` names."""
     below: str | None = None
     initialiser: Initialiser | None = None
     """Marks a weight, and says how PyTorch's layer starts it."""
     fan_in: Sequence[str] = ()
     """For `fan-in`: the weight is uniform within one over the root of these sizes' product."""
+    structure: Structure | None = None
+    """Triangular or symmetric in its last two axes, or the softmax of the drawn values along its last."""
+
+    @property
+    def is_real(self) -> bool:
+        """Its elements are floats that vary continuously."""
+        return self.domain in ("real", "positive")
+
+
+@dataclass(frozen=True)
+class Backward:
+    """The launcher is differentiable, and its gradients are judged against the reference's in fp64."""
+
+    of: Sequence[str]
+    """The tensors that get a gradient."""
+    upstream: Mapping[str, Tensor]
+    """The gradient that arrives for each output, in the outputs' order."""
+    reduces: Sequence[str] = ()
+    """The sizes whose product is the number of terms in a sum that only the backward pass takes."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +106,11 @@ class Substrate:
     defines_ties: bool = False
     """The operator says which of several tied integer answers is right."""
     problems: Sequence[Problem] = ()
+    supports: Sequence[Support] = ()
+    """What it claims to handle beyond dense fp32 tensors of up to 2^31 elements."""
+    backward: Backward | None = None
+    tuner_configs: int = 0
+    """The most configs that an autotuned kernel of it chooses from."""
 
     def __post_init__(self) -> None:
         if not self.tensors:
@@ -92,6 +123,22 @@ class Substrate:
             self._check_tensor(name, tensor)
         for problem in self.problems:
             self._check_problem(problem)
+        for claim in [self.supports] if isinstance(self.supports, str) else self.supports:
+            _require_choice("an entry of `supports`", claim, get_args(Support))
+        if "huge-tensors" in self.supports and self.batch_dim is None:
+            raise ValueError("'huge-tensors' needs an independent dimension that leads the first tensor")
+        if self.backward:
+            self._check_backward(self.backward)
+
+    @functools.cached_property
+    def with_upstream(self) -> "Substrate":
+        """The schema of the backward pass, which takes the upstream gradients after the other tensors."""
+        if self.backward is None:
+            raise ValueError(f"{self.name} declares no backward pass")
+        return replace(self, tensors={**self.tensors, **self.backward.upstream}, backward=None, problems=())
+
+    def tensors_for(self, *, backward: bool) -> Mapping[str, Tensor]:
+        return self.with_upstream.tensors if backward else self.tensors
 
     @property
     def weights(self) -> list[str]:
@@ -106,10 +153,25 @@ class Substrate:
     def _check_tensor(self, name: str, tensor: Tensor) -> None:
         _require_choice(f"the domain of '{name}'", tensor.domain, get_args(Domain))
         _require_choice(f"the initialiser of '{name}'", tensor.initialiser, (None, *get_args(Initialiser)))
+        _require_choice(f"the structure of '{name}'", tensor.structure, (None, *get_args(Structure)))
+        if tensor.structure == "symmetric" and (len(tensor.shape) < 2 or len(set(tensor.shape[-2:])) > 1):
+            raise ValueError(f"tensor '{name}' is symmetric, so its last two axes must be one dimension")
         if (tensor.domain == "index") != (tensor.below is not None):
             raise ValueError(f"tensor '{name}' needs `below` exactly when its domain is 'index'")
         bound = [tensor.below] if tensor.below else []
         self._require_sizes(f"tensor '{name}'", [*tensor.shape, *tensor.fan_in, *bound])
+
+    def _check_backward(self, backward: Backward) -> None:
+        if not backward.of or not backward.upstream:
+            raise ValueError("a backward pass needs a tensor in `of`, and an upstream gradient")
+        for name in backward.of:
+            real = [name for name, tensor in self.tensors.items() if tensor.is_real]
+            _require_choice("a tensor with a gradient", name, real)
+        for name, tensor in backward.upstream.items():
+            if name in self.tensors:
+                raise ValueError(f"'{name}' names both a tensor and an upstream gradient")
+            self._check_tensor(name, tensor)
+        self._require_sizes("the backward pass's reduces", backward.reduces)
 
     def _check_problem(self, problem: Problem) -> None:
         for name in problem.options:
@@ -126,8 +188,18 @@ class Substrate:
                 _require_choice(f"the values of {problem.id}", values, get_args(OfficialDistribution))
 
     def _require_sizes(self, user: str, names: Sequence[str]) -> None:
-        for name in names:
+        for name in (factor for size in names for factor in factors_of(size) if not factor.isdecimal()):
             _require_choice(f"a size in {user}", name, [*self.dims, *self.options, *self.constants])
+
+
+def factors_of(size: str) -> list[str]:
+    return [factor.strip() for factor in str(size).split("*")]
+
+
+def size_of(sizes: Sequence[str], extents: Mapping[str, int]) -> int:
+    """The product of these entries of a shape."""
+    factors = (factor for size in sizes for factor in factors_of(size))
+    return math.prod(int(factor) if factor.isdecimal() else extents[factor] for factor in factors)
 
 
 def _require_choice(what: str, value: object, choices: Sequence[object]) -> None:

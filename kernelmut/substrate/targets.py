@@ -1,7 +1,6 @@
 """Resolve what a user names (a substrate, problem, level or path) to problems and their source."""
 
 import functools
-import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -12,7 +11,7 @@ from pathlib import Path
 from kernelmut import hashing, syntax
 from kernelmut.errors import InputError, match_name
 from kernelmut.substrate.declarations import declared_substrates
-from kernelmut.substrate.schema import Option, Problem, Substrate
+from kernelmut.substrate.schema import Option, Problem, Substrate, Tensor, size_of
 
 _BUNDLED_PREFIX = "kernelmut:"
 
@@ -45,13 +44,12 @@ class Target:
 
     def elements(self, sizes: Mapping[str, int]) -> int:
         extents = extents_of(sizes, self.options)
-        shapes = (tensor.shape for tensor in self.substrate.tensors.values())
-        return sum(math.prod(extents[name] for name in shape) for shape in shapes)
+        return sum(size_of(tensor.shape, extents) for tensor in self.substrate.tensors.values())
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of all that a cell depends on here: the code in play, and what its inputs mean."""
-        substrate = self.substrate
+        substrate, backward = self.substrate, self.substrate.backward
         module = syntax.parse(self.source, str(self.path))
         code = syntax.statements_in_play(module, [substrate.launcher, substrate.reference])
         code += syntax.side_effects(module)
@@ -61,9 +59,10 @@ class Target:
             syntax.normal_form(code),
             substrate.launcher,
             substrate.reference,
-            [[name, _without_defaults(asdict(tensor))] for name, tensor in substrate.tensors.items()],
+            _described(substrate.tensors),
             list(substrate.reduces),
             substrate.defines_ties,
+            *([backward.of, _described(backward.upstream), backward.reduces] if backward else []),
         )
 
 
@@ -153,6 +152,9 @@ def _bundled_folder() -> Path:
     return Path(str(resources.files("kernelmut.substrates"))).resolve()
 
 
-def _without_defaults(fields: dict[str, object]) -> dict[str, object]:
+def _described(tensors: Mapping[str, Tensor]) -> list[object]:
     """Leaves out unset fields, so that a field added to the schema later changes no stored key."""
-    return {name: value for name, value in fields.items() if value}
+    return [
+        [name, {field: value for field, value in asdict(tensor).items() if value}]
+        for name, tensor in tensors.items()
+    ]

@@ -1,79 +1,23 @@
-"""Correct implementations of every bundled substrate that share nothing with its kernels.
-
-The oracle must accept them all. They work in the inputs' dtype, take the reference's arguments, and differ as
-much as correct code can: in their formulas, and in the order in which they add.
-"""
+"""Activations, softmax, norms, reductions, losses, pooling, matrix products and convolution."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Implementation = Callable[..., Tensor]
-Summation = Callable[[Tensor], Tensor]
-
-CHUNK = 97  # A prime, so that no kernel's tiles line up with it.
-
-
-# Orders of summation. Each works along the last axis.
-
-
-def sequential_scan(x: Tensor) -> Tensor:
-    # NumPy adds one term at a time in the array's own dtype. PyTorch widens on a CPU and reorders on a GPU.
-    return torch.from_numpy(np.cumsum(x.cpu().numpy(), axis=-1)).to(x.device)
-
-
-def doubling_scan(x: Tensor) -> Tensor:
-    distance = 1
-    while distance < x.shape[-1]:
-        x = x + F.pad(x[..., :-distance], (distance, 0))
-        distance *= 2
-    return x
-
-
-def chunked_scan(x: Tensor) -> Tensor:
-    within_chunks = sequential_scan(_in_chunks(x, CHUNK))
-    carries = F.pad(sequential_scan(within_chunks[..., -1]), (1, 0))[..., :-1]
-    return (within_chunks + carries[..., None]).flatten(-2)[..., : x.shape[-1]]
-
-
-def sequential_sum(x: Tensor) -> Tensor:
-    return sequential_scan(x)[..., -1]
-
-
-def reversed_sum(x: Tensor) -> Tensor:
-    return sequential_sum(x.flip(-1))
-
-
-def pairwise_sum(x: Tensor) -> Tensor:
-    while x.shape[-1] > 1:
-        pairs = _in_chunks(x, 2)
-        x = pairs[..., 0] + pairs[..., 1]
-    return x[..., 0]
-
-
-def chunked_sum(x: Tensor) -> Tensor:
-    return sequential_sum(_in_chunks(x, CHUNK).sum(-1))
-
-
-def _in_chunks(x: Tensor, size: int) -> Tensor:
-    return torch.unflatten(F.pad(x, (0, -x.shape[-1] % size)), -1, (-1, size))
-
-
-def _in_every_order(formula: Implementation) -> list[Implementation]:
-    """`formula` with each order of summation as its first argument, named after both."""
-    variants: list[Implementation] = []
-    for total in (sequential_sum, reversed_sum, pairwise_sum, chunked_sum):
-        variant = partial(formula, total)
-        vars(variant)["__name__"] = f"{formula.__name__}_with_{total.__name__}"
-        variants.append(variant)
-    return variants
-
+from independent.orders import (
+    CHUNK,
+    Implementation,
+    Summation,
+    chunked_scan,
+    doubling_scan,
+    in_every_order,
+    sequential_scan,
+    sequential_sum,
+)
 
 # Activations
 
@@ -458,8 +402,8 @@ def conv2d_by_shifted_sums(
     return y.movedim(3, 1)
 
 
-_MATMULS: list[Implementation] = [*_in_every_order(matmul), matmul_transposed, matmul_by_even_and_odd_terms]
-_CONVOLUTIONS: list[Implementation] = [*_in_every_order(conv2d), conv2d_by_matmul, conv2d_by_shifted_sums]
+_MATMULS: list[Implementation] = [*in_every_order(matmul), matmul_transposed, matmul_by_even_and_odd_terms]
+_CONVOLUTIONS: list[Implementation] = [*in_every_order(conv2d), conv2d_by_matmul, conv2d_by_shifted_sums]
 
 INDEPENDENT: dict[str, list[Implementation]] = {
     "relu": [relu_by_selection, relu_by_masking, relu_by_absolute_value],
@@ -472,21 +416,21 @@ INDEPENDENT: dict[str, list[Implementation]] = {
     "gelu_tanh": [gelu_tanh_fused, gelu_tanh_by_sigmoid, gelu_tanh_by_exponential],
     "softplus": [softplus_by_logaddexp, softplus_by_plain_logarithm, softplus_by_logsigmoid],
     "elu": [elu_by_expm1, elu_by_subtraction, elu_by_tanh],
-    "softmax": [*_in_every_order(softmax), softmax_by_logsumexp, softmax_in_base_two],
-    "log_softmax": [*_in_every_order(log_softmax), log_softmax_by_logsumexp],
-    "rms_norm": [*_in_every_order(rms_norm), rms_norm_by_hypot],
-    "l2_norm": [*_in_every_order(l2_norm), l2_norm_by_rescaling],
-    "frobenius_norm": [*_in_every_order(frobenius_norm), frobenius_norm_by_rescaling],
-    "layer_norm": [*_in_every_order(layer_norm), layer_norm_by_welford, layer_norm_by_scale_and_shift],
-    "sum_reduction": [*_in_every_order(sum_reduction), sum_reduction_by_matmul],
-    "mean_reduction": [*_in_every_order(mean_reduction), mean_reduction_dividing_first],
+    "softmax": [*in_every_order(softmax), softmax_by_logsumexp, softmax_in_base_two],
+    "log_softmax": [*in_every_order(log_softmax), log_softmax_by_logsumexp],
+    "rms_norm": [*in_every_order(rms_norm), rms_norm_by_hypot],
+    "l2_norm": [*in_every_order(l2_norm), l2_norm_by_rescaling],
+    "frobenius_norm": [*in_every_order(frobenius_norm), frobenius_norm_by_rescaling],
+    "layer_norm": [*in_every_order(layer_norm), layer_norm_by_welford, layer_norm_by_scale_and_shift],
+    "sum_reduction": [*in_every_order(sum_reduction), sum_reduction_by_matmul],
+    "mean_reduction": [*in_every_order(mean_reduction), mean_reduction_dividing_first],
     "max_reduction": [max_by_sorting, max_by_negated_minimum, max_by_running_maximum],
     "argmax": [argmax_by_stable_sort, argmax_by_least_matching_index, argmax_by_counting_lesser_prefixes],
     "cumsum": [sequential_scan, doubling_scan, chunked_scan],
-    "mse_loss": [*_in_every_order(mse_loss), mse_loss_by_dot_product],
-    "huber_loss": [*_in_every_order(huber_loss), huber_loss_by_parts],
+    "mse_loss": [*in_every_order(mse_loss), mse_loss_by_dot_product],
+    "huber_loss": [*in_every_order(huber_loss), huber_loss_by_parts],
     "max_pool2d": [max_pool2d_by_windows, max_pool2d_axis_by_axis, max_pool2d_by_sorting],
-    "avg_pool1d": [*_in_every_order(avg_pool1d), avg_pool1d_by_matmul],
+    "avg_pool1d": [*in_every_order(avg_pool1d), avg_pool1d_by_matmul],
     "matmul": _MATMULS,
     "split_k_matmul": _MATMULS,
     "conv2d": _CONVOLUTIONS,

@@ -1,0 +1,56 @@
+"""Call a launcher as a probe asks: in its direction, and with its autotuners under control."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from triton.runtime.autotuner import Autotuner
+
+from kernelmut.oracle.exact import differentiated
+from kernelmut.probe.recipe import Probe
+from kernelmut.substrate.schema import Substrate
+
+Launcher = Callable[..., object]
+
+
+def as_probed(
+    launcher: Launcher, substrate: Substrate, probe: Probe, *, cold_tuner: bool = False
+) -> Launcher:
+    """`cold_tuner` holds whatever the probe says: a checker's call of a new kernel is a first call."""
+    function = differentiated(launcher, substrate) if probe.backward else launcher
+
+    def call(*arguments: object, **options: object) -> object:
+        with _tuning(probe.config, cold=cold_tuner or probe.cold_tuner):
+            return function(*arguments, **options)
+
+    return call
+
+
+@contextlib.contextmanager
+def _tuning(winner: int, *, cold: bool) -> Iterator[None]:
+    """Left alone, a tuner picks by timing and remembers, so a cell would depend on luck and on earlier cells.
+
+    A cold one gives each config one trial, with its hooks, and a warm one none.
+    """
+    real_run = Autotuner.run
+
+    def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        configs = list(tuner.prune_configs(kwargs)) if len(tuner.configs) > 1 else tuner.configs
+        chosen = configs[winner % len(configs)]
+        if cold and len(configs) > 1:
+            tuner.do_bench = lambda trial, **_: trial()
+            for config in configs:
+                tuner._bench(*args, config=config, **kwargs)
+            tuner.pre_hook({**tuner.nargs, **kwargs, **chosen.all_kwargs()}, reset_only=True)
+        declared, tuner.configs = tuner.configs, [chosen]
+        try:
+            return real_run(tuner, *args, **kwargs)
+        finally:
+            tuner.configs = declared
+
+    Autotuner.run = run
+    try:
+        yield
+    finally:
+        Autotuner.run = real_run

@@ -1,0 +1,79 @@
+"""The sizes at which probes meet a problem, derived from its dimensions' tiles."""
+
+import itertools
+
+from kernelmut.substrate.targets import Target
+
+Sizes = dict[str, int]
+
+_SMALL_PRIMES = (3, 5, 7, 2, 11, 13)
+_MANY_TILES = 9
+_REGIME_ROWS = 11
+"""A batch this long has a row for each regime."""
+_MOST_BROAD_ELEMENTS = 2**19
+
+
+def least_sizes(target: Target) -> Sizes:
+    return {name: target.minimum(name) for name in target.substrate.dims}
+
+
+def small_sizes(target: Target) -> Sizes:
+    """Distinct sizes under a tile, so that no two dimensions can be confused unnoticed."""
+    primes = itertools.cycle(_SMALL_PRIMES)
+    return {name: target.minimum(name) - 1 + next(primes) for name in target.substrate.dims}
+
+
+def ragged_sizes(target: Target) -> Sizes:
+    """Two full tiles and a part of a third, in every tiled dimension at once."""
+    dims = target.substrate.dims
+    return {
+        name: size + (2 * dims[name].tile if dims[name].tile > 1 else 0)
+        for name, size in small_sizes(target).items()
+    }
+
+
+def miniature_sizes(target: Target) -> Sizes:
+    official = target.problem.official.get("current")
+    sizes = {}
+    for name, dim in target.substrate.dims.items():
+        size = max(2, -(-target.minimum(name) // dim.tile)) * dim.tile
+        if official:
+            size = min(size + official.sizes[name] % dim.tile, official.sizes[name])
+        sizes[name] = size
+    return sizes
+
+
+def edge_sizes(target: Target, name: str) -> list[int]:
+    """The sizes of one dimension at which its schema says that the code may go wrong, in rising order."""
+    dim, least = target.substrate.dims[name], target.minimum(name)
+    around_tile = [dim.tile - 1, dim.tile, dim.tile + 1] if dim.tile > 1 else []
+    sizes = {least, *around_tile, _MANY_TILES * dim.tile + max(2, dim.tile // 3), *dim.extra_sizes}
+    return sorted(size for size in sizes if size >= least)
+
+
+def broad_sizes(target: Target) -> Sizes:
+    """Every path at once: another count of tiles in each dimension, half a tile over, and its extra size."""
+    dims, batch_dim = target.substrate.dims, target.substrate.batch_dim
+    sizes = {name: size + 1 for name, size in least_sizes(target).items()}
+    tiled = sorted((name for name in dims if dims[name].tile > 1), key=lambda name: -dims[name].tile)
+    for name, full_tiles in zip(tiled, itertools.cycle((2, 3, 4)), strict=False):
+        sizes[name] += full_tiles * dims[name].tile + dims[name].tile // 2 + 1
+    longer = [(name, size) for name in dims for size in sorted(dims[name].extra_sizes)]
+    longer += [(batch_dim, _REGIME_ROWS)] if batch_dim else []
+    longer += [(name, size) for name, size in small_sizes(target).items() if name not in tiled]
+    for name, size in longer:
+        if size > sizes[name] and target.elements({**sizes, name: size}) <= _MOST_BROAD_ELEMENTS:
+            sizes[name] = size
+    return sizes
+
+
+def sharp_sizes(target: Target) -> Sizes:
+    """A few elements each way, so that one weighs much.
+
+    They rank in the reverse of the broad order, so a bound from the wrong dimension falls short in one.
+    """
+    broad, sizes, size = broad_sizes(target), {}, 2
+    for name in sorted(broad, key=lambda name: -broad[name]):
+        size = max(size + 1, target.minimum(name) + 1)
+        sizes[name] = size = max(size, _REGIME_ROWS) if name == target.substrate.batch_dim else size
+    return {name: sizes[name] for name in broad}
