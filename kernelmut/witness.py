@@ -1,5 +1,6 @@
 """From cells to findings: which cells are witnesses, and which class each mutant ends in."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
@@ -9,14 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelmut.matrix.margins import NOT_RUN, OUTCOME_CODES
-from kernelmut.matrix.rows import Kind, MutantRow, Origin, Outcome
+from kernelmut.matrix.rows import BuildRow, Kind, MutantRow, Origin, Outcome, ProbeRow
 from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.matrix.traits import traits_of
 
 WITNESS_FORMAT_VERSION = 1
 PAPER_TOLERANCE = 1e-2
 MOST_HANGS = 4
 """Each costs its whole time limit. Past this many, the rest of a mutant's pool stays not-run."""
 _INT32_ELEMENTS = 2**31
+_TIES = 2**20
+_NOT_COMPILED = "not compiled yet"
 _DEATHS = (Outcome.RAISED, Outcome.CRASHED, Outcome.HUNG)
 
 
@@ -43,11 +47,14 @@ class Exposure(IntEnum):
     """What it takes to see a fault. A fault belongs to the highest that it shows."""
 
     NONE = 0
-    GUARD = 1
-    HOSTILE_MEMORY = 2
-    CRASH = 3
-    HUGE_TENSORS = 4
-    VALUES = 5
+    DTYPE = 1
+    GUARD = 2
+    HOSTILE_MEMORY = 3
+    LAYOUT = 4
+    GRADIENT = 5
+    CRASH = 6
+    HUGE_TENSORS = 7
+    VALUES = 8
 
     @property
     def label(self) -> str:
@@ -90,22 +97,40 @@ def died(cells: NDArray[np.void]) -> NDArray[np.bool_]:
     return ended(cells, *_DEATHS)
 
 
+def ceiling(probe: ProbeRow) -> Exposure:
+    """What a wrong value on this probe exposes."""
+    traits = traits_of(probe)
+    if traits.dtype != "float32":
+        return Exposure.DTYPE
+    if not traits.dense:
+        return Exposure.LAYOUT
+    if traits.backward:
+        return Exposure.GRADIENT
+    return Exposure.HUGE_TENSORS if probe.elements > _INT32_ELEMENTS else Exposure.VALUES
+
+
 def exposures(
-    problem: ProblemMatrix, definition: Definition = Definition.ORACLE, programs: Sequence[int] | None = None
+    problem: ProblemMatrix,
+    definition: Definition = Definition.ORACLE,
+    programs: Sequence[int] | None = None,
+    probes: Sequence[int] | None = None,
 ) -> NDArray[np.uint8]:
-    """What each cell exposes, in the shape of `problem.cells`; or of its rows for some `programs`."""
-    cells = problem.cells if programs is None else problem.cells.take(programs, axis=0)
-    wrong, valid = cells["wrong"], problem.valid
+    """What each cell exposes, in the shape of `problem.cells`, or its part for some programs and probes."""
+    rows = problem.probes if probes is None else [problem.probes[at] for at in probes]
+    columns = problem.cells if probes is None else problem.cells.take(probes, axis=1)
+    cells = columns if programs is None else columns.take(programs, axis=0)
+    wrong, valid = cells["wrong"], np.array(list(map(problem.is_valid, rows)), bool)
     if definition == Definition.PAPER:
         wrong = _fails_paper(cells)
-        valid &= ~_fails_paper(problem.cells[problem.original, :, 0, 0])
+        valid &= ~_fails_paper(columns[problem.original, :, 0, 0])
     wrong = wrong | ended(cells, Outcome.WRONG_SHAPE)
 
     # What each symptom exposes, by probe, memory and repetition.
     if_wrong, if_dead, if_stray = levels = np.zeros((3, *cells.shape[1:]), np.uint8)
     if_wrong[:, 0], if_dead[:, 0], if_stray[:] = Exposure.VALUES, Exposure.CRASH, Exposure.GUARD
-    if_wrong[[probe.elements > _INT32_ELEMENTS for probe in problem.probes], 0] = Exposure.HUGE_TENSORS
     if_wrong[:, 1] = if_dead[:, 1] = Exposure.HOSTILE_MEMORY
+    np.minimum(levels, np.array(list(map(ceiling, rows)), np.uint8)[:, None, None], out=levels)
+    levels[:, np.array([traits_of(row).sampled for row in rows], bool)] = Exposure.HUGE_TENSORS
     levels[:, ~valid] = Exposure.NONE
     shown = [wrong * if_wrong, died(cells) * if_dead, cells["stray_write"] * if_stray]
     return np.asarray(np.maximum.reduce(shown))
@@ -123,10 +148,12 @@ def ranked_witnesses(problem: ProblemMatrix, mutant: int, exposed: NDArray[np.ui
     return sorted(found, key=lambda witness: -merits[witness.probe, witness.hostile])
 
 
-def _best_witnesses(problem: ProblemMatrix, exposed: NDArray[np.uint8]) -> list[Witness]:
+def best_witnesses(
+    problem: ProblemMatrix, mutants: Sequence[MutantRow], exposed: NDArray[np.uint8]
+) -> list[Witness]:
     """For each program, the first of its ranked witnesses, or else a cell that exposes nothing."""
-    programs = len(problem.mutants)
-    best = _merits(problem, problem.mutants, exposed).reshape(programs, -1).argmax(axis=1)
+    programs = len(mutants)
+    best = _merits(problem, mutants, exposed).reshape(programs, -1).argmax(axis=1)
     probes, memories = np.divmod(best, 2)
     levels = map(list(Exposure).__getitem__, exposed[np.arange(programs), probes, memories].tolist())
     return list(map(Witness, probes.tolist(), memories.tolist(), levels))
@@ -136,41 +163,62 @@ def _merits(
     problem: ProblemMatrix, mutants: Sequence[MutantRow], exposed: NDArray[np.uint8]
 ) -> NDArray[np.int64]:
     """Higher for a higher exposure, and then for a smaller probe. A race shows best on the largest."""
+
+    def among_equals(probe: ProbeRow) -> int:
+        """Directed probes come in any order, so their content decides."""
+        if probe.origin != Origin.DIRECTED:
+            return _TIES // 2
+        return probe.key % (_TIES // 2) + traits_of(probe).plain_values * (_TIES // 2)
+
     elements = np.array([probe.elements for probe in problem.probes], np.int64)
     signs = np.array([1 if mutant.race else -1 for mutant in mutants], np.int64)
-    return np.asarray(exposed * (elements.max() + 1) + np.outer(signs, elements)[:, :, None])
+    merits = exposed * 2 * (elements.max() + 1) + np.outer(signs, elements)[:, :, None]
+    return np.asarray(merits * _TIES + np.array(list(map(among_equals, problem.probes)))[:, None])
 
 
 def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[Class, str | None]]:
     """The mutants that need no run, or are not built yet, each with its class and a note."""
     # A sampled case runs the pool's binary, or one for a dtype in which no witness is sought.
-    scopes = list(dict.fromkeys(probe.scope for probe in problem.probes if probe.origin != Origin.SAMPLED))
+    scopes = {probe.scope for probe in problem.probes if probe.origin != Origin.SAMPLED}
+    variants = {probe.scope for probe in problem.probes if probe.origin == Origin.VARIANT}
     pool_scope = problem.pool_scope
+
+    def builds_of(mutant: MutantRow) -> dict[int, BuildRow]:
+        return {scope: build for scope in scopes if (build := problem.builds.get((mutant.key, scope)))}
+
+    def same_code(ours: dict[int, BuildRow], theirs: dict[int, BuildRow]) -> bool:
+        """On every specialisation that both were compiled for."""
+        common = ours.keys() & theirs.keys()
+        return pool_scope in common and all(
+            ours[at].code and ours[at].code == theirs[at].code for at in common
+        )
+
+    original = builds_of(problem.mutants[problem.original])
     settled: dict[int, tuple[Class, str | None]] = {}
-    first_with_code: dict[tuple[object, ...], MutantRow] = {}
-    in_order = sorted(
-        enumerate(problem.mutants), key=lambda item: (item[1].kind != Kind.ORIGINAL, item[1].id)
-    )
-    original_code = original_error = None
-    for index, mutant in in_order:
-        builds = [problem.builds.get((mutant.key, scope)) for scope in scopes]
-        pool_build = problem.builds.get((mutant.key, pool_scope))
-        codes = [build and build.code for build in builds]
-        code = None if None in codes else codes
+    distinct: dict[tuple[str, int | None], list[tuple[str, dict[int, BuildRow]]]] = defaultdict(list)
+    for index, mutant in sorted(enumerate(problem.mutants), key=lambda item: item[1].id):
         if mutant.kind == Kind.ORIGINAL:
-            original_code, original_error = code, pool_build and pool_build.error
-        elif original_error:
+            continue
+        builds = builds_of(mutant)
+        reached = any(build.reached for build in builds.values())
+        if pool_scope in original and original[pool_scope].error:
             settled[index] = Class.NOT_RUN, "the original does not compile"
-        elif pool_build is None:
-            settled[index] = Class.NOT_RUN, "not compiled yet"
-        elif pool_build.error:
-            settled[index] = Class.UNVIABLE, pool_build.error
-        elif not any(build and build.reached for build in builds):
-            settled[index] = Class.UNREACHED, "no probe compiles or runs its line"
-        elif code and code == original_code:
+        elif pool_scope not in builds:
+            settled[index] = Class.NOT_RUN, _NOT_COMPILED
+        elif error := builds[pool_scope].error:
+            settled[index] = Class.UNVIABLE, error
+        elif reached and not same_code(builds, original):
+            alike = distinct[mutant.kind, builds[pool_scope].code]
+            if twin := next((name for name, theirs in alike if same_code(builds, theirs)), None):
+                settled[index] = Class.DUPLICATE, f"same compiled code as {twin}"
+            else:
+                alike.append((mutant.id, builds))
+        elif not variants <= builds.keys():
+            settled[index] = Class.NOT_RUN, _NOT_COMPILED
+        elif reached:
             settled[index] = Class.EQUIVALENT, None
-        elif code and (twin := first_with_code.setdefault((mutant.kind, *code), mutant)) is not mutant:
-            settled[index] = Class.DUPLICATE, f"same compiled code as {twin.id}"
+        else:
+            settled[index] = Class.UNREACHED, "no probe compiles or runs its line"
     return settled
 
 
@@ -193,7 +241,7 @@ def findings(problem: ProblemMatrix, definition: Definition = Definition.ORACLE)
     never_compiles = _among(pool[:, :, 0], [Outcome.NO_COMPILE]).sum(axis=1) == tried
     row_ended = (tried == pool.shape[1]) | (_among(pool, [Outcome.HUNG]).sum(axis=(1, 2)) >= MOST_HANGS)
     always_dies = (_among(pool[:, :, 0], _DEATHS).sum(axis=1) == tried) & row_ended
-    best = _best_witnesses(problem, confirmed)
+    best = best_witnesses(problem, problem.mutants, confirmed)
 
     def finding(index: int, mutant: MutantRow) -> Finding:
         if index in settled:
@@ -212,6 +260,7 @@ def findings(problem: ProblemMatrix, definition: Definition = Definition.ORACLE)
             return Finding(index, mutant, verdict, note="it failed a probe, but not on a replay")
         # Hostile memory is not tried on a mutant that the oracle has already caught without it.
         searched = complete[index] or (definition == Definition.PAPER and replayed[index])
+        searched &= problem.row.search is None or mutant.key in problem.searches or index == problem.original
         return Finding(index, mutant, Class.UNWITNESSED if searched else Class.NOT_RUN)
 
     return [finding(index, mutant) for index, mutant in enumerate(problem.mutants)]

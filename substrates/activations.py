@@ -183,6 +183,7 @@ OFFICIAL = {
     "current": Official({"rows": 4096, "cols": 393216}),
     "v0": Official({"rows": 16, "cols": 16384}, "normal"),
 }
+SUPPORTS = ("float16", "bfloat16", "strides", "huge-tensors")
 
 RELU = Substrate(
     name="relu",
@@ -190,6 +191,7 @@ RELU = Substrate(
     reference="relu_reference",
     dims=DIMS,
     tensors=TENSORS,
+    supports=SUPPORTS,
     problems=[Problem("L1/19", "ReLU", OFFICIAL)],
 )
 
@@ -200,6 +202,7 @@ LEAKY_RELU = Substrate(
     dims=DIMS,
     tensors=TENSORS,
     options={"negative_slope": 0.01},
+    supports=SUPPORTS,
     problems=[Problem("L1/20", "Leaky ReLU", OFFICIAL)],
 )
 
@@ -209,6 +212,7 @@ SIGMOID = Substrate(
     reference="sigmoid_reference",
     dims=DIMS,
     tensors=TENSORS,
+    supports=SUPPORTS,
     problems=[Problem("L1/21", "Sigmoid", OFFICIAL)],
 )
 
@@ -218,6 +222,7 @@ SWISH = Substrate(
     reference="swish_reference",
     dims=DIMS,
     tensors=TENSORS,
+    supports=SUPPORTS,
     problems=[Problem("L1/25", "Swish", OFFICIAL)],
 )
 
@@ -227,6 +232,7 @@ SOFTSIGN = Substrate(
     reference="softsign_reference",
     dims=DIMS,
     tensors=TENSORS,
+    supports=SUPPORTS,
     problems=[Problem("L1/30", "Softsign", OFFICIAL)],
 )
 
@@ -236,6 +242,7 @@ HARDTANH = Substrate(
     reference="hardtanh_reference",
     dims=DIMS,
     tensors=TENSORS,
+    supports=SUPPORTS,
     problems=[Problem("L1/32", "Hard tanh", OFFICIAL)],
 )
 
@@ -245,6 +252,7 @@ GELU = Substrate(
     reference="gelu_reference",
     dims=DIMS,
     tensors=TENSORS,
+    supports=SUPPORTS,
     problems=[Problem("L1/26", "GELU", OFFICIAL)],
 )
 
@@ -254,6 +262,7 @@ GELU_TANH = Substrate(
     reference="gelu_tanh_reference",
     dims=DIMS,
     tensors=TENSORS,
+    supports=SUPPORTS,
     problems=[
         Problem(
             "L1/88",
@@ -272,6 +281,7 @@ SOFTPLUS = Substrate(
     reference="softplus_reference",
     dims=DIMS,
     tensors=TENSORS,
+    supports=SUPPORTS,
     problems=[Problem("L1/29", "Softplus", OFFICIAL)],
 )
 
@@ -282,5 +292,6 @@ ELU = Substrate(
     dims=DIMS,
     tensors=TENSORS,
     options={"alpha": 1.0},
+    supports=SUPPORTS,
     problems=[Problem("L1/31", "ELU", OFFICIAL)],
 )

@@ -137,6 +137,7 @@ INPUT_AND_WEIGHT = {
 }
 OPTIONS = {"stride": 1, "padding": 1}
 FILTER = {"filter_height": 3, "filter_width": 3}
+SUPPORTS = ("float16", "bfloat16", "strides", "huge-tensors")
 
 CONV2D = Substrate(
     name="conv2d",
@@ -148,6 +149,7 @@ CONV2D = Substrate(
     options=OPTIONS,
     constants=FILTER,
     reduces=TAPS,
+    supports=SUPPORTS,
     problems=[
         Problem(
             "L1/50",
@@ -172,6 +174,7 @@ CONV2D_NO_BIAS = Substrate(
     options=OPTIONS,
     constants=FILTER,
     reduces=TAPS,
+    supports=SUPPORTS,
     problems=[
         Problem(
             "L1/62",

@@ -41,6 +41,7 @@ CUMSUM = Substrate(
     dims={"rows": Dim(independent=True), "cols": Dim(tile=BLOCK_COLS)},
     tensors={"x": Tensor(("rows", "cols"))},
     reduces=("cols",),
+    supports=("float16", "bfloat16", "strides", "huge-tensors"),
     problems=[
         Problem(
             "L1/89",

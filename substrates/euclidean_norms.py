@@ -92,6 +92,7 @@ L2_NORM = Substrate(
     dims={"rows": Dim(independent=True), "cols": Dim(tile=BLOCK_SIZE)},
     tensors={"x": Tensor(("rows", "cols"))},
     reduces=("cols",),
+    supports=("float16", "bfloat16", "strides", "huge-tensors"),
     problems=[
         Problem(
             "L1/39",
@@ -116,6 +117,7 @@ FROBENIUS_NORM = Substrate(
     },
     tensors={"x": Tensor(("batch", "channels", "height", "width"))},
     reduces=("batch", "channels", "height", "width"),
+    supports=("float16", "bfloat16", "strides"),
     problems=[
         Problem(
             "L1/37",

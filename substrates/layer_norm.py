@@ -135,6 +135,7 @@ LAYER_NORM = Substrate(
     },
     options={"eps": 1e-5},
     reduces=("channels", "height", "width"),
+    supports=("float16", "bfloat16", "strides", "huge-tensors"),
     problems=[
         Problem(
             "L1/40",

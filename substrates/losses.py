@@ -71,6 +71,7 @@ OFFICIAL = {
     "current": Official({"rows": 32768, "cols": 32768}, exceptions={"predictions": "uniform-times-scalar"}),
     "v0": Official({"rows": 128, "cols": 4096}, "normal"),
 }
+SUPPORTS = ("float16", "bfloat16", "strides")
 
 MSE_LOSS = Substrate(
     name="mse_loss",
@@ -79,6 +80,7 @@ MSE_LOSS = Substrate(
     dims=DIMS,
     tensors=TENSORS,
     reduces=("rows", "cols"),
+    supports=SUPPORTS,
     problems=[Problem("L1/94", "Mean squared error", OFFICIAL)],
 )
 
@@ -89,5 +91,6 @@ HUBER_LOSS = Substrate(
     dims=DIMS,
     tensors=TENSORS,
     reduces=("rows", "cols"),
+    supports=SUPPORTS,
     problems=[Problem("L1/96", "Huber loss", OFFICIAL)],
 )

@@ -129,6 +129,7 @@ def matmul_reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 TENSORS = {"a": Tensor(("m", "k")), "b": Tensor(("k", "n"))}
 IRREGULAR_SIZES = {"m": 8205, "k": 2949, "n": 5921}
+SUPPORTS = ("float16", "bfloat16", "strides")
 
 MATMUL = Substrate(
     name="matmul",
@@ -142,6 +143,7 @@ MATMUL = Substrate(
     },
     tensors=TENSORS,
     reduces=("k",),
+    supports=SUPPORTS,
     problems=[
         Problem(
             "L1/1",
@@ -178,6 +180,7 @@ SPLIT_K_MATMUL = Substrate(
     },
     tensors=TENSORS,
     reduces=("k",),
+    supports=SUPPORTS,
     problems=[
         Problem(
             "L1/6",

@@ -120,6 +120,8 @@ def avg_pool1d_reference(x: torch.Tensor, *, kernel_size: int, stride: int, padd
     return F.avg_pool1d(x, kernel_size, stride, padding)
 
 
+SUPPORTS = ("float16", "bfloat16", "strides", "huge-tensors")
+
 MAX_POOL2D = Substrate(
     name="max_pool2d",
     launcher="max_pool2d",
@@ -133,6 +135,7 @@ MAX_POOL2D = Substrate(
     },
     tensors={"x": Tensor(("batch", "channels", "height", "width"))},
     options={"kernel_size": 2, "stride": 2, "padding": 1, "dilation": 1},
+    supports=SUPPORTS,
     problems=[
         Problem(
             "L1/42",
@@ -156,6 +159,7 @@ AVG_POOL1D = Substrate(
     tensors={"x": Tensor(("batch", "channels", "length"))},
     options={"kernel_size": 3, "stride": 1, "padding": 1},
     reduces=("kernel_size",),
+    supports=SUPPORTS,
     problems=[
         Problem(
             "L1/44",

@@ -127,6 +127,7 @@ OFFICIAL = {
     "current": Official({"batch": 128, "rows": 4096, "cols": 4095}),
     "v0": Official({"batch": 16, "rows": 256, "cols": 256}, "normal"),
 }
+SUPPORTS = ("float16", "bfloat16", "strides", "huge-tensors")
 
 SUM_REDUCTION = Substrate(
     name="sum_reduction",
@@ -135,6 +136,7 @@ SUM_REDUCTION = Substrate(
     dims=DIMS,
     tensors=TENSORS,
     reduces=("rows",),
+    supports=SUPPORTS,
     problems=[Problem("L1/47", "Sum over an axis", OFFICIAL)],
 )
 
@@ -145,6 +147,7 @@ MEAN_REDUCTION = Substrate(
     dims=DIMS,
     tensors=TENSORS,
     reduces=("rows",),
+    supports=SUPPORTS,
     problems=[Problem("L1/48", "Mean over an axis", OFFICIAL)],
 )
 
@@ -154,6 +157,7 @@ MAX_REDUCTION = Substrate(
     reference="max_reduction_reference",
     dims=DIMS,
     tensors=TENSORS,
+    supports=SUPPORTS,
     problems=[Problem("L1/49", "Maximum over an axis", OFFICIAL)],
 )
 
@@ -164,5 +168,6 @@ ARGMAX = Substrate(
     dims=DIMS,
     tensors=TENSORS,
     defines_ties=True,
+    supports=SUPPORTS,
     problems=[Problem("L1/51", "Argmax over an axis", OFFICIAL)],
 )

@@ -63,6 +63,7 @@ RMS_NORM = Substrate(
     tensors={"x": Tensor(("batch", "channels", "height", "width"))},
     options={"eps": 1e-5},
     reduces=("channels",),
+    supports=("float16", "bfloat16", "strides", "huge-tensors"),
     problems=[
         Problem(
             "L1/36",

@@ -81,6 +81,7 @@ OFFICIAL = {
     "current": Official({"rows": 4096, "cols": 393216}),
     "v0": Official({"rows": 16, "cols": 16384}, "normal"),
 }
+SUPPORTS = ("float16", "bfloat16", "strides", "huge-tensors")
 
 SOFTMAX = Substrate(
     name="softmax",
@@ -89,6 +90,7 @@ SOFTMAX = Substrate(
     dims=DIMS,
     tensors=TENSORS,
     reduces=("cols",),
+    supports=SUPPORTS,
     problems=[Problem("L1/23", "Softmax", OFFICIAL)],
 )
 
@@ -99,5 +101,6 @@ LOG_SOFTMAX = Substrate(
     dims=DIMS,
     tensors=TENSORS,
     reduces=("cols",),
+    supports=SUPPORTS,
     problems=[Problem("L1/24", "Log-softmax", OFFICIAL)],
 )

@@ -102,6 +102,7 @@ def run(
     rules: Names = (),
     families: Names = (),
     sample: int | None = None,
+    per_problem: int | None = None,
     seed: int = 0,
     shard: tuple[int, int] = (1, 1),
     time_limit: float | None = None,
@@ -120,7 +121,7 @@ def run(
     from kernelmut.census.mutants import Selection
     from kernelmut.census.run import Request, run_census
 
-    selection = Selection(listed(rules), listed(families), sample, seed, shard)
+    selection = Selection(listed(rules), listed(families), sample, seed, shard, per_problem=per_problem)
     checkers = checkers_named(protocols)
     substrates = [target.substrate for target in resolve(listed(targets))]
     check_names(

@@ -15,7 +15,7 @@ from kernelmut.protocols.lookup import Checker
 from kernelmut.protocols.protocol import Procedure
 from kernelmut.protocols.suite import Suite
 from kernelmut.protocols.verdicts import case_margins, case_probes
-from kernelmut.witness import Exposure, exposures
+from kernelmut.witness import Exposure, ceiling, exposures
 
 TOLERANCE, DTYPE, UNEXPLAINED = "tolerance", "dtype", "unexplained"
 _SEPARATION = 10
@@ -50,7 +50,8 @@ def miss_causes(problem: ProblemMatrix, checker: Checker, missed: Sequence[int])
 
 def _fewest_changes(problem: ProblemMatrix, rows: Sequence[ProbeRow], missed: Sequence[int]) -> list[str]:
     """For each fault, how its nearest witness differs from the nearest of these cases."""
-    judged = np.flatnonzero(problem.valid | problem.in_pool).tolist()
+    tried = np.flatnonzero(problem.valid | problem.in_pool).tolist()
+    judged = [at for at in tried if ceiling(problem.probes[at]) >= Exposure.CRASH]
     aspects = _aspects([*(problem.probes[at] for at in judged), *rows])
     probes, own = aspects[: len(judged)], aspects[len(judged) :]
     pool = [each for each, at in zip(probes, judged, strict=True) if problem.in_pool[at]]

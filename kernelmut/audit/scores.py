@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelmut.audit.causes import miss_causes
+from kernelmut.audit.half_types import in_half_types
 from kernelmut.audit.intervals import detection_interval
 from kernelmut.audit.summary import Judged
 from kernelmut.matrix.rows import Kind
@@ -108,6 +109,8 @@ class Verdict(NamedTuple):
 
 def verdicts_on(judged: Judged, checker: Checker) -> list[Verdict]:
     problem, found = judged
+    if isinstance(checker, Protocol) and (dtypes := checker.procedure(problem.row.substrate).half_types_only):
+        found = in_half_types(problem, found, dtypes)
     by_program = zip(found, case_verdicts(problem, checker), strict=True)
     return [Verdict(problem, finding, cases, rejects(cases)) for finding, cases in by_program]
 

@@ -1,11 +1,12 @@
 """Have a problem's programs compiled ahead of their runs, and record what came of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 
 from kernelmut import hashing
 from kernelmut.census.plan import Plan
 from kernelmut.execution.executor import Executor
-from kernelmut.execution.messages import Build, BuildTask
+from kernelmut.execution.messages import Build, BuildTask, Scope
 from kernelmut.matrix.rows import BuildRow
 from kernelmut.mutation.edit import Edit
 
@@ -13,32 +14,34 @@ from kernelmut.mutation.edit import Edit
 class Builds:
     """Compilation starts when this is made, and goes on while earlier problems run."""
 
-    def __init__(self, plan: Plan, executor: Executor) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        executor: Executor,
+        programs: Iterable[int],
+        scopes: Sequence[Scope],
+        *,
+        urgent: bool,
+    ) -> None:
         self._plan = plan
-        results, scopes = plan.results, plan.scopes
-        # A mutant that an earlier run built is built for new sizes too, or its class would be unknown.
-        wanted = {*plan.selected}
-        wanted |= {at for at, row in enumerate(results.mutants) if (row.key, scopes[0].key) in results.builds}
+        results = plan.results
         missing = {
             index: lacking
-            for index in sorted(wanted)
+            for index in {results.original, *programs}
             if (lacking := [s for s in scopes if (results.mutants[index].key, s.key) not in results.builds])
         }
         if missing:
-            missing[results.original] = scopes
+            missing[results.original] = list(scopes)
         self._futures = {
-            index: executor.build(
-                BuildTask(
-                    plan.subject,
-                    plan.program(index),
-                    lacking,
-                    executor.device.capability,
-                    executor.on_gpu,
-                    trace=index == results.original,
-                )
-            )
+            index: start_build(plan, executor, index, lacking, trace=index == results.original, urgent=urgent)
             for index, lacking in sorted(missing.items())
         }
+
+    @classmethod
+    def ahead(cls, plan: Plan, executor: Executor) -> "Builds":
+        # A mutant that an earlier run built is built for new sizes too, or its class would be unknown.
+        built = {plan.results.places[mutant] for mutant, _ in plan.results.builds}
+        return cls(plan, executor, {*plan.selected, *built}, plan.scopes, urgent=False)
 
     def __len__(self) -> int:
         return len(self._futures)
@@ -57,6 +60,15 @@ class Builds:
                 )
                 for build in future.result()
             ]
+
+
+def start_build(
+    plan: Plan, executor: Executor, index: int, scopes: Sequence[Scope], *, trace: bool, urgent: bool
+) -> Future[list[Build]]:
+    task = BuildTask(
+        plan.subject, plan.program(index), scopes, executor.device.capability, executor.on_gpu, trace
+    )
+    return executor.build(task, urgent=urgent)
 
 
 def _code(build: Build, edit: Edit | None) -> int | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from kernelmut import hashing
+from kernelmut.census.building import Builds
 from kernelmut.census.margin_rows import function_row, margin_rows
 from kernelmut.census.plan import Plan
 from kernelmut.errors import BaselineError
@@ -25,6 +26,7 @@ from kernelmut.execution.messages import (
     Tier,
 )
 from kernelmut.matrix.rows import (
+    BACKWARD,
     FORWARD,
     BuildRow,
     CellRow,
@@ -33,10 +35,12 @@ from kernelmut.matrix.rows import (
     MarginRow,
     Memory,
     Outcome,
+    SearchRow,
     round_up,
 )
 from kernelmut.matrix.store import Writer
 from kernelmut.oracle.allowance import Allowance
+from kernelmut.probe.recipe import Probe
 from kernelmut.protocols.comparison import Comparison, ReferenceKind
 from kernelmut.protocols.function import CheckFunction
 
@@ -45,7 +49,7 @@ Progress = Callable[[str, str, int, int], None]
 
 _HOSTILE = (Memory.NAN, Memory.HUGE, Memory.NEGATIVE_HUGE)
 _Step = TypeVar("_Step")
-_Measured = BuildRow | GateRow | CellRow | MarginRow
+_Measured = BuildRow | GateRow | CellRow | MarginRow | SearchRow
 
 
 class OutOfTime(Exception):
@@ -98,6 +102,19 @@ class Measurer:
             with self.census.lock:
                 self.results.add(recorded)
 
+    def compile(self, builds: Builds) -> None:
+        name = self.plan.target.id
+        self.census.progress(name, "compile", 0, len(builds))
+        for done, rows in enumerate(builds, start=1):
+            self.record(rows)
+            self.census.progress(name, "compile", done, len(builds))
+            self.census.check_time()
+
+    def place(self, probes: Sequence[Probe]) -> list[int]:
+        """The positions of a search's probes. No step of `for_each` may be running."""
+        self.census.writer.add(self.plan.add_probes(probes))
+        return list(map(self.plan.place_of, probes))
+
     def by_oracle(
         self, probe: int, programs: Sequence[int], *, hostile: int = 0, repetition: int = 0
     ) -> None:
@@ -121,7 +138,7 @@ class Measurer:
         self.record(
             GateRow(row.key, *answer)
             if isinstance(answer, Gate)
-            else _cell_row(answer, row.key, memory, repetition)
+            else _cell_row(answer, row.key, BACKWARD if task.probe.backward else FORWARD, memory, repetition)
             for answer in self._answers(task)
         )
 
@@ -190,9 +207,9 @@ class Measurer:
                 self.census.check_time()
 
 
-def _cell_row(result: Result, probe: int, memory: Memory, repetition: int) -> CellRow:
+def _cell_row(result: Result, probe: int, direction: str, memory: Memory, repetition: int) -> CellRow:
     row = CellRow(
-        result.program, probe, FORWARD, memory, repetition, result.outcome, False, result.stray_write
+        result.program, probe, direction, memory, repetition, result.outcome, False, result.stray_write
     )
     if not result.readings:
         return row

@@ -26,10 +26,15 @@ class Selection:
     """The K-th of N equal parts, counted from 1."""
     faults: bool = True
     """False runs the correct programs alone."""
+    per_problem: int | None = None
+    """The most faults of any one problem, taken before `sample`."""
+    problems: Sequence[str] | None = None
+    """Of what the other fields select, only these problems' part."""
 
     def __post_init__(self) -> None:
-        if self.sample is not None and self.sample < 1:
-            raise InputError(f"the sample must hold at least one mutant, not {self.sample}")
+        for size in (self.sample, self.per_problem):
+            if size is not None and size < 1:
+                raise InputError(f"the sample must hold at least one mutant, not {size}")
         if not 1 <= self.shard[0] <= self.shard[1]:
             raise InputError(f"there is no shard {self.shard[0]}/{self.shard[1]}: shards count from 1")
 
@@ -40,6 +45,7 @@ class Mutants:
     edits: Sequence[Edit]
     """Every fault and harmless rewrite of the problem."""
     selected: frozenset[str]
+    is_shard: bool = False
 
 
 def mutant_id(target: Target, edit: Edit | None) -> str:
@@ -60,7 +66,12 @@ def make_mutants(targets: Sequence[Target], selection: Selection) -> list[Mutant
     def sampled(names: list[str], size: int | None) -> set[str]:
         return set(sorted(names, key=lambda name: hashing.key(selection.seed, name))[:size])
 
-    faults = [name for target in targets for name in ids(target, lambda edit: edit.rule in wanted)]
+    faults = [
+        name
+        for target in targets
+        for name in sampled(ids(target, lambda edit: edit.rule in wanted), selection.per_problem)
+    ]
+    most_harmless = _SAMPLED_HARMLESS if selection.sample or selection.per_problem else None
     if selection.faults and not faults:
         raise InputError("the selected rules apply nowhere in these targets")
     chosen = sampled(faults if selection.faults else [], selection.sample)
@@ -69,9 +80,13 @@ def make_mutants(targets: Sequence[Target], selection: Selection) -> list[Mutant
         own = chosen.intersection(ids(target, lambda _: True))
         if own or not selection.faults:
             harmless = ids(target, lambda edit: edit.family == HARMLESS)
-            in_order += sorted(own | sampled(harmless, selection.sample and _SAMPLED_HARMLESS))
+            in_order += sorted(own | sampled(harmless, most_harmless))
     # Consecutive runs, so that few problems have their probes prepared by more than one shard.
     part, parts = selection.shard
     shard = frozenset(in_order[(part - 1) * len(in_order) // parts : part * len(in_order) // parts])
-    made = [Mutants(each, edits[each.id], shard.intersection(ids(each, lambda _: True))) for each in targets]
+    made = [
+        Mutants(each, edits[each.id], shard.intersection(ids(each, lambda _: True)), is_shard=parts > 1)
+        for each in targets
+        if selection.problems is None or each.id in selection.problems
+    ]
     return [mutants for mutants in made if mutants.selected or not selection.faults]

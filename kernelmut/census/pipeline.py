@@ -7,6 +7,7 @@ from kernelmut.census.building import Builds
 from kernelmut.census.cases import groups_by_tier
 from kernelmut.census.measuring import Census, Measurer
 from kernelmut.census.plan import Plan
+from kernelmut.census.search import awaiting_huge, search_huge
 from kernelmut.census.stages import meet_protocols, require_sound_original, search_pool
 from kernelmut.errors import BaselineError
 from kernelmut.execution.messages import Tier
@@ -32,7 +33,11 @@ def run_plans(
 
     try:
         for plan in plans:
-            resume(plan, _journey(plan, Builds(plan, executor), protocols, census, workers_each), Tier.SMALL)
+            resume(
+                plan,
+                _journey(plan, Builds.ahead(plan, executor), protocols, census, workers_each),
+                Tier.SMALL,
+            )
         while pending:
             census.progress("", "problems", len(plans) - len(pending), len(plans))
             # Without a timeout, a Ctrl-C that lands on another thread would go unnoticed.
@@ -59,10 +64,17 @@ def _journey(
     plan: Plan, builds: Builds, protocols: Sequence[Protocol], census: Census, workers: int
 ) -> Iterator[Tier]:
     """One problem's census. It starts on a lane, and pauses to name each tier whose workers it needs next."""
-    search_pool(Measurer(plan, census, workers, Tier.SMALL), builds)
     procedures = [protocol.procedure(plan.target.substrate.name) for protocol in protocols]
-    for tier, groups in groups_by_tier(plan.results, procedures).items():
+    on_lane = Measurer(plan, census, workers, Tier.SMALL)
+    search_pool(on_lane, builds, {dtype for procedure in procedures for dtype in procedure.half_types_only})
+    by_tier = groups_by_tier(plan.results, procedures)
+    if census.executor.on_gpu and awaiting_huge(on_lane):
+        by_tier.setdefault(Tier.LARGE, [])
+    for tier, groups in by_tier.items():
         if tier != Tier.SMALL:
             yield tier
-        meet_protocols(Measurer(plan, census, workers, tier), groups)
+        measurer = Measurer(plan, census, workers, tier)
+        if tier == Tier.LARGE and census.executor.on_gpu:
+            search_huge(measurer)
+        meet_protocols(measurer, groups)
     require_sound_original(plan.results)

@@ -1,7 +1,7 @@
 """Lay out one problem's matrix: its programs, its probes, and the content keys that name them."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,9 +23,11 @@ from kernelmut.matrix.tables import Matrix, ProblemMatrix
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.rule import HARMLESS
+from kernelmut.probe.aiming import SEARCH_VERSION
 from kernelmut.probe.pool import probe_pool, scale_probe
-from kernelmut.probe.recipe import Probe
+from kernelmut.probe.recipe import DTYPES, Probe
 from kernelmut.probe.scaling import shrink_to_fit
+from kernelmut.probe.variants import variant_probes
 from kernelmut.protocols.lookup import Checker
 from kernelmut.protocols.suite import Suite
 from kernelmut.substrate.targets import Target
@@ -61,7 +63,10 @@ class Plan:
     edits: Sequence[Edit | None]
     """In the order of `results.mutants`; the original has none."""
     selected: Sequence[int]
-    probes: Sequence[Probe]
+    probes: list[Probe]
+    wanted: frozenset[int]
+    """The keys of the probes that this run asks for, as against those that only earlier runs did."""
+    is_shard: bool
     subject: Subject
     scratch: Path
     _programs: dict[int, Program] = field(default_factory=dict)
@@ -74,15 +79,17 @@ class Plan:
 
     @property
     def scopes(self) -> list[Scope]:
-        """One probe of each shape, grouped as they are compiled. The pool comes first."""
+        """What every program is compiled for: one probe of each form, in groups. The pool comes first."""
         scopes: dict[int, tuple[bool, dict[str, Probe]]] = {}
         sampled: dict[int, str] = {}
         for row, probe in zip(self.results.probes, self.probes, strict=True):
+            if row.key not in self.wanted or (row.origin == Origin.VARIANT and probe.dtype != "float32"):
+                continue
             if row.origin == Origin.SAMPLED:
                 sampled[row.scope] = probe.dtype
             else:
-                _, by_shape = scopes.setdefault(row.scope, (row.specialised, {}))
-                by_shape.setdefault(probe.form, probe)
+                _, by_form = scopes.setdefault(row.scope, (row.specialised, {}))
+                by_form.setdefault(probe.form, probe)
         own = [
             Scope(key, list(probes.values()), specialised) for key, (specialised, probes) in scopes.items()
         ]
@@ -92,6 +99,38 @@ class Plan:
             for key, dtype in sampled.items()
             if key not in scopes
         ]
+
+    def variants(self, dtype: str) -> list[int]:
+        rows = enumerate(self.results.probes)
+        return [at for at, row in rows if row.origin == Origin.VARIANT and self.probes[at].dtype == dtype]
+
+    def scope_of(self, probes: Sequence[int]) -> Scope:
+        forms = {self.probes[at].form: self.probes[at] for at in probes}
+        return Scope(self.results.probes[probes[0]].scope, list(forms.values()), False)
+
+    def add_probes(self, probes: Iterable[Probe]) -> list[ProbeRow]:
+        """Give these a place, unless they have one. Returns the new rows."""
+        problem, new = self.results, {}
+        for probe in probes:
+            if (key := _probe_key(problem.row.key, probe)) not in problem.places and key not in new:
+                name, elements = f"directed/{_summary(probe)}", self.target.elements(probe.sizes)
+                self.probes.append(probe)
+                new[key] = ProbeRow(
+                    key,
+                    problem.row.key,
+                    name,
+                    Origin.DIRECTED,
+                    probe.recipe,
+                    elements,
+                    False,
+                    problem.pool_scope,
+                )
+        if new:
+            problem.extend(list(new.values()))
+        return list(new.values())
+
+    def place_of(self, probe: Probe) -> int:
+        return self.results.places[_probe_key(self.results.row.key, probe)]
 
     def new_rows(self, matrix: Matrix) -> list[Row]:
         """The rows that describe this plan and that the matrix lacks, or holds in an older form."""
@@ -136,10 +175,14 @@ def make_plan(
         if edit is None or row.id in mutants.selected or row.key in earlier_mutants
     ]
     probes = {row.key: (row, probe) for row, probe in _probes(target, problem_key, checkers, capacity)}
+    wanted = frozenset(probes)
     protocol_cases = {row.name for row, _ in probes.values() if row.is_case}
     for row in filter(None, map(matrix.probe_rows.get, earlier.probes if earlier else ())):
-        if row.origin != Origin.POOL and not (row.is_case and row.name in protocol_cases):
+        if row.origin == Origin.SUITE or (row.is_case and row.name not in protocol_cases):
             probes.setdefault(row.key, (row, Probe.from_recipe(row.recipe)))
+    listed = list(probes)
+    for row in matrix.directed_probes(problem_key):
+        probes.setdefault(row.key, (row, Probe.from_recipe(row.recipe)))
 
     rows = [row for row, _ in programs]
     problem = ProblemRow(
@@ -150,7 +193,8 @@ def make_plan(
         file=target.location,
         source=target.source,
         mutants=[row.key for row in rows],
-        probes=list(probes),
+        probes=listed,
+        search=SEARCH_VERSION,
     )
     return Plan(
         target=target,
@@ -160,6 +204,8 @@ def make_plan(
             at for at, row in enumerate(rows) if row.kind == Kind.ORIGINAL or row.id in mutants.selected
         ],
         probes=[probe for _, probe in probes.values()],
+        wanted=wanted,
+        is_shard=mutants.is_shard,
         subject=subject_of(target, write_program(scratch, rows[0].key, target, None)),
         scratch=scratch,
     )
@@ -189,20 +235,25 @@ def _mutant_row(target: Target, problem_key: int, edit: Edit | None) -> MutantRo
 def _probes(
     target: Target, problem_key: int, checkers: Sequence[Checker], capacity: Capacity
 ) -> Iterator[tuple[ProbeRow, Probe]]:
-    pool = probe_pool(target)
-    pool_shapes = sorted({probe.form for _, probe in pool})
-    pool_recipes = {probe.recipe for _, probe in pool}
+    pool, variants = probe_pool(target), variant_probes(target)
+    pool_forms = sorted({probe.form for _, probe in pool})
+    variant_forms = {
+        dtype: sorted({probe.form for _, probe in variants if probe.dtype == dtype}) for dtype in DTYPES
+    }
+    pool_recipes = {probe.recipe for _, probe in (*pool, *variants)}
 
     def row(name: str, probe: Probe, origin: Origin, *identity: str, scaled: bool = False) -> ProbeRow:
         specialised = is_specialised(origin)
-        key = hashing.key(problem_key, probe.recipe, specialised, *identity)
-        shapes = pool_shapes if origin in (Origin.POOL, Origin.SAMPLED) else [probe.form]
+        key = _probe_key(problem_key, probe, specialised, *identity)
+        forms = pool_forms if origin in (Origin.POOL, Origin.SAMPLED) else [probe.form]
+        forms = variant_forms[probe.dtype] if origin == Origin.VARIANT else forms
         dtype = [probe.dtype] if origin == Origin.SAMPLED and probe.dtype != pool[0].probe.dtype else []
-        scope = hashing.key(shapes, specialised, *dtype)
+        scope = hashing.key(forms, specialised, *dtype)
         elements = target.elements(probe.sizes)
         return ProbeRow(key, problem_key, name, origin, probe.recipe, elements, scaled, scope)
 
     yield from ((row(name, probe, Origin.POOL), probe) for name, probe in pool)
+    yield from ((row(name, probe, Origin.VARIANT), probe) for name, probe in variants)
     for checker in checkers:
         if isinstance(checker, Suite):
             for name, probe in checker.problems.get(target.id, []):
@@ -220,9 +271,28 @@ def _probes(
                 yield row(case.name, probe, origin, *case.changes, scaled=probe != drawn), probe
 
 
+def _probe_key(problem_key: int, probe: Probe, specialised: bool = False, *identity: str) -> int:
+    return hashing.key(problem_key, probe.recipe, specialised, *identity)
+
+
+def _summary(probe: Probe) -> str:
+    """A name that depends on the probe alone, whichever search made it."""
+    sizes = "x".join(map(str, probe.sizes.values()))
+    return "/".join([sizes, *dict.fromkeys(map(str, probe.values.values())), *probe.manner])
+
+
 def require_legal(target: Target, probe: Probe) -> None:
     """A probe from a file witnesses nothing unless it is inside the problem's schema."""
-    probe.require_names(target.substrate.dims, target.substrate.tensors, f"a probe of {target.id}")
+    substrate = target.substrate
+    unclaimed = {
+        "a backward pass": probe.backward and not substrate.backward,
+        "strided inputs": probe.layout != "dense" and "strides" not in substrate.supports,
+        "an independent batch, to sample rows from": probe.sampled_rows and not substrate.batch_dim,
+    }
+    if lacks := next((what for what, needed in unclaimed.items() if needed), None):
+        raise InputError(f"a probe of {target.id} needs {lacks}, which {substrate.name} does not declare")
+    tensors = substrate.tensors_for(backward=probe.backward)
+    probe.require_names(substrate.dims, tensors, f"a probe of {target.id}")
     if probe.options != target.options:
         raise InputError(f"a probe of {target.id} must keep its options, {target.options}")
     for name, size in probe.sizes.items():

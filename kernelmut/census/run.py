@@ -46,9 +46,9 @@ class Request:
         words += [word for name in names for word in ("--protocol", name)]
         words += [word for rule in selection.rules for word in ("--rule", rule)]
         words += [word for family in selection.families for word in ("--family", family)]
-        words += (
-            ["--sample", str(selection.sample), "--seed", str(selection.seed)] if selection.sample else []
-        )
+        words += ["--per-problem", str(selection.per_problem)] if selection.per_problem else []
+        words += ["--sample", str(selection.sample)] if selection.sample else []
+        words += ["--seed", str(selection.seed)] if selection.sample or selection.per_problem else []
         words += ["--shard", "{}/{}".format(*selection.shard)] if selection.shard != (1, 1) else []
         return shlex.join(words)
 

@@ -92,6 +92,7 @@ def run(
     family: options.Families = None,
     device: options.Device = "auto",
     sample: options.Sample = None,
+    per_problem: options.PerProblem = None,
     seed: options.Seed = 0,
     shard: options.Shard = "1/1",
     time_limit: options.TimeLimit = None,
@@ -109,6 +110,7 @@ def run(
             rules=rule or (),
             families=family or (),
             sample=sample,
+            per_problem=per_problem,
             seed=seed,
             shard=options.parse_shard(shard),
             time_limit=time_limit,
@@ -162,6 +164,7 @@ def audit(
     family: options.Families = None,
     device: options.Device = "auto",
     sample: options.Sample = None,
+    per_problem: options.PerProblem = None,
     seed: options.Seed = 0,
     shard: options.Shard = "1/1",
     time_limit: options.TimeLimit = None,
@@ -185,6 +188,7 @@ def audit(
                 rules=rule or (),
                 families=family or (),
                 sample=sample,
+                per_problem=per_problem,
                 seed=seed,
                 shard=options.parse_shard(shard),
                 time_limit=time_limit,
@@ -195,8 +199,10 @@ def audit(
                 reference_tf32=reference_tf32,
                 progress=progress,
             )
-    elif rule or family or sample is not None or shard != "1/1":
-        raise InputError("--rule, --family, --sample and --shard choose what to run, so they need a target")
+    elif rule or family or (sample, per_problem, shard) != (None, None, "1/1"):
+        raise InputError(
+            "--rule, --family, --sample, --per-problem and --shard choose what to run, so they need a target"
+        )
     problems = problem or (ran.run.problems if ran else ())
     result = api.audit(
         protocol,

@@ -52,6 +52,12 @@ Device = Annotated[
 Sample = Annotated[
     int | None, typer.Option(metavar="N", help="Only N mutants, drawn by --seed.", rich_help_panel=_RUNNING)
 ]
+PerProblem = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N", help="At most N mutants of each problem, drawn by --seed.", rich_help_panel=_RUNNING
+    ),
+]
 Seed = Annotated[int, typer.Option(metavar="N", help="Which sample to draw.", rich_help_panel=_RUNNING)]
 Shard = Annotated[
     str, typer.Option(metavar="K/N", help="Only the K-th of N parts, from 1.", rich_help_panel=_RUNNING)

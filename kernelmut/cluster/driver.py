@@ -18,7 +18,7 @@ from kernelmut.cluster.connection import connected
 from kernelmut.cluster.destination import Destination
 from kernelmut.cluster.fleet import Actor, Fleet, common_setup
 from kernelmut.cluster.parcels import pack_problems, pack_sources
-from kernelmut.cluster.shards import Shard, split
+from kernelmut.cluster.shards import Shard, split, whole_problems
 from kernelmut.errors import IncompleteError, match_name
 from kernelmut.execution.executor import DEVICES
 from kernelmut.matrix.store import check_writable
@@ -50,14 +50,22 @@ def _run(request: Request, folder: Path, progress: Progress, address: str) -> Ru
             destination.plan(mutants, request.checkers, setup.capacity)
             progress("", "problems", 0, len(report.problems))
             with _deferred_interrupt() as interrupted:
-                for measured in _measure(fleet, shards, folder, deadline, progress, interrupted):
-                    if measured.matrix:
-                        destination.merge(measured.matrix)
-                    report.cells += measured.report.cells
-                    report.baseline_failures |= measured.report.baseline_failures
-                    report.stopped = report.stopped or measured.report.stopped
-                    if not measured.report.stopped:
-                        _count_arrival(shards[measured.shard], owed, progress)
+
+                def gather(shards: Sequence[Shard], owed: Counter[str]) -> None:
+                    for measured in _measure(fleet, shards, folder, deadline, progress, interrupted):
+                        if measured.matrix:
+                            destination.merge(measured.matrix)
+                        report.cells += measured.report.cells
+                        report.baseline_failures |= measured.report.baseline_failures
+                        report.stopped = report.stopped or measured.report.stopped
+                        if not measured.report.stopped:
+                            _count_arrival(shards[measured.shard], owed, progress)
+
+                gather(shards, owed)
+                if not owed.total() and request.selection.shard == (1, 1):
+                    last_pass = whole_problems(folder, report.problems, request.selection)
+                    owed.update(problem for shard in last_pass for problem in shard.problems)
+                    gather(last_pass, owed)
 
     if owed.total() and not report.stopped:
         report.stopped = "every node of the Ray cluster was lost"

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernelmut import syntax
-from kernelmut.matrix.rows import TABLES, ProblemRow
+from kernelmut.matrix.rows import TABLES, Origin, ProbeRow, ProblemRow
 from kernelmut.matrix.store import open_for_writing, read_environment, read_table
 from kernelmut.substrate.targets import Target, bundled_targets
 
@@ -48,7 +48,11 @@ def pack_problems(folder: Path, problems: Collection[str]) -> Files:
     """A matrix of the current rows of these problems, and no others."""
     latest = {row["id"]: ProblemRow(**row) for row in read_table(folder, ProblemRow).to_pylist()}
     rows = [latest[problem] for problem in problems]
-    current = pa.array([key for row in rows for key in (*row.mutants, *row.probes)], pa.int64())
+    probes = read_table(folder, ProbeRow)
+    own = pc.is_in(probes["problem"], value_set=pa.array([row.key for row in rows], pa.int64()))
+    directed = probes.filter(pc.and_(own, pc.equal(probes["origin"], Origin.DIRECTED.value)))["key"]
+    keys = [key for row in rows for key in (*row.mutants, *row.probes)]
+    current = pa.array(keys + directed.to_pylist(), pa.int64())
     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
         with open_for_writing(Path(scratch), read_environment(folder)) as writer:
             for record in TABLES:

@@ -3,9 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from kernelmut.census.mutants import Selection, make_mutants
+from kernelmut.matrix.tables import Matrix
 from kernelmut.substrate.targets import Target
 
 # More shards lose less with a node, but each prepares its problems' probes anew.
@@ -29,3 +31,12 @@ def split(targets: Sequence[Target], selection: Selection, actors: int) -> list[
         if problems := [mutants.target.id for mutants in make_mutants(targets, narrowed)]:
             shards.append(Shard(narrowed, problems))
     return shards
+
+
+def whole_problems(folder: Path, problems: Sequence[str], selection: Selection) -> list[Shard]:
+    """A shard for each problem in which a search found a probe, which its other mutants have yet to meet."""
+    return [
+        Shard(dataclasses.replace(selection, problems=[problem.row.id]), [problem.row.id])
+        for problem in Matrix(folder).problems(problems)
+        if problem.found_probes
+    ]

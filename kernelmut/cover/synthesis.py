@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +14,14 @@ from kernelmut.audit.summary import Judged
 from kernelmut.cover import ilp
 from kernelmut.cover.instance import Choice, Instance, greedy_to_reach, greedy_within_budget
 from kernelmut.errors import InputError
+from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import Environment, MutantRow
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.probe.pool import NamedProbe
 from kernelmut.probe.recipe import Probe
 from kernelmut.protocols.suite import Suite
 from kernelmut.protocols.verdicts import suite_failures
+from kernelmut.witness import Exposure, ceiling
 
 _Faults = Callable[[MutantRow], bool]
 
@@ -39,27 +42,47 @@ class Synthesis:
     target_met: bool
 
 
+class _Solved(NamedTuple):
+    """Its choices are positions among each problem's probes."""
+
+    choice: Choice
+    optimal: bool
+    greedy: Choice
+    target_met: bool
+
+
 def synthesise(
     judged: Sequence[Judged], environment: Environment, *, budget: int | None, target: float | None
 ) -> Synthesis:
     """Exactly one of `budget` (inputs per problem) and `target` (a percentage) must be given."""
-    judged = [each for each in judged if len(_candidates(each.problem))]
+    judged = [each for each in judged if (each.problem.valid & each.problem.in_pool).any()]
     if not any(finding.is_headline for _, findings in judged for finding in findings):
         raise InputError("the matrix has no witnessed fault to choose inputs for")
     goal = f"at most {budget} per problem" if budget else f"the fewest that detect {target:g}%"
     description = f"Inputs chosen by set cover, {goal}, from a matrix measured on {environment}"
 
-    def solve(faults: _Faults) -> tuple[ilp.Solution, Choice, bool]:
-        instances = [_instance(each, faults) for each in judged]
+    def solve(faults: _Faults) -> _Solved:
+        candidates = [_candidates(each, faults) for each in judged]
+        instances = [_instance(each, own, faults) for each, own in zip(judged, candidates, strict=True)]
         if budget:
-            return ilp.most_within_budget(instances, budget), greedy_within_budget(instances, budget), True
-        wanted = math.ceil(Fraction(str(target)) / 100 * sum(len(instance.kills) for instance in instances))
-        reachable = min(wanted, sum(instance.coverable for instance in instances))
-        return (
-            ilp.fewest_to_reach(instances, reachable),
-            greedy_to_reach(instances, reachable),
-            reachable == wanted,
-        )
+            solution, greedy, met = (
+                ilp.most_within_budget(instances, budget),
+                greedy_within_budget(instances, budget),
+                True,
+            )
+        else:
+            wanted = math.ceil(Fraction(str(target)) / 100 * sum(len(each.kills) for each in instances))
+            reachable = min(wanted, sum(instance.coverable for instance in instances))
+            solution, greedy = (
+                ilp.fewest_to_reach(instances, reachable),
+                greedy_to_reach(instances, reachable),
+            )
+            met = reachable == wanted
+
+        def placed(choice: Choice) -> Choice:
+            return [[own[at] for at in chosen] for own, chosen in zip(candidates, choice, strict=True)]
+
+        return _Solved(placed(solution.choice), solution.optimal, placed(greedy), met)
 
     def suite_of(choice: Choice) -> Suite:
         problems = {
@@ -73,8 +96,7 @@ def synthesise(
         result = rate(v for v in verdicts if v.finding.is_headline and faults(v.finding.mutant))
         return result.scored, result.detected, result.detection
 
-    solution, greedy, target_met = solve(lambda _: True)
-    from_half, _, _ = solve(lambda mutant: not is_held_out(mutant))
+    solution, from_half = solve(lambda _: True), solve(lambda mutant: not is_held_out(mutant))
     scored, detected, detection = audited(solution.choice)
     held_out_scored, _, held_out_detection = audited(from_half.choice, is_held_out)
     return Synthesis(
@@ -87,21 +109,28 @@ def synthesise(
         optimal=solution.optimal,
         held_out_scored=held_out_scored,
         held_out_detection=held_out_detection,
-        greedy_inputs=sum(map(len, greedy)),
-        greedy_detection=audited(greedy)[2],
-        target_met=target_met,
+        greedy_inputs=sum(map(len, solution.greedy)),
+        greedy_detection=audited(solution.greedy)[2],
+        target_met=solution.target_met,
     )
 
 
-def _candidates(problem: ProblemMatrix) -> list[int]:
-    """Only the pool: every mutant met it, and it was made with no knowledge of any."""
-    return [int(probe) for probe in np.flatnonzero(problem.valid & problem.in_pool)]
+def _candidates(judged: Judged, faults: _Faults) -> list[int]:
+    """The pool, and the dense fp32 probes that were found for these faults and that all others have met."""
+    problem, findings = judged
+    headline = [finding.index for finding in findings if finding.is_headline]
+    found = [
+        at
+        for at, finders in problem.found_probes.items()
+        if any(map(faults, finders)) and ceiling(problem.probes[at]) == Exposure.VALUES
+        if (problem.cells["outcome"][headline, at, 0, 0] != NOT_RUN).all()
+    ]
+    return sorted({*np.flatnonzero(problem.valid & problem.in_pool).tolist(), *found})
 
 
-def _instance(judged: Judged, faults: _Faults) -> Instance:
+def _instance(judged: Judged, probes: Sequence[int], faults: _Faults) -> Instance:
     problem, findings = judged
     rows = [finding.index for finding in findings if finding.is_headline and faults(finding.mutant)]
-    probes = _candidates(problem)
     elements = np.array([problem.probes[probe].elements for probe in probes])
     return Instance(
         suite_failures(problem)[np.ix_(rows, probes)], elements * len(probes) + np.arange(len(probes))
@@ -109,6 +138,5 @@ def _instance(judged: Judged, faults: _Faults) -> Instance:
 
 
 def _named(problem: ProblemMatrix, chosen: Sequence[int]) -> list[NamedProbe]:
-    candidates = _candidates(problem)
-    rows = sorted((problem.probes[candidates[at]] for at in chosen), key=lambda row: (row.elements, row.name))
+    rows = sorted((problem.probes[at] for at in chosen), key=lambda row: (row.elements, row.name))
     return [NamedProbe(row.name, Probe.from_recipe(row.recipe)) for row in rows]

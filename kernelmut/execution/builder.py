@@ -62,7 +62,8 @@ def build(task: BuildTask) -> Iterator[Build]:
         host_lines: set[int] = set()
         with _tracing(task, kernel_lines, host_lines) if task.trace else contextlib.nullcontext():
             built = _build_scope(task, scope)
-        error = built.error if scope is task.scopes[0] and not scope.specialised else None
+        is_pool = scope is task.scopes[0] and not scope.specialised and scope.probes[0].dtype == "float32"
+        error = built.error if is_pool else None
         yield built._replace(kernel_lines=frozenset(kernel_lines), host_lines=frozenset(host_lines))
 
 

@@ -3,14 +3,16 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import os
 import sys
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Self
 
 from kernelmut.errors import BaselineError, IncompleteError, InputError, match_name
+from kernelmut.execution.backlog import Backlog
 from kernelmut.execution.crew import Crew
 from kernelmut.execution.messages import (
     Build,
@@ -70,7 +72,7 @@ class Executor:
         self._zygotes = [Zygote(interpret=False)]
         if self._requested == "cpu":
             self._zygotes.append(Zygote(interpret=True))
-        self._compiling = ThreadPoolExecutor(self.cores)
+        self._compiling = Backlog(self.cores)
 
     def __enter__(self) -> Self:
         return self
@@ -80,10 +82,10 @@ class Executor:
 
     def close(self) -> None:
         """End every worker at once. Cells in flight are dropped, never recorded as crashes."""
-        self._compiling.shutdown(wait=False, cancel_futures=True)
+        self._compiling.cancel()
         for zygote in self._zygotes:
             zygote.close()
-        self._compiling.shutdown()
+        self._compiling.join()
 
     def connect(self) -> Environment:
         """Wait for the workers' libraries, and settle which device runs the kernels."""
@@ -137,9 +139,9 @@ class Executor:
     def workers_lost(self) -> int:
         return sum(crew.lost for crew in set(self.crews.values()))
 
-    def build(self, task: BuildTask) -> Future[list[Build]]:
-        """Compile ahead, on every core, in the order asked."""
-        return self._compiling.submit(self._build, task)
+    def build(self, task: BuildTask, *, urgent: bool = False) -> Future[list[Build]]:
+        """Compile ahead, on every core, in the order asked. What a worker already waits for is `urgent`."""
+        return self._compiling.submit(functools.partial(self._build, task), urgent=urgent)
 
     def run(self, task: ProbeTask) -> Generator[Gate | Result]:
         """The gate if the task asks for it, then a result for each program, whatever becomes of workers."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -42,6 +43,8 @@ def hash_compiler() -> None:
     """Triton keys its cache by a hash of itself, which takes a second and is inherited by forks."""
     if not triton.knobs.runtime.interpret:
         triton_key()
+        # Autograd imports this, and SymPy with it, on its first call.
+        importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
 
 def serve(connection: Connection) -> None:

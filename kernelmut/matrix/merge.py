@@ -34,6 +34,8 @@ def merge_matrices(sources: Sequence[Path], folder: Path) -> None:
         existing = Matrix(folder)
         problems = _joined_problems([existing, *matrices])
         keys = [key for row in problems for key in (*row.mutants, *row.probes)]
+        for matrix in matrices:
+            keys += [probe.key for row in problems for probe in matrix.directed_probes(row.key)]
         current = pa.array(keys + _cheat_keys([existing, *matrices]), pa.int64())
         for record in TABLES:
             if record is ProblemRow:
@@ -63,7 +65,9 @@ def _joined_problems(matrices: Sequence[Matrix]) -> list[ProblemRow]:
                 {*first.mutants, *row.mutants}, key=lambda key: (mutants[key].line or 0, mutants[key].id)
             )
             joined[row.id] = first._replace(
-                mutants=keys, probes=list(dict.fromkeys(first.probes + row.probes))
+                mutants=keys,
+                probes=list(dict.fromkeys(first.probes + row.probes)),
+                search=max(first.search, row.search, key=lambda version: version or 0),
             )
             cases = [probes[key].name for key in joined[row.id].probes if probes[key].is_case]
             if len(set(cases)) < len(cases):

@@ -6,7 +6,7 @@ from decimal import Context, Decimal
 from enum import StrEnum
 from typing import NamedTuple
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MARGIN_DIGITS = 2
 MARGIN_RTOLS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 """The relative tolerances at which a margin holds the smallest passing atol."""
@@ -24,6 +24,10 @@ class Origin(StrEnum):
     SAMPLED = "sampled"
     """A protocol's case at other sizes than the official ones."""
     SUITE = "suite"
+    VARIANT = "variant"
+    """In another direction, layout or dtype than the pool."""
+    DIRECTED = "directed"
+    """Made by the search for some mutant. A problem's row does not list these: they name their problem."""
 
 
 class Memory(StrEnum):
@@ -78,6 +82,8 @@ class ProblemRow(NamedTuple):
     source: str
     mutants: list[int]
     probes: list[int]
+    search: int | None = None
+    """The version of the search that its mutants are due, if any."""
 
 
 class MutantRow(NamedTuple):
@@ -177,8 +183,17 @@ class MarginRow(NamedTuple):
     all_zero: bool | None = None
 
 
-ADDED_COLUMNS = ("relative_error", "ulps", "non_finite", "all_zero")
-"""Files of format 1 lack these, which are then read as null."""
+class SearchRow(NamedTuple):
+    """A mutant's search is over."""
+
+    mutant: int
+    version: int
+    found: int | None
+    """The probe beyond the pool that it found, before shrinking."""
+
+
+ADDED_COLUMNS = ("relative_error", "ulps", "non_finite", "all_zero", "search")
+"""Files of earlier formats lack these, which are then read as null."""
 
 
 class CheatRow(NamedTuple):
@@ -213,7 +228,18 @@ class Table(NamedTuple):
     """How many leading columns identify a row. Of rows that agree on them, the last written counts."""
 
 
-Row = ProblemRow | MutantRow | BuildRow | ProbeRow | GateRow | CellRow | MarginRow | CheatRow | RunRow
+Row = (
+    ProblemRow
+    | MutantRow
+    | BuildRow
+    | ProbeRow
+    | GateRow
+    | CellRow
+    | MarginRow
+    | SearchRow
+    | CheatRow
+    | RunRow
+)
 
 # A row comes after the rows that it refers to, and tables are written in this order.
 TABLES: dict[type[Row], Table] = {
@@ -224,11 +250,12 @@ TABLES: dict[type[Row], Table] = {
     GateRow: Table("gates", 1),
     CellRow: Table("cells", 5),
     MarginRow: Table("margins", 7),
+    SearchRow: Table("searches", 2),
     CheatRow: Table("cheats", 1),
     RunRow: Table("runs", 2),
 }
 
-FORWARD = "forward"
+FORWARD, BACKWARD = "forward", "backward"
 SMALLEST_STORED, LARGEST_STORED = 1e-12, 1e12
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -16,6 +17,7 @@ from kernelmut.errors import InputError
 from kernelmut.matrix.columns import group_rows, positions, to_rows
 from kernelmut.matrix.margins import OUTCOME_CODES, Margins, to_margins
 from kernelmut.matrix.rows import (
+    BACKWARD,
     FORWARD,
     TABLES,
     BuildRow,
@@ -33,9 +35,11 @@ from kernelmut.matrix.rows import (
     ProblemRow,
     Row,
     RunRow,
+    SearchRow,
     Verdict,
 )
 from kernelmut.matrix.store import read_environment, read_table, recorded_runs, stored_format
+from kernelmut.matrix.traits import traits_of
 from kernelmut.substrate.targets import Target, problem_order, targets_of
 
 CELL = np.dtype(
@@ -71,10 +75,12 @@ class ProblemMatrix:
     builds: dict[tuple[int, int], BuildRow] = field(default_factory=dict)
     """By mutant key and scope."""
     gates: dict[int, GateRow] = field(default_factory=dict)
+    searches: dict[int, SearchRow] = field(default_factory=dict)
+    """By mutant key, those of the problem's current version."""
 
     def __post_init__(self) -> None:
         self.cells: NDArray[np.void] = np.zeros((len(self.mutants), len(self.probes), 2, 2), CELL)
-        """Forward cells, by mutant, probe, whether memory was hostile, and whether it was the replay."""
+        """By mutant, probe, whether memory was hostile, and whether it was the replay."""
         self.margins = Margins(len(self.mutants))
 
     @functools.cached_property
@@ -100,25 +106,48 @@ class ProblemMatrix:
 
     @property
     def valid(self) -> NDArray[np.bool_]:
-        gates = (self.gates.get(probe.key) for probe in self.probes)
-        return np.array([gate is not None and gate.invalid is None for gate in gates], dtype=bool)
+        return np.array(list(map(self.is_valid, self.probes)), dtype=bool)
+
+    def is_valid(self, probe: ProbeRow) -> bool:
+        gate = self.gates.get(probe.key)
+        return gate is not None and gate.invalid is None
 
     @functools.cached_property
     def in_pool(self) -> NDArray[np.bool_]:
         return np.array([probe.origin == Origin.POOL for probe in self.probes], dtype=bool)
 
     @property
+    def found_probes(self) -> dict[int, list[MutantRow]]:
+        """By the position of each probe that a search found, the mutants that it was found for."""
+        found = defaultdict(list)
+        for _, search in sorted(self.searches.items()):
+            if search.found is not None and search.found in self.places:
+                found[self.places[search.found]].append(self.mutants[self.places[search.mutant]])
+        return found
+
+    @property
     def pool_scope(self) -> int:
         return next(probe.scope for probe in self.probes if probe.origin == Origin.POOL)
+
+    def extend(self, probes: Sequence[ProbeRow]) -> None:
+        """Add directed probes, with no cell run."""
+        self.probes += probes
+        self.cells = np.concatenate(
+            [self.cells, np.zeros((len(self.mutants), len(probes), 2, 2), CELL)], axis=1
+        )
+        for derived in ("places", "in_pool"):
+            vars(self).pop(derived, None)
 
     def cell(self, mutant: int, probe: int, hostile: int, repetition: int) -> CellRow:
         """A cell that ran, as a row again."""
         outcome, memory, wrong, stray_write, *numbers = self.cells[mutant, probe, hostile, repetition].item()
         error, tolerance = (None if np.isnan(number) else float(f"{number:.1g}") for number in numbers)
-        key = (self.mutants[mutant].key, self.probes[probe].key, FORWARD, _MEMORIES[memory], repetition)
+        row = self.probes[probe]
+        direction = BACKWARD if traits_of(row).backward else FORWARD
+        key = (self.mutants[mutant].key, row.key, direction, _MEMORIES[memory], repetition)
         return CellRow(*key, list(Outcome)[outcome - 1], wrong, stray_write, error, tolerance)
 
-    def add(self, rows: Iterable[BuildRow | GateRow | CellRow | MarginRow]) -> None:
+    def add(self, rows: Iterable[BuildRow | GateRow | CellRow | MarginRow | SearchRow]) -> None:
         """Rows as a run measures them: a few at a time, which is too few for Arrow to pay."""
         margins = []
         for row in rows:
@@ -126,6 +155,8 @@ class ProblemMatrix:
                 self.builds[row.mutant, row.scope] = row
             elif isinstance(row, GateRow):
                 self.gates[row.probe] = row
+            elif isinstance(row, SearchRow):
+                self.searches |= {row.mutant: row} if row.version == self.row.search else {}
             elif isinstance(row, MarginRow):
                 margins.append((self.places[row.mutant], self.places[row.probe], row))
             else:
@@ -150,6 +181,16 @@ class Matrix:
         self.problem_rows = {row.id: row for row in to_rows(ProblemRow, self._tables[ProblemRow])}
         self.mutant_rows = {row.key: row for row in to_rows(MutantRow, self._tables[MutantRow])}
         self.probe_rows = {row.key: row for row in to_rows(ProbeRow, self._tables[ProbeRow])}
+
+    def directed_probes(self, problem_key: int) -> list[ProbeRow]:
+        return self._directed.get(problem_key, [])
+
+    @functools.cached_property
+    def _directed(self) -> dict[int, list[ProbeRow]]:
+        by_problem = defaultdict(list)
+        for row in sorted(row for row in self.probe_rows.values() if row.origin == Origin.DIRECTED):
+            by_problem[row.problem].append(row)
+        return by_problem
 
     @functools.cached_property
     def cheat_rows(self) -> dict[str, dict[int, CheatRow]]:
@@ -186,6 +227,8 @@ class Matrix:
             problem.builds |= {(row.mutant, row.scope): row for row in builds}
         for problem, gates in _by_problem(problems, GateRow, tables[GateRow], "probe"):
             problem.gates |= {row.probe: row for row in gates}
+        for problem, searches in _by_problem(problems, SearchRow, tables[SearchRow], "mutant"):
+            problem.add(searches)
         _place_margins(problems, tables[MarginRow])
         _place_cells(problems, tables[CellRow])
 
@@ -207,7 +250,8 @@ class Matrix:
             raise self._damaged(f"lacks the original of {row.id}")
         if not any(probe.origin == Origin.POOL for probe in probes):
             raise self._damaged(f"lacks the pool of {row.id}")
-        return mutants, probes
+        listed = set(row.probes)
+        return mutants, probes + [probe for probe in self.directed_probes(row.key) if probe.key not in listed]
 
     def _damaged(self, how: str) -> InputError:
         return InputError(f"damaged matrix: {self.folder} {how}")
@@ -246,14 +290,14 @@ class _Places(NamedTuple):
             return owners[found], within.astype(np.int32)[found]
 
         (owners, mutants), (probe_owners, probes) = locate("mutant"), locate("probe")
-        forward = positions(table["direction"], [FORWARD]) == 0
-        return cls(np.where(forward & (owners == probe_owners), owners, -1), mutants, probes)
+        return cls(np.where(owners == probe_owners, owners, -1), mutants, probes)
 
 
 def _place_margins(problems: Sequence[ProblemMatrix], table: pa.Table) -> None:
     """Only those of a protocol as it really runs: forward, once, on zeros."""
     places = _Places.of(problems, table)
     plain = (positions(table["memory"], [Memory.ZEROS]) == 0) & (table["repetition"].to_numpy() == 0)
+    plain &= positions(table["direction"], [FORWARD]) == 0
     margins, labels = to_margins(table)
     margins["mutant"] = places.mutants
     for at, rows in enumerate(group_rows(np.where(plain, places.owners, -1), len(problems))):

@@ -148,5 +148,9 @@ def probe_of(target: Target, sizes: Mapping[str, int], values: Values, weights: 
     by_tensor = {
         name: weights if tensor.initialiser else values for name, tensor in target.substrate.tensors.items()
     }
-    seed = hashing.key(sizes, str(values)) % 2**31
+    seed = seed_of(sizes, values)
     return Probe(dict(sizes), by_tensor, seed, weight_seed=seed + 1, options=target.options)
+
+
+def seed_of(sizes: Mapping[str, int], values: Values) -> int:
+    return hashing.key(sizes, str(values)) % 2**31

@@ -59,6 +59,10 @@ class Values:
         object.__setattr__(self, "scale", float(self.scale))
         object.__setattr__(self, "offset", float(self.offset))
 
+    @property
+    def is_plain(self) -> bool:
+        return self.distribution in ("uniform", "normal", "initial") and (self.scale, self.offset) == (1, 0)
+
     def __str__(self) -> str:
         scale = "" if self.scale == 1 else f"*{self.scale:g}"
         offset = "" if self.offset == 0 else f"{self.offset:+g}"
@@ -116,14 +120,25 @@ class Probe:
     def __str__(self) -> str:
         sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
         values = ", ".join(f"{name}: {values}" for name, values in self.values.items())
-        stored = self.to_json()
-        manner = [self.dtype, *([self.layout] if self.layout != "dense" else [])]
-        manner += [
-            name.replace("_", " ") + ("" if stored[name] is True else f" {stored[name]}")
-            for name in _OPTIONAL
-            if name in stored
+        return f"{sizes}; {values}; {', '.join(dict.fromkeys([self.dtype, *self.manner]))}, seed {self.seed}"
+
+    @property
+    def manner(self) -> list[str]:
+        """How it differs from one plain call on dense fp32 tensors."""
+        unusual = [each for each in (self.dtype, self.layout) if each not in ("float32", "dense")]
+        return unusual + [
+            name.replace("_", " ") + ("" if value is True else f" {value}")
+            for name, value in self._optional()
         ]
-        return f"{sizes}; {values}; {', '.join(manner)}, seed {self.seed}"
+
+    def _optional(self) -> list[tuple[str, object]]:
+        return [
+            (name, getattr(self, name)) for name, usual in _OPTIONAL.items() if getattr(self, name) != usual
+        ]
+
+    @property
+    def has_plain_values(self) -> bool:
+        return all(values.is_plain for values in self.values.values())
 
     def require_names(self, dims: Collection[str], tensors: Collection[str], called: str) -> None:
         """A probe from a file may have been edited. `called` is how the error refers to it."""
@@ -147,10 +162,7 @@ class Probe:
     @functools.cached_property
     def form(self) -> str:
         """Equal where two probes differ only in their values, and so launch the same binaries."""
-        optional = [
-            [name, getattr(self, name)] for name, usual in _OPTIONAL.items() if getattr(self, name) != usual
-        ]
-        return hashing.digest(self.sizes, self.dtype, self.layout, *optional)
+        return hashing.digest(self.sizes, self.dtype, self.layout, *self._optional())
 
     @classmethod
     def from_recipe(cls, recipe: str) -> Self:

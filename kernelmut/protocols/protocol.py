@@ -44,6 +44,12 @@ class Procedure:
     def cases(self) -> list[Case]:
         return [case for group in self.inputs for case in group.cases(self.mode)]
 
+    @functools.cached_property
+    def half_types_only(self) -> frozenset[str]:
+        """The dtypes of its cases, unless fp32 is among them. Such a checker is scored on faults in those."""
+        dtypes = frozenset(case.dtype for case in self.cases)
+        return frozenset() if "float32" in dtypes or not self.meets_faults else dtypes
+
     @property
     def reference_names(self) -> tuple[str, ...]:
         """What the rows of its margins have as their `reference_tf32`."""

@@ -95,7 +95,11 @@ def _suite_verdicts(problem: ProblemMatrix, suite: Suite) -> Verdicts:
     probes = [probe for _, probe in suite.problems.get(problem.row.id, [])]
     model = Probe.from_recipe(problem.probes[0].recipe)
     for probe in probes:
-        probe.require_names(model.sizes, model.values, f"in {suite.name}, a probe of {problem.row.id}")
+        probe.require_names(
+            model.sizes,
+            probe.values if probe.backward else model.values,
+            f"in {suite.name}, a probe of {problem.row.id}",
+        )
     columns = np.array([by_recipe.get(probe.recipe, -1) for probe in probes] or [-1])
     cells = problem.cells[:, columns, 0, 0]
     known = (cells["outcome"] != NOT_RUN) & ~ended(cells, Outcome.UNSUPPORTED) & (columns >= 0)

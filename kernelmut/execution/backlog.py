@@ -1,0 +1,48 @@
+"""A pool of threads whose urgent jobs overtake the others."""
+
+import collections
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+_Job = tuple[Callable[[], Any], Future[Any]]
+
+
+class Backlog:
+    def __init__(self, threads: int) -> None:
+        self._threads = ThreadPoolExecutor(threads)
+        self._urgent: collections.deque[_Job] = collections.deque()
+        self._others: collections.deque[_Job] = collections.deque()
+
+    def submit(self, work: Callable[[], _T], *, urgent: bool) -> Future[_T]:
+        future: Future[_T] = Future()
+        (self._urgent if urgent else self._others).append((work, future))
+        # Each turn of a thread takes whichever job is first by then.
+        self._threads.submit(self._do_next)
+        return future
+
+    def cancel(self) -> None:
+        """Drop the jobs that have not begun."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        while job := self._take():
+            job[1].cancel()
+
+    def join(self) -> None:
+        self._threads.shutdown()
+
+    def _take(self) -> _Job | None:
+        for jobs in (self._urgent, self._others):
+            try:
+                return jobs.popleft()
+            except IndexError:
+                continue
+        return None
+
+    def _do_next(self) -> None:
+        if job := self._take():
+            work, future = job
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
