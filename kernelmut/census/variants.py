@@ -32,7 +32,7 @@ def meet_fp32_variants(measurer: Measurer) -> None:
     for exposure in (Exposure.GRADIENT, Exposure.LAYOUT, Exposure.HOSTILE_MEMORY) if variants else ():
         exposed = exposed_so_far(results)
         survivors = [at for at in programs if exposed[at] < exposure]
-        hostile = exposure == Exposure.HOSTILE_MEMORY
+        hostile = int(exposure == Exposure.HOSTILE_MEMORY)
         probes = [at for at in variants if hostile or ceiling(results.probes[at]) == exposure]
         hunt(measurer, exposure.label, dict.fromkeys(probes, survivors), hostile=hostile)
 
