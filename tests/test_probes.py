@@ -2,15 +2,26 @@ import dataclasses
 import json
 
 import pytest
+import torch
 
+from kernelmut.census.plan import require_legal
 from kernelmut.errors import InputError
+from kernelmut.probe.aiming import aimed_probes, huge_probe
+from kernelmut.probe.draw import draw_inputs
 from kernelmut.probe.pool import INITIAL, MINIATURE, probe_pool
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.probe.scaling import shrink_to_fit
+from kernelmut.probe.shapes import broad_sizes, sharp_sizes
+from kernelmut.probe.shrinking import shrinking_steps
+from kernelmut.probe.variants import variant_probes
 from kernelmut.protocols.reading import built_in_protocols
+from kernelmut.substrate import Dim, Substrate, Tensor
 from kernelmut.substrate.targets import bundled_targets, resolve
 
 every_problem = pytest.mark.parametrize("target", bundled_targets(), ids=lambda target: target.id)
+every_benchmark_problem = pytest.mark.parametrize(
+    "target", [each for each in bundled_targets() if each.problem.official], ids=lambda target: target.id
+)
 PROBE = Probe({"n": 3, "m": 5}, {"x": Values("normal", scale=2)}, seed=1, weight_seed=2)
 
 
@@ -44,14 +55,14 @@ def test_the_pool_varies_values_and_weights_and_never_options(target):
             assert min(values.offset for values in drawn) < 0 < max(values.offset for values in drawn)
 
 
-@every_problem
+@every_benchmark_problem
 def test_the_miniature_ends_its_tiles_as_the_official_sizes_do(target):
     sizes = next(probe.sizes for name, probe in probe_pool(target) if name.startswith(MINIATURE))
     for name, size in target.problem.official["current"].sizes.items():
         assert (size - sizes[name]) % target.substrate.dims[name].tile == 0
 
 
-@every_problem
+@every_benchmark_problem
 def test_scaling_shrinks_only_independent_dimensions_and_keeps_their_remainders(target):
     official = target.problem.official["current"].sizes
     elements = target.elements(official)
@@ -97,6 +108,9 @@ def test_a_recipe_is_equal_exactly_when_the_probe_is():
         ({"seed": 1.5}, "whole numbers"),
         ({"values": {"x": {"distribution": "cauchy"}}}, "unknown distribution"),
         ({"dtype": "float8"}, "unknown dtype"),
+        ({"upstream_layout": "ragged"}, "unknown dtype or layout"),
+        ({"repeats": 0}, "repeats must be from 1"),
+        ({"backward": "yes"}, "true or false"),
         ({"generator": 99}, "needs generator 99"),
         ({"colour": "red"}, "colour"),
     ],
@@ -104,3 +118,87 @@ def test_a_recipe_is_equal_exactly_when_the_probe_is():
 def test_a_bad_recipe_is_refused(change, message):
     with pytest.raises(InputError, match=message):
         Probe.from_json(json.loads(PROBE.recipe) | change)
+
+
+def drawn(substrate, **changes):
+    sizes = dict.fromkeys(substrate.dims, 5)
+    probe = Probe(sizes, dict.fromkeys(substrate.tensors, Values("normal")), 1, 2, substrate.options)
+    return draw_inputs(substrate, dataclasses.replace(probe, **changes), "cpu")
+
+
+def substrate_of(**tensors):
+    return Substrate("demo", "launch", "reference", {"n": Dim()}, tensors, options={"groups": 3})
+
+
+@pytest.mark.parametrize(
+    ("layout", "strides"),
+    [
+        ("padded", [(6, 1), (7, 1)]),
+        ("strided", [(12, 2), (21, 3)]),
+        ("transposed", [(1, 5), (1, 5)]),
+    ],
+)
+def test_a_layout_changes_the_strides_and_no_value(layout, strides):
+    substrate = substrate_of(a=Tensor(("n", "n")), b=Tensor(("n", "n")))
+    laid_out = drawn(substrate, layout=layout)
+    assert [each.stride() for each in laid_out] == strides
+    assert all(map(torch.equal, laid_out, drawn(substrate)))
+
+
+@pytest.mark.parametrize(("layout", "strides", "distinct"), [("broadcast", (0, 1), 5), ("scalar", (0, 0), 1)])
+def test_a_broadcast_layout_repeats_its_values(layout, strides, distinct):
+    [x] = drawn(substrate_of(x=Tensor(("n", "n"))), layout=layout)
+    assert (x.shape, x.stride(), len(x.unique())) == ((5, 5), strides, distinct)
+
+
+def test_shapes_structures_and_masks_are_as_declared():
+    square = ("n", "n")
+    upper, lower, symmetric, shares, mask = drawn(
+        substrate_of(
+            upper=Tensor(square, structure="upper"),
+            lower=Tensor(square, structure="lower"),
+            symmetric=Tensor(square, structure="symmetric"),
+            shares=Tensor(square, structure="softmax"),
+            mask=Tensor(("1", "2*groups*n"), domain="mask"),
+        )
+    )
+    assert torch.equal(upper != 0, torch.ones(5, 5).triu().bool())
+    assert torch.equal(lower != 0, torch.ones(5, 5).tril().bool())
+    assert torch.equal(symmetric, symmetric.T)
+    torch.testing.assert_close(shares.sum(1), torch.ones(5))
+    assert (mask.dtype, mask.shape, len(mask.unique())) == (torch.bool, (1, 30), 2)
+
+
+def test_regimes_give_rows_of_different_kinds():
+    substrate = substrate_of(x=Tensor(("n", "64")))
+    [x] = drawn(substrate, sizes={"n": 11}, values={"x": Values("harsh-regimes")})
+    means, spreads = x.mean(1), x.std(1)
+    assert means.min() < -150 < 50 < means.max()
+    assert spreads.min() < 1e-2 < 10 < spreads.max()
+
+
+@every_problem
+def test_the_sharp_shape_reverses_the_order_of_the_broad_one(target):
+    broad, sharp = broad_sizes(target), sharp_sizes(target)
+    assert all(sharp[a] > sharp[b] for a in broad for b in broad if broad[a] < broad[b])
+
+
+@every_problem
+def test_every_probe_of_a_search_is_legal(target):
+    start = probe_pool(target)[0].probe
+    probes = [
+        *(probe for _, probe in variant_probes(target)),
+        *(aim.probe for aim in aimed_probes(target, 30, race=True)),
+        *(step(start) for step in shrinking_steps(target)),
+        huge_probe(target),
+    ]
+    for probe in filter(None, probes):
+        require_legal(target, probe)
+        assert Probe.from_recipe(probe.recipe) == probe
+
+
+def test_the_huge_probe_starts_its_last_row_past_32_bits():
+    [softmax], [matmul] = resolve(["softmax"]), resolve(["L1/1"])
+    sizes = huge_probe(softmax).sizes
+    assert 2**31 <= (sizes["rows"] - 1) * sizes["cols"] < 1.01 * 2**31
+    assert huge_probe(matmul) is None

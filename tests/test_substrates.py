@@ -9,9 +9,17 @@ from kernelmut.matrix.rows import Memory
 from kernelmut.mutating import edits_of
 from kernelmut.mutation.catalogue import harmless_rewrites
 from kernelmut.probe.pool import probe_pool
-from kernelmut.substrate.targets import bundled_targets
+from kernelmut.probe.variants import variant_probes
+from kernelmut.substrate.targets import bundled_targets, resolve
 
 TARGETS = {target.substrate.name: target for target in bundled_targets()}
+CLAIMS = [
+    "sharp/normal/strided",
+    "sharp/normal/float16",
+    "sharp/normal/cold tuner",
+    "ragged/normal/backward",
+    "sharp/normal/backward/scalar upstream",
+]
 
 
 @pytest.fixture(scope="module")
@@ -22,12 +30,20 @@ def interpreter():
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_the_kernel_matches_fp64_on_ragged_sizes_in_hostile_memory(name, interpreter, tmp_path):
+def test_the_kernel_matches_fp64_in_hostile_memory_on_all_that_it_claims(name, interpreter, tmp_path):
     target = TARGETS[name]
-    probe = next(probe for label, probe in probe_pool(target) if label.startswith("ragged/normal"))
-    original = write_program(tmp_path, 0, target, None)
-    [gate] = interpreter.run(OracleTask(subject_of(target, original), probe, False, Memory.NAN, [], None))
-    assert (gate.invalid, gate.original_bug, gate.zeros_pass) == (None, None, False)
+    probes = {
+        label.replace("/weights", ""): probe
+        for label, probe in (*probe_pool(target), *variant_probes(target))
+    }
+    subject = subject_of(target, write_program(tmp_path, 0, target, None))
+    for label in ["ragged/normal", *(label for label in CLAIMS if label in probes)]:
+        [gate] = interpreter.run(OracleTask(subject, probes[label], False, Memory.NAN, [], None))
+        assert (label, gate.invalid, gate.original_bug, gate.zeros_pass) == (label, None, None, False)
+
+
+def test_level_1_is_whole():
+    assert {target.id for target in resolve(["L1"])} == {f"L1/{number}" for number in range(1, 101)}
 
 
 @pytest.mark.parametrize("name", TARGETS)

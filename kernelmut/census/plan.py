@@ -53,7 +53,9 @@ class Capacity:
         return cls(gpu_bytes // _DEVICE_BYTES_PER_ELEMENT, gpu_bytes // 4)
 
     def fitted(self, target: Target, probe: Probe) -> Probe:
-        return dataclasses.replace(probe, sizes=shrink_to_fit(target, probe.sizes, self.aim))
+        # Four of the six tensors that `aim` allows for are the size of the output.
+        aim = int(self.aim * 6 / (2 + 4 * target.problem.output_share))
+        return dataclasses.replace(probe, sizes=shrink_to_fit(target, probe.sizes, aim))
 
 
 @dataclass(frozen=True)

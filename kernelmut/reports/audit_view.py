@@ -15,19 +15,23 @@ if TYPE_CHECKING:
     from kernelmut.audit.summary import MatrixSummary
 
 _MOST_CASES = 5
+_MOST_NAMED = 4
 _CAUSES = {
     "tolerance": "it is triggered, and the tolerance hides it",
     "shape": "only another shape shows it",
     "values": "only other input values show it",
     "weights": "only other weights show it",
-    "dtype": "no case is in fp32, where it was witnessed",
+    "dtype": "its half-precision cases never trigger it",
     "unexplained": "a function leaves no margins to tell",
 }
 _OTHER_FAULTS = {
     "huge-tensors": "more than 2^31 elements",
     "crash": "a crash or a hang",
+    "gradient": "a gradient",
+    "layout": "a strided or broadcast tensor",
     "hostile-memory": "hostile spare memory",
     "guard": "a guard on writes",
+    "dtype": "another dtype",
 }
 
 
@@ -68,7 +72,8 @@ def score_view(score: Score, *, rescored: bool) -> Iterator[RenderableType]:
             f"  With the faults that have no verdict, its detection may be anywhere in {bounds}", "bold"
         )
     if absent := [name for name, rate in score.problems.items() if not rate.in_benchmark]:
-        yield text(f"  Has no official inputs for {', '.join(absent)}")
+        more = f" and {len(absent) - _MOST_NAMED} more" if len(absent) > _MOST_NAMED else ""
+        yield text(f"  Has no official inputs for {', '.join(absent[:_MOST_NAMED])}{more}")
     if against := score.against:
         yield text(
             f"  On the {against.common:,} faults that {against.baseline} scores too, it detects "

@@ -84,6 +84,8 @@ class Problem:
     options: Mapping[str, Option] = field(default_factory=dict)
     minimum: Mapping[str, int] = field(default_factory=dict)
     """Least sizes that these options impose."""
+    output_share: float = 1.0
+    """Output elements for each input element. A small share lets a larger case fit a device unscaled."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,8 @@ class Substrate:
         self._require_sizes("the backward pass's reduces", backward.reduces)
 
     def _check_problem(self, problem: Problem) -> None:
+        if not problem.output_share > 0:
+            raise ValueError(f"the output share of {problem.id} must be above 0")
         for name in problem.options:
             _require_choice(f"an option of {problem.id}", name, [*self.options, *self.constants])
         for name in problem.minimum:
