@@ -64,6 +64,20 @@ def statements_in_play(module: ast.Module, roots: Iterable[str]) -> list[ast.stm
     return [statement for statement in module.body if statement in found]
 
 
+def lines_of(statements: Iterable[ast.stmt]) -> frozenset[int]:
+    """Every line of these statements, with their decorators."""
+    return frozenset(
+        line
+        for statement in statements
+        for line in range(first_line(statement), (statement.end_lineno or statement.lineno) + 1)
+    )
+
+
+def first_line(statement: ast.stmt) -> int:
+    first: ast.AST = [*getattr(statement, "decorator_list", ()), statement][0]
+    return getattr(first, "lineno", statement.lineno)
+
+
 def side_effects(module: ast.Module) -> list[ast.stmt]:
     """The top-level statements that define nothing, and so can only change what others defined."""
     return [

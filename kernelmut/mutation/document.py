@@ -18,7 +18,12 @@ _FAMILY_SUMMARIES = {
     "precision": "Narrow types, rough constants and missing numerical safeguards",
     HARMLESS: "The control group: rewrites that leave a correct program correct",
 }
-_SCOPE_NAMES = {Scope.KERNEL: "kernels", Scope.HOST: "launchers", Scope.MODULE: "module constants"}
+_SCOPE_NAMES = {
+    Scope.KERNEL: "kernels",
+    Scope.HOST: "launchers",
+    Scope.MODULE: "module constants",
+    Scope.DECORATOR: "decorators",
+}
 
 _INTRODUCTION = f"""\
 # Rules
@@ -33,8 +38,10 @@ _REFERENCE = f"""\
 ## What is edited
 
 - In a substrate: the launcher and everything that it uses, less anything that the reference uses.
-- In a plain file: every function compiled by `triton.jit`, and every function that launches one.
-- Never annotations, docstrings, assertions, decorators or default arguments.
+- In a plain file: every function compiled by `triton.jit`, every function that launches one, and the methods
+  of each `torch.autograd.Function` that uses one.
+- In both: the decorators of those Triton functions, with the configs and hooks that they use.
+- Never annotations, docstrings, assertions or default arguments.
 - Nothing in a statement that ends in `# kernelmut: skip`. On a `def` line, that skips the whole function.
 
 Names resolve through the file's imports, and new code uses the file's spelling. An edit never adds an import.
@@ -58,6 +65,7 @@ def drop_floor(call: Call, code: Context) -> Changes:
 ```
 
 The examples and near misses are the rule's tests. `examples` must list every mutant of each snippet.
+A decorator snippet stands above the function below, or in one of its hooks if it has no `@` line.
 A kernel snippet is read as the next lines of this function:
 
 ```python

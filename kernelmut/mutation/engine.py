@@ -2,9 +2,8 @@
 
 import ast
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
 
 import libcst as cst
 
@@ -15,11 +14,13 @@ from kernelmut.mutation.kernels import find_kernels
 from kernelmut.mutation.names import MissingImportError, Names
 from kernelmut.mutation.positions import SourceMap
 from kernelmut.mutation.rule import Rule, Scope, Trigger
-from kernelmut.mutation.sites import Region, Sites, lines_in_play
+from kernelmut.mutation.sites import Region, Sites
 from kernelmut.mutation.skips import skipped_lines
-from kernelmut.syntax import normal_form, parse
+from kernelmut.syntax import lines_of, normal_form, parse, statements_in_play
 
 ID_DIGITS = 10
+_NOWHERE = Scope(0)
+_ALWAYS = Scope.KERNEL | Scope.DECORATOR
 
 
 class NoKernelError(InputError):
@@ -37,22 +38,22 @@ def find_edits(
     """Every edit that `rules` make in `source`, in source order.
 
     With `roots`, only those top-level names and what they use are edited. Without, every Triton function
-    is, and every function that launches one. The names in `protected`, and what they use, never are.
+    is, with its decorators and launchers. The names in `protected`, and what they use, never are.
     """
     syntax = parse(source, file)
     nodes = list(ast.walk(syntax))
     names = Names(nodes)
-    kernels = find_kernels(nodes, names)
+    kernels = find_kernels(syntax, nodes, names)
     if not kernels.lines:
         raise NoKernelError(f"{file} has no Triton kernel: no function in it is compiled by triton.jit")
-    rooted = lines_in_play(syntax, roots or ())
-    off_limits = lines_in_play(syntax, protected)
+    rooted = lines_of(statements_in_play(syntax, roots or ()))
+    off_limits = lines_of(statements_in_play(syntax, protected))
     skipped = skipped_lines(source)
 
-    def in_play(region: Region) -> bool:
+    def in_play(region: Region) -> Scope:
         if roots is not None:
-            return not region.function or region.function_line in rooted
-        return region.scope is Scope.KERNEL or region.function_line in kernels.launcher_lines
+            return region.scope if not region.function or region.function_line in rooted else _NOWHERE
+        return region.scope if region.function_line in kernels.launcher_lines else region.scope & _ALWAYS
 
     def is_wanted(edit: Edit, region: Region) -> bool:
         if edit.line in off_limits or not skipped.isdisjoint((edit.line, *region.def_lines)):
@@ -67,7 +68,7 @@ def find_edits(
         # Unwanted edits are recorded too, so that a skip comment changes the id of no other edit.
         edits = [
             edit
-            for rule, region, old, new in _changes(((n, r) for n, r in sites if in_play(r)), rules)
+            for rule, region, old, new in _changes(sites, in_play, rules)
             if (edit := recorder.record(rule, region, old, new)) and is_wanted(edit, region)
         ]
     except cst.ParserSyntaxError as error:
@@ -78,19 +79,23 @@ def find_edits(
 
 
 def _changes(
-    sites: Iterator[tuple[cst.CSTNode, Region]], rules: Sequence[Rule]
+    sites: Sites, in_play: Callable[[Region], Scope], rules: Sequence[Rule]
 ) -> Iterator[tuple[Rule, Region, cst.CSTNode, cst.CSTNode]]:
-    triggered: dict[tuple[Scope, Trigger], list[Rule]] = defaultdict(list)
-    for rule in sorted(rules, key=lambda rule: rule.id):
-        for scope, trigger in itertools.product(rule.scope, rule.triggers):
-            triggered[scope, trigger].append(rule)
+    by_id = sorted(rules, key=lambda rule: rule.id)
+
+    @cache
+    def triggered(scope: Scope, trigger: Trigger) -> list[Rule]:
+        return [rule for rule in by_id if trigger in rule.triggers and rule.scope & scope]
+
     for node, region in sites:
+        if not (scope := in_play(region)):
+            continue
         subjects: list[tuple[Trigger, object]] = [(type(node), node)]
         if type(node) is cst.Call:
             call = region.context.read(node)
             subjects.append((call.name, call))
         for trigger, subject in subjects:
-            for rule in triggered.get((region.scope, trigger), ()):
+            for rule in triggered(scope, trigger):
                 try:
                     for old, new in rule.rewrite(subject, region.context):
                         yield rule, region, old, new
@@ -147,10 +152,10 @@ class _Recorder:
         """The innermost statement around a node, and the part of it that identifies an edit.
 
         That is all of a small statement, but only the expression in the header of a compound one: a change
-        in a loop's body must not rename the edits of its range.
+        in a loop's body must not rename the edits of its range. A decorator counts as such a header.
         """
         expression = node
-        while not isinstance(node, cst.BaseSmallStatement | cst.BaseCompoundStatement):
+        while not isinstance(node, cst.BaseSmallStatement | cst.BaseCompoundStatement | cst.Decorator):
             if isinstance(node, cst.BaseExpression):
                 expression = node
             node = self._parents[node]

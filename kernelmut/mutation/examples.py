@@ -1,6 +1,8 @@
 """Run a rule on the snippets of its record, inside a file that gives their names a meaning."""
 
 import textwrap
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from kernelmut.mutation.engine import find_edits
 from kernelmut.mutation.rule import Rule, Scope
@@ -16,18 +18,41 @@ def kernel(x_ptr, y_ptr, row_stride, col_stride, n_rows, n_cols, scale, eps, BLO
     y = tl.load(y_ptr + cols).to(tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
 """
+_ARGUMENTS = "x, y, n_rows, n_cols"
+_HOOKED = f"@triton.autotune([triton.Config({{}}, pre_hook=hook)], key=[])\n{KERNEL}"
+
+
+class _Setting(NamedTuple):
+    head: str
+    margin: str = ""
+    tail: str = ""
+    roots: Sequence[str] | None = None
+
+
 _SETTINGS = {
-    Scope.KERNEL: (f"{_IMPORTS}{KERNEL}", "    "),
-    Scope.HOST: (f"{_IMPORTS}{KERNEL}def launcher(x, y, n_rows, n_cols):\n", "    "),
-    Scope.MODULE: (f"{_IMPORTS}{KERNEL}def launcher():\n    return BLOCK_SIZE, GROUP_SIZE, FACTOR\n", ""),
+    Scope.KERNEL: _Setting(KERNEL, "    ", roots=["kernel"]),
+    Scope.HOST: _Setting(f"{KERNEL}def launcher({_ARGUMENTS}):\n", "    ", roots=["launcher"]),
+    Scope.MODULE: _Setting(
+        f"{KERNEL}def launcher():\n    return BLOCK_SIZE, GROUP_SIZE, FACTOR\n", roots=["launcher"]
+    ),
+    Scope.DECORATOR: _Setting("", tail=KERNEL),
 }
+_IN_HOOK = _Setting(f"def hook({_ARGUMENTS}):\n", "    ", _HOOKED)
 
 
 def mutate_snippet(rule: Rule, snippet: str, scope: Scope) -> list[str]:
-    """Every mutant that a rule makes of a snippet placed in one scope."""
-    head, margin = _SETTINGS[scope]
-    source = head + textwrap.indent(snippet, margin) + "\n"
-    edits = find_edits(source, "<example>", [rule], roots=["launcher" if "launcher" in head else "kernel"])
+    """Every mutant that a rule makes of a snippet placed in one scope.
+
+    A decorator snippet stands right above the kernel, so configs and hooks may come before its `@` line.
+    One with no such line is the body of a hook.
+    """
+    in_hook = scope is Scope.DECORATOR and "\n@" not in f"\n{snippet}"
+    head, margin, tail, roots = _IN_HOOK if in_hook else _SETTINGS[scope]
+    head = _IMPORTS + head
+    body = textwrap.indent(snippet, margin) + "\n"
+    source = head + body + tail
     return [
-        textwrap.dedent(edit.apply(source)[len(head) :]).rstrip() for edit in edits if edit.start >= len(head)
+        textwrap.dedent(edit.apply(source).removeprefix(head).removesuffix(tail)).rstrip()
+        for edit in find_edits(source, "<example>", [rule], roots=roots)
+        if len(head) <= edit.start < len(head + body)
     ]

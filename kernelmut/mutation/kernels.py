@@ -1,23 +1,27 @@
 """Find a file's Triton functions and the host functions that launch them."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelmut.mutation.names import Names
+from kernelmut.syntax import bound_names, lines_of, statements_in_play
 
 _JIT = frozenset({"triton.jit", "triton.runtime.jit", "triton.runtime.jit.jit"})
+_AUTOGRAD = frozenset({"torch.autograd.Function", "torch.autograd.function.Function"})
 
 
 @dataclass(frozen=True)
 class Kernels:
     lines: frozenset[int]  # The `def` line of each Triton function.
-    launcher_lines: frozenset[int]  # The same for each function that launches one.
+    launcher_lines: frozenset[int]  # The same for each function that launches one, and each autograd method.
+    wrappers: Mapping[int, int]  # From the line of a call such as `autotune(...)(kernel)` to its kernel's.
+    decorator_lines: frozenset[int]  # All lines of the top-level code that decorators and wrappers use.
     untuned: frozenset[str]  # The kernels whose `num_warps` nothing but the launch sets or reads.
     all_untuned: bool
 
 
-def find_kernels(nodes: Sequence[ast.AST], names: Names) -> Kernels:
+def find_kernels(module: ast.Module, nodes: Sequence[ast.AST], names: Names) -> Kernels:
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
     jitted_by_call = {
         names.resolve(node.args[0])
@@ -42,17 +46,39 @@ def find_kernels(nodes: Sequence[ast.AST], names: Names) -> Kernels:
         and isinstance(node.func, ast.Subscript)
         and _refers_to(node.func.value, launchable | aliases)
     ]
+    launchers = [
+        function
+        for function in functions
+        if any(function.lineno <= line <= (function.end_lineno or 0) for line in launch_lines)
+    ]
+    launchers += _autograd_methods(module, names, launchable)
+    wrappers = {
+        node.func: kernel
+        for node in nodes
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Call)
+        for kernel in kernels
+        if _refers_to(node, {kernel.name})
+    }
+    decorators = [*wrappers, *(decorator for kernel in kernels for decorator in kernel.decorator_list)]
+    used = {node.id for root in decorators for node in ast.walk(root) if isinstance(node, ast.Name)}
     untuned = frozenset(kernel.name for kernel in kernels if _is_untuned(kernel)) - aliases
     return Kernels(
         lines=frozenset(kernel.lineno for kernel in kernels),
-        launcher_lines=frozenset(
-            function.lineno
-            for function in functions
-            if any(function.lineno <= line <= (function.end_lineno or 0) for line in launch_lines)
-        ),
+        launcher_lines=frozenset(function.lineno for function in launchers),
+        wrappers={call.lineno: kernel.lineno for call, kernel in wrappers.items()},
+        decorator_lines=lines_of(statements_in_play(module, used)),
         untuned=untuned,
         all_untuned=untuned == launchable | aliases,
     )
+
+
+def _autograd_methods(module: ast.Module, names: Names, kernels: set[str]) -> Iterator[ast.FunctionDef]:
+    """They choose what a backward pass is given, even where another function makes the launch."""
+    for node in module.body:
+        if isinstance(node, ast.ClassDef) and any(names.resolve(base) in _AUTOGRAD for base in node.bases):
+            used = statements_in_play(module, [node.name])
+            if any(name in kernels for statement in used for name in bound_names(statement)):
+                yield from (method for method in node.body if isinstance(method, ast.FunctionDef))
 
 
 def _is_jit(node: ast.expr, names: Names) -> bool:

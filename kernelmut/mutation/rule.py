@@ -27,6 +27,7 @@ class Scope(enum.Flag):
     KERNEL = enum.auto()  # The body of a Triton function.
     HOST = enum.auto()  # The body of a launcher, or of a function that it uses.
     MODULE = enum.auto()  # Outside any function: the constants that those use.
+    DECORATOR = enum.auto()  # What wraps a Triton function, and the configs and hooks that it uses.
 
 
 class Example(NamedTuple):

@@ -1,7 +1,6 @@
 """List the nodes of a file that rules may look at, each with where it stands."""
 
-import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -15,7 +14,6 @@ from kernelmut.mutation.names import Names
 from kernelmut.mutation.positions import SourceMap
 from kernelmut.mutation.rule import Scope
 from kernelmut.mutation.tree import children, statements
-from kernelmut.syntax import statements_in_play
 
 # Checks and compiler hints compute nothing, so a change in one is no fault of the operator.
 _NOT_COMPUTATION = frozenset(
@@ -25,23 +23,13 @@ _NOT_COMPUTATION = frozenset(
 
 @dataclass(frozen=True)
 class Region:
-    """A function's body, or the code outside any function."""
+    """A function's body, a decorator, or the code outside any function. Code may be in several scopes."""
 
     scope: Scope
     context: Context
     function: str = ""
     function_line: int = 0
     def_lines: tuple[int, ...] = ()  # Of every definition around it, for skip comments.
-
-
-def lines_in_play(module: ast.Module, roots: Sequence[str]) -> frozenset[int]:
-    if not roots:
-        return frozenset()
-    return frozenset(
-        line
-        for statement in statements_in_play(module, roots)
-        for line in range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
-    )
 
 
 class Sites:
@@ -55,14 +43,18 @@ class Sites:
         self._read_kernel = cache(partial(read_call, names=names, in_kernel=True))
         definitions = (node for node in statements(module) if type(node) is cst.FunctionDef)
         self._functions = {node: self._map.start(node).line for node in definitions}
-        jitted = [node for node, line in self._functions.items() if line in kernels.lines]
-        self._facts = infer_facts(jitted, names, self._read_kernel)
+        self._jitted = {line: node for node, line in self._functions.items() if line in kernels.lines}
+        self._facts = infer_facts(list(self._jitted.values()), names, self._read_kernel)
 
     def __iter__(self) -> Iterator[tuple[cst.CSTNode, Region]]:
         """Each node of code, parents first. `parents` is complete by the time that the first arrives."""
         context = Context(None, self._names, self._kernels, self.parents, self._facts, self._read_host)
         found: list[tuple[cst.CSTNode, Region]] = []
-        self._collect(self._module, Region(Scope.MODULE, context), "", found)
+        for statement in self._module.body:
+            self.parents[statement] = self._module
+            decorates = self._map.start(statement).line in self._kernels.decorator_lines
+            scope = Scope.MODULE | Scope.DECORATOR if decorates else Scope.MODULE
+            self._collect(statement, Region(scope, context), "", found)
         return iter(found)
 
     def _collect(
@@ -70,6 +62,16 @@ class Sites:
     ) -> None:
         if type(node) is cst.FunctionDef:
             region = self._enter(node, region, owner)
+            if region.scope is Scope.KERNEL:
+                outside = replace(region, scope=Scope.DECORATOR, context=self._around(node, region))
+                for decorator in node.decorators:
+                    self.parents[decorator] = node
+                    self.parents[decorator.decorator] = decorator
+                    self._collect(decorator.decorator, outside, owner, found)
+        elif type(node) is cst.Call and type(node.func) is cst.Call:
+            if line := self._kernels.wrappers.get(self._map.start(node.func).line):
+                context = self._around(self._jitted[line], region)
+                region = replace(region, scope=region.scope | Scope.DECORATOR, context=context)
         elif type(node) is cst.ClassDef:
             owner += f"{node.name.value}."
         elif type(node) is cst.Assert or region.context.call(node, *_NOT_COMPUTATION):
@@ -79,12 +81,16 @@ class Sites:
             self.parents[child] = node
             self._collect(child, region, owner, found)
 
+    def _around(self, kernel: cst.FunctionDef, region: Region) -> Context:
+        """A decorator is host code, whose rules may ask about the kernel that it wraps."""
+        return replace(region.context, function=kernel, read=self._read_host)
+
     def _enter(self, function: cst.FunctionDef, outer: Region, owner: str) -> Region:
         line = self._functions[function]
         in_kernel = line in self._kernels.lines
         read = self._read_kernel if in_kernel else self._read_host
         return Region(
-            scope=Scope.KERNEL if in_kernel else Scope.HOST,
+            scope=Scope.KERNEL if in_kernel else Scope.HOST | outer.scope & Scope.DECORATOR,
             context=replace(outer.context, function=function, read=read),
             function=outer.function or owner + function.name.value,
             function_line=outer.function_line or line,
