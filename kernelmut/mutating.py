@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -10,7 +12,11 @@ from kernelmut.errors import InputError
 from kernelmut.files import write_atomically
 from kernelmut.mutation.catalogue import select_rules
 from kernelmut.mutation.edit import Edit
-from kernelmut.mutation.engine import NoKernelError, find_edits
+from kernelmut.mutation.engine import NoKernelError, edits_in, find_edits
+from kernelmut.mutation.obstacles import omissions_in
+from kernelmut.mutation.omission import Obstacle, Omission
+from kernelmut.mutation.project import Project, SourceFile
+from kernelmut.mutation.reach import reached_from
 from kernelmut.mutation.rule import Rule
 from kernelmut.substrate.targets import Target, is_path, python_files, resolve, targets_in
 
@@ -30,41 +36,87 @@ def _edits_in_play(
     return find_edits(source, str(path), rules, roots=[launcher], protected=[reference])
 
 
-def list_edits(name: str, rule_ids: Sequence[str], families: Sequence[str]) -> list[Edit]:
+def list_edits(
+    name: str, rule_ids: Sequence[str], families: Sequence[str]
+) -> tuple[list[Edit], list[Omission]]:
+    """The edits of a target, and the code in it that could not be mutated."""
     rules = select_rules(rule_ids, families)
     if not is_path(name):
-        return _distinct(_of_targets(resolve([name]), rules))
+        return _distinct(_of_targets(resolve([name]), rules)), []
     path = Path(name)
-    by_file = []
+    survey = _Survey(rules, relative=not path.is_absolute())
+    refusal = InputError(f"{path} holds no Triton kernel")
     for file in python_files(path):
         try:
-            by_file.append(_of_file(file, rules))
-        except NoKernelError:
+            survey.add(file)
+        except NoKernelError as error:
+            refusal = error if file == path else refusal
+        except InputError as error:
             if file == path:
                 raise
-    if not by_file:
-        raise InputError(f"{path} holds no Triton kernel")
-    return _distinct(edit for edits in by_file for edit in edits)
+            survey.omissions.append(Omission(Obstacle.UNREADABLE, str(file), str(error)))
+    if not survey.mutated:
+        raise InputError(f"{refusal} ({survey.omissions[0].message})") if survey.omissions else refusal
+    survey.add_reached()
+    return _distinct(survey.edits), survey.omissions
 
 
 def write_mutants(edits: Sequence[Edit], folder: Path) -> None:
+    """Each mutant is a whole copy of its edit's own file."""
     sources = {file: syntax.read_source(Path(file)) for file in {edit.file for edit in edits}}
-    files = {
-        folder / f"{Path(edit.file).stem}_{edit.id}.py": syntax.encode_source(edit.apply(sources[edit.file]))
-        for edit in edits
-    }
-    for path, content in files.items():
-        if path.is_file() and path.read_bytes() != content:
+    paths = {folder / f"{Path(edit.file).stem}_{edit.id}.py": edit for edit in edits}
+
+    def content(edit: Edit) -> bytes:
+        return syntax.encode_source(edit.apply(sources[edit.file]))
+
+    for path, edit in paths.items():
+        if path.is_file() and path.read_bytes() != content(edit):
             raise InputError(f"{path} exists with other content, so nothing was written: use another folder")
-    for path, content in files.items():
-        write_atomically(path, content)
+    for path, edit in paths.items():
+        write_atomically(path, content(edit))
 
 
-def _of_file(file: Path, rules: Sequence[Rule]) -> list[Edit]:
-    source = syntax.read_source(file)
-    if "Substrate" in source and (targets := targets_in(file)):
-        return [dataclasses.replace(edit, file=str(file)) for edit in _of_targets(targets, rules)]
-    return find_edits(source, str(file), rules)
+class _Survey:
+    """Gathers the edits of files, and then of the Triton functions that they reach in others."""
+
+    def __init__(self, rules: Sequence[Rule], *, relative: bool) -> None:
+        self.edits: list[Edit] = []
+        self.omissions: list[Omission] = []
+        self.mutated: set[Path] = set()
+        self._rules = rules
+        self._relative = relative
+        self._project = Project()
+        self._met: set[Path] = set()
+        self._reached: dict[Path, set[int]] = defaultdict(set)
+
+    def add(self, path: Path) -> None:
+        file = SourceFile(syntax.read_source(path), str(path), self._project)
+        if file.path in self._met:
+            return  # A link to a file that is listed already.
+        self._met.add(file.path)
+        targets = targets_in(path) if "Substrate" in file.source else []
+        self.omissions += omissions_in(file, file.name)
+        if targets:
+            self.edits += [dataclasses.replace(e, file=file.name) for e in _of_targets(targets, self._rules)]
+            for each in reached_from(file):
+                reason = f"{each.function.name} is in {each.file.path.name}, outside the substrate's file"
+                self.omissions.append(Omission(Obstacle.UNFOLLOWED, file.name, f"{file.name}: {reason}"))
+        else:
+            self.edits += edits_in(file, file.name, self._rules)
+            for each in reached_from(file):
+                self._reached[each.file.path].add(each.function.lineno)
+        self.mutated.add(file.path)
+
+    def add_reached(self) -> None:
+        for path in sorted(self._reached.keys() - self._met):
+            name = os.path.relpath(path) if self._relative else str(path)
+            lines = self._reached[path]
+            try:
+                file = self._project.read(path)
+                self.edits += [e for e in edits_in(file, name, self._rules) if e.function_line in lines]
+                self.omissions += omissions_in(file, name, [f for f in file.jitted if f.lineno in lines])
+            except InputError as error:
+                self.omissions.append(Omission(Obstacle.UNREADABLE, name, str(error)))
 
 
 def _of_targets(targets: Sequence[Target], rules: Sequence[Rule]) -> list[Edit]:

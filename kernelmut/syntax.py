@@ -8,6 +8,8 @@ from pathlib import Path
 
 from kernelmut.errors import InputError
 
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
 
 def read_source(path: Path) -> str:
     """A file's text as Python decodes it, with plain newlines."""
@@ -38,7 +40,7 @@ def parse(source: str, file: str) -> ast.Module:
 
 def bound_names(statement: ast.AST) -> Iterator[str]:
     """The module-level names that a statement binds, also from inside `if` and `try`."""
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+    if isinstance(statement, DEFINITIONS):
         yield statement.name
     elif isinstance(statement, ast.alias):
         yield statement.asname or statement.name.partition(".")[0]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from kernelmut.cover.synthesis import Synthesis
     from kernelmut.doctor import Diagnosis
     from kernelmut.mutation.edit import Edit
+    from kernelmut.mutation.omission import Omission
 
 __all__ = [
     "audit",
@@ -82,12 +83,22 @@ class Run:
 
 
 def mutate(
-    target: AnyPath, *, rules: Names = (), families: Names = (), out: AnyPath | None = None
+    target: AnyPath,
+    *,
+    rules: Names = (),
+    families: Names = (),
+    out: AnyPath | None = None,
+    left_out: Callable[[Omission], object] = lambda _: None,
 ) -> list[Edit]:
-    """List a target's edits, and with `out` write each mutant there as `<file>_<id>.py`."""
+    """List a target's edits, and with `out` write each mutant there as `<file>_<id>.py`.
+
+    `left_out` is told of each piece of code that could not be mutated.
+    """
     from kernelmut.mutating import list_edits, write_mutants
 
-    edits = list_edits(str(target), listed(rules), listed(families))
+    edits, omissions = list_edits(str(target), listed(rules), listed(families))
+    for omission in omissions:
+        left_out(omission)
     if out is not None:
         write_mutants(edits, Path(out))
     return edits

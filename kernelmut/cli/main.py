@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from kernelmut.cli.options import TARGET_HELP, WORKING_MATRIX
 from kernelmut.cli.output import complain, progress_bars, show
 from kernelmut.cli.tolerance import calibrate, tolerance
 from kernelmut.errors import IncompleteError, InputError, KernelmutError, match_name
+from kernelmut.mutation.omission import Omission
 from kernelmut.reports import views
 from kernelmut.reports.audit_view import matrix_view, score_view
 from kernelmut.reports.layout import count, next_step, text, wide_bounds
@@ -77,10 +79,15 @@ def mutate(
     json: options.Json = False,
 ) -> None:
     """List a target's edits with their diffs. The target is never imported."""
-    edits = api.mutate(target, rules=rule or (), families=family or (), out=out)
+    omissions: list[Omission] = []
+    edits = api.mutate(target, rules=rule or (), families=family or (), out=out, left_out=omissions.append)
     keys = ("id", "rule", "family", "file", "function", "line", "before", "after")
     view = [text(f"Wrote {count(len(edits), 'mutant')} to {out}")] if out else views.edits_view(edits)
-    show([{key: getattr(edit, key) for key in keys} for edit in edits], json, view)
+    shown = itertools.chain(view, views.omissions_view(omissions))
+    show([{key: getattr(edit, key) for key in keys} for edit in edits], json, shown)
+    if json:
+        for omission in omissions:
+            complain(f"not mutated: {omission.message}")
 
 
 @app.command()

@@ -10,13 +10,13 @@ import libcst as cst
 from kernelmut.errors import InputError
 from kernelmut.hashing import digest
 from kernelmut.mutation.edit import Edit
-from kernelmut.mutation.kernels import find_kernels
-from kernelmut.mutation.names import MissingImportError, Names
+from kernelmut.mutation.names import MissingImportError
 from kernelmut.mutation.positions import SourceMap
+from kernelmut.mutation.project import SourceFile
 from kernelmut.mutation.rule import Rule, Scope, Trigger
 from kernelmut.mutation.sites import Region, Sites
 from kernelmut.mutation.skips import skipped_lines
-from kernelmut.syntax import lines_of, normal_form, parse, statements_in_play
+from kernelmut.syntax import lines_of, normal_form, statements_in_play
 
 ID_DIGITS = 10
 _NOWHERE = Scope(0)
@@ -40,11 +40,20 @@ def find_edits(
     With `roots`, only those top-level names and what they use are edited. Without, every Triton function
     is, with its decorators and launchers. The names in `protected`, and what they use, never are.
     """
-    syntax = parse(source, file)
-    nodes = list(ast.walk(syntax))
-    names = Names(nodes)
-    kernels = find_kernels(syntax, nodes, names)
-    if not kernels.lines:
+    return edits_in(SourceFile(source, file), file, rules, roots=roots, protected=protected)
+
+
+def edits_in(
+    parsed: SourceFile,
+    file: str,
+    rules: Sequence[Rule],
+    *,
+    roots: Sequence[str] | None = None,
+    protected: Sequence[str] = (),
+) -> list[Edit]:
+    """The same for a parsed file, whose names may lead into its project. Its edits name it as `file`."""
+    source, syntax, names, kernels = parsed.source, parsed.syntax, parsed.names, parsed.kernels
+    if not kernels.lines and not kernels.launches:
         raise NoKernelError(f"{file} has no Triton kernel: no function in it is compiled by triton.jit")
     rooted = lines_of(statements_in_play(syntax, roots or ()))
     off_limits = lines_of(statements_in_play(syntax, protected))

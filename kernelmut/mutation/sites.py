@@ -71,9 +71,11 @@ class Sites:
         elif type(node) is cst.Call and type(node.func) is cst.Call:
             if line := self._kernels.wrappers.get(self._map.start(node.func).line):
                 context = self._around(self._jitted[line], region)
-                region = replace(region, scope=region.scope | Scope.DECORATOR, context=context)
+                scope, def_lines = region.scope | Scope.DECORATOR, (*region.def_lines, line)
+                region = replace(region, scope=scope, context=context, def_lines=def_lines)
         elif type(node) is cst.ClassDef:
             owner += f"{node.name.value}."
+            region = replace(region, def_lines=(*region.def_lines, self._map.start(node).line))
         elif type(node) is cst.Assert or region.context.call(node, *_NOT_COMPUTATION):
             return
         found.append((node, region))

@@ -1,0 +1,216 @@
+"""Follow a name to what it stands for, through the imports and aliases of a project, without running it."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from kernelmut import syntax
+from kernelmut.errors import InputError
+from kernelmut.mutation.kernels import Kernels, find_kernels, jit_functions, unwrapped
+from kernelmut.mutation.names import Names, dotted, is_triton, library_name
+
+_LIBRARIES = ("triton", "torch")  # Never a project's own, though many have a folder of such a name.
+_ROOT_MARKERS = (".git", "pyproject.toml", "setup.py")
+_INSTALL_FOLDERS = ("site-packages", "dist-packages")
+_FILES_KEPT = 128
+
+
+class Definition(NamedTuple):
+    file: SourceFile
+    function: ast.FunctionDef
+
+    @property
+    def is_jit(self) -> bool:
+        return self.function in self.file.jitted
+
+
+class _Import(NamedTuple):
+    level: int
+    parts: tuple[str, ...]
+
+
+# A function of the project, a dotted name outside it, or why a file on the way cannot be read.
+Origin: TypeAlias = Definition | str | InputError
+_Trail: TypeAlias = frozenset[tuple[Path, str]]
+
+
+class SourceFile:
+    """One parsed file. Without a project, no import is followed."""
+
+    def __init__(self, source: str, name: str, project: Project | None = None) -> None:
+        self.source = source
+        self.name = name
+        self.path = Path(name).resolve()
+        self.syntax = syntax.parse(source, name)
+        self._project = project
+        self._origins: dict[str, list[Origin]] = {}
+
+    @cached_property
+    def nodes(self) -> list[ast.AST]:
+        return list(ast.walk(self.syntax))
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.nodes, self._triton_name)
+
+    @cached_property
+    def jitted(self) -> list[ast.FunctionDef]:
+        return jit_functions(self.nodes, self.names)
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return find_kernels(self.syntax, self.nodes, self.names, self.jitted, self._is_imported_kernel)
+
+    def follow(self, name: str) -> list[Origin]:
+        """All that a dotted name may stand for. Every branch of a conditional definition counts."""
+        if name not in self._origins:
+            self._origins[name] = list(self._follow(tuple(name.split(".")), frozenset()))
+        return self._origins[name]
+
+    def definitions(self, name: str) -> list[Definition]:
+        return [origin for origin in self.follow(name) if isinstance(origin, Definition)]
+
+    def _is_imported_kernel(self, name: str) -> bool:
+        return any(found.file.path != self.path and found.is_jit for found in self.definitions(name))
+
+    def _triton_name(self, name: str) -> str | None:
+        """Triton's name for an alias, a re-export, or another file's wrapper of one of its functions."""
+        if direct := self._direct_triton_name(name):
+            return direct
+        for file, function in self.definitions(name):
+            if file.path != self.path and file._wraps_its_namesake(function):
+                return f"triton.language.{function.name}"
+        return None
+
+    def _direct_triton_name(self, name: str) -> str | None:
+        return next((each for each in self.follow(name) if isinstance(each, str) and is_triton(each)), None)
+
+    def _wraps_its_namesake(self, function: ast.FunctionDef) -> bool:
+        """As in `def exp(x): return tl.exp(x.to(tl.float32))`, where the result may also be cast."""
+        match function.body[ast.get_docstring(function) is not None :]:
+            case [ast.Return(ast.Call(ast.Attribute(ast.Call(callee), "to")) | ast.Call(callee))]:
+                return library_name(self._direct_triton_name(dotted(callee)) or "") == f"tl.{function.name}"
+        return False
+
+    @cached_property
+    def _bindings(self) -> dict[str, list[_Import | ast.FunctionDef | ast.expr]]:
+        bindings: dict[str, list[_Import | ast.FunctionDef | ast.expr]] = defaultdict(list)
+        for node in _statements(self.syntax, into_definitions=True):
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    parts = tuple(alias.name.split("."))
+                    bindings[alias.asname or parts[0]].append(
+                        _Import(0, parts if alias.asname else parts[:1])
+                    )
+            elif isinstance(node, ast.ImportFrom):
+                module = node.module.split(".") if node.module else []
+                for alias in node.names:
+                    bindings[alias.asname or alias.name].append(_Import(node.level, (*module, alias.name)))
+        for node in _statements(self.syntax, into_definitions=False):
+            match node:
+                case ast.FunctionDef(name=name):
+                    bindings[name].append(node)
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                    ast.Name(name), _, ast.expr() as value
+                ):
+                    bindings[name].append(value)
+        return dict(bindings)
+
+    def _follow(self, parts: tuple[str, ...], trail: _Trail) -> Iterator[Origin]:
+        if not parts or (self.path, parts[0]) in trail:
+            return
+        trail |= {(self.path, parts[0])}
+        rest = parts[1:]
+        for binding in self._bindings.get(parts[0], ()):
+            if isinstance(binding, _Import):
+                yield from self._imported(binding.level, binding.parts + rest, trail)
+            elif isinstance(binding, ast.expr):
+                for value in unwrapped(binding):
+                    found = self._follow((*dotted(value).split("."), *rest), trail)
+                    # A wrapped function is still that function. Any other result of a call is unknown.
+                    is_call = isinstance(binding, ast.Call)
+                    yield from (each for each in found if not is_call or isinstance(each, Definition))
+            elif not rest:
+                yield Definition(self, binding)
+        if parts[0] not in self._bindings:
+            for star in self._bindings.get("*", ()):
+                if isinstance(star, _Import) and self._folder_of(star.level, star.parts[0]):
+                    yield from self._imported(star.level, star.parts[:-1] + parts, trail)
+
+    def _imported(self, level: int, parts: tuple[str, ...], trail: _Trail) -> list[Origin]:
+        if folder := self._folder_of(level, parts[0]):
+            return self._member(folder, parts, trail)
+        return [] if level else [".".join(parts)]
+
+    def _folder_of(self, level: int, package: str) -> Path | None:
+        """Where an import starts, if that is in the project."""
+        if self._project is None or (not level and package in _LIBRARIES):
+            return None
+        if level:
+            return self.path.parents[level - 1] if level <= len(self.path.parents) else None
+        return self._project.folder_with(package, self.path.parent)
+
+    def _member(self, folder: Path, parts: tuple[str, ...], trail: _Trail) -> list[Origin]:
+        """What a dotted name stands for in a package: in a submodule, or else in its `__init__.py`."""
+        found: list[Origin] = []
+        if rest := parts[1:]:
+            found = self._in_file(folder / f"{parts[0]}.py", rest, trail)
+            if not found and (folder / parts[0]).is_dir():
+                found = self._member(folder / parts[0], rest, trail)
+        return found or self._in_file(folder / "__init__.py", parts, trail)
+
+    def _in_file(self, path: Path, parts: tuple[str, ...], trail: _Trail) -> list[Origin]:
+        if self._project is None or not path.is_file():
+            return []
+        try:
+            return list(self._project.read(path.resolve())._follow(parts, trail))
+        except InputError as error:
+            return [error]
+
+
+class Project:
+    """The files that imports lead to, read once for as long as they are in use."""
+
+    def __init__(self) -> None:
+        self.read = lru_cache(_FILES_KEPT)(self._read)
+        self._search_path = lru_cache(None)(_search_path)
+
+    def _read(self, path: Path) -> SourceFile:
+        return SourceFile(syntax.read_source(path), str(path), self)
+
+    def folder_with(self, package: str, importer: Path) -> Path | None:
+        """The folder in which code in the folder `importer` finds a top-level package or module."""
+        for folder in self._search_path(importer):
+            if folder.name in _INSTALL_FOLDERS and not importer.is_relative_to(folder / package):
+                continue  # Its neighbours there are other projects.
+            if (folder / package).is_dir() or (folder / f"{package}.py").is_file():
+                return folder
+        # A package needs no `__init__.py`, but its own files may still import it by name.
+        return next((each.parent for each in (importer, *importer.parents) if each.name == package), None)
+
+
+def _search_path(folder: Path) -> list[Path]:
+    """The folders from `folder` up to its project's root that are no packages, and any `src` in them."""
+    upwards = [folder, *folder.parents]
+    plain = [each for each in upwards if not (each / "__init__.py").is_file()]
+    root = next((each for each in plain if _is_root(each)), plain[0] if plain else folder)
+    within = itertools.takewhile(lambda each: each.is_relative_to(root), plain)
+    return [place for each in within for place in (each, each / "src") if place.is_dir()]
+
+
+def _is_root(folder: Path) -> bool:
+    return folder.name in _INSTALL_FOLDERS or any((folder / name).exists() for name in _ROOT_MARKERS)
+
+
+def _statements(block: ast.AST, *, into_definitions: bool) -> Iterator[ast.AST]:
+    for field in ("body", "handlers", "orelse", "finalbody", "cases"):
+        for statement in getattr(block, field, ()):
+            yield statement
+            if into_definitions or not isinstance(statement, syntax.DEFINITIONS):
+                yield from _statements(statement, into_definitions=into_definitions)
