@@ -8,6 +8,8 @@ from pathlib import Path
 
 from kernelmut.errors import InputError
 
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
 
 def read_source(path: Path) -> str:
     """A file's text as Python decodes it, with plain newlines."""
@@ -38,7 +40,7 @@ def parse(source: str, file: str) -> ast.Module:
 
 def bound_names(statement: ast.AST) -> Iterator[str]:
     """The module-level names that a statement binds, also from inside `if` and `try`."""
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+    if isinstance(statement, DEFINITIONS):
         yield statement.name
     elif isinstance(statement, ast.alias):
         yield statement.asname or statement.name.partition(".")[0]
@@ -62,6 +64,20 @@ def statements_in_play(module: ast.Module, roots: Iterable[str]) -> list[ast.stm
             found.add(statement)
             pending += [node.id for node in ast.walk(statement) if isinstance(node, ast.Name)]
     return [statement for statement in module.body if statement in found]
+
+
+def lines_of(statements: Iterable[ast.stmt]) -> frozenset[int]:
+    """Every line of these statements, with their decorators."""
+    return frozenset(
+        line
+        for statement in statements
+        for line in range(first_line(statement), (statement.end_lineno or statement.lineno) + 1)
+    )
+
+
+def first_line(statement: ast.stmt) -> int:
+    first: ast.AST = [*getattr(statement, "decorator_list", ()), statement][0]
+    return getattr(first, "lineno", statement.lineno)
 
 
 def side_effects(module: ast.Module) -> list[ast.stmt]:
