@@ -1,16 +1,17 @@
 """Slips in working out which element to read or write."""
 
-import re
-
 import libcst as cst
 
+from kernelmut.mutation.building import exchanged
 from kernelmut.mutation.calls import ACCESSES, LAUNCH, Call
 from kernelmut.mutation.context import Context
 from kernelmut.mutation.kinds import Kind
+from kernelmut.mutation.launches import grid_of
 from kernelmut.mutation.patterns import (
     definition,
-    is_in_bound,
-    is_index_term,
+    is_awaited,
+    is_extent,
+    is_offset,
     is_operation,
     is_stride,
     is_tile_size,
@@ -21,12 +22,6 @@ from kernelmut.mutation.patterns import (
 )
 from kernelmut.mutation.rule import Changes, Scope, rule
 from kernelmut.mutation.tree import elements, name_of
-
-_NOT_AN_EXTENT = re.compile(r"(?i)stride|pad|dilation|offset|start")
-
-
-def _is_offset(node: cst.BinaryOperation, code: Context, *operators: type[cst.BaseBinaryOp]) -> bool:
-    return isinstance(node.operator, operators) and is_index_term(node, code) and not is_in_bound(node, code)
 
 
 def _moves_position(node: cst.AugAssign, code: Context) -> bool:
@@ -72,7 +67,7 @@ def drop_offset_term(node: cst.BinaryOperation | cst.AugAssign, code: Context) -
         if _moves_position(node, code) and keeps_shape and not code.is_carried(target, node):
             yield node, cst.Pass()
         return
-    if not _is_offset(node, code, cst.Add, cst.Subtract):
+    if not is_offset(node, code, cst.Add, cst.Subtract) or _addresses_lock(node, code):
         return
     shorter = shorter_sums(node, code)
     yield from ((node, kept) for kept in shorter)
@@ -82,6 +77,11 @@ def drop_offset_term(node: cst.BinaryOperation | cst.AugAssign, code: Context) -
         single = code.kind(dropped) is Kind.INDEX and not is_operation(dropped, cst.Add, cst.Subtract)
         if spans_one_axis and single and kept not in shorter and _is_in_tile_sum(node, code):
             yield dropped, code.build("0 * term", term=dropped)
+
+
+def _addresses_lock(node: cst.CSTNode, code: Context) -> bool:
+    accesses = (code.call(outer, *ACCESSES) for outer in code.ancestors(node))
+    return any(access and is_awaited(access, code) for access in accesses)
 
 
 def _is_in_tile_sum(node: cst.CSTNode, code: Context) -> bool:
@@ -116,7 +116,7 @@ def drop_pointer_advance(site: cst.AugAssign | Call, code: Context) -> Changes:
 )
 def drop_stride(node: cst.BinaryOperation, code: Context) -> Changes:
     """An index is not multiplied by its stride, as if the axis were contiguous."""
-    if _is_offset(node, code, cst.Multiply):
+    if is_offset(node, code, cst.Multiply):
         for kept, dropped in operand_pairs(node):
             steps = is_stride(dropped) or (code.fact(dropped).fixed and not code.fact(kept).fixed)
             if steps and not is_tile_size(dropped):
@@ -131,7 +131,7 @@ def drop_stride(node: cst.BinaryOperation, code: Context) -> Changes:
 )
 def drop_tile_scale(node: cst.BinaryOperation, code: Context) -> Changes:
     """A tile's number is used as the index of its first element."""
-    if _is_offset(node, code, cst.Multiply):
+    if is_offset(node, code, cst.Multiply):
         yield from ((node, kept) for kept, dropped in operand_pairs(node) if is_tile_size(dropped))
 
 
@@ -146,7 +146,7 @@ def drop_tile_scale(node: cst.BinaryOperation, code: Context) -> Changes:
 )
 def swap_strides(node: cst.BinaryOperation, code: Context) -> Changes:
     """Two axes exchange strides, so that a tensor is addressed as its transpose."""
-    if not _is_offset(node, code, cst.Add):
+    if not is_offset(node, code, cst.Add):
         return
     base, first = None, node.left
     if isinstance(first, cst.BinaryOperation) and is_operation(first, cst.Add):
@@ -181,16 +181,10 @@ def _index_and_stride(
 )
 def wrong_extent(node: cst.BinaryOperation, code: Context) -> Changes:
     """An index is flattened or split by the size of the wrong dimension, which square shapes hide."""
-    if _is_offset(node, code, cst.Multiply, cst.FloorDivide, cst.Modulo) and _is_extent(node.right, code):
-        extents = {name_of(other) for other in code.names_used if _is_extent(other, code)}
+    if is_offset(node, code, cst.Multiply, cst.FloorDivide, cst.Modulo) and is_extent(node.right, code):
+        extents = {name_of(other) for other in code.names_used if is_extent(other, code)}
         if other := nearest_parameter(name_of(node.right), extents, code):
             yield node.right, other
-
-
-def _is_extent(node: cst.CSTNode, code: Context) -> bool:
-    name = name_of(node)
-    is_integer_argument = name in code.parameters and code.kind(node) is Kind.INDEX and code.fact(node).fixed
-    return is_integer_argument and not is_tile_size(node) and not _NOT_AN_EXTENT.search(name)
 
 
 @rule(
@@ -201,7 +195,7 @@ def _is_extent(node: cst.CSTNode, code: Context) -> bool:
 )
 def swap_quotient_remainder(node: cst.BinaryOperation, code: Context) -> Changes:
     """A flat index is split into its coordinates the wrong way round."""
-    if _is_offset(node, code, cst.FloorDivide, cst.Modulo) and not code.fact(node).fixed:
+    if is_offset(node, code, cst.FloorDivide, cst.Modulo) and not code.fact(node).fixed:
         template = "a % b" if is_operation(node, cst.FloorDivide) else "a // b"
         yield node, code.build(template, a=node.left, b=node.right)
 
@@ -214,7 +208,7 @@ def swap_quotient_remainder(node: cst.BinaryOperation, code: Context) -> Changes
 )
 def drop_remainder(node: cst.BinaryOperation, code: Context) -> Changes:
     """A coordinate is never wrapped, which goes unseen while the outer dimension is 1."""
-    if _is_offset(node, code, cst.Modulo) and not code.fact(node).fixed and code.can_replace(node.left, node):
+    if is_offset(node, code, cst.Modulo) and not code.fact(node).fixed and code.can_replace(node.left, node):
         yield node, node.left
 
 
@@ -226,7 +220,7 @@ def drop_remainder(node: cst.BinaryOperation, code: Context) -> Changes:
 )
 def flip_offset_sign(node: cst.BinaryOperation, code: Context) -> Changes:
     """An offset, such as the padding, is added where it should be taken away."""
-    if _is_offset(node, code, cst.Subtract):
+    if is_offset(node, code, cst.Subtract):
         yield node, code.build("a + b", a=node.left, b=node.right)
 
 
@@ -242,7 +236,7 @@ def flip_offset_sign(node: cst.BinaryOperation, code: Context) -> Changes:
 def shift_address(call: Call, code: Context) -> Changes:
     """One access is off by one element."""
     address = call.first
-    if address is None or call.get("boundary_check"):
+    if address is None or call.get("boundary_check") or is_awaited(call, code):
         return
     if not code.call(definition(address, code), "tl.make_block_ptr"):
         yield address, code.build("address + 1", address=address)
@@ -306,14 +300,9 @@ def wrong_stride_axis(call: Call, code: Context) -> Changes:
 )
 def swap_grid_axes(call: Call, code: Context) -> Changes:
     """The launcher lists the axes of the grid in another order than the kernel reads them."""
-    subscript = cst.ensure_type(call.node.func, cst.Subscript).slice[0].slice
-    grid = definition(subscript.value, code) if isinstance(subscript, cst.Index) else None
-    if isinstance(grid, cst.Lambda):
-        grid = grid.body
-    if isinstance(grid, cst.Tuple) and len(elements(grid)) > 1:
-        first, second, *rest = grid.elements
-        swapped = [first.with_changes(value=second.value), second.with_changes(value=first.value)]
-        yield grid, grid.with_changes(elements=[*swapped, *rest])
+    grid = grid_of(call, code)
+    if grid and len(axes := elements(grid)) > 1:
+        yield grid, exchanged(grid, *axes[:2])
 
 
 @rule(

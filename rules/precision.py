@@ -5,7 +5,7 @@ import libcst as cst
 from kernelmut.mutation.calls import Call
 from kernelmut.mutation.context import Context
 from kernelmut.mutation.kinds import Kind
-from kernelmut.mutation.patterns import accumulation, is_epsilon, is_operation, operand_pairs, string
+from kernelmut.mutation.patterns import accumulation, is_data, is_epsilon, is_operation, operand_pairs, string
 from kernelmut.mutation.rule import Changes, Scope, rule
 from kernelmut.mutation.tree import bindings, name_of
 from kernelmut.mutation.usage import address_base
@@ -20,16 +20,12 @@ def _loop(body: str) -> str:
     return f"for i in range(n_rows):\n    {body}"
 
 
-def _is_data(node: cst.CSTNode | None, code: Context) -> bool:
-    return code.kind(node) is Kind.VALUE and not code.fact(node).fixed
-
-
 def _without_epsilon(
     node: cst.CSTNode | None, code: Context
 ) -> list[tuple[cst.BaseExpression, cst.BaseExpression]]:
     """The two terms of `value + eps`, in that order."""
     if isinstance(node, cst.BinaryOperation) and is_operation(node, cst.Add):
-        return [pair for pair in operand_pairs(node) if is_epsilon(pair[1], code) and _is_data(pair[0], code)]
+        return [pair for pair in operand_pairs(node) if is_epsilon(pair[1], code) and is_data(pair[0], code)]
     return []
 
 
@@ -85,7 +81,7 @@ def half_load(call: Call, code: Context) -> Changes:
 def half_store(call: Call, code: Context) -> Changes:
     """A result is cast to fp16 before it is written, whatever the dtype of the output."""
     value = call.get("value") or call.get("val")
-    if value and _is_data(value, code) and not call.get("boundary_check"):
+    if value and is_data(value, code) and not call.get("boundary_check"):
         yield value, code.build("x.to(tl.float16)", x=value)
 
 
@@ -192,7 +188,7 @@ def drop_max_shift(node: cst.Assign, code: Context) -> Changes:
 def divide_by_one_fewer(node: cst.BinaryOperation, code: Context) -> Changes:
     """A variance or mean is divided by N - 1, which long rows hide."""
     is_count = code.kind(node.right) is Kind.INDEX and not isinstance(node.right, cst.Integer)
-    if is_operation(node, cst.Divide) and is_count and _is_data(node.left, code):
+    if is_operation(node, cst.Divide) and is_count and is_data(node.left, code):
         yield node.right, code.build("n - 1", n=node.right)
 
 

@@ -310,7 +310,7 @@ def exclusive_scan(call: Call, code: Context) -> Changes:
 
 @rule(
     "semantic",
-    on=["tl.cumsum", "tl.cumprod"],
+    on=["tl.cumsum", "tl.cumprod", "tl.associative_scan"],
     examples={
         "y = tl.cumsum(x, axis=0)": "y = tl.cumsum(x, axis=0, reverse=True)",
         "y = tl.cumsum(x, 0, reverse=True)": "y = tl.cumsum(x, 0)",

@@ -1,12 +1,14 @@
 """Build expressions from templates, with parentheses exactly where precedence needs them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import libcst as cst
 
 from kernelmut.mutation.tree import fields_of
+
+_Listing = TypeVar("_Listing", cst.Call, cst.Tuple)
 
 _LOOSEST, _CONDITIONAL, _OR, _AND, _NOT, _COMPARISON = range(6)
 _UNARY, _POWER, _INTEGER, _ATOM = range(12, 16)
@@ -63,6 +65,18 @@ def parenthesise(node: cst.BaseExpression) -> cst.BaseExpression:
     return node if node.lpar else node.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
 
 
+def exchanged(listing: _Listing, first: cst.CSTNode, second: cst.CSTNode) -> _Listing:
+    """A call or tuple in which two of its values have changed places."""
+    field = "args" if isinstance(listing, cst.Call) else "elements"
+    other = {first: second, second: first}
+    items = [item.with_changes(value=other.get(item.value, item.value)) for item in getattr(listing, field)]
+    return listing.with_changes(**{field: items})
+
+
+def tuple_of(values: Sequence[cst.BaseExpression]) -> cst.Tuple:
+    return cst.Tuple([cst.Element(value) for value in values])
+
+
 @cache
 def _parse(template: str) -> cst.BaseExpression:
     return cst.parse_expression(template)
@@ -88,4 +102,6 @@ def _required_precedence(parent: cst.CSTNode, child: cst.CSTNode) -> int:
             return _OR
         case cst.Attribute() | cst.Subscript() | cst.Call() | cst.Await():
             return _ATOM
+        case cst.AssignTarget() | cst.Return() if isinstance(child, cst.Tuple) and not child.lpar:
+            return _LOOSEST
     return _CONDITIONAL

@@ -19,7 +19,9 @@ _PARAMETERS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(ATOMICS, ("pointer", "val", "mask", "sem", "scope")),
     **dict.fromkeys(RANGES, ("arg1", "arg2", "step")),
     **dict.fromkeys(REDUCTIONS, ("input", "axis")),
+    "tl.advance": ("base", "offsets"),
     "tl.arange": ("start", "end"),
+    "tl.associative_scan": ("input", "axis", "combine_fn", "reverse"),
     "tl.atomic_cas": ("pointer", "cmp", "val", "sem", "scope"),
     "tl.cast": ("input", "dtype"),
     "tl.cdiv": ("x", "div"),
@@ -29,12 +31,14 @@ _PARAMETERS: dict[str, tuple[str, ...]] = {
     "tl.dot": ("input", "other", "acc", "input_precision", "allow_tf32"),
     "tl.full": ("shape", "value", "dtype"),
     "tl.load": ("pointer", "mask", "other"),
+    "tl.make_block_ptr": ("base", "shape", "strides", "offsets", "block_shape", "order"),
     "tl.num_programs": ("axis",),
     "tl.program_id": ("axis",),
     "tl.store": ("pointer", "value", "mask"),
     "tl.where": ("condition", "x", "y"),
     "tl.zeros": ("shape", "dtype"),
     "tl.zeros_like": ("input",),
+    ".sum": ("input", "dim"),
 }
 _TIGHT_EQUAL = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
@@ -59,7 +63,9 @@ class Call:
 
     def without(self, *parameters: str) -> cst.Call:
         """The call less some arguments. One that holds a place for a later positional becomes `None`."""
-        dropped = [self.arguments.get(parameter) for parameter in parameters]
+        return self.without_value(*(self.arguments.get(parameter) for parameter in parameters))
+
+    def without_value(self, *dropped: cst.BaseExpression | None) -> cst.Call:
         kept: list[cst.Arg] = []
         for arg in reversed(self.node.args):
             if arg.value not in dropped:

@@ -84,6 +84,13 @@ class Context:
         return call.node.with_changes(func=self.build(name))
 
     @cached_property
+    def module(self) -> cst.CSTNode:
+        node = next(iter(self.parents))
+        while node in self.parents:
+            node = self.parents[node]
+        return node
+
+    @cached_property
     def nodes(self) -> list[cst.CSTNode]:
         return list(walk(self.function.body)) if self.function else []
 

@@ -2,19 +2,23 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import libcst as cst
 
-from kernelmut.mutation.calls import RANGES, Call
+from kernelmut.mutation.calls import ACCESSES, RANGES, Call
 from kernelmut.mutation.context import Context
 from kernelmut.mutation.kinds import Kind
-from kernelmut.mutation.tree import bindings, name_of, names_in
+from kernelmut.mutation.tree import bindings, name_of, names_in, walk
+from kernelmut.mutation.usage import address_base
 
 _EPSILON_NAME = re.compile(r"(?i)(^|_)eps(ilon)?($|_)")
 _LARGEST_EPSILON = 1e-4
 _TILE_NAME = re.compile(r"BLOCK|GROUP|TILE|CHUNK|SPLIT|^B[A-Z]$")
+_FILTER_NAME = re.compile(r"(?i)^(filter|kernel)_?([dhw]|depth|height|width|size|length)$|^k[dhw]$")
+_NOT_AN_EXTENT = re.compile(r"(?i)stride|pad|dilation|offset|start")
 _TAKE_SHAPES = ("tl.arange", "tl.zeros", "tl.full", "tl.make_block_ptr", "tl.make_tensor_descriptor")
 
 
@@ -56,6 +60,25 @@ def is_stride(node: cst.CSTNode) -> bool:
 
 def is_tile_size(node: cst.CSTNode) -> bool:
     return bool(_TILE_NAME.search(name_of(node)))
+
+
+def is_filter_size(node: cst.CSTNode) -> bool:
+    return bool(_FILTER_NAME.search(name_of(node)))
+
+
+def is_extent(node: cst.CSTNode, code: Context) -> bool:
+    """Whether a name in a kernel is the size of a dimension."""
+    name = name_of(node)
+    is_integer_argument = name in code.parameters and code.kind(node) is Kind.INDEX and code.fact(node).fixed
+    return is_integer_argument and not is_tile_size(node) and not _NOT_AN_EXTENT.search(name)
+
+
+def is_data(node: cst.CSTNode | None, code: Context) -> bool:
+    return code.kind(node) is Kind.VALUE and not code.fact(node).fixed
+
+
+def is_fp32_data(node: cst.CSTNode | None, code: Context) -> bool:
+    return is_data(node, code) and code.fact(node).fp32
 
 
 def is_square(node: cst.BinaryOperation) -> bool:
@@ -118,6 +141,55 @@ def is_in_shape(node: cst.CSTNode, code: Context) -> bool:
 def is_index_term(node: cst.BinaryOperation, code: Context) -> bool:
     """Whether an operation computes a position, as opposed to a value or the size of a block."""
     return code.kind(node) in (Kind.INDEX, Kind.POINTER) and not is_in_shape(node, code)
+
+
+def is_offset(node: cst.BinaryOperation, code: Context, *operators: type[cst.BaseBinaryOp]) -> bool:
+    """Whether a node is one of these operations, and part of an address rather than of a bound."""
+    return isinstance(node.operator, operators) and is_index_term(node, code) and not is_in_bound(node, code)
+
+
+def factors(node: cst.BaseExpression) -> list[cst.BaseExpression]:
+    """The operands of a product, however it is grouped. Anything else is its own one factor."""
+    if isinstance(node, cst.BinaryOperation) and is_operation(node, cst.Multiply):
+        return [*factors(node.left), *factors(node.right)]
+    return [node]
+
+
+def are_interchangeable(first: str, second: str, code: Context) -> bool:
+    """Whether a function uses two variables only to multiply them together."""
+    uses: Counter[str] = Counter()
+    for node in code.nodes:
+        if type(node) is cst.Name:
+            uses[node.value] += 1
+        elif type(node) is cst.BinaryOperation and is_operation(node, cst.Multiply):
+            if {name_of(factors(node.left)[-1]), name_of(node.right)} == {first, second}:
+                uses.subtract((first, second))
+        elif type(node) is cst.Assign:
+            uses.subtract(name for target in node.targets for name in names_in(target))
+    return uses[first] == uses[second] == 0
+
+
+def sources_of(node: cst.CSTNode, code: Context) -> list[cst.CSTNode]:
+    """The nodes of an expression, and of every assignment in its function that it is computed from."""
+    found = list(walk(node))
+    seen: set[str] = set()
+    for inner in found:  # Grows as it is read.
+        if (name := name_of(inner)) and name not in seen:
+            seen.add(name)
+            found += (part for value in code.assignments.get(name, []) for part in walk(value))
+    return found
+
+
+def comes_from(node: cst.CSTNode, code: Context, *functions: str) -> bool:
+    """Whether an expression is computed from a call to one of `functions`."""
+    return any(code.call(source, *functions) for source in sources_of(node, code))
+
+
+def is_awaited(call: Call, code: Context) -> bool:
+    """Whether programs spin on the address of an access, so that a fault in it would be a deadlock."""
+    tests = (loop.test for loop in code.carried if type(loop) is cst.While)
+    polls = (code.call(node, *ACCESSES) for test in tests for node in walk(test))
+    return any(poll and address_base(poll.first) == address_base(call.first) for poll in polls)
 
 
 def shorter_sums(node: cst.BinaryOperation, code: Context) -> list[cst.BaseExpression]:
