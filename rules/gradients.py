@@ -178,7 +178,7 @@ def swap_saved_tensors(node: cst.Assign, code: Context) -> Changes:
     near_misses=[_forward("ctx.shape = x.shape")],
 )
 def forget_saved_option(node: cst.Assign, code: Context) -> Changes:
-    """The backward pass runs with the default of a scale or flag, not with the one that the forward pass had."""
+    """The backward pass runs with the default of a scale or flag, not with what the forward pass had."""
     owner, _, option = code.names.resolve(node.targets[0].target).partition(".")
     if owner == "ctx" and _inputs("forward", code):
         defaults = [default for pattern, default in _DEFAULTS.items() if re.search(pattern, option)]
