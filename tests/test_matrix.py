@@ -13,7 +13,17 @@ from kernelmut.errors import InputError
 from kernelmut.matrix import store as storage
 from kernelmut.matrix import tables
 from kernelmut.matrix.columns import to_rows
-from kernelmut.matrix.rows import FORWARD, TABLES, CellRow, CheatRow, GateRow, MarginRow, RunRow, round_up
+from kernelmut.matrix.rows import (
+    FORWARD,
+    TABLES,
+    CellRow,
+    CheatRow,
+    GateRow,
+    MarginRow,
+    RunRow,
+    SearchRow,
+    round_up,
+)
 from kernelmut.matrix.store import open_for_writing, read_table, to_arrow
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
 from kernelmut.protocols.reading import built_in
@@ -37,6 +47,7 @@ def documented(language):
 def test_rows_come_back_as_written(tmp_path, record):
     sketch = typical()
     sketch.add("ee06", "CHX.S", official="H----", error="no such name: é")
+    sketch.results += [SearchRow(sketch.mutants[at].key, 1, found) for at, found in ((1, None), (2, 77))]
     written = [row for row in sketch.rows() if type(row) is record]
     read = to_rows(record, read_table(store(tmp_path, sketch), record))
     assert len(read) == len(written) > 0
