@@ -33,32 +33,33 @@ def _conv1d_kernel(
     positions = tl.program_id(0) * BLOCK_P + tl.arange(0, BLOCK_P)
     filters = tl.program_id(1) * BLOCK_F + tl.arange(0, BLOCK_F)
     sample = tl.program_id(2).to(tl.int64)
-    position_mask = positions[None, :] < out_length
-    filter_mask = filters[:, None] < out_channels
-    window_ptrs = x_ptr + sample * x_batch_stride + positions[None, :] * stride * x_position_stride
+    position_mask = positions[:, None] < out_length
+    filter_mask = filters[None, :] < out_channels
+    window_ptrs = x_ptr + sample * x_batch_stride + positions[:, None] * stride * x_position_stride
 
-    y = tl.zeros((BLOCK_F, BLOCK_P), dtype=tl.float32)
+    # Where Triton sees no contiguous axis it runs threads along the first, so that one follows the input.
+    y = tl.zeros((BLOCK_P, BLOCK_F), dtype=tl.float32)
     for start in range(0, n_taps, BLOCK_T):
         taps = start + tl.arange(0, BLOCK_T)
         tap_mask = taps < n_taps
-        weight_ptrs = weight_ptr + filters[:, None] * n_taps + taps[None, :]
-        weights = tl.load(weight_ptrs, mask=filter_mask & tap_mask[None, :], other=0.0)
+        weight_ptrs = weight_ptr + taps[:, None] * out_channels + filters[None, :]
+        weights = tl.load(weight_ptrs, mask=filter_mask & tap_mask[:, None], other=0.0)
         channels = taps // filter_length
         shifts = (taps % filter_length) * dilation
         tap_offsets = channels * x_channel_stride + shifts * x_position_stride
         windows = tl.load(
-            window_ptrs + tap_offsets[:, None], mask=tap_mask[:, None] & position_mask, other=0.0
+            window_ptrs + tap_offsets[None, :], mask=tap_mask[None, :] & position_mask, other=0.0
         )
-        y = tl.dot(weights, windows, y, input_precision="ieee")
+        y = tl.dot(windows, weights, y, input_precision="ieee")
 
     y_ptr += sample * out_channels * out_length
-    tl.store(y_ptr + filters[:, None] * out_length + positions[None, :], y, mask=filter_mask & position_mask)
+    tl.store(y_ptr + filters[None, :] * out_length + positions[:, None], y, mask=filter_mask & position_mask)
 
 
 def conv1d(x: torch.Tensor, weight: torch.Tensor, *, stride: int = 1, dilation: int = 1) -> torch.Tensor:
-    weight = weight.contiguous()
     batch, in_channels, length = x.shape
     out_channels, _, filter_length = weight.shape
+    weight = weight.flatten(1).t().contiguous()
     out_length = (length - dilation * (filter_length - 1) - 1) // stride + 1
     y = torch.empty((batch, out_channels, out_length), dtype=x.dtype, device=x.device)
     grid = (triton.cdiv(out_length, BLOCK_POSITIONS), triton.cdiv(out_channels, BLOCK_FILTERS), batch)

@@ -32,25 +32,26 @@ def _conv2d_unpadded_kernel(
     pixels = tl.program_id(0) * BLOCK_P + tl.arange(0, BLOCK_P)
     filters = tl.program_id(1) * BLOCK_F + tl.arange(0, BLOCK_F)
     image = tl.program_id(2).to(tl.int64)
-    pixel_mask = pixels[None, :] < n_pixels
-    filter_mask = filters[:, None] < out_channels
+    pixel_mask = pixels[:, None] < n_pixels
+    filter_mask = filters[None, :] < out_channels
     corners = (pixels // out_width) * width + pixels % out_width
 
-    y = tl.zeros((BLOCK_F, BLOCK_P), dtype=tl.float32)
+    # Where Triton sees no contiguous axis it runs threads along the first, so that one follows the input.
+    y = tl.zeros((BLOCK_P, BLOCK_F), dtype=tl.float32)
     for start in range(0, in_channels, BLOCK_C):
         channels = start + tl.arange(0, BLOCK_C)
         channel_mask = channels < in_channels
-        x_ptrs = x_ptr + (image * in_channels + channels[:, None]) * height * width + corners[None, :]
-        weight_ptrs = weight_ptr + channels[None, :] * out_channels + filters[:, None]
+        x_ptrs = x_ptr + (image * in_channels + channels[None, :]) * height * width + corners[:, None]
+        weight_ptrs = weight_ptr + channels[:, None] * out_channels + filters[None, :]
         for i in range(filter_height):
             for j in range(filter_width):
-                weights = tl.load(weight_ptrs, filter_mask & channel_mask[None, :], 0.0)
-                x = tl.load(x_ptrs + (i * width + j), channel_mask[:, None] & pixel_mask, 0.0)
-                y += tl.dot(weights, x, input_precision="ieee")
+                weights = tl.load(weight_ptrs, filter_mask & channel_mask[:, None], 0.0)
+                x = tl.load(x_ptrs + (i * width + j), channel_mask[None, :] & pixel_mask, 0.0)
+                y += tl.dot(x, weights, input_precision="ieee")
                 weight_ptrs += in_channels * out_channels
 
     y_ptr += image * out_channels * n_pixels
-    tl.store(y_ptr + filters[:, None] * n_pixels + pixels[None, :], y, filter_mask & pixel_mask)
+    tl.store(y_ptr + filters[None, :] * n_pixels + pixels[:, None], y, filter_mask & pixel_mask)
 
 
 def conv2d_unpadded(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -46,31 +46,32 @@ def _conv3d_kernel(
     filters = tl.program_id(1) * BLOCK_F + tl.arange(0, BLOCK_F)
     sample = tl.program_id(2)
     n_taps = in_channels * filter_voxels
-    voxel_mask = voxels[None, :] < out_voxels
-    filter_mask = filters[:, None] < out_channels
+    voxel_mask = voxels[:, None] < out_voxels
+    filter_mask = filters[None, :] < out_channels
     corners = _input_offsets(voxels, out_height, out_width, height, width)
-    corner_ptrs = x_ptr + sample * in_channels * in_voxels + corners[None, :]
+    corner_ptrs = x_ptr + sample * in_channels * in_voxels + corners[:, None]
 
-    y = tl.zeros((BLOCK_F, BLOCK_V), dtype=tl.float32)
+    # Where Triton sees no contiguous axis it runs threads along the first, so that one follows the input.
+    y = tl.zeros((BLOCK_V, BLOCK_F), dtype=tl.float32)
     for start in range(0, n_taps, BLOCK_T):
         taps = start + tl.arange(0, BLOCK_T)
         tap_mask = taps < n_taps
-        weight_ptrs = weight_ptr + filters[:, None] * n_taps + taps[None, :]
-        weights = tl.load(weight_ptrs, mask=filter_mask & tap_mask[None, :], other=0.0)
+        weight_ptrs = weight_ptr + taps[:, None] * out_channels + filters[None, :]
+        weights = tl.load(weight_ptrs, mask=filter_mask & tap_mask[:, None], other=0.0)
         shifts = _input_offsets(taps % filter_voxels, filter_height, filter_width, height, width)
         tap_offsets = (taps // filter_voxels) * in_voxels + shifts
-        patches = tl.load(corner_ptrs + tap_offsets[:, None], mask=tap_mask[:, None] & voxel_mask, other=0.0)
-        y += tl.dot(weights, patches, input_precision="ieee")
+        patches = tl.load(corner_ptrs + tap_offsets[None, :], mask=tap_mask[None, :] & voxel_mask, other=0.0)
+        y += tl.dot(patches, weights, input_precision="ieee")
 
-    y_ptrs = y_ptr + (sample * out_channels + filters[:, None]) * out_voxels + voxels[None, :]
+    y_ptrs = y_ptr + (sample * out_channels + filters[None, :]) * out_voxels + voxels[:, None]
     tl.store(y_ptrs, y, mask=filter_mask & voxel_mask)
 
 
 def conv3d(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     x = x.contiguous()
-    weight = weight.contiguous()
     batch, in_channels, depth, height, width = x.shape
     out_channels, _, filter_depth, filter_height, filter_width = weight.shape
+    weight = weight.flatten(1).t().contiguous()
     out_depth = depth - filter_depth + 1
     out_height = height - filter_height + 1
     out_width = width - filter_width + 1

@@ -32,10 +32,11 @@ def _conv_transpose1d_kernel(
     positions = tl.program_id(0) * BLOCK_P + tl.arange(0, BLOCK_P)
     filters = tl.program_id(1) * BLOCK_F + tl.arange(0, BLOCK_F)
     sample = tl.program_id(2)
-    filter_mask = filters[:, None] < out_channels
+    filter_mask = filters[None, :] < out_channels
     x_ptr += sample * in_channels * length
 
-    y = tl.zeros((BLOCK_F, BLOCK_P), dtype=tl.float32)
+    # Where Triton sees no contiguous axis it runs threads along the first, so that one follows the input.
+    y = tl.zeros((BLOCK_P, BLOCK_F), dtype=tl.float32)
     for tap in range(filter_length):
         # Through this tap, input i reaches output i * stride - padding + tap * dilation.
         spread = positions + padding - tap * dilation
@@ -45,15 +46,15 @@ def _conv_transpose1d_kernel(
             channels = start + tl.arange(0, BLOCK_C)
             channel_mask = channels < in_channels
             weight_ptrs = (
-                weight_ptr + (tap * in_channels + channels[None, :]) * out_channels + filters[:, None]
+                weight_ptr + (tap * in_channels + channels[:, None]) * out_channels + filters[None, :]
             )
-            weights = tl.load(weight_ptrs, mask=filter_mask & channel_mask[None, :], other=0.0)
-            x_ptrs = x_ptr + channels[:, None] * length + sources[None, :]
-            x = tl.load(x_ptrs, mask=channel_mask[:, None] & reached[None, :], other=0.0)
-            y += tl.dot(weights, x, input_precision="ieee")
+            weights = tl.load(weight_ptrs, mask=filter_mask & channel_mask[:, None], other=0.0)
+            x_ptrs = x_ptr + channels[None, :] * length + sources[:, None]
+            x = tl.load(x_ptrs, mask=channel_mask[None, :] & reached[:, None], other=0.0)
+            y += tl.dot(x, weights, input_precision="ieee")
 
-    y_ptrs = y_ptr + (sample * out_channels + filters[:, None]) * out_length + positions[None, :]
-    tl.store(y_ptrs, y, mask=filter_mask & (positions[None, :] < out_length))
+    y_ptrs = y_ptr + (sample * out_channels + filters[None, :]) * out_length + positions[:, None]
+    tl.store(y_ptrs, y, mask=filter_mask & (positions[:, None] < out_length))
 
 
 def conv_transpose1d(

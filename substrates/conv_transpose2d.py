@@ -34,29 +34,30 @@ def _conv_transpose2d_kernel(
     pixels = tl.program_id(0) * BLOCK_P + tl.arange(0, BLOCK_P)
     filters = tl.program_id(1) * BLOCK_F + tl.arange(0, BLOCK_F)
     image = tl.program_id(2)
-    filter_mask = filters[:, None] < out_channels
+    filter_mask = filters[None, :] < out_channels
     bottom = pixels // out_width + padding_h
     right = pixels % out_width + padding_w
 
-    y = tl.zeros((BLOCK_F, BLOCK_P), dtype=tl.float32)
+    # Where Triton sees no contiguous axis it runs threads along the first, so that one follows the input.
+    y = tl.zeros((BLOCK_P, BLOCK_F), dtype=tl.float32)
     for start in range(0, in_channels, BLOCK_C):
         channels = start + tl.arange(0, BLOCK_C)
         channel_mask = channels < in_channels
-        plane_ptrs = x_ptr + (image * in_channels + channels[:, None]) * height * width
-        weight_ptrs = weight_ptr + channels[None, :] * out_channels + filters[:, None]
+        plane_ptrs = x_ptr + (image * in_channels + channels[None, :]) * height * width
+        weight_ptrs = weight_ptr + channels[:, None] * out_channels + filters[None, :]
         for i in range(filter_height):
             rows = bottom - i
             for j in range(filter_width):
                 cols = right - j
                 in_image = (rows >= 0) & (rows < height) & (cols >= 0) & (cols < width)
-                x_ptrs = plane_ptrs + (rows * width + cols)[None, :]
-                x = tl.load(x_ptrs, mask=channel_mask[:, None] & in_image[None, :], other=0.0)
-                weights = tl.load(weight_ptrs, mask=filter_mask & channel_mask[None, :], other=0.0)
-                y += tl.dot(weights, x, input_precision="ieee")
+                x_ptrs = plane_ptrs + (rows * width + cols)[:, None]
+                x = tl.load(x_ptrs, mask=channel_mask[None, :] & in_image[:, None], other=0.0)
+                weights = tl.load(weight_ptrs, mask=filter_mask & channel_mask[:, None], other=0.0)
+                y += tl.dot(x, weights, input_precision="ieee")
                 weight_ptrs += in_channels * out_channels
 
-    y_ptrs = y_ptr + (image * out_channels + filters[:, None]) * n_pixels + pixels[None, :]
-    tl.store(y_ptrs, y, mask=filter_mask & (pixels[None, :] < n_pixels))
+    y_ptrs = y_ptr + (image * out_channels + filters[None, :]) * n_pixels + pixels[:, None]
+    tl.store(y_ptrs, y, mask=filter_mask & (pixels[:, None] < n_pixels))
 
 
 def conv_transpose2d(

@@ -39,32 +39,33 @@ def _conv_transpose3d_kernel(
     filters = tl.program_id(1) * BLOCK_F + tl.arange(0, BLOCK_F)
     sample = tl.program_id(2)
     n_taps = in_channels * filter_width
-    filter_mask = filters[:, None] < out_channels
+    filter_mask = filters[None, :] < out_channels
     out_planes = voxels // (out_height * out_width)
     out_rows = voxels // out_width % out_height
     out_cols = voxels % out_width
 
-    y = tl.zeros((BLOCK_F, BLOCK_V), dtype=tl.float32)
+    # Where Triton sees no contiguous axis it runs threads along the first, so that one follows the input.
+    y = tl.zeros((BLOCK_V, BLOCK_F), dtype=tl.float32)
     for start in range(0, n_taps, BLOCK_T):
         taps = start + tl.arange(0, BLOCK_T)
         tap_mask = taps < n_taps
         volumes = sample * in_channels + taps // filter_width
-        cols = out_cols[None, :] - (taps % filter_width)[:, None]
-        col_mask = tap_mask[:, None] & (cols >= 0) & (cols < width)
-        col_offsets = volumes[:, None] * (depth * height * width) + cols
-        weight_ptrs = weight_ptr + taps[None, :] * out_channels + filters[:, None]
+        cols = out_cols[:, None] - (taps % filter_width)[None, :]
+        col_mask = tap_mask[None, :] & (cols >= 0) & (cols < width)
+        col_offsets = volumes[None, :] * (depth * height * width) + cols
+        weight_ptrs = weight_ptr + taps[:, None] * out_channels + filters[None, :]
         for line in range(filter_depth * filter_height):
             planes = out_planes - line // filter_height
             rows = out_rows - line % filter_height
             row_mask = (planes >= 0) & (planes < depth) & (rows >= 0) & (rows < height)
-            offsets = col_offsets + ((planes * height + rows) * width)[None, :]
-            x = tl.load(x_ptr + offsets, col_mask & row_mask[None, :], other=0.0)
-            weights = tl.load(weight_ptrs, filter_mask & tap_mask[None, :], other=0.0)
-            y = tl.dot(weights, x, y, input_precision="ieee")
+            offsets = col_offsets + ((planes * height + rows) * width)[:, None]
+            x = tl.load(x_ptr + offsets, col_mask & row_mask[:, None], other=0.0)
+            weights = tl.load(weight_ptrs, filter_mask & tap_mask[:, None], other=0.0)
+            y = tl.dot(x, weights, y, input_precision="ieee")
             weight_ptrs += n_taps * out_channels
 
-    y_ptrs = y_ptr + (sample * out_channels + filters[:, None]) * n_voxels + voxels[None, :]
-    tl.store(y_ptrs, y, filter_mask & (voxels[None, :] < n_voxels))
+    y_ptrs = y_ptr + (sample * out_channels + filters[None, :]) * n_voxels + voxels[:, None]
+    tl.store(y_ptrs, y, filter_mask & (voxels[:, None] < n_voxels))
 
 
 def conv_transpose3d(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
