@@ -40,11 +40,6 @@ def _avg_pool2d_kernel(
 
 
 @triton.jit
-def _within(positions, size):
-    return (positions >= 0) & (positions < size)
-
-
-@triton.jit
 def _avg_pool3d_kernel(
     x_ptr,
     y_ptr,
@@ -69,11 +64,15 @@ def _avg_pool3d_kernel(
 
     sums = tl.zeros((BLOCK,), dtype=tl.float32)
     for i in range(WINDOW):
+        layers = front + i
+        layer_mask = (layers >= 0) & (layers < depth)
         for j in range(WINDOW):
-            line_mask = _within(front + i, depth) & _within(top + j, height)
-            line_ptrs = x_ptr + ((front + i) * height + top + j) * width
+            rows = top + j
+            line_mask = layer_mask & (rows >= 0) & (rows < height)
+            line_ptrs = x_ptr + (layers * height + rows) * width
             for k in tl.static_range(WINDOW):
-                sums += tl.load(line_ptrs + left + k, line_mask & _within(left + k, width), 0.0).to(
+                cols = left + k
+                sums += tl.load(line_ptrs + cols, line_mask & (cols >= 0) & (cols < width), 0.0).to(
                     tl.float32
                 )
     # Padding counts towards the divisor, as it does by default in PyTorch.

@@ -194,7 +194,8 @@ SYMMETRIC_MATMUL = Substrate(
     name="symmetric_matmul",
     launcher="strided_matmul",
     reference="matmul_reference",
-    dims={"n": Dim(tile=BLOCK_ROWS)},
+    # The one size is both stepped along and tiled, so this tile lies between.
+    dims={"n": Dim(tile=BLOCK_ROWS // 2, extra_sizes=(BLOCK_ROWS + 1, 2 * BLOCK_ROWS + 7))},
     tensors={"a": Tensor(("n", "n"), structure="symmetric"), "b": Tensor(("n", "n"), structure="symmetric")},
     reduces=("n",),
     # Not "strides", which include a broadcast row: that is not symmetric.

@@ -9,7 +9,7 @@ from kernelmut.substrate import Dim, Official, Problem, Substrate, Tensor
 
 BLOCK_OUTER = 64
 BLOCK_INNER = 16
-BLOCK_QUERIES = 16
+BLOCK_QUERIES = 32
 BLOCK_KEYS = 64
 
 
@@ -87,8 +87,8 @@ WIDE_ATTENTION = Substrate(
     dims={
         "batch": Dim(independent=True),
         "heads": Dim(independent=True),
-        "length": Dim(tile=BLOCK_OUTER),
-        # Between the scores' step and the output's tile: a ragged size spans several of each.
+        # Each of these is stepped along in one product and tiled in the other, so this tile lies between.
+        "length": Dim(tile=BLOCK_OUTER // 2, extra_sizes=(BLOCK_KEYS + 1, 2 * BLOCK_KEYS + 7)),
         "head_size": Dim(tile=BLOCK_OUTER // 2),
     },
     tensors={"q": HEADS, "k": HEADS, "v": HEADS},
