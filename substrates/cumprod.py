@@ -11,7 +11,7 @@ import triton.language as tl
 from kernelmut.substrate import Dim, Official, Problem, Substrate, Tensor
 
 BLOCK_ROWS = 8
-BLOCK_COLS = 32
+BLOCK_COLS = 16
 
 
 @triton.jit
@@ -45,7 +45,10 @@ def cumprod(x: torch.Tensor) -> torch.Tensor:
 
 
 def cumprod_reference(x: torch.Tensor) -> torch.Tensor:
-    return x.cumprod(dim=1)
+    products = x.cumprod(dim=1)
+    # The oracle squares the exact answer to find its scale. Far past fp32's range, that would overflow fp64
+    # and hide from the gate that the probe is invalid.
+    return products.clamp_(-1e100, 1e100) if products.dtype == torch.float64 else products
 
 
 CUMPROD = Substrate(

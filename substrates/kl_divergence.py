@@ -83,8 +83,11 @@ KL_DIVERGENCE = Substrate(
     name="kl_divergence",
     launcher="kl_divergence",
     reference="kl_divergence_reference",
-    # Over one class, all distributions are the same.
-    dims={"rows": Dim(), "cols": Dim(tile=BLOCK_SIZE, minimum=2)},
+    dims={
+        "rows": Dim(),
+        # Over one class, all distributions are the same.
+        "cols": Dim(tile=BLOCK_SIZE, minimum=2, extra_sizes=(TILES_PER_PROGRAM * BLOCK_SIZE + 1,)),
+    },
     tensors={"predictions": PROBABILITIES, "targets": PROBABILITIES},
     reduces=("rows", "cols"),
     # At the official size, about half of the probabilities are subnormal in float16.

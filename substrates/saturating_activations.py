@@ -27,10 +27,10 @@ def _pointwise_kernel(
     x_ptrs = x_ptr + row * row_stride + cols * col_stride
     y_ptrs = y_ptr + row * n_cols + cols
     if EVEN_COLS:
-        tl.store(y_ptrs, FUNCTION(tl.load(x_ptrs).to(tl.float32)))
+        tl.store(y_ptrs, FUNCTION(tl.load(x_ptrs)))
     else:
         in_row = cols < n_cols
-        tl.store(y_ptrs, FUNCTION(tl.load(x_ptrs, in_row).to(tl.float32)), in_row)
+        tl.store(y_ptrs, FUNCTION(tl.load(x_ptrs, in_row)), in_row)
 
 
 @triton.jit
@@ -42,6 +42,7 @@ def _expm1_of_negative(x):
 
 @triton.jit
 def _tanh(x):
+    x = x.to(tl.float32)
     shortfall = _expm1_of_negative(-2.0 * tl.abs(x))
     magnitude = -shortfall / (2.0 + shortfall)
     return tl.where(x < 0.0, -magnitude, magnitude)
@@ -49,6 +50,7 @@ def _tanh(x):
 
 @triton.jit
 def _selu(x):
+    x = x.to(tl.float32)
     scale = 1.0507009873554805
     alpha = 1.6732632423543772
     return scale * tl.where(x > 0.0, x, alpha * _expm1_of_negative(x))
@@ -56,7 +58,7 @@ def _selu(x):
 
 @triton.jit
 def _hard_sigmoid(x):
-    return tl.clamp(x + 3.0, 0.0, 6.0) / 6.0
+    return tl.clamp((x.to(tl.float32) + 3.0) / 6.0, 0.0, 1.0)
 
 
 def _apply(function: triton.JITFunction, x: torch.Tensor) -> torch.Tensor:

@@ -12,13 +12,6 @@ BLOCK_COLS = 64
 
 
 @triton.jit
-def _squared_gaps(anchor, other_ptrs, mask, eps):
-    # As in PyTorch, eps goes into each difference.
-    gaps = anchor - tl.load(other_ptrs, mask=mask).to(tl.float32) + eps
-    return tl.where(mask, gaps * gaps, 0.0)
-
-
-@triton.jit
 def _triplet_loss_kernel(
     anchor_ptr,
     positive_ptr,
@@ -33,16 +26,26 @@ def _triplet_loss_kernel(
 ):
     rows = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)
     row_mask = rows < n_rows
-    to_positive = tl.zeros((BLOCK_R, BLOCK_C), dtype=tl.float32)
-    to_negative = tl.zeros((BLOCK_R, BLOCK_C), dtype=tl.float32)
+    near_squares = tl.zeros((BLOCK_R, BLOCK_C), dtype=tl.float32)
+    far_squares = tl.zeros((BLOCK_R, BLOCK_C), dtype=tl.float32)
+    square_gaps = tl.zeros((BLOCK_R, BLOCK_C), dtype=tl.float32)
     for start in range(0, n_cols, BLOCK_C):
         cols = start + tl.arange(0, BLOCK_C)
         mask = row_mask[:, None] & (cols[None, :] < n_cols)
         offsets = rows[:, None] * n_cols + cols[None, :]
-        anchor = tl.load(anchor_ptr + offsets, mask=mask).to(tl.float32)
-        to_positive += _squared_gaps(anchor, positive_ptr + offsets, mask, eps)
-        to_negative += _squared_gaps(anchor, negative_ptr + offsets, mask, eps)
-    excess = tl.sqrt(tl.sum(to_positive, axis=1)) - tl.sqrt(tl.sum(to_negative, axis=1))
+        anchor = tl.load(anchor_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+        positive = tl.load(positive_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+        negative = tl.load(negative_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+        # As in PyTorch, eps goes into each difference.
+        shift = tl.where(mask, eps, 0.0)
+        near = anchor - positive + shift
+        far = anchor - negative + shift
+        near_squares += near * near
+        far_squares += far * far
+        square_gaps += (negative - positive) * (near + far)
+    # Subtracting the distances would cancel for a distant anchor, so their squares' gap goes over their sum.
+    distances = tl.sqrt(tl.sum(near_squares, axis=1)) + tl.sqrt(tl.sum(far_squares, axis=1))
+    excess = tl.where(distances > 0.0, tl.sum(square_gaps, axis=1) / distances, 0.0)
     losses = tl.where(row_mask, tl.maximum(excess + margin, 0.0), 0.0)
     tl.atomic_add(loss_ptr, tl.sum(losses, axis=0) / n_rows, sem="relaxed")
 

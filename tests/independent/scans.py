@@ -12,7 +12,7 @@ from independent.orders import Implementation, chunked_scan, doubling_scan, sequ
 
 Scan = Callable[[Tensor], Tensor]
 
-_PRODUCT_CHUNK = 13  # A prime, and short enough that the short probes of a product have several.
+_PRODUCT_CHUNK = 7  # A prime, and short enough that the short probes of a product have several.
 
 
 def _by_every_scan(formula: Implementation) -> list[Implementation]:
