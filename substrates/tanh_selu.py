@@ -1,4 +1,4 @@
-"""Tanh, SELU and hard sigmoid, on a matrix with any strides."""
+"""Tanh and SELU, on a matrix with any strides."""
 
 import torch
 import torch.nn.functional as F
@@ -56,11 +56,6 @@ def _selu(x):
     return scale * tl.where(x > 0.0, x, alpha * _expm1_of_negative(x))
 
 
-@triton.jit
-def _hard_sigmoid(x):
-    return tl.clamp((x.to(tl.float32) + 3.0) / 6.0, 0.0, 1.0)
-
-
 def _apply(function: triton.JITFunction, x: torch.Tensor) -> torch.Tensor:
     n_rows, n_cols = x.shape
     y = torch.empty((n_rows, n_cols), dtype=x.dtype, device=x.device)
@@ -77,20 +72,12 @@ def selu(x: torch.Tensor) -> torch.Tensor:
     return _apply(_selu, x)
 
 
-def hard_sigmoid(x: torch.Tensor) -> torch.Tensor:
-    return _apply(_hard_sigmoid, x)
-
-
 def tanh_reference(x: torch.Tensor) -> torch.Tensor:
     return x.tanh()
 
 
 def selu_reference(x: torch.Tensor) -> torch.Tensor:
     return F.selu(x)
-
-
-def hard_sigmoid_reference(x: torch.Tensor) -> torch.Tensor:
-    return F.hardsigmoid(x)
 
 
 DIMS = {"rows": Dim(independent=True), "cols": Dim(tile=BLOCK_COLS, independent=True)}
@@ -119,14 +106,4 @@ SELU = Substrate(
     tensors=TENSORS,
     supports=SUPPORTS,
     problems=[Problem("L1/27", "SELU", OFFICIAL)],
-)
-
-HARD_SIGMOID = Substrate(
-    name="hard_sigmoid",
-    launcher="hard_sigmoid",
-    reference="hard_sigmoid_reference",
-    dims=DIMS,
-    tensors=TENSORS,
-    supports=SUPPORTS,
-    problems=[Problem("L1/28", "Hard sigmoid", OFFICIAL)],
 )
