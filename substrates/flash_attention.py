@@ -229,7 +229,12 @@ FLASH_ATTENTION = Substrate(
     name="flash_attention",
     launcher="flash_attention",
     reference="flash_attention_reference",
-    dims={"heads": Dim(independent=True), "queries": Dim(tile=BLOCK_QUERIES), "keys": Dim(tile=BLOCK_KEYS)},
+    dims={
+        "heads": Dim(independent=True),
+        "queries": Dim(tile=BLOCK_QUERIES),
+        # With one key, the gradients of queries and keys are zero, and all that is left of them is rounding.
+        "keys": Dim(tile=BLOCK_KEYS, minimum=2),
+    },
     tensors={"q": PER_QUERY, "k": PER_KEY, "v": PER_KEY, "bias": Tensor(("heads", "keys"))},
     options={"causal": False},
     constants={"head_size": 32},
