@@ -215,7 +215,7 @@ def flash_attention(q, k, v, bias, *, causal):
 def flash_attention_reference(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor, *, causal: bool
 ) -> torch.Tensor:
-    scores = q.float() @ k.float().mT * q.shape[-1] ** -0.5 + bias.float()[:, None]
+    scores: torch.Tensor = q.float() @ k.float().mT * q.shape[-1] ** -0.5 + bias.float()[:, None]
     if causal:
         future = torch.ones(scores.shape[1:], dtype=torch.bool, device=q.device).triu(1)
         scores = scores.masked_fill(future, float("-inf"))

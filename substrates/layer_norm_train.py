@@ -164,8 +164,8 @@ LAYER_NORM_TRAIN = Substrate(
     name="layer_norm_train",
     launcher="layer_norm_train",
     reference="layer_norm_train_reference",
-    # At the extra size, dozens of programs contend for each lock.
-    dims={"rows": Dim(tile=GROUP_COUNT, independent=True, extra_sizes=(150,))},
+    # At the first extra size one buffer is shared, and at the second dozens of programs contend for each.
+    dims={"rows": Dim(independent=True, extra_sizes=(GROUP_COUNT + 1, 150))},
     tensors={
         "x": MATRIX,
         "weight": Tensor(("hidden",), initialiser="ones"),
