@@ -215,7 +215,7 @@ def flash_attention(q, k, v, bias, *, causal):
 def flash_attention_reference(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor, *, causal: bool
 ) -> torch.Tensor:
-    scores = q.float() @ k.float().mT * q.shape[-1] ** -0.5 + bias.float()[:, None]
+    scores: torch.Tensor = q.float() @ k.float().mT * q.shape[-1] ** -0.5 + bias.float()[:, None]
     if causal:
         future = torch.ones(scores.shape[1:], dtype=torch.bool, device=q.device).triu(1)
         scores = scores.masked_fill(future, float("-inf"))
@@ -229,7 +229,12 @@ FLASH_ATTENTION = Substrate(
     name="flash_attention",
     launcher="flash_attention",
     reference="flash_attention_reference",
-    dims={"heads": Dim(independent=True), "queries": Dim(tile=BLOCK_QUERIES), "keys": Dim(tile=BLOCK_KEYS)},
+    dims={
+        "heads": Dim(independent=True),
+        "queries": Dim(tile=BLOCK_QUERIES),
+        # With one key, the gradients of queries and keys are zero, and all that is left of them is rounding.
+        "keys": Dim(tile=BLOCK_KEYS, minimum=2),
+    },
     tensors={"q": PER_QUERY, "k": PER_KEY, "v": PER_KEY, "bias": Tensor(("heads", "keys"))},
     options={"causal": False},
     constants={"head_size": 32},
