@@ -65,6 +65,9 @@ class Replay:
     error: float | None
     original_error: float | None
     rtol: float | None
+    input_digest: str | None = None
+    output_digest: str | None = None
+    """SHA-256 of the bytes that the mutant was given and gave. A run that dies has no outputs."""
 
 
 def replay_witness(witness: StoredWitness, device: str) -> Replay:
@@ -95,6 +98,7 @@ def replay_witness(witness: StoredWitness, device: str) -> Replay:
             programs,
             None,
             tier=Tier.LARGE,
+            digests=True,
         )
         try:
             gate, *results = executor.run(task)
@@ -119,4 +123,7 @@ def replay_witness(witness: StoredWitness, device: str) -> Replay:
         error=mutant.readings[readings.ERROR] if mutant.readings else None,
         original_error=original.readings[readings.ERROR] if original.readings else None,
         rtol=gate.rtol,
+        # A lost worker reports nothing, and the original had the same inputs.
+        input_digest=original.input_digest,
+        output_digest=mutant.output_digest,
     )

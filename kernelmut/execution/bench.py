@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -23,7 +24,10 @@ from kernelmut.substrate.schema import Option
 
 _T = TypeVar("_T")
 
+_Digester = Callable[[Sequence[torch.Tensor]], str]
+
 _MOST_READINGS = 255
+_DIGESTED_AT_ONCE = 2**24
 _SPIN_SECONDS = 2e-4
 """Past this a waiting worker sleeps between looks, to leave compilers its core."""
 
@@ -46,6 +50,7 @@ class Run(NamedTuple):
     worker_lost: bool = False
     needed_bytes: int | None = None
     """Set if the launcher ran out of arena."""
+    output_digest: str | None = None
 
 
 class _StillRunning(BaseException):
@@ -102,12 +107,19 @@ class Bench:
         measure(out)
         return out.tolist()
 
-    def run(self, launches: Sequence[tuple[Launcher, Judge | None]], limit_seconds: float) -> list[Run]:
+    def run(
+        self,
+        launches: Sequence[tuple[Launcher, Judge | None]],
+        limit_seconds: float,
+        *,
+        digests: bool = False,
+    ) -> list[Run]:
         """A run for each launcher; or, if any of them loses the worker, a single run that says so.
 
         Several launchers need a small probe.
         """
-        steps = [functools.partial(self._launch, launcher, judge) for launcher, judge in launches]
+        digester = functools.partial(self._digest_when_done, limit_seconds) if digests else None
+        steps = [functools.partial(self._launch, launcher, judge, digester) for launcher, judge in launches]
         return self._run(steps, max(judge.readings if judge else 0 for _, judge in launches), limit_seconds)
 
     def check(self, accepts: Callable[[Launcher], bool], launcher: Launcher, limit_seconds: float) -> Run:
@@ -172,15 +184,17 @@ class Bench:
             for run, stray, own in zip(runs, damaged, found, strict=True)
         ]
 
-    def _launch(self, launcher: Launcher, judge: Judge | None, slot: int) -> Run:
+    def _launch(self, launcher: Launcher, judge: Judge | None, digester: _Digester | None, slot: int) -> Run:
         """Readings only ever rise, so they hold the worst of the repeats."""
         for _ in range(self._repeats - 1):
-            if (run := self._launch_once(launcher, judge, slot)).outcome != Outcome.FINISHED:
+            if (run := self._launch_once(launcher, judge, digester, slot)).outcome != Outcome.FINISHED:
                 return run
             self.arena.release()
-        return self._launch_once(launcher, judge, slot)
+        return self._launch_once(launcher, judge, digester, slot)
 
-    def _launch_once(self, launcher: Launcher, judge: Judge | None, slot: int) -> Run:
+    def _launch_once(
+        self, launcher: Launcher, judge: Judge | None, digester: _Digester | None, slot: int
+    ) -> Run:
         # Fresh views, since a launcher may reshape its arguments in place.
         inputs = [tensor.detach() for tensor in self.inputs]
         try:
@@ -188,11 +202,18 @@ class Bench:
                 outputs = flatten_outputs(launcher(*inputs, **self._options))
         except (Exception, SystemExit, ArenaFull) as error:
             return _failed_run(error)
+        digest = digester(outputs) if digester else None
         if judge:
             if layouts_of(outputs) != layouts_of(judge.like):
-                return Run(Outcome.WRONG_SHAPE, f"gave {_describe(outputs)}, not {_describe(judge.like)}")
+                detail = f"gave {_describe(outputs)}, not {_describe(judge.like)}"
+                return Run(Outcome.WRONG_SHAPE, detail, output_digest=digest)
             judge.measure(self._slots[slot, : judge.readings], outputs)
-        return Run(Outcome.FINISHED)
+        return Run(Outcome.FINISHED, output_digest=digest)
+
+    def _digest_when_done(self, limit_seconds: float, outputs: Sequence[torch.Tensor]) -> str:
+        """A copy to the host would wait for a hung kernel with no limit."""
+        self._wait(limit_seconds)
+        return digest_of(outputs)
 
     def _free_and_check(self, slot: int) -> None:
         arena = self.arena
@@ -253,6 +274,16 @@ def _failed_run(error: BaseException) -> Run:
 def _copies(values: _T) -> _T:
     copied: _T = tree_map_only(torch.Tensor, torch.clone, values)
     return copied
+
+
+def digest_of(tensors: Sequence[torch.Tensor]) -> str:
+    """The SHA-256 of their elements' bytes, each tensor in row-major order whatever its strides."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        for piece in tensor.detach().reshape(-1).split(_DIGESTED_AT_ONCE):
+            on_host = torch.empty(len(piece), dtype=piece.dtype).copy_(piece)
+            digest.update(on_host.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def layouts_of(tensors: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:

@@ -124,6 +124,8 @@ class ProbeTask:
 class OracleTask(ProbeTask):
     allowance: Allowance | None
     """None asks for the validity gate to be measured first. On an invalid probe no program runs."""
+    digests: bool = field(default=False, kw_only=True)
+    """Hash each run's inputs and outputs, which copies them to the host."""
 
 
 @dataclass(frozen=True)
@@ -176,3 +178,6 @@ class Result(NamedTuple):
     """What `measures` defines for this kind of task, if the run finished."""
     detail: str | None = None
     worker_lost: bool = False
+    input_digest: str | None = None
+    output_digest: str | None = None
+    """Both only if the task asked, and this one only if the launcher returned."""

@@ -11,7 +11,7 @@ import torch
 from kernelmut.errors import BaselineError
 from kernelmut.execution import readings
 from kernelmut.execution.arena import red_zone
-from kernelmut.execution.bench import Bench, Judge, Run
+from kernelmut.execution.bench import Bench, Judge, Run, digest_of
 from kernelmut.execution.calling import Launcher, as_probed
 from kernelmut.execution.loading import describe_error, lacks_memory, load
 from kernelmut.execution.messages import (
@@ -59,6 +59,8 @@ class _Setup(NamedTuple):
     batch_size: int
     run_batch: Callable[[Sequence[tuple[int, Launcher]]], list[Run]]
     """Takes each program's key and launcher."""
+    input_digest: str | None = None
+    """Every run of a task finds the same inputs."""
 
 
 class Runner:
@@ -81,7 +83,7 @@ class Runner:
             for cache in (self._modules, self._kept, self._needs, self._ignore_tf32, self._scales):
                 cache.clear()
         try:
-            limit, gate, step, run_batch = self._prepare(task)
+            limit, gate, step, run_batch, input_digest = self._prepare(task)
         except Exception as error:
             reason = str(error) if isinstance(error, BaselineError) else describe_error(error)
             yield Refusal(reason, out_of_memory=lacks_memory(error))
@@ -91,7 +93,16 @@ class Runner:
         for batch in (programs[start : start + step] for start in range(0, len(programs), step)):
             runs = run_batch([(program.key, self._launcher(task, program)) for program in batch])
             yield [
-                Result(key, run.outcome, run.stray_write, run.readings, run.detail, run.worker_lost)
+                Result(
+                    key,
+                    run.outcome,
+                    run.stray_write,
+                    run.readings,
+                    run.detail,
+                    run.worker_lost,
+                    input_digest,
+                    run.output_digest,
+                )
                 for (key, _), run in zip(batch, runs, strict=False)
             ]
             if runs[0].worker_lost:
@@ -114,9 +125,11 @@ class Runner:
             (None, task.allowance) if task.allowance else self._gate(task, oracle, reference, limit)
         )
         judge = oracle.judge(allowance)
-        return _Setup(
-            limit, gate, step, lambda batch: self._bench.run([(each, judge) for _, each in batch], limit)
-        )
+
+        def run_batch(batch: Sequence[tuple[int, Launcher]]) -> list[Run]:
+            return self._bench.run([(each, judge) for _, each in batch], limit, digests=task.digests)
+
+        return _Setup(limit, gate, step, run_batch, digest_of(self._bench.inputs) if task.digests else None)
 
     def _place(self, task: ProbeTask) -> tuple[float, _Prepared | None]:
         """Put the inputs in an arena that is large enough for the original, and derive the time limit."""

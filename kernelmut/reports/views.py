@@ -83,6 +83,9 @@ def replay_view(replay: Replay) -> Iterator[RenderableType]:
         f"  With {replay.memory} in spare memory, {found}" + (f" ({replay.detail})" if replay.detail else "")
     )
     yield text(f"  The original's error is {number(replay.original_error)}")
+    for side, digest in (("inputs", replay.input_digest), ("outputs", replay.output_digest)):
+        if digest:
+            yield text(f"  SHA-256 of its {side}: {digest}")
 
 
 def _what_happened(outcome: str, error: float | None, rtol: float | None, stray_write: bool) -> str:
