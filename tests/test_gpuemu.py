@@ -1,5 +1,6 @@
 """The gpuemu corpus: its twins come from rules, the oracle flags them, and their failures replay exactly."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -46,7 +47,8 @@ def interpreter():
 def small_trial(name, scratch):
     """Of the pool it keeps one probe. The fault of flash attention needs a second tile of keys."""
     trial = Trial(BY_NAME[name], scratch, Extent(cases=1, capacity=Capacity(2**8, 2**22)))
-    wanted = "keys=298/normal" if name == "flash_attention" else "small/normal"
+    # With no tile, softmax's ragged shape is its small one.
+    wanted = {"flash_attention": "keys=298/normal", "softmax": "ragged/normal"}.get(name, "small/normal")
     trial.pool = [named for named in trial.pool if named.name == wanted]
     return trial
 
@@ -76,7 +78,9 @@ def test_the_oracle_flags_the_twin_and_passes_the_correct_entry(name, interprete
     assert found["witness"]["error"] > found["witness"]["rtol"]
 
 
-def test_replay_reports_the_digests_of_the_first_run(interpreter, tmp_path):
+def test_replay_reports_the_digests_of_the_first_run(interpreter, tmp_path, monkeypatch):
+    # It saves importing torch again. A replay still takes another worker than the pool's.
+    monkeypatch.setattr("kernelmut.census.replay.Executor", lambda _: contextlib.nullcontext(interpreter))
     trial = small_trial("leaky_relu", tmp_path)
     first = trial.meet_oracle(interpreter)["witness"]
     target, [(_, probe)] = trial.entry.target, trial.pool
@@ -112,7 +116,7 @@ def test_a_digest_goes_by_elements_whatever_their_strides_or_dtype():
         ("numpy_softmax", True, "boundary", "width", {1, 3, 7}, 1e-5),
         ("numpy_layer_norm", False, "adversarial", "width", {2, 3, 256, 1025}, 1e-4),
         ("rms_norm", True, "regular", "width", {128, 256, 512}, 1e-4),
-        ("leaky_relu", True, "default", "channels", {1, 7, 128}, 1e-5),
+        ("leaky_relu", True, "default", "rows", {b * s for b in (1, 2, 8) for s in (1, 7, 128)}, 1e-5),
         ("matmul", True, "boundary", "k", {1, 3, 16, 64}, 5e-2),
         ("numpy_matmul", False, "regular", "k", {1, 3, 16, 127, 256}, 5e-2),
         ("attention", True, "boundary", "depth", {8, 16, 64}, 1e-3),
