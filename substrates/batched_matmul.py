@@ -25,7 +25,7 @@ def _batched_matmul_kernel(
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
 ):
-    batch = tl.program_id(2).to(tl.int64)
+    batch = tl.program_id(2)
     a_ptr += batch * M * K
     b_ptr += batch * K * N
     c_ptr += batch * M * N
@@ -81,7 +81,7 @@ BATCHED_MATMUL = Substrate(
     },
     tensors={"a": Tensor(("batch", "m", "k")), "b": Tensor(("batch", "k", "n"))},
     reduces=("k",),
-    supports=("float16", "bfloat16", "strides", "huge-tensors"),
+    supports=("float16", "bfloat16", "strides"),
     problems=[
         Problem(
             "L1/3",

@@ -32,7 +32,7 @@ def _diagonal_matmul_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     cols = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     row_mask = rows < M
     mask = row_mask & (cols < N)
@@ -67,8 +67,6 @@ def diagonal_matmul_reference(diagonal: torch.Tensor, b: torch.Tensor) -> torch.
     return diagonal[:, None] * b
 
 
-SUPPORTS = ("float16", "bfloat16", "strides", "huge-tensors")
-
 SCALAR_PRODUCT = Substrate(
     name="scalar_product",
     launcher="scalar_product",
@@ -76,7 +74,7 @@ SCALAR_PRODUCT = Substrate(
     dims={"m": Dim(independent=True), "n": Dim(tile=BLOCK_ELEMENTS, independent=True)},
     tensors={"a": Tensor(("m", "n"))},
     options={"scalar": 3.14},
-    supports=SUPPORTS,
+    supports=("float16", "bfloat16", "strides", "huge-tensors"),
     problems=[
         Problem(
             "L1/5",
@@ -95,7 +93,7 @@ DIAGONAL_MATMUL = Substrate(
     reference="diagonal_matmul_reference",
     dims={"m": Dim(tile=BLOCK_ROWS, independent=True), "n": Dim(tile=BLOCK_COLS, independent=True)},
     tensors={"diagonal": Tensor(("m",)), "b": Tensor(("m", "n"))},
-    supports=SUPPORTS,
+    supports=("float16", "bfloat16", "strides"),
     problems=[
         Problem(
             "L1/12",
