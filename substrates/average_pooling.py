@@ -133,8 +133,6 @@ def avg_pool3d_reference(x: torch.Tensor, *, kernel_size: int, stride: int, padd
     return F.avg_pool3d(x.float(), kernel_size, stride, padding).to(x.dtype)
 
 
-SUPPORTS = ("float16", "bfloat16", "strides", "huge-tensors")
-
 AVG_POOL2D = Substrate(
     name="avg_pool2d",
     launcher="avg_pool2d",
@@ -149,7 +147,7 @@ AVG_POOL2D = Substrate(
     tensors={"x": Tensor(("batch", "channels", "height", "width"))},
     options={"kernel_size": 11},
     reduces=("kernel_size", "kernel_size"),
-    supports=SUPPORTS,
+    supports=("float16", "bfloat16", "strides", "huge-tensors"),
     problems=[
         Problem(
             "L1/45",
@@ -177,7 +175,7 @@ AVG_POOL3D = Substrate(
     tensors={"x": Tensor(("batch", "channels", "depth", "height", "width"))},
     options={"kernel_size": 3, "stride": 2, "padding": 1},
     reduces=("kernel_size", "kernel_size", "kernel_size"),
-    supports=SUPPORTS,
+    supports=("float16", "bfloat16", "strides", "huge-tensors"),
     problems=[
         Problem(
             "L1/46",

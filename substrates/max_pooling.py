@@ -131,8 +131,6 @@ def max_pool3d_reference(
     return F.max_pool3d(x, kernel_size, stride, padding, dilation)
 
 
-SUPPORTS = ("float16", "bfloat16", "strides", "huge-tensors")
-
 MAX_POOL1D = Substrate(
     name="max_pool1d",
     launcher="max_pool1d",
@@ -145,7 +143,7 @@ MAX_POOL1D = Substrate(
     },
     tensors={"x": Tensor(("batch", "channels", "length"))},
     options={"kernel_size": 8, "stride": 1, "padding": 4, "dilation": 3},
-    supports=SUPPORTS,
+    supports=("float16", "bfloat16", "strides", "huge-tensors"),
     problems=[
         Problem(
             "L1/41",
@@ -172,7 +170,7 @@ MAX_POOL3D = Substrate(
     },
     tensors={"x": Tensor(("batch", "channels", "depth", "height", "width"))},
     options={"kernel_size": 3, "stride": 2, "padding": 1, "dilation": 3},
-    supports=SUPPORTS,
+    supports=("float16", "bfloat16", "strides", "huge-tensors"),
     problems=[
         Problem(
             "L1/43",

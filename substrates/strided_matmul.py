@@ -111,7 +111,6 @@ def matmul_at_bt_reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 INNER = Dim(tile=BLOCK_INNER)
 COLS = Dim(tile=BLOCK_COLS, independent=True)
 DIMS = {"m": Dim(tile=BLOCK_ROWS, independent=True), "k": INNER, "n": COLS}
-SUPPORTS = ("float16", "bfloat16", "strides")
 TRANSPOSED_OFFICIAL = {
     "current": Official({"m": 2048, "k": 8192, "n": 4096}),
     "v0": Official({"m": 1024, "k": 4096, "n": 2048}, "normal"),
@@ -125,7 +124,7 @@ STRIDED_MATMUL = Substrate(
     dims=DIMS,
     tensors={"a": Tensor(("m", "k")), "b": Tensor(("k", "n"))},
     reduces=("k",),
-    supports=SUPPORTS,
+    supports=("float16", "bfloat16", "strides"),
     problems=[
         Problem(
             "L1/7",
@@ -153,7 +152,7 @@ MATMUL_3D = Substrate(
     dims={"batch": Dim(independent=True), **DIMS},
     tensors={"a": Tensor(("batch", "m", "k")), "b": Tensor(("k", "n"))},
     reduces=("k",),
-    supports=SUPPORTS,
+    supports=("float16", "bfloat16", "strides"),
     problems=[
         Problem(
             "L1/10",
@@ -177,7 +176,7 @@ MATMUL_4D = Substrate(
     },
     tensors={"a": Tensor(("batch", "height", "width", "k")), "b": Tensor(("k", "n"))},
     reduces=("k",),
-    supports=SUPPORTS,
+    supports=("float16", "bfloat16", "strides"),
     problems=[
         Problem(
             "L1/11",
@@ -216,7 +215,7 @@ MATMUL_AT = Substrate(
     dims=DIMS,
     tensors={"a": Tensor(("k", "m")), "b": Tensor(("k", "n"))},
     reduces=("k",),
-    supports=SUPPORTS,
+    supports=("float16", "bfloat16", "strides"),
     problems=[Problem("L1/16", "Matmul, first operand transposed", official=TRANSPOSED_OFFICIAL)],
 )
 
@@ -227,7 +226,7 @@ MATMUL_BT = Substrate(
     dims=DIMS,
     tensors={"a": Tensor(("m", "k")), "b": Tensor(("n", "k"))},
     reduces=("k",),
-    supports=SUPPORTS,
+    supports=("float16", "bfloat16", "strides"),
     problems=[Problem("L1/17", "Matmul, second operand transposed", official=TRANSPOSED_OFFICIAL)],
 )
 
@@ -238,6 +237,6 @@ MATMUL_AT_BT = Substrate(
     dims=DIMS,
     tensors={"a": Tensor(("k", "m")), "b": Tensor(("n", "k"))},
     reduces=("k",),
-    supports=SUPPORTS,
+    supports=("float16", "bfloat16", "strides"),
     problems=[Problem("L1/18", "Matmul, both operands transposed", official=TRANSPOSED_OFFICIAL)],
 )
