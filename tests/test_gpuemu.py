@@ -1,5 +1,6 @@
 """The gpuemu corpus: its twins come from rules, the oracle flags them, and their failures replay exactly."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -46,7 +47,8 @@ def interpreter():
 def small_trial(name, scratch):
     """Of the pool it keeps one probe. The fault of flash attention needs a second tile of keys."""
     trial = Trial(BY_NAME[name], scratch, Extent(cases=1, capacity=Capacity(2**8, 2**22)))
-    wanted = "keys=298/normal" if name == "flash_attention" else "small/normal"
+    # With no tile, softmax's ragged shape is its small one.
+    wanted = {"flash_attention": "keys=298/normal", "softmax": "ragged/normal"}.get(name, "small/normal")
     trial.pool = [named for named in trial.pool if named.name == wanted]
     return trial
 
@@ -76,7 +78,9 @@ def test_the_oracle_flags_the_twin_and_passes_the_correct_entry(name, interprete
     assert found["witness"]["error"] > found["witness"]["rtol"]
 
 
-def test_replay_reports_the_digests_of_the_first_run(interpreter, tmp_path):
+def test_replay_reports_the_digests_of_the_first_run(interpreter, tmp_path, monkeypatch):
+    # It saves importing torch again. A replay still takes another worker than the pool's.
+    monkeypatch.setattr("kernelmut.census.replay.Executor", lambda _: contextlib.nullcontext(interpreter))
     trial = small_trial("leaky_relu", tmp_path)
     first = trial.meet_oracle(interpreter)["witness"]
     target, [(_, probe)] = trial.entry.target, trial.pool
