@@ -139,12 +139,8 @@ def tanh_reference(x: torch.Tensor) -> torch.Tensor:
 
 
 SCHEMA = {
-    "dims": {
-        "batch": Dim(independent=True),
-        "channels": Dim(independent=True),
-        "width": Dim(tile=BLOCK_SIZE, independent=True),
-    },
-    "tensors": {"x": Tensor(("batch", "channels", "width"))},
+    "dims": {"rows": Dim(independent=True), "width": Dim(tile=BLOCK_SIZE, independent=True)},
+    "tensors": {"x": Tensor(("rows", "width"))},
     "supports": ("float16", "bfloat16", "strides"),
 }
 

@@ -44,9 +44,9 @@ def _l2_norm_kernel(x_ptr, y_ptr, width, eps, BLOCK: tl.constexpr):
 
 def _on_each_row(kernel, x: torch.Tensor, eps: float) -> torch.Tensor:
     x = x.contiguous()
-    batch, channels, width = x.shape
+    n_rows, width = x.shape
     y = torch.empty_like(x)
-    kernel[(batch * channels,)](x, y, width, eps, BLOCK=BLOCK_WIDTH)
+    kernel[(n_rows,)](x, y, width, eps, BLOCK=BLOCK_WIDTH)
     return y
 
 
@@ -70,12 +70,8 @@ def l2_norm_reference(x: torch.Tensor, eps: float) -> torch.Tensor:
 
 
 SCHEMA = {
-    "dims": {
-        "batch": Dim(independent=True),
-        "channels": Dim(independent=True),
-        "width": Dim(tile=BLOCK_WIDTH),
-    },
-    "tensors": {"x": Tensor(("batch", "channels", "width"))},
+    "dims": {"rows": Dim(independent=True), "width": Dim(tile=BLOCK_WIDTH)},
+    "tensors": {"x": Tensor(("rows", "width"))},
     "reduces": ("width",),
     "supports": ("float16", "bfloat16", "strides"),
 }

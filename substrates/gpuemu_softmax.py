@@ -20,9 +20,9 @@ def _softmax_kernel(x_ptr, y_ptr, width, PADDED: tl.constexpr):
 
 def softmax(x: torch.Tensor) -> torch.Tensor:
     x = x.contiguous()
-    batch, channels, width = x.shape
+    n_rows, width = x.shape
     y = torch.empty_like(x)
-    _softmax_kernel[(batch * channels,)](x, y, width, PADDED=triton.next_power_of_2(width))
+    _softmax_kernel[(n_rows,)](x, y, width, PADDED=triton.next_power_of_2(width))
     return y
 
 
@@ -35,8 +35,8 @@ SOFTMAX = Substrate(
     launcher="softmax",
     reference="softmax_reference",
     # Each power of two is another binary, and a width with no tile keeps the pool to the smallest few.
-    dims={"batch": Dim(independent=True), "channels": Dim(independent=True), "width": Dim()},
-    tensors={"x": Tensor(("batch", "channels", "width"))},
+    dims={"rows": Dim(independent=True), "width": Dim()},
+    tensors={"x": Tensor(("rows", "width"))},
     reduces=("width",),
     supports=("float16", "bfloat16", "strides"),
     problems=[Problem("gpuemu/softmax", "Softmax of a padded row")],

@@ -116,7 +116,7 @@ def test_a_digest_goes_by_elements_whatever_their_strides_or_dtype():
         ("numpy_softmax", True, "boundary", "width", {1, 3, 7}, 1e-5),
         ("numpy_layer_norm", False, "adversarial", "width", {2, 3, 256, 1025}, 1e-4),
         ("rms_norm", True, "regular", "width", {128, 256, 512}, 1e-4),
-        ("leaky_relu", True, "default", "channels", {1, 7, 128}, 1e-5),
+        ("leaky_relu", True, "default", "rows", {b * s for b in (1, 2, 8) for s in (1, 7, 128)}, 1e-5),
         ("matmul", True, "boundary", "k", {1, 3, 16, 64}, 5e-2),
         ("numpy_matmul", False, "regular", "k", {1, 3, 16, 127, 256}, 5e-2),
         ("attention", True, "boundary", "depth", {8, 16, 64}, 1e-3),

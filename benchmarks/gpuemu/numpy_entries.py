@@ -41,8 +41,8 @@ def matmul_reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 # NumPy's pairwise sums go in blocks of 128.
 ROWS = {
-    "dims": {"batch": Dim(independent=True), "channels": Dim(independent=True), "width": Dim(tile=128)},
-    "tensors": {"x": Tensor(("batch", "channels", "width"))},
+    "dims": {"rows": Dim(independent=True), "width": Dim(tile=128)},
+    "tensors": {"x": Tensor(("rows", "width"))},
     "reduces": ("width",),
 }
 
