@@ -1,5 +1,7 @@
 """The seven elementwise entries of the gpuemu corpus: a kernel each, over the flattened input."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -138,7 +140,7 @@ def tanh_reference(x: torch.Tensor) -> torch.Tensor:
     return torch.tanh(x)
 
 
-SCHEMA = {
+SCHEMA: dict[str, Any] = {
     "dims": {"rows": Dim(independent=True), "width": Dim(tile=BLOCK_SIZE, independent=True)},
     "tensors": {"x": Tensor(("rows", "width"))},
     "supports": ("float16", "bfloat16", "strides"),

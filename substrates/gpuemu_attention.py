@@ -1,5 +1,7 @@
 """The gpuemu corpus's attention with one head: through a matrix of scores, and with an online softmax."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -118,7 +120,7 @@ def attention_reference(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> to
     return (torch.softmax(scores, dim=-1) @ v.float()).to(q.dtype)
 
 
-SCHEMA = {
+SCHEMA: dict[str, Any] = {
     "reference": "attention_reference",
     "dims": {"queries": Dim(independent=True), "keys": Dim(tile=BLOCK_KEYS), "depth": Dim(tile=BLOCK_DEPTH)},
     "tensors": {

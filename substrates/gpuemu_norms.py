@@ -1,5 +1,7 @@
 """The gpuemu corpus's RMS and L2 norms over the last axis. Neither has weights."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -69,7 +71,7 @@ def l2_norm_reference(x: torch.Tensor, eps: float) -> torch.Tensor:
     return (wide / torch.sqrt(wide.square().sum(-1, keepdim=True) + eps)).to(x.dtype)
 
 
-SCHEMA = {
+SCHEMA: dict[str, Any] = {
     "dims": {"rows": Dim(independent=True), "width": Dim(tile=BLOCK_WIDTH)},
     "tensors": {"x": Tensor(("rows", "width"))},
     "reduces": ("width",),
