@@ -90,6 +90,7 @@ def conv_transpose2d(
         BLOCK_F=BLOCK_FILTERS,
         BLOCK_P=BLOCK_PIXELS,
         BLOCK_C=BLOCK_CHANNELS,
+        num_warps=8,
         num_stages=1,
     )
     return y

@@ -98,6 +98,7 @@ def conv_transpose3d(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         BLOCK_F=BLOCK_FILTERS,
         BLOCK_V=BLOCK_VOXELS,
         BLOCK_T=BLOCK_TAPS,
+        num_warps=8,
         num_stages=1,
     )
     return y

@@ -158,7 +158,8 @@ CONV_TRANSPOSE3D_STRIDED = Substrate(
         "group_out": Dim(),
         "depth": Dim(),
         "height": Dim(),
-        "batch": Dim(independent=True),
+        # Marked independent, it would lift every axis of the sharp probes past 11: millions of outputs.
+        "batch": Dim(),
         "width": Dim(),
         "group_in": Dim(tile=BLOCK_CHANNELS),
     },
