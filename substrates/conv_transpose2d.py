@@ -45,16 +45,15 @@ def _conv_transpose2d_kernel(
         channel_mask = channels < in_channels
         plane_ptrs = x_ptr + (image * in_channels + channels[None, :]) * height * width
         weight_ptrs = weight_ptr + channels[:, None] * out_channels + filters[None, :]
-        for i in range(filter_height):
-            rows = bottom - i
-            for j in range(filter_width):
-                cols = right - j
-                in_image = (rows >= 0) & (rows < height) & (cols >= 0) & (cols < width)
-                x_ptrs = plane_ptrs + (rows * width + cols)[:, None]
-                x = tl.load(x_ptrs, mask=channel_mask[None, :] & in_image[:, None], other=0.0)
-                weights = tl.load(weight_ptrs, mask=filter_mask & channel_mask[:, None], other=0.0)
-                y += tl.dot(x, weights, input_precision="ieee")
-                weight_ptrs += in_channels * out_channels
+        for tap in range(filter_height * filter_width):
+            rows = bottom - tap // filter_width
+            cols = right - tap % filter_width
+            in_image = (rows >= 0) & (rows < height) & (cols >= 0) & (cols < width)
+            x_ptrs = plane_ptrs + (rows * width + cols)[:, None]
+            x = tl.load(x_ptrs, mask=channel_mask[None, :] & in_image[:, None], other=0.0)
+            weights = tl.load(weight_ptrs, mask=filter_mask & channel_mask[:, None], other=0.0)
+            y += tl.dot(x, weights, input_precision="ieee")
+            weight_ptrs += in_channels * out_channels
 
     y_ptrs = y_ptr + (image * out_channels + filters[None, :]) * n_pixels + pixels[:, None]
     tl.store(y_ptrs, y, mask=filter_mask & (pixels[:, None] < n_pixels))
