@@ -31,6 +31,7 @@ from kernelmut.mutation.rule import Changes, Scope, rule
 from kernelmut.mutation.tree import bindings, elements, name_of
 from kernelmut.mutation.usage import address_base
 
+_VIEWS = (".view", ".reshape")
 _LIBRARIES = ("torch.", "triton.", "tl.", "math.", "einops.", "functools.", "warnings.")
 
 
@@ -112,7 +113,7 @@ def swap_tensor_arguments(call: Call, code: Context) -> Changes:
     on=[cst.Subscript, ".size"],
     scope=Scope.HOST,
     examples={"n = x.shape[1]": "n = x.shape[0]", "n = x.size(-1)": "n = x.size(0)"},
-    near_misses=["n = x.shape[0]", "leading = x.shape[:-1]"],
+    near_misses=["n = x.shape[0]", "leading = x.shape[:-1]", "x = x.view(-1, x.shape[-1])"],
 )
 def wrong_shape_axis(site: cst.Subscript | Call, code: Context) -> Changes:
     """A size is read from the first axis rather than from its own."""
@@ -121,7 +122,8 @@ def wrong_shape_axis(site: cst.Subscript | Call, code: Context) -> Changes:
         axis = site.positional[-1]
     elif _is_shape(site.value, code) and isinstance(index := site.slice[0].slice, cst.Index):
         axis = index.value
-    if axis and number(axis, code):
+    # A view of the wrong size would raise.
+    if axis and number(axis, code) and not any(code.call(outer, *_VIEWS) for outer in code.ancestors(axis)):
         yield axis, cst.Integer("0")
 
 
@@ -134,6 +136,9 @@ def wrong_shape_axis(site: cst.Subscript | Call, code: Context) -> Changes:
 )
 def swap_unpacked_sizes(node: cst.Assign, code: Context) -> Changes:
     """A shape is unpacked with its last two sizes, such as height and width, the wrong way round."""
+    # Autograd would refuse the gradients' shapes.
+    if "ctx" in code.parameters:
+        return
     target = node.targets[0].target
     if isinstance(target, cst.Tuple) and len(target.elements) > 1 and _is_shape(node.value, code):
         first, second = elements(target)[-2:]

@@ -34,13 +34,14 @@ def _sides(
     on=[cst.While],
     needs_gpu=True,
     race=True,
-    examples={_SPIN: "while False:\n    pass"},
+    examples={_SPIN: "while tl.atomic_cas(y_ptr, 0, 0) == 1:\n    pass"},
     near_misses=["while row < n_rows:\n    row += 1"],
 )
-def skip_lock(node: cst.While, code: Context) -> Changes:
-    """A program enters its critical section without waiting for the lock."""
-    if any(code.call(inner, "tl.atomic_cas", *ATOMICS) for inner in walk(node.test)):
-        yield node.test, cst.Name("False")
+def leave_lock_open(node: cst.While, code: Context) -> Changes:
+    """A lock is tested but never taken, so programs enter its critical section together."""
+    for attempt in (code.call(inner, "tl.atomic_cas") for inner in walk(node.test)):
+        if attempt and (free := attempt.get("cmp")) and (held := attempt.get("val")):
+            yield held, free
 
 
 @rule(

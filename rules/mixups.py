@@ -79,7 +79,8 @@ def swap_results(node: cst.Assign, code: Context) -> Changes:
     target = node.targets[0].target
     if isinstance(target, cst.Tuple) and isinstance(node.value, cst.Call):
         for first, second in reversed(list(itertools.pairwise(elements(target)))):
-            if code.can_replace(first, second):
+            # Two tiles of one rank may still differ in their lengths, and would not compile.
+            if code.can_replace(first, second) and sum(code.fact(first).shape) < 2:
                 yield target, exchanged(target, first, second)
                 return
 

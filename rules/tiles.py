@@ -46,10 +46,13 @@ def _has_square_tiles(code: Context) -> bool:
     on=["tl.trans", "tl.permute", ".t", ".transpose", ".permute", cst.Attribute],
     scope=Scope.KERNEL | Scope.HOST,
     examples={"y = tl.trans(x)": "y = x", "y = x.T": "y = x", "y = x.permute(1, 0)": "y = x"},
-    near_misses=["y = x.dtype"],
+    near_misses=["y = x.dtype", "y = x.T if transposed else x"],
 )
 def drop_transpose(site: Call | cst.Attribute, code: Context) -> Changes:
     """A tile or a tensor is used as it is stored, which symmetric inputs hide."""
+    # One that an option turns on would be no fault wherever the option is off.
+    if type(code.parents[site.node if isinstance(site, Call) else site]) is cst.IfExp:
+        return
     if isinstance(site, Call):
         yield from ((site.node, operand) for operand in site.positional[:1])
     elif site.attr.value in ("T", "mT"):
