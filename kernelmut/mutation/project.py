@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -18,7 +19,7 @@ from kernelmut.mutation.names import Names, dotted, is_triton, library_name
 _LIBRARIES = ("triton", "torch")  # Never a project's own, though many have a folder of such a name.
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py")
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
-_FILES_KEPT = 128
+_FILES_KEPT = 512
 
 
 class Definition(NamedTuple):
@@ -37,7 +38,7 @@ class _Import(NamedTuple):
 
 # A function of the project, a dotted name outside it, or why a file on the way cannot be read.
 Origin: TypeAlias = Definition | str | InputError
-_Trail: TypeAlias = frozenset[tuple[Path, str]]
+_Trail: TypeAlias = frozenset[tuple[Path, str]]  # The names on the way here, each with its file.
 
 
 class SourceFile:
@@ -123,11 +124,16 @@ class SourceFile:
         return dict(bindings)
 
     def _follow(self, parts: tuple[str, ...], trail: _Trail) -> Iterator[Origin]:
-        if not parts or (self.path, parts[0]) in trail:
+        head, rest = parts[0], parts[1:]
+        if head not in self._bindings:
+            for file in self._starred:
+                if head in file._bindings:
+                    yield from file._follow(parts, trail)
             return
-        trail |= {(self.path, parts[0])}
-        rest = parts[1:]
-        for binding in self._bindings.get(parts[0], ()):
+        if (self.path, head) in trail:
+            return
+        trail |= {(self.path, head)}
+        for binding in self._bindings[head]:
             if isinstance(binding, _Import):
                 yield from self._imported(binding.level, binding.parts + rest, trail)
             elif isinstance(binding, ast.expr):
@@ -138,40 +144,38 @@ class SourceFile:
                     yield from (each for each in found if not is_call or isinstance(each, Definition))
             elif not rest:
                 yield Definition(self, binding)
-        if parts[0] not in self._bindings:
-            for star in self._bindings.get("*", ()):
-                if isinstance(star, _Import) and self._folder_of(star.level, star.parts[0]):
-                    yield from self._imported(star.level, star.parts[:-1] + parts, trail)
+
+    @cached_property
+    def _starred(self) -> list[SourceFile]:
+        """The files of the project from which `import *` takes names, directly or through each other."""
+        found = {self.path: self}
+        pending = [self]
+        while pending and self._project:
+            for path in pending.pop()._star_paths():
+                with contextlib.suppress(InputError):
+                    if (file := self._project.read(path)).path not in found:
+                        found[file.path] = file
+                        pending.append(file)
+        return list(found.values())[1:]
+
+    def _star_paths(self) -> Iterator[Path]:
+        for star in self._bindings.get("*", ()):
+            if isinstance(star, _Import) and (folder := self._folder_of(star.level, star.parts[0])):
+                module = folder.joinpath(*star.parts[:-1])
+                yield module / "__init__.py" if module.is_dir() else module.with_suffix(".py")
 
     def _imported(self, level: int, parts: tuple[str, ...], trail: _Trail) -> list[Origin]:
-        if folder := self._folder_of(level, parts[0]):
-            return self._member(folder, parts, trail)
+        if self._project and (folder := self._folder_of(level, parts[0])):
+            return self._project.member(folder, parts, trail)
         return [] if level else [".".join(parts)]
 
     def _folder_of(self, level: int, package: str) -> Path | None:
         """Where an import starts, if that is in the project."""
-        if self._project is None or (not level and package in _LIBRARIES):
-            return None
         if level:
             return self.path.parents[level - 1] if level <= len(self.path.parents) else None
+        if self._project is None or package in _LIBRARIES:
+            return None
         return self._project.folder_with(package, self.path.parent)
-
-    def _member(self, folder: Path, parts: tuple[str, ...], trail: _Trail) -> list[Origin]:
-        """What a dotted name stands for in a package: in a submodule, or else in its `__init__.py`."""
-        found: list[Origin] = []
-        if rest := parts[1:]:
-            found = self._in_file(folder / f"{parts[0]}.py", rest, trail)
-            if not found and (folder / parts[0]).is_dir():
-                found = self._member(folder / parts[0], rest, trail)
-        return found or self._in_file(folder / "__init__.py", parts, trail)
-
-    def _in_file(self, path: Path, parts: tuple[str, ...], trail: _Trail) -> list[Origin]:
-        if self._project is None or not path.is_file():
-            return []
-        try:
-            return list(self._project.read(path.resolve())._follow(parts, trail))
-        except InputError as error:
-            return [error]
 
 
 class Project:
@@ -179,20 +183,47 @@ class Project:
 
     def __init__(self) -> None:
         self.read = lru_cache(_FILES_KEPT)(self._read)
-        self._search_path = lru_cache(None)(_search_path)
+        self._entries = cache(_entries)
+        self.folder_with = cache(_folder_with)
+
+    def member(self, folder: Path, parts: tuple[str, ...], trail: _Trail) -> list[Origin]:
+        """What a dotted name stands for in a package: in a submodule, or else in its `__init__.py`."""
+        head, rest, entries = parts[0], parts[1:], self._entries(folder)
+        found: list[Origin] = []
+        if rest and f"{head}.py" in entries:
+            found = self._in_file(folder / f"{head}.py", rest, trail)
+        elif rest and head in entries:
+            found = self.member(folder / head, rest, trail)
+        if found or "__init__.py" not in entries:
+            return found
+        return self._in_file(folder / "__init__.py", parts, trail)
+
+    def _in_file(self, path: Path, parts: tuple[str, ...], trail: _Trail) -> list[Origin]:
+        try:
+            return list(self.read(path)._follow(parts, trail))
+        except InputError as error:
+            return [error]
 
     def _read(self, path: Path) -> SourceFile:
         return SourceFile(syntax.read_source(path), str(path), self)
 
-    def folder_with(self, package: str, importer: Path) -> Path | None:
-        """The folder in which code in the folder `importer` finds a top-level package or module."""
-        for folder in self._search_path(importer):
-            if folder.name in _INSTALL_FOLDERS and not importer.is_relative_to(folder / package):
-                continue  # Its neighbours there are other projects.
-            if (folder / package).is_dir() or (folder / f"{package}.py").is_file():
-                return folder
-        # A package needs no `__init__.py`, but its own files may still import it by name.
-        return next((each.parent for each in (importer, *importer.parents) if each.name == package), None)
+
+def _entries(folder: Path) -> frozenset[str]:
+    try:
+        return frozenset(entry.name for entry in folder.iterdir())
+    except OSError:
+        return frozenset()
+
+
+def _folder_with(package: str, importer: Path) -> Path | None:
+    """The folder in which code in the folder `importer` finds a top-level package or module."""
+    for folder in _search_path(importer):
+        if folder.name in _INSTALL_FOLDERS and not importer.is_relative_to(folder / package):
+            continue  # Its neighbours there are other projects.
+        if (folder / package).is_dir() or (folder / f"{package}.py").is_file():
+            return folder
+    # A package needs no `__init__.py`, but its own files may still import it by name.
+    return next((each.parent for each in (importer, *importer.parents) if each.name == package), None)
 
 
 def _search_path(folder: Path) -> list[Path]:
