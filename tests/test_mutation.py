@@ -1,11 +1,13 @@
 """The mutation engine: what it edits, how it names an edit, and the text that it writes."""
 
 import ast
+import dataclasses
 import subprocess
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import libcst as cst
 import pytest
@@ -14,12 +16,18 @@ from hypothesis import strategies as st
 
 import kernelmut.substrates
 from kernelmut.errors import InputError
+from kernelmut.mutation import engine
 from kernelmut.mutation.building import fill
 from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites, select_rules
 from kernelmut.mutation.edit import Edit, unified_diff
 from kernelmut.mutation.engine import find_edits
+from kernelmut.mutation.rule import Rule
 from kernelmut.mutation.tree import statements, walk
 from kernelmut.syntax import normal_form
+
+sys.path.append(str(Path(__file__).parent.parent))  # The benchmarks are not installed.
+
+from benchmarks.libraries.checking import flaws, logical_lines, top_level_statements
 
 RULES = fault_rules() + harmless_rewrites()
 IMPORTS = "import torch\nimport triton\nimport triton.language as tl\n"
@@ -276,42 +284,45 @@ def test_warps_are_not_set_on_an_autotuned_kernel() -> None:
     assert find_edits(source, "kernel.py", harmless_rewrites()) == []
 
 
-def changed_statements(before: ast.AST, after: ast.AST) -> Iterator[ast.stmt]:
-    """The statements of `before` that differ in `after`, other than through the blocks under them."""
-    blocks = ("body", "orelse")
-    for block in blocks:
-        for old, new in zip(getattr(before, block, []), getattr(after, block, []), strict=True):
-            fields = [field for field in old._fields if field not in blocks]
-            if type(old) is not type(new) or any(
-                normal_form(getattr(old, field)) != normal_form(getattr(new, field)) for field in fields
-            ):
-                yield old
-            yield from changed_statements(old, new)
-
-
 @pytest.mark.parametrize("path", SUBSTRATE_FILES, ids=lambda path: path.stem)
-def test_each_mutant_of_a_substrate_is_distinct_and_changes_one_statement(path: Path) -> None:
-    source = path.read_text()
-    functions = {node.name: node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)}
-    edits = find_edits(source, path.name, RULES)
-    assert len({edit.id for edit in edits}) == len({edit.apply(source) for edit in edits}) == len(edits)
-    assert [edit.start for edit in edits] == sorted(edit.start for edit in edits)
-    lines = source.splitlines(keepends=True)
-    for edit in edits:
-        # The function alone parses far faster than the file.
-        function = functions[edit.function]
-        start, end = (len("".join(lines[:line])) for line in (function.lineno - 1, function.end_lineno))
-        text = source[start : edit.start] + edit.replacement + source[edit.end : end]
-        (mutated,) = ast.parse(text).body
-        assert [old.lineno for old in changed_statements(function, mutated)] == [edit.statement_line]
+def test_each_mutant_of_a_substrate_differs_at_its_site_and_is_made_by_one_rule(
+    path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    record = engine._Recorder.record
+    made: dict[str, set[tuple[int, str]]] = defaultdict(set)
 
-    # Were two rules to overlap, the one that lost an edit above would make it when run without the other.
-    # The earlier id wins, and these subsets part every pair of rules with the later one kept.
-    by_id = sorted(RULES, key=lambda rule: rule.id)
-    for bit in range(len(by_id).bit_length()):
-        chosen = [rule for index, rule in enumerate(by_id) if index >> bit & 1]
-        names = {rule.id for rule in chosen}
-        assert find_edits(source, path.name, chosen) == [edit for edit in edits if edit.rule in names]
+    def record_apart(recorder: engine._Recorder, rule: Rule, *change: Any) -> Edit | None:
+        """Were two rules to overlap, an edit's rule and id would depend on which rules are selected."""
+        recorder._mutants = made[rule.id]
+        return record(recorder, rule, *change)
+
+    monkeypatch.setattr(engine._Recorder, "record", record_apart)
+    source = path.read_text()
+    edits = find_edits(source, path.name, RULES)
+    makers = defaultdict(list)
+    for rule, mutants in made.items():
+        for mutant in mutants:
+            makers[mutant].append(rule)
+    assert [rules for rules in makers.values() if len(rules) > 1] == []
+    assert len({edit.id for edit in edits}) == len({edit.apply(source) for edit in edits}) == len(edits) > 0
+    assert [edit.start for edit in edits] == sorted(edit.start for edit in edits)
+    assert list(flaws(source, edits, logical_lines(source))) == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "flaw"),
+    [
+        ("x * factor", "x *", "does not parse"),
+        ("tl.program_id(0)", "1 + 1", "differs outside its site"),
+        ("x * factor", "(x  * factor)", "changes nothing"),
+        ("BLOCK)\n    x", "y", "leaves its statement"),
+    ],
+)
+def test_the_check_of_mutants_finds_each_flaw(old: str, new: str, flaw: str) -> None:
+    start = SCALE.index(old)
+    edit = dataclasses.replace(edits_of(SCALE)[0], start=start, end=start + len(old), replacement=new)
+    assert list(flaws(SCALE, [edit], logical_lines(SCALE))) == [(edit, flaw)]
+    assert list(flaws(SCALE, [edit], top_level_statements(SCALE)))
 
 
 def test_edits_need_no_libcst_and_mutating_needs_no_torch_or_triton() -> None:
