@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import re
 import subprocess
 import sys
 import textwrap
@@ -19,10 +20,11 @@ from kernelmut.errors import InputError
 from kernelmut.mutation import engine
 from kernelmut.mutation.building import fill
 from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites, select_rules
+from kernelmut.mutation.context import Context
 from kernelmut.mutation.edit import Edit, unified_diff
 from kernelmut.mutation.engine import find_edits
-from kernelmut.mutation.rule import Rule
-from kernelmut.mutation.tree import statements, walk
+from kernelmut.mutation.rule import Changes, Rule, rule
+from kernelmut.mutation.tree import name_of, statements, walk
 from kernelmut.syntax import normal_form
 
 sys.path.append(str(Path(__file__).parent.parent))  # The benchmarks are not installed.
@@ -178,6 +180,9 @@ def test_a_rule_that_would_need_an_import_makes_no_edit() -> None:
 
 def test_ids_survive_reformatting_comments_and_another_file_name() -> None:
     reformatted = "# A comment.\n\n" + ast.unparse(ast.parse(SCALE)).replace("x * factor", "(x  *  factor)")
+    reformatted = re.sub(
+        r"kernel\[([^(].*),\]", r"kernel[(\1,)]", reformatted
+    )  # A grid's rules need its brackets.
     assert [edit.id for edit in find_edits(reformatted, "other.py", fault_rules())] == ids_of(SCALE)
 
 
@@ -218,6 +223,17 @@ def test_skip_text_in_a_string_is_no_comment() -> None:
 def test_annotations_and_assertions_are_never_edited() -> None:
     body = "assert a + 0.12345 > 0\ntl.static_assert(a * 0.12345 < 1)\nx: f(a + 0.12345) = a"
     assert edits_of(in_kernel(body)) == []
+
+
+def test_a_rule_that_reads_a_whole_function_may_meet_an_assertion_and_cannot_edit_it() -> None:
+    @rule("semantic", on=[cst.Return], examples={}, near_misses=[])
+    def rename(node: cst.Return, code: Context) -> Changes:
+        for use in code.nodes:
+            if name_of(use) == "a" and isinstance(code.parents[use], cst.Comparison):
+                yield use, cst.Name("n")
+
+    edits = find_edits(in_kernel("assert a > 0\nreturn a > 1"), "kernel.py", [rename])
+    assert [edit.after for edit in edits] == ["return n > 1"]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
@@ -300,9 +316,9 @@ def test_each_mutant_of_a_substrate_differs_at_its_site_and_is_made_by_one_rule(
     source = path.read_text()
     edits = find_edits(source, path.name, RULES)
     makers = defaultdict(list)
-    for rule, mutants in made.items():
+    for maker, mutants in made.items():
         for mutant in mutants:
-            makers[mutant].append(rule)
+            makers[mutant].append(maker)
     assert [rules for rules in makers.values() if len(rules) > 1] == []
     assert len({edit.id for edit in edits}) == len({edit.apply(source) for edit in edits}) == len(edits) > 0
     assert [edit.start for edit in edits] == sorted(edit.start for edit in edits)

@@ -92,6 +92,13 @@ def test_skip_comments_cover_decorators() -> None:
         assert [edit.line for edit in find_edits(source, "f.py", [eight])] == [6, 8]
 
 
+def test_a_skip_comment_on_a_class_covers_its_methods() -> None:
+    source = f"{HEAD}{DECORATED}class Op:\n    def run(self, x):\n        kernel[(1,)](x.contiguous())\n"
+    rules = select_rules(["drop-contiguous"])
+    assert find_edits(source, "f.py", rules)
+    assert not find_edits(source.replace("Op:", "Op:  # kernelmut: skip"), "f.py", rules)
+
+
 @pytest.mark.parametrize(
     "snippet", ["@triton.heuristics({'A': lambda a: 7})", "C = [7]\n@triton.autotune(C, [])", "x.fill_(7)"]
 )

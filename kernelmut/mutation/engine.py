@@ -107,7 +107,8 @@ def _changes(
             for rule in triggered(scope, trigger):
                 try:
                     for old, new in rule.rewrite(subject, region.context):
-                        yield rule, region, old, new
+                        if old not in sites.checks:
+                            yield rule, region, old, new
                 except MissingImportError:
                     continue  # An edit never adds an import, so a rule that needs one makes no edit.
 

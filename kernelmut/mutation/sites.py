@@ -13,7 +13,7 @@ from kernelmut.mutation.kinds import infer_facts
 from kernelmut.mutation.names import Names
 from kernelmut.mutation.positions import SourceMap
 from kernelmut.mutation.rule import Scope
-from kernelmut.mutation.tree import children, statements
+from kernelmut.mutation.tree import children, statements, walk
 
 # Checks and compiler hints compute nothing, so a change in one is no fault of the operator.
 _NOT_COMPUTATION = frozenset(
@@ -39,6 +39,7 @@ class Sites:
         self._names = names
         self._kernels = kernels
         self.parents: dict[cst.CSTNode, cst.CSTNode] = {}
+        self.checks: set[cst.CSTNode] = set()  # The nodes of assertions and hints, which are never edited.
         self._read_host = cache(partial(read_call, names=names, in_kernel=False))
         self._read_kernel = cache(partial(read_call, names=names, in_kernel=True))
         definitions = (node for node in statements(module) if type(node) is cst.FunctionDef)
@@ -77,6 +78,10 @@ class Sites:
             owner += f"{node.name.value}."
             region = replace(region, def_lines=(*region.def_lines, self._map.start(node).line))
         elif type(node) is cst.Assert or region.context.call(node, *_NOT_COMPUTATION):
+            # A rule that looks through its whole function meets this code too.
+            inside = {child: parent for parent in walk(node) for child in children(parent)}
+            self.parents |= inside
+            self.checks |= {node, *inside}
             return
         found.append((node, region))
         for child in children(node):
