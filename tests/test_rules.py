@@ -8,6 +8,7 @@ import pytest
 from kernelmut.errors import InputError
 from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites, select_rules
 from kernelmut.mutation.document import COMMAND, catalogue_page
+from kernelmut.mutation.engine import find_edits
 from kernelmut.mutation.examples import mutate_snippet
 from kernelmut.mutation.rule import FAMILIES, Rule
 
@@ -60,3 +61,64 @@ def test_an_unknown_name_suggests_the_nearest() -> None:
 def test_the_catalogue_page_is_current() -> None:
     page = Path(__file__).parents[1] / "docs" / "rules.md"
     assert page.read_text() == catalogue_page(), f"regenerate it: {COMMAND}"
+
+
+LOCKED_SUM = """
+import torch
+import triton
+import triton.language as tl
+
+ROWS = 16
+COLS = 16
+INNER = 32
+
+
+@triton.jit
+def add_into(target_ptr, value):
+    tl.store(target_ptr, tl.load(target_ptr) + value)
+
+
+@triton.jit
+def kernel(x_ptr, w_ptr, y_ptr, locks_ptr, BLOCK_M, BLOCK_N, BLOCK_K):
+    at = tl.program_id(0) * BLOCK_M
+    value = tl.load(x_ptr + at) - tl.load(w_ptr + at)
+    slot = at % 4
+    while tl.atomic_cas(locks_ptr + slot, 0, 1) == 1:
+        pass
+    add_into(y_ptr + slot, value)
+    tl.atomic_xchg(locks_ptr + slot, 0)
+
+
+def launch(x, w, n):
+    y = x.new_zeros(4)
+    locks = torch.zeros(n, dtype=torch.int32)
+
+    def grid(meta):
+        return (triton.cdiv(n, ROWS),)
+
+    kernel[grid](x, w, y, locks, BLOCK_M=ROWS, BLOCK_N=COLS, BLOCK_K=INNER)
+    return y
+"""
+
+
+def lines_after(*rule_ids: str) -> list[str]:
+    return [edit.after for edit in find_edits(LOCKED_SUM, "locked_sum.py", select_rules(rule_ids))]
+
+
+def test_a_tensor_that_a_helper_writes_is_not_taken_for_an_input() -> None:
+    [launch] = lines_after("swap-tensor-arguments")
+    assert launch.startswith("kernel[grid](w, x, y, locks,")
+
+
+def test_a_tile_size_is_never_exchanged_for_an_equal_one() -> None:
+    assert lines_after("wrong-tile-size") == ["at = tl.program_id(0) * BLOCK_K"]
+
+
+def test_a_grid_is_found_in_a_function_of_the_config() -> None:
+    assert lines_after("grid-for-larger-tile") == ["return (triton.cdiv(n, 2 * ROWS),)"]
+
+
+def test_no_rule_moves_shrinks_or_keeps_a_lock_since_that_would_only_hang() -> None:
+    edits = find_edits(LOCKED_SUM, "locked_sum.py", fault_rules())
+    on_locks = {edit.rule for edit in edits if re.search(r"locks(_ptr| =)", edit.before)}
+    assert on_locks == {"leave-lock-open", "narrow-atomic-scope", "relax-memory-order", "zeros-to-empty"}

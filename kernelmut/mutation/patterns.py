@@ -128,7 +128,7 @@ def is_in_bound(node: cst.CSTNode, code: Context) -> bool:
     for outer in code.ancestors(node):
         if type(outer) is cst.Comparison or code.call(outer, *RANGES):
             return True
-        if code.call(outer, "tl.load"):
+        if code.call(outer, *ACCESSES):
             break
     return False
 
