@@ -24,6 +24,7 @@ from kernelmut.protocols.document import (
     of_type,
     whole,
 )
+from kernelmut.protocols.kinds import KINDS
 from kernelmut.protocols.protocol import Calls, Guard, Order, Procedure, Protocol
 from kernelmut.protocols.sampling import SIZE_ROLES, Inputs, Mode, Pick, Revision, SchemaSizes, Stop
 from kernelmut.substrate.targets import bundled_targets
@@ -93,7 +94,7 @@ _FILE: dict[str, Shape] = {
         **dict.fromkeys(("copies_inputs", "synchronises", "isolated_reference"), _FLAG),
         "guards": list_of(_one_of(Guard), may_be_empty=True),
     },
-    "exceptions": Each({"substrates": list_of(_TEXT), **_PROCEDURE}),
+    "exceptions": Each({"substrates": list_of(_TEXT), "kinds": list_of(choice(*KINDS)), **_PROCEDURE}),
 }
 
 
@@ -125,14 +126,14 @@ def read_protocol(path: Path) -> Protocol:
         table = _merged(table, own)
         by_substrate = {name: _merged(earlier, own) for name, earlier in by_substrate.items()}
         for exception in own.get("exceptions", []):
-            for name in exception["substrates"]:
+            for name in _substrates_of(exception):
                 by_substrate[name] = _merged(by_substrate.get(name, table), exception)
     if table.get("comparison", {}).get("rule") == "none" and own.get("comparison", {}).keys() & _TOLERANCES:
         document.refuse(("comparison",), 'a tolerance has no effect under rule = "none"')
     return Protocol(
         name=path.stem,
         usual=_procedure(table, document, ()),
-        exceptions={name: _procedure(own, document, ("exceptions",)) for name, own in by_substrate.items()},
+        exceptions=_procedures(by_substrate, document),
         calls=Calls(**table.get("calls", {})),
         path=path,
         **{key: table.get(key, "") for key in ("description", "upstream", "leaves_out")},
@@ -172,8 +173,8 @@ def _lineage(document: Document, extending: Sequence[Path]) -> list[_Table]:
     """The keys of each protocol that the file extends, and last its own."""
     own: _Table = document.read(_FILE)
     for at, exception in enumerate(own.get("exceptions", [])):
-        if "substrates" not in exception:
-            document.refuse(("exceptions", at), "each of [[exceptions]] must name its substrates")
+        if not _substrates_of(exception):
+            document.refuse(("exceptions", at), "each of [[exceptions]] must name its substrates or kinds")
     if "extends" not in own:
         return [own]
     try:
@@ -191,6 +192,12 @@ def _lineage(document: Document, extending: Sequence[Path]) -> list[_Table]:
     ]
 
 
+def _substrates_of(exception: _Table) -> list[str]:
+    """Each once, or it would get the exception's `more_inputs` twice."""
+    of_kinds = [name for kind in exception.get("kinds", ()) for name in KINDS[kind]]
+    return list(dict.fromkeys([*exception.get("substrates", ()), *of_kinds]))
+
+
 def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> _Table:
     merged = dict(base)
     # These are two ways to say one thing, so either replaces the other.
@@ -205,6 +212,14 @@ def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> _Table:
         else:
             merged[key] = value
     return merged
+
+
+def _procedures(by_substrate: Mapping[str, _Table], document: Document) -> dict[str, Procedure]:
+    """Substrates that are treated alike share one, so that its cases are made and named once."""
+    texts = {name: repr([table.get(key) for key in _PROCEDURE]) for name, table in by_substrate.items()}
+    tables = {texts[name]: table for name, table in by_substrate.items()}
+    shared = {text: _procedure(table, document, ("exceptions",)) for text, table in tables.items()}
+    return {name: shared[text] for name, text in texts.items()}
 
 
 def _procedure(table: _Table, document: Document, place: Place) -> Procedure:
