@@ -5,6 +5,7 @@ import re
 
 import pytest
 from fixtures.runs import FIXTURES
+from matrices import Sketch, store
 
 from kernelmut import api
 from kernelmut.errors import InputError
@@ -67,6 +68,13 @@ def test_an_exception_holds_for_its_substrates_alone(read):
     assert [mine.procedure(name).comparisons["float32"].atol for name in ("softmax", "relu")] == [1e-9, 1e-4]
 
 
+def test_a_kind_stands_for_its_bundled_substrates_and_each_gets_an_exception_once(read):
+    text = "[[exceptions]]\nkinds = 'scan'\nsubstrates = ['cumsum', 'relu']\nmore_inputs = [{ draws = 1 }]"
+    mine = read(BASE + text)
+    names = ("cumsum", "cumprod", "relu", "softmax", "my_cumsum")
+    assert [len(mine.procedure(name).cases) for name in names] == [6, 6, 6, 5, 5]
+
+
 def test_a_files_own_keys_win_over_inherited_exceptions_which_otherwise_stay(read):
     base = built_in("gpu-mode")
     mine = read(
@@ -95,10 +103,27 @@ def test_more_inputs_add_fresh_draws_to_the_inherited_ones_unless_cleared(read):
 )
 def test_a_misspelt_substrate_or_dimension_is_refused_before_anything_runs(read, tmp_path, text, message):
     path = read(BASE + text).path
-    with pytest.raises(InputError, match=message):
-        api.run("L1/19", tmp_path / "matrix", protocols=path)
-    with pytest.raises(InputError, match=message):
-        api.audit(path, matrix=FIXTURES / "format-1" / "matrix")
+    new, stored = tmp_path / "matrix", FIXTURES / "format-1" / "matrix"
+    for call in (
+        lambda: api.run("L1/19", new, protocols=path),
+        lambda: api.tolerance(path, targets="L1/19", matrix=new),
+        lambda: api.cheats("L1/19", protocols=path, matrix=new),
+        lambda: api.ladder("L1/19", baseline=path, matrix=new),
+        lambda: api.audit(path, matrix=stored),
+        lambda: api.tolerance(path, matrix=stored),
+        lambda: api.calibrate(path, matrix=stored),
+        lambda: api.ladder(baseline=path, matrix=stored),
+        lambda: api.cheats(protocols=path),
+    ):
+        with pytest.raises(InputError, match=message):
+            call()
+    assert not new.exists()
+
+
+def test_stored_cheats_do_not_guess_at_the_dimensions_of_a_users_kernel(read, tmp_path):
+    store(tmp_path / "matrix", Sketch("mine/1"))
+    mine = read(BASE + "inputs.sizes.col = 3")
+    assert len(api.cheats(protocols=mine.path, matrix=tmp_path / "matrix").protocols) == 1
 
 
 def test_a_file_may_name_a_kernel_that_is_not_in_play(read):
@@ -201,6 +226,7 @@ def test_a_file_as_windows_saves_it_means_the_same(read):
         ("[inputs]\nseeds = [1]\ndraws = 2\n", 2, "either seeds or a number of draws"),
         ("[[more_inputs]]\ndraws = 1\n[[more_inputs]]\ndraws = 0\n", 5, "more_inputs.draws"),
         ("[[exceptions]]\ncomparison.atol = 1\n", 2, "must name its substrates"),
+        ("[[exceptions]]\nkinds = ['matmull']\n", 3, "exceptions.kinds must be .* 'matmul'"),
         ("[more_inputs]\ndraws = 1\n", 2, "list of tables"),
         ("[inputs]\nseed = 3\n", 3, "seed needs a number of draws"),
         ("[comparison]\nrule = 'none'\natol = 1\n", 2, "has no effect"),

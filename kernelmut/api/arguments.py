@@ -14,7 +14,7 @@ from kernelmut.probe.recipe import Probe
 from kernelmut.protocols.comparison import Tf32
 from kernelmut.protocols.lookup import Checker, Naming, find_checkers, has_tolerance
 from kernelmut.protocols.reading import refuse_misspelt_names
-from kernelmut.substrate.targets import names_selecting
+from kernelmut.substrate.targets import names_selecting, resolve
 
 if TYPE_CHECKING:
     from kernelmut.audit.summary import Judged
@@ -58,11 +58,18 @@ def rescored(
     return changed
 
 
-def check_names(checkers: Sequence[Checker], substrates: Iterable[str], dims: Iterable[str]) -> None:
-    """Given the substrates in play, and their dimensions."""
-    known = set(substrates), set(dims)
+def check_names(checkers: Sequence[Checker], substrates: Iterable[str], dims: Iterable[str] | None) -> None:
+    """Given the substrates in play, and their dimensions if those are known."""
+    known = set(substrates), None if dims is None else set(dims)
     for checker in filter(has_tolerance, checkers):
         refuse_misspelt_names(checker, *known)
+
+
+def check_names_for(checkers: Sequence[Checker], targets: Names) -> None:
+    """Before the targets run."""
+    substrates = [target.substrate for target in resolve(listed(targets))]
+    dims = (name for each in substrates for name in each.dims)
+    check_names(checkers, (each.name for each in substrates), dims)
 
 
 def judged_by(

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelmut.api.arguments import AnyPath, Names, Namings, checkers_named, listed, open_matrix
+from kernelmut.api.arguments import (
+    AnyPath,
+    Names,
+    Namings,
+    check_names,
+    check_names_for,
+    checkers_named,
+    listed,
+    open_matrix,
+)
 from kernelmut.errors import InputError
 from kernelmut.protocols.protocol import Protocol
 from kernelmut.protocols.reading import built_in_files
@@ -54,9 +63,14 @@ def cheats(
 
         if matrix is None:
             raise InputError("name the matrix in which to keep the results for these targets")
+        check_names_for(chosen, names)
         request = Request(names, chosen, device, time_limit, gpu_memory)
         report = run_battery(request, Path(matrix), progress or (lambda *_: None))
     stored = open_matrix(matrix)
+    if report is None:
+        # A trial's row names its substrate, and holds no sizes.
+        tried = {row.substrate for rows in stored.cheat_rows.values() for row in rows.values()}
+        check_names(chosen, tried | {row.substrate for row in stored.problem_rows.values()}, None)
     problems = [name for name in stored.cheat_rows if report is None or name in report.problems]
     return Cheats(
         device=stored.environment.device,

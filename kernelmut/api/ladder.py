@@ -9,7 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernelmut.api.arguments import AnyPath, Names, checkers_named, listed, open_matrix, problem_ids
+from kernelmut.api.arguments import (
+    AnyPath,
+    Names,
+    check_names_for,
+    checkers_named,
+    judged_by,
+    listed,
+    open_matrix,
+)
 from kernelmut.errors import InputError
 from kernelmut.protocols.lookup import Naming
 
@@ -68,7 +76,7 @@ def ladder(
     to write instead, for a model that is asked by other means. With `targets`, the cells that `matrix` lacks
     are measured first, which runs the targets' code. No answer is ever run as code.
     """
-    from kernelmut.audit.summary import judge, summarise
+    from kernelmut.audit.summary import summarise
     from kernelmut.census.run import Request, run_census
     from kernelmut.ladder.asking import add_prompts, ask, changed_prompts
     from kernelmut.ladder.client import Endpoint
@@ -95,14 +103,16 @@ def ladder(
         raise InputError(f"{prompts} exists, so it is left as it is")
     saved = _saved_answers(answers, model, inputs, seed)
     [checker] = checkers_named([baseline])
+    if targets:
+        check_names_for([checker], targets)
 
     request = Request(listed(targets), [checker], device=device, time_limit=time_limit, gpu_memory=gpu_memory)
     report = run_census(request, Path(matrix), progress) if targets and matrix is not None else None
 
     def read() -> tuple[Matrix, MatrixSummary, list[Faults]]:
         stored = open_matrix(matrix)
-        ids = problem_ids(stored, problems or (report.problems if report else ()))
-        judged = judge(stored.problems(ids), Definition.ORACLE)
+        chosen = problems or (report.problems if report else ())
+        judged = judged_by([checker], stored, chosen, Definition.ORACLE)
         return stored, summarise(stored, judged, Definition.ORACLE), faults_missed_by(checker, judged)
 
     stored, summary, faults = read()

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelmut.api.arguments import AnyPath, Names, checkers_named, listed, open_matrix, problem_ids
+from kernelmut.api.arguments import (
+    AnyPath,
+    Names,
+    check_names_for,
+    checkers_named,
+    judged_by,
+    listed,
+    open_matrix,
+)
 from kernelmut.errors import InputError
 from kernelmut.protocols.lookup import has_tolerance
 from kernelmut.protocols.protocol import Protocol
@@ -64,7 +72,7 @@ def tolerance(
 
     With `targets` it first measures what `matrix` lacks of their correct programs, which runs their code.
     """
-    from kernelmut.audit.summary import judge, summarise
+    from kernelmut.audit.summary import summarise
     from kernelmut.tolerance.analysis import analyse
     from kernelmut.witness import Definition
 
@@ -75,12 +83,13 @@ def tolerance(
 
         if matrix is None:
             raise InputError("running targets needs a matrix to keep the results in")
+        check_names_for([given], targets)
         checkers, selection = [given, sweep_of(given)], Selection(faults=False)
         request = Request(listed(targets), checkers, selection, device, time_limit, gpu_memory)
         report = run_census(request, Path(matrix), progress or (lambda *_: None))
     stored = open_matrix(matrix)
-    ids = problem_ids(stored, problems) or (report.problems if report else None)
-    judged = judge(stored.problems(ids), Definition.ORACLE)
+    chosen = listed(problems) or (report.problems if report else ())
+    judged = judged_by([given], stored, chosen, Definition.ORACLE)
     return Tolerance(
         matrix=summarise(stored, judged, Definition.ORACLE),
         protocol=given.name,
@@ -97,7 +106,7 @@ def calibrate(
 
     `out` gets a protocol file that extends `protocol` with those tolerances.
     """
-    from kernelmut.audit.summary import judge, summarise
+    from kernelmut.audit.summary import summarise
     from kernelmut.tolerance.calibration import calibrate_operators
     from kernelmut.tolerance.fitting import FLOOR_ULPS, SAFETY_FACTOR
     from kernelmut.tolerance.writing import require_writable, write_protocol
@@ -107,7 +116,7 @@ def calibrate(
     if out is not None:
         require_writable(Path(out), str(protocol))
     stored = open_matrix(matrix)
-    judged = judge(stored.problems(problem_ids(stored, problems)), Definition.ORACLE)
+    judged = judged_by([given], stored, problems, Definition.ORACLE)
     found = calibrate_operators(judged, given)
     if not any(operator.tolerances for operator in found.operators.values()):
         raise InputError(

@@ -140,26 +140,35 @@ def read_protocol(path: Path) -> Protocol:
     )
 
 
-def refuse_misspelt_names(protocol: Protocol, substrates: Collection[str], dims: Collection[str]) -> None:
-    """A file may name kernels that are not in play, so only a near miss of a known name is refused."""
+def refuse_misspelt_names(
+    protocol: Protocol, substrates: Collection[str], dims: Collection[str] | None
+) -> None:
+    """A file may name kernels that are not in play, so only a near miss of a known name is refused.
+
+    `dims` is None where only the substrates' names are known. A user's own may then have any dimension.
+    """
     if protocol.path is None or protocol.path in built_in_files().values():
         return
     document = Document(protocol.path)
     bundled = bundled_targets()
     by_problem = {target.id.casefold(): target.substrate.name for target in bundled}
-    substrates = {*substrates, *by_problem.values()}
-    dims = {*dims, *SIZE_ROLES, *(name for target in bundled for name in target.substrate.dims)}
+    bundled_substrates = set(by_problem.values())
+    bundled_dims = {name for target in bundled for name in target.substrate.dims}
+    knows_dims = dims is not None or bundled_substrates.issuperset(substrates)
 
-    def check(name: str, known: Collection[str], place: Place) -> None:
-        nearest = difflib.get_close_matches(by_problem.get(name.casefold(), name.casefold()), known, 1, _NEAR)
+    def check(name: str, in_play: Collection[str], others: Collection[str], place: Place) -> None:
+        meant = by_problem.get(name.casefold(), name.casefold())
+        # So many are bundled that most kernels resemble one, as `my_attention` does. A slip keeps the length.
+        known = {*in_play, *(other for other in others if abs(len(other) - len(meant)) <= 1)}
+        nearest = difflib.get_close_matches(meant, known, 1, _NEAR)
         if nearest and name not in known:
             document.refuse(place, f"nothing is called '{name}'; did you mean '{nearest[0]}'?")
 
     def check_all(table: _Table, place: Place) -> None:
         for name in table.get("substrates", ()):
-            check(name, substrates, (*place, "substrates"))
-        for name in table.get("sizes", ()):
-            check(name, dims, (*place, "sizes", name))
+            check(name, substrates, bundled_substrates, (*place, "substrates"))
+        for name in table.get("sizes", ()) if knows_dims else ():
+            check(name, [*(dims or ()), *SIZE_ROLES], bundled_dims, (*place, "sizes", name))
         if "inputs" in table:
             check_all(table["inputs"], (*place, "inputs"))
         for key in ("more_inputs", "exceptions"):
