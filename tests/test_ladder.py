@@ -22,6 +22,7 @@ from kernelmut.errors import IncompleteError, InputError
 from kernelmut.execution.executor import Executor
 from kernelmut.ladder import recipes
 from kernelmut.ladder.answers import Answers, Sheet
+from kernelmut.ladder.prompts import prompts_for
 from kernelmut.ladder.recipes import Unusable, answered_probes, random_probes
 from kernelmut.matrix.rows import FORWARD, CellRow, GateRow, Memory, Origin, Outcome, ProbeRow, ProblemRow
 from kernelmut.probe.recipe import DISTRIBUTIONS, NON_FINITE_DISTRIBUTIONS, Probe, Values
@@ -545,6 +546,13 @@ def test_a_run_keeps_its_results_when_the_original_fails_on_a_recipe(server, ker
 def test_the_report_names_the_few_problems_that_the_shipped_rates_rest_on(kernelmut):
     code, out, _ = kernelmut("ladder")
     assert code == 0 and "The scored faults are in 3 problems: L1/1, L1/23, L1/40" in out
+
+
+def test_a_prompt_says_how_masks_and_structured_tensors_are_drawn_and_gives_every_extent():
+    prompts = {target.id: prompts_for(target, 1, [])["R1"] for target in resolve(["L1/93", "L1/14", "L1/35"])}
+    assert "- mask: shape [rows, cols], random booleans" in prompts["L1/93"]
+    assert "- a: shape [n, n], then set to zero below the diagonal" in prompts["L1/14"]
+    assert "- weight: shape [8*group_channels], a weight" in prompts["L1/35"]
 
 
 def test_the_shipped_answers_are_to_the_present_prompts_and_read_without_torch():

@@ -12,7 +12,7 @@ from kernelmut.ladder.recipes import (
     size_range,
 )
 from kernelmut.matrix.rows import MutantRow
-from kernelmut.substrate.schema import Tensor
+from kernelmut.substrate.schema import Tensor, factors_of
 from kernelmut.substrate.targets import Target
 
 _FAMILIES = """\
@@ -35,6 +35,14 @@ _DOMAINS = {
     "positive": ", made positive",
     "sign": ", random signs that a recipe leaves out",
     "index": ", random indices that a recipe leaves out",
+    "mask": ", random booleans that a recipe leaves out",
+}
+_STRUCTURES = {
+    None: "",
+    "upper": ", then set to zero below the diagonal",
+    "lower": ", then set to zero above the diagonal",
+    "symmetric": ", then averaged with its transpose",
+    "softmax": ", then replaced by its softmax along the last axis",
 }
 
 
@@ -68,11 +76,13 @@ def _code(target: Target) -> str:
 
 
 def _recipes(target: Target) -> str:
+    def extent(size: str) -> str:
+        return "*".join(str(target.options.get(factor, factor)) for factor in factors_of(size))
+
     def tensor_line(name: str, tensor: Tensor) -> str:
-        shape = ", ".join(str(target.options.get(extent, extent)) for extent in tensor.shape)
-        return (
-            f"- {name}: shape [{shape}]{', a weight' if tensor.initialiser else ''}{_DOMAINS[tensor.domain]}"
-        )
+        shape = ", ".join(map(extent, tensor.shape))
+        weight = ", a weight" if tensor.initialiser else ""
+        return f"- {name}: shape [{shape}]{weight}{_DOMAINS[tensor.domain]}{_STRUCTURES[tensor.structure]}"
 
     offered = {each for names in offered_distributions(target).values() for each in names}
     return "\n".join(
