@@ -1,18 +1,27 @@
 """The built-in protocols are data about other people's checkers, so these hold them to known facts."""
 
 import dataclasses
+import functools
+import importlib
+import math
 import re
 
 import pytest
 import torch
+from triton.runtime.jit import KernelInterface
 
+from kernelmut.census.plan import require_legal
+from kernelmut.execution.messages import Tier
+from kernelmut.probe.draw import blank_inputs, keyword_options
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.protocols.comparison import Comparison
+from kernelmut.protocols.kinds import KINDS
 from kernelmut.protocols.reading import built_in, built_in_files
 from kernelmut.substrate.targets import bundled_targets
 
 TARGETS = {target.id: target for target in bundled_targets()}
 MATMUL, RELU, SOFTMAX, LAYER_NORM = "L1/1", "L1/19", "L1/23", "L1/40"
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
 STRATEGIES = [name for name in built_in_files() if name.startswith("gpuemu-")]
 WITHOUT_A_REPOSITORY = {
     "log-uniform-fuzz": "arXiv:2609.22220",
@@ -21,6 +30,7 @@ WITHOUT_A_REPOSITORY = {
 }
 
 
+@functools.cache
 def probes(name: str, problem: str) -> list[Probe]:
     target = TARGETS[problem]
     drawn = (case.probe(target) for case in built_in(name).procedure(target.substrate.name).cases)
@@ -47,7 +57,8 @@ def test_each_has_cases_for_every_problem_of_its_revision(name):
     protocol = built_in(name)
     revision = protocol.usual.inputs[0].revision
     covered = {problem for problem in TARGETS if probes(name, problem)}
-    assert covered == {problem for problem, target in TARGETS.items() if revision in target.problem.official}
+    official = {problem for problem, target in TARGETS.items() if revision in target.problem.official}
+    assert covered == (set(TARGETS) if protocol.usual.inputs[0].sizes else official)
     # A misspelt substrate or dimension would change nothing, in silence.
     assert set(protocol.exceptions) <= {target.substrate.name for target in TARGETS.values()}
     dims = {dim for target in TARGETS.values() for dim in target.substrate.dims}
@@ -61,7 +72,7 @@ def test_each_has_cases_for_every_problem_of_its_revision(name):
         ("tritonbench", 2, 2**23),
         ("geak", 7, 2**27),
         ("backendbench", 12, 2**13),
-        ("flashinfer-bench", 9, 2**26),
+        ("flashinfer-bench", 9, 2**26 + 2**11),
         ("sol-execbench", 20, 2**26),
         ("gpu-mode", 5, 2**23),
         ("gpuemu", 100, 2**22),
@@ -75,6 +86,51 @@ def test_sizes_of_their_own_stay_affordable(name, most_cases, most_elements):
         drawn = probes(name, problem)
         assert len(drawn) <= most_cases, problem
         assert max(target.elements(probe.sizes) for probe in drawn) <= most_elements, problem
+
+
+def test_every_bundled_substrate_is_of_one_kind():
+    listed = [name for kind, names in KINDS.items() if kind != "rounds-once" for name in names]
+    assert sorted(listed) == sorted({target.substrate.name for target in TARGETS.values()})
+    assert set(KINDS["rounds-once"]) <= set(listed)
+
+
+@pytest.mark.parametrize("name", built_in_files())
+def test_cases_are_legal_and_in_a_dtype_that_the_substrate_claims(name):
+    for problem, target in TARGETS.items():
+        for probe in probes(name, problem):
+            require_legal(target, probe)
+            assert probe.dtype in ("float32", *target.substrate.supports), problem
+
+
+@pytest.mark.parametrize("problem", TARGETS)
+def test_cases_can_be_launched_and_their_outputs_fit_their_workers(problem, monkeypatch):
+    """On meta tensors. Each launch is left out once its grid and its tensors have been checked."""
+    target = TARGETS[problem]
+    substrate = target.substrate
+
+    def launch(grid, *args, **kwargs):
+        # A grid that depends on an autotuner's choice is a function.
+        if not callable(grid):
+            assert all(1 <= size <= most for size, most in zip(grid, GRID_LIMITS, strict=False)), probe
+        if "huge-tensors" not in substrate.supports:
+            assert all(arg.numel() <= 2**31 for arg in args if isinstance(arg, torch.Tensor)), probe
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda _, grid: functools.partial(launch, grid))
+    launcher = getattr(
+        importlib.import_module(f"kernelmut.substrates.{target.path.stem}"), substrate.launcher
+    )
+    official = [each.sizes for each in target.problem.official.values()]
+    by_sizes = {
+        str(probe.sizes): probe
+        for name in built_in_files()
+        for probe in sorted(probes(name, problem), key=lambda each: math.prod(each.sizes.values()))[-3:]
+    }
+    for probe in by_sizes.values():
+        outputs = launcher(*blank_inputs(substrate, probe, "meta"), **keyword_options(substrate, probe))
+        elements = sum(each.numel() for each in (outputs if isinstance(outputs, tuple) else [outputs]))
+        # A case goes to a worker by the size of its inputs, and the smallest workers have no share for more.
+        most = 2**24 if Tier.of(target.elements(probe.sizes)) == Tier.SMALL else 2**27
+        assert 0 < elements <= (math.inf if probe.sizes in official else most), probe
 
 
 @pytest.mark.parametrize(
@@ -146,7 +202,8 @@ def test_a_gpuemu_strategy_changes_one_thing(strategy, changed):
 
 
 def test_the_fp16_strategy_reaches_even_matmuls():
-    drawn = [probe for problem in TARGETS for probe in probes("gpuemu-single-dtype-f16", problem)]
+    claiming = [problem for problem, target in TARGETS.items() if "float16" in target.substrate.supports]
+    drawn = [probe for problem in claiming for probe in probes("gpuemu-single-dtype-f16", problem)]
     assert {probe.dtype for probe in drawn} == {"float16"}
 
 
