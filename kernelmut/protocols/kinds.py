@@ -9,7 +9,7 @@ KINDS: dict[str, tuple[str, ...]] = {
         "elementwise": """
             relu leaky_relu hardtanh sigmoid hard_sigmoid tanh swish gelu gelu_tanh softplus softsign elu selu
             swiglu geglu scalar_product diagonal_matmul""",
-        "elementwise-3d": """
+        "gpuemu-activation": """
             gpuemu_relu gpuemu_leaky_relu gpuemu_sigmoid gpuemu_tanh gpuemu_silu gpuemu_gelu gpuemu_elu""",
         "softmax": "softmax log_softmax softmax_train",
         "scan": "cumsum reverse_cumsum exclusive_cumsum masked_cumsum cumprod",
@@ -17,7 +17,7 @@ KINDS: dict[str, tuple[str, ...]] = {
         "loss": "mse_loss huber_loss hinge_loss kl_divergence triplet_loss",
         "cross-entropy": "cross_entropy_loss cross_entropy_train",
         "row-norm": "l1_norm l2_norm",
-        "row-wise-3d": "gpuemu_softmax gpuemu_l2_norm gpuemu_rms_norm",
+        "gpuemu-row-wise": "gpuemu_softmax gpuemu_l2_norm gpuemu_rms_norm",
         "fixed-width-norm": "layer_norm_train rms_norm_train",
         "image-norm": "rms_norm layer_norm frobenius_norm batch_norm instance_norm group_norm",
         "matmul": """
