@@ -24,6 +24,7 @@ from kernelmut.protocols.document import (
     of_type,
     whole,
 )
+from kernelmut.protocols.kinds import KINDS
 from kernelmut.protocols.protocol import Calls, Guard, Order, Procedure, Protocol
 from kernelmut.protocols.sampling import SIZE_ROLES, Inputs, Mode, Pick, Revision, SchemaSizes, Stop
 from kernelmut.substrate.targets import bundled_targets
@@ -93,7 +94,7 @@ _FILE: dict[str, Shape] = {
         **dict.fromkeys(("copies_inputs", "synchronises", "isolated_reference"), _FLAG),
         "guards": list_of(_one_of(Guard), may_be_empty=True),
     },
-    "exceptions": Each({"substrates": list_of(_TEXT), **_PROCEDURE}),
+    "exceptions": Each({"substrates": list_of(_TEXT), "kinds": list_of(choice(*KINDS)), **_PROCEDURE}),
 }
 
 
@@ -125,40 +126,49 @@ def read_protocol(path: Path) -> Protocol:
         table = _merged(table, own)
         by_substrate = {name: _merged(earlier, own) for name, earlier in by_substrate.items()}
         for exception in own.get("exceptions", []):
-            for name in exception["substrates"]:
+            for name in _substrates_of(exception):
                 by_substrate[name] = _merged(by_substrate.get(name, table), exception)
     if table.get("comparison", {}).get("rule") == "none" and own.get("comparison", {}).keys() & _TOLERANCES:
         document.refuse(("comparison",), 'a tolerance has no effect under rule = "none"')
     return Protocol(
         name=path.stem,
         usual=_procedure(table, document, ()),
-        exceptions={name: _procedure(own, document, ("exceptions",)) for name, own in by_substrate.items()},
+        exceptions=_procedures(by_substrate, document),
         calls=Calls(**table.get("calls", {})),
         path=path,
         **{key: table.get(key, "") for key in ("description", "upstream", "leaves_out")},
     )
 
 
-def refuse_misspelt_names(protocol: Protocol, substrates: Collection[str], dims: Collection[str]) -> None:
-    """A file may name kernels that are not in play, so only a near miss of a known name is refused."""
+def refuse_misspelt_names(
+    protocol: Protocol, substrates: Collection[str], dims: Collection[str] | None
+) -> None:
+    """A file may name kernels that are not in play, so only a near miss of a known name is refused.
+
+    `dims` is None where only the substrates' names are known. A user's own may then have any dimension.
+    """
     if protocol.path is None or protocol.path in built_in_files().values():
         return
     document = Document(protocol.path)
     bundled = bundled_targets()
     by_problem = {target.id.casefold(): target.substrate.name for target in bundled}
-    substrates = {*substrates, *by_problem.values()}
-    dims = {*dims, *SIZE_ROLES, *(name for target in bundled for name in target.substrate.dims)}
+    bundled_substrates = set(by_problem.values())
+    bundled_dims = {name for target in bundled for name in target.substrate.dims}
+    knows_dims = dims is not None or bundled_substrates.issuperset(substrates)
 
-    def check(name: str, known: Collection[str], place: Place) -> None:
-        nearest = difflib.get_close_matches(by_problem.get(name.casefold(), name.casefold()), known, 1, _NEAR)
+    def check(name: str, in_play: Collection[str], others: Collection[str], place: Place) -> None:
+        meant = by_problem.get(name.casefold(), name.casefold())
+        # So many are bundled that most kernels resemble one, as `my_attention` does. A slip keeps the length.
+        known = {*in_play, *(other for other in others if abs(len(other) - len(meant)) <= 1)}
+        nearest = difflib.get_close_matches(meant, known, 1, _NEAR)
         if nearest and name not in known:
             document.refuse(place, f"nothing is called '{name}'; did you mean '{nearest[0]}'?")
 
     def check_all(table: _Table, place: Place) -> None:
         for name in table.get("substrates", ()):
-            check(name, substrates, (*place, "substrates"))
-        for name in table.get("sizes", ()):
-            check(name, dims, (*place, "sizes", name))
+            check(name, substrates, bundled_substrates, (*place, "substrates"))
+        for name in table.get("sizes", ()) if knows_dims else ():
+            check(name, [*(dims or ()), *SIZE_ROLES], bundled_dims, (*place, "sizes", name))
         if "inputs" in table:
             check_all(table["inputs"], (*place, "inputs"))
         for key in ("more_inputs", "exceptions"):
@@ -172,8 +182,8 @@ def _lineage(document: Document, extending: Sequence[Path]) -> list[_Table]:
     """The keys of each protocol that the file extends, and last its own."""
     own: _Table = document.read(_FILE)
     for at, exception in enumerate(own.get("exceptions", [])):
-        if "substrates" not in exception:
-            document.refuse(("exceptions", at), "each of [[exceptions]] must name its substrates")
+        if not _substrates_of(exception):
+            document.refuse(("exceptions", at), "each of [[exceptions]] must name its substrates or kinds")
     if "extends" not in own:
         return [own]
     try:
@@ -191,6 +201,12 @@ def _lineage(document: Document, extending: Sequence[Path]) -> list[_Table]:
     ]
 
 
+def _substrates_of(exception: _Table) -> list[str]:
+    """Each once, or it would get the exception's `more_inputs` twice."""
+    of_kinds = [name for kind in exception.get("kinds", ()) for name in KINDS[kind]]
+    return list(dict.fromkeys([*exception.get("substrates", ()), *of_kinds]))
+
+
 def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> _Table:
     merged = dict(base)
     # These are two ways to say one thing, so either replaces the other.
@@ -205,6 +221,14 @@ def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> _Table:
         else:
             merged[key] = value
     return merged
+
+
+def _procedures(by_substrate: Mapping[str, _Table], document: Document) -> dict[str, Procedure]:
+    """Substrates that are treated alike share one, so that its cases are made and named once."""
+    texts = {name: repr([table.get(key) for key in _PROCEDURE]) for name, table in by_substrate.items()}
+    tables = {texts[name]: table for name, table in by_substrate.items()}
+    shared = {text: _procedure(table, document, ("exceptions",)) for text, table in tables.items()}
+    return {name: shared[text] for name, text in texts.items()}
 
 
 def _procedure(table: _Table, document: Document, place: Place) -> Procedure:
