@@ -118,6 +118,12 @@ def test_an_ill_conditioned_probe_is_invalid():
     assert Case(target, probe, "cpu").invalid == "ill-conditioned"
 
 
+def test_an_answer_too_large_to_scale_is_invalid():
+    target = TARGETS["relu"]
+    probe = probe_of(target, Values("uniform", offset=1), rows=2, cols=3)
+    assert Case(target, probe, "cpu", lambda x: (x * 1e30) ** 6).invalid
+
+
 def test_a_tie_is_open_unless_the_operator_defines_it():
     def last_of_the_tied(x):
         return x.shape[1] - 1 - x.flip(1).argmax(1)

@@ -16,6 +16,7 @@ from kernelmut.census.variants import exposed_so_far
 from kernelmut.errors import BaselineError
 from kernelmut.execution.messages import Scope
 from kernelmut.matrix.rows import GateRow, Kind, Origin, SearchRow
+from kernelmut.mutation.rule import HARMLESS
 from kernelmut.probe.aiming import SEARCH_VERSION, Aim, aimed_probes, huge_probe
 from kernelmut.probe.pool import in_direction
 from kernelmut.probe.shrinking import shrinking_steps
@@ -81,8 +82,8 @@ def search_huge(measurer: Measurer) -> None:
 
 def _needs_huge(plan: Plan, index: int) -> bool:
     edit = plan.edits[index]
-    narrows = edit is not None and edit.after.count("int64") < edit.before.count("int64")
-    return narrows and huge_probe(plan.target) is not None
+    at_int64 = edit is not None and edit.family != HARMLESS and "int64" in edit.before
+    return at_int64 and huge_probe(plan.target) is not None
 
 
 def _with_controls(measurer: Measurer, programs: Sequence[int]) -> list[int]:

@@ -101,6 +101,10 @@ def _compiling_only(launched: list[Any]) -> Iterator[None]:
     failures: dict[tuple[int, str], Exception] = {}
 
     def run(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        # A warm-up never calls the grid, whose lines would then pass for unreached.
+        if callable(grid):
+            defaults = {each.name: each.default for each in kernel.params if each.has_default}
+            grid(defaults | dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
         launched.append(real_run(kernel, *args, grid=grid, warmup=True, **kwargs))
         return launched[-1]
 

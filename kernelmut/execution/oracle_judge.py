@@ -16,6 +16,7 @@ from kernelmut.substrate.schema import Substrate, size_of
 from kernelmut.substrate.targets import extents_of
 
 _NO_ALLOWANCE = Allowance(0.0, 0.0)
+_ORDINARY_MAGNITUDE = 4.0
 _SHORTEST_FLAT_RUN = 16
 """In a shorter one equal values are chance, and ten times the noise covers their sum."""
 
@@ -94,6 +95,8 @@ class Oracle:
             movement=self._bench.read(judge.readings, measure_moves)[readings.ERROR],
             control_error=self.read(self._control)[readings.ERROR],
             flat=any(_has_flat_run(x, terms) for x in data if x.is_floating_point()),
+            subtracts_sums=substrate.subtracts_sums,
+            largest_product=_largest_product(reference.inputs) if probe.backward else 0.0,
         )
 
 
@@ -109,6 +112,10 @@ def _spread_rows(batch: int, count: int) -> torch.Tensor:
     """Half are spread evenly, and half are the last, where offsets are largest."""
     spread = torch.linspace(0, batch - 1, max(1, count // 2), dtype=torch.float64).long()
     return torch.tensor(sorted({*spread.tolist(), *range(max(0, batch - count // 2), batch)}))
+
+
+def _largest_product(inputs: Sequence[torch.Tensor]) -> float:
+    return math.prod(max(1.0, _largest_magnitude([x]) / _ORDINARY_MAGNITUDE) for x in inputs)
 
 
 def _has_flat_run(x: torch.Tensor, terms: int) -> bool:

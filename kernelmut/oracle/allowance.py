@@ -49,6 +49,10 @@ class Conditioning:
     control_error: float
     flat: bool = False
     """Some input has a run of values so alike that a running sum of them rounds the same way at each step."""
+    subtracts_sums: bool = False
+    """The operator subtracts a long sum whose terms do not cancel, such as a mean or a distance."""
+    largest_product: float = 0.0
+    """For gradients: how large a product of one element from each input can be, in units of an ordinary one."""
 
     def noise(self, original_error: float = 0.0) -> float:
         return max(original_error, self.control_error, self.movement)
@@ -56,7 +60,7 @@ class Conditioning:
     def allowance(self, original_error: float = 0.0) -> Allowance:
         precision = _PRECISIONS[self.dtype]
         # Roundings add up like a random walk, unless they all go one way.
-        growth = self.terms / 2 if self.flat else math.sqrt(self.terms)
+        growth = self.terms / 2 if self.flat or self.subtracts_sums else math.sqrt(self.terms)
         rtol = max(
             _NOISE_FACTOR * self.noise(original_error),
             precision.floor,
@@ -67,15 +71,18 @@ class Conditioning:
         )
         # Another formula for the same function may reach a tiny answer by subtracting large numbers.
         atol = FP32_EPSILON * self.operator_scale * max(4.0, self.largest_input)
+        # A gradient that saturates is a difference of such products.
+        atol = max(atol, 4 * FP32_EPSILON * self.operator_scale * self.largest_product)
         return Allowance(rtol, atol)
 
     def why_invalid(self, original_error: float = 0.0) -> str | None:
         precision = _PRECISIONS[self.dtype]
-        if self.movement > precision.most_noise:
+        # An answer so large that its scale overflows gives NaN, which must not pass for small.
+        if not self.movement <= precision.most_noise:
             return "ill-conditioned"
         if self.largest_answer > precision.largest_answer:
             return "near overflow"
-        if self.control_error > precision.most_noise:
+        if not self.control_error <= precision.most_noise:
             return "control is inaccurate"
         if original_error > precision.most_noise:
             return "original is inaccurate"

@@ -28,6 +28,7 @@ _OTHER_SCALES = (
     Values("normal", offset=-10),
     Values("ties", scale=0.5),
     Values("uniform", scale=1e3, offset=1e3),
+    Values("uniform", scale=-5e4, offset=-5e4),
 )
 _ONE_TENSOR_APART = (Values("normal", scale=100), Values("uniform", scale=-1, offset=-0.5), Values("ties"))
 _RACE_REPEATS = 8

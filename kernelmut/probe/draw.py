@@ -24,6 +24,8 @@ def blank_inputs(substrate: Substrate, probe: Probe, device: str | torch.device)
     for position, (name, tensor) in enumerate(substrate.tensors_for(backward=probe.backward).items()):
         shape = [size_of([size], extents) for size in tensor.shape]
         layout = probe.layout if name in substrate.tensors else probe.upstream_layout
+        # One row, repeated, is neither triangular nor symmetric.
+        layout = "dense" if tensor.structure and layout in ("broadcast", "scalar") else layout
         dtype = _DTYPES.get(tensor.domain) or getattr(torch, probe.dtype)
         inputs.append(
             torch.empty_strided(shape, _strides(shape, layout, position), dtype=dtype, device=device)

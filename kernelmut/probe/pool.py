@@ -49,8 +49,13 @@ _OTHER_VALUES = (
     Values("constant"),
     Values("constant", scale=0),
 )
-_BROAD_VALUES = (Values("normal"), Values("uniform"), Values("ramp", scale=16, offset=-8))
-_SHARP_VALUES = (*_PLAIN_VALUES, Values("normal", scale=3), Values("normal", scale=1e-3))
+_BROAD_VALUES = (*_PLAIN_VALUES, Values("ramp", scale=16, offset=-8), Values("ramp", scale=-2e5, offset=1e5))
+_SHARP_VALUES = (
+    *_PLAIN_VALUES,
+    *(Values("normal", scale=scale) for scale in (1e-3, 3, 30, 1e5)),
+    Values("normal", offset=100),
+    Values("uniform", scale=-1, offset=-0.5),
+)
 _REGIMES = tuple(map(Values, REGIMES))
 
 
@@ -108,6 +113,10 @@ def _combinations(target: Target) -> Iterator[tuple[str, Mapping[str, int], Valu
         yield "broad", broad_sizes(target), values, RANDOM_WEIGHTS
     for values in _REGIMES + _SHARP_VALUES:
         yield "sharp", sharp_sizes(target), values, RANDOM_WEIGHTS
+    # A strided window reaches the last row and column at only some sizes.
+    for step, values in itertools.product((1, 2), _REGIMES):
+        sizes = {name: size + step for name, size in sharp_sizes(target).items()}
+        yield f"sharp+{step}", sizes, values, RANDOM_WEIGHTS
     other_values = itertools.cycle(_OTHER_VALUES)
     least = least_sizes(target)
     edges = {"least": least, "small": small} | {

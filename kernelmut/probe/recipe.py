@@ -25,7 +25,7 @@ DISTRIBUTIONS = (
     "log-uniform",  # either sign, with magnitudes from 1e-3 to 1e3
     "row-scales",  # normal, with each slice of the first axis scaled by 1e-3 to 1e3
     "regimes",  # each slice of the first axis in turn: normal at several scales, negative, tied or ramped
-    "harsh-regimes",  # the same, with slices that are large, far from zero or sparse
+    "harsh-regimes",  # the same, with slices that are large, far from zero or steep
     "initial",  # a weight as PyTorch's layer starts it
     "nan-injected",  # on [-1, 1), with one element of twenty NaN, infinite of either sign, or zero
     "adversarial",  # a fifth each: zero, within 5e-31, within 5e29, within 1e3, and not finite
@@ -88,7 +88,7 @@ REGIMES = {
         Values("normal", scale=30),
         Values("normal", offset=100),
         *_MILD_REGIMES[1:7],
-        Values("sparse"),
+        Values("ramp", scale=-400, offset=200),
     ),
 }
 """The oracle judges each row at its own scale, so one input can hold several kinds of value."""

@@ -10,7 +10,7 @@ _SMALL_PRIMES = (3, 5, 7, 2, 11, 13)
 _MANY_TILES = 9
 _REGIME_ROWS = 11
 """A batch this long has a row for each regime."""
-_MOST_BROAD_ELEMENTS = 2**19
+_MOST_BROAD_ELEMENTS, _MOST_FOR_EXTRA_SIZES = 2**19, 2**21
 
 
 def least_sizes(target: Target) -> Sizes:
@@ -58,11 +58,11 @@ def broad_sizes(target: Target) -> Sizes:
     tiled = sorted((name for name in dims if dims[name].tile > 1), key=lambda name: -dims[name].tile)
     for name, full_tiles in zip(tiled, itertools.cycle((2, 3, 4)), strict=False):
         sizes[name] += full_tiles * dims[name].tile + dims[name].tile // 2 + 1
-    longer = [(name, size) for name in dims for size in sorted(dims[name].extra_sizes)]
-    longer += [(batch_dim, _REGIME_ROWS)] if batch_dim else []
-    longer += [(name, size) for name, size in small_sizes(target).items() if name not in tiled]
-    for name, size in longer:
-        if size > sizes[name] and target.elements({**sizes, name: size}) <= _MOST_BROAD_ELEMENTS:
+    longer = [(name, size, _MOST_FOR_EXTRA_SIZES) for name in dims for size in sorted(dims[name].extra_sizes)]
+    longer += [(batch_dim, _REGIME_ROWS, _MOST_BROAD_ELEMENTS)] if batch_dim else []
+    longer += [(name, size, _MOST_BROAD_ELEMENTS) for name, size in small_sizes(target).items()]
+    for name, size, most in longer:
+        if size > sizes[name] and target.elements({**sizes, name: size}) <= most:
             sizes[name] = size
     return sizes
 

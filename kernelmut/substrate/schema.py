@@ -113,6 +113,8 @@ class Substrate:
     backward: Backward | None = None
     tuner_configs: int = 0
     """The most configs that an autotuned kernel of it chooses from."""
+    subtracts_sums: bool = False
+    """It subtracts a long sum whose own terms need not cancel, so that sum's rounding can be magnified."""
 
     def __post_init__(self) -> None:
         if not self.tensors:

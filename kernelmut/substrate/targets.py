@@ -62,6 +62,7 @@ class Target:
             _described(substrate.tensors),
             list(substrate.reduces),
             substrate.defines_ties,
+            *(["subtracts sums"] if substrate.subtracts_sums else []),
             *([backward.of, _described(backward.upstream), backward.reduces] if backward else []),
         )
 
