@@ -4,7 +4,7 @@ import libcst as cst
 
 from kernelmut.mutation.calls import RANGES, Call
 from kernelmut.mutation.context import Context
-from kernelmut.mutation.launches import kernel_named, tile_lengths, tiles_of
+from kernelmut.mutation.launches import kernel_named, tiles_of
 from kernelmut.mutation.patterns import ascending_range, is_operation, number, sources_of, string
 from kernelmut.mutation.rule import Changes, Scope, rule
 from kernelmut.mutation.tree import name_of, names_in, walk
@@ -50,13 +50,19 @@ def drop_reset(node: cst.Call, code: Context) -> Changes:
 )
 def scale_config(node: cst.Dict, code: Context) -> Changes:
     """One config has a tile that is wider than tall, for a kernel whose loop needs whole steps per tile."""
-    sizes = {string(item.key): item.value for item in node.elements if isinstance(item, cst.DictElement)}
+    sizes = _settings(node)
+    # That every config keeps the order is the only sign that the kernel depends on it.
+    listing = next((outer for outer in code.ancestors(node) if type(outer) is cst.List), node)
+    configs = [_settings(other) for other in walk(listing) if type(other) is cst.Dict]
     for outer, step in _nested_tiles(code):
-        length, inner = number(sizes.get(outer), code), sizes.get(step)
-        pairs = zip(tile_lengths(outer, code), tile_lengths(step, code), strict=False)
-        if length and inner and all(tall >= wide for tall, wide in pairs):
-            yield inner, cst.Integer(str(2 * int(length)))
+        pairs = [(number(config.get(outer), code), number(config.get(step), code)) for config in configs]
+        if {outer, step} <= sizes.keys() and all(tall and wide and tall >= wide for tall, wide in pairs):
+            yield sizes[step], cst.Integer(f"{2 * (number(sizes[outer], code) or 0):.0f}")
             return
+
+
+def _settings(config: cst.Dict) -> dict[str | None, cst.BaseExpression]:
+    return {string(item.key): item.value for item in config.elements if isinstance(item, cst.DictElement)}
 
 
 def _nested_tiles(code: Context) -> list[tuple[str, str]]:

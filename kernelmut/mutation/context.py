@@ -13,7 +13,7 @@ from kernelmut.mutation.flow import assigned, read_first
 from kernelmut.mutation.kernels import Kernels
 from kernelmut.mutation.kinds import Fact, Kind
 from kernelmut.mutation.names import Names
-from kernelmut.mutation.tree import bindings, parameters, statements, walk
+from kernelmut.mutation.tree import bindings, elements, name_of, parameters, statements, walk
 
 _LIBRARY_NAME = re.compile(r"\b(?:tl|torch|triton)\.\w+")
 _UNKNOWN = Fact()
@@ -59,6 +59,10 @@ class Context:
     def is_carried(self, name: str, node: cst.CSTNode) -> bool:
         """Whether a loop around `node` hands the variable from one iteration to the next."""
         return any(name in names and loop in self.ancestors(node) for loop, names in self.carried.items())
+
+    def values_of(self, name: str) -> list[cst.BaseExpression]:
+        """What is assigned to a variable, alone or as in `low, high = 0, n`."""
+        return self.assignments.get(name, []) + [value for target, value in self._paired if target == name]
 
     def outputs_of(self, block: cst.CSTNode) -> frozenset[str]:
         """The variables that a compound statement assigns and the code after it reads."""
@@ -116,6 +120,15 @@ class Context:
                 if isinstance(target, cst.Name):
                     values.setdefault(target.value, []).append(value)
         return values
+
+    @cached_property
+    def _paired(self) -> list[tuple[str, cst.BaseExpression]]:
+        return [
+            (name_of(target), value)
+            for node in self._statements
+            for targets, values in bindings(node)
+            for target, value in zip(elements(targets), elements(values), strict=False)
+        ]
 
     @cached_property
     def parameters(self) -> dict[str, cst.Param]:

@@ -176,7 +176,7 @@ def sources_of(node: cst.CSTNode, code: Context) -> list[cst.CSTNode]:
     for inner in found:  # Grows as it is read.
         if (name := name_of(inner)) and name not in seen:
             seen.add(name)
-            found += (part for value in code.assignments.get(name, []) for part in walk(value))
+            found += (part for value in code.values_of(name) for part in walk(value))
     return found
 
 
