@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import re
 import subprocess
 import sys
 import textwrap
@@ -180,9 +179,6 @@ def test_a_rule_that_would_need_an_import_makes_no_edit() -> None:
 
 def test_ids_survive_reformatting_comments_and_another_file_name() -> None:
     reformatted = "# A comment.\n\n" + ast.unparse(ast.parse(SCALE)).replace("x * factor", "(x  *  factor)")
-    reformatted = re.sub(
-        r"kernel\[([^(].*),\]", r"kernel[(\1,)]", reformatted
-    )  # A grid's rules need its brackets.
     assert [edit.id for edit in find_edits(reformatted, "other.py", fault_rules())] == ids_of(SCALE)
 
 
@@ -292,6 +288,15 @@ def test_kinds_follow_use_and_cross_calls_so_that_edits_land_in_the_right_family
         ("u + v", "indexing"),
         ("i + n", "indexing"),
         ("x + a", "arithmetic"),
+    ]
+
+
+@pytest.mark.parametrize("grid", ["n, m", "n, m,", "\n        n,\n        m,\n    "])
+def test_a_grid_needs_no_brackets_of_its_own(grid: str) -> None:
+    source = in_kernel("tl.store(p + tl.program_id(1), 0.0)") + f"def run(x, n, m):\n    kernel[{grid}](x)\n"
+    edits = edits_of(source, "swap-grid-axes")
+    assert [ast.unparse(ast.parse(edit.apply(source))).splitlines()[-1] for edit in edits] == [
+        "    kernel[m, n](x)"
     ]
 
 

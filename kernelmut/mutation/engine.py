@@ -11,6 +11,7 @@ from kernelmut.errors import InputError
 from kernelmut.hashing import digest
 from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.names import MissingImportError
+from kernelmut.mutation.parsing import parse_for_rules
 from kernelmut.mutation.positions import SourceMap
 from kernelmut.mutation.project import SourceFile
 from kernelmut.mutation.rule import Rule, Scope, Trigger
@@ -70,7 +71,7 @@ def edits_in(
         return roots is None or edit.line in rooted
 
     try:
-        module = cst.parse_module(source)
+        module = parse_for_rules(source, kernels.launches)
         source_map = SourceMap(source, module)
         sites = Sites(module, source_map, names, kernels)
         recorder = _Recorder(source, file, source_map, sites.parents)
