@@ -19,10 +19,11 @@ from kernelmut.errors import InputError
 from kernelmut.mutation import engine
 from kernelmut.mutation.building import fill
 from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites, select_rules
+from kernelmut.mutation.context import Context
 from kernelmut.mutation.edit import Edit, unified_diff
 from kernelmut.mutation.engine import find_edits
-from kernelmut.mutation.rule import Rule
-from kernelmut.mutation.tree import statements, walk
+from kernelmut.mutation.rule import Changes, Rule, rule
+from kernelmut.mutation.tree import name_of, statements, walk
 from kernelmut.syntax import normal_form
 
 sys.path.append(str(Path(__file__).parent.parent))  # The benchmarks are not installed.
@@ -220,6 +221,17 @@ def test_annotations_and_assertions_are_never_edited() -> None:
     assert edits_of(in_kernel(body)) == []
 
 
+def test_a_rule_that_reads_a_whole_function_may_meet_an_assertion_and_cannot_edit_it() -> None:
+    @rule("semantic", on=[cst.Return], examples={}, near_misses=[])
+    def rename(node: cst.Return, code: Context) -> Changes:
+        for use in code.nodes:
+            if name_of(use) == "a" and isinstance(code.parents[use], cst.Comparison):
+                yield use, cst.Name("n")
+
+    edits = find_edits(in_kernel("assert a > 0\nreturn a > 1"), "kernel.py", [rename])
+    assert [edit.after for edit in edits] == ["return n > 1"]
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_offsets_hold_after_non_ascii_text(newline: str) -> None:
     source = in_kernel("# é² 🙂\né = tl.load(p); s = '🙂'; tl.store(p, é * a); y = é").replace("\n", newline)
@@ -279,6 +291,15 @@ def test_kinds_follow_use_and_cross_calls_so_that_edits_land_in_the_right_family
     ]
 
 
+@pytest.mark.parametrize("grid", ["n, m", "n, m,", "\n        n,\n        m,\n    "])
+def test_a_grid_needs_no_brackets_of_its_own(grid: str) -> None:
+    source = in_kernel("tl.store(p + tl.program_id(1), 0.0)") + f"def run(x, n, m):\n    kernel[{grid}](x)\n"
+    edits = edits_of(source, "swap-grid-axes")
+    assert [ast.unparse(ast.parse(edit.apply(source))).splitlines()[-1] for edit in edits] == [
+        "    kernel[m, n](x)"
+    ]
+
+
 def test_warps_are_not_set_on_an_autotuned_kernel() -> None:
     source = SCALE.replace("@triton.jit", "@triton.autotune(configs, key=[])\n@triton.jit")
     assert find_edits(source, "kernel.py", harmless_rewrites()) == []
@@ -300,9 +321,9 @@ def test_each_mutant_of_a_substrate_differs_at_its_site_and_is_made_by_one_rule(
     source = path.read_text()
     edits = find_edits(source, path.name, RULES)
     makers = defaultdict(list)
-    for rule, mutants in made.items():
+    for maker, mutants in made.items():
         for mutant in mutants:
-            makers[mutant].append(rule)
+            makers[mutant].append(maker)
     assert [rules for rules in makers.values() if len(rules) > 1] == []
     assert len({edit.id for edit in edits}) == len({edit.apply(source) for edit in edits}) == len(edits) > 0
     assert [edit.start for edit in edits] == sorted(edit.start for edit in edits)
