@@ -154,6 +154,7 @@ AVG_POOL2D = Substrate(
             "Average pooling, 2D",
             official={"current": Official({"batch": 16, "channels": 64, "height": 2048, "width": 2048})},
             minimum={"height": 11, "width": 11},
+            output_share=0.0082,
         )
     ],
 )

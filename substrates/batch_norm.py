@@ -130,6 +130,7 @@ BATCH_NORM = Substrate(
     },
     options={"training": True, "eps": 1e-5},
     reduces=("batch", "height", "width"),
+    subtracts_sums=True,
     supports=("float16", "bfloat16", "strides"),
     problems=[
         Problem(

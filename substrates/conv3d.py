@@ -160,6 +160,7 @@ CONV3D = Substrate(
                 ),
             },
             minimum={"depth": 3, "height": 3, "width": 3},
+            output_share=19,
         ),
         Problem(
             "L1/59",
@@ -189,6 +190,7 @@ CONV3D = Substrate(
             },
             options={"filter_width": 1},
             minimum={"depth": 3, "height": 3},
+            output_share=21,
         ),
         Problem(
             "L1/60",
@@ -218,6 +220,7 @@ CONV3D = Substrate(
             },
             options={"filter_depth": 3, "filter_height": 5, "filter_width": 7},
             minimum={"depth": 3, "height": 5, "width": 7},
+            output_share=18,
         ),
         Problem(
             "L1/66",
@@ -247,6 +250,7 @@ CONV3D = Substrate(
             },
             options={"filter_depth": 3, "filter_height": 5, "filter_width": 7},
             minimum={"depth": 3, "height": 5, "width": 7},
+            output_share=17,
         ),
     ],
 )

@@ -144,6 +144,7 @@ CONV_TRANSPOSE1D = Substrate(
                 "v0": Official({"batch": 16, "in_channels": 32, "out_channels": 64, "length": 128}, "normal"),
             },
             options={"stride": 2, "padding": 1, "dilation": 2},
+            output_share=4,
         ),
     ],
 )

@@ -202,6 +202,7 @@ CONV_TRANSPOSE2D_STRIDED = Substrate(
                 "dilation_h": 2,
                 "groups": 4,
             },
+            output_share=12,
         ),
         Problem(
             "L1/81",
@@ -222,6 +223,7 @@ CONV_TRANSPOSE2D_STRIDED = Substrate(
                 "dilation_h": 2,
                 "dilation_w": 2,
             },
+            output_share=49,
         ),
     ],
 )

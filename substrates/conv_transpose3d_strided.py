@@ -205,6 +205,7 @@ CONV_TRANSPOSE3D_STRIDED = Substrate(
                 "output_padding": 1,
                 "groups": 4,
             },
+            output_share=7.9,
         ),
         # Its file passes the number of groups where the model takes an output padding that it never uses.
         Problem(
@@ -215,6 +216,7 @@ CONV_TRANSPOSE3D_STRIDED = Substrate(
                     {"batch": 4, "group_in": 32, "group_out": 32, "depth": 32, "height": 64, "width": 128}
                 )
             },
+            output_share=7.8,
         ),
         Problem(
             "L1/77",
@@ -229,6 +231,7 @@ CONV_TRANSPOSE3D_STRIDED = Substrate(
                 ),
             },
             options={"dilation": 2},
+            output_share=17,
         ),
     ],
 )

@@ -45,10 +45,7 @@ def cumprod(x: torch.Tensor) -> torch.Tensor:
 
 
 def cumprod_reference(x: torch.Tensor) -> torch.Tensor:
-    products = x.cumprod(dim=1)
-    # The oracle squares the exact answer to find its scale. Far past fp32's range, that would overflow fp64
-    # and hide from the gate that the probe is invalid.
-    return products.clamp_(-1e100, 1e100) if products.dtype == torch.float64 else products
+    return x.cumprod(dim=1)
 
 
 CUMPROD = Substrate(

@@ -156,6 +156,7 @@ GROUP_NORM = Substrate(
     },
     options={"groups": 8, "eps": 1e-5},
     reduces=("group_channels", "height", "width"),
+    subtracts_sums=True,
     supports=("float16", "bfloat16", "strides", "huge-tensors"),
     problems=[
         Problem(

@@ -66,6 +66,7 @@ INSTANCE_NORM = Substrate(
     tensors={"x": Tensor(("batch", "channels", "height", "width"))},
     options={"eps": 1e-5},
     reduces=("height", "width"),
+    subtracts_sums=True,
     supports=("float16", "bfloat16", "strides", "huge-tensors"),
     problems=[
         Problem(

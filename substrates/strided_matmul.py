@@ -133,6 +133,7 @@ STRIDED_MATMUL = Substrate(
                 "current": Official({"m": 32768, "k": 64, "n": 32768}),
                 "v0": Official({"m": 16384, "k": 32, "n": 16384}, "normal"),
             },
+            output_share=260,
         ),
         Problem(
             "L1/9",
@@ -141,6 +142,7 @@ STRIDED_MATMUL = Substrate(
                 "current": Official({"m": 32768, "k": 32, "n": 32768}),
                 "v0": Official({"m": 16384, "k": 16, "n": 16384}, "normal"),
             },
+            output_share=510,
         ),
     ],
 )

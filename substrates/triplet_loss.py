@@ -80,6 +80,7 @@ TRIPLET_LOSS = Substrate(
     tensors={"anchor": MATRIX, "positive": MATRIX, "negative": MATRIX},
     options={"margin": 1.0, "eps": 1e-6},
     reduces=("rows", "cols"),
+    subtracts_sums=True,
     supports=("float16", "bfloat16", "strides"),
     problems=[
         Problem(

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelmut.census.measuring import Measurer
+from kernelmut.census.plan import Plan
 from kernelmut.execution.messages import Tier
 from kernelmut.execution.readings import MOST_COMPARISONS
 from kernelmut.matrix.margins import NOT_RUN
@@ -45,17 +46,15 @@ class _Course:
         return margins[:, 0], verdicts_from(margins, self.results, self.procedure, [case])[:, 0]
 
 
-def groups_by_tier(
-    results: ProblemMatrix, procedures: Sequence[Procedure]
-) -> dict[Tier, list[list[Procedure]]]:
+def groups_by_tier(plan: Plan, procedures: Sequence[Procedure]) -> dict[Tier, list[list[Procedure]]]:
     """The procedures that go together, under the tier of their largest case, from the smallest tier up."""
     groups = defaultdict(list)
     for procedure in procedures:
         groups[procedure.cases[0].name, procedure.relative_to, procedure.function].append(procedure)
     by_tier = defaultdict(list)
     for group in groups.values():
-        if sizes := [row.elements for each in group for row in case_probes(results, each) if row]:
-            by_tier[Tier.of(max(sizes))].append(group)
+        if tiers := [plan.tier_of(row) for each in group for row in case_probes(plan.results, each) if row]:
+            by_tier[max(tiers)].append(group)
     return dict(sorted(by_tier.items()))
 
 

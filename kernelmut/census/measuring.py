@@ -133,7 +133,7 @@ class Measurer:
             memory,
             self._programs(programs),
             allowance,
-            tier=max(self.tier, Tier.of(row.elements)),
+            tier=max(self.tier, self.plan.tier_of(row)),
         )
         self.record(
             GateRow(row.key, *answer)

@@ -67,7 +67,7 @@ def _journey(
     procedures = [protocol.procedure(plan.target.substrate.name) for protocol in protocols]
     on_lane = Measurer(plan, census, workers, Tier.SMALL)
     search_pool(on_lane, builds, {dtype for procedure in procedures for dtype in procedure.half_types_only})
-    by_tier = groups_by_tier(plan.results, procedures)
+    by_tier = groups_by_tier(plan, procedures)
     if census.executor.on_gpu and awaiting_huge(on_lane):
         by_tier.setdefault(Tier.LARGE, [])
     for tier, groups in by_tier.items():

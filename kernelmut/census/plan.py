@@ -8,7 +8,7 @@ from pathlib import Path
 from kernelmut import hashing, syntax
 from kernelmut.census.mutants import Mutants, mutant_id
 from kernelmut.errors import InputError
-from kernelmut.execution.messages import Program, Scope, Subject
+from kernelmut.execution.messages import Program, Scope, Subject, Tier
 from kernelmut.matrix.rows import (
     Environment,
     Kind,
@@ -101,6 +101,10 @@ class Plan:
             for key, dtype in sampled.items()
             if key not in scopes
         ]
+
+    def tier_of(self, probe: ProbeRow) -> Tier:
+        share = self.target.problem.output_share if probe.specialised else 1
+        return Tier.of(int(probe.elements * max(1, share)))
 
     def variants(self, dtype: str) -> list[int]:
         rows = enumerate(self.results.probes)

@@ -9,9 +9,9 @@ from typing import Literal, get_args
 Option = bool | int | float | str | None
 Domain = Literal["real", "positive", "sign", "index", "mask"]
 Structure = Literal["upper", "lower", "symmetric", "softmax"]
-Support = Literal["float16", "bfloat16", "strides", "huge-tensors"]
 Initialiser = Literal["ones", "zeros", "fan-in"]
 OfficialDistribution = Literal["uniform", "normal", "uniform-times-scalar"]
+CLAIMS = ("float16", "bfloat16", "strides", "huge-tensors")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Problem:
     minimum: Mapping[str, int] = field(default_factory=dict)
     """Least sizes that these options impose."""
     output_share: float = 1.0
-    """Output elements for each input element. A small share lets a larger case fit a device unscaled."""
+    """Output elements for each input element, at the official sizes. Memory is planned by it."""
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,8 @@ class Substrate:
     defines_ties: bool = False
     """The operator says which of several tied integer answers is right."""
     problems: Sequence[Problem] = ()
-    supports: Sequence[Support] = ()
-    """What it claims to handle beyond dense fp32 tensors of up to 2^31 elements."""
+    supports: Sequence[str] = ()
+    """Those of `CLAIMS` that it handles, beyond dense fp32 tensors of up to 2^31 elements."""
     backward: Backward | None = None
     tuner_configs: int = 0
     """The most configs that an autotuned kernel of it chooses from."""
@@ -128,7 +128,7 @@ class Substrate:
         for problem in self.problems:
             self._check_problem(problem)
         for claim in [self.supports] if isinstance(self.supports, str) else self.supports:
-            _require_choice("an entry of `supports`", claim, get_args(Support))
+            _require_choice("an entry of `supports`", claim, CLAIMS)
         if "huge-tensors" in self.supports and self.batch_dim is None:
             raise ValueError("'huge-tensors' needs an independent dimension that leads the first tensor")
         if self.backward:

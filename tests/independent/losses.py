@@ -28,14 +28,8 @@ def kl_divergence_by_entropies(predictions: Tensor, targets: Tensor) -> Tensor:
 def triplet_loss(
     total: Summation, anchor: Tensor, positive: Tensor, negative: Tensor, *, margin: float, eps: float
 ) -> Tensor:
-    """It avoids subtracting the distances, which the oracle does not allow for after sequential sums.
-
-    Where an anchor is far from both, moving it moves both distances alike, so the cancellation goes unseen.
-    """
-    near, far = anchor - positive + eps, anchor - negative + eps
-    distances = total(near.square()).sqrt() + total(far.square()).sqrt()
-    excess = total((negative - positive) * (near + far)) / distances
-    return total((excess + margin).relu()) / len(anchor)
+    near, far = (total((anchor - other + eps).square()).sqrt() for other in (positive, negative))
+    return total((near - far + margin).relu()) / len(anchor)
 
 
 def triplet_loss_by_maximum(

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from independent.orders import Implementation, Summation, chunked_sum, in_every_order, pairwise_sum
+from independent.orders import Implementation, Summation, in_every_order
 
 
 def _moments(total: Summation, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,17 +55,11 @@ def instance_norm_by_layer_norm(x: Tensor, *, eps: float) -> Tensor:
     return F.layer_norm(x, x.shape[2:], eps=eps)
 
 
-def _group_norm(total: Summation, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
+def group_norm(
+    total: Summation, x: Tensor, weight: Tensor, bias: Tensor, *, groups: int, eps: float
+) -> Tensor:
     standardised = _standardised(total, x.reshape(len(x) * groups, -1), eps)
     return standardised.reshape(x.shape) * _per_channel(weight) + _per_channel(bias)
-
-
-def group_norm_pairwise(x: Tensor, weight: Tensor, bias: Tensor, *, groups: int, eps: float) -> Tensor:
-    return _group_norm(pairwise_sum, x, weight, bias, groups, eps)
-
-
-def group_norm_in_chunks(x: Tensor, weight: Tensor, bias: Tensor, *, groups: int, eps: float) -> Tensor:
-    return _group_norm(chunked_sum, x, weight, bias, groups, eps)
 
 
 def group_norm_by_channel_moments(
@@ -90,7 +84,6 @@ def l1_norm_by_signed_parts(x: Tensor) -> Tensor:
 INDEPENDENT: dict[str, list[Implementation]] = {
     "batch_norm": [*in_every_order(batch_norm), batch_norm_by_scale_and_shift],
     "instance_norm": [*in_every_order(instance_norm), instance_norm_by_layer_norm],
-    # No strictly sequential sum: on a shallow ramp it errs by more than the oracle allows.
-    "group_norm": [group_norm_pairwise, group_norm_in_chunks, group_norm_by_channel_moments],
+    "group_norm": [*in_every_order(group_norm), group_norm_by_channel_moments],
     "l1_norm": [*in_every_order(l1_norm), l1_norm_by_signed_parts],
 }

@@ -243,8 +243,12 @@ def attention_by_quotient(
     return softmax_by_quotient(total, scores) @ v
 
 
-# Not here: a backward pass that subtracts the sum of `out * dout`. It is correct, but where large inputs give
-# one key all the weight, its rounding exceeds the oracle's allowance.
+def attention_normalised_last(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, *, causal: bool) -> Tensor:
+    """Its backward pass subtracts the sum of `out * dout`, as flash attention's usually does."""
+    scores = q @ k.mT / math.sqrt(q.shape[-1]) + _additive_mask(q, bias, causal)
+    exponentials = (scores - scores.detach().amax(-1, keepdim=True)).exp()
+    return exponentials @ v / exponentials.sum(-1, keepdim=True)
+
 
 INDEPENDENT = {
     "rope": [rope_by_complex_product, rope_by_rolling, rope_by_matrices],
@@ -260,6 +264,7 @@ INDEPENDENT = {
     "flash_attention": [
         attention_with_scaled_keys,
         attention_by_logarithm,
+        attention_normalised_last,
         *in_three_orders(attention_by_quotient),
     ],
 }
