@@ -3,7 +3,7 @@
 import ast
 import io
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kernelmut.errors import InputError
@@ -49,6 +49,12 @@ def bound_names(statement: ast.AST) -> Iterator[str]:
     else:
         for child in ast.iter_child_nodes(statement):
             yield from bound_names(child)
+
+
+def local_names(nodes: Sequence[ast.AST]) -> set[str]:
+    """The parameters and variables among a function's nodes, which hide the module's names."""
+    variables = {node.id for node in nodes if type(node) is ast.Name and type(node.ctx) is ast.Store}
+    return variables | {node.arg for node in nodes if type(node) is ast.arg}
 
 
 def statements_in_play(module: ast.Module, roots: Iterable[str]) -> list[ast.stmt]:

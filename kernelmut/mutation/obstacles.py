@@ -10,8 +10,7 @@ from kernelmut.mutation.kernels import callee
 from kernelmut.mutation.names import dotted
 from kernelmut.mutation.omission import Obstacle, Omission
 from kernelmut.mutation.project import Definition, SourceFile
-from kernelmut.mutation.reach import local_names
-from kernelmut.syntax import lines_of
+from kernelmut.syntax import lines_of, local_names
 
 _JIT_IN_TEXT = re.compile(r"^\s*@triton\.jit\b", re.MULTILINE)
 _OTHER_JIT = re.compile(r"\w\.(n?jit|kernel)$")
@@ -78,8 +77,9 @@ def _in_kernel(file: SourceFile, kernel: ast.FunctionDef) -> Iterator[_Finding]:
         ):
             reason = f"{name} generates the kernel around {kernel.name}, so only its body is mutated"
             yield kernel.lineno, Obstacle.GENERATED, reason
-    hidden = local_names(kernel)
-    calls = [node for part in kernel.body for node in ast.walk(part) if type(node) is ast.Call]
+    nodes = file.walk(kernel)
+    hidden = local_names(nodes)
+    calls = [node for node in nodes if type(node) is ast.Call and node.lineno >= kernel.lineno]
     for call in calls:
         name = dotted(call.func)
         if name.partition(".")[0] in hidden:

@@ -50,6 +50,7 @@ class SourceFile:
         self.path = Path(name).resolve()
         self.syntax = syntax.parse(source, name)
         self._project = project
+        self._walks: dict[ast.AST, list[ast.AST]] = {}
         self._origins: dict[str, list[Origin]] = {}
 
     @cached_property
@@ -67,6 +68,11 @@ class SourceFile:
     @cached_property
     def kernels(self) -> Kernels:
         return find_kernels(self.syntax, self.nodes, self.names, self.jitted, self._is_imported_kernel)
+
+    def walk(self, root: ast.AST) -> list[ast.AST]:
+        if root not in self._walks:
+            self._walks[root] = list(ast.walk(root))
+        return self._walks[root]
 
     def follow(self, name: str) -> list[Origin]:
         """All that a dotted name may stand for. Every branch of a conditional definition counts."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from kernelmut.mutation.names import dotted
 from kernelmut.mutation.project import Definition, SourceFile
+from kernelmut.syntax import local_names
 
 
 def reached_from(file: SourceFile) -> list[Definition]:
@@ -20,19 +21,11 @@ def reached_from(file: SourceFile) -> list[Definition]:
     return [found[key] for key in sorted(found)]
 
 
-def local_names(function: ast.AST) -> set[str]:
-    """The parameters and variables that hide the module's names."""
-    return {
-        node.arg if isinstance(node, ast.arg) else node.id
-        for node in ast.walk(function)
-        if isinstance(node, ast.arg) or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-    }
-
-
 def _mentioned(file: SourceFile, code: Iterable[ast.AST]) -> Iterator[Definition]:
     """Not only those that are called: a reduction or a launch takes a function as an argument."""
     for root in code:
-        hidden = local_names(root)
-        for name in {dotted(node) for node in ast.walk(root) if isinstance(node, ast.Name | ast.Attribute)}:
+        nodes = file.walk(root)
+        hidden = local_names(nodes)
+        for name in {dotted(node) for node in nodes if type(node) in (ast.Name, ast.Attribute)}:
             if name.partition(".")[0] not in hidden:
                 yield from (each for each in file.definitions(name) if each.is_jit)
