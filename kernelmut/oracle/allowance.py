@@ -52,7 +52,7 @@ class Conditioning:
     subtracts_sums: bool = False
     """The operator subtracts a long sum whose terms do not cancel, such as a mean or a distance."""
     largest_product: float = 0.0
-    """For gradients: how large a product of one element from each input can be, in units of an ordinary one."""
+    """For gradients: the largest product of one element from each input, in units of an ordinary one."""
 
     def noise(self, original_error: float = 0.0) -> float:
         return max(original_error, self.control_error, self.movement)
@@ -71,6 +71,8 @@ class Conditioning:
         )
         # Another formula for the same function may reach a tiny answer by subtracting large numbers.
         atol = FP32_EPSILON * self.operator_scale * max(4.0, self.largest_input)
+        # Two such sums may move together with the inputs, and still round apart.
+        atol *= max(1.0, self.terms / 16) if self.subtracts_sums else 1.0
         # A gradient that saturates is a difference of such products.
         atol = max(atol, 4 * FP32_EPSILON * self.operator_scale * self.largest_product)
         return Allowance(rtol, atol)
