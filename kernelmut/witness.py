@@ -182,6 +182,27 @@ def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[Class, str | Non
     scopes = {probe.scope for probe in problem.probes if probe.origin != Origin.SAMPLED}
     variants = {probe.scope for probe in problem.probes if probe.origin == Origin.VARIANT}
     pool_scope = problem.pool_scope
+    halves = {
+        probe.scope
+        for probe in problem.probes
+        if probe.origin == Origin.VARIANT and ceiling(probe) == Exposure.DTYPE
+    }
+
+    def why_unviable(builds: dict[int, BuildRow]) -> str | None:
+        """An edit that does nothing but stop a half type compiling is no more a fault than any other such."""
+        in_fp32 = {scope: build for scope, build in builds.items() if scope not in halves}
+        deciding = [
+            pool_scope,
+            *sorted(variants - halves),
+            *(sorted(halves) if same_code(in_fp32, original) else []),
+        ]
+        # Where the original does not compile either, the gate says so.
+        failing = (
+            scope
+            for scope in deciding
+            if scope in builds and not (scope in original and original[scope].error)
+        )
+        return next(filter(None, (builds[scope].error for scope in failing)), None)
 
     def builds_of(mutant: MutantRow) -> dict[int, BuildRow]:
         return {scope: build for scope in scopes if (build := problem.builds.get((mutant.key, scope)))}
@@ -205,7 +226,7 @@ def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[Class, str | Non
             settled[index] = Class.NOT_RUN, "the original does not compile"
         elif pool_scope not in builds:
             settled[index] = Class.NOT_RUN, _NOT_COMPILED
-        elif error := builds[pool_scope].error:
+        elif error := why_unviable(builds):
             settled[index] = Class.UNVIABLE, error
         elif reached and not same_code(builds, original):
             alike = distinct[mutant.kind, builds[pool_scope].code]

@@ -152,6 +152,7 @@ CONV2D_UNPADDED = Substrate(
                 ),
             },
             minimum={"height": 3, "width": 3},
+            output_share=8,
         ),
     ],
 )

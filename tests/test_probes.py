@@ -180,7 +180,8 @@ def test_regimes_give_rows_of_different_kinds():
 @every_problem
 def test_the_sharp_shape_reverses_the_order_of_the_broad_one(target):
     broad, sharp = broad_sizes(target), sharp_sizes(target)
-    assert all(sharp[a] > sharp[b] for a in broad for b in broad if broad[a] < broad[b])
+    ranked = [name for name in broad if name != target.substrate.batch_dim]
+    assert all(sharp[a] > sharp[b] for a in ranked for b in ranked if broad[a] < broad[b])
 
 
 @every_problem

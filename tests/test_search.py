@@ -18,7 +18,8 @@ from kernelmut.matrix.tables import Matrix
 from kernelmut.mutating import edits_of
 from kernelmut.mutation.catalogue import select_rules
 from kernelmut.probe.pool import RANDOM_WEIGHTS, probe_of, probe_pool
-from kernelmut.probe.recipe import Probe, Values
+from kernelmut.probe.recipe import Values
+from kernelmut.probe.shrinking import shrinking_steps
 from kernelmut.substrate.targets import resolve
 from kernelmut.witness import findings
 
@@ -77,8 +78,20 @@ def test_a_fault_beyond_the_pool_gets_its_own_row_and_replays(census_on, device,
         assert api.replay(dossier.id, matrix=census_on(device), device=device).reproduced
 
 
-def test_a_witness_gets_plain_values_where_the_fault_allows(census_on):
-    assert Probe.from_json(mutant(census_on("cpu"), "magnitude = x /").witness.probe).has_plain_values
+def test_shrinking_offers_plain_values_and_then_smaller_sizes():
+    [target] = resolve(["softmax"])
+    probe = probe_of(target, {"rows": 11, "cols": 9000}, Values("spikes"), RANDOM_WEIGHTS)
+    offers = [step(probe) for step in shrinking_steps(target)]
+    assert (offers[0].has_plain_values, offers[0].sizes) == (True, probe.sizes)
+    assert [tuple(each.sizes.values()) for each in offers[1:]] == [
+        (1, 9000),
+        (2, 9000),
+        (11, 1),
+        (11, 2),
+        (11, 4097),
+    ]
+    small = probe_of(target, {"rows": 3, "cols": 5}, Values("normal"), RANDOM_WEIGHTS)
+    assert not any(step(small) for step in shrinking_steps(target))
 
 
 def test_a_finished_search_is_not_run_again(census_on, tmp_path):

@@ -1,5 +1,6 @@
 """Have a problem's programs compiled ahead of their runs, and record what came of it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
@@ -9,6 +10,7 @@ from kernelmut.execution.executor import Executor
 from kernelmut.execution.messages import Build, BuildTask, Scope
 from kernelmut.matrix.rows import BuildRow
 from kernelmut.mutation.edit import Edit
+from kernelmut.witness import Class, findings
 
 
 class Builds:
@@ -41,7 +43,9 @@ class Builds:
     def ahead(cls, plan: Plan, executor: Executor) -> "Builds":
         # A mutant that an earlier run built is built for new sizes too, or its class would be unknown.
         built = {plan.results.places[mutant] for mutant, _ in plan.results.builds}
-        return cls(plan, executor, {*plan.selected, *built}, plan.scopes, urgent=False)
+        scopes = plan.scopes
+        _refill_cache(plan, executor, scopes)
+        return cls(plan, executor, {*plan.selected, *built}, scopes, urgent=False)
 
     def __len__(self) -> int:
         return len(self._futures)
@@ -60,6 +64,28 @@ class Builds:
                 )
                 for build in future.result()
             ]
+
+
+def _refill_cache(plan: Plan, executor: Executor, scopes: Sequence[Scope]) -> None:
+    """A run that resumes on another machine has the rows but not the binaries, which one worker would make."""
+    results = plan.results
+    if not executor.on_gpu or not results.builds:
+        return
+    met: dict[int, set[int]] = defaultdict(set)
+    for at in results.protocol_cases.values():
+        met[results.probes[at].scope] |= results.margins.programs_on(at)
+    for finding in findings(results):
+        key, index = finding.mutant.key, finding.index
+        if index in plan.selected and finding.verdict in (Class.WITNESSED, Class.UNWITNESSED, Class.NOT_RUN):
+            searched = key in results.searches or index == results.original
+            due = [
+                scope
+                for scope in scopes
+                if (key, scope.key) in results.builds
+                if index not in met.get(scope.key, {index}) or not (searched or scope.specialised)
+            ]
+            if due:
+                start_build(plan, executor, index, due, trace=False, urgent=False)
 
 
 def start_build(

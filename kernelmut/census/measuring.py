@@ -80,6 +80,8 @@ class Measurer:
         """How many this problem may keep busy at once."""
         self.tier = tier
         """Whose workers it has. A probe that is too large for them borrows others."""
+        self.probes_skipped = 0
+        """How many did not fit the device."""
 
     def for_each(self, stage: str, steps: Iterable[_Step], work: Callable[[_Step], None]) -> None:
         steps = list(steps)
@@ -199,12 +201,15 @@ class Measurer:
     def _answers(self, task: ProbeTask) -> Iterator[Gate | Result]:
         """A probe that does not fit the device leaves its cells not-run, for a larger one to measure."""
         self.census.check_time()
-        with contextlib.suppress(DoesNotFit), contextlib.closing(self.census.executor.run(task)) as answers:
-            for answer in answers:
-                with self.census.lock:
-                    self.census.cells += isinstance(answer, Result)
-                yield answer
-                self.census.check_time()
+        try:
+            with contextlib.closing(self.census.executor.run(task)) as answers:
+                for answer in answers:
+                    with self.census.lock:
+                        self.census.cells += isinstance(answer, Result)
+                    yield answer
+                    self.census.check_time()
+        except DoesNotFit:
+            self.probes_skipped += 1
 
 
 def _cell_row(result: Result, probe: int, direction: str, memory: Memory, repetition: int) -> CellRow:

@@ -74,7 +74,7 @@ def _journey(
         if tier != Tier.SMALL:
             yield tier
         measurer = Measurer(plan, census, workers, tier)
+        meet_protocols(measurer, groups)
         if tier == Tier.LARGE and census.executor.on_gpu:
             search_huge(measurer)
-        meet_protocols(measurer, groups)
     require_sound_original(plan.results)

@@ -15,17 +15,15 @@ from kernelmut.census.sweeps import hunt, runnable, shown_twice, sweep
 from kernelmut.census.variants import exposed_so_far
 from kernelmut.errors import BaselineError
 from kernelmut.execution.messages import Scope
-from kernelmut.matrix.rows import GateRow, Kind, Origin, SearchRow
+from kernelmut.matrix.rows import GateRow, Kind, Origin, Outcome, SearchRow
 from kernelmut.mutation.rule import HARMLESS
 from kernelmut.probe.aiming import SEARCH_VERSION, Aim, aimed_probes, huge_probe
 from kernelmut.probe.pool import in_direction
 from kernelmut.probe.shrinking import shrinking_steps
-from kernelmut.witness import Class, Exposure, Witness, best_witnesses, exposures, findings
+from kernelmut.witness import Class, Exposure, Witness, best_witnesses, died, exposures, findings
 
 _HUGE_CONTROLS = 1
 """How many harmless rewrites meet the huge probe. Each compiles anew for it."""
-_NOT_SHRUNK = (Exposure.CRASH, Exposure.HUGE_TENSORS)
-"""Each try would cost a worker, or lose the size that the fault needs."""
 
 
 def search_survivors(measurer: Measurer) -> None:
@@ -33,6 +31,7 @@ def search_survivors(measurer: Measurer) -> None:
     due = [at for at in runnable(measurer) if results.mutants[at].key not in results.searches]
     exposed = exposed_so_far(results)
     found: dict[int, int] = {}
+    skipped_before = measurer.probes_skipped
     passes = [
         (False, Exposure.CRASH),
         *([(True, Exposure.GRADIENT)] if plan.target.substrate.backward else []),
@@ -51,11 +50,14 @@ def search_survivors(measurer: Measurer) -> None:
     witnesses = _own_witnesses(measurer, due, found) if due else {}
     _shrink(measurer, witnesses)
     # Those that may yet need a huge tensor wait for the worker that has room for one.
-    finished = [at for at in due if at in witnesses or not _needs_huge(plan, at)]
+    whole = measurer.probes_skipped == skipped_before
+    finished = [at for at in due if at in witnesses or (whole and not _needs_huge(plan, at))]
     _record(measurer, finished, found)
-    if measurer.census.executor.on_gpu and (waiting := awaiting_huge(measurer)):
-        probe = huge_probe(plan.target)
-        assert probe
+    if (
+        measurer.census.executor.on_gpu
+        and (waiting := awaiting_huge(measurer))
+        and (probe := huge_probe(plan.target))
+    ):
         for at in _with_controls(measurer, waiting):
             start_build(
                 plan, measurer.census.executor, at, [Scope(0, [probe], False)], trace=False, urgent=True
@@ -66,7 +68,8 @@ def search_survivors(measurer: Measurer) -> None:
 
 def awaiting_huge(measurer: Measurer) -> list[int]:
     results = measurer.results
-    return [at for at in runnable(measurer) if results.mutants[at].key not in results.searches]
+    unfinished = (at for at in runnable(measurer) if results.mutants[at].key not in results.searches)
+    return [at for at in unfinished if _needs_huge(measurer.plan, at)]
 
 
 def search_huge(measurer: Measurer) -> None:
@@ -83,7 +86,7 @@ def search_huge(measurer: Measurer) -> None:
 def _needs_huge(plan: Plan, index: int) -> bool:
     edit = plan.edits[index]
     at_int64 = edit is not None and edit.family != HARMLESS and "int64" in edit.before
-    return at_int64 and huge_probe(plan.target) is not None
+    return at_int64 and _changes_forward(plan, index) and huge_probe(plan.target) is not None
 
 
 def _with_controls(measurer: Measurer, programs: Sequence[int]) -> list[int]:
@@ -127,11 +130,13 @@ def _aim(measurer: Measurer, programs: Sequence[int], backward: bool, hostile: i
 def _try(measurer: Measurer, probe: int, programs: Sequence[int], hostile: int) -> dict[int, int]:
     try:
         return hunt(measurer, "directed search", {probe: programs}, hostile=hostile)
-    except BaselineError:
-        # A race's sizes go beyond the pool's, and a launcher may fairly refuse them.
-        if measurer.plan.probes[probe].repeats == 1:
+    except BaselineError as error:
+        # A race's sizes go beyond the pool's, and a launcher may fairly refuse them. It may not crash.
+        key = measurer.results.probes[probe].key
+        is_refusal = f"({Outcome.RAISED})" in str(error) or f"({Outcome.NO_COMPILE})" in str(error)
+        if measurer.plan.probes[probe].repeats == 1 or key in measurer.results.gates or not is_refusal:
             raise
-        measurer.record([GateRow(measurer.results.probes[probe].key, "the original cannot run it")])
+        measurer.record([GateRow(key, "the original refuses it")])
         return {}
 
 
@@ -150,10 +155,12 @@ def _own_witnesses(
 def _shrink(measurer: Measurer, witnesses: Mapping[int, Witness]) -> None:
     """The simpler cells are all that it leaves: of a mutant's witnesses, the smallest is the one shown."""
     plan, results = measurer.plan, measurer.results
+    # Each try would cost a worker, or lose the contention that a race needs.
     current = {
         at: witness
         for at, witness in witnesses.items()
-        if witness.exposure not in _NOT_SHRUNK and not results.mutants[at].race
+        if not died(results.cells[at, witness.probe, witness.hostile, :1]).any()
+        and not results.mutants[at].race
     }
     steps = list(shrinking_steps(plan.target))
     for done, step in enumerate(steps if current else []):
@@ -168,7 +175,8 @@ def _shrink(measurer: Measurer, witnesses: Mapping[int, Witness]) -> None:
         for witness, place in zip(simpler, measurer.place(list(simpler.values())), strict=True):
             trials[witness._replace(probe=place)] += sharing[witness]
         for trial, programs in trials.items():
-            showing = shown_twice(measurer, trial.probe, programs, trial.exposure, hostile=trial.hostile)
+            tried = [results.original, *programs]
+            showing = shown_twice(measurer, trial.probe, tried, trial.exposure, hostile=trial.hostile)
             current |= dict.fromkeys(showing, trial)
 
 

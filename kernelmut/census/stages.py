@@ -62,6 +62,7 @@ def search_pool(measurer: Measurer, builds: Builds, half_types: Collection[str] 
     if meet_half_types(measurer, half_types):
         # Some mutants differ from the original only there, and so had not run.
         meet_pool()
+        meet_fp32_variants(measurer)
     search_survivors(measurer)
     replay_witnesses(measurer, runnable(measurer))
     require_sound_original(results)

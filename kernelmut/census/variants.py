@@ -71,14 +71,28 @@ def meet_half_types(measurer: Measurer, for_all: Collection[str]) -> bool:
         # The interpreter's bfloat16 truncates, and its products are garbage.
         if dtype == "bfloat16" and not executor.on_gpu:
             continue
-        found = hunt(measurer, dtype, dict.fromkeys(_smallest_first(results, probes), standing))
+        # Triton caches no failure, and would compile such a mutant again for every probe.
+        scope = results.probes[probes[0]].scope
+        broken = {
+            results.places[key]
+            for (key, own), build in results.builds.items()
+            if own == scope and build.error
+        }
+        broken -= {results.original}
+        hunters = [at for at in standing if at not in broken]
+        found = hunt(measurer, dtype, dict.fromkeys(_smallest_first(results, probes), hunters))
         standing = [at for at in standing if at not in found]
         if dtype in for_all:
             dense = [at for at in probes if not plan.probes[at].backward]
             wrong = exposures(results, probes=np.flatnonzero(results.in_pool).tolist())[:, :, 0, 0].max(
                 axis=1
             )
-            sweep(measurer, dtype, [at for at in programs if wrong[at] != Exposure.CRASH], dense)
+            sweep(
+                measurer,
+                dtype,
+                [at for at in programs if wrong[at] != Exposure.CRASH and at not in broken],
+                dense,
+            )
     return True
 
 

@@ -70,7 +70,7 @@ def build(task: BuildTask) -> Iterator[Build]:
 def _build_scope(task: BuildTask, scope: Scope) -> Build:
     substrate = task.subject.substrate
     launched: list[Any] = []
-    errors = []
+    errors: dict[str, str] = {}
     try:
         launcher = getattr(
             load(task.subject, task.program, specialised=scope.specialised), substrate.launcher
@@ -81,12 +81,15 @@ def _build_scope(task: BuildTask, scope: Scope) -> Build:
                     call = as_probed(launcher, substrate, probe, cold_tuner=scope.specialised)
                     call(*blank_inputs(substrate, probe, "meta"), **keyword_options(substrate, probe))
                 except _DoesNotCompile as error:
-                    errors.append(describe_error(error))
+                    errors[probe.recipe] = describe_error(error)
     except Exception:
         # It may need real values or a real device. Running it will tell.
         return Build(scope.key)
     if errors:
-        return Build(scope.key, error=errors[0] if len(errors) == len(scope.probes) else None)
+        # A backward kernel is compiled only for the backward probes.
+        telling = [probe for probe in scope.probes if probe.backward] or scope.probes
+        never_compiles = all(probe.recipe in errors for probe in telling)
+        return Build(scope.key, error=next(iter(errors.values())) if never_compiles else None)
     distinct = {id(kernel): kernel for kernel in launched}
     if task.on_gpu:
         for kernel in distinct.values():

@@ -4,7 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from kernelmut.oracle.exact import differentiated
 from kernelmut.probe.recipe import Probe
@@ -37,13 +39,22 @@ def _tuning(winner: int, *, cold: bool) -> Iterator[None]:
     def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         configs = list(tuner.prune_configs(kwargs)) if len(tuner.configs) > 1 else tuner.configs
-        chosen = configs[winner % len(configs)]
         if cold and len(configs) > 1:
             tuner.do_bench = lambda trial, **_: trial()
             for config in configs:
                 tuner._bench(*args, config=config, **kwargs)
-            tuner.pre_hook({**tuner.nargs, **kwargs, **chosen.all_kwargs()}, reset_only=True)
-        declared, tuner.configs = tuner.configs, [chosen]
+        first = winner % len(configs)
+        *preferred, last = configs[first:] + configs[:first]
+        for config in preferred:
+            # A tuner passes over a config that does not fit the device.
+            with contextlib.suppress(OutOfResources, CompileTimeAssertionFailure, PTXASError):
+                return run_with(config, tuner, args, kwargs, reset=cold)
+        return run_with(last, tuner, args, kwargs, reset=cold and bool(preferred))
+
+    def run_with(config: Any, tuner: Any, args: Any, kwargs: Any, *, reset: bool) -> Any:
+        if reset:
+            tuner.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()}, reset_only=True)
+        declared, tuner.configs = tuner.configs, [config]
         try:
             return real_run(tuner, *args, **kwargs)
         finally:

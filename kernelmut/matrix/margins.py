@@ -91,6 +91,9 @@ class Margins:
         for start, end in zip(starts, [*starts[1:], len(probes)], strict=False):
             self._by_probe[int(probes[start])].append(margins[start:end])
 
+    def programs_on(self, probe: int) -> set[int]:
+        return {mutant for part in self._by_probe.get(probe, []) for mutant in part["mutant"].tolist()}
+
     def grid(
         self, probes: Sequence[int | None], references: Sequence[str], relative_to: str
     ) -> NDArray[np.void]:

@@ -34,7 +34,8 @@ _ONE_TENSOR_APART = (Values("normal", scale=100), Values("uniform", scale=-1, of
 _RACE_REPEATS = 8
 _RACE_ELEMENTS, _RACE_TILES, _RACE_SLICES = 2**22, 64, 4096
 _INT32_ELEMENTS = 2**31
-_HUGE_SLICE, _MOST_HUGE_GROWTH, _HUGE_SAMPLE = 2**16, 8, 4
+_HUGE_SLICE, _HUGE_SAMPLE = 2**16, 4
+_MOST_HUGE_GROWTH, _MOST_HUGE_SHARE = 8, 4
 
 
 class Aim(NamedTuple):
@@ -79,7 +80,8 @@ def huge_probe(target: Target) -> Probe | None:
     # A benchmark's own proportions keep the outputs and the work in bounds.
     if official := target.problem.official.get("current"):
         sizes = dict(official.sizes)
-        if slice_of(sizes) * sizes[batch_dim] * _MOST_HUGE_GROWTH < _INT32_ELEMENTS:
+        too_small = slice_of(sizes) * sizes[batch_dim] * _MOST_HUGE_GROWTH < _INT32_ELEMENTS
+        if too_small or target.problem.output_share > _MOST_HUGE_SHARE:
             return None
     else:
         sizes = small_sizes(target)

@@ -71,9 +71,12 @@ def sharp_sizes(target: Target) -> Sizes:
     """A few elements each way, so that one weighs much.
 
     They rank in the reverse of the broad order, so a bound from the wrong dimension falls short in one.
+    A batch with no tile stands apart, with a row for each regime.
     """
-    broad, sizes, size = broad_sizes(target), {}, 2
+    dims, broad, sizes, size = target.substrate.dims, broad_sizes(target), {}, 2
     for name in sorted(broad, key=lambda name: -broad[name]):
-        size = max(size + 1, target.minimum(name) + 1)
-        sizes[name] = size = max(size, _REGIME_ROWS) if name == target.substrate.batch_dim else size
-    return {name: sizes[name] for name in broad}
+        if name == target.substrate.batch_dim and dims[name].tile == 1:
+            sizes[name] = max(_REGIME_ROWS, target.minimum(name))
+        else:
+            sizes[name] = size = max(size + 1, target.minimum(name) + 1)
+    return {name: sizes[name] for name in dims}
