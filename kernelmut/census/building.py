@@ -67,7 +67,7 @@ class Builds:
 
 
 def _refill_cache(plan: Plan, executor: Executor, scopes: Sequence[Scope]) -> None:
-    """A run that resumes on another machine has the rows but not the binaries, which one worker would make."""
+    """Resumed on another machine, a run has the rows but not the binaries, which one worker would make."""
     results = plan.results
     if not executor.on_gpu or not results.builds:
         return

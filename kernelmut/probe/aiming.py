@@ -11,7 +11,7 @@ from kernelmut import syntax
 from kernelmut.probe.pool import INITIAL, RANDOM_WEIGHTS, probe_of
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.probe.shapes import Sizes, least_sizes, ragged_sizes, sharp_sizes, small_sizes
-from kernelmut.substrate.schema import size_of
+from kernelmut.substrate.schema import factors_of, size_of
 from kernelmut.substrate.targets import Target, extents_of
 
 SEARCH_VERSION = 1
@@ -85,7 +85,7 @@ def huge_probe(target: Target) -> Probe | None:
             return None
     else:
         sizes = small_sizes(target)
-        if grown := [name for name in within if name in sizes]:
+        if grown := [name for size in within for name in factors_of(size) if name in sizes]:
             sizes[grown[0]] *= math.ceil(_HUGE_SLICE / slice_of(sizes))
     sizes[batch_dim] = math.ceil(_INT32_ELEMENTS / slice_of(sizes)) + substrate.dims[batch_dim].tile + 1
     return dataclasses.replace(probe_of(target, sizes, _NORMAL, INITIAL), sampled_rows=_HUGE_SAMPLE)
