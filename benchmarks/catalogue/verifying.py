@@ -64,7 +64,7 @@ def _edit_in(file: Path, claim: Claim) -> Edit:
 
 
 def _statements(source: str, function: str) -> set[str]:
-    """The simple statements and the conditions of a function or `Class.method`."""
+    """The simple statements, conditions and configs of a function or `Class.method`."""
     scopes: list[ast.AST] = [ast.parse(source)]
     for name in function.split("."):
         scopes = [node for scope in scopes for node in ast.walk(scope) if getattr(node, "name", "") == name]
@@ -72,7 +72,8 @@ def _statements(source: str, function: str) -> set[str]:
     for node in (node for scope in scopes for node in ast.walk(scope)):
         if isinstance(node, ast.If | ast.While):
             parts.append(node.test)
-        elif isinstance(node, ast.stmt) and not hasattr(node, "body"):
+        is_simple = isinstance(node, ast.stmt) and not hasattr(node, "body")
+        if is_simple or (isinstance(node, ast.Call) and ast.unparse(node.func) == "triton.Config"):
             parts.append(node)
     return {ast.unparse(part) for part in parts}
 
