@@ -14,7 +14,7 @@ from kernelmut.execution.oracle_judge import Oracle, operator_scale
 from kernelmut.oracle import exact
 from kernelmut.oracle.allowance import Conditioning
 from kernelmut.oracle.exact import Reference, flatten_outputs
-from kernelmut.probe.aiming import aimed_probes
+from kernelmut.probe.aiming import Site, aimed_probes
 from kernelmut.probe.draw import draw_inputs, keyword_options
 from kernelmut.probe.pool import in_direction, probe_pool, scale_probe
 from kernelmut.probe.recipe import Probe, Values
@@ -65,7 +65,7 @@ def test_independent_implementations_are_never_witnessed(name, device, offset, r
         return [each * 1.001 if each.is_floating_point() else each + 1 for each in right]
 
     alarms, valid, caught = [], 0, 0
-    aimed = [(str(aim.probe), aim.probe) for aim in aimed_probes(target, 0, race=False)]
+    aimed = [(str(aim.probe), aim.probe) for aim in aimed_probes(target, Site())]
     pool = [*probe_pool(target), *variant_probes(target), *aimed]
     # On two cores every third probe must do.
     pool = pool[::3] if device == "cpu" else pool

@@ -6,8 +6,9 @@ import torch
 
 from kernelmut.census.plan import require_legal
 from kernelmut.errors import InputError
-from kernelmut.probe.aiming import aimed_probes, huge_probe
+from kernelmut.probe.aiming import Site, aimed_probes
 from kernelmut.probe.draw import draw_inputs
+from kernelmut.probe.huge import huge_probe
 from kernelmut.probe.pool import INITIAL, MINIATURE, probe_pool
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.probe.scaling import shrink_to_fit
@@ -189,9 +190,10 @@ def test_every_probe_of_a_search_is_legal(target):
     start = probe_pool(target)[0].probe
     probes = [
         *(probe for _, probe in variant_probes(target)),
-        *(aim.probe for aim in aimed_probes(target, 30, race=True)),
+        *(aim.probe for aim in aimed_probes(target, Site(30, race=True, precision=True))),
         *(step(start) for step in shrinking_steps(target)),
         huge_probe(target),
+        huge_probe(target, backward=True),
     ]
     for probe in filter(None, probes):
         require_legal(target, probe)

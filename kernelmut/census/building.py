@@ -10,6 +10,7 @@ from kernelmut.execution.executor import Executor
 from kernelmut.execution.messages import Build, BuildTask, Scope
 from kernelmut.matrix.rows import BuildRow
 from kernelmut.mutation.edit import Edit
+from kernelmut.protocols.protocol import Procedure
 from kernelmut.witness import Class, findings
 
 
@@ -40,11 +41,11 @@ class Builds:
         }
 
     @classmethod
-    def ahead(cls, plan: Plan, executor: Executor) -> "Builds":
+    def ahead(cls, plan: Plan, executor: Executor, procedures: Sequence[Procedure]) -> "Builds":
         # A mutant that an earlier run built is built for new sizes too, or its class would be unknown.
         built = {plan.results.places[mutant] for mutant, _ in plan.results.builds}
         scopes = plan.scopes
-        _refill_cache(plan, executor, scopes)
+        _refill_cache(plan, executor, scopes, procedures)
         return cls(plan, executor, {*plan.selected, *built}, scopes, urgent=False)
 
     def __len__(self) -> int:
@@ -66,25 +67,26 @@ class Builds:
             ]
 
 
-def _refill_cache(plan: Plan, executor: Executor, scopes: Sequence[Scope]) -> None:
+def _refill_cache(
+    plan: Plan, executor: Executor, scopes: Sequence[Scope], procedures: Sequence[Procedure]
+) -> None:
     """Resumed on another machine, a run has the rows but not the binaries, which one worker would make."""
     results = plan.results
     if not executor.on_gpu or not results.builds:
         return
-    met: dict[int, set[int]] = defaultdict(set)
-    for at in results.protocol_cases.values():
-        met[results.probes[at].scope] |= results.margins.programs_on(at)
-    for finding in findings(results):
-        key, index = finding.mutant.key, finding.index
-        if index in plan.selected and finding.verdict in (Class.WITNESSED, Class.UNWITNESSED, Class.NOT_RUN):
+    unmet: dict[int, set[int]] = defaultdict(set)
+    for procedure in procedures:
+        if (at := results.protocol_cases.get(procedure.cases[0].name)) is not None:
+            unmet[results.probes[at].scope] |= set(plan.selected) - results.margins.programs_on(at)
+    found = findings(results)
+    for index in plan.selected:
+        key = results.mutants[index].key
+        if found[index].verdict in (Class.WITNESSED, Class.UNWITNESSED, Class.NOT_RUN):
             searched = key in results.searches or index == results.original
-            due = [
-                scope
-                for scope in scopes
-                if (key, scope.key) in results.builds
-                if index not in met.get(scope.key, {index}) or not (searched or scope.specialised)
-            ]
-            if due:
+            built = (scope for scope in scopes if (key, scope.key) in results.builds)
+            if due := [
+                each for each in built if index in unmet[each.key] or not (searched or each.specialised)
+            ]:
                 start_build(plan, executor, index, due, trace=False, urgent=False)
 
 

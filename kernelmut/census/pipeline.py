@@ -11,7 +11,7 @@ from kernelmut.census.search import awaiting_huge, search_huge
 from kernelmut.census.stages import meet_protocols, require_sound_original, search_pool
 from kernelmut.errors import BaselineError
 from kernelmut.execution.messages import Tier
-from kernelmut.protocols.protocol import Protocol
+from kernelmut.protocols.protocol import Procedure, Protocol
 
 
 def run_plans(
@@ -33,11 +33,9 @@ def run_plans(
 
     try:
         for plan in plans:
-            resume(
-                plan,
-                _journey(plan, Builds.ahead(plan, executor), protocols, census, workers_each),
-                Tier.SMALL,
-            )
+            procedures = [protocol.procedure(plan.target.substrate.name) for protocol in protocols]
+            builds = Builds.ahead(plan, executor, procedures)
+            resume(plan, _journey(plan, builds, procedures, census, workers_each), Tier.SMALL)
         while pending:
             census.progress("", "problems", len(plans) - len(pending), len(plans))
             # Without a timeout, a Ctrl-C that lands on another thread would go unnoticed.
@@ -61,20 +59,19 @@ def run_plans(
 
 
 def _journey(
-    plan: Plan, builds: Builds, protocols: Sequence[Protocol], census: Census, workers: int
+    plan: Plan, builds: Builds, procedures: Sequence[Procedure], census: Census, workers: int
 ) -> Iterator[Tier]:
     """One problem's census. It starts on a lane, and pauses to name each tier whose workers it needs next."""
-    procedures = [protocol.procedure(plan.target.substrate.name) for protocol in protocols]
     on_lane = Measurer(plan, census, workers, Tier.SMALL)
     search_pool(on_lane, builds, {dtype for procedure in procedures for dtype in procedure.half_types_only})
     by_tier = groups_by_tier(plan, procedures)
-    if census.executor.on_gpu and awaiting_huge(on_lane):
+    if awaiting_huge(on_lane):
         by_tier.setdefault(Tier.LARGE, [])
     for tier, groups in by_tier.items():
         if tier != Tier.SMALL:
             yield tier
         measurer = Measurer(plan, census, workers, tier)
         meet_protocols(measurer, groups)
-        if tier == Tier.LARGE and census.executor.on_gpu:
+        if tier == Tier.LARGE:
             search_huge(measurer)
     require_sound_original(plan.results)

@@ -3,10 +3,13 @@
 A mutant's search reads no cell but its own, so it ends alike in any shard. Searches only travel together.
 """
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kernelmut.census.building import start_build
 from kernelmut.census.measuring import Measurer
@@ -17,10 +20,12 @@ from kernelmut.errors import BaselineError
 from kernelmut.execution.messages import Scope
 from kernelmut.matrix.rows import GateRow, Kind, Origin, Outcome, SearchRow
 from kernelmut.mutation.rule import HARMLESS
-from kernelmut.probe.aiming import SEARCH_VERSION, Aim, aimed_probes, huge_probe
+from kernelmut.probe.aiming import SEARCH_VERSION, Aim, Site, aimed_probes
+from kernelmut.probe.huge import huge_probe
 from kernelmut.probe.pool import in_direction
+from kernelmut.probe.recipe import Probe
 from kernelmut.probe.shrinking import shrinking_steps
-from kernelmut.witness import Class, Exposure, Witness, best_witnesses, died, exposures, findings
+from kernelmut.witness import Class, Exposure, Witness, best_witnesses, ceiling, died, exposures, findings
 
 _HUGE_CONTROLS = 1
 """How many harmless rewrites meet the huge probe. Each compiles anew for it."""
@@ -28,36 +33,22 @@ _HUGE_CONTROLS = 1
 
 def search_survivors(measurer: Measurer) -> None:
     plan, results = measurer.plan, measurer.results
-    due = [at for at in runnable(measurer) if results.mutants[at].key not in results.searches]
-    exposed = exposed_so_far(results)
+    due, exposed, skipped_before = _unsearched(measurer), exposed_so_far(results), measurer.probes_skipped
     found: dict[int, int] = {}
-    skipped_before = measurer.probes_skipped
-    passes = [
-        (False, Exposure.CRASH),
-        *([(True, Exposure.GRADIENT)] if plan.target.substrate.backward else []),
-    ]
-    for backward, enough in passes:
+    for hostile, backward in itertools.product(
+        (0, 1), (False, True) if plan.target.substrate.backward else (False,)
+    ):
+        enough = Exposure.HOSTILE_MEMORY if hostile else Exposure.GRADIENT if backward else Exposure.CRASH
         survivors = [at for at in due if exposed[at] < enough and at not in found]
-        found |= _aim(
-            measurer, [at for at in survivors if backward or _changes_forward(plan, at)], backward, 0
-        )
-    for backward, _ in passes:
-        survivors = [at for at in due if exposed[at] < Exposure.HOSTILE_MEMORY and at not in found]
-        found |= _aim(
-            measurer, [at for at in survivors if backward or _changes_forward(plan, at)], backward, 1
-        )
+        hunters = [at for at in survivors if backward or _changes_forward(plan, at)]
+        found |= _aim(measurer, hunters, exposed, backward=backward, hostile=hostile)
 
     witnesses = _own_witnesses(measurer, due, found) if due else {}
     _shrink(measurer, witnesses)
     # Those that may yet need a huge tensor wait for the worker that has room for one.
     whole = measurer.probes_skipped == skipped_before
-    finished = [at for at in due if at in witnesses or (whole and not _needs_huge(plan, at))]
-    _record(measurer, finished, found)
-    if (
-        measurer.census.executor.on_gpu
-        and (waiting := awaiting_huge(measurer))
-        and (probe := huge_probe(plan.target))
-    ):
+    _record(measurer, [at for at in due if at in witnesses or (whole and not _huge_for(plan, at))], found)
+    for probe, waiting in awaiting_huge(measurer):
         for at in _with_controls(measurer, waiting):
             start_build(
                 plan, measurer.census.executor, at, [Scope(0, [probe], False)], trace=False, urgent=True
@@ -66,16 +57,18 @@ def search_survivors(measurer: Measurer) -> None:
         _share(measurer)
 
 
-def awaiting_huge(measurer: Measurer) -> list[int]:
-    results = measurer.results
-    unfinished = (at for at in runnable(measurer) if results.mutants[at].key not in results.searches)
-    return [at for at in unfinished if _needs_huge(measurer.plan, at)]
+def awaiting_huge(measurer: Measurer) -> list[tuple[Probe, list[int]]]:
+    """Each huge probe, forward or backward, with the programs whose searches end on it. They need a GPU."""
+    waiting: dict[str, tuple[Probe, list[int]]] = {}
+    for at in _unsearched(measurer) if measurer.census.executor.on_gpu else []:
+        if probe := _huge_for(measurer.plan, at):
+            waiting.setdefault(probe.recipe, (probe, []))[1].append(at)
+    return list(waiting.values())
 
 
 def search_huge(measurer: Measurer) -> None:
     """For the large worker, after `search_survivors`."""
-    waiting, huge = awaiting_huge(measurer), huge_probe(measurer.plan.target)
-    if waiting and huge:
+    for huge, waiting in awaiting_huge(measurer):
         [probe] = measurer.place([huge])
         found = hunt(measurer, "huge tensors", {probe: _with_controls(measurer, waiting)})
         # On a card that it does not fit, the search stays open for a larger one.
@@ -83,10 +76,16 @@ def search_huge(measurer: Measurer) -> None:
             _record(measurer, waiting, found)
 
 
-def _needs_huge(plan: Plan, index: int) -> bool:
+def _unsearched(measurer: Measurer) -> list[int]:
+    results = measurer.results
+    return [at for at in runnable(measurer) if results.mutants[at].key not in results.searches]
+
+
+def _huge_for(plan: Plan, index: int) -> Probe | None:
     edit = plan.edits[index]
-    at_int64 = edit is not None and edit.family != HARMLESS and "int64" in edit.before
-    return at_int64 and _changes_forward(plan, index) and huge_probe(plan.target) is not None
+    if edit is None or edit.family == HARMLESS or "int64" not in edit.before:
+        return None
+    return huge_probe(plan.target, backward=not _changes_forward(plan, index))
 
 
 def _with_controls(measurer: Measurer, programs: Sequence[int]) -> list[int]:
@@ -102,19 +101,19 @@ def _changes_forward(plan: Plan, index: int) -> bool:
     return own.reached and not (own.code and own.code == original.code)
 
 
-def _aim(measurer: Measurer, programs: Sequence[int], backward: bool, hostile: int) -> dict[int, int]:
-    plan, results = measurer.plan, measurer.results
+def _aim(
+    measurer: Measurer, programs: Sequence[int], exposed: NDArray[np.uint8], *, backward: bool, hostile: int
+) -> dict[int, int]:
+    plan, results, on_gpu = measurer.plan, measurer.results, measurer.census.executor.on_gpu
     hunters: dict[tuple[int, int, str], tuple[Aim, list[int]]] = {}
-    by_site: dict[tuple[int, bool], list[Aim]] = {}
+    aims_at = functools.cache(functools.partial(aimed_probes, plan.target))
     for at in programs:
         mutant = results.mutants[at]
         # Harmless rewrites have no site to aim at, and meet what the others' searches find.
-        line = (mutant.line or 0) if mutant.kind == Kind.FAULT else 0
-        site = line, mutant.race and measurer.census.executor.on_gpu
-        if site not in by_site:
-            by_site[site] = aimed_probes(plan.target, site[0], race=site[1])
-        for aim in by_site[site]:
-            if aim.at_sizes or not hostile:
+        site = Site(mutant.line or 0, mutant.race, mutant.family == "precision")
+        for aim in aims_at(site if mutant.kind == Kind.FAULT else Site()):
+            can_add = aim.probe.dtype == "float32" or not exposed[at]
+            if can_add and (aim.tests_a_bound or not hostile) and (on_gpu or not aim.is_large):
                 hunters.setdefault(aim[:3], (aim, [results.original]))[1].append(at)
 
     found: dict[int, int] = {}
@@ -122,19 +121,19 @@ def _aim(measurer: Measurer, programs: Sequence[int], backward: bool, hostile: i
         if len(standing := [at for at in own if at not in found]) > 1:
             measurer.census.progress(results.row.id, "directed search", done, len(hunters))
             [probe] = measurer.place([in_direction(aim.probe, plan.target.substrate, backward=backward)])
-            found |= _try(measurer, probe, standing, hostile)
+            found |= _try(measurer, aim, probe, standing, hostile)
     found.pop(results.original, None)
     return found
 
 
-def _try(measurer: Measurer, probe: int, programs: Sequence[int], hostile: int) -> dict[int, int]:
+def _try(measurer: Measurer, aim: Aim, probe: int, programs: Sequence[int], hostile: int) -> dict[int, int]:
     try:
         return hunt(measurer, "directed search", {probe: programs}, hostile=hostile)
     except BaselineError as error:
-        # A race's sizes go beyond the pool's, and a launcher may fairly refuse them. It may not crash.
+        # A launcher may fairly refuse sizes beyond the pool's. It may not crash.
         key = measurer.results.probes[probe].key
         is_refusal = f"({Outcome.RAISED})" in str(error) or f"({Outcome.NO_COMPILE})" in str(error)
-        if measurer.plan.probes[probe].repeats == 1 or key in measurer.results.gates or not is_refusal:
+        if not aim.is_large or key in measurer.results.gates or not is_refusal:
             raise
         measurer.record([GateRow(key, "the original refuses it")])
         return {}
@@ -160,7 +159,7 @@ def _shrink(measurer: Measurer, witnesses: Mapping[int, Witness]) -> None:
         at: witness
         for at, witness in witnesses.items()
         if not died(results.cells[at, witness.probe, witness.hostile, :1]).any()
-        and not results.mutants[at].race
+        and not (results.mutants[at].race or plan.probes[witness.probe].repeats > 1)
     }
     steps = list(shrinking_steps(plan.target))
     for done, step in enumerate(steps if current else []):
@@ -191,11 +190,16 @@ def _record(measurer: Measurer, programs: Sequence[int], found: Mapping[int, int
 
 
 def _share(measurer: Measurer) -> None:
-    """What one search found is tried on all the problem's other programs, so that a suite may take it."""
+    """What one search found is tried on the problem's other programs.
+
+    All of them meet a probe that a suite could take, and only survivors meet any other.
+    """
     results = measurer.results
     if found := [at for at in results.found_probes if not measurer.plan.probes[at].sampled_rows]:
-        verdicts = [finding.verdict for finding in findings(results)]
-        programs = [
-            at for at in runnable(measurer) if verdicts[at] not in (Class.ALWAYS_FAILS, Class.UNVIABLE)
-        ]
-        sweep(measurer, "found probes", programs, found)
+        verdicts, viable = findings(results), runnable(measurer)
+        programs = [at for at in viable if verdicts[at].verdict not in (Class.ALWAYS_FAILS, Class.UNVIABLE)]
+        for_suites = [at for at in found if ceiling(results.probes[at]) == Exposure.VALUES]
+        sweep(measurer, "found probes", programs, for_suites)
+        exposed = exposed_so_far(results)
+        others = [at for at in found if at not in for_suites]
+        sweep(measurer, "found probes", [at for at in programs if not exposed[at]], others)

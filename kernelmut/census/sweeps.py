@@ -58,7 +58,10 @@ def sweep(
 
     def run_alone(cell: list[int]) -> None:
         program, probe = cell
-        if ended(results.cells[program, counted, :, 0], Outcome.HUNG).sum() < MOST_HANGS:
+        so_far = results.cells[program, counted, :, 0]
+        # No suite runs on hostile memory, so there a few crashes tell all that is needed.
+        crashes = ended(so_far[:, 1], Outcome.CRASHED).sum()
+        if ended(so_far, Outcome.HUNG).sum() < MOST_HANGS and not (hostile and crashes >= MOST_HANGS):
             measurer.by_oracle(probe, [program], hostile=hostile)
 
     # A lost worker takes every loaded binary with it, so a program that has lost one waits for the others.

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Choice = list[list[int]]
 """For each problem, the positions of its chosen probes."""
+_PROMISE_UNITS = 1000
 
 
 class Instance(NamedTuple):
@@ -17,6 +18,14 @@ class Instance(NamedTuple):
     """By fault and probe."""
     costs: NDArray[np.int64]
     """By probe. No two are equal, so of two probes that catch the same, every solver takes the same one."""
+    hedges: Sequence[Sequence[int]] = ()
+    """Groups of probes that are good against faults not among these. A suite with room takes one of each."""
+
+    @property
+    def promise(self) -> NDArray[np.int64]:
+        """By probe, its kills, each weighted by how few other probes make it. Hard faults resemble unseen ones."""
+        weights = _PROMISE_UNITS // np.maximum(1, self.kills.sum(axis=1))
+        return np.asarray(weights @ self.kills)
 
     def covered(self, probes: Sequence[int]) -> int:
         return int(self.kills[:, list(probes)].any(axis=1).sum())

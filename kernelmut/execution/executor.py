@@ -72,6 +72,7 @@ class Executor:
         self._zygotes = [Zygote(interpret=False)]
         if self._requested == "cpu":
             self._zygotes.append(Zygote(interpret=True))
+        self._have_hung: set[int] = set()
         self._compiling = Backlog(self.cores)
 
     def __enter__(self) -> Self:
@@ -166,6 +167,8 @@ class Executor:
                 ):
                     for answer in answers:
                         if isinstance(answer, Result):
+                            if self._may_be_a_stall(answer):
+                                break
                             remaining.popleft()
                         elif answer.rtol is None or answer.atol is None or answer.invalid:
                             remaining.clear()
@@ -177,6 +180,13 @@ class Executor:
                 batched = False
             if not remaining:
                 return
+
+    def _may_be_a_stall(self, result: Result) -> bool:
+        """Another worker's fault can hold up the whole GPU, so a program's first hang must happen twice."""
+        if not self.on_gpu or result.outcome != Outcome.HUNG or result.program in self._have_hung:
+            return False
+        self._have_hung.add(result.program)
+        return True
 
     def _attempt(self, worker: Worker, task: ProbeTask) -> Generator[Gate | Result]:
         """Run a task until it is done or its worker is lost."""

@@ -4,15 +4,16 @@ import ast
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from kernelmut import syntax
-from kernelmut.probe.pool import INITIAL, RANDOM_WEIGHTS, probe_of
+from kernelmut.probe.pool import RANDOM_WEIGHTS, probe_of
 from kernelmut.probe.recipe import Probe, Values
-from kernelmut.probe.shapes import Sizes, least_sizes, ragged_sizes, sharp_sizes, small_sizes
-from kernelmut.substrate.schema import factors_of, size_of
-from kernelmut.substrate.targets import Target, extents_of
+from kernelmut.probe.shapes import Sizes, least_sizes, ragged_sizes, sharp_sizes
+from kernelmut.substrate.schema import Dim
+from kernelmut.substrate.targets import Target
 
 SEARCH_VERSION = 1
 """Raised whenever the search would try other probes, so that survivors meet them."""
@@ -30,70 +31,79 @@ _OTHER_SCALES = (
     Values("uniform", scale=1e3, offset=1e3),
     Values("uniform", scale=-5e4, offset=-5e4),
 )
+_MILD_SCALES = tuple(Values("normal", scale=scale) for scale in (0.5, 1, 2, 4))
 _ONE_TENSOR_APART = (Values("normal", scale=100), Values("uniform", scale=-1, offset=-0.5), Values("ties"))
-_RACE_REPEATS = 8
-_RACE_ELEMENTS, _RACE_TILES, _RACE_SLICES = 2**22, 64, 4096
-_INT32_ELEMENTS = 2**31
-_HUGE_SLICE, _HUGE_SAMPLE = 2**16, 4
-_MOST_HUGE_GROWTH, _MOST_HUGE_SHARE = 8, 4
+_SYNCHRONISES = ("atomic_", "debug_barrier")
+_RACE_REPEATS = 64
+_MOST_ELEMENTS, _MOST_SLICES = 2**22, 4096
+_MOST_TILES, _MOST_PARTS = 64, 256
+
+
+class Site(NamedTuple):
+    """Of an edit, all that its search depends on."""
+
+    line: int = 0
+    race: bool = False
+    """Its rule makes races."""
+    precision: bool = False
+
+
+class Rank(IntEnum):
+    CONSTANTS = 0
+    TILES = 1
+    SCALES = 2
+    ONE_TENSOR = 3
+    ONE_SLICE = 4
+    CONTENTION = 5
+    LONG_SUMS = 6
 
 
 class Aim(NamedTuple):
     """Sorted, these give the order of a search, which all the searches of one problem can then share."""
 
-    rank: int
+    rank: Rank
     elements: int
     recipe: str
     probe: Probe
-    at_sizes: bool
-    """It tests a bound, where what lies in spare memory matters."""
+
+    @property
+    def tests_a_bound(self) -> bool:
+        """What lies in spare memory then matters."""
+        return self.rank == Rank.TILES
+
+    @property
+    def is_large(self) -> bool:
+        """Beyond the pool's sizes, and the interpreter's reach."""
+        return self.rank >= Rank.CONTENTION
 
 
-def aimed_probes(target: Target, line: int, *, race: bool) -> list[Aim]:
-    """For an edit on this line of the target's source."""
-    sharp = sharp_sizes(target)
-    by_rank = [
-        [probe_of(target, sharp, values, RANDOM_WEIGHTS) for values in _values_at_site(target, line)],
-        [probe_of(target, sizes, _NORMAL, RANDOM_WEIGHTS) for sizes in _straddling_sizes(target)],
-        [probe_of(target, sharp, values, RANDOM_WEIGHTS) for values in _OTHER_SCALES],
-        list(_with_one_tensor_apart(target, sharp)),
-        list(_contended(target)) if race else [],
-    ]
+def aimed_probes(target: Target, site: Site) -> list[Aim]:
+    sharp, function = sharp_sizes(target), _function_at(target, site.line)
+    may_race = site.race or (function and any(word in ast.unparse(function) for word in _SYNCHRONISES))
+
+    def crossed(shapes: Iterable[Sizes], kinds: Sequence[Values]) -> list[Probe]:
+        return [probe_of(target, sizes, values, RANDOM_WEIGHTS) for sizes in shapes for values in kinds]
+
+    by_rank = {
+        Rank.CONSTANTS: crossed([sharp], list(_values_at_site(target, function, site.line))),
+        Rank.TILES: crossed(_straddling_sizes(target), [_NORMAL]),
+        Rank.SCALES: crossed([sharp], _OTHER_SCALES),
+        Rank.ONE_TENSOR: list(_with_one_tensor_apart(target, sharp)),
+        Rank.ONE_SLICE: crossed(_one_slice(target), _MILD_SCALES) if site.precision else [],
+        Rank.CONTENTION: list(_contended(target)) if may_race else [],
+        Rank.LONG_SUMS: list(_long_sums(target)) if site.precision else [],
+    }
     aims = {
-        probe.recipe: Aim(rank, target.elements(probe.sizes), probe.recipe, probe, at_sizes=rank == 1)
-        for rank, probes in enumerate(by_rank)
+        probe.recipe: Aim(rank, target.elements(probe.sizes), probe.recipe, probe)
+        for rank, probes in by_rank.items()
         for probe in probes
     }
     return sorted(aims.values(), key=lambda aim: aim[:3])
 
 
-def huge_probe(target: Target) -> Probe | None:
-    """One whose first tensor's last slices start past 2^31 elements, if the substrate claims such sizes."""
-    substrate, batch_dim = target.substrate, target.substrate.batch_dim
-    if "huge-tensors" not in substrate.supports or batch_dim is None:
-        return None
-    within = next(iter(substrate.tensors.values())).shape[1:]
-
-    def slice_of(sizes: Mapping[str, int]) -> int:
-        return size_of(within, extents_of(sizes, target.options))
-
-    # A benchmark's own proportions keep the outputs and the work in bounds.
-    if official := target.problem.official.get("current"):
-        sizes = dict(official.sizes)
-        too_small = slice_of(sizes) * sizes[batch_dim] * _MOST_HUGE_GROWTH < _INT32_ELEMENTS
-        if too_small or target.problem.output_share > _MOST_HUGE_SHARE:
-            return None
-    else:
-        sizes = small_sizes(target)
-        if grown := [name for size in within for name in factors_of(size) if name in sizes]:
-            sizes[grown[0]] *= math.ceil(_HUGE_SLICE / slice_of(sizes))
-    sizes[batch_dim] = math.ceil(_INT32_ELEMENTS / slice_of(sizes)) + substrate.dims[batch_dim].tile + 1
-    return dataclasses.replace(probe_of(target, sizes, _NORMAL, INITIAL), sampled_rows=_HUGE_SAMPLE)
-
-
-def _values_at_site(target: Target, line: int) -> Iterator[Values]:
+def _values_at_site(target: Target, function: ast.FunctionDef | None, line: int) -> Iterator[Values]:
     """A constant near the site is a threshold to straddle and to hit, or a small term to be outweighed."""
-    for constant in _constants_near(target, line):
+    for constant in _constants_near(target, function, line) if function else []:
         if constant < 1e-2:
             yield from (Values("normal", scale=scale) for scale in (constant, math.sqrt(constant)))
         else:
@@ -101,17 +111,20 @@ def _values_at_site(target: Target, line: int) -> Iterator[Values]:
             yield from (Values("normal", scale=constant / 8, offset=side * constant) for side in (1, -1))
 
 
-def _constants_near(target: Target, line: int) -> list[float]:
+def _constants_near(target: Target, function: ast.FunctionDef, line: int) -> list[float]:
     """The floats that the edited function names, literal or as an option, the nearest first."""
-    found: list[tuple[int, float]] = []
-    for function in _functions_in(target.source, str(target.path)):
-        if function.lineno <= line <= (function.end_lineno or 0):
-            for node in ast.walk(function):
-                if isinstance(node, ast.Constant | ast.Name):
-                    value = node.value if isinstance(node, ast.Constant) else target.options.get(node.id)
-                    if isinstance(value, float) and _SMALLEST_CONSTANT <= abs(value) <= _LARGEST_CONSTANT:
-                        found.append((abs(node.lineno - line), abs(value)))
+    found = []
+    for node in ast.walk(function):
+        if isinstance(node, ast.Constant | ast.Name):
+            value = node.value if isinstance(node, ast.Constant) else target.options.get(node.id)
+            if isinstance(value, float) and _SMALLEST_CONSTANT <= abs(value) <= _LARGEST_CONSTANT:
+                found.append((abs(node.lineno - line), abs(value)))
     return list(dict.fromkeys(value for _, value in sorted(found)))[:_MOST_CONSTANTS]
+
+
+def _function_at(target: Target, line: int) -> ast.FunctionDef | None:
+    functions = _functions_in(target.source, str(target.path))
+    return next((each for each in functions if each.lineno <= line <= (each.end_lineno or 0)), None)
 
 
 @functools.lru_cache(maxsize=64)
@@ -142,14 +155,41 @@ def _with_one_tensor_apart(target: Target, sizes: Sizes) -> Iterator[Probe]:
             yield dataclasses.replace(plain, values={**plain.values, name: values})
 
 
+def _one_slice(target: Target) -> Iterator[Sizes]:
+    """An output that is a mean over slices averages their rounding away."""
+    least, dims = least_sizes(target), target.substrate.dims
+    for step in (1, 2):
+        yield {name: size + step * (dims[name].tile > 1) for name, size in least.items()}
+
+
 def _contended(target: Target) -> Iterator[Probe]:
     """Enough programs to fill a GPU, called again and again: along every dimension, and along each."""
     dims = target.substrate.dims
-    most = {name: _RACE_TILES * dim.tile if dim.tile > 1 else _RACE_SLICES for name, dim in dims.items()}
     for growing in (list(dims), *([name] for name in dims)):
-        sizes = ragged_sizes(target)
-        for name in growing * _RACE_SLICES.bit_length():
-            doubled = {**sizes, name: 2 * sizes[name]}
-            if doubled[name] <= most[name] and target.elements(doubled) <= _RACE_ELEMENTS:
-                sizes = doubled
+        sizes = _grown(target, ragged_sizes(target), {name: _most_of(dims[name]) for name in growing})
         yield dataclasses.replace(probe_of(target, sizes, _NORMAL, RANDOM_WEIGHTS), repeats=_RACE_REPEATS)
+
+
+def _long_sums(target: Target) -> Iterator[Probe]:
+    """A total that is kept in bfloat16 stops growing after some hundreds of partial sums."""
+    substrate, uniform = target.substrate, Values("uniform")
+    summed = (*substrate.reduces, *(substrate.backward.reduces if substrate.backward else ()))
+    for name, dim in substrate.dims.items():
+        if name in summed and "bfloat16" in substrate.supports:
+            most = max([_most_of(dim), *(_MOST_PARTS * size for size in dim.extra_sizes)])
+            sizes = _grown(target, least_sizes(target), {name: most})
+            yield dataclasses.replace(probe_of(target, sizes, uniform, uniform), dtype="bfloat16")
+
+
+def _most_of(dim: Dim) -> int:
+    return _MOST_TILES * dim.tile if dim.tile > 1 else _MOST_SLICES
+
+
+def _grown(target: Target, sizes: Sizes, most: Sizes) -> Sizes:
+    """Double these dimensions in turn, as far as each and the whole may go."""
+    most_elements = _MOST_ELEMENTS / max(1, target.problem.output_share)
+    for name in [*most] * _MOST_ELEMENTS.bit_length():
+        doubled = {**sizes, name: 2 * sizes[name]}
+        if doubled[name] <= most[name] and target.elements(doubled) <= most_elements:
+            sizes = doubled
+    return sizes
