@@ -183,7 +183,7 @@ def undercount_elements(node: cst.Assign, code: Context) -> Changes:
 def stride_to_dense(call: Call, code: Context) -> Changes:
     """A stride is worked out from the shape, as if every tensor were dense."""
     tensor, *axes = call.positional
-    if not _may_be_strided(tensor, code) or type(code.parents[call.node]) is not cst.Arg:
+    if not _may_be_strided(tensor, code) or type(code.parents[call.node]) not in (cst.Arg, cst.Assign):
         return
     if not axes:
         yield tensor, code.build("x.contiguous()", x=tensor)

@@ -197,3 +197,10 @@ def test_bad_files_stop_no_other_and_are_named_beside_the_edits():
     assert "3 edits" in as_text.stdout and as_text.stderr == ""
     for said in (as_text.stdout, as_json.stderr):
         assert "src/a.py:1: syntax error" in said and "src/b.py is not Python text" in said
+
+
+def test_strides_that_are_unpacked_before_the_launch_are_edited():
+    launcher = "def run(x):\n    rows, cols = x.stride()\n    kernel[(1,)](x, rows, cols)\n"
+    write({"k.py": kernel("", "x") + launcher})
+    [edit] = api.mutate("k.py", rules="stride-to-dense")
+    assert edit.after == "rows, cols = x.contiguous().stride()"

@@ -106,6 +106,8 @@ def read_call(node: cst.Call, names: Names, *, in_kernel: bool) -> Call:
         # In a kernel `x.sum(0)` is `tl.sum(x, 0)`, and `x.to(dtype)` is `tl.cast(x, dtype)`.
         method = function.attr.value
         name = f"tl.{'cast' if method == 'to' else method}" if in_kernel else f".{method}"
+        if name in ACCESSES and positional and isinstance(positional[0], cst.List | cst.Tuple):
+            name = f".{method}"  # A tensor descriptor's, which takes offsets and has no mask.
         positional.insert(0, function.value)
     else:
         name = names.resolve(function)

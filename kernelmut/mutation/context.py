@@ -82,7 +82,7 @@ class Context:
     def renamed(self, call: Call, name: str) -> cst.Call:
         """The same call to a sibling function. A method stays a method, and `tl.math.f` stays there."""
         function = call.node.func
-        if isinstance(function, cst.Attribute):
+        if isinstance(function, cst.Attribute) and not self.names.is_wrapper(function):
             sibling = function.with_changes(attr=cst.Name(name.rpartition(".")[2]))
             return call.node.with_changes(func=sibling)
         return call.node.with_changes(func=self.build(name))
