@@ -18,6 +18,7 @@ from kernelmut.census.sweeps import hunt, runnable, shown_twice, sweep
 from kernelmut.census.variants import exposed_so_far
 from kernelmut.errors import BaselineError
 from kernelmut.execution.messages import Scope
+from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import GateRow, Kind, Origin, Outcome, SearchRow
 from kernelmut.mutation.rule import HARMLESS
 from kernelmut.probe.aiming import SEARCH_VERSION, Aim, Site, aimed_probes
@@ -199,7 +200,18 @@ def _share(measurer: Measurer) -> None:
         verdicts, viable = findings(results), runnable(measurer)
         programs = [at for at in viable if verdicts[at].verdict not in (Class.ALWAYS_FAILS, Class.UNVIABLE)]
         for_suites = [at for at in found if ceiling(results.probes[at]) == Exposure.VALUES]
+        _compile_again(measurer, programs, for_suites)
         sweep(measurer, "found probes", programs, for_suites)
         exposed = exposed_so_far(results)
         others = [at for at in found if at not in for_suites]
         sweep(measurer, "found probes", [at for at in programs if not exposed[at]], others)
+
+
+def _compile_again(measurer: Measurer, programs: Sequence[int], probes: list[int]) -> None:
+    """After a merge the cache lacks the other shards' binaries, which the lane would make one by one."""
+    plan, executor = measurer.plan, measurer.census.executor
+    lacking = (measurer.results.cells["outcome"][:, probes, 0, 0] == NOT_RUN) & measurer.results.valid[probes]
+    scopes = [Scope(0, [plan.probes[at] for at in probes], False)]
+    due = [at for at in programs if executor.on_gpu and lacking[at].any()]
+    for build in [start_build(plan, executor, at, scopes, trace=False, urgent=True) for at in due]:
+        build.result()
