@@ -18,18 +18,21 @@ class Solution(NamedTuple):
 
 
 def most_within_budget(instances: Sequence[Instance], budget: int) -> Solution:
-    """For each problem, at most `budget` probes that catch the most faults; the cheapest such."""
+    """For each problem, at most `budget` probes that catch the most faults.
+
+    Of those, the most promising against other faults, and then the cheapest.
+    """
     solutions = []
     for instance in instances:
-        [start] = greedy_within_budget([instance], budget)
-        model = _Model([instance])
+        [best] = greedy_within_budget([instance], budget)
+        model = _Model([instance], hedged=True)
         model.require(model.size <= budget)
-        [best], most_proved = model.minimise(-model.caught, [start])
-        best = max(best, start, key=instance.covered)
+        [chosen], most_proved = model.minimise(-model.caught, [best])
+        best = max(chosen, best, key=instance.covered)
         model.require(model.caught >= instance.covered(best))
-        [cheapest], cheapest_proved = model.minimise(model.cost, [best])
-        cheapest = cheapest if instance.covered(cheapest) >= instance.covered(best) else best
-        solutions.append((cheapest, most_proved and cheapest_proved))
+        [chosen], preferred_proved = model.minimise(model.reluctance(instance, budget), [best])
+        chosen = chosen if instance.covered(chosen) >= instance.covered(best) else best
+        solutions.append((chosen, most_proved and preferred_proved))
     return Solution([probes for probes, _ in solutions], all(proved for _, proved in solutions))
 
 
@@ -50,12 +53,12 @@ def fewest_to_reach(instances: Sequence[Instance], faults: int) -> Solution:
 class _Model:
     """Every problem keeps at least one probe: a suite that never runs a kernel would pass anything."""
 
-    def __init__(self, instances: Sequence[Instance]) -> None:
+    def __init__(self, instances: Sequence[Instance], *, hedged: bool = False) -> None:
         self._programme = pulp.LpProblem("cover", pulp.LpMinimize)
         self._picks: list[dict[int, Any]] = []
         caught, costs = [], []
         for problem, instance in enumerate(instances):
-            probes = _undominated(instance)
+            probes = sorted({*_undominated(instance), *(_best_hedges(instance) if hedged else ())})
             picks = {
                 at: self._programme.add_variable(f"pick_{problem}_{at}", cat=pulp.LpBinary) for at in probes
             }
@@ -72,6 +75,20 @@ class _Model:
         self.caught, self.cost = pulp.lpSum(caught), pulp.lpSum(costs)
         self.size = pulp.lpSum(pick for picks in self._picks for pick in picks.values())
         self._has_faults = bool(caught)
+
+    def reluctance(self, instance: Instance, budget: int) -> Any:
+        """For a model of this one problem. Each term outweighs all that follow it."""
+        [picks] = self._picks
+        promise = instance.promise
+        ranks = instance.costs.argsort().argsort() + 1
+        per_promise = budget * len(ranks) + 1
+        per_hedge = per_promise * (budget * int(promise.max()) + 1)
+        terms = [int(ranks[at] - per_promise * promise[at]) * pick for at, pick in picks.items()]
+        for number, group in enumerate(instance.hedges):
+            taken = self._programme.add_variable(f"hedge_{number}", cat=pulp.LpBinary)
+            self.require(pulp.lpSum(picks[at] for at in group if at in picks) >= taken)
+            terms.append(-per_hedge * taken)
+        return pulp.lpSum(terms)
 
     def require(self, constraint: Any) -> None:
         self._programme += constraint
@@ -95,4 +112,12 @@ def _undominated(instance: Instance) -> list[int]:
     for probe in np.argsort(instance.costs):
         if not any((instance.kills[:, other] >= instance.kills[:, probe]).all() for other in kept):
             kept.append(int(probe))
+    return kept
+
+
+def _best_hedges(instance: Instance) -> list[int]:
+    """A probe that another outdoes on these faults may still be the best of its group."""
+    kept = []
+    for group in map(list, instance.hedges):
+        kept += [group[at] for at in _undominated(Instance(instance.kills[:, group], instance.costs[group]))]
     return kept

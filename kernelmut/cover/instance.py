@@ -23,7 +23,7 @@ class Instance(NamedTuple):
 
     @property
     def promise(self) -> NDArray[np.int64]:
-        """By probe, its kills, each weighted by how few other probes make it. Hard faults resemble unseen ones."""
+        """By probe, its kills, each weighted by how few probes make it. Hard faults stand for unseen ones."""
         weights = _PROMISE_UNITS // np.maximum(1, self.kills.sum(axis=1))
         return np.asarray(weights @ self.kills)
 

@@ -17,7 +17,7 @@ from kernelmut.errors import InputError
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import Environment, MutantRow
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.probe.pool import NamedProbe
+from kernelmut.probe.pool import BROAD, SHARP, NamedProbe
 from kernelmut.probe.recipe import Probe
 from kernelmut.protocols.suite import Suite
 from kernelmut.protocols.verdicts import suite_failures
@@ -132,8 +132,12 @@ def _instance(judged: Judged, probes: Sequence[int], faults: _Faults) -> Instanc
     problem, findings = judged
     rows = [finding.index for finding in findings if finding.is_headline and faults(finding.mutant)]
     elements = np.array([problem.probes[probe].elements for probe in probes])
+    names = [problem.probes[probe].name for probe in probes]
+    hedges = [[at for at, name in enumerate(names) if name.startswith(shape)] for shape in (BROAD, SHARP)]
     return Instance(
-        suite_failures(problem)[np.ix_(rows, probes)], elements * len(probes) + np.arange(len(probes))
+        suite_failures(problem)[np.ix_(rows, probes)],
+        elements * len(probes) + np.arange(len(probes)),
+        list(filter(None, hedges)),
     )
 
 

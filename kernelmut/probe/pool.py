@@ -26,6 +26,8 @@ from kernelmut.substrate.targets import Target
 
 MINIATURE = "miniature"
 """The shape with few tiles that has the official sizes' remainders."""
+BROAD, SHARP = "broad", "sharp"
+"""Two shapes made to catch nearly everything between them, for suites of few inputs."""
 
 INITIAL = Values("initial")
 RANDOM_WEIGHTS = Values("normal")
@@ -108,15 +110,14 @@ def _combinations(target: Target) -> Iterator[tuple[str, Mapping[str, int], Valu
     for values in _PLAIN_VALUES:
         yield MINIATURE, miniature, values, RANDOM_WEIGHTS
         yield "ragged", ragged, values, INITIAL
-    # These two shapes are made to catch nearly everything between them, for suites of few inputs.
     for values in _REGIMES + _BROAD_VALUES:
-        yield "broad", broad_sizes(target), values, RANDOM_WEIGHTS
+        yield BROAD, broad_sizes(target), values, RANDOM_WEIGHTS
     for values in _REGIMES + _SHARP_VALUES:
-        yield "sharp", sharp_sizes(target), values, RANDOM_WEIGHTS
+        yield SHARP, sharp_sizes(target), values, RANDOM_WEIGHTS
     # A strided window reaches the last row and column at only some sizes.
     for step, values in itertools.product((1, 2), _REGIMES):
         sizes = {name: size + step for name, size in sharp_sizes(target).items()}
-        yield f"sharp+{step}", sizes, values, RANDOM_WEIGHTS
+        yield f"{SHARP}+{step}", sizes, values, RANDOM_WEIGHTS
     other_values = itertools.cycle(_OTHER_VALUES)
     least = least_sizes(target)
     edges = {"least": least, "small": small} | {
@@ -143,7 +144,7 @@ def _combinations(target: Target) -> Iterator[tuple[str, Mapping[str, int], Valu
 
 def _tuner_probes(target: Target) -> Iterator[NamedProbe]:
     """Every other probe finds the tuner warm, and settled on its first config."""
-    for shape, sizes in (("broad", broad_sizes(target)), ("sharp", sharp_sizes(target))):
+    for shape, sizes in ((BROAD, broad_sizes(target)), (SHARP, sharp_sizes(target))):
         probe = probe_of(target, sizes, Values("normal"), RANDOM_WEIGHTS)
         for config in range(1, target.substrate.tuner_configs):
             yield NamedProbe(f"{shape}/normal/config {config}", dataclasses.replace(probe, config=config))
