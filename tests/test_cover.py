@@ -46,16 +46,24 @@ def chosen_sizes(synthesis):
 
 
 @pytest.mark.parametrize("seed", range(9))
-def test_a_budget_gets_the_most_faults_at_the_least_cost(seed):
+def test_a_budget_gets_the_most_faults(seed):
     problem, budget = random_instance(np.random.default_rng(seed), 25, 8), seed % 3 + 1
-
-    def merit(probes):
-        return problem.covered(probes), -problem.costs[probes].sum()
 
     [chosen], optimal = ilp.most_within_budget([problem], budget)
     assert optimal
     assert len(chosen) <= budget
-    assert merit(chosen) == max(map(merit, subsets(problem, budget)))
+    assert problem.covered(chosen) == max(map(problem.covered, subsets(problem, budget)))
+
+
+def test_a_budget_with_room_hedges_and_never_at_the_cost_of_a_fault():
+    hedged = instance(["WWW.", "WW.W", "W..."], [1, 2, 3, 4])._replace(hedges=[[2], [3]])
+    assert [ilp.most_within_budget([hedged], budget).choice for budget in (1, 3)] == [[[0]], [[0, 2, 3]]]
+
+
+def test_of_equal_covers_a_budget_takes_the_probe_with_the_rarer_kills():
+    # Either of the last two completes the first, and the dearer also makes a kill that few others make.
+    problem = instance(["W...", "W..W", "WWW.", "..WW"], [1, 2, 3, 4])
+    assert ilp.most_within_budget([problem], 2).choice == [[0, 3]]
 
 
 @pytest.mark.parametrize("seed", range(9))

@@ -14,13 +14,13 @@ from kernelmut import api
 from kernelmut.census.mutants import Selection, make_mutants
 from kernelmut.census.plan import Capacity, make_plan
 from kernelmut.errors import InputError
-from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.rows import Kind, Origin
 from kernelmut.matrix.store import shipped_matrix
 from kernelmut.matrix.tables import Matrix
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.protocols.reading import built_in_protocols
-from kernelmut.substrate.targets import bundled_targets
-from kernelmut.witness import Class, findings
+from kernelmut.substrate.targets import bundled_targets, resolve
+from kernelmut.witness import Class, Exposure, exposures, findings
 
 ROOT = Path(__file__).parent.parent
 OFFICIAL = "kernelbench-official"
@@ -41,35 +41,83 @@ def league():
     return api.league()
 
 
-def test_it_is_a_complete_gpu_census_of_every_family(audit, matrix):
+@pytest.fixture(scope="module")
+def judged(matrix):
+    return [(problem, findings(problem)) for problem in matrix.problems()]
+
+
+@pytest.fixture(scope="module")
+def witnessed(judged):
+    return [
+        (p, each) for p, found in judged for each in found if each.mutant.kind == Kind.FAULT and each.witness
+    ]
+
+
+def test_it_is_a_complete_gpu_census(audit):
+    funnel = audit.matrix.funnel
     assert "H100" in audit.matrix.device
-    assert len(audit.matrix.problems) >= 20
-    assert audit.matrix.funnel["witnessed"] >= 1000
-    assert audit.matrix.funnel["not-run"] == 0
+    assert set(audit.matrix.problems) == {target.id for target in bundled_targets()}
+    assert audit.matrix.edits >= 4000
+    assert funnel["witnessed"] >= max(7500, 9 * (funnel["unwitnessed"] + funnel["always-fails"]))
+    assert funnel["not-run"] == 0
     assert audit.matrix.original_bugs == {}
     assert not any(score.scaled for score in audit.protocols)
-    witnessed = [
-        each.mutant for problem in matrix.problems() for each in findings(problem) if each.is_headline
-    ]
-    assert {mutant.family for mutant in witnessed} == set(FAMILIES)
-    assert len({mutant.rule for mutant in witnessed}) >= 40
 
 
-def test_three_harmless_rewrites_ran_on_each_problem_and_none_has_a_witness(audit, matrix):
+def test_every_family_and_exposure_and_130_rules_have_witnessed_faults(audit, witnessed):
+    families = Counter(each.mutant.family for _, each in witnessed)
+    assert all(families[name] >= (50 if name == "synchronization" else 150) for name in FAMILIES)
+    assert len({each.mutant.rule for _, each in witnessed}) >= 130
+    assert all(audit.matrix.witnessed_by.values())
+    assert (
+        len({problem.row.substrate for problem, each in witnessed if each.exposure == Exposure.GRADIENT}) >= 8
+    )
+
+
+def test_harmless_rewrites_ran_on_each_problem_and_none_has_a_witness(audit, judged):
     assert audit.matrix.harmless.witnessed == 0
-    for problem in matrix.problems():
-        classes = Counter(each.verdict for each in findings(problem) if each.mutant.kind == Kind.HARMLESS)
-        assert classes[Class.UNWITNESSED] >= 3, problem.row.id
+    assert audit.matrix.harmless.tried >= 500
+    for problem, found in judged:
+        classes = Counter(each.verdict for each in found if each.mutant.kind == Kind.HARMLESS)
+        assert classes[Class.UNWITNESSED] >= 2, problem.row.id
 
 
-def test_it_matches_todays_rules_substrates_and_probes(matrix, tmp_path):
-    """If this fails, measure the census again: docs/results.md has the command."""
+def test_a_rewrite_that_crashes_is_named_and_is_no_false_rejection(audit):
+    [crashed] = audit.matrix.crashed_rewrites
+    assert crashed.startswith("L1/75:")
+    assert crashed not in {each.id for each in audit.protocols[0].falsely_rejected}
+
+
+def test_shrinking_finds_smaller_witnesses_than_the_pool_has(witnessed):
+    shrunk = 0
+    for problem, each in witnessed[::20]:
+        row = problem.probes[each.witness.probe]
+        exposed = exposures(problem, programs=[each.index])[0, :, :, 0].max(axis=1) >= each.exposure
+        in_pool = [
+            probe.elements
+            for probe, shows in zip(problem.probes, exposed & problem.in_pool, strict=True)
+            if shows
+        ]
+        shrunk += row.origin == Origin.DIRECTED and row.elements < min(in_pool, default=0)
+    assert shrunk >= 20
+
+
+def test_it_matches_todays_rules_substrates_and_probes(matrix, league, tmp_path):
+    """If this fails, measure the census again: docs/results.md has the commands."""
     full_size = Capacity(sys.maxsize, sys.maxsize)
-    protocols = list(built_in_protocols().values())
-    for mutants in make_mutants(bundled_targets(), Selection()):
-        planned = make_plan(mutants, protocols, matrix, full_size, tmp_path).results.row
-        stored = matrix.problem_rows[planned.id]
-        assert (set(planned.mutants), set(planned.probes)) == (set(stored.mutants), set(stored.probes))
+    sampled = resolve(f"L1/{number}" for number in range(54, 88) if number != 62)
+    whole = [target for target in bundled_targets() if target not in sampled]
+    for mutants in (*make_mutants(whole, Selection()), *make_mutants(sampled, Selection(per_problem=60))):
+        names = built_in_protocols() if mutants.target.id in league.matrix.problems else [OFFICIAL]
+        planned = make_plan(
+            mutants, [built_in_protocols()[name] for name in names], matrix, full_size, tmp_path
+        )
+        row, stored = planned.results.row, matrix.problem_rows[mutants.target.id]
+        assert (set(row.mutants), set(row.probes), row.search) == (
+            set(stored.mutants),
+            set(stored.probes),
+            stored.search,
+        )
 
 
 def test_it_stays_small():
@@ -87,7 +135,9 @@ def test_the_official_check_accepts_an_unwritten_softmax():
 
 def test_the_official_check_rejects_correct_convolutions_because_of_tf32(audit):
     official = audit.protocols[0]
-    assert {name for name, rate in official.problems.items() if rate.rejects_original} == {"L1/50", "L1/62"}
+    rejected = [name for name, rate in official.problems.items() if rate.rejects_original]
+    assert len(rejected) == 25
+    assert all("conv" in target.substrate.name for target in resolve(rejected))
     assert official.problems["L1/50"].scored == 0
     assert all(
         each.tolerance_needed > 1e-4 > each.tolerance_needed_no_tf32 for each in official.falsely_rejected
@@ -104,6 +154,7 @@ def test_each_shipped_suite_audits_to_the_figure_that_synth_prints(budget):
     synthesis = api.synth(budget=budget)
     [score] = api.audit(f"budget-{budget}").protocols
     assert synthesis.optimal
+    assert budget < 2 or (synthesis.detection >= 0.99 and synthesis.held_out_detection >= 0.97)
     assert (score.scored, score.detected, score.false_rejections) == (synthesis.scored, synthesis.detected, 0)
 
 
@@ -122,7 +173,8 @@ def test_every_protocol_has_a_verdict_on_the_same_thousand_faults_and_the_correc
     assert all(each.correct_programs >= 200 and each.cost and not each.scaled for each in league.protocols)
 
 
-def test_the_league_agrees_with_audit_and_compare(league, audit):
+def test_the_league_agrees_with_audit_and_compare(league):
+    audit = api.audit([OFFICIAL, "kernelbench-v0.1", "kernelbench-v0"], problems=league.matrix.problems)
     standings = {each.name: each for each in league.protocols}
     for score in audit.protocols:
         keys = ("scored", "detected", "interval", "false_rejections", "correct_programs")
@@ -174,7 +226,10 @@ def test_a_gate_is_not_passed_on_faults_that_were_never_run(tmp_path):
 
 def test_problems_that_v0_lacked_are_told_from_those_not_run(audit):
     lacking = {name for name, rate in audit.protocols[2].problems.items() if not rate.in_benchmark}
-    assert lacking == {"L1/42", "L1/44", "L1/50", "L1/62"}
+    assert lacking == {target.id for target in bundled_targets() if "v0" not in target.problem.official}
+    assert "L1/42" in lacking
+    assert "L1/3" not in lacking
+    assert audit.protocols[2].problems["L1/3"].not_run > 0
 
 
 @pytest.mark.parametrize("tables", [["runs", "cells"], ["runs", "margins"], ["*"]])

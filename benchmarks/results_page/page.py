@@ -3,7 +3,7 @@
 import json
 import string
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,28 @@ from benchmarks.results_page import published
 from kernelmut import api
 from kernelmut.audit.league import League
 from kernelmut.audit.scores import Score
-from kernelmut.reports.layout import number, percent, percent_range
+from kernelmut.audit.summary import MatrixSummary
+from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.store import shipped_matrix
+from kernelmut.matrix.tables import Matrix
+from kernelmut.mutation.catalogue import fault_rules
+from kernelmut.mutation.rule import FAMILIES
+from kernelmut.reports.layout import number, percent, percent_range, wide_bounds
 from kernelmut.reports.standings_view import efficiency_cells, points, ranked, standing_cells
+from kernelmut.witness import Class, findings
 
 _BENCHMARKS = Path(__file__).parent.parent
 PAGE = _BENCHMARKS.parent / "docs" / "results.md"
 _OFFICIAL, _LOOSE, _VERIFIED = "kernelbench-official", "kernelbench-v0.1", "kernelbench-verified"
+_MOST_RULES = 8
 _Values = dict[str, object]
 
 
 def render() -> str:
-    league, tolerance = api.league(), api.tolerance(_OFFICIAL)
-    official, loose = api.audit([_OFFICIAL, _LOOSE]).protocols
+    league, tolerance, audit = api.league(), api.tolerance(_OFFICIAL), api.audit(_OFFICIAL)
     vacuous = [name for name, each in tolerance.problems.items() if each.vacuity.zeros_pass]
-    values = _league(league) | _efficiency(league) | _kernelbench(official) | _differences(loose, vacuous)
+    values = _census(audit.matrix) | _league(league) | _efficiency(league)
+    values |= _kernelbench(audit.protocols[0]) | _differences(league.matrix.problems, vacuous)
     values |= _tolerances(tolerance, vacuous) | _cheats() | _agreement() | _ladder() | _suites()
     return string.Template(Path(__file__).with_name("template.md").read_text("utf-8")).substitute(values)
 
@@ -37,6 +45,37 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _of(part: int, whole: int) -> str:
     return f"{part:,} of {whole:,}"
+
+
+def _census(matrix: MatrixSummary) -> _Values:
+    faults = [
+        finding
+        for problem in Matrix(shipped_matrix()).problems()
+        for finding in findings(problem)
+        if finding.mutant.kind == Kind.FAULT
+    ]
+    witnessed = [finding.mutant for finding in faults if finding.witness]
+    families, shown = Counter(mutant.family for mutant in witnessed), {mutant.rule for mutant in witnessed}
+    searched = sum(matrix.funnel[name] for name in ("witnessed", "unwitnessed", "always-fails"))
+    survivors = Counter(finding.mutant.rule for finding in faults if finding.verdict == Class.UNWITNESSED)
+    return {
+        "device": f"{matrix.device} with torch {matrix.torch} and Triton {matrix.triton}",
+        "other_problems": sum(not name.startswith("L1/") for name in matrix.problems),
+        "mutants": f"{matrix.mutants:,} mutants of {matrix.edits:,} edits",
+        "funnel": _counted(matrix.funnel),
+        "by_family": _counted({name: families[name] for name in FAMILIES}),
+        "by_exposure": _counted({f"`{name}`": total for name, total in matrix.witnessed_by.items()}),
+        "rules": _of(len(shown), len(fault_rules())),
+        "idle_rules": ", ".join(f"`{name}`" for name in sorted({rule.id for rule in fault_rules()} - shown)),
+        "harmless": _of(matrix.harmless.witnessed, matrix.harmless.tried),
+        "crashed_rewrites": ", ".join(matrix.crashed_rewrites),
+        "witnessed_share": percent(matrix.funnel["witnessed"] / searched),
+        "survivors": _counted({f"`{name}`": total for name, total in survivors.most_common(_MOST_RULES)}),
+    }
+
+
+def _counted(totals: Mapping[str, int]) -> str:
+    return ", ".join(f"{total:,} {name}" for name, total in Counter(totals).most_common() if total)
 
 
 def _league(league: League) -> _Values:
@@ -55,14 +94,8 @@ def _league(league: League) -> _Values:
     headers = ["Detects", "Interval", "Of", "Gain", "On", "False rejections", "Cheats stopped", "Seconds"]
     some = (each for each in league.protocols if 0 < each.false_rejections < each.correct_programs)
     return {
-        "device": f"{matrix.device} with torch {matrix.torch} and Triton {matrix.triton}",
-        "problems": len(matrix.problems),
-        "mutants": f"{matrix.mutants:,} mutants of {matrix.edits:,} edits",
-        "funnel": ", ".join(
-            f"{total:,} {name}" for name, total in Counter(matrix.funnel).most_common() if total
-        ),
-        "headline": f"{matrix.witnessed_by['values']:,}",
-        "harmless": _of(matrix.harmless.witnessed, matrix.harmless.tried),
+        "league_problems": len(matrix.problems),
+        "league_targets": " ".join(matrix.problems),
         "league": _table(["Protocol", *(f">{each}" for each in (*headers, "Published"))], rows),
         "judged_by_all": f"{sum(league.judged_by_all.values()):,}",
         "judged_by_family": ", ".join(f"{total} {name}" for name, total in league.judged_by_all.items()),
@@ -111,18 +144,26 @@ def _kernelbench(official: Score) -> _Values:
         name: api.audit(_OFFICIAL, **change).protocols[0] for name, change in changes.items()
     }
     rows = (
-        [name, percent(each.detection), f"{each.scored:,}", _of(each.false_rejections, each.correct_programs)]
+        [
+            name,
+            wide_bounds(each.bounds) or percent(each.detection),
+            f"{each.scored:,}",
+            _of(each.false_rejections, each.correct_programs),
+        ]
         for name, each in scores.items()
     )
     return {
-        "misses": official.scored - official.detected,
+        "official": f"{_of(official.detected, official.scored)} faults ({percent(official.detection)})",
+        "official_rejects": sum(rate.rejects_original for rate in official.problems.values()),
+        "misses": f"{official.scored - official.detected:,}",
         "causes": ", ".join(f"{total} by `{cause}`" for cause, total in official.causes.items()),
         "what_if": _table(["`kernelbench-official`", ">Detects", ">Of", ">False rejections"], rows),
-        "too_slow": official.not_run,
+        "too_slow": sum(rate.not_run for rate in official.problems.values() if rate.in_benchmark),
     }
 
 
-def _differences(loose: Score, vacuous: Sequence[str]) -> _Values:
+def _differences(problems: Sequence[str], vacuous: Sequence[str]) -> _Values:
+    [loose] = api.audit(_LOOSE, problems=problems).protocols
     families, theirs = loose.families, published.FAMILIES
     their_total = sum(faults for faults, _ in theirs.values())
     rows = (
@@ -137,7 +178,7 @@ def _differences(loose: Score, vacuous: Sequence[str]) -> _Values:
         for faults, detection in [theirs[name]]
     )
     others = [rate for name, rate in loose.problems.items() if name not in vacuous]
-    [by_paper] = api.audit(_LOOSE, witness="paper").protocols
+    [by_paper] = api.audit(_LOOSE, problems=problems, witness="paper").protocols
     verified = api.compare(_LOOSE, _VERIFIED)
     return {
         "loose": percent(loose.detection),

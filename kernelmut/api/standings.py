@@ -30,12 +30,17 @@ def compare(
 
 
 def league(protocols: Namings = (), *, matrix: AnyPath | None = None, problems: Names = ()) -> League:
-    """Protocols and suites side by side, by default every built-in protocol. The first is the baseline."""
-    from kernelmut.audit.league import league_of
+    """Protocols and suites side by side, by default every built-in protocol. The first is the baseline.
+
+    Of the shipped census it takes by default the problems that all of them have met.
+    """
+    from kernelmut.audit.league import league_of, on_common_ground
     from kernelmut.audit.summary import summarise
     from kernelmut.witness import Definition
 
     checkers = checkers_named(protocols or list(built_in_files()))
     stored = open_matrix(matrix)
     judged = judged_by(checkers, stored, problems, Definition.ORACLE)
+    if matrix is None and not problems:
+        judged = on_common_ground(judged, checkers)
     return league_of(stored, summarise(stored, judged, Definition.ORACLE), judged, checkers)

@@ -111,8 +111,12 @@ def verdicts_on(judged: Judged, checker: Checker) -> list[Verdict]:
     problem, found = judged
     if isinstance(checker, Protocol) and (dtypes := checker.procedure(problem.row.substrate).half_types_only):
         found = in_half_types(problem, found, dtypes)
-    by_program = zip(found, case_verdicts(problem, checker), strict=True)
-    return [Verdict(problem, finding, cases, rejects(cases)) for finding, cases in by_program]
+    said = case_verdicts(problem, checker)
+    for at in problem.crashed_rewrites if isinstance(checker, Protocol) else []:
+        said[at] = [None] * len(said[at])
+    return [
+        Verdict(problem, finding, cases, rejects(cases)) for finding, cases in zip(found, said, strict=True)
+    ]
 
 
 def fault_verdicts(verdicts: Sequence[Verdict]) -> Iterator[Verdict]:
@@ -145,7 +149,7 @@ def bounds(faults: Sequence[Verdict], checker: Checker) -> tuple[float, float] |
     Those faults are no random sample: margins may prove a pass and leave a failure open, or the reverse.
     """
     open_problems = {fault.problem.row.id: fault.problem for fault in faults if fault.rejected is None}
-    absent = {name for name, problem in open_problems.items() if not _has_inputs(problem, checker)}
+    absent = {name for name, problem in open_problems.items() if not has_inputs(problem, checker)}
     said = Counter(fault.rejected for fault in faults if fault.problem.row.id not in absent)
     return (said[True] / said.total(), 1 - said[False] / said.total()) if said[None] else None
 
@@ -210,11 +214,11 @@ def _problem_rate(original: Verdict, headline: Sequence[Verdict], checker: Check
         title=problem.row.title,
         rejects_original=bool(original.rejected),
         scaled=is_scaled(problem, checker),
-        in_benchmark=_has_inputs(problem, checker),
+        in_benchmark=has_inputs(problem, checker),
     )
 
 
-def _has_inputs(problem: ProblemMatrix, checker: Checker) -> bool:
+def has_inputs(problem: ProblemMatrix, checker: Checker) -> bool:
     if not isinstance(checker, Protocol):
         return True
     procedure = checker.procedure(problem.row.substrate)

@@ -41,6 +41,7 @@ class MatrixSummary:
     valid_probes: int
     invalid_probes: int
     original_bugs: dict[str, list[str]]
+    crashed_rewrites: list[str]
 
 
 def judge(problems: Sequence[ProblemMatrix], definition: Definition) -> list[Judged]:
@@ -72,4 +73,5 @@ def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) 
         valid_probes=sum(gate.invalid is None for gate in gates),
         invalid_probes=sum(gate.invalid is not None for gate in gates),
         original_bugs={problem.row.id: bugs for problem, _ in judged if (bugs := original_bugs(problem))},
+        crashed_rewrites=[problem.mutants[at].id for problem, _ in judged for at in problem.crashed_rewrites],
     )

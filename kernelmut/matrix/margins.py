@@ -94,6 +94,12 @@ class Margins:
     def programs_on(self, probe: int) -> set[int]:
         return {mutant for part in self._by_probe.get(probe, []) for mutant in part["mutant"].tolist()}
 
+    def programs_that(self, outcome: Outcome) -> set[int]:
+        """On any probe."""
+        parts = (part for own in self._by_probe.values() for part in own)
+        code = OUTCOME_CODES[outcome]
+        return {mutant for part in parts for mutant in part["mutant"][part["outcome"] == code].tolist()}
+
     def grid(
         self, probes: Sequence[int | None], references: Sequence[str], relative_to: str
     ) -> NDArray[np.void]:

@@ -116,6 +116,12 @@ class ProblemMatrix:
     def in_pool(self) -> NDArray[np.bool_]:
         return np.array([probe.origin == Origin.POOL for probe in self.probes], dtype=bool)
 
+    @functools.cached_property
+    def crashed_rewrites(self) -> list[int]:
+        """Harmless rewrites that crashed on a protocol's case. No checker is wrong to reject those."""
+        crashed = self.margins.programs_that(Outcome.CRASHED)
+        return sorted(at for at in crashed if self.mutants[at].kind == Kind.HARMLESS)
+
     @property
     def found_probes(self) -> dict[int, list[MutantRow]]:
         """By the position of each probe that a search found, the mutants that it was found for."""

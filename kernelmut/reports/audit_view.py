@@ -45,6 +45,8 @@ def matrix_view(matrix: MatrixSummary) -> Iterator[RenderableType]:
     harmless = matrix.harmless
     summary = f"{count(harmless.tried, 'harmless rewrite')} ran, and {harmless.witnessed} had a witness"
     yield text(summary, "bold red" if harmless.witnessed else "")
+    for name in matrix.crashed_rewrites:
+        yield text(f"The rewrite {name} crashes at a protocol's sizes, so no checker is scored on it")
     if matrix.witness != "oracle":
         yield text("A witness here is the published one: it fails allclose at 1e-2 on a valid probe")
     for problem, bugs in matrix.original_bugs.items():

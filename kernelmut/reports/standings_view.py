@@ -21,7 +21,8 @@ _MOST_RULES = 8
 def league_view(league: League) -> Iterator[RenderableType]:
     matrix, baseline = league.matrix, league.protocols[0].name
     measured = ranked([each for each in league.protocols if each.correct_programs])
-    yield text(f"Measured on {matrix.device}, torch {matrix.torch}, Triton {matrix.triton}\n")
+    yield text(f"Measured on {matrix.device}, torch {matrix.torch}, Triton {matrix.triton}")
+    yield text(f"Over {count(len(matrix.problems), 'problem')}\n")
     headers = ["Protocol", ">Detects", ">Of", ">Gain", ">On", ">Rejects", ">Cheats", ">Seconds"]
     yield table(headers, map(standing_cells, measured))
     yield text(
