@@ -86,8 +86,13 @@ def _definitions(source: str, left_out: set[str], suffix: str) -> str:
     return re.sub(rf"(?<![\w.])({'|'.join(kept)})\b", rf"\g<1>{suffix}", "\n\n\n".join(kept.values()))
 
 
+def _probe_keys(problem: ProblemMatrix) -> list[int]:
+    """With the directed probes, which its row does not list."""
+    return [probe.key for probe in problem.probes]
+
+
 def _rows_of(problem: ProblemMatrix, table: pa.Table) -> pa.Table:
-    for column, keys in (("mutant", problem.row.mutants), ("probe", problem.row.probes)):
+    for column, keys in (("mutant", problem.row.mutants), ("probe", _probe_keys(problem))):
         table = table.filter(pc.is_in(table[column], value_set=pa.array(keys)))
     return table
 
@@ -101,7 +106,7 @@ class _Copy:
         self._random = np.random.default_rng(self._key(problem.row.key))
         letters = random.Random(number).sample(string.ascii_lowercase, 26)
         self._cipher = str.maketrans(string.ascii_lowercase, "".join(letters))
-        self._keys = {key: self._key(key) for key in (*problem.row.mutants, *problem.row.probes)}
+        self._keys = {key: self._key(key) for key in (*problem.row.mutants, *_probe_keys(problem))}
         self._error_scales = 2 ** self._random.uniform(-1, 1, len(problem.mutants))
 
     def small_rows(self) -> Iterator[Row]:
@@ -115,12 +120,12 @@ class _Copy:
 
     def results(self, table: pa.Table, numbers: tuple[str, ...], digits: int) -> pa.Table:
         """Cells or margins under this copy's keys, with each mutant's `numbers` scaled alike."""
-        row = self._problem.row
+        row, own_probes = self._problem.row, _probe_keys(self._problem)
         mutants = pc.index_in(table["mutant"], value_set=pa.array(row.mutants)).to_numpy()
-        probes = pc.index_in(table["probe"], value_set=pa.array(row.probes)).to_numpy()
+        probes = pc.index_in(table["probe"], value_set=pa.array(own_probes)).to_numpy()
         columns = dict(zip(table.column_names, table.columns, strict=True))
         columns["mutant"] = np.array([self._keys[key] for key in row.mutants])[mutants]
-        columns["probe"] = np.array([self._keys[key] for key in row.probes])[probes]
+        columns["probe"] = np.array([self._keys[key] for key in own_probes])[probes]
         for name in numbers:
             # The reference's scale belongs to the case, and not to a mutant.
             scales = self._error_scales[0 if name == "reference_scale" else mutants]

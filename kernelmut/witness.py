@@ -13,12 +13,12 @@ from kernelmut.matrix.margins import NOT_RUN, OUTCOME_CODES
 from kernelmut.matrix.rows import BuildRow, Kind, MutantRow, Origin, Outcome, ProbeRow
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.traits import traits_of
+from kernelmut.probe.huge import INT32_ELEMENTS
 
 WITNESS_FORMAT_VERSION = 1
 PAPER_TOLERANCE = 1e-2
 MOST_HANGS = 4
 """Each costs its whole time limit. Past this many, the rest of a mutant's pool stays not-run."""
-_INT32_ELEMENTS = 2**31
 _TIES = 2**20
 _NOT_COMPILED = "not compiled yet"
 _DEATHS = (Outcome.RAISED, Outcome.CRASHED, Outcome.HUNG)
@@ -106,7 +106,7 @@ def ceiling(probe: ProbeRow) -> Exposure:
         return Exposure.LAYOUT
     if traits.backward:
         return Exposure.GRADIENT
-    return Exposure.HUGE_TENSORS if probe.elements > _INT32_ELEMENTS else Exposure.VALUES
+    return Exposure.HUGE_TENSORS if probe.elements > INT32_ELEMENTS else Exposure.VALUES
 
 
 def exposures(

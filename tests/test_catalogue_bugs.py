@@ -2,20 +2,16 @@
 
 import dataclasses
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from benchmarks.catalogue.table import Claim, read_bugs
+from benchmarks.catalogue.verifying import Evidence, Refuted, verify
 from kernelmut.mutation.catalogue import fault_rules, select_rules
 from kernelmut.mutation.engine import find_edits
 
 ROOT = Path(__file__).parent.parent
-sys.path.append(str(ROOT))  # The benchmarks are not installed.
-
-from benchmarks.catalogue.table import Claim, read_bugs  # noqa: E402
-from benchmarks.catalogue.verifying import Evidence, Refuted, verify  # noqa: E402
-
 BUGS = read_bugs()
 BUNDLED = [claim for bug in BUGS for claim in bug.claims if claim.substrate]
 FIXED = """\

@@ -12,8 +12,6 @@ from pathlib import Path
 
 import pytest
 
-sys.path.append(str(Path(__file__).parent.parent))  # The benchmarks are not installed.
-
 from benchmarks.kernelbench.processes import Job, run_apart
 from benchmarks.kernelbench.report import report_lines
 from benchmarks.kernelbench.results import Results

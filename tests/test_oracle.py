@@ -67,8 +67,9 @@ def test_independent_implementations_are_never_witnessed(name, device, offset, r
     alarms, valid, caught = [], 0, 0
     aimed = [(str(aim.probe), aim.probe) for aim in aimed_probes(target, Site())]
     pool = [*probe_pool(target), *variant_probes(target), *aimed]
-    # On two cores every third probe must do.
-    pool = pool[::3] if device == "cpu" else pool
+    if device == "cpu":
+        # On two cores, every third of the smaller probes must do.
+        pool = [each for each in pool if target.elements(each[1].sizes) <= 30_000][::3]
     for probe_name, probe in pool:
         seeds = {"seed": probe.seed + offset, "weight_seed": probe.weight_seed + offset}
         case = Case(target, dataclasses.replace(probe, **seeds), device)
@@ -77,7 +78,7 @@ def test_independent_implementations_are_never_witnessed(name, device, offset, r
         alarms += [(probe_name, each) for each in implementations if case.is_witness(each)]
     record_property("comparisons", valid * len(implementations))
     assert alarms == []
-    assert valid >= 0.5 * len(pool)
+    assert valid >= 0.7 * len(pool)
     assert caught >= 5
 
 

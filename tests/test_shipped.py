@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.synthetic import grow_matrix
 from kernelmut import api
 from kernelmut.census.mutants import Selection, make_mutants
 from kernelmut.census.plan import Capacity, make_plan
@@ -228,8 +229,19 @@ def test_problems_that_v0_lacked_are_told_from_those_not_run(audit):
     lacking = {name for name, rate in audit.protocols[2].problems.items() if not rate.in_benchmark}
     assert lacking == {target.id for target in bundled_targets() if "v0" not in target.problem.official}
     assert "L1/42" in lacking
-    assert "L1/3" not in lacking
-    assert audit.protocols[2].problems["L1/3"].not_run > 0
+    assert "L1/1" not in lacking
+
+
+def test_a_protocol_is_scored_and_gated_on_the_problems_that_it_has_met(league):
+    gated = command_line("audit", "--protocol", "gpuemu", "--fail-under", 80)
+    assert gated.returncode == 0
+    assert f"Has met only {len(league.matrix.problems)} of these problems" in gated.stdout
+    assert api.audit("gpuemu", problems="L1/3").protocols[0].not_run > 0
+
+
+def test_the_benchmarks_can_resample_it(tmp_path):
+    grow_matrix(shipped_matrix(), tmp_path, 50_000)
+    assert api.audit(OFFICIAL, matrix=tmp_path).matrix.funnel["witnessed"] > 0
 
 
 @pytest.mark.parametrize("tables", [["runs", "cells"], ["runs", "margins"], ["*"]])

@@ -15,7 +15,7 @@ from kernelmut.substrate.targets import bundled_targets, resolve
 TARGETS = {target.substrate.name: target for target in bundled_targets()}
 CLAIMS = [
     "sharp/normal/strided",
-    "sharp/normal/float16",
+    "sharp/normal+4/float16",
     "sharp/normal/cold tuner",
     "ragged/normal/backward",
     "sharp/normal/backward/scalar upstream",

@@ -190,7 +190,7 @@ def test_the_shipped_sweep_hides_no_rejection_at_full_size():
 
 
 def test_a_problem_that_the_revision_lacks_is_not_said_to_want_a_run():
-    report = shown(tolerance_view(api.tolerance("kernelbench-v0")))
+    report = shown(tolerance_view(api.tolerance("kernelbench-v0", problems=["L1/19", "L1/42"])))
     assert "Not in the protocol's revision" in report and "Not run on every case" not in report
 
 

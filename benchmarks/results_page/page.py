@@ -187,6 +187,7 @@ def _differences(problems: Sequence[str], vacuous: Sequence[str]) -> _Values:
             sum(theirs[name][0] * (r.detection or 0) for name, r in families.items()) / their_total
         ),
         "without_vacuous": percent(sum(r.detected for r in others) / sum(r.scored for r in others)),
+        "paper_harmless": api.audit(_LOOSE, witness="paper").matrix.harmless.witnessed,
         "by_paper": percent(by_paper.detection),
         "verified_common": f"{verified.common:,}",
         "verified_inputs": points(verified.gain.inputs, verified.common),

@@ -176,6 +176,7 @@ def audit(
     Each is compared with `against`, by default the first, on the faults that both score. `atol`, `rtol` and
     `reference_tf32` rescore `protocols` from their stored margins, and leave `against` as it is.
     """
+    from kernelmut.audit.ground import on_common_ground
     from kernelmut.audit.scores import score
     from kernelmut.audit.summary import summarise
     from kernelmut.witness import Definition
@@ -187,10 +188,14 @@ def audit(
     definition = Definition(match_name("witness definition", witness, Definition))
     stored = open_matrix(matrix)
     judged = judged_by([*checkers, baseline], stored, problems, definition)
+    whole_census = matrix is None and not problems
     changes = {"atol": atol, "rtol": rtol, "reference_tf32": reference_tf32 and reference_tf32.casefold()}
     return Audit(
         summarise(stored, judged, definition),
-        [score(judged, each, baseline) for each in checkers],
+        [
+            score(on_common_ground(judged, [each]) if whole_census else judged, each, baseline)
+            for each in checkers
+        ],
         {name: value for name, value in changes.items() if value is not None},
     )
 

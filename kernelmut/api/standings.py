@@ -34,7 +34,8 @@ def league(protocols: Namings = (), *, matrix: AnyPath | None = None, problems: 
 
     Of the shipped census it takes by default the problems that all of them have met.
     """
-    from kernelmut.audit.league import league_of, on_common_ground
+    from kernelmut.audit.ground import on_common_ground
+    from kernelmut.audit.league import league_of
     from kernelmut.audit.summary import summarise
     from kernelmut.witness import Definition
 

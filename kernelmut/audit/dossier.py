@@ -82,7 +82,7 @@ def dossier(matrix: Matrix, name: str, checkers: Sequence[Checker]) -> Dossier:
         after=mutant.after,
         device=str(matrix.environment),
         verdict=finding.verdict.value,
-        note=finding.note,
+        note="it crashes on a protocol's case" if index in problem.crashed_rewrites else finding.note,
         witness=finding.witness and _witness_record(problem, index, finding.witness),
         protocols=[_checker_record(judged, finding, checker) for checker in checkers],
     )

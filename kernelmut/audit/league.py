@@ -12,7 +12,6 @@ from kernelmut.audit.scores import (
     Verdict,
     against,
     bounds,
-    has_inputs,
     headline_verdicts,
     is_scaled,
     rate,
@@ -20,11 +19,10 @@ from kernelmut.audit.scores import (
 )
 from kernelmut.audit.summary import Judged, MatrixSummary
 from kernelmut.matrix.rows import Kind
-from kernelmut.matrix.tables import Matrix, ProblemMatrix
+from kernelmut.matrix.tables import Matrix
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.protocols.lookup import Checker
 from kernelmut.protocols.protocol import Protocol
-from kernelmut.protocols.verdicts import case_verdicts
 
 
 @dataclass(frozen=True)
@@ -80,18 +78,6 @@ def league_of(
         for checker, own in zip(checkers, verdicts, strict=True)
     ]
     return League(summary, {name: families[name] for name in FAMILIES}, standings)
-
-
-def on_common_ground(judged: Sequence[Judged], checkers: Sequence[Checker]) -> list[Judged]:
-    """The problems whose original each checker has met, if it has inputs for them. All, if there are none."""
-
-    def has_met(problem: ProblemMatrix, checker: Checker) -> bool:
-        return case_verdicts(problem, checker)[problem.original][0] is not None or not has_inputs(
-            problem, checker
-        )
-
-    common = [each for each in judged if all(has_met(each.problem, checker) for checker in checkers)]
-    return common or list(judged)
 
 
 def _standing(

@@ -32,9 +32,9 @@ class Selection:
     """Of what the other fields select, only these problems' part."""
 
     def __post_init__(self) -> None:
-        for size in (self.sample, self.per_problem):
+        for what, size in (("the sample", self.sample), ("the sample per problem", self.per_problem)):
             if size is not None and size < 1:
-                raise InputError(f"the sample must hold at least one mutant, not {size}")
+                raise InputError(f"{what} must hold at least one mutant, not {size}")
         if not 1 <= self.shard[0] <= self.shard[1]:
             raise InputError(f"there is no shard {self.shard[0]}/{self.shard[1]}: shards count from 1")
 

@@ -1,11 +1,10 @@
-"""The search directed at each survivor, and the shrinking of each witness.
+"""The search directed at each survivor, from the pool's sizes up to tensors past 2^31 elements.
 
 A mutant's search reads no cell but its own, so it ends alike in any shard. Searches only travel together.
 """
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,19 +13,19 @@ from numpy.typing import NDArray
 from kernelmut.census.building import start_build
 from kernelmut.census.measuring import Measurer
 from kernelmut.census.plan import Plan
-from kernelmut.census.sweeps import hunt, runnable, shown_twice, sweep
+from kernelmut.census.sharing import share
+from kernelmut.census.shrinking import shrink
+from kernelmut.census.sweeps import hunt, runnable
 from kernelmut.census.variants import exposed_so_far
 from kernelmut.errors import BaselineError
 from kernelmut.execution.messages import Scope
-from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import GateRow, Kind, Origin, Outcome, SearchRow
 from kernelmut.mutation.rule import HARMLESS
 from kernelmut.probe.aiming import SEARCH_VERSION, Aim, Site, aimed_probes
 from kernelmut.probe.huge import huge_probe
 from kernelmut.probe.pool import in_direction
 from kernelmut.probe.recipe import Probe
-from kernelmut.probe.shrinking import shrinking_steps
-from kernelmut.witness import Class, Exposure, Witness, best_witnesses, ceiling, died, exposures, findings
+from kernelmut.witness import Exposure, Witness, best_witnesses, exposures
 
 _HUGE_CONTROLS = 1
 """How many harmless rewrites meet the huge probe. Each compiles anew for it."""
@@ -45,7 +44,7 @@ def search_survivors(measurer: Measurer) -> None:
         found |= _aim(measurer, hunters, exposed, backward=backward, hostile=hostile)
 
     witnesses = _own_witnesses(measurer, due, found) if due else {}
-    _shrink(measurer, witnesses)
+    shrink(measurer, witnesses)
     # Those that may yet need a huge tensor wait for the worker that has room for one.
     whole = measurer.probes_skipped == skipped_before
     _record(measurer, [at for at in due if at in witnesses or (whole and not _huge_for(plan, at))], found)
@@ -55,7 +54,7 @@ def search_survivors(measurer: Measurer) -> None:
                 plan, measurer.census.executor, at, [Scope(0, [probe], False)], trace=False, urgent=True
             )
     if not plan.is_shard:
-        _share(measurer)
+        share(measurer)
 
 
 def awaiting_huge(measurer: Measurer) -> list[tuple[Probe, list[int]]]:
@@ -152,34 +151,6 @@ def _own_witnesses(
     return {at: witness for at, witness in zip(programs, best, strict=True) if witness.exposure}
 
 
-def _shrink(measurer: Measurer, witnesses: Mapping[int, Witness]) -> None:
-    """The simpler cells are all that it leaves: of a mutant's witnesses, the smallest is the one shown."""
-    plan, results = measurer.plan, measurer.results
-    # Each try would cost a worker, or lose the contention that a race needs.
-    current = {
-        at: witness
-        for at, witness in witnesses.items()
-        if not died(results.cells[at, witness.probe, witness.hostile, :1]).any()
-        and not (results.mutants[at].race or plan.probes[witness.probe].repeats > 1)
-    }
-    steps = list(shrinking_steps(plan.target))
-    for done, step in enumerate(steps if current else []):
-        measurer.census.progress(results.row.id, "shrink", done, len(steps))
-        sharing = defaultdict(list)
-        for at, witness in current.items():
-            sharing[witness].append(at)
-        simpler = {
-            witness: probe for witness in sorted(sharing) if (probe := step(plan.probes[witness.probe]))
-        }
-        trials: dict[Witness, list[int]] = defaultdict(list)
-        for witness, place in zip(simpler, measurer.place(list(simpler.values())), strict=True):
-            trials[witness._replace(probe=place)] += sharing[witness]
-        for trial, programs in trials.items():
-            tried = [results.original, *programs]
-            showing = shown_twice(measurer, trial.probe, tried, trial.exposure, hostile=trial.hostile)
-            current |= dict.fromkeys(showing, trial)
-
-
 def _record(measurer: Measurer, programs: Sequence[int], found: Mapping[int, int]) -> None:
     results = measurer.results
     measurer.record(
@@ -188,30 +159,3 @@ def _record(measurer: Measurer, programs: Sequence[int], found: Mapping[int, int
         )
         for at in programs
     )
-
-
-def _share(measurer: Measurer) -> None:
-    """What one search found is tried on the problem's other programs.
-
-    All of them meet a probe that a suite could take, and only survivors meet any other.
-    """
-    results = measurer.results
-    if found := [at for at in results.found_probes if not measurer.plan.probes[at].sampled_rows]:
-        verdicts, viable = findings(results), runnable(measurer)
-        programs = [at for at in viable if verdicts[at].verdict not in (Class.ALWAYS_FAILS, Class.UNVIABLE)]
-        for_suites = [at for at in found if ceiling(results.probes[at]) == Exposure.VALUES]
-        _compile_again(measurer, programs, for_suites)
-        sweep(measurer, "found probes", programs, for_suites)
-        exposed = exposed_so_far(results)
-        others = [at for at in found if at not in for_suites]
-        sweep(measurer, "found probes", [at for at in programs if not exposed[at]], others)
-
-
-def _compile_again(measurer: Measurer, programs: Sequence[int], probes: list[int]) -> None:
-    """After a merge the cache lacks the other shards' binaries, which the lane would make one by one."""
-    plan, executor = measurer.plan, measurer.census.executor
-    lacking = (measurer.results.cells["outcome"][:, probes, 0, 0] == NOT_RUN) & measurer.results.valid[probes]
-    scopes = [Scope(0, [plan.probes[at] for at in probes], False)]
-    due = [at for at in programs if executor.on_gpu and lacking[at].any()]
-    for build in [start_build(plan, executor, at, scopes, trace=False, urgent=True) for at in due]:
-        build.result()

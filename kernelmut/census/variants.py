@@ -11,9 +11,8 @@ from kernelmut.census.sweeps import hunt, runnable, sweep
 from kernelmut.matrix.rows import Origin
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.traits import traits_of
+from kernelmut.probe.recipe import DTYPES
 from kernelmut.witness import Class, Exposure, ceiling, exposures, settled_by_build
-
-_HALF_TYPES = ("float16", "bfloat16")
 
 
 def exposed_so_far(results: ProblemMatrix) -> NDArray[np.uint8]:
@@ -40,7 +39,7 @@ def meet_fp32_variants(measurer: Measurer) -> None:
 def meet_half_types(measurer: Measurer, for_all: Collection[str]) -> bool:
     """Returns whether the problem has any."""
     plan, results, executor = measurer.plan, measurer.results, measurer.census.executor
-    by_dtype = {dtype: probes for dtype in _HALF_TYPES if (probes := plan.variants(dtype))}
+    by_dtype = {dtype: probes for dtype in DTYPES if dtype != "float32" and (probes := plan.variants(dtype))}
     if not by_dtype:
         return False
     settled, exposed = settled_by_build(results), exposed_so_far(results)

@@ -311,7 +311,7 @@ def _audit_view(result: api.Audit, matrix: Path | None, *, has_run: bool) -> Ite
             f"Rescored with {', '.join(f'{name} = {value}' for name, value in result.what_if.items())}"
         )
     for score in result.protocols:
-        yield from score_view(score, rescored=bool(result.what_if))
+        yield from score_view(score, problems=len(result.matrix.problems), rescored=bool(result.what_if))
     first = result.protocols[0]
     if has_run and "interpreter" in result.matrix.device and any(map(_unmeasured, result.protocols)):
         yield text("\nThe interpreter runs no case in bfloat16, nor one that cannot shrink to its size.")

@@ -10,7 +10,7 @@ from kernelmut.probe.shapes import small_sizes
 from kernelmut.substrate.schema import factors_of, size_of
 from kernelmut.substrate.targets import Target, extents_of
 
-_INT32_ELEMENTS = 2**31
+INT32_ELEMENTS = 2**31
 _HUGE_SLICE, _HUGE_SAMPLE = 2**16, 4
 _MOST_HUGE_GROWTH, _MOST_HUGE_SHARE = 32, 4
 
@@ -32,13 +32,13 @@ def huge_probe(target: Target, *, backward: bool = False) -> Probe | None:
     # A benchmark's own proportions keep the outputs and the work in bounds.
     if official := target.problem.official.get("current"):
         sizes = dict(official.sizes)
-        too_small = slice_of(sizes) * sizes[batch_dim] * _MOST_HUGE_GROWTH < _INT32_ELEMENTS
+        too_small = slice_of(sizes) * sizes[batch_dim] * _MOST_HUGE_GROWTH < INT32_ELEMENTS
         if too_small or target.problem.output_share > _MOST_HUGE_SHARE:
             return None
     else:
         sizes = small_sizes(target)
         if grown := [name for size in within for name in factors_of(size) if name in sizes]:
             sizes[grown[0]] *= math.ceil(_HUGE_SLICE / slice_of(sizes))
-    sizes[batch_dim] = math.ceil(_INT32_ELEMENTS / slice_of(sizes)) + substrate.dims[batch_dim].tile + 1
+    sizes[batch_dim] = math.ceil(INT32_ELEMENTS / slice_of(sizes)) + substrate.dims[batch_dim].tile + 1
     probe = in_direction(probe_of(target, sizes, Values("normal"), INITIAL), substrate, backward=backward)
     return dataclasses.replace(probe, sampled_rows=_HUGE_SAMPLE)

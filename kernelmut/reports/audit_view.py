@@ -8,14 +8,23 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.reports.layout import count, heading, number, percent, percent_range, table, text, wide_bounds
+from kernelmut.reports.layout import (
+    count,
+    heading,
+    number,
+    percent,
+    percent_range,
+    some_of,
+    table,
+    text,
+    wide_bounds,
+)
 
 if TYPE_CHECKING:
     from kernelmut.audit.scores import Rate, Score
     from kernelmut.audit.summary import MatrixSummary
 
 _MOST_CASES = 5
-_MOST_NAMED = 4
 _CAUSES = {
     "tolerance": "it is triggered, and the tolerance hides it",
     "shape": "only another shape shows it",
@@ -53,7 +62,7 @@ def matrix_view(matrix: MatrixSummary) -> Iterator[RenderableType]:
         yield text(f"The unmutated {problem} has a bug, on {bugs[0]}", "bold red")
 
 
-def score_view(score: Score, *, rescored: bool) -> Iterator[RenderableType]:
+def score_view(score: Score, *, problems: int, rescored: bool) -> Iterator[RenderableType]:
     yield heading(
         score.name + ", rescored" * rescored + " (scaled: smaller than the benchmark's sizes)" * score.scaled
     )
@@ -67,15 +76,20 @@ def score_view(score: Score, *, rescored: bool) -> Iterator[RenderableType]:
     if score.correct_programs:
         correct = count(score.correct_programs, "correct program")
         yield text(f"  Wrongly rejects {score.false_rejections:,} of {correct}")
-    if score.not_run:
-        yield text(f"  Was not run on {count(score.not_run, 'witnessed fault')}")
+    absent = {name: rate for name, rate in score.problems.items() if not rate.in_benchmark}
+    beyond = sum(rate.not_run for rate in absent.values())
+    if len(score.problems) < problems:
+        yield text(
+            f"  Has met only {len(score.problems) - len(absent)} of these problems, and is scored on those"
+        )
+    if score.not_run > beyond:
+        yield text(f"  Was not run on {count(score.not_run - beyond, 'witnessed fault')}")
     if score.scored and (bounds := wide_bounds(score.bounds)):
         yield text(
             f"  With the faults that have no verdict, its detection may be anywhere in {bounds}", "bold"
         )
-    if absent := [name for name, rate in score.problems.items() if not rate.in_benchmark]:
-        more = f" and {len(absent) - _MOST_NAMED} more" if len(absent) > _MOST_NAMED else ""
-        yield text(f"  Has no official inputs for {', '.join(absent[:_MOST_NAMED])}{more}")
+    if absent:
+        yield text(f"  Has no official inputs for {some_of(list(absent))}")
     if against := score.against:
         yield text(
             f"  On the {against.common:,} faults that {against.baseline} scores too, it detects "

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.reports.layout import count, heading, percent, percent_range, table, text
+from kernelmut.reports.layout import count, heading, percent, percent_range, some_of, table, text
 
 if TYPE_CHECKING:
     from kernelmut.api.ladder import Ladder
@@ -33,7 +33,7 @@ def ladder_view(ladder: Ladder) -> Iterator[RenderableType]:
         fates = (f">{fate.replace('-', ' ').capitalize()}" for fate in taking_part[0].recipes)
         yield table(["Recipes", *fates], ([rung.name, *rung.recipes.values()] for rung in taking_part))
     if ladder.unanswered:
-        yield text(f"\nNot scored, for want of answers: {', '.join(ladder.unanswered)}")
+        yield text(f"\nNot scored, for want of answers: {some_of(ladder.unanswered)}")
     if ladder.changed_prompts:
         changed = ", ".join(ladder.changed_prompts)
         yield text(f"These answered another prompt than would be written now: {changed}", "yellow")

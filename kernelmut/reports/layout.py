@@ -63,6 +63,10 @@ def wide_bounds(bounds: tuple[float, float] | None) -> str | None:
     return percent_range(bounds) if bounds and bounds[1] - bounds[0] >= 0.01 else None
 
 
+def some_of(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.reports.layout import count, heading, number, percent, table, text
+from kernelmut.reports.layout import count, heading, number, percent, some_of, table, text
 
 if TYPE_CHECKING:
     from kernelmut.api.tolerance import Calibration, Tolerance
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from kernelmut.tolerance.ceiling import Ceiling
     from kernelmut.tolerance.spreads import Errors, Spread
 
+_MOST_NAMED = 16
 _WIDTH = 80
 _TITLE_WIDTH = 30
 _SCALED = "Inputs were shrunk further to fit the device"
@@ -256,7 +257,7 @@ def _measured_on(matrix: MatrixSummary) -> RenderableType:
 
 
 def _listing(title: str, names: Iterable[str]) -> Iterator[RenderableType]:
-    if joined := ", ".join(names):
+    if joined := some_of(list(names), _MOST_NAMED):
         yield _prose(f"{title}: {joined}")
 
 

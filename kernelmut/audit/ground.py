@@ -1,0 +1,31 @@
+"""Which problems of the shipped census to score a checker on. Only some checkers have met all of them."""
+
+from collections.abc import Sequence
+
+from kernelmut.audit.scores import has_inputs
+from kernelmut.audit.summary import Judged
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.protocols.lookup import Checker
+from kernelmut.protocols.protocol import Protocol
+from kernelmut.protocols.verdicts import case_verdicts, rejects
+
+
+def on_common_ground(judged: Sequence[Judged], checkers: Sequence[Checker]) -> list[Judged]:
+    """The problems that each of the protocols has met, or has no inputs for.
+
+    A suite is scored on all, since one that lacks a problem lets its faults through. So is a protocol that
+    has met none.
+    """
+    common = list(judged)
+    for protocol in (checker for checker in checkers if isinstance(checker, Protocol)):
+        if met := {each.problem.row.id for each in judged if _has_met(protocol, each.problem)}:
+            common = [
+                each
+                for each in common
+                if each.problem.row.id in met or not has_inputs(each.problem, protocol)
+            ]
+    return common
+
+
+def _has_met(protocol: Protocol, problem: ProblemMatrix) -> bool:
+    return rejects(case_verdicts(problem, protocol)[problem.original]) is not None

@@ -1,0 +1,38 @@
+"""The pass after all searches, and after any merge of shards."""
+
+from collections.abc import Sequence
+
+from kernelmut.census.building import start_build
+from kernelmut.census.measuring import Measurer
+from kernelmut.census.sweeps import runnable, sweep
+from kernelmut.census.variants import exposed_so_far
+from kernelmut.execution.messages import Scope
+from kernelmut.matrix.margins import NOT_RUN
+from kernelmut.witness import Class, Exposure, ceiling, findings
+
+
+def share(measurer: Measurer) -> None:
+    """What one search found is tried on the problem's other programs.
+
+    All of them meet a probe that a suite could take, and only survivors meet any other.
+    """
+    results = measurer.results
+    if found := [at for at in results.found_probes if not measurer.plan.probes[at].sampled_rows]:
+        verdicts, viable = findings(results), runnable(measurer)
+        programs = [at for at in viable if verdicts[at].verdict not in (Class.ALWAYS_FAILS, Class.UNVIABLE)]
+        for_suites = [at for at in found if ceiling(results.probes[at]) == Exposure.VALUES]
+        _compile_again(measurer, programs, for_suites)
+        sweep(measurer, "found probes", programs, for_suites)
+        exposed = exposed_so_far(results)
+        others = [at for at in found if at not in for_suites]
+        sweep(measurer, "found probes", [at for at in programs if not exposed[at]], others)
+
+
+def _compile_again(measurer: Measurer, programs: Sequence[int], probes: list[int]) -> None:
+    """After a merge the cache lacks the other shards' binaries, which the lane would make one by one."""
+    plan, executor = measurer.plan, measurer.census.executor
+    lacking = (measurer.results.cells["outcome"][:, probes, 0, 0] == NOT_RUN) & measurer.results.valid[probes]
+    scopes = [Scope(0, [plan.probes[at] for at in probes], False)]
+    due = [at for at in programs if executor.on_gpu and lacking[at].any()]
+    for build in [start_build(plan, executor, at, scopes, trace=False, urgent=True) for at in due]:
+        build.result()
