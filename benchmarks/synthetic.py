@@ -9,6 +9,7 @@ import dataclasses
 import random
 import re
 import string
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -146,7 +147,8 @@ class _Copy:
             title=row.title.translate(self._cipher),
             substrate=row.substrate.translate(self._cipher),
             file=row.file.translate(self._cipher),
-            source=row.source.translate(self._cipher),
+            # As comments, since an audit may parse it.
+            source=textwrap.indent(row.source.translate(self._cipher), "#"),
             mutants=[self._keys[key] for key in row.mutants],
             probes=[self._keys[key] for key in row.probes],
         )
