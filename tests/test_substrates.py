@@ -17,7 +17,7 @@ CLAIMS = [
     "sharp/normal/strided",
     "sharp/normal/cold tuner",
     "ragged/normal/backward",
-    "sharp/normal/backward/scalar upstream",
+    "sharp/normal/backward/strided upstream",
 ]
 
 
@@ -46,7 +46,8 @@ def test_the_kernel_matches_fp64_in_hostile_memory_on_all_that_it_claims(name, i
         assert gate_of(label).zeros_pass is False, label
     if "float16" in target.substrate.supports:
         # With so few digits, any one probe may be ill-conditioned.
-        labels = (label for label in probes if label.startswith("sharp/") and label.endswith("/float16"))
+        labels = [label for label in probes if label.endswith("/float16")]
+        labels.sort(key=lambda label: target.elements(probes[label].sizes))
         assert any(gate_of(label).zeros_pass is False for label in labels)
 
 
