@@ -10,6 +10,7 @@ from kernelmut.execution.executor import Executor
 from kernelmut.execution.messages import Build, BuildTask, Scope
 from kernelmut.matrix.rows import BuildRow
 from kernelmut.mutation.edit import Edit
+from kernelmut.probe.recipe import Probe
 from kernelmut.protocols.protocol import Procedure
 from kernelmut.witness import Class, findings
 
@@ -36,7 +37,9 @@ class Builds:
         if missing:
             missing[results.original] = list(scopes)
         self._futures = {
-            index: start_build(plan, executor, index, lacking, trace=index == results.original, urgent=urgent)
+            index: _start_build(
+                plan, executor, index, lacking, trace=index == results.original, urgent=urgent
+            )
             for index, lacking in sorted(missing.items())
         }
 
@@ -87,10 +90,18 @@ def _refill_cache(
             if due := [
                 each for each in built if index in unmet[each.key] or not (searched or each.specialised)
             ]:
-                start_build(plan, executor, index, due, trace=False, urgent=False)
+                _start_build(plan, executor, index, due, trace=False, urgent=False)
 
 
-def start_build(
+def warm_cache(
+    plan: Plan, executor: Executor, programs: Iterable[int], probes: Sequence[Probe]
+) -> list[Future[list[Build]]]:
+    """Compile for probes that are about to run. No row comes of it, so their scope needs no key."""
+    scopes = [Scope(0, probes, False)]
+    return [_start_build(plan, executor, at, scopes, trace=False, urgent=True) for at in programs]
+
+
+def _start_build(
     plan: Plan, executor: Executor, index: int, scopes: Sequence[Scope], *, trace: bool, urgent: bool
 ) -> Future[list[Build]]:
     task = BuildTask(

@@ -87,8 +87,7 @@ def _judgements(group: Sequence[Procedure]) -> list[Procedure]:
 def _run_case(measurer: Measurer, meetings: Sequence[tuple[_Course, Case]], position: int) -> None:
     first, case = meetings[0]
     probe = measurer.results.protocol_cases.get(case.name)
-    # The interpreter's bfloat16 truncates, and its products are garbage.
-    if probe is None or (case.dtype == "bfloat16" and not measurer.census.executor.on_gpu):
+    if probe is None or not measurer.census.executor.can_run(case.dtype):
         return
     due = np.flatnonzero(np.any([course.unanswered(case) for course, _ in meetings], axis=0)).tolist()
     procedures = [course.procedure for course, _ in meetings]

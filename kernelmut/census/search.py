@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmut.census.building import start_build
+from kernelmut.census.building import warm_cache
 from kernelmut.census.measuring import Measurer
 from kernelmut.census.plan import Plan
 from kernelmut.census.sharing import share
@@ -18,7 +18,6 @@ from kernelmut.census.shrinking import shrink
 from kernelmut.census.sweeps import hunt, runnable
 from kernelmut.census.variants import exposed_so_far
 from kernelmut.errors import BaselineError
-from kernelmut.execution.messages import Scope
 from kernelmut.matrix.rows import GateRow, Kind, Origin, Outcome, SearchRow
 from kernelmut.mutation.rule import HARMLESS
 from kernelmut.probe.aiming import SEARCH_VERSION, Aim, Site, aimed_probes
@@ -49,10 +48,7 @@ def search_survivors(measurer: Measurer) -> None:
     whole = measurer.probes_skipped == skipped_before
     _record(measurer, [at for at in due if at in witnesses or (whole and not _huge_for(plan, at))], found)
     for probe, waiting in awaiting_huge(measurer):
-        for at in _with_controls(measurer, waiting):
-            start_build(
-                plan, measurer.census.executor, at, [Scope(0, [probe], False)], trace=False, urgent=True
-            )
+        warm_cache(plan, measurer.census.executor, _with_controls(measurer, waiting), [probe])
     if not plan.is_shard:
         share(measurer)
 

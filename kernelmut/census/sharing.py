@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from kernelmut.census.building import start_build
+from kernelmut.census.building import warm_cache
 from kernelmut.census.measuring import Measurer
-from kernelmut.census.sweeps import runnable, sweep
+from kernelmut.census.sweeps import sweep, worth_running
 from kernelmut.census.variants import exposed_so_far
-from kernelmut.execution.messages import Scope
 from kernelmut.matrix.margins import NOT_RUN
-from kernelmut.witness import Class, Exposure, ceiling, findings
+from kernelmut.witness import Exposure, ceiling
 
 
 def share(measurer: Measurer) -> None:
@@ -18,8 +17,7 @@ def share(measurer: Measurer) -> None:
     """
     results = measurer.results
     if found := [at for at in results.found_probes if not measurer.plan.probes[at].sampled_rows]:
-        verdicts, viable = findings(results), runnable(measurer)
-        programs = [at for at in viable if verdicts[at].verdict not in (Class.ALWAYS_FAILS, Class.UNVIABLE)]
+        programs = worth_running(measurer)
         for_suites = [at for at in found if ceiling(results.probes[at]) == Exposure.VALUES]
         _compile_again(measurer, programs, for_suites)
         sweep(measurer, "found probes", programs, for_suites)
@@ -32,7 +30,6 @@ def _compile_again(measurer: Measurer, programs: Sequence[int], probes: list[int
     """After a merge the cache lacks the other shards' binaries, which the lane would make one by one."""
     plan, executor = measurer.plan, measurer.census.executor
     lacking = (measurer.results.cells["outcome"][:, probes, 0, 0] == NOT_RUN) & measurer.results.valid[probes]
-    scopes = [Scope(0, [plan.probes[at] for at in probes], False)]
     due = [at for at in programs if executor.on_gpu and lacking[at].any()]
-    for build in [start_build(plan, executor, at, scopes, trace=False, urgent=True) for at in due]:
+    for build in warm_cache(plan, executor, due, [plan.probes[at] for at in probes]):
         build.result()

@@ -9,8 +9,8 @@ from kernelmut.census.building import Builds
 from kernelmut.census.cases import run_cases
 from kernelmut.census.measuring import Measurer
 from kernelmut.census.search import search_survivors
-from kernelmut.census.sweeps import replay_witnesses, runnable, sweep
-from kernelmut.census.variants import meet_fp32_variants, meet_half_types
+from kernelmut.census.sweeps import replay_witnesses, runnable, sweep, worth_running
+from kernelmut.census.variants import exposed_by_pool, meet_fp32_variants, meet_half_types
 from kernelmut.errors import BaselineError
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import Kind, Origin
@@ -20,9 +20,7 @@ from kernelmut.protocols.rescoring import FAILS, PASSES
 from kernelmut.protocols.sampling import Case
 from kernelmut.protocols.verdicts import procedure_verdicts
 from kernelmut.witness import (
-    Class,
     Exposure,
-    exposures,
     findings,
     original_bugs,
 )
@@ -48,14 +46,9 @@ def search_pool(measurer: Measurer, builds: Builds, half_types: Collection[str] 
     def meet_pool() -> None:
         programs = runnable(measurer)
         sweep(measurer, "pool", programs, with_suites)
-        exposed = exposures(results, probes=pool)[:, :, 0, 0].max(axis=1)
-        sweep(
-            measurer,
-            "hostile memory",
-            [at for at in programs if exposed[at] < Exposure.CRASH],
-            pool,
-            hostile=1,
-        )
+        exposed = exposed_by_pool(results)
+        survivors = [at for at in programs if exposed[at] < Exposure.CRASH]
+        sweep(measurer, "hostile memory", survivors, pool, hostile=1)
 
     meet_pool()
     meet_fp32_variants(measurer)
@@ -70,9 +63,7 @@ def search_pool(measurer: Measurer, builds: Builds, half_types: Collection[str] 
 
 def meet_protocols(measurer: Measurer, groups: Sequence[Sequence[Procedure]]) -> None:
     """Protocols' cases, and those of them that propose a witness. The pool must have been searched."""
-    results = measurer.results
-    verdicts = [finding.verdict for finding in findings(results)]
-    programs = [at for at in runnable(measurer) if verdicts[at] not in (Class.ALWAYS_FAILS, Class.UNVIABLE)]
+    results, programs = measurer.results, worth_running(measurer)
     for group in groups:
         run_cases(measurer, group, [results.original, *programs])
     _try_proposed_probes(measurer, [procedure for group in groups for procedure in group], programs)

@@ -12,10 +12,12 @@ from kernelmut.matrix.rows import Outcome
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.witness import (
     MOST_HANGS,
+    Class,
     Exposure,
     ceiling,
     ended,
     exposures,
+    findings,
     ranked_witnesses,
     settled_by_build,
 )
@@ -34,6 +36,12 @@ def runnable(measurer: Measurer) -> list[int]:
         for index in plan.selected
         if (edit := plan.edits[index]) and index not in settled and edit.rule not in beyond_device
     ]
+
+
+def worth_running(measurer: Measurer) -> list[int]:
+    """Of the runnable mutants, those that the pool has not shown to fail on every probe."""
+    found = findings(measurer.results)
+    return [at for at in runnable(measurer) if found[at].verdict not in (Class.ALWAYS_FAILS, Class.UNVIABLE)]
 
 
 def sweep(

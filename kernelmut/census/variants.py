@@ -15,6 +15,12 @@ from kernelmut.probe.recipe import DTYPES
 from kernelmut.witness import Class, Exposure, ceiling, exposures, settled_by_build
 
 
+def exposed_by_pool(results: ProblemMatrix) -> NDArray[np.uint8]:
+    """By program, the most that the pool exposes on zeros."""
+    pool = np.flatnonzero(results.in_pool).tolist()
+    return np.asarray(exposures(results, probes=pool)[:, :, 0, 0].max(axis=1))
+
+
 def exposed_so_far(results: ProblemMatrix) -> NDArray[np.uint8]:
     """By program, the most that the pool and the fp32 variants expose, whatever any search has found."""
     own = [
@@ -67,8 +73,7 @@ def meet_half_types(measurer: Measurer, for_all: Collection[str]) -> bool:
     programs = [results.original, *runnable(measurer)]
     standing = [at for at in programs if at in survivors]
     for dtype, probes in by_dtype.items():
-        # The interpreter's bfloat16 truncates, and its products are garbage.
-        if dtype == "bfloat16" and not executor.on_gpu:
+        if not executor.can_run(dtype):
             continue
         # Triton caches no failure, and would compile such a mutant again for every probe.
         scope = results.probes[probes[0]].scope
@@ -83,15 +88,9 @@ def meet_half_types(measurer: Measurer, for_all: Collection[str]) -> bool:
         standing = [at for at in standing if at not in found]
         if dtype in for_all:
             dense = [at for at in probes if not plan.probes[at].backward]
-            wrong = exposures(results, probes=np.flatnonzero(results.in_pool).tolist())[:, :, 0, 0].max(
-                axis=1
-            )
-            sweep(
-                measurer,
-                dtype,
-                [at for at in programs if wrong[at] != Exposure.CRASH and at not in broken],
-                dense,
-            )
+            by_pool = exposed_by_pool(results)
+            sound = [at for at in programs if by_pool[at] != Exposure.CRASH and at not in broken]
+            sweep(measurer, dtype, sound, dense)
     return True
 
 

@@ -65,19 +65,13 @@ def synthesise(
         candidates = [_candidates(each, faults) for each in judged]
         instances = [_instance(each, own, faults) for each, own in zip(judged, candidates, strict=True)]
         if budget:
-            solution, greedy, met = (
-                ilp.most_within_budget(instances, budget),
-                greedy_within_budget(instances, budget),
-                True,
-            )
+            solution = ilp.most_within_budget(instances, budget)
+            greedy, met = greedy_within_budget(instances, budget), True
         else:
             wanted = math.ceil(Fraction(str(target)) / 100 * sum(len(each.kills) for each in instances))
             reachable = min(wanted, sum(instance.coverable for instance in instances))
-            solution, greedy = (
-                ilp.fewest_to_reach(instances, reachable),
-                greedy_to_reach(instances, reachable),
-            )
-            met = reachable == wanted
+            solution = ilp.fewest_to_reach(instances, reachable)
+            greedy, met = greedy_to_reach(instances, reachable), reachable == wanted
 
         def placed(choice: Choice) -> Choice:
             return [[own[at] for at in chosen] for own, chosen in zip(candidates, choice, strict=True)]

@@ -140,6 +140,10 @@ class Executor:
     def workers_lost(self) -> int:
         return sum(crew.lost for crew in set(self.crews.values()))
 
+    def can_run(self, dtype: str) -> bool:
+        """The interpreter's bfloat16 truncates, and its products are garbage."""
+        return self.on_gpu or dtype != "bfloat16"
+
     def build(self, task: BuildTask, *, urgent: bool = False) -> Future[list[Build]]:
         """Compile ahead, on every core, in the order asked. What a worker already waits for is `urgent`."""
         return self._compiling.submit(functools.partial(self._build, task), urgent=urgent)
