@@ -17,7 +17,7 @@ from kernelmut.substrate.targets import targets_of
 
 FORMAT_1 = FIXTURES / "format-1"
 each_format = pytest.mark.parametrize(
-    "fixture", [FORMAT_1, FIXTURES / "format-2"], ids=lambda path: path.name
+    "fixture", [FORMAT_1, FIXTURES / "format-2", FIXTURES / "format-3"], ids=lambda path: path.name
 )
 
 
