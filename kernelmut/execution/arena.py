@@ -125,7 +125,7 @@ class AllocatingIn(EagerDispatchMode):
     """While it is active, every new tensor on the arena's device lives in the arena."""
 
     def __init__(self, arena: Arena) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._arena = arena
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

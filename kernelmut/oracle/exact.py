@@ -23,6 +23,9 @@ _CHUNK_ELEMENTS = 2**27
 class EagerDispatchMode(TorchDispatchMode):
     """A dispatch mode that does not import torch._dynamo, which would cost each new worker seconds."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False

@@ -101,6 +101,12 @@ def bundled_targets() -> tuple[Target, ...]:
     return tuple(sorted(found, key=lambda target: problem_order(target.id)))
 
 
+@functools.cache
+def bundled_substrate(name: str) -> Target:
+    """Its first problem, which stands for its code."""
+    return _bundled_names()[name][0]
+
+
 def targets_at(location: str) -> list[Target]:
     name = location.removeprefix(_BUNDLED_PREFIX)
     return targets_in(Path(location) if name == location else _bundled_folder() / name)

@@ -1,0 +1,1 @@
+"""PyTorch models as targets: their files, and what lowering made of them. Nothing here needs torch."""
