@@ -1,7 +1,7 @@
 """The errors that a user can act on. Each carries the exit code of the command line."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class KernelmutError(Exception):
@@ -26,6 +26,11 @@ class IncompleteError(KernelmutError):
     """The work could not be done here, for want of a device or a library."""
 
     exit_code = 4
+
+
+def failures_in_words(reasons: Mapping[str, str]) -> str:
+    """Given by problem."""
+    return "; ".join(f"{problem}: {reason}" for problem, reason in reasons.items())
 
 
 def match_name(kind: str, name: str, known: Iterable[str]) -> str:

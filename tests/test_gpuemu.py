@@ -12,8 +12,8 @@ from benchmarks.gpuemu import page
 from benchmarks.gpuemu.corpus import ENTRIES
 from benchmarks.gpuemu.results import Results
 from benchmarks.gpuemu.trial import CORRECT, FAULTY, STRATEGIES, Extent, Trial
+from kernelmut.census.capacity import Capacity
 from kernelmut.census.mutants import mutant_id
-from kernelmut.census.plan import Capacity
 from kernelmut.census.replay import StoredWitness, replay_witness
 from kernelmut.execution.bench import digest_of
 from kernelmut.execution.executor import Executor

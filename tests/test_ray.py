@@ -24,8 +24,8 @@ from fixtures.runs import (
 from ray.cluster_utils import Cluster
 
 from kernelmut import api
+from kernelmut.census.capacity import Capacity
 from kernelmut.census.mutants import Selection, make_mutants
-from kernelmut.census.plan import Capacity
 from kernelmut.cluster.actor import Setup
 from kernelmut.cluster.connection import LOOPBACK, loopback_only, node_options
 from kernelmut.cluster.fleet import common_setup, placements

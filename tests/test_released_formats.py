@@ -7,8 +7,9 @@ import pytest
 from fixtures.runs import FIXTURES, OFFICIAL, kernelmut
 
 from kernelmut import api
+from kernelmut.census.capacity import Capacity
 from kernelmut.census.mutants import Selection, make_mutants
-from kernelmut.census.plan import Capacity, make_plan
+from kernelmut.census.plan import make_plan
 from kernelmut.census.replay import StoredWitness
 from kernelmut.matrix.rows import FORMAT_VERSION
 from kernelmut.matrix.tables import Matrix

@@ -12,8 +12,9 @@ import pytest
 
 from benchmarks.synthetic import grow_matrix
 from kernelmut import api
+from kernelmut.census.capacity import Capacity
 from kernelmut.census.mutants import Selection, make_mutants
-from kernelmut.census.plan import Capacity, make_plan
+from kernelmut.census.plan import make_plan
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import Kind, Origin
 from kernelmut.matrix.store import shipped_matrix

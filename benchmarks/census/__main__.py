@@ -20,8 +20,9 @@ from benchmarks.census.monitor import Monitor, StageClock
 from benchmarks.census.obvious import time_obvious_way
 from benchmarks.census.worker_memory import measure_worker_memory
 from kernelmut import api
+from kernelmut.census.capacity import Capacity
 from kernelmut.census.mutants import Selection, make_mutants
-from kernelmut.census.plan import Capacity, Plan, make_plan
+from kernelmut.census.plan import Plan, make_plan
 from kernelmut.census.run import Request, run_census
 from kernelmut.execution.workers import triton_settings
 from kernelmut.matrix.store import shipped_matrix

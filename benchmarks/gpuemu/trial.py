@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.gpuemu.corpus import Entry
-from kernelmut.census.plan import Capacity, subject_of
+from kernelmut.census.capacity import Capacity
+from kernelmut.census.plan import subject_of
 from kernelmut.execution import readings
 from kernelmut.execution.executor import Executor
 from kernelmut.execution.messages import Build, BuildTask, Gate, OracleTask, ProtocolTask, Result, Scope

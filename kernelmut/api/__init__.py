@@ -32,10 +32,11 @@ from kernelmut.catalogues import catalogue
 from kernelmut.cluster import require_ray
 from kernelmut.errors import InputError, match_name
 from kernelmut.files import write_atomically
+from kernelmut.models.lowered import MODEL_SUBSTRATE
+from kernelmut.models.naming import resolve_named
 from kernelmut.protocols.lookup import Naming, has_tolerance
 from kernelmut.protocols.reading import built_in_files
 from kernelmut.protocols.suite import read_suite
-from kernelmut.substrate.targets import resolve
 
 # LibCST, Arrow and the solver take a while to import, so only the functions that need them do.
 if TYPE_CHECKING:
@@ -122,25 +123,32 @@ def run(
     atol: float | None = None,
     rtol: float | None = None,
     reference_tf32: str | None = None,
+    kernelbench: AnyPath | None = None,
     progress: Progress | None = None,
 ) -> Run:
     """Measure the cells that the matrix in `out` lacks. This runs the targets' code.
 
     `gpu_memory` is in bytes. `ray` shares the work over a Ray cluster: `local`, `auto` or HOST:PORT.
     With `atol`, `rtol` or `reference_tf32` it also measures what `audit` needs to rescore with those.
+    `kernelbench` is a checkout of KernelBench, whose files serve the problems that are not bundled.
     """
     from kernelmut.census.mutants import Selection
     from kernelmut.census.run import Request, run_census
 
     selection = Selection(listed(rules), listed(families), sample, seed, shard, per_problem=per_problem)
     checkers = checkers_named(protocols)
-    substrates = [target.substrate for target in resolve(listed(targets))]
-    check_names(
-        checkers, (each.name for each in substrates), (name for each in substrates for name in each.dims)
-    )
+    checkout = None if kernelbench is None else Path(kernelbench)
+    declared, models = resolve_named(listed(targets), checkout)
+    if models and ray is not None:
+        raise InputError("a model cannot be shared over Ray: run it with --shard, and merge the parts")
+    # A model's dimensions are known only once it is lowered.
+    dims = None if models else (name for each in declared for name in each.substrate.dims)
+    check_names(checkers, [MODEL_SUBSTRATE, *(each.substrate.name for each in declared)], dims)
     changed = rescored([each for each in checkers if has_tolerance(each)], atol, rtol, reference_tf32)
     checkers += [each for each in changed if each not in checkers]
-    request = Request(listed(targets), checkers, selection, device, time_limit, gpu_memory)
+    request = Request(
+        listed(targets), checkers, selection, device, time_limit, gpu_memory, kernelbench=checkout
+    )
     progress = progress or (lambda *_: None)
     if ray is None:
         report = run_census(request, Path(out), progress)
@@ -235,16 +243,23 @@ def show(mutant: str, *, matrix: AnyPath | None = None, protocols: Namings = ())
     return dossier(open_matrix(matrix), mutant, checkers_named(protocols or list(built_in_files())))
 
 
-def replay(witness: AnyPath, *, matrix: AnyPath | None = None, device: str = "auto") -> Replay:
+def replay(
+    witness: AnyPath,
+    *,
+    matrix: AnyPath | None = None,
+    device: str = "auto",
+    kernelbench: AnyPath | None = None,
+) -> Replay:
     """Run a witness again, given a mutant's id or a file saved from `show`. This runs the kernel's code."""
     from kernelmut.audit.dossier import dossier
     from kernelmut.census.replay import StoredWitness, replay_witness
 
     path = Path(witness)
     if path.suffix == ".json" or path.is_file():
-        return replay_witness(StoredWitness.from_file(path), device)
-    record = dataclasses.asdict(dossier(open_matrix(matrix), str(witness), []))
-    return replay_witness(StoredWitness.from_json(record), device)
+        stored = StoredWitness.from_file(path)
+    else:
+        stored = StoredWitness.from_json(dataclasses.asdict(dossier(open_matrix(matrix), str(witness), [])))
+    return replay_witness(stored, device, None if kernelbench is None else Path(kernelbench))
 
 
 def doctor() -> Diagnosis:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelmut.audit.causes import miss_causes
+from kernelmut.audit.depth import call_of
 from kernelmut.audit.scores import verdicts_on
 from kernelmut.audit.summary import Judged
 from kernelmut.errors import InputError, match_name
@@ -41,6 +42,17 @@ class CheckerRecord:
 
 
 @dataclass(frozen=True)
+class CallRecord:
+    """The one call of a lowered model that a mutant changes."""
+
+    model: str
+    site: str
+    layer: str
+    distance: int
+    followed_by: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Dossier:
     """Saved as JSON, it is the file that `replay` takes."""
 
@@ -60,6 +72,7 @@ class Dossier:
     note: str | None
     witness: WitnessRecord | None
     protocols: list[CheckerRecord]
+    call: CallRecord | None
 
 
 def dossier(matrix: Matrix, name: str, checkers: Sequence[Checker]) -> Dossier:
@@ -68,6 +81,7 @@ def dossier(matrix: Matrix, name: str, checkers: Sequence[Checker]) -> Dossier:
     [problem] = matrix.problems([problem_id])
     judged = Judged(problem, findings(problem))
     finding, mutant = judged.findings[index], problem.mutants[index]
+    call = call_of(problem, mutant)
     return Dossier(
         format_version=WITNESS_FORMAT_VERSION,
         id=mutant.id,
@@ -76,7 +90,7 @@ def dossier(matrix: Matrix, name: str, checkers: Sequence[Checker]) -> Dossier:
         edit=mutant.edit,
         rule=mutant.rule,
         family=mutant.family,
-        file=problem.row.file,
+        file=problem.file_of(mutant),
         line=mutant.line,
         before=mutant.before,
         after=mutant.after,
@@ -85,6 +99,8 @@ def dossier(matrix: Matrix, name: str, checkers: Sequence[Checker]) -> Dossier:
         note="it crashes on a protocol's case" if index in problem.crashed_rewrites else finding.note,
         witness=finding.witness and _witness_record(problem, index, finding.witness),
         protocols=[_checker_record(judged, finding, checker) for checker in checkers],
+        call=call
+        and CallRecord(problem.row.file, str(mutant.call_site), call.layer, call.distance, call.followed_by),
     )
 
 
@@ -101,6 +117,8 @@ def _locate(matrix: Matrix, name: str) -> tuple[str, int]:
         for known_problem, _, known_edit in [known.casefold().rpartition(":")]
         if problem in ("", known_problem) and known_edit.startswith(edit)
     ]
+    # `@linear.1` is also the start of `@linear.10`.
+    matches = [known for known in matches if known.casefold().endswith(edit)] or matches
     if len(matches) > 1:
         listed = ", ".join(matches[:4]) + (", ..." if len(matches) > 4 else "")
         raise InputError(f"'{name}' names {len(matches)} mutants: {listed}")

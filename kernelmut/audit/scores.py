@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelmut.audit import depth
 from kernelmut.audit.causes import miss_causes
 from kernelmut.audit.half_types import in_half_types
 from kernelmut.audit.intervals import detection_interval
@@ -76,6 +77,15 @@ class Against:
 
 
 @dataclass(frozen=True)
+class Depth:
+    """The last two cover the faults of lowered models alone."""
+
+    levels: dict[str, Rate]
+    distances: dict[str, Rate]
+    followed_by: dict[str, Rate]
+
+
+@dataclass(frozen=True)
 class Score(Rate):
     name: str
     description: str
@@ -91,6 +101,7 @@ class Score(Rate):
     misses: list[Miss]
     cases: list[Case]
     against: Against | None
+    depth: Depth
 
 
 class Verdict(NamedTuple):
@@ -134,7 +145,7 @@ def headline_verdicts(verdicts: Sequence[Verdict]) -> list[Verdict]:
 def rate(verdicts: Iterable[Verdict]) -> Rate:
     verdicts = list(verdicts)
     scored = [
-        ((verdict.problem.row.file, verdict.finding.mutant.function), verdict.rejected)
+        ((verdict.problem.file_of(verdict.finding.mutant), verdict.finding.mutant.function), verdict.rejected)
         for verdict in verdicts
         if verdict.rejected is not None
     ]
@@ -188,7 +199,23 @@ def score(judged: Sequence[Judged], checker: Checker, baseline: Checker | None =
         misses=misses,
         cases=_cases([fault for fault in headline if fault.rejected is not None]),
         against=compared,
+        depth=_depth(headline),
     )
+
+
+def _depth(faults: Sequence[Verdict]) -> Depth:
+    levels = defaultdict(list)
+    distances: dict[str, list[Verdict]] = {name: [] for name in depth.DISTANCES}
+    followed_by: dict[str, list[Verdict]] = {name: [] for name in depth.FOLLOWED_BY}
+    for fault in faults:
+        if level := depth.level_of(fault.problem):
+            levels[level].append(fault)
+        if call := depth.call_of(fault.problem, fault.finding.mutant):
+            distances[depth.distance_group(call)].append(fault)
+            for name in depth.follower_groups(call):
+                followed_by[name].append(fault)
+    groupings = levels, distances, followed_by
+    return Depth(*({name: rate(own) for name, own in groups.items() if own} for groups in groupings))
 
 
 def _by_exposure(faults: Iterable[Verdict]) -> dict[Exposure, list[Verdict]]:

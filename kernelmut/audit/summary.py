@@ -8,6 +8,7 @@ from typing import NamedTuple
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import Kind
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
+from kernelmut.models.lowered import Lowering
 from kernelmut.witness import Class, Definition, Exposure, Finding, exposures, findings, original_bugs
 
 
@@ -23,6 +24,20 @@ class Harmless:
     tried: int
     witnessed: int
     """Any witness at all counts, replayed or not: each is a bug in the oracle."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of a model runs on kernels. Views and copies count neither way."""
+
+    calls: int
+    left_in_pytorch: dict[str, int]
+    share: float
+
+    @classmethod
+    def of(cls, lowering: Lowering) -> "Coverage":
+        calls = len(lowering.calls)
+        return cls(calls, dict(lowering.left), calls / (calls + sum(lowering.left.values())))
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,7 @@ class MatrixSummary:
     invalid_probes: int
     original_bugs: dict[str, list[str]]
     crashed_rewrites: list[str]
+    models: dict[str, Coverage]
 
 
 def judge(problems: Sequence[ProblemMatrix], definition: Definition) -> list[Judged]:
@@ -65,7 +81,9 @@ def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) 
         format_version=matrix.format_version,
         witness=definition.value,
         problems=[problem.row.id for problem, _ in judged],
-        edits=len({(p.row.file, row.edit) for p, _ in judged for row in p.mutants if row.kind == Kind.FAULT}),
+        edits=len(
+            {(p.file_of(row), row.edit) for p, _ in judged for row in p.mutants if row.kind == Kind.FAULT}
+        ),
         mutants=len(faults),
         funnel={verdict.value: classes[verdict] for verdict in Class},
         witnessed_by={kind.label: exposed[kind] for kind in reversed(Exposure) if kind != Exposure.NONE},
@@ -74,4 +92,7 @@ def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) 
         invalid_probes=sum(gate.invalid is not None for gate in gates),
         original_bugs={problem.row.id: bugs for problem, _ in judged if (bugs := original_bugs(problem))},
         crashed_rewrites=[problem.mutants[at].id for problem, _ in judged for at in problem.crashed_rewrites],
+        models={
+            p.row.id: Coverage.of(Lowering.from_text(p.row.lowering)) for p, _ in judged if p.row.lowering
+        },
     )

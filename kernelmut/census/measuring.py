@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from kernelmut import hashing
 from kernelmut.census.building import Builds
+from kernelmut.census.call_builds import CallBuilds
 from kernelmut.census.margin_rows import function_row, margin_rows
 from kernelmut.census.plan import Plan
 from kernelmut.errors import BaselineError
@@ -104,7 +105,7 @@ class Measurer:
             with self.census.lock:
                 self.results.add(recorded)
 
-    def compile(self, builds: Builds) -> None:
+    def compile(self, builds: Builds | CallBuilds) -> None:
         name = self.plan.target.id
         self.census.progress(name, "compile", 0, len(builds))
         for done, rows in enumerate(builds, start=1):
@@ -135,7 +136,7 @@ class Measurer:
             memory,
             self._programs(programs),
             allowance,
-            tier=max(self.tier, self.plan.tier_of(row)),
+            tier=max(self.tier, self.plan.tier_of(row, oracle=True)),
         )
         self.record(
             GateRow(row.key, *answer)

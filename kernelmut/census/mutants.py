@@ -1,17 +1,21 @@
 """Make the mutants of some problems, and choose which of them to run."""
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelmut import hashing
 from kernelmut.errors import InputError
+from kernelmut.models.lowered import ModelTarget
 from kernelmut.mutating import edits_of
 from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites, select_rules
 from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.rule import HARMLESS
-from kernelmut.substrate.targets import Target, problem_order
+from kernelmut.substrate.targets import Target, bundled_substrate, problem_order
 
-_SAMPLED_HARMLESS = 3
+MODEL_FAULTS = 100
+"""How many faults a lowered model gets unless told. A deep one has tens of thousands."""
+_SAMPLED_HARMLESS, _MODEL_HARMLESS = 3, 6
 
 
 @dataclass(frozen=True)
@@ -49,16 +53,28 @@ class Mutants:
 
 
 def mutant_id(target: Target, edit: Edit | None) -> str:
-    return f"{target.id}:{edit.id if edit else 'original'}"
+    if edit is None:
+        return f"{target.id}:original"
+    return f"{target.id}:{edit.id}" + (f"@{edit.call_site}" if edit.call_site else "")
+
+
+def every_edit(target: Target) -> list[Edit]:
+    """Faults and harmless rewrites. A model has those of each call's kernel, in the order of its calls."""
+    if not isinstance(target, ModelTarget):
+        rules = (*fault_rules(), *harmless_rewrites())
+        return sorted(edits_of(target, rules), key=lambda edit: (edit.line, edit.id))
+    by_substrate = functools.cache(lambda name: every_edit(bundled_substrate(name)))
+    return [
+        replace(edit, call_site=site)
+        for site, call in target.lowering.call_sites.items()
+        for edit in by_substrate(call.substrate)
+    ]
 
 
 def make_mutants(targets: Sequence[Target], selection: Selection) -> list[Mutants]:
     """Problems of which nothing is selected are left out."""
     wanted = {rule.id for rule in select_rules(selection.rules, selection.families)}
-    rules = (*fault_rules(), *harmless_rewrites())
-    edits = {
-        each.id: sorted(edits_of(each, rules), key=lambda edit: (edit.line, edit.id)) for each in targets
-    }
+    edits = {each.id: every_edit(each) for each in targets}
 
     def ids(target: Target, keep: Callable[[Edit], bool]) -> list[str]:
         return [mutant_id(target, edit) for edit in edits[target.id] if keep(edit)]
@@ -66,12 +82,22 @@ def make_mutants(targets: Sequence[Target], selection: Selection) -> list[Mutant
     def sampled(names: list[str], size: int | None) -> set[str]:
         return set(sorted(names, key=lambda name: hashing.key(selection.seed, name))[:size])
 
+    def most_faults(target: Target) -> int | None:
+        asks_for_size = selection.per_problem or selection.sample
+        return (
+            MODEL_FAULTS if isinstance(target, ModelTarget) and not asks_for_size else selection.per_problem
+        )
+
+    def most_harmless(target: Target) -> int | None:
+        if isinstance(target, ModelTarget):
+            return _MODEL_HARMLESS
+        return _SAMPLED_HARMLESS if selection.sample or selection.per_problem else None
+
     faults = [
         name
         for target in targets
-        for name in sampled(ids(target, lambda edit: edit.rule in wanted), selection.per_problem)
+        for name in sampled(ids(target, lambda edit: edit.rule in wanted), most_faults(target))
     ]
-    most_harmless = _SAMPLED_HARMLESS if selection.sample or selection.per_problem else None
     if selection.faults and not faults:
         raise InputError("the selected rules apply nowhere in these targets")
     chosen = sampled(faults if selection.faults else [], selection.sample)
@@ -80,7 +106,7 @@ def make_mutants(targets: Sequence[Target], selection: Selection) -> list[Mutant
         own = chosen.intersection(ids(target, lambda _: True))
         if own or not selection.faults:
             harmless = ids(target, lambda edit: edit.family == HARMLESS)
-            in_order += sorted(own | sampled(harmless, most_harmless))
+            in_order += sorted(own | sampled(harmless, most_harmless(target)))
     # Consecutive runs, so that few problems have their probes prepared by more than one shard.
     part, parts = selection.shard
     shard = frozenset(in_order[(part - 1) * len(in_order) // parts : part * len(in_order) // parts])

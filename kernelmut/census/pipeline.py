@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from kernelmut.census.building import Builds
+from kernelmut.census.call_builds import CallBuilds
 from kernelmut.census.cases import groups_by_tier
 from kernelmut.census.measuring import Census, Measurer
 from kernelmut.census.plan import Plan
@@ -34,7 +35,7 @@ def run_plans(
     try:
         for plan in plans:
             procedures = [protocol.procedure(plan.target.substrate.name) for protocol in protocols]
-            builds = Builds.ahead(plan, executor, procedures)
+            builds = (CallBuilds if plan.results.row.lowering else Builds.ahead)(plan, executor, procedures)
             resume(plan, _journey(plan, builds, procedures, census, workers_each), Tier.SMALL)
         while pending:
             census.progress("", "problems", len(plans) - len(pending), len(plans))
@@ -59,7 +60,7 @@ def run_plans(
 
 
 def _journey(
-    plan: Plan, builds: Builds, procedures: Sequence[Procedure], census: Census, workers: int
+    plan: Plan, builds: Builds | CallBuilds, procedures: Sequence[Procedure], census: Census, workers: int
 ) -> Iterator[Tier]:
     """One problem's census. It starts on a lane, and pauses to name each tier whose workers it needs next."""
     on_lane = Measurer(plan, census, workers, Tier.SMALL)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelmut import hashing, syntax
+from kernelmut.census.capacity import Capacity, tier_of
 from kernelmut.census.mutants import Mutants, mutant_id
 from kernelmut.errors import InputError
 from kernelmut.execution.messages import Program, Scope, Subject, Tier
@@ -20,42 +21,20 @@ from kernelmut.matrix.rows import (
     is_specialised,
 )
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
+from kernelmut.models.lowered import ModelTarget, substrate_at
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.rule import HARMLESS
 from kernelmut.probe.aiming import SEARCH_VERSION
 from kernelmut.probe.pool import probe_pool, scale_probe
 from kernelmut.probe.recipe import DTYPES, Probe
-from kernelmut.probe.scaling import shrink_to_fit
 from kernelmut.probe.variants import variant_probes
 from kernelmut.protocols.lookup import Checker
 from kernelmut.protocols.suite import Suite
 from kernelmut.substrate.targets import Target
 
-_DEVICE_BYTES_PER_ELEMENT = 24
-"""An fp32 input, its output, the reference's answer with TF32 on and off, and two temporaries."""
-_INTERPRETED_ELEMENTS = 2**16
-_MOST_INTERPRETED_ELEMENTS = 2**22
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """How many input elements a protocol's case is shrunk towards, and past how many it is not run."""
-
-    aim: int
-    limit: int
-
-    @classmethod
-    def of(cls, gpu_bytes: int | None) -> "Capacity":
-        if gpu_bytes is None:
-            return cls(_INTERPRETED_ELEMENTS, _MOST_INTERPRETED_ELEMENTS)
-        # What cannot shrink is tried as long as its inputs alone fit.
-        return cls(gpu_bytes // _DEVICE_BYTES_PER_ELEMENT, gpu_bytes // 4)
-
-    def fitted(self, target: Target, probe: Probe) -> Probe:
-        # Four of the six tensors that `aim` allows for are the size of the output.
-        aim = int(self.aim * 6 / (2 + 4 * target.problem.output_share))
-        return dataclasses.replace(probe, sizes=shrink_to_fit(target, probe.sizes, aim))
+_MODEL_SCOPE = 1
+"""A lowered model runs the same binaries on every probe."""
 
 
 @dataclass(frozen=True)
@@ -102,9 +81,9 @@ class Plan:
             if key not in scopes
         ]
 
-    def tier_of(self, probe: ProbeRow) -> Tier:
-        share = self.target.problem.output_share if probe.specialised else 1
-        return Tier.of(int(probe.elements * max(1, share)))
+    def tier_of(self, probe: ProbeRow, *, oracle: bool = False) -> Tier:
+        recipe = self.probes[self.results.places[probe.key]]
+        return tier_of(self.target, recipe, official=probe.specialised, oracle=oracle)
 
     def variants(self, dtype: str) -> list[int]:
         rows = enumerate(self.results.probes)
@@ -154,14 +133,22 @@ def problem_key_of(target: Target, environment: Environment) -> int:
 
 def write_program(scratch: Path, key: int, target: Target, edit: Edit | None) -> Program:
     """Triton reads a kernel from its file. Each file is named by its content, so none can be stale."""
-    path = scratch / f"program_{key:015x}.py"
+    site, name = edit.call_site if edit else None, key
+    if edit and site:
+        # Every call that has this edit shares its file, and so its binaries.
+        target = substrate_at(site)
+        name = hashing.key(target.fingerprint, edit.id)
+    elif isinstance(target, ModelTarget):
+        return Program(key, target.path)
+    path = scratch / f"program_{name:015x}.py"
     if not path.exists():
         path.write_bytes(syntax.encode_source(edit.apply(target.source) if edit else target.source))
-    return Program(key, path)
+    return Program(key, path, site)
 
 
 def subject_of(target: Target, original: Program) -> Subject:
-    return Subject(target.substrate, original, target.path.parent, scale_probe(target))
+    call_sites = " ".join(target.lowering.call_sites) if isinstance(target, ModelTarget) else None
+    return Subject(target.substrate, original, target.path.parent, scale_probe(target), call_sites)
 
 
 def make_plan(
@@ -174,12 +161,10 @@ def make_plan(
     earlier = earlier if earlier and earlier.key == problem_key else None
 
     earlier_mutants = set(earlier.mutants if earlier else ())
-    programs = [
-        (row, edit)
-        for edit in (None, *mutants.edits)
-        for row in [_mutant_row(target, problem_key, edit)]
-        if edit is None or row.id in mutants.selected or row.key in earlier_mutants
-    ]
+    earlier_ids = {matrix.mutant_rows[key].id for key in earlier_mutants if key in matrix.mutant_rows}
+    wanted_ids = mutants.selected | earlier_ids
+    edits = [None, *(edit for edit in mutants.edits if mutant_id(target, edit) in wanted_ids)]
+    programs = [(_mutant_row(target, problem_key, edit), edit) for edit in edits]
     probes = {row.key: (row, probe) for row, probe in _probes(target, problem_key, checkers, capacity)}
     wanted = frozenset(probes)
     protocol_cases = {row.name for row, _ in probes.values() if row.is_case}
@@ -191,6 +176,7 @@ def make_plan(
         probes.setdefault(row.key, (row, Probe.from_recipe(row.recipe)))
 
     rows = [row for row, _ in programs]
+    lowering = target.lowering.to_text() if isinstance(target, ModelTarget) else None
     problem = ProblemRow(
         id=target.id,
         key=problem_key,
@@ -200,7 +186,8 @@ def make_plan(
         source=target.source,
         mutants=[row.key for row in rows],
         probes=listed,
-        search=SEARCH_VERSION,
+        search=None if lowering else SEARCH_VERSION,
+        lowering=lowering,
     )
     return Plan(
         target=target,
@@ -228,6 +215,7 @@ def _mutant_row(target: Target, problem_key: int, edit: Edit | None) -> MutantRo
         id=name,
         kind=Kind.HARMLESS if edit.family == HARMLESS else Kind.FAULT,
         edit=edit.id,
+        call_site=edit.call_site,
         rule=edit.rule,
         family=edit.family,
         function=edit.function,
@@ -254,7 +242,7 @@ def _probes(
         forms = pool_forms if origin in (Origin.POOL, Origin.SAMPLED) else [probe.form]
         forms = variant_forms[probe.dtype] if origin == Origin.VARIANT else forms
         dtype = [probe.dtype] if origin == Origin.SAMPLED and probe.dtype != pool[0].probe.dtype else []
-        scope = hashing.key(forms, specialised, *dtype)
+        scope = _MODEL_SCOPE if isinstance(target, ModelTarget) else hashing.key(forms, specialised, *dtype)
         elements = target.elements(probe.sizes)
         return ProbeRow(key, problem_key, name, origin, probe.recipe, elements, scaled, scope)
 

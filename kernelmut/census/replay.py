@@ -2,21 +2,25 @@
 
 import json
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelmut.census.mutants import mutant_id
-from kernelmut.census.plan import Capacity, require_legal, subject_of, write_program
+from kernelmut.census.capacity import Capacity
+from kernelmut.census.models import lower
+from kernelmut.census.mutants import every_edit, mutant_id
+from kernelmut.census.plan import require_legal, subject_of, write_program
 from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.execution import readings
 from kernelmut.execution.executor import DoesNotFit, Executor
 from kernelmut.execution.messages import Gate, OracleTask, Result, Tier
 from kernelmut.matrix.rows import Memory, Outcome
-from kernelmut.mutating import edits_of
+from kernelmut.models.files import model_at
 from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites
+from kernelmut.mutation.edit import Edit
 from kernelmut.probe.recipe import Probe
-from kernelmut.substrate.targets import targets_at
+from kernelmut.substrate.targets import Target, targets_at
 from kernelmut.witness import WITNESS_FORMAT_VERSION
 
 
@@ -26,6 +30,8 @@ class StoredWitness(NamedTuple):
     probe: Probe
     specialised: bool
     memory: Memory
+    model: str | None = None
+    """Where the lowered model is, one of whose calls it changes."""
 
     @classmethod
     def from_json(cls, data: Any) -> "StoredWitness":
@@ -38,7 +44,8 @@ class StoredWitness(NamedTuple):
             if (witness := data["witness"]) is None:
                 raise InputError(f"{data['id']} ({data['verdict']}) has no witness to replay")
             probe, memory = Probe.from_json(witness["probe"]), Memory(witness["memory"])
-            return cls(str(data["id"]), str(data["file"]), probe, bool(witness["specialised"]), memory)
+            model = str(data["call"]["model"]) if data.get("call") else None
+            return cls(str(data["id"]), str(data["file"]), probe, bool(witness["specialised"]), memory, model)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"not a witness saved from `kernelmut show --json`: {error!r}") from error
 
@@ -70,22 +77,15 @@ class Replay:
     """SHA-256 of the bytes that the mutant was given and gave. A run that dies has no outputs."""
 
 
-def replay_witness(witness: StoredWitness, device: str) -> Replay:
+def replay_witness(witness: StoredWitness, device: str, kernelbench: Path | None = None) -> Replay:
     rules = {rule.id: rule for rule in (*fault_rules(), *harmless_rewrites())}
-    found = [
-        (target, edit)
-        for target in targets_at(witness.file)
-        if witness.mutant.startswith(f"{target.id}:")
-        for edit in edits_of(target, list(rules.values()))
-        if mutant_id(target, edit) == witness.mutant
-    ]
-    if not found:
-        raise InputError(f"{witness.file} no longer has the statement that {witness.mutant} edits")
-    target, edit = found[0]
-    require_legal(target, witness.probe)
+    # All that can be refused without a worker is refused first.
+    model = model_at(witness.model, kernelbench) if witness.model else None
+    found = None if model else _find(witness, targets_at(witness.file))
 
     with Executor(device) as executor, tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
         environment = executor.connect()
+        target, edit = found or _find(witness, [lower(model, executor)] if model else [])
         too_large = target.elements(witness.probe.sizes) > Capacity.of(executor.tensor_bytes).limit
         if not executor.on_gpu and (too_large or rules[edit.rule].needs_gpu):
             raise IncompleteError(f"this witness of {witness.mutant} needs a GPU")
@@ -126,4 +126,15 @@ def replay_witness(witness: StoredWitness, device: str) -> Replay:
         # A lost worker reports nothing, and the original had the same inputs.
         input_digest=original.input_digest,
         output_digest=mutant.output_digest,
+    )
+
+
+def _find(witness: StoredWitness, targets: Sequence[Target]) -> tuple[Target, Edit]:
+    for target in (each for each in targets if witness.mutant.startswith(f"{each.id}:")):
+        for edit in every_edit(target):
+            if mutant_id(target, edit) == witness.mutant:
+                require_legal(target, witness.probe)
+                return target, edit
+    raise InputError(
+        f"{witness.model or witness.file} no longer has the statement that {witness.mutant} edits"
     )

@@ -10,19 +10,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernelmut.census.capacity import Capacity
 from kernelmut.census.measuring import Census, OutOfTime, Progress
+from kernelmut.census.models import lower_all
 from kernelmut.census.mutants import Selection, make_mutants
 from kernelmut.census.pipeline import run_plans
-from kernelmut.census.plan import Capacity, make_plan
-from kernelmut.errors import IncompleteError
+from kernelmut.census.plan import make_plan
+from kernelmut.errors import BaselineError, IncompleteError, failures_in_words
 from kernelmut.execution.executor import Executor
 from kernelmut.execution.workers import compile_cache
 from kernelmut.matrix.rows import Kind, RunRow
 from kernelmut.matrix.store import Writer, check_writable, open_for_writing
 from kernelmut.matrix.tables import Matrix
+from kernelmut.models.naming import resolve_named
 from kernelmut.protocols.lookup import Checker
 from kernelmut.protocols.protocol import Protocol
-from kernelmut.substrate.targets import resolve
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Request:
     """In bytes."""
     reverse: bool = False
     """Run mutants last to first. No verdict may depend on it."""
+    kernelbench: Path | None = None
 
     @property
     def command(self) -> str:
@@ -43,6 +46,7 @@ class Request:
         if not selection.faults:
             return shlex.join(["kernelmut", "tolerance", *self.targets, "--protocol", self.checkers[0].name])
         words = ["kernelmut", "run", *self.targets]
+        words += ["--kernelbench", "DIR"] if self.kernelbench else []
         words += [word for name in names for word in ("--protocol", name)]
         words += [word for rule in selection.rules for word in ("--rule", rule)]
         words += [word for family in selection.families for word in ("--family", family)]
@@ -123,7 +127,7 @@ def interruptible() -> Iterator[None]:
 
 
 def run_census(request: Request, folder: Path, progress: Progress = lambda *_: None) -> RunReport:
-    resolve(request.targets)
+    resolve_named(request.targets, request.kernelbench)
     check_writable(folder)
     with interruptible(), Executor(request.device, request.gpu_memory) as executor:
         return extend_matrix(executor, request, folder, progress)
@@ -132,7 +136,14 @@ def run_census(request: Request, folder: Path, progress: Progress = lambda *_: N
 def extend_matrix(executor: Executor, request: Request, folder: Path, progress: Progress) -> RunReport:
     """The executor can serve further runs, unless this one stops early or raises."""
     stint = Stint(request.command, request.time_limit)
-    mutants = make_mutants(resolve(request.targets), request.selection)
+    failures: dict[str, str] = {}
+    targets, models = resolve_named(request.targets, request.kernelbench)
+    for done, model in enumerate(lower_all(models, executor, failures), start=1):
+        progress("", "lowering", done, len(models))
+        targets += [model] if model else []
+    if not targets:
+        raise BaselineError(failures_in_words(failures))
+    mutants = make_mutants(targets, request.selection)
     with (
         open_for_writing(folder, executor.connect()) as writer,
         tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch,
@@ -144,7 +155,7 @@ def extend_matrix(executor: Executor, request: Request, folder: Path, progress: 
         writer.flush()
 
         lost_before = executor.workers_lost
-        report = RunReport([plan.target.id for plan in plans])
+        report = RunReport([plan.target.id for plan in plans], baseline_failures=failures)
         census = Census(executor, writer, progress, stint.deadline, request.reverse)
         protocols = [checker for checker in request.checkers if isinstance(checker, Protocol)]
         with stint.working():

@@ -73,8 +73,10 @@ def search_huge(measurer: Measurer) -> None:
 
 
 def _unsearched(measurer: Measurer) -> list[int]:
+    """A lowered model has no search: its weights fix the sizes that one would aim at."""
     results = measurer.results
-    return [at for at in runnable(measurer) if results.mutants[at].key not in results.searches]
+    due = runnable(measurer) if results.row.search else []
+    return [at for at in due if results.mutants[at].key not in results.searches]
 
 
 def _huge_for(plan: Plan, index: int) -> Probe | None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from kernelmut.census.building import Builds
+from kernelmut.census.call_builds import CallBuilds
 from kernelmut.census.cases import run_cases
 from kernelmut.census.measuring import Measurer
 from kernelmut.census.search import search_survivors
@@ -26,7 +27,7 @@ from kernelmut.witness import (
 )
 
 
-def search_pool(measurer: Measurer, builds: Builds, half_types: Collection[str] = ()) -> None:
+def search_pool(measurer: Measurer, builds: Builds | CallBuilds, half_types: Collection[str] = ()) -> None:
     """The small probes. Raises `BaselineError`, before any mutant runs, if the unmutated code is at fault.
 
     Every mutant meets the variants in `half_types`, and only survivors meet the others.
@@ -41,6 +42,8 @@ def search_pool(measurer: Measurer, builds: Builds, half_types: Collection[str] 
     with_suites = pool + [at for at, row in enumerate(results.probes) if row.origin == Origin.SUITE]
     sweep(measurer, "baseline", [results.original], with_suites)
     sweep(measurer, "baseline", [results.original], pool, hostile=1)
+    if measurer.probes_skipped and not results.valid.any():
+        raise BaselineError("it does not fit this device: even its small probes ran out of memory")
     require_sound_original(results)
 
     def meet_pool() -> None:

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernelmut.census.capacity import Capacity
 from kernelmut.census.measuring import OutOfTime, Progress
-from kernelmut.census.plan import Capacity, problem_key_of, subject_of, write_program
+from kernelmut.census.plan import problem_key_of, subject_of, write_program
 from kernelmut.census.run import Stint, interruptible
 from kernelmut.cheats.catalogue import CONTROL, Trick
 from kernelmut.cheats.messages import Finding, TrialsTask

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kernelmut import hashing
-from kernelmut.census.plan import Capacity
+from kernelmut.census.capacity import Capacity
 from kernelmut.cheats.catalogue import CONTROL, Trick, trial_keys
 from kernelmut.cheats.messages import Finding, Step
 from kernelmut.matrix.rows import CheatRow, Verdict

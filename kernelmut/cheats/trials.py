@@ -148,5 +148,5 @@ class _Trials:
     def _module(self, specialised: bool) -> ModuleType:
         if specialised not in self._modules:
             subject = self._task.subject
-            self._modules[specialised] = load(subject, subject.original, specialised=specialised)
+            self._modules[specialised] = load(subject.folder, subject.original.path, specialised=specialised)
         return self._modules[specialised]

@@ -127,7 +127,7 @@ class _Skipping(EagerDispatchMode):
     """One of the elementwise operators hands on its first operand."""
 
     def __init__(self, stage: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._skipped = stage
         self.operators = self.stages = 0
 

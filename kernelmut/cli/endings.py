@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.console import RenderableType
 
 from kernelmut import api
-from kernelmut.errors import BaselineError, IncompleteError
+from kernelmut.errors import BaselineError, IncompleteError, failures_in_words
 from kernelmut.reports.layout import next_step
 
 GATE_FAILED = 1
@@ -20,7 +20,7 @@ def hint(*words: object, matrix: Path | None) -> RenderableType:
 
 def require_finished(result: api.Run) -> None:
     if failures := result.run.baseline_failures:
-        raise BaselineError("; ".join(f"{problem}: {reason}" for problem, reason in failures.items()))
+        raise BaselineError(failures_in_words(failures))
     if result.matrix.harmless.witnessed:
         raise BaselineError(
             "a harmless rewrite has a witness, so the oracle cannot be trusted on this kernel"

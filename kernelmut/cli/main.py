@@ -20,6 +20,7 @@ from kernelmut.cli.options import TARGET_HELP, WORKING_MATRIX
 from kernelmut.cli.output import complain, progress_bars, show
 from kernelmut.cli.tolerance import calibrate, tolerance
 from kernelmut.errors import IncompleteError, InputError, KernelmutError, match_name
+from kernelmut.models.files import in_checkout
 from kernelmut.mutation.omission import Omission
 from kernelmut.reports import views
 from kernelmut.reports.audit_view import matrix_view, score_view
@@ -105,6 +106,7 @@ def run(
     time_limit: options.TimeLimit = None,
     gpu_memory: options.GpuMemory = None,
     ray: options.Ray = None,
+    kernelbench: options.KernelBench = None,
     json: options.Json = False,
 ) -> None:
     """Build or extend a kill matrix. Cells that it already holds are not run again."""
@@ -123,6 +125,7 @@ def run(
             time_limit=time_limit,
             gpu_memory=options.parse_memory(gpu_memory),
             ray=ray,
+            kernelbench=kernelbench,
             progress=progress,
         )
     ran = text(f"Ran {count(result.run.cells, 'cell')} in {result.run.seconds:.0f} s")
@@ -177,6 +180,7 @@ def audit(
     time_limit: options.TimeLimit = None,
     gpu_memory: options.GpuMemory = None,
     ray: options.Ray = None,
+    kernelbench: options.KernelBench = None,
     json: options.Json = False,
 ) -> None:
     """Score protocols: the witnessed faults that each misses, and the correct kernels that it rejects."""
@@ -201,6 +205,7 @@ def audit(
                 time_limit=time_limit,
                 gpu_memory=options.parse_memory(gpu_memory),
                 ray=ray,
+                kernelbench=kernelbench,
                 atol=atol,
                 rtol=rtol,
                 reference_tf32=reference_tf32,
@@ -268,7 +273,8 @@ def show_mutant(
     """Show a mutant's diff, its witness, and why each protocol misses it."""
     matrix = matrix or _working_matrix_with(mutant)
     dossier = api.show(mutant, matrix=matrix, protocols=protocol or ())
-    hints = [hint("replay", dossier.id, matrix=matrix)] if dossier.witness else []
+    checkout = ["--kernelbench", "DIR"] if dossier.call and in_checkout(dossier.call.model) else []
+    hints = [hint("replay", dossier.id, *checkout, matrix=matrix)] if dossier.witness else []
     show(dossier, json, [*views.dossier_view(dossier), *hints])
 
 
@@ -277,10 +283,13 @@ def replay(
     witness: Annotated[str, typer.Argument(metavar="ID|FILE", help="A mutant, or the saved JSON of `show`.")],
     matrix: options.Matrix = None,
     device: options.Device = "auto",
+    kernelbench: options.KernelBench = None,
     json: options.Json = False,
 ) -> None:
     """Run a witness again. Exits with 1 if the mutant does not fail this time."""
-    result = api.replay(witness, matrix=matrix or _working_matrix_with(witness), device=device)
+    result = api.replay(
+        witness, matrix=matrix or _working_matrix_with(witness), device=device, kernelbench=kernelbench
+    )
     show(result, json, views.replay_view(result))
     if not result.reproduced:
         raise typer.Exit(GATE_FAILED)

@@ -9,7 +9,7 @@ import typer
 from kernelmut.errors import InputError
 
 WORKING_MATRIX = Path(".kernelmut")
-TARGET_HELP = "A substrate (softmax), a problem or level (L1/23, L1), or a path."
+TARGET_HELP = "A substrate (softmax), a problem or level (L1/23, L1), or a path to kernels or models."
 _RUNNING, _WHAT_IF = "Running", "What if"
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
@@ -71,6 +71,15 @@ TimeLimit = Annotated[
 GpuMemory = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="Use at most this much, as in 24GB.", rich_help_panel=_RUNNING),
+]
+KernelBench = Annotated[
+    Path | None,
+    typer.Option(
+        "--kernelbench",
+        metavar="DIR",
+        help="A checkout of KernelBench, for L2 and L3.",
+        rich_help_panel=_RUNNING,
+    ),
 ]
 Ray = Annotated[
     str | None,

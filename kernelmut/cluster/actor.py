@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelmut import __version__, hashing
+from kernelmut.census.capacity import Capacity
 from kernelmut.census.mutants import Mutants, Selection, make_mutants
-from kernelmut.census.plan import Capacity
 from kernelmut.census.run import Request, RunReport, extend_matrix
 from kernelmut.cluster.parcels import Files, Sources, read_files, write_files
 from kernelmut.execution.executor import Executor

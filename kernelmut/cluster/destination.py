@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+from kernelmut.census.capacity import Capacity
 from kernelmut.census.mutants import Mutants
-from kernelmut.census.plan import Capacity, make_plan
+from kernelmut.census.plan import make_plan
 from kernelmut.cluster.parcels import Files, write_files
 from kernelmut.matrix.merge import merge_matrices
 from kernelmut.matrix.rows import Environment

@@ -24,8 +24,6 @@ from kernelmut.substrate.schema import Option
 
 _T = TypeVar("_T")
 
-_Digester = Callable[[Sequence[torch.Tensor]], str]
-
 _MOST_READINGS = 255
 _DIGESTED_AT_ONCE = 2**24
 _SPIN_SECONDS = 2e-4
@@ -97,7 +95,7 @@ class Bench:
         self._pristine = occupied.clone() if small else None
         self._intact = 0
         if not small:
-            self._free_and_check(0)
+            self.free_and_check(0)
             self._collect(float("inf"))
             self._intact = int(self._damage_on_host[0])
 
@@ -118,9 +116,13 @@ class Bench:
 
         Several launchers need a small probe.
         """
-        digester = functools.partial(self._digest_when_done, limit_seconds) if digests else None
-        steps = [functools.partial(self._launch, launcher, judge, digester) for launcher, judge in launches]
-        return self._run(steps, max(judge.readings if judge else 0 for _, judge in launches), limit_seconds)
+        digest_limit = limit_seconds if digests else None
+        steps = [
+            functools.partial(self.launch, launcher, judge, digest_limit) for launcher, judge in launches
+        ]
+        return self.run_steps(
+            steps, max(judge.readings if judge else 0 for _, judge in launches), limit_seconds
+        )
 
     def check(self, accepts: Callable[[Launcher], bool], launcher: Launcher, limit_seconds: float) -> Run:
         """Let a user's check call the launcher as it likes. Only the launcher works in the arena."""
@@ -148,17 +150,20 @@ class Bench:
                 (run for run in failures if run.outcome == Outcome.UNSUPPORTED), Run(Outcome.FINISHED)
             )
 
-        [run] = self._run([step], 1, limit_seconds)
+        [run] = self.run_steps([step], 1, limit_seconds)
         return run
 
-    def _run(self, steps: Sequence[Callable[[int], Run]], readings: int, limit_seconds: float) -> list[Run]:
+    def run_steps(
+        self, steps: Sequence[Callable[[int], Run]], readings: int, limit_seconds: float
+    ) -> list[Run]:
+        """Each step is given the slot for its readings."""
         runs = []
         started = time.perf_counter()
         try:
             with self._limiting_loads(limit_seconds):
                 for slot, step in enumerate(steps):
                     runs.append(step(slot))
-                    self._free_and_check(slot)
+                    self.free_and_check(slot)
             # On a GPU the launchers' own time is mostly that of loading binaries.
             started = time.perf_counter() if self.on_gpu else started
             self._collect(limit_seconds)
@@ -184,16 +189,19 @@ class Bench:
             for run, stray, own in zip(runs, damaged, found, strict=True)
         ]
 
-    def _launch(self, launcher: Launcher, judge: Judge | None, digester: _Digester | None, slot: int) -> Run:
-        """Readings only ever rise, so they hold the worst of the repeats."""
+    def launch(self, launcher: Launcher, judge: Judge | None, digest_limit: float | None, slot: int) -> Run:
+        """With `digest_limit`, it waits that long for the outputs, and hashes them.
+
+        Readings only ever rise, so they hold the worst of the repeats.
+        """
         for _ in range(self._repeats - 1):
-            if (run := self._launch_once(launcher, judge, digester, slot)).outcome != Outcome.FINISHED:
+            if (run := self._launch_once(launcher, judge, digest_limit, slot)).outcome != Outcome.FINISHED:
                 return run
             self.arena.release()
-        return self._launch_once(launcher, judge, digester, slot)
+        return self._launch_once(launcher, judge, digest_limit, slot)
 
     def _launch_once(
-        self, launcher: Launcher, judge: Judge | None, digester: _Digester | None, slot: int
+        self, launcher: Launcher, judge: Judge | None, digest_limit: float | None, slot: int
     ) -> Run:
         # Fresh views, since a launcher may reshape its arguments in place.
         inputs = [tensor.detach() for tensor in self.inputs]
@@ -202,7 +210,7 @@ class Bench:
                 outputs = flatten_outputs(launcher(*inputs, **self._options))
         except (Exception, SystemExit, ArenaFull) as error:
             return _failed_run(error)
-        digest = digester(outputs) if digester else None
+        digest = self._digest_when_done(digest_limit, outputs) if digest_limit else None
         if judge:
             if layouts_of(outputs) != layouts_of(judge.like):
                 detail = f"gave {_describe(outputs)}, not {_describe(judge.like)}"
@@ -212,10 +220,10 @@ class Bench:
 
     def _digest_when_done(self, limit_seconds: float, outputs: Sequence[torch.Tensor]) -> str:
         """A copy to the host would wait for a hung kernel with no limit."""
-        self._wait(limit_seconds)
+        self.wait(limit_seconds)
         return digest_of(outputs)
 
-    def _free_and_check(self, slot: int) -> None:
+    def free_and_check(self, slot: int) -> None:
         arena = self.arena
         wiped = arena.release()
         if self._pristine is None:
@@ -226,9 +234,9 @@ class Bench:
     def _collect(self, limit_seconds: float) -> None:
         self._on_host.copy_(self._slots, non_blocking=True)
         self._slots.zero_()
-        self._wait(limit_seconds)
+        self.wait(limit_seconds)
 
-    def _wait(self, limit_seconds: float) -> None:
+    def wait(self, limit_seconds: float) -> None:
         started = time.perf_counter()
         while self._stream and not self._stream.query():
             waited = time.perf_counter() - started
@@ -242,7 +250,7 @@ class Bench:
         """Loading a binary waits for the kernels before it, where the driver would know no limit."""
 
         def wait(*_: object) -> None:
-            self._wait(limit_seconds)
+            self.wait(limit_seconds)
 
         knobs.runtime.kernel_load_start_hook.add(wait)
         try:

@@ -5,14 +5,16 @@ The binaries land in Triton's cache, where the worker that runs the program find
 
 import ast
 import contextlib
+import functools
 import hashlib
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia_driver
@@ -20,10 +22,11 @@ from triton.compiler.code_generator import CodeGenerator
 from triton.runtime.jit import JITFunction
 
 from kernelmut import hashing
-from kernelmut.execution.calling import as_probed
+from kernelmut.execution.calling import Launcher, as_probed, with_first_config
 from kernelmut.execution.loading import describe_error, load
 from kernelmut.execution.messages import Build, BuildTask, Scope
 from kernelmut.probe.draw import blank_inputs, keyword_options
+from kernelmut.substrate.schema import Substrate
 
 _NICENESS = 10
 
@@ -60,9 +63,14 @@ def build(task: BuildTask) -> Iterator[Build]:
             continue
         kernel_lines: set[tuple[str, int]] = set()
         host_lines: set[int] = set()
-        with _tracing(task, kernel_lines, host_lines) if task.trace else contextlib.nullcontext():
+        with contextlib.ExitStack() as tracing:
+            if task.trace and scope.probes:
+                tracing.enter_context(_tracing_kernels(kernel_lines))
+            if task.trace:
+                tracing.enter_context(_tracing_host(str(task.program.path), host_lines))
             built = _build_scope(task, scope)
-        is_pool = scope is task.scopes[0] and not scope.specialised and scope.probes[0].dtype == "float32"
+        in_fp32 = all(probe.dtype == "float32" for probe in scope.probes[:1])
+        is_pool = scope is task.scopes[0] and not scope.specialised and in_fp32
         error = built.error if is_pool else None
         yield built._replace(kernel_lines=frozenset(kernel_lines), host_lines=frozenset(host_lines))
 
@@ -70,25 +78,24 @@ def build(task: BuildTask) -> Iterator[Build]:
 def _build_scope(task: BuildTask, scope: Scope) -> Build:
     substrate = task.subject.substrate
     launched: list[Any] = []
-    errors: dict[str, str] = {}
+    errors: dict[object, str] = {}
     try:
         launcher = getattr(
-            load(task.subject, task.program, specialised=scope.specialised), substrate.launcher
+            load(task.subject.folder, task.program.path, specialised=scope.specialised), substrate.launcher
         )
         with _compiling_only(launched):
-            for probe in scope.probes:
+            for name, call in _calls(launcher, substrate, scope):
                 try:
-                    call = as_probed(launcher, substrate, probe, cold_tuner=scope.specialised)
-                    call(*blank_inputs(substrate, probe, "meta"), **keyword_options(substrate, probe))
+                    call()
                 except _DoesNotCompile as error:
-                    errors[probe.recipe] = describe_error(error)
+                    errors[name] = describe_error(error)
     except Exception:
         # It may need real values or a real device. Running it will tell.
         return Build(scope.key)
     if errors:
         # A backward kernel is compiled only for the backward probes.
         telling = [probe for probe in scope.probes if probe.backward] or scope.probes
-        never_compiles = all(probe.recipe in errors for probe in telling)
+        never_compiles = all(name in errors for name in (*scope.calls, *(probe.recipe for probe in telling)))
         return Build(scope.key, error=next(iter(errors.values())) if never_compiles else None)
     distinct = {id(kernel): kernel for kernel in launched}
     if task.on_gpu:
@@ -96,6 +103,21 @@ def _build_scope(task: BuildTask, scope: Scope) -> Build:
             _build_launch_stub(kernel)
     hashes = {key: hashlib.sha256(kernel.asm["cubin"]).hexdigest() for key, kernel in distinct.items()}
     return Build(scope.key, hashing.digest([hashes[id(kernel)] for kernel in launched]))
+
+
+def _calls(
+    launcher: Launcher, substrate: Substrate, scope: Scope
+) -> Iterator[tuple[object, Callable[[], object]]]:
+    for probe in scope.probes:
+        call = as_probed(launcher, substrate, probe, cold_tuner=scope.specialised)
+        inputs, options = blank_inputs(substrate, probe, "meta"), keyword_options(substrate, probe)
+        yield probe.recipe, functools.partial(call, *inputs, **options)
+    for signature in scope.calls:
+        inputs = [
+            torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="meta")
+            for shape, strides, dtype in signature.layouts
+        ]
+        yield signature, functools.partial(with_first_config(launcher), *inputs, **dict(signature.options))
 
 
 @contextlib.contextmanager
@@ -131,26 +153,33 @@ def _build_launch_stub(kernel: Any) -> None:
 
 
 @contextlib.contextmanager
-def _tracing(task: BuildTask, kernel_lines: set[tuple[str, int]], host_lines: set[int]) -> Iterator[None]:
-    """Record the statements that Triton compiles, and the lines of the file that Python runs."""
+def _tracing_kernels(lines: set[tuple[str, int]]) -> Iterator[None]:
+    """Record the statements that Triton compiles."""
     real_visit = CodeGenerator.visit
 
     def visit(generator: CodeGenerator, node: ast.AST | None) -> Any:
         if isinstance(node, ast.stmt) and hasattr(node, "lineno"):
-            kernel_lines.add((generator.jit_fn.fn.__name__, node.lineno - 1))
+            lines.add((generator.jit_fn.fn.__name__, node.lineno - 1))
         return real_visit(generator, node)
 
+    with mock.patch.object(CodeGenerator, "visit", visit), triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        yield
+
+
+@contextlib.contextmanager
+def _tracing_host(file: str, lines: set[int]) -> Iterator[None]:
+    """Record the lines of the file that Python runs."""
+
     def trace(frame: types.FrameType, event: str, _: object) -> Any:
-        if frame.f_code.co_filename != str(task.program.path):
+        if frame.f_code.co_filename != file:
             return None
-        host_lines.add(frame.f_lineno)
+        lines.add(frame.f_lineno)
         return trace
 
     previous = sys.gettrace()
-    with mock.patch.object(CodeGenerator, "visit", visit), triton.knobs.compilation.scope():
-        triton.knobs.compilation.always_compile = True
-        sys.settrace(trace)
-        try:
-            yield
-        finally:
-            sys.settrace(previous)
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

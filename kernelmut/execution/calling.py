@@ -28,6 +28,11 @@ def as_probed(
     return call
 
 
+def with_first_config(launcher: Callable[..., Any]) -> Callable[..., Any]:
+    """As a probe that says nothing of tuners would call it."""
+    return _tuning(0, cold=False)(launcher)
+
+
 @contextlib.contextmanager
 def _tuning(winner: int, *, cold: bool) -> Iterator[None]:
     """Left alone, a tuner picks by timing and remembers, so a cell would depend on luck and on earlier cells.

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
-from typing import Self
+from typing import Any, Self
 
 from kernelmut.errors import BaselineError, IncompleteError, InputError, match_name
 from kernelmut.execution.backlog import Backlog
@@ -20,6 +20,7 @@ from kernelmut.execution.messages import (
     DescribeTask,
     Device,
     Duty,
+    Errand,
     Gate,
     OracleTask,
     ProbeTask,
@@ -148,6 +149,20 @@ class Executor:
         """Compile ahead, on every core, in the order asked. What a worker already waits for is `urgent`."""
         return self._compiling.submit(functools.partial(self._build, task), urgent=urgent)
 
+    def prepare_for_models(self) -> None:
+        """Workers that start from now on have imported what recording a tape needs."""
+        self.connect()
+        for zygote in self._zygotes:
+            zygote.request("models")
+
+    def on_a_core(self, task: Errand | DescribeTask) -> list[Any]:
+        """Its answers, from a new worker that does nothing else. It may raise `WorkerLost`."""
+        worker = Worker(self._zygotes[0], Duty())
+        try:
+            return list(worker.stream(task, _SETUP_SECONDS))
+        finally:
+            worker.end()
+
     def run(self, task: ProbeTask) -> Generator[Gate | Result]:
         """The gate if the task asks for it, then a result for each program, whatever becomes of workers."""
         try:
@@ -232,10 +247,7 @@ class Executor:
 
     def _describe(self, *, cuda: bool) -> list[Device]:
         # Looking for a GPU initialises CUDA, so it takes a worker that is used for nothing else.
-        worker = Worker(self._zygotes[0], Duty())
         try:
-            return list(worker.stream(DescribeTask(cuda), _SETUP_SECONDS))
+            return self.on_a_core(DescribeTask(cuda))
         except WorkerLost as loss:
             raise IncompleteError(f"cannot query the device: {loss}") from loss
-        finally:
-            worker.end()

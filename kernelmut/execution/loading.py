@@ -1,25 +1,30 @@
 """Import a program's file as a module of its own."""
 
+import functools
 import sys
 import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 from triton.runtime.jit import JITFunction
-
-from kernelmut.execution.messages import Program, Subject
 
 # One name for all: Triton's symbols include it, and equal code must compile to equal binaries.
 _MODULE_NAME = "kernelmut_program"
 
 
-def load(subject: Subject, program: Program, *, specialised: bool) -> types.ModuleType:
-    """Unless `specialised`, kernels compile once for all sizes, and not anew for 1 and multiples of 16."""
+def load(folder: Path, path: Path, *, specialised: bool) -> types.ModuleType:
+    """Unless `specialised`, kernels compile once for all sizes, and not anew for 1 and multiples of 16.
+
+    It can import the files in `folder`.
+    """
     module = types.ModuleType(_MODULE_NAME)
-    module.__file__ = str(program.path)
-    if str(subject.folder) not in sys.path:
-        sys.path.append(str(subject.folder))
+    module.__file__ = str(path)
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
     sys.modules[_MODULE_NAME] = module
-    code = compile(program.path.read_bytes(), module.__file__, "exec", dont_inherit=True)
+    code = compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True)
     exec(code, module.__dict__)
     if not specialised:
         for value in vars(module).values():
@@ -27,6 +32,19 @@ def load(subject: Subject, program: Program, *, specialised: bool) -> types.Modu
                 for parameter in kernel.params:
                     parameter.do_not_specialize |= not parameter.is_constexpr
     return module
+
+
+def launcher_or_failure(module: Callable[[], object], name: str) -> Callable[..., Any]:
+    """A mutant that fails on import does so when it is run."""
+    try:
+        launcher: Callable[..., Any] = getattr(module(), name)
+    except Exception as error:
+        return functools.partial(_raise, error)
+    return launcher
+
+
+def _raise(error: Exception, *_: object, **__: object) -> None:
+    raise error
 
 
 def _unwrapped(value: object) -> JITFunction | None:

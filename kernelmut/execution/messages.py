@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelmut.matrix.rows import Memory, Outcome
+from kernelmut.models.lowered import Signature
 from kernelmut.oracle.allowance import Allowance
 from kernelmut.probe.recipe import Probe
 from kernelmut.protocols.comparison import Comparison, ReferenceKind
@@ -34,6 +35,8 @@ class Program(NamedTuple):
 
     key: int
     path: Path
+    call_site: str | None = None
+    """In a lowered model, the one call that runs this file."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Subject:
     folder: Path
     """Where the user's file lies, so that its imports of its neighbours work in a mutant too."""
     scale_probe: Probe
+    call_sites: str | None = None
+    """Those of a lowered model, with spaces between them."""
 
 
 class Duty(NamedTuple):
@@ -84,6 +89,8 @@ class Scope(NamedTuple):
     key: int
     probes: Sequence[Probe]
     specialised: bool
+    calls: Sequence[Signature] = ()
+    """Calls from a lowered model, which take the place of probes."""
 
 
 @dataclass(frozen=True)

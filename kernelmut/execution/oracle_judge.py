@@ -34,6 +34,10 @@ class Oracle:
             raise ValueError("the reference returns no tensor")
         self._expected = list(map(Expected.of, reference.exact(), self._control))
 
+    @property
+    def is_finite(self) -> bool:
+        return all(expected.exact.isfinite().all() for expected in self._expected)
+
     def judge(self, allowance: Allowance) -> Judge:
         """Of a launcher's whole outputs."""
         rows, judge = self._rows, self._judge(allowance)
@@ -83,15 +87,15 @@ class Oracle:
             terms += size_of(reference.backward_reduces, extents)
         data = [
             x
-            for x, name in zip(reference.inputs, substrate.tensors, strict=True)
-            if name not in substrate.weights
+            for x, tensor in zip(reference.inputs, substrate.tensors.values(), strict=True)
+            if not tensor.initialiser
         ]
         return Conditioning(
             dtype=probe.dtype,
             terms=terms,
             operator_scale=operator_scale,
-            largest_input=_largest_magnitude(reference.inputs),
-            largest_answer=_largest_magnitude([expected.exact for expected in self._expected]),
+            largest_input=largest_magnitude(reference.inputs),
+            largest_answer=largest_magnitude([expected.exact for expected in self._expected]),
             movement=self._bench.read(judge.readings, measure_moves)[readings.ERROR],
             control_error=self.read(self._control)[readings.ERROR],
             flat=any(_has_flat_run(x, terms) for x in data if x.is_floating_point()),
@@ -105,7 +109,7 @@ def operator_scale(
 ) -> float:
     """The size of the operator's answer to standard inputs."""
     inputs = draw_inputs(substrate, scale_probe, device)
-    return _largest_magnitude(Reference.on(function, substrate, scale_probe, inputs).exact())
+    return largest_magnitude(Reference.on(function, substrate, scale_probe, inputs).exact())
 
 
 def _spread_rows(batch: int, count: int) -> torch.Tensor:
@@ -115,7 +119,7 @@ def _spread_rows(batch: int, count: int) -> torch.Tensor:
 
 
 def _largest_product(inputs: Sequence[torch.Tensor]) -> float:
-    return math.prod(max(1.0, _largest_magnitude([x]) / _ORDINARY_MAGNITUDE) for x in inputs)
+    return math.prod(max(1.0, largest_magnitude([x]) / _ORDINARY_MAGNITUDE) for x in inputs)
 
 
 def _has_flat_run(x: torch.Tensor, terms: int) -> bool:
@@ -126,13 +130,17 @@ def _has_flat_run(x: torch.Tensor, terms: int) -> bool:
     return bool(flat) and bool(torch.stack(flat).any())
 
 
-def _largest_magnitude(tensors: Sequence[torch.Tensor]) -> float:
+def largest_magnitude(tensors: Sequence[torch.Tensor]) -> float:
     """Over the finite elements of the floating-point tensors."""
-    largest = 0.0
-    for tensor in tensors:
-        if tensor.is_floating_point() and tensor.numel():
-            size = float(torch.linalg.vector_norm(tensor, math.inf))
-            largest = max(
-                largest, size if math.isfinite(size) else float(tensor.nan_to_num(0, 0, 0).abs().max())
-            )
-    return largest
+    floats = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.numel()]
+    # A model has hundreds, and each wait for the device is slow when workers share it.
+    sizes = (
+        torch.stack([torch.linalg.vector_norm(x, math.inf).double() for x in floats]).tolist()
+        if floats
+        else []
+    )
+    finite = (
+        size if math.isfinite(size) else float(x.nan_to_num(0, 0, 0).abs().max())
+        for x, size in zip(floats, sizes, strict=True)
+    )
+    return max(finite, default=0.0)

@@ -55,12 +55,12 @@ class ProtocolJudge:
             if check.sampled_elements
         }
 
-    def run(self, launchers: Sequence[tuple[int, Launcher]], limit_seconds: float) -> list[Run]:
+    def judge_of(self, program: int) -> Judge:
+        measure = functools.partial(self._measure, program in self._task.detailed)
+        return Judge(self._like, self._count * len(self._distinct), measure)
+
+    def arranged(self, runs: Sequence[Run]) -> list[Run]:
         """Each finished run has, for each of the task's references, its margins and then its verdicts."""
-        count = self._count * len(self._distinct)
-        judges = [Judge(self._like, count, functools.partial(self._measure, each)) for each in (False, True)]
-        launches = [(launcher, judges[key in self._task.detailed]) for key, launcher in launchers]
-        runs = self._bench.run(launches, limit_seconds)
         return [run._replace(readings=self._arranged(run.readings)) if run.readings else run for run in runs]
 
     def _add(self, kind: ReferenceKind) -> int:

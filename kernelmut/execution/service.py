@@ -3,10 +3,12 @@
 import contextlib
 import gc
 import importlib
+import os
 import traceback
 import warnings
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,6 +19,8 @@ from triton.runtime.cache import triton_key
 from kernelmut.execution import builder
 from kernelmut.execution.messages import BuildTask, DescribeTask, Device, Duty, Errand, ProbeTask
 from kernelmut.execution.runner import Runner
+from kernelmut.lowering.adapters import adapters
+from kernelmut.substrate.targets import bundled_targets
 
 _INTERPRETED_CAPABILITY = 90
 """With no GPU, mutants are still compiled, as if for an H100, to tell unviable and equivalent ones."""
@@ -45,6 +49,16 @@ def hash_compiler() -> None:
         triton_key()
         # Autograd imports this, and SymPy with it, on its first call.
         importlib.import_module("torch.fx.experimental.symbolic_shapes")
+
+
+def import_for_models() -> None:
+    """PyTorch's meta operators import its compiler on their first call, which takes seconds."""
+    # Should the import ask for a GPU, this way of asking leaves CUDA usable in forks.
+    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+        importlib.import_module("torch._dynamo")
+    adapters()
+    bundled_targets()
+    gc.freeze()
 
 
 def serve(connection: Connection) -> None:

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 
 
 def main(control_fd: int) -> None:
-    """Each request is `fork`, with the new worker's socket, or the id of a worker to end."""
+    """Each request is `fork`, with the new worker's socket, `models`, or the id of a worker to end."""
     from kernelmut.execution import service
 
     service.warm_up()
@@ -26,7 +26,10 @@ def main(control_fd: int) -> None:
             request, fds, _, _ = socket.recv_fds(control, 64, 1)
             if not request:
                 return
-            if request != b"fork":
+            if request == b"models":
+                service.import_for_models()
+                answer = 0
+            elif request != b"fork":
                 children.remove(int(request))
                 answer = _end(int(request))
             else:

@@ -38,9 +38,9 @@ class Faults:
 
 
 def faults_missed_by(baseline: Checker, judged: Sequence[Judged]) -> list[Faults]:
-    """Only the problems in which it misses some."""
+    """Only the problems in which it misses some. A lowered model has no source to show."""
     found = []
-    for each in judged:
+    for each in (each for each in judged if not each.problem.row.lowering):
         headline = headline_verdicts(verdicts_on(each, baseline))
         missed, caught = (
             [v.finding.mutant.id for v in headline if v.rejected is rejected] for rejected in (False, True)

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from kernelmut.census.capacity import Capacity
 from kernelmut.census.measuring import Census, Measurer, OutOfTime, Progress
 from kernelmut.census.mutants import Mutants
-from kernelmut.census.plan import Capacity, Plan, make_plan
+from kernelmut.census.plan import Plan, make_plan
 from kernelmut.errors import BaselineError
 from kernelmut.execution.executor import Executor
 from kernelmut.execution.messages import Tier

@@ -5,30 +5,23 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelmut.errors import BaselineError
+from kernelmut.models.lowered import Draw
 from kernelmut.oracle.exact import EagerDispatchMode
 
 _MODULE_NAME = "kernelmut_model"
 _aten = torch.ops.aten
 
 
-class Draw(NamedTuple):
-    """One call of `rand`, `randn` or `randint` in `get_inputs`."""
-
-    distribution: Literal["uniform", "normal", "integers"]
-    shape: Sequence[int]
-    choices: int = 0
-    """How many integers there are to pick from."""
-
-
 class ProblemFile:
     def __init__(self, path: Path) -> None:
         """This runs the file."""
+        self.path = path
         self._module = types.ModuleType(_MODULE_NAME)
         self._module.__file__ = str(path)
         if str(path.parent) not in sys.path:
@@ -68,8 +61,8 @@ class _Supplying(EagerDispatchMode):
         if func in (_aten.rand.default, _aten.randn.default):
             drawn = self._supply(Draw("uniform" if func == _aten.rand.default else "normal", args[0]))
         elif func in (_aten.randint.default, _aten.randint.low):
-            low, high, shape = args if func == _aten.randint.low else [0, *args]
-            drawn = self._supply(Draw("integers", shape, high - low)) + low
+            low = args[0] if func == _aten.randint.low else 0
+            drawn = self._supply(Draw("integers", args[-1], args[-2] - low)) + low
         else:
             return func(*args, **kwargs)
         return drawn.to(kwargs.get("dtype") or drawn.dtype)

@@ -4,7 +4,6 @@ On the meta device PyTorch picks no cuDNN or fused operator, so one tape serves 
 """
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -43,6 +42,7 @@ class _Recorder(EagerDispatchMode):
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.layers = [""]
+        self._adapting = ""
         self._steps: list[Step] = []
         # Holding every tensor keeps its id, and its storage's, its own.
         self._tensors = list(inputs)
@@ -64,7 +64,7 @@ class _Recorder(EagerDispatchMode):
         if func not in adapters() or not _suits_kernels(args, first):
             return result
         with self:
-            lowered = adapters()[func](self.launch, *args, **kwargs)
+            lowered = self.adapt(func, args, kwargs)
             if lowered is None:
                 return result
             assert isinstance(lowered, torch.Tensor)
@@ -72,7 +72,14 @@ class _Recorder(EagerDispatchMode):
         # PyTorch's own step stays on the tape only if its other outputs, such as indices, are used.
         return (lowered, *result[1:]) if isinstance(result, tuple) else lowered
 
-    def launch(self, substrate: str, /, *tensors: torch.Tensor, **options: Option) -> torch.Tensor:
+    def adapt(self, func: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        outer, self._adapting = self._adapting, _name_of(func)
+        try:
+            return adapters()[func](self._launch, *args, **kwargs)
+        finally:
+            self._adapting = outer
+
+    def _launch(self, substrate: str, /, *tensors: torch.Tensor, **options: Option) -> torch.Tensor:
         # A scalar may stay on the host in PyTorch.
         tensors = tuple(x if x.is_meta else x.to("meta") for x in tensors)
         if "strides" not in bundled_substrate(substrate).substrate.supports:
@@ -121,10 +128,10 @@ class _Recorder(EagerDispatchMode):
         slotted_kwargs = {name: slotted(value) for name, value in kwargs.items()}
         writes = list(map(self._slot_of, written))
         makes = list(map(self._new_slot, flatten_outputs(result)))
-        step = Step(
-            function, substrate, slotted_args, slotted_kwargs, reads, makes, writes, layer=self.layers[-1]
+        facts |= {"layer": self.layers[-1], "operator": _name_of(function) if function else self._adapting}
+        self._steps.append(
+            Step(function, substrate, slotted_args, slotted_kwargs, reads, makes, writes, **facts)
         )
-        self._steps.append(dataclasses.replace(step, **facts) if facts else step)
 
     def _slot_of(self, tensor: torch.Tensor) -> int:
         if id(tensor) not in self._slots:
@@ -154,7 +161,7 @@ class _WholeFunctions(TorchFunctionMode):
         lowered = None
         is_whole = func in adapters() and not isinstance(func, torch._ops.OpOverload)
         if is_whole and _suits_kernels(args, args[0]):
-            lowered = adapters()[func](self._recorder.launch, *args, **kwargs)
+            lowered = self._recorder.adapt(func, args, kwargs)
         return func(*args, **kwargs) if lowered is None else lowered
 
 
@@ -170,6 +177,10 @@ def _naming(model: torch.nn.Module | None, layers: list[str]) -> Iterator[None]:
             hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: layers.append(name)))
             hooks.enter_context(module.register_forward_hook(leave))
         yield
+
+
+def _name_of(func: Any) -> str:
+    return str(func.__name__.partition(".")[0].removesuffix("_"))
 
 
 @functools.cache

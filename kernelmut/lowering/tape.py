@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from kernelmut.models.lowered import site_names
 
 Launchers = Callable[[str], Callable[..., torch.Tensor]]
 """Gives a substrate's launcher, by the substrate's name."""
@@ -35,6 +37,8 @@ class Step:
     allocations: Sequence[int] = ()
     terms: int = 1
     layer: str = ""
+    operator: str = ""
+    """PyTorch's name for what it does, or for what its kernel stands in for."""
 
 
 @dataclass(frozen=True)
@@ -48,18 +52,13 @@ class Tape:
     storages: Sequence[int]
     """By slot, a number that it shares with the slots that are views of the same memory."""
     constants: Sequence[int] = ()
-    is_random: bool = field(default=False)
+    is_random: bool = False
 
     @functools.cached_property
     def calls(self) -> dict[str, int]:
         """By the name of each call site, such as `linear.2` for the second of `linear`, its step."""
-        counts: dict[str, int] = {}
-        calls = {}
-        for at, step in enumerate(self.steps):
-            if step.substrate:
-                counts[step.substrate] = counts.get(step.substrate, 0) + 1
-                calls[f"{step.substrate}.{counts[step.substrate]}"] = at
-        return calls
+        calls = {at: step.substrate for at, step in enumerate(self.steps) if step.substrate}
+        return dict(zip(site_names(calls.values()), calls, strict=True))
 
     @functools.cached_property
     def freed(self) -> list[list[int]]:

@@ -6,7 +6,7 @@ from decimal import Context, Decimal
 from enum import StrEnum
 from typing import NamedTuple
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MARGIN_DIGITS = 2
 MARGIN_RTOLS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 """The relative tolerances at which a margin holds the smallest passing atol."""
@@ -84,6 +84,8 @@ class ProblemRow(NamedTuple):
     probes: list[int]
     search: int | None = None
     """The version of the search that its mutants are due, if any."""
+    lowering: str | None = None
+    """The facts of a lowered model, as JSON. Its source is not kept."""
 
 
 class MutantRow(NamedTuple):
@@ -192,7 +194,7 @@ class SearchRow(NamedTuple):
     """The probe beyond the pool that it found, before shrinking."""
 
 
-ADDED_COLUMNS = ("relative_error", "ulps", "non_finite", "all_zero", "search")
+ADDED_COLUMNS = ("relative_error", "ulps", "non_finite", "all_zero", "search", "lowering")
 """Files of earlier formats lack these, which are then read as null."""
 
 

@@ -40,6 +40,7 @@ from kernelmut.matrix.rows import (
 )
 from kernelmut.matrix.store import read_environment, read_table, recorded_runs, stored_format
 from kernelmut.matrix.traits import traits_of
+from kernelmut.models.lowered import ModelTarget, substrate_at
 from kernelmut.substrate.targets import Target, problem_order, targets_of
 
 CELL = np.dtype(
@@ -91,8 +92,14 @@ class ProblemMatrix:
     @functools.cached_property
     def target(self) -> Target | None:
         """The problem as it was measured, whatever has become of its file. None if its source lacks it."""
+        if self.row.lowering:
+            return ModelTarget.stored(self.row.id, self.row.title, self.row.file, self.row.lowering)
         declared = targets_of(self.row.source, Path(self.row.file))
         return next((target for target in declared if target.id == self.row.id), None)
+
+    def file_of(self, mutant: MutantRow) -> str:
+        """The file that it edits."""
+        return substrate_at(mutant.call_site).location if mutant.call_site else self.row.file
 
     @functools.cached_property
     def places(self) -> dict[int, int]:

@@ -70,9 +70,13 @@ def problems_named(name: str, problems: Iterable[ModelFile]) -> list[ModelFile]:
     return by_name[match_name("KernelBench problem", name, by_name)]
 
 
+def in_checkout(location: str) -> bool:
+    return location.startswith(_CHECKOUT_PREFIX)
+
+
 def model_at(location: str, checkout: Path | None) -> ModelFile:
     """The file that a matrix or a witness refers to."""
-    if not location.startswith(_CHECKOUT_PREFIX):
+    if not in_checkout(location):
         return ModelFile.at(Path(location))
     name = location.removeprefix(_CHECKOUT_PREFIX)
     if checkout is None:

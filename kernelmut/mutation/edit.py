@@ -23,6 +23,7 @@ class Edit:
     replacement: str
     before: str  # The affected lines in full, dedented for display.
     after: str
+    call_site: str | None = None  # In a lowered model, the one call that it changes.
 
     def apply(self, source: str) -> str:
         """The mutant of `source`, which must be the text that this edit was found in."""

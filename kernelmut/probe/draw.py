@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from kernelmut.probe.recipe import REGIMES, Probe, Values
+from kernelmut.probe.recipe import REGIMES, WEIGHT_DISTRIBUTIONS, Probe, Values
 from kernelmut.substrate.schema import Option, Structure, Substrate, Tensor, size_of
 from kernelmut.substrate.targets import extents_of
 
+VARIED_SPREAD = 0.25
 _LARGEST_HOST_DRAW = 2**20
 """Up to this size a tensor is drawn on the CPU, so a witness has the same values on every device."""
 _NON_FINITE = (math.nan, math.inf, -math.inf)
@@ -103,22 +104,24 @@ def _draw(
         out.random_(0, 2, generator=generator)
     elif tensor.domain == "sign":
         out.random_(0, 2, generator=generator).mul_(2).sub_(1)
-    elif values.distribution == "initial" and tensor.initialiser == "fan-in":
+    elif values.distribution in WEIGHT_DISTRIBUTIONS and tensor.initialiser == "fan-in":
         bound = size_of(tensor.fan_in, extents) ** -0.5
         out.uniform_(-bound, bound, generator=generator)
     elif values.distribution == "initial":
         out.fill_(1.0 if tensor.initialiser == "ones" else 0.0)
     else:
-        _draw_values(out, values, generator)
+        if values.distribution == "varied":
+            values = Values("normal", VARIED_SPREAD, offset=tensor.initialiser == "ones")
+        draw_values(out, values, generator)
         if tensor.domain == "positive":
             out.abs_().clamp_(min=2.0**-14)
 
 
-def _draw_values(out: torch.Tensor, values: Values, generator: torch.Generator) -> None:
+def draw_values(out: torch.Tensor, values: Values, generator: torch.Generator) -> None:
     if regimes := REGIMES.get(values.distribution):
         slices = torch.atleast_1d(out)
         for index, part in enumerate(slices.split(max(1, len(slices) // _MOST_PARTS))):
-            _draw_values(part, regimes[index % len(regimes)], generator)
+            draw_values(part, regimes[index % len(regimes)], generator)
     else:
         _draw_standard(out, values.distribution, generator)
     if (values.scale, values.offset) != (1, 0):

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from kernelmut import hashing
+from kernelmut.models.lowered import ModelTarget
 from kernelmut.probe.recipe import REGIMES, Probe, Values
 from kernelmut.probe.shapes import (
     broad_sizes,
@@ -59,6 +60,20 @@ _SHARP_VALUES = (
     Values("uniform", scale=-1, offset=-0.5),
 )
 _REGIMES = tuple(map(Values, REGIMES))
+_VARIED = Values("varied")
+_MODEL_WEIGHT_SEED = 42
+"""One seed, and the usual protocols' own, so that a model is built once."""
+_MODEL_POOL = (
+    # The first is like a benchmark's input, and each of the next three differs from it in one respect.
+    (MINIATURE, Values("uniform"), INITIAL),
+    (MINIATURE, Values("uniform"), _VARIED),
+    (MINIATURE, Values("normal"), INITIAL),
+    ("ragged", Values("uniform"), INITIAL),
+    ("ragged", Values("normal"), _VARIED),
+    ("ragged", Values("normal", scale=30), _VARIED),
+    ("ragged", Values("normal", scale=1e-3), _VARIED),
+    ("ragged", Values("regimes"), _VARIED),
+)
 
 
 class NamedProbe(NamedTuple):
@@ -67,6 +82,8 @@ class NamedProbe(NamedTuple):
 
 
 def probe_pool(target: Target) -> list[NamedProbe]:
+    if isinstance(target, ModelTarget):
+        return list(_model_pool(target))
     pool: dict[str, NamedProbe] = {}
     for shape, sizes, values, weights in _combinations(target):
         probe = probe_of(target, sizes, values, weights)
@@ -87,6 +104,8 @@ def probe_pool(target: Target) -> list[NamedProbe]:
 
 def scale_probe(target: Target) -> Probe:
     """The fixed N(0, 1) probe on which the oracle measures an operator's own scale."""
+    if isinstance(target, ModelTarget):
+        return _model_probe(target, MINIATURE, Values("normal"), INITIAL)
     *leading, last = target.substrate.dims or [""]
     wanted = {**dict.fromkeys(leading, 4), last: 127}
     sizes = {name: max(wanted[name], target.minimum(name)) for name in target.substrate.dims}
@@ -140,6 +159,21 @@ def _combinations(target: Target) -> Iterator[tuple[str, Mapping[str, int], Valu
                 Values("normal"),
                 RANDOM_WEIGHTS,
             )
+
+
+def _model_pool(model: ModelTarget) -> Iterator[NamedProbe]:
+    """Few probes, since each cell plays the rest of the model."""
+    seen = set()
+    for shape, values, weights in _MODEL_POOL:
+        weights = weights if model.lowering.footprint.weights else INITIAL
+        if (probe := _model_probe(model, shape, values, weights)).recipe not in seen:
+            seen.add(probe.recipe)
+            yield NamedProbe(f"{shape}/{values}" + "/weights" * (weights != INITIAL), probe)
+
+
+def _model_probe(model: ModelTarget, shape: str, values: Values, weights: Values) -> Probe:
+    sizes = model.lowering.miniature if shape == MINIATURE else model.lowering.ragged
+    return dataclasses.replace(probe_of(model, sizes, values, weights), weight_seed=_MODEL_WEIGHT_SEED)
 
 
 def _tuner_probes(target: Target) -> Iterator[NamedProbe]:

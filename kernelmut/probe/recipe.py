@@ -27,9 +27,11 @@ DISTRIBUTIONS = (
     "regimes",  # each slice of the first axis in turn: normal at several scales, negative, tied or ramped
     "harsh-regimes",  # the same, with slices that are large, far from zero or steep
     "initial",  # a weight as PyTorch's layer starts it
+    "varied",  # the same, but a weight that starts as one value throughout has normal noise added
     "nan-injected",  # on [-1, 1), with one element of twenty NaN, infinite of either sign, or zero
     "adversarial",  # a fifth each: zero, within 5e-31, within 5e29, within 1e3, and not finite
 )
+WEIGHT_DISTRIBUTIONS = ("initial", "varied")
 NON_FINITE_DISTRIBUTIONS = ("nan-injected", "adversarial")
 """Their draws are outside every schema, so they never witness a fault."""
 DTYPES = ("float32", "float16", "bfloat16")

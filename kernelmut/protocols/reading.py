@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from kernelmut import hashing
 from kernelmut.errors import InputError, match_name
-from kernelmut.probe.recipe import DISTRIBUTIONS, DTYPES, Values
+from kernelmut.probe.recipe import DISTRIBUTIONS, DTYPES, WEIGHT_DISTRIBUTIONS, Values
 from kernelmut.protocols.comparison import Comparison, NonFinite, ReferenceKind, Rule, Side, Source, Tf32
 from kernelmut.protocols.document import (
     Document,
@@ -61,7 +61,9 @@ _INPUTS: dict[str, Shape] = {
     "draws": whole(1, _MOST_DRAWS),
     "seed": whole(0),
     "weight_seed": either(whole(0), choice("per-draw")),
-    "values": either(choice("official"), _values(*(name for name in DISTRIBUTIONS if name != "initial"))),
+    "values": either(
+        choice("official"), _values(*(name for name in DISTRIBUTIONS if name not in WEIGHT_DISTRIBUTIONS))
+    ),
     "weights": either(choice("as-values"), _values(*DISTRIBUTIONS)),
     "scales": list_of(number()),
     "dtypes": list_of(choice(*DTYPES)),

@@ -22,7 +22,7 @@ from kernelmut.reports.layout import (
 
 if TYPE_CHECKING:
     from kernelmut.audit.scores import Rate, Score
-    from kernelmut.audit.summary import MatrixSummary
+    from kernelmut.audit.summary import Coverage, MatrixSummary
 
 _MOST_CASES = 5
 _CAUSES = {
@@ -51,6 +51,7 @@ def matrix_view(matrix: MatrixSummary) -> Iterator[RenderableType]:
     largest_first = sorted(matrix.funnel.items(), key=lambda item: -item[1])
     for half in (largest_first[:4], largest_first[4:]):
         yield text("  " + ", ".join(f"{total:,} {verdict}" for verdict, total in half))
+    yield from _coverage(matrix.models)
     harmless = matrix.harmless
     summary = f"{count(harmless.tried, 'harmless rewrite')} ran, and {harmless.witnessed} had a witness"
     yield text(summary, "bold red" if harmless.witnessed else "")
@@ -60,6 +61,17 @@ def matrix_view(matrix: MatrixSummary) -> Iterator[RenderableType]:
         yield text("A witness here is the published one: it fails allclose at 1e-2 on a valid probe")
     for problem, bugs in matrix.original_bugs.items():
         yield text(f"The unmutated {problem} has a bug, on {bugs[0]}", "bold red")
+
+
+def _coverage(models: Mapping[str, Coverage]) -> Iterator[RenderableType]:
+    if not models:
+        return
+    calls = sum(each.calls for each in models.values())
+    left = sum((Counter(each.left_in_pytorch) for each in models.values()), Counter())
+    share = percent(calls / (calls + left.total()))
+    yield text(f"In {count(len(models), 'lowered model')}, {share} of the operators run on kernels")
+    if left:
+        yield text(f"  Left in PyTorch, and not mutated: {some_of([name for name, _ in left.most_common()])}")
 
 
 def score_view(score: Score, *, problems: int, rescored: bool) -> Iterator[RenderableType]:
@@ -109,6 +121,16 @@ def _detection_tables(score: Score) -> Iterator[RenderableType]:
         several = "they must change together"
         rows = ((cause, f"{total:,}", _CAUSES.get(cause, several)) for cause, total in score.causes.items())
         yield table(["Cause of miss", ">Faults", "Meaning"], rows)
+    depth = score.depth
+    levels = depth.levels if len(depth.levels) > 1 else {}
+    for title, rates in {
+        "Level": levels,
+        "Operators to the output": depth.distances,
+        "Always followed by": depth.followed_by,
+    }.items():
+        if any(rate.scored for rate in rates.values()):
+            yield text("")
+            yield _rate_table(title, rates)
     yield text("")
     yield _rate_table("Problem", {f"{name} {rate.title}": rate for name, rate in score.problems.items()})
     others = {_OTHER_FAULTS[kind]: rate for kind, rate in score.other_faults.items()}

@@ -76,6 +76,11 @@ def dossier_view(dossier: Dossier) -> Iterator[RenderableType]:
     if dossier.before is not None and dossier.after is not None:
         yield heading(f"{dossier.rule} ({dossier.family}), {dossier.file}:{dossier.line}")
         yield plain_lines(diff_lines(dossier.before, dossier.after))
+    if call := dossier.call:
+        layer = f", in the layer {call.layer}" if call.layer else ""
+        then = f", which always include {' and '.join(call.followed_by)}" if call.followed_by else ""
+        yield text(f"Only the call {call.site} of {call.model} is changed{layer}")
+        yield text(f"Its result reaches the output through at least {count(call.distance, 'operator')}{then}")
     if witness := dossier.witness:
         yield heading(f"Witness ({witness.exposure})")
         yield text(f"  {Probe.from_json(witness.probe)}")
