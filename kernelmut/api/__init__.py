@@ -26,6 +26,7 @@ from kernelmut.api.arguments import (
 )
 from kernelmut.api.cheats import cheats
 from kernelmut.api.ladder import ladder
+from kernelmut.api.referee import referee
 from kernelmut.api.standings import compare, league
 from kernelmut.api.tolerance import calibrate, tolerance
 from kernelmut.catalogues import catalogue
@@ -62,6 +63,7 @@ __all__ = [
     "league",
     "merge",
     "mutate",
+    "referee",
     "replay",
     "run",
     "show",

@@ -18,6 +18,7 @@ from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
 from kernelmut.cli.ladder import ladder
 from kernelmut.cli.options import TARGET_HELP, WORKING_MATRIX
 from kernelmut.cli.output import complain, progress_bars, show
+from kernelmut.cli.referee import referee
 from kernelmut.cli.tolerance import calibrate, tolerance
 from kernelmut.errors import IncompleteError, InputError, KernelmutError, match_name
 from kernelmut.models.files import in_checkout
@@ -261,6 +262,7 @@ def synth(
 app.command()(ladder)
 app.command()(tolerance)
 app.command()(calibrate)
+app.command()(referee)
 
 
 @app.command("show")

@@ -31,7 +31,7 @@ class EagerDispatchMode(TorchDispatchMode):
         return False
 
 
-class _Widened(EagerDispatchMode):
+class Widened(EagerDispatchMode):
     """Keeps a reference in fp64 even where it asks for less, as with `.float()` or an fp32 buffer."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -153,7 +153,7 @@ class Reference:
             _moved(x, move) if move and tensor.is_real else _widened_copy(x)
             for x, tensor in zip(inputs, self.substrate.tensors.values(), strict=True)
         ]
-        with _Widened():
+        with Widened():
             result = self.function(*widened, **self.options)
         return [output.contiguous() for output in flatten_outputs(result)]
 

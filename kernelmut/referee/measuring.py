@@ -1,0 +1,133 @@
+"""Examine the problems that a results file lacks, one at a time, in a worker."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kernelmut import syntax
+from kernelmut.errors import InputError
+from kernelmut.execution.executor import Executor
+from kernelmut.execution.messages import Tier
+from kernelmut.execution.workers import WorkerLost
+from kernelmut.hashing import digest
+from kernelmut.models.files import ModelFile
+from kernelmut.referee.messages import Clean, ExamineTask, Findings
+from kernelmut.referee.rulings import METHOD_VERSION, Ruling, read_rulings, write_rulings
+
+_SILENT_SECONDS = 180.0
+"""How long a worker may be silent before it counts as hung. KernelBench gives a whole problem as long."""
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class Docket:
+    """The problems asked for, and the rulings so far. Whatever else `out` holds stays in it."""
+
+    def __init__(self, files: Sequence[ModelFile], out: Path | None) -> None:
+        self._files, self._out = files, out
+        holds_something = out and out.exists() and (out.is_dir() or out.stat().st_size)
+        self._stored = (
+            {ruling.file: ruling for ruling in read_rulings(out)} if out and holds_something else {}
+        )
+        self._current: dict[str, Ruling] = {}
+        self._folder: Path | None = None
+        self.measured = 0
+        self.stopped: str | None = None
+
+    @property
+    def rulings(self) -> list[Ruling]:
+        return [self._current[file.location] for file in self._files if file.location in self._current]
+
+    def complete(
+        self, executor: Executor, deadline: float, progress: Callable[[str, str, int, int], None]
+    ) -> None:
+        due = self._due(executor)
+        if due:
+            # A place that cannot be written must not cost a measurement.
+            self._save()
+        try:
+            for file, blank in due:
+                progress("", "problems", self.measured, len(due))
+                progress(file.id, "reference", 0, 1)
+                ruling = dataclasses.replace(blank, **self._findings(file, executor, deadline))
+                self._stored[file.location] = self._current[file.location] = ruling
+                self._save()
+                self.measured += 1
+            progress("", "problems", len(due), len(due))
+        except _OutOfTime:
+            self.stopped = "the time limit was reached"
+        except KeyboardInterrupt:
+            self.stopped = "it was interrupted"
+
+    def _due(self, executor: Executor) -> list[tuple[ModelFile, Ruling]]:
+        """Each with a ruling that has no findings yet."""
+        environment = executor.connect()
+        device = environment.device if executor.on_gpu else "cpu"
+        if others := {ruling.device for ruling in self._stored.values()} - {device}:
+            raise InputError(
+                f"{self._out} was measured on {min(others)}, so results of {device} cannot join it"
+            )
+        lacking, failed = [], []
+        for file in self._files:
+            key = digest(_content(file), device, environment.torch, METHOD_VERSION)[:16]
+            blank = Ruling(file.id, file.title, file.location, key, device, environment.torch)
+            stored = self._stored.get(file.location)
+            if stored is None or stored.key != key:
+                lacking.append((file, blank))
+                continue
+            self._current[file.location] = dataclasses.replace(stored, problem=file.id)
+            if stored.error:
+                failed.append((file, blank))
+        # A failure may be due to a library or to memory, so it is tried again: last, since it may be a hang.
+        return lacking + failed
+
+    def _findings(self, file: ModelFile, executor: Executor, deadline: float) -> Findings:
+        def patience() -> float:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise _OutOfTime
+            return min(left, _SILENT_SECONDS)
+
+        crew = executor.crews[Tier.LARGE]
+        if self._folder not in (None, file.path.parent):
+            # It may have imported the last file's neighbours, whose names this one's may share.
+            with crew.lend(ExamineTask) as worker:
+                worker.end()
+        self._folder = file.path.parent
+        findings: Findings = {}
+        clean = False
+        with (
+            crew.lend(ExamineTask) as worker,
+            contextlib.closing(worker.stream(ExamineTask(file.path), patience())) as answers,
+        ):
+            try:
+                for answer in answers:
+                    if isinstance(answer, Clean):
+                        clean = True
+                    else:
+                        findings = answer | findings
+                        worker.patience = patience()
+            except WorkerLost as loss:
+                if loss.hung and worker.patience < _SILENT_SECONDS:
+                    raise _OutOfTime from None
+                findings.setdefault("error", f"it {'hung' if loss.hung else 'ended its worker'}: {loss}")
+            except RuntimeError as failure:
+                cause = next((line for line in str(failure).splitlines()[::-1] if "Error" in line), failure)
+                findings.setdefault("error", f"its worker failed: {cause}"[:200])
+            if not clean:
+                worker.end()
+        return findings
+
+    def _save(self) -> None:
+        if self._out:
+            write_rulings(self._out, self._stored.values())
+
+
+def _content(file: ModelFile) -> str | None:
+    """None if it cannot be read, which its worker will report."""
+    with contextlib.suppress(InputError):
+        return syntax.read_source(file.path)
+    return None

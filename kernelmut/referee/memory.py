@@ -1,0 +1,46 @@
+"""Keep a problem within the device's memory."""
+
+import contextlib
+import gc
+import re
+import resource
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from kernelmut.execution.loading import lacks_memory
+
+
+def size_of(values: Iterable[object]) -> int:
+    return sum(x.nbytes for x in values if isinstance(x, torch.Tensor))
+
+
+def ran_out(error: BaseException) -> bool:
+    """The CPU's allocator has its own words for it."""
+    return lacks_memory(error) or "can't allocate memory" in str(error)
+
+
+def release(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def confine_to_free_host_memory() -> int:
+    """Make an allocation beyond it fail, where Linux would grant it and then kill some process. In bytes."""
+    free = _kilobytes("/proc/meminfo", "MemAvailable") * 1024
+    with contextlib.suppress(OSError, ValueError):
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    _, hard = resource.getrlimit(resource.RLIMIT_AS)
+    # A limit above the hard one is refused, and the hard one then serves.
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(
+            resource.RLIMIT_AS, (_kilobytes("/proc/self/status", "VmSize") * 1024 + free, hard)
+        )
+    return free
+
+
+def _kilobytes(file: str, name: str) -> int:
+    [amount] = re.findall(rf"^{name}:\s*(\d+)", Path(file).read_text(), re.MULTILINE)
+    return int(amount)
