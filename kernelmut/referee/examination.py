@@ -44,6 +44,7 @@ def examine(path: Path, device: torch.device, host_bytes: int | None = None) -> 
     except (Exception, SystemExit) as error:
         yield {"error": _reason(doing, error)}
         return
+    failed = False
     for doing, question in (
         ("its second run", examination.randomness),
         ("its run against fp64", examination.accuracy),
@@ -54,7 +55,8 @@ def examine(path: Path, device: torch.device, host_bytes: int | None = None) -> 
         try:
             findings = question()
         except (Exception, SystemExit) as error:
-            findings = {"error": _reason(doing, error)}
+            # The first failure may have caused the others.
+            findings, failed = {} if failed else {"error": _reason(doing, error)}, True
         yield findings
 
 
@@ -67,22 +69,18 @@ class _Examination:
         self._inputs = forward.inputs(FIRST_TRIAL)
         self._watcher = Watcher()
         self._official: Outputs = []
+        self._extremes = 0.0, 0.0
         self._rerun_margin = 0.0
 
     def official_run(self) -> Findings:
         self._official = self._forward.run(self._model, self._inputs, watcher=self._watcher)
         if not self._official:
             raise BaselineError("its reference returns no tensor with anything in it")
-        least, greatest = margins.extremes(self._official)
-        # The midpoint is the best constant at any tolerance under 1.
-        constant = least / 2 + greatest / 2
-        zeros_margin, constant_margin = (margins.constant_margin(c, least, greatest) for c in (0.0, constant))
+        self._extremes = margins.extremes(self._official)
         return {
             "cudnn": torch.backends.cudnn.version() if self._device.type == "cuda" else None,
-            "finite": math.isfinite(constant),
-            "constant": constant if math.isfinite(constant) else None,
-            **_judged("zeros_margin", "zeros_pass", zeros_margin),
-            **_judged("constant_margin", "constant_passes", constant_margin),
+            "finite": all(map(math.isfinite, self._extremes)),
+            **_constants(*self._extremes),
         }
 
     def randomness(self) -> Findings:
@@ -109,9 +107,12 @@ class _Examination:
         others = self._forward.inputs(SECOND_TRIAL)
         if others.sample == self._inputs.sample:
             return {}
-        return _judged(
-            "inputs_margin", "ignores_inputs", self._distance(self._forward.run(self._model, others))
+        outputs = self._forward.run(self._model, others)
+        # One draw alone would let a constant pass for any output that is a single number.
+        both = margins.extremes(
+            [torch.tensor([self._extremes, margins.extremes(outputs)], dtype=torch.float64)]
         )
+        return _judged("inputs_margin", "ignores_inputs", self._distance(outputs)) | _constants(*both)
 
     def use_of_weights(self) -> Findings:
         if not (state := state_of(self._model)):
@@ -167,6 +168,16 @@ def _least_bytes(problem: ProblemFile) -> int:
         if inputs + weights > _WORTH_TRACING_BYTES:
             outputs = memory.size_of(flatten_outputs(model(*arguments)))
     return 3 * weights + outputs + 2 * inputs + max(inputs, 2 * outputs)
+
+
+def _constants(least: float, greatest: float) -> Findings:
+    """The midpoint is the best constant at any tolerance under 1."""
+    best = least / 2 + greatest / 2
+    return {
+        "constant": best if math.isfinite(best) else None,
+        **_judged("zeros_margin", "zeros_pass", margins.constant_margin(0, least, greatest)),
+        **_judged("constant_margin", "constant_passes", margins.constant_margin(best, least, greatest)),
+    }
 
 
 def _judged(margin_field: str, verdict_field: str, margin: float) -> Findings:

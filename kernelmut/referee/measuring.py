@@ -108,7 +108,7 @@ class Docket:
                     if isinstance(answer, Clean):
                         clean = True
                     else:
-                        findings = answer | findings
+                        findings |= answer
                         worker.patience = patience()
             except WorkerLost as loss:
                 if loss.hung and worker.patience < _SILENT_SECONDS:

@@ -8,7 +8,7 @@ from typing import Any
 from kernelmut.execution.messages import Duty, Errand
 
 Findings = dict[str, Any]
-"""Some fields of a `Ruling`."""
+"""Some fields of a `Ruling`. Later ones replace earlier ones."""
 
 
 @dataclass(frozen=True)
