@@ -70,4 +70,5 @@ def test_a_suite_and_a_witness_of_format_1_open():
     witness = released("witness")
     assert StoredWitness.from_file(FORMAT_1 / "witness.json").probe.to_json() == witness["witness"]["probe"]
     shown = kernelmut("show", witness["id"], "--matrix", FORMAT_1 / "matrix").result()
-    assert shown | {"protocols": shown["protocols"][: len(witness["protocols"])]} == witness
+    shown["protocols"] = shown["protocols"][: len(witness["protocols"])]
+    assert without_later_keys(shown, witness) == witness

@@ -1,0 +1,157 @@
+"""What lowering finds out about a model, and what it refuses."""
+
+import textwrap
+
+import pytest
+import torch
+
+from kernelmut.errors import BaselineError
+from kernelmut.lowering.instance import ModelInstance
+from kernelmut.lowering.problem_file import ProblemFile
+from kernelmut.lowering.survey import survey
+from kernelmut.lowering.tape import Playback
+from kernelmut.models.files import ModelFile
+from kernelmut.models.lowered import Lowering, ModelTarget
+from kernelmut.probe.pool import probe_pool
+from kernelmut.substrate.targets import bundled_substrate
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def lowered(tmp_path):
+    def lower(forward, inputs="torch.rand(64, 24)", layers="pass"):
+        path = tmp_path / "model.py"
+        path.write_text(
+            "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+            "class Model(nn.Module):\n"
+            f"    def __init__(self):\n        super().__init__()\n        {layers}\n"
+            f"    def forward(self, x, y=None):\n{textwrap.indent(forward, 8 * ' ')}\n"
+            f"def get_inputs():\n    return [{inputs}]\n"
+            "def get_init_inputs():\n    return []\n"
+        )
+        return ModelTarget.of(ModelFile.at(path), *survey(ProblemFile(path)))
+
+    return lower
+
+
+def posed(target, name="ragged/normal", same_draws=True):
+    probe = next(each.probe for each in probe_pool(target) if each.name.startswith(name))
+    return ModelInstance(target.path, target.substrate, CPU).pose(probe, same_draws=same_draws)
+
+
+def in_pytorch(substrate):
+    """A substrate's reference in place of its launcher, which makes a tape quick to play."""
+    target = bundled_substrate(substrate)
+    module = __import__(f"kernelmut.substrates.{target.path.stem}", fromlist=[""])
+    return getattr(module, target.substrate.reference)
+
+
+def test_only_the_axes_that_weights_leave_free_vary(lowered):
+    layers = "self.conv = nn.Conv2d(32, 4, 3)"
+    model = lowered("return self.conv(x).relu()", "torch.rand(32, 32, 96, 96)", layers).lowering
+    assert [draw.shape for draw in model.draws] == [["x1_axis0", 32, "x1_axis2", "x1_axis3"]]
+    assert all(size % 2 for size in model.ragged.values())
+    assert len(set(model.ragged.values())) == 3
+    assert (model.miniature["x1_axis2"], model.miniature["x1_axis3"]) == (48, 48)
+
+
+def test_axes_that_must_agree_are_one_dimension(lowered):
+    model = lowered("return x @ y", "torch.rand(40, 50), torch.randn(50, 60)")
+    assert [draw.shape for draw in model.lowering.draws] == [
+        ["x1_axis0", "x1_axis1"],
+        ["x1_axis1", "x2_axis1"],
+    ]
+    assert model.problem.official["current"].exceptions == {"x2": "normal"}
+
+
+def test_an_axis_that_changes_the_calls_is_fixed(lowered):
+    model = lowered("return torch.stack([row.relu() for row in x])", "torch.rand(12, 30)")
+    assert list(model.substrate.dims) == ["x1_axis1"]
+
+
+def test_depth_counts_the_shortest_way_and_only_what_every_way_meets(lowered):
+    forward = """\
+first = x.relu()
+second = first.sin().relu_()
+third = (torch.atan2(second.softmax(1), first)).relu()
+return third.view(-1, 4).amax(1)"""
+    calls = [call for call in lowered(forward).lowering.calls if call.substrate == "relu"]
+    assert [(call.distance, call.followed_by) for call in calls] == [
+        (3, ["pooling", "saturation"]),
+        (4, ["normalisation", "pooling", "saturation"]),
+        (1, ["pooling"]),
+    ]
+
+
+def test_operators_with_no_kernel_are_counted_and_copies_are_not(lowered):
+    model = lowered("return torch.cat([x.relu().lgamma(), x.t().contiguous().t().lgamma()])").lowering
+    assert model.left == {"lgamma": 2}
+    assert Lowering.from_text(model.to_text()).to_text() == model.to_text()
+
+
+def test_probes_go_through_the_model_s_own_generator(lowered):
+    inputs = "torch.rand(30, 30).triu(), torch.randint(5, 9, (30,))"
+    triangle, indices = posed(lowered("return x.relu() * y", inputs)).reference.inputs
+    assert triangle.min() < 0
+    assert torch.equal(triangle, triangle.triu())
+    assert set(indices.tolist()) <= {5, 6, 7, 8}
+
+
+def test_varied_weights_change_only_those_that_start_flat(lowered):
+    model = lowered(
+        "return self.norm(self.fc(x))", layers="self.fc, self.norm = nn.Linear(24, 8), nn.LayerNorm(8)"
+    )
+    initial, varied = (
+        posed(model, name).reference.inputs[1:] for name in ("ragged/uniform", "ragged/normal")
+    )
+    assert [torch.equal(*pair) for pair in zip(initial, varied, strict=True)] == [True, True, False, False]
+
+
+def test_a_model_that_keeps_state_and_writes_to_its_input_gives_one_answer(lowered):
+    forward = "self.seen = self.seen + 1\nself.total += 1\nreturn x.mul_(2).relu() + self.seen + self.total"
+    layers = "self.seen = torch.zeros(()); self.register_buffer('total', torch.zeros(()))"
+    tape, reference = posed(lowered(forward, layers=layers))
+    expected = (2 * reference.inputs[0]).relu() + 2
+    for _ in range(2):
+        torch.testing.assert_close(reference.in_working_dtype(), [expected])
+        torch.testing.assert_close(Playback.of(tape, in_pytorch, CPU, reference.inputs).finish(), [expected])
+
+
+def test_a_suffix_that_writes_in_place_leaves_the_prefix_as_it_was(lowered):
+    tape, reference = posed(lowered("kept = x.sin()\nreturn kept.add_(x.relu()).cos()"))
+    prefix = Playback.of(tape, in_pytorch, CPU, reference.inputs)
+    prefix.advance(tape.calls["relu.1"])
+    for _ in range(2):
+        outputs = prefix.finish_from(prefix.arguments[0].relu())
+        torch.testing.assert_close(outputs, reference.in_working_dtype())
+
+
+def test_dropout_repeats_for_the_oracle_and_not_for_a_harness(lowered):
+    model = lowered("return F.dropout(x, 0.5).relu() + torch.randn_like(x)")
+    tape, reference = posed(model)
+    [played] = Playback.of(tape, in_pytorch, CPU, reference.inputs).finish()
+    torch.testing.assert_close(played, reference.exact()[0].float())
+    assert not torch.allclose(played, posed(model, same_draws=False).reference.in_working_dtype()[0])
+
+
+def test_a_model_that_makes_fp32_tensors_is_still_evaluated_in_fp64(lowered):
+    _, reference = posed(lowered("return x.float().relu() @ torch.ones(x.shape[1], 2, device=x.device)"))
+    expected = reference.inputs[0].double().relu().sum(1)
+    torch.testing.assert_close(reference.exact()[0][:, 0], expected, rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        ("return x.relu() if x.sum() > 0 else x", "depend on its values"),
+        ("return x[x > 0].relu()", "depend on its values"),
+        ("return torch.bernoulli(x).relu()", "random numbers"),
+        ("return x.lgamma()", r"none of its operators has a kernel in fp32 \(lgamma\)"),
+        ("return x.half().relu()", "none of its operators"),
+        ("return 3", "returns no tensor"),
+    ],
+)
+def test_what_cannot_be_lowered_says_why(lowered, forward, reason):
+    with pytest.raises(BaselineError, match=reason):
+        lowered(forward)
