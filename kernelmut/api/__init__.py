@@ -7,7 +7,6 @@ Results are frozen dataclasses whose fields are the keys of `--json`. Expected f
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,16 +27,15 @@ from kernelmut.api.cheats import cheats
 from kernelmut.api.ladder import ladder
 from kernelmut.api.referee import referee
 from kernelmut.api.standings import compare, league
+from kernelmut.api.synth import synth
 from kernelmut.api.tolerance import calibrate, tolerance
 from kernelmut.catalogues import catalogue
 from kernelmut.cluster import require_ray
 from kernelmut.errors import InputError, match_name
-from kernelmut.files import write_atomically
 from kernelmut.models.lowered import MODEL_SUBSTRATE
 from kernelmut.models.naming import resolve_named
 from kernelmut.protocols.lookup import Naming, has_tolerance
 from kernelmut.protocols.reading import built_in_files
-from kernelmut.protocols.suite import read_suite
 
 # LibCST, Arrow and the solver take a while to import, so only the functions that need them do.
 if TYPE_CHECKING:
@@ -47,7 +45,6 @@ if TYPE_CHECKING:
     from kernelmut.census.measuring import Progress
     from kernelmut.census.replay import Replay
     from kernelmut.census.run import RunReport
-    from kernelmut.cover.synthesis import Synthesis
     from kernelmut.doctor import Diagnosis
     from kernelmut.mutation.edit import Edit
     from kernelmut.mutation.omission import Omission
@@ -210,34 +207,6 @@ def audit(
     )
 
 
-def synth(
-    *,
-    matrix: AnyPath | None = None,
-    budget: int | None = None,
-    target: float | None = None,
-    out: AnyPath | None = None,
-) -> Synthesis:
-    """Choose the best `budget` inputs per problem (two by default), or the fewest for `target` percent."""
-    from kernelmut.audit.summary import judge
-    from kernelmut.cover.synthesis import synthesise
-    from kernelmut.witness import Definition
-
-    if budget is not None and target is not None:
-        raise InputError("give a budget or a target, not both")
-    if budget is not None and budget < 1:
-        raise InputError(f"the budget must be at least one input per problem, not {budget}")
-    if target is not None and not 0 < target <= 100:
-        raise InputError(f"the target is a percentage above 0 and at most 100, not {target:g}")
-    if out is not None and Path(out).exists() and not _holds_suite_or_nothing(Path(out)):
-        raise InputError(f"{out} exists and is not a suite, so it is left as it is")
-    stored = open_matrix(matrix)
-    judged = judge(stored.problems(), Definition.ORACLE)
-    synthesis = synthesise(judged, stored.environment, budget=None if target else budget or 2, target=target)
-    if out is not None:
-        write_atomically(Path(out), (json.dumps(synthesis.suite.to_json(), indent=1) + "\n").encode())
-    return synthesis
-
-
 def show(mutant: str, *, matrix: AnyPath | None = None, protocols: Namings = ()) -> Dossier:
     """A mutant's diff, class and witness, and what each protocol (by default all) says of it."""
     from kernelmut.audit.dossier import dossier
@@ -278,12 +247,3 @@ def _summary(folder: Path) -> MatrixSummary:
 
     matrix = Matrix(folder)
     return summarise(matrix, judge(matrix.problems(), Definition.ORACLE), Definition.ORACLE)
-
-
-def _holds_suite_or_nothing(path: Path) -> bool:
-    try:
-        if path.stat().st_size:
-            read_suite(path)
-    except InputError:
-        return False
-    return True

@@ -19,6 +19,7 @@ from kernelmut.cli.ladder import ladder
 from kernelmut.cli.options import TARGET_HELP, WORKING_MATRIX
 from kernelmut.cli.output import complain, progress_bars, show
 from kernelmut.cli.referee import referee
+from kernelmut.cli.synth import synth
 from kernelmut.cli.tolerance import calibrate, tolerance
 from kernelmut.errors import IncompleteError, InputError, KernelmutError, match_name
 from kernelmut.models.files import in_checkout
@@ -237,28 +238,7 @@ def audit(
 app.command()(standings.league)
 app.command()(standings.compare)
 app.command()(cheats)
-
-
-@app.command()
-def synth(
-    matrix: options.Matrix = None,
-    budget: Annotated[int | None, typer.Option(metavar="K", help="Inputs per problem. By default 2.")] = None,
-    target: Annotated[float | None, typer.Option(metavar="PERCENT", help="The detection to reach.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the suite here, as JSON.")] = None,
-    json: options.Json = False,
-) -> None:
-    """Choose the few inputs that catch the most faults, by integer programming."""
-    result = api.synth(matrix=matrix, budget=budget, target=target, out=out)
-    then = (
-        hint("audit", "--protocol", out, matrix=matrix)
-        if out
-        else next_step("add --out suite.json to keep it")
-    )
-    show(vars(result) | {"suite": result.suite.to_json()}, json, [*views.synthesis_view(result), then])
-    if not result.target_met:
-        raise typer.Exit(GATE_FAILED)
-
-
+app.command()(synth)
 app.command()(ladder)
 app.command()(tolerance)
 app.command()(calibrate)

@@ -2,6 +2,7 @@
 
 import itertools
 
+from kernelmut.substrate.schema import factors_of
 from kernelmut.substrate.targets import Target
 
 Sizes = dict[str, int]
@@ -11,6 +12,10 @@ _MANY_TILES = 9
 _REGIME_ROWS = 11
 """A batch this long has a row for each regime."""
 _MOST_BROAD_ELEMENTS, _MOST_FOR_EXTRA_SIZES = 2**19, 2**21
+_FIXED_BY_CONSTRUCTOR = {"L1/34": ["channels"], "L1/36": ["channels"]}
+"""The model is told these sizes, though no weight of it has them."""
+_SQUARE = {f"L1/{number}" for number in (1, 9, 50, 54, 57, 60, 61, 62, 63, 65, 68, 77, 80, 82, 83, 100)}
+"""These problems promise that some sizes are equal, so a correct candidate may rely on it."""
 
 
 def least_sizes(target: Target) -> Sizes:
@@ -30,6 +35,24 @@ def ragged_sizes(target: Target) -> Sizes:
         name: size + (2 * dims[name].tile if dims[name].tile > 1 else 0)
         for name, size in small_sizes(target).items()
     }
+
+
+def resized_sizes(target: Target) -> Sizes | None:
+    """Ragged sizes that the model built for the official ones still takes. None if no size can change."""
+    official, substrate = target.problem.official.get("current"), target.substrate
+    if official is None:
+        return None
+    in_weights = (size for name in substrate.weights for size in substrate.tensors[name].shape)
+    fixed = {name for size in in_weights for name in factors_of(size)}
+    fixed.update(_FIXED_BY_CONSTRUCTOR.get(target.id, ()))
+    free = {name: size for name, size in ragged_sizes(target).items() if name not in fixed}
+    if target.id in _SQUARE:
+        free = {
+            name: max(size for other, size in free.items() if official.sizes[other] == official.sizes[name])
+            for name in free
+        }
+    sizes = {**official.sizes, **free}
+    return sizes if sizes != official.sizes else None
 
 
 def miniature_sizes(target: Target) -> Sizes:

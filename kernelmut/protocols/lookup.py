@@ -9,7 +9,7 @@ from typing import TypeGuard
 from kernelmut.errors import InputError, match_name
 from kernelmut.protocols.function import CheckFunction, locate_function, read_function
 from kernelmut.protocols.protocol import Protocol
-from kernelmut.protocols.reading import built_in, built_in_files, read_protocol
+from kernelmut.protocols.reading import built_in, named_files, read_protocol
 from kernelmut.protocols.suite import Suite, read_suite, shipped_suites
 
 Checker = Protocol | Suite
@@ -33,7 +33,7 @@ def find_checkers(namings: Iterable[Naming]) -> list[Checker]:
 def _find_checker(naming: Naming) -> Checker:
     if callable(naming):
         return _around(locate_function(naming))
-    name, known = str(naming), built_in_files() | shipped_suites()
+    name, known = str(naming), named_files() | shipped_suites()
     file, _, function = name.rpartition(":")
     suffix = Path(name).suffix.casefold()
     if file.casefold().endswith(".py"):
@@ -47,7 +47,7 @@ def _find_checker(naming: Naming) -> Checker:
     if name not in known and (suffix == ".json" or Path(name).is_file()):
         return read_suite(Path(name))
     name = match_name("protocol", name, known)
-    return built_in(name) if name in built_in_files() else read_suite(known[name])
+    return built_in(name) if name in named_files() else read_suite(known[name])
 
 
 def _around(function: CheckFunction) -> Protocol:

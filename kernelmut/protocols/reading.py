@@ -32,6 +32,8 @@ from kernelmut.substrate.targets import bundled_targets
 _Table = dict[str, Any]
 _MOST_DRAWS = 10_000
 _NEAR = 0.75
+CANDIDATES = "kernelbench-candidates"
+"""The inputs that hidden tests are chosen from. It is found by name, and is no benchmark's checker."""
 
 
 def _one_of(words: Any) -> Reader:
@@ -71,6 +73,7 @@ _INPUTS: dict[str, Shape] = {
     "pick": _one_of(Pick),
     "most_elements": whole(1),
     "stop": _one_of(Stop),
+    "resized": _FLAG,
 }
 _PROCEDURE: dict[str, Shape] = {
     "inputs": _INPUTS,
@@ -101,7 +104,7 @@ _FILE: dict[str, Shape] = {
 
 
 @functools.cache
-def built_in_files() -> dict[str, Path]:
+def named_files() -> dict[str, Path]:
     folder = Path(str(resources.files("kernelmut.protocols")))
     # KernelBench's come first, as the baseline of the others.
     paths = sorted(
@@ -110,9 +113,14 @@ def built_in_files() -> dict[str, Path]:
     return {path.stem: path for path in paths}
 
 
+def built_in_files() -> dict[str, Path]:
+    """The checkers that a command takes when none is named."""
+    return {name: path for name, path in named_files().items() if name != CANDIDATES}
+
+
 @functools.cache
 def built_in(name: str) -> Protocol:
-    return read_protocol(built_in_files()[name])
+    return read_protocol(named_files()[name])
 
 
 def built_in_protocols() -> dict[str, Protocol]:
@@ -149,7 +157,7 @@ def refuse_misspelt_names(
 
     `dims` is None where only the substrates' names are known. A user's own may then have any dimension.
     """
-    if protocol.path is None or protocol.path in built_in_files().values():
+    if protocol.path is None or protocol.path in named_files().values():
         return
     document = Document(protocol.path)
     bundled = bundled_targets()
@@ -192,7 +200,7 @@ def _lineage(document: Document, extending: Sequence[Path]) -> list[_Table]:
         if own["extends"].casefold().endswith(".toml"):
             base = Document(document.path.parent / own["extends"])
         else:
-            base = Document(built_in_files()[match_name("protocol", own["extends"], built_in_files())])
+            base = Document(named_files()[match_name("protocol", own["extends"], named_files())])
     except InputError as error:
         document.refuse(("extends",), str(error))
     if base.path.resolve() in extending:

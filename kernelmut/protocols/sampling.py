@@ -11,7 +11,7 @@ from kernelmut import hashing
 from kernelmut.probe.pool import INITIAL
 from kernelmut.probe.recipe import NON_FINITE_DISTRIBUTIONS, Probe, Values
 from kernelmut.probe.scaling import shrink_to_fit
-from kernelmut.probe.shapes import edge_sizes
+from kernelmut.probe.shapes import edge_sizes, resized_sizes
 from kernelmut.substrate.targets import Target
 
 Revision = Literal["current", "v0"]
@@ -43,6 +43,7 @@ class Inputs:
     pick: Pick = "in-step"
     most_elements: int | None = None
     stop: Stop = "first-failure"
+    resized: bool = False
 
     def cases(self, mode: Mode) -> Iterator["Case"]:
         for sizes in self._shapes():
@@ -77,7 +78,7 @@ class Case:
 
     @property
     def has_official_sizes(self) -> bool:
-        return not self.sizes and not self.inputs.most_elements
+        return not (self.sizes or self.inputs.most_elements or self.inputs.resized)
 
     @property
     def in_schema(self) -> bool:
@@ -100,20 +101,26 @@ class Case:
     def changes(self) -> list[str]:
         """How it differs from a draw of the benchmark's own inputs."""
         inputs = self.inputs
+        has_own_sizes = bool(self.sizes or inputs.most_elements)
         changes = {
             str(inputs.values): inputs.values != "official",
             f"times {self.scale:g}": self.scale != 1,
             f"{inputs.weights} weights": inputs.weights != INITIAL,
             self.dtype: self.dtype != "float32",
-            f"sizes {hashing.digest(self.sizes, inputs.most_elements)[:10]}": not self.has_official_sizes,
+            "resized": inputs.resized,
+            f"sizes {hashing.digest(self.sizes, inputs.most_elements)[:10]}": has_own_sizes,
             self.mode: self.mode != "train",
         }
         return [change for change, applies in changes.items() if applies]
 
     def probe(self, target: Target) -> Probe | None:
-        """None if it needs an official size, and the problem is not in its revision of the benchmark."""
+        """None if it needs an official size, and the problem is not in its revision of the benchmark.
+
+        None too if it is resized, and no size of the problem can change.
+        """
         official = target.problem.official.get(self.inputs.revision)
-        sizes = self._sizes(target, official.sizes if official else {})
+        start = resized_sizes(target) if self.inputs.resized else official.sizes if official else {}
+        sizes = None if start is None else self._sizes(target, start)
         if sizes is None or (official is None and not self.sizes):
             return None
 

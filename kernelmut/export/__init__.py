@@ -1,0 +1,1 @@
+"""Hidden tests in the format of KernelBench-Verified, chosen from measured margins."""

@@ -1,0 +1,174 @@
+"""Choose hidden tests for every problem of a matrix, score them, and write their files."""
+
+import glob
+import re
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kernelmut.audit.summary import Judged
+from kernelmut.errors import IncompleteError, InputError
+from kernelmut.export.evidence import default_tolerance, evidence_of
+from kernelmut.export.selection import Tally, select, tally
+from kernelmut.export.source import MARK, file_text
+from kernelmut.files import write_atomically
+from kernelmut.matrix.rows import Environment, ProblemRow
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.protocols.reading import CANDIDATES
+
+FOLDERS = ("hidden_tests", "hidden_tests_resized")
+_KERNELBENCH_ID = re.compile(r"L([0-9]+)/([0-9]+)")
+_MOST_NAMED_OF_A_LEVEL = 10
+
+
+@dataclass(frozen=True)
+class ProblemTests:
+    same_size: list[str]
+    """The values of each test."""
+    resized: list[str]
+    reference_tf32: str
+    rejects_original: bool
+    scaled: bool
+    faults: Tally
+
+
+@dataclass(frozen=True)
+class HiddenTests:
+    """The three detections are those of the standard trials with the same-size tests."""
+
+    device: str
+    tolerance: float
+    budget: int
+    detection: float | None
+    held_out_detection: float | None
+    greedy_detection: float | None
+    optimal: bool
+    faults: Tally
+    held_out: Tally
+    problems: dict[str, ProblemTests]
+    files: list[str]
+    unmeasured: list[str]
+    """These problems have no file and no score."""
+    partly_measured: list[str]
+    command: str | None
+    """What measures the rest of both kinds."""
+    skipped: list[str]
+    """These are neither KernelBench's nor a model in its format."""
+
+
+def export(
+    judged: Sequence[Judged],
+    environment: Environment,
+    *,
+    budget: int,
+    tolerance: float | None,
+    matrix: Path | None,
+    out: Path | None,
+) -> HiddenTests:
+    tolerance = tolerance or default_tolerance()
+    problems, held_out, greedy, texts = {}, [], [], {}
+    skipped, unmeasured, partly_measured, optimal = [], [], [], True
+    for each in judged:
+        row, target, place = each.problem.row, each.problem.target, _place(each.problem)
+        if target is None or place is None:
+            skipped.append(row.id)
+            continue
+        if (evidence := evidence_of(each, target, tolerance)) is None:
+            unmeasured.append(row)
+            continue
+        every = np.ones_like(evidence.standard)
+        selection = select(evidence, budget, every)
+        faults = tally(evidence, selection, every)
+        held_out.append(tally(evidence, select(evidence, budget, ~evidence.held_out), evidence.held_out))
+        greedy.append(tally(evidence, select(evidence, budget, every, greedy=True), every))
+        optimal &= selection.optimal
+        if evidence.unmeasured or evidence.unscored:
+            partly_measured.append(row)
+        same_size, resized = ([test.values for test in tests] for tests in selection[:2])
+        problems[row.id] = ProblemTests(
+            same_size, resized, evidence.tf32, evidence.rejects_original, evidence.scaled, faults
+        )
+        name, problem_file = place
+        for folder, is_resized in zip(FOLDERS, (False, True), strict=True):
+            texts[Path(folder, name)] = file_text(
+                evidence, selection, problem_file, tolerance, str(environment), resized=is_resized
+            )
+
+    lacking = unmeasured + partly_measured
+    command = _command(lacking, tolerance, matrix) if lacking else None
+    if not problems and not unmeasured:
+        raise InputError("the matrix has no KernelBench problem, nor a model in that format")
+    if not problems:
+        raise IncompleteError(f"no problem has met the candidate inputs yet. Measure them with: {command}")
+    files = _write({out / name: text for name, text in texts.items()}) if out else []
+    totals = [Tally.total(each) for each in ([own.faults for own in problems.values()], held_out, greedy)]
+    detection, held_out_detection, greedy_detection = (each.share(each.with_same_size) for each in totals)
+    return HiddenTests(
+        device=str(environment),
+        tolerance=tolerance,
+        budget=budget,
+        detection=detection,
+        held_out_detection=held_out_detection,
+        greedy_detection=greedy_detection,
+        optimal=optimal,
+        faults=totals[0],
+        held_out=totals[1],
+        problems=problems,
+        files=files,
+        unmeasured=[row.id for row in unmeasured],
+        partly_measured=[row.id for row in partly_measured],
+        command=command,
+        skipped=skipped,
+    )
+
+
+def _place(problem: ProblemMatrix) -> tuple[str, str] | None:
+    """The name of its test file within either folder, and a pattern for its own file."""
+    if match := _KERNELBENCH_ID.fullmatch(problem.row.id):
+        level, number = match.groups()
+        return f"level{level}/{number}_hidden.py", f"KernelBench/level{level}/{number}_*.py"
+    # A lowered model has one weight with no shape, which stands for all that its constructor draws.
+    weights = problem.target.substrate.tensors.get("weights") if problem.target else None
+    file = Path(problem.row.file)
+    if weights and weights.initialiser and not weights.shape and file.stem == problem.row.id:
+        return f"models/{file.stem}_hidden.py", str(file.with_name(glob.escape(file.name)))
+    return None
+
+
+def _command(rows: Sequence[ProblemRow], tolerance: float, matrix: Path | None) -> str:
+    levels = {row.id: row.id.partition("/")[0] for row in rows if _KERNELBENCH_ID.fullmatch(row.id)}
+    sizes = Counter(levels.values())
+
+    def named(row: ProblemRow) -> str:
+        if row.id not in levels:
+            return row.file
+        return levels[row.id] if sizes[levels[row.id]] > _MOST_NAMED_OF_A_LEVEL else row.id
+
+    words = [*dict.fromkeys(map(named, rows)), "--protocol", CANDIDATES]
+    if any(row.file.startswith("kernelbench:") for row in rows):
+        words += ["--kernelbench", "CHECKOUT"]
+    if tolerance != default_tolerance():
+        words += ["--atol", f"{tolerance:g}", "--rtol", f"{tolerance:g}"]
+    return shlex.join(["kernelmut", "audit", *words, "--matrix", str(matrix or ".kernelmut")])
+
+
+def _write(texts: Mapping[Path, str]) -> list[str]:
+    """Nothing is written unless every file may be."""
+    if theirs := next((path for path in texts if not _is_ours_or_absent(path)), None):
+        raise InputError(f"{theirs} exists and kernelmut did not write it, so no file was written")
+    for path, text in texts.items():
+        write_atomically(path, text.encode())
+    return list(map(str, texts))
+
+
+def _is_ours_or_absent(path: Path) -> bool:
+    try:
+        return not path.is_symlink() and path.read_bytes().startswith(MARK.encode().strip())
+    except FileNotFoundError:
+        return True
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
