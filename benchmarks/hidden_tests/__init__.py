@@ -1,0 +1,1 @@
+"""Run exported hidden tests through the loader and the check of a KernelBench-Verified checkout."""
