@@ -3,10 +3,10 @@
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from importlib import resources
 
 from kernelmut.export.evidence import ROOM, Candidate, Evidence
 from kernelmut.export.selection import Selection, caught
+from kernelmut.export.template import TEMPLATE
 from kernelmut.probe.recipe import Probe
 from kernelmut.substrate.schema import size_of
 from kernelmut.substrate.targets import Target, extents_of
@@ -38,8 +38,7 @@ def file_text(
     ]
     header = [line for each in paragraphs for line in textwrap.wrap(_plain(each), 100)]
     entries = [line for test in tests for line in _entry(evidence, earlier, test)]
-    template = resources.files("kernelmut.export").joinpath("template.txt").read_text(encoding="utf-8")
-    body = template.format(problem=ascii(problem), tests="\n".join(["[", *entries, "]"]) if tests else "[]")
+    body = TEMPLATE.format(problem=ascii(problem), tests="\n".join(["[", *entries, "]"]) if tests else "[]")
     # Python would take an encoding from a comment on the second line, so that one is left empty.
     return MARK + "#\n" + "".join(f"# {line}\n" for line in header) + body
 

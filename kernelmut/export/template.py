@@ -1,4 +1,6 @@
+"""The code of a hidden test file, with a place for its problem and one for its tests."""
 
+TEMPLATE = """
 import math
 import os
 from pathlib import Path
@@ -6,7 +8,7 @@ from pathlib import Path
 import torch
 
 PROBLEM = {problem}
-# Each test replaces the random draws of the problem's get_inputs(), in order, and the rest of it runs as it is.
+# Each test replaces the random draws of the problem's get_inputs() in order. The rest of it still runs.
 # A float draw becomes offset + scale * N(0, 1). A size of None stays as the problem has it.
 TESTS = {tests}
 
@@ -57,3 +59,4 @@ class _Replacing(torch.overrides.TorchFunctionMode):
             drawn = torch.randn(shape, device=device, dtype=torch.float32)
             drawn.mul_(draw["scale"]).add_(draw["offset"])
         return drawn.to(default_device)
+"""
