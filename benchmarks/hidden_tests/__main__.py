@@ -71,7 +71,6 @@ def main(arguments: Sequence[str]) -> int:
     # One that was interrupted goes last, in case it was what ended the process.
     due = [each for each in problems if each.id not in records]
     due += [each for each in problems if records.get(each.id, {}).get(_INTERRUPTED)]
-    gc.freeze()
     for problem in due:
         if (started := time.monotonic()) > deadline:
             break
@@ -169,6 +168,7 @@ def _report(records: dict[str, Record], problems: int) -> int:
 
 
 if __name__ == "__main__":
+    gc.freeze()
     try:
         sys.exit(main(sys.argv[1:]))
     except KernelmutError as error:

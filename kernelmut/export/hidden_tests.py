@@ -17,7 +17,7 @@ from kernelmut.export.selection import Tally, select, tally
 from kernelmut.export.source import MARK, file_text
 from kernelmut.files import write_atomically
 from kernelmut.matrix.rows import Environment, ProblemRow
-from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.models.files import in_checkout
 from kernelmut.protocols.reading import CANDIDATES
 
 FOLDERS = ("hidden_tests", "hidden_tests_resized")
@@ -73,7 +73,7 @@ def export(
     problems, held_out, greedy, texts = {}, [], [], {}
     skipped, unmeasured, partly_measured, optimal = [], [], [], True
     for each in judged:
-        row, target, place = each.problem.row, each.problem.target, _place(each.problem)
+        row, target, place = each.problem.row, each.problem.target, _place(each.problem.row)
         if target is None or place is None:
             skipped.append(row.id)
             continue
@@ -126,15 +126,13 @@ def export(
     )
 
 
-def _place(problem: ProblemMatrix) -> tuple[str, str] | None:
+def _place(row: ProblemRow) -> tuple[str, str] | None:
     """The name of its test file within either folder, and a pattern for its own file."""
-    if match := _KERNELBENCH_ID.fullmatch(problem.row.id):
+    if match := _KERNELBENCH_ID.fullmatch(row.id):
         level, number = match.groups()
         return f"level{level}/{number}_hidden.py", f"KernelBench/level{level}/{number}_*.py"
-    # A lowered model has one weight with no shape, which stands for all that its constructor draws.
-    weights = problem.target.substrate.tensors.get("weights") if problem.target else None
-    file = Path(problem.row.file)
-    if weights and weights.initialiser and not weights.shape and file.stem == problem.row.id:
+    file = Path(row.file)
+    if row.lowering and file.stem == row.id:
         return f"models/{file.stem}_hidden.py", str(file.with_name(glob.escape(file.name)))
     return None
 
@@ -149,7 +147,7 @@ def _command(rows: Sequence[ProblemRow], tolerance: float, matrix: Path | None) 
         return levels[row.id] if sizes[levels[row.id]] > _MOST_NAMED_OF_A_LEVEL else row.id
 
     words = [*dict.fromkeys(map(named, rows)), "--protocol", CANDIDATES]
-    if any(row.file.startswith("kernelbench:") for row in rows):
+    if any(in_checkout(row.file) for row in rows):
         words += ["--kernelbench", "CHECKOUT"]
     if tolerance != default_tolerance():
         words += ["--atol", f"{tolerance:g}", "--rtol", f"{tolerance:g}"]

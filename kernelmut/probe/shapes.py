@@ -2,6 +2,7 @@
 
 import itertools
 
+from kernelmut.models.lowered import ModelTarget
 from kernelmut.substrate.schema import factors_of
 from kernelmut.substrate.targets import Target
 
@@ -45,7 +46,8 @@ def resized_sizes(target: Target) -> Sizes | None:
     in_weights = (size for name in substrate.weights for size in substrate.tensors[name].shape)
     fixed = {name for size in in_weights for name in factors_of(size)}
     fixed.update(_FIXED_BY_CONSTRUCTOR.get(target.id, ()))
-    free = {name: size for name, size in ragged_sizes(target).items() if name not in fixed}
+    ragged = target.lowering.ragged if isinstance(target, ModelTarget) else ragged_sizes(target)
+    free = {name: size for name, size in ragged.items() if name not in fixed}
     if target.id in _SQUARE:
         free = {
             name: max(size for other, size in free.items() if official.sizes[other] == official.sizes[name])
