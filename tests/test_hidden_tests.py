@@ -168,6 +168,15 @@ def test_another_tolerance_rescores_the_same_margins(export, tmp_path):
     assert "atol = rtol = 0.0001" in (tmp_path / "out" / SAME_SIZE / "level1/19_hidden.py").read_text()
 
 
+def test_a_looser_tolerance_asks_for_the_trials_that_a_fault_never_met(export):
+    sketch = Measured()
+    sketch.program("stopped-early", "R---- ---- ----")
+    assert export(sketch).command is None
+    result = export(sketch, tolerance=2)
+    assert (result.faults.scored, result.partly_measured) == (0, ["L1/19"])
+    assert "--atol 2 --rtol 2" in result.command
+
+
 def test_tf32_goes_off_only_where_it_rejects_the_original_and_every_measured_problem_has_a_file(
     export, tmp_path
 ):

@@ -47,7 +47,7 @@ class Evidence:
     standard: NDArray[np.bool_]
     held_out: NDArray[np.bool_]
     unscored: int
-    """The faults that those arrays leave out."""
+    """The faults that those arrays leave out, and that a further run could add."""
     admissible: list[Candidate]
     unmeasured: int
     """The candidates that some correct program has not met."""
@@ -78,6 +78,7 @@ def evidence_of(judged: Judged, target: Target, tolerance: float) -> Evidence | 
         return None
     headline = [finding for finding in findings if finding.is_headline]
     faults = [finding.index for finding in headline if said[finding.index] != UNKNOWN]
+    hung = ended(case_margins(problem, procedure, trials), Outcome.HUNG)
     correct = _correct_programs(problem, procedure, trials)
     safety = [_safety(problem, correct, case, tolerance, tf32) for case, _ in met]
     admissible = [
@@ -97,7 +98,7 @@ def evidence_of(judged: Judged, target: Target, tolerance: float) -> Evidence | 
         scaled=scaled,
         standard=said[faults] == FAILS,
         held_out=np.array([is_held_out(problem.mutants[at]) for at in faults], bool),
-        unscored=len(headline) - len(faults),
+        unscored=sum(said[each.index] == UNKNOWN and not hung[each.index].any() for each in headline),
         admissible=admissible,
         unmeasured=len(probes) - len(met) + safety.count(UNKNOWN),
     )
@@ -117,8 +118,8 @@ def _was_run(problem: ProblemMatrix, procedure: Procedure, case: Case, probe: Pr
 
 def _correct_programs(problem: ProblemMatrix, procedure: Procedure, trials: Sequence[Case]) -> list[int]:
     """A rewrite that did not finish the standard trials is another's duplicate, or has a broken binary."""
-    finished = ended(case_margins(problem, procedure, trials), Outcome.FINISHED).all(axis=1)
-    return [at for at, row in enumerate(problem.mutants) if row.kind != Kind.FAULT and finished[at]]
+    finished = ended(case_margins(problem, procedure, trials), Outcome.FINISHED)
+    return [at for at, row in enumerate(problem.mutants) if row.kind != Kind.FAULT and finished[at].all()]
 
 
 def _safety(problem: ProblemMatrix, correct: Sequence[int], case: Case, tolerance: float, tf32: Tf32) -> int:
