@@ -70,6 +70,11 @@ def test_an_axis_that_changes_the_calls_is_fixed(lowered):
     assert list(model.substrate.dims) == ["x1_axis1"]
 
 
+def test_an_axis_that_a_view_would_fold_into_the_batch_is_fixed(lowered):
+    model = lowered("return x.view(-1, 5).relu()", "torch.rand(64, 5)")
+    assert list(model.substrate.dims) == ["x1_axis0"]
+
+
 def test_depth_counts_the_shortest_way_and_only_what_every_way_meets(lowered):
     forward = """\
 first = x.relu()

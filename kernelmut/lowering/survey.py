@@ -82,10 +82,26 @@ class _Trials:
         if key not in self._tapes:
             try:
                 tape = self._forward(changes, []).tape()
-                self._tapes[key] = tape if list(tape.calls) == list(self.official.calls) else None
+                self._tapes[key] = tape if self._means_the_same(tape, changes) else None
             except Exception:
                 self._tapes[key] = None
         return self._tapes[key]
+
+    def _means_the_same(self, tape: Tape, changes: _Changes) -> bool:
+        """A `view(-1, n)` takes a smaller image without complaint, and folds several samples into one."""
+        before, after = (
+            [each.layouts[slot].shape[:1] for slot in each.outputs] for each in (self.official, tape)
+        )
+        batch = self.batch_axis
+        batches = (self.size(batch),), (changes.get(batch, self.size(batch)),)
+        keeps_batch = all(
+            new == batches[1] for old, new in zip(before, after, strict=True) if old == batches[0]
+        )
+        return keeps_batch and list(tape.calls) == list(self.official.calls)
+
+    @property
+    def batch_axis(self) -> _Axis:
+        return next(at for at, draw in enumerate(self.draws) if draw.shape), 0
 
     def _forward(self, changes: _Changes, seen: list[Draw]) -> Forward:
         def supply(draw: Draw) -> torch.Tensor:
@@ -125,7 +141,7 @@ def _free_dims(trials: _Trials) -> tuple[dict[str, list[_Axis]], _Changes]:
 def _ragged_sizes(trials: _Trials, axis: _Axis, taken: set[int]) -> Iterator[int]:
     """Odd and unlike the others if possible, the smallest first."""
     size = trials.size(axis)
-    if _is_batch(trials, axis) or size < 9:
+    if axis == trials.batch_axis or size < 9:
         yield next(each for each in itertools.count(5, 2) if each != size and each not in taken)
         return
     for least in dict.fromkeys([min(size // 3, 72 if trials.pools_batch else 36), size // 3]):
@@ -136,7 +152,7 @@ def _ragged_sizes(trials: _Trials, axis: _Axis, taken: set[int]) -> Iterator[int
 def _miniature(trials: _Trials, dims: Sequence[Sequence[_Axis]]) -> _Changes:
     """The official sizes, halved, so that they stay as round as they were."""
     changes: dict[_Axis, int] = {}
-    for axes in (axes for axes in dims if not _is_batch(trials, axes[0])):
+    for axes in (axes for axes in dims if axes[0] != trials.batch_axis):
         halves = [trials.size(axes[0])]
         while halves[-1] > (128 if trials.pools_batch else 48):
             halves.append(halves[-1] // 2)
@@ -148,7 +164,7 @@ def _miniature(trials: _Trials, dims: Sequence[Sequence[_Axis]]) -> _Changes:
 def _with_batch(
     trials: _Trials, dims: Sequence[Sequence[_Axis]], changes: _Changes, batches: Sequence[int]
 ) -> _Changes:
-    if not dims or not _is_batch(trials, dims[0][0]) or not (tape := trials.tape(changes)):
+    if not dims or dims[0][0] != trials.batch_axis or not (tape := trials.tape(changes)):
         return changes
     official = trials.size(dims[0][0])
     each_slice = flow.footprint_of(tape, *trials.inputs).computed / changes.get(dims[0][0], official)
@@ -156,7 +172,3 @@ def _with_batch(
     fitting = [size for size in larger if size <= official and size * each_slice <= _POOL_ELEMENTS]
     tried = ({**changes, **dict.fromkeys(dims[0], size)} for size in (*fitting, least))
     return next((each for each in tried if trials.tape(each)), changes)
-
-
-def _is_batch(trials: _Trials, axis: _Axis) -> bool:
-    return axis == (next(at for at, draw in enumerate(trials.draws) if draw.shape), 0)

@@ -9,7 +9,7 @@ from pathlib import Path
 from kernelmut.errors import InputError
 from kernelmut.files import write_atomically
 from kernelmut.matrix.rows import Environment
-from kernelmut.protocols.reading import built_in_files
+from kernelmut.protocols.reading import named_files
 from kernelmut.tolerance.calibration import Operator
 
 _FIRST_LINE = "# Written by `kernelmut calibrate`, which may overwrite a file that starts with this line."
@@ -53,7 +53,7 @@ def _is_file(name: str) -> bool:
 
 def _lineage(name: str, folder: Path) -> Iterator[Path]:
     """A protocol's file and those that it extends, nearest first."""
-    path = folder / name if _is_file(name) else built_in_files()[name.casefold()]
+    path = folder / name if _is_file(name) else named_files()[name.casefold()]
     table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     yield path
     if "extends" in table:
