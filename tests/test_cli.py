@@ -158,7 +158,7 @@ def test_bad_usage_gets_one_line_and_changes_nothing(kernelmut, tmp_path, comman
 def test_audit_as_json(kernelmut):
     result = kernelmut(f"audit --matrix m -p {OFFICIAL} -p {LOOSE} --json").json()
     matrix, (official, loose) = result["matrix"], result["protocols"]
-    expected = {"device": "Test GPU", "format_version": 3, "problems": ["L1/1"], "edits": 4, "mutants": 4}
+    expected = {"device": "Test GPU", "format_version": 4, "problems": ["L1/1"], "edits": 4, "mutants": 4}
     assert matrix.items() >= (expected | {"harmless": {"tried": 1, "witnessed": 0}}).items()
     assert (len(matrix["funnel"]), sum(matrix["funnel"].values())) == (8, 4)
     scores = {"scored": 3, "detected": 2}
