@@ -47,7 +47,7 @@ def memory_order(x: torch.Tensor) -> list[int]:
     """Its axes from the outermost. PyTorch keeps that order in a result, so following it saves two copies."""
     if x.is_contiguous() or is_broadcast(x):
         return list(range(x.dim()))
-    return sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
+    return sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
 
 
 def is_broadcast(x: torch.Tensor) -> bool:

@@ -102,7 +102,7 @@ def _combine(
     # A scalar on the host must move before it is expanded, or all of its copies would.
     operands = [x.to("meta") for x in (a, b)]
     if a.shape != b.shape:
-        shape = torch.broadcast_shapes(a.shape, b.shape)  # type: ignore[no-untyped-call]
+        shape = torch.broadcast_shapes(a.shape, b.shape)
         operands = [x if x.shape == shape else x.expand(shape) for x in operands]
     order = memory_order(min(operands, key=is_broadcast))
     operands = [permuted(x, order) for x in operands]
