@@ -69,8 +69,9 @@ def _general_conv_transpose_kernel(
     # The phases of a tile run together, because their stores share cache lines.
     tile, phase_d, phase_h, phase_w = _unravel(tl.program_id(0), stride_d, stride_h, stride_w)
     filter_tiles = tl.cdiv(group_out, BLOCK_F)
-    filters = (tile % filter_tiles) * BLOCK_F + tl.arange(0, BLOCK_F)[:, None]
-    cells = (tile // filter_tiles) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    filters = (tile % filter_tiles) * BLOCK_F + tl.arange(0, BLOCK_F)[None, :]
+    # Triton 3.6 spreads a gather's lanes along the first axis, so that axis holds the cells.
+    cells = (tile // filter_tiles) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
     group = tl.program_id(1)
     samples, cell_layers, cell_rows, cell_cols = _unravel(cells, cells_d, cells_h, cells_w)
     sample_groups = samples.to(tl.int64) * tl.num_programs(1) + group
@@ -79,7 +80,7 @@ def _general_conv_transpose_kernel(
     volume = depth * height * width
     x_ptr += sample_groups * group_in * volume
 
-    y = tl.zeros((BLOCK_F, BLOCK_V), dtype=tl.float32)
+    y = tl.zeros((BLOCK_V, BLOCK_F), dtype=tl.float32)
     for i in range(filter_depth):
         hits_d, layers, in_d = _sources(cell_layers, phase_d + padding_d - i * dilation_d, stride_d, depth)
         for j in range(filter_height):
@@ -89,15 +90,16 @@ def _general_conv_transpose_kernel(
                 hits_w, cols, in_w = _sources(cell_cols, shift, stride_w, width)
                 if hits_d & hits_h & hits_w:
                     matrix = ((group * filter_depth + i) * filter_height + j) * filter_width + k
-                    weight_ptrs = weight_ptr + (matrix * group_out + filters) * group_in
+                    weight_ptrs = weight_ptr + matrix * group_in * group_out + filters
                     x_ptrs = x_ptr + ((layers * height + rows) * width + cols)
                     x_mask = cell_mask & in_d & in_h & in_w
                     for start in range(0, group_in, BLOCK_C):
                         channels = start + tl.arange(0, BLOCK_C)
                         in_c = channels < group_in
-                        weights = tl.load(weight_ptrs + channels[None, :], filter_mask & in_c[None, :], 0.0)
-                        x = tl.load(x_ptrs + channels[:, None] * volume, in_c[:, None] & x_mask, 0.0)
-                        y = tl.dot(weights, x, y, input_precision="ieee")
+                        weight_mask = in_c[:, None] & filter_mask
+                        weights = tl.load(weight_ptrs + channels[:, None] * group_out, weight_mask, 0.0)
+                        x = tl.load(x_ptrs + channels[None, :] * volume, in_c[None, :] & x_mask, 0.0)
+                        y = tl.dot(x, weights, y, input_precision="ieee")
 
     y += tl.load(bias_ptr + group * group_out + filters, filter_mask)
     out_layers = cell_layers * stride_d + phase_d
@@ -141,8 +143,8 @@ def general_conv_transpose(
     extras = (output_padding_d, output_padding_h, output_padding_w)
     out_sizes = list(map(_out_size, sizes, filter_sizes, strides, paddings, dilations, extras))
     cells = list(map(triton.cdiv, out_sizes, strides))
-    # One dense (filters, channels) matrix for each group and tap, so that it loads in whole lines.
-    matrices = weight.view(groups, group_in, group_out, -1).transpose(1, 3).contiguous()
+    # One dense (channels, filters) matrix for each group and tap, so that it loads in whole lines.
+    matrices = weight.view(groups, group_in, group_out, -1).movedim(3, 1).contiguous()
     y = x.new_empty((batch, groups * group_out, *out_sizes))
     tiles = triton.cdiv(batch * math.prod(cells), BLOCK_CELLS) * triton.cdiv(group_out, BLOCK_FILTERS)
     _general_conv_transpose_kernel[(tiles * math.prod(strides), groups)](
