@@ -75,6 +75,11 @@ def test_an_axis_that_a_view_would_fold_into_the_batch_is_fixed(lowered):
     assert list(model.substrate.dims) == ["x1_axis0"]
 
 
+def test_an_axis_that_integers_index_is_fixed(lowered):
+    model = lowered("return F.nll_loss(x.relu(), y)", "torch.rand(64, 50), torch.randint(50, (64,))")
+    assert list(model.substrate.dims) == ["x1_axis0"]
+
+
 def test_depth_counts_the_shortest_way_and_only_what_every_way_meets(lowered):
     forward = """\
 first = x.relu()

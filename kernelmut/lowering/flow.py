@@ -20,7 +20,8 @@ _OPERATORS = {
     "movement": """
         clone copy _to_copy to contiguous reshape flatten cat stack pad constant_pad_nd flip roll repeat fill
         zero empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones
-        ones_like new_ones full full_like new_full scalar_tensor arange lift_fresh_copy seeded_draw""",
+        ones_like new_ones full full_like new_full scalar_tensor arange lift_fresh_copy seeded_draw
+        as_strided t transpose squeeze unsqueeze""",
 }
 _KINDS = {operator: kind for kind, operators in _OPERATORS.items() for operator in operators.split()}
 

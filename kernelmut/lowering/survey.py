@@ -119,7 +119,9 @@ def _free_dims(trials: _Trials) -> tuple[dict[str, list[_Axis]], _Changes]:
     for at, draw in enumerate(trials.draws):
         for axis, size in enumerate(draw.shape):
             by_size[int(size)][axis].append((at, axis))
-    by_size.pop(1, None)
+    # Integers that count up to an axis's size probably index it, which the meta device would not check.
+    for size in (1, *(draw.choices for draw in trials.draws if draw.choices > 2)):
+        by_size.pop(size, None)
     free: list[list[_Axis]] = []
     changes: dict[_Axis, int] = {}
 
