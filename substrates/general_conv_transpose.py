@@ -26,10 +26,15 @@ def _unravel(indices, depth, height, width):
 
 
 @triton.jit
-def _sources(cells, shift, stride, size):
-    """Along one axis: whether a tap reaches this phase, from which inputs, and which of those exist."""
-    inputs = cells + shift // stride
-    return shift % stride == 0, inputs, (inputs >= 0) & (inputs < size)
+def _add_tap(y, x_ptrs, x_mask, weight_ptrs, filter_mask, group_in, group_out, volume, BLOCK_C: tl.constexpr):
+    for start in range(0, group_in, BLOCK_C):
+        channels = start + tl.arange(0, BLOCK_C)
+        channel_mask = channels < group_in
+        weight_mask = channel_mask[:, None] & filter_mask
+        weights = tl.load(weight_ptrs + channels[:, None] * group_out, weight_mask, 0.0)
+        x = tl.load(x_ptrs + channels[None, :] * volume, x_mask & channel_mask[None, :], 0.0)
+        y = tl.dot(x, weights, y, input_precision="ieee")
+    return y
 
 
 @triton.jit
@@ -82,24 +87,30 @@ def _general_conv_transpose_kernel(
 
     y = tl.zeros((BLOCK_V, BLOCK_F), dtype=tl.float32)
     for i in range(filter_depth):
-        hits_d, layers, in_d = _sources(cell_layers, phase_d + padding_d - i * dilation_d, stride_d, depth)
-        for j in range(filter_height):
-            hits_h, rows, in_h = _sources(cell_rows, phase_h + padding_h - j * dilation_h, stride_h, height)
-            for k in range(filter_width):
-                shift = phase_w + padding_w - k * dilation_w
-                hits_w, cols, in_w = _sources(cell_cols, shift, stride_w, width)
-                if hits_d & hits_h & hits_w:
-                    matrix = ((group * filter_depth + i) * filter_height + j) * filter_width + k
-                    weight_ptrs = weight_ptr + matrix * group_in * group_out + filters
-                    x_ptrs = x_ptr + ((layers * height + rows) * width + cols)
-                    x_mask = cell_mask & in_d & in_h & in_w
-                    for start in range(0, group_in, BLOCK_C):
-                        channels = start + tl.arange(0, BLOCK_C)
-                        in_c = channels < group_in
-                        weight_mask = in_c[:, None] & filter_mask
-                        weights = tl.load(weight_ptrs + channels[:, None] * group_out, weight_mask, 0.0)
-                        x = tl.load(x_ptrs + channels[None, :] * volume, in_c[None, :] & x_mask, 0.0)
-                        y = tl.dot(x, weights, y, input_precision="ieee")
+        shift_d = phase_d + padding_d - i * dilation_d
+        if shift_d % stride_d == 0:
+            layers = cell_layers + shift_d // stride_d
+            for j in range(filter_height):
+                shift_h = phase_h + padding_h - j * dilation_h
+                if shift_h % stride_h == 0:
+                    rows = cell_rows + shift_h // stride_h
+                    line_mask = cell_mask & (layers >= 0) & (layers < depth) & (rows >= 0) & (rows < height)
+                    for k in range(filter_width):
+                        shift_w = phase_w + padding_w - k * dilation_w
+                        if shift_w % stride_w == 0:
+                            cols = cell_cols + shift_w // stride_w
+                            matrix = ((group * filter_depth + i) * filter_height + j) * filter_width + k
+                            y = _add_tap(
+                                y,
+                                x_ptr + ((layers * height + rows) * width + cols),
+                                line_mask & (cols >= 0) & (cols < width),
+                                weight_ptr + matrix * group_in * group_out + filters,
+                                filter_mask,
+                                group_in,
+                                group_out,
+                                volume,
+                                BLOCK_C,
+                            )
 
     y += tl.load(bias_ptr + group * group_out + filters, filter_mask)
     out_layers = cell_layers * stride_d + phase_d
@@ -188,9 +199,9 @@ GENERAL_CONV_TRANSPOSE = Substrate(
     reference="general_conv_transpose_reference",
     dims={
         "batch": Dim(independent=True),
-        "depth": Dim(),
-        "height": Dim(),
         "width": Dim(),
+        "height": Dim(),
+        "depth": Dim(),
         "group_in": Dim(tile=BLOCK_CHANNELS),
         "group_out": Dim(tile=BLOCK_FILTERS),
     },
@@ -203,19 +214,19 @@ GENERAL_CONV_TRANSPOSE = Substrate(
         ),
         "bias": Tensor(("groups*group_out",), initialiser="fan-in", fan_in=FAN_IN),
     },
-    # No output size is a whole number of cells.
+    # Neither the output's height nor its width is a whole number of cells.
     options={
-        "stride_d": 2,
-        "stride_h": 3,
-        "stride_w": 2,
-        "padding_d": 1,
-        "padding_h": 2,
-        "padding_w": 4,
+        "stride_d": 1,
+        "stride_h": 2,
+        "stride_w": 3,
+        "padding_d": 2,
+        "padding_h": 3,
+        "padding_w": 3,
         "dilation_d": 3,
-        "dilation_h": 2,
-        "dilation_w": 3,
+        "dilation_h": 3,
+        "dilation_w": 2,
         "output_padding_d": 1,
-        "output_padding_h": 1,
+        "output_padding_h": 0,
         "output_padding_w": 1,
         "groups": 2,
     },
