@@ -19,7 +19,7 @@ from kernelmut.protocols.kinds import KINDS
 from kernelmut.protocols.reading import built_in, built_in_files
 from kernelmut.substrate.targets import bundled_targets
 
-TARGETS = {target.id: target for target in bundled_targets()}
+TARGETS = {each.id: each for each in bundled_targets() if each.substrate.name not in KINDS["model-part"]}
 MATMUL, RELU, SOFTMAX, LAYER_NORM = "L1/1", "L1/19", "L1/23", "L1/40"
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 STRATEGIES = [name for name in built_in_files() if name.startswith("gpuemu-")]
@@ -90,7 +90,7 @@ def test_sizes_of_their_own_stay_affordable(name, most_cases, most_elements):
 
 def test_every_bundled_substrate_is_of_one_kind():
     listed = [name for kind, names in KINDS.items() if kind != "rounds-once" for name in names]
-    assert sorted(listed) == sorted({target.substrate.name for target in TARGETS.values()})
+    assert sorted(listed) == sorted({target.substrate.name for target in bundled_targets()})
     assert set(KINDS["rounds-once"]) <= set(listed)
 
 

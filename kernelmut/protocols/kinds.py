@@ -8,41 +8,41 @@ KINDS: dict[str, tuple[str, ...]] = {
     for kind, names in {
         "elementwise": """
             relu leaky_relu hardtanh sigmoid hard_sigmoid tanh swish gelu gelu_tanh softplus softsign elu selu
-            swiglu geglu scalar_product diagonal_matmul mish hard_swish exponential clamp scale_shift
-            broadcast_add broadcast_multiply broadcast_divide broadcast_minimum masked_fill""",
+            swiglu geglu scalar_product diagonal_matmul""",
         "gpuemu-activation": """
             gpuemu_relu gpuemu_leaky_relu gpuemu_sigmoid gpuemu_tanh gpuemu_silu gpuemu_gelu gpuemu_elu""",
-        "softmax": "softmax log_softmax softmax_train row_softmax row_log_softmax",
+        "softmax": "softmax log_softmax softmax_train",
         "scan": "cumsum reverse_cumsum exclusive_cumsum masked_cumsum cumprod",
-        "reduction": """
-            sum_reduction mean_reduction max_reduction min_reduction argmax argmin channel_softmax
-            channel_logsumexp""",
+        "reduction": "sum_reduction mean_reduction max_reduction min_reduction argmax argmin",
         "loss": "mse_loss huber_loss hinge_loss kl_divergence triplet_loss",
         "cross-entropy": "cross_entropy_loss cross_entropy_train",
-        "row-norm": "l1_norm l2_norm row_sum row_mean row_length row_logsumexp",
+        "row-norm": "l1_norm l2_norm",
         "gpuemu-row-wise": "gpuemu_softmax gpuemu_l2_norm gpuemu_rms_norm",
         "fixed-width-norm": "layer_norm_train rms_norm_train",
-        "image-norm": "rms_norm layer_norm frobenius_norm batch_norm instance_norm group_norm feature_norm",
+        "image-norm": "rms_norm layer_norm frobenius_norm batch_norm instance_norm group_norm",
         "matmul": """
             matmul split_k_matmul strided_matmul matmul_at matmul_bt matmul_at_bt addmm matvec gpuemu_matmul
-            symmetric_matmul upper_triangular_matmul lower_triangular_matmul linear""",
+            symmetric_matmul upper_triangular_matmul lower_triangular_matmul""",
         "batched-matmul": "batched_matmul matmul_3d matmul_4d",
         "attention": "wide_attention flash_attention gpuemu_attention gpuemu_flash_attention",
         "embedding": "embedding rope",
-        "sequence-conv": "causal_conv1d conv_decode_step lstm gru",
+        "sequence-conv": "causal_conv1d conv_decode_step",
         "conv-1d": "conv1d conv_transpose1d",
         "conv-2d": """
             conv2d conv2d_no_bias conv2d_unpadded conv2d_dilated depthwise_conv pointwise_conv separable_conv
             conv_transpose2d conv_transpose2d_strided""",
-        "conv-3d": """
-            conv3d conv_transpose3d conv_transpose3d_strided general_conv general_conv_transpose
-            general_depthwise_conv""",
+        "conv-3d": "conv3d conv_transpose3d conv_transpose3d_strided",
         "pool": "max_pool1d max_pool2d avg_pool1d avg_pool2d",
         "pool-3d": "max_pool3d avg_pool3d",
+        # They serve lowered models, in fp32 alone. Checkers treat them as they would a user's substrate.
+        "model-part": """
+            mish hard_swish exponential clamp scale_shift broadcast_add broadcast_multiply broadcast_divide
+            broadcast_minimum masked_fill row_softmax row_log_softmax channel_softmax channel_logsumexp row_sum
+            row_mean row_length row_logsumexp feature_norm linear lstm gru general_conv general_conv_transpose
+            general_depthwise_conv""",
         # This one cuts across the others, which hold each substrate once.
         "rounds-once": """
             relu leaky_relu hardtanh gpuemu_relu gpuemu_leaky_relu diagonal_matmul embedding
-            max_reduction min_reduction argmax argmin max_pool1d max_pool2d max_pool3d
-            clamp broadcast_minimum masked_fill""",
+            max_reduction min_reduction argmax argmin max_pool1d max_pool2d max_pool3d""",
     }.items()
 }
