@@ -2,8 +2,8 @@
 
     python -m benchmarks.lowering --kernelbench DIR --matrix DIR
 
-`--matrix` is a copy of the shipped census, which already holds the gates of levels 2 and 3. Level 1 is bundled
-there, so its lowered models go into a matrix of their own, beside that one.
+`--matrix` is a copy of the shipped census, which already holds the gates of levels 2 and 3. Level 1 is
+bundled there, so its lowered models go into a matrix of their own, beside that one.
 """
 
 import argparse

@@ -94,6 +94,26 @@ return third.view(-1, 4).amax(1)"""
     ]
 
 
+def test_lending_a_shape_is_no_way_to_the_output(lowered):
+    forward = "y = x.t().relu()\nreturn y.softmax(0).sin() + torch.zeros_like(y)"
+    first = lowered(forward).lowering.calls[0]
+    assert (first.distance, first.followed_by) == (3, ["normalisation"])
+
+
+def test_a_model_that_writes_to_its_weights_does_not_drift(lowered):
+    layers = "self.gain = nn.Parameter(torch.ones(24))"
+    _, reference = posed(lowered("return x.relu() * self.gain.mul_(0.5)", layers=layers))
+    torch.testing.assert_close(reference.in_working_dtype(), reference.in_working_dtype())
+
+
+def test_each_model_imports_its_own_neighbours(tmp_path):
+    for size in (3, 4):
+        (folder := tmp_path / str(size)).mkdir()
+        (folder / "neighbour.py").write_text(f"def get_inputs():\n    return [{size}]\n")
+        (folder / "model.py").write_text("from neighbour import get_inputs\nModel = get_init_inputs = list\n")
+        assert ProblemFile(folder / "model.py").arguments(0, CPU) == [size]
+
+
 def test_operators_with_no_kernel_are_counted_and_copies_are_not(lowered):
     model = lowered("return torch.cat([x.relu().lgamma(), x.t().contiguous().t().lgamma()])").lowering
     assert model.left == {"lgamma": 2}

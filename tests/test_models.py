@@ -50,7 +50,7 @@ def test_a_model_with_an_operator_that_we_lack_is_audited_by_one_command(audited
     [coverage], [score] = result["matrix"]["models"].values(), result["protocols"]
     assert result["matrix"]["problems"] == ["L2/1"]
     assert coverage == {"calls": 6, "left_in_pytorch": {"atan": 1}, "share": 6 / 7}
-    assert result["matrix"]["harmless"] == {"tried": 6, "witnessed": 0}
+    assert result["matrix"]["harmless"] == {"tried": 4, "witnessed": 0}
     assert result["matrix"]["funnel"]["not-run"] == score["false_rejections"] == 0
     assert score["detected"] > 0
     assert sum(rate["scored"] for rate in score["depth"]["distances"].values()) == score["scored"]

@@ -1,10 +1,10 @@
 """Have a problem's programs compiled ahead of their runs, and record what came of it."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
 from kernelmut import hashing
+from kernelmut.census.courses import unmet_scopes
 from kernelmut.census.plan import Plan
 from kernelmut.execution.executor import Executor
 from kernelmut.execution.messages import Build, BuildTask, Scope
@@ -77,10 +77,7 @@ def _refill_cache(
     results = plan.results
     if not executor.on_gpu or not results.builds:
         return
-    unmet: dict[int, set[int]] = defaultdict(set)
-    for procedure in procedures:
-        if (at := results.protocol_cases.get(procedure.cases[0].name)) is not None:
-            unmet[results.probes[at].scope] |= set(plan.selected) - results.margins.programs_on(at)
+    unmet = unmet_scopes(results, procedures, plan.selected)
     found = findings(results)
     for index in plan.selected:
         key = results.mutants[index].key

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from kernelmut import hashing
+from kernelmut.census.courses import unmet_scopes
 from kernelmut.census.plan import Plan, subject_of
 from kernelmut.execution.executor import Executor
 from kernelmut.execution.messages import Build, BuildTask, Program, Scope
@@ -12,8 +13,6 @@ from kernelmut.matrix.rows import BuildRow
 from kernelmut.models.lowered import ModelTarget, Signature, substrate_at
 from kernelmut.mutation.edit import Edit
 from kernelmut.protocols.protocol import Procedure
-from kernelmut.protocols.rescoring import UNKNOWN
-from kernelmut.protocols.verdicts import overall, procedure_verdicts
 from kernelmut.witness import Class, findings
 
 _UNCHANGED = 1
@@ -81,13 +80,10 @@ class CallBuilds:
 
 
 def _unfinished(plan: Plan, procedures: Sequence[Procedure]) -> set[int]:
-    results = plan.results
-    known = [overall(procedure_verdicts(results, procedure)) != UNKNOWN for procedure in procedures]
+    unmet = unmet_scopes(plan.results, procedures, plan.selected)[plan.results.pool_scope]
     return {
         each.index
-        for each in findings(results)
+        for each in findings(plan.results)
         if each.verdict == Class.NOT_RUN
-        or (
-            each.verdict in (Class.WITNESSED, Class.UNWITNESSED) and not all(own[each.index] for own in known)
-        )
+        or (each.verdict in (Class.WITNESSED, Class.UNWITNESSED) and each.index in unmet)
     }

@@ -4,46 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kernelmut.census.courses import Course, judgements
 from kernelmut.census.measuring import Measurer
 from kernelmut.census.plan import Plan
 from kernelmut.execution.messages import Tier
 from kernelmut.execution.readings import MOST_COMPARISONS
-from kernelmut.matrix.margins import NOT_RUN
-from kernelmut.matrix.rows import Kind, Outcome
-from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.protocols.protocol import Procedure
-from kernelmut.protocols.rescoring import FAILS, UNKNOWN
 from kernelmut.protocols.sampling import Case
-from kernelmut.protocols.verdicts import case_margins, case_probes, verdicts_from
-from kernelmut.witness import ended
-
-
-class _Course:
-    """One way of judging some cases, and the programs that have yet to meet its next."""
-
-    def __init__(self, results: ProblemMatrix, procedure: Procedure, programs: Sequence[int]) -> None:
-        self.results, self.procedure = results, procedure
-        self._correct = np.array([row.kind != Kind.FAULT for row in results.mutants])
-        self._going_on = np.isin(np.arange(len(results.mutants)), programs)
-        self._going_on &= self._correct | procedure.meets_faults
-
-    def unanswered(self, case: Case) -> NDArray[np.bool_]:
-        margins, verdicts = self._judged(case)
-        lacking = (margins["outcome"] == NOT_RUN) | (ended(margins, Outcome.FINISHED) & (verdicts == UNKNOWN))
-        return np.asarray(self._going_on & lacking)
-
-    def advance(self, case: Case) -> None:
-        """A fault stops once it is rejected, or has cost a worker. A correct program meets every case."""
-        margins, verdicts = self._judged(case)
-        stops = ended(margins, Outcome.CRASHED, Outcome.HUNG)
-        stops |= (verdicts == FAILS) & (case.inputs.stop == "first-failure")
-        self._going_on &= self._correct | ~stops
-
-    def _judged(self, case: Case) -> tuple[NDArray[np.void], NDArray[np.int8]]:
-        margins = case_margins(self.results, self.procedure, [case])
-        return margins[:, 0], verdicts_from(margins, self.results, self.procedure, [case])[:, 0]
+from kernelmut.protocols.verdicts import case_probes
 
 
 def groups_by_tier(plan: Plan, procedures: Sequence[Procedure]) -> dict[Tier, list[list[Procedure]]]:
@@ -59,7 +28,7 @@ def groups_by_tier(plan: Plan, procedures: Sequence[Procedure]) -> dict[Tier, li
 
 
 def run_cases(measurer: Measurer, group: Sequence[Procedure], programs: Sequence[int]) -> None:
-    courses = [_Course(measurer.results, each, programs) for each in _judgements(group)]
+    courses = [Course(measurer.results, each, programs) for each in judgements(group)]
     for position in range(max(len(each.cases) for each in group)):
         sharing = defaultdict(list)
         for course in courses:
@@ -71,20 +40,7 @@ def run_cases(measurer: Measurer, group: Sequence[Procedure], programs: Sequence
                 course.advance(case)
 
 
-def _judgements(group: Sequence[Procedure]) -> list[Procedure]:
-    """Each procedure also with TF32 off and with the others' tolerances: these explain a score."""
-    distinct = {}
-    for procedure in group:
-        for other in group:
-            crossed = procedure.with_tolerances_of(other)
-            for each in (crossed, crossed.without_tf32()):
-                distinct[repr(each.inputs), each.meets_faults, each.reference, *each.comparisons.values()] = (
-                    each
-                )
-    return list(distinct.values())
-
-
-def _run_case(measurer: Measurer, meetings: Sequence[tuple[_Course, Case]], position: int) -> None:
+def _run_case(measurer: Measurer, meetings: Sequence[tuple[Course, Case]], position: int) -> None:
     first, case = meetings[0]
     probe = measurer.results.protocol_cases.get(case.name)
     if probe is None or not measurer.census.executor.can_run(case.dtype):

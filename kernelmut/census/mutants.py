@@ -15,7 +15,7 @@ from kernelmut.substrate.targets import Target, bundled_substrate, problem_order
 
 MODEL_FAULTS = 100
 """How many faults a lowered model gets unless told. A deep one has tens of thousands."""
-_SAMPLED_HARMLESS, _MODEL_HARMLESS = 3, 6
+_SAMPLED_HARMLESS, _MODEL_HARMLESS = 3, 4
 
 
 @dataclass(frozen=True)

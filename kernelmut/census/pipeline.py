@@ -12,6 +12,7 @@ from kernelmut.census.search import awaiting_huge, search_huge
 from kernelmut.census.stages import meet_protocols, require_sound_original, search_pool
 from kernelmut.errors import BaselineError
 from kernelmut.execution.messages import Tier
+from kernelmut.models.lowered import ModelTarget
 from kernelmut.protocols.protocol import Procedure, Protocol
 
 
@@ -20,8 +21,7 @@ def run_plans(
 ) -> None:
     """A problem whose unmutated code fails goes into `failures`. Any other error closes the executor."""
     executor = census.executor
-    # The largest inputs go first: they give the GPU the most work for the least compiling.
-    plans = sorted(plans, key=lambda plan: -max(probe.elements for probe in plan.results.probes))
+    plans = _in_starting_order(plans, executor.crews[Tier.SMALL].size)
     # A second GPU worker on one problem would spend its time loading the same binaries.
     workers_each = 1 if executor.on_gpu else max(1, executor.cores // max(1, len(plans)))
     threads = {
@@ -57,6 +57,21 @@ def run_plans(
     finally:
         for pool in threads.values():
             pool.shutdown()
+
+
+def _in_starting_order(plans: Sequence[Plan], lanes: int) -> list[Plan]:
+    """The largest inputs go first: they give the GPU the most work for the least compiling.
+
+    But a deep model holds a lane for minutes, and would finish alone, so half the lanes begin on those.
+    """
+    by_size = sorted(plans, key=lambda plan: -max(probe.elements for probe in plan.results.probes))
+    steps = {
+        plan.target.id: len(plan.target.lowering.calls) * len(plan.selected)
+        for plan in plans
+        if isinstance(plan.target, ModelTarget)
+    }
+    deepest = sorted(steps, key=steps.__getitem__, reverse=True)[: lanes // 2]
+    return sorted(by_size, key=lambda plan: plan.target.id not in deepest)
 
 
 def _journey(

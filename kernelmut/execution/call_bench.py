@@ -18,6 +18,8 @@ from kernelmut.lowering.tape import Launchers, Playback, Tape
 from kernelmut.matrix.rows import Memory
 
 _LARGEST_SMALL_ARENA = 2**30
+_STEPS_WORTH_A_WAIT = 40
+"""Comparing a result waits for the device, which costs about as much as launching so many."""
 
 
 class CallBench:
@@ -32,16 +34,16 @@ class CallBench:
         memory: Memory,
         call_sites: Sequence[str],
         *,
-        skips_unchanged: bool,
+        costly: bool,
     ) -> None:
-        """With `skips_unchanged` it waits for each call, and stops there if the result is the original's."""
+        """Where the rest is long, or `costly` anyway, a call that gives the original's result ends the run."""
         self._bench, self._tape, self._launchers, self._memory = bench, tape, launchers, memory
-        self._inputs, self._skips_unchanged = inputs, skips_unchanged
+        self._inputs, self._costly = inputs, costly
         arena = bench.arena
         needed = arena.in_whole_pages(max(map(self._room_for, call_sites), default=1))
         self.small = needed <= _LARGEST_SMALL_ARENA
         # Mapping an arena is slow, and so is checking one that is far too large.
-        self._capacity = arena.capacity if needed <= arena.capacity <= 2 * needed + 2**27 else needed
+        self._capacity = arena.capacity if needed <= arena.capacity <= 2 * needed + 2**28 else needed
         self._load([], {})
         self._prefix = self._start()
         self._seated: str | None = None
@@ -134,7 +136,7 @@ class CallBench:
             self._prefix = self._start()
         self._prefix.advance(position)
         step, arguments = self._tape.steps[position], self._prefix.arguments
-        if self._skips_unchanged:
+        if self._costly or len(self._tape.steps) - position > _STEPS_WORTH_A_WAIT:
             self._unchanged = self._launchers(str(step.substrate))(*arguments, **step.kwargs)
         self._load(arguments, step.kwargs)
         self._seated = site

@@ -20,6 +20,7 @@ from kernelmut.lowering.instance import ModelInstance, Posed
 from kernelmut.lowering.tape import Playback
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.models.lowered import substrate_at
+from kernelmut.oracle.exact import allowing_tf32
 from kernelmut.substrate.targets import bundled_substrate
 
 _BATCH = 16
@@ -64,10 +65,11 @@ class ModelRunner:
             posed.reference.inputs,
             task.memory,
             list(posed.tape.calls) if guards_original else sites,
-            skips_unchanged=task.specialised,
+            costly=task.specialised,
         )
         if task.probe.form not in self._limits:
-            self._limits[task.probe.form] = time_limit(calls.time_original(), on_gpu=self._bench.on_gpu)
+            with allowing_tf32(False, False):
+                self._limits[task.probe.form] = time_limit(calls.time_original(), on_gpu=self._bench.on_gpu)
         limit = self._limits[task.probe.form]
         step = _BATCH if task.batched and calls.small and not task.specialised else 1
 
@@ -75,7 +77,9 @@ class ModelRunner:
             batch: Sequence[Program], judge_of: Callable[[int], Judge], *, digests: bool = False
         ) -> list[Run]:
             launches = [(each.call_site, self._mutant(each), judge_of(each.key)) for each in batch]
-            runs = calls.run(launches, limit, digests=digests)
+            # A convolution that is left in PyTorch must be as exact as the kernels are.
+            with allowing_tf32(False, False):
+                runs = calls.run(launches, limit, digests=digests)
             # Other workers share the device, so a later run may well have the room.
             if full := next((run for run in runs if lacks_memory(RuntimeError(run.detail))), None):
                 raise torch.OutOfMemoryError(full.detail)

@@ -54,6 +54,11 @@ def calls_of(tape: Tape) -> list[Call]:
     calls = []
     for step in reversed(tape.steps):
         results = [onward[storages[slot]] for slot in (*step.makes, *step.writes) if storages[slot] in onward]
+        # A step that only lends its shape, or whose result is overwritten, leads nowhere.
+        if not step.substrate and (
+            not results or step.operator.startswith("new_") or step.operator.endswith("_like")
+        ):
+            continue
         way = _either(*results) if results else _Onward(0, frozenset())
         if step.substrate:
             calls.append(Call(step.substrate, step.layer, way.distance, sorted(way.always_meets)))

@@ -53,10 +53,14 @@ class ModelInstance:
         drawn = iter(_weights(weights, probe.values[WEIGHTS], probe.weight_seed))
         inputs = [next(drawn) if weight else tensor for tensor, weight in zip(inputs, is_weight, strict=True)]
 
+        # A tape leaves out writes that no output depends on, as to running statistics.
+        only_read = [
+            weight and tape.storages[at] not in tape.last_writes for at, weight in enumerate(is_weight)
+        ]
+
         def function(*tensors: torch.Tensor) -> object:
-            # A model may write to its arguments and its buffers.
-            own = [x if weight else x.clone() for x, weight in zip(tensors, is_weight, strict=True)]
-            draws = RepeatingDraws(first_seed=0 if same_draws else _OTHER_SEEDS)
+            own = [x if shared else x.clone() for x, shared in zip(tensors, only_read, strict=True)]
+            draws = RepeatingDraws(first_seed=0 if same_draws else _OTHER_SEEDS + probe.seed)
             with draws if tape.is_random else contextlib.nullcontext():
                 return forward(*own, training=training)
 

@@ -16,6 +16,8 @@ from kernelmut.oracle.exact import EagerDispatchMode
 
 _MODULE_NAME = "kernelmut_model"
 _aten = torch.ops.aten
+_neighbourhoods: list[Path] = []
+"""The folder that was put on `sys.path` for the last model, if any."""
 
 
 class ProblemFile:
@@ -24,8 +26,7 @@ class ProblemFile:
         self.path = path
         self._module = types.ModuleType(_MODULE_NAME)
         self._module.__file__ = str(path)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
+        _import_from(path.parent)
         sys.modules[_MODULE_NAME] = self._module
         exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(self._module))
         for name in ("Model", "get_inputs", "get_init_inputs"):
@@ -49,6 +50,21 @@ class ProblemFile:
         with device, _Supplying(supply) if supply else contextlib.nullcontext():
             arguments = list(self._module.get_inputs())
         return list(tree_map_only(torch.Tensor, lambda x: x.to(device), arguments))
+
+
+def _import_from(folder: Path) -> None:
+    """Forget the last model's neighbours, since this one's may have the same names."""
+    while _neighbourhoods:
+        last = _neighbourhoods.pop()
+        sys.path.remove(str(last))
+        for name, module in list(sys.modules.items()):
+            own = f"{last}/{name.partition('.')[0]}"
+            file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
+            if str(file).startswith((f"{own}.py", f"{own}/")):
+                del sys.modules[name]
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+        _neighbourhoods.append(folder)
 
 
 class _Supplying(EagerDispatchMode):

@@ -37,9 +37,9 @@ KINDS: dict[str, tuple[str, ...]] = {
         # They serve lowered models, in fp32 alone. Checkers treat them as they would a user's substrate.
         "model-part": """
             mish hard_swish exponential clamp scale_shift broadcast_add broadcast_multiply broadcast_divide
-            broadcast_minimum masked_fill row_softmax row_log_softmax channel_softmax channel_logsumexp row_sum
-            row_mean row_length row_logsumexp feature_norm linear lstm gru general_conv general_conv_transpose
-            general_depthwise_conv""",
+            broadcast_minimum masked_fill row_softmax row_log_softmax channel_softmax channel_logsumexp
+            row_sum row_mean row_length row_logsumexp feature_norm linear lstm gru general_conv
+            general_conv_transpose general_depthwise_conv""",
         # This one cuts across the others, which hold each substrate once.
         "rounds-once": """
             relu leaky_relu hardtanh gpuemu_relu gpuemu_leaky_relu diagonal_matmul embedding

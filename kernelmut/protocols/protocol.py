@@ -37,8 +37,8 @@ class Procedure:
     mode: Mode = "train"
     function: CheckFunction | None = None
     """A user's code, which takes the place of the reference and the comparison."""
-    meets_faults: bool = True
-    """False where the only question is what becomes of correct programs."""
+    meets: Literal["all", "headline", "none"] = "all"
+    """The faults that are run, beside the correct programs. Only a real checker proposes witnesses."""
 
     @functools.cached_property
     def cases(self) -> list[Case]:
@@ -48,7 +48,7 @@ class Procedure:
     def half_types_only(self) -> frozenset[str]:
         """The dtypes of its cases, unless fp32 is among them. Such a checker is scored on faults in those."""
         dtypes = frozenset(case.dtype for case in self.cases)
-        return frozenset() if "float32" in dtypes or not self.meets_faults else dtypes
+        return frozenset() if "float32" in dtypes or self.meets == "none" else dtypes
 
     @property
     def reference_names(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Read a protocol from its TOML file, which runs no code. docs/protocols.md describes the keys."""
 
+import dataclasses
 import difflib
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -120,7 +121,10 @@ def built_in_files() -> dict[str, Path]:
 
 @functools.cache
 def built_in(name: str) -> Protocol:
-    return read_protocol(named_files()[name])
+    protocol = read_protocol(named_files()[name])
+    if name == CANDIDATES:
+        return protocol.changed(lambda procedure: dataclasses.replace(procedure, meets="headline"))
+    return protocol
 
 
 def built_in_protocols() -> dict[str, Protocol]:

@@ -35,4 +35,4 @@ def swept(procedure: Procedure) -> Procedure:
         )
         for values in SIGNS.values()
     ]
-    return dataclasses.replace(procedure, inputs=inputs, meets_faults=False)
+    return dataclasses.replace(procedure, inputs=inputs, meets="none")
