@@ -4,10 +4,12 @@ import textwrap
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from kernelmut.errors import BaselineError
 from kernelmut.lowering.instance import ModelInstance
 from kernelmut.lowering.problem_file import ProblemFile
+from kernelmut.lowering.randomness import RepeatingDraws
 from kernelmut.lowering.survey import survey
 from kernelmut.lowering.tape import Playback
 from kernelmut.models.files import ModelFile
@@ -165,6 +167,76 @@ def test_dropout_repeats_for_the_oracle_and_not_for_a_harness(lowered):
     assert not torch.allclose(played, posed(model, same_draws=False).reference.in_working_dtype()[0])
 
 
+ATTEND = "return F.scaled_dot_product_attention(x, x, x, {}).relu()"
+LAYER = "self.layer = nn.{}"
+
+
+@pytest.mark.parametrize(
+    ("forward", "layers"),
+    [
+        ("return self.layer(x)", LAYER.format("TransformerEncoderLayer(8, 2, 16, batch_first=True)")),
+        ("return self.layer(x, x, x)[0]", LAYER.format("MultiheadAttention(8, 2, dropout=0.3)")),
+        (ATTEND.format("dropout_p=0.3, is_causal=True"), "pass"),
+        (ATTEND.format("x @ x.mT > 0, 0.3"), "pass"),
+        ("return self.layer(x).relu()", LAYER.format("Dropout1d()")),
+        ("return self.layer(x[..., None] * 2).relu()", LAYER.format("Dropout2d(inplace=True)")),
+        ("return self.layer(x[..., None, None]).relu()", LAYER.format("Dropout3d()")),
+    ],
+)
+def test_dropout_of_attention_and_of_channels_repeats_in_every_dtype(lowered, forward, layers):
+    functions = F.dropout, F.scaled_dot_product_attention
+    model = lowered(forward, "torch.rand(4, 6, 8)", layers)
+    tape, reference = posed(model)
+    [played] = Playback.of(tape, in_pytorch, CPU, reference.inputs).finish()
+    torch.testing.assert_close(played, reference.exact()[0].float())
+    torch.testing.assert_close(played, reference.in_working_dtype()[0])
+    assert not torch.allclose(played, posed(model, same_draws=False).reference.in_working_dtype()[0])
+    assert (F.dropout, F.scaled_dot_product_attention) == functions
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True, "scale": 0.7},
+        {"attn_mask": torch.ones(5, 5, dtype=torch.bool).tril(-1)},
+        {"attn_mask": torch.arange(5.0).expand(5, 5)},
+        {"enable_gqa": True},
+    ],
+)
+def test_attention_that_drops_nothing_is_pytorch_s_scaled_up(options):
+    query = torch.randn(2, 4, 5, 8)
+    key, value = torch.randn(2, 2, 2 if "enable_gqa" in options else 4, 5, 8)
+    with RepeatingDraws(lambda _, shape, *__: torch.zeros(shape)):
+        ours = F.scaled_dot_product_attention(query, key, value, dropout_p=0.5, **options)
+    torch.testing.assert_close(ours, 2 * F.scaled_dot_product_attention(query, key, value, **options))
+
+
+@pytest.mark.parametrize(
+    ("dropout", "rank"),
+    [(F.dropout1d, 2), (F.dropout1d, 3), (F.dropout2d, 4), (F.dropout3d, 4), (F.dropout3d, 5)],
+)
+def test_channels_are_dropped_along_the_axes_that_pytorch_drops(dropout, rank):
+    def varying(y):
+        return [axis for axis in range(rank) if y.diff(dim=axis).any()]
+
+    x = torch.ones([32, 32, 2, 2, 2][:rank])
+    with RepeatingDraws():
+        ours = dropout(x, 0.5)
+    assert varying(ours) == varying(dropout(x, 0.5))
+    assert set(ours.unique().tolist()) == {0, 2}
+
+
+def test_a_draw_at_the_threshold_is_dropped_in_fp64_too():
+    for dtype in (torch.float32, torch.float64):
+        with RepeatingDraws(lambda _, shape, *__, dtype=dtype: torch.full(shape, 0.9).to(dtype)):
+            assert not F.dropout(torch.ones(1, dtype=dtype), 0.1).any()
+
+
+def test_attention_without_dropout_draws_nothing(lowered):
+    layers = LAYER.format("TransformerEncoderLayer(8, 2, 16, dropout=0.0)")
+    assert not posed(lowered("return self.layer(x)", "torch.rand(4, 6, 8)", layers)).tape.is_random
+
+
 def test_a_model_that_makes_fp32_tensors_is_still_evaluated_in_fp64(lowered):
     _, reference = posed(lowered("return x.float().relu() @ torch.ones(x.shape[1], 2, device=x.device)"))
     expected = reference.inputs[0].double().relu().sum(1)
@@ -176,7 +248,7 @@ def test_a_model_that_makes_fp32_tensors_is_still_evaluated_in_fp64(lowered):
     [
         ("return x.relu() if x.sum() > 0 else x", "depend on its values"),
         ("return x[x > 0].relu()", "depend on its values"),
-        ("return torch.bernoulli(x).relu()", "random numbers"),
+        ("return torch.bernoulli(x).relu()", "random numbers .* derive them from torch.rand"),
         ("return x.lgamma()", r"none of its operators has a kernel in fp32 \(lgamma\)"),
         ("return x.half().relu()", "none of its operators"),
         ("return 3", "returns no tensor"),

@@ -3,12 +3,19 @@
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 _LIKE = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
+_CHANNEL_DROPOUTS = {F.dropout1d: 3, F.dropout2d: None, F.dropout3d: 5}
+"""The rank of each one's input with a batch. `dropout2d` takes every input to have one."""
+_ATTENTION = F.scaled_dot_product_attention
+_DROPOUT_P = 10
+"""Its position among the arguments of `multi_head_attention_forward`."""
 
 
 def seeded_draw(
@@ -27,15 +34,56 @@ class RepeatingDraws(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
-            x, kept = args[0], 1 - kwargs["p"]
-            dropped = x * ((self._next(torch.rand, x.shape, x.device) < kept).to(x.dtype) / kept)
-            return x.copy_(dropped) if kwargs["inplace"] else dropped
+            return self._dropout(args[0], kwargs["p"], inplace=kwargs["inplace"])
+        if func in _CHANNEL_DROPOUTS and kwargs["training"] and 0 < kwargs["p"] < 1:
+            x = func(args[0], training=False)  # PyTorch checks the rank.
+            axes = 2 if _CHANNEL_DROPOUTS[func] in (None, x.dim()) else 1
+            return self._dropout(args[0], kwargs["p"], inplace=kwargs["inplace"], axes=axes)
+        if func is _ATTENTION:
+            return self._attention(*args, **kwargs)
+        if func is F.multi_head_attention_forward and 0 < args[_DROPOUT_P] < 1:
+            # A mode is off inside a function that it handles.
+            with mock.patch.multiple(F, dropout=self._dropout, scaled_dot_product_attention=self._attention):
+                return func(*args, **kwargs)
         if func in _LIKE:
             return self._next(_LIKE[func], args[0].shape, args[0].device)
         if func in (torch.rand, torch.randn):
             shape = kwargs.get("size") or (args[0] if args and not isinstance(args[0], int) else args)
             return self._next(func, shape, torch.device(kwargs.get("device") or "cpu"))
         return func(*args, **kwargs)
+
+    def _dropout(
+        self, x: torch.Tensor, p: float, *, inplace: bool = False, axes: int | None = None
+    ) -> torch.Tensor:
+        """The mask varies along the first `axes`, by default all."""
+        shape, kept = x.shape[:axes], 1 - p
+        draws = self._next(torch.rand, [*shape, *[1] * (x.dim() - len(shape))], x.device)
+        # Where fp32 rounds `kept` down, a draw of just that value would be kept in fp64 alone.
+        threshold = min(kept, float(np.float32(kept)))
+        dropped: torch.Tensor = x * ((draws < threshold).to(x.dtype) / kept)
+        return x.copy_(dropped) if inplace else dropped
+
+    def _attention(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> torch.Tensor:
+        if not 0 < dropout_p < 1:
+            return _ATTENTION(query, key, value, attn_mask, dropout_p, is_causal, **options)
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = query.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -torch.inf)
+        # No fused kernel gives the weights. The unfused one is also what the meta device runs.
+        _, weights = torch.ops.aten._scaled_dot_product_attention_math(
+            query, key, value, attn_mask, 0.0, is_causal, **options
+        )
+        if options.get("enable_gqa"):
+            value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+        return self._dropout(weights, dropout_p) @ value
 
     def _next(self, sampler: Callable[..., torch.Tensor], shape: Sequence[int], device: torch.device) -> Any:
         return self._draw(sampler, list(shape), next(self._seeds), device)

@@ -52,7 +52,10 @@ class _Recorder(EagerDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded in func.tags:
-            raise BaselineError(f"it draws random numbers with {func}, which cannot be made to repeat")
+            raise BaselineError(
+                f"it draws random numbers with {func}, which cannot be made to repeat: derive them from"
+                " torch.rand or torch.randn, draw them in get_inputs(), or put that layer in eval mode"
+            )
         if _reads_values(func, args):
             raise BaselineError(f"its control flow or its shapes depend on its values, through {func}")
         if (pure := _out_of_place(func)) in adapters() and args[0].is_meta:
