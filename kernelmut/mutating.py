@@ -10,6 +10,8 @@ from pathlib import Path
 from kernelmut import hashing, syntax
 from kernelmut.errors import InputError
 from kernelmut.files import write_atomically
+from kernelmut.models.files import models_at
+from kernelmut.models.naming import takes_no_models, without_models
 from kernelmut.mutation.catalogue import select_rules
 from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.engine import NoKernelError, edits_in, find_edits
@@ -42,7 +44,7 @@ def list_edits(
     """The edits of a target, and the code in it that could not be mutated."""
     rules = select_rules(rule_ids, families)
     if not is_path(name):
-        return _distinct(_of_targets(resolve([name]), rules)), []
+        return _distinct(_of_targets(resolve(without_models([name], "mutate")), rules)), []
     path = Path(name)
     survey = _Survey(rules, relative=not path.is_absolute())
     refusal = InputError(f"{path} holds no Triton kernel")
@@ -56,6 +58,9 @@ def list_edits(
                 raise
             survey.omissions.append(Omission(Obstacle.UNREADABLE, str(file), str(error)))
     if not survey.mutated:
+        # A model's file that has kernels of its own is mutated like any other.
+        if not survey.omissions and models_at(path):
+            refusal = InputError(f"{refusal}, and {takes_no_models('mutate', name)}")
         raise InputError(f"{refusal} ({survey.omissions[0].message})") if survey.omissions else refusal
     survey.add_reached()
     return _distinct(survey.edits), survey.omissions

@@ -9,13 +9,25 @@ from fixtures.runs import FIXTURES, OFFICIAL, dossiers, kernelmut
 from kernelmut import api
 from kernelmut.census.mutants import Selection
 from kernelmut.census.run import Request, extend_matrix
-from kernelmut.errors import InputError
+from kernelmut.cli.endings import require_finished
+from kernelmut.errors import BaselineError, InputError
 from kernelmut.execution.executor import Executor
 from kernelmut.matrix.tables import Matrix
+from kernelmut.models.naming import without_models
+from kernelmut.substrate.targets import bundled_substrate
 
 NETWORK = (FIXTURES / "small_network.py").read_text()
 RULES = ("drop-clamp", "drop-store-mask")
 SELECTION = [word for rule in RULES for word in ("--rule", rule)]
+FICKLE = f"""{NETWORK}
+class Model(Model):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.has_values = not torch.empty(1).is_meta
+
+    def forward(self, x):
+        return super().forward(x.relu() if self.has_values else x)
+"""
 PROBLEMS = {
     "level2/1_Network.py": NETWORK,
     "level2/2_Lacks_A_Package.py": f"import no_such_package\n{NETWORK}",
@@ -61,6 +73,13 @@ def test_models_that_fail_are_named_with_their_causes(audited):
     assert "L2/2: it cannot be imported: ModuleNotFoundError: No module named 'no_such_package'" in complaint
     assert "L2/3: it needs a GPU" in complaint or "L2/3: it does not fit this device" in complaint
     assert "L2/4: it ended the worker" in complaint
+
+
+def test_a_model_that_makes_other_calls_on_its_pool_fails_and_stores_no_gate(device, tmp_path):
+    (model := tmp_path / "fickle.py").write_text(FICKLE)
+    with pytest.raises(BaselineError, match="other calls than when it was lowered"):
+        require_finished(api.run([model], tmp_path / "matrix", device=device, sample=1))
+    assert not any(problem.gates for problem in Matrix(tmp_path / "matrix").problems())
 
 
 def test_one_edit_at_two_calls_is_two_mutants(audited):
@@ -116,3 +135,24 @@ def test_bad_usage_is_refused_before_anything_runs(target, options, message, tmp
     with pytest.raises(InputError, match=message):
         api.run([target], tmp_path / "matrix", **options)
     assert not (tmp_path / "matrix").exists()
+
+
+@pytest.mark.parametrize("target", ["L2/1", str(FIXTURES / "small_network.py")])
+@pytest.mark.parametrize("command", ["mutate", "cheats", "tolerance", "ladder"])
+def test_a_command_that_takes_no_models_names_those_that_do(command, target, tmp_path):
+    matrix = tmp_path / "matrix"
+    calls = {
+        "mutate": lambda: api.mutate(target),
+        "cheats": lambda: api.cheats(target, matrix=matrix),
+        "tolerance": lambda: api.tolerance(OFFICIAL, targets=target, matrix=matrix),
+        "ladder": lambda: api.ladder(target, matrix=matrix),
+    }
+    with pytest.raises(InputError, match=f"`{command}` does not take PyTorch models.*`audit`"):
+        calls[command]()
+    assert not matrix.exists()
+
+
+def test_such_a_command_takes_the_substrates_of_a_folder_that_also_has_models(tmp_path):
+    (tmp_path / "network.py").write_text(NETWORK)
+    kernel = shutil.copy(bundled_substrate("softmax").path, tmp_path)
+    assert without_models([str(tmp_path), "L1/19"], "cheats") == [kernel, "L1/19"]

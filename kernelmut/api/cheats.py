@@ -17,6 +17,7 @@ from kernelmut.api.arguments import (
     open_matrix,
 )
 from kernelmut.errors import InputError
+from kernelmut.models.naming import without_models
 from kernelmut.protocols.protocol import Protocol
 from kernelmut.protocols.reading import built_in_files
 
@@ -58,7 +59,7 @@ def cheats(
 
     chosen = _protocols(protocols or list(built_in_files()))
     report = None
-    if names := listed(targets):
+    if names := without_models(listed(targets), "cheats"):
         from kernelmut.cheats.battery import Request, run_battery
 
         if matrix is None:

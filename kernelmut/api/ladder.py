@@ -19,6 +19,7 @@ from kernelmut.api.arguments import (
     open_matrix,
 )
 from kernelmut.errors import InputError
+from kernelmut.models.naming import without_models
 from kernelmut.protocols.lookup import Naming
 
 if TYPE_CHECKING:
@@ -94,6 +95,7 @@ def ladder(
         raise InputError("a model and its settings need an endpoint to ask")
     if endpoint is not None and (not (model or "").strip() or answers is None):
         raise InputError("an endpoint needs the name of a model, and a file to keep its answers in")
+    targets = without_models(listed(targets), "ladder") if targets else ()
     if targets and matrix is None:
         raise InputError("targets need a matrix to keep their results in")
     client = None

@@ -16,6 +16,7 @@ from kernelmut.api.arguments import (
     open_matrix,
 )
 from kernelmut.errors import InputError
+from kernelmut.models.naming import without_models
 from kernelmut.protocols.lookup import has_tolerance
 from kernelmut.protocols.protocol import Protocol
 from kernelmut.tolerance.sweep import MOST_ELEMENTS, SCALES, SIGNS, sweep_of
@@ -77,7 +78,7 @@ def tolerance(
     from kernelmut.witness import Definition
 
     given, report = _with_tolerance(protocol), None
-    if listed(targets):
+    if targets := without_models(listed(targets), "tolerance"):
         from kernelmut.census.mutants import Selection
         from kernelmut.census.run import Request, run_census
 

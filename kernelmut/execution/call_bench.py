@@ -36,7 +36,7 @@ class CallBench:
         *,
         costly: bool,
     ) -> None:
-        """Where the rest is long, or `costly` anyway, a call that gives the original's result ends the run."""
+        """Where the rest is long or `costly`, a call that gives the original's result ends the run."""
         self._bench, self._tape, self._launchers, self._memory = bench, tape, launchers, memory
         self._inputs, self._costly = inputs, costly
         arena = bench.arena

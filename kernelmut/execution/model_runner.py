@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from kernelmut.errors import BaselineError
 from kernelmut.execution.bench import Bench, Judge, Run, digest_of
 from kernelmut.execution.call_bench import CallBench
 from kernelmut.execution.calling import Launcher, with_first_config
@@ -114,7 +115,14 @@ class ModelRunner:
             if is_case and not task.specialised and not lacks_memory(error):
                 return None
             raise
-        return posed if task.subject.call_sites == " ".join(posed.tape.calls) else None
+        if task.subject.call_sites == " ".join(posed.tape.calls):
+            return posed
+        if isinstance(task, OracleTask) and task.probe.options["training"]:
+            raise BaselineError(
+                f"at the sizes {dict(task.probe.sizes)} it makes other calls than when it was lowered:"
+                " its forward pass must not depend on the seed, the device or earlier passes"
+            )
+        return None
 
     def _oracle(self, task: ProbeTask, posed: Posed) -> Oracle:
         oracle = self._oracles.get(task.probe.recipe) or Oracle(self._bench, posed.reference)

@@ -31,14 +31,12 @@ def resolve_named(names: Iterable[str], checkout: Path | None) -> Named:
         if is_path(name):
             found = models_at(Path(name))
             models += found
-            files = python_files(Path(name)) if found else []
-            declaring = [file for file in files if "Substrate(" in _text_of(file)]
-            plain += map(str, declaring) if found else [name]
+            plain += _declaring_files(Path(name)) if found else [name]
         elif is_level_or_problem(name) and problems:
             chosen = problems_named(name, problems)
             models += [model for model in chosen if model.id not in bundled]
             plain += [model.id for model in chosen if model.id in bundled]
-        elif is_level_or_problem(name) and name.upper().partition("/")[0] != "L1":
+        elif is_lowered_problem(name):
             raise InputError(
                 f"{name} is lowered from KernelBench's files: name a checkout with --kernelbench DIR"
             )
@@ -52,6 +50,33 @@ def resolve_named(names: Iterable[str], checkout: Path | None) -> Named:
                 f"problem {model.id} is declared twice: in {paths[model.id]} and in {model.path}"
             )
     return named
+
+
+def without_models(names: Iterable[str], command: str) -> list[str]:
+    """For a command that takes none. A folder that also has substrates stands for those."""
+    plain: list[str] = []
+    for name in names:
+        has_models = bool(models_at(Path(name))) if is_path(name) else is_lowered_problem(name)
+        others = _declaring_files(Path(name)) if has_models and is_path(name) else []
+        if has_models and not others:
+            raise takes_no_models(command, name)
+        plain += others or [name]
+    return plain
+
+
+def is_lowered_problem(name: str) -> bool:
+    return is_level_or_problem(name) and name.upper().partition("/")[0] != "L1"
+
+
+def takes_no_models(command: str, name: str) -> InputError:
+    checkout = "" if is_path(name) else ", with --kernelbench DIR"
+    return InputError(
+        f"`{command}` does not take PyTorch models, such as {name}: `audit`, `run` and `referee` do{checkout}"
+    )
+
+
+def _declaring_files(path: Path) -> list[str]:
+    return [str(file) for file in python_files(path) if "Substrate(" in _text_of(file)]
 
 
 def _text_of(file: Path) -> str:
