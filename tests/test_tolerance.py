@@ -126,7 +126,7 @@ def test_protocols_share_the_sweep_and_no_fault_meets_it():
     assert len({*official, *v0}) == 4 * len(SCALES)
     in_half = sweep_of(built_in("geak"))
     assert {case.dtype for case in in_half.procedure("matmul").cases} == {"float16"}
-    assert not any(each.meets_faults for each in (in_half.usual, *in_half.exceptions.values()))
+    assert all(each.meets == "none" for each in (in_half.usual, *in_half.exceptions.values()))
 
 
 def with_sweep():
