@@ -6,6 +6,7 @@ errors, so compression finds no more repeats between two copies than between two
 
 import ast
 import dataclasses
+import functools
 import random
 import re
 import string
@@ -44,14 +45,20 @@ def grow_matrix(real: Path, folder: Path, cells: int) -> None:
     """Write copies of the problems in `real` to `folder`, until `cells` and `margins` have so many rows."""
     matrix = Matrix(real)
     all_cells, all_margins = read_table(real, CellRow), read_table(real, MarginRow)
-    measured = [(each, _rows_of(each, all_cells), _rows_of(each, all_margins)) for each in matrix.problems()]
+    problems = matrix.problems()
+
+    # Each call scans both tables, and a small matrix needs only the first few problems.
+    @functools.cache
+    def results_at(position: int) -> tuple[pa.Table, pa.Table]:
+        return _rows_of(problems[position], all_cells), _rows_of(problems[position], all_margins)
+
     rows: list[Row] = []
     cell_parts: list[pa.Table] = []
     margin_parts: list[pa.Table] = []
     while sum(map(len, cell_parts + margin_parts)) < cells:
-        number, position = divmod(len(cell_parts), len(measured))
-        problem, own_cells, own_margins = measured[position]
-        copy = _Copy(problem, number)
+        number, position = divmod(len(cell_parts), len(problems))
+        own_cells, own_margins = results_at(position)
+        copy = _Copy(problems[position], number)
         rows += copy.small_rows()
         cell_parts.append(copy.results(own_cells, ("error", "tolerance"), digits=1))
         margin_parts.append(copy.results(own_margins, _MARGINS, digits=2))
@@ -158,7 +165,7 @@ class _Copy:
         return row._replace(
             key=self._keys[row.key],
             problem=problem,
-            id=f"{self._id}:{edit or 'original'}",
+            id=f"{self._id}:{edit or 'original'}" + (f"@{row.call_site}" if row.call_site else ""),
             edit=edit,
             function=self._respelled(row.function),
             before=self._respelled(row.before),

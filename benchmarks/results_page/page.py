@@ -1,59 +1,59 @@
 """Each function gives the values of some of the template's placeholders."""
 
-import json
 import string
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.results_page import published
+from benchmarks.results_page.depth import depth_values
+from benchmarks.results_page.markdown import Values, counted, of, table, table_row
+from benchmarks.results_page.models import hidden_test_values, model_values
+from benchmarks.results_page.referee import referee_values
+from benchmarks.results_page.shipped import (
+    BENCHMARKS,
+    LOOSE,
+    OFFICIAL,
+    Shipped,
+    at_level,
+    bundled,
+    protocol,
+    results,
+)
 from kernelmut import api
 from kernelmut.audit.league import League
-from kernelmut.audit.scores import Score
-from kernelmut.audit.summary import MatrixSummary
+from kernelmut.audit.scores import score
+from kernelmut.audit.summary import Judged
+from kernelmut.cover.synthesis import synthesise
 from kernelmut.matrix.rows import Kind
-from kernelmut.matrix.store import shipped_matrix
-from kernelmut.matrix.tables import Matrix
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.reports.layout import number, percent, percent_range, wide_bounds
 from kernelmut.reports.standings_view import efficiency_cells, points, ranked, standing_cells
-from kernelmut.witness import Class, findings
+from kernelmut.witness import Class, Definition
 
-_BENCHMARKS = Path(__file__).parent.parent
-PAGE = _BENCHMARKS.parent / "docs" / "results.md"
-_OFFICIAL, _LOOSE, _VERIFIED = "kernelbench-official", "kernelbench-v0.1", "kernelbench-verified"
+PAGE = BENCHMARKS.parent / "docs" / "results.md"
+_VERIFIED = "kernelbench-verified"
 _MOST_RULES = 8
-_Values = dict[str, object]
 
 
 def render() -> str:
-    league, tolerance, audit = api.league(), api.tolerance(_OFFICIAL), api.audit(_OFFICIAL)
+    shipped, league, tolerance = Shipped(), api.league(), api.tolerance(OFFICIAL, problems="L1")
+    problems = league.matrix.problems
     vacuous = [name for name, each in tolerance.problems.items() if each.vacuity.zeros_pass]
-    values = _census(audit.matrix) | _league(league) | _efficiency(league)
-    values |= _kernelbench(audit.protocols[0]) | _differences(league.matrix.problems, vacuous)
-    values |= _tolerances(tolerance, vacuous) | _cheats() | _agreement() | _ladder() | _suites()
+    values = _census(shipped) | _league(league) | _efficiency(league)
+    values |= _kernelbench(at_level(shipped.judged, "L1")) | _differences(shipped, problems, vacuous)
+    values |= _tolerances(tolerance, vacuous) | _cheats() | _agreement() | _ladder() | _suites(shipped)
+    values |= depth_values(shipped, problems) | referee_values(shipped.rulings)
+    (models, model_gaps), (tests, test_gaps) = model_values(shipped), hidden_test_values(shipped)
+    values |= models | tests | {"gaps": "".join(f"{table_row(gap)}\n" for gap in model_gaps + test_gaps)}
     return string.Template(Path(__file__).with_name("template.md").read_text("utf-8")).substitute(values)
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A header that starts with `>` marks a column of numbers."""
-    lines = [[header.removeprefix(">") for header in headers], ["---" + ":" * (h[0] == ">") for h in headers]]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in (*lines, *rows))
-
-
-def _of(part: int, whole: int) -> str:
-    return f"{part:,} of {whole:,}"
-
-
-def _census(matrix: MatrixSummary) -> _Values:
-    faults = [
-        finding
-        for problem in Matrix(shipped_matrix()).problems()
-        for finding in findings(problem)
-        if finding.mutant.kind == Kind.FAULT
-    ]
+def _census(shipped: Shipped) -> Values:
+    matrix = shipped.summary(shipped.bundled)
+    faults = [each for _, found in shipped.bundled for each in found if each.mutant.kind == Kind.FAULT]
     witnessed = [finding.mutant for finding in faults if finding.witness]
     families, shown = Counter(mutant.family for mutant in witnessed), {mutant.rule for mutant in witnessed}
     searched = sum(matrix.funnel[name] for name in ("witnessed", "unwitnessed", "always-fails"))
@@ -62,23 +62,19 @@ def _census(matrix: MatrixSummary) -> _Values:
         "device": f"{matrix.device} with torch {matrix.torch} and Triton {matrix.triton}",
         "other_problems": sum(not name.startswith("L1/") for name in matrix.problems),
         "mutants": f"{matrix.mutants:,} mutants of {matrix.edits:,} edits",
-        "funnel": _counted(matrix.funnel),
-        "by_family": _counted({name: families[name] for name in FAMILIES}),
-        "by_exposure": _counted({f"`{name}`": total for name, total in matrix.witnessed_by.items()}),
-        "rules": _of(len(shown), len(fault_rules())),
+        "funnel": counted(matrix.funnel),
+        "by_family": counted({name: families[name] for name in FAMILIES}),
+        "by_exposure": counted({f"`{name}`": total for name, total in matrix.witnessed_by.items()}),
+        "rules": of(len(shown), len(fault_rules())),
         "idle_rules": ", ".join(f"`{name}`" for name in sorted({rule.id for rule in fault_rules()} - shown)),
-        "harmless": _of(matrix.harmless.witnessed, matrix.harmless.tried),
+        "harmless": of(matrix.harmless.witnessed, matrix.harmless.tried),
         "crashed_rewrites": ", ".join(matrix.crashed_rewrites),
         "witnessed_share": percent(matrix.funnel["witnessed"] / searched),
-        "survivors": _counted({f"`{name}`": total for name, total in survivors.most_common(_MOST_RULES)}),
+        "survivors": counted({f"`{name}`": total for name, total in survivors.most_common(_MOST_RULES)}),
     }
 
 
-def _counted(totals: Mapping[str, int]) -> str:
-    return ", ".join(f"{total:,} {name}" for name, total in Counter(totals).most_common() if total)
-
-
-def _league(league: League) -> _Values:
+def _league(league: League) -> Values:
     matrix, rows = league.matrix, []
     for standing in ranked(league.protocols):
         name, detection, *others = standing_cells(standing)
@@ -96,10 +92,10 @@ def _league(league: League) -> _Values:
     return {
         "league_problems": len(matrix.problems),
         "league_targets": " ".join(matrix.problems),
-        "league": _table(["Protocol", *(f">{each}" for each in (*headers, "Published"))], rows),
+        "league": table(["Protocol", *(f">{each}" for each in (*headers, "Published"))], rows),
         "judged_by_all": f"{sum(league.judged_by_all.values()):,}",
         "judged_by_family": ", ".join(f"{total} {name}" for name, total in league.judged_by_all.items()),
-        "false_rejections": _table(
+        "false_rejections": table(
             ["Protocol", "Rejects the original of"],
             (
                 [f"`{each.name}`", ", ".join(each.originals_rejected) or "None: only rewrites"]
@@ -109,7 +105,7 @@ def _league(league: League) -> _Values:
     }
 
 
-def _efficiency(league: League) -> _Values:
+def _efficiency(league: League) -> Values:
     cells = {each.name: efficiency_cells(each)[1:] for each in league.protocols}
     by_name = {each.name: each for each in league.protocols}
     strategies = (
@@ -124,46 +120,48 @@ def _efficiency(league: League) -> _Values:
     )
     fuzzers = (
         [f"`{name}`", percent(by_name[name].detection), cells[name][0]]
-        for name in ("schema-fuzz", "uniform-fuzz", "gpuemu", _OFFICIAL)
+        for name in ("schema-fuzz", "uniform-fuzz", "gpuemu", OFFICIAL)
     )
     headers = [">Faults a second", ">Faulty cases fail", ">Published", ">Correct cases fail", ">Published"]
     return {
-        "fuzzers": _table(["Protocol", ">Detects", ">Faults a second"], fuzzers),
-        "strategies": _table(["Strategy", *headers], strategies),
+        "fuzzers": table(["Protocol", ">Detects", ">Faults a second"], fuzzers),
+        "strategies": table(["Strategy", *headers], strategies),
     }
 
 
-def _kernelbench(official: Score) -> _Values:
-    changes: dict[str, dict[str, Any]] = {
-        "`--reference-tf32 off`": {"reference_tf32": "off"},
-        "`--reference-tf32 on`": {"reference_tf32": "on"},
-        "`--atol 1e-3 --rtol 1e-3`": {"atol": 1e-3, "rtol": 1e-3},
-        "`--atol 1e-5 --rtol 1e-5`": {"atol": 1e-5, "rtol": 1e-5},
+def _kernelbench(level_1: Sequence[Judged]) -> Values:
+    changes = {
+        "`--reference-tf32 off`": protocol(OFFICIAL, tf32="off"),
+        "`--reference-tf32 on`": protocol(OFFICIAL, tf32="on"),
+        "`--atol 1e-3 --rtol 1e-3`": protocol(OFFICIAL, 1e-3),
+        "`--atol 1e-5 --rtol 1e-5`": protocol(OFFICIAL, 1e-5),
     }
-    scores = {"As it is": official} | {
-        name: api.audit(_OFFICIAL, **change).protocols[0] for name, change in changes.items()
-    }
+    official = score(level_1, protocol(OFFICIAL))
+    scores = {"As it is": official} | {name: score(level_1, each) for name, each in changes.items()}
     rows = (
         [
             name,
             wide_bounds(each.bounds) or percent(each.detection),
             f"{each.scored:,}",
-            _of(each.false_rejections, each.correct_programs),
+            of(each.false_rejections, each.correct_programs),
         ]
         for name, each in scores.items()
     )
     return {
-        "official": f"{_of(official.detected, official.scored)} faults ({percent(official.detection)})",
+        "official": f"{of(official.detected, official.scored)} faults ({percent(official.detection)})",
         "official_rejects": sum(rate.rejects_original for rate in official.problems.values()),
         "misses": f"{official.scored - official.detected:,}",
         "causes": ", ".join(f"{total} by `{cause}`" for cause, total in official.causes.items()),
-        "what_if": _table(["`kernelbench-official`", ">Detects", ">Of", ">False rejections"], rows),
+        "what_if": table(["`kernelbench-official`", ">Detects", ">Of", ">False rejections"], rows),
         "too_slow": sum(rate.not_run for rate in official.problems.values() if rate.in_benchmark),
     }
 
 
-def _differences(problems: Sequence[str], vacuous: Sequence[str]) -> _Values:
-    [loose] = api.audit(_LOOSE, problems=problems).protocols
+def _differences(shipped: Shipped, problems: Sequence[str], vacuous: Sequence[str]) -> Values:
+    loose, by_paper = (
+        score([each for each in judged if each.problem.row.id in problems], protocol(LOOSE))
+        for judged in (shipped.judged, shipped.by_paper)
+    )
     families, theirs = loose.families, published.FAMILIES
     their_total = sum(faults for faults, _ in theirs.values())
     rows = (
@@ -178,16 +176,15 @@ def _differences(problems: Sequence[str], vacuous: Sequence[str]) -> _Values:
         for faults, detection in [theirs[name]]
     )
     others = [rate for name, rate in loose.problems.items() if name not in vacuous]
-    [by_paper] = api.audit(_LOOSE, problems=problems, witness="paper").protocols
-    verified = api.compare(_LOOSE, _VERIFIED)
+    verified = api.compare(LOOSE, _VERIFIED, problems="L1")
     return {
         "loose": percent(loose.detection),
-        "families": _table(["Family", ">Share of faults", ">Published", ">Detected", ">Published"], rows),
+        "families": table(["Family", ">Share of faults", ">Published", ">Detected", ">Published"], rows),
         "reweighted": percent(
             sum(theirs[name][0] * (r.detection or 0) for name, r in families.items()) / their_total
         ),
         "without_vacuous": percent(sum(r.detected for r in others) / sum(r.scored for r in others)),
-        "paper_harmless": api.audit(_LOOSE, witness="paper").matrix.harmless.witnessed,
+        "paper_harmless": shipped.summary(bundled(shipped.by_paper), Definition.PAPER).harmless.witnessed,
         "by_paper": percent(by_paper.detection),
         "verified_common": f"{verified.common:,}",
         "verified_inputs": points(verified.gain.inputs, verified.common),
@@ -195,11 +192,11 @@ def _differences(problems: Sequence[str], vacuous: Sequence[str]) -> _Values:
     }
 
 
-def _tolerances(tolerance: Any, vacuous: Sequence[str]) -> _Values:
+def _tolerances(tolerance: Any, vacuous: Sequence[str]) -> Values:
     def ceiling(own: Any) -> str:
         return "none" if own.fails_at is None else f"{own.fails_at:,g}"
 
-    problems, calibration = tolerance.problems, api.calibrate(_OFFICIAL)
+    problems, calibration = tolerance.problems, api.calibrate(OFFICIAL, problems="L1")
     ceilings = (
         [
             f"{name} {each.title}",
@@ -214,18 +211,18 @@ def _tolerances(tolerance: Any, vacuous: Sequence[str]) -> _Values:
         "vacuous": " and ".join(
             f"{name} (outputs up to {number(problems[name].vacuity.output_scale)})" for name in vacuous
         ),
-        "ceilings": _table(
+        "ceilings": table(
             ["Problem", ">Same signs", ">Mixed", ">Same, TF32 off", ">Mixed, TF32 off"], ceilings
         ),
         "calibrated": percent(effect.common_detected / effect.common),
         "uncalibrated": percent(effect.common_detected_before / effect.common),
-        "held_out_rejected": _of(
+        "held_out_rejected": of(
             sum(len(each.rejected) for each in held_out), sum(each.tried for each in held_out)
         ),
     }
 
 
-def _cheats() -> _Values:
+def _cheats() -> Values:
     battery = api.cheats()
 
     def passing(score: Any) -> str:
@@ -236,37 +233,34 @@ def _cheats() -> _Values:
 
     strategies = set(published.STRATEGIES)
     scores = [each for each in battery.protocols if each.tried and each.name not in strategies]
-    rows = ([f"`{each.name}`", _of(each.stopped, each.tried), passing(each)] for each in scores)
+    rows = ([f"`{each.name}`", of(each.stopped, each.tried), passing(each)] for each in scores)
     return {
         "cheat_problems": ", ".join(battery.problems),
         "cheat_targets": " ".join(battery.problems),
-        "cheats": _table(["Protocol", ">Trials stopped", "Tricks that pass, and on how many problems"], rows),
+        "cheats": table(["Protocol", ">Trials stopped", "Tricks that pass, and on how many problems"], rows),
     }
 
 
-def _agreement() -> _Values:
-    evaluator, devices = (
-        json.loads((_BENCHMARKS / "results" / f"{name}.json").read_text())
-        for name in ("kernelbench", "devices")
-    )
+def _agreement() -> Values:
+    evaluator, devices = results("kernelbench"), results("devices")
     summary = evaluator["summary"]
     return {
         **{
-            f"evaluator_{kind}": _of(summary[kind]["agree"], summary[kind]["sampled"])
+            f"evaluator_{kind}": of(summary[kind]["agree"], summary[kind]["sampled"])
             for kind in ("detected", "missed", "originals")
         },
         "evaluator_problems": ", ".join(sorted(summary["problems"], key=lambda name: int(name[3:]))),
         "device_programs": f"{devices['mutants']} mutants and {devices['correct_programs']} correct programs",
         **{
-            f"device_{kind}": _of(devices[f"equal_{kind}"], devices[kind])
+            f"device_{kind}": of(devices[f"equal_{kind}"], devices[kind])
             for kind in ("classes", "protocol_verdicts", "cells")
         },
         "device_other_cells": len(devices["programs_with_other_cells"]),
     }
 
 
-def _ladder() -> _Values:
-    ladder = api.ladder(answers=_BENCHMARKS / "ladder" / "smollm2-135m-instruct.json")
+def _ladder() -> Values:
+    ladder = api.ladder(answers=BENCHMARKS / "ladder" / "smollm2-135m-instruct.json")
     rows = (
         [
             rung.name,
@@ -280,21 +274,27 @@ def _ladder() -> _Values:
     return {
         "ladder_model": ladder.model,
         "ladder_faults": ladder.rungs[0].scored,
-        "ladder": _table(["Rung", "Given", ">Detects", ">Interval", ">Published"], rows),
+        "ladder": table(["Rung", "Given", ">Detects", ">Interval", ">Published"], rows),
     }
 
 
-def _suites() -> _Values:
+def _suites(shipped: Shipped) -> Values:
+    """A budget holds for each problem, so the two parts together are the shipped suite."""
+    parts = {"Bundled substrates": (shipped.bundled, True), "Lowered models": (shipped.models, False)}
     rows = (
         [
             f"`budget-{budget}`",
+            name,
             own.inputs,
             percent(own.detection),
-            every,
+            every if comparable else "",
             percent(own.held_out_detection),
-            held_out,
+            held_out if comparable else "",
         ]
+        for name, (judged, comparable) in parts.items()
+        if judged
         for budget, (every, held_out) in published.SUITES.items()
-        for own in [api.synth(budget=budget)]
+        for own in [synthesise(judged, shipped.matrix.environment, budget=budget, target=None)]
     )
-    return {"suites": _table(["Suite", ">Inputs", ">Detects", ">Published", ">Held out", ">Published"], rows)}
+    headers = ["Suite", "On", ">Inputs", ">Detects", ">Published", ">Held out", ">Published"]
+    return {"suites": table(headers, rows)}

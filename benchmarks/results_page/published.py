@@ -11,6 +11,8 @@ FAMILIES = {  # Witnessed faults, and the share of them that it detects.
     "precision": (271, 0.214),
 }
 SUITES = {1: ("87.1%", "84.5%"), 2: ("98.0%", "94.8%"), 3: ("99.5%", "96.4%")}  # On all faults, and held out.
+MISSED = {"L1 and L2": "16.9%", "L3": "17.3%"}  # Its operators, and its architectures.
+UNREFEREEABLE = ("L3/45", "L3/48")
 LADDER = {"R0": "21.6%", "R1": "42.9%", "R2": "61.0%", "R3": "57.3%"}
 
 # gpuemu's study of sampling strategies: the cases that failed, of 80 faulty and of 128 correct ones.
