@@ -10,22 +10,30 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.results_page import shipped
+from benchmarks.results_page.models import gate_failure
 from benchmarks.synthetic import grow_matrix
 from kernelmut import api
+from kernelmut.audit.scores import score
+from kernelmut.audit.summary import judge, summarise
 from kernelmut.census.capacity import Capacity
 from kernelmut.census.mutants import Selection, make_mutants
 from kernelmut.census.plan import make_plan
+from kernelmut.cover.synthesis import synthesise
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import Kind, Origin
 from kernelmut.matrix.store import shipped_matrix
 from kernelmut.matrix.tables import Matrix
 from kernelmut.mutation.rule import FAMILIES
-from kernelmut.protocols.reading import built_in_protocols
+from kernelmut.protocols.lookup import find_checkers
+from kernelmut.protocols.reading import CANDIDATES, built_in_protocols
 from kernelmut.substrate.targets import bundled_targets, resolve
-from kernelmut.witness import Class, Exposure, exposures, findings
+from kernelmut.witness import Class, Definition, Exposure, exposures
 
 ROOT = Path(__file__).parent.parent
-OFFICIAL = "kernelbench-official"
+OFFICIAL, LOOSE = "kernelbench-official", "kernelbench-v0.1"
+BUNDLED = [target.id for target in bundled_targets()]
+FULL_SIZE = Capacity(sys.maxsize, sys.maxsize)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +43,8 @@ def matrix():
 
 @pytest.fixture(scope="module")
 def audit():
-    return api.audit([OFFICIAL, "kernelbench-v0.1", "kernelbench-v0"])
+    """Of the bundled problems."""
+    return api.audit([OFFICIAL, LOOSE, "kernelbench-v0"], problems=BUNDLED)
 
 
 @pytest.fixture(scope="module")
@@ -45,25 +54,37 @@ def league():
 
 @pytest.fixture(scope="module")
 def judged(matrix):
-    return [(problem, findings(problem)) for problem in matrix.problems()]
+    return judge(matrix.problems(), Definition.ORACLE)
 
 
 @pytest.fixture(scope="module")
-def witnessed(judged):
+def bundled(judged):
+    return shipped.bundled(judged)
+
+
+@pytest.fixture(scope="module")
+def models(judged):
+    found = shipped.models(judged)
+    assert found, "the shipped census has no lowered model"
+    return found
+
+
+@pytest.fixture(scope="module")
+def witnessed(bundled):
     return [
-        (p, each) for p, found in judged for each in found if each.mutant.kind == Kind.FAULT and each.witness
+        (p, each) for p, found in bundled for each in found if each.mutant.kind == Kind.FAULT and each.witness
     ]
 
 
-def test_it_is_a_complete_gpu_census(audit):
+def test_it_is_a_complete_gpu_census(audit, bundled):
     funnel = audit.matrix.funnel
     assert "H100" in audit.matrix.device
-    assert set(audit.matrix.problems) == {target.id for target in bundled_targets()}
+    assert {problem.row.id for problem, _ in bundled} == set(BUNDLED)
     assert audit.matrix.edits >= 4000
     assert funnel["witnessed"] >= max(7500, 9 * (funnel["unwitnessed"] + funnel["always-fails"]))
     assert funnel["not-run"] == 0
     assert audit.matrix.original_bugs == {}
-    assert not any(score.scaled for score in audit.protocols)
+    assert not any(each.scaled for each in audit.protocols)
 
 
 def test_every_family_and_exposure_and_130_rules_have_witnessed_faults(audit, witnessed):
@@ -76,10 +97,10 @@ def test_every_family_and_exposure_and_130_rules_have_witnessed_faults(audit, wi
     )
 
 
-def test_harmless_rewrites_ran_on_each_problem_and_none_has_a_witness(audit, judged):
+def test_harmless_rewrites_ran_on_each_problem_and_none_has_a_witness(audit, bundled):
     assert audit.matrix.harmless.witnessed == 0
     assert audit.matrix.harmless.tried >= 500
-    for problem, found in judged:
+    for problem, found in bundled:
         classes = Counter(each.verdict for each in found if each.mutant.kind == Kind.HARMLESS)
         assert classes[Class.UNWITNESSED] >= 2, problem.row.id
 
@@ -106,20 +127,61 @@ def test_shrinking_finds_smaller_witnesses_than_the_pool_has(witnessed):
 
 def test_it_matches_todays_rules_substrates_and_probes(matrix, league, tmp_path):
     """If this fails, measure the census again: docs/results.md has the commands."""
-    full_size = Capacity(sys.maxsize, sys.maxsize)
     sampled = resolve(f"L1/{number}" for number in range(54, 88) if number != 62)
     whole = [target for target in bundled_targets() if target not in sampled]
     for mutants in (*make_mutants(whole, Selection()), *make_mutants(sampled, Selection(per_problem=60))):
         names = built_in_protocols() if mutants.target.id in league.matrix.problems else [OFFICIAL]
-        planned = make_plan(
-            mutants, [built_in_protocols()[name] for name in names], matrix, full_size, tmp_path
-        )
-        row, stored = planned.results.row, matrix.problem_rows[mutants.target.id]
-        assert (set(row.mutants), set(row.probes), row.search) == (
-            set(stored.mutants),
-            set(stored.probes),
-            stored.search,
-        )
+        assert_planned_as_stored(mutants, [built_in_protocols()[name] for name in names], matrix, tmp_path)
+
+
+def assert_planned_as_stored(mutants, protocols, matrix, scratch):
+    planned = make_plan(mutants, protocols, matrix, FULL_SIZE, scratch).results.row
+    ours, stored = (
+        (row.id, row.key, set(row.mutants), set(row.probes), row.search)
+        for row in (planned, matrix.problem_rows[planned.id])
+    )
+    assert ours == stored
+
+
+def test_each_model_matches_todays_kernels_sample_and_probes(matrix, models, tmp_path):
+    """The stored lowering stands in for the model's file. If this fails, measure that model again."""
+    protocols = find_checkers([OFFICIAL, LOOSE, CANDIDATES])
+    for problem, _ in models:
+        faults = {row.id for row in problem.mutants if row.kind == Kind.FAULT}
+        [mutants] = make_mutants([problem.target], Selection(per_problem=len(faults)))
+        assert faults < mutants.selected, problem.row.id
+        # How far a case was shrunk depends on the memory that was free.
+        scaled = any(probe.scaled for probe in problem.probes)
+        assert_planned_as_stored(mutants, [] if scaled else protocols, matrix, tmp_path)
+
+
+def test_no_harmless_rewrite_of_a_model_has_a_witness(matrix, models):
+    harmless = summarise(matrix, models, Definition.ORACLE).harmless
+    assert harmless.witnessed == 0
+    assert harmless.tried >= 2 * len(models)
+
+
+def test_nearly_all_models_pass_their_gate_and_those_were_run_in_full(models):
+    passing = [each for each in models if not gate_failure(each.problem)]
+    assert len(models) - len(passing) <= 5
+    assert [p.row.id for p, found in passing if any(each.verdict == Class.NOT_RUN for each in found)] == []
+
+
+def test_of_a_model_it_keeps_no_source_and_no_path_of_the_checkout(models):
+    for problem, _ in models:
+        assert problem.row.source == ""
+        assert re.fullmatch(r"kernelbench:level[23]/[^/]+\.py", problem.row.file)
+        edited = {row.call_site for row in problem.mutants if row.kind != Kind.ORIGINAL}
+        assert edited <= problem.target.lowering.call_sites.keys()
+
+
+def test_it_has_20000_witnessed_faults_and_8600_of_them_in_level_3(matrix, judged):
+    everywhere, in_level_3 = (
+        summarise(matrix, part, Definition.ORACLE).funnel["witnessed"]
+        for part in (judged, shipped.at_level(judged, "L3"))
+    )
+    assert everywhere >= 20_000
+    assert in_level_3 >= 8_600
 
 
 def test_it_stays_small():
@@ -152,12 +214,14 @@ def test_a_witness_from_the_gpu_replays_on_the_interpreter():
 
 
 @pytest.mark.parametrize("budget", [1, 2, 3])
-def test_each_shipped_suite_audits_to_the_figure_that_synth_prints(budget):
-    synthesis = api.synth(budget=budget)
-    [score] = api.audit(f"budget-{budget}").protocols
-    assert synthesis.optimal
-    assert budget < 2 or (synthesis.detection >= 0.99 and synthesis.held_out_detection >= 0.97)
-    assert (score.scored, score.detected, score.false_rejections) == (synthesis.scored, synthesis.detected, 0)
+def test_each_shipped_suite_audits_to_the_figure_that_synth_prints(matrix, bundled, models, budget):
+    [suite] = find_checkers([f"budget-{budget}"])
+    for part in (bundled, models):
+        synthesis, own = synthesise(part, matrix.environment, budget=budget, target=None), score(part, suite)
+        assert synthesis.optimal
+        assert (own.scored, own.detected, own.false_rejections) == (synthesis.scored, synthesis.detected, 0)
+        if part is bundled and budget >= 2:
+            assert synthesis.detection >= 0.99 and synthesis.held_out_detection >= 0.97
 
 
 def test_the_results_page_is_what_its_command_writes():
@@ -176,11 +240,11 @@ def test_every_protocol_has_a_verdict_on_the_same_thousand_faults_and_the_correc
 
 
 def test_the_league_agrees_with_audit_and_compare(league):
-    audit = api.audit([OFFICIAL, "kernelbench-v0.1", "kernelbench-v0"], problems=league.matrix.problems)
+    audit = api.audit([OFFICIAL, LOOSE, "kernelbench-v0"], problems=league.matrix.problems)
     standings = {each.name: each for each in league.protocols}
-    for score in audit.protocols:
+    for own in audit.protocols:
         keys = ("scored", "detected", "interval", "false_rejections", "correct_programs")
-        assert [getattr(standings[score.name], key) for key in keys] == [getattr(score, key) for key in keys]
+        assert [getattr(standings[own.name], key) for key in keys] == [getattr(own, key) for key in keys]
     difference, against = api.compare(OFFICIAL, "gpuemu"), standings["gpuemu"].against
     assert (difference.common, difference.gain.faults) == (
         against.common,
@@ -189,7 +253,8 @@ def test_the_league_agrees_with_audit_and_compare(league):
 
 
 def test_rescoring_the_official_check_at_1e_2_gives_what_v0_1_measured(audit):
-    [rescored], loose = api.audit(OFFICIAL, atol=1e-2, rtol=1e-2).protocols, audit.protocols[1]
+    [rescored] = api.audit(OFFICIAL, problems=BUNDLED, atol=1e-2, rtol=1e-2).protocols
+    loose = audit.protocols[1]
     assert (rescored.misses, rescored.problems) == (loose.misses, loose.problems)
 
 
