@@ -116,6 +116,12 @@ def test_each_model_imports_its_own_neighbours(tmp_path):
         assert ProblemFile(folder / "model.py").arguments(0, CPU) == [size]
 
 
+def test_a_call_knows_of_the_copies_that_its_launcher_makes(lowered):
+    tape, reference = posed(lowered("return self.norm(x)", layers="self.norm = nn.BatchNorm1d(24)"))
+    step = tape.steps[tape.calls["batch_norm.1"]]
+    assert step.allocations.count(reference.inputs[0].nbytes) == 2
+
+
 def test_operators_with_no_kernel_are_counted_and_copies_are_not(lowered):
     model = lowered("return torch.cat([x.relu().lgamma(), x.t().contiguous().t().lgamma()])").lowering
     assert model.left == {"lgamma": 2}

@@ -21,14 +21,14 @@ from kernelmut.census.mutants import Selection, make_mutants
 from kernelmut.census.plan import make_plan
 from kernelmut.cover.synthesis import synthesise
 from kernelmut.errors import InputError
-from kernelmut.matrix.rows import Kind, Origin
+from kernelmut.matrix.rows import Kind, Origin, Outcome
 from kernelmut.matrix.store import shipped_matrix
 from kernelmut.matrix.tables import Matrix
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.protocols.lookup import find_checkers
 from kernelmut.protocols.reading import CANDIDATES, built_in_protocols
 from kernelmut.substrate.targets import bundled_targets, resolve
-from kernelmut.witness import Class, Definition, Exposure, exposures
+from kernelmut.witness import Class, Definition, Exposure, ended, exposures
 
 ROOT = Path(__file__).parent.parent
 OFFICIAL, LOOSE = "kernelbench-official", "kernelbench-v0.1"
@@ -161,10 +161,14 @@ def test_no_harmless_rewrite_of_a_model_has_a_witness(matrix, models):
     assert harmless.tried >= 2 * len(models)
 
 
-def test_nearly_all_models_pass_their_gate_and_those_were_run_in_full(models):
+def test_nearly_all_models_pass_their_gate_and_those_met_their_whole_pool(models):
     passing = [each for each in models if not gate_failure(each.problem)]
     assert len(models) - len(passing) <= 5
-    assert [p.row.id for p, found in passing if any(each.verdict == Class.NOT_RUN for each in found)] == []
+    for problem, found in passing:
+        # A mutant that allocates far more than the original is tried, and cannot be judged.
+        untried = [each.index for each in found if each.verdict == Class.NOT_RUN]
+        assert ended(problem.cells[untried][:, problem.in_pool], Outcome.UNSUPPORTED)[..., 0].all()
+        assert all(problem.mutants[at].kind == Kind.FAULT for at in untried)
 
 
 def test_of_a_model_it_keeps_no_source_and_no_path_of_the_checkout(models):

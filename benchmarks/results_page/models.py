@@ -69,12 +69,14 @@ def model_values(shipped: Shipped) -> tuple[Values, Gaps]:
         if problems
     ]
     if unfinished:
-        gaps.append(
-            (f"{sum(unfinished.values()):,} programs of {named(unfinished)}", "Their run is unfinished")
-        )
-    if undecided := sum(fault.rejected is None for own in said for fault in headline_verdicts(own)):
-        why = "They outran our time limit there, or their run is unfinished"
-        gaps.append((f"{undecided:,} witnessed faults of models, at the official sizes", why))
+        why = "They allocate far more than the original, or their run is unfinished"
+        gaps.append((f"{sum(unfinished.values()):,} mutants of {named(unfinished)}", why))
+    if unmet := [own[0].problem.row.id for own in said if own[own[0].problem.original].rejected is None]:
+        gaps.append((f"The official sizes of {named(unmet)}", "GPU time. Their faults count as open above"))
+    met = (own for own in said if own[0].problem.row.id not in unmet)
+    if undecided := sum(fault.rejected is None for own in met for fault in headline_verdicts(own)):
+        why = "They outran our time limit or the arena there, or their run is unfinished"
+        gaps.append((f"{undecided:,} more witnessed faults of models, at the official sizes", why))
     if scaled := [problem.row.id for problem, _ in shipped.models if is_scaled(problem, official)]:
         gaps.append((f"The official sizes of {named(scaled)}", "They did not fit, and ran smaller"))
     if not lowering:

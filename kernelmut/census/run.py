@@ -43,7 +43,7 @@ class Request:
     @property
     def command(self) -> str:
         selection, names = self.selection, dict.fromkeys(checker.name for checker in self.checkers)
-        if not selection.faults:
+        if not selection.faults and self.checkers:
             return shlex.join(["kernelmut", "tolerance", *self.targets, "--protocol", self.checkers[0].name])
         words = ["kernelmut", "run", *self.targets]
         words += ["--kernelbench", "DIR"] if self.kernelbench else []

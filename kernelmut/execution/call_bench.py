@@ -45,6 +45,7 @@ class CallBench:
         # Mapping an arena is slow, and so is checking one that is far too large.
         self._capacity = arena.capacity if needed <= arena.capacity <= 2 * needed + 2**28 else needed
         self._load([], {})
+        self._most_needed = _LARGEST_SMALL_ARENA if self.small else 2 * needed
         self._prefix = self._start()
         self._seated: str | None = None
         self._outputs: list[torch.Tensor] | None = None
@@ -71,10 +72,10 @@ class CallBench:
         while True:
             runs = self._bench.run_steps(steps, readings, limit)
             needed = max(run.needed_bytes or 0 for run in runs)
-            if not needed or needed > _LARGEST_SMALL_ARENA:
+            if not needed or needed > self._most_needed:
                 return runs
             # The interpreter allocates as it launches, and a mutant may allocate more than the original.
-            self._capacity, self._seated = 2 * needed, None
+            self._capacity, self._seated = needed + min(needed, 2**28), None
             self._load([], {})
 
     def _step(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kernelmut.oracle.exact import EagerDispatchMode
+from kernelmut.oracle.exact import EagerDispatchMode, flatten_outputs
 from kernelmut.substrate.schema import Option, Substrate, factors_of, size_of
 from kernelmut.substrate.targets import bundled_substrate
 
@@ -73,6 +73,8 @@ class _Allocations(EagerDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and not any(each.alias_info for each in func._schema.returns):
+        # A schema does not tell: `contiguous` and `reshape` may give a view, or a copy.
+        given = [tensor.untyped_storage() for tensor in flatten_outputs(args)]
+        if isinstance(result, torch.Tensor) and all(result.untyped_storage() is not each for each in given):
             self.sizes.append(result.untyped_storage().nbytes())
         return result
