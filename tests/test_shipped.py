@@ -179,6 +179,12 @@ def test_of_a_model_it_keeps_no_source_and_no_path_of_the_checkout(models):
         assert edited <= problem.target.lowering.call_sites.keys()
 
 
+def test_models_get_no_tolerance_in_common():
+    assert set(api.calibrate(OFFICIAL, problems=["L1/19", "L2/1"]).operators) == {"relu"}
+    with pytest.raises(InputError, match="lowered models"):
+        api.tolerance(OFFICIAL, problems="L2/1")
+
+
 def test_it_has_20000_witnessed_faults_and_8600_of_them_in_level_3(matrix, judged):
     everywhere, in_level_3 = (
         summarise(matrix, part, Definition.ORACLE).funnel["witnessed"]

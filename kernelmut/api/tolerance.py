@@ -22,7 +22,7 @@ from kernelmut.protocols.protocol import Protocol
 from kernelmut.tolerance.sweep import MOST_ELEMENTS, SCALES, SIGNS, sweep_of
 
 if TYPE_CHECKING:
-    from kernelmut.audit.summary import MatrixSummary
+    from kernelmut.audit.summary import Judged, MatrixSummary
     from kernelmut.census.measuring import Progress
     from kernelmut.census.run import RunReport
     from kernelmut.tolerance.analysis import ProblemTolerance
@@ -90,7 +90,7 @@ def tolerance(
         report = run_census(request, Path(matrix), progress or (lambda *_: None))
     stored = open_matrix(matrix)
     chosen = listed(problems) or (report.problems if report else ())
-    judged = judged_by([given], stored, chosen, Definition.ORACLE)
+    judged = _operators(judged_by([given], stored, chosen, Definition.ORACLE))
     return Tolerance(
         matrix=summarise(stored, judged, Definition.ORACLE),
         protocol=given.name,
@@ -117,7 +117,7 @@ def calibrate(
     if out is not None:
         require_writable(Path(out), str(protocol))
     stored = open_matrix(matrix)
-    judged = judged_by([given], stored, problems, Definition.ORACLE)
+    judged = _operators(judged_by([given], stored, problems, Definition.ORACLE))
     found = calibrate_operators(judged, given)
     if not any(operator.tolerances for operator in found.operators.values()):
         raise InputError(
@@ -128,6 +128,16 @@ def calibrate(
         write_protocol(Path(out), str(protocol), found.operators, stored.environment)
     summary = summarise(stored, judged, Definition.ORACLE)
     return Calibration(summary, given.name, SAFETY_FACTOR, FLOOR_ULPS, *found)
+
+
+def _operators(judged: list[Judged]) -> list[Judged]:
+    """Tolerances go by substrate, and lowered models, which share one, have nothing else in common."""
+    operators = [each for each in judged if not each.problem.row.lowering]
+    if judged and not operators:
+        raise InputError(
+            "these problems are lowered models, and tolerances are examined for substrates alone"
+        )
+    return operators
 
 
 def _with_tolerance(naming: AnyPath) -> Protocol:

@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from kernelmut import hashing
 from kernelmut.errors import InputError, match_name
+from kernelmut.models.lowered import MODEL_SUBSTRATE
 from kernelmut.probe.recipe import DISTRIBUTIONS, DTYPES, WEIGHT_DISTRIBUTIONS, Values
 from kernelmut.protocols.comparison import Comparison, NonFinite, ReferenceKind, Rule, Side, Source, Tf32
 from kernelmut.protocols.document import (
@@ -168,7 +169,7 @@ def refuse_misspelt_names(
     by_problem = {target.id.casefold(): target.substrate.name for target in bundled}
     bundled_substrates = set(by_problem.values())
     bundled_dims = {name for target in bundled for name in target.substrate.dims}
-    knows_dims = dims is not None or bundled_substrates.issuperset(substrates)
+    knows_dims = dims is not None or bundled_substrates.issuperset({*substrates} - {MODEL_SUBSTRATE})
 
     def check(name: str, in_play: Collection[str], others: Collection[str], place: Place) -> None:
         meant = by_problem.get(name.casefold(), name.casefold())
