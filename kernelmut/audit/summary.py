@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import Kind
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
-from kernelmut.models.lowered import Lowering
+from kernelmut.models.lowered import Lowering, ModelTarget
 from kernelmut.witness import Class, Definition, Exposure, Finding, exposures, findings, original_bugs
 
 
@@ -93,6 +93,8 @@ def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) 
         original_bugs={problem.row.id: bugs for problem, _ in judged if (bugs := original_bugs(problem))},
         crashed_rewrites=[problem.mutants[at].id for problem, _ in judged for at in problem.crashed_rewrites],
         models={
-            p.row.id: Coverage.of(Lowering.from_text(p.row.lowering)) for p, _ in judged if p.row.lowering
+            p.row.id: Coverage.of(p.target.lowering)
+            for p, _ in judged
+            if p.row.lowering and isinstance(p.target, ModelTarget)
         },
     )

@@ -160,9 +160,8 @@ def make_plan(
     earlier = matrix.problem_rows.get(target.id)
     earlier = earlier if earlier and earlier.key == problem_key else None
 
-    earlier_mutants = set(earlier.mutants if earlier else ())
-    earlier_ids = {matrix.mutant_rows[key].id for key in earlier_mutants if key in matrix.mutant_rows}
-    wanted_ids = mutants.selected | earlier_ids
+    earlier_rows = filter(None, map(matrix.mutant_rows.get, earlier.mutants if earlier else ()))
+    wanted_ids = mutants.selected | {row.id for row in earlier_rows}
     edits = [None, *(edit for edit in mutants.edits if mutant_id(target, edit) in wanted_ids)]
     programs = [(_mutant_row(target, problem_key, edit), edit) for edit in edits]
     probes = {row.key: (row, probe) for row, probe in _probes(target, problem_key, checkers, capacity)}

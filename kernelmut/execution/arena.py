@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 from kernelmut.execution.address_space import guarded_memory, page_bytes
 from kernelmut.matrix.rows import Memory
 from kernelmut.oracle.exact import EagerDispatchMode
+from kernelmut.probe.draw import reach_of
 
 # Repeated, each byte reads as the same kind of value in every float type.
 FILL_BYTES = {Memory.ZEROS: 0x00, Memory.NAN: 0xFF, Memory.HUGE: 0x7B, Memory.NEGATIVE_HUGE: 0xFB}
@@ -90,9 +91,7 @@ class Arena:
 
     def allocate(self, like: torch.Tensor) -> torch.Tensor:
         """A tensor with the layout of `like`, holding the fill."""
-        shape, strides = like.shape, like.stride()
-        reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        size = (reach + 1) * like.element_size() if like.numel() else 0
+        size = (reach_of(like) + 1) * like.element_size() if like.numel() else 0
         start = -(-(self._end + red_zone(max(size, self._largest))) // _ALIGNMENT) * _ALIGNMENT
         if start + size > self.capacity:
             raise ArenaFull(start + size)
@@ -100,7 +99,7 @@ class Arena:
         self.most_used = max(self.most_used, self._end)
         self._scratch.append((start, self._end))
         tensor = torch.empty(0, dtype=like.dtype, device=self.device)
-        return tensor.set_(self._storage[start : self._end], 0, shape, strides)
+        return tensor.set_(self._storage[start : self._end], 0, like.shape, like.stride())
 
     def keep_as_inputs(self) -> torch.Tensor:
         """What is allocated so far outlives `release`. Returns the words up to its end."""

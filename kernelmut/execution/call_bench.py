@@ -5,7 +5,7 @@ The steps before it are played once for all the mutants that follow, and the ste
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from kernelmut.execution.bench import Bench, Judge, Run
 from kernelmut.execution.calling import Launcher
 from kernelmut.lowering.tape import Launchers, Playback, Tape
 from kernelmut.matrix.rows import Memory
+from kernelmut.probe.draw import reach_of
 
 _LARGEST_SMALL_ARENA = 2**30
 _STEPS_WORTH_A_WAIT = 40
@@ -149,7 +150,7 @@ class CallBench:
 
         self._bench.load(tensors, write, options, self._capacity, self._memory, small=self.small)
 
-    def _start(self, launchers: Callable[[str], Callable[..., torch.Tensor]] | None = None) -> Playback:
+    def _start(self, launchers: Launchers | None = None) -> Playback:
         return Playback.of(self._tape, launchers or self._launchers, self._bench.arena.device, self._inputs)
 
     def _room_for(self, site: str) -> int:
@@ -161,5 +162,4 @@ class CallBench:
 
 def _span(tensor: torch.Tensor) -> torch.Tensor:
     """From its first element to its last, with whatever lies in its gaps."""
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((reach + 1,), (1,))
+    return tensor.as_strided((reach_of(tensor) + 1,), (1,))

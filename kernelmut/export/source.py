@@ -12,8 +12,6 @@ from kernelmut.substrate.schema import size_of
 from kernelmut.substrate.targets import Target, extents_of
 
 MARK = "# Written by `kernelmut synth --format kernelbench`, which may overwrite it.\n"
-_POSITION_STEP = 0x9E3779B1
-"""As in probe/draw.py, so that a file gives the very numbers that were scored."""
 _UNUSUAL = re.compile(r"[^A-Za-z0-9 .,:;/*+()'_=-]")
 _REFERENCES = {
     "cudnn": "PyTorch in fp32 with its defaults, so cuDNN may use TF32.",
@@ -90,7 +88,7 @@ def _draws(target: Target, probe: Probe) -> Iterator[tuple[str, dict[str, object
     for position, (name, tensor) in enumerate(target.substrate.tensors.items()):
         if tensor.initialiser:
             continue
-        draw: dict[str, object] = {"seed": (probe.seed + position * _POSITION_STEP) % 2**32}
+        draw: dict[str, object] = {"seed": probe.seed_at(position, is_weight=False)}
         if tensor.is_real:
             # Every candidate is a normal draw.
             draw |= {"scale": probe.values[name].scale, "offset": probe.values[name].offset}

@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelmut.errors import BaselineError
+from kernelmut.models.files import ENTRY_POINTS
 from kernelmut.models.lowered import Draw
 from kernelmut.oracle.exact import EagerDispatchMode
 
@@ -29,7 +30,7 @@ class ProblemFile:
         _import_from(path.parent)
         sys.modules[_MODULE_NAME] = self._module
         exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(self._module))
-        for name in ("Model", "get_inputs", "get_init_inputs"):
+        for name in ENTRY_POINTS:
             if not callable(getattr(self._module, name, None)):
                 raise BaselineError(f"it does not define {name}")
 

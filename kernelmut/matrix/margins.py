@@ -91,9 +91,6 @@ class Margins:
         for start, end in zip(starts, [*starts[1:], len(probes)], strict=False):
             self._by_probe[int(probes[start])].append(margins[start:end])
 
-    def programs_on(self, probe: int) -> set[int]:
-        return {mutant for part in self._by_probe.get(probe, []) for mutant in part["mutant"].tolist()}
-
     def programs_that(self, outcome: Outcome) -> set[int]:
         """On any probe."""
         parts = (part for own in self._by_probe.values() for part in own)

@@ -12,7 +12,7 @@ from kernelmut.substrate.targets import problem_order, python_files
 _CHECKOUT_PREFIX = "kernelbench:"
 _PROBLEM_FILE = re.compile(r"level(\d+)/(\d+)_(.+)\.py")
 _LEVEL_OR_PROBLEM = re.compile(r"L\d+(/\d+)?", re.IGNORECASE)
-_ENTRY_POINTS = ("Model", "get_inputs", "get_init_inputs")
+ENTRY_POINTS = ("Model", "get_inputs", "get_init_inputs")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def is_model(path: Path) -> bool:
         source = syntax.read_source(path)
     except InputError:
         return False
-    named = sum(bool(re.search(rf"\b{name}\b", source)) for name in _ENTRY_POINTS)
+    named = sum(bool(re.search(rf"\b{name}\b", source)) for name in ENTRY_POINTS)
     return named >= 2 and "Substrate(" not in source
 
 

@@ -122,7 +122,7 @@ class ModelTarget(Target):
     def stored(cls, problem_id: str, title: str, location: str, text: str) -> Self:
         return cls.of(ModelFile(problem_id, title, Path(location), location), Lowering.from_text(text))
 
-    @property
+    @functools.cached_property
     def location(self) -> str:
         return self.file.location
 

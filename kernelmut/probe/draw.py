@@ -54,6 +54,11 @@ def distinct_elements(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
+def reach_of(tensor: torch.Tensor) -> int:
+    """The offset of its last element from its first."""
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def keyword_options(substrate: Substrate, probe: Probe) -> dict[str, Option]:
     return {name: probe.options[name] for name in substrate.options}
 
@@ -73,9 +78,8 @@ def draw_into(inputs: Sequence[torch.Tensor], substrate: Substrate, probe: Probe
         device = torch.device("cpu") if on_host else out.device
         in_place = not on_host and out.is_contiguous() and out.dtype in (torch.float32, torch.bool)
         drawn = out if in_place else torch.empty(out.shape, device=device)
-        seed = probe.weight_seed if tensor.initialiser else probe.seed
-        # PyTorch's CPU generator reads only the low 32 bits of a seed, so the position must reach them.
-        generator = torch.Generator(device).manual_seed((seed + position * 0x9E3779B1) % 2**32)
+        seed = probe.seed_at(position, is_weight=bool(tensor.initialiser))
+        generator = torch.Generator(device).manual_seed(seed)
         _draw(drawn, tensor, probe.values[name], extents, generator)
         if tensor.structure:
             _impose(tensor.structure, drawn)

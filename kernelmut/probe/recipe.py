@@ -142,6 +142,11 @@ class Probe:
     def has_plain_values(self) -> bool:
         return all(values.is_plain for values in self.values.values())
 
+    def seed_at(self, position: int, *, is_weight: bool) -> int:
+        """That of the tensor at this position in the schema."""
+        # PyTorch's CPU generator reads only the low 32 bits of a seed, so the position must reach them.
+        return ((self.weight_seed if is_weight else self.seed) + position * 0x9E3779B1) % 2**32
+
     def require_names(self, dims: Collection[str], tensors: Collection[str], called: str) -> None:
         """A probe from a file may have been edited. `called` is how the error refers to it."""
         if set(self.sizes) != set(dims) or set(self.values) != set(tensors):

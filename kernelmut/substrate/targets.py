@@ -29,7 +29,7 @@ class Target:
     def id(self) -> str:
         return self.problem.id
 
-    @property
+    @functools.cached_property
     def location(self) -> str:
         """Where to find the file again. A bundled file's location holds on any machine."""
         return _BUNDLED_PREFIX + self.path.name if self.path.parent == _bundled_folder() else str(self.path)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from kernelmut.lowering.adapters import Launch, lowers
+from kernelmut.probe.draw import reach_of
 
 _aten = torch.ops.aten
 
@@ -63,8 +64,7 @@ def unpermuted(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 
 
 def fits_int32(x: torch.Tensor) -> bool:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return max(last, x.numel()) < 2**31
+    return max(reach_of(x), x.numel()) < 2**31
 
 
 def _lower_to(function: object, substrate: str) -> None:
