@@ -1,0 +1,307 @@
+"""What a generated test file is made of. The writer copies the definitions that a file uses, as they stand.
+
+It imports nothing of kernelmut, so any interpreter with torch can load it by path, and then draw and compare
+exactly as the file will. The draws repeat `probe/draw.py` and the comparison repeats the oracle's.
+Keep lines within 88 columns, so that a copy is well formatted at any usual width.
+"""
+
+import contextlib
+import importlib
+import math
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def load(module: str, name: str, folder: str | None = None) -> Any:
+    """Import from `folder`, which is relative to this file."""
+    if DEVICE == "cpu":
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    if folder:
+        sys.path.insert(0, str(Path(__file__).resolve().parent / folder))
+    return operator.attrgetter(name)(importlib.import_module(module))
+
+
+def tensor(
+    draw: Callable[..., torch.Tensor],
+    shape: Sequence[int],
+    seed: int,
+    scale: float = 1.0,
+    offset: float = 0.0,
+    then: Sequence[Callable[..., torch.Tensor]] = (),
+    dtype: torch.dtype = torch.float32,
+    strides: Sequence[int] = (),
+) -> torch.Tensor:
+    """The same values on any device. A read just outside it finds zeros."""
+    strides = strides or torch.empty(shape, device="meta").stride()
+    axes = list(zip(shape, strides, strict=True))
+    distinct = [size if stride else 1 for size, stride in axes]
+    values = draw(torch.empty(distinct), torch.Generator().manual_seed(seed))
+    values = values * scale + offset
+    for step in then:
+        values = step(values)
+    margin, reach = 2**16, sum(size * stride for size, stride in axes)
+    memory = torch.zeros(reach + 2 * margin, dtype=dtype, device=DEVICE)
+    memory.as_strided(distinct, strides, margin).copy_(values)
+    return memory.as_strided(shape, strides, margin).detach()
+
+
+def zeros(out: torch.Tensor, _: torch.Generator) -> torch.Tensor:
+    return out.zero_()
+
+
+def uniform(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    return out.uniform_(generator=rng)
+
+
+def normal(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    return out.normal_(generator=rng)
+
+
+def between(low: float, high: float) -> Callable[..., torch.Tensor]:
+    return lambda out, rng: out.uniform_(low, high, generator=rng)
+
+
+def integers(low: int, below: int) -> Callable[..., torch.Tensor]:
+    return lambda out, rng: out.random_(low, below, generator=rng)
+
+
+def uniform_times_scalar(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    return torch.rand((), generator=rng) * uniform(out, rng)
+
+
+def constant(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    return out.fill_(torch.randn((), generator=rng))
+
+
+def ties(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    return out.random_(-2, 3, generator=rng)
+
+
+def sparse(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    return normal(out, rng) * (torch.rand(out.shape, generator=rng) < 1 / 16)
+
+
+def spikes(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    normal(out, rng)
+    return out.where(torch.rand(out.shape, generator=rng) >= 1 / 64, out * 1e3)
+
+
+def ramp(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    start = torch.rand((), generator=rng) / 8
+    return torch.linspace(0, 1, out.numel()).view(out.shape) + start
+
+
+def log_uniform(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    signs = normal(out, rng).sign()
+    return signs * torch.pow(10, torch.rand(out.shape, generator=rng) * 6 - 3)
+
+
+def row_scales(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    rows = (*out.shape[:1], *[1] * (out.dim() - 1))
+    return normal(out, rng).mul_(10 ** (6 * torch.rand(rows, generator=rng) - 3))
+
+
+def in_turn(*kinds: tuple[Any, float, float]) -> Callable[..., torch.Tensor]:
+    """Slices of the first axis take turns at each draw, scale and offset."""
+
+    def draw(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+        rows = torch.atleast_1d(out)
+        for index, part in enumerate(rows.split(max(1, len(rows) // 32))):
+            kind, scale, offset = kinds[index % len(kinds)]
+            part.copy_(kind(part, rng) * scale + offset)
+        return out
+
+    return draw
+
+
+def positive(x: torch.Tensor) -> torch.Tensor:
+    return x.abs().clamp(min=2.0**-14)
+
+
+def upper(x: torch.Tensor) -> torch.Tensor:
+    return x.triu()
+
+
+def lower(x: torch.Tensor) -> torch.Tensor:
+    return x.tril()
+
+
+def symmetric(x: torch.Tensor) -> torch.Tensor:
+    return (x + x.mT) / 2
+
+
+def softmax(x: torch.Tensor) -> torch.Tensor:
+    return x.softmax(-1)
+
+
+def outputs(result: Any) -> list[torch.Tensor]:
+    if isinstance(result, dict):
+        result = [result[key] for key in sorted(result)]
+    if isinstance(result, list | tuple):
+        return [each for item in result for each in outputs(item)]
+    return [result] if isinstance(result, torch.Tensor) else []
+
+
+class Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Saves a slow import."""
+        return False
+
+
+class Unwritten(Mode):
+    """A fresh tensor holds NaN, and so never an earlier right answer."""
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Any,
+        args: Any = (),
+        kwargs: Any = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if "empty" in func.__name__:
+            result.fill_(math.nan if result.is_floating_point() else 0)
+        return result
+
+
+def run(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    mode: Any = Unwritten
+    with mode():
+        return outputs(function(*args, **kwargs))
+
+
+def widen(x: Any) -> Any:
+    if isinstance(x, torch.Tensor):
+        return x.double() if x.is_floating_point() else x
+    return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+
+
+class Widened(Mode):
+    """Stays in fp64 even where the code asks for less, as with `.float()`."""
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Any,
+        args: Any = (),
+        kwargs: Any = None,
+    ) -> Any:
+        args, kwargs = tree_map(widen, (args, kwargs or {}))
+        return tree_map(widen, func(*args, **kwargs))
+
+
+def in_fp64(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    def copy(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        wide = widen(x.detach()).clone(memory_format=torch.contiguous_format)
+        return wide.requires_grad_(x.requires_grad)
+
+    args, kwargs = tree_map(copy, (args, kwargs))
+    mode: Any = Widened
+    with mode():
+        return outputs(function(*args, **kwargs))
+
+
+def gradients(function: Any, *upstream: torch.Tensor | None) -> Any:
+    """Makes it return the gradients of the arguments that require one."""
+
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        leaves = tree_leaves((args, kwargs))
+        wanted = [x for x in leaves if getattr(x, "requires_grad", False)]
+        pairs = zip(outputs(function(*args, **kwargs)), upstream, strict=True)
+        ys, dys = zip(*((y, dy) for y, dy in pairs if dy is not None), strict=True)
+        return torch.autograd.grad(ys, wanted, dys, materialize_grads=True)
+
+    return backward
+
+
+def writing(function: Any, *places: int | str) -> Any:
+    """Makes it return these arguments too, which it writes to."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        return result, [kwargs[p] if isinstance(p, str) else args[p] for p in places]
+
+    return call
+
+
+@contextlib.contextmanager
+def autotuned_to(index: int) -> Iterator[None]:
+    """Every autotuner takes this config, or else the next that fits the device."""
+    triton = importlib.import_module("triton")
+    real_run = triton.runtime.Autotuner.run
+    unfit = triton.OutOfResources, triton.compiler.errors.CompileTimeAssertionFailure
+
+    def pinned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        configs = tuner.configs
+        configs = list(tuner.prune_configs(kwargs)) if configs[1:] else configs
+        first = index % len(configs)
+        for config in configs[first:] + configs[:first]:
+            only = mock.patch.object(tuner, "configs", [config])
+            with only, contextlib.suppress(*unfit):
+                return real_run(tuner, *args, **kwargs)
+        raise RuntimeError("no autotune config fits this device")
+
+    with mock.patch.object(triton.runtime.Autotuner, "run", pinned):
+        yield
+
+
+def as_if_on_gpu() -> contextlib.AbstractContextManager[Any]:
+    """Lets `assert x.is_cuda` pass on Triton's interpreter."""
+    if DEVICE == "cuda":
+        return contextlib.nullcontext()
+    return mock.patch.object(torch.Tensor, "is_cuda", True)
+
+
+def allowed_error(
+    exact: torch.Tensor,
+    dtype: torch.dtype,
+    rtol: float,
+    atol: float,
+) -> torch.Tensor:
+    """Relative to each element, plus the RMS of its row, which it may cancel."""
+    size = exact.double().abs().nan_to_num(0, 0, 0)
+    if not dtype.is_floating_point:
+        return torch.zeros_like(size)
+    row = size.square().mean(-1, keepdim=True).sqrt() + torch.finfo(dtype).tiny
+    return rtol * (size + row) + atol
+
+
+def wrong_elements(got: Any, exact: Any, allowed: Any) -> Any:
+    """NaN and infinities must be in the same places."""
+    got, exact = got.detach().double(), exact.detach().double()
+    same = (got == exact) | (got.isnan() & exact.isnan())
+    return ~(same | ((got - exact).abs() <= allowed))
+
+
+def assert_close(actual: Any, expected: Any, rtol: float, atol: float) -> None:
+    for got, exact in zip(actual, expected, strict=True):
+        assert got.shape == exact.shape
+        allowed = allowed_error(exact, got.dtype, rtol, atol)
+        wrong = wrong_elements(got, exact, allowed)
+        assert not wrong.any(), (
+            f"{int(wrong.sum())} of {wrong.numel()} elements are wrong. The first, at "
+            f"{wrong.nonzero()[0].tolist()}, is {got[wrong][0]}, not {exact[wrong][0]}"
+        )
+
+
+def assert_unchanged(got: Any, shape: Sequence[int], *samples: Any) -> None:
+    """Each sample is a flat index, the value once seen there, and its tolerance."""
+    assert got.shape == tuple(shape)
+    for index, value, allowed in samples:
+        now, once = got.flatten()[index].cpu(), torch.tensor(value, dtype=torch.double)
+        assert not wrong_elements(now, once, allowed), f"[{index}]: {now}, not {value}"

@@ -1,0 +1,78 @@
+"""Put outside names and strings into generated Python, where they can only ever be data or comments."""
+
+import keyword
+import math
+import re
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from kernelmut.errors import InputError
+
+WIDTH = 88
+_UNUSUAL = re.compile(r"[^A-Za-z0-9 .,:;/*+()'_=<>\[\]%&|`@-]")
+_DIRECTIVES = re.compile(r"(?i)(coding|noqa|type|fmt|ruff|isort)(?=\s*[:=])|noqa")
+
+
+class Group(NamedTuple):
+    """Items in brackets. They go on one line if they fit, and otherwise on one each."""
+
+    opening: str
+    items: Sequence["Code"]
+    closing: str
+
+
+Code = str | Group
+
+
+def call(function: str, *arguments: Code) -> Group:
+    return Group(f"{function}(", arguments, ")")
+
+
+def prefixed(prefix: str, code: Code) -> Code:
+    return prefix + code if isinstance(code, str) else code._replace(opening=prefix + code.opening)
+
+
+def one_line(code: Code) -> str:
+    if isinstance(code, str):
+        return code
+    lone = "," if code.opening.rpartition(" ")[2].rpartition("=")[2] == "(" and len(code.items) == 1 else ""
+    return code.opening + ", ".join(map(one_line, code.items)) + lone + code.closing
+
+
+def lines_of(code: Code, indent: int = 0, ending: str = "") -> list[str]:
+    margin = " " * indent
+    if isinstance(code, str) or len(margin + one_line(code) + ending) <= WIDTH:
+        return [margin + one_line(code) + ending]
+    inner = [line for item in code.items for line in lines_of(item, indent + 4, ",")]
+    return [margin + code.opening, *inner, margin + code.closing + ending]
+
+
+def literal(value: object) -> str:
+    """Of None, a number or a string. One that is not finite needs no import."""
+    if isinstance(value, str):
+        escaped = value.encode("unicode_escape").decode("ascii")
+        return '"' + escaped.replace('"', r"\x22") + '"'
+    if isinstance(value, float):
+        return repr(float(value)).replace("e+", "e") if math.isfinite(value) else f'float("{float(value)}")'
+    if value is None or isinstance(value, bool):
+        return repr(value)
+    if isinstance(value, int):
+        return repr(int(value))
+    raise InputError(f"a {type(value).__name__} cannot be written out as a plain value")
+
+
+def is_name(text: str) -> bool:
+    return text.isascii() and text.isidentifier() and not keyword.iskeyword(text) and text != "__debug__"
+
+
+def fresh_name(wanted: str, taken: Container[str]) -> str:
+    """A lower-case identifier that is like `wanted`."""
+    name = re.sub(r"[^a-z0-9]+", "_", wanted.lower()).strip("_")[:60].rstrip("_")
+    name = name if is_name(name) and name != "l" else f"x_{name}".rstrip("_")
+    numbered = (f"{name}_{number}" for number in range(2, 2**31))
+    return name if name not in taken else next(each for each in numbered if each not in taken)
+
+
+def plain(text: str) -> str:
+    """Fit for a comment: it cannot end the line, name an encoding or instruct a linter."""
+    return _DIRECTIVES.sub(lambda match: match[0][:-1] + "?", _UNUSUAL.sub("?", text))
