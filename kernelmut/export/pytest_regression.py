@@ -1,0 +1,94 @@
+"""Regression values for a kernel with no reference: a few outputs, among them one that each fault changes."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelmut.census.mutants import every_edit, mutant_id
+from kernelmut.census.plan import problem_key_of, subject_of, write_program
+from kernelmut.errors import BaselineError, InputError
+from kernelmut.execution.executor import Executor
+from kernelmut.execution.messages import Duty, Errand, Program, Subject, Tier
+from kernelmut.execution.workers import WorkerLost
+from kernelmut.export.pytest_cases import Sample, Stored
+from kernelmut.matrix.rows import Environment, GateRow, ProblemRow
+from kernelmut.probe.recipe import Probe
+from kernelmut.substrate.targets import Target
+
+_PATIENCE_SECONDS = 600.0
+_SPREAD = 4
+"""So many more are spread over each output, for faults that nobody has seeded."""
+
+
+@dataclass(frozen=True)
+class _SamplingTask(Errand):
+    subject: Subject
+    probe: Probe
+    gate: GateRow
+    mutants: Sequence[Program]
+
+    def answers(self, duty: Duty) -> Iterator[object]:
+        import torch
+
+        from kernelmut.execution.calling import as_probed
+        from kernelmut.execution.loading import load
+        from kernelmut.execution.project_loading import run_apart
+        from kernelmut.export.pytest_helpers import allowed_error, wrong_elements
+        from kernelmut.probe.draw import draw_inputs
+
+        substrate = self.subject.substrate
+        inputs = draw_inputs(substrate, self.probe, torch.device(duty.device or "cpu"))
+
+        def outputs_of(program: Program) -> list[torch.Tensor]:
+            launcher = getattr(load(self.subject.folder, program.path, specialised=False), substrate.launcher)
+            return run_apart(as_probed(launcher, substrate, self.probe), inputs)
+
+        original = outputs_of(self.subject.original)
+        allowed = [allowed_error(y, y.dtype, self.gate.rtol or 0, self.gate.atol or 0) for y in original]
+        chosen = [set(torch.linspace(0, y.numel() - 1, _SPREAD).long().tolist()) for y in original]
+        for program in self.mutants:
+            # With room to spare, so that another device's rounding does not hide the fault.
+            for room in (4, 1):
+                triples = zip(outputs_of(program), original, allowed, strict=True)
+                wrong = [
+                    wrong_elements(y, was, room * most).flatten().nonzero()[:, 0] for y, was, most in triples
+                ]
+                places = [set(each.tolist()) for each in wrong]
+                if any(places):
+                    break
+            if any(places) and all(map(set.isdisjoint, places, chosen)):
+                output = next(at for at, own in enumerate(places) if own)
+                chosen[output].add(max(places[output]))
+        yield [
+            Stored(
+                tuple(y.shape),
+                [Sample(at, y.flatten()[at].item(), float(most.flatten()[at])) for at in sorted(own)],
+            )
+            for y, most, own in zip(original, allowed, chosen, strict=True)
+        ]
+
+
+def regression_values(
+    executor: Executor, target: Target, probe: Probe, gate: GateRow, faults: Sequence[str]
+) -> list[Stored]:
+    """`faults` are the ids of those that give wrong values on it."""
+    edits = [edit for edit in every_edit(target) if mutant_id(target, edit) in faults]
+    with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
+        original, *mutants = (
+            write_program(Path(scratch), key, target, e) for key, e in enumerate([None, *edits])
+        )
+        task = _SamplingTask(subject_of(target, original), probe, gate, mutants)
+        with executor.crews[Tier.SMALL].lend(original) as worker:
+            try:
+                [stored] = worker.stream(task, _PATIENCE_SECONDS)
+            except WorkerLost as loss:
+                raise BaselineError(f"recording the values of {target.id} ended its worker: {loss}") from loss
+    return list(stored)
+
+
+def require_as_measured(target: Target, row: ProblemRow, environment: Environment) -> None:
+    if problem_key_of(target, environment) != row.key:
+        raise InputError(
+            f"regression values of {target.id} need the code and the device that were measured: run it again"
+        )

@@ -1,0 +1,117 @@
+"""Which axes share a dimension, and which sizes each dimension may take."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from kernelmut.inference.draft import Draft, Slot
+from kernelmut.inference.trials import Ending, Trials
+from kernelmut.substrate.schema import Dim
+
+Note = Callable[[str, str], None]
+"""Takes a dimension and a sentence, in which `{}` stands for that dimension's final name."""
+
+_MOST_SUBSETS, _MOST_DIVISORS = 128, 12
+
+
+def find_dimensions(trials: Trials, draft: Draft) -> Draft:
+    """Axes of one size start as one dimension. Each part of it that can change alone becomes its own."""
+    for name in list(draft.sizes):
+        size = draft.sizes[name]
+        # Parts take different sizes, or two that only broadcast might pass for independent.
+        others = [each for each in (size // 2 * (size % 2 == 0), 2 * size, 4 * size, 3 * size) if each > 1]
+        while split := _first_split(trials, draft, name, others[:2]):
+            draft, part = split
+            others.remove(draft.sizes[part])
+            draft = replace(draft, dims={**draft.dims, part: Dim()})
+            if part == name:
+                break
+        # The doubled sizes were only for telling the parts apart.
+        draft = draft.at({dim: size for dim in draft.dims if dim.partition("_part")[0] == name})
+    return draft
+
+
+def _first_split(trials: Trials, draft: Draft, name: str, sizes: Sequence[int]) -> tuple[Draft, str] | None:
+    slots = draft.slots_of(name)
+    # With no reference, nothing would show that two axes must be equal.
+    for part in [*(_proper_parts(draft, slots) if draft.reference else ()), slots]:
+        own = name if len(part) == len(slots) else f"{name}_part{len(draft.sizes)}"
+        for size in sizes if any(slot.axis is not None for slot in part) else ():
+            split = replace(draft, groups={**draft.groups, **dict.fromkeys(part, own)}).at({own: size})
+            # Indices may be bounded by the part, or by the rest.
+            rebound = {n: replace(t, below=own) for n, t in draft.tensors.items() if t.below == name}
+            for candidate in (split, replace(split, tensors={**split.tensors, **rebound})):
+                if trials.of(candidate).agrees:
+                    return candidate, own
+    return None
+
+
+def _proper_parts(draft: Draft, slots: Sequence[Slot]) -> Iterator[Sequence[Slot]]:
+    """The smallest first. In a large group, the axes at one distance from the end are the likeliest."""
+
+    def distance(slot: Slot) -> int:
+        return len(draft.shape_of(slot.owner)) - (slot.axis or 0)
+
+    subsets = (part for count in range(1, len(slots)) for part in itertools.combinations(slots, count))
+    aligned = (tuple(s for s in slots if distance(s) == each) for each in sorted(set(map(distance, slots))))
+    parts = dict.fromkeys([*itertools.islice(subsets, _MOST_SUBSETS), *aligned])
+    symmetric = [name for name, tensor in draft.tensors.items() if tensor.structure == "symmetric"]
+    pairs = [{s for s in slots if s.owner == name and distance(s) <= 2} for name in symmetric]
+    whole = (part for part in parts if all(len(pair.intersection(part)) != 1 for pair in pairs))
+    return (part for part in whole if len(part) < len(slots))
+
+
+def find_steps(trials: Trials, draft: Draft, note: Note) -> Draft:
+    """Whether each dimension takes any size, multiples of one, or powers of two; and from what size up."""
+    dims = {}
+    for name in draft.dims:
+        size, sizes = draft.sizes[name], _Sizes(trials, draft, name, note)
+        divisors = [each for each in range(1, size + 1) if size % each == 0]
+        step = next(filter(sizes.takes_multiples_of, [*divisors[:_MOST_DIVISORS], size]), None)
+        if step or _is_power_of_two(size):
+            dim = Dim(multiple_of=step or 1, power_of_two=not step)
+            small = sorted({dim.nearest_legal(each) for each in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128)})
+            least = next((each for each in small if each < size and sizes.takes(each)), size)
+            dims[name] = replace(dim, minimum=least)
+    return replace(draft, dims=dims)
+
+
+def find_maxima(trials: Trials, draft: Draft, largest: Callable[[Dim], int], note: Note) -> Draft:
+    """Each dimension meets the `largest` size that a probe would give it."""
+    dims = dict(draft.dims)
+    small = draft.at({name: dim.nearest_legal(max(dim.minimum, 3)) for name, dim in dims.items()})
+    for name, dim in draft.dims.items():
+        base = small.at({name: draft.sizes[name]})
+        sizes = _Sizes(trials, base if trials.of(base).agrees else draft, name, note)
+        good, bad = draft.sizes[name], dim.nearest_legal(largest(dim))
+        if bad > good and not sizes.takes(bad):
+            while good < (middle := dim.nearest_legal((good + bad) // 2)) < bad or (
+                (middle := dim.nearest_legal(good + 1)) < bad
+            ):
+                good, bad = (middle, bad) if sizes.takes(middle) else (good, middle)
+            dims[name] = replace(
+                dim, maximum=good, extra_sizes=tuple(n for n in dim.extra_sizes if n <= good)
+            )
+    return replace(draft, dims=dims)
+
+
+class _Sizes:
+    def __init__(self, trials: Trials, draft: Draft, name: str, note: Note) -> None:
+        self._trials, self._draft, self._name, self._note = trials, draft, name, note
+
+    def takes(self, size: int) -> bool:
+        trial = self._trials.of(self._draft.at({self._name: size}))
+        if trial.ending == Ending.WRONG:
+            self._note(self._name, f"With {{}} = {size} it raises nothing and is wrong: {trial.detail}.")
+        return trial.is_taken
+
+    def takes_multiples_of(self, step: int) -> bool:
+        """Tried on an odd multiple that is no power of two, below the known size or else above it."""
+        size = self._draft.sizes[self._name]
+        near = (size + count * step for count in (-1, -2, 1, 2))
+        telling = [each for each in near if each > step and each // step % 2]
+        return any(map(self.takes, telling))
+
+
+def _is_power_of_two(size: int) -> bool:
+    return size & (size - 1) == 0

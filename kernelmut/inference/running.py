@@ -1,0 +1,53 @@
+"""Have a worker infer a schema, and replace the worker whenever a trial ends it."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelmut.errors import BaselineError, KernelmutError
+from kernelmut.execution.executor import Executor
+from kernelmut.execution.messages import Duty, Errand, Tier
+from kernelmut.execution.workers import WorkerLost
+from kernelmut.substrate.project_code import ProjectCode
+from kernelmut.substrate.schema import Substrate
+
+_MOST_LOSSES = 40
+_PATIENCE_SECONDS = 3600.0
+"""The worker limits each trial itself."""
+
+
+@dataclass(frozen=True)
+class _SurveyTask(Errand):
+    code: ProjectCode
+    launcher: str
+    reference: str
+    example: str
+    scratch: Path
+
+    def answers(self, duty: Duty) -> Iterator[object]:
+        from kernelmut.inference.survey import survey
+        from kernelmut.inference.trials import Trials
+
+        try:
+            yield survey(Trials(self.code, self.scratch, duty), self.launcher, self.reference, self.example)
+        except KernelmutError as error:
+            yield error
+
+
+def infer(
+    launcher: str, reference: str, example: str, folder: Path, device: str
+) -> tuple[Substrate, list[str]]:
+    """The functions are named from `folder`. This runs them, and the example."""
+    code = ProjectCode.of(launcher, reference, folder)
+    with Executor(device) as executor, tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
+        executor.connect()
+        task, why = _SurveyTask(code, launcher, reference, example, Path(scratch)), ""
+        for _ in range(_MOST_LOSSES):
+            with executor.crews[Tier.SMALL].lend(launcher) as worker:
+                try:
+                    [(substrate, notes)] = worker.stream(task, _PATIENCE_SECONDS)
+                    return substrate, notes
+                except WorkerLost as loss:
+                    why = str(loss)
+    raise BaselineError(f"{launcher} or the example keeps ending its worker: {why}")

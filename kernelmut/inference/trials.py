@@ -1,0 +1,201 @@
+"""Try a draft on the user's code. A wrong guess may crash or hang, so each trial is logged first."""
+
+import contextlib
+import dataclasses
+import faulthandler
+import functools
+import inspect
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+from unittest import mock
+
+import torch
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from kernelmut import hashing
+from kernelmut.execution.calling import as_probed
+from kernelmut.execution.loading import describe_error, load
+from kernelmut.execution.messages import Duty, OracleTask, Program, Ready, Refusal, Subject
+from kernelmut.execution.project_programs import ProjectProgram
+from kernelmut.execution.runner import Runner
+from kernelmut.files import write_atomically
+from kernelmut.inference.draft import Draft
+from kernelmut.matrix.rows import Memory
+from kernelmut.probe.draw import blank_inputs, draw_inputs
+from kernelmut.probe.pool import in_direction
+from kernelmut.substrate.project_code import ProjectCode
+from kernelmut.substrate.schema import Substrate
+
+_T = TypeVar("_T")
+_TRIAL_SECONDS = 120
+
+
+class Ending(Enum):
+    AGREES = auto()
+    UNJUDGED = auto()
+    """It ran, on an input too ill-conditioned to tell."""
+    REFUSED = auto()
+    WRONG = auto()
+    TOO_LARGE = auto()
+
+
+class Trial(NamedTuple):
+    ending: Ending
+    detail: str = ""
+
+    @property
+    def agrees(self) -> bool:
+        return self.ending == Ending.AGREES
+
+    @property
+    def is_taken(self) -> bool:
+        return self.ending in (Ending.AGREES, Ending.UNJUDGED, Ending.TOO_LARGE)
+
+
+class Failure(NamedTuple):
+    detail: str
+
+
+class Launch(NamedTuple):
+    kernel: str
+    grid: tuple[int, ...]
+    constants: dict[str, int]
+    """Its whole-number constexprs."""
+    configs: int
+
+
+class Functions(NamedTuple):
+    """Both take `inputs`, and nothing else."""
+
+    launcher: Callable[..., Any]
+    reference: Callable[..., Any]
+    inputs: list[torch.Tensor]
+
+
+class Trials:
+    def __init__(self, code: ProjectCode, scratch: Path, duty: Duty) -> None:
+        self.code, self._scratch, self._log = code, scratch, scratch / "trials.log"
+        self.device = torch.device(duty.device or "cpu")
+        self._runner = Runner(self.device, duty.memory)
+        self._known: dict[int, Any] = pickle.loads(self._log.read_bytes()) if self._log.exists() else {}
+
+    def attempt(self, work: Callable[[], _T], *identity: object) -> _T | Failure:
+        """If it loses the worker, the next one finds a failure here, and every earlier result."""
+        key = hashing.key(repr(identity))
+        if key not in self._known:
+            self._note(key, Failure("it crashes, or takes minutes"))
+            faulthandler.dump_traceback_later(_TRIAL_SECONDS, exit=True)
+            try:
+                self._note(key, work())
+            except (Exception, SystemExit) as error:
+                self._note(key, Failure(describe_error(error)))
+            try:
+                if self.device.type == "cuda":
+                    torch.cuda.synchronize()
+            except RuntimeError:
+                os._exit(1)
+            faulthandler.cancel_dump_traceback_later()
+        known: _T | Failure = self._known[key]
+        return known
+
+    def _note(self, key: int, result: object) -> None:
+        self._known[key] = result
+        write_atomically(self._log, pickle.dumps(self._known))
+
+    def _program(self, substrate: Substrate) -> Program:
+        key = hashing.key(repr(substrate))
+        return Program(
+            key, ProjectProgram.of(self.code, substrate, None, self._scratch).write(self._scratch, key)
+        )
+
+    def loaded(self, substrate: Substrate) -> Any:
+        return load(self._scratch, self._program(substrate).path, specialised=False)
+
+    def functions(self, draft: Draft, *, drawn: bool = True, backward: bool = False) -> Functions:
+        substrate = draft.substrate()
+        module, probe = self.loaded(substrate), in_direction(draft.probe(), substrate, backward=backward)
+        inputs = (draw_inputs if drawn else blank_inputs)(substrate, probe, self.device)
+        launcher = as_probed(getattr(module, draft.launcher), substrate, probe)
+        return Functions(
+            launcher, getattr(module, draft.reference), inputs if drawn else [x.zero_() for x in inputs]
+        )
+
+    def of(self, draft: Draft, **manner: Any) -> Trial:
+        """By the oracle and in the arena, as a census would. Hostile memory shows a stray read or write."""
+
+        def run() -> Trial:
+            substrate = draft.substrate()
+            _, reference, inputs = self.functions(draft)
+            if not all(y.isfinite().all() for y in reference(*inputs)):
+                return Trial(Ending.REFUSED, "the reference's answer is not finite")
+            probe = in_direction(draft.probe(), substrate, backward=draft.backward is not None)
+            subject = Subject(substrate, self._program(substrate), self._scratch, draft.probe())
+            task = OracleTask(subject, dataclasses.replace(probe, **manner), False, Memory.NAN, [], None)
+            # A stray store of twice a NaN, or of twice a zero, leaves memory as it was.
+            on_nan = _judged(next(self._runner.run(task)))
+            on_huge = dataclasses.replace(task, memory=Memory.HUGE)
+            return _judged(next(self._runner.run(on_huge))) if on_nan.agrees else on_nan
+
+        found = self.attempt(run, "trial", draft, manner)
+        return Trial(Ending.REFUSED, found.detail) if isinstance(found, Failure) else found
+
+    def launches(self, draft: Draft) -> list[Launch] | None:
+        """What it would launch, with the launches themselves left out. None if it refuses."""
+
+        def run() -> list[Launch]:
+            launcher, _, inputs = self.functions(draft, drawn=False)
+            with recording_launches(run_them=False) as launches:
+                launcher(*inputs)
+            return launches
+
+        found = self.attempt(run, "launches", draft)
+        return None if isinstance(found, Failure) else found
+
+
+def _judged(answer: object) -> Trial:
+    if isinstance(answer, Refusal):
+        detail = answer.reason.removeprefix("the unmutated code fails ")
+        return Trial(Ending.TOO_LARGE if answer.out_of_memory else Ending.REFUSED, detail)
+    assert isinstance(answer, Ready) and answer.gate
+    gate = answer.gate
+    if gate.original_bug or gate.invalid == "original is inaccurate":
+        return Trial(Ending.WRONG, gate.original_bug or f"its error against fp64 is {gate.noise:.2g}")
+    return Trial(Ending.UNJUDGED, f"the input is {gate.invalid}") if gate.invalid else Trial(Ending.AGREES)
+
+
+@contextlib.contextmanager
+def recording_launches(*, run_them: bool) -> Iterator[list[Launch]]:
+    launches: list[Launch] = []
+    configs = [0]
+    real_pruning = Autotuner.prune_configs
+
+    def prune(tuner: Any, kwargs: Any) -> Any:
+        configs[0] = len(kept := list(real_pruning(tuner, kwargs)))
+        return kept
+
+    def run(real: Any, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        parameters = inspect.signature(kernel.fn).parameters
+        named = {name: each.default for name, each in parameters.items()}
+        named |= dict(zip(parameters, args, strict=False)) | kwargs
+        fixed = (name for name, each in parameters.items() if "constexpr" in str(each.annotation))
+        constants = {name: named[name] for name in fixed if type(named[name]) is int}
+        extents = tuple(map(int, grid(named) if callable(grid) else grid or ()))
+        launches.append(Launch(kernel.fn.__name__, extents, constants, configs[0]))
+        configs[0] = 0
+        return real(kernel, *args, grid=grid, warmup=warmup, **kwargs) if run_them or warmup else None
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Autotuner, "prune_configs", prune))
+        for kind in (JITFunction, InterpretedFunction):
+            stack.enter_context(mock.patch.object(kind, "run", _as_method(functools.partial(run, kind.run))))
+        yield launches
+
+
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*args, **kwargs)
