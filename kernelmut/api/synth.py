@@ -1,4 +1,4 @@
-"""Choose inputs: as a suite, or as hidden tests for KernelBench."""
+"""Choose inputs: as a suite, as hidden tests for KernelBench, or as a pytest file."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, overload
 
-from kernelmut.api.arguments import AnyPath, open_matrix
+from kernelmut.api.arguments import AnyPath, Names, open_matrix, problem_ids
 from kernelmut.errors import InputError, match_name
 from kernelmut.files import write_atomically
 from kernelmut.protocols.suite import read_suite
@@ -15,8 +15,9 @@ from kernelmut.protocols.suite import read_suite
 if TYPE_CHECKING:
     from kernelmut.cover.synthesis import Synthesis
     from kernelmut.export.hidden_tests import HiddenTests
+    from kernelmut.export.pytest_suite import PytestSuite
 
-FORMATS = ("suite", "kernelbench")
+FORMATS = ("suite", "kernelbench", "pytest")
 _USUAL_BUDGET = 2
 
 
@@ -29,6 +30,7 @@ def synth(
     out: AnyPath | None = None,
     format: Literal["suite"] = "suite",
     tolerance: float | None = None,
+    problems: Names = (),
 ) -> Synthesis: ...
 
 
@@ -41,7 +43,21 @@ def synth(
     out: AnyPath | None = None,
     format: Literal["kernelbench"],
     tolerance: float | None = None,
+    problems: Names = (),
 ) -> HiddenTests: ...
+
+
+@overload
+def synth(
+    *,
+    matrix: AnyPath | None = None,
+    budget: int | None = None,
+    target: float | None = None,
+    out: AnyPath | None = None,
+    format: Literal["pytest"],
+    tolerance: float | None = None,
+    problems: Names = (),
+) -> PytestSuite: ...
 
 
 def synth(
@@ -52,58 +68,70 @@ def synth(
     out: AnyPath | None = None,
     format: str = "suite",
     tolerance: float | None = None,
-) -> Synthesis | HiddenTests:
+    problems: Names = (),
+) -> Synthesis | HiddenTests | PytestSuite:
     """Choose the best `budget` inputs per problem (two by default), or the fewest for `target` percent.
 
     With the format `kernelbench`, `out` is a folder that gets hidden tests for KernelBench-Verified, scored
-    at `tolerance` (1e-3 by default).
+    at `tolerance` (1e-3 by default). With `pytest` it is a test file, which by default gets the fewest tests
+    that catch all that any can. For a kernel with no reference, writing that file runs the kernel.
     """
+    from kernelmut.audit.summary import judge
+    from kernelmut.witness import Definition
+
+    path = None if out is None else Path(out)
+    format = check_request(budget, target, path, format, tolerance)
+    stored = open_matrix(matrix)
+    judged = judge(stored.problems(problem_ids(stored, problems)), Definition.ORACLE)
+    if format == "pytest":
+        from kernelmut.export import pytest_suite
+
+        return pytest_suite.export(judged, stored.environment, budget, target, path)
+    budget = budget or _USUAL_BUDGET
+    if format == "kernelbench":
+        from kernelmut.export.hidden_tests import export
+
+        folder = None if matrix is None else Path(matrix)
+        return export(judged, stored.environment, budget=budget, tolerance=tolerance, matrix=folder, out=path)
+
+    from kernelmut.cover.synthesis import synthesise
+
+    synthesis = synthesise(judged, stored.environment, budget=None if target else budget, target=target)
+    if path is not None:
+        write_atomically(path, (json.dumps(synthesis.suite.to_json(), indent=1) + "\n").encode())
+    return synthesis
+
+
+def check_request(
+    budget: int | None, target: float | None, out: Path | None, format: str, tolerance: float | None
+) -> str:
+    """All that can be refused before any work. Returns the format's own name."""
     if budget is not None and target is not None:
         raise InputError("give a budget or a target, not both")
     if budget is not None and budget < 1:
         raise InputError(f"the budget must be at least one input per problem, not {budget}")
-    path = None if out is None else Path(out)
-    if match_name("format", str(format), FORMATS) == "kernelbench":
+    format = match_name("format", str(format), FORMATS)
+    if format == "kernelbench":
         if target is not None:
             raise InputError("hidden tests are chosen under a budget, and not for a target")
-        return _hidden_tests(matrix, budget or _USUAL_BUDGET, tolerance, path)
+        if tolerance is not None and not (isinstance(tolerance, int | float) and 0 < tolerance < math.inf):
+            raise InputError(f"the tolerance must be a number above 0, not {tolerance!r}")
+        if out is not None and out.exists() and not out.is_dir():
+            raise InputError(f"{out} is a file, and hidden tests need a folder")
+        return format
     if tolerance is not None:
         raise InputError("a suite is judged against fp64, so a tolerance needs the format kernelbench")
-    return _suite(matrix, budget or _USUAL_BUDGET, target, path)
-
-
-def _suite(matrix: AnyPath | None, budget: int, target: float | None, out: Path | None) -> Synthesis:
-    from kernelmut.audit.summary import judge
-    from kernelmut.cover.synthesis import synthesise
-    from kernelmut.witness import Definition
-
     if target is not None and not 0 < target <= 100:
         raise InputError(f"the target is a percentage above 0 and at most 100, not {target:g}")
-    if out is not None and out.exists() and not _holds_suite_or_nothing(out):
+    if out is not None and format == "pytest":
+        from kernelmut.export.pytest_file import require_writable
+
+        if out.suffix != ".py":
+            raise InputError(f"a test file is Python, so {out} must end in .py")
+        require_writable(out)
+    elif out is not None and out.exists() and not _holds_suite_or_nothing(out):
         raise InputError(f"{out} exists and is not a suite, so it is left as it is")
-    stored = open_matrix(matrix)
-    judged = judge(stored.problems(), Definition.ORACLE)
-    synthesis = synthesise(judged, stored.environment, budget=None if target else budget, target=target)
-    if out is not None:
-        write_atomically(out, (json.dumps(synthesis.suite.to_json(), indent=1) + "\n").encode())
-    return synthesis
-
-
-def _hidden_tests(
-    matrix: AnyPath | None, budget: int, tolerance: float | None, out: Path | None
-) -> HiddenTests:
-    from kernelmut.audit.summary import judge
-    from kernelmut.export.hidden_tests import export
-    from kernelmut.witness import Definition
-
-    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 < tolerance < math.inf):
-        raise InputError(f"the tolerance must be a number above 0, not {tolerance!r}")
-    if out is not None and out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file, and hidden tests need a folder")
-    stored = open_matrix(matrix)
-    judged = judge(stored.problems(), Definition.ORACLE)
-    folder = None if matrix is None else Path(matrix)
-    return export(judged, stored.environment, budget=budget, tolerance=tolerance, matrix=folder, out=out)
+    return format
 
 
 def _holds_suite_or_nothing(path: Path) -> bool:

@@ -119,4 +119,5 @@ def _reaches(original: Build, edit: Edit | None) -> bool:
     if edit.in_kernel:
         function = edit.function.rpartition(".")[2]
         return (function, edit.statement_line - edit.function_line) in original.kernel_lines
-    return not original.host_lines.isdisjoint({edit.statement_line, edit.line})
+    lines = (edit.statement_line, edit.line)
+    return not original.host_lines.isdisjoint({*lines, *((edit.file, line) for line in lines)})

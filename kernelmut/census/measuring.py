@@ -44,6 +44,7 @@ from kernelmut.oracle.allowance import Allowance
 from kernelmut.probe.recipe import Probe
 from kernelmut.protocols.comparison import Comparison, ReferenceKind
 from kernelmut.protocols.function import CheckFunction
+from kernelmut.substrate.guesses import REFUSED
 
 Progress = Callable[[str, str, int, int], None]
 """Called with a problem, a stage, and how many of that stage's steps are done and planned."""
@@ -138,12 +139,18 @@ class Measurer:
             allowance,
             tier=max(self.tier, self.plan.tier_of(row, oracle=True)),
         )
-        self.record(
-            GateRow(row.key, *answer)
-            if isinstance(answer, Gate)
-            else _cell_row(answer, row.key, BACKWARD if task.probe.backward else FORWARD, memory, repetition)
-            for answer in self._answers(task)
-        )
+        direction = BACKWARD if task.probe.backward else FORWARD
+        try:
+            self.record(
+                GateRow(row.key, *answer)
+                if isinstance(answer, Gate)
+                else _cell_row(answer, row.key, direction, memory, repetition)
+                for answer in self._answers(task)
+            )
+        except BaselineError as error:
+            if row.key in self.results.gates or not self.plan.target.substrate.inferred:
+                raise
+            self.record([GateRow(row.key, f"{REFUSED}{error}")])
 
     def by_protocols(
         self,
@@ -173,7 +180,7 @@ class Measurer:
                 yield from self._results(task)
             except BaselineError:
                 # The unmutated code or its reference may refuse a dtype, or values, that it never claimed.
-                if in_schema:
+                if in_schema and not self.plan.target.substrate.inferred:
                     raise
                 yield from (Result(program.key, Outcome.UNSUPPORTED) for program in task.programs)
 

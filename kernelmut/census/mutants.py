@@ -61,7 +61,9 @@ def mutant_id(target: Target, edit: Edit | None) -> str:
 def every_edit(target: Target) -> list[Edit]:
     """Faults and harmless rewrites. A model has those of each call's kernel, in the order of its calls."""
     if not isinstance(target, ModelTarget):
-        rules = (*fault_rules(), *harmless_rewrites())
+        # Only its author can say that a kernel is right at other tile sizes.
+        unsafe = "resize-tile" if target.substrate.is_elsewhere else None
+        rules = (*fault_rules(), *(rule for rule in harmless_rewrites() if rule.id != unsafe))
         return sorted(edits_of(target, rules), key=lambda edit: (edit.line, edit.id))
     by_substrate = functools.cache(lambda name: every_edit(bundled_substrate(name)))
     return [

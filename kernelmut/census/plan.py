@@ -10,6 +10,7 @@ from kernelmut.census.capacity import Capacity, tier_of
 from kernelmut.census.mutants import Mutants, mutant_id
 from kernelmut.errors import InputError
 from kernelmut.execution.messages import Program, Scope, Subject, Tier
+from kernelmut.execution.project_programs import ProjectProgram
 from kernelmut.matrix.rows import (
     Environment,
     Kind,
@@ -31,6 +32,7 @@ from kernelmut.probe.recipe import DTYPES, Probe
 from kernelmut.probe.variants import variant_probes
 from kernelmut.protocols.lookup import Checker
 from kernelmut.protocols.suite import Suite
+from kernelmut.substrate.project_code import function_from
 from kernelmut.substrate.targets import Target
 
 _MODEL_SCOPE = 1
@@ -140,6 +142,10 @@ def write_program(scratch: Path, key: int, target: Target, edit: Edit | None) ->
         name = hashing.key(target.fingerprint, edit.id)
     elif isinstance(target, ModelTarget):
         return Program(key, target.path)
+    elif target.project:
+        return Program(
+            key, ProjectProgram.of(target.project, target.substrate, edit, scratch).write(scratch, key)
+        )
     path = scratch / f"program_{name:015x}.py"
     if not path.exists():
         path.write_bytes(syntax.encode_source(edit.apply(target.source) if edit else target.source))
@@ -217,12 +223,19 @@ def _mutant_row(target: Target, problem_key: int, edit: Edit | None) -> MutantRo
         call_site=edit.call_site,
         rule=edit.rule,
         family=edit.family,
-        function=edit.function,
+        function=_function_of(target, edit),
         line=edit.line,
         before=edit.before,
         after=edit.after,
         race=any(rule.race for rule in fault_rules() if rule.id == edit.rule),
     )
+
+
+def _function_of(target: Target, edit: Edit) -> str:
+    """With its file, where that is not the problem's own."""
+    if not target.substrate.is_elsewhere:
+        return edit.function
+    return function_from(target.path.parent, Path(edit.file), edit.function)
 
 
 def _probes(
@@ -293,3 +306,5 @@ def require_legal(target: Target, probe: Probe) -> None:
             raise InputError(
                 f"a probe of {target.id} has {name}={size}, under the least, {target.minimum(name)}"
             )
+        if size != substrate.dims[name].nearest_legal(size):
+            raise InputError(f"a probe of {target.id} has {name}={size}, which its schema rules out")

@@ -45,7 +45,8 @@ class StoredWitness(NamedTuple):
                 raise InputError(f"{data['id']} ({data['verdict']}) has no witness to replay")
             probe, memory = Probe.from_json(witness["probe"]), Memory(witness["memory"])
             model = str(data["call"]["model"]) if data.get("call") else None
-            return cls(str(data["id"]), str(data["file"]), probe, bool(witness["specialised"]), memory, model)
+            file = str(data.get("declared_in") or data["file"])
+            return cls(str(data["id"]), file, probe, bool(witness["specialised"]), memory, model)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"not a witness saved from `kernelmut show --json`: {error!r}") from error
 

@@ -108,7 +108,8 @@ def _aim(
     for at in programs:
         mutant = results.mutants[at]
         # Harmless rewrites have no site to aim at, and meet what the others' searches find.
-        site = Site(mutant.line or 0, mutant.race, mutant.family == "precision")
+        file = edit.file if (edit := plan.edits[at]) else ""
+        site = Site(mutant.line or 0, mutant.race, mutant.family == "precision", file)
         for aim in aims_at(site if mutant.kind == Kind.FAULT else Site()):
             can_add = aim.probe.dtype == "float32" or not exposed[at]
             if can_add and (aim.tests_a_bound or not hostile) and (on_gpu or not aim.is_large):

@@ -1,51 +1,100 @@
 """The command that chooses inputs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from kernelmut import api
-from kernelmut.api.synth import FORMATS
+from kernelmut.api.synth import check_request
 from kernelmut.cli import options
-from kernelmut.cli.endings import GATE_FAILED, hint
-from kernelmut.cli.output import show
-from kernelmut.errors import match_name
+from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
+from kernelmut.cli.init import Example, Reference, report_left_out, with_schema
+from kernelmut.cli.output import progress_bars, show
+from kernelmut.errors import InputError
 from kernelmut.reports import views
 from kernelmut.reports.hidden_tests_view import hidden_tests_view
 from kernelmut.reports.layout import next_step
+from kernelmut.reports.pytest_suite_view import pytest_suite_view
 
 
 def synth(
-    matrix: options.Matrix = None,
-    budget: Annotated[int | None, typer.Option(metavar="K", help="Inputs per problem. By default 2.")] = None,
+    targets: options.TargetsToRun = None,
+    matrix: options.WorkingMatrix = None,
+    budget: Annotated[
+        int | None,
+        typer.Option(metavar="K", help="Inputs per problem. By default 2, or for pytest as needed."),
+    ] = None,
     target: Annotated[float | None, typer.Option(metavar="PERCENT", help="The detection to reach.")] = None,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE|DIR", help="Write the suite here as JSON, or the hidden tests in here."),
+        typer.Option(
+            metavar="FILE|DIR", help="The suite's JSON, the test file, or the hidden tests' folder."
+        ),
     ] = None,
     format: Annotated[
         str,
-        typer.Option(metavar="suite|kernelbench", help="A suite, or hidden tests for KernelBench-Verified."),
+        typer.Option(
+            metavar="suite|kernelbench|pytest",
+            help="A suite, hidden tests for KernelBench-Verified, or a pytest file.",
+        ),
     ] = "suite",
     tolerance: Annotated[
         float | None, typer.Option(metavar="X", help="The atol and rtol of hidden tests. By default 1e-3.")
     ] = None,
+    problem: options.Problems = None,
+    reference: Reference = None,
+    example: Example = None,
+    rule: options.Rules = None,
+    family: options.Families = None,
+    device: options.Device = "auto",
+    sample: options.Sample = None,
+    seed: options.Seed = 0,
+    time_limit: options.TimeLimit = None,
+    gpu_memory: options.GpuMemory = None,
     json: options.Json = False,
 ) -> None:
     """Choose the few inputs that catch the most faults, by integer programming."""
-    if match_name("format", format, FORMATS) == "kernelbench":
-        tests = api.synth(
-            matrix=matrix, budget=budget, target=target, out=out, format="kernelbench", tolerance=tolerance
-        )
+    format = check_request(budget, target, out, format, tolerance)
+    if targets := with_schema(targets, reference, example, matrix or options.WORKING_MATRIX, device):
+        matrix = matrix or options.WORKING_MATRIX
+        with progress_bars() as progress:
+            ran = api.run(
+                targets,
+                matrix,
+                device=device,
+                rules=rule or (),
+                families=family or (),
+                sample=sample,
+                seed=seed,
+                time_limit=time_limit,
+                gpu_memory=options.parse_memory(gpu_memory),
+                progress=progress,
+            )
+        report_left_out(matrix, ran.run.problems)
+        require_finished(ran)
+        problem = problem or ran.run.problems
+    elif rule or family or sample is not None:
+        raise InputError("--rule, --family and --sample choose what to run, so they need a target")
+
+    request: dict[str, Any] = {"matrix": matrix, "budget": budget, "target": target, "out": out}
+    request |= {"tolerance": tolerance, "problems": problem or ()}
+    if format == "kernelbench":
+        tests = api.synth(format="kernelbench", **request)
         show(tests, json, hidden_tests_view(tests, out))
         return
-    result = api.synth(matrix=matrix, budget=budget, target=target, out=out, tolerance=tolerance)
-    then = (
-        hint("audit", "--protocol", out, matrix=matrix)
-        if out
-        else next_step("add --out suite.json to keep it")
-    )
-    show(vars(result) | {"suite": result.suite.to_json()}, json, [*views.synthesis_view(result), then])
-    if not result.target_met:
+    if format == "pytest":
+        suite = api.synth(format="pytest", **request)
+        show(suite, json, pytest_suite_view(suite))
+        target_met = suite.target_met
+    else:
+        result = api.synth(format="suite", **request)
+        then = (
+            hint("audit", "--protocol", out, matrix=matrix)
+            if out
+            else next_step("add --out suite.json to keep it")
+        )
+        show(vars(result) | {"suite": result.suite.to_json()}, json, [*views.synthesis_view(result), then])
+        target_met = result.target_met
+    if not target_met:
         raise typer.Exit(GATE_FAILED)

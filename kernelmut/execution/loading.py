@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from triton.runtime.jit import JITFunction
 
+from kernelmut.execution.project_loading import load_project
+from kernelmut.execution.project_programs import SUFFIX, ProjectProgram
+
 # One name for all: Triton's symbols include it, and equal code must compile to equal binaries.
 _MODULE_NAME = "kernelmut_program"
 
@@ -19,6 +22,8 @@ def load(folder: Path, path: Path, *, specialised: bool) -> types.ModuleType:
 
     It can import the files in `folder`.
     """
+    if path.suffix == SUFFIX:
+        return load_project(ProjectProgram.read(path), _leave_as_it_is if specialised else _unspecialise)
     module = types.ModuleType(_MODULE_NAME)
     module.__file__ = str(path)
     if str(folder) not in sys.path:
@@ -27,11 +32,19 @@ def load(folder: Path, path: Path, *, specialised: bool) -> types.ModuleType:
     code = compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True)
     exec(code, module.__dict__)
     if not specialised:
-        for value in vars(module).values():
-            if (kernel := _unwrapped(value)) and kernel.__module__ == _MODULE_NAME:
-                for parameter in kernel.params:
-                    parameter.do_not_specialize |= not parameter.is_constexpr
+        _unspecialise(module)
     return module
+
+
+def _unspecialise(module: types.ModuleType) -> None:
+    for value in vars(module).values():
+        if (kernel := _unwrapped(value)) and kernel.__module__ == module.__name__:
+            for parameter in kernel.params:
+                parameter.do_not_specialize |= not parameter.is_constexpr
+
+
+def _leave_as_it_is(_: types.ModuleType) -> None:
+    pass
 
 
 def launcher_or_failure(module: Callable[[], object], name: str) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from kernelmut.execution.messages import Gate, ProbeTask, Program, Ready, Refusa
 from kernelmut.execution.oracle_judge import Oracle
 from kernelmut.matrix.rows import Outcome
 from kernelmut.oracle.allowance import Allowance, Conditioning
+from kernelmut.substrate.guesses import NOT_FINITE, OUTSIDE_THE_GUESS
 
 LOADING_SECONDS = 60.0
 """On a GPU the worker times the kernels itself, so the run only has to notice a launcher that hangs."""
@@ -87,6 +88,13 @@ def measure_gate(
     invalid, allowance = conditioning.why_invalid(error), conditioning.allowance(error)
     zeros_pass = None if invalid else oracle.passes_zeros(allowance)
     return Gate(invalid, conditioning.noise(error), *allowance, zeros_pass, bug), allowance
+
+
+def within_a_guessed_schema(gate: Gate, oracle: Oracle) -> Gate:
+    """Where nobody has said which inputs are legal, a failure of the original may be ours for asking."""
+    if gate.original_bug:
+        return Gate(f"{OUTSIDE_THE_GUESS}{gate.original_bug}", gate.noise)
+    return gate if gate.invalid or oracle.is_finite else Gate(NOT_FINITE, gate.noise)
 
 
 def finished(original: Run) -> Run:

@@ -89,3 +89,5 @@ class Case:
     """It looks at `is_cuda`, which must then hold on the interpreter too."""
     notes: Sequence[str] = ()
     """Comments, such as the faults that it catches."""
+    reference_dtypes: bool = False
+    """The outputs must have the dtypes that the reference gives on the same arguments."""

@@ -11,6 +11,7 @@ from kernelmut.audit.holdout import is_held_out
 from kernelmut.audit.summary import Judged
 from kernelmut.cover import ilp
 from kernelmut.cover.instance import Choice, Instance, greedy_to_reach, greedy_within_budget
+from kernelmut.cover.synthesis import instance_of
 from kernelmut.matrix.rows import Kind, Origin, Outcome
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.probe.recipe import Probe
@@ -42,10 +43,7 @@ class Offer(NamedTuple):
         failed = cells["wrong"] | ended(cells, Outcome.WRONG_SHAPE, Outcome.RAISED)
         # A kill that a replay contradicts is luck.
         kills = failed[..., 0] & (failed[..., 1] | ~ended(cells[..., 1], Outcome.FINISHED))
-        elements = np.array([problem.probes[at].elements for at in probes], np.int64)
-        return cls(
-            problem, target, faults, probes, Instance(kills, elements * len(probes) + np.arange(len(probes)))
-        )
+        return cls(problem, target, faults, probes, instance_of(problem, probes, kills))
 
     def without_held_out(self) -> "Offer":
         """Nor the probes that were found only for held-out faults."""
@@ -57,8 +55,8 @@ class Offer(NamedTuple):
             if self.problem.probes[probe].origin != Origin.DIRECTED
             or not all(map(is_held_out, finders.get(probe, [])))
         ]
-        instance = Instance(self.instance.kills[np.ix_(rows, columns)], self.instance.costs[columns])
         faults, probes = [self.faults[at] for at in rows], [self.probes[at] for at in columns]
+        instance = instance_of(self.problem, probes, self.instance.kills[np.ix_(rows, columns)])
         return self._replace(faults=faults, probes=probes, instance=instance)
 
     def caught_by(self, probes: Sequence[int]) -> list[Finding]:

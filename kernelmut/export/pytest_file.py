@@ -172,14 +172,19 @@ def _test(case: Case, names: _Names) -> str:
             function = call("writing", function, *map(literal, case.written))
         return call("gradients", function, *upstream) if upstream else function
 
-    # The reference goes first, since the kernel may write to its arguments.
-    if reference:
-        body.add(call("expected = in_fp64", wrapped(reference), *arguments))
+    if any("dtype=torch.bfloat16" in line for line in body.lines):
+        body.add("require_gpu()")
     contexts = ["as_if_on_gpu()"] * case.asks_for_cuda
     contexts += [] if case.config is None else [f"autotuned_to({literal(case.config)})"]
     if contexts:
         body.add(f"with {', '.join(contexts)}:")
-    body.add(call("actual = run", wrapped(kernel), *arguments), 8 if contexts else 4)
+    indent = 8 if contexts else 4
+    # The reference goes first, since the kernel may write to its arguments.
+    if reference:
+        body.add(call("expected = in_fp64", wrapped(reference), *arguments), indent)
+    body.add(call("actual = run", wrapped(kernel), *arguments), indent)
+    if reference and case.reference_dtypes:
+        body.add(call("assert_same_dtypes", "actual", call("run", wrapped(reference), *arguments)), indent)
     if case.dtypes:
         body.add(Group("assert [y.dtype for y in actual] == [", list(map(_dtype, case.dtypes)), "]"))
     if isinstance(case.expected, Function):

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
+from unittest import SkipTest, mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -260,11 +260,35 @@ def autotuned_to(index: int) -> Iterator[None]:
         yield
 
 
-def as_if_on_gpu() -> contextlib.AbstractContextManager[Any]:
-    """Lets `assert x.is_cuda` pass on Triton's interpreter."""
-    if DEVICE == "cuda":
-        return contextlib.nullcontext()
-    return mock.patch.object(torch.Tensor, "is_cuda", True)
+def on_cpu(function: Any) -> Any:
+    def cpu(x: Any) -> Any:
+        is_cuda = isinstance(x, str | torch.device) and str(x).startswith("cuda")
+        return "cpu" if is_cuda else x
+
+    return lambda *a, **k: function(*map(cpu, a), **{n: cpu(k[n]) for n in k})
+
+
+@contextlib.contextmanager
+def as_if_on_gpu() -> Iterator[None]:
+    """Lets code that insists on CUDA tensors run on Triton's interpreter."""
+    with contextlib.ExitStack() as stack:
+        if DEVICE == "cpu":
+            makers = ("empty", "zeros", "ones", "full", "arange", "tensor", "eye")
+            patches: list[Any] = [
+                *(mock.patch.object(torch, n, on_cpu(vars(torch)[n])) for n in makers),
+                mock.patch.object(torch.Tensor, "to", on_cpu(torch.Tensor.to)),
+                mock.patch.object(torch.Tensor, "cuda", lambda x, *_, **__: x),
+                mock.patch.object(torch.Tensor, "is_cuda", True),
+                mock.patch("torch.cuda.device", contextlib.nullcontext),
+            ]
+            for patch in patches:
+                stack.enter_context(patch)
+        yield
+
+
+def require_gpu() -> None:
+    if DEVICE == "cpu":
+        raise SkipTest("Triton's interpreter cannot run bfloat16")
 
 
 def allowed_error(
@@ -297,6 +321,10 @@ def assert_close(actual: Any, expected: Any, rtol: float, atol: float) -> None:
             f"{int(wrong.sum())} of {wrong.numel()} elements are wrong. The first, at "
             f"{wrong.nonzero()[0].tolist()}, is {got[wrong][0]}, not {exact[wrong][0]}"
         )
+
+
+def assert_same_dtypes(actual: Any, control: Any) -> None:
+    assert [y.dtype for y in actual] == [y.dtype for y in control]
 
 
 def assert_unchanged(got: Any, shape: Sequence[int], *samples: Any) -> None:

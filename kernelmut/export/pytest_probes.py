@@ -23,6 +23,8 @@ def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> Case:
     places: dict[str, int | str] = {
         each.name: place for place, each in (*enumerate(args), *kwargs.items()) if isinstance(each, Drawn)
     }
+    sources = project.sources.values() if project else [target.source]
+    is_tuned = substrate.tuner_configs or any("autotune" in source for source in sources)
     return Case(
         name=f"{target.id} {name}",
         function=_function(target, substrate.launcher, project and project.launcher),
@@ -35,7 +37,8 @@ def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> Case:
         atol=gate.atol or 0.0,
         upstream=[each for own, each in drawn.items() if own not in substrate.tensors],
         written=[places[each] for each in substrate.writes if each in places],
-        config=probe.config if substrate.tuner_configs else None,
+        reference_dtypes=not probe.backward,
+        config=probe.config if is_tuned else None,
         asks_for_cuda=bool(project and project.asks_for_cuda),
     )
 

@@ -60,6 +60,7 @@ class _SamplingTask(Errand):
             if any(places) and all(map(set.isdisjoint, places, chosen)):
                 output = next(at for at, own in enumerate(places) if own)
                 chosen[output].add(max(places[output]))
+        yield [str(y.dtype).removeprefix("torch.") for y in original]
         yield [
             Stored(
                 tuple(y.shape),
@@ -71,8 +72,8 @@ class _SamplingTask(Errand):
 
 def regression_values(
     executor: Executor, target: Target, probe: Probe, gate: GateRow, faults: Sequence[str]
-) -> list[Stored]:
-    """`faults` are the ids of those that give wrong values on it."""
+) -> tuple[list[str], list[Stored]]:
+    """By output, its dtype and its values. `faults` are the ids of those that give wrong values on it."""
     edits = [edit for edit in every_edit(target) if mutant_id(target, edit) in faults]
     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
         original, *mutants = (
@@ -81,10 +82,10 @@ def regression_values(
         task = _SamplingTask(subject_of(target, original), probe, gate, mutants)
         with executor.crews[Tier.SMALL].lend(original) as worker:
             try:
-                [stored] = worker.stream(task, _PATIENCE_SECONDS)
+                dtypes, stored = worker.stream(task, _PATIENCE_SECONDS)
             except WorkerLost as loss:
                 raise BaselineError(f"recording the values of {target.id} ended its worker: {loss}") from loss
-    return list(stored)
+    return dtypes, stored
 
 
 def require_as_measured(target: Target, row: ProblemRow, environment: Environment) -> None:

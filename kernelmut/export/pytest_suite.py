@@ -134,8 +134,8 @@ def _cases(offers: Sequence[Offer], choice: Choice, environment: Environment) ->
                         for f in offer.caught_by([at])
                         if problem.cells["wrong"][f.index, at, 0, 0]
                     ]
-                    stored = regression_values(executor, offer.target, probe, gate, wrong)
-                    case = dataclasses.replace(case, expected=stored)
+                    dtypes, stored = regression_values(executor, offer.target, probe, gate, wrong)
+                    case = dataclasses.replace(case, expected=stored, dtypes=dtypes)
                 yield dataclasses.replace(case, notes=[_note(offer, at, probes)])
 
 
@@ -143,7 +143,7 @@ def _note(offer: Offer, at: int, probes: Sequence[int]) -> str:
     own, by_others = offer.caught_by([at]), offer.caught_by([other for other in probes if other != at])
     alone = [fault.mutant for fault in own if fault not in by_others]
     note = f"Catches {len(own)} of the seeded faults"
-    if not alone:
+    if not alone or len(probes) == 1:
         return f"{note}."
     place = f"{Path(offer.problem.file_of(alone[0])).name}:{alone[0].line}"
     return f"{note}, and {len(alone)} that no other test here does, such as {alone[0].rule} at {place}."

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from kernelmut.execution.calling import with_first_config
 from kernelmut.execution.project_loading import run_apart
 from kernelmut.export.python_text import fresh_name
 from kernelmut.inference.draft import Draft
@@ -70,7 +71,10 @@ def find_backward(trials: Trials, draft: Draft, note: Callable[[str], None]) -> 
         return [torch.tensor(flags) for flags in ([bool(launches) and g is not None for g in found], changed)]
 
     def examine() -> list[list[bool]]:
-        return [flags.tolist() for flags in run_apart(differentiate, trials.functions(draft).inputs)]
+        return [
+            flags.tolist()
+            for flags in run_apart(with_first_config(differentiate), trials.functions(draft).inputs)
+        ]
 
     found = (
         trials.attempt(examine, "backward", draft) if wanted and draft.reference else Failure("no reference")

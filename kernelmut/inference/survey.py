@@ -37,12 +37,16 @@ def survey(trials: Trials, launcher: str, reference: str, example: str) -> tuple
     draft = _with_fixed_sizes_restored(trials, draft)
     in_order = dict.fromkeys(draft.groups.values())
     draft = replace(draft, dims={name: draft.dims[name] for name in in_order if name in draft.dims})
+    draft = _with_a_scale(trials, draft)
     sums = find_sums(trials, draft)
     tiled = replace(find_tiles(trials, sums), reduces=draft.reduces)
     draft = widen_domains(trials, find_maxima(trials, tiled, _largest_probed, note_once))
     require_right_on_example(trials, draft)
     claims = tuple(find_claims(trials, draft, notes.append))
     draft = find_backward(trials, replace(draft, reduces=sums.reduces), notes.append)
+
+    if subtracts := subtracts_sums(trials, draft):
+        draft = _without_lone_terms(draft)
 
     spelling = _spelling(draft)
     notes[:0] = [
@@ -59,7 +63,7 @@ def survey(trials: Trials, launcher: str, reference: str, example: str) -> tuple
         name=name,
         supports=claims,
         tuner_configs=tuner_configs(trials, draft),
-        subtracts_sums=subtracts_sums(trials, draft),
+        subtracts_sums=subtracts,
         inferred=True,
         problems=(Problem(name, official={"current": _official(draft, first.values, spelling)}),),
     )
@@ -74,6 +78,29 @@ def _with_fixed_sizes_restored(trials: Trials, draft: Draft) -> Draft:
         if restored == draft or trials.of(restored).is_taken
         else replace(draft.at(draft.example_sizes), dims={})
     )
+
+
+def _without_lone_terms(draft: Draft) -> Draft:
+    """A value less its own mean is zero however the value moves, so the oracle would allow no rounding."""
+    raised = {
+        name: replace(dim, minimum=max(dim.minimum, dim.nearest_legal(2)))
+        for name, dim in draft.dims.items()
+        if name in draft.reduces
+    }
+    return replace(draft, dims={**draft.dims, **raised})
+
+
+def _with_a_scale(trials: Trials, draft: Draft) -> Draft:
+    """The oracle measures the operator's scale at set sizes. Dimensions that bound each other may not fit."""
+    while draft.dims:
+        wanted = {**dict.fromkeys(draft.dims, 4), list(draft.dims)[-1]: 127}
+        sizes = {name: dim.nearest_legal(max(wanted[name], dim.minimum)) for name, dim in draft.dims.items()}
+        if trials.reference_takes(draft.at(sizes)):
+            break
+        first, *others = draft.dims
+        draft = replace(draft, dims={name: draft.dims[name] for name in others})
+        draft = draft.at({first: draft.example_size(first)})
+    return draft
 
 
 def _admitting_the_example(draft: Draft) -> Draft:

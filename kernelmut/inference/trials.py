@@ -20,7 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from kernelmut import hashing
 from kernelmut.execution.calling import as_probed
-from kernelmut.execution.loading import describe_error, load
+from kernelmut.execution.loading import describe_error, lacks_memory, load
 from kernelmut.execution.messages import Duty, OracleTask, Program, Ready, Refusal, Subject
 from kernelmut.execution.project_programs import ProjectProgram
 from kernelmut.execution.runner import Runner
@@ -60,6 +60,7 @@ class Trial(NamedTuple):
 
 class Failure(NamedTuple):
     detail: str
+    out_of_memory: bool = False
 
 
 class Launch(NamedTuple):
@@ -94,7 +95,7 @@ class Trials:
             try:
                 self._note(key, work())
             except (Exception, SystemExit) as error:
-                self._note(key, Failure(describe_error(error)))
+                self._note(key, Failure(describe_error(error), lacks_memory(error)))
             try:
                 if self.device.type == "cuda":
                     torch.cuda.synchronize()
@@ -143,7 +144,16 @@ class Trials:
             return _judged(next(self._runner.run(on_huge))) if on_nan.agrees else on_nan
 
         found = self.attempt(run, "trial", draft, manner)
-        return Trial(Ending.REFUSED, found.detail) if isinstance(found, Failure) else found
+        if isinstance(found, Failure):
+            return Trial(Ending.TOO_LARGE if found.out_of_memory else Ending.REFUSED, found.detail)
+        return found
+
+    def reference_takes(self, draft: Draft) -> bool:
+        def run() -> bool:
+            _, reference, inputs = self.functions(draft)
+            return bool(reference(*inputs))
+
+        return self.attempt(run, "reference", draft) is True
 
     def launches(self, draft: Draft) -> list[Launch] | None:
         """What it would launch, with the launches themselves left out. None if it refuses."""

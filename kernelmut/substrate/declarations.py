@@ -45,7 +45,7 @@ def declared_substrates(source: str, file: str) -> list[Substrate]:
         constants |= dict.fromkeys(syntax.bound_names(statement), value)
     for line, substrate in declared:
         for name in (substrate.launcher, substrate.reference):
-            if not isinstance(name, str) or name not in constants:
+            if not isinstance(name, str) or not (substrate.is_elsewhere or name in constants):
                 raise InputError(f"{file}:{line}: the file does not define {name!r}")
     return [substrate for _, substrate in declared]
 

@@ -6,11 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
+from kernelmut.substrate.calls import arguments_of
+
 Option = bool | int | float | str | None
-Domain = Literal["real", "positive", "sign", "index", "mask"]
+Domain = Literal["real", "positive", "sign", "index", "mask", "zero"]
 Structure = Literal["upper", "lower", "symmetric", "softmax"]
 Initialiser = Literal["ones", "zeros", "fan-in"]
 OfficialDistribution = Literal["uniform", "normal", "uniform-times-scalar"]
+Precision = Literal["tf32", "float16", "bfloat16"]
+FIXED_DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8")
 CLAIMS = ("float16", "bfloat16", "strides", "huge-tensors")
 
 
@@ -25,6 +29,16 @@ class Dim:
     """Slices along it do not affect each other, so it may shrink to fit a device."""
     extra_sizes: Sequence[int] = ()
     """Sizes at which the launcher or a kernel takes another path."""
+    multiple_of: int = 1
+    power_of_two: bool = False
+    maximum: int | None = None
+
+    def nearest_legal(self, size: int) -> int:
+        """It rounds up, unless that passes the maximum. The minimum is the caller's concern."""
+        if self.power_of_two:
+            size = 1 << (size - 1).bit_length()
+        size = -(-size // self.multiple_of) * self.multiple_of
+        return min(size, self.maximum or size)
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,10 @@ class Tensor:
 
     shape: Sequence[str]
     domain: Domain = "real"
-    """`sign` is -1 or +1, `mask` is boolean, and `index` is an int64 under the size that `below` names."""
+    """`sign` is -1 or +1, `mask` is boolean, and `index` is an int64 under the size that `below` names.
+
+    `zero` is for a buffer that the launcher adds to.
+    """
     below: str | None = None
     initialiser: Initialiser | None = None
     """Marks a weight, and says how PyTorch's layer starts it."""
@@ -44,6 +61,8 @@ class Tensor:
     """For `fan-in`: the weight is uniform within one over the root of these sizes' product."""
     structure: Structure | None = None
     """Triangular or symmetric in its last two axes, or the softmax of the drawn values along its last."""
+    dtype: str | None = None
+    """For a tensor that has this one whatever the probe's."""
 
     @property
     def is_real(self) -> bool:
@@ -92,7 +111,8 @@ class Problem:
 class Substrate:
     """Correct Triton code and its PyTorch reference, both named as callables of the declaring file.
 
-    Both take `tensors` by position and `options` by keyword.
+    Both take `tensors` by position and `options` by keyword. Or else both are named as `file.py:function`,
+    from the declaring file's folder, and take what `call` says. The reference may then be empty.
     """
 
     name: str
@@ -115,13 +135,28 @@ class Substrate:
     """The most configs that an autotuned kernel of it chooses from."""
     subtracts_sums: bool = False
     """It subtracts a long sum whose own terms need not cancel, so that sum's rounding can be magnified."""
+    call: str | None = None
+    """Such as `f(x, rows * cols, eps=eps)`, over the names of tensors, sizes and options."""
+    writes: Sequence[str] = ()
+    """The tensors that both functions write results to. They count as further outputs."""
+    overwrites: Sequence[str] = ()
+    """The tensors and upstream gradients that either may use as scratch memory."""
+    precision: Precision | None = None
+    """It rounds to this on the way, whatever its inputs' dtype, and is judged accordingly."""
+    inferred: bool = False
+    """The schema is a guess, so a probe that the unmutated code fails is taken to be outside it."""
 
     def __post_init__(self) -> None:
         if not self.tensors:
             raise ValueError("a substrate needs at least one tensor")
         for name, dim in self.dims.items():
-            if min(dim.tile, dim.minimum, *dim.extra_sizes) < 1:
+            if min(dim.tile, dim.minimum, dim.multiple_of, *dim.extra_sizes) < 1:
                 raise ValueError(f"the sizes of dimension '{name}' must be at least 1")
+            most = dim.maximum
+            if most is not None and (
+                most < dim.minimum or replace(dim, maximum=None).nearest_legal(most) != most
+            ):
+                raise ValueError(f"the maximum of dimension '{name}' must be a size that it can have")
         self._require_sizes("reduces", self.reduces)
         for name, tensor in self.tensors.items():
             self._check_tensor(name, tensor)
@@ -133,6 +168,22 @@ class Substrate:
             raise ValueError("'huge-tensors' needs an independent dimension that leads the first tensor")
         if self.backward:
             self._check_backward(self.backward)
+        _require_choice("the precision", self.precision, (None, *get_args(Precision)))
+        self._check_call()
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Its code is in other files than its declaration."""
+        return ":" in str(self.launcher)
+
+    @property
+    def call_text(self) -> str:
+        return self.call or f"f({', '.join([*self.tensors, *(f'{name}={name}' for name in self.options)])})"
+
+    def judged_as(self, dtype: str) -> str:
+        """The dtype whose allowance a probe of this one gets. TF32 keeps as many digits as float16."""
+        own = "float16" if self.precision == "tf32" else self.precision
+        return max(dtype, own or dtype, key=("float32", "float16", "bfloat16").index)
 
     @functools.cached_property
     def with_upstream(self) -> "Substrate":
@@ -157,6 +208,7 @@ class Substrate:
     def _check_tensor(self, name: str, tensor: Tensor) -> None:
         _require_choice(f"the domain of '{name}'", tensor.domain, get_args(Domain))
         _require_choice(f"the initialiser of '{name}'", tensor.initialiser, (None, *get_args(Initialiser)))
+        _require_choice(f"the dtype of '{name}'", tensor.dtype, (None, *FIXED_DTYPES))
         _require_choice(f"the structure of '{name}'", tensor.structure, (None, *get_args(Structure)))
         if tensor.structure == "symmetric" and (len(tensor.shape) < 2 or len(set(tensor.shape[-2:])) > 1):
             raise ValueError(f"tensor '{name}' is symmetric, so its last two axes must be one dimension")
@@ -164,6 +216,21 @@ class Substrate:
             raise ValueError(f"tensor '{name}' needs `below` exactly when its domain is 'index'")
         bound = [tensor.below] if tensor.below else []
         self._require_sizes(f"tensor '{name}'", [*tensor.shape, *tensor.fan_in, *bound])
+
+    def _check_call(self) -> None:
+        if not self.is_elsewhere:
+            if self.call or self.writes or self.overwrites:
+                raise ValueError(
+                    "`call`, `writes` and `overwrites` need a launcher named as file.py:function"
+                )
+            return
+        if self.backward and not self.reference:
+            raise ValueError("a backward pass needs a reference")
+        for name in self.writes:
+            _require_choice("a tensor that it writes", name, list(self.tensors))
+        sizes = [size for tensor in self.tensors.values() for size in tensor.shape if size in self.dims]
+        names = {**dict.fromkeys(sizes, 1), **self.constants, **self.options, **dict.fromkeys(self.tensors)}
+        arguments_of(self.call_text, names, str)
 
     def _check_backward(self, backward: Backward) -> None:
         if not backward.of or not backward.upstream:

@@ -11,6 +11,7 @@ from pathlib import Path
 from kernelmut import hashing, syntax
 from kernelmut.errors import InputError, match_name
 from kernelmut.substrate.declarations import declared_substrates
+from kernelmut.substrate.project_code import ProjectCode
 from kernelmut.substrate.schema import Option, Problem, Substrate, Tensor, size_of
 
 _BUNDLED_PREFIX = "kernelmut:"
@@ -42,6 +43,16 @@ class Target:
     def minimum(self, dim: str) -> int:
         return max(self.substrate.dims[dim].minimum, self.problem.minimum.get(dim, 1))
 
+    def legal_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """The nearest to these, which must be at least the minimum."""
+        return {name: self.substrate.dims[name].nearest_legal(size) for name, size in sizes.items()}
+
+    @functools.cached_property
+    def project(self) -> ProjectCode | None:
+        """Its code as it is on disk now, if that lies in other files."""
+        own = self.substrate
+        return ProjectCode.of(own.launcher, own.reference, self.path.parent) if own.is_elsewhere else None
+
     def elements(self, sizes: Mapping[str, int]) -> int:
         extents = extents_of(sizes, self.options)
         return sum(size_of(tensor.shape, extents) for tensor in self.substrate.tensors.values())
@@ -55,15 +66,24 @@ class Target:
         code += syntax.side_effects(module)
         for file in syntax.local_imports(code, self.path):
             code += syntax.parse(syntax.read_source(file), str(file)).body
+        described = [syntax.normal_form(code), substrate.launcher, substrate.reference]
+        if project := self.project:
+            names = [each and each.name for each in (project.launcher, project.reference)]
+            described = [
+                project.normal_form(),
+                names,
+                substrate.call_text,
+                substrate.writes,
+                substrate.overwrites,
+            ]
         return hashing.digest(
-            syntax.normal_form(code),
-            substrate.launcher,
-            substrate.reference,
+            *described,
             _described(substrate.tensors),
             list(substrate.reduces),
             substrate.defines_ties,
             *(["subtracts sums"] if substrate.subtracts_sums else []),
             *([backward.of, _described(backward.upstream), backward.reduces] if backward else []),
+            *([substrate.precision, substrate.inferred] if substrate.precision or substrate.inferred else []),
         )
 
 

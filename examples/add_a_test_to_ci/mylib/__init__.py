@@ -1,0 +1,3 @@
+from .ops import leaky_relu
+
+__all__ = ["leaky_relu"]
