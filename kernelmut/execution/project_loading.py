@@ -4,7 +4,6 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 import triton
@@ -27,32 +26,21 @@ _Prepare = Callable[[types.ModuleType], None]
 
 
 class OwnFunction:
-    _registered: Modules | None = None
-    """PyTorch keeps one definition of a custom operator: that of the modules imported last."""
-
     def __init__(self, program: ProjectProgram, entry: Entry, modules: Modules) -> None:
-        self._program, self._entry, self._modules = program, entry, modules
-        self.function = self._imported()
-
-    def _imported(self) -> Any:
-        if self._program.registers_operators and OwnFunction._registered is not self._modules:
-            self._modules.own.clear()
-        OwnFunction._registered = self._modules
-        with _disable_current_modes(), self._as_if_cuda(torch.device("cpu"), triton.knobs.runtime.interpret):
-            return self._modules.function(self._entry)
-
-    def _as_if_cuda(
-        self, device: torch.device, wanted: bool = True
-    ) -> contextlib.AbstractContextManager[None]:
-        needed = wanted and self._program.asks_for_cuda
-        return standing_in_for_cuda(device) if needed else contextlib.nullcontext()
+        self._program, self._modules = program, modules
+        # A compiler has no tensors that could stand in while a module is imported.
+        with self.surroundings(torch.device("cpu" if triton.knobs.runtime.interpret else "cuda")):
+            self.function = modules.function(entry)
 
     @contextlib.contextmanager
     def surroundings(self, device: torch.device) -> Iterator[None]:
         """What a call needs, and so its backward pass too."""
-        if self._program.registers_operators:
-            self.function = self._imported()
-        with self._modules.active(), self._as_if_cuda(device):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._modules.active())
+            if self._program.asks_for_cuda:
+                stack.enter_context(standing_in_for_cuda(device))
+            if self._program.registers_operators:
+                stack.enter_context(self._modules.operators.installed())
             yield
 
     def __call__(self, *tensors: torch.Tensor, **options: Option) -> list[torch.Tensor]:

@@ -10,6 +10,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
+from kernelmut.execution.plain_operators import PlainOperators
 from kernelmut.substrate.project_code import Entry
 
 
@@ -24,6 +25,7 @@ class Modules:
     ) -> None:
         self.roots, self.copies, self.loaded = roots, copies, loaded
         self.own: dict[str, types.ModuleType] = {}
+        self.operators = PlainOperators()
         self._is_active = False
 
     def function(self, entry: Entry) -> Any:

@@ -104,7 +104,7 @@ def _can_repeat(problem: ProblemMatrix, target: Target, at: int) -> bool:
     ):
         return False
     probe = Probe.from_recipe(row.recipe)
-    # The census gave it a dense copy of an upstream gradient that it writes to.
-    is_copied = probe.upstream_layout != "dense" and bool(target.substrate.overwrites)
+    # The census gave it a dense copy of each tensor that it writes to.
+    is_copied = {probe.layout, probe.upstream_layout} != {"dense"} and bool(target.substrate.overwrites)
     unusual = probe.cold_tuner or probe.repeats > 1 or probe.sampled_rows or probe.dtype != "float32"
     return row.elements <= _MOST_ELEMENTS and not unusual and not is_copied

@@ -67,7 +67,8 @@ def is_name(text: str) -> bool:
 
 def fresh_name(wanted: str, taken: Container[str]) -> str:
     """A lower-case identifier that is like `wanted`."""
-    name = re.sub(r"[^a-z0-9]+", "_", wanted.lower()).strip("_")[:60].rstrip("_")
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", "_", wanted)
+    name = re.sub(r"[^a-z0-9]+", "_", words.lower()).strip("_")[:60].rstrip("_")
     name = name if is_name(name) and name != "l" else f"x_{name}".rstrip("_")
     numbered = (f"{name}_{number}" for number in range(2, 2**31))
     return name if name not in taken else next(each for each in numbered if each not in taken)

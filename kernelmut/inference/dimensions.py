@@ -41,7 +41,10 @@ def _first_split(trials: Trials, draft: Draft, name: str, sizes: Sequence[int]) 
             # Indices may be bounded by the part, or by the rest.
             rebound = {n: replace(t, below=own) for n, t in draft.tensors.items() if t.below == name}
             for candidate in (split, replace(split, tensors={**split.tensors, **rebound})):
-                if trials.of(candidate).agrees:
+                # A length that is passed apart may exceed its tensor unnoticed, but not fall short of it.
+                also = sizes if own != name and any(slot.axis is None for slot in slots) else ()
+                others = (trials.of(candidate.at({own: each})).ending for each in also)
+                if trials.of(candidate).agrees and Ending.WRONG not in others:
                     return candidate, own
     return None
 

@@ -10,7 +10,14 @@ from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.execution.loading import describe_error
 from kernelmut.execution.project_loading import run_apart
 from kernelmut.inference.draft import Draft
-from kernelmut.inference.trials import Ending, Failure, Trial, Trials, recording_launches
+from kernelmut.inference.trials import (
+    BEYOND_THE_INTERPRETER,
+    Ending,
+    Failure,
+    Trial,
+    Trials,
+    recording_launches,
+)
 from kernelmut.substrate.schema import Precision
 
 _CAPS = (64, 256)
@@ -33,6 +40,8 @@ def find_footing(trials: Trials, draft: Draft) -> Draft:
                 endings.append(trials.of(candidate))
                 if endings[-1].agrees:
                     return candidate
+    if endings[-1].detail.startswith(BEYOND_THE_INTERPRETER):
+        raise IncompleteError(f"{draft.launcher.rpartition(':')[2]} may need a GPU: {endings[-1].detail}")
     if trials.device.type != "cuda" and any(each.dtype == "bfloat16" for each in draft.tensors.values()):
         raise IncompleteError(f"the interpreter cannot run bfloat16, and in fp32: {endings[-1].detail}")
     # A wrong answer at any size says more than a refusal at the last.

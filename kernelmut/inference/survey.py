@@ -22,8 +22,10 @@ _USUAL_NAMES = {1: ("n",), 2: ("rows", "cols")}
 def survey(trials: Trials, launcher: str, reference: str, example: str) -> tuple[Substrate, list[str]]:
     """The schema, and what the user should know of how it came about."""
     bare = Substrate("draft", launcher, reference, {}, {"x": Tensor(())})
-    if isinstance(failure := trials.attempt(lambda: bool(trials.loaded(bare)), "import"), Failure):
-        raise BaselineError(f"{launcher} or its reference cannot be imported: {failure.detail}")
+    if isinstance(failure := trials.attempt(lambda: trials.imports_twice(bare), "import"), Failure):
+        raise BaselineError(
+            f"{launcher} or its reference cannot be imported, once for each mutant: {failure.detail}"
+        )
     function = getattr(trials.loaded(bare), launcher).function
     notes: list[str] = []
     by_dim: dict[str, str] = {}

@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
@@ -34,6 +35,7 @@ from kernelmut.substrate.schema import Substrate
 
 _T = TypeVar("_T")
 _TRIAL_SECONDS = 120
+BEYOND_THE_INTERPRETER = "Triton's interpreter stops at "
 
 
 class Ending(Enum):
@@ -94,6 +96,8 @@ class Trials:
             faulthandler.dump_traceback_later(_TRIAL_SECONDS, exit=True)
             try:
                 self._note(key, work())
+            except InterpreterError as error:
+                self._note(key, Failure(f"{BEYOND_THE_INTERPRETER}{describe_error(error)}"))
             except (Exception, SystemExit) as error:
                 self._note(key, Failure(describe_error(error), lacks_memory(error)))
             try:
@@ -118,6 +122,10 @@ class Trials:
     def loaded(self, substrate: Substrate) -> Any:
         return load(self._scratch, self._program(substrate).path, specialised=False)
 
+    def imports_twice(self, substrate: Substrate) -> bool:
+        path = self._program(substrate).path
+        return all(load(self._scratch, path, specialised=each) for each in (False, True))
+
     def functions(self, draft: Draft, *, drawn: bool = True, backward: bool = False) -> Functions:
         substrate = draft.substrate()
         module, probe = self.loaded(substrate), in_direction(draft.probe(), substrate, backward=backward)
@@ -137,11 +145,12 @@ class Trials:
                 return Trial(Ending.REFUSED, "the reference's answer is not finite")
             probe = in_direction(draft.probe(), substrate, backward=draft.backward is not None)
             subject = Subject(substrate, self._program(substrate), self._scratch, draft.probe())
-            task = OracleTask(subject, dataclasses.replace(probe, **manner), False, Memory.NAN, [], None)
-            # A stray store of twice a NaN, or of twice a zero, leaves memory as it was.
-            on_nan = _judged(next(self._runner.run(task)))
-            on_huge = dataclasses.replace(task, memory=Memory.HUGE)
-            return _judged(next(self._runner.run(on_huge))) if on_nan.agrees else on_nan
+            probe = dataclasses.replace(probe, **manner)
+            # A stray store of what a stray load found may leave any one of these as it was.
+            fills = (Memory.NAN, Memory.HUGE, Memory.ZEROS)
+            tasks = (OracleTask(subject, probe, False, fill, [], None) for fill in fills)
+            endings = (_judged(next(self._runner.run(task))) for task in tasks)
+            return next((each for each in endings if not each.agrees), Trial(Ending.AGREES))
 
         found = self.attempt(run, "trial", draft, manner)
         if isinstance(found, Failure):

@@ -182,6 +182,8 @@ class _Walk:
         if not parts:
             return
         head = parts[0]
+        if parts[:2] == ("torch", "ops") and len(parts) > 3:
+            yield from self._operator(path, f"{parts[2]}::{parts[3]}")
         for level, named in file.imports.get(head, []):
             yield from self._imported(path, level, named + parts[1:])
         if head not in file.defined:
@@ -192,8 +194,18 @@ class _Walk:
         elif head not in names:
             names.add(head)
             for statement in file.module.body:
-                if head in syntax.bound_names(statement):
+                if head in syntax.bound_names(statement) or _gives_a_backward(statement, head):
                     yield from ((path, mention) for mention in _mentions(statement))
+
+    def _operator(self, path: Path, name: str) -> Iterator[tuple[Path, _Parts]]:
+        """The function that defines a custom operator, in this file or in one that it imports."""
+        imports = [each for own in self._files[path].imports.values() for each in own]
+        for file in {path, *(found for each in imports for found, _ in self._imported(path, *each))}:
+            for statement in self._files[file].module.body:
+                if isinstance(statement, ast.FunctionDef):
+                    arguments = (node for each in statement.decorator_list for node in ast.walk(each))
+                    if any(isinstance(node, ast.Constant) and node.value == name for node in arguments):
+                        yield file, (statement.name,)
 
     def _imported(self, importer: Path, level: int, parts: _Parts) -> Iterator[tuple[Path, _Parts]]:
         if level:
@@ -215,6 +227,11 @@ def _members(folder: Path, parts: _Parts, *, is_package: bool = True) -> Iterato
         yield folder / f"{parts[0]}.py", parts[1:_LONGEST_NAME]
     elif parts and (folder / parts[0]).is_dir():
         yield from _members(folder / parts[0], parts[1:])
+
+
+def _gives_a_backward(statement: ast.stmt, name: str) -> bool:
+    is_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
+    return is_call and (name, "register_autograd") in _mentions(statement)
 
 
 def _mentions(statement: ast.stmt) -> Iterator[_Parts]:

@@ -1,0 +1,168 @@
+"""From an example call to a test file, through the commands, with that file run against the mutants."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelmut import api
+from kernelmut.census.mutants import every_edit, mutant_id
+from kernelmut.errors import InputError
+from kernelmut.substrate.targets import targets_in
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE, PROJECT = ROOT / "examples" / "add_a_test_to_ci", ROOT / "tests" / "fixtures" / "own_project"
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+def python(folder, *words):
+    command = [sys.executable, *map(str, words)]
+    return subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
+
+
+def kernelmut(folder, *words):
+    done = python(folder, "-m", "kernelmut", *words, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout) | {"stderr": done.stderr}
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_kills_what_it_says(project, schema, suite, device, scratch):
+    """Each test fails on each fault that it lists, in a copy of the project with that fault in its file."""
+    [target] = targets_in(schema)
+    edits = {mutant_id(target, edit): edit for edit in every_edit(target)}
+    folders = {}
+    for number, name in enumerate(
+        [None, *sorted({name for test in suite["tests"] for name in test["kills"]})]
+    ):
+        folders[name] = shutil.copytree(project, scratch / str(number), ignore=shutil.ignore_patterns(".*"))
+        if name:
+            file = folders[name] / Path(edits[name].file).relative_to(project.resolve())
+            file.write_text(edits[name].apply(file.read_text()))
+    done = python(scratch, ROOT / "tests" / "fixtures" / "pytest_per_folder.py", device, *folders.values())
+    ended = {name: json.loads(done.stdout)[folder.name] for name, folder in folders.items()}
+    assert ended.pop(None) == {"code": 0, "tests": ["passed"] * len(suite["tests"])}, done.stderr
+    assert len(ended) == suite["detected"] > 0
+    for name, outcome in ended.items():
+        assert outcome["code"] != 0, name
+        for test, said in zip(suite["tests"], outcome["tests"], strict=False):
+            assert said == "failed" or name not in test["kills"], (name, test["name"])
+
+
+@pytest.fixture(scope="module")
+def walk(device, tmp_path_factory):
+    """The walk-through's folder after its commands, and what each said."""
+    folder = shutil.copytree(EXAMPLE, tmp_path_factory.mktemp("walk") / "project")
+    blocks = re.findall(r"```sh\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
+    said = {}
+    for program, command, *words in map(shlex.split, "".join(blocks).splitlines()):
+        if program == "kernelmut":
+            said[command] = kernelmut(folder, command, *words, "--device", device)
+    return folder, said
+
+
+def test_the_users_files_stay_as_they_were(walk):
+    folder, _ = walk
+    before = contents(EXAMPLE)
+    assert {name: data for name, data in contents(folder).items() if name in before} == before
+
+
+def test_the_audit_finds_what_the_example_misses_in_both_files(walk):
+    folder, said = walk
+    matrix, [score] = said["audit"]["matrix"], said["audit"]["protocols"]
+    assert matrix["harmless"]["tried"] > 0 == matrix["harmless"]["witnessed"] == score["false_rejections"]
+    assert 0 < score["detected"] < score["scored"]
+    shown = [api.show(miss["id"], matrix=folder / ".kernelmut") for miss in score["misses"]]
+    assert {Path(each.file).name for each in shown} == {"kernels.py", "ops.py"}
+    assert {"values", "shape"} <= {miss["cause"] for miss in score["misses"]}
+    for each in shown:
+        assert Path(each.file).read_text().splitlines()[each.line - 1].strip() == each.before
+    assert "the unmutated code fails" not in said["audit"]["stderr"]
+
+
+def test_a_witness_in_another_file_replays(walk, device):
+    folder, said = walk
+    miss = said["audit"]["protocols"][0]["misses"][0]
+    assert kernelmut(folder, "replay", miss["id"], "--device", device)["reproduced"]
+
+
+def test_the_file_passes_and_kills_what_it_was_chosen_for(walk, device, tmp_path):
+    folder, said = walk
+    suite = said["synth"]
+    assert suite["detected"] == suite["scored"] >= said["audit"]["protocols"][0]["scored"]
+    assert_kills_what_it_says(folder, folder / "leaky_relu_schema.py", suite, device, tmp_path)
+
+
+def test_writing_the_file_imports_no_torch(walk, tmp_path):
+    folder, _ = walk
+    code = (
+        "import sys; from kernelmut import api;"
+        f"api.synth(matrix='.kernelmut', format='pytest', budget=1, out={str(tmp_path / 'test_one.py')!r});"
+        "assert not {'torch', 'triton'} & set(sys.modules)"
+    )
+    done = python(folder, "-c", code)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "test_one.py").read_text().count("\ndef test_") == 1
+
+
+def test_nothing_of_the_users_is_overwritten(walk):
+    folder, _ = walk
+    before = contents(folder)
+    with pytest.raises(InputError, match="never overwrites"):
+        api.init(f"{folder}/mylib/ops.py:leaky_relu", example="f()", out=folder / "leaky_relu_schema.py")
+    with pytest.raises(InputError, match="did not write it"):
+        api.synth(matrix=folder / ".kernelmut", format="pytest", out=folder / "reference.py")
+    assert contents(folder) == before
+
+
+def synthesised(project, device, function, example, *words):
+    suite = kernelmut(
+        project, "synth", function, "--example", example, *words, "--device", device,
+        "--format", "pytest", "--out", "tests/test_generated.py",
+    )  # fmt: skip
+    [schema] = (project / ".kernelmut" / "schemas").iterdir()
+    return schema, suite
+
+
+def test_gradients_of_a_custom_operator(device, tmp_path):
+    project = shutil.copytree(PROJECT, tmp_path / "project")
+    words = "--reference", "references.py:cube", "--rule", "drop-factor"
+    schema, suite = synthesised(project, device, "registered.py:cube", "f(torch.randn(40))", *words)
+    assert {bool(test["probe"].get("backward")) for test in suite["tests"]} == {False, True}
+    assert_kills_what_it_says(project, schema, suite, device, tmp_path)
+
+
+def test_regression_values_stand_in_for_a_reference(device, tmp_path):
+    project = shutil.copytree(PROJECT, tmp_path / "project")
+    example = "f(torch.rand(64), torch.empty(64), 64)"
+    schema, suite = synthesised(project, device, "assorted.py:log_into", example, "--sample", 6)
+    assert suite["regression"] == ["log_into"]
+    assert "no reference" in suite["stderr"]
+    assert "# Regression values" in (project / "tests" / "test_generated.py").read_text()
+    assert_kills_what_it_says(project, schema, suite, device, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["assorted.py:double"], "needs an example call"),
+        (["softmax", "--example", "f()"], "named as file.py:function"),
+        (["assorted.py:absent", "--example", "f()"], "does not define absent"),
+        (["assorted.py:double", "--example", "f("], "the example is not Python"),
+        (["assorted.py:double", "--example", "f()", "--reference", "references.py"], "as file.py:function"),
+    ],
+)
+def test_bad_usage_is_one_line_and_writes_nothing(words, cause, tmp_path):
+    done = python(PROJECT, "-m", "kernelmut", "run", *words, "--out", tmp_path / "matrix")
+    assert done.returncode == 2
+    assert cause in " ".join(done.stderr.split())
+    assert not list(tmp_path.iterdir())
