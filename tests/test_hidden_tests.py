@@ -1,6 +1,7 @@
 """Hidden tests for KernelBench: which are chosen, what their files give, and the benchmark that runs them."""
 
 import ast
+import dataclasses
 import json
 import runpy
 import shutil
@@ -17,6 +18,7 @@ from kernelmut import api, hashing
 from kernelmut.audit.holdout import is_held_out
 from kernelmut.errors import IncompleteError, InputError
 from kernelmut.export.selection import Tally
+from kernelmut.lowering.problem_file import ProblemFile
 from kernelmut.matrix.rows import FORWARD, Kind, MarginRow, Memory, Origin, Outcome, ProbeRow, ProblemRow
 from kernelmut.matrix.tables import Matrix
 from kernelmut.probe.draw import draw_inputs
@@ -27,7 +29,9 @@ from kernelmut.substrate.targets import resolve
 CASES = built_in(CANDIDATES).usual.cases
 SAME_SIZE, RESIZED = "hidden_tests", "hidden_tests_resized"
 # The tolerance that a case needs: `n` passes 1e-3 but not by much, and `i` passes with an infinite output.
-NEEDS = {".": 1e-8, "n": 7e-4, "R": 1.0, "i": 1e-8, "C": None}
+NEEDS = {".": 1e-8, "n": 7e-4, "R": 1.0, "i": 1e-8, "C": None, "l": 2e-4, "b": 1e-6}
+# These two have an absolute error of 0.01 at a big output. Only by luck has `l` no output nearer zero.
+ABSOLUTE_ERRORS = {"l": 0.01, "b": 0.01}
 PASSES = "..... .... ...."
 
 
@@ -67,6 +71,7 @@ class Measured(Sketch):
                     self.results.append(MarginRow(*key, Outcome.CRASHED, False, [], []))
                 elif letter != "-":
                     row = MarginRow(*key, Outcome.FINISHED, False, [], [], 1.0, *[NEEDS[letter]] * 7)
+                    row = row._replace(atol_at_rtol_0=ABSOLUTE_ERRORS.get(letter, NEEDS[letter]))
                     self.results.append(row._replace(non_finite=letter == "i"))
 
 
@@ -149,7 +154,7 @@ def test_held_out_faults_have_no_say_in_the_tests_that_score_them(export):
 
 @pytest.mark.parametrize(
     ("rewrite", "no_tf32"),
-    [("R", "R"), ("n", "n"), ("i", "i"), ("C", "C"), ("-", "-"), (".", "R"), ("R", ".")],
+    [("R", "R"), ("n", "n"), ("i", "i"), ("C", "C"), ("-", "-"), ("l", "l"), (".", "R"), ("R", ".")],
 )
 def test_an_input_is_not_exported_unless_every_correct_program_passes_it_with_room(export, rewrite, no_tf32):
     sketch = Measured()
@@ -158,6 +163,12 @@ def test_an_input_is_not_exported_unless_every_correct_program_passes_it_with_ro
     result = export(sketch)
     assert (result.problems["L1/19"].same_size, result.detection) == (["normal*0.2"], 0)
     assert result.partly_measured == ["L1/19"] * (rewrite == "-")
+
+
+def test_big_outputs_are_admissible_where_none_comes_near_zero(export):
+    sketch = Measured(original="..... lb.. ....")
+    sketch.program("fault", "..... RR.. ....")
+    assert export(sketch).problems["L1/19"].same_size == ["normal*0.2"]
 
 
 def test_another_tolerance_rescores_the_same_margins(export, tmp_path):
@@ -230,6 +241,45 @@ def test_a_file_gives_the_very_input_that_was_scored(export, tmp_path, problem, 
     assert given[len(scored) :] == [3.14] * (problem == "L1/5")
     [own_sizes] = inputs_of(tmp_path / "out" / SAME_SIZE / name)
     assert len(own_sizes[0]) == 4
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "def get_inputs(): return [torch.rand(*numpy.array([4, 6]))]",
+        "def get_inputs(): return [torch.empty(3).normal_(), x := torch.rand(4, 6), torch.rand_like(x)]",
+        "def get_inputs(): return [torch.rand(3, generator=None), torch.rand(4, 6)]",
+        "from sizes_beside_it import SHAPE\ndef get_inputs(): return [torch.rand(SHAPE)]",
+        "@dataclass\nclass Sizes: rows: 'int' = 4\ndef get_inputs(): return [torch.rand(Sizes.rows, 6)]",
+    ],
+)
+def test_a_file_takes_any_get_inputs_as_the_lowering_did(export, tmp_path, body):
+    sketch, root = Measured(), tmp_path / "out"
+    export(sketch)
+    imports = "import numpy\nfrom dataclasses import dataclass\nModel = get_init_inputs = list"
+    write_problem(root, "L1/19", f"{imports}\n{body}")
+    (root / "KernelBench/level1/sizes_beside_it.py").write_text("SHAPE = 4, 6")
+    [given] = inputs_of(root / SAME_SIZE / "level1/19_hidden.py")
+
+    probe = CASES[5].probe(sketch.target)
+    probe = dataclasses.replace(probe, sizes=dict(zip(probe.sizes, (4, 6), strict=True)))
+    draws = iter(draw_inputs(sketch.target.substrate, probe, "cpu"))
+    problem = ProblemFile(root / "KernelBench/level1/19_name.py")
+    scored = problem.arguments(probe.seed, torch.device("cpu"), lambda _: next(draws))
+    torch.testing.assert_close(given, scored, rtol=0, atol=0)
+
+
+def test_a_large_input_is_the_one_scored_though_the_harness_loads_it_on_the_host(
+    export, tmp_path, device, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    sketch = Measured()
+    export(sketch)
+    write_problem(tmp_path / "out", "L1/19", "def get_inputs(): return [torch.rand(3, 2**19)]")
+    [[given]] = inputs_of(tmp_path / "out" / SAME_SIZE / "level1/19_hidden.py")
+    probe = CASES[5].probe(sketch.target)
+    probe = dataclasses.replace(probe, sizes=dict(zip(probe.sizes, (3, 2**19), strict=True)))
+    assert torch.equal(given, draw_inputs(sketch.target.substrate, probe, device)[0].cpu())
 
 
 def test_a_file_draws_on_the_default_device_and_refuses_a_problem_that_has_changed(export, tmp_path):

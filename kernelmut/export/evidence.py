@@ -11,7 +11,7 @@ from kernelmut.audit.holdout import is_held_out
 from kernelmut.audit.scores import is_scaled
 from kernelmut.audit.summary import Judged
 from kernelmut.matrix.margins import NOT_RUN
-from kernelmut.matrix.rows import Kind, Outcome
+from kernelmut.matrix.rows import MARGIN_RTOLS, Kind, Outcome
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.probe.recipe import Probe
 from kernelmut.protocols.comparison import Tf32
@@ -25,6 +25,8 @@ from kernelmut.witness import ended
 
 ROOM = 0.5
 """Every correct program must pass an input at this share of the tolerance."""
+_LUCK = 0.01
+"""About the largest chance taken that other weights put an output too near zero for its error."""
 
 
 class Candidate(NamedTuple):
@@ -131,8 +133,18 @@ def _safety(problem: ProblemMatrix, correct: Sequence[int], case: Case, toleranc
         passes = procedure_verdicts(problem, procedure, [case])[list(correct), 0] == PASSES
         # `allclose` accepts equal infinities, but a correct kernel may as well overflow elsewhere.
         finite = np.isfinite(margins["reference_scale"]) & (margins["non_finite"] == 0)
-        if (ran & ~(passes & finite)).any():
+        if (ran & ~(passes & finite & _needs_no_luck(margins, tolerance))).any():
             return FAILS
         if not ran.all():
             return UNKNOWN
     return PASSES
+
+
+def _needs_no_luck(margins: NDArray[np.void], tolerance: float) -> NDArray[np.bool_]:
+    """An error above atol passes only while its output is far from zero, and the harness has other weights.
+
+    Where outputs cancel, the margin is set by the one nearest zero. Another draw then has a margin k times
+    as large about once in k.
+    """
+    absolute_error = margins["atols"][:, MARGIN_RTOLS.index(0)]
+    return np.asarray((absolute_error <= tolerance) | (margins["tolerance"] <= tolerance * _LUCK))

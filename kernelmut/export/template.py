@@ -3,6 +3,8 @@
 TEMPLATE = """
 import math
 import os
+import sys
+from numbers import Integral
 from pathlib import Path
 
 import torch
@@ -23,10 +25,16 @@ def _arguments(draws):
     path = min((root / folder).glob(pattern), default=None)
     if path is None:
         raise FileNotFoundError(f"the problem's file is not at {{root / PROBLEM}}")
-    problem = dict(__name__="problem", __file__=str(path))
-    exec(compile(path.read_bytes(), str(path), "exec"), problem)
-    with _Replacing(draws) as replacing:
-        arguments = list(problem["get_inputs"]())
+    problem = dict(__file__=str(path))
+    sys.path.append(str(path.parent))
+    try:
+        exec(compile(path.read_bytes(), str(path), "exec"), problem)
+        # For whatever it draws in other ways.
+        torch.manual_seed(draws[0]["seed"])
+        with _Replacing(draws) as replacing:
+            arguments = list(problem["get_inputs"]())
+    finally:
+        sys.path.remove(str(path.parent))
     if replacing.left:
         raise ValueError("get_inputs() makes fewer draws than these tests were written for")
     return arguments
@@ -39,24 +47,31 @@ class _Replacing(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or dict()
-        if func not in (torch.rand, torch.randn, torch.randint) or kwargs.get("generator"):
+        if func not in (torch.rand, torch.randn, torch.randint) or "generator" in kwargs:
             return func(*args, **kwargs)
         if not self.left or ("scale" in self.left[0]) == (func is torch.randint):
             raise ValueError("get_inputs() makes other draws than these tests were written for")
         draw = self.left.pop(0)
-        shape = kwargs["size"] if "size" in kwargs else args if isinstance(args[-1], int) else args[-1]
+        shape = kwargs["size"] if "size" in kwargs else args if isinstance(args[-1], Integral) else args[-1]
         shape = [new or old for new, old in zip(draw.get("sizes", shape), shape, strict=True)]
-        # A small tensor is drawn on the CPU, so that it has the same values on every device.
-        default_device = torch.empty(0).device
-        device = default_device if math.prod(shape) > 2**20 else "cpu"
-        torch.manual_seed(draw["seed"])
+        place = _place(math.prod(shape), draw["seed"])
         if func is torch.randint:
-            bounds = [n for n in (0, kwargs.get("low"), *args, kwargs.get("high")) if isinstance(n, int)]
-            low, high = bounds[-2:]
+            given = 0, kwargs.get("low"), *args, kwargs.get("high")
+            low, high = [n for n in given if isinstance(n, Integral)][-2:]
             high = low + draw.get("choices", high - low)
-            drawn = torch.randint(low, high, shape, device=device, dtype=kwargs.get("dtype"))
+            drawn = torch.randint(low, high, shape, dtype=kwargs.get("dtype"), **place)
         else:
-            drawn = torch.randn(shape, device=device, dtype=torch.float32)
+            drawn = torch.randn(shape, dtype=torch.float32, **place)
             drawn.mul_(draw["scale"]).add_(draw["offset"])
-        return drawn.to(default_device)
+        return drawn.to(torch.empty(0).device)
+
+
+def _place(elements, seed):
+    # A CPU and a GPU draw other numbers from one seed. When scored, only large tensors were drawn on a GPU.
+    device = torch.empty(0).device if elements > 2**20 else torch.device("cpu")
+    if device.type == "meta":
+        return dict(device=device)
+    if device.type == "cpu" and elements > 2**20 and torch.cuda.is_available():
+        device = torch.device("cuda")
+    return dict(device=device, generator=torch.Generator(device).manual_seed(seed))
 """
