@@ -7,18 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kernelmut.errors import InputError
+from kernelmut.user_files import read_bytes
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def read_source(path: Path) -> str:
     """A file's text as Python decodes it, with plain newlines."""
+    raw = read_bytes(path)
     try:
-        raw = path.read_bytes()
         encoding, _ = tokenize.detect_encoding(io.BytesIO(raw).readline)
         return io.TextIOWrapper(io.BytesIO(raw), encoding).read()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (SyntaxError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not Python text: {error}") from error
 

@@ -10,15 +10,16 @@ from rich.table import Table
 from rich.text import Text
 
 StyledLine = tuple[str, str]
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Control characters, those that break or reorder a line, and the stand-ins for undecodable bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def text(content: object, style: str = "") -> Text:
-    return Text(_printable(str(content)), style)
+    return Text(printable(str(content)), style)
 
 
-def _printable(content: str) -> str:
-    return _CONTROL_CHARACTERS.sub("?", content)
+def printable(content: str) -> str:
+    return _UNPRINTABLE.sub("?", content)
 
 
 def heading(content: str) -> Text:
@@ -41,7 +42,7 @@ def plain_lines(lines: Iterable[StyledLine]) -> Segments:
     return Segments(
         segment
         for line, style in lines
-        for segment in (Segment(_printable(line), Style.parse(style) if style else None), Segment.line())
+        for segment in (Segment(printable(line), Style.parse(style) if style else None), Segment.line())
     )
 
 
