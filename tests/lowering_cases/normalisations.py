@@ -1,5 +1,7 @@
 """Norms of every rank, with and without weights, and softmax along any axis."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -15,6 +17,14 @@ def evaluating(x, mean, weight):
     return F.batch_norm(x, mean, torch.full_like(mean, 2.0), weight)
 
 
+def reads_its_statistics(norm):
+    def function(x, mean):
+        mean, variance = mean.clone(), mean.exp2()
+        return norm(x, mean, variance), F.batch_norm(x, mean, variance)
+
+    return function
+
+
 def layer_norm(x, *affine):
     return F.layer_norm(x, affine[0].shape, *affine, eps=0.1)
 
@@ -28,6 +38,16 @@ CASES = {
     "batch norm of volumes": Case(training, [(2, 3, 2, 3, 4), (3,), (3,)], ["batch_norm"]),
     "batch norm of a view": Case(lambda x: training(x.transpose(1, 2)), [(2, 5, 3)], ["batch_norm"]),
     "batch norm in evaluation": Case(evaluating, [(2, 3, 4, 5), (3,), (3,)], ["batch_norm"]),
+    "batch norm's running statistics": Case(
+        reads_its_statistics(functools.partial(F.batch_norm, training=True, momentum=0.3)),
+        [(2, 3, 5), (3,)],
+        ["batch_norm"] * 2,
+    ),
+    "instance norm's running statistics": Case(
+        reads_its_statistics(F.instance_norm),
+        [(2, 3, 5), (3,)],
+        ["batch_norm", "mean_reduction", "mean_reduction", "batch_norm"],
+    ),
     "instance norm": Case(F.instance_norm, [(2, 3, 4, 5)], ["batch_norm"]),
     "group norm of images": Case(group_norm, [(2, 6, 3, 4), (6,), (6,)], ["group_norm"]),
     "group norm without weights": Case(group_norm, [(2, 4, 5)], ["group_norm"]),

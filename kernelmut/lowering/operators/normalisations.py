@@ -41,7 +41,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> torch.Tensor | None:
-    """Instance norm arrives as a batch of one. The running statistics are not updated."""
+    """Instance norm arrives as a batch of one."""
     n_samples, n_channels = x.shape[:2]
     # The kernels give each plane a program, so a matrix's columns serve as planes.
     is_matrix = x.dim() == 2
@@ -57,6 +57,9 @@ def batch_norm(
         training=training,
         eps=eps,
     )
+    if training and running_mean is not None and running_var is not None:
+        # The kernel updates no statistics. This step stays on the tape only if the model reads them later.
+        _aten._native_batch_norm_legit.default(x, None, None, running_mean, running_var, True, momentum, eps)
     return y.view(n_channels, n_samples).t() if is_matrix else y.view(x.shape)
 
 
