@@ -86,6 +86,22 @@ CASES = {
     "ignores inputs": ({"forward": "return torch.arange(4.0).to(x.device)"}, {"ignores_inputs": True}),
     "fixed inputs": ({"inputs": "torch.arange(4.0)"}, {"ignores_inputs": None}),
     "unseeded inputs": ({"inputs": "torch.tensor(numpy.random.default_rng().random(64))"}, {}),
+    "inputs that barely differ": (
+        {"inputs": "F.one_hot(torch.randint(10**5, ()), 10**5).float()"},
+        {},
+    ),
+    "inputs that are no tensors": (
+        {"forward": "return x + x.new_tensor(y)", "inputs": "torch.zeros(8), numpy.random.rand(8)"},
+        {},
+    ),
+    "weights in a list": (
+        {"init": "self.w = [torch.randn(16)]", "forward": "return x + self.w[0]"},
+        WEIGHTED,
+    ),
+    "a cache": (
+        {"init": "self.seen = {'x': []}", "forward": "self.seen['x'] += [x]; return sum(self.seen['x'])"},
+        {},
+    ),
     "weights": ({"init": LINEAR, "forward": "return self.f(x)"}, WEIGHTED),
     "unused weights": ({"init": LINEAR}, {"ignores_weights": True}),
     "weights that no seed moves": (
@@ -203,6 +219,16 @@ def test_large_inputs_are_drawn_again_and_a_step_out_of_memory_is_tried_again(tm
     assert "do not repeat" in unseeded.error
 
 
+def test_a_random_model_whose_second_run_fails_gets_no_verdict(tmp_path):
+    body = f"assert torch.initial_seed() == {forward.FIRST_TRIAL}; return x + torch.rand_like(x)"
+    ruling = ruling_on(write(tmp_path / "p.py", body))
+    assert ruling.error.startswith("its second run raised") and ruling.refereeable is None
+
+
+def test_a_record_with_no_findings_is_an_obstacle():
+    assert "not compared" in Ruling("p", "", "p.py", "", "cpu", "").obstacle
+
+
 @pytest.fixture(scope="module")
 def executor():
     with Executor("cpu") as executor:
@@ -255,6 +281,21 @@ def test_a_file_leaves_nothing_to_the_next(executor, tmp_path):
     assert [ruling.zeros_pass for ruling in complete(executor, paths).rulings] == [False, False, True]
 
 
+def test_a_change_to_a_module_that_it_imports_is_measured_again(executor, tmp_path):
+    path = write(tmp_path / "p.py", "return x * SCALE", top="from its_scale import SCALE")
+    for scale, zeros_pass in ("1", False), ("0.0", True):
+        (tmp_path / "its_scale.py").write_text(f"SCALE = {scale}")
+        assert complete(executor, [path], tmp_path / "out.json").rulings[0].zeros_pass is zeros_pass
+
+
+def test_two_runs_with_one_file_keep_each_other_s_rulings(executor, tmp_path):
+    out = tmp_path / "out.json"
+    slower = measuring.Docket([ModelFile.at(write(tmp_path / "a.py"))], out)
+    complete(executor, [write(tmp_path / "b.py")], out)
+    slower.complete(executor, math.inf, lambda *_: None)
+    assert [ruling.problem for ruling in read_rulings(out)] == ["a", "b"]
+
+
 def test_a_rerun_measures_only_what_is_lacking_or_changed(executor, tmp_path):
     out = tmp_path / "out.json"
     kept, changed = write(tmp_path / "kept.py", "return x.log().log()"), write(tmp_path / "changed.py")
@@ -279,6 +320,7 @@ def test_a_rerun_measures_only_what_is_lacking_or_changed(executor, tmp_path):
         "[]",
         '{"format": "kernelmut-referee", "format_version": 99, "problems": []}',
         '{"format": "kernelmut-referee", "format_version": 1, "problems": [{"problem": 3}]}',
+        json.dumps({"format": "kernelmut-referee", "format_version": 1, "problems": [{"constant": 10**400}]}),
     ],
 )
 def test_a_file_that_is_not_ours_is_not_overwritten(content, tmp_path):

@@ -11,11 +11,19 @@ from torch.utils._pytree import tree_leaves
 
 from kernelmut.errors import BaselineError
 from kernelmut.execution.loading import describe_error
-from kernelmut.lowering.problem_file import ProblemFile, state_of
+from kernelmut.lowering.problem_file import ProblemFile
 from kernelmut.oracle.exact import flatten_outputs
 from kernelmut.referee import margins, memory
 from kernelmut.referee.draws import seed_all
-from kernelmut.referee.forward import FIRST_TRIAL, SECOND_TRIAL, WEIGHTS_SEED, Forward, Outputs, Watcher
+from kernelmut.referee.forward import (
+    FIRST_TRIAL,
+    SECOND_TRIAL,
+    WEIGHTS_SEED,
+    Forward,
+    Outputs,
+    Watcher,
+    weights_of,
+)
 from kernelmut.referee.messages import Findings
 from kernelmut.referee.rulings import OFFICIAL_TOLERANCE, REFEREEING_TOLERANCE
 
@@ -70,7 +78,7 @@ class _Examination:
         self._watcher = Watcher()
         self._official: Outputs = []
         self._extremes = 0.0, 0.0
-        self._rerun_margin = 0.0
+        self._rerun_margin: float | None = None
 
     def official_run(self) -> Findings:
         self._official = self._forward.run(self._model, self._inputs, watcher=self._watcher)
@@ -85,6 +93,7 @@ class _Examination:
 
     def randomness(self) -> Findings:
         if not self._watcher.draws:
+            self._rerun_margin = 0.0
             return {"random": False}
         self._rerun_margin = self._distance(self._forward.run(self._model, self._inputs, seed=SECOND_TRIAL))
         return {"random": True, **_judged("rerun_margin", "rerun_passes", self._rerun_margin)}
@@ -96,16 +105,17 @@ class _Examination:
             if self._device.type == "cuda" and self._watcher.may_use_cudnn:
                 with _freeing(self._forward.run(self._model, self._inputs, tf32=False)) as strict:
                     without = self._margin(strict, exact)
+        # The harness does not reseed, so even an exact candidate is as far off as a second run.
+        rerun = self._rerun_margin
         return {
             **_judged("reference_margin", "exact_passes", with_tf32),
             "reference_margin_no_tf32": _rounded_up(without),
-            # The harness does not reseed, so even an exact candidate is as far off as a second run.
-            "refereeable": max(without, self._rerun_margin) <= REFEREEING_TOLERANCE,
+            "refereeable": None if rerun is None else max(without, rerun) <= REFEREEING_TOLERANCE,
         }
 
     def use_of_inputs(self) -> Findings:
         others = self._forward.inputs(SECOND_TRIAL)
-        if others.sample == self._inputs.sample:
+        if others.equal(self._inputs):
             return {}
         outputs = self._forward.run(self._model, others)
         # One draw alone would let a constant pass for any output that is a single number.
@@ -115,10 +125,10 @@ class _Examination:
         return _judged("inputs_margin", "ignores_inputs", self._distance(outputs)) | _constants(*both)
 
     def use_of_weights(self) -> Findings:
-        if not (state := state_of(self._model)):
+        if not (state := weights_of(self._model)):
             return {}
         other = self._forward.model(WEIGHTS_SEED + 1)
-        unseeded = all(map(torch.equal, state, state_of(other)))
+        unseeded = all(map(torch.equal, state, weights_of(other)))
         if unseeded:
             if not (weights := [x for x in other.parameters() if x.is_floating_point()]):
                 return {}
@@ -164,7 +174,7 @@ def _least_bytes(problem: ProblemFile) -> int:
         arguments = problem.arguments(FIRST_TRIAL, meta)
         inputs = memory.size_of(tree_leaves(arguments))
         model = problem.model(WEIGHTS_SEED, meta)
-        weights = memory.size_of(state_of(model))
+        weights = memory.size_of(weights_of(model))
         if inputs + weights > _WORTH_TRACING_BYTES:
             outputs = memory.size_of(flatten_outputs(model(*arguments)))
     return 3 * weights + outputs + 2 * inputs + max(inputs, 2 * outputs)

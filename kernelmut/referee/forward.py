@@ -1,9 +1,11 @@
 """Run a problem's reference many times, each time as the harness's first trial finds it."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -18,6 +20,8 @@ FIRST_TRIAL, SECOND_TRIAL = 734796314, 576165995
 
 _LARGEST_KEPT_BYTES = 2**30
 _SAMPLED_ELEMENTS = 1021
+_CONTAINERS = (list, tuple, dict, collections.deque)
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 
 Outputs = list[torch.Tensor]
 _T = TypeVar("_T")
@@ -29,17 +33,23 @@ class Inputs:
     def __init__(self, problem: ProblemFile, seed: int, device: torch.device) -> None:
         self._problem, self._seed, self._device = problem, seed, device
         drawn = self._draw()
-        self.sample = _sample(drawn)
-        """Tells one draw from another."""
+        self._sample = _sample(drawn)
         self.all_floats = all(x.is_floating_point() for x in drawn if isinstance(x, torch.Tensor))
         self._kept = drawn if memory.size_of(tree_leaves(drawn)) <= _LARGEST_KEPT_BYTES else None
 
     def copy(self, dtype: torch.dtype) -> list[Any]:
         """With floats in `dtype`."""
         drawn = self._draw() if self._kept is None else self._kept
-        if self._kept is None and _sample(drawn) != self.sample:
+        if self._kept is None and _sample(drawn) != self._sample:
             raise BaselineError("its inputs are too large to keep, and do not repeat from one seed")
         return list(tree_map_only(torch.Tensor, lambda x: _cast(x, dtype, copy=drawn is self._kept), drawn))
+
+    def equal(self, other: "Inputs") -> bool:
+        """Samples spare a second draw, but miss a difference as small as that of two one-hot vectors."""
+        if self._sample != other._sample:
+            return False
+        ours, theirs = (tree_leaves(each._kept or each._draw()) for each in (self, other))
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
 
     def _draw(self) -> list[Any]:
         seed_all(self._seed)
@@ -92,8 +102,7 @@ class Forward:
             arguments = inputs.copy(dtype)
             if cast_all:
                 arguments = [x.to(dtype) if isinstance(x, torch.Tensor) else x for x in arguments]
-            state = [_cast(x, dtype, copy=True) for x in state_of(model)]
-            with holding(model, state), allowing_tf32(tf32, False):
+            with _fresh(model, dtype), allowing_tf32(tf32, False):
                 _repack_recurrent_weights(model)
                 seed_all(seed)
                 before = generator_states(self.device) if watcher else None
@@ -120,6 +129,40 @@ class Forward:
             outputs[:] = [x.cpu() for x in outputs]
         memory.release(self.device)
         return step()
+
+
+def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Its state, and the tensors that it keeps in lists and dictionaries, each once."""
+    contained = tree_leaves([vars(layer)[name] for layer, name in _containers(model)])
+    return list({id(x): x for x in (*state_of(model), *contained) if isinstance(x, torch.Tensor)}.values())
+
+
+@contextlib.contextmanager
+def _fresh(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Give it copies of its weights and its containers, such as a cache that each call adds to."""
+    copies = {id(x): _cast(x, dtype, copy=True) for x in weights_of(model)}
+    with holding(model, [copies[id(x)] for x in state_of(model)]):
+        for layer, name in _containers(model):
+            vars(layer)[name] = tree_map_only(torch.Tensor, lambda x: copies[id(x)], vars(layer)[name])
+        yield
+
+
+def _containers(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:
+    return [
+        (layer, name)
+        for layer in model.modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, _CONTAINERS) and name not in _MODULE_ATTRIBUTES
+    ]
+
+
+def _same(a: object, b: object) -> bool:
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.shape == b.shape and bool(torch.isclose(a, b, rtol=0, atol=0, equal_nan=True).all())
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a.tobytes() == b.tobytes()
+    # Other objects may not compare by value.
+    return not isinstance(a, str | np.generic) or repr(a) == repr(b)
 
 
 def _cast(x: torch.Tensor, dtype: torch.dtype, *, copy: bool) -> torch.Tensor:

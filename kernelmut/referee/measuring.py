@@ -29,10 +29,7 @@ class Docket:
 
     def __init__(self, files: Sequence[ModelFile], out: Path | None) -> None:
         self._files, self._out = files, out
-        holds_something = out and out.exists() and (out.is_dir() or out.stat().st_size)
-        self._stored = (
-            {ruling.file: ruling for ruling in read_rulings(out)} if out and holds_something else {}
-        )
+        self._stored = _held_in(out)
         self._current: dict[str, Ruling] = {}
         self._folder: Path | None = None
         self.measured = 0
@@ -54,8 +51,8 @@ class Docket:
                 progress("", "problems", self.measured, len(due))
                 progress(file.id, "reference", 0, 1)
                 ruling = dataclasses.replace(blank, **self._findings(file, executor, deadline))
-                self._stored[file.location] = self._current[file.location] = ruling
-                self._save()
+                self._current[file.location] = ruling
+                self._save(ruling)
                 self.measured += 1
             progress("", "problems", len(due), len(due))
         except _OutOfTime:
@@ -67,13 +64,10 @@ class Docket:
         """Each with a ruling that has no findings yet."""
         environment = executor.connect()
         device = environment.device if executor.on_gpu else "cpu"
-        if others := {ruling.device for ruling in self._stored.values()} - {device}:
-            raise InputError(
-                f"{self._out} was measured on {min(others)}, so results of {device} cannot join it"
-            )
+        self._require_device(device)
         lacking, failed = [], []
         for file in self._files:
-            key = digest(_content(file), device, environment.torch, METHOD_VERSION)[:16]
+            key = digest(_content(file), device, environment.torch, METHOD_VERSION, *_neighbours(file))[:16]
             blank = Ruling(file.id, file.title, file.location, key, device, environment.torch)
             stored = self._stored.get(file.location)
             if stored is None or stored.key != key:
@@ -121,9 +115,26 @@ class Docket:
                 worker.end()
         return findings
 
-    def _save(self) -> None:
-        if self._out:
-            write_rulings(self._out, self._stored.values())
+    def _require_device(self, device: str) -> None:
+        if others := {ruling.device for ruling in self._stored.values()} - {device}:
+            raise InputError(
+                f"{self._out} was measured on {min(others)}, so results of {device} cannot join it"
+            )
+
+    def _save(self, ruling: Ruling | None = None) -> None:
+        if not self._out:
+            return
+        # Another run may have added to it meanwhile.
+        self._stored |= _held_in(self._out)
+        if ruling:
+            self._require_device(ruling.device)
+            self._stored[ruling.file] = ruling
+        write_rulings(self._out, self._stored.values())
+
+
+def _held_in(out: Path | None) -> dict[str, Ruling]:
+    holds_something = out and out.exists() and (out.is_dir() or out.stat().st_size)
+    return {ruling.file: ruling for ruling in read_rulings(out)} if out and holds_something else {}
 
 
 def _content(file: ModelFile) -> str | None:
@@ -131,3 +142,11 @@ def _content(file: ModelFile) -> str | None:
     with contextlib.suppress(InputError):
         return syntax.read_source(file.path)
     return None
+
+
+def _neighbours(file: ModelFile) -> list[str]:
+    """The text of the files beside it that it imports."""
+    with contextlib.suppress(InputError):
+        code = syntax.parse(syntax.read_source(file.path), str(file.path)).body
+        return list(map(syntax.read_source, syntax.local_imports(code, file.path)))
+    return []

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from kernelmut import user_files
 from kernelmut.errors import InputError
 from kernelmut.files import write_atomically
 from kernelmut.substrate.targets import problem_order
@@ -62,6 +63,8 @@ class Ruling:
         """Why it failed or cannot be judged, if so."""
         if self.error or self.refereeable:
             return self.error
+        if self.reference_margin_no_tf32 is None:
+            return "its reference was not compared with fp64"
         if (self.rerun_margin or 0) > REFEREEING_TOLERANCE:
             return f"it is random, and two runs differ by {self.rerun_margin:.2g}"
         if not self.finite and self.reference_margin_no_tf32 == math.inf:
@@ -77,12 +80,7 @@ def shipped_file() -> Path:
 
 
 def read_rulings(path: Path) -> list[Ruling]:
-    try:
-        document = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError):
-        document = None
+    document = user_files.read_json(path)
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise InputError(f"{path} holds something other than referee's results, so it is left as it is")
     if (version := document.get("format_version")) != _FORMAT_VERSION:
@@ -92,7 +90,7 @@ def read_rulings(path: Path) -> list[Ruling]:
             Ruling(**{name: _field(name, value) for name, value in record.items()})
             for record in document["problems"]
         ]
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, OverflowError) as error:
         raise InputError(f"{path} is damaged: {type(error).__name__}: {error}") from error
 
 
