@@ -84,7 +84,8 @@ FEATURE_NORM = Substrate(
     dims={
         "batch": Dim(tile=BLOCK_ROWS, independent=True),
         "groups": Dim(independent=True),
-        "features": Dim(tile=BLOCK_COLS),
+        # The oracle cannot judge the norm of one value: see the limits in docs/oracle.md.
+        "features": Dim(tile=BLOCK_COLS, minimum=2),
     },
     tensors={
         "x": Tensor(("batch", "groups", "features")),

@@ -80,7 +80,8 @@ def evidence_of(judged: Judged, target: Target, tolerance: float) -> Evidence | 
         return None
     headline = [finding for finding in findings if finding.is_headline]
     faults = [finding.index for finding in headline if said[finding.index] != UNKNOWN]
-    hung = ended(case_margins(problem, procedure, trials), Outcome.HUNG)
+    # No further run would judge one that hung, or that asked for more memory than the device has.
+    lost = ended(case_margins(problem, procedure, trials), Outcome.HUNG, Outcome.UNSUPPORTED)
     correct = _correct_programs(problem, procedure, trials)
     safety = [_safety(problem, correct, case, tolerance, tf32) for case, _ in met]
     admissible = [
@@ -100,7 +101,7 @@ def evidence_of(judged: Judged, target: Target, tolerance: float) -> Evidence | 
         scaled=scaled,
         standard=said[faults] == FAILS,
         held_out=np.array([is_held_out(problem.mutants[at]) for at in faults], bool),
-        unscored=sum(said[each.index] == UNKNOWN and not hung[each.index].any() for each in headline),
+        unscored=sum(said[each.index] == UNKNOWN and not lost[each.index].any() for each in headline),
         admissible=admissible,
         unmeasured=len(probes) - len(met) + safety.count(UNKNOWN),
     )
