@@ -34,7 +34,7 @@ def diagnose() -> Diagnosis:
             device = executor.connect().device
             limits = _gpu_limits(packages) if executor.on_gpu else _interpreter_limits(packages)
     except KernelmutError as error:
-        limits = [f"`run` and `replay` will not work: {error}. The other commands need no device."]
+        limits = [f"No command that runs a kernel or a model will work: {error}."]
     return Diagnosis(__version__, platform.python_version(), packages, device, str(compile_cache()), limits)
 
 

@@ -1,6 +1,5 @@
 """Join matrices that were measured alike, such as the shards of one run."""
 
-import datetime
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 from kernelmut.errors import InputError
 from kernelmut.matrix.columns import to_rows
 from kernelmut.matrix.rows import TABLES, MutantRow, ProbeRow, ProblemRow, Row, RunRow
-from kernelmut.matrix.store import MANIFEST, check_writable, open_for_writing, read_table, require_environment
+from kernelmut.matrix.store import MANIFEST, check_writable, open_for_writing, require_environment
 from kernelmut.matrix.tables import Matrix
 
 
@@ -41,13 +40,10 @@ def merge_matrices(sources: Sequence[Path], folder: Path) -> None:
             if record is ProblemRow:
                 writer.add(row for row in problems if row != existing.problem_rows.get(row.id))
             elif record is not RunRow:
-                writer.add_table(record, _lacking(record, folder, sources, current))
-        runs = to_rows(RunRow, _lacking(RunRow, folder, sources, current))
+                writer.add_table(record, _lacking(record, existing, matrices, current))
+        runs = sorted(to_rows(RunRow, _lacking(RunRow, existing, matrices, current)))
         if writer.rows_added or runs:
-            now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-            rows_stored = existing.rows_stored + writer.rows_added + len(runs) + 1
-            # The last run says how many rows there must be, so no source's may ever be the last here.
-            writer.add([*sorted(runs), RunRow(now, "kernelmut merge", 0.0, 0, False, 0, 0, 0, rows_stored)])
+            writer.log("kernelmut merge", existing.rows_stored, runs)
 
 
 def _joined_problems(matrices: Sequence[Matrix]) -> list[ProblemRow]:
@@ -88,10 +84,10 @@ def _cheat_keys(matrices: Sequence[Matrix]) -> list[int]:
     return keys
 
 
-def _lacking(record: type[Row], folder: Path, sources: Sequence[Path], current: pa.Array) -> pa.Table:
-    """For each key that `folder` lacks, the row that counts in the first source to hold it."""
-    held = read_table(folder, record)
-    table = pa.concat_tables([*(read_table(source, record) for source in reversed(sources)), held])
+def _lacking(record: type[Row], existing: Matrix, sources: Sequence[Matrix], current: pa.Array) -> pa.Table:
+    """For each key that `existing` lacks, the row that counts in the first source to hold it."""
+    held = existing.table(record)
+    table = pa.concat_tables([*(source.table(record) for source in reversed(sources)), held])
     keys = table.column_names[: TABLES[record].key_columns]
     numbered = table.select(keys).append_column("row", pa.array(np.arange(len(table))))
     last = np.sort(numbered.group_by(keys).aggregate([("row", "max")])["row_max"].to_numpy())

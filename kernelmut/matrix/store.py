@@ -1,15 +1,16 @@
 """A matrix on disk: a manifest, and one folder of Parquet files per table.
 
-Files are only ever added, each by an atomic rename, so a run that is killed leaves a sound matrix.
+Each file arrives by an atomic rename, after those that it refers to, so a killed run leaves a sound matrix.
 """
 
 import contextlib
+import datetime
 import json
 import threading
 import time
 import types
 import typing
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from kernelmut.errors import InputError
-from kernelmut.files import write_atomically
+from kernelmut.files import remove_leftovers, replace_atomically, sole_writer, sync_folder, writing
+from kernelmut.matrix.damage import Damaged
 from kernelmut.matrix.rows import ADDED_COLUMNS, FORMAT_VERSION, TABLES, Environment, Row, RunRow
 
 MANIFEST = "matrix.json"
+_MANIFEST_COPY = b"kernelmut"
+"""The key in a Parquet file's footer under which it repeats the manifest."""
 _FLUSH_SECONDS = 1.0
 _MOST_FILE_BYTES = 12 * 2**20
+_NO_MANIFEST = (ValueError, KeyError, TypeError, RecursionError)
 _ARROW_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa.bool_()}
 
 
@@ -53,37 +58,76 @@ def to_arrow(record: type[Row], rows: list[Any]) -> pa.Table:
 def read_environment(folder: Path) -> Environment:
     path = folder / MANIFEST
     if not path.is_file():
+        if manifest_copy(folder):
+            raise Damaged(folder, f"{folder} has no {MANIFEST}")
         raise InputError(f"{folder} is not a kill matrix: it has no {MANIFEST}")
     try:
-        manifest = json.loads(path.read_bytes())
-        version = manifest["format_version"]
-        if version > FORMAT_VERSION:
-            raise InputError(f"{folder} has format {version}, and this kernelmut reads {FORMAT_VERSION}")
-        for name, kind in typing.get_type_hints(Environment).items():
-            if not isinstance(manifest[name], kind):
-                raise TypeError(f"{name} is {manifest[name]!r}")
-        return Environment(*(manifest[name] for name in Environment._fields))
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"damaged matrix: {path} cannot be read ({error!r})") from error
+        return _environment_in(path.read_bytes(), folder)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except _NO_MANIFEST as error:
+        how = f"{path} cannot be read ({error!r})"
+        if manifest_copy(folder):
+            raise Damaged(folder, how) from error
+        raise InputError(f"damaged matrix: {how}. Restore it, or run into another folder") from error
+
+
+def _environment_in(text: bytes, folder: Path) -> Environment:
+    manifest = json.loads(text)
+    if type(version := manifest["format_version"]) is not int:
+        raise TypeError(f"format_version is {version!r}")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format {version}, newer than the {FORMAT_VERSION} that this kernelmut reads"
+        )
+    for name, kind in typing.get_type_hints(Environment).items():
+        if not isinstance(manifest[name], kind):
+            raise TypeError(f"{name} is {manifest[name]!r}")
+    return Environment(*(manifest[name] for name in Environment._fields))
+
+
+def manifest_copy(folder: Path) -> Environment | None:
+    """From the last file written that holds one. Those of earlier releases do not."""
+    paths = (path for record in TABLES for path in table_files(folder, record))
+    for path in sorted(paths, key=lambda path: path.name, reverse=True):
+        with contextlib.suppress(OSError, pa.ArrowException, *_NO_MANIFEST):
+            return _environment_in(pq.read_metadata(path).metadata[_MANIFEST_COPY], folder)
+    return None
+
+
+def table_files(folder: Path, record: type[Row]) -> list[Path]:
+    """In the order written. Hidden files are not ours: macOS puts one beside each file that it copies."""
+    return sorted((folder / TABLES[record].name).glob("[!.]*.parquet"))
 
 
 def read_table(folder: Path, record: type[Row], encoded: Collection[str] = ()) -> pa.Table:
     """Every row of one table, in the order written. Text columns named in `encoded` come as dictionaries."""
+    try:
+        parts = [read_file(path, record, encoded) for path in table_files(folder, record)]
+    except FileNotFoundError:
+        # A run has just joined its files into one.
+        return read_table(folder, record, encoded)
+    return pa.concat_tables([_schema_with(record, encoded).empty_table(), *parts])
+
+
+def read_file(path: Path, record: type[Row], encoded: Collection[str] = ()) -> pa.Table:
+    try:
+        return _read_file(path, _schema_with(record, encoded))
+    except FileNotFoundError:
+        if path.is_symlink():
+            raise InputError(f"damaged matrix: {path} is a broken link") from None
+        raise
+    except (OSError, ValueError, KeyError, pa.ArrowException) as error:
+        cause = str(error).partition("\n")[0]
+        # Arrow's own complaints carry no number. A file that the system withholds may be sound.
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise InputError(f"cannot read {path}: {cause}") from error
+        raise Damaged(path.parent.parent, f"{path} cannot be read ({cause})") from error
+
+
+def _schema_with(record: type[Row], encoded: Collection[str]) -> pa.Schema:
     words = pa.dictionary(pa.int32(), pa.string())
-    schema = pa.schema(each.with_type(words) if each.name in encoded else each for each in _SCHEMAS[record])
-    parts = [schema.empty_table()]
-    for path in sorted((folder / TABLES[record].name).glob("*.parquet")):
-        try:
-            parts.append(_read_file(path, schema))
-        except FileNotFoundError:
-            if path.is_symlink():
-                raise InputError(f"damaged matrix: {path} is a broken link") from None
-            # A run has just joined its files into one.
-            return read_table(folder, record, encoded)
-        except (OSError, ValueError, KeyError, pa.ArrowException) as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(f"damaged matrix: {path} cannot be read ({cause})") from error
-    return pa.concat_tables(parts)
+    return pa.schema(each.with_type(words) if each.name in encoded else each for each in _SCHEMAS[record])
 
 
 def _read_file(path: Path, schema: pa.Schema) -> pa.Table:
@@ -108,8 +152,9 @@ def _read_file(path: Path, schema: pa.Schema) -> pa.Table:
 class Writer:
     """Appends rows to a matrix, from any thread. They reach the disk within about a second."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, environment: Environment) -> None:
         self._folder = folder
+        self._footer = {_MANIFEST_COPY: json.dumps(_manifest(environment))}
         self._pending: dict[type[Row], list[Row]] = {record: [] for record in TABLES}
         self._written: dict[type[Row], list[Path]] = {record: [] for record in TABLES}
         self._lock = threading.RLock()
@@ -126,6 +171,12 @@ class Writer:
                 self.rows_added += 1
             if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
                 self.flush()
+
+    def log(self, command: str, rows_before: int, copied: Sequence[RunRow] = ()) -> None:
+        """End work that measured nothing. The last run counts the rows, so a copied one is never the last."""
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        rows_stored = rows_before + self.rows_added + len(copied) + 1
+        self.add([*copied, RunRow(now, command, 0.0, 0, False, 0, 0, 0, rows_stored)])
 
     def add_table(self, record: type[Row], table: pa.Table) -> None:
         with self._lock:
@@ -145,28 +196,45 @@ class Writer:
         """Join this writer's many small files. Those of earlier runs are left as they are."""
         with self._lock:
             self.flush()
-            for record, paths in self._written.items():
-                if len(paths) > 1:
-                    table = pa.concat_tables(pq.read_table(path) for path in paths)
-                    self._written[record] = self._write(record, table)
-                    for path in paths:
-                        path.unlink()
+            # Every row is stored by now, so a disk with no room for the joined files costs nothing.
+            with contextlib.suppress(InputError, OSError):
+                for record, paths in self._written.items():
+                    if len(paths) > 1:
+                        table = pa.concat_tables(read_file(path, record) for path in paths)
+                        self._written[record] = self._write(record, table)
+                        sync_folder(paths[0].parent)
+                        for path in paths:
+                            path.unlink()
+
+    def rewrite(self, path: Path, table: pa.Table) -> None:
+        """Give a stored file other rows, in its own place in the order."""
+        replace_atomically(path, self._encoded(table))
 
     def _write(self, record: type[Row], table: pa.Table) -> list[Path]:
         name, key_columns = TABLES[record]
-        return self._write_files(name, _grouped(table, key_columns))
+        parts = {}
+        for data in self._parts(_grouped(table, key_columns)):
+            self._sequence += 1
+            parts[self._folder / name / f"{self._sequence:08d}.parquet"] = data
+        # Last first: otherwise a kill could leave a row on top without the one that replaces it.
+        for path in reversed(parts):
+            replace_atomically(path, parts[path])
+        return list(parts)
 
-    def _write_files(self, name: str, table: pa.Table) -> list[Path]:
+    def _parts(self, table: pa.Table) -> list[bytes]:
+        data, half = self._encoded(table), len(table) // 2
+        if len(data) > _MOST_FILE_BYTES and half:
+            return self._parts(table[:half]) + self._parts(table[half:])
+        return [data]
+
+    def _encoded(self, table: pa.Table) -> bytes:
         sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, compression="zstd", compression_level=9, write_page_checksum=True)
-        data = sink.getvalue()
-        if data.size > _MOST_FILE_BYTES and len(table) > 1:
-            half = len(table) // 2
-            return self._write_files(name, table[:half]) + self._write_files(name, table[half:])
-        self._sequence += 1
-        path = self._folder / name / f"{self._sequence:08d}.parquet"
-        write_atomically(path, data.to_pybytes())
-        return [path]
+        with pq.ParquetWriter(
+            sink, table.schema, compression="zstd", compression_level=9, write_page_checksum=True
+        ) as file:
+            file.write_table(table)
+            file.add_key_value_metadata(self._footer)
+        return bytes(sink.getvalue())
 
 
 def _grouped(table: pa.Table, key_columns: int) -> pa.Table:
@@ -183,32 +251,26 @@ def _grouped(table: pa.Table, key_columns: int) -> pa.Table:
 @contextlib.contextmanager
 def open_for_writing(folder: Path, environment: Environment) -> Iterator[Writer]:
     """Create or extend a matrix, which no other run may write meanwhile."""
-    import fcntl  # Reading a matrix works on any system; only Linux runs kernels.
-
     check_writable(folder)
     if (folder / MANIFEST).exists():
         require_environment(folder, environment)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from error
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another run is writing to {folder}") from None
+    with sole_writer(folder):
         if not (folder / MANIFEST).exists():
-            _write_manifest(folder, environment, runs=0)
-        elif stored_format(folder) < FORMAT_VERSION:
-            _write_manifest(folder, environment, recorded_runs(folder))
-        writer = Writer(folder)
+            write_manifest(folder, environment, runs=0)
+        # Another run may have come and gone since the first look.
+        require_environment(folder, environment)
+        if stored_format(folder) < FORMAT_VERSION:
+            write_manifest(folder, environment, recorded_runs(folder))
+        remove_leftovers(folder, MANIFEST)
+        for table in TABLES.values():
+            remove_leftovers(folder / table.name, "*.parquet")
+        writer = Writer(folder, environment)
         try:
             yield writer
         finally:
             writer.compact()
         if (runs := len(read_table(folder, RunRow))) != recorded_runs(folder):
-            _write_manifest(folder, environment, runs)
+            write_manifest(folder, environment, runs)
 
 
 def stored_format(folder: Path) -> int:
@@ -221,17 +283,29 @@ def recorded_runs(folder: Path) -> int:
     return runs if isinstance(runs, int) else 0
 
 
-def _write_manifest(folder: Path, environment: Environment, runs: int) -> None:
-    manifest = {"format_version": FORMAT_VERSION, **environment._asdict(), "runs": runs}
-    write_atomically(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
+def write_manifest(folder: Path, environment: Environment, runs: int) -> None:
+    manifest = _manifest(environment) | {"runs": runs}
+    replace_atomically(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
+
+
+def _manifest(environment: Environment) -> dict[str, object]:
+    return {"format_version": FORMAT_VERSION, **environment._asdict()}
 
 
 def check_writable(folder: Path) -> None:
-    """Refuse a place that holds something other than a sound matrix's manifest."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, and a kill matrix is a folder")
-    if (folder / MANIFEST).exists() or any(folder.glob("*/*.parquet")):
-        read_environment(folder)
+    """A matrix may stand beside other files, such as a log, but never among them in a folder of its own."""
+    with writing(folder):
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is a file, and a kill matrix is a folder")
+        if (folder / MANIFEST).exists() or any(folder.glob("*/*.parquet")):
+            read_environment(folder)
+            return
+        for place in (folder / table.name for table in TABLES.values()):
+            # A run that has only just begun writes its manifest before any table.
+            if (place.is_file() or any(place.glob("*"))) and not (folder / MANIFEST).exists():
+                raise InputError(
+                    f"{folder} is not a kill matrix, and one would need {place}: name a new or empty folder"
+                )
 
 
 def require_environment(folder: Path, environment: Environment, where: str = "here") -> None:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from kernelmut.errors import InputError
 from kernelmut.matrix.columns import group_rows, positions, to_rows
+from kernelmut.matrix.damage import Damaged
 from kernelmut.matrix.margins import OUTCOME_CODES, Margins, to_margins
 from kernelmut.matrix.rows import (
     BACKWARD,
@@ -38,7 +39,7 @@ from kernelmut.matrix.rows import (
     SearchRow,
     Verdict,
 )
-from kernelmut.matrix.store import read_environment, read_table, recorded_runs, stored_format
+from kernelmut.matrix.store import read_environment, read_table, recorded_runs, stored_format, to_arrow
 from kernelmut.matrix.traits import traits_of
 from kernelmut.models.lowered import ModelTarget, substrate_at
 from kernelmut.substrate.targets import Target, problem_order, targets_of
@@ -195,6 +196,10 @@ class Matrix:
         self.mutant_rows = {row.key: row for row in to_rows(MutantRow, self._tables[MutantRow])}
         self.probe_rows = {row.key: row for row in to_rows(ProbeRow, self._tables[ProbeRow])}
 
+    def table(self, record: type[Row]) -> pa.Table:
+        """Every row, as it was when the others were read."""
+        return self._tables[record].cast(to_arrow(record, []).schema)
+
     def directed_probes(self, problem_key: int) -> list[ProbeRow]:
         return self._directed.get(problem_key, [])
 
@@ -217,7 +222,7 @@ class Matrix:
         return current
 
     def require_whole(self) -> None:
-        """Refuse a matrix that has lost files. Another run would measure their rows again."""
+        """Refuse a matrix that has lost files, until it is mended."""
         if self.runs and self.rows_stored < self.runs[-1].rows_stored:
             missing = self.runs[-1].rows_stored - self.rows_stored
             raise self._damaged(f"has lost files that held {missing} rows")
@@ -250,7 +255,8 @@ class Matrix:
         for name in _VOCABULARIES.keys() & table.column_names:
             words = {word for chunk in table[name].chunks for word in chunk.dictionary.to_pylist()}
             if unknown := words - set(_VOCABULARIES[name]):
-                raise self._damaged(f"has the unknown {name} {min(unknown)!r} in its {TABLES[record].name}")
+                how = f"has the unknown {name} {min(unknown)!r} in its {TABLES[record].name}"
+                raise InputError(f"damaged matrix: {self.folder} {how}")
         return table
 
     def _members(self, row: ProblemRow) -> tuple[list[MutantRow], list[ProbeRow]]:
@@ -266,8 +272,8 @@ class Matrix:
         listed = set(row.probes)
         return mutants, probes + [probe for probe in self.directed_probes(row.key) if probe.key not in listed]
 
-    def _damaged(self, how: str) -> InputError:
-        return InputError(f"damaged matrix: {self.folder} {how}")
+    def _damaged(self, how: str) -> Damaged:
+        return Damaged(self.folder, f"{self.folder} {how}")
 
 
 def _owned_keys(problems: Sequence[ProblemMatrix], column: str) -> tuple[list[int], NDArray[np.int32]]:

@@ -1,12 +1,12 @@
 """A suite: chosen probes for each problem, judged by the fp64 oracle. It is stored as JSON."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from kernelmut import user_files
 from kernelmut.errors import InputError
 from kernelmut.oracle.allowance import ORACLE_VERSION
 from kernelmut.probe.pool import NamedProbe
@@ -35,8 +35,8 @@ class Suite:
 
 
 def read_suite(path: Path) -> Suite:
+    data = user_files.read_json(path)
     try:
-        data = json.loads(path.read_bytes())
         if data["format_version"] > SUITE_FORMAT_VERSION:
             raise InputError(f"it has format {data['format_version']}, newer than this kernelmut reads")
         if data["comparison"] != _COMPARISON:
@@ -46,8 +46,6 @@ def read_suite(path: Path) -> Suite:
             for problem, entries in data["problems"].items()
         }
         return Suite(path.stem, str(data.get("description", "")), problems)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
     except KeyError as error:
         raise InputError(f"{path} is not a suite: it lacks {error}") from error
     except (InputError, ValueError, TypeError, AttributeError) as error:

@@ -1,0 +1,16 @@
+"""The error for a matrix that mending can make usable again."""
+
+import shlex
+from pathlib import Path
+
+from kernelmut.errors import InputError
+
+
+class Damaged(InputError):
+    def __init__(self, folder: Path, how: str) -> None:
+        super().__init__(folder, how)
+
+    def __str__(self) -> str:
+        folder, how = self.args
+        command = shlex.join(["kernelmut", "mend", str(folder)])
+        return f"damaged matrix: {how}. `{command}` keeps the rest, and a run measures what was lost"
