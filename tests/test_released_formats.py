@@ -1,24 +1,33 @@
 """What earlier releases stored, and what they printed of it. The fixtures are their own output, unedited."""
 
 import json
+import re
 import shutil
 
 import pytest
 from fixtures.runs import FIXTURES, OFFICIAL, kernelmut
+from matrices import contents
 
 from kernelmut import api
 from kernelmut.census.capacity import Capacity
 from kernelmut.census.mutants import Selection, make_mutants
-from kernelmut.census.plan import make_plan
+from kernelmut.census.plan import make_plan, problem_key_of
 from kernelmut.census.replay import StoredWitness
+from kernelmut.errors import InputError
+from kernelmut.ladder.answers import read_answers
 from kernelmut.matrix.rows import FORMAT_VERSION
 from kernelmut.matrix.tables import Matrix
-from kernelmut.protocols.reading import built_in
+from kernelmut.protocols.reading import built_in, read_protocol
+from kernelmut.referee.rulings import read_rulings, write_rulings
+from kernelmut.reports.as_json import to_json
 from kernelmut.substrate.targets import targets_of
 
 FORMAT_1 = FIXTURES / "format-1"
+FORMAT_4 = FIXTURES / "format-4"
 each_format = pytest.mark.parametrize(
-    "fixture", [FORMAT_1, FIXTURES / "format-2", FIXTURES / "format-3"], ids=lambda path: path.name
+    "fixture",
+    [FIXTURES / f"format-{version}" for version in range(1, FORMAT_VERSION + 1)],
+    ids=lambda path: path.name,
 )
 
 
@@ -56,7 +65,7 @@ def test_writing_to_it_raises_its_format_and_changes_no_score(fixture, tmp_path)
 @each_format
 def test_its_keys_are_still_those_that_a_run_would_look_for(fixture, tmp_path):
     matrix = Matrix(fixture / "matrix")
-    [stored] = matrix.problems()
+    [stored] = matrix.problems(["L1/19"])
     [target] = (each for each in targets_of(stored.row.source, tmp_path / "k.py") if each.id == stored.row.id)
     [mutants] = make_mutants([target], Selection(sample=4))
     planned = make_plan(mutants, [built_in(OFFICIAL)], matrix, Capacity.of(None), tmp_path).results
@@ -72,3 +81,92 @@ def test_a_suite_and_a_witness_of_format_1_open():
     shown = kernelmut("show", witness["id"], "--matrix", FORMAT_1 / "matrix").result()
     shown["protocols"] = shown["protocols"][: len(witness["protocols"])]
     assert without_later_keys(shown, witness) == witness
+
+
+def as_printed(result):
+    return json.loads(to_json(result))
+
+
+def test_a_lowered_model_keeps_its_key_and_its_witness():
+    matrix = Matrix(FORMAT_4 / "matrix")
+    [model] = matrix.problems(["L2/900"])
+    assert problem_key_of(model.target, matrix.environment) == model.row.key
+    witness = released("witness", FORMAT_4)
+    assert StoredWitness.from_file(FORMAT_4 / "witness.json").model == model.row.file
+    shown = as_printed(api.show(witness["id"], matrix=matrix.folder, protocols=OFFICIAL))
+    assert without_later_keys(shown, witness) == witness
+
+
+def test_stored_tricks_give_the_scores_that_they_gave_then():
+    then = released("cheats", FORMAT_4)
+    assert (
+        without_later_keys(as_printed(api.cheats(protocols=OFFICIAL, matrix=FORMAT_4 / "matrix")), then)
+        == then
+    )
+
+
+def test_rulings_and_answers_lose_nothing_when_read_and_written_again(tmp_path):
+    write_rulings(tmp_path / "referee.json", read_rulings(FORMAT_1 / "referee.json"))
+    read_answers(FORMAT_1 / "answers.json").save(tmp_path / "answers.json")
+    for name in ("referee", "answers"):
+        assert without_later_keys(released(name, tmp_path), released(name)) == released(name)
+
+
+def test_a_calibrated_protocol_gives_its_scores_and_may_be_overwritten(tmp_path):
+    protocol, matrix = shutil.copy(FORMAT_1 / "calibrated.toml", tmp_path), FORMAT_4 / "matrix"
+    [score] = api.audit(protocol, matrix=matrix, problems="L1/19").protocols
+    assert (score.scored, score.detected, score.false_rejections) == (4, 4, 0)
+    assert read_protocol(FORMAT_1 / "calibrated.toml").procedure("relu").comparisons["float32"].atol == 2.4e-7
+    assert api.calibrate(OFFICIAL, matrix=matrix, out=protocol).operators
+
+
+def test_a_protocol_file_still_finds_the_cells_that_were_stored_for_it(tmp_path):
+    """It is the released text of the built-in that this matrix was measured with."""
+    declared = tmp_path / "declared.toml"
+    declared.write_bytes(b"format_version = 1\n" + (FORMAT_1 / "protocol.toml").read_bytes())
+    [then] = released("audit", FORMAT_4)["protocols"]
+    for protocol in (FORMAT_1 / "protocol.toml", declared):
+        [score] = as_printed(api.audit(protocol, matrix=FORMAT_4 / "matrix"))["protocols"]
+        assert without_later_keys(score | {"name": OFFICIAL}, then) == then
+
+
+MATRIX = FORMAT_1 / "matrix"
+USES = {
+    "matrix/matrix.json": [
+        lambda path: api.audit(OFFICIAL, matrix=path.parent),
+        lambda path: api.run("relu", path.parent),
+        lambda path: api.cheats("relu", matrix=path.parent),
+        lambda path: api.merge([MATRIX], path.parent),
+        lambda path: api.merge([path.parent], path.parents[1] / "new"),
+        lambda path: api.mend(path.parent),
+    ],
+    "suite.json": [lambda path: api.audit(path, matrix=MATRIX)],
+    "protocol.toml": [lambda path: api.audit(path, matrix=MATRIX)],
+    "witness.json": [api.replay],
+    "answers.json": [lambda path: api.ladder(matrix=MATRIX, answers=path)],
+    "referee.json": [lambda path: api.referee(FIXTURES / "small_network.py", out=path)],
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_a_newer_format_is_refused_as_such_whatever_else_it_holds(tmp_path, name):
+    path = shutil.copytree(FORMAT_1, tmp_path / "copy") / name
+    newer = json.dumps({"format": "kernelmut-referee", "format_version": 99})
+    path.write_text("unheard_of = 1\nformat_version = 99\n" if name.endswith(".toml") else newer)
+    before = contents(tmp_path)
+    for use in USES[name]:
+        with pytest.raises(InputError, match=r"has format 99.*this kernelmut reads"):
+            use(path)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", [name for name in USES if name.endswith(".json")])
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.99])
+def test_a_truncated_file_is_named_and_left_as_it_is(tmp_path, name, share):
+    path = shutil.copytree(FORMAT_1, tmp_path / "copy") / name
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    before = contents(tmp_path)
+    for use in USES[name]:
+        with pytest.raises(InputError, match=re.escape(str(path))):
+            use(path)
+    assert contents(tmp_path) == before
