@@ -1,43 +1,142 @@
-"""The wheel holds the whole product, and works away from the checkout."""
+"""Every way to install gives the whole product, which works away from the checkout. Nothing is downloaded."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tarfile
+import tomllib
 import zipfile
 from pathlib import Path
 
+import pytest
+from fixtures.runs import FIXTURES, OFFICIAL
+from matrices import contents
+from packaging.requirements import Requirement
+
 ROOT = Path(__file__).parent.parent
 LINKED = ("rules", "substrates", "kill_matrix", "suites")
-SHIPPED_SUFFIXES = (".py", ".json", ".toml", ".parquet", ".typed")
+NEWCOMERS = ("__init__.py", "inner/__init__.py", "page.html", "assets/plot.min.js", "assets/NOTICE")
+
+pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="no git")
 
 
-def test_a_wheel_built_without_the_links_has_every_file_and_audits(tmp_path):
-    tree, site = tmp_path / "tree", tmp_path / "site"
-    shutil.copytree(ROOT / "kernelmut", tree / "kernelmut", ignore=shutil.ignore_patterns(*LINKED))
-    for name in LINKED:
-        shutil.copytree(ROOT / name, tree / name)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, tree)
-    expected = {
-        Path("kernelmut", path.relative_to(tree / "kernelmut" if folder == "kernelmut" else tree)).as_posix()
-        for folder in ("kernelmut", *LINKED)
-        for path in (tree / folder).rglob("*")
-        if path.suffix in SHIPPED_SUFFIXES
-    }
+def call(*command, cwd, **variables):
+    done = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
-    build = "import sys, setuptools.build_meta as backend; backend.build_wheel(sys.argv[1])"
-    subprocess.run([sys.executable, "-c", build, tmp_path], cwd=tree, check=True, capture_output=True)
-    [wheel] = tmp_path.glob("*.whl")
+
+def build(kind, tree):
+    script = f"import setuptools.build_meta as backend; backend.build_{kind}('dist')"
+    call(sys.executable, "-c", script, cwd=tree)
+    [built] = (tree / "dist").iterdir()
+    return built
+
+
+def files_in(wheel):
     with zipfile.ZipFile(wheel) as archive:
-        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
-        archive.extractall(site)
+        return {name: archive.read(name) for name in archive.namelist()}
 
-    def from_wheel(*arguments):
-        command = [sys.executable, "-m", "kernelmut", *arguments, "--json"]
-        environment = os.environ | {"PYTHONPATH": str(site)}
-        return json.loads(subprocess.check_output(command, cwd=tmp_path, env=environment))
 
-    assert Path(from_wheel("mutate", "relu")[0]["file"]).is_relative_to(site)
-    assert from_wheel("audit", "--protocol", "budget-2")["protocols"][0]["detected"] > 1000
+def clone(repository, tree, *settings):
+    call("git", "clone", "--quiet", *(f"--config={each}" for each in settings), repository, tree, cwd=ROOT)
+    return tree
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """This checkout, with one more package that pyproject.toml has never heard of."""
+    tree = tmp_path_factory.mktemp("repository")
+    for name in ("kernelmut", *LINKED):
+        unwanted = shutil.ignore_patterns("__pycache__", ".*")
+        shutil.copytree(ROOT / name, tree / name, symlinks=True, ignore=unwanted)
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitattributes"):
+        shutil.copy(ROOT / name, tree)
+    for name in NEWCOMERS:
+        (tree / "kernelmut/newcomer" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tree / "kernelmut/newcomer" / name).write_text("\n")
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "core.compression=0")
+    for command in (("init",), ("add", "."), ("commit", "--no-gpg-sign", "--message", "All")):
+        call(*git, *command, cwd=tree)
+    return tree
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    tree = clone(repository, tmp_path_factory.mktemp("clone"))
+    (tree / "kernelmut/api/__pycache__").mkdir()
+    (tree / "kernelmut/api/__pycache__/stale.pyc").touch()
+    return build("wheel", tree)
+
+
+def install(what, site):
+    options = ("--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--no-cache-dir")
+    call(sys.executable, "-m", "pip", "install", *options, "--target", site, what, cwd=site.parent)
+    return site
+
+
+def test_the_wheel_has_every_file_of_the_product_and_no_other(repository, wheel):
+    tracked = call("git", "ls-files", "kernelmut", *LINKED, cwd=repository).splitlines()
+    expected = {f"kernelmut/{name.removeprefix('kernelmut/')}" for name in tracked}
+    expected -= {f"kernelmut/{name}" for name in LINKED}
+    assert {name for name in files_in(wheel) if ".dist-info/" not in name} == expected
+
+
+def test_a_clone_on_windows_builds_the_same_wheel(repository, wheel, tmp_path):
+    tree = clone(repository, tmp_path, "core.symlinks=false", "core.autocrlf=true")
+    assert (tree / "kernelmut/rules").is_file()
+    assert files_in(build("wheel", tree)) == files_in(wheel)
+
+
+def test_the_sdist_has_no_link_and_no_second_census_and_builds_the_same_wheel(repository, wheel, tmp_path):
+    with tarfile.open(build("sdist", clone(repository, tmp_path / "clone"))) as archive:
+        assert all(member.isfile() or member.isdir() for member in archive)
+        assert sum(member.name.endswith("/matrix.json") for member in archive) == 1
+        archive.extractall(tmp_path / "sdist", filter="data")
+    [tree] = (tmp_path / "sdist").iterdir()
+    assert files_in(build("wheel", tree)) == files_in(wheel)
+
+
+def test_a_wheel_and_a_git_url_install_one_product_that_audits(repository, wheel, tmp_path):
+    sites = install(wheel, tmp_path / "wheel"), install(f"git+{repository.as_uri()}", tmp_path / "git")
+    from_wheel, from_git = (
+        {path.relative_to(site): data for path, data in contents(site / "kernelmut").items()}
+        for site in sites
+    )
+    assert from_wheel == from_git
+    shutil.copy(FIXTURES / "scaled_relu.py", tmp_path)
+
+    def installed(site, *words):
+        command = (sys.executable, site / "bin/kernelmut", *words, "--json")
+        return json.loads(call(*command, cwd=tmp_path, PYTHONPATH=str(site)))
+
+    # The checkout may be installed too, and must not stand in.
+    assert Path(installed(sites[0], "mutate", "relu")[0]["file"]).is_relative_to(sites[0])
+    assert (
+        installed(sites[0], "audit", "-p", "budget-2", "--problem", "L1/23")["protocols"][0]["detected"] > 0
+    )
+    live = installed(sites[1], "audit", "scaled_relu.py", "-p", OFFICIAL, "--sample", "2", "--device", "cpu")
+    assert "interpreter" in live["matrix"]["device"]
+    assert live["protocols"][0]["scored"] > 0
+
+
+def required_on(system, machine):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    where = {"sys_platform": system, "platform_machine": machine}
+    requirements = map(Requirement, project["dependencies"])
+    return {each.name for each in requirements if not each.marker or each.marker.evaluate(where)}
+
+
+@pytest.mark.parametrize("platform", ["darwin arm64", "darwin x86_64", "win32 AMD64", "linux ppc64le"])
+def test_where_triton_has_no_wheel_pytorch_is_not_installed_either(platform):
+    for machine in ("x86_64", "aarch64"):
+        assert required_on("linux", machine) - required_on(*platform.split()) == {"torch", "triton"}
+
+
+def test_the_documented_install_without_pytorch_names_every_other_dependency():
+    page = (ROOT / "docs/installation.md").read_text(encoding="utf-8")
+    [names] = re.findall(r"^pip install (\w[\w -]*)$", page, re.MULTILINE)
+    assert set(names.split()) == required_on("darwin", "arm64")
