@@ -43,6 +43,8 @@ def readers(matrix, protocol=OFFICIAL):
     yield lambda: api.calibrate(protocol, matrix=matrix, out="calibrated.toml")
     yield lambda: api.cheats(protocols=protocol, matrix=matrix)
     yield lambda: api.ladder(matrix=matrix, baseline=protocol)
+    if "report" in api.__all__:
+        yield lambda: api.report("report.sarif", matrix=matrix, protocols=protocol)
 
 
 def succeeding(calls):

@@ -83,6 +83,14 @@ def test_a_suite_and_a_witness_of_format_1_open():
     assert without_later_keys(shown, witness) == witness
 
 
+def test_a_suite_names_its_problems_in_any_letter_case(tmp_path):
+    (tmp_path / "suite.json").write_text((FORMAT_1 / "suite.json").read_text().replace('"L1/19"', '"l1/19"'))
+    typed, written = (
+        api.audit(each / "suite.json", matrix=FORMAT_1 / "matrix") for each in (tmp_path, FORMAT_1)
+    )
+    assert typed == written
+
+
 def as_printed(result):
     return json.loads(to_json(result))
 

@@ -1,6 +1,6 @@
 """A suite: chosen probes for each problem, judged by the fp64 oracle. It is stored as JSON."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -34,6 +34,23 @@ class Suite:
         }
 
 
+class _InAnyCase(Mapping[str, Sequence[NamedProbe]]):
+    """Probes by a problem's id, as someone may have typed it."""
+
+    def __init__(self, problems: Mapping[str, Sequence[NamedProbe]]) -> None:
+        self._problems = problems
+        self._folded = {name.casefold(): probes for name, probes in problems.items()}
+
+    def __getitem__(self, name: str) -> Sequence[NamedProbe]:
+        return self._problems[name] if name in self._problems else self._folded[name.casefold()]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._problems)
+
+    def __len__(self) -> int:
+        return len(self._problems)
+
+
 def read_suite(path: Path) -> Suite:
     data = user_files.read_json(path)
     try:
@@ -45,7 +62,7 @@ def read_suite(path: Path) -> Suite:
             problem: [NamedProbe(str(entry["name"]), Probe.from_json(entry["probe"])) for entry in entries]
             for problem, entries in data["problems"].items()
         }
-        return Suite(path.stem, str(data.get("description", "")), problems)
+        return Suite(path.stem, str(data.get("description", "")), _InAnyCase(problems))
     except KeyError as error:
         raise InputError(f"{path} is not a suite: it lacks {error}") from error
     except (InputError, ValueError, TypeError, AttributeError) as error:
