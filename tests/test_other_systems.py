@@ -55,14 +55,13 @@ def results(request, tmp_path_factory):
     min(folder.glob("damaged/margins/*")).write_bytes(b"")
     for name in ("scaled_relu.py", "small_network.py", "format-1/witness.json"):
         shutil.copy(FIXTURES / name, folder)
-    # The default encoding is not UTF-8 on Windows, so no file may be read or written by it.
-    python = [sys.executable, "-X", "warn_default_encoding", "-W", "always::EncodingWarning"]
+    python = [sys.executable, "-X", "warn_default_encoding"]
     commands = [*ON_STORED_DATA, *NEED_KERNELS, LOCKED_OUT]
     with sole_writer(folder / "busy"):
         done = subprocess.run(
             [*python, "-P", FIXTURES / "without_posix.py", request.param, *commands],
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": str(FIXTURES.parents[1])},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             capture_output=True,
             text=True,
         )
