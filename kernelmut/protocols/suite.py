@@ -1,12 +1,12 @@
 """A suite: chosen probes for each problem, judged by the fp64 oracle. It is stored as JSON."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from kernelmut import user_files
 from kernelmut.errors import InputError
 from kernelmut.oracle.allowance import ORACLE_VERSION
 from kernelmut.probe.pool import NamedProbe
@@ -34,9 +34,26 @@ class Suite:
         }
 
 
+class _InAnyCase(Mapping[str, Sequence[NamedProbe]]):
+    """Probes by a problem's id, as someone may have typed it."""
+
+    def __init__(self, problems: Mapping[str, Sequence[NamedProbe]]) -> None:
+        self._problems = problems
+        self._folded = {name.casefold(): probes for name, probes in problems.items()}
+
+    def __getitem__(self, name: str) -> Sequence[NamedProbe]:
+        return self._problems[name] if name in self._problems else self._folded[name.casefold()]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._problems)
+
+    def __len__(self) -> int:
+        return len(self._problems)
+
+
 def read_suite(path: Path) -> Suite:
+    data = user_files.read_json(path)
     try:
-        data = json.loads(path.read_bytes())
         if data["format_version"] > SUITE_FORMAT_VERSION:
             raise InputError(f"it has format {data['format_version']}, newer than this kernelmut reads")
         if data["comparison"] != _COMPARISON:
@@ -45,9 +62,7 @@ def read_suite(path: Path) -> Suite:
             problem: [NamedProbe(str(entry["name"]), Probe.from_json(entry["probe"])) for entry in entries]
             for problem, entries in data["problems"].items()
         }
-        return Suite(path.stem, str(data.get("description", "")), problems)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+        return Suite(path.stem, str(data.get("description", "")), _InAnyCase(problems))
     except KeyError as error:
         raise InputError(f"{path} is not a suite: it lacks {error}") from error
     except (InputError, ValueError, TypeError, AttributeError) as error:
