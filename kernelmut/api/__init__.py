@@ -25,6 +25,7 @@ from kernelmut.api.arguments import (
 )
 from kernelmut.api.cheats import cheats
 from kernelmut.api.ladder import ladder
+from kernelmut.api.mend import mend
 from kernelmut.api.referee import referee
 from kernelmut.api.standings import compare, league
 from kernelmut.api.synth import synth
@@ -58,6 +59,7 @@ __all__ = [
     "doctor",
     "ladder",
     "league",
+    "mend",
     "merge",
     "mutate",
     "referee",

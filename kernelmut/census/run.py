@@ -19,8 +19,9 @@ from kernelmut.census.plan import make_plan
 from kernelmut.errors import BaselineError, IncompleteError, failures_in_words
 from kernelmut.execution.executor import Executor
 from kernelmut.execution.workers import compile_cache
+from kernelmut.matrix.mending import prepare_for_run
 from kernelmut.matrix.rows import Kind, RunRow
-from kernelmut.matrix.store import Writer, check_writable, open_for_writing
+from kernelmut.matrix.store import Writer, open_for_writing
 from kernelmut.matrix.tables import Matrix
 from kernelmut.models.naming import resolve_named
 from kernelmut.protocols.lookup import Checker
@@ -128,7 +129,7 @@ def interruptible() -> Iterator[None]:
 
 def run_census(request: Request, folder: Path, progress: Progress = lambda *_: None) -> RunReport:
     resolve_named(request.targets, request.kernelbench)
-    check_writable(folder)
+    prepare_for_run(folder)
     with interruptible(), Executor(request.device, request.gpu_memory) as executor:
         return extend_matrix(executor, request, folder, progress)
 

@@ -16,12 +16,14 @@ from kernelmut.cli import options, standings
 from kernelmut.cli.cheats import cheats
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
 from kernelmut.cli.ladder import ladder
+from kernelmut.cli.mend import mend
 from kernelmut.cli.options import TARGET_HELP, WORKING_MATRIX
 from kernelmut.cli.output import complain, progress_bars, show
 from kernelmut.cli.referee import referee
 from kernelmut.cli.synth import synth
 from kernelmut.cli.tolerance import calibrate, tolerance
 from kernelmut.errors import IncompleteError, InputError, KernelmutError, match_name
+from kernelmut.files import DISK_FULL
 from kernelmut.models.files import in_checkout
 from kernelmut.mutation.omission import Omission
 from kernelmut.reports import views
@@ -43,6 +45,11 @@ def main() -> None:
     except KernelmutError as error:
         complain(str(error))
         sys.exit(error.exit_code)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        complain(f"cannot write {error.filename or 'a file or the output'}: {error.strerror}")
+        sys.exit(InputError.exit_code)
     finally:
         # Nor is there any need to scan them on the way out.
         gc.freeze()
@@ -243,6 +250,7 @@ app.command()(ladder)
 app.command()(tolerance)
 app.command()(calibrate)
 app.command()(referee)
+app.command()(mend)
 
 
 @app.command("show")

@@ -21,7 +21,7 @@ from kernelmut.cluster.parcels import pack_problems, pack_sources
 from kernelmut.cluster.shards import Shard, split, whole_problems
 from kernelmut.errors import IncompleteError, match_name
 from kernelmut.execution.executor import DEVICES
-from kernelmut.matrix.store import check_writable
+from kernelmut.matrix.mending import prepare_for_run
 from kernelmut.substrate.targets import resolve
 
 
@@ -37,7 +37,7 @@ def _run(request: Request, folder: Path, progress: Progress, address: str) -> Ru
     started = time.monotonic()
     deadline = None if request.time_limit is None else started + request.time_limit
     targets, device = resolve(request.targets), match_name("device", request.device, DEVICES)
-    check_writable(folder)
+    prepare_for_run(folder)
     mutants, sources = make_mutants(targets, request.selection), pack_sources(targets)
     report = RunReport([each.target.id for each in mutants])
 

@@ -16,6 +16,7 @@ from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 from kernelmut.execution import device_kernels, measures
 from kernelmut.execution.arena import AllocatingIn, Arena, ArenaFull
 from kernelmut.execution.calling import Launcher
+from kernelmut.execution.disk import require_disk
 from kernelmut.execution.loading import describe_error, lacks_memory
 from kernelmut.execution.messages import LARGEST_BATCH
 from kernelmut.matrix.rows import Memory, Outcome
@@ -269,6 +270,7 @@ class Bench:
 
 
 def _failed_run(error: BaseException) -> Run:
+    require_disk(error)
     if isinstance(error, ArenaFull):
         return Run(Outcome.UNSUPPORTED, "it allocates far more than the original", needed_bytes=error.needed)
     if isinstance(error, CompilationError | PTXASError | OutOfResources):

@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 
 from kernelmut import hashing
 from kernelmut.execution.calling import Launcher, as_probed, with_first_config
+from kernelmut.execution.disk import require_disk
 from kernelmut.execution.loading import describe_error, load
 from kernelmut.execution.messages import Build, BuildTask, Scope
 from kernelmut.probe.draw import blank_inputs, keyword_options
@@ -139,6 +140,7 @@ def _compiling_only(launched: list[Any]) -> Iterator[None]:
             try:
                 return real_compile(kernel, key, *args, **kwargs)
             except Exception as error:
+                require_disk(error)
                 failures[id(kernel), key] = error
         raise _DoesNotCompile from failures[id(kernel), key]
 
@@ -149,7 +151,11 @@ def _compiling_only(launched: list[Any]) -> Iterator[None]:
 def _build_launch_stub(kernel: Any) -> None:
     """Triton 3.6 runs a C compiler for each new signature, at the first launch unless it is done here."""
     if hasattr(nvidia_driver, "make_launcher"):
-        nvidia_driver.CudaLauncher(kernel.src, kernel.metadata)
+        try:
+            nvidia_driver.CudaLauncher(kernel.src, kernel.metadata)
+        except Exception as error:
+            require_disk(error)
+            raise
 
 
 @contextlib.contextmanager

@@ -67,7 +67,10 @@ class Executor:
         self._requested = match_name("device", "cuda" if device.casefold() == "gpu" else device, DEVICES)
         missing = [name for name in ("torch", "triton") if importlib.util.find_spec(name) is None]
         if missing or sys.platform != "linux":
-            raise IncompleteError(f"running kernels needs {' and '.join(missing) or 'Linux'}")
+            needs = " and ".join(missing) if sys.platform == "linux" else "Linux, where Triton runs"
+            raise IncompleteError(
+                f"running kernels needs {needs}. `mutate`, and commands on a stored matrix, work without"
+            )
         self.cores = len(os.sched_getaffinity(0))
         # The zygotes import torch while the caller makes its mutants.
         self._zygotes = [Zygote(interpret=False)]

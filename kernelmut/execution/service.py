@@ -16,7 +16,9 @@ import triton
 from triton.runtime import jit
 from triton.runtime.cache import triton_key
 
+from kernelmut.errors import InputError
 from kernelmut.execution import builder
+from kernelmut.execution.disk import DiskFailure
 from kernelmut.execution.messages import BuildTask, DescribeTask, Device, Duty, Errand, ProbeTask
 from kernelmut.execution.runner import Runner
 from kernelmut.lowering.adapters import adapters
@@ -70,6 +72,8 @@ def serve(connection: Connection) -> None:
             try:
                 for answer in task.answers(duty) if isinstance(task, Errand) else _answers(task, runner):
                     connection.send(answer)
+            except DiskFailure as failure:
+                connection.send(InputError(str(failure)))
             except Exception:
                 connection.send(RuntimeError(f"a worker failed:\n{traceback.format_exc()}"))
             connection.send(None)

@@ -109,6 +109,8 @@ def bundled_substrate(name: str) -> Target:
 
 def targets_at(location: str) -> list[Target]:
     name = location.removeprefix(_BUNDLED_PREFIX)
+    if name != location and Path(name).name != name:
+        raise InputError(f"{location} is no file that kernelmut comes with")
     return targets_in(Path(location) if name == location else _bundled_folder() / name)
 
 
