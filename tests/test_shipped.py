@@ -196,7 +196,7 @@ def test_it_has_20000_witnessed_faults_and_8600_of_them_in_level_3(matrix, judge
 
 def test_every_refereeable_problem_has_hidden_tests_and_no_run_could_add_to_them():
     tests = api.synth(format="kernelbench")
-    assert tests.problems.keys() == {each.problem for each in api.referee() if each.refereeable}
+    assert tests.problems.keys() == {each.problem for each in api.referee().problems if each.refereeable}
     assert (tests.unmeasured, tests.partly_measured, tests.command) == ([], [], None)
 
 
