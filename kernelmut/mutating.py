@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kernelmut import hashing, syntax
+from kernelmut import hashing, limits, syntax
 from kernelmut.errors import InputError
 from kernelmut.files import write_atomically
 from kernelmut.models.files import models_at
@@ -57,6 +57,7 @@ def list_edits(
             if file == path:
                 raise
             survey.omissions.append(Omission(Obstacle.UNREADABLE, str(file), str(error)))
+        limits.MUTANTS.require(len(survey.edits), path)
     if not survey.mutated:
         # A model's file that has kernels of its own is mutated like any other.
         if not survey.omissions and models_at(path):
@@ -132,8 +133,11 @@ def _of_targets(targets: Sequence[Target], rules: Sequence[Rule]) -> list[Edit]:
 def _distinct(edits: Iterable[Edit]) -> list[Edit]:
     """Ids leave out the file's name, so the same kernel in a second file needs other ones."""
     by_id: dict[str, Edit] = {}
+    latest: dict[str, str] = {}
     for edit in edits:
-        while edit.id in by_id:
-            edit = dataclasses.replace(edit, id=hashing.digest(edit.id)[: len(edit.id)])
-        by_id[edit.id] = edit
+        name = latest.get(edit.id, edit.id)
+        while name in by_id:
+            name = hashing.digest(name)[: len(name)]
+        latest[edit.id] = name
+        by_id[name] = edit if name == edit.id else dataclasses.replace(edit, id=name)
     return list(by_id.values())

@@ -58,17 +58,30 @@ def local_names(nodes: Sequence[ast.AST]) -> set[str]:
 
 def statements_in_play(module: ast.Module, roots: Iterable[str]) -> list[ast.stmt]:
     """The top-level statements that define `roots` and all that they use, in source order."""
-    definitions: dict[str, list[ast.stmt]] = {}
-    for statement in module.body:
-        for name in bound_names(statement):
-            definitions.setdefault(name, []).append(statement)
-    found: set[ast.stmt] = set()
-    pending = list(roots)
-    while pending:
-        for statement in definitions.pop(pending.pop(), []):
-            found.add(statement)
-            pending += [node.id for node in ast.walk(statement) if isinstance(node, ast.Name)]
+    found = Definitions(module).in_play(roots)
     return [statement for statement in module.body if statement in found]
+
+
+class Definitions:
+    """A module's top-level statements, by the names that they bind."""
+
+    def __init__(self, module: ast.Module) -> None:
+        self._by_name: dict[str, list[ast.stmt]] = {}
+        for statement in module.body:
+            for name in bound_names(statement):
+                self._by_name.setdefault(name, []).append(statement)
+
+    def in_play(self, roots: Iterable[str]) -> set[ast.stmt]:
+        found: set[ast.stmt] = set()
+        names = set(roots)
+        pending = list(names)
+        while pending:
+            for statement in set(self._by_name.get(pending.pop(), ())) - found:
+                found.add(statement)
+                new = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)} - names
+                names |= new
+                pending += new
+        return found
 
 
 def lines_of(statements: Iterable[ast.stmt]) -> frozenset[int]:

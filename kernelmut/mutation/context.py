@@ -9,7 +9,7 @@ import libcst as cst
 
 from kernelmut.mutation.building import fill
 from kernelmut.mutation.calls import Call
-from kernelmut.mutation.flow import assigned, read_first
+from kernelmut.mutation.flow import Flow, assigned, read_first
 from kernelmut.mutation.kernels import Kernels
 from kernelmut.mutation.kinds import Fact, Kind
 from kernelmut.mutation.names import Names
@@ -49,7 +49,9 @@ class Context:
 
     def calls(self, *names: str) -> list[Call]:
         """Every call that the function makes to one of `names`."""
-        return [call for call in self._calls if call.name in names]
+        if names not in self._calls_to:
+            self._calls_to[names] = [call for call in self._calls if call.name in names]
+        return list(self._calls_to[names])
 
     def ancestors(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
         while node is not self.function and node in self.parents:
@@ -58,22 +60,21 @@ class Context:
 
     def is_carried(self, name: str, node: cst.CSTNode) -> bool:
         """Whether a loop around `node` hands the variable from one iteration to the next."""
-        return any(name in names and loop in self.ancestors(node) for loop, names in self.carried.items())
+        return any(name in self.carried.get(outer, ()) for outer in self.ancestors(node))
 
     def values_of(self, name: str) -> list[cst.BaseExpression]:
         """What is assigned to a variable, alone or as in `low, high = 0, n`."""
-        return self.assignments.get(name, []) + [value for target, value in self._paired if target == name]
+        return self.assignments.get(name, []) + self._paired.get(name, [])
 
     def outputs_of(self, block: cst.CSTNode) -> frozenset[str]:
         """The variables that a compound statement assigns and the code after it reads."""
         inside = list(statements(block))
-        after = self._statements[self._statements.index(block) + len(inside) :]
-        return assigned(inside) & read_first(after)
+        return frozenset(name for name in assigned(inside) if self._flow.is_read_after(name, inside[-1]))
 
     def defines_for_later(self, block: cst.CSTNode) -> bool:
         """Whether later code reads a variable that would not exist without a compound statement."""
-        before = assigned(self._statements[: self._statements.index(block)])
-        return bool(self.outputs_of(block) - before - self.parameters.keys())
+        outputs = self.outputs_of(block) - self.parameters.keys()
+        return not all(self._flow.is_assigned_before(name, block) for name in outputs)
 
     def build(self, template: str, **parts: cst.BaseExpression) -> cst.BaseExpression:
         """An expression from a template such as "tl.sqrt(a) + b", in the file's own spelling."""
@@ -103,6 +104,14 @@ class Context:
         return list(statements(self.function.body)) if self.function else []
 
     @cached_property
+    def _flow(self) -> Flow:
+        return Flow(self._statements)
+
+    @cached_property
+    def _calls_to(self) -> dict[tuple[str, ...], list[Call]]:
+        return {}
+
+    @cached_property
     def _calls(self) -> list[Call]:
         return [self.read(node) for node in self.nodes if type(node) is cst.Call]
 
@@ -122,13 +131,12 @@ class Context:
         return values
 
     @cached_property
-    def _paired(self) -> list[tuple[str, cst.BaseExpression]]:
-        return [
-            (name_of(target), value)
-            for node in self._statements
-            for targets, values in bindings(node)
-            for target, value in zip(elements(targets), elements(values), strict=False)
-        ]
+    def _paired(self) -> dict[str, list[cst.BaseExpression]]:
+        paired: dict[str, list[cst.BaseExpression]] = {}
+        for targets, values in (pair for node in self._statements for pair in bindings(node)):
+            for target, value in zip(elements(targets), elements(values), strict=False):
+                paired.setdefault(name_of(target), []).append(value)
+        return paired
 
     @cached_property
     def parameters(self) -> dict[str, cst.Param]:

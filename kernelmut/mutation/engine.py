@@ -2,11 +2,13 @@
 
 import ast
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 
 import libcst as cst
 
+from kernelmut import limits
 from kernelmut.errors import InputError
 from kernelmut.hashing import digest
 from kernelmut.mutation.edit import Edit
@@ -76,11 +78,11 @@ def edits_in(
         sites = Sites(module, source_map, names, kernels)
         recorder = _Recorder(source, file, source_map, sites.parents)
         # Unwanted edits are recorded too, so that a skip comment changes the id of no other edit.
-        edits = [
-            edit
-            for rule, region, old, new in _changes(sites, in_play, rules)
-            if (edit := recorder.record(rule, region, old, new)) and is_wanted(edit, region)
-        ]
+        edits = []
+        for rule, region, old, new in _changes(sites, in_play, rules):
+            if (edit := recorder.record(rule, region, old, new)) and is_wanted(edit, region):
+                edits.append(edit)
+                limits.MUTANTS.require(len(edits), file)
     except cst.ParserSyntaxError as error:
         raise InputError(f"{file}:{error.raw_line}: syntax that LibCST cannot read") from error
     except RecursionError as error:
@@ -126,6 +128,7 @@ class _Recorder:
         self._parents = parents
         self._mutants: set[tuple[int, str]] = set()
         self._ids: set[str] = set()
+        self._occurrences: dict[tuple[str, ...], Iterator[int]] = defaultdict(itertools.count)
 
     def record(self, rule: Rule, region: Region, old: cst.CSTNode, new: cst.CSTNode) -> Edit | None:
         statement, unit = self._enclosing(old)
@@ -174,7 +177,7 @@ class _Recorder:
 
     def _new_id(self, *content: str) -> str:
         """Identical edits in one function are told apart by their order."""
-        candidates = (digest(*content, occurrence)[:ID_DIGITS] for occurrence in itertools.count())
+        candidates = (digest(*content, occurrence)[:ID_DIGITS] for occurrence in self._occurrences[content])
         chosen = next(candidate for candidate in candidates if candidate not in self._ids)
         self._ids.add(chosen)
         return chosen

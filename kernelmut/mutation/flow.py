@@ -1,5 +1,8 @@
 """Which variables a stretch of code reads and assigns. Each function takes what `statements` yields."""
 
+import bisect
+import math
+from collections import defaultdict
 from collections.abc import Iterable
 
 import libcst as cst
@@ -19,6 +22,34 @@ def read_first(nodes: Iterable[cst.CSTNode]) -> frozenset[str]:
         read.update(name for name in _sources(node) if name not in written)
         written.update(_targets(node))
     return frozenset(read)
+
+
+class Flow:
+    """An index of one function, so that asking about each of its blocks does not read it again and again."""
+
+    def __init__(self, nodes: Iterable[cst.CSTNode]) -> None:
+        self._positions: dict[cst.CSTNode, int] = {}
+        self._reads: dict[str, list[int]] = defaultdict(list)
+        self._writes: dict[str, list[int]] = defaultdict(list)
+        for position, node in enumerate(nodes):
+            self._positions[node] = position
+            for name in _sources(node):
+                self._reads[name].append(position)
+            for name in _targets(node):
+                self._writes[name].append(position)
+
+    def is_assigned_before(self, name: str, node: cst.CSTNode) -> bool:
+        return _first_after(self._writes[name], -1) < self._positions[node]
+
+    def is_read_after(self, name: str, node: cst.CSTNode) -> bool:
+        """Before anything assigns it anew."""
+        read, written = (_first_after(at[name], self._positions[node]) for at in (self._reads, self._writes))
+        return read <= written and read < math.inf
+
+
+def _first_after(positions: list[int], position: int) -> float:
+    at = bisect.bisect(positions, position)
+    return positions[at] if at < len(positions) else math.inf
 
 
 def _targets(node: cst.CSTNode) -> list[str]:

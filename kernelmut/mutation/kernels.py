@@ -3,9 +3,10 @@
 import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from kernelmut.mutation.names import Names, dotted
-from kernelmut.syntax import lines_of, statements_in_play
+from kernelmut.syntax import Definitions, lines_of, statements_in_play
 
 _JIT = frozenset({"triton.jit", "triton.runtime.jit", "triton.runtime.jit.jit"})
 _AUTOGRAD = frozenset({"torch.autograd.Function", "torch.autograd.function.Function"})
@@ -46,10 +47,12 @@ def find_kernels(
 ) -> Kernels:
     launchable = {kernel.name for kernel in kernels}
     aliases: set[str] = set()
+    known = set(launchable)
     for node in nodes:
-        if type(node) is ast.Assign and _refers_to(node.value, launchable | aliases):
-            aliases.update(target.id for target in node.targets if isinstance(target, ast.Name))
-    known = launchable | aliases
+        if type(node) is ast.Assign and _refers_to(node.value, known):
+            targets = {target.id for target in node.targets if isinstance(target, ast.Name)}
+            aliases |= targets
+            known |= targets
 
     def is_launch(call: ast.Call) -> bool:
         if not isinstance(call.func, ast.Subscript):
@@ -108,11 +111,12 @@ def callee(decorator: ast.expr) -> ast.expr:
 
 def _autograd_methods(module: ast.Module, names: Names, launch_lines: set[int]) -> Iterator[ast.FunctionDef]:
     """They choose what a backward pass is given, even where another function makes the launch."""
+    definitions = cache(lambda: Definitions(module))
     for node in module.body if launch_lines else ():
         if (
             isinstance(node, ast.ClassDef)
             and any(names.resolve(base) in _AUTOGRAD for base in node.bases)
-            and not launch_lines.isdisjoint(lines_of(statements_in_play(module, [node.name])))
+            and not launch_lines.isdisjoint(lines_of(definitions().in_play([node.name])))
         ):
             yield from (method for method in node.body if isinstance(method, ast.FunctionDef))
 

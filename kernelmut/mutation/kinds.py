@@ -176,7 +176,7 @@ class _Reader:
 
     def _guess(self, name: str) -> Kind:
         """The kind of a parameter or a global."""
-        if name in ("True", "False") or name in self._usage.masks - self._usage.integers:
+        if name in ("True", "False") or (name in self._usage.masks and name not in self._usage.integers):
             return Kind.MASK
         if name == "None":
             return Kind.OTHER
