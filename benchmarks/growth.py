@@ -80,7 +80,9 @@ def repeats_of_a_statement(folder: Path, size: int) -> Work:
 
 
 def configs_of_a_tuner(folder: Path, size: int) -> Work:
-    configs = "".join(f'    triton.Config({{"BLOCK": {16 << n % 6}}}, num_stages={n}),\n' for n in range(size))
+    configs = "".join(
+        f'    triton.Config({{"BLOCK": {16 << n % 6}}}, num_stages={n}),\n' for n in range(size)
+    )
     return _mutating(folder, f'{_IMPORTS}@triton.autotune(configs=[\n{configs}], key=["n"])\n{_kernel()}')
 
 

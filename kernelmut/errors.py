@@ -1,6 +1,7 @@
 """The errors that a user can act on. Each carries the exit code of the command line."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable, Mapping
 
 
@@ -35,9 +36,21 @@ def failures_in_words(reasons: Mapping[str, str]) -> str:
 
 def match_name(kind: str, name: str, known: Iterable[str]) -> str:
     """The known name that `name` spells in any letter case, or an error that suggests the nearest."""
-    by_folded = {candidate.casefold(): candidate for candidate in known}
-    if name.casefold() in by_folded:
-        return by_folded[name.casefold()]
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.0)
-    hint = f"; did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
+    by_folded: dict[str, list[str]] = {}
+    for candidate in dict.fromkeys(known):
+        if candidate == name:
+            return candidate
+        by_folded.setdefault(folded(candidate), []).append(candidate)
+    match by_folded.get(folded(name)):
+        case [only]:
+            return only
+        case [first, second, *_]:
+            raise InputError(f"the {kind} '{name}' may be '{first}' or '{second}': write it as one of them")
+    nearest = difflib.get_close_matches(folded(name), by_folded, n=1, cutoff=0.0)
+    hint = f"; did you mean '{by_folded[nearest[0]][0]}'?" if nearest else ""
     raise InputError(f"unknown {kind} '{name}'{hint}")
+
+
+def folded(name: str) -> str:
+    """Equal for any letter case, and for an accent as macOS stores it in a file's name or as it is typed."""
+    return unicodedata.normalize("NFC", name.strip().casefold())

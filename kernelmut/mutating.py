@@ -1,5 +1,6 @@
 """The edits of a target, and their mutants as files. The target is read and never imported."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -7,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kernelmut import hashing, limits, syntax
+from kernelmut import hashing, limits, syntax, user_files
 from kernelmut.errors import InputError
 from kernelmut.files import write_atomically
 from kernelmut.models.files import models_at
@@ -20,7 +21,7 @@ from kernelmut.mutation.omission import Obstacle, Omission
 from kernelmut.mutation.project import Project, SourceFile
 from kernelmut.mutation.reach import reached_from
 from kernelmut.mutation.rule import Rule
-from kernelmut.substrate.targets import Target, is_path, python_files, resolve, targets_in
+from kernelmut.substrate.targets import Target, is_path, python_files, resolve, targets_of
 
 
 def edits_of(target: Target, rules: Sequence[Rule]) -> list[Edit]:
@@ -48,7 +49,10 @@ def list_edits(
     path = Path(name)
     survey = _Survey(rules, relative=not path.is_absolute())
     refusal = InputError(f"{path} holds no Triton kernel")
-    for file in python_files(path):
+    files = python_files(path)
+    # The limit on mutants would be met only after minutes of work.
+    limits.KERNEL_BYTES.require(sum(map(_kernel_bytes, files)), path)
+    for file in files:
         try:
             survey.add(file)
         except NoKernelError as error:
@@ -65,6 +69,15 @@ def list_edits(
         raise InputError(f"{refusal} ({survey.omissions[0].message})") if survey.omissions else refusal
     survey.add_reached()
     return _distinct(survey.edits), survey.omissions
+
+
+def _kernel_bytes(file: Path) -> int:
+    """A file that cannot be read is reported when its turn comes."""
+    with contextlib.suppress(InputError):
+        # A pipe can be read only once.
+        raw = user_files.read_bytes(file) if file.is_file() else b""
+        return len(raw) if b"triton" in raw and b"jit" in raw else 0
+    return 0
 
 
 def write_mutants(edits: Sequence[Edit], folder: Path) -> None:
@@ -100,7 +113,7 @@ class _Survey:
         if file.path in self._met:
             return  # A link to a file that is listed already.
         self._met.add(file.path)
-        targets = targets_in(path) if "Substrate" in file.source else []
+        targets = targets_of(file.source, path) if "Substrate" in file.source else []
         self.omissions += omissions_in(file, file.name)
         if targets:
             self.edits += [dataclasses.replace(e, file=file.name) for e in _of_targets(targets, self._rules)]

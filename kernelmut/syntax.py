@@ -6,10 +6,12 @@ import tokenize
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from kernelmut import limits
 from kernelmut.errors import InputError
 from kernelmut.user_files import read_bytes
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_LEAVES = frozenset({ast.Name, ast.Constant, ast.Load, str, type(None)})
 
 
 def read_source(path: Path) -> str:
@@ -18,8 +20,10 @@ def read_source(path: Path) -> str:
     try:
         encoding, _ = tokenize.detect_encoding(io.BytesIO(raw).readline)
         return io.TextIOWrapper(io.BytesIO(raw), encoding).read()
-    except (SyntaxError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is not Python text: {error}") from error
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        raise InputError(
+            f"{path} is not Python text ({error}): save it as UTF-8, or declare its encoding"
+        ) from error
 
 
 def encode_source(source: str) -> bytes:
@@ -30,11 +34,43 @@ def encode_source(source: str) -> bytes:
 
 def parse(source: str, file: str) -> ast.Module:
     try:
-        return ast.parse(source, file)
+        module = ast.parse(source, file)
     except SyntaxError as error:
         raise InputError(f"{file}:{error.lineno or 1}: syntax error: {error.msg}") from error
-    except (ValueError, RecursionError, MemoryError) as error:
+    except ValueError as error:
         raise InputError(f"{file} cannot be parsed: {error}") from error
+    except (RecursionError, MemoryError):
+        # Python's parser reports its own limit on nesting in either way.
+        raise limits.CODE_NESTING.refusal(file) from None
+    for statement in module.body:
+        _require_shallow(statement, file)
+    return module
+
+
+def _require_shallow(statement: ast.stmt, file: str) -> None:
+    """All that reads a tree recurses. LibCST also nests the operands of `and` and `or`."""
+    pending: list[tuple[ast.AST, int]] = [(statement, 1)]
+    while pending:
+        node, depth = pending.pop()
+        if depth > limits.CODE_NESTING.most:
+            raise limits.CODE_NESTING.refusal(f"{file}:{getattr(node, 'lineno', statement.lineno)}")
+        depth += len(node.values) if type(node) is ast.BoolOp else 1
+        for field in node._fields:
+            value = getattr(node, field)
+            for child in value if type(value) is list else (value,):
+                if type(child) not in _LEAVES and isinstance(child, ast.AST):
+                    pending.append((child, depth))
+
+
+def imported_as(module: ast.Module) -> dict[str, str]:
+    """For each name that an `import ... as` binds, the dotted name that it stands for."""
+    aliases: dict[str, str] = {}
+    for statement in module.body:
+        for node in () if isinstance(statement, DEFINITIONS) else ast.walk(statement):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                origin = f"{node.module}." if isinstance(node, ast.ImportFrom) and node.module else ""
+                aliases |= {each.asname: origin + each.name for each in node.names if each.asname}
+    return aliases
 
 
 def bound_names(statement: ast.AST) -> Iterator[str]:

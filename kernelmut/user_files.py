@@ -1,6 +1,7 @@
 """Read a file that a user names, as people save them and within the limits. For Python, see `syntax`."""
 
 import json
+import re
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -8,6 +9,9 @@ from typing import Any
 
 from kernelmut import limits
 from kernelmut.errors import InputError
+
+# `tomllib` needs the square of a dotted key's length, in time and in memory.
+_LONG_KEY = re.compile(rf"""(?<![\w"'-])(?:[\w"'-]++[ \t]*+\.[ \t]*+){{{limits.DATA_NESTING.most}}}""")
 
 
 def read_bytes(path: Path, limit: limits.Limit = limits.TEXT_BYTES) -> bytes:
@@ -17,21 +21,25 @@ def read_bytes(path: Path, limit: limits.Limit = limits.TEXT_BYTES) -> bytes:
             raw = file.read(limit.most + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"cannot read {path}: {error}") from error
     limit.require(len(raw), path)
     return raw
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, kind: str = "text") -> str:
     """UTF-8, with or without a byte order mark. Every line ends in a plain newline."""
     try:
         text = read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8 text, so save the file as UTF-8") from error
+        raise InputError(f"{path} is not {kind}: line {line} is not UTF-8, so save it as UTF-8") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
+    if _LONG_KEY.search(text):
+        raise limits.DATA_NESTING.refusal(path)
     try:
         data = tomllib.loads(text)
     except ValueError as error:

@@ -35,7 +35,12 @@ def is_model(path: Path) -> bool:
     except InputError:
         return False
     named = sum(bool(re.search(rf"\b{name}\b", source)) for name in ENTRY_POINTS)
-    return named >= 2 and "Substrate(" not in source
+    return named >= 2 and not declares_substrate(source)
+
+
+def declares_substrate(source: str) -> bool:
+    """By its text alone, under any import alias."""
+    return bool(re.search(r"Substrate\s*\(|\bSubstrate\s+as\b", source))
 
 
 def models_at(path: Path) -> list[ModelFile]:

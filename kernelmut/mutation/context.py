@@ -50,7 +50,7 @@ class Context:
     def calls(self, *names: str) -> list[Call]:
         """Every call that the function makes to one of `names`."""
         if names not in self._calls_to:
-            self._calls_to[names] = [call for call in self._calls if call.name in names]
+            self._calls_to[names] = [call for call in self.every_call if call.name in names]
         return list(self._calls_to[names])
 
     def ancestors(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
@@ -112,7 +112,7 @@ class Context:
         return {}
 
     @cached_property
-    def _calls(self) -> list[Call]:
+    def every_call(self) -> list[Call]:
         return [self.read(node) for node in self.nodes if type(node) is cst.Call]
 
     @cached_property

@@ -67,10 +67,10 @@ def edits_in(
             return region.scope if not region.function or region.function_line in rooted else _NOWHERE
         return region.scope if region.function_line in kernels.launcher_lines else region.scope & _ALWAYS
 
-    def is_wanted(edit: Edit, region: Region) -> bool:
-        if edit.line in off_limits or not skipped.isdisjoint((edit.line, *region.def_lines)):
+    def is_wanted(line: int, region: Region) -> bool:
+        if line in off_limits or not skipped.isdisjoint((line, *region.def_lines)):
             return False
-        return roots is None or edit.line in rooted
+        return roots is None or line in rooted
 
     try:
         module = parse_for_rules(source, kernels.launches)
@@ -80,13 +80,16 @@ def edits_in(
         # Unwanted edits are recorded too, so that a skip comment changes the id of no other edit.
         edits = []
         for rule, region, old, new in _changes(sites, in_play, rules):
-            if (edit := recorder.record(rule, region, old, new)) and is_wanted(edit, region):
+            if line := recorder.line_if_too_long(old):
+                if is_wanted(line, region):
+                    raise limits.STATEMENT_LENGTH.refusal(f"{file}:{line}")
+            elif (edit := recorder.record(rule, region, old, new)) and is_wanted(edit.line, region):
                 edits.append(edit)
                 limits.MUTANTS.require(len(edits), file)
     except cst.ParserSyntaxError as error:
         raise InputError(f"{file}:{error.raw_line}: syntax that LibCST cannot read") from error
     except RecursionError as error:
-        raise InputError(f"{file} has an expression that is nested too deeply to mutate") from error
+        raise limits.CODE_NESTING.refusal(file) from error
     return sorted(edits, key=lambda edit: (edit.start, edit.rule))
 
 
@@ -129,6 +132,11 @@ class _Recorder:
         self._mutants: set[tuple[int, str]] = set()
         self._ids: set[str] = set()
         self._occurrences: dict[tuple[str, ...], Iterator[int]] = defaultdict(itertools.count)
+
+    def line_if_too_long(self, node: cst.CSTNode) -> int | None:
+        """An id hashes the whole statement, so the edits of one cost the square of its length."""
+        start, end = self._map.span(self._enclosing(node)[1])
+        return self._map.start(node).line if end - start > limits.STATEMENT_LENGTH.most else None
 
     def record(self, rule: Rule, region: Region, old: cst.CSTNode, new: cst.CSTNode) -> Edit | None:
         statement, unit = self._enclosing(old)

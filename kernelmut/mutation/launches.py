@@ -111,7 +111,7 @@ def launches(code: Context) -> list[Launch]:
 def accessed(kernel: Context, *accesses: str, depth: int = 3) -> set[str]:
     """The parameters through which a kernel, or a helper of it, makes one of these accesses."""
     addresses = [call.first for call in kernel.calls(*accesses)]
-    for call in kernel.calls(*_file(kernel).functions) if depth else ():
+    for call in kernel.every_call if depth else ():
         if helper := kernel_named(call.name, kernel):
             arguments = arguments_by_parameter(call, helper)
             addresses += (arguments.get(name) for name in accessed(helper, *accesses, depth=depth - 1))

@@ -88,7 +88,9 @@ class _Printer(CodegenState):
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
+        if error:
+            return
         node, start, first, last = self._marked.pop()
         self.spans[id(node)] = (
             start if first is None else self.spans[id(first)][0],

@@ -1,19 +1,25 @@
 """A TOML file, checked against the keys that it may have. Each error names its line."""
 
+import bisect
 import contextlib
 import difflib
 import math
+import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from kernelmut.errors import InputError
+from kernelmut import user_files
+from kernelmut.errors import InputError, folded
 
 Place = tuple[str | int, ...]
 Reader = Callable[[Any], Any]
 """Returns the value as the program wants it, or raises a `ValueError` that says what it must be."""
+_TOKEN = re.compile(
+    r'"""(?:\\.|[^\\])*?"{3,5}|"(?:\\.|[^"\\])*"' r"|'''.*?'{3,5}|'[^']*'|#[^\n]*|[][{}\n]", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -29,16 +35,21 @@ Shape = Mapping[str, "Shape"] | Each | Reader
 class Document:
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            self._text = path.read_text(encoding="utf-8-sig")
-            self._data = tomllib.loads(self._text)
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from error
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not TOML: {error}") from error
+        self._text = user_files.read_text(path, "TOML")
+        self._data = user_files.parse_toml(self._text, path)
 
-    def read(self, shape: Shape) -> Any:
-        return self._read(self._data, shape, ())
+    def read(self, shape: Shape, place: Place = ()) -> Any:
+        """The whole file, or what it has at `place`. Keys come back as `shape` spells them."""
+        return self._read(self.at(place), shape, place)
+
+    def at(self, place: Place) -> Any:
+        """The value as it is written, or None."""
+        return _at(self._data, place)
+
+    def require_format(self, known: int) -> None:
+        """Before any key is read, since a newer format may have others."""
+        if isinstance(version := self.at(("format_version",)), int) and version > known:
+            self.refuse(("format_version",), f"it has format {version}, newer than this kernelmut reads")
 
     def refuse(self, place: Place, problem: str) -> NoReturn:
         raise InputError(f"{self.path}:{self._line(place)}: {problem}")
@@ -57,32 +68,53 @@ class Document:
         if not isinstance(value, dict):
             self.refuse(place, f"{name} must be a table, not {value!r}")
         shapes = dict.fromkeys(value, shape.keys) if isinstance(shape, Each) else shape
+        written: dict[str, str] = {}
         for key in value:
-            if key not in shapes:
+            if (meant := _key_among(shapes, key)) is None:
                 nearest = difflib.get_close_matches(key.casefold(), shapes, n=1)
                 hint = f"did you mean '{nearest[0]}'?" if nearest else f"the keys are {', '.join(shapes)}"
                 self.refuse((*place, key), f"unknown key '{key}'{f' in [{name}]' if name else ''}; {hint}")
-        return {key: self._read(item, shapes[key], (*place, key)) for key, item in value.items()}
+            if written.setdefault(meant, key) != key:
+                self.refuse((*place, key), f"'{written[meant]}' and '{key}' are one key, given twice")
+        return {meant: self._read(value[key], shapes[meant], (*place, key)) for meant, key in written.items()}
 
     def _line(self, place: Place) -> int:
         """`tomllib` keeps no positions, so this finds the longest start of the file that lacks the key."""
-        lines = self._text.split("\n")
-        without = 0
-        for count in range(1, len(lines) + 1):
-            with contextlib.suppress(tomllib.TOMLDecodeError):
-                if _holds(tomllib.loads("\n".join(lines[:count])), place):
-                    return without + 1
-                without = count
-        return self._line(place[:-1])
+        while self.at(place) is None:
+            place = place[:-1]
+        ends = [0, *_statement_ends(self._text)]
+        first = bisect.bisect(
+            ends, False, key=lambda end: _at(tomllib.loads(self._text[:end]), place) is not None
+        )
+        return self._text.count("\n", 0, ends[max(0, first - 1)]) + 1
 
 
-def _holds(data: Any, place: Place) -> bool:
-    try:
-        for part in place:
-            data = data[part]
-    except (LookupError, TypeError):
-        return False
-    return True
+def _statement_ends(text: str) -> Iterator[int]:
+    """Where valid TOML can be cut: after each line that ends outside any string or bracket."""
+    depth = 0
+    for token in _TOKEN.finditer(text):
+        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        if token[0] == "\n" and not depth:
+            yield token.end()
+    yield len(text)
+
+
+def _key_among(keys: Collection[str], key: str) -> str | None:
+    """Letter case makes no difference, nor does `-` against `_`."""
+    if key in keys:
+        return key
+    return next(
+        (each for each in keys if folded(each).replace("-", "_") == folded(key).replace("-", "_")), None
+    )
+
+
+def _at(data: Any, place: Place) -> Any:
+    for part in place:
+        if isinstance(part, str):
+            data = data.get(_key_among(data, part)) if isinstance(data, dict) else None
+        else:
+            data = data[part] if isinstance(data, list) and part < len(data) else None
+    return data
 
 
 def of_type(kind: type, called: str) -> Reader:
@@ -92,6 +124,13 @@ def of_type(kind: type, called: str) -> Reader:
         return value
 
     return read
+
+
+def flag(value: Any) -> bool:
+    """A word in quotes is understood."""
+    if type(value) not in (bool, str) or folded(str(value)) not in ("true", "false"):
+        raise ValueError("true or false")
+    return folded(str(value)) == "true"
 
 
 def number(least: float = -math.inf, most: float = math.inf) -> Reader:
@@ -108,7 +147,15 @@ def number(least: float = -math.inf, most: float = math.inf) -> Reader:
 
 
 def whole(least: int, most: int = 2**63 - 1) -> Reader:
+    """A number in quotes is understood, and so is one such as 1e6."""
+
     def read(value: Any) -> int:
+        with contextlib.suppress(ValueError):
+            value = (
+                (int(value) if value.strip().isdecimal() else float(value)) if type(value) is str else value
+            )
+        if type(value) is float and value.is_integer() and abs(value) <= 2**53:
+            value = int(value)
         if type(value) is not int or not least <= value <= most:
             raise ValueError(f"a whole number from {least} to {most:,}")
         return value
@@ -118,9 +165,9 @@ def whole(least: int, most: int = 2**63 - 1) -> Reader:
 
 def choice(*words: str) -> Reader:
     def read(value: Any) -> str:
-        if not isinstance(value, str) or value.casefold() not in words:
+        if not isinstance(value, str) or folded(value) not in words:
             raise ValueError(f"one of {', '.join(map(repr, words))}" if words[1:] else repr(words[0]))
-        return value.casefold()
+        return folded(value)
 
     return read
 

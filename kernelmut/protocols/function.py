@@ -2,7 +2,7 @@
 
 import ast
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,17 +66,21 @@ def locate_function(function: Callable[..., object]) -> CheckFunction:
 def _in_play(module: ast.Module, function: str) -> list[ast.stmt]:
     """What defines the function and all that it uses, and the statements that alter any of that in place."""
     roots = {function}
+    aliases = syntax.imported_as(module)
+    settings = _SETTINGS | {name for name, path in aliases.items() if path.partition(".")[0] in _SETTINGS}
     altering: set[ast.stmt] = set()
     while True:
         used = {*syntax.statements_in_play(module, roots), *altering}
         names = {node.id for each in used for node in ast.walk(each) if isinstance(node, ast.Name)}
-        more = {each for each in module.body if (names | _SETTINGS).intersection(_altered_names(each))}
+        more = {
+            each for each in module.body if (names | settings).intersection(_altered_names(each, aliases))
+        }
         if more <= used and names <= roots:
             return [statement for statement in module.body if statement in used]
         roots, altering = roots | names, more
 
 
-def _altered_names(node: ast.AST) -> Iterator[str]:
+def _altered_names(node: ast.AST, aliases: Mapping[str, str]) -> Iterator[str]:
     """As `x` in `x.y = 1`, `x[0] += 1` and `x.append(1)`. Definitions and the main block do not run."""
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
@@ -89,7 +93,8 @@ def _altered_names(node: ast.AST) -> Iterator[str]:
             root: ast.AST = target
             while isinstance(root, ast.Attribute | ast.Subscript):
                 root = root.value
-            if isinstance(root, ast.Name) and ast.unparse(target) != "sys.exit":
-                yield root.id
+            if isinstance(root, ast.Name):
+                spelled_out = aliases.get(root.id, root.id) + ast.unparse(target).removeprefix(root.id)
+                yield from [root.id] if spelled_out != "sys.exit" else []
     for child in ast.iter_child_nodes(node):
-        yield from _altered_names(child)
+        yield from _altered_names(child, aliases)

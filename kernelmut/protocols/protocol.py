@@ -97,7 +97,7 @@ class Protocol:
     name: str
     usual: Procedure
     exceptions: Mapping[str, Procedure] = field(default_factory=dict)
-    """By substrate."""
+    """By substrate, in lower case."""
     calls: Calls = field(default_factory=Calls)
     description: str = ""
     upstream: str = ""
@@ -109,7 +109,7 @@ class Protocol:
         return [self.usual, *self.exceptions.values()]
 
     def procedure(self, substrate: str) -> Procedure:
-        return self.exceptions.get(substrate, self.usual)
+        return self.exceptions.get(substrate.casefold(), self.usual)
 
     def changed(self, change: Callable[[Procedure], Procedure]) -> "Protocol":
         exceptions = {substrate: change(own) for substrate, own in self.exceptions.items()}

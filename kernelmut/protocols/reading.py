@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, get_args
 
-from kernelmut import hashing
+from kernelmut import hashing, limits
 from kernelmut.errors import InputError, match_name
 from kernelmut.models.lowered import MODEL_SUBSTRATE
 from kernelmut.probe.recipe import DISTRIBUTIONS, DTYPES, WEIGHT_DISTRIBUTIONS, Values
@@ -21,6 +21,7 @@ from kernelmut.protocols.document import (
     Shape,
     choice,
     either,
+    flag,
     list_of,
     number,
     of_type,
@@ -32,6 +33,7 @@ from kernelmut.protocols.sampling import SIZE_ROLES, Inputs, Mode, Pick, Revisio
 from kernelmut.substrate.targets import bundled_targets
 
 _Table = dict[str, Any]
+_FORMAT_VERSION = 1
 _MOST_DRAWS = 10_000
 _NEAR = 0.75
 CANDIDATES = "kernelbench-candidates"
@@ -46,7 +48,12 @@ def _values(*distributions: str) -> Reader:
     def read(value: Any) -> Values:
         if not isinstance(value, dict):
             return Values(choice(*distributions)(value))
-        if "distribution" not in value or not set(value) <= {"distribution", "scale", "offset"}:
+        written, value = value, {key.casefold(): item for key, item in value.items()}
+        if len(written) > len(value) or not {"distribution"} <= set(value) <= {
+            "distribution",
+            "scale",
+            "offset",
+        }:
             raise ValueError("a table of a distribution, and perhaps a scale and an offset")
         try:
             numbers = {key: number()(item) for key, item in value.items() if key != "distribution"}
@@ -57,7 +64,7 @@ def _values(*distributions: str) -> Reader:
     return read
 
 
-_TEXT, _FLAG = of_type(str, "text"), of_type(bool, "true or false")
+_TEXT = of_type(str, "text")
 _TOLERANCES: dict[str, Shape] = {"atol": number(0), "rtol": number(0)}
 _INPUTS: dict[str, Shape] = {
     "revision": _one_of(Revision),
@@ -75,7 +82,7 @@ _INPUTS: dict[str, Shape] = {
     "pick": _one_of(Pick),
     "most_elements": whole(1),
     "stop": _one_of(Stop),
-    "resized": _FLAG,
+    "resized": flag,
 }
 _PROCEDURE: dict[str, Shape] = {
     "inputs": _INPUTS,
@@ -88,17 +95,18 @@ _PROCEDURE: dict[str, Shape] = {
         "rule": _one_of(Rule),
         "non_finite": _one_of(NonFinite),
         "matched_ratio": number(0, 1),
-        "zeros_fail": _FLAG,
+        "zeros_fail": flag,
         "sampled_elements": whole(0),
         **dict.fromkeys(DTYPES, _TOLERANCES),
     },
 }
 _FILE: dict[str, Shape] = {
+    "format_version": whole(1),
     **dict.fromkeys(("extends", "description", "upstream", "leaves_out"), _TEXT),
     **_PROCEDURE,
     "calls": {
         "order": _one_of(Order),
-        **dict.fromkeys(("copies_inputs", "synchronises", "isolated_reference"), _FLAG),
+        **dict.fromkeys(("copies_inputs", "synchronises", "isolated_reference"), flag),
         "guards": list_of(_one_of(Guard), may_be_empty=True),
     },
     "exceptions": Each({"substrates": list_of(_TEXT), "kinds": list_of(choice(*KINDS)), **_PROCEDURE}),
@@ -181,7 +189,9 @@ def refuse_misspelt_names(
 
     def check_all(table: _Table, place: Place) -> None:
         for name in table.get("substrates", ()):
-            check(name, substrates, bundled_substrates, (*place, "substrates"))
+            check(
+                name.casefold(), [*map(str.casefold, substrates)], bundled_substrates, (*place, "substrates")
+            )
         for name in table.get("sizes", ()) if knows_dims else ():
             check(name, [*(dims or ()), *SIZE_ROLES], bundled_dims, (*place, "sizes", name))
         if "inputs" in table:
@@ -195,6 +205,7 @@ def refuse_misspelt_names(
 
 def _lineage(document: Document, extending: Sequence[Path]) -> list[_Table]:
     """The keys of each protocol that the file extends, and last its own."""
+    document.require_format(_FORMAT_VERSION)
     own: _Table = document.read(_FILE)
     for at, exception in enumerate(own.get("exceptions", [])):
         if not _substrates_of(exception):
@@ -208,6 +219,7 @@ def _lineage(document: Document, extending: Sequence[Path]) -> list[_Table]:
             base = Document(named_files()[match_name("protocol", own["extends"], named_files())])
     except InputError as error:
         document.refuse(("extends",), str(error))
+    limits.DATA_NESTING.require(len(extending) + 1, f"the chain of protocols that extend {base.path}")
     if base.path.resolve() in extending:
         document.refuse(("extends",), f"it extends {base.path.name}, which in the end extends this file")
     return [
@@ -219,7 +231,7 @@ def _lineage(document: Document, extending: Sequence[Path]) -> list[_Table]:
 def _substrates_of(exception: _Table) -> list[str]:
     """Each once, or it would get the exception's `more_inputs` twice."""
     of_kinds = [name for kind in exception.get("kinds", ()) for name in KINDS[kind]]
-    return list(dict.fromkeys([*exception.get("substrates", ()), *of_kinds]))
+    return list(dict.fromkeys([*map(str.casefold, exception.get("substrates", ())), *of_kinds]))
 
 
 def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> _Table:
@@ -249,10 +261,14 @@ def _procedures(by_substrate: Mapping[str, _Table], document: Document) -> dict[
 def _procedure(table: _Table, document: Document, place: Place) -> Procedure:
     first, model = table.get("inputs", {}), table.get("model", {})
     groups = [_inputs(first, document, (*place, "inputs"))]
+    cases = groups[0].case_count
     for at, more in enumerate(table.get("more_inputs", [])):
+        limits.CASES.require(cases, document.path)
         # Further draws must not repeat the earlier ones.
         fresh = {"seed": hashing.key(first.get("seed", 0), at)} if "draws" in _merged(first, more) else {}
         groups.append(_inputs(_merged(first, fresh | more), document, (*place, "more_inputs", at)))
+        cases += groups[-1].case_count
+    limits.CASES.require(cases, document.path)
     comparison = table.get("comparison", {})
     if comparison.get("rule") == "none":
         comparison = {"atol": 0.0, "rtol": 0.0, "rule": "none"}

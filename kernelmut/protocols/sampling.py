@@ -50,6 +50,10 @@ class Inputs:
             for seed, scale in zip(self.seeds, itertools.cycle(self.scales)):
                 yield Case(self, sizes, seed, scale, mode)
 
+    @property
+    def case_count(self) -> int:
+        return len(self._shapes()) * len(self.seeds)
+
     def _shapes(self) -> list[Mapping[str, Sizes]]:
         if self.pick == "random":
             return [self.sizes]
