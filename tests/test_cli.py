@@ -3,6 +3,7 @@ import gc
 import json
 import math
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -55,7 +56,7 @@ def kernelmut(tmp_path, monkeypatch, capsys):
     (tmp_path / "k.py").write_text(KERNEL)
 
     def run(command):
-        monkeypatch.setattr(sys, "argv", ["kernelmut", *command.split()])
+        monkeypatch.setattr(sys, "argv", ["kernelmut", *shlex.split(command)])
         with pytest.raises(SystemExit) as stop:
             main()
         return Result(stop.value.code, *capsys.readouterr())

@@ -6,9 +6,10 @@ import typer
 
 from kernelmut import api
 from kernelmut.cli import options
+from kernelmut.cli.endings import DEFAULT_PROTOCOL, ending, hint, unfinished
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
-from kernelmut.errors import BaselineError, IncompleteError
+from kernelmut.errors import BaselineError, failures_in_words
 from kernelmut.reports.cheats_view import cheats_view
 
 
@@ -43,10 +44,11 @@ def cheats(
             )
     else:
         result = api.cheats(protocols=protocol or (), matrix=matrix)
-    show(result, json, cheats_view(result))
+    # Tricks are one way past a check, and faults are the other.
+    checkers = [word for each in protocol or [DEFAULT_PROTOCOL] for word in ("--protocol", each)]
+    then = hint("audit", *(targets or ()), *checkers, matrix=matrix)
+    show(result, json, ending(cheats_view(result), then))
     if result.run and (failures := result.run.baseline_failures):
-        raise BaselineError("; ".join(f"{problem}: {reason}" for problem, reason in failures.items()))
+        raise BaselineError(failures_in_words(failures))
     if result.run and result.run.stopped:
-        raise IncompleteError(
-            f"{result.run.stopped}. The results so far are saved, and the same command resumes"
-        )
+        raise unfinished(result.run.stopped)

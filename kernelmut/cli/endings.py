@@ -1,18 +1,24 @@
 """How commands end: with the command to run next, or with the exit code of what went wrong."""
 
 import shlex
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rich.console import RenderableType
 
 from kernelmut import api
-from kernelmut.errors import BaselineError, IncompleteError, failures_in_words
-from kernelmut.reports.layout import next_step
+from kernelmut.errors import BaselineError, IncompleteError, failures_in_words, folded
+from kernelmut.models.files import declares_substrate
+from kernelmut.reports.layout import is_next_step, next_step
+from kernelmut.substrate.targets import is_path
+from kernelmut.syntax import read_source
 
 GATE_FAILED = 1
+DEFAULT_PROTOCOL = "kernelbench-official"
 
 
-def hint(*words: object, matrix: Path | None) -> RenderableType:
+def hint(*words: object, matrix: Path | None = None) -> RenderableType:
     return next_step(
         shlex.join(["kernelmut", *map(str, words), *(["--matrix", str(matrix)] if matrix else [])])
     )
@@ -26,6 +32,45 @@ def require_finished(result: api.Run) -> None:
             "a harmless rewrite has a witness, so the oracle cannot be trusted on this kernel"
         )
     if result.run.stopped:
-        raise IncompleteError(
-            f"{result.run.stopped}. The results so far are saved, and the same command resumes"
-        )
+        raise unfinished(result.run.stopped)
+
+
+def unfinished(why: str) -> IncompleteError:
+    return IncompleteError(
+        f"{why}. The results so far are saved, and the same command resumes: {this_command()}"
+    )
+
+
+def this_command() -> str:
+    return shlex.join(["kernelmut", *sys.argv[1:]])
+
+
+def ending(view: Iterable[RenderableType], otherwise: RenderableType) -> Iterator[RenderableType]:
+    """The view, with the next step that it has itself, or else with this one."""
+    has_one = False
+    for part in view:
+        has_one |= is_next_step(part)
+        yield part
+    if not has_one:
+        yield otherwise
+
+
+def after_list(entries: Sequence[Mapping[str, object]], kind: str) -> RenderableType:
+    name = entries[0]["name"]
+    match folded(kind):
+        case "rules":
+            return hint("mutate", "L1", "--rule", name)
+        case "substrates" | "problems":
+            return hint("mutate", name)
+    return hint("audit", "--protocol", name)
+
+
+def after_mutate(target: str) -> RenderableType:
+    """Towards the faults that a check lets through."""
+    if not is_path(target):
+        return hint("audit", "--problem", target, "--protocol", DEFAULT_PROTOCOL)
+    if not Path(target).is_file():
+        return hint("audit", "FILE", "--pytest", "TESTS")
+    if declares_substrate(read_source(Path(target))):
+        return hint("audit", target, "--protocol", DEFAULT_PROTOCOL)
+    return hint("audit", target, "--pytest", "TESTS")

@@ -9,7 +9,7 @@ import typer
 from kernelmut import api
 from kernelmut.api.ladder import Ladder
 from kernelmut.cli import options
-from kernelmut.cli.endings import require_finished
+from kernelmut.cli.endings import ending, hint, require_finished
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import BaselineError, InputError
@@ -78,11 +78,12 @@ def ladder(
         )
     view = list(ladder_view(result))
     if prompts and prompts.exists():
-        hint = f"fill in its model and each answer, and give it as --answers {prompts}"
-        view = [text(f"Wrote the prompts to {prompts}"), next_step(hint)]
+        advice = f"fill in its model and each answer, and give it as --answers {prompts}"
+        view = [text(f"Wrote the prompts to {prompts}"), next_step(advice)]
     elif not targets and any(rung.recipes["not-run"] for rung in result.rungs):
         view.append(next_step("name targets, to run these recipes"))
-    show(result, json, view)
+    then = hint("synth", matrix=matrix or (WORKING_MATRIX if targets else None))
+    show(result, json, ending(view, then))
     if result.run:
         require_finished(api.Run(result.matrix, result.run))
         _require_sound_originals(result)

@@ -13,6 +13,7 @@ TARGET_HELP = "A substrate (softmax), a problem or level (L1/23, L1), or a path 
 _RUNNING, _WHAT_IF = "Running", "What if"
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+NoSettings = Annotated[bool, typer.Option("--no-settings", help="Ignore the settings in pyproject.toml.")]
 Matrix = Annotated[
     Path | None, typer.Option("--matrix", metavar="DIR", help="A kill matrix. By default the shipped one.")
 ]

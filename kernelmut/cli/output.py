@@ -1,64 +1,108 @@
 """Results go to standard output; progress and complaints go to standard error."""
 
 import contextlib
+import io
 import os
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import textwrap
+import warnings
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console, RenderableType
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.segment import Segment, Segments
+from rich.text import Text
 
+from kernelmut.cli.progress import Bars, Lines, Report
 from kernelmut.reports.as_json import to_json
-from kernelmut.reports.layout import text
+from kernelmut.reports.layout import printable, text
+
+_HOLDS_A_COMMAND = re.compile(r"^Next: |(^\s*|: )(kernelmut|pytest|python) [\w-]")
+
+
+def prepare_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # A character that the locale lacks must not cost the result.
+            stream.reconfigure(errors="backslashreplace")
+    # Python would quote the line as it is, escapes included, of a file that we only read.
+    warnings.filterwarnings("ignore", category=SyntaxWarning)
 
 
 def show(result: object, as_json: bool, view: Iterable[RenderableType]) -> None:
-    try:
-        if as_json:
+    console = _Console()
+    if as_json:
+        try:
             print(to_json(result), flush=True)
-            return
-        console = _Console(highlight=False)
-        for part in view:
-            # Lines of code and commands must survive being copied, so only tables are wrapped.
-            console.print(part, soft_wrap=not isinstance(part, Table))
-    except BrokenPipeError:
-        # A reader such as `head` has seen enough. The exit code must still be the command's own.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        raise BrokenPipeError
+        except BrokenPipeError:
+            console.on_broken_pipe()
+        return
+    for part in view:
+        console.print(_laid_out(part, console), soft_wrap=True)
 
 
 def complain(message: str) -> None:
-    Console(stderr=True).print(text(f"kernelmut: {' '.join(message.splitlines())}", "red"), soft_wrap=True)
+    _say(message, "red")
+
+
+def note(message: str) -> None:
+    _say(message, "dim")
 
 
 @contextlib.contextmanager
-def progress_bars() -> Iterator[Callable[[str, str, int, int], None]]:
-    """Bars on a terminal, and elsewhere one line for each problem finished."""
-    console = Console(stderr=True)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-    )
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
-        overall, current = (
-            bars.add_task("problems", total=None),
-            bars.add_task("starting workers", total=None),
+def progress_bars() -> Iterator[Report]:
+    """Bars on a terminal, and elsewhere a line now and then. Both tell the time left."""
+    console = _Console(stderr=True)
+    if console.is_interactive and console.file.isatty():
+        with Bars(console) as bars:
+            yield bars.report
+    else:
+        yield Lines(lambda line: console.print(text(line), soft_wrap=True)).report
+
+
+class _Console(Console):
+    def __init__(self, *, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, highlight=False, markup=False, emoji=False)
+
+    def on_broken_pipe(self) -> None:
+        """A reader such as `head` has seen enough. The work goes on, and ends with its own exit code."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+def _say(message: str, style: str) -> None:
+    _Console(stderr=True).print(text(f"kernelmut: {' '.join(message.splitlines())}", style), soft_wrap=True)
+
+
+def _laid_out(part: RenderableType, console: Console) -> RenderableType:
+    if isinstance(part, Segments):
+        return part
+    if isinstance(part, str):
+        part = text(part)
+    if isinstance(part, Text) and not part.spans:
+        # A pipe has no width of its own, and its reader may be looking for a phrase.
+        has_width = console.is_terminal or "COLUMNS" in os.environ
+        return text(_wrapped(part.plain, console.width) if has_width else part.plain, str(part.style))
+    lines = console.render_lines(part, pad=False)
+    return Segments(segment for line in lines for segment in (*_trimmed(line), Segment.line()))
+
+
+def _wrapped(prose: str, width: int) -> str:
+    """Names, paths and commands must survive being copied, so they are never broken."""
+
+    def fill(line: str) -> str:
+        if len(line) <= width or _HOLDS_A_COMMAND.search(line):
+            return line
+        indent = " " * (len(line) - len(line.lstrip()) + 2)
+        return textwrap.fill(
+            line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
         )
 
-        def update(problem: str, stage: str, done: int, total: int) -> None:
-            description = f"{problem} {stage}".strip()
-            finished_one = not problem and done > bars.tasks[0].completed
-            if problem and description != bars.tasks[1].description:
-                bars.reset(current, description=description)
-            bars.update(current if problem else overall, description=description, completed=done, total=total)
-            if finished_one and not console.is_terminal:
-                console.print(f"{done} of {total} {stage} done", highlight=False)
+    return "\n".join(map(fill, prose.split("\n")))
 
-        yield update
+
+def _trimmed(line: list[Segment]) -> list[Segment]:
+    """Without the spaces that fill up a table's last column."""
+    width = Segment("".join(segment.text for segment in line).rstrip()).cell_length
+    kept = Segment.adjust_line_length(line, width, pad=False)
+    return [Segment(printable(segment.text), segment.style) for segment in kept]

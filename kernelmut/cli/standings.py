@@ -6,7 +6,7 @@ import typer
 
 from kernelmut import api
 from kernelmut.cli import options
-from kernelmut.cli.endings import hint
+from kernelmut.cli.endings import DEFAULT_PROTOCOL, ending, hint
 from kernelmut.cli.output import show
 from kernelmut.reports.standings_view import difference_view, league_view
 
@@ -21,8 +21,9 @@ def compare(
     """Show the faults that one checker catches and another misses, and what makes the difference."""
     result = api.compare(first, second, matrix=matrix, problems=problem or ())
     differing = [*result.only_second, *result.only_first]
-    hints = [hint("show", fault.id, "-p", first, "-p", second, matrix=matrix) for fault in differing[:1]]
-    show(result, json, [*difference_view(result), *hints])
+    words = ["show", differing[0].id] if differing else ["league"]
+    then = hint(*words, "-p", first, "-p", second, matrix=matrix)
+    show(result, json, ending(difference_view(result), then))
 
 
 def league(
@@ -34,5 +35,6 @@ def league(
     """Rank checkers, by default every built-in one: detection, false rejections, cheats stopped and cost."""
     result = api.league(protocol or (), matrix=matrix, problems=problem or ())
     namings = protocol or [each.name for each in result.protocols if each.scored]
-    hints = [hint("compare", *namings[:2], matrix=matrix)] if len(namings) > 1 else []
-    show(result, json, [*league_view(result), *hints])
+    words = ["compare", *namings[:2]] if namings[1:] else ["audit", "-p", *(namings or [DEFAULT_PROTOCOL])]
+    same_problems = [word for each in problem or () for word in ("--problem", each)]
+    show(result, json, [*league_view(result), hint(*words, *same_problems, matrix=matrix)])

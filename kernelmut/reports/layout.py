@@ -31,7 +31,9 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
         numeric = header.startswith(">")
-        grid.add_column(header.removeprefix(">"), justify="right" if numeric else "left", overflow="fold")
+        grid.add_column(
+            text(header.removeprefix(">")), justify="right" if numeric else "left", overflow="fold"
+        )
     for row in rows:
         grid.add_row(*map(text, row))
     return grid
@@ -74,6 +76,10 @@ def count(number: int, noun: str) -> str:
 
 def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.2g}"
+
+
+def is_next_step(part: object) -> bool:
+    return isinstance(part, Text) and part.plain.startswith("\nNext: ")
 
 
 def next_step(command: str) -> Text:

@@ -1,0 +1,70 @@
+"""What every command gets without asking: settings, completion, safe streams and a tidy end on Ctrl-C."""
+
+import functools
+from typing import Any
+
+from typer.core import TyperGroup
+
+from kernelmut.cli.endings import this_command
+from kernelmut.cli.output import note, prepare_streams
+from kernelmut.cli.parameters import Parameter, parameters_of
+from kernelmut.cli.settings import Settings, as_typed, find_settings
+from kernelmut.errors import IncompleteError, folded
+from kernelmut.reports.layout import printable
+
+
+class Commands(TyperGroup):
+    """Typer's own classes, those of a context and of a usage error too, differ between its versions."""
+
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        prepare_streams()
+        return super().main(*arguments, **options)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        return super().get_command(ctx, folded(cmd_name))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        if name is None:
+            return name, command, rest
+        name = folded(name)
+        # Typer parses in this way when it is completing a word.
+        if ctx.resilient_parsing:
+            for parameter in parameters_of(name, command):
+                parameter.declared._custom_shell_complete = functools.partial(_completions, parameter)
+        elif "--help" not in rest and not ctx.params.get("no_settings"):
+            ctx.default_map = {name: self._defaults(ctx, name, rest)}
+        return name, command, rest
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            raise IncompleteError(f"it was interrupted. To go on, run: {this_command()}") from None
+        except Exception as error:
+            # A usage error quotes the command line, where a shell may have put any file's name.
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = printable(message)
+            raise
+
+    def _defaults(self, context: Any, name: str, arguments: list[str]) -> dict[str, Any]:
+        if not (path := find_settings()):
+            return {}
+        commands = {each: parameters_of(each, command) for each, command in self.commands.items()}
+        typed = self.commands[name].make_context(name, list(arguments), context, resilient_parsing=True)
+        given = [each.key for each in commands[name] if _is_given(each, typed)]
+        defaults = Settings(path, commands).defaults(name, given, typed)
+        if words := as_typed(defaults):
+            note(f"from {path}: {words}")
+        return {parameter.name: value for parameter, value in defaults.items()}
+
+
+def _is_given(parameter: Parameter, context: Any) -> bool:
+    if not parameter.is_option:
+        return bool(context.params.get(parameter.name))
+    return getattr(context.get_parameter_source(parameter.name), "name", "") == "COMMANDLINE"
+
+
+def _completions(parameter: Parameter, _context: Any, _declared: Any, start: str) -> list[str]:
+    """With none, the shell offers files."""
+    return [name for name in parameter.known_values() if folded(name).startswith(folded(start))]

@@ -1,0 +1,84 @@
+"""What a command takes, as its own declaration says. Settings and completion go by this alone."""
+
+import inspect
+import re
+import types
+import typing
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelmut.catalogues import catalogue
+from kernelmut.protocols.reading import named_files
+from kernelmut.protocols.suite import shipped_suites
+from kernelmut.substrate.targets import bundled_targets, names_selecting, problem_order
+
+_CHOICES = re.compile(r"[a-z][\w-]*(\|[a-z][\w-]*)+")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    command: str
+    declared: Any
+    """Typer's own record, whose class differs between its versions."""
+    kind: type
+    is_list: bool
+
+    @property
+    def name(self) -> str:
+        return str(self.declared.name)
+
+    @property
+    def is_option(self) -> bool:
+        return bool(self.declared.param_type_name == "option")
+
+    @property
+    def key(self) -> str:
+        """An option's first long flag without its dashes, or an argument's name."""
+        flags: list[str] = [flag[2:] for flag in self.declared.opts if flag.startswith("--")]
+        return flags[0] if flags else self.name.replace("_", "-")
+
+    def known_values(self) -> list[str]:
+        """The names that it takes. It may take paths besides."""
+        if _CHOICES.fullmatch(metavar := self.declared.metavar or ""):
+            return metavar.split("|")
+        names = _NAMES.get(f"{self.command} {self.key}") or _NAMES.get(self.key)
+        return list(names()) if names and self.kind is str else []
+
+
+def parameters_of(name: str, command: Any) -> list[Parameter]:
+    hints = typing.get_type_hints(inspect.unwrap(command.callback))
+    return [
+        Parameter(name, each, *_kind_of(hints[each.name])) for each in command.params if each.name in hints
+    ]
+
+
+def _kind_of(hint: Any) -> tuple[type, bool]:
+    if typing.get_origin(hint) in (types.UnionType, typing.Union):
+        return _kind_of(typing.get_args(hint)[0])
+    if typing.get_origin(hint) is list:
+        return _kind_of(typing.get_args(hint)[0])[0], True
+    return hint if hint in (bool, int, float, Path) else str, False
+
+
+def _checkers() -> list[str]:
+    return [*named_files(), *shipped_suites()]
+
+
+def _targets() -> list[str]:
+    names = {name for each in bundled_targets() for name in names_selecting(each.id, each.substrate.name)}
+    return sorted(names, key=problem_order)
+
+
+def _of_rules(field: str) -> Callable[[], Iterable[str]]:
+    return lambda: dict.fromkeys(rule[field] for rule in catalogue("rules"))
+
+
+_NAMES: dict[str, Callable[[], Iterable[str]]] = {
+    **dict.fromkeys(("protocol", "against", "compare first", "compare second", "ladder baseline"), _checkers),
+    **dict.fromkeys(("targets", "target", "problem", "reference"), _targets),
+    "rule": _of_rules("name"),
+    "family": _of_rules("family"),
+    "list kind": lambda: ("rules", "substrates", "problems", "protocols", "suites"),
+}

@@ -1,0 +1,84 @@
+"""How far a run has come, and how long it may still take."""
+
+import time
+from collections.abc import Callable
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from kernelmut.reports.layout import printable
+
+Report = Callable[[str, str, int, int], None]
+"""Takes a problem, its stage, the steps done and their total. With no problem, it is of the whole run."""
+QUIET_SECONDS = 30
+
+
+class _Pace:
+    """Problems run side by side, so each one's stage is timed apart."""
+
+    def __init__(self) -> None:
+        self._starts: dict[str, tuple[str, int, float]] = {}
+
+    def time_left(self, problem: str, stage: str, done: int, total: int) -> str:
+        """Empty until a step has been timed. Steps that an earlier run had done count for nothing."""
+        now = time.monotonic()
+        timed, first, started = self._starts.setdefault(problem, (stage, done, now))
+        if stage != timed or done < first or (problem and not done):
+            self._starts[problem] = stage, done, now
+            return ""
+        if not first < done < total:
+            return ""
+        return f"about {_duration((now - started) / (done - first) * (total - done))} left"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, seconds):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+class Bars(Progress):
+    """One for the whole run, and one for the stage that was last heard of."""
+
+    def __init__(self, console: Console) -> None:
+        description, left = (
+            TextColumn(f"{{task.{each}}}", markup=False) for each in ("description", "fields[left]")
+        )
+        columns = description, BarColumn(bar_width=20), MofNCompleteColumn(), left
+        super().__init__(*columns, console=console, transient=True, redirect_stdout=False)
+        self._pace = _Pace()
+        self._whole = self.add_task("problems", total=None, left="")
+        self._current = self.add_task("starting workers", total=None, left="")
+
+    def report(self, problem: str, stage: str, done: int, total: int) -> None:
+        self.update(
+            self._current if problem else self._whole,
+            description=printable(f"{problem} {stage}".strip()),
+            completed=done,
+            total=total,
+            left=self._pace.time_left(problem, stage, done, total),
+        )
+
+
+class Lines:
+    """For a log: a line for each problem finished, and one about the stage at hand after a long silence."""
+
+    def __init__(self, write: Callable[[str], object]) -> None:
+        self._write = write
+        self._pace = _Pace()
+        self._finished = 0
+        self._written_at = time.monotonic()
+
+    def report(self, problem: str, stage: str, done: int, total: int) -> None:
+        left = self._pace.time_left(problem, stage, done, total)
+        if problem:
+            line, is_due = (
+                f"{problem} {stage}: {done} of {total}",
+                time.monotonic() > self._written_at + QUIET_SECONDS,
+            )
+        else:
+            line, is_due = f"{done} of {total} {stage} done", done > self._finished
+            self._finished = done
+        if is_due:
+            self._written_at = time.monotonic()
+            self._write(f"{line}, {left}" if left else line)

@@ -1,0 +1,147 @@
+"""Defaults for any command's options and arguments, from `[tool.kernelmut]` in pyproject.toml."""
+
+import contextlib
+import os
+import re
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from kernelmut import user_files
+from kernelmut.cli.parameters import Parameter
+from kernelmut.errors import InputError
+from kernelmut.protocols.document import Document, Place, Reader, Shape, flag, list_of, number, whole
+
+_TABLE = ("tool", "kernelmut")
+_MENTION = re.compile(rb"""^\s*\[?\s*tool\s*\.\s*["']?kernelmut\b""", re.MULTILINE | re.IGNORECASE)
+_DIFFER_BY_COMMAND = ("out", "format", "baseline", "target", "tolerance")
+_RIVALS = {"budget": "target", "target": "budget"}
+"""A command takes only one of the two, so the flag of either overrides the setting of the other."""
+_NEED_TARGETS = ("rule", "family", "sample", "per-problem", "shard")
+
+
+def find_settings() -> Path | None:
+    """The nearest pyproject.toml that has the table, no further up than the repository's root."""
+    try:
+        folder = Path.cwd()
+    except FileNotFoundError:
+        return None
+    for each in (folder, *folder.parents):
+        path = each / "pyproject.toml"
+        # A file that is not for us may be in any state.
+        with contextlib.suppress(InputError):
+            if _MENTION.search(
+                user_files.read_bytes(path).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff")
+            ):
+                return Path(os.path.relpath(path))
+        if os.path.exists(each / ".git"):  # noqa: PTH110
+            break
+    return None
+
+
+class Settings:
+    """Every key is checked, whichever command is to run."""
+
+    def __init__(self, path: Path, commands: Mapping[str, Sequence[Parameter]]) -> None:
+        self.path = path
+        self._document = Document(path)
+        self._commands = commands
+        shared = {each.key for own in commands.values() for each in own if _may_be_shared(each)}
+        shape: dict[str, Shape] = dict.fromkeys(sorted(shared), _as_written)
+        for name, own in commands.items():
+            if name not in shared or isinstance(self._document.at((*_TABLE, name)), dict):
+                shape[name] = {each.key: _reader(each) for each in own}
+        table = self._document.at(_TABLE)
+        self._table: dict[str, Any] = {} if table is None else self._document.read(shape, _TABLE)
+        for key in self._table.keys() & set(_DIFFER_BY_COMMAND):
+            if shape[key] is _as_written:
+                advice = "so it belongs in a table such as [tool.kernelmut.synth]"
+                self._document.refuse(
+                    (*_TABLE, key), f"'{key}' means something else to each command, {advice}"
+                )
+
+    def defaults(self, command: str, given: Collection[str], context: Any) -> dict[Parameter, Any]:
+        """`given` are the keys of what the command line has."""
+        parameters = self._commands[command]
+        places = {each.key: place for each in parameters if (place := self._place_of(each))}
+        left_out = {*given, *(_RIVALS[key] for key in given if key in _RIVALS)}
+        if any(each.key == "targets" for each in parameters) and "targets" not in {*given, *places}:
+            left_out.update(_NEED_TARGETS)
+        return {
+            each: self._value(each, places[each.key], context)
+            for each in parameters
+            if each.key in places.keys() - left_out
+        }
+
+    def _place_of(self, parameter: Parameter) -> Place:
+        own = self._table.get(parameter.command)
+        if isinstance(own, dict) and parameter.key in own:
+            return (*_TABLE, parameter.command, parameter.key)
+        is_shared = _may_be_shared(parameter) and parameter.key not in _DIFFER_BY_COMMAND
+        return (*_TABLE, parameter.key) if is_shared and parameter.key in self._table else ()
+
+    def _value(self, parameter: Parameter, place: Place, context: Any) -> Any:
+        read = self._document.read(_reader(parameter), place)
+        value = (
+            [self._located(parameter, each) for each in read]
+            if parameter.is_list
+            else self._located(parameter, read)
+        )
+        try:
+            parameter.declared.process_value(context, value)
+        except typer.BadParameter as error:
+            self._document.refuse(place, f"{parameter.key}: {error.message}")
+        return value
+
+    def _located(self, parameter: Parameter, value: Any) -> Any:
+        """A path starts at the file's folder, wherever the command runs."""
+        folder = self.path.parent
+        if parameter.kind is Path:
+            return str(folder / os.path.expanduser(value))  # noqa: PTH111
+        if parameter.kind is not str or folder == Path() or not value:
+            return value
+        # As in `checks.py:check`. Unlike `Path.exists`, this takes a name that is too long for a path.
+        is_path = os.path.exists(folder / value.partition(":")[0])  # noqa: PTH110
+        if is_path and value.casefold() not in map(str.casefold, parameter.known_values()):
+            return str(folder / value)
+        return value
+
+
+def as_typed(defaults: Mapping[Parameter, Any]) -> str:
+    """The words that would have had the same effect."""
+    words: list[str] = []
+    for parameter, value in defaults.items():
+        name = [f"--{parameter.key}"] if parameter.is_option else []
+        if parameter.kind is bool:
+            words += name if value else []
+        else:
+            words += (
+                word for each in (value if parameter.is_list else [value]) for word in (*name, str(each))
+            )
+    return shlex.join(words)
+
+
+def _may_be_shared(parameter: Parameter) -> bool:
+    return parameter.is_option or parameter.key == "targets"
+
+
+def _reader(parameter: Parameter) -> Reader:
+    readers: dict[type, Reader] = {bool: flag, int: whole(-(2**63)), float: number()}
+    one = readers.get(parameter.kind, _text)
+    return list_of(one, may_be_empty=True) if parameter.is_list else one
+
+
+def _text(value: Any) -> str:
+    if type(value) not in (str, int, float):
+        raise ValueError("text")
+    return str(value)
+
+
+def _as_written(value: Any) -> Any:
+    """Each command that takes the option reads it in its own way."""
+    if isinstance(value, dict):
+        raise ValueError("a value or a list of them")
+    return value
