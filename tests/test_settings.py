@@ -59,7 +59,8 @@ def test_arguments_and_required_options_can_be_settings(kernelmut):
 def test_paths_start_at_the_file_and_names_stay_names(kernelmut, monkeypatch):
     Path("my check.toml").write_text(f"extends = '{OFFICIAL}'")
     Path(LOOSE).mkdir()
-    settle(f"matrix = 'm'\nprotocol = ['my check.toml', '{LOOSE}']")
+    Path("L1/1").mkdir(parents=True)
+    settle(f"matrix = 'm'\nproblem = 'L1/1'\nprotocol = ['my check.toml', '{LOOSE}']")
     Path("deep/inside").mkdir(parents=True)
     Path("deep/pyproject.toml").write_text("this one is broken, and not about kernelmut")
     monkeypatch.chdir("deep/inside")

@@ -165,6 +165,7 @@ def test_a_run_that_stops_early_says_how_to_resume(kernelmut):
     command = f"run {shlex.quote(str(FIXTURE))} --out 'my run' --device cpu --sample 1 --time-limit 0"
     result = kernelmut(command)
     assert result.code == 4
+    assert (result.out.count("Next"), result.out.splitlines()[-1]) == (1, f"Next: kernelmut {command}")
     assert result.err.endswith(f"are saved, and the same command resumes: kernelmut {command}\n")
 
 

@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from rich.console import RenderableType
 
@@ -16,6 +17,11 @@ from kernelmut.syntax import read_source
 
 GATE_FAILED = 1
 DEFAULT_PROTOCOL = "kernelbench-official"
+
+
+class _Stoppable(Protocol):
+    @property
+    def stopped(self) -> str | None: ...
 
 
 def hint(*words: object, matrix: Path | None = None) -> RenderableType:
@@ -53,6 +59,13 @@ def ending(view: Iterable[RenderableType], otherwise: RenderableType) -> Iterato
         yield part
     if not has_one:
         yield otherwise
+
+
+def unless_stopped(view: Iterable[RenderableType], run: _Stoppable | None) -> Iterator[RenderableType]:
+    """The view. If the run stopped early, its next step is to resume."""
+    if not (run and run.stopped):
+        return iter(view)
+    return ending((part for part in view if not is_next_step(part)), next_step(this_command()))
 
 
 def after_list(entries: Sequence[Mapping[str, object]], kind: str) -> RenderableType:

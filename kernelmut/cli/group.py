@@ -33,7 +33,11 @@ class Commands(TyperGroup):
             for parameter in parameters_of(name, command):
                 parameter.declared._custom_shell_complete = functools.partial(_completions, parameter)
         elif "--help" not in rest and not ctx.params.get("no_settings"):
-            ctx.default_map = {name: self._defaults(ctx, name, rest)}
+            defaults = self._defaults(ctx, name, rest)
+            ctx.default_map = {name: {parameter.name: value for parameter, value in defaults.items()}}
+            # Older versions look up no default for an argument that takes many values.
+            many = [value for each, value in defaults.items() if each.is_list and not each.is_option]
+            rest = [*(word for value in many for word in value), *rest]
         return name, command, rest
 
     def invoke(self, ctx: Any) -> Any:
@@ -47,7 +51,7 @@ class Commands(TyperGroup):
                 vars(error)["message"] = printable(message)
             raise
 
-    def _defaults(self, context: Any, name: str, arguments: list[str]) -> dict[str, Any]:
+    def _defaults(self, context: Any, name: str, arguments: list[str]) -> dict[Parameter, Any]:
         if not (path := find_settings()):
             return {}
         commands = {each: parameters_of(each, command) for each, command in self.commands.items()}
@@ -56,7 +60,7 @@ class Commands(TyperGroup):
         defaults = Settings(path, commands).defaults(name, given, typed)
         if words := as_typed(defaults):
             note(f"from {path}: {words}")
-        return {parameter.name: value for parameter, value in defaults.items()}
+        return defaults
 
 
 def _is_given(parameter: Parameter, context: Any) -> bool:

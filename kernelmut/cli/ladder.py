@@ -9,7 +9,7 @@ import typer
 from kernelmut import api
 from kernelmut.api.ladder import Ladder
 from kernelmut.cli import options
-from kernelmut.cli.endings import ending, hint, require_finished
+from kernelmut.cli.endings import ending, hint, require_finished, unless_stopped
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import BaselineError, InputError
@@ -83,7 +83,7 @@ def ladder(
     elif not targets and any(rung.recipes["not-run"] for rung in result.rungs):
         view.append(next_step("name targets, to run these recipes"))
     then = hint("synth", matrix=matrix or (WORKING_MATRIX if targets else None))
-    show(result, json, ending(view, then))
+    show(result, json, unless_stopped(ending(view, then), result.run))
     if result.run:
         require_finished(api.Run(result.matrix, result.run))
         _require_sound_originals(result)

@@ -16,6 +16,9 @@ from kernelmut.substrate.targets import bundled_targets, names_selecting, proble
 
 _CHOICES = re.compile(r"[a-z][\w-]*(\|[a-z][\w-]*)+")
 
+_PATH_METAVAR = re.compile("FILE|DIR|PATH|ARGS")
+_NAME_OR_PATH = ("protocol", "against", "baseline", "reference")
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -38,6 +41,11 @@ class Parameter:
         """An option's first long flag without its dashes, or an argument's name."""
         flags: list[str] = [flag[2:] for flag in self.declared.opts if flag.startswith("--")]
         return flags[0] if flags else self.name.replace("_", "-")
+
+    @property
+    def may_be_path(self) -> bool:
+        says_so = _PATH_METAVAR.search(self.declared.metavar or "")
+        return self.kind is str and (not self.is_option or self.key in _NAME_OR_PATH or bool(says_so))
 
     def known_values(self) -> list[str]:
         """The names that it takes. It may take paths besides."""

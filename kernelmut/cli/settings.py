@@ -18,8 +18,8 @@ from kernelmut.protocols.document import Document, Place, Reader, Shape, flag, l
 _TABLE = ("tool", "kernelmut")
 _MENTION = re.compile(rb"""^\s*\[?\s*tool\s*\.\s*["']?kernelmut\b""", re.MULTILINE | re.IGNORECASE)
 _DIFFER_BY_COMMAND = ("out", "format", "baseline", "target", "tolerance")
-_RIVALS = {"budget": "target", "target": "budget"}
-"""A command takes only one of the two, so the flag of either overrides the setting of the other."""
+_RIVALS = {"budget": "target", "target": "budget", "protocol": "pytest"}
+"""A command takes only one of the two, so a flag of the first overrides a setting of the second."""
 _NEED_TARGETS = ("rule", "family", "sample", "per-problem", "shard")
 
 
@@ -101,7 +101,7 @@ class Settings:
         folder = self.path.parent
         if parameter.kind is Path:
             return str(folder / os.path.expanduser(value))  # noqa: PTH111
-        if parameter.kind is not str or folder == Path() or not value:
+        if not parameter.may_be_path or folder == Path() or not value:
             return value
         # As in `checks.py:check`. Unlike `Path.exists`, this takes a name that is too long for a path.
         is_path = os.path.exists(folder / value.partition(":")[0])  # noqa: PTH110

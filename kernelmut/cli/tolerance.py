@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from kernelmut import api
 from kernelmut.api.tolerance import Tolerance
 from kernelmut.cli import options
-from kernelmut.cli.endings import hint, require_finished
+from kernelmut.cli.endings import hint, require_finished, unless_stopped
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import InputError
@@ -44,7 +44,8 @@ def tolerance(
             gpu_memory=options.parse_memory(gpu_memory),
             progress=progress,
         )
-    show(result, json, [*tolerance_view(result), _after_tolerance(result, name, matrix)])
+    view = [*tolerance_view(result), _after_tolerance(result, name, matrix)]
+    show(result, json, unless_stopped(view, result.run))
     if result.run:
         require_finished(api.Run(result.matrix, result.run))
 
