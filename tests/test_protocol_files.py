@@ -96,7 +96,7 @@ def test_more_inputs_add_fresh_draws_to_the_inherited_ones_unless_cleared(read):
     ("text", "message"),
     [
         ("[[exceptions]]\nsubstrates = ['sofmax']", ":3: .* did you mean 'softmax'"),
-        ("[[exceptions]]\nsubstrates = ['Softmax']", "did you mean 'softmax'"),
+        ("[[exceptions]]\nsubstrates = ['Sofmax']", "did you mean 'softmax'"),
         ("[[exceptions]]\nsubstrates = ['L1/23']", "did you mean 'softmax'"),
         ("[[more_inputs]]\ndraws = 1\nsizes.lsat = 3", ":4: .* did you mean 'last'"),
     ],

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from kernelmut import hashing
+from kernelmut import hashing, limits
 from kernelmut.errors import InputError
 from kernelmut.models.lowered import ModelTarget
 from kernelmut.mutating import edits_of
@@ -93,6 +93,9 @@ def make_mutants(targets: Sequence[Target], selection: Selection) -> list[Mutant
             return _MODEL_HARMLESS
         return _SAMPLED_HARMLESS if selection.sample or selection.per_problem else None
 
+    counts = [(sum(e.rule in wanted for e in edits[each.id]), most_faults(each)) for each in targets]
+    total = sum(min(count, most or count) for count, most in counts) if selection.faults else 0
+    limits.MUTANTS.require(min(total, selection.sample or total) // selection.shard[1], "this run")
     faults = [
         name
         for target in targets

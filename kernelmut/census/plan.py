@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelmut import hashing, syntax
+from kernelmut import hashing, limits, syntax
 from kernelmut.census.capacity import Capacity, tier_of
 from kernelmut.census.mutants import Mutants, mutant_id
 from kernelmut.errors import InputError
@@ -243,6 +243,10 @@ def _probes(
         dtype = [probe.dtype] if origin == Origin.SAMPLED and probe.dtype != pool[0].probe.dtype else []
         scope = _MODEL_SCOPE if isinstance(target, ModelTarget) else hashing.key(forms, specialised, *dtype)
         elements = target.elements(probe.sizes)
+        # Other probes shrink, or are left out, where the device is small.
+        is_interpreted = capacity == Capacity.of(None) and origin in (Origin.POOL, Origin.SUITE)
+        limit = limits.INTERPRETED_BYTES if is_interpreted else limits.TENSOR_BYTES
+        limit.require(4 * elements, f"the probe {name} of {target.id}")
         return ProbeRow(key, problem_key, name, origin, probe.recipe, elements, scaled, scope)
 
     yield from ((row(name, probe, Origin.POOL), probe) for name, probe in pool)
@@ -286,6 +290,7 @@ def require_legal(target: Target, probe: Probe) -> None:
         raise InputError(f"a probe of {target.id} needs {lacks}, which {substrate.name} does not declare")
     tensors = substrate.tensors_for(backward=probe.backward)
     probe.require_names(substrate.dims, tensors, f"a probe of {target.id}")
+    limits.TENSOR_BYTES.require(4 * target.elements(probe.sizes), f"a probe of {target.id}")
     if probe.options != target.options:
         raise InputError(f"a probe of {target.id} must keep its options, {target.options}")
     for name, size in probe.sizes.items():

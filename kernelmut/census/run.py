@@ -124,7 +124,9 @@ def interruptible() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        raise IncompleteError("it was interrupted. Any results so far are saved") from None
+        raise IncompleteError(
+            "it was interrupted. Any results so far are saved, and the same command resumes"
+        ) from None
 
 
 def run_census(request: Request, folder: Path, progress: Progress = lambda *_: None) -> RunReport:

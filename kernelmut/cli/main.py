@@ -12,9 +12,10 @@ import typer
 from rich.console import RenderableType
 
 from kernelmut import __version__, api
-from kernelmut.cli import options, standings
+from kernelmut.cli import endings, options, standings
 from kernelmut.cli.cheats import cheats
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
+from kernelmut.cli.group import Commands
 from kernelmut.cli.ladder import ladder
 from kernelmut.cli.mend import mend
 from kernelmut.cli.options import TARGET_HELP, WORKING_MATRIX
@@ -34,7 +35,9 @@ if TYPE_CHECKING:
     from kernelmut.audit.scores import Score
 
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+app = typer.Typer(
+    cls=Commands, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
 
 
 def main() -> None:
@@ -66,6 +69,7 @@ def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    no_settings: options.NoSettings = False,
 ) -> None:
     """Measure how good a correctness check for GPU kernels is."""
 
@@ -77,7 +81,7 @@ def list_catalogue(
 ) -> None:
     """List what kernelmut comes with."""
     entries = api.catalogue(kind)
-    show(entries, json, views.catalogue_view(entries))
+    show(entries, json, [*views.catalogue_view(entries), endings.after_list(entries, kind)])
 
 
 @app.command()
@@ -93,7 +97,7 @@ def mutate(
     edits = api.mutate(target, rules=rule or (), families=family or (), out=out, left_out=omissions.append)
     keys = ("id", "rule", "family", "file", "function", "line", "before", "after")
     view = [text(f"Wrote {count(len(edits), 'mutant')} to {out}")] if out else views.edits_view(edits)
-    shown = itertools.chain(view, views.omissions_view(omissions))
+    shown = itertools.chain(view, views.omissions_view(omissions), [endings.after_mutate(target)])
     show([{key: getattr(edit, key) for key in keys} for edit in edits], json, shown)
     if json:
         for omission in omissions:
@@ -139,7 +143,8 @@ def run(
         )
     ran = text(f"Ran {count(result.run.cells, 'cell')} in {result.run.seconds:.0f} s")
     then = hint("audit", "--protocol", protocol[0], matrix=out) if protocol else hint("synth", matrix=out)
-    show(_matrix_json(result.matrix) | {"run": result.run}, json, [*matrix_view(result.matrix), ran, then])
+    view = endings.unless_stopped([*matrix_view(result.matrix), ran, then], result.run)
+    show(_matrix_json(result.matrix) | {"run": result.run}, json, view)
     require_finished(result)
 
 
@@ -235,7 +240,8 @@ def audit(
         rtol=rtol,
         reference_tf32=reference_tf32,
     )
-    show(result, json, _audit_view(result, matrix, has_run=bool(ran)))
+    view = _audit_view(result, matrix, has_run=bool(ran))
+    show(result, json, endings.unless_stopped(view, ran.run if ran else None))
     if ran:
         require_finished(ran)
     if fail_under is not None:
@@ -263,9 +269,11 @@ def show_mutant(
     """Show a mutant's diff, its witness, and why each protocol misses it."""
     matrix = matrix or _working_matrix_with(mutant)
     dossier = api.show(mutant, matrix=matrix, protocols=protocol or ())
+    checker = (protocol or [endings.DEFAULT_PROTOCOL])[:1]
     checkout = ["--kernelbench", "DIR"] if dossier.call and in_checkout(dossier.call.model) else []
     hints = [hint("replay", dossier.id, *checkout, matrix=matrix)] if dossier.witness else []
-    show(dossier, json, [*views.dossier_view(dossier), *hints])
+    otherwise = hint("audit", "--problem", dossier.id.rpartition(":")[0], "-p", *checker, matrix=matrix)
+    show(dossier, json, endings.ending([*views.dossier_view(dossier), *hints], otherwise))
 
 
 @app.command()
@@ -277,10 +285,9 @@ def replay(
     json: options.Json = False,
 ) -> None:
     """Run a witness again. Exits with 1 if the mutant does not fail this time."""
-    result = api.replay(
-        witness, matrix=matrix or _working_matrix_with(witness), device=device, kernelbench=kernelbench
-    )
-    show(result, json, views.replay_view(result))
+    matrix = matrix or _working_matrix_with(witness)
+    result = api.replay(witness, matrix=matrix, device=device, kernelbench=kernelbench)
+    show(result, json, [*views.replay_view(result), hint("synth", matrix=matrix)])
     if not result.reproduced:
         raise typer.Exit(GATE_FAILED)
 
@@ -289,7 +296,7 @@ def replay(
 def doctor(json: options.Json = False) -> None:
     """Show versions, the device, and what will not work here."""
     diagnosis = api.doctor()
-    show(diagnosis, json, views.diagnosis_view(diagnosis))
+    show(diagnosis, json, [*views.diagnosis_view(diagnosis), hint("audit", "-p", endings.DEFAULT_PROTOCOL)])
 
 
 def _working_matrix_with(mutant: str) -> Path | None:
@@ -319,6 +326,8 @@ def _audit_view(result: api.Audit, matrix: Path | None, *, has_run: bool) -> Ite
         yield hint("show", first.misses[0].id, matrix=matrix)
     elif not has_run and _unmeasured(first) and (not first.scored or wide_bounds(first.bounds)):
         yield next_step("name a target, to run this protocol's cells")
+    else:
+        yield hint("league", matrix=matrix)
 
 
 def _matrix_json(matrix: object) -> dict[str, object]:

@@ -9,6 +9,7 @@ from kernelmut.errors import InputError
 from kernelmut.models.files import (
     ModelFile,
     checkout_problems,
+    declares_substrate,
     is_level_or_problem,
     models_at,
     problems_named,
@@ -76,7 +77,7 @@ def takes_no_models(command: str, name: str) -> InputError:
 
 
 def _declaring_files(path: Path) -> list[str]:
-    return [str(file) for file in python_files(path) if "Substrate(" in _text_of(file)]
+    return [str(file) for file in python_files(path) if declares_substrate(_text_of(file))]
 
 
 def _text_of(file: Path) -> str:

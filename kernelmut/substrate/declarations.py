@@ -28,6 +28,7 @@ _NOT_DATA = (ValueError, TypeError, AttributeError, ArithmeticError, RecursionEr
 def declared_substrates(source: str, file: str) -> list[Substrate]:
     """Every substrate that `source` assigns to a name at its top level."""
     module = syntax.parse(source, file)
+    _spell_out_records(module)
     # Each name's value so far, or why it has none. That matters only if a declaration uses it.
     constants: dict[str, Any] = {}
     declared: list[tuple[int, Substrate]] = []
@@ -48,6 +49,15 @@ def declared_substrates(source: str, file: str) -> list[Substrate]:
             if not isinstance(name, str) or name not in constants:
                 raise InputError(f"{file}:{line}: the file does not define {name!r}")
     return [substrate for _, substrate in declared]
+
+
+def _spell_out_records(module: ast.Module) -> None:
+    """Undo aliases such as `from kernelmut.substrate import Tensor as T`."""
+    imports = {name: path.split(".") for name, path in syntax.imported_as(module).items()}
+    aliases = {name: path[-1] for name, path in imports.items() if path[0] == "kernelmut"}
+    for node in ast.walk(module) if aliases else ():
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+            node.func.id = aliases.get(node.func.id, node.func.id)
 
 
 def _assigned_to_names(statement: ast.stmt) -> ast.expr | None:

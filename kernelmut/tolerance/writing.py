@@ -1,14 +1,15 @@
 """Write calibrated tolerances as a protocol file that extends the one they were fitted for."""
 
+import codecs
 import json
 import os
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from kernelmut.errors import InputError
 from kernelmut.files import write_atomically
 from kernelmut.matrix.rows import Environment
+from kernelmut.protocols.document import Document
 from kernelmut.protocols.reading import named_files
 from kernelmut.tolerance.calibration import Operator
 
@@ -22,7 +23,10 @@ def require_writable(out: Path, base: str) -> None:
     if out.resolve() in (path.resolve() for path in _lineage(base, Path())):
         raise InputError(f"the calibrated protocol extends {out}, so it needs another file")
     try:
-        foreign = out.exists() and out.read_bytes().splitlines()[:1] not in ([], [_FIRST_LINE.encode()])
+        foreign = out.exists() and out.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()[:1] not in (
+            [],
+            [_FIRST_LINE.encode()],
+        )
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from error
     if foreign:
@@ -53,11 +57,10 @@ def _is_file(name: str) -> bool:
 
 def _lineage(name: str, folder: Path) -> Iterator[Path]:
     """A protocol's file and those that it extends, nearest first."""
-    path = folder / name if _is_file(name) else named_files()[name.casefold()]
-    table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    path = folder / name if _is_file(name) else named_files()[name.strip().casefold()]
     yield path
-    if "extends" in table:
-        yield from _lineage(table["extends"], path.parent)
+    if extends := Document(path).at(("extends",)):
+        yield from _lineage(extends, path.parent)
 
 
 def _toml(value: str | list[str]) -> str:
