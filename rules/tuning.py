@@ -53,8 +53,8 @@ def scale_config(node: cst.Dict, code: Context) -> Changes:
     sizes = _settings(node)
     # That every config keeps the order is the only sign that the kernel depends on it.
     listing = next((outer for outer in code.ancestors(node) if type(outer) is cst.List), node)
-    configs = [_settings(other) for other in walk(listing) if type(other) is cst.Dict]
     for outer, step in _nested_tiles(code):
+        configs = [_settings(other) for other in walk(listing) if type(other) is cst.Dict]
         pairs = [(number(config.get(outer), code), number(config.get(step), code)) for config in configs]
         if {outer, step} <= sizes.keys() and all(tall and wide and tall >= wide for tall, wide in pairs):
             yield sizes[step], cst.Integer(f"{2 * (number(sizes[outer], code) or 0):.0f}")
