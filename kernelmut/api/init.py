@@ -9,9 +9,10 @@ from kernelmut.api.arguments import AnyPath
 from kernelmut.errors import InputError
 from kernelmut.files import write_atomically
 from kernelmut.substrate.guesses import OUTSIDE_THE_GUESS, REFUSED
-from kernelmut.substrate.project_code import function_from, split_function
+from kernelmut.substrate.project_code import ProjectCode, function_from, split_function
 
 _IN_A_MATRIX = "schemas"
+_MARK = "# Each run with --example writes this file anew. `kernelmut init` makes one to edit.\n#\n"
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,14 @@ def init(
 
 def infer_into(matrix: Path, function: str, reference: str | None, example: str, device: str) -> Schema:
     """The same, for a run that was given a function. The file lies in its matrix, where `replay` finds it."""
-    from kernelmut.inference.schema_file import MARK
     from kernelmut.matrix.store import check_writable
 
     check_writable(matrix)
     path = matrix / _IN_A_MATRIX / f"{_stem(function)}.py"
-    if path.is_symlink() or (path.is_file() and not path.read_bytes().startswith(MARK.encode())):
+    if path.is_symlink() or (path.is_file() and not path.read_bytes().startswith(_MARK.encode())):
         raise InputError(f"{path} exists and kernelmut did not write it, so it is left as it is")
     schema = _inferred(function, reference, example, path, device)
-    write_atomically(path, schema.text.encode())
+    write_atomically(path, (_MARK + schema.text).encode())
     return schema
 
 
@@ -65,7 +65,8 @@ def left_out_probes(matrix: Path, problems: list[str]) -> dict[str, list[str]]:
     from kernelmut.matrix.tables import Matrix
 
     stored = Matrix(matrix)
-    inferred = {name for name in problems if "inferred" in stored.problem_rows[name].source}
+    rows = filter(None, map(stored.problem_rows.get, problems))
+    inferred = {row.id for row in rows if "inferred" in row.source}
     found = {
         problem.row.id: [
             f"{probe.name}: {gate.invalid}"
@@ -80,6 +81,7 @@ def left_out_probes(matrix: Path, problems: list[str]) -> dict[str, list[str]]:
 
 def _inferred(function: str, reference: str | None, example: str, path: Path, device: str) -> Schema:
     from kernelmut.census.run import interruptible
+    from kernelmut.execution.executor import Executor
     from kernelmut.inference.running import infer
     from kernelmut.inference.schema_file import schema_text
 
@@ -88,11 +90,11 @@ def _inferred(function: str, reference: str | None, example: str, path: Path, de
     except (SyntaxError, ValueError) as error:
         raise InputError(f"the example is not Python: {getattr(error, 'msg', error)}") from error
     folder = path.resolve().parent
-    launcher, other = (
-        each and function_from(folder, *split_function(each, Path())) for each in (function, reference)
-    )
-    with interruptible():
-        substrate, notes = infer(str(launcher), other or "", example, folder, device)
+    launcher = function_from(folder, *split_function(function, Path()))
+    other = function_from(folder, *split_function(reference, Path())) if reference else ""
+    code = ProjectCode.of(launcher, other, folder)
+    with interruptible(), Executor(device) as executor:
+        substrate, notes = infer(executor, code, launcher, other, example)
     return Schema(str(path), substrate.name, schema_text(substrate, example, notes), notes)
 
 

@@ -11,7 +11,7 @@ from kernelmut import api
 from kernelmut.api.init import infer_into, left_out_probes
 from kernelmut.cli import options
 from kernelmut.cli.endings import hint
-from kernelmut.cli.output import complain, show
+from kernelmut.cli.output import note, show
 from kernelmut.errors import InputError
 from kernelmut.reports.layout import count, plain_lines, text
 
@@ -44,7 +44,7 @@ def init(
     def view() -> Iterator[RenderableType]:
         yield plain_lines((line, "") for line in schema.text.splitlines())
         yield text(f"\nWrote {schema.file}", "bold")
-        yield hint("audit", schema.file, "--protocol", "torch-assert-close", matrix=None)
+        yield hint("audit", schema.file, "--protocol", "torch-assert-close")
 
     show(schema, json, view())
 
@@ -63,18 +63,19 @@ def with_schema(
         raise InputError("one --example describes one function: give each of several a schema with `init`")
     if example is None:
         raise InputError(f'{functions[0]} needs an example call, as in --example "f(torch.randn(64, 1000))"')
+    note(f"Trying {functions[0]}, to infer which inputs it takes")
     schema = infer_into(matrix, functions[0], reference, example, device)
-    for note in schema.notes:
-        complain(f"{schema.problem}: {note}")
+    for remark in schema.notes:
+        note(f"{schema.problem}: {remark}")
     return [schema.file if name in functions else name for name in targets]
 
 
 def report_left_out(matrix: Path, problems: list[str]) -> None:
     """Each may be a real bug, so none goes unmentioned."""
     for problem, probes in left_out_probes(matrix, problems).items():
-        complain(
+        note(
             f"{problem}: the unmutated code fails {count(len(probes), 'probe')}, left out since its schema is"
             " inferred. If it should take such inputs, it has a bug:"
         )
         for probe in probes[:_MOST_LISTED]:
-            complain(f"  {probe}")
+            note(f"  {probe}")

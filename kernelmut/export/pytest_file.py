@@ -160,7 +160,7 @@ class _Body:
 
 
 def _test(case: Case, names: _Names) -> str:
-    title, body = names.new(f"test_{case.name}"), _Body(names)
+    title, body = names.new(f"test_{fresh_name(case.name, ())}"), _Body(names)
     kernel = names.of(case.function, "kernel")
     reference = names.of(case.expected, "reference") if isinstance(case.expected, Function) else None
     body.lines += [line for note in case.notes for line in _comment(note, 4)]

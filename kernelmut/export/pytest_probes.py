@@ -1,5 +1,6 @@
 """A probe as a case of a pytest file, with the tensors and the allowance that the census used."""
 
+import ast
 from collections.abc import Mapping, Sequence
 
 from kernelmut.export.pytest_cases import Between, Case, Drawn, Dtype, Function
@@ -23,8 +24,8 @@ def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> Case:
     places: dict[str, int | str] = {
         each.name: place for place, each in (*enumerate(args), *kwargs.items()) if isinstance(each, Drawn)
     }
-    sources = project.sources.values() if project else [target.source]
-    is_tuned = substrate.tuner_configs or any("autotune" in source for source in sources)
+    code = "\n".join(map(ast.unparse, project.statements_in_play)) if project else target.source
+    is_tuned = substrate.tuner_configs or "autotune" in code
     return Case(
         name=f"{target.id} {name}",
         function=_function(target, substrate.launcher, project and project.launcher),
@@ -39,7 +40,7 @@ def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> Case:
         written=[places[each] for each in substrate.writes if each in places],
         reference_dtypes=not probe.backward,
         config=probe.config if is_tuned else None,
-        asks_for_cuda=bool(project and project.asks_for_cuda),
+        asks_for_cuda=bool(project) and "cuda" in code,
     )
 
 

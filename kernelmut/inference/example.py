@@ -1,6 +1,5 @@
 """Run the user's example with a recorder in the function's place, and draft a schema of what it passed."""
 
-import ast
 import contextlib
 import inspect
 import math
@@ -12,7 +11,6 @@ from unittest import mock
 import torch
 
 from kernelmut.errors import InputError
-from kernelmut.execution.loading import describe_error
 from kernelmut.execution.standing_in import standing_in_for_cuda
 from kernelmut.export.python_text import fresh_name, is_name
 from kernelmut.inference.draft import Draft, Named, Sized, Slot, Verbatim, may_be_an_option, runs_of
@@ -63,12 +61,9 @@ def _recorded(example: str, name: str) -> tuple[Sequence[Any], Mapping[str, Any]
     torch.manual_seed(0)
     # What `empty` holds would differ from one inference to the next.
     steady = mock.patch.multiple(torch, empty=torch.zeros, empty_like=torch.zeros_like)
-    try:
-        with steady, standing_in_for_cuda(torch.device("cpu")), torch.enable_grad():
-            scope = {"torch": torch, "math": math, "f": record, name: record}
-            exec(compile(ast.parse(example.strip()), "<example>", "exec", dont_inherit=True), scope)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"the example fails: {describe_error(error)}") from error
+    with steady, standing_in_for_cuda(torch.device("cpu")), torch.enable_grad():
+        scope = {"torch": torch, "math": math, "f": record, name: record}
+        exec(compile(example.strip(), "<example>", "exec", dont_inherit=True), scope)
     if len(calls) != 1:
         raise InputError(
             f"the example must call f once, as in f(torch.randn(64, 1000)), not {len(calls)} times"

@@ -99,6 +99,8 @@ def _precisions(trials: Trials, draft: Draft) -> Iterator[Draft]:
     """A lower one is an excuse only for code that names it."""
     yield draft
     named = {node.attr for node in _nodes(trials) if isinstance(node, ast.Attribute)}
+    if draft.precision is None and any(name.startswith(("conv", "allow_tf32")) for name in named):
+        yield replace(draft, precision="tf32")
     for half in _HALVES:
         if draft.precision not in _HALVES and named & {half, "half" if half == "float16" else half}:
             yield replace(draft, precision=half)

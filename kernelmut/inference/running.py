@@ -36,12 +36,11 @@ class _SurveyTask(Errand):
 
 
 def infer(
-    launcher: str, reference: str, example: str, folder: Path, device: str
+    executor: Executor, code: ProjectCode, launcher: str, reference: str, example: str
 ) -> tuple[Substrate, list[str]]:
-    """The functions are named from `folder`. This runs them, and the example."""
-    code = ProjectCode.of(launcher, reference, folder)
-    with Executor(device) as executor, tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
-        executor.connect()
+    """The schema, which names the functions as given, and notes for the user. This runs the code."""
+    executor.connect()
+    with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
         task, why = _SurveyTask(code, launcher, reference, example, Path(scratch)), ""
         for _ in range(_MOST_LOSSES):
             with executor.crews[Tier.SMALL].lend(launcher) as worker:
@@ -50,4 +49,4 @@ def infer(
                     return substrate, notes
                 except WorkerLost as loss:
                     why = str(loss)
-    raise BaselineError(f"{launcher} or the example keeps ending its worker: {why}")
+    raise BaselineError(f"{launcher} keeps ending its worker: {why}")

@@ -9,7 +9,6 @@ from kernelmut.export.python_text import WIDTH, Code, Group, call, lines_of, pla
 from kernelmut.inference.draft import plain_data
 from kernelmut.substrate.schema import Dim, Official, Problem, Substrate, Tensor
 
-MARK = "# A schema that kernelmut inferred from"
 _ADVICE = (
     "It is plain data, and is never imported. The functions are named from this file's folder. While"
     " `inferred` is set, a probe that the unmutated code fails is left out and reported. Remove it to have"
@@ -26,7 +25,7 @@ def schema_text(substrate: Substrate, example: str, notes: Sequence[str]) -> str
     comments = [line for each in paragraphs for line in ["", *textwrap.wrap(each, WIDTH - 2)]]
     return "\n".join(
         [
-            f"{MARK} this example:",
+            "# A schema that kernelmut inferred from this example:",
             *(f"# {line}".rstrip() for line in comments),
             "",
             f"from kernelmut.substrate import {', '.join(sorted(records))}",

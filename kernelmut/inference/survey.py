@@ -1,9 +1,10 @@
 """The whole inference, in the order in which each finding helps the next. Only a worker imports this."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from kernelmut.errors import BaselineError
+from kernelmut.errors import BaselineError, InputError
 from kernelmut.export.python_text import fresh_name
 from kernelmut.inference.abilities import find_backward, find_claims, widen_domains
 from kernelmut.inference.dimensions import find_dimensions, find_maxima, find_steps
@@ -21,19 +22,13 @@ _USUAL_NAMES = {1: ("n",), 2: ("rows", "cols")}
 
 def survey(trials: Trials, launcher: str, reference: str, example: str) -> tuple[Substrate, list[str]]:
     """The schema, and what the user should know of how it came about."""
-    bare = Substrate("draft", launcher, reference, {}, {"x": Tensor(())})
-    if isinstance(failure := trials.attempt(lambda: trials.imports_twice(bare), "import"), Failure):
-        raise BaselineError(
-            f"{launcher} or its reference cannot be imported, once for each mutant: {failure.detail}"
-        )
-    function = getattr(trials.loaded(bare), launcher).function
     notes: list[str] = []
     by_dim: dict[str, str] = {}
 
     def note_once(dim: str, sentence: str) -> None:
         by_dim.setdefault(dim, sentence)
 
-    first = first_draft(example, function, launcher, reference)
+    first = _first_draft(trials, launcher, reference, example)
     draft = find_footing(trials, first)
     draft = find_steps(trials, find_dimensions(trials, draft), note_once)
     draft = _with_fixed_sizes_restored(trials, draft)
@@ -70,6 +65,20 @@ def survey(trials: Trials, launcher: str, reference: str, example: str) -> tuple
         problems=(Problem(name, official={"current": _official(draft, first.values, spelling)}),),
     )
     return substrate, [*_caveats(substrate), *notes]
+
+
+def _first_draft(trials: Trials, launcher: str, reference: str, example: str) -> Draft:
+    bare = Substrate("draft", launcher, reference, {}, {"x": Tensor(())})
+    for specialised, how in ((False, ""), (True, " once for each mutant")):
+        failure = trials.attempt(functools.partial(trials.imports, bare, specialised), "import", specialised)
+        if isinstance(failure, Failure):
+            raise BaselineError(f"{launcher} or its reference cannot be imported{how}: {failure.detail}")
+    function = getattr(trials.loaded(bare), launcher).function
+    draft = trials.attempt(lambda: first_draft(example, function, launcher, reference), "example")
+    if isinstance(draft, Failure):
+        is_ours = draft.detail.startswith("InputError: ")
+        raise InputError(draft.detail.partition(": ")[2] if is_ours else f"the example fails: {draft.detail}")
+    return draft
 
 
 def _with_fixed_sizes_restored(trials: Trials, draft: Draft) -> Draft:
@@ -162,6 +171,6 @@ def _caveats(substrate: Substrate) -> Iterator[str]:
     if not substrate.reference:
         yield "With no reference, a fault only differs from the original, which may itself be wrong."
     if substrate.precision == "tf32":
-        yield "Its tl.dot may use TF32, so it is judged at that precision."
+        yield "Its products may use TF32, so it is judged at that precision."
     elif substrate.precision:
         yield f"It works in {substrate.precision}, and is judged at that precision."

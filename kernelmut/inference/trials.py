@@ -21,6 +21,7 @@ from triton.runtime.jit import JITFunction
 
 from kernelmut import hashing
 from kernelmut.execution.calling import as_probed
+from kernelmut.execution.disk import require_disk
 from kernelmut.execution.loading import describe_error, lacks_memory, load
 from kernelmut.execution.messages import Duty, OracleTask, Program, Ready, Refusal, Subject
 from kernelmut.execution.project_programs import ProjectProgram
@@ -99,6 +100,7 @@ class Trials:
             except InterpreterError as error:
                 self._note(key, Failure(f"{BEYOND_THE_INTERPRETER}{describe_error(error)}"))
             except (Exception, SystemExit) as error:
+                require_disk(error)
                 self._note(key, Failure(describe_error(error), lacks_memory(error)))
             try:
                 if self.device.type == "cuda":
@@ -122,9 +124,8 @@ class Trials:
     def loaded(self, substrate: Substrate) -> Any:
         return load(self._scratch, self._program(substrate).path, specialised=False)
 
-    def imports_twice(self, substrate: Substrate) -> bool:
-        path = self._program(substrate).path
-        return all(load(self._scratch, path, specialised=each) for each in (False, True))
+    def imports(self, substrate: Substrate, specialised: bool) -> None:
+        load(self._scratch, self._program(substrate).path, specialised=specialised)
 
     def functions(self, draft: Draft, *, drawn: bool = True, backward: bool = False) -> Functions:
         substrate = draft.substrate()

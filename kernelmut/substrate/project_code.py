@@ -80,11 +80,15 @@ class ProjectCode:
 
     @cached_property
     def launcher_statements(self) -> list[ast.stmt]:
-        in_play = (
-            syntax.statements_in_play(self.modules[path], names)
-            for path, names in self.launcher_names.items()
-        )
-        return [statement for statements in in_play for statement in statements]
+        return self._defining(self.launcher_names)
+
+    @property
+    def statements_in_play(self) -> list[ast.stmt]:
+        return [*self.launcher_statements, *self._defining(self.reference_names)]
+
+    def _defining(self, names: Mapping[Path, set[str]]) -> list[ast.stmt]:
+        by_file = (syntax.statements_in_play(self.modules[path], own) for path, own in names.items())
+        return [statement for statements in by_file for statement in statements]
 
     @property
     def asks_for_cuda(self) -> bool:

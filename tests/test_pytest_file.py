@@ -1,0 +1,135 @@
+"""The generated file draws what a probe draws, compares as the oracle does, and lets no name become code."""
+
+import ast
+import dataclasses
+import math
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from kernelmut.execution import measures, readings
+from kernelmut.export import pytest_helpers
+from kernelmut.export.pytest_cases import Case, Drawn, Function, Sample, Stored
+from kernelmut.export.pytest_file import file_text, write_tests
+from kernelmut.export.pytest_probes import drawn_tensors
+from kernelmut.oracle.allowance import Allowance
+from kernelmut.probe.draw import draw_inputs
+from kernelmut.probe.recipe import DISTRIBUTIONS, LAYOUTS, NON_FINITE_DISTRIBUTIONS, Probe, Values
+from kernelmut.substrate import Dim, Problem, Substrate, Tensor
+from kernelmut.substrate.targets import Target
+
+SQUARE = ("n", "n")
+DATA = {
+    "x": Tensor(("m", "n")),
+    "scalar": Tensor(()),
+    "half": Tensor(("n",), "positive", dtype="float16"),
+    **{domain: Tensor(("m",), domain) for domain in ("sign", "mask", "zero")},
+    "index": Tensor(("m",), "index", below="n"),
+    **{name: Tensor(SQUARE, structure=name) for name in ("upper", "lower", "symmetric", "softmax")},
+}
+WEIGHTS = {name: Tensor(("n",), initialiser=name, fan_in=("m",)) for name in ("ones", "zeros", "fan-in")}
+TARGET = Target(
+    Problem("p"), Substrate("s", "f", "g", {"m": Dim(), "n": Dim()}, DATA | WEIGHTS), Path("s.py"), ""
+)
+RECORDER = Function("builtins", "print")
+
+
+def probes():
+    finite = [each for each in DISTRIBUTIONS if each not in NON_FINITE_DISTRIBUTIONS]
+    for seed, distribution in enumerate(finite):
+        is_for_weights = distribution in ("initial", "varied")
+        values = dict.fromkeys(DATA, Values("normal" if is_for_weights else distribution, 0.3, -0.1))
+        values |= dict.fromkeys(WEIGHTS, Values(distribution))
+        yield Probe({"m": 70, "n": 19}, values, seed, seed + 1, layout=LAYOUTS[seed % len(LAYOUTS)])
+        yield Probe({"m": 11, "n": 3}, values, seed, seed + 1)
+
+
+def run_tests(path, kernel):
+    """With another function under test."""
+    tests = [value for name, value in runpy.run_path(path).items() if name.startswith("test_")]
+    for test in tests:
+        test.__globals__["kernel"] = kernel
+        test()
+    return len(tests)
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch):
+    """A generated file may switch the interpreter on."""
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+
+
+def test_it_draws_the_probes_own_numbers(tmp_path):
+    cases = [Case("draw", RECORDER, list(drawn_tensors(TARGET, probe).values()), ()) for probe in probes()]
+    write_tests(tmp_path / "test_draws.py", cases)
+    calls = []
+    run_tests(tmp_path / "test_draws.py", lambda *tensors: calls.append(tensors))
+    for probe, tensors in zip(probes(), calls, strict=True):
+        for got, drawn in zip(tensors, draw_inputs(TARGET.substrate, probe, "cpu"), strict=True):
+            assert (got.dtype, got.stride()) == (drawn.dtype, drawn.stride()), probe
+            assert torch.equal(got.cpu(), drawn), probe
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (3, 5)])
+def test_it_compares_as_the_oracle_does(shape):
+    generator, allowance, verdicts = torch.Generator().manual_seed(0), Allowance(1e-4, 1e-6), set()
+    for step in range(200):
+        exact = torch.randn(shape, generator=generator).double() * 10.0 ** (step % 7 - 4)
+        got = (exact * (1 + 10 ** (step % 11 / 5 - 5) * torch.randn(shape, generator=generator))).float()
+        odd = (math.nan, math.inf, -math.inf)
+        if step % 3 == 0:
+            exact.view(-1)[0], got.view(-1)[0] = odd[step // 3 % 3], odd[step // 9 % 3]
+        out = torch.zeros(readings.ORACLE_READINGS, dtype=torch.float64)
+        measures.against_exact(out, got, measures.Expected.of(exact, exact.float()), allowance)
+        allowed = pytest_helpers.allowed_error(exact, got.dtype, *allowance)
+        assert pytest_helpers.wrong_elements(got, exact, allowed).any() == bool(out[readings.WRONG])
+        verdicts.add(bool(out[readings.WRONG]))
+    assert verdicts == {False, True}
+
+
+def test_an_output_that_is_never_written_fails(tmp_path):
+    case = Case("zeros", RECORDER, [Drawn((4,), 0.0)], [Stored((4,), [Sample(3, 0.0, 1e-4)])])
+    write_tests(tmp_path / "test_zeros.py", [case])
+    assert run_tests(tmp_path / "test_zeros.py", torch.zeros_like) == 1
+    with pytest.raises(AssertionError, match="nan"):
+        run_tests(tmp_path / "test_zeros.py", torch.empty_like)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['"""\nraise SystemExit\n"""', '\\"; exit() #\r exit()', "coding: utf-7 \u2028\0é", "run", "class", ""],
+)
+def test_names_and_strings_stay_data(text, tmp_path):
+    tensor = Drawn((2,), 1.0, name=text)
+    case = Case(text, RECORDER, [tensor, text, (text,), [math.inf]], (), {text: {text: -1}}, notes=[text])
+    write_tests(tmp_path / "test_names.py", [case, case], [text])
+    calls = []
+    assert (
+        run_tests(tmp_path / "test_names.py", lambda *args, **kwargs: calls.append((args[1:], kwargs))) == 2
+    )
+    assert calls == [((text, (text,), [math.inf]), {text: {text: -1}})] * 2
+
+    named = file_text([dataclasses.replace(case, function=Function(text, text))], tmp_path)
+    [loading] = [each.value for each in ast.parse(named).body if ast.unparse(each).startswith("kernel = ")]
+    assert [each.value for each in loading.args] == [text, text]
+
+
+def test_it_is_clean_under_ruffs_defaults(tmp_path):
+    drawn = list(drawn_tensors(TARGET, next(probes())).values())
+    x = Drawn((3, 5), Values("harsh-regimes"), requires_grad=True, dtype="bfloat16")
+    cases = [
+        Case(
+            "all", RECORDER, drawn, [Stored((1,), [Sample(0, 1e20, 1e-7)])], dtypes=["float32"], written=[0]
+        ),
+        Case("back", RECORDER, [x], Function("a", "b", tmp_path), upstream=[x], config=1, asks_for_cuda=True),
+    ]
+    write_tests(tmp_path / "test_all.py", cases, ["word " * 50])
+    write_tests(tmp_path / "test_least.py", [Case("one", RECORDER, [Drawn((1,), 0.0)], ())])
+    for words in (["check", "--select", "E,F,I,B,W"], ["format", "--diff"]):
+        command = [sys.executable, "-m", "ruff", *words, "--isolated", "--no-cache", tmp_path]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
