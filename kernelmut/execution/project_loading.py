@@ -63,7 +63,7 @@ class OwnFunction:
             substrate.backward.upstream if substrate.backward else (), outputs, strict=False
         ):
             if name in written and output.requires_grad:
-                output.register_hook(torch.clone)  # type: ignore[no-untyped-call]
+                output.register_hook(torch.clone)
         return outputs
 
 

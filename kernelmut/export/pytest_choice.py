@@ -60,7 +60,7 @@ class Offer(NamedTuple):
         return self._replace(faults=faults, probes=probes, instance=instance)
 
     def caught_by(self, probes: Sequence[int]) -> list[Finding]:
-        caught = self.instance.kills[:, list(map(self.probes.index, probes))].any(axis=1)
+        caught = np.asarray(self.instance.kills[:, list(map(self.probes.index, probes))].any(axis=1))
         return [fault for fault, is_caught in zip(self.faults, caught, strict=True) if is_caught]
 
 

@@ -21,19 +21,17 @@ def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> Case:
     drawn = drawn_tensors(target, probe)
     names = {**probe.options, **probe.sizes, **drawn}
     args, kwargs = arguments_of(substrate.call_text, names, Dtype)
-    places: dict[str, int | str] = {
-        each.name: place for place, each in (*enumerate(args), *kwargs.items()) if isinstance(each, Drawn)
-    }
+    places: dict[str, int | str] = {each.name: at for at, each in enumerate(args) if isinstance(each, Drawn)}
+    places |= {each.name: keyword for keyword, each in kwargs.items() if isinstance(each, Drawn)}
+    launcher, reference = (project.launcher, project.reference) if project else (None, None)
     code = "\n".join(map(ast.unparse, project.statements_in_play)) if project else target.source
     is_tuned = substrate.tuner_configs or "autotune" in code
     return Case(
         name=f"{target.id} {name}",
-        function=_function(target, substrate.launcher, project and project.launcher),
+        function=_function(target, substrate.launcher, launcher),
         args=args,
         kwargs=kwargs,
-        expected=_function(target, substrate.reference, project and project.reference)
-        if substrate.reference
-        else (),
+        expected=_function(target, substrate.reference, reference) if substrate.reference else (),
         rtol=gate.rtol or 0.0,
         atol=gate.atol or 0.0,
         upstream=[each for own, each in drawn.items() if own not in substrate.tensors],

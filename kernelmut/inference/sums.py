@@ -79,7 +79,8 @@ def distinct_sizes(draft: Draft, start: int = 0) -> dict[str, int]:
 def subtracts_sums(trials: Trials, draft: Draft) -> bool:
     def watch() -> bool:
         _, reference, inputs = trials.functions(draft)
-        with _Watching() as watching:
+        watching = _Watching()
+        with watching:
             reference(*inputs)
         return watching.subtracts
 

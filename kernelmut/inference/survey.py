@@ -162,7 +162,7 @@ def _official(draft: Draft, values: Mapping[str, Values], spelling: Mapping[str,
         for name, tensor in draft.tensors.items()
         if tensor.is_real and not tensor.initialiser
     }
-    usual = next(iter(kinds.values()), "normal")
+    usual: OfficialDistribution = next(iter(kinds.values()), "normal")
     sizes = {spelling[name]: draft.example_size(name) for name in draft.dims}
     return Official(sizes, usual, {name: kind for name, kind in kinds.items() if kind != usual})
 

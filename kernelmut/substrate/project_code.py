@@ -61,7 +61,8 @@ class ProjectCode:
         """The names are relative to `folder`, and `reference` may be empty."""
         files = _Files()
         own, uses = _traced(*split_function(launcher, folder), files, [])
-        other, its_uses = (None, {})
+        other = None
+        its_uses: dict[Path, set[str]] = {}
         if reference:
             other, its_uses = _traced(*split_function(reference, folder), files, [own.root])
             if other.root != own.root and (top := _top_of(other)) == _top_of(own):
