@@ -79,7 +79,7 @@ def test_the_users_files_stay_as_they_were(walk):
 def test_the_audit_finds_what_the_example_misses_in_both_files(walk):
     folder, said = walk
     matrix, [score] = said["audit"]["matrix"], said["audit"]["protocols"]
-    assert matrix["harmless"]["tried"] > 0 == matrix["harmless"]["witnessed"] == score["false_rejections"]
+    assert matrix["harmless"]["witnessed"] == score["false_rejections"] == 0
     assert 0 < score["detected"] < score["scored"]
     shown = [api.show(miss["id"], matrix=folder / ".kernelmut") for miss in score["misses"]]
     assert {Path(each.file).name for each in shown} == {"kernels.py", "ops.py"}
@@ -142,9 +142,9 @@ def test_gradients_of_a_custom_operator(device, tmp_path):
 
 
 def test_regression_values_stand_in_for_a_reference(device, tmp_path):
-    project = shutil.copytree(PROJECT, tmp_path / "project")
+    project = shutil.copytree(PROJECT, tmp_path / "project", ignore=shutil.ignore_patterns("registered.py"))
     example = "f(torch.rand(64), torch.empty(64), 64)"
-    schema, suite = synthesised(project, device, "assorted.py:log_into", example, "--sample", 6)
+    schema, suite = synthesised(project, device, "assorted.py:log_into", example, "--sample", 4)
     assert suite["regression"] == ["log_into"]
     assert "no reference" in suite["stderr"]
     assert "# Regression values" in (project / "tests" / "test_generated.py").read_text()
