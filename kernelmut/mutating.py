@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kernelmut import hashing, limits, syntax, user_files
@@ -21,15 +21,29 @@ from kernelmut.mutation.omission import Obstacle, Omission
 from kernelmut.mutation.project import Project, SourceFile
 from kernelmut.mutation.reach import reached_from
 from kernelmut.mutation.rule import Rule
+from kernelmut.substrate.project_code import ProjectCode
 from kernelmut.substrate.targets import Target, is_path, python_files, resolve, targets_of
 
 
 def edits_of(target: Target, rules: Sequence[Rule]) -> list[Edit]:
     """The edits of the code that a substrate's launcher uses and its reference does not."""
     substrate = target.substrate
+    if target.project:
+        return _distinct(_edits_across(target.project, rules))
     return list(
         _edits_in_play(target.source, target.path, tuple(rules), substrate.launcher, substrate.reference)
     )
+
+
+def _edits_across(code: ProjectCode, rules: Sequence[Rule]) -> Iterator[Edit]:
+    project = Project()
+    for path, names in code.launcher_names.items():
+        file, protected = (
+            SourceFile(code.sources[path], str(path), project),
+            code.reference_names.get(path, ()),
+        )
+        with contextlib.suppress(NoKernelError):
+            yield from edits_in(file, file.name, rules, roots=sorted(names), protected=sorted(protected))
 
 
 @functools.lru_cache(maxsize=256)
@@ -115,7 +129,9 @@ class _Survey:
         self._met.add(file.path)
         targets = targets_of(file.source, path) if "Substrate" in file.source else []
         self.omissions += omissions_in(file, file.name)
-        if targets:
+        if any(target.project for target in targets):
+            self.edits += _of_targets(targets, self._rules)
+        elif targets:
             self.edits += [dataclasses.replace(e, file=file.name) for e in _of_targets(targets, self._rules)]
             for each in reached_from(file):
                 reason = f"{each.function.name} is in {each.file.path.name}, outside the substrate's file"

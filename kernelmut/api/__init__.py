@@ -24,6 +24,7 @@ from kernelmut.api.arguments import (
     rescored,
 )
 from kernelmut.api.cheats import cheats
+from kernelmut.api.init import init
 from kernelmut.api.ladder import ladder
 from kernelmut.api.mend import mend
 from kernelmut.api.referee import referee
@@ -57,6 +58,7 @@ __all__ = [
     "cheats",
     "compare",
     "doctor",
+    "init",
     "ladder",
     "league",
     "mend",
@@ -142,6 +144,8 @@ def run(
     declared, models = resolve_named(listed(targets), checkout)
     if models and ray is not None:
         raise InputError("a model cannot be shared over Ray: run it with --shard, and merge the parts")
+    if ray is not None and any(each.substrate.is_elsewhere for each in declared):
+        raise InputError("a schema for other files cannot be shared over Ray: run it with --shard, and merge")
     # A model's dimensions are known only once it is lowered.
     dims = None if models else (name for each in declared for name in each.substrate.dims)
     check_names(checkers, [MODEL_SUBSTRATE, *(each.substrate.name for each in declared)], dims)

@@ -73,6 +73,8 @@ class Dossier:
     witness: WitnessRecord | None
     protocols: list[CheckerRecord]
     call: CallRecord | None
+    declared_in: str | None = None
+    """The file of its substrate's declaration, where that is not the file which it edits."""
 
 
 def dossier(matrix: Matrix, name: str, checkers: Sequence[Checker]) -> Dossier:
@@ -101,6 +103,7 @@ def dossier(matrix: Matrix, name: str, checkers: Sequence[Checker]) -> Dossier:
         protocols=[_checker_record(judged, finding, checker) for checker in checkers],
         call=call
         and CallRecord(problem.row.file, str(mutant.call_site), call.layer, call.distance, call.followed_by),
+        declared_in=problem.row.file if ":" in (mutant.function or "") else None,
     )
 
 

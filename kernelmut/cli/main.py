@@ -16,6 +16,7 @@ from kernelmut.cli import endings, options, standings
 from kernelmut.cli.cheats import cheats
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
 from kernelmut.cli.group import Commands
+from kernelmut.cli.init import Example, Reference, init, report_left_out, with_schema
 from kernelmut.cli.ladder import ladder
 from kernelmut.cli.mend import mend
 from kernelmut.cli.options import TARGET_HELP, WORKING_MATRIX
@@ -120,9 +121,12 @@ def run(
     gpu_memory: options.GpuMemory = None,
     ray: options.Ray = None,
     kernelbench: options.KernelBench = None,
+    reference: Reference = None,
+    example: Example = None,
     json: options.Json = False,
 ) -> None:
     """Build or extend a kill matrix. Cells that it already holds are not run again."""
+    targets = with_schema(targets, reference, example, out, device)
     with progress_bars() as progress:
         result = api.run(
             targets,
@@ -145,6 +149,7 @@ def run(
     then = hint("audit", "--protocol", protocol[0], matrix=out) if protocol else hint("synth", matrix=out)
     view = endings.unless_stopped([*matrix_view(result.matrix), ran, then], result.run)
     show(_matrix_json(result.matrix) | {"run": result.run}, json, view)
+    report_left_out(out, result.run.problems)
     require_finished(result)
 
 
@@ -195,12 +200,17 @@ def audit(
     gpu_memory: options.GpuMemory = None,
     ray: options.Ray = None,
     kernelbench: options.KernelBench = None,
+    reference: Reference = None,
+    example: Example = None,
     json: options.Json = False,
 ) -> None:
     """Score protocols: the witnessed faults that each misses, and the correct kernels that it rejects."""
+    # The test that most kernels have is their example, compared by `assert_close`.
+    protocol = protocol or (["torch-assert-close"] if example else None)
     if not protocol:
         raise InputError("name a protocol to audit, as in --protocol kernelbench-official")
     match_name("witness definition", witness, ("oracle", "paper"))
+    targets = with_schema(targets, reference, example, matrix or WORKING_MATRIX, device)
     ran = None
     if targets:
         matrix = matrix or WORKING_MATRIX
@@ -243,6 +253,7 @@ def audit(
     view = _audit_view(result, matrix, has_run=bool(ran))
     show(result, json, endings.unless_stopped(view, ran.run if ran else None))
     if ran:
+        report_left_out(matrix or WORKING_MATRIX, ran.run.problems)
         require_finished(ran)
     if fail_under is not None:
         _require_detection(result, fail_under)
@@ -251,6 +262,7 @@ def audit(
 app.command()(standings.league)
 app.command()(standings.compare)
 app.command()(cheats)
+app.command()(init)
 app.command()(synth)
 app.command()(ladder)
 app.command()(tolerance)

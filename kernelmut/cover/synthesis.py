@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kernelmut.audit.holdout import is_held_out
 from kernelmut.audit.scores import fault_verdicts, rate, verdicts_on
@@ -125,11 +126,15 @@ def _candidates(judged: Judged, faults: _Faults) -> list[int]:
 def _instance(judged: Judged, probes: Sequence[int], faults: _Faults) -> Instance:
     problem, findings = judged
     rows = [finding.index for finding in findings if finding.is_headline and faults(finding.mutant)]
+    return instance_of(problem, probes, suite_failures(problem)[np.ix_(rows, probes)])
+
+
+def instance_of(problem: ProblemMatrix, probes: Sequence[int], kills: NDArray[np.bool_]) -> Instance:
     elements = np.array([problem.probes[probe].elements for probe in probes])
     names = [problem.probes[probe].name for probe in probes]
     hedges = [[at for at, name in enumerate(names) if name.startswith(shape)] for shape in (BROAD, SHARP)]
     return Instance(
-        suite_failures(problem)[np.ix_(rows, probes)],
+        kills,
         elements * len(probes) + np.arange(len(probes)),
         list(filter(None, hedges)),
     )

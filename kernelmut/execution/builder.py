@@ -11,6 +11,7 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -48,6 +49,9 @@ class _AbsentGpu:
     def get_current_device(self) -> int:
         return 0
 
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("meta")
+
     def get_current_stream(self, device: int) -> int:
         return 0
 
@@ -63,7 +67,7 @@ def build(task: BuildTask) -> Iterator[Build]:
             yield Build(scope.key, error=error)
             continue
         kernel_lines: set[tuple[str, int]] = set()
-        host_lines: set[int] = set()
+        host_lines: set[int | tuple[str, int]] = set()
         with contextlib.ExitStack() as tracing:
             if task.trace and scope.probes:
                 tracing.enter_context(_tracing_kernels(kernel_lines))
@@ -174,10 +178,14 @@ def _tracing_kernels(lines: set[tuple[str, int]]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _tracing_host(file: str, lines: set[int]) -> Iterator[None]:
-    """Record the lines of the file that Python runs."""
+def _tracing_host(file: str, lines: set[int | tuple[str, int]]) -> Iterator[None]:
+    """Record the lines that Python runs of the file, or of the copies beside it of a project's files."""
+    copies = str(Path(file).with_name("source_"))
 
     def trace(frame: types.FrameType, event: str, _: object) -> Any:
+        if frame.f_code.co_filename.startswith(copies):
+            lines.add((frame.f_globals["__file__"], frame.f_lineno))
+            return trace
         if frame.f_code.co_filename != file:
             return None
         lines.add(frame.f_lineno)

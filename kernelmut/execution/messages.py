@@ -110,7 +110,8 @@ class Build(NamedTuple):
     error: str | None = None
     kernel_lines: frozenset[tuple[str, int]] = frozenset()
     """If traced: each statement compiled, as its function and its line counted from the `def`."""
-    host_lines: frozenset[int] = frozenset()
+    host_lines: frozenset[int | tuple[str, int]] = frozenset()
+    """With its file, where a program has several."""
 
 
 @dataclass(frozen=True)

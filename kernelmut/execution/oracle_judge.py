@@ -91,7 +91,7 @@ class Oracle:
             if not tensor.initialiser
         ]
         return Conditioning(
-            dtype=probe.dtype,
+            dtype=substrate.judged_as(probe.dtype),
             terms=terms,
             operator_scale=operator_scale,
             largest_input=largest_magnitude(reference.inputs),

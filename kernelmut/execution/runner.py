@@ -29,7 +29,15 @@ from kernelmut.execution.messages import (
 from kernelmut.execution.model_runner import ModelRunner
 from kernelmut.execution.oracle_judge import Oracle, operator_scale
 from kernelmut.execution.protocol_judge import ProtocolJudge
-from kernelmut.execution.setup import LOADING_SECONDS, Setup, answers, finished, measure_gate, time_limit
+from kernelmut.execution.setup import (
+    LOADING_SECONDS,
+    Setup,
+    answers,
+    finished,
+    measure_gate,
+    time_limit,
+    within_a_guessed_schema,
+)
 from kernelmut.execution.user_checks import load_check
 from kernelmut.matrix.rows import Outcome
 from kernelmut.oracle.allowance import Allowance
@@ -205,7 +213,10 @@ class Runner:
             standard = in_direction(task.subject.scale_probe, substrate, backward=backward)
             self._scales[backward] = operator_scale(self._function(task), substrate, standard, self._device)
         conditioning = oracle.conditioning(reference, task.probe, self._scales[backward])
-        return measure_gate(oracle, conditioning, lambda judge: self._run_original(task, judge, limit))
+        gate, allowance = measure_gate(
+            oracle, conditioning, lambda judge: self._run_original(task, judge, limit)
+        )
+        return within_a_guessed_schema(gate, oracle) if substrate.inferred else gate, allowance
 
     def _run_original(self, task: ProbeTask, judge: Judge | None, limit: float) -> Run:
         """Without a judge it is only sized up, and running out of arena is no failure."""

@@ -13,7 +13,8 @@ from kernelmut.lowering.randomness import RepeatingDraws
 from kernelmut.lowering.tape import Tape
 from kernelmut.models.lowered import WEIGHTS
 from kernelmut.oracle.exact import Reference
-from kernelmut.probe.draw import VARIED_SPREAD, draw_inputs, draw_values
+from kernelmut.probe.draw import draw_inputs, draw_values
+from kernelmut.probe.layouts import VARIED_SPREAD
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.substrate.schema import Substrate, Tensor
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -100,6 +101,8 @@ class ProblemMatrix:
 
     def file_of(self, mutant: MutantRow) -> str:
         """The file that it edits."""
+        if elsewhere := (mutant.function or "").rpartition(":")[0]:
+            return os.path.normpath(Path(self.row.file).parent / elsewhere)
         return substrate_at(mutant.call_site).location if mutant.call_site else self.row.file
 
     @functools.cached_property

@@ -149,8 +149,9 @@ class Reference:
         return outputs
 
     def _in_fp64(self, inputs: Sequence[torch.Tensor], move: Move | None) -> list[torch.Tensor]:
+        least = torch.finfo(getattr(torch, self.substrate.judged_as("float32"))).eps
         widened = [
-            _moved(x, move) if move and tensor.is_real else _widened_copy(x)
+            _moved(x, move, least) if move and tensor.is_real else _widened_copy(x)
             for x, tensor in zip(inputs, self.substrate.tensors.values(), strict=True)
         ]
         with Widened():
@@ -183,10 +184,10 @@ def _widened_copy(x: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _moved(x: torch.Tensor, move: Move) -> torch.Tensor:
+def _moved(x: torch.Tensor, move: Move, least_epsilon: float) -> torch.Tensor:
     wide = _widened_copy(x)
     for part in wide.view(-1).split(_CHUNK_ELEMENTS):
         # The ULP of zero comes out as zero: structural zeros stay.
-        ulp = part.abs().log2_().floor_().exp2_().mul_(torch.finfo(x.dtype).eps)
+        ulp = part.abs().log2_().floor_().exp2_().mul_(max(torch.finfo(x.dtype).eps, least_epsilon))
         part.add_(ulp.mul_(move(part)))
     return wide

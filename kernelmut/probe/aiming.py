@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
+from pathlib import Path
 from typing import NamedTuple
 
 from kernelmut import syntax
@@ -46,6 +47,7 @@ class Site(NamedTuple):
     race: bool = False
     """Its rule makes races."""
     precision: bool = False
+    file: str = ""
 
 
 class Rank(IntEnum):
@@ -78,7 +80,7 @@ class Aim(NamedTuple):
 
 
 def aimed_probes(target: Target, site: Site) -> list[Aim]:
-    sharp, function = sharp_sizes(target), _function_at(target, site.line)
+    sharp, function = sharp_sizes(target), _function_at(target, site)
     may_race = site.race or (function and any(word in ast.unparse(function) for word in _SYNCHRONISES))
 
     def crossed(shapes: Iterable[Sizes], kinds: Sequence[Values]) -> list[Probe]:
@@ -122,9 +124,10 @@ def _constants_near(target: Target, function: ast.FunctionDef, line: int) -> lis
     return list(dict.fromkeys(value for _, value in sorted(found)))[:_MOST_CONSTANTS]
 
 
-def _function_at(target: Target, line: int) -> ast.FunctionDef | None:
-    functions = _functions_in(target.source, str(target.path))
-    return next((each for each in functions if each.lineno <= line <= (each.end_lineno or 0)), None)
+def _function_at(target: Target, site: Site) -> ast.FunctionDef | None:
+    source = target.project.sources[Path(site.file)] if target.project and site.file else target.source
+    functions = _functions_in(source, str(target.path))
+    return next((each for each in functions if each.lineno <= site.line <= (each.end_lineno or 0)), None)
 
 
 @functools.lru_cache(maxsize=64)

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from kernelmut.probe.layouts import VARIED_SPREAD, layout_of, strides_of
 from kernelmut.probe.recipe import REGIMES, WEIGHT_DISTRIBUTIONS, Probe, Values
 from kernelmut.substrate.schema import Option, Structure, Substrate, Tensor, size_of
 from kernelmut.substrate.targets import extents_of
 
-VARIED_SPREAD = 0.25
 _LARGEST_HOST_DRAW = 2**20
 """Up to this size a tensor is drawn on the CPU, so a witness has the same values on every device."""
 _NON_FINITE = (math.nan, math.inf, -math.inf)
@@ -24,27 +24,13 @@ def blank_inputs(substrate: Substrate, probe: Probe, device: str | torch.device)
     inputs = []
     for position, (name, tensor) in enumerate(substrate.tensors_for(backward=probe.backward).items()):
         shape = [size_of([size], extents) for size in tensor.shape]
-        layout = probe.layout if name in substrate.tensors else probe.upstream_layout
-        # One row, repeated, is neither triangular nor symmetric.
-        layout = "dense" if tensor.structure and layout in ("broadcast", "scalar") else layout
+        layout = layout_of(substrate, probe, name)
         dtype = _DTYPES.get(tensor.domain) or getattr(torch, probe.dtype)
+        dtype = getattr(torch, tensor.dtype) if tensor.dtype else dtype
         inputs.append(
-            torch.empty_strided(shape, _strides(shape, layout, position), dtype=dtype, device=device)
+            torch.empty_strided(shape, strides_of(shape, layout, position), dtype=dtype, device=device)
         )
     return inputs
-
-
-def _strides(shape: Sequence[int], layout: str, position: int) -> list[int]:
-    """Gaps differ from one tensor to the next, so that no tensor's strides serve for another."""
-    axes = range(len(shape))
-    stride = 2 + position % 2 if layout == "strided" else 1
-    gap = 1 + position if layout in ("padded", "strided") else 0
-    strides = [0] * len(shape)
-    for axis in axes if layout == "transposed" else reversed(axes):
-        repeats = layout == "scalar" or (layout == "broadcast" and axis == 0)
-        strides[axis] = 0 if repeats else stride
-        stride *= max(1, shape[axis]) + gap
-    return strides
 
 
 def distinct_elements(tensor: torch.Tensor) -> torch.Tensor:
@@ -106,6 +92,8 @@ def _draw(
         out.random_(0, size_of([tensor.below], extents), generator=generator)
     elif tensor.domain == "mask":
         out.random_(0, 2, generator=generator)
+    elif tensor.domain == "zero":
+        out.zero_()
     elif tensor.domain == "sign":
         out.random_(0, 2, generator=generator).mul_(2).sub_(1)
     elif values.distribution in WEIGHT_DISTRIBUTIONS and tensor.initialiser == "fan-in":

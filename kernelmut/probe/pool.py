@@ -192,6 +192,7 @@ def probe_of(target: Target, sizes: Mapping[str, int], values: Values, weights: 
     by_tensor = {
         name: weights if tensor.initialiser else values for name, tensor in target.substrate.tensors.items()
     }
+    sizes = target.legal_sizes(sizes)
     seed = seed_of(sizes, values)
     return Probe(dict(sizes), by_tensor, seed, weight_seed=seed + 1, options=target.options)
 

@@ -21,7 +21,7 @@ def shrink_to_fit(target: Target, sizes: Mapping[str, int], elements: int) -> di
             halved = {}
             for name, dim in independent.items():
                 step = math.lcm(dim.tile, multiple)
-                size = fitted[name] // step // 2 * step + fitted[name] % step
+                size = dim.nearest_legal(fitted[name] // step // 2 * step + fitted[name] % step)
                 if max(2 * dim.tile, step, target.minimum(name)) <= size < fitted[name]:
                     halved[name] = size
             if not halved:

@@ -39,5 +39,6 @@ def _with_size(target: Target, name: str, size: int, probe: Probe) -> Probe | No
 
 def _changed(target: Target, probe: Probe, sizes: Mapping[str, int], values: Mapping[str, Values]) -> Probe:
     """Seeded as the pool's are, since it may be one of them."""
+    sizes = target.legal_sizes(sizes)
     seed = seed_of(sizes, values[next(iter(target.substrate.tensors))])
     return dataclasses.replace(probe, sizes=sizes, values=values, seed=seed, weight_seed=seed + 1)

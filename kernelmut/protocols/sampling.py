@@ -146,7 +146,7 @@ class Case:
         if MODE_OPTION in options:
             options[MODE_OPTION] = self.mode == "train"
         by_tensor = {name: values(name) for name in target.substrate.tensors}
-        return Probe(sizes, by_tensor, self.seed, self.weight_seed, options, self.dtype)
+        return Probe(target.legal_sizes(sizes), by_tensor, self.seed, self.weight_seed, options, self.dtype)
 
     def _sizes(self, target: Target, official: Mapping[str, int]) -> dict[str, int] | None:
         choices = {name: self._choices(target, name) for name in target.substrate.dims}
