@@ -1,0 +1,106 @@
+"""Make a test's result independent of the tests and the mutants that ran before it."""
+
+import contextlib
+import functools
+import gc
+import math
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from triton.runtime.autotuner import Autotuner
+
+_TRIALS = 2
+"""A tuner must try two configs for a missing reset to show. Each more would cost every mutant a compile."""
+_ALLOCATORS = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")]
+
+
+class Isolation:
+    def __init__(self, *, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
+        self._zeroing = False
+        self._tuners: dict[int, Any] = {}
+        self._take_timing_out_of_tuning()
+        # These go in before the suite is imported, so that a suite which fills fresh tensors has the last word.
+        for owner, name in _ALLOCATORS:
+            setattr(owner, name, self._zeroed(getattr(owner, name)))
+
+    @property
+    def has_tuned(self) -> bool:
+        return bool(self._tuners)
+
+    def reset(self) -> None:
+        random.seed(0)
+        torch.manual_seed(0)
+        if "numpy" in sys.modules:
+            sys.modules["numpy"].random.seed(0)
+        for tuner in self._tuners.values():
+            tuner.cache.clear()
+        self._tuners.clear()
+
+    @contextlib.contextmanager
+    def for_a_test(self) -> Iterator[None]:
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        self._zeroing = True
+        try:
+            yield
+        finally:
+            self._zeroing = False
+
+    def release(self) -> None:
+        """Gives the GPU's memory back. Raises if a kernel has broken the context."""
+        for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+            vars(sys).pop(name, None)
+        if self._on_gpu:
+            torch.cuda.synchronize()
+            # A failure's traceback keeps the test's tensors in a cycle.
+            if torch.cuda.memory_allocated() > 2**27:
+                gc.collect()
+            torch.cuda.empty_cache()
+
+    def _zeroed(self, allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        """An allocator may hand back the block in which an earlier run left the right answer."""
+
+        @functools.wraps(allocate)
+        def zeroed(*args: Any, **kwargs: Any) -> torch.Tensor:
+            tensor = allocate(*args, **kwargs)
+            if torch.compiler.is_compiling() or not self._zeroing or _filled_by_torch():
+                return tensor
+            if not sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "triton.")):
+                with contextlib.suppress(RuntimeError):
+                    tensor.data.zero_()
+            return tensor
+
+        return zeroed
+
+    def _take_timing_out_of_tuning(self) -> None:
+        """A tuner always chooses the first config that fits."""
+        real_run, real_bench = Autotuner.run, Autotuner._bench
+
+        def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+            self._tuners[id(tuner)] = tuner
+            tuner.cache_results, tuner.kernelmut_trials = False, 0
+
+            def call_once(call: Callable[[], object], **_: object) -> list[float]:
+                call()
+                tuner.kernelmut_trials += 1
+                return [float(tuner.kernelmut_trials)] * 3
+
+            tuner.do_bench = call_once
+            return real_run(tuner, *args, **kwargs)
+
+        def bench(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+            if getattr(tuner, "kernelmut_trials", 0) >= _TRIALS:
+                return [math.inf] * 3
+            return real_bench(tuner, *args, **kwargs)
+
+        Autotuner.run, Autotuner._bench = run, bench
+
+
+def _filled_by_torch() -> bool:
+    """In its deterministic mode a fresh tensor holds NaN."""
+    fills: bool = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    return fills and torch.are_deterministic_algorithms_enabled()

@@ -1,0 +1,275 @@
+"""The pytest plugin. It takes over the session's loop, and runs what the audit asks for."""
+
+import contextlib
+import hashlib
+import json
+import os
+import platform
+import resource
+import socket
+import sys
+import sysconfig
+import time
+import traceback
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import triton
+from _pytest.runner import runtestprotocol
+from _pytest.skipping import evaluate_xfail_marks
+
+from kernelmut.suite_audit.inside import Message, importing
+from kernelmut.suite_audit.inside.compiling import Compiler
+from kernelmut.suite_audit.inside.failures import failure
+from kernelmut.suite_audit.inside.isolation import Isolation
+from kernelmut.suite_audit.inside.probing import Prober
+from kernelmut.suite_audit.inside.recording import Recording
+from kernelmut.suite_audit.inside.swapping import CannotSwap, Swapper
+
+
+class Plugin:
+    def __init__(self, settings: Message, *, interpret: bool) -> None:
+        self.swapper = Swapper(settings["sources"])
+        self.before_serving: Callable[[], None] = lambda: None
+        self._settings, self._on_gpu = settings, not interpret
+        self._scratch = Path(settings["scratch"])
+        self._compiler = Compiler(
+            Path(settings["specialisations"]), settings["sources"], self.swapper, self._announce
+        )
+        self._isolation = Isolation(on_gpu=self._on_gpu)
+        self._prober = Prober(self._scratch, settings["reference"], self._reset)
+        self._channel: socket.socket | None = None
+        self._imported_mutant: Message | None = None
+        self._items: dict[str, pytest.Item] = {}
+        self._errors: list[str] = []
+        self._result: Message = {}
+        self._reported: set[str] = set()
+        self._collected_with: set[str] = set()
+        self._launched_on_import = False
+
+    def attach(self, channel: socket.socket, request: Message) -> None:
+        """This process is now a worker."""
+        self._channel, self._imported_mutant, self._process = channel, request.get("mutant"), os.getpid()
+        log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        for stream in (1, 2):
+            os.dup2(log, stream)
+        os.environ["PYTEST_DEBUG_TEMPROOT"] = str(self._scratch)
+        # Mutants crash all the time, and no core file should land among the user's.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, None]:
+        """The audit has workers of its own, which must not share a folder or write the suite's reports."""
+        off = {"numprocesses": 0, "dist": "no", "basetemp": None, "xmlpath": None, "usepdb": False}
+        vars(config.option).update({name: off[name] for name in off.keys() & vars(config.option).keys()})
+        yield
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            last_line = report.longreprtext.strip().rpartition("\n")[2].removeprefix("E").strip()
+            self._errors.append(f"{report.nodeid}: {last_line}")
+            print(report.longreprtext, flush=True)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self.before_serving()
+        assert self._channel
+        self._items = {session.config.cwd_relative_nodeid(item.nodeid): item for item in session.items}
+        self._launched_on_import = self._compiler.launches > 0
+        # Among the plugins that want to come first, the last to be registered does.
+        session.config.pluginmanager.register(_Protocol())
+        self.swapper.scan()
+        self._collected_with = set(sys.modules)
+        if self._on_gpu and not self._errors:
+            try:
+                torch.zeros(1, device="cuda").item()
+            except Exception as error:
+                self._errors.append(f"CUDA does not start: {failure(error)['detail']}")
+        self._send({"errors": self._errors})
+        with contextlib.suppress(ConnectionError):
+            for line in self._channel.makefile(encoding="utf-8"):
+                self._send(self._answer(json.loads(line)))
+        os._exit(0)
+
+    def pytest_sessionfinish(self) -> None:
+        """The loop never ends this way, so collection did."""
+        for error in self._errors:
+            print(f"ERROR: {error}", flush=True)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if report.failed and call.excinfo and "detail" not in self._result:
+            self._result = failure(call.excinfo.value)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if "detail" in self._result:
+            return
+        if hasattr(report, "wasxfail"):
+            self._result = {"outcome": "xfail"}
+        elif report.failed:
+            self._result = {
+                "outcome": "failed",
+                "detail": report.longreprtext.strip().rpartition("\n")[2][:200],
+            }
+        elif report.skipped and not hasattr(report, "context"):
+            self._result = {"outcome": "skipped"}
+
+    def _send(self, message: Message) -> None:
+        assert self._channel
+        self._channel.sendall(json.dumps(message).encode() + b"\n")
+
+    def _announce(self, compiling: bool) -> None:
+        """No time limit should count the compiler's time."""
+        if self._channel and self._items and os.getpid() == self._process:
+            self._send({"compiling": compiling})
+
+    def _reset(self) -> None:
+        self._isolation.reset()
+        self.swapper.forget()
+
+    def _answer(self, request: Message) -> Message:
+        sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            os.ftruncate(1, 0)
+        self._compiler.launched.clear()
+        mutant = request.get("mutant")
+        try:
+            self.swapper.use(None if self._imported_mutant else mutant)
+        except CannotSwap:
+            return {"outcome": "cannot-swap"}
+        try:
+            answer: Message = getattr(self, f"_do_{request['do']}")(request)
+        except Exception as error:
+            answer = failure(error)
+            if answer["outcome"] == "failed":
+                answer = {"outcome": "error", "detail": traceback.format_exc()}
+        if request["do"] != "build":
+            try:
+                self._isolation.release()
+            except Exception as error:
+                return failure(error) | {"outcome": "crashed"}
+        return {"outcome": "stale"} if self._compiler.stale else answer
+
+    def _do_describe(self, _: Message) -> Message:
+        gpu = torch.cuda.get_device_properties(0) if self._on_gpu else None
+        versions = {"python": platform.python_version(), "pytest": pytest.__version__}
+        return {
+            "outcome": "described",
+            "tests": list(self._items),
+            "xfails": [name for name, item in self._items.items() if _expects_failure(item)],
+            "device": gpu.name if gpu else "cpu (Triton interpreter)",
+            "memory": gpu.total_memory if gpu else 0,
+            "versions": versions | {"torch": str(torch.__version__), "triton": triton.__version__},
+            "launches_on_import": self._launched_on_import,
+            "project": self._new_project_files(),
+            "namesakes": _namesakes(self._settings["file"]),
+        }
+
+    def _do_build(self, request: Message) -> Message:
+        try:
+            return {"outcome": "differs" if self._compiler.changes(request["key"]) else "same"}
+        except Exception as error:
+            failed = failure(error)
+            return failed | {"outcome": "unviable"} if failed["outcome"] == "failed" else failed
+
+    def _do_test(self, request: Message) -> Message:
+        item, mutant, sources = self._items[request["test"]], request.get("mutant"), self._settings["sources"]
+        self._result = {"outcome": "passed"}
+        self._reset()
+        recording = self._recording() if request.get("record") else None
+        with contextlib.ExitStack() as stack:
+            if recording or request.get("spawns"):
+                served = (
+                    {mutant["file"]: importing.mutated(sources[mutant["file"]], mutant)} if mutant else {}
+                )
+                stack.enter_context(importing.ordering_children(served, sources, self._marker))
+            if recording:
+                stack.enter_context(recording.running())
+            stack.enter_context(self._isolation.for_a_test())
+            start = time.perf_counter()
+            # With no next item every fixture is torn down, so none carries a result over to another mutant.
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
+            seconds = time.perf_counter() - start
+        item._report_sections.clear()
+        memory = torch.cuda.max_memory_reserved() if self._on_gpu else 0
+        answer = self._result | {"seconds": seconds, "memory": memory}
+        if recording and answer["outcome"] == "passed":
+            answer |= self._reach(recording) | {"calls": list(recording.calls.values())}
+            answer |= {"spawns": self._marker.exists(), "project": self._new_project_files()}
+            late = (name for name in list(sys.modules) if name not in self._collected_with)
+            answer["imports"] = [name for name in late if name.startswith(("torch.", "numpy.", "triton."))]
+        return answer
+
+    def _do_gate(self, request: Message) -> Message:
+        gates = []
+        for probe in request["probes"]:
+            self._compiler.launched.clear()
+            recording = self._recording(entries=False)
+            with recording.running():
+                first = self._prober.run_original(probe)
+            reach = self._reach(recording) | {"tuned": self._isolation.has_tuned}
+            gate = first and self._prober.gate(probe, first, is_plain=probe is request["probes"][0])
+            if not gate and not gates:
+                break  # The others take their scale from the first.
+            gates.append(gate and gate | reach)
+        return {"outcome": "gated", "gates": gates}
+
+    def _do_probe(self, request: Message) -> Message:
+        return self._prober.attempt(request["probe"])
+
+    @property
+    def _marker(self) -> Path:
+        return self._scratch / f"{self._process}.imported"
+
+    def _recording(self, *, entries: bool = True) -> Recording:
+        self._marker.unlink(missing_ok=True)
+        sources, file = self._settings["sources"], self._settings["file"]
+        return Recording(
+            sources, file, self._settings["entries"] if entries else {}, self._compiler, self._marker
+        )
+
+    def _reach(self, recording: Recording) -> Message:
+        return {"lines": sorted(recording.lines), "specialisations": self._compiler.specialisations()}
+
+    def _new_project_files(self) -> dict[str, str]:
+        """The hashes of the modules that no package manager has installed."""
+        installed = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(self._scratch))
+        found = {}
+        for name in sys.modules.keys() - self._reported:
+            self._reported.add(name)
+            with contextlib.suppress(Exception):
+                file = object.__getattribute__(sys.modules[name], "__dict__")["__file__"]
+                if not file.startswith(installed) and "-packages/" not in file:
+                    found[importing.real_path(file)] = hashlib.sha256(Path(file).read_bytes()).hexdigest()
+        return found
+
+
+class _Protocol:
+    """Runs a test once, in place of the plugins that would run it again."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        runtestprotocol(item, nextitem=nextitem)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+
+def _expects_failure(item: pytest.Item) -> bool:
+    with contextlib.suppress(Exception, pytest.fail.Exception):
+        return evaluate_xfail_marks(item) is not None
+    return False
+
+
+def _namesakes(file: str) -> list[str]:
+    """Other copies of the file that the suite has imported."""
+    path = Path(file)
+    found = set()
+    for name, module in list(sys.modules.items()):
+        if name.rpartition(".")[2] == path.stem and (other := getattr(module, "__file__", None)):
+            found.add(importing.real_path(other))
+    return [] if file in found else sorted(found)

@@ -1,0 +1,343 @@
+"""Make a varied call, on the original to learn what rounding can explain, and then on mutants.
+
+Inputs are drawn and outputs compared by the helpers of a generated test, so a witness is what that test
+will do. Expected values stay on the host, out of a kernel's reach.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelmut.export import pytest_helpers as helpers
+from kernelmut.oracle.allowance import Conditioning
+from kernelmut.suite_audit.inside import Message
+from kernelmut.suite_audit.inside.failures import failure
+
+Outputs = list[torch.Tensor]
+_PARTS = ("values", "gradient")
+_UPSTREAM_SEED = 100
+_ORDINARY_INPUT = 4.0
+_GROSS_ERROR = 0.05
+"""An original that is nearer than this to its reference may only be using TF32 or half types inside."""
+_MOVES = 3
+
+
+class Run(NamedTuple):
+    parts: list[Outputs]
+    """The outputs, and then any gradients."""
+    upstream: list[Message | None]
+    written: list[int]
+
+
+class Prober:
+    def __init__(self, folder: Path, reference: Message | None, reset: Callable[[], None]) -> None:
+        self._folder, self._reference, self._reset = folder, reference, reset
+        self._plain_scales: list[list[float]] = []
+        self._expected = functools.lru_cache(maxsize=256)(self._load)
+
+    def run_original(self, probe: Message) -> Run | None:
+        """None if it refuses the call, or gives what is not finite."""
+        try:
+            run = self._run(probe, None)
+        except Exception as error:
+            if failure(error)["outcome"] in ("no-memory", "no-disk"):
+                raise
+            return None
+        tensors = [y for part in run.parts for y in part]
+        usable = all(y.numel() and not y.is_complex() and bool(y.double().isfinite().all()) for y in tensors)
+        return run if run.parts[0] and usable else None
+
+    def gate(self, probe: Message, original: Run, *, is_plain: bool) -> Message | None:
+        """Stores what each part should give, and within what. None if the call can witness nothing."""
+        if is_plain:
+            self._plain_scales = [[_largest(y) for y in part] for part in original.parts]
+        try:
+            others = self._near_runs(probe, original)
+        except Exception as error:
+            if failure(error)["outcome"] in ("no-memory", "no-disk"):
+                raise
+            return None
+        exact, control = self._of_reference(probe, original)
+        stored, parts, disagrees = {}, {}, False
+        for at, (name, outputs) in enumerate(zip(_PARTS, original.parts, strict=False)):
+            expected = exact[at] if exact else outputs
+            tolerances = []
+            for number, (y, e) in enumerate(zip(outputs, expected, strict=True)):
+                scales = self._plain_scales[at] if at < len(self._plain_scales) else []
+                conditioning = _conditioning(
+                    probe,
+                    y,
+                    scale=scales[number] if number < len(scales) else _largest(y),
+                    movement=max(_error(each.parts[at][number], y) for each in others),
+                    control=_error(control[at][number], e, y.dtype) if control else 0.0,
+                    of_gradient=at > 0,
+                )
+                own_error = _error(y, e, y.dtype)
+                if not conditioning.why_invalid() and own_error > _GROSS_ERROR:
+                    allowed = helpers.allowed_error(e, y.dtype, *conditioning.allowance())
+                    disagrees |= bool(helpers.wrong_elements(y, e, allowed).any())
+                if not conditioning.why_invalid(own_error):
+                    tolerances.append(conditioning.allowance(own_error))
+            if len(tolerances) < len(outputs):
+                continue
+            if exact:
+                # A test that compares with a reference has one pair for all its outputs.
+                tolerances = [tuple(map(max, zip(*tolerances, strict=True)))] * len(outputs)  # type: ignore[list-item]
+            pairs = [[_rounded_up(each) for each in pair] for pair in tolerances]
+            stored[at] = [(e, y.dtype, *pair) for e, y, pair in zip(expected, outputs, pairs, strict=True)]
+            parts[name] = [_outline(*each) for each in stored[at]]
+        torch.save(stored, self._folder / f"{probe['key']}.pt")
+        facts = {"upstream": original.upstream, "written": original.written, "by_reference": bool(exact)}
+        return facts | {"parts": parts, "disagrees": disagrees}
+
+    def attempt(self, probe: Message) -> Message:
+        """A witness must show three times, whatever the allocator's free blocks hold."""
+        expected = self._expected(probe["key"])
+        findings = []
+        for spare in (None, 0, 0x7F):
+            try:
+                _fill_free_blocks(spare)
+                finding = _compare(self._run(probe, probe).parts, expected)
+            except Exception as error:
+                if (failed := failure(error))["outcome"] != "failed":
+                    return failed
+                finding = _Finding("crash", 0, failed["detail"])
+            if not finding or (findings and finding[:2] != findings[0][:2]):
+                return {"outcome": "passed"}
+            findings.append(finding)
+        part, output, detail, _ = findings[0]
+        answer = {"outcome": "failed", "part": part, "output": output, "detail": detail}
+        margins = [each.margins for each in findings if each.margins is not None]
+        if len(margins) == len(findings):
+            least = torch.stack(margins).amin(0).flatten()
+            if not least.max() > 1:
+                return {"outcome": "passed"}
+            at = int(least.argmax())
+            [answer["sample"]] = _samples(*expected[_PARTS.index(part)][output], [at])
+        return answer
+
+    def _load(self, key: str) -> dict[int, list[Any]]:
+        stored: dict[int, list[Any]] = torch.load(self._folder / f"{key}.pt", weights_only=False)
+        return stored
+
+    def _run(
+        self, probe: Message, known: Message | None, change: Callable[[torch.Tensor], Any] = lambda x: x
+    ) -> Run:
+        """`known` holds the upstream gradients and the written arguments, which the first run works out."""
+        self._reset()
+        function = helpers.load(probe["module"], probe["name"])
+        values = [_value(each, change) for each in probe["arguments"]]
+        args, kwargs = _split(probe, values)
+        before = [] if known else [x.detach().clone() if torch.is_tensor(x) else x for x in values]
+        with helpers.autotuned_to(0):
+            outputs = helpers.run(function, *args, **kwargs)
+        if known:
+            written, upstream = known["written"], known["upstream"]
+        else:
+            # What a function leaves in an argument is its result only if it returns none.
+            changed = [at for at, x in enumerate(values) if torch.is_tensor(x) and not x.equal(before[at])]
+            written = [] if outputs else changed
+            upstream = [_upstream(probe, y, at) if y.requires_grad else None for at, y in enumerate(outputs)]
+            upstream = upstream if any(upstream) else []
+        parts = [[y.detach().to("cpu", copy=True) for y in (*outputs, *(values[at] for at in written))]]
+        if upstream:
+            dys = [each and _value(each, change) for each in upstream]
+            with helpers.autotuned_to(0):
+                gradients = helpers.run(helpers.gradients(lambda *_, **__: outputs, *dys), *args, **kwargs)
+            parts.append([y.detach().to("cpu", copy=True) for y in gradients])
+        return Run(parts, upstream, written)
+
+    def _near_runs(self, probe: Message, original: Run) -> list[Run]:
+        """Runs that a correct function would not tell from the first, but for rounding."""
+        known = original._asdict()
+        rng = torch.Generator().manual_seed(0)
+        runs = [self._run(probe, known, functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
+        runs.append(self._run(probe, known, _surround_with_nan))
+        if _precision(probe) != "float32":
+            # The original's own roundings count, or a more accurate mutant would pass for a fault.
+            with contextlib.suppress(Exception):
+                runs.append(self._run(probe, known, lambda x: x.float() if x.is_floating_point() else x))
+        if any(_shapes(run.parts) != _shapes(original.parts) for run in runs):
+            raise ValueError("its shapes depend on rounding")
+        return runs
+
+    def _of_reference(self, probe: Message, original: Run) -> tuple[list[Outputs], list[Outputs]]:
+        """In fp64 and in the working dtype. Nothing if there is no reference, or it is another function's."""
+        if not self._reference:
+            return [], []
+        reference = helpers.load(**self._reference)
+        if original.written:
+            arguments = probe["arguments"]
+            places = [arguments[at]["name"] if arguments[at]["keyword"] else at for at in original.written]
+            reference = helpers.writing(reference, *places)
+
+        def evaluate(run: Callable[..., Outputs]) -> list[Outputs]:
+            parts = []
+            with contextlib.suppress(Exception):
+                for dys in ([], original.upstream)[: len(original.parts)]:
+                    function = (
+                        helpers.gradients(reference, *(dy and _value(dy) for dy in dys)) if dys else reference
+                    )
+                    args, kwargs = _split(probe, [_value(each) for each in probe["arguments"]])
+                    parts.append([y.detach().cpu() for y in run(function, *args, **kwargs)])
+            return parts if _shapes(parts) == _shapes(original.parts) else []
+
+        exact = evaluate(helpers.in_fp64)
+        return exact, evaluate(helpers.run) if exact else []
+
+
+class _Finding(NamedTuple):
+    part: str
+    output: int
+    detail: str
+    margins: torch.Tensor | None = None
+    """By element, its error over what is allowed."""
+
+
+def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Finding | None:
+    for at, wanted in expected.items():
+        if len(parts[at]) != len(wanted):
+            return _Finding(_PARTS[at], 0, f"it gives {len(parts[at])} tensors, and not {len(wanted)}")
+        for number, (y, (e, dtype, rtol, atol)) in enumerate(zip(parts[at], wanted, strict=True)):
+            label = f"{'gradient' if at else 'output'} {number}"
+            if (y.shape, y.dtype) != (e.shape, dtype):
+                return _Finding(_PARTS[at], number, f"{label} is {y.dtype} of shape {tuple(y.shape)}")
+            if y.dtype == e.dtype and y.equal(e):
+                continue
+            allowed = helpers.allowed_error(e, dtype, rtol, atol)
+            if (wrong := helpers.wrong_elements(y, e, allowed)).any():
+                margins = ((y.double() - e.double()).abs() / allowed).nan_to_num(1e300, 1e300) * wrong
+                worst = int(margins.argmax())
+                got, right = y.flatten()[worst].item(), e.flatten()[worst].item()
+                detail = (
+                    f"{int(wrong.sum()):,} of {y.numel():,} elements of {label}, as {got:.6g} for {right:.6g}"
+                )
+                return _Finding(_PARTS[at], number, detail, margins)
+    return None
+
+
+def _value(argument: Message, change: Callable[[torch.Tensor], Any] = lambda x: x) -> Any:
+    if "shape" not in argument:
+        if "items" in argument:
+            return tuple(argument["items"])
+        return getattr(torch, argument["type"]) if "type" in argument else argument["value"]
+    kind, *bounds = argument["draw"]
+    x = helpers.tensor(
+        getattr(helpers, kind)(*bounds) if bounds else getattr(helpers, kind),
+        argument["shape"],
+        seed=argument["seed"],
+        scale=argument["scale"],
+        offset=argument["offset"],
+        then=[getattr(helpers, step) for step in argument["then"]],
+        dtype=getattr(torch, argument["dtype"]),
+        strides=argument["strides"],
+    )
+    return change(x).requires_grad_(argument["requires_grad"])
+
+
+def _split(probe: Message, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    named = list(zip(probe["arguments"], values, strict=True))
+    args = [value for argument, value in named if not argument["keyword"]]
+    return args, {argument["name"]: value for argument, value in named if argument["keyword"]}
+
+
+def _upstream(probe: Message, y: torch.Tensor, position: int) -> Message:
+    strides = [2 * each for each in torch.empty(y.shape, device="meta").stride()] if probe["strided"] else []
+    tensor = {"name": "dy", "shape": list(y.shape), "dtype": str(y.dtype).removeprefix("torch.")}
+    values = {"draw": ["normal"], "seed": _UPSTREAM_SEED + position, "scale": 1.0, "offset": 0.0, "then": []}
+    return tensor | values | {"strides": strides, "requires_grad": False}
+
+
+def _move(x: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    """By about one ULP."""
+    if x.is_floating_point():
+        signs = torch.empty(x.shape).random_(0, 2, generator=rng).double() * 2 - 1
+        x.copy_(x.cpu().double() * (1 + 0.75 * torch.finfo(x.dtype).eps * signs))
+    return x
+
+
+def _surround_with_nan(x: torch.Tensor) -> torch.Tensor:
+    """If the original reads outside its inputs, then these sizes or strides are not for it."""
+    if x.is_floating_point():
+        values = x.clone()
+        x.new_empty(0).set_(x.untyped_storage()).fill_(math.nan)  # type: ignore[call-overload]
+        x.copy_(values)
+    return x
+
+
+def _fill_free_blocks(byte: int | None) -> None:
+    """Of both of the allocator's pools."""
+    if byte is not None and helpers.DEVICE == "cuda":
+        torch.cuda.empty_cache()
+        sizes = [2**26, *[2**20] * 16]
+        blocks = [torch.full((size,), byte, dtype=torch.uint8, device="cuda") for size in sizes]
+        del blocks
+
+
+def _shapes(parts: list[Outputs]) -> list[list[torch.Size]]:
+    return [[y.shape for y in part] for part in parts]
+
+
+def _largest(y: torch.Tensor) -> float:
+    return float(y.double().abs().max())
+
+
+def _error(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None = None) -> float:
+    """The oracle's measure. Whole numbers that differ are infinitely wrong."""
+    if got is expected:
+        return 0.0
+    difference = (got.double() - expected.double()).abs()
+    errors = difference / helpers.allowed_error(expected, dtype or expected.dtype, 1.0, 0.0)
+    return float(errors.where(difference != 0, 0.0).nan_to_num(math.inf, math.inf).max())
+
+
+def _precision(probe: Message, *others: str) -> str:
+    dtypes = {each.get("dtype") or each.get("type") for each in probe["arguments"]} | set(others)
+    return next((name for name in ("bfloat16", "float16") if name in dtypes), "float32")
+
+
+def _conditioning(
+    probe: Message, y: torch.Tensor, *, scale: float, movement: float, control: float, of_gradient: bool
+) -> Conditioning:
+    """What is summed is not known, so it may be any input's last axis or all its others."""
+    tensors = [each for each in probe["arguments"] if "float" in each.get("dtype", "")]
+    shapes = [each["shape"] for each in tensors if each["shape"]]
+    sizes = [
+        abs(each["offset"]) + each["scale"] * max(map(abs, each["draw"][1:]), default=_ORDINARY_INPUT)
+        for each in tensors
+    ]
+    return Conditioning(
+        dtype=_precision(probe, str(y.dtype).removeprefix("torch.")),
+        terms=max((max(shape[-1], math.prod(shape[:-1])) for shape in shapes), default=1),
+        operator_scale=scale,
+        largest_input=max(sizes, default=0.0),
+        largest_answer=_largest(y),
+        movement=movement,
+        control_error=control,
+        flat=any(each["draw"] == ["ties"] for each in tensors),
+        subtracts_sums=any(each["offset"] for each in tensors),
+        largest_product=math.prod(max(1.0, size / _ORDINARY_INPUT) for size in sizes) if of_gradient else 0.0,
+    )
+
+
+def _rounded_up(number: float) -> float:
+    """To two digits, which a reader of the test can take in."""
+    return float(f"{number * 1.05:.1e}")
+
+
+def _outline(e: torch.Tensor, dtype: torch.dtype, rtol: float, atol: float) -> Message:
+    places = sorted({0, e.numel() - 1})
+    facts = {"shape": list(e.shape), "dtype": str(dtype).removeprefix("torch."), "rtol": rtol, "atol": atol}
+    return facts | {"samples": _samples(e, dtype, rtol, atol, places)}
+
+
+def _samples(e: torch.Tensor, dtype: torch.dtype, rtol: float, atol: float, places: list[int]) -> list[Any]:
+    allowed, values = helpers.allowed_error(e, dtype, rtol, atol).flatten(), e.flatten()
+    if not dtype.is_floating_point:
+        return [[at, int(values[at]), 0] for at in places]
+    return [[at, float(f"{float(values[at]):.7g}"), float(f"{float(allowed[at]):.3g}")] for at in places]

@@ -1,0 +1,361 @@
+"""From the calls that a suite made, other calls of the same function.
+
+A setting fixes options, dtype and sizes, and so the binaries. Its probes differ in their values alone.
+"""
+
+import itertools
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kernelmut import hashing
+from kernelmut.suite_audit.inside import Message
+
+Sizes = tuple[int, ...]
+"""By dimension."""
+_Slot = tuple[int, int]
+"""An argument's position and one of its axes, or -1 for a whole number that is a size."""
+
+_MOST_OPTIONS = 12
+_MARKER = 2
+_HALVES = ("float16", "bfloat16")
+
+
+class _Values(NamedTuple):
+    """Of the largest signed tensor, or with `of_all` of every one."""
+
+    draw: str = "normal"
+    scale: float = 1.0
+    offset: float = 0.0
+    of_all: bool = False
+    strided: bool = False
+
+
+_VALUES = (
+    _Values(),
+    _Values(offset=3.0),
+    _Values(scale=2.0**-10),
+    _Values(scale=8.0, of_all=True),
+    _Values(offset=-30.0),
+    _Values(scale=300.0),
+    _Values("ties"),
+    _Values(strided=True),
+)
+
+
+class Budget(NamedTuple):
+    elements: int
+    rows: int
+    dtypes: Sequence[str]
+    leading: Sequence[int]
+    """The ordinary sizes of the axes before the last."""
+    many_rows: int
+    """On a GPU, more than it has multiprocessors."""
+    wide_row: int
+    few_values_above: tuple[int, int]
+    """A setting with more elements or rows than these is slow."""
+
+
+ON_GPU = Budget(2**22, 2**18, ("float64", "float32", *_HALVES), (5, 3, 2), 301, 1024, (2**16, 2**16))
+ON_INTERPRETER = Budget(2**12, 40, ("float64", "float32", "float16"), (3, 2), 11, 64, (2**12, 8))
+"""It runs a program at a time, and truncates in bfloat16."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    options: int
+    """Its place in `Entry.options`."""
+    dtype: str
+    sizes: Sizes
+
+
+def entries(calls: Sequence[Message], budget: Budget) -> list["Entry"]:
+    """Autograd functions come first. One whose tensors cannot be drawn anew is left out."""
+    grouped = defaultdict(list)
+    for call in calls:
+        grouped[call["module"], call["name"]].append(call)
+    found = []
+    for key in sorted(grouped, key=lambda key: (not key[1].endswith(".apply"), -len(grouped[key]), key)):
+        by_ranks = defaultdict(list)
+        for call in grouped[key]:
+            by_ranks[len(_largest(call).get("shape", ()))].append(call)
+        found += [Entry(each, budget) for each in sorted(by_ranks.values(), key=len, reverse=True)]
+    return [entry for entry in found if entry.can_be_drawn]
+
+
+class Entry:
+    """One function, as it was called with its largest tensor of one rank."""
+
+    def __init__(self, calls: Sequence[Message], budget: Budget) -> None:
+        self._calls, self._budget = calls, budget
+        self.name: str = calls[0]["name"]
+        self._dimension_of = _dimensions(calls)
+        self._count = len(set(self._dimension_of.values()))
+        self._main = calls[0]["arguments"].index(_largest(calls[0])) if _largest(calls[0]) else 0
+        axes = range(len(_largest(calls[0]).get("shape", ())))
+        self._axes = [
+            self._dimension_of[slot] for at in axes if (slot := (self._main, at)) in self._dimension_of
+        ]
+        self.options = _chosen_options(calls, self._dimension_of)
+        recorded = {_largest(call).get("dtype", "") for call in calls}
+        halves = _HALVES[::-1] if recorded & set(_HALVES) else ()
+        self.dtypes = [each for each in ("float32", *halves) if each in budget.dtypes]
+        self.dtypes += sorted(recorded.intersection(budget.dtypes) - set(self.dtypes))
+
+    @property
+    def can_be_drawn(self) -> bool:
+        """Whole numbers that always rise are offsets or positions, which random ones are not."""
+        ordered = defaultdict(list)
+        for at, argument in self._tensors():
+            if argument["shape"] and math.prod(argument["shape"]) > 1:
+                ordered[at].append(argument.get("ordered", False) and argument["low"] < argument["high"])
+        return bool(self._axes) and not any(map(all, ordered.values()))
+
+    def plain_sizes(self) -> list[Sizes]:
+        """Small ones, ragged where the function allows. The last is the smallest that the suite used."""
+        smallest = min(self._calls, key=lambda call: math.prod(_largest(call)["shape"]))
+        sizes = self._sizes(37)
+        recorded = {self._dimension_of[slot]: n for slot, n in _slots(smallest) if slot in self._dimension_of}
+        own = tuple(recorded.get(at, size) for at, size in enumerate(sizes))
+        return self._affordable([sizes, self._sizes(38), self._sizes(48), (64,) * self._count, own])
+
+    def other_sizes(self, plain: Sizes, thresholds: Sequence[int]) -> list[Sizes]:
+        """Many rows, the widest row, and then each dimension on either side of each threshold."""
+        first, last = self._axes[0], self._axes[-1]
+        others = [at for at in range(self._count) if at not in self._axes]
+        # The threshold of a launcher is on the number of rows, which is the product of the leading sizes.
+        one_row = _with(plain, dict.fromkeys(self._axes[:-1], 1))
+        few_rows = _with(one_row, {first: 3}) if first != last else plain
+        narrow = _with(one_row, {last: 13 if plain[last] % 2 else plain[last]})
+        wide = [
+            _with(few_rows, {last: size + plain[last]})
+            for size in sorted({self._budget.wide_row, *thresholds}, reverse=True)
+        ]
+        wide = self._affordable(wide)
+        found = [_with(one_row, {first: self._budget.many_rows}), *wide[:1]]
+        found += [_with(narrow, {first: size + 3}) for size in reversed(thresholds)]
+        # No row has one element: to normalise it gives a constant, whose rounding no moved input shows.
+        found += [_with(plain, {last: 64}), one_row, *wide[1:]]
+        found += [_with(plain, {at: 67}) for at in others]
+        for size in thresholds:
+            found += [_with(few_rows, {last: size}), _with(narrow, {first: size})]
+        return [each for each in self._affordable(found) if each != plain]
+
+    def probes(self, setting: Setting) -> list[Message]:
+        """The first has ordinary values."""
+        shape, (elements, rows) = [setting.sizes[at] for at in self._axes], self._budget.few_values_above
+        is_slow = math.prod(shape) > elements or math.prod(shape[:-1]) > rows
+        probes = [self._probe(setting, values) for values in _VALUES[: 3 if is_slow else None]]
+        return list({probe["key"]: probe for probe in probes}.values())
+
+    def _probe(self, setting: Setting, values: _Values) -> Message:
+        call = self.options[setting.options]
+        markers = {name for _, argument in self._tensors() for name in argument.get("markers", ())}
+        arguments = []
+        for at, recorded in enumerate(call["arguments"]):
+            argument = dict(recorded)
+            if "shape" in recorded:
+                argument = self._tensor(at, recorded, setting, values, _largest(call)["dtype"], bool(markers))
+            elif (at, -1) in self._dimension_of:
+                argument["value"] = setting.sizes[self._dimension_of[at, -1]]
+            elif recorded["name"] in markers and values.draw == "ties":
+                argument["value"] = _MARKER
+            elif recorded.get("type") == _largest(call)["dtype"]:
+                argument["type"] = setting.dtype
+            arguments.append(argument)
+        probe = {
+            "module": call["module"],
+            "name": call["name"],
+            "arguments": arguments,
+            "strided": values.strided,
+        }
+        return probe | {"key": hashing.digest(probe)[:16]}
+
+    def _tensor(
+        self,
+        at: int,
+        recorded: Message,
+        setting: Setting,
+        values: _Values,
+        main_dtype: str,
+        has_markers: bool,
+    ) -> Message:
+        shape = self._shape(at, recorded, setting.sizes)
+        seen = [argument for position, argument in self._tensors() if position == at]
+        low, high = min(each["low"] for each in seen), max(each["high"] for each in seen)
+        dtype, draw = recorded["dtype"], list[Any](["normal"])
+        scale, offset, then = 1.0, 0.0, []
+        if "float" not in dtype:
+            bound = self._bound(at) if low >= 0 and dtype != "bool" else None
+            below = high + 1 if bound is None else setting.sizes[bound]
+            few = values.draw == "ties" and has_markers
+            draw = ["integers", low if bound is None else 0, min(below, low + 2 * _MARKER) if few else below]
+        else:
+            dtype = setting.dtype if dtype == main_dtype else dtype
+            if all(each["normalised"] and each["low"] < each["high"] for each in seen):
+                then = ["softmax"]
+            elif low == high != 0:
+                # A weight that the suite leaves at its initial value.
+                draw = ["between", *sorted((_short(low / 2), _short(2 * low)))]
+            elif (low >= 0 or high <= 0) and low < high:
+                draw = ["between", _short(low + (high - low) / 16), _short(high - (high - low) / 16)]
+            elif values.of_all or at == self._main:
+                draw, scale, offset = [values.draw], values.scale, values.offset
+        strides = [2 * math.prod(shape[axis + 1 :]) for axis in range(len(shape))] if values.strided else []
+        tensor = {key: recorded[key] for key in ("name", "keyword", "requires_grad")}
+        drawing = {"draw": draw, "seed": at, "scale": scale, "offset": offset, "then": then}
+        return (
+            tensor
+            | drawing
+            | {"shape": shape, "dtype": dtype, "strides": strides if "float" in dtype else []}
+        )
+
+    def _shape(self, at: int, recorded: Message, sizes: Sizes) -> list[int]:
+        return [
+            sizes[self._dimension_of[at, axis]] if (at, axis) in self._dimension_of else size
+            for axis, size in enumerate(recorded["shape"])
+        ]
+
+    def _bound(self, at: int) -> int | None:
+        """The dimension that an integer tensor indexes: the tightest that always exceeds its values."""
+        slack: dict[int, float] = {}
+        for call in self._calls:
+            if "shape" in (argument := call["arguments"][at]):
+                for slot, size in _slots(call):
+                    if slot in self._dimension_of:
+                        dimension = self._dimension_of[slot]
+                        room = size / (argument["high"] + 1) if size > argument["high"] else math.inf
+                        slack[dimension] = max(slack.get(dimension, 0), room + (slot[0] == at) / 2)
+        best = min(slack, key=slack.__getitem__, default=None)
+        return best if best is not None and slack[best] < math.inf else None
+
+    def _tensors(self) -> Iterator[tuple[int, Message]]:
+        return (
+            (at, each) for call in self._calls for at, each in enumerate(call["arguments"]) if "shape" in each
+        )
+
+    def _sizes(self, last: int) -> Sizes:
+        sizes = [19 if last % 2 else 32] * self._count
+        for at, size in zip(self._axes[:-1], itertools.cycle(self._budget.leading)):
+            sizes[at] = size
+        return _with(tuple(sizes), {self._axes[-1]: last})
+
+    def _affordable(self, candidates: Sequence[Sizes]) -> list[Sizes]:
+        def fits(sizes: Sizes) -> bool:
+            shapes = [
+                self._shape(at, each, sizes)
+                for call in self.options
+                for at, each in enumerate(call["arguments"])
+                if "shape" in each
+            ]
+            return all(
+                math.prod(shape) <= self._budget.elements and math.prod(shape[:-1]) <= self._budget.rows
+                for shape in shapes
+            )
+
+        return list(filter(fits, dict.fromkeys(candidates)))
+
+
+def _with(sizes: Sizes, changes: Mapping[int, int]) -> Sizes:
+    return tuple(changes.get(at, size) for at, size in enumerate(sizes))
+
+
+def _short(number: float) -> float:
+    return float(f"{number:.3g}")
+
+
+def _largest(call: Message) -> Message:
+    """Its tensor of the highest rank, and of those the first. A float if it has one."""
+    tensors = [each for each in call["arguments"] if "shape" in each]
+    return max(tensors, key=lambda each: ("float" in each["dtype"], len(each["shape"])), default={})
+
+
+def _slots(call: Message) -> Iterator[tuple[_Slot, int]]:
+    for at, argument in enumerate(call["arguments"]):
+        if type(argument.get("value")) is int:
+            yield (at, -1), argument["value"]
+        for axis, size in enumerate(argument.get("shape", ())):
+            yield (at, axis), size
+
+
+def _dimensions(calls: Sequence[Message]) -> dict[_Slot, int]:
+    """Axes and whole numbers that were equal in every call are one dimension. One that was always 1 stays."""
+    seen: dict[_Slot, dict[int, int]] = defaultdict(dict)
+    for number, call in enumerate(calls):
+        for slot, size in _slots(call):
+            seen[slot][number] = size
+    dimension_of: dict[_Slot, int] = {}
+    founders: list[dict[int, int]] = []
+    for slot in sorted(seen, key=lambda slot: (slot[1] < 0, -len(seen[slot]), slot)):
+        sizes = seen[slot]
+        if max(sizes.values()) > 1:
+            agreeing = (at for at, each in enumerate(founders) if sizes.items() <= each.items())
+            if (dimension := next(agreeing, None)) is not None:
+                dimension_of[slot] = dimension
+            elif slot[1] >= 0:
+                dimension_of[slot] = len(founders)
+                founders.append(sizes)
+    return dimension_of
+
+
+def _chosen_options(calls: Sequence[Message], dimension_of: Mapping[_Slot, int]) -> list[Message]:
+    """Calls that between them have most pairs of options, the one with the most switched on first."""
+    markers = {name for call in calls for each in call["arguments"] for name in each.get("markers", ())}
+
+    def traits(call: Message) -> tuple[str, ...]:
+        return tuple(
+            "" if (at, -1) in dimension_of or each["name"] in markers else _trait(each)
+            for at, each in enumerate(call["arguments"])
+        )
+
+    def pairs(call: Message) -> set[object]:
+        return set(itertools.combinations(enumerate((*traits(call), "")), 2))
+
+    def richness(call: Message) -> int:
+        return sum(trait not in ("null", "false", "0.0", "1.0", "0", "tensor") for trait in traits(call))
+
+    distinct = {traits(call): call for call in reversed(calls)}
+    waiting = sorted(distinct.values(), key=lambda call: (-richness(call), traits(call)))
+    chosen: list[Message] = []
+    covered: set[object] = set()
+    while waiting and len(chosen) < _MOST_OPTIONS:
+        best = max(waiting, key=lambda call: len(pairs(call) - covered))
+        if not pairs(best) - covered:
+            break
+        chosen.append(best)
+        covered |= pairs(best)
+    # A term with a tiny factor hides its faults, and so does a factor of 0 or 1 that the suite never varies.
+    fixed = [len(set(column)) == 1 for column in zip(*map(traits, calls), strict=True)]
+    options = [_changed(call, dict(enumerate(map(_magnified, call["arguments"])))) for call in chosen]
+    unusual = {}
+    for at, argument in enumerate(chosen[0]["arguments"]):
+        value = argument.get("value")
+        if fixed[at] and type(value) is float and value in (0, 1):
+            unusual[at] = 0.75 if value else 0.25
+        elif fixed[at] and type(value) is bool:
+            options.append(_changed(options[0], {at: not value}))
+    options[1:1] = [_changed(options[0], unusual), chosen[0]]
+    return list({json.dumps(each): each for each in options}.values())
+
+
+def _trait(argument: Message) -> str:
+    if "shape" in argument:
+        return "differentiated" if argument["requires_grad"] else "tensor"
+    value = argument.get("value", argument.get("items"))
+    return "float" if type(value) is float and value not in (0, 1) else json.dumps(value)
+
+
+def _magnified(argument: Message) -> object:
+    value = argument.get("value")
+    return 0.1 if type(value) is float and 0 < value < 0.01 else None
+
+
+def _changed(call: Message, values: Mapping[int, object]) -> Message:
+    arguments = [
+        each if values.get(at) is None else each | {"value": values[at]}
+        for at, each in enumerate(call["arguments"])
+    ]
+    return call | {"arguments": arguments}

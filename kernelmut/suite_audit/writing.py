@@ -1,0 +1,128 @@
+"""Turn an audit's witnesses into a test file."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelmut import user_files
+from kernelmut.errors import InputError
+from kernelmut.export.pytest_cases import Between, Case, Drawn, Dtype, Function, Sample, Stored
+from kernelmut.export.pytest_file import require_writable, write_tests
+from kernelmut.probe.recipe import Values
+from kernelmut.suite_audit.inside import Message
+from kernelmut.suite_audit.result import RESULT_FILE, WITNESS_FILE
+
+_NOTED_MUTANTS = 3
+
+
+@dataclass(frozen=True)
+class AddedTests:
+    file: str
+    """The kernels that they test."""
+    out: str | None
+    """None if no survivor has a witness, so that there is nothing to write."""
+    tests: dict[str, list[str]]
+    """By name, the survivors that each one is there to kill."""
+    witnessed: int
+    expected: list[str]
+    """`reference`, `regression values`, or both."""
+
+
+def write_witnesses(folder: Path, out: Path) -> AddedTests:
+    if out.suffix != ".py":
+        raise InputError(f"a test file is Python, so {out} must end in .py")
+    require_writable(out)
+    audit, stored = (user_files.read_json(folder / name) for name in (RESULT_FILE, WITNESS_FILE))
+    try:
+        edits = {edit["id"]: edit for edit in audit["edits"]}
+        groups: dict[tuple[str, str], dict[str, Message]] = defaultdict(dict)
+        for name, witness in stored["witnesses"].items():
+            # A gradient's test makes the whole call, so it meets a crash in either direction.
+            part = witness["finding"]["part"]
+            groups[witness["call"]["key"], list(witness["gate"]["parts"])[-1] if part == "crash" else part][
+                name
+            ] = witness
+        ordered = sorted(groups.items(), key=lambda item: (-len(item[1]), item[0]))
+        cases = [
+            _case(number, part, list(witnesses.values()), [edits[name] for name in witnesses], stored)
+            for number, ((_, part), witnesses) in enumerate(ordered, 1)
+        ]
+        header = [
+            f"Calls on which mutants of {Path(audit['file']).name} that its tests let through go wrong."
+            f" Measured on {audit['device']}, with torch {audit['versions'].get('torch')}"
+            f" and Triton {audit['versions'].get('triton')}."
+        ]
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise InputError(
+            f"{folder} does not hold an audit that this version can read: run it again"
+        ) from error
+    if cases:
+        write_tests(out, cases, header)
+    kinds = {"reference" if isinstance(case.expected, Function) else "regression values" for case in cases}
+    tests = {f"test_{case.name}": sorted(names) for case, (_, names) in zip(cases, ordered, strict=True)}
+    return AddedTests(
+        audit["file"], str(out) if cases else None, tests, len(stored["witnesses"]), sorted(kinds)
+    )
+
+
+def _case(
+    number: int, part: str, witnesses: Sequence[Message], edits: Sequence[Message], stored: Message
+) -> Case:
+    call, gate = witnesses[0]["call"], witnesses[0]["gate"]
+    outputs, arguments = gate["parts"][part], call["arguments"]
+    expected: Function | list[Stored]
+    if gate["by_reference"]:
+        reference = stored["reference"]
+        expected = Function(reference["module"], reference["name"], Path(reference["folder"]))
+    else:
+        samples = [{each[0]: Sample(*each) for each in output["samples"]} for output in outputs]
+        for finding in (witness["finding"] for witness in witnesses):
+            if "sample" in finding:
+                samples[finding["output"]][finding["sample"][0]] = Sample(*finding["sample"])
+        expected = [Stored(o["shape"], sorted(s.values())) for o, s in zip(outputs, samples, strict=True)]
+    edits = sorted(edits, key=lambda edit: edit["line"])
+    notes = [f"Catches {edit['rule']} at {Path(edit['file']).name}:{edit['line']}." for edit in edits]
+    more = [f"And {len(notes) - _NOTED_MUTANTS} more."] * (len(notes) > _NOTED_MUTANTS)
+    title = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", call["name"].removesuffix(".apply")).lower().strip("_")
+    return Case(
+        name=f"{title}_{part}_{number}",
+        function=Function(call["module"], call["name"], _root(Path(stored["file"]), call["module"])),
+        args=[_value(each) for each in arguments if not each["keyword"]],
+        kwargs={each["name"]: _value(each) for each in arguments if each["keyword"]},
+        expected=expected,
+        rtol=outputs[0]["rtol"],
+        atol=outputs[0]["atol"],
+        upstream=[each and _value(each) for each in gate["upstream"]] if part == "gradient" else (),
+        written=[arguments[at]["name"] if arguments[at]["keyword"] else at for at in gate["written"]],
+        dtypes=[output["dtype"] for output in outputs],
+        config=0 if gate["tuned"] else None,
+        notes=[*notes[:_NOTED_MUTANTS], *more],
+    )
+
+
+def _root(file: Path, module: str) -> Path | None:
+    root = file.parents[module.count(".") + (file.name == "__init__.py")]
+    return None if root.name.endswith("-packages") else root
+
+
+def _value(argument: Message) -> Any:
+    if "shape" not in argument:
+        if "items" in argument:
+            return tuple(argument["items"])
+        return Dtype(argument["type"]) if "type" in argument else argument["value"]
+    kind, *bounds = argument["draw"]
+    return Drawn(
+        argument["shape"],
+        Between(bounds[0], bounds[1], whole=kind == "integers")
+        if bounds
+        else Values(kind, scale=argument["scale"], offset=argument["offset"]),
+        argument["seed"],
+        argument["dtype"],
+        argument["strides"] or None,
+        argument["then"],
+        argument["requires_grad"],
+        argument["name"].strip("_").lower() or "x",
+    )
