@@ -200,7 +200,6 @@ def _environment(scratch: Path, device: str) -> dict[str, str]:
     defaults = triton_settings(interpret=False) | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     forced = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(shim), os.environ.get("PYTHONPATH")])),
-        "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONUNBUFFERED": "1",
         # This way of asking for a GPU leaves CUDA usable in forks.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",

@@ -19,7 +19,6 @@ Sizes = tuple[int, ...]
 _Slot = tuple[int, int]
 """An argument's position and one of its axes, or -1 for a whole number that is a size."""
 
-_MOST_OPTIONS = 12
 _MARKER = 2
 _HALVES = ("float16", "bfloat16")
 
@@ -50,6 +49,7 @@ class Budget(NamedTuple):
     elements: int
     rows: int
     dtypes: Sequence[str]
+    options: int
     leading: Sequence[int]
     """The ordinary sizes of the axes before the last."""
     many_rows: int
@@ -59,8 +59,8 @@ class Budget(NamedTuple):
     """A setting with more elements or rows than these is slow."""
 
 
-ON_GPU = Budget(2**22, 2**18, ("float64", "float32", *_HALVES), (5, 3, 2), 301, 1024, (2**16, 2**16))
-ON_INTERPRETER = Budget(2**12, 40, ("float64", "float32", "float16"), (3, 2), 11, 64, (2**12, 8))
+ON_GPU = Budget(2**22, 2**18, ("float64", "float32", *_HALVES), 12, (5, 3, 2), 301, 1024, (2**16, 2**16))
+ON_INTERPRETER = Budget(2**12, 40, ("float64", "float32", "float16"), 4, (3, 2), 11, 64, (2**12, 8))
 """It runs a program at a time, and truncates in bfloat16."""
 
 
@@ -99,7 +99,7 @@ class Entry:
         self._axes = [
             self._dimension_of[slot] for at in axes if (slot := (self._main, at)) in self._dimension_of
         ]
-        self.options = _chosen_options(calls, self._dimension_of)
+        self.options = _chosen_options(calls, self._dimension_of, budget.options)
         recorded = {_largest(call).get("dtype", "") for call in calls}
         halves = _HALVES[::-1] if recorded & set(_HALVES) else ()
         self.dtypes = [each for each in ("float32", *halves) if each in budget.dtypes]
@@ -301,7 +301,7 @@ def _dimensions(calls: Sequence[Message]) -> dict[_Slot, int]:
     return dimension_of
 
 
-def _chosen_options(calls: Sequence[Message], dimension_of: Mapping[_Slot, int]) -> list[Message]:
+def _chosen_options(calls: Sequence[Message], dimension_of: Mapping[_Slot, int], most: int) -> list[Message]:
     """Calls that between them have most pairs of options, the one with the most switched on first."""
     markers = {name for call in calls for each in call["arguments"] for name in each.get("markers", ())}
 
@@ -321,7 +321,7 @@ def _chosen_options(calls: Sequence[Message], dimension_of: Mapping[_Slot, int])
     waiting = sorted(distinct.values(), key=lambda call: (-richness(call), traits(call)))
     chosen: list[Message] = []
     covered: set[object] = set()
-    while waiting and len(chosen) < _MOST_OPTIONS:
+    while waiting and len(chosen) < most:
         best = max(waiting, key=lambda call: len(pairs(call) - covered))
         if not pairs(best) - covered:
             break

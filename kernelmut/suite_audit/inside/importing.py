@@ -11,6 +11,7 @@ import sys
 import types
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from kernelmut.suite_audit.inside import Message
 
@@ -60,9 +61,22 @@ def ordering_children(sources: dict[str, str], watched: Collection[str], marker:
 
 def customise_site(own_folder: str) -> None:
     """The body of our `sitecustomize`, which then runs the one that it hides."""
+    _spare_the_project()
     if _ORDERS in os.environ:
         serve(*json.loads(Path(os.environ[_ORDERS]).read_text(encoding="utf-8")))
     others = [entry for entry in sys.path if real_path(entry) != real_path(own_folder)]
     hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if hidden and hidden.loader:
         hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+
+
+def _spare_the_project() -> None:
+    """Bytecode is cached for installed packages, as ever, and never among the user's files."""
+    loader = importlib.machinery.SourceFileLoader
+    real_set_data = loader.set_data
+
+    def set_data(self: importlib.machinery.SourceFileLoader, path: str, *args: Any, **kwargs: Any) -> None:
+        if sys.pycache_prefix or "-packages/" in path:
+            real_set_data(self, path, *args, **kwargs)
+
+    loader.set_data = set_data  # type: ignore[method-assign, assignment]

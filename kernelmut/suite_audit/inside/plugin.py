@@ -77,7 +77,7 @@ class Plugin:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self.before_serving()
         assert self._channel
-        self._items = {session.config.cwd_relative_nodeid(item.nodeid): item for item in session.items}
+        self._items = {_name(item): item for item in session.items}
         self._launched_on_import = self._compiler.launches > 0
         # Among the plugins that want to come first, the last to be registered does.
         session.config.pluginmanager.register(_Protocol())
@@ -257,6 +257,11 @@ class _Protocol:
         runtestprotocol(item, nextitem=nextitem)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
+
+
+def _name(item: pytest.Item) -> str:
+    """As it would be typed in this folder."""
+    return "".join([os.path.relpath(item.path), *item.nodeid.partition("::")[1:]])
 
 
 def _expects_failure(item: pytest.Item) -> bool:

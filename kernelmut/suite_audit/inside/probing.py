@@ -25,6 +25,11 @@ _ORDINARY_INPUT = 4.0
 _GROSS_ERROR = 0.05
 """An original that is nearer than this to its reference may only be using TF32 or half types inside."""
 _MOVES = 3
+_MARGIN = 2**16
+_ALLOCATING = ("empty", "zeros", "full", "clone")
+_SPARE_BYTES = (0, 0x7B, 0, 0x7B, 0)
+"""What the margins hold in each replay. The second is a huge number in every dtype."""
+_STEADY_SHARE = 0.9
 
 
 class Run(NamedTuple):
@@ -96,13 +101,12 @@ class Prober:
         return facts | {"parts": parts, "disagrees": disagrees}
 
     def attempt(self, probe: Message) -> Message:
-        """A witness must show three times, whatever the allocator's free blocks hold."""
+        """A witness must show in the same places every time, whatever spare memory holds."""
         expected = self._expected(probe["key"])
         findings = []
-        for spare in (None, 0, 0x7F):
+        for spare in _SPARE_BYTES:
             try:
-                _fill_free_blocks(spare)
-                finding = _compare(self._run(probe, probe).parts, expected)
+                finding = _compare(self._run(probe, probe, spare=spare).parts, expected)
             except Exception as error:
                 if (failed := failure(error))["outcome"] != "failed":
                     return failed
@@ -115,7 +119,8 @@ class Prober:
         margins = [each.margins for each in findings if each.margins is not None]
         if len(margins) == len(findings):
             least = torch.stack(margins).amin(0).flatten()
-            if not least.max() > 1:
+            ever_wrong = (torch.stack(margins) > 1).any(0).sum()
+            if not (least > 1).sum() >= max(1, _STEADY_SHARE * int(ever_wrong)):
                 return {"outcome": "passed"}
             at = int(least.argmax())
             [answer["sample"]] = _samples(*expected[_PARTS.index(part)][output], [at])
@@ -126,7 +131,11 @@ class Prober:
         return stored
 
     def _run(
-        self, probe: Message, known: Message | None, change: Callable[[torch.Tensor], Any] = lambda x: x
+        self,
+        probe: Message,
+        known: Message | None,
+        change: Callable[[torch.Tensor], Any] = lambda x: x,
+        spare: int = 0,
     ) -> Run:
         """`known` holds the upstream gradients and the written arguments, which the first run works out."""
         self._reset()
@@ -134,7 +143,7 @@ class Prober:
         values = [_value(each, change) for each in probe["arguments"]]
         args, kwargs = _split(probe, values)
         before = [] if known else [x.detach().clone() if torch.is_tensor(x) else x for x in values]
-        with helpers.autotuned_to(0):
+        with helpers.autotuned_to(0), _Padded(spare):
             outputs = helpers.run(function, *args, **kwargs)
         if known:
             written, upstream = known["written"], known["upstream"]
@@ -147,7 +156,7 @@ class Prober:
         parts = [[y.detach().to("cpu", copy=True) for y in (*outputs, *(values[at] for at in written))]]
         if upstream:
             dys = [each and _value(each, change) for each in upstream]
-            with helpers.autotuned_to(0):
+            with helpers.autotuned_to(0), _Padded(spare):
                 gradients = helpers.run(helpers.gradients(lambda *_, **__: outputs, *dys), *args, **kwargs)
             parts.append([y.detach().to("cpu", copy=True) for y in gradients])
         return Run(parts, upstream, written)
@@ -157,7 +166,7 @@ class Prober:
         known = original._asdict()
         rng = torch.Generator().manual_seed(0)
         runs = [self._run(probe, known, functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
-        runs.append(self._run(probe, known, _surround_with_nan))
+        runs.append(self._run(probe, known, _surround_with_nan, spare=_SPARE_BYTES[1]))
         if _precision(probe) != "float32":
             # The original's own roundings count, or a more accurate mutant would pass for a fault.
             with contextlib.suppress(Exception):
@@ -270,13 +279,26 @@ def _surround_with_nan(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def _fill_free_blocks(byte: int | None) -> None:
-    """Of both of the allocator's pools."""
-    if byte is not None and helpers.DEVICE == "cuda":
-        torch.cuda.empty_cache()
-        sizes = [2**26, *[2**20] * 16]
-        blocks = [torch.full((size,), byte, dtype=torch.uint8, device="cuda") for size in sizes]
-        del blocks
+class _Padded(helpers.Mode):
+    """Each tensor that the launcher makes lies between margins, so that no stray access meets another's."""
+
+    def __init__(self, byte: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._byte = byte
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        x = func(*args, **(kwargs or {}))
+        if (
+            not any(word in func.__name__ for word in _ALLOCATING)
+            or type(x) is not torch.Tensor
+            or not x.numel()
+        ):
+            return x
+        margin = _MARGIN * x.element_size()
+        memory = torch.full(
+            (x.untyped_storage().nbytes() + 2 * margin,), self._byte, dtype=torch.uint8, device=x.device
+        )
+        return x.new_empty(0).set_(memory.untyped_storage(), _MARGIN, x.shape, x.stride()).copy_(x)  # type: ignore[arg-type]
 
 
 def _shapes(parts: list[Outputs]) -> list[list[torch.Size]]:
