@@ -12,16 +12,19 @@ import typer
 from rich.console import RenderableType
 
 from kernelmut import __version__, api
-from kernelmut.cli import options, standings
+from kernelmut.cli import endings, options, standings
 from kernelmut.cli.cheats import cheats
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
+from kernelmut.cli.group import Commands
 from kernelmut.cli.ladder import ladder
+from kernelmut.cli.mend import mend
 from kernelmut.cli.options import TARGET_HELP, WORKING_MATRIX
 from kernelmut.cli.output import complain, progress_bars, show
 from kernelmut.cli.referee import referee
 from kernelmut.cli.synth import synth
 from kernelmut.cli.tolerance import calibrate, tolerance
 from kernelmut.errors import IncompleteError, InputError, KernelmutError, match_name
+from kernelmut.files import DISK_FULL
 from kernelmut.models.files import in_checkout
 from kernelmut.mutation.omission import Omission
 from kernelmut.reports import views
@@ -32,7 +35,9 @@ if TYPE_CHECKING:
     from kernelmut.audit.scores import Score
 
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+app = typer.Typer(
+    cls=Commands, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
 
 
 def main() -> None:
@@ -43,6 +48,11 @@ def main() -> None:
     except KernelmutError as error:
         complain(str(error))
         sys.exit(error.exit_code)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        complain(f"cannot write {error.filename or 'a file or the output'}: {error.strerror}")
+        sys.exit(InputError.exit_code)
     finally:
         # Nor is there any need to scan them on the way out.
         gc.freeze()
@@ -59,6 +69,7 @@ def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    no_settings: options.NoSettings = False,
 ) -> None:
     """Measure how good a correctness check for GPU kernels is."""
 
@@ -70,7 +81,7 @@ def list_catalogue(
 ) -> None:
     """List what kernelmut comes with."""
     entries = api.catalogue(kind)
-    show(entries, json, views.catalogue_view(entries))
+    show(entries, json, [*views.catalogue_view(entries), endings.after_list(entries, kind)])
 
 
 @app.command()
@@ -86,7 +97,7 @@ def mutate(
     edits = api.mutate(target, rules=rule or (), families=family or (), out=out, left_out=omissions.append)
     keys = ("id", "rule", "family", "file", "function", "line", "before", "after")
     view = [text(f"Wrote {count(len(edits), 'mutant')} to {out}")] if out else views.edits_view(edits)
-    shown = itertools.chain(view, views.omissions_view(omissions))
+    shown = itertools.chain(view, views.omissions_view(omissions), [endings.after_mutate(target)])
     show([{key: getattr(edit, key) for key in keys} for edit in edits], json, shown)
     if json:
         for omission in omissions:
@@ -132,7 +143,8 @@ def run(
         )
     ran = text(f"Ran {count(result.run.cells, 'cell')} in {result.run.seconds:.0f} s")
     then = hint("audit", "--protocol", protocol[0], matrix=out) if protocol else hint("synth", matrix=out)
-    show(_matrix_json(result.matrix) | {"run": result.run}, json, [*matrix_view(result.matrix), ran, then])
+    view = endings.unless_stopped([*matrix_view(result.matrix), ran, then], result.run)
+    show(_matrix_json(result.matrix) | {"run": result.run}, json, view)
     require_finished(result)
 
 
@@ -228,7 +240,8 @@ def audit(
         rtol=rtol,
         reference_tf32=reference_tf32,
     )
-    show(result, json, _audit_view(result, matrix, has_run=bool(ran)))
+    view = _audit_view(result, matrix, has_run=bool(ran))
+    show(result, json, endings.unless_stopped(view, ran.run if ran else None))
     if ran:
         require_finished(ran)
     if fail_under is not None:
@@ -243,6 +256,7 @@ app.command()(ladder)
 app.command()(tolerance)
 app.command()(calibrate)
 app.command()(referee)
+app.command()(mend)
 
 
 @app.command("show")
@@ -255,9 +269,11 @@ def show_mutant(
     """Show a mutant's diff, its witness, and why each protocol misses it."""
     matrix = matrix or _working_matrix_with(mutant)
     dossier = api.show(mutant, matrix=matrix, protocols=protocol or ())
+    checker = (protocol or [endings.DEFAULT_PROTOCOL])[:1]
     checkout = ["--kernelbench", "DIR"] if dossier.call and in_checkout(dossier.call.model) else []
     hints = [hint("replay", dossier.id, *checkout, matrix=matrix)] if dossier.witness else []
-    show(dossier, json, [*views.dossier_view(dossier), *hints])
+    otherwise = hint("audit", "--problem", dossier.id.rpartition(":")[0], "-p", *checker, matrix=matrix)
+    show(dossier, json, endings.ending([*views.dossier_view(dossier), *hints], otherwise))
 
 
 @app.command()
@@ -269,10 +285,9 @@ def replay(
     json: options.Json = False,
 ) -> None:
     """Run a witness again. Exits with 1 if the mutant does not fail this time."""
-    result = api.replay(
-        witness, matrix=matrix or _working_matrix_with(witness), device=device, kernelbench=kernelbench
-    )
-    show(result, json, views.replay_view(result))
+    matrix = matrix or _working_matrix_with(witness)
+    result = api.replay(witness, matrix=matrix, device=device, kernelbench=kernelbench)
+    show(result, json, [*views.replay_view(result), hint("synth", matrix=matrix)])
     if not result.reproduced:
         raise typer.Exit(GATE_FAILED)
 
@@ -281,7 +296,7 @@ def replay(
 def doctor(json: options.Json = False) -> None:
     """Show versions, the device, and what will not work here."""
     diagnosis = api.doctor()
-    show(diagnosis, json, views.diagnosis_view(diagnosis))
+    show(diagnosis, json, [*views.diagnosis_view(diagnosis), hint("audit", "-p", endings.DEFAULT_PROTOCOL)])
 
 
 def _working_matrix_with(mutant: str) -> Path | None:
@@ -311,6 +326,8 @@ def _audit_view(result: api.Audit, matrix: Path | None, *, has_run: bool) -> Ite
         yield hint("show", first.misses[0].id, matrix=matrix)
     elif not has_run and _unmeasured(first) and (not first.scored or wide_bounds(first.bounds)):
         yield next_step("name a target, to run this protocol's cells")
+    else:
+        yield hint("league", matrix=matrix)
 
 
 def _matrix_json(matrix: object) -> dict[str, object]:
