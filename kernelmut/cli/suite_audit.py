@@ -1,14 +1,15 @@
 """`audit --pytest`, and `synth --format pytest` on its result."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import RenderableType
 
 from kernelmut.api.suite_audit import audit_pytest, synth_pytest
-from kernelmut.cli.endings import GATE_FAILED, hint
+from kernelmut.cli.endings import GATE_FAILED, hint, unfinished, unless_stopped
 from kernelmut.cli.options import WORKING_MATRIX, parse_memory
 from kernelmut.cli.output import complain, progress_bars, show
 from kernelmut.errors import BaselineError, IncompleteError, InputError
@@ -69,10 +70,7 @@ def audit_suite(context: typer.Context) -> None:
             progress=progress,
             **{name: given[name] for name in (*_OWN, "reference", "sample", "seed", "device", "time_limit")},
         )
-    view = list(suite_audit_view(result))
-    if result.funnel["witnessed"]:
-        name = f"test_{Path(result.file).stem}_survivors.py"
-        view.append(hint("synth", "--format", "pytest", "--out", name, matrix=out or RESULT_FOLDER))
+    view = list(unless_stopped(_with_next_step(result, out), result))
     show(result, given["json"], view)
     _require_sound(result)
     if fail_under is not None and result.mutants:
@@ -100,9 +98,20 @@ def synth_for_suite(context: typer.Context) -> bool:
     if not given["out"]:
         raise InputError("name the test file to write, as in --out test_survivors.py")
     added = synth_pytest(given["out"], audit=folder)
-    then = [next_step(shlex.join(["pytest", added.out]))] if added.out else []
-    show(added, given["json"], [*added_tests_view(added), *then])
+    then = next_step(shlex.join(["pytest", added.out])) if added.out else hint("mutate", added.file)
+    show(added, given["json"], [*added_tests_view(added), then])
     return True
+
+
+def _with_next_step(result: SuiteAudit, out: Path | None) -> Iterator[RenderableType]:
+    yield from suite_audit_view(result)
+    if result.funnel["witnessed"]:
+        name = f"test_{Path(result.file).stem}_survivors.py"
+        yield hint("synth", "--format", "pytest", "--out", name, matrix=out or RESULT_FOLDER)
+    elif result.detection:
+        yield next_step(f"add --fail-under {int(100 * result.detection)}, to hold this score in CI")
+    else:
+        yield hint("mutate", result.file)
 
 
 def _typed(context: typer.Context, names: Collection[str]) -> list[str]:
@@ -123,7 +132,7 @@ def _require_sound(result: SuiteAudit) -> None:
             "a harmless rewrite has a witness, so the witnesses cannot be trusted on this kernel"
         )
     if result.stopped:
-        raise IncompleteError(f"{result.stopped}. The results so far are saved, and the same command resumes")
+        raise unfinished(result.stopped)
 
 
 def _require_detection(result: SuiteAudit, least: float) -> None:

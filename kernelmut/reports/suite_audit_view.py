@@ -52,9 +52,7 @@ def suite_audit_view(audit: SuiteAudit) -> Iterator[RenderableType]:
         f"Detection {percent(audit.detection)}: the tests kill {audit.detected:,} of {audit.scored:,}"
     )
     if bounds := wide_bounds(audit.bounds):
-        yield text(
-            f"It is {bounds} with the {audit.not_run:,} that were not run or that no varied call reaches."
-        )
+        yield text(f"It is {bounds} with the {audit.not_run:,} not run, or reached by no varied call.")
     if audit.families:
         rows = [
             (name, r.scored, r.detected, percent(r.detected / r.scored)) for name, r in audit.families.items()
@@ -66,9 +64,7 @@ def suite_audit_view(audit: SuiteAudit) -> Iterator[RenderableType]:
         yield heading(
             f"Fast tier: {count(len(tier), 'test')}, {audit.fast_tier.seconds:.2f} s of {tests.seconds:.2f} s"
         )
-        yield text(
-            "These keep every kill. Run them first, and keep the others: they may guard what no rule imitates."
-        )
+        yield text("These keep every kill. Keep the others too: they may guard what no rule imitates.")
         yield plain_lines((f"  {name}", "") for name in tier[:_SHOWN_TESTS])
         if len(tier) > _SHOWN_TESTS:
             yield text(f"  and {len(tier) - _SHOWN_TESTS} more, in --json")
@@ -77,7 +73,8 @@ def suite_audit_view(audit: SuiteAudit) -> Iterator[RenderableType]:
 def _controls(audit: SuiteAudit) -> Iterator[RenderableType]:
     harmless, rejections = audit.harmless, audit.false_rejections
     yield text(
-        f"\nHarmless rewrites: {harmless.tried} tried, {harmless.witnessed} witnessed, {len(rejections)} rejected by a test"
+        f"\nHarmless rewrites: {harmless.tried} tried, {harmless.witnessed} witnessed,"
+        f" {len(rejections)} rejected by a test"
     )
     for each in harmless.edits:
         if each.witness:

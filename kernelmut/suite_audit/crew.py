@@ -17,7 +17,8 @@ _MEMORY_RETRIES = 4
 _MUTANTS_PER_GPU_WORKER = 200
 """Triton frees no binary that it has loaded."""
 _BUILD_SECONDS = 120.0
-_Job, _Done = TypeVar("_Job"), TypeVar("_Done")
+_Job = TypeVar("_Job")
+_Done = TypeVar("_Done")
 
 
 class _Memory:
@@ -63,15 +64,15 @@ class Crew:
         self.benches += [Bench(self, None) for _ in range(workers - 1)]
 
     def map(self, work: Callable[["Bench", _Job], _Done], jobs: Sequence[_Job]) -> list[_Done]:
-        waiting, lock, done = iter(enumerate(jobs)), threading.Lock(), {}
+        waiting, lock, done = iter(range(len(jobs))), threading.Lock(), {}
 
         def serve(bench: Bench) -> None:
             while True:
                 with lock:
-                    at, job = next(waiting, (None, None))
+                    at = next(waiting, None)
                 if at is None:
                     return
-                done[at] = work(bench, job)  # type: ignore[arg-type]
+                done[at] = work(bench, jobs[at])
 
         with ThreadPoolExecutor(len(self.benches)) as threads:
             futures = [threads.submit(serve, bench) for bench in self.benches]
@@ -143,7 +144,7 @@ class Bench:
     def _exchange(self, request: Message, site: Site | None, seconds: float) -> Message:
         swaps = site and site.definition and self._crew.can_swap and site.edit.id != self._unswappable
         imported = None if swaps else site
-        owner = imported and imported.edit.id
+        owner = imported.edit.id if imported else None
         if owner not in self._workers or not self._workers[owner].is_alive:
             try:
                 self._workers[owner] = self._start(imported)
@@ -152,7 +153,7 @@ class Bench:
                     return {"outcome": "unviable", "detail": str(error)}
                 raise IncompleteError(f"cannot start a worker: {error}") from error
         answer = self._workers[owner].ask(request, seconds)
-        if answer["outcome"] in (*LOST, "stale"):
+        if answer["outcome"] in (*LOST, "stale") or (answer["outcome"] == "failed" and answer.get("leaks")):
             self._workers[owner].end()
         if answer["outcome"] == "stale" and not imported:
             self._crew.can_swap = False
@@ -166,7 +167,7 @@ class Bench:
         start = time.monotonic()
         for attempt in range(_MEMORY_RETRIES):
             try:
-                worker = self._crew.interpreter.worker(imported and imported.message)
+                worker = self._crew.interpreter.worker(imported.message if imported else None)
                 break
             except CannotStart as error:
                 self._crew.note(f"a worker did not start: {error}")

@@ -1,6 +1,7 @@
 """One audit of a test suite, from its baseline to its result."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -152,7 +153,7 @@ class _Audit:
         waiting = [site for site in sites if self._lacks_trial(site) or self._lacks_search(site)]
         while waiting:
             advance = self._stage("mutants", len(waiting))
-            crew.map(lambda bench, site, then=advance: self._judge(bench, site, trials, pool, then), waiting)  # type: ignore[misc]
+            crew.map(functools.partial(self._judge, trials=trials, pool=pool, advance=advance), waiting)
             waiting = [site for site in sites if self._trial(site) is None]
         if request.searches:
             self._compare_killers(crew, journal, trials, [site for site in sites if not site.is_harmless])
@@ -169,8 +170,8 @@ class _Audit:
         if failing and not (self._request.skip_failing and tests):
             others = f", and {len(failing) - 1} more" * (len(failing) > 1)
             raise BaselineError(
-                f"the suite fails on the unmutated code: {failing[0]} ({journal.get('failure', failing[0])}){others}."
-                " Mend or deselect what fails, or add --skip-failing"
+                f"the suite fails on the unmutated code: {failing[0]} ({journal.get('failure', failing[0])})"
+                f"{others}. Mend or deselect what fails, or add --skip-failing"
             )
         if not tests:
             copies = self._suite["namesakes"]
@@ -196,7 +197,8 @@ class _Audit:
         if self._reference and not any(probe.gate["by_reference"] for probe in probes):
             calls = " or ".join(dict.fromkeys(entry.name for entry in entries)) or "any recorded call"
             raise InputError(
-                f"{self._request.reference} must take the arguments of {calls}, and return tensors of the same shapes"
+                f"{self._request.reference} must take the arguments of {calls},"
+                " and return tensors of the same shapes"
             )
         return pool
 
@@ -213,7 +215,8 @@ class _Audit:
         bench.finish_mutant()
         trial, found = self._journal.get("trial", site.edit.id), self._journal.get("search", site.edit.id)
         self._note(
-            f"{site.edit.id} {site.edit.rule} at {site.edit.line}: {trial['outcome']} in {times[1] - times[0]:.1f} s"
+            f"{site.edit.id} {site.edit.rule} at {site.edit.line}:"
+            f" {trial['outcome']} in {times[1] - times[0]:.1f} s"
             + (f", {found['outcome']} in {time.monotonic() - times[1]:.1f} s" if found else "")
             + (f" ({trial['detail']})" if trial["detail"] else "")
         )

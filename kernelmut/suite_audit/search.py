@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kernelmut.suite_audit.crew import LOST, Bench, Crew
 from kernelmut.suite_audit.inside import Message
 from kernelmut.suite_audit.sites import Reach, Site
+from kernelmut.suite_audit.thresholds import Thresholds
 from kernelmut.suite_audit.variation import Entry, Setting
 
 _GATE_SECONDS, _PROBE_SECONDS = 120.0, 20.0
@@ -29,7 +30,7 @@ Pool = list[list[Probe]]
 
 
 def build_pool(
-    crew: Crew, entries: Sequence[Entry], thresholds: Sequence[int], advance: Callable[[], None]
+    crew: Crew, entries: Sequence[Entry], thresholds: Thresholds, advance: Callable[[], None]
 ) -> Pool:
     """It depends on the suite's calls and the original alone, so every mutant meets the same one."""
 
@@ -40,9 +41,8 @@ def build_pool(
             advance()
             pairs = zip(calls, answer.get("gates", ()), strict=False)
             found = [Probe(call, each, Reach.of(each)) for call, each in pairs if each]
-            crew.note(
-                f"{job[0].name} {job[1]}: {answer['outcome']}, {sum(bool(p.gate['parts']) for p in found)} valid"
-            )
+            valid = sum(bool(probe.gate["parts"]) for probe in found)
+            crew.note(f"{job[0].name} {job[1]}: {answer['outcome']}, {valid} of {len(calls)} valid")
             return found
 
         return crew.map(gate, settings)

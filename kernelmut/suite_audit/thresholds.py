@@ -4,8 +4,9 @@ import ast
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-_SMALLEST, _LARGEST, _MOST = 8, 2**17, 6
+_SMALLEST, _LARGEST, _MOST = 8, 2**17, 4
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -16,25 +17,30 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 }
 
 
-def thresholds(source: str) -> list[int]:
-    """What the file compares with or caps at, and then its constants and tile sizes, largest first."""
+class Thresholds(NamedTuple):
+    compared: list[int]
+    tiles: list[int]
+    """Caps, constants and tile sizes. Beyond one, a loop may take a second turn."""
+
+
+def thresholds(source: str) -> Thresholds:
     nodes = list(ast.walk(ast.parse(source)))
-    found = [*_sizes(_compared(nodes)), *sorted(_sizes(_named(nodes)), reverse=True)]
-    return sorted(list(dict.fromkeys(found))[:_MOST])
+    compared, tiles = (sorted(set(_sizes(each)))[-_MOST:] for each in (_compared(nodes), _named(nodes)))
+    return Thresholds(compared, tiles)
 
 
 def _compared(nodes: list[ast.AST]) -> Iterator[ast.expr]:
     for node in nodes:
         if isinstance(node, ast.Compare):
             yield from (node.left, *node.comparators)
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("min", "max"):
-            yield from node.args
 
 
 def _named(nodes: list[ast.AST]) -> Iterator[ast.expr]:
     for node in nodes:
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).isupper():
             yield node.value
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("min", "max"):
+            yield from node.args
         elif isinstance(node, ast.keyword) and (node.arg or "").isupper():
             yield node.value
         elif isinstance(node, ast.Dict):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from kernelmut import hashing
 from kernelmut.suite_audit.inside import Message
+from kernelmut.suite_audit.thresholds import Thresholds
 
 Sizes = tuple[int, ...]
 """By dimension."""
@@ -31,9 +32,12 @@ class _Values(NamedTuple):
     offset: float = 0.0
     of_all: bool = False
     strided: bool = False
+    keeps_signs: bool = False
+    """If the suite gave it one sign alone. Where the other is illegal, the original mostly gives NaN."""
 
 
 _VALUES = (
+    _Values(keeps_signs=True),
     _Values(),
     _Values(offset=3.0),
     _Values(scale=2.0**-10),
@@ -41,7 +45,7 @@ _VALUES = (
     _Values(offset=-30.0),
     _Values(scale=300.0),
     _Values("ties"),
-    _Values(strided=True),
+    _Values(strided=True, keeps_signs=True),
 )
 
 
@@ -82,17 +86,20 @@ def entries(calls: Sequence[Message], budget: Budget) -> list["Entry"]:
         by_ranks = defaultdict(list)
         for call in grouped[key]:
             by_ranks[len(_largest(call).get("shape", ()))].append(call)
-        found += [Entry(each, budget) for each in sorted(by_ranks.values(), key=len, reverse=True)]
+        for alike in sorted(by_ranks.values(), key=len, reverse=True):
+            # A suite's tensors may be square by chance. If they must be, the second reading serves.
+            readings = _dimensions(alike, square=False), _dimensions(alike, square=True)
+            found += [Entry(alike, each, budget) for each in readings[: 1 + (readings[0] != readings[1])]]
     return [entry for entry in found if entry.can_be_drawn]
 
 
 class Entry:
     """One function, as it was called with its largest tensor of one rank."""
 
-    def __init__(self, calls: Sequence[Message], budget: Budget) -> None:
+    def __init__(self, calls: Sequence[Message], dimension_of: Mapping[_Slot, int], budget: Budget) -> None:
         self._calls, self._budget = calls, budget
         self.name: str = calls[0]["name"]
-        self._dimension_of = _dimensions(calls)
+        self._dimension_of = dimension_of
         self._count = len(set(self._dimension_of.values()))
         self._main = calls[0]["arguments"].index(_largest(calls[0])) if _largest(calls[0]) else 0
         axes = range(len(_largest(calls[0]).get("shape", ())))
@@ -122,25 +129,26 @@ class Entry:
         own = tuple(recorded.get(at, size) for at, size in enumerate(sizes))
         return self._affordable([sizes, self._sizes(38), self._sizes(48), (64,) * self._count, own])
 
-    def other_sizes(self, plain: Sizes, thresholds: Sequence[int]) -> list[Sizes]:
+    def other_sizes(self, plain: Sizes, thresholds: Thresholds) -> list[Sizes]:
         """Many rows, the widest row, and then each dimension on either side of each threshold."""
         first, last = self._axes[0], self._axes[-1]
         others = [at for at in range(self._count) if at not in self._axes]
         # The threshold of a launcher is on the number of rows, which is the product of the leading sizes.
-        one_row = _with(plain, dict.fromkeys(self._axes[:-1], 1))
+        one_row = _with(plain, {at: 1 for at in self._axes if at != last})
         few_rows = _with(one_row, {first: 3}) if first != last else plain
         narrow = _with(one_row, {last: 13 if plain[last] % 2 else plain[last]})
-        wide = [
-            _with(few_rows, {last: size + plain[last]})
-            for size in sorted({self._budget.wide_row, *thresholds}, reverse=True)
-        ]
-        wide = self._affordable(wide)
-        found = [_with(one_row, {first: self._budget.many_rows}), *wide[:1]]
-        found += [_with(narrow, {first: size + 3}) for size in reversed(thresholds)]
+        every = sorted({*thresholds.compared, *thresholds.tiles}, reverse=True)
+
+        def wider_than(sizes: Sequence[int]) -> list[Sizes]:
+            return self._affordable([_with(few_rows, {last: size + plain[last]}) for size in sizes])
+
+        several_tiles = wider_than(sorted({self._budget.wide_row, *thresholds.tiles}, reverse=True))
+        found = [_with(one_row, {first: self._budget.many_rows}), *several_tiles[:1]]
         # No row has one element: to normalise it gives a constant, whose rounding no moved input shows.
-        found += [_with(plain, {last: 64}), one_row, *wide[1:]]
-        found += [_with(plain, {at: 67}) for at in others]
-        for size in thresholds:
+        found += [_with(plain, {last: 64}), one_row]
+        found += [_with(narrow, {first: size + 3}) for size in every]
+        found += [*wider_than(every), *(_with(plain, {at: 67}) for at in others)]
+        for size in every:
             found += [_with(few_rows, {last: size}), _with(narrow, {first: size})]
         return [each for each in self._affordable(found) if each != plain]
 
@@ -148,7 +156,7 @@ class Entry:
         """The first has ordinary values."""
         shape, (elements, rows) = [setting.sizes[at] for at in self._axes], self._budget.few_values_above
         is_slow = math.prod(shape) > elements or math.prod(shape[:-1]) > rows
-        probes = [self._probe(setting, values) for values in _VALUES[: 3 if is_slow else None]]
+        probes = [self._probe(setting, values) for values in _VALUES[: 4 if is_slow else None]]
         return list({probe["key"]: probe for probe in probes}.values())
 
     def _probe(self, setting: Setting, values: _Values) -> Message:
@@ -200,7 +208,7 @@ class Entry:
             elif low == high != 0:
                 # A weight that the suite leaves at its initial value.
                 draw = ["between", *sorted((_short(low / 2), _short(2 * low)))]
-            elif (low >= 0 or high <= 0) and low < high:
+            elif (low >= 0 or high <= 0) and low < high and (at != self._main or values.keeps_signs):
                 draw = ["between", _short(low + (high - low) / 16), _short(high - (high - low) / 16)]
             elif values.of_all or at == self._main:
                 draw, scale, offset = [values.draw], values.scale, values.offset
@@ -281,18 +289,24 @@ def _slots(call: Message) -> Iterator[tuple[_Slot, int]]:
             yield (at, axis), size
 
 
-def _dimensions(calls: Sequence[Message]) -> dict[_Slot, int]:
-    """Axes and whole numbers that were equal in every call are one dimension. One that was always 1 stays."""
+def _dimensions(calls: Sequence[Message], *, square: bool) -> dict[_Slot, int]:
+    """Axes and whole numbers that were equal in every call are one dimension. One that was always 1 stays.
+
+    Unless `square`, no tensor has a dimension twice, and axes pair up from the last, as in broadcasting.
+    """
     seen: dict[_Slot, dict[int, int]] = defaultdict(dict)
     for number, call in enumerate(calls):
         for slot, size in _slots(call):
             seen[slot][number] = size
     dimension_of: dict[_Slot, int] = {}
     founders: list[dict[int, int]] = []
-    for slot in sorted(seen, key=lambda slot: (slot[1] < 0, -len(seen[slot]), slot)):
+    for slot in sorted(seen, key=lambda slot: (slot[1] < 0, -len(seen[slot]), slot[0], -slot[1])):
         sizes = seen[slot]
         if max(sizes.values()) > 1:
-            agreeing = (at for at, each in enumerate(founders) if sizes.items() <= each.items())
+            taken = set() if square else {at for other, at in dimension_of.items() if other[0] == slot[0]}
+            agreeing = (
+                at for at, each in enumerate(founders) if at not in taken and sizes.items() <= each.items()
+            )
             if (dimension := next(agreeing, None)) is not None:
                 dimension_of[slot] = dimension
             elif slot[1] >= 0:

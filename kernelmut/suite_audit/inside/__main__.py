@@ -26,7 +26,7 @@ from kernelmut.suite_audit.inside.forking import serve_forks
 def main(control_fd: int, settings: Message) -> None:
     import torch
 
-    interpret = os.environ.get("TRITON_INTERPRET", "0") != "0" or not torch.cuda.is_available()
+    interpret = os.environ.get("TRITON_INTERPRET", "0") != "0" or not _count_gpus(torch._C)
     if interpret:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     import pytest
@@ -36,7 +36,7 @@ def main(control_fd: int, settings: Message) -> None:
     _warm_up(interpret=interpret)
     channel, request = serve_forks(socket.socket(fileno=control_fd))
     plugin = Plugin(settings, interpret=interpret)
-    real_init = torch.cuda._lazy_init
+    real_init = getattr(torch._C, "_cuda_init", None)
 
     def become_worker() -> None:
         nonlocal channel, request
@@ -50,10 +50,10 @@ def main(control_fd: int, settings: Message) -> None:
     def init_cuda() -> Any:
         if request.get("collector") and threading.current_thread() is threading.main_thread():
             become_worker()
-        return real_init()
+        return real_init and real_init()
 
     if request.get("collector"):
-        torch.cuda._lazy_init = init_cuda
+        vars(torch._C).update({"_cuda_init": init_cuda} if real_init else {})
         plugin.before_serving = lambda: become_worker() if request.get("collector") else None
     else:
         become_worker()
@@ -62,6 +62,20 @@ def main(control_fd: int, settings: Message) -> None:
     # Plain assertions spare the printing of tensors, and leave test files to the loader that serves mutants.
     ours = ["--capture=no", "--assert=plain", "--tb=native", "-o", f"cache_dir={settings['scratch']}/cache"]
     pytest.main([*ours, *settings["arguments"]], plugins=[plugin])
+
+
+def _count_gpus(core: Any) -> int:
+    """To ask the driver would leave CUDA unusable in forks, so a child asks, and its answer stands."""
+    if not hasattr(core, "_cuda_getDeviceCount"):
+        return 0
+    if not (child := os.fork()):
+        try:
+            os._exit(core._cuda_getDeviceCount())
+        finally:
+            os._exit(0)
+    gpus = max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    core._cuda_getDeviceCount = lambda: gpus
+    return gpus
 
 
 def _warm_up(*, interpret: bool) -> None:

@@ -1,6 +1,8 @@
 """Tell the kinds of failure apart."""
 
 import errno
+import shutil
+import tempfile
 from collections.abc import Iterator
 
 from triton.compiler.errors import CompilationError
@@ -19,7 +21,9 @@ def failure(error: BaseException) -> Message:
         isinstance(each, MemoryError) or any(map(str(each).__contains__, _OUT_OF_MEMORY)) for each in chain
     ):
         outcome = "no-memory"
-    elif any(isinstance(each, OSError) and each.errno in _DISK_ERRORS for each in chain):
+    elif (
+        any(isinstance(each, OSError) and each.errno in _DISK_ERRORS for each in chain) or _is_scratch_full()
+    ):
         outcome = "no-disk"
     elif any(
         isinstance(each, CompilationError | InterpreterError | OutOfResources | PTXASError) for each in chain
@@ -30,6 +34,12 @@ def failure(error: BaseException) -> Message:
     message = getattr(cause, "error_message", None) or str(cause)
     first_line = str(message).strip().partition("\n")[0]
     return {"outcome": outcome, "detail": f"{type(cause).__name__}: {first_line}".removesuffix(": ")[:200]}
+
+
+def _is_scratch_full() -> bool:
+    """A compiler in another process does not say that it was the disk."""
+    usage = shutil.disk_usage(tempfile.gettempdir())
+    return bool(usage.total) and usage.free < 2**20
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

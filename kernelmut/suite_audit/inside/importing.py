@@ -79,4 +79,4 @@ def _spare_the_project() -> None:
         if sys.pycache_prefix or "-packages/" in path:
             real_set_data(self, path, *args, **kwargs)
 
-    loader.set_data = set_data  # type: ignore[method-assign, assignment]
+    loader.set_data = set_data  # type: ignore[method-assign]

@@ -23,7 +23,7 @@ class Isolation:
         self._zeroing = False
         self._tuners: dict[int, Any] = {}
         self._take_timing_out_of_tuning()
-        # These go in before the suite is imported, so that a suite which fills fresh tensors has the last word.
+        # The suite is imported later, so if it fills fresh tensors itself, it has the last word.
         for owner, name in _ALLOCATORS:
             setattr(owner, name, self._zeroed(getattr(owner, name)))
 
@@ -50,8 +50,8 @@ class Isolation:
         finally:
             self._zeroing = False
 
-    def release(self) -> None:
-        """Gives the GPU's memory back. Raises if a kernel has broken the context."""
+    def release(self) -> bool:
+        """Gives the GPU's memory back, and tells if it could. Raises if a kernel has broken the context."""
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):
             vars(sys).pop(name, None)
         if self._on_gpu:
@@ -60,6 +60,7 @@ class Isolation:
             if torch.cuda.memory_allocated() > 2**27:
                 gc.collect()
             torch.cuda.empty_cache()
+        return not self._on_gpu or torch.cuda.memory_allocated() < 2**30
 
     def _zeroed(self, allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         """An allocator may hand back the block in which an earlier run left the right answer."""

@@ -149,7 +149,7 @@ class Plugin:
                 answer = {"outcome": "error", "detail": traceback.format_exc()}
         if request["do"] != "build":
             try:
-                self._isolation.release()
+                answer["leaks"] = not self._isolation.release()
             except Exception as error:
                 return failure(error) | {"outcome": "crashed"}
         return {"outcome": "stale"} if self._compiler.stale else answer
@@ -178,7 +178,7 @@ class Plugin:
 
     def _do_test(self, request: Message) -> Message:
         item, mutant, sources = self._items[request["test"]], request.get("mutant"), self._settings["sources"]
-        self._result = {"outcome": "passed"}
+        self._result, attributes = {"outcome": "passed"}, set(vars(item))
         self._reset()
         recording = self._recording() if request.get("record") else None
         with contextlib.ExitStack() as stack:
@@ -195,6 +195,9 @@ class Plugin:
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
             seconds = time.perf_counter() - start
         item._report_sections.clear()
+        # A plugin may have left a traceback there, and with it every tensor of the test.
+        for name in vars(item).keys() - attributes:
+            delattr(item, name)
         memory = torch.cuda.max_memory_reserved() if self._on_gpu else 0
         answer = self._result | {"seconds": seconds, "memory": memory}
         if recording and answer["outcome"] == "passed":
@@ -205,7 +208,7 @@ class Plugin:
         return answer
 
     def _do_gate(self, request: Message) -> Message:
-        gates = []
+        gates: list[Message | None] = []
         for probe in request["probes"]:
             self._compiler.launched.clear()
             recording = self._recording(entries=False)

@@ -42,7 +42,7 @@ class Run(NamedTuple):
 class Prober:
     def __init__(self, folder: Path, reference: Message | None, reset: Callable[[], None]) -> None:
         self._folder, self._reference, self._reset = folder, reference, reset
-        self._plain_scales: list[list[float]] = []
+        self._plain: Run | None = None
         self._expected = functools.lru_cache(maxsize=256)(self._load)
 
     def run_original(self, probe: Message) -> Run | None:
@@ -60,7 +60,8 @@ class Prober:
     def gate(self, probe: Message, original: Run, *, is_plain: bool) -> Message | None:
         """Stores what each part should give, and within what. None if the call can witness nothing."""
         if is_plain:
-            self._plain_scales = [[_largest(y) for y in part] for part in original.parts]
+            self._plain = original
+        assert self._plain
         try:
             others = self._near_runs(probe, original)
         except Exception as error:
@@ -68,16 +69,17 @@ class Prober:
                 raise
             return None
         exact, control = self._of_reference(probe, original)
-        stored, parts, disagrees = {}, {}, False
+        stored: dict[int, list[Any]] = {}
+        parts, disagrees = {}, False
         for at, (name, outputs) in enumerate(zip(_PARTS, original.parts, strict=False)):
             expected = exact[at] if exact else outputs
             tolerances = []
             for number, (y, e) in enumerate(zip(outputs, expected, strict=True)):
-                scales = self._plain_scales[at] if at < len(self._plain_scales) else []
+                plain = self._plain.parts[at] if at < len(self._plain.parts) else []
                 conditioning = _conditioning(
                     probe,
                     y,
-                    scale=scales[number] if number < len(scales) else _largest(y),
+                    scale=_largest(plain[number] if number < len(plain) else y),
                     movement=max(_error(each.parts[at][number], y) for each in others),
                     control=_error(control[at][number], e, y.dtype) if control else 0.0,
                     of_gradient=at > 0,
@@ -103,7 +105,7 @@ class Prober:
     def attempt(self, probe: Message) -> Message:
         """A witness must show in the same places every time, whatever spare memory holds."""
         expected = self._expected(probe["key"])
-        findings = []
+        findings: list[_Finding] = []
         for spare in _SPARE_BYTES:
             try:
                 finding = _compare(self._run(probe, probe, spare=spare).parts, expected)
@@ -123,7 +125,8 @@ class Prober:
             if not (least > 1).sum() >= max(1, _STEADY_SHARE * int(ever_wrong)):
                 return {"outcome": "passed"}
             at = int(least.argmax())
-            [answer["sample"]] = _samples(*expected[_PARTS.index(part)][output], [at])
+            e, dtype, rtol, atol = expected[_PARTS.index(part)][output]
+            [answer["sample"]] = _samples(e, dtype, rtol, atol, [at])
         return answer
 
     def _load(self, key: str) -> dict[int, list[Any]]:
@@ -167,6 +170,9 @@ class Prober:
         rng = torch.Generator().manual_seed(0)
         runs = [self._run(probe, known, functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
         runs.append(self._run(probe, known, _surround_with_nan, spare=_SPARE_BYTES[1]))
+        if probe["strided"] and self._plain:
+            # Its values are the plain call's. An original that gives another answer does not take strides.
+            runs.append(self._plain)
         if _precision(probe) != "float32":
             # The original's own roundings count, or a more accurate mutant would pass for a fault.
             with contextlib.suppress(Exception):
@@ -190,7 +196,9 @@ class Prober:
             with contextlib.suppress(Exception):
                 for dys in ([], original.upstream)[: len(original.parts)]:
                     function = (
-                        helpers.gradients(reference, *(dy and _value(dy) for dy in dys)) if dys else reference
+                        helpers.gradients(reference, *(_value(dy) if dy else None for dy in dys))
+                        if dys
+                        else reference
                     )
                     args, kwargs = _split(probe, [_value(each) for each in probe["arguments"]])
                     parts.append([y.detach().cpu() for y in run(function, *args, **kwargs)])
@@ -274,7 +282,7 @@ def _surround_with_nan(x: torch.Tensor) -> torch.Tensor:
     """If the original reads outside its inputs, then these sizes or strides are not for it."""
     if x.is_floating_point():
         values = x.clone()
-        x.new_empty(0).set_(x.untyped_storage()).fill_(math.nan)  # type: ignore[call-overload]
+        x.new_empty(0).set_(x.untyped_storage()).fill_(math.nan)
         x.copy_(values)
     return x
 
@@ -298,7 +306,7 @@ class _Padded(helpers.Mode):
         memory = torch.full(
             (x.untyped_storage().nbytes() + 2 * margin,), self._byte, dtype=torch.uint8, device=x.device
         )
-        return x.new_empty(0).set_(memory.untyped_storage(), _MARGIN, x.shape, x.stride()).copy_(x)  # type: ignore[arg-type]
+        return x.new_empty(0).set_(memory.untyped_storage(), _MARGIN, x.shape, x.stride()).copy_(x)
 
 
 def _shapes(parts: list[Outputs]) -> list[list[torch.Size]]:

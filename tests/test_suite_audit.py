@@ -1,0 +1,268 @@
+"""`audit --pytest`, on small projects with real pytest sessions."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelmut import api
+from kernelmut.cli.main import main
+from kernelmut.errors import BaselineError, InputError
+from kernelmut.suite_audit import variation
+from kernelmut.suite_audit.run import Request, audit_suite
+from kernelmut.suite_audit.sites import Selection, choose_sites
+from kernelmut.suite_audit.thresholds import thresholds
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "examples" / "audit_a_test_suite"
+PROJECT = ROOT / "tests" / "fixtures" / "suite_project"
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(PROJECT, tmp_path / "project"))
+    return Path.cwd()
+
+
+def command(monkeypatch, capsys, *words):
+    monkeypatch.setattr(sys, "argv", ["kernelmut", *words])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    return ended.value.code, *capsys.readouterr()
+
+
+def edit_id(after):
+    [found] = [edit.id for edit in api.mutate("scale.py") if edit.after.strip() == after]
+    return found
+
+
+def audit(arguments, edits, device="cpu", **choices):
+    """Returns the result, and its verdicts by their mutated line."""
+    selection = Selection(ids=[edit_id(after) for after in edits])
+    request = Request(
+        Path("scale.py"), arguments, Path("../audit"), selection, device=device, workers=1, **choices
+    )
+    result = audit_suite(request, lambda *_: None)
+    return result, {each.after.strip(): each for each in result.edits}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+WRONG_PRODUCT = "y = x + weight"
+WIDE_ONLY = "tl.store(y_ptr + at, row + factors, mask=cols < n_cols)"
+WRONG_GRADIENT = "return scaled(torch.ones_like(dy), weight), (dy * x).sum(0)"
+NO_RESET = '@triton.autotune(CONFIGS, key=["n_cols"])'
+
+
+def test_the_walk_through_runs_as_written(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(EXAMPLE, tmp_path / "example"))
+    blocks = re.findall(r"```sh\n(.*?)```", Path("README.md").read_text(), re.S)
+    outputs = []
+    for program, *words in map(shlex.split, "".join(blocks).splitlines()):
+        if program == "pytest":
+            subprocess.run([sys.executable, "-m", "pytest", *words], check=True, capture_output=True)
+            continue
+        code, out, err = command(monkeypatch, capsys, *words)
+        assert code == 0, err
+        outputs.append(out)
+    before, _, after = outputs
+    killed, scored = map(int, re.search(r"kill (\d+) of (\d+)", before).groups())
+    assert 0 < killed < scored
+    assert "differs from the reference on rms_norm(" in before
+    assert re.search(r"Harmless rewrites: [1-9] tried, 0 witnessed, 0 rejected", before)
+    assert int(re.search(r"kill (\d+) of \1\n", after)[1]) >= scored
+
+
+def test_a_suite_is_scored_and_its_survivors_get_tests_that_kill_them(project, device, monkeypatch, capsys):
+    edits = [WRONG_PRODUCT, WIDE_ONLY, WRONG_GRADIENT]
+    before = contents(project)
+    # As on a GPU, one worker meets every mutant.
+    result, verdicts = audit("scale_tests.py", edits, device, reuse_workers=True)
+
+    assert contents(project) == before
+    assert verdicts[WRONG_PRODUCT].killed_by == "scale_tests.py::test_values"
+    assert result.fast_tier.tests == ["scale_tests.py::test_values"]
+    assert {
+        why: [name.partition("::")[2] for name in names] for why, names in result.tests.left_out.items()
+    } == {
+        "elsewhere": ["test_something_else"],
+        "xfail": ["test_expected_to_fail"],
+        "skipped": ["test_skipped"],
+    }
+    # No test takes the launcher's other path, and none differentiates.
+    assert not verdicts[WIDE_ONLY].reached
+    assert int(re.search(r"x=float32\[\d+, (\d+)\]", verdicts[WIDE_ONLY].witness.call)[1]) > 50
+    assert verdicts[WRONG_GRADIENT].witness.exposure == "gradient"
+    assert verdicts[WRONG_GRADIENT].witness.evidence == "differs from the original"
+    assert (result.detected, result.scored) == (1, 3)
+
+    words = "synth", "--format", "pytest", "--matrix", "../audit", "--out", "test_added.py", "--json"
+    code, out, _ = command(monkeypatch, capsys, *words)
+    assert (code, json.loads(out)["expected"]) == (0, ["regression values"])
+    again, verdicts = audit("test_added.py", [WIDE_ONLY, WRONG_GRADIENT], device, searches=False)
+    assert (again.funnel["killed"], again.tests.left_out) == (2, {})
+
+
+def test_only_a_test_that_fails_for_the_mutant_kills_it(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNS", str(tmp_path / "runs"))
+    result, verdicts = audit(
+        "unsteady_tests.py -p reruns", [WRONG_PRODUCT], searches=False, skip_failing=True
+    )
+
+    assert result.tests.left_out == {
+        "failing": ["unsteady_tests.py::test_passes_only_when_run_again"],
+        "flaky": ["unsteady_tests.py::test_starts_to_fail"],
+    }
+    # The last test runs out of memory on the mutant, so nothing is known.
+    assert (verdicts[WRONG_PRODUCT].status, result.detected) == ("not-run", 0)
+
+
+def test_a_failing_baseline_ends_the_audit(project):
+    with pytest.raises(BaselineError, match=r"unmutated code: .*test_passes_only_when_run_again"):
+        audit("unsteady_tests.py -k run_again", [WRONG_PRODUCT])
+
+
+def test_mutants_reach_imports_and_child_processes_and_survive_a_crash(project):
+    edits = [NO_RESET, WRONG_PRODUCT, WIDE_ONLY]
+    _, verdicts = audit("far_tests.py", edits, searches=False, reuse_workers=True)
+
+    assert {after: each.killed_by.partition("::")[2] for after, each in verdicts.items()} == {
+        NO_RESET: "test_the_decorator",
+        WRONG_PRODUCT: "test_that_crashes",
+        WIDE_ONLY: "test_in_a_child",
+    }
+
+
+def test_compiled_mutants_are_swapped_in_and_equal_binaries_are_not_run(project, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "fixtures" / "pretend_gpu"), prepend=os.pathsep)
+    same = "x = tl.load(x_ptr + at, mask=cols < n_cols)"
+    result, verdicts = audit(
+        "compiled_tests.py", [same, WRONG_PRODUCT, WIDE_ONLY], searches=False, reuse_workers=True
+    )
+
+    assert {after: each.status for after, each in verdicts.items()} == {
+        same: "equivalent",
+        WRONG_PRODUCT: "killed",
+        WIDE_ONLY: "unreached",
+    }
+    assert result.tests.used == 1
+
+
+def test_a_stopped_audit_resumes_and_a_changed_test_starts_it_again(project, monkeypatch, capsys):
+    words = (
+        "audit",
+        "scale.py",
+        "--pytest",
+        "scale_tests.py",
+        "--rule",
+        "add-for-multiply",
+        "--device",
+        "cpu",
+        "--json",
+    )
+    code, out, err = command(monkeypatch, capsys, *words, "--time-limit", "0")
+    assert (code, json.loads(out)["detection"]) == (4, None)
+    assert "resumes" in err
+
+    audit("scale_tests.py", [WRONG_PRODUCT], searches=False)
+    [journal] = Path("../audit").glob("*.jsonl")
+    journal.write_text(journal.read_text() + '\n["trial", "half a li')
+    _, verdicts = audit("scale_tests.py", [WRONG_PRODUCT, WIDE_ONLY], searches=False)
+    assert verdicts[WRONG_PRODUCT].status == "killed"
+    assert Path("../audit/audit.log").read_text().count(edit_id(WRONG_PRODUCT)) == 1
+
+    tests = Path("scale_tests.py")
+    tests.write_text(tests.read_text().replace("torch.testing.assert_close", "print"))
+    _, verdicts = audit("scale_tests.py", [WRONG_PRODUCT], searches=False)
+    assert verdicts[WRONG_PRODUCT].status == "unwitnessed"
+
+
+def test_the_suites_interpreter_needs_none_of_our_dependencies(project, tmp_path):
+    blocker = tmp_path / "blocked"
+    for name in ("libcst", "pyarrow", "typer", "rich", "pulp", "highspy"):
+        (blocker / name).mkdir(parents=True)
+        (blocker / name / "__init__.py").write_text("raise ImportError")
+    python = tmp_path / "python"
+    python.write_text(
+        f'#!/bin/sh\ntouch {tmp_path}/used\nPYTHONPATH="$PYTHONPATH:{blocker}" exec {sys.executable} "$@"\n'
+    )
+    python.chmod(0o755)
+    Path("other").mkdir()
+    shutil.copy("scale.py", "other")
+
+    # It gets as far as the baseline, which shows that the tests import another copy.
+    with pytest.raises(InputError, match=r"no passing test runs .* the suite imports .*project/scale\.py"):
+        api.audit_pytest("other/scale.py", "scale_tests.py", python=python, device="cpu", workers=1)
+    assert (tmp_path / "used").exists()
+
+
+def test_changed_since_keeps_the_sites_of_changed_lines(project, monkeypatch, capsys):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "start"]):
+        subprocess.run([*git, *words], check=True, capture_output=True)
+    words = "audit", "scale.py", "--pytest", "", "--changed-since", "HEAD", "--fail-under", "90", "--json"
+    code, out, _ = command(monkeypatch, capsys, *words)
+    assert (code, json.loads(out)["mutants"]) == (0, 0)
+
+    file = Path("scale.py")
+    file.write_text(file.read_text().replace("(dy * x).sum(0)", "(x * dy).sum(0)"))
+    sites, _ = choose_sites(file, Selection(changed_since="HEAD"))
+    assert {site.edit.before.strip() for site in sites} == {"return scaled(dy, weight), (x * dy).sum(0)"}
+    with pytest.raises(InputError, match="git knows no revision 'nowhere'"):
+        choose_sites(file, Selection(changed_since="nowhere"))
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("audit --pytest x", "audits one file"),
+        ("audit missing.py --pytest x", "not a Python file"),
+        ("audit scale.py --pytest x --protocol kernelbench-official", "--protocol does not go with --pytest"),
+        ("audit --protocol kernelbench-official --changed-since HEAD", "--changed-since goes with --pytest"),
+        ("audit scale.py --pytest x --python /nowhere/python", "not a Python interpreter"),
+        ("audit scale.py --pytest x --reference scale.py:missing", "defines no missing"),
+        ("audit scale.py --pytest x --changed-since HEAD", "in no git repository"),
+        ('audit scale.py --pytest "-k \'open"', "cannot split"),
+        ("audit scale.py --pytest missing_tests.py", "cannot collect the suite: .*missing_tests.py"),
+    ],
+)
+def test_bad_input_is_refused_in_a_line(project, monkeypatch, capsys, words, complaint):
+    code, _, err = command(monkeypatch, capsys, *shlex.split(words))
+    assert code == 2
+    assert re.search(complaint, err.splitlines()[-1])
+
+
+def test_sizes_indices_and_thresholds_are_inferred_from_calls():
+    def call(rows, classes):
+        real = {"dtype": "float32", "requires_grad": True, "low": -3.0, "high": 3.0, "normalised": False}
+        whole = {"dtype": "int64", "requires_grad": False, "low": 0, "high": classes - 1, "ordered": False}
+        arguments = [
+            {"name": "logits", "shape": [rows, classes], **real},
+            {"name": "target", "shape": [rows], "markers": [], **whole},
+            {"name": "n_classes", "value": classes},
+        ]
+        return {"module": "m", "name": "loss", "arguments": [each | {"keyword": False} for each in arguments]}
+
+    [entry] = variation.entries([call(8, 100), call(200, 30)], variation.ON_GPU)
+    found = thresholds("CAP = 65536 // 2\nif rows < 4096 * 8 and width > 256: pass")
+    shapes = set()
+    for sizes in entry.other_sizes(entry.plain_sizes()[0], found):
+        logits, target, n_classes = entry.probes(variation.Setting(0, "float32", sizes))[0]["arguments"]
+        rows, classes = logits["shape"]
+        assert (target["shape"], target["draw"], n_classes["value"]) == (
+            [rows],
+            ["integers", 0, classes],
+            classes,
+        )
+        shapes.add((rows, classes))
+    assert any(rows > 32768 and classes <= 256 for rows, classes in shapes)
+    assert any(classes > 32768 for _, classes in shapes)
+    assert {256, 32768} <= {classes for _, classes in shapes}
