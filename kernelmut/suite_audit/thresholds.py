@@ -1,0 +1,63 @@
+"""The sizes at which a launcher changes what it does."""
+
+import ast
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+_SMALLEST, _LARGEST, _MOST = 8, 2**17, 4
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.LShift: lambda number, by: number << min(by, 64),
+    ast.Pow: lambda base, exponent: int(base ** min(exponent, 64)),
+}
+
+
+class Thresholds(NamedTuple):
+    compared: list[int]
+    tiles: list[int]
+    """Caps, constants and tile sizes. Beyond one, a loop may take a second turn."""
+
+
+def thresholds(source: str) -> Thresholds:
+    nodes = list(ast.walk(ast.parse(source)))
+    compared, tiles = (sorted(set(_sizes(each)))[-_MOST:] for each in (_compared(nodes), _named(nodes)))
+    return Thresholds(compared, tiles)
+
+
+def _compared(nodes: list[ast.AST]) -> Iterator[ast.expr]:
+    for node in nodes:
+        if isinstance(node, ast.Compare):
+            yield from (node.left, *node.comparators)
+
+
+def _named(nodes: list[ast.AST]) -> Iterator[ast.expr]:
+    for node in nodes:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).isupper():
+            yield node.value
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("min", "max"):
+            yield from node.args
+        elif isinstance(node, ast.keyword) and (node.arg or "").isupper():
+            yield node.value
+        elif isinstance(node, ast.Dict):
+            pairs = zip(node.keys, node.values, strict=True)
+            yield from (value for key, value in pairs if key and ast.unparse(key).isupper())
+
+
+def _sizes(expressions: Iterator[ast.expr]) -> Iterator[int]:
+    for expression in expressions:
+        with contextlib.suppress(KeyError, ArithmeticError, ValueError):
+            if _SMALLEST <= (size := _folded(expression)) <= _LARGEST:
+                yield size
+
+
+def _folded(node: ast.expr) -> int:
+    if isinstance(node, ast.Constant) and type(node.value) is int:
+        return node.value
+    if isinstance(node, ast.BinOp):
+        return _OPERATORS[type(node.op)](_folded(node.left), _folded(node.right))
+    raise ValueError("not a constant")
