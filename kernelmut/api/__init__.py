@@ -29,6 +29,7 @@ from kernelmut.api.ladder import ladder
 from kernelmut.api.mend import mend
 from kernelmut.api.referee import referee
 from kernelmut.api.standings import compare, league
+from kernelmut.api.suite_audit import audit_pytest, synth_pytest
 from kernelmut.api.synth import synth
 from kernelmut.api.tolerance import calibrate, tolerance
 from kernelmut.catalogues import catalogue
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "audit",
+    "audit_pytest",
     "calibrate",
     "catalogue",
     "cheats",
@@ -69,6 +71,7 @@ __all__ = [
     "run",
     "show",
     "synth",
+    "synth_pytest",
     "tolerance",
 ]
 

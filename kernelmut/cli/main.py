@@ -12,7 +12,7 @@ import typer
 from rich.console import RenderableType
 
 from kernelmut import __version__, api
-from kernelmut.cli import endings, options, standings
+from kernelmut.cli import endings, options, standings, suite_audit
 from kernelmut.cli.cheats import cheats
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
 from kernelmut.cli.group import Commands
@@ -166,6 +166,7 @@ def merge(
 
 @app.command()
 def audit(
+    context: typer.Context,
     targets: options.TargetsToRun = None,
     protocol: options.Protocols = None,
     matrix: Annotated[
@@ -202,9 +203,18 @@ def audit(
     kernelbench: options.KernelBench = None,
     reference: Reference = None,
     example: Example = None,
+    pytest: suite_audit.Pytest = None,
+    python: suite_audit.Python = None,
+    changed_since: suite_audit.ChangedSince = None,
+    skip_failing: suite_audit.SkipFailing = False,
+    workers: suite_audit.Workers = None,
     json: options.Json = False,
 ) -> None:
     """Score protocols: the witnessed faults that each misses, and the correct kernels that it rejects."""
+    if pytest is not None:
+        suite_audit.audit_suite(context)
+        return
+    suite_audit.refuse_suite_options(context)
     # The test that most kernels have is their example, compared by `assert_close`.
     protocol = protocol or (["torch-assert-close"] if example else None)
     if not protocol:

@@ -7,7 +7,7 @@ import typer
 
 from kernelmut import api
 from kernelmut.api.synth import check_request
-from kernelmut.cli import options
+from kernelmut.cli import options, suite_audit
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
 from kernelmut.cli.init import Example, Reference, report_left_out, with_schema
 from kernelmut.cli.output import progress_bars, show
@@ -19,6 +19,7 @@ from kernelmut.reports.pytest_suite_view import pytest_suite_view
 
 
 def synth(
+    context: typer.Context,
     targets: options.TargetsToRun = None,
     matrix: options.WorkingMatrix = None,
     budget: Annotated[
@@ -55,6 +56,8 @@ def synth(
     json: options.Json = False,
 ) -> None:
     """Choose the few inputs that catch the most faults, by integer programming."""
+    if suite_audit.synth_for_suite(context):
+        return
     format = check_request(budget, target, out, format, tolerance)
     if targets := with_schema(targets, reference, example, matrix or options.WORKING_MATRIX, device):
         matrix = matrix or options.WORKING_MATRIX

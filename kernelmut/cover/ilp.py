@@ -50,6 +50,13 @@ def fewest_to_reach(instances: Sequence[Instance], faults: int) -> Solution:
     return Solution(cheapest, fewest_proved and cheapest_proved)
 
 
+def cheapest_to_reach(instances: Sequence[Instance], faults: int) -> Solution:
+    """The probes of least cost in all that catch `faults`, which must be possible, however many they are."""
+    model = _Model(instances)
+    model.require(model.caught >= faults)
+    return model.minimise(model.cost, greedy_to_reach(instances, faults))
+
+
 class _Model:
     """Every problem keeps at least one probe: a suite that never runs a kernel would pass anything."""
 
