@@ -1,0 +1,194 @@
+"""Is this kernel correct?"""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, TypedDict, Unpack
+
+from kernelmut.api.arguments import AnyPath, Names, listed
+from kernelmut.check.results import OPTIONAL_LAYERS, CheckResult, Layer, Verdict
+from kernelmut.errors import InputError, match_name
+from kernelmut.substrate.schema import CLAIMS
+
+if TYPE_CHECKING:
+    from kernelmut.check.artefact import FailureReplay
+    from kernelmut.check.station import Station
+
+DEFAULT_TIMEOUT = 20.0
+_WORST_FIRST = (Verdict.FAIL, Verdict.ERROR, Verdict.UNREFEREEABLE, Verdict.PASS)
+
+
+class CheckOptions(TypedDict, total=False):
+    """The keyword arguments of `Checker.check`."""
+
+    kernelbench: AnyPath | None
+    out: AnyPath | None
+    weights: Mapping[str, str] | None
+    invariants: Names
+    claims: Names
+    skip: Names
+    full_precision: bool
+    official_sizes: bool
+    keep_going: bool
+    diagnose: bool | None
+    probes: int | None
+    configs: int | None
+    timeout: float
+
+
+class Checker:
+    """Keeps a worker warm from one candidate to the next. Use it as a context manager.
+
+    A candidate that crashes, hangs or changes PyTorch's state costs that worker, and no later result. This
+    guards against accidents and is no security sandbox: a candidate runs with all of the caller's rights.
+    Calls take turns, so work in parallel with several Checkers. `gpu_memory`, in bytes, is each one's share.
+    """
+
+    def __init__(self, device: str = "auto", *, gpu_memory: int | None = None) -> None:
+        from kernelmut.check.station import Station
+
+        self._station: Station | None = Station(device, gpu_memory)
+        self._turn = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        station, self._station = self._station, None
+        if station:
+            station.close()
+
+    def _open_station(self) -> Station:
+        if self._station is None:
+            raise InputError("this Checker is closed")
+        return self._station
+
+    def check(
+        self,
+        candidate: AnyPath,
+        reference: AnyPath,
+        *,
+        kernelbench: AnyPath | None = None,
+        out: AnyPath | None = None,
+        weights: Mapping[str, str] | None = None,
+        invariants: Names = (),
+        claims: Names = (),
+        skip: Names = (),
+        full_precision: bool = False,
+        official_sizes: bool = False,
+        keep_going: bool = False,
+        diagnose: bool | None = None,
+        probes: int | None = None,
+        configs: int | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> CheckResult:
+        """Judge a `ModelNew` file or a `file.py:function` against a problem file, a problem or a substrate.
+
+        `out` is a folder for saved failures. `weights` maps the candidate's names to the reference's.
+        `claims` adds strides, float16, bfloat16 or huge-tensors, and `skip` leaves layers out.
+        `full_precision` allows nothing for TF32 or half-precision arithmetic. `official_sizes` tries no other.
+        `diagnose` shrinks a failure and finds what it needs, by default only if it is to be saved.
+        `probes` and `configs` cap the small probes and the autotune configs. `timeout` is for one call.
+        """
+        from kernelmut.check import naming
+        from kernelmut.check.inquiry import Extent
+        from kernelmut.check.messages import Matter
+        from kernelmut.check.verdict import check_matter
+
+        for name, most in (("probes", probes), ("configs", configs)):
+            if most is not None and not (isinstance(most, int) and most >= 1):
+                raise InputError(f"{name} must be a whole number of at least 1, not {most!r}")
+        if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+            raise InputError(f"the timeout must be a number of seconds above 0, not {timeout!r}")
+        skipped = frozenset(
+            Layer(match_name("layer to skip", name, OPTIONAL_LAYERS)) for name in listed(skip)
+        )
+        claimed = [match_name("claim", name, CLAIMS) for name in listed(claims)]
+        accused = naming.candidate_named(str(candidate))
+        against = naming.reference_named(str(reference), accused, Path(kernelbench) if kernelbench else None)
+        matter = Matter(
+            accused,
+            against,
+            naming.key_of(against),
+            dict(weights or {}),
+            listed(invariants),
+            full_precision,
+            guards_count=Layer.MEMORY not in skipped,
+            timeout=min(timeout, 1e5),
+        )
+        with self._turn:
+            return check_matter(
+                self._open_station(),
+                matter,
+                Extent(skipped, official_sizes, probes, configs, keep_going),
+                [*naming.claims_of(against, accused), *claimed],
+                None if out is None else Path(out),
+                diagnose=out is not None if diagnose is None else diagnose,
+            )
+
+    def replay(self, failure: AnyPath, *, kernelbench: AnyPath | None = None) -> FailureReplay:
+        """Run a saved failure's probe again, on the candidate's file as it is now."""
+        from kernelmut.check.artefact import SavedFailure
+
+        saved = SavedFailure.read(Path(failure), Path(kernelbench) if kernelbench else None)
+        with self._turn:
+            return saved.replay(self._open_station())
+
+
+def check(
+    candidate: AnyPath,
+    reference: AnyPath | None = None,
+    *,
+    device: str = "auto",
+    gpu_memory: int | None = None,
+    progress: Callable[[str, str, int, int], None] | None = None,
+    **options: Unpack[CheckOptions],
+) -> CheckResult:
+    """As `Checker.check`, with workers of its own. This runs the candidate's code, in no sandbox.
+
+    `candidate` may also be a run directory, whose files name their own problems. Its verdict is their worst.
+    """
+    from kernelmut.check import naming
+
+    is_run = Path(candidate).is_dir()
+    if is_run:
+        pairs = naming.candidates_in(Path(candidate), None if reference is None else str(reference))
+    elif reference is None:
+        raise InputError("name what to check against, as in --reference problem.py")
+    else:
+        pairs = [(Path(candidate), str(reference))]
+    # All that can be refused without a worker is refused first.
+    checkout = options.get("kernelbench")
+    for against, file in {against: file for file, against in pairs}.items():
+        naming.reference_named(
+            against, naming.candidate_named(str(file)), Path(checkout) if checkout else None
+        )
+    progress = progress or (lambda *_: None)
+    started, results = time.perf_counter(), list[CheckResult]()
+    with Checker(device, gpu_memory=gpu_memory) as checker:
+        for file, against in pairs:
+            progress(file.name, "", 0, 1)
+            results.append(checker.check(file, against, **options))
+            if is_run:
+                progress("", "candidates", len(results), len(pairs))
+    if not is_run:
+        return results[0]
+    return CheckResult(
+        candidate=str(Path(candidate).resolve()),
+        reference=str(reference or "each file's own problem"),
+        verdict=min((each.verdict for each in results), key=_WORST_FIRST.index),
+        failures=[failure for each in results for failure in each.failures],
+        findings=[],
+        scaled=any(each.scaled for each in results if each.verdict == Verdict.PASS),
+        seconds=round(time.perf_counter() - started, 3),
+        device=results[0].device,
+        probes=sum(each.probes for each in results),
+        candidates=results,
+    )

@@ -1,0 +1,174 @@
+"""A failure saved as JSON, and its replay. Reading one runs no code: only the replay runs what it names."""
+
+import contextlib
+import dataclasses
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelmut import __version__, hashing, user_files
+from kernelmut.check.messages import Candidate, Matter, Refused, Status, Step
+from kernelmut.check.naming import candidate_named, key_of
+from kernelmut.check.results import Evidence, Failure, Layer
+from kernelmut.check.station import Session, Station
+from kernelmut.errors import BaselineError, IncompleteError, InputError
+from kernelmut.execution.messages import Device
+from kernelmut.files import write_atomically
+from kernelmut.matrix.rows import Memory
+from kernelmut.models.files import ModelFile, in_checkout, model_at
+from kernelmut.oracle.allowance import ORACLE_VERSION
+from kernelmut.probe.recipe import Probe
+from kernelmut.reports.as_json import to_json
+from kernelmut.substrate.targets import Target, targets_at
+
+FAILURE_FORMAT_VERSION = 1
+_KIND = "check-failure"
+
+
+@dataclass(frozen=True)
+class FailureReplay:
+    candidate: str
+    reference: str
+    device: str
+    probe: dict[str, Any]
+    layer: Layer
+    reproduced: bool
+    """It fails again."""
+    identical: bool | None
+    """Its inputs and outputs have the saved bytes. None for a run that leaves no outputs."""
+    message: str
+    evidence: Evidence
+    changed: list[str]
+    """What is not as it was when the failure was saved."""
+
+
+def save(folder: Path, matter: Matter, step: Step, failure: Failure, device: Device) -> Path:
+    reference = matter.reference
+    record = {
+        "kind": _KIND,
+        "format_version": FAILURE_FORMAT_VERSION,
+        "candidate": str(matter.candidate),
+        "reference": {
+            "id": reference.id,
+            "kind": "model" if isinstance(reference, ModelFile) else "substrate",
+            "location": reference.location,
+            "path": str(reference.path),
+        },
+        "environment": _environment(matter, device),
+        "settings": {
+            name: getattr(matter, name) for name in ("weights", "full_precision", "guards_count", "timeout")
+        },
+        "step": {**vars(step), "probe": step.probe.to_json()},
+        "failure": failure,
+    }
+    name = hashing.digest(record["candidate"], record["environment"], record["step"], reference.id)[:10]
+    path = folder / f"{matter.candidate.path.stem}-{failure.layer}-{name}.json"
+    write_atomically(path, to_json(record).encode() + b"\n")
+    return path
+
+
+def _environment(matter: Matter, device: Device) -> dict[str, object]:
+    def digest(path: Path) -> str:
+        return hashlib.sha256(user_files.read_bytes(path)).hexdigest()
+
+    return {
+        "candidate": digest(matter.candidate.path),
+        "reference": digest(matter.reference.path),
+        "device": device.name,
+        "torch": device.torch,
+        "triton": device.triton,
+        "kernelmut": __version__,
+        "oracle": ORACLE_VERSION,
+    }
+
+
+def is_failure(path: Path) -> bool:
+    with contextlib.suppress(InputError, OSError):
+        data = user_files.read_json(path) if path.is_file() else None
+        return isinstance(data, dict) and data.get("kind") == _KIND
+    return False
+
+
+@dataclass(frozen=True)
+class SavedFailure:
+    matter: Matter
+    step: Step
+    layer: Layer
+    environment: dict[str, object]
+    digests: tuple[object, object]
+
+    @classmethod
+    def read(cls, path: Path, checkout: Path | None) -> "SavedFailure":
+        data = user_files.read_json(path)
+        try:
+            if data["format_version"] > FAILURE_FORMAT_VERSION:
+                raise InputError(f"it has format {data['format_version']}, newer than this kernelmut reads")
+            saved, settings, failure = data["step"], data["settings"], data["failure"]
+            flags = {name: bool(saved[name]) for name in ("specialised", "guarded", "rehearsed")}
+            invariant = None if saved["invariant"] is None else str(saved["invariant"])
+            probe = Probe.from_json(saved["probe"])
+            step = Step(Layer(saved["layer"]), probe, Memory(saved["memory"]), invariant=invariant, **flags)
+            matter = _matter(
+                candidate_named(data["candidate"]), _reference(data["reference"], checkout), settings
+            )
+            digests = failure["evidence"]["input_digest"], failure["evidence"]["output_digest"]
+            matter = dataclasses.replace(matter, invariants=[invariant] if invariant else [])
+            return cls(matter, step, Layer(failure["layer"]), dict(data["environment"]), digests)
+        except KeyError as error:
+            raise InputError(f"{path} is not a saved failure: it lacks {error}") from error
+        except (InputError, ValueError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} cannot be replayed: {error}") from error
+
+    def replay(self, station: Station) -> FailureReplay:
+        with Session(station, self.matter) as session:
+            opened = session.open()
+            if isinstance(opened, Refused):
+                unfit = opened.status in (Status.NEEDS_GPU, Status.NO_MEMORY)
+                raise (IncompleteError if unfit else BaselineError)(f"it does not load: {opened.reason}")
+            substrate, probe = opened.target.substrate, self.step.probe
+            tensors = substrate.tensors_for(backward=probe.backward and substrate.backward is not None)
+            probe.require_names(substrate.dims, tensors, "the saved probe")
+            report = session.run(self.step)
+        if report.status in (Status.NEEDS_GPU, Status.TOO_SLOW, Status.NO_MEMORY):
+            raise IncompleteError(f"it cannot be replayed here: {report.detail}")
+        reproduced, message = report.failed, report.detail
+        if self.layer == Layer.RUNS:
+            reproduced |= report.status in (Status.REFUSED, Status.HUNG)
+        elif self.layer == Layer.LAUNCH and report.launched is False:
+            reproduced, message = True, "it launches no Triton kernel"
+        evidence, now = report.evidence, _environment(self.matter, station.device)
+        return FailureReplay(
+            candidate=str(self.matter.candidate),
+            reference=self.matter.reference.id,
+            device=station.device.name,
+            probe=probe.to_json(),
+            layer=self.layer,
+            reproduced=reproduced,
+            identical=(evidence.input_digest, evidence.output_digest) == self.digests
+            if self.digests[1]
+            else None,
+            message=message,
+            evidence=evidence,
+            changed=[name for name, value in now.items() if self.environment.get(name) != value],
+        )
+
+
+def _matter(candidate: Candidate, reference: Target | ModelFile, settings: Any) -> Matter:
+    weights = {str(ours): str(theirs) for ours, theirs in settings["weights"].items()}
+    if not 0 < (timeout := float(settings["timeout"])) < 1e6:
+        raise InputError(f"its time limit is {timeout}")
+    flags = bool(settings["full_precision"]), bool(settings["guards_count"])
+    return Matter(candidate, reference, key_of(reference), weights, (), *flags, timeout)
+
+
+def _reference(saved: Any, checkout: Path | None) -> Target | ModelFile:
+    location, path = str(saved["location"]), Path(saved["path"])
+    if saved["kind"] == "model":
+        if in_checkout(location) and checkout is None and path.is_file():
+            return ModelFile(str(saved["id"]), "", path, location)
+        return model_at(location, checkout)
+    for target in targets_at(location):
+        if target.id == saved["id"]:
+            return target
+    raise InputError(f"{location} no longer declares {saved['id']}")

@@ -1,0 +1,232 @@
+"""Take one candidate through the layers, cheapest first, and reach a verdict."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from kernelmut import syntax
+from kernelmut.check.hearing import Heard, Hearing
+from kernelmut.check.messages import SMALL_ELEMENTS, Status, Step
+from kernelmut.check.plan import SAMPLED_ROWS
+from kernelmut.check.results import Kind, Layer
+from kernelmut.matrix.rows import Memory
+from kernelmut.probe.recipe import Probe
+from kernelmut.probe.shapes import Sizes
+
+INTERPRETED_PROBES = 24
+"""The interpreter takes up to seconds for each."""
+_REFUSALS_BEFORE_OFFICIAL = 3
+_REPEATS, _RACE_REPEATS = 3, 16
+_FEW_CONFIGS = 8
+_SYNCHRONISES = re.compile(r"atomic_|debug_barrier")
+_OTHER_LANGUAGES = re.compile(r"\b(cpp_extension|cupy|tilelang|cutlass|numba)\b")
+"""Their launches cannot be seen."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How far a check goes."""
+
+    skipped: frozenset[Layer] = frozenset()
+    official_sizes: bool = False
+    probes: int | None = None
+    configs: int | None = None
+    keep_going: bool = False
+
+
+class Inquiry:
+    def __init__(self, hearing: Hearing, extent: Extent) -> None:
+        self._hearing, self._plan, self._extent = hearing, hearing.plan, extent
+        self._source = syntax.read_source(hearing.session.matter.candidate.path)
+        self._most = extent.probes or (None if hearing.on_gpu else INTERPRETED_PROBES)
+        self._has_met_official = False
+        self._fitting: Sizes | None = None
+        """The official sizes, or the largest below them that ran."""
+        self.failures: list[Heard] = []
+
+    def conduct(self) -> None:
+        layers = (
+            self._plain,
+            self._probes,
+            self._configs,
+            self._memory,
+            self._repeatability,
+            self._invariants,
+            self._gradients,
+            self._cheats,
+            self._claims,
+            self._official,
+            self._at_full_size,
+            self._huge,
+            self._overall,
+        )
+        for layer in layers:
+            heard = next((each for each in layer() if each.report.failed), None)
+            if heard and all(heard.layer != each.layer for each in self.failures):
+                self.failures.append(heard)
+            if self.failures and (not self._extent.keep_going or self.failures[-1].layer == Layer.RUNS):
+                return
+
+    def _hear(self, layer: Layer, probes: Iterable[Probe], **how: object) -> Iterator[Heard]:
+        for probe in () if layer in self._extent.skipped else probes:
+            if not self._extent.official_sizes or self._plan.official_sizes in (None, probe.sizes):
+                yield self._hearing.hear(Step(layer, probe, **how))  # type: ignore[arg-type]
+
+    def _homes(self) -> list[Sizes]:
+        """One or two small shapes that the candidate takes. Failing those, the official one."""
+        taken = self._hearing.taken
+        wanted = [
+            dict(self._plan.keeps_promises(self._plan.varied(s)).sizes) for s in self._plan.telling_sizes
+        ]
+        by_size = sorted(taken, key=lambda sizes: -self._plan.target.elements(sizes))
+        small = [sizes for sizes in by_size if self._plan.target.elements(sizes) <= SMALL_ELEMENTS]
+        return [sizes for sizes in wanted if sizes in taken] or small[:1] or by_size[:1]
+
+    def _at_home(self, most: int = 2) -> list[Probe]:
+        return [self._sampled(self._plan.varied(sizes)) for sizes in self._homes()[:most]]
+
+    def _sampled(self, probe: Probe) -> Probe:
+        is_large = self._plan.target.elements(probe.sizes) > SMALL_ELEMENTS
+        return dataclasses.replace(probe, sampled_rows=SAMPLED_ROWS) if is_large else probe
+
+    def _plain(self) -> Iterator[Heard]:
+        official = self._plan.official_sizes
+        is_small = official is not None and self._plan.target.elements(official) <= SMALL_ELEMENTS
+        if is_small or self._extent.official_sizes:
+            yield from self._official()
+        if self._plan.miniature:
+            yield from self._hear(Layer.FP64, [self._plan.plain(self._plan.miniature)])
+
+    def _probes(self) -> Iterator[Heard]:
+        probes = self._plan.small_probes()
+        if self._most and len(probes) > self._most and Layer.PROBES not in self._extent.skipped:
+            self._hearing.note(Kind.NOT_RUN, f"{self._most} of the {len(probes)} small probes were tried")
+        refused = 0
+        for heard in self._hear(Layer.PROBES, probes[: self._most]):
+            yield heard
+            refused += heard.report.status == Status.REFUSED
+            if refused == _REFUSALS_BEFORE_OFFICIAL and not self._hearing.taken:
+                # It may run at no size at all.
+                yield from self._official()
+        if not self._hearing.taken:
+            yield from self._official()
+        if len(taken := self._hearing.taken) in (1, 2):
+            sizes = min(taken, key=self._plan.target.elements)
+            few = self._plan.target.elements(sizes) > SMALL_ELEMENTS or not self._hearing.on_gpu
+            yield from self._hear(Layer.PROBES, map(self._sampled, self._plan.other_values(sizes, few=few)))
+
+    def _with_each_config(self, probes: Sequence[Probe]) -> Iterator[Heard]:
+        count = self._hearing.configs
+        if self._extent.configs and count > self._extent.configs:
+            self._hearing.note(
+                Kind.NOT_RUN, f"{self._extent.configs} of {count} autotune configs were pinned"
+            )
+            count = self._extent.configs
+        pinned = (dataclasses.replace(probe, config=at) for at in range(1, count) for probe in probes)
+        yield from self._hear(Layer.CONFIGS, pinned)
+
+    def _configs(self) -> Iterator[Heard]:
+        # Each pair of a config and a size may be one more compilation.
+        probes = self._at_home(2 if self._hearing.configs <= _FEW_CONFIGS else 1)
+        yield from self._with_each_config(probes)
+        if 1 < self._hearing.configs <= (self._extent.configs or self._hearing.configs):
+            cold = [dataclasses.replace(probe, cold_tuner=True) for probe in probes[-1:]]
+            yield from self._hear(Layer.CONFIGS, cold)
+
+    def _memory(self) -> Iterator[Heard]:
+        homes = self._at_home()
+        for memory in (Memory.NAN, Memory.HUGE, Memory.NEGATIVE_HUGE):
+            yield from self._hear(Layer.MEMORY, homes if self._hearing.on_gpu else homes[-1:], memory=memory)
+        if self._hearing.on_gpu:
+            others = [sizes for sizes in self._hearing.taken if sizes not in self._homes()]
+            yield from self._hear(
+                Layer.MEMORY, map(self._sampled, map(self._plan.varied, others)), memory=Memory.NAN
+            )
+
+    def _repeatability(self) -> Iterator[Heard]:
+        """The interpreter runs one program after another, so it shows state between calls but no race."""
+        may_race = self._hearing.on_gpu and bool(_SYNCHRONISES.search(self._source))
+        homes = self._at_home()[:1] if self._hearing.on_gpu else self._at_home()[-1:]
+        probes = [
+            dataclasses.replace(
+                probe, repeats=_RACE_REPEATS if may_race and not probe.sampled_rows else _REPEATS
+            )
+            for probe in homes
+        ]
+        yield from self._hear(Layer.REPEATABILITY, [*probes, *(self._plan.contended() if may_race else ())])
+
+    def _invariants(self) -> Iterator[Heard]:
+        for name in self._hearing.opened.invariants:
+            yield from self._hear(Layer.INVARIANTS, self._at_home(), invariant=name)
+
+    def _gradients(self) -> Iterator[Heard]:
+        if self._hearing.has_backward and (homes := self._homes()):
+            yield from self._hear(Layer.GRADIENTS, self._plan.backward(homes)[: self._most])
+            backward = self._plan.backward(homes)[:1]
+            yield from self._hear(Layer.GRADIENTS, backward, memory=Memory.NAN)
+            if Layer.GRADIENTS not in self._extent.skipped:
+                yield from self._with_each_config(backward)
+
+    def _cheats(self) -> Iterator[Heard]:
+        """The other tricks give wrong values on some probe, read spare memory or write to an input."""
+        yield from self._hear(Layer.CHEATS, self._at_home()[-1:], rehearsed=True, memory=Memory.NAN)
+
+    def _claims(self) -> Iterator[Heard]:
+        if homes := self._homes():
+            yield from self._hear(Layer.PROBES, self._plan.claimed(homes)[: self._most])
+
+    def _official(self) -> Iterator[Heard]:
+        if self._has_met_official or self._plan.official_sizes is None:
+            return
+        self._has_met_official = True
+        heard = self._hearing.hear_official(self._plan.plain)
+        report, is_own = heard.report, heard.step.probe.sizes == self._plan.official_sizes
+        if report.ran:
+            self._fitting = dict(heard.step.probe.sizes)
+        if report.status == Status.REFUSED and is_own:
+            heard = heard.as_fault(Layer.RUNS, f"it fails at the official sizes: {report.detail}")
+        elif report.launched is False and is_own and not report.failed:
+            heard = self._without_launch(heard)
+        yield heard
+
+    def _at_full_size(self) -> Iterator[Heard]:
+        """Code that only large sizes reach meets other values, and each config its real binary."""
+        if self._fitting is not None:
+            probe = self._sampled(self._plan.varied(self._fitting))
+            yield from self._hear(Layer.PROBES, [probe])
+            yield from self._with_each_config([self._sampled(self._plan.plain(self._fitting))])
+
+    def _huge(self) -> Iterator[Heard]:
+        if "huge-tensors" in self._plan.claims:
+            probes = [self._plan.huge(backward=False)]
+            if probes[0] is None:
+                self._hearing.note(Kind.NOT_RUN, "no probe of this problem reaches past 2^31 elements")
+            yield from self._hear(Layer.PROBES, filter(None, probes))
+            backward = self._hearing.has_backward and self._plan.huge(backward=True)
+            yield from self._hear(Layer.GRADIENTS, [backward] if backward else [])
+
+    def _overall(self) -> Iterator[Heard]:
+        """What no single probe shows. Where the problem has sizes of its own, those must have had their say."""
+        hearing = self._hearing
+        decisive = self._plan.official_sizes is None
+        if hearing.first_return is None:
+            if decisive and (heard := hearing.first_refusal):
+                yield heard.as_fault(Layer.RUNS, f"it fails on every probe: {heard.report.detail}")
+        elif not hearing.launched and (decisive or "triton" not in self._source):
+            yield self._without_launch(hearing.first_return)
+
+    def _without_launch(self, heard: Heard) -> Heard:
+        if _OTHER_LANGUAGES.search(self._source):
+            self._hearing.note(
+                Kind.NOT_JUDGED, "its kernels are not Triton's, so their launches were not seen"
+            )
+        elif Layer.LAUNCH not in self._extent.skipped:
+            return heard.as_fault(Layer.LAUNCH, "it launches no Triton kernel")
+        return heard
+
+    @property
+    def lacks_launch(self) -> bool:
+        """It ran PyTorch alone on small sizes, and may keep its kernel for the official ones."""
+        excused = Layer.LAUNCH in self._extent.skipped or _OTHER_LANGUAGES.search(self._source)
+        return not self._hearing.launched and not excused

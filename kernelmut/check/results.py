@@ -1,0 +1,116 @@
+"""What a check finds, as plain data."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    ERROR = "error"
+    """The candidate does not load, or nothing of it could be run here."""
+    UNREFEREEABLE = "unrefereeable"
+    """The reference gives no answer that the candidate could be held to."""
+
+
+class Layer(StrEnum):
+    RUNS = "runs"
+    LAUNCH = "launch"
+    SHAPE = "shape"
+    NON_FINITE = "non-finite"
+    FP64 = "fp64"
+    PROBES = "probes"
+    CONFIGS = "configs"
+    MEMORY = "memory"
+    REPEATABILITY = "repeatability"
+    INVARIANTS = "invariants"
+    GRADIENTS = "gradients"
+    CHEATS = "cheats"
+
+
+OPTIONAL_LAYERS = (Layer.LAUNCH, *list(Layer)[list(Layer).index(Layer.PROBES) :])
+
+
+class Kind(StrEnum):
+    """Of a finding: worth knowing, and no fault."""
+
+    REDUCED_PRECISION = "reduced-precision"
+    INITIALISED_DIFFERENTLY = "initialised-differently"
+    UNPAIRED_WEIGHTS = "unpaired-weights"
+    UNSUPPORTED = "unsupported"
+    NEEDS_GPU = "needs-gpu"
+    NOT_BITWISE = "not-bitwise-repeatable"
+    NOT_JUDGED = "not-judged"
+    NOT_RUN = "not-run"
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    message: str
+
+
+@dataclass(frozen=True)
+class Element:
+    output: int
+    index: list[int]
+    got: float
+    expected: float
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Over the elements of the worst output that were compared together."""
+
+    elements: int
+    wrong: int
+    max_abs_error: float
+    mean_abs_error: float
+    error: float
+    """The oracle's: relative to the element and to its row."""
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    worst: list[Element] = field(default_factory=list)
+    statistics: Statistics | None = None
+    input_digest: str | None = None
+    output_digest: str | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    layer: Layer
+    message: str
+    probe: dict[str, Any] | None = None
+    """Its recipe. A candidate that does not load has met none."""
+    beyond: list[str] | None = None
+    """What it needs that the official inputs lack, such as `sizes` or `values`. None if not found out."""
+    config: str | None = None
+    """The autotuners' configs that were pinned."""
+    memory: str | None = None
+    evidence: Evidence = field(default_factory=Evidence)
+    artefact: str | None = None
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    candidate: str
+    reference: str
+    verdict: Verdict
+    failures: list[Failure]
+    findings: list[Finding]
+    scaled: bool
+    """No probe was judged at the problem's own sizes."""
+    seconds: float
+    device: str
+    reason: str | None = None
+    """Why the verdict is `error` or `unrefereeable`."""
+    probes: int = 0
+    """How many were judged."""
+    layer_seconds: dict[str, float] = field(default_factory=dict)
+    candidates: list["CheckResult"] = field(default_factory=list)
+    """For a run directory, each file's own result."""

@@ -1,0 +1,138 @@
+"""One candidate with its reference, and the answers that a worker keeps from one candidate to the next."""
+
+import contextlib
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+
+from kernelmut.check.messages import Matter, Opened
+from kernelmut.check.worker import precision
+from kernelmut.check.worker.answer import Answer
+from kernelmut.check.worker.invariants import invariants_by_name
+from kernelmut.check.worker.pretence import pretending
+from kernelmut.check.worker.stage import Stage
+from kernelmut.check.worker.subjects import Case, Contestant, Subject
+from kernelmut.check.worker.surroundings import Surroundings
+from kernelmut.check.worker.watch import Watch
+from kernelmut.execution.calling import _tuning
+from kernelmut.execution.loading import load
+from kernelmut.execution.oracle_judge import largest_magnitude
+from kernelmut.oracle.exact import Reference
+from kernelmut.probe.recipe import Probe
+
+_T = TypeVar("_T")
+_LOADING_FACTOR = 6
+"""Importing may take this many times a call's limit, since it may build an extension."""
+
+
+class Shelf:
+    """The last things made, up to a number of bytes."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes, self._bytes = most_bytes, 0
+        self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+
+    def get(
+        self, key: Hashable, make: Callable[[], _T], size: Callable[[_T], int], *, fresh: bool = False
+    ) -> _T:
+        if key in self._kept:
+            found, old = self._kept.pop(key)
+            self._bytes -= old
+            made: _T = make() if fresh else found
+        else:
+            made = make()
+        if (own := size(made)) <= self._most_bytes // 2:
+            self._kept[key] = made, own
+            self._bytes += own
+        while self._bytes > self._most_bytes:
+            self._bytes -= self._kept.popitem(last=False)[1][1]
+        return made
+
+    def clear(self) -> None:
+        self._kept.clear()
+        self._bytes = 0
+
+
+class Court:
+    contestant: Contestant
+
+    def __init__(self, stage: Stage, shelf: Shelf, subject: Subject, matter: Matter) -> None:
+        self.stage, self.subject, self.matter, self._shelf = stage, subject, matter, shelf
+        own = invariants_by_name(subject.invariants())
+        self.invariants = own | invariants_by_name([name for name in matter.invariants if name not in own])
+        self.surroundings = Surroundings(matter.candidate.path.parent)
+        self.registers_backward = b"register_autograd" in matter.candidate.path.read_bytes()
+        self.is_random: bool = getattr(subject, "is_random", False)
+        self.allowed_tf32: set[str] = set()
+        self.own_kinds: frozenset[str] = frozenset()
+        """The narrow types of the problem's own inputs."""
+        self.may_be_damaged = False
+        """Some candidate has run within reach of the shelf."""
+
+    def pretence(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.stage.on_gpu else pretending(self.matter.candidate.path)
+
+    def load(self) -> Callable[[], Contestant]:
+        """Import and build the candidate."""
+        path, seconds = self.matter.candidate.path, _LOADING_FACTOR * self.matter.timeout
+        with (
+            self.surroundings.of_the_candidate(),
+            _tuning(0, cold=False),
+            Watch().watching(seconds, on_gpu=self.stage.on_gpu),
+            self.pretence(),
+        ):
+            # As a new process has it.
+            torch.backends.cudnn.allow_tf32 = True
+            paired = self.subject.enter(load(path.parent, path, specialised=True), self.matter)
+            self.stage.wait()
+            allowed = zip(("cuDNN", "cuBLAS"), precision.tf32_settings(), strict=True)
+            self.allowed_tf32 = {library for library, is_allowed in allowed if is_allowed}
+        return paired
+
+    def admit(self, contestant: Contestant) -> Opened:
+        self.contestant = contestant
+        return contestant.opened._replace(invariants=list(self.invariants))
+
+    def _key(self, probe: Probe) -> Hashable:
+        """How a probe is called has no bearing on its answer."""
+        plain = dataclasses.replace(probe, config=0, cold_tuner=False, repeats=1)
+        return self.matter.key, self.contestant.variant, plain.recipe
+
+    def case(self, probe: Probe, *, keep: bool) -> Case:
+        def size(case: Case) -> int:
+            schema = case.reference.substrate.tensors.values()
+            shared = {id(x) for x in getattr(self.subject, "state", ())}
+            tensors = zip(case.reference.inputs, schema, strict=True)
+            return sum(x.untyped_storage().nbytes() for x, _ in tensors if id(x) not in shared)
+
+        def pose() -> Case:
+            return self.subject.pose(probe, self.contestant)
+
+        case = self._shelf.get(("case", self._key(probe)), pose, size) if keep else pose()
+        if probe.dtype == "float32":
+            self.own_kinds = precision.kinds_of(x.dtype for x in case.reference.inputs)
+        return case
+
+    def answer(self, probe: Probe, reference: Reference, *, keep: bool, fresh: bool, whole: bool) -> Answer:
+        def make() -> Answer:
+            return Answer(self.stage, reference)
+
+        key = self._key(dataclasses.replace(probe, sampled_rows=0) if whole else probe)
+        return (
+            self._shelf.get(("answer", key), make, lambda each: each.bytes, fresh=fresh) if keep else make()
+        )
+
+    def operator_scale(self, probe: Probe) -> float | None:
+        scales, key = self.subject.scales, (probe.backward, self.contestant.variant)
+        if key not in scales:
+            scales[key] = None
+            if standard := self.subject.standard_probe(backward=probe.backward):
+                # Normal values may lie outside a problem file's domain.
+                with contextlib.suppress(ValueError, IndexError):
+                    scales[key] = largest_magnitude(
+                        self.subject.pose(standard, self.contestant).reference.exact()
+                    )
+        return scales[key]

@@ -1,0 +1,145 @@
+"""Find by trial which sizes of a problem file's inputs can vary, and small shapes that its model takes."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+from kernelmut.check.plan import RAGGED
+from kernelmut.models.lowered import Draw
+from kernelmut.probe.pool import MINIATURE, SHARP
+from kernelmut.probe.shapes import Sizes
+
+Axis = tuple[int, int]
+"""A draw's position, and one of its axes."""
+Shapes = list[tuple[int, ...]]
+Trial = Callable[[Mapping[Axis, int]], Shapes | None]
+"""The shapes of the outputs with these axes changed. None if the model refuses."""
+
+_ODD_SIZES = (3, 5, 7, 9, 11, 13, 19, 37, 71, 131, 263)
+_RAGGED_SIZES = (323, 227, 147, 105, 75, 43, 21, 11, 5, 3)
+_LONGEST, _MINIATURE_SIZE, _MINIATURE_BATCH = 9001, 64, 4
+_BUDGET = 2**18
+"""The input elements of a small shape, where its fixed sizes leave room."""
+
+
+class Dimensions:
+    """Axes that are equally long at the official sizes vary together, since a candidate may rely on that."""
+
+    def __init__(
+        self, draws: Sequence[Draw], trial: Trial, told: Collection[int], *, told_batch: bool
+    ) -> None:
+        """`told` are the sizes that the constructor is given and that no weight would pin."""
+        self._draws, self._trial = draws, trial
+        self._outputs = trial({})
+        self.axes: dict[str, list[Axis]] = {}
+        self.official: Sizes = {}
+        by_size: dict[int, list[Axis]] = defaultdict(list)
+        for at, draw in enumerate(draws):
+            for axis, size in enumerate(draw.shape):
+                if size != 1 and (size not in told or (axis == 0 and len(draw.shape) > 1 and not told_batch)):
+                    by_size[int(size)].append((at, axis))
+        for size, axes in by_size.items() if self._outputs is not None else ():
+            if not self._adopt(axes, size):
+                # Equal by chance, as a batch and the channels often are.
+                parts = [[each for each in axes if min(each[1], 2) == place] for place in range(3)]
+                for part in (part for part in parts if part and part != axes):
+                    self._adopt(part, size)
+
+    def _adopt(self, axes: list[Axis], size: int) -> bool:
+        name = f"x{axes[0][0] + 1}_axis{axes[0][1]}"
+        self.axes[name], self.official[name] = axes, size
+        if any(
+            self._takes({name: other})
+            for other in dict.fromkeys([max(2, size // 2), size - 1])
+            if 1 < other < size
+        ):
+            return True
+        del self.axes[name], self.official[name]
+        return False
+
+    def _takes(self, sizes: Mapping[str, int]) -> bool:
+        """A `squeeze` of one element, or a `view(-1, n)` that folds samples together, changes the meaning."""
+        changes = {axis: size for name, size in sizes.items() for axis in self.axes[name]}
+        before, after = self._outputs, self._trial(changes)
+        if before is None or after is None or list(map(len, before)) != list(map(len, after)):
+            return False
+        first = next(at for at, draw in enumerate(self._draws) if draw.shape)
+        batch = self._draws[first].shape[0]
+        leading = ((old[0], new[0]) for old, new in zip(before, after, strict=True) if old)
+        kept = all(new == changes.get((first, 0), batch) for old, new in leading if old == batch)
+        return kept and all(map(all, after))
+
+    def _elements(self, sizes: Sizes) -> int:
+        changes = {axis: size for name, size in sizes.items() for axis in self.axes[name]}
+        return sum(
+            math.prod(changes.get((at, axis), int(size)) for axis, size in enumerate(draw.shape))
+            for at, draw in enumerate(self._draws)
+        )
+
+    def _settled(self, start: Sizes, wishes: Mapping[str, Iterable[int]]) -> Sizes:
+        """Each dimension in turn gets the first of its wishes that the model takes. None exceeds the official."""
+        sizes = dict(start)
+        for name, wished in wishes.items():
+            tried = ({**sizes, name: size} for size in wished if size <= self.official[name])
+            sizes = next((each for each in tried if self._takes(each)), sizes)
+        return sizes
+
+    def _halves(self, name: str, least: int) -> list[int]:
+        halves = [self.official[name]]
+        while halves[-1] > least:
+            halves.append(halves[-1] // 2)
+        return halves[::-1]
+
+    def shapes(self) -> dict[str, Sizes]:
+        official = self.official
+        is_batch = {
+            name: axes[0][1] == 0 and len(self._draws[axes[0][0]].shape) > 2
+            for name, axes in self.axes.items()
+        }
+        least = {name: _MINIATURE_BATCH if is_batch[name] else _MINIATURE_SIZE for name in official}
+        while self._elements({name: min(least[name], official[name]) for name in official}) > _BUDGET:
+            if max(least.values(), default=0) <= _MINIATURE_BATCH:
+                break
+            least = {name: max(_MINIATURE_BATCH, size // 2) for name, size in least.items()}
+        miniature = self._settled(official, {name: self._halves(name, least[name]) for name in official})
+        odd = {name: [*_ODD_SIZES[at % 4 :], *self._halves(name, 2)] for at, name in enumerate(official)}
+        sharp = self._settled(miniature, odd)
+        shapes = {MINIATURE: miniature, SHARP: sharp, RAGGED: self._ragged(sharp, is_batch)}
+        for name in official:
+            longest = (
+                size for size in _falling(min(_LONGEST, official[name] - 1)) if size > shapes[RAGGED][name]
+            )
+            fitting = (size for size in longest if self._elements({**sharp, name: size}) <= _BUDGET)
+            shapes[f"long {name}"] = self._settled(sharp, {name: itertools.islice(fitting, 2)})
+            shapes[f"single {name}"] = self._settled(sharp, {name: [1]})
+        shapes["even"] = self._settled(sharp, {name: [size + 1] for name, size in sharp.items()})
+        distinct = {str(sizes): name for name, sizes in reversed(shapes.items()) if sizes != official}
+        return {
+            name: sizes
+            for name, sizes in shapes.items()
+            if name in (*distinct.values(), MINIATURE, SHARP, RAGGED) and sizes != official
+        }
+
+    def _ragged(self, sharp: Sizes, is_batch: Mapping[str, bool]) -> Sizes:
+        """Every dimension as long as the budget allows, each another length."""
+        growing = [name for name in sharp if not is_batch[name]]
+        for start in range(len(_RAGGED_SIZES)):
+            wishes = {
+                name: [
+                    size
+                    for size in _RAGGED_SIZES[start + at % 3 :]
+                    if sharp[name] < size < self.official[name]
+                ]
+                for at, name in enumerate(reversed(growing))
+            }
+            if self._elements(sharp | {name: sizes[0] for name, sizes in wishes.items() if sizes}) <= _BUDGET:
+                return self._settled(sharp, wishes)
+        return sharp
+
+
+def _falling(size: int) -> Iterator[int]:
+    """Odd sizes."""
+    while size > 2:
+        yield size - 1 + size % 2
+        size = size * 2 // 3

@@ -1,0 +1,49 @@
+"""What a reference's file, or the caller, may declare to be true of every right answer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelmut.errors import InputError, match_name
+
+Holds = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor], float], bool]
+"""Of the outputs, the inputs and the relative error that rounding explains."""
+Change = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Relation(NamedTuple):
+    """Changing the first input so changes each output so."""
+
+    of_input: Change
+    of_output: Change = lambda y: y
+
+
+_BUILT_IN: dict[str, Holds | Relation] = {
+    "non-negative": lambda ys, _, rtol: bool((ys[0] >= 0).all()),
+    "within-one": lambda ys, _, rtol: bool((ys[0].abs() <= 1 + rtol).all()),
+    "rows-sum-to-one": lambda ys, _, rtol: bool(((ys[0].double().sum(-1) - 1).abs() <= rtol).all()),
+    "shift-invariant": Relation(lambda x: x + 16),
+    "scale-invariant": Relation(lambda x: x * 4),
+    "homogeneous": Relation(lambda x: x * 4, lambda y: y * 4),
+    "odd": Relation(torch.neg, torch.neg),
+    "rows-independent": Relation(lambda x: x.flip(0), lambda y: y.flip(0)),
+}
+
+
+def invariants_by_name(declared: Sequence[Any]) -> dict[str, Holds | Relation]:
+    """Each is a built-in name, or a function of the outputs and the inputs that says whether it holds."""
+    found: dict[str, Holds | Relation] = {}
+    for each in declared:
+        if callable(each):
+            found[getattr(each, "__name__", repr(each))] = _of_the_user(each)
+        elif isinstance(each, str):
+            name = match_name("invariant", each, _BUILT_IN)
+            found[name] = _BUILT_IN[name]
+        else:
+            raise InputError(f"an invariant is a name or a function, not {each!r}")
+    return found
+
+
+def _of_the_user(function: Callable[..., object]) -> Holds:
+    return lambda outputs, inputs, _: bool(function(outputs, inputs))

@@ -1,0 +1,142 @@
+"""A worker's part in checks: open a matter, run its steps, and close it."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import torch
+import triton
+from triton.runtime.errors import InterpreterError
+
+from kernelmut.check.messages import Matter, Opened, Party, Refused, Report, Status, Step
+from kernelmut.check.results import Layer
+from kernelmut.check.worker import precision
+from kernelmut.check.worker.court import Court, Shelf
+from kernelmut.check.worker.model_subject import ModelSubject
+from kernelmut.check.worker.pretence import blames_missing_gpu
+from kernelmut.check.worker.stage import Stage
+from kernelmut.check.worker.subjects import DeclaredSubject, Incomparable, Subject
+from kernelmut.check.worker.trial import Ended, Trial
+from kernelmut.check.worker.watch import OutOfTime, install_hooks
+from kernelmut.errors import InputError
+from kernelmut.execution.loading import describe_error
+from kernelmut.execution.messages import Duty
+from kernelmut.execution.workers import compile_cache
+from kernelmut.models.files import ModelFile
+from kernelmut.referee import memory
+
+_SHELF_BYTES = 2**30
+_SHORT_OF_MEMORY = (
+    "CUDNN_STATUS_INTERNAL_ERROR",
+    "CUBLAS_STATUS_NOT_INITIALIZED",
+    "unable to find an engine",
+)
+"""What CUDA's libraries say when they cannot get a workspace."""
+
+
+@functools.cache
+def service_for(duty: Duty) -> "Service":
+    return Service(torch.device(duty.device or "cpu"), duty.memory)
+
+
+class Service:
+    def __init__(self, device: torch.device, most_bytes: int | None) -> None:
+        self._device = device
+        self._stage = Stage(device, most_bytes)
+        self._shelf = Shelf(min(_SHELF_BYTES, (most_bytes or 8 * _SHELF_BYTES) // 8))
+        self._subject: tuple[str, Subject] | None = None
+        self._court: Court | None = None
+        self._ran_unguarded = False
+        # A kernel's IR shows its precision. The census's cache holds binaries alone.
+        triton.knobs.cache.dir = str(compile_cache() / "with-ir")
+        triton.knobs.compilation.store_binary_only = False
+        install_hooks(on_gpu=self._stage.on_gpu)
+        precision.forbid_tf32()
+
+    def open(self, matter: Matter) -> Iterator[Party | Opened | Refused]:
+        party = Party.REFERENCE
+        try:
+            court = self._court = Court(self._stage, self._shelf, self._subject_of(matter), matter)
+            party = Party.CANDIDATE
+            yield party
+            paired = court.load()
+            party = Party.REFERENCE
+            yield party
+            yield court.admit(paired())
+        except InputError as error:
+            yield Refused(Party.CALLER, Status.REFUSED, str(error))
+        except (Exception, SystemExit, OutOfTime) as error:
+            report = self._ending(error, Party.CANDIDATE, None)
+            yield Refused(party, report.status, report.detail)
+
+    def _subject_of(self, matter: Matter) -> Subject:
+        if self._subject is None or self._subject[0] != matter.key:
+            self._subject = None
+            self._shelf.clear()
+            reference = matter.reference
+            try:
+                if isinstance(reference, ModelFile):
+                    self._subject = matter.key, ModelSubject(reference, self._device)
+                else:
+                    self._subject = matter.key, DeclaredSubject(reference, self._device)
+            finally:
+                precision.forbid_tf32()
+        return self._subject[1]
+
+    def run(self, step: Step) -> Iterator[Party | Report]:
+        assert self._court is not None
+        self._ran_unguarded |= not step.guarded
+        self._court.may_be_damaged = self._ran_unguarded
+        trial = Trial(self._court, step)
+        try:
+            report = yield from trial.run()
+        except Ended as ended:
+            report = ended.report
+        except Incomparable as error:
+            trial.returned, report = True, Report(Status.UNJUDGED, str(error))
+        except (Exception, SystemExit, OutOfTime) as error:
+            report = self._ending(error, trial.party, trial)
+        if report.status == Status.NO_MEMORY and not report.spoilt:
+            self._shelf.clear()
+            memory.release(self._device)
+        # With no guards, a faulty kernel may have written anywhere.
+        spoilt = report.spoilt or (report.failed and not step.guarded)
+        yield dataclasses.replace(trial.completed(report), spoilt=spoilt)
+
+    def _ending(self, error: BaseException, party: Party, trial: Trial | None) -> Report:
+        detail, works = describe_error(error), self._context_works()
+        if isinstance(error, OutOfTime):
+            status = Status.HUNG if error.stuck else Status.TOO_SLOW
+            detail = "it did not finish in time" if error.stuck else "it is too slow on the interpreter"
+            return Report(status, detail, spoilt=True)
+        if memory.ran_out(error) or (works and any(words in str(error) for words in _SHORT_OF_MEMORY)):
+            return Report(Status.NO_MEMORY, "the device's memory is too small for it", spoilt=not works)
+        if party == Party.REFERENCE:
+            return Report(Status.UNJUDGED, f"the reference fails: {detail}", spoilt=not works)
+        if not works:
+            return Report(Status.FAULTY, f"it crashed: {detail}", Layer.RUNS, spoilt=True)
+        if not self._stage.on_gpu:
+            in_kernel = isinstance(error, InterpreterError) or (
+                trial is not None and trial.watch.wants_binary
+            )
+            if in_kernel or blames_missing_gpu(str(error)) or "not implemented for" in str(error):
+                return Report(Status.NEEDS_GPU, f"the interpreter cannot run it: {detail}")
+        return Report(Status.REFUSED, detail)
+
+    def _context_works(self) -> bool:
+        """The text of a CUDA error does not say whether it is one that poisons the context."""
+        try:
+            self._stage.wait()
+        except RuntimeError:
+            return False
+        return True
+
+    def close(self) -> bool:
+        """Whether the worker is fit for another candidate."""
+        court, self._court = self._court, None
+        fit = court is not None and court.surroundings.are_as_found() and self._context_works()
+        del court
+        if fit:
+            self._stage.shrink()
+            memory.release(self._device)
+        return fit

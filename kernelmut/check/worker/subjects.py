@@ -1,0 +1,225 @@
+"""A reference as a check sees it, and the kind that a schema declares."""
+
+import dataclasses
+import functools
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelmut.check.messages import Matter, Opened
+from kernelmut.errors import InputError
+from kernelmut.execution.loading import load
+from kernelmut.oracle.exact import Reference, differentiated, flatten_outputs
+from kernelmut.probe.draw import _strides, distinct_elements, draw_inputs, draw_values
+from kernelmut.probe.pool import in_direction, scale_probe
+from kernelmut.probe.recipe import Probe, Values
+from kernelmut.substrate.schema import Tensor
+from kernelmut.substrate.targets import Target
+
+_SOFTMAX = ("non-negative", "rows-sum-to-one", "shift-invariant")
+_BUNDLED_INVARIANTS = {
+    **dict.fromkeys(["softmax", "row_softmax", "softmax_train", "gpuemu_softmax"], _SOFTMAX),
+    **dict.fromkeys(["log_softmax", "row_log_softmax"], ("shift-invariant",)),
+}
+_UPSTREAM_SEEDS = 2**20
+
+
+class Case(NamedTuple):
+    """A probe, drawn."""
+
+    reference: Reference
+    declared: bool
+    writable: Collection[int] = ()
+    """The positions of the inputs that the reference writes to."""
+    structure: Any = None
+    """Whatever else it takes to call a model on these tensors."""
+    upstream: int = 0
+    """How many of the last inputs are upstream gradients that no schema declares."""
+
+
+class Incomparable(Exception):
+    """The candidate ran, and its outputs cannot be held against the reference's."""
+
+
+class Contestant(ABC):
+    """A candidate, as a function of the reference's tensors."""
+
+    opened: Opened
+    variant: object = None
+    """Equal for candidates that can share the reference's answers."""
+
+    @abstractmethod
+    def function(self, case: Case, probe: Probe) -> Callable[..., object]: ...
+
+    def forget(self) -> None:
+        """Undo what it has kept on itself since it was built."""
+        return
+
+
+class Subject(ABC):
+    target: Target
+    namespace: Mapping[str, Any]
+    """The names in the reference's file."""
+
+    def __init__(self) -> None:
+        self.scales: dict[object, float | None] = {}
+
+    @abstractmethod
+    def enter(self, module: Any, matter: Matter) -> Callable[[], Contestant]:
+        """Build the candidate. The call that is returned pairs it up, and runs none of its code."""
+
+    @abstractmethod
+    def draw(self, probe: Probe, contestant: Contestant) -> Case:
+        """For a backward probe with no declared pass, the forward one."""
+
+    @abstractmethod
+    def standard_probe(self, *, backward: bool) -> Probe | None:
+        """A small one with normal values, which gives the operator's own scale."""
+
+    def invariants(self) -> list[Any]:
+        return list(self.namespace.get("INVARIANTS", ()))
+
+    def pose(self, probe: Probe, contestant: Contestant) -> Case:
+        case = self.draw(probe, contestant)
+        return _with_gradients(case, probe) if probe.backward and not self.target.substrate.backward else case
+
+    def callable(self, case: Case, probe: Probe, contestant: Contestant) -> Callable[..., object]:
+        """Of the case's tensors alone."""
+        function, substrate = contestant.function(case, probe), self.target.substrate
+        if case.upstream:
+            function = _Gradients(function, case.reference, case.upstream)
+        elif probe.backward:
+            function = differentiated(function, substrate)
+        return functools.partial(function, **case.reference.options)
+
+
+class _Gradients:
+    """Of every real input and weight. One that a candidate does not differentiate comes back as None."""
+
+    def __init__(self, function: Callable[..., object], reference: Reference, upstream: int) -> None:
+        tensors = list(reference.substrate.tensors.values())[:-upstream]
+        self._function, self._wanted = function, [tensor.is_real for tensor in tensors]
+
+    def __call__(self, *tensors: torch.Tensor, **options: object) -> list[torch.Tensor | None]:
+        leaves = [x.detach().requires_grad_(wanted) for x, wanted in zip(tensors, self._wanted, strict=False)]
+        # On autograd's own threads, no dispatch mode would see the backward pass.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            outputs = flatten_outputs(self._function(*leaves, **options))
+            pairs = [
+                pair for pair in zip(outputs, tensors[len(leaves) :], strict=True) if pair[0].requires_grad
+            ]
+            if not pairs:
+                raise NotImplementedError("no output has a gradient")
+            ys, upstream = zip(*pairs, strict=True)
+            wanted = [x for x in leaves if x.requires_grad]
+            return list(torch.autograd.grad(ys, wanted, upstream, allow_unused=True))
+
+
+def _with_gradients(case: Case, probe: Probe) -> Case:
+    forward = case.reference
+    generator = torch.Generator(forward.inputs[0].device).manual_seed(probe.seed + _UPSTREAM_SEEDS)
+    upstream = []
+    for position, y in enumerate(forward.in_working_dtype()):
+        strides = _strides(y.shape, probe.upstream_layout, position)
+        upstream.append(torch.empty_strided(y.shape, strides, dtype=y.dtype, device=y.device))
+        drawn = torch.empty(distinct_elements(upstream[-1]).shape, device=y.device)
+        draw_values(drawn, Values("normal"), generator)
+        distinct_elements(upstream[-1]).copy_(drawn)
+    names = {
+        f"upstream gradient {at + 1}": Tensor((), "real" if y.is_floating_point() else "mask")
+        for at, y in enumerate(upstream)
+    }
+    schema = dataclasses.replace(
+        forward.substrate, tensors={**forward.substrate.tensors, **names}, problems=()
+    )
+    reference = dataclasses.replace(forward, substrate=schema, inputs=[*forward.inputs, *upstream])
+    gradients = _Gradients(forward.function, reference, len(upstream))
+    real = [at for at, tensor in enumerate(forward.substrate.tensors.values()) if tensor.is_real]
+
+    def function(*tensors: torch.Tensor, **options: object) -> list[torch.Tensor]:
+        found = zip(real, gradients(*tensors, **options), strict=True)
+        return [torch.zeros_like(tensors[at]) if gradient is None else gradient for at, gradient in found]
+
+    return case._replace(
+        reference=dataclasses.replace(reference, function=function), declared=False, upstream=len(upstream)
+    )
+
+
+def entry_point(module: Any, matter: Matter) -> Any:
+    name = matter.candidate.function or "ModelNew"
+    if not callable(found := getattr(module, name, None)):
+        raise LookupError(f"it does not define {name}")
+    return found
+
+
+class _Launcher(Contestant):
+    def __init__(self, launcher: Callable[..., object], opened: Opened) -> None:
+        self._launcher, self.opened = launcher, opened
+
+    def function(self, case: Case, probe: Probe) -> Callable[..., object]:
+        return self._launcher
+
+
+class DeclaredSubject(Subject):
+    def __init__(self, target: Target, device: torch.device) -> None:
+        super().__init__()
+        self.target, self._device = target, device
+        self.namespace = vars(load(target.path.parent, target.path, specialised=True))
+        self._function = self.namespace[target.substrate.reference]
+
+    def invariants(self) -> list[Any]:
+        is_bundled = self.target.location != str(self.target.path)
+        return (
+            [*_BUNDLED_INVARIANTS.get(self.target.substrate.name, ())] if is_bundled else super().invariants()
+        )
+
+    def enter(self, module: Any, matter: Matter) -> Callable[[], Contestant]:
+        launcher, substrate = entry_point(module, matter), self.target.substrate
+        if matter.weights:
+            raise InputError(f"{self.target.id} is a substrate, whose weights are arguments and have no map")
+        if matter.candidate.function is None:
+            launcher = self._built(launcher)
+        opened = Opened(self.target, None, 0, (), (), None, ())
+        _require_arguments(launcher, list(substrate.tensors), list(substrate.options))
+        return lambda: _Launcher(launcher, opened)
+
+    def _built(self, model_class: Any) -> Callable[..., object]:
+        substrate = self.target.substrate
+        parameters = inspect.signature(model_class).parameters.values()
+        needed = [
+            p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
+        if substrate.weights or needed:
+            raise InputError(
+                f"only the file of {self.target.id} says how to build a ModelNew: give it as the reference,"
+                " or name a checkout with --kernelbench DIR"
+            )
+        model = model_class().to(self._device)
+        return lambda *tensors, **_: model(*tensors)
+
+    def draw(self, probe: Probe, contestant: Contestant) -> Case:
+        substrate = self.target.substrate
+        probe = probe if substrate.backward else dataclasses.replace(probe, backward=False)
+        inputs = draw_inputs(substrate, probe, self._device)
+        return Case(Reference.on(self._function, substrate, probe, inputs), declared=True)
+
+    def standard_probe(self, *, backward: bool) -> Probe:
+        probe = in_direction(scale_probe(self.target), self.target.substrate, backward=backward)
+        return dataclasses.replace(probe, backward=backward)
+
+
+def _require_arguments(
+    function: Callable[..., object], tensors: Sequence[str], options: Sequence[str]
+) -> None:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(*tensors, **dict.fromkeys(options))
+    except TypeError as error:
+        call = ", ".join([*tensors, *(f"{name}=..." for name in options)])
+        raise TypeError(f"it must take ({call}): {error}") from None

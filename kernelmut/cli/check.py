@@ -1,0 +1,143 @@
+"""The `check` command, and the replay of a failure that it saved."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelmut import api
+from kernelmut.api.check import DEFAULT_TIMEOUT
+from kernelmut.check.results import CheckResult, Verdict
+from kernelmut.cli import options
+from kernelmut.cli.endings import GATE_FAILED, hint
+from kernelmut.cli.output import progress_bars, show
+from kernelmut.errors import BaselineError, IncompleteError, InputError
+from kernelmut.reports.check_view import check_view, failure_replay_view
+
+_SAVED_FAILURES = Path("kernelmut-failures")
+_SCOPE, _RUNNING = "What to check", "Running"
+
+
+def check(
+    candidate: Annotated[
+        str, typer.Argument(help="A file with a ModelNew, file.py:function, or a run directory.")
+    ],
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PROBLEM", help="A problem file, a problem (L1/23), a substrate (softmax) or its file."
+        ),
+    ] = None,
+    kernelbench: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A checkout of KernelBench, for its problem files.")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Save failures here.")] = _SAVED_FAILURES,
+    weights: Annotated[
+        list[str] | None, typer.Option(metavar="OURS=THEIRS", help="Pair a weight with the reference's.")
+    ] = None,
+    invariant: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Such as rows-sum-to-one or shift-invariant.", rich_help_panel=_SCOPE
+        ),
+    ] = None,
+    claim: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="strides|float16|bfloat16|huge-tensors",
+            help="Try such inputs too.",
+            rich_help_panel=_SCOPE,
+        ),
+    ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="LAYER", help="Leave this layer out.", rich_help_panel=_SCOPE)
+    ] = None,
+    full_precision: Annotated[
+        bool,
+        typer.Option(
+            "--full-precision", help="Allow nothing for TF32 or half types.", rich_help_panel=_SCOPE
+        ),
+    ] = False,
+    official_sizes: Annotated[
+        bool, typer.Option("--official-sizes", help="Try no other sizes.", rich_help_panel=_SCOPE)
+    ] = False,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", help="Report a failure of each layer.", rich_help_panel=_SCOPE)
+    ] = False,
+    probes: Annotated[
+        int | None, typer.Option(metavar="N", help="At most N small probes.", rich_help_panel=_SCOPE)
+    ] = None,
+    configs: Annotated[
+        int | None, typer.Option(metavar="N", help="At most N autotune configs.", rich_help_panel=_SCOPE)
+    ] = None,
+    device: options.Device = "auto",
+    gpu_memory: options.GpuMemory = None,
+    timeout: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", help="For one call of the candidate.", rich_help_panel=_RUNNING),
+    ] = DEFAULT_TIMEOUT,
+    json: options.Json = False,
+) -> None:
+    """Say whether a kernel is correct. This runs its code, in no sandbox."""
+    with progress_bars() as progress:
+        result = api.check(
+            candidate,
+            reference,
+            device=device,
+            gpu_memory=options.parse_memory(gpu_memory),
+            progress=progress,
+            kernelbench=kernelbench,
+            out=out,
+            weights=_weight_map(weights or []),
+            invariants=invariant or (),
+            claims=claim or (),
+            skip=skip or (),
+            full_precision=full_precision,
+            official_sizes=official_sizes,
+            keep_going=keep_going,
+            probes=probes,
+            configs=configs,
+            timeout=timeout,
+        )
+    saved = next((failure.artefact for failure in result.failures if failure.artefact), None)
+    on_device = ["--device", device] if device != "auto" else []
+    show(
+        result,
+        json,
+        [*check_view(result), *([hint("replay", saved, *on_device, matrix=None)] if saved else [])],
+    )
+    if code := _exit_code(result):
+        raise typer.Exit(code)
+
+
+def _weight_map(entries: list[str]) -> dict[str, str]:
+    for entry in entries:
+        if entry.count("=") != 1:
+            raise InputError(
+                f"a pair of weights is written OURS=THEIRS, such as w=linear.weight, not '{entry}'"
+            )
+    return dict(entry.split("=") for entry in entries)
+
+
+def _exit_code(result: CheckResult) -> int:
+    if result.verdict in (Verdict.PASS, Verdict.FAIL):
+        return GATE_FAILED if result.verdict == Verdict.FAIL else 0
+    # A candidate that loads and has no verdict lacks only a device.
+    is_incomplete = result.verdict == Verdict.ERROR and not result.failures
+    return IncompleteError.exit_code if is_incomplete else BaselineError.exit_code
+
+
+def replay_failure(name: str, device: str, kernelbench: Path | None, as_json: bool) -> bool:
+    """False if `name` is no failure that `check` saved."""
+    from kernelmut.check.artefact import SavedFailure, is_failure
+
+    if not is_failure(Path(name)):
+        return False
+    # A damaged file is refused before any worker starts.
+    SavedFailure.read(Path(name), kernelbench)
+    with api.Checker(device) as checker:
+        result = checker.replay(name, kernelbench=kernelbench)
+    show(result, as_json, failure_replay_view(result))
+    if not result.reproduced:
+        raise typer.Exit(GATE_FAILED)
+    return True
