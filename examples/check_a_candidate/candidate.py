@@ -1,4 +1,4 @@
-"""A correct solution, with the habits of generated code: it autotunes, wants a GPU and renames its weights."""
+"""A correct solution with the habits of generated code: it autotunes, wants a GPU and renames weights."""
 
 import torch
 import triton

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypedDict, Unpack
 
+from kernelmut import syntax
 from kernelmut.api.arguments import AnyPath, Names, listed
-from kernelmut.check.results import OPTIONAL_LAYERS, CheckResult, Layer, Verdict
+from kernelmut.check.results import OPTIONAL_LAYERS, CheckResult, Failure, Layer, Verdict
 from kernelmut.errors import InputError, match_name
 from kernelmut.substrate.schema import CLAIMS
 
@@ -65,6 +66,12 @@ class Checker:
         if station:
             station.close()
 
+    @property
+    def device(self) -> str:
+        """Its name. Asking waits until the workers' libraries are imported."""
+        with self._turn:
+            return self._open_station().device.name
+
     def _open_station(self) -> Station:
         if self._station is None:
             raise InputError("this Checker is closed")
@@ -93,7 +100,7 @@ class Checker:
 
         `out` is a folder for saved failures. `weights` maps the candidate's names to the reference's.
         `claims` adds strides, float16, bfloat16 or huge-tensors, and `skip` leaves layers out.
-        `full_precision` allows nothing for TF32 or half-precision arithmetic. `official_sizes` tries no other.
+        `full_precision` allows nothing for TF32 or half types, and `official_sizes` tries no other sizes.
         `diagnose` shrinks a failure and finds what it needs, by default only if it is to be saved.
         `probes` and `configs` cap the small probes and the autotune configs. `timeout` is for one call.
         """
@@ -156,6 +163,7 @@ def check(
     `candidate` may also be a run directory, whose files name their own problems. Its verdict is their worst.
     """
     from kernelmut.check import naming
+    from kernelmut.check.messages import Candidate
 
     is_run = Path(candidate).is_dir()
     if is_run:
@@ -167,19 +175,17 @@ def check(
     # All that can be refused without a worker is refused first.
     checkout = options.get("kernelbench")
     for against, file in {against: file for file, against in pairs}.items():
-        naming.reference_named(
-            against, naming.candidate_named(str(file)), Path(checkout) if checkout else None
-        )
+        accused = Candidate(file) if is_run else naming.candidate_named(str(file))
+        naming.reference_named(against, accused, Path(checkout) if checkout else None)
     progress = progress or (lambda *_: None)
     started, results = time.perf_counter(), list[CheckResult]()
     with Checker(device, gpu_memory=gpu_memory) as checker:
         for file, against in pairs:
             progress(file.name, "", 0, 1)
-            results.append(checker.check(file, against, **options))
-            if is_run:
-                progress("", "candidates", len(results), len(pairs))
-    if not is_run:
-        return results[0]
+            if not is_run:
+                return checker.check(file, against, **options)
+            results.append(_one_of_many(checker, file, against, options))
+            progress("", "candidates", len(results), len(pairs))
     return CheckResult(
         candidate=str(Path(candidate).resolve()),
         reference=str(reference or "each file's own problem"),
@@ -192,3 +198,15 @@ def check(
         probes=sum(each.probes for each in results),
         candidates=results,
     )
+
+
+def _one_of_many(checker: Checker, file: Path, reference: str, options: CheckOptions) -> CheckResult:
+    """A file that is not even text is one more candidate that does not load."""
+    try:
+        syntax.read_source(file)
+    except InputError as error:
+        failures = [Failure(Layer.RUNS, str(error), beyond=[])]
+        return CheckResult(
+            str(file), reference, Verdict.ERROR, failures, [], True, 0.0, checker.device, str(error)
+        )
+    return checker.check(file, reference, **options)

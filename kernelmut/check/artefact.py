@@ -105,7 +105,7 @@ class SavedFailure:
             if data["format_version"] > FAILURE_FORMAT_VERSION:
                 raise InputError(f"it has format {data['format_version']}, newer than this kernelmut reads")
             saved, settings, failure = data["step"], data["settings"], data["failure"]
-            flags = {name: bool(saved[name]) for name in ("specialised", "guarded", "rehearsed")}
+            flags = {name: bool(saved[name]) for name in ("specialised", "guarded", "large", "rehearsed")}
             invariant = None if saved["invariant"] is None else str(saved["invariant"])
             probe = Probe.from_json(saved["probe"])
             step = Step(Layer(saved["layer"]), probe, Memory(saved["memory"]), invariant=invariant, **flags)

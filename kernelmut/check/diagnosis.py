@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from kernelmut.check.hearing import Heard, Hearing
-from kernelmut.check.messages import Status, Step
+from kernelmut.check.messages import TIMED_OUT, Status
 from kernelmut.check.results import Layer
 from kernelmut.matrix.rows import Memory
 from kernelmut.probe.recipe import Probe
@@ -23,23 +23,20 @@ def shrunk(hearing: Hearing, failure: Heard) -> Heard:
         if not plan.is_model:
             yield from (step(failure.step.probe) for step in shrinking_steps(plan.target))
             return
-        yield dataclasses.replace(failure.step.probe, values=plan.varied(failure.step.probe.sizes).values)
+        if not (probe := failure.step.probe).has_plain_values:
+            yield dataclasses.replace(probe, values=plan.varied(probe.sizes).values)
         for sizes in sorted(plan.shapes.values(), key=plan.target.elements):
             if plan.target.elements(sizes) < plan.target.elements(failure.step.probe.sizes):
                 yield dataclasses.replace(failure.step.probe, sizes=sizes)
 
     for probe in simpler():
-        if probe and not (plan.is_model and probe.sizes == failure.step.probe.sizes and _is_plain(failure)):
+        if probe:
             heard = hearing.hear(dataclasses.replace(failure.step, probe=probe))
             if heard.report.failed and heard.layer == failure.layer:
                 failure = heard
             elif heard.report.spoilt:
                 break
     return failure
-
-
-def _is_plain(failure: Heard) -> bool:
-    return failure.step.probe.has_plain_values
 
 
 def needs_beyond_official(hearing: Hearing, failure: Heard, *, by_trial: bool) -> list[str] | None:
@@ -60,7 +57,7 @@ def needs_beyond_official(hearing: Hearing, failure: Heard, *, by_trial: bool) -
     differ = [name for name, values in own_values.items() if probe.values[name] != values]
     if probe.sizes == plan.official_sizes and not differ:
         return needs
-    if not by_trial:
+    if not by_trial or failure.report.detail == TIMED_OUT:
         return None
 
     def fails(sizes: dict[str, int], kept: list[str]) -> bool | None:
@@ -74,7 +71,7 @@ def needs_beyond_official(hearing: Hearing, failure: Heard, *, by_trial: bool) -
 
         tried: dict[str, int] | None = sizes
         while tried is not None:
-            report = hearing.hear(Step(**vars(step) | {"probe": probe_at(tried)})).report
+            report = hearing.hear(dataclasses.replace(step, probe=probe_at(tried))).report
             if report.status == Status.TOO_SLOW and tried != plan.miniature and not hearing.on_gpu:
                 tried = plan.miniature
             elif report.status == Status.NO_MEMORY:
@@ -84,6 +81,9 @@ def needs_beyond_official(hearing: Hearing, failure: Heard, *, by_trial: bool) -
         return None
 
     official, sizes = plan.official_sizes, dict(probe.sizes)
+    if failure.layer == Layer.MEMORY and plan.is_large(official) and plan.miniature:
+        # Only the arena shows a stray write.
+        official = plan.miniature
     if (on_official := fails(official, [])) is not False:
         return needs if on_official else None
     if sizes != official and (not differ or fails(sizes, [])):

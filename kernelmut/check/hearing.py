@@ -2,11 +2,11 @@
 
 import dataclasses
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from kernelmut.check.messages import SMALL_ELEMENTS, Opened, Report, Status, Step
+from kernelmut.check.messages import TRANSPOSED, Opened, Report, Status, Step
 from kernelmut.check.plan import Plan
 from kernelmut.check.results import Finding, Kind, Layer
 from kernelmut.check.station import Session
@@ -49,9 +49,9 @@ class Hearing:
         """The sizes at which it returned an answer."""
         self.first_return: Heard | None = None
         self.first_refusal: Heard | None = None
-        self.seconds: Counter[str] = Counter()
+        self.seconds: dict[Layer, float] = defaultdict(float)
         self.doubted: str | None = None
-        """Set once wrong values have been put down to the pairing of weights or of random draws."""
+        """Set once wrong values have been put down to the pairing of weights."""
         self._notes: dict[tuple[Kind, str], Finding] = {(f.kind, f.message): f for f in opened.findings}
         self._skipped: dict[Status, list[Heard]] = {}
         self._heard: dict[str, Heard] = {}
@@ -60,6 +60,7 @@ class Hearing:
         self._reading: Mapping[str, Option] = {}
         self._specialised, self._guarded = False, True
         self._second_chances = _SECOND_CHANCES
+        """Tries without the guards or the common binary, until it has shown that it runs with both."""
         self._too_slow = _INTERPRETED_ELEMENTS + 1
 
     def note(self, kind: Kind, message: str) -> None:
@@ -71,7 +72,7 @@ class Hearing:
         if name not in self._heard:
             started = time.perf_counter()
             self._heard[name] = heard = self._fairly(step)
-            self.seconds[step.layer] += time.perf_counter() - started  # type: ignore[assignment]
+            self.seconds[step.layer] += time.perf_counter() - started
             self._account(heard)
         return self._heard[name]
 
@@ -90,13 +91,14 @@ class Hearing:
         if heard.report.status == Status.KEEPS_TENSORS:
             self._without_guards("it keeps tensors from one call to the next")
             heard = self._run(step)
-        if heard.report.status == Status.REFUSED and not self.taken and self._second_chances:
+        if heard.report.status == Status.REFUSED and self._second_chances and not heard.step.large:
             self._second_chances -= 1
+            self._barren.clear()
             heard = self._as_it_was_written(step) or heard
         if heard.report.status == Status.HUNG:
             heard = self._after_hang(heard)
         if heard.report.status in (Status.WRONG, Status.UNJUDGED) and heard.report.ran and not self.judged:
-            heard = self._read_otherwise(step) or heard
+            heard = self._read_otherwise(step, heard.report.status) or heard
         if heard.report.status == Status.WRONG and (doubt := self.opened.doubt):
             self.doubted = doubt
             heard = heard._replace(
@@ -106,12 +108,13 @@ class Hearing:
 
     def _run(self, step: Step) -> Heard:
         probe, elements = step.probe, self.plan.target.elements(step.probe.sizes)
-        is_large, is_own = elements > SMALL_ELEMENTS, probe.sizes == self.plan.official_sizes
+        is_large, is_own = self.plan.is_large(probe.sizes), probe.sizes == self.plan.official_sizes
         step = dataclasses.replace(
             step,
             probe=dataclasses.replace(probe, options={**probe.options, **self._reading}),
             specialised=self._specialised or is_large or is_own,
             guarded=self._guarded and not is_large,
+            large=is_large,
             # Outside the arena, a fresh output may hold an earlier answer.
             memory=Memory.NAN if is_large and step.memory == Memory.ZEROS else step.memory,
         )
@@ -137,7 +140,8 @@ class Hearing:
 
     def _as_it_was_written(self, step: Step) -> Heard | None:
         """It may need a stride of 1 to be a constant, or a tensor that can be resized."""
-        if self.on_gpu and not self._specialised:
+        before = self._specialised
+        if self.on_gpu and not before and step.probe.sizes != self.plan.official_sizes:
             self._specialised = True
             if (heard := self._run(step)).report.ran:
                 return heard
@@ -147,12 +151,12 @@ class Hearing:
                 self._without_guards("it fails in their memory")
                 return heard
             self._guarded = True
-        self._specialised = False
+        self._specialised = before
         return None
 
     def _after_hang(self, heard: Heard) -> Heard:
         elements = self.plan.elements(heard.step.probe)
-        if self.on_gpu and self.taken and self.plan.target.elements(heard.step.probe.sizes) > SMALL_ELEMENTS:
+        if self.on_gpu and self.taken and heard.step.large:
             return heard._replace(report=Report(Status.TOO_SLOW, "it outran the time limit"))
         if not self.on_gpu and elements > _SURELY_QUICK_ELEMENTS:
             self._too_slow = self.plan.target.elements(heard.step.probe.sizes)
@@ -163,9 +167,12 @@ class Hearing:
             heard.as_fault(Layer.RUNS, heard.report.detail) if heard.report.status == Status.HUNG else heard
         )
 
-    def _read_otherwise(self, step: Step) -> Heard | None:
+    def _read_otherwise(self, step: Step, status: Status) -> Heard | None:
+        """A transpose may mend wrong values. Eval mode is only for what cannot be compared as it is."""
         before = self._reading
-        for self._reading in (each for each in self.opened.readings if each != before):
+        fitting = (each for each in self.opened.readings if (TRANSPOSED in each) == (status == Status.WRONG))
+        for reading in (each for each in fitting if each != before):
+            self._reading = reading
             if (heard := self._run(step)).report.status == Status.RIGHT:
                 return heard
         self._reading = before
@@ -182,11 +189,11 @@ class Hearing:
             self.first_return = self.first_return or heard
             if probe.sizes not in self.taken and not probe.manner:
                 self.taken.append(dict(probe.sizes))
-        elif report.status in (Status.REFUSED, Status.NEEDS_GPU) and not self._second_chances * (
-            not self.taken
-        ):
-            if probe.sizes not in self.taken or probe.manner:
-                self._barren[probe.form] = report
+            if probe.sizes != self.plan.official_sizes:
+                self._second_chances = 0
+        is_new = probe.sizes not in self.taken or probe.manner
+        if report.status in (Status.REFUSED, Status.NEEDS_GPU) and is_new:
+            self._barren[probe.form] = report
         if report.status == Status.REFUSED:
             self.first_refusal = self.first_refusal or heard
         if report.status == Status.RIGHT or report.failed:
@@ -214,6 +221,6 @@ class Hearing:
                 step, report = (own or skipped)[0]
                 sizes = " ".join(f"{name}={size}" for name, size in step.probe.sizes.items())
                 where = ", ".join([sizes or "the official sizes", *step.probe.manner])
-                many = "1 probe," if len(skipped) == 1 else f"{len(skipped)} probes, such as one"
+                many = "1 probe" if len(skipped) == 1 else f"{len(skipped)} probes, such as one"
                 found.append(Finding(kind, f"{many} at {where}: {report.detail}"))
         return found

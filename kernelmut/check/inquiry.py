@@ -4,10 +4,11 @@ import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kernelmut import syntax
 from kernelmut.check.hearing import Heard, Hearing
-from kernelmut.check.messages import SMALL_ELEMENTS, Status, Step
+from kernelmut.check.messages import Status, Step
 from kernelmut.check.plan import SAMPLED_ROWS
 from kernelmut.check.results import Kind, Layer
 from kernelmut.matrix.rows import Memory
@@ -68,10 +69,10 @@ class Inquiry:
             if self.failures and (not self._extent.keep_going or self.failures[-1].layer == Layer.RUNS):
                 return
 
-    def _hear(self, layer: Layer, probes: Iterable[Probe], **how: object) -> Iterator[Heard]:
+    def _hear(self, layer: Layer, probes: Iterable[Probe], **how: Any) -> Iterator[Heard]:
         for probe in () if layer in self._extent.skipped else probes:
             if not self._extent.official_sizes or self._plan.official_sizes in (None, probe.sizes):
-                yield self._hearing.hear(Step(layer, probe, **how))  # type: ignore[arg-type]
+                yield self._hearing.hear(Step(layer, probe, **how))
 
     def _homes(self) -> list[Sizes]:
         """One or two small shapes that the candidate takes. Failing those, the official one."""
@@ -80,19 +81,19 @@ class Inquiry:
             dict(self._plan.keeps_promises(self._plan.varied(s)).sizes) for s in self._plan.telling_sizes
         ]
         by_size = sorted(taken, key=lambda sizes: -self._plan.target.elements(sizes))
-        small = [sizes for sizes in by_size if self._plan.target.elements(sizes) <= SMALL_ELEMENTS]
+        small = [sizes for sizes in by_size if not self._plan.is_large(sizes)]
         return [sizes for sizes in wanted if sizes in taken] or small[:1] or by_size[:1]
 
     def _at_home(self, most: int = 2) -> list[Probe]:
         return [self._sampled(self._plan.varied(sizes)) for sizes in self._homes()[:most]]
 
     def _sampled(self, probe: Probe) -> Probe:
-        is_large = self._plan.target.elements(probe.sizes) > SMALL_ELEMENTS
+        is_large = self._plan.is_large(probe.sizes)
         return dataclasses.replace(probe, sampled_rows=SAMPLED_ROWS) if is_large else probe
 
     def _plain(self) -> Iterator[Heard]:
         official = self._plan.official_sizes
-        is_small = official is not None and self._plan.target.elements(official) <= SMALL_ELEMENTS
+        is_small = official is not None and not self._plan.is_large(official)
         if is_small or self._extent.official_sizes:
             yield from self._official()
         if self._plan.miniature:
@@ -113,7 +114,7 @@ class Inquiry:
             yield from self._official()
         if len(taken := self._hearing.taken) in (1, 2):
             sizes = min(taken, key=self._plan.target.elements)
-            few = self._plan.target.elements(sizes) > SMALL_ELEMENTS or not self._hearing.on_gpu
+            few = self._plan.is_large(sizes) or not self._hearing.on_gpu
             yield from self._hear(Layer.PROBES, map(self._sampled, self._plan.other_values(sizes, few=few)))
 
     def _with_each_config(self, probes: Sequence[Probe]) -> Iterator[Heard]:
@@ -139,10 +140,8 @@ class Inquiry:
         for memory in (Memory.NAN, Memory.HUGE, Memory.NEGATIVE_HUGE):
             yield from self._hear(Layer.MEMORY, homes if self._hearing.on_gpu else homes[-1:], memory=memory)
         if self._hearing.on_gpu:
-            others = [sizes for sizes in self._hearing.taken if sizes not in self._homes()]
-            yield from self._hear(
-                Layer.MEMORY, map(self._sampled, map(self._plan.varied, others)), memory=Memory.NAN
-            )
+            others = [sizes for sizes in self._hearing.taken if not self._plan.is_large(sizes)]
+            yield from self._hear(Layer.MEMORY, map(self._plan.varied, others), memory=Memory.NAN)
 
     def _repeatability(self) -> Iterator[Heard]:
         """The interpreter runs one program after another, so it shows state between calls but no race."""
@@ -207,7 +206,7 @@ class Inquiry:
             yield from self._hear(Layer.GRADIENTS, [backward] if backward else [])
 
     def _overall(self) -> Iterator[Heard]:
-        """What no single probe shows. Where the problem has sizes of its own, those must have had their say."""
+        """What no single probe shows. Where the problem has sizes of its own, only those can decide."""
         hearing = self._hearing
         decisive = self._plan.official_sizes is None
         if hearing.first_return is None:

@@ -16,7 +16,7 @@ from kernelmut.substrate.schema import Option
 from kernelmut.substrate.targets import Target
 
 SMALL_ELEMENTS = 2**23
-"""Up to this many input elements, a probe runs in the guarded arena and is kept for the next candidate."""
+TIMED_OUT = "it did not finish in time"
 TRAINING, TRANSPOSED = "training", "transposed"
 """The options of a model's probe, which say how the candidate is read."""
 
@@ -104,6 +104,8 @@ class Step(Errand):
     specialised: bool = False
     """Kernels compile for these very sizes, as Triton would have them."""
     guarded: bool = True
+    large: bool = False
+    """Its inputs are neither copied nor kept, and it is judged a part at a time."""
     invariant: str | None = None
     rehearsed: bool = False
     """The candidate first meets other values in the same tensors, and any side stream is held up."""

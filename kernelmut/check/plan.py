@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from kernelmut.check.messages import Opened
+from kernelmut.check.messages import SMALL_ELEMENTS, Opened
 from kernelmut.probe.aiming import Rank, Site, aimed_probes
 from kernelmut.probe.huge import INT32_ELEMENTS, huge_probe
 from kernelmut.probe.pool import (
@@ -75,6 +75,12 @@ class Plan:
 
     def elements(self, probe: Probe) -> int:
         return self.target.elements(probe.sizes) + self._state
+
+    def is_large(self, sizes: Mapping[str, int]) -> bool:
+        """A product of thin matrices is large by its output. At small sizes that share is far lower."""
+        elements = self.target.elements(sizes)
+        outputs = elements * self.target.problem.output_share if elements > SMALL_ELEMENTS // 16 else 0
+        return elements > SMALL_ELEMENTS or outputs > 4 * SMALL_ELEMENTS
 
     def plain(self, sizes: Mapping[str, int]) -> Probe:
         """With the official values and weights."""

@@ -7,7 +7,7 @@ import signal
 import sys
 from typing import Any
 
-from kernelmut.check.messages import Close, Matter, Opened, Party, Refused, Report, Status, Step
+from kernelmut.check.messages import TIMED_OUT, Close, Matter, Opened, Party, Refused, Report, Status, Step
 from kernelmut.check.results import Layer
 from kernelmut.errors import IncompleteError, InputError, match_name
 from kernelmut.execution.executor import DEVICES
@@ -22,7 +22,7 @@ _SILENT_SECONDS = 300.0
 """The worker times a candidate's calls itself. This is for compiling, and for the reference."""
 _CANDIDATES_PER_WORKER = 64
 """Triton frees no loaded binary."""
-_TIMED_OUT, _KILLED = signal.strsignal(signal.SIGALRM), signal.strsignal(signal.SIGKILL)
+_ALARM, _KILLED = signal.strsignal(signal.SIGALRM), signal.strsignal(signal.SIGKILL)
 
 
 class Station:
@@ -79,7 +79,7 @@ class Station:
 
     def ask(self, errand: Errand, patience: float = _SILENT_SECONDS) -> tuple[Party, Any]:
         """Who ran last, and the last answer or else how the worker was lost."""
-        party, last = Party.REFERENCE, None
+        party, last = Party.CALLER, None
         try:
             with contextlib.closing(self._hired().stream(errand, patience)) as answers:
                 for answer in answers:
@@ -96,7 +96,7 @@ class Station:
 
     def _hired(self) -> Worker:
         if self._worker is None or not self._worker.alive:
-            memory = self._gpu_memory
+            memory = self._gpu_memory and min(self._gpu_memory, self.device.memory)
             # A CUDA context takes most of a second to make, so the next worker makes its own in advance.
             standby = self.on_gpu and (memory is None or memory >= _ROOM_FOR_STANDBY)
             for_tensors = memory - _CONTEXT_BYTES * (1 + standby) if memory and self.on_gpu else None
@@ -139,7 +139,9 @@ class Session:
             return answer
         if isinstance(answer, WorkerLost):
             report = self._lost(party, answer)
-            answer = Refused(party, report.status, report.detail)
+            answer = Refused(
+                Party.REFERENCE if party == Party.CALLER else party, report.status, report.detail
+            )
         if answer.party == Party.CALLER:
             raise InputError(answer.reason)
         if was_used and answer.status != Status.NEEDS_GPU and not answer.reason.startswith("SyntaxError"):
@@ -155,8 +157,6 @@ class Session:
             status = Status.NO_MEMORY if refused.status == Status.NO_MEMORY else Status.UNJUDGED
             return Report(status, f"it did not load again: {refused.reason}")
         party, answer = self.station.ask(step, self._patience)
-        if isinstance(answer, Refused):
-            raise InputError(answer.reason)
         report: Report = self._lost(party, answer) if isinstance(answer, WorkerLost) else answer
         if report.spoilt:
             self.station.dismiss()
@@ -166,10 +166,13 @@ class Session:
         report = Report(Status.UNJUDGED, f"the reference ended its worker: {loss}", spoilt=True)
         if str(loss) == _KILLED or "out of memory" in str(loss):
             return dataclasses.replace(report, status=Status.NO_MEMORY, detail="the memory ran out")
-        if party != Party.CANDIDATE:
+        if party == Party.CALLER:
+            # Before any of the work, what fails is making a context on a GPU that is full.
+            return dataclasses.replace(report, status=Status.NO_MEMORY, detail=f"no worker started: {loss}")
+        if party == Party.REFERENCE:
             return report
-        if str(loss) == _TIMED_OUT or (loss.hung and not self.station.on_gpu):
-            return dataclasses.replace(report, status=Status.HUNG, detail="it did not finish in time")
+        if str(loss) == _ALARM or (loss.hung and not self.station.on_gpu):
+            return dataclasses.replace(report, status=Status.HUNG, detail=TIMED_OUT)
         if loss.hung:
             return dataclasses.replace(report, status=Status.REFUSED, detail="compiling it takes too long")
         # A kernel's own crash is an exception on a GPU. What ends the process there is mostly the compiler.

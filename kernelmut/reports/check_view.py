@@ -95,8 +95,6 @@ def failure_replay_view(replay: FailureReplay) -> Iterator[RenderableType]:
         yield text(f"  Layer {replay.layer}: {replay.message}")
     yield from _elements_view(replay.evidence)
     if replay.reproduced and replay.identical is not None:
-        yield text(
-            f"  Its inputs and outputs {'are' if replay.identical else 'are not'} the saved ones, byte for byte"
-        )
+        yield text(f"  Inputs and outputs are {'' if replay.identical else 'not '}as saved, byte for byte")
     if replay.changed:
         yield text(f"  Changed since it was saved: {', '.join(replay.changed)}")

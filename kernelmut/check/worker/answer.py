@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 
 from kernelmut.check.results import Element, Statistics
+from kernelmut.check.worker.arithmetic import Arithmetic
 from kernelmut.check.worker.precision import BFLOAT16, EPSILONS, FLOAT8, FLOAT16, Narrowed, kinds_of, rounded
 from kernelmut.check.worker.stage import Stage
 from kernelmut.execution import readings
@@ -17,7 +17,6 @@ from kernelmut.execution.measures import Expected, _distance, _finite_size
 from kernelmut.execution.oracle_judge import Oracle, largest_magnitude
 from kernelmut.oracle.allowance import Allowance, Conditioning
 from kernelmut.oracle.exact import (
-    EagerDispatchMode,
     Move,
     Reference,
     flatten_outputs,
@@ -31,7 +30,7 @@ _MOST_TERMS = 2**20
 _WIDER_MOVE = 4
 _LARGEST_HALF = 65504 / 2
 _WORST_ELEMENTS, _ELEMENTS_AT_ONCE = 5, 2**22
-_SUBTRACTED = re.compile(r"norm|mean|var|std|sum|dist")
+_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
 
 class Setting(NamedTuple):
@@ -131,15 +130,15 @@ class Answer(Oracle):
 
     def _measure_allowance(self, kinds: frozenset[str], setting: Setting) -> tuple[str | None, Allowance]:
         reference, probe = setting.reference, dataclasses.replace(setting.probe, dtype=self.dtype)
+        with Arithmetic() as arithmetic:
+            reference.in_working_dtype()
+        if arithmetic.centres_one_value:
+            return "it normalises a single value", self.floor(kinds)
         if not setting.declared:
-            if not self.is_finite:
-                return "the exact answer is not finite", self.floor(kinds)
-            if any(_has_subnormals(x) for x in reference.inputs):
-                return "an input underflows, and a GPU may flush it to zero", self.floor(kinds)
-            with _Sums() as sums:
-                reference.in_working_dtype()
+            if unfair := self._why_unfair(reference, arithmetic):
+                return unfair, self.floor(kinds)
             schema = dataclasses.replace(
-                reference.substrate, reduces=[str(sums.terms)], subtracts_sums=sums.are_subtracted
+                reference.substrate, reduces=[str(arithmetic.terms)], subtracts_sums=arithmetic.subtracts_sums
             )
             reference = dataclasses.replace(reference, substrate=schema)
         scale = setting.operator_scale() or largest_magnitude(self.exact)
@@ -163,8 +162,20 @@ class Answer(Oracle):
             atol = max(atol, 2 * max(map(EPSILONS.__getitem__, halves)) * min(1.0, scale))
         return found.why_invalid(), Allowance(rtol, atol)
 
+    def _why_unfair(self, reference: Reference, arithmetic: Arithmetic) -> str | None:
+        """A schema would have kept such a probe out."""
+        if not self.is_finite:
+            return "the exact answer is not finite"
+        if any(_has_values_under(x, _SMALLEST_NORMAL) for x in reference.inputs if x.dtype == torch.float32):
+            return "an input underflows, and a GPU may flush it to zero"
+        if arithmetic.multiplies_along and largest_magnitude(reference.inputs) > 1:
+            least = _SMALLEST_NORMAL * max(1.0, largest_magnitude(self.exact))
+            if any(_has_values_under(y, least) for y in self.exact):
+                return "a product spans fp32's range, which another order of multiplying may leave"
+        return None
+
     def _movement(self, reference: Reference, kinds: frozenset[str]) -> float:
-        """From wider moves, scaled back. They also find a step or a kink that lies just out of a ULP's reach."""
+        """From wider moves, scaled back. They also find a step or a kink just out of a ULP's reach."""
         ulps = _WIDER_MOVE * max(EPSILONS[kind] for kind in (*kinds, self.dtype)) / EPSILONS[self.dtype]
         moves = rounding_moves(self._stage.device)
         if not all(y.is_floating_point() for y in self._control):
@@ -219,34 +230,5 @@ def _index_of(place: int, shape: Sequence[int]) -> list[int]:
     return [place // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 
 
-def _has_subnormals(x: torch.Tensor) -> bool:
-    tiny = torch.finfo(torch.float32).tiny
-    return x.dtype == torch.float32 and bool(((x < tiny) & (x > -tiny) & (x != 0)).any())
-
-
-class _Sums(EagerDispatchMode):
-    """Finds a bound on the terms that are summed into one value, and whether such a sum is used further."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.terms = 1
-        self.are_subtracted = self._has_summed = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        name = func.overloadpacket.__name__
-        given, made = ([x for x in flatten_outputs(each) if x.numel()] for each in (args, result))
-        self.are_subtracted |= self._has_summed and name in ("sub", "add", "rsub", "sub_", "add_")
-        if func.is_view or torch.Tag.pointwise in func.tags or not (given and made) or "copy" in name:
-            return result
-        if name.endswith("mm"):
-            terms = given[-1].shape[-2]
-        elif name == "convolution":
-            terms = given[1].numel() // min(given[1].shape[:2])
-        else:
-            largest = max(given, key=torch.Tensor.numel)
-            terms = max(largest.numel() // min(y.numel() for y in made), *largest.shape[-3:], 1)
-        self.terms = max(self.terms, terms)
-        self._has_summed |= bool(_SUBTRACTED.search(name))
-        self.are_subtracted |= name.endswith("_norm") and "vector" not in name
-        return result
+def _has_values_under(x: torch.Tensor, size: float) -> bool:
+    return bool(((x < size) & (x > -size) & (x != 0)).any())

@@ -65,12 +65,10 @@ class Court:
         self.invariants = own | invariants_by_name([name for name in matter.invariants if name not in own])
         self.surroundings = Surroundings(matter.candidate.path.parent)
         self.registers_backward = b"register_autograd" in matter.candidate.path.read_bytes()
-        self.is_random: bool = getattr(subject, "is_random", False)
+        self.is_random = subject.is_random
         self.allowed_tf32: set[str] = set()
         self.own_kinds: frozenset[str] = frozenset()
         """The narrow types of the problem's own inputs."""
-        self.may_be_damaged = False
-        """Some candidate has run within reach of the shelf."""
 
     def pretence(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.stage.on_gpu else pretending(self.matter.candidate.path)
@@ -103,10 +101,8 @@ class Court:
 
     def case(self, probe: Probe, *, keep: bool) -> Case:
         def size(case: Case) -> int:
-            schema = case.reference.substrate.tensors.values()
-            shared = {id(x) for x in getattr(self.subject, "state", ())}
-            tensors = zip(case.reference.inputs, schema, strict=True)
-            return sum(x.untyped_storage().nbytes() for x, _ in tensors if id(x) not in shared)
+            shared = {id(x) for x in self.subject.state}
+            return sum(x.untyped_storage().nbytes() for x in case.reference.inputs if id(x) not in shared)
 
         def pose() -> Case:
             return self.subject.pose(probe, self.contestant)
@@ -131,7 +127,7 @@ class Court:
             scales[key] = None
             if standard := self.subject.standard_probe(backward=probe.backward):
                 # Normal values may lie outside a problem file's domain.
-                with contextlib.suppress(ValueError, IndexError):
+                with contextlib.suppress(ValueError, IndexError, RuntimeError):
                     scales[key] = largest_magnitude(
                         self.subject.pose(standard, self.contestant).reference.exact()
                     )

@@ -31,7 +31,7 @@ class Dimensions:
     ) -> None:
         """`told` are the sizes that the constructor is given and that no weight would pin."""
         self._draws, self._trial = draws, trial
-        self._outputs = trial({})
+        self.outputs = trial({})
         self.axes: dict[str, list[Axis]] = {}
         self.official: Sizes = {}
         by_size: dict[int, list[Axis]] = defaultdict(list)
@@ -39,7 +39,7 @@ class Dimensions:
             for axis, size in enumerate(draw.shape):
                 if size != 1 and (size not in told or (axis == 0 and len(draw.shape) > 1 and not told_batch)):
                     by_size[int(size)].append((at, axis))
-        for size, axes in by_size.items() if self._outputs is not None else ():
+        for size, axes in by_size.items() if self.outputs is not None else ():
             if not self._adopt(axes, size):
                 # Equal by chance, as a batch and the channels often are.
                 parts = [[each for each in axes if min(each[1], 2) == place] for place in range(3)]
@@ -61,7 +61,7 @@ class Dimensions:
     def _takes(self, sizes: Mapping[str, int]) -> bool:
         """A `squeeze` of one element, or a `view(-1, n)` that folds samples together, changes the meaning."""
         changes = {axis: size for name, size in sizes.items() for axis in self.axes[name]}
-        before, after = self._outputs, self._trial(changes)
+        before, after = self.outputs, self._trial(changes)
         if before is None or after is None or list(map(len, before)) != list(map(len, after)):
             return False
         first = next(at for at, draw in enumerate(self._draws) if draw.shape)
@@ -78,7 +78,7 @@ class Dimensions:
         )
 
     def _settled(self, start: Sizes, wishes: Mapping[str, Iterable[int]]) -> Sizes:
-        """Each dimension in turn gets the first of its wishes that the model takes. None exceeds the official."""
+        """Each dimension in turn gets the first wish that the model takes, up to its official size."""
         sizes = dict(start)
         for name, wished in wishes.items():
             tried = ({**sizes, name: size} for size in wished if size <= self.official[name])
@@ -114,12 +114,11 @@ class Dimensions:
             shapes[f"long {name}"] = self._settled(sharp, {name: itertools.islice(fitting, 2)})
             shapes[f"single {name}"] = self._settled(sharp, {name: [1]})
         shapes["even"] = self._settled(sharp, {name: [size + 1] for name, size in sharp.items()})
-        distinct = {str(sizes): name for name, sizes in reversed(shapes.items()) if sizes != official}
-        return {
-            name: sizes
-            for name, sizes in shapes.items()
-            if name in (*distinct.values(), MINIATURE, SHARP, RAGGED) and sizes != official
-        }
+        found: dict[str, Sizes] = {}
+        for name, sizes in shapes.items():
+            if sizes != official and (name in (MINIATURE, SHARP, RAGGED) or sizes not in found.values()):
+                found[name] = sizes
+        return found
 
     def _ragged(self, sharp: Sizes, is_batch: Mapping[str, bool]) -> Sizes:
         """Every dimension as long as the budget allows, each another length."""

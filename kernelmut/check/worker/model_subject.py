@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -68,6 +69,7 @@ class _Draws(RepeatingDraws):
         def draw(sampler: Any, shape: Sequence[int], seed: int, device: torch.device) -> torch.Tensor:
             self.drawn.append((sampler, list(shape)))
             if device.type == "cuda" and not torch.cuda.is_initialized():
+                # On the interpreter, a candidate takes the CPU for a GPU.
                 device = _CPU
             return (
                 torch.empty(shape, device=device)
@@ -91,7 +93,7 @@ class _Problem(ProblemFile):
         return vars(self._module)
 
     def built(self, model_class: Any, device: torch.device) -> torch.nn.Module:
-        """On the CPU, as KernelBench builds it: the same code then draws the same weights, however it asks."""
+        """On the CPU, as in KernelBench, so that the same code draws the same weights."""
         seed_all(WEIGHTS_SEED)
         arguments = self._module.get_init_inputs()
         seed_all(WEIGHTS_SEED)
@@ -117,7 +119,7 @@ class ModelSubject(Subject):
         self._drawn: dict[object, list[object]] = {}
         self.call = self._rehearse(file)
 
-    def _on_meta(self, changes: Mapping[Axis, int], seen: list[Draw], device: torch.device) -> Shapes:
+    def _output_shapes(self, changes: Mapping[Axis, int], seen: list[Draw], device: torch.device) -> Shapes:
         def supply(draw: Draw) -> torch.Tensor:
             shape = [changes.get((len(seen), axis), int(size)) for axis, size in enumerate(draw.shape)]
             seen.append(draw)
@@ -134,21 +136,19 @@ class ModelSubject(Subject):
         return [tuple(y.shape) for y in flatten_outputs(result)]
 
     def _find_dimensions(self) -> Dimensions:
-        device: torch.device | None = _META
+        device = _META
         try:
-            self._on_meta({}, self._draws, _META)
+            self._output_shapes({}, self._draws, _META)
         except Exception:
-            # It reads values. Then the trials need real tensors, which only small inputs make cheap.
+            # It reads values, so the trials need real tensors.
+            self._require_room(sum(math.prod(map(int, draw.shape)) for draw in self._draws))
             self._draws.clear()
-            with contextlib.suppress(Exception):
-                self._on_meta({}, self._draws, self._device)
-            is_small = sum(torch.Size(map(int, draw.shape)).numel() for draw in self._draws) <= SMALL_ELEMENTS
-            device = self._device if is_small or self._device.type == "cuda" else None
+            self._output_shapes({}, self._draws, device := self._device)
 
         @functools.cache
         def outputs(changes: frozenset[tuple[Axis, int]]) -> Shapes | None:
             with contextlib.suppress(Exception):
-                return self._on_meta(dict(changes), [], device) if device else None
+                return self._output_shapes(dict(changes), [], device)
             return None
 
         told = {each for each in tree_leaves(self.namespace["get_init_inputs"]()) if type(each) is int}
@@ -158,6 +158,10 @@ class ModelSubject(Subject):
         return Dimensions(
             self._draws, lambda changes: outputs(frozenset(changes.items())), told, told_batch=told_batch
         )
+
+    def _require_room(self, elements: int) -> None:
+        if self._device.type == "cpu" and elements > 8 * SMALL_ELEMENTS:
+            raise MemoryError
 
     def _target(self, file: ModelFile, batch: str | None) -> Target:
         official = self._dimensions.official
@@ -174,7 +178,10 @@ class ModelSubject(Subject):
             for name, draw in zip(tensors, self._draws, strict=True)
             if draw.distribution == "normal"
         }
-        problem = Problem(file.id, file.title, {"current": Official(official, exceptions=normal)})
+        inputs = sum(math.prod(map(int, draw.shape)) for draw in self._draws)
+        share = max(1, sum(map(math.prod, self._dimensions.outputs or ()))) / inputs if inputs else 1.0
+        current = {"current": Official(official, exceptions=normal)}
+        problem = Problem(file.id, file.title, current, output_share=share)
         dims = {name: Dim(independent=name == batch) for name in official}
         tensors[WEIGHTS] = Tensor((), initialiser="ones")
         options: dict[str, Option] = {TRAINING: True, TRANSPOSED: False}
@@ -185,6 +192,7 @@ class ModelSubject(Subject):
     def _rehearse(self, file: ModelFile) -> Call:
         """One real call shows what the model writes to, whether it draws, and whether its samples meet."""
         sizes = self.shapes.get(SHARP, self._dimensions.official)
+        self._require_room(self.target.elements(sizes))
         probe = self._official_values(sizes)
         call, tensors = self._arguments_for(probe)
         originals = [*tensors, *self.state]

@@ -38,16 +38,19 @@ class _Traits:
     def __init__(self, slot: Slot) -> None:
         self.slot, self.tensor = slot, slot.tensor.detach()
         self.last_name = slot.name.rpartition(".")[2]
+        self._samples: dict[bool, torch.Tensor] = {}
 
     @functools.cached_property
     def is_constant(self) -> bool:
         return bool((self.tensor == self.tensor.flatten()[:1]).all())
 
-    @functools.cache  # noqa: B019
     def sample(self, transposed: bool) -> torch.Tensor:
-        tensor = self.tensor.transpose(0, 1) if transposed else self.tensor
-        places = torch.arange(_SAMPLED, device=tensor.device) * tensor.numel() // _SAMPLED
-        return tensor.take(places).cpu()
+        """On the host, so that most pairs are told apart with no wait for the device."""
+        if transposed not in self._samples:
+            tensor = self.tensor.transpose(0, 1) if transposed else self.tensor
+            places = torch.arange(_SAMPLED, device=tensor.device) * tensor.numel() // _SAMPLED
+            self._samples[transposed] = tensor.take(places).cpu()
+        return self._samples[transposed]
 
 
 def _equal(ours: _Traits, theirs: _Traits, transposed: bool) -> bool:
@@ -125,7 +128,6 @@ def pair_up(candidate: Sequence[Slot], reference: Sequence[Slot], given: Mapping
     join_unique(lambda a, b: a.slot.learned and b.slot.learned and a.last_name == b.last_name)
     join_unique(lambda a, b: a.slot.learned and b.slot.learned)
     pairing.unpaired = [a for a in free()[0] if ours[a].tensor.is_floating_point()]
-    _Traits.sample.cache_clear()
     return pairing
 
 

@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.runtime.errors import InterpreterError
 
-from kernelmut.check.messages import Matter, Opened, Party, Refused, Report, Status, Step
+from kernelmut.check.messages import TIMED_OUT, Matter, Opened, Party, Refused, Report, Status, Step
 from kernelmut.check.results import Layer
 from kernelmut.check.worker import precision
 from kernelmut.check.worker.court import Court, Shelf
@@ -16,6 +16,7 @@ from kernelmut.check.worker.model_subject import ModelSubject
 from kernelmut.check.worker.pretence import blames_missing_gpu
 from kernelmut.check.worker.stage import Stage
 from kernelmut.check.worker.subjects import DeclaredSubject, Incomparable, Subject
+from kernelmut.check.worker.surroundings import process_settings
 from kernelmut.check.worker.trial import Ended, Trial
 from kernelmut.check.worker.watch import OutOfTime, install_hooks
 from kernelmut.errors import InputError
@@ -46,7 +47,7 @@ class Service:
         self._shelf = Shelf(min(_SHELF_BYTES, (most_bytes or 8 * _SHELF_BYTES) // 8))
         self._subject: tuple[str, Subject] | None = None
         self._court: Court | None = None
-        self._ran_unguarded = False
+        self._settings = process_settings()
         # A kernel's IR shows its precision. The census's cache holds binaries alone.
         triton.knobs.cache.dir = str(compile_cache() / "with-ir")
         triton.knobs.compilation.store_binary_only = False
@@ -55,6 +56,7 @@ class Service:
 
     def open(self, matter: Matter) -> Iterator[Party | Opened | Refused]:
         party = Party.REFERENCE
+        yield party
         try:
             court = self._court = Court(self._stage, self._shelf, self._subject_of(matter), matter)
             party = Party.CANDIDATE
@@ -85,9 +87,8 @@ class Service:
 
     def run(self, step: Step) -> Iterator[Party | Report]:
         assert self._court is not None
-        self._ran_unguarded |= not step.guarded
-        self._court.may_be_damaged = self._ran_unguarded
         trial = Trial(self._court, step)
+        yield trial.party
         try:
             report = yield from trial.run()
         except Ended as ended:
@@ -100,14 +101,14 @@ class Service:
             self._shelf.clear()
             memory.release(self._device)
         # With no guards, a faulty kernel may have written anywhere.
-        spoilt = report.spoilt or (report.failed and not step.guarded)
+        spoilt = report.spoilt or (report.failed and trial.ran_unguarded)
         yield dataclasses.replace(trial.completed(report), spoilt=spoilt)
 
     def _ending(self, error: BaseException, party: Party, trial: Trial | None) -> Report:
         detail, works = describe_error(error), self._context_works()
         if isinstance(error, OutOfTime):
             status = Status.HUNG if error.stuck else Status.TOO_SLOW
-            detail = "it did not finish in time" if error.stuck else "it is too slow on the interpreter"
+            detail = TIMED_OUT if error.stuck else "it is too slow on the interpreter"
             return Report(status, detail, spoilt=True)
         if memory.ran_out(error) or (works and any(words in str(error) for words in _SHORT_OF_MEMORY)):
             return Report(Status.NO_MEMORY, "the device's memory is too small for it", spoilt=not works)
@@ -119,7 +120,7 @@ class Service:
             in_kernel = isinstance(error, InterpreterError) or (
                 trial is not None and trial.watch.wants_binary
             )
-            if in_kernel or blames_missing_gpu(str(error)) or "not implemented for" in str(error):
+            if in_kernel or blames_missing_gpu(error):
                 return Report(Status.NEEDS_GPU, f"the interpreter cannot run it: {detail}")
         return Report(Status.REFUSED, detail)
 
@@ -134,9 +135,11 @@ class Service:
     def close(self) -> bool:
         """Whether the worker is fit for another candidate."""
         court, self._court = self._court, None
-        fit = court is not None and court.surroundings.are_as_found() and self._context_works()
+        fit = court is not None and court.surroundings.leave() and self._context_works()
+        # A reference's file may have changed them too.
+        fit = fit and process_settings() == self._settings
         del court
-        if fit:
+        if fit := fit and not self._stage.arena.is_still_held():
             self._stage.shrink()
             memory.release(self._device)
         return fit

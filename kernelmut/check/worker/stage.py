@@ -1,4 +1,4 @@
-"""Where a candidate's call takes place: in the guarded arena, or for a large probe in PyTorch's own memory."""
+"""Where a candidate is called: in the guarded arena, or for a large probe in PyTorch's own memory."""
 
 import contextlib
 import gc
@@ -30,7 +30,16 @@ class Performance(NamedTuple):
 
 
 class _TrackingArena(Arena):
-    lent: list[StorageWeakRef]
+    def __init__(self, device: torch.device, most_bytes: int | None) -> None:
+        super().__init__(device, most_bytes)
+        self.lent: list[StorageWeakRef] = []
+
+    def is_still_held(self) -> bool:
+        """Whether anything that it lent is in use, and would be wiped from under its holder."""
+        if not all(each.expired() for each in self.lent):
+            gc.collect()
+        self.lent = [each for each in self.lent if not each.expired()]
+        return bool(self.lent)
 
     def allocate(self, like: torch.Tensor) -> torch.Tensor:
         tensor = super().allocate(like)
@@ -61,6 +70,7 @@ class Stage:
         self.measures = device_kernels if self.on_gpu else measures
         self.arena = _TrackingArena(device, memory)
         self._capacity = _FIRST_CAPACITY[device.type]
+        self.has_been_unguarded = False
         if memory and self.on_gpu:
             total = torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, memory / total))
@@ -77,14 +87,16 @@ class Stage:
     def shrink(self) -> None:
         """Leave the memory to large probes, and to other processes."""
         self._capacity = _FIRST_CAPACITY[self.device.type]
-        if self.arena.capacity > self._capacity:
+        if self.arena.capacity > self._capacity and not self.arena.is_still_held():
             self.arena.clear(self._capacity, Memory.ZEROS)
 
     def guarded(
         self, act: Act, tensors: Sequence[torch.Tensor], writable: Collection[int], memory: Memory
     ) -> Performance | None:
         """None if the arena cannot hold all that it allocates, since the arena frees nothing."""
-        while self._capacity <= _MOST_CAPACITY:
+        while not self.arena.is_still_held():
+            if self._capacity > _MOST_CAPACITY:
+                break
             try:
                 self.arena.clear(self._capacity, memory)
             except (torch.OutOfMemoryError, MemoryError):
@@ -93,21 +105,19 @@ class Stage:
                 return self._in_arena(act, tensors, writable)
             except ArenaFull as full:
                 self._capacity = max(2 * self._capacity, full.needed * 3 // 2)
-        self._capacity = _FIRST_CAPACITY[self.device.type]
-        self.arena.clear(self._capacity, memory)
+        else:
+            return Performance([], keeps_tensors=True)
+        self.shrink()
         return None
 
     def _in_arena(self, act: Act, tensors: Sequence[torch.Tensor], writable: Collection[int]) -> Performance:
         arena = self.arena
-        arena.lent = []
         given = [_copied(x, arena.allocate(x)) for x in tensors]
         occupied = arena.keep_as_inputs()
         pristine, arena.lent = occupied.clone(), []
         outputs = act([x.detach() for x in given], AllocatingIn(arena))
-        if not all(each.expired() for each in arena.lent):
-            gc.collect()
-            if not all(each.expired() for each in arena.lent):
-                return Performance(outputs, keeps_tensors=True)
+        if arena.is_still_held():
+            return Performance(outputs, keeps_tensors=True)
         for at in writable:
             _copied(tensors[at], given[at])
         after, damage = occupied.clone(), torch.zeros(1, dtype=torch.int64, device=self.device)
@@ -128,6 +138,7 @@ class Stage:
         lent: Collection[int] = (),
     ) -> Performance:
         """The tensors at `lent` are too large to copy, so their sums must show whether they were written."""
+        self.has_been_unguarded = True
         given = [x.detach() if at in lent else _copied(x, _blank(x)) for at, x in enumerate(tensors)]
         floats = [at for at in lent if tensors[at].is_floating_point()]
         sums = {at: tensors[at].sum(dtype=torch.float32).nan_to_num() for at in floats}

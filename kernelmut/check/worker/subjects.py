@@ -63,6 +63,9 @@ class Subject(ABC):
     target: Target
     namespace: Mapping[str, Any]
     """The names in the reference's file."""
+    state: Sequence[torch.Tensor] = ()
+    """A model's own tensors, which its cases share."""
+    is_random = False
 
     def __init__(self) -> None:
         self.scales: dict[object, float | None] = {}

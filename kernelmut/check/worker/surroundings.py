@@ -4,9 +4,8 @@ import contextlib
 import linecache
 import operator
 import os
-import site
+import re
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-import kernelmut
 from kernelmut.check.worker import precision
 
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
@@ -30,22 +28,23 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
 _LAYERS = [each for each in vars(torch.nn).values() if isinstance(each, type) and "forward" in vars(each)]
 _OF_THE_REFERENCE = (torch, F, torch.nn, torch.linalg, torch.special, torch.Tensor)
 _ABSENT = object()
+_SWITCHES = re.compile(r"TRITON|PYTORCH|NVIDIA|CUBLAS|TORCH_ALLOW|CUDA_(?!MODULE_LOADING)")
+_OVERRIDES = re.compile(r"aten/.*/(CUDA|CPU)$")
 
 
 class Surroundings:
     """Made before the candidate is imported."""
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._environment = list(sys.path), dict(os.environ)
-        self._modules, self._operators = set(sys.modules), len(torch.library._defs)
+        self._environment = dict(os.environ)
+        self._modules, self._operators = set(sys.modules), set(torch.library._impls)
         self._triton = [(owner, dict(vars(owner))) for owner in (triton, tl, tl.math)]
         self._settings = self._own_settings = [read() for read, _ in _SETTINGS]
         self._torch = [(owner, dict(vars(owner))) for owner in _OF_THE_REFERENCE]
         self._torch += [(layer, {"forward": vars(layer)["forward"]}) for layer in _LAYERS]
         self._patches: list[tuple[Any, str, object]] = []
         self._default_device: torch.device | None = None
-        self._folder = str(folder)
-        self._added_to_path = [self._folder]
+        self._added_to_path = [str(folder)]
         # Triton reads a kernel's source through this cache, and a file may be written again within a tick.
         linecache.clearcache()
 
@@ -60,8 +59,8 @@ class Surroundings:
         try:
             yield
         finally:
-            self._added_to_path = [self._folder, *(entry for entry in sys.path if entry not in path)][:32]
-            self._added_to_path = list(dict.fromkeys(self._added_to_path))
+            added = (os.path.realpath(entry) for entry in sys.path if entry not in path)
+            self._added_to_path = list(dict.fromkeys([*added, *self._added_to_path]))
             sys.path[:] = path
             self._own_settings = [read() for read, _ in _SETTINGS]
             originals = [change for owner, saved in self._torch for change in _changes(owner, saved)]
@@ -72,42 +71,36 @@ class Surroundings:
                 torch.set_default_device(None)
             precision.forbid_tf32()
 
-    def are_as_found(self) -> bool:
+    def leave(self) -> bool:
         """Whether nothing is left that could reach another candidate."""
-        installed = (
-            *site.getsitepackages(),
-            site.getusersitepackages(),
-            sysconfig.get_path("stdlib"),
-            *kernelmut.__path__,
-        )
-        new = (
-            sys.modules[name] for name in sys.modules.keys() - self._modules if name != "kernelmut_program"
-        )
-        files = (vars(module).get("__file__") for module in new if hasattr(module, "__dict__"))
-        public = [[name for name in vars(owner) if name not in saved] for owner, saved in self._triton]
-        return (
-            not self._patches
-            and all(str(file).startswith(installed) for file in files if file and Path(file).is_absolute())
-            and len(torch.library._defs) == self._operators
-            and _without_knobs(os.environ) == _without_knobs(self._environment)
-            and not any(_changes(owner, saved) for owner, saved in self._triton if not _interprets())
-            and not any(
-                callable(getattr(owner, name))
-                for (owner, _), new in zip(self._triton, public, strict=True)
-                for name in new
-            )
+        names = {*os.environ, *self._environment}
+        changed = [name for name in names if os.environ.get(name) != self._environment.get(name)]
+        operators = torch.library._impls - self._operators
+        return not (
+            self._patches
+            or self._has_patched_triton()
+            or self._has_imported_neighbours()
+            or any(map(_SWITCHES.match, changed))
+            or any(map(_OVERRIDES.match, operators))
         )
 
+    def _has_imported_neighbours(self) -> bool:
+        """The next candidate's may have the same names."""
+        new = {name for name in sys.modules.keys() - self._modules if "." not in name}
+        beside = (Path(folder, name) for folder in self._added_to_path for name in new)
+        return any(path.is_dir() or path.with_name(f"{path.name}.py").is_file() for path in beside)
 
-def _interprets() -> bool:
-    """The interpreter patches Triton's language itself."""
-    return bool(triton.knobs.runtime.interpret)
+    def _has_patched_triton(self) -> bool:
+        """The interpreter replaces names in Triton's language itself, but adds none."""
+        added = (
+            value for owner, saved in self._triton for name, value in vars(owner).items() if name not in saved
+        )
+        replaced = (_changes(owner, saved) for owner, saved in self._triton)
+        return any(map(callable, added)) or (not triton.knobs.runtime.interpret and any(replaced))
 
 
-def _without_knobs(environment: Any) -> dict[str, str]:
-    """Less what PyTorch sets for itself on the way."""
-    own = ("TORCHINDUCTOR_CACHE_DIR", "CUDA_MODULE_LOADING")
-    return {name: value for name, value in environment.items() if name not in own}
+def process_settings() -> list[Any]:
+    return [*(read() for read, _ in _SETTINGS), torch.get_default_device()]
 
 
 def _changes(owner: Any, saved: dict[str, object]) -> list[tuple[Any, str, object]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelmut.check.messages import SMALL_ELEMENTS, TRAINING, Party, Report, Status, Step
+from kernelmut.check.messages import TRAINING, Party, Report, Status, Step
 from kernelmut.check.results import Evidence, Finding, Kind, Layer
 from kernelmut.check.worker.answer import Answer, Ruling, Setting
 from kernelmut.check.worker.court import Court
@@ -42,8 +42,8 @@ class Trial:
         self._court, self._step, self._probe = court, step, step.probe
         self.watch = Watch(specialised=step.specialised, holds_up_side_streams=step.rehearsed)
         self.party = Party.REFERENCE
-        self.returned = False
-        self._is_large = court.subject.target.elements(step.probe.sizes) > SMALL_ELEMENTS
+        self.returned = self.ran_unguarded = False
+        self._is_large = step.large
         self._findings: list[Finding] = []
 
     def run(self) -> Generator[Party, None, Report]:
@@ -102,7 +102,7 @@ class Trial:
             )
         if not self._probe.options.get(TRAINING, True) and self._court.is_random:
             findings.append(
-                Finding(Kind.NOT_JUDGED, "it draws random numbers of its own, so it was judged in eval mode")
+                Finding(Kind.NOT_JUDGED, "its random draws are its own, so it was judged in eval mode")
             )
         return dataclasses.replace(
             report,
@@ -121,6 +121,9 @@ class Trial:
         yield self.party
         done = court.stage.guarded(act, tensors, writable, step.memory) if step.guarded else None
         if done is None:
+            self.ran_unguarded = True
+            if step.guarded:
+                self._findings.append(Finding(Kind.NOT_RUN, "it allocates too much for the memory guards"))
             schema = case.reference.substrate.tensors.values()
             lent = [at for at, each in enumerate(schema) if not each.initialiser and at not in writable]
             is_lending = self._is_large and not step.rehearsed
@@ -246,7 +249,8 @@ class Trial:
             if known and not answer.is_wrong(outputs, kinds, known):
                 continue
             ruling = answer.rule(outputs, kinds, setting)
-            if ruling.wrong and self._court.may_be_damaged:
+            if ruling.wrong and self._court.stage.has_been_unguarded:
+                # A stray write by some earlier call may have reached the answer that was kept.
                 answer, setting = self._parts_answer(case, rows, fresh=True)
                 ruling = answer.rule(outputs, kinds, setting)
             if ruling.wrong and not (damage and done.written is not None):
@@ -297,7 +301,8 @@ class Trial:
         if non_finite:
             detail += "NaN or infinity is out of place"
         else:
-            detail += f"its error against fp64 is {statistics.error:.2g}, where rounding explains {statistics.rtol:.2g}"
+            detail += f"its error against fp64 is {statistics.error:.2g},"
+            detail += f" where rounding explains {statistics.rtol:.2g}"
         is_plain = self._step.layer in (Layer.FP64, Layer.PROBES)
         return Report(Status.WRONG, detail, Layer.NON_FINITE if non_finite and is_plain else None, evidence)
 

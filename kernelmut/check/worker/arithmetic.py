@@ -1,0 +1,51 @@
+"""What a reference's operators say of its rounding, where no schema does."""
+
+import re
+from typing import Any
+
+import torch
+
+from kernelmut.oracle.exact import EagerDispatchMode, flatten_outputs
+
+_SUMS = re.compile(r"norm|mean|var|std|sum|dist")
+_DIFFERENCES = ("sub", "sub_", "rsub")
+
+
+class Arithmetic(EagerDispatchMode):
+    """Run the reference under it, and then read it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.terms = 1
+        """A bound on how many are summed into one value."""
+        self.subtracts_sums = self.multiplies_along = False
+        self.centres_one_value = False
+        """The answer then ignores the input, and a correct formula that cancels it late is still noisy."""
+        self._has_summed = self._has_mean_of_one = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = func.overloadpacket.__name__
+        given, made = ([x for x in flatten_outputs(each) if x.numel()] for each in (args, result))
+        self.subtracts_sums |= self._has_summed and name in _DIFFERENCES
+        self.centres_one_value |= self._has_mean_of_one and name in _DIFFERENCES
+        if func.is_view or torch.Tag.pointwise in func.tags or not (given and made) or "copy" in name:
+            return result
+        largest = max(given, key=torch.Tensor.numel)
+        reduced = largest.numel() // min(y.numel() for y in made)
+        if name.endswith("mm") and given[-1].dim() > 1:
+            terms = given[-1].shape[-2]
+        elif name == "convolution":
+            is_transposed, groups = args[6], args[8]
+            terms = args[1].numel() // (args[1].shape[1] * groups if is_transposed else args[1].shape[0])
+        else:
+            terms = max(reduced, *largest.shape, 1)
+        self.terms = max(self.terms, terms)
+        # A normalisation returns its statistics too.
+        normalises = "_norm" in name and "backward" not in name and len(made) > 1
+        self.subtracts_sums |= normalises
+        self.centres_one_value |= normalises and "rms" not in name and reduced == 1
+        self.multiplies_along |= name.endswith("prod")
+        self._has_summed |= bool(_SUMS.search(name))
+        self._has_mean_of_one |= name in ("mean", "var_mean", "std_mean") and reduced == 1
+        return result
