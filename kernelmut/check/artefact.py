@@ -24,6 +24,7 @@ from kernelmut.substrate.targets import Target, targets_at
 
 FAILURE_FORMAT_VERSION = 1
 _KIND = "check-failure"
+_SETTINGS = ("weights", "full_precision", "guards_count", "timeout", "resized")
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,7 @@ def save(folder: Path, matter: Matter, step: Step, failure: Failure, device: Dev
             "path": str(reference.path),
         },
         "environment": _environment(matter, device),
-        "settings": {
-            name: getattr(matter, name) for name in ("weights", "full_precision", "guards_count", "timeout")
-        },
+        "settings": {name: getattr(matter, name) for name in _SETTINGS},
         "step": {**vars(step), "probe": step.probe.to_json()},
         "failure": failure,
     }
@@ -159,7 +158,8 @@ def _matter(candidate: Candidate, reference: Target | ModelFile, settings: Any) 
     if not 0 < (timeout := float(settings["timeout"])) < 1e6:
         raise InputError(f"its time limit is {timeout}")
     flags = bool(settings["full_precision"]), bool(settings["guards_count"])
-    return Matter(candidate, reference, key_of(reference), weights, (), *flags, timeout)
+    resized = tuple((int(before), int(after)) for before, after in settings["resized"])
+    return Matter(candidate, reference, key_of(reference), weights, (), *flags, timeout, resized)
 
 
 def _reference(saved: Any, checkout: Path | None) -> Target | ModelFile:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +47,7 @@ class Inquiry:
         self.failures: list[Heard] = []
 
     def conduct(self) -> None:
-        layers = (
+        self._go_through(
             self._plain,
             self._probes,
             self._configs,
@@ -62,6 +62,20 @@ class Inquiry:
             self._huge,
             self._overall,
         )
+
+    def conduct_briefly(self) -> None:
+        """For a model that was built at other sizes than its own, which the candidate may refuse."""
+        self._go_through(self._telling, self._memory, self._first_gradients)
+
+    def _telling(self) -> Iterator[Heard]:
+        shapes = self._plan.telling_sizes or [self._plan.official_sizes or {}]
+        yield from self._hear(Layer.PROBES, map(self._sampled, map(self._plan.varied, shapes)))
+
+    def _first_gradients(self) -> Iterator[Heard]:
+        if self._hearing.has_backward and (homes := self._homes()):
+            yield from self._hear(Layer.GRADIENTS, self._plan.backward(homes)[: len(homes)])
+
+    def _go_through(self, *layers: Callable[[], Iterator[Heard]]) -> None:
         for layer in layers:
             heard = next((each for each in layer() if each.report.failed), None)
             if heard and all(heard.layer != each.layer for each in self.failures):

@@ -21,6 +21,10 @@ TRAINING, TRANSPOSED = "training", "transposed"
 """The options of a model's probe, which say how the candidate is read."""
 
 
+Resizing = tuple[tuple[int, int], ...]
+"""Sizes that a model's constructor is given, each with the one that takes its place."""
+
+
 class Candidate(NamedTuple):
     path: Path
     function: str | None = None
@@ -43,6 +47,7 @@ class Matter(Errand):
     full_precision: bool
     guards_count: bool
     timeout: float
+    resized: Resizing = ()
 
     def answers(self, duty: Duty) -> Iterator[object]:
         from kernelmut.check.worker.service import service_for
@@ -61,6 +66,8 @@ class Opened(NamedTuple):
     doubt: str | None
     """Why wrong values would prove nothing."""
     findings: Sequence[Finding]
+    resizings: Sequence[Resizing] = ()
+    """Those to try, until the reference takes one."""
 
 
 class Party(Enum):

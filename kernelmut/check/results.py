@@ -93,6 +93,8 @@ class Failure:
     """The autotuners' configs that were pinned."""
     memory: str | None = None
     evidence: Evidence = field(default_factory=Evidence)
+    resized: dict[str, int] = field(default_factory=dict)
+    """The constructor's sizes that were changed, each with its new value."""
     artefact: str | None = None
 
 

@@ -144,7 +144,10 @@ class Session:
             )
         if answer.party == Party.CALLER:
             raise InputError(answer.reason)
-        if was_used and answer.status != Status.NEEDS_GPU and not answer.reason.startswith("SyntaxError"):
+        is_its_own = answer.status in (Status.NEEDS_GPU, Status.HUNG) or answer.reason.startswith(
+            "SyntaxError"
+        )
+        if was_used and not is_its_own and not (self.matter.resized and answer.party == Party.REFERENCE):
             # What an earlier candidate registered must not be held against this one.
             self.station.dismiss()
             return self.open()

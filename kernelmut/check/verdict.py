@@ -9,7 +9,7 @@ from kernelmut.check import artefact
 from kernelmut.check.diagnosis import needs_beyond_official, shrunk
 from kernelmut.check.hearing import Heard, Hearing
 from kernelmut.check.inquiry import Extent, Inquiry
-from kernelmut.check.messages import Matter, Party, Refused, Status
+from kernelmut.check.messages import Matter, Party, Refused, Resizing, Status
 from kernelmut.check.plan import Plan
 from kernelmut.check.results import CheckResult, Failure, Finding, Kind, Layer, Verdict
 from kernelmut.check.station import Session, Station
@@ -31,13 +31,30 @@ def check_matter(
         str(matter.candidate), matter.reference.id, Verdict.ERROR, [], [], True, 0.0, station.device.name
     )
     started = time.perf_counter()
+    is_model = matter.candidate.function is None
+    resizings: Sequence[Resizing] = ()
     with Session(station, matter) as session:
         opened = session.open()
         if isinstance(opened, Refused):
             result = _refusal(blank, opened)
         else:
-            plan = Plan(opened, claims, is_model_candidate=matter.candidate.function is None)
-            result = _inquire(blank, Hearing(session, opened, plan), extent, out, diagnose=diagnose)
+            hearing = Hearing(session, opened, Plan(opened, claims, is_model_candidate=is_model))
+            result = _inquire(blank, hearing, extent, out, diagnose=diagnose)
+            if result.verdict == Verdict.PASS and not (
+                extent.official_sizes or Layer.PROBES in extent.skipped
+            ):
+                resizings = opened.resizings
+    for resized in resizings:
+        with Session(station, dataclasses.replace(matter, resized=resized)) as session:
+            opened = session.open()
+            if not isinstance(opened, Refused):
+                hearing = Hearing(session, opened, Plan(opened, (), is_model_candidate=is_model))
+                result = _with_other_build(result, hearing, extent, out, diagnose=diagnose)
+            elif opened.party == Party.REFERENCE:
+                continue
+            else:
+                result = _with_refused_build(result, resized, opened.reason)
+        break
     return dataclasses.replace(result, seconds=round(time.perf_counter() - started, 3))
 
 
@@ -75,6 +92,29 @@ def _inquire(
     )
 
 
+def _with_other_build(
+    result: CheckResult, hearing: Hearing, extent: Extent, out: Path | None, *, diagnose: bool
+) -> CheckResult:
+    """Sizes such as a layer's features go through the constructor, so both models are built again."""
+    inquiry = Inquiry(hearing, extent)
+    inquiry.conduct_briefly()
+    result = dataclasses.replace(result, probes=result.probes + hearing.judged)
+    if failures := [_failure(hearing, each, out, diagnose=diagnose) for each in inquiry.failures]:
+        return dataclasses.replace(result, verdict=Verdict.FAIL, failures=failures)
+    refusal = hearing.first_refusal
+    return (
+        _with_refused_build(result, hearing.session.matter.resized, refusal.report.detail)
+        if refusal
+        else result
+    )
+
+
+def _with_refused_build(result: CheckResult, resized: Resizing, reason: str) -> CheckResult:
+    sizes = ", ".join(f"{after} for {before}" for before, after in resized)
+    finding = Finding(Kind.UNSUPPORTED, f"built with {sizes}: {reason}")
+    return dataclasses.replace(result, findings=[*result.findings, finding])
+
+
 def _verdict(hearing: Hearing, inquiry: Inquiry) -> tuple[Verdict, str | None]:
     if inquiry.failures:
         return Verdict.FAIL, None
@@ -92,11 +132,19 @@ def _verdict(hearing: Hearing, inquiry: Inquiry) -> tuple[Verdict, str | None]:
 
 
 def _failure(hearing: Hearing, heard: Heard, out: Path | None, *, diagnose: bool) -> Failure:
-    beyond = needs_beyond_official(hearing, heard, by_trial=diagnose)
+    resized = {str(before): after for before, after in hearing.session.matter.resized}
+    beyond = ["constructor sizes"] if resized else needs_beyond_official(hearing, heard, by_trial=diagnose)
     heard = shrunk(hearing, heard) if diagnose else heard
     step, report = heard
     failure = Failure(
-        heard.layer, report.detail, step.probe.to_json(), beyond, report.config, step.memory, report.evidence
+        heard.layer,
+        report.detail,
+        step.probe.to_json(),
+        beyond,
+        report.config,
+        step.memory,
+        report.evidence,
+        resized,
     )
     if out is None:
         return failure

@@ -53,6 +53,8 @@ def _failure_view(failure: Failure) -> Iterator[RenderableType]:
     yield heading(f"Layer {failure.layer}: {failure.message}")
     if failure.probe:
         yield text(f"  Probe: {Probe.from_json(failure.probe)}")
+    if failure.resized:
+        yield text(f"  Built with {', '.join(f'{new} for {old}' for old, new in failure.resized.items())}")
     if failure.memory not in (None, "zeros"):
         yield text(f"  Spare memory holds {failure.memory}")
     if failure.config:

@@ -97,7 +97,7 @@ class Court:
     def _key(self, probe: Probe) -> Hashable:
         """How a probe is called has no bearing on its answer."""
         plain = dataclasses.replace(probe, config=0, cold_tuner=False, repeats=1)
-        return self.matter.key, self.contestant.variant, plain.recipe
+        return self.matter.key, self.matter.resized, self.contestant.variant, plain.recipe
 
     def case(self, probe: Probe, *, keep: bool) -> Case:
         def size(case: Case) -> int:

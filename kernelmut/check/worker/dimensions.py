@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
+from kernelmut.check.messages import Resizing
 from kernelmut.check.plan import RAGGED
 from kernelmut.models.lowered import Draw
 from kernelmut.probe.pool import MINIATURE, SHARP
@@ -19,6 +20,7 @@ Trial = Callable[[Mapping[Axis, int]], Shapes | None]
 _ODD_SIZES = (3, 5, 7, 9, 11, 13, 19, 37, 71, 131, 263)
 _RAGGED_SIZES = (323, 227, 147, 105, 75, 43, 21, 11, 5, 3)
 _LONGEST, _MINIATURE_SIZE, _MINIATURE_BATCH = 9001, 64, 4
+_SHORTEST_RESIZED = 8
 _BUDGET = 2**18
 """The input elements of a small shape, where its fixed sizes leave room."""
 
@@ -135,6 +137,13 @@ class Dimensions:
             if self._elements(sharp | {name: sizes[0] for name, sizes in wishes.items() if sizes}) <= _BUDGET:
                 return self._settled(sharp, wishes)
         return sharp
+
+
+def resizings(sizes: Collection[int]) -> list[Resizing]:
+    """For a constructor's sizes: odd ones, and failing those, ones that groups and heads still divide."""
+    long = sorted(size for size in sizes if size >= _SHORTEST_RESIZED)
+    odd = tuple((size, min(size * 3 // 4 | 1, _RAGGED_SIZES[2] + 38 * at)) for at, size in enumerate(long))
+    return [odd, tuple((size, size * 3 // 4) for size in long)] if long else []
 
 
 def _falling(size: int) -> Iterator[int]:

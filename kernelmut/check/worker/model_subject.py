@@ -5,15 +5,17 @@ import dataclasses
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from kernelmut.check.messages import SMALL_ELEMENTS, TRAINING, TRANSPOSED, Matter, Opened
+from kernelmut.check.messages import SMALL_ELEMENTS, TRAINING, TRANSPOSED, Matter, Opened, Resizing
 from kernelmut.check.results import Finding, Kind
-from kernelmut.check.worker.dimensions import Axis, Dimensions, Shapes
+from kernelmut.check.worker.dimensions import Axis, Dimensions, Shapes, resizings
 from kernelmut.check.worker.holder import Holder
 from kernelmut.check.worker.pairing import Pair, Pairing, pair_up
 from kernelmut.check.worker.stage import are_identical
@@ -35,6 +37,7 @@ from kernelmut.substrate.targets import Target
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _BATCH = "batch"
+_SIZE = re.compile(r"features|channels|hidden|width|shape$|_dim$|^dim$|(input|output|in|out)_size")
 
 
 class Call(NamedTuple):
@@ -88,6 +91,25 @@ class _Variant(NamedTuple):
 
 
 class _Problem(ProblemFile):
+    def __init__(self, path: Path, resized: Mapping[int, int]) -> None:
+        super().__init__(path)
+        self._resized = resized
+        self.parameters = list(inspect.signature(self._module.Model).parameters)
+
+    def init_arguments(self) -> list[Any]:
+        arguments = list(self._module.get_init_inputs())
+        for at in self.size_arguments(arguments) if self._resized else ():
+            arguments[at] = tree_map_only(int, lambda size: self._resized.get(size, size), arguments[at])
+        return arguments
+
+    def size_arguments(self, arguments: Sequence[Any]) -> list[int]:
+        """Known by name, since a stride or a factor may equal a size by chance."""
+        return [at for at, name in enumerate(self.parameters[: len(arguments)]) if _SIZE.search(name)]
+
+    def resized(self, draw: Draw) -> Draw:
+        shape = [self._resized.get(int(size), size) for size in draw.shape]
+        return draw._replace(shape=shape, choices=self._resized.get(draw.choices, draw.choices))
+
     @property
     def namespace(self) -> dict[str, Any]:
         return vars(self._module)
@@ -95,16 +117,16 @@ class _Problem(ProblemFile):
     def built(self, model_class: Any, device: torch.device) -> torch.nn.Module:
         """On the CPU, as in KernelBench, so that the same code draws the same weights."""
         seed_all(WEIGHTS_SEED)
-        arguments = self._module.get_init_inputs()
+        arguments = self.init_arguments()
         seed_all(WEIGHTS_SEED)
         model: torch.nn.Module = model_class(*arguments)
         return model.to(device)
 
 
 class ModelSubject(Subject):
-    def __init__(self, file: ModelFile, device: torch.device) -> None:
+    def __init__(self, file: ModelFile, device: torch.device, resized: Mapping[int, int]) -> None:
         super().__init__()
-        self._problem, self._device = _Problem(file.path), device
+        self._problem, self._device = _Problem(file.path, resized), device
         self.namespace = self._problem.namespace
         self.holder = Holder(self._problem.built(self.namespace["Model"], device))
         self.state = [slot.tensor.detach().to(device) for slot in self.holder.slots]
@@ -121,6 +143,7 @@ class ModelSubject(Subject):
 
     def _output_shapes(self, changes: Mapping[Axis, int], seen: list[Draw], device: torch.device) -> Shapes:
         def supply(draw: Draw) -> torch.Tensor:
+            draw = self._problem.resized(draw)
             shape = [changes.get((len(seen), axis), int(size)) for axis, size in enumerate(draw.shape)]
             seen.append(draw)
             is_index = draw.distribution == "integers"
@@ -151,10 +174,9 @@ class ModelSubject(Subject):
                 return self._output_shapes(dict(changes), [], device)
             return None
 
-        told = {each for each in tree_leaves(self.namespace["get_init_inputs"]()) if type(each) is int}
+        told = {each for each in tree_leaves(self._problem.init_arguments()) if type(each) is int}
         told -= {size for x in self.state for size in x.shape}
-        parameters = inspect.signature(self.namespace["Model"]).parameters
-        told_batch = any(_BATCH in name for name in parameters)
+        told_batch = any(_BATCH in name for name in self._problem.parameters)
         return Dimensions(
             self._draws, lambda changes: outputs(frozenset(changes.items())), told, told_batch=told_batch
         )
@@ -331,8 +353,21 @@ class ModelSubject(Subject):
         self, readings: Sequence[Mapping[str, Option]], doubt: str | None, findings: Sequence[Finding]
     ) -> Opened:
         return Opened(
-            self.target, self.shapes, sum(x.numel() for x in self.state), (), readings, doubt, findings
+            self.target,
+            self.shapes,
+            sum(x.numel() for x in self.state),
+            (),
+            readings,
+            doubt,
+            findings,
+            self._resizings(),
         )
+
+    def _resizings(self) -> list[Resizing]:
+        arguments = self._problem.init_arguments()
+        given = tree_leaves([arguments[at] for at in self._problem.size_arguments(arguments)])
+        in_weights = {size for x in self.state for size in x.shape}
+        return resizings({size for size in given if type(size) is int and size in in_weights})
 
     def may_vary(self, at: int) -> bool:
         """A weight that starts as one value throughout hides whether it is used."""

@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.runtime.errors import InterpreterError
 
-from kernelmut.check.messages import TIMED_OUT, Matter, Opened, Party, Refused, Report, Status, Step
+from kernelmut.check.messages import TIMED_OUT, Matter, Opened, Party, Refused, Report, Resizing, Status, Step
 from kernelmut.check.results import Layer
 from kernelmut.check.worker import precision
 from kernelmut.check.worker.court import Court, Shelf
@@ -25,6 +25,7 @@ from kernelmut.execution.messages import Duty
 from kernelmut.execution.workers import compile_cache
 from kernelmut.models.files import ModelFile
 from kernelmut.referee import memory
+from kernelmut.substrate.targets import Target
 
 _SHELF_BYTES = 2**30
 _SHORT_OF_MEMORY = (
@@ -45,7 +46,7 @@ class Service:
         self._device = device
         self._stage = Stage(device, most_bytes)
         self._shelf = Shelf(min(_SHELF_BYTES, (most_bytes or 8 * _SHELF_BYTES) // 8))
-        self._subject: tuple[str, Subject] | None = None
+        self._subjects: dict[tuple[str, Resizing], Subject] = {}
         self._court: Court | None = None
         self._settings = process_settings()
         # A kernel's IR shows its precision. The census's cache holds binaries alone.
@@ -72,18 +73,19 @@ class Service:
             yield Refused(party, report.status, report.detail)
 
     def _subject_of(self, matter: Matter) -> Subject:
-        if self._subject is None or self._subject[0] != matter.key:
-            self._subject = None
+        """Those of the last reference are kept."""
+        if any(key != matter.key for key, _ in self._subjects):
+            self._subjects.clear()
             self._shelf.clear()
-            reference = matter.reference
-            try:
-                if isinstance(reference, ModelFile):
-                    self._subject = matter.key, ModelSubject(reference, self._device)
-                else:
-                    self._subject = matter.key, DeclaredSubject(reference, self._device)
-            finally:
-                precision.forbid_tf32()
-        return self._subject[1]
+        key, reference = (matter.key, matter.resized), matter.reference
+        try:
+            if key not in self._subjects and isinstance(reference, ModelFile):
+                self._subjects[key] = ModelSubject(reference, self._device, dict(matter.resized))
+            elif key not in self._subjects and isinstance(reference, Target):
+                self._subjects[key] = DeclaredSubject(reference, self._device)
+        finally:
+            precision.forbid_tf32()
+        return self._subjects[key]
 
     def run(self, step: Step) -> Iterator[Party | Report]:
         assert self._court is not None
@@ -135,7 +137,7 @@ class Service:
     def close(self) -> bool:
         """Whether the worker is fit for another candidate."""
         court, self._court = self._court, None
-        fit = court is not None and court.surroundings.leave() and self._context_works()
+        fit = (court is None or court.surroundings.leave()) and self._context_works()
         # A reference's file may have changed them too.
         fit = fit and process_settings() == self._settings
         del court

@@ -40,7 +40,7 @@ class Surroundings:
         self._modules, self._operators = set(sys.modules), set(torch.library._impls)
         self._triton = [(owner, dict(vars(owner))) for owner in (triton, tl, tl.math)]
         self._settings = self._own_settings = [read() for read, _ in _SETTINGS]
-        self._torch = [(owner, dict(vars(owner))) for owner in _OF_THE_REFERENCE]
+        self._torch: list[Any] = [(owner, dict(vars(owner))) for owner in _OF_THE_REFERENCE]
         self._torch += [(layer, {"forward": vars(layer)["forward"]}) for layer in _LAYERS]
         self._patches: list[tuple[Any, str, object]] = []
         self._default_device: torch.device | None = None
