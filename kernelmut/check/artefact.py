@@ -119,6 +119,16 @@ class SavedFailure:
         except (InputError, ValueError, TypeError, AttributeError) as error:
             raise InputError(f"{path} cannot be replayed: {error}") from error
 
+    @property
+    def reference_name(self) -> str:
+        """As `check` takes it."""
+        reference = self.matter.reference
+        if isinstance(reference, ModelFile):
+            return str(reference.path)
+        return (
+            f"{reference.path}:{reference.id}" if reference.location == str(reference.path) else reference.id
+        )
+
     def replay(self, station: Station) -> FailureReplay:
         with Session(station, self.matter) as session:
             opened = session.open()

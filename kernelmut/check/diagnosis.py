@@ -44,11 +44,12 @@ def needs_beyond_official(hearing: Hearing, failure: Heard, *, by_trial: bool) -
     plan, step, probe = hearing.plan, failure.step, failure.step.probe
     if plan.official_sizes is None:
         return None
+    reads_memory = step.guarded and step.memory != Memory.ZEROS and not step.rehearsed
     manner = {
         "dtype": probe.dtype != "float32",
         "layout": probe.layout != "dense",
         "gradients": probe.backward,
-        "memory": step.guarded and step.memory != Memory.ZEROS and not step.rehearsed,
+        "memory": reads_memory and failure.report.status == Status.WRONG,
         "repeated calls": step.rehearsed or probe.repeats > 1,
     }
     needs = [name for name, needed in manner.items() if needed]

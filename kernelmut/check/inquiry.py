@@ -176,6 +176,9 @@ class Inquiry:
     def _gradients(self) -> Iterator[Heard]:
         if self._hearing.has_backward and (homes := self._homes()):
             yield from self._hear(Layer.GRADIENTS, self._plan.backward(homes)[: self._most])
+            # A backward pass may refuse sizes that its forward pass takes.
+            official = [self._fitting] if self._fitting and not self._plan.is_large(self._fitting) else []
+            yield from self._hear(Layer.GRADIENTS, self._plan.backward(official)[:1] if official else [])
             backward = self._plan.backward(homes)[:1]
             yield from self._hear(Layer.GRADIENTS, backward, memory=Memory.NAN)
             if Layer.GRADIENTS not in self._extent.skipped:

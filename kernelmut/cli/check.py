@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import RenderableType
 
 from kernelmut import api
 from kernelmut.api.check import DEFAULT_TIMEOUT
@@ -12,6 +13,7 @@ from kernelmut.cli import options
 from kernelmut.cli.endings import GATE_FAILED, hint
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import BaselineError, IncompleteError, InputError
+from kernelmut.models.files import is_level_or_problem
 from kernelmut.reports.check_view import check_view, failure_replay_view
 
 _SAVED_FAILURES = Path("kernelmut-failures")
@@ -99,15 +101,28 @@ def check(
             configs=configs,
             timeout=timeout,
         )
-    saved = next((failure.artefact for failure in result.failures if failure.artefact), None)
-    on_device = ["--device", device] if device != "auto" else []
-    show(
-        result,
-        json,
-        [*check_view(result), *([hint("replay", saved, *on_device, matrix=None)] if saved else [])],
-    )
+    show(result, json, [*check_view(result), _next(result, reference, kernelbench, device, claim or [])])
     if code := _exit_code(result):
         raise typer.Exit(code)
+
+
+def _next(
+    result: CheckResult, reference: str | None, kernelbench: Path | None, device: str, claims: list[str]
+) -> RenderableType:
+    """From a failure to its replay, from a run to its worst file, and from a pass to a wider check."""
+    same = ["--device", device] * (device != "auto") + (
+        ["--kernelbench", str(kernelbench)] if kernelbench else []
+    )
+    if saved := next((failure.artefact for failure in result.failures if failure.artefact), None):
+        return hint("replay", saved, *same)
+    one = next((each for each in result.candidates if each.verdict == result.verdict), result)
+    if _exit_code(one) == IncompleteError.exit_code:
+        return hint("doctor")
+    is_named = reference is None or (result.candidates and is_level_or_problem(reference))
+    again = ["check", one.candidate, "--reference", one.reference if is_named else reference, *same]
+    if one.verdict == Verdict.PASS and not claims:
+        return hint(*again, "--claim", "strides", "--claim", "float16")
+    return hint(*again, "--json")
 
 
 def _weight_map(entries: list[str]) -> dict[str, str]:
@@ -134,10 +149,12 @@ def replay_failure(name: str, device: str, kernelbench: Path | None, as_json: bo
     if not is_failure(Path(name)):
         return False
     # A damaged file is refused before any worker starts.
-    SavedFailure.read(Path(name), kernelbench)
+    saved = SavedFailure.read(Path(name), kernelbench)
     with api.Checker(device) as checker:
         result = checker.replay(name, kernelbench=kernelbench)
-    show(result, as_json, failure_replay_view(result))
+    same = ["--device", device] * (device != "auto")
+    again = hint("check", result.candidate, "--reference", saved.reference_name, *same)
+    show(result, as_json, [*failure_replay_view(result), again])
     if not result.reproduced:
         raise typer.Exit(GATE_FAILED)
     return True

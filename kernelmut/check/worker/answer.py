@@ -146,18 +146,17 @@ class Answer(Oracle):
         found = dataclasses.replace(found, terms=min(found.terms, _MOST_TERMS), dtype=self._judged_as(kinds))
         if kinds or not setting.declared:
             found = dataclasses.replace(found, movement=max(found.movement, self._movement(reference, kinds)))
-        if not kinds:
-            return found.why_invalid(), found.allowance()
-        narrow = dataclasses.replace(reference, inputs=[rounded(x, kinds) for x in reference.inputs])
-        with Narrowed(kinds):
-            control = flatten_outputs(narrow.function(*narrow.inputs, **narrow.options))
-        found = dataclasses.replace(
-            found,
-            control_error=max(found.control_error, self._error(control, kinds)),
-            largest_answer=max(found.largest_answer, found.largest_input) if FLOAT16 in kinds else 0.0,
-        )
+        if kinds:
+            narrow = [rounded(x, kinds) for x in reference.inputs]
+            with Narrowed(kinds):
+                control = flatten_outputs(reference.function(*narrow, **reference.options))
+            found = dataclasses.replace(
+                found,
+                control_error=max(found.control_error, self._error(control, kinds)),
+                largest_answer=max(found.largest_answer, found.largest_input) if FLOAT16 in kinds else 0.0,
+            )
         rtol, atol = found.allowance()
-        if halves := kinds & {FLOAT16, BFLOAT16}:
+        if halves := {*kinds, *([] if setting.declared else [self.dtype])} & {FLOAT16, BFLOAT16}:
             # Another formula may reach a tiny answer by subtracting from 1, now in a half type.
             atol = max(atol, 2 * max(map(EPSILONS.__getitem__, halves)) * min(1.0, scale))
         return found.why_invalid(), Allowance(rtol, atol)

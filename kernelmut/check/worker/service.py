@@ -20,6 +20,7 @@ from kernelmut.check.worker.surroundings import process_settings
 from kernelmut.check.worker.trial import Ended, Trial
 from kernelmut.check.worker.watch import OutOfTime, install_hooks
 from kernelmut.errors import InputError
+from kernelmut.execution.disk import require_disk
 from kernelmut.execution.loading import describe_error
 from kernelmut.execution.messages import Duty
 from kernelmut.execution.workers import compile_cache
@@ -107,6 +108,7 @@ class Service:
         yield dataclasses.replace(trial.completed(report), spoilt=spoilt)
 
     def _ending(self, error: BaseException, party: Party, trial: Trial | None) -> Report:
+        require_disk(error)
         detail, works = describe_error(error), self._context_works()
         if isinstance(error, OutOfTime):
             status = Status.HUNG if error.stuck else Status.TOO_SLOW
