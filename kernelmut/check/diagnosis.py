@@ -73,19 +73,19 @@ def needs_beyond_official(hearing: Hearing, failure: Heard, *, by_trial: bool) -
         tried: dict[str, int] | None = sizes
         while tried is not None:
             report = hearing.hear(dataclasses.replace(step, probe=probe_at(tried))).report
-            if report.status == Status.TOO_SLOW and tried != plan.miniature and not hearing.on_gpu:
-                tried = plan.miniature
-            elif report.status == Status.NO_MEMORY:
-                tried = plan.halved(tried)
-            else:
+            if report.status != Status.NO_MEMORY:
                 return report.failed or (False if report.status == Status.RIGHT else None)
+            tried = plan.halved(tried)
         return None
 
     official, sizes = plan.official_sizes, dict(probe.sizes)
-    if failure.layer == Layer.MEMORY and plan.is_large(official) and plan.miniature:
-        # Only the arena shows a stray write.
-        official = plan.miniature
-    if (on_official := fails(official, [])) is not False:
+    # Only the arena shows a stray write.
+    needs_arena = failure.layer == Layer.MEMORY and plan.is_large(official)
+    on_official = None if needs_arena else fails(official, [])
+    if on_official is None and plan.miniature and fails(plan.miniature, []) is False:
+        # A miniature is less round than the official sizes, so it can clear them, but never convict them.
+        official, on_official = plan.miniature, False
+    if on_official is not False:
         return needs if on_official else None
     if sizes != official and (not differ or fails(sizes, [])):
         return ["sizes", *needs]

@@ -29,9 +29,9 @@ class Dimensions:
     """Axes that are equally long at the official sizes vary together, since a candidate may rely on that."""
 
     def __init__(
-        self, draws: Sequence[Draw], trial: Trial, told: Collection[int], *, told_batch: bool
+        self, draws: Sequence[Draw], trial: Trial, told: Collection[int], batches: Collection[int]
     ) -> None:
-        """`told` are the sizes that the constructor is given and that no weight would pin."""
+        """`told` are sizes that the constructor is given and no weight would pin. `batches` are so named."""
         self._draws, self._trial = draws, trial
         self.outputs = trial({})
         self.axes: dict[str, list[Axis]] = {}
@@ -39,13 +39,15 @@ class Dimensions:
         by_size: dict[int, list[Axis]] = defaultdict(list)
         for at, draw in enumerate(draws):
             for axis, size in enumerate(draw.shape):
-                if size != 1 and (size not in told or (axis == 0 and len(draw.shape) > 1 and not told_batch)):
+                if size != 1 and (size not in told or (axis == 0 and size in batches)):
                     by_size[int(size)].append((at, axis))
         for size, axes in by_size.items() if self.outputs is not None else ():
-            if not self._adopt(axes, size):
-                # Equal by chance, as a batch and the channels often are.
-                parts = [[each for each in axes if min(each[1], 2) == place] for place in range(3)]
-                for part in (part for part in parts if part and part != axes):
+            # A batch, channels and a plane's sides are equal only by chance.
+            leading, *parts = ([each for each in axes if min(each[1], 2) == place] for place in range(3))
+            if leading and size in batches and self._adopt(leading, size):
+                axes, leading = [each for each in axes if each[1]], []
+            if axes and not self._adopt(axes, size):
+                for part in (part for part in (leading, *parts) if part and part != axes):
                     self._adopt(part, size)
 
     def _adopt(self, axes: list[Axis], size: int) -> bool:

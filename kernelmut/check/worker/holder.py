@@ -35,7 +35,7 @@ class Holder:
                         )
         self.slots = list(slots.values())
         self._saved = [container.copy() for container in self._containers]
-        self._recurrent = [layer for layer in model.modules() if isinstance(layer, torch.nn.RNNBase)]
+        self.recurrent = [layer for layer in model.modules() if isinstance(layer, torch.nn.RNNBase)]
 
     @property
     def has_hidden_tensors(self) -> bool:
@@ -64,7 +64,7 @@ class Holder:
                 table[key] = tensor
         # cuDNN wants these in one buffer, which cannot be made under a dispatch mode.
         with torch._C._DisableTorchDispatch():
-            for layer in self._recurrent:
+            for layer in self.recurrent:
                 layer._init_flat_weights()
         # A model is born training, and may have put some of its layers out of it.
         result = (self.model if training else self.model.eval())(*arguments)

@@ -25,9 +25,9 @@ from kernelmut.lowering.problem_file import ProblemFile
 from kernelmut.lowering.randomness import RepeatingDraws, seeded_draw
 from kernelmut.models.files import ModelFile
 from kernelmut.models.lowered import MODEL_SUBSTRATE, WEIGHTS, Draw
-from kernelmut.oracle.exact import Reference, flatten_outputs
+from kernelmut.oracle.exact import EagerDispatchMode, Reference, flatten_outputs
 from kernelmut.probe.draw import VARIED_SPREAD, _strides, draw_inputs
-from kernelmut.probe.pool import INITIAL, SHARP, probe_of
+from kernelmut.probe.pool import INITIAL, MINIATURE, SHARP, probe_of
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.referee.draws import seed_all
 from kernelmut.referee.forward import WEIGHTS_SEED
@@ -81,6 +81,15 @@ class _Draws(RepeatingDraws):
             )
 
         super().__init__(draw)
+
+
+class _CountingChannels(EagerDispatchMode):
+    """The meta device lets a transposed convolution take any number of channels."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.convolution.default and args[6] and args[0].shape[1] != len(args[1]):
+            raise ValueError("the channels do not match the weight")
+        return func(*args, **kwargs or {})
 
 
 class _Variant(NamedTuple):
@@ -139,7 +148,7 @@ class ModelSubject(Subject):
         """Positions among the arguments' tensors and then the state."""
         self.is_random, self._batch_axes = True, list[int]()
         self._drawn: dict[object, list[object]] = {}
-        self.call = self._rehearse(file)
+        self.call = self._first_rehearsal(file)
 
     def _output_shapes(self, changes: Mapping[Axis, int], seen: list[Draw], device: torch.device) -> Shapes:
         def supply(draw: Draw) -> torch.Tensor:
@@ -151,7 +160,7 @@ class ModelSubject(Subject):
 
         arguments = self._problem.arguments(0, device, supply)
         try:
-            with _Draws():
+            with _Draws(), _CountingChannels():
                 state = {at: x.to(device, copy=True) for at, x in enumerate(self.state)}
                 result, _ = self.holder.call(arguments, state, (), training=True)
         finally:
@@ -159,9 +168,10 @@ class ModelSubject(Subject):
         return [tuple(y.shape) for y in flatten_outputs(result)]
 
     def _find_dimensions(self) -> Dimensions:
-        device = _META
+        # The meta device takes a recurrent layer apart, step by step, which is far slower than running it.
+        device = self._device if self.holder.recurrent else _META
         try:
-            self._output_shapes({}, self._draws, _META)
+            self._output_shapes({}, self._draws, device)
         except Exception:
             # It reads values, so the trials need real tensors.
             self._require_room(sum(math.prod(map(int, draw.shape)) for draw in self._draws))
@@ -176,10 +186,11 @@ class ModelSubject(Subject):
 
         told = {each for each in tree_leaves(self._problem.init_arguments()) if type(each) is int}
         told -= {size for x in self.state for size in x.shape}
-        told_batch = any(_BATCH in name for name in self._problem.parameters)
-        return Dimensions(
-            self._draws, lambda changes: outputs(frozenset(changes.items())), told, told_batch=told_batch
-        )
+        named = {size for name, size in self.namespace.items() if _BATCH in name and type(size) is int}
+        batches = named | {int(draw.shape[0]) for draw in self._draws if len(draw.shape) > 2}
+        if any(_BATCH in name for name in self._problem.parameters):
+            batches -= told
+        return Dimensions(self._draws, lambda changes: outputs(frozenset(changes.items())), told, batches)
 
     def _require_room(self, elements: int) -> None:
         if self._device.type == "cpu" and elements > 8 * SMALL_ELEMENTS:
@@ -211,9 +222,17 @@ class ModelSubject(Subject):
             problem, Substrate(MODEL_SUBSTRATE, "Model", "Model", dims, tensors, options), file.path, ""
         )
 
-    def _rehearse(self, file: ModelFile) -> Call:
+    def _first_rehearsal(self, file: ModelFile) -> Call:
+        """The meta device checks less than a real one, so the model may still refuse a shape."""
+        for name in (name for name in (SHARP, MINIATURE) if name in self.shapes):
+            try:
+                return self._rehearse(file, self.shapes[name])
+            except (RuntimeError, ValueError, AssertionError):
+                del self.shapes[name]
+        return self._rehearse(file, self._dimensions.official)
+
+    def _rehearse(self, file: ModelFile, sizes: Mapping[str, int]) -> Call:
         """One real call shows what the model writes to, whether it draws, and whether its samples meet."""
-        sizes = self.shapes.get(SHARP, self._dimensions.official)
         self._require_room(self.target.elements(sizes))
         probe = self._official_values(sizes)
         call, tensors = self._arguments_for(probe)

@@ -13,7 +13,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
-_OF_A_GPU = re.compile(r"cuda|nvidia|active drivers|\bGPU\b|nvcc|ninja|not implemented for", re.IGNORECASE)
+_OF_A_GPU = re.compile(
+    r"cuda|nvidia|active drivers|\bGPU\b|nvcc|ninja|not implemented for|dummy base class", re.IGNORECASE
+)
 _PROPERTIES = types.SimpleNamespace(name="Triton interpreter", major=8, minor=0, multi_processor_count=4)
 _GETTERS = {"is_cuda": True, "is_cpu": False, "device": _GPU}
 
