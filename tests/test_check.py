@@ -83,7 +83,11 @@ def model(folder, layers, formula):
 
 
 def check(checker, candidate, reference, **options):
-    return checker.check(candidate, reference, **{"probes": 3, "skip": ["repeatability"]} | options)
+    return checker.check(
+        candidate,
+        reference,
+        **{"probes": 3, "skip": ["repeatability"], "diagnose": "out" in options} | options,
+    )
 
 
 def kinds(result):

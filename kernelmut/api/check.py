@@ -35,7 +35,7 @@ class CheckOptions(TypedDict, total=False):
     full_precision: bool
     official_sizes: bool
     keep_going: bool
-    diagnose: bool | None
+    diagnose: bool
     probes: int | None
     configs: int | None
     timeout: float
@@ -91,7 +91,7 @@ class Checker:
         full_precision: bool = False,
         official_sizes: bool = False,
         keep_going: bool = False,
-        diagnose: bool | None = None,
+        diagnose: bool = True,
         probes: int | None = None,
         configs: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
@@ -101,7 +101,7 @@ class Checker:
         `out` is a folder for saved failures. `weights` maps the candidate's names to the reference's.
         `claims` adds strides, float16, bfloat16 or huge-tensors, and `skip` leaves layers out.
         `full_precision` allows nothing for TF32 or half types, and `official_sizes` tries no other sizes.
-        `diagnose` shrinks a failure and finds what it needs, by default only if it is to be saved.
+        `diagnose` shrinks a failure and finds what it needs, which a reward can do without.
         `probes` and `configs` cap the small probes and the autotune configs. `timeout` is for one call.
         """
         from kernelmut.check import naming
@@ -137,7 +137,7 @@ class Checker:
                 Extent(skipped, official_sizes, probes, configs, keep_going),
                 [*naming.claims_of(against, accused), *claimed],
                 None if out is None else Path(out),
-                diagnose=out is not None if diagnose is None else diagnose,
+                diagnose=diagnose,
             )
 
     def replay(self, failure: AnyPath, *, kernelbench: AnyPath | None = None) -> FailureReplay:

@@ -185,12 +185,13 @@ class Plan:
 
     def halved(self, sizes: Sizes) -> Sizes | None:
         """The next sizes to try when these do not fit."""
-        if self.is_model:
-            least = self.miniature or sizes
-            name = next((name for name in sizes if sizes[name] >= 2 * least[name]), None)
-            return None if name is None else {**sizes, name: sizes[name] // 2}
-        smaller = shrink_to_fit(self.target, sizes, self.target.elements(sizes) // 2)
-        return smaller if smaller != sizes else None
+        if not self.is_model:
+            smaller = shrink_to_fit(self.target, sizes, self.target.elements(sizes) // 2)
+            if smaller != sizes:
+                return smaller
+        least = self.miniature or sizes
+        name = next((name for name in sizes if sizes[name] >= 2 * least[name]), None)
+        return None if name is None else {**sizes, name: sizes[name] // 2}
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from kernelmut.oracle.exact import EagerDispatchMode, tf32_allowed
 TF32, FLOAT16, BFLOAT16, FLOAT8 = "TF32", "float16", "bfloat16", "float8"
 EPSILONS = {"float32": 2.0**-23, TF32: 2.0**-10, FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7, FLOAT8: 2.0**-2}
 
-_PRODUCTS = re.compile(r"conv|mm|matmul|linear|attention|rnn|lstm|gru")
+_PRODUCTS = re.compile(r"convolution|mm_?$|attention|rnn")
 _IR_TYPES = {FLOAT16: r"(?<![a-wyz])f16\b", BFLOAT16: r"bf16\b", FLOAT8: r"(?<![a-wyz])f8E\d"}
 _IR_ARITHMETIC = re.compile(r"= (tt\.dot|arith\.(addf|subf|mulf|divf|max\w*f|min\w*f)|math\.\w+)")
 _IR_TF32 = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]*f32>")

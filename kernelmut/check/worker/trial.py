@@ -26,6 +26,7 @@ from kernelmut.probe.draw import distinct_elements
 
 _PART_ELEMENTS = 2**25
 """A large probe is judged this many elements at a time, which bounds its fp64 temporaries."""
+_MOST_HOLD_UPS = 4
 _DIGESTED_ELEMENTS = 2**24
 _UNDIFFERENTIATED = torch.empty(0, device="meta")
 
@@ -40,7 +41,7 @@ class Ended(Exception):
 class Trial:
     def __init__(self, court: Court, step: Step) -> None:
         self._court, self._step, self._probe = court, step, step.probe
-        self.watch = Watch(specialised=step.specialised, holds_up_side_streams=step.rehearsed)
+        self.watch = Watch(specialised=step.specialised)
         self.party = Party.REFERENCE
         self.returned = self.ran_unguarded = False
         self._is_large = step.large
@@ -155,6 +156,7 @@ class Trial:
             ):
                 if self._step.rehearsed:
                     self._rehearse(case, given, call)
+                    self.watch.hold_ups = _MOST_HOLD_UPS
                 court.stage.wait()
                 outputs = self._collected(case, call())
                 court.stage.wait()

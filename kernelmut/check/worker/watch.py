@@ -19,7 +19,6 @@ from kernelmut.check.worker.precision import BFLOAT16, FLOAT8, TF32, Narrowing, 
 from kernelmut.oracle.exact import EagerDispatchMode
 
 _HOLD_UP_CYCLES = 2 * 10**8
-_MOST_HOLD_UPS = 4
 
 
 class OutOfTime(BaseException):
@@ -35,9 +34,10 @@ class Watch:
 
     active: "Watch | None" = None
 
-    def __init__(self, *, specialised: bool = True, holds_up_side_streams: bool = False) -> None:
+    def __init__(self, *, specialised: bool = True) -> None:
         self.specialised = specialised
-        self.hold_ups = _MOST_HOLD_UPS * holds_up_side_streams
+        self.hold_ups = 0
+        """How many more launches on a side stream are made to wait."""
         self.launches = self.configs = 0
         self.pinned: dict[str, str] = {}
         """By kernel, for those that have several configs."""
@@ -91,7 +91,8 @@ class WatchingOperators(EagerDispatchMode):
             if libraries := {library for library, is_allowed in allowed if is_allowed}:
                 self._watch.allowed_tf32 |= libraries
                 precision.forbid_tf32()
-            if func.namespace == "aten" and getattr(args[0], "dtype", None) == torch.float32:
+            is_library = func.namespace == "aten" and "attention" not in func.name()
+            if is_library and getattr(args[0], "dtype", None) == torch.float32:
                 self._watch.libraries.add("cuBLAS" if "mm" in func.name() else "cuDNN")
         result = func(*args, **kwargs or {})
         tensors = [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
