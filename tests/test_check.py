@@ -464,3 +464,11 @@ def test_a_lack_of_memory_scales_the_problem_and_is_no_fault():
         f"{SUBSTRATES}/softmax.py:softmax", "L1/23", device="cuda", gpu_memory=4 * 2**30, probes=2
     )
     assert (result.verdict, result.scaled) == ("pass", True)
+
+
+def test_a_model_meets_a_bundled_problem_only_if_that_says_how_to_build_it(checker, tmp_path):
+    path = model(tmp_path, "pass", "relu(x)")
+    with pytest.raises(InputError, match="--kernelbench"):
+        check(checker, path, "L1/19")
+    path.write_text(path.read_text().replace("self, features", "self"))
+    assert check(checker, path, "L1/19", probes=1).verdict == "pass"

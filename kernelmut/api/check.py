@@ -201,12 +201,19 @@ def check(
 
 
 def _one_of_many(checker: Checker, file: Path, reference: str, options: CheckOptions) -> CheckResult:
-    """A file that is not even text is one more candidate that does not load."""
+    """What is wrong with one file must not cost the others' results."""
+    from kernelmut.check.messages import NeedsProblemFile
+
+    def error(reason: str, failures: list[Failure]) -> CheckResult:
+        return CheckResult(
+            str(file), reference, Verdict.ERROR, failures, [], True, 0.0, checker.device, reason
+        )
+
     try:
         syntax.read_source(file)
-    except InputError as error:
-        failures = [Failure(Layer.RUNS, str(error), beyond=[])]
-        return CheckResult(
-            str(file), reference, Verdict.ERROR, failures, [], True, 0.0, checker.device, str(error)
-        )
-    return checker.check(file, reference, **options)
+    except InputError as unreadable:
+        return error(str(unreadable), [Failure(Layer.RUNS, str(unreadable), beyond=[])])
+    try:
+        return checker.check(file, reference, **options)
+    except NeedsProblemFile as lack:
+        return error(str(lack), [])

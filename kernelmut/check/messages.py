@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelmut.check.results import Evidence, Finding, Layer
+from kernelmut.errors import InputError
 from kernelmut.execution.messages import Duty, Errand
 from kernelmut.matrix.rows import Memory
 from kernelmut.models.files import ModelFile
@@ -23,6 +24,10 @@ TRAINING, TRANSPOSED = "training", "transposed"
 
 Resizing = tuple[tuple[int, int], ...]
 """Sizes that a model's constructor is given, each with the one that takes its place."""
+
+
+class NeedsProblemFile(InputError):
+    """A substrate does not say how a `ModelNew` is built."""
 
 
 class Candidate(NamedTuple):
@@ -75,7 +80,7 @@ class Party(Enum):
 
     REFERENCE = auto()
     CANDIDATE = auto()
-    CALLER = auto()
+    NOBODY = auto()
 
 
 class Status(Enum):

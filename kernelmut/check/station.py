@@ -79,7 +79,7 @@ class Station:
 
     def ask(self, errand: Errand, patience: float = _SILENT_SECONDS) -> tuple[Party, Any]:
         """Who ran last, and the last answer or else how the worker was lost."""
-        party, last = Party.CALLER, None
+        party, last = Party.NOBODY, None
         try:
             with contextlib.closing(self._hired().stream(errand, patience)) as answers:
                 for answer in answers:
@@ -140,10 +140,8 @@ class Session:
         if isinstance(answer, WorkerLost):
             report = self._lost(party, answer)
             answer = Refused(
-                Party.REFERENCE if party == Party.CALLER else party, report.status, report.detail
+                Party.REFERENCE if party == Party.NOBODY else party, report.status, report.detail
             )
-        if answer.party == Party.CALLER:
-            raise InputError(answer.reason)
         is_its_own = answer.status in (Status.NEEDS_GPU, Status.HUNG) or answer.reason.startswith(
             "SyntaxError"
         )
@@ -169,7 +167,7 @@ class Session:
         report = Report(Status.UNJUDGED, f"the reference ended its worker: {loss}", spoilt=True)
         if str(loss) == _KILLED or "out of memory" in str(loss):
             return dataclasses.replace(report, status=Status.NO_MEMORY, detail="the memory ran out")
-        if party == Party.CALLER:
+        if party == Party.NOBODY:
             # Before any of the work, what fails is making a context on a GPU that is full.
             return dataclasses.replace(report, status=Status.NO_MEMORY, detail=f"no worker started: {loss}")
         if party == Party.REFERENCE:

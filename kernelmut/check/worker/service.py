@@ -56,7 +56,7 @@ class Service:
         install_hooks(on_gpu=self._stage.on_gpu)
         precision.forbid_tf32()
 
-    def open(self, matter: Matter) -> Iterator[Party | Opened | Refused]:
+    def open(self, matter: Matter) -> Iterator[Party | Opened | Refused | InputError]:
         party = Party.REFERENCE
         yield party
         try:
@@ -68,7 +68,7 @@ class Service:
             yield party
             yield court.admit(paired())
         except InputError as error:
-            yield Refused(Party.CALLER, Status.REFUSED, str(error))
+            yield error
         except (Exception, SystemExit, OutOfTime) as error:
             report = self._ending(error, Party.CANDIDATE, None)
             yield Refused(party, report.status, report.detail)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelmut.check.messages import Matter, Opened
+from kernelmut.check.messages import Matter, NeedsProblemFile, Opened
 from kernelmut.errors import InputError
 from kernelmut.execution.loading import load
 from kernelmut.oracle.exact import Reference, differentiated, flatten_outputs
@@ -190,17 +190,16 @@ class DeclaredSubject(Subject):
         return lambda: _Launcher(launcher, opened)
 
     def _built(self, model_class: Any) -> Callable[..., object]:
-        substrate = self.target.substrate
+        """Only where the substrate's options are all that its constructor takes."""
+        options = self.target.options
         parameters = inspect.signature(model_class).parameters.values()
-        needed = [
-            p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        ]
-        if substrate.weights or needed:
-            raise InputError(
+        names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        if self.target.substrate.weights or not set(names) <= options.keys():
+            raise NeedsProblemFile(
                 f"only the file of {self.target.id} says how to build a ModelNew: give it as the reference,"
                 " or name a checkout with --kernelbench DIR"
             )
-        model = model_class().to(self._device)
+        model = model_class(**{name: options[name] for name in names}).to(self._device)
         return lambda *tensors, **_: model(*tensors)
 
     def draw(self, probe: Probe, contestant: Contestant) -> Case:
