@@ -88,6 +88,11 @@ class Inquiry:
             if not self._extent.official_sizes or self._plan.official_sizes in (None, probe.sizes):
                 yield self._hearing.hear(Step(layer, probe, **how))
 
+    def _hear_some(self, layer: Layer, probes: Sequence[Probe], kind: str) -> Iterator[Heard]:
+        yield from self._hear(layer, probes[: self._most])
+        if self._most and len(probes) > self._most and layer not in self._extent.skipped:
+            self._hearing.note(Kind.NOT_RUN, f"{self._most} of the {len(probes)} {kind} probes were tried")
+
     def _homes(self) -> list[Sizes]:
         """One or two small shapes that the candidate takes. Failing those, the official one."""
         taken = self._hearing.taken
@@ -114,11 +119,8 @@ class Inquiry:
             yield from self._hear(Layer.FP64, [self._plan.plain(self._plan.miniature)])
 
     def _probes(self) -> Iterator[Heard]:
-        probes = self._plan.small_probes()
-        if self._most and len(probes) > self._most and Layer.PROBES not in self._extent.skipped:
-            self._hearing.note(Kind.NOT_RUN, f"{self._most} of the {len(probes)} small probes were tried")
         refused = 0
-        for heard in self._hear(Layer.PROBES, probes[: self._most]):
+        for heard in self._hear_some(Layer.PROBES, self._plan.small_probes(), "small"):
             yield heard
             refused += heard.report.status == Status.REFUSED
             if refused == _REFUSALS_BEFORE_OFFICIAL and not self._hearing.taken:
@@ -175,7 +177,7 @@ class Inquiry:
 
     def _gradients(self) -> Iterator[Heard]:
         if self._hearing.has_backward and (homes := self._homes()):
-            yield from self._hear(Layer.GRADIENTS, self._plan.backward(homes)[: self._most])
+            yield from self._hear_some(Layer.GRADIENTS, self._plan.backward(homes), "backward")
             # A backward pass may refuse sizes that its forward pass takes.
             official = [self._fitting] if self._fitting and not self._plan.is_large(self._fitting) else []
             yield from self._hear(Layer.GRADIENTS, self._plan.backward(official)[:1] if official else [])
@@ -190,7 +192,7 @@ class Inquiry:
 
     def _claims(self) -> Iterator[Heard]:
         if homes := self._homes():
-            yield from self._hear(Layer.PROBES, self._plan.claimed(homes)[: self._most])
+            yield from self._hear_some(Layer.PROBES, self._plan.claimed(homes), "strided or half-precision")
 
     def _official(self) -> Iterator[Heard]:
         if self._has_met_official or self._plan.official_sizes is None:

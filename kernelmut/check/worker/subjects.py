@@ -200,7 +200,10 @@ class DeclaredSubject(Subject):
                 " or name a checkout with --kernelbench DIR"
             )
         model = model_class(**{name: options[name] for name in names}).to(self._device)
-        return lambda *tensors, **_: model(*tensors)
+        # An option that the constructor does not take may be an argument, such as a scalar factor.
+        rest = [value for name, value in self.target.substrate.options.items() if name not in names]
+        wanted = len(inspect.signature(model.forward).parameters) - len(self.target.substrate.tensors)
+        return lambda *tensors, **_: model(*tensors, *(rest if wanted == len(rest) else ()))
 
     def draw(self, probe: Probe, contestant: Contestant) -> Case:
         substrate = self.target.substrate
