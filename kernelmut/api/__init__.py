@@ -24,6 +24,7 @@ from kernelmut.api.arguments import (
     rescored,
 )
 from kernelmut.api.cheats import cheats
+from kernelmut.api.check import Checker, check
 from kernelmut.api.init import init
 from kernelmut.api.ladder import ladder
 from kernelmut.api.mend import mend
@@ -53,11 +54,13 @@ if TYPE_CHECKING:
     from kernelmut.mutation.omission import Omission
 
 __all__ = [
+    "Checker",
     "audit",
     "audit_pytest",
     "calibrate",
     "catalogue",
     "cheats",
+    "check",
     "compare",
     "doctor",
     "init",

@@ -14,6 +14,7 @@ from rich.console import RenderableType
 from kernelmut import __version__, api
 from kernelmut.cli import endings, options, standings, suite_audit
 from kernelmut.cli.cheats import cheats
+from kernelmut.cli.check import check, replay_failure
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
 from kernelmut.cli.group import Commands
 from kernelmut.cli.init import Example, Reference, init, report_left_out, with_schema
@@ -271,6 +272,7 @@ def audit(
 
 app.command()(standings.league)
 app.command()(standings.compare)
+app.command()(check)
 app.command()(cheats)
 app.command()(init)
 app.command()(synth)
@@ -300,13 +302,17 @@ def show_mutant(
 
 @app.command()
 def replay(
-    witness: Annotated[str, typer.Argument(metavar="ID|FILE", help="A mutant, or the saved JSON of `show`.")],
+    witness: Annotated[
+        str, typer.Argument(metavar="ID|FILE", help="A mutant, or JSON of `show` or `check`.")
+    ],
     matrix: options.Matrix = None,
     device: options.Device = "auto",
     kernelbench: options.KernelBench = None,
     json: options.Json = False,
 ) -> None:
     """Run a witness again. Exits with 1 if the mutant does not fail this time."""
+    if replay_failure(witness, device, kernelbench, json):
+        return
     matrix = matrix or _working_matrix_with(witness)
     result = api.replay(witness, matrix=matrix, device=device, kernelbench=kernelbench)
     show(result, json, [*views.replay_view(result), hint("synth", matrix=matrix)])
