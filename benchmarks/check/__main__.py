@@ -1,0 +1,121 @@
+"""Does `check` fail real bugs and seeded faults, pass correct kernels, and do it fast?
+
+  prepare   writes the inputs, from a folder of clones named Liger-Kernel, flash-linear-attention, FlagGems,
+            segment-anything-fast, KernelBench and triton. The other parts need only those inputs
+  bugs      upstream code must fail before its fix, and pass at it (cases.toml)
+  correct   tutorials, substrates and harmless rewrites must pass. Each of the three is a part too
+  faults    500 held-out headline faults of the shipped census must fail, one mutant of each edit
+  speed     warm seconds on every tenth level 1 problem. It runs last, with the GPU to itself
+
+A run resumes from --out. The bundled items are shuffled, so a time limit leaves a fair sample of them.
+"""
+
+import argparse
+import json
+import math
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from benchmarks.check import bundled, outside, speed
+from benchmarks.check.items import CORRECT, GROUPS, read_list, write_list
+from benchmarks.check.results import Results
+from benchmarks.check.running import Settings, run
+from kernelmut.errors import IncompleteError, KernelmutError
+from kernelmut.substrate.targets import bundled_targets
+
+_USABLE_MEMORY = 0.92
+
+
+def prepare(checkouts: Path, inputs: Path) -> None:
+    write_list(inputs, "bugs", outside.bugs(checkouts, inputs))
+    write_list(inputs, "tutorials", outside.tutorials(checkouts, inputs))
+    write_list(inputs, "speed", speed.timed(checkouts, inputs))
+    write_list(inputs, "substrates", bundled.substrates())
+    write_list(inputs, "harmless", bundled.harmless(bundled_targets()))
+    write_list(inputs, "faults", bundled.faults())
+
+
+def measure(groups: Sequence[str], arguments: argparse.Namespace) -> int:
+    deadline = time.monotonic() + arguments.time_limit
+    inputs, jobs = arguments.inputs.resolve(), arguments.jobs
+    name, memory = _gpu() if arguments.device == "cuda" else ("Triton's interpreter", None)
+    versions = f"torch {metadata.version('torch')}, Triton {metadata.version('triton')}"
+    items = {group: read_list(inputs, group) for group in GROUPS}
+    results = Results(arguments.out, items, f"{name}, {versions}")
+    due = [
+        item
+        for group in groups
+        for item in items[group][: arguments.first]
+        if results.is_due(item, retry=arguments.retry)
+    ]
+    share = int(memory * _USABLE_MEMORY / jobs) if memory and jobs > 1 else None
+    for batch, at_once, settings in (
+        ([item for item in due if item.group != "speed"], jobs, Settings(inputs, arguments.device, share)),
+        ([item for item in due if item.group == "speed"], 1, Settings(inputs, arguments.device)),
+    ):
+        if batch:
+            results.begin_run(jobs=at_once, gpu_memory=settings.gpu_memory)
+        for item, record in run(batch, at_once, deadline, settings):
+            results.add(item, record)
+            if record["verdict"] != item.expected:
+                print(f"{item.group} {item.name}: {record['verdict']}, not {item.expected}", flush=True)
+    summary = {group: figures for group, figures in results.summary().items() if group in groups}
+    for group, figures in summary.items():
+        print(group, json.dumps(figures | {"surprises": len(figures["surprises"])}))
+    if any(figures["not_run"] for figures in summary.values()):
+        return IncompleteError.exit_code
+    return int(not all(figures["met"] for figures in summary.values()))
+
+
+def _gpu() -> tuple[str, int]:
+    query = ["nvidia-smi", "--id=0", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        name, _, mebibytes = subprocess.check_output(query, text=True).rpartition(",")
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise IncompleteError("nvidia-smi finds no GPU: rehearse with --device cpu") from error
+    return name, int(mebibytes) * 2**20
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.check", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="+", metavar="PART", choices=["prepare", "correct", *GROUPS])
+    parser.add_argument("--checkouts", type=Path, help="the folder of clones, for `prepare`")
+    parser.add_argument("--inputs", type=Path, default=Path(".kernelmut/check-inputs"))
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent.parent / "results" / "check.json")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument(
+        "--jobs", type=_positive, default=1, help="checkers at once, sharing the GPU's memory"
+    )
+    parser.add_argument("--time-limit", type=float, default=math.inf, metavar="SECONDS")
+    parser.add_argument("--first", type=_positive, metavar="N", help="only the first N items of each part")
+    parser.add_argument(
+        "--retry", action="store_true", help="run surprises again, keeping their first verdict"
+    )
+    arguments = parser.parse_args(argv)
+    asked = {*arguments.parts, *(CORRECT if "correct" in arguments.parts else ())}
+    if "prepare" in asked and not arguments.checkouts:
+        parser.error("`prepare` needs --checkouts")
+    try:
+        if "prepare" in asked:
+            prepare(arguments.checkouts.absolute(), arguments.inputs)
+        groups = [group for group in GROUPS if group in asked]
+        return measure(groups, arguments) if groups else 0
+    except KernelmutError as error:
+        print(error, file=sys.stderr)
+        return error.exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

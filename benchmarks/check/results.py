@@ -1,0 +1,131 @@
+"""The saved verdicts, and the figures that they add up to."""
+
+import json
+import statistics
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from benchmarks.check.items import BUNDLED, GROUPS, Item
+from kernelmut.errors import InputError
+from kernelmut.files import write_atomically
+
+Record = dict[str, Any]
+CRASHED, CUT_OFF = "crashed", "cut-off"
+"""Beside the verdicts of `check`: it raised or died itself, or the time limit came while it ran."""
+
+LEAST_BUGS = 5
+LEAST_FAULTS_FAILED = 0.99
+MOST_WARM_SECONDS = 2.0
+
+
+class Results:
+    """One device's records. A record counts only for the files that it was measured on."""
+
+    def __init__(self, path: Path, items: Mapping[str, list[Item]], environment: str) -> None:
+        self._path, self._items = path, items
+        saved = json.loads(path.read_bytes()) if path.exists() else {"environment": environment, "items": {}}
+        if saved["environment"] != environment:
+            raise InputError(f"{path} was measured on {saved['environment']}: give another --out")
+        self._environment = environment
+        self._runs: list[Record] = saved.get("runs", [])
+        self._records: dict[str, dict[str, Record]] = {
+            group: saved["items"].get(group, {}) for group in GROUPS
+        }
+        for group, listed in items.items():
+            contents = {item.name: item.content for item in listed}
+            kept = self._records[group].items()
+            self._records[group] = {
+                name: each for name, each in kept if contents.get(name) == each["content"]
+            }
+
+    def is_due(self, item: Item, *, retry: bool) -> bool:
+        verdict = self._records[item.group].get(item.name, {}).get("verdict", CUT_OFF)
+        return verdict == CUT_OFF or (retry and verdict != item.expected)
+
+    def begin_run(self, **settings: object) -> None:
+        self._runs.append(settings)
+
+    def add(self, item: Item, record: Record) -> None:
+        record = {"expected": item.expected, "about": item.about, **record}
+        record |= {"content": item.content, "run": len(self._runs) - 1}
+        earlier = self._records[item.group].get(item.name, {})
+        # A retry must not hide what the first try said.
+        if (first := earlier.get("first_verdict", earlier.get("verdict", CUT_OFF))) != CUT_OFF:
+            record["first_verdict"] = first
+        if item.group in BUNDLED and record["verdict"] == item.expected:
+            del record["detail"]
+        self._records[item.group][item.name] = record
+        self._save()
+
+    def summary(self) -> dict[str, Record]:
+        summary = {group: _counts(self._records[group], len(listed)) for group, listed in self._items.items()}
+        summary["bugs"] |= _bugs(self._records["bugs"])
+        summary["faults"] |= _faults(
+            self._records["faults"], self._records["substrates"], summary["faults"]["items"]
+        )
+        summary["speed"] |= _speed(self._records["speed"], summary["speed"]["items"])
+        return summary
+
+    def _save(self) -> None:
+        """An item on each line, which keeps the file short and its diffs readable."""
+        head = {"environment": self._environment, "summary": self.summary(), "runs": self._runs}
+        groups = ",\n".join(
+            f'  "{group}": {{\n'
+            + ",\n".join(f"    {json.dumps(name)}: {json.dumps(each)}" for name, each in records.items())
+            + "\n  }"
+            for group, records in self._records.items()
+        )
+        text = json.dumps(head, indent=1).removesuffix("\n}") + f',\n "items": {{\n{groups}\n }}\n}}\n'
+        write_atomically(self._path, text.encode())
+
+
+def _counts(records: Mapping[str, Record], listed: int) -> Record:
+    finished = {name: each for name, each in records.items() if each["verdict"] != CUT_OFF}
+    surprises = [name for name, each in finished.items() if each["verdict"] != each["expected"]]
+    return {
+        "items": listed,
+        "not_run": listed - len(finished),
+        "verdicts": dict(Counter(each["verdict"] for each in finished.values())),
+        "scaled_passes": sum(each["verdict"] == "pass" and each["scaled"] for each in finished.values()),
+        "surprises": surprises,
+        "met": len(finished) == listed and not surprises,
+    }
+
+
+def _bugs(records: Mapping[str, Record]) -> Record:
+    """A failure before the fix means something only if the fix passes."""
+    verdicts = {name: each["verdict"] for name, each in records.items()}
+    numbers = sorted({int(name.partition("/")[0]) for name in records})
+    shown = [
+        n for n in numbers if (verdicts.get(f"{n}/before"), verdicts.get(f"{n}/fixed")) == ("fail", "pass")
+    ]
+    return {"told_from_their_fixes": shown, "met": len(shown) >= LEAST_BUGS}
+
+
+def _faults(records: Mapping[str, Record], originals: Mapping[str, Record], listed: int) -> Record:
+    """An error is no detection, and neither is a failure where the original fails too."""
+    finished = {name: each["verdict"] for name, each in records.items() if each["verdict"] != CUT_OFF}
+    rejected = {name for name, each in originals.items() if each["verdict"] == "fail"}
+    failed = sum(
+        verdict == "fail" and name.partition(":")[0] not in rejected for name, verdict in finished.items()
+    )
+    return {
+        "detected": failed,
+        "share": round(failed / len(finished), 4) if finished else None,
+        "met": bool(listed) and failed >= LEAST_FAULTS_FAILED * listed,
+    }
+
+
+def _speed(records: Mapping[str, Record], listed: int) -> Record:
+    """Only a pass at the official sizes has done all the work."""
+    whole = [each for each in records.values() if each["verdict"] == "pass" and not each["scaled"]]
+    seconds = [statistics.mean(each["warm_seconds"]) for each in whole]
+    median = round(statistics.median(seconds), 2) if seconds else None
+    return {
+        "timed": len(seconds),
+        "median_warm_seconds": median,
+        "most_warm_seconds": round(max(seconds), 2) if seconds else None,
+        "met": median is not None and len(seconds) == listed and median <= MOST_WARM_SECONDS,
+    }
