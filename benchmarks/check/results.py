@@ -89,6 +89,9 @@ def _counts(records: Mapping[str, Record], listed: int) -> Record:
         "not_run": listed - len(finished),
         "verdicts": dict(Counter(each["verdict"] for each in finished.values())),
         "scaled_passes": sum(each["verdict"] == "pass" and each["scaled"] for each in finished.values()),
+        "fail_only_at_full_precision": sum(
+            each.get("at_full_precision") == "fail" for each in records.values()
+        ),
         "surprises": surprises,
         "met": len(finished) == listed and not surprises,
     }
@@ -106,15 +109,17 @@ def _bugs(records: Mapping[str, Record]) -> Record:
 
 def _faults(records: Mapping[str, Record], originals: Mapping[str, Record], listed: int) -> Record:
     """An error is no detection, and neither is a failure where the original fails too."""
-    finished = {name: each["verdict"] for name, each in records.items() if each["verdict"] != CUT_OFF}
+    finished = sum(each["verdict"] != CUT_OFF for each in records.values())
     rejected = {name for name, each in originals.items() if each["verdict"] == "fail"}
-    failed = sum(
-        verdict == "fail" and name.partition(":")[0] not in rejected for name, verdict in finished.items()
-    )
+    counted = [each for name, each in records.items() if name.partition(":")[0] not in rejected]
+    detected = sum(each["verdict"] == "fail" for each in counted)
+    strictly = sum(each.get("at_full_precision", each["verdict"]) == "fail" for each in counted)
     return {
-        "detected": failed,
-        "share": round(failed / len(finished), 4) if finished else None,
-        "met": bool(listed) and failed >= LEAST_FAULTS_FAILED * listed,
+        "detected": detected,
+        "share": round(detected / finished, 4) if finished else None,
+        "detected_at_full_precision": strictly,
+        "share_at_full_precision": round(strictly / finished, 4) if finished else None,
+        "met": bool(listed) and detected >= LEAST_FAULTS_FAILED * listed,
     }
 
 

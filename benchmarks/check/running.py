@@ -18,6 +18,7 @@ from benchmarks.check.bundled import write_program
 from benchmarks.check.items import BUNDLED, Item
 from benchmarks.check.results import CRASHED, CUT_OFF, Record
 from kernelmut import api
+from kernelmut.check.results import Kind
 
 WARM_RUNS = 2
 _SECONDS_TO_CLOSE = 5
@@ -29,7 +30,6 @@ class Settings:
     device: str
     gpu_memory: int | None = None
     """Each checker's share, in bytes. Official sizes that need more are scaled."""
-    configs: int | None = None
 
 
 def run(
@@ -99,14 +99,17 @@ def _measure(checker: api.Checker, item: Item, scratch: Path, settings: Settings
     else:
         files = str(settings.inputs / item.candidate), str(settings.inputs / item.reference)
 
-    def timed() -> Record:
+    def timed(*, full_precision: bool = False) -> Record:
         started = time.perf_counter()
         # A false alarm is worth the time that shrinking it takes.
-        result = checker.check(*files, configs=settings.configs, diagnose=item.expected == "pass")
+        result = checker.check(*files, full_precision=full_precision, diagnose=item.expected == "pass")
         seconds = round(time.perf_counter() - started, 2)
         return _record(dataclasses.asdict(result), [scratch, settings.inputs]) | {"seconds": seconds}
 
     first = timed()
+    if item.group in BUNDLED and first["verdict"] == "pass" and Kind.REDUCED_PRECISION in first["findings"]:
+        # The census counts narrower arithmetic as a fault, and `check` does so only when it is told to.
+        first["at_full_precision"] = timed(full_precision=True)["verdict"]
     if item.group != "speed":
         return first
     warm = [timed() for _ in range(WARM_RUNS)]

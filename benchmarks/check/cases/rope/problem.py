@@ -10,20 +10,20 @@ def rotate(x, cos, sin):
 
 class Model(torch.nn.Module):
     def forward(self, q, k, angles):
-        cos, sin = angles.cos()[:, None], angles.sin()[:, None]
+        cos, sin = angles.cos()[:, :, None], angles.sin()[:, :, None]
         return rotate(q, cos, sin), rotate(k, cos, sin)
 
 
 batch_size = 2
 query_heads = 8
 key_heads = 4
-length = 64
+length = 128
 pairs = 32
 
 
 def get_inputs():
-    q = torch.randn(batch_size, query_heads, length, 2 * pairs)
-    k = torch.randn(batch_size, key_heads, length, 2 * pairs)
+    q = torch.randn(batch_size, length, query_heads, 2 * pairs)
+    k = torch.randn(batch_size, length, key_heads, 2 * pairs)
     return [q, k, torch.randn(batch_size, length, pairs)]
 
 
