@@ -8,7 +8,7 @@ import pytest
 from benchmarks.catalogue.table import read_bugs
 from benchmarks.check import bundled, outside
 from benchmarks.check.__main__ import main
-from benchmarks.check.items import GROUPS, Item, write_item, write_list
+from benchmarks.check.items import GROUPS, Item, in_running_order, write_item, write_list
 from benchmarks.check.results import CUT_OFF, Results
 from benchmarks.check.upstream import Revision, needed_by, with_imports
 from kernelmut.audit.holdout import is_held_out
@@ -107,6 +107,12 @@ def item(group, name, expected, content="same"):
     return Item(group, name, expected, "", "", "", content)
 
 
+def test_a_time_limit_would_leave_both_substrates_and_rewrites():
+    names = {"harmless": "xyz", "substrates": "st", "faults": "f", "bugs": "b"}
+    groups = {group: [item(group, name, "pass") for name in letters] for group, letters in names.items()}
+    assert "".join(each.name for each in in_running_order(groups)) == "bfsxtyz"
+
+
 def results_of(path, verdicts):
     items = {group: [each for each in verdicts if each.group == group] for group in GROUPS}
     results = Results(path, items, "a device")
@@ -163,17 +169,19 @@ def test_a_run_saves_each_verdict_survives_a_broken_item_and_resumes(tmp_path, c
     lists = {
         "bugs": [doubling("bugs", "1/before", "fail", 3), doubling("bugs", "1/fixed", "pass", 2)],
         "tutorials": [doubling("tutorials", "alarm", "pass", 4)],
+        "speed": [doubling("speed", "timed", "pass", 2)],
         "harmless": [Item("harmless", "old", "pass", "relu", "relu", "", "the hash of another source")],
     }
     for group in GROUPS:
         write_list(tmp_path, group, lists.get(group, []))
     out = tmp_path / "out.json"
-    command = ["bugs", "correct", "--device", "cpu", "--inputs", str(tmp_path), "--out", str(out)]
+    command = ["bugs", "correct", "speed", "--device", "cpu", "--inputs", str(tmp_path), "--out", str(out)]
 
     assert main([*command, "--time-limit", "0"]) == 4
     assert main(command) == 1
     saved = json.loads(out.read_text())
     assert saved["summary"]["bugs"]["told_from_their_fixes"] == [1]
+    assert saved["summary"]["speed"]["timed"] == 1
     assert saved["items"]["tutorials"]["alarm"]["detail"]["failures"][0]["probe"]
     assert "run `prepare` again" in saved["items"]["harmless"]["old"]["traceback"]
     assert str(tmp_path / "tutorials") not in out.read_text()

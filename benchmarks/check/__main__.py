@@ -21,7 +21,7 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.check import bundled, outside, speed
-from benchmarks.check.items import CORRECT, GROUPS, read_list, write_list
+from benchmarks.check.items import CORRECT, GROUPS, in_running_order, read_list, write_list
 from benchmarks.check.results import Results
 from benchmarks.check.running import Settings, run
 from kernelmut.errors import IncompleteError, KernelmutError
@@ -46,12 +46,8 @@ def measure(groups: Sequence[str], arguments: argparse.Namespace) -> int:
     versions = f"torch {metadata.version('torch')}, Triton {metadata.version('triton')}"
     items = {group: read_list(inputs, group) for group in GROUPS}
     results = Results(arguments.out, items, f"{name}, {versions}")
-    due = [
-        item
-        for group in groups
-        for item in items[group][: arguments.first]
-        if results.is_due(item, retry=arguments.retry)
-    ]
+    chosen = in_running_order({group: items[group][: arguments.first] for group in groups})
+    due = [item for item in chosen if results.is_due(item, retry=arguments.retry)]
     share = int(memory * _USABLE_MEMORY / jobs) if memory and jobs > 1 else None
     for batch, at_once, settings in (
         ([item for item in due if item.group != "speed"], jobs, Settings(inputs, arguments.device, share)),

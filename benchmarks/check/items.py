@@ -1,7 +1,8 @@
 """One candidate with its reference and the verdict that it should get."""
 
+import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from kernelmut.errors import InputError
 from kernelmut.files import write_atomically
 
 GROUPS = ("bugs", "tutorials", "faults", "substrates", "harmless", "speed")
-"""In the order that they run: the few slow items first, so that none is left running alone at the end."""
 CORRECT = ("tutorials", "substrates", "harmless")
 BUNDLED = ("substrates", "harmless", "faults")
 
@@ -28,6 +28,17 @@ class Item:
     """A hash of its files. A saved verdict counts only while this stays the same."""
     edit: tuple[int, int, str] | None = None
     """For a bundled problem: the span of its file to replace, and the text. Applied only when it runs."""
+
+
+def in_running_order(groups: Mapping[str, Sequence[Item]]) -> list[Item]:
+    """The few slow items first, and then the faults, which end early.
+
+    Substrates and their rewrites take turns, so that a time limit leaves some of both.
+    """
+    in_turn = ("substrates", "harmless")
+    ahead = [item for group in GROUPS if group not in in_turn for item in groups.get(group, ())]
+    turns = itertools.zip_longest(*(groups.get(group, ()) for group in in_turn))
+    return [*ahead, *(item for turn in turns for item in turn if item)]
 
 
 def write_item(

@@ -40,9 +40,8 @@ def tutorials(checkouts: Path, inputs: Path) -> Iterator[Item]:
         files = _ours(CASES / row["case"], adapter)
         files["tutorial.py"] = needed_by(revision.read(f"python/tutorials/{row['file']}"), entry)
         candidate = "candidate.py" if adapter else f"tutorial.py:{entry}"
-        yield write_item(
-            inputs, "tutorials", f"{row['file'][:2]}/{entry}", "pass", files, candidate, row["file"]
-        )
+        name, expected = f"{row['file'][:2]}/{row.get('name', entry)}", "fail" if "bug" in row else "pass"
+        yield write_item(inputs, "tutorials", name, expected, files, candidate, row.get("bug", row["file"]))
 
 
 def _ours(case: Path, adapter: str | None) -> dict[str, str]:

@@ -126,7 +126,7 @@ def _faults(records: Mapping[str, Record], originals: Mapping[str, Record], list
 def _speed(records: Mapping[str, Record], listed: int) -> Record:
     """Only a pass at the official sizes has done all the work."""
     whole = [each for each in records.values() if each["verdict"] == "pass" and not each["scaled"]]
-    seconds = [statistics.mean(each["warm_seconds"]) for each in whole]
+    seconds = [each["warm_seconds"] for each in whole]
     median = round(statistics.median(seconds), 2) if seconds else None
     return {
         "timed": len(seconds),

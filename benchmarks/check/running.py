@@ -20,7 +20,6 @@ from benchmarks.check.results import CRASHED, CUT_OFF, Record
 from kernelmut import api
 from kernelmut.check.results import Kind
 
-WARM_RUNS = 2
 _SECONDS_TO_CLOSE = 5
 
 
@@ -112,9 +111,10 @@ def _measure(checker: api.Checker, item: Item, scratch: Path, settings: Settings
         first["at_full_precision"] = timed(full_precision=True)["verdict"]
     if item.group != "speed":
         return first
-    warm = [timed() for _ in range(WARM_RUNS)]
-    shown = next((each for each in [first, *warm] if each["verdict"] != item.expected), warm[-1])
-    return shown | {"seconds": first["seconds"], "warm_seconds": [each["seconds"] for each in warm]}
+    # Now it is compiled, and the checker has met its problem, as with the second of many samples.
+    warm = timed()
+    shown = warm if first["verdict"] == item.expected else first
+    return shown | {"seconds": first["seconds"], "warm_seconds": warm["seconds"]}
 
 
 def _record(result: dict[str, Any], folders: Sequence[Path]) -> Record:
