@@ -43,9 +43,8 @@ def measure(groups: Sequence[str], arguments: argparse.Namespace) -> int:
     deadline = time.monotonic() + arguments.time_limit
     inputs, jobs = arguments.inputs.resolve(), arguments.jobs
     name, memory = _gpu() if arguments.device == "cuda" else ("Triton's interpreter", None)
-    versions = f"torch {metadata.version('torch')}, Triton {metadata.version('triton')}"
     items = {group: read_list(inputs, group) for group in GROUPS}
-    results = Results(arguments.out, items, f"{name}, {versions}")
+    results = Results(arguments.out, items, f"{name}, torch {_version('torch')}, Triton {_version('triton')}")
     chosen = in_running_order({group: items[group][: arguments.first] for group in groups})
     due = [item for item in chosen if results.is_due(item, retry=arguments.retry)]
     share = int(memory * _USABLE_MEMORY / jobs) if memory and jobs > 1 else None
@@ -74,6 +73,10 @@ def _gpu() -> tuple[str, int]:
     except (OSError, subprocess.CalledProcessError) as error:
         raise IncompleteError("nvidia-smi finds no GPU: rehearse with --device cpu") from error
     return name, int(mebibytes) * 2**20
+
+
+def _version(package: str) -> str:
+    return next((each.version for each in metadata.distributions(name=package)), "unknown")
 
 
 def _positive(text: str) -> int:
