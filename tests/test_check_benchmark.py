@@ -168,9 +168,8 @@ def test_a_run_saves_each_verdict_survives_a_broken_item_and_resumes(tmp_path, c
 
     lists = {
         "bugs": [doubling("bugs", "1/before", "fail", 3), doubling("bugs", "1/fixed", "pass", 2)],
-        "tutorials": [doubling("tutorials", "alarm", "pass", 4)],
+        "tutorials": [doubling("tutorials", "alarm", "pass", 4), item("tutorials", "no file", "pass")],
         "speed": [doubling("speed", "timed", "pass", 2)],
-        "harmless": [Item("harmless", "old", "pass", "relu", "relu", "", "the hash of another source")],
     }
     for group in GROUPS:
         write_list(tmp_path, group, lists.get(group, []))
@@ -183,7 +182,7 @@ def test_a_run_saves_each_verdict_survives_a_broken_item_and_resumes(tmp_path, c
     assert saved["summary"]["bugs"]["told_from_their_fixes"] == [1]
     assert saved["summary"]["speed"]["timed"] == 1
     assert saved["items"]["tutorials"]["alarm"]["detail"]["failures"][0]["probe"]
-    assert "run `prepare` again" in saved["items"]["harmless"]["old"]["traceback"]
+    assert "InputError" in saved["items"]["tutorials"]["no file"]["traceback"]
     assert str(tmp_path / "tutorials") not in out.read_text()
     assert "alarm: fail, not pass" in capsys.readouterr().out
 
@@ -191,6 +190,13 @@ def test_a_run_saves_each_verdict_survives_a_broken_item_and_resumes(tmp_path, c
     assert json.loads(out.read_text()) == saved
 
 
-def test_missing_inputs_are_named(tmp_path, capsys):
-    assert main(["faults", "--device", "cpu", "--inputs", str(tmp_path)]) == 2
+def test_missing_and_stale_inputs_are_refused_before_anything_runs(tmp_path, capsys):
+    out = tmp_path / "out.json"
+    command = ["faults", "--device", "cpu", "--inputs", str(tmp_path), "--out", str(out)]
+    assert main(command) == 2
     assert "run `prepare` first" in capsys.readouterr().err
+
+    for group in GROUPS:
+        write_list(tmp_path, group, [Item(group, "old", "fail", "relu", "L1/19", "", "of another source")])
+    assert main(command) == 2
+    assert "L1/19 has changed" in capsys.readouterr().err and not out.exists()

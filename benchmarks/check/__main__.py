@@ -47,6 +47,7 @@ def measure(groups: Sequence[str], arguments: argparse.Namespace) -> int:
     results = Results(arguments.out, items, f"{name}, torch {_version('torch')}, Triton {_version('triton')}")
     chosen = in_running_order({group: items[group][: arguments.first] for group in groups})
     due = [item for item in chosen if results.is_due(item, retry=arguments.retry)]
+    bundled.require_unchanged(due)
     share = int(memory * _USABLE_MEMORY / jobs) if memory and jobs > 1 else None
     for batch, at_once, settings in (
         ([item for item in due if item.group != "speed"], jobs, Settings(inputs, arguments.device, share)),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from benchmarks.check.items import Item
+from benchmarks.check.items import BUNDLED, Item
 from kernelmut import hashing
 from kernelmut.api.arguments import open_matrix
 from kernelmut.audit.holdout import is_held_out
@@ -57,12 +57,18 @@ def draw_faults(mutants: Iterable[MutantRow], count: int) -> list[MutantRow]:
     return [by_edit[edit] for edit in sorted(by_edit, key=_rank)[:count]]
 
 
+def require_unchanged(items: Iterable[Item]) -> None:
+    """An edit is a span of text, so it fits only the source that it was found in."""
+    targets = {target.id: target for target in bundled_targets()}
+    for item in (item for item in items if item.group in BUNDLED):
+        if item.reference not in targets or _content(targets[item.reference], item.edit) != item.content:
+            raise InputError(f"the source of {item.reference} has changed: run `prepare` again")
+
+
 def write_program(item: Item, folder: Path) -> str:
     """The candidate of a bundled item, as a file that it alone uses."""
     [target] = resolve([item.reference])
     start, end, replacement = item.edit or (0, 0, "")
-    if _content(target, item.edit) != item.content:
-        raise InputError(f"{target.path.name} has changed: run `prepare` again")
     path = folder / f"program_{item.content}.py"
     write_atomically(path, (target.source[:start] + replacement + target.source[end:]).encode())
     return f"{path}:{item.candidate}"
