@@ -1,0 +1,126 @@
+"""Write results as a file: a page to read, or a format that CI takes."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelmut.api.arguments import AnyPath, Names, Namings, checkers_named, judged_by, open_matrix
+from kernelmut.errors import InputError, match_name
+from kernelmut.files import write_atomically
+from kernelmut.protocols.lookup import Checker
+from kernelmut.protocols.reading import built_in_files, named_files
+from kernelmut.protocols.suite import shipped_suites
+from kernelmut.publishing.baseline import Baseline
+from kernelmut.publishing.record import SIGNATURE, Report
+
+if TYPE_CHECKING:
+    from kernelmut.publishing.figures import Figures
+
+SUFFIXES = {"html": ".html", "json": ".json", "markdown": ".md", "junit": ".xml", "sarif": ".sarif"}
+_SIGNED_WITHIN = 512
+
+
+def report(
+    out: AnyPath,
+    *,
+    format: str | None = None,
+    matrix: AnyPath | None = None,
+    protocols: Namings = (),
+    problems: Names = (),
+    baseline: AnyPath | None = None,
+) -> Report:
+    """Write the scores and survivors of a stored matrix to `out`, by default in the format of its suffix.
+
+    `protocols` are by default the built-in ones that have run in the matrix, or else those of `baseline`.
+    That is an earlier JSON report or audit: each survivor that it lacks is marked `new`.
+    """
+    path = Path(out)
+    chosen = _format_of(path) if format is None else match_name("format", str(format), SUFFIXES)
+    known = None if baseline is None else Baseline.read(Path(baseline))
+    _require_replaceable(path, known)
+    checkers = checkers_named(protocols or (_protocols_of(known) if known else ()))
+    if known:
+        known.require(checker.name for checker in checkers)
+    result, sources, figures = _from_matrix(matrix, checkers, problems, with_figures=chosen == "html")
+    result = known.applied_to(result) if known else result
+    write_atomically(path, _written(chosen, result, sources, figures).encode())
+    return result
+
+
+def _from_matrix(
+    matrix: AnyPath | None, named: list[Checker], problems: Names, *, with_figures: bool
+) -> tuple[Report, dict[str, str], Figures | None]:
+    """Each checker is scored as `audit` would score it, and the league is that of `league`."""
+    from kernelmut.audit.ground import on_common_ground
+    from kernelmut.audit.summary import summarise
+    from kernelmut.publishing.figures import figures_of
+    from kernelmut.publishing.gathering import Scored, report_of
+    from kernelmut.publishing.sources import sources_of
+    from kernelmut.witness import Definition
+
+    checkers, stored = named or checkers_named(list(built_in_files())), open_matrix(matrix)
+    judged = judged_by(checkers, stored, problems, Definition.ORACLE)
+    whole_census = matrix is None and not problems
+    scored = [
+        Scored.on(on_common_ground(judged, [each]) if whole_census else judged, each) for each in checkers
+    ]
+    scored = [each for each in scored if named or each.score.correct_programs]
+    summary, sources = (
+        summarise(stored, judged, Definition.ORACLE),
+        sources_of([each.problem for each in judged]),
+    )
+    common = [each for each in judged if all(each.problem.row.id in own.score.problems for own in scored)]
+    figures = figures_of(stored, summary, judged, common, scored) if with_figures else None
+    return (
+        report_of(summary, judged, scored, sources, None if matrix is None else Path(matrix)),
+        sources,
+        figures,
+    )
+
+
+def _written(format: str, result: Report, sources: dict[str, str], figures: Figures | None) -> str:
+    if format == "html":
+        from kernelmut.publishing.as_html import to_html
+
+        return to_html(result, sources, figures)
+    if format == "json":
+        return json.dumps(dataclasses.asdict(result), indent=1, allow_nan=False) + "\n"
+    from kernelmut.publishing import as_junit, as_markdown, as_sarif
+
+    writers = {"markdown": as_markdown.to_markdown, "junit": as_junit.to_junit, "sarif": as_sarif.to_sarif}
+    return writers[format](result)
+
+
+def _format_of(path: Path) -> str:
+    for name, suffix in SUFFIXES.items():
+        if path.suffix.casefold() == suffix:
+            return name
+    raise InputError(f"the name {path} tells no format: give --format {'|'.join(SUFFIXES)}")
+
+
+def _protocols_of(baseline: Baseline) -> list[str]:
+    """Names alone: a baseline is never a reason to open a protocol's file."""
+    if own := baseline.survivors.keys() - named_files().keys() - shipped_suites().keys():
+        raise InputError(
+            f"the baseline scores {min(own)}, which is not built in: give its file with --protocol"
+        )
+    return list(baseline.survivors)
+
+
+def _require_replaceable(path: Path, baseline: Baseline | None) -> None:
+    try:
+        if not path.exists():
+            return
+        if baseline and path.samefile(baseline.path):
+            raise InputError(f"{path} is the baseline, and to replace it would accept every new survivor")
+        if path.is_file():
+            with path.open("rb") as file:
+                start = file.read(_SIGNED_WITHIN)
+            if not start or SIGNATURE.encode() in start:
+                return
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    raise InputError(f"{path} exists and is not a report, so it is left as it is")

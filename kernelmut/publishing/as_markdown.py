@@ -1,0 +1,93 @@
+"""A summary for a job's page or a pull request. It stays short enough for a comment."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from kernelmut.publishing.record import SIGNATURE, Report, Survivor, Tally
+from kernelmut.publishing.wording import counted, diff, explained, legible, share, span
+
+_MOST_FAULTS = 20
+_MOST_CHECKS_OF_A_FAULT = 3
+# Markup, HTML, entities, mathematics, and what would start a link, a mention or an emoji.
+_SPECIAL = re.compile(r"[\\`*_\[\]<>&|~$#!]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]")
+
+
+def to_markdown(report: Report) -> str:
+    return legible("\n\n".join(_blocks(report)) + "\n")
+
+
+def fault_in_markdown(missed: Mapping[str, Survivor]) -> str:
+    """One fault, given by the name of each check that misses it."""
+    fault = next(iter(missed.values()))
+    causes = [f"Missed by {_code(name)}. {_plain(explained(each.cause))}" for name, each in missed.items()]
+    if others := causes[_MOST_CHECKS_OF_A_FAULT:]:
+        causes[_MOST_CHECKS_OF_A_FAULT:] = [f"Missed by {counted(len(others), 'other check')} too."]
+    witness = f"Witness: {_code(fault.witness)}. {_plain(fault.effect)}"
+    return f"{_fenced(diff(fault), 'diff')}\n\n{_list([*causes, witness, f'Replay: {_code(fault.replay)}'])}"
+
+
+def _blocks(report: Report) -> Iterator[str]:
+    faults = report.survivors_by_fault()
+    new = [missed for missed in faults if any(each.new for each in missed.values())]
+    yield f"<!-- {SIGNATURE} -->\n## kernelmut report"
+    if report.baseline:
+        yield f"**{counted(len(new), 'new survivor')}** since {_code(report.baseline)}."
+    yield f"Measured on {_plain(report.device)}."
+    yield from (f"> {_plain(note)}" for note in report.notes)
+    if report.protocols:
+        header = "| Check | Detects | 95% interval | Faults | Survivors | Not run | Wrongly rejects |"
+        yield "\n".join([header, "|---|" + "--:|" * 6, *map(_row, report.protocols)])
+    if notes := [
+        f"{_code(each.name)}: {_plain(' '.join(each.notes))}" for each in report.protocols if each.notes
+    ]:
+        yield _list(notes)
+    if matrix := report.matrix:
+        funnel = ", ".join(f"{total:,} {name}" for name, total in matrix.funnel.items() if total)
+        origin = f"{counted(matrix.edits, 'edit')} in {counted(len(matrix.problems), 'problem')}"
+        yield f"{counted(matrix.mutants, 'mutant')} from {origin}: {funnel}."
+    shown = new if report.baseline else faults
+    if shown:
+        yield "### New survivors" if report.baseline else "### Survivors"
+    for missed in shown[:_MOST_FAULTS]:
+        fault = next(iter(missed.values()))
+        yield f"#### {_code(fault.id)}: {_plain(fault.rule)} at {_code(f'{fault.file}:{fault.line}')}"
+        yield fault_in_markdown(missed)
+    if rest := shown[_MOST_FAULTS:]:
+        yield f"And {len(rest):,} more, which the other formats list."
+
+
+def _row(tally: Tally) -> str:
+    new = f" ({len(tally.new_misses):,} new)" if tally.new_misses else ""
+    cells = [
+        _code(tally.name).replace("|", "\\|"),
+        share(tally.detection),
+        span(tally.interval),
+        f"{tally.scored:,}",
+        f"{len(tally.misses):,}{new}",
+        f"{tally.not_run:,}",
+        f"{tally.false_rejections:,} of {tally.correct_programs:,}" if tally.correct_programs else "-",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def _list(items: Iterable[str]) -> str:
+    return "\n".join(f"- {item}" for item in items)
+
+
+def _plain(content: str) -> str:
+    # No escape stops a host from reading a mention or an address, but a word joiner does.
+    return _SPECIAL.sub(r"\\\g<0>", " ".join(content.split())).replace("@", "@\N{WORD JOINER}")
+
+
+def _code(content: str) -> str:
+    ticks, line = _longer_than_any_in(content, least=1), content.replace("\n", " ")
+    return f"{ticks} {line} {ticks}" if "`" in line or not line else f"{ticks}{line}{ticks}"
+
+
+def _fenced(content: str, language: str) -> str:
+    fence = _longer_than_any_in(content, least=3)
+    return f"{fence}{language}\n{content}\n{fence}"
+
+
+def _longer_than_any_in(content: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", content))])

@@ -1,0 +1,77 @@
+"""The numbers behind the page's tables and charts, which only a kill matrix can give."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelmut.audit.league import Standing, league_of
+from kernelmut.audit.scores import Rate, headline_verdicts, rate
+from kernelmut.audit.summary import Judged, MatrixSummary
+from kernelmut.cover.curve import Size, size_curve
+from kernelmut.matrix.tables import Matrix
+from kernelmut.mutation.rule import FAMILIES
+from kernelmut.protocols.lookup import has_tolerance
+from kernelmut.publishing.gathering import Scored
+from kernelmut.tolerance.curve import Step, tolerance_curve
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One checker in the league."""
+
+    position: int
+    """Among the report's checks."""
+    standing: Standing
+    families: dict[str, Rate]
+
+    @property
+    def least_detection(self) -> float:
+        standing = self.standing
+        return (
+            standing.bounds[0]
+            if standing.bounds
+            else -1
+            if standing.detection is None
+            else standing.detection
+        )
+
+
+@dataclass(frozen=True)
+class Figures:
+    league: list[Entry]
+    """The best first."""
+    league_problems: int
+    tolerances: list[list[Step]]
+    """For each of the report's checks. Empty for one that has no tolerance."""
+    sizes: list[Size]
+
+
+def figures_of(
+    matrix: Matrix,
+    summary: MatrixSummary,
+    judged: Sequence[Judged],
+    common: Sequence[Judged],
+    scored: Sequence[Scored],
+) -> Figures:
+    """The league is over `common`, and each checker's curve over its own problems."""
+    checkers, ground = [each.checker for each in scored], {each.problem.row.id for each in common}
+    standings = league_of(matrix, summary, common, checkers).protocols if checkers else []
+    league = [Entry(at, standing, _families(scored[at], ground)) for at, standing in enumerate(standings)]
+    league.sort(key=lambda entry: -entry.least_detection)
+    return Figures(league, len(common), list(map(_curve, scored)), size_curve(judged))
+
+
+def _families(scored: Scored, problems: set[str]) -> dict[str, Rate]:
+    faults = [
+        f for own in scored.verdicts if own[0].problem.row.id in problems for f in headline_verdicts(own)
+    ]
+    return {name: rate(fault for fault in faults if fault.finding.mutant.family == name) for name in FAMILIES}
+
+
+def _curve(scored: Scored) -> list[Step]:
+    checker, problems = scored.checker, scored.score.problems
+    if not has_tolerance(checker) or not any(each.compares_values for each in checker.procedures):
+        return []
+    steps = tolerance_curve(
+        [own for own in scored.verdicts if problems[own[0].problem.row.id].in_benchmark], checker
+    )
+    return [step for step in steps if step.correct_programs]

@@ -1,0 +1,140 @@
+"""From a kill matrix to the record that the formats are written from."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelmut.audit.scores import Score, Verdict, headline_verdicts, score, verdicts_on
+from kernelmut.audit.summary import Judged, MatrixSummary
+from kernelmut.matrix.rows import Outcome
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.models.files import in_checkout
+from kernelmut.probe.recipe import Probe
+from kernelmut.protocols.lookup import Checker
+from kernelmut.publishing.record import Report, Survivor, Tally
+from kernelmut.publishing.sources import line_of
+from kernelmut.publishing.wording import a_few, counted, device_notes, span
+from kernelmut.witness import Class, Finding
+
+
+class Scored(NamedTuple):
+    """A checker on the problems that it is scored on."""
+
+    checker: Checker
+    score: Score
+    verdicts: list[list[Verdict]]
+    """By problem and program."""
+
+    @classmethod
+    def on(cls, judged: Sequence[Judged], checker: Checker) -> "Scored":
+        return cls(checker, score(judged, checker), [verdicts_on(each, checker) for each in judged])
+
+
+def report_of(
+    summary: MatrixSummary,
+    judged: Sequence[Judged],
+    scored: Sequence[Scored],
+    sources: Mapping[str, str],
+    folder: Path | None,
+) -> Report:
+    """`folder` is the matrix, as a replay is to name it."""
+    missed = {miss.id for each in scored for miss in each.score.misses}
+    lines = {file: source.split("\n") for file, source in sources.items()}
+    survivors = {
+        finding.mutant.id: _survivor(problem, finding, lines[problem.file_of(finding.mutant)], folder)
+        for problem, findings in judged
+        for finding in findings
+        if finding.mutant.id in missed
+    }
+    device = f"{summary.device}, torch {summary.torch}, Triton {summary.triton}"
+    notes = [*device_notes(device), *_matrix_notes(summary)]
+    if not scored:
+        notes.append("No built-in protocol has run in this matrix. Name your own with --protocol.")
+    return Report(device, notes, summary, [_tally(each, survivors, len(judged)) for each in scored])
+
+
+def _survivor(
+    problem: ProblemMatrix, finding: Finding, lines: Sequence[str], folder: Path | None
+) -> Survivor:
+    """Its cause is left open, since that differs from check to check."""
+    mutant, witness = finding.mutant, finding.witness
+    assert witness, "only a witnessed fault can be missed"
+    probe, cell = (
+        problem.probes[witness.probe],
+        problem.cell(finding.index, witness.probe, witness.hostile, 0),
+    )
+    allowed = problem.gates[probe.key].rtol
+    if cell.outcome != Outcome.FINISHED:
+        effect = f"Its run ends as {cell.outcome}."
+    elif not cell.wrong:
+        effect = "It writes where it must not."
+    elif cell.error is None or allowed is None:
+        effect = "Its output is wrong."
+    else:
+        effect = f"Its error against fp64 is {cell.error:.2g}, where rounding explains {allowed:.2g}."
+    checkout = ["--kernelbench", "DIR"] * in_checkout(problem.row.file)
+    matrix = ["--matrix", str(folder)] if folder else []
+    return Survivor(
+        id=mutant.id,
+        rule=str(mutant.rule),
+        family=str(mutant.family),
+        file=problem.file_of(mutant),
+        line=line_of(mutant.before or "", mutant.line or 1, lines) or mutant.line or 1,
+        before=mutant.before or "",
+        after=mutant.after or "",
+        witness=str(Probe.from_recipe(probe.recipe)),
+        effect=effect,
+        replay=shlex.join(["kernelmut", "replay", mutant.id, *checkout, *matrix]),
+        cause="",
+    )
+
+
+def _tally(scored: Scored, survivors: Mapping[str, Survivor], problems: int) -> Tally:
+    own = scored.score
+    faults = [fault for verdicts in scored.verdicts for fault in headline_verdicts(verdicts)]
+    return Tally(
+        name=own.name,
+        description=own.description,
+        scored=own.scored,
+        detected=own.detected,
+        not_run=own.not_run,
+        detection=own.detection,
+        interval=own.interval,
+        false_rejections=own.false_rejections,
+        correct_programs=own.correct_programs,
+        families=own.families,
+        notes=list(_score_notes(own, problems)),
+        misses=[dataclasses.replace(survivors[miss.id], cause=miss.cause) for miss in own.misses],
+        caught=[fault.finding.mutant.id for fault in faults if fault.rejected],
+        unjudged=[fault.finding.mutant.id for fault in faults if fault.rejected is None],
+    )
+
+
+def _matrix_notes(summary: MatrixSummary) -> Iterator[str]:
+    for problem, bugs in summary.original_bugs.items():
+        yield f"The unmutated {problem} has a bug, on {bugs[0]}."
+    if witnessed := summary.harmless.witnessed:
+        yield f"The oracle cannot be trusted here: it faults {counted(witnessed, 'harmless rewrite')}."
+    # A few are left in any census, and the funnel shows them.
+    if 100 * (missing := summary.funnel[Class.NOT_RUN]) > summary.mutants:
+        yield f"Cells are missing for {counted(missing, 'mutant')}, which no score counts."
+
+
+def _score_notes(own: Score, problems: int) -> Iterator[str]:
+    absent = [name for name, rate in own.problems.items() if not rate.in_benchmark]
+    beyond = sum(own.problems[name].not_run for name in absent)
+    if own.scaled:
+        yield "Some of its cases were scaled below the benchmark's sizes."
+    if len(own.problems) < problems:
+        met = len(own.problems) - len(absent)
+        yield f"It has met {met} of the {problems} problems, and is scored on those."
+    if rejected := [name for name, rate in own.problems.items() if rate.rejects_original]:
+        yield f"It rejects the unmutated code of {a_few(rejected)}, so their faults are left out."
+    if absent:
+        yield f"It has no official inputs for {a_few(absent)}, with {counted(beyond, 'fault')} not run."
+    if own.not_run > beyond:
+        wide = own.scored and own.bounds and own.bounds[1] - own.bounds[0] >= 0.01
+        reach = f", so its detection may be anywhere in {span(own.bounds)}" if wide else ""
+        yield f"It was not run on {counted(own.not_run - beyond, 'witnessed fault')}{reach}."

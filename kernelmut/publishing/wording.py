@@ -1,0 +1,74 @@
+"""Sentences that the formats share. They are plain text, which each format escapes in its own way."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from kernelmut.publishing.record import Survivor, Tally
+
+# What XML forbids, what a terminal obeys, and what makes a line read in another order than it runs.
+_ILLEGIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_CAUSES = {
+    "tolerance": "The check's inputs trigger it, and the tolerance hides it.",
+    "dtype": "The check's half-precision cases never trigger it.",
+    "unexplained": "The check leaves no margins that would tell why.",
+}
+_ASPECTS = {"shape": "another shape", "values": "other input values", "weights": "other weights"}
+
+
+def legible(content: str) -> str:
+    return _ILLEGIBLE.sub("\N{REPLACEMENT CHARACTER}", content)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def share(rate: float | None) -> str:
+    return "-" if rate is None else f"{rate:.1%}"
+
+
+def span(rates: tuple[float, float] | None) -> str:
+    return f"{100 * rates[0]:.0f}-{rates[1]:.0%}" if rates else "-"
+
+
+def power(tolerance: float) -> str:
+    return f"{tolerance:.0e}".replace("e-0", "e-")
+
+
+def a_few(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def explained(cause: str) -> str:
+    aspects = cause.split("+")
+    if all(aspect in _ASPECTS for aspect in aspects):
+        needs = " and ".join(_ASPECTS[aspect] for aspect in aspects)
+        return f"The check's inputs never trigger it. That takes {needs}."
+    return _CAUSES.get(cause, cause)
+
+
+def score_in_words(tally: Tally) -> str:
+    if not tally.scored:
+        return f"{tally.name} scores no fault"
+    found = f"{tally.detected:,} of {counted(tally.scored, 'witnessed fault')}"
+    return f"{tally.name} detects {found}: {share(tally.detection)} (95% interval {span(tally.interval)})"
+
+
+def diff(survivor: Survivor) -> str:
+    sides = ("-", survivor.before), ("+", survivor.after)
+    return "\n".join(f"{sign} {line}" for sign, code in sides for line in code.split("\n"))
+
+
+def details(missed: Mapping[str, Survivor]) -> str:
+    """One fault, given by the name of each check that misses it."""
+    fault = next(iter(missed.values()))
+    causes = [f"Missed by {name}. {explained(each.cause)}" for name, each in missed.items()]
+    witness = f"Witness: {fault.witness}. {fault.effect}"
+    return "\n".join([diff(fault), "", *causes, witness, f"Replay: {fault.replay}"])
+
+
+def device_notes(device: str) -> list[str]:
+    warning = (
+        "These are results of Triton's interpreter, and not of a GPU. It cannot show races, TF32 or bf16."
+    )
+    return [warning] * ("interpreter" in device)

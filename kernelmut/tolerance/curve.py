@@ -1,0 +1,53 @@
+"""Detection and false rejections as a protocol's tolerance moves, from its stored margins."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelmut.audit.scores import Verdict
+from kernelmut.matrix.rows import Kind
+from kernelmut.protocols.protocol import Protocol
+from kernelmut.protocols.rescoring import FAILS, PASSES, UNKNOWN
+from kernelmut.protocols.verdicts import case_margins, overall, verdicts_from
+
+TOLERANCES = (1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+
+
+@dataclass(frozen=True)
+class Step:
+    """The counts of `audit` with this as both atol and rtol."""
+
+    tolerance: float
+    scored: int
+    detected: int
+    not_run: int
+    false_rejections: int
+    correct_programs: int
+
+
+def tolerance_curve(by_problem: Sequence[Sequence[Verdict]], protocol: Protocol) -> list[Step]:
+    """Given the protocol's own verdicts. Each problem's margins are gathered once for all tolerances."""
+    variants = [protocol.what_if(tolerance, tolerance, None) for tolerance in TOLERANCES]
+    counts = np.zeros((len(TOLERANCES), 5), np.int64)
+    for verdicts in by_problem:
+        problem = verdicts[0].problem
+        substrate = problem.row.substrate
+        margins = case_margins(problem, protocol.procedure(substrate))
+        said = np.array(
+            [overall(verdicts_from(margins, problem, each.procedure(substrate))) for each in variants]
+        )
+        said[:, problem.crashed_rewrites] = UNKNOWN
+        original = said[:, [problem.original]]
+        faults = said[:, [verdict.finding.is_headline for verdict in verdicts]]
+        correct = said[:, [mutant.kind != Kind.FAULT for mutant in problem.mutants]]
+        scored = (original == PASSES) & (faults != UNKNOWN)
+        kinds = (
+            scored,
+            scored & (faults == FAILS),
+            ~scored & (original != FAILS),
+            correct == FAILS,
+            correct != UNKNOWN,
+        )
+        counts += np.stack([kind.sum(axis=1) for kind in kinds], axis=1)
+    return [Step(tolerance, *row) for tolerance, row in zip(TOLERANCES, counts.tolist(), strict=True)]
