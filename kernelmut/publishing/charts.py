@@ -41,10 +41,8 @@ def tolerance_chart(steps: Sequence[Step], name: str) -> str:
     """`name` makes its SVG's ids unique within the page."""
     scored, places = [step for step in steps if step.scored], {step: at for at, step in enumerate(steps)}
     at = [places[step] for step in scored]
-    least = [step.detected / (step.scored + step.not_run) for step in scored]
-    most = [(step.detected + step.not_run) / (step.scored + step.not_run) for step in scored]
     with _chart() as axes:
-        axes.fill_between(at, least, most, color=_GOOD, alpha=0.2, linewidth=0)
+        axes.fill_between(at, *_bounds(scored), color=_GOOD, alpha=0.2, linewidth=0)
         _detection_line(axes, at, scored, "Faults detected")
         axes.plot(list(map(_rejected, steps)), "s-", color=_BAD, label="Correct programs rejected")
         axes.set_xticks(range(len(steps)), [power(step.tolerance) for step in steps])
@@ -55,13 +53,15 @@ def tolerance_chart(steps: Sequence[Step], name: str) -> str:
 def trade_chart(steps: Sequence[Step], own: Tally, name: str) -> str:
     scored = [step for step in steps if step.scored]
     with _chart() as axes:
-        _detection_line(axes, list(map(_rejected, scored)), scored, "Rescored")
+        rejected = list(map(_rejected, scored))
+        axes.vlines(rejected, *_bounds(scored), color=_GOOD, alpha=0.2, linewidth=5)
+        _detection_line(axes, rejected, scored, "Rescored")
         if own.scored:
             place = own.false_rejections / own.correct_programs, own.detected / own.scored
             axes.plot(*place, "D", color=_INK, fillstyle="none", markersize=10, label="As it is")
-        low, high = axes.get_ylim()
+        low, high = max(0, axes.get_ylim()[0]), min(1, axes.get_ylim()[1])
         width, height = max(0.1, axes.get_xlim()[1]), max(0.1, high - low)
-        axes.set(xlim=(-0.04 * width, 1.1 * width), ylim=(high - 1.08 * height, high + 0.02 * height))
+        axes.set(xlim=(-0.04 * width, 1.1 * width), ylim=(high - 1.08 * height, high + 0.04 * height))
         for step in _apart(scored, width, height):
             point = _rejected(step), step.detected / step.scored
             axes.annotate(power(step.tolerance), point, (8, -10), textcoords="offset points")
@@ -104,6 +104,12 @@ def funnel_chart(matrix: MatrixSummary) -> str:
 
 def _rejected(step: Step) -> float:
     return step.false_rejections / step.correct_programs
+
+
+def _bounds(steps: Sequence[Step]) -> tuple[list[float], list[float]]:
+    """Detection if every fault with no verdict were missed, and if it were caught."""
+    least = [step.detected / (step.scored + step.not_run) for step in steps]
+    return least, [(step.detected + step.not_run) / (step.scored + step.not_run) for step in steps]
 
 
 def _detection_line(axes: Axes, places: Sequence[float], steps: Sequence[Step], label: str) -> None:
