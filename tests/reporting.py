@@ -2,15 +2,22 @@
 
 import json
 import os
+import subprocess
+import sys
 from importlib import metadata
+from pathlib import Path
 
 import jsonschema
 import pytest
+import yaml
 from lxml import etree
 from matrices import Sketch
 
 from kernelmut.matrix.rows import Kind, ProblemRow
+from kernelmut.reports.as_json import to_json
+from kernelmut.suite_audit import result, scoring
 
+EXAMPLES = Path(__file__).parents[1] / "examples" / "github-actions"
 SOURCE = "def kernel(a, b):\n" + "    pass\n" * 5 + "    a + b\n" + "    pass\n" * 12 + "    a * b\n"
 MARKUP = "</script><script>document.title='hit'</script><img src=x onerror=\"document.title='hit'\"><!--"
 AWKWARD = f"{MARKUP} ]]> & `` ``` | [link](x) **bold** @name {{0}} {{{{ 7 * 7 }}}} \x1b[31m\x00\u202e é"
@@ -79,3 +86,40 @@ def valid_junit(path):
     document = etree.parse(path)
     etree.XMLSchema(file=str(schema)).assertValid(document)
     return document.getroot()
+
+
+def suite_audit(folder, statuses, *, stopped=None):
+    """Save what `audit --pytest` would, given each edit's status. They edit line 7 of `SOURCE`."""
+    witness = result.Witness("f(x=float32[3])", "values", "differs from the original", "by 1")
+    edit = ("drop-mask", "boundary", "demo.py", "kernel", 7, "a + b", "a - b")
+    verdicts = [
+        result.Verdict(name, *edit, status, name != "far", witness=witness if status == "witnessed" else None)
+        for name, status in statuses.items()
+    ]
+    audit = result.SuiteAudit(
+        file="demo.py",
+        pytest="test_demo.py",
+        device="cpu (Triton interpreter)",
+        versions={"torch": "2.13.0", "triton": "3.9.0"},
+        seconds=1.0,
+        stopped=stopped,
+        original_differs=[],
+        tests=result.Tests(left_out={"flaky": ["test_demo.py::test_luck"]}),
+        fast_tier=result.FastTier([], 0.0, True),
+        **scoring.scores(verdicts, []),
+    )
+    folder.mkdir(exist_ok=True)
+    (folder / result.RESULT_FILE).write_text(to_json(audit))
+    return audit
+
+
+def run_reports_step(workflow):
+    """As GitHub runs it. Returns the job's summary."""
+    steps = yaml.safe_load((EXAMPLES / workflow).read_text())["jobs"]["audit"]["steps"]
+    [script] = [step["run"] for step in steps if step.get("id") == "reports"]
+    command = f'kernelmut() {{ "{sys.executable}" -m kernelmut "$@"; }}\n{script}'
+    environment = os.environ | {"GITHUB_STEP_SUMMARY": "summary"}
+    done = subprocess.run(["bash", "-e", "-c", command], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert valid_sarif(Path(steps[-1]["with"]["sarif_file"]))["results"]
+    return Path("summary").read_text()

@@ -10,11 +10,20 @@ from urllib.parse import unquote
 
 import jsonschema
 import pytest
-import yaml
 from lxml import etree
 from markdown_it import MarkdownIt
 from matrices import ENVIRONMENT, LOOSE, OFFICIAL, store
-from reporting import MARKUP, Sourced, assorted, awkward, require, valid_junit, valid_sarif
+from reporting import (
+    EXAMPLES,
+    MARKUP,
+    Sourced,
+    assorted,
+    awkward,
+    require,
+    run_reports_step,
+    valid_junit,
+    valid_sarif,
+)
 from test_cli import KERNEL, kernelmut  # noqa: F401
 
 from kernelmut import api
@@ -28,7 +37,6 @@ from kernelmut.witness import Definition
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
-EXAMPLES = ROOT / "examples" / "github-actions"
 
 
 @pytest.fixture
@@ -349,18 +357,6 @@ def test_actionlint_accepts_the_example_workflows():
     assert workflows and done.returncode == 0, done.stdout + done.stderr
     misspelt = workflows[0].read_text().replace("steps.reports", "steps.report")
     assert subprocess.run([actionlint, "-"], input=misspelt, capture_output=True, text=True).returncode == 1
-
-
-def run_reports_step(workflow):
-    """As GitHub runs it. Returns the job's summary."""
-    steps = yaml.safe_load((EXAMPLES / workflow).read_text())["jobs"]["audit"]["steps"]
-    [script] = [step["run"] for step in steps if step.get("id") == "reports"]
-    command = f'kernelmut() {{ "{sys.executable}" -m kernelmut "$@"; }}\n{script}'
-    environment = os.environ | {"GITHUB_STEP_SUMMARY": "summary"}
-    done = subprocess.run(["bash", "-e", "-c", command], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert valid_sarif(Path(steps[-1]["with"]["sarif_file"]))["results"]
-    return Path("summary").read_text()
 
 
 def test_the_example_writes_its_reports_despite_a_new_survivor(run):

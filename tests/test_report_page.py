@@ -2,7 +2,7 @@
 
 import pytest
 from matrices import ENVIRONMENT, LOOSE, OFFICIAL, store, typical
-from reporting import MARKUP, assorted, awkward, require
+from reporting import MARKUP, SOURCE, assorted, awkward, require, suite_audit
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
@@ -178,3 +178,17 @@ def test_text_stays_text(opened, tmp_path):
 def test_an_edit_of_code_that_is_gone_is_still_listed(opened, tmp_path):
     api.report(tmp_path / "r.html", matrix=store(tmp_path / "m", typical()), protocols=OFFICIAL)
     assert opened(tmp_path / "r.html").texts(".marked") == ["Edits of code that this source no longer has 1"]
+
+
+def test_a_suites_survivors_are_shown_in_the_file_as_it_is_now(opened, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "demo.py").write_text(f"# A new line\n{SOURCE}")
+    suite_audit(tmp_path / "audit", {"a": "killed", "far": "witnessed"})
+    api.report("r.html", matrix="audit")
+    page = opened(tmp_path / "r.html")
+    assert (page.texts("h2"), page.texts(".marked")) == (["pytest", "Survivors"], ["8 a + b 1"])
+    page.find(".marked > summary").click()
+    assert page.awaited(".fault dd") == [
+        "f(x=float32[3]) It differs from the original: by 1.",
+        "No test runs its line.",
+    ]

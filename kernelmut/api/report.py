@@ -14,7 +14,8 @@ from kernelmut.protocols.lookup import Checker
 from kernelmut.protocols.reading import built_in_files, named_files
 from kernelmut.protocols.suite import shipped_suites
 from kernelmut.publishing.baseline import Baseline
-from kernelmut.publishing.record import SIGNATURE, Report
+from kernelmut.publishing.record import PYTEST, SIGNATURE, Report
+from kernelmut.suite_audit.result import RESULT_FILE
 
 if TYPE_CHECKING:
     from kernelmut.publishing.figures import Figures
@@ -34,6 +35,7 @@ def report(
 ) -> Report:
     """Write the scores and survivors of a stored matrix to `out`, by default in the format of its suffix.
 
+    `matrix` may also be the folder of `audit_pytest`.
     `protocols` are by default the built-in ones that have run in the matrix, or else those of `baseline`.
     That is an earlier JSON report or audit: each survivor that it lacks is marked `new`.
     """
@@ -41,10 +43,17 @@ def report(
     chosen = _format_of(path) if format is None else match_name("format", str(format), SUFFIXES)
     known = None if baseline is None else Baseline.read(Path(baseline))
     _require_replaceable(path, known)
-    checkers = checkers_named(protocols or (_protocols_of(known) if known else ()))
-    if known:
-        known.require(checker.name for checker in checkers)
-    result, sources, figures = _from_matrix(matrix, checkers, problems, with_figures=chosen == "html")
+    if matrix is not None and (audit := Path(matrix, RESULT_FILE)).is_file():
+        from kernelmut.publishing.pytest_audit import read_pytest_audit
+
+        if protocols or problems:
+            raise InputError(f"{matrix} holds the audit of a test suite, which has no protocols or problems")
+        (result, sources), figures = read_pytest_audit(audit), None
+    else:
+        checkers = checkers_named(protocols or (_protocols_of(known) if known else ()))
+        if known:
+            known.require(checker.name for checker in checkers)
+        result, sources, figures = _from_matrix(matrix, checkers, problems, with_figures=chosen == "html")
     result = known.applied_to(result) if known else result
     write_atomically(path, _written(chosen, result, sources, figures).encode())
     return result
@@ -103,6 +112,8 @@ def _format_of(path: Path) -> str:
 
 def _protocols_of(baseline: Baseline) -> list[str]:
     """Names alone: a baseline is never a reason to open a protocol's file."""
+    if PYTEST in baseline.survivors:
+        raise InputError("the baseline is of a test suite: name the folder of `audit --pytest` with --matrix")
     if own := baseline.survivors.keys() - named_files().keys() - shipped_suites().keys():
         raise InputError(
             f"the baseline scores {min(own)}, which is not built in: give its file with --protocol"

@@ -1,6 +1,6 @@
 """The command that writes reports, and the gate on new survivors that it shares with `audit`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,9 +14,10 @@ from kernelmut.cli.endings import GATE_FAILED, hint
 from kernelmut.cli.output import complain, show
 from kernelmut.errors import IncompleteError
 from kernelmut.publishing.baseline import Baseline
-from kernelmut.publishing.record import Report, Tally
+from kernelmut.publishing.record import PYTEST, Report
 from kernelmut.publishing.wording import score_in_words
 from kernelmut.reports.layout import count, some_of, text
+from kernelmut.suite_audit.result import SuiteAudit
 
 if TYPE_CHECKING:
     from kernelmut.audit.scores import Score
@@ -38,7 +39,12 @@ def report(
         str | None,
         typer.Option(metavar="html|json|markdown|junit|sarif", help="By default, what --out's suffix says."),
     ] = None,
-    matrix: options.Matrix = None,
+    matrix: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="A kill matrix, or the folder of audit --pytest. By default the census."
+        ),
+    ] = None,
     protocol: options.Protocols = None,
     problem: options.Problems = None,
     baseline: BaselineFile = None,
@@ -50,32 +56,41 @@ def report(
     )
     show(result, json, _view(result, out, matrix))
     if baseline:
-        _gate([(each, [survivor.id for survivor in each.new_misses]) for each in result.protocols])
+        new = {each.name: [survivor.id for survivor in each.new_misses] for each in result.protocols}
+        # A suite's audit of a few changed lines may rightly have nothing to score.
+        due = any(result.matrix or each.not_run for each in result.protocols)
+        _gate(new, unscored=due and not any(each.scored for each in result.protocols))
 
 
-def baseline_for(path: Path | None, protocols: Sequence[str]) -> Baseline | None:
-    """Read before anything runs, so that a wrong file costs no time."""
+def baseline_for(path: Path | None, protocols: Sequence[str] | None) -> Baseline | None:
+    """Read before anything runs, so that a wrong file costs no time. No protocols stand for a test suite."""
     if path is None:
         return None
-    baseline = Baseline.read(path)
-    baseline.require(checker.name for checker in checkers_named(protocols))
+    baseline = Baseline.read(Path(path))
+    baseline.require([checker.name for checker in checkers_named(protocols)] if protocols else [PYTEST])
     return baseline
 
 
 def require_no_new_survivors(scores: Sequence["Score"], baseline: Baseline) -> None:
-    _gate(
-        [(each, [miss.id for miss in each.misses if baseline.lacks(each.name, miss.id)]) for each in scores]
-    )
+    new = {
+        each.name: [miss.id for miss in each.misses if baseline.lacks(each.name, miss.id)] for each in scores
+    }
+    _gate(new, unscored=not any(each.scored for each in scores))
 
 
-def _gate(checks: Sequence[tuple["Score | Tally", list[str]]]) -> None:
-    """Given each check with the ids of its new survivors."""
-    for check, new in checks:
-        if new:
-            complain(f"{check.name} has {count(len(new), 'new survivor')}: {some_of(new)}")
-    if any(new for _, new in checks):
+def require_none_new_in_suite(audit: SuiteAudit, baseline: Baseline) -> None:
+    new = [each.id for each in audit.edits if each.status == "witnessed" and baseline.lacks(PYTEST, each.id)]
+    _gate({PYTEST: new}, unscored=bool(audit.not_run and not audit.scored))
+
+
+def _gate(new: Mapping[str, Sequence[str]], *, unscored: bool) -> None:
+    """Given the ids of each check's new survivors."""
+    for name, ids in new.items():
+        if ids:
+            complain(f"{name} has {count(len(ids), 'new survivor')}: {some_of(ids)}")
+    if any(new.values()):
         raise typer.Exit(GATE_FAILED)
-    if not any(check.scored for check, _ in checks):
+    if unscored:
         raise IncompleteError("no fault was scored, so nothing shows that there is no new survivor")
 
 
@@ -92,4 +107,7 @@ def _view(result: Report, out: Path, matrix: Path | None) -> Iterator[Renderable
     if result.baseline:
         new = {survivor.id for tally in result.protocols for survivor in tally.new_misses}
         yield text(f"{count(len(new), 'new survivor')} since {result.baseline}")
-    yield hint("show", faults[0].id, matrix=matrix) if faults else hint("synth", matrix=matrix)
+    if result.matrix:
+        yield hint("show", faults[0].id, matrix=matrix) if faults else hint("synth", matrix=matrix)
+    elif faults:
+        yield hint("synth", "--format", "pytest", "--out", "test_more.py", matrix=matrix)

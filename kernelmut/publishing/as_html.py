@@ -76,4 +76,4 @@ def _fault(survivor: Survivor, lines: list[str]) -> dict[str, Any]:
     fields = {name: value for name, value in vars(survivor).items() if name not in ("cause", "new")}
     place = line_of(survivor.before, survivor.line, lines) or 0
     # The command is copied into terminals, and JSON would carry their escapes past the page's own cleaning.
-    return fields | {"line": place, "replay": wording.legible(survivor.replay)}
+    return fields | {"line": place, "replay": wording.legible(survivor.replay or "")}

@@ -23,7 +23,8 @@ def fault_in_markdown(missed: Mapping[str, Survivor]) -> str:
     if others := causes[_MOST_CHECKS_OF_A_FAULT:]:
         causes[_MOST_CHECKS_OF_A_FAULT:] = [f"Missed by {counted(len(others), 'other check')} too."]
     witness = f"Witness: {_code(fault.witness)}. {_plain(fault.effect)}"
-    return f"{_fenced(diff(fault), 'diff')}\n\n{_list([*causes, witness, f'Replay: {_code(fault.replay)}'])}"
+    replay = [f"Replay: {_code(fault.replay)}"] if fault.replay else []
+    return f"{_fenced(diff(fault), 'diff')}\n\n{_list([*causes, witness, *replay])}"
 
 
 def _blocks(report: Report) -> Iterator[str]:

@@ -25,7 +25,7 @@ def to_sarif(report: Report) -> str:
         "tool": {"driver": {"name": "kernelmut", "version": __version__, "rules": _rules(families)}},
         "invocations": [
             {
-                "executionSuccessful": any(tally.scored for tally in report.protocols),
+                "executionSuccessful": any(tally.scored or not tally.not_run for tally in report.protocols),
                 "toolExecutionNotifications": [
                     {"level": "note", "message": _message(note)} for note in notes
                 ],
@@ -58,7 +58,7 @@ def _rules(families: Mapping[str, str]) -> list[dict[str, Any]]:
 def _result(missed: Mapping[str, Survivor], root: Path) -> dict[str, Any]:
     fault = next(iter(missed.values()))
     is_known = all(each.new is False for each in missed.values())
-    opening = "This edit makes the kernel wrong, and the check still passes."
+    opening = "This edit changes what the kernel computes, and the check still passes."
     place = {"artifactLocation": _artifact(fault.file, root), "region": {"startLine": fault.line}}
     return {
         "ruleId": fault.rule,

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from kernelmut.errors import InputError
-from kernelmut.publishing.record import REPORT_FORMAT_VERSION, Report, Tally
+from kernelmut.publishing.record import PYTEST, REPORT_FORMAT_VERSION, Report, Tally
 from kernelmut.publishing.wording import a_few, counted
 from kernelmut.user_files import read_json
 
@@ -26,10 +26,7 @@ class Baseline:
                 raise InputError(
                     f"{path} has format {data['format_version']}, newer than this kernelmut reads"
                 )
-            survivors = {
-                str(check["name"]): frozenset(miss["id"] for miss in check["misses"])
-                for check in data["protocols"]
-            }
+            survivors = _survivors_in(data)
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{path} is no baseline: make one with `kernelmut report --format json` or `audit --json`"
@@ -59,3 +56,11 @@ class Baseline:
         fixed = len(self.survivors[tally.name].intersection(tally.caught))
         notes = [f"It now catches {counted(fixed, 'survivor')} of the baseline."] * bool(fixed)
         return dataclasses.replace(tally, misses=misses, notes=tally.notes + notes)
+
+
+def _survivors_in(data: dict[str, Any]) -> dict[str, frozenset[str]]:
+    if PYTEST in data:
+        return {PYTEST: frozenset(edit["id"] for edit in data["edits"] if edit["status"] == "witnessed")}
+    return {
+        str(check["name"]): frozenset(miss["id"] for miss in check["misses"]) for check in data["protocols"]
+    }

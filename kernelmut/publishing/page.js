@@ -116,7 +116,7 @@ function faultCard(fault, open) {
       "",
       ...fact("Witness", make("code", "", fault.witness), make("div", "", fault.effect)),
       ...fact("Cause", data.causes[fault.cause]),
-      ...fact("Replay", ...copyable(fault.replay)),
+      ...(fault.replay ? fact("Replay", ...copyable(fault.replay)) : []),
     ),
   ]);
   card.open = open;

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from kernelmut.audit.summary import MatrixSummary
 
 REPORT_FORMAT_VERSION = 1
+PYTEST = "pytest"
+"""The name of the check that a test suite is."""
 SIGNATURE = "Written by kernelmut"
 """Near the start of every format, so that a report may replace an earlier one and nothing else."""
 
@@ -29,7 +31,8 @@ class Survivor:
     """The input that proves it a fault."""
     effect: str
     """What goes wrong on that input."""
-    replay: str
+    replay: str | None
+    """The command that runs the witness again, if there is one."""
     cause: str
     new: bool | None = None
     """Whether the baseline lacks it. None with no baseline."""

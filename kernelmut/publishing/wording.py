@@ -10,6 +10,8 @@ _ILLEGIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069
 _CAUSES = {
     "tolerance": "The check's inputs trigger it, and the tolerance hides it.",
     "dtype": "The check's half-precision cases never trigger it.",
+    "untested": "No test runs its line.",
+    "unnoticed": "Tests run its line, and none fails.",
     "unexplained": "The check leaves no margins that would tell why.",
 }
 _ASPECTS = {"shape": "another shape", "values": "other input values", "weights": "other weights"}
@@ -64,7 +66,8 @@ def details(missed: Mapping[str, Survivor]) -> str:
     fault = next(iter(missed.values()))
     causes = [f"Missed by {name}. {explained(each.cause)}" for name, each in missed.items()]
     witness = f"Witness: {fault.witness}. {fault.effect}"
-    return "\n".join([diff(fault), "", *causes, witness, f"Replay: {fault.replay}"])
+    replay = [f"Replay: {fault.replay}"] if fault.replay else []
+    return "\n".join([diff(fault), "", *causes, witness, *replay])
 
 
 def device_notes(device: str) -> list[str]:

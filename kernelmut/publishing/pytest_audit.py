@@ -1,0 +1,122 @@
+"""From the JSON of `audit --pytest` to the record that the formats are written from."""
+
+import contextlib
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from kernelmut.audit.intervals import detection_interval
+from kernelmut.audit.scores import Rate
+from kernelmut.errors import InputError
+from kernelmut.mutation.rule import FAMILIES
+from kernelmut.publishing.record import PYTEST, Report, Survivor, Tally
+from kernelmut.publishing.sources import line_of
+from kernelmut.publishing.wording import a_few, counted, device_notes, span
+from kernelmut.syntax import read_source
+from kernelmut.user_files import read_json
+
+_Json = dict[str, Any]
+
+
+def read_pytest_audit(path: Path) -> tuple[Report, dict[str, str]]:
+    """Also the sources by file, as they are now, since the audit keeps none."""
+    audit = read_json(path)
+    try:
+        sources = _sources({edit["file"] for edit in audit["edits"]})
+        versions = [
+            f"{name} {audit['versions'][name.lower()]}" for name in ("torch", "Triton") if audit["versions"]
+        ]
+        device = ", ".join([audit["device"] or "no device, since nothing ran", *versions])
+        notes = [*device_notes(device), *_warnings(audit)]
+        return Report(device, notes, None, [_tally(audit, sources, path.parent)]), sources
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise InputError(f"{path} is not the result of `audit --pytest`: run that again") from error
+
+
+def _sources(files: set[str]) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for file in files:
+        with contextlib.suppress(InputError):
+            if file.endswith(".py"):
+                sources[file] = read_source(Path(file))
+    return sources
+
+
+def _tally(audit: _Json, sources: dict[str, str], folder: Path) -> Tally:
+    edits = audit["edits"]
+    lines = {file: source.split("\n") for file, source in sources.items()}
+    missed = [edit for edit in edits if edit["status"] == "witnessed"]
+    return Tally(
+        name=PYTEST,
+        description=f"The tests of pytest {audit['pytest']}, on the mutants of {audit['file']}",
+        **vars(_rate(edits)),
+        false_rejections=len(audit["false_rejections"]),
+        correct_programs=int(audit["harmless"]["tried"]),
+        families={name: _rate([edit for edit in edits if edit["family"] == name]) for name in FAMILIES},
+        notes=list(_notes(audit, missed, folder)),
+        misses=[_survivor(edit, lines.get(edit["file"], ())) for edit in missed],
+        caught=[str(edit["id"]) for edit in edits if edit["status"] == "killed"],
+        unjudged=[str(edit["id"]) for edit in edits if _is_unjudged(edit)],
+    )
+
+
+def _is_unjudged(edit: _Json) -> bool:
+    """A survivor that met no varied call has not been searched."""
+    return bool(edit["status"] == "not-run" or (edit["status"] == "unwitnessed" and not edit["probes"]))
+
+
+def _rate(edits: Sequence[_Json]) -> Rate:
+    judged = [edit for edit in edits if edit["status"] in ("killed", "witnessed")]
+    scored = [((edit["file"], edit["function"]), edit["status"] == "killed") for edit in judged]
+    killed, unjudged = sum(caught for _, caught in scored), sum(map(_is_unjudged, edits))
+    return Rate(
+        len(scored), killed, unjudged, killed / len(scored) if scored else None, detection_interval(scored)
+    )
+
+
+def _survivor(edit: _Json, lines: Sequence[str]) -> Survivor:
+    witness, line = edit["witness"], int(edit["line"])
+    return Survivor(
+        **{name: str(edit[name]) for name in ("id", "rule", "family", "file", "before", "after")},
+        line=line_of(edit["before"], line, lines) or line,
+        witness=str(witness["call"]),
+        effect=f"It {witness['evidence']}: {witness['detail']}.",
+        replay=None,
+        cause="unnoticed" if edit["reached"] else "untested",
+        new=None,
+    )
+
+
+def _warnings(audit: _Json) -> Iterator[str]:
+    if audit["stopped"]:
+        yield f"The audit is incomplete: {audit['stopped']}."
+    if calls := audit["original_differs"]:
+        yield f"The unmutated code differs from the reference on {calls[0]}."
+    if witnessed := audit["harmless"]["witnessed"]:
+        yield f"The witnesses cannot be trusted here: {counted(witnessed, 'harmless rewrite')} had one."
+
+
+def _notes(audit: _Json, missed: Sequence[_Json], folder: Path) -> Iterator[str]:
+    funnel = ", ".join(f"{total:,} {name}" for name, total in audit["funnel"].items() if total)
+    yield f"{counted(audit['mutants'], 'mutant')} of {audit['file']}: {funnel or 'nothing to audit'}."
+    if audit["not_run"]:
+        unknown = counted(audit["not_run"], "mutant")
+        yield f"With {unknown} not run or not searched, detection may be anywhere in {span(audit['bounds'])}."
+    for why in ("failing", "flaky"):
+        if tests := audit["tests"]["left_out"].get(why):
+            yield f"Left out as {why}: {a_few(tests)}."
+    if any("original" in edit["witness"]["evidence"] for edit in missed):
+        yield "To differ from the original is no proof of a fault. Give --reference to judge by fp64."
+    if missed:
+        command = [
+            "kernelmut",
+            "synth",
+            "--format",
+            "pytest",
+            "--matrix",
+            str(folder),
+            "--out",
+            "test_more.py",
+        ]
+        yield f"To write tests that kill the survivors, run: {shlex.join(command)}"
