@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kernelmut.audit.holdout import is_held_out
 from kernelmut.audit.summary import Judged
 from kernelmut.cover.instance import Instance, greedy_within_budget
-from kernelmut.cover.synthesis import candidates_for, instance_of
+from kernelmut.cover.synthesis import candidates_for, instance_for
 from kernelmut.matrix.rows import MutantRow
 
 BUDGETS = range(1, 6)
@@ -32,10 +32,10 @@ def size_curve(judged: Sequence[Judged]) -> list[Size]:
     judged = [each for each in judged if (each.problem.valid & each.problem.in_pool).any()]
     whole, half, held_out = [], [], []
     for each in judged:
-        whole.append(instance_of(each, candidates_for(each, lambda _: True), lambda _: True))
+        whole.append(instance_for(each, candidates_for(each, lambda _: True), lambda _: True))
         offered = candidates_for(each, learned)
-        half.append(instance_of(each, offered, learned))
-        held_out.append(instance_of(each, offered, is_held_out))
+        half.append(instance_for(each, offered, learned))
+        held_out.append(instance_for(each, offered, is_held_out))
     if not _faults(whole):
         return []
     # A greedy choice starts with the choice for any smaller budget.
