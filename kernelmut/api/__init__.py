@@ -29,6 +29,7 @@ from kernelmut.api.init import init
 from kernelmut.api.ladder import ladder
 from kernelmut.api.mend import mend
 from kernelmut.api.referee import referee
+from kernelmut.api.report import report
 from kernelmut.api.standings import compare, league
 from kernelmut.api.suite_audit import audit_pytest, synth_pytest
 from kernelmut.api.synth import synth
@@ -71,6 +72,7 @@ __all__ = [
     "mutate",
     "referee",
     "replay",
+    "report",
     "run",
     "show",
     "synth",

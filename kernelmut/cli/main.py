@@ -23,6 +23,7 @@ from kernelmut.cli.mend import mend
 from kernelmut.cli.options import TARGET_HELP, WORKING_MATRIX
 from kernelmut.cli.output import complain, progress_bars, show
 from kernelmut.cli.referee import referee
+from kernelmut.cli.report import BaselineFile, baseline_for, report, require_no_new_survivors
 from kernelmut.cli.synth import synth
 from kernelmut.cli.tolerance import calibrate, tolerance
 from kernelmut.errors import IncompleteError, InputError, KernelmutError, match_name
@@ -184,6 +185,7 @@ def audit(
         float | None,
         typer.Option(metavar="PERCENT", min=0, max=100, help="Exit with 1 under this detection."),
     ] = None,
+    baseline: BaselineFile = None,
     against: Annotated[
         str | None, typer.Option(metavar="NAME", help="The baseline. By default the first.")
     ] = None,
@@ -221,6 +223,7 @@ def audit(
     if not protocol:
         raise InputError("name a protocol to audit, as in --protocol kernelbench-official")
     match_name("witness definition", witness, ("oracle", "paper"))
+    known = baseline_for(baseline, protocol)
     targets = with_schema(targets, reference, example, matrix or WORKING_MATRIX, device)
     ran = None
     if targets:
@@ -266,6 +269,8 @@ def audit(
     if ran:
         report_left_out(matrix or WORKING_MATRIX, ran.run.problems)
         require_finished(ran)
+    if known:
+        require_no_new_survivors(result.protocols, known)
     if fail_under is not None:
         _require_detection(result, fail_under)
 
@@ -281,6 +286,7 @@ app.command()(tolerance)
 app.command()(calibrate)
 app.command()(referee)
 app.command()(mend)
+app.command()(report)
 
 
 @app.command("show")

@@ -12,6 +12,7 @@ from kernelmut.api.suite_audit import audit_pytest, synth_pytest
 from kernelmut.cli.endings import GATE_FAILED, hint, unfinished, unless_stopped
 from kernelmut.cli.options import WORKING_MATRIX, parse_memory
 from kernelmut.cli.output import complain, progress_bars, show
+from kernelmut.cli.report import baseline_for, require_none_new_in_suite
 from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.reports.layout import count, next_step
 from kernelmut.reports.suite_audit_view import added_tests_view, suite_audit_view
@@ -20,7 +21,7 @@ from kernelmut.suite_audit.result import RESULT_FILE, RESULT_FOLDER, SuiteAudit
 _PANEL = "A pytest suite"
 _OWN = ("pytest", "python", "changed_since", "skip_failing", "workers")
 _SHARED = (
-    *("targets", "matrix", "reference", "fail_under", "json"),
+    *("targets", "matrix", "reference", "fail_under", "baseline", "json"),
     *("rule", "family", "sample", "seed", "device", "time_limit", "gpu_memory"),
 )
 
@@ -60,6 +61,7 @@ def audit_suite(context: typer.Context) -> None:
     if len(given["targets"] or ()) != 1:
         raise InputError('--pytest audits one file of kernels, as in: audit norm.py --pytest "test_norm.py"')
     out, fail_under = given["matrix"] and Path(given["matrix"]), given["fail_under"]
+    known = baseline_for(given["baseline"], None)
     with progress_bars() as progress:
         result = audit_pytest(
             given["targets"][0],
@@ -73,6 +75,8 @@ def audit_suite(context: typer.Context) -> None:
     view = list(unless_stopped(_with_next_step(result, out), result))
     show(result, given["json"], view)
     _require_sound(result)
+    if known:
+        require_none_new_in_suite(result, known)
     if fail_under is not None and result.mutants:
         _require_detection(result, fail_under)
 

@@ -63,8 +63,8 @@ def synthesise(
     description = f"Inputs chosen by set cover, {goal}, from a matrix measured on {environment}"
 
     def solve(faults: _Faults) -> _Solved:
-        candidates = [_candidates(each, faults) for each in judged]
-        instances = [_instance(each, own, faults) for each, own in zip(judged, candidates, strict=True)]
+        candidates = [candidates_for(each, faults) for each in judged]
+        instances = [instance_for(each, own, faults) for each, own in zip(judged, candidates, strict=True)]
         if budget:
             solution = ilp.most_within_budget(instances, budget)
             greedy, met = greedy_within_budget(instances, budget), True
@@ -110,7 +110,7 @@ def synthesise(
     )
 
 
-def _candidates(judged: Judged, faults: _Faults) -> list[int]:
+def candidates_for(judged: Judged, faults: _Faults) -> list[int]:
     """The pool, and the dense fp32 probes that were found for these faults and that all others have met."""
     problem, findings = judged
     headline = [finding.index for finding in findings if finding.is_headline]
@@ -123,7 +123,7 @@ def _candidates(judged: Judged, faults: _Faults) -> list[int]:
     return sorted({*np.flatnonzero(problem.valid & problem.in_pool).tolist(), *found})
 
 
-def _instance(judged: Judged, probes: Sequence[int], faults: _Faults) -> Instance:
+def instance_for(judged: Judged, probes: Sequence[int], faults: _Faults) -> Instance:
     problem, findings = judged
     rows = [finding.index for finding in findings if finding.is_headline and faults(finding.mutant)]
     return instance_of(problem, probes, suite_failures(problem)[np.ix_(rows, probes)])
