@@ -16,7 +16,7 @@ FILL_BYTES = {Memory.ZEROS: 0x00, Memory.NAN: 0xFF, Memory.HUGE: 0x7B, Memory.NE
 _NARROWEST_RED_ZONE, _WIDEST_RED_ZONE = 2**20, 32 * 2**20
 _ALIGNMENT = 512
 _aten = torch.ops.aten
-_UNINITIALISED = {
+UNINITIALISED = {
     _aten.empty.memory_format,
     _aten.empty_like.default,
     _aten.empty_strided.default,
@@ -129,7 +129,7 @@ class AllocatingIn(EagerDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _UNINITIALISED:
+        if func in UNINITIALISED:
             device = kwargs.get("device") or getattr(args[0], "device", torch.device("cpu"))
             if device.type == self._arena.device.type:
                 return self._arena.allocate(func(*args, **{**kwargs, "device": torch.device("meta")}))

@@ -26,7 +26,7 @@ def as_probed(
     def call(*arguments: object, **options: object) -> object:
         device = getattr(arguments[0], "device", None) if probe.backward else None
         around = surroundings(device) if device else contextlib.nullcontext()
-        with _tuning(probe.config, cold=cold_tuner or probe.cold_tuner), around:
+        with tuners_picking(probe.config, cold=cold_tuner or probe.cold_tuner), around:
             return function(*arguments, **options)
 
     return call
@@ -34,11 +34,11 @@ def as_probed(
 
 def with_first_config(launcher: Callable[..., Any]) -> Callable[..., Any]:
     """As a probe that says nothing of tuners would call it."""
-    return _tuning(0, cold=False)(launcher)
+    return tuners_picking(0, cold=False)(launcher)
 
 
 @contextlib.contextmanager
-def _tuning(winner: int, *, cold: bool) -> Iterator[None]:
+def tuners_picking(winner: int, *, cold: bool) -> Iterator[None]:
     """Left alone, a tuner picks by timing and remembers, so a cell would depend on luck and on earlier cells.
 
     A cold one gives each config one trial, with its hooks, and a warm one none.

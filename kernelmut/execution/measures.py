@@ -37,13 +37,13 @@ class Expected(NamedTuple):
 
 def against_exact(out: torch.Tensor, candidate: torch.Tensor, expected: Expected, allowed: Allowance) -> None:
     values = candidate.double().reshape(expected.exact.shape)
-    distance = _distance(values, expected.exact)
+    distance = distance_between(values, expected.exact)
     if not candidate.is_floating_point():
         distance = torch.where(distance > 0, math.inf, 0)
-    scale = _finite_size(expected.exact) + expected.row_scale[:, None]
+    scale = finite_size(expected.exact) + expected.row_scale[:, None]
     wrong = distance > allowed.rtol * scale + allowed.atol
-    from_control = _distance(values, expected.control.double().reshape(values.shape))
-    _raise_to(out, [distance / scale, wrong, from_control / (1 + _finite_size(values))])
+    from_control = distance_between(values, expected.control.double().reshape(values.shape))
+    _raise_to(out, [distance / scale, wrong, from_control / (1 + finite_size(values))])
 
 
 def against_reference(
@@ -59,8 +59,8 @@ def against_reference(
     steps = (_ordinals(candidate) - _ordinals(reference)).abs()
     candidate, reference = candidate.float(), reference.float()
     other, base = (reference, candidate) if relative_to == "candidate" else (candidate, reference)
-    distance = torch.where(base.isnan(), math.inf, _distance(base, other))
-    size, reference_size = _finite_size(base), _finite_size(reference)
+    distance = torch.where(base.isnan(), math.inf, distance_between(base, other))
+    size, reference_size = finite_size(base), finite_size(reference)
     margins = [
         distance / (1 + size),
         *((distance - rtol * size).clamp(min=0) for rtol in MARGIN_RTOLS),
@@ -77,12 +77,12 @@ def count_failures(
 ) -> None:
     """Add to the one reading in `out` the elements that fail: infinitely many for a forbidden NaN or Inf."""
     candidate, reference = candidate.float(), reference.float()
-    size = _finite_size(candidate if check.relative_to == "candidate" else reference)
+    size = finite_size(candidate if check.relative_to == "candidate" else reference)
     if check.rule == "either":
         allowed = (check.rtol * (size + EITHER_EPSILON)).clamp(min=check.atol)
     else:
         allowed = check.atol + check.rtol * size
-    failed = _distance(candidate, reference) > allowed
+    failed = distance_between(candidate, reference) > allowed
     if check.non_finite != "must-match":
         failed |= candidate.isnan()
     forbidden = check.non_finite == "any-fails" and not reference.isfinite().all()
@@ -107,7 +107,7 @@ def restore(out: torch.Tensor, words: torch.Tensor, pristine: torch.Tensor, fill
         out.fill_(1)
 
 
-def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def distance_between(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """Infinities and NaNs are right where both have the same, and infinitely wrong elsewhere."""
     same = (a == b) | (a.isnan() & b.isnan())
     return torch.where(same, 0, (a - b).abs().nan_to_num(nan=math.inf, posinf=math.inf))
@@ -121,7 +121,7 @@ def _ordinals(values: torch.Tensor) -> torch.Tensor:
     return torch.where(bits < 0, torch.iinfo(bits.dtype).min - bits, bits).double()
 
 
-def _finite_size(values: torch.Tensor) -> torch.Tensor:
+def finite_size(values: torch.Tensor) -> torch.Tensor:
     return values.abs().nan_to_num(nan=0, posinf=0)
 
 

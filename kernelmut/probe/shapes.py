@@ -15,7 +15,9 @@ _REGIME_ROWS = 11
 _MOST_BROAD_ELEMENTS, _MOST_FOR_EXTRA_SIZES = 2**19, 2**21
 _FIXED_BY_CONSTRUCTOR = {"L1/34": ["channels"], "L1/36": ["channels"]}
 """The model is told these sizes, though no weight of it has them."""
-_SQUARE = {f"L1/{number}" for number in (1, 9, 50, 54, 57, 60, 61, 62, 63, 65, 68, 77, 80, 82, 83, 100)}
+SQUARE_PROBLEMS = {
+    f"L1/{number}" for number in (1, 9, 50, 54, 57, 60, 61, 62, 63, 65, 68, 77, 80, 82, 83, 100)
+}
 """These problems promise that some sizes are equal, so a correct candidate may rely on it."""
 
 
@@ -48,7 +50,7 @@ def resized_sizes(target: Target) -> Sizes | None:
     fixed.update(_FIXED_BY_CONSTRUCTOR.get(target.id, ()))
     ragged = target.lowering.ragged if isinstance(target, ModelTarget) else ragged_sizes(target)
     free = {name: size for name, size in ragged.items() if name not in fixed}
-    if target.id in _SQUARE:
+    if target.id in SQUARE_PROBLEMS:
         free = {
             name: max(size for other, size in free.items() if official.sizes[other] == official.sizes[name])
             for name in free
