@@ -9,6 +9,7 @@ from fixtures.runs import FIXTURES, OFFICIAL, kernelmut
 from matrices import contents
 
 from kernelmut import api
+from kernelmut.as_json import to_json
 from kernelmut.census.capacity import Capacity
 from kernelmut.census.mutants import Selection, make_mutants
 from kernelmut.census.plan import make_plan, problem_key_of
@@ -19,7 +20,6 @@ from kernelmut.matrix.rows import FORMAT_VERSION
 from kernelmut.matrix.tables import Matrix
 from kernelmut.protocols.reading import built_in, read_protocol
 from kernelmut.referee.rulings import read_rulings, write_rulings
-from kernelmut.reports.as_json import to_json
 from kernelmut.substrate.targets import targets_of
 
 FORMAT_1 = FIXTURES / "format-1"

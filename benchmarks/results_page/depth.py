@@ -8,7 +8,7 @@ from benchmarks.results_page.shipped import LEVELS, LOOSE, OFFICIAL, Shipped, pr
 from kernelmut.audit import depth
 from kernelmut.audit.scores import Verdict, bounds, headline_verdicts, rate, verdicts_on
 from kernelmut.protocols.lookup import Checker
-from kernelmut.reports.layout import percent, percent_range, wide_bounds
+from kernelmut.words import percent, percent_range, wide_bounds
 
 _LEAGUE = "L1, the league's problems"
 

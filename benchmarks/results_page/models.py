@@ -12,8 +12,8 @@ from kernelmut.errors import IncompleteError
 from kernelmut.export.hidden_tests import HiddenTests, export
 from kernelmut.matrix.rows import Kind, Origin
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.reports.layout import count, percent
 from kernelmut.witness import Class, original_bugs
+from kernelmut.words import count, percent
 
 Gaps = list[tuple[str, str]]
 """What was not run, and why."""

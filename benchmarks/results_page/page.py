@@ -29,9 +29,9 @@ from kernelmut.cover.synthesis import synthesise
 from kernelmut.matrix.rows import Kind
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.rule import FAMILIES
-from kernelmut.reports.layout import number, percent, percent_range, wide_bounds
 from kernelmut.reports.standings_view import efficiency_cells, points, ranked, standing_cells
 from kernelmut.witness import Class, Definition
+from kernelmut.words import number, percent, percent_range, wide_bounds
 
 PAGE = BENCHMARKS.parent / "docs" / "results.md"
 _VERIFIED = "kernelbench-verified"

@@ -2,18 +2,15 @@
 
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
 from rich.console import RenderableType
 
 from kernelmut import api
-from kernelmut.errors import BaselineError, IncompleteError, failures_in_words, folded
-from kernelmut.models.files import declares_substrate
+from kernelmut.errors import BaselineError, IncompleteError, failures_in_words
 from kernelmut.reports.layout import is_next_step, next_step
-from kernelmut.substrate.targets import is_path
-from kernelmut.syntax import read_source
 
 GATE_FAILED = 1
 DEFAULT_PROTOCOL = "kernelbench-official"
@@ -66,24 +63,3 @@ def unless_stopped(view: Iterable[RenderableType], run: _Stoppable | None) -> It
     if not (run and run.stopped):
         return iter(view)
     return ending((part for part in view if not is_next_step(part)), next_step(this_command()))
-
-
-def after_list(entries: Sequence[Mapping[str, object]], kind: str) -> RenderableType:
-    name = entries[0]["name"]
-    match folded(kind):
-        case "rules":
-            return hint("mutate", "L1", "--rule", name)
-        case "substrates" | "problems":
-            return hint("mutate", name)
-    return hint("audit", "--protocol", name)
-
-
-def after_mutate(target: str) -> RenderableType:
-    """Towards the faults that a check lets through."""
-    if not is_path(target):
-        return hint("audit", "--problem", target, "--protocol", DEFAULT_PROTOCOL)
-    if not Path(target).is_file():
-        return hint("audit", "FILE", "--pytest", "TESTS")
-    if declares_substrate(read_source(Path(target))):
-        return hint("audit", target, "--protocol", DEFAULT_PROTOCOL)
-    return hint("audit", target, "--pytest", "TESTS")

@@ -9,12 +9,13 @@ import typer
 from kernelmut import api
 from kernelmut.api.ladder import Ladder
 from kernelmut.cli import options
-from kernelmut.cli.endings import ending, hint, require_finished, unless_stopped
+from kernelmut.cli.endings import DEFAULT_PROTOCOL, ending, hint, require_finished, unless_stopped
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import BaselineError, InputError
 from kernelmut.reports.ladder_view import ladder_view
-from kernelmut.reports.layout import count, next_step, text
+from kernelmut.reports.layout import next_step, text
+from kernelmut.words import count
 
 _MODEL = "The model"
 
@@ -29,7 +30,7 @@ def ladder(
     problem: Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this problem.")] = None,
     baseline: Annotated[
         str, typer.Option(metavar="NAME", help="Score on the faults that this protocol misses.")
-    ] = "kernelbench-official",
+    ] = DEFAULT_PROTOCOL,
     inputs: Annotated[
         int | None, typer.Option(metavar="K", help="Per problem and rung. By default the answers', or 3.")
     ] = None,

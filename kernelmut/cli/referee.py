@@ -1,6 +1,5 @@
 """The `referee` command."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -10,10 +9,11 @@ from rich.console import RenderableType
 from kernelmut import api
 from kernelmut.api.referee import Rulings
 from kernelmut.cli import options
+from kernelmut.cli.endings import DEFAULT_PROTOCOL, hint
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import BaselineError, IncompleteError
-from kernelmut.reports.layout import next_step, some_of
 from kernelmut.reports.referee_view import MOST_IN_DETAIL, needing_attention, referee_view
+from kernelmut.words import some_of
 
 
 def referee(
@@ -68,9 +68,9 @@ def _next(result: Rulings, kernelbench: Path | None, out: Path | None, device: s
         words += ["--kernelbench", kernelbench]
     if auditing:
         shipped = not (is_path or kernelbench)
-        words = ["audit", *(["--problem"] if shipped else []), *words, "--protocol", "kernelbench-official"]
+        words = ["audit", *(["--problem"] if shipped else []), *words, "--protocol", DEFAULT_PROTOCOL]
     else:
         words = ["referee", *words, *(["--out", out] if out else [])]
         words += ["--device", device] if device != "auto" else []
         words += ["--json"] if len(result.problems) <= MOST_IN_DETAIL else []
-    return [next_step(shlex.join(["kernelmut", *map(str, words)]))]
+    return [hint(*words)]

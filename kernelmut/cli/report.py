@@ -1,35 +1,24 @@
-"""The command that writes reports, and the gate on new survivors that it shares with `audit`."""
+"""The command that writes reports."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.console import RenderableType
 
 from kernelmut import api
-from kernelmut.api.arguments import checkers_named
 from kernelmut.cli import options
-from kernelmut.cli.endings import GATE_FAILED, hint
-from kernelmut.cli.output import complain, show
-from kernelmut.errors import IncompleteError
-from kernelmut.publishing.baseline import Baseline
-from kernelmut.publishing.record import PYTEST, Report
+from kernelmut.cli.endings import hint
+from kernelmut.cli.gates import BaselineFile, require_none_new
+from kernelmut.cli.gates import baseline_for as baseline_for
+from kernelmut.cli.gates import require_none_new_in_suite as require_none_new_in_suite
+from kernelmut.cli.output import show
+from kernelmut.publishing.record import Report
 from kernelmut.publishing.wording import score_in_words
-from kernelmut.reports.layout import count, some_of, text
-from kernelmut.suite_audit.result import SuiteAudit
+from kernelmut.reports.layout import text
+from kernelmut.words import count
 
-if TYPE_CHECKING:
-    from kernelmut.audit.scores import Score
-
-BaselineFile = Annotated[
-    Path | None,
-    typer.Option(
-        "--baseline",
-        metavar="FILE",
-        help="An earlier JSON report or audit. Exit with 1 on survivors it lacks.",
-    ),
-]
 _MOST_SCORES = 3
 
 
@@ -59,39 +48,7 @@ def report(
         new = {each.name: [survivor.id for survivor in each.new_misses] for each in result.protocols}
         # A suite's audit of a few changed lines may rightly have nothing to score.
         due = any(result.matrix or each.not_run for each in result.protocols)
-        _gate(new, unscored=due and not any(each.scored for each in result.protocols))
-
-
-def baseline_for(path: Path | None, protocols: Sequence[str] | None) -> Baseline | None:
-    """Read before anything runs, so that a wrong file costs no time. No protocols stand for a test suite."""
-    if path is None:
-        return None
-    baseline = Baseline.read(Path(path))
-    baseline.require([checker.name for checker in checkers_named(protocols)] if protocols else [PYTEST])
-    return baseline
-
-
-def require_no_new_survivors(scores: Sequence["Score"], baseline: Baseline) -> None:
-    new = {
-        each.name: [miss.id for miss in each.misses if baseline.lacks(each.name, miss.id)] for each in scores
-    }
-    _gate(new, unscored=not any(each.scored for each in scores))
-
-
-def require_none_new_in_suite(audit: SuiteAudit, baseline: Baseline) -> None:
-    new = [each.id for each in audit.edits if each.status == "witnessed" and baseline.lacks(PYTEST, each.id)]
-    _gate({PYTEST: new}, unscored=bool(audit.not_run and not audit.scored))
-
-
-def _gate(new: Mapping[str, Sequence[str]], *, unscored: bool) -> None:
-    """Given the ids of each check's new survivors."""
-    for name, ids in new.items():
-        if ids:
-            complain(f"{name} has {count(len(ids), 'new survivor')}: {some_of(ids)}")
-    if any(new.values()):
-        raise typer.Exit(GATE_FAILED)
-    if unscored:
-        raise IncompleteError("no fault was scored, so nothing shows that there is no new survivor")
+        require_none_new(new, unscored=due and not any(each.scored for each in result.protocols))
 
 
 def _view(result: Report, out: Path, matrix: Path | None) -> Iterator[RenderableType]:

@@ -14,6 +14,7 @@ from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import InputError
 from kernelmut.reports.tolerance_view import calibration_view, tolerance_view
+from kernelmut.substrate.targets import BUNDLED_PREFIX
 
 _Protocol = Annotated[
     list[str] | None, typer.Option("--protocol", "-p", metavar="NAME", help="A protocol, or its file.")
@@ -79,6 +80,6 @@ def _only(protocols: list[str] | None) -> str:
 def _after_tolerance(result: Tolerance, protocol: str, matrix: Path | None) -> RenderableType:
     for name, problem in result.problems.items():
         if problem.has_official_sizes and not problem.is_swept and not result.run:
-            target = name if problem.file.startswith("kernelmut:") else problem.file
+            target = name if problem.file.startswith(BUNDLED_PREFIX) else problem.file
             return hint("tolerance", target, "-p", protocol, matrix=matrix)
     return hint("calibrate", "-p", protocol, matrix=matrix)

@@ -8,17 +8,8 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.reports.layout import (
-    count,
-    heading,
-    number,
-    percent,
-    percent_range,
-    some_of,
-    table,
-    text,
-    wide_bounds,
-)
+from kernelmut.reports.layout import heading, table, text
+from kernelmut.words import count, number, percent, percent_range, some_of, wide_bounds
 
 if TYPE_CHECKING:
     from kernelmut.audit.scores import Rate, Score

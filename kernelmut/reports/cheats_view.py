@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.reports.layout import count, heading, next_step, table, text
+from kernelmut.reports.layout import heading, next_step, table, text
+from kernelmut.words import count
 
 if TYPE_CHECKING:
     from kernelmut.api.cheats import Cheats

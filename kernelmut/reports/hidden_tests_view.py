@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.reports.layout import count, next_step, percent, some_of, table, text
+from kernelmut.reports.layout import next_step, table, text
+from kernelmut.words import count, percent, some_of
 
 if TYPE_CHECKING:
     from kernelmut.export.hidden_tests import HiddenTests

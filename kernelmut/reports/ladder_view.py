@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.reports.layout import count, heading, percent, percent_range, some_of, table, text
+from kernelmut.reports.layout import heading, table, text
+from kernelmut.words import count, percent, percent_range, some_of
 
 if TYPE_CHECKING:
     from kernelmut.api.ladder import Ladder

@@ -9,6 +9,13 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
+from kernelmut.words import count as count
+from kernelmut.words import number as number
+from kernelmut.words import percent as percent
+from kernelmut.words import percent_range as percent_range
+from kernelmut.words import some_of as some_of
+from kernelmut.words import wide_bounds as wide_bounds
+
 StyledLine = tuple[str, str]
 # Control characters, those that break or reorder a line, and the stand-ins for undecodable bytes.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -51,31 +58,6 @@ def plain_lines(lines: Iterable[StyledLine]) -> Segments:
 def diff_lines(before: str, after: str) -> list[StyledLine]:
     removed = [(f"- {line}", "red") for line in before.splitlines()]
     return removed + [(f"+ {line}", "green") for line in after.splitlines()]
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
-
-
-def percent_range(shares: tuple[float, float] | None) -> str:
-    return f"{100 * shares[0]:.0f}-{shares[1]:.0%}" if shares else "-"
-
-
-def wide_bounds(bounds: tuple[float, float] | None) -> str | None:
-    """Where faults with no verdict could move a detection by a point or more."""
-    return percent_range(bounds) if bounds and bounds[1] - bounds[0] >= 0.01 else None
-
-
-def some_of(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2g}"
 
 
 def is_next_step(part: object) -> bool:

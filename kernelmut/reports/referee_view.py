@@ -6,7 +6,8 @@ from rich.console import RenderableType
 from rich.markup import escape
 
 from kernelmut.referee.rulings import OFFICIAL_TOLERANCE, Ruling
-from kernelmut.reports.layout import count, heading, number, some_of, table, text
+from kernelmut.reports.layout import heading, table, text
+from kernelmut.words import count, number, some_of
 
 MOST_IN_DETAIL = 4
 """So few problems get their margins shown."""

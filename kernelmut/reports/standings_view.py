@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.reports.layout import count, heading, next_step, number, percent, table, text, wide_bounds
+from kernelmut.reports.layout import heading, next_step, table, text
+from kernelmut.words import count, number, percent, wide_bounds
 
 if TYPE_CHECKING:
     from kernelmut.audit.difference import Caught, Difference

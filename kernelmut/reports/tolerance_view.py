@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.reports.layout import count, heading, number, percent, some_of, table, text
+from kernelmut.reports.layout import heading, table, text
+from kernelmut.words import count, number, percent, some_of
 
 if TYPE_CHECKING:
     from kernelmut.api.tolerance import Calibration, Tolerance

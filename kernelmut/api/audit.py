@@ -1,0 +1,62 @@
+"""Score checkers on a stored matrix."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kernelmut.api.arguments import AnyPath, Names, Namings, checkers_named, judged_by, open_matrix, rescored
+from kernelmut.errors import InputError, match_name
+from kernelmut.protocols.lookup import Naming
+
+if TYPE_CHECKING:
+    from kernelmut.audit.scores import Score
+    from kernelmut.audit.summary import MatrixSummary
+
+
+@dataclass(frozen=True)
+class Audit:
+    matrix: MatrixSummary
+    protocols: list[Score]
+    what_if: dict[str, float | str] = dataclasses.field(default_factory=dict)
+
+
+def audit(
+    protocols: Namings,
+    *,
+    matrix: AnyPath | None = None,
+    problems: Names = (),
+    witness: str = "oracle",
+    against: Naming | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    reference_tf32: str | None = None,
+) -> Audit:
+    """Score protocols and suites on a stored matrix, by default the shipped one.
+
+    Each is compared with `against`, by default the first, on the faults that both score. `atol`, `rtol` and
+    `reference_tf32` rescore `protocols` from their stored margins, and leave `against` as it is.
+    """
+    from kernelmut.audit.ground import on_common_ground
+    from kernelmut.audit.scores import score
+    from kernelmut.audit.summary import summarise
+    from kernelmut.witness import Definition
+
+    checkers = rescored(checkers_named(protocols), atol, rtol, reference_tf32)
+    if not checkers:
+        raise InputError("name a protocol to audit, such as kernelbench-official")
+    [baseline] = checkers_named(against) if against else checkers[:1]
+    definition = Definition(match_name("witness definition", witness, Definition))
+    stored = open_matrix(matrix)
+    judged = judged_by([*checkers, baseline], stored, problems, definition)
+    whole_census = matrix is None and not problems
+    changes = {"atol": atol, "rtol": rtol, "reference_tf32": reference_tf32 and reference_tf32.casefold()}
+    return Audit(
+        summarise(stored, judged, definition),
+        [
+            score(on_common_ground(judged, [each]) if whole_census else judged, each, baseline)
+            for each in checkers
+        ],
+        {name: value for name, value in changes.items() if value is not None},
+    )

@@ -1,0 +1,40 @@
+"""One mutant: what a matrix knows of it, and its witness run again."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelmut.api.arguments import AnyPath, Namings, checkers_named, open_matrix
+from kernelmut.protocols.reading import built_in_files
+
+if TYPE_CHECKING:
+    from kernelmut.audit.dossier import Dossier
+    from kernelmut.census.replay import Replay
+
+
+def show(mutant: str, *, matrix: AnyPath | None = None, protocols: Namings = ()) -> Dossier:
+    """A mutant's diff, class and witness, and what each protocol (by default all) says of it."""
+    from kernelmut.audit.dossier import dossier
+
+    return dossier(open_matrix(matrix), mutant, checkers_named(protocols or list(built_in_files())))
+
+
+def replay(
+    witness: AnyPath,
+    *,
+    matrix: AnyPath | None = None,
+    device: str = "auto",
+    kernelbench: AnyPath | None = None,
+) -> Replay:
+    """Run a witness again, given a mutant's id or a file saved from `show`. This runs the kernel's code."""
+    from kernelmut.audit.dossier import dossier
+    from kernelmut.census.replay import StoredWitness, replay_witness
+
+    path = Path(witness)
+    if path.suffix == ".json" or path.is_file():
+        stored = StoredWitness.from_file(path)
+    else:
+        stored = StoredWitness.from_json(dataclasses.asdict(dossier(open_matrix(matrix), str(witness), [])))
+    return replay_witness(stored, device, None if kernelbench is None else Path(kernelbench))

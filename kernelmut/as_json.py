@@ -1,0 +1,24 @@
+"""Results as strict JSON."""
+
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Mapping
+
+
+def to_json(result: object) -> str:
+    return json.dumps(_plain(result), indent=2, allow_nan=False)
+
+
+def _plain(value: object) -> object:
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        # JSON has no infinity, and the largest number still compares as one.
+        return None if math.isnan(value) else math.copysign(sys.float_info.max, value)
+    return value
