@@ -14,7 +14,7 @@ from kernelmut.substrate.declarations import declared_substrates
 from kernelmut.substrate.project_code import ProjectCode
 from kernelmut.substrate.schema import Option, Problem, Substrate, Tensor, size_of
 
-_BUNDLED_PREFIX = "kernelmut:"
+BUNDLED_PREFIX = "kernelmut:"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Target:
     @functools.cached_property
     def location(self) -> str:
         """Where to find the file again. A bundled file's location holds on any machine."""
-        return _BUNDLED_PREFIX + self.path.name if self.path.parent == _bundled_folder() else str(self.path)
+        return BUNDLED_PREFIX + self.path.name if self.path.parent == _bundled_folder() else str(self.path)
 
     @property
     def options(self) -> dict[str, Option]:
@@ -128,7 +128,7 @@ def bundled_substrate(name: str) -> Target:
 
 
 def targets_at(location: str) -> list[Target]:
-    name = location.removeprefix(_BUNDLED_PREFIX)
+    name = location.removeprefix(BUNDLED_PREFIX)
     if name != location and Path(name).name != name:
         raise InputError(f"{location} is no file that kernelmut comes with")
     return targets_in(Path(location) if name == location else _bundled_folder() / name)
