@@ -145,6 +145,9 @@ class Substrate:
     """It rounds to this on the way, whatever its inputs' dtype, and is judged accordingly."""
     inferred: bool = False
     """The schema is a guess, so a probe that the unmutated code fails is taken to be outside it."""
+    # Not in the `repr`, which the failures that `check` saves are keyed by.
+    wrong_on: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """While it is inferred: inputs outside it on which a trial found it silently wrong, and how."""
 
     def __post_init__(self) -> None:
         if not self.tensors:
