@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from matrices import LOOSE, OFFICIAL, POOL, Sketch, store, typical
@@ -171,6 +172,17 @@ def test_a_bad_suite_is_refused(score, suite, change, message):
     path = suite(typical(), 0)
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=message):
+        score(typical(), protocol=path)
+
+
+@pytest.mark.parametrize("field", ["scale", "offset"])
+@pytest.mark.parametrize(
+    "written", ["NaN", '"nan"', "-Infinity", "1e999", "1" + "0" * 400], ids=lambda text: text[:9]
+)
+def test_a_suite_whose_values_are_not_finite_is_refused(score, suite, field, written):
+    path = suite(typical(), 0)
+    path.write_text(re.sub(rf'"{field}": [^,}}]+', f'"{field}": {written}', path.read_text()))
+    with pytest.raises(InputError, match=r"not a usable suite: .*(must be finite|too large)"):
         score(typical(), protocol=path)
 
 

@@ -1,5 +1,6 @@
 """A suite: chosen probes for each problem, judged by the fp64 oracle. It is stored as JSON."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -59,14 +60,22 @@ def read_suite(path: Path) -> Suite:
         if data["comparison"] != _COMPARISON:
             raise InputError(f"its comparison is {data['comparison']}, and only {_COMPARISON} is known")
         problems = {
-            problem: [NamedProbe(str(entry["name"]), Probe.from_json(entry["probe"])) for entry in entries]
-            for problem, entries in data["problems"].items()
+            problem: list(map(_named_probe, entries)) for problem, entries in data["problems"].items()
         }
         return Suite(path.stem, str(data.get("description", "")), _InAnyCase(problems))
     except KeyError as error:
         raise InputError(f"{path} is not a suite: it lacks {error}") from error
-    except (InputError, ValueError, TypeError, AttributeError) as error:
+    except (InputError, ValueError, TypeError, AttributeError, OverflowError) as error:
         raise InputError(f"{path} is not a usable suite: {error}") from error
+
+
+def _named_probe(entry: Any) -> NamedProbe:
+    name, probe = str(entry["name"]), Probe.from_json(entry["probe"])
+    for tensor, values in probe.values.items():
+        # Such an input is never valid, so the suite would seem to catch nothing with it.
+        if not (math.isfinite(values.scale) and math.isfinite(values.offset)):
+            raise InputError(f"'{name}' draws {tensor} as {values}, and a scale and an offset must be finite")
+    return NamedProbe(name, probe)
 
 
 def shipped_suites() -> dict[str, Path]:
