@@ -1,11 +1,14 @@
 """`[tool.kernelmut]` in pyproject.toml, and completion. Both are read off the commands' declarations."""
 
+import shlex
 from pathlib import Path
 
 import pytest
 import typer
 from matrices import LOOSE, OFFICIAL
+from reporting import SOURCE, suite_audit
 from test_cli import kernelmut  # noqa: F401
+from typer.core import TyperCommand
 
 from kernelmut import api
 from kernelmut.cli.main import app
@@ -74,6 +77,73 @@ def test_a_setting_never_clashes_with_a_flag(kernelmut):
     assert kernelmut("synth --json").json()["detection"] == 2 / 3
     assert kernelmut("synth --target 100 --json").json()["detection"] == 1
     assert audited(kernelmut(f"audit -p {OFFICIAL} --json")) == [OFFICIAL]
+
+
+OWN_KERNEL = "reference = 'ref.py:f'\nexample = 'f(x)'\n"
+SUITE = "targets = 'k.py'\npytest = 'test_k.py'\nreference = 'ref.py:f'\n"
+
+
+def test_the_settings_of_a_function_leave_a_stored_matrix_alone(kernelmut):
+    settle(f"{OWN_KERNEL}matrix = 'm'")
+    assert audited(kernelmut(f"audit -p {OFFICIAL} --json")) == [OFFICIAL]
+    assert kernelmut("synth --json").json()["detection"] == 1
+
+
+@pytest.fixture
+def noted(kernelmut, monkeypatch):
+    """The settings that a command line names as taking effect. The command itself does not run."""
+    monkeypatch.setattr(TyperCommand, "invoke", lambda *_: None)
+
+    def ask(command):
+        result = kernelmut(command)
+        assert result.code == 0, result.err
+        return result.err.partition("pyproject.toml: ")[2].strip()
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    ("text", "command", "in_effect"),
+    [
+        (OWN_KERNEL, "audit k.py:f", "--reference ref.py:f --example 'f(x)'"),
+        (OWN_KERNEL, "init k.py:f", "--example 'f(x)' --reference ref.py:f"),
+        (OWN_KERNEL, "audit k.py --pytest t.py", "--reference ref.py:f"),
+        (OWN_KERNEL, "run softmax --out m", ""),
+        (SUITE, "audit", "k.py --reference ref.py:f --pytest test_k.py"),
+        (SUITE, "audit --against kernelgym", "k.py"),
+        (SUITE, "audit k.py:f", "--reference ref.py:f"),
+        (f"{SUITE}sample = 5", "synth --format pytest", ""),
+        (f"{SUITE}[tool.kernelmut.synth]\ntargets = 'softmax'", "synth", "softmax"),
+        ("targets = 'k.py'", "synth --matrix s", ""),
+        ("targets = 'k.py'", "synth --matrix m", "k.py"),
+        ("matrix = 'm'", "audit k.py --pytest t.py", ""),
+        ("matrix = 's'", "audit k.py --pytest t.py", "--matrix s"),
+        ("device = 'cpu'\n[tool.kernelmut.check]\ncandidate = 'k.py'", "check", "k.py --device cpu"),
+    ],
+)
+def test_which_settings_take_effect(noted, text, command, in_effect):
+    suite_audit(Path("s"), {"a": "killed"})
+    settle(text)
+    assert noted(command) == in_effect
+
+
+def test_each_path_for_pytest_starts_at_the_file(noted, monkeypatch):
+    Path("my tests").mkdir()
+    Path("slow").mkdir()
+    settle("""pytest = "'my tests' -k slow k.py::test_a" """)
+    monkeypatch.chdir("slow")
+    _, arguments = shlex.split(noted("audit"))
+    assert shlex.split(arguments) == ["../my tests", "-k", "slow", "../k.py::test_a"]
+
+
+@pytest.mark.parametrize("status", ["killed", "witnessed"])
+def test_the_report_of_a_suite_takes_no_protocol_and_ends_with_a_next_step(kernelmut, status):
+    Path("demo.py").write_text(SOURCE)
+    suite_audit(Path("s"), {"a": status})
+    settle(f"protocol = '{OFFICIAL}'\nproblem = 'L1/1'\n[tool.kernelmut.report]\nout = 'r.md'")
+    result = kernelmut("report --matrix s")
+    assert (result.code, result.out.splitlines()[-1][:6]) == (0, "Next: ")
+    assert "no protocols" in kernelmut(f"report --matrix s -p {OFFICIAL}").err
 
 
 @pytest.mark.parametrize(

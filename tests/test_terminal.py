@@ -40,6 +40,8 @@ RESULTS = [
     f"calibrate -p {OFFICIAL} --matrix m",
     "referee",
     "referee L3/24",
+    "mend m",
+    "report --matrix m --out r.md",
     "show bb03 --matrix m",
     "show cc04 --matrix m",
 ]

@@ -5,6 +5,7 @@ from typing import Any
 
 from typer.core import TyperGroup
 
+from kernelmut.cli.clashes import clashing
 from kernelmut.cli.endings import this_command
 from kernelmut.cli.output import note, prepare_streams
 from kernelmut.cli.parameters import Parameter, parameters_of
@@ -55,9 +56,13 @@ class Commands(TyperGroup):
         if not (path := find_settings()):
             return {}
         commands = {each: parameters_of(each, command) for each, command in self.commands.items()}
-        typed = self.commands[name].make_context(name, list(arguments), context, resilient_parsing=True)
-        given = [each.key for each in commands[name] if _is_given(each, typed)]
-        defaults = Settings(path, commands).defaults(name, given, typed)
+        parsed = self.commands[name].make_context(name, list(arguments), context, resilient_parsing=True)
+        typed = {each.key: parsed.params.get(each.name) for each in commands[name] if _is_given(each, parsed)}
+        settings = Settings(path, commands)
+        defaults = settings.defaults(name, typed, parsed)
+        settled = {each.key: value for each, value in defaults.items()}
+        left_out = clashing(name, typed, settled, targets_have_a_suite=settings.targets_have_a_suite(name))
+        defaults = {each: value for each, value in defaults.items() if each.key not in left_out}
         if words := as_typed(defaults):
             note(f"from {path}: {words}")
         return defaults

@@ -85,7 +85,7 @@ def _of_rules(field: str) -> Callable[[], Iterable[str]]:
 
 _NAMES: dict[str, Callable[[], Iterable[str]]] = {
     **dict.fromkeys(("protocol", "against", "compare first", "compare second", "ladder baseline"), _checkers),
-    **dict.fromkeys(("targets", "target", "problem", "reference"), _targets),
+    **dict.fromkeys(("targets", "target", "problem", "check reference"), _targets),
     "rule": _of_rules("name"),
     "family": _of_rules("family"),
     "list kind": lambda: ("rules", "substrates", "problems", "protocols", "suites"),

@@ -9,9 +9,10 @@ from rich.console import RenderableType
 from kernelmut import api
 from kernelmut.api.referee import Rulings
 from kernelmut.cli import options
-from kernelmut.cli.endings import DEFAULT_PROTOCOL, hint
+from kernelmut.cli.endings import DEFAULT_PROTOCOL, hint, this_command
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import BaselineError, IncompleteError
+from kernelmut.reports.layout import next_step
 from kernelmut.reports.referee_view import MOST_IN_DETAIL, needing_attention, referee_view
 from kernelmut.words import some_of
 
@@ -45,7 +46,7 @@ def referee(
             time_limit=time_limit,
             progress=progress,
         )
-    show(result.problems, json, [*referee_view(result.problems), *_next(result, kernelbench, out, device)])
+    show(result.problems, json, [*referee_view(result.problems), _next(result, kernelbench, out, device)])
     if result.stopped:
         kept = "The results so far are saved, and the same command resumes"
         raise IncompleteError(f"{result.stopped}. {kept if out else 'With --out FILE, a run can resume'}")
@@ -55,10 +56,10 @@ def referee(
         raise BaselineError(f"{some_of(list(result.obstacles))} failed or cannot be judged")
 
 
-def _next(result: Rulings, kernelbench: Path | None, out: Path | None, device: str) -> list[RenderableType]:
+def _next(result: Rulings, kernelbench: Path | None, out: Path | None, device: str) -> RenderableType:
     """From many problems to the one that most needs a look, and from a few to an audit."""
     if not result.problems:
-        return []
+        return next_step(this_command() if out else "add --out FILE, so that a run can resume")
     sound = [ruling for ruling in result.problems if not ruling.obstacle]
     auditing = len(result.problems) <= MOST_IN_DETAIL and sound
     chosen = (auditing or needing_attention(result.problems) or result.problems)[0]
@@ -73,4 +74,4 @@ def _next(result: Rulings, kernelbench: Path | None, out: Path | None, device: s
         words = ["referee", *words, *(["--out", out] if out else [])]
         words += ["--device", device] if device != "auto" else []
         words += ["--json"] if len(result.problems) <= MOST_IN_DETAIL else []
-    return [hint(*words)]
+    return hint(*words)

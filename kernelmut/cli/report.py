@@ -16,7 +16,7 @@ from kernelmut.cli.gates import require_none_new_in_suite as require_none_new_in
 from kernelmut.cli.output import show
 from kernelmut.publishing.record import Report
 from kernelmut.publishing.wording import score_in_words
-from kernelmut.reports.layout import text
+from kernelmut.reports.layout import next_step, text
 from kernelmut.words import count
 
 _MOST_SCORES = 3
@@ -68,3 +68,5 @@ def _view(result: Report, out: Path, matrix: Path | None) -> Iterator[Renderable
         yield hint("show", faults[0].id, matrix=matrix) if faults else hint("synth", matrix=matrix)
     elif faults:
         yield hint("synth", "--format", "pytest", "--out", "test_more.py", matrix=matrix)
+    else:
+        yield next_step("give a JSON report to audit as --baseline, to fail on new survivors")

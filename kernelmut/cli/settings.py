@@ -1,6 +1,7 @@
 """Defaults for any command's options and arguments, from `[tool.kernelmut]` in pyproject.toml."""
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -18,9 +19,8 @@ from kernelmut.protocols.document import Document, Place, Reader, Shape, flag, l
 _TABLE = ("tool", "kernelmut")
 _MENTION = re.compile(rb"""^\s*\[?\s*tool\s*\.\s*["']?kernelmut\b""", re.MULTILINE | re.IGNORECASE)
 _DIFFER_BY_COMMAND = ("out", "format", "baseline", "target", "tolerance")
-_RIVALS = {"budget": "target", "target": "budget", "protocol": "pytest"}
-"""A command takes only one of the two, so a flag of the first overrides a setting of the second."""
-_NEED_TARGETS = ("rule", "family", "sample", "per-problem", "shard")
+_TAKE_AN_EXPRESSION = ("-k", "-m")
+"""These options of pytest are followed by no path, whatever files there are."""
 
 
 def find_settings() -> Path | None:
@@ -67,14 +67,18 @@ class Settings:
         """`given` are the keys of what the command line has."""
         parameters = self._commands[command]
         places = {each.key: place for each in parameters if (place := self._place_of(each))}
-        left_out = {*given, *(_RIVALS[key] for key in given if key in _RIVALS)}
-        if any(each.key == "targets" for each in parameters) and "targets" not in {*given, *places}:
-            left_out.update(_NEED_TARGETS)
         return {
             each: self._value(each, places[each.key], context)
             for each in parameters
-            if each.key in places.keys() - left_out
+            if each.key in places and each.key not in given
         }
+
+    def targets_have_a_suite(self, command: str) -> bool:
+        """Whether this command's targets are set by the line that names them for `audit --pytest`."""
+        own, audits = (
+            {each.key: self._place_of(each) for each in self._commands[name]} for name in (command, "audit")
+        )
+        return bool(audits["pytest"]) and own.get("targets") == audits["targets"]
 
     def _place_of(self, parameter: Parameter) -> Place:
         own = self._table.get(parameter.command)
@@ -103,6 +107,23 @@ class Settings:
             return str(folder / os.path.expanduser(value))  # noqa: PTH111
         if not parameter.may_be_path or folder == Path() or not value:
             return value
+        if parameter.key == "pytest":
+            return self._located_arguments(parameter, value)
+        return self._located_name(parameter, value)
+
+    def _located_arguments(self, parameter: Parameter, arguments: str) -> str:
+        try:
+            words = shlex.split(arguments)
+        except ValueError:
+            # The command says what is wrong with them.
+            return arguments
+        return shlex.join(
+            word if not word or before in _TAKE_AN_EXPRESSION else self._located_name(parameter, word)
+            for before, word in itertools.pairwise(["", *words])
+        )
+
+    def _located_name(self, parameter: Parameter, value: str) -> str:
+        folder = self.path.parent
         # As in `checks.py:check`. Unlike `Path.exists`, this takes a name that is too long for a path.
         is_path = os.path.exists(folder / value.partition(":")[0])  # noqa: PTH110
         if is_path and value.casefold() not in map(str.casefold, parameter.known_values()):

@@ -1,0 +1,61 @@
+"""One table of settings serves many commands, so each sets aside those that its command line contradicts."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from kernelmut.suite_audit.result import RESULT_FILE
+
+_OF_PROTOCOLS = (
+    *("protocol", "problem", "against", "witness", "atol", "rtol", "reference-tf32"),
+    *("per-problem", "shard", "ray", "kernelbench", "example"),
+)
+_RIVALS = {"budget": "target", "target": "budget", **dict.fromkeys(_OF_PROTOCOLS, "pytest")}
+"""A command takes only one of the two, so a flag of the first overrides a setting of the second."""
+_RUN_MUTANTS = ("run", "audit", "synth")
+_NEED_TARGETS = ("rule", "family", "sample", "per-problem", "shard")
+
+
+def clashing(
+    command: str, typed: Mapping[str, Any], settled: Mapping[str, Any], *, targets_have_a_suite: bool
+) -> set[str]:
+    """The keys of `settled` that do not apply. `targets_have_a_suite` if `audit` runs pytest on those."""
+    left_out = {_RIVALS[key] for key in typed if key in _RIVALS}
+    if _names_a_function(typed.get("targets")):
+        left_out.add("pytest")
+    if "pytest" in typed and _is_kill_matrix(settled.get("matrix")):
+        left_out.add("matrix")
+    matrix = typed.get("matrix") or settled.get("matrix")
+    if command == "report" and _holds(matrix, RESULT_FILE):
+        left_out.update(("protocol", "problem"))
+    if command == "synth" and (targets_have_a_suite or _holds(matrix, RESULT_FILE)):
+        left_out.add("targets")
+    if command in _RUN_MUTANTS:
+        in_effect = {key: value for key, value in settled.items() if key not in left_out} | dict(typed)
+        left_out.update(_without_their_target(in_effect))
+    return left_out
+
+
+def _without_their_target(in_effect: Mapping[str, Any]) -> Iterator[str]:
+    if not in_effect.get("targets"):
+        yield from _NEED_TARGETS
+    if not _names_a_function(in_effect.get("targets")):
+        yield from ["example"] if "pytest" in in_effect else ["example", "reference"]
+
+
+def _names_a_function(targets: Sequence[str] | None) -> bool:
+    return any(target.rpartition(":")[0].endswith(".py") for target in targets or ())
+
+
+def _is_kill_matrix(folder: str | None) -> bool:
+    if folder is None:
+        return False
+    from kernelmut.matrix.store import MANIFEST
+
+    return _holds(folder, MANIFEST)
+
+
+def _holds(folder: str | None, file: str) -> bool:
+    # Unlike `Path.is_file`, this leaves a folder that cannot be read for the command to complain of.
+    return folder is not None and os.path.isfile(Path(folder, file))  # noqa: PTH113
