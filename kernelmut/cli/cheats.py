@@ -6,7 +6,7 @@ import typer
 
 from kernelmut import api
 from kernelmut.cli import options
-from kernelmut.cli.endings import DEFAULT_PROTOCOL, ending, hint, unfinished, unless_stopped
+from kernelmut.cli.endings import DEFAULT_PROTOCOL, ending, flagged, hint, unfinished, unless_stopped
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import BaselineError, failures_in_words
@@ -45,7 +45,7 @@ def cheats(
     else:
         result = api.cheats(protocols=protocol or (), matrix=matrix)
     # Tricks are one way past a check, and faults are the other.
-    checkers = [word for each in protocol or [DEFAULT_PROTOCOL] for word in ("--protocol", each)]
+    checkers = flagged("--protocol", protocol or [DEFAULT_PROTOCOL])
     then = hint("audit", *(targets or ()), *checkers, matrix=matrix)
     show(result, json, unless_stopped(ending(cheats_view(result), then), result.run))
     if result.run and (failures := result.run.baseline_failures):

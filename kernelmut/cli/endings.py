@@ -27,6 +27,11 @@ def hint(*words: object, matrix: Path | None = None) -> RenderableType:
     )
 
 
+def flagged(flag: str, values: Iterable[str] | None) -> list[str]:
+    """The words that give an option each of these values."""
+    return [word for value in values or () for word in (flag, value)]
+
+
 def require_finished(result: api.Run) -> None:
     if failures := result.run.baseline_failures:
         raise BaselineError(failures_in_words(failures))

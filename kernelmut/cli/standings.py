@@ -6,7 +6,7 @@ import typer
 
 from kernelmut import api
 from kernelmut.cli import options
-from kernelmut.cli.endings import DEFAULT_PROTOCOL, ending, hint
+from kernelmut.cli.endings import DEFAULT_PROTOCOL, ending, flagged, hint
 from kernelmut.cli.output import show
 from kernelmut.reports.standings_view import difference_view, league_view
 
@@ -36,5 +36,5 @@ def league(
     result = api.league(protocol or (), matrix=matrix, problems=problem or ())
     namings = protocol or [each.name for each in result.protocols if each.scored]
     words = ["compare", *namings[:2]] if namings[1:] else ["audit", "-p", *(namings or [DEFAULT_PROTOCOL])]
-    same_problems = [word for each in problem or () for word in ("--problem", each)]
+    same_problems = flagged("--problem", problem)
     show(result, json, [*league_view(result), hint(*words, *same_problems, matrix=matrix)])

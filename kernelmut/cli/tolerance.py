@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from kernelmut import api
 from kernelmut.api.tolerance import Tolerance
 from kernelmut.cli import options
-from kernelmut.cli.endings import hint, require_finished, unless_stopped
+from kernelmut.cli.endings import flagged, hint, require_finished, unless_stopped
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import InputError
@@ -63,7 +63,7 @@ def calibrate(
     """Find the tightest tolerance for each operator and dtype that spares correct kernels."""
     name = _only(protocol)
     result = api.calibrate(name, matrix=matrix, problems=problem or (), out=out)
-    same_problems = [word for each in problem or () for word in ("--problem", each)]
+    same_problems = flagged("--problem", problem)
     if out:
         then = hint("audit", "-p", out, "--against", name, *same_problems, matrix=matrix)
     else:
