@@ -325,6 +325,13 @@ def test_show_finds_a_mutant_where_a_live_audit_left_it(kernelmut):
     assert kernelmut(f"show {miss['id']} --json").json()["id"] == miss["id"]
 
 
+def test_a_report_of_the_census_points_to_the_results_of_a_live_audit(kernelmut):
+    Path("m").rename(".kernelmut")
+    command = f"report --out r.md -p {OFFICIAL} --problem L1/1"
+    assert kernelmut(command).err.endswith("add --matrix .kernelmut\n")
+    assert kernelmut(f"{command} --matrix .kernelmut").err == ""
+
+
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_a_reader_that_leaves_early_is_no_failure(flags):
     command = [sys.executable, "-m", "kernelmut", "mutate", "softmax", *flags]

@@ -13,10 +13,11 @@ from kernelmut.cli.endings import hint
 from kernelmut.cli.gates import BaselineFile, require_none_new
 from kernelmut.cli.gates import baseline_for as baseline_for
 from kernelmut.cli.gates import require_none_new_in_suite as require_none_new_in_suite
-from kernelmut.cli.output import show
+from kernelmut.cli.output import note, show
 from kernelmut.publishing.record import Report
 from kernelmut.publishing.wording import score_in_words
 from kernelmut.reports.layout import next_step, text
+from kernelmut.suite_audit.result import RESULT_FOLDER
 from kernelmut.words import count
 
 _MOST_SCORES = 3
@@ -44,6 +45,8 @@ def report(
         out, format=format, matrix=matrix, protocols=protocol or (), problems=problem or (), baseline=baseline
     )
     show(result, json, _view(result, out, matrix))
+    for own in () if matrix else filter(Path.is_dir, (options.WORKING_MATRIX, RESULT_FOLDER)):
+        note(f"this is the shipped census. For your own results, add --matrix {own}")
     if baseline:
         new = {each.name: [survivor.id for survivor in each.new_misses] for each in result.protocols}
         # A suite's audit of a few changed lines may rightly have nothing to score.
@@ -57,7 +60,7 @@ def _view(result: Report, out: Path, matrix: Path | None) -> Iterator[Renderable
     yield from map(text, result.notes)
     for tally in result.protocols[:_MOST_SCORES]:
         yield text(score_in_words(tally))
-        yield from (text(f"  {note}") for note in tally.notes)
+        yield from (text(f"  {remark}") for remark in tally.notes)
     if others := result.protocols[_MOST_SCORES:]:
         yield text(f"The report has {count(len(others), 'more check')}")
     faults = [next(iter(missed.values())) for missed in result.survivors_by_fault()]
