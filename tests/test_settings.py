@@ -143,6 +143,7 @@ def test_the_report_of_a_suite_takes_no_protocol_and_ends_with_a_next_step(kerne
     settle(f"protocol = '{OFFICIAL}'\nproblem = 'L1/1'\n[tool.kernelmut.report]\nout = 'r.md'")
     result = kernelmut("report --matrix s")
     assert (result.code, result.out.splitlines()[-1][:6]) == (0, "Next: ")
+    assert result.out.count("kernelmut synth") == (status == "witnessed")
     assert "no protocols" in kernelmut(f"report --matrix s -p {OFFICIAL}").err
 
 

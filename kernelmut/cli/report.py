@@ -60,7 +60,8 @@ def _view(result: Report, out: Path, matrix: Path | None) -> Iterator[Renderable
     yield from map(text, result.notes)
     for tally in result.protocols[:_MOST_SCORES]:
         yield text(score_in_words(tally))
-        yield from (text(f"  {remark}") for remark in tally.notes)
+        # The file advises this command in a note. Here it is the next step.
+        yield from (text(f"  {remark}") for remark in tally.notes if "kernelmut synth" not in remark)
     if others := result.protocols[_MOST_SCORES:]:
         yield text(f"The report has {count(len(others), 'more check')}")
     faults = [next(iter(missed.values())) for missed in result.survivors_by_fault()]
