@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 import subprocess
 import sys
 
@@ -7,6 +8,8 @@ import pytest
 
 # The tests use every core through processes, and PyTorch's threads would only fight them.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
