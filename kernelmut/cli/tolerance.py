@@ -9,11 +9,12 @@ from rich.console import RenderableType
 from kernelmut import api
 from kernelmut.api.tolerance import Tolerance
 from kernelmut.cli import options
-from kernelmut.cli.endings import hint, require_finished, unless_stopped
+from kernelmut.cli.endings import flagged, hint, require_finished, unless_stopped
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import InputError
 from kernelmut.reports.tolerance_view import calibration_view, tolerance_view
+from kernelmut.substrate.targets import BUNDLED_PREFIX
 
 _Protocol = Annotated[
     list[str] | None, typer.Option("--protocol", "-p", metavar="NAME", help="A protocol, or its file.")
@@ -62,7 +63,7 @@ def calibrate(
     """Find the tightest tolerance for each operator and dtype that spares correct kernels."""
     name = _only(protocol)
     result = api.calibrate(name, matrix=matrix, problems=problem or (), out=out)
-    same_problems = [word for each in problem or () for word in ("--problem", each)]
+    same_problems = flagged("--problem", problem)
     if out:
         then = hint("audit", "-p", out, "--against", name, *same_problems, matrix=matrix)
     else:
@@ -79,6 +80,6 @@ def _only(protocols: list[str] | None) -> str:
 def _after_tolerance(result: Tolerance, protocol: str, matrix: Path | None) -> RenderableType:
     for name, problem in result.problems.items():
         if problem.has_official_sizes and not problem.is_swept and not result.run:
-            target = name if problem.file.startswith("kernelmut:") else problem.file
+            target = name if problem.file.startswith(BUNDLED_PREFIX) else problem.file
             return hint("tolerance", target, "-p", protocol, matrix=matrix)
     return hint("calibrate", "-p", protocol, matrix=matrix)
