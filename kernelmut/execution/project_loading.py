@@ -38,7 +38,8 @@ class OwnFunction:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._modules.active())
             if self._program.asks_for_cuda:
-                stack.enter_context(standing_in_for_cuda(device))
+                files = {str(copy) for copy in self._modules.copies.values()}
+                stack.enter_context(standing_in_for_cuda(device, files))
             if self._program.registers_operators:
                 stack.enter_context(self._modules.operators.installed())
             yield

@@ -1,18 +1,44 @@
-"""Let code that insists on CUDA tensors take the interpreter's, or a compiler's meta tensors."""
+"""Let code that insists on CUDA tensors take the interpreter's, or a compiler's meta tensors.
+
+These are patches, since PyTorch turns a function mode off in a backward pass and in a custom operator.
+"""
 
 import contextlib
-from collections.abc import Iterator
+import re
+import sys
+import types
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 
-_FACTORIES = ("empty", "zeros", "ones", "full", "arange", "tensor")
-_DRAWS = ("rand", "randn", "randint", "randperm", "eye", "linspace")
+_FACTORIES = re.compile(
+    r"(empty|zeros|ones|full|rand|randn|randint)(_like)?|empty_strided|(as_|scalar_)?tensor|asarray|arange"
+    r"|eye|(lin|log)space|normal|randperm|tri[lu]_indices|[a-z]+_window"
+)
+_OF_TORCH = [name for name in dir(torch) if _FACTORIES.fullmatch(name)]
+_OF_A_TENSOR = ["to", *(name for name in dir(torch.Tensor) if name.startswith("new_"))]
+_GPU = torch.device("cuda", 0)
+_PROPERTIES = types.SimpleNamespace(name="Triton interpreter", major=8, minor=0, multi_processor_count=4)
+_TOLD_THE_TRUTH = ("torch", "triton", "kernelmut")
+"""They would choose kernels that are not there."""
 
 
 @contextlib.contextmanager
-def standing_in_for_cuda(device: torch.device) -> Iterator[None]:
+def standing_in_for_cuda(device: torch.device, available_to: Container[str] = ()) -> Iterator[None]:
+    """`available_to` holds the files that are told that there is a GPU. Libraries may manage without one."""
+    with contextlib.ExitStack() as stack:
+        if device.type != "cuda":
+            for owner, members in _for_any_tensors(device):
+                stack.enter_context(_replacing(owner, members))
+        # A compiler may have a real GPU to ask, and must compile for the answers that its runs will get.
+        if device.type == "cpu":
+            for owner, members in _for_no_gpu(available_to):
+                stack.enter_context(_replacing(owner, members))
+        yield
+
+
+def _for_any_tensors(device: torch.device) -> Iterator[tuple[object, Mapping[str, object]]]:
     def redirected(function: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
             args = tuple(device if _is_cuda(each) else each for each in args)
@@ -20,14 +46,62 @@ def standing_in_for_cuda(device: torch.device) -> Iterator[None]:
 
         return call
 
-    with contextlib.ExitStack() as stack:
-        if device.type != "cuda":
-            factories = {name: redirected(getattr(torch, name)) for name in (*_FACTORIES, *_DRAWS)}
-            methods = {"is_cuda": True, "cuda": lambda x, *_, **__: x, "to": redirected(torch.Tensor.to)}
-            stack.enter_context(mock.patch.multiple(torch, **factories))
-            stack.enter_context(mock.patch.multiple(torch.Tensor, **methods))
-            stack.enter_context(mock.patch("torch.cuda.device", contextlib.nullcontext))
+    yield torch, {name: redirected(getattr(torch, name)) for name in _OF_TORCH}
+    yield torch.Tensor, {name: redirected(getattr(torch.Tensor, name)) for name in _OF_A_TENSOR}
+    yield torch.Tensor, dict.fromkeys(("cuda", "pin_memory"), lambda x, *_, **__: x)
+    yield torch.Tensor, {"is_cuda": _claiming("is_cuda", True)}
+    yield torch.cuda, {"device": contextlib.nullcontext, "set_device": _nothing, "synchronize": _nothing}
+
+
+def _for_no_gpu(available_to: Container[str]) -> Iterator[tuple[object, Mapping[str, object]]]:
+    real_autocast = torch.autocast.__init__
+
+    def autocast(context: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if device_type == "cuda":
+            device_type, dtype = "cpu", dtype or torch.float16
+        real_autocast(context, device_type, dtype, *args, **kwargs)
+
+    answers = {
+        "is_available": lambda: sys._getframe(1).f_code.co_filename in available_to,
+        "current_device": lambda: 0,
+        "get_device_name": lambda device=None: _PROPERTIES.name,
+        "get_device_capability": lambda device=None: (_PROPERTIES.major, _PROPERTIES.minor),
+        "get_device_properties": lambda device=None: _PROPERTIES,
+    }
+    yield torch.cuda, answers
+    yield torch.Tensor, {"device": _claiming("device", _GPU), "is_cpu": _claiming("is_cpu", False)}
+    yield torch, {"set_default_device": _nothing}
+    yield torch.autocast, {"__init__": autocast}
+
+
+def _claiming(name: str, answer: object) -> property:
+    truth = getattr(torch._C.TensorBase, name).__get__
+
+    def ask(x: torch.Tensor) -> object:
+        asker = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+        return truth(x) if asker in _TOLD_THE_TRUTH else answer
+
+    return property(ask)
+
+
+@contextlib.contextmanager
+def _replacing(owner: object, members: Mapping[str, object]) -> Iterator[None]:
+    """`mock.patch` would take longer than a small launch."""
+    own = {name: vars(owner)[name] for name in members if name in vars(owner)}
+    for name, member in members.items():
+        setattr(owner, name, member)
+    try:
         yield
+    finally:
+        for name in members:
+            if name in own:
+                setattr(owner, name, own[name])
+            else:
+                delattr(owner, name)
+
+
+def _nothing(device: object = None) -> None:
+    pass
 
 
 def _is_cuda(value: object) -> bool:

@@ -91,3 +91,5 @@ class Case:
     """Comments, such as the faults that it catches."""
     reference_dtypes: bool = False
     """The outputs must have the dtypes that the reference gives on the same arguments."""
+    writes_to_a_leaf: bool = False
+    """It writes to an argument that requires a gradient."""

@@ -56,10 +56,12 @@ def file_text(cases: Sequence[Case], folder: Path, header: Sequence[str] = ()) -
     """`folder` is where the file will be, and `header` holds the paragraphs of its first comment."""
     names = _Names()
     tests = [_test(case, names) for case in cases]
-    loads = [
+    # A module may choose its device when it is imported.
+    guard = ["with as_if_on_gpu():"] * any(case.asks_for_cuda for case in cases)
+    loads = guard + [
         line
         for function, name in names.functions.items()
-        for line in lines_of(prefixed(f"{name} = ", _loaded(function, folder)))
+        for line in lines_of(prefixed(f"{name} = ", _loaded(function, folder)), 4 * len(guard))
     ]
     draws = [
         line
@@ -170,6 +172,8 @@ def _test(case: Case, names: _Names) -> str:
     def wrapped(function: Code) -> Code:
         if case.written:
             function = call("writing", function, *map(literal, case.written))
+        if case.writes_to_a_leaf:
+            function = call("on_copies", function)
         return call("gradients", function, *upstream) if upstream else function
 
     if any("dtype=torch.bfloat16" in line for line in body.lines):

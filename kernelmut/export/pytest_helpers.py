@@ -10,15 +10,17 @@ import importlib
 import math
 import operator
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import SkipTest, mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -228,6 +230,16 @@ def gradients(function: Any, *upstream: torch.Tensor | None) -> Any:
     return backward
 
 
+def on_copies(function: Any) -> Any:
+    """Autograd lets nothing write to a leaf."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        return function(*args, **kwargs)
+
+    return call
+
+
 def writing(function: Any, *places: int | str) -> Any:
     """Makes it return these arguments too, which it writes to."""
 
@@ -268,21 +280,40 @@ def on_cpu(function: Any) -> Any:
     return lambda *a, **k: function(*map(cpu, a), **{n: cpu(k[n]) for n in k})
 
 
+def pretend(answer: Any, truth: Any) -> Any:
+    """PyTorch and Triton still get the truth."""
+
+    def ask(*args: Any) -> Any:
+        asker = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+        return truth(*args) if asker in ("torch", "triton") else answer
+
+    return ask
+
+
+def cuda_stand_ins() -> Iterator[tuple[Any, str, Any]]:
+    makers = r"(new_)?(empty|zeros|ones|full|rand[a-z]*|(as_)?tensor)(_like|_strided)?"
+    for owner in (torch, torch.Tensor):
+        for name in dir(owner):
+            if re.fullmatch(f"(?!random){makers}|to|arange|eye|linspace", name):
+                yield owner, name, on_cpu(getattr(owner, name))
+    for name, answer in (("is_cuda", True), ("device", torch.device("cuda", 0))):
+        truth = getattr(torch.Tensor, name).__get__
+        yield torch.Tensor, name, property(pretend(answer, truth))
+    yield torch.Tensor, "cuda", lambda x, *_, **__: x
+    yield torch.cuda, "device", contextlib.nullcontext
+    yield torch.cuda, "is_available", pretend(True, torch.cuda.is_available)
+    gpu = SimpleNamespace(name="none", major=8, minor=0, multi_processor_count=4)
+    answers = {"get_device_properties": gpu, "get_device_capability": (8, 0)}
+    for name in (*answers, "current_device", "set_device", "synchronize"):
+        yield torch.cuda, name, mock.Mock(return_value=answers.get(name, 0))
+
+
 @contextlib.contextmanager
 def as_if_on_gpu() -> Iterator[None]:
     """Lets code that insists on CUDA tensors run on Triton's interpreter."""
     with contextlib.ExitStack() as stack:
-        if DEVICE == "cpu":
-            makers = ("empty", "zeros", "ones", "full", "arange", "tensor", "eye")
-            patches: list[Any] = [
-                *(mock.patch.object(torch, n, on_cpu(vars(torch)[n])) for n in makers),
-                mock.patch.object(torch.Tensor, "to", on_cpu(torch.Tensor.to)),
-                mock.patch.object(torch.Tensor, "cuda", lambda x, *_, **__: x),
-                mock.patch.object(torch.Tensor, "is_cuda", True),
-                mock.patch("torch.cuda.device", contextlib.nullcontext),
-            ]
-            for patch in patches:
-                stack.enter_context(patch)
+        for owner, name, stand_in in cuda_stand_ins() if DEVICE == "cpu" else ():
+            stack.enter_context(mock.patch.object(owner, name, stand_in))
         yield
 
 

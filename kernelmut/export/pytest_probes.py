@@ -38,7 +38,8 @@ def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> Case:
         written=[places[each] for each in substrate.writes if each in places],
         reference_dtypes=not probe.backward,
         config=probe.config if is_tuned else None,
-        asks_for_cuda=bool(project) and "cuda" in code,
+        asks_for_cuda=bool(project and project.asks_for_cuda),
+        writes_to_a_leaf=any(drawn[own].requires_grad for own in substrate.overwrites if own in drawn),
     )
 
 
