@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kernelmut import api
-from kernelmut.api.init import left_out_probes
+from kernelmut.audit.suspicions import found_by_trials
 from kernelmut.census.mutants import Selection, every_edit
 from kernelmut.census.run import Request, extend_matrix
 from kernelmut.errors import BaselineError, InputError
@@ -17,6 +17,7 @@ from kernelmut.inference.running import infer
 from kernelmut.inference.schema_file import schema_text
 from kernelmut.probe.aiming import Site, aimed_probes
 from kernelmut.probe.pool import probe_pool
+from kernelmut.substrate import Dim, Tensor
 from kernelmut.substrate.project_code import ProjectCode
 from kernelmut.substrate.targets import targets_of
 
@@ -51,11 +52,11 @@ def probed_sizes(target, dim):
 
 
 def test_a_package_that_insists_on_cuda(inferred):
-    example = "f(torch.randn(64, 1000, device='cuda'), torch.ones(1000).cuda(), eps=1e-5)"
+    example = "f(torch.randn(6, 1000, device='cuda'), torch.ones(1000).cuda(), eps=1e-5)"
     target, notes = inferred("ops/__init__.py:rms_norm", "rms_norm", example)
     substrate = target.substrate
     assert shapes(target) == {"x": ("rows", "cols"), "weight": ("cols",)}
-    assert target.problem.official["current"].sizes == {"rows": 64, "cols": 1000}
+    assert target.problem.official["current"].sizes == {"rows": 6, "cols": 1000}
     assert (substrate.options, substrate.reduces, substrate.batch_dim) == ({"eps": 1e-5}, ("cols",), "rows")
     assert substrate.weights == ["weight"] and substrate.tensors["weight"].domain == "real"
     assert "float16" in substrate.supports and "strides" not in substrate.supports
@@ -77,7 +78,7 @@ def test_a_square_product_has_three_dimensions(inferred):
     assert (substrate.reduces, substrate.tuner_configs, substrate.precision) == ((k,), 2, "tf32")
     assert {size % 16 for size in probed_sizes(target, k)} == {0}
     assert {1, 15, 17} <= probed_sizes(target, m)
-    assert "TF32" in notes and "wrong" not in notes
+    assert "TF32" in notes and not substrate.wrong_on
 
 
 def test_a_kernel_for_one_half_type_keeps_it(inferred):
@@ -107,14 +108,31 @@ def test_a_backward_pass_that_works_in_place(inferred):
 
 
 def test_a_silently_wrong_size_is_left_out_and_reported(inferred):
-    target, notes = inferred("assorted.py:double", "double", "f(torch.randn(64))")
+    target, _ = inferred("assorted.py:double", "double", "f(torch.randn(64))")
     assert {size % 8 for size in probed_sizes(target, "n")} == {0}
-    assert "n = 63 it raises nothing and is wrong" in notes
+    [bug] = found_by_trials(target.substrate)
+    assert bug.certain and int(bug.input.removeprefix("n = ")) % 8
+
+
+def test_a_row_longer_than_its_one_block_is_reported(inferred):
+    target, _ = inferred("assorted.py:softmax", "softmax", "f(torch.randn(3, 10))")
+    assert list(target.substrate.wrong_on) == ["rows = 3, cols = 129"]
+    assert target.substrate.dims["cols"].maximum == 128
+
+
+def test_wrong_gradients_are_reported(inferred):
+    substrate = inferred("assorted.py:WrongCube.apply", "cube", "f(torch.randn(8))")[0].substrate
+    assert list(substrate.wrong_on) == ["n = 8, backward"] and not substrate.backward
+
+
+def test_a_write_that_leaves_the_example_as_it_was_is_seen(inferred):
+    substrate = inferred("assorted.py:relu_", "relu_", "f(torch.rand(20))")[0].substrate
+    assert (substrate.writes, substrate.tensors["x"].domain) == (("x",), "real")
 
 
 def test_a_size_that_ends_the_worker_is_left_out(inferred):
     target, _ = inferred("assorted.py:fragile", "double", "f(torch.randn(20))")
-    assert target.substrate.dims["n"].multiple_of == 2
+    assert target.substrate.dims["n"].multiple_of == 2 and not target.substrate.wrong_on
 
 
 @pytest.mark.parametrize(
@@ -129,6 +147,13 @@ def test_a_size_that_ends_the_worker_is_left_out(inferred):
             BaselineError,
             "the reference raises TypeError",
         ),
+        (
+            "assorted.py:pick",
+            "matmul",
+            "f(torch.randn(4, 4), torch.arange(4))",
+            BaselineError,
+            "random indices",
+        ),
         ("references.py:cube", "cube", "f(torch.randn(8))", BaselineError, "launches no Triton kernel"),
         ("assorted.py:double", "double", "f(x)", InputError, "^the example fails: NameError"),
         ("assorted.py:double", "double", "torch.randn(8)", InputError, "^the example must call f once"),
@@ -140,20 +165,45 @@ def test_what_cannot_be_inferred_says_why(inferred, launcher, reference, example
         inferred(launcher, reference, example)
 
 
-def test_a_failing_probe_is_a_bug_only_in_a_schema_that_somebody_vouches_for(inferred, executor, tmp_path):
+def test_a_failing_probe_is_a_bug_only_as_far_as_no_guess_is_to_blame(inferred, executor, tmp_path):
     project = shutil.copytree(PROJECT, tmp_path / "project")
-    substrate = inferred("assorted.py:timid", "double", "f(torch.randn(20))")[0].substrate
+    substrate = inferred("assorted.py:uneven", "relu", "f(torch.randn(20))")[0].substrate
+    assert not substrate.wrong_on
 
     def failures(matrix, **changes):
-        plain = dataclasses.replace(substrate, supports=(), **changes)
+        plain = dataclasses.replace(substrate, supports=(), dims={"n": Dim(tile=16)}, **changes)
         (project / "schema.py").write_text(schema_text(plain, "", []))
         request = Request([str(project / "schema.py")], selection=Selection(faults=False))
         return extend_matrix(executor, request, matrix, lambda *_: None).baseline_failures
 
     assert not failures(tmp_path / "guessed")
-    left_out = left_out_probes(tmp_path / "guessed", ["timid"])["timid"]
-    assert left_out and all(re.search(r"[*]-?[0-9]{5}", probe) for probe in left_out), left_out
-    assert "has a bug" in failures(tmp_path / "vouched", inferred=False)["timid"]
+    bugs = api.audit("torch-assert-close", matrix=tmp_path / "guessed").matrix.suspected_bugs["uneven"]
+    assert [bug.input for bug in bugs if bug.certain] == ["n = 149, normal"]
+    others = [bug.input for bug in bugs if not bug.input.startswith("n = 149,")]
+    assert others and all(re.search(r"[*]-?[0-9]{5}", each) for each in others), others
+    assert "unmutated code" in failures(tmp_path / "vouched", inferred=False)["uneven"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "certain"),
+    [
+        ({"options": {"eps": 1e-5, "dim": 1}}, True),
+        ({"options": {"stride": 48}}, False),
+        ({"call": "f(x, [48, 1])"}, False),
+        ({"tensors": {"x": Tensor(["n"], "index", "n")}}, False),
+    ],
+)
+def test_a_number_or_an_index_that_we_may_have_misread_leaves_a_doubt(changes, certain):
+    [target] = targets_of(SCHEMA % "wrong_on={'n = 3': 'how'}", PROJECT / "schema.py")
+    [bug] = found_by_trials(dataclasses.replace(target.substrate, **changes))
+    assert bug.certain == certain
+
+
+def test_the_ladder_refuses_a_schema_before_any_work(tmp_path):
+    (tmp_path / "schema.py").write_text(SCHEMA % "")
+    with pytest.raises(InputError, match="whose code is not in its schema's file"):
+        api.ladder(str(tmp_path / "schema.py"), matrix=tmp_path / "matrix", prompts=tmp_path / "prompts.json")
+    assert not (tmp_path / "matrix").exists()
 
 
 SCHEMA = """

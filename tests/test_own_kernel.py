@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -18,7 +16,9 @@ from kernelmut.substrate.targets import targets_in
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE, PROJECT = ROOT / "examples" / "add_a_test_to_ci", ROOT / "tests" / "fixtures" / "own_project"
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "1"}
+SEARCHED = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+ENVIRONMENT = os.environ | {"PYTHONPATH": SEARCHED, "PYTHONDONTWRITEBYTECODE": "1"}
+RULES = [f"--rule={name}" for name in ("floor-for-ceiling", "drop-factor", "drop-store", "narrow-bound")]
 
 
 def python(folder, *words):
@@ -26,9 +26,9 @@ def python(folder, *words):
     return subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
 
 
-def kernelmut(folder, *words):
+def kernelmut(folder, *words, code=0):
     done = python(folder, "-m", "kernelmut", *words, "--json")
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == code, done.stderr
     return json.loads(done.stdout) | {"stderr": done.stderr}
 
 
@@ -60,13 +60,15 @@ def assert_kills_what_it_says(project, schema, suite, device, scratch):
 
 @pytest.fixture(scope="module")
 def walk(device, tmp_path_factory):
-    """The walk-through's folder after its commands, and what each said."""
+    """A folder after `init`, `audit` and `synth`, and what each said."""
     folder = shutil.copytree(EXAMPLE, tmp_path_factory.mktemp("walk") / "project")
-    blocks = re.findall(r"```sh\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
-    said = {}
-    for program, command, *words in map(shlex.split, "".join(blocks).splitlines()):
-        if program == "kernelmut":
-            said[command] = kernelmut(folder, command, *words, "--device", device)
+    function = "mylib/ops.py:leaky_relu", "--reference", "reference.py:leaky_relu"
+    commands = {
+        "init": (*function, "--example", "f(torch.rand(1024), slope=0.1)"),
+        "audit": ("leaky_relu_schema.py", "--protocol", "torch-assert-close", *RULES),
+        "synth": ("--matrix", ".kernelmut", "--format", "pytest", "--out", "test_leaky_relu.py"),
+    }
+    said = {name: kernelmut(folder, name, *words, "--device", device) for name, words in commands.items()}
     return folder, said
 
 
@@ -86,7 +88,7 @@ def test_the_audit_finds_what_the_example_misses_in_both_files(walk):
     assert {"values", "shape"} <= {miss["cause"] for miss in score["misses"]}
     for each in shown:
         assert Path(each.file).read_text().splitlines()[each.line - 1].strip() == each.before
-    assert "the unmutated code fails" not in said["audit"]["stderr"]
+    assert not matrix["suspected_bugs"] and not said["init"]["suspected_bugs"]
 
 
 def test_a_witness_in_another_file_replays(walk, device):
@@ -124,10 +126,10 @@ def test_nothing_of_the_users_is_overwritten(walk):
     assert contents(folder) == before
 
 
-def synthesised(project, device, function, example, *words):
+def synthesised(project, device, function, example, *words, code=0):
     suite = kernelmut(
         project, "synth", function, "--example", example, *words, "--device", device,
-        "--format", "pytest", "--out", "tests/test_generated.py",
+        "--format", "pytest", "--out", "tests/test_generated.py", code=code,
     )  # fmt: skip
     [schema] = (project / ".kernelmut" / "schemas").iterdir()
     return schema, suite
@@ -138,6 +140,15 @@ def test_gradients_of_a_custom_operator(device, tmp_path):
     words = "--reference", "references.py:cube", "--rule", "drop-factor"
     schema, suite = synthesised(project, device, "registered.py:cube", "f(torch.randn(40))", *words)
     assert {bool(test["probe"].get("backward")) for test in suite["tests"]} == {False, True}
+    assert_kills_what_it_says(project, schema, suite, device, tmp_path)
+
+
+def test_a_bug_at_another_size_fails_the_command_after_its_work_is_done(device, tmp_path):
+    project = shutil.copytree(PROJECT, tmp_path / "project", ignore=shutil.ignore_patterns("registered.py"))
+    words = "--reference", "references.py:double", "--sample", 1, "--rule", "drop-store"
+    schema, suite = synthesised(project, device, "assorted.py:double", "f(torch.randn(16))", *words, code=3)
+    [bug] = suite["suspected_bugs"]["double"]
+    assert bug["certain"] and f"is wrong on {bug['input']}" in suite["stderr"]
     assert_kills_what_it_says(project, schema, suite, device, tmp_path)
 
 

@@ -8,14 +8,15 @@ import typer
 from rich.console import RenderableType
 
 from kernelmut import api
-from kernelmut.api.init import infer_into, left_out_probes
+from kernelmut.api.init import infer_into
 from kernelmut.cli import options
 from kernelmut.cli.endings import hint
 from kernelmut.cli.output import note, show
-from kernelmut.errors import InputError
-from kernelmut.reports.layout import count, plain_lines, text
+from kernelmut.errors import BaselineError, InputError
+from kernelmut.reports.layout import plain_lines, text
+from kernelmut.reports.suspicions_view import suspicions_view
 
-_PANEL, _MOST_LISTED = "Your own kernel", 3
+_PANEL = "Your own kernel"
 _EXAMPLE_HELP = 'A call of the function, such as "f(torch.randn(64, 1000), eps=1e-5)".'
 Example = Annotated[str | None, typer.Option(metavar="CALL", help=_EXAMPLE_HELP, rich_help_panel=_PANEL)]
 Reference = Annotated[
@@ -44,6 +45,7 @@ def init(
     def view() -> Iterator[RenderableType]:
         yield plain_lines((line, "") for line in schema.text.splitlines())
         yield text(f"\nWrote {schema.file}", "bold")
+        yield from suspicions_view({schema.problem: schema.suspected_bugs})
         yield hint("audit", schema.file, "--protocol", "torch-assert-close")
 
     show(schema, json, view())
@@ -70,12 +72,11 @@ def with_schema(
     return [schema.file if name in functions else name for name in targets]
 
 
-def report_left_out(matrix: Path, problems: list[str]) -> None:
-    """Each may be a real bug, so none goes unmentioned."""
-    for problem, probes in left_out_probes(matrix, problems).items():
-        note(
-            f"{problem}: the unmutated code fails {count(len(probes), 'probe')}, left out since its schema is"
-            " inferred. If it should take such inputs, it has a bug:"
-        )
-        for probe in probes[:_MOST_LISTED]:
-            note(f"  {probe}")
+def require_no_certain_bug(ran: api.Run) -> None:
+    """Last, since all else holds without the inputs that show one."""
+    for problem in ran.run.problems:
+        if certain := [bug for bug in ran.matrix.suspected_bugs.get(problem, []) if bug.certain]:
+            raise BaselineError(
+                f"the unmutated {problem} is wrong on {certain[0].input}: {certain[0].failure}. Fix it,"
+                " make it raise there, or leave such inputs out of a schema from `kernelmut init`"
+            )

@@ -9,13 +9,14 @@ from kernelmut import api
 from kernelmut.api.synth import check_request
 from kernelmut.cli import options, suite_audit
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
-from kernelmut.cli.init import Example, Reference, report_left_out, with_schema
+from kernelmut.cli.init import Example, Reference, require_no_certain_bug, with_schema
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import InputError
 from kernelmut.reports import views
 from kernelmut.reports.hidden_tests_view import hidden_tests_view
 from kernelmut.reports.layout import next_step
 from kernelmut.reports.pytest_suite_view import pytest_suite_view
+from kernelmut.reports.suspicions_view import suspicions_view
 
 
 def synth(
@@ -59,6 +60,7 @@ def synth(
     if suite_audit.synth_for_suite(context):
         return
     format = check_request(budget, target, out, format, tolerance)
+    ran = None
     if targets := with_schema(targets, reference, example, matrix or options.WORKING_MATRIX, device):
         matrix = matrix or options.WORKING_MATRIX
         with progress_bars() as progress:
@@ -74,7 +76,6 @@ def synth(
                 gpu_memory=options.parse_memory(gpu_memory),
                 progress=progress,
             )
-        report_left_out(matrix, ran.run.problems)
         require_finished(ran)
         problem = problem or ran.run.problems
     elif rule or family or sample is not None:
@@ -82,11 +83,11 @@ def synth(
 
     request: dict[str, Any] = {"matrix": matrix, "budget": budget, "target": target, "out": out}
     request |= {"tolerance": tolerance, "problems": problem or ()}
+    suspected, target_met = ran.matrix.suspected_bugs if ran else {}, True
     if format == "kernelbench":
         tests = api.synth(format="kernelbench", **request)
         show(tests, json, hidden_tests_view(tests, out))
-        return
-    if format == "pytest":
+    elif format == "pytest":
         suite = api.synth(format="pytest", **request)
         show(suite, json, pytest_suite_view(suite))
         target_met = suite.target_met
@@ -97,7 +98,11 @@ def synth(
             if out
             else next_step("add --out suite.json to keep it")
         )
-        show(vars(result) | {"suite": result.suite.to_json()}, json, [*views.synthesis_view(result), then])
+        data = vars(result) | {"suite": result.suite.to_json()}
+        data |= {"suspected_bugs": suspected} if ran else {}
+        show(data, json, [*views.synthesis_view(result), *suspicions_view(suspected), then])
         target_met = result.target_met
+    if ran:
+        require_no_certain_bug(ran)
     if not target_met:
         raise typer.Exit(GATE_FAILED)

@@ -24,7 +24,7 @@ def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> Case:
     places: dict[str, int | str] = {each.name: at for at, each in enumerate(args) if isinstance(each, Drawn)}
     places |= {each.name: keyword for keyword, each in kwargs.items() if isinstance(each, Drawn)}
     launcher, reference = (project.launcher, project.reference) if project else (None, None)
-    code = "\n".join(map(ast.unparse, project.statements_in_play)) if project else target.source
+    code = "\n".join(map(ast.unparse, project.launcher_statements)) if project else target.source
     is_tuned = substrate.tuner_configs or "autotune" in code
     return Case(
         name=f"{target.id} {name}",

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kernelmut.audit.holdout import is_held_out
 from kernelmut.audit.summary import Judged
+from kernelmut.audit.suspicions import SuspectedBug, suspected_bugs
 from kernelmut.cover.instance import Choice
 from kernelmut.errors import InputError
 from kernelmut.execution.executor import Executor
@@ -53,6 +54,8 @@ class PytestSuite:
     """The problems that have no reference."""
     skipped: list[str]
     """Lowered models, and problems with no fault to choose a test for."""
+    suspected_bugs: dict[str, list[SuspectedBug]]
+    """By problem, the inputs on which the unmutated code is wrong. No test has one."""
 
 
 def export(
@@ -78,11 +81,16 @@ def export(
         return {f.mutant.id for offer, own in zip(offers, choice, strict=True) for f in offer.caught_by(own)}
 
     detected = len(caught(chosen.probes))
+    suspected = suspected_bugs(each.problem for each in judged)
     if out is not None:
         header = (
             f"These tests catch {detected} of {len(scored)} faults that were seeded into the code under test,"
             f" as measured on {environment}. With no GPU they run on Triton's interpreter.",
             "Each tolerance is the most that rounding can explain on that test's input.",
+            *(
+                f"No test has an input on which {problem} was wrong, such as {bug.input}: {bug.failure}."
+                for problem, (bug, *_) in suspected.items()
+            ),
         )
         write_tests(out, list(_cases(offers, chosen.probes, environment)), header)
     in_file = [offer.target.id for offer in offers]
@@ -108,6 +116,7 @@ def export(
         beyond_reach=dict(others.most_common()),
         regression=[offer.target.id for offer in offers if not offer.target.substrate.reference],
         skipped=[each.problem.row.id for each in judged if each.problem.row.id not in in_file],
+        suspected_bugs=suspected,
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from kernelmut.execution.calling import with_first_config
 from kernelmut.execution.project_loading import run_apart
 from kernelmut.export.python_text import fresh_name
-from kernelmut.inference.draft import Draft
+from kernelmut.inference.draft import Draft, Mistake
 from kernelmut.inference.sums import output_shapes
 from kernelmut.inference.trials import Ending, Failure, Trials, recording_launches
 from kernelmut.probe.recipe import Values
@@ -105,6 +105,7 @@ def find_backward(trials: Trials, draft: Draft, note: Callable[[str], None]) -> 
     )
     if (trial := trials.of(both)).agrees:
         return both
-    wrong = "its gradients disagree with the reference's, and " * (trial.ending == Ending.WRONG)
-    note(f"Gradients are not judged: {wrong}{trial.detail}.")
+    if trial.ending == Ending.WRONG:
+        return replace(draft, mistakes=[*draft.mistakes, Mistake(None, draft.sizes, trial.detail)])
+    note(f"Gradients are not judged: {trial.detail}.")
     return draft

@@ -1,17 +1,15 @@
 """Which axes share a dimension, and which sizes each dimension may take."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kernelmut.inference.draft import Draft, Slot
+from kernelmut.inference.draft import Draft, Mistake, Slot
+from kernelmut.inference.tiles import past_one_program
 from kernelmut.inference.trials import Ending, Trials
 from kernelmut.substrate.schema import Dim
 
-Note = Callable[[str, str], None]
-"""Takes a dimension and a sentence, in which `{}` stands for that dimension's final name."""
-
-_MOST_SUBSETS, _MOST_DIVISORS = 128, 12
+_MOST_SUBSETS, _MOST_DIVISORS, _MOST_TILES = 128, 12, 10
 
 
 def find_dimensions(trials: Trials, draft: Draft) -> Draft:
@@ -64,11 +62,11 @@ def _proper_parts(draft: Draft, slots: Sequence[Slot]) -> Iterator[Sequence[Slot
     return (part for part in whole if len(part) < len(slots))
 
 
-def find_steps(trials: Trials, draft: Draft, note: Note) -> Draft:
+def find_steps(trials: Trials, draft: Draft) -> Draft:
     """Whether each dimension takes any size, multiples of one, or powers of two; and from what size up."""
-    dims = {}
+    dims, mistakes = {}, list(draft.mistakes)
     for name in draft.dims:
-        size, sizes = draft.sizes[name], _Sizes(trials, draft, name, note)
+        size, sizes = draft.sizes[name], _Sizes(trials, draft, name, mistakes)
         divisors = [each for each in range(1, size + 1) if size % each == 0]
         step = next(filter(sizes.takes_multiples_of, [*divisors[:_MOST_DIVISORS], size]), None)
         if step or _is_power_of_two(size):
@@ -76,36 +74,45 @@ def find_steps(trials: Trials, draft: Draft, note: Note) -> Draft:
             small = sorted({dim.nearest_legal(each) for each in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128)})
             least = next((each for each in small if each < size and sizes.takes(each)), size)
             dims[name] = replace(dim, minimum=least)
-    return replace(draft, dims=dims)
+    return replace(draft, dims=dims, mistakes=mistakes)
 
 
-def find_maxima(trials: Trials, draft: Draft, largest: Callable[[Dim], int], note: Note) -> Draft:
-    """Each dimension meets the `largest` size that a probe would give it."""
-    dims = dict(draft.dims)
+def find_maxima(trials: Trials, draft: Draft) -> Draft:
+    """Each dimension meets the largest size that a probe would give it, and one that no block can hold."""
+    dims, mistakes = dict(draft.dims), list(draft.mistakes)
     small = draft.at({name: dim.nearest_legal(max(dim.minimum, 3)) for name, dim in dims.items()})
     for name, dim in draft.dims.items():
         base = small.at({name: draft.sizes[name]})
-        sizes = _Sizes(trials, base if trials.of(base).agrees else draft, name, note)
-        good, bad = draft.sizes[name], dim.nearest_legal(largest(dim))
+        sizes = _Sizes(trials, base if trials.of(base).agrees else draft, name, mistakes)
+        largest = max(_MOST_TILES * dim.tile + 3, past_one_program(trials, base, name), *dim.extra_sizes)
+        good, bad = draft.sizes[name], dim.nearest_legal(largest)
         if bad > good and not sizes.takes(bad):
             while good < (middle := dim.nearest_legal((good + bad) // 2)) < bad or (
                 (middle := dim.nearest_legal(good + 1)) < bad
             ):
                 good, bad = (middle, bad) if sizes.takes(middle) else (good, middle)
-            dims[name] = replace(
-                dim, maximum=good, extra_sizes=tuple(n for n in dim.extra_sizes if n <= good)
-            )
-    return replace(draft, dims=dims)
+            dims[name] = _up_to(dim, good)
+    return replace(draft, dims=dims, mistakes=mistakes)
+
+
+def _up_to(dim: Dim, maximum: int) -> Dim:
+    """Three tiles must fit, or every ragged size would become the maximum."""
+    tile = dim.tile
+    while tile > 1 and 3 * tile > maximum:
+        tile //= 2
+    extra_sizes = tuple(size for size in dim.extra_sizes if size <= maximum)
+    return replace(dim, tile=tile, maximum=maximum, extra_sizes=extra_sizes)
 
 
 class _Sizes:
-    def __init__(self, trials: Trials, draft: Draft, name: str, note: Note) -> None:
-        self._trials, self._draft, self._name, self._note = trials, draft, name, note
+    def __init__(self, trials: Trials, draft: Draft, name: str, mistakes: list[Mistake]) -> None:
+        self._trials, self._draft, self._name, self._mistakes = trials, draft, name, mistakes
 
     def takes(self, size: int) -> bool:
-        trial = self._trials.of(self._draft.at({self._name: size}))
+        draft = self._draft.at({self._name: size})
+        trial = self._trials.of(draft.allowing_for_its_sums())
         if trial.ending == Ending.WRONG:
-            self._note(self._name, f"With {{}} = {size} it raises nothing and is wrong: {trial.detail}.")
+            self._mistakes.append(Mistake(self._name, draft.sizes, trial.detail))
         return trial.is_taken
 
     def takes_multiples_of(self, step: int) -> bool:

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kernelmut.errors import InputError
-from kernelmut.export.python_text import literal
+from kernelmut.export.python_text import fresh_name, literal
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.protocols.sampling import MODE_OPTION
 from kernelmut.substrate.schema import Backward, Dim, Option, Precision, Substrate, Tensor
+
+_TRIAL_TERMS = 1024
 
 
 class Slot(NamedTuple):
@@ -35,6 +37,15 @@ class Verbatim(NamedTuple):
     code: str
 
 
+class Mistake(NamedTuple):
+    """A trial on which the kernel raised nothing and was wrong."""
+
+    dim: str | None
+    """The one that was being tried, or None for the backward pass."""
+    sizes: Mapping[str, int]
+    detail: str
+
+
 @dataclass(frozen=True)
 class Draft:
     launcher: str
@@ -57,9 +68,17 @@ class Draft:
     writes: Sequence[str] = ()
     overwrites: Sequence[str] = ()
     precision: Precision | None = None
-    reduces: Sequence[str] = ("1024",)
+    reduces: Sequence[str] = (str(_TRIAL_TERMS),)
     """Until it is known. A trial looks for gross errors."""
     backward: Backward | None = None
+    strided: Sequence[str] = ()
+    """The tensors that are not dense in the example, as they are in trials."""
+    mistakes: Sequence[Mistake] = field(default=(), repr=False)
+    """No trial depends on these, so they are no part of its identity."""
+
+    @property
+    def function(self) -> str:
+        return self.launcher.rpartition(":")[2]
 
     def slots_of(self, dim: str) -> list[Slot]:
         return [slot for slot, own in self.groups.items() if own == dim]
@@ -78,6 +97,10 @@ class Draft:
 
     def at(self, sizes: Mapping[str, int]) -> "Draft":
         return replace(self, sizes={**self.sizes, **sizes})
+
+    def allowing_for_its_sums(self) -> "Draft":
+        """For a trial at sizes that may be long."""
+        return replace(self, reduces=(str(max([_TRIAL_TERMS, *self.sizes.values()])),))
 
     def with_tensor(self, name: str, tensor: Tensor, values: Values) -> "Draft":
         return replace(self, tensors={**self.tensors, name: tensor}, values={**self.values, name: values})
@@ -131,6 +154,10 @@ class Draft:
 
     def probe(self) -> Probe:
         return Probe({}, self.values, seed=1, weight_seed=2, options={**self.options, **self.sizes})
+
+
+def problem_name(function: str) -> str:
+    return fresh_name(function.rpartition(":")[2].removesuffix(".apply"), ())
 
 
 def plain_data(value: object) -> str:

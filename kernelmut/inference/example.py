@@ -48,6 +48,7 @@ def first_draft(example: str, function: Any, launcher: str, reference: str) -> D
         groups={slot: f"size__{size}" for slot, size in reader.example.items()},
         sizes=sizes,
         wants_gradients=[name for name, x in reader.tensors.items() if x.requires_grad],
+        strided=[name for name, x in reader.tensors.items() if not x.is_contiguous()],
     )
 
 

@@ -11,18 +11,19 @@ from kernelmut.execution.loading import describe_error
 from kernelmut.execution.project_loading import run_apart
 from kernelmut.inference.draft import Draft
 from kernelmut.inference.trials import (
-    BEYOND_THE_INTERPRETER,
     Ending,
     Failure,
     Trial,
     Trials,
     recording_launches,
 )
+from kernelmut.probe.recipe import Values
 from kernelmut.substrate.schema import Precision
 
 _CAPS = (64, 256)
 _QUICK_ELEMENTS = 2**17
 """The interpreter takes seconds over more."""
+_WIDE_VALUES = Values("normal", 100)
 _HALVES: tuple[Precision, ...] = ("float16", "bfloat16")
 
 
@@ -40,12 +41,12 @@ def find_footing(trials: Trials, draft: Draft) -> Draft:
                 endings.append(trials.of(candidate))
                 if endings[-1].agrees:
                     return candidate
-    if endings[-1].detail.startswith(BEYOND_THE_INTERPRETER):
-        raise IncompleteError(f"{draft.launcher.rpartition(':')[2]} may need a GPU: {endings[-1].detail}")
+    if trials.lacks_a_gpu(endings[-1].detail):
+        raise IncompleteError(f"{draft.function} may need a GPU: {endings[-1].detail}")
     if trials.device.type != "cuda" and any(each.dtype == "bfloat16" for each in draft.tensors.values()):
         raise IncompleteError(f"the interpreter cannot run bfloat16, and in fp32: {endings[-1].detail}")
     # A wrong answer at any size says more than a refusal at the last.
-    raise failure_on_example(
+    raise _failure_on_example(
         draft, next((e for e in reversed(endings) if e.ending == Ending.WRONG), endings[-1])
     )
 
@@ -57,20 +58,22 @@ def require_right_on_example(trials: Trials, draft: Draft) -> None:
         dim.nearest_legal(whole.sizes[name]) == whole.sizes[name] for name, dim in draft.dims.items()
     )
     is_quick = trials.device.type == "cuda" or whole.elements <= _QUICK_ELEMENTS
-    # Longer sums need a wider allowance than a trial's.
-    lenient = replace(whole, reduces=(str(max([1024, *whole.sizes.values()])),))
-    if (is_quick or not is_legal) and not (trial := trials.of(lenient)).is_taken:
-        raise failure_on_example(draft, trial)
+    if (is_quick or not is_legal) and not (trial := trials.of(whole.allowing_for_its_sums())).is_taken:
+        raise _failure_on_example(draft, trial)
 
 
-def failure_on_example(draft: Draft, trial: Trial) -> BaselineError:
-    name = draft.launcher.rpartition(":")[2]
+def _failure_on_example(draft: Draft, trial: Trial) -> BaselineError:
+    changes = [f"random indices in {name}" for name, each in draft.tensors.items() if each.domain == "index"]
+    changes += [f"a dense {name}" for name in draft.strided]
+    if changes:
+        return BaselineError(
+            f"{draft.function} cannot be judged: it fails on input like the example's but with"
+            f" {' and '.join(changes)}: {trial.detail}. If it needs others, wrap it in a"
+            " function that makes them"
+        )
     what = {Ending.WRONG: "disagrees with its reference", Ending.UNJUDGED: "cannot be judged"}
-    integers = [name for name, tensor in draft.tensors.items() if tensor.domain == "index"]
-    drawn = f" ({', '.join(integers)} held random indices)" if integers else ""
-    return BaselineError(
-        f"{name} {what.get(trial.ending, 'cannot be run')} on input like the example's{drawn}: {trial.detail}"
-    )
+    verdict = what.get(trial.ending, "cannot be run")
+    return BaselineError(f"{draft.function} {verdict} on input like the example's: {trial.detail}")
 
 
 def _small_first(sizes: Mapping[str, int]) -> Iterator[Mapping[str, int]]:
@@ -98,7 +101,7 @@ def _dtype_choices(draft: Draft, *, on_gpu: bool) -> Iterator[Draft]:
 def _precisions(trials: Trials, draft: Draft) -> Iterator[Draft]:
     """A lower one is an excuse only for code that names it."""
     yield draft
-    named = {node.attr for node in _nodes(trials) if isinstance(node, ast.Attribute)}
+    named = {node.attr for node in trials.code.launcher_nodes if isinstance(node, ast.Attribute)}
     if draft.precision is None and any(name.startswith(("conv", "allow_tf32")) for name in named):
         yield replace(draft, precision="tf32")
     for half in _HALVES:
@@ -115,7 +118,7 @@ def _may_use_tf32(trials: Trials) -> bool:
 
     dots = (
         node
-        for node in _nodes(trials)
+        for node in trials.code.launcher_nodes
         if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == "dot"
     )
     return any(
@@ -123,16 +126,12 @@ def _may_use_tf32(trials: Trials) -> bool:
     )
 
 
-def _nodes(trials: Trials) -> Iterator[ast.AST]:
-    return (node for statement in trials.code.launcher_statements for node in ast.walk(statement))
-
-
 def _with_writes(trials: Trials, draft: Draft) -> Draft | Failure:
     """What both functions write to is a result. What only one does is its scratch memory."""
     names = list(draft.tensors)
 
-    def watch() -> tuple[list[list[str]], list[int], int]:
-        launcher, reference, inputs = trials.functions(replace(draft, writes=names))
+    def watch(drawn: Draft) -> tuple[list[list[str]], list[int], int]:
+        launcher, reference, inputs = trials.functions(replace(drawn, writes=names))
         try:
             theirs = reference(*inputs)
         except Exception as error:
@@ -151,15 +150,20 @@ def _with_writes(trials: Trials, draft: Draft) -> Draft | Failure:
         ]
         return written, [len(each) - len(names) for each in (ours, theirs)], len(launches)
 
-    if isinstance(found := trials.attempt(watch, "writes", draft), Failure):
+    if isinstance(found := trials.attempt(lambda: watch(draft), "writes", draft), Failure):
         return Failure(found.detail.removeprefix("ValueError: "))
     (ours, theirs), (returned, expected), launches = found
-    name, both = draft.launcher.rpartition(":")[2], tuple(each for each in ours if each in theirs)
+    # A clamp or a ReLU in place may leave the example's values as they were.
+    real = {name: replace(each, domain="real") for name, each in draft.tensors.items() if each.is_real}
+    wide = replace(draft, tensors={**draft.tensors, **real}, values=dict.fromkeys(names, _WIDE_VALUES))
+    if not isinstance(further := trials.attempt(lambda: watch(wide), "writes", wide), Failure):
+        ours, theirs = ours + further[0][0], theirs + further[0][1]
+    both = tuple(name for name in names if name in ours and name in theirs)
     if not launches:
         return Failure("it launches no Triton kernel")
     if returned != expected:
         raise InputError(
-            f"{name} returns {returned} tensors and its reference {expected}: they must be alike"
+            f"{draft.function} returns {returned} tensors and its reference {expected}: they must be alike"
         )
     if not returned and not both:
         return Failure("it returns no tensor, and writes to none that its reference writes to")

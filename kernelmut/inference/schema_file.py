@@ -14,6 +14,10 @@ _ADVICE = (
     " `inferred` is set, a probe that the unmutated code fails is left out and reported. Remove it to have"
     " such a probe count as a bug."
 )
+_ON_WRONG = (
+    "The schema leaves out the inputs in `wrong_on`, on which the code raises nothing and is wrong. Remove an"
+    " entry if the code is not meant to take its input."
+)
 _BY_POSITION = {Tensor: "shape", Official: "sizes", Problem: "id"}
 _ORDER = ("name", "launcher", "reference", "call")
 
@@ -21,7 +25,7 @@ _ORDER = ("name", "launcher", "reference", "call")
 def schema_text(substrate: Substrate, example: str, notes: Sequence[str]) -> str:
     records = {type(each).__name__ for each in (substrate, substrate.backward) if each}
     records |= {each.__name__ for each in (Official, Problem, Tensor, *[Dim] * bool(substrate.dims))}
-    paragraphs = [plain(example), *map(plain, notes), _ADVICE]
+    paragraphs = [plain(example), *map(plain, notes), _ADVICE, *[_ON_WRONG] * bool(substrate.wrong_on)]
     comments = [line for each in paragraphs for line in ["", *textwrap.wrap(each, WIDTH - 2)]]
     return "\n".join(
         [

@@ -1,5 +1,6 @@
 """Tile sizes, other paths and autotune configs, from the launches that a launcher would make at each size."""
 
+import ast
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 from kernelmut.inference.draft import Draft
 from kernelmut.inference.trials import Launch, Trials
 
-_TILE_NAME = re.compile(r"BLOCK|TILE|CHUNK|^B[A-Z]$", re.IGNORECASE)
+_TILE_NAME = re.compile(r"BLOCK|TILE|CHUNK|^B[A-Z]?$|^B_", re.IGNORECASE)
 _FITTED_TILE = 16
 """For a block that grows with its dimension, and so has an edge at every power of two."""
 _MOST_RAGGED_ELEMENTS = 2**19
@@ -45,6 +46,24 @@ def find_tiles(trials: Trials, draft: Draft) -> Draft:
         for name, dim in draft.dims.items()
     }
     return replace(draft, dims=dims)
+
+
+def past_one_program(trials: Trials, draft: Draft, name: str) -> int:
+    """A size just past the widest block, if it takes no more programs, so that each must loop. Else 0."""
+    launches = trials.launches(draft) or []
+    written_out = (
+        end.value
+        for node in trials.code.launcher_nodes
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("arange")
+        for end in node.args
+        if isinstance(end, ast.Constant) and isinstance(end.value, int)
+    )
+    widths = (width for width in (*_blocks(launches).values(), *written_out) if width <= 2**_LARGEST_POWER)
+    size = max(widths, default=0) + 3
+    if draft.at({name: size}).elements > _MOST_DRY_ELEMENTS:
+        return 0
+    larger = _launches_at(trials, draft, name, size) or []
+    return size if [each.grid for each in larger] == [each.grid for each in launches] else 0
 
 
 def _blocks(launches: Sequence[Launch]) -> dict[tuple[str, str], int]:

@@ -28,7 +28,7 @@ from kernelmut.execution.project_programs import ProjectProgram
 from kernelmut.execution.runner import Runner
 from kernelmut.files import write_atomically
 from kernelmut.inference.draft import Draft
-from kernelmut.matrix.rows import Memory
+from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.probe.draw import blank_inputs, draw_inputs
 from kernelmut.probe.pool import in_direction
 from kernelmut.substrate.project_code import ProjectCode
@@ -36,7 +36,14 @@ from kernelmut.substrate.schema import Substrate
 
 _T = TypeVar("_T")
 _TRIAL_SECONDS = 120
-BEYOND_THE_INTERPRETER = "Triton's interpreter stops at "
+_BEYOND_THE_INTERPRETER = "Triton's interpreter stops at "
+_NO_GPU = (
+    _BEYOND_THE_INTERPRETER,
+    "active drivers",
+    "NVIDIA driver",
+    "not compiled with CUDA",
+    "No CUDA GPUs",
+)
 
 
 class Ending(Enum):
@@ -98,7 +105,7 @@ class Trials:
             try:
                 self._note(key, work())
             except InterpreterError as error:
-                self._note(key, Failure(f"{BEYOND_THE_INTERPRETER}{describe_error(error)}"))
+                self._note(key, Failure(f"{_BEYOND_THE_INTERPRETER}{describe_error(error)}"))
             except (Exception, SystemExit) as error:
                 require_disk(error)
                 self._note(key, Failure(describe_error(error), lacks_memory(error)))
@@ -110,6 +117,9 @@ class Trials:
             faulthandler.cancel_dump_traceback_later()
         known: _T | Failure = self._known[key]
         return known
+
+    def lacks_a_gpu(self, detail: str) -> bool:
+        return self.device.type != "cuda" and any(each in detail for each in _NO_GPU)
 
     def _note(self, key: int, result: object) -> None:
         self._known[key] = result
@@ -127,9 +137,9 @@ class Trials:
     def imports(self, substrate: Substrate, specialised: bool) -> None:
         load(self._scratch, self._program(substrate).path, specialised=specialised)
 
-    def functions(self, draft: Draft, *, drawn: bool = True, backward: bool = False) -> Functions:
+    def functions(self, draft: Draft, *, drawn: bool = True) -> Functions:
         substrate = draft.substrate()
-        module, probe = self.loaded(substrate), in_direction(draft.probe(), substrate, backward=backward)
+        module, probe = self.loaded(substrate), draft.probe()
         inputs = (draw_inputs if drawn else blank_inputs)(substrate, probe, self.device)
         launcher = as_probed(getattr(module, draft.launcher), substrate, probe)
         return Functions(
@@ -181,6 +191,8 @@ class Trials:
 def _judged(answer: object) -> Trial:
     if isinstance(answer, Refusal):
         detail = answer.reason.removeprefix("the unmutated code fails ")
+        if detail.startswith(f"({Outcome.WRONG_SHAPE})"):
+            return Trial(Ending.WRONG, f"it {detail.partition(': ')[2]}")
         return Trial(Ending.TOO_LARGE if answer.out_of_memory else Ending.REFUSED, detail)
     assert isinstance(answer, Ready) and answer.gate
     gate = answer.gate

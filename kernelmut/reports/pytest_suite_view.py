@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from rich.console import RenderableType
 
 from kernelmut.reports.layout import count, next_step, percent, some_of, text
+from kernelmut.reports.suspicions_view import suspicions_view
 
 if TYPE_CHECKING:
     from kernelmut.export.pytest_suite import PytestSuite
@@ -29,6 +30,7 @@ def pytest_suite_view(suite: PytestSuite) -> Iterator[RenderableType]:
         yield text(f"With no reference, the tests of {some_of(suite.regression)} hold regression values.")
     if suite.skipped:
         yield text(f"No tests for {some_of(suite.skipped)}: each is a model, or has no fault to catch.")
+    yield from suspicions_view(suite.suspected_bugs)
     if not suite.target_met:
         yield text("No choice of tests reaches the target. These catch all that any can.", "bold red")
     yield next_step(

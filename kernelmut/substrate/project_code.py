@@ -81,15 +81,15 @@ class ProjectCode:
 
     @cached_property
     def launcher_statements(self) -> list[ast.stmt]:
-        return self._defining(self.launcher_names)
+        return [
+            statement
+            for path, names in self.launcher_names.items()
+            for statement in syntax.statements_in_play(self.modules[path], names)
+        ]
 
     @property
-    def statements_in_play(self) -> list[ast.stmt]:
-        return [*self.launcher_statements, *self._defining(self.reference_names)]
-
-    def _defining(self, names: Mapping[Path, set[str]]) -> list[ast.stmt]:
-        by_file = (syntax.statements_in_play(self.modules[path], own) for path, own in names.items())
-        return [statement for statements in by_file for statement in statements]
+    def launcher_nodes(self) -> Iterator[ast.AST]:
+        return (node for statement in self.launcher_statements for node in ast.walk(statement))
 
     @property
     def asks_for_cuda(self) -> bool:
