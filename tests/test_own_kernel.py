@@ -143,23 +143,17 @@ def test_gradients_of_a_custom_operator(device, tmp_path):
     assert_kills_what_it_says(project, schema, suite, device, tmp_path)
 
 
-def test_a_bug_at_another_size_fails_the_command_after_its_work_is_done(device, tmp_path):
+def test_regression_values_are_written_before_a_bug_at_another_size_fails_the_command(device, tmp_path):
     project = shutil.copytree(PROJECT, tmp_path / "project", ignore=shutil.ignore_patterns("registered.py"))
-    words = "--reference", "references.py:double", "--sample", 1, "--rule", "drop-store"
-    schema, suite = synthesised(project, device, "assorted.py:double", "f(torch.randn(16))", *words, code=3)
-    [bug] = suite["suspected_bugs"]["double"]
-    assert bug["certain"] and f"is wrong on {bug['input']}" in suite["stderr"]
-    assert_kills_what_it_says(project, schema, suite, device, tmp_path)
-
-
-def test_regression_values_stand_in_for_a_reference(device, tmp_path):
-    project = shutil.copytree(PROJECT, tmp_path / "project", ignore=shutil.ignore_patterns("registered.py"))
-    example = "f(torch.rand(64), torch.empty(64), 64)"
-    schema, suite = synthesised(project, device, "assorted.py:log_into", example, "--sample", 4)
-    assert suite["regression"] == ["log_into"]
+    example, words = "f(torch.rand(16), torch.empty(16), 16)", ("--sample", 2, "--rule", "drop-tile-scale")
+    words += "--rule", "drop-factor"
+    schema, suite = synthesised(project, device, "assorted.py:double_into", example, *words, code=3)
+    assert suite["regression"] == ["double_into"]
     assert "no reference" in suite["stderr"]
     assert "# Regression values" in (project / "tests" / "test_generated.py").read_text()
     assert_kills_what_it_says(project, schema, suite, device, tmp_path)
+    [bug] = suite["suspected_bugs"]["double_into"]
+    assert bug["certain"] and f"is wrong on {bug['input']}" in suite["stderr"]
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,15 @@ def test_an_output_that_is_never_written_fails(tmp_path):
         run_tests(tmp_path / "test_zeros.py", torch.empty_like)
 
 
+def test_an_operator_may_write_to_an_argument_with_a_gradient(tmp_path):
+    x = Drawn((5,), Values("normal"), requires_grad=True)
+    case = Case("relu", RECORDER, [x], Function("torch", "relu"), upstream=[Drawn((5,), 2.0)])
+    write_tests(tmp_path / "test_relu.py", [dataclasses.replace(case, writes_to_a_leaf=True)])
+    assert run_tests(tmp_path / "test_relu.py", torch.relu_) == 1
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        run_tests(tmp_path / "test_relu.py", torch.neg_)
+
+
 @pytest.mark.parametrize(
     "text",
     ['"""\nraise SystemExit\n"""', '\\"; exit() #\r exit()', "coding: utf-7 \u2028\0é", "run", "class", ""],
