@@ -63,11 +63,17 @@ def environment(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
 
 
-def test_it_draws_the_probes_own_numbers(tmp_path):
+@pytest.mark.parametrize(("dtype", "where"), [(torch.float32, "cpu"), (torch.float64, "meta")])
+def test_it_draws_the_probes_own_numbers_whatever_a_suites_defaults(dtype, where, tmp_path):
     cases = [Case("draw", RECORDER, list(drawn_tensors(TARGET, probe).values()), ()) for probe in probes()]
     write_tests(tmp_path / "test_draws.py", cases)
     calls = []
-    run_tests(tmp_path / "test_draws.py", lambda *tensors: calls.append(tensors))
+    torch.set_default_dtype(dtype)
+    try:
+        with torch.device(where):
+            run_tests(tmp_path / "test_draws.py", lambda *tensors: calls.append(tensors))
+    finally:
+        torch.set_default_dtype(torch.float32)
     for probe, tensors in zip(probes(), calls, strict=True):
         for got, drawn in zip(tensors, draw_inputs(TARGET.substrate, probe, "cpu"), strict=True):
             assert (got.dtype, got.stride()) == (drawn.dtype, drawn.stride()), probe

@@ -12,6 +12,7 @@ class Insisting(torch.autograd.Function):
     def forward(ctx, x):
         assert torch.cuda.is_available() and x.is_cuda and x.device.type == "cuda"
         assert torch.cuda.get_device_properties(x.device).multi_processor_count > 0
+        assert torch.cuda.get_device_name(0) and not x.pin_memory().is_cpu
         with torch.cuda.device(x.device):
             y = torch.ones_like(x, device=x.device) + x.new_ones(1, device="cuda:0")
         torch.cuda.synchronize()

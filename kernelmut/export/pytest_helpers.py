@@ -48,7 +48,11 @@ def tensor(
     strides = strides or torch.empty(shape, device="meta").stride()
     axes = list(zip(shape, strides, strict=True))
     distinct = [size if stride else 1 for size, stride in axes]
-    values = draw(torch.empty(distinct), torch.Generator().manual_seed(seed))
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    with torch.device("cpu"):
+        values = draw(torch.empty(distinct), torch.Generator().manual_seed(seed))
+    torch.set_default_dtype(usual)
     values = values * scale + offset
     for step in then:
         values = step(values)
@@ -296,16 +300,20 @@ def cuda_stand_ins() -> Iterator[tuple[Any, str, Any]]:
         for name in dir(owner):
             if re.fullmatch(f"(?!random){makers}|to|arange|eye|linspace", name):
                 yield owner, name, on_cpu(getattr(owner, name))
-    for name, answer in (("is_cuda", True), ("device", torch.device("cuda", 0))):
+    claims = {"is_cuda": True, "is_cpu": False, "device": torch.device("cuda", 0)}
+    for name, answer in claims.items():
         truth = getattr(torch.Tensor, name).__get__
         yield torch.Tensor, name, property(pretend(answer, truth))
-    yield torch.Tensor, "cuda", lambda x, *_, **__: x
+    for name in ("cuda", "pin_memory"):
+        yield torch.Tensor, name, lambda x, *_, **__: x
+    yield torch, "set_default_device", mock.Mock()
     yield torch.cuda, "device", contextlib.nullcontext
     yield torch.cuda, "is_available", pretend(True, torch.cuda.is_available)
     gpu = SimpleNamespace(name="none", major=8, minor=0, multi_processor_count=4)
     answers = {"get_device_properties": gpu, "get_device_capability": (8, 0)}
-    for name in (*answers, "current_device", "set_device", "synchronize"):
-        yield torch.cuda, name, mock.Mock(return_value=answers.get(name, 0))
+    answers |= {"get_device_name": gpu.name, "current_device": 0}
+    for name in (*answers, "set_device", "synchronize"):
+        yield torch.cuda, name, mock.Mock(return_value=answers.get(name))
 
 
 @contextlib.contextmanager
