@@ -24,7 +24,7 @@ def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> Case:
     places: dict[str, int | str] = {each.name: at for at, each in enumerate(args) if isinstance(each, Drawn)}
     places |= {each.name: keyword for keyword, each in kwargs.items() if isinstance(each, Drawn)}
     launcher, reference = (project.launcher, project.reference) if project else (None, None)
-    code = "\n".join(map(ast.unparse, project.statements_in_play)) if project else target.source
+    code = "\n".join(map(ast.unparse, project.launcher_statements)) if project else target.source
     is_tuned = substrate.tuner_configs or "autotune" in code
     return Case(
         name=f"{target.id} {name}",
@@ -38,7 +38,8 @@ def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> Case:
         written=[places[each] for each in substrate.writes if each in places],
         reference_dtypes=not probe.backward,
         config=probe.config if is_tuned else None,
-        asks_for_cuda=bool(project) and "cuda" in code,
+        asks_for_cuda=bool(project and project.asks_for_cuda),
+        writes_to_a_leaf=any(drawn[own].requires_grad for own in substrate.overwrites if own in drawn),
     )
 
 
