@@ -21,6 +21,7 @@ from kernelmut.api.arguments import (
 from kernelmut.errors import InputError
 from kernelmut.models.naming import without_models
 from kernelmut.protocols.lookup import Naming
+from kernelmut.substrate.targets import resolve
 
 if TYPE_CHECKING:
     from kernelmut.audit.summary import MatrixSummary
@@ -81,7 +82,7 @@ def ladder(
     from kernelmut.census.run import Request, run_census
     from kernelmut.ladder.asking import add_prompts, ask, changed_prompts
     from kernelmut.ladder.client import Endpoint
-    from kernelmut.ladder.faults import faults_missed_by
+    from kernelmut.ladder.faults import faults_missed_by, require_own_source
     from kernelmut.ladder.rungs import written_recipes
     from kernelmut.ladder.running import run_recipes
     from kernelmut.ladder.scoring import score_rungs, shown_mutants
@@ -107,6 +108,8 @@ def ladder(
     [checker] = checkers_named([baseline])
     if targets:
         check_names_for([checker], targets)
+        for target in resolve(listed(targets)):
+            require_own_source(target)
 
     request = Request(listed(targets), [checker], device=device, time_limit=time_limit, gpu_memory=gpu_memory)
     report = run_census(request, Path(matrix), progress) if targets and matrix is not None else None

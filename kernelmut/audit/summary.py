@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kernelmut.audit.suspicions import SuspectedBug, suspected_bugs
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import Kind
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
@@ -58,6 +59,8 @@ class MatrixSummary:
     original_bugs: dict[str, list[str]]
     crashed_rewrites: list[str]
     models: dict[str, Coverage]
+    suspected_bugs: dict[str, list[SuspectedBug]] = field(default_factory=dict)
+    """What `original_bugs` is to a declared schema, for an inferred one."""
 
 
 def judge(problems: Sequence[ProblemMatrix], definition: Definition) -> list[Judged]:
@@ -97,4 +100,5 @@ def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) 
             for p, _ in judged
             if p.row.lowering and isinstance(p.target, ModelTarget)
         },
+        suspected_bugs=suspected_bugs(problem for problem, _ in judged),
     )

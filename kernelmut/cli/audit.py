@@ -17,7 +17,7 @@ from kernelmut.cli.gates import (
     require_no_new_survivors,
     unmeasured,
 )
-from kernelmut.cli.init import Example, Reference, report_left_out, with_schema
+from kernelmut.cli.init import Example, Reference, require_no_certain_bug, with_schema
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import InputError, match_name
@@ -126,8 +126,8 @@ def audit(
     view = _audit_view(result, matrix, has_run=bool(ran))
     show(result, json, unless_stopped(view, ran.run if ran else None))
     if ran:
-        report_left_out(matrix or WORKING_MATRIX, ran.run.problems)
         require_finished(ran)
+        require_no_certain_bug(ran)
     if known:
         require_no_new_survivors(result.protocols, known)
     if fail_under is not None:

@@ -8,7 +8,7 @@ import typer
 from kernelmut import api
 from kernelmut.cli import options
 from kernelmut.cli.endings import hint, require_finished, unless_stopped
-from kernelmut.cli.init import Example, Reference, report_left_out, with_schema
+from kernelmut.cli.init import Example, Reference, require_no_certain_bug, with_schema
 from kernelmut.cli.options import TARGET_HELP
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.reports.audit_view import matrix_view
@@ -59,8 +59,8 @@ def run(
     then = hint("audit", "--protocol", protocol[0], matrix=out) if protocol else hint("synth", matrix=out)
     view = unless_stopped([*matrix_view(result.matrix), ran, then], result.run)
     show(_matrix_json(result.matrix) | {"run": result.run}, json, view)
-    report_left_out(out, result.run.problems)
     require_finished(result)
+    require_no_certain_bug(result)
 
 
 def merge(

@@ -54,4 +54,11 @@ def _stored_target(problem: ProblemMatrix) -> Target:
     if problem.target is None:
         name = problem.row.id
         raise InputError(f"damaged matrix: the source that it holds for {name} does not declare that problem")
+    require_own_source(problem.target)
     return problem.target
+
+
+def require_own_source(target: Target) -> None:
+    """A prompt shows the declaring file's code, and a recipe may give a dimension any size."""
+    if target.substrate.is_elsewhere:
+        raise InputError(f"`ladder` cannot take {target.id}, whose code is not in its schema's file")

@@ -115,6 +115,9 @@ def _tally(scored: Scored, survivors: Mapping[str, Survivor], problems: int) -> 
 def _matrix_notes(summary: MatrixSummary) -> Iterator[str]:
     for problem, bugs in summary.original_bugs.items():
         yield f"The unmutated {problem} has a bug, on {bugs[0]}."
+    for problem, (bug, *_) in summary.suspected_bugs.items():
+        doubt = "" if bug.certain else ", which it may not be meant to take"
+        yield f"The unmutated {problem} fails on {bug.input}{doubt}: {bug.failure}."
     if witnessed := summary.harmless.witnessed:
         yield f"The oracle cannot be trusted here: it faults {counted(witnessed, 'harmless rewrite')}."
     # A few are left in any census, and the funnel shows them.

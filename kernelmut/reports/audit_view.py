@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from rich.console import RenderableType
 
 from kernelmut.reports.layout import heading, table, text
+from kernelmut.reports.suspicions_view import suspicions_view
 from kernelmut.words import count, number, percent, percent_range, some_of, wide_bounds
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def matrix_view(matrix: MatrixSummary) -> Iterator[RenderableType]:
         yield text("A witness here is the published one: it fails allclose at 1e-2 on a valid probe")
     for problem, bugs in matrix.original_bugs.items():
         yield text(f"The unmutated {problem} has a bug, on {bugs[0]}", "bold red")
+    yield from suspicions_view(matrix.suspected_bugs)
 
 
 def _coverage(models: Mapping[str, Coverage]) -> Iterator[RenderableType]:
