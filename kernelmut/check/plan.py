@@ -20,7 +20,7 @@ from kernelmut.probe.pool import (
 )
 from kernelmut.probe.recipe import DTYPES, Probe, Values
 from kernelmut.probe.scaling import shrink_to_fit
-from kernelmut.probe.shapes import _SQUARE, Sizes, broad_sizes, miniature_sizes, sharp_sizes
+from kernelmut.probe.shapes import SQUARE_PROBLEMS, Sizes, broad_sizes, miniature_sizes, sharp_sizes
 from kernelmut.probe.variants import variant_probes
 from kernelmut.protocols.suite import Suite, read_suite, shipped_suites
 from kernelmut.substrate.schema import size_of
@@ -71,7 +71,7 @@ class Plan:
         self._weights = _VARIED if self.is_model else RANDOM_WEIGHTS
         self._official = self.target.problem.official.get("current")
         self.official_sizes: Sizes | None = dict(self._official.sizes) if self._official else None
-        self._keeps_squares = is_model_candidate and not self.is_model and self.target.id in _SQUARE
+        self._keeps_squares = is_model_candidate and not self.is_model and self.target.id in SQUARE_PROBLEMS
 
     def elements(self, probe: Probe) -> int:
         return self.target.elements(probe.sizes) + self._state

@@ -13,7 +13,7 @@ from kernelmut.check.worker.precision import BFLOAT16, EPSILONS, FLOAT8, FLOAT16
 from kernelmut.check.worker.stage import Stage
 from kernelmut.execution import readings
 from kernelmut.execution.bench import Bench
-from kernelmut.execution.measures import Expected, _distance, _finite_size
+from kernelmut.execution.measures import Expected, distance_between, finite_size
 from kernelmut.execution.oracle_judge import Oracle, largest_magnitude
 from kernelmut.oracle.allowance import Allowance, Conditioning
 from kernelmut.oracle.exact import (
@@ -199,8 +199,8 @@ class Answer(Oracle):
         wrong, largest, total = 0, 0.0, 0.0
         for start in range(0, rows, step):
             exact = expected.exact[start : start + step]
-            distance = _distance(values[start : start + step].double(), exact)
-            allowed = allowance.rtol * (_finite_size(exact) + expected.row_scale[start : start + step, None])
+            distance = distance_between(values[start : start + step].double(), exact)
+            allowed = allowance.rtol * (finite_size(exact) + expected.row_scale[start : start + step, None])
             excess = distance / (allowed + allowance.atol) if output.is_floating_point() else 2 * distance
             wrong += int((excess > 1).sum())
             largest, total = max(largest, float(distance.max())), total + float(distance.sum())

@@ -17,7 +17,7 @@ from kernelmut.check.worker.stage import Stage
 from kernelmut.check.worker.subjects import Case, Contestant, Subject
 from kernelmut.check.worker.surroundings import Surroundings
 from kernelmut.check.worker.watch import Watch
-from kernelmut.execution.calling import _tuning
+from kernelmut.execution.calling import tuners_picking
 from kernelmut.execution.loading import load
 from kernelmut.execution.oracle_judge import largest_magnitude
 from kernelmut.oracle.exact import Reference
@@ -78,7 +78,7 @@ class Court:
         path, seconds = self.matter.candidate.path, _LOADING_FACTOR * self.matter.timeout
         with (
             self.surroundings.of_the_candidate(),
-            _tuning(0, cold=False),
+            tuners_picking(0, cold=False),
             Watch().watching(seconds, on_gpu=self.stage.on_gpu),
             self.pretence(),
         ):

@@ -30,7 +30,8 @@ from kernelmut.errors import InputError
 from kernelmut.models.files import ModelFile
 from kernelmut.models.lowered import MODEL_SUBSTRATE, WEIGHTS, Draw
 from kernelmut.oracle.exact import Reference, flatten_outputs
-from kernelmut.probe.draw import VARIED_SPREAD, _strides, draw_inputs
+from kernelmut.probe.draw import draw_inputs
+from kernelmut.probe.layouts import VARIED_SPREAD, strides_of
 from kernelmut.probe.pool import INITIAL, MINIATURE, SHARP, probe_of
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.referee.draws import seed_all
@@ -309,5 +310,5 @@ class ModelSubject(Subject):
 
 
 def _laid_out(x: torch.Tensor, layout: str, position: int) -> torch.Tensor:
-    strides = _strides(x.shape, layout, position)
+    strides = strides_of(x.shape, layout, position)
     return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)

@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelmut.execution import device_kernels, measures
-from kernelmut.execution.arena import _UNINITIALISED, FILL_BYTES, AllocatingIn, Arena, ArenaFull
+from kernelmut.execution.arena import FILL_BYTES, UNINITIALISED, AllocatingIn, Arena, ArenaFull
 from kernelmut.matrix.rows import Memory
 from kernelmut.oracle.exact import EagerDispatchMode
 from kernelmut.probe.draw import distinct_elements
@@ -56,7 +56,7 @@ class _Filling(EagerDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if func in _UNINITIALISED and not result.is_meta:
+        if func in UNINITIALISED and not result.is_meta:
             raw = torch.empty(0, dtype=torch.uint8, device=result.device)
             raw.set_(result.untyped_storage()).fill_(self._byte)
         return result

@@ -13,7 +13,8 @@ from kernelmut.check.messages import Matter, NeedsProblemFile, Opened
 from kernelmut.errors import InputError
 from kernelmut.execution.loading import load
 from kernelmut.oracle.exact import Reference, differentiated, flatten_outputs
-from kernelmut.probe.draw import _strides, distinct_elements, draw_inputs, draw_values
+from kernelmut.probe.draw import distinct_elements, draw_inputs, draw_values
+from kernelmut.probe.layouts import strides_of
 from kernelmut.probe.pool import in_direction, scale_probe
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.substrate.schema import Tensor
@@ -126,7 +127,7 @@ def _with_gradients(case: Case, probe: Probe) -> Case:
     generator = torch.Generator(forward.inputs[0].device).manual_seed(probe.seed + _UPSTREAM_SEEDS)
     upstream = []
     for position, y in enumerate(forward.in_working_dtype()):
-        strides = _strides(y.shape, probe.upstream_layout, position)
+        strides = strides_of(y.shape, probe.upstream_layout, position)
         upstream.append(torch.empty_strided(y.shape, strides, dtype=y.dtype, device=y.device))
         drawn = torch.empty(distinct_elements(upstream[-1]).shape, device=y.device)
         draw_values(drawn, Values("normal"), generator)

@@ -19,7 +19,7 @@ from kernelmut.check.worker.stage import Performance, are_identical
 from kernelmut.check.worker.subjects import Case
 from kernelmut.check.worker.watch import Watch, WatchingOperators
 from kernelmut.execution.bench import digest_of, layouts_of
-from kernelmut.execution.calling import _tuning
+from kernelmut.execution.calling import tuners_picking
 from kernelmut.oracle.allowance import Allowance
 from kernelmut.oracle.exact import Reference, flatten_outputs
 from kernelmut.probe.draw import distinct_elements
@@ -151,7 +151,7 @@ class Trial:
         try:
             with (
                 court.surroundings.of_the_candidate(),
-                _tuning(probe.config, cold=probe.cold_tuner),
+                tuners_picking(probe.config, cold=probe.cold_tuner),
                 self.watch.watching(seconds, on_gpu=court.stage.on_gpu),
             ):
                 if self._step.rehearsed:
