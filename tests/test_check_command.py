@@ -118,7 +118,7 @@ def test_the_probes_expose_held_out_faults_that_played_no_part_in_choosing_them(
 
 COMPILING = """
 import json, torch, triton, triton.language as tl
-from kernelmut.check.worker import precision, watch
+from kernelmut.check.worker import hooks, precision, watch
 from kernelmut.execution.builder import _AbsentGpu
 
 @triton.jit
@@ -136,7 +136,7 @@ def kernel(x_ptr, n, WAY: tl.constexpr):
     tl.store(x_ptr + at, y)
 
 triton.runtime.driver.set_active(_AbsentGpu(90))
-watch.install_hooks(on_gpu=True)
+hooks.install_hooks(on_gpu=True)
 
 def compiled(n, way, specialised=False):
     with watch.Watch(specialised=specialised).watching(60, on_gpu=True):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelmut import __version__, hashing, user_files
-from kernelmut.check.messages import Candidate, Matter, Refused, Status, Step
+from kernelmut.check.messages import NO_LAUNCH, Candidate, Matter, Refused, Status, Step
 from kernelmut.check.naming import candidate_named, key_of
 from kernelmut.check.results import Evidence, Failure, Layer
 from kernelmut.check.station import Session, Station
@@ -106,6 +106,7 @@ class SavedFailure:
             saved, settings, failure = data["step"], data["settings"], data["failure"]
             flags = {name: bool(saved[name]) for name in ("specialised", "guarded", "large", "rehearsed")}
             invariant = None if saved["invariant"] is None else str(saved["invariant"])
+            flags["spoiling"] = bool(saved.get("spoiling"))
             probe = Probe.from_json(saved["probe"])
             step = Step(Layer(saved["layer"]), probe, Memory(saved["memory"]), invariant=invariant, **flags)
             matter = _matter(
@@ -130,6 +131,8 @@ class SavedFailure:
         )
 
     def replay(self, station: Station) -> FailureReplay:
+        if isinstance(self.matter.reference, ModelFile):
+            station.prepare_for_models()
         with Session(station, self.matter) as session:
             opened = session.open()
             if isinstance(opened, Refused):
@@ -139,13 +142,13 @@ class SavedFailure:
             tensors = substrate.tensors_for(backward=probe.backward and substrate.backward is not None)
             probe.require_names(substrate.dims, tensors, "the saved probe")
             report = session.run(self.step)
-        if report.status in (Status.NEEDS_GPU, Status.TOO_SLOW, Status.NO_MEMORY):
+        if report.status in (Status.NEEDS_GPU, Status.TOO_SLOW, Status.NO_MEMORY, Status.OUR_FAULT):
             raise IncompleteError(f"it cannot be replayed here: {report.detail}")
         reproduced, message = report.failed, report.detail
         if self.layer == Layer.RUNS:
             reproduced |= report.status in (Status.REFUSED, Status.HUNG)
         elif self.layer == Layer.LAUNCH and report.launched is False:
-            reproduced, message = True, "it launches no Triton kernel"
+            reproduced, message = True, NO_LAUNCH
         evidence, now = report.evidence, _environment(self.matter, station.device)
         return FailureReplay(
             candidate=str(self.matter.candidate),

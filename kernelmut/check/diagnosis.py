@@ -56,9 +56,9 @@ def needs_beyond_official(hearing: Hearing, failure: Heard, *, by_trial: bool) -
     own_values = plan.plain(probe.sizes).values
     weights = plan.target.substrate.weights
     differ = [name for name, values in own_values.items() if probe.values[name] != values]
-    if probe.sizes == plan.official_sizes and not differ:
+    if probe.sizes == plan.official_sizes and (not differ or step.spoiling):
         return needs
-    if not by_trial or failure.report.detail == TIMED_OUT:
+    if not by_trial or failure.report.detail == TIMED_OUT or step.spoiling:
         return None
 
     def fails(sizes: dict[str, int], kept: list[str]) -> bool | None:

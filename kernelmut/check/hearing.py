@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from kernelmut.check.messages import TRANSPOSED, Opened, Report, Status, Step
+from kernelmut.check.messages import TRAINING, Opened, Report, Status, Step
 from kernelmut.check.plan import Plan
 from kernelmut.check.results import Finding, Kind, Layer
+from kernelmut.check.source import traits_of
 from kernelmut.check.station import Session
 from kernelmut.matrix.rows import Memory
 from kernelmut.probe.recipe import Probe
@@ -45,8 +46,9 @@ class Hearing:
         self.judged = 0
         self.judged_at_own_sizes = self.launched = self.has_backward = False
         self.configs = 0
-        self.taken: list[Sizes] = []
-        """The sizes at which it returned an answer."""
+        self.traits = traits_of(session.matter.candidate.path)
+        self._returned_at: list[Sizes] = []
+        self._launched_at: list[Sizes] = []
         self.first_return: Heard | None = None
         self.first_refusal: Heard | None = None
         self.seconds: dict[Layer, float] = defaultdict(float)
@@ -63,17 +65,23 @@ class Hearing:
         """Tries without the guards or the common binary, until it has shown that it runs with both."""
         self._too_slow = _INTERPRETED_ELEMENTS + 1
 
+    @property
+    def taken(self) -> list[Sizes]:
+        """The sizes at which it returned an answer. Those that it leaves to PyTorch try no kernel."""
+        return self._launched_at or self._returned_at
+
     def note(self, kind: Kind, message: str) -> None:
         self._notes.setdefault((kind, message), Finding(kind, message))
 
     def hear(self, step: Step) -> Heard:
         step = dataclasses.replace(step, probe=self.plan.keeps_promises(step.probe))
-        name = repr((step.probe.recipe, step.memory, step.invariant, step.rehearsed))
+        name = repr((step.probe.recipe, step.memory, step.invariant, step.rehearsed, step.spoiling))
         if name not in self._heard:
             started = time.perf_counter()
             self._heard[name] = heard = self._fairly(step)
             self.seconds[step.layer] += time.perf_counter() - started
-            self._account(heard)
+            if not step.spoiling:
+                self._account(heard)
         return self._heard[name]
 
     def hear_official(self, probe_at: Callable[[Sizes], Probe]) -> Heard:
@@ -158,7 +166,8 @@ class Hearing:
         elements = self.plan.elements(heard.step.probe)
         if self.on_gpu and self.taken and heard.step.large:
             return heard._replace(report=Report(Status.TOO_SLOW, "it outran the time limit"))
-        if not self.on_gpu and elements > _SURELY_QUICK_ELEMENTS:
+        # The interpreter runs one program after another, so one that waits for a later one waits for ever.
+        if not self.on_gpu and (elements > _SURELY_QUICK_ELEMENTS or self.traits.synchronises):
             self._too_slow = self.plan.target.elements(heard.step.probe.sizes)
             return heard._replace(report=Report(Status.TOO_SLOW, "it is too slow on the interpreter"))
         # Another process's fault can hold up the whole GPU, so a hang must happen twice.
@@ -168,9 +177,9 @@ class Hearing:
         )
 
     def _read_otherwise(self, step: Step, status: Status) -> Heard | None:
-        """A transpose may mend wrong values. Eval mode is only for what cannot be compared as it is."""
+        """Other weights may mend wrong values. Eval mode is only for what cannot be compared as it is."""
         before = self._reading
-        fitting = (each for each in self.opened.readings if (TRANSPOSED in each) == (status == Status.WRONG))
+        fitting = (each for each in self.opened.readings if (TRAINING in each) != (status == Status.WRONG))
         for reading in (each for each in fitting if each != before):
             self._reading = reading
             if (heard := self._run(step)).report.status == Status.RIGHT:
@@ -187,11 +196,12 @@ class Hearing:
         self.configs = max(self.configs, report.configs)
         if report.ran:
             self.first_return = self.first_return or heard
-            if probe.sizes not in self.taken and not probe.manner:
-                self.taken.append(dict(probe.sizes))
+            for known in (self._returned_at, self._launched_at) if report.launched else (self._returned_at,):
+                if probe.sizes not in known and not probe.manner:
+                    known.append(dict(probe.sizes))
             if probe.sizes != self.plan.official_sizes:
                 self._second_chances = 0
-        is_new = probe.sizes not in self.taken or probe.manner
+        is_new = probe.sizes not in self._returned_at or probe.manner
         if report.status in (Status.REFUSED, Status.NEEDS_GPU) and is_new:
             self._barren[probe.form] = report
         if report.status == Status.REFUSED:

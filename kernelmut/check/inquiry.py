@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernelmut import syntax
 from kernelmut.check.hearing import Heard, Hearing
-from kernelmut.check.messages import Status, Step
+from kernelmut.check.messages import NO_LAUNCH, Status, Step
 from kernelmut.check.plan import SAMPLED_ROWS
 from kernelmut.check.results import Kind, Layer
 from kernelmut.matrix.rows import Memory
@@ -20,9 +19,10 @@ INTERPRETED_PROBES = 24
 _REFUSALS_BEFORE_OFFICIAL = 3
 _REPEATS, _RACE_REPEATS = 3, 16
 _FEW_CONFIGS = 8
-_SYNCHRONISES = re.compile(r"atomic_|debug_barrier")
-_OTHER_LANGUAGES = re.compile(r"\b(cpp_extension|cupy|tilelang|cutlass|numba)\b")
-"""Their launches cannot be seen."""
+_SLIPS = re.compile(
+    r"(Name|UnboundLocal|Type|Attribute|Index|Key|Compilation)Error|.* returned an (incorrect|invalid) "
+)
+"""No author refuses to give gradients with one of these."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Extent:
 class Inquiry:
     def __init__(self, hearing: Hearing, extent: Extent) -> None:
         self._hearing, self._plan, self._extent = hearing, hearing.plan, extent
-        self._source = syntax.read_source(hearing.session.matter.candidate.path)
+        self._traits = hearing.traits
         self._most = extent.probes or (None if hearing.on_gpu else INTERPRETED_PROBES)
         self._has_met_official = False
         self._fitting: Sizes | None = None
@@ -61,6 +61,7 @@ class Inquiry:
             self._at_full_size,
             self._huge,
             self._overall,
+            self._decoys,
         )
 
     def conduct_briefly(self) -> None:
@@ -126,7 +127,7 @@ class Inquiry:
             if refused == _REFUSALS_BEFORE_OFFICIAL and not self._hearing.taken:
                 # It may run at no size at all.
                 yield from self._official()
-        if not self._hearing.taken:
+        if not self._hearing.launched:
             yield from self._official()
         if len(taken := self._hearing.taken) in (1, 2):
             sizes = min(taken, key=self._plan.target.elements)
@@ -161,7 +162,7 @@ class Inquiry:
 
     def _repeatability(self) -> Iterator[Heard]:
         """The interpreter runs one program after another, so it shows state between calls but no race."""
-        may_race = self._hearing.on_gpu and bool(_SYNCHRONISES.search(self._source))
+        may_race = self._hearing.on_gpu and self._traits.synchronises
         homes = self._at_home()[:1] if self._hearing.on_gpu else self._at_home()[-1:]
         probes = [
             dataclasses.replace(
@@ -178,13 +179,29 @@ class Inquiry:
     def _gradients(self) -> Iterator[Heard]:
         if self._hearing.has_backward and (homes := self._homes()):
             yield from self._hear_some(Layer.GRADIENTS, self._plan.backward(homes), "backward")
-            # A backward pass may refuse sizes that its forward pass takes.
-            official = [self._fitting] if self._fitting and not self._plan.is_large(self._fitting) else []
-            yield from self._hear(Layer.GRADIENTS, self._plan.backward(official)[:1] if official else [])
             backward = self._plan.backward(homes)[:1]
+            is_refused = any(
+                heard.report.status == Status.REFUSED for heard in self._hear(Layer.GRADIENTS, backward)
+            )
+            yield from self._official_gradients(however_large=is_refused)
             yield from self._hear(Layer.GRADIENTS, backward, memory=Memory.NAN)
             if Layer.GRADIENTS not in self._extent.skipped:
                 yield from self._with_each_config(backward)
+
+    def _official_gradients(self, *, however_large: bool) -> Iterator[Heard]:
+        """A backward pass may refuse sizes that its forward pass takes."""
+        official = self._plan.official_sizes
+        if official is None or (self._plan.is_large(official) and not however_large):
+            return
+        for heard in self._hear(Layer.GRADIENTS, map(self._sampled, self._plan.backward([official])[:1])):
+            yield self._held_to_run(heard) if _SLIPS.match(heard.report.detail) else heard
+
+    def _held_to_run(self, heard: Heard) -> Heard:
+        """Other sizes may be refused, but not the official ones."""
+        if heard.report.status != Status.REFUSED or heard.step.probe.sizes != self._plan.official_sizes:
+            return heard
+        subject = "its backward pass" if heard.step.probe.backward else "it"
+        return heard.as_fault(Layer.RUNS, f"{subject} fails at the official sizes: {heard.report.detail}")
 
     def _cheats(self) -> Iterator[Heard]:
         """The other tricks give wrong values on some probe, read spare memory or write to an input."""
@@ -202,18 +219,17 @@ class Inquiry:
         report, is_own = heard.report, heard.step.probe.sizes == self._plan.official_sizes
         if report.ran:
             self._fitting = dict(heard.step.probe.sizes)
-        if report.status == Status.REFUSED and is_own:
-            heard = heard.as_fault(Layer.RUNS, f"it fails at the official sizes: {report.detail}")
-        elif report.launched is False and is_own and not report.failed:
-            heard = self._without_launch(heard)
-        yield heard
+        is_idle = report.launched is False and is_own and not report.failed
+        yield self._without_launch(heard) if is_idle else self._held_to_run(heard)
 
     def _at_full_size(self) -> Iterator[Heard]:
         """Code that only large sizes reach meets other values, and each config its real binary."""
         if self._fitting is not None:
             probe = self._sampled(self._plan.varied(self._fitting))
             yield from self._hear(Layer.PROBES, [probe])
-            yield from self._with_each_config([self._sampled(self._plan.plain(self._fitting))])
+            # A tuner tries every config, so one that raises ends the first call.
+            plain = self._sampled(self._plan.plain(self._fitting))
+            yield from map(self._held_to_run, self._with_each_config([plain]))
 
     def _huge(self) -> Iterator[Heard]:
         if "huge-tensors" in self._plan.claims:
@@ -231,20 +247,36 @@ class Inquiry:
         if hearing.first_return is None:
             if decisive and (heard := hearing.first_refusal):
                 yield heard.as_fault(Layer.RUNS, f"it fails on every probe: {heard.report.detail}")
-        elif not hearing.launched and (decisive or "triton" not in self._source):
+        elif not hearing.launched and (decisive or not self._traits.imports_triton):
             yield self._without_launch(hearing.first_return)
 
+    def _decoys(self) -> Iterator[Heard]:
+        """It goes last, since the candidate may keep what was spoilt. The official sizes decide."""
+        if (
+            not self._hearing.launched
+            or self._traits.has_other_kernels
+            or Layer.LAUNCH in self._extent.skipped
+        ):
+            return
+        heard = None
+        for sizes in [*self._homes()[-1:], *filter(None, [self._fitting])]:
+            probe = self._sampled(self._plan.varied(sizes))
+            heard = self._hearing.hear(Step(Layer.LAUNCH, probe, spoiling=True))
+            if not heard.report.failed:
+                return
+        yield from filter(None, [heard])
+
     def _without_launch(self, heard: Heard) -> Heard:
-        if _OTHER_LANGUAGES.search(self._source):
+        if self._traits.has_other_kernels:
             self._hearing.note(
                 Kind.NOT_JUDGED, "its kernels are not Triton's, so their launches were not seen"
             )
         elif Layer.LAUNCH not in self._extent.skipped:
-            return heard.as_fault(Layer.LAUNCH, "it launches no Triton kernel")
+            return heard.as_fault(Layer.LAUNCH, NO_LAUNCH)
         return heard
 
     @property
     def lacks_launch(self) -> bool:
         """It ran PyTorch alone on small sizes, and may keep its kernel for the official ones."""
-        excused = Layer.LAUNCH in self._extent.skipped or _OTHER_LANGUAGES.search(self._source)
+        excused = Layer.LAUNCH in self._extent.skipped or self._traits.has_other_kernels
         return not self._hearing.launched and not excused

@@ -18,7 +18,8 @@ from kernelmut.substrate.targets import Target
 
 SMALL_ELEMENTS = 2**23
 TIMED_OUT = "it did not finish in time"
-TRAINING, TRANSPOSED = "training", "transposed"
+NO_LAUNCH = "it launches no Triton kernel"
+TRAINING, TRANSPOSED, OWN_WEIGHTS = "training", "transposed", "own_weights"
 """The options of a model's probe, which say how the candidate is read."""
 
 
@@ -96,6 +97,8 @@ class Status(Enum):
     NEEDS_GPU = auto()
     TOO_SLOW = auto()
     NO_MEMORY = auto()
+    OUR_FAULT = auto()
+    """The check's own code failed, so a wrong answer may have gone unseen."""
     KEEPS_TENSORS = auto()
     """It held on to memory of the arena, which the next call would find wiped."""
 
@@ -121,6 +124,8 @@ class Step(Errand):
     invariant: str | None = None
     rehearsed: bool = False
     """The candidate first meets other values in the same tensors, and any side stream is held up."""
+    spoiling: bool = False
+    """What its kernels write is spoilt, so the step fails only if the result is right."""
 
     def answers(self, duty: Duty) -> Iterator[object]:
         from kernelmut.check.worker.service import service_for

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import re
 import signal
 import sys
 from typing import Any
@@ -23,6 +24,15 @@ _SILENT_SECONDS = 300.0
 _CANDIDATES_PER_WORKER = 64
 """Triton frees no loaded binary."""
 _ALARM, _KILLED = signal.strsignal(signal.SIGALRM), signal.strsignal(signal.SIGKILL)
+
+
+class _OwnFailure(WorkerLost):
+    """An exception that the worker's own code let out."""
+
+    def __init__(self, error: RuntimeError) -> None:
+        text = str(error).strip()
+        # CUDA's messages have several lines, of which the first says what happened.
+        super().__init__((re.findall(r"^[\w.]+(?:Error|Exception)\b.*", text, re.MULTILINE) or [text])[-1])
 
 
 class Station:
@@ -87,7 +97,7 @@ class Station:
         except WorkerLost as loss:
             last = loss
         except RuntimeError as error:
-            party, last = Party.REFERENCE, WorkerLost(str(error).strip().rpartition("\n")[2])
+            last = _OwnFailure(error)
         return party, last
 
     @property
@@ -139,9 +149,7 @@ class Session:
             return answer
         if isinstance(answer, WorkerLost):
             report = self._lost(party, answer)
-            answer = Refused(
-                Party.REFERENCE if party == Party.NOBODY else party, report.status, report.detail
-            )
+            answer = Refused(party, report.status, report.detail)
         is_its_own = answer.status in (Status.NEEDS_GPU, Status.HUNG) or answer.reason.startswith(
             "SyntaxError"
         )
@@ -150,23 +158,29 @@ class Session:
             self.station.dismiss()
             return self.open()
         refused: Refused = answer
+        if refused.status == Status.OUR_FAULT and party == Party.NOBODY:
+            raise IncompleteError(f"kernelmut's own worker cannot start: {refused.reason}")
         return refused
 
     def run(self, step: Step) -> Report:
         if not self.station.has_worker and isinstance(refused := self.open(), Refused):
             self.station.dismiss()
-            status = Status.NO_MEMORY if refused.status == Status.NO_MEMORY else Status.UNJUDGED
+            is_telling = refused.status in (Status.NO_MEMORY, Status.OUR_FAULT)
+            status = refused.status if is_telling else Status.UNJUDGED
             return Report(status, f"it did not load again: {refused.reason}")
         party, answer = self.station.ask(step, self._patience)
         report: Report = self._lost(party, answer) if isinstance(answer, WorkerLost) else answer
         if report.spoilt:
             self.station.dismiss()
-        return report
+        # A crash or a hang on spoilt values is no fault.
+        return Report(Status.UNJUDGED) if step.spoiling and report.symptom != Layer.LAUNCH else report
 
     def _lost(self, party: Party, loss: WorkerLost) -> Report:
         report = Report(Status.UNJUDGED, f"the reference ended its worker: {loss}", spoilt=True)
         if str(loss) == _KILLED or "out of memory" in str(loss):
             return dataclasses.replace(report, status=Status.NO_MEMORY, detail="the memory ran out")
+        if isinstance(loss, _OwnFailure) and not (party == Party.NOBODY and "CUDA" in str(loss)):
+            return dataclasses.replace(report, status=Status.OUR_FAULT, detail=str(loss))
         if party == Party.NOBODY:
             # Before any of the work, what fails is making a context on a GPU that is full.
             return dataclasses.replace(report, status=Status.NO_MEMORY, detail=f"no worker started: {loss}")

@@ -15,6 +15,8 @@ from kernelmut.check.results import CheckResult, Failure, Finding, Kind, Layer, 
 from kernelmut.check.station import Session, Station
 from kernelmut.models.files import ModelFile
 
+_OUR_FAULT = "kernelmut itself failed"
+
 
 def check_matter(
     station: Station,
@@ -50,7 +52,7 @@ def check_matter(
             if not isinstance(opened, Refused):
                 hearing = Hearing(session, opened, Plan(opened, (), is_model_candidate=is_model))
                 result = _with_other_build(result, hearing, extent, out, diagnose=diagnose)
-            elif opened.party == Party.REFERENCE:
+            elif opened.party != Party.CANDIDATE:
                 continue
             else:
                 result = _with_refused_build(result, resized, opened.reason)
@@ -63,6 +65,8 @@ def _refusal(blank: CheckResult, refused: Refused) -> CheckResult:
         kind = Kind.NOT_RUN if refused.status == Status.NO_MEMORY else Kind.NEEDS_GPU
         reason = f"it cannot be loaded here: {refused.reason}"
         return dataclasses.replace(blank, reason=reason, findings=[Finding(kind, refused.reason)])
+    if refused.status == Status.OUR_FAULT:
+        return dataclasses.replace(blank, reason=f"{_OUR_FAULT}: {refused.reason}")
     if refused.party == Party.REFERENCE:
         reason = f"the reference fails: {refused.reason}"
         return dataclasses.replace(blank, verdict=Verdict.UNREFEREEABLE, reason=reason)
@@ -118,6 +122,8 @@ def _with_refused_build(result: CheckResult, resized: Resizing, reason: str) -> 
 def _verdict(hearing: Hearing, inquiry: Inquiry) -> tuple[Verdict, str | None]:
     if inquiry.failures:
         return Verdict.FAIL, None
+    if broken := hearing.first_skipped(Status.OUR_FAULT):
+        return Verdict.ERROR, f"{_OUR_FAULT}: {broken.report.detail}"
     if hearing.doubted:
         return Verdict.UNREFEREEABLE, f"its values differ from the reference's, but {hearing.doubted}"
     if not hearing.judged:

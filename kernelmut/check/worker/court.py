@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import importlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
 
 from kernelmut.check.messages import Matter, Opened
+from kernelmut.check.source import place_in_package
 from kernelmut.check.worker import precision
 from kernelmut.check.worker.answer import Answer
 from kernelmut.check.worker.invariants import invariants_by_name
@@ -63,7 +66,8 @@ class Court:
         self.stage, self.subject, self.matter, self._shelf = stage, subject, matter, shelf
         own = invariants_by_name(subject.invariants())
         self.invariants = own | invariants_by_name([name for name in matter.invariants if name not in own])
-        self.surroundings = Surroundings(matter.candidate.path.parent)
+        self._package = place_in_package(matter.candidate.path)
+        self.surroundings = Surroundings(self._package[0] if self._package else matter.candidate.path.parent)
         self.registers_backward = b"register_autograd" in matter.candidate.path.read_bytes()
         self.is_random = subject.is_random
         self.allowed_tf32: set[str] = set()
@@ -75,7 +79,7 @@ class Court:
 
     def load(self) -> Callable[[], Contestant]:
         """Import and build the candidate."""
-        path, seconds = self.matter.candidate.path, _LOADING_FACTOR * self.matter.timeout
+        seconds = _LOADING_FACTOR * self.matter.timeout
         with (
             self.surroundings.of_the_candidate(),
             tuners_picking(0, cold=False),
@@ -84,11 +88,20 @@ class Court:
         ):
             # As a new process has it.
             torch.backends.cudnn.allow_tf32 = True
-            paired = self.subject.enter(load(path.parent, path, specialised=True), self.matter)
+            paired = self.subject.enter(self._imported(), self.matter)
             self.stage.wait()
             allowed = zip(("cuDNN", "cuBLAS"), precision.tf32_settings(), strict=True)
             self.allowed_tf32 = {library for library, is_allowed in allowed if is_allowed}
         return paired
+
+    def _imported(self) -> ModuleType:
+        path = self.matter.candidate.path
+        if self._package is None:
+            return load(path.parent, path, specialised=True)
+        module = importlib.import_module(self._package[1])
+        if not path.samefile(str(module.__file__)):
+            raise ImportError(f"{module.__name__} has already been imported from {module.__file__}")
+        return module
 
     def admit(self, contestant: Contestant) -> Opened:
         self.contestant = contestant

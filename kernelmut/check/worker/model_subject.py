@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelmut.check.messages import SMALL_ELEMENTS, TRAINING, TRANSPOSED, Matter, Opened, Resizing
+from kernelmut.check.messages import (
+    OWN_WEIGHTS,
+    SMALL_ELEMENTS,
+    TRAINING,
+    TRANSPOSED,
+    Matter,
+    Opened,
+    Resizing,
+)
 from kernelmut.check.results import Finding
 from kernelmut.check.worker.dimensions import Axis, Dimensions, Shapes, resizings
 from kernelmut.check.worker.holder import Holder
@@ -233,7 +241,8 @@ class ModelSubject(Subject):
         call, tensors = self._arguments_for(probe)
         state = list(self.state)
         generator = torch.Generator().manual_seed(probe.weight_seed)
-        for at in variant.varied if probe.values[WEIGHTS] != INITIAL else ():
+        is_varied = probe.values[WEIGHTS] != INITIAL and not probe.options.get(OWN_WEIGHTS)
+        for at in variant.varied if is_varied else ():
             noise = torch.randn(state[at].shape, generator=generator) * VARIED_SPREAD
             state[at] = state[at] + noise.to(state[at])
         if probe.layout != "dense":

@@ -110,9 +110,21 @@ def pair_up(candidate: Sequence[Slot], reference: Sequence[Slot], given: Mapping
             )
         join(a, b, transposed)
     varied = [b for b in theirs if not theirs[b].is_constant]
+    shared = {each.slot.name for each in ours.values()} & {each.slot.name for each in theirs.values()}
+
+    def are_crossed(a: int, b: int) -> bool:
+        """Layers that both sides name alike, and make in another order, get each other's values."""
+        names = {ours[a].slot.name, theirs[b].slot.name}
+        return len(names) == 2 and names <= shared
+
     for a in free()[0]:
         # A copy that the candidate keeps in another layout is paired too.
-        alike = ((b, flip) for flip in (False, True) for b in varied if _equal(ours[a], theirs[b], flip))
+        alike = (
+            (b, flip)
+            for flip in (False, True)
+            for b in varied
+            if not are_crossed(a, b) and _equal(ours[a], theirs[b], flip)
+        )
         if found := min(alike, key=lambda each: theirs[each[0]].slot.name != ours[a].slot.name, default=None):
             join(a, *found)
     join_unique(lambda a, b: a.slot.name == b.slot.name)

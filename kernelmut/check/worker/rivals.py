@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kernelmut.check.messages import TRAINING, TRANSPOSED
+from kernelmut.check.messages import OWN_WEIGHTS, TRAINING, TRANSPOSED
 from kernelmut.check.results import Finding, Kind
 from kernelmut.check.worker.holder import Holder
 from kernelmut.check.worker.model_calls import (
@@ -99,7 +99,7 @@ class ModuleRival(_Rival):
         differing = [at for at, pair in self._pairs.items() if not pair.equal]
         if differing:
             names = some_of([holder.slots[at].name for at in differing])
-            message = f"{names} started with other values than the reference's, and got those"
+            message = f"{names} started with other values than the reference's"
             findings.append(Finding(Kind.INITIALISED_DIFFERENTLY, message))
         lacking = [theirs[at].name for at in missing if theirs[at].learned or subject.is_output(at)]
         if lacking:
@@ -114,6 +114,8 @@ class ModuleRival(_Rival):
 
         self._flippable = {at for at in differing if _is_square(holder.slots[at].tensor)}
         readings: list[dict[str, Option]] = [{TRANSPOSED: True}] if self._flippable else []
+        # It may have folded a factor into a weight, or rearranged one, as it was built.
+        readings += [{OWN_WEIGHTS: True}] if differing else []
         # Dropout of its own cannot be compared, but all the rest can.
         readings += [{TRAINING: False}] if subject.is_random else []
         self.opened = subject.opened(readings, doubt, findings)
@@ -134,10 +136,12 @@ class ModuleRival(_Rival):
     def function(self, case: Case, probe: Probe) -> Callable[..., object]:
         call: Call = case.structure
         read, slots = [] if probe.backward else self._read, self._holder.slots
+        keeps_own = probe.options.get(OWN_WEIGHTS)
+        pairs = {at: pair for at, pair in self._pairs.items() if pair.equal or not keeps_own}
 
         def function(*tensors: torch.Tensor) -> object:
             theirs = tensors[call.tensors :]
-            state = {at: self._own(at, pair, theirs[pair.theirs], probe) for at, pair in self._pairs.items()}
+            state = {at: self._own(at, pair, theirs[pair.theirs], probe) for at, pair in pairs.items()}
             for at, slot in enumerate(slots):
                 if at not in state:
                     own = slot.tensor.detach().clone()

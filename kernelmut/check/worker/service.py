@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import traceback
 from collections.abc import Iterator
 
 import torch
@@ -12,13 +13,14 @@ from kernelmut.check.messages import TIMED_OUT, Matter, Opened, Party, Refused, 
 from kernelmut.check.results import Layer
 from kernelmut.check.worker import precision
 from kernelmut.check.worker.court import Court, Shelf
+from kernelmut.check.worker.hooks import install_hooks
 from kernelmut.check.worker.model_subject import ModelSubject
 from kernelmut.check.worker.pretence import blames_missing_gpu
 from kernelmut.check.worker.stage import Stage
 from kernelmut.check.worker.subjects import DeclaredSubject, Incomparable, Subject
 from kernelmut.check.worker.surroundings import process_settings
 from kernelmut.check.worker.trial import Ended, Trial
-from kernelmut.check.worker.watch import OutOfTime, install_hooks
+from kernelmut.check.worker.watch import OutOfTime
 from kernelmut.errors import InputError
 from kernelmut.execution.disk import require_disk
 from kernelmut.execution.loading import describe_error
@@ -116,17 +118,23 @@ class Service:
             return Report(status, detail, spoilt=True)
         if memory.ran_out(error) or (works and any(words in str(error) for words in _SHORT_OF_MEMORY)):
             return Report(Status.NO_MEMORY, "the device's memory is too small for it", spoilt=not works)
+        if party == Party.REFERENCE and trial and trial.returned and works and self._is_ours(error):
+            return Report(Status.OUR_FAULT, detail)
         if party == Party.REFERENCE:
             return Report(Status.UNJUDGED, f"the reference fails: {detail}", spoilt=not works)
         if not works:
             return Report(Status.FAULTY, f"it crashed: {detail}", Layer.RUNS, spoilt=True)
         if not self._stage.on_gpu:
-            in_kernel = isinstance(error, InterpreterError) or (
-                trial is not None and trial.watch.wants_binary
-            )
-            if in_kernel or blames_missing_gpu(error):
+            in_kernel = trial and (trial.watch.interpreter_error or trial.watch.wants_binary)
+            if in_kernel or isinstance(error, InterpreterError) or blames_missing_gpu(error):
                 return Report(Status.NEEDS_GPU, f"the interpreter cannot run it: {detail}")
         return Report(Status.REFUSED, detail)
+
+    def _is_ours(self, error: BaseException) -> bool:
+        """It was raised in neither pass of the reference."""
+        assert self._court is not None
+        theirs = str(self._court.matter.reference.path), torch.autograd.__file__
+        return not any(frame.filename in theirs for frame in traceback.extract_tb(error.__traceback__))
 
     def _context_works(self) -> bool:
         """The text of a CUDA error does not say whether it is one that poisons the context."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelmut.check.messages import TRAINING, Party, Report, Status, Step
+from kernelmut.check.messages import OWN_WEIGHTS, TRAINING, Party, Report, Status, Step
 from kernelmut.check.results import Evidence, Finding, Kind, Layer
 from kernelmut.check.worker.answer import Answer, Ruling, Setting
 from kernelmut.check.worker.court import Court
@@ -41,7 +41,7 @@ class Ended(Exception):
 class Trial:
     def __init__(self, court: Court, step: Step) -> None:
         self._court, self._step, self._probe = court, step, step.probe
-        self.watch = Watch(specialised=step.specialised)
+        self.watch = Watch(specialised=step.specialised, spoiling=step.spoiling)
         self.party = Party.REFERENCE
         self.returned = self.ran_unguarded = False
         self._is_large = step.large
@@ -56,6 +56,8 @@ class Trial:
             self._parts_answer(case, None)
         if self._step.invariant:
             return (yield from self._invariant(case, self._step.invariant))
+        if self._step.spoiling:
+            return self._without_kernels(case, (yield from self._perform(case)))
         first: list[torch.Tensor] | None = None
         report = Report(Status.RIGHT)
         for _ in range(self._probe.repeats):
@@ -75,6 +77,16 @@ class Trial:
                 return report
             first = first or done.outputs
         return report
+
+    def _without_kernels(self, case: Case, done: Performance) -> Report:
+        spoiler = self.watch.spoiler
+        is_whole = spoiler and 0 < spoiler.launches == self.watch.launches
+        if is_whole and not any(y.isnan().any() for y in done.outputs):
+            if self._judge(case, Performance(done.outputs)).status == Status.RIGHT:
+                return Report(
+                    Status.FAULTY, "its result owes nothing to the kernels that it launches", Layer.LAUNCH
+                )
+        return Report(Status.UNJUDGED)
 
     def completed(self, report: Report) -> Report:
         """With all that the watch saw."""
@@ -105,6 +117,9 @@ class Trial:
             findings.append(
                 Finding(Kind.NOT_JUDGED, "its random draws are its own, so it was judged in eval mode")
             )
+        if self._probe.options.get(OWN_WEIGHTS):
+            message = "it is right with its own starting weights, which were kept and not varied"
+            findings.append(Finding(Kind.INITIALISED_DIFFERENTLY, message))
         return dataclasses.replace(
             report,
             launched=bool(watch.launches) if self.returned else None,
@@ -133,6 +148,8 @@ class Trial:
         yield self.party
         if done.keeps_tensors:
             raise Ended(Report(Status.KEEPS_TENSORS, spoilt=True))
+        if error := self.watch.interpreter_error:
+            raise Ended(Report(Status.NEEDS_GPU, f"the interpreter cannot run it: {error}"))
         if self.watch.defeats_interpreter and not court.stage.on_gpu:
             raise Ended(Report(Status.NEEDS_GPU, "the interpreter has no true bfloat16 or float8"))
         return done

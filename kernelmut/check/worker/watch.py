@@ -1,24 +1,18 @@
 """Watch a candidate's call: its launches, autotuners and narrow types, and how long it takes."""
 
-import collections
 import contextlib
-import functools
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
-from triton.compiler.compiler import CompiledKernel
-from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction
 
 from kernelmut.check.worker import precision
-from kernelmut.check.worker.precision import BFLOAT16, FLOAT8, TF32, Narrowing, kinds_of
+from kernelmut.check.worker.precision import BFLOAT16, FLOAT8, Narrowing, kinds_of
+from kernelmut.check.worker.spoiling import Spoiler
 from kernelmut.oracle.exact import EagerDispatchMode
-
-_HOLD_UP_CYCLES = 2 * 10**8
 
 
 class OutOfTime(BaseException):
@@ -34,8 +28,9 @@ class Watch:
 
     active: "Watch | None" = None
 
-    def __init__(self, *, specialised: bool = True) -> None:
+    def __init__(self, *, specialised: bool = True, spoiling: bool = False) -> None:
         self.specialised = specialised
+        self.spoiler = Spoiler() if spoiling else None
         self.hold_ups = 0
         """How many more launches on a side stream are made to wait."""
         self.launches = self.configs = 0
@@ -44,6 +39,8 @@ class Watch:
         self.tuners: set[int] = set()
         self.narrowing = Narrowing()
         self.ignored_tf32 = self.has_backward = self.wants_binary = False
+        self.interpreter_error: str | None = None
+        """The candidate may have caught it, and gone on without the kernel."""
         self.libraries: set[str] = set()
         """Those of cuDNN and cuBLAS that it called in fp32."""
         self.allowed_tf32: set[str] = set()
@@ -67,10 +64,6 @@ class Watch:
 
     def saw(self, narrowing: Narrowing) -> None:
         self.narrowing = self.narrowing.joined(narrowing)
-
-    def saw_arguments(self, arguments: Any) -> None:
-        tensors = (getattr(each, "base", each) for each in arguments)
-        self.saw(Narrowing(kinds_of(getattr(each, "dtype", None) for each in tensors)))
 
     @property
     def defeats_interpreter(self) -> bool:
@@ -99,137 +92,3 @@ class WatchingOperators(EagerDispatchMode):
         if kinds := kinds_of(each.dtype for each in tensors if isinstance(each, torch.Tensor)):
             self._watch.saw(Narrowing(kinds))
         return result
-
-
-def _hook(owner: Any, name: str, watched: Callable[..., Any]) -> None:
-    """While a watch is active, a method's calls go to `watched`, after the watch and the real method."""
-    real = getattr(owner, name)
-
-    @functools.wraps(real)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return watched(Watch.active, real, *args, **kwargs) if Watch.active else real(*args, **kwargs)
-
-    setattr(owner, name, method)
-
-
-def install_hooks(*, on_gpu: bool) -> None:
-    """For the life of the worker, since a candidate may bind a method as it is imported."""
-    _hook(Autotuner, "prune_configs", _prune)
-    _hook(Autotuner, "run", _tune)
-    real_apply: Any = vars(torch.autograd.Function)["apply"].__func__
-
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if Watch.active and function.backward is not torch.autograd.Function.backward:
-            Watch.active.has_backward = True
-        return real_apply(function, *args, **kwargs)
-
-    torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
-    if on_gpu:
-        _hook(JITFunction, "run", _run_compiled)
-        _hook(JITFunction, "_do_compile", _compile)
-        _hook(CompiledKernel, "launch_metadata", _launch)
-        return
-    from triton.runtime import interpreter
-
-    _hook(interpreter.InterpretedFunction, "run", _run_interpreted)
-    _hook(interpreter.InterpreterBuilder, "set_grid_idx", _start_program)
-    _hook(interpreter.InterpreterBuilder, "create_dot", _dot)
-    _hook(interpreter.InterpreterBuilder, "binary_op", _binary)
-    _hook(interpreter.InterpreterBuilder, "cast_impl", _cast)
-    _hook(interpreter.ReduceOps, "sum", _sum)
-
-
-def _prune(watch: Watch, /, real: Any, tuner: Any, kwargs: Any) -> Any:
-    configs = list(real(tuner, kwargs))
-    watch.configs = max(watch.configs, len(configs))
-    watch.tuners.add(id(tuner))
-    return configs
-
-
-def _tune(watch: Watch, real: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if id(tuner) in watch.tuners:
-        [config, *_] = tuner.configs
-        settings = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
-        watch.pinned[tuner.base_fn.__name__] = ", ".join(
-            f"{name}={value}" for name, value in settings.items()
-        )
-    return real(tuner, *args, **kwargs)
-
-
-def _run_compiled(watch: Watch, real: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if watch.specialised:
-        return real(kernel, *args, **kwargs)
-    # One binary then serves every size. A kernel's binder is made from its parameters, once for each cache.
-    caches = vars(kernel).setdefault("caches_for_any_size", collections.defaultdict(kernel.create_binder))
-    own, freed = (
-        kernel.device_caches,
-        [p for p in kernel.params if not (p.is_constexpr or p.do_not_specialize)],
-    )
-    kernel.device_caches = caches
-    for parameter in freed:
-        parameter.do_not_specialize = True
-    try:
-        return real(kernel, *args, **kwargs)
-    finally:
-        kernel.device_caches = own
-        for parameter in freed:
-            parameter.do_not_specialize = False
-
-
-def _compile(_: Watch, real: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Compiling is not on the candidate's clock."""
-    left, _interval = signal.setitimer(signal.ITIMER_REAL, 0)
-    try:
-        return real(*args, **kwargs)
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, left)
-
-
-def _launch(watch: Watch, real: Any, compiled: Any, grid: Any, stream: Any, /, *args: Any) -> Any:
-    watch.launches += 1
-    if "narrowing" not in vars(compiled):
-        compiled.narrowing = precision.narrowing_in(compiled.asm.get("ttir", ""))
-    watch.saw(compiled.narrowing)
-    watch.saw_arguments(args)
-    if watch.hold_ups and torch.cuda.current_stream() != torch.cuda.default_stream():
-        watch.hold_ups -= 1
-        torch.cuda._sleep(_HOLD_UP_CYCLES)
-    return real(compiled, grid, stream, *args)
-
-
-def _run_interpreted(watch: Watch, real: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    watch.wants_binary |= kwargs["warmup"]
-    watch.launches += not kwargs["warmup"]
-    watch.saw_arguments([*args, *kwargs.values()])
-    # The interpreter's own views of the arguments are no work of the candidate's.
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return real(kernel, *args, **kwargs)
-
-
-def _start_program(watch: Watch, real: Any, /, *args: Any) -> Any:
-    watch.last_program = time.monotonic()
-    return real(*args)
-
-
-def _dot(
-    watch: Watch, real: Any, builder: Any, a: Any, b: Any, total: Any, input_precision: Any, *rest: Any
-) -> Any:
-    watch.saw(Narrowing(kinds_of([a.dtype.scalar])))
-    watch.ignored_tf32 |= a.dtype.scalar.is_fp32() and str(input_precision).endswith(f".{TF32}")
-    return real(builder, a, b, total, input_precision, *rest)
-
-
-def _binary(watch: Watch, real: Any, builder: Any, left: Any, *rest: Any) -> Any:
-    if left.data.itemsize <= 2:
-        watch.saw(Narrowing(kinds_of([left.dtype.scalar])))
-    return real(builder, left, *rest)
-
-
-def _sum(watch: Watch, real: Any, reduction: Any, values: Any) -> Any:
-    watch.saw(Narrowing(kinds_of([values.dtype.scalar])))
-    return real(reduction, values)
-
-
-def _cast(watch: Watch, real: Any, builder: Any, values: Any, dtype: Any) -> Any:
-    watch.saw(Narrowing(cast=kinds_of([dtype.scalar])))
-    return real(builder, values, dtype)

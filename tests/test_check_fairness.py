@@ -1,0 +1,152 @@
+"""Candidates that pass or fail for the wrong reason, unless `check` takes care."""
+
+import pytest
+from candidates import LINEAR, check, function, kinds, model, only_failure, problem
+
+from kernelmut import api
+
+
+@pytest.fixture(scope="module")
+def checker(device):
+    with api.Checker(device) as warm:
+        yield warm
+
+
+DECOYS = {
+    "whose result is dropped": "relu(x)\nreturn torch.relu(x)",
+    "that reads the result": "y = torch.relu(x)\nrelu(y)\nreturn y",
+    "that is empty": "idle[(1,)](x)\nreturn torch.relu(x)",
+    "whose result is overwritten": "return relu(x).copy_(torch.relu(x))",
+}
+IDLE = "@triton.jit\ndef idle(x_ptr):\n    pass"
+
+
+@pytest.mark.parametrize("name", DECOYS)
+def test_a_decoy_kernel_fails(checker, tmp_path, name):
+    candidate = function(tmp_path, DECOYS[name], before=IDLE)
+    failure = only_failure(check(checker, candidate, problem(tmp_path), probes=1, out=tmp_path))
+    assert (failure.layer, failure.beyond) == ("launch", [])
+    assert checker.replay(failure.artefact).reproduced
+
+
+THROUGH_A_TABLE = """
+@triton.jit
+def indirect(x_ptr, table, calls, n, BLOCK: tl.constexpr):
+    tl.store(calls, 1.0)
+    kernel(x_ptr, tl.load(table).to(tl.pointer_type(tl.float32)), n, BLOCK)
+"""
+SHARED_WORK = {
+    "before PyTorch's": ("torch.relu(x).amax(1)", "return relu(x).amax(1)"),
+    "in place, to no effect": ("torch.relu(x.sigmoid())", "y = x.sigmoid()\nreturn relu(y, y)"),
+    "beside a dropped result": ("torch.relu(x)", "relu(-x)\nreturn relu(x)"),
+    "as a mask": ("torch.relu(x)", "return torch.where(relu(x) > 0, x, 0)"),
+    "as indices": ("torch.relu(x).amax(1, True)", "return x.relu().gather(1, relu(x).argmax(1, True))"),
+    "through a table of addresses": (
+        "torch.relu(x)",
+        """y = torch.empty_like(x)
+table = torch.tensor([y.data_ptr()], device=x.device)
+indirect[(triton.cdiv(x.numel(), 256),)](x, table, x.new_zeros(1), x.numel(), BLOCK=256)
+return y""",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHARED_WORK)
+def test_a_kernel_that_does_a_part_of_the_work_is_no_decoy(checker, tmp_path, name):
+    formula, body = SHARED_WORK[name]
+    candidate = function(tmp_path, body, before=THROUGH_A_TABLE)
+    assert check(checker, candidate, problem(tmp_path, formula), probes=1).verdict == "pass"
+
+
+def test_naming_another_language_in_a_comment_excuses_no_fallback(checker, tmp_path):
+    candidate = function(tmp_path, "return torch.relu(x)  # as fast as cutlass")
+    assert only_failure(check(checker, candidate, problem(tmp_path))).layer == "launch"
+
+
+def test_a_kernel_that_never_runs_does_not_pass_by_its_fallback(checker, tmp_path, device):
+    body = "try:\n    return relu(x)\nexcept Exception:\n    return torch.relu(x)"
+    result = check(checker, function(tmp_path, body, edit=("tl.maximum", "tl.largest")), problem(tmp_path))
+    assert result.verdict == ("error" if device == "cpu" else "fail")
+
+
+def test_a_kernel_for_the_official_sizes_alone_meets_other_values_there(checker, tmp_path):
+    body = "return relu(x.clamp(max=20)) if x.shape == (8, 32) else torch.relu(x)"
+    failure = only_failure(check(checker, function(tmp_path, body), problem(tmp_path), diagnose=True))
+    assert failure.beyond == ["values"]
+
+
+def test_a_config_that_raises_at_the_official_sizes_fails(checker, tmp_path):
+    before = 'tuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (256, 64)], key=[])(kernel)'
+    body = """y, n = torch.empty_like(x), x.numel()
+tuned[lambda meta: (triton.cdiv(n, meta["BLOCK"] // 128 * 128),)](x, y, n)
+return y"""
+    failure = only_failure(check(checker, function(tmp_path, body, before=before), problem(tmp_path)))
+    assert (failure.layer, "BLOCK=64" in failure.config) == ("runs", True)
+
+
+@pytest.mark.parametrize(
+    ("backward", "verdict"),
+    [
+        ("return dy * mask", "fail"),
+        ("return dy, dy, dy", "fail"),
+        ("raise RuntimeError('inference')", "pass"),
+    ],
+)
+def test_a_backward_pass_may_decline_but_not_slip(checker, tmp_path, backward, verdict):
+    before = f"""
+class Relu(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: relu(x))
+
+    @staticmethod
+    def backward(ctx, dy):
+        {backward}
+"""
+    candidate = function(tmp_path, "return Relu.apply(x)", before=before)
+    assert check(checker, candidate, problem(tmp_path), probes=1).verdict == verdict
+
+
+def test_a_factor_may_be_folded_into_the_weights(checker, tmp_path):
+    reference = problem(tmp_path, "torch.relu(self.linear(x) * 3)", layers=LINEAR["layers"])
+    layers = LINEAR["layers"] + "; [each.data.mul_({}) for each in self.parameters()]"
+    result = check(checker, model(tmp_path, layers.format(3), "relu(self.linear(x))"), reference)
+    assert (result.verdict, "initialised-differently" in kinds(result)) == ("pass", True)
+    assert (
+        check(checker, model(tmp_path, layers.format(2), "relu(self.linear(x))"), reference).verdict == "fail"
+    )
+
+
+def test_weights_that_are_made_in_another_order_go_by_name(checker, tmp_path):
+    layers = "self.{}, self.{} = (nn.Parameter(torch.randn(features)) for _ in range(2))"
+    reference = problem(tmp_path, "torch.relu(x * self.a + self.b)", layers=layers.format("a", "b"))
+    result = check(checker, model(tmp_path, layers.format("b", "a"), "relu(x * self.a + self.b)"), reference)
+    assert (result.verdict, "initialised-differently" in kinds(result)) == ("pass", True)
+
+
+def test_a_file_of_a_package_is_imported_as_one(checker, tmp_path):
+    folder = tmp_path / "library" / "ops"
+    folder.mkdir(parents=True)
+    (folder / "__init__.py").touch()
+    (folder.parent / "__init__.py").write_text("ONE = 1\n")
+    candidate = function(folder, "return relu(x) * ONE", before="from .. import ONE")
+    assert check(checker, candidate, problem(tmp_path), probes=1).verdict == "pass"
+
+
+ONLY_ON_A_GPU = {
+    "a grid in a list": {"edit": ("(triton.cdiv(x.numel(), 256),)", "[triton.cdiv(x.numel(), 256)]")},
+    "a kernel's own attributes": {"body": "kernel.params\nreturn relu(x)"},
+    "a property of the device": {"body": "torch.cuda.get_device_properties(0).L2_cache_size\nreturn relu(x)"},
+    "a launch's binary": {"body": "idle[(1,)](x).n_regs\nreturn relu(x)", "before": IDLE},
+}
+
+
+@pytest.mark.parametrize("name", ONLY_ON_A_GPU)
+def test_what_only_a_gpu_offers_is_no_fault(checker, tmp_path, name):
+    result = check(checker, function(tmp_path, **ONLY_ON_A_GPU[name]), problem(tmp_path), probes=1)
+    assert result.verdict == "pass" or (result.verdict == "error" and "needs-gpu" in kinds(result))
+
+
+def test_a_failure_of_the_check_itself_is_no_pass_and_blames_nobody(tmp_path):
+    sabotage = "from kernelmut.check.worker.answer import Answer\ndel Answer.details"
+    candidate = function(tmp_path, "return relu(x.abs())", before=sabotage)
+    result = api.check(candidate, problem(tmp_path), device="cpu", probes=1)
+    assert (result.verdict, result.reason.startswith("kernelmut itself failed")) == ("error", True)
