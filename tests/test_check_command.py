@@ -120,6 +120,7 @@ COMPILING = """
 import json, torch, triton, triton.language as tl
 from kernelmut.check.worker import hooks, precision, watch
 from kernelmut.execution.builder import _AbsentGpu
+from kernelmut.execution.calling import tuners_picking
 
 @triton.jit
 def kernel(x_ptr, n, WAY: tl.constexpr):
@@ -131,6 +132,8 @@ def kernel(x_ptr, n, WAY: tl.constexpr):
         y = tl.dot(x_f16, x_f16, input_precision="ieee")
     elif WAY == "bfloat16":
         y = tl.dot(x_f16.to(tl.bfloat16), x_f16.to(tl.bfloat16))
+    elif WAY is None:
+        y = tl.arange(0, 3)
     else:
         y = x_f16.to(tl.float16).to(tl.float32) * 2
     tl.store(x_ptr + at, y)
@@ -145,7 +148,16 @@ def compiled(n, way, specialised=False):
 ways = ("default", "ieee", "bfloat16", "round trip")
 kinds = {way: sorted(precision.narrowing_in(compiled(256, way).asm["ttir"]).below("float32")) for way in ways}
 shared = [compiled(256, "round trip") is compiled(7, "round trip", own) for own in (False, True)]
-print(json.dumps([kinds, shared]))
+
+# The third config cannot compile.
+tuned = triton.autotune([triton.Config({"WAY": way}, num_warps=n) for way, n in
+                         [("ieee", 4), ("other", 1), (None, 8), ("other", 2)]], key=[])(kernel)
+binaries = kernel.caches_for_any_size[triton.runtime.driver.active.get_current_device()][0]
+before = set(binaries)
+with tuners_picking(0, cold=False), watch.Watch(specialised=False, configs_ahead=4).watching(60, on_gpu=True):
+    tuned.run(torch.empty(256), 256, grid=(1,), warmup=True)
+ahead = sorted(each.metadata.num_warps for key, each in binaries.items() if key not in before)
+print(json.dumps([kinds, shared, ahead]))
 """
 
 
@@ -157,6 +169,7 @@ def test_compiled_kernels_show_their_precision_and_small_probes_share_one_binary
     done = subprocess.run(
         [sys.executable, tmp_path / "compiling.py"], capture_output=True, text=True, check=True
     )
-    kinds, shared = json.loads(done.stdout)
+    kinds, shared, ahead = json.loads(done.stdout)
     assert kinds == {"default": ["TF32"], "ieee": [], "bfloat16": ["bfloat16"], "round trip": []}
     assert shared == [True, False]
+    assert ahead == [1, 2]

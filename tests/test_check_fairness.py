@@ -150,3 +150,18 @@ def test_a_failure_of_the_check_itself_is_no_pass_and_blames_nobody(tmp_path):
     candidate = function(tmp_path, "return relu(x.abs())", before=sabotage)
     result = api.check(candidate, problem(tmp_path), device="cpu", probes=1)
     assert (result.verdict, result.reason.startswith("kernelmut itself failed")) == ("error", True)
+
+
+def test_a_table_is_never_made_shorter_than_its_indices(checker, tmp_path):
+    reference = problem(tmp_path, "torch.relu(x[0] + x[1][torch.arange(x[0].shape[1], device=x[0].device)])")
+    draws = "[torch.rand(4, 16, 16), torch.rand(16, 8).repeat(1, 2)]"
+    reference.write_text(reference.read_text().replace("torch.rand(8, 32)", draws))
+    result = check(checker, function(tmp_path, "return relu(x[0] + x[1][: x[0].shape[1]])"), reference)
+    assert (result.verdict, kinds(result) - {"not-run"}) == ("pass", set())
+
+
+def test_half_attention_is_judged_only_where_its_scores_fit(checker, tmp_path):
+    formula = "nn.functional.scaled_dot_product_attention(x, x, x).relu()"
+    reference = problem(tmp_path, formula, draw="torch.randn(1, 1, 2, 64).half()")
+    candidate = function(tmp_path, "return relu((x @ x.mT / x.shape[-1] ** 0.5).softmax(-1) @ x)")
+    assert check(checker, candidate, reference, official_sizes=True).verdict == "pass"

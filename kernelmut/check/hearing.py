@@ -10,7 +10,7 @@ from kernelmut.check.messages import TRAINING, Opened, Report, Status, Step
 from kernelmut.check.plan import Plan
 from kernelmut.check.results import Finding, Kind, Layer
 from kernelmut.check.source import traits_of
-from kernelmut.check.station import Session
+from kernelmut.check.station import MEMORY_PAUSES, Session
 from kernelmut.matrix.rows import Memory
 from kernelmut.probe.recipe import Probe
 from kernelmut.probe.shapes import Sizes
@@ -19,8 +19,6 @@ from kernelmut.substrate.schema import Option
 _INTERPRETED_ELEMENTS, _INTERPRETED_OFFICIAL_ELEMENTS = 2**22, 2**20
 _SURELY_QUICK_ELEMENTS = 2**13
 """The interpreter is slow, but on so few elements only an endless loop keeps one program going."""
-_MEMORY_PAUSES = (0.5, 2.0)
-"""In seconds. Another process may hold the GPU's memory for a moment."""
 _SECOND_CHANCES = 2
 
 
@@ -134,7 +132,7 @@ class Hearing:
         if probe.form in self._barren and not (is_own and probe.has_plain_values):
             return Heard(step, self._barren[probe.form])
         report = self.session.run(step)
-        for pause in () if is_large or Status.NO_MEMORY in self._skipped else _MEMORY_PAUSES:
+        for pause in () if is_large or Status.NO_MEMORY in self._skipped else MEMORY_PAUSES:
             if report.status == Status.NO_MEMORY:
                 time.sleep(pause)
                 report = self.session.run(step)

@@ -141,8 +141,9 @@ class Inquiry:
                 Kind.NOT_RUN, f"{self._extent.configs} of {count} autotune configs were pinned"
             )
             count = self._extent.configs
-        pinned = (dataclasses.replace(probe, config=at) for at in range(1, count) for probe in probes)
-        yield from self._hear(Layer.CONFIGS, pinned)
+        for at in range(1, count):
+            pinned = [dataclasses.replace(probe, config=at) for probe in probes]
+            yield from self._hear(Layer.CONFIGS, pinned, configs_ahead=count if at == 1 else 0)
 
     def _configs(self) -> Iterator[Heard]:
         # Each pair of a config and a size may be one more compilation.

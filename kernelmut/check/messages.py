@@ -126,6 +126,8 @@ class Step(Errand):
     """The candidate first meets other values in the same tensors, and any side stream is held up."""
     spoiling: bool = False
     """What its kernels write is spoilt, so the step fails only if the result is right."""
+    configs_ahead: int = 0
+    """So many of each tuner's configs are first compiled at once, for the steps that will pin them."""
 
     def answers(self, duty: Duty) -> Iterator[object]:
         from kernelmut.check.worker.service import service_for

@@ -6,6 +6,7 @@ import importlib.util
 import re
 import signal
 import sys
+import time
 from typing import Any
 
 from kernelmut.check.messages import TIMED_OUT, Close, Matter, Opened, Party, Refused, Report, Status, Step
@@ -15,6 +16,8 @@ from kernelmut.execution.executor import DEVICES
 from kernelmut.execution.messages import DescribeTask, Device, Duty, Errand
 from kernelmut.execution.workers import Worker, WorkerLost, Zygote
 
+MEMORY_PAUSES = (0.5, 2.0)
+"""In seconds. Another process may hold the GPU's memory for a moment."""
 _GIB = 2**30
 _CONTEXT_BYTES = _GIB
 """What a worker takes on the GPU beside its tensors."""
@@ -23,7 +26,6 @@ _SILENT_SECONDS = 300.0
 """The worker times a candidate's calls itself. This is for compiling, and for the reference."""
 _CANDIDATES_PER_WORKER = 64
 """Triton frees no loaded binary."""
-_ALARM, _KILLED = signal.strsignal(signal.SIGALRM), signal.strsignal(signal.SIGKILL)
 
 
 class _OwnFailure(WorkerLost):
@@ -143,6 +145,15 @@ class Session:
             station.dismiss()
 
     def open(self) -> Opened | Refused:
+        answer = self._open()
+        for pause in MEMORY_PAUSES:
+            if isinstance(answer, Refused) and answer.status == Status.NO_MEMORY and self.station.on_gpu:
+                self.station.dismiss()
+                time.sleep(pause)
+                answer = self._open()
+        return answer
+
+    def _open(self) -> Opened | Refused:
         was_used = self.station.has_worker and self.station.served
         party, answer = self.station.ask(self.matter, self._patience)
         if isinstance(answer, Opened):
@@ -156,7 +167,7 @@ class Session:
         if was_used and not is_its_own and not (self.matter.resized and answer.party == Party.REFERENCE):
             # What an earlier candidate registered must not be held against this one.
             self.station.dismiss()
-            return self.open()
+            return self._open()
         refused: Refused = answer
         if refused.status == Status.OUR_FAULT and party == Party.NOBODY:
             raise IncompleteError(f"kernelmut's own worker cannot start: {refused.reason}")
@@ -177,7 +188,7 @@ class Session:
 
     def _lost(self, party: Party, loss: WorkerLost) -> Report:
         report = Report(Status.UNJUDGED, f"the reference ended its worker: {loss}", spoilt=True)
-        if str(loss) == _KILLED or "out of memory" in str(loss):
+        if str(loss) == signal.strsignal(signal.SIGKILL) or "out of memory" in str(loss):
             return dataclasses.replace(report, status=Status.NO_MEMORY, detail="the memory ran out")
         if isinstance(loss, _OwnFailure) and not (party == Party.NOBODY and "CUDA" in str(loss)):
             return dataclasses.replace(report, status=Status.OUR_FAULT, detail=str(loss))
@@ -186,7 +197,7 @@ class Session:
             return dataclasses.replace(report, status=Status.NO_MEMORY, detail=f"no worker started: {loss}")
         if party == Party.REFERENCE:
             return report
-        if str(loss) == _ALARM or (loss.hung and not self.station.on_gpu):
+        if str(loss) == signal.strsignal(signal.SIGALRM) or (loss.hung and not self.station.on_gpu):
             return dataclasses.replace(report, status=Status.HUNG, detail=TIMED_OUT)
         if loss.hung:
             return dataclasses.replace(report, status=Status.REFUSED, detail="compiling it takes too long")

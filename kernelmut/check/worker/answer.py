@@ -28,7 +28,6 @@ from kernelmut.probe.recipe import Probe
 _MOST_TERMS = 2**20
 """A longer sum that is taken strictly in order loses whole digits, which is no longer rounding."""
 _WIDER_MOVE = 4
-_LARGEST_HALF = 65504 / 2
 _WORST_ELEMENTS, _ELEMENTS_AT_ONCE = 5, 2**22
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
@@ -134,6 +133,8 @@ class Answer(Oracle):
             reference.in_working_dtype()
         if arithmetic.centres_one_value:
             return "it normalises a single value", self.floor(kinds)
+        if FLOAT16 in (*kinds, self.dtype) and arithmetic.largest_score > torch.finfo(torch.float16).max:
+            return "its attention scores may overflow float16", self.floor(kinds)
         if not setting.declared:
             if unfair := self._why_unfair(reference, arithmetic):
                 return unfair, self.floor(kinds)

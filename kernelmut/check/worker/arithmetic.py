@@ -1,5 +1,6 @@
 """What a reference's operators say of its rounding, where no schema does."""
 
+import math
 import re
 from typing import Any
 
@@ -21,6 +22,8 @@ class Arithmetic(EagerDispatchMode):
         self.subtracts_sums = self.multiplies_along = False
         self.centres_one_value = False
         """The answer then ignores the input, and a correct formula that cancels it late is still noisy."""
+        self.largest_score = 0.0
+        """A bound on the products inside a fused attention, which no operator's result shows."""
         self._has_summed = self._has_mean_of_one = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -31,6 +34,9 @@ class Arithmetic(EagerDispatchMode):
         self.centres_one_value |= self._has_mean_of_one and name in _DIFFERENCES
         if func.is_view or torch.Tag.pointwise in func.tags or not (given and made) or "copy" in name:
             return result
+        if "attention" in name and "backward" not in name:
+            lengths = (float(x.detach().double().norm(dim=-1).max()) for x in given[:2])
+            self.largest_score = max(self.largest_score, math.prod(lengths))
         largest = max(given, key=torch.Tensor.numel)
         reduced = largest.numel() // min(y.numel() for y in made)
         if name.endswith("mm") and given[-1].dim() > 1:

@@ -15,7 +15,6 @@ from kernelmut.check.source import place_in_package
 from kernelmut.check.worker import precision
 from kernelmut.check.worker.answer import Answer
 from kernelmut.check.worker.invariants import invariants_by_name
-from kernelmut.check.worker.pretence import pretending
 from kernelmut.check.worker.stage import Stage
 from kernelmut.check.worker.subjects import Case, Contestant, Subject
 from kernelmut.check.worker.surroundings import Surroundings
@@ -23,6 +22,7 @@ from kernelmut.check.worker.watch import Watch
 from kernelmut.execution.calling import tuners_picking
 from kernelmut.execution.loading import load
 from kernelmut.execution.oracle_judge import largest_magnitude
+from kernelmut.execution.standing_in import standing_in_for_cuda
 from kernelmut.oracle.exact import Reference
 from kernelmut.probe.recipe import Probe
 
@@ -75,7 +75,7 @@ class Court:
         """The narrow types of the problem's own inputs."""
 
     def pretence(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.stage.on_gpu else pretending(self.matter.candidate.path)
+        return standing_in_for_cuda(self.stage.device, available_to={str(self.matter.candidate.path)})
 
     def load(self) -> Callable[[], Contestant]:
         """Import and build the candidate."""

@@ -1,14 +1,18 @@
 """Hooks in Triton and autograd, which tell the active watch what a candidate does."""
 
 import collections
+import contextlib
 import functools
+import os
 import signal
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+import triton
 from torch.utils._pytree import tree_leaves
 from triton.compiler.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner
@@ -21,6 +25,7 @@ from kernelmut.check.worker.watch import Watch
 from kernelmut.execution.loading import describe_error
 
 _HOLD_UP_CYCLES = 2 * 10**8
+_MOST_COMPILERS = 16
 
 
 def _hook(owner: Any, name: str, watched: Callable[..., Any]) -> None:
@@ -66,7 +71,7 @@ def install_hooks(*, on_gpu: bool) -> None:
 def _prune(watch: Watch, /, real: Any, tuner: Any, kwargs: Any) -> Any:
     configs = list(real(tuner, kwargs))
     watch.configs = max(watch.configs, len(configs))
-    watch.tuners.add(id(tuner))
+    watch.tuners[id(tuner)] = configs
     return configs
 
 
@@ -77,7 +82,26 @@ def _tune(watch: Watch, real: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> 
         watch.pinned[tuner.base_fn.__name__] = ", ".join(
             f"{name}={value}" for name, value in settings.items()
         )
+        ahead = watch.tuners[id(tuner)][1 : watch.configs_ahead]
+        if len(ahead) > 1 and not triton.knobs.runtime.interpret:
+            _compile_at_once(tuner, ahead, args, kwargs)
     return real(tuner, *args, **kwargs)
+
+
+def _compile_at_once(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Most of Triton's compiler lets other threads run. A config that fails does so again when pinned."""
+    threads = min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))
+    with (
+        _off_the_clock(),
+        contextlib.suppress(Exception),
+        ThreadPoolExecutor(threads) as pool,
+        triton.AsyncCompileMode(pool, ignore_errors=True),
+    ):
+        for config in configs:
+            options = {**kwargs, **config.all_kwargs(), "warmup": True}
+            if config.pre_hook:
+                config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | options)
+            tuner.fn.run(*args, **options)
 
 
 def _tensors_in(arguments: Iterable[object]) -> list[torch.Tensor]:
@@ -119,10 +143,16 @@ def _run_compiled(watch: Watch, real: Any, kernel: Any, /, *args: Any, **kwargs:
 
 
 def _compile(_: Watch, real: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Compiling is not on the candidate's clock."""
+    with _off_the_clock():
+        return real(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _off_the_clock() -> Iterator[None]:
+    """Compiling does not count against the candidate's time."""
     left, _interval = signal.setitimer(signal.ITIMER_REAL, 0)
     try:
-        return real(*args, **kwargs)
+        yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, left)
 

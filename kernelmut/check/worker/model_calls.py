@@ -17,6 +17,7 @@ from kernelmut.referee.draws import seed_all
 from kernelmut.referee.forward import WEIGHTS_SEED
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
+_INDEXING = re.compile(r"index|gather|scatter|take|embedding")
 _SIZE = re.compile(r"features|channels|hidden|width|shape$|_dim$|^dim$|(input|output|in|out)_size")
 
 
@@ -63,10 +64,13 @@ class NotedDraws(RepeatingDraws):
         super().__init__(draw)
 
 
-class CountingChannels(EagerDispatchMode):
-    """The meta device lets a transposed convolution take any number of channels."""
+class BeyondMeta(EagerDispatchMode):
+    """The meta device lets a transposed convolution take any number of channels, and any index pass."""
+
+    has_indexed = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_indexed |= bool(_INDEXING.match(func.overloadpacket.__name__))
         if func is torch.ops.aten.convolution.default and args[6] and args[0].shape[1] != len(args[1]):
             raise ValueError("the channels do not match the weight")
         return func(*args, **kwargs or {})

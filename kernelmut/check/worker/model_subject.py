@@ -23,8 +23,8 @@ from kernelmut.check.results import Finding
 from kernelmut.check.worker.dimensions import Axis, Dimensions, Shapes, resizings
 from kernelmut.check.worker.holder import Holder
 from kernelmut.check.worker.model_calls import (
+    BeyondMeta,
     Call,
-    CountingChannels,
     NotedDraws,
     ResizedProblem,
     Variant,
@@ -78,12 +78,23 @@ class ModelSubject(Subject):
 
         arguments = self._problem.arguments(0, device, supply)
         try:
-            with NotedDraws(), CountingChannels():
+            with NotedDraws(), BeyondMeta() as seen_on_meta:
                 state = {at: x.to(device, copy=True) for at, x in enumerate(self.state)}
                 result, _ = self.holder.call(arguments, state, (), training=True)
         finally:
             self.holder.forget()
+        elements = sum(x.numel() for x in (*flatten_outputs(arguments), *self.state))
+        if device == _META and seen_on_meta.has_indexed and elements <= SMALL_ELEMENTS:
+            self._require_indices_in_range(changes)
         return [tuple(y.shape) for y in flatten_outputs(result)]
+
+    def _require_indices_in_range(self, changes: Mapping[Axis, int]) -> None:
+        """On the CPU, since on a GPU one that is out of range ends the worker."""
+        try:
+            self._output_shapes(changes, [], torch.device("cpu"))
+        except (IndexError, RuntimeError) as error:
+            if "out of" in str(error):
+                raise
 
     def _find_dimensions(self) -> Dimensions:
         # The meta device takes a recurrent layer apart, step by step, which is far slower than running it.
@@ -145,7 +156,7 @@ class ModelSubject(Subject):
         for name in (name for name in (SHARP, MINIATURE) if name in self.shapes):
             try:
                 return self._rehearse(file, self.shapes[name])
-            except (RuntimeError, ValueError, AssertionError):
+            except (RuntimeError, ValueError, IndexError, AssertionError):
                 del self.shapes[name]
         return self._rehearse(file, self._dimensions.official)
 

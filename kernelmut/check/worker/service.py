@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import traceback
 from collections.abc import Iterator
 
@@ -15,7 +16,6 @@ from kernelmut.check.worker import precision
 from kernelmut.check.worker.court import Court, Shelf
 from kernelmut.check.worker.hooks import install_hooks
 from kernelmut.check.worker.model_subject import ModelSubject
-from kernelmut.check.worker.pretence import blames_missing_gpu
 from kernelmut.check.worker.stage import Stage
 from kernelmut.check.worker.subjects import DeclaredSubject, Incomparable, Subject
 from kernelmut.check.worker.surroundings import process_settings
@@ -37,6 +37,20 @@ _SHORT_OF_MEMORY = (
     "unable to find an engine",
 )
 """What CUDA's libraries say when they cannot get a workspace."""
+_OF_A_GPU = re.compile(
+    r"cuda|nvidia|active drivers|\bGPU\b|nvcc|ninja|not implemented for|dummy base class"
+    # What the interpreter has in place of a kernel, of a device's properties and of a launch's binary.
+    r"|(InterpretedFunction|SimpleNamespace)' object has no"
+    r"|NoneType' .* '(asm|metadata|n_regs|n_spills|run)'",
+    re.IGNORECASE,
+)
+
+
+def _blames_missing_gpu(error: BaseException) -> bool:
+    """A bare `assert x.is_cuda` says so in its line alone."""
+    lines = [frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-1:]]
+    asserted = lines if isinstance(error, AssertionError) else []
+    return any(_OF_A_GPU.search(each) for each in (str(error), *asserted))
 
 
 @functools.cache
@@ -126,7 +140,7 @@ class Service:
             return Report(Status.FAULTY, f"it crashed: {detail}", Layer.RUNS, spoilt=True)
         if not self._stage.on_gpu:
             in_kernel = trial and (trial.watch.interpreter_error or trial.watch.wants_binary)
-            if in_kernel or isinstance(error, InterpreterError) or blames_missing_gpu(error):
+            if in_kernel or isinstance(error, InterpreterError) or _blames_missing_gpu(error):
                 return Report(Status.NEEDS_GPU, f"the interpreter cannot run it: {detail}")
         return Report(Status.REFUSED, detail)
 

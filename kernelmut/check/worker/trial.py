@@ -41,7 +41,9 @@ class Ended(Exception):
 class Trial:
     def __init__(self, court: Court, step: Step) -> None:
         self._court, self._step, self._probe = court, step, step.probe
-        self.watch = Watch(specialised=step.specialised, spoiling=step.spoiling)
+        self.watch = Watch(
+            specialised=step.specialised, spoiling=step.spoiling, configs_ahead=step.configs_ahead
+        )
         self.party = Party.REFERENCE
         self.returned = self.ran_unguarded = False
         self._is_large = step.large
@@ -81,11 +83,10 @@ class Trial:
     def _without_kernels(self, case: Case, done: Performance) -> Report:
         spoiler = self.watch.spoiler
         is_whole = spoiler and 0 < spoiler.launches == self.watch.launches
-        if is_whole and not any(y.isnan().any() for y in done.outputs):
-            if self._judge(case, Performance(done.outputs)).status == Status.RIGHT:
-                return Report(
-                    Status.FAULTY, "its result owes nothing to the kernels that it launches", Layer.LAUNCH
-                )
+        may_be_right = is_whole and not any(y.isnan().any() for y in done.outputs)
+        if may_be_right and self._judge(case, Performance(done.outputs)).status == Status.RIGHT:
+            detail = "its result owes nothing to the kernels that it launches"
+            return Report(Status.FAULTY, detail, Layer.LAUNCH)
         return Report(Status.UNJUDGED)
 
     def completed(self, report: Report) -> Report:

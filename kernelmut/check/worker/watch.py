@@ -28,15 +28,16 @@ class Watch:
 
     active: "Watch | None" = None
 
-    def __init__(self, *, specialised: bool = True, spoiling: bool = False) -> None:
-        self.specialised = specialised
+    def __init__(self, *, specialised: bool = True, spoiling: bool = False, configs_ahead: int = 0) -> None:
+        self.specialised, self.configs_ahead = specialised, configs_ahead
         self.spoiler = Spoiler() if spoiling else None
         self.hold_ups = 0
         """How many more launches on a side stream are made to wait."""
         self.launches = self.configs = 0
         self.pinned: dict[str, str] = {}
         """By kernel, for those that have several configs."""
-        self.tuners: set[int] = set()
+        self.tuners: dict[int, list[Any]] = {}
+        """The configs of each, by its id."""
         self.narrowing = Narrowing()
         self.ignored_tf32 = self.has_backward = self.wants_binary = False
         self.interpreter_error: str | None = None
