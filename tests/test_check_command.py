@@ -172,4 +172,4 @@ def test_compiled_kernels_show_their_precision_and_small_probes_share_one_binary
     kinds, shared, ahead = json.loads(done.stdout)
     assert kinds == {"default": ["TF32"], "ieee": [], "bfloat16": ["bfloat16"], "round trip": []}
     assert shared == [True, False]
-    assert ahead == [1, 2]
+    assert ahead == [1, 2, 4]

@@ -143,7 +143,7 @@ class Report:
     """The layer of a failure, if it is not the step's."""
     evidence: Evidence = field(default_factory=Evidence)
     launched: bool | None = None
-    """None if the candidate did not return."""
+    """None if the candidate did not return, or not as it would on a GPU."""
     configs: int = 0
     config: str | None = None
     has_backward: bool = False

@@ -123,7 +123,7 @@ class Trial:
             findings.append(Finding(Kind.INITIALISED_DIFFERENTLY, message))
         return dataclasses.replace(
             report,
-            launched=bool(watch.launches) if self.returned else None,
+            launched=bool(watch.launches) if self.returned and report.status != Status.NEEDS_GPU else None,
             configs=watch.configs,
             config="; ".join(f"{kernel}: {config}" for kernel, config in watch.pinned.items()) or None,
             has_backward=watch.has_backward or self._court.registers_backward,
