@@ -200,6 +200,18 @@ def check(
     )
 
 
+def replayed_failure(path: Path, device: str, kernelbench: AnyPath | None) -> FailureReplay | None:
+    """None if the file is no failure that `check` saved."""
+    from kernelmut.check.artefact import SavedFailure, is_failure
+
+    if not is_failure(path):
+        return None
+    # A damaged file is refused before any worker starts.
+    SavedFailure.read(path, Path(kernelbench) if kernelbench else None)
+    with Checker(device) as checker:
+        return checker.replay(path, kernelbench=kernelbench)
+
+
 def _one_of_many(checker: Checker, file: Path, reference: str, options: CheckOptions) -> CheckResult:
     """What is wrong with one file must not cost the others' results."""
     from kernelmut.check.messages import NeedsProblemFile

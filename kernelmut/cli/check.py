@@ -7,7 +7,7 @@ import typer
 from rich.console import RenderableType
 
 from kernelmut import api
-from kernelmut.api.check import DEFAULT_TIMEOUT
+from kernelmut.api.check import DEFAULT_TIMEOUT, replayed_failure
 from kernelmut.check.results import CheckResult, Verdict
 from kernelmut.cli import options
 from kernelmut.cli.endings import GATE_FAILED, hint
@@ -144,14 +144,11 @@ def _exit_code(result: CheckResult) -> int:
 
 def replay_failure(name: str, device: str, kernelbench: Path | None, as_json: bool) -> bool:
     """False if `name` is no failure that `check` saved."""
-    from kernelmut.check.artefact import SavedFailure, is_failure
+    from kernelmut.check.artefact import SavedFailure
 
-    if not is_failure(Path(name)):
+    if (result := replayed_failure(Path(name), device, kernelbench)) is None:
         return False
-    # A damaged file is refused before any worker starts.
     saved = SavedFailure.read(Path(name), kernelbench)
-    with api.Checker(device) as checker:
-        result = checker.replay(name, kernelbench=kernelbench)
     same = ["--device", device] * (device != "auto")
     again = hint("check", result.candidate, "--reference", saved.reference_name, *same)
     show(result, as_json, [*failure_replay_view(result), again])
