@@ -165,3 +165,11 @@ def test_half_attention_is_judged_only_where_its_scores_fit(checker, tmp_path):
     reference = problem(tmp_path, formula, draw="torch.randn(1, 1, 2, 64).half()")
     candidate = function(tmp_path, "return relu((x @ x.mT / x.shape[-1] ** 0.5).softmax(-1) @ x)")
     assert check(checker, candidate, reference, official_sizes=True).verdict == "pass"
+
+
+def test_noise_that_is_drawn_as_the_reference_draws_it_is_compared(checker, tmp_path):
+    noisy = "relu(x + torch.randn(x.shape, device=x.device){})"
+    reference = problem(tmp_path, "torch." + noisy.format(""))
+    for factor, verdict in (("", "pass"), (" / 2", "fail")):
+        candidate = function(tmp_path, "return " + noisy.format(factor))
+        assert check(checker, candidate, reference, probes=1).verdict == verdict

@@ -16,7 +16,9 @@ from kernelmut.oracle.exact import EagerDispatchMode
 from kernelmut.referee.draws import seed_all
 from kernelmut.referee.forward import WEIGHTS_SEED
 
-_CPU, _META = torch.device("cpu"), torch.device("meta")
+_META = torch.device("meta")
+_RAND, _RANDN = torch.rand, torch.randn
+"""On the interpreter, a candidate finds stand-ins under these names."""
 _INDEXING = re.compile(r"index|gather|scatter|take|embedding")
 _SIZE = re.compile(r"features|channels|hidden|width|shape$|_dim$|^dim$|(input|output|in|out)_size")
 
@@ -51,10 +53,7 @@ class NotedDraws(RepeatingDraws):
         self.drawn: list[object] = []
 
         def draw(sampler: Any, shape: Sequence[int], seed: int, device: torch.device) -> torch.Tensor:
-            self.drawn.append((sampler, list(shape)))
-            if device.type == "cuda" and not torch.cuda.is_initialized():
-                # On the interpreter, a candidate takes the CPU for a GPU.
-                device = _CPU
+            self.drawn.append((sampler in (_RAND, torch.rand), list(shape)))
             return (
                 torch.empty(shape, device=device)
                 if device == _META
@@ -62,6 +61,10 @@ class NotedDraws(RepeatingDraws):
             )
 
         super().__init__(draw)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = {_RAND: torch.rand, _RANDN: torch.randn}.get(func, func)
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 class BeyondMeta(EagerDispatchMode):
