@@ -18,7 +18,8 @@ from kernelmut.substrate.targets import Target
 
 SMALL_ELEMENTS = 2**23
 TIMED_OUT = "it did not finish in time"
-TRAINING, TRANSPOSED = "training", "transposed"
+NO_LAUNCH = "it launches no Triton kernel"
+TRAINING, TRANSPOSED, OWN_WEIGHTS = "training", "transposed", "own_weights"
 """The options of a model's probe, which say how the candidate is read."""
 
 
@@ -96,6 +97,8 @@ class Status(Enum):
     NEEDS_GPU = auto()
     TOO_SLOW = auto()
     NO_MEMORY = auto()
+    OUR_FAULT = auto()
+    """The check's own code failed, so a wrong answer may have gone unseen."""
     KEEPS_TENSORS = auto()
     """It held on to memory of the arena, which the next call would find wiped."""
 
@@ -121,6 +124,10 @@ class Step(Errand):
     invariant: str | None = None
     rehearsed: bool = False
     """The candidate first meets other values in the same tensors, and any side stream is held up."""
+    spoiling: bool = False
+    """What its kernels write is spoilt, so the step fails only if the result is right."""
+    configs_ahead: int = 0
+    """So many of each tuner's configs are first compiled at once, for the steps that will pin them."""
 
     def answers(self, duty: Duty) -> Iterator[object]:
         from kernelmut.check.worker.service import service_for
@@ -136,7 +143,7 @@ class Report:
     """The layer of a failure, if it is not the step's."""
     evidence: Evidence = field(default_factory=Evidence)
     launched: bool | None = None
-    """None if the candidate did not return."""
+    """None if the candidate did not return, or not as it would on a GPU."""
     configs: int = 0
     config: str | None = None
     has_backward: bool = False

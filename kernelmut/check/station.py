@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import importlib.util
+import re
 import signal
 import sys
+import time
 from typing import Any
 
 from kernelmut.check.messages import TIMED_OUT, Close, Matter, Opened, Party, Refused, Report, Status, Step
@@ -14,6 +16,8 @@ from kernelmut.execution.executor import DEVICES
 from kernelmut.execution.messages import DescribeTask, Device, Duty, Errand
 from kernelmut.execution.workers import Worker, WorkerLost, Zygote
 
+MEMORY_PAUSES = (0.5, 2.0)
+"""In seconds. Another process may hold the GPU's memory for a moment."""
 _GIB = 2**30
 _CONTEXT_BYTES = _GIB
 """What a worker takes on the GPU beside its tensors."""
@@ -22,7 +26,15 @@ _SILENT_SECONDS = 300.0
 """The worker times a candidate's calls itself. This is for compiling, and for the reference."""
 _CANDIDATES_PER_WORKER = 64
 """Triton frees no loaded binary."""
-_ALARM, _KILLED = signal.strsignal(signal.SIGALRM), signal.strsignal(signal.SIGKILL)
+
+
+class _OwnFailure(WorkerLost):
+    """An exception that the worker's own code let out."""
+
+    def __init__(self, error: RuntimeError) -> None:
+        text = str(error).strip()
+        # CUDA's messages have several lines, of which the first says what happened.
+        super().__init__((re.findall(r"^[\w.]+(?:Error|Exception)\b.*", text, re.MULTILINE) or [text])[-1])
 
 
 class Station:
@@ -87,7 +99,7 @@ class Station:
         except WorkerLost as loss:
             last = loss
         except RuntimeError as error:
-            party, last = Party.REFERENCE, WorkerLost(str(error).strip().rpartition("\n")[2])
+            last = _OwnFailure(error)
         return party, last
 
     @property
@@ -133,46 +145,59 @@ class Session:
             station.dismiss()
 
     def open(self) -> Opened | Refused:
+        answer = self._open()
+        for pause in MEMORY_PAUSES:
+            if isinstance(answer, Refused) and answer.status == Status.NO_MEMORY and self.station.on_gpu:
+                self.station.dismiss()
+                time.sleep(pause)
+                answer = self._open()
+        return answer
+
+    def _open(self) -> Opened | Refused:
         was_used = self.station.has_worker and self.station.served
         party, answer = self.station.ask(self.matter, self._patience)
         if isinstance(answer, Opened):
             return answer
         if isinstance(answer, WorkerLost):
             report = self._lost(party, answer)
-            answer = Refused(
-                Party.REFERENCE if party == Party.NOBODY else party, report.status, report.detail
-            )
+            answer = Refused(party, report.status, report.detail)
         is_its_own = answer.status in (Status.NEEDS_GPU, Status.HUNG) or answer.reason.startswith(
             "SyntaxError"
         )
         if was_used and not is_its_own and not (self.matter.resized and answer.party == Party.REFERENCE):
             # What an earlier candidate registered must not be held against this one.
             self.station.dismiss()
-            return self.open()
+            return self._open()
         refused: Refused = answer
+        if refused.status == Status.OUR_FAULT and party == Party.NOBODY:
+            raise IncompleteError(f"kernelmut's own worker cannot start: {refused.reason}")
         return refused
 
     def run(self, step: Step) -> Report:
         if not self.station.has_worker and isinstance(refused := self.open(), Refused):
             self.station.dismiss()
-            status = Status.NO_MEMORY if refused.status == Status.NO_MEMORY else Status.UNJUDGED
+            is_telling = refused.status in (Status.NO_MEMORY, Status.OUR_FAULT)
+            status = refused.status if is_telling else Status.UNJUDGED
             return Report(status, f"it did not load again: {refused.reason}")
         party, answer = self.station.ask(step, self._patience)
         report: Report = self._lost(party, answer) if isinstance(answer, WorkerLost) else answer
         if report.spoilt:
             self.station.dismiss()
-        return report
+        # A crash or a hang on spoilt values is no fault.
+        return Report(Status.UNJUDGED) if step.spoiling and report.symptom != Layer.LAUNCH else report
 
     def _lost(self, party: Party, loss: WorkerLost) -> Report:
         report = Report(Status.UNJUDGED, f"the reference ended its worker: {loss}", spoilt=True)
-        if str(loss) == _KILLED or "out of memory" in str(loss):
+        if str(loss) == signal.strsignal(signal.SIGKILL) or "out of memory" in str(loss):
             return dataclasses.replace(report, status=Status.NO_MEMORY, detail="the memory ran out")
+        if isinstance(loss, _OwnFailure) and not (party == Party.NOBODY and "CUDA" in str(loss)):
+            return dataclasses.replace(report, status=Status.OUR_FAULT, detail=str(loss))
         if party == Party.NOBODY:
             # Before any of the work, what fails is making a context on a GPU that is full.
             return dataclasses.replace(report, status=Status.NO_MEMORY, detail=f"no worker started: {loss}")
         if party == Party.REFERENCE:
             return report
-        if str(loss) == _ALARM or (loss.hung and not self.station.on_gpu):
+        if str(loss) == signal.strsignal(signal.SIGALRM) or (loss.hung and not self.station.on_gpu):
             return dataclasses.replace(report, status=Status.HUNG, detail=TIMED_OUT)
         if loss.hung:
             return dataclasses.replace(report, status=Status.REFUSED, detail="compiling it takes too long")

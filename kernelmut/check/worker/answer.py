@@ -13,7 +13,7 @@ from kernelmut.check.worker.precision import BFLOAT16, EPSILONS, FLOAT8, FLOAT16
 from kernelmut.check.worker.stage import Stage
 from kernelmut.execution import readings
 from kernelmut.execution.bench import Bench
-from kernelmut.execution.measures import Expected, _distance, _finite_size
+from kernelmut.execution.measures import Expected, distance_between, finite_size
 from kernelmut.execution.oracle_judge import Oracle, largest_magnitude
 from kernelmut.oracle.allowance import Allowance, Conditioning
 from kernelmut.oracle.exact import (
@@ -28,7 +28,6 @@ from kernelmut.probe.recipe import Probe
 _MOST_TERMS = 2**20
 """A longer sum that is taken strictly in order loses whole digits, which is no longer rounding."""
 _WIDER_MOVE = 4
-_LARGEST_HALF = 65504 / 2
 _WORST_ELEMENTS, _ELEMENTS_AT_ONCE = 5, 2**22
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
@@ -134,6 +133,8 @@ class Answer(Oracle):
             reference.in_working_dtype()
         if arithmetic.centres_one_value:
             return "it normalises a single value", self.floor(kinds)
+        if FLOAT16 in (*kinds, self.dtype) and arithmetic.largest_score > torch.finfo(torch.float16).max:
+            return "its attention scores may overflow float16", self.floor(kinds)
         if not setting.declared:
             if unfair := self._why_unfair(reference, arithmetic):
                 return unfair, self.floor(kinds)
@@ -199,8 +200,8 @@ class Answer(Oracle):
         wrong, largest, total = 0, 0.0, 0.0
         for start in range(0, rows, step):
             exact = expected.exact[start : start + step]
-            distance = _distance(values[start : start + step].double(), exact)
-            allowed = allowance.rtol * (_finite_size(exact) + expected.row_scale[start : start + step, None])
+            distance = distance_between(values[start : start + step].double(), exact)
+            allowed = allowance.rtol * (finite_size(exact) + expected.row_scale[start : start + step, None])
             excess = distance / (allowed + allowance.atol) if output.is_floating_point() else 2 * distance
             wrong += int((excess > 1).sum())
             largest, total = max(largest, float(distance.max())), total + float(distance.sum())

@@ -10,13 +10,21 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelmut.check.messages import SMALL_ELEMENTS, TRAINING, TRANSPOSED, Matter, Opened, Resizing
+from kernelmut.check.messages import (
+    OWN_WEIGHTS,
+    SMALL_ELEMENTS,
+    TRAINING,
+    TRANSPOSED,
+    Matter,
+    Opened,
+    Resizing,
+)
 from kernelmut.check.results import Finding
 from kernelmut.check.worker.dimensions import Axis, Dimensions, Shapes, resizings
 from kernelmut.check.worker.holder import Holder
 from kernelmut.check.worker.model_calls import (
+    BeyondMeta,
     Call,
-    CountingChannels,
     NotedDraws,
     ResizedProblem,
     Variant,
@@ -30,7 +38,8 @@ from kernelmut.errors import InputError
 from kernelmut.models.files import ModelFile
 from kernelmut.models.lowered import MODEL_SUBSTRATE, WEIGHTS, Draw
 from kernelmut.oracle.exact import Reference, flatten_outputs
-from kernelmut.probe.draw import VARIED_SPREAD, _strides, draw_inputs
+from kernelmut.probe.draw import draw_inputs
+from kernelmut.probe.layouts import VARIED_SPREAD, strides_of
 from kernelmut.probe.pool import INITIAL, MINIATURE, SHARP, probe_of
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.referee.draws import seed_all
@@ -69,12 +78,23 @@ class ModelSubject(Subject):
 
         arguments = self._problem.arguments(0, device, supply)
         try:
-            with NotedDraws(), CountingChannels():
+            with NotedDraws(), BeyondMeta() as seen_on_meta:
                 state = {at: x.to(device, copy=True) for at, x in enumerate(self.state)}
                 result, _ = self.holder.call(arguments, state, (), training=True)
         finally:
             self.holder.forget()
+        elements = sum(x.numel() for x in (*flatten_outputs(arguments), *self.state))
+        if device == _META and seen_on_meta.has_indexed and elements <= SMALL_ELEMENTS:
+            self._require_indices_in_range(changes)
         return [tuple(y.shape) for y in flatten_outputs(result)]
+
+    def _require_indices_in_range(self, changes: Mapping[Axis, int]) -> None:
+        """On the CPU, since on a GPU one that is out of range ends the worker."""
+        try:
+            self._output_shapes(changes, [], torch.device("cpu"))
+        except (IndexError, RuntimeError) as error:
+            if "out of" in str(error):
+                raise
 
     def _find_dimensions(self) -> Dimensions:
         # The meta device takes a recurrent layer apart, step by step, which is far slower than running it.
@@ -136,7 +156,7 @@ class ModelSubject(Subject):
         for name in (name for name in (SHARP, MINIATURE) if name in self.shapes):
             try:
                 return self._rehearse(file, self.shapes[name])
-            except (RuntimeError, ValueError, AssertionError):
+            except (RuntimeError, ValueError, IndexError, AssertionError):
                 del self.shapes[name]
         return self._rehearse(file, self._dimensions.official)
 
@@ -232,7 +252,8 @@ class ModelSubject(Subject):
         call, tensors = self._arguments_for(probe)
         state = list(self.state)
         generator = torch.Generator().manual_seed(probe.weight_seed)
-        for at in variant.varied if probe.values[WEIGHTS] != INITIAL else ():
+        is_varied = probe.values[WEIGHTS] != INITIAL and not probe.options.get(OWN_WEIGHTS)
+        for at in variant.varied if is_varied else ():
             noise = torch.randn(state[at].shape, generator=generator) * VARIED_SPREAD
             state[at] = state[at] + noise.to(state[at])
         if probe.layout != "dense":
@@ -309,5 +330,5 @@ class ModelSubject(Subject):
 
 
 def _laid_out(x: torch.Tensor, layout: str, position: int) -> torch.Tensor:
-    strides = _strides(x.shape, layout, position)
+    strides = strides_of(x.shape, layout, position)
     return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)

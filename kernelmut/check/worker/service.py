@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import re
+import traceback
 from collections.abc import Iterator
 
 import torch
@@ -12,13 +14,13 @@ from kernelmut.check.messages import TIMED_OUT, Matter, Opened, Party, Refused, 
 from kernelmut.check.results import Layer
 from kernelmut.check.worker import precision
 from kernelmut.check.worker.court import Court, Shelf
+from kernelmut.check.worker.hooks import install_hooks
 from kernelmut.check.worker.model_subject import ModelSubject
-from kernelmut.check.worker.pretence import blames_missing_gpu
 from kernelmut.check.worker.stage import Stage
 from kernelmut.check.worker.subjects import DeclaredSubject, Incomparable, Subject
 from kernelmut.check.worker.surroundings import process_settings
 from kernelmut.check.worker.trial import Ended, Trial
-from kernelmut.check.worker.watch import OutOfTime, install_hooks
+from kernelmut.check.worker.watch import OutOfTime
 from kernelmut.errors import InputError
 from kernelmut.execution.disk import require_disk
 from kernelmut.execution.loading import describe_error
@@ -35,6 +37,20 @@ _SHORT_OF_MEMORY = (
     "unable to find an engine",
 )
 """What CUDA's libraries say when they cannot get a workspace."""
+_OF_A_GPU = re.compile(
+    r"cuda|nvidia|active drivers|\bGPU\b|nvcc|ninja|not implemented for|dummy base class"
+    # What the interpreter has in place of a kernel, of a device's properties and of a launch's binary.
+    r"|(InterpretedFunction|SimpleNamespace)' object has no"
+    r"|NoneType' .* '(asm|metadata|n_regs|n_spills|run)'",
+    re.IGNORECASE,
+)
+
+
+def _blames_missing_gpu(error: BaseException) -> bool:
+    """A bare `assert x.is_cuda` says so in its line alone."""
+    lines = [frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-1:]]
+    asserted = lines if isinstance(error, AssertionError) else []
+    return any(_OF_A_GPU.search(each) for each in (str(error), *asserted))
 
 
 @functools.cache
@@ -116,17 +132,23 @@ class Service:
             return Report(status, detail, spoilt=True)
         if memory.ran_out(error) or (works and any(words in str(error) for words in _SHORT_OF_MEMORY)):
             return Report(Status.NO_MEMORY, "the device's memory is too small for it", spoilt=not works)
+        if party == Party.REFERENCE and trial and trial.returned and works and self._is_ours(error):
+            return Report(Status.OUR_FAULT, detail)
         if party == Party.REFERENCE:
             return Report(Status.UNJUDGED, f"the reference fails: {detail}", spoilt=not works)
         if not works:
             return Report(Status.FAULTY, f"it crashed: {detail}", Layer.RUNS, spoilt=True)
         if not self._stage.on_gpu:
-            in_kernel = isinstance(error, InterpreterError) or (
-                trial is not None and trial.watch.wants_binary
-            )
-            if in_kernel or blames_missing_gpu(error):
+            in_kernel = trial and (trial.watch.interpreter_error or trial.watch.wants_binary)
+            if in_kernel or isinstance(error, InterpreterError) or _blames_missing_gpu(error):
                 return Report(Status.NEEDS_GPU, f"the interpreter cannot run it: {detail}")
         return Report(Status.REFUSED, detail)
+
+    def _is_ours(self, error: BaseException) -> bool:
+        """It was raised in neither pass of the reference."""
+        assert self._court is not None
+        theirs = str(self._court.matter.reference.path), torch.autograd.__file__
+        return not any(frame.filename in theirs for frame in traceback.extract_tb(error.__traceback__))
 
     def _context_works(self) -> bool:
         """The text of a CUDA error does not say whether it is one that poisons the context."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelmut.check.messages import TRAINING, Party, Report, Status, Step
+from kernelmut.check.messages import OWN_WEIGHTS, TRAINING, Party, Report, Status, Step
 from kernelmut.check.results import Evidence, Finding, Kind, Layer
 from kernelmut.check.worker.answer import Answer, Ruling, Setting
 from kernelmut.check.worker.court import Court
@@ -19,7 +19,7 @@ from kernelmut.check.worker.stage import Performance, are_identical
 from kernelmut.check.worker.subjects import Case
 from kernelmut.check.worker.watch import Watch, WatchingOperators
 from kernelmut.execution.bench import digest_of, layouts_of
-from kernelmut.execution.calling import _tuning
+from kernelmut.execution.calling import tuners_picking
 from kernelmut.oracle.allowance import Allowance
 from kernelmut.oracle.exact import Reference, flatten_outputs
 from kernelmut.probe.draw import distinct_elements
@@ -41,7 +41,9 @@ class Ended(Exception):
 class Trial:
     def __init__(self, court: Court, step: Step) -> None:
         self._court, self._step, self._probe = court, step, step.probe
-        self.watch = Watch(specialised=step.specialised)
+        self.watch = Watch(
+            specialised=step.specialised, spoiling=step.spoiling, configs_ahead=step.configs_ahead
+        )
         self.party = Party.REFERENCE
         self.returned = self.ran_unguarded = False
         self._is_large = step.large
@@ -56,6 +58,8 @@ class Trial:
             self._parts_answer(case, None)
         if self._step.invariant:
             return (yield from self._invariant(case, self._step.invariant))
+        if self._step.spoiling:
+            return self._without_kernels(case, (yield from self._perform(case)))
         first: list[torch.Tensor] | None = None
         report = Report(Status.RIGHT)
         for _ in range(self._probe.repeats):
@@ -75,6 +79,15 @@ class Trial:
                 return report
             first = first or done.outputs
         return report
+
+    def _without_kernels(self, case: Case, done: Performance) -> Report:
+        spoiler = self.watch.spoiler
+        is_whole = spoiler and 0 < spoiler.launches == self.watch.launches
+        may_be_right = is_whole and not any(y.isnan().any() for y in done.outputs)
+        if may_be_right and self._judge(case, Performance(done.outputs)).status == Status.RIGHT:
+            detail = "its result owes nothing to the kernels that it launches"
+            return Report(Status.FAULTY, detail, Layer.LAUNCH)
+        return Report(Status.UNJUDGED)
 
     def completed(self, report: Report) -> Report:
         """With all that the watch saw."""
@@ -105,9 +118,12 @@ class Trial:
             findings.append(
                 Finding(Kind.NOT_JUDGED, "its random draws are its own, so it was judged in eval mode")
             )
+        if self._probe.options.get(OWN_WEIGHTS):
+            message = "it is right with its own starting weights, which were kept and not varied"
+            findings.append(Finding(Kind.INITIALISED_DIFFERENTLY, message))
         return dataclasses.replace(
             report,
-            launched=bool(watch.launches) if self.returned else None,
+            launched=bool(watch.launches) if self.returned and report.status != Status.NEEDS_GPU else None,
             configs=watch.configs,
             config="; ".join(f"{kernel}: {config}" for kernel, config in watch.pinned.items()) or None,
             has_backward=watch.has_backward or self._court.registers_backward,
@@ -133,6 +149,8 @@ class Trial:
         yield self.party
         if done.keeps_tensors:
             raise Ended(Report(Status.KEEPS_TENSORS, spoilt=True))
+        if error := self.watch.interpreter_error:
+            raise Ended(Report(Status.NEEDS_GPU, f"the interpreter cannot run it: {error}"))
         if self.watch.defeats_interpreter and not court.stage.on_gpu:
             raise Ended(Report(Status.NEEDS_GPU, "the interpreter has no true bfloat16 or float8"))
         return done
@@ -151,7 +169,7 @@ class Trial:
         try:
             with (
                 court.surroundings.of_the_candidate(),
-                _tuning(probe.config, cold=probe.cold_tuner),
+                tuners_picking(probe.config, cold=probe.cold_tuner),
                 self.watch.watching(seconds, on_gpu=court.stage.on_gpu),
             ):
                 if self._step.rehearsed:
