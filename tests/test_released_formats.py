@@ -91,6 +91,16 @@ def test_a_suite_names_its_problems_in_any_letter_case(tmp_path):
     assert typed == written
 
 
+def test_a_failure_that_check_saved_still_replays(tmp_path):
+    """It names its files by the folder in which it was made."""
+    folder = shutil.copytree(FORMAT_1 / "check", tmp_path / "check")
+    saved = folder / "failure.json"
+    saved.write_text(saved.read_text().replace("/tmp/project", str(folder)))
+    again, then = api.replay(saved, device="cpu"), released("failure", folder)["failure"]
+    assert (again.reproduced, again.identical, again.probe) == (True, True, then["probe"])
+    assert not {"candidate", "reference"} & set(again.changed)
+
+
 def as_printed(result):
     return json.loads(to_json(result))
 

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelmut.api.arguments import AnyPath, Namings, checkers_named, open_matrix
+from kernelmut.api.check import replayed_failure
 from kernelmut.protocols.reading import built_in_files
 
 if TYPE_CHECKING:
     from kernelmut.audit.dossier import Dossier
     from kernelmut.census.replay import Replay
+    from kernelmut.check.artefact import FailureReplay
 
 
 def show(mutant: str, *, matrix: AnyPath | None = None, protocols: Namings = ()) -> Dossier:
@@ -27,12 +29,14 @@ def replay(
     matrix: AnyPath | None = None,
     device: str = "auto",
     kernelbench: AnyPath | None = None,
-) -> Replay:
-    """Run a witness again, given a mutant's id or a file saved from `show`. This runs the kernel's code."""
+) -> Replay | FailureReplay:
+    """Run a mutant's id, or a file saved from `show` or by `check`, again. This runs the kernel's code."""
     from kernelmut.audit.dossier import dossier
     from kernelmut.census.replay import StoredWitness, replay_witness
 
     path = Path(witness)
+    if failure := replayed_failure(path, device, kernelbench):
+        return failure
     if path.suffix == ".json" or path.is_file():
         stored = StoredWitness.from_file(path)
     else:

@@ -2,7 +2,7 @@
 
 import contextlib
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -20,6 +20,9 @@ from kernelmut.cli.output import show
 from kernelmut.errors import InputError
 from kernelmut.models.files import in_checkout
 from kernelmut.reports.mutant_view import dossier_view, replay_view
+
+if TYPE_CHECKING:
+    from kernelmut.census.replay import Replay
 
 
 def show_mutant(
@@ -51,7 +54,7 @@ def replay(
     if replay_failure(witness, device, kernelbench, json):
         return
     matrix = matrix or _working_matrix_with(witness)
-    result = api.replay(witness, matrix=matrix, device=device, kernelbench=kernelbench)
+    result = cast("Replay", api.replay(witness, matrix=matrix, device=device, kernelbench=kernelbench))
     show(result, json, [*replay_view(result), hint("synth", matrix=matrix)])
     if not result.reproduced:
         raise typer.Exit(GATE_FAILED)
