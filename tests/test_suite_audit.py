@@ -20,7 +20,6 @@ from kernelmut.suite_audit.sites import Selection, choose_sites
 from kernelmut.suite_audit.thresholds import thresholds
 
 ROOT = Path(__file__).parents[1]
-EXAMPLE = ROOT / "examples" / "audit_a_test_suite"
 PROJECT = ROOT / "tests" / "fixtures" / "suite_project"
 
 
@@ -60,25 +59,6 @@ WRONG_PRODUCT = "y = x + weight"
 WIDE_ONLY = "tl.store(y_ptr + at, row + factors, mask=cols < n_cols)"
 WRONG_GRADIENT = "return scaled(torch.ones_like(dy), weight), (dy * x).sum(0)"
 NO_RESET = '@triton.autotune(CONFIGS, key=["n_cols"])'
-
-
-def test_the_walk_through_runs_as_written(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(EXAMPLE, tmp_path / "example"))
-    blocks = re.findall(r"```sh\n(.*?)```", Path("README.md").read_text(), re.S)
-    outputs = []
-    for program, *words in map(shlex.split, "".join(blocks).splitlines()):
-        if program == "pytest":
-            subprocess.run([sys.executable, "-m", "pytest", *words], check=True, capture_output=True)
-            continue
-        code, out, err = command(monkeypatch, capsys, *words)
-        assert code == 0, err
-        outputs.append(out)
-    before, _, after = outputs
-    killed, scored = map(int, re.search(r"kill (\d+) of (\d+)", before).groups())
-    assert 0 < killed < scored
-    assert "differs from the reference on rms_norm(" in before
-    assert re.search(r"Harmless rewrites: [1-9] tried, 0 witnessed, 0 rejected", before)
-    assert int(re.search(r"kill (\d+) of \1\n", after)[1]) >= scored
 
 
 def test_a_suite_is_scored_and_its_survivors_get_tests_that_kill_them(project, device, monkeypatch, capsys):

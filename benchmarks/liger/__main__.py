@@ -34,11 +34,13 @@ class Share(NamedTuple):
 
 
 OPERATORS = {
-    "cross_entropy": Share(14, 44),
-    "rms_norm": Share(7, 3),
-    "swiglu": Share(5, 8),
-    "layer_norm": Share(3, 2),
+    "cross_entropy": Share(9, 36),
+    "rms_norm": Share(8, 3),
+    "swiglu": Share(4, 6),
+    "layer_norm": Share(5, 2),
 }
+ALONE = Share(20, 80)
+"""While some workers wait for the GPU, the others compile."""
 
 
 def files_of(operator: str) -> tuple[str, str]:
@@ -56,12 +58,13 @@ class Operator:
         self.folder = options.work / name
         self.folder.mkdir(parents=True, exist_ok=True)
         self.tests = self.folder / f"test_{name}_survivors.py"
+        self.sample = options.sample if name in options.sampled else None
         cores = len(os.sched_getaffinity(0))
-        share = OPERATORS[name] if len(options.operators) > 1 else Share(16, 80)
+        share = OPERATORS[name] if len(options.operators) > 1 else ALONE
         self.share = share._replace(workers=max(1, share.workers * cores // 16))
 
     def measure(self) -> dict[str, Any]:
-        record: dict[str, Any] = {}
+        record: dict[str, Any] = {"sample": self.sample}
         try:
             record |= self.audit()
             record["generated"] = self.verify() if record["funnel"]["witnessed"] else None
@@ -77,7 +80,7 @@ class Operator:
         command += ["--out", self.folder / "audit", "--skip-failing", "--json"]
         command += ["--workers", self.share.workers, "--gpu-memory", f"{self.share.gigabytes}GB"]
         command += ["--time-limit", max(0, self.left - reserve)]
-        command += ["--sample", self.options.sample] if self.options.sample else []
+        command += ["--sample", self.sample] if self.sample else []
         start = time.monotonic()
         done = self.run("audit", *command)
         history = self.folder / "seconds.json"
@@ -182,8 +185,8 @@ SHOWN = ("error", "seconds", "stopped", "funnel", "harmless", "generated")
 
 
 def holds(record: dict[str, Any]) -> bool:
-    """It finished within ten minutes, and the generated tests do their job."""
-    if "error" in record or record["exit_code"] or record["seconds"] > 600:
+    """All its mutants were judged within ten minutes, and the generated tests do their job."""
+    if "error" in record or record["sample"] or record["exit_code"] or record["seconds"] > 600:
         return False
     generated = record["generated"]
     return not generated or (generated["pass_on_original"] and generated["killed"] == generated["survivors"])
@@ -199,13 +202,16 @@ def main() -> None:
     parser.add_argument("--operators", nargs="+", choices=OPERATORS, default=list(OPERATORS))
     parser.add_argument("--time-limit", type=float, default=660, help="In seconds, for everything.")
     parser.add_argument("--sample", type=int, help="Only so many mutants of each.")
+    parser.add_argument(
+        "--sampled", nargs="+", choices=OPERATORS, default=list(OPERATORS), help="Those that --sample limits."
+    )
     parser.add_argument("--pytest", default="", help="Further arguments, to rehearse on fewer tests.")
     options = parser.parse_args()
     if not (options.checkout / "src/liger_kernel").is_dir() or digest(options.checkout) != DIGEST:
         parser.error(f"{options.checkout} is not Liger-Kernel at {COMMIT}")
     deadline = time.monotonic() + options.time_limit
     records = json.loads(options.out.read_bytes())["operators"] if options.out.exists() else {}
-    conditions = {"run_with": options.operators, "sample": options.sample, "pytest": options.pytest}
+    conditions = {"run_with": options.operators, "pytest": options.pytest}
     conditions["cores"] = len(os.sched_getaffinity(0))
     with ThreadPoolExecutor(len(OPERATORS)) as threads:
         measured = threads.map(lambda name: Operator(name, options, deadline).measure(), options.operators)

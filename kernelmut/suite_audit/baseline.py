@@ -1,5 +1,6 @@
 """Run the suite on the unmutated code: which tests pass, what each reaches, and what it costs."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,8 @@ FAILING, FLAKY, XFAIL, SKIPPED, ELSEWHERE, NO_MEMORY = (
     "out-of-memory",
 )
 _BASELINE_SECONDS = 1800.0
-_UNKNOWN_TESTS_AT_ONCE = 6
+_UNKNOWN_TESTS_AT_ONCE, _PEAK_MARGIN = 8, 1.5
+_RUNS_ALONE = 3
 _REASONS = {"xfail": XFAIL, "skipped": SKIPPED, "no-memory": NO_MEMORY}
 
 
@@ -30,6 +32,8 @@ class SuiteTest:
     spawns: bool
     """A process that it starts imports the mutated code, and what runs there is not known."""
     calls: Sequence[Message]
+    alone: bool
+    """It leaves or meets state that is not restored, so each run needs a new worker."""
 
     @property
     def function(self) -> str:
@@ -41,9 +45,16 @@ class SuiteTest:
 
 
 def run_baseline(crew: Crew, journal: Journal, names: Sequence[str], advance: Callable[[], None]) -> None:
+    def likely_memory() -> int:
+        """Peaks seldom coincide, since a first run mostly waits for the compiler."""
+        peaks = [each["memory"] for each in journal.all("test").values()]
+        if len(peaks) < _UNKNOWN_TESTS_AT_ONCE:
+            return crew.memory.budget // _UNKNOWN_TESTS_AT_ONCE
+        return int(_PEAK_MARGIN * statistics.fmean(peaks))
+
     def measure(bench: Bench, name: str) -> None:
         if not journal.get("test", name) and journal.get("left out", name) in (None, FAILING, NO_MEMORY):
-            _measure(bench, journal, name, crew.memory.budget // _UNKNOWN_TESTS_AT_ONCE)
+            _measure(bench, journal, name, likely_memory())
         advance()
 
     # Neighbours share binaries, so workers that took them in order would all compile the same one.
@@ -54,35 +65,60 @@ def run_baseline(crew: Crew, journal: Journal, names: Sequence[str], advance: Ca
 
 def usable_tests(journal: Journal, names: Sequence[str]) -> list[SuiteTest]:
     return [
-        SuiteTest(name, each["seconds"], each["memory"], Reach.of(each), each["spawns"], each["calls"])
+        SuiteTest(
+            name,
+            each["seconds"],
+            each["memory"],
+            Reach.of(each),
+            each["spawns"],
+            each["calls"],
+            each["alone"],
+        )
         for name in names
         if (each := journal.get("test", name)) and not journal.get("left out", name)
     ]
 
 
 def _measure(bench: Bench, journal: Journal, name: str, memory: int) -> None:
-    first = last = bench.ask("test", None, _BASELINE_SECONDS, memory, test=name, record=True)
+    def run(*, record: bool = False) -> Message:
+        return bench.ask("test", None, _BASELINE_SECONDS, memory, test=name, record=record)
+
+    runs = [first := run(record=True)]
     if first["outcome"] == "passed":
-        journal.depend_on(first.pop("project"))
-        for module in first.pop("imports"):
-            if not journal.get("import", module):
-                journal.put("import", module, True)
-        if not (first["spawns"] or Reach.of(first).everything):
-            journal.put("left out", name, ELSEWHERE)
+        if not _note_reach(journal, name, first):
             return
         # The first run was traced, and waited for the compiler.
-        last = bench.ask("test", None, _BASELINE_SECONDS, first["memory"], test=name)
-        if last["outcome"] == "passed":
-            journal.put("test", name, first | {"seconds": last["seconds"]})
-            journal.put("left out", name, None)
-            return
-    if last["outcome"] in _REASONS:
-        journal.put("left out", name, _REASONS[last["outcome"]])
+        memory = first["memory"]
+        runs.append(run())
+    if runs[-1]["outcome"] in _REASONS:
+        journal.put("left out", name, _REASONS[runs[-1]["outcome"]])
         return
-    journal.put("failure", name, last["detail"])
-    bench.replace()
-    passes = first["outcome"] == "passed" or any(
-        bench.ask("test", None, _BASELINE_SECONDS, memory, test=name)["outcome"] == "passed" for _ in range(2)
-    )
-    bench.replace()
-    journal.put("left out", name, FLAKY if passes else FAILING)
+    # With fewer launches the second time, it has kept a result.
+    alone = runs[-1]["outcome"] != "passed" or runs[-1]["launches"] < first["launches"]
+    if alone:
+        before, runs = runs, []
+        for number in range(_RUNS_ALONE):
+            bench.replace()
+            runs.append(run(record=not number))
+        bench.replace()
+        if others := [each for each in runs if each["outcome"] != "passed"]:
+            passes = any(each["outcome"] == "passed" for each in (*before, *runs))
+            journal.put("failure", name, others[0].get("detail"))
+            journal.put("left out", name, _REASONS.get(others[0]["outcome"], FLAKY if passes else FAILING))
+            return
+        if not _note_reach(journal, name, runs[0]):
+            return
+    journal.put("test", name, runs[0] | {"seconds": runs[-1]["seconds"], "alone": alone})
+    journal.put("left out", name, None)
+
+
+def _note_reach(journal: Journal, name: str, recorded: Message) -> bool:
+    """What a passing test has imported. False if it runs none of the mutated code."""
+    journal.depend_on(recorded.pop("project"))
+    for module in recorded.pop("imports"):
+        if not journal.get("import", module):
+            journal.put("import", module, True)
+    if recorded["spawns"] or Reach.of(recorded).everything:
+        return True
+    journal.put("left out", name, ELSEWHERE)
+    return False

@@ -22,24 +22,29 @@ _Done = TypeVar("_Done")
 
 
 class _Memory:
-    """A request that is too large for the budget runs alone."""
+    """A request goes as soon as it fits. One that is too large for the budget runs alone."""
 
     def __init__(self) -> None:
         self.budget = 0
-        self._taken = 0
+        self._taken = self._large_waiting = 0
         self._changed = threading.Condition()
-        self._queue = threading.Lock()
 
     @contextlib.contextmanager
     def holding(self, amount: int) -> Iterator[None]:
         amount = min(amount, self.budget)
-        # Small requests need not queue. Large ones do, so that none starves.
-        if amount <= self.budget // 128:
-            yield
-            return
-        with self._queue, self._changed:
-            self._changed.wait_for(lambda: self._taken + amount <= self.budget)
+        # Smaller requests would never leave room for it, so they let it go first.
+        is_large = amount > self.budget // 2
+        with self._changed:
+            self._large_waiting += is_large
+            self._changed.wait_for(
+                lambda: (
+                    not amount
+                    or (self._taken + amount <= self.budget and (is_large or not self._large_waiting))
+                )
+            )
+            self._large_waiting -= is_large
             self._taken += amount
+            self._changed.notify_all()
         try:
             yield
         finally:
@@ -102,14 +107,17 @@ class Bench:
     def ask(self, do: str, site: Site | None, seconds: float, memory: int = 0, **fields: object) -> Message:
         """None is the original. Another process may have had the memory, so a want of it is tried again."""
         request = {"do": do, "mutant": site and site.message, **fields}
+        budget = self._crew.memory.budget
         for attempt in range(_MEMORY_RETRIES + 1):
-            with self._crew.memory.holding(self._crew.memory.budget if attempt else memory):
-                answer = self._exchange(request, site, seconds)
+            # To run alone stalls every other worker, so more room is tried first.
+            amount = (memory, max(2 * memory, budget // 4))[attempt] if attempt < 2 else budget
+            answer = self._exchange(request, site, seconds, amount)
             if answer["outcome"] != "no-memory":
                 break
             self._crew.note(f"no memory for {do} {fields.get('test', '')}: {answer['detail']}")
-            self.replace()
-            self._crew.pause(attempt)
+            if attempt or answer.get("leaks"):
+                self.replace()
+                self._crew.pause(attempt)
         if answer["outcome"] == "no-disk":
             raise IncompleteError(f"the suite cannot write to its disk ({answer['detail']})")
         if answer["outcome"] == "error":
@@ -126,6 +134,10 @@ class Bench:
         telling = sorted(answers, key=lambda each: (each["outcome"] != "unviable", each["outcome"] == "same"))
         return telling[0] if telling else {"outcome": "differs"}
 
+    def swaps(self, site: Site) -> bool:
+        """It then shares its worker with the original."""
+        return bool(site.definition) and self._crew.can_swap and site.edit.id != self._unswappable
+
     def unbuilt(self, keys: Sequence[str]) -> int:
         return sum(key not in self._builds for key in keys)
 
@@ -141,9 +153,8 @@ class Bench:
         for owner in self._workers.keys() - {None}:
             self._workers.pop(owner).end()
 
-    def _exchange(self, request: Message, site: Site | None, seconds: float) -> Message:
-        swaps = site and site.definition and self._crew.can_swap and site.edit.id != self._unswappable
-        imported = None if swaps else site
+    def _exchange(self, request: Message, site: Site | None, seconds: float, memory: int) -> Message:
+        imported = None if site and self.swaps(site) else site
         owner = imported.edit.id if imported else None
         if owner not in self._workers or not self._workers[owner].is_alive:
             try:
@@ -152,7 +163,8 @@ class Bench:
                 if imported:
                     return {"outcome": "unviable", "detail": str(error)}
                 raise IncompleteError(f"cannot start a worker: {error}") from error
-        answer = self._workers[owner].ask(request, seconds)
+        with self._crew.memory.holding(memory):
+            answer = self._workers[owner].ask(request, seconds)
         if answer["outcome"] in (*LOST, "stale") or (answer["outcome"] == "failed" and answer.get("leaks")):
             self._workers[owner].end()
         if answer["outcome"] == "stale" and not imported:
@@ -161,7 +173,7 @@ class Bench:
             self._unswappable = site.edit.id
         else:
             return answer
-        return self._exchange(request, site, seconds)
+        return self._exchange(request, site, seconds, memory)
 
     def _start(self, imported: Site | None) -> Worker:
         start = time.monotonic()

@@ -19,6 +19,7 @@ from pathlib import Path
 from kernelmut import hashing, syntax
 from kernelmut.errors import BaselineError, IncompleteError, InputError, match_name
 from kernelmut.files import write_atomically
+from kernelmut.matrix.store import MANIFEST
 from kernelmut.reports.as_json import to_json
 from kernelmut.suite_audit import baseline, scoring, tier, variation
 from kernelmut.suite_audit.crew import Bench, Crew
@@ -32,7 +33,7 @@ from kernelmut.suite_audit.thresholds import thresholds
 from kernelmut.suite_audit.trials import Trials
 
 Progress = Callable[[str, str, int, int], None]
-_JOURNAL_VERSION = 1
+_JOURNAL_VERSION = 2
 """Raised whenever a stored verdict could change."""
 _MOST_WORKERS = 16
 _SHARE_FOR_TESTS = 0.7
@@ -88,6 +89,10 @@ class _Audit:
         self._stop, self._log_lock = threading.Event(), threading.Lock()
         self._suite: Message = {}
         self._journal: Journal | None = None
+        if (request.folder / MANIFEST).exists():
+            raise InputError(
+                f"{request.folder} holds a kill matrix, so the audit of a suite needs another folder"
+            )
         if not request.folder.exists():
             write_atomically(request.folder / ".gitignore", b"*\n")
 
@@ -188,7 +193,7 @@ class _Audit:
         budget = variation.ON_GPU if on_gpu else variation.ON_INTERPRETER
         entries = variation.entries([call for test in tests for call in test.calls], budget)
         pool = build_pool(
-            crew, entries, thresholds(self._sources[self._file]), self._stage("varying calls", 0)
+            crew, journal, entries, thresholds(self._sources[self._file]), self._stage("varying calls", 0)
         )
         probes = [probe for probes in pool for probe in probes]
         for probe in probes:

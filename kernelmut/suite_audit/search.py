@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kernelmut.suite_audit.crew import LOST, Bench, Crew
 from kernelmut.suite_audit.inside import Message
+from kernelmut.suite_audit.journal import Journal
 from kernelmut.suite_audit.sites import Reach, Site
 from kernelmut.suite_audit.thresholds import Thresholds
 from kernelmut.suite_audit.variation import Entry, Setting
@@ -30,7 +31,11 @@ Pool = list[list[Probe]]
 
 
 def build_pool(
-    crew: Crew, entries: Sequence[Entry], thresholds: Thresholds, advance: Callable[[], None]
+    crew: Crew,
+    journal: Journal,
+    entries: Sequence[Entry],
+    thresholds: Thresholds,
+    advance: Callable[[], None],
 ) -> Pool:
     """It depends on the suite's calls and the original alone, so every mutant meets the same one."""
 
@@ -38,6 +43,7 @@ def build_pool(
         def gate(bench: Bench, job: tuple[Entry, Setting]) -> list[Probe]:
             calls = job[0].probes(job[1])
             answer = bench.ask("gate", None, _GATE_SECONDS, probes=calls)
+            journal.depend_on(answer.get("project", {}))
             advance()
             pairs = zip(calls, answer.get("gates", ()), strict=False)
             found = [Probe(call, each, Reach.of(each)) for call, each in pairs if each]
@@ -47,6 +53,9 @@ def build_pool(
 
         return crew.map(gate, settings)
 
+    # The expected values come from workers that no test has changed.
+    for bench in crew.benches:
+        bench.replace()
     pool: Pool = []
     for entry in entries:
         starts = [Setting(0, dtype, sizes) for dtype in entry.dtypes for sizes in entry.plain_sizes()]
@@ -91,7 +100,7 @@ def search(bench: Bench, site: Site, pool: Pool) -> Message:
             answer = bench.build(site, probe.reach.builds(site))
             if answer["outcome"] == "differs":
                 answer = _attempt(bench, site, probe)
-                tried += answer["outcome"] != "unviable"
+                tried += answer["outcome"] in ("passed", "failed")
             if answer["outcome"] == "failed":
                 gate = {
                     key: probe.gate[key] for key in ("parts", "upstream", "written", "by_reference", "tuned")
@@ -114,12 +123,23 @@ def search(bench: Bench, site: Site, pool: Pool) -> Message:
 
 
 def _attempt(bench: Bench, site: Site, probe: Probe) -> Message:
+    """A witness counts only where the original passes: a test or a mutant may have changed the worker."""
     upstream = probe.gate["upstream"] if "gradient" in probe.gate["parts"] else []
     call = probe.call | {"upstream": upstream, "written": probe.gate["written"]}
-    answer = bench.ask("probe", site, _PROBE_SECONDS, probe=call)
-    if answer["outcome"] in LOST:
-        # An earlier mutant may have damaged that worker. This one is new.
-        answer = bench.ask("probe", site, 2 * _PROBE_SECONDS, probe=call)
+
+    def run(mutant: Site | None, patience: int = 1) -> Message:
+        return bench.ask("probe", mutant, patience * _PROBE_SECONDS, probe=call)
+
+    answer = run(site)
+    if answer["outcome"] not in ("failed", *LOST):
+        return answer
+    if answer["outcome"] == "failed" and bench.swaps(site) and run(None, 3)["outcome"] == "passed":
+        return answer
+    bench.replace()
+    if (control := run(None, 3))["outcome"] != "passed":
+        bench.replace()
+        return control if control["outcome"] == "no-memory" else {"outcome": "unreached"}
+    answer = run(site, 2)
     if answer["outcome"] in LOST:
         return {"outcome": "failed", "part": "crash", "detail": f"{answer['outcome']}: {answer['detail']}"}
     return answer

@@ -65,7 +65,7 @@ class Trials:
         if not test.spawns and (built := bench.build(site, test.reach.builds(site)))["outcome"] != "differs":
             return built
         answer = self._run(bench, site, test)
-        if answer["outcome"] == "failed" and self._original_passes(bench, test):
+        if answer["outcome"] == "failed" and self._control(bench, test)["outcome"] == "passed":
             answer = self._run(bench, site, test)
         elif answer["outcome"] in _FAILURES:
             answer = self._in_a_new_worker(bench, site, test)
@@ -92,9 +92,6 @@ class Trials:
             bench.replace()
         return answer
 
-    def _original_passes(self, bench: Bench, test: SuiteTest) -> bool:
-        return bool(self._control(bench, test)["outcome"] == "passed")
-
     def _control(self, bench: Bench, test: SuiteTest) -> Message:
         """Before a test's first kill counts, the original must pass it several times running."""
         affordable = max(1, int(_VETTING_SECONDS / max(test.seconds, 1e-3)))
@@ -106,7 +103,12 @@ class Trials:
 
     def _run(self, bench: Bench, site: Site | None, test: SuiteTest, patience: int = 1) -> Message:
         seconds = patience * max(_LEAST_SECONDS, _SLOWDOWN_LIMIT * test.seconds)
-        return bench.ask("test", site, seconds, test.memory, test=test.id, spawns=test.spawns)
+        if test.alone:
+            bench.replace()
+        answer = bench.ask("test", site, seconds, test.memory, test=test.id, spawns=test.spawns)
+        if test.alone:
+            bench.replace()
+        return answer
 
     def _chance(self, site: Site, test: SuiteTest) -> float:
         """That it kills, from the mutants of this function that it and its sibling cases have met.

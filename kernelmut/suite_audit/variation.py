@@ -32,6 +32,8 @@ class _Values(NamedTuple):
     offset: float = 0.0
     of_all: bool = False
     strided: bool = False
+    signs_of_all: bool = False
+    """Every tensor of its rank takes both signs, as the gate of a gated unit must."""
     keeps_signs: bool = False
     """If the suite gave it one sign alone. Where the other is illegal, the original mostly gives NaN."""
 
@@ -46,6 +48,7 @@ _VALUES = (
     _Values(scale=300.0),
     _Values("ties"),
     _Values(strided=True, keeps_signs=True),
+    _Values(signs_of_all=True),
 )
 
 
@@ -127,7 +130,8 @@ class Entry:
         sizes = self._sizes(37)
         recorded = {self._dimension_of[slot]: n for slot, n in _slots(smallest) if slot in self._dimension_of}
         own = tuple(recorded.get(at, size) for at, size in enumerate(sizes))
-        return self._affordable([sizes, self._sizes(38), self._sizes(48), (64,) * self._count, own])
+        widths = map(self._sizes, (38, 48, 64, own[self._axes[-1]]))
+        return self._affordable([sizes, *widths, (64,) * self._count, own])
 
     def other_sizes(self, plain: Sizes, thresholds: Thresholds) -> list[Sizes]:
         """Many rows, the widest row, and then each dimension on either side of each threshold."""
@@ -196,6 +200,8 @@ class Entry:
         low, high = min(each["low"] for each in seen), max(each["high"] for each in seen)
         dtype, draw = recorded["dtype"], list[Any](["normal"])
         scale, offset, then = 1.0, 0.0, []
+        is_peer = len(shape) == len(self._calls[0]["arguments"][self._main]["shape"])
+        keeps_signs = values.keeps_signs or not (at == self._main or (is_peer and values.signs_of_all))
         if "float" not in dtype:
             bound = self._bound(at) if low >= 0 and dtype != "bool" else None
             below = high + 1 if bound is None else setting.sizes[bound]
@@ -208,7 +214,7 @@ class Entry:
             elif low == high != 0:
                 # A weight that the suite leaves at its initial value.
                 draw = ["between", *sorted((_short(low / 2), _short(2 * low)))]
-            elif (low >= 0 or high <= 0) and low < high and (at != self._main or values.keeps_signs):
+            elif (low >= 0 or high <= 0) and low < high and keeps_signs:
                 draw = ["between", _short(low + (high - low) / 16), _short(high - (high - low) / 16)]
             elif values.of_all or at == self._main:
                 draw, scale, offset = [values.draw], values.scale, values.offset
@@ -352,6 +358,8 @@ def _chosen_options(calls: Sequence[Message], dimension_of: Mapping[_Slot, int],
         elif fixed[at] and type(value) is bool:
             options.append(_changed(options[0], {at: not value}))
     options[1:1] = [_changed(options[0], unusual), chosen[0]]
+    if not any(each.get("requires_grad") for call in calls for each in call["arguments"]):
+        options.insert(1, _differentiated(options[0]))
     return list({json.dumps(each): each for each in options}.values())
 
 
@@ -365,6 +373,15 @@ def _trait(argument: Message) -> str:
 def _magnified(argument: Message) -> object:
     value = argument.get("value")
     return 0.1 if type(value) is float and 0 < value < 0.01 else None
+
+
+def _differentiated(call: Message) -> Message:
+    """A suite may never run the backward pass that an autograd function has."""
+    arguments = [
+        each | {"requires_grad": True} if "float" in each.get("dtype", "") else each
+        for each in call["arguments"]
+    ]
+    return call | {"arguments": arguments} if call["name"].endswith(".apply") else call
 
 
 def _changed(call: Message, values: Mapping[int, object]) -> Message:

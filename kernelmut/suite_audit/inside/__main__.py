@@ -12,6 +12,7 @@ import gc
 import importlib
 import json
 import os
+import random
 import socket
 import sys
 import threading
@@ -31,6 +32,8 @@ def main(control_fd: int, settings: Message) -> None:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     import pytest
 
+    from kernelmut.suite_audit.inside.isolation import seed_everything
+    from kernelmut.suite_audit.inside.other_plugins import OtherPlugins
     from kernelmut.suite_audit.inside.plugin import Plugin
 
     _warm_up(interpret=interpret)
@@ -41,10 +44,13 @@ def main(control_fd: int, settings: Message) -> None:
     def become_worker() -> None:
         nonlocal channel, request
         if request.get("collector"):
-            plugin.swapper.scan()
+            plugin.survey()
             gc.freeze()
             sys.stdout.flush()
+            # Python seeds a fork anew.
+            state = random.getstate()
             channel, request = serve_forks(channel)
+            random.setstate(state)
         plugin.attach(channel, request)
 
     def init_cuda() -> Any:
@@ -61,7 +67,9 @@ def main(control_fd: int, settings: Message) -> None:
         importing.serve({mutant["file"]: importing.mutated(settings["sources"][mutant["file"]], mutant)})
     # Plain assertions spare the printing of tensors, and leave test files to the loader that serves mutants.
     ours = ["--capture=no", "--assert=plain", "--tb=native", "-o", f"cache_dir={settings['scratch']}/cache"]
-    pytest.main([*ours, *settings["arguments"]], plugins=[plugin])
+    # Every worker must collect the same tests, with the same tensors.
+    seed_everything(0)
+    pytest.main([*ours, *settings["arguments"]], plugins=[plugin, OtherPlugins(Path(settings["scratch"]))])
 
 
 def _count_gpus(core: Any) -> int:

@@ -31,11 +31,8 @@ class Isolation:
     def has_tuned(self) -> bool:
         return bool(self._tuners)
 
-    def reset(self) -> None:
-        random.seed(0)
-        torch.manual_seed(0)
-        if "numpy" in sys.modules:
-            sys.modules["numpy"].random.seed(0)
+    def reset(self, seed: int) -> None:
+        seed_everything(seed)
         for tuner in self._tuners.values():
             tuner.cache.clear()
         self._tuners.clear()
@@ -99,6 +96,13 @@ class Isolation:
             return real_bench(tuner, *args, **kwargs)
 
         Autotuner.run, Autotuner._bench = run, bench
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)
 
 
 def _filled_by_torch() -> bool:

@@ -1,6 +1,7 @@
 """The pytest plugin. It takes over the session's loop, and runs what the audit asks for."""
 
 import contextlib
+import gc
 import hashlib
 import json
 import os
@@ -18,7 +19,6 @@ from typing import Any
 import pytest
 import torch
 import triton
-from _pytest.runner import runtestprotocol
 from _pytest.skipping import evaluate_xfail_marks
 
 from kernelmut.suite_audit.inside import Message, importing
@@ -27,20 +27,21 @@ from kernelmut.suite_audit.inside.failures import failure
 from kernelmut.suite_audit.inside.isolation import Isolation
 from kernelmut.suite_audit.inside.probing import Prober
 from kernelmut.suite_audit.inside.recording import Recording
+from kernelmut.suite_audit.inside.restoring import Snapshot
 from kernelmut.suite_audit.inside.swapping import CannotSwap, Swapper
 
 
 class Plugin:
     def __init__(self, settings: Message, *, interpret: bool) -> None:
-        self.swapper = Swapper(settings["sources"])
+        self._swapper, self._snapshot = Swapper(settings["sources"]), Snapshot()
         self.before_serving: Callable[[], None] = lambda: None
         self._settings, self._on_gpu = settings, not interpret
         self._scratch = Path(settings["scratch"])
         self._compiler = Compiler(
-            Path(settings["specialisations"]), settings["sources"], self.swapper, self._announce
+            Path(settings["specialisations"]), settings["sources"], self._swapper, self._announce
         )
         self._isolation = Isolation(on_gpu=self._on_gpu)
-        self._prober = Prober(self._scratch, settings["reference"], self._reset)
+        self._prober = Prober(self._scratch, settings["reference"], self._reset_for_a_probe)
         self._channel: socket.socket | None = None
         self._imported_mutant: Message | None = None
         self._items: dict[str, pytest.Item] = {}
@@ -49,6 +50,8 @@ class Plugin:
         self._reported: set[str] = set()
         self._collected_with: set[str] = set()
         self._launched_on_import = False
+        self._modules_surveyed = 0
+        self._configuration: Path | None = None
 
     def attach(self, channel: socket.socket, request: Message) -> None:
         """This process is now a worker."""
@@ -56,16 +59,16 @@ class Plugin:
         log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         for stream in (1, 2):
             os.dup2(log, stream)
-        os.environ["PYTEST_DEBUG_TEMPROOT"] = str(self._scratch)
         # Mutants crash all the time, and no core file should land among the user's.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, None]:
-        """The audit has workers of its own, which must not share a folder or write the suite's reports."""
-        off = {"numprocesses": 0, "dist": "no", "basetemp": None, "xmlpath": None, "usepdb": False}
-        vars(config.option).update({name: off[name] for name in off.keys() & vars(config.option).keys()})
-        yield
+    def survey(self) -> None:
+        """Finds what imports have made. The collector does so before it freezes that out of sight."""
+        self._modules_surveyed = len(sys.modules)
+        gc.collect()
+        objects = gc.get_objects()
+        self._swapper.notice(objects)
+        self._snapshot.notice(objects)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -79,9 +82,10 @@ class Plugin:
         assert self._channel
         self._items = {_name(item): item for item in session.items}
         self._launched_on_import = self._compiler.launches > 0
-        # Among the plugins that want to come first, the last to be registered does.
-        session.config.pluginmanager.register(_Protocol())
-        self.swapper.scan()
+        self._configuration = session.config.inipath
+        self.survey()
+        self._snapshot.keep([*self._swapper.namespaces, *_namespaces_of_tests(session)])
+        self._snapshot.take()
         self._collected_with = set(sys.modules)
         if self._on_gpu and not self._errors:
             try:
@@ -127,9 +131,9 @@ class Plugin:
         if self._channel and self._items and os.getpid() == self._process:
             self._send({"compiling": compiling})
 
-    def _reset(self) -> None:
-        self._isolation.reset()
-        self.swapper.forget()
+    def _reset_for_a_probe(self, seed: int) -> None:
+        self._isolation.reset(seed)
+        self._snapshot.restore(plain=True)
 
     def _answer(self, request: Message) -> Message:
         sys.stdout.flush()
@@ -137,8 +141,11 @@ class Plugin:
             os.ftruncate(1, 0)
         self._compiler.launched.clear()
         mutant = request.get("mutant")
+        if mutant and self._modules_surveyed != len(sys.modules):
+            self.survey()
+            self._snapshot.keep(self._swapper.namespaces)
         try:
-            self.swapper.use(None if self._imported_mutant else mutant)
+            self._swapper.use(None if self._imported_mutant else mutant)
         except CannotSwap:
             return {"outcome": "cannot-swap"}
         try:
@@ -177,9 +184,14 @@ class Plugin:
             return failed | {"outcome": "unviable"} if failed["outcome"] == "failed" else failed
 
     def _do_test(self, request: Message) -> Message:
-        item, mutant, sources = self._items[request["test"]], request.get("mutant"), self._settings["sources"]
+        item, mutant = self._items.get(request["test"]), request.get("mutant")
+        if not item:
+            # Its parameters come from the mutated file, or from the clock.
+            return {"outcome": "skipped"}
+        sources, launches = self._settings["sources"], self._compiler.launches
         self._result, attributes = {"outcome": "passed"}, set(vars(item))
-        self._reset()
+        self._isolation.reset(0)
+        self._snapshot.restore(plain=False)
         recording = self._recording() if request.get("record") else None
         with contextlib.ExitStack() as stack:
             if recording or request.get("spawns"):
@@ -199,7 +211,8 @@ class Plugin:
         for name in vars(item).keys() - attributes:
             delattr(item, name)
         memory = torch.cuda.max_memory_reserved() if self._on_gpu else 0
-        answer = self._result | {"seconds": seconds, "memory": memory}
+        launches = self._compiler.launches - launches
+        answer = self._result | {"seconds": seconds, "memory": memory, "launches": launches}
         if recording and answer["outcome"] == "passed":
             answer |= self._reach(recording) | {"calls": list(recording.calls.values())}
             answer |= {"spawns": self._marker.exists(), "project": self._new_project_files()}
@@ -219,7 +232,7 @@ class Plugin:
             if not gate and not gates:
                 break  # The others take their scale from the first.
             gates.append(gate and gate | reach)
-        return {"outcome": "gated", "gates": gates}
+        return {"outcome": "gated", "gates": gates, "project": self._new_project_files()}
 
     def _do_probe(self, request: Message) -> Message:
         return self._prober.attempt(request["probe"])
@@ -239,27 +252,28 @@ class Plugin:
         return {"lines": sorted(recording.lines), "specialisations": self._compiler.specialisations()}
 
     def _new_project_files(self) -> dict[str, str]:
-        """The hashes of the modules that no package manager has installed."""
+        """The hashes of pytest's settings, and of the modules that no package manager has installed."""
         installed = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(self._scratch))
-        found = {}
+        files = [str(self._configuration)] if self._configuration and not self._reported else []
         for name in sys.modules.keys() - self._reported:
             self._reported.add(name)
             with contextlib.suppress(Exception):
                 file = object.__getattribute__(sys.modules[name], "__dict__")["__file__"]
                 if not file.startswith(installed) and "-packages/" not in file:
-                    found[importing.real_path(file)] = hashlib.sha256(Path(file).read_bytes()).hexdigest()
+                    files.append(file)
+        found = {}
+        for file in files:
+            with contextlib.suppress(OSError):
+                found[importing.real_path(file)] = hashlib.sha256(Path(file).read_bytes()).hexdigest()
         return found
 
 
-class _Protocol:
-    """Runs a test once, in place of the plugins that would run it again."""
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
-        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        runtestprotocol(item, nextitem=nextitem)
-        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-        return True
+def _namespaces_of_tests(session: pytest.Session) -> list[dict[str, Any]]:
+    """Of the test files and the `conftest.py` files."""
+    plugins = session.config.pluginmanager.get_plugins()
+    conftests = [each for each in plugins if str(getattr(each, "__file__", "")).endswith("conftest.py")]
+    modules = {getattr(item, "module", None) for item in session.items}
+    return [vars(each) for each in (*conftests, *modules) if each]
 
 
 def _name(item: pytest.Item) -> str:

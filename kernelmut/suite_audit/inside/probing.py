@@ -40,7 +40,7 @@ class Run(NamedTuple):
 
 
 class Prober:
-    def __init__(self, folder: Path, reference: Message | None, reset: Callable[[], None]) -> None:
+    def __init__(self, folder: Path, reference: Message | None, reset: Callable[[int], None]) -> None:
         self._folder, self._reference, self._reset = folder, reference, reset
         self._plain: Run | None = None
         self._expected = functools.lru_cache(maxsize=256)(self._load)
@@ -139,9 +139,10 @@ class Prober:
         known: Message | None,
         change: Callable[[torch.Tensor], Any] = lambda x: x,
         spare: int = 0,
+        seed: int = 0,
     ) -> Run:
         """`known` holds the upstream gradients and the written arguments, which the first run works out."""
-        self._reset()
+        self._reset(seed)
         function = helpers.load(probe["module"], probe["name"])
         values = [_value(each, change) for each in probe["arguments"]]
         args, kwargs = _split(probe, values)
@@ -169,7 +170,8 @@ class Prober:
         known = original._asdict()
         rng = torch.Generator().manual_seed(0)
         runs = [self._run(probe, known, functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
-        runs.append(self._run(probe, known, _surround_with_nan, spare=_SPARE_BYTES[1]))
+        # With another seed too: a generated test sets none, so no answer may depend on it.
+        runs.append(self._run(probe, known, _surround_with_nan, spare=_SPARE_BYTES[1], seed=1))
         if probe["strided"] and self._plain:
             # Its values are the plain call's. An original that gives another answer does not take strides.
             runs.append(self._plain)

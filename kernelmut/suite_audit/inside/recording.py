@@ -81,6 +81,9 @@ def _call(frame: types.FrameType, entry: Message) -> Message:
         raise _Unrecordable
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     values = {name: frame.f_locals[name] for name in names[entry["skip"] :]}
+    if not any(map(torch.is_tensor, values.values())):
+        # Such as a test in the kernel's own file. What it calls is the entry.
+        raise _Unrecordable
     whole_numbers = {name: value for name, value in values.items() if type(value) is int}
     arguments = [
         {"name": name, "keyword": names.index(name) >= code.co_argcount, **_argument(value, whole_numbers)}

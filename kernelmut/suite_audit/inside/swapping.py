@@ -5,16 +5,12 @@ The objects stay the same and only their code changes, so every name that was im
 
 import collections
 import contextlib
-import copy
-import functools
-import gc
 import inspect
 import linecache
 import re
-import sys
 import textwrap
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from triton.runtime.interpreter import InterpretedFunction
@@ -36,8 +32,6 @@ class Swapper:
         self.kernels: dict[int, Any] = {}
         self._sources = sources
         self._functions: dict[int, types.FunctionType] = {}
-        self._state: dict[int, tuple[Any, Any]] = {}
-        self._modules_seen = 0
         self._prepared: Message | None = None
         self._slots: list[_Slot] = []
         self._in_place = False
@@ -48,13 +42,13 @@ class Swapper:
         mutant = self._prepared if self._in_place else None
         return mutant["id"] if mutant and mutant["in_kernel"] else None
 
-    def scan(self) -> None:
-        """Finds what imports have made since the last scan."""
-        if self._modules_seen == len(sys.modules):
-            return
-        self._modules_seen = len(sys.modules)
-        gc.collect()
-        for each in gc.get_objects():
+    @property
+    def namespaces(self) -> list[dict[str, Any]]:
+        """Of the mutated files that have been imported."""
+        return [each.__globals__ for each in self._functions.values()]
+
+    def notice(self, objects: Iterable[Any]) -> None:
+        for each in objects:
             if type(each) is types.FunctionType:
                 if real_path(each.__code__.co_filename) in self._sources:
                     self._functions[id(each)] = each
@@ -62,33 +56,15 @@ class Swapper:
                 each.fn.__module__ or ""
             ).startswith("triton."):
                 self.kernels[id(each)] = each
-        for namespace in self._namespaces():
-            for name, value in namespace.items():
-                if type(value) in (dict, list, set) and not name.startswith("__"):
-                    self._state.setdefault(id(value), (value, copy.copy(value)))
 
     def use(self, mutant: Message | None) -> None:
         """None is the original. Each keeps its compiled kernels while the two take turns."""
         if self._in_place and mutant != self._prepared:
             self._exchange()
         if mutant and mutant != self._prepared:
-            self.scan()
             self._slots, self._prepared = self._slots_of(mutant), mutant
         if mutant and not self._in_place:
             self._exchange()
-
-    def forget(self) -> None:
-        """Empties what the mutated files have cached or collected since they were imported."""
-        for container, contents in self._state.values():
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
-        for namespace in self._namespaces():
-            for value in list(namespace.values()):
-                if isinstance(value, functools._lru_cache_wrapper):
-                    value.cache_clear()
-
-    def _namespaces(self) -> list[dict[str, Any]]:
-        return list({id(each.__globals__): each.__globals__ for each in self._functions.values()}.values())
 
     def _exchange(self) -> None:
         leaving = [(owner, name, getattr(owner, name)) for owner, name, _ in self._slots]
@@ -104,11 +80,11 @@ class Swapper:
             if real_path(function.__code__.co_filename) == mutant["file"]
             and first <= function.__code__.co_firstlineno <= last
         ]
-        # A closure that it has already made would keep the original's code.
-        if not inside or any(function.__code__.co_firstlineno != first for function in inside):
-            raise CannotSwap
         source = mutated(self._sources[mutant["file"]], mutant)
         if not mutant["in_kernel"]:
+            # A closure that it has already made would keep the original's code.
+            if not inside or any(function.__code__.co_firstlineno != first for function in inside):
+                raise CannotSwap
             return [(function, "__code__", _code_in(source, function.__code__)) for function in inside]
         edited = [kernel for kernel in self.kernels.values() if kernel.fn in inside]
         if not edited:
