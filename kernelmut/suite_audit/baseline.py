@@ -93,8 +93,8 @@ def _measure(bench: Bench, journal: Journal, name: str, memory: int) -> None:
     if runs[-1]["outcome"] in _REASONS:
         journal.put("left out", name, _REASONS[runs[-1]["outcome"]])
         return
-    # With fewer launches the second time, it has kept a result.
-    alone = runs[-1]["outcome"] != "passed" or runs[-1]["launches"] < first["launches"]
+    # If it launches nothing the second time, it has kept a result.
+    alone = runs[-1]["outcome"] != "passed" or (first["launches"] and not runs[-1]["launches"])
     if alone:
         before, runs = runs, []
         for number in range(_RUNS_ALONE):

@@ -68,7 +68,8 @@ class Plugin:
         gc.collect()
         objects = gc.get_objects()
         self._swapper.notice(objects)
-        self._snapshot.notice(objects)
+        if not self._collected_with:
+            self._snapshot.notice(objects)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -211,8 +212,11 @@ class Plugin:
         for name in vars(item).keys() - attributes:
             delattr(item, name)
         memory = torch.cuda.max_memory_reserved() if self._on_gpu else 0
-        launches = self._compiler.launches - launches
-        answer = self._result | {"seconds": seconds, "memory": memory, "launches": launches}
+        answer = self._result | {
+            "seconds": seconds,
+            "memory": memory,
+            "launches": self._compiler.launches > launches,
+        }
         if recording and answer["outcome"] == "passed":
             answer |= self._reach(recording) | {"calls": list(recording.calls.values())}
             answer |= {"spawns": self._marker.exists(), "project": self._new_project_files()}

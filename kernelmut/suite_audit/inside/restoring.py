@@ -37,6 +37,7 @@ class Snapshot:
         """Of PyTorch's defaults, and of the tensors that it has noticed, the smallest first."""
         self._defaults = _defaults()
         dense = [x for x in self._tensors.values() if x.layout == torch.strided and not x.is_meta]
+        self._tensors.clear()
         self._without_gradient = [x for x in dense if x.is_leaf and x.requires_grad and x.grad is None]
         storages = {(x.device, x.untyped_storage().data_ptr()): x.untyped_storage() for x in dense}
         room = _MOST_BYTES
