@@ -36,17 +36,15 @@ def command(monkeypatch, capsys, *words):
     return ended.value.code, *capsys.readouterr()
 
 
-def edit_id(after):
-    [found] = [edit.id for edit in api.mutate("scale.py") if edit.after.strip() == after]
+def edit_id(after, file="scale.py"):
+    [found] = [edit.id for edit in api.mutate(file) if edit.after.strip() == after]
     return found
 
 
-def audit(arguments, edits, device="cpu", **choices):
+def audit(arguments, edits, device="cpu", file="scale.py", **choices):
     """Returns the result, and its verdicts by their mutated line."""
-    selection = Selection(ids=[edit_id(after) for after in edits])
-    request = Request(
-        Path("scale.py"), arguments, Path("../audit"), selection, device=device, workers=1, **choices
-    )
+    selection = Selection(ids=[edit_id(after, file) for after in edits])
+    request = Request(Path(file), arguments, Path("../audit"), selection, device=device, workers=1, **choices)
     result = audit_suite(request, lambda *_: None)
     return result, {each.after.strip(): each for each in result.edits}
 
@@ -58,6 +56,7 @@ def contents(folder):
 WRONG_PRODUCT = "y = x + weight"
 WIDE_ONLY = "tl.store(y_ptr + at, row + factors, mask=cols < n_cols)"
 WRONG_GRADIENT = "return scaled(torch.ones_like(dy), weight), (dy * x).sum(0)"
+NO_STORE = "tl.store(y_ptr + at, y, mask=cols < n_cols - 1)"
 NO_RESET = '@triton.autotune(CONFIGS, key=["n_cols"])'
 
 
@@ -103,6 +102,47 @@ def test_only_a_test_that_fails_for_the_mutant_kills_it(project, tmp_path, monke
     }
     # The last test runs out of memory on the mutant, so nothing is known.
     assert (verdicts[WRONG_PRODUCT].status, result.detected) == ("not-run", 0)
+
+
+def test_each_test_runs_as_if_it_were_the_first(project):
+    Path("pytest.ini").write_text("[pytest]\nlog_file = tests.log\naddopts = -n 2 -x --junitxml=tests.xml\n")
+    before = contents(project)
+    edits = [NO_STORE, WIDE_ONLY, WRONG_GRADIENT]
+    result, verdicts = audit("stateful_tests.py", edits, searches=False, reuse_workers=True)
+
+    assert (result.tests.left_out, contents(project)) == ({}, before)
+    assert {after: each.killed_by.partition("::")[2] for after, each in verdicts.items()} == {
+        NO_STORE: "test_with_a_shared_output",
+        WIDE_ONLY: "test_the_values_of_a_cached_result",
+        WRONG_GRADIENT: "test_that_passes_once_in_a_process",
+    }
+
+
+def test_witnesses_go_beyond_the_suite_and_owe_nothing_to_what_it_leaves_behind(project):
+    no_clamp, in_place = "y = x * gate * factor", "y = x"
+    wrong_gradient = "return dy * gate.relu(), None"
+    harmless = "x = tl.load(x_ptr + at)"
+    edits = [no_clamp, in_place, wrong_gradient, harmless]
+    _, verdicts = audit("gated.py", edits, file="gated.py", reuse_workers=True)
+
+    assert (verdicts[harmless].status, verdicts[harmless].probes > 0) == ("unwitnessed", True)
+    assert "gate=float32[3, 64])" in verdicts[no_clamp].witness.call
+    assert verdicts[in_place].witness.detail == "it overwrites x"
+    assert verdicts[wrong_gradient].witness.exposure == "gradient"
+
+    api.synth_pytest("test_added.py", audit="../audit")
+    again, _ = audit("test_added.py", edits[:3], file="gated.py", searches=False)
+    assert (again.funnel["killed"], again.tests.left_out) == (3, {})
+
+
+def test_a_reference_that_disagrees_is_reported_and_an_edit_to_it_is_noticed(project):
+    Path("exact.py").write_text("def scaled(x, weight):\n    return x + weight\n")
+    result, _ = audit("scale_tests.py", [WRONG_PRODUCT], reference="exact.py:scaled")
+    assert result.original_differs
+
+    Path("exact.py").write_text("def scaled(x, weight):\n    return x * weight\n")
+    result, _ = audit("scale_tests.py", [WRONG_PRODUCT], reference="exact.py:scaled", searches=False)
+    assert not result.original_differs
 
 
 def test_a_failing_baseline_ends_the_audit(project):
@@ -207,6 +247,7 @@ def test_changed_since_keeps_the_sites_of_changed_lines(project, monkeypatch, ca
         ("audit missing.py --pytest x", "not a Python file"),
         ("audit scale.py --pytest x --protocol kernelbench-official", "--protocol does not go with --pytest"),
         ("audit --protocol kernelbench-official --changed-since HEAD", "--changed-since goes with --pytest"),
+        ("audit scale.py --pytest x --out matrix", "holds a kill matrix"),
         ("audit scale.py --pytest x --python /nowhere/python", "not a Python interpreter"),
         ("audit scale.py --pytest x --reference scale.py:missing", "defines no missing"),
         ("audit scale.py --pytest x --changed-since HEAD", "in no git repository"),
@@ -215,6 +256,8 @@ def test_changed_since_keeps_the_sites_of_changed_lines(project, monkeypatch, ca
     ],
 )
 def test_bad_input_is_refused_in_a_line(project, monkeypatch, capsys, words, complaint):
+    Path("matrix").mkdir()
+    Path("matrix/matrix.json").write_text("{}")
     code, _, err = command(monkeypatch, capsys, *shlex.split(words))
     assert code == 2
     assert re.search(complaint, err.splitlines()[-1])

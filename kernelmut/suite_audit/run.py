@@ -133,6 +133,8 @@ class _Audit:
         suite = crew.benches[0].ask("describe", None, 120.0)
         if not suite["tests"]:
             raise InputError(f"pytest collects no test from '{request.pytest}'")
+        if suite["bad_reference"]:
+            raise InputError(f"cannot import {request.reference}: {suite['bad_reference']}")
         if self._device == "cuda" and not suite["memory"]:
             raise IncompleteError("the suite's PyTorch sees no GPU")
         self._note(f"collected {len(suite['tests'])} tests for {suite['device']}, {suite['versions']}")
@@ -193,7 +195,7 @@ class _Audit:
         budget = variation.ON_GPU if on_gpu else variation.ON_INTERPRETER
         entries = variation.entries([call for test in tests for call in test.calls], budget)
         pool = build_pool(
-            crew, journal, entries, thresholds(self._sources[self._file]), self._stage("varying calls", 0)
+            crew, entries, thresholds(self._sources[self._file]), self._stage("varying calls", 0)
         )
         probes = [probe for probes in pool for probe in probes]
         for probe in probes:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from kernelmut.suite_audit.crew import LOST, Bench, Crew
 from kernelmut.suite_audit.inside import Message
-from kernelmut.suite_audit.journal import Journal
 from kernelmut.suite_audit.sites import Reach, Site
 from kernelmut.suite_audit.thresholds import Thresholds
 from kernelmut.suite_audit.variation import Entry, Setting
@@ -31,22 +30,20 @@ Pool = list[list[Probe]]
 
 
 def build_pool(
-    crew: Crew,
-    journal: Journal,
-    entries: Sequence[Entry],
-    thresholds: Thresholds,
-    advance: Callable[[], None],
+    crew: Crew, entries: Sequence[Entry], thresholds: Thresholds, advance: Callable[[], None]
 ) -> Pool:
     """It depends on the suite's calls and the original alone, so every mutant meets the same one."""
+
+    disagreeing: list[Probe] = []
 
     def gated(settings: Sequence[tuple[Entry, Setting]]) -> list[list[Probe]]:
         def gate(bench: Bench, job: tuple[Entry, Setting]) -> list[Probe]:
             calls = job[0].probes(job[1])
             answer = bench.ask("gate", None, _GATE_SECONDS, probes=calls)
-            journal.depend_on(answer.get("project", {}))
             advance()
             pairs = zip(calls, answer.get("gates", ()), strict=False)
             found = [Probe(call, each, Reach.of(each)) for call, each in pairs if each]
+            disagreeing.extend(probe for probe in found if probe.gate["disagrees"])
             valid = sum(bool(probe.gate["parts"]) for probe in found)
             crew.note(f"{job[0].name} {job[1]}: {answer['outcome']}, {valid} of {len(calls)} valid")
             return found
@@ -85,7 +82,8 @@ def build_pool(
                 regimes.append(setting)
         more = [each for setting in regimes[:_MOST_REGIMES] for each in _varied(entry, setting, dtypes[:2])]
         pool += [probes, *found.values(), *gated([(entry, setting) for setting in more])]
-    return [probes for probes in pool if probes]
+    # If the original is far from its reference on every call, that is the finding.
+    return [probes for probes in pool or [disagreeing] if probes]
 
 
 def search(bench: Bench, site: Site, pool: Pool) -> Message:
@@ -125,7 +123,9 @@ def search(bench: Bench, site: Site, pool: Pool) -> Message:
 def _attempt(bench: Bench, site: Site, probe: Probe) -> Message:
     """A witness counts only where the original passes: a test or a mutant may have changed the worker."""
     upstream = probe.gate["upstream"] if "gradient" in probe.gate["parts"] else []
-    call = probe.call | {"upstream": upstream, "written": probe.gate["written"]}
+    # Only a launcher can hand a kernel an input in place of an output.
+    intact = [] if site.edit.in_kernel else probe.gate["intact"]
+    call = probe.call | {"upstream": upstream, "written": probe.gate["written"], "intact": intact}
 
     def run(mutant: Site | None, patience: int = 1) -> Message:
         return bench.ask("probe", mutant, patience * _PROBE_SECONDS, probe=call)

@@ -91,8 +91,10 @@ def entries(calls: Sequence[Message], budget: Budget) -> list["Entry"]:
             by_ranks[len(_largest(call).get("shape", ()))].append(call)
         for alike in sorted(by_ranks.values(), key=len, reverse=True):
             # A suite's tensors may be square by chance. If they must be, the second reading serves.
-            readings = _dimensions(alike, square=False), _dimensions(alike, square=True)
-            found += [Entry(alike, each, budget) for each in readings[: 1 + (readings[0] != readings[1])]]
+            loose, square = _dimensions(alike, square=False), _dimensions(alike, square=True)
+            readings = [_with_a_batch(alike, loose), loose, square]
+            distinct = [each for at, each in enumerate(readings) if each not in readings[:at]]
+            found += [Entry(alike, each, budget) for each in distinct]
     return [entry for entry in found if entry.can_be_drawn]
 
 
@@ -319,6 +321,20 @@ def _dimensions(calls: Sequence[Message], *, square: bool) -> dict[_Slot, int]:
                 dimension_of[slot] = len(founders)
                 founders.append(sizes)
     return dimension_of
+
+
+def _with_a_batch(calls: Sequence[Message], dimension_of: Mapping[_Slot, int]) -> dict[_Slot, int]:
+    """A suite whose batch is always 1 cannot see a wrong row, so the first axes become a dimension."""
+    arguments, main = calls[0]["arguments"], _largest(calls[0])
+    rank = len(main.get("shape", ()))
+    if rank < 2 or (arguments.index(main), 0) in dimension_of:
+        return dict(dimension_of)
+    batched = [
+        (at, 0)
+        for at, each in enumerate(arguments)
+        if each.get("shape") and (len(each["shape"]) == rank or "float" not in each["dtype"])
+    ]
+    return dict.fromkeys(batched, len(set(dimension_of.values()))) | dict(dimension_of)
 
 
 def _chosen_options(calls: Sequence[Message], dimension_of: Mapping[_Slot, int], most: int) -> list[Message]:

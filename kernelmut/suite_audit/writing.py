@@ -38,17 +38,13 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
     audit, stored = (user_files.read_json(folder / name) for name in (RESULT_FILE, WITNESS_FILE))
     try:
         edits = {edit["id"]: edit for edit in audit["edits"]}
-        groups: dict[tuple[str, str], dict[str, Message]] = defaultdict(dict)
+        groups: dict[tuple[str, str, int], dict[str, Message]] = defaultdict(dict)
         for name, witness in stored["witnesses"].items():
-            # A gradient's test makes the whole call, so it meets a crash in either direction.
-            part = witness["finding"]["part"]
-            groups[witness["call"]["key"], list(witness["gate"]["parts"])[-1] if part == "crash" else part][
-                name
-            ] = witness
+            groups[_test_for(witness)][name] = witness
         ordered = sorted(groups.items(), key=lambda item: (-len(item[1]), item[0]))
         cases = [
             _case(number, part, list(witnesses.values()), [edits[name] for name in witnesses], stored)
-            for number, ((_, part), witnesses) in enumerate(ordered, 1)
+            for number, ((_, part, _), witnesses) in enumerate(ordered, 1)
         ]
         header = [
             f"Calls on which mutants of {Path(audit['file']).name} that its tests let through go wrong."
@@ -68,13 +64,25 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
     )
 
 
+def _test_for(witness: Message) -> tuple[str, str, int]:
+    """Its call, the part that it compares, and the argument that it watches or else -1."""
+    finding = witness["finding"]
+    # A gradient's test makes the whole call, so it meets a crash in either direction.
+    part = list(witness["gate"]["parts"])[-1] if finding["part"] == "crash" else finding["part"]
+    return witness["call"]["key"], part, finding.get("overwrites", [-1])[0]
+
+
 def _case(
     number: int, part: str, witnesses: Sequence[Message], edits: Sequence[Message], stored: Message
 ) -> Case:
     call, gate = witnesses[0]["call"], witnesses[0]["gate"]
     outputs, arguments = gate["parts"][part], call["arguments"]
+    written = gate["written"]
+    if overwrites := witnesses[0]["finding"].get("overwrites"):
+        written, outputs = [*written, overwrites[0]], [*outputs, overwrites[1]]
     expected: Function | list[Stored]
-    if gate["by_reference"]:
+    # A reference is free to overwrite its own arguments.
+    if gate["by_reference"] and not overwrites:
         reference = stored["reference"]
         expected = Function(reference["module"], reference["name"], Path(reference["folder"]))
     else:
@@ -96,7 +104,7 @@ def _case(
         rtol=outputs[0]["rtol"],
         atol=outputs[0]["atol"],
         upstream=[each and _value(each) for each in gate["upstream"]] if part == "gradient" else (),
-        written=[arguments[at]["name"] if arguments[at]["keyword"] else at for at in gate["written"]],
+        written=[arguments[at]["name"] if arguments[at]["keyword"] else at for at in written],
         dtypes=[output["dtype"] for output in outputs],
         config=0 if gate["tuned"] else None,
         notes=[*notes[:_NOTED_MUTANTS], *more],

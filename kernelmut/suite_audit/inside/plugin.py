@@ -173,6 +173,7 @@ class Plugin:
             "memory": gpu.total_memory if gpu else 0,
             "versions": versions | {"torch": str(torch.__version__), "triton": triton.__version__},
             "launches_on_import": self._launched_on_import,
+            "bad_reference": self._prober.load_reference(),
             "project": self._new_project_files(),
             "namesakes": _namesakes(self._settings["file"]),
         }
@@ -236,7 +237,7 @@ class Plugin:
             if not gate and not gates:
                 break  # The others take their scale from the first.
             gates.append(gate and gate | reach)
-        return {"outcome": "gated", "gates": gates, "project": self._new_project_files()}
+        return {"outcome": "gated", "gates": gates}
 
     def _do_probe(self, request: Message) -> Message:
         return self._prober.attempt(request["probe"])

@@ -24,6 +24,8 @@ _UPSTREAM_SEED = 100
 _ORDINARY_INPUT = 4.0
 _GROSS_ERROR = 0.05
 """An original that is nearer than this to its reference may only be using TF32 or half types inside."""
+_OVERWRITTEN = 1e-3
+"""A generated test holds seven digits of an argument, so less change than this is not looked for."""
 _MOVES = 3
 _MARGIN = 2**16
 _ALLOCATING = ("empty", "zeros", "full", "clone")
@@ -37,6 +39,8 @@ class Run(NamedTuple):
     """The outputs, and then any gradients."""
     upstream: list[Message | None]
     written: list[int]
+    intact: list[int]
+    """The tensors among the arguments that the forward pass leaves as they were."""
 
 
 class Prober:
@@ -44,6 +48,15 @@ class Prober:
         self._folder, self._reference, self._reset = folder, reference, reset
         self._plain: Run | None = None
         self._expected = functools.lru_cache(maxsize=256)(self._load)
+
+    def load_reference(self) -> str | None:
+        """Why it cannot be imported, if it cannot."""
+        try:
+            if self._reference:
+                helpers.load(**self._reference)
+        except Exception as error:
+            return str(failure(error)["detail"])
+        return None
 
     def run_original(self, probe: Message) -> Run | None:
         """None if it refuses the call, or gives what is not finite."""
@@ -100,15 +113,21 @@ class Prober:
             parts[name] = [_outline(*each) for each in stored[at]]
         torch.save(stored, self._folder / f"{probe['key']}.pt")
         facts = {"upstream": original.upstream, "written": original.written, "by_reference": bool(exact)}
-        return facts | {"parts": parts, "disagrees": disagrees}
+        return facts | {"intact": original.intact, "parts": parts, "disagrees": disagrees}
 
     def attempt(self, probe: Message) -> Message:
         """A witness must show in the same places every time, whatever spare memory holds."""
-        expected = self._expected(probe["key"])
+        expected = dict(self._expected(probe["key"]))
+        # The arguments that must stay intact are compared as further outputs.
+        watched, own = probe["intact"] if 0 in expected else [], len(expected.get(0, ()))
+        for at in watched:
+            x = _value(probe["arguments"][at]).detach().cpu()
+            expected[0] = [*expected[0], (x, x.dtype, _OVERWRITTEN, 0.0)]
+        known = probe | {"written": [*probe["written"], *watched]}
         findings: list[_Finding] = []
         for spare in _SPARE_BYTES:
             try:
-                finding = _compare(self._run(probe, probe, spare=spare).parts, expected)
+                finding = _compare(self._run(probe, known, spare=spare).parts, expected)
             except Exception as error:
                 if (failed := failure(error))["outcome"] != "failed":
                     return failed
@@ -127,6 +146,11 @@ class Prober:
             at = int(least.argmax())
             e, dtype, rtol, atol = expected[_PARTS.index(part)][output]
             [answer["sample"]] = _samples(e, dtype, rtol, atol, [at])
+            if part == "values" and output >= own:
+                overwritten = watched[output - own]
+                answer["detail"] = f"it overwrites {probe['arguments'][overwritten]['name']}"
+                answer["overwrites"] = overwritten, _outline(e, dtype, rtol, atol)
+                answer["output"] = own
         return answer
 
     def _load(self, key: str) -> dict[int, list[Any]]:
@@ -150,11 +174,12 @@ class Prober:
         with helpers.autotuned_to(0), _Padded(spare):
             outputs = helpers.run(function, *args, **kwargs)
         if known:
-            written, upstream = known["written"], known["upstream"]
+            written, upstream, intact = known["written"], known["upstream"], known["intact"]
         else:
             # What a function leaves in an argument is its result only if it returns none.
-            changed = [at for at, x in enumerate(values) if torch.is_tensor(x) and not x.equal(before[at])]
-            written = [] if outputs else changed
+            tensors = [at for at, x in enumerate(values) if torch.is_tensor(x)]
+            intact = [at for at in tensors if values[at].equal(before[at])]
+            written = [] if outputs else [at for at in tensors if at not in intact]
             upstream = [_upstream(probe, y, at) if y.requires_grad else None for at, y in enumerate(outputs)]
             upstream = upstream if any(upstream) else []
         parts = [[y.detach().to("cpu", copy=True) for y in (*outputs, *(values[at] for at in written))]]
@@ -163,7 +188,7 @@ class Prober:
             with helpers.autotuned_to(0), _Padded(spare):
                 gradients = helpers.run(helpers.gradients(lambda *_, **__: outputs, *dys), *args, **kwargs)
             parts.append([y.detach().to("cpu", copy=True) for y in gradients])
-        return Run(parts, upstream, written)
+        return Run(parts, upstream, written, intact)
 
     def _near_runs(self, probe: Message, original: Run) -> list[Run]:
         """Runs that a correct function would not tell from the first, but for rounding."""

@@ -43,7 +43,7 @@ class Snapshot:
         room = _MOST_BYTES
         for storage in sorted(storages.values(), key=len):
             if (room := room - len(storage)) >= 0:
-                self._storages.append((storage, storage.clone()))  # type: ignore[no-untyped-call]
+                self._storages.append((storage, storage.clone()))
 
     def restore(self, *, plain: bool) -> None:
         """`plain` leaves out the defaults that the suite has set, as a generated test would."""
