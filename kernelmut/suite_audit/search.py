@@ -34,6 +34,8 @@ def build_pool(
 ) -> Pool:
     """It depends on the suite's calls and the original alone, so every mutant meets the same one."""
 
+    disagreeing: list[Probe] = []
+
     def gated(settings: Sequence[tuple[Entry, Setting]]) -> list[list[Probe]]:
         def gate(bench: Bench, job: tuple[Entry, Setting]) -> list[Probe]:
             calls = job[0].probes(job[1])
@@ -41,12 +43,16 @@ def build_pool(
             advance()
             pairs = zip(calls, answer.get("gates", ()), strict=False)
             found = [Probe(call, each, Reach.of(each)) for call, each in pairs if each]
+            disagreeing.extend(probe for probe in found if probe.gate["disagrees"])
             valid = sum(bool(probe.gate["parts"]) for probe in found)
             crew.note(f"{job[0].name} {job[1]}: {answer['outcome']}, {valid} of {len(calls)} valid")
             return found
 
         return crew.map(gate, settings)
 
+    # The expected values come from workers that no test has changed.
+    for bench in crew.benches:
+        bench.replace()
     pool: Pool = []
     for entry in entries:
         starts = [Setting(0, dtype, sizes) for dtype in entry.dtypes for sizes in entry.plain_sizes()]
@@ -76,7 +82,8 @@ def build_pool(
                 regimes.append(setting)
         more = [each for setting in regimes[:_MOST_REGIMES] for each in _varied(entry, setting, dtypes[:2])]
         pool += [probes, *found.values(), *gated([(entry, setting) for setting in more])]
-    return [probes for probes in pool if probes]
+    # If the original is far from its reference on every call, that is the finding.
+    return [probes for probes in pool or [disagreeing] if probes]
 
 
 def search(bench: Bench, site: Site, pool: Pool) -> Message:
@@ -91,7 +98,7 @@ def search(bench: Bench, site: Site, pool: Pool) -> Message:
             answer = bench.build(site, probe.reach.builds(site))
             if answer["outcome"] == "differs":
                 answer = _attempt(bench, site, probe)
-                tried += answer["outcome"] != "unviable"
+                tried += answer["outcome"] in ("passed", "failed")
             if answer["outcome"] == "failed":
                 gate = {
                     key: probe.gate[key] for key in ("parts", "upstream", "written", "by_reference", "tuned")
@@ -114,12 +121,25 @@ def search(bench: Bench, site: Site, pool: Pool) -> Message:
 
 
 def _attempt(bench: Bench, site: Site, probe: Probe) -> Message:
+    """A witness counts only where the original passes: a test or a mutant may have changed the worker."""
     upstream = probe.gate["upstream"] if "gradient" in probe.gate["parts"] else []
-    call = probe.call | {"upstream": upstream, "written": probe.gate["written"]}
-    answer = bench.ask("probe", site, _PROBE_SECONDS, probe=call)
-    if answer["outcome"] in LOST:
-        # An earlier mutant may have damaged that worker. This one is new.
-        answer = bench.ask("probe", site, 2 * _PROBE_SECONDS, probe=call)
+    # Only a launcher can hand a kernel an input in place of an output.
+    intact = [] if site.edit.in_kernel else probe.gate["intact"]
+    call = probe.call | {"upstream": upstream, "written": probe.gate["written"], "intact": intact}
+
+    def run(mutant: Site | None, patience: int = 1) -> Message:
+        return bench.ask("probe", mutant, patience * _PROBE_SECONDS, probe=call)
+
+    answer = run(site)
+    if answer["outcome"] not in ("failed", *LOST):
+        return answer
+    if answer["outcome"] == "failed" and bench.swaps(site) and run(None, 3)["outcome"] == "passed":
+        return answer
+    bench.replace()
+    if (control := run(None, 3))["outcome"] != "passed":
+        bench.replace()
+        return control if control["outcome"] == "no-memory" else {"outcome": "unreached"}
+    answer = run(site, 2)
     if answer["outcome"] in LOST:
         return {"outcome": "failed", "part": "crash", "detail": f"{answer['outcome']}: {answer['detail']}"}
     return answer

@@ -32,6 +32,8 @@ class _Values(NamedTuple):
     offset: float = 0.0
     of_all: bool = False
     strided: bool = False
+    signs_of_all: bool = False
+    """Every tensor of its rank takes both signs, as the gate of a gated unit must."""
     keeps_signs: bool = False
     """If the suite gave it one sign alone. Where the other is illegal, the original mostly gives NaN."""
 
@@ -46,6 +48,7 @@ _VALUES = (
     _Values(scale=300.0),
     _Values("ties"),
     _Values(strided=True, keeps_signs=True),
+    _Values(signs_of_all=True),
 )
 
 
@@ -88,8 +91,10 @@ def entries(calls: Sequence[Message], budget: Budget) -> list["Entry"]:
             by_ranks[len(_largest(call).get("shape", ()))].append(call)
         for alike in sorted(by_ranks.values(), key=len, reverse=True):
             # A suite's tensors may be square by chance. If they must be, the second reading serves.
-            readings = _dimensions(alike, square=False), _dimensions(alike, square=True)
-            found += [Entry(alike, each, budget) for each in readings[: 1 + (readings[0] != readings[1])]]
+            loose, square = _dimensions(alike, square=False), _dimensions(alike, square=True)
+            readings = [_with_a_batch(alike, loose), loose, square]
+            distinct = [each for at, each in enumerate(readings) if each not in readings[:at]]
+            found += [Entry(alike, each, budget) for each in distinct]
     return [entry for entry in found if entry.can_be_drawn]
 
 
@@ -127,7 +132,8 @@ class Entry:
         sizes = self._sizes(37)
         recorded = {self._dimension_of[slot]: n for slot, n in _slots(smallest) if slot in self._dimension_of}
         own = tuple(recorded.get(at, size) for at, size in enumerate(sizes))
-        return self._affordable([sizes, self._sizes(38), self._sizes(48), (64,) * self._count, own])
+        widths = map(self._sizes, (38, 48, 64, own[self._axes[-1]]))
+        return self._affordable([sizes, *widths, (64,) * self._count, own])
 
     def other_sizes(self, plain: Sizes, thresholds: Thresholds) -> list[Sizes]:
         """Many rows, the widest row, and then each dimension on either side of each threshold."""
@@ -196,6 +202,8 @@ class Entry:
         low, high = min(each["low"] for each in seen), max(each["high"] for each in seen)
         dtype, draw = recorded["dtype"], list[Any](["normal"])
         scale, offset, then = 1.0, 0.0, []
+        is_peer = len(shape) == len(self._calls[0]["arguments"][self._main]["shape"])
+        keeps_signs = values.keeps_signs or not (at == self._main or (is_peer and values.signs_of_all))
         if "float" not in dtype:
             bound = self._bound(at) if low >= 0 and dtype != "bool" else None
             below = high + 1 if bound is None else setting.sizes[bound]
@@ -208,7 +216,7 @@ class Entry:
             elif low == high != 0:
                 # A weight that the suite leaves at its initial value.
                 draw = ["between", *sorted((_short(low / 2), _short(2 * low)))]
-            elif (low >= 0 or high <= 0) and low < high and (at != self._main or values.keeps_signs):
+            elif (low >= 0 or high <= 0) and low < high and keeps_signs:
                 draw = ["between", _short(low + (high - low) / 16), _short(high - (high - low) / 16)]
             elif values.of_all or at == self._main:
                 draw, scale, offset = [values.draw], values.scale, values.offset
@@ -315,6 +323,20 @@ def _dimensions(calls: Sequence[Message], *, square: bool) -> dict[_Slot, int]:
     return dimension_of
 
 
+def _with_a_batch(calls: Sequence[Message], dimension_of: Mapping[_Slot, int]) -> dict[_Slot, int]:
+    """A suite whose batch is always 1 cannot see a wrong row, so the first axes become a dimension."""
+    arguments, main = calls[0]["arguments"], _largest(calls[0])
+    rank = len(main.get("shape", ()))
+    if rank < 2 or (arguments.index(main), 0) in dimension_of:
+        return dict(dimension_of)
+    batched = [
+        (at, 0)
+        for at, each in enumerate(arguments)
+        if each.get("shape") and (len(each["shape"]) == rank or "float" not in each["dtype"])
+    ]
+    return dict.fromkeys(batched, len(set(dimension_of.values()))) | dict(dimension_of)
+
+
 def _chosen_options(calls: Sequence[Message], dimension_of: Mapping[_Slot, int], most: int) -> list[Message]:
     """Calls that between them have most pairs of options, the one with the most switched on first."""
     markers = {name for call in calls for each in call["arguments"] for name in each.get("markers", ())}
@@ -352,6 +374,8 @@ def _chosen_options(calls: Sequence[Message], dimension_of: Mapping[_Slot, int],
         elif fixed[at] and type(value) is bool:
             options.append(_changed(options[0], {at: not value}))
     options[1:1] = [_changed(options[0], unusual), chosen[0]]
+    if not any(each.get("requires_grad") for call in calls for each in call["arguments"]):
+        options.insert(1, _differentiated(options[0]))
     return list({json.dumps(each): each for each in options}.values())
 
 
@@ -365,6 +389,15 @@ def _trait(argument: Message) -> str:
 def _magnified(argument: Message) -> object:
     value = argument.get("value")
     return 0.1 if type(value) is float and 0 < value < 0.01 else None
+
+
+def _differentiated(call: Message) -> Message:
+    """A suite may never run the backward pass that an autograd function has."""
+    arguments = [
+        each | {"requires_grad": True} if "float" in each.get("dtype", "") else each
+        for each in call["arguments"]
+    ]
+    return call | {"arguments": arguments} if call["name"].endswith(".apply") else call
 
 
 def _changed(call: Message, values: Mapping[int, object]) -> Message:
