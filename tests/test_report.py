@@ -16,6 +16,7 @@ from matrices import ENVIRONMENT, LOOSE, OFFICIAL, store
 from reporting import (
     EXAMPLES,
     MARKUP,
+    SOURCE,
     Sourced,
     assorted,
     awkward,
@@ -91,6 +92,23 @@ def test_junit_has_a_test_for_each_judged_fault_and_no_pass_for_one_not_run(run)
     assert failures["L1/1:cc04"].text.startswith("- a * b\n+ a / b\n")
     assert "the tolerance hides it" in failures["L1/1:cc04"].get("message")
     assert "Not run: L1/1:ee05" in suite.findtext("system-out")
+
+
+def test_faults_in_other_files_of_a_project_are_shown_there_even_if_those_are_gone(run):
+    sketch = assorted(file=str(Path("schema.py").resolve()), source="SUBSTRATE = ...\n")
+    sketch.mutants[1:] = [each._replace(function="lib/ops.py:kernel") for each in sketch.mutants[1:]]
+    store(Path("b"), sketch)
+
+    def report(name):
+        assert run(f"report --matrix b -p {OFFICIAL} --out {name}").code == 0
+        return Path(name).read_text()
+
+    assert "`lib/ops.py:7`" in report("r.md")
+    Path("lib").mkdir()
+    Path("lib/ops.py").write_text(f"# A line that is new since the audit.\n{SOURCE}")
+    assert "`lib/ops.py:8`" in report("r.md")
+    assert " at lib/ops.py:8 survives" in report("r.xml")
+    assert "A line that is new since the audit" in report("r.html")
 
 
 def test_sarif_has_one_result_for_each_fault_at_its_line(run):

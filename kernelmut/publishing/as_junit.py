@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from kernelmut.publishing.record import SIGNATURE, Report, Tally
-from kernelmut.publishing.wording import details, explained, legible, score_in_words
+from kernelmut.publishing.wording import details, explained, legible, place, score_in_words
 
 
 def to_junit(report: Report) -> str:
@@ -44,7 +44,7 @@ def _suite(report: Report, tally: Tally, number: int) -> Element:
         SubElement(properties, "property", name=name, value=str(value))
     for survivor in failing:
         case = SubElement(suite, "testcase", name=survivor.id, classname=tally.name, time="0")
-        message = f"{survivor.rule} at {survivor.file}:{survivor.line} survives. {explained(survivor.cause)}"
+        message = f"{survivor.rule} at {place(survivor)} survives. {explained(survivor.cause)}"
         failure = SubElement(case, "failure", type=survivor.family, message=message)
         failure.text = details({tally.name: survivor})
     for name in tally.caught:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from kernelmut.publishing.record import SIGNATURE, Report, Survivor, Tally
-from kernelmut.publishing.wording import counted, diff, explained, legible, share, span
+from kernelmut.publishing.wording import counted, diff, explained, legible, place, share, span
 
 _MOST_FAULTS = 20
 _MOST_CHECKS_OF_A_FAULT = 3
@@ -51,7 +51,7 @@ def _blocks(report: Report) -> Iterator[str]:
         yield "### New survivors" if report.baseline else "### Survivors"
     for missed in shown[:_MOST_FAULTS]:
         fault = next(iter(missed.values()))
-        yield f"#### {_code(fault.id)}: {_plain(fault.rule)} at {_code(f'{fault.file}:{fault.line}')}"
+        yield f"#### {_code(fault.id)}: {_plain(fault.rule)} at {_code(place(fault))}"
         yield fault_in_markdown(missed)
     if rest := shown[_MOST_FAULTS:]:
         yield f"And {len(rest):,} more, which the other formats list."

@@ -11,9 +11,9 @@ from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.publishing.as_markdown import fault_in_markdown
 from kernelmut.publishing.record import SIGNATURE, Report, Survivor
 from kernelmut.publishing.wording import details, legible, score_in_words
+from kernelmut.substrate.targets import BUNDLED_PREFIX
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
-_BUNDLED_PREFIX = "kernelmut:"
 
 
 def to_sarif(report: Report) -> str:
@@ -76,8 +76,8 @@ def _message(plain: str, markdown: str | None = None) -> dict[str, str]:
 
 
 def _artifact(file: str, root: Path) -> dict[str, str]:
-    if file.startswith(_BUNDLED_PREFIX):
-        return {"uri": quote(f"substrates/{file.removeprefix(_BUNDLED_PREFIX)}"), "uriBaseId": "KERNELMUT"}
+    if file.startswith(BUNDLED_PREFIX):
+        return {"uri": quote(f"substrates/{file.removeprefix(BUNDLED_PREFIX)}"), "uriBaseId": "KERNELMUT"}
     path = Path(file).absolute()
     if path.is_relative_to(root):
         return {

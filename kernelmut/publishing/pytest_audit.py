@@ -1,6 +1,5 @@
 """From the JSON of `audit --pytest` to the record that the formats are written from."""
 
-import contextlib
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,9 +10,8 @@ from kernelmut.audit.scores import Rate
 from kernelmut.errors import InputError
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.publishing.record import PYTEST, Report, Survivor, Tally
-from kernelmut.publishing.sources import line_of
+from kernelmut.publishing.sources import line_of, sources_on_disk
 from kernelmut.publishing.wording import a_few, counted, device_notes, span
-from kernelmut.syntax import read_source
 from kernelmut.user_files import read_json
 
 _Json = dict[str, Any]
@@ -23,7 +21,7 @@ def read_pytest_audit(path: Path) -> tuple[Report, dict[str, str]]:
     """Also the sources by file, as they are now, since the audit keeps none."""
     audit = read_json(path)
     try:
-        sources = _sources({edit["file"] for edit in audit["edits"]})
+        sources = sources_on_disk({edit["file"] for edit in audit["edits"]})
         versions = [
             f"{name} {audit['versions'][name.lower()]}" for name in ("torch", "Triton") if audit["versions"]
         ]
@@ -32,15 +30,6 @@ def read_pytest_audit(path: Path) -> tuple[Report, dict[str, str]]:
         return Report(device, notes, None, [_tally(audit, sources, path.parent)]), sources
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{path} is not the result of `audit --pytest`: run that again") from error
-
-
-def _sources(files: set[str]) -> dict[str, str]:
-    sources: dict[str, str] = {}
-    for file in files:
-        with contextlib.suppress(InputError):
-            if file.endswith(".py"):
-                sources[file] = read_source(Path(file))
-    return sources
 
 
 def _tally(audit: _Json, sources: dict[str, str], folder: Path) -> Tally:
@@ -55,7 +44,7 @@ def _tally(audit: _Json, sources: dict[str, str], folder: Path) -> Tally:
         correct_programs=int(audit["harmless"]["tried"]),
         families={name: _rate([edit for edit in edits if edit["family"] == name]) for name in FAMILIES},
         notes=list(_notes(audit, missed, folder)),
-        misses=[_survivor(edit, lines.get(edit["file"], ())) for edit in missed],
+        misses=[_survivor(edit, lines[edit["file"]]) for edit in missed],
         caught=[str(edit["id"]) for edit in edits if edit["status"] == "killed"],
         unjudged=[str(edit["id"]) for edit in edits if _is_unjudged(edit)],
     )

@@ -1,16 +1,35 @@
 """The code that faults are shown in."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
+from kernelmut.errors import InputError
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.models.lowered import substrate_at
+from kernelmut.syntax import read_source
 
 
 def sources_of(problems: Sequence[ProblemMatrix]) -> dict[str, str]:
-    """By file, as it was measured. A model keeps no source, so its kernels may be the installed ones."""
+    """By file, as it was measured.
+
+    A matrix keeps one file for each problem and none for a model, so any others are as they are now.
+    """
     stored = {each.row.file: each.row.source for each in problems if not each.row.lowering}
     sites = {mutant.call_site for each in problems for mutant in each.mutants if mutant.call_site}
-    return {kernel.location: kernel.source for kernel in map(substrate_at, sites)} | stored
+    known = {kernel.location: kernel.source for kernel in map(substrate_at, sites)} | stored
+    edited = {each.file_of(mutant) for each in problems if not each.row.lowering for mutant in each.mutants}
+    return sources_on_disk(edited - known.keys()) | known
+
+
+def sources_on_disk(files: Iterable[str]) -> dict[str, str]:
+    """One that is gone, or is no Python, is empty: its faults are still shown, by their diffs."""
+    sources = dict.fromkeys(files, "")
+    for file in sources:
+        with contextlib.suppress(InputError):
+            if file.endswith(".py"):
+                sources[file] = read_source(Path(file))
+    return sources
 
 
 def line_of(before: str, recorded: int, lines: Sequence[str]) -> int | None:

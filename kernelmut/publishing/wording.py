@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from kernelmut.publishing.record import Survivor, Tally
 
@@ -54,6 +55,12 @@ def score_in_words(tally: Tally) -> str:
         return f"{tally.name} scores no fault"
     found = f"{tally.detected:,} of {counted(tally.scored, 'witnessed fault')}"
     return f"{tally.name} detects {found}: {share(tally.detection)} (95% interval {span(tally.interval)})"
+
+
+def place(survivor: Survivor) -> str:
+    """From the working folder if it lies there, since a job's own folders mean nothing to its reader."""
+    file, here = Path(survivor.file), Path.cwd()
+    return f"{file.relative_to(here) if file.is_relative_to(here) else survivor.file}:{survivor.line}"
 
 
 def diff(survivor: Survivor) -> str:
