@@ -101,11 +101,18 @@ def test_so_is_every_command_of_a_workflow(workflow):
 
 
 @pytest.mark.parametrize(
-    "line",
-    ["audit --protocl budget-2", "audit -p budget-9", "run L1", "synth --budget two", "synth --format toml"],
+    ("line", "complaint"),
+    [
+        ("audit --protocl budget-2", "protocl"),
+        ("audit -p budget-9", "budget-9"),
+        ("run L1", "Missing"),
+        ("synth --budget two", "integer"),
+        ("synth --format toml", "toml"),
+    ],
 )
-def test_a_wrong_command_would_be_noticed(line):
-    with pytest.raises(Exception, match=r"(?i)protocl|budget-9|out|two|toml"):
+def test_a_wrong_command_would_be_noticed(line, complaint):
+    # Typer's class for a usage error differs between its versions.
+    with pytest.raises(Exception, match=complaint):
         assert_parses(f"kernelmut {line}")
 
 
@@ -113,7 +120,8 @@ def test_a_wrong_command_would_be_noticed(line):
 def test_every_module_that_it_runs_exists_and_has_those_flags(page):
     for text in [*shell_lines(page), *spans(page)]:
         for module, rest in re.findall(r"python -m ((?:benchmarks|kernelmut)(?:\.\w+)+)([^&]*)", text):
-            assert (found := importlib.util.find_spec(module)), text
+            found = importlib.util.find_spec(module)
+            assert found, text
             file = Path(found.origin)
             source = (file.with_name("__main__.py") if file.stem == "__init__" else file).read_text("utf-8")
             assert all(f'"{flag}"' in source for flag in flags_in(rest)), text
@@ -146,9 +154,8 @@ PARSED_ONLY = {
     r"my_problem\.py": "it names a file of the reader's",
 }
 PAGES_RUN = [page for page in (README, *DOCS) if page.name not in PAGES_NOT_RUN]
-ALREADY_RUN = (
-    "kernelmut audit --protocol kernelbench-official"  # Where test_shipped checks its quoted output.
-)
+# test_shipped runs this one, and checks its quoted output.
+ALREADY_RUN = "kernelmut audit --protocol kernelbench-official"
 
 
 def runnable(page):
@@ -180,7 +187,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", filter(runnable, PAGES_RUN), ids=name_of)
+@pytest.mark.parametrize("page", [page for page in PAGES_RUN if runnable(page)], ids=name_of)
 def test_its_commands_run(page, folder):
     for line in runnable(page):
         assert shell(cheapened(line), folder).strip(), line
