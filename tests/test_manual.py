@@ -187,10 +187,10 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES_RUN if runnable(page)], ids=name_of)
-def test_its_commands_run(page, folder):
-    for line in runnable(page):
-        assert shell(cheapened(line), folder).strip(), line
+# In the manual's order, since one may read what an earlier one wrote.
+@pytest.mark.parametrize("line", list(dict.fromkeys(line for page in PAGES_RUN for line in runnable(page))))
+def test_a_command_runs(line, folder):
+    assert shell(cheapened(line), folder).strip()
 
 
 @pytest.mark.parametrize("name", ["api.md", "tolerance.md"])
