@@ -150,6 +150,7 @@ PAGES_NOT_RUN = {
 PARSED_ONLY = {
     r"^kernelmut (run L1 |merge )": "a whole level needs a GPU",
     r"--kernelbench|^kernelmut mutate (fla|src)/": "it needs another project's checkout",
+    r"small_network": "it is slow, and test_models audits that file",
     r"--endpoint": "it needs a language model",
     r"my_problem\.py": "it names a file of the reader's",
 }
