@@ -13,8 +13,8 @@ import yaml
 from lxml import etree
 from matrices import Sketch
 
+from kernelmut.as_json import to_json
 from kernelmut.matrix.rows import Kind, ProblemRow
-from kernelmut.reports.as_json import to_json
 from kernelmut.suite_audit import result, scoring
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "github-actions"

@@ -5,7 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from kernelmut.reports.as_json import to_json
+from kernelmut.as_json import to_json
 from kernelmut.suite_audit.run import Request, audit_suite
 from kernelmut.suite_audit.sites import Selection
 

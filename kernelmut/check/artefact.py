@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelmut import __version__, hashing, user_files
+from kernelmut.as_json import to_json
 from kernelmut.check.messages import NO_LAUNCH, Candidate, Matter, Refused, Status, Step
 from kernelmut.check.naming import candidate_named, key_of
 from kernelmut.check.results import Evidence, Failure, Layer
@@ -19,7 +20,6 @@ from kernelmut.matrix.rows import Memory
 from kernelmut.models.files import ModelFile, in_checkout, model_at
 from kernelmut.oracle.allowance import ORACLE_VERSION
 from kernelmut.probe.recipe import Probe
-from kernelmut.reports.as_json import to_json
 from kernelmut.substrate.targets import Target, targets_at
 
 FAILURE_FORMAT_VERSION = 1

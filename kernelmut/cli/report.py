@@ -11,8 +11,6 @@ from kernelmut import api
 from kernelmut.cli import options
 from kernelmut.cli.endings import hint
 from kernelmut.cli.gates import BaselineFile, require_none_new
-from kernelmut.cli.gates import baseline_for as baseline_for
-from kernelmut.cli.gates import require_none_new_in_suite as require_none_new_in_suite
 from kernelmut.cli.output import note, show
 from kernelmut.publishing.record import Report
 from kernelmut.publishing.wording import score_in_words

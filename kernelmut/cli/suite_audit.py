@@ -10,13 +10,14 @@ from rich.console import RenderableType
 
 from kernelmut.api.suite_audit import audit_pytest, synth_pytest
 from kernelmut.cli.endings import GATE_FAILED, hint, unfinished, unless_stopped
+from kernelmut.cli.gates import baseline_for, require_none_new_in_suite
 from kernelmut.cli.options import WORKING_MATRIX, parse_memory
 from kernelmut.cli.output import complain, progress_bars, show
-from kernelmut.cli.report import baseline_for, require_none_new_in_suite
 from kernelmut.errors import BaselineError, IncompleteError, InputError
-from kernelmut.reports.layout import count, next_step
+from kernelmut.reports.layout import next_step
 from kernelmut.reports.suite_audit_view import added_tests_view, suite_audit_view
 from kernelmut.suite_audit.result import RESULT_FILE, RESULT_FOLDER, SuiteAudit
+from kernelmut.words import count
 
 _PANEL = "A pytest suite"
 _OWN = ("pytest", "python", "changed_since", "skip_failing", "workers")

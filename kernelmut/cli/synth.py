@@ -12,11 +12,11 @@ from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
 from kernelmut.cli.init import Example, Reference, require_no_certain_bug, with_schema
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import InputError
-from kernelmut.reports import views
 from kernelmut.reports.hidden_tests_view import hidden_tests_view
 from kernelmut.reports.layout import next_step
 from kernelmut.reports.pytest_suite_view import pytest_suite_view
 from kernelmut.reports.suspicions_view import suspicions_view
+from kernelmut.reports.synthesis_view import synthesis_view
 
 
 def synth(
@@ -100,7 +100,7 @@ def synth(
         )
         data = vars(result) | {"suite": result.suite.to_json()}
         data |= {"suspected_bugs": suspected} if ran else {}
-        show(data, json, [*views.synthesis_view(result), *suspicions_view(suspected), then])
+        show(data, json, [*synthesis_view(result), *suspicions_view(suspected), then])
         target_met = result.target_met
     if ran:
         require_no_certain_bug(ran)

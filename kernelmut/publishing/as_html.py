@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from kernelmut import __version__
+from kernelmut import __version__, words
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.publishing import charts, wording
 from kernelmut.publishing.figures import Figures
@@ -25,7 +25,7 @@ def to_html(report: Report, sources: Mapping[str, str], figures: Figures | None)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    phrases = wording.counted, wording.power, wording.share, wording.span
+    phrases = words.count, wording.power, words.percent, words.percent_range
     environment.filters |= {phrase.__name__: phrase for phrase in phrases} | {"number": "{:,}".format}
     script = _asset("page.js")
     data = json.dumps(_data(report, sources), ensure_ascii=False, separators=(",", ":"))

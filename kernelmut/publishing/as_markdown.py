@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from kernelmut.publishing.record import SIGNATURE, Report, Survivor, Tally
-from kernelmut.publishing.wording import counted, diff, explained, legible, place, share, span
+from kernelmut.publishing.wording import diff, explained, legible, place
+from kernelmut.words import count, percent, percent_range
 
 _MOST_FAULTS = 20
 _MOST_CHECKS_OF_A_FAULT = 3
@@ -21,7 +22,7 @@ def fault_in_markdown(missed: Mapping[str, Survivor]) -> str:
     fault = next(iter(missed.values()))
     causes = [f"Missed by {_code(name)}. {_plain(explained(each.cause))}" for name, each in missed.items()]
     if others := causes[_MOST_CHECKS_OF_A_FAULT:]:
-        causes[_MOST_CHECKS_OF_A_FAULT:] = [f"Missed by {counted(len(others), 'other check')} too."]
+        causes[_MOST_CHECKS_OF_A_FAULT:] = [f"Missed by {count(len(others), 'other check')} too."]
     witness = f"Witness: {_code(fault.witness)}. {_plain(fault.effect)}"
     replay = [f"Replay: {_code(fault.replay)}"] if fault.replay else []
     return f"{_fenced(diff(fault), 'diff')}\n\n{_list([*causes, witness, *replay])}"
@@ -32,7 +33,7 @@ def _blocks(report: Report) -> Iterator[str]:
     new = [missed for missed in faults if any(each.new for each in missed.values())]
     yield f"<!-- {SIGNATURE} -->\n## kernelmut report"
     if report.baseline:
-        yield f"**{counted(len(new), 'new survivor')}** since {_code(report.baseline)}."
+        yield f"**{count(len(new), 'new survivor')}** since {_code(report.baseline)}."
     yield f"Measured on {_plain(report.device)}."
     yield from (f"> {_plain(note)}" for note in report.notes)
     if report.protocols:
@@ -44,8 +45,8 @@ def _blocks(report: Report) -> Iterator[str]:
         yield _list(notes)
     if matrix := report.matrix:
         funnel = ", ".join(f"{total:,} {name}" for name, total in matrix.funnel.items() if total)
-        origin = f"{counted(matrix.edits, 'edit')} in {counted(len(matrix.problems), 'problem')}"
-        yield f"{counted(matrix.mutants, 'mutant')} from {origin}: {funnel}."
+        origin = f"{count(matrix.edits, 'edit')} in {count(len(matrix.problems), 'problem')}"
+        yield f"{count(matrix.mutants, 'mutant')} from {origin}: {funnel}."
     shown = new if report.baseline else faults
     if shown:
         yield "### New survivors" if report.baseline else "### Survivors"
@@ -61,8 +62,8 @@ def _row(tally: Tally) -> str:
     new = f" ({len(tally.new_misses):,} new)" if tally.new_misses else ""
     cells = [
         _code(tally.name).replace("|", "\\|"),
-        share(tally.detection),
-        span(tally.interval),
+        percent(tally.detection),
+        percent_range(tally.interval),
         f"{tally.scored:,}",
         f"{len(tally.misses):,}{new}",
         f"{tally.not_run:,}",

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from kernelmut.errors import InputError
 from kernelmut.publishing.record import PYTEST, REPORT_FORMAT_VERSION, Report, Tally
-from kernelmut.publishing.wording import a_few, counted
 from kernelmut.user_files import read_json
+from kernelmut.words import count, some_of
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Baseline:
         for name in names:
             if name not in self.survivors:
                 raise InputError(
-                    f"the baseline {self.path} scores {a_few(list(self.survivors))}, and not {name}"
+                    f"the baseline {self.path} scores {some_of(list(self.survivors))}, and not {name}"
                 )
 
     def lacks(self, check: str, survivor_id: str) -> bool:
@@ -54,7 +54,7 @@ class Baseline:
     def _marked(self, tally: Tally) -> Tally:
         misses = [dataclasses.replace(each, new=self.lacks(tally.name, each.id)) for each in tally.misses]
         fixed = len(self.survivors[tally.name].intersection(tally.caught))
-        notes = [f"It now catches {counted(fixed, 'survivor')} of the baseline."] * bool(fixed)
+        notes = [f"It now catches {count(fixed, 'survivor')} of the baseline."] * bool(fixed)
         return dataclasses.replace(tally, misses=misses, notes=tally.notes + notes)
 
 

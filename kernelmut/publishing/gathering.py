@@ -15,8 +15,9 @@ from kernelmut.probe.recipe import Probe
 from kernelmut.protocols.lookup import Checker
 from kernelmut.publishing.record import Report, Survivor, Tally
 from kernelmut.publishing.sources import line_of
-from kernelmut.publishing.wording import a_few, counted, device_notes, span
+from kernelmut.publishing.wording import device_notes
 from kernelmut.witness import Class, Finding
+from kernelmut.words import count, percent_range, some_of
 
 
 class Scored(NamedTuple):
@@ -119,10 +120,10 @@ def _matrix_notes(summary: MatrixSummary) -> Iterator[str]:
         doubt = "" if bug.certain else ", which it may not be meant to take"
         yield f"The unmutated {problem} fails on {bug.input}{doubt}: {bug.failure}."
     if witnessed := summary.harmless.witnessed:
-        yield f"The oracle cannot be trusted here: it faults {counted(witnessed, 'harmless rewrite')}."
+        yield f"The oracle cannot be trusted here: it faults {count(witnessed, 'harmless rewrite')}."
     # A few are left in any census, and the funnel shows them.
     if 100 * (missing := summary.funnel[Class.NOT_RUN]) > summary.mutants:
-        yield f"Cells are missing for {counted(missing, 'mutant')}, which no score counts."
+        yield f"Cells are missing for {count(missing, 'mutant')}, which no score counts."
 
 
 def _score_notes(own: Score, problems: int) -> Iterator[str]:
@@ -134,10 +135,10 @@ def _score_notes(own: Score, problems: int) -> Iterator[str]:
         met = len(own.problems) - len(absent)
         yield f"It has met {met} of the {problems} problems, and is scored on those."
     if rejected := [name for name, rate in own.problems.items() if rate.rejects_original]:
-        yield f"It rejects the unmutated code of {a_few(rejected)}, so their faults are left out."
+        yield f"It rejects the unmutated code of {some_of(rejected)}, so their faults are left out."
     if absent:
-        yield f"It has no official inputs for {a_few(absent)}, with {counted(beyond, 'fault')} not run."
+        yield f"It has no official inputs for {some_of(absent)}, with {count(beyond, 'fault')} not run."
     if own.not_run > beyond:
         wide = own.scored and own.bounds and own.bounds[1] - own.bounds[0] >= 0.01
-        reach = f", so its detection may be anywhere in {span(own.bounds)}" if wide else ""
-        yield f"It was not run on {counted(own.not_run - beyond, 'witnessed fault')}{reach}."
+        reach = f", so its detection may be anywhere in {percent_range(own.bounds)}" if wide else ""
+        yield f"It was not run on {count(own.not_run - beyond, 'witnessed fault')}{reach}."

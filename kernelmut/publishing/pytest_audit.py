@@ -11,8 +11,9 @@ from kernelmut.errors import InputError
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.publishing.record import PYTEST, Report, Survivor, Tally
 from kernelmut.publishing.sources import line_of, sources_on_disk
-from kernelmut.publishing.wording import a_few, counted, device_notes, span
+from kernelmut.publishing.wording import device_notes
 from kernelmut.user_files import read_json
+from kernelmut.words import count, percent_range, some_of
 
 _Json = dict[str, Any]
 
@@ -83,18 +84,19 @@ def _warnings(audit: _Json) -> Iterator[str]:
     if calls := audit["original_differs"]:
         yield f"The unmutated code differs from the reference on {calls[0]}."
     if witnessed := audit["harmless"]["witnessed"]:
-        yield f"The witnesses cannot be trusted here: {counted(witnessed, 'harmless rewrite')} had one."
+        yield f"The witnesses cannot be trusted here: {count(witnessed, 'harmless rewrite')} had one."
 
 
 def _notes(audit: _Json, missed: Sequence[_Json], folder: Path) -> Iterator[str]:
     funnel = ", ".join(f"{total:,} {name}" for name, total in audit["funnel"].items() if total)
-    yield f"{counted(audit['mutants'], 'mutant')} of {audit['file']}: {funnel or 'nothing to audit'}."
+    yield f"{count(audit['mutants'], 'mutant')} of {audit['file']}: {funnel or 'nothing to audit'}."
     if audit["not_run"]:
-        unknown = counted(audit["not_run"], "mutant")
-        yield f"With {unknown} not run or not searched, detection may be anywhere in {span(audit['bounds'])}."
+        unknown = count(audit["not_run"], "mutant")
+        bounds = percent_range(audit["bounds"])
+        yield f"With {unknown} not run or not searched, detection may be anywhere in {bounds}."
     for why in ("failing", "flaky"):
         if tests := audit["tests"]["left_out"].get(why):
-            yield f"Left out as {why}: {a_few(tests)}."
+            yield f"Left out as {why}: {some_of(tests)}."
     if any("original" in edit["witness"]["evidence"] for edit in missed):
         yield "To differ from the original is no proof of a fault. Give --reference to judge by fp64."
     if missed:

@@ -1,10 +1,11 @@
 """Sentences that the formats share. They are plain text, which each format escapes in its own way."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from kernelmut.publishing.record import Survivor, Tally
+from kernelmut.words import count, percent, percent_range
 
 # What XML forbids, what a terminal obeys, and what makes a line read in another order than it runs.
 _ILLEGIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -22,24 +23,8 @@ def legible(content: str) -> str:
     return _ILLEGIBLE.sub("\N{REPLACEMENT CHARACTER}", content)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def share(rate: float | None) -> str:
-    return "-" if rate is None else f"{rate:.1%}"
-
-
-def span(rates: tuple[float, float] | None) -> str:
-    return f"{100 * rates[0]:.0f}-{rates[1]:.0%}" if rates else "-"
-
-
 def power(tolerance: float) -> str:
     return f"{tolerance:.0e}".replace("e-0", "e-")
-
-
-def a_few(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def explained(cause: str) -> str:
@@ -53,8 +38,9 @@ def explained(cause: str) -> str:
 def score_in_words(tally: Tally) -> str:
     if not tally.scored:
         return f"{tally.name} scores no fault"
-    found = f"{tally.detected:,} of {counted(tally.scored, 'witnessed fault')}"
-    return f"{tally.name} detects {found}: {share(tally.detection)} (95% interval {span(tally.interval)})"
+    found = f"{tally.detected:,} of {count(tally.scored, 'witnessed fault')}"
+    interval = percent_range(tally.interval)
+    return f"{tally.name} detects {found}: {percent(tally.detection)} (95% interval {interval})"
 
 
 def place(survivor: Survivor) -> str:

@@ -11,7 +11,8 @@ from rich.console import RenderableType
 
 from kernelmut.check.results import CheckResult, Evidence, Failure, Verdict
 from kernelmut.probe.recipe import Probe
-from kernelmut.reports.layout import count, heading, table, text
+from kernelmut.reports.layout import heading, table, text
+from kernelmut.words import count
 
 if TYPE_CHECKING:
     from kernelmut.check.artefact import FailureReplay

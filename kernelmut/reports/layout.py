@@ -9,13 +9,6 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from kernelmut.words import count as count
-from kernelmut.words import number as number
-from kernelmut.words import percent as percent
-from kernelmut.words import percent_range as percent_range
-from kernelmut.words import some_of as some_of
-from kernelmut.words import wide_bounds as wide_bounds
-
 StyledLine = tuple[str, str]
 # Control characters, those that break or reorder a line, and the stand-ins for undecodable bytes.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

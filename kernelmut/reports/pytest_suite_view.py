@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.reports.layout import count, next_step, percent, some_of, text
+from kernelmut.reports.layout import next_step, text
 from kernelmut.reports.suspicions_view import suspicions_view
+from kernelmut.words import count, percent, some_of
 
 if TYPE_CHECKING:
     from kernelmut.export.pytest_suite import PytestSuite

@@ -8,18 +8,9 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.reports.layout import (
-    count,
-    diff_lines,
-    heading,
-    percent,
-    plain_lines,
-    some_of,
-    table,
-    text,
-    wide_bounds,
-)
+from kernelmut.reports.layout import diff_lines, heading, plain_lines, table, text
 from kernelmut.suite_audit.result import SuiteAudit, Verdict
+from kernelmut.words import count, percent, some_of, wide_bounds
 
 if TYPE_CHECKING:
     from kernelmut.suite_audit.writing import AddedTests

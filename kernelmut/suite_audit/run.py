@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelmut import hashing, syntax
+from kernelmut.as_json import to_json
 from kernelmut.errors import BaselineError, IncompleteError, InputError, match_name
 from kernelmut.files import write_atomically
 from kernelmut.matrix.store import MANIFEST
-from kernelmut.reports.as_json import to_json
 from kernelmut.suite_audit import baseline, scoring, tier, variation
 from kernelmut.suite_audit.crew import Bench, Crew
 from kernelmut.suite_audit.inside import Message

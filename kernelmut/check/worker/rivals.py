@@ -20,8 +20,8 @@ from kernelmut.check.worker.model_calls import (
 from kernelmut.check.worker.pairing import Pair, Pairing
 from kernelmut.check.worker.subjects import Case, Contestant, Incomparable
 from kernelmut.probe.recipe import Probe
-from kernelmut.reports.layout import some_of
 from kernelmut.substrate.schema import Option
+from kernelmut.words import some_of
 
 if TYPE_CHECKING:
     from kernelmut.check.worker.model_subject import ModelSubject

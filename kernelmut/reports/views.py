@@ -1,1 +1,0 @@
-from kernelmut.reports.synthesis_view import synthesis_view as synthesis_view
