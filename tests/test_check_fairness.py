@@ -162,7 +162,7 @@ def test_a_table_is_never_made_shorter_than_its_indices(checker, tmp_path):
 
 def test_half_attention_is_judged_only_where_its_scores_fit(checker, tmp_path):
     formula = "nn.functional.scaled_dot_product_attention(x, x, x).relu()"
-    reference = problem(tmp_path, formula, draw="torch.randn(1, 1, 2, 64).half()")
+    reference = problem(tmp_path, formula, draw="(2 * torch.randn(1, 1, 2, 64)).half()")
     candidate = function(tmp_path, "return relu((x @ x.mT / x.shape[-1] ** 0.5).softmax(-1) @ x)")
     assert check(checker, candidate, reference, official_sizes=True).verdict == "pass"
 
