@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from fixtures.runs import FIXTURES, OFFICIAL, dossiers, kernelmut
 
@@ -119,8 +120,13 @@ def test_no_verdict_depends_on_the_order_or_on_batches(audited, checkout, device
         extend_matrix(executor, request, tmp_path, lambda *_: None)
         assert extend_matrix(executor, request, tmp_path, lambda *_: None).cells == 0
     [ours], [theirs] = (Matrix(folder).problems() for folder in (tmp_path, audited[1]))
-    for field in ("outcome", "wrong", "stray_write"):
-        assert (ours.cells[field][:, ours.in_pool] == theirs.cells[field][:, theirs.in_pool]).all()
+    first, second = (each.cells[:, each.in_pool] for each in (ours, theirs))
+    differing = [
+        (ours.mutants[at[0]].id, ours.mutants[at[0]].rule, at[1:], field, first[at], second[at])
+        for field in ("outcome", "wrong", "stray_write")
+        for at in map(tuple, np.argwhere(first[field] != second[field]))
+    ]
+    assert not differing, "\n".join(map(str, differing))
 
 
 @pytest.mark.parametrize(
