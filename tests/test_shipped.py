@@ -289,6 +289,27 @@ def test_quoted_output_is_what_the_command_prints():
             assert line == "..." or line in printed, f"`kernelmut {command}` does not print: {line}"
 
 
+def test_a_long_audit_lists_the_problems_with_the_most_misses_and_counts_the_rest(audit):
+    [score] = audit.protocols
+    misses = {name: rate.scored - rate.detected for name, rate in score.problems.items() if rate.scored}
+    printed = command_line("audit", "-p", OFFICIAL).stdout
+    assert f"\n{max(misses, key=misses.get)} " in printed
+    assert f"and {len(misses) - 10} other problems" in printed
+    assert len(printed.splitlines()) < 120
+
+
+def test_the_figures_of_check_and_of_liger_are_the_measured_ones():
+    summary, liger = shipped.results("check")["summary"], shipped.results("liger")["operators"]
+    page = (ROOT / "docs" / "check.md").read_text("utf-8")
+    for part, verdict in {"faults": "fail", "substrates": "pass", "harmless": "pass"}.items():
+        verdicts = summary[part]["verdicts"]
+        assert f"{verdicts[verdict]} of {sum(verdicts.values())}" in page
+    assert f"{summary['speed']['median_warm_seconds']} s" in page
+    page = (ROOT / "docs" / "pytest.md").read_text("utf-8")
+    for own in liger.values():
+        assert f"| {own['mutants']} | {own['detected']} of {own['scored']} | {own['seconds']:.0f} |" in page
+
+
 def command_line(*arguments, **options):
     command = [sys.executable, "-m", "kernelmut", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)

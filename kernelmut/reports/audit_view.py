@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kernelmut.audit.summary import Coverage, MatrixSummary
 
 _MOST_CASES = 5
+_MOST_PROBLEMS = 10
 _CAUSES = {
     "tolerance": "it is triggered, and the tolerance hides it",
     "shape": "only another shape shows it",
@@ -125,7 +126,7 @@ def _detection_tables(score: Score) -> Iterator[RenderableType]:
             yield text("")
             yield _rate_table(title, rates)
     yield text("")
-    yield _rate_table("Problem", {f"{name} {rate.title}": rate for name, rate in score.problems.items()})
+    yield from _problems(score)
     others = {_OTHER_FAULTS[kind]: rate for kind, rate in score.other_faults.items()}
     if any(rate.scored for rate in others.values()):
         yield text("")
@@ -134,6 +135,22 @@ def _detection_tables(score: Score) -> Iterator[RenderableType]:
     if later := score.cases[_MOST_CASES:]:
         cases += f",\n  and {sum(case.failed for case in later):,} in the other {count(len(later), 'case')}"
     yield text(f"\nFailures per case, among the faults that passed the earlier ones:\n  {cases}")
+
+
+def _problems(score: Score) -> Iterator[RenderableType]:
+    rates = [(f"{name} {rate.title}", rate) for name, rate in score.problems.items() if rate.scored]
+    if len(rates) > _MOST_PROBLEMS:
+        rates.sort(key=lambda item: item[1].detected - item[1].scored)
+    yield _rate_table("Problem", dict(rates[:_MOST_PROBLEMS]))
+    yield from _rest(len(rates), ", with no more misses")
+
+
+def _rest(problems: int, remark: str = "") -> Iterator[RenderableType]:
+    """A row for each of hundreds of problems would push the headline off the screen."""
+    if problems > _MOST_PROBLEMS:
+        yield text(
+            f"and {count(problems - _MOST_PROBLEMS, 'other problem')}{remark}: see --json or --problem"
+        )
 
 
 def _false_rejections(score: Score) -> Iterator[RenderableType]:
@@ -145,7 +162,8 @@ def _false_rejections(score: Score) -> Iterator[RenderableType]:
     totals = Counter(each.problem for each in score.falsely_rejected)
     yield heading("False rejections (a problem whose original is rejected is not scored)")
     headers = ["Problem", "Rejects", ">Programs", ">Tolerance needed", ">With TF32 off"]
-    yield table(headers, (row(problem, total) for problem, total in totals.items()))
+    yield table(headers, (row(problem, total) for problem, total in list(totals.items())[:_MOST_PROBLEMS]))
+    yield from _rest(len(totals))
 
 
 def _rate_table(title: str, rates: Mapping[str, Rate]) -> RenderableType:
