@@ -6,6 +6,7 @@ import importlib
 import pytest
 import torch
 from independent import INDEPENDENT
+from independent.orders import sequential_scan, sequential_sum
 
 from kernelmut.execution import readings
 from kernelmut.execution.bench import Bench
@@ -80,6 +81,14 @@ def test_independent_implementations_are_never_witnessed(name, device, offset, r
     assert alarms == []
     assert valid >= 0.7 * len(pool)
     assert caught >= 5
+
+
+@pytest.mark.parametrize("shape", [(3, 4000), (4000, 45)])
+def test_the_sequential_sum_adds_one_term_at_a_time(shape, device):
+    """That order rounds the most, so the evidence above rests on it."""
+    x = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
+    assert torch.equal(sequential_sum(x), sequential_scan(x)[:, -1])
+    assert not torch.equal(sequential_sum(x), x.sum(-1))
 
 
 @pytest.mark.parametrize("factor", [1.0, 2.0**-20, 2.0**20])

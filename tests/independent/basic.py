@@ -347,7 +347,7 @@ def avg_pool1d_by_matmul(x: Tensor, *, kernel_size: int, stride: int, padding: i
 
 def matmul(total: Summation, a: Tensor, b: Tensor) -> Tensor:
     # A few rows at a time, to bound the memory that the products take.
-    rows_per_step = max(1, 2**22 // b.numel())
+    rows_per_step = max(1, 2 ** (26 if a.is_cuda else 22) // b.numel())
     return torch.cat([total(rows[:, None, :] * b.T) for rows in torch.split(a, rows_per_step)])
 
 

@@ -1,7 +1,7 @@
 """Orders of summation. Each works along the last axis."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -34,6 +34,9 @@ def chunked_scan(x: Tensor) -> Tensor:
 
 
 def sequential_sum(x: Tensor) -> Tensor:
+    # The same bits either way. Many short sums are far quicker side by side, and stay on their device.
+    if x.numel() > 64 * x.shape[-1] ** 2:
+        return reduce(torch.add, x.unbind(-1))
     return sequential_scan(x)[..., -1]
 
 
