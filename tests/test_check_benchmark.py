@@ -161,6 +161,21 @@ def test_saved_verdicts_hold_for_the_same_files_and_device_and_a_retry_hides_non
         Results(path, {}, "another device")
 
 
+def test_resuming_one_part_keeps_the_others(tmp_path):
+    path, bug, rewrite = (
+        tmp_path / "out.json",
+        item("bugs", "4/before", "fail"),
+        item("harmless", "a", "pass"),
+    )
+    before = results_of(path, {bug: "fail", item("bugs", "4/fixed", "pass"): None}).summary()
+    Results(path, {"harmless": [rewrite]}, "a device").add(
+        rewrite, {"verdict": "pass", "scaled": False, "detail": {}}
+    )
+    saved = json.loads(path.read_text())
+    assert (saved["summary"]["bugs"], list(saved["items"]["bugs"])) == (before["bugs"], [bug.name])
+    assert saved["summary"]["harmless"]["met"] and not saved["summary"]["tutorials"]["met"]
+
+
 def test_a_run_saves_each_verdict_survives_a_broken_item_and_resumes(tmp_path, capsys):
     def doubling(group, name, expected, factor):
         files = {"candidate.py": DOUBLING.replace("* 2", f"* {factor}"), "problem.py": PROBLEM}

@@ -1,13 +1,15 @@
 """Does `check` fail real bugs and seeded faults, pass correct kernels, and do it fast?
 
-  prepare   writes the inputs, from a folder of clones named Liger-Kernel, flash-linear-attention, FlagGems,
-            segment-anything-fast, KernelBench and triton. The other parts need only those inputs
+  prepare   writes the inputs, which are all that the other parts need. Those of bugs, tutorials and speed
+            come from --checkouts, a folder of clones named Liger-Kernel, flash-linear-attention, FlagGems,
+            segment-anything-fast, KernelBench and triton
   bugs      upstream code must fail before its fix, and pass at it (cases.toml)
   correct   tutorials, substrates and harmless rewrites must pass. Each of the three is a part too
   faults    500 held-out headline faults of the shipped census must fail, one mutant of each edit
   speed     warm seconds on every tenth level 1 problem. It runs last, with the GPU to itself
 
-A run resumes from --out. The bundled items are shuffled, so a time limit leaves a fair sample of them.
+A run resumes from --out, and keeps the other parts' results there. The bundled items are shuffled, so a time
+limit leaves a fair sample of them.
 """
 
 import argparse
@@ -30,10 +32,11 @@ from kernelmut.substrate.targets import bundled_targets
 _USABLE_MEMORY = 0.92
 
 
-def prepare(checkouts: Path, inputs: Path) -> None:
-    write_list(inputs, "bugs", outside.bugs(checkouts, inputs))
-    write_list(inputs, "tutorials", outside.tutorials(checkouts, inputs))
-    write_list(inputs, "speed", speed.timed(checkouts, inputs))
+def prepare(checkouts: Path | None, inputs: Path) -> None:
+    if checkouts:
+        write_list(inputs, "bugs", outside.bugs(checkouts.absolute(), inputs))
+        write_list(inputs, "tutorials", outside.tutorials(checkouts.absolute(), inputs))
+        write_list(inputs, "speed", speed.timed(checkouts.absolute(), inputs))
     write_list(inputs, "substrates", bundled.substrates())
     write_list(inputs, "harmless", bundled.harmless(bundled_targets()))
     write_list(inputs, "faults", bundled.faults())
@@ -43,7 +46,7 @@ def measure(groups: Sequence[str], arguments: argparse.Namespace) -> int:
     deadline = time.monotonic() + arguments.time_limit
     inputs, jobs = arguments.inputs.resolve(), arguments.jobs
     name, memory = _gpu() if arguments.device == "cuda" else ("Triton's interpreter", None)
-    items = {group: read_list(inputs, group) for group in GROUPS}
+    items = {group: read_list(inputs, group) for group in groups}
     results = Results(arguments.out, items, f"{name}, torch {_version('torch')}, Triton {_version('triton')}")
     chosen = in_running_order({group: items[group][: arguments.first] for group in groups})
     due = [item for item in chosen if results.is_due(item, retry=arguments.retry)]
@@ -105,11 +108,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     arguments = parser.parse_args(argv)
     asked = {*arguments.parts, *(CORRECT if "correct" in arguments.parts else ())}
-    if "prepare" in asked and not arguments.checkouts:
-        parser.error("`prepare` needs --checkouts")
     try:
         if "prepare" in asked:
-            prepare(arguments.checkouts.absolute(), arguments.inputs)
+            prepare(arguments.checkouts, arguments.inputs)
         groups = [group for group in GROUPS if group in asked]
         return measure(groups, arguments) if groups else 0
     except KernelmutError as error:

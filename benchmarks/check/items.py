@@ -59,5 +59,6 @@ def write_list(inputs: Path, group: str, items: Iterable[Item]) -> None:
 def read_list(inputs: Path, group: str) -> list[Item]:
     path = inputs / f"{group}.json"
     if not path.is_file():
-        raise InputError(f"{path} is missing: run `prepare` first")
+        needs = "" if group in BUNDLED else ", with --checkouts"
+        raise InputError(f"{path} is missing: run `prepare` first{needs}")
     return [Item(**fields) for fields in json.loads(path.read_bytes())]

@@ -24,7 +24,7 @@ class Results:
     """One device's records. A record counts only for the files that it was measured on."""
 
     def __init__(self, path: Path, items: Mapping[str, list[Item]], environment: str) -> None:
-        self._path, self._items = path, items
+        self._path = path
         saved = json.loads(path.read_bytes()) if path.exists() else {"environment": environment, "items": {}}
         if saved["environment"] != environment:
             raise InputError(f"{path} was measured on {saved['environment']}: give another --out")
@@ -33,7 +33,9 @@ class Results:
         self._records: dict[str, dict[str, Record]] = {
             group: saved["items"].get(group, {}) for group in GROUPS
         }
+        self._listed = {group: saved.get("summary", {}).get(group, {}).get("items", 0) for group in GROUPS}
         for group, listed in items.items():
+            self._listed[group] = len(listed)
             contents = {item.name: item.content for item in listed}
             kept = self._records[group].items()
             self._records[group] = {
@@ -60,7 +62,7 @@ class Results:
         self._save()
 
     def summary(self) -> dict[str, Record]:
-        summary = {group: _counts(self._records[group], len(listed)) for group, listed in self._items.items()}
+        summary = {group: _counts(self._records[group], listed) for group, listed in self._listed.items()}
         summary["bugs"] |= _bugs(self._records["bugs"])
         summary["faults"] |= _faults(
             self._records["faults"], self._records["substrates"], summary["faults"]["items"]
@@ -93,7 +95,7 @@ def _counts(records: Mapping[str, Record], listed: int) -> Record:
             each.get("at_full_precision") == "fail" for each in records.values()
         ),
         "surprises": surprises,
-        "met": len(finished) == listed and not surprises,
+        "met": 0 < len(finished) == listed and not surprises,
     }
 
 
