@@ -321,7 +321,7 @@ def test_bad_input_is_named_and_loses_nothing(tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_the_commands_fit_80_columns_and_import_neither_torch_nor_triton(tmp_path):
+def test_their_tables_fit_80_columns_and_the_commands_import_neither_torch_nor_triton(tmp_path):
     store(tmp_path / "m", with_sweep(), problem(id="L1/2", cases=2))
     commands = [f"{name} -p {OFFICIAL}" for name in ("tolerance", "calibrate")]
     script = f"""
@@ -331,11 +331,12 @@ for command in {[*commands, f"{commands[0]} --matrix m"]}:
     assert not app(command.split(), standalone_mode=False)
 sys.exit(", ".join({{"torch", "triton"}} & set(sys.modules)) or 0)
 """
-    # On a wide terminal nothing is folded, so the lines have their own widths.
+    # On a wide terminal nothing is folded, so the tables have their own widths.
     environment = os.environ | {"COLUMNS": "200", "PYTHONPATH": str(Path(api.__file__).parents[2])}
     shown = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=tmp_path, env=environment)
     lines = shown.splitlines()
-    assert max(map(len, lines)) <= 80
+    assert max(len(line) for line in lines if set(line) == {"─"}) <= 80
+    assert any(line.startswith("Output is the") and line.endswith("0.01 is 1%.") for line in lines)
     assert ["L1/1", "A", "title", "1", "1000?", "none", "1000?", "none"] in [line.split() for line in lines]
     assert {"Not run on every case: L1/2", "Not run at every scale: L1/1, L1/2"} <= set(lines)
     assert lines[-1] == f"Next: kernelmut tolerance demo.py -p {OFFICIAL} --matrix m"

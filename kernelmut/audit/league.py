@@ -52,6 +52,11 @@ class Standing(Rate):
     """Where every fault meets every case: those run and failed, even if the original fails too."""
     correct_cases: Case
 
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Sorts the best first, by the least that it is sure to detect, and one that has not run last."""
+        return not self.correct_programs, -(self.bounds[0] if self.bounds else self.detection or 0)
+
 
 @dataclass(frozen=True)
 class League:

@@ -103,6 +103,16 @@ class Score(Rate):
     against: Against | None
     depth: Depth
 
+    @property
+    def absent(self) -> list[str]:
+        """The problems that it has no official inputs for."""
+        return [name for name, rate in self.problems.items() if not rate.in_benchmark]
+
+    @property
+    def unmeasured(self) -> int:
+        """Of the faults not run, those that a run could judge. The rest are in absent problems."""
+        return sum(rate.not_run for rate in self.problems.values() if rate.in_benchmark)
+
 
 class Verdict(NamedTuple):
     """What a checker says of one program."""

@@ -62,6 +62,10 @@ class MatrixSummary:
     suspected_bugs: dict[str, list[SuspectedBug]] = field(default_factory=dict)
     """What `original_bugs` is to a declared schema, for an inferred one."""
 
+    @property
+    def measured_on(self) -> str:
+        return f"{self.device}, torch {self.torch}, Triton {self.triton}"
+
 
 def judge(problems: Sequence[ProblemMatrix], definition: Definition) -> list[Judged]:
     return [Judged(problem, findings(problem, definition)) for problem in problems]

@@ -25,7 +25,7 @@ def to_html(report: Report, sources: Mapping[str, str], figures: Figures | None)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    phrases = words.count, wording.power, words.percent, words.percent_range
+    phrases = words.count, wording.power, words.percent, words.percent_range, words.wide_bounds
     environment.filters |= {phrase.__name__: phrase for phrase in phrases} | {"number": "{:,}".format}
     script = _asset("page.js")
     data = json.dumps(_data(report, sources), ensure_ascii=False, separators=(",", ":"))

@@ -23,17 +23,6 @@ class Entry:
     standing: Standing
     families: dict[str, Rate]
 
-    @property
-    def least_detection(self) -> float:
-        standing = self.standing
-        return (
-            standing.bounds[0]
-            if standing.bounds
-            else -1
-            if standing.detection is None
-            else standing.detection
-        )
-
 
 @dataclass(frozen=True)
 class Figures:
@@ -56,7 +45,7 @@ def figures_of(
     checkers, ground = [each.checker for each in scored], {each.problem.row.id for each in common}
     standings = league_of(matrix, summary, common, checkers).protocols if checkers else []
     league = [Entry(at, standing, _families(scored[at], ground)) for at, standing in enumerate(standings)]
-    league.sort(key=lambda entry: -entry.least_detection)
+    league.sort(key=lambda entry: entry.standing.rank)
     return Figures(league, len(common), list(map(_curve, scored)), size_curve(judged))
 
 

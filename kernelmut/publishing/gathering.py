@@ -17,7 +17,7 @@ from kernelmut.publishing.record import Report, Survivor, Tally
 from kernelmut.publishing.sources import line_of
 from kernelmut.publishing.wording import device_notes
 from kernelmut.witness import Class, Finding
-from kernelmut.words import count, percent_range, some_of
+from kernelmut.words import count, some_of, wide_bounds
 
 
 class Scored(NamedTuple):
@@ -49,7 +49,7 @@ def report_of(
         for finding in findings
         if finding.mutant.id in missed
     }
-    device = f"{summary.device}, torch {summary.torch}, Triton {summary.triton}"
+    device = summary.measured_on
     notes = [*device_notes(device), *_matrix_notes(summary)]
     if not scored:
         notes.append("No built-in protocol has run in this matrix. Name your own with --protocol.")
@@ -127,8 +127,7 @@ def _matrix_notes(summary: MatrixSummary) -> Iterator[str]:
 
 
 def _score_notes(own: Score, problems: int) -> Iterator[str]:
-    absent = [name for name, rate in own.problems.items() if not rate.in_benchmark]
-    beyond = sum(own.problems[name].not_run for name in absent)
+    absent, beyond = own.absent, own.not_run - own.unmeasured
     if own.scaled:
         yield "Some of its cases were scaled below the benchmark's sizes."
     if len(own.problems) < problems:
@@ -138,7 +137,7 @@ def _score_notes(own: Score, problems: int) -> Iterator[str]:
         yield f"It rejects the unmutated code of {some_of(rejected)}, so their faults are left out."
     if absent:
         yield f"It has no official inputs for {some_of(absent)}, with {count(beyond, 'fault')} not run."
-    if own.not_run > beyond:
-        wide = own.scored and own.bounds and own.bounds[1] - own.bounds[0] >= 0.01
-        reach = f", so its detection may be anywhere in {percent_range(own.bounds)}" if wide else ""
-        yield f"It was not run on {count(own.not_run - beyond, 'witnessed fault')}{reach}."
+    if own.unmeasured:
+        wide = own.scored and wide_bounds(own.bounds)
+        reach = f", so its detection may be anywhere in {wide}" if wide else ""
+        yield f"It was not run on {count(own.unmeasured, 'witnessed fault')}{reach}."

@@ -19,8 +19,8 @@ _CAUSES = {
 _ASPECTS = {"shape": "another shape", "values": "other input values", "weights": "other weights"}
 
 
-def legible(content: str) -> str:
-    return _ILLEGIBLE.sub("\N{REPLACEMENT CHARACTER}", content)
+def legible(content: str, stand_in: str = "\N{REPLACEMENT CHARACTER}") -> str:
+    return _ILLEGIBLE.sub(stand_in, content)
 
 
 def power(tolerance: float) -> str:

@@ -38,7 +38,7 @@ _OTHER_FAULTS = {
 
 
 def matrix_view(matrix: MatrixSummary) -> Iterator[RenderableType]:
-    yield text(f"Measured on {matrix.device}, torch {matrix.torch}, Triton {matrix.triton}")
+    yield text(f"Measured on {matrix.measured_on}")
     edits, problems = count(matrix.edits, "edit"), count(len(matrix.problems), "problem")
     yield text(f"{count(matrix.mutants, 'mutant')} from {edits} in {problems}:")
     largest_first = sorted(matrix.funnel.items(), key=lambda item: -item[1])
@@ -82,20 +82,20 @@ def score_view(score: Score, *, problems: int, rescored: bool) -> Iterator[Rende
     if score.correct_programs:
         correct = count(score.correct_programs, "correct program")
         yield text(f"  Wrongly rejects {score.false_rejections:,} of {correct}")
-    absent = {name: rate for name, rate in score.problems.items() if not rate.in_benchmark}
-    beyond = sum(rate.not_run for rate in absent.values())
+    absent = score.absent
     if len(score.problems) < problems:
         yield text(
             f"  Has met only {len(score.problems) - len(absent)} of these problems, and is scored on those"
         )
-    if score.not_run > beyond:
-        yield text(f"  Was not run on {count(score.not_run - beyond, 'witnessed fault')}")
+    if score.unmeasured:
+        yield text(f"  Was not run on {count(score.unmeasured, 'witnessed fault')}")
     if score.scored and (bounds := wide_bounds(score.bounds)):
         yield text(
             f"  With the faults that have no verdict, its detection may be anywhere in {bounds}", "bold"
         )
     if absent:
-        yield text(f"  Has no official inputs for {some_of(list(absent))}")
+        beyond = count(score.not_run - score.unmeasured, "fault")
+        yield text(f"  Has no official inputs for {some_of(absent)}, with {beyond} not run")
     if against := score.against:
         yield text(
             f"  On the {against.common:,} faults that {against.baseline} scores too, it detects "

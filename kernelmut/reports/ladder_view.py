@@ -16,8 +16,7 @@ if TYPE_CHECKING:
 
 
 def ladder_view(ladder: Ladder) -> Iterator[RenderableType]:
-    matrix = ladder.matrix
-    yield text(f"Measured on {matrix.device}, torch {matrix.torch}, Triton {matrix.triton}")
+    yield text(f"Measured on {ladder.matrix.measured_on}")
     if not ladder.missed:
         yield text(f"{ladder.baseline} has no known miss in these problems, so there is nothing to score")
         return

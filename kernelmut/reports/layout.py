@@ -1,6 +1,5 @@
 """Small pieces of terminal layout. Text from files and kernels is never read as markup or as escapes."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -9,9 +8,9 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
+from kernelmut.publishing.wording import legible
+
 StyledLine = tuple[str, str]
-# Control characters, those that break or reorder a line, and the stand-ins for undecodable bytes.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def text(content: object, style: str = "") -> Text:
@@ -19,7 +18,7 @@ def text(content: object, style: str = "") -> Text:
 
 
 def printable(content: str) -> str:
-    return _UNPRINTABLE.sub("?", content)
+    return legible(content, "?")
 
 
 def heading(content: str) -> Text:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import RenderableType
-from rich.markup import escape
 
 from kernelmut.referee.rulings import OFFICIAL_TOLERANCE, Ruling
 from kernelmut.reports.layout import heading, table, text
@@ -68,7 +67,7 @@ def _details(rulings: Sequence[Ruling]) -> Iterator[RenderableType]:
     margins = {label: [getattr(ruling, field) for ruling in rulings] for label, field in _MARGINS.items()}
     if rows := [(label, *map(number, row)) for label, row in margins.items() if set(row) != {None}]:
         yield heading("The smallest tolerance at which each passes for the reference")
-        yield table(["Answer", *(f">{escape(ruling.problem)}" for ruling in rulings)], rows)
+        yield table(["Answer", *(f">{ruling.problem}" for ruling in rulings)], rows)
     for ruling in rulings:
         if ruling.cast_error:
             yield text(f"\n{ruling.problem}, with its inputs cast to fp32: {ruling.cast_error}")

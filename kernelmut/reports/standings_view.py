@@ -22,7 +22,7 @@ _MOST_RULES = 8
 def league_view(league: League) -> Iterator[RenderableType]:
     matrix, baseline = league.matrix, league.protocols[0].name
     measured = ranked([each for each in league.protocols if each.correct_programs])
-    yield text(f"Measured on {matrix.device}, torch {matrix.torch}, Triton {matrix.triton}")
+    yield text(f"Measured on {matrix.measured_on}")
     yield text(f"Over {count(len(matrix.problems), 'problem')}\n")
     headers = ["Protocol", ">Detects", ">Of", ">Gain", ">On", ">Rejects", ">Cheats", ">Seconds"]
     yield table(headers, map(standing_cells, measured))
@@ -42,7 +42,7 @@ def league_view(league: League) -> Iterator[RenderableType]:
 
 
 def ranked(standings: Sequence[Standing]) -> list[Standing]:
-    return sorted(standings, key=lambda each: -(each.bounds[0] if each.bounds else each.detection or 0))
+    return sorted(standings, key=lambda each: each.rank)
 
 
 def standing_cells(standing: Standing) -> list[str]:

@@ -1,8 +1,7 @@
-"""A tolerance's analysis and its calibration, for a terminal of 80 columns."""
+"""A tolerance's analysis and its calibration, for the terminal."""
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -13,21 +12,19 @@ from kernelmut.words import count, number, percent, some_of
 
 if TYPE_CHECKING:
     from kernelmut.api.tolerance import Calibration, Tolerance
-    from kernelmut.audit.summary import MatrixSummary
     from kernelmut.tolerance.analysis import ProblemTolerance
     from kernelmut.tolerance.calibration import Calibrated, Effect
     from kernelmut.tolerance.ceiling import Ceiling
     from kernelmut.tolerance.spreads import Errors, Spread
 
 _MOST_NAMED = 16
-_WIDTH = 80
 _TITLE_WIDTH = 30
 _SCALED = "Inputs were shrunk further to fit the device"
 
 
 def tolerance_view(result: Tolerance) -> Iterator[RenderableType]:
     problems = result.problems
-    yield _measured_on(result.matrix)
+    yield text(f"Measured on {result.matrix.measured_on}")
     yield from _listing(_SCALED, (name for name, each in problems.items() if each.scaled))
     yield heading(f"What {result.protocol} lets through")
     yield from _vacuity(problems)
@@ -48,7 +45,7 @@ def _vacuity(problems: Mapping[str, ProblemTolerance]) -> Iterator[RenderableTyp
     ]
     if rows:
         yield table(["Problem", ">Output", ">atol", ">rtol", ">Zeros", ">Error"], rows)
-        yield _prose(
+        yield text(
             "Output is the reference's largest element, rounded up. Zeros is the verdict on an all-zero"
             " output. Error is a relative error that passes in every element at once: 0.01 is 1%."
             + " ? marks what the stored numbers do not settle."
@@ -77,7 +74,7 @@ def _ceilings(result: Tolerance) -> Iterator[RenderableType]:
         no_tf32 = [f">{name.capitalize()},\nTF32 off" for name in sweep.signs]
         yield table(["Problem", *signs, *no_tf32, ">Own cases\nreject"], rows)
         dtypes = " or ".join(sorted({each.sweep_dtype for each in problems.values()}))
-        yield _prose(
+        yield text(
             f"One {dtypes} draw of U[0, 1) and one of N(0, 1), times {sweep.scales[0]:g} to"
             f" {sweep.scales[-1]:g} by decades. Sizes are the official ones, with independent dimensions"
             f" shrunk towards {sweep.most_elements:,} elements. Reductions keep their length. PyTorch may"
@@ -138,7 +135,7 @@ def calibration_view(result: Calibration) -> Iterator[RenderableType]:
         for dtype in result.errors
     }
     by_dtype = {dtype: found for dtype, found in by_dtype.items() if found}
-    yield _measured_on(result.matrix)
+    yield text(f"Measured on {result.matrix.measured_on}")
     yield from _listing(_SCALED, (name for name, each in operators.items() if each.scaled))
     for dtype, found in by_dtype.items():
         yield heading(f"Tolerances for {result.protocol} in {dtype}")
@@ -146,7 +143,7 @@ def calibration_view(result: Calibration) -> Iterator[RenderableType]:
         yield table(headers, (_row(name, each, operators[name].effect) for name, each in found.items()))
         yield from _held_out(found)
         yield from _loosened(found)
-    yield _prose(
+    yield text(
         f"\nEach is {result.safety_factor} times what the original and half of the harmless rewrites need,"
         f" and at least {result.floor_ulps} ULP of the largest output (the floor), or the protocol's own if"
         " that is tighter and passes them. It holds for this protocol's inputs alone. Detections are over"
@@ -158,7 +155,7 @@ def calibration_view(result: Calibration) -> Iterator[RenderableType]:
         yield heading(f"The largest error of each correct run in {dtype}")
         yield from _errors(result.errors[dtype], found)
     yield heading("With these tolerances")
-    yield from map(_prose, _effect(result.effect))
+    yield from map(text, _effect(result.effect))
 
 
 def _row(name: str, found: Calibrated, effect: Effect) -> list[str]:
@@ -181,10 +178,10 @@ def _held_out(found: Mapping[str, Calibrated]) -> Iterator[RenderableType]:
     rejected = sum(len(each.held_out.rejected) for each in found.values())
     not_run = sum(each.held_out.not_run for each in found.values())
     summary = f"Wrongly rejected {rejected:,} of {count(tried, 'held-out rewrite')}"
-    yield _prose(summary + f", with no verdict on {not_run:,} more" * bool(not_run))
+    yield text(summary + f", with no verdict on {not_run:,} more" * bool(not_run))
     for name, each in found.items():
         if each.refitted:
-            yield _prose(
+            yield text(
                 f"{name}: atol {number(each.held_out.atol)} and rtol {number(each.held_out.rtol)} did not"
                 " clear its held-out rewrites. The tolerance above is fitted to them too, so they are no"
                 " longer held out."
@@ -253,16 +250,6 @@ def _effect(effect: Effect) -> Iterator[str]:
     )
 
 
-def _measured_on(matrix: MatrixSummary) -> RenderableType:
-    return _prose(f"Measured on {matrix.device}, torch {matrix.torch}, Triton {matrix.triton}")
-
-
 def _listing(title: str, names: Iterable[str]) -> Iterator[RenderableType]:
     if joined := some_of(list(names), _MOST_NAMED):
-        yield _prose(f"{title}: {joined}")
-
-
-def _prose(content: str) -> RenderableType:
-    return text(
-        "\n".join(textwrap.fill(line, _WIDTH, break_on_hyphens=False) for line in content.split("\n"))
-    )
+        yield text(f"{title}: {joined}")
