@@ -48,7 +48,11 @@ def write_protocol(out: Path, base: str, operators: Mapping[str, Operator], meas
         for dtype, found in operator.tolerances.items():
             note = " # Refitted: no rewrite is held out" * found.refitted
             lines += [f"comparison.{dtype} = {{ atol = {found.atol}, rtol = {found.rtol} }}{note}"]
-    write_atomically(out, "".join(f"{line}\n" for line in lines).encode())
+    try:
+        content = "".join(f"{line}\n" for line in lines).encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the path of {path} is not UTF-8, so TOML cannot name it: rename it") from error
+    write_atomically(out, content)
 
 
 def _is_file(name: str) -> bool:
@@ -64,5 +68,5 @@ def _lineage(name: str, folder: Path) -> Iterator[Path]:
 
 
 def _toml(value: str | list[str]) -> str:
-    """TOML spells text and lists of it as JSON does."""
-    return json.dumps(value, ensure_ascii=False)
+    """TOML spells text and lists of it as JSON does, but for one more control character."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
