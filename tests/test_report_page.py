@@ -2,7 +2,7 @@
 
 import pytest
 from matrices import ENVIRONMENT, LOOSE, OFFICIAL, store, typical
-from reporting import MARKUP, SOURCE, assorted, awkward, require, suite_audit
+from reporting import MARKUP, SOURCE, Sourced, assorted, awkward, require, suite_audit
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
@@ -10,6 +10,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 from benchmarks.browser import chromium, find_browser, open_report, resize
 from kernelmut import api
+from kernelmut.reports.standings_view import ranked, standing_cells
 
 
 class Page:
@@ -151,11 +152,36 @@ def test_a_check_is_chosen_by_keyboard_from_the_league_or_the_heat_map(page):
     )
 
 
-def test_it_fits_a_phone(page):
+def test_it_fits_a_phone_and_a_table_keeps_its_names_in_view(page):
     resize(page.browser, 380, 800)
-    overflow = page.browser.execute_script("return document.documentElement.scrollWidth - innerWidth")
+    overflow, scrolled, left = page.browser.execute_script("""
+        const table = document.querySelector("#league .scrolls");
+        table.scrollLeft = 1000;
+        const name = table.querySelector("tbody th").getBoundingClientRect();
+        return [document.documentElement.scrollWidth - innerWidth, table.scrollLeft, name.left]""")
     resize(page.browser, 1200, 900)
-    assert overflow <= 0
+    assert overflow <= 0 < min(scrolled, left)
+
+
+def test_its_league_is_that_of_the_command_and_no_miss_is_rounded_away(opened, tmp_path):
+    nearly, rejected = Sourced(file="a/kernel.py"), assorted(id="L1/2", file="b/kernel.py", official="r....")
+    for number in range(250):
+        nearly.add(f"z{number}", "WWWWW", official="R----" if number else ".....")
+    matrix, checks = store(tmp_path / "m", nearly, rejected), ["schema-fuzz", LOOSE, OFFICIAL]
+    api.report(tmp_path / "r.html", matrix=matrix, protocols=checks)
+    page = opened(tmp_path / "r.html")
+    standings = ranked(api.league(checks, matrix=matrix).protocols)
+    assert page.texts("#league tbody th") == [each.name for each in standings] == checks[::-1]
+    assert page.texts("#league tbody b") == [standing_cells(each)[1] for each in standings[:2]]
+    assert page.texts("#families tbody td")[0] == "99% of 250"
+
+
+def test_files_of_one_name_are_told_apart(opened, tmp_path):
+    files = ["ops/a/kernel.py", "ops/b/kernel.py", "ops/b/other.py"]
+    matrix = store(tmp_path / "m", *(assorted(id=f"L1/{at}", file=file) for at, file in enumerate(files)))
+    api.report(tmp_path / "r.html", matrix=matrix, protocols=OFFICIAL)
+    shown = opened(tmp_path / "r.html").find("#files").text.split("\n")
+    assert shown == ["a/kernel.py (2)", "b/kernel.py (2)", "other.py (2)"]
 
 
 def test_text_stays_text(opened, tmp_path):

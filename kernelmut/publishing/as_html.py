@@ -11,10 +11,11 @@ import jinja2
 
 from kernelmut import __version__, words
 from kernelmut.mutation.rule import FAMILIES
-from kernelmut.publishing import charts, wording
+from kernelmut.publishing import charts
 from kernelmut.publishing.figures import Figures
 from kernelmut.publishing.record import SIGNATURE, Report, Survivor
 from kernelmut.publishing.sources import line_of
+from kernelmut.publishing.wording import explained, legible, power, whole_percent
 
 
 def to_html(report: Report, sources: Mapping[str, str], figures: Figures | None) -> str:
@@ -25,7 +26,7 @@ def to_html(report: Report, sources: Mapping[str, str], figures: Figures | None)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    phrases = words.count, wording.power, words.percent, words.percent_range, words.wide_bounds
+    phrases = words.count, words.percent, words.percent_range, words.wide_bounds, power, whole_percent
     environment.filters |= {phrase.__name__: phrase for phrase in phrases} | {"number": "{:,}".format}
     script = _asset("page.js")
     data = json.dumps(_data(report, sources), ensure_ascii=False, separators=(",", ":"))
@@ -41,7 +42,7 @@ def to_html(report: Report, sources: Mapping[str, str], figures: Figures | None)
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    return wording.legible(page)
+    return legible(page)
 
 
 def _asset(name: str) -> str:
@@ -60,7 +61,7 @@ def _data(report: Report, sources: Mapping[str, str]) -> dict[str, Any]:
     return {
         "files": [{"name": name, "lines": lines} for name, lines in files.items()],
         "faults": [_fault(each, files[each.file]) for each in faults.values()],
-        "causes": {cause: wording.explained(cause) for cause in sorted(causes)},
+        "causes": {cause: explained(cause) for cause in sorted(causes)},
         "checks": [
             {
                 "name": tally.name,
@@ -76,4 +77,4 @@ def _fault(survivor: Survivor, lines: list[str]) -> dict[str, Any]:
     fields = {name: value for name, value in vars(survivor).items() if name not in ("cause", "new")}
     place = line_of(survivor.before, survivor.line, lines) or 0
     # The command is copied into terminals, and JSON would carry their escapes past the page's own cleaning.
-    return fields | {"line": place, "replay": wording.legible(survivor.replay or "")}
+    return fields | {"line": place, "replay": legible(survivor.replay or "")}

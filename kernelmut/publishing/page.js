@@ -26,7 +26,21 @@ function disclosure(className, summary, contents) {
 
 const CONTEXT_LINES = 3;
 const SHORTEST_FOLD = 4;
+const MOST_PARTS = 6;
+const shortNames = withFewestFolders(data.files.map((file) => file.name));
 let survivorsByFile = new Map();
+
+/** By each path, the shortest end of it that no other has. */
+function withFewestFolders(paths) {
+  const end = (path, parts) => path.split(/[\\/:]/).slice(-parts).join("/");
+  const names = new Map(paths.map((path) => [path, path]));
+  for (let parts = 1, left = paths; left.length && parts <= MOST_PARTS; parts++) {
+    const groups = [...grouped(left, (path) => end(path, parts))];
+    for (const [name, [path, other]] of groups) if (other === undefined) names.set(path, name);
+    left = groups.flatMap(([, own]) => (own.length > 1 ? own : []));
+  }
+  return names;
+}
 
 function filterSurvivors() {
   const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
@@ -41,7 +55,7 @@ function filterSurvivors() {
   const files = byId("files");
   const shown = files.value;
   const mostFirst = [...survivorsByFile].sort(([, ours], [, theirs]) => theirs.length - ours.length);
-  const label = (file, own) => `${file.split(/[\\/:]/).pop()} (${number(own.length)})`;
+  const label = (file, own) => `${shortNames.get(file)} (${number(own.length)})`;
   files.replaceChildren(...mostFirst.map(([file, own]) => new Option(label(file, own), file)));
   files.value = survivorsByFile.has(shown) ? shown : mostFirst[0]?.[0];
   byId("matches").textContent = `${number(survivors.length)} of ${counted(misses.length, "survivor")}`;

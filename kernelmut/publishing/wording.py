@@ -27,6 +27,11 @@ def power(tolerance: float) -> str:
     return f"{tolerance:.0e}".replace("e-0", "e-")
 
 
+def whole_percent(share: float) -> str:
+    """Only all is 100%, and only none is 0%."""
+    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
+
+
 def explained(cause: str) -> str:
     aspects = cause.split("+")
     if all(aspect in _ASPECTS for aspect in aspects):
