@@ -27,6 +27,7 @@ from kernelmut.matrix.rows import GateRow, SearchRow
 from kernelmut.matrix.store import open_for_writing
 from kernelmut.matrix.tables import Matrix
 from kernelmut.referee.rulings import read_rulings, write_rulings
+from kernelmut.suite_audit.journal import Journal
 
 ROOT = Path(__file__).parents[1]
 
@@ -92,6 +93,20 @@ def test_a_killed_mending_can_be_done_again(tmp_path):
         api.mend(folder)
         assert audit(folder) == audit(tmp_path / "finished")
         assert stored(folder) == stored(tmp_path / "finished")
+
+
+def test_the_journal_of_a_suite_keeps_each_whole_line_wherever_it_is_cut(tmp_path):
+    path, trials = tmp_path / "journal", {name: {"tests": ["é", [name]]} for name in "abc"}
+    ends = {}
+    for name, trial in trials.items():
+        Journal(path).put("trial", name, trial)
+        ends[name] = path.stat().st_size
+    whole = path.read_bytes()
+    for size in range(len(whole) + 1):
+        path.write_bytes(whole[:size])
+        Journal(path).put("trial", "resumed", 1)
+        kept = {name: trials[name] for name, end in ends.items() if end <= size}
+        assert Journal(path).all("trial") == kept | {"resumed": 1}
 
 
 def test_a_killed_writer_leaves_the_old_file(tmp_path):

@@ -20,7 +20,7 @@ from kernelmut.matrix.rows import FORMAT_VERSION
 from kernelmut.matrix.tables import Matrix
 from kernelmut.protocols.reading import built_in, read_protocol
 from kernelmut.referee.rulings import read_rulings, write_rulings
-from kernelmut.substrate.targets import targets_of
+from kernelmut.substrate.targets import targets_at, targets_of
 
 FORMAT_1 = FIXTURES / "format-1"
 FORMAT_4 = FIXTURES / "format-4"
@@ -101,6 +101,38 @@ def test_a_failure_that_check_saved_still_replays(tmp_path):
     assert not {"candidate", "reference"} & set(again.changed)
 
 
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A kernel with its inferred schema, the audit of its tests, and the report of that."""
+    monkeypatch.chdir(folder := shutil.copytree(FORMAT_1 / "project", tmp_path / "project"))
+    witnesses = folder / "suite-audit" / "witnesses.json"
+    witnesses.write_text(witnesses.read_text().replace("/tmp/project", str(folder)))
+    return folder
+
+
+@pytest.mark.parametrize("baseline", ["report.json", "suite-audit/pytest-audit.json"])
+def test_the_audit_of_a_suite_gives_the_report_that_it_gave_then_and_either_is_a_baseline(project, baseline):
+    [then] = released("report", project)["protocols"]
+    [now] = as_printed(api.report("now.json", matrix="suite-audit", baseline=baseline))["protocols"]
+    known = then | {"misses": [miss | {"new": False} for miss in then["misses"]], "notes": now["notes"]}
+    assert without_later_keys(now, known) == known
+
+
+def test_the_witnesses_of_a_suite_still_become_tests(project):
+    added = api.synth_pytest("test_more.py", audit="suite-audit")
+    assert added.tests == {"test_relu_values_1": ["58012a93ef"], "test_relu_values_2": ["5a3ef6583d"]}
+    text = (project / "test_more.py").read_text()
+    assert "tensor(normal, (37,), seed=0)" in text and 'load("ref", "relu", ".")' in text
+
+
+def test_an_inferred_schema_still_leads_to_its_kernel(project):
+    [target] = targets_at("relu_schema.py")
+    assert target.substrate.inferred and target.problem.official["current"].sizes == {"n": 32}
+    [mutants] = make_mutants([target], Selection())
+    audited = {edit["id"] for edit in released("suite-audit/pytest-audit", project)["edits"]}
+    assert audited <= {edit.id for edit in mutants.edits}
+
+
 def as_printed(result):
     return json.loads(to_json(result))
 
@@ -161,6 +193,11 @@ USES = {
     "suite.json": [lambda path: api.audit(path, matrix=MATRIX)],
     "protocol.toml": [lambda path: api.audit(path, matrix=MATRIX)],
     "witness.json": [api.replay],
+    "check/failure.json": [api.replay],
+    "project/report.json": [lambda path: api.report(path.with_suffix(".md"), matrix=MATRIX, baseline=path)],
+    "project/suite-audit/pytest-audit.json": [
+        lambda path: api.report(path.with_suffix(".md"), matrix=path.parent)
+    ],
     "answers.json": [lambda path: api.ladder(matrix=MATRIX, answers=path)],
     "referee.json": [lambda path: api.referee(FIXTURES / "small_network.py", out=path)],
 }
@@ -169,7 +206,8 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 def test_a_newer_format_is_refused_as_such_whatever_else_it_holds(tmp_path, name):
     path = shutil.copytree(FORMAT_1, tmp_path / "copy") / name
-    newer = json.dumps({"format": "kernelmut-referee", "format_version": 99})
+    kind = {"kind": "check-failure"} if name.startswith("check/") else {"format": "kernelmut-referee"}
+    newer = json.dumps(kind | {"format_version": 99})
     path.write_text("unheard_of = 1\nformat_version = 99\n" if name.endswith(".toml") else newer)
     before = contents(tmp_path)
     for use in USES[name]:

@@ -220,6 +220,30 @@ def test_each_format_tells_new_survivors_from_known_ones(run):
     assert states == [("new", "warning"), ("unchanged", "note")]
 
 
+def test_new_survivors_against_a_baseline_of_another_device_come_with_a_warning(run):
+    store(Path("b"), assorted(), environment=ENVIRONMENT._replace(device="Other GPU"))
+    store(Path("c"), assorted(), environment=ENVIRONMENT._replace(torch="9.9"))
+    save_audit(run)
+    api.report("r.json", matrix="m", protocols=OFFICIAL)
+    for baseline in ("old.json", "r.json"):
+        other, same = (api.report("r.md", matrix=name, baseline=baseline).notes for name in "bc")
+        assert (other, same) == (
+            ["The baseline was measured on Test GPU, so a survivor may only seem new."],
+            [],
+        )
+
+
+def test_a_baseline_does_not_take_one_check_for_another_of_its_name(run):
+    for folder, base in {"x": OFFICIAL, "y": LOOSE}.items():
+        Path(folder).mkdir()
+        Path(folder, "check.toml").write_text(f'extends = "{base}"\n')
+    one, both = "--matrix a -p x/check.toml", "--matrix a -p y/check.toml -p x/check.toml"
+    for saved, gated in ((one, both), (both, one)):
+        Path("old.json").write_text(run(f"audit {saved} --json").out)
+        for command in ("audit", "report --out r.md"):
+            assert "2 are named check" in run(f"{command} {gated} --baseline old.json").complaint()
+
+
 def test_a_baseline_outlasts_moved_lines_and_not_a_changed_one(run):
     def survivors(name, source, **options):
         Path("k.py").write_text(source)

@@ -101,6 +101,14 @@ def test_a_baseline_fails_only_on_new_survivors(run, baseline, statuses, code):
     assert run(f"report --matrix s --out r.md --baseline {baseline}").code == code
 
 
+def test_a_suite_that_was_audited_in_another_folder_is_shown_in_its_own_file(run):
+    Path("below").mkdir()
+    Path("below/demo.py").write_text(f"# Not the file of that name above.\n{SOURCE}")
+    suite_audit("below" / RESULT_FOLDER, STATUSES)
+    [tally] = api.report("r.sarif", matrix="below" / RESULT_FOLDER).protocols
+    assert {(miss.file, miss.line) for miss in tally.misses} == {("below/demo.py", 8)}
+
+
 def test_suites_and_protocols_are_not_mixed_up(run):
     suite_audit(Path("s"), STATUSES)
     api.report("protocol.json", matrix="m", protocols=OFFICIAL)

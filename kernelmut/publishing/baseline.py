@@ -1,6 +1,7 @@
 """The survivors that an earlier report or audit already knew, by ids that outlast moved lines."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ class Baseline:
     path: Path
     survivors: dict[str, frozenset[str]]
     """Their ids, by the name of the check."""
+    device: str | None
+    """Its name, with no versions."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -26,17 +29,19 @@ class Baseline:
                 raise InputError(
                     f"{path} has format {data['format_version']}, newer than this kernelmut reads"
                 )
-            survivors = _survivors_in(data)
+            survivors, device = _survivors_in(data), (data.get("matrix") or data).get("device")
+            _require_distinct(check["name"] for check in data.get("protocols", ()))
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{path} is no baseline: make one with `kernelmut report --format json` or `audit --json`"
             ) from error
         if not survivors:
             raise InputError(f"the baseline {path} scores no check")
-        return cls(path, survivors)
+        return cls(path, survivors, _name_of(device) if isinstance(device, str) else None)
 
     def require(self, names: Iterable[str]) -> None:
         """Against a check that it never scored, every survivor would pass for new."""
+        _require_distinct(names := list(names))
         for name in names:
             if name not in self.survivors:
                 raise InputError(
@@ -49,13 +54,26 @@ class Baseline:
     def applied_to(self, report: Report) -> Report:
         self.require(tally.name for tally in report.protocols)
         marked = list(map(self._marked, report.protocols))
-        return dataclasses.replace(report, protocols=marked, baseline=str(self.path))
+        notes = list(report.notes)
+        if self.device not in (None, _name_of(report.device)) and any(each.new_misses for each in marked):
+            notes.append(f"The baseline was measured on {self.device}, so a survivor may only seem new.")
+        return dataclasses.replace(report, notes=notes, protocols=marked, baseline=str(self.path))
 
     def _marked(self, tally: Tally) -> Tally:
         misses = [dataclasses.replace(each, new=self.lacks(tally.name, each.id)) for each in tally.misses]
         fixed = len(self.survivors[tally.name].intersection(tally.caught))
         notes = [f"It now catches {count(fixed, 'survivor')} of the baseline."] * bool(fixed)
         return dataclasses.replace(tally, misses=misses, notes=tally.notes + notes)
+
+
+def _require_distinct(names: Iterable[str]) -> None:
+    for name, uses in Counter(names).items():
+        if uses > 1:
+            raise InputError(f"a baseline knows checks by name, and {uses} are named {name}: rename a file")
+
+
+def _name_of(device: str) -> str:
+    return device.partition(",")[0]
 
 
 def _survivors_in(data: dict[str, Any]) -> dict[str, frozenset[str]]:

@@ -12,16 +12,22 @@ from kernelmut.mutation.rule import FAMILIES
 from kernelmut.publishing.record import PYTEST, Report, Survivor, Tally
 from kernelmut.publishing.sources import line_of, sources_on_disk
 from kernelmut.publishing.wording import device_notes
+from kernelmut.suite_audit.result import RESULT_FOLDER
 from kernelmut.user_files import read_json
 from kernelmut.words import count, percent_range, some_of
 
 _Json = dict[str, Any]
+_FORMAT_VERSION = 1
 
 
 def read_pytest_audit(path: Path) -> tuple[Report, dict[str, str]]:
     """Also the sources by file, as they are now, since the audit keeps none."""
     audit = read_json(path)
     try:
+        if (version := audit.get("format_version", 1)) > _FORMAT_VERSION:
+            raise InputError(f"{path} has format {version}, newer than this kernelmut reads")
+        for edit in audit["edits"]:
+            edit["file"] = _from_here(edit["file"], path.parent)
         sources = sources_on_disk({edit["file"] for edit in audit["edits"]})
         versions = [
             f"{name} {audit['versions'][name.lower()]}" for name in ("torch", "Triton") if audit["versions"]
@@ -31,6 +37,13 @@ def read_pytest_audit(path: Path) -> tuple[Report, dict[str, str]]:
         return Report(device, notes, None, [_tally(audit, sources, path.parent)]), sources
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{path} is not the result of `audit --pytest`: run that again") from error
+
+
+def _from_here(file: str, folder: Path) -> str:
+    """The audit names a file from where it ran, which is where it made its default folder."""
+    there = folder.parent / file
+    ran_elsewhere = folder.name == RESULT_FOLDER.name and folder.parent.resolve() != Path.cwd()
+    return str(there) if ran_elsewhere and there.is_file() else file
 
 
 def _tally(audit: _Json, sources: dict[str, str], folder: Path) -> Tally:
@@ -100,14 +113,5 @@ def _notes(audit: _Json, missed: Sequence[_Json], folder: Path) -> Iterator[str]
     if any("original" in edit["witness"]["evidence"] for edit in missed):
         yield "To differ from the original is no proof of a fault. Give --reference to judge by fp64."
     if missed:
-        command = [
-            "kernelmut",
-            "synth",
-            "--format",
-            "pytest",
-            "--matrix",
-            str(folder),
-            "--out",
-            "test_more.py",
-        ]
-        yield f"To write tests that kill the survivors, run: {shlex.join(command)}"
+        command = f"kernelmut synth --format pytest --matrix {shlex.quote(str(folder))} --out test_more.py"
+        yield f"To write tests that kill the survivors, run: {command}"
