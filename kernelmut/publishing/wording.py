@@ -19,12 +19,17 @@ _CAUSES = {
 _ASPECTS = {"shape": "another shape", "values": "other input values", "weights": "other weights"}
 
 
-def legible(content: str) -> str:
-    return _ILLEGIBLE.sub("\N{REPLACEMENT CHARACTER}", content)
+def legible(content: str, stand_in: str = "\N{REPLACEMENT CHARACTER}") -> str:
+    return _ILLEGIBLE.sub(stand_in, content)
 
 
 def power(tolerance: float) -> str:
     return f"{tolerance:.0e}".replace("e-0", "e-")
+
+
+def whole_percent(share: float) -> str:
+    """Only all is 100%, and only none is 0%."""
+    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
 
 
 def explained(cause: str) -> str:
