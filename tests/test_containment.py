@@ -18,6 +18,14 @@ from kernelmut.substrate.targets import targets_in
 PROBE = Probe({"n": 37}, {"x": Values("normal"), "gain": Values("normal")}, seed=1, weight_seed=2)
 STORE = "tl.store(y_ptr + offsets, y, mask=mask)"
 SPIN = "while tl.load(x_ptr, volatile=True) < 1e30:\n        tl.store(y_ptr, 1.0)"
+STALL = """
+    import pathlib
+    from kernelmut.execution.bench import _StillRunning
+    script = pathlib.Path({!r})
+    script.write_text((calls := script.read_text())[1:])
+    if calls.startswith("h"):
+        raise _StillRunning
+    return y"""
 KEYS = itertools.count()
 
 
@@ -32,6 +40,11 @@ class Lab:
         program = Program(key := next(KEYS), self.folder / f"{key}.py")
         program.path.write_text(TARGET.source.replace(old, new))
         return program
+
+    def hanging(self, calls):
+        """A program whose calls, in turn, run into the time limit for each `h` and finish for each `-`."""
+        (script := self.folder / f"{next(KEYS)}.txt").write_text(calls)
+        return self.program("\n    return y", STALL.format(str(script)))
 
     def run(self, *programs, memory=Memory.ZEROS, subject=None):
         tier = Tier.LARGE if self.as_full_size else Tier.SMALL
@@ -78,6 +91,24 @@ def either_check(request, lab, monkeypatch):
 
 def test_a_hang_costs_one_cell(lab):
     assert lab.between_originals(STORE, SPIN).outcome == Outcome.HUNG
+
+
+@pytest.mark.parametrize(
+    ("calls", "outcomes"), [("h-h-", [Outcome.FINISHED] * 2), ("hhh-", [Outcome.HUNG] * 2)]
+)
+def test_on_a_gpu_only_a_hang_that_has_repeated_on_one_probe_is_believed(lab, monkeypatch, calls, outcomes):
+    monkeypatch.setattr(lab.executor, "on_gpu", True)
+    program = lab.hanging(calls)
+    assert [lab.run(program)[1][0].outcome for _ in outcomes] == outcomes
+
+
+def test_on_a_gpu_one_stall_does_not_condemn_the_original(lab, monkeypatch):
+    monkeypatch.setattr(lab.executor, "on_gpu", True)
+    stalled, hanging = lab.hanging("-h"), lab.hanging("-h-h")
+    gate, _ = lab.run(stalled, subject=subject_of(TARGET, stalled))
+    assert gate.original_bug is None
+    with pytest.raises(BaselineError, match="hung"):
+        lab.run(hanging, subject=subject_of(TARGET, hanging))
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ from kernelmut.census.sharing import share
 from kernelmut.census.shrinking import shrink
 from kernelmut.census.sweeps import hunt, runnable
 from kernelmut.census.variants import exposed_so_far
-from kernelmut.errors import BaselineError
+from kernelmut.execution.messages import OriginalFailed
 from kernelmut.matrix.rows import GateRow, Kind, Origin, Outcome, SearchRow
 from kernelmut.mutation.rule import HARMLESS
 from kernelmut.probe.aiming import SEARCH_VERSION, Aim, Site, aimed_probes
@@ -128,10 +128,10 @@ def _aim(
 def _try(measurer: Measurer, aim: Aim, probe: int, programs: Sequence[int], hostile: int) -> dict[int, int]:
     try:
         return hunt(measurer, "directed search", {probe: programs}, hostile=hostile)
-    except BaselineError as error:
+    except OriginalFailed as error:
         # A launcher may fairly refuse sizes beyond the pool's. It may not crash.
         key = measurer.results.probes[probe].key
-        is_refusal = f"({Outcome.RAISED})" in str(error) or f"({Outcome.NO_COMPILE})" in str(error)
+        is_refusal = error.outcome in (Outcome.RAISED, Outcome.NO_COMPILE)
         if not aim.is_large or key in measurer.results.gates or not is_refusal:
             raise
         measurer.record([GateRow(key, "the original refuses it")])

@@ -23,6 +23,7 @@ from kernelmut.execution.messages import (
     Errand,
     Gate,
     OracleTask,
+    OriginalFailed,
     ProbeTask,
     Ready,
     Refusal,
@@ -76,7 +77,7 @@ class Executor:
         self._zygotes = [Zygote(interpret=False)]
         if self._requested == "cpu":
             self._zygotes.append(Zygote(interpret=True))
-        self._have_hung: set[int] = set()
+        self._known_to_hang: set[int] = set()
         self._compiling = Backlog(self.cores)
 
     def __enter__(self) -> Self:
@@ -180,6 +181,9 @@ class Executor:
         crew = self.crews[task.tier]
         remaining = collections.deque(task.programs)
         batched = self.batches
+        # Another worker's fault can hold up the whole GPU, so a hang counts only if it happens again.
+        hung_once: set[int] = set()
+        gate_has_hung = False
         while True:
             task = dataclasses.replace(task, programs=list(remaining), batched=batched and len(remaining) > 1)
             try:
@@ -189,7 +193,7 @@ class Executor:
                 ):
                     for answer in answers:
                         if isinstance(answer, Result):
-                            if self._may_be_a_stall(answer):
+                            if answer.outcome == Outcome.HUNG and self._may_be_a_stall(answer, hung_once):
                                 break
                             remaining.popleft()
                         elif answer.rtol is None or answer.atol is None or answer.invalid:
@@ -200,15 +204,20 @@ class Executor:
             except _BatchLost:
                 # Any of the batch may be to blame, so they go again, one at a time.
                 batched = False
+            except OriginalFailed as failure:
+                if not self.on_gpu or failure.outcome != Outcome.HUNG or gate_has_hung:
+                    raise
+                gate_has_hung = True
+                continue
             if not remaining:
                 return
 
-    def _may_be_a_stall(self, result: Result) -> bool:
-        """Another worker's fault can hold up the whole GPU, so a program's first hang must happen twice."""
-        if not self.on_gpu or result.outcome != Outcome.HUNG or result.program in self._have_hung:
-            return False
-        self._have_hung.add(result.program)
-        return True
+    def _may_be_a_stall(self, hang: Result, hung_once: set[int]) -> bool:
+        """A program that has hung twice on one probe is believed from then on."""
+        if hang.program in hung_once:
+            self._known_to_hang.add(hang.program)
+        hung_once.add(hang.program)
+        return self.on_gpu and hang.program not in self._known_to_hang
 
     def _attempt(self, worker: Worker, task: ProbeTask) -> Generator[Gate | Result]:
         """Run a task until it is done or its worker is lost."""
@@ -218,7 +227,9 @@ class Executor:
             with contextlib.closing(worker.stream(task, _SETUP_SECONDS)) as answers:
                 for answer in answers:
                     if isinstance(answer, Refusal):
-                        raise (DoesNotFit if answer.out_of_memory else BaselineError)(answer.reason)
+                        if answer.out_of_memory:
+                            raise DoesNotFit(answer.reason)
+                        raise OriginalFailed(answer.reason, answer.outcome)
                     if isinstance(answer, Ready):
                         ready, worker.patience = answer, answer.limit_seconds
                         yield from [answer.gate] if answer.gate else []

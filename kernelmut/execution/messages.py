@@ -7,6 +7,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelmut.errors import BaselineError
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.models.lowered import Signature
 from kernelmut.oracle.allowance import Allowance
@@ -176,6 +177,16 @@ class Refusal(NamedTuple):
 
     reason: str
     out_of_memory: bool = False
+    outcome: Outcome | None = None
+    """How the original's run ended, if that is the reason."""
+
+
+class OriginalFailed(BaselineError):
+    """With no `outcome`, it was the reference or the inputs that failed, and not a run."""
+
+    def __init__(self, reason: str, outcome: Outcome | None = None) -> None:
+        super().__init__(reason)
+        self.outcome = outcome
 
 
 class Result(NamedTuple):

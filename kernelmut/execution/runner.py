@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from kernelmut.errors import BaselineError
 from kernelmut.execution.arena import red_zone
 from kernelmut.execution.bench import Bench, Judge, Run, digest_of
 from kernelmut.execution.calling import Launcher, as_probed
@@ -17,6 +16,7 @@ from kernelmut.execution.messages import (
     FunctionTask,
     Gate,
     OracleTask,
+    OriginalFailed,
     ProbeTask,
     Program,
     ProtocolTask,
@@ -197,7 +197,8 @@ class Runner:
         def check_original() -> Run:
             run = bench.check(accepts, self._launcher(task, task.subject.original), LOADING_SECONDS)
             if run.outcome != Outcome.FINISHED and not run.needed_bytes:
-                raise BaselineError(f"{task.function.function} fails on the unmutated code: {run.detail}")
+                reason = f"{task.function.function} fails on the unmutated code: {run.detail}"
+                raise OriginalFailed(reason, run.outcome)
             return run
 
         limit = self._fit(f"{task.probe.sizes} {task.function.name}", 0, load_into, check_original)

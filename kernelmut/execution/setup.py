@@ -7,7 +7,7 @@ from kernelmut.errors import BaselineError
 from kernelmut.execution import readings
 from kernelmut.execution.bench import Judge, Run
 from kernelmut.execution.loading import describe_error, lacks_memory
-from kernelmut.execution.messages import Gate, ProbeTask, Program, Ready, Refusal, Result
+from kernelmut.execution.messages import Gate, OriginalFailed, ProbeTask, Program, Ready, Refusal, Result
 from kernelmut.execution.oracle_judge import Oracle
 from kernelmut.matrix.rows import Outcome
 from kernelmut.oracle.allowance import Allowance, Conditioning
@@ -36,7 +36,8 @@ def answers(
         limit, gate, step, run_batch, input_digest = prepare(task)
     except Exception as error:
         reason = str(error) if isinstance(error, BaselineError) else describe_error(error)
-        yield Refusal(reason, out_of_memory=lacks_memory(error))
+        outcome = error.outcome if isinstance(error, OriginalFailed) else None
+        yield Refusal(reason, lacks_memory(error), outcome)
         return
     yield Ready(limit + LOADING_SECONDS if on_gpu else limit, gate, batched=step > 1)
     programs = () if gate and gate.invalid else task.programs
@@ -99,5 +100,6 @@ def within_a_guessed_schema(gate: Gate, oracle: Oracle) -> Gate:
 
 def finished(original: Run) -> Run:
     if original.outcome != Outcome.FINISHED:
-        raise BaselineError(f"the unmutated code fails ({original.outcome}): {original.detail}")
+        reason = f"the unmutated code fails ({original.outcome}): {original.detail}"
+        raise OriginalFailed(reason, original.outcome)
     return original
