@@ -46,6 +46,8 @@ class Arena:
         self._most_bytes = most_bytes
         self._mapping = contextlib.ExitStack()
         self.capacity = 0
+        self.usable = 0
+        """How far tensors may reach. `clear` sets it to the capacity."""
         self.most_used = 0
         """The end of the furthest tensor since it was last cleared."""
         self._fill = 0
@@ -64,7 +66,7 @@ class Arena:
             self._storage = self._bytes.untyped_storage()
             self.words = self._bytes.view(torch.int32)
             self.capacity = capacity
-        self._fill = FILL_BYTES[memory]
+        self._fill, self.usable = FILL_BYTES[memory], capacity
         self._end = self._largest = self.most_used = 0
         self._after_inputs = 0, 0
         self._scratch.clear()
@@ -93,7 +95,7 @@ class Arena:
         """A tensor with the layout of `like`, holding the fill."""
         size = (reach_of(like) + 1) * like.element_size() if like.numel() else 0
         start = -(-(self._end + red_zone(max(size, self._largest))) // _ALIGNMENT) * _ALIGNMENT
-        if start + size > self.capacity:
+        if start + size > self.usable:
             raise ArenaFull(start + size)
         self._end, self._largest = start + size, max(size, self._largest)
         self.most_used = max(self.most_used, self._end)

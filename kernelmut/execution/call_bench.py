@@ -46,7 +46,11 @@ class CallBench:
         # Mapping an arena is slow, and so is checking one that is far too large.
         self._capacity = arena.capacity if needed <= arena.capacity <= 2 * needed + 2**28 else needed
         self._load([], {})
-        self._most_needed = _LARGEST_SMALL_ARENA if self.small else 2 * needed
+        self._most_for: dict[str | None, int] = {
+            site: max(_LARGEST_SMALL_ARENA, 2 * self._room_for(site)) for site in call_sites
+        }
+        """What a mutant may allocate. It goes by its own call, and not by the others that share the arena."""
+        self._most_for[None] = max(self._most_for.values(), default=_LARGEST_SMALL_ARENA)
         self._prefix = self._start()
         self._seated: str | None = None
         self._outputs: list[torch.Tensor] | None = None
@@ -72,8 +76,9 @@ class CallBench:
         readings = max(judge.readings for *_, judge in launches)
         while True:
             runs = self._bench.run_steps(steps, readings, limit)
-            needed = max(run.needed_bytes or 0 for run in runs)
-            if not needed or needed > self._most_needed:
+            needs = zip((run.needed_bytes or 0 for run in runs), launches, strict=False)
+            needed = max((size for size, (site, *_) in needs if size <= self._most_for[site]), default=0)
+            if not needed:
                 return runs
             # The interpreter allocates as it launches, and a mutant may allocate more than the original.
             self._capacity, self._seated = needed + min(needed, 2**28), None
@@ -141,6 +146,7 @@ class CallBench:
         if self._costly or len(self._tape.steps) - position > _STEPS_WORTH_A_WAIT:
             self._unchanged = self._launchers(str(step.substrate))(*arguments, **step.kwargs)
         self._load(arguments, step.kwargs)
+        self._bench.arena.usable = min(self._bench.arena.capacity, self._most_for[site])
         self._seated = site
 
     def _load(self, tensors: Sequence[torch.Tensor], options: Mapping[str, Any]) -> None:
