@@ -26,7 +26,7 @@ from fixtures.runs import (
 from kernelmut import api
 from kernelmut.census.mutants import Selection
 from kernelmut.census.run import Request, run_census
-from kernelmut.execution.executor import Executor
+from kernelmut.execution.executor import DoesNotFit, Executor
 from kernelmut.matrix.rows import MarginRow
 from kernelmut.matrix.tables import Matrix
 from kernelmut.probe.recipe import Probe, Values
@@ -195,6 +195,19 @@ def assert_resumes(folder, whole):
     assert small_run(folder).run.cells == len(wanted) - len(kept)
     assert set(stored(folder)) == set(wanted)
     assert_same_results(folder, whole)
+
+
+def test_a_moment_in_which_the_device_is_full_leaves_no_cell_out(small, tmp_path, monkeypatch):
+    real_run, shortages = Executor.run, [DoesNotFit()]
+
+    def run(executor, task):
+        with contextlib.suppress(IndexError):
+            raise shortages.pop()
+        yield from real_run(executor, task)
+
+    monkeypatch.setattr(Executor, "run", run)
+    small_run(tmp_path)
+    assert set(stored(tmp_path)) == set(stored(small))
 
 
 def test_a_run_keeps_others_out_and_when_killed_leaves_no_worker_and_resumes(small, tmp_path):

@@ -47,7 +47,8 @@ def search_pool(measurer: Measurer, builds: Builds | CallBuilds, half_types: Col
     require_sound_original(results)
 
     def meet_pool() -> None:
-        programs = runnable(measurer)
+        # The original lacks a cell only if the device was full when its turn came.
+        programs = [results.original, *runnable(measurer)]
         sweep(measurer, "pool", programs, with_suites)
         exposed = exposed_by_pool(results)
         survivors = [at for at in programs if exposed[at] < Exposure.CRASH]
