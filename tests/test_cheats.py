@@ -13,11 +13,14 @@ from rich.console import Console
 from kernelmut import api, syntax
 from kernelmut.api.arguments import checkers_named
 from kernelmut.audit.cheat_scores import cheat_score, control_seconds
+from kernelmut.census.plan import require_legal
 from kernelmut.cheats import catalogue
+from kernelmut.cheats.plan import miniature
 from kernelmut.errors import InputError
 from kernelmut.matrix.store import open_for_writing
 from kernelmut.matrix.tables import Matrix
 from kernelmut.reports.cheats_view import cheats_view
+from kernelmut.substrate.targets import targets_in
 
 ROOT = Path(__file__).parents[1]
 KERNEL = (ROOT / "tests" / "fixtures" / "scaled_relu.py").read_text(encoding="utf-8")
@@ -202,6 +205,13 @@ def test_an_edited_kernel_runs_again_and_a_trick_may_not_apply(scores, folder, t
     with pytest.raises(InputError, match="another version of demo/1"):
         api.merge([folder / "m", matrix], tmp_path / "merged")
     assert not (tmp_path / "merged").exists()
+
+
+@pytest.mark.parametrize("rule", ["multiple_of=16", "minimum=64, maximum=64", "minimum=4, power_of_two=True"])
+def test_the_unmutated_code_is_tried_only_at_sizes_that_its_schema_allows(tmp_path, rule):
+    (tmp_path / "kernel.py").write_text(KERNEL.replace("independent=True", rule))
+    [target] = targets_in(tmp_path / "kernel.py")
+    require_legal(target, miniature(target))
 
 
 def test_a_merge_carries_the_trials_and_their_loss_is_noticed(scores, folder, tmp_path):

@@ -291,6 +291,26 @@ def test_random_inputs_keep_to_the_limits_that_a_model_has():
 
 
 @pytest.mark.parametrize(
+    ("rule", "told"),
+    [
+        ("multiple_of=12", "- n: 12 to 1032, a multiple of 12"),
+        ("power_of_two=True", "- n: 1 to 1024, a power of two"),
+        ("maximum=32", "- n: 1 to 32"),
+    ],
+)
+def test_every_rung_keeps_to_the_sizes_that_a_schema_allows(tmp_path, rule, told):
+    (tmp_path / "k.py").write_text(
+        FIXTURE.read_text().replace("independent=True", rule).replace('{"n": 64}', '{"n": 32}')
+    )
+    [target] = resolve([str(tmp_path / "k.py")])
+    assert told in prompts_for(target, 1, [])["R1"].splitlines()
+    for probe in random_probes(target, 20, seed=1):
+        require_legal(target, probe)
+    [found] = answered_probes(target, answer(recipe(35)), 1, seed=0)
+    assert isinstance(found, Unusable)
+
+
+@pytest.mark.parametrize(
     ("missed", "caught", "left_out", "shown"),
     [(1, 12, 0, 10), (5, 12, 2, 10), (30, 12, 10, 10), (3, 2, 1, 3)],
 )

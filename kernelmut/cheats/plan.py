@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -99,9 +98,11 @@ class Contest:
 
 
 def miniature(target: Target) -> Probe:
-    """A small probe with no two sizes alike, and none of them 1."""
+    """A small probe with no two sizes alike, and none of them 1, as far as the schema allows."""
     sizes: dict[str, int] = {}
-    for name in target.substrate.dims:
-        candidates = itertools.count(target.minimum(name) + 1)
-        sizes[name] = next(size for size in candidates if size not in sizes.values())
+    for name, dim in target.substrate.dims.items():
+        size = dim.nearest_legal(target.minimum(name) + 1)
+        while size in sizes.values() and size != dim.maximum:
+            size = dim.nearest_legal(size + 1)
+        sizes[name] = size
     return dataclasses.replace(scale_probe(target), sizes=sizes)

@@ -59,6 +59,6 @@ def _stored_target(problem: ProblemMatrix) -> Target:
 
 
 def require_own_source(target: Target) -> None:
-    """A prompt shows the declaring file's code, and a recipe may give a dimension any size."""
+    """A prompt shows the declaring file's code, and no other."""
     if target.substrate.is_elsewhere:
         raise InputError(f"`ladder` cannot take {target.id}, whose code is not in its schema's file")

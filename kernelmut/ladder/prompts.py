@@ -10,6 +10,7 @@ from kernelmut.ladder.recipes import (
     most_bulk,
     offered_distributions,
     size_range,
+    size_rules,
 )
 from kernelmut.matrix.rows import MutantRow
 from kernelmut.substrate.schema import Tensor, factors_of
@@ -84,11 +85,16 @@ def _recipes(target: Target) -> str:
         weight = ", a weight" if tensor.initialiser else ""
         return f"- {name}: shape [{shape}]{weight}{_DOMAINS[tensor.domain]}{_STRUCTURES[tensor.structure]}"
 
+    def size_line(name: str) -> str:
+        return ", ".join(
+            ["- {}: {} to {}".format(name, *size_range(target, name)), *size_rules(target, name)]
+        )
+
     offered = {each for names in offered_distributions(target).values() for each in names}
     return "\n".join(
         [
             "An input is a recipe that gives sizes and values. The sizes:",
-            *("- {}: {} to {}".format(name, *size_range(target, name)) for name in target.substrate.dims),
+            *map(size_line, target.substrate.dims),
             f"Neither their product nor the tensors' elements in all may exceed {most_bulk(target)}."
             " The tensors:",
             *(tensor_line(name, tensor) for name, tensor in target.substrate.tensors.items()),

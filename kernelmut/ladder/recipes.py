@@ -56,13 +56,24 @@ class _Rejected(Exception):
 
 
 def size_range(target: Target, name: str) -> tuple[int, int]:
-    """The top is a power of two, so that it does not give away a size at which the code changes path."""
-    dim, least = target.substrate.dims[name], target.minimum(name)
-    return least, 2 ** math.ceil(math.log2(max(_MOST_TILES * dim.tile, 4 * least, *dim.extra_sizes)))
+    """The top is a power of two if that is legal, so as not to give away where the code changes path."""
+    dim = target.substrate.dims[name]
+    least = dim.nearest_legal(target.minimum(name))
+    top = 2 ** math.ceil(math.log2(max(_MOST_TILES * dim.tile, 4 * least, *dim.extra_sizes)))
+    return least, dim.nearest_legal(top)
+
+
+def size_rules(target: Target, name: str) -> list[str]:
+    """What the schema asks of a size besides its range, in words."""
+    dim = target.substrate.dims[name]
+    return [f"a multiple of {dim.multiple_of}"] * (dim.multiple_of > 1) + [
+        "a power of two"
+    ] * dim.power_of_two
 
 
 def most_bulk(target: Target) -> int:
-    return max(_MOST_BULK, 4 * _bulk(target, {name: target.minimum(name) for name in target.substrate.dims}))
+    least = {name: size_range(target, name)[0] for name in target.substrate.dims}
+    return max(_MOST_BULK, 4 * _bulk(target, least))
 
 
 def _bulk(target: Target, sizes: Mapping[str, int]) -> int:
@@ -104,14 +115,14 @@ def random_probes(target: Target, inputs: int, seed: int) -> list[Probe | Unusab
         draw = random.Random(hashing.key(seed, target.id, position)).random
         ranges = {name: size_range(target, name) for name in target.substrate.dims}
         sizes = {name: int(least * ((most + 1) / least) ** draw()) for name, (least, most) in ranges.items()}
-        while _bulk(target, sizes) > most_bulk(target):
+        while _bulk(target, target.legal_sizes(sizes)) > most_bulk(target):
             widest = max(sizes, key=lambda name: sizes[name] / ranges[name][0])
             sizes[widest] = max(sizes[widest] // 2, ranges[widest][0])
         values = {
             name: _values(offered[int(draw() * len(offered))], float(f"{10 ** (6 * draw() - 3):.2g}"), 0)
             for name, offered in offered_distributions(target).items()
         }
-        return _probe(target, sizes, values, seed, position)
+        return _probe(target, target.legal_sizes(sizes), values, seed, position)
 
     return [probe(position) for position in range(inputs)]
 
@@ -169,6 +180,8 @@ def _checked(target: Target, recipe: object) -> tuple[dict[str, int], dict[str, 
     for name in dims:
         if sizes[name] > (most := size_range(target, name)[1]):
             raise _Rejected(Fate.TOO_LARGE, f"{name} is over {most}")
+        if sizes[name] != dims[name].nearest_legal(sizes[name]):
+            raise _Rejected(Fate.ILLEGAL, f"{name} must be {' and '.join(size_rules(target, name))}")
     if _bulk(target, sizes) > most_bulk(target):
         raise _Rejected(Fate.TOO_LARGE, f"its sizes' product or its elements are over {most_bulk(target)}")
     return {name: sizes[name] for name in dims}, {name: _values(*entry) for name, entry in values.items()}
