@@ -1,12 +1,12 @@
 """Run a stored witness again, on today's source and this machine's device."""
 
-import json
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kernelmut import user_files
 from kernelmut.census.capacity import Capacity
 from kernelmut.census.models import lower
 from kernelmut.census.mutants import every_edit, mutant_id
@@ -52,12 +52,7 @@ class StoredWitness(NamedTuple):
 
     @classmethod
     def from_file(cls, path: Path) -> "StoredWitness":
-        try:
-            return cls.from_json(json.loads(path.read_bytes()))
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from error
-        except ValueError as error:
-            raise InputError(f"{path} is not JSON: {error}") from error
+        return cls.from_json(user_files.read_json(path))
 
 
 @dataclass(frozen=True)

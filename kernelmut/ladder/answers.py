@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kernelmut import user_files
 from kernelmut.errors import InputError
 from kernelmut.files import write_atomically
 
@@ -54,8 +55,8 @@ class Answers:
 
 
 def read_answers(path: Path) -> Answers:
+    data = user_files.read_json(path)
     try:
-        data = json.loads(path.read_bytes())
         if (version := _field(data, "format_version", int)) > ANSWERS_FORMAT_VERSION:
             raise ValueError(f"it has format {version}, newer than this kernelmut reads")
         answers = Answers(
@@ -68,9 +69,7 @@ def read_answers(path: Path) -> Answers:
             raise ValueError(f"'inputs' must be from 1 to {MOST_INPUTS}")
         if answers.answered_rungs and not (answers.model or "").strip():
             raise ValueError("'model' must name the model that gave them")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise InputError(f"{path} is not a usable file of answers: {error}") from error
     return answers
 
