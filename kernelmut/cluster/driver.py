@@ -19,8 +19,8 @@ from kernelmut.cluster.destination import Destination
 from kernelmut.cluster.fleet import Actor, Fleet, common_setup
 from kernelmut.cluster.parcels import pack_problems, pack_sources
 from kernelmut.cluster.shards import Shard, split, whole_problems
-from kernelmut.errors import IncompleteError, match_name
-from kernelmut.execution.executor import DEVICES
+from kernelmut.errors import IncompleteError
+from kernelmut.execution.executor import device_named
 from kernelmut.matrix.mending import prepare_for_run
 from kernelmut.substrate.targets import resolve
 
@@ -36,7 +36,7 @@ def run_on_cluster(request: Request, folder: Path, progress: Progress, address: 
 def _run(request: Request, folder: Path, progress: Progress, address: str) -> RunReport:
     started = time.monotonic()
     deadline = None if request.time_limit is None else started + request.time_limit
-    targets, device = resolve(request.targets), match_name("device", request.device, DEVICES)
+    targets, device = resolve(request.targets), device_named(request.device)
     prepare_for_run(folder)
     mutants, sources = make_mutants(targets, request.selection), pack_sources(targets)
     report = RunReport([each.target.id for each in mutants])

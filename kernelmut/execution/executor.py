@@ -48,6 +48,10 @@ _PROBLEMS_PER_WORKER = 8
 _BUILDS_PER_WORKER = 200
 
 
+def device_named(name: str) -> str:
+    return match_name("device", "cuda" if name.casefold() == "gpu" else name, DEVICES)
+
+
 class DoesNotFit(Exception):
     """The probe needs more memory than the device has."""
 
@@ -65,7 +69,7 @@ class Executor:
 
     def __init__(self, device: str = "auto", gpu_memory: int | None = None) -> None:
         self._gpu_memory = gpu_memory
-        self._requested = match_name("device", "cuda" if device.casefold() == "gpu" else device, DEVICES)
+        self._requested = device_named(device)
         missing = [name for name in ("torch", "triton") if importlib.util.find_spec(name) is None]
         if missing or sys.platform != "linux":
             needs = " and ".join(missing) if sys.platform == "linux" else "Linux, where Triton runs"
