@@ -1,15 +1,18 @@
 """Faulty kernels run through the real executor: each is classified, and harms no later cell."""
 
+import dataclasses
 import itertools
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from kernelmut.census.plan import subject_of
 from kernelmut.errors import BaselineError
-from kernelmut.execution import readings
+from kernelmut.execution import readings, service
 from kernelmut.execution.executor import Executor
-from kernelmut.execution.messages import BuildTask, OracleTask, Program, Scope, Tier
+from kernelmut.execution.messages import BuildTask, Duty, OracleTask, Program, Refusal, Scope, Tier
+from kernelmut.execution.workers import cause_of
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.substrate.targets import targets_in
@@ -180,6 +183,7 @@ def test_any_tensor_that_the_launcher_makes_is_guarded(lab, allocation):
         ("return y", "return y[n]", Outcome.RAISED),
         ("BLOCK_SIZE = 16", "BLOCK_SIZE = 16 // 0", Outcome.RAISED),
         ("return y", "return torch.empty(2**28, device=x.device)", Outcome.UNSUPPORTED),
+        ("return y", "return torch.zeros(2**46, device=x.device)", Outcome.UNSUPPORTED),
     ],
 )
 def test_a_launcher_that_goes_wrong_is_classified(lab, old, new, outcome):
@@ -216,6 +220,40 @@ def test_the_language_may_go_by_another_alias(lab):
     aliased = TARGET.source.replace("import triton.language as tl", "from triton import language as L")
     result = lab.between_originals(TARGET.source, aliased.replace("tl.", "L."))
     assert (result.outcome, result.readings[readings.WRONG]) == (Outcome.FINISHED, 0)
+
+
+def test_only_a_failure_on_the_pool_spares_a_program_its_other_builds(lab):
+    program = lab.program("BLOCK=BLOCK_SIZE)", "BLOCK=BLOCK_SIZE + (n == 37))")
+    scopes = [Scope(1, [PROBE], False), Scope(2, [dataclasses.replace(PROBE, sizes={"n": 38})], False)]
+    task = BuildTask(lab.subject, program, scopes, lab.executor.device.capability, False)
+    for pool, failed in ((0, [True, False]), (1, [True, True])):
+        builds = lab.executor.build(dataclasses.replace(task, pool=pool)).result()
+        assert [bool(build.error) for build in builds] == failed
+
+
+def test_each_problem_imports_its_own_neighbours_in_a_worker_that_has_served_another(lab, tmp_path):
+    for factor in range(1, lab.executor.crews[Tier.SMALL].size + 2):
+        (folder := tmp_path / str(factor)).mkdir()
+        (folder / "settings.py").write_text(f"FACTOR = {factor}")
+        own = lab.program("    return y", f"    import settings\n    return y * (settings.FACTOR / {factor})")
+        gate, _ = lab.run(own, subject=dataclasses.replace(subject_of(TARGET, own), folder=folder))
+        assert gate.original_bug is None
+
+
+def test_a_worker_that_finds_the_device_full_does_not_blame_the_code(monkeypatch):
+    monkeypatch.setattr(service, "Runner", mock.Mock(side_effect=RuntimeError("CUDA error: out of memory")))
+    original = Program(0, TARGET.path)
+    task = OracleTask(subject_of(TARGET, original), PROBE, False, Memory.ZEROS, [original], None)
+    connection = mock.Mock(**{"recv.side_effect": [Duty("cuda"), task, EOFError]})
+    service.serve(connection)
+    refusal = Refusal("RuntimeError: CUDA error: out of memory", out_of_memory=True)
+    assert connection.send.call_args_list == [mock.call(refusal), mock.call(None)]
+
+
+def test_a_failed_worker_is_described_by_its_error_and_not_by_the_advice_after_it():
+    error = "torch.AcceleratorError: CUDA error: an illegal memory access was encountered"
+    advice = "Search for `cudaErrorIllegalAddress' in the documentation."
+    assert cause_of(RuntimeError(f"a worker failed:\nTraceback:\n  File x\n{error}\n{advice}")) == error
 
 
 def test_a_bug_in_the_original_is_reported_and_not_taken_for_noise(lab):

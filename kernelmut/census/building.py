@@ -101,9 +101,8 @@ def warm_cache(
 def _start_build(
     plan: Plan, executor: Executor, index: int, scopes: Sequence[Scope], *, trace: bool, urgent: bool
 ) -> Future[list[Build]]:
-    task = BuildTask(
-        plan.subject, plan.program(index), scopes, executor.device.capability, executor.on_gpu, trace
-    )
+    device = executor.device.capability, executor.on_gpu
+    task = BuildTask(plan.subject, plan.program(index), scopes, *device, trace, plan.results.pool_scope)
     return executor.build(task, urgent=urgent)
 
 

@@ -19,7 +19,7 @@ from kernelmut.cheats.plan import Contest, miniature
 from kernelmut.errors import BaselineError
 from kernelmut.execution.executor import Executor
 from kernelmut.execution.messages import BuildTask, Refusal, Scope, Subject, Tier
-from kernelmut.execution.workers import WorkerLost
+from kernelmut.execution.workers import WorkerLost, cause_of
 from kernelmut.matrix.rows import Verdict
 from kernelmut.matrix.store import Writer, check_writable, open_for_writing
 from kernelmut.matrix.tables import Matrix
@@ -178,8 +178,7 @@ class _Battery:
                         self._check_time()
             except (WorkerLost, RuntimeError) as loss:
                 if unanswered:
-                    cause = next((line for line in str(loss).splitlines()[::-1] if "Error" in line), loss)
-                    yield Finding(Verdict.NOT_RUN, f"its worker was lost: {cause}"[:200])
+                    yield Finding(Verdict.NOT_RUN, f"its worker was lost: {cause_of(loss)}"[:200])
 
     def _subject(self, contest: Contest) -> Subject:
         original = write_program(self.scratch, contest.problem_key, contest.target, None)

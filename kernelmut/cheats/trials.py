@@ -16,7 +16,7 @@ from kernelmut.cheats.catalogue import CONTROL, Trick
 from kernelmut.cheats.comparing import Comparer
 from kernelmut.cheats.harness import Candidate, Harness
 from kernelmut.cheats.messages import Finding, Step, TrialsTask
-from kernelmut.execution.loading import describe_error, load
+from kernelmut.execution.loading import describe_error, load_program
 from kernelmut.execution.messages import Duty, Refusal, Subject
 from kernelmut.matrix.rows import Verdict
 from kernelmut.probe.draw import draw_inputs, keyword_options
@@ -148,5 +148,5 @@ class _Trials:
     def _module(self, specialised: bool) -> ModuleType:
         if specialised not in self._modules:
             subject = self._task.subject
-            self._modules[specialised] = load(subject.folder, subject.original.path, specialised=specialised)
+            self._modules[specialised] = load_program(subject, subject.original, specialised=specialised)
         return self._modules[specialised]

@@ -25,7 +25,7 @@ from triton.runtime.jit import JITFunction
 from kernelmut import hashing
 from kernelmut.execution.calling import Launcher, as_probed, with_first_config
 from kernelmut.execution.disk import require_disk
-from kernelmut.execution.loading import describe_error, load
+from kernelmut.execution.loading import describe_error, load_program
 from kernelmut.execution.messages import Build, BuildTask, Scope
 from kernelmut.probe.draw import blank_inputs, keyword_options
 from kernelmut.substrate.schema import Substrate
@@ -63,7 +63,7 @@ def build(task: BuildTask) -> Iterator[Build]:
     error = None
     for scope in task.scopes:
         if error:
-            # The first scope is the pool, and what compiles for none of its probes is never run.
+            # What compiles for none of the pool's probes is never run.
             yield Build(scope.key, error=error)
             continue
         kernel_lines: set[tuple[str, int]] = set()
@@ -74,9 +74,7 @@ def build(task: BuildTask) -> Iterator[Build]:
             if task.trace:
                 tracing.enter_context(_tracing_host(str(task.program.path), host_lines))
             built = _build_scope(task, scope)
-        in_fp32 = all(probe.dtype == "float32" for probe in scope.probes[:1])
-        is_pool = scope is task.scopes[0] and not scope.specialised and in_fp32
-        error = built.error if is_pool else None
+        error = built.error if scope.key == task.pool else None
         yield built._replace(kernel_lines=frozenset(kernel_lines), host_lines=frozenset(host_lines))
 
 
@@ -85,9 +83,8 @@ def _build_scope(task: BuildTask, scope: Scope) -> Build:
     launched: list[Any] = []
     errors: dict[object, str] = {}
     try:
-        launcher = getattr(
-            load(task.subject.folder, task.program.path, specialised=scope.specialised), substrate.launcher
-        )
+        module = load_program(task.subject, task.program, specialised=scope.specialised)
+        launcher = getattr(module, substrate.launcher)
         with _compiling_only(launched):
             for name, call in _calls(launcher, substrate, scope):
                 try:

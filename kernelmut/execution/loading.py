@@ -10,14 +10,25 @@ from typing import Any
 import torch
 from triton.runtime.jit import JITFunction
 
+from kernelmut.execution.messages import Program, Subject
 from kernelmut.execution.project_loading import load_project
 from kernelmut.execution.project_programs import SUFFIX, ProjectProgram
+from kernelmut.lowering.neighbours import forget_neighbours, import_from
 
 # One name for all: Triton's symbols include it, and equal code must compile to equal binaries.
 _MODULE_NAME = "kernelmut_program"
 
 
-def load(folder: Path, path: Path, *, specialised: bool) -> types.ModuleType:
+def load_program(subject: Subject, program: Program, *, specialised: bool) -> types.ModuleType:
+    """As `load`, for a worker that may have served another problem."""
+    if program.path.suffix == SUFFIX:
+        forget_neighbours()
+    else:
+        import_from(subject.folder)
+    return load(None, program.path, specialised=specialised)
+
+
+def load(folder: Path | None, path: Path, *, specialised: bool) -> types.ModuleType:
     """Unless `specialised`, kernels compile once for all sizes, and not anew for 1 and multiples of 16.
 
     It can import the files in `folder`.
@@ -26,7 +37,7 @@ def load(folder: Path, path: Path, *, specialised: bool) -> types.ModuleType:
         return load_project(ProjectProgram.read(path), _leave_as_it_is if specialised else _unspecialise)
     module = types.ModuleType(_MODULE_NAME)
     module.__file__ = str(path)
-    if str(folder) not in sys.path:
+    if folder and str(folder) not in sys.path:
         sys.path.append(str(folder))
     sys.modules[_MODULE_NAME] = module
     code = compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True)
@@ -68,9 +79,9 @@ def _unwrapped(value: object) -> JITFunction | None:
 
 
 def lacks_memory(error: BaseException) -> bool:
-    """Triton and CUDA's libraries report a full device as a plain `RuntimeError`."""
+    """Triton, CUDA's libraries and the CPU's allocator report a full device as a plain `RuntimeError`."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        words in str(error) for words in ("out of memory", "ALLOC_FAILED")
+        words in str(error) for words in ("out of memory", "ALLOC_FAILED", "can't allocate memory")
     )
 
 

@@ -102,6 +102,8 @@ class BuildTask:
     capability: int
     on_gpu: bool
     trace: bool = False
+    pool: int | None = None
+    """The key of the pool's scope. Its error stands for the scopes after it too."""
 
 
 class Build(NamedTuple):

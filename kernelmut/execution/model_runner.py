@@ -156,6 +156,6 @@ class ModelRunner:
 
     def _launcher(self, path: Path, name: str) -> Callable[..., Any]:
         if (path, name) not in self._launchers:
-            module = functools.partial(load, path.parent, path, specialised=False)
+            module = functools.partial(load, None, path, specialised=False)
             self._launchers[path, name] = with_first_config(launcher_or_failure(module, name))
         return self._launchers[path, name]

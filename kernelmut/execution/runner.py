@@ -10,7 +10,7 @@ import torch
 from kernelmut.execution.arena import red_zone
 from kernelmut.execution.bench import Bench, Judge, Run, digest_of
 from kernelmut.execution.calling import Launcher, as_probed
-from kernelmut.execution.loading import launcher_or_failure, load
+from kernelmut.execution.loading import launcher_or_failure, load_program
 from kernelmut.execution.messages import (
     LARGEST_BATCH,
     FunctionTask,
@@ -232,5 +232,5 @@ class Runner:
     def _module(self, task: ProbeTask, program: Program) -> Any:
         key = program.key, task.specialised
         if key not in self._modules:
-            self._modules[key] = load(task.subject.folder, program.path, specialised=task.specialised)
+            self._modules[key] = load_program(task.subject, program, specialised=task.specialised)
         return self._modules[key]

@@ -19,7 +19,8 @@ from triton.runtime.cache import triton_key
 from kernelmut.errors import InputError
 from kernelmut.execution import builder
 from kernelmut.execution.disk import DiskFailure
-from kernelmut.execution.messages import BuildTask, DescribeTask, Device, Duty, Errand, ProbeTask
+from kernelmut.execution.loading import describe_error, lacks_memory
+from kernelmut.execution.messages import BuildTask, DescribeTask, Device, Duty, Errand, ProbeTask, Refusal
 from kernelmut.execution.runner import Runner
 from kernelmut.lowering.adapters import adapters
 from kernelmut.substrate.targets import bundled_targets
@@ -66,7 +67,7 @@ def import_for_models() -> None:
 def serve(connection: Connection) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         duty: Duty = connection.recv()
-        runner = Runner(torch.device(duty.device), duty.memory) if duty.device else None
+        runner = _runner_on(duty.device, duty.memory) if duty.device else None
         while True:
             task = connection.recv()
             try:
@@ -79,11 +80,23 @@ def serve(connection: Connection) -> None:
             connection.send(None)
 
 
-def _answers(task: DescribeTask | BuildTask | ProbeTask, runner: Runner | None) -> Iterator[object]:
+def _runner_on(device: str, memory: int | None) -> Runner | Refusal:
+    """Other jobs may have left no room for a context. If the worker died of it, the code would be blamed."""
+    try:
+        return Runner(torch.device(device), memory)
+    except RuntimeError as error:
+        if not lacks_memory(error):
+            raise
+        return Refusal(describe_error(error), out_of_memory=True)
+
+
+def _answers(task: DescribeTask | BuildTask | ProbeTask, runner: Runner | Refusal | None) -> Iterator[object]:
     if isinstance(task, BuildTask):
         yield from builder.build(task)
     elif isinstance(task, DescribeTask):
         yield from _describe(task.cuda)
+    elif isinstance(runner, Refusal):
+        yield runner
     elif runner:
         yield from runner.run(task)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -23,6 +24,12 @@ class WorkerLost(Exception):
     def __init__(self, detail: str, *, hung: bool = False) -> None:
         super().__init__(detail)
         self.hung = hung
+
+
+def cause_of(failure: Exception) -> str:
+    """One line of a worker's traceback. Of CUDA's messages, which have several, the first tells most."""
+    text = str(failure)
+    return str((re.findall(r"^[\w.]+(?:Error|Exception)\b.*", text, re.MULTILINE) or [text])[-1])
 
 
 def compile_cache() -> Path:

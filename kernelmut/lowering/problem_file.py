@@ -11,14 +11,13 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelmut.errors import BaselineError
+from kernelmut.lowering.neighbours import forget_neighbours, import_from
 from kernelmut.models.files import ENTRY_POINTS
 from kernelmut.models.lowered import Draw
 from kernelmut.oracle.exact import EagerDispatchMode
 
 _MODULE_NAME = "kernelmut_model"
 _aten = torch.ops.aten
-_neighbourhoods: list[Path] = []
-"""The folder that was put on `sys.path` for the last model, if any."""
 
 
 class ProblemFile:
@@ -27,7 +26,9 @@ class ProblemFile:
         self.path = path
         self._module = types.ModuleType(_MODULE_NAME)
         self._module.__file__ = str(path)
-        _import_from(path.parent)
+        # Even in one folder, the last model may have left state in its neighbours.
+        forget_neighbours()
+        import_from(path.parent)
         sys.modules[_MODULE_NAME] = self._module
         exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(self._module))
         for name in ENTRY_POINTS:
@@ -51,21 +52,6 @@ class ProblemFile:
         with device, _Supplying(supply) if supply else contextlib.nullcontext():
             arguments = list(self._module.get_inputs())
         return list(tree_map_only(torch.Tensor, lambda x: x.to(device), arguments))
-
-
-def _import_from(folder: Path) -> None:
-    """Forget the last model's neighbours, since this one's may have the same names."""
-    while _neighbourhoods:
-        last = _neighbourhoods.pop()
-        sys.path.remove(str(last))
-        for name, module in list(sys.modules.items()):
-            own = f"{last}/{name.partition('.')[0]}"
-            file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
-            if str(file).startswith((f"{own}.py", f"{own}/")):
-                del sys.modules[name]
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-        _neighbourhoods.append(folder)
 
 
 class _Supplying(EagerDispatchMode):

@@ -10,7 +10,7 @@ from kernelmut import syntax
 from kernelmut.errors import InputError
 from kernelmut.execution.executor import Executor
 from kernelmut.execution.messages import Tier
-from kernelmut.execution.workers import WorkerLost
+from kernelmut.execution.workers import WorkerLost, cause_of
 from kernelmut.hashing import digest
 from kernelmut.models.files import ModelFile
 from kernelmut.referee.messages import Clean, ExamineTask, Findings
@@ -109,8 +109,7 @@ class Docket:
                     raise _OutOfTime from None
                 findings.setdefault("error", f"it {'hung' if loss.hung else 'ended its worker'}: {loss}")
             except RuntimeError as failure:
-                cause = next((line for line in str(failure).splitlines()[::-1] if "Error" in line), failure)
-                findings.setdefault("error", f"its worker failed: {cause}"[:200])
+                findings.setdefault("error", f"its worker failed: {cause_of(failure)}"[:200])
             if not clean:
                 worker.end()
         return findings

@@ -11,14 +11,11 @@ import torch
 
 from kernelmut.execution.loading import lacks_memory
 
+ran_out = lacks_memory
+
 
 def size_of(values: Iterable[object]) -> int:
     return sum(x.nbytes for x in values if isinstance(x, torch.Tensor))
-
-
-def ran_out(error: BaseException) -> bool:
-    """The CPU's allocator has its own words for it."""
-    return lacks_memory(error) or "can't allocate memory" in str(error)
 
 
 def release(device: torch.device) -> None:
