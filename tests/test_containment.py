@@ -1,15 +1,18 @@
 """Faulty kernels run through the real executor: each is classified, and harms no later cell."""
 
+import dataclasses
 import itertools
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from kernelmut.census.plan import subject_of
 from kernelmut.errors import BaselineError
-from kernelmut.execution import readings
+from kernelmut.execution import readings, service
 from kernelmut.execution.executor import Executor
-from kernelmut.execution.messages import BuildTask, OracleTask, Program, Scope, Tier
+from kernelmut.execution.messages import BuildTask, Duty, OracleTask, Program, Refusal, Scope, Tier
+from kernelmut.execution.workers import cause_of
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.probe.recipe import Probe, Values
 from kernelmut.substrate.targets import targets_in
@@ -18,6 +21,14 @@ from kernelmut.substrate.targets import targets_in
 PROBE = Probe({"n": 37}, {"x": Values("normal"), "gain": Values("normal")}, seed=1, weight_seed=2)
 STORE = "tl.store(y_ptr + offsets, y, mask=mask)"
 SPIN = "while tl.load(x_ptr, volatile=True) < 1e30:\n        tl.store(y_ptr, 1.0)"
+STALL = """
+    import pathlib
+    from kernelmut.execution.bench import _StillRunning
+    script = pathlib.Path({!r})
+    script.write_text((calls := script.read_text())[1:])
+    if calls.startswith("h"):
+        raise _StillRunning
+    return y"""
 KEYS = itertools.count()
 
 
@@ -32,6 +43,11 @@ class Lab:
         program = Program(key := next(KEYS), self.folder / f"{key}.py")
         program.path.write_text(TARGET.source.replace(old, new))
         return program
+
+    def hanging(self, calls):
+        """A program whose calls, in turn, run into the time limit for each `h` and finish for each `-`."""
+        (script := self.folder / f"{next(KEYS)}.txt").write_text(calls)
+        return self.program("\n    return y", STALL.format(str(script)))
 
     def run(self, *programs, memory=Memory.ZEROS, subject=None):
         tier = Tier.LARGE if self.as_full_size else Tier.SMALL
@@ -78,6 +94,24 @@ def either_check(request, lab, monkeypatch):
 
 def test_a_hang_costs_one_cell(lab):
     assert lab.between_originals(STORE, SPIN).outcome == Outcome.HUNG
+
+
+@pytest.mark.parametrize(
+    ("calls", "outcomes"), [("h-h-", [Outcome.FINISHED] * 2), ("hhh-", [Outcome.HUNG] * 2)]
+)
+def test_on_a_gpu_only_a_hang_that_has_repeated_on_one_probe_is_believed(lab, monkeypatch, calls, outcomes):
+    monkeypatch.setattr(lab.executor, "on_gpu", True)
+    program = lab.hanging(calls)
+    assert [lab.run(program)[1][0].outcome for _ in outcomes] == outcomes
+
+
+def test_on_a_gpu_one_stall_does_not_condemn_the_original(lab, monkeypatch):
+    monkeypatch.setattr(lab.executor, "on_gpu", True)
+    stalled, hanging = lab.hanging("-h"), lab.hanging("-h-h")
+    gate, _ = lab.run(stalled, subject=subject_of(TARGET, stalled))
+    assert gate.original_bug is None
+    with pytest.raises(BaselineError, match="hung"):
+        lab.run(hanging, subject=subject_of(TARGET, hanging))
 
 
 @pytest.mark.gpu
@@ -149,6 +183,7 @@ def test_any_tensor_that_the_launcher_makes_is_guarded(lab, allocation):
         ("return y", "return y[n]", Outcome.RAISED),
         ("BLOCK_SIZE = 16", "BLOCK_SIZE = 16 // 0", Outcome.RAISED),
         ("return y", "return torch.empty(2**28, device=x.device)", Outcome.UNSUPPORTED),
+        ("return y", "return torch.zeros(2**46, device=x.device)", Outcome.UNSUPPORTED),
     ],
 )
 def test_a_launcher_that_goes_wrong_is_classified(lab, old, new, outcome):
@@ -185,6 +220,40 @@ def test_the_language_may_go_by_another_alias(lab):
     aliased = TARGET.source.replace("import triton.language as tl", "from triton import language as L")
     result = lab.between_originals(TARGET.source, aliased.replace("tl.", "L."))
     assert (result.outcome, result.readings[readings.WRONG]) == (Outcome.FINISHED, 0)
+
+
+def test_only_a_failure_on_the_pool_spares_a_program_its_other_builds(lab):
+    program = lab.program("BLOCK=BLOCK_SIZE)", "BLOCK=BLOCK_SIZE + (n == 37))")
+    scopes = [Scope(1, [PROBE], False), Scope(2, [dataclasses.replace(PROBE, sizes={"n": 38})], False)]
+    task = BuildTask(lab.subject, program, scopes, lab.executor.device.capability, False)
+    for pool, failed in ((0, [True, False]), (1, [True, True])):
+        builds = lab.executor.build(dataclasses.replace(task, pool=pool)).result()
+        assert [bool(build.error) for build in builds] == failed
+
+
+def test_each_problem_imports_its_own_neighbours_in_a_worker_that_has_served_another(lab, tmp_path):
+    for factor in range(1, lab.executor.crews[Tier.SMALL].size + 2):
+        (folder := tmp_path / str(factor)).mkdir()
+        (folder / "settings.py").write_text(f"FACTOR = {factor}")
+        own = lab.program("    return y", f"    import settings\n    return y * (settings.FACTOR / {factor})")
+        gate, _ = lab.run(own, subject=dataclasses.replace(subject_of(TARGET, own), folder=folder))
+        assert gate.original_bug is None
+
+
+def test_a_worker_that_finds_the_device_full_does_not_blame_the_code(monkeypatch):
+    monkeypatch.setattr(service, "Runner", mock.Mock(side_effect=RuntimeError("CUDA error: out of memory")))
+    original = Program(0, TARGET.path)
+    task = OracleTask(subject_of(TARGET, original), PROBE, False, Memory.ZEROS, [original], None)
+    connection = mock.Mock(**{"recv.side_effect": [Duty("cuda"), task, EOFError]})
+    service.serve(connection)
+    refusal = Refusal("RuntimeError: CUDA error: out of memory", out_of_memory=True)
+    assert connection.send.call_args_list == [mock.call(refusal), mock.call(None)]
+
+
+def test_a_failed_worker_is_described_by_its_error_and_not_by_the_advice_after_it():
+    error = "torch.AcceleratorError: CUDA error: an illegal memory access was encountered"
+    advice = "Search for `cudaErrorIllegalAddress' in the documentation."
+    assert cause_of(RuntimeError(f"a worker failed:\nTraceback:\n  File x\n{error}\n{advice}")) == error
 
 
 def test_a_bug_in_the_original_is_reported_and_not_taken_for_noise(lab):
