@@ -17,7 +17,7 @@ from benchmarks.hidden_tests.__main__ import main as benchmark
 from kernelmut import api, hashing
 from kernelmut.audit.holdout import is_held_out
 from kernelmut.errors import IncompleteError, InputError
-from kernelmut.export.selection import Tally
+from kernelmut.export.hidden_choice import Tally
 from kernelmut.lowering.problem_file import ProblemFile
 from kernelmut.matrix.rows import FORWARD, Kind, MarginRow, Memory, Origin, Outcome, ProbeRow, ProblemRow
 from kernelmut.matrix.tables import Matrix

@@ -1,1 +1,1 @@
-"""Hidden tests in the format of KernelBench-Verified, chosen from measured margins."""
+"""Tests as files: `hidden_*` for KernelBench-Verified's harness, and `pytest_*` for pytest."""

@@ -12,9 +12,10 @@ import numpy as np
 
 from kernelmut.audit.summary import Judged
 from kernelmut.errors import IncompleteError, InputError
-from kernelmut.export.evidence import default_tolerance, evidence_of
-from kernelmut.export.selection import Tally, select, tally
-from kernelmut.export.source import MARK, file_text
+from kernelmut.export.hidden_choice import Tally, select, tally
+from kernelmut.export.hidden_evidence import default_tolerance, evidence_of
+from kernelmut.export.hidden_file import MARK, file_text
+from kernelmut.export.overwriting import may_overwrite
 from kernelmut.files import write_atomically
 from kernelmut.matrix.rows import Environment, ProblemRow
 from kernelmut.models.files import in_checkout
@@ -156,17 +157,8 @@ def _command(rows: Sequence[ProblemRow], tolerance: float, matrix: Path | None) 
 
 def _write(texts: Mapping[Path, str]) -> list[str]:
     """Nothing is written unless every file may be."""
-    if theirs := next((path for path in texts if not _is_ours_or_absent(path)), None):
+    if theirs := next((path for path in texts if not may_overwrite(path, MARK)), None):
         raise InputError(f"{theirs} exists and kernelmut did not write it, so no file was written")
     for path, text in texts.items():
         write_atomically(path, text.encode())
     return list(map(str, texts))
-
-
-def _is_ours_or_absent(path: Path) -> bool:
-    try:
-        return not path.is_symlink() and path.read_bytes().startswith(MARK.encode().strip())
-    except FileNotFoundError:
-        return True
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error

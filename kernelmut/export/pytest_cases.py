@@ -14,7 +14,7 @@ class Function:
     name: str
     """It may be dotted, as in `RMSNormFunction.apply`."""
     root: Path | None = None
-    """The folder that the module is imported from. None if it is installed."""
+    """The folder that the module is imported from. An installed one needs none."""
 
 
 @dataclass(frozen=True)

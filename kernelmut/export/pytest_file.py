@@ -11,6 +11,7 @@ from importlib import resources
 from pathlib import Path
 
 from kernelmut.errors import InputError
+from kernelmut.export.overwriting import may_overwrite
 from kernelmut.export.pytest_cases import Between, Case, Drawn, Dtype, Function, Stored
 from kernelmut.export.python_text import (
     WIDTH,
@@ -41,15 +42,8 @@ def write_tests(path: Path, cases: Sequence[Case], header: Sequence[str] = ()) -
 
 def require_writable(path: Path) -> None:
     """Call it before any long work too."""
-    try:
-        if path.is_symlink() or (
-            path.stat().st_size and not path.read_bytes().startswith(MARK.encode()[:-1])
-        ):
-            raise InputError(f"{path} exists and kernelmut did not write it, so it is left as it is")
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    if not may_overwrite(path, MARK):
+        raise InputError(f"{path} exists and kernelmut did not write it, so it is left as it is")
 
 
 def file_text(cases: Sequence[Case], folder: Path, header: Sequence[str] = ()) -> str:
@@ -209,8 +203,10 @@ def _regression(outputs: Sequence[Stored]) -> Iterator[Code]:
 
 
 def _loaded(function: Function, folder: Path) -> Code:
-    where = [Path(os.path.relpath(function.root.resolve(), folder.resolve()))] if function.root else []
-    return call("load", *map(literal, [function.module, function.name, *(each.as_posix() for each in where)]))
+    arguments = [function.module, function.name]
+    if function.root and not function.root.name.endswith("-packages"):
+        arguments.append(Path(os.path.relpath(function.root.resolve(), folder.resolve())).as_posix())
+    return call("load", *map(literal, arguments))
 
 
 def _distribution(values: Values) -> str:

@@ -83,9 +83,7 @@ def _values(
 
 def _function(target: Target, name: str, entry: Entry | None) -> Function:
     if entry:
-        return Function(
-            entry.module, entry.name, None if entry.root.name.endswith("-packages") else entry.root
-        )
+        return Function(entry.module, entry.name, entry.root)
     if target.location != str(target.path):
         return Function(f"kernelmut.substrates.{target.path.stem}", name)
     return Function(target.path.stem, name, target.path.parent)

@@ -1,6 +1,5 @@
 """Turn an audit's witnesses into a test file."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from kernelmut import user_files
 from kernelmut.errors import InputError
 from kernelmut.export.pytest_cases import Between, Case, Drawn, Dtype, Function, Sample, Stored
 from kernelmut.export.pytest_file import require_writable, write_tests
+from kernelmut.export.python_text import fresh_name
 from kernelmut.probe.recipe import Values
 from kernelmut.suite_audit.inside import Message
 from kernelmut.suite_audit.result import RESULT_FILE, WITNESS_FILE
@@ -94,9 +94,8 @@ def _case(
     edits = sorted(edits, key=lambda edit: edit["line"])
     notes = [f"Catches {edit['rule']} at {Path(edit['file']).name}:{edit['line']}." for edit in edits]
     more = [f"And {len(notes) - _NOTED_MUTANTS} more."] * (len(notes) > _NOTED_MUTANTS)
-    title = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", call["name"].removesuffix(".apply")).lower().strip("_")
     return Case(
-        name=f"{title}_{part}_{number}",
+        name=f"{fresh_name(call['name'].removesuffix('.apply'), ())}_{part}_{number}",
         function=Function(call["module"], call["name"], _root(Path(stored["file"]), call["module"])),
         args=[_value(each) for each in arguments if not each["keyword"]],
         kwargs={each["name"]: _value(each) for each in arguments if each["keyword"]},
@@ -111,9 +110,8 @@ def _case(
     )
 
 
-def _root(file: Path, module: str) -> Path | None:
-    root = file.parents[module.count(".") + (file.name == "__init__.py")]
-    return None if root.name.endswith("-packages") else root
+def _root(file: Path, module: str) -> Path:
+    return file.parents[module.count(".") + (file.name == "__init__.py")]
 
 
 def _value(argument: Message) -> Any:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kernelmut.cover import ilp
 from kernelmut.cover.instance import Instance, greedy_within_budget
-from kernelmut.export.evidence import Candidate, Evidence
+from kernelmut.export.hidden_evidence import Candidate, Evidence
 from kernelmut.protocols.rescoring import FAILS, UNKNOWN
 
 _Faults = NDArray[np.bool_]

@@ -1,18 +1,17 @@
 """The text of a hidden test file. What comes from a matrix enters as a literal, or as a plain comment."""
 
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from kernelmut.export.evidence import ROOM, Candidate, Evidence
-from kernelmut.export.selection import Selection, caught
-from kernelmut.export.template import TEMPLATE
+from kernelmut.export.hidden_choice import Selection, caught
+from kernelmut.export.hidden_evidence import ROOM, Candidate, Evidence
+from kernelmut.export.hidden_template import TEMPLATE
+from kernelmut.export.python_text import plain
 from kernelmut.probe.recipe import Probe
 from kernelmut.substrate.schema import size_of
 from kernelmut.substrate.targets import Target, extents_of
 
 MARK = "# Written by `kernelmut synth --format kernelbench`, which may overwrite it.\n"
-_UNUSUAL = re.compile(r"[^A-Za-z0-9 .,:;/*+()'_=-]")
 _REFERENCES = {
     "cudnn": "PyTorch in fp32 with its defaults, so cuDNN may use TF32.",
     "off": "PyTorch in fp32 with TF32 OFF. With cuDNN's TF32 on, the standard trials reject a correct kernel."
@@ -34,15 +33,11 @@ def file_text(
         f"Measured on: {device}.",
         *_findings(evidence, earlier, tests, tolerance, resized=resized),
     ]
-    header = [line for each in paragraphs for line in textwrap.wrap(_plain(each), 100)]
+    header = [line for each in paragraphs for line in textwrap.wrap(plain(each), 100)]
     entries = [line for test in tests for line in _entry(evidence, earlier, test)]
     body = TEMPLATE.format(problem=ascii(problem), tests="\n".join(["[", *entries, "]"]) if tests else "[]")
     # Python would take an encoding from a comment on the second line, so that one is left empty.
     return MARK + "#\n" + "".join(f"# {line}\n" for line in header) + body
-
-
-def _plain(text: str) -> str:
-    return _UNUSUAL.sub("?", text)
 
 
 def _findings(
@@ -69,9 +64,9 @@ def _findings(
 
 def _entry(evidence: Evidence, earlier: Sequence[Candidate], test: Candidate) -> Iterator[str]:
     gain = caught(evidence, [*earlier, test]).sum() - caught(evidence, earlier).sum()
-    yield f"    [  # {_plain(test.values)}, which alone adds {gain}"
+    yield f"    [  # {plain(test.values)}, which alone adds {gain}"
     for name, draw in _draws(evidence.target, test.probe):
-        yield f"        {draw!a},  # {_plain(name)}"
+        yield f"        {draw!a},  # {plain(name)}"
     yield "    ],"
 
 

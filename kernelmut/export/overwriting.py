@@ -1,0 +1,17 @@
+"""A generated file begins with a mark, and no file without it is ever overwritten."""
+
+from pathlib import Path
+
+from kernelmut.errors import InputError
+
+
+def may_overwrite(path: Path, mark: str) -> bool:
+    """An absent or empty file holds nothing to lose."""
+    try:
+        if path.is_symlink():
+            return False
+        return not path.stat().st_size or path.read_bytes().startswith(mark.encode().strip())
+    except FileNotFoundError:
+        return True
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
