@@ -25,15 +25,16 @@ from kernelmut.suite_audit import baseline, scoring, tier, variation
 from kernelmut.suite_audit.crew import Bench, Crew
 from kernelmut.suite_audit.inside import Message
 from kernelmut.suite_audit.journal import Journal
+from kernelmut.suite_audit.pool import Pool, build_pool
 from kernelmut.suite_audit.processes import CannotStart, Interpreter, Stopped
 from kernelmut.suite_audit.result import RESULT_FILE, WITNESS_FILE, SuiteAudit, Tests
-from kernelmut.suite_audit.search import Pool, build_pool, search
+from kernelmut.suite_audit.search import search
 from kernelmut.suite_audit.sites import Selection, Site, choose_sites, entries_of
 from kernelmut.suite_audit.thresholds import thresholds
 from kernelmut.suite_audit.trials import Trials
 
 Progress = Callable[[str, str, int, int], None]
-_JOURNAL_VERSION = 2
+_JOURNAL_VERSION = 3
 """Raised whenever a stored verdict could change."""
 _MOST_WORKERS = 16
 _SHARE_FOR_TESTS = 0.7
@@ -194,15 +195,21 @@ class _Audit:
     ) -> Pool:
         budget = variation.ON_GPU if on_gpu else variation.ON_INTERPRETER
         entries = variation.entries([call for test in tests for call in test.calls], budget)
-        pool = build_pool(
-            crew, entries, thresholds(self._sources[self._file]), self._stage("varying calls", 0)
-        )
+        if self._reference and not entries:
+            raise InputError(
+                f"{self._request.reference} has no call to be compared on. The tests must reach a kernel"
+                " through a public function or an autograd function that takes tensors and plain values:"
+                " a method, such as a module's forward, is not varied"
+            )
+        reference = self._reference["name"] if self._reference else None
+        advance = self._stage("varying calls", 0)
+        pool = build_pool(crew, entries, thresholds(self._sources[self._file]), reference, advance)
         probes = [probe for probes in pool for probe in probes]
         for probe in probes:
             if probe.gate["disagrees"]:
                 journal.put("disagreement", probe.call["key"], scoring.described(probe.call))
         if self._reference and not any(probe.gate["by_reference"] for probe in probes):
-            calls = " or ".join(dict.fromkeys(entry.name for entry in entries)) or "any recorded call"
+            calls = " or ".join(dict.fromkeys(entry.name for entry in entries))
             raise InputError(
                 f"{self._request.reference} must take the arguments of {calls},"
                 " and return tensors of the same shapes"

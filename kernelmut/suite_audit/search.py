@@ -1,89 +1,13 @@
 """Look for a call on which a surviving mutant is more wrong than rounding can explain."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
-from kernelmut.suite_audit.crew import LOST, Bench, Crew
+from kernelmut.suite_audit.crew import LOST, Bench
 from kernelmut.suite_audit.inside import Message
-from kernelmut.suite_audit.sites import Reach, Site
-from kernelmut.suite_audit.thresholds import Thresholds
-from kernelmut.suite_audit.variation import Entry, Setting
+from kernelmut.suite_audit.pool import Pool, Probe
+from kernelmut.suite_audit.sites import Site
 
-_GATE_SECONDS, _PROBE_SECONDS = 120.0, 20.0
+_PROBE_SECONDS = 20.0
 _MOST_SETTINGS = 10
 """That change a kernel's binary, for one mutant. Compiling is what a search costs."""
-_MOST_REGIMES = 2
-_OPTIONS_BEFORE_SIZES = 4
-
-
-@dataclass(frozen=True)
-class Probe:
-    """A call that the original takes, and that is well conditioned."""
-
-    call: Message
-    gate: Message
-    reach: Reach
-
-
-Pool = list[list[Probe]]
-"""By setting, the most promising first."""
-
-
-def build_pool(
-    crew: Crew, entries: Sequence[Entry], thresholds: Thresholds, advance: Callable[[], None]
-) -> Pool:
-    """It depends on the suite's calls and the original alone, so every mutant meets the same one."""
-
-    disagreeing: list[Probe] = []
-
-    def gated(settings: Sequence[tuple[Entry, Setting]]) -> list[list[Probe]]:
-        def gate(bench: Bench, job: tuple[Entry, Setting]) -> list[Probe]:
-            calls = job[0].probes(job[1])
-            answer = bench.ask("gate", None, _GATE_SECONDS, probes=calls)
-            advance()
-            pairs = zip(calls, answer.get("gates", ()), strict=False)
-            found = [Probe(call, each, Reach.of(each)) for call, each in pairs if each]
-            disagreeing.extend(probe for probe in found if probe.gate["disagrees"])
-            valid = sum(bool(probe.gate["parts"]) for probe in found)
-            crew.note(f"{job[0].name} {job[1]}: {answer['outcome']}, {valid} of {len(calls)} valid")
-            return found
-
-        return crew.map(gate, settings)
-
-    # The expected values come from workers that no test has changed.
-    for bench in crew.benches:
-        bench.replace()
-    pool: Pool = []
-    for entry in entries:
-        starts = [Setting(0, dtype, sizes) for dtype in entry.dtypes for sizes in entry.plain_sizes()]
-        tried = ((setting, gated([(entry, setting)])[0]) for setting in starts)
-        plain, probes = next(
-            ((s, found) for s, found in tried if any(p.gate["parts"] for p in found)), (None, [])
-        )
-        # A function that another one calls may add nothing.
-        if not plain or _lines([probes]) <= _lines(pool):
-            continue
-        dtypes = entry.dtypes[entry.dtypes.index(plain.dtype) :]
-        sized = [Setting(0, plain.dtype, sizes) for sizes in entry.other_sizes(plain.sizes, thresholds)]
-        varied = _varied(entry, plain, dtypes)
-        first = [
-            *sized[:2],
-            *varied[:_OPTIONS_BEFORE_SIZES],
-            *sized[2:4],
-            *varied[_OPTIONS_BEFORE_SIZES:],
-            *sized[4:],
-        ]
-        found = dict(zip(first, gated([(entry, setting) for setting in first]), strict=True))
-        # Sizes that take another path meet every option too.
-        known, regimes = _lines([probes]), []
-        for setting in sized:
-            if (lines := _lines([found[setting]])) - known:
-                known |= lines
-                regimes.append(setting)
-        more = [each for setting in regimes[:_MOST_REGIMES] for each in _varied(entry, setting, dtypes[:2])]
-        pool += [probes, *found.values(), *gated([(entry, setting) for setting in more])]
-    # If the original is far from its reference on every call, that is the finding.
-    return [probes for probes in pool or [disagreeing] if probes]
 
 
 def search(bench: Bench, site: Site, pool: Pool) -> Message:
@@ -143,18 +67,3 @@ def _attempt(bench: Bench, site: Site, probe: Probe) -> Message:
     if answer["outcome"] in LOST:
         return {"outcome": "failed", "part": "crash", "detail": f"{answer['outcome']}: {answer['detail']}"}
     return answer
-
-
-def _varied(entry: Entry, setting: Setting, dtypes: Sequence[str]) -> list[Setting]:
-    """The other options, and the other dtypes. Only the first options meet a third dtype."""
-    options = range(len(entry.options))
-    pairs = [
-        *((0, dtype) for dtype in dtypes[1:]),
-        *((at, dtype) for dtype in dtypes[:2] for at in options[1:]),
-    ]
-    pairs.sort(key=lambda pair: pair != (1, dtypes[0]))
-    return [Setting(at, dtype, setting.sizes) for at, dtype in pairs]
-
-
-def _lines(pool: Pool) -> frozenset[tuple[str, int]]:
-    return frozenset().union(*(probe.reach.everything for probes in pool for probe in probes))

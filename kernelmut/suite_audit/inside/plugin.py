@@ -233,7 +233,9 @@ class Plugin:
             with recording.running():
                 first = self._prober.run_original(probe)
             reach = self._reach(recording) | {"tuned": self._isolation.has_tuned}
-            gate = first and self._prober.gate(probe, first, is_plain=probe is request["probes"][0])
+            gate = first and self._prober.gate(
+                probe, first, is_plain=not gates, by_reference=request["by_reference"]
+            )
             if not gate and not gates:
                 break  # The others take their scale from the first.
             gates.append(gate and gate | reach)

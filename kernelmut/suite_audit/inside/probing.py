@@ -70,7 +70,7 @@ class Prober:
         usable = all(y.numel() and not y.is_complex() and bool(y.double().isfinite().all()) for y in tensors)
         return run if run.parts[0] and usable else None
 
-    def gate(self, probe: Message, original: Run, *, is_plain: bool) -> Message | None:
+    def gate(self, probe: Message, original: Run, *, is_plain: bool, by_reference: bool) -> Message | None:
         """Stores what each part should give, and within what. None if the call can witness nothing."""
         if is_plain:
             self._plain = original
@@ -81,9 +81,9 @@ class Prober:
             if failure(error)["outcome"] in ("no-memory", "no-disk"):
                 raise
             return None
-        exact, control = self._of_reference(probe, original)
+        exact, control = self._of_reference(probe, original) if by_reference else ([], [])
         stored: dict[int, list[Any]] = {}
-        parts, disagrees = {}, False
+        parts, disagrees = {}, set()
         for at, (name, outputs) in enumerate(zip(_PARTS, original.parts, strict=False)):
             expected = exact[at] if exact else outputs
             tolerances = []
@@ -100,7 +100,8 @@ class Prober:
                 own_error = _error(y, e, y.dtype)
                 if not conditioning.why_invalid() and own_error > _GROSS_ERROR:
                     allowed = helpers.allowed_error(e, y.dtype, *conditioning.allowance())
-                    disagrees |= bool(helpers.wrong_elements(y, e, allowed).any())
+                    if helpers.wrong_elements(y, e, allowed).any():
+                        disagrees.add(name)
                 if not conditioning.why_invalid(own_error):
                     tolerances.append(conditioning.allowance(own_error))
             if len(tolerances) < len(outputs):
@@ -113,7 +114,7 @@ class Prober:
             parts[name] = [_outline(*each) for each in stored[at]]
         torch.save(stored, self._folder / f"{probe['key']}.pt")
         facts = {"upstream": original.upstream, "written": original.written, "by_reference": bool(exact)}
-        return facts | {"intact": original.intact, "parts": parts, "disagrees": disagrees}
+        return facts | {"intact": original.intact, "parts": parts, "disagrees": sorted(disagrees)}
 
     def attempt(self, probe: Message) -> Message:
         """A witness must show in the same places every time, whatever spare memory holds."""
@@ -209,9 +210,8 @@ class Prober:
         return runs
 
     def _of_reference(self, probe: Message, original: Run) -> tuple[list[Outputs], list[Outputs]]:
-        """In fp64 and in the working dtype. Nothing if there is no reference, or it is another function's."""
-        if not self._reference:
-            return [], []
+        """In fp64 and in the working dtype. Nothing if it takes other arguments, or gives other shapes."""
+        assert self._reference
         reference = helpers.load(**self._reference)
         if original.written:
             arguments = probe["arguments"]
