@@ -9,8 +9,9 @@ from kernelmut.execution.calling import with_first_config
 from kernelmut.execution.project_loading import run_apart
 from kernelmut.export.python_text import fresh_name
 from kernelmut.inference.draft import Draft, Mistake
+from kernelmut.inference.launches import recording_launches
 from kernelmut.inference.sums import output_shapes
-from kernelmut.inference.trials import Ending, Failure, Trials, recording_launches
+from kernelmut.inference.trials import Ending, Failure, Trials
 from kernelmut.probe.recipe import Values
 from kernelmut.substrate.schema import Backward, Tensor
 

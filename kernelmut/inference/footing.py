@@ -10,13 +10,8 @@ from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.execution.loading import describe_error
 from kernelmut.execution.project_loading import run_apart
 from kernelmut.inference.draft import Draft
-from kernelmut.inference.trials import (
-    Ending,
-    Failure,
-    Trial,
-    Trials,
-    recording_launches,
-)
+from kernelmut.inference.launches import recording_launches
+from kernelmut.inference.trials import Ending, Failure, Trial, Trials
 from kernelmut.probe.recipe import Values
 from kernelmut.substrate.schema import Precision
 

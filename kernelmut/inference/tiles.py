@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelmut.inference.draft import Draft
-from kernelmut.inference.trials import Launch, Trials
+from kernelmut.inference.launches import Launch
+from kernelmut.inference.trials import Trials
 
 _TILE_NAME = re.compile(r"BLOCK|TILE|CHUNK|^B[A-Z]?$|^B_", re.IGNORECASE)
 _FITTED_TILE = 16

@@ -1,23 +1,16 @@
 """Try a draft on the user's code. A wrong guess may crash or hang, so each trial is logged first."""
 
-import contextlib
 import dataclasses
 import faulthandler
-import functools
-import inspect
 import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
-from unittest import mock
 
 import torch
-from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import InterpreterError
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITFunction
 
 from kernelmut import hashing
 from kernelmut.execution.calling import as_probed
@@ -28,6 +21,7 @@ from kernelmut.execution.project_programs import ProjectProgram
 from kernelmut.execution.runner import Runner
 from kernelmut.files import write_atomically
 from kernelmut.inference.draft import Draft
+from kernelmut.inference.launches import Launch, recording_launches
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.probe.draw import blank_inputs, draw_inputs
 from kernelmut.probe.pool import in_direction
@@ -71,14 +65,6 @@ class Trial(NamedTuple):
 class Failure(NamedTuple):
     detail: str
     out_of_memory: bool = False
-
-
-class Launch(NamedTuple):
-    kernel: str
-    grid: tuple[int, ...]
-    constants: dict[str, int]
-    """Its whole-number constexprs."""
-    configs: int
 
 
 class Functions(NamedTuple):
@@ -199,35 +185,3 @@ def _judged(answer: object) -> Trial:
     if gate.original_bug or gate.invalid == "original is inaccurate":
         return Trial(Ending.WRONG, gate.original_bug or f"its error against fp64 is {gate.noise:.2g}")
     return Trial(Ending.UNJUDGED, f"the input is {gate.invalid}") if gate.invalid else Trial(Ending.AGREES)
-
-
-@contextlib.contextmanager
-def recording_launches(*, run_them: bool) -> Iterator[list[Launch]]:
-    launches: list[Launch] = []
-    configs = [0]
-    real_pruning = Autotuner.prune_configs
-
-    def prune(tuner: Any, kwargs: Any) -> Any:
-        configs[0] = len(kept := list(real_pruning(tuner, kwargs)))
-        return kept
-
-    def run(real: Any, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        parameters = inspect.signature(kernel.fn).parameters
-        named = {name: each.default for name, each in parameters.items()}
-        named |= dict(zip(parameters, args, strict=False)) | kwargs
-        fixed = (name for name, each in parameters.items() if "constexpr" in str(each.annotation))
-        constants = {name: named[name] for name in fixed if type(named[name]) is int}
-        extents = tuple(map(int, grid(named) if callable(grid) else grid or ()))
-        launches.append(Launch(kernel.fn.__name__, extents, constants, configs[0]))
-        configs[0] = 0
-        return real(kernel, *args, grid=grid, warmup=warmup, **kwargs) if run_them or warmup else None
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(Autotuner, "prune_configs", prune))
-        for kind in (JITFunction, InterpretedFunction):
-            stack.enter_context(mock.patch.object(kind, "run", _as_method(functools.partial(run, kind.run))))
-        yield launches
-
-
-def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(*args, **kwargs)

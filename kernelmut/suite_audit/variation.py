@@ -4,7 +4,6 @@ A setting fixes options, dtype and sizes, and so the binaries. Its probes differ
 """
 
 import itertools
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,13 +11,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kernelmut import hashing
+from kernelmut.suite_audit.dimensions import Slot, dimensions_of, main_tensor, slots_of, with_a_batch
 from kernelmut.suite_audit.inside import Message
+from kernelmut.suite_audit.options import chosen_options
 from kernelmut.suite_audit.thresholds import Thresholds
 
 Sizes = tuple[int, ...]
 """By dimension."""
-_Slot = tuple[int, int]
-"""An argument's position and one of its axes, or -1 for a whole number that is a size."""
 
 _MARKER = 2
 _HALVES = ("float16", "bfloat16")
@@ -88,11 +87,11 @@ def entries(calls: Sequence[Message], budget: Budget) -> list["Entry"]:
     for key in sorted(grouped, key=lambda key: (not key[1].endswith(".apply"), -len(grouped[key]), key)):
         by_ranks = defaultdict(list)
         for call in grouped[key]:
-            by_ranks[len(_largest(call).get("shape", ()))].append(call)
+            by_ranks[len(main_tensor(call).get("shape", ()))].append(call)
         for alike in sorted(by_ranks.values(), key=len, reverse=True):
             # A suite's tensors may be square by chance. If they must be, the second reading serves.
-            loose, square = _dimensions(alike, square=False), _dimensions(alike, square=True)
-            readings = [_with_a_batch(alike, loose), loose, square]
+            loose, square = dimensions_of(alike, square=False), dimensions_of(alike, square=True)
+            readings = [with_a_batch(alike, loose), loose, square]
             distinct = [each for at, each in enumerate(readings) if each not in readings[:at]]
             found += [Entry(alike, each, budget) for each in distinct]
     return [entry for entry in found if entry.can_be_drawn]
@@ -101,18 +100,18 @@ def entries(calls: Sequence[Message], budget: Budget) -> list["Entry"]:
 class Entry:
     """One function, as it was called with its largest tensor of one rank."""
 
-    def __init__(self, calls: Sequence[Message], dimension_of: Mapping[_Slot, int], budget: Budget) -> None:
+    def __init__(self, calls: Sequence[Message], dimension_of: Mapping[Slot, int], budget: Budget) -> None:
         self._calls, self._budget = calls, budget
         self.name: str = calls[0]["name"]
         self._dimension_of = dimension_of
         self._count = len(set(self._dimension_of.values()))
-        self._main = calls[0]["arguments"].index(_largest(calls[0])) if _largest(calls[0]) else 0
-        axes = range(len(_largest(calls[0]).get("shape", ())))
+        self._main = calls[0]["arguments"].index(main_tensor(calls[0])) if main_tensor(calls[0]) else 0
+        axes = range(len(main_tensor(calls[0]).get("shape", ())))
         self._axes = [
             self._dimension_of[slot] for at in axes if (slot := (self._main, at)) in self._dimension_of
         ]
-        self.options = _chosen_options(calls, self._dimension_of, budget.options)
-        recorded = {_largest(call).get("dtype", "") for call in calls}
+        self.options = chosen_options(calls, self._dimension_of, budget.options)
+        recorded = {main_tensor(call).get("dtype", "") for call in calls}
         halves = _HALVES[::-1] if recorded & set(_HALVES) else ()
         self.dtypes = [each for each in ("float32", *halves) if each in budget.dtypes]
         self.dtypes += sorted(recorded.intersection(budget.dtypes) - set(self.dtypes))
@@ -128,9 +127,11 @@ class Entry:
 
     def plain_sizes(self) -> list[Sizes]:
         """Small ones, ragged where the function allows. The last is the smallest that the suite used."""
-        smallest = min(self._calls, key=lambda call: math.prod(_largest(call)["shape"]))
+        smallest = min(self._calls, key=lambda call: math.prod(main_tensor(call)["shape"]))
         sizes = self._sizes(37)
-        recorded = {self._dimension_of[slot]: n for slot, n in _slots(smallest) if slot in self._dimension_of}
+        recorded = {
+            self._dimension_of[slot]: n for slot, n in slots_of(smallest) if slot in self._dimension_of
+        }
         own = tuple(recorded.get(at, size) for at, size in enumerate(sizes))
         widths = map(self._sizes, (38, 48, 64, own[self._axes[-1]]))
         return self._affordable([sizes, *widths, (64,) * self._count, own])
@@ -172,12 +173,14 @@ class Entry:
         for at, recorded in enumerate(call["arguments"]):
             argument = dict(recorded)
             if "shape" in recorded:
-                argument = self._tensor(at, recorded, setting, values, _largest(call)["dtype"], bool(markers))
+                argument = self._tensor(
+                    at, recorded, setting, values, main_tensor(call)["dtype"], bool(markers)
+                )
             elif (at, -1) in self._dimension_of:
                 argument["value"] = setting.sizes[self._dimension_of[at, -1]]
             elif recorded["name"] in markers and values.draw == "ties":
                 argument["value"] = _MARKER
-            elif recorded.get("type") == _largest(call)["dtype"]:
+            elif recorded.get("type") == main_tensor(call)["dtype"]:
                 argument["type"] = setting.dtype
             arguments.append(argument)
         probe = {
@@ -240,7 +243,7 @@ class Entry:
         slack: dict[int, float] = {}
         for call in self._calls:
             if "shape" in (argument := call["arguments"][at]):
-                for slot, size in _slots(call):
+                for slot, size in slots_of(call):
                     if slot in self._dimension_of:
                         dimension = self._dimension_of[slot]
                         room = size / (argument["high"] + 1) if size > argument["high"] else math.inf
@@ -281,128 +284,3 @@ def _with(sizes: Sizes, changes: Mapping[int, int]) -> Sizes:
 
 def _short(number: float) -> float:
     return float(f"{number:.3g}")
-
-
-def _largest(call: Message) -> Message:
-    """Its tensor of the highest rank, and of those the first. A float if it has one."""
-    tensors = [each for each in call["arguments"] if "shape" in each]
-    return max(tensors, key=lambda each: ("float" in each["dtype"], len(each["shape"])), default={})
-
-
-def _slots(call: Message) -> Iterator[tuple[_Slot, int]]:
-    for at, argument in enumerate(call["arguments"]):
-        if type(argument.get("value")) is int:
-            yield (at, -1), argument["value"]
-        for axis, size in enumerate(argument.get("shape", ())):
-            yield (at, axis), size
-
-
-def _dimensions(calls: Sequence[Message], *, square: bool) -> dict[_Slot, int]:
-    """Axes and whole numbers that were equal in every call are one dimension. One that was always 1 stays.
-
-    Unless `square`, no tensor has a dimension twice, and axes pair up from the last, as in broadcasting.
-    """
-    seen: dict[_Slot, dict[int, int]] = defaultdict(dict)
-    for number, call in enumerate(calls):
-        for slot, size in _slots(call):
-            seen[slot][number] = size
-    dimension_of: dict[_Slot, int] = {}
-    founders: list[dict[int, int]] = []
-    for slot in sorted(seen, key=lambda slot: (slot[1] < 0, -len(seen[slot]), slot[0], -slot[1])):
-        sizes = seen[slot]
-        if max(sizes.values()) > 1:
-            taken = set() if square else {at for other, at in dimension_of.items() if other[0] == slot[0]}
-            agreeing = (
-                at for at, each in enumerate(founders) if at not in taken and sizes.items() <= each.items()
-            )
-            if (dimension := next(agreeing, None)) is not None:
-                dimension_of[slot] = dimension
-            elif slot[1] >= 0:
-                dimension_of[slot] = len(founders)
-                founders.append(sizes)
-    return dimension_of
-
-
-def _with_a_batch(calls: Sequence[Message], dimension_of: Mapping[_Slot, int]) -> dict[_Slot, int]:
-    """A suite whose batch is always 1 cannot see a wrong row, so the first axes become a dimension."""
-    arguments, main = calls[0]["arguments"], _largest(calls[0])
-    rank = len(main.get("shape", ()))
-    if rank < 2 or (arguments.index(main), 0) in dimension_of:
-        return dict(dimension_of)
-    batched = [
-        (at, 0)
-        for at, each in enumerate(arguments)
-        if each.get("shape") and (len(each["shape"]) == rank or "float" not in each["dtype"])
-    ]
-    return dict.fromkeys(batched, len(set(dimension_of.values()))) | dict(dimension_of)
-
-
-def _chosen_options(calls: Sequence[Message], dimension_of: Mapping[_Slot, int], most: int) -> list[Message]:
-    """Calls that between them have most pairs of options, the one with the most switched on first."""
-    markers = {name for call in calls for each in call["arguments"] for name in each.get("markers", ())}
-
-    def traits(call: Message) -> tuple[str, ...]:
-        return tuple(
-            "" if (at, -1) in dimension_of or each["name"] in markers else _trait(each)
-            for at, each in enumerate(call["arguments"])
-        )
-
-    def pairs(call: Message) -> set[object]:
-        return set(itertools.combinations(enumerate((*traits(call), "")), 2))
-
-    def richness(call: Message) -> int:
-        return sum(trait not in ("null", "false", "0.0", "1.0", "0", "tensor") for trait in traits(call))
-
-    distinct = {traits(call): call for call in reversed(calls)}
-    waiting = sorted(distinct.values(), key=lambda call: (-richness(call), traits(call)))
-    chosen: list[Message] = []
-    covered: set[object] = set()
-    while waiting and len(chosen) < most:
-        best = max(waiting, key=lambda call: len(pairs(call) - covered))
-        if not pairs(best) - covered:
-            break
-        chosen.append(best)
-        covered |= pairs(best)
-    # A term with a tiny factor hides its faults, and so does a factor of 0 or 1 that the suite never varies.
-    fixed = [len(set(column)) == 1 for column in zip(*map(traits, calls), strict=True)]
-    options = [_changed(call, dict(enumerate(map(_magnified, call["arguments"])))) for call in chosen]
-    unusual = {}
-    for at, argument in enumerate(chosen[0]["arguments"]):
-        value = argument.get("value")
-        if fixed[at] and type(value) is float and value in (0, 1):
-            unusual[at] = 0.75 if value else 0.25
-        elif fixed[at] and type(value) is bool:
-            options.append(_changed(options[0], {at: not value}))
-    options[1:1] = [_changed(options[0], unusual), chosen[0]]
-    if not any(each.get("requires_grad") for call in calls for each in call["arguments"]):
-        options.insert(1, _differentiated(options[0]))
-    return list({json.dumps(each): each for each in options}.values())
-
-
-def _trait(argument: Message) -> str:
-    if "shape" in argument:
-        return "differentiated" if argument["requires_grad"] else "tensor"
-    value = argument.get("value", argument.get("items"))
-    return "float" if type(value) is float and value not in (0, 1) else json.dumps(value)
-
-
-def _magnified(argument: Message) -> object:
-    value = argument.get("value")
-    return 0.1 if type(value) is float and 0 < value < 0.01 else None
-
-
-def _differentiated(call: Message) -> Message:
-    """A suite may never run the backward pass that an autograd function has."""
-    arguments = [
-        each | {"requires_grad": True} if "float" in each.get("dtype", "") else each
-        for each in call["arguments"]
-    ]
-    return call | {"arguments": arguments} if call["name"].endswith(".apply") else call
-
-
-def _changed(call: Message, values: Mapping[int, object]) -> Message:
-    arguments = [
-        each if values.get(at) is None else each | {"value": values[at]}
-        for at, each in enumerate(call["arguments"])
-    ]
-    return call | {"arguments": arguments}

@@ -1,12 +1,10 @@
-"""One candidate with its reference, and the answers that a worker keeps from one candidate to the next."""
+"""One candidate with its reference: load it, and pose and answer its probes."""
 
 import contextlib
 import dataclasses
 import importlib
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from types import ModuleType
-from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +13,7 @@ from kernelmut.check.source import place_in_package
 from kernelmut.check.worker import precision
 from kernelmut.check.worker.answer import Answer
 from kernelmut.check.worker.invariants import invariants_by_name
+from kernelmut.check.worker.shelf import Shelf
 from kernelmut.check.worker.stage import Stage
 from kernelmut.check.worker.subjects import Case, Contestant, Subject
 from kernelmut.check.worker.surroundings import Surroundings
@@ -26,37 +25,8 @@ from kernelmut.execution.standing_in import standing_in_for_cuda
 from kernelmut.oracle.exact import Reference
 from kernelmut.probe.recipe import Probe
 
-_T = TypeVar("_T")
 _LOADING_FACTOR = 6
 """Importing may take this many times a call's limit, since it may build an extension."""
-
-
-class Shelf:
-    """The last things made, up to a number of bytes."""
-
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes, self._bytes = most_bytes, 0
-        self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-
-    def get(
-        self, key: Hashable, make: Callable[[], _T], size: Callable[[_T], int], *, fresh: bool = False
-    ) -> _T:
-        if key in self._kept:
-            found, old = self._kept.pop(key)
-            self._bytes -= old
-            made: _T = make() if fresh else found
-        else:
-            made = make()
-        if (own := size(made)) <= self._most_bytes // 2:
-            self._kept[key] = made, own
-            self._bytes += own
-        while self._bytes > self._most_bytes:
-            self._bytes -= self._kept.popitem(last=False)[1][1]
-        return made
-
-    def clear(self) -> None:
-        self._kept.clear()
-        self._bytes = 0
 
 
 class Court:
@@ -90,8 +60,7 @@ class Court:
             torch.backends.cudnn.allow_tf32 = True
             paired = self.subject.enter(self._imported(), self.matter)
             self.stage.wait()
-            allowed = zip(("cuDNN", "cuBLAS"), precision.tf32_settings(), strict=True)
-            self.allowed_tf32 = {library for library, is_allowed in allowed if is_allowed}
+            self.allowed_tf32 = precision.libraries_allowed_tf32()
         return paired
 
     def _imported(self) -> ModuleType:

@@ -1,5 +1,6 @@
 """Reduced precision: the evidence for it, and a reference that rounds as it would."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -63,12 +64,13 @@ def is_product(operator: Any) -> bool:
     return bool(_PRODUCTS.search(operator.overloadpacket.__name__))
 
 
-def tf32_settings() -> tuple[bool, bool]:
-    """In cuDNN, and in matmuls. PyTorch refuses to say once its old and new switches have been mixed."""
+def libraries_allowed_tf32() -> set[str]:
+    """PyTorch refuses to say once its old and new switches have been mixed."""
     try:
-        return tf32_allowed()
+        allowed = tf32_allowed()
     except RuntimeError:
-        return True, True
+        allowed = True, True
+    return set(itertools.compress(("cuDNN", "cuBLAS"), allowed))
 
 
 def forbid_tf32() -> None:

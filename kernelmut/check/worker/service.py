@@ -13,9 +13,10 @@ from triton.runtime.errors import InterpreterError
 from kernelmut.check.messages import TIMED_OUT, Matter, Opened, Party, Refused, Report, Resizing, Status, Step
 from kernelmut.check.results import Layer
 from kernelmut.check.worker import precision
-from kernelmut.check.worker.court import Court, Shelf
+from kernelmut.check.worker.court import Court
 from kernelmut.check.worker.hooks import install_hooks
 from kernelmut.check.worker.model_subject import ModelSubject
+from kernelmut.check.worker.shelf import Shelf
 from kernelmut.check.worker.stage import Stage
 from kernelmut.check.worker.subjects import DeclaredSubject, Incomparable, Subject
 from kernelmut.check.worker.surroundings import process_settings

@@ -81,8 +81,7 @@ class WatchingOperators(EagerDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace != "aten" or precision.is_product(func):
-            allowed = zip(("cuDNN", "cuBLAS"), precision.tf32_settings(), strict=True)
-            if libraries := {library for library, is_allowed in allowed if is_allowed}:
+            if libraries := precision.libraries_allowed_tf32():
                 self._watch.allowed_tf32 |= libraries
                 precision.forbid_tf32()
             is_library = func.namespace == "aten" and "attention" not in func.name()

@@ -1,4 +1,4 @@
-"""Make a varied call, on the original to learn what rounding can explain, and then on mutants.
+"""Judge a varied call, on the original to learn what rounding can explain, and then on mutants.
 
 Inputs are drawn and outputs compared by the helpers of a generated test, so a witness is what that test
 will do. Expected values stay on the host, out of a kernel's reach.
@@ -16,31 +16,19 @@ import torch
 from kernelmut.export import pytest_helpers as helpers
 from kernelmut.oracle.allowance import Conditioning
 from kernelmut.suite_audit.inside import Message
+from kernelmut.suite_audit.inside.calling import Outputs, Run, make_call, split_arguments, value_of
 from kernelmut.suite_audit.inside.failures import failure
 
-Outputs = list[torch.Tensor]
 _PARTS = ("values", "gradient")
-_UPSTREAM_SEED = 100
 _ORDINARY_INPUT = 4.0
 _GROSS_ERROR = 0.05
 """An original that is nearer than this to its reference may only be using TF32 or half types inside."""
 _OVERWRITTEN = 1e-3
 """A generated test holds seven digits of an argument, so less change than this is not looked for."""
 _MOVES = 3
-_MARGIN = 2**16
-_ALLOCATING = ("empty", "zeros", "full", "clone")
 _SPARE_BYTES = (0, 0x7B, 0, 0x7B, 0)
 """What the margins hold in each replay. The second is a huge number in every dtype."""
 _STEADY_SHARE = 0.9
-
-
-class Run(NamedTuple):
-    parts: list[Outputs]
-    """The outputs, and then any gradients."""
-    upstream: list[Message | None]
-    written: list[int]
-    intact: list[int]
-    """The tensors among the arguments that the forward pass leaves as they were."""
 
 
 class Prober:
@@ -122,7 +110,7 @@ class Prober:
         # The arguments that must stay intact are compared as further outputs.
         watched, own = probe["intact"] if 0 in expected else [], len(expected.get(0, ()))
         for at in watched:
-            x = _value(probe["arguments"][at]).detach().cpu()
+            x = value_of(probe["arguments"][at]).detach().cpu()
             expected[0] = [*expected[0], (x, x.dtype, _OVERWRITTEN, 0.0)]
         known = probe | {"written": [*probe["written"], *watched]}
         findings: list[_Finding] = []
@@ -158,53 +146,24 @@ class Prober:
         stored: dict[int, list[Any]] = torch.load(self._folder / f"{key}.pt", weights_only=False)
         return stored
 
-    def _run(
-        self,
-        probe: Message,
-        known: Message | None,
-        change: Callable[[torch.Tensor], Any] = lambda x: x,
-        spare: int = 0,
-        seed: int = 0,
-    ) -> Run:
-        """`known` holds the upstream gradients and the written arguments, which the first run works out."""
+    def _run(self, probe: Message, known: Message | None, *, seed: int = 0, **how: Any) -> Run:
         self._reset(seed)
-        function = helpers.load(probe["module"], probe["name"])
-        values = [_value(each, change) for each in probe["arguments"]]
-        args, kwargs = _split(probe, values)
-        before = [] if known else [x.detach().clone() if torch.is_tensor(x) else x for x in values]
-        with helpers.autotuned_to(0), _Padded(spare):
-            outputs = helpers.run(function, *args, **kwargs)
-        if known:
-            written, upstream, intact = known["written"], known["upstream"], known["intact"]
-        else:
-            # What a function leaves in an argument is its result only if it returns none.
-            tensors = [at for at, x in enumerate(values) if torch.is_tensor(x)]
-            intact = [at for at in tensors if values[at].equal(before[at])]
-            written = [] if outputs else [at for at in tensors if at not in intact]
-            upstream = [_upstream(probe, y, at) if y.requires_grad else None for at, y in enumerate(outputs)]
-            upstream = upstream if any(upstream) else []
-        parts = [[y.detach().to("cpu", copy=True) for y in (*outputs, *(values[at] for at in written))]]
-        if upstream:
-            dys = [each and _value(each, change) for each in upstream]
-            with helpers.autotuned_to(0), _Padded(spare):
-                gradients = helpers.run(helpers.gradients(lambda *_, **__: outputs, *dys), *args, **kwargs)
-            parts.append([y.detach().to("cpu", copy=True) for y in gradients])
-        return Run(parts, upstream, written, intact)
+        return make_call(probe, known, **how)
 
     def _near_runs(self, probe: Message, original: Run) -> list[Run]:
         """Runs that a correct function would not tell from the first, but for rounding."""
         known = original._asdict()
         rng = torch.Generator().manual_seed(0)
-        runs = [self._run(probe, known, functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
+        runs = [self._run(probe, known, change=functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
         # With another seed too: a generated test sets none, so no answer may depend on it.
-        runs.append(self._run(probe, known, _surround_with_nan, spare=_SPARE_BYTES[1], seed=1))
+        runs.append(self._run(probe, known, change=_surround_with_nan, spare=_SPARE_BYTES[1], seed=1))
         if probe["strided"] and self._plain:
             # Its values are the plain call's. An original that gives another answer does not take strides.
             runs.append(self._plain)
         if _precision(probe) != "float32":
             # The original's own roundings count, or a more accurate mutant would pass for a fault.
             with contextlib.suppress(Exception):
-                runs.append(self._run(probe, known, lambda x: x.float() if x.is_floating_point() else x))
+                runs.append(self._run(probe, known, change=_in_fp32))
         if any(_shapes(run.parts) != _shapes(original.parts) for run in runs):
             raise ValueError("its shapes depend on rounding")
         return runs
@@ -223,11 +182,11 @@ class Prober:
             with contextlib.suppress(Exception):
                 for dys in ([], original.upstream)[: len(original.parts)]:
                     function = (
-                        helpers.gradients(reference, *(_value(dy) if dy else None for dy in dys))
+                        helpers.gradients(reference, *(value_of(dy) if dy else None for dy in dys))
                         if dys
                         else reference
                     )
-                    args, kwargs = _split(probe, [_value(each) for each in probe["arguments"]])
+                    args, kwargs = split_arguments(probe, [value_of(each) for each in probe["arguments"]])
                     parts.append([y.detach().cpu() for y in run(function, *args, **kwargs)])
             return parts if _shapes(parts) == _shapes(original.parts) else []
 
@@ -265,44 +224,16 @@ def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Finding |
     return None
 
 
-def _value(argument: Message, change: Callable[[torch.Tensor], Any] = lambda x: x) -> Any:
-    if "shape" not in argument:
-        if "items" in argument:
-            return tuple(argument["items"])
-        return getattr(torch, argument["type"]) if "type" in argument else argument["value"]
-    kind, *bounds = argument["draw"]
-    x = helpers.tensor(
-        getattr(helpers, kind)(*bounds) if bounds else getattr(helpers, kind),
-        argument["shape"],
-        seed=argument["seed"],
-        scale=argument["scale"],
-        offset=argument["offset"],
-        then=[getattr(helpers, step) for step in argument["then"]],
-        dtype=getattr(torch, argument["dtype"]),
-        strides=argument["strides"],
-    )
-    return change(x).requires_grad_(argument["requires_grad"])
-
-
-def _split(probe: Message, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-    named = list(zip(probe["arguments"], values, strict=True))
-    args = [value for argument, value in named if not argument["keyword"]]
-    return args, {argument["name"]: value for argument, value in named if argument["keyword"]}
-
-
-def _upstream(probe: Message, y: torch.Tensor, position: int) -> Message:
-    strides = [2 * each for each in torch.empty(y.shape, device="meta").stride()] if probe["strided"] else []
-    tensor = {"name": "dy", "shape": list(y.shape), "dtype": str(y.dtype).removeprefix("torch.")}
-    values = {"draw": ["normal"], "seed": _UPSTREAM_SEED + position, "scale": 1.0, "offset": 0.0, "then": []}
-    return tensor | values | {"strides": strides, "requires_grad": False}
-
-
 def _move(x: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
     """By about one ULP."""
     if x.is_floating_point():
         signs = torch.empty(x.shape).random_(0, 2, generator=rng).double() * 2 - 1
         x.copy_(x.cpu().double() * (1 + 0.75 * torch.finfo(x.dtype).eps * signs))
     return x
+
+
+def _in_fp32(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.is_floating_point() else x
 
 
 def _surround_with_nan(x: torch.Tensor) -> torch.Tensor:
@@ -312,28 +243,6 @@ def _surround_with_nan(x: torch.Tensor) -> torch.Tensor:
         x.new_empty(0).set_(x.untyped_storage()).fill_(math.nan)
         x.copy_(values)
     return x
-
-
-class _Padded(helpers.Mode):
-    """Each tensor that the launcher makes lies between margins, so that no stray access meets another's."""
-
-    def __init__(self, byte: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._byte = byte
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        x = func(*args, **(kwargs or {}))
-        if (
-            not any(word in func.__name__ for word in _ALLOCATING)
-            or type(x) is not torch.Tensor
-            or not x.numel()
-        ):
-            return x
-        margin = _MARGIN * x.element_size()
-        memory = torch.full(
-            (x.untyped_storage().nbytes() + 2 * margin,), self._byte, dtype=torch.uint8, device=x.device
-        )
-        return x.new_empty(0).set_(memory.untyped_storage(), _MARGIN, x.shape, x.stride()).copy_(x)
 
 
 def _shapes(parts: list[Outputs]) -> list[list[torch.Size]]:
