@@ -145,7 +145,7 @@ def test_a_reference_that_disagrees_is_reported_and_an_edit_to_it_is_noticed(pro
     assert not result.original_differs
 
 
-def test_a_reference_serves_only_the_functions_that_it_computes(project):
+def test_a_reference_serves_only_the_functions_that_it_computes_and_not_at_kinks(project):
     # The two agree on small values, and the reference has the name of neither.
     Path("exact.py").write_text("def rectified(x):\n    return x.relu()\n")
     no_floor, no_cap = "y = tl.load(x_ptr + at, mask=at < n)", "y = y"
@@ -160,7 +160,7 @@ def test_a_reference_serves_only_the_functions_that_it_computes(project):
 
 def test_a_reference_is_refused_where_only_a_module_launches_the_kernel(project):
     with pytest.raises(InputError, match="a module's forward, is not varied"):
-        audit("clamps.py -k module", ["y = y"], file="clamps.py", reference="clamps.py:relu")
+        audit("clamps.py -k module", ["y = y"], file="clamps.py", reference="clamps.py:relu6")
 
 
 def test_a_failing_baseline_ends_the_audit(project):

@@ -51,9 +51,8 @@ def build_pool(
         # A function that another one calls may add nothing.
         if not _lines([probes]) <= _lines(pool):
             pool += [probes, *_around(plain, probes, gate, thresholds)]
-    # If a function is far from its reference on every call, that is the finding.
-    pool += [[probe for probe in probes if probe.gate["disagrees"]] for probes in never_valid.values()]
-    return [probes for probes in pool if probes]
+    # These witness nothing, but may show that a function is far from its reference on every call.
+    return [probes for probes in (*pool, *never_valid.values()) if probes]
 
 
 @dataclass(frozen=True)

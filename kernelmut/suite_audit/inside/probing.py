@@ -86,7 +86,9 @@ class Prober:
                     of_gradient=at > 0,
                 )
                 own_error = _error(y, e, y.dtype)
-                if not conditioning.why_invalid() and own_error > _GROSS_ERROR:
+                # Tied values fall on kinks, where a gradient other than PyTorch's is right too.
+                may_be_a_kink = name == "gradient" and conditioning.flat
+                if not (conditioning.why_invalid() or may_be_a_kink) and own_error > _GROSS_ERROR:
                     allowed = helpers.allowed_error(e, y.dtype, *conditioning.allowance())
                     if helpers.wrong_elements(y, e, allowed).any():
                         disagrees.add(name)
