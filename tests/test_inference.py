@@ -120,6 +120,12 @@ def test_a_row_longer_than_its_one_block_is_reported(inferred):
     assert target.substrate.dims["cols"].maximum == 128
 
 
+def test_an_error_that_the_oracle_allows_is_no_bug(inferred):
+    substrate = inferred("assorted.py:softplus", "softplus", "f(10 * torch.randn(16, 20))")[0].substrate
+    assert not substrate.wrong_on
+    assert substrate.dims["cols"].minimum == 1
+
+
 def test_wrong_gradients_are_reported(inferred):
     substrate = inferred("assorted.py:WrongCube.apply", "cube", "f(torch.randn(8))")[0].substrate
     assert list(substrate.wrong_on) == ["n = 8, backward"] and not substrate.backward

@@ -182,6 +182,8 @@ def _judged(answer: object) -> Trial:
         return Trial(Ending.TOO_LARGE if answer.out_of_memory else Ending.REFUSED, detail)
     assert isinstance(answer, Ready) and answer.gate
     gate = answer.gate
-    if gate.original_bug or gate.invalid == "original is inaccurate":
-        return Trial(Ending.WRONG, gate.original_bug or f"its error against fp64 is {gate.noise:.2g}")
-    return Trial(Ending.UNJUDGED, f"the input is {gate.invalid}") if gate.invalid else Trial(Ending.AGREES)
+    if gate.original_bug:
+        return Trial(Ending.WRONG, gate.original_bug)
+    if gate.invalid:
+        return Trial(Ending.UNJUDGED, f"the oracle sets that input aside ({gate.invalid})")
+    return Trial(Ending.AGREES)
