@@ -13,7 +13,8 @@ import pytest
 
 from kernelmut import api
 from kernelmut.cli.main import main
-from kernelmut.errors import BaselineError, InputError
+from kernelmut.errors import BaselineError, IncompleteError, InputError
+from kernelmut.files import sole_writer
 from kernelmut.suite_audit import variation
 from kernelmut.suite_audit.run import Request, audit_suite
 from kernelmut.suite_audit.sites import Selection, choose_sites
@@ -279,6 +280,20 @@ def test_bad_input_is_refused_in_a_line(project, monkeypatch, capsys, words, com
     code, _, err = command(monkeypatch, capsys, *shlex.split(words))
     assert code == 2
     assert re.search(complaint, err.splitlines()[-1])
+
+
+def test_a_second_audit_in_one_folder_is_kept_out(project):
+    with sole_writer(Path("busy")), pytest.raises(InputError, match="another run is writing to busy"):
+        api.audit_pytest("scale.py", "scale_tests.py", out="busy", device="GPU")
+    assert [path.name for path in Path("busy").iterdir()] == [".lock"]
+
+
+def test_another_system_is_refused_before_any_work(project, monkeypatch):
+    before = contents(project)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(IncompleteError, match="needs Linux"):
+        api.audit_pytest("scale.py", "scale_tests.py")
+    assert contents(project) == before
 
 
 def test_sizes_indices_and_thresholds_are_inferred_from_calls():

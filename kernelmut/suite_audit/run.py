@@ -19,7 +19,7 @@ from pathlib import Path
 from kernelmut import hashing, syntax
 from kernelmut.as_json import to_json
 from kernelmut.errors import BaselineError, IncompleteError, InputError, match_name
-from kernelmut.files import write_atomically
+from kernelmut.files import sole_writer, write_atomically
 from kernelmut.matrix.store import MANIFEST
 from kernelmut.suite_audit import baseline, scoring, tier, variation
 from kernelmut.suite_audit.crew import Bench, Crew
@@ -61,20 +61,24 @@ class Request:
 
 
 def audit_suite(request: Request, progress: Progress) -> SuiteAudit:
+    if sys.platform != "linux":
+        raise IncompleteError("running kernels needs Linux, where Triton runs")
     audit, stopped = _Audit(request, progress), None
-    try:
-        audit.run()
-    except Stopped:
-        stopped = "the time limit was reached"
-    except KeyboardInterrupt:
-        stopped = "the audit was interrupted"
-    return audit.saved(stopped)
+    with sole_writer(request.folder):
+        try:
+            audit.run()
+        except Stopped:
+            stopped = "the time limit was reached"
+        except KeyboardInterrupt:
+            stopped = "the audit was interrupted"
+        return audit.saved(stopped)
 
 
 class _Audit:
     def __init__(self, request: Request, progress: Progress) -> None:
         self._request, self._progress, self._start = request, progress, time.monotonic()
-        self._device = match_name("device", request.device, ("auto", "cuda", "cpu"))
+        device = "cuda" if request.device.casefold() == "gpu" else request.device
+        self._device = match_name("device", device, ("auto", "cuda", "cpu"))
         if request.workers is not None and request.workers < 1:
             raise InputError(f"an audit needs at least one worker, not {request.workers}")
         try:
