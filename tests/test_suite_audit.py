@@ -13,7 +13,8 @@ import pytest
 
 from kernelmut import api
 from kernelmut.cli.main import main
-from kernelmut.errors import BaselineError, InputError
+from kernelmut.errors import BaselineError, IncompleteError, InputError
+from kernelmut.files import sole_writer
 from kernelmut.suite_audit import variation
 from kernelmut.suite_audit.run import Request, audit_suite
 from kernelmut.suite_audit.sites import Selection, choose_sites
@@ -145,6 +146,24 @@ def test_a_reference_that_disagrees_is_reported_and_an_edit_to_it_is_noticed(pro
     assert not result.original_differs
 
 
+def test_a_reference_serves_only_the_functions_that_it_computes_and_not_at_kinks(project):
+    # The two agree on small values, and the reference has the name of neither.
+    Path("exact.py").write_text("def rectified(x):\n    return x.relu()\n")
+    no_floor, no_cap = "y = tl.load(x_ptr + at, mask=at < n)", "y = y"
+    result, verdicts = audit(
+        "clamps.py", [no_floor, no_cap], file="clamps.py", reference="exact.py:rectified"
+    )
+
+    assert not result.original_differs
+    assert verdicts[no_floor].witness.evidence == "differs from the reference"
+    assert verdicts[no_cap].witness.evidence == "differs from the original"
+
+
+def test_a_reference_is_refused_where_only_a_module_launches_the_kernel(project):
+    with pytest.raises(InputError, match="a module's forward, is not varied"):
+        audit("clamps.py -k module", ["y = y"], file="clamps.py", reference="clamps.py:relu6")
+
+
 def test_a_failing_baseline_ends_the_audit(project):
     with pytest.raises(BaselineError, match=r"unmutated code: .*test_passes_only_when_run_again"):
         audit("unsteady_tests.py -k run_again", [WRONG_PRODUCT])
@@ -261,6 +280,20 @@ def test_bad_input_is_refused_in_a_line(project, monkeypatch, capsys, words, com
     code, _, err = command(monkeypatch, capsys, *shlex.split(words))
     assert code == 2
     assert re.search(complaint, err.splitlines()[-1])
+
+
+def test_a_second_audit_in_one_folder_is_kept_out(project):
+    with sole_writer(Path("busy")), pytest.raises(InputError, match="another run is writing to busy"):
+        api.audit_pytest("scale.py", "scale_tests.py", out="busy", device="GPU")
+    assert [path.name for path in Path("busy").iterdir()] == [".lock"]
+
+
+def test_another_system_is_refused_before_any_work(project, monkeypatch):
+    before = contents(project)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(IncompleteError, match="needs Linux"):
+        api.audit_pytest("scale.py", "scale_tests.py")
+    assert contents(project) == before
 
 
 def test_sizes_indices_and_thresholds_are_inferred_from_calls():
