@@ -19,7 +19,7 @@ from matrices import ENVIRONMENT, OFFICIAL, Sketch, contents, store, typical
 
 from kernelmut import api
 from kernelmut.errors import InputError
-from kernelmut.files import write_atomically
+from kernelmut.files import sole_writer, write_atomically
 from kernelmut.ladder.answers import read_answers
 from kernelmut.matrix import merge
 from kernelmut.matrix import store as storage
@@ -184,6 +184,11 @@ def test_no_room_for_the_output_is_not_taken_for_a_failed_gate(tmp_path):
 
 
 # Two writers
+
+
+def test_a_second_audit_of_a_suite_is_refused_at_once(tmp_path):
+    with sole_writer(tmp_path), pytest.raises(InputError, match="another run is writing"):
+        api.audit_pytest(FIXTURES / "format-1" / "project" / "relu.py", "tests", out=tmp_path)
 
 
 def test_writers_of_one_file_never_mix(tmp_path):

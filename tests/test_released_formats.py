@@ -196,7 +196,11 @@ USES = {
     "check/failure.json": [api.replay],
     "project/report.json": [lambda path: api.report(path.with_suffix(".md"), matrix=MATRIX, baseline=path)],
     "project/suite-audit/pytest-audit.json": [
-        lambda path: api.report(path.with_suffix(".md"), matrix=path.parent)
+        lambda path: api.report(path.with_suffix(".md"), matrix=path.parent),
+        lambda path: api.synth_pytest(path.with_name("test_more.py"), audit=path.parent),
+    ],
+    "project/suite-audit/witnesses.json": [
+        lambda path: api.synth_pytest(path.with_name("test_more.py"), audit=path.parent)
     ],
     "answers.json": [lambda path: api.ladder(matrix=MATRIX, answers=path)],
     "referee.json": [lambda path: api.referee(FIXTURES / "small_network.py", out=path)],

@@ -16,7 +16,8 @@ from kernelmut.errors import InputError
 from kernelmut.matrix.rows import FORWARD, Kind, MarginRow, Memory, MutantRow, Origin, Outcome, round_up
 from kernelmut.matrix.tables import Matrix
 from kernelmut.protocols.reading import built_in, built_in_files, read_protocol
-from kernelmut.reports.tolerance_view import calibration_view, tolerance_view
+from kernelmut.reports.calibration_view import calibration_view
+from kernelmut.reports.tolerance_view import tolerance_view
 from kernelmut.tolerance.sweep import SCALES, sweep_of
 from kernelmut.tolerance.writing import write_protocol
 

@@ -13,7 +13,8 @@ from kernelmut.cli.endings import flagged, hint, require_finished, unless_stoppe
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import InputError
-from kernelmut.reports.tolerance_view import calibration_view, tolerance_view
+from kernelmut.reports.calibration_view import calibration_view
+from kernelmut.reports.tolerance_view import tolerance_view
 from kernelmut.substrate.targets import BUNDLED_PREFIX
 
 _Protocol = Annotated[

@@ -12,20 +12,16 @@ from kernelmut.mutation.rule import FAMILIES
 from kernelmut.publishing.record import PYTEST, Report, Survivor, Tally
 from kernelmut.publishing.sources import line_of, sources_on_disk
 from kernelmut.publishing.wording import device_notes
-from kernelmut.suite_audit.result import RESULT_FOLDER
-from kernelmut.user_files import read_json
+from kernelmut.suite_audit.result import RESULT_FOLDER, read_saved
 from kernelmut.words import count, percent_range, some_of
 
 _Json = dict[str, Any]
-_FORMAT_VERSION = 1
 
 
 def read_pytest_audit(path: Path) -> tuple[Report, dict[str, str]]:
     """Also the sources by file, as they are now, since the audit keeps none."""
-    audit = read_json(path)
+    audit = read_saved(path)
     try:
-        if (version := audit.get("format_version", 1)) > _FORMAT_VERSION:
-            raise InputError(f"{path} has format {version}, newer than this kernelmut reads")
         for edit in audit["edits"]:
             edit["file"] = _from_here(edit["file"], path.parent)
         sources = sources_on_disk({edit["file"] for edit in audit["edits"]})

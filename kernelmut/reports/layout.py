@@ -1,6 +1,6 @@
 """Small pieces of terminal layout. Text from files and kernels is never read as markup or as escapes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.segment import Segment, Segments
@@ -9,8 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelmut.publishing.wording import legible
+from kernelmut.words import some_of
 
 StyledLine = tuple[str, str]
+_MOST_NAMED = 16
 
 
 def text(content: object, style: str = "") -> Text:
@@ -23,6 +25,11 @@ def printable(content: str) -> str:
 
 def heading(content: str) -> Text:
     return text(f"\n{content}", "bold")
+
+
+def listing(title: str, names: Iterable[str]) -> Iterator[Text]:
+    if joined := some_of(list(names), _MOST_NAMED):
+        yield text(f"{title}: {joined}")
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

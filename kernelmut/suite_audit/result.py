@@ -2,10 +2,24 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from kernelmut.errors import InputError
+from kernelmut.user_files import read_json
 
 RESULT_FOLDER = Path(".kernelmut-pytest")
 RESULT_FILE, WITNESS_FILE = "pytest-audit.json", "witnesses.json"
 CLASSES = ("unviable", "equivalent", "unreached", "killed", "witnessed", "unwitnessed", "not-run")
+_FORMAT_VERSION = 1
+
+
+def read_saved(path: Path) -> Any:
+    """`RESULT_FILE` or `WITNESS_FILE`. Those of format 1 do not name it."""
+    data = read_json(path)
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > _FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}, newer than this kernelmut reads")
+    return data
 
 
 @dataclass(frozen=True)

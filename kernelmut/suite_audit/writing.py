@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelmut import user_files
 from kernelmut.errors import InputError
 from kernelmut.export.pytest_cases import Between, Case, Drawn, Dtype, Function, Sample, Stored
 from kernelmut.export.pytest_file import require_writable, write_tests
 from kernelmut.export.python_text import fresh_name
 from kernelmut.probe.recipe import Values
 from kernelmut.suite_audit.inside import Message
-from kernelmut.suite_audit.result import RESULT_FILE, WITNESS_FILE
+from kernelmut.suite_audit.result import RESULT_FILE, WITNESS_FILE, read_saved
 
 _NOTED_MUTANTS = 3
 
@@ -35,7 +34,7 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
     if out.suffix != ".py":
         raise InputError(f"a test file is Python, so {out} must end in .py")
     require_writable(out)
-    audit, stored = (user_files.read_json(folder / name) for name in (RESULT_FILE, WITNESS_FILE))
+    audit, stored = (read_saved(folder / name) for name in (RESULT_FILE, WITNESS_FILE))
     try:
         edits = {edit["id"]: edit for edit in audit["edits"]}
         groups: dict[tuple[str, str, int], dict[str, Message]] = defaultdict(dict)
