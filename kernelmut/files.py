@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from kernelmut import hashing
 from kernelmut.errors import InputError
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -77,18 +78,41 @@ def sync_folder(folder: Path) -> None:
 @contextlib.contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
     """Create a folder and keep other writers out. The system drops the lock however its holder ends."""
+    with _holding(folder / ".lock", folder):
+        yield
+
+
+@contextlib.contextmanager
+def sole_writer_of(file: Path) -> Iterator[None]:
+    """For a file that a run reads once and extends. Each write replaces it, so the lock lies beside it."""
+    real = Path(os.path.realpath(file))
+    marker = real.with_name(f".{hashing.digest(real.name)[:12]}.lock")
+    with _holding(marker, file):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                marker.unlink()
+
+
+@contextlib.contextmanager
+def _holding(marker: Path, guarded: Path) -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("ab")
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        lock = marker.open("ab")
     except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from error
+        raise InputError(f"cannot write to {guarded}: {error.strerror}") from error
     with lock:
         try:
             _lock(lock.fileno())
-        except (BlockingIOError, PermissionError):
-            raise InputError(f"another run is writing to {folder}") from None
+            # Its last holder may have removed it since it was opened.
+            is_ours = os.path.samestat(os.fstat(lock.fileno()), marker.stat())
+        except (BlockingIOError, PermissionError, FileNotFoundError):
+            is_ours = False
         except OSError as error:
-            raise InputError(f"cannot lock {folder}, so use another disk: {error.strerror}") from error
+            raise InputError(f"cannot lock {guarded}, so use another disk: {error.strerror}") from error
+        if not is_ours:
+            raise InputError(f"another run is writing to {guarded}")
         yield
 
 

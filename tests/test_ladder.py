@@ -20,6 +20,7 @@ from kernelmut.census.plan import require_legal
 from kernelmut.cli.main import main
 from kernelmut.errors import IncompleteError, InputError
 from kernelmut.execution.executor import Executor
+from kernelmut.files import sole_writer_of
 from kernelmut.ladder import recipes
 from kernelmut.ladder.answers import Answers, Sheet
 from kernelmut.ladder.prompts import prompts_for
@@ -364,6 +365,13 @@ def test_answers_stay_usable_when_the_matrix_gains_faults(tmp_path, server):
     later = api.ladder(matrix=store(tmp_path / "after", Demo(40)), **asking)
     assert (first.left_out, later.left_out, later.rungs[0].not_run) == (2, 2, 38)
     assert (later.changed_prompts, len(server.requests), asking["answers"].read_bytes()) == ([], 3, saved)
+
+
+def test_a_second_run_cannot_overwrite_the_answers_that_one_is_adding_to(tmp_path, server):
+    matrix, answers = store(tmp_path / "m", Demo(4)), tmp_path / "a.json"
+    with sole_writer_of(answers), pytest.raises(InputError, match="another run is writing"):
+        api.ladder(matrix=matrix, answers=answers, endpoint=server.url, model="a-model")
+    assert not server.requests and not answers.exists()
 
 
 def test_mutants_that_are_gone_are_replaced_until_r3_has_answered(tmp_path, server):

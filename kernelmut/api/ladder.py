@@ -19,6 +19,7 @@ from kernelmut.api.arguments import (
     open_matrix,
 )
 from kernelmut.errors import InputError
+from kernelmut.files import sole_writer_of
 from kernelmut.models.naming import without_models
 from kernelmut.protocols.lookup import Naming
 from kernelmut.substrate.targets import resolve
@@ -128,8 +129,11 @@ def ladder(
                 f"{checker.name} has no known miss in these problems, so there is nothing to ask"
             )
         if client and answers is not None:
-            add_prompts(saved, faults)
-            ask(client, saved, faults, Path(answers), deadline, progress)
+            with sole_writer_of(Path(answers)):
+                # Another run may have added to them meanwhile.
+                saved = _saved_answers(answers, model, inputs, seed)
+                add_prompts(saved, faults)
+                ask(client, saved, faults, Path(answers), deadline, progress)
         written = written_recipes(saved, faults)
         if prompts is not None:
             add_prompts(saved, faults)

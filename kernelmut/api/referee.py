@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from kernelmut.api.arguments import AnyPath, listed
 from kernelmut.errors import InputError
+from kernelmut.files import sole_writer_of
 from kernelmut.models.files import (
     ModelFile,
     checkout_problems,
@@ -67,9 +69,10 @@ def referee(
     from kernelmut.referee.measuring import Docket
 
     shipped = _shipped(looked_up) if looked_up else []
-    docket = Docket(files, Path(out) if out else None)
-    with interruptible(), Executor(device) as executor:
-        docket.complete(executor, deadline, progress or (lambda *_: None))
+    with sole_writer_of(Path(out)) if out else contextlib.nullcontext():
+        docket = Docket(files, Path(out) if out else None)
+        with interruptible(), Executor(device) as executor:
+            docket.complete(executor, deadline, progress or (lambda *_: None))
     obstacles = {ruling.problem: reason for ruling in docket.rulings if (reason := ruling.obstacle)}
     return Rulings(shipped + docket.rulings, obstacles, docket.measured, docket.stopped)
 
