@@ -54,6 +54,10 @@ def audited(checkout, device, tmp_path_factory):
     return kernelmut("audit", "l2", "-p", OFFICIAL, *words), matrix
 
 
+def verdicts(matrix):
+    return {name: each.verdict for name, each in dossiers(matrix).items()}
+
+
 def dropped_clamps(matrix):
     return {each.call.site: each for each in dossiers(matrix).values() if each.rule == "drop-clamp"}
 
@@ -120,11 +124,19 @@ def test_no_verdict_depends_on_the_order_or_on_batches(audited, checkout, device
         extend_matrix(executor, request, tmp_path, lambda *_: None)
         assert extend_matrix(executor, request, tmp_path, lambda *_: None).cells == 0
     [ours], [theirs] = (Matrix(folder).problems() for folder in (tmp_path, audited[1]))
+    assert verdicts(tmp_path) == verdicts(audited[1])
     first, second = (each.cells[:, each.in_pool] for each in (ours, theirs))
+    # Unmasked, these kernels' programs store over each other's rows, and the GPU decides which lands last.
+    racing = {
+        name
+        for name, each in dossiers(tmp_path).items()
+        if device == "cuda" and each.rule == "drop-store-mask" and not each.call.site.startswith("relu")
+    }
     differing = [
         (ours.mutants[at[0]].id, ours.mutants[at[0]].rule, at[1:], field, first[at], second[at])
         for field in ("outcome", "wrong", "stray_write")
         for at in map(tuple, np.argwhere(first[field] != second[field]))
+        if ours.mutants[at[0]].id not in racing
     ]
     assert not differing, "\n".join(map(str, differing))
 
