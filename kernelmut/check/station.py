@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.util
-import re
 import signal
 import sys
 import time
@@ -11,10 +10,10 @@ from typing import Any
 
 from kernelmut.check.messages import TIMED_OUT, Close, Matter, Opened, Party, Refused, Report, Status, Step
 from kernelmut.check.results import Layer
-from kernelmut.errors import IncompleteError, InputError, match_name
-from kernelmut.execution.executor import DEVICES
+from kernelmut.errors import IncompleteError, InputError
+from kernelmut.execution.executor import device_named
 from kernelmut.execution.messages import DescribeTask, Device, Duty, Errand
-from kernelmut.execution.workers import Worker, WorkerLost, Zygote
+from kernelmut.execution.workers import Worker, WorkerLost, Zygote, cause_of
 
 MEMORY_PAUSES = (0.5, 2.0)
 """In seconds. Another process may hold the GPU's memory for a moment."""
@@ -31,15 +30,10 @@ _CANDIDATES_PER_WORKER = 64
 class _OwnFailure(WorkerLost):
     """An exception that the worker's own code let out."""
 
-    def __init__(self, error: RuntimeError) -> None:
-        text = str(error).strip()
-        # CUDA's messages have several lines, of which the first says what happened.
-        super().__init__((re.findall(r"^[\w.]+(?:Error|Exception)\b.*", text, re.MULTILINE) or [text])[-1])
-
 
 class Station:
     def __init__(self, device: str, gpu_memory: int | None) -> None:
-        wanted = match_name("device", "cuda" if device.casefold() == "gpu" else device, DEVICES)
+        wanted = device_named(device)
         missing = [name for name in ("torch", "triton") if importlib.util.find_spec(name) is None]
         if missing or sys.platform != "linux":
             raise IncompleteError(f"running kernels needs {' and '.join(missing) or 'Linux'}")
@@ -99,7 +93,7 @@ class Station:
         except WorkerLost as loss:
             last = loss
         except RuntimeError as error:
-            last = _OwnFailure(error)
+            last = _OwnFailure(cause_of(error))
         return party, last
 
     @property

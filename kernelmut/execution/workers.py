@@ -28,7 +28,7 @@ class WorkerLost(Exception):
 
 def cause_of(failure: Exception) -> str:
     """One line of a worker's traceback. Of CUDA's messages, which have several, the first tells most."""
-    text = str(failure)
+    text = str(failure).strip()
     return str((re.findall(r"^[\w.]+(?:Error|Exception)\b.*", text, re.MULTILINE) or [text])[-1])
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from kernelmut.errors import BaselineError
-from kernelmut.execution.loading import describe_error
+from kernelmut.execution.loading import describe_error, lacks_memory
 from kernelmut.lowering.problem_file import ProblemFile
 from kernelmut.oracle.exact import flatten_outputs
 from kernelmut.referee import margins, memory
@@ -143,7 +143,7 @@ class _Examination:
         try:
             distance = self._distance(self._forward.run(self._model, self._inputs, cast_all=True))
         except Exception as error:
-            if memory.ran_out(error):
+            if lacks_memory(error):
                 raise
             return {"cast_breaks": True, "cast_error": describe_error(error)}
         return {"cast_breaks": distance > OFFICIAL_TOLERANCE, "cast_margin": _rounded_up(distance)}
@@ -202,6 +202,6 @@ def _rounded_up(margin: float) -> float:
 def _reason(doing: str, error: BaseException) -> str:
     if isinstance(error, BaselineError):
         return str(error)
-    if memory.ran_out(error):
+    if lacks_memory(error):
         return f"it does not fit the device: {doing} ran out of memory"
     return f"{doing} raised {describe_error(error)}"

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelmut.errors import BaselineError
+from kernelmut.execution.loading import lacks_memory
 from kernelmut.lowering.problem_file import ProblemFile, holding, state_of
 from kernelmut.oracle.exact import EagerDispatchMode, allowing_tf32, flatten_outputs
 from kernelmut.referee import memory
@@ -122,7 +123,7 @@ class Forward:
         try:
             return step()
         except Exception as error:
-            if not memory.ran_out(error):
+            if not lacks_memory(error):
                 raise
         # Only outside the handler are the failed step's tensors free.
         for outputs in self._held:

@@ -9,10 +9,6 @@ from pathlib import Path
 
 import torch
 
-from kernelmut.execution.loading import lacks_memory
-
-ran_out = lacks_memory
-
 
 def size_of(values: Iterable[object]) -> int:
     return sum(x.nbytes for x in values if isinstance(x, torch.Tensor))

@@ -18,7 +18,8 @@ from pathlib import Path
 
 from kernelmut import hashing, syntax
 from kernelmut.as_json import to_json
-from kernelmut.errors import BaselineError, IncompleteError, InputError, match_name
+from kernelmut.errors import BaselineError, IncompleteError, InputError
+from kernelmut.execution.executor import device_named
 from kernelmut.files import sole_writer, write_atomically
 from kernelmut.matrix.store import MANIFEST
 from kernelmut.suite_audit import baseline, scoring, tier, variation
@@ -77,8 +78,7 @@ def audit_suite(request: Request, progress: Progress) -> SuiteAudit:
 class _Audit:
     def __init__(self, request: Request, progress: Progress) -> None:
         self._request, self._progress, self._start = request, progress, time.monotonic()
-        device = "cuda" if request.device.casefold() == "gpu" else request.device
-        self._device = match_name("device", device, ("auto", "cuda", "cpu"))
+        self._device = device_named(request.device)
         if request.workers is not None and request.workers < 1:
             raise InputError(f"an audit needs at least one worker, not {request.workers}")
         try:

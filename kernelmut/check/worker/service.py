@@ -24,7 +24,7 @@ from kernelmut.check.worker.trial import Ended, Trial
 from kernelmut.check.worker.watch import OutOfTime
 from kernelmut.errors import InputError
 from kernelmut.execution.disk import require_disk
-from kernelmut.execution.loading import describe_error
+from kernelmut.execution.loading import describe_error, lacks_memory
 from kernelmut.execution.messages import Duty
 from kernelmut.execution.workers import compile_cache
 from kernelmut.models.files import ModelFile
@@ -131,7 +131,7 @@ class Service:
             status = Status.HUNG if error.stuck else Status.TOO_SLOW
             detail = TIMED_OUT if error.stuck else "it is too slow on the interpreter"
             return Report(status, detail, spoilt=True)
-        if memory.ran_out(error) or (works and any(words in str(error) for words in _SHORT_OF_MEMORY)):
+        if lacks_memory(error) or (works and any(words in str(error) for words in _SHORT_OF_MEMORY)):
             return Report(Status.NO_MEMORY, "the device's memory is too small for it", spoilt=not works)
         if party == Party.REFERENCE and trial and trial.returned and works and self._is_ours(error):
             return Report(Status.OUR_FAULT, detail)
