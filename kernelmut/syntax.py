@@ -5,6 +5,7 @@ import io
 import tokenize
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelmut import limits
 from kernelmut.errors import InputError
@@ -12,6 +13,11 @@ from kernelmut.user_files import read_bytes
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LEAVES = frozenset({ast.Name, ast.Constant, ast.Load, str, type(None)})
+
+
+class Import(NamedTuple):
+    level: int
+    parts: tuple[str, ...]
 
 
 def read_source(path: Path) -> str:
@@ -60,6 +66,19 @@ def _require_shallow(statement: ast.stmt, file: str) -> None:
             for child in value if type(value) is list else (value,):
                 if type(child) not in _LEAVES and isinstance(child, ast.AST):
                     pending.append((child, depth))
+
+
+def imports_among(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, Import]]:
+    """Each name that these nodes bind by an import, with what it stands for."""
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                parts = tuple(alias.name.split("."))
+                yield alias.asname or parts[0], Import(0, parts if alias.asname else parts[:1])
+        elif isinstance(node, ast.ImportFrom):
+            module = node.module.split(".") if node.module else []
+            for alias in node.names:
+                yield alias.asname or alias.name, Import(node.level, (*module, alias.name))
 
 
 def imported_as(module: ast.Module) -> dict[str, str]:

@@ -13,7 +13,7 @@ from kernelmut.errors import InputError, match_name
 from kernelmut.probe.recipe import Probe
 from kernelmut.protocols.comparison import Tf32
 from kernelmut.protocols.lookup import Checker, Naming, find_checkers, has_tolerance
-from kernelmut.protocols.reading import refuse_misspelt_names
+from kernelmut.protocols.misspellings import refuse_misspelt_names
 from kernelmut.substrate.targets import names_selecting, resolve
 
 if TYPE_CHECKING:

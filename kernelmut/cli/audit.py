@@ -17,9 +17,9 @@ from kernelmut.cli.gates import (
     require_no_new_survivors,
     unmeasured,
 )
-from kernelmut.cli.init import Example, Reference, require_no_certain_bug, with_schema
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
+from kernelmut.cli.own_kernel import Example, Reference, require_no_certain_bug, with_schema
 from kernelmut.errors import InputError, match_name
 from kernelmut.reports.audit_view import matrix_view, score_view
 from kernelmut.reports.layout import next_step, text

@@ -1,10 +1,11 @@
 """One table of settings serves many commands, so each sets aside those that its command line contradicts."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from kernelmut.cli.own_kernel import functions_among
 from kernelmut.suite_audit.result import RESULT_FILE
 
 _OF_PROTOCOLS = (
@@ -22,7 +23,7 @@ def clashing(
 ) -> set[str]:
     """The keys of `settled` that do not apply. `targets_have_a_suite` if `audit` runs pytest on those."""
     left_out = {_RIVALS[key] for key in typed if key in _RIVALS}
-    if _names_a_function(typed.get("targets")):
+    if functions_among(typed.get("targets")):
         left_out.add("pytest")
     if "pytest" in typed and _is_kill_matrix(settled.get("matrix")):
         left_out.add("matrix")
@@ -40,12 +41,8 @@ def clashing(
 def _without_their_target(in_effect: Mapping[str, Any]) -> Iterator[str]:
     if not in_effect.get("targets"):
         yield from _NEED_TARGETS
-    if not _names_a_function(in_effect.get("targets")):
+    if not functions_among(in_effect.get("targets")):
         yield from ["example"] if "pytest" in in_effect else ["example", "reference"]
-
-
-def _names_a_function(targets: Sequence[str] | None) -> bool:
-    return any(target.rpartition(":")[0].endswith(".py") for target in targets or ())
 
 
 def _is_kill_matrix(folder: str | None) -> bool:

@@ -31,19 +31,36 @@ BaselineFile = Annotated[
 
 def require_detection(scores: Sequence["Score"], least: float) -> None:
     for score in scores:
-        # A fault that was not run is no miss, so the gate must fail even with every such fault caught.
-        unknown = unmeasured(score)
-        if score.scored and 100 * (score.detected + unknown) < least * (score.scored + unknown):
+        if _is_under(least, score, unmeasured(score)):
             complain(f"{score.name} detects {score.detection:.2%}, which is under {least:g}%")
             raise typer.Exit(GATE_FAILED)
     for score in scores:
-        # A fault that was not run is no pass, so the bar must hold even if every such fault is missed.
-        unknown = unmeasured(score)
-        if not score.scored or 100 * score.detected < least * (score.scored + unknown):
+        if not _reaches(least, score, unknown := unmeasured(score)):
             raise IncompleteError(
                 f"{score.name} scores {count(score.scored, 'fault')} and was not run on {unknown:,},"
                 f" so it is not shown to reach {least:g}%"
             )
+
+
+def require_detection_in_suite(audit: SuiteAudit, least: float) -> None:
+    if _is_under(least, audit, audit.not_run):
+        complain(f"the tests detect {audit.detection:.2%}, which is under {least:g}%")
+        raise typer.Exit(GATE_FAILED)
+    if not _reaches(least, audit, audit.not_run):
+        raise IncompleteError(
+            f"{count(audit.scored, 'mutant')} scored and {audit.not_run:,} have no verdict,"
+            f" so the tests are not shown to reach {least:g}%"
+        )
+
+
+def _is_under(least: float, score: "Score | SuiteAudit", unknown: int) -> bool:
+    """A fault with no verdict is no miss, so the gate must fail even with every such fault caught."""
+    return 100 * (score.detected + unknown) < least * (score.scored + unknown)
+
+
+def _reaches(least: float, score: "Score | SuiteAudit", unknown: int) -> bool:
+    """Nor is it a kill, so the bar must hold even with every such fault missed."""
+    return bool(score.scored) and 100 * score.detected >= least * (score.scored + unknown)
 
 
 def unmeasured(score: "Score") -> int:

@@ -1,6 +1,7 @@
 """The options that several commands share."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
@@ -105,3 +106,13 @@ def parse_memory(size: str | None) -> int | None:
     ):
         raise InputError(f"GPU memory is written with its unit, such as 24GB, not '{size}'")
     return int(float(match[1]) * (2**30 if match[2] == "g" else 2**20))
+
+
+def typed_among(context: typer.Context, names: Collection[str]) -> list[str]:
+    """Settings may hold options for either kind of audit, so only the command line can be at odds."""
+    sources = {each: context.get_parameter_source(each.name or "") for each in context.command.params}
+    return [
+        option.opts[0]
+        for option, source in sources.items()
+        if option.name in names and source and source.name == "COMMANDLINE"
+    ]

@@ -8,9 +8,9 @@ import typer
 from kernelmut import api
 from kernelmut.cli import options
 from kernelmut.cli.endings import hint, require_finished, unless_stopped
-from kernelmut.cli.init import Example, Reference, require_no_certain_bug, with_schema
 from kernelmut.cli.options import TARGET_HELP
 from kernelmut.cli.output import progress_bars, show
+from kernelmut.cli.own_kernel import Example, Reference, require_no_certain_bug, with_schema
 from kernelmut.reports.audit_view import matrix_view
 from kernelmut.reports.layout import text
 from kernelmut.words import count

@@ -1,23 +1,21 @@
-"""`audit --pytest`, and `synth --format pytest` on its result."""
+"""The `audit` command, given `--pytest`."""
 
-import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import RenderableType
 
-from kernelmut.api.suite_audit import audit_pytest, synth_pytest
-from kernelmut.cli.endings import GATE_FAILED, hint, unfinished, unless_stopped
-from kernelmut.cli.gates import baseline_for, require_none_new_in_suite
-from kernelmut.cli.options import WORKING_MATRIX, parse_memory
-from kernelmut.cli.output import complain, progress_bars, show
-from kernelmut.errors import BaselineError, IncompleteError, InputError
+from kernelmut.api.suite_audit import audit_pytest
+from kernelmut.cli.endings import hint, unfinished, unless_stopped
+from kernelmut.cli.gates import baseline_for, require_detection_in_suite, require_none_new_in_suite
+from kernelmut.cli.options import parse_memory, typed_among
+from kernelmut.cli.output import progress_bars, show
+from kernelmut.errors import BaselineError, InputError
 from kernelmut.reports.layout import next_step
-from kernelmut.reports.suite_audit_view import added_tests_view, suite_audit_view
-from kernelmut.suite_audit.result import RESULT_FILE, RESULT_FOLDER, SuiteAudit
-from kernelmut.words import count
+from kernelmut.reports.suite_audit_view import suite_audit_view
+from kernelmut.suite_audit.result import RESULT_FOLDER, SuiteAudit
 
 _PANEL = "A pytest suite"
 _OWN = ("pytest", "python", "changed_since", "skip_failing", "workers")
@@ -50,14 +48,14 @@ Workers = Annotated[
 
 
 def refuse_suite_options(context: typer.Context) -> None:
-    if typed := _typed(context, _OWN):
+    if typed := typed_among(context, _OWN):
         raise InputError(f"{typed[0]} goes with --pytest")
 
 
 def audit_suite(context: typer.Context) -> None:
     """`context` is that of `audit`."""
     given = context.params
-    if typed := _typed(context, given.keys() - {*_OWN, *_SHARED}):
+    if typed := typed_among(context, given.keys() - {*_OWN, *_SHARED}):
         raise InputError(f"{typed[0]} does not go with --pytest")
     if len(given["targets"] or ()) != 1:
         raise InputError('--pytest audits one file of kernels, as in: audit norm.py --pytest "test_norm.py"')
@@ -79,33 +77,7 @@ def audit_suite(context: typer.Context) -> None:
     if known:
         require_none_new_in_suite(result, known)
     if fail_under is not None and result.mutants:
-        _require_detection(result, fail_under)
-
-
-def synth_for_suite(context: typer.Context) -> bool:
-    """`context` is that of `synth`. False if it is not about the audit of a suite."""
-    given = context.params
-    folder = Path(given["matrix"] or RESULT_FOLDER)
-    if given.get("targets") or not (folder / RESULT_FILE).is_file():
-        return False
-    if str(given["format"]).casefold() != "pytest":
-        if given["matrix"]:
-            raise InputError(f"{folder} holds the audit of a test suite, which needs --format pytest")
-        return False
-    # With no folder named, it is about whichever kind of audit ran last.
-    audited = (folder / RESULT_FILE).stat().st_mtime
-    if not given["matrix"] and any(each.stat().st_mtime > audited for each in WORKING_MATRIX.rglob("*")):
-        return False
-    if typed := _typed(context, given.keys() - {"matrix", "format", "out", "json"}):
-        raise InputError(
-            f"{typed[0]} does not go with the audit of a suite: its tests kill every witnessed survivor"
-        )
-    if not given["out"]:
-        raise InputError("name the test file to write, as in --out test_survivors.py")
-    added = synth_pytest(given["out"], audit=folder)
-    then = next_step(shlex.join(["pytest", added.out])) if added.out else hint("mutate", added.file)
-    show(added, given["json"], [*added_tests_view(added), then])
-    return True
+        require_detection_in_suite(result, fail_under)
 
 
 def _with_next_step(result: SuiteAudit, out: Path | None) -> Iterator[RenderableType]:
@@ -119,16 +91,6 @@ def _with_next_step(result: SuiteAudit, out: Path | None) -> Iterator[Renderable
         yield hint("mutate", result.file)
 
 
-def _typed(context: typer.Context, names: Collection[str]) -> list[str]:
-    """Settings may hold options for either kind of audit, so only the command line can be at odds."""
-    sources = {each: context.get_parameter_source(each.name or "") for each in context.command.params}
-    return [
-        option.opts[0]
-        for option, source in sources.items()
-        if option.name in names and source and source.name == "COMMANDLINE"
-    ]
-
-
 def _require_sound(result: SuiteAudit) -> None:
     if result.original_differs:
         raise BaselineError(f"the unmutated code differs from the reference on {result.original_differs[0]}")
@@ -138,16 +100,3 @@ def _require_sound(result: SuiteAudit) -> None:
         )
     if result.stopped:
         raise unfinished(result.stopped)
-
-
-def _require_detection(result: SuiteAudit, least: float) -> None:
-    """A mutant with no verdict is neither a kill nor a miss, so the gate must hold or fail either way."""
-    most = result.scored + result.not_run
-    if 100 * (result.detected + result.not_run) < least * most:
-        complain(f"the tests detect {result.detection:.2%}, which is under {least:g}%")
-        raise typer.Exit(GATE_FAILED)
-    if not result.scored or 100 * result.detected < least * most:
-        raise IncompleteError(
-            f"{count(result.scored, 'mutant')} scored and {result.not_run:,} have no verdict,"
-            f" so the tests are not shown to reach {least:g}%"
-        )

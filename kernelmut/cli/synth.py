@@ -1,5 +1,6 @@
 """The command that chooses inputs."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,16 +8,18 @@ import typer
 
 from kernelmut import api
 from kernelmut.api.synth import check_request
-from kernelmut.cli import options, suite_audit
+from kernelmut.cli import options
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
-from kernelmut.cli.init import Example, Reference, require_no_certain_bug, with_schema
 from kernelmut.cli.output import progress_bars, show
+from kernelmut.cli.own_kernel import Example, Reference, require_no_certain_bug, with_schema
 from kernelmut.errors import InputError
 from kernelmut.reports.hidden_tests_view import hidden_tests_view
 from kernelmut.reports.layout import next_step
 from kernelmut.reports.pytest_suite_view import pytest_suite_view
+from kernelmut.reports.suite_audit_view import added_tests_view
 from kernelmut.reports.suspicions_view import suspicions_view
 from kernelmut.reports.synthesis_view import synthesis_view
+from kernelmut.suite_audit.result import RESULT_FILE, RESULT_FOLDER
 
 
 def synth(
@@ -57,7 +60,7 @@ def synth(
     json: options.Json = False,
 ) -> None:
     """Choose the few inputs that catch the most faults, by integer programming."""
-    if suite_audit.synth_for_suite(context):
+    if _synth_for_suite(context):
         return
     format = check_request(budget, target, out, format, tolerance)
     ran = None
@@ -106,3 +109,31 @@ def synth(
         require_no_certain_bug(ran)
     if not target_met:
         raise typer.Exit(GATE_FAILED)
+
+
+def _synth_for_suite(context: typer.Context) -> bool:
+    """False if it is not about the audit of a suite."""
+    given = context.params
+    folder = Path(given["matrix"] or RESULT_FOLDER)
+    if given.get("targets") or not (folder / RESULT_FILE).is_file():
+        return False
+    if str(given["format"]).casefold() != "pytest":
+        if given["matrix"]:
+            raise InputError(f"{folder} holds the audit of a test suite, which needs --format pytest")
+        return False
+    # With no folder named, it is about whichever kind of audit ran last.
+    audited = (folder / RESULT_FILE).stat().st_mtime
+    if not given["matrix"] and any(
+        each.stat().st_mtime > audited for each in options.WORKING_MATRIX.rglob("*")
+    ):
+        return False
+    if typed := options.typed_among(context, given.keys() - {"matrix", "format", "out", "json"}):
+        raise InputError(
+            f"{typed[0]} does not go with the audit of a suite: its tests kill every witnessed survivor"
+        )
+    if not given["out"]:
+        raise InputError("name the test file to write, as in --out test_survivors.py")
+    added = api.synth_pytest(given["out"], audit=folder)
+    then = next_step(shlex.join(["pytest", added.out])) if added.out else hint("mutate", added.file)
+    show(added, given["json"], [*added_tests_view(added), then])
+    return True

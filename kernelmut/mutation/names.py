@@ -10,6 +10,8 @@ from functools import cache
 
 import libcst as cst
 
+from kernelmut.syntax import imports_among
+
 _LANGUAGE = "triton.language"
 _LANGUAGE_PREFIX = re.compile(
     r"^triton\.language\.(?:(?:core|standard|math|(?:extra\.(?:\w+\.)?)?libdevice)\.)?"
@@ -29,20 +31,10 @@ class Names:
     def __init__(self, nodes: Iterable[ast.AST], follow: Callable[[str], str | None]) -> None:
         self._follow = cache(follow)
         self._paths: dict[str, str] = {}
-        for node in nodes:
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    package = alias.name.partition(".")[0]
-                    self._bind(alias.asname or package, alias.name if alias.asname else package)
-            elif isinstance(node, ast.ImportFrom):
-                origin = "." * node.level + (node.module or "")
-                for alias in node.names:
-                    self._bind(alias.asname or alias.name, f"{origin}.{alias.name}")
-
-    def _bind(self, name: str, path: str) -> None:
-        # Where imports depend on a version or a device, Triton's own is the one that rules know.
-        if not self._paths.get(name, "").startswith("triton"):
-            self._paths[name] = path
+        for name, (level, parts) in imports_among(nodes):
+            # Where imports depend on a version or a device, Triton's own is the one that rules know.
+            if not self._paths.get(name, "").startswith("triton"):
+                self._paths[name] = "." * level + ".".join(parts)
 
     def is_imported(self, node: cst.CSTNode | ast.AST) -> bool:
         """Whether a node is an imported name, an alias of one of Triton's, or an attribute of either."""

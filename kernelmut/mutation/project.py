@@ -15,10 +15,9 @@ from kernelmut import syntax
 from kernelmut.errors import InputError
 from kernelmut.mutation.kernels import Kernels, find_kernels, jit_functions, unwrapped
 from kernelmut.mutation.names import Names, dotted, is_triton, library_name
+from kernelmut.substrate.project_code import INSTALL_FOLDERS, is_root
 
 _LIBRARIES = ("triton", "torch")  # Never a project's own, though many have a folder of such a name.
-_ROOT_MARKERS = (".git", "pyproject.toml", "setup.py")
-_INSTALL_FOLDERS = ("site-packages", "dist-packages")
 _FILES_KEPT = 512
 
 
@@ -29,11 +28,6 @@ class Definition(NamedTuple):
     @property
     def is_jit(self) -> bool:
         return self.function in self.file.jitted
-
-
-class _Import(NamedTuple):
-    level: int
-    parts: tuple[str, ...]
 
 
 # A function of the project, a dotted name outside it, or why a file on the way cannot be read.
@@ -106,19 +100,10 @@ class SourceFile:
         return False
 
     @cached_property
-    def _bindings(self) -> dict[str, list[_Import | ast.FunctionDef | ast.expr]]:
-        bindings: dict[str, list[_Import | ast.FunctionDef | ast.expr]] = defaultdict(list)
-        for node in _statements(self.syntax, into_definitions=True):
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    parts = tuple(alias.name.split("."))
-                    bindings[alias.asname or parts[0]].append(
-                        _Import(0, parts if alias.asname else parts[:1])
-                    )
-            elif isinstance(node, ast.ImportFrom):
-                module = node.module.split(".") if node.module else []
-                for alias in node.names:
-                    bindings[alias.asname or alias.name].append(_Import(node.level, (*module, alias.name)))
+    def _bindings(self) -> dict[str, list[syntax.Import | ast.FunctionDef | ast.expr]]:
+        bindings: dict[str, list[syntax.Import | ast.FunctionDef | ast.expr]] = defaultdict(list)
+        for name, imported in syntax.imports_among(_statements(self.syntax, into_definitions=True)):
+            bindings[name].append(imported)
         for node in _statements(self.syntax, into_definitions=False):
             match node:
                 case ast.FunctionDef(name=name):
@@ -140,7 +125,7 @@ class SourceFile:
             return
         trail |= {(self.path, head)}
         for binding in self._bindings[head]:
-            if isinstance(binding, _Import):
+            if isinstance(binding, syntax.Import):
                 yield from self._imported(binding.level, binding.parts + rest, trail)
             elif isinstance(binding, ast.expr):
                 for value in unwrapped(binding):
@@ -166,7 +151,7 @@ class SourceFile:
 
     def _star_paths(self) -> Iterator[Path]:
         for star in self._bindings.get("*", ()):
-            if isinstance(star, _Import) and (folder := self._folder_of(star.level, star.parts[0])):
+            if isinstance(star, syntax.Import) and (folder := self._folder_of(star.level, star.parts[0])):
                 module = folder.joinpath(*star.parts[:-1])
                 yield module / "__init__.py" if module.is_dir() else module.with_suffix(".py")
 
@@ -224,7 +209,7 @@ def _entries(folder: Path) -> frozenset[str]:
 def _folder_with(package: str, importer: Path) -> Path | None:
     """The folder in which code in the folder `importer` finds a top-level package or module."""
     for folder in _search_path(importer):
-        if folder.name in _INSTALL_FOLDERS and not importer.is_relative_to(folder / package):
+        if folder.name in INSTALL_FOLDERS and not importer.is_relative_to(folder / package):
             continue  # Its neighbours there are other projects.
         if (folder / package).is_dir() or (folder / f"{package}.py").is_file():
             return folder
@@ -236,13 +221,9 @@ def _search_path(folder: Path) -> list[Path]:
     """The folders from `folder` up to its project's root that are no packages, and any `src` in them."""
     upwards = [folder, *folder.parents]
     plain = [each for each in upwards if not (each / "__init__.py").is_file()]
-    root = next((each for each in plain if _is_root(each)), plain[0] if plain else folder)
+    root = next((each for each in plain if is_root(each)), plain[0] if plain else folder)
     within = itertools.takewhile(lambda each: each.is_relative_to(root), plain)
     return [place for each in within for place in (each, each / "src") if place.is_dir()]
-
-
-def _is_root(folder: Path) -> bool:
-    return folder.name in _INSTALL_FOLDERS or any((folder / name).exists() for name in _ROOT_MARKERS)
 
 
 def _statements(block: ast.AST, *, into_definitions: bool) -> Iterator[ast.AST]:

@@ -1,16 +1,14 @@
 """Read a protocol from its TOML file, which runs no code. docs/protocols.md describes the keys."""
 
 import dataclasses
-import difflib
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, get_args
 
 from kernelmut import hashing, limits
 from kernelmut.errors import InputError, match_name
-from kernelmut.models.lowered import MODEL_SUBSTRATE
 from kernelmut.probe.recipe import DISTRIBUTIONS, DTYPES, WEIGHT_DISTRIBUTIONS, Values
 from kernelmut.protocols.comparison import Comparison, NonFinite, ReferenceKind, Rule, Side, Source, Tf32
 from kernelmut.protocols.document import (
@@ -29,13 +27,11 @@ from kernelmut.protocols.document import (
 )
 from kernelmut.protocols.kinds import KINDS
 from kernelmut.protocols.protocol import Calls, Guard, Order, Procedure, Protocol
-from kernelmut.protocols.sampling import SIZE_ROLES, Inputs, Mode, Pick, Revision, SchemaSizes, Stop
-from kernelmut.substrate.targets import bundled_targets
+from kernelmut.protocols.sampling import Inputs, Mode, Pick, Revision, SchemaSizes, Stop
 
 _Table = dict[str, Any]
 _FORMAT_VERSION = 1
 _MOST_DRAWS = 10_000
-_NEAR = 0.75
 CANDIDATES = "kernelbench-candidates"
 """The inputs that hidden tests are chosen from. It is found by name, and is no benchmark's checker."""
 
@@ -100,7 +96,7 @@ _PROCEDURE: dict[str, Shape] = {
         **dict.fromkeys(DTYPES, _TOLERANCES),
     },
 }
-_FILE: dict[str, Shape] = {
+FILE_SHAPE: dict[str, Shape] = {
     "format_version": whole(1),
     **dict.fromkeys(("extends", "description", "upstream", "leaves_out"), _TEXT),
     **_PROCEDURE,
@@ -163,50 +159,10 @@ def read_protocol(path: Path) -> Protocol:
     )
 
 
-def refuse_misspelt_names(
-    protocol: Protocol, substrates: Collection[str], dims: Collection[str] | None
-) -> None:
-    """A file may name kernels that are not in play, so only a near miss of a known name is refused.
-
-    `dims` is None where only the substrates' names are known. A user's own may then have any dimension.
-    """
-    if protocol.path is None or protocol.path in named_files().values():
-        return
-    document = Document(protocol.path)
-    bundled = bundled_targets()
-    by_problem = {target.id.casefold(): target.substrate.name for target in bundled}
-    bundled_substrates = set(by_problem.values())
-    bundled_dims = {name for target in bundled for name in target.substrate.dims}
-    knows_dims = dims is not None or bundled_substrates.issuperset({*substrates} - {MODEL_SUBSTRATE})
-
-    def check(name: str, in_play: Collection[str], others: Collection[str], place: Place) -> None:
-        meant = by_problem.get(name.casefold(), name.casefold())
-        # So many are bundled that most kernels resemble one, as `my_attention` does. A slip keeps the length.
-        known = {*in_play, *(other for other in others if abs(len(other) - len(meant)) <= 1)}
-        nearest = difflib.get_close_matches(meant, known, 1, _NEAR)
-        if nearest and name not in known:
-            document.refuse(place, f"nothing is called '{name}'; did you mean '{nearest[0]}'?")
-
-    def check_all(table: _Table, place: Place) -> None:
-        for name in table.get("substrates", ()):
-            check(
-                name.casefold(), [*map(str.casefold, substrates)], bundled_substrates, (*place, "substrates")
-            )
-        for name in table.get("sizes", ()) if knows_dims else ():
-            check(name, [*(dims or ()), *SIZE_ROLES], bundled_dims, (*place, "sizes", name))
-        if "inputs" in table:
-            check_all(table["inputs"], (*place, "inputs"))
-        for key in ("more_inputs", "exceptions"):
-            for at, inner in enumerate(table.get(key, [])):
-                check_all(inner, (*place, key, at))
-
-    check_all(document.read(_FILE), ())
-
-
 def _lineage(document: Document, extending: Sequence[Path]) -> list[_Table]:
     """The keys of each protocol that the file extends, and last its own."""
     document.require_format(_FORMAT_VERSION)
-    own: _Table = document.read(_FILE)
+    own: _Table = document.read(FILE_SHAPE)
     for at, exception in enumerate(own.get("exceptions", [])):
         if not _substrates_of(exception):
             document.refuse(("exceptions", at), "each of [[exceptions]] must name its substrates or kinds")

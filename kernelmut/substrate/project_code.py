@@ -12,7 +12,7 @@ from kernelmut import syntax
 from kernelmut.errors import InputError
 
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py")
-_INSTALL_FOLDERS = ("site-packages", "dist-packages")
+INSTALL_FOLDERS = ("site-packages", "dist-packages")
 _LIBRARIES = ("torch", "triton", "kernelmut")
 _HIGHEST_ROOT = 4
 """How many folders above a file's package its imports may start."""
@@ -108,28 +108,17 @@ class _File(NamedTuple):
     source: str
     module: ast.Module
     defined: set[str]
-    imports: dict[str, list[tuple[int, _Parts]]]
-    """By the name that each binds, at any depth: its level and what it names."""
+    imports: dict[str, list[syntax.Import]]
+    """By the name that each binds, at any depth."""
 
 
 class _Files(dict[Path, _File]):
     def __missing__(self, path: Path) -> _File:
         source = syntax.read_source(path)
         module = syntax.parse(source, str(path))
-        imports: dict[str, list[tuple[int, _Parts]]] = {}
-        for node in ast.walk(module):
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    parts = tuple(alias.name.split("."))
-                    imports.setdefault(alias.asname or parts[0], []).append(
-                        (0, parts if alias.asname else parts[:1])
-                    )
-            elif isinstance(node, ast.ImportFrom):
-                origin = node.module.split(".") if node.module else []
-                for alias in node.names:
-                    imports.setdefault(alias.asname or alias.name, []).append(
-                        (node.level, (*origin, alias.name))
-                    )
+        imports: dict[str, list[syntax.Import]] = {}
+        for name, imported in syntax.imports_among(ast.walk(module)):
+            imports.setdefault(name, []).append(imported)
         defined = {name for statement in module.body for name in syntax.bound_names(statement)}
         self[path] = _File(source, module, defined, imports)
         return self[path]
@@ -154,10 +143,13 @@ def _possible_roots(file: Path) -> Iterator[Path]:
     plain = [folder for folder in file.parents if not (folder / "__init__.py").is_file()]
     for folder in plain[:_HIGHEST_ROOT]:
         yield folder
-        if "." in folder.name or folder.name in _INSTALL_FOLDERS:
+        if "." in folder.name or is_root(folder):
             return
-        if any((folder / marker).exists() for marker in _ROOT_MARKERS):
-            return
+
+
+def is_root(folder: Path) -> bool:
+    """Whether no import of a project starts higher up."""
+    return folder.name in INSTALL_FOLDERS or any((folder / name).exists() for name in _ROOT_MARKERS)
 
 
 def _top_of(entry: Entry) -> str:
@@ -220,7 +212,7 @@ class _Walk:
             return
         for root in self._roots if parts[0] not in _LIBRARIES else ():
             # The neighbours of an installed package are other projects.
-            if root.name not in _INSTALL_FOLDERS or self._start.is_relative_to(root / parts[0]):
+            if root.name not in INSTALL_FOLDERS or self._start.is_relative_to(root / parts[0]):
                 yield from _members(root, parts, is_package=False)
 
 

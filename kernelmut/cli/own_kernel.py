@@ -1,0 +1,63 @@
+"""What the commands share that take a function of the user's as their target."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelmut import api
+from kernelmut.api.init import infer_into
+from kernelmut.cli.output import note
+from kernelmut.errors import BaselineError, InputError
+
+_PANEL = "Your own kernel"
+EXAMPLE = typer.Option(
+    metavar="CALL",
+    help='A call of the function, such as "f(torch.randn(64, 1000), eps=1e-5)".',
+    rich_help_panel=_PANEL,
+)
+Example = Annotated[str | None, EXAMPLE]
+Reference = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE.py:FUNCTION",
+        help="The same in PyTorch, with the same arguments.",
+        rich_help_panel=_PANEL,
+    ),
+]
+
+
+def functions_among(targets: Sequence[str] | None) -> list[str]:
+    return [name for name in targets or () if name.rpartition(":")[0].endswith(".py")]
+
+
+def with_schema(
+    targets: Sequence[str] | None, reference: str | None, example: str | None, matrix: Path, device: str
+) -> list[str]:
+    """The same targets, with a function replaced by the file of its inferred schema."""
+    targets = list(targets or ())
+    functions = functions_among(targets)
+    if not functions and (reference or example):
+        raise InputError("--reference and --example describe a target that is named as file.py:function")
+    if not functions:
+        return targets
+    if len(functions) > 1:
+        raise InputError("one --example describes one function: give each of several a schema with `init`")
+    if example is None:
+        raise InputError(f'{functions[0]} needs an example call, as in --example "f(torch.randn(64, 1000))"')
+    note(f"Trying {functions[0]}, to infer which inputs it takes")
+    schema = infer_into(matrix, functions[0], reference, example, device)
+    for remark in schema.notes:
+        note(f"{schema.problem}: {remark}")
+    return [schema.file if name in functions else name for name in targets]
+
+
+def require_no_certain_bug(ran: api.Run) -> None:
+    """Last, since all else holds without the inputs that show one."""
+    for problem in ran.run.problems:
+        if certain := [bug for bug in ran.matrix.suspected_bugs.get(problem, []) if bug.certain]:
+            raise BaselineError(
+                f"the unmutated {problem} is wrong on {certain[0].input}: {certain[0].failure}. Fix it,"
+                " make it raise there, or leave such inputs out of a schema from `kernelmut init`"
+            )
