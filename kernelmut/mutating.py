@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kernelmut import hashing, limits, syntax, user_files
@@ -54,7 +54,10 @@ def _edits_in_play(
 
 
 def list_edits(
-    name: str, rule_ids: Sequence[str], families: Sequence[str]
+    name: str,
+    rule_ids: Sequence[str],
+    families: Sequence[str],
+    progress: Callable[[str, str, int, int], None] = lambda *_: None,
 ) -> tuple[list[Edit], list[Omission]]:
     """The edits of a target, and the code in it that could not be mutated."""
     rules = select_rules(rule_ids, families)
@@ -66,7 +69,8 @@ def list_edits(
     files = python_files(path)
     # The limit on mutants would be met only after minutes of work.
     limits.KERNEL_BYTES.require(sum(map(_kernel_bytes, files)), path)
-    for file in files:
+    for done, file in enumerate(files):
+        progress(name, "files", done, len(files))
         try:
             survey.add(file)
         except NoKernelError as error:

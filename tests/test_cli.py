@@ -325,6 +325,17 @@ def test_show_finds_a_mutant_where_a_live_audit_left_it(kernelmut):
     assert kernelmut(f"show {miss['id']} --json").json()["id"] == miss["id"]
 
 
+def test_a_test_file_is_for_the_kernel_of_a_live_audit(kernelmut):
+    Path("m").rename(".kernelmut")
+    # The sketch holds no source, and the shipped census would have given tests.
+    assert "no witnessed fault of a kernel" in kernelmut("synth --format pytest").complaint()
+
+
+def test_a_test_file_imports_a_bundled_kernel_from_the_package(kernelmut):
+    assert kernelmut("synth --problem L1/23 --format pytest --out test_it.py").code == 0
+    assert 'load("kernelmut.substrates.softmax", "softmax")' in Path("test_it.py").read_text()
+
+
 def test_a_report_of_the_census_points_to_the_results_of_a_live_audit(kernelmut):
     Path("m").rename(".kernelmut")
     command = f"report --out r.md -p {OFFICIAL} --problem L1/1"

@@ -47,6 +47,8 @@ def refusal(tmp_path, monkeypatch):
     ("command", "limit"),
     [
         ("mutate big.py", limits.TEXT_BYTES),
+        ("check --reference softmax big.py", limits.TEXT_BYTES),
+        ("audit --pytest tests big.py", limits.TEXT_BYTES),
         ("audit -p big.toml", limits.TEXT_BYTES),
         ("audit -p big.json", limits.JSON_BYTES),
     ],

@@ -99,6 +99,21 @@ def test_a_kernel_and_a_model_run_with_all_of_that_at_once(save, tmp_path):
     assert (result["mutants"], result["funnel"]["witnessed"], result["harmless"]["witnessed"]) == (2, 2, 0)
 
 
+def test_a_folder_stands_for_its_own_code_alone(tmp_path):
+    others = [".ipynb_checkpoints/k.py", "._k.py", "env/lib/k.py", "conda/lib/k.py"]
+    for name in ["src/k.py", "env/pyvenv.cfg", "conda/conda-meta/history", *others]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(KERNEL, encoding="utf-8")
+    assert {edit.file for edit in api.mutate(tmp_path, rules="drop-store")} == {str(tmp_path / "src/k.py")}
+    assert [each.path.parent.name for each in resolve_named([str(tmp_path)], None).substrates] == ["src"]
+    assert api.mutate(tmp_path / ".ipynb_checkpoints", rules="drop-store")
+
+
+def test_a_skip_comment_in_capitals_is_obeyed(tmp_path):
+    (tmp_path / "k.py").write_text(re.sub(r"(tl\.store.*)", r"\1  # KernelMut: SKIP", KERNEL), "utf-8")
+    assert api.mutate(tmp_path / "k.py", rules="drop-store") == []
+
+
 def test_a_check_keeps_what_its_file_sets_through_an_alias(tmp_path):
     lines = ["import torch as th, sys as system", "th.backends.cuda.matmul.allow_tf32 = False"]
     lines += ["def check(candidate, reference, inputs): pass", "system.exit(0)"]

@@ -12,9 +12,14 @@ from pathlib import Path
 
 import pytest
 from matrices import LOOSE, OFFICIAL, Sketch, store, typical
+from reporting import SOURCE, suite_audit
 from test_cli import FIXTURE, KERNEL, kernelmut  # noqa: F401
 
+from kernelmut import api
+from kernelmut.check.results import CheckResult, Verdict
 from kernelmut.cli.output import progress_bars, show
+from kernelmut.cli.progress import Lines
+from kernelmut.execution.executor import Executor
 from kernelmut.reports.layout import table, text
 
 # ruff: noqa: F811
@@ -85,6 +90,27 @@ def test_the_next_step_can_be_pasted(kernelmut, command):
     assert kernelmut(step + " --problem L1/1" * (command == "list suites")).code == 0
 
 
+def test_the_next_step_explains_a_miss_of_ones_own_protocol(kernelmut):
+    Path("my own.toml").write_text(f"extends = '{OFFICIAL}'")
+    step = kernelmut("audit -p 'my own.toml' --matrix m").out.splitlines()[-1]
+    assert "my own" in kernelmut(step.removeprefix("Next: kernelmut ")).out
+
+
+def test_the_next_step_replaces_no_test_that_was_written_earlier(kernelmut):
+    Path("demo.py").write_text(SOURCE)
+    suite_audit(Path("s"), {"a": "witnessed"})
+    Path("test_more.py").touch()
+    assert "--out test_more_2.py" in kernelmut("report --matrix s --out r.md").out
+
+
+def test_the_next_step_of_a_check_keeps_its_options(kernelmut, monkeypatch):
+    passed = CheckResult("/far/k.py", "softmax", Verdict.PASS, [], [], False, 1.0, "cpu")
+    monkeypatch.setattr(api, "check", lambda *_, **__: passed)
+    command = "check k.py --reference softmax --weights w=linear.weight"
+    last = kernelmut(command).out.splitlines()[-1]
+    assert last == f"Next: kernelmut {command} --claim strides --claim float16"
+
+
 def test_prose_is_wrapped_between_words_and_commands_are_not(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "30")
     command = "Measure it with: kernelmut run L1 --out a-long-name"
@@ -138,6 +164,12 @@ def test_progress_in_a_log_tells_the_time_left(capsys, monkeypatch):
     )
 
 
+def test_mutating_a_folder_shows_its_progress(kernelmut, monkeypatch):
+    monkeypatch.setattr("kernelmut.cli.progress.QUIET_SECONDS", 0)
+    Path("other.py").write_text(KERNEL)
+    assert re.fullmatch(r". files: 0 of 2\n. files: 1 of 2, about \d+ s left\n", kernelmut("mutate .").err)
+
+
 def test_progress_on_a_terminal_tells_the_time_left_and_shows_names_as_text():
     script = f"""
 from kernelmut.cli.output import progress_bars
@@ -161,6 +193,37 @@ def test_ctrl_c_in_any_command_gets_one_line(tmp_path):
         _, complaint = process.communicate()
     assert process.returncode == 4
     assert complaint == f"kernelmut: it was interrupted. To go on, run: kernelmut mutate '{waiting}'\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "saves"),
+    [
+        (f"run {shlex.quote(str(FIXTURE))} --out new", True),
+        ("referee k.py", True),
+        ("init k.py:add --example 'f(1)'", False),
+        ("audit k.py:add --example 'f(1)'", False),
+    ],
+)
+def test_ctrl_c_while_workers_start_gives_the_command(kernelmut, monkeypatch, command, saves):
+    monkeypatch.setattr(Executor, "__init__", lambda *_: signal.raise_signal(signal.SIGINT))
+    result = kernelmut(command)
+    assert (result.code, "saved" in result.err) == (4, saves)
+    assert result.err.endswith(f"un: kernelmut {command}\n")
+
+
+def test_ctrl_c_keeps_the_verdicts_of_a_run_directory(kernelmut, monkeypatch):
+    def report(_, problem, _stage, done, _total):
+        if not problem and done == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Lines, "report", report)
+    Path("run").mkdir()
+    for number in range(3):
+        Path(f"run/level_1_problem_23_sample_{number}_kernel.py").write_bytes(b"\xff")
+    result = kernelmut("check run --device cpu")
+    assert (result.code, result.out.count("level_1_problem_23_sample_2")) == (4, 0)
+    assert "2 candidates in" in result.out
+    assert "after 2 of 3 candidates. To start again, run: kernelmut check run --device cpu" in result.err
 
 
 def test_a_run_that_stops_early_says_how_to_resume(kernelmut):

@@ -161,6 +161,7 @@ def check(
     """As `Checker.check`, with workers of its own. This runs the candidate's code, in no sandbox.
 
     `candidate` may also be a run directory, whose files name their own problems. Its verdict is their worst.
+    After Ctrl-C it has the files that were judged, is no pass, and its `reason` says so.
     """
     from kernelmut.check import naming
     from kernelmut.check.messages import Candidate
@@ -179,22 +180,30 @@ def check(
         naming.reference_named(against, accused, Path(checkout) if checkout else None)
     progress = progress or (lambda *_: None)
     started, results = time.perf_counter(), list[CheckResult]()
+    stopped = None
     with Checker(device, gpu_memory=gpu_memory) as checker:
-        for file, against in pairs:
-            progress(file.name, "", 0, 1)
-            if not is_run:
-                return checker.check(file, against, **options)
-            results.append(_one_of_many(checker, file, against, options))
-            progress("", "candidates", len(results), len(pairs))
+        try:
+            for file, against in pairs:
+                progress(file.name, "", 0, 1)
+                if not is_run:
+                    return checker.check(file, against, **options)
+                results.append(_one_of_many(checker, file, against, options))
+                progress("", "candidates", len(results), len(pairs))
+        except KeyboardInterrupt:
+            if not results:
+                raise
+            stopped = f"it was interrupted after {len(results)} of {len(pairs)} candidates"
+    verdicts = [each.verdict for each in results] + ([Verdict.ERROR] if stopped else [])
     return CheckResult(
         candidate=str(Path(candidate).resolve()),
         reference=str(reference or "each file's own problem"),
-        verdict=min((each.verdict for each in results), key=_WORST_FIRST.index),
+        verdict=min(verdicts, key=_WORST_FIRST.index),
         failures=[failure for each in results for failure in each.failures],
         findings=[],
         scaled=any(each.scaled for each in results if each.verdict == Verdict.PASS),
         seconds=round(time.perf_counter() - started, 3),
         device=results[0].device,
+        reason=stopped,
         probes=sum(each.probes for each in results),
         candidates=results,
     )

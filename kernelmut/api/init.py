@@ -72,7 +72,6 @@ def infer_into(matrix: Path, function: str, reference: str | None, example: str,
 
 def _inferred(function: str, reference: str | None, example: str, path: Path, device: str) -> Schema:
     from kernelmut.audit.suspicions import found_by_trials
-    from kernelmut.census.run import interruptible
     from kernelmut.execution.executor import Executor
     from kernelmut.inference.running import infer
     from kernelmut.inference.schema_file import schema_text
@@ -85,7 +84,7 @@ def _inferred(function: str, reference: str | None, example: str, path: Path, de
     launcher = function_from(folder, *split_function(function, Path()))
     other = function_from(folder, *split_function(reference, Path())) if reference else ""
     code = ProjectCode.of(launcher, other, folder)
-    with interruptible(), Executor(device) as executor:
+    with Executor(device) as executor:
         substrate, notes = infer(executor, code, launcher, other, example)
     text = schema_text(substrate, example, notes)
     return Schema(str(path), substrate.name, text, notes, found_by_trials(substrate))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from kernelmut.api.arguments import AnyPath, Names, listed
 
 if TYPE_CHECKING:
+    from kernelmut.census.measuring import Progress
     from kernelmut.mutation.edit import Edit
     from kernelmut.mutation.omission import Omission
 
@@ -20,6 +21,7 @@ def mutate(
     families: Names = (),
     out: AnyPath | None = None,
     left_out: Callable[[Omission], object] = lambda _: None,
+    progress: Progress | None = None,
 ) -> list[Edit]:
     """List a target's edits, and with `out` write each mutant there as `<file>_<id>.py`.
 
@@ -27,7 +29,7 @@ def mutate(
     """
     from kernelmut.mutating import list_edits, write_mutants
 
-    edits, omissions = list_edits(str(target), listed(rules), listed(families))
+    edits, omissions = list_edits(str(target), listed(rules), listed(families), progress or (lambda *_: None))
     for omission in omissions:
         left_out(omission)
     if out is not None:

@@ -20,7 +20,8 @@ from kernelmut.cli.gates import (
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.cli.own_kernel import Example, Reference, require_no_certain_bug, with_schema
-from kernelmut.errors import InputError, match_name
+from kernelmut.errors import InputError, folded, match_name
+from kernelmut.protocols.reading import built_in_files
 from kernelmut.reports.audit_view import matrix_view, score_view
 from kernelmut.reports.layout import next_step, text
 from kernelmut.words import wide_bounds
@@ -123,7 +124,7 @@ def audit(
         rtol=rtol,
         reference_tf32=reference_tf32,
     )
-    view = _audit_view(result, matrix, has_run=bool(ran))
+    view = _audit_view(result, protocol[0], matrix, has_run=bool(ran))
     show(result, json, unless_stopped(view, ran.run if ran else None))
     if ran:
         require_finished(ran)
@@ -134,7 +135,9 @@ def audit(
         require_detection(result.protocols, fail_under)
 
 
-def _audit_view(result: api.Audit, matrix: Path | None, *, has_run: bool) -> Iterator[RenderableType]:
+def _audit_view(
+    result: api.Audit, protocol: str, matrix: Path | None, *, has_run: bool
+) -> Iterator[RenderableType]:
     yield from matrix_view(result.matrix)
     if result.what_if:
         yield text(
@@ -147,7 +150,8 @@ def _audit_view(result: api.Audit, matrix: Path | None, *, has_run: bool) -> Ite
         yield text("\nThe interpreter runs no case in bfloat16, nor one that cannot shrink to its size.")
     # `show` knows a protocol only as it really is.
     if first.misses and not result.what_if:
-        yield hint("show", first.misses[0].id, matrix=matrix)
+        own = [] if folded(protocol) in built_in_files() else ["--protocol", protocol]
+        yield hint("show", first.misses[0].id, *own, matrix=matrix)
     elif not has_run and unmeasured(first) and (not first.scored or wide_bounds(first.bounds)):
         yield next_step("name a target, to run this protocol's cells")
     else:

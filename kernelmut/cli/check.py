@@ -10,11 +10,12 @@ from kernelmut import api
 from kernelmut.api.check import DEFAULT_TIMEOUT, replayed_failure
 from kernelmut.check.results import CheckResult, Verdict
 from kernelmut.cli import options
-from kernelmut.cli.endings import GATE_FAILED, hint
+from kernelmut.cli.endings import GATE_FAILED, flagged, hint, on_device, this_command
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.models.files import is_level_or_problem
 from kernelmut.reports.check_view import check_view, failure_replay_view
+from kernelmut.reports.layout import next_step
 
 _SAVED_FAILURES = Path("kernelmut-failures")
 _SCOPE, _RUNNING = "What to check", "Running"
@@ -101,28 +102,38 @@ def check(
             configs=configs,
             timeout=timeout,
         )
-    show(result, json, [*check_view(result), _next(result, reference, kernelbench, device, claim or [])])
+    then = _next(result, reference, kernelbench, device, has_claims=bool(claim))
+    show(result, json, [*check_view(result), then])
+    if _was_stopped(result):
+        raise IncompleteError(f"{result.reason}. To start again, run: {this_command()}")
     if code := _exit_code(result):
         raise typer.Exit(code)
 
 
+def _was_stopped(result: CheckResult) -> bool:
+    return bool(result.candidates and result.reason)
+
+
 def _next(
-    result: CheckResult, reference: str | None, kernelbench: Path | None, device: str, claims: list[str]
+    result: CheckResult, reference: str | None, kernelbench: Path | None, device: str, *, has_claims: bool
 ) -> RenderableType:
     """From a failure to its replay, from a run to its worst file, and from a pass to a wider check."""
-    same = ["--device", device] * (device != "auto") + (
-        ["--kernelbench", str(kernelbench)] if kernelbench else []
-    )
+    same = [*on_device(device), *(["--kernelbench", str(kernelbench)] if kernelbench else [])]
+    if _was_stopped(result):
+        return next_step(this_command())
     if saved := next((failure.artefact for failure in result.failures if failure.artefact), None):
         return hint("replay", saved, *same)
     one = next((each for each in result.candidates if each.verdict == result.verdict), result)
     if _exit_code(one) == IncompleteError.exit_code:
         return hint("doctor")
-    is_named = reference is None or (result.candidates and is_level_or_problem(reference))
-    again = ["check", one.candidate, "--reference", one.reference if is_named else reference, *same]
-    if one.verdict == Verdict.PASS and not claims:
-        return hint(*again, "--claim", "strides", "--claim", "float16")
-    return hint(*again, "--json")
+    if one is not result and one.verdict != Verdict.PASS:
+        against = one.reference if reference is None or is_level_or_problem(reference) else reference
+        return hint("check", one.candidate, "--reference", against, *same)
+    # A pass may rest on options such as --weights, so they all stay.
+    is_narrow = one.verdict == Verdict.PASS and not has_claims
+    return next_step(
+        this_command(*(["--claim", "strides", "--claim", "float16"] if is_narrow else ["--json"]))
+    )
 
 
 def _weight_map(entries: list[str]) -> dict[str, str]:
@@ -149,8 +160,8 @@ def replay_failure(name: str, device: str, kernelbench: Path | None, as_json: bo
     if (result := replayed_failure(Path(name), device, kernelbench)) is None:
         return False
     saved = SavedFailure.read(Path(name), kernelbench)
-    same = ["--device", device] * (device != "auto")
-    again = hint("check", result.candidate, "--reference", saved.reference_name, *same)
+    pairs = flagged("--weights", map("=".join, saved.matter.weights.items()))
+    again = hint("check", result.candidate, "--reference", saved.reference_name, *pairs, *on_device(device))
     show(result, as_json, [*failure_replay_view(result), again])
     if not result.reproduced:
         raise typer.Exit(GATE_FAILED)

@@ -1,5 +1,6 @@
 """How commands end: with the command to run next, or with the exit code of what went wrong."""
 
+import itertools
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
@@ -32,6 +33,16 @@ def flagged(flag: str, values: Iterable[str] | None) -> list[str]:
     return [word for value in values or () for word in (flag, value)]
 
 
+def on_device(device: str) -> list[str]:
+    return [] if device == "auto" else ["--device", device]
+
+
+def new_test_file(stem: str) -> str:
+    """One that `synth` wrote earlier may be in the suite by now, and to replace it would lose its kills."""
+    names = (f"{stem}_{number}.py" if number > 1 else f"{stem}.py" for number in itertools.count(1))
+    return next(name for name in names if not Path(name).exists())
+
+
 def require_finished(result: api.Run) -> None:
     if failures := result.run.baseline_failures:
         raise BaselineError(failures_in_words(failures))
@@ -49,8 +60,8 @@ def unfinished(why: str) -> IncompleteError:
     )
 
 
-def this_command() -> str:
-    return shlex.join(["kernelmut", *sys.argv[1:]])
+def this_command(*more: str) -> str:
+    return shlex.join(["kernelmut", *sys.argv[1:], *more])
 
 
 def ending(view: Iterable[RenderableType], otherwise: RenderableType) -> Iterator[RenderableType]:

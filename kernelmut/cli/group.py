@@ -46,6 +46,11 @@ class Commands(TyperGroup):
             return super().invoke(ctx)
         except KeyboardInterrupt:
             raise IncompleteError(f"it was interrupted. To go on, run: {this_command()}") from None
+        except IncompleteError as error:
+            # The API says what it has saved, and only the command line knows the command.
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise IncompleteError(f"{error}. Run: {this_command()}") from None
+            raise
         except Exception as error:
             # A usage error quotes the command line, where a shell may have put any file's name.
             if isinstance(message := vars(error).get("message"), str):

@@ -9,9 +9,9 @@ from rich.console import RenderableType
 
 from kernelmut import api
 from kernelmut.cli import options
-from kernelmut.cli.endings import hint
+from kernelmut.cli.endings import hint, on_device
 from kernelmut.cli.output import show
-from kernelmut.cli.own_kernel import EXAMPLE, Reference
+from kernelmut.cli.own_kernel import EXAMPLE, Reference, note_trials
 from kernelmut.reports.layout import plain_lines, text
 from kernelmut.reports.suspicions_view import suspicions_view
 
@@ -27,12 +27,13 @@ def init(
     json: options.Json = False,
 ) -> None:
     """Infer which inputs your kernel takes, and write that out as a target for you to edit."""
+    note_trials(function)
     schema = api.init(function, example=example, reference=reference, out=out, device=device)
 
     def view() -> Iterator[RenderableType]:
         yield plain_lines((line, "") for line in schema.text.splitlines())
         yield text(f"\nWrote {schema.file}", "bold")
         yield from suspicions_view({schema.problem: schema.suspected_bugs})
-        yield hint("audit", schema.file, "--protocol", "torch-assert-close")
+        yield hint("audit", schema.file, "--protocol", "torch-assert-close", *on_device(device))
 
     show(schema, json, view())

@@ -11,7 +11,7 @@ from kernelmut import api
 from kernelmut.cli import options
 from kernelmut.cli.endings import DEFAULT_PROTOCOL, hint
 from kernelmut.cli.options import TARGET_HELP
-from kernelmut.cli.output import complain, show
+from kernelmut.cli.output import complain, progress_bars, show
 from kernelmut.models.files import declares_substrate
 from kernelmut.mutation.omission import Omission
 from kernelmut.reports.edits_view import edits_view, omissions_view
@@ -30,7 +30,15 @@ def mutate(
 ) -> None:
     """List a target's edits with their diffs. The target is never imported."""
     omissions: list[Omission] = []
-    edits = api.mutate(target, rules=rule or (), families=family or (), out=out, left_out=omissions.append)
+    with progress_bars() as progress:
+        edits = api.mutate(
+            target,
+            rules=rule or (),
+            families=family or (),
+            out=out,
+            left_out=omissions.append,
+            progress=progress,
+        )
     keys = ("id", "rule", "family", "file", "function", "line", "before", "after")
     view = [text(f"Wrote {count(len(edits), 'mutant')} to {out}")] if out else edits_view(edits)
     shown = itertools.chain(view, omissions_view(omissions), [_after_mutate(target)])

@@ -32,6 +32,11 @@ def functions_among(targets: Sequence[str] | None) -> list[str]:
     return [name for name in targets or () if name.rpartition(":")[0].endswith(".py")]
 
 
+def note_trials(function: str) -> None:
+    """Each trial decides the next, so there is no count of them to show."""
+    note(f"Trying {function}, to infer which inputs it takes")
+
+
 def with_schema(
     targets: Sequence[str] | None, reference: str | None, example: str | None, matrix: Path, device: str
 ) -> list[str]:
@@ -46,7 +51,7 @@ def with_schema(
         raise InputError("one --example describes one function: give each of several a schema with `init`")
     if example is None:
         raise InputError(f'{functions[0]} needs an example call, as in --example "f(torch.randn(64, 1000))"')
-    note(f"Trying {functions[0]}, to infer which inputs it takes")
+    note_trials(functions[0])
     schema = infer_into(matrix, functions[0], reference, example, device)
     for remark in schema.notes:
         note(f"{schema.problem}: {remark}")

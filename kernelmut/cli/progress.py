@@ -47,8 +47,8 @@ class Bars(Progress):
         columns = description, BarColumn(bar_width=20), MofNCompleteColumn(), left
         super().__init__(*columns, console=console, transient=True, redirect_stdout=False)
         self._pace = _Pace()
-        self._whole = self.add_task("problems", total=None, left="")
-        self._current = self.add_task("starting workers", total=None, left="")
+        self._whole = self.add_task("", total=None, visible=False, left="")
+        self._current = self.add_task("starting", total=None, left="")
 
     def report(self, problem: str, stage: str, done: int, total: int) -> None:
         self.update(
@@ -56,6 +56,7 @@ class Bars(Progress):
             description=printable(f"{problem} {stage}".strip()),
             completed=done,
             total=total,
+            visible=True,
             left=self._pace.time_left(problem, stage, done, total),
         )
 
@@ -72,10 +73,8 @@ class Lines:
     def report(self, problem: str, stage: str, done: int, total: int) -> None:
         left = self._pace.time_left(problem, stage, done, total)
         if problem:
-            line, is_due = (
-                f"{problem} {stage}: {done} of {total}",
-                time.monotonic() > self._written_at + QUIET_SECONDS,
-            )
+            line = f"{problem} {stage}".rstrip() + f": {done} of {total}"
+            is_due = time.monotonic() > self._written_at + QUIET_SECONDS
         else:
             line, is_due = f"{done} of {total} {stage} done", done > self._finished
             self._finished = done

@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from kernelmut import api
 from kernelmut.api.referee import Rulings
 from kernelmut.cli import options
-from kernelmut.cli.endings import DEFAULT_PROTOCOL, hint, this_command
+from kernelmut.cli.endings import DEFAULT_PROTOCOL, hint, on_device, this_command, unfinished
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.errors import BaselineError, IncompleteError
 from kernelmut.reports.layout import next_step
@@ -48,8 +48,8 @@ def referee(
         )
     show(result.problems, json, [*referee_view(result.problems), _next(result, kernelbench, out, device)])
     if result.stopped:
-        kept = "The results so far are saved, and the same command resumes"
-        raise IncompleteError(f"{result.stopped}. {kept if out else 'With --out FILE, a run can resume'}")
+        unsaved = IncompleteError(f"{result.stopped}. With --out FILE, a run can resume")
+        raise unfinished(result.stopped) if out else unsaved
     if len(result.obstacles) == 1:
         raise BaselineError(": ".join(*result.obstacles.items()))
     if result.obstacles:
@@ -58,7 +58,7 @@ def referee(
 
 def _next(result: Rulings, kernelbench: Path | None, out: Path | None, device: str) -> RenderableType:
     """From many problems to the one that most needs a look, and from a few to an audit."""
-    if not result.problems:
+    if result.stopped or not result.problems:
         return next_step(this_command() if out else "add --out FILE, so that a run can resume")
     sound = [ruling for ruling in result.problems if not ruling.obstacle]
     auditing = len(result.problems) <= MOST_IN_DETAIL and sound
@@ -72,6 +72,6 @@ def _next(result: Rulings, kernelbench: Path | None, out: Path | None, device: s
         words = ["audit", *(["--problem"] if shipped else []), *words, "--protocol", DEFAULT_PROTOCOL]
     else:
         words = ["referee", *words, *(["--out", out] if out else [])]
-        words += ["--device", device] if device != "auto" else []
+        words += on_device(device)
         words += ["--json"] if len(result.problems) <= MOST_IN_DETAIL else []
     return hint(*words)

@@ -9,7 +9,7 @@ from rich.console import RenderableType
 
 from kernelmut import api
 from kernelmut.cli import options
-from kernelmut.cli.endings import hint
+from kernelmut.cli.endings import hint, new_test_file
 from kernelmut.cli.gates import BaselineFile, require_none_new
 from kernelmut.cli.output import note, show
 from kernelmut.publishing.record import Report
@@ -69,6 +69,6 @@ def _view(result: Report, out: Path, matrix: Path | None) -> Iterator[Renderable
     if result.matrix:
         yield hint("show", faults[0].id, matrix=matrix) if faults else hint("synth", matrix=matrix)
     elif faults:
-        yield hint("synth", "--format", "pytest", "--out", "test_more.py", matrix=matrix)
+        yield hint("synth", "--format", "pytest", "--out", new_test_file("test_more"), matrix=matrix)
     else:
         yield next_step("give a JSON report to audit as --baseline, to fail on new survivors")

@@ -8,7 +8,7 @@ import typer
 from rich.console import RenderableType
 
 from kernelmut.api.suite_audit import audit_pytest
-from kernelmut.cli.endings import hint, unfinished, unless_stopped
+from kernelmut.cli.endings import hint, new_test_file, unfinished, unless_stopped
 from kernelmut.cli.gates import baseline_for, require_detection_in_suite, require_none_new_in_suite
 from kernelmut.cli.options import parse_memory, typed_among
 from kernelmut.cli.output import progress_bars, show
@@ -83,7 +83,7 @@ def audit_suite(context: typer.Context) -> None:
 def _with_next_step(result: SuiteAudit, out: Path | None) -> Iterator[RenderableType]:
     yield from suite_audit_view(result)
     if result.funnel["witnessed"]:
-        name = f"test_{Path(result.file).stem}_survivors.py"
+        name = new_test_file(f"test_{Path(result.file).stem}_survivors")
         yield hint("synth", "--format", "pytest", "--out", name, matrix=out or RESULT_FOLDER)
     elif result.detection:
         yield next_step(f"add --fail-under {int(100 * result.detection)}, to hold this score in CI")

@@ -10,7 +10,7 @@ from kernelmut import api
 from kernelmut.api.synth import check_request
 from kernelmut.cli import options
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
-from kernelmut.cli.output import progress_bars, show
+from kernelmut.cli.output import note, progress_bars, show
 from kernelmut.cli.own_kernel import Example, Reference, require_no_certain_bug, with_schema
 from kernelmut.errors import InputError
 from kernelmut.reports.hidden_tests_view import hidden_tests_view
@@ -83,6 +83,11 @@ def synth(
         problem = problem or ran.run.problems
     elif rule or family or sample is not None:
         raise InputError("--rule, --family and --sample choose what to run, so they need a target")
+    elif format == "pytest" and not (matrix or problem):
+        if options.WORKING_MATRIX.is_dir():
+            matrix = options.WORKING_MATRIX
+        else:
+            note("no audit has run in this folder, so these tests are for the bundled kernels")
 
     request: dict[str, Any] = {"matrix": matrix, "budget": budget, "target": target, "out": out}
     request |= {"tolerance": tolerance, "problems": problem or ()}

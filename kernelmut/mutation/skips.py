@@ -4,7 +4,7 @@ import io
 import re
 import tokenize
 
-_SKIP = re.compile(r"#\s*kernelmut:\s*skip\b")
+_SKIP = re.compile(r"#\s*kernelmut:\s*skip\b", re.IGNORECASE)
 
 
 def skipped_lines(source: str) -> frozenset[int]:

@@ -107,9 +107,12 @@ def targets_in(path: Path) -> list[Target]:
 
 
 def targets_of(source: str, path: Path) -> list[Target]:
-    """The problems that a file declares. A substrate with none stands as a problem of its own name."""
+    """The problems that a file declares. A substrate with none stands as a problem of its own name.
+
+    `path` may be a location, as a matrix stores it.
+    """
     return [
-        Target(problem, substrate, path.resolve(), source)
+        Target(problem, substrate, _file_at(str(path)).resolve(), source)
         for substrate in declared_substrates(source, str(path))
         for problem in substrate.problems or [Problem(substrate.name)]
     ]
@@ -128,10 +131,14 @@ def bundled_substrate(name: str) -> Target:
 
 
 def targets_at(location: str) -> list[Target]:
+    return targets_in(_file_at(location))
+
+
+def _file_at(location: str) -> Path:
     name = location.removeprefix(BUNDLED_PREFIX)
     if name != location and Path(name).name != name:
         raise InputError(f"{location} is no file that kernelmut comes with")
-    return targets_in(Path(location) if name == location else _bundled_folder() / name)
+    return Path(location) if name == location else _bundled_folder() / name
 
 
 def is_path(name: str) -> bool:
@@ -154,7 +161,18 @@ def resolve(names: Iterable[str]) -> list[Target]:
 
 
 def python_files(path: Path) -> list[Path]:
-    return sorted(path.rglob("*.py")) if path.is_dir() else [path]
+    """What is hidden in a folder, and an environment in it, is not the project's own code."""
+    if not path.is_dir():
+        return [path]
+    found: list[Path] = []
+    for folder, inner, files in os.walk(path):
+        inner[:] = [name for name in inner if not (name.startswith(".") or _is_environment(folder, name))]
+        found += (Path(folder, name) for name in files if name.endswith(".py") and not name.startswith("."))
+    return sorted(found)
+
+
+def _is_environment(parent: str, name: str) -> bool:
+    return any(os.path.exists(Path(parent, name, mark)) for mark in ("pyvenv.cfg", "conda-meta"))  # noqa: PTH110
 
 
 def _declared_at(path: Path) -> list[Target]:
