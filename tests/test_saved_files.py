@@ -142,6 +142,18 @@ def test_a_suite_is_the_same(save, saving):
     assert len(find_checkers(save("mine.json", json.dumps(suite, indent=4, ensure_ascii=False), saving))) == 1
 
 
+def test_a_suite_with_names_in_capitals_and_numbers_in_quotes_is_the_same(save):
+    def saving(text):
+        text = re.sub(
+            r'(kind|dtype|layout|distribution)": "(.*?)"', lambda m: f'{m[1]}": "{m[2].upper()}"', text
+        )
+        return re.sub(r'": ([\d.e+-]+)', r'": "\1"', text).encode()
+
+    suite = json.loads(shipped_suites()["budget-1"].read_bytes())
+    suite["problems"] = {"L1/23": suite["problems"]["L1/23"]}
+    assert len(find_checkers(save("mine.json", json.dumps(suite), saving))) == 1
+
+
 @pytest.mark.parametrize(
     ("name", "content", "read", "message"),
     [
@@ -153,6 +165,7 @@ def test_a_suite_is_the_same(save, saving):
         ("p.toml", b"[comparison]\natol = 1\nATOL = 2", api.audit, ":2: 'atol' and 'ATOL' are one key"),
         ("p.toml", b"[comparison]\natol = '1,5'", api.audit, ":2: comparison.atol must be a number"),
         ("p.toml", b"description = '''\n[ \"\n''' # ]\nx = [\n1]", api.audit, ":4: unknown key 'x'"),
+        ("s.json", b'{"format_version": "one"}', api.audit, "format_version must be a whole number"),
         ("s.json", b'{"a": {"b": 1, "b": 2}}', user_files.read_json, "the key 'b' is given twice"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
