@@ -2,7 +2,7 @@
 
 import libcst as cst
 
-from kernelmut.mutation.calls import Call
+from kernelmut.mutation.calls import ROOTS, Call
 from kernelmut.mutation.context import Context
 from kernelmut.mutation.kinds import Kind
 from kernelmut.mutation.patterns import accumulation, is_data, is_epsilon, is_operation, operand_pairs, string
@@ -11,7 +11,6 @@ from kernelmut.mutation.tree import bindings, name_of
 from kernelmut.mutation.usage import address_base
 
 _KEPT_DIGITS = 3
-_ROOTS = ("tl.sqrt", "tl.sqrt_rn", "tl.rsqrt")
 # GELU's tanh form in terms of erf's argument, by way of tanh(t) = 2 sigmoid(2t) - 1: Triton has no tanh.
 _APPROXIMATE_ERF = "2.0 * tl.sigmoid(z * (2.2567583 + 0.2018219 * z * z)) - 1.0"
 
@@ -143,7 +142,7 @@ def drop_epsilon(site: cst.BinaryOperation | Call, code: Context) -> Changes:
 
 @rule(
     "precision",
-    on=_ROOTS,
+    on=ROOTS,
     examples={
         "y = x / tl.sqrt(y + eps)": "y = x / (tl.sqrt(y) + eps)",
         "y = tl.rsqrt(x + eps)": "y = 1.0 / (tl.sqrt(x) + eps)",

@@ -4,7 +4,7 @@ import math
 
 import libcst as cst
 
-from kernelmut.mutation.calls import Call
+from kernelmut.mutation.calls import ROOTS, Call
 from kernelmut.mutation.context import Context
 from kernelmut.mutation.patterns import (
     definition,
@@ -18,7 +18,6 @@ from kernelmut.mutation.patterns import (
 from kernelmut.mutation.rule import Changes, rule
 from kernelmut.mutation.tree import names_in
 
-_ROOTS = ("tl.sqrt", "tl.sqrt_rn", "tl.rsqrt")
 _CENTRED = "centred = tl.where(mask, x - mean, 0.0)\n"
 
 
@@ -73,7 +72,7 @@ def overflowing_sigmoid(node: cst.Call, code: Context) -> Changes:
 
 @rule(
     "precision",
-    on=_ROOTS,
+    on=ROOTS,
     examples={"norm = tl.sqrt(tl.sum(x * x))": "norm = tl.sqrt(tl.sum(x * x) + 1e-6)"},
     near_misses=["norm = tl.sqrt(tl.sum(x * x) + eps)", "root = tl.sqrt(scale)"],
 )

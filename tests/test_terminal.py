@@ -177,10 +177,14 @@ with progress_bars() as progress:
     for done in range(2):
         progress("", "problems", done, 3)
         progress({"[red]" + ESCAPES!a}, "pool", done, 3)
+with progress_bars() as progress:
+    for done, total in (1, 4), (2, 0):
+        progress("endless", "", done, total)
 """
     shown = on_a_terminal("-c", script, NO_COLOR="1")
     assert re.search(r"problems .*1/3.* left", shown)
     assert re.search(r"\[red\]\?\[2J\?\]0;title.* pool .*1/3.* left", shown)
+    assert re.search(r"endless .*2/\?\s*(\x1b|$)", shown)
     assert not COLOUR.search(shown)
 
 

@@ -9,7 +9,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from kernelmut.reports.layout import printable
 
 Report = Callable[[str, str, int, int], None]
-"""Takes a problem, its stage, the steps done and their total. With no problem, it is of the whole run."""
+"""Takes a problem, its stage, the steps done and their total, which is 0 if it is not known.
+
+With no problem, it is of the whole run.
+"""
 QUIET_SECONDS = 30
 
 
@@ -51,11 +54,13 @@ class Bars(Progress):
         self._current = self.add_task("starting", total=None, left="")
 
     def report(self, problem: str, stage: str, done: int, total: int) -> None:
+        task = self._current if problem else self._whole
+        # To `update`, no total means the same as before.
+        self.tasks[task].total = total or None
         self.update(
-            self._current if problem else self._whole,
+            task,
             description=printable(f"{problem} {stage}".strip()),
             completed=done,
-            total=total,
             visible=True,
             left=self._pace.time_left(problem, stage, done, total),
         )
@@ -73,7 +78,7 @@ class Lines:
     def report(self, problem: str, stage: str, done: int, total: int) -> None:
         left = self._pace.time_left(problem, stage, done, total)
         if problem:
-            line = f"{problem} {stage}".rstrip() + f": {done} of {total}"
+            line = f"{problem} {stage}".rstrip() + f": {done} of {total or '?'}"
             is_due = time.monotonic() > self._written_at + QUIET_SECONDS
         else:
             line, is_due = f"{done} of {total} {stage} done", done > self._finished

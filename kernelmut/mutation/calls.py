@@ -12,6 +12,7 @@ ATOMICS = tuple(f"tl.atomic_{name}" for name in ("add", "max", "min", "and", "or
 ACCESSES = ("tl.load", "tl.store", "tl.atomic_cas", *ATOMICS)
 RANGES = ("range", "tl.range", "tl.static_range")
 REDUCTIONS = ("tl.sum", "tl.max", "tl.min", "tl.argmax", "tl.argmin", "tl.reduce")
+ROOTS = ("tl.sqrt", "tl.sqrt_rn", "tl.rsqrt")
 EXTREMES = ("tl.maximum", "tl.minimum", "max", "min")
 
 # Leading parameters only, as far as rules need them. Any other function is taken to have (x, y).
