@@ -85,8 +85,9 @@ def _with_next_step(result: SuiteAudit, out: Path | None) -> Iterator[Renderable
     if result.funnel["witnessed"]:
         name = new_test_file(f"test_{Path(result.file).stem}_survivors")
         yield hint("synth", "--format", "pytest", "--out", name, matrix=out or RESULT_FOLDER)
-    elif result.detection:
-        yield next_step(f"add --fail-under {int(100 * result.detection)}, to hold this score in CI")
+    elif result.detection and result.bounds:
+        # The gate holds only at what is certain.
+        yield next_step(f"add --fail-under {int(100 * result.bounds[0])}, to hold this score in CI")
     else:
         yield hint("mutate", result.file)
 

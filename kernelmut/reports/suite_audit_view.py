@@ -85,6 +85,14 @@ def _survivors(audit: SuiteAudit) -> Iterator[RenderableType]:
     if untested and not audit.stopped:
         places = [f"{name} ({number})" for name, number in untested.most_common()]
         yield text(f"No test runs the lines of {count(untested.total(), 'mutant')}, in {some_of(places)}")
+    unsearched = sum(each.status == "unwitnessed" and not each.probes for each in audit.edits)
+    if unsearched and not audit.stopped:
+        yield text(
+            f"No varied call reaches {count(unsearched, 'survivor')}, so detection may be too high. Calls are"
+            " varied at a public function or an autograd function that takes tensors and plain values, and"
+            " not at a method such as a module's forward.",
+            "yellow",
+        )
     if not witnessed:
         return
     yield heading(f"{count(len(witnessed), 'survivor')} with a witness")
