@@ -6,6 +6,9 @@ import shutil
 import pytest
 from manual import WALK_THROUGHS, shell, shell_lines
 
+CODE = re.compile(r"\s*[-+#] |\s+\w+=")
+"""It is never wrapped."""
+
 
 def check_a_candidate(correct, _copied, faulty, replayed):
     assert correct.startswith("pass")
@@ -38,8 +41,23 @@ def add_a_test_to_ci(schema, audit, report, written, tests):
 SHOWN = {each.__name__: each for each in (check_a_candidate, audit_a_test_suite, add_a_test_to_ci)}
 
 
+def save_awkwardly(path):
+    source = path.read_text("utf-8").replace("tl.constexpr", "L.constexpr").replace("    ", "\t")
+    source = source.replace("language as tl", "language as tl, triton.language as L")
+    path.write_text(f"{source}# Café\n", "utf-8-sig", newline="\r\n")
+
+
 @pytest.mark.parametrize("readme", WALK_THROUGHS, ids=lambda readme: readme.parent.name)
-def test_a_walk_through_runs_as_written(readme, tmp_path):
+def test_a_walk_through_runs_as_written(readme, tmp_path, monkeypatch):
+    """On files as people save them, and at 80 columns."""
+    monkeypatch.setenv("COLUMNS", "80")
     leftovers = shutil.ignore_patterns(".*", "failures", "*_schema.py")
-    folder = shutil.copytree(readme.parent, tmp_path / "example", ignore=leftovers)
-    SHOWN[readme.parent.name](*(shell(line, folder) for line in shell_lines(readme)))
+    folder = shutil.copytree(readme.parent, tmp_path / "Zoë's example", ignore=leftovers)
+    for path in folder.rglob("*.py"):
+        save_awkwardly(path)
+    results = [(line, shell(line, folder)) for line in shell_lines(readme)]
+    for result in (result for line, result in results if line.startswith("kernelmut ")):
+        *lines, last = result.splitlines()
+        assert last.startswith("Next: ")
+        assert [line for line in lines if len(line) > 80 and not CODE.match(line)] == []
+    SHOWN[readme.parent.name](*(re.sub(r"\n {2,}(?=\S)", " ", result) for _, result in results))

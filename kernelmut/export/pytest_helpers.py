@@ -29,6 +29,10 @@ def load(module: str, name: str, folder: str | None = None) -> Any:
     """Import from `folder`, which is relative to this file."""
     if DEVICE == "cpu":
         os.environ.setdefault("TRITON_INTERPRET", "1")
+        # The interpreter knows `constexpr` only under the alias `tl`.
+        jit: Any = importlib.import_module("triton.runtime.jit")
+        usual = getattr(jit, "_normalize_ty", str)
+        jit._normalize_ty = lambda hint: "constexpr" if str(hint).endswith(".constexpr") else usual(hint)
     if folder:
         sys.path.insert(0, str(Path(__file__).resolve().parent / folder))
     return operator.attrgetter(name)(importlib.import_module(module))

@@ -324,11 +324,11 @@ class _Audit:
         """Returns what to call as each of its jobs ends."""
         counter = itertools.count(1)
         self._note(f"{name}: {total} to do" if total else name)
-        self._progress(name, "", 0, total or 1)
+        self._progress(name, "", 0, total)
 
         def advance() -> None:
             done = next(counter)
-            self._progress(name, "", done, total or done + 1)
+            self._progress(name, "", done, total)
 
         return advance
 

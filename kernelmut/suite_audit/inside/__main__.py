@@ -90,7 +90,12 @@ def _warm_up(*, interpret: bool) -> None:
     """Work that every worker would otherwise repeat."""
     # Autograd imports this, and SymPy with it, on its first call.
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
-    if not interpret:
+    if interpret:
+        # The interpreter knows `constexpr` only under the alias `tl`.
+        jit: Any = importlib.import_module("triton.runtime.jit")
+        usual = getattr(jit, "_normalize_ty", str)
+        jit._normalize_ty = lambda hint: "constexpr" if str(hint).endswith(".constexpr") else usual(hint)
+    else:
         with contextlib.suppress(AttributeError):
             importlib.import_module("triton.runtime.cache").triton_key()
 
