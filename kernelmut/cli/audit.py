@@ -15,7 +15,6 @@ from kernelmut.cli.gates import (
     baseline_for,
     require_detection,
     require_no_new_survivors,
-    unmeasured,
 )
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import progress_bars, show
@@ -146,13 +145,17 @@ def _audit_view(
     for score in result.protocols:
         yield from score_view(score, problems=len(result.matrix.problems), rescored=bool(result.what_if))
     first = result.protocols[0]
-    if has_run and "interpreter" in result.matrix.device and any(map(unmeasured, result.protocols)):
+    if (
+        has_run
+        and "interpreter" in result.matrix.device
+        and any(each.unmeasured for each in result.protocols)
+    ):
         yield text("\nThe interpreter runs no case in bfloat16, nor one that cannot shrink to its size.")
     # `show` knows a protocol only as it really is.
     if first.misses and not result.what_if:
         own = [] if folded(protocol) in built_in_files() else ["--protocol", protocol]
         yield hint("show", first.misses[0].id, *own, matrix=matrix)
-    elif not has_run and unmeasured(first) and (not first.scored or wide_bounds(first.bounds)):
+    elif not has_run and first.unmeasured and (not first.scored or wide_bounds(first.bounds)):
         yield next_step("name a target, to run this protocol's cells")
     else:
         yield hint("league", matrix=matrix)

@@ -31,11 +31,11 @@ BaselineFile = Annotated[
 
 def require_detection(scores: Sequence["Score"], least: float) -> None:
     for score in scores:
-        if _is_under(least, score, unmeasured(score)):
+        if _is_under(least, score, score.unmeasured):
             complain(f"{score.name} detects {score.detection:.2%}, which is under {least:g}%")
             raise typer.Exit(GATE_FAILED)
     for score in scores:
-        if not _reaches(least, score, unknown := unmeasured(score)):
+        if not _reaches(least, score, unknown := score.unmeasured):
             raise IncompleteError(
                 f"{score.name} scores {count(score.scored, 'fault')} and was not run on {unknown:,},"
                 f" so it is not shown to reach {least:g}%"
@@ -61,10 +61,6 @@ def _is_under(least: float, score: "Score | SuiteAudit", unknown: int) -> bool:
 def _reaches(least: float, score: "Score | SuiteAudit", unknown: int) -> bool:
     """Nor is it a kill, so the bar must hold even with every such fault missed."""
     return bool(score.scored) and 100 * score.detected >= least * (score.scored + unknown)
-
-
-def unmeasured(score: "Score") -> int:
-    return sum(rate.not_run for rate in score.problems.values() if rate.in_benchmark)
 
 
 def baseline_for(path: Path | None, protocols: Sequence[str] | None) -> Baseline | None:
