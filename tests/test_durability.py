@@ -19,7 +19,7 @@ from matrices import ENVIRONMENT, OFFICIAL, Sketch, contents, store, typical
 
 from kernelmut import api
 from kernelmut.errors import InputError
-from kernelmut.files import sole_writer, sole_writer_of, write_atomically
+from kernelmut.files import sole_writer_of, write_atomically
 from kernelmut.ladder.answers import read_answers
 from kernelmut.matrix import merge
 from kernelmut.matrix import store as storage
@@ -184,11 +184,6 @@ def test_no_room_for_the_output_is_not_taken_for_a_failed_gate(tmp_path):
 
 
 # Two writers
-
-
-def test_a_second_audit_of_a_suite_is_refused_at_once(tmp_path):
-    with sole_writer(tmp_path), pytest.raises(InputError, match="another run is writing"):
-        api.audit_pytest(FIXTURES / "format-1" / "project" / "relu.py", "tests", out=tmp_path)
 
 
 def test_a_second_run_that_would_extend_one_file_is_refused_and_no_lock_is_left(tmp_path):

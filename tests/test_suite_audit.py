@@ -164,6 +164,17 @@ def test_a_reference_is_refused_where_only_a_module_launches_the_kernel(project)
         audit("clamps.py -k module", ["y = y"], file="clamps.py", reference="clamps.py:relu6")
 
 
+def test_survivors_that_were_never_searched_are_named_and_the_suggested_gate_holds(
+    project, monkeypatch, capsys
+):
+    words = ["audit", "clamps.py", "--pytest", "clamps.py -k module", "--device", "cpu", "--workers", "1"]
+    words += ["--rule", "drop-clamp", "--rule", "drop-store"]
+    code, printed, _ = command(monkeypatch, capsys, *words)
+    assert code == 0 and "No varied call reaches 1 survivor" in printed
+    assert "--fail-under 50," in printed
+    assert command(monkeypatch, capsys, *words, "--fail-under", "50")[0] == 0
+
+
 def test_a_failing_baseline_ends_the_audit(project):
     with pytest.raises(BaselineError, match=r"unmutated code: .*test_passes_only_when_run_again"):
         audit("unsteady_tests.py -k run_again", [WRONG_PRODUCT])
