@@ -1,0 +1,49 @@
+"""The figures in the pages that no command writes are those of the shipped data."""
+
+import json
+
+import pytest
+from manual import README, ROOT
+
+
+def measured(name):
+    return json.loads((ROOT / f"benchmarks/results/{name}.json").read_text("utf-8"))
+
+
+def text_of(page):
+    return " ".join((ROOT / page).read_text("utf-8").split())
+
+
+def test_the_readme_counts_the_exact_answers_rejected_and_the_verdicts_that_agree():
+    rulings = json.loads((ROOT / "kill_matrix/referee.json").read_text("utf-8"))["problems"]
+    rejected = sum(ruling["exact_passes"] is False for ruling in rulings)
+    assert f"exact answer to {rejected} of its {len(rulings)} problems" in text_of(README)
+    faults = measured("kernelbench")["summary"]["faults"]
+    assert f"on {faults['agree']} of {faults['sampled']} sampled faults" in text_of(README)
+
+
+@pytest.mark.parametrize("name", measured("libraries")["libraries"])
+def test_a_library_s_row_is_the_measured_one(name):
+    library = measured("libraries")["libraries"][name]
+    counts = [library[key] for key in ("python_files", "files_edited", "jit_functions_edited", "edits")]
+    counts += [len(library["flawed"]), round(library["cpu_seconds"])]
+    row = " | ".join([f"`{library['commit'][:8]}`", *(f"{count:,}" for count in counts)])
+    assert row in text_of("docs/real-code.md")
+
+
+def test_the_public_bugs_that_a_rule_makes_are_the_verified_ones():
+    catalogue, page = measured("catalogue"), text_of("docs/real-code.md")
+    assert f"A rule makes {catalogue['made']} of the {len(catalogue['bugs'])}." in page
+    for evidence in catalogue["best_evidence"]:
+        bugs = [bug for bug, found in catalogue["bugs"].items() if found[:1] == [evidence]]
+        assert f"| {', '.join(bugs)} |" in page
+
+
+def test_the_speeds_of_the_census_are_the_measured_ones():
+    census, page = measured("census"), text_of("docs/speed.md")
+    for cache in ("cold", "warm"):
+        assert f"| {census[cache]['seconds']:.0f} s, or {census[cache]['mutants_per_second']:.1f} " in page
+    for step in ("floor", "one_kernel", "rerun"):
+        assert f"| {census[step]['seconds']:.0f} s" in page
+    slowdown = census["cold"]["mutants_per_second"] / census["obvious"]["mutants_per_second"]
+    assert f"{slowdown:.0f} times slower" in page
