@@ -58,7 +58,7 @@ def test_each_has_cases_for_every_problem_of_its_revision(name):
     revision = protocol.usual.inputs[0].revision
     covered = {problem for problem in TARGETS if probes(name, problem)}
     official = {problem for problem, target in TARGETS.items() if revision in target.problem.official}
-    assert covered == (set(TARGETS) if protocol.usual.inputs[0].sizes else official)
+    assert covered == (set(TARGETS) if any(each.sizes for each in protocol.usual.inputs) else official)
     # A misspelt substrate or dimension would change nothing, in silence.
     assert set(protocol.exceptions) <= {target.substrate.name for target in TARGETS.values()}
     dims = {dim for target in TARGETS.values() for dim in target.substrate.dims}

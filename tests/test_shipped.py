@@ -289,8 +289,8 @@ def test_quoted_output_is_what_the_command_prints():
             assert line == "..." or line in printed, f"`kernelmut {command}` does not print: {line}"
 
 
-def test_a_long_audit_lists_the_problems_with_the_most_misses_and_counts_the_rest(audit):
-    [score] = audit.protocols
+def test_a_long_audit_lists_the_problems_with_the_most_misses_and_counts_the_rest():
+    [score] = api.audit(OFFICIAL).protocols
     misses = {name: rate.scored - rate.detected for name, rate in score.problems.items() if rate.scored}
     printed = command_line("audit", "-p", OFFICIAL).stdout
     assert f"\n{max(misses, key=misses.get)} " in printed
@@ -340,6 +340,13 @@ def test_a_protocol_is_scored_and_gated_on_the_problems_that_it_has_met(league):
     assert gated.returncode == 0
     assert f"Has met only {len(league.matrix.problems)} of these problems" in gated.stdout
     assert api.audit("gpuemu", problems="L1/3").protocols[0].not_run > 0
+
+
+def test_a_protocol_has_not_met_a_problem_by_an_inherited_rejection(tmp_path):
+    more = "[[more_inputs]]\ndraws = 1\nsizes = { last = 4099, others = 19 }\n"
+    (mine := tmp_path / "mine.toml").write_text(f'extends = "{OFFICIAL}"\n{more}')
+    [score] = api.audit(mine).protocols
+    assert {"L1/19", "L1/50"} <= score.problems.keys()
 
 
 def test_the_benchmarks_can_resample_it(tmp_path):

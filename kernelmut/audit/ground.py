@@ -7,7 +7,7 @@ from kernelmut.audit.summary import Judged
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.protocols.lookup import Checker
 from kernelmut.protocols.protocol import Protocol
-from kernelmut.protocols.verdicts import case_verdicts, rejects
+from kernelmut.protocols.verdicts import case_verdicts
 
 
 def on_common_ground(judged: Sequence[Judged], checkers: Sequence[Checker]) -> list[Judged]:
@@ -28,4 +28,6 @@ def on_common_ground(judged: Sequence[Judged], checkers: Sequence[Checker]) -> l
 
 
 def _has_met(protocol: Protocol, problem: ProblemMatrix) -> bool:
-    return rejects(case_verdicts(problem, protocol)[problem.original]) is not None
+    """A rejection is not enough, since it may come from one case that another protocol shares."""
+    verdicts = case_verdicts(problem, protocol)[problem.original]
+    return bool(verdicts) and None not in verdicts
