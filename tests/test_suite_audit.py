@@ -274,7 +274,8 @@ def test_changed_since_keeps_the_sites_of_changed_lines(project, monkeypatch, ca
     ("words", "complaint"),
     [
         ("audit --pytest x", "audits one file"),
-        ("audit missing.py --pytest x", "not a Python file"),
+        ("audit missing.py --pytest x", "does not exist"),
+        ("audit . --pytest x", "not a Python file"),
         ("audit scale.py --pytest x --protocol kernelbench-official", "--protocol does not go with --pytest"),
         ("audit --protocol kernelbench-official --changed-since HEAD", "--changed-since goes with --pytest"),
         ("audit scale.py --pytest x --out matrix", "holds a kill matrix"),

@@ -78,7 +78,7 @@ class Lines:
     def report(self, problem: str, stage: str, done: int, total: int) -> None:
         left = self._pace.time_left(problem, stage, done, total)
         if problem:
-            line = f"{problem} {stage}".rstrip() + f": {done} of {total or '?'}"
+            line = f"{problem} {stage}".strip() + f": {done} of {total or '?'}"
             is_due = time.monotonic() > self._written_at + QUIET_SECONDS
         else:
             line, is_due = f"{done} of {total} {stage} done", done > self._finished

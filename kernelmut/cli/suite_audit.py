@@ -71,7 +71,7 @@ def audit_suite(context: typer.Context) -> None:
             progress=progress,
             **{name: given[name] for name in (*_OWN, "reference", "sample", "seed", "device", "time_limit")},
         )
-    view = list(unless_stopped(_with_next_step(result, out), result))
+    view = list(unless_stopped(_with_next_step(result, out, is_gated=fail_under is not None), result))
     show(result, given["json"], view)
     _require_sound(result)
     if known:
@@ -80,12 +80,12 @@ def audit_suite(context: typer.Context) -> None:
         require_detection_in_suite(result, fail_under)
 
 
-def _with_next_step(result: SuiteAudit, out: Path | None) -> Iterator[RenderableType]:
+def _with_next_step(result: SuiteAudit, out: Path | None, *, is_gated: bool) -> Iterator[RenderableType]:
     yield from suite_audit_view(result)
     if result.funnel["witnessed"]:
         name = new_test_file(f"test_{Path(result.file).stem}_survivors")
         yield hint("synth", "--format", "pytest", "--out", name, matrix=out or RESULT_FOLDER)
-    elif result.detection and result.bounds:
+    elif result.detection and result.bounds and not is_gated:
         # The gate holds only at what is certain.
         yield next_step(f"add --fail-under {int(100 * result.bounds[0])}, to hold this score in CI")
     else:

@@ -178,7 +178,10 @@ def _is_environment(parent: str, name: str) -> bool:
 def _declared_at(path: Path) -> list[Target]:
     targets = [target for file in python_files(path) for target in targets_in(file)]
     if not targets:
-        raise InputError(f"{path} declares no Substrate(...), so it has no kernel with a reference to run")
+        raise InputError(
+            f"{path} declares no Substrate(...), so it has no kernel with a reference to run. To audit a"
+            " plain file, give --pytest, or name FILE.py:FUNCTION with --reference and --example"
+        )
     return targets
 
 

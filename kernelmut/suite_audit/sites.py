@@ -95,6 +95,8 @@ class Selection:
 
 def choose_sites(file: Path, selection: Selection) -> tuple[list[Site], dict[str, str]]:
     """In a seeded order, so that a run which stops early has a fair sample. Also each file's source."""
+    if not file.exists():
+        raise InputError(f"{file} does not exist")
     if not file.is_file() or file.suffix != ".py":
         raise InputError(f"{file} is not a Python file: --pytest audits one file of kernels")
     if selection.sample is not None and selection.sample < 1:
