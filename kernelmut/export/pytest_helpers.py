@@ -30,9 +30,10 @@ def load(module: str, name: str, folder: str | None = None) -> Any:
     if DEVICE == "cpu":
         os.environ.setdefault("TRITON_INTERPRET", "1")
         # The interpreter knows `constexpr` only under the alias `tl`.
-        jit: Any = importlib.import_module("triton.runtime.jit")
-        usual = getattr(jit, "_normalize_ty", str)
-        jit._normalize_ty = lambda hint: "constexpr" if str(hint).endswith(".constexpr") else usual(hint)
+        with contextlib.suppress(ImportError, AttributeError):
+            jit: Any = importlib.import_module("triton.runtime.jit")
+            usual, word = jit._normalize_ty, "constexpr"
+            jit._normalize_ty = lambda ty: word if f".{word}" in str(ty) else usual(ty)
     if folder:
         sys.path.insert(0, str(Path(__file__).resolve().parent / folder))
     return operator.attrgetter(name)(importlib.import_module(module))
