@@ -148,3 +148,16 @@ def test_it_is_clean_under_ruffs_defaults(tmp_path):
         command = [sys.executable, "-m", "ruff", *words, "--isolated", "--no-cache", tmp_path]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_triton_still_reads_annotations_after_thousands_of_loads():
+    """An audit loads its function for each varied call."""
+    script = """
+from kernelmut.export import pytest_helpers as helpers
+helpers.DEVICE = "cpu"
+for _ in range(2000):
+    helpers.load("math", "sqrt")
+from triton.runtime.jit import _normalize_ty
+print(_normalize_ty("L.constexpr"), _normalize_ty("tl.int32"))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["constexpr", "i32"]

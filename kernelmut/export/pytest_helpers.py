@@ -6,6 +6,7 @@ Keep lines within 88 columns, so that a copy is well formatted at any usual widt
 """
 
 import contextlib
+import functools
 import importlib
 import math
 import operator
@@ -25,15 +26,24 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
+@functools.cache
+def read_constexpr_under_any_alias() -> None:
+    """Triton's interpreter knows it only as `tl.constexpr`."""
+    with contextlib.suppress(ImportError, AttributeError):
+        jit: Any = importlib.import_module("triton.runtime.jit")
+        usual = jit._normalize_ty
+
+        def normalise(hint: object) -> Any:
+            return "constexpr" if str(hint).endswith(".constexpr") else usual(hint)
+
+        jit._normalize_ty = normalise
+
+
 def load(module: str, name: str, folder: str | None = None) -> Any:
     """Import from `folder`, which is relative to this file."""
     if DEVICE == "cpu":
         os.environ.setdefault("TRITON_INTERPRET", "1")
-        # The interpreter knows `constexpr` only under the alias `tl`.
-        with contextlib.suppress(ImportError, AttributeError):
-            jit: Any = importlib.import_module("triton.runtime.jit")
-            usual, word = jit._normalize_ty, "constexpr"
-            jit._normalize_ty = lambda ty: word if f".{word}" in str(ty) else usual(ty)
+        read_constexpr_under_any_alias()
     if folder:
         sys.path.insert(0, str(Path(__file__).resolve().parent / folder))
     return operator.attrgetter(name)(importlib.import_module(module))

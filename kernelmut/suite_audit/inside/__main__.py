@@ -91,10 +91,9 @@ def _warm_up(*, interpret: bool) -> None:
     # Autograd imports this, and SymPy with it, on its first call.
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
     if interpret:
-        # The interpreter knows `constexpr` only under the alias `tl`.
-        jit: Any = importlib.import_module("triton.runtime.jit")
-        usual = getattr(jit, "_normalize_ty", str)
-        jit._normalize_ty = lambda hint: "constexpr" if str(hint).endswith(".constexpr") else usual(hint)
+        from kernelmut.export.pytest_helpers import read_constexpr_under_any_alias
+
+        read_constexpr_under_any_alias()
     else:
         with contextlib.suppress(AttributeError):
             importlib.import_module("triton.runtime.cache").triton_key()
