@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from fixtures.runs import FIXTURES
 from matrices import OFFICIAL
 from reporting import SOURCE, run_reports_step, suite_audit, valid_junit, valid_sarif
 from test_cli import kernelmut  # noqa: F401
@@ -20,23 +21,7 @@ STATUSES = {
     "e": "unwitnessed",
     "f": "equivalent",
 }
-KERNEL = """\
-import torch
-import triton
-import triton.language as tl
-
-
-@triton.jit
-def _kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(y_ptr + at, tl.maximum(tl.load(x_ptr + at, mask=at < n), 0.0), mask=at < n)
-
-
-def relu(x):
-    y = torch.empty_like(x)
-    _kernel[(triton.cdiv(x.numel(), 16),)](x, y, x.numel(), BLOCK=16)
-    return y
-"""
+KERNEL = (FIXTURES / "format-1" / "project" / "relu.py").read_text()
 WEAK_TEST = """\
 import torch
 from relu import relu
