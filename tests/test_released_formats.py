@@ -230,3 +230,30 @@ def test_a_truncated_file_is_named_and_left_as_it_is(tmp_path, name, share):
         with pytest.raises(InputError, match=re.escape(str(path))):
             use(path)
     assert contents(tmp_path) == before
+
+
+def with_one_value_replaced(data, other):
+    yield other
+    for key in data if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ():
+        for changed in with_one_value_replaced(data[key], other):
+            copy = data.copy()
+            copy[key] = changed
+            yield copy
+
+
+@pytest.mark.parametrize("other", [None, "text", 7, [[]], {"key": 1}], ids=repr)
+def test_a_wrong_type_among_a_suite_s_witnesses_is_refused_or_does_no_harm(project, other):
+    witnesses, tests = project / "suite-audit" / "witnesses.json", project / "test_more.py"
+    stored, refused = json.loads(witnesses.read_text()), 0
+    del stored["witnesses"]["58012a93ef"]
+    for changed in with_one_value_replaced(stored, other):
+        witnesses.write_text(json.dumps(changed))
+        tests.unlink(missing_ok=True)
+        try:
+            added = api.synth_pytest(tests, audit="suite-audit")
+        except InputError:
+            refused += 1
+            assert not tests.exists()
+        else:
+            assert added.out is None or compile(tests.read_text(), tests, "exec")
+    assert refused > 10

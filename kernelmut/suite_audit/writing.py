@@ -50,12 +50,12 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
             f" Measured on {audit['device']}, with torch {audit['versions'].get('torch')}"
             f" and Triton {audit['versions'].get('triton')}."
         ]
+        if cases:
+            write_tests(out, cases, header)
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise InputError(
             f"{folder} does not hold an audit that this version can read: run it again"
         ) from error
-    if cases:
-        write_tests(out, cases, header)
     kinds = {"reference" if isinstance(case.expected, Function) else "regression values" for case in cases}
     tests = {f"test_{case.name}": sorted(names) for case, (_, names) in zip(cases, ordered, strict=True)}
     return AddedTests(
