@@ -91,6 +91,24 @@ def test_a_suite_is_scored_and_its_survivors_get_tests_that_kill_them(project, d
     assert (again.funnel["killed"], again.tests.left_out) == (2, {})
 
 
+def test_a_fresh_tensor_holds_zeros_unless_the_suite_fills_it(project, device):
+    unfilled = "y = torch.empty_like(x)"
+
+    def verdict(arguments, **choices):
+        return audit(arguments, [unfilled], device, "positives.py", **choices)[1][unfilled]
+
+    assert verdict("filling_tests.py -k 'plain or counting'").status == "witnessed"
+    api.synth_pytest("test_added.py", audit="../audit")
+    assert verdict("test_added.py", searches=False).status == "killed"
+    assert verdict("filling_tests.py -k sevens", searches=False).status == "killed"
+
+
+def test_pytorch_still_knows_the_allocators_that_give_zeros(project):
+    result, _ = audit("allocating_tests.py", [WRONG_PRODUCT], searches=False, skip_failing=True)
+
+    assert (result.tests.left_out, result.detected) == ({}, 1)
+
+
 def test_only_a_test_that_fails_for_the_mutant_kills_it(project, tmp_path, monkeypatch):
     monkeypatch.setenv("RUNS", str(tmp_path / "runs"))
     result, verdicts = audit(

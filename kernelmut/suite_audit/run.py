@@ -35,7 +35,7 @@ from kernelmut.suite_audit.thresholds import thresholds
 from kernelmut.suite_audit.trials import Trials
 
 Progress = Callable[[str, str, int, int], None]
-_JOURNAL_VERSION = 3
+_JOURNAL_VERSION = 4
 """Raised whenever a stored verdict could change."""
 _MOST_WORKERS = 16
 _SHARE_FOR_TESTS = 0.7

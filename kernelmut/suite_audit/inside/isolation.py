@@ -10,7 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.jit._builtins import _register_builtin
+from torch.utils import _python_dispatch as dispatch
+from torch.utils._device import _device_constructors
 from triton.runtime.autotuner import Autotuner
+
+from kernelmut.export.pytest_helpers import Mode
 
 _TRIALS = 2
 """A tuner must try two configs for a missing reset to show. Each more would cost every mutant a compile."""
@@ -24,8 +29,7 @@ class Isolation:
         self._tuners: dict[int, Any] = {}
         self._take_timing_out_of_tuning()
         # The suite is imported later, so if it fills fresh tensors itself, it has the last word.
-        for owner, name in _ALLOCATORS:
-            setattr(owner, name, self._zeroed(getattr(owner, name)))
+        self._wrap_allocators()
 
     @property
     def has_tuned(self) -> bool:
@@ -59,18 +63,28 @@ class Isolation:
             torch.cuda.empty_cache()
         return not self._on_gpu or torch.cuda.memory_allocated() < 2**30
 
+    def _wrap_allocators(self) -> None:
+        # PyTorch lists once the functions that take the default device, and must see the real ones.
+        _device_constructors()
+        for owner, name in _ALLOCATORS:
+            zeroed = self._zeroed(getattr(owner, name))
+            setattr(owner, name, zeroed)
+            # TorchScript would otherwise look for its source.
+            _register_builtin(zeroed, f"aten::{name}")
+
     def _zeroed(self, allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         """An allocator may hand back the block in which an earlier run left the right answer."""
 
         @functools.wraps(allocate)
         def zeroed(*args: Any, **kwargs: Any) -> torch.Tensor:
-            tensor = allocate(*args, **kwargs)
             if torch.compiler.is_compiling() or not self._zeroing or _filled_by_torch():
-                return tensor
-            if not sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "triton.")):
-                with contextlib.suppress(RuntimeError):
-                    tensor.data.zero_()
-            return tensor
+                return allocate(*args, **kwargs)
+            if sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "triton.")):
+                return allocate(*args, **kwargs)
+            if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
+                with _zeroing_beneath_modes():
+                    return allocate(*args, **kwargs)
+            return _zero(allocate(*args, **kwargs))
 
         return zeroed
 
@@ -103,6 +117,36 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(seed)
+
+
+def _zero(tensor: torch.Tensor) -> torch.Tensor:
+    with contextlib.suppress(RuntimeError):
+        tensor.data.zero_()
+    return tensor
+
+
+class _Zeroing(Mode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return _zero(result) if "empty" in func.__name__ else result
+
+
+@contextlib.contextmanager
+def _zeroing_beneath_modes() -> Iterator[None]:
+    """A suite's mode may fill fresh tensors, as a generated test's does, so the zeros must come first."""
+    modes = dispatch._get_current_dispatch_mode_stack()
+    _set_modes([_Zeroing(), *modes])  # type: ignore[no-untyped-call]
+    try:
+        yield
+    finally:
+        _set_modes(modes)
+
+
+def _set_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_dispatch_stack()):
+        dispatch._pop_mode()
+    for mode in modes:
+        dispatch._push_mode(mode)
 
 
 def _filled_by_torch() -> bool:
