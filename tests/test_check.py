@@ -259,7 +259,7 @@ def test_a_large_probe_is_judged_in_parts(checker, tmp_path, monkeypatch):
 
 
 def test_bundled_substrates_serve_as_references(checker, device):
-    result = check(checker, f"{SUBSTRATES}/gpuemu_softmax.py:softmax", "L1/23", probes=1, skip=["memory"])
+    result = check(checker, f"{SUBSTRATES}/softmax.py:softmax", "L1/23", probes=1, skip=["memory"])
     assert (result.verdict, result.scaled) == ("pass", device == "cpu")
     assert check(checker, f"{SUBSTRATES}/softmax.py:log_softmax", "softmax").verdict == "fail"
 
