@@ -307,7 +307,12 @@ def test_the_figures_of_check_and_of_liger_are_the_measured_ones():
     assert f"{summary['speed']['median_warm_seconds']} s" in page
     page = (ROOT / "docs" / "pytest.md").read_text("utf-8")
     for own in liger.values():
-        assert f"| {own['mutants']} | {own['detected']} of {own['scored']} | {own['seconds']:.0f} |" in page
+        gpu, killed = own["device"].split()[1], f"{own['detected']} of {own['scored']}"
+        row = f"| {gpu} | {own['mutants']} | {killed} | {own['seconds']:.0f} | "
+        if generated := own["generated"]:
+            assert generated["pass_on_original"]
+            row += "{tests} pass on the original, and kill {killed} of {survivors} ".format(**generated)
+        assert row in page
 
 
 def command_line(*arguments, **options):
