@@ -64,11 +64,14 @@ class Isolation:
         return not self._on_gpu or torch.cuda.memory_allocated() < 2**30
 
     def _wrap_allocators(self) -> None:
-        # PyTorch lists once the functions that take the default device, and must see the real ones.
-        _device_constructors()
+        # Eager code looks for the real functions in this cached set, and `torch.compile` for the wrappers.
+        take_default_device = _device_constructors()
         for owner, name in _ALLOCATORS:
-            zeroed = self._zeroed(getattr(owner, name))
+            real = getattr(owner, name)
+            zeroed = self._zeroed(real)
             setattr(owner, name, zeroed)
+            if real in take_default_device:
+                take_default_device.add(zeroed)
             # TorchScript would otherwise look for its source.
             _register_builtin(zeroed, f"aten::{name}")
 
@@ -79,9 +82,11 @@ class Isolation:
         def zeroed(*args: Any, **kwargs: Any) -> torch.Tensor:
             if torch.compiler.is_compiling() or not self._zeroing or _filled_by_torch():
                 return allocate(*args, **kwargs)
-            if sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "triton.")):
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if caller.startswith(("torch.", "triton.")) or kwargs.get("out") is not None:
                 return allocate(*args, **kwargs)
-            if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
+            # Given any value at all, the second tells of a function mode as well as of a subclass.
+            if torch._C._len_torch_dispatch_stack() or torch.overrides.has_torch_function((None, *args)):
                 with _zeroing_beneath_modes():
                     return allocate(*args, **kwargs)
             return _zero(allocate(*args, **kwargs))
@@ -120,7 +125,8 @@ def seed_everything(seed: int) -> None:
 
 
 def _zero(tensor: torch.Tensor) -> torch.Tensor:
-    with contextlib.suppress(RuntimeError):
+    # A subclass need not implement it.
+    with contextlib.suppress(RuntimeError, TypeError):
         tensor.data.zero_()
     return tensor
 
