@@ -114,6 +114,15 @@ def test_a_factor_may_be_folded_into_the_weights(checker, tmp_path):
     )
 
 
+def test_a_dropped_nan_casts_no_doubt_on_weights_that_are_fused(checker, tmp_path):
+    layers = "self.a, self.b = (nn.Linear(features, 24, bias=False) for _ in range(2))"
+    reference = problem(tmp_path, "torch.cat([self.a(x), self.b(x)], -1).relu()", layers=layers)
+    both = "torch.cat([nn.Linear(features, 24, bias=False).weight for _ in range(2)])"
+    fused = model(tmp_path, f"self.w = nn.Parameter({both})", "relu((x @ self.w.T).nan_to_num())")
+    result = check(checker, fused, reference, skip=["weights"])
+    assert (result.verdict, "drops-nan" in kinds(result)) == ("pass", True)
+
+
 def test_weights_that_are_made_in_another_order_go_by_name(checker, tmp_path):
     layers = "self.{}, self.{} = (nn.Parameter(torch.randn(features)) for _ in range(2))"
     reference = problem(tmp_path, "torch.relu(x * self.a + self.b)", layers=layers.format("a", "b"))

@@ -67,3 +67,15 @@ def test_a_new_kernel_with_no_test_fails_until_the_baseline_has_it(run):
     Path("released.json").write_text(json.dumps(released))
     code, _, err = run(f"{REPORT} r.md --baseline released.json")
     assert (code, "save the baseline again" in err) == (4, True)
+
+
+def test_an_audit_and_its_report_agree_when_no_mutant_is_a_fault(run):
+    clamped = "tl.maximum(tl.load(x_ptr + at, mask=at < n), 0.0)"
+    unused = "x = tl.load(x_ptr + at, mask=at < n)\n    unused = tl.maximum(x, 0.0)\n    tl.store("
+    source = SOURCE.replace(clamped, "x * (x > 0)").replace("tl.store(", unused)
+    Path("layers.py").write_text(source + "\ndef relu(x):\n    return Relu().forward(x)\n")
+    test = TEST.replace("Relu", "relu").format("torch.equal(relu(x), x.relu())")
+    Path("test_layers.py").write_text(test)
+    code, out, _ = run(f"{AUDIT} --baseline audit.json --json")
+    assert (code, *map(json.loads(out).get, ("mutants", "scored", "not_run"))) == (4, 1, 0, 0)
+    assert run(f"{REPORT} r.md --baseline audit.json")[0] == 4

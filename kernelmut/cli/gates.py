@@ -141,9 +141,9 @@ def require_sound_suite(audit: Mapping[str, Any]) -> None:
         )
 
 
-def require_baseline_in_suite(tally: Tally, baseline: Baseline) -> None:
-    # An audit of a few changed lines may rightly have nothing to score.
-    unknowns = list(_unknowns([tally], baseline)) if tally.scored or tally.not_run else []
+def require_baseline_in_suite(tally: Tally, baseline: Baseline, mutants: int) -> None:
+    # An audit of a few changed lines may have no mutant at all, which passes.
+    unknowns = list(_unknowns([tally], baseline)) if mutants else []
     if tally.untested and baseline.earlier[PYTEST].unreached is None:
         unknowns.append(f"{baseline.path} does not say which code had no test: save the baseline again")
     _end(list(_regressions([tally], None, baseline)), unknowns)

@@ -56,7 +56,7 @@ def report(
             raise IncompleteError(f"the audit is incomplete: {audit['stopped']}")
         if edited := edited_since(matrix):
             raise IncompleteError(f"the suite must be audited again, since {edited} has changed")
-        require_baseline_in_suite(result.protocols[0], Baseline.read(baseline))
+        require_baseline_in_suite(result.protocols[0], Baseline.read(baseline), audit["mutants"])
 
 
 def _view(result: Report, out: Path, matrix: Path | None) -> Iterator[RenderableType]:

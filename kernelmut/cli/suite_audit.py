@@ -85,7 +85,7 @@ def audit_suite(context: typer.Context) -> None:
     if known:
         from kernelmut.publishing.pytest_audit import tally_of
 
-        require_baseline_in_suite(tally_of(saved, {}, out or RESULT_FOLDER), known)
+        require_baseline_in_suite(tally_of(saved, {}, out or RESULT_FOLDER), known, result.mutants)
     if fail_under is not None and result.mutants:
         require_detection_in_suite(result, fail_under)
     if result.mutants and not result.scored:
