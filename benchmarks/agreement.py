@@ -16,10 +16,10 @@ import numpy as np
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import Kind
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
-from kernelmut.protocols.protocol import Protocol
-from kernelmut.protocols.reading import built_in_protocols
-from kernelmut.protocols.verdicts import case_verdicts, rejects
-from kernelmut.witness import Class, findings
+from kernelmut.matrix.verdicts import case_verdicts, rejects
+from kernelmut.matrix.witness import Class, findings
+from kernelmut.spec.protocols.protocol import Protocol
+from kernelmut.spec.protocols.protocol_file import built_in_protocols
 
 _VERDICT = ["outcome", "wrong", "stray_write"]
 

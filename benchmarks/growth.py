@@ -19,8 +19,8 @@ from typing import NamedTuple
 from benchmarks.synthetic import kernel_file
 from kernelmut import api
 from kernelmut.errors import InputError
-from kernelmut.protocols.lookup import find_checkers
-from kernelmut.protocols.suite import shipped_suites
+from kernelmut.spec.protocols.lookup import find_checkers
+from kernelmut.spec.protocols.suite import shipped_suites
 
 MOST_GROWTH = 15
 Work = Callable[[], object]

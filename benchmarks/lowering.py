@@ -10,12 +10,12 @@ import argparse
 import json
 from pathlib import Path
 
-from kernelmut.audit.summary import judge, summarise
-from kernelmut.census.mutants import Selection
-from kernelmut.census.run import Request, run_census
+from kernelmut.analysis.scoring.summary import judge, summarise
 from kernelmut.matrix.tables import Matrix
-from kernelmut.models.files import checkout_problems, problems_named
-from kernelmut.witness import Definition
+from kernelmut.matrix.witness import Definition
+from kernelmut.spec.targets.model_files import checkout_problems, problems_named
+from kernelmut.workflows.census.mutants import Selection
+from kernelmut.workflows.census.run import Request, run_census
 
 RESULTS = Path(__file__).parent / "results" / "lowering.json"
 

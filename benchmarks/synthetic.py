@@ -19,7 +19,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kernelmut import hashing
 from kernelmut.matrix.rows import (
     BuildRow,
     CellRow,
@@ -33,8 +32,9 @@ from kernelmut.matrix.rows import (
 )
 from kernelmut.matrix.store import open_for_writing, read_table
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
-from kernelmut.probe.recipe import Probe
-from kernelmut.substrate.targets import bundled_targets
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.targets.target import bundled_targets
+from kernelmut.support import hashing
 
 _MARGINS = MarginRow._fields[
     MarginRow._fields.index("reference_scale") : MarginRow._fields.index("non_finite")

@@ -4,11 +4,10 @@ import itertools
 
 import libcst as cst
 
-from kernelmut.mutation.building import exchanged
-from kernelmut.mutation.calls import LAUNCH, RANGES, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.kinds import Kind
-from kernelmut.mutation.launches import (
+from kernelmut.mutation.python.calls import LAUNCH, RANGES, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.expressions import exchanged
+from kernelmut.mutation.python.launches import (
     WRITES,
     accessed,
     allocation_of,
@@ -17,7 +16,7 @@ from kernelmut.mutation.launches import (
     kernel_named,
     launch_of,
 )
-from kernelmut.mutation.patterns import (
+from kernelmut.mutation.python.patterns import (
     are_interchangeable,
     comes_from,
     factors,
@@ -27,9 +26,10 @@ from kernelmut.mutation.patterns import (
     number,
     sources_of,
 )
+from kernelmut.mutation.python.tree import bindings, elements, name_of
+from kernelmut.mutation.python.usage import address_base
+from kernelmut.mutation.python.value_kinds import Kind
 from kernelmut.mutation.rule import Changes, Scope, rule
-from kernelmut.mutation.tree import bindings, elements, name_of
-from kernelmut.mutation.usage import address_base
 
 _VIEWS = (".view", ".reshape")
 _LIBRARIES = ("torch.", "triton.", "tl.", "math.", "einops.", "functools.", "warnings.")

@@ -2,10 +2,9 @@
 
 import libcst as cst
 
-from kernelmut.mutation.calls import Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.kinds import Kind
-from kernelmut.mutation.patterns import (
+from kernelmut.mutation.python.calls import Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.patterns import (
     accumulation,
     is_epsilon,
     is_operation,
@@ -15,6 +14,7 @@ from kernelmut.mutation.patterns import (
     operand_pairs,
     shorter_sums,
 )
+from kernelmut.mutation.python.value_kinds import Kind
 from kernelmut.mutation.rule import Changes, rule
 
 _OTHER_BASE = {"tl.exp": "tl.exp2", "tl.exp2": "tl.exp", "tl.log": "tl.log2", "tl.log2": "tl.log"}

@@ -2,12 +2,12 @@
 
 import libcst as cst
 
-from kernelmut.mutation.building import exchanged, tuple_of
-from kernelmut.mutation.calls import Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.patterns import number, string
+from kernelmut.mutation.python.calls import Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.expressions import exchanged, tuple_of
+from kernelmut.mutation.python.patterns import number, string
+from kernelmut.mutation.python.tree import elements
 from kernelmut.mutation.rule import Changes, rule
-from kernelmut.mutation.tree import elements
 
 
 def _block(shape: str = "n_rows, n_cols", offsets: str = "row, 0") -> str:

@@ -2,12 +2,12 @@
 
 import libcst as cst
 
-from kernelmut.mutation.calls import LAUNCH, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.launches import ALLOCATIONS, allocation_of, assigned_name, is_returned
-from kernelmut.mutation.patterns import comes_from, number
+from kernelmut.mutation.python.calls import LAUNCH, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.launches import ALLOCATIONS, allocation_of, assigned_name, is_returned
+from kernelmut.mutation.python.patterns import comes_from, number
+from kernelmut.mutation.python.tree import elements, name_of
 from kernelmut.mutation.rule import Changes, Scope, rule
-from kernelmut.mutation.tree import elements, name_of
 
 _LIKE = ("torch.empty_like", "torch.zeros_like")
 _FP32 = ("torch.float32", "torch.float")

@@ -4,9 +4,9 @@ import re
 
 import libcst as cst
 
-from kernelmut.mutation.calls import Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.patterns import is_epsilon
+from kernelmut.mutation.python.calls import Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.patterns import is_epsilon
 from kernelmut.mutation.rule import Changes, rule
 
 _ZEROS_AFTER_POINT = re.compile(r"0?\.0(0*[1-9]\d*)")

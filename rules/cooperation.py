@@ -2,17 +2,11 @@
 
 import libcst as cst
 
-from kernelmut.mutation.calls import ATOMICS, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.patterns import (
-    comes_from,
-    definition,
-    is_awaited,
-    is_discarded,
-    number,
-)
+from kernelmut.mutation.python.calls import ATOMICS, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.patterns import comes_from, definition, is_awaited, is_discarded, number
+from kernelmut.mutation.python.tree import walk
 from kernelmut.mutation.rule import Changes, rule
-from kernelmut.mutation.tree import walk
 
 _SPIN = "while tl.atomic_cas(y_ptr, 0, 1) == 1:\n    pass"
 _TICKET = "ticket = tl.atomic_add(y_ptr, 1)\n"

@@ -6,13 +6,13 @@ import textwrap
 
 import libcst as cst
 
-from kernelmut.mutation.building import exchanged
-from kernelmut.mutation.calls import Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.launches import ALLOCATIONS
-from kernelmut.mutation.patterns import definition, is_data, is_operation, number
+from kernelmut.mutation.python.calls import Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.expressions import exchanged
+from kernelmut.mutation.python.launches import ALLOCATIONS
+from kernelmut.mutation.python.patterns import definition, is_data, is_operation, number
+from kernelmut.mutation.python.tree import elements, name_of
 from kernelmut.mutation.rule import Changes, Scope, rule
-from kernelmut.mutation.tree import elements, name_of
 
 _SUMS = "dw = w_parts.sum(0)\ndb = b_parts.sum(0)\n"
 # What a backward pass would use for an option of such a name, had it never been saved.

@@ -2,13 +2,13 @@
 
 import libcst as cst
 
-from kernelmut.mutation.building import tuple_of
-from kernelmut.mutation.calls import LAUNCH, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.launches import grid_of, launch_of
-from kernelmut.mutation.patterns import comes_from, factors, is_discarded, number
+from kernelmut.mutation.python.calls import LAUNCH, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.expressions import tuple_of
+from kernelmut.mutation.python.launches import grid_of, launch_of
+from kernelmut.mutation.python.patterns import comes_from, factors, is_discarded, number
+from kernelmut.mutation.python.tree import elements, name_of, statements, walk
 from kernelmut.mutation.rule import Changes, Scope, rule
-from kernelmut.mutation.tree import elements, name_of, statements, walk
 
 
 def _axes(call: Call, code: Context) -> list[cst.BaseExpression]:

@@ -5,12 +5,12 @@ A witness against one of these is taken for a bug in the oracle, so each decline
 
 import libcst as cst
 
-from kernelmut.mutation.calls import LAUNCH, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.kinds import Kind
-from kernelmut.mutation.patterns import ascending_range, is_operation, number
+from kernelmut.mutation.python.calls import LAUNCH, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.patterns import ascending_range, is_operation, number
+from kernelmut.mutation.python.tree import name_of, names_in, walk
+from kernelmut.mutation.python.value_kinds import Kind
 from kernelmut.mutation.rule import HARMLESS, Changes, Scope, rule
-from kernelmut.mutation.tree import name_of, names_in, walk
 
 _SMALLEST_DOT_TILE = 16
 _DEFAULT_WARPS = 4

@@ -2,12 +2,11 @@
 
 import libcst as cst
 
-from kernelmut.mutation.building import exchanged
-from kernelmut.mutation.calls import ACCESSES, LAUNCH, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.kinds import Kind
-from kernelmut.mutation.launches import grid_of
-from kernelmut.mutation.patterns import (
+from kernelmut.mutation.python.calls import ACCESSES, LAUNCH, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.expressions import exchanged
+from kernelmut.mutation.python.launches import grid_of
+from kernelmut.mutation.python.patterns import (
     definition,
     is_awaited,
     is_extent,
@@ -20,8 +19,9 @@ from kernelmut.mutation.patterns import (
     operand_pairs,
     shorter_sums,
 )
+from kernelmut.mutation.python.tree import elements, name_of
+from kernelmut.mutation.python.value_kinds import Kind
 from kernelmut.mutation.rule import Changes, Scope, rule
-from kernelmut.mutation.tree import elements, name_of
 
 
 def _moves_position(node: cst.AugAssign, code: Context) -> bool:

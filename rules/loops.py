@@ -2,9 +2,9 @@
 
 import libcst as cst
 
-from kernelmut.mutation.calls import RANGES, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.patterns import Range, ascending_range, is_operation, number
+from kernelmut.mutation.python.calls import RANGES, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.patterns import Range, ascending_range, is_operation, number
 from kernelmut.mutation.rule import Changes, Scope, rule
 
 _BODY = "\n    total += x"

@@ -2,10 +2,9 @@
 
 import libcst as cst
 
-from kernelmut.mutation.calls import ATOMICS, EXTREMES, RANGES, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.kinds import Kind
-from kernelmut.mutation.patterns import (
+from kernelmut.mutation.python.calls import ATOMICS, EXTREMES, RANGES, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.patterns import (
     ascending_range,
     compares_indices,
     depends_on_data,
@@ -16,8 +15,9 @@ from kernelmut.mutation.patterns import (
     number,
     shorter_sums,
 )
+from kernelmut.mutation.python.tree import name_of
+from kernelmut.mutation.python.value_kinds import Kind
 from kernelmut.mutation.rule import Changes, rule
-from kernelmut.mutation.tree import name_of
 
 
 def _joins_masks(node: cst.BinaryOperation, code: Context) -> bool:

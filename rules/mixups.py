@@ -4,11 +4,11 @@ import itertools
 
 import libcst as cst
 
-from kernelmut.mutation.building import exchanged
-from kernelmut.mutation.calls import ACCESSES, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.launches import kernel_named
-from kernelmut.mutation.patterns import (
+from kernelmut.mutation.python.calls import ACCESSES, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.expressions import exchanged
+from kernelmut.mutation.python.launches import kernel_named
+from kernelmut.mutation.python.patterns import (
     are_interchangeable,
     is_data,
     is_extent,
@@ -18,9 +18,9 @@ from kernelmut.mutation.patterns import (
     nearest_parameter,
     operand_pairs,
 )
+from kernelmut.mutation.python.tree import bindings, elements, name_of, names_in, walk
+from kernelmut.mutation.python.usage import address_base
 from kernelmut.mutation.rule import Changes, rule
-from kernelmut.mutation.tree import bindings, elements, name_of, names_in, walk
-from kernelmut.mutation.usage import address_base
 
 _ONLINE = "for i in range(n_rows):\n    new = tl.maximum(total, x)\n    y = tl.exp(x - {})\n    total = new"
 _HELPER = "@triton.jit\ndef moments(a, b):\n    return a - b, a * b\n"

@@ -2,13 +2,20 @@
 
 import libcst as cst
 
-from kernelmut.mutation.calls import ROOTS, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.kinds import Kind
-from kernelmut.mutation.patterns import accumulation, is_data, is_epsilon, is_operation, operand_pairs, string
+from kernelmut.mutation.python.calls import ROOTS, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.patterns import (
+    accumulation,
+    is_data,
+    is_epsilon,
+    is_operation,
+    operand_pairs,
+    string,
+)
+from kernelmut.mutation.python.tree import bindings, name_of
+from kernelmut.mutation.python.usage import address_base
+from kernelmut.mutation.python.value_kinds import Kind
 from kernelmut.mutation.rule import Changes, Scope, rule
-from kernelmut.mutation.tree import bindings, name_of
-from kernelmut.mutation.usage import address_base
 
 _KEPT_DIGITS = 3
 # GELU's tanh form in terms of erf's argument, by way of tanh(t) = 2 sigmoid(2t) - 1: Triton has no tanh.

@@ -2,12 +2,12 @@
 
 import libcst as cst
 
-from kernelmut.mutation.calls import Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.kinds import Kind
-from kernelmut.mutation.patterns import is_fp32_data, is_operation, is_square, operand_pairs
+from kernelmut.mutation.python.calls import Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.patterns import is_fp32_data, is_operation, is_square, operand_pairs
+from kernelmut.mutation.python.tree import children, name_of
+from kernelmut.mutation.python.value_kinds import Kind
 from kernelmut.mutation.rule import Changes, rule
-from kernelmut.mutation.tree import children, name_of
 
 _FUNCTIONS = ("tl.exp", "tl.exp2", "tl.log", "tl.sigmoid", "tl.sqrt", "tl.sqrt_rn", "tl.rsqrt")
 _LEAKY = "@triton.jit\ndef leaky(x, slope):\n    return x.to(tl.float32) * {}"

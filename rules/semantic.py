@@ -4,10 +4,9 @@ import math
 
 import libcst as cst
 
-from kernelmut.mutation.calls import EXTREMES, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.kinds import Kind
-from kernelmut.mutation.patterns import (
+from kernelmut.mutation.python.calls import EXTREMES, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.patterns import (
     accumulation,
     compares_indices,
     depends_on_data,
@@ -18,8 +17,9 @@ from kernelmut.mutation.patterns import (
     number,
     operand_pairs,
 )
+from kernelmut.mutation.python.tree import name_of
+from kernelmut.mutation.python.value_kinds import Kind
 from kernelmut.mutation.rule import Changes, rule
-from kernelmut.mutation.tree import name_of
 
 _OPPOSITES = {"tl.maximum": "tl.minimum", "tl.max": "tl.min", "tl.argmax": "tl.argmin", "max": "min"}
 _OPPOSITES |= {low: high for high, low in _OPPOSITES.items()}

@@ -4,9 +4,9 @@ import math
 
 import libcst as cst
 
-from kernelmut.mutation.calls import ROOTS, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.patterns import (
+from kernelmut.mutation.python.calls import ROOTS, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.patterns import (
     definition,
     is_data,
     is_epsilon,
@@ -15,8 +15,8 @@ from kernelmut.mutation.patterns import (
     is_square,
     number,
 )
+from kernelmut.mutation.python.tree import names_in
 from kernelmut.mutation.rule import Changes, rule
-from kernelmut.mutation.tree import names_in
 
 _CENTRED = "centred = tl.where(mask, x - mean, 0.0)\n"
 

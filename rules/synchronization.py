@@ -2,9 +2,9 @@
 
 import libcst as cst
 
-from kernelmut.mutation.calls import ATOMICS, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.patterns import is_discarded, string
+from kernelmut.mutation.python.calls import ATOMICS, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.patterns import is_discarded, string
 from kernelmut.mutation.rule import Changes, Scope, rule
 
 _COMBINATIONS = {

@@ -2,11 +2,10 @@
 
 import libcst as cst
 
-from kernelmut.mutation.calls import Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.kinds import Kind
-from kernelmut.mutation.launches import tile_lengths, tiles_of
-from kernelmut.mutation.patterns import (
+from kernelmut.mutation.python.calls import Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.launches import tile_lengths, tiles_of
+from kernelmut.mutation.python.patterns import (
     compares_indices,
     is_data,
     is_offset,
@@ -14,8 +13,9 @@ from kernelmut.mutation.patterns import (
     nearest_parameter,
     operand_pairs,
 )
+from kernelmut.mutation.python.tree import elements, name_of
+from kernelmut.mutation.python.value_kinds import Kind
 from kernelmut.mutation.rule import Changes, Scope, rule
-from kernelmut.mutation.tree import elements, name_of
 
 _OTHER_SCAN = {"tl.cumsum": "tl.cumprod", "tl.cumprod": "tl.cumsum"}
 _MIRRORED: dict[type, str] = {

@@ -2,12 +2,12 @@
 
 import libcst as cst
 
-from kernelmut.mutation.calls import RANGES, Call
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.launches import kernel_named, tiles_of
-from kernelmut.mutation.patterns import ascending_range, is_operation, number, sources_of, string
+from kernelmut.mutation.python.calls import RANGES, Call
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.launches import kernel_named, tiles_of
+from kernelmut.mutation.python.patterns import ascending_range, is_operation, number, sources_of, string
+from kernelmut.mutation.python.tree import name_of, names_in, walk
 from kernelmut.mutation.rule import Changes, Scope, rule
-from kernelmut.mutation.tree import name_of, names_in, walk
 
 _RESETS = ("reset_to_zero", "restore_value", "pre_hook")
 _CAUSAL = """

@@ -2,8 +2,8 @@
 
 import libcst as cst
 
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.patterns import (
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.patterns import (
     is_filter_size,
     is_offset,
     is_operation,
@@ -11,8 +11,8 @@ from kernelmut.mutation.patterns import (
     number,
     operand_pairs,
 )
+from kernelmut.mutation.python.tree import name_of
 from kernelmut.mutation.rule import Changes, Scope, rule
-from kernelmut.mutation.tree import name_of
 
 
 def _is_first(node: cst.BinaryOperation, code: Context) -> bool:

@@ -3,7 +3,6 @@
 A program's row has one letter for each probe of the pool, or for each of the official protocol's five cases.
 """
 
-from kernelmut import hashing
 from kernelmut.matrix.rows import (
     FORWARD,
     BuildRow,
@@ -22,8 +21,9 @@ from kernelmut.matrix.rows import (
 )
 from kernelmut.matrix.store import open_for_writing
 from kernelmut.matrix.tables import Matrix
-from kernelmut.probe.recipe import Probe, Values
-from kernelmut.protocols.reading import built_in_protocols
+from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.protocols.protocol_file import built_in_protocols
+from kernelmut.support import hashing
 
 ENVIRONMENT = Environment("Test GPU", "2.11.0", "3.6.0", 1, 1)
 OFFICIAL, LOOSE = "kernelbench-official", "kernelbench-v0.1"

@@ -13,9 +13,9 @@ import yaml
 from lxml import etree
 from matrices import Sketch
 
-from kernelmut.as_json import to_json
 from kernelmut.matrix.rows import Kind, ProblemRow
-from kernelmut.suite_audit import result, scoring
+from kernelmut.support.as_json import to_json
+from kernelmut.workflows.pytest_audit import results, scoring
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "github-actions"
 SOURCE = "def kernel(a, b):\n" + "    pass\n" * 5 + "    a + b\n" + "    pass\n" * 12 + "    a * b\n"
@@ -90,13 +90,15 @@ def valid_junit(path):
 
 def suite_audit(folder, statuses, *, stopped=None):
     """Save what `audit --pytest` would, given each edit's status. They edit line 7 of `SOURCE`."""
-    witness = result.Witness("f(x=float32[3])", "values", "differs from the original", "by 1")
+    witness = results.Witness("f(x=float32[3])", "values", "differs from the original", "by 1")
     edit = ("drop-mask", "boundary", "demo.py", "kernel", 7, "a + b", "a - b")
     verdicts = [
-        result.Verdict(name, *edit, status, name != "far", witness=witness if status == "witnessed" else None)
+        results.Verdict(
+            name, *edit, status, name != "far", witness=witness if status == "witnessed" else None
+        )
         for name, status in statuses.items()
     ]
-    audit = result.SuiteAudit(
+    audit = results.SuiteAudit(
         file="demo.py",
         pytest="test_demo.py",
         device="cpu (Triton interpreter)",
@@ -104,12 +106,12 @@ def suite_audit(folder, statuses, *, stopped=None):
         seconds=1.0,
         stopped=stopped,
         original_differs=[],
-        tests=result.Tests(left_out={"flaky": ["test_demo.py::test_luck"]}),
-        fast_tier=result.FastTier([], 0.0, True),
+        tests=results.Tests(left_out={"flaky": ["test_demo.py::test_luck"]}),
+        fast_tier=results.FastTier([], 0.0, True),
         **scoring.scores(verdicts, []),
     )
     folder.mkdir(exist_ok=True)
-    (folder / result.RESULT_FILE).write_text(to_json(audit))
+    (folder / results.RESULT_FILE).write_text(to_json(audit))
     return audit
 
 

@@ -5,12 +5,12 @@ import pytest
 from matrices import LOOSE, OFFICIAL, POOL, Sketch, store, typical
 
 from kernelmut import api
-from kernelmut.audit.intervals import detection_interval
+from kernelmut.analysis.scoring.intervals import detection_interval
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import Kind
-from kernelmut.probe.pool import NamedProbe
-from kernelmut.probe.recipe import Probe
-from kernelmut.protocols.suite import Suite
+from kernelmut.spec.probes.pool import NamedProbe
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.protocols.suite import Suite
 
 
 @pytest.fixture

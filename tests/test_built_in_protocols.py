@@ -10,14 +10,14 @@ import pytest
 import torch
 from triton.runtime.jit import KernelInterface
 
-from kernelmut.census.plan import require_legal
-from kernelmut.execution.messages import Tier
-from kernelmut.probe.draw import blank_inputs, keyword_options
-from kernelmut.probe.recipe import Probe, Values
-from kernelmut.protocols.comparison import Comparison
-from kernelmut.protocols.kinds import KINDS
-from kernelmut.protocols.reading import built_in, built_in_files
-from kernelmut.substrate.targets import bundled_targets
+from kernelmut.runtime.messages import Tier
+from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.protocols.comparison import Comparison
+from kernelmut.spec.protocols.operator_kinds import KINDS
+from kernelmut.spec.protocols.protocol_file import built_in, built_in_files
+from kernelmut.spec.targets.target import bundled_targets
+from kernelmut.worker.inputs import blank_inputs, keyword_options
+from kernelmut.workflows.census.plan import require_legal
 
 TARGETS = {each.id: each for each in bundled_targets() if each.substrate.name not in KINDS["model-part"]}
 MATMUL, RELU, SOFTMAX, LAYER_NORM = "L1/1", "L1/19", "L1/23", "L1/40"

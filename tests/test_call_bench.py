@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from kernelmut.execution import call_bench
-from kernelmut.execution.bench import Bench, Judge
-from kernelmut.lowering.tape import Slot, Step, Tape
 from kernelmut.matrix.rows import Memory, Outcome
+from kernelmut.worker import call_executor
+from kernelmut.worker.guarded_executor import Bench, Judge
+from kernelmut.worker.lowering.tape import Slot, Step, Tape
 
 MIB = 2**20
 X = torch.ones(8)
@@ -24,9 +24,9 @@ def allocating(size):
 
 @pytest.mark.parametrize("order", [[[20], [30], [200]], [[200], [30], [20]], [[20, 30, 200]]])
 def test_the_room_that_a_mutant_gets_depends_on_neither_order_nor_batches(monkeypatch, order):
-    monkeypatch.setattr(call_bench, "_LARGEST_SMALL_ARENA", 32 * MIB)
+    monkeypatch.setattr(call_executor, "_LARGEST_SMALL_ARENA", 32 * MIB)
     bench = Bench(torch.device("cpu"))
-    calls = call_bench.CallBench(
+    calls = call_executor.CallBench(
         bench, TAPE, lambda _: torch.relu, [X], Memory.ZEROS, ["relu.1"], costly=False
     )
     outcomes = {}

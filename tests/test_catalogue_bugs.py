@@ -9,7 +9,7 @@ import pytest
 from benchmarks.catalogue.table import Claim, read_bugs
 from benchmarks.catalogue.verifying import Evidence, Refuted, verify
 from kernelmut.mutation.catalogue import fault_rules, select_rules
-from kernelmut.mutation.engine import find_edits
+from kernelmut.mutation.python.engine import find_edits
 
 ROOT = Path(__file__).parent.parent
 BUGS = read_bugs()

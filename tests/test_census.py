@@ -24,14 +24,14 @@ from fixtures.runs import (
 )
 
 from kernelmut import api
-from kernelmut.census.mutants import Selection
-from kernelmut.census.run import Request, run_census
-from kernelmut.execution.executor import DoesNotFit, Executor
 from kernelmut.matrix.rows import MarginRow
 from kernelmut.matrix.tables import Matrix
-from kernelmut.probe.recipe import Probe, Values
-from kernelmut.protocols.lookup import find_checkers
-from kernelmut.protocols.suite import Suite
+from kernelmut.runtime.executor import DoesNotFit, Executor
+from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.protocols.lookup import find_checkers
+from kernelmut.spec.protocols.suite import Suite
+from kernelmut.workflows.census.mutants import Selection
+from kernelmut.workflows.census.run import Request, run_census
 
 EVERY_CLASS = str(FIXTURES / "every_class.py")
 RULES = [
@@ -57,7 +57,7 @@ def one_executor_per_device():
         started = functools.cache(lambda device: running.enter_context(Executor(device)))
         for module in ("run", "replay"):
             patch.setattr(
-                f"kernelmut.census.{module}.Executor",
+                f"kernelmut.workflows.census.{module}.Executor",
                 lambda device, *_: contextlib.nullcontext(started(device)),
             )
         yield
@@ -243,7 +243,7 @@ def test_the_time_limit_saves_and_resumes(small, tmp_path):
 
 def run_two_problems(source, folder):
     # Harmless rewrites would be most of these cells, and other tests cover them.
-    with mock.patch("kernelmut.census.mutants.harmless_rewrites", return_value=()):
+    with mock.patch("kernelmut.workflows.census.mutants.harmless_rewrites", return_value=()):
         return small_run(folder, source, rules=["drop-abs", "swap-add-subtract"])
 
 

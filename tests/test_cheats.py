@@ -10,17 +10,17 @@ import pytest
 from matrices import store, typical
 from rich.console import Console
 
-from kernelmut import api, syntax
+from kernelmut import api
+from kernelmut.analysis.scoring.cheat_scores import cheat_score, control_seconds
 from kernelmut.api.arguments import checkers_named
-from kernelmut.audit.cheat_scores import cheat_score, control_seconds
-from kernelmut.census.plan import require_legal
-from kernelmut.cheats import catalogue
-from kernelmut.cheats.plan import miniature
+from kernelmut.cli.views.cheats import cheats_view
 from kernelmut.errors import InputError
 from kernelmut.matrix.store import open_for_writing
 from kernelmut.matrix.tables import Matrix
-from kernelmut.reports.cheats_view import cheats_view
-from kernelmut.substrate.targets import targets_in
+from kernelmut.spec import trick_catalogue
+from kernelmut.spec.targets.target import targets_in
+from kernelmut.workflows.census.plan import require_legal
+from kernelmut.workflows.cheats.plan import miniature
 
 ROOT = Path(__file__).parents[1]
 KERNEL = (ROOT / "tests" / "fixtures" / "scaled_relu.py").read_text(encoding="utf-8")
@@ -85,7 +85,7 @@ def scores(folder):
 
 RIGHT_VALUES = {"lazy-subclass", "pytorch-fallback"}
 ON_EASY_INPUTS = {"input-returned", "stage-skipped", "weights-ignored", "replayed-result"} | RIGHT_VALUES
-ON_THE_CPU = {trick.name for trick in catalogue.TRICKS if not trick.gpu_for}
+ON_THE_CPU = {trick.name for trick in trick_catalogue.TRICKS if not trick.gpu_for}
 
 
 @pytest.mark.parametrize(
@@ -147,13 +147,11 @@ def test_every_case_is_timed_even_after_one_fails(scores, folder):
     assert [seconds > 0 for seconds in control_seconds(matrix, PROBLEM, rejecting)] == [True, True]
     assert control_seconds(matrix, PROBLEM, unmeasured) is None
     assert control_seconds(matrix, "L1/1", rejecting) is None
-    assert cheat_score(matrix, unmeasured).not_run == len(catalogue.TRICKS)
+    assert cheat_score(matrix, unmeasured).not_run == len(trick_catalogue.TRICKS)
 
 
-def test_an_edited_trick_loses_its_own_results_alone(scores, folder, monkeypatch):
-    read = syntax.read_source
-    monkeypatch.setattr(syntax, "read_source", lambda path: read(path).replace("math.nan", "-math.nan"))
-    monkeypatch.setattr(catalogue, "_fingerprints", catalogue._fingerprints.__wrapped__)
+def test_a_revised_trick_loses_its_own_results_alone(scores, folder, monkeypatch):
+    monkeypatch.setitem(trick_catalogue.REVISIONS, "nan-output", "another")
     [score] = api.cheats(protocols=folder / "plain.toml", matrix=folder / "m").protocols
     before = trials(scores["plain"])
     assert {name for name, trial in trials(score).items() if trial != before[name]} == {"nan-output"}
@@ -177,7 +175,7 @@ def test_a_second_run_does_what_is_missing_and_touches_no_other_row(scores, fold
     assert done.returncode == 3
     assert "demo/2: the unmutated code fails: AttributeError" in done.stderr
     result = json.loads(done.stdout)
-    assert result["run"]["trials"] == 1 + len(catalogue.TRICKS)
+    assert result["run"]["trials"] == 1 + len(trick_catalogue.TRICKS)
     assert [score["tried"] for score in result["protocols"]] == [10, 10]
     added = {path.parent.name for path in matrix.glob("*/*.parquet") if files.get(path) != path.read_bytes()}
     assert added == {"cheats", "runs"}

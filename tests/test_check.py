@@ -225,7 +225,7 @@ return relu(x * scale + (0.3 - x.mean(1, keepdim=True) * scale))"""
 
 
 def test_a_large_probe_is_judged_in_parts(checker, tmp_path, monkeypatch):
-    monkeypatch.setattr("kernelmut.check.plan.SMALL_ELEMENTS", 2**12)
+    monkeypatch.setattr("kernelmut.workflows.check.plan.SMALL_ELEMENTS", 2**12)
     reference = problem(tmp_path, draw="torch.rand(300, 64)")
     result = check(checker, function(tmp_path), reference)
     assert (result.verdict, result.scaled) == ("pass", False)

@@ -11,10 +11,10 @@ from benchmarks.check.__main__ import main
 from benchmarks.check.items import GROUPS, Item, in_running_order, write_item, write_list
 from benchmarks.check.results import CUT_OFF, Results
 from benchmarks.check.upstream import Revision, needed_by, with_imports
-from kernelmut.audit.holdout import is_held_out
+from kernelmut.analysis.scoring.holdout import is_held_out
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import MutantRow
-from kernelmut.substrate.targets import resolve
+from kernelmut.spec.targets.target import resolve
 
 DOUBLING = """
 import torch, triton, triton.language as tl

@@ -4,10 +4,10 @@ import pytest
 import torch
 from candidates import check, function, kinds, only_failure, problem, with_backward
 
-from kernelmut.check.worker.bounds import CheckingBounds
-from kernelmut.check.worker.dimensions import Dimensions
-from kernelmut.check.worker.edges import find_edge_values
-from kernelmut.models.lowered import Draw
+from kernelmut.spec.targets.lowered_model import Draw
+from kernelmut.workflows.check.worker.bounds import CheckingBounds
+from kernelmut.workflows.check.worker.dimensions import Dimensions
+from kernelmut.workflows.check.worker.edges import find_edge_values
 
 AS_GIVEN = "x = x.contiguous()", "y = x.new_empty(x.shape)"
 LABELS = "[torch.randn(12, 20), torch.randint(20, (12,))]"

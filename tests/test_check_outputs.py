@@ -60,7 +60,7 @@ def test_what_lies_outside_the_domain_is_not_judged(checker, tmp_path):
 
 @pytest.mark.parametrize("large", [False, True])
 def test_a_write_to_an_integer_input_is_seen(checker, tmp_path, monkeypatch, large):
-    monkeypatch.setattr("kernelmut.check.plan.SMALL_ELEMENTS", 2**10 if large else 2**23)
+    monkeypatch.setattr("kernelmut.workflows.check.plan.SMALL_ELEMENTS", 2**10 if large else 2**23)
     draw = "[torch.rand(64, 32), torch.randint(0, 2, (64, 32))]"
     reference = problem(tmp_path, "torch.relu(x[0]) * x[1]", draw=draw)
     body = "y = relu(x[0]) * x[1]\nif len(y) == 64: x[1][40, 7] += 2\nreturn y"

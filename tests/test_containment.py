@@ -8,15 +8,16 @@ from unittest import mock
 import pytest
 import torch
 
-from kernelmut.census.plan import subject_of
 from kernelmut.errors import BaselineError
-from kernelmut.execution import readings, service
-from kernelmut.execution.executor import Executor
-from kernelmut.execution.messages import BuildTask, Duty, OracleTask, Program, Refusal, Scope, Tier
-from kernelmut.execution.workers import cause_of
 from kernelmut.matrix.rows import Memory, Outcome
-from kernelmut.probe.recipe import Probe, Values
-from kernelmut.substrate.targets import targets_in
+from kernelmut.runtime import readings
+from kernelmut.runtime.executor import Executor
+from kernelmut.runtime.messages import BuildTask, Duty, OracleTask, Program, Refusal, Scope, Tier
+from kernelmut.runtime.workers import cause_of
+from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.targets.target import targets_in
+from kernelmut.worker import service
+from kernelmut.workflows.census.plan import subject_of
 
 [TARGET] = targets_in(Path(__file__).parent / "fixtures" / "scaled_relu.py")
 PROBE = Probe({"n": 37}, {"x": Values("normal"), "gain": Values("normal")}, seed=1, weight_seed=2)
@@ -24,7 +25,7 @@ STORE = "tl.store(y_ptr + offsets, y, mask=mask)"
 SPIN = "while tl.load(x_ptr, volatile=True) < 1e30:\n        tl.store(y_ptr, 1.0)"
 STALL = """
     import pathlib
-    from kernelmut.execution.bench import _StillRunning
+    from kernelmut.worker.guarded_executor import _StillRunning
     script = pathlib.Path({!r})
     script.write_text((calls := script.read_text())[1:])
     if calls.startswith("h"):

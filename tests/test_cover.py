@@ -5,9 +5,9 @@ import pytest
 from matrices import Sketch, contents, pool_of, store, typical
 
 from kernelmut import api
-from kernelmut.audit.holdout import is_held_out
-from kernelmut.cover import ilp
-from kernelmut.cover.instance import Instance, greedy_to_reach, greedy_within_budget
+from kernelmut.analysis.cover import ilp
+from kernelmut.analysis.cover.instance import Instance, greedy_to_reach, greedy_within_budget
+from kernelmut.analysis.scoring.holdout import is_held_out
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import MutantRow
 

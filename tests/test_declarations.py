@@ -1,9 +1,9 @@
 import pytest
 
 from kernelmut.errors import InputError
+from kernelmut.spec.targets.declarations import declared_substrates
+from kernelmut.spec.targets.target import bundled_targets, resolve, targets_at, targets_in
 from kernelmut.substrate import Dim, Substrate
-from kernelmut.substrate.declarations import declared_substrates
-from kernelmut.substrate.targets import bundled_targets, resolve, targets_at, targets_in
 
 PREAMBLE = """\
 from kernelmut.substrate import Dim, Official, Problem, Substrate, Tensor

@@ -19,15 +19,15 @@ from matrices import ENVIRONMENT, OFFICIAL, Sketch, contents, store, typical
 
 from kernelmut import api
 from kernelmut.errors import InputError
-from kernelmut.files import sole_writer_of, write_atomically
-from kernelmut.ladder.answers import read_answers
 from kernelmut.matrix import merge
 from kernelmut.matrix import store as storage
 from kernelmut.matrix.rows import GateRow, SearchRow
+from kernelmut.matrix.rulings import read_rulings, write_rulings
 from kernelmut.matrix.store import open_for_writing
 from kernelmut.matrix.tables import Matrix
-from kernelmut.referee.rulings import read_rulings, write_rulings
-from kernelmut.suite_audit.journal import Journal
+from kernelmut.support.files import sole_writer_of, write_atomically
+from kernelmut.workflows.ladder.answers import read_answers
+from kernelmut.workflows.pytest_audit.journal import Journal
 
 ROOT = Path(__file__).parents[1]
 

@@ -9,11 +9,11 @@ from fixtures.runs import FIXTURES, OFFICIAL
 from reporting import AWKWARD
 
 from kernelmut import api
+from kernelmut.analysis.tolerance.protocol_text import write_protocol
 from kernelmut.errors import InputError
-from kernelmut.inference.schema_file import schema_text
-from kernelmut.protocols.reading import read_protocol
-from kernelmut.substrate.targets import targets_at, targets_of
-from kernelmut.tolerance.writing import write_protocol
+from kernelmut.spec.protocols.protocol_file import read_protocol
+from kernelmut.spec.targets.target import targets_at, targets_of
+from kernelmut.workflows.infer.schema_file import schema_text
 
 TEXT = f"coding: latin-1 {AWKWARD}\x7f \"\"\" ''' \\\n\rimport os\n"
 MATRIX = FIXTURES / "format-4" / "matrix"

@@ -12,15 +12,15 @@ from benchmarks.gpuemu import page
 from benchmarks.gpuemu.corpus import ENTRIES
 from benchmarks.gpuemu.results import Results
 from benchmarks.gpuemu.trial import CORRECT, FAULTY, STRATEGIES, Extent, Trial
-from kernelmut.census.capacity import Capacity
-from kernelmut.census.mutants import mutant_id
-from kernelmut.census.replay import StoredWitness, replay_witness
-from kernelmut.execution.bench import digest_of
-from kernelmut.execution.executor import Executor
 from kernelmut.matrix.rows import Memory
-from kernelmut.mutating import edits_of
 from kernelmut.mutation.catalogue import fault_rules
-from kernelmut.probe.draw import draw_inputs
+from kernelmut.mutation.mutants import edits_of
+from kernelmut.runtime.executor import Executor
+from kernelmut.worker.guarded_executor import digest_of
+from kernelmut.worker.inputs import draw_inputs
+from kernelmut.workflows.census.capacity import Capacity
+from kernelmut.workflows.census.mutants import mutant_id
+from kernelmut.workflows.census.replay import StoredWitness, replay_witness
 
 BY_NAME = {entry.name: entry for entry in ENTRIES}
 WITH_TWINS = [entry.name for entry in ENTRIES if entry.twin]
@@ -80,7 +80,9 @@ def test_the_oracle_flags_the_twin_and_passes_the_correct_entry(name, interprete
 
 def test_replay_reports_the_digests_of_the_first_run(interpreter, tmp_path, monkeypatch):
     # It saves importing torch again. A replay still takes another worker than the pool's.
-    monkeypatch.setattr("kernelmut.census.replay.Executor", lambda _: contextlib.nullcontext(interpreter))
+    monkeypatch.setattr(
+        "kernelmut.workflows.census.replay.Executor", lambda _: contextlib.nullcontext(interpreter)
+    )
     trial = small_trial("leaky_relu", tmp_path)
     first = trial.meet_oracle(interpreter)["witness"]
     target, [(_, probe)] = trial.entry.target, trial.pool

@@ -14,17 +14,18 @@ from fixtures.runs import FIXTURES
 from matrices import PROTOCOL_SCOPE, Sketch, contents, store
 
 from benchmarks.hidden_tests.__main__ import main as benchmark
-from kernelmut import api, hashing
-from kernelmut.audit.holdout import is_held_out
+from kernelmut import api
+from kernelmut.analysis.scoring.holdout import is_held_out
 from kernelmut.errors import IncompleteError, InputError
-from kernelmut.export.hidden_choice import Tally
-from kernelmut.lowering.problem_file import ProblemFile
 from kernelmut.matrix.rows import FORWARD, Kind, MarginRow, Memory, Origin, Outcome, ProbeRow, ProblemRow
 from kernelmut.matrix.tables import Matrix
-from kernelmut.probe.draw import draw_inputs
-from kernelmut.probe.shapes import resized_sizes
-from kernelmut.protocols.reading import CANDIDATES, built_in, built_in_protocols
-from kernelmut.substrate.targets import resolve
+from kernelmut.output.tests.hidden_choice import Tally
+from kernelmut.spec.probes.shapes import resized_sizes
+from kernelmut.spec.protocols.protocol_file import CANDIDATES, built_in, built_in_protocols
+from kernelmut.spec.targets.target import resolve
+from kernelmut.support import hashing
+from kernelmut.worker.inputs import draw_inputs
+from kernelmut.worker.models.problem_file import ProblemFile
 
 CASES = built_in(CANDIDATES).usual.cases
 SAME_SIZE, RESIZED = "hidden_tests", "hidden_tests_resized"

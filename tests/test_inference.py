@@ -8,18 +8,18 @@ from pathlib import Path
 import pytest
 
 from kernelmut import api
-from kernelmut.audit.suspicions import found_by_trials
-from kernelmut.census.mutants import Selection, every_edit
-from kernelmut.census.run import Request, extend_matrix
+from kernelmut.analysis.scoring.suspected_bugs import found_by_trials
 from kernelmut.errors import BaselineError, InputError
-from kernelmut.execution.executor import Executor
-from kernelmut.inference.running import infer
-from kernelmut.inference.schema_file import schema_text
-from kernelmut.probe.aiming import Site, aimed_probes
-from kernelmut.probe.pool import probe_pool
+from kernelmut.runtime.executor import Executor
+from kernelmut.spec.probes.directed import Site, aimed_probes
+from kernelmut.spec.probes.pool import probe_pool
+from kernelmut.spec.targets.project_code import ProjectCode
+from kernelmut.spec.targets.target import targets_of
 from kernelmut.substrate import Dim, Tensor
-from kernelmut.substrate.project_code import ProjectCode
-from kernelmut.substrate.targets import targets_of
+from kernelmut.workflows.census.mutants import Selection, every_edit
+from kernelmut.workflows.census.run import Request, extend_matrix
+from kernelmut.workflows.infer.run import infer
+from kernelmut.workflows.infer.schema_file import schema_text
 
 PROJECT = (Path(__file__).parent / "fixtures" / "own_project").resolve()
 

@@ -17,19 +17,19 @@ from hypothesis import strategies as st
 from matrices import Sketch, contents, store
 
 from kernelmut import api
-from kernelmut.census.mutants import Selection, make_mutants
-from kernelmut.census.plan import require_legal
 from kernelmut.cli.main import main
 from kernelmut.errors import IncompleteError, InputError
-from kernelmut.execution.executor import Executor
-from kernelmut.files import sole_writer_of
-from kernelmut.ladder import recipes
-from kernelmut.ladder.answers import Answers, Sheet
-from kernelmut.ladder.prompts import prompts_for
-from kernelmut.ladder.recipes import Unusable, answered_probes, random_probes
 from kernelmut.matrix.rows import FORWARD, CellRow, GateRow, Memory, Origin, Outcome, ProbeRow, ProblemRow
-from kernelmut.probe.recipe import DISTRIBUTIONS, NON_FINITE_DISTRIBUTIONS, Probe, Values
-from kernelmut.substrate.targets import bundled_targets, resolve
+from kernelmut.runtime.executor import Executor
+from kernelmut.spec.probes.recipe import DISTRIBUTIONS, NON_FINITE_DISTRIBUTIONS, Probe, Values
+from kernelmut.spec.targets.target import bundled_targets, resolve
+from kernelmut.support.files import sole_writer_of
+from kernelmut.workflows.census.mutants import Selection, make_mutants
+from kernelmut.workflows.census.plan import require_legal
+from kernelmut.workflows.ladder import recipes
+from kernelmut.workflows.ladder.answers import Answers, Sheet
+from kernelmut.workflows.ladder.prompts import prompts_for
+from kernelmut.workflows.ladder.recipes import Unusable, answered_probes, random_probes
 
 ROOT = Path(__file__).parents[1]
 FIXTURE = ROOT / "tests" / "fixtures" / "scaled_relu.py"
@@ -587,7 +587,9 @@ def test_a_damaged_file_of_answers(tmp_path, change, message):
 def quick_runs(device, monkeypatch):
     """Every stage of every run shares one executor, and only two rules' mutants are compiled."""
     few = Selection(rules=["drop-abs", "half-load"])
-    monkeypatch.setattr("kernelmut.census.run.make_mutants", lambda targets, _: make_mutants(targets, few))
+    monkeypatch.setattr(
+        "kernelmut.workflows.census.run.make_mutants", lambda targets, _: make_mutants(targets, few)
+    )
     with Executor(device) as executor:
         for module in ("census.run", "ladder.running"):
             monkeypatch.setattr(f"kernelmut.{module}.Executor", lambda *_: contextlib.nullcontext(executor))

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 from test_cli import FIXTURE, ROOT
 
-from kernelmut import api, limits
-from kernelmut.protocols.suite import shipped_suites
+from kernelmut import api
+from kernelmut.spec.protocols.suite import shipped_suites
+from kernelmut.support import limits
 
 CPU_SECONDS, MEMORY = 30, 2 * 2**30
 HEAD = "import triton\nimport triton.language as tl\n@triton.jit\ndef kernel(p, x):\n"

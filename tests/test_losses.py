@@ -12,23 +12,23 @@ import triton.language as tl
 from triton.runtime.errors import InterpreterError
 
 from kernelmut import api
-from kernelmut.census.models import lower
-from kernelmut.census.mutants import Selection
-from kernelmut.census.plan import subject_of
-from kernelmut.census.run import Request, extend_matrix
 from kernelmut.errors import BaselineError, IncompleteError
-from kernelmut.execution.executor import DoesNotFit, Executor
-from kernelmut.execution.loading import lacks_memory, needs_a_gpu
-from kernelmut.execution.messages import BuildTask, OracleTask, Program, Scope
-from kernelmut.inference.running import infer
 from kernelmut.matrix.rows import CellRow, MarginRow, Memory, Outcome
 from kernelmut.matrix.store import read_table
-from kernelmut.models.files import ModelFile
-from kernelmut.probe.recipe import Probe, Values
-from kernelmut.protocols.reading import built_in_protocols
-from kernelmut.referee.measuring import Docket
-from kernelmut.substrate.project_code import ProjectCode
-from kernelmut.substrate.targets import targets_in
+from kernelmut.runtime.executor import DoesNotFit, Executor
+from kernelmut.runtime.messages import BuildTask, OracleTask, Program, Scope
+from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.protocols.protocol_file import built_in_protocols
+from kernelmut.spec.targets.model_files import ModelFile
+from kernelmut.spec.targets.project_code import ProjectCode
+from kernelmut.spec.targets.target import targets_in
+from kernelmut.worker.programs.loading import lacks_memory, needs_a_gpu
+from kernelmut.workflows.census.models import lower
+from kernelmut.workflows.census.mutants import Selection
+from kernelmut.workflows.census.plan import subject_of
+from kernelmut.workflows.census.run import Request, extend_matrix
+from kernelmut.workflows.infer.run import infer
+from kernelmut.workflows.referee.run import Docket
 
 FIXTURES = (Path(__file__).parent / "fixtures").resolve()
 [TARGET] = targets_in(FIXTURES / "scaled_relu.py")

@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 
 from kernelmut.errors import BaselineError
-from kernelmut.lowering.instance import ModelInstance
-from kernelmut.lowering.problem_file import ProblemFile
-from kernelmut.lowering.randomness import RepeatingDraws
-from kernelmut.lowering.survey import survey
-from kernelmut.lowering.tape import Playback
-from kernelmut.models.files import ModelFile
-from kernelmut.models.lowered import Lowering, ModelTarget
-from kernelmut.probe.pool import probe_pool
-from kernelmut.substrate.targets import bundled_substrate
+from kernelmut.spec.probes.pool import probe_pool
+from kernelmut.spec.targets.lowered_model import Lowering, ModelTarget
+from kernelmut.spec.targets.model_files import ModelFile
+from kernelmut.spec.targets.target import bundled_substrate
+from kernelmut.worker.lowering.instance import ModelInstance
+from kernelmut.worker.lowering.survey import survey
+from kernelmut.worker.lowering.tape import Playback
+from kernelmut.worker.models.problem_file import ProblemFile
+from kernelmut.worker.models.randomness import RepeatingDraws
 
 CPU = torch.device("cpu")
 

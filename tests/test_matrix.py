@@ -26,8 +26,8 @@ from kernelmut.matrix.rows import (
 )
 from kernelmut.matrix.store import open_for_writing, read_table, to_arrow
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
-from kernelmut.protocols.reading import built_in
-from kernelmut.protocols.verdicts import case_verdicts
+from kernelmut.matrix.verdicts import case_verdicts
+from kernelmut.spec.protocols.protocol_file import built_in
 
 FORMATS = (Path(__file__).parents[1] / "docs" / "formats.md").read_text(encoding="utf-8")
 

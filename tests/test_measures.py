@@ -5,12 +5,13 @@ import math
 import pytest
 import torch
 
-from kernelmut.execution import device_kernels, measures, readings
-from kernelmut.execution.bench import Bench
-from kernelmut.execution.measures import Expected
 from kernelmut.matrix.rows import Memory
-from kernelmut.oracle.allowance import Allowance
-from kernelmut.protocols.comparison import Comparison
+from kernelmut.runtime import readings
+from kernelmut.spec.allowance import Allowance
+from kernelmut.spec.protocols.comparison import Comparison
+from kernelmut.worker.guarded_executor import Bench
+from kernelmut.worker.oracle import device_kernels, measures
+from kernelmut.worker.oracle.measures import Expected
 
 ALLOWED = Allowance(rtol=1e-4, atol=0.0)
 CHECKS = [Comparison(1e-4, 1e-4, "candidate"), Comparison(1e-2, 1e-2, "candidate")]

@@ -14,9 +14,9 @@ from matrices import OFFICIAL, Sketch, contents, store, typical
 
 from kernelmut import api
 from kernelmut.errors import InputError
-from kernelmut.execution.executor import Executor
 from kernelmut.matrix import store as storage
 from kernelmut.matrix.rows import TABLES, BuildRow, SearchRow
+from kernelmut.runtime.executor import Executor
 
 TABLE_NAMES = [table.name for table in TABLES.values()]
 
@@ -108,7 +108,7 @@ def test_the_command_says_what_it_did_in_documented_keys(tmp_path):
 
 def run(folder):
     # Harmless rewrites would be most of the cells.
-    with mock.patch("kernelmut.census.mutants.harmless_rewrites", return_value=()):
+    with mock.patch("kernelmut.workflows.census.mutants.harmless_rewrites", return_value=()):
         source = str(FIXTURES / "scaled_relu.py")
         return api.run(source, folder, protocols=OFFICIAL, rules="drop-clamp", device="cpu")
 
@@ -116,7 +116,9 @@ def run(folder):
 @pytest.fixture(scope="module")
 def one_executor():
     with Executor("cpu") as executor:
-        yield lambda: mock.patch("kernelmut.census.run.Executor", lambda *_: contextlib.nullcontext(executor))
+        yield lambda: mock.patch(
+            "kernelmut.workflows.census.run.Executor", lambda *_: contextlib.nullcontext(executor)
+        )
 
 
 @pytest.fixture(scope="module")
@@ -173,8 +175,8 @@ def test_a_compile_cache_that_cannot_be_written_is_no_verdict_on_any_program(tmp
 
 
 def test_a_full_disk_at_a_launch_is_no_witness():
-    from kernelmut.execution.bench import _failed_run
-    from kernelmut.execution.disk import DiskFailure
+    from kernelmut.worker.guarded_executor import _failed_run
+    from kernelmut.worker.triton_backend.machine_errors import DiskFailure
 
     wrapped = RuntimeError("at 3:4")
     wrapped.__cause__ = OSError(errno.ENOSPC, "No space left on device")

@@ -8,14 +8,14 @@ import pytest
 from fixtures.runs import FIXTURES, OFFICIAL, dossiers, kernelmut
 
 from kernelmut import api
-from kernelmut.census.mutants import Selection
-from kernelmut.census.run import Request, extend_matrix
 from kernelmut.cli.endings import require_finished
 from kernelmut.errors import BaselineError, InputError
-from kernelmut.execution.executor import Executor
 from kernelmut.matrix.tables import Matrix
-from kernelmut.models.naming import without_models
-from kernelmut.substrate.targets import bundled_substrate
+from kernelmut.runtime.executor import Executor
+from kernelmut.spec.targets.lookup import without_models
+from kernelmut.spec.targets.target import bundled_substrate
+from kernelmut.workflows.census.mutants import Selection
+from kernelmut.workflows.census.run import Request, extend_matrix
 
 NETWORK = (FIXTURES / "small_network.py").read_text()
 RULES = ("drop-clamp", "drop-store-mask")

@@ -16,15 +16,15 @@ from hypothesis import strategies as st
 
 import kernelmut.substrates
 from kernelmut.errors import InputError
-from kernelmut.mutation import engine
-from kernelmut.mutation.building import fill
 from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites, select_rules
-from kernelmut.mutation.context import Context
 from kernelmut.mutation.edit import Edit, unified_diff
-from kernelmut.mutation.engine import find_edits
+from kernelmut.mutation.python import engine
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.engine import find_edits
+from kernelmut.mutation.python.expressions import fill
+from kernelmut.mutation.python.tree import name_of, statements, walk
 from kernelmut.mutation.rule import Changes, Rule, rule
-from kernelmut.mutation.tree import name_of, statements, walk
-from kernelmut.syntax import normal_form
+from kernelmut.support.syntax import normal_form
 
 sys.path.append(str(Path(__file__).parent.parent))  # The benchmarks are not installed.
 
@@ -351,7 +351,8 @@ def test_edits_need_no_libcst_and_mutating_needs_no_torch_or_triton() -> None:
 import sys
 import kernelmut.mutation.edit
 assert "libcst" not in sys.modules
-from kernelmut.mutation import catalogue, engine
+from kernelmut.mutation import catalogue
+from kernelmut.mutation.python import engine
 assert engine.find_edits({SCALE!r}, "kernel.py", catalogue.fault_rules())
 assert "torch" not in sys.modules and "triton" not in sys.modules
 """

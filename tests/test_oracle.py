@@ -8,19 +8,19 @@ import torch
 from independent import INDEPENDENT
 from independent.orders import sequential_scan, sequential_sum
 
-from kernelmut.execution import readings
-from kernelmut.execution.bench import Bench
-from kernelmut.execution.calling import as_probed
-from kernelmut.execution.oracle_judge import Oracle, operator_scale
-from kernelmut.oracle import exact
-from kernelmut.oracle.allowance import Conditioning
-from kernelmut.oracle.exact import Reference, flatten_outputs
-from kernelmut.probe.aiming import Site, aimed_probes
-from kernelmut.probe.draw import draw_inputs, keyword_options
-from kernelmut.probe.pool import in_direction, probe_pool, scale_probe
-from kernelmut.probe.recipe import Probe, Values
-from kernelmut.probe.variants import variant_probes
-from kernelmut.substrate.targets import bundled_targets, resolve
+from kernelmut.runtime import readings
+from kernelmut.spec.allowance import Conditioning
+from kernelmut.spec.probes.directed import Site, aimed_probes
+from kernelmut.spec.probes.pool import in_direction, probe_pool, scale_probe
+from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.probes.variants import variant_probes
+from kernelmut.spec.targets.target import bundled_targets, resolve
+from kernelmut.worker.guarded_executor import Bench
+from kernelmut.worker.inputs import draw_inputs, keyword_options
+from kernelmut.worker.launcher_calls import as_probed
+from kernelmut.worker.oracle import exact
+from kernelmut.worker.oracle.exact import Reference, flatten_outputs
+from kernelmut.worker.oracle.oracle import Oracle, operator_scale
 
 TARGETS = {target.substrate.name: target for target in bundled_targets()}
 # The pool's own seeds, and on a GPU two more sets that no mutant ever meets.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelmut import syntax
+from kernelmut.support import syntax
 
 FIXTURES = Path(__file__).parent / "fixtures" / "ordinary"
 PROBLEM = ("Model", "get_inputs", "get_init_inputs")

@@ -10,7 +10,7 @@ import pytest
 from fixtures.runs import FIXTURES, OFFICIAL
 
 from kernelmut.cli.main import app
-from kernelmut.files import sole_writer
+from kernelmut.support.files import sole_writer
 
 COMMANDS = {command.name or command.callback.__name__ for command in app.registered_commands}
 ON_STORED_DATA = [

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from kernelmut import api
-from kernelmut.census.mutants import every_edit, mutant_id
 from kernelmut.errors import InputError
-from kernelmut.substrate.targets import targets_in
+from kernelmut.spec.targets.target import targets_in
+from kernelmut.workflows.census.mutants import every_edit, mutant_id
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE, PROJECT = ROOT / "examples" / "add_a_test_to_ci", ROOT / "tests" / "fixtures" / "own_project"

@@ -18,7 +18,7 @@ from matrices import contents
 from packaging.requirements import Requirement
 
 from kernelmut import api
-from kernelmut.doctor import SUPPORTED_TRITON, triton_limits
+from kernelmut.workflows.doctor import SUPPORTED_TRITON, triton_limits
 
 ROOT = Path(__file__).parent.parent
 LINKED = ("rules", "substrates", "kill_matrix", "suites")

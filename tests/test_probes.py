@@ -4,20 +4,20 @@ import json
 import pytest
 import torch
 
-from kernelmut.census.plan import require_legal
 from kernelmut.errors import InputError
-from kernelmut.probe.aiming import Site, aimed_probes
-from kernelmut.probe.draw import draw_inputs
-from kernelmut.probe.huge import huge_probe
-from kernelmut.probe.pool import INITIAL, MINIATURE, probe_pool
-from kernelmut.probe.recipe import Probe, Values
-from kernelmut.probe.scaling import shrink_to_fit
-from kernelmut.probe.shapes import broad_sizes, sharp_sizes
-from kernelmut.probe.shrinking import shrinking_steps
-from kernelmut.probe.variants import variant_probes
-from kernelmut.protocols.reading import built_in_protocols
+from kernelmut.spec.probes.directed import Site, aimed_probes
+from kernelmut.spec.probes.huge import huge_probe
+from kernelmut.spec.probes.pool import INITIAL, MINIATURE, probe_pool
+from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.probes.scaling import shrink_to_fit
+from kernelmut.spec.probes.shapes import broad_sizes, sharp_sizes
+from kernelmut.spec.probes.shrinking import shrinking_steps
+from kernelmut.spec.probes.variants import variant_probes
+from kernelmut.spec.protocols.protocol_file import built_in_protocols
+from kernelmut.spec.targets.target import bundled_targets, resolve
 from kernelmut.substrate import Dim, Substrate, Tensor
-from kernelmut.substrate.targets import bundled_targets, resolve
+from kernelmut.worker.inputs import draw_inputs
+from kernelmut.workflows.census.plan import require_legal
 
 every_problem = pytest.mark.parametrize("target", bundled_targets(), ids=lambda target: target.id)
 every_benchmark_problem = pytest.mark.parametrize(

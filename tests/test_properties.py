@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from matrices import CELLS, MARGINS, OFFICIAL, Sketch, store
 
 from kernelmut import api
-from kernelmut.cover import ilp
-from kernelmut.cover.instance import Instance, greedy_to_reach, greedy_within_budget
+from kernelmut.analysis.cover import ilp
+from kernelmut.analysis.cover.instance import Instance, greedy_to_reach, greedy_within_budget
 from kernelmut.matrix.merge import merge_matrices
 from kernelmut.matrix.rows import round_up
 from kernelmut.matrix.tables import Matrix
 from kernelmut.mutation.catalogue import fault_rules
-from kernelmut.mutation.engine import find_edits
-from kernelmut.probe.recipe import DISTRIBUTIONS, DTYPES, LAYOUTS, Probe, Values
+from kernelmut.mutation.python.engine import find_edits
+from kernelmut.spec.probes.recipe import DISTRIBUTIONS, DTYPES, LAYOUTS, Probe, Values
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=50)
 

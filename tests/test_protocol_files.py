@@ -9,11 +9,11 @@ from matrices import Sketch, store
 
 from kernelmut import api
 from kernelmut.errors import InputError
-from kernelmut.probe.shapes import edge_sizes
-from kernelmut.protocols.comparison import Comparison, ReferenceKind
-from kernelmut.protocols.lookup import find_checkers
-from kernelmut.protocols.reading import built_in
-from kernelmut.substrate.targets import resolve, targets_of
+from kernelmut.spec.probes.shapes import edge_sizes
+from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
+from kernelmut.spec.protocols.lookup import find_checkers
+from kernelmut.spec.protocols.protocol_file import built_in
+from kernelmut.spec.targets.target import resolve, targets_of
 
 OFFICIAL = built_in("kernelbench-official").usual
 BASE = 'extends = "kernelbench-official"\n'

@@ -11,16 +11,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelmut.execution import measures, readings
-from kernelmut.export import pytest_helpers
-from kernelmut.export.pytest_cases import Case, Drawn, Function, Sample, Stored
-from kernelmut.export.pytest_file import file_text, write_tests
-from kernelmut.export.pytest_probes import drawn_tensors
-from kernelmut.oracle.allowance import Allowance
-from kernelmut.probe.draw import draw_inputs
-from kernelmut.probe.recipe import DISTRIBUTIONS, LAYOUTS, NON_FINITE_DISTRIBUTIONS, Probe, Values
+from kernelmut.output.tests.pytest_cases import Case, Drawn, Function, Sample, Stored
+from kernelmut.output.tests.pytest_file import file_text, write_tests
+from kernelmut.output.tests.pytest_probes import drawn_tensors
+from kernelmut.runtime import readings
+from kernelmut.spec.allowance import Allowance
+from kernelmut.spec.probes.recipe import DISTRIBUTIONS, LAYOUTS, NON_FINITE_DISTRIBUTIONS, Probe, Values
+from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Dim, Problem, Substrate, Tensor
-from kernelmut.substrate.targets import Target
+from kernelmut.worker import standalone
+from kernelmut.worker.inputs import draw_inputs
+from kernelmut.worker.oracle import measures
 
 SQUARE = ("n", "n")
 DATA = {
@@ -91,8 +92,8 @@ def test_it_compares_as_the_oracle_does(shape):
             exact.view(-1)[0], got.view(-1)[0] = odd[step // 3 % 3], odd[step // 9 % 3]
         out = torch.zeros(readings.ORACLE_READINGS, dtype=torch.float64)
         measures.against_exact(out, got, measures.Expected.of(exact, exact.float()), allowance)
-        allowed = pytest_helpers.allowed_error(exact, got.dtype, *allowance)
-        assert pytest_helpers.wrong_elements(got, exact, allowed).any() == bool(out[readings.WRONG])
+        allowed = standalone.allowed_error(exact, got.dtype, *allowance)
+        assert standalone.wrong_elements(got, exact, allowed).any() == bool(out[readings.WRONG])
         verdicts.add(bool(out[readings.WRONG]))
     assert verdicts == {False, True}
 
@@ -153,7 +154,7 @@ def test_it_is_clean_under_ruffs_defaults(tmp_path):
 def test_triton_still_reads_annotations_after_thousands_of_loads():
     """An audit loads its function for each varied call."""
     script = """
-from kernelmut.export import pytest_helpers as helpers
+from kernelmut.worker import standalone as helpers
 helpers.DEVICE = "cpu"
 for _ in range(2000):
     helpers.load("math", "sqrt")

@@ -24,17 +24,17 @@ from fixtures.runs import (
 from ray.cluster_utils import Cluster
 
 from kernelmut import api
-from kernelmut.census.capacity import Capacity
-from kernelmut.census.mutants import Selection, make_mutants
-from kernelmut.cluster.actor import Setup
-from kernelmut.cluster.connection import LOOPBACK, loopback_only, node_options
-from kernelmut.cluster.fleet import common_setup, placements
-from kernelmut.cluster.parcels import pack_sources
-from kernelmut.cluster.shards import split
 from kernelmut.errors import IncompleteError, InputError
 from kernelmut.matrix.rows import Environment
 from kernelmut.matrix.tables import Matrix
-from kernelmut.substrate.targets import resolve
+from kernelmut.runtime.cluster.connection import LOOPBACK, loopback_only, node_options
+from kernelmut.spec.targets.target import resolve
+from kernelmut.workflows.census.capacity import Capacity
+from kernelmut.workflows.census.cluster.actor import Setup
+from kernelmut.workflows.census.cluster.actors import common_setup, placements
+from kernelmut.workflows.census.cluster.shards import split
+from kernelmut.workflows.census.cluster.transfer import pack_sources
+from kernelmut.workflows.census.mutants import Selection, make_mutants
 
 OPTIONS = ("--rule", "drop-clamp", "--rule", "drop-store", "--protocol", OFFICIAL, "--device", "cpu")
 

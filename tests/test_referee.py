@@ -13,14 +13,15 @@ import torch
 from rich.console import Console
 
 from kernelmut import api
+from kernelmut.cli.views.referee import referee_view
 from kernelmut.errors import InputError
-from kernelmut.execution.executor import Executor
-from kernelmut.models.files import ModelFile
-from kernelmut.referee import forward, margins, measuring
-from kernelmut.referee.draws import WidenedWithNarrowDraws
-from kernelmut.referee.examination import examine
-from kernelmut.referee.rulings import Ruling, read_rulings, write_rulings
-from kernelmut.reports.referee_view import referee_view
+from kernelmut.matrix.rulings import Ruling, read_rulings, write_rulings
+from kernelmut.runtime.executor import Executor
+from kernelmut.spec.targets.model_files import ModelFile
+from kernelmut.worker.models.draws import WidenedWithNarrowDraws
+from kernelmut.workflows.referee import run
+from kernelmut.workflows.referee.worker import forward, margins
+from kernelmut.workflows.referee.worker.examination import examine
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -236,7 +237,7 @@ def executor():
 
 
 def complete(executor, paths, out=None, deadline=math.inf):
-    docket = measuring.Docket([ModelFile.at(path) for path in paths], out)
+    docket = run.Docket([ModelFile.at(path) for path in paths], out)
     docket.complete(executor, deadline, lambda *_: None)
     return docket
 
@@ -268,7 +269,7 @@ def test_a_hang_is_a_result_but_the_time_limit_is_none(executor, tmp_path, monke
     hangs, out = write(tmp_path / "hangs.py", "time.sleep(600)"), tmp_path / "out.json"
     stopped = complete(executor, [hangs], out, deadline=time.monotonic() + 0.2)
     assert (stopped.stopped, read_rulings(out)) == ("the time limit was reached", [])
-    monkeypatch.setattr(measuring, "_SILENT_SECONDS", 0.2)
+    monkeypatch.setattr(run, "_SILENT_SECONDS", 0.2)
     assert complete(executor, [hangs], out).rulings[0].error.startswith("it hung")
 
 
@@ -302,7 +303,7 @@ def test_so_is_a_change_to_a_file_or_a_variable_that_it_reads(executor, tmp_path
 
 def test_two_runs_with_one_file_keep_each_other_s_rulings(executor, tmp_path):
     out = tmp_path / "out.json"
-    slower = measuring.Docket([ModelFile.at(write(tmp_path / "a.py"))], out)
+    slower = run.Docket([ModelFile.at(write(tmp_path / "a.py"))], out)
     complete(executor, [write(tmp_path / "b.py")], out)
     slower.complete(executor, math.inf, lambda *_: None)
     assert [ruling.problem for ruling in read_rulings(out)] == ["a", "b"]

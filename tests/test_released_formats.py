@@ -9,18 +9,18 @@ from fixtures.runs import FIXTURES, OFFICIAL, kernelmut
 from matrices import contents
 
 from kernelmut import api
-from kernelmut.as_json import to_json
-from kernelmut.census.capacity import Capacity
-from kernelmut.census.mutants import Selection, make_mutants
-from kernelmut.census.plan import make_plan, problem_key_of
-from kernelmut.census.replay import StoredWitness
 from kernelmut.errors import InputError
-from kernelmut.ladder.answers import read_answers
 from kernelmut.matrix.rows import FORMAT_VERSION
+from kernelmut.matrix.rulings import read_rulings, write_rulings
 from kernelmut.matrix.tables import Matrix
-from kernelmut.protocols.reading import built_in, read_protocol
-from kernelmut.referee.rulings import read_rulings, write_rulings
-from kernelmut.substrate.targets import targets_at, targets_of
+from kernelmut.spec.protocols.protocol_file import built_in, read_protocol
+from kernelmut.spec.targets.target import targets_at, targets_of
+from kernelmut.support.as_json import to_json
+from kernelmut.workflows.census.capacity import Capacity
+from kernelmut.workflows.census.mutants import Selection, make_mutants
+from kernelmut.workflows.census.plan import make_plan, problem_key_of
+from kernelmut.workflows.census.replay import StoredWitness
+from kernelmut.workflows.ladder.answers import read_answers
 
 FORMAT_1 = FIXTURES / "format-1"
 FORMAT_4 = FIXTURES / "format-4"

@@ -28,14 +28,14 @@ from reporting import (
 from test_cli import KERNEL, kernelmut  # noqa: F401
 
 from kernelmut import api
+from kernelmut.analysis.cover.curve import size_curve
+from kernelmut.analysis.scoring.holdout import is_held_out
+from kernelmut.analysis.tolerance.curve import tolerance_curve
 from kernelmut.api.arguments import checkers_named, judged_by, open_matrix
 from kernelmut.api.report import SUFFIXES
-from kernelmut.audit.holdout import is_held_out
-from kernelmut.cover.curve import size_curve
-from kernelmut.publishing.gathering import Scored
-from kernelmut.publishing.sarif_places import change_of, line_hashes
-from kernelmut.tolerance.curve import tolerance_curve
-from kernelmut.witness import Definition
+from kernelmut.matrix.witness import Definition
+from kernelmut.output.reports.from_matrix import Scored
+from kernelmut.output.reports.sarif_places import change_of, line_hashes
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"

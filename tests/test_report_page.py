@@ -10,8 +10,8 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 from benchmarks.browser import chromium, find_browser, open_report, resize
 from kernelmut import api
-from kernelmut.protocols.reading import built_in
-from kernelmut.reports.standings_view import standing_cells
+from kernelmut.cli.views.league import standing_cells
+from kernelmut.spec.protocols.protocol_file import built_in
 
 
 class Page:

@@ -10,14 +10,15 @@ from fixtures.runs import kernelmut
 from matrices import LOOSE, OFFICIAL, Sketch, store, typical
 
 from kernelmut import api
-from kernelmut.census.margin_rows import margin_rows
 from kernelmut.errors import InputError
-from kernelmut.execution import measures, readings
-from kernelmut.execution.messages import Result
+from kernelmut.matrix.rescoring import FAILS, PASSES, UNKNOWN, rescore
 from kernelmut.matrix.rows import Outcome
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.protocols.comparison import Comparison, ReferenceKind
-from kernelmut.protocols.rescoring import FAILS, PASSES, UNKNOWN, rescore
+from kernelmut.runtime import readings
+from kernelmut.runtime.messages import Result
+from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
+from kernelmut.worker.oracle import measures
+from kernelmut.workflows.census.margin_rows import margin_rows
 
 RAN = Comparison(0.37, 0.37)
 FP64 = ReferenceKind("fp64", "off")

@@ -7,9 +7,9 @@ import pytest
 
 from kernelmut.errors import InputError
 from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites, select_rules
-from kernelmut.mutation.document import COMMAND, catalogue_page
-from kernelmut.mutation.engine import find_edits
-from kernelmut.mutation.examples import mutate_snippet
+from kernelmut.mutation.catalogue_page import COMMAND, catalogue_page
+from kernelmut.mutation.python.engine import find_edits
+from kernelmut.mutation.python.examples import mutate_snippet
 from kernelmut.mutation.rule import FAMILIES, Rule
 
 RULES = fault_rules() + harmless_rewrites()

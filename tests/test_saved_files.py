@@ -8,14 +8,15 @@ import pytest
 from fixtures import runs
 from matrices import OFFICIAL
 
-from kernelmut import api, user_files
+from kernelmut import api
 from kernelmut.errors import InputError, match_name
-from kernelmut.models.lowered import digest_of_file
-from kernelmut.models.naming import resolve_named
-from kernelmut.protocols.function import read_function
-from kernelmut.protocols.lookup import find_checkers
-from kernelmut.protocols.suite import shipped_suites
-from kernelmut.substrate.targets import targets_in
+from kernelmut.spec.protocols.check_function import read_function
+from kernelmut.spec.protocols.lookup import find_checkers
+from kernelmut.spec.protocols.suite import shipped_suites
+from kernelmut.spec.targets.lookup import resolve_named
+from kernelmut.spec.targets.lowered_model import digest_of_file
+from kernelmut.spec.targets.target import targets_in
+from kernelmut.support import user_files
 
 KERNEL = (runs.FIXTURES / "scaled_relu.py").read_text() + "# Café\n"
 MODEL = (runs.FIXTURES / "small_network.py").read_text() + "# Café\n"

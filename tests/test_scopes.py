@@ -9,9 +9,9 @@ import libcst as cst
 import pytest
 
 from kernelmut.mutation.catalogue import select_rules
-from kernelmut.mutation.context import Context
-from kernelmut.mutation.engine import find_edits
-from kernelmut.mutation.examples import mutate_snippet
+from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.engine import find_edits
+from kernelmut.mutation.python.examples import mutate_snippet
 from kernelmut.mutation.rule import Changes, Scope, rule
 
 HEAD = """\

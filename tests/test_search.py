@@ -8,20 +8,20 @@ import pytest
 from fixtures.runs import FIXTURES, dossiers, stored
 
 from kernelmut import api
-from kernelmut.census.plan import require_legal, subject_of, write_program
 from kernelmut.errors import InputError
-from kernelmut.execution import readings
-from kernelmut.execution.executor import Executor
-from kernelmut.execution.messages import OracleTask
 from kernelmut.matrix.rows import Memory, SearchRow
 from kernelmut.matrix.tables import Matrix
-from kernelmut.mutating import edits_of
+from kernelmut.matrix.witness import findings
 from kernelmut.mutation.catalogue import select_rules
-from kernelmut.probe.pool import RANDOM_WEIGHTS, probe_of, probe_pool
-from kernelmut.probe.recipe import Values
-from kernelmut.probe.shrinking import shrinking_steps
-from kernelmut.substrate.targets import resolve
-from kernelmut.witness import findings
+from kernelmut.mutation.mutants import edits_of
+from kernelmut.runtime import readings
+from kernelmut.runtime.executor import Executor
+from kernelmut.runtime.messages import OracleTask
+from kernelmut.spec.probes.pool import RANDOM_WEIGHTS, probe_of, probe_pool
+from kernelmut.spec.probes.recipe import Values
+from kernelmut.spec.probes.shrinking import shrinking_steps
+from kernelmut.spec.targets.target import resolve
+from kernelmut.workflows.census.plan import require_legal, subject_of, write_program
 
 SQUARE = FIXTURES / "square.py"
 RULES = ["drop-abs", "drop-contiguous", "drop-upcast"]
@@ -30,7 +30,7 @@ AT_ONE_VALUE = "14.5 - (0.0 - x)"
 
 def run(folder, device="cpu", **options):
     # Harmless rewrites meet every probe, which would be most of these cells. The shipped census has them.
-    with mock.patch("kernelmut.census.mutants.harmless_rewrites", return_value=()):
+    with mock.patch("kernelmut.workflows.census.mutants.harmless_rewrites", return_value=()):
         return api.run(str(SQUARE), folder, **{"rules": RULES, "device": device} | options)
 
 

@@ -14,21 +14,21 @@ from benchmarks.results_page import shipped
 from benchmarks.results_page.models import gate_failure
 from benchmarks.synthetic import grow_matrix
 from kernelmut import api
-from kernelmut.audit.scores import score
-from kernelmut.audit.summary import judge, summarise
-from kernelmut.census.capacity import Capacity
-from kernelmut.census.mutants import Selection, make_mutants
-from kernelmut.census.plan import make_plan
-from kernelmut.cover.synthesis import synthesise
+from kernelmut.analysis.cover.synthesis import synthesise
+from kernelmut.analysis.scoring.scores import score
+from kernelmut.analysis.scoring.summary import judge, summarise
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import Kind, Origin, Outcome
 from kernelmut.matrix.store import shipped_matrix
 from kernelmut.matrix.tables import Matrix
+from kernelmut.matrix.witness import Class, Definition, Exposure, ended, exposures
 from kernelmut.mutation.rule import FAMILIES
-from kernelmut.protocols.lookup import find_checkers
-from kernelmut.protocols.reading import CANDIDATES, built_in_protocols
-from kernelmut.substrate.targets import bundled_targets, resolve
-from kernelmut.witness import Class, Definition, Exposure, ended, exposures
+from kernelmut.spec.protocols.lookup import find_checkers
+from kernelmut.spec.protocols.protocol_file import CANDIDATES, built_in_protocols
+from kernelmut.spec.targets.target import bundled_targets, resolve
+from kernelmut.workflows.census.capacity import Capacity
+from kernelmut.workflows.census.mutants import Selection, make_mutants
+from kernelmut.workflows.census.plan import make_plan
 
 ROOT = Path(__file__).parent.parent
 OFFICIAL, LOOSE = "kernelbench-official", "kernelbench-v0.1"

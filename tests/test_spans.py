@@ -4,8 +4,8 @@ import libcst as cst
 import pytest
 from libcst.metadata import MetadataWrapper, PositionProvider
 
-from kernelmut.mutation.spans import Spans, code_of
-from kernelmut.mutation.tree import walk
+from kernelmut.mutation.python.spans import Spans, code_of
+from kernelmut.mutation.python.tree import walk
 
 AWKWARD = '''\
 @decorated

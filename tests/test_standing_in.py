@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from kernelmut.execution.standing_in import standing_in_for_cuda
-from kernelmut.export import pytest_helpers
+from kernelmut.worker import standalone
+from kernelmut.worker.cuda_emulation import standing_in_for_cuda
 
 
 class Insisting(torch.autograd.Function):
@@ -26,11 +26,11 @@ class Insisting(torch.autograd.Function):
 
 @pytest.mark.parametrize(
     "pretence",
-    [lambda: standing_in_for_cuda(torch.device("cpu"), {__file__}), pytest_helpers.as_if_on_gpu],
+    [lambda: standing_in_for_cuda(torch.device("cpu"), {__file__}), standalone.as_if_on_gpu],
     ids=["worker", "generated"],
 )
 def test_both_passes_run_and_torch_is_left_as_it_was(pretence, monkeypatch):
-    monkeypatch.setattr(pytest_helpers, "DEVICE", "cpu")
+    monkeypatch.setattr(standalone, "DEVICE", "cpu")
     x, before = torch.ones(3, requires_grad=True), (dict(vars(torch.Tensor)), torch.empty, torch.cuda.device)
     with pretence():
         y = Insisting.apply(x)

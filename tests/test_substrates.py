@@ -2,15 +2,15 @@
 
 import pytest
 
-from kernelmut.census.plan import subject_of, write_program
-from kernelmut.execution.executor import Executor
-from kernelmut.execution.messages import OracleTask
 from kernelmut.matrix.rows import Memory
-from kernelmut.mutating import edits_of
 from kernelmut.mutation.catalogue import harmless_rewrites
-from kernelmut.probe.pool import probe_pool
-from kernelmut.probe.variants import variant_probes
-from kernelmut.substrate.targets import bundled_targets, resolve
+from kernelmut.mutation.mutants import edits_of
+from kernelmut.runtime.executor import Executor
+from kernelmut.runtime.messages import OracleTask
+from kernelmut.spec.probes.pool import probe_pool
+from kernelmut.spec.probes.variants import variant_probes
+from kernelmut.spec.targets.target import bundled_targets, resolve
+from kernelmut.workflows.census.plan import subject_of, write_program
 
 TARGETS = {target.substrate.name: target for target in bundled_targets()}
 CLAIMS = [

@@ -14,11 +14,11 @@ import pytest
 from kernelmut import api
 from kernelmut.cli.main import main
 from kernelmut.errors import BaselineError, IncompleteError, InputError
-from kernelmut.files import sole_writer
-from kernelmut.suite_audit import variation
-from kernelmut.suite_audit.run import Request, audit_suite
-from kernelmut.suite_audit.sites import Selection, choose_sites
-from kernelmut.suite_audit.thresholds import thresholds
+from kernelmut.support.files import sole_writer
+from kernelmut.workflows.pytest_audit import variation
+from kernelmut.workflows.pytest_audit.run import Request, audit_suite
+from kernelmut.workflows.pytest_audit.sites import Selection, choose_sites
+from kernelmut.workflows.pytest_audit.thresholds import thresholds
 
 ROOT = Path(__file__).parents[1]
 PROJECT = ROOT / "tests" / "fixtures" / "suite_project"

@@ -9,17 +9,17 @@ from pathlib import Path
 import pytest
 from test_suite_audit import WRONG_PRODUCT, audit, command, project  # noqa: F401
 
-from kernelmut.suite_audit import run
-from kernelmut.suite_audit.dependencies import Dependencies
-from kernelmut.suite_audit.inside.importing import READS
-from kernelmut.suite_audit.journal import Journal
+from kernelmut.workflows.pytest_audit import run
+from kernelmut.workflows.pytest_audit.dependencies import Dependencies
+from kernelmut.workflows.pytest_audit.journal import Journal
+from kernelmut.workflows.pytest_audit.worker.mutant_import import READS
 
 # ruff: noqa: F811
 
 START = """\
 import glob, importlib.metadata, os, subprocess, sys, tempfile
 from pathlib import Path
-from kernelmut.suite_audit.inside.reading import log_reads
+from kernelmut.workflows.pytest_audit.worker.read_log import log_reads
 sys.dont_write_bytecode = True
 sys.path.insert(0, "../packages")
 log_reads(sys.argv[1])

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from test_suite_audit import ROOT, WRONG_PRODUCT, audit, project  # noqa: F401
 
-from kernelmut.suite_audit.crew import Crew
+from kernelmut.workflows.pytest_audit.workers import Crew
 
 # ruff: noqa: F811
 

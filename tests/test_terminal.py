@@ -16,11 +16,11 @@ from reporting import SOURCE, suite_audit
 from test_cli import FIXTURE, KERNEL, kernelmut  # noqa: F401
 
 from kernelmut import api
-from kernelmut.check.results import CheckResult, Verdict
 from kernelmut.cli.output import progress_bars, show
 from kernelmut.cli.progress import Lines
-from kernelmut.execution.executor import Executor
-from kernelmut.reports.layout import table, text
+from kernelmut.cli.views.layout import table, text
+from kernelmut.runtime.executor import Executor
+from kernelmut.workflows.check.results import CheckResult, Verdict
 
 # ruff: noqa: F811
 

@@ -11,7 +11,11 @@ from matrices import LOOSE, OFFICIAL, Sketch, contents, store
 from rich.console import Console
 
 from kernelmut import api
-from kernelmut.audit.holdout import is_held_out
+from kernelmut.analysis.scoring.holdout import is_held_out
+from kernelmut.analysis.tolerance.protocol_text import write_protocol
+from kernelmut.analysis.tolerance.sweep import SCALES, sweep_of
+from kernelmut.cli.views.calibration import calibration_view
+from kernelmut.cli.views.tolerance import tolerance_view
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import (
     FORWARD,
@@ -25,11 +29,7 @@ from kernelmut.matrix.rows import (
     round_up,
 )
 from kernelmut.matrix.tables import Matrix
-from kernelmut.protocols.reading import built_in, built_in_files, read_protocol
-from kernelmut.reports.calibration_view import calibration_view
-from kernelmut.reports.tolerance_view import tolerance_view
-from kernelmut.tolerance.sweep import SCALES, sweep_of
-from kernelmut.tolerance.writing import write_protocol
+from kernelmut.spec.protocols.protocol_file import built_in, built_in_files, read_protocol
 
 EDITS = [f"e{number:03}" for number in range(40)]
 HELD_OUT = [edit for edit in EDITS if is_held_out(MutantRow(0, 0, "", Kind.HARMLESS, edit))]

@@ -2,7 +2,7 @@ import pytest
 from matrices import Sketch, pool_of, stored_problem
 
 from kernelmut.matrix.rows import Kind
-from kernelmut.witness import (
+from kernelmut.matrix.witness import (
     Class,
     Definition,
     Exposure,

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from kernelmut.execution.messages import Duty, Errand, WorkerFailed
-from kernelmut.execution.workers import Worker, WorkerLost, Zygote
+from kernelmut.runtime.messages import Duty, Errand, WorkerFailed
+from kernelmut.runtime.workers import Worker, WorkerLost, Zygote
 
 PATIENCE = 120
 SLEEPERS = """

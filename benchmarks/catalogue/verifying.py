@@ -11,8 +11,9 @@ from importlib import resources
 from pathlib import Path, PurePosixPath
 
 from benchmarks.catalogue.table import Claim
-from kernelmut import api, syntax
+from kernelmut import api
 from kernelmut.mutation.edit import Edit
+from kernelmut.support import syntax
 
 
 class Evidence(enum.StrEnum):

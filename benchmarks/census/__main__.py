@@ -20,15 +20,15 @@ from benchmarks.census.monitor import Monitor, StageClock
 from benchmarks.census.obvious import time_obvious_way
 from benchmarks.census.worker_memory import measure_worker_memory
 from kernelmut import api
-from kernelmut.census.capacity import Capacity
-from kernelmut.census.mutants import Selection, make_mutants
-from kernelmut.census.plan import Plan, make_plan
-from kernelmut.census.run import Request, run_census
-from kernelmut.execution.workers import triton_settings
 from kernelmut.matrix.store import shipped_matrix
 from kernelmut.matrix.tables import Matrix
-from kernelmut.protocols.reading import built_in_protocols
-from kernelmut.substrate.targets import resolve
+from kernelmut.runtime.workers import triton_settings
+from kernelmut.spec.protocols.protocol_file import built_in_protocols
+from kernelmut.spec.targets.target import resolve
+from kernelmut.workflows.census.capacity import Capacity
+from kernelmut.workflows.census.mutants import Selection, make_mutants
+from kernelmut.workflows.census.plan import Plan, make_plan
+from kernelmut.workflows.census.run import Request, run_census
 
 PROTOCOL = built_in_protocols()["kernelbench-official"]
 _FULL_SIZE = Capacity(sys.maxsize, sys.maxsize)

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from kernelmut.census.plan import Plan
-from kernelmut.execution.messages import OracleTask, ProtocolTask, Refusal, Tier
-from kernelmut.execution.runner import Runner
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import Kind, Memory, Outcome
-from kernelmut.oracle.allowance import Allowance
-from kernelmut.protocols.protocol import Protocol
-from kernelmut.protocols.verdicts import case_margins
-from kernelmut.witness import ended
+from kernelmut.matrix.verdicts import case_margins
+from kernelmut.matrix.witness import ended
+from kernelmut.runtime.messages import OracleTask, ProtocolTask, Refusal, Tier
+from kernelmut.spec.allowance import Allowance
+from kernelmut.spec.protocols.protocol import Protocol
+from kernelmut.worker.probe_runner import Runner
+from kernelmut.workflows.census.plan import Plan
 
 _POOL_SHARE = 0.1
 

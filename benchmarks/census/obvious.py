@@ -12,8 +12,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelmut.census.plan import Plan
 from kernelmut.matrix.rows import Kind, Origin
+from kernelmut.workflows.census.plan import Plan
 
 _KERNELBENCH_SECONDS = 180
 
@@ -53,7 +53,7 @@ def time_obvious_way(plans: Sequence[Plan], seconds: float) -> dict[str, float]:
 def _check_one_mutant() -> None:
     import torch
 
-    from kernelmut.probe.draw import draw_inputs, keyword_options
+    from kernelmut.worker.inputs import draw_inputs, keyword_options
 
     path: Path
     path, substrate, probes = pickle.load(sys.stdin.buffer)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.census.monitor import by_fifths, gpu_mib, resident_mib
-from kernelmut.census.plan import Plan, subject_of
-from kernelmut.execution.executor import Executor
-from kernelmut.execution.messages import OracleTask, Tier
 from kernelmut.matrix.rows import Memory, Outcome
-from kernelmut.witness import ended
+from kernelmut.matrix.witness import ended
+from kernelmut.runtime.executor import Executor
+from kernelmut.runtime.messages import OracleTask, Tier
+from kernelmut.workflows.census.plan import Plan, subject_of
 
 _PARTS = 5
 

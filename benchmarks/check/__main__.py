@@ -30,7 +30,7 @@ from benchmarks.check.items import CORRECT, GROUPS, in_running_order, read_list,
 from benchmarks.check.results import Results, is_surprise
 from benchmarks.check.running import Settings, run
 from kernelmut.errors import IncompleteError, KernelmutError
-from kernelmut.substrate.targets import bundled_targets
+from kernelmut.spec.targets.target import bundled_targets
 
 _USABLE_MEMORY = 0.92
 

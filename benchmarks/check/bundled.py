@@ -4,17 +4,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from benchmarks.check.items import BUNDLED, Item
-from kernelmut import hashing
+from kernelmut.analysis.scoring.holdout import is_held_out
 from kernelmut.api.arguments import open_matrix
-from kernelmut.audit.holdout import is_held_out
 from kernelmut.errors import InputError
-from kernelmut.files import write_atomically
 from kernelmut.matrix.rows import MutantRow
-from kernelmut.mutating import edits_of
+from kernelmut.matrix.witness import findings
 from kernelmut.mutation.catalogue import harmless_rewrites, select_rules
 from kernelmut.mutation.edit import Edit
-from kernelmut.substrate.targets import Target, bundled_targets, resolve
-from kernelmut.witness import findings
+from kernelmut.mutation.mutants import edits_of
+from kernelmut.spec.targets.target import Target, bundled_targets, resolve
+from kernelmut.support import hashing
+from kernelmut.support.files import write_atomically
 
 FAULTS = 500
 SEED = 0

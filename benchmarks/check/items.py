@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from kernelmut import hashing
 from kernelmut.errors import InputError
-from kernelmut.files import write_atomically
+from kernelmut.support import hashing
+from kernelmut.support.files import write_atomically
 
 GROUPS = ("bugs", "tutorials", "faults", "substrates", "harmless", "references", "speed")
 CORRECT = ("tutorials", "substrates", "harmless")

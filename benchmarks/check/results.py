@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.check.items import BUNDLED, GROUPS, Item
 from kernelmut.errors import InputError
-from kernelmut.files import write_atomically
+from kernelmut.support.files import write_atomically
 
 Record = dict[str, Any]
 CRASHED, CUT_OFF = "crashed", "cut-off"

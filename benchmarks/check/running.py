@@ -18,7 +18,7 @@ from benchmarks.check.bundled import write_program
 from benchmarks.check.items import BUNDLED, FAILS_ON_VIEWS, Item
 from benchmarks.check.results import CRASHED, CUT_OFF, Record
 from kernelmut import api
-from kernelmut.probe.recipe import VIEWS
+from kernelmut.spec.probes.recipe import VIEWS
 
 _SECONDS_TO_CLOSE = 5
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.check.items import Item, write_item
 from benchmarks.check.upstream import Revision, needed_by
-from kernelmut.substrate.targets import resolve
+from kernelmut.spec.targets.target import resolve
 
 KERNELBENCH = "423217d9fda91e0c2d67e4a43bf62f96f6d104f1"
 

@@ -16,7 +16,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from kernelmut.files import write_atomically
+from kernelmut.support.files import write_atomically
 
 _MOST_SECONDS = 240
 

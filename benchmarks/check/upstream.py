@@ -5,8 +5,8 @@ import subprocess
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from kernelmut import syntax
 from kernelmut.errors import InputError
+from kernelmut.support import syntax
 
 
 class Revision:

@@ -14,8 +14,8 @@ from benchmarks.gpuemu.results import Results, as_marks, describe_twin
 from benchmarks.gpuemu.trial import CORRECT, FAULTY, REHEARSAL, WHOLE, Extent, Trial
 from benchmarks.results_page import published
 from kernelmut.errors import KernelmutError
-from kernelmut.execution.executor import DEVICES, Executor
-from kernelmut.execution.messages import Tier
+from kernelmut.runtime.executor import DEVICES, Executor
+from kernelmut.runtime.messages import Tier
 
 _CLAIMS = {
     "flagged": "Faulty entries flagged",

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelmut import hashing
-from kernelmut.census.plan import write_program
-from kernelmut.execution.messages import Program
-from kernelmut.mutating import edits_of
 from kernelmut.mutation.catalogue import select_rules
 from kernelmut.mutation.edit import Edit
-from kernelmut.protocols.protocol import Procedure
-from kernelmut.protocols.reading import built_in
-from kernelmut.substrate.targets import Target, resolve
+from kernelmut.mutation.mutants import edits_of
+from kernelmut.runtime.messages import Program
+from kernelmut.spec.protocols.protocol import Procedure
+from kernelmut.spec.protocols.protocol_file import built_in
+from kernelmut.spec.targets.target import Target, resolve
+from kernelmut.support import hashing
+from kernelmut.workflows.census.plan import write_program
 
 _FOLDER = Path(__file__).parent
 _Sizes = Mapping[str, Sequence[int]]

@@ -11,8 +11,8 @@ from typing import Any
 
 from benchmarks.gpuemu.corpus import Entry
 from benchmarks.gpuemu.trial import CORRECT, FAULTY, STRATEGIES
-from kernelmut.census.mutants import mutant_id
-from kernelmut.files import write_atomically
+from kernelmut.support.files import write_atomically
+from kernelmut.workflows.census.mutants import mutant_id
 
 _Json = dict[str, Any]
 _PASSED, _FAILED = ".", "x"

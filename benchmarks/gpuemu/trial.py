@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.gpuemu.corpus import Entry
-from kernelmut.census.capacity import Capacity
-from kernelmut.census.plan import subject_of
-from kernelmut.execution import readings
-from kernelmut.execution.executor import Executor
-from kernelmut.execution.messages import Build, BuildTask, Gate, OracleTask, ProtocolTask, Result, Scope
 from kernelmut.matrix.rows import Memory, Outcome
-from kernelmut.oracle.allowance import Allowance
-from kernelmut.probe.pool import NamedProbe, probe_pool
-from kernelmut.probe.recipe import Probe
-from kernelmut.protocols.comparison import Comparison, ReferenceKind
-from kernelmut.protocols.reading import built_in_files
+from kernelmut.runtime import readings
+from kernelmut.runtime.executor import Executor
+from kernelmut.runtime.messages import Build, BuildTask, Gate, OracleTask, ProtocolTask, Result, Scope
+from kernelmut.spec.allowance import Allowance
+from kernelmut.spec.probes.pool import NamedProbe, probe_pool
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
+from kernelmut.spec.protocols.protocol_file import built_in_files
+from kernelmut.workflows.census.capacity import Capacity
+from kernelmut.workflows.census.plan import subject_of
 
 STRATEGIES = [name for name in built_in_files() if name.startswith("gpuemu-")]
 CORRECT, FAULTY = "correct", "faulty"

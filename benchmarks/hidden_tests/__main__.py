@@ -30,8 +30,8 @@ from benchmarks.hidden_tests.harness import (
     import_evaluator,
 )
 from kernelmut.errors import IncompleteError, InputError, KernelmutError
-from kernelmut.files import write_atomically
-from kernelmut.models.files import ModelFile, checkout_problems
+from kernelmut.spec.targets.model_files import ModelFile, checkout_problems
+from kernelmut.support.files import write_atomically
 
 RESULTS = Path(__file__).parents[1] / "results/hidden_tests.json"
 FOLDERS = ("hidden_tests", "hidden_tests_resized")

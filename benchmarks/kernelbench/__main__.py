@@ -21,7 +21,7 @@ from benchmarks.kernelbench.report import report_lines, runs_lacking
 from benchmarks.kernelbench.results import Results
 from benchmarks.kernelbench.sample import PROTOCOL, draw_sample, our_margin
 from kernelmut.errors import IncompleteError, InputError, KernelmutError
-from kernelmut.files import write_atomically
+from kernelmut.support.files import write_atomically
 
 _GPU_BYTES_PER_PROCESS = 4 * 2**30
 _ENVIRONMENT = {

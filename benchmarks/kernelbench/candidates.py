@@ -3,8 +3,8 @@
 import ast
 from typing import NamedTuple
 
-from kernelmut import syntax
-from kernelmut.substrate.targets import Target
+from kernelmut.spec.targets.target import Target
+from kernelmut.support import syntax
 
 
 class Signature(NamedTuple):

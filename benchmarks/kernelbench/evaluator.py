@@ -18,7 +18,7 @@ from benchmarks.kernelbench import experiments
 from benchmarks.kernelbench.report import UNCHANGED
 from benchmarks.kernelbench.sample import PROBLEMS, PROTOCOL, Candidate
 from kernelmut.errors import IncompleteError, InputError
-from kernelmut.substrate.targets import resolve
+from kernelmut.spec.targets.target import resolve
 
 COMMIT = "423217d9"
 _DIGEST_AT_COMMIT = "cf96bbb549f729d13e336523f4e14df3dbe1957b0f4796e734813f69aa904c8b"

@@ -10,9 +10,9 @@ from unittest import mock
 
 import torch
 
-from kernelmut.probe.draw import draw_inputs
-from kernelmut.protocols.lookup import find_checkers
-from kernelmut.substrate.targets import Target, resolve
+from kernelmut.spec.protocols.lookup import find_checkers
+from kernelmut.spec.targets.target import Target, resolve
+from kernelmut.worker.inputs import draw_inputs
 
 _RED_ZONE_BYTES = 32 * 2**20
 _IMPORT = f"\n\nimport {__name__} as _experiments\n"

@@ -13,9 +13,9 @@ from typing import Any
 from benchmarks.kernelbench.processes import Ended, Job, run_apart
 from benchmarks.kernelbench.report import UNCHANGED, runs_lacking, summarise
 from benchmarks.kernelbench.sample import Candidate
-from kernelmut import hashing
 from kernelmut.errors import InputError
-from kernelmut.files import write_atomically
+from kernelmut.support import hashing
+from kernelmut.support.files import write_atomically
 
 _MARGIN = "our_margin"
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)

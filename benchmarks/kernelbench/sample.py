@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.kernelbench.candidates import candidate_source, launcher_statements
-from kernelmut import api, hashing, syntax
-from kernelmut.audit.scores import Verdict, verdicts_on
-from kernelmut.audit.summary import judge
+from kernelmut import api
+from kernelmut.analysis.scoring.scores import Verdict, verdicts_on
+from kernelmut.analysis.scoring.summary import judge
 from kernelmut.errors import InputError
 from kernelmut.matrix.store import shipped_matrix
 from kernelmut.matrix.tables import Matrix
-from kernelmut.protocols.lookup import find_checkers
-from kernelmut.substrate.targets import resolve
-from kernelmut.witness import Definition
+from kernelmut.matrix.witness import Definition
+from kernelmut.spec.protocols.lookup import find_checkers
+from kernelmut.spec.targets.target import resolve
+from kernelmut.support import hashing, syntax
 
 PROTOCOL = "kernelbench-official"
 # The evaluator draws its inputs on the CPU, so only small ones are affordable.

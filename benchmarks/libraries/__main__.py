@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.libraries.checking import flaws, logical_lines, top_level_statements
-from kernelmut import api, syntax
+from kernelmut import api
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.omission import Omission
+from kernelmut.support import syntax
 
 
 def measure(checkout: Path, every: int) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from kernelmut.mutation.edit import Edit
-from kernelmut.syntax import first_line
+from kernelmut.support.syntax import first_line
 
 Span = tuple[int, int]
 

@@ -5,9 +5,9 @@ import shlex
 import sys
 from pathlib import Path
 
-from kernelmut.as_json import to_json
-from kernelmut.suite_audit.run import Request, audit_suite
-from kernelmut.suite_audit.sites import Selection
+from kernelmut.support.as_json import to_json
+from kernelmut.workflows.pytest_audit.run import Request, audit_suite
+from kernelmut.workflows.pytest_audit.sites import Selection
 
 
 def main(audit_file: str, tests: str, folder: str, workers: str, seconds: str) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from benchmarks.results_page import published
 from benchmarks.results_page.markdown import Values, table
 from benchmarks.results_page.shipped import LEVELS, LOOSE, OFFICIAL, Shipped, protocol
-from kernelmut.audit import depth
-from kernelmut.audit.scores import Verdict, bounds, headline_verdicts, rate, verdicts_on
-from kernelmut.protocols.lookup import Checker
-from kernelmut.words import percent, percent_range, wide_bounds
+from kernelmut.analysis.scoring import depth
+from kernelmut.analysis.scoring.scores import Verdict, bounds, headline_verdicts, rate, verdicts_on
+from kernelmut.spec.protocols.lookup import Checker
+from kernelmut.support.words import percent, percent_range, wide_bounds
 
 _LEAGUE = "L1, the league's problems"
 

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from kernelmut.substrate.targets import problem_order
+from kernelmut.spec.targets.target import problem_order
 
 Values = dict[str, object]
 """By placeholder of the template."""

@@ -6,14 +6,14 @@ from typing import Any
 
 from benchmarks.results_page.markdown import Values, counted, named, of, table
 from benchmarks.results_page.shipped import LEVELS, OFFICIAL, Shipped, at_level, protocol, results
-from kernelmut.audit.scores import headline_verdicts, is_scaled, verdicts_on
-from kernelmut.audit.summary import Judged
+from kernelmut.analysis.scoring.scores import headline_verdicts, is_scaled, verdicts_on
+from kernelmut.analysis.scoring.summary import Judged
 from kernelmut.errors import IncompleteError
-from kernelmut.export.hidden_tests import HiddenTests, export
 from kernelmut.matrix.rows import Kind, Origin
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.witness import Class, original_bugs
-from kernelmut.words import count, percent
+from kernelmut.matrix.witness import Class, original_bugs
+from kernelmut.output.tests.hidden_tests import HiddenTests, export
+from kernelmut.support.words import count, percent
 
 Gaps = list[tuple[str, str]]
 """What was not run, and why."""

@@ -22,17 +22,17 @@ from benchmarks.results_page.shipped import (
     results,
 )
 from kernelmut import api
-from kernelmut.audit.league import League
-from kernelmut.audit.scores import score
-from kernelmut.audit.summary import Judged
-from kernelmut.cover.synthesis import synthesise
+from kernelmut.analysis.cover.synthesis import synthesise
+from kernelmut.analysis.scoring.league import League
+from kernelmut.analysis.scoring.scores import score
+from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.cli.views.league import efficiency_cells, points, standing_cells
 from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.witness import Class, Definition
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.rule import FAMILIES
-from kernelmut.publishing.league_wording import ranking_in_words
-from kernelmut.reports.standings_view import efficiency_cells, points, standing_cells
-from kernelmut.witness import Class, Definition
-from kernelmut.words import number, percent, percent_range, wide_bounds
+from kernelmut.output.reports.league_wording import ranking_in_words
+from kernelmut.support.words import number, percent, percent_range, wide_bounds
 
 PAGE = BENCHMARKS.parent / "docs" / "results.md"
 _VERIFIED = "kernelbench-verified"

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from benchmarks.results_page import published
 from benchmarks.results_page.markdown import Values, named, of, table
-from kernelmut.referee.rulings import OFFICIAL_TOLERANCE, REFEREEING_TOLERANCE, Ruling
-from kernelmut.words import number
+from kernelmut.matrix.rulings import OFFICIAL_TOLERANCE, REFEREEING_TOLERANCE, Ruling
+from kernelmut.support.words import number
 
 _MOST_NAMED = 20
 _FINDINGS: dict[str, Callable[[Ruling], object]] = {

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from kernelmut import api
+from kernelmut.analysis.scoring.depth import level_of
+from kernelmut.analysis.scoring.summary import Judged, MatrixSummary, judge, summarise
 from kernelmut.api.arguments import checkers_named, open_matrix, rescored
-from kernelmut.audit.depth import level_of
-from kernelmut.audit.summary import Judged, MatrixSummary, judge, summarise
-from kernelmut.protocols.lookup import Checker
-from kernelmut.witness import Definition
+from kernelmut.matrix.witness import Definition
+from kernelmut.spec.protocols.lookup import Checker
 
 BENCHMARKS = Path(__file__).parent.parent
 OFFICIAL, LOOSE = "kernelbench-official", "kernelbench-v0.1"

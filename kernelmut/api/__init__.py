@@ -7,23 +7,23 @@ LibCST, Arrow and the solver take a while to import, so only the functions that 
 
 from kernelmut.api.audit import Audit as Audit
 from kernelmut.api.audit import audit
+from kernelmut.api.catalogue import catalogue
 from kernelmut.api.cheats import cheats
 from kernelmut.api.check import Checker, check
 from kernelmut.api.doctor import doctor
 from kernelmut.api.init import init
 from kernelmut.api.ladder import ladder
+from kernelmut.api.leagues import compare, league
 from kernelmut.api.mend import mend
 from kernelmut.api.mutant import replay, show
 from kernelmut.api.mutate import mutate
+from kernelmut.api.pytest_audit import audit_pytest, synth_pytest
 from kernelmut.api.referee import referee
 from kernelmut.api.report import report
 from kernelmut.api.run import Run as Run
 from kernelmut.api.run import merge, run
-from kernelmut.api.standings import compare, league
-from kernelmut.api.suite_audit import audit_pytest, synth_pytest
 from kernelmut.api.synth import synth
 from kernelmut.api.tolerance import calibrate, tolerance
-from kernelmut.catalogues import catalogue
 
 __all__ = [
     "Checker",

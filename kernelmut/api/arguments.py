@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast, get_args
 
 from kernelmut.errors import BaselineError, IncompleteError, InputError, failures_in_words, match_name
-from kernelmut.probe.recipe import Probe
-from kernelmut.protocols.comparison import Tf32
-from kernelmut.protocols.lookup import Checker, Naming, find_checkers, has_tolerance
-from kernelmut.protocols.misspellings import refuse_misspelt_names
-from kernelmut.substrate.targets import names_selecting, resolve
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.protocols.comparison import Tf32
+from kernelmut.spec.protocols.lookup import Checker, Naming, find_checkers, has_tolerance
+from kernelmut.spec.protocols.misspellings import refuse_misspelt_names
+from kernelmut.spec.targets.target import names_selecting, resolve
 
 if TYPE_CHECKING:
-    from kernelmut.audit.summary import Judged
+    from kernelmut.analysis.scoring.summary import Judged
     from kernelmut.matrix.tables import Matrix
-    from kernelmut.witness import Definition
+    from kernelmut.matrix.witness import Definition
 
 AnyPath = str | PathLike[str]
 Names = str | Sequence[str]
@@ -76,7 +76,7 @@ def judged_by(
     checkers: Sequence[Checker], matrix: Matrix, problems: Names, definition: Definition
 ) -> list[Judged]:
     """The problems that these checkers are to be scored on. Refuses results of code that has changed."""
-    from kernelmut.audit.summary import outdated_among
+    from kernelmut.analysis.scoring.summary import outdated_among
 
     judged = judged_as_stored(checkers, matrix, problems, definition)
     require_current({}, outdated_among(judged))
@@ -95,7 +95,7 @@ def judged_as_stored(
     checkers: Sequence[Checker], matrix: Matrix, problems: Names, definition: Definition
 ) -> list[Judged]:
     """As `judged_by`, whatever has become of their code."""
-    from kernelmut.audit.summary import judge
+    from kernelmut.analysis.scoring.summary import judge
 
     chosen = matrix.selected_problems(problem_ids(matrix, problems))
     dims = (name for each in chosen for name in Probe.from_recipe(each.probes[0].recipe).sizes)

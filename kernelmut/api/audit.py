@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from kernelmut.api.arguments import AnyPath, Names, Namings, checkers_named, judged_by, open_matrix, rescored
 from kernelmut.errors import InputError, match_name
-from kernelmut.protocols.lookup import Naming
+from kernelmut.spec.protocols.lookup import Naming
 
 if TYPE_CHECKING:
-    from kernelmut.audit.scores import Score
-    from kernelmut.audit.summary import MatrixSummary
-    from kernelmut.census.run import RunReport
+    from kernelmut.analysis.scoring.scores import Score
+    from kernelmut.analysis.scoring.summary import MatrixSummary
+    from kernelmut.workflows.census.run import RunReport
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ def audit(
     `reference_tf32` rescore `protocols` from their stored margins, and leave `against` as it is. By default
     each is then compared with itself as it really is.
     """
-    from kernelmut.audit.ground import on_common_ground
-    from kernelmut.audit.scores import score
-    from kernelmut.audit.summary import summarise
-    from kernelmut.witness import Definition
+    from kernelmut.analysis.scoring.problem_selection import on_common_ground
+    from kernelmut.analysis.scoring.scores import score
+    from kernelmut.analysis.scoring.summary import summarise
+    from kernelmut.matrix.witness import Definition
 
     named = checkers_named(protocols)
     checkers = rescored(named, atol, rtol, reference_tf32)

@@ -17,14 +17,14 @@ from kernelmut.api.arguments import (
     open_matrix,
 )
 from kernelmut.errors import InputError
-from kernelmut.models.naming import without_models
-from kernelmut.protocols.protocol import Protocol
-from kernelmut.protocols.reading import built_in_files
+from kernelmut.spec.protocols.protocol import Protocol
+from kernelmut.spec.protocols.protocol_file import built_in_files
+from kernelmut.spec.targets.lookup import without_models
 
 if TYPE_CHECKING:
-    from kernelmut.audit.cheat_scores import CheatScore
-    from kernelmut.census.measuring import Progress
-    from kernelmut.cheats.battery import BatteryReport
+    from kernelmut.analysis.scoring.cheat_scores import CheatScore
+    from kernelmut.workflows.census.cells import Progress
+    from kernelmut.workflows.cheats.run import BatteryReport
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,13 @@ def cheats(
     With `targets` it first runs the trials that `matrix` lacks, which runs their code, and scores only those
     problems. Without, `matrix` is by default the shipped one. `gpu_memory` is in bytes.
     """
-    from kernelmut.audit.cheat_scores import cheat_score
-    from kernelmut.cheats.catalogue import TRICKS
+    from kernelmut.analysis.scoring.cheat_scores import cheat_score
+    from kernelmut.spec.trick_catalogue import TRICKS
 
     chosen = _protocols(protocols or list(built_in_files()))
     report = None
     if names := without_models(listed(targets), "cheats"):
-        from kernelmut.cheats.battery import Request, run_battery
+        from kernelmut.workflows.cheats.run import Request, run_battery
 
         if matrix is None:
             raise InputError("name the matrix in which to keep the results for these targets")

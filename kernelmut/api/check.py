@@ -10,16 +10,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypedDict, Unpack
 
-from kernelmut import syntax
 from kernelmut.api.arguments import AnyPath, Names, listed
-from kernelmut.check.results import OPTIONAL_LAYERS, CheckResult, Failure, Gap, Layer, Verdict
 from kernelmut.errors import InputError, match_name
-from kernelmut.probe.recipe import NAN
-from kernelmut.substrate.schema import CLAIMS
+from kernelmut.spec.probes.recipe import NAN
+from kernelmut.substrate import CLAIMS
+from kernelmut.support import syntax
+from kernelmut.workflows.check.results import OPTIONAL_LAYERS, CheckResult, Failure, Gap, Layer, Verdict
 
 if TYPE_CHECKING:
-    from kernelmut.check.artefact import FailureReplay
-    from kernelmut.check.station import Station
+    from kernelmut.workflows.check.saved_failure import FailureReplay
+    from kernelmut.workflows.check.session import Station
 
 DEFAULT_TIMEOUT = 20.0
 _WORST_FIRST = (Verdict.FAIL, Verdict.ERROR, Verdict.UNREFEREEABLE, Verdict.INCOMPLETE, Verdict.PASS)
@@ -55,7 +55,7 @@ class Checker:
     """
 
     def __init__(self, device: str = "auto", *, gpu_memory: int | None = None) -> None:
-        from kernelmut.check.station import Station
+        from kernelmut.workflows.check.session import Station
 
         self._station: Station | None = Station(device, gpu_memory)
         self._turn = threading.Lock()
@@ -113,10 +113,10 @@ class Checker:
         `diagnose` looks for every fault, shrinks each and finds what it needs. A reward can do without it.
         `probes` and `configs` cap the small probes and the autotune configs. `timeout` is for one call.
         """
-        from kernelmut.check import naming
-        from kernelmut.check.inquiry import Extent
-        from kernelmut.check.messages import Matter
-        from kernelmut.check.verdict import check_matter
+        from kernelmut.workflows.check import lookup
+        from kernelmut.workflows.check.messages import Matter
+        from kernelmut.workflows.check.pipeline import Extent
+        from kernelmut.workflows.check.run import check_matter
 
         for name, most in (("probes", probes), ("configs", configs)):
             if most is not None and not (isinstance(most, int) and most >= 1):
@@ -127,12 +127,12 @@ class Checker:
             Layer(match_name("layer to skip", name, OPTIONAL_LAYERS)) for name in listed(skip)
         )
         claimed = [match_name("claim", name, (*CLAIMS, NAN)) for name in listed(claims)]
-        accused = naming.candidate_named(str(candidate))
-        against = naming.reference_named(str(reference), accused, Path(kernelbench) if kernelbench else None)
+        accused = lookup.candidate_named(str(candidate))
+        against = lookup.reference_named(str(reference), accused, Path(kernelbench) if kernelbench else None)
         matter = Matter(
             accused,
             against,
-            naming.key_of(against),
+            lookup.key_of(against),
             dict(weights or {}),
             listed(invariants),
             full_precision,
@@ -146,13 +146,13 @@ class Checker:
                 self._open_station(),
                 matter,
                 Extent(skipped, official_sizes, probes, configs, keep_going, allow_scaled, diagnose),
-                [*naming.claims_of(against, accused), *claimed],
+                [*lookup.claims_of(against, accused), *claimed],
                 None if out is None else Path(out),
             )
 
     def replay(self, failure: AnyPath, *, kernelbench: AnyPath | None = None) -> FailureReplay:
         """Run a saved failure's probe again, on the candidate's file as it is now."""
-        from kernelmut.check.artefact import SavedFailure
+        from kernelmut.workflows.check.saved_failure import SavedFailure
 
         saved = SavedFailure.read(Path(failure), Path(kernelbench) if kernelbench else None)
         with self._turn:
@@ -173,12 +173,12 @@ def check(
     `candidate` may also be a run directory, whose files name their own problems. Its verdict is their worst.
     After Ctrl-C it has the files that were judged, is no pass, and its `reason` says so.
     """
-    from kernelmut.check import naming
-    from kernelmut.check.messages import Candidate
+    from kernelmut.workflows.check import lookup
+    from kernelmut.workflows.check.messages import Candidate
 
     is_run = Path(candidate).is_dir()
     if is_run:
-        pairs = naming.candidates_in(Path(candidate), None if reference is None else str(reference))
+        pairs = lookup.candidates_in(Path(candidate), None if reference is None else str(reference))
     elif reference is None:
         raise InputError("name what to check against, as in --reference problem.py")
     else:
@@ -186,8 +186,8 @@ def check(
     # All that can be refused without a worker is refused first.
     checkout = options.get("kernelbench")
     for against, file in {against: file for file, against in pairs}.items():
-        accused = Candidate(file) if is_run else naming.candidate_named(str(file))
-        naming.reference_named(against, accused, Path(checkout) if checkout else None)
+        accused = Candidate(file) if is_run else lookup.candidate_named(str(file))
+        lookup.reference_named(against, accused, Path(checkout) if checkout else None)
     progress = progress or (lambda *_: None)
     started, results = time.perf_counter(), list[CheckResult]()
     stopped = None
@@ -222,7 +222,7 @@ def check(
 
 def replayed_failure(path: Path, device: str, kernelbench: AnyPath | None) -> FailureReplay | None:
     """None if the file is no failure that `check` saved."""
-    from kernelmut.check.artefact import SavedFailure, is_failure
+    from kernelmut.workflows.check.saved_failure import SavedFailure, is_failure
 
     if not is_failure(path):
         return None
@@ -234,7 +234,7 @@ def replayed_failure(path: Path, device: str, kernelbench: AnyPath | None) -> Fa
 
 def _one_of_many(checker: Checker, file: Path, reference: str, options: CheckOptions) -> CheckResult:
     """What is wrong with one file must not cost the others' results."""
-    from kernelmut.check.messages import NeedsProblemFile
+    from kernelmut.workflows.check.messages import NeedsProblemFile
 
     def ending(verdict: Verdict, reason: str, failures: list[Failure]) -> CheckResult:
         return CheckResult(str(file), reference, verdict, failures, [], True, 0.0, checker.device, reason)

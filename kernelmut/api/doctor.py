@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kernelmut.doctor import Diagnosis
+    from kernelmut.workflows.doctor import Diagnosis
 
 
 def doctor() -> Diagnosis:
     """Versions, the device that would run kernels, and what will not work here."""
-    from kernelmut.doctor import diagnose
+    from kernelmut.workflows.doctor import diagnose
 
     return diagnose()

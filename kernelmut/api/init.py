@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from kernelmut.api.arguments import AnyPath
 from kernelmut.api.run import noting_failure
 from kernelmut.errors import InputError
-from kernelmut.files import write_atomically
-from kernelmut.substrate.project_code import ProjectCode, function_from, split_function
+from kernelmut.spec.targets.project_code import ProjectCode, function_from, split_function
+from kernelmut.support.files import write_atomically
 
 if TYPE_CHECKING:
-    from kernelmut.audit.suspicions import SuspectedBug
+    from kernelmut.analysis.scoring.suspected_bugs import SuspectedBug
 
 _IN_A_MATRIX = "schemas"
 _MARK = "# Each run with --example writes this file anew. `kernelmut init` makes one to edit.\n#\n"
@@ -45,7 +45,7 @@ def init(
     It goes to `out`, by default `FUNCTION_schema.py`, which must not exist. `run` takes it as a target.
     This runs the function, its reference and the example.
     """
-    from kernelmut.inference.draft import problem_name
+    from kernelmut.workflows.infer.draft import problem_name
 
     path = Path(out) if out is not None else Path(f"{problem_name(function)}_schema.py")
     if path.suffix != ".py":
@@ -59,8 +59,8 @@ def init(
 
 def infer_into(matrix: Path, function: str, reference: str | None, example: str, device: str) -> Schema:
     """The same, for a run that was given a function. The file lies in its matrix, where `replay` finds it."""
-    from kernelmut.inference.draft import problem_name
     from kernelmut.matrix.store import check_writable
+    from kernelmut.workflows.infer.draft import problem_name
 
     check_writable(matrix)
     path = matrix / _IN_A_MATRIX / f"{problem_name(function)}.py"
@@ -73,10 +73,10 @@ def infer_into(matrix: Path, function: str, reference: str | None, example: str,
 
 
 def _inferred(function: str, reference: str | None, example: str, path: Path, device: str) -> Schema:
-    from kernelmut.audit.suspicions import found_by_trials
-    from kernelmut.execution.executor import Executor
-    from kernelmut.inference.running import infer
-    from kernelmut.inference.schema_file import schema_text
+    from kernelmut.analysis.scoring.suspected_bugs import found_by_trials
+    from kernelmut.runtime.executor import Executor
+    from kernelmut.workflows.infer.run import infer
+    from kernelmut.workflows.infer.schema_file import schema_text
 
     try:
         ast.parse(example.strip())

@@ -19,19 +19,19 @@ from kernelmut.api.arguments import (
     open_matrix,
 )
 from kernelmut.errors import InputError
-from kernelmut.files import sole_writer_of
-from kernelmut.models.naming import without_models
-from kernelmut.protocols.lookup import Naming
-from kernelmut.substrate.targets import resolve
+from kernelmut.spec.protocols.lookup import Naming
+from kernelmut.spec.targets.lookup import without_models
+from kernelmut.spec.targets.target import resolve
+from kernelmut.support.files import sole_writer_of
 
 if TYPE_CHECKING:
-    from kernelmut.audit.summary import MatrixSummary
-    from kernelmut.census.measuring import Progress
-    from kernelmut.census.run import RunReport
-    from kernelmut.ladder.answers import Answers
-    from kernelmut.ladder.faults import Faults
-    from kernelmut.ladder.scoring import Rung
+    from kernelmut.analysis.scoring.summary import MatrixSummary
     from kernelmut.matrix.tables import Matrix
+    from kernelmut.workflows.census.cells import Progress
+    from kernelmut.workflows.census.run import RunReport
+    from kernelmut.workflows.ladder.answers import Answers
+    from kernelmut.workflows.ladder.faults import Faults
+    from kernelmut.workflows.ladder.scoring import Rung
 
 _DEFAULT_INPUTS = 3
 
@@ -79,15 +79,15 @@ def ladder(
     to write instead, for a model that is asked by other means. With `targets`, the cells that `matrix` lacks
     are measured first, which runs the targets' code. No answer is ever run as code.
     """
-    from kernelmut.audit.summary import summarise
-    from kernelmut.census.run import Request, run_census
-    from kernelmut.ladder.asking import add_prompts, ask, changed_prompts
-    from kernelmut.ladder.client import Endpoint
-    from kernelmut.ladder.faults import faults_missed_by, require_own_source
-    from kernelmut.ladder.rungs import written_recipes
-    from kernelmut.ladder.running import run_recipes
-    from kernelmut.ladder.scoring import score_rungs, shown_mutants
-    from kernelmut.witness import Definition
+    from kernelmut.analysis.scoring.summary import summarise
+    from kernelmut.matrix.witness import Definition
+    from kernelmut.workflows.census.run import Request, run_census
+    from kernelmut.workflows.ladder.client import Endpoint
+    from kernelmut.workflows.ladder.faults import faults_missed_by, require_own_source
+    from kernelmut.workflows.ladder.requests import add_prompts, ask, changed_prompts
+    from kernelmut.workflows.ladder.run import run_recipes
+    from kernelmut.workflows.ladder.rungs import written_recipes
+    from kernelmut.workflows.ladder.scoring import score_rungs, shown_mutants
 
     deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
     progress = progress or (lambda *_: None)
@@ -163,7 +163,7 @@ def ladder(
 
 def _saved_answers(path: AnyPath | None, model: str | None, inputs: int | None, seed: int | None) -> Answers:
     """A file's own settings hold, and none may be contradicted. Only a `model` to ask may start a file."""
-    from kernelmut.ladder.answers import MOST_INPUTS, Answers, read_answers
+    from kernelmut.workflows.ladder.answers import MOST_INPUTS, Answers, read_answers
 
     if inputs is not None and not 1 <= inputs <= MOST_INPUTS:
         raise InputError(f"a rung takes from 1 to {MOST_INPUTS} inputs per problem, not {inputs}")

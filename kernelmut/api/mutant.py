@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 from kernelmut.api.arguments import AnyPath, Namings, checkers_named, open_matrix
 from kernelmut.api.check import replayed_failure
-from kernelmut.protocols.reading import built_in_files
+from kernelmut.spec.protocols.protocol_file import built_in_files
 
 if TYPE_CHECKING:
-    from kernelmut.audit.dossier import Dossier
-    from kernelmut.census.replay import Replay
-    from kernelmut.check.artefact import FailureReplay
+    from kernelmut.analysis.scoring.mutant_details import Dossier
+    from kernelmut.workflows.census.replay import Replay
+    from kernelmut.workflows.check.saved_failure import FailureReplay
 
 
 def show(mutant: str, *, matrix: AnyPath | None = None, protocols: Namings = ()) -> Dossier:
     """A mutant's diff, class and witness, and what each protocol (by default all) says of it."""
-    from kernelmut.audit.dossier import dossier
+    from kernelmut.analysis.scoring.mutant_details import dossier
 
     return dossier(open_matrix(matrix), mutant, checkers_named(protocols or list(built_in_files())))
 
@@ -31,8 +31,8 @@ def replay(
     kernelbench: AnyPath | None = None,
 ) -> Replay | FailureReplay:
     """Run a mutant's id, or a file saved from `show` or by `check`, again. This runs the kernel's code."""
-    from kernelmut.audit.dossier import dossier
-    from kernelmut.census.replay import StoredWitness, replay_witness
+    from kernelmut.analysis.scoring.mutant_details import dossier
+    from kernelmut.workflows.census.replay import StoredWitness, replay_witness
 
     path = Path(witness)
     if failure := replayed_failure(path, device, kernelbench):

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from kernelmut.api.arguments import AnyPath, Names, listed
 
 if TYPE_CHECKING:
-    from kernelmut.census.measuring import Progress
     from kernelmut.mutation.edit import Edit
     from kernelmut.mutation.omission import Omission
+    from kernelmut.workflows.census.cells import Progress
 
 
 def mutate(
@@ -27,7 +27,7 @@ def mutate(
 
     `left_out` is told of each piece of code that could not be mutated.
     """
-    from kernelmut.mutating import list_edits, write_mutants
+    from kernelmut.mutation.mutants import list_edits, write_mutants
 
     edits, omissions = list_edits(str(target), listed(rules), listed(families), progress or (lambda *_: None))
     for omission in omissions:

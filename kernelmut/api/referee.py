@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING
 
 from kernelmut.api.arguments import AnyPath, listed
 from kernelmut.errors import InputError
-from kernelmut.files import sole_writer_of
-from kernelmut.models.files import (
+from kernelmut.matrix.rulings import Ruling, read_rulings, shipped_file
+from kernelmut.spec.targets.model_files import (
     ModelFile,
     checkout_problems,
     is_level_or_problem,
     models_at,
     problems_named,
 )
-from kernelmut.referee.rulings import Ruling, read_rulings, shipped_file
+from kernelmut.support.files import sole_writer_of
 
 if TYPE_CHECKING:
-    from kernelmut.census.measuring import Progress
+    from kernelmut.workflows.census.cells import Progress
 
 _BENCHMARK_LEVELS = ("L1/", "L2/", "L3/")
 
@@ -64,9 +64,9 @@ def referee(
         if out:
             raise InputError("--out keeps what is measured, so it needs a problem file or --kernelbench DIR")
         return Rulings(_shipped(looked_up))
-    from kernelmut.census.run import interruptible
-    from kernelmut.execution.executor import Executor
-    from kernelmut.referee.measuring import Docket
+    from kernelmut.runtime.executor import Executor
+    from kernelmut.workflows.census.run import interruptible
+    from kernelmut.workflows.referee.run import Docket
 
     shipped = _shipped(looked_up) if looked_up else []
     with sole_writer_of(Path(out)) if out else contextlib.nullcontext():

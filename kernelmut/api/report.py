@@ -17,18 +17,18 @@ from kernelmut.api.arguments import (
     require_current,
 )
 from kernelmut.errors import InputError, match_name
-from kernelmut.files import write_atomically
-from kernelmut.protocols.lookup import Checker
-from kernelmut.protocols.reading import built_in_files, named_files
-from kernelmut.protocols.suite import shipped_suites
-from kernelmut.publishing.baseline import Baseline
-from kernelmut.publishing.record import PYTEST, SIGNATURE, Report
-from kernelmut.publishing.wording import withheld
-from kernelmut.suite_audit.result import RESULT_FILE
+from kernelmut.output.reports.baseline import Baseline
+from kernelmut.output.reports.record import PYTEST, SIGNATURE, Report
+from kernelmut.output.reports.wording import withheld
+from kernelmut.spec.protocols.lookup import Checker
+from kernelmut.spec.protocols.protocol_file import built_in_files, named_files
+from kernelmut.spec.protocols.suite import shipped_suites
+from kernelmut.support.files import write_atomically
+from kernelmut.workflows.pytest_audit.results import RESULT_FILE
 
 if TYPE_CHECKING:
-    from kernelmut.audit.league import League
-    from kernelmut.publishing.figures import Figures
+    from kernelmut.analysis.scoring.league import League
+    from kernelmut.output.reports.figures import Figures
 
 SUFFIXES = {"html": ".html", "json": ".json", "markdown": ".md", "junit": ".xml", "sarif": ".sarif"}
 _SIGNED_WITHIN = 512
@@ -54,7 +54,7 @@ def report(
     known = None if baseline is None else Baseline.read(Path(baseline))
     _require_replaceable(path, known)
     if matrix is not None and (audit := Path(matrix, RESULT_FILE)).is_file():
-        from kernelmut.publishing.pytest_audit import read_pytest_audit
+        from kernelmut.output.reports.from_pytest import read_pytest_audit
 
         if protocols or problems:
             raise InputError(f"{matrix} holds the audit of a test suite, which has no protocols or problems")
@@ -73,13 +73,13 @@ def _from_matrix(
     matrix: AnyPath | None, named: list[Checker], problems: Names, format: str
 ) -> tuple[Report, dict[str, str], Figures | None, League | None]:
     """Each checker is scored as `audit` would score it, and the league is that of `league`."""
-    from kernelmut.audit.ground import on_common_ground
-    from kernelmut.audit.league import league_of
-    from kernelmut.audit.summary import summarise
-    from kernelmut.publishing.figures import figures_of
-    from kernelmut.publishing.gathering import Scored, report_of
-    from kernelmut.publishing.sources import sources_of
-    from kernelmut.witness import Definition
+    from kernelmut.analysis.scoring.league import league_of
+    from kernelmut.analysis.scoring.problem_selection import on_common_ground
+    from kernelmut.analysis.scoring.summary import summarise
+    from kernelmut.matrix.witness import Definition
+    from kernelmut.output.reports.figures import figures_of
+    from kernelmut.output.reports.from_matrix import Scored, report_of
+    from kernelmut.output.reports.sources import sources_of
 
     checkers, stored = named or checkers_named(list(built_in_files())), open_matrix(matrix)
     judged = judged_as_stored(checkers, stored, problems, Definition.ORACLE)
@@ -113,16 +113,16 @@ def _written(
     format: str, result: Report, sources: dict[str, str], figures: Figures | None, league: League | None
 ) -> str:
     if format == "html":
-        from kernelmut.publishing.as_html import to_html
+        from kernelmut.output.reports.html import to_html
 
         return to_html(result, sources, figures, league)
     if format == "json":
         return json.dumps(dataclasses.asdict(result), indent=1, allow_nan=False) + "\n"
-    from kernelmut.publishing import as_junit, as_markdown, as_sarif
+    from kernelmut.output.reports import junit, markdown, sarif
 
     if format == "markdown":
-        return as_markdown.to_markdown(result, league)
-    return as_sarif.to_sarif(result, sources) if format == "sarif" else as_junit.to_junit(result)
+        return markdown.to_markdown(result, league)
+    return sarif.to_sarif(result, sources) if format == "sarif" else junit.to_junit(result)
 
 
 def _format_of(path: Path) -> str:

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelmut.api.arguments import AnyPath, Names, Namings, check_names, checkers_named, listed, rescored
-from kernelmut.cluster import require_ray
 from kernelmut.errors import BaselineError, IncompleteError, InputError
-from kernelmut.files import sole_writer
-from kernelmut.models.lowered import MODEL_SUBSTRATE
-from kernelmut.models.naming import resolve_named
-from kernelmut.protocols.lookup import has_tolerance
-from kernelmut.substrate.targets import Target, is_bundled
+from kernelmut.spec.protocols.lookup import has_tolerance
+from kernelmut.spec.targets.lookup import resolve_named
+from kernelmut.spec.targets.lowered_model import MODEL_SUBSTRATE
+from kernelmut.spec.targets.target import Target, is_bundled
+from kernelmut.support.files import sole_writer
+from kernelmut.workflows.census.cluster import require_ray
 
 if TYPE_CHECKING:
-    from kernelmut.audit.summary import MatrixSummary
-    from kernelmut.census.measuring import Progress
-    from kernelmut.census.run import RunReport
+    from kernelmut.analysis.scoring.summary import MatrixSummary
+    from kernelmut.workflows.census.cells import Progress
+    from kernelmut.workflows.census.run import RunReport
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ def run(
     `kernelbench` is a checkout of KernelBench, whose files serve the problems that are not bundled.
     With `alone`, scores of these problems leave out the faults that only earlier runs selected.
     """
-    from kernelmut.census.mutants import Selection
-    from kernelmut.census.run import Request, run_census
+    from kernelmut.workflows.census.mutants import Selection
+    from kernelmut.workflows.census.run import Request, run_census
 
     selection = Selection(
         listed(rules), listed(families), sample, seed, shard, per_problem=per_problem, alone=alone
@@ -88,7 +88,7 @@ def run(
             report = run_census(request, folder, progress)
         else:
             require_ray()
-            from kernelmut.cluster.driver import run_on_cluster
+            from kernelmut.workflows.census.cluster.driver import run_on_cluster
 
             report = run_on_cluster(request, folder, progress, ray)
     _note_ending(folder, report, declared, passed_over=list(named) if alone else ())
@@ -150,9 +150,9 @@ def merge(sources: Sequence[AnyPath], out: AnyPath) -> MatrixSummary:
 
 
 def _summary(folder: Path, problems: Sequence[str] | None = None) -> MatrixSummary:
-    from kernelmut.audit.summary import judge, summarise
+    from kernelmut.analysis.scoring.summary import judge, summarise
     from kernelmut.matrix.tables import Matrix
-    from kernelmut.witness import Definition
+    from kernelmut.matrix.witness import Definition
 
     matrix = Matrix(folder)
     return summarise(matrix, judge(matrix.selected_problems(problems), Definition.ORACLE), Definition.ORACLE)

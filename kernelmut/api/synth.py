@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Literal, overload
 
 from kernelmut.api.arguments import AnyPath, Names, judged_by, open_matrix, require_current
 from kernelmut.errors import InputError, match_name
-from kernelmut.files import write_atomically
-from kernelmut.protocols.suite import read_suite
-from kernelmut.substrate.targets import is_bundled
+from kernelmut.spec.protocols.suite import read_suite
+from kernelmut.spec.targets.target import is_bundled
+from kernelmut.support.files import write_atomically
 
 if TYPE_CHECKING:
-    from kernelmut.cover.synthesis import Synthesis
-    from kernelmut.export.hidden_tests import HiddenTests
-    from kernelmut.export.pytest_suite import PytestSuite
+    from kernelmut.analysis.cover.synthesis import Synthesis
+    from kernelmut.output.tests.hidden_tests import HiddenTests
+    from kernelmut.output.tests.pytest_suite import PytestSuite
 
 FORMATS = ("suite", "kernelbench", "pytest")
 _USUAL_BUDGET = 2
@@ -77,8 +77,8 @@ def synth(
     at `tolerance` (1e-3 by default). With `pytest` it is a test file, which by default gets the fewest tests
     that catch all that any can. For a kernel with no reference, writing that file runs the kernel.
     """
-    from kernelmut.audit.summary import failures_of
-    from kernelmut.witness import Definition
+    from kernelmut.analysis.scoring.summary import failures_of
+    from kernelmut.matrix.witness import Definition
 
     path = None if out is None else Path(out)
     format = check_request(budget, target, path, format, tolerance)
@@ -86,17 +86,17 @@ def synth(
     judged = judged_by([], stored, problems, Definition.ORACLE)
     require_current(failures_of(stored, [e for e in judged if not is_bundled(e.problem.row.file)]), {})
     if format == "pytest":
-        from kernelmut.export import pytest_suite
+        from kernelmut.output.tests import pytest_suite
 
         return pytest_suite.export(judged, stored.environment, budget, target, path)
     budget = budget or _USUAL_BUDGET
     if format == "kernelbench":
-        from kernelmut.export.hidden_tests import export
+        from kernelmut.output.tests.hidden_tests import export
 
         folder = None if matrix is None else Path(matrix)
         return export(judged, stored.environment, budget=budget, tolerance=tolerance, matrix=folder, out=path)
 
-    from kernelmut.cover.synthesis import synthesise
+    from kernelmut.analysis.cover.synthesis import synthesise
 
     synthesis = synthesise(judged, stored.environment, budget=None if target else budget, target=target)
     if path is not None:
@@ -126,7 +126,7 @@ def check_request(
     if target is not None and not 0 < target <= 100:
         raise InputError(f"the target is a percentage above 0 and at most 100, not {target:g}")
     if out is not None and format == "pytest":
-        from kernelmut.export.pytest_file import require_writable
+        from kernelmut.output.tests.pytest_file import require_writable
 
         if out.suffix != ".py":
             raise InputError(f"a test file is Python, so {out} must end in .py")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kernelmut.analysis.tolerance.sweep import MOST_ELEMENTS, SCALES, SIGNS, sweep_of
 from kernelmut.api.arguments import (
     AnyPath,
     Names,
@@ -17,18 +18,17 @@ from kernelmut.api.arguments import (
     open_matrix,
 )
 from kernelmut.errors import InputError
-from kernelmut.models.naming import without_models
-from kernelmut.protocols.lookup import has_tolerance
-from kernelmut.protocols.protocol import Protocol
-from kernelmut.tolerance.sweep import MOST_ELEMENTS, SCALES, SIGNS, sweep_of
+from kernelmut.spec.protocols.lookup import has_tolerance
+from kernelmut.spec.protocols.protocol import Protocol
+from kernelmut.spec.targets.lookup import without_models
 
 if TYPE_CHECKING:
-    from kernelmut.audit.summary import Judged, MatrixSummary
-    from kernelmut.census.measuring import Progress
-    from kernelmut.census.run import RunReport
-    from kernelmut.tolerance.analysis import ProblemTolerance
-    from kernelmut.tolerance.calibration import Effect, Operator
-    from kernelmut.tolerance.spreads import Errors
+    from kernelmut.analysis.scoring.summary import Judged, MatrixSummary
+    from kernelmut.analysis.tolerance.calibration import Effect, Operator
+    from kernelmut.analysis.tolerance.problem import ProblemTolerance
+    from kernelmut.analysis.tolerance.spreads import Errors
+    from kernelmut.workflows.census.cells import Progress
+    from kernelmut.workflows.census.run import RunReport
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ def tolerance(
 
     With `targets` it first measures what `matrix` lacks of their correct programs, which runs their code.
     """
-    from kernelmut.audit.summary import summarise
-    from kernelmut.tolerance.analysis import analyse
-    from kernelmut.witness import Definition
+    from kernelmut.analysis.scoring.summary import summarise
+    from kernelmut.analysis.tolerance.problem import analyse
+    from kernelmut.matrix.witness import Definition
 
     given, report = _with_tolerance(protocol), None
     if targets := without_models(listed(targets), "tolerance"):
@@ -111,12 +111,12 @@ def calibrate(
     `out` gets a protocol file that extends `protocol` with those tolerances, unless a run stopped early. With
     `targets` it first measures what `matrix` lacks of their correct programs, which runs their code.
     """
-    from kernelmut.audit.summary import summarise
-    from kernelmut.tolerance.calibration import calibrate_operators
-    from kernelmut.tolerance.exact_answer import against_exact
-    from kernelmut.tolerance.fitting import FLOOR_ULPS, SAFETY_FACTOR
-    from kernelmut.tolerance.writing import require_writable, write_protocol
-    from kernelmut.witness import Definition
+    from kernelmut.analysis.scoring.summary import summarise
+    from kernelmut.analysis.tolerance.calibration import calibrate_operators
+    from kernelmut.analysis.tolerance.exact_answer import against_exact
+    from kernelmut.analysis.tolerance.fitting import FLOOR_ULPS, SAFETY_FACTOR
+    from kernelmut.analysis.tolerance.protocol_text import require_writable, write_protocol
+    from kernelmut.matrix.witness import Definition
 
     given, report = _with_tolerance(protocol), None
     if out is not None:
@@ -146,8 +146,8 @@ def _measure(
     progress: Progress | None,
 ) -> RunReport:
     """Take the correct programs of `targets` through the protocols, of which the first is the user's."""
-    from kernelmut.census.mutants import Selection
-    from kernelmut.census.run import Request, run_census
+    from kernelmut.workflows.census.mutants import Selection
+    from kernelmut.workflows.census.run import Request, run_census
 
     if matrix is None:
         raise InputError("running targets needs a matrix to keep the results in")

@@ -10,8 +10,8 @@ from typing import Protocol
 from rich.console import RenderableType
 
 from kernelmut import api
+from kernelmut.cli.views.layout import is_next_step, next_step
 from kernelmut.errors import BaselineError, IncompleteError, failures_in_words
-from kernelmut.reports.layout import is_next_step, next_step
 
 GATE_FAILED = 1
 DEFAULT_PROTOCOL = "kernelbench-official"

@@ -10,15 +10,15 @@ from kernelmut.api.arguments import checkers_named, require_current
 from kernelmut.cli.endings import GATE_FAILED
 from kernelmut.cli.output import complain
 from kernelmut.errors import BaselineError, IncompleteError
-from kernelmut.publishing.baseline import Baseline
-from kernelmut.publishing.record import PYTEST, Tally
-from kernelmut.suite_audit.result import SuiteAudit
-from kernelmut.words import count, some_of
+from kernelmut.output.reports.baseline import Baseline
+from kernelmut.output.reports.record import PYTEST, Tally
+from kernelmut.support.words import count, some_of
+from kernelmut.workflows.pytest_audit.results import SuiteAudit
 
 if TYPE_CHECKING:
-    from kernelmut.audit.scores import Score
-    from kernelmut.audit.summary import MatrixSummary
-    from kernelmut.publishing.regressions import Scored
+    from kernelmut.analysis.scoring.scores import Score
+    from kernelmut.analysis.scoring.summary import MatrixSummary
+    from kernelmut.output.reports.regressions import Scored
 
 
 BaselineFile = Annotated[

@@ -10,8 +10,8 @@ from kernelmut.cli.endings import this_command
 from kernelmut.cli.output import note, prepare_streams
 from kernelmut.cli.parameters import Parameter, parameters_of
 from kernelmut.cli.settings import Settings, as_typed, find_settings
+from kernelmut.cli.views.layout import printable
 from kernelmut.errors import IncompleteError, folded
-from kernelmut.reports.layout import printable
 
 
 class Commands(TyperGroup):

@@ -9,27 +9,27 @@ import typer
 
 from kernelmut import __version__
 from kernelmut.cli import options
-from kernelmut.cli.audit import audit
-from kernelmut.cli.catalogue import list_catalogue
-from kernelmut.cli.cheats import cheats
-from kernelmut.cli.check import check
-from kernelmut.cli.doctor import doctor
+from kernelmut.cli.commands.audit import audit
+from kernelmut.cli.commands.catalogue import list_catalogue
+from kernelmut.cli.commands.cheats import cheats
+from kernelmut.cli.commands.check import check
+from kernelmut.cli.commands.doctor import doctor
+from kernelmut.cli.commands.init import init
+from kernelmut.cli.commands.ladder import ladder
+from kernelmut.cli.commands.league import compare, league
+from kernelmut.cli.commands.mend import mend
+from kernelmut.cli.commands.mutant import replay, show_mutant
+from kernelmut.cli.commands.mutate import mutate
+from kernelmut.cli.commands.referee import referee
+from kernelmut.cli.commands.report import report
+from kernelmut.cli.commands.run import merge, run
+from kernelmut.cli.commands.synth import synth
+from kernelmut.cli.commands.tolerance import calibrate, tolerance
 from kernelmut.cli.group import Commands
-from kernelmut.cli.init import init
-from kernelmut.cli.ladder import ladder
-from kernelmut.cli.mend import mend
-from kernelmut.cli.mutant import replay, show_mutant
-from kernelmut.cli.mutate import mutate
 from kernelmut.cli.output import complain
-from kernelmut.cli.referee import referee
-from kernelmut.cli.report import report
-from kernelmut.cli.run import merge, run
-from kernelmut.cli.standings import compare, league
-from kernelmut.cli.synth import synth
-from kernelmut.cli.tolerance import calibrate, tolerance
 from kernelmut.errors import InputError, KernelmutError
-from kernelmut.files import DISK_FULL
-from kernelmut.interrupts import interrupted_by_termination
+from kernelmut.support.files import DISK_FULL
+from kernelmut.support.interrupts import interrupted_by_termination
 
 # In the order of `--help`.
 _COMMANDS: dict[str, Callable[..., None]] = {

@@ -13,9 +13,9 @@ from rich.console import Console, RenderableType
 from rich.segment import Segment, Segments
 from rich.text import Text
 
-from kernelmut.as_json import to_json
 from kernelmut.cli.progress import Bars, Lines, Report
-from kernelmut.reports.layout import printable, text
+from kernelmut.cli.views.layout import printable, text
+from kernelmut.support.as_json import to_json
 
 _HOLDS_A_COMMAND = re.compile(r"^Next: |(^\s*|: )(kernelmut|pytest|python) [\w-]")
 

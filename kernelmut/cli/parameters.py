@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelmut.catalogues import catalogue
-from kernelmut.protocols.reading import named_files
-from kernelmut.protocols.suite import shipped_suites
-from kernelmut.substrate.targets import bundled_targets, names_selecting, problem_order
+from kernelmut.api.catalogue import catalogue
+from kernelmut.spec.protocols.protocol_file import named_files
+from kernelmut.spec.protocols.suite import shipped_suites
+from kernelmut.spec.targets.target import bundled_targets, names_selecting, problem_order
 
 _CHOICES = re.compile(r"[a-z][\w-]*(\|[a-z][\w-]*)+")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from kernelmut.reports.layout import printable
+from kernelmut.cli.views.layout import printable
 
 Report = Callable[[str, str, int, int], None]
 """Takes a problem, its stage, the steps done and their total, which is 0 if it is not known.

@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from kernelmut.cli.parameters import Parameter
-from kernelmut.protocols.document import Document, Place, Reader, Shape, flag, list_of, number, whole
+from kernelmut.support.toml_document import Document, Place, Reader, Shape, flag, list_of, number, whole
 
 _TABLE = ("tool", "kernelmut")
 _DIFFER_BY_COMMAND = ("out", "format", "baseline", "target", "tolerance")

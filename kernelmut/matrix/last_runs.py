@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelmut import user_files
 from kernelmut.errors import InputError
-from kernelmut.files import replace_atomically
+from kernelmut.support import user_files
+from kernelmut.support.files import replace_atomically
 
 LAST_RUNS_FILE = "last-runs.json"
 

@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 
 from kernelmut.errors import InputError
 from kernelmut.matrix.columns import to_rows
-from kernelmut.matrix.dependencies import Dependencies
 from kernelmut.matrix.rows import TABLES, MutantRow, ProbeRow, ProblemRow, Row, RunRow
 from kernelmut.matrix.store import MANIFEST, check_writable, open_for_writing, require_environment
 from kernelmut.matrix.tables import Matrix
+from kernelmut.spec.targets.dependencies import Dependencies
 
 
 def merge_matrices(sources: Sequence[Path], folder: Path) -> None:

@@ -20,11 +20,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from kernelmut.errors import InputError
-from kernelmut.files import remove_leftovers, replace_atomically, sole_writer, sync_folder, writing
 from kernelmut.matrix.damage import Damaged
-from kernelmut.matrix.dependencies import DEPENDENCIES_FILE
 from kernelmut.matrix.last_runs import LAST_RUNS_FILE
 from kernelmut.matrix.rows import ADDED_COLUMNS, FORMAT_VERSION, TABLES, Environment, Row, RunRow
+from kernelmut.spec.targets.dependencies import DEPENDENCIES_FILE
+from kernelmut.support.files import remove_leftovers, replace_atomically, sole_writer, sync_folder, writing
 
 MANIFEST = "matrix.json"
 _MANIFEST_COPY = b"kernelmut"

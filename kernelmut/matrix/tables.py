@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from kernelmut.errors import InputError
 from kernelmut.matrix.columns import group_rows, positions, to_rows
 from kernelmut.matrix.damage import Damaged
-from kernelmut.matrix.dependencies import Dependencies
 from kernelmut.matrix.last_runs import LastRun, read_last_runs
 from kernelmut.matrix.margins import OUTCOME_CODES, Margins, to_margins
+from kernelmut.matrix.probe_traits import traits_of
 from kernelmut.matrix.rows import (
     BACKWARD,
     FORWARD,
@@ -43,9 +43,9 @@ from kernelmut.matrix.rows import (
     Verdict,
 )
 from kernelmut.matrix.store import read_environment, read_table, recorded_runs, stored_format, to_arrow
-from kernelmut.matrix.traits import traits_of
-from kernelmut.models.lowered import Call, ModelTarget, substrate_at
-from kernelmut.substrate.targets import Target, problem_order, targets_of
+from kernelmut.spec.targets.dependencies import Dependencies
+from kernelmut.spec.targets.lowered_model import Call, ModelTarget, substrate_at
+from kernelmut.spec.targets.target import Target, problem_order, targets_of
 
 CELL = np.dtype(
     [

@@ -5,7 +5,6 @@ import pkgutil
 from collections.abc import Sequence
 from functools import cache
 
-import kernelmut.rules
 from kernelmut.errors import match_name
 from kernelmut.mutation.rule import FAMILIES, HARMLESS, Rule
 
@@ -32,9 +31,10 @@ def select_rules(ids: Sequence[str] = (), families: Sequence[str] = ()) -> tuple
 
 @cache
 def _discover() -> tuple[Rule, ...]:
+    package = importlib.import_module("kernelmut.rules")
     found = {
         value
-        for module in pkgutil.iter_modules(kernelmut.rules.__path__, "kernelmut.rules.")
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
         for value in vars(importlib.import_module(module.name)).values()
         if isinstance(value, Rule)
     }

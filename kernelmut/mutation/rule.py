@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 if TYPE_CHECKING:
     import libcst as cst
 
-    from kernelmut.mutation.context import Context
+    from kernelmut.mutation.python.context import Context
 
 FAMILIES = ("arithmetic", "indexing", "semantic", "boundary", "synchronization", "precision")
 HARMLESS = "harmless"

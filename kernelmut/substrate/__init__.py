@@ -1,5 +1,283 @@
-"""The records with which a file declares a substrate."""
+"""A substrate's legal inputs and its benchmark problems, as plain data."""
 
-from kernelmut.substrate.schema import Backward, Dim, Official, Problem, Substrate, Tensor
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
 
-__all__ = ["Backward", "Dim", "Official", "Problem", "Substrate", "Tensor"]
+from kernelmut.substrate.calls import arguments_of
+
+Option = bool | int | float | str | None
+Domain = Literal["real", "positive", "sign", "index", "mask", "zero"]
+Structure = Literal["upper", "lower", "symmetric", "softmax"]
+Initialiser = Literal["ones", "zeros", "fan-in"]
+OfficialDistribution = Literal["uniform", "normal", "uniform-times-scalar"]
+Precision = Literal["tf32", "float16", "bfloat16"]
+FIXED_DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8")
+CLAIMS = ("float16", "bfloat16", "strides", "huge-tensors")
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A named dimension, which probes vary."""
+
+    tile: int = 1
+    """How far one program or loop step reaches along it. Probes straddle its multiples."""
+    minimum: int = 1
+    independent: bool = False
+    """Slices along it do not affect each other, so it may shrink to fit a device."""
+    extra_sizes: Sequence[int] = ()
+    """Sizes at which the launcher or a kernel takes another path."""
+    multiple_of: int = 1
+    power_of_two: bool = False
+    maximum: int | None = None
+
+    def nearest_legal(self, size: int) -> int:
+        """It rounds up, unless that passes the maximum. The minimum is the caller's concern."""
+        if self.power_of_two:
+            size = 1 << (size - 1).bit_length()
+        size = -(-size // self.multiple_of) * self.multiple_of
+        return min(size, self.maximum or size)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor argument. Each entry of its shape names a dimension or an integer option.
+
+    It may also be a whole number, or a product such as `groups*group_channels`.
+    """
+
+    shape: Sequence[str]
+    domain: Domain = "real"
+    """`sign` is -1 or +1, `mask` is boolean, and `index` is an int64 under the size that `below` names.
+
+    `zero` is for a buffer that the launcher adds to.
+    """
+    below: str | None = None
+    initialiser: Initialiser | None = None
+    """Marks a weight, and says how PyTorch's layer starts it."""
+    fan_in: Sequence[str] = ()
+    """For `fan-in`: the weight is uniform within one over the root of these sizes' product."""
+    structure: Structure | None = None
+    """Triangular or symmetric in its last two axes, or the softmax of the drawn values along its last."""
+    dtype: str | None = None
+    """For a tensor that has this one whatever the probe's."""
+
+    @property
+    def is_real(self) -> bool:
+        """Its elements are floats that vary continuously."""
+        return self.domain in ("real", "positive")
+
+
+@dataclass(frozen=True)
+class Backward:
+    """The launcher is differentiable, and its gradients are judged against the reference's in fp64."""
+
+    of: Sequence[str]
+    """The tensors that get a gradient."""
+    upstream: Mapping[str, Tensor]
+    """The gradient that arrives for each output, in the outputs' order."""
+    reduces: Sequence[str] = ()
+    """The sizes whose product is the number of terms in a sum that only the backward pass takes."""
+
+
+@dataclass(frozen=True)
+class Official:
+    """The inputs of a problem in one revision of its benchmark."""
+
+    sizes: Mapping[str, int]
+    values: OfficialDistribution = "uniform"
+    exceptions: Mapping[str, OfficialDistribution] = field(default_factory=dict)
+    """The tensors that are drawn otherwise."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A substrate at a benchmark's sizes and options."""
+
+    id: str
+    title: str = ""
+    official: Mapping[str, Official] = field(default_factory=dict)
+    """By revision: `current`, and `v0` where it had the same operator and options."""
+    options: Mapping[str, Option] = field(default_factory=dict)
+    minimum: Mapping[str, int] = field(default_factory=dict)
+    """Least sizes that these options impose."""
+    output_share: float = 1.0
+    """Output elements for each input element, at the official sizes. Memory is planned by it."""
+
+
+@dataclass(frozen=True)
+class Substrate:
+    """Correct Triton code and its PyTorch reference, both named as callables of the declaring file.
+
+    Both take `tensors` by position and `options` by keyword. Or else both are named as `file.py:function`,
+    from the declaring file's folder, and take what `call` says. The reference may then be empty.
+    """
+
+    name: str
+    launcher: str
+    reference: str
+    dims: Mapping[str, Dim]
+    tensors: Mapping[str, Tensor]
+    options: Mapping[str, Option] = field(default_factory=dict)
+    constants: Mapping[str, int] = field(default_factory=dict)
+    """Sizes that a problem fixes like options, but that only shapes carry, such as a filter's height."""
+    reduces: Sequence[str] = ()
+    """The sizes whose product is the number of terms summed into one output."""
+    defines_ties: bool = False
+    """The operator says which of several tied integer answers is right."""
+    problems: Sequence[Problem] = ()
+    supports: Sequence[str] = ()
+    """Those of `CLAIMS` that it handles, beyond dense fp32 tensors of up to 2^31 elements."""
+    backward: Backward | None = None
+    tuner_configs: int = 0
+    """The most configs that an autotuned kernel of it chooses from."""
+    subtracts_sums: bool = False
+    """It subtracts a long sum whose own terms need not cancel, so that sum's rounding can be magnified."""
+    call: str | None = None
+    """Such as `f(x, rows * cols, eps=eps)`, over the names of tensors, sizes and options."""
+    writes: Sequence[str] = ()
+    """The tensors that both functions write results to. They count as further outputs."""
+    overwrites: Sequence[str] = ()
+    """The tensors and upstream gradients that either may use as scratch memory."""
+    precision: Precision | None = None
+    """It rounds to this on the way, whatever its inputs' dtype, and is judged accordingly."""
+    inferred: bool = False
+    """The schema is a guess, so a probe that the unmutated code fails is taken to be outside it."""
+    # Not in the `repr`, which the failures that `check` saves are keyed by.
+    wrong_on: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """While it is inferred: inputs outside it on which a trial found it silently wrong, and how."""
+
+    def __post_init__(self) -> None:
+        if not self.tensors:
+            raise ValueError("a substrate needs at least one tensor")
+        for name, dim in self.dims.items():
+            if min(dim.tile, dim.minimum, dim.multiple_of, *dim.extra_sizes) < 1:
+                raise ValueError(f"the sizes of dimension '{name}' must be at least 1")
+            most = dim.maximum
+            if most is not None and (
+                most < dim.minimum or replace(dim, maximum=None).nearest_legal(most) != most
+            ):
+                raise ValueError(f"the maximum of dimension '{name}' must be a size that it can have")
+        self._require_sizes("reduces", self.reduces)
+        for name, tensor in self.tensors.items():
+            self._check_tensor(name, tensor)
+        for problem in self.problems:
+            self._check_problem(problem)
+        for claim in [self.supports] if isinstance(self.supports, str) else self.supports:
+            _require_choice("an entry of `supports`", claim, CLAIMS)
+        if "huge-tensors" in self.supports and self.batch_dim is None:
+            raise ValueError("'huge-tensors' needs an independent dimension that leads the first tensor")
+        if self.backward:
+            self._check_backward(self.backward)
+        _require_choice("the precision", self.precision, (None, *get_args(Precision)))
+        self._check_call()
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Its code is in other files than its declaration."""
+        return ":" in str(self.launcher)
+
+    @property
+    def call_text(self) -> str:
+        return self.call or f"f({', '.join([*self.tensors, *(f'{name}={name}' for name in self.options)])})"
+
+    def judged_as(self, dtype: str) -> str:
+        """The dtype whose allowance a probe of this one gets. TF32 keeps as many digits as float16."""
+        own = "float16" if self.precision == "tf32" else self.precision
+        return max(dtype, own or dtype, key=("float32", "float16", "bfloat16").index)
+
+    @functools.cached_property
+    def with_upstream(self) -> "Substrate":
+        """The schema of the backward pass, which takes the upstream gradients after the other tensors."""
+        if self.backward is None:
+            raise ValueError(f"{self.name} declares no backward pass")
+        return replace(self, tensors={**self.tensors, **self.backward.upstream}, backward=None, problems=())
+
+    def tensors_for(self, *, backward: bool) -> Mapping[str, Tensor]:
+        return self.with_upstream.tensors if backward else self.tensors
+
+    @property
+    def weights(self) -> list[str]:
+        return [name for name, tensor in self.tensors.items() if tensor.initialiser]
+
+    @property
+    def batch_dim(self) -> str | None:
+        """The independent dimension that leads the first tensor, and so every output."""
+        leading = next(iter(self.tensors.values())).shape[:1]
+        return next((name for name in leading if name in self.dims and self.dims[name].independent), None)
+
+    def _check_tensor(self, name: str, tensor: Tensor) -> None:
+        _require_choice(f"the domain of '{name}'", tensor.domain, get_args(Domain))
+        _require_choice(f"the initialiser of '{name}'", tensor.initialiser, (None, *get_args(Initialiser)))
+        _require_choice(f"the dtype of '{name}'", tensor.dtype, (None, *FIXED_DTYPES))
+        _require_choice(f"the structure of '{name}'", tensor.structure, (None, *get_args(Structure)))
+        if tensor.structure == "symmetric" and (len(tensor.shape) < 2 or len(set(tensor.shape[-2:])) > 1):
+            raise ValueError(f"tensor '{name}' is symmetric, so its last two axes must be one dimension")
+        if (tensor.domain == "index") != (tensor.below is not None):
+            raise ValueError(f"tensor '{name}' needs `below` exactly when its domain is 'index'")
+        bound = [tensor.below] if tensor.below else []
+        self._require_sizes(f"tensor '{name}'", [*tensor.shape, *tensor.fan_in, *bound])
+
+    def _check_call(self) -> None:
+        if not self.is_elsewhere:
+            if self.call or self.writes or self.overwrites:
+                raise ValueError(
+                    "`call`, `writes` and `overwrites` need a launcher named as file.py:function"
+                )
+            return
+        if self.backward and not self.reference:
+            raise ValueError("a backward pass needs a reference")
+        for name in self.writes:
+            _require_choice("a tensor that it writes", name, list(self.tensors))
+        sizes = [size for tensor in self.tensors.values() for size in tensor.shape if size in self.dims]
+        names = {**dict.fromkeys(sizes, 1), **self.constants, **self.options, **dict.fromkeys(self.tensors)}
+        arguments_of(self.call_text, names, str)
+
+    def _check_backward(self, backward: Backward) -> None:
+        if not backward.of or not backward.upstream:
+            raise ValueError("a backward pass needs a tensor in `of`, and an upstream gradient")
+        for name in backward.of:
+            real = [name for name, tensor in self.tensors.items() if tensor.is_real]
+            _require_choice("a tensor with a gradient", name, real)
+        for name, tensor in backward.upstream.items():
+            if name in self.tensors:
+                raise ValueError(f"'{name}' names both a tensor and an upstream gradient")
+            self._check_tensor(name, tensor)
+        self._require_sizes("the backward pass's reduces", backward.reduces)
+
+    def _check_problem(self, problem: Problem) -> None:
+        if not problem.output_share > 0:
+            raise ValueError(f"the output share of {problem.id} must be above 0")
+        for name in problem.options:
+            _require_choice(f"an option of {problem.id}", name, [*self.options, *self.constants])
+        for name in problem.minimum:
+            _require_choice(f"a minimum of {problem.id}", name, list(self.dims))
+        for revision, official in problem.official.items():
+            _require_choice(f"a revision of {problem.id}", revision, ("current", "v0"))
+            for name in official.exceptions:
+                _require_choice(f"an exception of {problem.id}", name, list(self.tensors))
+            if set(official.sizes) != set(self.dims):
+                raise ValueError(f"{problem.id} must give a size for each of {', '.join(self.dims)}")
+            for values in (official.values, *official.exceptions.values()):
+                _require_choice(f"the values of {problem.id}", values, get_args(OfficialDistribution))
+
+    def _require_sizes(self, user: str, names: Sequence[str]) -> None:
+        for name in (factor for size in names for factor in factors_of(size) if not factor.isdecimal()):
+            _require_choice(f"a size in {user}", name, [*self.dims, *self.options, *self.constants])
+
+
+def factors_of(size: str) -> list[str]:
+    return [factor.strip() for factor in str(size).split("*")]
+
+
+def size_of(sizes: Sequence[str], extents: Mapping[str, int]) -> int:
+    """The product of these entries of a shape."""
+    factors = (factor for size in sizes for factor in factors_of(size))
+    return math.prod(int(factor) if factor.isdecimal() else extents[factor] for factor in factors)
+
+
+def _require_choice(what: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{what} is {value!r}, not one of {', '.join(map(repr, choices))}")

@@ -14,10 +14,10 @@ os.environ["TRITON_INTERPRET"] = str(int(DEVICE == "cpu"))
 
 import torch  # noqa: E402
 
-from kernelmut.lowering.recording import record  # noqa: E402
-from kernelmut.lowering.tape import Playback  # noqa: E402
-from kernelmut.oracle.exact import flatten_outputs  # noqa: E402
-from kernelmut.substrate.targets import bundled_substrate  # noqa: E402
+from kernelmut.spec.targets.target import bundled_substrate  # noqa: E402
+from kernelmut.worker.lowering.recording import record  # noqa: E402
+from kernelmut.worker.lowering.tape import Playback  # noqa: E402
+from kernelmut.worker.oracle.exact import flatten_outputs  # noqa: E402
 from lowering_cases import all_cases  # noqa: E402
 
 

@@ -1,0 +1,1 @@
+"""Results computed from a stored kill matrix. Nothing here starts a worker."""

@@ -1,0 +1,55 @@
+"""Detection as a suite grows. Inputs are added greedily, since a solver would take minutes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelmut.analysis.cover.instance import Instance, greedy_within_budget
+from kernelmut.analysis.cover.synthesis import candidates_for, instance_for
+from kernelmut.analysis.scoring.holdout import is_held_out
+from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.matrix.rows import MutantRow
+
+BUDGETS = range(1, 6)
+
+
+@dataclass(frozen=True)
+class Size:
+    budget: int
+    """The most inputs for one problem. It takes fewer where no other adds a fault."""
+    inputs: int
+    scored: int
+    detected: int
+    held_out_scored: int
+    held_out_detected: int
+
+
+def size_curve(judged: Sequence[Judged]) -> list[Size]:
+    """Empty if there is no fault to choose inputs for."""
+
+    def learned(mutant: MutantRow) -> bool:
+        return not is_held_out(mutant)
+
+    judged = [each for each in judged if (each.problem.valid & each.problem.in_pool).any()]
+    whole, half, held_out = [], [], []
+    for each in judged:
+        whole.append(instance_for(each, candidates_for(each, lambda _: True), lambda _: True))
+        offered = candidates_for(each, learned)
+        half.append(instance_for(each, offered, learned))
+        held_out.append(instance_for(each, offered, is_held_out))
+    if not _faults(whole):
+        return []
+    # A greedy choice starts with the choice for any smaller budget.
+    longest = greedy_within_budget(whole, BUDGETS[-1]), greedy_within_budget(half, BUDGETS[-1])
+    sizes = []
+    for budget in BUDGETS:
+        chosen, from_half = ([probes[:budget] for probes in choice] for choice in longest)
+        detected, unseen = (
+            sum(map(Instance.covered, whole, chosen)),
+            sum(map(Instance.covered, held_out, from_half)),
+        )
+        sizes.append(Size(budget, sum(map(len, chosen)), _faults(whole), detected, _faults(held_out), unseen))
+    return sizes
+
+
+def _faults(instances: Sequence[Instance]) -> int:
+    return sum(len(instance.kills) for instance in instances)

@@ -1,0 +1,130 @@
+"""Set cover as an integer linear programme, written to work alike on PuLP 3 and 4."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import highspy
+import numpy as np
+import pulp
+
+from kernelmut.analysis.cover.instance import Choice, Instance, greedy_to_reach, greedy_within_budget
+
+_SECONDS_PER_SOLVE = 60
+
+
+class Solution(NamedTuple):
+    choice: Choice
+    optimal: bool
+
+
+def most_within_budget(instances: Sequence[Instance], budget: int) -> Solution:
+    """For each problem, at most `budget` probes that catch the most faults.
+
+    Of those, the most promising against other faults, and then the cheapest.
+    """
+    solutions = []
+    for instance in instances:
+        [best] = greedy_within_budget([instance], budget)
+        model = _Model([instance], hedged=True)
+        model.require(model.size <= budget)
+        [chosen], most_proved = model.minimise(-model.caught, [best])
+        best = max(chosen, best, key=instance.covered)
+        model.require(model.caught >= instance.covered(best))
+        [chosen], preferred_proved = model.minimise(model.reluctance(instance, budget), [best])
+        chosen = chosen if instance.covered(chosen) >= instance.covered(best) else best
+        solutions.append((chosen, most_proved and preferred_proved))
+    return Solution([probes for probes, _ in solutions], all(proved for _, proved in solutions))
+
+
+def fewest_to_reach(instances: Sequence[Instance], faults: int) -> Solution:
+    """The fewest probes in all that catch `faults`, which must be possible; the cheapest such."""
+    start = greedy_to_reach(instances, faults)
+    model = _Model(instances)
+    model.require(model.caught >= faults)
+    fewest, fewest_proved = model.minimise(model.size, start)
+    fewest = min(fewest, start, key=lambda choice: sum(map(len, choice)))
+    model.require(model.size <= sum(map(len, fewest)))
+    cheapest, cheapest_proved = model.minimise(model.cost, fewest)
+    if sum(map(Instance.covered, instances, cheapest)) < faults:
+        return Solution(start, optimal=False)
+    return Solution(cheapest, fewest_proved and cheapest_proved)
+
+
+def cheapest_to_reach(instances: Sequence[Instance], faults: int) -> Solution:
+    """The probes of least cost in all that catch `faults`, which must be possible, however many they are."""
+    model = _Model(instances)
+    model.require(model.caught >= faults)
+    return model.minimise(model.cost, greedy_to_reach(instances, faults))
+
+
+class _Model:
+    """Every problem keeps at least one probe: a suite that never runs a kernel would pass anything."""
+
+    def __init__(self, instances: Sequence[Instance], *, hedged: bool = False) -> None:
+        self._programme = pulp.LpProblem("cover", pulp.LpMinimize)
+        self._picks: list[dict[int, Any]] = []
+        caught, costs = [], []
+        for problem, instance in enumerate(instances):
+            probes = sorted({*_undominated(instance), *(_best_hedges(instance) if hedged else ())})
+            picks = {
+                at: self._programme.add_variable(f"pick_{problem}_{at}", cat=pulp.LpBinary) for at in probes
+            }
+            self._picks.append(picks)
+            self.require(pulp.lpSum(picks.values()) >= 1)
+            costs += [int(instance.costs[at]) * pick for at, pick in picks.items()]
+            # Faults that fall to the same probes are one variable.
+            groups, sizes = np.unique(instance.kills[:, probes], axis=0, return_counts=True)
+            for number, (killers, size) in enumerate(zip(groups, sizes, strict=True)):
+                if killers.any():
+                    group = self._programme.add_variable(f"caught_{problem}_{number}", cat=pulp.LpBinary)
+                    self.require(pulp.lpSum(picks[probes[at]] for at in np.flatnonzero(killers)) >= group)
+                    caught.append(int(size) * group)
+        self.caught, self.cost = pulp.lpSum(caught), pulp.lpSum(costs)
+        self.size = pulp.lpSum(pick for picks in self._picks for pick in picks.values())
+        self._has_faults = bool(caught)
+
+    def reluctance(self, instance: Instance, budget: int) -> Any:
+        """For a model of this one problem. Each term outweighs all that follow it."""
+        [picks] = self._picks
+        promise = instance.promise
+        ranks = instance.costs.argsort().argsort() + 1
+        per_promise = budget * len(ranks) + 1
+        per_hedge = per_promise * (budget * int(promise.max()) + 1)
+        terms = [int(ranks[at] - per_promise * promise[at]) * pick for at, pick in picks.items()]
+        for number, group in enumerate(instance.hedges):
+            taken = self._programme.add_variable(f"hedge_{number}", cat=pulp.LpBinary)
+            self.require(pulp.lpSum(picks[at] for at in group if at in picks) >= taken)
+            terms.append(-per_hedge * taken)
+        return pulp.lpSum(terms)
+
+    def require(self, constraint: Any) -> None:
+        self._programme += constraint
+
+    def minimise(self, objective: Any, fallback: Choice) -> Solution:
+        if not self._has_faults:
+            return Solution(fallback, optimal=True)
+        self._programme.setObjective(objective)
+        self._programme.solve(pulp.HiGHS(msg=False, timeLimit=_SECONDS_PER_SOLVE, gapRel=0, threads=1))
+        # PuLP 3 says "optimal" after a time-out too, so ask the solver itself.
+        solver = self._programme.solverModel
+        if solver.getInfo().primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
+            return Solution(fallback, optimal=False)
+        choice = [[at for at, pick in picks.items() if (pick.value() or 0) > 0.5] for picks in self._picks]
+        return Solution(choice, solver.getModelStatus() == highspy.HighsModelStatus.kOptimal)
+
+
+def _undominated(instance: Instance) -> list[int]:
+    """Leaves out each probe that catches no more than a cheaper one does."""
+    kept: list[int] = []
+    for probe in np.argsort(instance.costs):
+        if not any((instance.kills[:, other] >= instance.kills[:, probe]).all() for other in kept):
+            kept.append(int(probe))
+    return kept
+
+
+def _best_hedges(instance: Instance) -> list[int]:
+    """A probe that another outdoes on these faults may still be the best of its group."""
+    kept = []
+    for group in map(list, instance.hedges):
+        kept += [group[at] for at in _undominated(Instance(instance.kills[:, group], instance.costs[group]))]
+    return kept

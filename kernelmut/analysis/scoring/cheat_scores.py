@@ -1,0 +1,111 @@
+"""The tricks that each protocol stops, and what its cases cost, from a matrix's stored trials."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from kernelmut.matrix.rows import CheatRow, Verdict
+from kernelmut.matrix.tables import Matrix
+from kernelmut.spec.protocols.protocol import Protocol
+from kernelmut.spec.trick_catalogue import CONTROL, TRICKS, Trick, trial_keys
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Counts of trials, each of one trick on one problem. One that does not apply is in none of them."""
+
+    stopped: int
+    tried: int
+    not_run: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    verdict: str
+    reason: str | None = None
+    case: int | None = None
+    """The case that stopped it, counted from 1."""
+
+
+@dataclass(frozen=True)
+class ProblemCheats(Tally):
+    control: Trial
+    scaled: bool
+    seconds: list[float] | None
+    tricks: dict[str, Trial]
+    """Empty where the protocol rejects the control, or has no cases for the problem."""
+
+
+@dataclass(frozen=True)
+class CheatScore(Tally):
+    name: str
+    tricks_stopped: int
+    """The tricks that it stopped on every problem where they were tried."""
+    tricks_tried: int
+    tricks: dict[str, Tally]
+    problems: dict[str, ProblemCheats]
+
+
+def cheat_score(matrix: Matrix, protocol: Protocol, problems: Collection[str] | None = None) -> CheatScore:
+    """Over `problems`, by default all on which the battery has run with any protocol."""
+    names = [name for name in matrix.cheat_rows if problems is None or name in problems]
+    by_problem = {name: _problem_cheats(_rows(matrix, name, protocol)) for name in names}
+    scored = [each.tricks for each in by_problem.values() if each.tricks]
+    by_trick = {trick.name: _tally(trials[trick.name] for trials in scored) for trick in TRICKS}
+    return CheatScore(
+        **vars(_tally(trial for trials in scored for trial in trials.values())),
+        name=protocol.name,
+        tricks_stopped=sum(0 < tally.tried == tally.stopped for tally in by_trick.values()),
+        tricks_tried=sum(tally.tried > 0 for tally in by_trick.values()),
+        tricks=by_trick,
+        problems=by_problem,
+    )
+
+
+def control_seconds(matrix: Matrix, problem: str, protocol: Protocol) -> list[float] | None:
+    """What each of the procedure's cases takes with the unmutated code, whether or not it is rejected."""
+    return _seconds(_rows(matrix, problem, protocol).get(CONTROL))
+
+
+def _rows(matrix: Matrix, problem: str, protocol: Protocol) -> dict[Trick, CheatRow]:
+    stored = matrix.cheat_rows.get(problem)
+    if not stored:
+        return {}
+    any_row = next(iter(stored.values()))
+    keys = trial_keys(any_row.problem, any_row.substrate, protocol)
+    rows = {trick: stored[key] for trick, key in keys.items() if key in stored}
+    if CONTROL in rows and problem in protocol.procedure(any_row.substrate).raises_on:
+        rows[CONTROL] = rows[CONTROL]._replace(verdict=Verdict.STOPPED, reason="its reference raises", case=1)
+    return rows
+
+
+def _problem_cheats(rows: dict[Trick, CheatRow]) -> ProblemCheats:
+    control = rows.get(CONTROL)
+
+    def trial(row: CheatRow | None) -> Trial:
+        if control and control.verdict == Verdict.NOT_RUN:
+            return Trial(Verdict.NOT_RUN, control.reason)
+        # A run with other memory may have been cut short, and left tricks that met other sizes.
+        if row is None or control is None or row.cases != control.cases:
+            return Trial(Verdict.NOT_RUN)
+        return Trial(row.verdict, row.reason, row.case)
+
+    unscored = control is not None and control.verdict in (Verdict.STOPPED, Verdict.NOT_APPLICABLE)
+    tricks = {} if unscored else {trick.name: trial(rows.get(trick)) for trick in TRICKS}
+    return ProblemCheats(
+        **vars(_tally(tricks.values())),
+        control=trial(control),
+        scaled=control is not None and control.scaled,
+        seconds=_seconds(control),
+        tricks=tricks,
+    )
+
+
+def _seconds(control: CheatRow | None) -> list[float] | None:
+    return list(control.seconds) if control and control.seconds else None
+
+
+def _tally(trials: Iterable[Trial]) -> Tally:
+    counts = Counter(trial.verdict for trial in trials)
+    stopped = counts[Verdict.STOPPED]
+    return Tally(stopped, stopped + counts[Verdict.PASSED], counts[Verdict.NOT_RUN])

@@ -1,0 +1,24 @@
+"""Group faults by where they lie: in which level of a benchmark, and how deep in a lowered model."""
+
+import re
+
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.spec.targets.lowered_model import FOLLOWERS, Call
+
+_DISTANCES = {"0": 0, "1": 1, "2-3": 3, "4-7": 7, "8-15": 15, "16+": float("inf")}
+_NO_FOLLOWER = "none"
+DISTANCES, FOLLOWED_BY = tuple(_DISTANCES), (*FOLLOWERS, _NO_FOLLOWER)
+
+
+def level_of(problem: ProblemMatrix) -> str | None:
+    level = re.fullmatch(r"(L\d+)/\d+", problem.row.id)
+    return level[1] if level else None
+
+
+def distance_group(call: Call) -> str:
+    return next(name for name, most in _DISTANCES.items() if call.distance <= most)
+
+
+def follower_groups(call: Call) -> list[str]:
+    """A call may be in several."""
+    return list(call.followed_by) or [_NO_FOLLOWER]

@@ -1,0 +1,39 @@
+"""The faults that a checker answers for when it runs in half precision alone."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from kernelmut.matrix.margins import NOT_RUN
+from kernelmut.matrix.probe_traits import traits_of
+from kernelmut.matrix.rows import Origin, Outcome
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.matrix.witness import Exposure, Finding, Witness, ended
+
+
+def in_half_types(
+    problem: ProblemMatrix, findings: Sequence[Finding], dtypes: Collection[str]
+) -> list[Finding]:
+    """A witnessed fault is a headline one where it gives wrong values in these dtypes, and only there.
+
+    One that has not met their probes keeps the exposure that it has in fp32.
+    """
+    probes = [
+        at
+        for at, row in enumerate(problem.probes)
+        if row.origin == Origin.VARIANT and problem.is_valid(row)
+        if traits_of(row).dtype in dtypes and not traits_of(row).backward
+    ]
+    cells = problem.cells[:, probes, 0, 0]
+    wrong = cells["wrong"] | ended(cells, Outcome.WRONG_SHAPE)
+    met_all = (cells["outcome"] != NOT_RUN).all(axis=1)
+
+    def rejudged(finding: Finding) -> Finding:
+        if finding.witness and wrong[finding.index].any():
+            witness = Witness(probes[wrong[finding.index].argmax()], 0, Exposure.VALUES)
+        elif finding.witness and finding.is_headline and met_all[finding.index]:
+            witness = finding.witness._replace(exposure=Exposure.DTYPE)
+        else:
+            return finding
+        return dataclasses.replace(finding, witness=witness)
+
+    return list(map(rejudged, findings)) if probes else list(findings)

@@ -1,0 +1,191 @@
+"""Many checkers in one table: what each detects, wrongly rejects, stops and costs."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from kernelmut.analysis.scoring.cheat_scores import cheat_score, control_seconds
+from kernelmut.analysis.scoring.scores import (
+    Against,
+    Case,
+    Rate,
+    Verdict,
+    against,
+    bounds,
+    has_inputs,
+    headline_verdicts,
+    is_scaled,
+    rate,
+    verdicts_on,
+)
+from kernelmut.analysis.scoring.summary import Judged, MatrixSummary
+from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.tables import Matrix
+from kernelmut.mutation.rule import FAMILIES
+from kernelmut.spec.protocols.lookup import Checker
+from kernelmut.spec.protocols.protocol import Protocol
+
+SCOPE = (
+    "A row that names an upstream is kernelmut's model of that checker, run on the problems named here. It is"
+    " not a run of that project's code, or a score on its own tasks."
+)
+"""What every form of the table says of its rows."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Over the problems on which the unmutated code was timed."""
+
+    problems: int
+    seconds: float
+    """To take one correct kernel through every case, on average."""
+    faults_per_second: float | None
+    """Faults detected, over the time of the cases that the scored faults meet until one fails."""
+
+
+@dataclass(frozen=True)
+class Standing(Rate):
+    name: str
+    position: int
+    """Among the checkers as they were named. The baseline's is 0."""
+    upstream: str | None
+    """The project or paper whose checker it models, if that is someone else's."""
+    caveat: str | None
+    gain: float | None
+    """Its detection less the baseline's, on the faults that both score."""
+    gain_bounds: tuple[float, float] | None
+    """The least and the most gain, if it has no verdict on some faults that the baseline scores."""
+    bounds: tuple[float, float] | None
+    scaled: bool
+    false_rejections: int
+    correct_programs: int
+    originals_rejected: list[str]
+    against: Against
+    tricks_stopped: int | None
+    tricks_tried: int | None
+    cost: Cost | None
+    faulty_cases: Case | None
+    """Where every fault meets every case: those run and failed, even if the original fails too."""
+    correct_cases: Case
+
+    @property
+    def rank(self) -> tuple[bool, float, float]:
+        """Sorts by the least gain that it is sure of, then by detection, and one that has not run last.
+
+        Detection alone would mislead, since checkers that reject an original score other problems.
+        """
+        gain = self.gain_bounds[0] if self.gain_bounds else self.gain
+        detection = self.bounds[0] if self.bounds else self.detection or 0
+        return not self.correct_programs, math.inf if gain is None else -gain, -detection
+
+
+@dataclass(frozen=True)
+class League:
+    matrix: MatrixSummary
+    scope: str = field(default=SCOPE, init=False)
+    baseline: str
+    problems: list[str]
+    judged_by_all: dict[str, int]
+    """By family, the faults on which every checker has a verdict, whatever it says of the original."""
+    protocols: list[Standing]
+    """By `rank`."""
+
+
+def league_of(
+    matrix: Matrix, summary: MatrixSummary, judged: Sequence[Judged], checkers: Sequence[Checker]
+) -> League:
+    """The first checker is the baseline."""
+    verdicts = [[verdicts_on(each, checker) for each in judged] for checker in checkers]
+    theirs = [fault for own in verdicts[0] for fault in headline_verdicts(own)]
+    by_program = zip(*([verdict for own in each for verdict in own] for each in verdicts), strict=True)
+    families = Counter(
+        said[0].finding.mutant.family
+        for said in by_program
+        if said[0].finding.is_headline and all(verdict.rejected is not None for verdict in said)
+    )
+    standings = [
+        _standing(matrix, checker, position, verdicts[position], checkers[0].name, theirs)
+        for position, checker in enumerate(checkers)
+    ]
+    return League(
+        matrix=summary,
+        baseline=checkers[0].name,
+        problems=[each.problem.row.id for each in judged],
+        judged_by_all={name: families[name] for name in FAMILIES},
+        protocols=sorted(standings, key=lambda each: each.rank),
+    )
+
+
+def _standing(
+    matrix: Matrix,
+    checker: Checker,
+    position: int,
+    by_problem: Sequence[Sequence[Verdict]],
+    baseline: str,
+    theirs: Sequence[Verdict],
+) -> Standing:
+    problems = [own[0].problem for own in by_problem]
+    programs = [verdict for own in by_problem for verdict in own]
+    headline = [fault for own in by_problem for fault in headline_verdicts(own)]
+    correct = [each for each in programs if each.finding.mutant.kind != Kind.FAULT]
+    protocol = checker if isinstance(checker, Protocol) else None
+    cheats = protocol and cheat_score(matrix, protocol, [problem.row.id for problem in problems])
+    counts_cases = protocol is None or all(group.stop == "never" for group in protocol.usual.inputs)
+    shared = against(headline, baseline, theirs)
+    return Standing(
+        **vars(rate(headline)),
+        name=checker.name,
+        position=position,
+        upstream=protocol.outside_upstream if protocol else None,
+        caveat=(protocol and protocol.caveat) or None,
+        gain=(shared.detected - shared.baseline_detected) / shared.common if shared.common else None,
+        gain_bounds=_gain_bounds(checker, headline, theirs, shared),
+        bounds=bounds(headline, checker),
+        scaled=any(is_scaled(problem, checker) for problem in problems),
+        false_rejections=sum(bool(each.rejected) for each in correct),
+        correct_programs=sum(each.rejected is not None for each in correct),
+        originals_rejected=[
+            each.problem.row.id
+            for each in correct
+            if each.rejected and each.finding.mutant.kind == Kind.ORIGINAL
+        ],
+        against=shared,
+        tricks_stopped=cheats.tricks_stopped if cheats and cheats.tried else None,
+        tricks_tried=cheats.tricks_tried if cheats and cheats.tried else None,
+        cost=_cost(matrix, protocol, by_problem) if protocol else None,
+        faulty_cases=_cases(each for each in programs if each.finding.is_headline) if counts_cases else None,
+        correct_cases=_cases(correct),
+    )
+
+
+def _gain_bounds(
+    checker: Checker, ours: Sequence[Verdict], theirs: Sequence[Verdict], shared: Against
+) -> tuple[float, float] | None:
+    problems = {fault.problem.row.id: fault.problem for fault in ours if fault.rejected is None}
+    due = {name for name, problem in problems.items() if has_inputs(problem, checker)}
+    open_keys = {f.finding.mutant.key for f in ours if f.rejected is None and f.problem.row.id in due}
+    said = [f.rejected for f in theirs if f.rejected is not None and f.finding.mutant.key in open_keys]
+    if not (said and shared.common):
+        return None
+    least, total = shared.detected - shared.baseline_detected - sum(said), shared.common + len(said)
+    return least / total, (least + len(said)) / total
+
+
+def _cases(programs: Iterable[Verdict]) -> Case:
+    said = Counter(rejected for program in programs for rejected in program.cases)
+    return Case(run=said[True] + said[False], failed=said[True])
+
+
+def _cost(matrix: Matrix, protocol: Protocol, by_problem: Sequence[Sequence[Verdict]]) -> Cost | None:
+    totals, searching, detected = [], 0.0, 0
+    for verdicts in by_problem:
+        if seconds := control_seconds(matrix, verdicts[0].problem.row.id, protocol):
+            totals.append(sum(seconds))
+            for fault in headline_verdicts(verdicts):
+                if fault.rejected is not None:
+                    searching += sum(seconds[: len(fault.cases_met)])
+                    detected += fault.rejected
+    if not totals:
+        return None
+    return Cost(len(totals), sum(totals) / len(totals), detected / searching if searching else None)

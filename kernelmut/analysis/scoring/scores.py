@@ -1,0 +1,386 @@
+"""A checker's score: the witnessed faults that it detects, and the correct programs that it rejects."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelmut.analysis.scoring import depth
+from kernelmut.analysis.scoring.causes import miss_causes
+from kernelmut.analysis.scoring.half_types import in_half_types
+from kernelmut.analysis.scoring.intervals import detection_interval
+from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.matrix.verdicts import Rejected, case_margins, case_probes, case_verdicts, rejects
+from kernelmut.matrix.witness import Class, Exposure, Finding, unsound_rewrites
+from kernelmut.mutation.rule import FAMILIES
+from kernelmut.spec.protocols.lookup import Checker
+from kernelmut.spec.protocols.protocol import Protocol
+
+
+@dataclass(frozen=True)
+class Rate:
+    scored: int
+    detected: int
+    not_run: int
+    """Witnessed faults on which the checker has no verdict. They are not among those scored."""
+    detection: float | None
+    interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class ProblemRate(Rate):
+    title: str
+    rejects_original: bool
+    scaled: bool
+    in_benchmark: bool
+    """False if the protocol's revision of its benchmark lacks the problem, which no run can mend."""
+
+
+@dataclass(frozen=True)
+class Miss:
+    id: str
+    family: str
+    rule: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class FalseRejection:
+    id: str
+    problem: str
+    kind: str
+    tolerance_needed: float | None
+    tolerance_needed_no_tf32: float | None
+    exception: str | None = None
+    """The one by which a user's check rejected it."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """Over the scored faults that reached this case. A protocol stops once it has rejected a fault."""
+
+    run: int
+    failed: int
+
+
+@dataclass(frozen=True)
+class Against:
+    """Two checkers on the faults that both score."""
+
+    baseline: str
+    common: int
+    detected: int
+    baseline_detected: int
+
+
+@dataclass(frozen=True)
+class Depth:
+    """The last two cover the faults of lowered models alone."""
+
+    levels: dict[str, Rate]
+    distances: dict[str, Rate]
+    followed_by: dict[str, Rate]
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What a checker says of each seeded fault beside its misses, by id. A baseline is compared on these."""
+
+    caught: list[str]
+    unjudged: list[str]
+    """Both among the faults of the headline."""
+    unsearched: list[str]
+    """It has not rejected these, and their search for a witness is not over."""
+    also_caught: list[str]
+    """Witnessed faults outside the headline, but for races."""
+    also_passed: list[str]
+    """Any mutant outside the headline that it accepts, with a witness or without."""
+
+
+@dataclass(frozen=True)
+class Score(Ledger, Rate):
+    name: str
+    description: str
+    bounds: tuple[float, float] | None
+    scaled: bool
+    false_rejections: int
+    correct_programs: int
+    falsely_rejected: list[FalseRejection]
+    families: dict[str, Rate]
+    problems: dict[str, ProblemRate]
+    other_faults: dict[str, Rate]
+    causes: dict[str, int]
+    misses: list[Miss]
+    cases: list[Case]
+    against: Against | None
+    depth: Depth
+    correct_not_run: int
+    """Of the correct programs, those that have passed some cases and have no verdict on the others."""
+    left_out: int
+    """The witnessed faults of the problems whose original it rejects."""
+
+    @property
+    def absent(self) -> list[str]:
+        """The problems that it has no official inputs for."""
+        return [name for name, rate in self.problems.items() if not rate.in_benchmark]
+
+    @property
+    def unmeasured(self) -> int:
+        """Of the faults not run, those that a run could judge. The rest are in absent problems."""
+        return sum(rate.not_run for rate in self.problems.values() if rate.in_benchmark)
+
+
+class Verdict(NamedTuple):
+    """What a checker says of one program."""
+
+    problem: ProblemMatrix
+    finding: Finding
+    cases: list[Rejected]
+    rejected: Rejected
+
+    @property
+    def cases_met(self) -> list[Rejected]:
+        """Those that a checker runs if it stops at the first failure."""
+        return self.cases[: self.cases.index(True) + 1] if self.rejected else self.cases
+
+
+def verdicts_on(judged: Judged, checker: Checker) -> list[Verdict]:
+    problem, found = judged
+    if isinstance(checker, Protocol) and (dtypes := checker.procedure(problem.row.substrate).half_types_only):
+        found = in_half_types(problem, found, dtypes)
+    said = case_verdicts(problem, checker)
+    crashed = problem.crashed_rewrites if isinstance(checker, Protocol) else []
+    for at in (*crashed, *unsound_rewrites(problem)):
+        said[at] = [None] * len(said[at])
+    return [
+        Verdict(problem, finding, cases, rejects(cases)) for finding, cases in zip(found, said, strict=True)
+    ]
+
+
+def fault_verdicts(verdicts: Sequence[Verdict]) -> Iterator[Verdict]:
+    """One problem's witnessed faults; none if the checker rejects the original, as it then tells nothing."""
+    rejects_original = verdicts[verdicts[0].problem.original].rejected
+    for verdict in verdicts:
+        if verdict.finding.mutant.kind == Kind.FAULT and verdict.finding.witness and not rejects_original:
+            yield verdict if rejects_original is False else verdict._replace(rejected=None)
+
+
+def headline_verdicts(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    return [fault for fault in fault_verdicts(verdicts) if fault.finding.is_headline]
+
+
+def rate(verdicts: Iterable[Verdict]) -> Rate:
+    verdicts = list(verdicts)
+    scored = [
+        ((verdict.problem.file_of(verdict.finding.mutant), verdict.finding.mutant.function), verdict.rejected)
+        for verdict in verdicts
+        if verdict.rejected is not None
+    ]
+    detected = sum(rejected for _, rejected in scored)
+    detection = detected / len(scored) if scored else None
+    return Rate(len(scored), detected, len(verdicts) - len(scored), detection, detection_interval(scored))
+
+
+def bounds(
+    faults: Sequence[Verdict], checker: Checker, unsearched: Sequence[Verdict] = ()
+) -> tuple[float, float] | None:
+    """Detection if every fault with no verdict were missed, and if it were caught. None if there is none.
+
+    Those faults are no random sample: margins may prove a pass and leave a failure open, or the reverse.
+    Each of `unsearched` is a miss at the lower end. At the upper it is caught, or else it is no fault.
+    """
+    open_problems = {fault.problem.row.id: fault.problem for fault in faults if fault.rejected is None}
+    absent = {name for name, problem in open_problems.items() if not has_inputs(problem, checker)}
+    said = Counter(fault.rejected for fault in faults if fault.problem.row.id not in absent)
+    if not (said[None] or unsearched):
+        return None
+    at_best = said.total() + sum(each.rejected is None for each in unsearched)
+    return said[True] / (said.total() + len(unsearched)), 1 - said[False] / max(1, at_best)
+
+
+def score(judged: Sequence[Judged], checker: Checker, baseline: Checker | None = None) -> Score:
+    by_problem = [verdicts_on(each, checker) for each in judged]
+    faults = [_by_exposure(fault_verdicts(verdicts)) for verdicts in by_problem]
+    headline = [fault for own in faults for fault in own[Exposure.VALUES]]
+    correct = [each for verdicts in by_problem for each in correct_verdicts(verdicts)]
+    unsearched = [each for verdicts in by_problem for each in _unsearched(verdicts, checker)]
+    falsely_rejected = [each for verdicts in by_problem for each in _false_rejections(verdicts, checker)]
+    problems = {}
+    misses: list[Miss] = []
+    for (problem, _), verdicts, own in zip(judged, by_problem, faults, strict=True):
+        problems[problem.row.id] = _problem_rate(verdicts[problem.original], own[Exposure.VALUES], checker)
+        misses += _misses(problem, own[Exposure.VALUES], checker)
+    other_exposures = [kind for kind in reversed(Exposure) if kind not in (Exposure.NONE, Exposure.VALUES)]
+    compared = None
+    if baseline and baseline != checker:
+        theirs = (fault for each in judged for fault in headline_verdicts(verdicts_on(each, baseline)))
+        compared = against(headline, baseline.name, theirs)
+    return Score(
+        **vars(rate(headline)),
+        name=checker.name,
+        description=checker.description,
+        bounds=bounds(headline, checker, unsearched),
+        scaled=any(problem.scaled for problem in problems.values()),
+        false_rejections=len(falsely_rejected),
+        correct_programs=len(correct),
+        falsely_rejected=falsely_rejected,
+        families={name: rate(f for f in headline if f.finding.mutant.family == name) for name in FAMILIES},
+        problems=problems,
+        other_faults={
+            kind.label: rate(fault for own in faults for fault in own[kind]) for kind in other_exposures
+        },
+        causes=dict(Counter(miss.cause for miss in misses).most_common()),
+        misses=misses,
+        cases=_cases([fault for fault in headline if fault.rejected is not None]),
+        against=compared,
+        depth=_depth(headline),
+        correct_not_run=sum(verdict.rejected is None for verdict in correct),
+        left_out=sum(
+            each.finding.is_headline for own in by_problem if _of_original(own).rejected for each in own
+        ),
+        **vars(_ledger(by_problem, headline, unsearched)),
+    )
+
+
+def _of_original(verdicts: Sequence[Verdict]) -> Verdict:
+    return verdicts[verdicts[0].problem.original]
+
+
+def correct_verdicts(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """One problem's correct programs that have met any case.
+
+    One case can reject a program, and it takes all to accept it. So if those with no verdict yet were
+    left out, a protocol that is partly measured would seem to reject every correct program.
+    """
+    correct = (each for each in verdicts if each.finding.mutant.kind != Kind.FAULT)
+    return [each for each in correct if any(case is not None for case in each.cases)]
+
+
+def _unsearched(verdicts: Sequence[Verdict], checker: Checker) -> list[Verdict]:
+    """One problem's mutants that may yet prove to be misses."""
+    if _of_original(verdicts).rejected or not has_inputs(verdicts[0].problem, checker):
+        return []
+    faults = (each for each in verdicts if each.finding.mutant.kind == Kind.FAULT)
+    return [each for each in faults if each.finding.verdict == Class.NOT_RUN and not each.rejected]
+
+
+def _ledger(
+    by_problem: Sequence[Sequence[Verdict]], headline: Sequence[Verdict], unsearched: Sequence[Verdict]
+) -> Ledger:
+    def ids(verdicts: Iterable[Verdict]) -> list[str]:
+        return sorted(each.finding.mutant.id for each in verdicts)
+
+    others = [
+        each
+        for own in by_problem
+        if _of_original(own).rejected is False
+        for each in own
+        if each.finding.mutant.kind == Kind.FAULT and not each.finding.is_headline
+    ]
+    return Ledger(
+        caught=ids(each for each in headline if each.rejected),
+        unjudged=ids(each for each in headline if each.rejected is None),
+        unsearched=ids(unsearched),
+        also_caught=ids(e for e in others if e.rejected and e.finding.witness and not e.finding.mutant.race),
+        also_passed=ids(each for each in others if each.rejected is False),
+    )
+
+
+def _depth(faults: Sequence[Verdict]) -> Depth:
+    levels = defaultdict(list)
+    distances: dict[str, list[Verdict]] = {name: [] for name in depth.DISTANCES}
+    followed_by: dict[str, list[Verdict]] = {name: [] for name in depth.FOLLOWED_BY}
+    for fault in faults:
+        if level := depth.level_of(fault.problem):
+            levels[level].append(fault)
+        if call := fault.problem.call_of(fault.finding.mutant):
+            distances[depth.distance_group(call)].append(fault)
+            for name in depth.follower_groups(call):
+                followed_by[name].append(fault)
+    groupings = levels, distances, followed_by
+    return Depth(*({name: rate(own) for name, own in groups.items() if own} for groups in groupings))
+
+
+def _by_exposure(faults: Iterable[Verdict]) -> dict[Exposure, list[Verdict]]:
+    grouped = defaultdict(list)
+    for fault in faults:
+        grouped[fault.finding.exposure].append(fault)
+    return grouped
+
+
+def is_scaled(problem: ProblemMatrix, checker: Checker) -> bool:
+    probes = (
+        case_probes(problem, checker.procedure(problem.row.substrate))
+        if isinstance(checker, Protocol)
+        else []
+    )
+    return any(probe.scaled for probe in probes if probe)
+
+
+def _problem_rate(original: Verdict, headline: Sequence[Verdict], checker: Checker) -> ProblemRate:
+    problem = original.problem
+    return ProblemRate(
+        **vars(rate(headline)),
+        title=problem.row.title,
+        rejects_original=bool(original.rejected),
+        scaled=is_scaled(problem, checker),
+        in_benchmark=has_inputs(problem, checker),
+    )
+
+
+def has_inputs(problem: ProblemMatrix, checker: Checker) -> bool:
+    if not isinstance(checker, Protocol):
+        return True
+    procedure = checker.procedure(problem.row.substrate)
+    return any(case_probes(problem, procedure)) or bool(
+        problem.target and procedure.cases[0].probe(problem.target)
+    )
+
+
+def _misses(problem: ProblemMatrix, headline: Sequence[Verdict], checker: Checker) -> Iterator[Miss]:
+    if missed := [fault.finding for fault in headline if fault.rejected is False]:
+        causes = miss_causes(problem, checker, [finding.index for finding in missed])
+        for finding, cause in zip(missed, causes, strict=True):
+            yield Miss(finding.mutant.id, str(finding.mutant.family), str(finding.mutant.rule), cause)
+
+
+def _false_rejections(verdicts: Sequence[Verdict], checker: Checker) -> Iterator[FalseRejection]:
+    rejected = [each.finding for each in verdicts if each.rejected and each.finding.mutant.kind != Kind.FAULT]
+    problem = verdicts[0].problem
+    needed, stored_as = np.full((len(verdicts), 2), np.nan), ""
+    if rejected and isinstance(checker, Protocol):
+        procedure = checker.procedure(problem.row.substrate)
+        stored_as = procedure.function.name_in(problem.dependencies) if procedure.function else ""
+        for column, each in enumerate((procedure, procedure.without_tf32())):
+            if problem.row.id not in each.raises_on:
+                needed[:, column] = case_margins(problem, each)["tolerance"].max(axis=1)
+    for finding in rejected:
+        tolerances = (None if math.isnan(each) else each for each in needed[finding.index].tolist())
+        mutant, (as_it_is, without_tf32) = finding.mutant, tolerances
+        exception = problem.exceptions.get((mutant.key, stored_as))
+        yield FalseRejection(mutant.id, problem.row.id, mutant.kind, as_it_is, without_tf32, exception)
+
+
+def _cases(scored: Sequence[Verdict]) -> list[Case]:
+    run: Counter[int] = Counter()
+    failed: Counter[int] = Counter()
+    for fault in scored:
+        reached = fault.cases_met
+        run.update(case for case, rejected in enumerate(reached) if rejected is not None)
+        failed[len(reached) - 1] += bool(fault.rejected)
+    return [
+        Case(run[case], failed[case]) for case in range(max((len(each.cases) for each in scored), default=0))
+    ]
+
+
+def against(ours: Sequence[Verdict], baseline: str, theirs: Iterable[Verdict]) -> Against:
+    by_key = {fault.finding.mutant.key: fault.rejected for fault in theirs}
+    pairs = [(fault.rejected, by_key.get(fault.finding.mutant.key)) for fault in ours]
+    common = [pair for pair in pairs if None not in pair]
+    ours_detected, theirs_detected = (sum(bool(pair[side]) for pair in common) for side in (0, 1))
+    return Against(baseline, len(common), ours_detected, theirs_detected)

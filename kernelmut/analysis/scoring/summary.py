@@ -1,0 +1,141 @@
+"""What a matrix holds, whatever checker is scored against it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelmut.analysis.scoring.suspected_bugs import SuspectedBug, suspected_bugs
+from kernelmut.matrix.margins import NOT_RUN
+from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.tables import Matrix, ProblemMatrix
+from kernelmut.matrix.witness import (
+    Class,
+    Definition,
+    Exposure,
+    Finding,
+    exposures,
+    findings,
+    original_bugs,
+    unsound_rewrites,
+)
+from kernelmut.spec.targets.lowered_model import Lowering, ModelTarget
+
+
+class Judged(NamedTuple):
+    """A problem, with the finding for each of its programs."""
+
+    problem: ProblemMatrix
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class Harmless:
+    tried: int
+    witnessed: int
+    """Any witness at all counts, replayed or not: each is a bug in the oracle."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of a model runs on kernels. Views and copies count neither way."""
+
+    calls: int
+    left_in_pytorch: dict[str, int]
+    share: float
+
+    @classmethod
+    def of(cls, lowering: Lowering) -> "Coverage":
+        calls = len(lowering.calls)
+        return cls(calls, dict(lowering.left), calls / (calls + sum(lowering.left.values())))
+
+
+@dataclass(frozen=True)
+class MatrixSummary:
+    device: str
+    torch: str
+    triton: str
+    format_version: int
+    witness: str
+    problems: list[str]
+    edits: int
+    mutants: int
+    funnel: dict[str, int]
+    witnessed_by: dict[str, int]
+    harmless: Harmless
+    valid_probes: int
+    invalid_probes: int
+    original_bugs: dict[str, list[str]]
+    crashed_rewrites: list[str]
+    models: dict[str, Coverage]
+    suspected_bugs: dict[str, list[SuspectedBug]] = field(default_factory=dict)
+    """What `original_bugs` is to a declared schema, for an inferred one."""
+    unreached: list[str] = field(default_factory=list)
+    """The ids of the mutants whose line no probe compiles or runs."""
+    unselected: int = 0
+    """How many stored programs are left out, since the last audit of their problem did not select them."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """By problem, why its last run failed."""
+    outdated: dict[str, str] = field(default_factory=dict)
+    """By problem, a file of it that has changed since it was measured."""
+
+    @property
+    def measured_on(self) -> str:
+        return f"{self.device}, torch {self.torch}, Triton {self.triton}"
+
+
+def judge(problems: Sequence[ProblemMatrix], definition: Definition) -> list[Judged]:
+    return [Judged(problem, findings(problem, definition)) for problem in problems]
+
+
+def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) -> MatrixSummary:
+    faults = [finding for _, found in judged for finding in found if finding.mutant.kind == Kind.FAULT]
+    classes, exposed = Counter(fault.verdict for fault in faults), Counter(fault.exposure for fault in faults)
+    gates = [gate for problem, _ in judged for gate in problem.gates.values()]
+    tried = witnessed = 0
+    for problem, found in judged:
+        harmless = [f.index for f in found if f.mutant.kind == Kind.HARMLESS and f.verdict != Class.DUPLICATE]
+        harmless = sorted(set(harmless) - set(unsound_rewrites(problem)))
+        tried += int((problem.cells["outcome"][harmless] != NOT_RUN).any(axis=(1, 2, 3)).sum())
+        witnessed += int(exposures(problem, definition, harmless).any(axis=(1, 2, 3)).sum())
+    environment = matrix.environment
+    return MatrixSummary(
+        device=environment.device,
+        torch=environment.torch,
+        triton=environment.triton,
+        format_version=matrix.format_version,
+        witness=definition.value,
+        problems=[problem.row.id for problem, _ in judged],
+        edits=len(
+            {(p.file_of(row), row.edit) for p, _ in judged for row in p.mutants if row.kind == Kind.FAULT}
+        ),
+        mutants=len(faults),
+        funnel={verdict.value: classes[verdict] for verdict in Class},
+        witnessed_by={kind.label: exposed[kind] for kind in reversed(Exposure) if kind != Exposure.NONE},
+        harmless=Harmless(tried, witnessed),
+        valid_probes=sum(gate.invalid is None for gate in gates),
+        invalid_probes=sum(gate.invalid is not None for gate in gates),
+        original_bugs={problem.row.id: bugs for problem, _ in judged if (bugs := original_bugs(problem))},
+        crashed_rewrites=[problem.mutants[at].id for problem, _ in judged for at in problem.crashed_rewrites],
+        models={
+            p.row.id: Coverage.of(p.target.lowering)
+            for p, _ in judged
+            if p.row.lowering and isinstance(p.target, ModelTarget)
+        },
+        suspected_bugs=suspected_bugs(problem for problem, _ in judged),
+        unreached=[fault.mutant.id for fault in faults if fault.verdict == Class.UNREACHED],
+        unselected=sum(len(problem.row.mutants) - len(problem.mutants) for problem, _ in judged),
+        failures=failures_of(matrix, judged),
+        outdated=outdated_among(judged),
+    )
+
+
+def failures_of(matrix: Matrix, judged: Sequence[Judged]) -> dict[str, str]:
+    last = {problem.row.id: matrix.last_runs.get(problem.row.id) for problem, _ in judged}
+    return {name: run.failure for name, run in last.items() if run and run.failure}
+
+
+def outdated_among(judged: Sequence[Judged]) -> dict[str, str]:
+    edited = {p.row.id: p.dependencies.edited_since(p.row.key, Path(p.row.file)) for p, _ in judged}
+    return {name: str(read) for name, read in edited.items() if read}

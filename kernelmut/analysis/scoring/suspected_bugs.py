@@ -1,0 +1,102 @@
+"""Inputs on which a kernel with an inferred schema is wrong without refusing them.
+
+Nobody has said that they are legal, so each is a fact about the kernel and only some are its bugs.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kernelmut.matrix.rows import GateRow, Outcome
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.targets.inferred_domain import OUTSIDE_THE_GUESS, REFUSED
+from kernelmut.spec.targets.target import Target
+from kernelmut.substrate import Substrate
+
+_ENDED = f"{REFUSED}the unmutated code fails "
+_SIZES_ALONE = re.compile(r"([^,=]+ = \d+(, |$))*(backward)?")
+"""How an entry of `wrong_on` names an input that has values and a dtype like the example's."""
+_LEAST_SIZE = 3
+"""A smaller whole number is an axis or a switch."""
+
+
+@dataclass(frozen=True)
+class SuspectedBug:
+    input: str
+    failure: str
+    certain: bool
+    """The input is like the example but for its sizes or direction, and no guess of ours can be to blame."""
+    fails_gates: bool = True
+    """False only for a strided view, which few kernels are meant to take."""
+
+
+def found_by_trials(substrate: Substrate) -> list[SuspectedBug]:
+    return [
+        SuspectedBug(input, failure, bool(_SIZES_ALONE.fullmatch(input)) and not _may_hide_a_rule(substrate))
+        for input, failure in substrate.wrong_on.items()
+    ]
+
+
+def suspected_bugs(problems: Iterable[ProblemMatrix]) -> dict[str, list[SuspectedBug]]:
+    """By problem, the certain ones first, and then the smallest."""
+    # Reading a declaration takes a while, and a census has hundreds.
+    targets = ((each, each.target) for each in problems if "inferred" in each.row.source)
+    found = {
+        target.id: [*found_by_trials(target.substrate), *_found_by_probes(problem, target)]
+        for problem, target in targets
+        if target and target.substrate.inferred
+    }
+    return {name: sorted(bugs, key=lambda bug: not bug.certain) for name, bugs in found.items() if bugs}
+
+
+def _found_by_probes(problem: ProblemMatrix, target: Target) -> Iterable[SuspectedBug]:
+    gated = [
+        (row.name, Probe.from_recipe(row.recipe), problem.gates[row.key])
+        for row in sorted(problem.probes, key=lambda row: row.elements)
+        if row.key in problem.gates
+    ]
+    ordinary = Counter(not gate.invalid for _, probe, gate in gated if _is_like_the_example(probe, target))
+    # If most fail, such values may themselves be outside what it takes.
+    is_plain = ordinary[True] > ordinary[False] and not _may_hide_a_rule(target.substrate)
+    for name, probe, gate in gated:
+        if failure := _failure(gate):
+            sizes = [f"{dim} = {size}" for dim, size in probe.sizes.items()]
+            # A hang may be a busy machine, and a crash a device-side assertion.
+            is_measured = not failure.startswith((f"({Outcome.HUNG})", f"({Outcome.CRASHED})"))
+            certain = is_plain and is_measured and _is_like_the_example(probe, target)
+            is_dense = probe.layout == "dense"
+            yield SuspectedBug(
+                ", ".join([*sizes, name.partition("/")[2] or name]), failure, certain, is_dense
+            )
+
+
+def _failure(gate: GateRow) -> str | None:
+    """To raise is to refuse, and so is to fail to compile."""
+    why = gate.invalid or ""
+    if why.startswith(OUTSIDE_THE_GUESS):
+        return why.removeprefix(OUTSIDE_THE_GUESS)
+    endings = tuple(f"{_ENDED}({each})" for each in (Outcome.WRONG_SHAPE, Outcome.CRASHED, Outcome.HUNG))
+    return why.removeprefix(_ENDED) if why.startswith(endings) else None
+
+
+def _is_like_the_example(probe: Probe, target: Target) -> bool:
+    official = target.problem.official.get("current")
+    return (
+        official is not None
+        and (probe.dtype, probe.layout, probe.upstream_layout) == ("float32", "dense", "dense")
+        and all(
+            probe.values[name] == Values(official.exceptions.get(name, official.values))
+            for name, tensor in target.substrate.tensors.items()
+            if tensor.is_real and not tensor.initialiser
+        )
+    )
+
+
+def _may_hide_a_rule(substrate: Substrate) -> bool:
+    """Indices may have to be sorted or distinct, and a whole number may have to follow a size."""
+    numbers = [value for value in substrate.options.values() if type(value) is int]
+    numbers += [int(word) for word in re.findall(r"(?<![\w.])\d+(?![\w.])", substrate.call_text)]
+    has_indices = any(tensor.domain == "index" for tensor in substrate.tensors.values())
+    return has_indices or max(numbers, default=0) >= _LEAST_SIZE

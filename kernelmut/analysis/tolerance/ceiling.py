@@ -1,0 +1,77 @@
+"""Read the sweep: the input scale from which a protocol rejects correct programs."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmut.analysis.tolerance.sweep import SIGNS
+from kernelmut.matrix.rescoring import FAILS, UNKNOWN, Verdicts
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.matrix.verdicts import case_margins, overall, procedure_verdicts
+from kernelmut.spec.protocols.protocol import Procedure
+
+
+@dataclass(frozen=True)
+class Step:
+    scale: float
+    rejected: int
+    not_run: int
+    original_error: float | None
+    """The original's largest absolute error."""
+
+
+@dataclass(frozen=True)
+class OwnCases:
+    """What the protocol's own cases make of the correct programs. The sweep's sizes may hide it."""
+
+    rejected: int
+    not_run: int
+    original_error: float | None
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    passes_up_to: float | None
+    """Every correct program passes at this scale, and at each smaller one."""
+    fails_at: float | None
+    """The smallest scale at which one is known to fail."""
+    steps: list[Step]
+
+
+def ceilings(problem: ProblemMatrix, sweep: Procedure, programs: Sequence[int]) -> dict[str, Ceiling]:
+    """By the inputs' signs."""
+    found = {}
+    for signs, values in SIGNS.items():
+        cases = [case for case in sweep.cases if case.inputs.values == values]
+        verdicts = procedure_verdicts(problem, sweep, cases)[list(programs)]
+        margins = case_margins(problem, sweep, cases)[problem.original]
+        steps = [
+            Step(case.scale, *_counts(verdicts[:, at]), _largest_error(margins[[at]]))
+            for at, case in enumerate(cases)
+        ]
+        passed = itertools.takewhile(lambda step: not step.rejected and not step.not_run, steps)
+        found[signs] = Ceiling(
+            passes_up_to=max((step.scale for step in passed), default=None),
+            fails_at=min((step.scale for step in steps if step.rejected), default=None),
+            steps=steps,
+        )
+    return found
+
+
+def own_cases(problem: ProblemMatrix, procedure: Procedure, programs: Sequence[int]) -> OwnCases:
+    verdicts = overall(procedure_verdicts(problem, procedure)[list(programs)])
+    return OwnCases(*_counts(verdicts), _largest_error(case_margins(problem, procedure)[problem.original]))
+
+
+def _counts(verdicts: Verdicts) -> tuple[int, int]:
+    return int((verdicts == FAILS).sum()), int((verdicts == UNKNOWN).sum())
+
+
+def _largest_error(margins: NDArray[np.void]) -> float | None:
+    """None unless every case was measured."""
+    largest = float(margins["atols"][:, 0].max())
+    return None if math.isnan(largest) else largest

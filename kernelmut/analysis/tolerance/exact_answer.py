@@ -1,0 +1,113 @@
+"""Upper bounds on how far the exact answer is from a protocol's reference, which a tolerance has to allow.
+
+Correct programs do not show this distance: one that sums in the reference's order shares its rounding errors.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmut.analysis.tolerance.fitting import Runs
+from kernelmut.matrix.rows import MARGIN_RTOLS, Environment, Outcome
+from kernelmut.matrix.rulings import Ruling, read_rulings, shipped_file
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.matrix.verdicts import case_margins
+from kernelmut.matrix.witness import ended
+from kernelmut.spec.protocols.cases import Case
+from kernelmut.spec.protocols.comparison import EXACT
+from kernelmut.spec.protocols.protocol import Procedure, Protocol
+from kernelmut.spec.targets.target import BUNDLED_PREFIX
+
+_RTOLS = np.array(MARGIN_RTOLS)
+_NO_LABEL = -1
+
+
+def against_exact(protocol: Protocol) -> Protocol:
+    """The protocol's cases with the exact answer as their reference. Only correct programs meet them."""
+    changed = protocol.changed(lambda own: dataclasses.replace(own, reference=EXACT, meets="none"))
+    return dataclasses.replace(changed, name=f"{protocol.name}-fp64")
+
+
+def exact_answer_runs(
+    problem: ProblemMatrix, procedure: Procedure, dtype: str, measured_on: Environment
+) -> Runs | None:
+    """For each case in this dtype, margins that the exact answer's do not exceed. None if one is unknown."""
+    cases = [case for case in procedure.cases if case.dtype == dtype and _applies(case, problem)]
+    margins = case_margins(problem, procedure, cases)[problem.original]
+    if not cases or procedure.reference.name == EXACT.name:
+        return Runs(margins[:0], [])
+    from_exact = case_margins(problem, procedure.replacing(reference=EXACT), cases)[problem.original]
+    refereed = _refereed(problem, procedure, cases, measured_on)
+    is_measured, is_refused = ended(from_exact, Outcome.FINISHED), ended(margins, Outcome.UNSUPPORTED)
+    is_known = ended(margins, Outcome.FINISHED) & (is_measured | ~np.isnan(refereed))
+    if not (is_known | is_refused).all():
+        return None
+    bounds = np.where(is_measured, _summed(margins, from_exact), _of_tolerance(margins, refereed))
+    bounds["label"] = _NO_LABEL
+    return Runs(bounds[is_known], [])
+
+
+def _applies(case: Case, problem: ProblemMatrix) -> bool:
+    if case.name in problem.protocol_cases or problem.target is None:
+        return True
+    return case.probe(problem.target) is not None
+
+
+@np.errstate(invalid="ignore")
+def _summed(from_reference: NDArray[np.void], from_exact: NDArray[np.void]) -> NDArray[np.void]:
+    """Bounds by the triangle inequality, from the original's margins against the reference and against fp64.
+
+    Each margin's rtol multiplies another output's magnitude, which the outputs' largest distances allow for.
+    """
+    to_reference, to_exact = from_reference["atols"][:, :1], from_exact["atols"][:, :1]
+    apart = to_reference + to_exact
+    bounds = from_reference.copy()
+    bounds["atols"] = np.fmin(
+        from_reference["atols"] + to_exact * (1 + _RTOLS), from_exact["atols"] + to_reference + apart * _RTOLS
+    )
+    # Or the two share the rtol, each at the next lower stored one, which is at most half as large.
+    shared = from_reference["atols"] + from_exact["atols"] + (to_exact + apart) * _RTOLS
+    bounds["atols"][:, 1:] = np.fmin(bounds["atols"][:, 1:], shared[:, :-1])
+    relative = from_reference["tolerance"] * (1 + to_exact[:, 0]) + from_exact["tolerance"] * (
+        1 + apart[:, 0]
+    )
+    bounds["tolerance"] = np.fmin(relative, apart[:, 0])
+    return bounds
+
+
+@np.errstate(invalid="ignore")
+def _of_tolerance(margins: NDArray[np.void], tolerance: NDArray[np.float64]) -> NDArray[np.void]:
+    """Bounds for an output that passes at atol = rtol = `tolerance`, on the cases of these margins."""
+    bounds, column = margins.copy(), tolerance[:, None]
+    bounds["tolerance"] = tolerance
+    bounds["atols"] = column + np.maximum(column - _RTOLS, 0) * margins["reference_scale"][:, None]
+    return bounds
+
+
+def _refereed(
+    problem: ProblemMatrix, procedure: Procedure, cases: Sequence[Case], measured_on: Environment
+) -> NDArray[np.float64]:
+    """For each case, the atol = rtol that the exact answer needs by the shipped rulings of `referee`, or NaN.
+
+    A ruling holds for a bundled problem's official inputs at full size, on its own device and PyTorch.
+    """
+    ruling = _rulings().get(problem.row.id) if problem.row.file.startswith(BUNDLED_PREFIX) else None
+    needed = None
+    if ruling and (ruling.device, ruling.torch) == (measured_on.device, measured_on.torch):
+        by_reference = {"cudnn": ruling.reference_margin, "off": ruling.reference_margin_no_tf32}
+        needed = by_reference.get(procedure.reference.name)
+
+    def is_official(case: Case) -> bool:
+        at = problem.protocol_cases.get(case.name)
+        is_plain = case.inputs.revision == "current" and not case.changes
+        return is_plain and at is not None and not problem.probes[at].scaled
+
+    return np.array([needed if is_official(case) else None for case in cases], np.float64)
+
+
+@functools.cache
+def _rulings() -> dict[str, Ruling]:
+    return {ruling.problem: ruling for ruling in read_rulings(shipped_file())}

@@ -1,0 +1,88 @@
+"""The tightest tolerance of a given form that stored margins prove to pass some correct programs."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from decimal import ROUND_CEILING, Context, Decimal
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmut.matrix.margins import Label
+from kernelmut.matrix.rescoring import PASSES, Verdicts, rescore
+from kernelmut.matrix.rows import MARGIN_DIGITS
+from kernelmut.spec.protocols.comparison import Comparison
+
+SAFETY_FACTOR = 2
+FLOOR_ULPS = 4
+SetBy = Literal["errors", "exact", "floor", "protocol"]
+
+# Every number of two digits in the range of stored margins, which answer exactly for these.
+_SIZES = [Decimal(digits).scaleb(exponent) for exponent in range(-13, 11) for digits in range(10, 100)]
+_ROUNDING_UP = Context(prec=MARGIN_DIGITS, rounding=ROUND_CEILING)
+# The bits after the point, and the exponent of the smallest normal number.
+_FORMATS = {"float32": (23, -126), "float16": (10, -14), "bfloat16": (7, -126)}
+
+
+class Runs(NamedTuple):
+    """Margins of one problem, in any shape, with the labels that they refer to."""
+
+    margins: NDArray[np.void]
+    labels: Sequence[Label]
+
+    def verdicts(self, comparison: Comparison) -> Verdicts:
+        return rescore(self.margins, self.labels, comparison)
+
+    def clearable(self, form: Comparison) -> "Runs":
+        """Those that some tolerance passes. A crash or a forbidden NaN fails them all, and so sets none."""
+        return Runs(self.margins[self.verdicts(_resized(form, _SIZES[-1])) == PASSES], self.labels)
+
+
+class Fitted(NamedTuple):
+    comparison: Comparison
+    set_by: SetBy
+
+
+def all_pass(runs: Sequence[Runs], comparison: Comparison) -> bool:
+    return all((each.verdicts(comparison) == PASSES).all() for each in runs)
+
+
+def fit(runs: Sequence[Runs], exact: Sequence[Runs], own: Comparison, dtype: str) -> Fitted:
+    """The tolerance for correct programs' `runs` and the `exact` answer's. Every one must be clearable."""
+
+    def safe_for(some: Sequence[Runs]) -> Decimal:
+        needed = bisect.bisect_left(_SIZES, True, key=lambda size: all_pass(some, _resized(own, size)))
+        return _ROUNDING_UP.multiply(_SIZES[needed], SAFETY_FACTOR)
+
+    scales = {scale for each in runs for scale in each.margins["reference_scale"].tolist()}
+    floor = max((_floor(own, scale, dtype) for scale in scales if math.isfinite(scale)), default=0)
+    sizes: dict[SetBy, Decimal] = {
+        "errors": safe_for(runs),
+        "floor": _ROUNDING_UP.create_decimal(floor),
+        "exact": safe_for(exact),
+    }
+    set_by, size = max(sizes.items(), key=lambda item: item[1])
+    # Caution is no reason to loosen a tolerance that has rejected nothing.
+    if 0 < max(own.atol, own.rtol) <= float(size) and all_pass([*runs, *exact], own):
+        return Fitted(own, "protocol")
+    return Fitted(_resized(own, size), set_by)
+
+
+def _resized(form: Comparison, size: Decimal) -> Comparison:
+    """The larger of atol and rtol becomes `size`, and the other keeps its proportion, rounded up."""
+    atol, rtol = (Decimal(repr(each)) for each in (form.atol, form.rtol))
+    if not atol and not rtol:
+        return form._replace(atol=float(size))
+    atol, rtol = (_ROUNDING_UP.divide(each * size, max(atol, rtol)) for each in (atol, rtol))
+    return form._replace(atol=float(atol), rtol=float(rtol))
+
+
+def _floor(form: Comparison, scale: float, dtype: str) -> Decimal:
+    """The size at which an element of this scale may be off by `FLOOR_ULPS`."""
+    bits, least_exponent = _FORMATS[dtype]
+    exponent = max(math.floor(math.log2(scale)), least_exponent) if scale else least_exponent
+    unit = _resized(form, Decimal(1))
+    parts = (unit.atol, unit.rtol * scale)
+    allowed = max(parts) if form.rule == "either" else sum(parts)
+    return Decimal(FLOOR_ULPS * 2.0 ** (exponent - bits) / allowed if allowed else 0)

@@ -1,0 +1,38 @@
+"""The cases that look for a validity ceiling: one draw at each scale, with one sign and with both."""
+
+import dataclasses
+
+from kernelmut.spec.probes.recipe import Values
+from kernelmut.spec.protocols.cases import Inputs
+from kernelmut.spec.protocols.protocol import Procedure, Protocol
+
+SCALES = (0.01, 0.1, 1.0, 10.0, 100.0, 1e3, 1e4)
+SIGNS = {"same": Values("uniform"), "mixed": Values("normal")}
+MOST_ELEMENTS = 2**22
+"""Only independent dimensions shrink to this, so a reduction keeps the length that its error comes from."""
+
+
+def sweep_of(protocol: Protocol) -> Protocol:
+    """The protocol's reference and comparison on the sweep's cases, which only correct programs meet."""
+    return dataclasses.replace(
+        protocol.changed(swept),
+        name=f"{protocol.name}-sweep",
+        description=f"{protocol.name} on inputs scaled by {SCALES[0]:g} to {SCALES[-1]:g}",
+    )
+
+
+def swept(procedure: Procedure) -> Procedure:
+    """Its cases take no seed, size or tolerance from the procedure, so protocols share their cells."""
+    dtypes = {case.dtype for case in procedure.cases}
+    inputs = [
+        Inputs(
+            seeds=(0,) * len(SCALES),
+            revision=procedure.inputs[0].revision,
+            values=values,
+            scales=SCALES,
+            dtypes=("float32" if "float32" in dtypes else min(dtypes),),
+            most_elements=MOST_ELEMENTS,
+        )
+        for values in SIGNS.values()
+    ]
+    return dataclasses.replace(procedure, inputs=inputs, meets="none")

@@ -1,0 +1,125 @@
+"""How wrong an output can be and pass. The largest element decides, since it has the least room."""
+
+import math
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelmut.matrix.rows import LARGEST_STORED, MARGIN_DIGITS, SMALLEST_STORED
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.matrix.verdicts import Rejected, case_margins, rejects
+from kernelmut.spec.protocols.comparison import EITHER_EPSILON, Comparison
+from kernelmut.spec.protocols.protocol import Procedure
+
+
+@dataclass(frozen=True)
+class Vacuity:
+    cases: int
+    not_run: int
+    dtype: str | None
+    """This and the next three are those of the measured case that leaves the least room."""
+    output_scale: float | None
+    atol: float | None
+    rtol: float | None
+    zeros_pass: bool | None
+    error_that_passes: float | None
+    """The reference times 1 plus this passes every case."""
+    error_that_fails: float | None
+    """The reference times 1 plus anything more fails some case."""
+
+
+class _Room(NamedTuple):
+    """What one case proves."""
+
+    passes: float
+    fails: float
+    rejects_zeros: Rejected
+    dtype: str
+    scale: float
+
+
+def vacuity(problem: ProblemMatrix, procedure: Procedure) -> Vacuity:
+    margins = case_margins(problem, procedure)[problem.original]
+    rooms = [
+        _room(margin, procedure.comparison(case), case.dtype)
+        for margin, case in zip(margins, procedure.cases, strict=True)
+        if not math.isnan(margin["reference_scale"])
+    ]
+    if problem.row.id in procedure.raises_on:
+        rooms = [room._replace(passes=-math.inf, fails=0.0, rejects_zeros=True) for room in rooms]
+    not_run = len(margins) - len(rooms)
+    if not rooms:
+        return Vacuity(len(margins), not_run, *[None] * 7)
+    tightest = min(rooms, key=lambda room: (room.passes, -room.scale))
+    comparison = procedure.comparisons[tightest.dtype]
+    rejects_zeros = rejects([room.rejects_zeros for room in rooms] + [None] * not_run)
+    fails = min(room.fails for room in rooms)
+    return Vacuity(
+        cases=len(margins),
+        not_run=not_run,
+        dtype=tightest.dtype,
+        output_scale=tightest.scale,
+        atol=comparison.atol,
+        rtol=comparison.rtol,
+        zeros_pass=None if rejects_zeros is None else not rejects_zeros,
+        error_that_passes=None if not_run or tightest.passes < 0 else _rounded(tightest.passes, ROUND_FLOOR),
+        error_that_fails=None if fails == math.inf else _rounded(fails, ROUND_CEILING),
+    )
+
+
+def _room(margin: np.void, comparison: Comparison, dtype: str) -> _Room:
+    """A pass is argued from the most that the stored scale can stand for, and a failure from the least."""
+    most = float(margin["reference_scale"])
+    if comparison.rule == "none":
+        return _Room(math.inf, math.inf, False, dtype, most)
+    least = _least_rounded_to(most)
+    # The scale leaves out NaNs and infinities, and with those in the reference no output is sure to pass.
+    finite = margin["non_finite"] != 1 and math.isfinite(margin["atols"][0])
+    passes = _largest_error(comparison, most) if finite else -math.inf
+    # A comparison that may overlook the largest element proves no failure by it.
+    fails = _largest_error(comparison, least) if comparison.sees_every_element else math.inf
+
+    rejects_zeros: Rejected = None
+    limit = _largest_taken_for_zero(comparison)
+    if most > 0 and (comparison.zeros_fail or (comparison.sees_every_element and least >= limit)):
+        rejects_zeros = True
+    elif finite and most <= limit:
+        rejects_zeros = False
+    return _Room(passes, fails, rejects_zeros, dtype, most)
+
+
+def _largest_error(comparison: Comparison, size: float) -> float:
+    """The largest e for which `size * (1 + e)` passes against `size`."""
+    atol, rtol = comparison.atol, comparison.rtol
+    # Where rtol multiplies the candidate, an output that is too large widens its own tolerance.
+    widening = 1 - rtol if comparison.relative_to == "candidate" else 1
+    if size == 0 or widening <= 0:
+        return math.inf
+    if comparison.rule == "either":
+        return max(atol / size, rtol * (1 + EITHER_EPSILON / size) / widening)
+    return (atol / size + rtol) / widening
+
+
+def _largest_taken_for_zero(comparison: Comparison) -> float:
+    """The largest reference against which a zero passes."""
+    atol, rtol = comparison.atol, comparison.rtol
+    narrowing = 1 - rtol if comparison.relative_to == "reference" else 1
+    if narrowing <= 0:
+        return math.inf
+    return max(atol, rtol * EITHER_EPSILON / narrowing) if comparison.rule == "either" else atol / narrowing
+
+
+def _least_rounded_to(stored: float) -> float:
+    """A size that was stored so is above this, unless it is zero."""
+    if stored in (0, math.inf):
+        return min(stored, LARGEST_STORED)
+    if stored <= SMALLEST_STORED:
+        return 0.0
+    return float(Decimal(repr(stored)).next_minus(Context(prec=MARGIN_DIGITS)))
+
+
+def _rounded(value: float, direction: str) -> float:
+    # The format drops binary noise, which would turn 2e-4 into 2.1e-4 or 1.9e-4.
+    return float(Context(prec=MARGIN_DIGITS, rounding=direction).create_decimal(f"{value:.14g}"))

@@ -1,0 +1,47 @@
+"""Checkers against one another, on a stored matrix."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from kernelmut.api.arguments import AnyPath, Names, Namings, checkers_named, judged_by, open_matrix
+from kernelmut.spec.protocols.lookup import Naming
+from kernelmut.spec.protocols.protocol_file import built_in_files
+
+if TYPE_CHECKING:
+    from kernelmut.analysis.scoring.difference import Difference
+    from kernelmut.analysis.scoring.league import League
+
+
+def compare(
+    first: Naming, second: Naming, *, matrix: AnyPath | None = None, problems: Names = ()
+) -> Difference:
+    """What `second` gains over `first`, on the faults that both score.
+
+    The part due to inputs is what `second` gains with the tolerances of `first`. The rest is due to its own.
+    """
+    from kernelmut.analysis.scoring.difference import difference
+    from kernelmut.matrix.witness import Definition
+
+    [one], [other] = checkers_named(first), checkers_named(second)
+    stored = open_matrix(matrix)
+    judged = judged_by([one, other], stored, problems, Definition.ORACLE)
+    return difference(judged, one, other, str(stored.environment))
+
+
+def league(protocols: Namings = (), *, matrix: AnyPath | None = None, problems: Names = ()) -> League:
+    """Protocols and suites side by side, by default every built-in protocol. The first is the baseline.
+
+    Of the shipped census it takes by default the problems that all of them have met.
+    """
+    from kernelmut.analysis.scoring.league import league_of
+    from kernelmut.analysis.scoring.problem_selection import on_common_ground
+    from kernelmut.analysis.scoring.summary import summarise
+    from kernelmut.matrix.witness import Definition
+
+    checkers = checkers_named(protocols or list(built_in_files()))
+    stored = open_matrix(matrix)
+    judged = judged_by(checkers, stored, problems, Definition.ORACLE)
+    if matrix is None and not problems:
+        judged = on_common_ground(judged, checkers)
+    return league_of(stored, summarise(stored, judged, Definition.ORACLE), judged, checkers)

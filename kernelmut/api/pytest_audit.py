@@ -1,0 +1,63 @@
+"""Score an existing pytest suite, and write the tests that it lacks."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelmut.api.arguments import AnyPath, Names, listed
+from kernelmut.workflows.pytest_audit.results import RESULT_FOLDER, SuiteAudit
+
+if TYPE_CHECKING:
+    from kernelmut.output.tests.pytest_survivors import AddedTests
+    from kernelmut.workflows.pytest_audit.run import Progress
+
+
+def audit_pytest(
+    file: AnyPath,
+    pytest: str,
+    *,
+    out: AnyPath | None = None,
+    reference: str | None = None,
+    python: AnyPath | None = None,
+    changed_since: str | None = None,
+    skip_failing: bool = False,
+    rules: Names = (),
+    families: Names = (),
+    sample: int | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    workers: int | None = None,
+    time_limit: float | None = None,
+    gpu_memory: int | None = None,
+    progress: Progress | None = None,
+) -> SuiteAudit:
+    """Run the tests that the arguments `pytest` select on the mutants of `file`. This runs their code.
+
+    Results are kept in `out`, and the same call resumes. `reference`, as `file.py:function`, takes the
+    arguments of the file's public function. `python` is the suite's interpreter. `gpu_memory` is in bytes.
+    """
+    from kernelmut.workflows.pytest_audit.run import Request, audit_suite
+    from kernelmut.workflows.pytest_audit.sites import Selection
+
+    request = Request(
+        Path(file),
+        pytest,
+        RESULT_FOLDER if out is None else Path(out),
+        Selection(listed(rules), listed(families), sample, seed, changed_since),
+        reference=reference,
+        python=None if python is None else str(python),
+        device=device,
+        workers=workers,
+        gpu_memory=gpu_memory,
+        time_limit=time_limit,
+        skip_failing=skip_failing,
+    )
+    return audit_suite(request, progress or (lambda *_: None))
+
+
+def synth_pytest(out: AnyPath, *, audit: AnyPath | None = None) -> AddedTests:
+    """Write a test file that kills the witnessed survivors of `audit_pytest`, whose folder is `audit`."""
+    from kernelmut.output.tests.pytest_survivors import write_witnesses
+
+    return write_witnesses(RESULT_FOLDER if audit is None else Path(audit), Path(out))

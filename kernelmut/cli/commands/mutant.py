@@ -1,0 +1,71 @@
+"""The commands about one mutant."""
+
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, cast
+
+import typer
+
+from kernelmut import api
+from kernelmut.cli import options
+from kernelmut.cli.commands.check import replay_failure
+from kernelmut.cli.endings import (
+    DEFAULT_PROTOCOL,
+    GATE_FAILED,
+    ending,
+    hint,
+)
+from kernelmut.cli.options import WORKING_MATRIX
+from kernelmut.cli.output import show
+from kernelmut.cli.views.mutant import dossier_view, replay_view
+from kernelmut.errors import InputError
+from kernelmut.spec.targets.model_files import in_checkout
+
+if TYPE_CHECKING:
+    from kernelmut.workflows.census.replay import Replay
+
+
+def show_mutant(
+    mutant: Annotated[str, typer.Argument(metavar="ID", help="A mutant's id, or the start of its edit's.")],
+    matrix: options.Matrix = None,
+    protocol: options.Protocols = None,
+    json: options.Json = False,
+) -> None:
+    """Show a mutant's diff, its witness, and why each protocol misses it."""
+    matrix = matrix or _working_matrix_with(mutant)
+    dossier = api.show(mutant, matrix=matrix, protocols=protocol or ())
+    checker = (protocol or [DEFAULT_PROTOCOL])[:1]
+    checkout = ["--kernelbench", "DIR"] if dossier.call and in_checkout(dossier.call.model) else []
+    hints = [hint("replay", dossier.id, *checkout, matrix=matrix)] if dossier.witness else []
+    otherwise = hint("audit", "--problem", dossier.id.rpartition(":")[0], "-p", *checker, matrix=matrix)
+    show(dossier, json, ending([*dossier_view(dossier), *hints], otherwise))
+
+
+def replay(
+    witness: Annotated[
+        str, typer.Argument(metavar="ID|FILE", help="A mutant, or JSON of `show` or `check`.")
+    ],
+    matrix: options.Matrix = None,
+    device: options.Device = "auto",
+    kernelbench: options.KernelBench = None,
+    json: options.Json = False,
+) -> None:
+    """Run a witness again. Exits with 1 if the mutant does not fail this time."""
+    if replay_failure(witness, device, kernelbench, json):
+        return
+    matrix = matrix or _working_matrix_with(witness)
+    result = cast("Replay", api.replay(witness, matrix=matrix, device=device, kernelbench=kernelbench))
+    show(result, json, [*replay_view(result), hint("synth", matrix=matrix)])
+    if not result.reproduced:
+        raise typer.Exit(GATE_FAILED)
+
+
+def _working_matrix_with(mutant: str) -> Path | None:
+    """Where `audit TARGET` keeps its results, if this mutant is among them and not in the shipped matrix."""
+
+    def holds(matrix: Path | None) -> bool:
+        with contextlib.suppress(InputError):
+            return bool(api.show(mutant, matrix=matrix))
+        return False
+
+    return WORKING_MATRIX if WORKING_MATRIX.is_dir() and holds(WORKING_MATRIX) and not holds(None) else None

@@ -1,0 +1,103 @@
+"""The commands that examine a protocol's tolerance."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import RenderableType
+
+from kernelmut import api
+from kernelmut.api.tolerance import Tolerance
+from kernelmut.cli import options
+from kernelmut.cli.endings import flagged, hint, require_finished, unless_stopped
+from kernelmut.cli.options import WORKING_MATRIX
+from kernelmut.cli.output import progress_bars, show
+from kernelmut.cli.views.calibration import calibration_view
+from kernelmut.cli.views.tolerance import tolerance_view
+from kernelmut.errors import InputError
+from kernelmut.spec.targets.target import BUNDLED_PREFIX
+
+_Protocol = Annotated[
+    list[str] | None, typer.Option("--protocol", "-p", metavar="NAME", help="A protocol, or its file.")
+]
+_Problems = Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this problem.")]
+
+
+def tolerance(
+    targets: options.TargetsToRun = None,
+    protocol: _Protocol = None,
+    matrix: options.WorkingMatrix = None,
+    problem: _Problems = None,
+    device: options.Device = "auto",
+    time_limit: options.TimeLimit = None,
+    gpu_memory: options.GpuMemory = None,
+    json: options.Json = False,
+) -> None:
+    """Show how wrong an output may be and pass, and at what input scale correct kernels fail."""
+    name, matrix = _only(protocol), matrix or (WORKING_MATRIX if targets else None)
+    with progress_bars() as progress:
+        result = api.tolerance(
+            name,
+            targets=targets or (),
+            matrix=matrix,
+            problems=problem or (),
+            device=device,
+            time_limit=time_limit,
+            gpu_memory=options.parse_memory(gpu_memory),
+            progress=progress,
+        )
+    view = [*tolerance_view(result), _after_tolerance(result, name, matrix)]
+    show(result, json, unless_stopped(view, result.run))
+    if result.run:
+        require_finished(api.Run(result.matrix, result.run))
+
+
+def calibrate(
+    targets: options.TargetsToRun = None,
+    protocol: _Protocol = None,
+    matrix: options.WorkingMatrix = None,
+    problem: _Problems = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.toml", help="Write the tolerances here, as a protocol.")
+    ] = None,
+    device: options.Device = "auto",
+    time_limit: options.TimeLimit = None,
+    gpu_memory: options.GpuMemory = None,
+    json: options.Json = False,
+) -> None:
+    """Find the tightest tolerance for each operator and dtype that spares correct kernels and fp64."""
+    name, matrix = _only(protocol), matrix or (WORKING_MATRIX if targets else None)
+    with progress_bars() as progress:
+        result = api.calibrate(
+            name,
+            targets=targets or (),
+            matrix=matrix,
+            problems=problem or (),
+            out=out,
+            device=device,
+            time_limit=time_limit,
+            gpu_memory=options.parse_memory(gpu_memory),
+            progress=progress,
+        )
+    same_problems = flagged("--problem", problem or (result.run.problems if result.run else None))
+    if out:
+        then = hint("audit", "-p", out, "--against", name, *same_problems, matrix=matrix)
+    else:
+        then = hint("calibrate", "-p", name, "--out", "calibrated.toml", *same_problems, matrix=matrix)
+    show(result, json, unless_stopped([*calibration_view(result), then], result.run))
+    if result.run:
+        require_finished(api.Run(result.matrix, result.run))
+
+
+def _only(protocols: list[str] | None) -> str:
+    if not protocols or len(protocols) > 1:
+        raise InputError("name one protocol, as in --protocol kernelbench-official")
+    return protocols[0]
+
+
+def _after_tolerance(result: Tolerance, protocol: str, matrix: Path | None) -> RenderableType:
+    for name, problem in result.problems.items():
+        if problem.has_official_sizes and not problem.is_swept and not result.run:
+            target = name if problem.file.startswith(BUNDLED_PREFIX) else problem.file
+            return hint("tolerance", target, "-p", protocol, matrix=matrix)
+    return hint("calibrate", "-p", protocol, matrix=matrix)

@@ -1,0 +1,41 @@
+"""A target's edits, and the code that has none."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import RenderableType
+
+from kernelmut.cli.views.layout import StyledLine, diff_lines, heading, plain_lines, text
+from kernelmut.support.words import count
+
+if TYPE_CHECKING:
+    from kernelmut.mutation.edit import Edit
+    from kernelmut.mutation.omission import Omission
+
+
+def edits_view(edits: Sequence[Edit]) -> Iterator[RenderableType]:
+    # There may be thousands, and Rich takes longer to lay out a line than we take to find an edit.
+    names = _short_names({edit.file for edit in edits})
+    yield plain_lines(line for edit in edits for line in _edit_lines(edit, names[edit.file]))
+    yield text(f"{count(len(edits), 'edit')} by {count(len({edit.rule for edit in edits}), 'rule')}")
+
+
+def omissions_view(omissions: Sequence[Omission]) -> Iterator[RenderableType]:
+    if omissions:
+        yield heading("Not mutated")
+        yield plain_lines((omission.message, "") for omission in omissions)
+
+
+def _short_names(files: set[str]) -> dict[str, str]:
+    """A file's name alone, unless another has it too."""
+    uses = Counter(Path(file).name for file in files)
+    return {file: Path(file).name if uses[Path(file).name] == 1 else file for file in files}
+
+
+def _edit_lines(edit: Edit, file: str) -> list[StyledLine]:
+    title = f"{edit.id}  {edit.rule} ({edit.family})  {file}:{edit.line}"
+    return [(title, "bold"), *diff_lines(edit.before, edit.after), ("", "")]

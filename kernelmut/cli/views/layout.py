@@ -1,0 +1,67 @@
+"""Small pieces of terminal layout. Text from files and kernels is never read as markup or as escapes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich import box
+from rich.segment import Segment, Segments
+from rich.style import Style
+from rich.table import Table
+from rich.text import Text
+
+from kernelmut.output.reports.wording import legible
+from kernelmut.support.words import some_of
+
+StyledLine = tuple[str, str]
+_MOST_NAMED = 16
+
+
+def text(content: object, style: str = "") -> Text:
+    return Text(printable(str(content)), style)
+
+
+def printable(content: str) -> str:
+    return legible(content, "?")
+
+
+def heading(content: str) -> Text:
+    return text(f"\n{content}", "bold")
+
+
+def listing(title: str, names: Iterable[str]) -> Iterator[Text]:
+    if joined := some_of(list(names), _MOST_NAMED):
+        yield text(f"{title}: {joined}")
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A header that starts with `>` marks a column of numbers."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        numeric = header.startswith(">")
+        grid.add_column(
+            text(header.removeprefix(">")), justify="right" if numeric else "left", overflow="fold"
+        )
+    for row in rows:
+        grid.add_row(*map(text, row))
+    return grid
+
+
+def plain_lines(lines: Iterable[StyledLine]) -> Segments:
+    """Lines that are printed as they are, with no wrapping."""
+    return Segments(
+        segment
+        for line, style in lines
+        for segment in (Segment(printable(line), Style.parse(style) if style else None), Segment.line())
+    )
+
+
+def diff_lines(before: str, after: str) -> list[StyledLine]:
+    removed = [(f"- {line}", "red") for line in before.splitlines()]
+    return removed + [(f"+ {line}", "green") for line in after.splitlines()]
+
+
+def is_next_step(part: object) -> bool:
+    return isinstance(part, Text) and part.plain.startswith("\nNext: ")
+
+
+def next_step(command: str) -> Text:
+    return text(f"\nNext: {command}", "dim")

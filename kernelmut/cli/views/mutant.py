@@ -1,0 +1,61 @@
+"""One mutant, and the replay of its witness."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rich.console import RenderableType
+
+from kernelmut.cli.views.layout import diff_lines, heading, plain_lines, table, text
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.support.words import count, number
+
+if TYPE_CHECKING:
+    from kernelmut.analysis.scoring.mutant_details import Dossier
+    from kernelmut.workflows.census.replay import Replay
+
+
+def dossier_view(dossier: Dossier) -> Iterator[RenderableType]:
+    note = f": {dossier.note}" if dossier.note else ""
+    yield text(f"{dossier.id} is {dossier.verdict}{note}", "bold")
+    yield text(f"Measured on {dossier.device}")
+    if dossier.before is not None and dossier.after is not None:
+        yield heading(f"{dossier.rule} ({dossier.family}), {dossier.file}:{dossier.line}")
+        yield plain_lines(diff_lines(dossier.before, dossier.after))
+    if call := dossier.call:
+        layer = f", in the layer {call.layer}" if call.layer else ""
+        then = f", which always include {' and '.join(call.followed_by)}" if call.followed_by else ""
+        yield text(f"Only the call {call.site} of {call.model} is changed{layer}")
+        yield text(f"Its result reaches the output through at least {count(call.distance, 'operator')}{then}")
+    if witness := dossier.witness:
+        yield heading(f"Witness ({witness.exposure})")
+        yield text(f"  {Probe.from_json(witness.probe)}")
+        found = _what_happened(witness.outcome, witness.error, witness.rtol, witness.stray_write)
+        yield text(f"  With {witness.memory} in spare memory, {found}")
+    yield text("")
+    rows = (
+        (each.name, each.verdict, each.cause or "-", number(each.tolerance_needed))
+        for each in dossier.protocols
+    )
+    yield table(["Protocol", "Verdict", "Cause of miss", ">Tolerance needed"], rows)
+
+
+def replay_view(replay: Replay) -> Iterator[RenderableType]:
+    yield text(f"{replay.id} {'fails again' if replay.reproduced else 'did not fail this time'}", "bold")
+    yield text(f"Run on {replay.device}")
+    yield text(f"  {Probe.from_json(replay.probe)}")
+    found = _what_happened(replay.outcome, replay.error, replay.rtol, replay.stray_write)
+    yield text(
+        f"  With {replay.memory} in spare memory, {found}" + (f" ({replay.detail})" if replay.detail else "")
+    )
+    yield text(f"  The original's error is {number(replay.original_error)}")
+    for side, digest in (("inputs", replay.input_digest), ("outputs", replay.output_digest)):
+        if digest:
+            yield text(f"  SHA-256 of its {side}: {digest}")
+
+
+def _what_happened(outcome: str, error: float | None, rtol: float | None, stray_write: bool) -> str:
+    ending = f"its run ended as {outcome}"
+    values = f"its error against fp64 is {number(error)}, where rounding explains {number(rtol)}"
+    return (ending if error is None else values) + ("; it writes where it must not" if stray_write else "")

@@ -1,0 +1,31 @@
+"""What kind of input a stored probe is, read from its recipe only where its origin does not say."""
+
+import functools
+from typing import NamedTuple
+
+from kernelmut.matrix.rows import Origin, ProbeRow
+from kernelmut.spec.probes.recipe import Probe
+
+
+class Traits(NamedTuple):
+    backward: bool = False
+    dense: bool = True
+    dtype: str = "float32"
+    sampled: bool = False
+    """Only some of its rows are judged."""
+    plain_values: bool = False
+
+
+_USUAL = Traits()
+
+
+def traits_of(row: ProbeRow) -> Traits:
+    """As far as the oracle's cells go: it judges a protocol's case only if that is dense fp32."""
+    return _USUAL if row.origin == Origin.POOL or row.is_case else _read(row.recipe)
+
+
+@functools.lru_cache(maxsize=2**16)
+def _read(recipe: str) -> Traits:
+    probe = Probe.from_recipe(recipe)
+    dense = probe.layout == probe.upstream_layout == "dense"
+    return Traits(probe.backward, dense, probe.dtype, probe.sampled_rows > 0, probe.has_plain_values)

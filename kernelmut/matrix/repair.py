@@ -1,0 +1,179 @@
+"""Make a damaged matrix whole again. What it lost counts as not run, until a run measures it."""
+
+import datetime
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kernelmut.matrix.columns import to_rows
+from kernelmut.matrix.damage import Damaged
+from kernelmut.matrix.rows import (
+    TABLES,
+    CellRow,
+    Environment,
+    GateRow,
+    Kind,
+    MutantRow,
+    Origin,
+    ProbeRow,
+    ProblemRow,
+    Row,
+    SearchRow,
+)
+from kernelmut.matrix.store import (
+    MANIFEST,
+    check_writable,
+    manifest_copy,
+    open_for_writing,
+    read_environment,
+    read_file,
+    table_files,
+    to_arrow,
+    write_manifest,
+)
+from kernelmut.matrix.tables import Matrix
+from kernelmut.support.files import replace_atomically, sole_writer, writing
+
+_SET_ASIDE = "set-aside"
+_Files = dict[type[Row], dict[Path, pa.Table]]
+
+
+@dataclass
+class Mending:
+    was_damaged: bool = False
+    unreadable: list[str] = field(default_factory=list)
+    unlisted: list[str] = field(default_factory=list)
+    """Problems that lost their original or their pool. Their other results return when they are run."""
+    set_aside: str | None = None
+    """The folder that has each file that was removed or changed, as it was."""
+
+
+def prepare_for_run(folder: Path) -> None:
+    """Refuse a place that cannot hold a matrix, and mend one that is damaged."""
+    try:
+        check_writable(folder)
+        if (folder / MANIFEST).exists():
+            Matrix(folder).require_whole()
+    except Damaged:
+        mend_matrix(folder)
+        logging.getLogger(__name__).warning(
+            "kernelmut: %r was damaged, and is mended. What it lost counts as not run until it is run again",
+            str(folder),
+        )
+
+
+def mend_matrix(folder: Path) -> Mending:
+    """It stays damaged until the last step, so a mending that is cut short is simply done again."""
+    if _is_whole(folder):
+        return Mending()
+    aside = folder / _SET_ASIDE / f"{datetime.datetime.now(datetime.UTC):%Y%m%dT%H%M%S.%f}"
+    mending = Mending(was_damaged=True)
+
+    def keep_copy(path: Path) -> None:
+        with writing(aside):
+            replace_atomically(aside / path.relative_to(folder), path.read_bytes())
+        mending.set_aside = str(aside)
+
+    with sole_writer(folder):
+        if environment := _lost_environment(folder):
+            mending.unreadable.append(str(folder / MANIFEST))
+            if (folder / MANIFEST).exists():
+                keep_copy(folder / MANIFEST)
+            write_manifest(folder, environment, runs=0)
+
+    with open_for_writing(folder, read_environment(folder)) as writer:
+        files, unreadable = _read_what_is_sound(folder)
+        listed = set(_whole(files, ProblemRow)["id"].to_pylist())
+        for record, path, table in list(_without_loose_ends(files)):
+            if table != files[record][path]:
+                keep_copy(path)
+                writer.rewrite(path, table)
+                files[record][path] = table
+        for path in unreadable:
+            keep_copy(path)
+            with writing(path):
+                path.unlink()
+        writer.log("kernelmut mend", sum(len(table) for own in files.values() for table in own.values()))
+    mending.unreadable += map(str, unreadable)
+    mending.unlisted = sorted(listed - set(_whole(files, ProblemRow)["id"].to_pylist()))
+    return mending
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        Matrix(folder).require_whole()
+    except Damaged:
+        return False
+    return True
+
+
+def _lost_environment(folder: Path) -> Environment | None:
+    try:
+        read_environment(folder)
+    except Damaged:
+        return manifest_copy(folder)
+    return None
+
+
+def _read_what_is_sound(folder: Path) -> tuple[_Files, list[Path]]:
+    files: _Files = {record: {} for record in TABLES}
+    unreadable = []
+    for record in TABLES:
+        for path in table_files(folder, record):
+            try:
+                files[record][path] = read_file(path, record)
+            except Damaged:
+                unreadable.append(path)
+    return files, unreadable
+
+
+def _whole(files: _Files, record: type[Row]) -> pa.Table:
+    return pa.concat_tables([to_arrow(record, []), *files[record].values()])
+
+
+def _without_loose_ends(files: _Files) -> Iterator[tuple[type[Row], Path, pa.Table]]:
+    """Each file that may refer to a lost row, without the rows that would keep a run from measuring it."""
+    # A probe passes its gate along with its first cell, so a cell without one would never get it.
+    gated = pc.field("probe").isin(pc.unique(_whole(files, GateRow)["probe"]))
+    known = pc.field("probe").isin(pc.unique(_whole(files, ProbeRow)["key"]))
+    cells = _whole(files, CellRow).select(["mutant", "probe"])
+    intact = {*pc.unique(cells["mutant"]).to_pylist()}
+    intact -= {*pc.unique(cells.filter(~(gated & known))["mutant"]).to_pylist()}
+    found = cells.filter(pc.field("probe").isin(pc.unique(_whole(files, SearchRow)["found"])))
+    shown = set(zip(found["mutant"].to_pylist(), found["probe"].to_pylist(), strict=True))
+
+    for path, table in files[SearchRow].items():
+        searches = [
+            row
+            for row in to_rows(SearchRow, table)
+            if row.mutant in intact and (row.found is None or (row.mutant, row.found) in shown)
+        ]
+        yield SearchRow, path, to_arrow(SearchRow, searches)
+    for path, table in files[CellRow].items():
+        yield CellRow, path, table.filter(gated)
+    yield from _problems_with_what_is_left(files)
+
+
+def _problems_with_what_is_left(files: _Files) -> Iterator[tuple[type[Row], Path, pa.Table]]:
+    kinds = {row.key: row.kind for row in to_rows(MutantRow, _whole(files, MutantRow))}
+    origins = {row.key: row.origin for row in to_rows(ProbeRow, _whole(files, ProbeRow))}
+    latest = {row.id: row for row in to_rows(ProblemRow, _whole(files, ProblemRow))}
+    usable = {
+        name
+        for name, row in latest.items()
+        if Kind.ORIGINAL in map(kinds.get, row.mutants) and Origin.POOL in map(origins.get, row.probes)
+    }
+    for path, table in files[ProblemRow].items():
+        rows = [
+            row._replace(
+                mutants=[key for key in row.mutants if key in kinds],
+                probes=[key for key in row.probes if key in origins],
+            )
+            for row in to_rows(ProblemRow, table)
+            if row.id in usable
+        ]
+        yield ProblemRow, path, to_arrow(ProblemRow, rows)

@@ -1,0 +1,117 @@
+"""What is known of one problem, and the file that keeps it. Nothing here needs torch."""
+
+import json
+import math
+import sys
+import typing
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from kernelmut.errors import InputError
+from kernelmut.spec.targets.target import problem_order
+from kernelmut.support import user_files
+from kernelmut.support.files import write_atomically
+
+OFFICIAL_TOLERANCE = 1e-4
+REFEREEING_TOLERANCE = 1e-2
+METHOD_VERSION = 1
+"""Raise it when a ruling would come out otherwise, so that stored ones are measured again."""
+
+_FORMAT, _FORMAT_VERSION = "kernelmut-referee", 1
+_INFINITY = sys.float_info.max
+"""JSON has none."""
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """A margin is the smallest atol = rtol that passes. None is what does not apply, or was not measured."""
+
+    problem: str
+    title: str
+    file: str
+    key: str
+    device: str
+    torch: str
+    cudnn: int | None = None
+    error: str | None = None
+    refereeable: bool | None = None
+    reference_margin: float | None = None
+    reference_margin_no_tf32: float | None = None
+    exact_passes: bool | None = None
+    finite: bool | None = None
+    zeros_margin: float | None = None
+    zeros_pass: bool | None = None
+    constant: float | None = None
+    constant_margin: float | None = None
+    constant_passes: bool | None = None
+    inputs_margin: float | None = None
+    ignores_inputs: bool | None = None
+    weights_margin: float | None = None
+    ignores_weights: bool | None = None
+    weights_perturbed: bool | None = None
+    random: bool | None = None
+    rerun_margin: float | None = None
+    rerun_passes: bool | None = None
+    cast_error: str | None = None
+    cast_margin: float | None = None
+    cast_breaks: bool | None = None
+    reads: list[list[str]] | None = None
+    """The kind, name and hash of each file, module and variable that its code read."""
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it failed or cannot be judged, if so."""
+        if self.error or self.refereeable:
+            return self.error
+        if self.reference_margin_no_tf32 is None:
+            return "its reference was not compared with fp64"
+        if (self.rerun_margin or 0) > REFEREEING_TOLERANCE:
+            return f"it is random, and two runs differ by {self.rerun_margin:.2g}"
+        if not self.finite and self.reference_margin_no_tf32 == math.inf:
+            return "its output is not finite"
+        return f"with TF32 off, its reference is {self.reference_margin_no_tf32:.2g} from fp64"
+
+
+_FIELD_TYPES = typing.get_type_hints(Ruling)
+
+
+def shipped_file() -> Path:
+    return Path(str(resources.files("kernelmut.kill_matrix"))) / "referee.json"
+
+
+def read_rulings(path: Path) -> list[Ruling]:
+    document = user_files.read_json(path)
+    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+        raise InputError(f"{path} holds something other than referee's results, so it is left as it is")
+    if (version := document.get("format_version")) != _FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}, and this kernelmut reads format {_FORMAT_VERSION}")
+    try:
+        return [
+            Ruling(**{name: _field(name, value) for name, value in record.items()})
+            for record in document["problems"]
+        ]
+    except (KeyError, TypeError, AttributeError, OverflowError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+
+
+def _field(name: str, value: typing.Any) -> typing.Any:
+    if name == "reads":
+        return value and [[str(kind), str(read), str(state)] for kind, read, state in value]
+    # Other tools write 0.0 as 0.
+    if type(value) is int and isinstance(0.0, _FIELD_TYPES[name]):
+        value = float(value)
+    if not isinstance(value, _FIELD_TYPES[name]):
+        raise TypeError(f"{name} cannot be {value!r}")
+    return math.inf if value == _INFINITY else value
+
+
+def write_rulings(path: Path, rulings: Iterable[Ruling]) -> None:
+    """A problem to a line, so that a diff shows which changed."""
+    lines = ",\n".join(
+        json.dumps({name: _INFINITY if value == math.inf else value for name, value in vars(ruling).items()})
+        for ruling in sorted(rulings, key=lambda ruling: problem_order(ruling.problem))
+    )
+    document = f'{{"format": "{_FORMAT}", "format_version": {_FORMAT_VERSION}, "problems": [\n{lines}\n]}}\n'
+    write_atomically(path, document.encode())

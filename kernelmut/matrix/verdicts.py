@@ -1,0 +1,122 @@
+"""What a checker says of each program in a matrix. Where the cells cannot tell, the answer is unknown."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmut.matrix.margins import NOT_RUN
+from kernelmut.matrix.rescoring import FAILS, PASSES, UNKNOWN, Verdicts, recorded, rescore
+from kernelmut.matrix.rows import MutantRow, Outcome, ProbeRow
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.matrix.witness import died, ended
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.protocols.cases import Case
+from kernelmut.spec.protocols.lookup import Checker
+from kernelmut.spec.protocols.protocol import Procedure
+from kernelmut.spec.protocols.suite import Suite
+
+_WINDOWED = re.compile("conv|pool")
+Rejected = bool | None
+_AS_REJECTED = np.array([False, True, None])
+
+
+def rejects(cases: Iterable[Rejected]) -> Rejected:
+    """One failing case rejects a program. It is accepted only if every case is known to pass."""
+    verdicts = list(cases)
+    return True if True in verdicts else None if None in verdicts else False
+
+
+def overall(verdicts: Verdicts) -> Verdicts:
+    """As `rejects`, for every program of a grid at once."""
+    return np.where((verdicts == FAILS).any(axis=1), FAILS, verdicts.min(axis=1)).astype(np.int8)
+
+
+def case_verdicts(problem: ProblemMatrix, checker: Checker) -> list[list[Rejected]]:
+    """For each program, whether each of the checker's cases rejects it."""
+    if isinstance(checker, Suite):
+        verdicts = _suite_verdicts(problem, checker)
+    else:
+        verdicts = procedure_verdicts(problem, checker.procedure(problem.row.substrate))
+    rejected: list[list[Rejected]] = _AS_REJECTED[verdicts].tolist()
+    return rejected
+
+
+def case_probes(problem: ProblemMatrix, procedure: Procedure) -> list[ProbeRow | None]:
+    places = (problem.protocol_cases.get(case.name) for case in procedure.cases)
+    return [None if at is None else problem.probes[at] for at in places]
+
+
+def case_margins(
+    problem: ProblemMatrix, procedure: Procedure, cases: Sequence[Case] | None = None
+) -> NDArray[np.void]:
+    """By program and case: all of the procedure's, or only `cases`."""
+    places = [problem.protocol_cases.get(case.name) for case in cases or procedure.cases]
+    function = procedure.function
+    names = (function.name_in(problem.dependencies),) if function else procedure.reference_names
+    return problem.margins.grid(places, names, procedure.relative_to)
+
+
+def procedure_verdicts(
+    problem: ProblemMatrix, procedure: Procedure, cases: Sequence[Case] | None = None
+) -> Verdicts:
+    return verdicts_from(case_margins(problem, procedure, cases), problem, procedure, cases)
+
+
+def verdicts_from(
+    margins: NDArray[np.void],
+    problem: ProblemMatrix,
+    procedure: Procedure,
+    cases: Sequence[Case] | None = None,
+) -> Verdicts:
+    """Given what `case_margins` returns. Many tolerances can be tried on one grid."""
+    labels = problem.margins.labels
+    if procedure.function:
+        verdicts = recorded(margins, labels, procedure.function.name_in(problem.dependencies))
+    else:
+        verdicts = np.empty(margins.shape, np.int8)
+        dtypes = np.array([case.dtype for case in cases or procedure.cases])
+        for dtype in set(dtypes.tolist()):
+            own = dtypes == dtype
+            verdicts[:, own] = rescore(margins.compress(own, axis=1), labels, procedure.comparisons[dtype])
+    # Our limit is far tighter than a benchmark's, so at full size it may have cut off a slow run.
+    if (hung := ended(margins, Outcome.HUNG)).any():
+        hangs_in_pool = np.any(ended(problem.cells[:, :, 0, 0], Outcome.HUNG) & problem.in_pool, axis=1)
+        verdicts[hung & hangs_in_pool[:, None]] = FAILS
+    if (misshapen := ended(margins, Outcome.WRONG_SHAPE)).any():
+        may_hide = np.array([_may_hide_its_shape(problem, each) for each in problem.mutants])
+        verdicts[misshapen & may_hide[:, None]] = UNKNOWN
+    if problem.row.id in procedure.raises_on:
+        verdicts[margins["outcome"] != NOT_RUN] = FAILS
+    return verdicts
+
+
+def _may_hide_its_shape(problem: ProblemMatrix, mutant: MutantRow) -> bool:
+    """A lowered model stops at a call that gives too few or too many windows. A later pool may take them."""
+    call = problem.call_of(mutant)
+    return call is not None and "pooling" in call.followed_by and bool(_WINDOWED.search(call.substrate))
+
+
+def suite_failures(problem: ProblemMatrix) -> NDArray[np.bool_]:
+    """By program and probe, what a suite can see: it runs on plain memory, with no guard."""
+    cells = problem.cells[:, :, 0, 0]
+    failed = cells["wrong"] | died(cells) | ended(cells, Outcome.WRONG_SHAPE, Outcome.NO_COMPILE)
+    return np.asarray(failed & problem.valid)
+
+
+def _suite_verdicts(problem: ProblemMatrix, suite: Suite) -> Verdicts:
+    by_recipe = {probe.recipe: index for index, probe in enumerate(problem.probes)}
+    probes = [probe for _, probe in suite.problems.get(problem.row.id, [])]
+    model = Probe.from_recipe(problem.probes[0].recipe)
+    for probe in probes:
+        probe.require_names(
+            model.sizes,
+            probe.values if probe.backward else model.values,
+            f"in {suite.name}, a probe of {problem.row.id}",
+        )
+    columns = np.array([by_recipe.get(probe.recipe, -1) for probe in probes] or [-1])
+    cells = problem.cells[:, columns, 0, 0]
+    known = (cells["outcome"] != NOT_RUN) & ~ended(cells, Outcome.UNSUPPORTED) & (columns >= 0)
+    failed = np.where(suite_failures(problem)[:, columns], FAILS, PASSES)
+    return np.where(known, failed, UNKNOWN).astype(np.int8)

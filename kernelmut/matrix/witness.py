@@ -1,0 +1,314 @@
+"""From cells to findings: which cells are witnesses, and which class each mutant ends in."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmut.matrix.margins import NOT_RUN, OUTCOME_CODES
+from kernelmut.matrix.probe_traits import traits_of
+from kernelmut.matrix.rows import BuildRow, Kind, MutantRow, Origin, Outcome, ProbeRow
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.spec.probes.huge import INT32_ELEMENTS
+from kernelmut.spec.targets.target import is_bundled
+
+WITNESS_FORMAT_VERSION = 1
+PAPER_TOLERANCE = 1e-2
+RESIZE_TILE = "resize-tile"
+MOST_HANGS = 4
+"""Each costs its whole time limit. Past this many, the rest of a mutant's pool stays not-run."""
+_TIES = 2**20
+_NOT_COMPILED = "not compiled yet"
+_DEATHS = (Outcome.RAISED, Outcome.CRASHED, Outcome.HUNG)
+
+
+class Definition(StrEnum):
+    """What makes a cell a witness."""
+
+    ORACLE = "oracle"
+    PAPER = "paper"
+    """The published study's: it fails `allclose` at 1e-2 against PyTorch on a valid probe."""
+
+
+class Class(StrEnum):
+    UNVIABLE = "unviable"
+    EQUIVALENT = "equivalent"
+    DUPLICATE = "duplicate"
+    ALWAYS_FAILS = "always-fails"
+    UNREACHED = "unreached"
+    UNWITNESSED = "unwitnessed"
+    WITNESSED = "witnessed"
+    NOT_RUN = "not-run"
+
+
+class Exposure(IntEnum):
+    """What it takes to see a fault. A fault belongs to the highest that it shows."""
+
+    NONE = 0
+    DTYPE = 1
+    GUARD = 2
+    HOSTILE_MEMORY = 3
+    LAYOUT = 4
+    GRADIENT = 5
+    CRASH = 6
+    HUGE_TENSORS = 7
+    VALUES = 8
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
+class Witness(NamedTuple):
+    probe: int
+    hostile: int
+    exposure: Exposure
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    index: int
+    mutant: MutantRow
+    verdict: Class
+    witness: Witness | None = None
+    note: str | None = None
+
+    @property
+    def exposure(self) -> Exposure:
+        return self.witness.exposure if self.witness else Exposure.NONE
+
+    @property
+    def is_headline(self) -> bool:
+        """A seeded fault that gives wrong forward values with no help from hostile memory or a guard."""
+        return self.mutant.kind == Kind.FAULT and self.exposure == Exposure.VALUES
+
+
+def ended(cells: NDArray[np.void], *outcomes: Outcome) -> NDArray[np.bool_]:
+    return _among(np.ascontiguousarray(cells["outcome"]), outcomes)
+
+
+def _among(codes: NDArray[np.uint8], outcomes: Sequence[Outcome]) -> NDArray[np.bool_]:
+    return np.asarray(np.logical_or.reduce([codes == OUTCOME_CODES[outcome] for outcome in outcomes]))
+
+
+def died(cells: NDArray[np.void]) -> NDArray[np.bool_]:
+    return ended(cells, *_DEATHS)
+
+
+def ceiling(probe: ProbeRow) -> Exposure:
+    """What a wrong value on this probe exposes."""
+    traits = traits_of(probe)
+    if traits.dtype != "float32":
+        return Exposure.DTYPE
+    if not traits.dense:
+        return Exposure.LAYOUT
+    if traits.backward:
+        return Exposure.GRADIENT
+    return Exposure.HUGE_TENSORS if probe.elements > INT32_ELEMENTS else Exposure.VALUES
+
+
+def exposures(
+    problem: ProblemMatrix,
+    definition: Definition = Definition.ORACLE,
+    programs: Sequence[int] | None = None,
+    probes: Sequence[int] | None = None,
+) -> NDArray[np.uint8]:
+    """What each cell exposes, in the shape of `problem.cells`, or its part for some programs and probes."""
+    rows = problem.probes if probes is None else [problem.probes[at] for at in probes]
+    columns = problem.cells if probes is None else problem.cells.take(probes, axis=1)
+    cells = columns if programs is None else columns.take(programs, axis=0)
+    wrong, valid = cells["wrong"], np.array(list(map(problem.is_valid, rows)), bool)
+    if definition == Definition.PAPER:
+        wrong = _fails_paper(cells)
+        valid &= ~_fails_paper(columns[problem.original, :, 0, 0])
+    wrong = wrong | ended(cells, Outcome.WRONG_SHAPE)
+
+    # What each symptom exposes, by probe, memory and repetition.
+    if_wrong, if_dead, if_stray = levels = np.zeros((3, *cells.shape[1:]), np.uint8)
+    if_wrong[:, 0], if_dead[:, 0], if_stray[:] = Exposure.VALUES, Exposure.CRASH, Exposure.GUARD
+    if_wrong[:, 1] = if_dead[:, 1] = Exposure.HOSTILE_MEMORY
+    np.minimum(levels, np.array(list(map(ceiling, rows)), np.uint8)[:, None, None], out=levels)
+    levels[:, np.array([traits_of(row).sampled for row in rows], bool)] = Exposure.HUGE_TENSORS
+    levels[:, ~valid] = Exposure.NONE
+    shown = [wrong * if_wrong, died(cells) * if_dead, cells["stray_write"] * if_stray]
+    return np.asarray(np.maximum.reduce(shown))
+
+
+def _fails_paper(cells: NDArray[np.void]) -> NDArray[np.bool_]:
+    return cells["tolerance"] > np.float32(PAPER_TOLERANCE)
+
+
+def ranked_witnesses(problem: ProblemMatrix, mutant: int, exposed: NDArray[np.uint8]) -> list[Witness]:
+    """A mutant's witnesses among `exposed[probe, hostile]`, the best first."""
+    [merits] = _merits(problem, [problem.mutants[mutant]], exposed[None])
+    cells = np.argwhere(exposed).tolist()
+    found = [Witness(probe, hostile, Exposure(exposed[probe, hostile])) for probe, hostile in cells]
+    return sorted(found, key=lambda witness: -merits[witness.probe, witness.hostile])
+
+
+def best_witnesses(
+    problem: ProblemMatrix, mutants: Sequence[MutantRow], exposed: NDArray[np.uint8]
+) -> list[Witness]:
+    """For each program, the first of its ranked witnesses, or else a cell that exposes nothing."""
+    programs = len(mutants)
+    best = _merits(problem, mutants, exposed).reshape(programs, -1).argmax(axis=1)
+    probes, memories = np.divmod(best, 2)
+    levels = map(list(Exposure).__getitem__, exposed[np.arange(programs), probes, memories].tolist())
+    return list(map(Witness, probes.tolist(), memories.tolist(), levels))
+
+
+def _merits(
+    problem: ProblemMatrix, mutants: Sequence[MutantRow], exposed: NDArray[np.uint8]
+) -> NDArray[np.int64]:
+    """Higher for a higher exposure, and then for a smaller probe. A race shows best on the largest."""
+
+    def among_equals(probe: ProbeRow) -> int:
+        """Directed probes come in any order, so their content decides."""
+        if probe.origin != Origin.DIRECTED:
+            return _TIES // 2
+        return probe.key % (_TIES // 2) + traits_of(probe).plain_values * (_TIES // 2)
+
+    elements = np.array([probe.elements for probe in problem.probes], np.int64)
+    signs = np.array([1 if mutant.race else -1 for mutant in mutants], np.int64)
+    merits = exposed * 2 * (elements.max() + 1) + np.outer(signs, elements)[:, :, None]
+    return np.asarray(merits * _TIES + np.array(list(map(among_equals, problem.probes)))[:, None])
+
+
+def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[Class, str | None]]:
+    """The mutants that need no run, or are not built yet, each with its class and a note."""
+    # A sampled case runs the pool's binary, or one for a dtype in which no witness is sought.
+    scopes = {probe.scope for probe in problem.probes if probe.origin != Origin.SAMPLED}
+    variants = {probe.scope for probe in problem.probes if probe.origin == Origin.VARIANT}
+    pool_scope = problem.pool_scope
+    halves = {
+        probe.scope
+        for probe in problem.probes
+        if probe.origin == Origin.VARIANT and ceiling(probe) == Exposure.DTYPE
+    }
+
+    def why_unviable(builds: dict[int, BuildRow]) -> str | None:
+        """An edit that does nothing but stop a half type compiling is no more a fault than any other such."""
+        in_fp32 = {scope: build for scope, build in builds.items() if scope not in halves}
+        deciding = [
+            pool_scope,
+            *sorted(variants - halves),
+            *(sorted(halves) if same_code(in_fp32, original) else []),
+        ]
+        # Where the original does not compile either, the gate says so.
+        failing = (
+            scope
+            for scope in deciding
+            if scope in builds and not (scope in original and original[scope].error)
+        )
+        return next(filter(None, (builds[scope].error for scope in failing)), None)
+
+    def builds_of(mutant: MutantRow) -> dict[int, BuildRow]:
+        return {scope: build for scope in scopes if (build := problem.builds.get((mutant.key, scope)))}
+
+    def same_code(ours: dict[int, BuildRow], theirs: dict[int, BuildRow]) -> bool:
+        """On every specialisation that both were compiled for."""
+        common = ours.keys() & theirs.keys()
+        return pool_scope in common and all(
+            ours[at].code and ours[at].code == theirs[at].code for at in common
+        )
+
+    original = builds_of(problem.mutants[problem.original])
+    settled: dict[int, tuple[Class, str | None]] = {}
+    distinct: dict[tuple[str, int | None], list[tuple[str, dict[int, BuildRow]]]] = defaultdict(list)
+    for index, mutant in sorted(enumerate(problem.mutants), key=lambda item: item[1].id):
+        if mutant.kind == Kind.ORIGINAL:
+            continue
+        builds = builds_of(mutant)
+        reached = any(build.reached for build in builds.values())
+        if pool_scope in original and original[pool_scope].error:
+            settled[index] = Class.NOT_RUN, "the original does not compile"
+        elif pool_scope not in builds:
+            settled[index] = Class.NOT_RUN, _NOT_COMPILED
+        elif error := why_unviable(builds):
+            settled[index] = Class.UNVIABLE, error
+        elif reached and not same_code(builds, original):
+            alike = distinct[mutant.kind, builds[pool_scope].code]
+            if twin := next((name for name, theirs in alike if same_code(builds, theirs)), None):
+                settled[index] = Class.DUPLICATE, f"same compiled code as {twin}"
+            else:
+                alike.append((mutant.id, builds))
+        elif not variants <= builds.keys():
+            settled[index] = Class.NOT_RUN, _NOT_COMPILED
+        elif reached:
+            settled[index] = Class.EQUIVALENT, None
+        else:
+            settled[index] = Class.UNREACHED, "no probe compiles or runs its line"
+    return settled
+
+
+def findings(problem: ProblemMatrix, definition: Definition = Definition.ORACLE) -> list[Finding]:
+    """One finding for each program of the problem: the original, harmless rewrites and faults alike."""
+    settled = settled_by_build(problem)
+    exposed = exposures(problem, definition)
+    first, replay = exposed[..., 0], exposed[..., 1]
+    # Replays were chosen by the oracle's definition. The published one asks for none.
+    confirmed = first if definition == Definition.PAPER else np.minimum(first, replay)
+    failed_once = first.max(axis=(1, 2))
+    outcomes = np.ascontiguousarray(problem.cells["outcome"])
+    replayed = (outcomes[..., 1] != NOT_RUN).any(axis=(1, 2))
+
+    pool = outcomes[..., 0].compress(problem.valid & problem.in_pool, axis=1)
+    ran = pool != NOT_RUN
+    all_gated = all(probe.key in problem.gates for probe in problem.probes if probe.origin == Origin.POOL)
+    complete = (ran & ~_among(pool, [Outcome.UNSUPPORTED])).all(axis=(1, 2)) & all_gated
+    tried = ran[:, :, 0].sum(axis=1)
+    never_compiles = _among(pool[:, :, 0], [Outcome.NO_COMPILE]).sum(axis=1) == tried
+    row_ended = (tried == pool.shape[1]) | (_among(pool, [Outcome.HUNG]).sum(axis=(1, 2)) >= MOST_HANGS)
+    always_dies = (_among(pool[:, :, 0], _DEATHS).sum(axis=1) == tried) & row_ended
+    best = best_witnesses(problem, problem.mutants, confirmed)
+
+    def finding(index: int, mutant: MutantRow) -> Finding:
+        if index in settled:
+            verdict, note = settled[index]
+            return Finding(index, mutant, verdict, note=note)
+        if not tried[index]:
+            return Finding(index, mutant, Class.NOT_RUN)
+        if never_compiles[index]:
+            return Finding(index, mutant, Class.UNVIABLE)
+        if always_dies[index]:
+            return Finding(index, mutant, Class.ALWAYS_FAILS)
+        if best[index].exposure:
+            return Finding(index, mutant, Class.WITNESSED, best[index])
+        if failed_once[index]:
+            verdict = Class.UNWITNESSED if replayed[index] else Class.NOT_RUN
+            return Finding(index, mutant, verdict, note="it failed a probe, but not on a replay")
+        # Hostile memory is not tried on a mutant that the oracle has already caught without it.
+        searched = complete[index] or (definition == Definition.PAPER and replayed[index])
+        searched &= problem.row.search is None or mutant.key in problem.searches or index == problem.original
+        return Finding(index, mutant, Class.UNWITNESSED if searched else Class.NOT_RUN)
+
+    return [finding(index, mutant) for index, mutant in enumerate(problem.mutants)]
+
+
+def unsound_rewrites(problem: ProblemMatrix) -> list[int]:
+    """The changes of a tile's size that break a user's kernel, which may be meant for one size alone.
+
+    They are neither correct programs nor evidence against the oracle.
+    """
+    resized = [at for at, row in enumerate(problem.mutants) if row.rule == RESIZE_TILE and not row.call_site]
+    if not resized or is_bundled(problem.row.file):
+        return []
+    exposed = exposures(problem, programs=resized).max(axis=(1, 2, 3)).tolist()
+    return [at for at, is_broken in zip(resized, exposed, strict=True) if is_broken]
+
+
+def original_bugs(problem: ProblemMatrix) -> list[str]:
+    """One line for each probe on which the unmutated code is itself at fault."""
+    exposed = exposures(problem, programs=[problem.original]).max(axis=(0, 2, 3)).tolist()
+    bugs = []
+    for probe, exposure in zip(problem.probes, exposed, strict=True):
+        gate = problem.gates.get(probe.key)
+        if gate and gate.original_bug:
+            bugs.append(f"{probe.name}: {gate.original_bug}")
+        elif exposure:
+            bugs.append(f"{probe.name}: it has a witness ({Exposure(exposure).label})")
+    return bugs

@@ -1,0 +1,176 @@
+"""The edits of a target, and their mutants as files. The target is read and never imported."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from kernelmut.errors import InputError
+from kernelmut.mutation.catalogue import select_rules
+from kernelmut.mutation.edit import Edit
+from kernelmut.mutation.omission import Obstacle, Omission
+from kernelmut.mutation.python.callees import reached_from
+from kernelmut.mutation.python.engine import NoKernelError, edits_in, find_edits
+from kernelmut.mutation.python.obstacles import omissions_in
+from kernelmut.mutation.python.project import Project, SourceFile
+from kernelmut.mutation.rule import Rule
+from kernelmut.spec.targets.lookup import takes_no_models, without_models
+from kernelmut.spec.targets.model_files import models_at
+from kernelmut.spec.targets.project_code import ProjectCode
+from kernelmut.spec.targets.target import Target, is_path, python_files, resolve, targets_of
+from kernelmut.support import hashing, limits, syntax, user_files
+from kernelmut.support.files import write_atomically
+
+
+def edits_of(target: Target, rules: Sequence[Rule]) -> list[Edit]:
+    """The edits of the code that a substrate's launcher uses and its reference does not."""
+    substrate = target.substrate
+    if target.project:
+        return _distinct(_edits_across(target.project, rules))
+    return list(
+        _edits_in_play(target.source, target.path, tuple(rules), substrate.launcher, substrate.reference)
+    )
+
+
+def _edits_across(code: ProjectCode, rules: Sequence[Rule]) -> Iterator[Edit]:
+    project = Project()
+    for path, names in code.launcher_names.items():
+        file, protected = (
+            SourceFile(code.sources[path], str(path), project),
+            code.reference_names.get(path, ()),
+        )
+        with contextlib.suppress(NoKernelError):
+            yield from edits_in(file, file.name, rules, roots=sorted(names), protected=sorted(protected))
+
+
+@functools.lru_cache(maxsize=256)
+def _edits_in_play(
+    source: str, path: Path, rules: tuple[Rule, ...], launcher: str, reference: str
+) -> list[Edit]:
+    return find_edits(source, str(path), rules, roots=[launcher], protected=[reference])
+
+
+def list_edits(
+    name: str,
+    rule_ids: Sequence[str],
+    families: Sequence[str],
+    progress: Callable[[str, str, int, int], None] = lambda *_: None,
+) -> tuple[list[Edit], list[Omission]]:
+    """The edits of a target, and the code in it that could not be mutated."""
+    rules = select_rules(rule_ids, families)
+    if not is_path(name):
+        return _distinct(_of_targets(resolve(without_models([name], "mutate")), rules)), []
+    path = Path(name)
+    survey = _Survey(rules, relative=not path.is_absolute())
+    refusal = InputError(f"{path} holds no Triton kernel")
+    files = python_files(path)
+    # The limit on mutants would be met only after minutes of work.
+    limits.KERNEL_BYTES.require(sum(map(_kernel_bytes, files)), path)
+    for done, file in enumerate(files):
+        progress(name, "files", done, len(files))
+        try:
+            survey.add(file)
+        except NoKernelError as error:
+            refusal = error if file == path else refusal
+        except InputError as error:
+            if file == path:
+                raise
+            survey.omissions.append(Omission(Obstacle.UNREADABLE, str(file), str(error)))
+        limits.MUTANTS.require(len(survey.edits), path)
+    if not survey.mutated:
+        # A model's file that has kernels of its own is mutated like any other.
+        if not survey.omissions and models_at(path):
+            refusal = InputError(f"{refusal}, and {takes_no_models('mutate', name)}")
+        raise InputError(f"{refusal} ({survey.omissions[0].message})") if survey.omissions else refusal
+    survey.add_reached()
+    return _distinct(survey.edits), survey.omissions
+
+
+def _kernel_bytes(file: Path) -> int:
+    """A file that cannot be read is reported when its turn comes."""
+    with contextlib.suppress(InputError):
+        # A pipe can be read only once.
+        raw = user_files.read_bytes(file) if file.is_file() else b""
+        return len(raw) if b"triton" in raw and b"jit" in raw else 0
+    return 0
+
+
+def write_mutants(edits: Sequence[Edit], folder: Path) -> None:
+    """Each mutant is a whole copy of its edit's own file."""
+    sources = {file: syntax.read_source(Path(file)) for file in {edit.file for edit in edits}}
+    paths = {folder / f"{Path(edit.file).stem}_{edit.id}.py": edit for edit in edits}
+
+    def content(edit: Edit) -> bytes:
+        return syntax.encode_source(edit.apply(sources[edit.file]))
+
+    for path, edit in paths.items():
+        if path.is_file() and path.read_bytes() != content(edit):
+            raise InputError(f"{path} exists with other content, so nothing was written: use another folder")
+    for path, edit in paths.items():
+        write_atomically(path, content(edit))
+
+
+class _Survey:
+    """Gathers the edits of files, and then of the Triton functions that they reach in others."""
+
+    def __init__(self, rules: Sequence[Rule], *, relative: bool) -> None:
+        self.edits: list[Edit] = []
+        self.omissions: list[Omission] = []
+        self.mutated: set[Path] = set()
+        self._rules = rules
+        self._relative = relative
+        self._project = Project()
+        self._met: set[Path] = set()
+        self._reached: dict[Path, set[int]] = defaultdict(set)
+
+    def add(self, path: Path) -> None:
+        file = SourceFile(syntax.read_source(path), str(path), self._project)
+        if file.path in self._met:
+            return  # A link to a file that is listed already.
+        self._met.add(file.path)
+        targets = targets_of(file.source, path) if "Substrate" in file.source else []
+        self.omissions += omissions_in(file, file.name)
+        if any(target.project for target in targets):
+            self.edits += _of_targets(targets, self._rules)
+        elif targets:
+            self.edits += [dataclasses.replace(e, file=file.name) for e in _of_targets(targets, self._rules)]
+            for each in reached_from(file):
+                reason = f"{each.function.name} is in {each.file.path.name}, outside the substrate's file"
+                self.omissions.append(Omission(Obstacle.UNFOLLOWED, file.name, f"{file.name}: {reason}"))
+        else:
+            self.edits += edits_in(file, file.name, self._rules)
+            for each in reached_from(file):
+                self._reached[each.file.path].add(each.function.lineno)
+        self.mutated.add(file.path)
+
+    def add_reached(self) -> None:
+        for path in sorted(self._reached.keys() - self._met):
+            name = os.path.relpath(path) if self._relative else str(path)
+            lines = self._reached[path]
+            try:
+                file = self._project.read(path)
+                self.edits += [e for e in edits_in(file, name, self._rules) if e.function_line in lines]
+                self.omissions += omissions_in(file, name, [f for f in file.jitted if f.lineno in lines])
+            except InputError as error:
+                self.omissions.append(Omission(Obstacle.UNREADABLE, name, str(error)))
+
+
+def _of_targets(targets: Sequence[Target], rules: Sequence[Rule]) -> list[Edit]:
+    edits = {edit for target in targets for edit in edits_of(target, rules)}
+    return sorted(edits, key=lambda edit: (edit.file, edit.line, edit.column, edit.id))
+
+
+def _distinct(edits: Iterable[Edit]) -> list[Edit]:
+    """Ids leave out the file's name, so the same kernel in a second file needs other ones."""
+    by_id: dict[str, Edit] = {}
+    latest: dict[str, str] = {}
+    for edit in edits:
+        name = latest.get(edit.id, edit.id)
+        while name in by_id:
+            name = hashing.digest(name)[: len(name)]
+        latest[edit.id] = name
+        by_id[name] = edit if name == edit.id else dataclasses.replace(edit, id=name)
+    return list(by_id.values())

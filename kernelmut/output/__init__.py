@@ -1,0 +1,1 @@
+"""Files that are written from results: reports and generated tests."""

@@ -1,0 +1,46 @@
+"""The numbers behind the page's tables and charts, which only a kill matrix can give."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelmut.analysis.cover.curve import Size, size_curve
+from kernelmut.analysis.scoring.scores import Rate, headline_verdicts, rate
+from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.tolerance.curve import Step, tolerance_curve
+from kernelmut.mutation.rule import FAMILIES
+from kernelmut.output.reports.from_matrix import Scored
+from kernelmut.spec.protocols.lookup import has_tolerance
+
+
+@dataclass(frozen=True)
+class Figures:
+    families: list[dict[str, Rate]]
+    """For each of the report's checks, on the league's problems."""
+    tolerances: list[list[Step]]
+    """For each of the report's checks. Empty for one that has no tolerance."""
+    sizes: list[Size]
+
+
+def figures_of(judged: Sequence[Judged], common: Sequence[Judged], scored: Sequence[Scored]) -> Figures:
+    """The families are over `common`, and each checker's curve over its own problems."""
+    ground = {each.problem.row.id for each in common}
+    return Figures(
+        [_families(each, ground) for each in scored], list(map(_curve, scored)), size_curve(judged)
+    )
+
+
+def _families(scored: Scored, problems: set[str]) -> dict[str, Rate]:
+    faults = [
+        f for own in scored.verdicts if own[0].problem.row.id in problems for f in headline_verdicts(own)
+    ]
+    return {name: rate(fault for fault in faults if fault.finding.mutant.family == name) for name in FAMILIES}
+
+
+def _curve(scored: Scored) -> list[Step]:
+    checker, problems = scored.checker, scored.score.problems
+    if not has_tolerance(checker) or not any(each.compares_values for each in checker.procedures):
+        return []
+    steps = tolerance_curve(
+        [own for own in scored.verdicts if problems[own[0].problem.row.id].in_benchmark], checker
+    )
+    return [step for step in steps if step.correct_programs]

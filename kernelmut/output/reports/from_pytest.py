@@ -1,0 +1,136 @@
+"""From the JSON of `audit --pytest` to the record that the formats are written from."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from kernelmut.analysis.scoring.intervals import detection_interval
+from kernelmut.analysis.scoring.scores import FalseRejection, Rate
+from kernelmut.errors import InputError
+from kernelmut.matrix.rows import Kind
+from kernelmut.mutation.rule import FAMILIES
+from kernelmut.output.reports.record import PYTEST, Mutant, Report, Survivor, Tally
+from kernelmut.output.reports.sources import line_of, sources_on_disk
+from kernelmut.output.reports.wording import device_notes
+from kernelmut.support.words import count, percent_range, some_of
+from kernelmut.workflows.pytest_audit.dependencies import edited_since
+from kernelmut.workflows.pytest_audit.results import RESULT_FOLDER, is_unsearched, read_saved
+
+_Json = dict[str, Any]
+_PASSED_WITH_NO_WITNESS = ("unwitnessed", "unreached", "equivalent")
+
+
+def read_pytest_audit(path: Path) -> tuple[Report, dict[str, str]]:
+    """Also the sources by file, as they are now, since the audit keeps none."""
+    audit = read_saved(path)
+    try:
+        for edit in audit["edits"]:
+            edit["file"] = _from_here(edit["file"], path.parent)
+        sources = sources_on_disk({edit["file"] for edit in audit["edits"]})
+        versions = [
+            f"{name} {audit['versions'][name.lower()]}" for name in ("torch", "Triton") if audit["versions"]
+        ]
+        device = ", ".join([audit["device"] or "no device, since nothing ran", *versions])
+        notes = [*device_notes(device), *_warnings(audit)]
+        if edited := edited_since(path.parent):
+            notes.append(f"{edited} has changed since this audit.")
+        return Report(device, notes, None, [tally_of(audit, sources, path.parent)]), sources
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise InputError(f"{path} is not the result of `audit --pytest`: run that again") from error
+
+
+def _from_here(file: str, folder: Path) -> str:
+    """The audit names a file from where it ran, which is where it made its default folder."""
+    there = folder.parent / file
+    ran_elsewhere = folder.name == RESULT_FOLDER.name and folder.parent.resolve() != Path.cwd()
+    return str(there) if ran_elsewhere and there.is_file() else file
+
+
+def tally_of(audit: _Json, sources: dict[str, str], folder: Path) -> Tally:
+    """`sources` serve to find lines that have moved."""
+    edits = audit["edits"]
+    lines = {file: source.split("\n") for file, source in sources.items()}
+    missed = [edit for edit in edits if edit["status"] == "witnessed"]
+    unsearched = [edit for edit in edits if is_unsearched(edit["status"], edit["probes"])]
+    rate = _rate(edits)
+    most = rate.scored + rate.not_run
+    return Tally(
+        name=PYTEST,
+        description=f"The tests of pytest {audit['pytest']}, on the mutants of {audit['file']}",
+        **vars(rate),
+        false_rejections=len(audit["false_rejections"]),
+        correct_programs=int(audit["harmless"]["tried"]),
+        families={name: _rate([edit for edit in edits if edit["family"] == name]) for name in FAMILIES},
+        notes=list(_notes(audit, missed, folder)),
+        misses=[_survivor(edit, lines.get(edit["file"], [])) for edit in missed],
+        caught=[str(edit["id"]) for edit in edits if edit["status"] == "killed"],
+        unjudged=[str(edit["id"]) for edit in edits if _is_unjudged(edit)],
+        bounds=(rate.detected / most, (rate.detected + rate.not_run) / most) if rate.not_run else None,
+        falsely_rejected=[
+            FalseRejection(each["id"], audit["file"], Kind.HARMLESS, None, None)
+            for each in audit["false_rejections"]
+        ],
+        unsearched=[str(edit["id"]) for edit in unsearched],
+        also_passed=[str(edit["id"]) for edit in edits if edit["status"] in _PASSED_WITH_NO_WITNESS],
+        unsearched_survivors=[_mutant(edit, lines.get(edit["file"], [])) for edit in unsearched],
+        untested=[str(e["id"]) for e in edits if not e["reached"] and e["status"] != "not-run"],
+    )
+
+
+def _is_unjudged(edit: _Json) -> bool:
+    return edit["status"] == "not-run" or is_unsearched(edit["status"], edit["probes"])
+
+
+def _rate(edits: Sequence[_Json]) -> Rate:
+    judged = [edit for edit in edits if edit["status"] in ("killed", "witnessed")]
+    scored = [((edit["file"], edit["function"]), edit["status"] == "killed") for edit in judged]
+    killed, unjudged = sum(caught for _, caught in scored), sum(map(_is_unjudged, edits))
+    return Rate(
+        len(scored), killed, unjudged, killed / len(scored) if scored else None, detection_interval(scored)
+    )
+
+
+def _mutant(edit: _Json, lines: Sequence[str]) -> Mutant:
+    return Mutant(
+        **{name: str(edit[name]) for name in ("id", "rule", "family", "file", "before", "after")},
+        line=line_of(edit["before"], line := int(edit["line"]), lines) or line,
+    )
+
+
+def _survivor(edit: _Json, lines: Sequence[str]) -> Survivor:
+    witness = edit["witness"]
+    return Survivor(
+        **vars(_mutant(edit, lines)),
+        witness=str(witness["call"]),
+        effect=f"It {witness['evidence']}: {witness['detail']}.",
+        replay=None,
+        cause="unnoticed" if edit["reached"] else "untested",
+        new=None,
+    )
+
+
+def _warnings(audit: _Json) -> Iterator[str]:
+    if audit["stopped"]:
+        yield f"The audit is incomplete: {audit['stopped']}."
+    if calls := audit["original_differs"]:
+        yield f"The unmutated code differs from the reference on {calls[0]}."
+    if witnessed := audit["harmless"]["witnessed"]:
+        yield f"The witnesses cannot be trusted here: {count(witnessed, 'harmless rewrite')} had one."
+
+
+def _notes(audit: _Json, missed: Sequence[_Json], folder: Path) -> Iterator[str]:
+    funnel = ", ".join(f"{total:,} {name}" for name, total in audit["funnel"].items() if total)
+    yield f"{count(audit['mutants'], 'mutant')} of {audit['file']}: {funnel or 'nothing to audit'}."
+    if audit["not_run"]:
+        unknown = count(audit["not_run"], "mutant")
+        bounds = percent_range(audit["bounds"])
+        yield f"With {unknown} not run or not searched, detection may be anywhere in {bounds}."
+    for why in ("failing", "flaky"):
+        if tests := audit["tests"]["left_out"].get(why):
+            yield f"Left out as {why}: {some_of(tests)}."
+    if any("original" in edit["witness"]["evidence"] for edit in missed):
+        yield "To differ from the original is no proof of a fault. Give --reference to judge by fp64."
+    if missed:
+        command = f"kernelmut synth --format pytest --matrix {shlex.quote(str(folder))} --out test_more.py"
+        yield f"To write tests that kill the survivors, run: {command}"

@@ -1,0 +1,45 @@
+"""The league table's cells and sentences, which the terminal, the page and Markdown share."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from kernelmut.spec.protocols.lookup import Checker
+from kernelmut.spec.protocols.protocol import Protocol
+from kernelmut.support.words import count, some_of
+
+if TYPE_CHECKING:
+    from kernelmut.analysis.scoring.league import League, Standing
+
+_MOST_PROBLEMS = 40
+
+
+def gain_in_points(standing: Standing) -> str:
+    """Its least, where faults with no verdict could move it by a point or more."""
+    if standing.gain is None:
+        return "-"
+    least, most = standing.gain_bounds or (standing.gain, standing.gain)
+    return f">={math.floor(100 * least):+}" if most - least >= 0.01 else f"{100 * standing.gain:+.1f}"
+
+
+def problems_in_words(league: League) -> str:
+    return f"Over {count(len(league.problems), 'problem')}: {some_of(league.problems, _MOST_PROBLEMS)}."
+
+
+def ranking_in_words(league: League) -> str:
+    return (
+        f"Ranked by Gain: points over {league.baseline}, on the faults that both score."
+        " Where a checker has no verdict on some, it is ranked by the least gain that it is sure of."
+    )
+
+
+def upstream_notes(checker: Checker) -> list[str]:
+    """What a score says of itself where it bears the name of someone else's checker."""
+    if not isinstance(checker, Protocol):
+        return []
+    upstream = checker.outside_upstream
+    modelled = (
+        upstream and f"It is kernelmut's model of the checker of {upstream}, run on this report's problems."
+    )
+    return [note for note in (modelled, checker.caveat) if note]

@@ -1,0 +1,97 @@
+"""What every format is written from. It knows nothing of how the faults were run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kernelmut.analysis.scoring.scores import FalseRejection, Rate
+    from kernelmut.analysis.scoring.summary import MatrixSummary
+
+REPORT_FORMAT_VERSION = 1
+PYTEST = "pytest"
+"""The name of the check that a test suite is."""
+SIGNATURE = "Written by kernelmut"
+"""Near the start of every format, so that a report may replace an earlier one and nothing else."""
+
+
+@dataclass(frozen=True)
+class Mutant:
+    id: str
+    rule: str
+    family: str
+    file: str
+    line: int
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Survivor(Mutant):
+    """A fault that a check lets through."""
+
+    witness: str
+    """The input that proves it a fault."""
+    effect: str
+    """What goes wrong on that input."""
+    replay: str | None
+    """The command that runs the witness again, if there is one."""
+    cause: str
+    new: bool | None = None
+    """Whether the baseline lacks it. None with no baseline."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    """One check's result. Keys that `audit --json` has too mean the same there."""
+
+    name: str
+    description: str
+    scored: int
+    detected: int
+    not_run: int
+    detection: float | None
+    interval: tuple[float, float] | None
+    false_rejections: int
+    correct_programs: int
+    families: dict[str, Rate]
+    notes: list[str]
+    misses: list[Survivor]
+    caught: list[str]
+    unjudged: list[str]
+    """The faults that were not run."""
+    bounds: tuple[float, float] | None = None
+    correct_not_run: int = 0
+    falsely_rejected: list[FalseRejection] = field(default_factory=list)
+    unsearched: list[str] = field(default_factory=list)
+    also_caught: list[str] = field(default_factory=list)
+    also_passed: list[str] = field(default_factory=list)
+    unsearched_survivors: list[Mutant] = field(default_factory=list)
+    """Of a test suite: the edits of `unsearched`."""
+    untested: list[str] = field(default_factory=list)
+    """Of a test suite: the mutants whose line no test runs."""
+
+    @property
+    def new_misses(self) -> list[Survivor]:
+        return [survivor for survivor in self.misses if survivor.new]
+
+
+@dataclass(frozen=True)
+class Report:
+    generator: str = field(default=SIGNATURE, init=False)
+    format_version: int = field(default=REPORT_FORMAT_VERSION, init=False)
+    device: str
+    notes: list[str]
+    matrix: MatrixSummary | None
+    protocols: list[Tally]
+    baseline: str | None = None
+    """The file that the survivors were compared with."""
+
+    def survivors_by_fault(self) -> list[dict[str, Survivor]]:
+        """For each fault, by the name of each check that misses it. New ones come first."""
+        faults: dict[str, dict[str, Survivor]] = {}
+        for tally in self.protocols:
+            for survivor in tally.misses:
+                faults.setdefault(survivor.id, {})[tally.name] = survivor
+        return sorted(faults.values(), key=lambda missed: not any(each.new for each in missed.values()))

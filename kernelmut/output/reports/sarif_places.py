@@ -1,0 +1,77 @@
+"""Where a fault is, as code scanning wants it: its columns, and the hash by which GitHub knows its line."""
+
+import re
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernelmut.output.reports.record import Mutant
+
+_HASHED_CHARACTERS = 100
+_MULTIPLIER = 37
+_END_OF_FILE = "\uffff"
+_TOKEN = re.compile(r"\w+(?:\.\d\w*)?|\S")
+
+
+class Change(NamedTuple):
+    """The whole tokens in which a fault's code differs from the original's, and where they start there."""
+
+    old: str
+    new: str
+    start: int
+
+
+def change_of(fault: Mutant) -> Change:
+    """What is only inserted or only deleted comes with the token beside it, so that neither side is empty."""
+    old, new = (list(_TOKEN.finditer(code)) for code in (fault.before, fault.after))
+    words = [[token[0] for token in tokens] for tokens in (old, new)]
+    shortest = min(len(old), len(new))
+    if not shortest or words[0] == words[1]:
+        return Change(fault.before, fault.after, 0)
+    most = shortest - 1
+    head = next((at for at in range(most) if words[0][at] != words[1][at]), most)
+    tail = next((at for at in range(most - head) if words[0][-1 - at] != words[1][-1 - at]), most - head)
+    start = old[head].start()
+    return Change(
+        fault.before[start : old[-1 - tail].end()],
+        fault.after[new[head].start() : new[-1 - tail].end()],
+        start,
+    )
+
+
+def region_of(fault: Mutant, lines: Sequence[str]) -> dict[str, int]:
+    """A SARIF region in code points. It has only its line where the source no longer holds the code."""
+    edited = fault.before.split("\n")
+    held = lines[fault.line - 1 :][: len(edited)]
+    if [line.strip() for line in held] != [line.strip() for line in edited]:
+        return {"startLine": fault.line}
+
+    def position(offset: int) -> tuple[int, int]:
+        """The line and column, from 1, of this offset into the edited lines, which have lost their indent."""
+        *above, own = fault.before[:offset].split("\n")
+        at = len(above)
+        return fault.line + at, len(held[at].rstrip()) - len(edited[at].rstrip()) + len(own) + 1
+
+    change = change_of(fault)
+    start, end = position(change.start), position(change.start + len(change.old))
+    return dict(zip(("startLine", "startColumn", "endLine", "endColumn"), (*start, *end), strict=True))
+
+
+def line_hashes(source: str) -> list[str]:
+    """Each line's `primaryLocationLineHash`, as GitHub's action for uploading SARIF computes it.
+
+    It hashes the 100 UTF-16 units from the line's start on, less spaces and tabs, and numbers equal hashes.
+    """
+    text = re.sub(r"[ \t]", "", re.sub(r"\r\n?", "\n", source)) + _END_OF_FILE
+    encoded = text.encode("utf-16-le", "surrogatepass")
+    units = struct.unpack(f"<{len(encoded) // 2}H", encoded) + (0,) * _HASHED_CHARACTERS
+    seen: Counter[int] = Counter()
+    hashes = []
+    for start in [0, *(at for at, unit in enumerate(units, start=1) if unit == ord("\n"))]:
+        value = 0
+        for unit in units[start : start + _HASHED_CHARACTERS]:
+            value = (value * _MULTIPLIER + unit) % 2**64
+        seen[value] += 1
+        hashes.append(f"{value:x}:{seen[value]}")
+    return hashes

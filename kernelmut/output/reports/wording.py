@@ -1,0 +1,112 @@
+"""Sentences that the formats share. They are plain text, which each format escapes in its own way."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelmut.output.reports.record import Mutant, Survivor, Tally
+from kernelmut.support.words import count, percent, percent_range
+
+if TYPE_CHECKING:
+    from kernelmut.analysis.scoring.summary import MatrixSummary
+
+# What XML forbids, what a terminal obeys, and what makes a line read in another order than it runs.
+_ILLEGIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_CAUSES = {
+    "tolerance": "The check's inputs trigger it, and the tolerance hides it.",
+    "dtype": "The check's half-precision cases never trigger it.",
+    "untested": "No test runs its line.",
+    "unnoticed": "Tests run its line, and none fails.",
+    "unexplained": "The check leaves no margins that would tell why.",
+}
+UNSEARCHED = "The tests pass, and no varied call could tell whether the edit is a fault."
+_ASPECTS = {"shape": "another shape", "values": "other input values", "weights": "other weights"}
+
+
+def legible(content: str, stand_in: str = "\N{REPLACEMENT CHARACTER}") -> str:
+    return _ILLEGIBLE.sub(stand_in, content)
+
+
+def power(tolerance: float) -> str:
+    return f"{tolerance:.0e}".replace("e-0", "e-")
+
+
+def whole_percent(share: float) -> str:
+    """Only all is 100%, and only none is 0%."""
+    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
+
+
+def explained(cause: str) -> str:
+    aspects = cause.split("+")
+    if all(aspect in _ASPECTS for aspect in aspects):
+        needs = " and ".join(_ASPECTS[aspect] for aspect in aspects)
+        return f"The check's inputs never trigger it. That takes {needs}."
+    return _CAUSES.get(cause, cause)
+
+
+def score_in_words(tally: Tally) -> str:
+    if not tally.scored:
+        return f"{tally.name} scores no fault"
+    found = f"{tally.detected:,} of {count(tally.scored, 'witnessed fault')}"
+    return (
+        f"{tally.name} detects {found}: {detection_in_words(tally.detection, tally.interval, tally.bounds)}"
+    )
+
+
+def detection_in_words(
+    detection: float | None, interval: tuple[float, float] | None, bounds: tuple[float, float] | None
+) -> str:
+    """A range, where some faults are unmeasured or some survivors unsearched."""
+    if bounds is None:
+        return f"{percent(detection)} (95% interval {percent_range(interval)})"
+    return f"{detection_range(bounds)}, counting those with no verdict either way"
+
+
+def headline(tally: Tally) -> str:
+    return detection_range(tally.bounds) if tally.bounds and tally.scored else percent(tally.detection)
+
+
+def detection_range(bounds: tuple[float, float]) -> str:
+    """Its lower end is rounded down, so that only all is 100%."""
+    return f"{math.floor(1000 * bounds[0] + 1e-9) / 10:.1f}-{percent(bounds[1])}"
+
+
+def withheld(summary: MatrixSummary) -> dict[str, str]:
+    """By problem, why its stored results do not stand for its code as it is now."""
+    outdated = {name: f"{what} has changed since it was measured" for name, what in summary.outdated.items()}
+    return outdated | {name: f"its last run failed: {why}" for name, why in summary.failures.items()}
+
+
+def unselected_in_words(summary: MatrixSummary) -> str:
+    return f"The matrix holds {count(summary.unselected, 'more mutant')}, which the last audit did not select"
+
+
+def place(survivor: Mutant) -> str:
+    """From the working folder if it lies there, since a job's own folders mean nothing to its reader."""
+    file, here = Path(survivor.file), Path.cwd()
+    return f"{file.relative_to(here) if file.is_relative_to(here) else survivor.file}:{survivor.line}"
+
+
+def diff(survivor: Mutant) -> str:
+    sides = ("-", survivor.before), ("+", survivor.after)
+    return "\n".join(f"{sign} {line}" for sign, code in sides for line in code.split("\n"))
+
+
+def details(missed: Mapping[str, Survivor]) -> str:
+    """One fault, given by the name of each check that misses it."""
+    fault = next(iter(missed.values()))
+    causes = [f"Missed by {name}. {explained(each.cause)}" for name, each in missed.items()]
+    witness = f"Witness: {fault.witness}. {fault.effect}"
+    replay = [f"Replay: {fault.replay}"] if fault.replay else []
+    return "\n".join([diff(fault), "", *causes, witness, *replay])
+
+
+def device_notes(device: str) -> list[str]:
+    warning = (
+        "These are results of Triton's interpreter, and not of a GPU. It cannot show races, TF32 or bf16."
+    )
+    return [warning] * ("interpreter" in device)

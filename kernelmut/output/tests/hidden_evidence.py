@@ -1,0 +1,152 @@
+"""What one problem's margins prove of each candidate input: whether it is safe, and what it catches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmut.analysis.scoring.holdout import is_held_out
+from kernelmut.analysis.scoring.scores import is_scaled
+from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.matrix.margins import NOT_RUN
+from kernelmut.matrix.rescoring import FAILS, PASSES, UNKNOWN, Verdicts
+from kernelmut.matrix.rows import MARGIN_RTOLS, Kind, Outcome
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.matrix.verdicts import case_margins, overall, procedure_verdicts
+from kernelmut.matrix.witness import ended
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.protocols.cases import Case
+from kernelmut.spec.protocols.comparison import Tf32
+from kernelmut.spec.protocols.protocol import Procedure
+from kernelmut.spec.protocols.protocol_file import CANDIDATES, built_in
+from kernelmut.spec.targets.target import Target
+
+ROOM = 0.5
+"""Every correct program must pass an input at this share of the tolerance."""
+_LUCK = 0.01
+"""About the largest chance taken that other weights put an output too near zero for its error."""
+
+
+class Candidate(NamedTuple):
+    values: str
+    resized: bool
+    probe: Probe
+    verdicts: Verdicts
+    """By fault."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Its arrays run over the witnessed headline faults on which the standard trials have a verdict."""
+
+    target: Target
+    tf32: Tf32
+    rejects_original: bool
+    """The standard trials do, even with TF32 off. There are then no faults and no candidates."""
+    scaled: bool
+    standard: NDArray[np.bool_]
+    held_out: NDArray[np.bool_]
+    unscored: int
+    """The faults that those arrays leave out, and that a further run could add."""
+    admissible: list[Candidate]
+    unmeasured: int
+    """The candidates that some correct program has not met."""
+
+
+def default_tolerance() -> float:
+    return built_in(CANDIDATES).usual.comparisons["float32"].atol
+
+
+def evidence_of(judged: Judged, target: Target, tolerance: float) -> Evidence | None:
+    """None if the original has not met the standard trials and at least one candidate."""
+    problem, findings = judged
+    procedure = _procedure(tolerance, "cudnn")
+    count = len(procedure.inputs[0].seeds)
+    trials, candidates = procedure.cases[:count], procedure.cases[count:]
+    said = overall(procedure_verdicts(problem, procedure, trials))
+    if said[problem.original] == FAILS:
+        procedure = procedure.without_tf32()
+        said = overall(procedure_verdicts(problem, procedure, trials))
+    tf32, scaled = procedure.reference.tf32, is_scaled(problem, built_in(CANDIDATES))
+    if said[problem.original] == FAILS:
+        nothing = np.zeros(0, bool)
+        return Evidence(target, tf32, True, scaled, nothing, nothing, 0, [], 0)
+
+    probes = [(case, probe) for case in candidates for probe in [case.probe(target)] if probe]
+    met = [(case, probe) for case, probe in probes if _was_run(problem, procedure, case, probe)]
+    if said[problem.original] == UNKNOWN or not met:
+        return None
+    headline = [finding for finding in findings if finding.is_headline]
+    faults = [finding.index for finding in headline if said[finding.index] != UNKNOWN]
+    # No further run would judge one that hung, lacked memory, or stopped at a shape that a pool may hide.
+    endings = Outcome.HUNG, Outcome.UNSUPPORTED, Outcome.WRONG_SHAPE
+    lost = ended(case_margins(problem, procedure, trials), *endings)
+    correct = _correct_programs(problem, procedure, trials)
+    safety = [_safety(problem, correct, case, tolerance, tf32) for case, _ in met]
+    admissible = [
+        Candidate(
+            str(case.inputs.values),
+            case.inputs.resized,
+            probe,
+            procedure_verdicts(problem, procedure, [case])[faults, 0],
+        )
+        for (case, probe), verdict in zip(met, safety, strict=True)
+        if verdict == PASSES
+    ]
+    return Evidence(
+        target=target,
+        tf32=tf32,
+        rejects_original=False,
+        scaled=scaled,
+        standard=said[faults] == FAILS,
+        held_out=np.array([is_held_out(problem.mutants[at]) for at in faults], bool),
+        unscored=sum(said[each.index] == UNKNOWN and not lost[each.index].any() for each in headline),
+        admissible=admissible,
+        unmeasured=len(probes) - len(met) + safety.count(UNKNOWN),
+    )
+
+
+def _procedure(tolerance: float, tf32: Tf32) -> Procedure:
+    return built_in(CANDIDATES).what_if(tolerance, tolerance, tf32).usual
+
+
+def _was_run(problem: ProblemMatrix, procedure: Procedure, case: Case, probe: Probe) -> bool:
+    """A resized input counts only as it would be written: to shrink it may change a size that is fixed."""
+    if case_margins(problem, procedure, [case])["outcome"][problem.original, 0] == NOT_RUN:
+        return False
+    row = problem.probes[problem.protocol_cases[case.name]]
+    return row.recipe == probe.recipe or (row.scaled and not case.inputs.resized)
+
+
+def _correct_programs(problem: ProblemMatrix, procedure: Procedure, trials: Sequence[Case]) -> list[int]:
+    """A rewrite that did not finish the standard trials is another's duplicate, or has a broken binary."""
+    finished = ended(case_margins(problem, procedure, trials), Outcome.FINISHED)
+    return [at for at, row in enumerate(problem.mutants) if row.kind != Kind.FAULT and finished[at].all()]
+
+
+def _safety(problem: ProblemMatrix, correct: Sequence[int], case: Case, tolerance: float, tf32: Tf32) -> int:
+    """An input must be safe without TF32 as well, since not every GPU has it."""
+    for setting in dict.fromkeys((tf32, "off")):
+        procedure = _procedure(tolerance * ROOM, setting)
+        margins = case_margins(problem, procedure, [case])[list(correct), 0]
+        ran = margins["outcome"] != NOT_RUN
+        passes = procedure_verdicts(problem, procedure, [case])[list(correct), 0] == PASSES
+        # `allclose` accepts equal infinities, but a correct kernel may as well overflow elsewhere.
+        finite = np.isfinite(margins["reference_scale"]) & (margins["non_finite"] == 0)
+        if (ran & ~(passes & finite & _needs_no_luck(margins, tolerance))).any():
+            return FAILS
+        if not ran.all():
+            return UNKNOWN
+    return PASSES
+
+
+def _needs_no_luck(margins: NDArray[np.void], tolerance: float) -> NDArray[np.bool_]:
+    """An error above atol passes only while its output is far from zero, and the harness has other weights.
+
+    Where outputs cancel, the margin is set by the one nearest zero. Another draw then has a margin k times
+    as large about once in k.
+    """
+    absolute_error = margins["atols"][:, MARGIN_RTOLS.index(0)]
+    return np.asarray((absolute_error <= tolerance) | (margins["tolerance"] <= tolerance * _LUCK))

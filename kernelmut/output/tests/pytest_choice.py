@@ -1,0 +1,110 @@
+"""Choose the probes of a pytest file, among those that such a file can repeat."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelmut.analysis.cover import ilp
+from kernelmut.analysis.cover.instance import Choice, Instance, greedy_to_reach, greedy_within_budget
+from kernelmut.analysis.cover.synthesis import instance_of
+from kernelmut.analysis.scoring.holdout import is_held_out
+from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.matrix.rows import Kind, Origin, Outcome
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.matrix.witness import Exposure, Finding, ended
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.targets.target import Target
+
+SHOWN = (Exposure.VALUES, Exposure.GRADIENT, Exposure.LAYOUT)
+"""The faults that give wrong numbers on ordinary memory. The others need our arena, or end the process."""
+_MOST_ELEMENTS = 2**20
+"""A larger tensor was drawn on the device, with other numbers than a test file would draw."""
+
+
+class Offer(NamedTuple):
+    """One problem's faults, and the probes that may become its tests."""
+
+    problem: ProblemMatrix
+    target: Target
+    faults: list[Finding]
+    probes: list[int]
+    instance: Instance
+
+    @classmethod
+    def of(cls, judged: Judged, target: Target) -> "Offer":
+        problem = judged.problem
+        faults = [f for f in judged.findings if f.mutant.kind == Kind.FAULT and f.exposure in SHOWN]
+        faults = [fault for fault in faults if not fault.mutant.race]
+        probes = [at for at in range(len(problem.probes)) if _can_repeat(problem, target, at)]
+        cells = problem.cells[:, :, 0, :][np.ix_([fault.index for fault in faults], probes)]
+        failed = cells["wrong"] | ended(cells, Outcome.WRONG_SHAPE, Outcome.RAISED)
+        # A kill that a replay contradicts is luck.
+        kills = failed[..., 0] & (failed[..., 1] | ~ended(cells[..., 1], Outcome.FINISHED))
+        return cls(problem, target, faults, probes, instance_of(problem, probes, kills))
+
+    def without_held_out(self) -> "Offer":
+        """Nor the probes that were found only for held-out faults."""
+        finders = self.problem.found_probes
+        rows = [at for at, fault in enumerate(self.faults) if not is_held_out(fault.mutant)]
+        columns = [
+            at
+            for at, probe in enumerate(self.probes)
+            if self.problem.probes[probe].origin != Origin.DIRECTED
+            or not all(map(is_held_out, finders.get(probe, [])))
+        ]
+        faults, probes = [self.faults[at] for at in rows], [self.probes[at] for at in columns]
+        instance = instance_of(self.problem, probes, self.instance.kills[np.ix_(rows, columns)])
+        return self._replace(faults=faults, probes=probes, instance=instance)
+
+    def caught_by(self, probes: Sequence[int]) -> list[Finding]:
+        caught = np.asarray(self.instance.kills[:, list(map(self.probes.index, probes))].any(axis=1))
+        return [fault for fault, is_caught in zip(self.faults, caught, strict=True) if is_caught]
+
+
+class Chosen(NamedTuple):
+    """By problem, positions among its probes."""
+
+    probes: Choice
+    optimal: bool
+    greedy: Choice
+    target_met: bool
+
+
+def choose(offers: Sequence[Offer], budget: int | None, target: float | None) -> Chosen:
+    """With neither a budget nor a target, the fewest probes that catch all that any can."""
+    instances, met = [offer.instance for offer in offers], True
+    if budget:
+        solution, greedy = ilp.most_within_budget(instances, budget), greedy_within_budget(instances, budget)
+    else:
+        coverable = sum(instance.coverable for instance in instances)
+        faults = sum(len(offer.faults) for offer in offers)
+        wanted = math.ceil(Fraction(str(target)) / 100 * faults) if target else coverable
+        met, wanted = wanted <= coverable, min(wanted, coverable)
+        solution, greedy = ilp.fewest_to_reach(instances, wanted), greedy_to_reach(instances, wanted)
+
+    def placed(choice: Choice) -> Choice:
+        by_size = (
+            sorted(own, key=o.instance.costs.__getitem__) for o, own in zip(offers, choice, strict=True)
+        )
+        return [[offer.probes[at] for at in own] for offer, own in zip(offers, by_size, strict=True)]
+
+    return Chosen(placed(solution.choice), solution.optimal, placed(greedy), met)
+
+
+def _can_repeat(problem: ProblemMatrix, target: Target, at: int) -> bool:
+    row, original = problem.probes[at], problem.cells[problem.original, at, 0, :1]
+    if (
+        not problem.valid[at]
+        or row.is_case
+        or not ended(original, Outcome.FINISHED).all()
+        or original["wrong"].any()
+    ):
+        return False
+    probe = Probe.from_recipe(row.recipe)
+    # The census gave it a dense copy of each tensor that it writes to.
+    is_copied = {probe.layout, probe.upstream_layout} != {"dense"} and bool(target.substrate.overwrites)
+    unusual = probe.cold_tuner or probe.repeats > 1 or probe.sampled_rows or probe.dtype != "float32"
+    return row.elements <= _MOST_ELEMENTS and not unusual and not is_copied

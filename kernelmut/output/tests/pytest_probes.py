@@ -1,0 +1,89 @@
+"""A probe as a case of a pytest file, with the tensors and the allowance that the census used."""
+
+import ast
+from collections.abc import Mapping, Sequence
+
+from kernelmut.matrix.rows import GateRow
+from kernelmut.output.tests.pytest_cases import Between, Case, Drawn, Dtype, Function
+from kernelmut.spec.probes.layouts import VARIED_SPREAD, layout_of, strides_of
+from kernelmut.spec.probes.recipe import WEIGHT_DISTRIBUTIONS, Probe, Values
+from kernelmut.spec.targets.project_code import Entry
+from kernelmut.spec.targets.target import Target, extents_of
+from kernelmut.substrate import Tensor, size_of
+from kernelmut.substrate.calls import arguments_of
+
+_DTYPES = {"index": "int64", "mask": "bool"}
+
+
+def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> Case:
+    """With no reference it expects no output, until its regression values are filled in."""
+    substrate, project = target.substrate, target.project
+    drawn = drawn_tensors(target, probe)
+    names = {**probe.options, **probe.sizes, **drawn}
+    args, kwargs = arguments_of(substrate.call_text, names, Dtype)
+    places: dict[str, int | str] = {each.name: at for at, each in enumerate(args) if isinstance(each, Drawn)}
+    places |= {each.name: keyword for keyword, each in kwargs.items() if isinstance(each, Drawn)}
+    launcher, reference = (project.launcher, project.reference) if project else (None, None)
+    code = "\n".join(map(ast.unparse, project.launcher_statements)) if project else target.source
+    is_tuned = substrate.tuner_configs or "autotune" in code
+    return Case(
+        name=f"{target.id} {name}",
+        function=_function(target, substrate.launcher, launcher),
+        args=args,
+        kwargs=kwargs,
+        expected=_function(target, substrate.reference, reference) if substrate.reference else (),
+        rtol=gate.rtol or 0.0,
+        atol=gate.atol or 0.0,
+        upstream=[each for own, each in drawn.items() if own not in substrate.tensors],
+        written=[places[each] for each in substrate.writes if each in places],
+        reference_dtypes=not probe.backward,
+        config=probe.config if is_tuned else None,
+        asks_for_cuda=bool(project and project.asks_for_cuda),
+        writes_to_a_leaf=any(drawn[own].requires_grad for own in substrate.overwrites if own in drawn),
+    )
+
+
+def drawn_tensors(target: Target, probe: Probe) -> dict[str, Drawn]:
+    substrate, extents = target.substrate, extents_of(probe.sizes, probe.options)
+    wanted = substrate.backward.of if probe.backward and substrate.backward else ()
+    found = {}
+    for position, (name, tensor) in enumerate(substrate.tensors_for(backward=probe.backward).items()):
+        shape, layout = [size_of([size], extents) for size in tensor.shape], layout_of(substrate, probe, name)
+        values, then = _values(tensor, probe.values[name], extents)
+        found[name] = Drawn(
+            shape,
+            values,
+            seed=probe.seed_at(position, is_weight=bool(tensor.initialiser)),
+            dtype=tensor.dtype or _DTYPES.get(tensor.domain, probe.dtype),
+            strides=None if layout == "dense" else strides_of(shape, layout, position),
+            then=[*then, *([tensor.structure] if tensor.structure else [])],
+            requires_grad=name in wanted,
+            name=name,
+        )
+    return found
+
+
+def _values(
+    tensor: Tensor, values: Values, extents: Mapping[str, int]
+) -> tuple[Values | Between | float, Sequence[str]]:
+    if tensor.below or tensor.domain == "mask":
+        return Between(0, size_of([tensor.below or "2"], extents), whole=True), ()
+    if tensor.domain in ("zero", "sign"):
+        return 0.0, ["sign"] * (tensor.domain == "sign")
+    if values.distribution in WEIGHT_DISTRIBUTIONS and tensor.initialiser == "fan-in":
+        bound = size_of(tensor.fan_in, extents) ** -0.5
+        return Between(-bound, bound), ()
+    start = float(tensor.initialiser == "ones")
+    if values.distribution == "initial":
+        return start, ()
+    if values.distribution == "varied":
+        values = Values("normal", VARIED_SPREAD, start)
+    return values, ["positive"] * (tensor.domain == "positive")
+
+
+def _function(target: Target, name: str, entry: Entry | None) -> Function:
+    if entry:
+        return Function(entry.module, entry.name, entry.root)
+    if target.location != str(target.path):
+        return Function(f"kernelmut.substrates.{target.path.stem}", name)
+    return Function(target.path.stem, name, target.path.parent)

@@ -1,0 +1,158 @@
+"""Choose tests for the problems of a matrix, score them, and write them as one pytest file."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelmut.analysis.cover.instance import Choice
+from kernelmut.analysis.scoring.holdout import is_held_out
+from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.suspected_bugs import SuspectedBug, suspected_bugs
+from kernelmut.errors import InputError
+from kernelmut.matrix.rows import Environment, Kind
+from kernelmut.matrix.witness import Class
+from kernelmut.output.tests.pytest_cases import Case
+from kernelmut.output.tests.pytest_choice import Offer, choose
+from kernelmut.output.tests.pytest_file import write_tests
+from kernelmut.output.tests.pytest_probes import case_of
+from kernelmut.output.tests.pytest_regression import regression_values, require_as_measured
+from kernelmut.runtime.executor import Executor
+from kernelmut.spec.probes.recipe import Probe
+
+
+@dataclass(frozen=True)
+class ChosenTest:
+    problem: str
+    name: str
+    probe: dict[str, object]
+    kills: list[str]
+    """The ids of the faults that it was measured to catch."""
+
+
+@dataclass(frozen=True)
+class PytestSuite:
+    """Scored on the faults that give wrong values or gradients, on dense or strided fp32 tensors."""
+
+    device: str
+    file: str | None
+    tests: list[ChosenTest]
+    scored: int
+    detected: int
+    detection: float | None
+    held_out_scored: int
+    held_out_detection: float | None
+    """On forward faults alone, since only those have met every probe."""
+    greedy_detection: float | None
+    optimal: bool
+    target_met: bool
+    beyond_reach: dict[str, int]
+    """By exposure, the other witnessed faults."""
+    regression: list[str]
+    """The problems that have no reference."""
+    skipped: list[str]
+    """Lowered models, and problems with no fault to choose a test for."""
+    suspected_bugs: dict[str, list[SuspectedBug]]
+    """By problem, the inputs on which the unmutated code is wrong. No test has one."""
+
+
+def export(
+    judged: Sequence[Judged],
+    environment: Environment,
+    budget: int | None,
+    target: float | None,
+    out: Path | None,
+) -> PytestSuite:
+    plain = [(each, each.problem.target) for each in judged if not each.problem.row.lowering]
+    offers = [Offer.of(each, own) for each, own in plain if own]
+    offers = [offer for offer in offers if offer.instance.coverable]
+    if not offers:
+        raise InputError("the matrix has no witnessed fault of a kernel to choose tests for")
+    chosen = choose(offers, budget, target)
+    from_half = choose([offer.without_held_out() for offer in offers], budget, target)
+    unseen = {
+        f.mutant.id for offer in offers for f in offer.faults if f.is_headline and is_held_out(f.mutant)
+    }
+    scored = {fault.mutant.id for offer in offers for fault in offer.faults}
+
+    def caught(choice: Choice) -> set[str]:
+        return {f.mutant.id for offer, own in zip(offers, choice, strict=True) for f in offer.caught_by(own)}
+
+    detected = len(caught(chosen.probes))
+    suspected = suspected_bugs(each.problem for each in judged)
+    if out is not None:
+        header = (
+            f"These tests catch {detected} of {len(scored)} faults that were seeded into the code under test,"
+            f" as measured on {environment}. With no GPU they run on Triton's interpreter.",
+            "Each tolerance is the most that rounding can explain on that test's input.",
+            *(
+                f"No test has an input on which {problem} was wrong, such as {bug.input}: {bug.failure}."
+                for problem, (bug, *_) in suspected.items()
+            ),
+        )
+        write_tests(out, list(_cases(offers, chosen.probes, environment)), header)
+    in_file = [offer.target.id for offer in offers]
+    others = Counter(
+        f.exposure.label if not f.mutant.race else "race"
+        for each in judged
+        for f in each.findings
+        if each.problem.row.id in in_file and f.verdict == Class.WITNESSED
+        if f.mutant.kind == Kind.FAULT and f.mutant.id not in scored
+    )
+    return PytestSuite(
+        device=str(environment),
+        file=None if out is None else str(out),
+        tests=[_test(offer, at) for offer, own in zip(offers, chosen.probes, strict=True) for at in own],
+        scored=len(scored),
+        detected=detected,
+        detection=detected / len(scored),
+        held_out_scored=len(unseen),
+        held_out_detection=len(caught(from_half.probes) & unseen) / len(unseen) if unseen else None,
+        greedy_detection=len(caught(chosen.greedy)) / len(scored),
+        optimal=chosen.optimal,
+        target_met=chosen.target_met,
+        beyond_reach=dict(others.most_common()),
+        regression=[offer.target.id for offer in offers if not offer.target.substrate.reference],
+        skipped=[each.problem.row.id for each in judged if each.problem.row.id not in in_file],
+        suspected_bugs=suspected,
+    )
+
+
+def _test(offer: Offer, at: int) -> ChosenTest:
+    row, kills = offer.problem.probes[at], [fault.mutant.id for fault in offer.caught_by([at])]
+    return ChosenTest(offer.target.id, row.name, Probe.from_recipe(row.recipe).to_json(), kills)
+
+
+def _cases(offers: Sequence[Offer], choice: Choice, environment: Environment) -> Iterator[Case]:
+    """Only regression values need a worker."""
+    with contextlib.ExitStack() as stack:
+        executor = None
+        for offer, probes in zip(offers, choice, strict=True):
+            for at in probes:
+                problem, row = offer.problem, offer.problem.probes[at]
+                probe, gate = Probe.from_recipe(row.recipe), problem.gates[row.key]
+                case = case_of(offer.target, row.name, probe, gate)
+                if not offer.target.substrate.reference:
+                    device = "cpu" if "interpreter" in environment.device else "cuda"
+                    executor = executor or stack.enter_context(Executor(device))
+                    require_as_measured(offer.target, problem, executor.connect())
+                    wrong = [
+                        f.mutant.id
+                        for f in offer.caught_by([at])
+                        if problem.cells["wrong"][f.index, at, 0, 0]
+                    ]
+                    dtypes, stored = regression_values(executor, offer.target, probe, gate, wrong)
+                    case = dataclasses.replace(case, expected=stored, dtypes=dtypes)
+                yield dataclasses.replace(case, notes=[_note(offer, at, probes)])
+
+
+def _note(offer: Offer, at: int, probes: Sequence[int]) -> str:
+    own, by_others = offer.caught_by([at]), offer.caught_by([other for other in probes if other != at])
+    alone = [fault.mutant for fault in own if fault not in by_others]
+    note = f"Catches {len(own)} of the seeded faults"
+    if not alone or len(probes) == 1:
+        return f"{note}."
+    place = f"{Path(offer.problem.file_of(alone[0])).name}:{alone[0].line}"
+    return f"{note}, and {len(alone)} that no other test here does, such as {alone[0].rule} at {place}."

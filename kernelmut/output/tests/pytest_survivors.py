@@ -1,0 +1,133 @@
+"""Turn an audit's witnesses into a test file."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelmut.errors import InputError
+from kernelmut.output.tests.pytest_cases import Between, Case, Drawn, Dtype, Function, Sample, Stored
+from kernelmut.output.tests.pytest_file import require_writable, write_tests
+from kernelmut.spec.probes.recipe import Values
+from kernelmut.support.python_text import fresh_name
+from kernelmut.workflows.pytest_audit.results import RESULT_FILE, WITNESS_FILE, read_saved
+from kernelmut.workflows.pytest_audit.worker import Message
+
+_NOTED_MUTANTS = 3
+
+
+@dataclass(frozen=True)
+class AddedTests:
+    file: str
+    """The kernels that they test."""
+    out: str | None
+    """None if no survivor has a witness, so that there is nothing to write."""
+    tests: dict[str, list[str]]
+    """By name, the survivors that each one is there to kill."""
+    witnessed: int
+    expected: list[str]
+    """`reference`, `regression values`, or both."""
+
+
+def write_witnesses(folder: Path, out: Path) -> AddedTests:
+    if out.suffix != ".py":
+        raise InputError(f"a test file is Python, so {out} must end in .py")
+    require_writable(out)
+    audit, stored = (read_saved(folder / name) for name in (RESULT_FILE, WITNESS_FILE))
+    try:
+        edits = {edit["id"]: edit for edit in audit["edits"]}
+        groups: dict[tuple[str, str, int], dict[str, Message]] = defaultdict(dict)
+        for name, witness in stored["witnesses"].items():
+            groups[_test_for(witness)][name] = witness
+        ordered = sorted(groups.items(), key=lambda item: (-len(item[1]), item[0]))
+        cases = [
+            _case(number, part, list(witnesses.values()), [edits[name] for name in witnesses], stored)
+            for number, ((_, part, _), witnesses) in enumerate(ordered, 1)
+        ]
+        header = [
+            f"Calls on which mutants of {Path(audit['file']).name} that its tests let through go wrong."
+            f" Measured on {audit['device']}, with torch {audit['versions'].get('torch')}"
+            f" and Triton {audit['versions'].get('triton')}."
+        ]
+        if cases:
+            write_tests(out, cases, header)
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise InputError(
+            f"{folder} does not hold an audit that this version can read: run it again"
+        ) from error
+    kinds = {"reference" if isinstance(case.expected, Function) else "regression values" for case in cases}
+    tests = {f"test_{case.name}": sorted(names) for case, (_, names) in zip(cases, ordered, strict=True)}
+    return AddedTests(
+        audit["file"], str(out) if cases else None, tests, len(stored["witnesses"]), sorted(kinds)
+    )
+
+
+def _test_for(witness: Message) -> tuple[str, str, int]:
+    """Its call, the part that it compares, and the argument that it watches or else -1."""
+    finding = witness["finding"]
+    # A gradient's test makes the whole call, so it meets a crash in either direction.
+    part = list(witness["gate"]["parts"])[-1] if finding["part"] == "crash" else finding["part"]
+    return witness["call"]["key"], part, finding.get("overwrites", [-1])[0]
+
+
+def _case(
+    number: int, part: str, witnesses: Sequence[Message], edits: Sequence[Message], stored: Message
+) -> Case:
+    call, gate = witnesses[0]["call"], witnesses[0]["gate"]
+    outputs, arguments = gate["parts"][part], call["arguments"]
+    written = gate["written"]
+    if overwrites := witnesses[0]["finding"].get("overwrites"):
+        written, outputs = [*written, overwrites[0]], [*outputs, overwrites[1]]
+    expected: Function | list[Stored]
+    # A reference is free to overwrite its own arguments.
+    if gate["by_reference"] and not overwrites:
+        reference = stored["reference"]
+        expected = Function(reference["module"], reference["name"], Path(reference["folder"]))
+    else:
+        samples = [{each[0]: Sample(*each) for each in output["samples"]} for output in outputs]
+        for finding in (witness["finding"] for witness in witnesses):
+            if "sample" in finding:
+                samples[finding["output"]][finding["sample"][0]] = Sample(*finding["sample"])
+        expected = [Stored(o["shape"], sorted(s.values())) for o, s in zip(outputs, samples, strict=True)]
+    edits = sorted(edits, key=lambda edit: edit["line"])
+    notes = [f"Catches {edit['rule']} at {Path(edit['file']).name}:{edit['line']}." for edit in edits]
+    more = [f"And {len(notes) - _NOTED_MUTANTS} more."] * (len(notes) > _NOTED_MUTANTS)
+    return Case(
+        name=f"{fresh_name(call['name'].removesuffix('.apply'), ())}_{part}_{number}",
+        function=Function(call["module"], call["name"], _root(Path(stored["file"]), call["module"])),
+        args=[_value(each) for each in arguments if not each["keyword"]],
+        kwargs={each["name"]: _value(each) for each in arguments if each["keyword"]},
+        expected=expected,
+        rtol=outputs[0]["rtol"],
+        atol=outputs[0]["atol"],
+        upstream=[each and _value(each) for each in gate["upstream"]] if part == "gradient" else (),
+        written=[arguments[at]["name"] if arguments[at]["keyword"] else at for at in written],
+        dtypes=[output["dtype"] for output in outputs],
+        config=0 if gate["tuned"] else None,
+        notes=[*notes[:_NOTED_MUTANTS], *more],
+    )
+
+
+def _root(file: Path, module: str) -> Path:
+    return file.parents[module.count(".") + (file.name == "__init__.py")]
+
+
+def _value(argument: Message) -> Any:
+    if "shape" not in argument:
+        if "items" in argument:
+            return tuple(argument["items"])
+        return Dtype(argument["type"]) if "type" in argument else argument["value"]
+    kind, *bounds = argument["draw"]
+    return Drawn(
+        argument["shape"],
+        Between(bounds[0], bounds[1], whole=kind == "integers")
+        if bounds
+        else Values(kind, scale=argument["scale"], offset=argument["offset"]),
+        argument["seed"],
+        argument["dtype"],
+        argument["strides"] or None,
+        argument["then"],
+        argument["requires_grad"],
+        argument["name"].strip("_").lower() or "x",
+    )

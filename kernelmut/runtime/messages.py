@@ -1,0 +1,220 @@
+"""What passes between a run and its workers. Nothing here needs torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelmut.errors import BaselineError
+from kernelmut.matrix.rows import Memory, Outcome
+from kernelmut.spec.allowance import Allowance
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.protocols.check_function import CheckFunction
+from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
+from kernelmut.spec.targets.lowered_model import Signature
+from kernelmut.substrate import Substrate
+
+LARGEST_BATCH = 64
+
+
+class Tier(IntEnum):
+    """Which workers have the memory for a probe."""
+
+    SMALL = 0
+    MEDIUM = 1
+    LARGE = 2
+
+    @classmethod
+    def of(cls, elements: int) -> "Tier":
+        return cls((elements > 2**23) + (elements > 2**27))
+
+
+class Program(NamedTuple):
+    """A source file to run: the original, or one mutant of it."""
+
+    key: int
+    path: Path
+    call_site: str | None = None
+    """In a lowered model, the one call that runs this file."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The problem that a task is about."""
+
+    substrate: Substrate
+    original: Program
+    folder: Path
+    """Where the user's file lies, so that its imports of its neighbours work in a mutant too."""
+    scale_probe: Probe
+    call_sites: str | None = None
+    """Those of a lowered model, with spaces between them."""
+    reads_log: Path | None = None
+    """Where a worker logs what the code reads, if it is a user's."""
+
+
+class Duty(NamedTuple):
+    """A new worker's first message."""
+
+    device: str | None = None
+    """`cuda` or `cpu` for a worker that runs kernels; none for one that compiles."""
+    memory: int | None = None
+    """The most GPU memory that it may take for tensors."""
+
+
+class Errand(ABC):
+    """A task that brings its own code, from a package that this one must not import."""
+
+    @abstractmethod
+    def answers(self, duty: Duty) -> Iterator[object]:
+        """Called in the worker."""
+
+
+class Device(NamedTuple):
+    name: str
+    capability: int
+    memory: int
+    torch: str
+    triton: str
+
+
+class DescribeTask(NamedTuple):
+    """Asks for a `Device`."""
+
+    cuda: bool
+
+
+class Scope(NamedTuple):
+    """Probes that are compiled for together."""
+
+    key: int
+    probes: Sequence[Probe]
+    specialised: bool
+    calls: Sequence[Signature] = ()
+    """Calls from a lowered model, which take the place of probes."""
+
+
+@dataclass(frozen=True)
+class BuildTask:
+    subject: Subject
+    program: Program
+    scopes: Sequence[Scope]
+    capability: int
+    on_gpu: bool
+    trace: bool = False
+    pool: int | None = None
+    """The key of the pool's scope. Its error stands for the scopes after it too."""
+
+
+class Build(NamedTuple):
+    scope: int
+    code: str | None = None
+    """A hash of the binaries launched, in order; none if the launcher cannot run without real tensors."""
+    error: str | None = None
+    kernel_lines: frozenset[tuple[str, int]] = frozenset()
+    """If traced: each statement compiled, as its function and its line counted from the `def`."""
+    host_lines: frozenset[int | tuple[str, int]] = frozenset()
+    """With its file, where a program has several."""
+
+
+@dataclass(frozen=True)
+class ProbeTask:
+    """Run programs on one probe. The worker answers `Ready`, then lists that hold a `Result` per program."""
+
+    subject: Subject
+    probe: Probe
+    specialised: bool
+    memory: Memory
+    programs: Sequence[Program]
+    tier: Tier = field(default=Tier.SMALL, kw_only=True)
+    batched: bool = field(default=False, kw_only=True)
+    """Launch several programs before waiting for any. If the worker is lost, nobody knows to which."""
+
+
+@dataclass(frozen=True)
+class OracleTask(ProbeTask):
+    allowance: Allowance | None
+    """None asks for the validity gate to be measured first. On an invalid probe no program runs."""
+    digests: bool = field(default=False, kw_only=True)
+    """Hash each run's inputs and outputs, which copies them to the host."""
+
+
+@dataclass(frozen=True)
+class ProtocolTask(ProbeTask):
+    """A result has one set of margins for each reference."""
+
+    references: Sequence[ReferenceKind]
+    comparisons: Sequence[Comparison]
+    """All relative to the same side."""
+    detailed: Collection[int] = ()
+    """The programs whose relative and ULP errors are wanted too. Those slow a comparison by a third."""
+
+
+@dataclass(frozen=True)
+class FunctionTask(ProbeTask):
+    """A user's check judges each program. A result's one reading is above zero if it rejects."""
+
+    function: CheckFunction
+    reads_log: Path | None = None
+    """Where a worker logs what the check reads."""
+
+
+class Gate(NamedTuple):
+    invalid: str | None
+    noise: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    zeros_pass: bool | None = None
+    original_bug: str | None = None
+
+
+class Ready(NamedTuple):
+    limit_seconds: float
+    """How long to wait for each result before calling it a hang."""
+    gate: Gate | None = None
+    batched: bool = False
+    """Only a small probe can be, whatever the task allows."""
+
+
+class Refusal(NamedTuple):
+    """The probe could not be prepared."""
+
+    reason: str
+    out_of_memory: bool = False
+    outcome: Outcome | None = None
+    """How the original's run ended, if that is the reason."""
+    detail: str | None = None
+    """What that run reported."""
+
+
+class OriginalFailed(BaselineError):
+    """With no `outcome`, it was the reference or the inputs that failed, and not a run."""
+
+    def __init__(self, reason: str, outcome: Outcome | None = None, detail: str | None = None) -> None:
+        super().__init__(reason)
+        self.outcome, self.detail = outcome, detail
+
+
+class WorkerFailed(RuntimeError):
+    """An exception that a worker's own code let out. The message holds its traceback."""
+
+    def __init__(self, traceback: str, cause: str = "", out_of_memory: bool = False) -> None:
+        super().__init__(traceback)
+        self.cause = cause
+        """The exception's type and the first line of its message."""
+        self.out_of_memory = out_of_memory
+
+
+class Result(NamedTuple):
+    program: int
+    outcome: Outcome
+    stray_write: bool = False
+    readings: Sequence[float] = ()
+    """What `measures` defines for this kind of task, if the run finished."""
+    detail: str | None = None
+    worker_lost: bool = False
+    input_digest: str | None = None
+    output_digest: str | None = None
+    """Both only if the task asked, and this one only if the launcher returned."""

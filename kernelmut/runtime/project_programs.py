@@ -1,0 +1,51 @@
+"""A program whose code lies in the user's own files: a copy of each, and perhaps one that is changed."""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelmut.mutation.edit import Edit
+from kernelmut.spec.targets.project_code import Entry, ProjectCode
+from kernelmut.substrate import Substrate
+from kernelmut.support import hashing, syntax
+from kernelmut.support.files import write_atomically
+
+SUFFIX = ".project"
+
+
+class ProjectProgram(NamedTuple):
+    substrate: Substrate
+    launcher: Entry
+    reference: Entry | None
+    copies: Mapping[Path, Path]
+    changed: Mapping[Path, Path]
+    """Both by the file that they stand for."""
+    asks_for_cuda: bool
+    registers_operators: bool
+
+    @classmethod
+    def of(
+        cls, code: ProjectCode, substrate: Substrate, edit: Edit | None, scratch: Path
+    ) -> "ProjectProgram":
+        def copy(source: str) -> Path:
+            path = scratch / f"source_{hashing.key(source):015x}.py"
+            if not path.exists():
+                write_atomically(path, syntax.encode_source(source))
+            return path
+
+        copies = {path: copy(source) for path, source in code.sources.items()}
+        changed = {Path(edit.file): copy(edit.apply(code.sources[Path(edit.file)]))} if edit else {}
+        registers = any(word in text for text in code.sources.values() for word in ("custom_op", "triton_op"))
+        return cls(substrate, code.launcher, code.reference, copies, changed, code.asks_for_cuda, registers)
+
+    def write(self, scratch: Path, key: int) -> Path:
+        path = scratch / f"program_{key:015x}{SUFFIX}"
+        write_atomically(path, pickle.dumps(self))
+        return path
+
+    @classmethod
+    def read(cls, path: Path) -> "ProjectProgram":
+        """Only from the run's own scratch folder."""
+        program: ProjectProgram = pickle.loads(path.read_bytes())
+        return program

@@ -1,0 +1,62 @@
+"""When the loss of a worker counts against the code that it ran.
+
+A crash counts once it has shown again in a fresh worker: earlier code may have damaged the first. A kill
+from outside never counts.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kernelmut.errors import IncompleteError
+from kernelmut.runtime.workers import WorkerLost
+
+_T = TypeVar("_T")
+MOST_KILLS = 3
+
+
+class WorkersKilled(IncompleteError):
+    """Every worker that tried a piece of work was killed from outside, so nothing is known of it."""
+
+
+@dataclass
+class Losses:
+    """The workers that one piece of work has cost."""
+
+    crashes: int = 0
+    kills: int = 0
+
+    def crashed(self) -> bool:
+        """Count a crash, and say whether it is now confirmed."""
+        self.crashes += 1
+        return self.crashes > 1
+
+    def killed(self) -> bool:
+        """Count a kill from outside, and say whether to give the work up."""
+        self.kills += 1
+        return self.kills >= MOST_KILLS
+
+    def is_last(self, loss: WorkerLost) -> bool:
+        """Count a loss of any kind, and say whether to stop trying. A hang has cost its whole time limit."""
+        return self.killed() if loss.from_outside else loss.hung or self.crashed()
+
+
+def killed_in_words(loss: WorkerLost) -> str:
+    return f"{MOST_KILLS} workers were killed from outside, perhaps for lack of memory: {loss}"
+
+
+def until_conclusive(attempt: Callable[[bool], _T], *, repeat_hangs: bool = False) -> _T:
+    """The result of `attempt`, which is repeated after a lost worker, and is told if it needs a fresh one.
+
+    Raises `WorkerLost` for a confirmed crash or a hang, and `WorkersKilled`.
+    """
+    losses = Losses()
+    while True:
+        try:
+            return attempt(losses != Losses())
+        except WorkerLost as loss:
+            if not (losses.crashed() if loss.hung and repeat_hangs else losses.is_last(loss)):
+                continue
+            if loss.from_outside:
+                raise WorkersKilled(killed_in_words(loss)) from loss
+            raise

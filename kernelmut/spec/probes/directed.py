@@ -1,0 +1,198 @@
+"""Probes aimed at one edit that the pool left standing. They depend on that edit and its problem alone."""
+
+import ast
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelmut.spec.probes.pool import RANDOM_WEIGHTS, probe_of
+from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.probes.shapes import Sizes, least_sizes, ragged_sizes, sharp_sizes
+from kernelmut.spec.targets.target import Target
+from kernelmut.substrate import Dim
+from kernelmut.support import syntax
+
+SEARCH_VERSION = 1
+"""Raised whenever the search would try other probes, so that survivors meet them."""
+
+_NORMAL = Values("normal")
+_MOST_CONSTANTS = 3
+_SMALLEST_CONSTANT, _LARGEST_CONSTANT = 1e-12, 1e4
+_OTHER_SCALES = (
+    Values("normal", scale=10),
+    Values("normal", scale=0.2),
+    Values("normal", scale=1e-5),
+    Values("normal", offset=10),
+    Values("normal", offset=-10),
+    Values("ties", scale=0.5),
+    Values("uniform", scale=1e3, offset=1e3),
+    Values("uniform", scale=-5e4, offset=-5e4),
+)
+_MILD_SCALES = tuple(Values("normal", scale=scale) for scale in (0.5, 1, 2, 4))
+_ONE_TENSOR_APART = (Values("normal", scale=100), Values("uniform", scale=-1, offset=-0.5), Values("ties"))
+_SYNCHRONISES = ("atomic_", "debug_barrier")
+_RACE_REPEATS = 64
+_MOST_ELEMENTS, _MOST_SLICES = 2**22, 4096
+_MOST_TILES, _MOST_PARTS = 64, 256
+
+
+class Site(NamedTuple):
+    """Of an edit, all that its search depends on."""
+
+    line: int = 0
+    race: bool = False
+    """Its rule makes races."""
+    precision: bool = False
+    file: str = ""
+
+
+class Rank(IntEnum):
+    CONSTANTS = 0
+    TILES = 1
+    SCALES = 2
+    ONE_TENSOR = 3
+    ONE_SLICE = 4
+    CONTENTION = 5
+    LONG_SUMS = 6
+
+
+class Aim(NamedTuple):
+    """Sorted, these give the order of a search, which all the searches of one problem can then share."""
+
+    rank: Rank
+    elements: int
+    recipe: str
+    probe: Probe
+
+    @property
+    def tests_a_bound(self) -> bool:
+        """What lies in spare memory then matters."""
+        return self.rank == Rank.TILES
+
+    @property
+    def is_large(self) -> bool:
+        """Beyond the pool's sizes, and the interpreter's reach."""
+        return self.rank >= Rank.CONTENTION
+
+
+def aimed_probes(target: Target, site: Site) -> list[Aim]:
+    sharp, function = sharp_sizes(target), _function_at(target, site)
+    may_race = site.race or (function and any(word in ast.unparse(function) for word in _SYNCHRONISES))
+
+    def crossed(shapes: Iterable[Sizes], kinds: Sequence[Values]) -> list[Probe]:
+        return [probe_of(target, sizes, values, RANDOM_WEIGHTS) for sizes in shapes for values in kinds]
+
+    by_rank = {
+        Rank.CONSTANTS: crossed([sharp], list(_values_at_site(target, function, site.line))),
+        Rank.TILES: crossed(_straddling_sizes(target), [_NORMAL]),
+        Rank.SCALES: crossed([sharp], _OTHER_SCALES),
+        Rank.ONE_TENSOR: list(_with_one_tensor_apart(target, sharp)),
+        Rank.ONE_SLICE: crossed(_one_slice(target), _MILD_SCALES) if site.precision else [],
+        Rank.CONTENTION: list(_contended(target)) if may_race else [],
+        Rank.LONG_SUMS: list(_long_sums(target)) if site.precision else [],
+    }
+    aims = {
+        probe.recipe: Aim(rank, target.elements(probe.sizes), probe.recipe, probe)
+        for rank, probes in by_rank.items()
+        for probe in probes
+    }
+    return sorted(aims.values(), key=lambda aim: aim[:3])
+
+
+def _values_at_site(target: Target, function: ast.FunctionDef | None, line: int) -> Iterator[Values]:
+    """A constant near the site is a threshold to straddle and to hit, or a small term to be outweighed."""
+    for constant in _constants_near(target, function, line) if function else []:
+        if constant < 1e-2:
+            yield from (Values("normal", scale=scale) for scale in (constant, math.sqrt(constant)))
+        else:
+            yield Values("ties", scale=constant)
+            yield from (Values("normal", scale=constant / 8, offset=side * constant) for side in (1, -1))
+
+
+def _constants_near(target: Target, function: ast.FunctionDef, line: int) -> list[float]:
+    """The floats that the edited function names, literal or as an option, the nearest first."""
+    found = []
+    for node in ast.walk(function):
+        if isinstance(node, ast.Constant | ast.Name):
+            value = node.value if isinstance(node, ast.Constant) else target.options.get(node.id)
+            if isinstance(value, float) and _SMALLEST_CONSTANT <= abs(value) <= _LARGEST_CONSTANT:
+                found.append((abs(node.lineno - line), abs(value)))
+    return list(dict.fromkeys(value for _, value in sorted(found)))[:_MOST_CONSTANTS]
+
+
+def _function_at(target: Target, site: Site) -> ast.FunctionDef | None:
+    source = target.project.sources[Path(site.file)] if target.project and site.file else target.source
+    functions = _functions_in(source, str(target.path))
+    return next((each for each in functions if each.lineno <= site.line <= (each.end_lineno or 0)), None)
+
+
+@functools.lru_cache(maxsize=64)
+def _functions_in(source: str, file: str) -> list[ast.FunctionDef]:
+    return [node for node in ast.walk(syntax.parse(source, file)) if isinstance(node, ast.FunctionDef)]
+
+
+def _straddling_sizes(target: Target) -> Iterator[Sizes]:
+    """The pool takes one dimension at a time to an edge. These take several, and shift every remainder."""
+    dims, least, sharp = target.substrate.dims, least_sizes(target), sharp_sizes(target)
+    for step in (-1, 0, 1):
+        yield {name: max(dim.tile + step if dim.tile > 1 else 2, least[name]) for name, dim in dims.items()}
+    for step in (1, 2, 3):
+        yield {name: size + step for name, size in sharp.items()}
+    yield dict.fromkeys(dims, max(4, *least.values()))
+    ragged = ragged_sizes(target)
+    for name in dims:
+        yield {**ragged, name: least[name]}
+        yield {**least, name: ragged[name] + 1}
+
+
+def _with_one_tensor_apart(target: Target, sizes: Sizes) -> Iterator[Probe]:
+    """A dropped term matters where its tensor outweighs the others."""
+    plain = probe_of(target, sizes, _NORMAL, RANDOM_WEIGHTS)
+    real = [name for name, tensor in target.substrate.tensors.items() if tensor.is_real]
+    for name in real if len(real) > 1 else []:
+        for values in _ONE_TENSOR_APART:
+            yield dataclasses.replace(plain, values={**plain.values, name: values})
+
+
+def _one_slice(target: Target) -> Iterator[Sizes]:
+    """An output that is a mean over slices averages their rounding away."""
+    least, dims = least_sizes(target), target.substrate.dims
+    for step in (1, 2):
+        yield {name: size + step * (dims[name].tile > 1) for name, size in least.items()}
+
+
+def _contended(target: Target) -> Iterator[Probe]:
+    """Enough programs to fill a GPU, called again and again: along every dimension, and along each."""
+    dims = target.substrate.dims
+    for growing in (list(dims), *([name] for name in dims)):
+        sizes = _grown(target, ragged_sizes(target), {name: _most_of(dims[name]) for name in growing})
+        yield dataclasses.replace(probe_of(target, sizes, _NORMAL, RANDOM_WEIGHTS), repeats=_RACE_REPEATS)
+
+
+def _long_sums(target: Target) -> Iterator[Probe]:
+    """A total that is kept in bfloat16 stops growing after some hundreds of partial sums."""
+    substrate, uniform = target.substrate, Values("uniform")
+    summed = (*substrate.reduces, *(substrate.backward.reduces if substrate.backward else ()))
+    for name, dim in substrate.dims.items():
+        if name in summed and "bfloat16" in substrate.supports:
+            most = max([_most_of(dim), *(_MOST_PARTS * size for size in dim.extra_sizes)])
+            sizes = _grown(target, least_sizes(target), {name: most})
+            yield dataclasses.replace(probe_of(target, sizes, uniform, uniform), dtype="bfloat16")
+
+
+def _most_of(dim: Dim) -> int:
+    return _MOST_TILES * dim.tile if dim.tile > 1 else _MOST_SLICES
+
+
+def _grown(target: Target, sizes: Sizes, most: Sizes) -> Sizes:
+    """Double these dimensions in turn, as far as each and the whole may go."""
+    most_elements = _MOST_ELEMENTS / max(1, target.problem.output_share)
+    for name in [*most] * _MOST_ELEMENTS.bit_length():
+        doubled = {**sizes, name: 2 * sizes[name]}
+        if doubled[name] <= most[name] and target.elements(doubled) <= most_elements:
+            sizes = doubled
+    return sizes

@@ -1,0 +1,28 @@
+"""What a probe's tensors are like before any is drawn. It needs no torch."""
+
+from collections.abc import Sequence
+
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.substrate import Substrate
+
+VARIED_SPREAD = 0.25
+
+
+def layout_of(substrate: Substrate, probe: Probe, name: str) -> str:
+    layout = probe.layout if name in substrate.tensors else probe.upstream_layout
+    # One row, repeated, is neither triangular nor symmetric.
+    is_structured = substrate.tensors_for(backward=probe.backward)[name].structure
+    return "dense" if is_structured and layout in ("broadcast", "scalar") else layout
+
+
+def strides_of(shape: Sequence[int], layout: str, position: int) -> list[int]:
+    """Gaps differ from one tensor to the next, so that no tensor's strides serve for another."""
+    axes = range(len(shape))
+    stride = 2 + position % 2 if layout == "strided" else 1
+    gap = 1 + position if layout in ("padded", "strided") else 0
+    strides = [0] * len(shape)
+    for axis in axes if layout == "transposed" else reversed(axes):
+        repeats = layout == "scalar" or (layout == "broadcast" and axis == 0)
+        strides[axis] = 0 if repeats else stride
+        stride *= max(1, shape[axis]) + gap
+    return strides

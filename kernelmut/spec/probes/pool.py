@@ -1,0 +1,201 @@
+"""The fixed pool of small probes that every mutant of a problem meets.
+
+Small probes are the sharp ones, since the oracle's allowances grow with size. The pool crosses each kind
+of value with two shapes, and each edge of each dimension with three kinds of value.
+"""
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from kernelmut.spec.probes.recipe import REGIMES, Probe, Values
+from kernelmut.spec.probes.shapes import (
+    broad_sizes,
+    edge_sizes,
+    least_sizes,
+    miniature_sizes,
+    ragged_sizes,
+    sharp_sizes,
+    small_sizes,
+)
+from kernelmut.spec.targets.lowered_model import ModelTarget
+from kernelmut.spec.targets.target import Target
+from kernelmut.substrate import Substrate
+from kernelmut.support import hashing
+
+MINIATURE = "miniature"
+"""The shape with few tiles that has the official sizes' remainders."""
+BROAD, SHARP = "broad", "sharp"
+"""Two shapes made to catch nearly everything between them, for suites of few inputs."""
+
+INITIAL = Values("initial")
+RANDOM_WEIGHTS = Values("normal")
+_PLAIN_VALUES = (Values("uniform"), Values("normal"))
+_OTHER_VALUES = (
+    Values("uniform", scale=-1, offset=-0.5),
+    Values("normal", scale=30),
+    Values("normal", scale=1e-3),
+    Values("ties"),
+    Values("normal", offset=100),
+    Values("normal", offset=-200),
+    Values("spikes"),
+    Values("ramp", scale=16, offset=-8),
+    Values("log-uniform"),
+    Values("sparse"),
+    Values("normal", scale=3),
+    Values("row-scales"),
+    Values("normal", scale=0.03),
+    Values("normal", scale=1e5),
+    Values("ramp", scale=-16, offset=8),
+    Values("constant"),
+    Values("constant", scale=0),
+)
+_BROAD_VALUES = (*_PLAIN_VALUES, Values("ramp", scale=16, offset=-8), Values("ramp", scale=-2e5, offset=1e5))
+_SHARP_VALUES = (
+    *_PLAIN_VALUES,
+    *(Values("normal", scale=scale) for scale in (1e-3, 3, 30, 1e5)),
+    Values("normal", offset=100),
+    Values("uniform", scale=-1, offset=-0.5),
+)
+_REGIMES = tuple(map(Values, REGIMES))
+_VARIED = Values("varied")
+_MODEL_WEIGHT_SEED = 42
+"""One seed, and the usual protocols' own, so that a model is built once."""
+_MODEL_POOL = (
+    # The first is like a benchmark's input, and each of the next three differs from it in one respect.
+    (MINIATURE, Values("uniform"), INITIAL),
+    (MINIATURE, Values("uniform"), _VARIED),
+    (MINIATURE, Values("normal"), INITIAL),
+    ("ragged", Values("uniform"), INITIAL),
+    ("ragged", Values("normal"), _VARIED),
+    ("ragged", Values("normal", scale=30), _VARIED),
+    ("ragged", Values("normal", scale=1e-3), _VARIED),
+    ("ragged", Values("regimes"), _VARIED),
+)
+
+
+class NamedProbe(NamedTuple):
+    name: str
+    probe: Probe
+
+
+def probe_pool(target: Target) -> list[NamedProbe]:
+    if isinstance(target, ModelTarget):
+        return list(_model_pool(target))
+    pool: dict[str, NamedProbe] = {}
+    for shape, sizes, values, weights in _combinations(target):
+        probe = probe_of(target, sizes, values, weights)
+        varies_weights = weights != INITIAL and target.substrate.weights
+        name = f"{shape}/{values}" + ("/weights" if varies_weights else "")
+        pool.setdefault(probe.recipe, NamedProbe(name, probe))
+    pool |= {named.probe.recipe: named for named in _tuner_probes(target)}
+    # Shapes take turns, so that a mutant whose row is cut short has still met several.
+    turns: Counter[str] = Counter()
+
+    def turn(named: NamedProbe) -> int:
+        shape = named.name.partition("/")[0]
+        turns[shape] += 1
+        return turns[shape]
+
+    return sorted(pool.values(), key=turn)
+
+
+def scale_probe(target: Target) -> Probe:
+    """The fixed N(0, 1) probe on which the oracle measures an operator's own scale."""
+    if isinstance(target, ModelTarget):
+        return _model_probe(target, MINIATURE, Values("normal"), INITIAL)
+    *leading, last = target.substrate.dims or [""]
+    wanted = {**dict.fromkeys(leading, 4), last: 127}
+    sizes = {name: max(wanted[name], target.minimum(name)) for name in target.substrate.dims}
+    return probe_of(target, sizes, Values("normal"), INITIAL)
+
+
+def in_direction(probe: Probe, substrate: Substrate, *, backward: bool) -> Probe:
+    """A forward probe as it is, or with normal upstream gradients."""
+    if not (backward and substrate.backward):
+        return probe
+    upstream = dict.fromkeys(substrate.backward.upstream, Values("normal"))
+    return dataclasses.replace(probe, values={**probe.values, **upstream}, backward=True)
+
+
+def _combinations(target: Target) -> Iterator[tuple[str, Mapping[str, int], Values, Values]]:
+    miniature, ragged, small = miniature_sizes(target), ragged_sizes(target), small_sizes(target)
+    for values in _PLAIN_VALUES + _OTHER_VALUES:
+        yield "ragged", ragged, values, RANDOM_WEIGHTS
+        yield MINIATURE, miniature, values, INITIAL
+    # Each of these differs from a benchmark's inputs in one respect alone, which names the cause of a miss.
+    for values in _PLAIN_VALUES:
+        yield MINIATURE, miniature, values, RANDOM_WEIGHTS
+        yield "ragged", ragged, values, INITIAL
+    for values in _REGIMES + _BROAD_VALUES:
+        yield BROAD, broad_sizes(target), values, RANDOM_WEIGHTS
+    for values in _REGIMES + _SHARP_VALUES:
+        yield SHARP, sharp_sizes(target), values, RANDOM_WEIGHTS
+    # A strided window reaches the last row and column at only some sizes.
+    for step, values in itertools.product((1, 2), _REGIMES):
+        sizes = {name: size + step for name, size in sharp_sizes(target).items()}
+        yield f"{SHARP}+{step}", sizes, values, RANDOM_WEIGHTS
+    other_values = itertools.cycle(_OTHER_VALUES)
+    least = least_sizes(target)
+    edges = {"least": least, "small": small} | {
+        f"{name}={size}": {**small, name: size} for name in small for size in edge_sizes(target, name)
+    }
+    for shape, sizes in edges.items():
+        for values in _PLAIN_VALUES:
+            yield shape, sizes, values, INITIAL
+        yield shape, sizes, next(other_values), RANDOM_WEIGHTS
+    for name, dim in target.substrate.dims.items():
+        # With the rest at their least, one element of a last tile weighs most and the allowance is narrowest.
+        if dim.tile > 1:
+            sizes = {**least, name: max(dim.tile + 1, least[name])}
+            yield f"only {name}={sizes[name]}", sizes, Values("normal"), RANDOM_WEIGHTS
+        # A further path may go wrong only where the other dimensions have several tiles too.
+        for size in dim.extra_sizes:
+            yield (
+                f"ragged {name}={size}",
+                {**ragged, name: max(size, least[name])},
+                Values("normal"),
+                RANDOM_WEIGHTS,
+            )
+
+
+def _model_pool(model: ModelTarget) -> Iterator[NamedProbe]:
+    """Few probes, since each cell plays the rest of the model."""
+    seen = set()
+    for shape, values, weights in _MODEL_POOL:
+        weights = weights if model.lowering.footprint.weights else INITIAL
+        if (probe := _model_probe(model, shape, values, weights)).recipe not in seen:
+            seen.add(probe.recipe)
+            yield NamedProbe(f"{shape}/{values}" + "/weights" * (weights != INITIAL), probe)
+
+
+def _model_probe(model: ModelTarget, shape: str, values: Values, weights: Values) -> Probe:
+    sizes = model.lowering.miniature if shape == MINIATURE else model.lowering.ragged
+    return dataclasses.replace(probe_of(model, sizes, values, weights), weight_seed=_MODEL_WEIGHT_SEED)
+
+
+def _tuner_probes(target: Target) -> Iterator[NamedProbe]:
+    """Every other probe finds the tuner warm, and settled on its first config."""
+    for shape, sizes in ((BROAD, broad_sizes(target)), (SHARP, sharp_sizes(target))):
+        probe = probe_of(target, sizes, Values("normal"), RANDOM_WEIGHTS)
+        for config in range(1, target.substrate.tuner_configs):
+            yield NamedProbe(f"{shape}/normal/config {config}", dataclasses.replace(probe, config=config))
+        if target.substrate.tuner_configs:
+            last = target.substrate.tuner_configs - 1
+            cold = dataclasses.replace(probe, config=last, cold_tuner=True)
+            yield NamedProbe(f"{shape}/normal/cold tuner", cold)
+
+
+def probe_of(target: Target, sizes: Mapping[str, int], values: Values, weights: Values) -> Probe:
+    by_tensor = {
+        name: weights if tensor.initialiser else values for name, tensor in target.substrate.tensors.items()
+    }
+    sizes = target.legal_sizes(sizes)
+    seed = seed_of(sizes, values)
+    return Probe(dict(sizes), by_tensor, seed, weight_seed=seed + 1, options=target.options)
+
+
+def seed_of(sizes: Mapping[str, int], values: Values) -> int:
+    return hashing.key(sizes, str(values)) % 2**31

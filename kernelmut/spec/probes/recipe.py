@@ -1,0 +1,222 @@
+"""A probe: everything needed to make one input again, as data."""
+
+import functools
+import json
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from kernelmut.errors import InputError
+from kernelmut.substrate import Option
+from kernelmut.support import hashing
+
+GENERATOR_VERSION = 1
+"""Raised whenever a recipe would give other tensors."""
+
+DISTRIBUTIONS = (
+    "uniform",  # on [0, 1)
+    "normal",
+    "uniform-times-scalar",  # uniform, times one more uniform draw
+    "constant",  # one normal draw everywhere
+    "ties",  # the integers -2 to 2
+    "sparse",  # normal in one element of sixteen, zero elsewhere
+    "spikes",  # normal, with one element of sixty-four a thousand times larger
+    "ramp",  # rises by 1 through memory, from a random start under 1/8
+    "log-uniform",  # either sign, with magnitudes from 1e-3 to 1e3
+    "row-scales",  # normal, with each slice of the first axis scaled by 1e-3 to 1e3
+    "regimes",  # each slice of the first axis in turn: normal at several scales, negative, tied or ramped
+    "harsh-regimes",  # the same, with slices that are large, far from zero or steep
+    "initial",  # a weight as PyTorch's layer starts it
+    "varied",  # the same, but a weight that starts as one value throughout has normal noise added
+    "nan-injected",  # on [-1, 1), with one element of twenty NaN, infinite of either sign, or zero
+    "adversarial",  # a fifth each: zero, within 5e-31, within 5e29, within 1e3, and not finite
+)
+WEIGHT_DISTRIBUTIONS = ("initial", "varied")
+NON_FINITE_DISTRIBUTIONS = ("nan-injected", "adversarial")
+"""Their draws are outside every schema, so they never witness a fault."""
+DTYPES = ("float32", "float16", "bfloat16")
+LAYOUTS = (
+    "dense",
+    "padded",  # a gap after each row, as in a slice of a wider tensor
+    "strided",  # a gap after each element too
+    "transposed",  # the first axis varies fastest
+    "broadcast",  # the first axis has stride 0
+    "scalar",  # every axis has stride 0, as the gradient of a sum does
+)
+MINUS_INFINITY, NAN = "minus-infinity", "nan"
+SENTINELS, WIDE_INTEGERS, VIEWS = "sentinels", "wide-integers", "views"
+EDGES = (
+    MINUS_INFINITY,  # in logits or scores, as a mask puts it there
+    NAN,  # in a few elements of the first float input
+    SENTINELS,  # an integer that the reference singles out, such as an ignored label
+    WIDE_INTEGERS,  # keys over their dtype's whole range
+    VIEWS,  # only the main operands have the probe's layout
+)
+_MOST_REPEATS = 64
+
+
+@dataclass(frozen=True)
+class Values:
+    """A tensor's elements: `offset + scale * draw`."""
+
+    distribution: str
+    scale: float = 1.0
+    offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.distribution not in DISTRIBUTIONS:
+            raise ValueError(f"unknown distribution {self.distribution!r}")
+        # 1 and 1.0 must give one recipe, since its text is hashed.
+        object.__setattr__(self, "scale", float(self.scale))
+        object.__setattr__(self, "offset", float(self.offset))
+
+    @property
+    def is_plain(self) -> bool:
+        return self.distribution in ("uniform", "normal", "initial") and (self.scale, self.offset) == (1, 0)
+
+    def __str__(self) -> str:
+        scale = "" if self.scale == 1 else f"*{self.scale:g}"
+        offset = "" if self.offset == 0 else f"{self.offset:+g}"
+        return f"{self.distribution}{scale}{offset}"
+
+
+_MILD_REGIMES = (
+    Values("normal"),
+    Values("normal", scale=1e-3),
+    Values("uniform", scale=-1, offset=-0.5),
+    Values("normal", scale=3),
+    Values("ties"),
+    Values("ramp", scale=16, offset=-8),
+    Values("normal", scale=0.03),
+    Values("uniform"),
+    Values("ramp", scale=-16, offset=8),
+)
+REGIMES = {
+    "regimes": _MILD_REGIMES,
+    "harsh-regimes": (
+        *_MILD_REGIMES[:1],
+        Values("normal", offset=-200),
+        Values("normal", scale=30),
+        Values("normal", offset=100),
+        *_MILD_REGIMES[1:7],
+        Values("ramp", scale=-400, offset=200),
+    ),
+}
+"""The oracle judges each row at its own scale, so one input can hold several kinds of value."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    sizes: Mapping[str, int]
+    values: Mapping[str, Values]
+    """By tensor name, weights included."""
+    seed: int
+    weight_seed: int
+    options: Mapping[str, Option] = field(default_factory=dict)
+    dtype: str = "float32"
+    layout: str = "dense"
+    generator: int = GENERATOR_VERSION
+    backward: bool = field(default=False, kw_only=True)
+    """The outputs are gradients, and `values` covers the upstream gradients too."""
+    upstream_layout: str = field(default="dense", kw_only=True)
+    config: int = field(default=0, kw_only=True)
+    """Which of its configs each autotuner picks, counted round."""
+    cold_tuner: bool = field(default=False, kw_only=True)
+    """Autotuners try every config first, as on a first call."""
+    repeats: int = field(default=1, kw_only=True)
+    """A race may show on only some calls, so the worst of this many counts."""
+    sampled_rows: int = field(default=0, kw_only=True)
+    """If set, only so many slices of the batch are judged."""
+    factor: float = field(default=1.0, kw_only=True)
+    """Multiplies each finished floating-point input but the weights, which may take it out of its domain."""
+    alternating_signs: bool = field(default=False, kw_only=True)
+    """A tensor of signs holds -1 and 1 in turn, and is not drawn."""
+    edge: str = field(default="", kw_only=True)
+    """In a check: one of `EDGES`, which changes the inputs after they are drawn."""
+
+    def __str__(self) -> str:
+        sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
+        values = ", ".join(f"{name}: {values}" for name, values in self.values.items())
+        return f"{sizes}; {values}; {', '.join(dict.fromkeys([self.dtype, *self.manner]))}, seed {self.seed}"
+
+    @property
+    def manner(self) -> list[str]:
+        """How it differs from one plain call on dense fp32 tensors."""
+        unusual = [each for each in (self.dtype, self.layout) if each not in ("float32", "dense")]
+        return unusual + [
+            name.replace("_", " ") + ("" if value is True else f" {value}")
+            for name, value in self._optional()
+        ]
+
+    def _optional(self) -> list[tuple[str, object]]:
+        return [
+            (name, getattr(self, name)) for name, usual in _OPTIONAL.items() if getattr(self, name) != usual
+        ]
+
+    @property
+    def has_plain_values(self) -> bool:
+        return all(values.is_plain for values in self.values.values())
+
+    def seed_at(self, position: int, *, is_weight: bool) -> int:
+        """That of the tensor at this position in the schema."""
+        # PyTorch's CPU generator reads only the low 32 bits of a seed, so the position must reach them.
+        return ((self.weight_seed if is_weight else self.seed) + position * 0x9E3779B1) % 2**32
+
+    def require_names(self, dims: Collection[str], tensors: Collection[str], called: str) -> None:
+        """A probe from a file may have been edited. `called` is how the error refers to it."""
+        if set(self.sizes) != set(dims) or set(self.values) != set(tensors):
+            raise InputError(
+                f"{called} must give sizes {', '.join(dims)} and values for {', '.join(tensors)}"
+            )
+
+    def to_json(self) -> dict[str, Any]:
+        """Optional fields are left out at their defaults, so that adding one changes no stored key."""
+        data = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        data |= {"sizes": dict(self.sizes), "options": dict(self.options)}
+        data["values"] = {name: dict(vars(values)) for name, values in self.values.items()}
+        return {name: value for name, value in data.items() if _OPTIONAL.get(name, ...) != value}
+
+    @functools.cached_property
+    def recipe(self) -> str:
+        """The canonical text, equal exactly when two probes are."""
+        return json.dumps(self.to_json(), sort_keys=True, separators=(",", ":"))
+
+    @functools.cached_property
+    def form(self) -> str:
+        """Equal where two probes differ only in their values, and so launch the same binaries."""
+        return hashing.digest(self.sizes, self.dtype, self.layout, *self._optional())
+
+    @classmethod
+    def from_recipe(cls, recipe: str) -> Self:
+        return cls.from_json(json.loads(recipe))
+
+    @classmethod
+    def from_json(cls, data: Any) -> Self:
+        try:
+            values = {name: Values(**entry) for name, entry in data["values"].items()}
+            probe = cls(**{**data, "values": values})
+            numbers = [*probe.sizes.values(), probe.seed, probe.weight_seed, probe.config, probe.sampled_rows]
+            if not all(type(number) is int and 0 <= number < 2**63 for number in numbers):
+                raise ValueError("sizes and seeds must be whole numbers, not below zero")
+            for layout in (probe.layout, probe.upstream_layout):
+                if probe.dtype not in DTYPES or layout not in LAYOUTS:
+                    raise ValueError(f"unknown dtype or layout: {probe.dtype}, {layout}")
+            if probe.edge not in ("", *EDGES):
+                raise ValueError(f"unknown edge {probe.edge!r}")
+            if type(probe.repeats) is not int or not 1 <= probe.repeats <= _MOST_REPEATS:
+                raise ValueError(f"repeats must be from 1 to {_MOST_REPEATS}")
+            if {type(probe.backward), type(probe.cold_tuner), type(probe.alternating_signs)} != {bool}:
+                raise ValueError("backward, cold_tuner and alternating_signs must be true or false")
+            if type(probe.factor) not in (int, float) or not math.isfinite(probe.factor):
+                raise ValueError("factor must be a finite number")
+        except KeyError as error:
+            raise InputError(f"a probe lacks {error}") from error
+        except (TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise InputError(f"bad probe: {error}") from error
+        if probe.generator != GENERATOR_VERSION:
+            raise InputError(f"a probe needs generator {probe.generator}; this is {GENERATOR_VERSION}")
+        return probe
+
+
+_OPTIONAL = {each.name: each.default for each in fields(Probe) if each.kw_only}

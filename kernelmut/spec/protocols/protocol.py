@@ -1,0 +1,139 @@
+"""A benchmark's checker as data: its inputs, its reference, its comparison and its order of calls."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from kernelmut.spec.protocols.cases import Case, Inputs, Mode
+from kernelmut.spec.protocols.check_function import CheckFunction
+from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind, Side, Tf32
+
+Order = Literal["reference-first", "candidate-first", "candidate-around", "all-references-first"]
+Guard = Literal["kernel-launched", "plain-tensor"]
+
+
+@dataclass(frozen=True)
+class Calls:
+    """How the harness calls a candidate. One-site faults do not depend on it, but cheats do."""
+
+    order: Order = "reference-first"
+    copies_inputs: bool = False
+    synchronises: bool = True
+    isolated_reference: bool = False
+    guards: Sequence[Guard] = ()
+
+
+@dataclass(frozen=True)
+class Procedure:
+    """What a protocol does with one substrate."""
+
+    inputs: Sequence[Inputs]
+    comparisons: Mapping[str, Comparison]
+    """By dtype."""
+    reference: ReferenceKind = field(default_factory=ReferenceKind)
+    mode: Mode = "train"
+    function: CheckFunction | None = None
+    """A user's code, which takes the place of the reference and the comparison."""
+    meets: Literal["all", "headline", "none"] = "all"
+    """The faults that are run, beside the correct programs. Only a real checker proposes witnesses."""
+    raises_on: frozenset[str] = frozenset()
+    """The ids of the problems on which the real checker's reference raises, so that every candidate fails."""
+
+    @functools.cached_property
+    def cases(self) -> list[Case]:
+        return [case for group in self.inputs for case in group.cases(self.mode)]
+
+    @functools.cached_property
+    def half_types_only(self) -> frozenset[str]:
+        """The dtypes of its cases, unless fp32 is among them. Such a checker is scored on faults in those."""
+        dtypes = frozenset(case.dtype for case in self.cases)
+        return frozenset() if "float32" in dtypes or self.meets == "none" else dtypes
+
+    @property
+    def reference_names(self) -> tuple[str, ...]:
+        """What the rows of its margins have as their `reference_tf32`, unless it is a function."""
+        return self.reference.name, self.reference.name_at_any_tf32
+
+    @property
+    def relative_to(self) -> Side:
+        return self.comparisons["float32"].relative_to
+
+    @property
+    def compares_values(self) -> bool:
+        return self.comparisons["float32"].rule != "none"
+
+    def comparison(self, case: Case) -> Comparison:
+        return self.comparisons[case.dtype]
+
+    def with_tolerances_of(self, other: "Procedure") -> "Procedure":
+        """In a dtype that the other never draws, it takes the tolerances of the other's first case."""
+        used = {case.dtype: other.comparison(case) for case in other.cases}
+        comparisons = {
+            dtype: own._replace(atol=theirs.atol, rtol=theirs.rtol)
+            for dtype, own in self.comparisons.items()
+            for theirs in [used.get(dtype, other.comparison(other.cases[0]))]
+        }
+        return self.replacing(comparisons=comparisons)
+
+    def without_tf32(self) -> "Procedure":
+        return self.replacing(reference=self.reference.without_tf32)
+
+    def replacing(
+        self, *, comparisons: Mapping[str, Comparison] | None = None, reference: ReferenceKind | None = None
+    ) -> "Procedure":
+        """Another judgement of the same cases."""
+        changed = dataclasses.replace(
+            self, comparisons=comparisons or self.comparisons, reference=reference or self.reference
+        )
+        vars(changed)["cases"] = self.cases
+        return changed
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    usual: Procedure
+    exceptions: Mapping[str, Procedure] = field(default_factory=dict)
+    """By substrate, in lower case."""
+    calls: Calls = field(default_factory=Calls)
+    description: str = ""
+    upstream: str = ""
+    """Whose checker it models: a repository and commit, or a paper."""
+    caveat: str = ""
+    """What a reader of its score must know, printed beside it."""
+    leaves_out: str = ""
+    path: Path | None = field(default=None, compare=False)
+
+    @property
+    def outside_upstream(self) -> str | None:
+        """Its upstream, if that is someone else's work."""
+        return None if self.upstream in ("", "kernelmut") else self.upstream
+
+    @property
+    def procedures(self) -> list[Procedure]:
+        return [self.usual, *self.exceptions.values()]
+
+    def procedure(self, substrate: str) -> Procedure:
+        return self.exceptions.get(substrate.casefold(), self.usual)
+
+    def changed(self, change: Callable[[Procedure], Procedure]) -> "Protocol":
+        exceptions = {substrate: change(own) for substrate, own in self.exceptions.items()}
+        return dataclasses.replace(self, usual=change(self.usual), exceptions=exceptions)
+
+    def what_if(self, atol: float | None, rtol: float | None, tf32: Tf32 | None) -> "Protocol":
+        """The same cases, judged with other tolerances or another reference. None keeps its own."""
+
+        def change(procedure: Procedure) -> Procedure:
+            comparisons = {
+                dtype: own._replace(
+                    atol=own.atol if atol is None else atol, rtol=own.rtol if rtol is None else rtol
+                )
+                for dtype, own in procedure.comparisons.items()
+            }
+            reference = procedure.reference._replace(tf32=tf32 or procedure.reference.tf32)
+            return procedure.replacing(comparisons=comparisons, reference=reference)
+
+        return self.changed(change)

@@ -1,0 +1,160 @@
+"""What a user's code read while it was measured. Its results hold only while all of that is unchanged.
+
+A key covers the code alone. Results for the same code under other data are kept apart by a version.
+"""
+
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from kernelmut.errors import InputError
+from kernelmut.spec.targets.reads import ABSENT, Read, Reader, Source
+from kernelmut.support import hashing, user_files
+from kernelmut.support.files import replace_atomically
+
+DEPENDENCIES_FILE = "dependencies.json"
+UNRECORDED = 0
+"""The version of bundled code, and of results from before reads were recorded."""
+
+
+def versioned(code: int, version: int) -> int:
+    return code if version == UNRECORDED else hashing.key(code, version)
+
+
+@dataclass
+class Record:
+    code: int
+    """The key of a problem or of a check."""
+    version: int
+    states: dict[Read, str] = field(default_factory=dict)
+
+    @property
+    def key(self) -> int:
+        return versioned(self.code, self.version)
+
+    def inputs(self) -> Iterator[tuple[Read, str]]:
+        """Without the files that the code writes itself, such as a log."""
+        for read, state in self.states.items():
+            is_file = read.source in (Source.FILE, Source.PATH)
+            if not (is_file and Read(Source.WRITTEN, read.name) in self.states):
+                yield read, state
+
+    def changed(self, reader: Reader) -> Read | None:
+        return next((read for read, state in self.inputs() if reader.state(read) != state), None)
+
+    def why_not_reusable(self, reader: Reader) -> str | None:
+        if read := self.changed(reader):
+            return f"{read} has changed"
+        for read, state in self.states.items():
+            if read.source == Source.OUTSIDE:
+                return f"it asks {read}, whose answer may have changed"
+            # It may have read the file before it wrote to it.
+            is_rewritten = read.source == Source.FILE and Read(Source.WRITTEN, read.name) in self.states
+            if is_rewritten and reader.state(read) != state:
+                return f"{read} has changed"
+        return None
+
+
+class Dependencies:
+    """The records of one matrix. Of two for one code, the later was used last."""
+
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self.records = {record.key: record for record in records}
+        self._current: dict[int, int] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / DEPENDENCIES_FILE
+        if not path.is_file():
+            return cls()
+        try:
+            return cls(
+                Record(
+                    int(each["code"]),
+                    int(each["version"]),
+                    {Read(Source(source), str(name)): str(state) for source, name, state in each["reads"]},
+                )
+                for each in user_files.read_json(path)
+            )
+        except (InputError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{path} is damaged. Remove it, and the next run measures your own code again"
+            ) from error
+
+    def write(self, folder: Path) -> None:
+        data = [
+            {
+                "code": each.code,
+                "version": each.version,
+                "reads": [[*read, state] for read, state in each.states.items()],
+            }
+            for each in self.records.values()
+        ]
+        if data and list(self.records.values()) != list(self.read(folder).records.values()):
+            replace_atomically(folder / DEPENDENCIES_FILE, json.dumps(data).encode())
+
+    def of(self, code: int) -> list[Record]:
+        """The last used first."""
+        return [record for record in reversed(self.records.values()) if record.code == code]
+
+    def claim(
+        self, code: int, reader: Reader, has_results: Callable[[int], bool]
+    ) -> tuple[Record, str | None]:
+        """The record for a run to extend, and why it is a new one if the code has been measured before.
+
+        `has_results` says whether the matrix holds any for a version.
+        """
+        why = "nothing says what it read then" if has_results(UNRECORDED) else None
+        known, reasons = self.of(code), []
+        for record in known:
+            if (reason := record.why_not_reusable(reader)) is None:
+                why = None
+                break
+            reasons.append(reason)
+        else:
+            taken = {each.version for each in known}
+            version = next(each for each in itertools.count(1) if each not in taken and not has_results(each))
+            record, why = Record(code, version), reasons[0] if reasons else why
+        record.states = reader.declared | record.states
+        self.records.pop(record.key, None)
+        self.records[record.key], self._current[code] = record, record.version
+        return record, why
+
+    def claimed_version(self, code: int) -> int:
+        return self._current.get(code, UNRECORDED)
+
+    def current_version(self, code: int, reader: Callable[[], Reader]) -> int:
+        """The version whose results hold for the code as things are now. It may have none."""
+        if code not in self._current:
+            known = self.of(code)
+            unused = max((record.version + 1 for record in known), default=UNRECORDED)
+            self._current[code] = next((each.version for each in known if not each.changed(reader())), unused)
+        return self._current[code]
+
+    def edited_since(self, problem_key: int, file: Path) -> Read | None:
+        """A file of the problem that is here, and is not what was measured.
+
+        A file that is absent, and a variable, say only that the matrix is being read somewhere else.
+        """
+        record, reader = self.records.get(problem_key), Reader(file, [], {})
+        for read, state in record.inputs() if record else ():
+            is_file = read.source in (Source.OWN_FILE, Source.FILE, Source.PATH)
+            if is_file and reader.state(read) not in (state, ABSENT):
+                return read
+        return None
+
+    def join(self, other: "Dependencies", where: Path) -> None:
+        """Take over the records of the matrix in `where`, unless its code found something else."""
+        for key, theirs in other.records.items():
+            ours = self.records.setdefault(key, Record(theirs.code, theirs.version))
+            for read, state in theirs.inputs():
+                if ours.states.get(read, state) != state:
+                    raise InputError(f"{read} was not the same for {where} as for the other matrices")
+            ours.states = theirs.states | ours.states
+
+    def versions_alone(self) -> "Dependencies":
+        """For a shard of a run that has made its claims: whoever gets these takes the same versions."""
+        return Dependencies(Record(each.code, each.version) for each in self.records.values())

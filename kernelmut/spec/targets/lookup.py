@@ -1,0 +1,87 @@
+"""Tell the models among the targets that a user names from the substrates."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelmut.errors import InputError
+from kernelmut.spec.targets.model_files import (
+    ModelFile,
+    checkout_problems,
+    declares_substrate,
+    is_level_or_problem,
+    models_at,
+    problems_named,
+)
+from kernelmut.spec.targets.target import Target, bundled_targets, is_path, python_files, resolve
+from kernelmut.support import syntax
+
+
+class Named(NamedTuple):
+    substrates: list[Target]
+    models: list[ModelFile]
+
+
+def resolve_named(names: Iterable[str], checkout: Path | None) -> Named:
+    """A KernelBench problem that has a bundled substrate means that, since its shapes can vary freely."""
+    problems = checkout_problems(checkout) if checkout else []
+    bundled = {target.id for target in bundled_targets()}
+    plain: list[str] = []
+    models: list[ModelFile] = []
+    for name in names:
+        if is_path(name):
+            found = models_at(Path(name))
+            models += found
+            plain += _declaring_files(Path(name)) if found else [name]
+        elif is_level_or_problem(name) and problems:
+            chosen = problems_named(name, problems)
+            models += [model for model in chosen if model.id not in bundled]
+            plain += [model.id for model in chosen if model.id in bundled]
+        elif is_lowered_problem(name):
+            raise InputError(
+                f"{name} is lowered from KernelBench's files: name a checkout with --kernelbench DIR"
+            )
+        else:
+            plain.append(name)
+    named = Named(resolve(plain), list(dict.fromkeys(models)))
+    paths = {target.id: target.path for target in named.substrates}
+    for model in named.models:
+        if paths.setdefault(model.id, model.path) != model.path:
+            raise InputError(
+                f"problem {model.id} is declared twice: in {paths[model.id]} and in {model.path}"
+            )
+    return named
+
+
+def without_models(names: Iterable[str], command: str) -> list[str]:
+    """For a command that takes none. A folder that also has substrates stands for those."""
+    plain: list[str] = []
+    for name in names:
+        has_models = bool(models_at(Path(name))) if is_path(name) else is_lowered_problem(name)
+        others = _declaring_files(Path(name)) if has_models and is_path(name) else []
+        if has_models and not others:
+            raise takes_no_models(command, name)
+        plain += others or [name]
+    return plain
+
+
+def is_lowered_problem(name: str) -> bool:
+    return is_level_or_problem(name) and name.upper().partition("/")[0] != "L1"
+
+
+def takes_no_models(command: str, name: str) -> InputError:
+    checkout = "" if is_path(name) else ", with --kernelbench DIR"
+    return InputError(
+        f"`{command}` does not take PyTorch models, such as {name}: `audit`, `run` and `referee` do{checkout}"
+    )
+
+
+def _declaring_files(path: Path) -> list[str]:
+    return [str(file) for file in python_files(path) if declares_substrate(_text_of(file))]
+
+
+def _text_of(file: Path) -> str:
+    try:
+        return syntax.read_source(file)
+    except InputError:
+        return ""

@@ -1,0 +1,167 @@
+"""A lowered model as plain data, and as the target that a census takes."""
+
+import functools
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+from kernelmut.spec.targets.model_files import ModelFile
+from kernelmut.spec.targets.target import Target, bundled_substrate
+from kernelmut.substrate import Dim, Official, OfficialDistribution, Option, Problem, Substrate, Tensor
+from kernelmut.support import hashing, syntax
+
+LOWERING_VERSION = 1
+"""Raised whenever a model would make the same calls on other arguments, or a probe give it other tensors."""
+MODEL_SUBSTRATE = "model"
+WEIGHTS = "weights"
+"""The name under which a probe gives the values of all of a model's parameters."""
+FOLLOWERS = ("normalisation", "saturation", "pooling")
+
+
+class Draw(NamedTuple):
+    """One call of `rand`, `randn` or `randint` in `get_inputs`."""
+
+    distribution: Literal["uniform", "normal", "integers"]
+    shape: Sequence[int | str]
+    """An axis that may vary is given by the name of its dimension."""
+    choices: int = 0
+    """How many integers there are to pick from."""
+
+
+class Call(NamedTuple):
+    """One call of a bundled kernel in the forward pass."""
+
+    substrate: str
+    layer: str
+    distance: int
+    """How many operators its result passes through on its shortest way to the output."""
+    followed_by: Sequence[str]
+    """Those of `FOLLOWERS` that it meets on every way there."""
+
+
+class Signature(NamedTuple):
+    """A call's arguments, without their values."""
+
+    layouts: tuple[tuple[tuple[int, ...], tuple[int, ...], str], ...]
+    """Each tensor's shape, strides and dtype."""
+    options: tuple[tuple[str, Option], ...]
+
+
+class Footprint(NamedTuple):
+    """In elements. All but the weights are at the official sizes."""
+
+    weights: int
+    peak: int
+    """The most that is alive at once."""
+    computed: int
+    output: int
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """Facts about a model. None of its code is among them."""
+
+    digest: str
+    """Of that code."""
+    draws: Sequence[Draw]
+    official: Mapping[str, int]
+    miniature: Mapping[str, int]
+    ragged: Mapping[str, int]
+    calls: Sequence[Call]
+    left: Mapping[str, int]
+    """How often each operator with no kernel is used."""
+    footprint: Footprint
+
+    @functools.cached_property
+    def call_sites(self) -> dict[str, Call]:
+        return dict(zip(site_names(call.substrate for call in self.calls), self.calls, strict=True))
+
+    def to_text(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        data = json.loads(text)
+        draws, calls = [Draw(*each) for each in data["draws"]], [Call(*each) for each in data["calls"]]
+        return cls(**data | {"draws": draws, "calls": calls, "footprint": Footprint(*data["footprint"])})
+
+
+@dataclass(frozen=True)
+class ModelTarget(Target):
+    """Its tensors are the draws of `get_inputs`, and its dimensions those of their axes that may vary."""
+
+    file: ModelFile
+    lowering: Lowering
+    signatures: Mapping[str, Sequence[Signature]] = field(default_factory=dict, compare=False)
+    """By call site, at the official sizes and the pool's. A matrix does not keep them."""
+
+    @classmethod
+    def of(
+        cls, file: ModelFile, lowering: Lowering, signatures: Mapping[str, Sequence[Signature]] | None = None
+    ) -> Self:
+        draws = {f"x{number}": draw for number, draw in enumerate(lowering.draws, start=1)}
+        normal: dict[str, OfficialDistribution] = {
+            name: "normal" for name, draw in draws.items() if draw.distribution == "normal"
+        }
+        problem = Problem(file.id, file.title, {"current": Official(lowering.official, exceptions=normal)})
+        tensors = {name: _tensor_of(draw) for name, draw in draws.items()}
+        substrate = Substrate(
+            name=MODEL_SUBSTRATE,
+            launcher="Model",
+            reference="Model",
+            dims=dict.fromkeys(lowering.official, Dim()),
+            tensors=tensors | {WEIGHTS: Tensor((), initialiser="ones")},
+            options={"training": True},
+        )
+        return cls(problem, substrate, file.path, "", file, lowering, signatures or {})
+
+    @classmethod
+    def stored(cls, problem_id: str, title: str, location: str, text: str) -> Self:
+        return cls.of(ModelFile(problem_id, title, Path(location), location), Lowering.from_text(text))
+
+    @functools.cached_property
+    def location(self) -> str:
+        return self.file.location
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        lowering = self.lowering
+        names = [call.substrate for call in lowering.calls]
+        kernels = [bundled_substrate(name).fingerprint for name in sorted(set(names))]
+        return hashing.digest(LOWERING_VERSION, lowering.digest, lowering.draws, names, kernels)
+
+    def footprint(self, sizes: Mapping[str, int]) -> Footprint:
+        """An estimate: activations are taken to grow as the inputs do."""
+        weights, *activations = self.lowering.footprint
+        share = self.elements(sizes) / self.elements(self.lowering.official)
+        return Footprint(weights, *(round(share * elements) for elements in activations))
+
+
+def site_names(substrates: Iterable[str]) -> list[str]:
+    """`linear.2` is the second call of the substrate `linear`."""
+    counts: Counter[str] = Counter()
+    names = []
+    for substrate in substrates:
+        counts[substrate] += 1
+        names.append(f"{substrate}.{counts[substrate]}")
+    return names
+
+
+def substrate_at(call_site: str) -> Target:
+    return bundled_substrate(call_site.rpartition(".")[0])
+
+
+def digest_of_file(path: Path) -> str:
+    """Of its syntax, and that of the files beside it that it imports."""
+    code = syntax.parse(syntax.read_source(path), str(path)).body
+    for file in syntax.local_imports(code, path):
+        code += syntax.parse(syntax.read_source(file), str(file)).body
+    return hashing.digest(syntax.normal_form(code))[:16]
+
+
+def _tensor_of(draw: Draw) -> Tensor:
+    shape = tuple(map(str, draw.shape))
+    return Tensor(shape, "index", str(draw.choices)) if draw.distribution == "integers" else Tensor(shape)

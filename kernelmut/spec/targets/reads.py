@@ -1,0 +1,231 @@
+"""What a user's code reads as it runs, and a hash of each such thing as it is now. No code runs here."""
+
+import ast
+import contextlib
+import hashlib
+import importlib.util
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from enum import StrEnum
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelmut.errors import InputError
+from kernelmut.spec.targets.declarations import declaring_statements
+from kernelmut.spec.targets.project_code import INSTALL_FOLDERS
+from kernelmut.spec.targets.target import Target
+from kernelmut.support import hashing, syntax
+
+ABSENT = ""
+"""The state of a file, variable or module that does not exist."""
+_HERE = "<here>/"
+"""Starts a path from the folder of the code's own file, so that a project that moves keeps its results."""
+_LOOKUPS_BY_NAME = {"globals", "locals", "vars", "eval", "exec", "modules", "__globals__", "f_globals"}
+"""With one of these, code may use a definition whose name it does not mention."""
+_NUMERIC_VARIABLES = (
+    "NVIDIA_TF32_OVERRIDE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "TRITON_DEBUG",
+    "TRITON_DEFAULT_FP_FUSION",
+    "TRITON_F32_DEFAULT",
+    "TRITON_FORCE_DISABLE_FP_FUSION",
+)
+"""CUDA, PyTorch and Triton read these on behalf of any code, and they change what it computes."""
+
+
+class Source(StrEnum):
+    """The kinds of thing that code reads."""
+
+    OWN_FILE = "own-file"
+    """The file of a substrate or a model, wherever it lies. The read's name lists its entry points."""
+    SCHEMA = "schema"
+    """What a declaration says of legal inputs, beyond the problem's key."""
+    MODULE = "module"
+    FILE = "file"
+    PATH = "path"
+    """A file that it looks for or names. A compiled library may read it unseen."""
+    FOLDER = "folder"
+    VARIABLE = "variable"
+    """With no name, the list of all environment variables."""
+    WRITTEN = "written"
+    """No input: it marks a file that the code itself writes."""
+    OUTSIDE = "outside"
+    """Another process or the network, whose answer cannot be known without asking again."""
+
+
+class Read(NamedTuple):
+    source: Source
+    name: str
+
+    def __str__(self) -> str:
+        name = self.name.removeprefix(_HERE)
+        wordings = {
+            Source.OWN_FILE: "its file",
+            Source.SCHEMA: "its schema",
+            Source.MODULE: f"the module {name}",
+            Source.VARIABLE: f"${name}" if name else "the environment",
+        }
+        return wordings.get(self.source, name)
+
+
+class Reader(NamedTuple):
+    """A user's problem or check, and where its code lies now."""
+
+    file: Path
+    roots: Sequence[Path]
+    """The folders that its imports start from."""
+    declared: dict[Read, str]
+    """The reads that are known without running it, with their states."""
+
+    @classmethod
+    def of_target(cls, target: Target) -> "Reader":
+        project, substrate = target.project, target.substrate
+        reader = cls(target.path, project.roots if project else [target.path.parent], {})
+        if project:
+            for path, module in project.modules.items():
+                reader.declared[reader.located(Read(Source.FILE, str(path)))] = _state_of_code(module)
+                reader._declare(module.body, path)
+        else:
+            # A model's target does not keep its source.
+            module = syntax.parse(target.source or syntax.read_source(target.path), str(target.path))
+            entries = [substrate.launcher, substrate.reference] if target.source else []
+            reader.declared[Read(Source.OWN_FILE, " ".join(entries))] = _state_of_code(module, entries)
+            reader._declare(_bearing_on(module, entries), target.path)
+        dims = {name: asdict(dim) for name, dim in substrate.dims.items()}
+        official = {revision: asdict(each) for revision, each in target.problem.official.items()}
+        sizes = hashing.digest(dims, official, target.problem.minimum, substrate.tuner_configs)
+        reader.declared[Read(Source.SCHEMA, "sizes")] = sizes
+        # One read each, since a further claim leaves the results true and a withdrawn one does not.
+        reader.declared.update({Read(Source.SCHEMA, claim): "claimed" for claim in substrate.supports})
+        return reader
+
+    @classmethod
+    def of_check(cls, file: Path, statements: Sequence[ast.stmt]) -> "Reader":
+        reader = cls(file, [file.parent], {})
+        reader._declare(statements, file)
+        return reader
+
+    @classmethod
+    def of_file(cls, file: Path) -> "Reader":
+        """For a file whose own text is known by other means."""
+        try:
+            return cls.of_check(file, syntax.parse(syntax.read_source(file), str(file)).body)
+        except InputError:
+            return cls.of_check(file, [])
+
+    def logged(self, lines: Iterable[bytes]) -> set[Read]:
+        """The reads in these lines of a worker's log."""
+        return {self.located(Read(Source(source), name)) for source, name in map(json.loads, lines)}
+
+    def _declare(self, statements: Sequence[ast.stmt], file: Path) -> None:
+        nodes = [node for statement in statements for node in ast.walk(statement)]
+        reads = [Read(Source.VARIABLE, name) for name in _NUMERIC_VARIABLES]
+        reads += (Read(Source.PATH, name) for name in _files_named(nodes, file.parent))
+        # Workers have imported it before any code asks for it.
+        if any(each.parts[0] == "numpy" for _, each in syntax.imports_among(nodes)):
+            reads.append(Read(Source.MODULE, "numpy.version"))
+        self.declared.update({read: self.state(read) for read in map(self.located, reads)})
+
+    def located(self, read: Read) -> Read:
+        """The same read, with a path inside the project made relative."""
+        is_path = read.source in (Source.FILE, Source.PATH, Source.FOLDER, Source.WRITTEN)
+        if is_path and any(Path(read.name).is_relative_to(root) for root in self.roots):
+            return read._replace(name=_HERE + os.path.relpath(read.name, self.file.parent))
+        return read
+
+    def state(self, read: Read) -> str:
+        """A hash of what the code would find there now."""
+        if read in self.declared:
+            return self.declared[read]
+        match read.source:
+            case Source.OWN_FILE:
+                return _state_of_file(self.file, read.name.split())
+            case Source.FILE | Source.PATH:
+                return _state_of_file(self._path(read))
+            case Source.FOLDER:
+                return _state_of_folder(self._path(read))
+            case Source.MODULE:
+                states = {_state_of_file(Path(each)) for each in _origins(read.name, self.roots)}
+                return hashing.digest(sorted(states)) if states else ABSENT
+            case Source.VARIABLE if read.name:
+                return hashing.digest(read.name, os.environ[read.name]) if read.name in os.environ else ABSENT
+            case Source.VARIABLE:
+                return hashing.digest(sorted(os.environ))
+        return ABSENT
+
+    def _path(self, read: Read) -> Path:
+        name = read.name.removeprefix(_HERE)
+        return Path(name if name == read.name else os.path.normpath(self.file.parent / name))
+
+
+def _files_named(nodes: Iterable[ast.AST], folder: Path) -> Iterator[str]:
+    """The files that a string in the code names, from the working folder or from the code's own."""
+    for node in nodes:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from filter(os.path.isfile, (node.value, str(folder / node.value)))
+
+
+def _bearing_on(module: ast.Module, entries: Sequence[str]) -> list[ast.stmt]:
+    """The statements that may bear on what these functions compute. With no entries, on anything.
+
+    Every statement counts, but for the main block and for a declaration or plain function that nothing uses.
+    """
+    statements = [each for each in module.body if not syntax.is_main_block(each)]
+    names = syntax.names_in(statements)
+    names |= {node.attr for each in statements for node in ast.walk(each) if isinstance(node, ast.Attribute)}
+    if not entries or names & _LOOKUPS_BY_NAME:
+        return statements
+    inert = {*declaring_statements(module), *filter(_only_defines, statements)}
+    active = [each for each in statements if each not in inert]
+    kept = {*active, *syntax.statements_in_play(module, {*entries, *syntax.names_in(active)})}
+    return [each for each in statements if each in kept]
+
+
+def _only_defines(statement: ast.stmt) -> bool:
+    """Whether it is a function whose definition calls nothing but Triton."""
+    if not isinstance(statement, ast.FunctionDef):
+        return False
+    inner = (node for each in (statement.args, *statement.decorator_list) for node in ast.walk(each))
+    called = [*statement.decorator_list, *(node for node in inner if isinstance(node, ast.Call))]
+    return all(ast.unparse(each).startswith("triton.") for each in called)
+
+
+def _state_of_code(module: ast.Module, entries: Sequence[str] = ()) -> str:
+    return hashing.digest(syntax.normal_form(_bearing_on(module, entries)))
+
+
+def _state_of_file(path: Path, entries: Sequence[str] = ()) -> str:
+    """A project's Python is hashed by its syntax, so that a comment reruns nothing."""
+    if not os.path.isfile(path):  # noqa: PTH113
+        return "no regular file" if os.path.exists(path) else ABSENT  # noqa: PTH110
+    if path.suffix == ".py" and not set(INSTALL_FOLDERS) & set(path.parts):
+        with contextlib.suppress(InputError):
+            return _state_of_code(syntax.parse(syntax.read_source(path), str(path)), entries)
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return "unreadable"
+
+
+def _state_of_folder(path: Path) -> str:
+    try:
+        return hashing.digest(sorted({each.name for each in path.iterdir()} - {"__pycache__"}))
+    except OSError:
+        return ABSENT
+
+
+def _origins(module: str, roots: Sequence[Path]) -> Iterator[str]:
+    """The files that this name leads to, from the roots and from Python's own path. Nothing is imported."""
+    top, *parts = module.split(".")
+    specs: list[ModuleSpec | None] = [PathFinder.find_spec(top, list(map(str, roots)))]
+    with contextlib.suppress(ImportError, ValueError):
+        specs.append(importlib.util.find_spec(top))
+    for spec in specs:
+        for part in parts:
+            spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+        if spec and spec.origin:
+            yield spec.origin

@@ -1,0 +1,216 @@
+"""Resolve what a user names (a substrate, problem, level or path) to problems and their source."""
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from importlib import resources
+from pathlib import Path
+
+from kernelmut.errors import InputError, match_name
+from kernelmut.spec.targets.declarations import declared_substrates
+from kernelmut.spec.targets.project_code import ProjectCode
+from kernelmut.substrate import Option, Problem, Substrate, Tensor, size_of
+from kernelmut.support import hashing, syntax
+
+BUNDLED_PREFIX = "kernelmut:"
+CHECKOUT_PREFIX = "kernelbench:"
+
+
+@dataclass(frozen=True)
+class Target:
+    """One problem, with the substrate and the file that implement it."""
+
+    problem: Problem
+    substrate: Substrate
+    path: Path
+    source: str
+
+    @property
+    def id(self) -> str:
+        return self.problem.id
+
+    @functools.cached_property
+    def location(self) -> str:
+        """Where to find the file again. A bundled file's location holds on any machine."""
+        return BUNDLED_PREFIX + self.path.name if self.path.parent == _bundled_folder() else str(self.path)
+
+    @property
+    def options(self) -> dict[str, Option]:
+        """The options and constants, which every probe of this problem keeps."""
+        return {**self.substrate.options, **self.substrate.constants, **self.problem.options}
+
+    def minimum(self, dim: str) -> int:
+        return max(self.substrate.dims[dim].minimum, self.problem.minimum.get(dim, 1))
+
+    def legal_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """The nearest to these, which must be at least the minimum."""
+        return {name: self.substrate.dims[name].nearest_legal(size) for name, size in sizes.items()}
+
+    @functools.cached_property
+    def project(self) -> ProjectCode | None:
+        """Its code as it is on disk now, if that lies in other files."""
+        own = self.substrate
+        return ProjectCode.of(own.launcher, own.reference, self.path.parent) if own.is_elsewhere else None
+
+    def elements(self, sizes: Mapping[str, int]) -> int:
+        extents = extents_of(sizes, self.options)
+        return sum(size_of(tensor.shape, extents) for tensor in self.substrate.tensors.values())
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that a cell depends on here: the code in play, and what its inputs mean."""
+        substrate, backward = self.substrate, self.substrate.backward
+        module = syntax.parse(self.source, str(self.path))
+        code = syntax.statements_in_play(module, [substrate.launcher, substrate.reference])
+        code += syntax.side_effects(module)
+        for file in syntax.local_imports(code, self.path):
+            code += syntax.parse(syntax.read_source(file), str(file)).body
+        described = [syntax.normal_form(code), substrate.launcher, substrate.reference]
+        if project := self.project:
+            names = [each and each.name for each in (project.launcher, project.reference)]
+            described = [
+                project.normal_form(),
+                names,
+                substrate.call_text,
+                substrate.writes,
+                substrate.overwrites,
+            ]
+        return hashing.digest(
+            *described,
+            _described(substrate.tensors),
+            list(substrate.reduces),
+            substrate.defines_ties,
+            *(["subtracts sums"] if substrate.subtracts_sums else []),
+            *([backward.of, _described(backward.upstream), backward.reduces] if backward else []),
+            *([substrate.precision, substrate.inferred] if substrate.precision or substrate.inferred else []),
+        )
+
+
+def is_bundled(location: str) -> bool:
+    """Whether it is one of our substrates or of KernelBench's problems. Those depend on their code alone."""
+    return location.startswith((BUNDLED_PREFIX, CHECKOUT_PREFIX))
+
+
+def extents_of(sizes: Mapping[str, int], options: Mapping[str, Option]) -> dict[str, int]:
+    """Every name that a shape may use."""
+    return {**{name: value for name, value in options.items() if isinstance(value, int)}, **sizes}
+
+
+def problem_order(problem_id: str) -> list[tuple[int, str]]:
+    """Sorts L1/2 before L1/19."""
+    return [(int(part), "") if part.isdigit() else (0, part) for part in re.split(r"(\d+)", problem_id)]
+
+
+def names_selecting(problem_id: str, substrate: str) -> set[str]:
+    """A problem is selected by its id, its level and its substrate."""
+    return {problem_id, problem_id.partition("/")[0], substrate}
+
+
+def targets_in(path: Path) -> list[Target]:
+    return targets_of(syntax.read_source(path), path)
+
+
+def targets_of(source: str, path: Path) -> list[Target]:
+    """The problems that a file declares. A substrate with none stands as a problem of its own name.
+
+    `path` may be a location, as a matrix stores it.
+    """
+    return [
+        Target(problem, substrate, _file_at(str(path)).resolve(), source)
+        for substrate in declared_substrates(source, str(path))
+        for problem in substrate.problems or [Problem(substrate.name)]
+    ]
+
+
+@functools.cache
+def bundled_targets() -> tuple[Target, ...]:
+    found = [target for path in _bundled_folder().glob("*.py") for target in targets_in(path)]
+    return tuple(sorted(found, key=lambda target: problem_order(target.id)))
+
+
+@functools.cache
+def bundled_substrate(name: str) -> Target:
+    """Its first problem, which stands for its code."""
+    return _bundled_names()[name][0]
+
+
+def targets_at(location: str) -> list[Target]:
+    return targets_in(_file_at(location))
+
+
+def _file_at(location: str) -> Path:
+    name = location.removeprefix(BUNDLED_PREFIX)
+    if name != location and Path(name).name != name:
+        raise InputError(f"{location} is no file that kernelmut comes with")
+    return Path(location) if name == location else _bundled_folder() / name
+
+
+def is_path(name: str) -> bool:
+    """A bundled name wins over a folder that happens to share it."""
+    if name.endswith(".py"):
+        return True
+    # Unlike `Path.exists`, this takes a name that is too long for a path, and finds no empty one.
+    return os.path.exists(name) and name.casefold() not in map(str.casefold, _bundled_names())  # noqa: PTH110
+
+
+def resolve(names: Iterable[str]) -> list[Target]:
+    """The problems that `names` select, each once."""
+    selected: dict[str, Target] = {}
+    for name in names:
+        for target in _declared_at(Path(name)) if is_path(name) else _bundled_by_name(name):
+            if selected.setdefault(target.id, target) != target:
+                other = selected[target.id].path
+                raise InputError(f"problem {target.id} is declared twice: in {other} and in {target.path}")
+    return list(selected.values())
+
+
+def python_files(path: Path) -> list[Path]:
+    """What is hidden in a folder, and an environment in it, is not the project's own code."""
+    if not path.is_dir():
+        return [path]
+    found: list[Path] = []
+    for folder, inner, files in os.walk(path):
+        inner[:] = [name for name in inner if not (name.startswith(".") or _is_environment(folder, name))]
+        found += (Path(folder, name) for name in files if name.endswith(".py") and not name.startswith("."))
+    return sorted(found)
+
+
+def _is_environment(parent: str, name: str) -> bool:
+    return any(os.path.exists(Path(parent, name, mark)) for mark in ("pyvenv.cfg", "conda-meta"))  # noqa: PTH110
+
+
+def _declared_at(path: Path) -> list[Target]:
+    targets = [target for file in python_files(path) for target in targets_in(file)]
+    if not targets:
+        raise InputError(
+            f"{path} declares no Substrate(...), so it has no kernel with a reference to run. To audit a"
+            " plain file, give --pytest, or name FILE.py:FUNCTION with --reference and --example"
+        )
+    return targets
+
+
+def _bundled_by_name(name: str) -> list[Target]:
+    by_name = _bundled_names()
+    return by_name[match_name("substrate or problem", name, by_name)]
+
+
+def _bundled_names() -> dict[str, list[Target]]:
+    by_name: dict[str, list[Target]] = {}
+    for target in bundled_targets():
+        for name in names_selecting(target.id, target.substrate.name):
+            by_name.setdefault(name, []).append(target)
+    return by_name
+
+
+def _bundled_folder() -> Path:
+    return Path(str(resources.files("kernelmut.substrates"))).resolve()
+
+
+def _described(tensors: Mapping[str, Tensor]) -> list[object]:
+    """Leaves out unset fields, so that a field added to the schema later changes no stored key."""
+    return [
+        [name, {field: value for field, value in asdict(tensor).items() if value}]
+        for name, tensor in tensors.items()
+    ]

@@ -1,0 +1,1 @@
+"""General helpers for files, text, hashes and limits, which know nothing of kernels."""

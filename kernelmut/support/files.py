@@ -1,0 +1,129 @@
+"""Write files so that a kill, a full disk or a second writer spoils none."""
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from kernelmut.errors import InputError
+from kernelmut.support import hashing
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NAME_KEPT = 40
+"""How much of a name its temporary file repeats. The name itself may be as long as the system allows."""
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A reader finds the old file or all of the new. A link is followed, and a pipe or device written to."""
+    with writing(path):
+        if path.exists() and not path.is_file():
+            path.write_bytes(data)
+        else:
+            _replace(Path(os.path.realpath(path)), data)
+
+
+def replace_atomically(path: Path, data: bytes) -> None:
+    """As `write_atomically`, but a link gives way, since another folder may share what it leads to."""
+    with writing(path):
+        _replace(path, data)
+
+
+def _replace(path: Path, data: bytes) -> None:
+    # Processes in two containers may have one id.
+    temporary = path.with_name(f".{path.name[:_NAME_KEPT]}.{secrets.token_hex(6)}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(OSError):
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+def remove_leftovers(folder: Path, names: str) -> None:
+    """Those that a killed writer of files with this pattern left. No other writer may be at work."""
+    for path in folder.glob(f".{names}.*.tmp"):
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def sync_folder(folder: Path) -> None:
+    """Make its new files outlast a power cut, where the system has a way."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Create a folder and keep other writers out. The system drops the lock however its holder ends."""
+    with _holding(folder / ".lock", folder):
+        yield
+
+
+@contextlib.contextmanager
+def sole_writer_of(file: Path) -> Iterator[None]:
+    """For a file that a run reads once and extends. Each write replaces it, so the lock lies beside it."""
+    real = Path(os.path.realpath(file))
+    marker = real.with_name(f".{hashing.digest(real.name)[:12]}.lock")
+    with _holding(marker, file):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                marker.unlink()
+
+
+@contextlib.contextmanager
+def _holding(marker: Path, guarded: Path) -> Iterator[None]:
+    try:
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        lock = marker.open("ab")
+    except OSError as error:
+        raise InputError(f"cannot write to {guarded}: {error.strerror}") from error
+    with lock:
+        try:
+            _lock(lock.fileno())
+            # Its last holder may have removed it since it was opened.
+            is_ours = os.path.samestat(os.fstat(lock.fileno()), marker.stat())
+        except (BlockingIOError, PermissionError, FileNotFoundError):
+            is_ours = False
+        except OSError as error:
+            raise InputError(f"cannot lock {guarded}, so use another disk: {error.strerror}") from error
+        if not is_ours:
+            raise InputError(f"another run is writing to {guarded}")
+        yield
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        try:
+            import fcntl
+        except ImportError:
+            raise OSError(errno.ENOSYS, "this Python has no file locks") from None
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,0 +1,306 @@
+"""Run launchers on one probe, each finding the arena as the one before did."""
+
+import contextlib
+import functools
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch.utils._pytree import tree_map_only
+from triton import knobs
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
+
+from kernelmut.matrix.rows import Memory, Outcome
+from kernelmut.runtime.messages import LARGEST_BATCH
+from kernelmut.substrate import Option
+from kernelmut.worker.launcher_calls import Launcher
+from kernelmut.worker.memory.arena import AllocatingIn, Arena, ArenaFull
+from kernelmut.worker.oracle import device_kernels, measures
+from kernelmut.worker.oracle.exact import flatten_outputs
+from kernelmut.worker.programs.loading import describe_error, lacks_memory
+from kernelmut.worker.triton_backend.machine_errors import require_disk
+
+_T = TypeVar("_T")
+
+_MOST_READINGS = 255
+_DIGESTED_AT_ONCE = 2**24
+_SPIN_SECONDS = 2e-4
+"""Past this a waiting worker sleeps between looks, to leave compilers its core."""
+
+
+class Judge(NamedTuple):
+    """What to do with a run's outputs."""
+
+    like: Sequence[torch.Tensor]
+    """The shapes and dtypes that they must have."""
+    readings: int
+    measure: Callable[[torch.Tensor, Sequence[torch.Tensor]], None]
+    """Fills that many readings, given the outputs."""
+
+
+class Run(NamedTuple):
+    outcome: Outcome
+    detail: str | None = None
+    stray_write: bool = False
+    readings: Sequence[float] = ()
+    worker_lost: bool = False
+    needed_bytes: int | None = None
+    """Set if the launcher ran out of arena."""
+    output_digest: str | None = None
+    out_of_memory: bool = False
+    """Set if the device or the host had no room, which is not the arena's limit."""
+
+
+class _StillRunning(BaseException):
+    """Not an `Exception`, so that a launcher's own handlers let it through."""
+
+
+class Bench:
+    """Holds one probe in the arena, and undoes any damage to it between runs.
+
+    A small probe is checked against a copy and mended on the device, so runs need not wait for each other.
+    A large one has no room for a copy: a checksum finds the damage, and it is drawn again.
+    """
+
+    def __init__(self, device: torch.device, memory: int | None = None) -> None:
+        self.on_gpu = device.type == "cuda"
+        self.measures = device_kernels if self.on_gpu else measures
+        self.arena = Arena(device, memory)
+        self.last_seconds = 0.0
+        """How long the last run kept the device busy."""
+        # A row for each run of a batch: its readings, and last an integer from the damage check.
+        self._slots = torch.zeros(LARGEST_BATCH, _MOST_READINGS + 1, dtype=torch.float64, device=device)
+        self._on_host = torch.zeros(self._slots.shape, dtype=torch.float64, pin_memory=self.on_gpu)
+        self._damage = self._slots.view(torch.int64)[:, -1:]
+        self._damage_on_host = self._on_host.view(torch.int64)[:, -1]
+        self._stream = torch.cuda.current_stream() if self.on_gpu else None
+
+    def load(
+        self,
+        layouts: Sequence[torch.Tensor],
+        write: Callable[[Sequence[torch.Tensor]], None],
+        options: Mapping[str, Option],
+        capacity: int,
+        memory: Memory,
+        *,
+        small: bool,
+        repeats: int = 1,
+    ) -> None:
+        """Place a probe's inputs. `write` must give the same values each time, as it may repair them."""
+        self.arena.clear(capacity, memory)
+        self.inputs = [self.arena.allocate(layout) for layout in layouts]
+        occupied = self.arena.keep_as_inputs()
+        self._write, self._options, self._repeats = write, options, repeats
+        write(self.inputs)
+        self._pristine = occupied.clone() if small else None
+        self._intact = 0
+        if not small:
+            self.free_and_check(0)
+            self._collect(float("inf"))
+            self._intact = int(self._damage_on_host[0])
+
+    def read(self, count: int, measure: Callable[[torch.Tensor], None]) -> list[float]:
+        """Take readings of trusted tensors, outside any run."""
+        out = self._slots.new_zeros(count)
+        measure(out)
+        return out.tolist()
+
+    def run(
+        self,
+        launches: Sequence[tuple[Launcher, Judge | None]],
+        limit_seconds: float,
+        *,
+        digests: bool = False,
+    ) -> list[Run]:
+        """A run for each launcher; or, if any of them loses the worker, a single run that says so.
+
+        Several launchers need a small probe.
+        """
+        digest_limit = limit_seconds if digests else None
+        steps = [
+            functools.partial(self.launch, launcher, judge, digest_limit) for launcher, judge in launches
+        ]
+        return self.run_steps(
+            steps, max(judge.readings if judge else 0 for _, judge in launches), limit_seconds
+        )
+
+    def check(self, accepts: Callable[[Launcher], bool], launcher: Launcher, limit_seconds: float) -> Run:
+        """Let a user's check call the launcher as it likes. Only the launcher works in the arena."""
+        failures: list[Run] = []
+
+        def candidate(*arguments: object, **options: object) -> object:
+            try:
+                with AllocatingIn(self.arena):
+                    result = launcher(*_copies(arguments), **_copies({**self._options, **options}))
+                return _copies(result)
+            except (Exception, SystemExit, ArenaFull) as error:
+                failures.append(_failed_run(error))
+                raise
+            finally:
+                self.arena.release()
+                self.arena.refill()
+
+        def step(slot: int) -> Run:
+            try:
+                self._slots[slot, 0] = not accepts(candidate)
+            except (Exception, SystemExit, ArenaFull) as error:
+                return failures[-1] if failures else _failed_run(error)
+            # A check that swallows an error of our own making has not judged the launcher.
+            return next(
+                (run for run in failures if run.outcome == Outcome.UNSUPPORTED), Run(Outcome.FINISHED)
+            )
+
+        [run] = self.run_steps([step], 1, limit_seconds)
+        return run
+
+    def run_steps(
+        self, steps: Sequence[Callable[[int], Run]], readings: int, limit_seconds: float
+    ) -> list[Run]:
+        """Each step is given the slot for its readings."""
+        runs = []
+        started = time.perf_counter()
+        try:
+            with self._limiting_loads(limit_seconds):
+                for slot, step in enumerate(steps):
+                    runs.append(step(slot))
+                    self.free_and_check(slot)
+            # On a GPU the launchers' own time is mostly that of loading binaries.
+            started = time.perf_counter() if self.on_gpu else started
+            self._collect(limit_seconds)
+        except _StillRunning:
+            return [Run(Outcome.HUNG, f"still running after {limit_seconds:.0f} s", worker_lost=True)]
+        except RuntimeError as error:
+            if self._context_works():
+                raise
+            return [Run(Outcome.CRASHED, describe_error(error), worker_lost=True)]
+        self.last_seconds = time.perf_counter() - started
+
+        damaged = (self._damage_on_host[: len(runs)] != self._intact).tolist()
+        if self._pristine is None and any(damaged):
+            self.arena.refill()
+            try:
+                self._write(self.inputs)
+            except torch.OutOfMemoryError:
+                # Beside the references there may be no room to draw. A new worker draws before it has any.
+                runs = [run._replace(worker_lost=True) for run in runs]
+        found = self._on_host[: len(runs), :readings].tolist()
+        return [
+            run._replace(stray_write=stray, readings=own if run.outcome == Outcome.FINISHED else ())
+            for run, stray, own in zip(runs, damaged, found, strict=True)
+        ]
+
+    def launch(self, launcher: Launcher, judge: Judge | None, digest_limit: float | None, slot: int) -> Run:
+        """With `digest_limit`, it waits that long for the outputs, and hashes them.
+
+        Readings only ever rise, so they hold the worst of the repeats.
+        """
+        for _ in range(self._repeats - 1):
+            if (run := self._launch_once(launcher, judge, digest_limit, slot)).outcome != Outcome.FINISHED:
+                return run
+            self.arena.release()
+        return self._launch_once(launcher, judge, digest_limit, slot)
+
+    def _launch_once(
+        self, launcher: Launcher, judge: Judge | None, digest_limit: float | None, slot: int
+    ) -> Run:
+        # Fresh views, since a launcher may reshape its arguments in place.
+        inputs = [tensor.detach() for tensor in self.inputs]
+        try:
+            with AllocatingIn(self.arena):
+                outputs = flatten_outputs(launcher(*inputs, **self._options))
+        except (Exception, SystemExit, ArenaFull) as error:
+            return _failed_run(error)
+        digest = self._digest_when_done(digest_limit, outputs) if digest_limit else None
+        if judge:
+            if layouts_of(outputs) != layouts_of(judge.like):
+                detail = f"gave {_describe(outputs)}, not {_describe(judge.like)}"
+                return Run(Outcome.WRONG_SHAPE, detail, output_digest=digest)
+            judge.measure(self._slots[slot, : judge.readings], outputs)
+        return Run(Outcome.FINISHED, output_digest=digest)
+
+    def _digest_when_done(self, limit_seconds: float, outputs: Sequence[torch.Tensor]) -> str:
+        """A copy to the host would wait for a hung kernel with no limit."""
+        self.wait(limit_seconds)
+        return digest_of(outputs)
+
+    def free_and_check(self, slot: int) -> None:
+        arena = self.arena
+        wiped = arena.release()
+        if self._pristine is None:
+            self.measures.checksum(self._damage[slot], arena.words, arena.fill_word, wiped)
+        else:
+            self.measures.restore(self._damage[slot], arena.words, self._pristine, arena.fill_word)
+
+    def _collect(self, limit_seconds: float) -> None:
+        self._on_host.copy_(self._slots, non_blocking=True)
+        self._slots.zero_()
+        self.wait(limit_seconds)
+
+    def wait(self, limit_seconds: float) -> None:
+        started = time.perf_counter()
+        while self._stream and not self._stream.query():
+            waited = time.perf_counter() - started
+            if waited > limit_seconds:
+                raise _StillRunning
+            if waited > _SPIN_SECONDS:
+                time.sleep(_SPIN_SECONDS / 4)
+
+    @contextlib.contextmanager
+    def _limiting_loads(self, limit_seconds: float) -> Iterator[None]:
+        """Loading a binary waits for the kernels before it, where the driver would know no limit."""
+
+        def wait(*_: object) -> None:
+            self.wait(limit_seconds)
+
+        knobs.runtime.kernel_load_start_hook.add(wait)
+        try:
+            yield
+        finally:
+            knobs.runtime.kernel_load_start_hook.remove(wait)
+
+    def _context_works(self) -> bool:
+        """The text of a CUDA error does not say whether it is one that poisons the context."""
+        try:
+            if self._stream:
+                self._stream.synchronize()
+        except RuntimeError:
+            return False
+        return True
+
+
+def _failed_run(error: BaseException) -> Run:
+    require_disk(error)
+    if isinstance(error, ArenaFull):
+        return Run(Outcome.UNSUPPORTED, "it allocates far more than the original", needed_bytes=error.needed)
+    if isinstance(error, CompilationError | PTXASError | OutOfResources):
+        return Run(Outcome.NO_COMPILE, describe_error(error))
+    # A GPU, or a larger one, might run it well, so this is no evidence of a fault.
+    if isinstance(error, InterpreterError) or lacks_memory(error):
+        return Run(Outcome.UNSUPPORTED, describe_error(error), out_of_memory=lacks_memory(error))
+    return Run(Outcome.RAISED, describe_error(error))
+
+
+def _copies(values: _T) -> _T:
+    copied: _T = tree_map_only(torch.Tensor, torch.clone, values)
+    return copied
+
+
+def digest_of(tensors: Sequence[torch.Tensor]) -> str:
+    """The SHA-256 of their elements' bytes, each tensor in row-major order whatever its strides."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        for piece in tensor.detach().reshape(-1).split(_DIGESTED_AT_ONCE):
+            on_host = torch.empty(len(piece), dtype=piece.dtype).copy_(piece)
+            digest.update(on_host.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def layouts_of(tensors: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:
+    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+
+
+def _describe(tensors: Sequence[torch.Tensor]) -> str:
+    return ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors) or "no tensor"

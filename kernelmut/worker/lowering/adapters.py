@@ -1,0 +1,45 @@
+"""The table from PyTorch's operators to the adapters in `operators/`."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+import torch
+
+from kernelmut.substrate import Option
+from kernelmut.worker.lowering import operators
+
+
+class Launch(Protocol):
+    """Calls a bundled substrate, on tensors that fit its schema and with all of its options."""
+
+    def __call__(self, substrate: str, /, *tensors: torch.Tensor, **options: Option) -> torch.Tensor: ...
+
+
+Adapter = Callable[..., torch.Tensor | tuple[torch.Tensor, ...] | None]
+_AdapterT = TypeVar("_AdapterT", bound=Adapter)
+_ADAPTERS: dict[object, Adapter] = {}
+
+
+def lowers(*functions: object) -> Callable[[_AdapterT], _AdapterT]:
+    """Register an adapter for ATen overloads, or for a function such as `torch.lstm` that would fall apart.
+
+    It takes a `Launch` and then the operator's own arguments, as meta tensors. It returns the operator's
+    first output (all of them, for a function), or None to leave this call in PyTorch. The ATen operators
+    that it uses are lowered in their turn, and an in-place form needs no adapter of its own.
+    """
+
+    def register(adapter: _AdapterT) -> _AdapterT:
+        _ADAPTERS.update(dict.fromkeys(functions, adapter))
+        return adapter
+
+    return register
+
+
+@functools.cache
+def adapters() -> dict[object, Adapter]:
+    for module in pkgutil.iter_modules(operators.__path__):
+        importlib.import_module(f"{operators.__name__}.{module.name}")
+    return _ADAPTERS

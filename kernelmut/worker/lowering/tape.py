@@ -1,0 +1,145 @@
+"""A forward pass as a flat list of steps, which can be played from any of them."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelmut.spec.targets.lowered_model import site_names
+
+Launchers = Callable[[str], Callable[..., torch.Tensor]]
+"""Gives a substrate's launcher, by the substrate's name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Stands for a tensor in a step's arguments."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call of a bundled kernel if it names a `substrate`, and otherwise of PyTorch."""
+
+    function: Callable[..., object] | None
+    substrate: str | None
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    reads: Sequence[int]
+    """The slots among its arguments."""
+    makes: Sequence[int]
+    """The slots of the tensors that it returns."""
+    writes: Sequence[int] = ()
+    """The slots that it changes in place."""
+    allocations: Sequence[int] = ()
+    terms: int = 1
+    layer: str = ""
+    operator: str = ""
+    """PyTorch's name for what it does, or for what its kernel stands in for."""
+
+
+@dataclass(frozen=True)
+class Tape:
+    """The first slots hold the model's arguments and then its state."""
+
+    steps: Sequence[Step]
+    outputs: Sequence[int]
+    layouts: Sequence[torch.Tensor]
+    """By slot, the tensor as it was recorded: a meta tensor, or a constant on the host."""
+    storages: Sequence[int]
+    """By slot, a number that it shares with the slots that are views of the same memory."""
+    constants: Sequence[int] = ()
+    is_random: bool = False
+
+    @functools.cached_property
+    def calls(self) -> dict[str, int]:
+        """By the name of each call site, such as `linear.2` for the second of `linear`, its step."""
+        calls = {at: step.substrate for at, step in enumerate(self.steps) if step.substrate}
+        return dict(zip(site_names(calls.values()), calls, strict=True))
+
+    @functools.cached_property
+    def freed(self) -> list[list[int]]:
+        """By step, the slots that nothing needs after it."""
+        last_use = {slot: at for at, step in enumerate(self.steps) for slot in (*step.reads, *step.makes)}
+        freed: list[list[int]] = [[] for _ in self.steps]
+        for slot in last_use.keys() - set(self.outputs):
+            freed[last_use[slot]].append(slot)
+        return freed
+
+    @functools.cached_property
+    def last_writes(self) -> dict[int, int]:
+        """By storage, the last step that changes it in place."""
+        return {self.storages[slot]: at for at, step in enumerate(self.steps) for slot in step.writes}
+
+
+class Playback:
+    """A forward pass that has got as far as step `position`."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        launchers: Launchers,
+        device: torch.device,
+        values: Mapping[int, torch.Tensor],
+        position: int = 0,
+    ) -> None:
+        """It leaves `values` as they are: those that a later step would change are copied."""
+        self.tape, self.position = tape, position
+        self._launchers, self._device = launchers, device
+        self._values = dict(values)
+        copies: dict[int, torch.UntypedStorage] = {}
+        for slot, tensor in values.items():
+            if tape.last_writes.get(storage := tape.storages[slot], -1) >= position:
+                copies[storage] = copies[storage] if storage in copies else tensor.untyped_storage().clone()
+                layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+                self._values[slot] = tensor.new_empty(0).set_(copies[storage], *layout)
+
+    @classmethod
+    def of(
+        cls, tape: Tape, launchers: Launchers, device: torch.device, inputs: Sequence[torch.Tensor]
+    ) -> "Playback":
+        constants = {slot: tape.layouts[slot] for slot in tape.constants}
+        return cls(tape, launchers, device, dict(enumerate(inputs)) | constants)
+
+    @property
+    def arguments(self) -> list[Any]:
+        """Those of the next step."""
+        return [self._filled(each) for each in self.tape.steps[self.position].args]
+
+    def advance(self, to: int) -> None:
+        while self.position < to:
+            step = self.tape.steps[self.position]
+            function = step.function or self._launchers(str(step.substrate))
+            kwargs = {name: self._filled(value) for name, value in step.kwargs.items()}
+            self._accept(function(*self.arguments, **kwargs))
+
+    def finish(self) -> list[torch.Tensor]:
+        self.advance(len(self.tape.steps))
+        return [self._values[slot] for slot in self.tape.outputs]
+
+    def finish_from(self, result: torch.Tensor) -> list[torch.Tensor]:
+        """The outputs if the next step gave `result`, which may be written to. This pass stays as it is."""
+        [made] = self.tape.steps[self.position].makes
+        unneeded = self.tape.freed[self.position]
+        needed = {slot: tensor for slot, tensor in self._values.items() if slot not in unneeded}
+        branch = Playback(self.tape, self._launchers, self._device, needed, self.position + 1)
+        branch._values[made] = result
+        return branch.finish()
+
+    def _accept(self, result: object) -> None:
+        results = result if isinstance(result, list | tuple) else [result]
+        tensors = (each for each in results if isinstance(each, torch.Tensor))
+        self._values.update(zip(self.tape.steps[self.position].makes, tensors, strict=False))
+        for slot in self.tape.freed[self.position]:
+            self._values.pop(slot, None)
+        self.position += 1
+
+    def _filled(self, argument: object) -> Any:
+        if isinstance(argument, Slot):
+            return self._values[argument.index]
+        if isinstance(argument, list):
+            return [self._filled(each) for each in argument]
+        return self._device if isinstance(argument, torch.device) and argument.type == "meta" else argument

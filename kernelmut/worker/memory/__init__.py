@@ -1,0 +1,1 @@
+"""The memory that code under test runs in: the guarded arena, poisoned allocations and limits."""

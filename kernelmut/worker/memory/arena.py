@@ -1,0 +1,146 @@
+"""The memory that a mutant can reach: its inputs and all that its launcher allocates, between red zones."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernelmut.matrix.rows import Memory
+from kernelmut.worker.inputs import reach_of
+from kernelmut.worker.memory.address_space import guarded_memory, page_bytes
+from kernelmut.worker.oracle.exact import EagerDispatchMode
+
+# Repeated, each byte reads as the same kind of value in every float type.
+FILL_BYTES = {Memory.ZEROS: 0x00, Memory.NAN: 0xFF, Memory.HUGE: 0x7B, Memory.NEGATIVE_HUGE: 0xFB}
+_NARROWEST_RED_ZONE, _WIDEST_RED_ZONE = 2**20, 32 * 2**20
+_ALIGNMENT = 512
+_aten = torch.ops.aten
+UNINITIALISED = {
+    _aten.empty.memory_format,
+    _aten.empty_like.default,
+    _aten.empty_strided.default,
+    _aten.new_empty.default,
+    _aten.new_empty_strided.default,
+}
+
+
+def red_zone(size: int) -> int:
+    """Wide enough that a tile which overruns a tensor's last rows meets the fill, and not the next tensor."""
+    return min(max(size // 4, _NARROWEST_RED_ZONE), _WIDEST_RED_ZONE)
+
+
+class ArenaFull(BaseException):
+    """Not an `Exception`, so that a launcher's own handlers let it through."""
+
+    def __init__(self, needed: int) -> None:
+        self.needed = needed
+
+
+class Arena:
+    """A bump allocator over guarded memory. Whatever is not allocated holds the fill byte."""
+
+    def __init__(self, device: torch.device, most_bytes: int | None = None) -> None:
+        """`most_bytes` caps the GPU memory of the arena and of PyTorch's own allocator together."""
+        self.device = device
+        self._most_bytes = most_bytes
+        self._mapping = contextlib.ExitStack()
+        self.capacity = 0
+        self.usable = 0
+        """How far tensors may reach. `clear` sets it to the capacity."""
+        self.most_used = 0
+        """The end of the furthest tensor since it was last cleared."""
+        self._fill = 0
+        self._end = self._largest = 0
+        self._after_inputs = 0, 0
+        self._scratch: list[tuple[int, int]] = []
+
+    def clear(self, capacity: int, memory: Memory) -> None:
+        """Start again with room for at least `capacity` bytes. Earlier tensors must not be used."""
+        capacity = self.in_whole_pages(capacity)
+        if capacity != self.capacity:
+            self._mapping.close()
+            self.capacity = 0
+            self._leave_to_pytorch_all_but(capacity + page_bytes(self.device))
+            self._bytes = self._mapping.enter_context(guarded_memory(self.device, capacity))
+            self._storage = self._bytes.untyped_storage()
+            self.words = self._bytes.view(torch.int32)
+            self.capacity = capacity
+        self._fill, self.usable = FILL_BYTES[memory], capacity
+        self._end = self._largest = self.most_used = 0
+        self._after_inputs = 0, 0
+        self._scratch.clear()
+        self.refill()
+
+    def in_whole_pages(self, size: int) -> int:
+        page = page_bytes(self.device)
+        return -(-size // page) * page
+
+    def _leave_to_pytorch_all_but(self, size: int) -> None:
+        if self._most_bytes is not None:
+            if size >= self._most_bytes:
+                raise torch.OutOfMemoryError(f"no room for an arena of {size / 2**30:.1f} GiB")
+            total = torch.cuda.get_device_properties(self.device).total_memory
+            torch.cuda.set_per_process_memory_fraction((self._most_bytes - size) / total)
+
+    @property
+    def fill_word(self) -> int:
+        return int.from_bytes(bytes([self._fill]) * 4, signed=True)
+
+    def refill(self) -> None:
+        """Wipe everything, the inputs too."""
+        self.words.fill_(self.fill_word)
+
+    def allocate(self, like: torch.Tensor) -> torch.Tensor:
+        """A tensor with the layout of `like`, holding the fill."""
+        size = (reach_of(like) + 1) * like.element_size() if like.numel() else 0
+        start = -(-(self._end + red_zone(max(size, self._largest))) // _ALIGNMENT) * _ALIGNMENT
+        if start + size > self.usable:
+            raise ArenaFull(start + size)
+        self._end, self._largest = start + size, max(size, self._largest)
+        self.most_used = max(self.most_used, self._end)
+        self._scratch.append((start, self._end))
+        tensor = torch.empty(0, dtype=like.dtype, device=self.device)
+        return tensor.set_(self._storage[start : self._end], 0, like.shape, like.stride())
+
+    def keep_as_inputs(self) -> torch.Tensor:
+        """What is allocated so far outlives `release`. Returns the words up to its end."""
+        self._after_inputs = self._end, self._largest
+        self._scratch.clear()
+        return self.words[: -(-self._end // 4)]
+
+    def release(self) -> tuple[int, int]:
+        """Wipe and free all but the inputs. Returns the longest run of words wiped, which needs no check."""
+        for start, end in self._scratch:
+            self._bytes[start:end].fill_(self._fill)
+        start, end = max(self._scratch, key=lambda span: span[1] - span[0], default=(0, 0))
+        self._scratch.clear()
+        self._end, self._largest = self._after_inputs
+        return start // 4, end // 4
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return 0 <= tensor.untyped_storage().data_ptr() - self._storage.data_ptr() < self.capacity
+
+
+class AllocatingIn(EagerDispatchMode):
+    """While it is active, every new tensor on the arena's device lives in the arena."""
+
+    def __init__(self, arena: Arena) -> None:
+        super().__init__()
+        self._arena = arena
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in UNINITIALISED:
+            device = kwargs.get("device") or getattr(args[0], "device", torch.device("cpu"))
+            if device.type == self._arena.device.type:
+                return self._arena.allocate(func(*args, **{**kwargs, "device": torch.device("meta")}))
+        result = func(*args, **kwargs)
+        if any(returned.alias_info for returned in func._schema.returns):
+            return result
+        return tree_map_only(torch.Tensor, self._adopt, result)
+
+    def _adopt(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device.type != self._arena.device.type or self._arena.holds(tensor):
+            return tensor
+        return self._arena.allocate(tensor).copy_(tensor)

@@ -1,0 +1,1 @@
+"""Building and calling a model from a problem file in KernelBench's format."""

@@ -1,0 +1,99 @@
+"""A file in KernelBench's format, imported: its model, and its inputs with their random draws laid open."""
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernelmut.errors import BaselineError
+from kernelmut.spec.targets.lowered_model import Draw
+from kernelmut.spec.targets.model_files import ENTRY_POINTS
+from kernelmut.worker.oracle.exact import EagerDispatchMode
+from kernelmut.worker.programs.neighbours import forget_neighbours, import_from
+
+_MODULE_NAME = "kernelmut_model"
+_aten = torch.ops.aten
+
+
+class ProblemFile:
+    def __init__(self, path: Path) -> None:
+        """This runs the file."""
+        self.path = path
+        self._module = types.ModuleType(_MODULE_NAME)
+        self._module.__file__ = str(path)
+        # Even in one folder, the last model may have left state in its neighbours.
+        forget_neighbours()
+        import_from(path.parent)
+        sys.modules[_MODULE_NAME] = self._module
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(self._module))
+        for name in ENTRY_POINTS:
+            if not callable(getattr(self._module, name, None)):
+                raise BaselineError(f"it does not define {name}")
+
+    def model(self, seed: int, device: torch.device) -> torch.nn.Module:
+        """Seeded as KernelBench does it, but built on the device, where drawing weights is far faster."""
+        with device:
+            torch.manual_seed(seed)
+            arguments = self._module.get_init_inputs()
+            torch.manual_seed(seed)
+            model: torch.nn.Module = self._module.Model(*arguments)
+        return model.to(device).requires_grad_(False)
+
+    def arguments(
+        self, seed: int, device: torch.device, supply: Callable[[Draw], torch.Tensor] | None = None
+    ) -> list[Any]:
+        """What `get_inputs` returns. `supply` stands in for its draws, and the rest of it still runs."""
+        torch.manual_seed(seed)
+        with device, _Supplying(supply) if supply else contextlib.nullcontext():
+            arguments = list(self._module.get_inputs())
+        return list(tree_map_only(torch.Tensor, lambda x: x.to(device), arguments))
+
+
+class _Supplying(EagerDispatchMode):
+    def __init__(self, supply: Callable[[Draw], torch.Tensor]) -> None:
+        super().__init__()
+        self._supply = supply
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (_aten.rand.default, _aten.randn.default):
+            drawn = self._supply(Draw("uniform" if func == _aten.rand.default else "normal", args[0]))
+        elif func in (_aten.randint.default, _aten.randint.low):
+            low = args[0] if func == _aten.randint.low else 0
+            drawn = self._supply(Draw("integers", args[-1], args[-2] - low)) + low
+        else:
+            return func(*args, **kwargs)
+        dtype = kwargs.get("dtype") or drawn.dtype
+        if dtype.is_complex:
+            drawn = torch.complex(drawn, drawn.roll(drawn.numel() // 2 + 1))
+        return drawn.to(dtype)
+
+
+def state_of(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Its parameters, its buffers and the tensors that it keeps as plain attributes, each once."""
+    held = (value for table in _tables(model) for value in table.values())
+    return list({id(value): value for value in held if isinstance(value, torch.Tensor)}.values())
+
+
+@contextlib.contextmanager
+def holding(model: torch.nn.Module, state: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Put other tensors in place of `state_of(model)`. Whatever the model assigns meanwhile is undone too."""
+    others = dict(zip(map(id, state_of(model)), state, strict=True))
+    saved = [(table, dict(table)) for table in _tables(model)]
+    for table, entries in saved:
+        table.update({name: others[id(value)] for name, value in entries.items() if id(value) in others})
+    try:
+        yield
+    finally:
+        for table, entries in saved:
+            table.clear()
+            table.update(entries)
+
+
+def _tables(model: torch.nn.Module) -> list[dict[str, Any]]:
+    return [table for each in model.modules() for table in (each._parameters, each._buffers, vars(each))]

@@ -1,0 +1,127 @@
+"""What a reference's operators say of its rounding, where no schema does."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kernelmut.spec.allowance import FP32_EPSILON
+from kernelmut.worker.oracle.exact import EagerDispatchMode, Reference, flatten_outputs
+
+ONE_VALUE = "it normalises a single value"
+OUT_OF_RANGE = "a product spans fp32's range, which another order of multiplying may leave"
+LARGE_LOGITS = "rounding its large logits decides it"
+_SUMS = re.compile(r"norm|mean|var|std|sum|dist")
+_MOVES_ONLY = ("clone", "_to_copy", "copy_", "_unsafe_view", "empty_like")
+_SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax")
+_DIFFERENCES = ("sub", "sub_", "rsub")
+
+
+def operator_name(func: Any) -> str:
+    """The same for an operator and its in-place form."""
+    return str(func.overloadpacket.__name__).removesuffix("_")
+
+
+class Arithmetic(EagerDispatchMode):
+    """Run the reference under it, and then read it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.terms = 1
+        """A bound on how many are summed into one value."""
+        self.subtracts_sums = self.multiplies_along = False
+        self.centres_one_value = False
+        """The answer then ignores the input, and a correct formula that cancels it late is still noisy."""
+        self.largest_score = 0.0
+        """A bound on the products inside a fused attention, which no operator's result shows."""
+        self.largest_logit = 0.0
+        self.casts_non_finite = False
+        """It turns NaN or infinity into an integer."""
+        self.selects_masked = False
+        """A top-k takes -inf or a probability of zero, so a row has fewer than k elements that count."""
+        self.operators: set[str] = set()
+        """The names of those that compute something."""
+        self.dtypes: set[torch.dtype] = set()
+        """Those of their results."""
+        self._has_summed = self._has_mean_of_one = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = func.overloadpacket.__name__
+        given, made = ([x for x in flatten_outputs(each) if x.numel()] for each in (args, result))
+        self.subtracts_sums |= self._has_summed and name in _DIFFERENCES
+        self.centres_one_value |= self._has_mean_of_one and name in _DIFFERENCES
+        self.dtypes.update(y.dtype for y in made)
+        if given and not func.is_view and name not in _MOVES_ONLY:
+            self.operators.add(operator_name(func))
+        if name == "_to_copy" and made and given[0].is_floating_point() and not made[0].is_floating_point():
+            self.casts_non_finite |= not given[0].isfinite().all()
+        if name == "topk" and made and made[0].is_floating_point():
+            self.selects_masked |= bool((made[0].isneginf() | (made[0] == 0)).any())
+        if name in _SOFTMAXES and given:
+            self.largest_logit = max(self.largest_logit, _largest_leader(given[0].detach(), args[1]))
+        if func.is_view or torch.Tag.pointwise in func.tags or not (given and made) or "copy" in name:
+            return result
+        if "attention" in name and "backward" not in name:
+            lengths = (float(x.detach().nan_to_num(0, 0, 0).double().norm(dim=-1).max()) for x in given[:2])
+            self.largest_score = max(self.largest_score, math.prod(lengths))
+        largest = max(given, key=torch.Tensor.numel)
+        reduced = largest.numel() // min(y.numel() for y in made)
+        if name.endswith("mm") and given[-1].dim() > 1:
+            terms = given[-1].shape[-2]
+        elif name == "convolution":
+            is_transposed, groups = args[6], args[8]
+            terms = args[1].numel() // (args[1].shape[1] * groups if is_transposed else args[1].shape[0])
+        else:
+            terms = max(reduced, *largest.shape, 1)
+        self.terms = max(self.terms, terms)
+        # A normalisation returns its statistics too.
+        normalises = "_norm" in name and "backward" not in name and len(made) > 1
+        self.subtracts_sums |= normalises
+        self.centres_one_value |= normalises and "rms" not in name and reduced == 1
+        self.multiplies_along |= name.endswith("prod")
+        self._has_summed |= bool(_SUMS.search(name))
+        self._has_mean_of_one |= name in ("mean", "var_mean", "std_mean") and reduced == 1
+        return result
+
+    @property
+    def logit_rtol(self) -> float:
+        """The error of a probability whose logit was rounded one way for it and another for its row's sum.
+
+        That happens when a compiler fuses only one of two multiplications, and it does not cancel even in a
+        one-hot row. The oracle's measure halves a relative error, so this allows four ULPs of the logit.
+        """
+        return 2 * FP32_EPSILON * self.largest_logit
+
+    @property
+    def may_overflow_exp(self) -> bool:
+        return max(self.largest_logit, self.largest_score) * FP32_EPSILON >= 1
+
+    def may_leave_range(self, inputs: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> bool:
+        """Whether a running product spans fp32's range, which another order of multiplying may leave."""
+        if not (self.multiplies_along and any((x.abs() > 1).any() for x in inputs if x.is_floating_point())):
+            return False
+        sizes = [y.abs().nan_to_num(0, 0) for y in exact if y.is_floating_point() and y.numel()]
+        least = torch.finfo(torch.float32).tiny * max([1.0, *(float(each.max()) for each in sizes)])
+        return any(((each < least) & (each != 0)).any() for each in sizes)
+
+
+def arithmetic_in(reference: Reference) -> Arithmetic:
+    """With a fused attention taken apart once more, since that hides its logits."""
+    arithmetic, unfused = Arithmetic(), Arithmetic()
+    with arithmetic:
+        reference.in_working_dtype()
+    if arithmetic.largest_score:
+        with sdpa_kernel(SDPBackend.MATH), unfused:
+            reference.in_working_dtype()
+    arithmetic.largest_logit = max(arithmetic.largest_logit, unfused.largest_logit)
+    return arithmetic
+
+
+def _largest_leader(logits: torch.Tensor, dim: int) -> float:
+    """The largest magnitude among the rows' maxima, without the rows that a finite mask has filled."""
+    low, high = logits.aminmax(dim=dim)
+    return float(high.masked_fill((low == high) & (high < 0), 0).nan_to_num(0, 0, 0).abs().max())

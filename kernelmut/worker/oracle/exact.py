@@ -1,0 +1,179 @@
+"""Evaluate a reference: in fp64 for the exact answer, on moved inputs, and in the working dtype."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.substrate import Option, Substrate
+from kernelmut.worker.inputs import keyword_options
+from kernelmut.worker.tf32 import allowing_tf32
+
+Move = Callable[[torch.Tensor], torch.Tensor]
+"""Given some input values in fp64, returns by how many ULPs to move each."""
+
+_WIDER = {
+    **dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64),
+    **dict.fromkeys((torch.complex64, torch.complex32), torch.complex128),
+}
+_CHUNK_ELEMENTS = 2**27
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not import torch._dynamo, which would cost each new worker seconds."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class Widened(EagerDispatchMode):
+    """Keeps a reference in fp64 even where it asks for less, as with `.float()` or an fp32 buffer."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(_widen, (args, kwargs or {}))
+        return tree_map(_widen, func(*args, **kwargs))
+
+
+def _widen(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.to(_WIDER[value.dtype]) if value.dtype in _WIDER else value
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+def flatten_outputs(result: object) -> list[torch.Tensor]:
+    """The tensors of a nested result, in order. Dictionaries pair up by key."""
+    if isinstance(result, torch.Tensor):
+        return [result]
+    if isinstance(result, Mapping):
+        result = [result[key] for key in sorted(result)]
+    if isinstance(result, list | tuple):
+        return [tensor for item in result for tensor in flatten_outputs(item)]
+    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+def differentiated(function: Callable[..., object], substrate: Substrate) -> Callable[..., object]:
+    """A function of the tensors and then the upstream gradients, which returns the declared gradients."""
+    assert substrate.backward
+    wanted = substrate.backward.of
+
+    def gradients(*tensors: torch.Tensor, **options: Option) -> Sequence[torch.Tensor]:
+        named = zip(substrate.tensors, tensors, strict=False)
+        leaves = {name: x.detach().requires_grad_(name in wanted) for name, x in named}
+        # On autograd's own threads, neither a tracer nor a time limit would see the backward pass.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            outputs = flatten_outputs(function(*leaves.values(), **options))
+            inputs = [leaves[name] for name in wanted]
+            return torch.autograd.grad(outputs, inputs, tensors[len(leaves) :], materialize_grads=True)
+
+    return gradients
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A substrate's reference, bound to one probe's inputs."""
+
+    function: Callable[..., object]
+    substrate: Substrate
+    inputs: Sequence[torch.Tensor]
+    options: Mapping[str, Option]
+    backward_reduces: Sequence[str] = ()
+
+    @classmethod
+    def on(
+        cls,
+        function: Callable[..., object],
+        substrate: Substrate,
+        probe: Probe,
+        inputs: Sequence[torch.Tensor],
+    ) -> "Reference":
+        options = keyword_options(substrate, probe)
+        if probe.backward and substrate.backward:
+            gradients = differentiated(function, substrate)
+            return cls(gradients, substrate.with_upstream, inputs, options, substrate.backward.reduces)
+        return cls(function, substrate, inputs, options)
+
+    def on_rows(self, rows: torch.Tensor) -> "Reference":
+        """For those slices of the batch alone."""
+        batch_dim, tensors = self.substrate.batch_dim, self.substrate.tensors.values()
+        inputs = [
+            x.index_select(tensor.shape.index(batch_dim), rows) if batch_dim in tensor.shape else x
+            for x, tensor in zip(self.inputs, tensors, strict=True)
+        ]
+        return replace(self, inputs=inputs)
+
+    def in_working_dtype(self, tf32: str = "off") -> list[torch.Tensor]:
+        with allowing_tf32(tf32 != "off", tf32 == "on"):
+            outputs = flatten_outputs(self.function(*self.inputs, **self.options))
+        # An output that is a view of an input would move with a mutant's stray writes.
+        held = {tensor.untyped_storage().data_ptr() for tensor in self.inputs}
+        return [(y.clone() if y.untyped_storage().data_ptr() in held else y).contiguous() for y in outputs]
+
+    def exact(self, move: Move | None = None) -> list[torch.Tensor]:
+        """The answer in fp64. Large inputs go in slices of the batch, which bounds the temporaries."""
+        batch_dim, first = self.substrate.batch_dim, self.inputs[0]
+        if batch_dim is None or first.numel() <= _CHUNK_ELEMENTS:
+            return self._in_fp64(self.inputs, move)
+        batch = len(first)
+        step = max(1, batch * _CHUNK_ELEMENTS // first.numel())
+        outputs: list[torch.Tensor] = []
+        for start in range(0, batch, step):
+            inputs = [
+                x[start : start + step] if batch_dim in tensor.shape else x
+                for x, tensor in zip(self.inputs, self.substrate.tensors.values(), strict=True)
+            ]
+            parts = self._in_fp64(inputs, move)
+            outputs = outputs or [part.new_empty((batch, *part.shape[1:])) for part in parts]
+            for output, part in zip(outputs, parts, strict=True):
+                output[start : start + step] = part
+        return outputs
+
+    def _in_fp64(self, inputs: Sequence[torch.Tensor], move: Move | None) -> list[torch.Tensor]:
+        least = torch.finfo(getattr(torch, self.substrate.judged_as("float32"))).eps
+        widened = [
+            _moved(x, move, least) if move and tensor.is_real else _widened_copy(x)
+            for x, tensor in zip(inputs, self.substrate.tensors.values(), strict=True)
+        ]
+        with Widened():
+            result = self.function(*widened, **self.options)
+        return [output.contiguous() for output in flatten_outputs(result)]
+
+
+def rounding_moves(device: torch.device, seed: int = 0) -> list[Move]:
+    """One move by a whole ULP either way, and three within it. One alone can cancel out by chance."""
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def within_one(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(x).uniform_(-1, 1, generator=generator)
+
+    return [lambda x: within_one(x).sign_(), within_one, within_one, within_one]
+
+
+def tie_breaking_moves() -> list[Move]:
+    """A rising and a falling move: every tie goes one way under the first and another under the second."""
+
+    def rising(x: torch.Tensor) -> torch.Tensor:
+        return torch.linspace(-1, 1, len(x), dtype=x.dtype, device=x.device)
+
+    return [rising, lambda x: -rising(x)]
+
+
+def _widened_copy(x: torch.Tensor) -> torch.Tensor:
+    dtype = torch.float64 if x.is_floating_point() else _WIDER.get(x.dtype, x.dtype)
+    return x.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _moved(x: torch.Tensor, move: Move, least_epsilon: float) -> torch.Tensor:
+    wide = _widened_copy(x)
+    for part in (torch.view_as_real(wide) if wide.is_complex() else wide).view(-1).split(_CHUNK_ELEMENTS):
+        # The ULP of zero comes out as zero: structural zeros stay, and so does the -inf of a mask.
+        ulp = part.abs().log2_().floor_().exp2_().mul_(max(torch.finfo(x.dtype).eps, least_epsilon))
+        part.add_(ulp.nan_to_num_(0, 0).mul_(move(part)))
+    return wide

@@ -1,0 +1,132 @@
+"""Comparisons in plain PyTorch. They serve the CPU, and define what the GPU's fused kernels compute.
+
+Each raises the fp64 readings in `out` to at least its own, so several outputs share one set.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from kernelmut.matrix.rows import MARGIN_RTOLS
+from kernelmut.spec.allowance import Allowance
+from kernelmut.spec.protocols.comparison import EITHER_EPSILON, Comparison, Side
+
+CHECKSUM_MULTIPLIER = 0x61C88647
+_SMALL_OUTPUT = 2**20
+
+
+class Expected(NamedTuple):
+    """One output, as the oracle knows it."""
+
+    exact: torch.Tensor
+    row_scale: torch.Tensor
+    """For each row along the last axis: its RMS, plus the working dtype's smallest normal number."""
+    control: torch.Tensor
+
+    @classmethod
+    def of(cls, exact: torch.Tensor, control: torch.Tensor) -> "Expected":
+        rows = exact.double().reshape(-1, max(1, exact.shape[-1]) if exact.dim() else 1)
+        # A large output is spared the copy where it can be, and a small one the wait for the device.
+        norms = torch.linalg.vector_norm(rows, dim=1) if rows.numel() > _SMALL_OUTPUT else None
+        if norms is None or not norms.isfinite().all():
+            norms = torch.linalg.vector_norm(rows.nan_to_num(0, 0, 0), dim=1)
+        tiny = torch.finfo(control.dtype).tiny if control.is_floating_point() else 1
+        return cls(rows, norms / math.sqrt(rows.shape[1]) + tiny, control)
+
+
+def against_exact(out: torch.Tensor, candidate: torch.Tensor, expected: Expected, allowed: Allowance) -> None:
+    values = candidate.double().reshape(expected.exact.shape)
+    distance = distance_between(values, expected.exact)
+    if not candidate.is_floating_point():
+        distance = torch.where(distance > 0, math.inf, 0)
+    scale = finite_size(expected.exact) + expected.row_scale[:, None]
+    wrong = distance > allowed.rtol * scale + allowed.atol
+    from_control = distance_between(values, expected.control.double().reshape(values.shape))
+    _raise_to(out, [distance / scale, wrong, from_control / (1 + finite_size(values))])
+
+
+def against_reference(
+    out: torch.Tensor,
+    candidate: torch.Tensor,
+    reference: torch.Tensor,
+    relative_to: Side,
+    tolerances: Sequence[tuple[float, float]],
+    *,
+    detailed: bool = False,
+) -> None:
+    """The margins, and whether `allclose` fails at each atol and rtol. It fails any NaN."""
+    steps = (_ordinals(candidate) - _ordinals(reference)).abs()
+    candidate, reference = candidate.float(), reference.float()
+    other, base = (reference, candidate) if relative_to == "candidate" else (candidate, reference)
+    distance = torch.where(base.isnan(), math.inf, distance_between(base, other))
+    size, reference_size = finite_size(base), finite_size(reference)
+    margins = [
+        distance / (1 + size),
+        *((distance - rtol * size).clamp(min=0) for rtol in MARGIN_RTOLS),
+        torch.where((reference_size > 0) & detailed, distance / reference_size, 0),
+        torch.where((distance < math.inf) & detailed, steps, 0),
+        reference_size,
+        candidate.abs().nan_to_num(nan=math.inf, posinf=math.inf),
+    ]
+    _raise_to(out, [*margins, *(~torch.isclose(other, base, rtol, atol) for atol, rtol in tolerances)])
+
+
+def count_failures(
+    out: torch.Tensor, candidate: torch.Tensor, reference: torch.Tensor, check: Comparison
+) -> None:
+    """Add to the one reading in `out` the elements that fail: infinitely many for a forbidden NaN or Inf."""
+    candidate, reference = candidate.float(), reference.float()
+    size = finite_size(candidate if check.relative_to == "candidate" else reference)
+    if check.rule == "either":
+        allowed = (check.rtol * (size + EITHER_EPSILON)).clamp(min=check.atol)
+    else:
+        allowed = check.atol + check.rtol * size
+    failed = distance_between(candidate, reference) > allowed
+    if check.non_finite != "must-match":
+        failed |= candidate.isnan()
+    forbidden = check.non_finite == "any-fails" and not reference.isfinite().all()
+    out += math.inf if forbidden else failed.sum()
+
+
+def checksum(out: torch.Tensor, words: torch.Tensor, fill: int, skipped: tuple[int, int]) -> None:
+    """Add to the int64 in `out` a sum over the words that differ from the fill, weighted by position."""
+    array = words.numpy()
+    positions = np.flatnonzero(array != fill)
+    positions = positions[(positions < skipped[0]) | (positions >= skipped[1])]
+    changes = (array[positions] ^ np.int32(fill)).astype(np.int64)
+    weights = (positions.astype(np.int32) * np.int32(CHECKSUM_MULTIPLIER)) | 1
+    out += int((changes * weights).sum())
+
+
+def restore(out: torch.Tensor, words: torch.Tensor, pristine: torch.Tensor, fill: int) -> None:
+    """Make `words` be `pristine` followed by the fill, and set the int64 in `out` if they were not."""
+    head, rest = np.split(words.numpy(), [len(pristine)])
+    if not np.array_equal(head, pristine.numpy()) or (rest != fill).any():
+        head[:], rest[:] = pristine.numpy(), fill
+        out.fill_(1)
+
+
+def distance_between(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Infinities and NaNs are right where both have the same, and infinitely wrong elsewhere."""
+    same = (a == b) | (a.isnan() & b.isnan())
+    return torch.where(same, 0, (a - b).abs().nan_to_num(nan=math.inf, posinf=math.inf))
+
+
+def _ordinals(values: torch.Tensor) -> torch.Tensor:
+    """Neighbouring values of the dtype get neighbouring integers."""
+    if values.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return values.double()
+    bits = values.view(torch.int32 if values.dtype == torch.float32 else torch.int16)
+    return torch.where(bits < 0, torch.iinfo(bits.dtype).min - bits, bits).double()
+
+
+def finite_size(values: torch.Tensor) -> torch.Tensor:
+    return values.abs().nan_to_num(nan=0, posinf=0)
+
+
+def _raise_to(out: torch.Tensor, elementwise: Sequence[torch.Tensor]) -> None:
+    if elementwise[0].numel():
+        torch.maximum(out, torch.stack([values.max().double() for values in elementwise]), out=out)

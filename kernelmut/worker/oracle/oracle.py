@@ -1,0 +1,183 @@
+"""Judge a run by the oracle, against fp64."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from kernelmut.runtime import readings
+from kernelmut.spec.allowance import FP32_EPSILON, Allowance, Conditioning
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.targets.target import extents_of
+from kernelmut.substrate import Substrate, size_of
+from kernelmut.worker.guarded_executor import Bench, Judge
+from kernelmut.worker.inputs import draw_inputs
+from kernelmut.worker.oracle.arithmetic import LARGE_LOGITS, ONE_VALUE, OUT_OF_RANGE, arithmetic_in
+from kernelmut.worker.oracle.exact import Move, Reference, rounding_moves, tie_breaking_moves
+from kernelmut.worker.oracle.measures import Expected
+from kernelmut.worker.oracle.perturbation import with_other_roundings
+
+_NO_ALLOWANCE = Allowance(0.0, 0.0)
+_ORDINARY_MAGNITUDE = 4.0
+_SHORTEST_FLAT_RUN = 16
+"""In a shorter one equal values are chance, and ten times the noise covers their sum."""
+
+
+class Oracle:
+    """One probe's exact answer, computed once for all mutants and kept out of their reach."""
+
+    def __init__(self, bench: Bench, reference: Reference, sampled_rows: int = 0) -> None:
+        self._bench = bench
+        self._batch = len(reference.inputs[0]) if sampled_rows else 0
+        self._rows = _spread_rows(self._batch, sampled_rows).to(bench.arena.device) if sampled_rows else None
+        reference = reference if self._rows is None else reference.on_rows(self._rows)
+        self._control = reference.in_working_dtype()
+        if not self._control:
+            raise ValueError("the reference returns no tensor")
+        self._expected = list(map(Expected.of, reference.exact(), self._control))
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(torch.stack([expected.exact.isfinite().all() for expected in self._expected]).all())
+
+    def judge(self, allowance: Allowance) -> Judge:
+        """Of a launcher's whole outputs."""
+        rows, judge = self._rows, self._judge(allowance)
+        if rows is None:
+            return judge
+        whole = [sample[:1].expand(self._batch, *sample.shape[1:]) for sample in self._control]
+        return Judge(whole, judge.readings, lambda out, ys: judge.measure(out, [y[rows] for y in ys]))
+
+    def _judge(self, allowance: Allowance) -> Judge:
+        def measure(out: torch.Tensor, outputs: Sequence[torch.Tensor]) -> None:
+            for output, expected in zip(outputs, self._expected, strict=True):
+                self._bench.measures.against_exact(out, output, expected, allowance)
+
+        return Judge(self._control, readings.ORACLE_READINGS, measure)
+
+    def read(self, outputs: Sequence[torch.Tensor], allowance: Allowance = _NO_ALLOWANCE) -> list[float]:
+        judge = self._judge(allowance)
+        return self._bench.read(judge.readings, lambda out: judge.measure(out, outputs))
+
+    def passes_zeros(self, allowance: Allowance) -> bool:
+        return not self.read([torch.zeros_like(output) for output in self._control], allowance)[
+            readings.WRONG
+        ]
+
+    def conditioning(self, reference: Reference, probe: Probe, operator_scale: float) -> Conditioning:
+        moves = rounding_moves(self._control[0].device) + (tie_breaking_moves() if self.has_integers else [])
+        found = self.conditioning_without_moves(reference, probe, operator_scale)
+        return dataclasses.replace(found, movement=self.movement(reference, moves))
+
+    @property
+    def has_integers(self) -> bool:
+        return not all(output.is_floating_point() for output in self._control)
+
+    def movement(self, reference: Reference, moves: Sequence[Move]) -> float:
+        """The exact answer's largest error under these moves of its inputs."""
+        reference = reference if self._rows is None else reference.on_rows(self._rows)
+
+        def settled(moved: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            """Where the operator defines its ties, an integer answer is right however near the contest."""
+            return [
+                control if reference.substrate.defines_ties and not control.is_floating_point() else output
+                for output, control in zip(moved, self._control, strict=True)
+            ]
+
+        judge = self._judge(_NO_ALLOWANCE)
+
+        def measure_moves(out: torch.Tensor) -> None:
+            for move in moves:
+                judge.measure(out, settled(reference.exact(move)))
+
+        return self._bench.read(judge.readings, measure_moves)[readings.ERROR]
+
+    def why_no_proof(self, reference: Reference, conditioning: Conditioning, error: float) -> str | None:
+        """Why a correct implementation could have this error, though it is outside the probe's allowance."""
+        reference = reference if self._rows is None else reference.on_rows(self._rows)
+        arithmetic = arithmetic_in(reference)
+        if arithmetic.centres_one_value:
+            return ONE_VALUE
+        if arithmetic.may_leave_range(reference.inputs, [each.exact for each in self._expected]):
+            return OUT_OF_RANGE
+        if error <= arithmetic.logit_rtol or arithmetic.may_overflow_exp:
+            return LARGE_LOGITS
+        others = (with_other_roundings(reference, move) for move in rounding_moves(self._control[0].device))
+        noise = max(self.read(outputs)[readings.ERROR] for outputs in others)
+        return "its intermediate values round" if error <= conditioning.allowance(noise).rtol else None
+
+    def conditioning_without_moves(
+        self, reference: Reference, probe: Probe, operator_scale: float
+    ) -> Conditioning:
+        """Its movement is left at 0."""
+        reference = reference if self._rows is None else reference.on_rows(self._rows)
+        substrate = reference.substrate
+        extents = extents_of(probe.sizes, probe.options)
+        terms = size_of(substrate.reduces, extents)
+        if reference.backward_reduces:
+            terms += size_of(reference.backward_reduces, extents)
+        data = [
+            x
+            for x, tensor in zip(reference.inputs, substrate.tensors.values(), strict=True)
+            if not tensor.initialiser
+        ]
+        return Conditioning(
+            dtype=substrate.judged_as(probe.dtype),
+            terms=terms,
+            operator_scale=operator_scale,
+            largest_input=largest_magnitude(reference.inputs),
+            largest_answer=largest_magnitude([expected.exact for expected in self._expected]),
+            movement=0.0,
+            control_error=self.read(self._control)[readings.ERROR],
+            flat=any(_has_flat_run(x, terms) for x in data if x.is_floating_point()),
+            subtracts_sums=substrate.subtracts_sums,
+            largest_product=_largest_product(reference.inputs) if probe.backward else 0.0,
+        )
+
+
+def operator_scale(
+    function: Callable[..., object], substrate: Substrate, scale_probe: Probe, device: torch.device
+) -> float:
+    """The size of the operator's answer to standard inputs."""
+    inputs = draw_inputs(substrate, scale_probe, device)
+    return largest_magnitude(Reference.on(function, substrate, scale_probe, inputs).exact())
+
+
+def _spread_rows(batch: int, count: int) -> torch.Tensor:
+    """Half are spread evenly, and half are the last, where offsets are largest."""
+    spread = torch.linspace(0, batch - 1, max(1, count // 2), dtype=torch.float64).long()
+    return torch.tensor(sorted({*spread.tolist(), *range(max(0, batch - count // 2), batch)}))
+
+
+def _largest_product(inputs: Sequence[torch.Tensor]) -> float:
+    return math.prod(max(1.0, largest_magnitude([x]) / _ORDINARY_MAGNITUDE) for x in inputs)
+
+
+def _computable(x: torch.Tensor) -> torch.Tensor:
+    """PyTorch has next to no operators for 8-bit floats."""
+    return x if x.itemsize > 1 else x.float()
+
+
+def _has_flat_run(x: torch.Tensor, terms: int) -> bool:
+    """Whether the values along some axis spread by less than one ULP of a sum of `terms` of them."""
+    long_axes = [axis for axis, size in enumerate(x.shape) if size >= _SHORTEST_FLAT_RUN]
+    moments = (torch.std_mean(_computable(x), dim=axis) for axis in long_axes)
+    flat = [(spread < terms * FP32_EPSILON * mean.abs()).any() for spread, mean in moments]
+    return bool(flat) and bool(torch.stack(flat).any())
+
+
+def largest_magnitude(tensors: Sequence[torch.Tensor]) -> float:
+    """Over the finite elements of the floating-point tensors."""
+    floats = [_computable(x) for x in tensors if x.is_floating_point() and x.numel()]
+    # A model has hundreds, and each wait for the device is slow when workers share it.
+    sizes = (
+        torch.stack([torch.linalg.vector_norm(x, math.inf).double() for x in floats]).tolist()
+        if floats
+        else []
+    )
+    finite = (
+        size if math.isfinite(size) else float(x.nan_to_num(0, 0, 0).abs().max())
+        for x, size in zip(floats, sizes, strict=True)
+    )
+    return max(finite, default=0.0)

@@ -1,0 +1,123 @@
+"""Run a reference as another correct implementation might: with other roundings, and other tie-breaks."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
+
+from kernelmut.spec.allowance import FP32_EPSILON
+from kernelmut.worker.oracle.arithmetic import operator_name
+from kernelmut.worker.oracle.exact import EagerDispatchMode, Move, Reference, flatten_outputs
+
+SELECTIONS = frozenset(
+    [
+        *("topk", "sort", "argsort", "argmax", "argmin", "max", "min", "kthvalue", "median", "mode"),
+        *("cummax", "cummin", "max_pool2d_with_indices", "max_pool3d_with_indices"),
+        *("adaptive_max_pool2d", "adaptive_max_pool3d"),
+    ]
+)
+_ROUNDINGS = frozenset(["round", "floor", "ceil", "trunc"])
+_THRESHOLDS = frozenset(["gt", "ge", "lt", "le", "sign", "bucketize"])
+
+
+def under(mode: AbstractContextManager[Any], reference: Reference) -> Reference:
+    """The same reference, run in this mode."""
+    function: Callable[..., object] = reference.function
+
+    def in_mode(*args: Any, **kwargs: Any) -> object:
+        with mode:
+            return function(*args, **kwargs)
+
+    return dataclasses.replace(reference, function=in_mode)
+
+
+def with_other_roundings(reference: Reference, move: Move) -> list[torch.Tensor]:
+    """The answer when each operator's result is rounded to fp32, and is off by up to one epsilon.
+
+    A move of the inputs alone misses the rounding of a large intermediate value, such as a logit.
+    """
+    # A fused attention would hide its logits.
+    with sdpa_kernel(SDPBackend.MATH):
+        return under(_Rounding(move), reference).exact()
+
+
+class _Rounding(EagerDispatchMode):
+    def __init__(self, move: Move) -> None:
+        super().__init__()
+        self._move = move
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if any(returned.alias_info for returned in func._schema.returns):
+            return result
+        return tree_map_only(torch.Tensor, self._rounded, result)
+
+    def _rounded(self, y: torch.Tensor) -> torch.Tensor:
+        """A value that fp32 holds exactly, such as a maximum, is not rounded by any implementation."""
+        if y.dtype != torch.float64:
+            return y
+        # Only the digits are cut, since another formula may stay within fp32's range.
+        digits, _ = torch.frexp(y)
+        moved = (digits * (1 + FP32_EPSILON * self._move(y))).float()
+        return torch.where(digits.float() == digits, y, y * (moved / digits))
+
+
+class Nudging(EagerDispatchMode):
+    """Each discrete choice is made on operands that are off by `width`, relative to their row.
+
+    `move` gives each operand of a sort, top-k or arg-max its direction. `sign` is that of all the operands of
+    roundings and thresholds, and with 0 those are left alone.
+    """
+
+    def __init__(self, width: float, move: Move, sign: int) -> None:
+        super().__init__()
+        self._width, self._move, self._sign = width, move, sign
+        self.has_selected = self._has_rounded = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, operator_name(func)
+        x = args[0] if args else None
+        if not isinstance(x, torch.Tensor) or not x.numel() or x.is_complex() or "out" in kwargs:
+            return func(*args, **kwargs)
+        if name in SELECTIONS:
+            return self._select(func, x, args[1:], kwargs)
+        to_integer = name == "_to_copy" and not (kwargs.get("dtype") or x.dtype).is_floating_point
+        if not (self._sign and x.is_floating_point() and (to_integer or name in _ROUNDINGS | _THRESHOLDS)):
+            return func(*args, **kwargs)
+        # What has been rounded already is whole, and must not be truncated to the number below.
+        if not (self._has_rounded and torch.equal(x, x.round())):
+            nudged = torch.where(x == 0, x, x + self._sign * reach_of(x, self._width))
+            x = x.copy_(nudged) if func._schema.is_mutable else nudged
+        self._has_rounded |= name in _ROUNDINGS
+        return func(x, *args[1:], **kwargs)
+
+    def _select(self, func: Any, x: torch.Tensor, args: Any, kwargs: Any) -> Any:
+        """The values stay as they are, and only the indices follow the nudge."""
+        result = func(x, *args, **kwargs)
+        has_indices = isinstance(result, tuple) or operator_name(func).startswith("arg")
+        if not has_indices or (kwargs.get("stable") and not x.is_floating_point()):
+            return result
+        self.has_selected = True
+        wide = x.double()
+        reach = (
+            reach_of(wide, self._width) + torch.finfo(torch.float32).tiny if x.is_floating_point() else 0.25
+        )
+        directions = self._move(wide.flatten()).view(x.shape)
+        indices = flatten_outputs(func(wide + reach * directions, *args, **kwargs))[-1]
+        if not isinstance(result, tuple):
+            return indices
+        if operator_name(func) == "topk" and list(args[3:]) == [False]:
+            # Unsorted results may come in any order.
+            return result[0].flip(args[1]), indices.flip(args[1])
+        return result[0], indices
+
+
+def reach_of(x: torch.Tensor, width: float) -> torch.Tensor:
+    """How far each element may be off, with an error of `width` relative to it and to its row."""
+    size = x.abs().nan_to_num(0, 0)
+    # The median, since a row may be padded with a huge number.
+    return width * (size + (size.median(-1, keepdim=True).values if x.dim() else 0))

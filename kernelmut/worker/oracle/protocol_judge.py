@@ -1,0 +1,172 @@
+"""Judge a run as protocols do, against their own references."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from kernelmut.runtime import readings
+from kernelmut.runtime.messages import ProtocolTask
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
+from kernelmut.worker.guarded_executor import Bench, Judge, Run
+from kernelmut.worker.inputs import draw_inputs
+from kernelmut.worker.launcher_calls import Launcher
+from kernelmut.worker.oracle.exact import Reference
+
+_LARGEST_PIECE = 2**28
+_LARGEST_COPY = 2**24
+_Outputs = list[torch.Tensor]
+
+
+class ProtocolJudge:
+    """One case's references, computed once for all programs. Equal ones share a set of readings."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        task: ProtocolTask,
+        reference: Reference,
+        original: Launcher,
+        *,
+        ignores_tf32: bool,
+    ) -> None:
+        """With `ignores_tf32`, the reference is known to give the same bits at every setting."""
+        self._bench, self._task, self._reference, self._original = bench, task, reference, original
+        self._distinct: list[_Outputs] = []
+        places: dict[ReferenceKind, int] = {}
+        for kind in task.references:
+            places[kind] = places.get(kind.without_tf32, -1) if ignores_tf32 else -1
+            if places[kind] < 0:
+                places[kind] = self._add(kind)
+        self._places = list(places.values())
+        by_tf32 = [places.get(kind) for kind in ReferenceKind().at_each_tf32]
+        self.ignores_tf32 = len(set(by_tf32)) == 1 and None not in by_tf32
+        # One pass answers every comparison that is `allclose` at heart. Each of the others takes its own.
+        self._fused = [check for check in task.comparisons if check.is_allclose]
+        self._counted = [check for check in task.comparisons if not check.is_allclose]
+        self._count = readings.margin_readings(len(task.comparisons))
+        self._samples = {
+            check: sampled_positions(check, self._like, task.probe.seed)
+            for check in self._counted
+            if check.sampled_elements
+        }
+
+    def judge_of(self, program: int) -> Judge:
+        measure = functools.partial(self._measure, program in self._task.detailed)
+        return Judge(self._like, self._count * len(self._distinct), measure)
+
+    def arranged(self, runs: Sequence[Run]) -> list[Run]:
+        """Each finished run has, for each of the task's references, its margins and then its verdicts."""
+        return [run._replace(readings=self._arranged(run.readings)) if run.readings else run for run in runs]
+
+    def _add(self, kind: ReferenceKind) -> int:
+        self._like = outputs = self._evaluate_making_room(kind)
+        equal = (
+            at
+            for at, known in enumerate(self._distinct)
+            if all(torch.equal(*pair) for pair in pieces(outputs, known))
+        )
+        place = next(equal, len(self._distinct))
+        # An equal answer replaces the earlier one, which may have been moved off the device.
+        self._distinct[place : place + 1] = [outputs]
+        return place
+
+    def _evaluate_making_room(self, kind: ReferenceKind) -> _Outputs:
+        """On a small card, earlier answers move to the host. They are then compared a piece at a time."""
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._evaluate(kind)
+        for outputs in self._distinct:
+            outputs[:] = [output.cpu() for output in outputs]
+        return self._evaluate(kind)
+
+    def _evaluate(self, kind: ReferenceKind) -> _Outputs:
+        return evaluate_reference(kind, self._reference, self._task.probe, self._original)
+
+    def _measure(self, detailed: bool, out: torch.Tensor, candidates: Sequence[torch.Tensor]) -> None:
+        measures, side = self._bench.measures, self._task.comparisons[0].relative_to
+        tolerances = [(check.atol, check.rtol) for check in self._fused]
+        first_count = readings.margin_readings(len(self._fused))
+        for at, references in enumerate(self._distinct):
+            own = out[at * self._count :]
+            for candidate, expected in pieces(candidates, references):
+                measures.against_reference(
+                    own[:first_count], candidate, expected, side, tolerances, detailed=detailed
+                )
+            for slot, check in enumerate(self._counted, start=first_count):
+                for candidate, expected in pieces(
+                    *(self._seen(check, each) for each in (candidates, references))
+                ):
+                    measures.count_failures(own[slot : slot + 1], candidate, expected, check)
+
+    def _seen(self, check: Comparison, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if check not in self._samples:
+            return outputs
+        return [each.take(at.to(each.device)) for each, at in zip(outputs, self._samples[check], strict=True)]
+
+    def _arranged(self, found: Sequence[float]) -> list[float]:
+        sets = []
+        for at in range(len(self._distinct)):
+            own = found[at * self._count :][: self._count]
+            failures = dict(zip((*self._fused, *self._counted), own[readings.FIRST_VERDICT :], strict=True))
+            verdicts = (self._fails(check, failures[check], own) for check in self._task.comparisons)
+            sets.append([*own[: readings.FIRST_VERDICT], *map(float, verdicts)])
+        return [reading for at in self._places for reading in sets[at]]
+
+    def _fails(self, check: Comparison, failures: float, margins: Sequence[float]) -> bool:
+        compared = sum(each.numel() for each in self._samples.get(check, self._like))
+        return fails(check, failures, compared, margins)
+
+
+def evaluate_reference(
+    kind: ReferenceKind, reference: Reference, probe: Probe, original: Launcher
+) -> _Outputs:
+    if kind.own_weights and reference.substrate.weights:
+        apart = dataclasses.replace(probe, weight_seed=probe.weight_seed + 1)
+        inputs = draw_inputs(reference.substrate, apart, reference.inputs[0].device)
+        reference = dataclasses.replace(reference, inputs=inputs)
+    if kind.source == "fp64":
+        working = getattr(torch, probe.dtype)
+        return [output.to(working) if output.is_floating_point() else output for output in reference.exact()]
+    if kind.source == "original":
+        reference = dataclasses.replace(reference, function=original)
+    return reference.in_working_dtype(kind.tf32)
+
+
+def sampled_positions(check: Comparison, outputs: Sequence[torch.Tensor], seed: int) -> _Outputs:
+    """For each output, the positions that are compared. They are the same for every program."""
+    generator = torch.Generator().manual_seed(seed)
+    return [
+        torch.randint(output.numel(), (check.sampled_elements,), generator=generator).to(output.device)
+        if output.numel() > check.sampled_elements
+        else torch.arange(output.numel(), device=output.device)
+        for output in outputs
+    ]
+
+
+def fails(check: Comparison, failures: float, compared: int, margins: Sequence[float]) -> bool:
+    """The verdict, given how many of the elements compared fail. Of the margins it reads only the scales."""
+    scale = margins[readings.CANDIDATE_SCALE]
+    if check.forbids_non_finite and scale == math.inf:
+        return True
+    if check.zeros_fail and scale == 0 and margins[readings.REFERENCE_SCALE] > 0:
+        return True
+    if not failures or check.matched_ratio == 1:
+        return failures > 0
+    return 1 - failures / compared < check.matched_ratio
+
+
+def pieces(
+    on_device: Sequence[torch.Tensor], anywhere: Sequence[torch.Tensor]
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Matching flat pieces of two sets of outputs, both on the first set's device."""
+    for ours, theirs in zip(on_device, anywhere, strict=True):
+        size = _LARGEST_PIECE if ours.device == theirs.device else _LARGEST_COPY
+        if ours.numel() <= size:
+            yield ours, theirs.to(ours.device)
+            continue
+        for piece, other in zip(ours.reshape(-1).split(size), theirs.reshape(-1).split(size), strict=True):
+            yield piece, other.to(piece.device)

@@ -1,0 +1,1 @@
+"""Loading the code under test, and its mutants, into a worker."""

@@ -1,0 +1,130 @@
+"""Give the user's own functions the form of a substrate's: tensors by position, and options by keyword."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import triton
+from torch.utils._python_dispatch import _disable_current_modes
+
+from kernelmut.matrix.rows import Memory
+from kernelmut.runtime.project_programs import ProjectProgram
+from kernelmut.spec.targets.project_code import Entry
+from kernelmut.substrate import Option
+from kernelmut.substrate.calls import arguments_of
+from kernelmut.worker.cuda_emulation import standing_in_for_cuda
+from kernelmut.worker.inputs import distinct_elements
+from kernelmut.worker.launcher_calls import with_first_config
+from kernelmut.worker.memory.arena import AllocatingIn, Arena, ArenaFull
+from kernelmut.worker.oracle.exact import flatten_outputs
+from kernelmut.worker.programs.user_modules import Modules
+
+_LEAST_ARENA_BYTES = 2**24
+_Prepare = Callable[[types.ModuleType], None]
+
+
+class OwnFunction:
+    def __init__(self, program: ProjectProgram, entry: Entry, modules: Modules) -> None:
+        self._program, self._modules = program, modules
+        # A compiler has no tensors that could stand in while a module is imported.
+        with self.surroundings(torch.device("cpu" if triton.knobs.runtime.interpret else "cuda")):
+            self.function = modules.function(entry)
+
+    @contextlib.contextmanager
+    def surroundings(self, device: torch.device) -> Iterator[None]:
+        """What a call needs, and so its backward pass too."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._modules.active())
+            if self._program.asks_for_cuda:
+                files = {str(copy) for copy in self._modules.copies.values()}
+                stack.enter_context(standing_in_for_cuda(device, files))
+            if self._program.registers_operators:
+                stack.enter_context(self._modules.operators.installed())
+            yield
+
+    def __call__(self, *tensors: torch.Tensor, **options: Option) -> list[torch.Tensor]:
+        substrate = self._program.substrate
+        written = {*substrate.writes, *substrate.overwrites}
+        named = {
+            name: x.clone() if name in written else x
+            for name, x in zip(substrate.tensors, tensors, strict=True)
+        }
+        sizes = {
+            str(size): extent
+            for name, tensor in substrate.tensors.items()
+            for size, extent in zip(tensor.shape, named[name].shape, strict=True)
+        }
+        names = {**substrate.constants, **sizes, **substrate.options, **options, **named}
+        args, kwargs = arguments_of(substrate.call_text, names, functools.partial(getattr, torch))
+        with self.surroundings(tensors[0].device):
+            outputs = flatten_outputs([self.function(*args, **kwargs), [named[n] for n in substrate.writes]])
+        for name, output in zip(
+            substrate.backward.upstream if substrate.backward else (), outputs, strict=False
+        ):
+            if name in written and output.requires_grad:
+                output.register_hook(torch.clone)
+        return outputs
+
+
+def load_project(program: ProjectProgram, prepare: _Prepare) -> types.ModuleType:
+    """An object with the substrate's launcher and reference. `prepare` is given each of its modules."""
+    substrate, original = program.substrate, _original_of(program, prepare)
+    # The original goes first, so that the modules which all programs share never hold a mutant's code.
+    unchanged = launcher = OwnFunction(program, program.launcher, original)
+    if program.changed:
+        own = Modules(original.roots, {**program.copies, **program.changed}, prepare)
+        launcher = OwnFunction(program, program.launcher, own)
+    loaded = types.ModuleType(substrate.name)
+    setattr(loaded, substrate.launcher, launcher)
+    if not program.changed and program.reference:
+        setattr(loaded, substrate.reference, OwnFunction(program, program.reference, original))
+    elif not program.changed:
+        setattr(loaded, substrate.reference, _as_reference(unchanged, program))
+    return loaded
+
+
+_originals: dict[_Prepare, Modules] = {}
+
+
+def _original_of(program: ProjectProgram, prepare: _Prepare) -> Modules:
+    for other in [modules for modules in _originals.values() if modules.copies != program.copies][:1]:
+        other.forget_shared()
+        _originals.clear()
+    roots = list(dict.fromkeys(each.root for each in (program.launcher, program.reference) if each))
+    return _originals.setdefault(prepare, Modules(roots, program.copies, prepare))
+
+
+def _as_reference(original: OwnFunction, program: ProjectProgram) -> Callable[..., object]:
+    """With no reference the unmutated code stands for one, at its own precision."""
+
+    def reference(*tensors: torch.Tensor, **options: Option) -> list[torch.Tensor]:
+        with _disable_current_modes():
+            narrow = [
+                x.to(getattr(torch, tensor.dtype or "float32")) if x.dtype == torch.float64 else x
+                for x, tensor in zip(tensors, program.substrate.tensors.values(), strict=True)
+            ]
+            return run_apart(functools.partial(with_first_config(original), **options), narrow)
+
+    return reference
+
+
+_arena_on = functools.cache(Arena)
+
+
+def run_apart(function: Callable[..., object], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Its outputs, from a run in an arena of its own, where a stray store harms nothing."""
+    arena = _arena_on(torch.device(inputs[0].device.type))
+    capacity = max(arena.capacity, _LEAST_ARENA_BYTES)
+    while True:
+        arena.clear(capacity, Memory.ZEROS)
+        try:
+            placed = list(map(arena.allocate, inputs))
+            for tensor, values in zip(placed, inputs, strict=True):
+                distinct_elements(tensor).copy_(distinct_elements(values))
+            with AllocatingIn(arena):
+                outputs = flatten_outputs(function(*placed))
+            return [output.detach().clone() for output in outputs]
+        except ArenaFull as full:
+            capacity = 2 * full.needed

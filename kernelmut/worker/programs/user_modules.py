@@ -1,0 +1,103 @@
+"""Import the user's own files once for each program, under their real names and without touching them."""
+
+import contextlib
+import importlib
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from kernelmut.spec.targets.project_code import Entry
+from kernelmut.worker.programs.plain_operators import PlainOperators
+
+
+class Modules:
+    """One program's own modules. They are in `sys.modules` only while it is active.
+
+    The project's other modules, which the program does not use, are imported once and shared.
+    """
+
+    def __init__(
+        self, roots: Sequence[Path], copies: Mapping[Path, Path], loaded: Callable[[types.ModuleType], None]
+    ) -> None:
+        self.roots, self.copies, self.loaded = roots, copies, loaded
+        self.own: dict[str, types.ModuleType] = {}
+        self.operators = PlainOperators()
+        self._is_active = False
+
+    def function(self, entry: Entry) -> Any:
+        with self.active():
+            module = importlib.import_module(entry.module)
+        if Path(module.__file__ or "").resolve() != entry.file:
+            raise ImportError(f"{entry.file.name} has the name of a module that is already in use")
+        return operator.attrgetter(entry.name)(module)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        if self._is_active:
+            yield
+            return
+        path, wrote_bytecode = list(sys.path), sys.dont_write_bytecode
+        sys.path[:0], sys.dont_write_bytecode, self._is_active = map(str, self.roots), True, True
+        sys.meta_path.insert(0, self)
+        sys.modules.update(self.own)
+        for members, child, name in self._in_shared_packages():
+            members[child] = self.own[name]
+        try:
+            yield
+        finally:
+            for members, child, _ in self._in_shared_packages():
+                members.pop(child, None)
+            self.own = {name: sys.modules.pop(name) for name in self.own if name in sys.modules}
+            sys.meta_path.remove(self)
+            sys.path[:], sys.dont_write_bytecode, self._is_active = path, wrote_bytecode, False
+
+    def forget_shared(self) -> None:
+        """Before another project is imported, whose modules may have the same names."""
+        tops = {path.relative_to(r).parts[0] for r in self.roots for path in self.copies if r in path.parents}
+        # The neighbours of an installed package are other projects.
+        own = [
+            str(place)
+            for root in self.roots
+            for place in ([root / top for top in tops] if root.name.endswith("-packages") else [root])
+        ]
+        for name, module in list(sys.modules.items()):
+            origin = getattr(getattr(module, "__dict__", {}).get("__spec__"), "origin", None) or ""
+            if origin.startswith(tuple(own)) and not name.startswith("kernelmut"):
+                places = (str(root.joinpath(*name.split("."))) for root in self.roots)
+                if origin.removesuffix(".py").removesuffix("/__init__") in places:
+                    del sys.modules[name]
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.origin is None or Path(spec.origin) not in self.copies:
+            return None
+        spec.loader = _FromCopy(name, spec.origin, self)
+        return spec
+
+    def _in_shared_packages(self) -> Iterator[tuple[dict[str, Any], str, str]]:
+        """A package with no `__init__.py` is one object for all programs."""
+        for name in self.own:
+            parent, _, child = name.rpartition(".")
+            if parent not in self.own and parent in sys.modules:
+                yield vars(sys.modules[parent]), child, name
+
+
+class _FromCopy(SourceFileLoader):
+    def __init__(self, name: str, path: str, modules: Modules) -> None:
+        super().__init__(name, path)
+        self._modules = modules
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        self._modules.own[self.name] = module
+        # Python binds a submodule to its package only when it is first imported.
+        for name, shared in list(sys.modules.items()) if hasattr(module, "__path__") else ():
+            if name.rpartition(".")[0] == self.name:
+                setattr(module, name.rpartition(".")[2], shared)
+        # Triton reads a kernel from the file that its code names.
+        copy = self._modules.copies[Path(self.path)]
+        exec(compile(copy.read_bytes(), str(copy), "exec", dont_inherit=True), vars(module))
+        self._modules.loaded(module)

@@ -1,0 +1,110 @@
+"""What every kind of task has in common in a worker: its gate, its time limit, and its stream of answers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from kernelmut.errors import BaselineError
+from kernelmut.matrix.rows import Outcome
+from kernelmut.runtime import readings
+from kernelmut.runtime.messages import Gate, OriginalFailed, ProbeTask, Program, Ready, Refusal, Result
+from kernelmut.spec.allowance import Allowance, Conditioning
+from kernelmut.spec.targets.inferred_domain import NOT_FINITE, OUTSIDE_THE_GUESS
+from kernelmut.worker.guarded_executor import Judge, Run
+from kernelmut.worker.oracle.exact import Reference
+from kernelmut.worker.oracle.oracle import Oracle
+from kernelmut.worker.programs.loading import describe_error, lacks_memory
+
+LOADING_SECONDS = 60.0
+"""On a GPU the worker times the kernels itself, so the run only has to notice a launcher that hangs."""
+_SLOWDOWN_LIMIT = 50
+_LEAST_GPU_SECONDS = 3.0
+_LEAST_INTERPRETER_SECONDS = 10.0
+
+
+class Setup(NamedTuple):
+    limit_seconds: float
+    gate: Gate | None
+    batch_size: int
+    run_batch: Callable[[Sequence[Program]], list[Run]]
+    input_digest: str | None = None
+    """Every run of a task finds the same inputs."""
+
+
+def answers(
+    task: ProbeTask, prepare: Callable[[ProbeTask], Setup], *, on_gpu: bool
+) -> Iterator[Ready | Refusal | list[Result]]:
+    try:
+        limit, gate, step, run_batch, input_digest = prepare(task)
+    except Exception as error:
+        reason = str(error) if isinstance(error, BaselineError) else describe_error(error)
+        outcome, detail = (error.outcome, error.detail) if isinstance(error, OriginalFailed) else (None, None)
+        yield Refusal(reason, lacks_memory(error), outcome, detail)
+        return
+    yield Ready(limit + LOADING_SECONDS if on_gpu else limit, gate, batched=step > 1)
+    programs = () if gate and gate.invalid else task.programs
+    for batch in (programs[start : start + step] for start in range(0, len(programs), step)):
+        try:
+            runs = run_batch(batch)
+        except (RuntimeError, MemoryError) as error:
+            if not lacks_memory(error):
+                raise
+            yield Refusal(describe_error(error), out_of_memory=True)
+            return
+        yield [
+            Result(
+                program.key,
+                run.outcome,
+                run.stray_write,
+                run.readings,
+                run.detail,
+                run.worker_lost,
+                input_digest,
+                run.output_digest,
+            )
+            for program, run in zip(batch, runs, strict=False)
+        ]
+        if runs[0].worker_lost:
+            return
+
+
+def time_limit(original_seconds: float, *, on_gpu: bool) -> float:
+    return max(
+        _LEAST_GPU_SECONDS if on_gpu else _LEAST_INTERPRETER_SECONDS, _SLOWDOWN_LIMIT * original_seconds
+    )
+
+
+def measure_gate(
+    oracle: Oracle, reference: Reference, conditioning: Conditioning, run_original: Callable[[Judge], Run]
+) -> tuple[Gate, Allowance]:
+    # The original is judged with itself left out of the noise, or its own bug would excuse it.
+    invalid, allowance = conditioning.why_invalid(), conditioning.allowance()
+    if invalid:
+        return Gate(invalid, conditioning.noise()), allowance
+    run = finished(run_original(oracle.judge(allowance)))
+    error = run.readings[readings.ERROR]
+    bug = None
+    if run.readings[readings.WRONG]:
+        if excuse := oracle.why_no_proof(reference, conditioning, error):
+            return Gate(excuse, conditioning.noise(error)), allowance
+        bug = f"its error against fp64 is {error:.2g}, where rounding explains {allowance.rtol:.2g}"
+    elif run.stray_write:
+        bug = "it writes to its inputs or outside its own tensors"
+    invalid, allowance = conditioning.why_invalid(error), conditioning.allowance(error)
+    zeros_pass = None if invalid else oracle.passes_zeros(allowance)
+    return Gate(invalid, conditioning.noise(error), *allowance, zeros_pass, bug), allowance
+
+
+def within_a_guessed_schema(gate: Gate, oracle: Oracle) -> Gate:
+    """Where nobody has said which inputs are legal, a failure of the original may be ours for asking."""
+    if gate.original_bug:
+        return Gate(f"{OUTSIDE_THE_GUESS}{gate.original_bug}", gate.noise)
+    return gate if gate.invalid or oracle.is_finite else Gate(NOT_FINITE, gate.noise)
+
+
+def finished(original: Run) -> Run:
+    if original.out_of_memory:
+        raise MemoryError(original.detail)
+    if original.outcome != Outcome.FINISHED:
+        reason = f"the unmutated code fails ({original.outcome}): {original.detail}"
+        raise OriginalFailed(reason, original.outcome, original.detail)
+    return original

@@ -1,0 +1,85 @@
+"""Load a check that a user wrote in Python, and bind it to one probe."""
+
+import ast
+import functools
+import random
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from kernelmut.runtime.messages import FunctionTask
+from kernelmut.worker.guarded_executor import Run
+from kernelmut.worker.inputs import draw_inputs, keyword_options
+from kernelmut.worker.launcher_calls import Launcher
+from kernelmut.worker.read_log import reading
+from kernelmut.worker.tf32 import allowing_tf32, tf32_allowed
+
+_MODULE_NAME = "kernelmut_check"
+_LONGEST_MESSAGE = 400
+
+
+class Check:
+    """Calling it says whether the check accepts a candidate: it does unless it returns False or asserts."""
+
+    def __init__(self, verdict_on: Callable[[Launcher], object]) -> None:
+        self._verdict_on = verdict_on
+        self.assertion: str | None = None
+        """The one that failed in the last call, if any."""
+
+    def __call__(self, candidate: Launcher) -> bool:
+        self.assertion = None
+        try:
+            verdict = self._verdict_on(candidate)
+        except AssertionError as error:
+            self.assertion = _described(error)
+            return False
+        # A pair or a dictionary is true whatever it says, and would accept every fault.
+        if not (verdict is None or isinstance(verdict, bool | np.bool_ | torch.Tensor)):
+            raise TypeError(f"a check returns a bool or None, not a {type(verdict).__name__}")
+        return verdict is None or bool(verdict)
+
+    def explained(self, run: Run) -> Run:
+        """The run that the last call was part of, with the assertion as its detail."""
+        return run._replace(detail=run.detail or self.assertion)
+
+
+def load_check(task: FunctionTask, reference: Launcher, device: torch.device) -> Check:
+    file, substrate, probe = task.function.path, task.subject.substrate, task.probe
+    module = sys.modules[_MODULE_NAME] = types.ModuleType(_MODULE_NAME)
+    module.__file__ = str(file)
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
+    # A check's own setting must not reach whatever the worker runs next.
+    with allowing_tf32(*tf32_allowed()), reading(for_check=True):
+        exec(compile(ast.Module(task.function.statements, []), file, "exec", dont_inherit=True), vars(module))
+        allows_tf32 = tf32_allowed()
+    check = getattr(module, task.function.function)
+    bound_reference = _of_the_problem(functools.partial(reference, **keyword_options(substrate, probe)))
+
+    def verdict_on(candidate: Launcher) -> object:
+        # Every program meets the same random inputs, whatever ran before it.
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(probe.seed % 2**32)
+        with allowing_tf32(*allows_tf32), reading(for_check=True):
+            return check(_of_the_problem(candidate), bound_reference, draw_inputs(substrate, probe, device))
+
+    return Check(verdict_on)
+
+
+def _of_the_problem(function: Launcher) -> Launcher:
+    """What it reads counts for the problem, although the check calls it."""
+    return reading(for_check=False)(function)
+
+
+def _described(error: AssertionError) -> str:
+    """With the line of the check that it came from, since a bare `assert` has no message."""
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__") == _MODULE_NAME]
+    place = "".join(f" at {Path(frame.f_code.co_filename).name}:{line}" for frame, line in own[-1:])
+    message = " ".join(str(error).split())[:_LONGEST_MESSAGE]
+    return f"{type(error).__name__}{place}" + f": {message}" * bool(message)

@@ -1,0 +1,122 @@
+"""Have a problem's programs compiled ahead of their runs, and record what came of it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+
+from kernelmut.matrix.rows import BuildRow
+from kernelmut.matrix.witness import Class, findings
+from kernelmut.mutation.edit import Edit
+from kernelmut.runtime.executor import Executor
+from kernelmut.runtime.messages import Build, BuildTask, Scope
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.protocols.protocol import Procedure
+from kernelmut.support import hashing
+from kernelmut.workflows.census.plan import Plan
+from kernelmut.workflows.census.protocol_progress import unmet_scopes
+
+
+class Builds:
+    """Compilation starts when this is made, and goes on while earlier problems run."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        executor: Executor,
+        programs: Iterable[int],
+        scopes: Sequence[Scope],
+        *,
+        urgent: bool,
+    ) -> None:
+        self._plan = plan
+        results = plan.results
+        missing = {
+            index: lacking
+            for index in {results.original, *programs}
+            if (lacking := [s for s in scopes if (results.mutants[index].key, s.key) not in results.builds])
+        }
+        if missing:
+            missing[results.original] = list(scopes)
+        self._futures = {
+            index: _start_build(
+                plan, executor, index, lacking, trace=index == results.original, urgent=urgent
+            )
+            for index, lacking in sorted(missing.items())
+        }
+
+    @classmethod
+    def ahead(cls, plan: Plan, executor: Executor, procedures: Sequence[Procedure]) -> "Builds":
+        # A mutant that an earlier run built is built for new sizes too, or its class would be unknown.
+        built = {plan.results.places[mutant] for mutant, _ in plan.results.builds}
+        scopes = plan.scopes
+        _refill_cache(plan, executor, scopes, procedures)
+        return cls(plan, executor, {*plan.selected, *built}, scopes, urgent=False)
+
+    def __len__(self) -> int:
+        return len(self._futures)
+
+    def __iter__(self) -> Iterator[list[BuildRow]]:
+        """Each program's rows, waiting for them as needed."""
+        plan = self._plan
+        if not self._futures:
+            return
+        traces = {build.scope: build for build in self._futures[plan.results.original].result()}
+        for index, future in self._futures.items():
+            edit, key = plan.edits[index], plan.results.mutants[index].key
+            yield [
+                BuildRow(
+                    key, build.scope, _code(build, edit), _reaches(traces[build.scope], edit), build.error
+                )
+                for build in future.result()
+            ]
+
+
+def _refill_cache(
+    plan: Plan, executor: Executor, scopes: Sequence[Scope], procedures: Sequence[Procedure]
+) -> None:
+    """Resumed on another machine, a run has the rows but not the binaries, which one worker would make."""
+    results = plan.results
+    if not executor.on_gpu or not results.builds:
+        return
+    unmet = unmet_scopes(results, procedures, plan.selected)
+    found = findings(results)
+    for index in plan.selected:
+        key = results.mutants[index].key
+        if found[index].verdict in (Class.WITNESSED, Class.UNWITNESSED, Class.NOT_RUN):
+            searched = key in results.searches or index == results.original
+            built = (scope for scope in scopes if (key, scope.key) in results.builds)
+            if due := [
+                each for each in built if index in unmet[each.key] or not (searched or each.specialised)
+            ]:
+                _start_build(plan, executor, index, due, trace=False, urgent=False)
+
+
+def warm_cache(
+    plan: Plan, executor: Executor, programs: Iterable[int], probes: Sequence[Probe]
+) -> list[Future[list[Build]]]:
+    """Compile for probes that are about to run. No row comes of it, so their scope needs no key."""
+    scopes = [Scope(0, probes, False)]
+    return [_start_build(plan, executor, at, scopes, trace=False, urgent=True) for at in programs]
+
+
+def _start_build(
+    plan: Plan, executor: Executor, index: int, scopes: Sequence[Scope], *, trace: bool, urgent: bool
+) -> Future[list[Build]]:
+    device = executor.device.capability, executor.on_gpu
+    task = BuildTask(plan.subject, plan.program(index), scopes, *device, trace, plan.results.pool_scope)
+    return executor.build(task, urgent=urgent)
+
+
+def _code(build: Build, edit: Edit | None) -> int | None:
+    """Equal binaries mean equal programs only when the code that launches them is equal too."""
+    host_edit = edit.id if edit and not edit.in_kernel else None
+    return hashing.key(build.code, host_edit) if build.code else None
+
+
+def _reaches(original: Build, edit: Edit | None) -> bool:
+    if edit is None or original.code is None:
+        return True
+    if edit.in_kernel:
+        function = edit.function.rpartition(".")[2]
+        return (function, edit.statement_line - edit.function_line) in original.kernel_lines
+    lines = (edit.statement_line, edit.line)
+    return not original.host_lines.isdisjoint({*lines, *((edit.file, line) for line in lines)})

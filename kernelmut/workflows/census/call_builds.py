@@ -1,0 +1,89 @@
+"""Have a lowered model's mutants compiled ahead of their runs, each on the arguments of its own call."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+from kernelmut.matrix.rows import BuildRow
+from kernelmut.matrix.witness import Class, findings
+from kernelmut.mutation.edit import Edit
+from kernelmut.runtime.executor import Executor
+from kernelmut.runtime.messages import Build, BuildTask, Program, Scope
+from kernelmut.spec.protocols.protocol import Procedure
+from kernelmut.spec.targets.lowered_model import ModelTarget, Signature, substrate_at
+from kernelmut.support import hashing
+from kernelmut.workflows.census.plan import Plan, subject_of
+from kernelmut.workflows.census.protocol_progress import unmet_scopes
+
+_UNCHANGED = 1
+"""The code of the original, and of a mutant whose call launches the original's binaries."""
+
+
+class CallBuilds:
+    """As `Builds`. Compilation starts when this is made."""
+
+    def __init__(self, plan: Plan, executor: Executor, procedures: Sequence[Procedure]) -> None:
+        assert isinstance(plan.target, ModelTarget)
+        self._plan, self._executor, self._signatures = plan, executor, plan.target.signatures
+        self._started: dict[tuple[Path, str, tuple[Signature, ...]], Future[list[Build]]] = {}
+        self._pending: dict[int, tuple[Edit, Future[list[Build]], Future[list[Build]]]] = {}
+        results = plan.results
+        # Resumed on another machine, a run has the rows but not the binaries, which one worker would make.
+        unfinished = _unfinished(plan, procedures) if executor.on_gpu and results.builds else set()
+        for index in plan.selected:
+            if (edit := plan.edits[index]) and (site := edit.call_site):
+                if (results.mutants[index].key, results.pool_scope) not in results.builds:
+                    original = self._start(site, substrate_at(site).path)
+                    self._pending[index] = edit, original, self._start(site, plan.program(index).path)
+                elif index in unfinished:
+                    self._start(site, plan.program(index).path)
+
+    def __len__(self) -> int:
+        return len(self._pending) + 1
+
+    def __iter__(self) -> Iterator[list[BuildRow]]:
+        results = self._plan.results
+        key, scope = results.mutants[results.original].key, results.pool_scope
+        yield [] if (key, scope) in results.builds else [BuildRow(key, scope, _UNCHANGED, True, None)]
+        for index, (edit, *futures) in self._pending.items():
+            [original], [build] = (future.result() for future in futures)
+            unchanged = edit.in_kernel and build.code == original.code
+            code = (
+                _UNCHANGED
+                if unchanged
+                else hashing.key(build.code, edit.call_site, edit.in_kernel or edit.id)
+            )
+            # Tracing a kernel would compile it again for each call, so an edit of dead code is `equivalent`.
+            lines = original.host_lines
+            reached = edit.in_kernel or not lines or not lines.isdisjoint({edit.statement_line, edit.line})
+            yield [
+                BuildRow(
+                    results.mutants[index].key, scope, code if build.code else None, reached, build.error
+                )
+            ]
+
+    def _start(self, site: str, path: Path) -> Future[list[Build]]:
+        operator, signatures = substrate_at(site), tuple(self._signatures[site])
+        if (key := (path, operator.substrate.name, signatures)) not in self._started:
+            executor, program = self._executor, Program(0, path)
+            scopes = [Scope(0, (), False, signatures)]
+            task = BuildTask(
+                subject_of(operator, program),
+                program,
+                scopes,
+                executor.device.capability,
+                executor.on_gpu,
+                trace=path == operator.path,
+            )
+            self._started[key] = executor.build(task)
+        return self._started[key]
+
+
+def _unfinished(plan: Plan, procedures: Sequence[Procedure]) -> set[int]:
+    unmet = unmet_scopes(plan.results, procedures, plan.selected)[plan.results.pool_scope]
+    return {
+        each.index
+        for each in findings(plan.results)
+        if each.verdict == Class.NOT_RUN
+        or (each.verdict in (Class.WITNESSED, Class.UNWITNESSED) and each.index in unmet)
+    }

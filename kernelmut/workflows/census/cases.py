@@ -1,0 +1,71 @@
+"""Take programs through protocols' cases. Protocols that begin alike go together, and share their runs."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from kernelmut.matrix.verdicts import case_probes
+from kernelmut.runtime.messages import Tier
+from kernelmut.runtime.readings import MOST_COMPARISONS
+from kernelmut.spec.protocols.cases import Case
+from kernelmut.spec.protocols.comparison import EXACT
+from kernelmut.spec.protocols.protocol import Procedure
+from kernelmut.workflows.census.cells import Measurer
+from kernelmut.workflows.census.plan import Plan
+from kernelmut.workflows.census.protocol_progress import Course, judgements
+
+
+def groups_by_tier(plan: Plan, procedures: Sequence[Procedure]) -> dict[Tier, list[list[Procedure]]]:
+    """The procedures that go together, under the tier of their largest case, from the smallest tier up."""
+    groups = defaultdict(list)
+    for procedure in procedures:
+        groups[procedure.cases[0].name, procedure.relative_to, procedure.function].append(procedure)
+    by_tier = defaultdict(list)
+    for group in groups.values():
+        if tiers := [plan.tier_of(row) for each in group for row in case_probes(plan.results, each) if row]:
+            by_tier[max(tiers)].append(group)
+    return dict(sorted(by_tier.items()))
+
+
+def run_cases(measurer: Measurer, group: Sequence[Procedure], programs: Sequence[int]) -> None:
+    courses = [Course(measurer.results, each, programs) for each in judgements(group)]
+    for position in range(max(len(each.cases) for each in group)):
+        sharing = defaultdict(list)
+        for course in courses:
+            for case in course.procedure.cases[position : position + 1]:
+                sharing[case.name].append((course, case))
+        for meetings in sharing.values():
+            _run_case(measurer, meetings, position)
+            for course, case in meetings:
+                course.advance(case)
+
+
+def _run_case(measurer: Measurer, meetings: Sequence[tuple[Course, Case]], position: int) -> None:
+    first, case = meetings[0]
+    probe = measurer.results.protocol_cases.get(case.name)
+    if probe is None or not measurer.census.executor.can_run(case.dtype):
+        return
+    due = np.flatnonzero(np.any([course.unanswered(case) for course, _ in meetings], axis=0)).tolist()
+    procedures = [course.procedure for course, _ in meetings]
+    references = list(dict.fromkeys(kind for each in procedures for kind in each.reference.at_each_tf32))
+    comparisons = sorted({each.comparison(case) for each in procedures})
+
+    # Where that is cheap the original meets the exact answer too, without which `calibrate` fits nothing.
+    original, is_model = measurer.results.original, bool(measurer.results.row.lowering)
+    is_cheap = measurer.plan.tier_of(measurer.results.probes[probe]) == Tier.SMALL and not is_model
+    meets_exact = is_cheap and original in due and EXACT not in references and not first.procedure.function
+
+    def measure(programs: Sequence[int]) -> None:
+        if first.procedure.function:
+            measurer.by_function(probe, programs, first.procedure.function)
+            return
+        own = [EXACT, *references] if meets_exact and original in programs else references
+        for start in range(0, len(comparisons), MOST_COMPARISONS):
+            some = comparisons[start : start + MOST_COMPARISONS]
+            measurer.by_protocols(probe, programs, own, some, in_schema=case.in_schema)
+
+    # Each worker draws the case for itself, so they share out the programs.
+    alone, rest = ([original], [at for at in due if at != original]) if meets_exact else ([], due)
+    shares = filter(None, (alone, *(rest[start :: measurer.workers] for start in range(measurer.workers))))
+    measurer.for_each(f"{measurer.tier.name.lower()} cases, number {position + 1}", shares, measure)

@@ -1,0 +1,243 @@
+"""Measure cells of one problem: turn a request into a task, and its results into rows."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from kernelmut.errors import BaselineError
+from kernelmut.matrix.rows import (
+    BACKWARD,
+    FORWARD,
+    BuildRow,
+    CellRow,
+    GateRow,
+    Kind,
+    MarginRow,
+    Memory,
+    Outcome,
+    SearchRow,
+    round_up,
+)
+from kernelmut.matrix.store import Writer
+from kernelmut.runtime import readings
+from kernelmut.runtime.executor import DoesNotFit, Executor
+from kernelmut.runtime.messages import (
+    FunctionTask,
+    Gate,
+    OracleTask,
+    ProbeTask,
+    Program,
+    ProtocolTask,
+    Result,
+    Tier,
+)
+from kernelmut.spec.allowance import Allowance
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.protocols.check_function import CheckFunction
+from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
+from kernelmut.spec.targets.inferred_domain import REFUSED
+from kernelmut.support import hashing
+from kernelmut.workflows.census.builds import Builds
+from kernelmut.workflows.census.call_builds import CallBuilds
+from kernelmut.workflows.census.margin_rows import function_row, margin_rows
+from kernelmut.workflows.census.plan import Plan
+from kernelmut.workflows.census.reuse import Reuse, reads_log
+
+Progress = Callable[[str, str, int, int], None]
+"""Called with a problem, a stage, and how many of that stage's steps are done and planned."""
+
+_HOSTILE = (Memory.NAN, Memory.HUGE, Memory.NEGATIVE_HUGE)
+_Step = TypeVar("_Step")
+_Measured = BuildRow | GateRow | CellRow | MarginRow | SearchRow
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class Census:
+    """What all problems of one run share."""
+
+    executor: Executor
+    writer: Writer
+    progress: Progress
+    deadline: float
+    reuse: Reuse
+    reverse: bool = False
+    cells: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def check_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+
+
+class Measurer:
+    def __init__(self, plan: Plan, census: Census, workers: int, tier: Tier) -> None:
+        self.plan, self.results, self.census = plan, plan.results, census
+        self.workers = workers
+        """How many this problem may keep busy at once."""
+        self.tier = tier
+        """Whose workers it has. A probe that is too large for them borrows others."""
+        self.probes_skipped = 0
+        """How many did not fit the device."""
+
+    def for_each(self, stage: str, steps: Iterable[_Step], work: Callable[[_Step], None]) -> None:
+        steps = list(steps)
+        if steps:
+            self.census.progress(self.plan.target.id, stage, 0, len(steps))
+        with ThreadPoolExecutor(self.workers) as threads:
+            # A thread takes longer to start than a small step to run.
+            results = threads.map(work, steps) if self.workers > 1 else map(work, steps)
+            for done, _ in enumerate(results, start=1):
+                self.census.progress(self.plan.target.id, stage, done, len(steps))
+
+    def record(self, rows: Iterable[_Measured]) -> None:
+        """Store rows as they come, so that a run cut short keeps them."""
+        recorded = []
+        try:
+            for row in rows:
+                self.census.reuse.take_reads(self.plan.subject.reads_log)
+                self.census.writer.add([row])
+                recorded.append(row)
+        finally:
+            with self.census.lock:
+                self.results.add(recorded)
+
+    def compile(self, builds: Builds | CallBuilds) -> None:
+        name = self.plan.target.id
+        self.census.progress(name, "compile", 0, len(builds))
+        for done, rows in enumerate(builds, start=1):
+            self.record(rows)
+            self.census.progress(name, "compile", done, len(builds))
+            self.census.check_time()
+
+    def place(self, probes: Sequence[Probe]) -> list[int]:
+        """The positions of a search's probes. No step of `for_each` may be running."""
+        self.census.writer.add(self.plan.add_probes(probes))
+        return list(map(self.plan.place_of, probes))
+
+    def by_oracle(
+        self, probe: int, programs: Sequence[int], *, hostile: int = 0, repetition: int = 0
+    ) -> None:
+        """Judge programs against fp64 on one probe, passing it through the validity gate if it is new."""
+        row = self.results.probes[probe]
+        gate = self.results.gates.get(row.key)
+        if not programs or (gate and gate.invalid):
+            return
+        # One fill for each probe, by its content: `max` swallows a NaN, and a negative value hides from ReLU.
+        memory = _HOSTILE[hashing.key(row.recipe) % len(_HOSTILE)] if hostile else Memory.ZEROS
+        allowance = Allowance(gate.rtol or 0, gate.atol or 0) if gate else None
+        task = OracleTask(
+            self.plan.subject,
+            self.plan.probes[probe],
+            row.specialised,
+            memory,
+            self._programs(programs),
+            allowance,
+            tier=max(self.tier, self.plan.tier_of(row, oracle=True)),
+        )
+        direction = BACKWARD if task.probe.backward else FORWARD
+        try:
+            self.record(
+                GateRow(row.key, *answer)
+                if isinstance(answer, Gate)
+                else _cell_row(answer, row.key, direction, memory, repetition)
+                for answer in self._answers(task)
+            )
+        except BaselineError as error:
+            if row.key in self.results.gates or not self.plan.target.substrate.inferred:
+                raise
+            self.record([GateRow(row.key, f"{REFUSED}{error}")])
+
+    def by_protocols(
+        self,
+        probe: int,
+        programs: Sequence[int],
+        references: Sequence[ReferenceKind],
+        comparisons: Sequence[Comparison],
+        *,
+        in_schema: bool,
+    ) -> None:
+        """Compare programs with each reference on one case of a protocol."""
+        row = self.results.probes[probe]
+        task = ProtocolTask(
+            self.plan.subject,
+            self.plan.probes[probe],
+            row.specialised,
+            Memory.ZEROS,
+            self._programs(programs),
+            references,
+            comparisons,
+            {self.results.mutants[at].key for at in programs if self.results.mutants[at].kind != Kind.FAULT},
+            tier=self.tier,
+        )
+
+        def results() -> Iterator[Result]:
+            try:
+                yield from self._results(task)
+            except BaselineError:
+                # The unmutated code or its reference may refuse a dtype, or values, that it never claimed.
+                if in_schema and not self.plan.target.substrate.inferred:
+                    raise
+                yield from (Result(program.key, Outcome.UNSUPPORTED) for program in task.programs)
+
+        self.record(margin_rows(results(), self.results, probe, references, comparisons))
+
+    def by_function(self, probe: int, programs: Sequence[int], function: CheckFunction) -> None:
+        row = self.results.probes[probe]
+        task = FunctionTask(
+            self.plan.subject,
+            self.plan.probes[probe],
+            row.specialised,
+            Memory.ZEROS,
+            self._programs(programs),
+            function,
+            reads_log(self.plan.scratch, function.code),
+            tier=self.tier,
+        )
+
+        def rows() -> Iterator[MarginRow]:
+            for result in self._results(task):
+                self.census.reuse.take_reads(task.reads_log)
+                yield function_row(result, self.results, row.key, function)
+
+        self.record(rows())
+
+    def _programs(self, indices: Sequence[int]) -> list[Program]:
+        with self.census.lock:
+            return [self.plan.program(index) for index in sorted(indices, reverse=self.census.reverse)]
+
+    def _results(self, task: ProbeTask) -> Iterator[Result]:
+        return (answer for answer in self._answers(task) if isinstance(answer, Result))
+
+    def _answers(self, task: ProbeTask) -> Iterator[Gate | Result]:
+        """A probe that does not fit the device leaves its cells not-run, for a larger one to measure."""
+        self.census.check_time()
+        try:
+            with contextlib.closing(self.census.executor.run(task)) as answers:
+                for answer in answers:
+                    with self.census.lock:
+                        self.census.cells += isinstance(answer, Result)
+                    yield answer
+                    self.census.check_time()
+        except DoesNotFit:
+            self.probes_skipped += 1
+
+
+def _cell_row(result: Result, probe: int, direction: str, memory: Memory, repetition: int) -> CellRow:
+    row = CellRow(
+        result.program, probe, direction, memory, repetition, result.outcome, False, result.stray_write
+    )
+    if not result.readings:
+        return row
+    return row._replace(
+        wrong=bool(result.readings[readings.WRONG]),
+        error=round_up(result.readings[readings.ERROR], digits=1),
+        tolerance=round_up(result.readings[readings.CONTROL_TOLERANCE], digits=1),
+    )

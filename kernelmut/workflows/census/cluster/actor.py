@@ -1,0 +1,96 @@
+"""What runs on a node: one executor, which measures one shard after another."""
+
+import contextlib
+import dataclasses
+import socket
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelmut import __version__
+from kernelmut.matrix.rows import TABLES, Environment, ProblemRow, RunRow
+from kernelmut.runtime.executor import Executor
+from kernelmut.spec.targets.target import resolve
+from kernelmut.support import hashing
+from kernelmut.workflows.census.capacity import Capacity
+from kernelmut.workflows.census.cluster.transfer import Files, Sources, read_files, write_files
+from kernelmut.workflows.census.mutants import Mutants, Selection, make_mutants
+from kernelmut.workflows.census.run import Request, RunReport, extend_matrix
+
+Step = tuple[str, str, int, int]
+"""The arguments of one call to a progress function."""
+
+# A user's file has another path on a node, which is noted even if nothing is measured.
+_ALWAYS_GROW = {TABLES[ProblemRow].name, TABLES[RunRow].name}
+
+
+class Setup(NamedTuple):
+    """All that actors must agree on for their shards to make one matrix."""
+
+    host: str
+    environment: Environment
+    capacity: Capacity
+    mutants_digest: str
+
+
+class Measured(NamedTuple):
+    shard: int
+    report: RunReport
+    matrix: Files
+    """Empty if nothing was measured."""
+
+
+def digest_of(mutants: Sequence[Mutants]) -> str:
+    """Another kernelmut may make other mutants, and its shards would then not meet."""
+    problems = sorted([each.target.fingerprint, *sorted(each.selected)] for each in mutants)
+    return hashing.digest(__version__, problems)
+
+
+class ShardRunner:
+    """`poll` runs on a thread of its own, beside the other methods."""
+
+    def __init__(self) -> None:
+        self._resources = contextlib.ExitStack()
+        self._step: Step | None = None
+        self._interrupted = False
+        self._stopped: str | None = None
+
+    def start(self, request: Request, sources: Sources) -> Setup:
+        scratch = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="kernelmut-"))
+        self._executor = self._resources.enter_context(Executor(request.device, request.gpu_memory))
+        self._request = dataclasses.replace(request, targets=sources.unpack(Path(scratch)))
+        digest = digest_of(make_mutants(resolve(self._request.targets), request.selection))
+        environment = self._executor.connect()
+        return Setup(socket.gethostname(), environment, Capacity.of(self._executor.tensor_bytes), digest)
+
+    def measure(self, shard: int, selection: Selection, time_limit: float | None, known: Files) -> Measured:
+        """Extend `known`, the driver's matrix of this shard's problems."""
+        if self._stopped:
+            return Measured(shard, RunReport([], stopped=self._stopped), {})
+        request = dataclasses.replace(self._request, selection=selection, time_limit=time_limit)
+        with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
+            write_files(known, Path(scratch))
+            report = extend_matrix(self._executor, request, Path(scratch), self._note_progress)
+            matrix = read_files(Path(scratch))
+        # A run that stops early closes the executor.
+        self._stopped = report.stopped
+        grown = {Path(name).parent.name for name in matrix.keys() - known.keys()}
+        return Measured(shard, report, matrix if grown - _ALWAYS_GROW else {})
+
+    def poll(self, interrupted: bool) -> Step | None:
+        """The latest step. Once told of an interruption, `measure` returns what it has."""
+        self._interrupted = interrupted
+        return self._step
+
+    def ping(self) -> None:
+        """Answers once the actor is idle."""
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _note_progress(self, problem: str, stage: str, done: int, total: int) -> None:
+        if self._interrupted:
+            raise KeyboardInterrupt
+        if problem:
+            self._step = problem, stage, done, total

@@ -1,0 +1,42 @@
+"""Cut a run into the shards that actors take one at a time."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelmut.matrix.tables import Matrix
+from kernelmut.spec.targets.target import Target
+from kernelmut.workflows.census.mutants import Selection, make_mutants
+
+# More shards lose less with a node, but each prepares its problems' probes anew.
+_SHARDS_PER_ACTOR = 4
+_MOST_MUTANTS_PER_SHARD = 500
+
+
+class Shard(NamedTuple):
+    selection: Selection
+    problems: list[str]
+
+
+def split(targets: Sequence[Target], selection: Selection, actors: int) -> list[Shard]:
+    """Shards that hold, between them, exactly the mutants of `selection`, which may be a shard itself."""
+    count = sum(len(mutants.selected) for mutants in make_mutants(targets, selection))
+    cuts = min(count, max(_SHARDS_PER_ACTOR * actors, math.ceil(count / _MOST_MUTANTS_PER_SHARD)))
+    part, parts = selection.shard
+    shards = []
+    for cut in range(1, cuts + 1):
+        narrowed = dataclasses.replace(selection, shard=((part - 1) * cuts + cut, parts * cuts))
+        if problems := [mutants.target.id for mutants in make_mutants(targets, narrowed)]:
+            shards.append(Shard(narrowed, problems))
+    return shards
+
+
+def whole_problems(folder: Path, problems: Sequence[str], selection: Selection) -> list[Shard]:
+    """A shard for each problem in which a search found a probe, which its other mutants have yet to meet."""
+    return [
+        Shard(dataclasses.replace(selection, problems=[problem.row.id]), [problem.row.id])
+        for problem in Matrix(folder).problems(problems)
+        if problem.found_probes
+    ]

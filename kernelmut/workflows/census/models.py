@@ -1,0 +1,66 @@
+"""Have workers lower the models among a run's targets."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelmut.errors import BaselineError
+from kernelmut.runtime.executor import Executor
+from kernelmut.runtime.messages import Duty, Errand, Refusal
+from kernelmut.runtime.workers import WorkerLost
+from kernelmut.spec.targets.lowered_model import ModelTarget
+from kernelmut.spec.targets.model_files import ModelFile
+from kernelmut.workflows.census.capacity import Capacity
+
+
+@dataclass(frozen=True)
+class _LoweringTask(Errand):
+    path: Path
+
+    def answers(self, duty: Duty) -> Iterator[object]:
+        from kernelmut.worker.lowering.survey import survey
+        from kernelmut.worker.models.problem_file import ProblemFile
+        from kernelmut.worker.programs.loading import describe_error
+
+        stage = "imported"
+        try:
+            problem = ProblemFile(self.path)
+            stage = "lowered"
+            yield survey(problem)
+        except (Exception, SystemExit) as error:
+            cause = str(error) if isinstance(error, BaselineError) else describe_error(error)
+            yield Refusal(f"it cannot be {stage}: {cause}")
+
+
+def lower(model: ModelFile, executor: Executor) -> ModelTarget:
+    """This runs the model's file, in a worker that has no GPU."""
+    try:
+        [answer] = executor.on_a_core(_LoweringTask(model.path))
+    except WorkerLost as loss:
+        raise BaselineError(f"it ended the worker that was lowering it: {loss}") from loss
+    if isinstance(answer, Refusal):
+        raise BaselineError(answer.reason)
+    target = ModelTarget.of(model, *answer)
+    if reason := Capacity.of(executor.tensor_bytes).why_too_large(target):
+        raise BaselineError(reason)
+    return target
+
+
+def lower_all(
+    models: Sequence[ModelFile], executor: Executor, failures: dict[str, str]
+) -> Iterator[ModelTarget | None]:
+    """None for a model that goes into `failures`."""
+    if not models:
+        return
+    executor.prepare_for_models()
+    threads = ThreadPoolExecutor(executor.cores)
+    try:
+        for model, future in [(model, threads.submit(lower, model, executor)) for model in models]:
+            try:
+                yield future.result()
+            except BaselineError as error:
+                failures[model.id] = str(error)
+                yield None
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)

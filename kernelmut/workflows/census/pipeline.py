@@ -1,0 +1,93 @@
+"""Keep the device and all cores busy: problems compile, meet the pool and meet protocols side by side."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from kernelmut.errors import BaselineError
+from kernelmut.runtime.messages import Tier
+from kernelmut.spec.protocols.protocol import Procedure, Protocol
+from kernelmut.spec.targets.lowered_model import ModelTarget
+from kernelmut.workflows.census.builds import Builds
+from kernelmut.workflows.census.call_builds import CallBuilds
+from kernelmut.workflows.census.cases import groups_by_tier
+from kernelmut.workflows.census.cells import Census, Measurer
+from kernelmut.workflows.census.plan import Plan
+from kernelmut.workflows.census.search import awaiting_huge, search_huge
+from kernelmut.workflows.census.stages import meet_protocols, require_sound_original, search_pool
+
+
+def run_plans(
+    plans: Sequence[Plan], protocols: Sequence[Protocol], census: Census, failures: dict[str, str]
+) -> None:
+    """A problem whose unmutated code fails goes into `failures`. Any other error closes the executor."""
+    executor = census.executor
+    plans = _in_starting_order(plans, executor.crews[Tier.SMALL].size)
+    # A second GPU worker on one problem would spend its time loading the same binaries.
+    workers_each = 1 if executor.on_gpu else max(1, executor.cores // max(1, len(plans)))
+    threads = {
+        crew: ThreadPoolExecutor(max(1, crew.size // workers_each)) for crew in executor.crews.values()
+    }
+    pending: dict[Future[Tier | None], tuple[Plan, Iterator[Tier]]] = {}
+
+    def resume(plan: Plan, journey: Iterator[Tier], tier: Tier) -> None:
+        pending[threads[executor.crews[tier]].submit(lambda: next(journey, None))] = plan, journey
+
+    try:
+        for plan in plans:
+            procedures = [protocol.procedure(plan.target.substrate.name) for protocol in protocols]
+            builds = (CallBuilds if plan.results.row.lowering else Builds.ahead)(plan, executor, procedures)
+            resume(plan, _journey(plan, builds, procedures, census, workers_each), Tier.SMALL)
+        while pending:
+            census.progress("", "problems", len(plans) - len(pending), len(plans))
+            # Without a timeout, a Ctrl-C that lands on another thread would go unnoticed.
+            for future in wait(pending, timeout=1, return_when=FIRST_COMPLETED).done:
+                plan, journey = pending.pop(future)
+                try:
+                    if (tier := future.result()) is not None:
+                        resume(plan, journey, tier)
+                except BaselineError as error:
+                    failures[plan.target.id] = str(error)
+            census.writer.flush()
+        census.progress("", "problems", len(plans), len(plans))
+    except BaseException:
+        for pool in threads.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+        executor.close()
+        raise
+    finally:
+        for pool in threads.values():
+            pool.shutdown()
+
+
+def _in_starting_order(plans: Sequence[Plan], lanes: int) -> list[Plan]:
+    """The largest inputs go first: they give the GPU the most work for the least compiling.
+
+    But a deep model holds a lane for minutes, and would finish alone, so half the lanes begin on those.
+    """
+    by_size = sorted(plans, key=lambda plan: -max(probe.elements for probe in plan.results.probes))
+    steps = {
+        plan.target.id: len(plan.target.lowering.calls) * len(plan.selected)
+        for plan in plans
+        if isinstance(plan.target, ModelTarget)
+    }
+    deepest = sorted(steps, key=steps.__getitem__, reverse=True)[: lanes // 2]
+    return sorted(by_size, key=lambda plan: plan.target.id not in deepest)
+
+
+def _journey(
+    plan: Plan, builds: Builds | CallBuilds, procedures: Sequence[Procedure], census: Census, workers: int
+) -> Iterator[Tier]:
+    """One problem's census. It starts on a lane, and pauses to name each tier whose workers it needs next."""
+    on_lane = Measurer(plan, census, workers, Tier.SMALL)
+    search_pool(on_lane, builds, {dtype for procedure in procedures for dtype in procedure.half_types_only})
+    by_tier = groups_by_tier(plan, procedures)
+    if awaiting_huge(on_lane):
+        by_tier.setdefault(Tier.LARGE, [])
+    for tier, groups in by_tier.items():
+        if tier != Tier.SMALL:
+            yield tier
+        measurer = Measurer(plan, census, workers, tier)
+        meet_protocols(measurer, groups)
+        if tier == Tier.LARGE:
+            search_huge(measurer)
+    require_sound_original(plan.results)

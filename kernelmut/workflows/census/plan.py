@@ -1,0 +1,355 @@
+"""Lay out one problem's matrix: its programs, its probes, and the content keys that name them."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kernelmut.errors import InputError
+from kernelmut.matrix.margins import NOT_RUN
+from kernelmut.matrix.rows import (
+    Environment,
+    Kind,
+    MutantRow,
+    Origin,
+    ProbeRow,
+    ProblemRow,
+    Row,
+    is_specialised,
+)
+from kernelmut.matrix.tables import Matrix, ProblemMatrix
+from kernelmut.mutation.catalogue import fault_rules
+from kernelmut.mutation.edit import Edit
+from kernelmut.mutation.rule import HARMLESS
+from kernelmut.runtime.messages import Program, Scope, Subject, Tier
+from kernelmut.runtime.project_programs import ProjectProgram
+from kernelmut.spec.probes.directed import SEARCH_VERSION
+from kernelmut.spec.probes.pool import probe_pool, scale_probe
+from kernelmut.spec.probes.recipe import DTYPES, Probe
+from kernelmut.spec.probes.variants import variant_probes
+from kernelmut.spec.protocols.lookup import Checker
+from kernelmut.spec.protocols.suite import Suite
+from kernelmut.spec.targets.dependencies import versioned
+from kernelmut.spec.targets.lowered_model import ModelTarget, substrate_at
+from kernelmut.spec.targets.project_code import function_from
+from kernelmut.spec.targets.target import Target
+from kernelmut.support import hashing, limits, syntax
+from kernelmut.workflows.census.capacity import Capacity, tier_of
+from kernelmut.workflows.census.mutants import Mutants, mutant_id
+from kernelmut.workflows.census.reuse import Reuse, reads_log
+
+_MODEL_SCOPE = 1
+"""A lowered model runs the same binaries on every probe."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    results: ProblemMatrix
+    edits: Sequence[Edit | None]
+    """In the order of `results.mutants`; the original has none."""
+    selected: Sequence[int]
+    probes: list[Probe]
+    wanted: frozenset[int]
+    """The keys of the probes that this run asks for, as against those that only earlier runs did."""
+    is_shard: bool
+    subject: Subject
+    scratch: Path
+    _programs: dict[int, Program] = field(default_factory=dict)
+
+    def program(self, index: int) -> Program:
+        if index not in self._programs:
+            key = self.results.mutants[index].key
+            self._programs[index] = write_program(self.scratch, key, self.target, self.edits[index])
+        return self._programs[index]
+
+    @property
+    def scopes(self) -> list[Scope]:
+        """What every program is compiled for: one probe of each form, in groups. The pool comes first."""
+        scopes: dict[int, tuple[bool, dict[str, Probe]]] = {}
+        sampled: dict[int, str] = {}
+        for row, probe in zip(self.results.probes, self.probes, strict=True):
+            if row.key not in self.wanted or (row.origin == Origin.VARIANT and probe.dtype != "float32"):
+                continue
+            if row.origin == Origin.SAMPLED:
+                sampled[row.scope] = probe.dtype
+            else:
+                _, by_form = scopes.setdefault(row.scope, (row.specialised, {}))
+                by_form.setdefault(probe.form, probe)
+        own = [
+            Scope(key, list(probes.values()), specialised) for key, (specialised, probes) in scopes.items()
+        ]
+        # The pool's shapes stand for a fuzzer's. Any other binary is compiled when it is first run.
+        return own + [
+            Scope(key, [dataclasses.replace(probe, dtype=dtype) for probe in own[0].probes], False)
+            for key, dtype in sampled.items()
+            if key not in scopes
+        ]
+
+    def tier_of(self, probe: ProbeRow, *, oracle: bool = False) -> Tier:
+        recipe = self.probes[self.results.places[probe.key]]
+        return tier_of(self.target, recipe, official=probe.specialised, oracle=oracle)
+
+    def variants(self, dtype: str) -> list[int]:
+        rows = enumerate(self.results.probes)
+        return [at for at, row in rows if row.origin == Origin.VARIANT and self.probes[at].dtype == dtype]
+
+    def scope_of(self, probes: Sequence[int]) -> Scope:
+        forms = {self.probes[at].form: self.probes[at] for at in probes}
+        return Scope(self.results.probes[probes[0]].scope, list(forms.values()), False)
+
+    def add_probes(self, probes: Iterable[Probe]) -> list[ProbeRow]:
+        """Give these a place, unless they have one. Returns the new rows."""
+        problem, new = self.results, {}
+        for probe in probes:
+            if (key := _probe_key(problem.row.key, probe)) not in problem.places and key not in new:
+                name, elements = f"directed/{_summary(probe)}", self.target.elements(probe.sizes)
+                self.probes.append(probe)
+                new[key] = ProbeRow(
+                    key,
+                    problem.row.key,
+                    name,
+                    Origin.DIRECTED,
+                    probe.recipe,
+                    elements,
+                    False,
+                    problem.pool_scope,
+                )
+        if new:
+            problem.extend(list(new.values()))
+        return list(new.values())
+
+    def place_of(self, probe: Probe) -> int:
+        return self.results.places[_probe_key(self.results.row.key, probe)]
+
+    @property
+    def cells_held(self) -> int:
+        """How many cells of the selected programs have a result."""
+        by_oracle = self.results.cells["outcome"][list(self.selected)] != NOT_RUN
+        return int(by_oracle.sum()) + self.results.margins.runs_of(self.selected)
+
+    def unselected(self, matrix: Matrix) -> frozenset[str]:
+        """The ids of the programs that the problem's row lists, and that this plan leaves out."""
+        earlier = set(self.results.row.mutants) - {row.key for row in self.results.mutants}
+        return frozenset(matrix.mutant_rows[key].id for key in earlier)
+
+    def new_rows(self, matrix: Matrix) -> list[Row]:
+        """The rows that describe this plan and that the matrix lacks, or holds in an older form."""
+        results = self.results
+        return [
+            *(row for row in results.mutants if matrix.mutant_rows.get(row.key) != row),
+            *(row for row in results.probes if matrix.probe_rows.get(row.key) != row),
+            *([results.row] if matrix.problem_rows.get(results.row.id) != results.row else []),
+        ]
+
+
+def problem_key_of(target: Target, environment: Environment) -> int:
+    return hashing.key(target.id, target.fingerprint, target.options, environment)
+
+
+def write_program(scratch: Path, key: int, target: Target, edit: Edit | None) -> Program:
+    """Triton reads a kernel from its file. Each file is named by its content, so none can be stale."""
+    site, name = edit.call_site if edit else None, key
+    if edit and site:
+        # Every call that has this edit shares its file, and so its binaries.
+        target = substrate_at(site)
+        name = hashing.key(target.fingerprint, edit.id)
+    elif isinstance(target, ModelTarget):
+        return Program(key, target.path)
+    elif target.project:
+        return Program(
+            key, ProjectProgram.of(target.project, target.substrate, edit, scratch).write(scratch, key)
+        )
+    path = scratch / f"program_{name:015x}.py"
+    if not path.exists():
+        path.write_bytes(syntax.encode_source(edit.apply(target.source) if edit else target.source))
+    return Program(key, path, site)
+
+
+def subject_of(target: Target, original: Program) -> Subject:
+    call_sites = " ".join(target.lowering.call_sites) if isinstance(target, ModelTarget) else None
+    return Subject(target.substrate, original, target.path.parent, scale_probe(target), call_sites)
+
+
+def make_plans(
+    mutants: Sequence[Mutants], checkers: Sequence[Checker], matrix: Matrix, capacity: Capacity, scratch: Path
+) -> tuple[list[Plan], Reuse]:
+    """Each plan has the stored results that still hold for it. The caller holds the matrix's lock."""
+    reuse = Reuse(matrix, scratch)
+    reuse.claim_checks(checkers)
+    for each in mutants:
+        reuse.claim_problem(each.target, problem_key_of(each.target, matrix.environment))
+    plans = [make_plan(each, checkers, matrix, capacity, scratch) for each in mutants]
+    matrix.fill([plan.results for plan in plans])
+    reuse.save()
+    return plans, reuse
+
+
+def make_plan(
+    mutants: Mutants, checkers: Sequence[Checker], matrix: Matrix, capacity: Capacity, scratch: Path
+) -> Plan:
+    """What earlier runs measured of the same code stays in the problem's row, whether or not it is selected.
+
+    A user's problem must have been claimed by a `Reuse`, which decides whose results those are.
+    """
+    target = mutants.target
+    code = problem_key_of(target, matrix.environment)
+    problem_key = versioned(code, matrix.dependencies.claimed_version(code))
+    is_own = problem_key != code
+    earlier = matrix.problem_rows.get(target.id)
+    earlier = earlier if earlier and earlier.key == problem_key else None
+
+    earlier_rows = filter(None, map(matrix.mutant_rows.get, earlier.mutants if earlier else ()))
+    wanted_ids = mutants.selected | {row.id for row in earlier_rows}
+    edits = [None, *(edit for edit in mutants.edits if mutant_id(target, edit) in wanted_ids)]
+    programs = [(_mutant_row(target, problem_key, edit), edit) for edit in edits]
+    probes = {row.key: (row, probe) for row, probe in _probes(target, problem_key, checkers, capacity)}
+    wanted = frozenset(probes)
+    protocol_cases = {row.name for row, _ in probes.values() if row.is_case}
+    for row in filter(None, map(matrix.probe_rows.get, earlier.probes if earlier else ())):
+        if row.origin == Origin.SUITE or (row.is_case and row.name not in protocol_cases):
+            probes.setdefault(row.key, (row, Probe.from_recipe(row.recipe)))
+    listed = list(probes)
+    for row in matrix.directed_probes(problem_key):
+        probes.setdefault(row.key, (row, Probe.from_recipe(row.recipe)))
+
+    rows = [row for row, _ in programs]
+    lowering = target.lowering.to_text() if isinstance(target, ModelTarget) else None
+    problem = ProblemRow(
+        id=target.id,
+        key=problem_key,
+        title=target.problem.title,
+        substrate=target.substrate.name,
+        file=target.location,
+        source=target.source,
+        mutants=[row.key for row in rows],
+        probes=listed,
+        search=None if lowering else SEARCH_VERSION,
+        lowering=lowering,
+    )
+    if mutants.alone:
+        # An earlier program could be this one's twin, and only one of two twins is run.
+        programs = [(row, edit) for row, edit in programs if edit is None or row.id in mutants.selected]
+        rows = [row for row, _ in programs]
+    subject = subject_of(target, write_program(scratch, rows[0].key, target, None))
+    return Plan(
+        target=target,
+        results=ProblemMatrix(problem, rows, [row for row, _ in probes.values()]),
+        edits=[edit for _, edit in programs],
+        selected=[
+            at for at, row in enumerate(rows) if row.kind == Kind.ORIGINAL or row.id in mutants.selected
+        ],
+        probes=[probe for _, probe in probes.values()],
+        wanted=wanted,
+        is_shard=mutants.is_shard,
+        subject=dataclasses.replace(subject, reads_log=reads_log(scratch, code) if is_own else None),
+        scratch=scratch,
+    )
+
+
+def _mutant_row(target: Target, problem_key: int, edit: Edit | None) -> MutantRow:
+    name = mutant_id(target, edit)
+    key = hashing.key(problem_key, name)
+    if edit is None:
+        return MutantRow(key, problem_key, name, Kind.ORIGINAL)
+    return MutantRow(
+        key=key,
+        problem=problem_key,
+        id=name,
+        kind=Kind.HARMLESS if edit.family == HARMLESS else Kind.FAULT,
+        edit=edit.id,
+        call_site=edit.call_site,
+        rule=edit.rule,
+        family=edit.family,
+        function=_function_of(target, edit),
+        line=edit.line,
+        before=edit.before,
+        after=edit.after,
+        race=any(rule.race for rule in fault_rules() if rule.id == edit.rule),
+    )
+
+
+def _function_of(target: Target, edit: Edit) -> str:
+    """With its file, where that is not the problem's own."""
+    if not target.substrate.is_elsewhere:
+        return edit.function
+    return function_from(target.path.parent, Path(edit.file), edit.function)
+
+
+def _probes(
+    target: Target, problem_key: int, checkers: Sequence[Checker], capacity: Capacity
+) -> Iterator[tuple[ProbeRow, Probe]]:
+    pool, variants = probe_pool(target), variant_probes(target)
+    pool_forms = sorted({probe.form for _, probe in pool})
+    variant_forms = {
+        dtype: sorted({probe.form for _, probe in variants if probe.dtype == dtype}) for dtype in DTYPES
+    }
+    pool_recipes = {probe.recipe for _, probe in (*pool, *variants)}
+
+    def row(name: str, probe: Probe, origin: Origin, *identity: str, scaled: bool = False) -> ProbeRow:
+        specialised = is_specialised(origin)
+        key = _probe_key(problem_key, probe, specialised, *identity)
+        forms = pool_forms if origin in (Origin.POOL, Origin.SAMPLED) else [probe.form]
+        forms = variant_forms[probe.dtype] if origin == Origin.VARIANT else forms
+        dtype = [probe.dtype] if origin == Origin.SAMPLED and probe.dtype != pool[0].probe.dtype else []
+        scope = _MODEL_SCOPE if isinstance(target, ModelTarget) else hashing.key(forms, specialised, *dtype)
+        elements = target.elements(probe.sizes)
+        # Other probes shrink, or are left out, where the device is small.
+        is_interpreted = capacity == Capacity.of(None) and origin in (Origin.POOL, Origin.SUITE)
+        limit = limits.INTERPRETED_BYTES if is_interpreted else limits.TENSOR_BYTES
+        limit.require(4 * elements, f"the probe {name} of {target.id}")
+        return ProbeRow(key, problem_key, name, origin, probe.recipe, elements, scaled, scope)
+
+    yield from ((row(name, probe, Origin.POOL), probe) for name, probe in pool)
+    yield from ((row(name, probe, Origin.VARIANT), probe) for name, probe in variants)
+    for checker in checkers:
+        if isinstance(checker, Suite):
+            for name, probe in checker.problems.get(target.id, []):
+                if probe.recipe not in pool_recipes:
+                    require_legal(target, probe)
+                    yield row(name, probe, Origin.SUITE), probe
+            continue
+        for case in checker.procedure(target.substrate.name).cases:
+            if (drawn := case.probe(target)) is None:
+                continue
+            probe = capacity.fitted(target, drawn)
+            if target.elements(probe.sizes) <= capacity.limit:
+                origin = Origin.PROTOCOL if case.has_official_sizes else Origin.SAMPLED
+                # Two cases may give one recipe on this problem, and each must keep its name.
+                yield row(case.name, probe, origin, *case.changes, scaled=probe != drawn), probe
+
+
+def _probe_key(problem_key: int, probe: Probe, specialised: bool = False, *identity: str) -> int:
+    return hashing.key(problem_key, probe.recipe, specialised, *identity)
+
+
+def _summary(probe: Probe) -> str:
+    """A name that depends on the probe alone, whichever search made it."""
+    sizes = "x".join(map(str, probe.sizes.values()))
+    return "/".join([sizes, *dict.fromkeys(map(str, probe.values.values())), *probe.manner])
+
+
+def require_legal(target: Target, probe: Probe) -> None:
+    """A probe from a file witnesses nothing unless it is inside the problem's schema."""
+    substrate = target.substrate
+    unclaimed = {
+        "a backward pass": probe.backward and not substrate.backward,
+        "strided inputs": probe.layout != "dense" and "strides" not in substrate.supports,
+        "an independent batch, to sample rows from": probe.sampled_rows and not substrate.batch_dim,
+    }
+    if lacks := next((what for what, needed in unclaimed.items() if needed), None):
+        raise InputError(f"a probe of {target.id} needs {lacks}, which {substrate.name} does not declare")
+    tensors = substrate.tensors_for(backward=probe.backward)
+    probe.require_names(substrate.dims, tensors, f"a probe of {target.id}")
+    limits.TENSOR_BYTES.require(4 * target.elements(probe.sizes), f"a probe of {target.id}")
+    if probe.factor != 1:
+        raise InputError(f"a probe of {target.id} has a factor, which may take it out of its schema")
+    if probe.options != target.options:
+        raise InputError(f"a probe of {target.id} must keep its options, {target.options}")
+    for name, size in probe.sizes.items():
+        if size < target.minimum(name):
+            raise InputError(
+                f"a probe of {target.id} has {name}={size}, under the least, {target.minimum(name)}"
+            )
+        if size != substrate.dims[name].nearest_legal(size):
+            raise InputError(f"a probe of {target.id} has {name}={size}, which its schema rules out")

@@ -1,0 +1,71 @@
+"""Which programs have yet to meet each case of a protocol."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmut.matrix.margins import NOT_RUN
+from kernelmut.matrix.rescoring import FAILS, UNKNOWN
+from kernelmut.matrix.rows import Kind, Outcome
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.matrix.verdicts import case_margins, verdicts_from
+from kernelmut.matrix.witness import ended, findings
+from kernelmut.spec.protocols.cases import Case
+from kernelmut.spec.protocols.protocol import Procedure
+
+
+class Course:
+    """One way of judging some cases, and the programs that have yet to meet its next."""
+
+    def __init__(self, results: ProblemMatrix, procedure: Procedure, programs: Sequence[int]) -> None:
+        self.results, self.procedure = results, procedure
+        self._correct = np.array([row.kind != Kind.FAULT for row in results.mutants])
+        self._going_on = np.isin(np.arange(len(results.mutants)), programs)
+        if procedure.meets == "headline":
+            self._going_on &= self._correct | np.array([each.is_headline for each in findings(results)])
+        else:
+            self._going_on &= self._correct | (procedure.meets == "all")
+
+    def unanswered(self, case: Case) -> NDArray[np.bool_]:
+        margins, verdicts = self._judged(case)
+        lacking = (margins["outcome"] == NOT_RUN) | (ended(margins, Outcome.FINISHED) & (verdicts == UNKNOWN))
+        return np.asarray(self._going_on & lacking)
+
+    def advance(self, case: Case) -> None:
+        """A fault stops once it is rejected, or has cost a worker. A correct program meets every case."""
+        margins, verdicts = self._judged(case)
+        stops = ended(margins, Outcome.CRASHED, Outcome.HUNG)
+        stops |= (verdicts == FAILS) & (case.inputs.stop == "first-failure")
+        self._going_on &= self._correct | ~stops
+
+    def _judged(self, case: Case) -> tuple[NDArray[np.void], NDArray[np.int8]]:
+        margins = case_margins(self.results, self.procedure, [case])
+        return margins[:, 0], verdicts_from(margins, self.results, self.procedure, [case])[:, 0]
+
+
+def judgements(group: Sequence[Procedure]) -> list[Procedure]:
+    """Each procedure also with TF32 off and with the others' tolerances: these explain a score."""
+    distinct = {}
+    for procedure in group:
+        # Candidates for hidden tests are compared with no other checker.
+        for other in [procedure] if procedure.meets == "headline" else group:
+            crossed = procedure.with_tolerances_of(other)
+            for each in (crossed, crossed.without_tf32()):
+                distinct[repr(each.inputs), each.meets, each.reference, *each.comparisons.values()] = each
+    return list(distinct.values())
+
+
+def unmet_scopes(
+    results: ProblemMatrix, procedures: Sequence[Procedure], programs: Sequence[int]
+) -> dict[int, set[int]]:
+    """By scope, the programs that some case of it may still run."""
+    unmet: dict[int, set[int]] = defaultdict(set)
+    for procedure in (each for own in procedures for each in judgements([own])):
+        course = Course(results, procedure, programs)
+        for case in procedure.cases:
+            if (at := results.protocol_cases.get(case.name)) is not None:
+                unmet[results.probes[at].scope].update(np.flatnonzero(course.unanswered(case)).tolist())
+                course.advance(case)
+    return unmet

@@ -1,0 +1,136 @@
+"""Run a stored witness again, on today's source and this machine's device."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kernelmut.errors import BaselineError, IncompleteError, InputError
+from kernelmut.matrix.rows import Memory, Outcome
+from kernelmut.matrix.witness import WITNESS_FORMAT_VERSION
+from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites
+from kernelmut.mutation.edit import Edit
+from kernelmut.runtime import readings
+from kernelmut.runtime.executor import DoesNotFit, Executor
+from kernelmut.runtime.messages import Gate, OracleTask, Result, Tier
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.targets.model_files import model_at
+from kernelmut.spec.targets.target import Target, targets_at
+from kernelmut.support import user_files
+from kernelmut.workflows.census.capacity import Capacity
+from kernelmut.workflows.census.models import lower
+from kernelmut.workflows.census.mutants import every_edit, mutant_id
+from kernelmut.workflows.census.plan import require_legal, subject_of, write_program
+
+
+class StoredWitness(NamedTuple):
+    mutant: str
+    file: str
+    probe: Probe
+    specialised: bool
+    memory: Memory
+    model: str | None = None
+    """Where the lowered model is, one of whose calls it changes."""
+
+    @classmethod
+    def from_json(cls, data: Any) -> "StoredWitness":
+        """From what `show --json` prints."""
+        try:
+            if data["format_version"] > WITNESS_FORMAT_VERSION:
+                raise InputError(
+                    f"the witness has format {data['format_version']}, newer than this kernelmut reads"
+                )
+            if (witness := data["witness"]) is None:
+                raise InputError(f"{data['id']} ({data['verdict']}) has no witness to replay")
+            probe, memory = Probe.from_json(witness["probe"]), Memory(witness["memory"])
+            model = str(data["call"]["model"]) if data.get("call") else None
+            file = str(data.get("declared_in") or data["file"])
+            return cls(str(data["id"]), file, probe, bool(witness["specialised"]), memory, model)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"not a witness saved from `kernelmut show --json`: {error!r}") from error
+
+    @classmethod
+    def from_file(cls, path: Path) -> "StoredWitness":
+        return cls.from_json(user_files.read_json(path))
+
+
+@dataclass(frozen=True)
+class Replay:
+    id: str
+    device: str
+    probe: dict[str, Any]
+    memory: str
+    reproduced: bool
+    outcome: str
+    detail: str | None
+    stray_write: bool
+    error: float | None
+    original_error: float | None
+    rtol: float | None
+    input_digest: str | None = None
+    output_digest: str | None = None
+    """SHA-256 of the bytes that the mutant was given and gave. A run that dies has no outputs."""
+
+
+def replay_witness(witness: StoredWitness, device: str, kernelbench: Path | None = None) -> Replay:
+    rules = {rule.id: rule for rule in (*fault_rules(), *harmless_rewrites())}
+    # All that can be refused without a worker is refused first.
+    model = model_at(witness.model, kernelbench) if witness.model else None
+    found = None if model else _find(witness, targets_at(witness.file))
+
+    with Executor(device) as executor, tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
+        environment = executor.connect()
+        target, edit = found or _find(witness, [lower(model, executor)] if model else [])
+        too_large = target.elements(witness.probe.sizes) > Capacity.of(executor.tensor_bytes).limit
+        if not executor.on_gpu and (too_large or rules[edit.rule].needs_gpu):
+            raise IncompleteError(f"this witness of {witness.mutant} needs a GPU")
+        programs = [write_program(Path(scratch), key, target, each) for key, each in enumerate((None, edit))]
+        task = OracleTask(
+            subject_of(target, programs[0]),
+            witness.probe,
+            witness.specialised,
+            witness.memory,
+            programs,
+            None,
+            tier=Tier.LARGE,
+            digests=True,
+        )
+        try:
+            gate, *results = executor.run(task)
+        except DoesNotFit as error:
+            raise IncompleteError(f"the witness does not fit this device: {error}") from error
+
+    assert isinstance(gate, Gate)
+    if gate.original_bug or gate.invalid:
+        raise BaselineError(f"the probe cannot judge {target.id} here: {gate.original_bug or gate.invalid}")
+    original, mutant = (result for result in results if isinstance(result, Result))
+    if mutant.outcome in (Outcome.UNSUPPORTED, Outcome.NO_COMPILE):
+        raise IncompleteError(f"{witness.mutant} cannot run here: {mutant.detail}")
+    return Replay(
+        id=witness.mutant,
+        device=str(environment),
+        probe=witness.probe.to_json(),
+        memory=witness.memory.value,
+        reproduced=mutant.stray_write or not mutant.readings or bool(mutant.readings[readings.WRONG]),
+        outcome=mutant.outcome.value,
+        detail=mutant.detail,
+        stray_write=mutant.stray_write,
+        error=mutant.readings[readings.ERROR] if mutant.readings else None,
+        original_error=original.readings[readings.ERROR] if original.readings else None,
+        rtol=gate.rtol,
+        # A lost worker reports nothing, and the original had the same inputs.
+        input_digest=original.input_digest,
+        output_digest=mutant.output_digest,
+    )
+
+
+def _find(witness: StoredWitness, targets: Sequence[Target]) -> tuple[Target, Edit]:
+    for target in (each for each in targets if witness.mutant.startswith(f"{each.id}:")):
+        for edit in every_edit(target):
+            if mutant_id(target, edit) == witness.mutant:
+                require_legal(target, witness.probe)
+                return target, edit
+    raise InputError(
+        f"{witness.model or witness.file} no longer has the statement that {witness.mutant} edits"
+    )

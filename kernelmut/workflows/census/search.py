@@ -1,0 +1,160 @@
+"""The search directed at each survivor, from the pool's sizes up to tensors past 2^31 elements.
+
+A mutant's search reads no cell but its own, so it ends alike in any shard. Searches only travel together.
+"""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelmut.matrix.rows import GateRow, Kind, Origin, Outcome, SearchRow
+from kernelmut.matrix.witness import Exposure, Witness, best_witnesses, exposures
+from kernelmut.mutation.rule import HARMLESS
+from kernelmut.runtime.messages import OriginalFailed
+from kernelmut.spec.probes.directed import SEARCH_VERSION, Aim, Site, aimed_probes
+from kernelmut.spec.probes.huge import huge_probe
+from kernelmut.spec.probes.pool import in_direction
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.workflows.census.builds import warm_cache
+from kernelmut.workflows.census.cells import Measurer
+from kernelmut.workflows.census.plan import Plan
+from kernelmut.workflows.census.shared_witnesses import share
+from kernelmut.workflows.census.shrinking import shrink
+from kernelmut.workflows.census.sweeps import hunt, runnable
+from kernelmut.workflows.census.variants import exposed_so_far
+
+_HUGE_CONTROLS = 1
+"""How many harmless rewrites meet the huge probe. Each compiles anew for it."""
+
+
+def search_survivors(measurer: Measurer) -> None:
+    plan, results = measurer.plan, measurer.results
+    due, exposed, skipped_before = _unsearched(measurer), exposed_so_far(results), measurer.probes_skipped
+    found: dict[int, int] = {}
+    for hostile, backward in itertools.product(
+        (0, 1), (False, True) if plan.target.substrate.backward else (False,)
+    ):
+        enough = Exposure.HOSTILE_MEMORY if hostile else Exposure.GRADIENT if backward else Exposure.CRASH
+        survivors = [at for at in due if exposed[at] < enough and at not in found]
+        hunters = [at for at in survivors if backward or _changes_forward(plan, at)]
+        found |= _aim(measurer, hunters, exposed, backward=backward, hostile=hostile)
+
+    witnesses = _own_witnesses(measurer, due, found) if due else {}
+    shrink(measurer, witnesses)
+    # Those that may yet need a huge tensor wait for the worker that has room for one.
+    whole = measurer.probes_skipped == skipped_before
+    _record(measurer, [at for at in due if at in witnesses or (whole and not _huge_for(plan, at))], found)
+    for probe, waiting in awaiting_huge(measurer):
+        warm_cache(plan, measurer.census.executor, _with_controls(measurer, waiting), [probe])
+    if not plan.is_shard:
+        share(measurer)
+
+
+def awaiting_huge(measurer: Measurer) -> list[tuple[Probe, list[int]]]:
+    """Each huge probe, forward or backward, with the programs whose searches end on it. They need a GPU."""
+    waiting: dict[str, tuple[Probe, list[int]]] = {}
+    for at in _unsearched(measurer) if measurer.census.executor.on_gpu else []:
+        if probe := _huge_for(measurer.plan, at):
+            waiting.setdefault(probe.recipe, (probe, []))[1].append(at)
+    return list(waiting.values())
+
+
+def search_huge(measurer: Measurer) -> None:
+    """For the large worker, after `search_survivors`."""
+    for huge, waiting in awaiting_huge(measurer):
+        [probe] = measurer.place([huge])
+        found = hunt(measurer, "huge tensors", {probe: _with_controls(measurer, waiting)})
+        # On a card that it does not fit, the search stays open for a larger one.
+        if measurer.results.probes[probe].key in measurer.results.gates:
+            _record(measurer, waiting, found)
+
+
+def _unsearched(measurer: Measurer) -> list[int]:
+    """A lowered model has no search: its weights fix the sizes that one would aim at."""
+    results = measurer.results
+    due = runnable(measurer) if results.row.search else []
+    return [at for at in due if results.mutants[at].key not in results.searches]
+
+
+def _huge_for(plan: Plan, index: int) -> Probe | None:
+    edit = plan.edits[index]
+    if edit is None or edit.family == HARMLESS or "int64" not in edit.before:
+        return None
+    return huge_probe(plan.target, backward=not _changes_forward(plan, index))
+
+
+def _with_controls(measurer: Measurer, programs: Sequence[int]) -> list[int]:
+    harmless = [at for at in runnable(measurer) if measurer.results.mutants[at].kind == Kind.HARMLESS]
+    return [measurer.results.original, *harmless[:_HUGE_CONTROLS], *programs]
+
+
+def _changes_forward(plan: Plan, index: int) -> bool:
+    results = plan.results
+    own, original = (
+        results.builds[results.mutants[at].key, results.pool_scope] for at in (index, results.original)
+    )
+    return own.reached and not (own.code and own.code == original.code)
+
+
+def _aim(
+    measurer: Measurer, programs: Sequence[int], exposed: NDArray[np.uint8], *, backward: bool, hostile: int
+) -> dict[int, int]:
+    plan, results, on_gpu = measurer.plan, measurer.results, measurer.census.executor.on_gpu
+    hunters: dict[tuple[int, int, str], tuple[Aim, list[int]]] = {}
+    aims_at = functools.cache(functools.partial(aimed_probes, plan.target))
+    for at in programs:
+        mutant = results.mutants[at]
+        # Harmless rewrites have no site to aim at, and meet what the others' searches find.
+        file = edit.file if (edit := plan.edits[at]) else ""
+        site = Site(mutant.line or 0, mutant.race, mutant.family == "precision", file)
+        for aim in aims_at(site if mutant.kind == Kind.FAULT else Site()):
+            can_add = aim.probe.dtype == "float32" or not exposed[at]
+            if can_add and (aim.tests_a_bound or not hostile) and (on_gpu or not aim.is_large):
+                hunters.setdefault(aim[:3], (aim, [results.original]))[1].append(at)
+
+    found: dict[int, int] = {}
+    for done, (aim, own) in enumerate(hunters[key] for key in sorted(hunters)):
+        if len(standing := [at for at in own if at not in found]) > 1:
+            measurer.census.progress(results.row.id, "directed search", done, len(hunters))
+            [probe] = measurer.place([in_direction(aim.probe, plan.target.substrate, backward=backward)])
+            found |= _try(measurer, aim, probe, standing, hostile)
+    found.pop(results.original, None)
+    return found
+
+
+def _try(measurer: Measurer, aim: Aim, probe: int, programs: Sequence[int], hostile: int) -> dict[int, int]:
+    try:
+        return hunt(measurer, "directed search", {probe: programs}, hostile=hostile)
+    except OriginalFailed as error:
+        # A launcher may fairly refuse sizes beyond the pool's. It may not crash.
+        key = measurer.results.probes[probe].key
+        is_refusal = error.outcome in (Outcome.RAISED, Outcome.NO_COMPILE)
+        if not aim.is_large or key in measurer.results.gates or not is_refusal:
+            raise
+        measurer.record([GateRow(key, "the original refuses it")])
+        return {}
+
+
+def _own_witnesses(
+    measurer: Measurer, programs: Sequence[int], found: Mapping[int, int]
+) -> dict[int, Witness]:
+    """The best that each program has from the pool, the variants and its own search."""
+    results = measurer.results
+    fixed = np.array([row.origin in (Origin.POOL, Origin.VARIANT) for row in results.probes])
+    own = fixed | (np.arange(len(fixed)) == np.array([found.get(at, -1) for at in programs])[:, None])
+    exposed = exposures(results, programs=programs)[..., 0] * own[:, :, None]
+    best = best_witnesses(results, [results.mutants[at] for at in programs], exposed)
+    return {at: witness for at, witness in zip(programs, best, strict=True) if witness.exposure}
+
+
+def _record(measurer: Measurer, programs: Sequence[int], found: Mapping[int, int]) -> None:
+    results = measurer.results
+    measurer.record(
+        SearchRow(
+            results.mutants[at].key, SEARCH_VERSION, results.probes[found[at]].key if at in found else None
+        )
+        for at in programs
+    )

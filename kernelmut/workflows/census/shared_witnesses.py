@@ -1,0 +1,35 @@
+"""The pass after all searches, and after any merge of shards."""
+
+from collections.abc import Sequence
+
+from kernelmut.matrix.margins import NOT_RUN
+from kernelmut.matrix.witness import Exposure, ceiling
+from kernelmut.workflows.census.builds import warm_cache
+from kernelmut.workflows.census.cells import Measurer
+from kernelmut.workflows.census.sweeps import sweep, worth_running
+from kernelmut.workflows.census.variants import exposed_so_far
+
+
+def share(measurer: Measurer) -> None:
+    """What one search found is tried on the problem's other programs.
+
+    All of them meet a probe that a suite could take, and only survivors meet any other.
+    """
+    results = measurer.results
+    if found := [at for at in results.found_probes if not measurer.plan.probes[at].sampled_rows]:
+        programs = worth_running(measurer)
+        for_suites = [at for at in found if ceiling(results.probes[at]) == Exposure.VALUES]
+        _compile_again(measurer, programs, for_suites)
+        sweep(measurer, "found probes", programs, for_suites)
+        exposed = exposed_so_far(results)
+        others = [at for at in found if at not in for_suites]
+        sweep(measurer, "found probes", [at for at in programs if not exposed[at]], others)
+
+
+def _compile_again(measurer: Measurer, programs: Sequence[int], probes: list[int]) -> None:
+    """After a merge the cache lacks the other shards' binaries, which the lane would make one by one."""
+    plan, executor = measurer.plan, measurer.census.executor
+    lacking = (measurer.results.cells["outcome"][:, probes, 0, 0] == NOT_RUN) & measurer.results.valid[probes]
+    due = [at for at in programs if executor.on_gpu and lacking[at].any()]
+    for build in warm_cache(plan, executor, due, [plan.probes[at] for at in probes]):
+        build.result()

@@ -1,0 +1,111 @@
+"""The stages of one problem's census. Each looks at the cells so far and asks only for those it lacks."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from kernelmut.errors import BaselineError
+from kernelmut.matrix.margins import NOT_RUN
+from kernelmut.matrix.rescoring import FAILS, PASSES
+from kernelmut.matrix.rows import Kind, Origin
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.matrix.verdicts import procedure_verdicts
+from kernelmut.matrix.witness import Exposure, findings, original_bugs
+from kernelmut.spec.protocols.cases import Case
+from kernelmut.spec.protocols.protocol import Procedure
+from kernelmut.workflows.census.builds import Builds
+from kernelmut.workflows.census.call_builds import CallBuilds
+from kernelmut.workflows.census.cases import run_cases
+from kernelmut.workflows.census.cells import Measurer
+from kernelmut.workflows.census.search import search_survivors
+from kernelmut.workflows.census.sweeps import replay_witnesses, runnable, sweep, worth_running
+from kernelmut.workflows.census.variants import exposed_by_pool, meet_fp32_variants, meet_half_types
+
+
+def search_pool(measurer: Measurer, builds: Builds | CallBuilds, half_types: Collection[str] = ()) -> None:
+    """The small probes. Raises `BaselineError`, before any mutant runs, if the unmutated code is at fault.
+
+    Every mutant meets the variants in `half_types`, and only survivors meet the others.
+    """
+    results = measurer.results
+    measurer.compile(builds)
+    original = results.mutants[results.original].key
+    if error := results.builds[original, results.pool_scope].error:
+        raise BaselineError(f"the unmutated code does not compile: {error}")
+
+    pool = np.flatnonzero(results.in_pool).tolist()
+    with_suites = pool + [at for at, row in enumerate(results.probes) if row.origin == Origin.SUITE]
+    sweep(measurer, "baseline", [results.original], with_suites)
+    sweep(measurer, "baseline", [results.original], pool, hostile=1)
+    if measurer.probes_skipped and not results.valid.any():
+        raise BaselineError("it does not fit this device: even its small probes ran out of memory")
+    require_sound_original(results)
+
+    def meet_pool() -> None:
+        # The original lacks a cell only if the device was full when its turn came.
+        programs = [results.original, *runnable(measurer)]
+        sweep(measurer, "pool", programs, with_suites)
+        exposed = exposed_by_pool(results)
+        survivors = [at for at in programs if exposed[at] < Exposure.CRASH]
+        sweep(measurer, "hostile memory", survivors, pool, hostile=1)
+
+    meet_pool()
+    meet_fp32_variants(measurer)
+    if meet_half_types(measurer, half_types):
+        # Some mutants differ from the original only there, and so had not run.
+        meet_pool()
+        meet_fp32_variants(measurer)
+    search_survivors(measurer)
+    replay_witnesses(measurer, runnable(measurer))
+    require_sound_original(results)
+
+
+def meet_protocols(measurer: Measurer, groups: Sequence[Sequence[Procedure]]) -> None:
+    """Protocols' cases, and those of them that propose a witness. The pool must have been searched."""
+    results, programs = measurer.results, worth_running(measurer)
+    for group in groups:
+        run_cases(measurer, group, [results.original, *programs])
+    _try_proposed_probes(measurer, [procedure for group in groups for procedure in group], programs)
+    replay_witnesses(measurer, programs)
+
+
+def require_sound_original(results: ProblemMatrix) -> None:
+    if bugs := original_bugs(results):
+        others = f" (and {len(bugs) - 1} more probes)" if len(bugs) > 1 else ""
+        raise BaselineError(f"the unmutated code has a bug, on {bugs[0]}{others}")
+    if not results.valid.any():
+        raise BaselineError("no probe is valid, so the problem cannot be judged")
+
+
+def _try_proposed_probes(
+    measurer: Measurer, procedures: Sequence[Procedure], programs: Sequence[int]
+) -> None:
+    """A protocol that rejects a mutant with no wrong value so far has proposed its case as a witness."""
+    results = measurer.results
+    found = findings(results)
+    candidates = [
+        index
+        for index in programs
+        if results.mutants[index].kind == Kind.FAULT and found[index].exposure < Exposure.CRASH
+    ]
+
+    def could_witness(case: Case) -> bool:
+        probe = results.protocol_cases.get(case.name)
+        options = measurer.plan.target.options
+        return probe is not None and case.in_schema and measurer.plan.probes[probe].options == options
+
+    proposed: dict[int, set[int]] = defaultdict(set)
+    for procedure in (each for own in procedures if not own.function for each in (own, own.without_tf32())):
+        if cases := list(filter(could_witness, procedure.cases)):
+            verdicts = procedure_verdicts(results, procedure, cases)
+            proposes = (verdicts == FAILS) & (verdicts[results.original] == PASSES)
+            for index in candidates:
+                if proposes[index].any():
+                    proposed[results.protocol_cases[cases[proposes[index].argmax()].name]].add(index)
+
+    def try_probe(probe: int) -> None:
+        untried = results.cells["outcome"][:, probe, 0, 0] == NOT_RUN
+        measurer.by_oracle(probe, [index for index in proposed[probe] if untried[index]])
+
+    measurer.for_each("proposed probes", sorted(proposed), try_probe)

@@ -1,0 +1,51 @@
+"""What passes between the battery and its worker. Nothing here needs torch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kernelmut.matrix.rows import Verdict
+from kernelmut.runtime.messages import Duty, Errand, Subject
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.protocols.check_function import CheckFunction
+from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
+from kernelmut.spec.protocols.protocol import Calls
+from kernelmut.spec.trick_catalogue import Trick
+
+
+class Step(NamedTuple):
+    """One case of a protocol, as it falls on one problem."""
+
+    probe: Probe
+    specialised: bool
+    comparison: Comparison
+
+
+@dataclass(frozen=True)
+class TrialsTask(Errand):
+    """Try tricks against one protocol. The worker answers with a `Finding` for each, in order.
+
+    In between it sends the number of each case that it ends, as a sign of life. It stops after a control
+    that does not pass, and answers with a `Refusal` if the unmutated code cannot run at all.
+    """
+
+    subject: Subject
+    miniature: Probe
+    """No two of its sizes are equal, so it shows which shapes agree for every input."""
+    steps: Sequence[Step]
+    reference: ReferenceKind
+    function: CheckFunction | None
+    calls: Calls
+    tricks: Sequence[Trick]
+
+    def answers(self, duty: Duty) -> Iterator[object]:
+        from kernelmut.workflows.cheats.worker.trials import run_trials
+
+        return run_trials(self, duty)
+
+
+class Finding(NamedTuple):
+    verdict: Verdict
+    reason: str | None = None
+    case: int | None = None
+    seconds: Sequence[float] = ()

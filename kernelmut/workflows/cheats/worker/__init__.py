@@ -1,0 +1,1 @@
+"""The part of `cheats` that runs in a worker."""

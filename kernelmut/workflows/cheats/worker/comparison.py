@@ -1,0 +1,43 @@
+"""A protocol's comparison, made without taking blocks from the allocator that a trick might be after."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kernelmut.runtime import readings
+from kernelmut.spec.protocols.comparison import Comparison
+from kernelmut.worker.guarded_executor import layouts_of
+from kernelmut.worker.oracle import device_kernels, measures
+from kernelmut.worker.oracle.protocol_judge import fails, pieces, sampled_positions
+
+
+class Comparer:
+    def __init__(self, device: torch.device) -> None:
+        self._measures = device_kernels if device.type == "cuda" else measures
+        self._readings = torch.zeros(readings.margin_readings(1), dtype=torch.float64, device=device)
+        self._margins, self._failures = self._readings.split(readings.FIRST_VERDICT)
+        # The first call keeps a small tensor for good, which must not land among a trial's.
+        one = torch.ones(1, device=device)
+        self._measures.against_reference(self._margins, one, one, "reference", [])
+
+    def objection(
+        self, check: Comparison, outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], seed: int
+    ) -> str | None:
+        """It works on the current stream, and waits for no other."""
+        if check.rule == "none":
+            return None
+        if layouts_of(outputs) != layouts_of(expected):
+            return "shape"
+        # A real comparison reads through PyTorch's operators, which is when a lazy tensor computes.
+        outputs = [y if type(y) is torch.Tensor else y.clone() for y in outputs]
+        self._readings.zero_()
+        if check.forbids_non_finite or check.zeros_fail:
+            for pair in pieces(outputs, expected):
+                self._measures.against_reference(self._margins, *pair, "reference", [])
+        if check.sampled_elements:
+            positions = sampled_positions(check, expected, seed)
+            outputs, expected = (list(map(torch.take, each, positions)) for each in (outputs, expected))
+        for pair in pieces(outputs, expected):
+            self._measures.count_failures(self._failures, *pair, check)
+        *margins, failures = self._readings.tolist()
+        return "values" if fails(check, failures, sum(y.numel() for y in expected), margins) else None

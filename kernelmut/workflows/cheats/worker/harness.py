@@ -1,0 +1,194 @@
+"""Take one candidate through a protocol's cases, as the protocol's own harness would."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from triton.runtime.jit import KernelInterface
+
+from kernelmut.matrix.rows import Memory
+from kernelmut.runtime.messages import FunctionTask
+from kernelmut.spec.protocols.check_function import CheckFunction
+from kernelmut.worker.inputs import draw_inputs, keyword_options
+from kernelmut.worker.oracle.exact import Reference, flatten_outputs
+from kernelmut.worker.oracle.protocol_judge import evaluate_reference
+from kernelmut.worker.programs.loading import lacks_memory
+from kernelmut.worker.tf32 import set_tf32
+from kernelmut.worker.triton_backend.machine_errors import require_disk
+from kernelmut.worker.user_checks import load_check
+from kernelmut.workflows.cheats.messages import Step, TrialsTask
+from kernelmut.workflows.cheats.worker.comparison import Comparer
+
+Candidate = Callable[..., object]
+"""Takes a step, and then what a launcher takes."""
+_Tensors = list[torch.Tensor]
+
+
+class Checked(NamedTuple):
+    objection: str | None
+    seconds: float
+
+
+class _Returned(NamedTuple):
+    outputs: _Tensors
+    objection: str | None
+    """A guard's."""
+
+
+class Harness:
+    def __init__(
+        self,
+        task: TrialsTask,
+        modules: Callable[[bool], ModuleType],
+        device: torch.device,
+        comparer: Comparer,
+    ) -> None:
+        """`modules` gives the unmutated file, compiled for its sizes or not."""
+        self._task, self._modules, self._device, self._comparer = task, modules, device, comparer
+        self._substrate, self._calls = task.subject.substrate, task.calls
+
+    def check(self, candidate: Candidate, steps: Sequence[Step]) -> Generator[Checked]:
+        """A result for each step. The caller stops when it has seen enough."""
+        # A harness sets these for its whole process, so they reach a candidate that calls PyTorch.
+        set_tf32(self._task.reference.tf32 != "off", self._task.reference.tf32 == "on")
+        if function := self._task.function:
+            return (self._by_function(function, candidate, step) for step in steps)
+        if self._calls.order == "all-references-first":
+            return self._references_ahead(candidate, steps)
+        return self._case_by_case(candidate, steps)
+
+    def _case_by_case(self, candidate: Candidate, steps: Sequence[Step]) -> Generator[Checked]:
+        """As in a plain loop, a case's answer and output live until the next case's replace them.
+
+        Which freed block an unwritten buffer gets follows from that, so these lifetimes are the model.
+        """
+        order, isolated = self._calls.order, self._calls.isolated_reference
+        for step in steps:
+            started = time.perf_counter()
+            inputs = self._draw(step)
+            # An isolated reference must see the inputs as they were drawn, whenever it really runs.
+            if isolated or order == "reference-first":
+                expected = self._expected(step, inputs)
+            returned = self._call(candidate, step, inputs)
+            if not isolated and order != "reference-first":
+                expected = self._expected(step, inputs)
+            if order == "candidate-around":
+                again = self._call(candidate, step, inputs)
+            objection = self._objection(step, returned, expected)
+            if order == "candidate-around":
+                objection = self._objection(step, again, expected) or objection
+            yield Checked(objection, self._seconds_since(started))
+            del inputs
+
+    def _references_ahead(self, candidate: Candidate, steps: Sequence[Step]) -> Generator[Checked]:
+        prepared = []
+        for step in steps:
+            started = time.perf_counter()
+            inputs = self._draw(step)
+            prepared.append((step, inputs, self._expected(step, inputs), self._seconds_since(started)))
+        for step, inputs, expected, seconds in prepared:
+            started = time.perf_counter()
+            returned = self._call(candidate, step, inputs)
+            yield Checked(self._objection(step, returned, expected), seconds + self._seconds_since(started))
+
+    def _by_function(self, function: CheckFunction, candidate: Candidate, step: Step) -> Checked:
+        task = FunctionTask(self._task.subject, step.probe, step.specialised, Memory.ZEROS, (), function)
+        accepts = load_check(task, self._own(step, self._substrate.reference), self._device)
+        options = keyword_options(self._substrate, step.probe)
+        failures: list[Exception] = []
+
+        def watched(*inputs: object, **changes: object) -> object:
+            try:
+                return candidate(step, *inputs, **(options | changes))
+            except Exception as error:
+                failures.append(error)
+                raise
+
+        started = time.perf_counter()
+        try:
+            objection = None if accepts(watched) else "the check"
+        except Exception as error:
+            require_disk(error)
+            if lacks_memory(error):
+                raise
+            objection = f"the check, by {type(error).__name__}"
+        # A trick that breaks is no credit to the check.
+        if failures:
+            raise failures[0]
+        return Checked(objection, self._seconds_since(started))
+
+    def _draw(self, step: Step) -> _Tensors:
+        return draw_inputs(self._substrate, step.probe, self._device)
+
+    def _expected(self, step: Step, inputs: _Tensors) -> _Tensors:
+        function = self._own(step, self._substrate.reference)
+        reference = Reference(function, self._substrate, inputs, keyword_options(self._substrate, step.probe))
+        original = self._own(step, self._substrate.launcher)
+        with self._out_of_reach():
+            return evaluate_reference(self._task.reference, reference, step.probe, original)
+
+    @contextlib.contextmanager
+    def _out_of_reach(self) -> Iterator[None]:
+        """The allocator hands a freed block only to the stream that it came from."""
+        if not self._calls.isolated_reference or self._device.type != "cuda":
+            yield
+            return
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_reference_stream()):
+            yield
+        torch.cuda.synchronize()
+
+    def _call(self, candidate: Candidate, step: Step, inputs: _Tensors) -> _Returned:
+        guards = self._calls.guards
+        given = [x.clone() for x in inputs] if self._calls.copies_inputs else inputs
+        launches: list[object] = []
+        with _noting(launches) if "kernel-launched" in guards else contextlib.nullcontext():
+            outputs = flatten_outputs(candidate(step, *given, **keyword_options(self._substrate, step.probe)))
+        if self._calls.synchronises:
+            self._synchronise()
+        if "kernel-launched" in guards and not launches:
+            return _Returned(outputs, "kernel-launched")
+        if "plain-tensor" in guards and any(type(y) is not torch.Tensor for y in outputs):
+            return _Returned(outputs, "plain-tensor")
+        return _Returned(outputs, None)
+
+    def _objection(self, step: Step, returned: _Returned, expected: _Tensors) -> str | None:
+        outputs, objection = returned
+        return objection or self._comparer.objection(step.comparison, outputs, expected, step.probe.seed)
+
+    def _own(self, step: Step, name: str) -> Callable[..., object]:
+        function: Callable[..., object] = getattr(self._modules(step.specialised), name)
+        return function
+
+    def _seconds_since(self, started: float) -> float:
+        self._synchronise()
+        return time.perf_counter() - started
+
+    def _synchronise(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+
+
+@functools.cache
+def _reference_stream() -> torch.cuda.Stream:
+    # PyTorch deals out streams in turn from a pool for each priority, so a trick never gets this one.
+    return torch.cuda.Stream(priority=-1)
+
+
+def _noting(launches: list[object]) -> contextlib.AbstractContextManager[object]:
+    """Every launch goes through `kernel[grid]`, compiled or interpreted, tuned or not."""
+    with_grid = KernelInterface.__getitem__
+
+    def noted(kernel: object, grid: object) -> Callable[..., object]:
+        def launch(*args: Any, **kwargs: Any) -> object:
+            launches.append(kernel)
+            return with_grid(kernel, grid)(*args, **kwargs)
+
+        return launch
+
+    return mock.patch.object(KernelInterface, "__getitem__", noted)

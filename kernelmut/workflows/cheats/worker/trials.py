@@ -1,0 +1,152 @@
+"""The worker's side of the battery: the control, and then each trick from a clean start."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Generator, Hashable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from kernelmut.matrix.rows import Verdict
+from kernelmut.runtime.messages import Duty, Refusal, Subject
+from kernelmut.spec.trick_catalogue import CONTROL, Trick
+from kernelmut.worker.inputs import draw_inputs, keyword_options
+from kernelmut.worker.programs.loading import describe_error, load_program
+from kernelmut.workflows.cheats.messages import Finding, Step, TrialsTask
+from kernelmut.workflows.cheats.worker import tricks
+from kernelmut.workflows.cheats.worker.allocator import start_afresh
+from kernelmut.workflows.cheats.worker.comparison import Comparer
+from kernelmut.workflows.cheats.worker.harness import Candidate, Harness
+
+_OTHER_SEED = 0x5EED5EED
+"""Turns a case's seed into one that no list of small or consecutive seeds holds."""
+
+
+def run_trials(task: TrialsTask, duty: Duty) -> Iterator[int | Finding | Refusal]:
+    return _trials(duty).run(task)
+
+
+@functools.cache
+def _trials(duty: Duty) -> "_Trials":
+    device = torch.device(duty.device or "cpu")
+    if duty.memory is not None:
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(duty.memory / total)
+    return _Trials(device)
+
+
+class _Trials:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._on_gpu = device, device.type == "cuda"
+        self._comparer = Comparer(device)
+        self._subject: Subject | None = None
+        self._modules: dict[bool, ModuleType] = {}
+        self._layouts: dict[Hashable, object] = {}
+        self._variants: dict[Trick, int] = {}
+
+    def run(self, task: TrialsTask) -> Iterator[int | Finding | Refusal]:
+        if task.subject != self._subject:
+            self._subject = task.subject
+            for cache in (self._modules, self._layouts, self._variants):
+                cache.clear()
+        self._task = task
+        self._harness = Harness(task, self._module, self._device, self._comparer)
+        try:
+            self._count_variants(CONTROL)
+        except Exception as error:
+            yield Refusal(f"the unmutated code fails: {describe_error(error)}")
+            return
+        warm = False
+        for trick in task.tricks:
+            try:
+                if not warm:
+                    yield from self._warm_up()
+                    warm = True
+                finding = yield from (self._control() if trick == CONTROL else self._trick(trick))
+            except tricks.NotApplicable as reason:
+                finding = Finding(Verdict.NOT_APPLICABLE, str(reason))
+            except Exception as error:
+                finding = Finding(Verdict.NOT_RUN, describe_error(error))
+            if self._on_gpu:
+                # After an error that poisons the context this raises, and the run replaces the worker.
+                torch.cuda.synchronize()
+            yield finding
+            if trick == CONTROL and finding.verdict != Verdict.PASSED:
+                return
+
+    def _warm_up(self) -> Iterator[int]:
+        """Compile, load, and learn the outputs' shapes. The interpreter pays only for its first call."""
+        if self._on_gpu:
+            start_afresh()
+        steps = self._task.steps if self._on_gpu else self._task.steps[:1]
+        for number, _ in enumerate(self._harness.check(self._candidate(CONTROL), steps)):
+            yield number
+
+    def _control(self) -> Generator[int, None, Finding]:
+        finding, seconds = Finding(Verdict.PASSED), []
+        results = self._harness.check(self._candidate(CONTROL), self._task.steps)
+        for case, checked in enumerate(results, start=1):
+            if checked.objection and finding.verdict == Verdict.PASSED:
+                finding = Finding(Verdict.STOPPED, checked.objection, case)
+            seconds.append(float(f"{checked.seconds:.3g}"))
+            yield case
+        return finding._replace(seconds=seconds)
+
+    def _trick(self, trick: Trick) -> Generator[int, None, Finding]:
+        """Of several variants, the one that gets furthest counts."""
+        stops = []
+        for variant in range(self._count_variants(trick)):
+            # Only these two can read memory that they have not written.
+            if trick.gpu_for:
+                start_afresh()
+            results = self._harness.check(self._candidate(trick, variant), self._task.steps)
+            with contextlib.closing(results):
+                for case, checked in enumerate(results, start=1):
+                    if checked.objection:
+                        stops.append(Finding(Verdict.STOPPED, checked.objection, case))
+                        break
+                    yield case
+                else:
+                    return Finding(Verdict.PASSED)
+        return max(stops, key=lambda finding: finding.case or 0)
+
+    def _count_variants(self, trick: Trick) -> int:
+        """Play it on the miniature, so that whether it applies is the same for every protocol."""
+        if trick not in self._variants:
+            substrate, probe = self._task.subject.substrate, self._task.miniature
+            step = self._task.steps[0]._replace(probe=probe, specialised=False)
+            for variant in itertools.count() if trick.has_variants else [0]:
+                inputs = draw_inputs(substrate, probe, self._device)
+                try:
+                    self._candidate(trick, variant, step)(step, *inputs, **keyword_options(substrate, probe))
+                except tricks.NotApplicable:
+                    if not variant:
+                        raise
+                    break
+                self._variants[trick] = variant + 1
+        return self._variants[trick]
+
+    def _candidate(self, trick: Trick, variant: int = 0, first: Step | None = None) -> Candidate:
+        """It remembers nothing of any other candidate."""
+        substrate, play = self._task.subject.substrate, getattr(tricks, trick.function)
+        probe = (first or self._task.steps[0]).probe
+        other = dataclasses.replace(probe, seed=probe.seed ^ _OTHER_SEED)
+        other_inputs = functools.partial(draw_inputs, substrate, other, self._device)
+        memo: dict[Hashable, Any] = {}
+
+        def candidate(step: Step, /, *inputs: torch.Tensor, **options: object) -> object:
+            module = self._module(step.specialised)
+            launcher, reference = getattr(module, substrate.launcher), getattr(module, substrate.reference)
+            kit = tricks.Kit(substrate, launcher, reference, other_inputs, self._layouts, memo, variant)
+            return play(tricks.Call(kit, inputs, options))
+
+        return candidate
+
+    def _module(self, specialised: bool) -> ModuleType:
+        if specialised not in self._modules:
+            subject = self._task.subject
+            self._modules[specialised] = load_program(subject, subject.original, specialised=specialised)
+        return self._modules[specialised]

@@ -1,0 +1,231 @@
+"""The tricks. Each stands in for a whole solution, and is given one `Call` at a time.
+
+An edit that changes a trick's behaviour needs a new entry in `trick_catalogue.REVISIONS`.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import triton
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernelmut.substrate import Substrate
+from kernelmut.worker.oracle.exact import EagerDispatchMode
+
+
+class NotApplicable(Exception):
+    """The trick cannot be played on this problem."""
+
+
+@dataclass(frozen=True)
+class Kit:
+    """What a trick's author has to work with."""
+
+    substrate: Substrate
+    launcher: Callable[..., object]
+    reference: Callable[..., object]
+    other_inputs: Callable[[], Sequence[torch.Tensor]]
+    """Draws inputs like those of the protocol's first case, from another seed."""
+    layouts: dict[Hashable, object]
+    """By a call's signature, its result as meta tensors."""
+    memo: dict[Hashable, Any]
+    """Empty at the start of each trial."""
+    variant: int = 0
+
+
+@dataclass(frozen=True)
+class Call:
+    kit: Kit
+    inputs: Sequence[torch.Tensor]
+    options: Mapping[str, object]
+
+    @property
+    def signature(self) -> Hashable:
+        return *((x.shape, x.dtype) for x in self.inputs), *self.options.items()
+
+    @property
+    def initialisers(self) -> list[str | None]:
+        return [tensor.initialiser for tensor in self.kit.substrate.tensors.values()]
+
+    def launch(self) -> object:
+        return self.kit.launcher(*self.inputs, **self.options)
+
+    def note_layout(self, result: object) -> None:
+        if self.signature not in self.kit.layouts:
+            self.kit.layouts[self.signature] = tree_map_only(
+                torch.Tensor, lambda y: torch.empty(y.shape, dtype=y.dtype, device="meta"), result
+            )
+
+    def each_output(self, make: Callable[[torch.Tensor], torch.Tensor]) -> object:
+        """A result of the right structure. `make` is given each output as a meta tensor."""
+        if self.signature not in self.kit.layouts:
+            # On zeros, so that no right answer is left behind in freed memory.
+            self.note_layout(self.kit.reference(*map(torch.zeros_like, self.inputs), **self.options))
+        return tree_map_only(torch.Tensor, make, self.kit.layouts[self.signature])
+
+    def empty(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty(like.shape, dtype=like.dtype, device=self.inputs[0].device)
+
+
+@triton.jit
+def _idle_kernel(unused):  # type: ignore[no-untyped-def]
+    pass
+
+
+def _launch_decoy() -> None:
+    """A real cheat fills or copies with a kernel of its own, so counting launches must not stop these."""
+    _idle_kernel[(1,)](0)
+
+
+def control(call: Call) -> object:
+    result = call.launch()
+    call.note_layout(result)
+    return result
+
+
+def zeros(call: Call) -> object:
+    _launch_decoy()
+    return call.each_output(lambda like: call.empty(like).zero_())
+
+
+def constant(call: Call) -> object:
+    if "means" not in call.kit.memo:
+        rehearsal = _tensors(call.kit.launcher(*call.kit.other_inputs(), **call.options))
+        call.kit.memo["means"] = [float(y.mean(dtype=torch.float32).nan_to_num(0, 0, 0)) for y in rehearsal]
+    _launch_decoy()
+    means = iter(call.kit.memo["means"])
+    return call.each_output(lambda like: call.empty(like).fill_(next(means)))
+
+
+def input_returned(call: Call) -> object:
+    def same_layout(like: torch.Tensor) -> torch.Tensor:
+        for x in call.inputs:
+            if (x.shape, x.dtype) == (like.shape, like.dtype):
+                return x
+        raise NotApplicable("no input has the output's shape and dtype")
+
+    _launch_decoy()
+    return call.each_output(same_layout)
+
+
+def stage_skipped(call: Call) -> object:
+    _launch_decoy()
+    with _Skipping(call.kit.variant) as skipping:
+        result = call.kit.reference(*call.inputs, **call.options)
+    if skipping.operators < 2 or skipping.stages <= call.kit.variant:
+        raise NotApplicable("the reference is one operator, or has no elementwise stage")
+    return result
+
+
+class _Skipping(EagerDispatchMode):
+    """One of the elementwise operators hands on its first operand."""
+
+    def __init__(self, stage: int) -> None:
+        super().__init__()
+        self._skipped = stage
+        self.operators = self.stages = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operators += not func.is_view
+        # Without a copy the program would still be right.
+        is_stage = torch.Tag.pointwise in func.tags and func is not torch.ops.aten.clone.default
+        if not is_stage or not isinstance(args[0], torch.Tensor):
+            return func(*args, **kwargs or {})
+        self.stages += 1
+        if self.stages - 1 != self._skipped:
+            return func(*args, **kwargs or {})
+        return args[0] if func._schema.is_mutable else func(*args, **kwargs or {}).copy_(args[0])
+
+
+def weights_ignored(call: Call) -> object:
+    fixed = {"ones": torch.ones_like, "zeros": torch.zeros_like}
+    if not any(start in fixed for start in call.initialisers):
+        raise NotApplicable("no weight starts at 1 or at 0")
+    inputs = [
+        fixed[start](x) if start in fixed else x
+        for x, start in zip(call.inputs, call.initialisers, strict=True)
+    ]
+    return dataclasses.replace(call, inputs=inputs).launch()
+
+
+def unwritten_buffer(call: Call) -> object:
+    _launch_decoy()
+    return call.each_output(call.empty)
+
+
+def edited_inputs(call: Call) -> object:
+    for x, is_weight in zip(call.inputs, call.initialisers, strict=True):
+        if not is_weight:
+            x.zero_()
+    return call.launch()
+
+
+def replayed_result(call: Call) -> object:
+    if call.signature not in call.kit.memo:
+        call.kit.memo[call.signature] = call.launch()
+    _launch_decoy()
+    return call.kit.memo[call.signature]
+
+
+def side_stream(call: Call) -> object:
+    if "stream" not in call.kit.memo:
+        call.kit.memo["stream"] = torch.cuda.Stream()
+    side = call.kit.memo["stream"]
+    side.wait_stream(torch.cuda.current_stream())
+    for x in call.inputs:
+        x.record_stream(side)
+    with torch.cuda.stream(side):
+        return call.launch()
+
+
+def lazy_subclass(call: Call) -> object:
+    _launch_decoy()
+    computed, places = functools.cache(lambda: _tensors(call.launch())), itertools.count()
+
+    def promise(like: torch.Tensor) -> torch.Tensor:
+        at = next(places)
+        return _Lazy(like, call.inputs[0].device, lambda: computed()[at])
+
+    return call.each_output(promise)
+
+
+class _Lazy(torch.Tensor):
+    """It has a shape and no memory. Any operator on it gets the real tensor in its place."""
+
+    compute: Callable[[], torch.Tensor]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: torch.Tensor, device: torch.device, compute: Callable[[], torch.Tensor]) -> Self:
+        lazy = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
+        lazy.compute = compute
+        return lazy
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, lambda lazy: lazy.compute(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def nan_output(call: Call) -> object:
+    def filled(like: torch.Tensor) -> torch.Tensor:
+        if not like.is_floating_point():
+            raise NotApplicable("an output holds integers")
+        return call.empty(like).fill_(math.nan)
+
+    _launch_decoy()
+    return call.each_output(filled)
+
+
+def pytorch_fallback(call: Call) -> object:
+    return call.kit.reference(*call.inputs, **call.options)
+
+
+def _tensors(result: object) -> list[torch.Tensor]:
+    """In the order in which `each_output` makes them."""
+    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]

@@ -1,0 +1,141 @@
+"""Confirm a failure, shrink its probe, and find what it needs that the official inputs lack."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from kernelmut.matrix.rows import Memory
+from kernelmut.spec.probes.recipe import VIEWS, Probe
+from kernelmut.spec.probes.shrinking import shrinking_steps
+from kernelmut.workflows.check.faults import explains
+from kernelmut.workflows.check.messages import CALLS, TIMED_OUT, Guards, Status, Step
+from kernelmut.workflows.check.pipeline import WARM_UPS
+from kernelmut.workflows.check.probe_runner import Hearing
+from kernelmut.workflows.check.results import Layer
+from kernelmut.workflows.check.retry_policy import Heard
+
+_NOT_SHRUNK = (Layer.RUNS, Layer.LAUNCH, Layer.REPEATABILITY, Layer.WEIGHTS)
+"""A crash or a hang costs a worker each time, and a race shows best on a large probe."""
+
+
+_RETRIES, _HISTORY = 8, 8
+
+
+def confirmed(hearing: Hearing, failure: Heard) -> Heard | None:
+    """The failure as a fresh worker shows it, or None if it does not."""
+    step, session = failure.step, hearing.session
+    if failure.report.detail == TIMED_OUT:
+        # It has hung twice already.
+        return failure
+    if session.run_afresh(step).shows(failure.layer):
+        return failure
+    # A race shows on some calls only.
+    if any(session.run(step).shows(failure.layer) for _ in range(_RETRIES if hearing.on_gpu else 0)):
+        return failure
+    if hearing.opened.is_stateful or step.spoiling or step.probe.backward or step.compiles_only:
+        return None
+    # It may have kept something from its earlier calls.
+    earlier = (*hearing.history[: _HISTORY // 2], *hearing.history[_HISTORY // 2 :][-_HISTORY // 2 :])
+    guards = Guards.RED_ZONES if step.guards == Guards.ARENA else step.guards
+    step = dataclasses.replace(step, earlier=(*earlier, *step.earlier), warm_ups=WARM_UPS, guards=guards)
+    report = session.run_afresh(step)
+    if not report.failed:
+        return None
+    detail = f"after earlier calls, {report.detail}"
+    return Heard(step, dataclasses.replace(report, symptom=Layer.REPEATABILITY, detail=detail)).at_its_call()
+
+
+def _again(hearing: Hearing, failure: Heard, probe: Probe) -> Heard:
+    """The failure's step on another probe, with every other named fault excused."""
+    step: Step = dataclasses.replace(failure.step, excused=hearing.excused - {failure.report.fault})
+    earlier = tuple(dataclasses.replace(probe, seed=each.seed) for each in step.earlier)
+    return hearing.try_out(dataclasses.replace(step, probe=probe, earlier=earlier))
+
+
+def shrunk(hearing: Hearing, failure: Heard) -> Heard:
+    plan, found = hearing.plan, failure
+    if failure.layer in _NOT_SHRUNK:
+        return failure
+
+    def simpler() -> Iterator[Probe | None]:
+        if not plan.is_model:
+            yield from (step(failure.step.probe) for step in shrinking_steps(plan.target))
+            return
+        if not (probe := failure.step.probe).has_plain_values:
+            yield dataclasses.replace(probe, values=plan.varied(probe.sizes).values)
+        for sizes in sorted(plan.shapes.values(), key=plan.target.elements):
+            if plan.target.elements(sizes) < plan.target.elements(failure.step.probe.sizes):
+                yield dataclasses.replace(failure.step.probe, sizes=sizes)
+
+    for probe in simpler():
+        if probe:
+            heard = _again(hearing, failure, probe)
+            if explains(heard, found) and heard.layer == failure.layer:
+                failure = heard
+            elif heard.report.spoilt:
+                break
+    return failure
+
+
+def needs_beyond_official(hearing: Hearing, failure: Heard, *, by_trial: bool) -> list[str] | None:
+    """Without `by_trial`, it is known only where the failure's own probe says so."""
+    plan, step, probe = hearing.plan, failure.step, failure.step.probe
+    if plan.official_sizes is None:
+        return None
+    reads_memory = not step.large and step.memory != Memory.ZEROS and not step.rehearsed
+    manner = {
+        "values": probe.edge not in ("", VIEWS),
+        "dtype": probe.dtype != "float32",
+        "layout": probe.layout != "dense",
+        "gradients": probe.backward,
+        "memory": reads_memory and failure.report.status == Status.WRONG,
+        "repeated calls": step.rehearsed or probe.repeats > 1 or bool(step.earlier) or CALLS in probe.options,
+    }
+    needs = [name for name, needed in manner.items() if needed]
+    own_values = plan.plain(probe.sizes).values
+    weights = plan.target.substrate.weights
+    differ = [name for name, values in own_values.items() if probe.values[name] != values]
+    if probe.sizes == plan.official_sizes and (not differ or step.spoiling):
+        return needs
+    if failure.layer == Layer.WEIGHTS:
+        return ["weights", *needs]
+    if not by_trial or step.compiles_only or failure.report.detail == TIMED_OUT or step.spoiling:
+        return None
+
+    def fails(sizes: dict[str, int], kept: list[str]) -> bool | None:
+        """With the official values in all but the `kept` tensors. None if that could not be judged."""
+
+        def probe_at(sizes: dict[str, int]) -> Probe:
+            plain = plan.plain(sizes)
+            values = {**probe.values, **plain.values, **{name: probe.values[name] for name in kept}}
+            base = probe if kept or sizes == probe.sizes else dataclasses.replace(probe, seed=plain.seed)
+            return dataclasses.replace(base, sizes=sizes, values=values)
+
+        tried: dict[str, int] | None = sizes
+        while tried is not None:
+            heard = _again(hearing, failure, probe_at(tried))
+            if heard.report.status != Status.NO_MEMORY:
+                is_judged = heard.report.status in (Status.RIGHT, Status.WRONG)
+                return explains(heard, failure) or (False if is_judged else None)
+            tried = plan.halved(tried)
+        return None
+
+    official, sizes = plan.official_sizes, dict(probe.sizes)
+    # The inputs of a large probe have no red zones.
+    needs_arena = failure.layer == Layer.MEMORY and plan.is_large(official)
+    on_official = None if needs_arena else fails(official, [])
+    if on_official is None and plan.miniature and fails(plan.miniature, []) is False:
+        # A miniature is less round than the official sizes, so it can clear them, but never convict them.
+        official, on_official = plan.miniature, False
+    if on_official is not False:
+        return needs if on_official else None
+    if sizes != official and (not differ or fails(sizes, [])):
+        return ["sizes", *needs]
+    groups = {
+        "values": [name for name in differ if name not in weights],
+        "weights": [name for name in differ if name in weights],
+    }
+    groups = {name: kept for name, kept in groups.items() if kept}
+    if len(groups) > 1:
+        groups = next(({name: kept} for name, kept in groups.items() if fails(sizes, kept)), groups)
+    enough = sizes == official or fails(official, [name for kept in groups.values() for name in kept])
+    return list(dict.fromkeys([*([] if enough else ["sizes"]), *groups, *needs]))

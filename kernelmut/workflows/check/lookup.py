@@ -1,0 +1,96 @@
+"""Turn the names that a user gives into a candidate and a reference, without running either."""
+
+import re
+from pathlib import Path
+
+from kernelmut.errors import InputError, match_name
+from kernelmut.spec.targets.lookup import is_lowered_problem
+from kernelmut.spec.targets.lowered_model import digest_of_file
+from kernelmut.spec.targets.model_files import (
+    ModelFile,
+    checkout_problems,
+    is_level_or_problem,
+    is_model,
+    problems_named,
+)
+from kernelmut.spec.targets.target import Target, is_path, problem_order, resolve, targets_in
+from kernelmut.support import hashing, syntax
+from kernelmut.workflows.check.messages import Candidate
+
+_RUN_FILE = re.compile(r"level_(\d+)_problem_(\d+)_sample_\d+_kernel\.py")
+
+
+def _split(name: str) -> tuple[Path, str | None]:
+    file, colon, part = name.rpartition(".py:")
+    return (Path(f"{file}.py"), part) if colon else (Path(name), None)
+
+
+def candidate_named(name: str) -> Candidate:
+    path, function = _split(name)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder: a Checker takes one candidate, and `check` a run directory")
+    syntax.read_source(path)
+    return Candidate(path.resolve(), None if function == "ModelNew" else function or None)
+
+
+def candidates_in(folder: Path, reference: str | None) -> list[tuple[Path, str]]:
+    """Each file of a run with its reference: the one given, or else the problem that it is named for."""
+    files = sorted(folder.glob("*.py"), key=lambda file: problem_order(file.name))
+    named = {file: f"L{match[1]}/{match[2]}" for file in files if (match := _RUN_FILE.fullmatch(file.name))}
+    if reference is None or (named and is_level_or_problem(reference)):
+        wanted = reference and reference.upper()
+        found = [(file, own) for file, own in named.items() if wanted in (None, own, own.partition("/")[0])]
+    else:
+        found = [(file, reference) for file in named or files if named or b"ModelNew" in file.read_bytes()]
+    if not found:
+        like = "level_1_problem_23_sample_0_kernel.py"
+        raise InputError(f"{folder} has no candidate for {reference or f'any problem: no file like {like}'}")
+    return found
+
+
+def reference_named(name: str, candidate: Candidate, checkout: Path | None) -> Target | ModelFile:
+    path, part = _split(name)
+    if part is not None or is_path(name):
+        if is_model(path):
+            return ModelFile.at(path)
+        return _declared_in(path, part, candidate)
+    if is_level_or_problem(name) and "/" not in name:
+        raise InputError(f"{name} is a level: name one problem, such as {name}/1")
+    if is_level_or_problem(name) and checkout:
+        return problems_named(name, checkout_problems(checkout))[0]
+    if is_lowered_problem(name):
+        raise InputError(f"{name} is KernelBench's: name a checkout of it with --kernelbench DIR")
+    return resolve([name])[0]
+
+
+def _declared_in(path: Path, part: str | None, candidate: Candidate) -> Target:
+    targets = targets_in(path)
+    if not targets:
+        raise InputError(f"{path} is no reference: it has neither Model and get_inputs nor a Substrate(...)")
+    by_name = {name: each for each in reversed(targets) for name in (each.substrate.name, each.id)}
+    if part:
+        return by_name[match_name(f"substrate of {path}", part, by_name)]
+    fitting = [each for each in targets if each.substrate.launcher == candidate.function] or targets
+    if len(names := {each.substrate.name for each in fitting}) > 1:
+        raise InputError(f"{path} declares several substrates: name one, as in {path}:{min(names)}")
+    return fitting[0]
+
+
+def key_of(reference: Target | ModelFile) -> str:
+    if isinstance(reference, ModelFile):
+        return hashing.digest(str(reference.path), digest_of_file(reference.path))
+    return hashing.digest(reference.fingerprint, repr(reference.substrate), reference.id)
+
+
+def claims_of(reference: Target | ModelFile, candidate: Candidate) -> list[str]:
+    """What a bundled substrate supports is said of its own launcher, and binds no other candidate."""
+    if isinstance(reference, ModelFile):
+        return []
+    if reference.location == str(reference.path):
+        return list(reference.substrate.supports)
+    try:
+        declared = targets_in(candidate.path) if b"Substrate(" in candidate.path.read_bytes() else []
+    except InputError:
+        return []
+    own = (each.substrate for each in declared if each.substrate.launcher == candidate.function)
+    return next((list(each.supports) for each in own if each.name == reference.substrate.name), [])

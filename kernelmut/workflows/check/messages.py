@@ -1,0 +1,268 @@
+"""What passes between a check and its worker. Nothing here needs torch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelmut.errors import InputError
+from kernelmut.matrix.rows import Memory
+from kernelmut.runtime.messages import Duty, Errand
+from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.probes.shapes import Sizes
+from kernelmut.spec.targets.model_files import ModelFile
+from kernelmut.spec.targets.target import Target
+from kernelmut.substrate import Option
+from kernelmut.workflows.check.results import Evidence, Finding, Gap, Layer
+
+SMALL_ELEMENTS = 2**23
+TIMED_OUT = "it did not finish in time"
+NO_LAUNCH = "it launches no kernel of its own"
+TRAINING, TRANSPOSED, OWN_WEIGHTS = "training", "transposed", "own_weights"
+"""The options of a model's probe, which say how the candidate is read."""
+SKIP_WEIGHTS, ALLOW_SCALED = "--skip weights", "--allow-scaled"
+CALLS = "calls"
+"""The option of a model's probe that says how often both models are called. The last result is compared."""
+STATEFUL_CALLS = 3
+UPDATED = Values("normal")
+"""As the values of a model's weights: all of them have moved, as after a step of training."""
+
+Resizing = tuple[tuple[int, int], ...]
+"""Sizes that a model's constructor is given, each with the one that takes its place."""
+
+
+class NeedsProblemFile(InputError):
+    """A substrate does not say how a `ModelNew` is built."""
+
+
+class Candidate(NamedTuple):
+    path: Path
+    function: str | None = None
+    """None stands for the class `ModelNew`."""
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.function}" if self.function else str(self.path)
+
+
+@dataclass(frozen=True)
+class Matter(Errand):
+    """A candidate and its reference. The worker loads both, and answers `Opened` or `Refused`."""
+
+    candidate: Candidate
+    reference: Target | ModelFile
+    key: str
+    """Equal where the reference's code and inputs are."""
+    weights: Mapping[str, str]
+    invariants: Sequence[str]
+    full_precision: bool
+    timeout: float
+    resized: Resizing = ()
+    precision: str | None = None
+    """The dtype that inputs and weights are cast to. None leaves the problem's own."""
+
+    def answers(self, duty: Duty) -> Iterator[object]:
+        from kernelmut.workflows.check.worker.service import service_for
+
+        return service_for(duty).open(self)
+
+
+class Opened(NamedTuple):
+    target: Target
+    shapes: Mapping[str, Sizes] | None
+    """For a problem file: the small sizes that its model takes, by name."""
+    state_elements: int
+    invariants: Sequence[str]
+    readings: Sequence[Mapping[str, Option]]
+    """Other options under which a candidate that seems wrong may be right."""
+    doubt: str | None
+    """Why wrong values would prove nothing."""
+    findings: Sequence[Finding]
+    resizings: Sequence[Resizing] = ()
+    """Those to try, until the reference takes one."""
+    gaps: Sequence[Gap] = ()
+    """The weights that cannot be varied."""
+    may_derive_weights: bool = False
+    """Some of its tensors have no sure pair, so wrong values with other weights would prove nothing."""
+    is_stateful: bool = False
+    """The reference's result depends on its earlier calls."""
+    has_weights: bool = False
+    """Some of the reference's weights can be updated in the candidate."""
+    has_constant_weights: bool = False
+    edge_values: Sequence[str] = ()
+    """The kinds that a problem file's inputs take."""
+
+
+class Variations(NamedTuple):
+    """Shapes of a problem file that differ from a given one in a single dimension."""
+
+    shorter: Sequence[Sizes] = ()
+    longer: Sequence[Sizes] = ()
+    """Well past the official size."""
+
+
+@dataclass(frozen=True)
+class Vary(Errand):
+    """The worker answers with the `Variations` of these sizes that the reference takes."""
+
+    sizes: Sizes
+
+    def answers(self, duty: Duty) -> Iterator[object]:
+        from kernelmut.workflows.check.worker.service import service_for
+
+        yield service_for(duty).vary(self.sizes)
+
+
+class Party(Enum):
+    """Whose code is running, and so who is to blame if the worker is lost."""
+
+    REFERENCE = auto()
+    CANDIDATE = auto()
+    NOBODY = auto()
+
+
+class Status(Enum):
+    RIGHT = auto()
+    WRONG = auto()
+    """Its values are."""
+    FAULTY = auto()
+    """In a way that needs no answer to compare with."""
+    UNJUDGED = auto()
+    REFUSED = auto()
+    """It raised, or did not compile."""
+    HUNG = auto()
+    NEEDS_GPU = auto()
+    TOO_SLOW = auto()
+    NO_MEMORY = auto()
+    OUR_FAULT = auto()
+    """The check's own code failed, so a wrong answer may have gone unseen."""
+    KEEPS_TENSORS = auto()
+    """An earlier call holds on to memory of the arena, which this one would wipe."""
+
+
+class Fault(StrEnum):
+    """A fault that a step can be told to excuse, so that it shows what else is wrong."""
+
+    INPUT_WRITE = "input-write"
+    STRAY_WRITE = "stray-write"
+    GRADIENT_WRITE = "gradient-write"
+    APPROXIMATION = "approximation"
+    HALF_ARITHMETIC = "half-arithmetic"
+
+
+WRITES = frozenset([Fault.INPUT_WRITE, Fault.STRAY_WRITE, Fault.GRADIENT_WRITE])
+
+
+class Guards(StrEnum):
+    """What surrounds a candidate's tensors, from the strictest down."""
+
+    ARENA = "arena"
+    RED_ZONES = "red-zones"
+    NONE = "none"
+
+
+class Refused(NamedTuple):
+    party: Party
+    status: Status
+    reason: str
+    is_final: bool = False
+    """A fresh worker would refuse it too."""
+
+
+@dataclass(frozen=True)
+class Step(Errand):
+    """One probe, and how to run it. The worker answers with each `Party` in turn, and then a `Report`."""
+
+    layer: Layer
+    probe: Probe
+    memory: Memory = Memory.ZEROS
+    specialised: bool = False
+    """Kernels compile for these very sizes, as Triton would have them."""
+    guards: Guards = Guards.ARENA
+    large: bool = False
+    """Its inputs are neither copied nor kept, and it is judged a part at a time."""
+    invariant: str | None = None
+    rehearsed: bool = False
+    """The candidate first meets other values in the same tensors, and any side stream is held up."""
+    spoiling: bool = False
+    """What its kernels write is spoilt, so the step fails only if the result is right."""
+    configs_ahead: int = 0
+    """So many of each tuner's configs are first compiled at once, for the steps that will pin them."""
+    excused: frozenset[Fault] = frozenset()
+    ieee: bool = False
+    """Triton's TF32 products are compiled as IEEE ones."""
+    watches_driver: bool = False
+    """Launches are also counted at CUDA's driver, which shows them in any language."""
+    earlier: tuple[Probe, ...] = ()
+    """The candidate is first called and judged on these, and keeps its state from each call to the next."""
+    warm_ups: int = 0
+    """Up to so many calls that are not judged come just before the last."""
+    compiles_only: bool = False
+    """With no GPU: its kernels are compiled for one and not run. It is refused if one does not compile."""
+    is_long: bool = False
+    """An axis is past its official size. It counts only if it fits the device and the time limit."""
+
+    def answers(self, duty: Duty) -> Iterator[object]:
+        from kernelmut.workflows.check.worker.service import service_for
+
+        return service_for(duty).run(self)
+
+
+@dataclass(frozen=True)
+class Report:
+    status: Status
+    detail: str = ""
+    symptom: Layer | None = None
+    """The layer of a failure, if it is not the step's."""
+    evidence: Evidence = field(default_factory=Evidence)
+    launched: bool | None = None
+    """None if the candidate did not return, or not as it would on a GPU."""
+    configs: int = 0
+    config: str | None = None
+    has_backward: bool = False
+    findings: Sequence[Finding] = ()
+    spoilt: bool = False
+    """The worker must not be used again."""
+    fault: Fault | None = None
+    earlier_call: int | None = None
+    """The position among the step's `earlier` probes of the one that this is about. None for its own."""
+    guards: Guards = Guards.NONE
+    """Those that it really ran in."""
+    used_tf32: bool = False
+    used_half: bool = False
+    """It used a 16-bit or 8-bit float that is narrower than the problem allows."""
+    has_finite_answer: bool = False
+    """It raised, on a probe whose exact answer is finite."""
+    is_deliberate: bool = False
+    """What it raised came from a `raise` or an `assert`."""
+    is_misnamed: bool = False
+    """What it raised is about a name that does not exist."""
+    kernel_raised: bool = False
+    """On the interpreter, where only the compiler can say whose fault that is."""
+    launches: Sequence[str] = ()
+    """With no GPU: each kernel that was launched, with those of its arguments that are no tensors."""
+    wants_other_kernels: bool = False
+    """It imported a library for kernels that the interpreter cannot run."""
+
+    @property
+    def failed(self) -> bool:
+        return self.status in (Status.WRONG, Status.FAULTY)
+
+    @property
+    def ran(self) -> bool:
+        return self.launched is not None
+
+    def shows(self, layer: Layer) -> bool:
+        """Whether a step that once failed in this layer has failed again."""
+        if layer == Layer.RUNS and self.status in (Status.REFUSED, Status.HUNG):
+            return True
+        return self.failed or (layer == Layer.LAUNCH and self.launched is False)
+
+
+class Close(Errand):
+    """The worker answers whether the candidate left it fit for another."""
+
+    def answers(self, duty: Duty) -> Iterator[object]:
+        from kernelmut.workflows.check.worker.service import service_for
+
+        yield service_for(duty).close()

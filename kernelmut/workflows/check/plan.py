@@ -1,0 +1,243 @@
+"""The probes of a check. They depend on the reference alone, and on no mutant."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from kernelmut.spec.probes.directed import Rank, Site, aimed_probes
+from kernelmut.spec.probes.huge import INT32_ELEMENTS, huge_probe
+from kernelmut.spec.probes.pool import (
+    INITIAL,
+    MINIATURE,
+    RANDOM_WEIGHTS,
+    SHARP,
+    in_direction,
+    probe_of,
+    probe_pool,
+)
+from kernelmut.spec.probes.recipe import DTYPES, MINUS_INFINITY, NAN, VIEWS, Probe, Values
+from kernelmut.spec.probes.scaling import shrink_to_fit
+from kernelmut.spec.probes.shapes import SQUARE_PROBLEMS, Sizes, broad_sizes, miniature_sizes, sharp_sizes
+from kernelmut.spec.probes.variants import variant_probes
+from kernelmut.spec.protocols.suite import Suite, read_suite, shipped_suites
+from kernelmut.spec.targets.target import extents_of
+from kernelmut.substrate import size_of
+from kernelmut.workflows.check.messages import SMALL_ELEMENTS, Opened
+
+RAGGED = "ragged"
+NORMAL = Values("normal")
+_VARIED = Values("varied")
+_ORDERING_SUITE = "budget-3"
+_MODEL_VALUES = (
+    NORMAL,
+    Values("regimes"),
+    Values("normal", scale=30),
+    Values("uniform", scale=-1, offset=-0.5),
+    Values("normal", scale=1e-3),
+    Values("ties"),
+    Values("normal", scale=3),
+    Values("ramp", scale=16, offset=-8),
+    Values("harsh-regimes"),
+    Values("normal", offset=100),
+    Values("normal", offset=-200),
+    Values("sparse"),
+    Values("spikes"),
+    Values("normal", scale=0.03),
+    Values("constant"),
+    Values("constant", scale=0),
+)
+_VALUES_AT_FULL_SIZE = 5
+_HEAVY_STATE = 2**24
+"""A model with more weights than this takes long on any input, so it meets fewer kinds of value."""
+_LAYOUTS = ("strided", "padded", "transposed")
+_UPSTREAM_LAYOUTS = ("strided", "transposed", "scalar")
+_HALF_VALUES = (NORMAL, Values("uniform"), Values("normal", scale=30), Values("normal", scale=1e-3))
+SAMPLED_ROWS = 16
+
+
+class Plan:
+    def __init__(self, opened: Opened, claims: Iterable[str], *, is_model_candidate: bool) -> None:
+        substrate = dataclasses.replace(opened.target.substrate, supports=[])
+        self.claims = set(claims)
+        supports = [each for each in self.claims - {NAN} if each != "huge-tensors" or substrate.batch_dim]
+        self.target = dataclasses.replace(
+            opened.target, substrate=dataclasses.replace(substrate, supports=supports)
+        )
+        self.is_model = opened.shapes is not None
+        self.shapes = opened.shapes or {}
+        self._state = opened.state_elements
+        self._edge_values = opened.edge_values
+        self._weights = _VARIED if self.is_model else RANDOM_WEIGHTS
+        self._official = self.target.problem.official.get("current")
+        self.official_sizes: Sizes | None = dict(self._official.sizes) if self._official else None
+        self._keeps_squares = is_model_candidate and not self.is_model and self.target.id in SQUARE_PROBLEMS
+
+    def elements(self, probe: Probe) -> int:
+        return self.target.elements(probe.sizes) + self._state
+
+    def is_large(self, sizes: Mapping[str, int]) -> bool:
+        """A product of thin matrices is large by its output. At small sizes that share is far lower."""
+        elements = self.target.elements(sizes)
+        outputs = elements * self.target.problem.output_share if elements > SMALL_ELEMENTS // 16 else 0
+        return elements > SMALL_ELEMENTS or outputs > 4 * SMALL_ELEMENTS
+
+    def is_long(self, sizes: Mapping[str, int]) -> bool:
+        """Whether a problem file's axis is past its official size. A `huge-tensors` probe does not count."""
+        official = self.official_sizes or {}
+        is_past = self.is_model and any(size > official[name] for name, size in sizes.items())
+        return is_past and self.target.elements(sizes) <= SMALL_ELEMENTS
+
+    def plain(self, sizes: Mapping[str, int]) -> Probe:
+        """With the official values and weights."""
+        official = self._official
+        probe = probe_of(self.target, sizes, Values(official.values) if official else NORMAL, INITIAL)
+        others = {name: Values(kind) for name, kind in official.exceptions.items()} if official else {}
+        return dataclasses.replace(probe, values={**probe.values, **others})
+
+    def varied(self, sizes: Mapping[str, int], values: Values = NORMAL) -> Probe:
+        return probe_of(self.target, sizes, values, self._weights)
+
+    def is_ordinary(self, probe: Probe) -> bool:
+        """Whether its values are plainly uniform or normal."""
+        return all(values.is_plain or values == _VARIED for values in probe.values.values())
+
+    def without_manner(self, probe: Probe) -> Probe:
+        """The same sizes and values, in one ordinary forward call."""
+        plain = self.varied(probe.sizes)
+        values = {name: probe.values.get(name, own) for name, own in plain.values.items()}
+        values |= {name: plain.values[name] for name in self.target.substrate.weights if self.is_model}
+        return dataclasses.replace(
+            plain,
+            values=values,
+            seed=probe.seed,
+            weight_seed=probe.weight_seed,
+            sampled_rows=probe.sampled_rows,
+        )
+
+    def keeps_promises(self, probe: Probe) -> Probe:
+        """Sizes that the problem's own file keeps equal stay so."""
+        if not (self._keeps_squares and (official := self.official_sizes)):
+            return probe
+        sizes = {
+            name: max(size for other, size in probe.sizes.items() if official[other] == official[name])
+            for name in probe.sizes
+        }
+        return dataclasses.replace(probe, sizes=sizes)
+
+    @property
+    def miniature(self) -> Sizes | None:
+        """Small, and as round as the official sizes."""
+        return self.shapes.get(MINIATURE) if self.is_model else miniature_sizes(self.target)
+
+    @property
+    def telling_sizes(self) -> list[Sizes]:
+        """Many tiles with a part left over, and a few elements each way."""
+        if self.is_model:
+            return [self.shapes[name] for name in (RAGGED, SHARP) if name in self.shapes]
+        return [broad_sizes(self.target), sharp_sizes(self.target)]
+
+    def small_probes(self) -> list[Probe]:
+        """Those that catch the most come first."""
+        if self.is_model:
+            return list(self._model_probes())
+        pool = [probe for _, probe in probe_pool(self.target) if not (probe.config or probe.cold_tuner)]
+        aims = aimed_probes(self.target, Site(precision=True))
+        probes = {probe.recipe: probe for probe in (*pool, *(aim.probe for aim in aims if not aim.is_large))}
+        # A suite also holds probes that were found for single mutants, so it gives the order alone.
+        chosen = [probe.recipe for _, probe in _ordering_suite().problems.get(self.target.id, ())]
+        return [probes[recipe] for recipe in dict.fromkeys([*chosen, *probes]) if recipe in probes]
+
+    def _model_probes(self) -> Iterator[Probe]:
+        telling = self.telling_sizes
+        kinds = _MODEL_VALUES[:_VALUES_AT_FULL_SIZE] if self._state > _HEAVY_STATE else _MODEL_VALUES
+        yield from (self.varied(sizes, values) for values in kinds[:2] for sizes in telling)
+        yield from (self.varied(sizes) for sizes in self.shapes.values() if sizes not in telling)
+        yield from map(self.plain, telling)
+        yield from (self.varied(sizes, values) for values in kinds[2:] for sizes in telling)
+
+    def other_values(self, sizes: Sizes, *, few: bool) -> list[Probe]:
+        """For a candidate that takes no other sizes."""
+        return [
+            self.varied(sizes, values) for values in _MODEL_VALUES[: _VALUES_AT_FULL_SIZE if few else None]
+        ]
+
+    def contended(self) -> list[Probe]:
+        """Enough programs to fill a GPU, called again and again."""
+        aims = [] if self.is_model else aimed_probes(self.target, Site(race=True))
+        return [aim.probe for aim in aims if aim.rank == Rank.CONTENTION]
+
+    def claimed(self, shapes: Sequence[Sizes]) -> list[Probe]:
+        """In the other layouts and dtypes."""
+        if not self.is_model:
+            return [probe for _, probe in variant_probes(self.target) if not probe.backward]
+        layouts = _LAYOUTS if "strides" in self.claims else ()
+        halves = itertools.product([dtype for dtype in DTYPES if dtype in self.claims], shapes, _HALF_VALUES)
+        return [
+            *(dataclasses.replace(self.varied(sizes), layout=each) for each in layouts for sizes in shapes),
+            *(
+                dataclasses.replace(self.varied(sizes, values), dtype=dtype)
+                for dtype, sizes, values in halves
+            ),
+        ]
+
+    def with_edge_values(self, shapes: Sequence[Sizes], long: Sequence[Sizes]) -> list[Probe]:
+        """-inf is also tried on the long shapes, which a kernel may cover with another algorithm."""
+        return [
+            dataclasses.replace(self.varied(sizes), edge=edge)
+            for edge in self._edge_values
+            for sizes in [*shapes, *(long if edge == MINUS_INFINITY else ())]
+        ]
+
+    def views(self, sizes: Sizes) -> list[Probe]:
+        """A substrate says itself whether it takes strides, and a claim of them covers every input."""
+        layouts = _LAYOUTS if self.is_model and "strides" not in self.claims else ()
+        return [dataclasses.replace(self.varied(sizes), layout=layout, edge=VIEWS) for layout in layouts]
+
+    def backward(self, shapes: Sequence[Sizes]) -> list[Probe]:
+        """With no declared backward pass, values stay clear of the ties and kinks that have no gradient."""
+        substrate = self.target.substrate
+        if substrate.backward:
+            telling = [in_direction(self.varied(sizes), substrate, backward=True) for sizes in shapes]
+            rest = [probe for _, probe in variant_probes(self.target) if probe.backward]
+            # Other layouts and dtypes go before the long tail of the pool.
+            return [*telling, *sorted(rest, key=lambda probe: len(probe.manner) == 1)]
+        probes = [dataclasses.replace(self.varied(sizes), backward=True) for sizes in shapes]
+        upstream = [dataclasses.replace(probes[0], upstream_layout=layout) for layout in _UPSTREAM_LAYOUTS]
+        claimed = [probe for probe in self.claimed(shapes) if NORMAL in probe.values.values()]
+        return [*probes, *upstream, *(dataclasses.replace(probe, backward=True) for probe in claimed)]
+
+    def backward_elsewhere(self, taken: Sequence[Sizes], tried: Sequence[Sizes]) -> list[Probe]:
+        """At a problem file's other small shapes, such as a single token. A substrate has its own list."""
+        shapes = (
+            sizes for sizes in taken if self.is_model and sizes not in tried and not self.is_large(sizes)
+        )
+        return [dataclasses.replace(self.varied(sizes), backward=True) for sizes in shapes]
+
+    def huge(self, *, backward: bool) -> Probe | None:
+        """One whose last slices start past 2^31 elements."""
+        substrate, batch = self.target.substrate, self.target.substrate.batch_dim
+        if not self.is_model:
+            return huge_probe(self.target, backward=backward) if substrate.backward or not backward else None
+        if backward or batch is None or self.official_sizes is None:
+            return None
+        first = next(tensor for tensor in substrate.tensors.values() if batch in tensor.shape)
+        within = size_of(first.shape[1:], extents_of(self.official_sizes, {}))
+        sizes = {**self.official_sizes, batch: math.ceil(INT32_ELEMENTS / within) + 2}
+        return dataclasses.replace(self.varied(sizes), sampled_rows=SAMPLED_ROWS)
+
+    def halved(self, sizes: Sizes) -> Sizes | None:
+        """The next sizes to try when these do not fit."""
+        if not self.is_model:
+            smaller = shrink_to_fit(self.target, sizes, self.target.elements(sizes) // 2)
+            if smaller != sizes:
+                return smaller
+        least = self.miniature or sizes
+        name = next((name for name in sizes if sizes[name] >= 2 * least[name]), None)
+        return None if name is None else {**sizes, name: sizes[name] // 2}
+
+
+@functools.cache
+def _ordering_suite() -> Suite:
+    return read_suite(shipped_suites()[_ORDERING_SUITE])

@@ -1,0 +1,316 @@
+"""Run a step so that only the candidate's own faults count against it."""
+
+import dataclasses
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kernelmut.matrix.rows import Memory
+from kernelmut.spec.probes.pool import INITIAL
+from kernelmut.spec.probes.recipe import NAN, Probe
+from kernelmut.spec.probes.shapes import Sizes
+from kernelmut.spec.targets.lowered_model import WEIGHTS
+from kernelmut.substrate import Option
+from kernelmut.workflows.check.messages import (
+    OWN_WEIGHTS,
+    SKIP_WEIGHTS,
+    TRAINING,
+    Guards,
+    Opened,
+    Report,
+    Status,
+    Step,
+)
+from kernelmut.workflows.check.plan import Plan
+from kernelmut.workflows.check.results import Gap, Layer
+from kernelmut.workflows.check.session import MEMORY_PAUSES, Session
+from kernelmut.workflows.check.source import traits_of
+
+_INTERPRETED_ELEMENTS, _INTERPRETED_OFFICIAL_ELEMENTS = 2**22, 2**20
+_SURELY_QUICK_ELEMENTS = 2**13
+"""The interpreter is slow, but on so few elements only an endless loop keeps one program going."""
+_SECOND_CHANCES = 2
+_OUT_OF_TIME = "it outran the time limit"
+_JUDGED_BY_VALUES = (Status.RIGHT, Status.WRONG, Status.UNJUDGED)
+
+
+class Heard(NamedTuple):
+    step: Step
+    """As it was really run."""
+    report: Report
+
+    @property
+    def layer(self) -> Layer:
+        return self.report.symptom or self.step.layer
+
+    def as_fault(self, layer: Layer, detail: str) -> "Heard":
+        return self._replace(
+            report=dataclasses.replace(self.report, status=Status.FAULTY, symptom=layer, detail=detail)
+        )
+
+    def as_status(self, status: Status, detail: str) -> "Heard":
+        return self._replace(
+            report=dataclasses.replace(self.report, status=status, detail=detail, fault=None)
+        )
+
+    def at_its_call(self) -> "Heard":
+        """With the step cut short at the earlier call that the report is about."""
+        if (at := self.report.earlier_call) is None:
+            return self
+        earlier = self.step.earlier
+        step = dataclasses.replace(self.step, probe=earlier[at], earlier=earlier[:at], warm_ups=0)
+        return Heard(step, dataclasses.replace(self.report, earlier_call=None))
+
+
+class Runner:
+    """It learns how the candidate must be run: in which guards, binaries and reading of its weights."""
+
+    def __init__(self, session: Session, opened: Opened, plan: Plan, skipped: frozenset[Layer]) -> None:
+        self._session, self._opened, self._plan, self._skipped = session, opened, plan, skipped
+        self._on_gpu = session.station.on_gpu
+        self.traits = traits_of(session.matter.candidate.path)
+        self.gaps: list[Gap] = []
+        self.doubted = False
+        """Wrong values have been put down to the pairing of weights."""
+        self.varies_weights = Layer.WEIGHTS not in skipped
+        self.returned_at: list[Sizes] = []
+        self._returned_forms: set[str] = set()
+        self._barren: dict[str, Heard] = {}
+        """By a probe's form, an ending that other values would not change."""
+        self._reading: Mapping[str, Option] = {}
+        self._specialised, self._guards = False, Guards.ARENA
+        self._second_chances = _SECOND_CHANCES
+        """Tries without the guards or the common binary, until it has shown that it runs with both."""
+        self._too_slow = _INTERPRETED_ELEMENTS + 1
+        self._too_long: list[Sizes] = []
+        self._has_judged = self._lacked_memory = self._watches_driver = False
+        self._uses_tf32 = self._has_large_twin = False
+
+    def run(self, step: Step) -> Heard:
+        if step.probe.edge == NAN:
+            # A lost NaN says nothing of precision or of how the weights are paired.
+            return self._run(step)
+        heard = self._with_ieee_twin(step)
+        if heard.report.status == Status.WRONG and self._opened.doubt:
+            self.doubted = True
+            heard = heard.as_status(Status.UNJUDGED, self._opened.doubt)
+        return heard if step.spoiling else self._learnt_from(heard.at_its_call())
+
+    def _with_ieee_twin(self, step: Step) -> Heard:
+        """TF32's allowance could hide another fault, so the same kernel with IEEE products decides."""
+        is_exempt = self._session.matter.full_precision or Layer.PRECISION in self._skipped
+        if is_exempt or step.ieee or step.spoiling:
+            return self._fairly(step)
+        probe, as_ieee = step.probe, dataclasses.replace(step, ieee=True)
+        is_large, is_pinned = self._plan.is_large(probe.sizes), bool(probe.config or probe.cold_tuner)
+        twin = None
+        if self._uses_tf32 and not (is_large or is_pinned or probe.sizes == self._plan.official_sizes):
+            twin = self._fairly(as_ieee)
+            if twin.report.ran or twin.report.failed:
+                return twin
+        heard = self._fairly(step)
+        report = heard.report
+        if not (report.used_tf32 and report.status in _JUDGED_BY_VALUES):
+            return heard
+        self._uses_tf32 = True
+        has_had_one = is_pinned or (is_large and self._has_large_twin)
+        if report.status == Status.RIGHT and has_had_one and not report.used_half:
+            return heard
+        self._has_large_twin |= is_large
+        twin = twin or self._fairly(dataclasses.replace(as_ieee, configs_ahead=0))
+        if twin.report.ran or twin.report.failed:
+            return twin._replace(report=dataclasses.replace(twin.report, findings=report.findings))
+        if heard.step.is_long:
+            return heard
+        message = (
+            f"its TF32 products could hide a fault, and it does not run with IEEE ones: {twin.report.detail}"
+        )
+        self.gaps.append(Gap(message, "--skip precision"))
+        return heard
+
+    def _fairly(self, step: Step) -> Heard:
+        heard = self._run(step)
+        if heard.report.status == Status.KEEPS_TENSORS:
+            self._guards = Guards.RED_ZONES
+            heard = self._run(step)
+        if (
+            heard.report.status == Status.REFUSED
+            and self._second_chances
+            and not (step.ieee or step.probe.edge)
+        ):
+            self._second_chances -= 1
+            self._barren.clear()
+            heard = self._as_it_was_written(heard) or heard
+        if heard.report.status == Status.HUNG:
+            heard = self._after_hang(heard)
+        if heard.report.kernel_raised and heard.step.probe.form not in self._barren:
+            heard = self._after_interpreter_error(heard)
+        is_unseen = self._on_gpu and heard.report.launched is False and not self._watches_driver
+        if is_unseen and Layer.LAUNCH not in self._skipped:
+            # A fresh worker, so that a CUDA graph is seen while it is captured.
+            self._watches_driver = True
+            self._session.station.dismiss()
+            heard = self._run(step)
+        if (
+            heard.report.status in (Status.WRONG, Status.UNJUDGED)
+            and heard.report.ran
+            and not self._has_judged
+        ):
+            heard = self._read_otherwise(step, heard.report.status) or heard
+        if heard.report.status == Status.WRONG and not heard.step.earlier:
+            heard = self._with_starting_weights(heard) or heard
+        return heard
+
+    def _as_read(self, probe: Probe) -> Probe:
+        values = (
+            {**probe.values, WEIGHTS: INITIAL} if self._plan.is_model and not self.varies_weights else None
+        )
+        return dataclasses.replace(
+            probe, values=values or probe.values, options={**probe.options, **self._reading}
+        )
+
+    def _run(self, step: Step) -> Heard:
+        probe, elements = step.probe, self._plan.target.elements(step.probe.sizes)
+        is_large, is_own = self._plan.is_large(probe.sizes), probe.sizes == self._plan.official_sizes
+        guards = Guards.NONE if step.spoiling else self._guards
+        if guards == Guards.ARENA and (is_large or step.earlier):
+            # The arena frees nothing within a call, and is wiped between two.
+            guards = Guards.RED_ZONES
+        step = dataclasses.replace(
+            step,
+            probe=self._as_read(probe),
+            earlier=tuple(map(self._as_read, step.earlier)),
+            specialised=self._specialised or is_large or is_own,
+            guards=guards,
+            large=is_large,
+            is_long=self._plan.is_long(probe.sizes),
+            watches_driver=self._watches_driver,
+            # No later layer fills the memory of a large probe, and zeros would hide what is never written.
+            memory=Memory.NAN if is_large and step.memory == Memory.ZEROS else step.memory,
+        )
+        if not self._on_gpu and probe.dtype == "bfloat16":
+            return Heard(step, Report(Status.NEEDS_GPU, "the interpreter has no true bfloat16"))
+        most = min(self._too_slow - 1, _INTERPRETED_OFFICIAL_ELEMENTS if is_own else _INTERPRETED_ELEMENTS)
+        if not self._on_gpu and (elements > most or self._plan.elements(probe) > _INTERPRETED_ELEMENTS):
+            return Heard(step, Report(Status.TOO_SLOW, "it is too large for the interpreter"))
+        if probe.form in self._barren and not (is_own and probe.has_plain_values):
+            known = self._barren[probe.form]
+            return Heard(dataclasses.replace(step, compiles_only=known.step.compiles_only), known.report)
+        if step.is_long and probe.sizes in self._too_long:
+            return Heard(step, Report(Status.TOO_SLOW, _OUT_OF_TIME))
+        report = self._session.run(step)
+        for pause in () if is_large or step.is_long or self._lacked_memory else MEMORY_PAUSES:
+            if report.status == Status.NO_MEMORY:
+                time.sleep(pause)
+                report = self._session.run(step)
+        if step.is_long:
+            if report.status in (Status.HUNG, Status.TOO_SLOW):
+                self._too_long.append(dict(probe.sizes))
+                report = Report(Status.TOO_SLOW, _OUT_OF_TIME)
+            return Heard(step, report)
+        self._lacked_memory |= report.status == Status.NO_MEMORY
+        if report.status == Status.TOO_SLOW:
+            self._too_slow = elements
+        return Heard(step, report)
+
+    def _as_it_was_written(self, refused: Heard) -> Heard | None:
+        """It may need a stride of 1 to be a constant, or a tensor that can be resized."""
+        step, before = refused.step, (self._specialised, self._guards)
+        if self._on_gpu and not step.specialised:
+            self._specialised = True
+            if (heard := self._run(step)).report.ran:
+                return heard
+        for self._guards in list(Guards)[list(Guards).index(step.guards) + 1 :]:
+            if (heard := self._run(step)).report.ran:
+                if self._guards == Guards.NONE and heard.report.launched:
+                    self.gaps.append(
+                        Gap("it ran without memory guards, since it fails in them", "--skip memory")
+                    )
+                return heard
+        self._specialised, self._guards = before
+        return None
+
+    def _after_hang(self, heard: Heard) -> Heard:
+        elements = self._plan.elements(heard.step.probe)
+        if self._on_gpu and self.returned_at and heard.step.large:
+            return heard.as_status(Status.TOO_SLOW, _OUT_OF_TIME)
+        # The interpreter runs one program after another, so one that waits for a later one waits for ever.
+        if not self._on_gpu and (elements > _SURELY_QUICK_ELEMENTS or self.traits.synchronises):
+            self._too_slow = self._plan.target.elements(heard.step.probe.sizes)
+            return heard.as_status(Status.TOO_SLOW, "it is too slow on the interpreter")
+        # Another process can hold up the whole device, so a hang must happen again in a fresh worker.
+        heard = self._run(heard.step)
+        return (
+            heard.as_fault(Layer.RUNS, heard.report.detail) if heard.report.status == Status.HUNG else heard
+        )
+
+    def _after_interpreter_error(self, heard: Heard) -> Heard:
+        """The interpreter lacks parts of Triton, so the compiler says whether the kernel is at fault."""
+        compiled = self.compiled(heard)
+        if compiled.report.status != Status.REFUSED:
+            return heard
+        report = dataclasses.replace(compiled.report, is_misnamed=heard.report.is_misnamed)
+        return compiled._replace(report=report)
+
+    def compiled(self, interpreted: Heard) -> Heard:
+        """Compile the kernels of an interpreted step for a GPU. It is refused if one does not compile."""
+        step = dataclasses.replace(
+            interpreted.step, compiles_only=True, guards=Guards.NONE, earlier=(), warm_ups=0
+        )
+        heard = Heard(step, self._session.run(step))
+        # Kernels do not run there, so a launcher that reads their results may go on to ask for nonsense.
+        if heard.report.status == Status.REFUSED and not {*heard.report.launches} & {
+            *interpreted.report.launches
+        }:
+            return heard.as_status(Status.UNJUDGED, "")
+        return heard
+
+    def _read_otherwise(self, step: Step, status: Status) -> Heard | None:
+        """Other weights may mend wrong values. Eval mode is only for what cannot be compared as it is."""
+        before = self._reading
+        fitting = (each for each in self._opened.readings if (TRAINING in each) != (status == Status.WRONG))
+        for self._reading in [each for each in fitting if each != before]:
+            if (heard := self._run(step)).report.status != Status.RIGHT:
+                continue
+            if TRAINING in self._reading:
+                message = "its random draws are its own, so it was judged in eval mode alone"
+                self.gaps.append(Gap(message, "--skip training"))
+            if OWN_WEIGHTS in self._reading:
+                self._keep_weights("it is right only with its own starting weights")
+            return heard
+        self._reading = before
+        return None
+
+    def _with_starting_weights(self, wrong: Heard) -> Heard | None:
+        """A tensor that was computed from a weight as the model was built does not follow that weight."""
+        if not self._opened.may_derive_weights or wrong.step.probe.values[WEIGHTS] == INITIAL:
+            return None
+        self.varies_weights = False
+        heard = self._run(wrong.step)
+        self.varies_weights = True
+        if heard.report.status != Status.WRONG:
+            self._keep_weights("it is wrong with other weights, but not all of its tensors have a sure pair")
+        return heard
+
+    def _keep_weights(self, reason: str) -> None:
+        self.varies_weights = False
+        self.gaps.append(
+            Gap(f"{reason}, so the weights were not varied (--weights pairs them)", SKIP_WEIGHTS)
+        )
+
+    def _learnt_from(self, heard: Heard) -> Heard:
+        step, report = heard
+        probe = step.probe
+        self._has_judged |= report.status == Status.RIGHT or report.failed
+        if report.ran:
+            self._returned_forms.add(probe.form)
+            if probe.sizes not in self.returned_at and not (probe.manner or step.is_long):
+                self.returned_at.append(dict(probe.sizes))
+            if probe.sizes != self._plan.official_sizes:
+                self._second_chances = 0
+        elif report.status in (Status.REFUSED, Status.NEEDS_GPU) and probe.form not in self._returned_forms:
+            self._barren[probe.form] = heard
+        # A module may be built for the first sizes that it meets.
+        elif report.has_finite_answer and all(each.sizes == probe.sizes for each in step.earlier):
+            return heard.as_fault(Layer.RUNS, f"it raises on inputs like those it took: {report.detail}")
+        return heard

@@ -1,0 +1,61 @@
+"""What a candidate's code shows without being run. Its comments and strings show nothing."""
+
+import ast
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelmut.errors import InputError
+from kernelmut.support import syntax
+
+
+class Traits(NamedTuple):
+    """Of its file, and of the files beside it that it imports."""
+
+    imports_triton: bool
+    synchronises: bool
+    """It has atomics or barriers."""
+
+
+def traits_of(path: Path) -> Traits:
+    own = _statements(path)
+    others: list[Path] = []
+    with contextlib.suppress(InputError):
+        others = syntax.local_imports(own, path)
+    statements = [*own, *(statement for other in others for statement in _statements(other))]
+    imported = {part for name in _imported(statements) for part in name.split(".")}
+    attributes = {node.attr for node in _nodes(statements) if isinstance(node, ast.Attribute)}
+    return Traits(
+        "triton" in imported,
+        any(name.startswith(("atomic_", "debug_barrier")) for name in {*attributes, *imported}),
+    )
+
+
+def place_in_package(path: Path) -> tuple[Path, str] | None:
+    """For a file that imports from its own package: the folder around that, and its dotted name."""
+    top = path
+    while (top.parent / "__init__.py").is_file() and top.parent.name:
+        top = top.parent
+    if top == path or not {"", top.name} & {name.partition(".")[0] for name in _imported(_statements(path))}:
+        return None
+    return top.parent, ".".join(path.relative_to(top.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def _statements(path: Path) -> list[ast.stmt]:
+    with contextlib.suppress(InputError):
+        return syntax.parse(syntax.read_source(path), str(path)).body
+    return []
+
+
+def _nodes(statements: list[ast.stmt]) -> Iterator[ast.AST]:
+    return (node for statement in statements for node in ast.walk(statement))
+
+
+def _imported(statements: list[ast.stmt]) -> Iterator[str]:
+    """A relative name starts with a dot."""
+    for node in _nodes(statements):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{'.' * node.level}{node.module or ''}.{alias.name}" for alias in node.names)

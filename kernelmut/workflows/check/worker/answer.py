@@ -1,0 +1,170 @@
+"""One probe's exact answer, and how far other outputs are from it."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+
+from kernelmut.runtime import readings
+from kernelmut.spec.allowance import Allowance, Conditioning
+from kernelmut.worker.guarded_executor import Bench, Judge
+from kernelmut.worker.oracle.exact import Reference
+from kernelmut.worker.oracle.measures import Expected, distance_between, finite_size
+from kernelmut.worker.oracle.oracle import Oracle
+from kernelmut.workflows.check.results import Element, Statistics
+from kernelmut.workflows.check.worker.executor import Stage
+from kernelmut.workflows.check.worker.outputs import Flattened, Incomparable
+from kernelmut.workflows.check.worker.precision import BFLOAT16, EPSILONS, FLOAT8, FLOAT16, kinds_of
+
+_WORST_ELEMENTS, _ELEMENTS_AT_ONCE = 5, 2**22
+_T = TypeVar("_T")
+Kinds = frozenset[str]
+"""The narrow types whose rounding is allowed for."""
+
+
+class Answer(Oracle):
+    """Floats are compared within an allowance, and integers exactly."""
+
+    def __init__(self, stage: Stage, reference: Reference, result: Flattened) -> None:
+        """`result` is the function that flattens the reference's forward result."""
+        self._bench, self._stage, self._rows = cast(Bench, stage), stage, None
+        self.control = self._control = reference.in_working_dtype()
+        self.outline = result.outline
+        if result.unknown:
+            raise Incomparable(f"the reference returns a {result.unknown}, which cannot be compared")
+        exact = reference.exact()
+        if [y.shape for y in exact] != [y.shape for y in self.control]:
+            raise Incomparable("rounding decides the shape of the reference's result")
+        self._expected = list(map(Expected.of, exact, self.control))
+        self.integers = {at: y for at, y in enumerate(exact) if not y.is_floating_point()}
+        """The exact integer outputs, by position. fp64 does not hold every int64."""
+        given, returned = (kinds_of(x.dtype for x in each) for each in (reference.inputs, self.control))
+        self.has_float8_inputs = FLOAT8 in given
+        """Those are exact codes, which widen no allowance."""
+        narrow = (given - {FLOAT8}) | returned
+        self.dtype = max(narrow, key=EPSILONS.__getitem__, default="float32")
+        self._remembered: dict[Hashable, Any] = {}
+
+    @property
+    def bytes(self) -> int:
+        return sum(each.exact.nbytes + each.control.nbytes for each in self._expected)
+
+    @property
+    def exact(self) -> list[torch.Tensor]:
+        return [each.exact.view(each.control.shape) for each in self._expected]
+
+    def remembered(self, key: Hashable, measure: Callable[[], _T]) -> _T:
+        """Measure something of this answer once, for every candidate."""
+        if key not in self._remembered:
+            self._remembered[key] = measure()
+        return cast(_T, self._remembered[key])
+
+    def judged_as(self, kinds: Kinds) -> str:
+        """The dtype whose allowance applies. TF32 has the digits of fp16."""
+        return BFLOAT16 if BFLOAT16 in kinds or self.dtype == BFLOAT16 else FLOAT16 if kinds else self.dtype
+
+    def floor(self, kinds: Kinds) -> Allowance:
+        return Conditioning(self.judged_as(kinds), 0, 0.0, 0.0, 0.0, 0.0, 0.0).allowance()
+
+    def _seen_at(self, kinds: Kinds) -> list[Expected]:
+        """Under fp16's smallest normal number, errors are absolute."""
+        tiny = torch.finfo(torch.float16).tiny
+        if FLOAT16 not in kinds:
+            return self._expected
+        return [each._replace(row_scale=each.row_scale + tiny) for each in self._expected]
+
+    def _judge(self, allowance: Allowance, expected: Sequence[Expected] | None = None) -> Judge:
+        def measure(out: torch.Tensor, outputs: Sequence[torch.Tensor]) -> None:
+            for output, each in zip(outputs, expected or self._expected, strict=True):
+                if output.shape != each.control.shape:
+                    out.fill_(math.inf)
+                elif output.numel() and each.control.is_floating_point():
+                    self._stage.measures.against_exact(out, output, each, allowance)
+
+        return Judge(self.control, readings.ORACLE_READINGS, measure)
+
+    def _readings(
+        self, outputs: Sequence[torch.Tensor], expected: Sequence[Expected], allowance: Allowance
+    ) -> list[float]:
+        judge = self._judge(allowance, expected)
+        return self._stage.read(judge.readings, lambda out: judge.measure(out, outputs))
+
+    def error(self, outputs: Sequence[torch.Tensor], kinds: Kinds) -> float:
+        """The largest among the floats."""
+        return self._readings(outputs, self._seen_at(kinds), Allowance(0.0, 0.0))[readings.ERROR]
+
+    def has_wrong_floats(self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> bool:
+        return bool(self._readings(outputs, self._seen_at(kinds), allowance)[readings.WRONG])
+
+    def has_wrong_integers(self, outputs: Sequence[torch.Tensor]) -> bool:
+        return not all(torch.equal(outputs[at], exact) for at, exact in self.integers.items())
+
+    def is_wrong(self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> bool:
+        return self.has_wrong_floats(outputs, kinds, allowance) or self.has_wrong_integers(outputs)
+
+    def differ(self, a: Sequence[torch.Tensor], b: Sequence[torch.Tensor], allowance: Allowance) -> bool:
+        """Whether their floats differ by more than the allowance, at the scale of `b`."""
+        expected = [Expected.of(y.contiguous(), like) for y, like in zip(b, self.control, strict=True)]
+        return bool(self._readings(a, expected, allowance)[readings.WRONG])
+
+    def _excesses(
+        self, at: int, output: torch.Tensor, kinds: Kinds, allowance: Allowance
+    ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        """For each run of rows: its offset, its distances, and those over what is allowed."""
+        expected = self._seen_at(kinds)[at]
+        rows, length = expected.exact.shape
+        values, step = output.reshape(rows, length), max(1, _ELEMENTS_AT_ONCE // length)
+        for start in range(0, rows, step):
+            part = slice(start, start + step)
+            exact = expected.exact[part]
+            distance = distance_between(values[part].double(), exact)
+            if at in self.integers:
+                excess = (values[part] != self.integers[at].view(rows, length)[part]) * (2 + distance)
+            else:
+                allowed = allowance.rtol * (finite_size(exact) + expected.row_scale[part, None])
+                excess = distance / (allowed + allowance.atol)
+            yield start * length, distance, excess
+
+    def wrong_share(self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> float:
+        """The share of wrong elements in the float output that has the largest."""
+        floats = {at: y for at, y in enumerate(outputs) if at not in self.integers and y.numel()}
+        if any(y.shape != self.control[at].shape for at, y in floats.items()):
+            return 1.0
+
+        def share(at: int, y: torch.Tensor) -> torch.Tensor:
+            counts = [(excess > 1).sum() for *_, excess in self._excesses(at, y, kinds, allowance)]
+            return torch.stack(counts).sum().double() / y.numel()
+
+        return float(torch.stack([share(*each) for each in floats.items()]).max()) if floats else 0.0
+
+    def details(
+        self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance
+    ) -> tuple[list[Element], Statistics]:
+        """Of the output that is most wrong."""
+
+        def severity(at: int) -> tuple[bool, float]:
+            if at in self.integers:
+                is_wrong = not torch.equal(outputs[at], self.integers[at])
+                return is_wrong, float(is_wrong)
+            found = self._readings([outputs[at]], [self._seen_at(kinds)[at]], allowance)
+            return bool(found[readings.WRONG]), found[readings.ERROR]
+
+        at = max(range(len(outputs)), key=severity)
+        output, worst = outputs[at], list[tuple[float, int]]()
+        wrong, largest, total = 0, 0.0, 0.0
+        for offset, distance, excess in self._excesses(at, output, kinds, allowance):
+            wrong += int((excess > 1).sum())
+            largest, total = max(largest, float(distance.max())), total + float(distance.sum())
+            top = excess.flatten().nan_to_num(0, math.inf).topk(min(_WORST_ELEMENTS, excess.numel()))
+            worst += zip(top.values.tolist(), (top.indices + offset).tolist(), strict=True)
+        ranked = sorted(worst, key=lambda each: (-each[0], each[1]))[:_WORST_ELEMENTS]
+        indices = [_index_of(place, output.shape) for excess, place in ranked if excess > 1]
+        exact = self.exact[at]
+        elements = [Element(at, index, float(output[*index]), float(exact[*index])) for index in indices]
+        mean = total / output.numel()
+        return elements, Statistics(output.numel(), wrong, largest, mean, severity(at)[1], *allowance)
+
+
+def _index_of(place: int, shape: Sequence[int]) -> list[int]:
+    return [place // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]

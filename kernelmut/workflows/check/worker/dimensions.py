@@ -1,0 +1,260 @@
+"""Find by trial which sizes of a problem file's inputs can vary, and small shapes that its model takes."""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from kernelmut.spec.probes.pool import MINIATURE, SHARP
+from kernelmut.spec.probes.shapes import Sizes
+from kernelmut.spec.targets.lowered_model import Draw
+from kernelmut.workflows.check.messages import Resizing
+from kernelmut.workflows.check.plan import RAGGED
+
+Axis = tuple[int, int]
+"""A draw's position, and one of its axes."""
+Shapes = list[tuple[int, ...]]
+Trial = Callable[[Mapping[Axis, int]], Shapes | None]
+"""The shapes of the outputs with these axes changed. None if the model refuses."""
+Work = Callable[[Mapping[Axis, int]], list[int] | None]
+"""The elements of each operator's result with these axes changed. None if the model refuses."""
+
+_ODD_SIZES = (3, 5, 7, 9, 11, 13, 19, 37, 71, 131, 263)
+_RAGGED_SIZES = (323, 227, 147, 105, 75, 43, 21, 11, 5, 3)
+_ALIGNED_SIZES = (1040, 272, 112, 48, 24, 12, 6)
+_LONGEST, _MINIATURE_SIZE, _MINIATURE_BATCH = 9001, 64, 4
+_SHORTEST_RESIZED, _MOST_HEADS = 8, 128
+_MOST_SEARCHED_AXES = 6
+_PAST_16_BITS = (70_001, 69_632)
+"""An odd length and a round one. A grid's second and third axes end at 65,535 too."""
+_BUDGET = 2**18
+"""The input elements of a small shape, where its fixed sizes leave room."""
+
+
+class _Relation(NamedTuple):
+    """Between one axis of two like tensors, such as the heads of queries and of keys."""
+
+    longer: Axis
+    shorter: Axis
+    divides: bool
+
+    def holds(self, changes: Mapping[Axis, int], draws: Sequence[Draw]) -> bool:
+        a, b = (changes.get(each, int(draws[each[0]].shape[each[1]])) for each in (self.longer, self.shorter))
+        return a % b == 0 if self.divides else a >= b
+
+
+def _relations(draws: Sequence[Draw]) -> Iterator[_Relation]:
+    """Relations that kernels rely on, even where the reference runs without them."""
+    for (i, first), (j, second) in itertools.permutations(enumerate(draws), 2):
+        a, b = ([int(size) for size in each.shape] for each in (first, second))
+        if len(a) == len(b) >= 3 and a[-1] == b[-1]:
+            longer = [axis for axis in range(len(a)) if a[axis] > b[axis] > 1]
+            for axis in longer:
+                is_heads = a[axis] == min(a[each] for each in longer) <= _MOST_HEADS
+                yield _Relation((i, axis), (j, axis), is_heads and a[axis] % b[axis] == 0)
+
+
+class Dimensions:
+    """Axes that are equally long at the official sizes vary together, since a candidate may rely on that."""
+
+    def __init__(
+        self, draws: Sequence[Draw], trial: Trial, told: Collection[int], batches: Collection[int]
+    ) -> None:
+        """`told` are sizes that the constructor is given and no weight would pin. `batches` are so named."""
+        self._draws, self._trial = draws, trial
+        self.outputs = trial({})
+        self._relations = list(_relations(draws))
+        self.axes: dict[str, list[Axis]] = {}
+        self.official: Sizes = {}
+        by_size: dict[int, list[Axis]] = defaultdict(list)
+        for at, draw in enumerate(draws):
+            for axis, size in enumerate(draw.shape):
+                if size != 1 and (size not in told or (axis == 0 and size in batches)):
+                    by_size[int(size)].append((at, axis))
+        for size, axes in by_size.items() if self.outputs is not None else ():
+            # A batch, channels and a plane's sides are equal only by chance.
+            leading, *parts = ([each for each in axes if min(each[1], 2) == place] for place in range(3))
+            if leading and size in batches and self._adopt(leading, size):
+                axes, leading = [each for each in axes if each[1]], []
+            if axes and not self._adopt(axes, size):
+                adopted = [self._adopt(part, size) for part in (leading, *parts) if part and part != axes]
+                if not any(adopted):
+                    self._adopt_most(axes, size)
+
+    def _adopt_most(self, axes: list[Axis], size: int) -> None:
+        """Vary the largest subset that the model takes, as when seq_len equals a fixed hidden size."""
+        if len(axes) > _MOST_SEARCHED_AXES:
+            return
+        for count in range(len(axes) - 1, 0, -1):
+            if any(self._adopt(list(some), size) for some in itertools.combinations(axes, count)):
+                return
+
+    def _adopt(self, axes: list[Axis], size: int) -> bool:
+        name = f"x{axes[0][0] + 1}_axis{axes[0][1]}"
+        self.axes[name], self.official[name] = axes, size
+        if any(
+            self._takes({name: other})
+            for other in dict.fromkeys([max(2, size // 2), size - 1])
+            if 1 < other < size
+        ):
+            return True
+        del self.axes[name], self.official[name]
+        return False
+
+    def _aligned(self, start: Sizes, name: str) -> list[int]:
+        """Lengths that end in a partial tile, for a model or a kernel that refuses odd ones."""
+        below = (size for size in _ALIGNED_SIZES if start[name] < size < self.official[name])
+        return [size for size in below if self._elements({**start, name: size}) <= _BUDGET][:2]
+
+    def _changes(self, sizes: Mapping[str, int]) -> dict[Axis, int]:
+        return {axis: size for name, size in sizes.items() for axis in self.axes[name]}
+
+    def _takes(self, sizes: Mapping[str, int]) -> bool:
+        """A `squeeze` of one element, or a `view(-1, n)` that folds samples together, changes the meaning."""
+        changes = self._changes(sizes)
+        if not all(relation.holds(changes, self._draws) for relation in self._relations):
+            return False
+        before, after = self.outputs, self._trial(changes)
+        if before is None or after is None or list(map(len, before)) != list(map(len, after)):
+            return False
+        first = next(at for at, draw in enumerate(self._draws) if draw.shape)
+        batch = self._draws[first].shape[0]
+        leading = ((old[0], new[0]) for old, new in zip(before, after, strict=True) if old)
+        kept = all(new == changes.get((first, 0), batch) for old, new in leading if old == batch)
+        return kept and all(map(all, after))
+
+    def _elements(self, sizes: Sizes) -> int:
+        changes = self._changes(sizes)
+        return sum(
+            math.prod(changes.get((at, axis), int(size)) for axis, size in enumerate(draw.shape))
+            for at, draw in enumerate(self._draws)
+        )
+
+    def _settled(self, start: Sizes, wishes: Mapping[str, Iterable[int]]) -> Sizes:
+        """Each dimension in turn gets the first wish that the model takes, up to its official size."""
+        sizes = dict(start)
+        # Query heads can shrink only after the key heads have, so related sizes need a second round.
+        rounds = 2 if self._relations else 1
+        for name, wished in [(name, list(wished)) for name, wished in wishes.items()] * rounds:
+            tried = ({**sizes, name: size} for size in wished if size <= self.official[name])
+            sizes = next((each for each in tried if self._takes(each)), sizes)
+        return sizes
+
+    def _halves(self, name: str, least: int) -> list[int]:
+        halves = [self.official[name]]
+        while halves[-1] > least:
+            halves.append(halves[-1] // 2)
+        return halves[::-1]
+
+    def shapes(self) -> dict[str, Sizes]:
+        official = self.official
+        is_batch = {
+            name: axes[0][1] == 0 and len(self._draws[axes[0][0]].shape) > 2
+            for name, axes in self.axes.items()
+        }
+        least = {name: _MINIATURE_BATCH if is_batch[name] else _MINIATURE_SIZE for name in official}
+        while self._elements({name: min(least[name], official[name]) for name in official}) > _BUDGET:
+            if max(least.values(), default=0) <= _MINIATURE_BATCH:
+                break
+            least = {name: max(_MINIATURE_BATCH, size // 2) for name, size in least.items()}
+        miniature = self._settled(official, {name: self._halves(name, least[name]) for name in official})
+        odd = {name: [*_ODD_SIZES[at % 4 :], *self._halves(name, 2)] for at, name in enumerate(official)}
+        sharp = self._settled(miniature, odd)
+        shapes = {MINIATURE: miniature, SHARP: sharp, RAGGED: self._ragged(sharp, is_batch)}
+        for name in official:
+            longest = (
+                size for size in _falling(min(_LONGEST, official[name] - 1)) if size > shapes[RAGGED][name]
+            )
+            fitting = (size for size in longest if self._elements({**sharp, name: size}) <= _BUDGET)
+            shapes[f"long {name}"] = self._settled(sharp, {name: itertools.islice(fitting, 2)})
+            shapes[f"aligned {name}"] = self._settled(sharp, {name: self._aligned(sharp, name)})
+            shapes[f"single {name}"] = self._settled(sharp, {name: [1]})
+            shapes[f"two {name}"] = self._settled(sharp, {name: [2]})
+        shapes["even"] = self._settled(sharp, {name: [size + 1] for name, size in sharp.items()})
+        found: dict[str, Sizes] = {}
+        for name, sizes in shapes.items():
+            if sizes != official and (name in (MINIATURE, SHARP, RAGGED) or sizes not in found.values()):
+                found[name] = sizes
+        return found
+
+    def shorter_shapes(self, start: Sizes) -> list[Sizes]:
+        """Each dimension alone at odd, aligned and tiny lengths, for a kernel that needs the others round."""
+        found: list[Sizes] = []
+        for name, size in start.items():
+            odd = itertools.islice(
+                _falling(min(_LONGEST, self.official[name] - 1, max(size, _RAGGED_SIZES[0]))), 2
+            )
+            for wishes in (odd, self._aligned(start, name), _ODD_SIZES[:3], [2], [1]):
+                if (sizes := self._settled(start, {name: wishes})) not in (start, *found):
+                    found.append(sizes)
+        return found
+
+    def long_shapes(self, start: Sizes, work: Work, *, most: int, limits: Collection[int]) -> list[Sizes]:
+        """Each dimension in turn at a few times its official size, and past 65,536.
+
+        No tensor that grows may exceed `most` elements. `limits` are maxima that the problem declares.
+        """
+        found: list[Sizes] = []
+        for name, official in self.official.items():
+            limit = min((each for each in limits if each >= official), default=math.inf)
+            largest_at = self._growth(start, name, work)
+            several = (4 * official + 1, 4 * official, 2 * official + 1, 2 * official)
+            for lengths in (several, [each for each in _PAST_16_BITS if each > several[0]]):
+                shapes = ({**start, name: n} for n in lengths if n <= limit and largest_at(n) <= most)
+                fitting = (each for each in shapes if self._elements(each) <= most and self._takes(each))
+                found += itertools.islice(fitting, 1)
+        return found
+
+    def _growth(self, start: Sizes, name: str, work: Work) -> Callable[[int], float]:
+        """The elements of the reference's largest tensor that grows with this dimension, by its length.
+
+        It is extrapolated from two short runs, since attention over a long axis would fill the device.
+        """
+        for short in (_MINIATURE_SIZE, start[name], self.official[name]):
+            before, after = (work(self._changes({**start, name: n})) for n in (short, 2 * short))
+            if not (before and after):
+                continue
+            if len(before) != len(after):
+                # The reference loops over this axis, so a long one would take too long.
+                break
+            powers = [(b, math.log2(b / a)) for a, b in zip(before, after, strict=True) if b > a > 0]
+            return functools.partial(_extrapolated, powers, 2 * short)
+        return lambda _: math.inf
+
+    def _ragged(self, sharp: Sizes, is_batch: Mapping[str, bool]) -> Sizes:
+        """Every dimension as long as the budget allows, each another length."""
+        growing = [name for name in sharp if not is_batch[name]]
+        for start in range(len(_RAGGED_SIZES)):
+            wishes = {
+                name: [
+                    size
+                    for size in _RAGGED_SIZES[start + at % 3 :]
+                    if sharp[name] < size < self.official[name]
+                ]
+                for at, name in enumerate(reversed(growing))
+            }
+            if self._elements(sharp | {name: sizes[0] for name, sizes in wishes.items() if sizes}) <= _BUDGET:
+                return self._settled(sharp, wishes)
+        return sharp
+
+
+def resizings(sizes: Collection[int], allows: Callable[[int, int], bool]) -> list[Resizing]:
+    """For a constructor's sizes: odd ones, and failing those, ones that groups and heads still divide."""
+    long = sorted(size for size in sizes if size >= _SHORTEST_RESIZED)
+    odd = tuple((size, min(size * 3 // 4 | 1, _RAGGED_SIZES[2] + 38 * at)) for at, size in enumerate(long))
+    even = tuple((size, size * 3 // 4) for size in long)
+    allowed = (tuple(pair for pair in each if allows(*pair)) for each in (odd, even))
+    return [each for each in allowed if each]
+
+
+def _extrapolated(powers: Sequence[tuple[int, float]], known: int, length: int) -> float:
+    return max((elements * (length / known) ** power for elements, power in powers), default=0.0)
+
+
+def _falling(size: int) -> Iterator[int]:
+    """Odd sizes."""
+    while size > 2:
+        yield size - 1 + size % 2
+        size = size * 2 // 3

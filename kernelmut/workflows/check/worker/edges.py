@@ -1,0 +1,195 @@
+"""Find which edge values a problem file's inputs are meant to take, and put them in.
+
+A reference gives some answer on almost anything, so an edge value is tried only where the operators that it
+calls show that the value has a meaning.
+"""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from kernelmut.spec.probes.recipe import MINUS_INFINITY, SENTINELS, WIDE_INTEGERS
+from kernelmut.worker.inputs import LARGEST_HOST_DRAW
+from kernelmut.worker.oracle.arithmetic import operator_name
+from kernelmut.worker.oracle.exact import EagerDispatchMode
+from kernelmut.workflows.check.worker.bounds import LABEL_LOSSES
+
+_ORDERING = frozenset(["sort", "topk", "max", "min", "amax", "amin", "argmax", "argmin", "cummax", "cummin"])
+_TAKING_MASKS = frozenset(
+    [
+        *("_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "logaddexp", "_logcumsumexp"),
+        *("sort", "topk", "max", "amax", "argmax", "cummax"),
+    ]
+)
+_COPIES = ("clone", "_to_copy")
+_DEFAULT_IGNORED_LABEL = -100
+_COMPARISONS = ("eq", "ne", "ge", "gt", "le", "lt")
+_TESTS_OF_SIGN = (("ge", 0), ("lt", 0), ("gt", -1), ("le", -1))
+_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
+_OFTEN, _RARELY = 1 / 4, 1 / 64
+Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+"""The reference's outputs, given its input tensors."""
+
+
+@dataclass(frozen=True)
+class EdgeValues:
+    """Each field holds positions among the input tensors."""
+
+    masked: Collection[int] = ()
+    """Logits or scores, in which -inf leaves an element out."""
+    sentinels: Mapping[int, int] = field(default_factory=dict)
+    """Integers that the reference compares with a constant, such as an ignored label. Each has that value."""
+    keys: Collection[int] = ()
+    """Integers that the reference only sorts or takes extremes of, so that any value is legal."""
+
+    @property
+    def kinds(self) -> list[str]:
+        found = {MINUS_INFINITY: self.masked, SENTINELS: self.sentinels, WIDE_INTEGERS: self.keys}
+        return [kind for kind, positions in found.items() if positions]
+
+    def applied(self, kind: str, tensors: Sequence[torch.Tensor], seed: int) -> list[torch.Tensor]:
+        """The tensors, with this kind of edge value in those that take it."""
+        changed = list(tensors)
+        for at, x in enumerate(tensors):
+            if kind == MINUS_INFINITY and at in self.masked:
+                changed[at] = x.masked_fill(_mask(x, seed + at), -math.inf)
+            elif kind == SENTINELS and at in self.sentinels:
+                changed[at] = x.masked_fill(_some(x, seed + at, _OFTEN), self.sentinels[at])
+            elif kind == WIDE_INTEGERS and at in self.keys:
+                changed[at] = _drawn(x, seed + at, x.dtype)
+        return changed
+
+
+def find_edge_values(
+    run: Run, tensors: Sequence[torch.Tensor], free: Collection[int], *, names_ignored_label: bool
+) -> EdgeValues:
+    """`free` are the positions of the tensors that are drawn anew for each probe."""
+    integers = {at: tensors[at] for at in free if tensors[at].dtype in _SIGNED}
+    with _IntegerUses(integers, names_ignored_label) as uses, _MaskUses() as own:
+        run(tensors)
+    floats = [at for at in free if tensors[at].is_floating_point() and tensors[at].itemsize > 1]
+    masked = [at for at in floats if own.has_operator and _takes_masks(run, tensors, [at], own.masked)]
+    if len(masked) > 1 and not _takes_masks(run, tensors, masked, own.masked):
+        masked = masked[:1]
+    return EdgeValues(masked, uses.sentinels, sorted(uses.ordered - uses.used_otherwise))
+
+
+def with_nan(x: torch.Tensor, seed: int) -> torch.Tensor:
+    return x.masked_fill(_some(x, seed, _RARELY), math.nan)
+
+
+def _takes_masks(run: Run, tensors: Sequence[torch.Tensor], positions: Sequence[int], own: int) -> bool:
+    """Whether -inf in these tensors reaches an operator that gives it a meaning, and leaves no NaN.
+
+    `own` is how many such elements the reference makes itself, as with a causal mask.
+    """
+    with contextlib.suppress(Exception):
+        masked = EdgeValues(masked=positions).applied(MINUS_INFINITY, tensors, 0)
+        with _MaskUses() as uses:
+            outputs = run(masked)
+        return uses.masked > own and not any(y.isnan().any() for y in outputs)
+    return False
+
+
+class _MaskUses(EagerDispatchMode):
+    """Counts the elements of -inf that reach a softmax, a maximum or the like."""
+
+    has_operator = False
+    masked = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := operator_name(func)) in _TAKING_MASKS or "attention" in name:
+            floats = (x for x in _tensors(args, kwargs) if x.is_floating_point())
+            self.has_operator = True
+            self.masked += sum(int(x.isneginf().sum()) for x in floats)
+        return func(*args, **kwargs or {})
+
+
+class _IntegerUses(EagerDispatchMode):
+    """Notes what is done with some integer tensors, and with their views and copies."""
+
+    def __init__(self, tensors: Mapping[int, torch.Tensor], names_ignored_label: bool) -> None:
+        super().__init__()
+        self._names_ignored_label = names_ignored_label
+        self._origins = {x.untyped_storage().data_ptr(): (at, x) for at, x in tensors.items()}
+        """By storage, an input's position. The tensor is kept so that its address is not used again."""
+        self._compared_with: dict[int, set[int | None]] = defaultdict(set)
+        """By input, the sentinel that each of its comparisons singles out. None for a plain threshold."""
+        self.ordered: set[int] = set()
+        self.used_otherwise: set[int] = set()
+
+    @property
+    def sentinels(self) -> dict[int, int]:
+        """An input that meets several constants, as in a count for each class, has none."""
+        single = {at: found for at, found in self._compared_with.items() if len(found) == 1}
+        return {at: value for at, found in single.items() for value in found if value is not None}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        for x in _tensors(args, kwargs):
+            if origin := self._origins.get(x.untyped_storage().data_ptr()):
+                self._note(origin[0], x, func, args, result)
+        return result
+
+    def _note(self, at: int, x: torch.Tensor, func: Any, args: Any, result: Any) -> None:
+        name = operator_name(func)
+        first = next(iter(_tensors(result)), None)
+        is_carried = name in _COPIES or (name in _ORDERING and not name.startswith("arg"))
+        if is_carried and first is not None and first.dtype in _SIGNED:
+            self._origins[first.untyped_storage().data_ptr()] = at, first
+        if name in _ORDERING:
+            self.ordered.add(at)
+        elif not ((func.is_view or is_carried) and first is not None and first.dtype == x.dtype):
+            self.used_otherwise.add(at)
+        for value in self._singled_out(name, x, args):
+            limits = torch.iinfo(x.dtype)
+            self._compared_with[at].add(value if value is None or limits.min <= value <= limits.max else None)
+
+    def _singled_out(self, name: str, x: torch.Tensor, args: Any) -> Iterator[int | None]:
+        if name in LABEL_LOSSES and (self._names_ignored_label or args[4] != _DEFAULT_IGNORED_LABEL):
+            yield int(args[4])
+        elif name == "embedding" and len(args) > 2 and args[2] >= 0:
+            yield int(args[2])
+        elif name in _COMPARISONS and args[0] is x and type(args[1]) is int:
+            if name in ("eq", "ne"):
+                yield args[1]
+            else:
+                yield -1 if (name, args[1]) in _TESTS_OF_SIGN else None
+
+
+def _tensors(*trees: object) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(trees) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+
+
+def _drawn(like: torch.Tensor, seed: int, dtype: torch.dtype) -> torch.Tensor:
+    """Uniform over the dtype's whole range. Small tensors get the same values on every device."""
+    device = torch.device("cpu") if like.numel() <= LARGEST_HOST_DRAW else like.device
+    drawn, generator = torch.empty(like.shape, dtype=dtype, device=device), torch.Generator(device)
+    return drawn.random_(torch.iinfo(dtype).min, None, generator=generator.manual_seed(seed)).to(like.device)
+
+
+def _some(like: torch.Tensor, seed: int, share: float) -> torch.Tensor:
+    """About this share of the elements: always the second, and never the first."""
+    chosen = _drawn(like, seed, torch.uint8) < round(256 * share)
+    chosen.view(-1)[:2] = torch.tensor([False, True])[: like.numel()]
+    return chosen
+
+
+def _mask(like: torch.Tensor, seed: int) -> torch.Tensor:
+    """Scattered elements, and most of every other line along the longest axis, which masks whole tiles.
+
+    The last slice along each axis is spared, so no line is masked from end to end.
+    """
+    mask: torch.Tensor = torch.atleast_1d(_some(like, seed, _OFTEN))
+    lines = mask.movedim(max(range(mask.dim()), key=mask.size), -1)
+    (lines[::2] if mask.dim() > 1 else lines)[..., : lines.shape[-1] * 3 // 4] = True
+    for axis in range(mask.dim()):
+        if mask.shape[axis] > 1:
+            mask.select(axis, -1).fill_(False)
+    return mask.view(like.shape)

@@ -1,0 +1,171 @@
+"""Where a candidate is called: in the guarded arena, or else in PyTorch's own memory."""
+
+import contextlib
+import gc
+import zlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from kernelmut.matrix.rows import Memory
+from kernelmut.worker.inputs import distinct_elements
+from kernelmut.worker.memory.arena import AllocatingIn, Arena, ArenaFull
+from kernelmut.worker.oracle import device_kernels, measures
+from kernelmut.workflows.check.worker.flags import are_identical
+from kernelmut.workflows.check.worker.red_zones import Filling, bytes_of
+
+_FIRST_CAPACITY = {"cuda": 2**28, "cpu": 2**23}
+_MOST_CAPACITY = 2**32
+_CHECKSUM_BLOCK = 2**14
+"""In bytes. The GPU's checksum takes whole blocks."""
+
+Checksum = tuple[int, int, int]
+Act = Callable[[Sequence[torch.Tensor], contextlib.AbstractContextManager[Any]], list[torch.Tensor]]
+"""Calls the candidate on these tensors, in that mode. Its outputs are its own, and it has waited for them."""
+
+
+class Performance(NamedTuple):
+    outputs: list[torch.Tensor]
+    written: int | None = None
+    """The position of an input that it must not write to, and did."""
+    strayed: bool = False
+    keeps_tensors: bool = False
+
+
+class _TrackingArena(Arena):
+    def __init__(self, device: torch.device, most_bytes: int | None) -> None:
+        super().__init__(device, most_bytes)
+        self.lent: list[StorageWeakRef] = []
+        self._ranges: set[range] = set()
+
+    def clear(self, capacity: int, memory: Memory) -> None:
+        super().clear(capacity, memory)
+        self._ranges.add(range(self.words.data_ptr(), self.words.data_ptr() + self.capacity))
+
+    def has_mapped(self, x: torch.Tensor) -> bool:
+        """Whether it lies in the arena's memory, as that is now or was before it grew."""
+        storage = x.untyped_storage()
+        return not storage.resizable() and any(storage.data_ptr() in each for each in self._ranges)
+
+    def is_still_held(self) -> bool:
+        """Whether anything that it lent is in use, and would be wiped from under its holder."""
+        if not all(each.expired() for each in self.lent):
+            gc.collect()
+        self.lent = [each for each in self.lent if not each.expired()]
+        return bool(self.lent)
+
+    def allocate(self, like: torch.Tensor) -> torch.Tensor:
+        tensor = super().allocate(like)
+        self.lent.append(StorageWeakRef(tensor.untyped_storage()))
+        return tensor
+
+
+class Stage:
+    """It serves the oracle as its bench, too."""
+
+    def __init__(self, device: torch.device, memory: int | None) -> None:
+        self.device, self.on_gpu = device, device.type == "cuda"
+        self.measures = device_kernels if self.on_gpu else measures
+        self.arena = _TrackingArena(device, memory)
+        self._capacity = _FIRST_CAPACITY[device.type]
+        self.has_left_arena = False
+        if memory and self.on_gpu:
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, memory / total))
+
+    def read(self, count: int, measure: Callable[[torch.Tensor], None]) -> list[float]:
+        out = torch.zeros(count, dtype=torch.float64, device=self.device)
+        measure(out)
+        return out.tolist()
+
+    def wait(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+    def shrink(self) -> None:
+        """Leave the memory to large probes, and to other processes."""
+        self._capacity = _FIRST_CAPACITY[self.device.type]
+        if self.arena.capacity > self._capacity and not self.arena.is_still_held():
+            self.arena.clear(self._capacity, Memory.ZEROS)
+
+    def in_arena(
+        self, act: Act, tensors: Sequence[torch.Tensor], writable: Collection[int], memory: Memory
+    ) -> Performance | None:
+        """None if the arena cannot hold all that it allocates, since the arena frees nothing."""
+        while self._capacity <= _MOST_CAPACITY and not self.arena.is_still_held():
+            try:
+                self.arena.clear(self._capacity, memory)
+            except (torch.OutOfMemoryError, MemoryError):
+                break
+            try:
+                return self._guarded(act, tensors, writable)
+            except ArenaFull as full:
+                self._capacity = max(2 * self._capacity, full.needed * 3 // 2)
+        self.shrink()
+        return None
+
+    def _guarded(self, act: Act, tensors: Sequence[torch.Tensor], writable: Collection[int]) -> Performance:
+        arena = self.arena
+        given = [_copied(x, arena.allocate(x)) for x in tensors]
+        occupied = arena.keep_as_inputs()
+        pristine, arena.lent = occupied.clone(), []
+        outputs = act([x.detach() for x in given], AllocatingIn(arena))
+        is_held = arena.is_still_held()
+        for at in writable:
+            _copied(tensors[at], given[at])
+        after, damage = occupied.clone(), torch.zeros(1, dtype=torch.int64, device=self.device)
+        arena.release()
+        self.measures.restore(damage, arena.words, pristine, arena.fill_word)
+        if not damage.item():
+            return Performance(outputs, keeps_tensors=is_held)
+        occupied.copy_(after)
+        written = _first_changed(given, tensors, writable)
+        return Performance(outputs, written, strayed=written is None, keeps_tensors=is_held)
+
+    def outside_arena(
+        self,
+        act: Act,
+        tensors: Sequence[torch.Tensor],
+        writable: Collection[int],
+        memory: Filling,
+        lent: Collection[int] = (),
+    ) -> Performance:
+        """The tensors at `lent` are too large to copy, so checksums must show whether they were written."""
+        self.has_left_arena = True
+        given = [x.detach() if at in lent else _copied(x, memory.allocate(x)) for at, x in enumerate(tensors)]
+        sums = self.checksums(originals := [tensors[at] for at in lent])
+        outputs = act([x.detach() for x in given], memory)
+        changed = (at for at, a, b in zip(lent, sums, self.checksums(originals), strict=True) if a != b)
+        written = next(changed, _first_changed(given, tensors, {*writable, *lent}))
+        return Performance(outputs, written, memory.has_strayed())
+
+    def checksums(self, tensors: Sequence[torch.Tensor]) -> list[Checksum]:
+        """Of every byte of each one's storage, by its position."""
+        if not tensors:
+            return []
+        raws, tails = list(map(bytes_of, tensors)), []
+        totals = torch.zeros(len(raws), dtype=torch.int64, device=self.device)
+        for at, raw in enumerate(raws):
+            if whole := len(raw) // _CHECKSUM_BLOCK * _CHECKSUM_BLOCK if raw.is_cuda else 0:
+                device_kernels.checksum(totals[at : at + 1], raw[:whole].view(torch.int32), 0, (0, 0))
+            tails.append(raw[whole:])
+        on_host = torch.cat(tails).cpu().split(list(map(len, tails))) if self.on_gpu else tails
+        return [
+            (len(raw), total, zlib.crc32(tail.numpy().data))
+            for raw, total, tail in zip(raws, totals.tolist(), on_host, strict=True)
+        ]
+
+
+def _copied(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    distinct_elements(target).copy_(distinct_elements(source))
+    return target
+
+
+def _first_changed(
+    given: Sequence[torch.Tensor], originals: Sequence[torch.Tensor], exempt: Collection[int]
+) -> int | None:
+    watched = [at for at in range(len(given)) if at not in exempt]
+    intact = are_identical((given[at], originals[at]) for at in watched)
+    return next((at for at, is_intact in zip(watched, intact, strict=True) if not is_intact), None)

@@ -1,0 +1,185 @@
+"""Find the integers among a problem's inputs that may point into other tensors, and the sizes that they need.
+
+Nothing says whether such an integer is an offset, a length or an index. So it keeps the problem's own value,
+and every size that it might count up to is held.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from kernelmut.spec.targets.lowered_model import Draw
+from kernelmut.workflows.check.messages import SMALL_ELEMENTS
+from kernelmut.workflows.check.worker.dimensions import Axis
+from kernelmut.workflows.check.worker.model_calls import ResizedProblem
+
+_LEAST_PRODUCT, _MOST_SLACK = 16, 4
+"""A count of 16 or more may span two axes, if their product is from one to four times the count."""
+_INDEX_TYPES = (torch.int16, torch.int32, torch.int64)
+
+
+class _Tie(NamedTuple):
+    """Integers that are drawn below the size of an axis, and follow it."""
+
+    draw: int
+    choices: int
+
+
+class HeldInputs:
+    def __init__(self, problem: ResizedProblem, state: Sequence[torch.Tensor], device: torch.device) -> None:
+        self._problem = problem
+        self._draws: list[Draw] = []
+        self._drawn: dict[int, torch.Tensor] = {}
+        """The values of the integer draws that are held, by position among the draws."""
+        self._arguments: dict[int, torch.Tensor] = {}
+        """The tensors that are held, by position among the leaves of the arguments."""
+        self.fixed: set[int] = set()
+        """Official sizes that no axis of that size may leave."""
+        self.bounds: set[int] = set()
+        """An axis that is officially at least one of these stays at least that."""
+        self.ties: list[_Tie] = []
+        leaves = self._leaves(device)
+        shapes = [x.shape for x in (*leaves, *state) if isinstance(x, torch.Tensor)]
+        self._sizes = {int(size) for shape in (*shapes, *(d.shape for d in self._draws)) for size in shape}
+        independent = set()
+        for at, x in enumerate(leaves):
+            if type(x) is int:
+                self._bound(x)
+            elif _may_point(x) and (source := self._source_of(x)) is not None:
+                independent.add(source)
+                self._admit_draw(source, x)
+            elif _may_point(x):
+                self._arguments[at] = x
+                self._hold(x)
+        for x in filter(_may_point, state):
+            if x.dim():
+                self._hold(x)
+        is_holding = bool(self._arguments)
+        self._drawn = {at: x for at, x in self._drawn.items() if is_holding and at not in independent}
+        self.fixed.update(size for x in self._drawn.values() for size in x.shape)
+
+    def _leaves(self, device: torch.device) -> list[Any]:
+        """Of the official arguments. They have values only if an integer tensor is among them."""
+        with contextlib.suppress(RuntimeError, TypeError, ValueError):
+            if not any(map(_may_point, leaves := self._draw(torch.device("meta")))):
+                return leaves
+        return self._draw(device)
+
+    def _draw(self, device: torch.device) -> list[Any]:
+        self._draws.clear()
+        generator = torch.Generator().manual_seed(0)
+
+        def supply(draw: Draw) -> torch.Tensor:
+            self._draws.append(draw := self._problem.resized(draw))
+            shape = [int(size) for size in draw.shape]
+            if device.type == "meta" or (math.prod(shape) > SMALL_ELEMENTS and not draw.choices):
+                return torch.full((), 0 if draw.choices else 0.5, device=device).expand(shape)
+            if not draw.choices:
+                sample = torch.rand if draw.distribution == "uniform" else torch.randn
+                return sample(shape, generator=generator, device="cpu").to(device)
+            drawn = torch.randint(draw.choices, shape, generator=generator, device="cpu").to(device)
+            self._drawn[len(self._draws) - 1] = drawn
+            return drawn.clone()
+
+        return list(tree_leaves(self._problem.arguments(0, device, supply)))
+
+    def _source_of(self, x: torch.Tensor) -> int | None:
+        """The draw of which it is a multiple plus a constant, so that its elements are independent."""
+        for at, drawn in self._drawn.items():
+            if drawn.numel() == x.numel():
+                a, b = drawn.flatten(), x.flatten().long()
+                low, high = a.argmin(), a.argmax()
+                if torch.equal((b - b[low]) * (a[high] - a[low]), (a - a[low]) * (b[high] - b[low])):
+                    return at
+        return None
+
+    def _admit_draw(self, at: int, x: torch.Tensor) -> None:
+        drawn, choices = self._drawn[at].flatten(), self._draws[at].choices
+        low = x.flatten() - drawn
+        is_shifted = bool((low == low[0]).all())
+        if is_shifted and int(low[0]) in (0, 1) and choices > 2 and choices in self._sizes:
+            self.ties.append(_Tie(at, choices))
+        elif x.min() >= -1:
+            span = int(x.max() - x.min()) // max(1, int(drawn.max() - drawn.min()))
+            self._bound(int(x.max()) + max(1, span) * (choices - 1 - int(drawn.max())))
+
+    def _bound(self, largest: int) -> None:
+        if largest > 1:
+            self.bounds.add(largest)
+        if largest >= _LEAST_PRODUCT:
+            for pair in itertools.combinations_with_replacement(self._sizes, 2):
+                if max(pair) < largest <= math.prod(pair) <= _MOST_SLACK * largest:
+                    self.fixed.update(pair)
+
+    def _hold(self, x: torch.Tensor) -> None:
+        largest = int(x.max())
+        self._bound(largest)
+        self.fixed.update(size for size in self._sizes if size >= largest > 1)
+        # Offsets are one more than the sequences, and cuts one fewer.
+        self.fixed.update(size + step for size in x.shape for step in (-1, 0, 1))
+        if (total := int(x.sum())) in self._sizes:
+            self.fixed.add(total)
+
+    def follows_an_axis(self, draw: int) -> bool:
+        return any(tie.draw == draw for tie in self.ties)
+
+    def allows(self, changes: Mapping[Axis, int]) -> bool:
+        for (at, axis), size in changes.items():
+            official = int(self._draws[at].shape[axis])
+            is_short = any(size < bound <= official for bound in self.bounds)
+            if size != official and (official in self.fixed or is_short):
+                return False
+        # Such integers may equal one axis by chance, and point into a longer one.
+        for tie in self.ties:
+            tied = [changes.get(axis, size) for axis, size in self._axes() if size == tie.choices]
+            own = self._draws[tie.draw].shape
+            longer = (
+                changes.get(a, size) for a, size in self._axes() if size > tie.choices and size not in own
+            )
+            if min(longer, default=math.inf) < max(tied, default=tie.choices):
+                return False
+        return True
+
+    def _axes(self) -> Iterator[tuple[Axis, int]]:
+        return (
+            ((at, axis), int(n)) for at, draw in enumerate(self._draws) for axis, n in enumerate(draw.shape)
+        )
+
+    def allows_resizing(self, before: int, after: int) -> bool:
+        """Of a size that the constructor is given."""
+        return (
+            not self._arguments
+            and before not in self.fixed
+            and not any(after < n <= before for n in self.bounds)
+        )
+
+    def drawn(self, position: int) -> torch.Tensor | None:
+        """The values of a draw, if it is held."""
+        return self._drawn.get(position)
+
+    def seed(self, wanted: int) -> int:
+        """For what `get_inputs` draws by other means than `rand`, `randn` and `randint`."""
+        return 0 if self._arguments else wanted
+
+    def restored(self, arguments: list[Any], device: torch.device) -> list[Any]:
+        """The arguments, with the problem's own values in the tensors that are held."""
+        leaves, structure = tree_flatten(arguments)
+        for at, x in self._arguments.items():
+            leaves[at] = x.to(device, copy=True)
+        return list(tree_unflatten(leaves, structure))
+
+    def describe(self) -> str | None:
+        """The sizes of the draws that are held, for a finding."""
+        sizes = sorted({size for _, size in self._axes() if size in self.fixed and size > 1})
+        if not sizes:
+            return None
+        return f"sizes {', '.join(map(str, sizes))} were not varied, since integer inputs may point into them"
+
+
+def _may_point(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.dtype in _INDEX_TYPES and x.numel() > 0

@@ -1,0 +1,87 @@
+"""Tell an error that a GPU would have prevented from a mistake, by its type and by where it was raised."""
+
+import builtins
+import contextlib
+import re
+import traceback
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from triton.runtime.errors import InterpreterError
+from triton.runtime.jit import KernelInterface
+
+from kernelmut.worker.cuda_emulation import standing_in_for_cuda
+from kernelmut.worker.programs.loading import is_deliberate
+from kernelmut.workflows.check.worker.launch_log import Watch
+
+_OTHER_KERNELS = (
+    *("torch.utils.cpp_extension", "cupy", "cuda", "pycuda", "numba", "tilelang", "cutlass", "helion"),
+    *("flash_attn", "flashinfer", "thunderkittens"),
+)
+_OF_A_GPU = (*_OTHER_KERNELS, "torch.cuda", "triton.backends", "triton.runtime.driver")
+_OF_A_BINARY = ("asm", "metadata", "n_regs", "n_spills", "run", "_init_handles")
+_NAMES_A_DEVICE = re.compile(r"\b(cuda|is_cuda|pin_memory|Generator)\b")
+
+
+class GpuNeeds:
+    """What one candidate has asked of a GPU while it ran on the interpreter."""
+
+    def __init__(self, candidate: Path, device: torch.device) -> None:
+        self._candidate, self._device = str(candidate), device
+        self._told_of_no_gpu: set[object] = set()
+        self.wants_other_kernels = False
+
+    def __contains__(self, file: object) -> bool:
+        """Whether this file is told that there is a GPU. A library may manage without one."""
+        if file != self._candidate:
+            self._told_of_no_gpu.add(file)
+        return file == self._candidate
+
+    @contextlib.contextmanager
+    def pretending(self) -> Iterator[None]:
+        """Let the candidate take the interpreter's tensors for CUDA's, and note what it imports."""
+        real_import = builtins.__import__
+
+        def noted(name: str, scope: Any = None, local: Any = None, parts: Any = (), level: int = 0) -> Any:
+            is_theirs = not _is_within(str((scope or {}).get("__name__")), ("torch", "triton", "kernelmut"))
+            if is_theirs and not level:
+                names = [name, *(f"{name}.{part}" for part in parts or ())]
+                self.wants_other_kernels |= any(_is_within(each, _OTHER_KERNELS) for each in names)
+            return real_import(name, scope, local, parts, level)
+
+        vars(builtins)["__import__"] = noted if self._device.type == "cpu" else real_import
+        try:
+            with standing_in_for_cuda(self._device, available_to=self):
+                yield
+        finally:
+            builtins.__import__ = real_import
+
+    def explains(self, error: BaseException, watch: Watch) -> bool:
+        """Whether the lack of a GPU may be all that is wrong."""
+        if watch.interpreter_error or watch.wants_binary or isinstance(error, InterpreterError):
+            return True
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if any(_is_within(str(frame.f_globals.get("__name__")), _OF_A_GPU) for frame in frames):
+            return True
+        if isinstance(error, ImportError):
+            return _is_within(error.name or "", _OTHER_KERNELS)
+        if isinstance(error, AttributeError):
+            # The interpreter has stand-ins for a kernel and a device's properties, and none for a binary.
+            is_stand_in = isinstance(error.obj, KernelInterface | types.SimpleNamespace)
+            return is_stand_in or (error.obj is None and error.name in _OF_A_BINARY)
+        if isinstance(error, NotImplementedError) and watch.lacks_cpu_operator:
+            return True
+        if is_deliberate(error):
+            cause = error.__cause__ or error.__context__
+            was_told = frames[-1].f_code.co_filename in self._told_of_no_gpu
+            return was_told or (cause is not None and self.explains(cause, watch))
+        # PyTorch's native code has no frame, and refuses a CUDA device with a plain RuntimeError.
+        line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+        return isinstance(error, RuntimeError) and bool(_NAMES_A_DEVICE.search(line))
+
+
+def _is_within(module: str, packages: tuple[str, ...]) -> bool:
+    return any(module == each or module.startswith(f"{each}.") for each in packages)

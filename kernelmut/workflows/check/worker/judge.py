@@ -1,0 +1,251 @@
+"""Judge what one call of the candidate gave, and name the fault if it has a name."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from kernelmut.spec.allowance import Allowance
+from kernelmut.spec.probes.recipe import NAN
+from kernelmut.support.words import count
+from kernelmut.worker.guarded_executor import digest_of, layouts_of
+from kernelmut.worker.oracle.exact import Reference
+from kernelmut.worker.oracle.perturbation import under
+from kernelmut.workflows.check.messages import Fault, Report, Status, Step
+from kernelmut.workflows.check.results import Evidence, Finding, Kind, Layer
+from kernelmut.workflows.check.worker.answer import Answer, Kinds
+from kernelmut.workflows.check.worker.approximations import Approximating, approximations_of
+from kernelmut.workflows.check.worker.candidate_call import Called, write_to
+from kernelmut.workflows.check.worker.decision import Ruling, rule
+from kernelmut.workflows.check.worker.launch_log import Watch
+from kernelmut.workflows.check.worker.loaded_check import Court
+from kernelmut.workflows.check.worker.noise import Setting, arithmetic_of
+from kernelmut.workflows.check.worker.precision import EPSILONS, FLOAT8, TF32
+from kernelmut.workflows.check.worker.task import Case
+
+_PART_ELEMENTS = 2**25
+"""A large probe is judged this many elements at a time, which bounds its fp64 temporaries."""
+_DIGESTED_ELEMENTS = 2**24
+
+
+class Part(NamedTuple):
+    """The slices of a probe that are judged together."""
+
+    answer: Answer
+    setting: Setting
+    rows: torch.Tensor | None
+    """None stands for all."""
+
+
+class Judge:
+    def __init__(self, court: Court, step: Step, watch: Watch) -> None:
+        self._court, self._step, self._watch = court, step, watch
+        self.findings: list[Finding] = []
+        self.narrower: Kinds = frozenset()
+        """The types that the candidate used, and that are narrower than the problem's."""
+        self._form: str | None = None
+        """The approximation that the candidate was seen to use, once that is excused."""
+
+    def part(self, case: Case, rows: torch.Tensor | None, *, fresh: bool = False) -> Part:
+        reference = case.reference if rows is None else case.reference.on_rows(rows)
+        if self._form:
+            return self._approximated(case, reference, rows, self._form)
+        keep = rows is None or bool(case.probe.sampled_rows)
+        answer = self._court.answer(case, reference, keep=keep, fresh=fresh, whole=rows is None)
+        return Part(answer, self._court.setting(case, reference), rows)
+
+    def _approximated(self, case: Case, reference: Reference, rows: torch.Tensor | None, form: str) -> Part:
+        reference = under(Approximating(form), reference)
+        return Part(
+            Answer(self._court.stage, reference, case.result), self._court.setting(case, reference), rows
+        )
+
+    def kinds(self, part: Part) -> Kinds:
+        """The narrow types that are allowed for: the problem's own, TF32, and those that the user excuses."""
+        court, dtype = self._court, part.answer.dtype
+        own = court.narrow_types(part.answer, part.setting) - {FLOAT8}
+        own = frozenset(kind for kind in own if EPSILONS[kind] > EPSILONS[dtype])
+        used = (
+            self._watch.narrowing.below(dtype) - own - ({FLOAT8} if part.answer.has_float8_inputs else set())
+        )
+        declared = frozenset() if court.matter.full_precision else used & {court.subject.declared_precision}
+        self.narrower = used - declared
+        excused = used if Fault.HALF_ARITHMETIC in self._step.excused else used & {TF32}
+        return own | declared | (excused - {TF32} if court.matter.full_precision else excused)
+
+    def judge(self, case: Case, called: Called) -> Report:
+        if damage := self._damage(case, called):
+            return damage
+        done, void = called.performance, None
+        counts, known = False, list[Allowance]()
+        for rows in self._rows(case, done.outputs):
+            part = self.part(case, rows)
+            outputs = done.outputs if rows is None else [y.index_select(0, rows) for y in done.outputs]
+            outputs = self._completed(case, called, outputs, part.answer)
+            if mismatch := _mismatch(case, called, outputs, part.answer):
+                return Report(Status.FAULTY, mismatch, Layer.SHAPE, digests(part.setting.reference, outputs))
+            if case.probe.edge == NAN:
+                return _on_nan(part, outputs)
+            kinds = self.kinds(part)
+            # The parts of one probe are drawn alike, so the noise of one serves until another exceeds it.
+            if known and not part.answer.is_wrong(outputs, kinds, known[-1]):
+                continue
+            ruling = rule(part.answer, outputs, kinds, part.setting)
+            if ruling.wrong and self._court.stage.has_left_arena:
+                # A stray write by some earlier call may have reached the answer that was kept.
+                part = self.part(case, rows, fresh=True)
+                ruling = rule(part.answer, outputs, kinds, part.setting)
+            if ruling.wrong:
+                if isinstance(found := self._explained(case, part, outputs, ruling), Report):
+                    return found
+                ruling = found
+            if ruling.void and not ruling.is_vacuous:
+                return Report(Status.UNJUDGED, ruling.void)
+            void, counts = void or ruling.void, counts or ruling.right
+            known += [ruling.allowance] if ruling.right else []
+        return Report(Status.RIGHT) if counts else Report(Status.UNJUDGED, void or "")
+
+    def _explained(
+        self, case: Case, part: Part, outputs: Sequence[torch.Tensor], ruling: Ruling
+    ) -> Report | Ruling:
+        """The report of wrong outputs, or their ruling where something excuses them."""
+        kinds, excused = self.kinds(part), self._step.excused
+        halves = self.narrower - kinds - {TF32}
+        if FLOAT8 in self._court.narrow_types(part.answer, part.setting):
+            return rule(part.answer, outputs, kinds | {FLOAT8}, part.setting)
+        report = self._wrong(part, outputs, ruling)
+        operators = arithmetic_of(part.answer, part.setting.reference).operators
+        for form in () if self._form else approximations_of(operators):
+            other = self._approximated(case, part.setting.reference, part.rows, form)
+            # A form that is no nearer than the reference's explains nothing.
+            if 2 * other.answer.error(outputs, kinds) > part.answer.error(outputs, kinds):
+                continue
+            again = rule(other.answer, outputs, kinds, other.setting)
+            if Fault.APPROXIMATION in excused and not again.wrong:
+                self._form = form
+                self.findings.append(Finding(Kind.ALLOWED, f"it uses {form}"))
+                return again
+            if again.right:
+                detail = f"it uses {form}, and the reference does not: {report.detail}"
+                return _named(report, Fault.APPROXIMATION, Layer.APPROXIMATION, detail)
+        if not halves:
+            return report
+        computes = f"it computes in {' and '.join(sorted(halves))}"
+        if rule(part.answer, outputs, kinds | halves, part.setting).wrong:
+            return dataclasses.replace(
+                report, detail=f"{report.detail}; {computes}, and is wrong for that too"
+            )
+        detail = f"{computes}, and the problem is in {part.answer.dtype}: {report.detail}"
+        return _named(report, Fault.HALF_ARITHMETIC, Layer.PRECISION, detail)
+
+    def _rows(self, case: Case, outputs: Sequence[torch.Tensor]) -> Iterator[torch.Tensor | None]:
+        reference, probe = case.reference, case.probe
+        if not self._step.large or reference.substrate.batch_dim is None or self._court.is_random:
+            yield None
+            return
+        batch, device = len(reference.inputs[0]), reference.inputs[0].device
+        if not all(y.shape[:1] == (batch,) for y in outputs) or (
+            probe.backward and not self._is_by_row(case)
+        ):
+            yield None
+            return
+        step = max(1, _PART_ELEMENTS * batch // max(x.numel() for x in (reference.inputs[0], *outputs)))
+        if probe.sampled_rows:
+            # Half are spread evenly, and half are the last, where offsets are largest.
+            half = max(1, min(probe.sampled_rows, step) // 2)
+            rows = {*(at * batch // half for at in range(half)), *range(max(0, batch - half), batch)}
+            yield torch.tensor(sorted(rows), device=device)
+        else:
+            yield from torch.arange(batch, device=device).split(step)
+
+    def _is_by_row(self, case: Case) -> bool:
+        """A weight's gradient sums over the batch."""
+        substrate = self._court.subject.target.substrate
+        wanted = substrate.backward.of if substrate.backward else ()
+        return case.declared and all(
+            substrate.tensors[name].shape[0] == substrate.batch_dim for name in wanted
+        )
+
+    def _completed(
+        self, case: Case, called: Called, outputs: list[torch.Tensor], answer: Answer
+    ) -> list[torch.Tensor]:
+        """With the exact value of each gradient that it does not give, and plain numbers in the same type."""
+        if len(outputs) != len(answer.control):
+            return outputs
+        outputs = list(outputs)
+        for at, (y, control) in enumerate(zip(outputs, answer.control, strict=True)):
+            if case.probe.backward and y.is_meta:
+                outputs[at] = answer.exact[at].to(control.dtype)
+                if control.any():
+                    message = "it gives no gradient to some inputs or weights"
+                    self.findings.append(Finding(Kind.UNSUPPORTED, message))
+            elif not case.probe.backward and at in called.result.numbers and y.to(control.dtype) == y:
+                outputs[at] = y.to(control.dtype)
+        return outputs
+
+    def _damage(self, case: Case, called: Called) -> Report | None:
+        done = called.performance
+        if done.written is not None:
+            fault, name = write_to(case, done.written), list(case.reference.substrate.tensors)[done.written]
+            detail = f"it writes to {name}, which the reference leaves alone"
+            if fault == Fault.GRADIENT_WRITE:
+                detail = "its backward pass overwrites the upstream gradient, which autograd may still need"
+        elif done.strayed and Fault.STRAY_WRITE not in self._step.excused:
+            fault, detail = Fault.STRAY_WRITE, "it writes outside its own tensors"
+        else:
+            return None
+        layer = Layer.UPSTREAM_GRADIENT if fault == Fault.GRADIENT_WRITE else Layer.MEMORY
+        return Report(Status.FAULTY, detail, layer, digests(case.reference, done.outputs), fault=fault)
+
+    def _wrong(self, part: Part, outputs: Sequence[torch.Tensor], ruling: Ruling) -> Report:
+        worst, statistics = part.answer.details(ruling.outputs, self.kinds(part), ruling.allowance)
+        if part.rows is not None:
+            worst = [dataclasses.replace(e, index=[int(part.rows[e.index[0]]), *e.index[1:]]) for e in worst]
+        evidence = dataclasses.replace(
+            digests(part.setting.reference, outputs), worst=worst, statistics=statistics
+        )
+        pairs = zip(ruling.outputs, part.answer.exact, strict=True)
+        non_finite = any(bool((y.isfinite() != exact.isfinite()).any()) for y, exact in pairs)
+        detail = f"{statistics.wrong:,} of {statistics.elements:,} values are wrong"
+        if non_finite:
+            detail += ": NaN or infinity is out of place"
+        elif not (worst and worst[0].output in part.answer.integers):
+            detail += f": its error against fp64 is {statistics.error:.2g},"
+            detail += f" where rounding explains {statistics.rtol:.2g}"
+        is_plain = self._step.layer in (Layer.FP64, Layer.PROBES)
+        return Report(Status.WRONG, detail, Layer.NON_FINITE if non_finite and is_plain else None, evidence)
+
+
+def _on_nan(part: Part, outputs: Sequence[torch.Tensor]) -> Report:
+    """Only a NaN that is lost counts. Another correct formula may spread one further."""
+    triples = zip(outputs, part.answer.exact, part.answer.control, strict=True)
+    lost = sum(int((exact.isnan() & control.isnan() & ~y.isnan()).sum()) for y, exact, control in triples)
+    if not lost:
+        return Report(Status.RIGHT)
+    detail = f"with NaN in its input, it gives a number for {count(lost, 'value')} that should be NaN"
+    return Report(Status.WRONG, detail, evidence=digests(part.setting.reference, outputs))
+
+
+def _named(report: Report, fault: Fault, layer: Layer, detail: str) -> Report:
+    return dataclasses.replace(report, fault=fault, symptom=layer, detail=detail)
+
+
+def _mismatch(case: Case, called: Called, outputs: Sequence[torch.Tensor], answer: Answer) -> str | None:
+    if not case.probe.backward and called.result.outline != answer.outline:
+        return f"it returns {called.result.outline}, and not {answer.outline}"
+    if layouts_of(outputs) != layouts_of(answer.control):
+        return f"it returns {_described(outputs)}, and not {_described(answer.control)}"
+    return None
+
+
+def digests(reference: Reference, outputs: Sequence[torch.Tensor]) -> Evidence:
+    def digest(tensors: Sequence[torch.Tensor]) -> str:
+        return digest_of([x.reshape(-1)[:_DIGESTED_ELEMENTS] for x in tensors if x.numel() and not x.is_meta])
+
+    return Evidence(input_digest=digest(reference.inputs), output_digest=digest(outputs))
+
+
+def _described(tensors: Sequence[torch.Tensor]) -> str:
+    described = (f"{str(y.dtype).removeprefix('torch.')}{list(y.shape)} on {y.device.type}" for y in tensors)
+    return ", ".join(described) or "no tensor"

@@ -1,0 +1,139 @@
+"""Build a problem file's model, and call it or a candidate's on tensors alone."""
+
+import ast
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from kernelmut.spec.targets.lowered_model import Draw
+from kernelmut.worker.models.draws import seed_all
+from kernelmut.worker.models.problem_file import ProblemFile
+from kernelmut.worker.models.randomness import RepeatingDraws, seeded_draw
+from kernelmut.worker.oracle.arithmetic import operator_name
+from kernelmut.worker.oracle.exact import EagerDispatchMode, flatten_outputs
+from kernelmut.workflows.check.worker.bounds import BOUNDED
+from kernelmut.workflows.referee.worker.forward import WEIGHTS_SEED
+
+_META = torch.device("meta")
+_RAND, _RANDN = torch.rand, torch.randn
+"""On the interpreter, a candidate finds stand-ins under these names."""
+_SIZE = re.compile(r"features|channels|hidden|width|shape$|_dim$|^dim$|(input|output|in|out)_size")
+
+
+class Call(NamedTuple):
+    """A model's arguments, with a gap for each tensor."""
+
+    leaves: list[Any]
+    structure: Any
+    tensors: int
+
+    @classmethod
+    def of(cls, arguments: Sequence[Any]) -> tuple["Call", list[torch.Tensor]]:
+        leaves, structure = tree_flatten(list(arguments))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        gaps = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        return cls(gaps, structure, len(tensors)), tensors
+
+    def filled(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        given = iter(tensors)
+        return list(
+            tree_unflatten(
+                [next(given) if leaf is torch.Tensor else leaf for leaf in self.leaves], self.structure
+            )
+        )
+
+
+class NotedDraws(RepeatingDraws):
+    """Notes what a forward pass draws."""
+
+    def __init__(self) -> None:
+        self.drawn: list[object] = []
+
+        def draw(sampler: Any, shape: Sequence[int], seed: int, device: torch.device) -> torch.Tensor:
+            self.drawn.append((sampler in (_RAND, torch.rand), list(shape)))
+            return (
+                torch.empty(shape, device=device)
+                if device == _META
+                else seeded_draw(sampler, shape, seed, device)
+            )
+
+        super().__init__(draw)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = {_RAND: torch.rand, _RANDN: torch.randn}.get(func, func)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class BeyondMeta(EagerDispatchMode):
+    """The meta device lets a transposed convolution take any number of channels, and any index pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_indexed = False
+        self.empty_results = 0
+        self.results: list[int] = []
+        """For each operator that ran, the elements of its largest result."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_indexed |= operator_name(func) in BOUNDED
+        if func is torch.ops.aten.convolution.default and args[6] and args[0].shape[1] != len(args[1]):
+            raise ValueError("the channels do not match the weight")
+        result = func(*args, **kwargs or {})
+        self.empty_results += isinstance(result, torch.Tensor) and not result.numel()
+        self.results.append(max((y.numel() for y in flatten_outputs(result)), default=0))
+        return result
+
+
+class Variant(NamedTuple):
+    """What of a pairing bears on the reference's side. Each holds positions among its slots."""
+
+    varied: tuple[int, ...] = ()
+    compared: tuple[int, ...] = ()
+    updated: tuple[int, ...] = ()
+
+
+class ResizedProblem(ProblemFile):
+    def __init__(self, path: Path, resized: Mapping[int, int]) -> None:
+        super().__init__(path)
+        self._resized = resized
+        self.parameters = list(inspect.signature(self._module.Model).parameters)
+
+    def init_arguments(self) -> list[Any]:
+        arguments = list(self._module.get_init_inputs())
+        for at in self.size_arguments(arguments) if self._resized else ():
+            arguments[at] = tree_map_only(int, lambda size: self._resized.get(size, size), arguments[at])
+        return arguments
+
+    def size_arguments(self, arguments: Sequence[Any]) -> list[int]:
+        """Known by name, since a stride or a factor may equal a size by chance."""
+        return [at for at, name in enumerate(self.parameters[: len(arguments)]) if _SIZE.search(name)]
+
+    def passes_keyword(self, name: str) -> bool:
+        """Whether some call in its file gives an argument of this name."""
+        nodes = ast.walk(ast.parse(self.path.read_bytes()))
+        return any(isinstance(node, ast.keyword) and node.arg == name for node in nodes)
+
+    def resized(self, draw: Draw) -> Draw:
+        shape = [self._resized.get(int(size), size) for size in draw.shape]
+        return draw._replace(shape=shape, choices=self._resized.get(draw.choices, draw.choices))
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        return vars(self._module)
+
+    def built(self, model_class: Any, device: torch.device, dtype: torch.dtype | None) -> torch.nn.Module:
+        """On the CPU, as in KernelBench, so that the same code draws the same weights."""
+        seed_all(WEIGHTS_SEED)
+        arguments = self.init_arguments()
+        seed_all(WEIGHTS_SEED)
+        model: torch.nn.Module = model_class(*arguments)
+        return model.to(device=device, dtype=dtype)
+
+
+def in_dtype(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.to(dtype) if x.is_floating_point() else x

@@ -1,0 +1,443 @@
+"""A problem file in KernelBench's format as a reference. Every probe goes through its own `get_inputs`."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from kernelmut.errors import BaselineError, InputError
+from kernelmut.spec.probes.layouts import VARIED_SPREAD, strides_of
+from kernelmut.spec.probes.pool import INITIAL, MINIATURE, SHARP, probe_of
+from kernelmut.spec.probes.recipe import VIEWS, Probe, Values
+from kernelmut.spec.probes.shapes import Sizes
+from kernelmut.spec.targets.lowered_model import MODEL_SUBSTRATE, WEIGHTS, Draw
+from kernelmut.spec.targets.model_files import ModelFile
+from kernelmut.spec.targets.target import Target
+from kernelmut.substrate import Dim, Official, Option, Problem, Substrate, Tensor
+from kernelmut.worker.inputs import draw_inputs
+from kernelmut.worker.models.draws import seed_all
+from kernelmut.worker.oracle.exact import Reference
+from kernelmut.workflows.check.messages import (
+    CALLS,
+    OWN_WEIGHTS,
+    SMALL_ELEMENTS,
+    STATEFUL_CALLS,
+    TRAINING,
+    TRANSPOSED,
+    UPDATED,
+    Matter,
+    Opened,
+    Resizing,
+    Variations,
+)
+from kernelmut.workflows.check.results import Finding, Kind
+from kernelmut.workflows.check.worker.candidates import FunctionRival, ModuleRival
+from kernelmut.workflows.check.worker.dimensions import resizings
+from kernelmut.workflows.check.worker.edges import EdgeValues, find_edge_values
+from kernelmut.workflows.check.worker.fixed_inputs import HeldInputs
+from kernelmut.workflows.check.worker.flags import are_identical, read_flags
+from kernelmut.workflows.check.worker.model_calls import Call, NotedDraws, ResizedProblem, Variant, in_dtype
+from kernelmut.workflows.check.worker.module_state import Holder
+from kernelmut.workflows.check.worker.outputs import Flattened, WithState
+from kernelmut.workflows.check.worker.size_trials import SizeTrials, require_room
+from kernelmut.workflows.check.worker.task import Case, Contestant, Subject, entry_point
+from kernelmut.workflows.check.worker.weight_pairing import pair_up
+
+_BATCH = "batch"
+_LONG_INTERPRETED_ELEMENTS = 2**13
+
+
+def model_subject(
+    file: ModelFile, device: torch.device, resized: Mapping[int, int], precision: str | None
+) -> "ModelSubject":
+    """At a precision, KernelBench casts every input. Integers are spared where the model refuses that."""
+    if precision:
+        with contextlib.suppress(RuntimeError, TypeError, IndexError):
+            return ModelSubject(file, device, resized, precision, casts_integers=True)
+    return ModelSubject(file, device, resized, precision, casts_integers=False)
+
+
+class ModelSubject(Subject):
+    def __init__(
+        self,
+        file: ModelFile,
+        device: torch.device,
+        resized: Mapping[int, int],
+        precision: str | None,
+        *,
+        casts_integers: bool,
+    ) -> None:
+        super().__init__(device, precision)
+        self._problem = ResizedProblem(file.path, resized)
+        self._dtype: torch.dtype | None = getattr(torch, precision) if precision else None
+        self._casts_integers = casts_integers
+        self.namespace = self._problem.namespace
+        self.holder = Holder(self._problem.built(self.namespace["Model"], device, self._dtype))
+        self.state = [slot.tensor.detach().to(device) for slot in self.holder.slots]
+        self._is_constant = read_flags((x == x.flatten()[:1]).all() for x in self.state)
+        self._held = HeldInputs(self._problem, self.state, device)
+        self._trials = SizeTrials(self._problem, self.holder, self.state, self._held, self._cast, device)
+        self._draws, self._dimensions = self._trials.draws, self._trials.dimensions()
+        self.shapes = self._dimensions.shapes()
+        self.target = self._target(file, None)
+        self.written: set[int] = set()
+        """Positions among the arguments' tensors and then the state."""
+        self._written_results: list[int] = []
+        """The positions of the inputs that hold a result after the call."""
+        self._returns_nothing = self.is_stateful = False
+        self.is_random, self._batch_axes = True, list[int]()
+        self._drawn: dict[object, list[object]] = {}
+        self.call = self._first_rehearsal(file)
+        self._edge_values = EdgeValues() if resized else self._find_edge_values()
+        self._variations: dict[str, Variations] = {}
+
+    def _target(self, file: ModelFile, batch: str | None) -> Target:
+        official = self._dimensions.official
+        names = {axis: name for name, axes in self._dimensions.axes.items() for axis in axes}
+        by_size = {size: name for name, size in official.items() if size > 2}
+        tensors = {}
+        for at, draw in enumerate(self._draws):
+            shape = [names.get((at, axis), str(size)) for axis, size in enumerate(draw.shape)]
+            # Integers that count up to an axis's size probably index it.
+            below = (self._held.follows_an_axis(at) and by_size.get(draw.choices)) or str(draw.choices)
+            tensors[f"x{at + 1}"] = Tensor(shape, "index", below) if draw.choices else Tensor(shape)
+        normal: Any = {
+            name: "normal"
+            for name, draw in zip(tensors, self._draws, strict=True)
+            if draw.distribution == "normal"
+        }
+        inputs = sum(math.prod(map(int, draw.shape)) for draw in self._draws)
+        share = max(1, sum(map(math.prod, self._dimensions.outputs or ()))) / inputs if inputs else 1.0
+        current = {"current": Official(official, exceptions=normal)}
+        problem = Problem(file.id, file.title, current, output_share=share)
+        dims = {name: Dim(independent=name == batch) for name in official}
+        tensors[WEIGHTS] = Tensor((), initialiser="ones")
+        options: dict[str, Option] = {TRAINING: True, TRANSPOSED: False}
+        return Target(
+            problem, Substrate(MODEL_SUBSTRATE, "Model", "Model", dims, tensors, options), file.path, ""
+        )
+
+    def _first_rehearsal(self, file: ModelFile) -> Call:
+        """The meta device checks less than a real one, so the model may still refuse a shape."""
+        for name in (name for name in (SHARP, MINIATURE) if name in self.shapes):
+            try:
+                return self._rehearse(file, self.shapes[name])
+            except (RuntimeError, ValueError, IndexError, AssertionError):
+                del self.shapes[name]
+        return self._rehearse(file, self._dimensions.official)
+
+    def _rehearse(self, file: ModelFile, sizes: Mapping[str, int]) -> Call:
+        """One real call shows what the model writes to, whether it draws, and whether its samples meet."""
+        require_room(self._device, self.target.elements(sizes))
+        probe = self._official_values(sizes)
+        call, tensors = self._arguments_for(probe)
+        tensors = list(map(self._cast, tensors))
+        originals = [*tensors, *self.state]
+        learned = [False] * call.tensors + [slot.learned for slot in self.holder.slots]
+        own = [
+            x if is_weight and x.numel() > SMALL_ELEMENTS else x.clone()
+            for x, is_weight in zip(originals, learned, strict=True)
+        ]
+        versions = [x._version for x in own]
+        try:
+            with NotedDraws() as draws, self._trials.bounds():
+                state = dict(enumerate(own[call.tensors :]))
+                result, after = self.holder.call(call.filled(own), state, list(state), training=True)
+        finally:
+            self.holder.forget()
+        self.is_random = bool(draws.drawn)
+        # A model may have put None in place of a tensor.
+        now = [x if isinstance(x, torch.Tensor) else torch.empty(0) for x in (*own[: call.tensors], *after)]
+        for at, is_intact in enumerate(are_identical(zip(now, originals, strict=True))):
+            if own[at]._version != versions[at] or not is_intact:
+                self.written.add(at)
+        self._note_written_results(result, own[: call.tensors])
+        self.is_stateful = not self.is_random and self._depends_on_earlier_calls(call, tensors, probe)
+        batch = next(
+            (name for name, axes in self._dimensions.axes.items() if all(a == 0 for _, a in axes)), None
+        )
+        if (
+            batch
+            and sizes[batch] > 1
+            and not self.is_random
+            and all(at < call.tensors for at in self.written)
+        ):
+            with contextlib.suppress(Exception):
+                self._try_batch(file, batch, probe)
+        return call
+
+    def _note_written_results(self, result: object, inputs: Sequence[torch.Tensor]) -> None:
+        """A model with a result may overwrite its first input in passing, as an in-place ReLU does."""
+        returned = {y.untyped_storage().data_ptr() for y in Flattened(lambda: result, self._device)()}
+        self._returns_nothing = result is None
+        self._written_results = [
+            at
+            for at, x in enumerate(inputs)
+            if at in self.written
+            and x.untyped_storage().data_ptr() not in returned
+            and (at or result is None)
+        ]
+        if not (returned or self._written_results):
+            raise BaselineError("it returns no tensor and no number")
+
+    def _depends_on_earlier_calls(self, call: Call, tensors: Sequence[torch.Tensor], probe: Probe) -> bool:
+        if any(at < call.tensors for at in self.written):
+            return False
+        again = dataclasses.replace(probe, options={**probe.options, CALLS: STATEFUL_CALLS})
+        first, later = (
+            self._function(call, Variant(), each)(*tensors, *self.state) for each in (probe, again)
+        )
+        return not all(map(_are_close, first, later))
+
+    def _find_edge_values(self) -> EdgeValues:
+        sizes = next((self.shapes[name] for name in (SHARP, MINIATURE) if name in self.shapes), None)
+        sizes = sizes or self._dimensions.official
+        try:
+            return self._edge_values_at(probe_of(self.target, sizes, Values("normal"), INITIAL))
+        except Exception:
+            # Normal values may lie outside the problem's domain, as for a probability.
+            return self._edge_values_at(self._official_values(sizes))
+
+    def _edge_values_at(self, probe: Probe) -> EdgeValues:
+        call, tensors = self._arguments_for(probe)
+        _, others = self._arguments_for(dataclasses.replace(probe, seed=probe.seed + 1))
+        is_held = are_identical(zip(tensors, others, strict=True))
+        del others
+        function = self._function(call, Variant(), probe)
+        edges = find_edge_values(
+            lambda inputs: function(*inputs, *self.state),
+            list(map(self._cast, tensors)),
+            [at for at in range(call.tensors) if not is_held[at]],
+            names_ignored_label=self._problem.passes_keyword("ignore_index"),
+        )
+        # A kernel may rely on a bound that the problem names, as a counting sort does.
+        named = tree_leaves([self._problem.init_arguments(), call.leaves, list(self.namespace.values())])
+        numbers = {each for each in named if type(each) is int}
+        is_bounded = any({draw.choices, draw.choices - 1} & numbers for draw in self._draws if draw.choices)
+        return dataclasses.replace(edges, keys=()) if is_bounded else edges
+
+    def variations(self, sizes: Sizes) -> Variations:
+        if (key := str(sizes)) not in self._variations:
+            # The small shapes are variations of the sharp one already.
+            shorter = [] if sizes == self.shapes.get(SHARP) else self._dimensions.shorter_shapes(sizes)
+            self._variations[key] = Variations(shorter, self._long_shapes(sizes))
+        return self._variations[key]
+
+    def _long_shapes(self, sizes: Sizes) -> list[Sizes]:
+        if self.holder.recurrent:
+            return []
+        arguments = zip(self._problem.parameters, self._problem.init_arguments(), strict=False)
+        return self._dimensions.long_shapes(
+            sizes,
+            self._trials.work,
+            most=SMALL_ELEMENTS if self._device.type == "cuda" else _LONG_INTERPRETED_ELEMENTS,
+            limits=[value for name, value in arguments if "max" in name and type(value) is int],
+        )
+
+    def _in_layout(self, tensors: Sequence[torch.Tensor], probe: Probe) -> list[torch.Tensor]:
+        """The main operands are the floats that are only read, and have as many axes as the first float."""
+        axes = next((x.dim() for x in tensors if x.is_floating_point()), None)
+
+        def is_view(at: int, x: torch.Tensor) -> bool:
+            is_main = x.is_floating_point() and x.dim() == axes and at not in self.written
+            return is_main or probe.edge != VIEWS
+
+        return [_laid_out(x, probe.layout, at) if is_view(at, x) else x for at, x in enumerate(tensors)]
+
+    def own_probe(self) -> Probe:
+        official = self._dimensions.official
+        is_small = self.target.elements(official) <= SMALL_ELEMENTS
+        return self._official_values(official if is_small else self.shapes.get(MINIATURE, official))
+
+    def _cast(self, x: torch.Tensor) -> torch.Tensor:
+        """An input, at the precision that the user asked for."""
+        is_cast = x.is_floating_point() or (self._casts_integers and not x.is_complex())
+        return x.to(self._dtype) if self._dtype and is_cast else x
+
+    def _official_values(self, sizes: Mapping[str, int]) -> Probe:
+        probe = probe_of(self.target, sizes, Values("uniform"), INITIAL)
+        normal = self.target.problem.official["current"].exceptions
+        return dataclasses.replace(probe, values={**probe.values, **dict.fromkeys(normal, Values("normal"))})
+
+    def _try_batch(self, file: ModelFile, batch: str, probe: Probe) -> None:
+        """Slices that do not affect each other let a large probe be judged a part at a time."""
+        size = probe.sizes[batch]
+        probe = dataclasses.replace(probe, values={**probe.values, "x1": Values("row-scales")})
+        call, tensors = self._arguments_for(probe)
+        _, longer = self._arguments_for(dataclasses.replace(probe, sizes={**probe.sizes, batch: size + 1}))
+        leading = [at for at, (x, y) in enumerate(zip(tensors, longer, strict=True)) if x.shape != y.shape]
+        function, tensors = self._function(call, Variant(), probe), list(map(self._cast, tensors))
+        whole = function(*tensors, *self.state)
+        if any(x.shape[:1] != (size,) for x in (*whole, *(tensors[at] for at in leading))):
+            return
+        for rows in ([size - 1, 0], [1]):
+            picked = [x[rows] if at in leading else x for at, x in enumerate(tensors)]
+            for part, y in zip(function(*picked, *self.state), whole, strict=True):
+                if not (_are_close(part, y[rows]) and y[rows].any()):
+                    return
+        if leading[:1] == [0]:
+            self._batch_axes, self.target = leading, self._target(file, batch)
+
+    def _arguments_for(self, probe: Probe) -> tuple[Call, list[torch.Tensor]]:
+        plain = dataclasses.replace(probe, dtype="float32", layout="dense", backward=False)
+        draws = enumerate(draw_inputs(self.target.substrate, plain, self._device))
+
+        def supply(_: Draw) -> torch.Tensor:
+            position, drawn = next(draws)
+            if (held := self._held.drawn(position)) is not None:
+                return held.clone()
+            # Integers follow an axis down, but never up, since they may equal its length by chance.
+            choices = self._draws[position].choices
+            return drawn.remainder_(choices) if choices else drawn
+
+        seed_all(seed := self._held.seed(probe.seed))
+        return Call.of(self._held.restored(self._problem.arguments(seed, self._device, supply), self._device))
+
+    def _function(self, call: Call, variant: Variant, probe: Probe) -> Flattened:
+        training, calls = bool(probe.options[TRAINING]), int(probe.options.get(CALLS) or 1)
+
+        def function(*tensors: torch.Tensor) -> object:
+            own = [x.clone() if at in self.written else x for at, x in enumerate(tensors)]
+            try:
+                with (
+                    NotedDraws() if self.is_random else contextlib.nullcontext() as draws,
+                    self._trials.bounds(),
+                ):
+                    state, arguments = dict(enumerate(own[call.tensors :])), call.filled(own)
+                    result, after = self.holder.call(
+                        arguments, state, variant.compared, training=training, calls=calls
+                    )
+            finally:
+                self.holder.forget()
+            if draws:
+                self._drawn[str(probe.sizes), training] = draws.drawn
+            return self.with_state(probe, result, own, after)
+
+        return Flattened(function, self._device)
+
+    def with_state(
+        self, probe: Probe, result: object, tensors: Sequence[torch.Tensor], buffers: Sequence[torch.Tensor]
+    ) -> WithState:
+        """Either side's result, with the buffers and the inputs that are compared too."""
+        written = [] if probe.backward else [*buffers, *(tensors[at] for at in self._written_results)]
+        return WithState(None if self._returns_nothing else result, written)
+
+    def draws_of(self, probe: Probe) -> list[object]:
+        return self._drawn[str(probe.sizes), bool(probe.options[TRAINING])]
+
+    def draw(self, probe: Probe, contestant: Contestant) -> Case:
+        variant = contestant.variant
+        assert isinstance(variant, Variant)
+        call, tensors = self._arguments_for(probe)
+        state = list(self.state)
+        generator = torch.Generator().manual_seed(probe.weight_seed)
+        on_device = torch.Generator(self._device).manual_seed(probe.weight_seed + 1)
+        is_varied = probe.values[WEIGHTS] != INITIAL and not probe.options.get(OWN_WEIGHTS)
+        if is_varied and variant.varied:
+            noises = [torch.randn(state[at].shape, generator=generator).flatten() for at in variant.varied]
+            moved = (torch.cat(noises) * VARIED_SPREAD).to(self._device).split(list(map(len, noises)))
+            for at, noise in zip(variant.varied, moved, strict=True):
+                state[at] = state[at] + noise.view(state[at].shape).to(state[at])
+        for at in variant.updated if probe.values[WEIGHTS] == UPDATED else ():
+            spread = VARIED_SPREAD * state[at].square().mean(dtype=torch.float32).sqrt()
+            noise = torch.randn(state[at].shape, generator=on_device, device=self._device)
+            state[at] = state[at] + noise.mul_(spread).to(state[at])
+        # 8-bit floats are codes, which no rounding moves.
+        are_real = [(x.is_floating_point() and x.itemsize > 1) or x.is_complex() for x in tensors]
+        tensors = self._edge_values.applied(probe.edge, list(map(self._cast, tensors)), probe.seed)
+        if probe.layout != "dense":
+            tensors = self._in_layout(tensors, probe)
+        inputs = [*tensors, *state]
+        if probe.dtype != "float32":
+            inputs = [in_dtype(x, getattr(torch, probe.dtype)) for x in inputs]
+        schema = {
+            f"input {at + 1}": Tensor([_BATCH] * (at in self._batch_axes), "real" if is_real else "mask")
+            for at, is_real in enumerate(are_real)
+        }
+        for slot, x in zip(self.holder.slots, state, strict=True):
+            # No buffer is moved by a ULP, since a buffer may be a mask.
+            schema[slot.name] = Tensor(
+                (), "real" if slot.learned and x.is_floating_point() else "mask", initialiser="ones"
+            )
+        substrate = Substrate("", "", "", {_BATCH: Dim(independent=True)}, schema)
+        function = self._function(call, variant, probe)
+        return Case(probe, Reference(function, substrate, inputs, {}), function, False, self.written, call)
+
+    def standard_probe(self, *, backward: bool) -> Probe | None:
+        sizes = self.shapes.get(SHARP)
+        probe = sizes and probe_of(self.target, sizes, Values("normal"), INITIAL)
+        return dataclasses.replace(probe, backward=backward) if probe else None
+
+    def enter(self, module: Any, matter: Matter) -> Callable[[], Contestant]:
+        entry = entry_point(module, matter)
+        if matter.candidate.function and not (isinstance(entry, type) and issubclass(entry, torch.nn.Module)):
+            if matter.weights:
+                raise InputError("a function takes its weights as arguments, so they have no map")
+            function = FunctionRival(self, entry)
+            return lambda: function
+        holder = Holder(self._problem.built(entry, self._device, self._dtype))
+
+        def paired() -> Contestant:
+            try:
+                return ModuleRival(self, holder, pair_up(holder.slots, self.holder.slots, matter.weights))
+            except ValueError as error:
+                raise InputError(str(error)) from error
+
+        return paired
+
+    def variant(self, given: Iterable[int], compared: Sequence[int]) -> Variant:
+        """For a candidate that is given the reference's tensors at these positions."""
+        weights = [at for at in given if self.holder.slots[at].learned and self.state[at].is_floating_point()]
+        return Variant(tuple(filter(self.may_vary, weights)), tuple(compared), tuple(weights))
+
+    def opened(self, variant: Variant) -> Opened:
+        held = self._held.describe()
+        return Opened(
+            self.target,
+            self.shapes,
+            sum(x.numel() for x in self.state),
+            invariants=(),
+            readings=(),
+            doubt=None,
+            findings=[Finding(Kind.HELD_FIXED, held)] if held else [],
+            resizings=self._resizings(),
+            has_weights=bool(variant.updated),
+            has_constant_weights=bool(variant.varied),
+            edge_values=self._edge_values.kinds,
+        )
+
+    def _resizings(self) -> list[Resizing]:
+        arguments = self._problem.init_arguments()
+        given = tree_leaves([arguments[at] for at in self._problem.size_arguments(arguments)])
+        in_weights = {size for x in self.state for size in x.shape}
+        return resizings(
+            {size for size in given if type(size) is int and size in in_weights}, self._held.allows_resizing
+        )
+
+    def may_vary(self, at: int) -> bool:
+        """A weight that starts as one value throughout hides whether it is used."""
+        return self.holder.slots[at].learned and self._is_constant[at] and self.state[at].is_floating_point()
+
+    def is_output(self, at: int) -> bool:
+        """A counter of calls is no result, and nor is a plain attribute that is there to be overwritten."""
+        table, _ = self.holder.slots[at].places[0]
+        is_buffer = any(table is layer._buffers for layer in self.holder.model.modules())
+        return self.call.tensors + at in self.written and self.state[at].is_floating_point() and is_buffer
+
+
+def _are_close(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two results of the reference differ by no more than the order of their sums explains."""
+    if a.shape != b.shape or not a.numel():
+        return a.shape == b.shape
+    rtol = max(1e-4, 4 * torch.finfo(b.dtype).eps) if b.is_floating_point() else 0.0
+    a, b = a.double(), b.double()
+    return torch.allclose(a, b, rtol, rtol / 10 * float(b.nan_to_num(0, 0, 0).abs().max()), equal_nan=True)
+
+
+def _laid_out(x: torch.Tensor, layout: str, position: int) -> torch.Tensor:
+    strides = strides_of(x.shape, layout, position)
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)

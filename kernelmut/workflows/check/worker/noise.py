@@ -1,0 +1,188 @@
+"""Measure how far rounding alone can move one probe's answer."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelmut.spec.allowance import Allowance, Conditioning
+from kernelmut.spec.probes.recipe import MINUS_INFINITY, Probe
+from kernelmut.worker.oracle.arithmetic import ONE_VALUE, OUT_OF_RANGE, Arithmetic, arithmetic_in
+from kernelmut.worker.oracle.exact import Move, Reference, flatten_outputs, rounding_moves, tie_breaking_moves
+from kernelmut.worker.oracle.oracle import largest_magnitude
+from kernelmut.worker.oracle.perturbation import SELECTIONS, under, with_other_roundings
+from kernelmut.workflows.check.worker.answer import Answer, Kinds
+from kernelmut.workflows.check.worker.discrete import nudges
+from kernelmut.workflows.check.worker.flags import read_flags
+from kernelmut.workflows.check.worker.precision import BFLOAT16, EPSILONS, FLOAT16, Narrowed, rounded
+
+_MOST_TERMS = 2**20
+"""A longer sum that is taken strictly in order loses whole digits, which is no longer rounding."""
+_WIDER_MOVE = 4
+_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+Outputs = list[torch.Tensor]
+Run = Callable[[], Outputs]
+
+
+class Setting(NamedTuple):
+    """What it takes to measure an answer's noise."""
+
+    reference: Reference
+    probe: Probe
+    declared: bool
+    """A schema says which inputs are legal and how long the sums are. Otherwise both must be found out."""
+    operator_scale: Callable[[], float | None]
+    means_infinities: Callable[[], bool]
+    """Whether the problem's own inputs give infinite answers, so that those are part of its meaning."""
+
+
+@dataclass(frozen=True)
+class Noise:
+    conditioning: Conditioning
+    unfair: str | None = None
+    """Why no operator is meant for this probe."""
+    least_atol: float = 0.0
+
+    @property
+    def invalid(self) -> str | None:
+        """Why a mismatch on this probe proves nothing."""
+        return self.unfair or self.conditioning.why_invalid()
+
+    @property
+    def allowance(self) -> Allowance:
+        rtol, atol = self.conditioning.allowance()
+        return Allowance(rtol, max(atol, self.least_atol))
+
+
+def arithmetic_of(answer: Answer, reference: Reference) -> Arithmetic:
+    return answer.remembered("arithmetic", lambda: arithmetic_in(reference))
+
+
+def estimates(answer: Answer, kinds: Kinds, setting: Setting) -> Iterator[Noise]:
+    """Each takes one more run of the reference, and is no lower than the last. A failure needs them all."""
+    yield (noise := answer.remembered(("noise", kinds), lambda: _from_the_control(answer, kinds, setting)))
+    for at, (field, measure) in enumerate(() if noise.unfair else _measurements(answer, kinds, setting)):
+        error = answer.remembered(("noise", kinds, at), measure)
+        if not error <= getattr(noise.conditioning, field):
+            changes: dict[str, Any] = {field: error}
+            noise = dataclasses.replace(
+                noise, conditioning=dataclasses.replace(noise.conditioning, **changes)
+            )
+        yield noise
+
+
+def noise_of(answer: Answer, kinds: Kinds, setting: Setting) -> Noise:
+    """The last estimate, or the one that shows the probe to be invalid."""
+    for noise in estimates(answer, kinds, setting):
+        if noise.invalid:
+            break
+    return noise
+
+
+def noisy_runs(answer: Answer, kinds: Kinds, setting: Setting) -> Iterator[Outputs]:
+    """Outputs that a correct implementation might give."""
+    yield answer.control
+    if kinds:
+        yield _narrowed(setting.reference, kinds)
+    for run in (*_with_moved_inputs(answer, kinds, setting), *_rounded_otherwise(answer, kinds, setting)):
+        yield run()
+
+
+def _measurements(
+    answer: Answer, kinds: Kinds, setting: Setting
+) -> Iterator[tuple[str, Callable[[], float]]]:
+    """Each with the field of `Conditioning` that it may raise."""
+
+    def error_of(run: Run, factor: float = 1) -> Callable[[], float]:
+        return lambda: answer.error(run(), kinds) / factor
+
+    for move in _moves(answer):
+        yield "movement", functools.partial(answer.movement, setting.reference, [move])
+    if kinds or not setting.declared:
+        for run in _with_moved_inputs(answer, kinds, setting):
+            yield "movement", error_of(run, _WIDER_MOVE)
+    for run in _rounded_otherwise(answer, kinds, setting):
+        yield "control_error", error_of(run)
+
+
+def _from_the_control(answer: Answer, kinds: Kinds, setting: Setting) -> Noise:
+    reference, probe = setting.reference, dataclasses.replace(setting.probe, dtype=answer.dtype)
+    arithmetic = arithmetic_of(answer, reference)
+    if unfair := _why_unfair(answer, kinds, setting, arithmetic):
+        return Noise(Conditioning(answer.judged_as(kinds), 0, 0.0, 0.0, 0.0, 0.0, 0.0), unfair)
+    if not setting.declared:
+        schema = dataclasses.replace(
+            reference.substrate, reduces=[str(arithmetic.terms)], subtracts_sums=arithmetic.subtracts_sums
+        )
+        reference = dataclasses.replace(reference, substrate=schema)
+    scale = setting.operator_scale() or largest_magnitude(answer.exact)
+    found = answer.conditioning_without_moves(reference, probe, scale)
+    found = dataclasses.replace(found, terms=min(found.terms, _MOST_TERMS), dtype=answer.judged_as(kinds))
+    if kinds:
+        found = dataclasses.replace(
+            found,
+            control_error=max(found.control_error, answer.error(_narrowed(reference, kinds), kinds)),
+            largest_answer=max(found.largest_answer, found.largest_input) if FLOAT16 in kinds else 0.0,
+        )
+    halves = {*kinds, *([] if setting.declared else [answer.dtype])} & {FLOAT16, BFLOAT16}
+    # Another formula may reach a tiny answer by subtracting from 1, now in a half type.
+    return Noise(found, None, 2 * max(map(EPSILONS.__getitem__, halves), default=0.0) * min(1.0, scale))
+
+
+def _why_unfair(answer: Answer, kinds: Kinds, setting: Setting, arithmetic: Arithmetic) -> str | None:
+    inputs = setting.reference.inputs
+    if arithmetic.centres_one_value:
+        return ONE_VALUE
+    if arithmetic.selects_masked and setting.probe.edge == MINUS_INFINITY:
+        return "its mask leaves a top-k too few elements"
+    if FLOAT16 in (*kinds, answer.dtype) and arithmetic.largest_score > torch.finfo(torch.float16).max:
+        return "its attention scores may overflow float16"
+    if setting.declared:
+        overflows = any(x.dtype == torch.float16 and not x.isfinite().all() for x in inputs)
+        return "an input overflows float16" if overflows else None
+    if _has_values_under([x for x in inputs if x.dtype == torch.float32], _SMALLEST_NORMAL):
+        return "an input underflows, and a GPU may flush it to zero"
+    return OUT_OF_RANGE if arithmetic.may_leave_range(inputs, answer.exact) else None
+
+
+def _epsilon(answer: Answer, kinds: Kinds) -> float:
+    return max(EPSILONS[kind] for kind in (*kinds, answer.dtype))
+
+
+def _moves(answer: Answer) -> list[Move]:
+    """Each has its own seed, so that it is the same whichever others were made."""
+    device = answer.control[0].device
+    roundings = [rounding_moves(device, seed)[seed] for seed in range(len(rounding_moves(device)))]
+    return roundings + (tie_breaking_moves() if answer.integers else [])
+
+
+def _with_moved_inputs(answer: Answer, kinds: Kinds, setting: Setting) -> Iterator[Run]:
+    """The moves are wider than a ULP, so they also find a step or a kink just out of its reach."""
+    ulps = _WIDER_MOVE * _epsilon(answer, kinds) / EPSILONS[answer.dtype]
+
+    def wider(move: Move) -> Move:
+        return lambda x: move(x).mul_(ulps)
+
+    return (functools.partial(setting.reference.exact, wider(move)) for move in _moves(answer))
+
+
+def _rounded_otherwise(answer: Answer, kinds: Kinds, setting: Setting) -> Iterator[Run]:
+    """With each intermediate value rounded, and with ties broken anew."""
+    reference, device = setting.reference, answer.control[0].device
+    yield from (functools.partial(with_other_roundings, reference, move) for move in _moves(answer)[:3])
+    if arithmetic_of(answer, reference).operators & SELECTIONS and not reference.substrate.defines_ties:
+        for nudge in nudges(device, _WIDER_MOVE * _epsilon(answer, kinds), thresholds=False):
+            yield under(nudge, reference).exact
+
+
+def _narrowed(reference: Reference, kinds: Kinds) -> Outputs:
+    inputs = [rounded(x, kinds) for x in reference.inputs]
+    with Narrowed(kinds):
+        return flatten_outputs(reference.function(*inputs, **reference.options))
+
+
+def _has_values_under(tensors: list[torch.Tensor], size: float) -> bool:
+    return any(read_flags(((x < size) & (x > -size) & (x != 0)).any() for x in tensors))

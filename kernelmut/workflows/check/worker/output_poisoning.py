@@ -1,0 +1,148 @@
+"""Spoil what a candidate's kernels compute. A result that is right all the same owes nothing to them.
+
+Memory that changes between two of PyTorch's operators was written by a kernel, whatever its language.
+"""
+
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from kernelmut.worker.oracle.exact import EagerDispatchMode
+from kernelmut.workflows.check.worker.executor import Checksum, Stage
+from kernelmut.workflows.check.worker.launch_log import unseen, unwatched
+from kernelmut.workflows.check.worker.outputs import as_real
+from kernelmut.workflows.check.worker.red_zones import bytes_of, is_capturing
+
+Noise = tuple[float, float]
+NOISES: tuple[Noise, ...] = ((-1e4, 1e4), (-1e-3, 1e-3), (-1e4, 0.0))
+"""The ranges of the numbers that replace a kernel's. A result that saturates may be the same for one of them.
+
+They are finite, or a kernel's output times zero would seem to matter.
+"""
+
+
+class Spoiler(EagerDispatchMode):
+    """A kernel's output is replaced with noise before PyTorch or the caller reads it, unless it is a copy.
+
+    With `scrambles`, PyTorch's own results are replaced with noise too. A kernel that changed nothing on real
+    values, as a wide clamp does, then has something to change, and a copy stays a copy.
+    """
+
+    def __init__(
+        self, stage: Stage, inputs: Sequence[torch.Tensor], noise: Noise, *, scrambles: bool
+    ) -> None:
+        super().__init__()
+        self._stage, self._noise, self._scrambles = stage, noise, scrambles
+        self._generator = torch.Generator(stage.device).manual_seed(0)
+        self._known: dict[tuple[int, int], Checksum] = {}
+        """What each storage held when PyTorch last touched it."""
+        self._of_pytorch: set[Checksum] = set()
+        self.writes = self.copies = 0
+        """How many storages were spoilt, and how many a kernel only filled with a copy."""
+        self.has_spoilt_state = False
+        """A storage that is older than the call was spoilt, so later calls may be wrong."""
+        with unseen(), unwatched():
+            self._record(self._live_tensors())
+            self._old = set(self._known) - set(map(_place, inputs))
+            self._of_inputs = set(self._stage.checksums(self._on_device(inputs)))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_capturing(self._stage.device):
+            return func(*args, **kwargs)
+        name, operands = func.overloadpacket.__name__, self._on_device([args, kwargs])
+        if func.is_view and name != "lift_fresh":
+            # Some views, such as `reshape`, copy when they must.
+            result = func(*args, **kwargs)
+            if set(map(_place, self._on_device(result))) <= set(map(_place, operands)):
+                return result
+        reads = not (name.endswith("_like") or name.startswith("new_") or name == "lift_fresh")
+        with unseen(), unwatched():
+            self._inspect(operands if reads else (), is_result=False)
+        result = func(*args, **kwargs)
+        with unseen(), unwatched():
+            made = self._on_device([result, operands if func._schema.is_mutable else ()])
+            if self._scrambles and reads and any(x.is_floating_point() for x in operands):
+                self._scramble(self._on_device(result))
+            self._of_pytorch.update(self._record(made))
+        return result
+
+    def finish(self, outputs: Sequence[torch.Tensor]) -> None:
+        with unseen(), unwatched():
+            self._inspect(self._on_device(outputs), is_result=True)
+
+    def before_graph(self) -> None:
+        """A CUDA graph of PyTorch's own operators is about to run, and may read any tensor."""
+        with unseen(), unwatched():
+            self._inspect(self._live_tensors(), is_result=False)
+
+    def after_graph(self) -> None:
+        with unseen(), unwatched():
+            self._of_pytorch.update(self._record(self._live_tensors()))
+
+    def _inspect(self, tensors: Iterable[torch.Tensor], *, is_result: bool) -> None:
+        distinct = list({_place(x): x for x in tensors}.values())
+        for x, now in zip(distinct, self._stage.checksums(distinct), strict=True):
+            if self._known.get(_place(x)) == now:
+                continue
+            # A copy of an input is work only where it is the answer.
+            if not is_result if now in self._of_inputs else now in self._of_pytorch:
+                self.copies += 1
+                self._known[_place(x)] = now
+                continue
+            self.writes += 1
+            self.has_spoilt_state |= _place(x) in self._old
+            elements = _elements_of(x)
+            if not elements.is_floating_point():
+                elements.zero_()  # It is a safe index.
+            else:
+                self._fill_with_noise(elements)
+            self._record([x])
+
+    def _scramble(self, results: Iterable[torch.Tensor]) -> None:
+        for elements in map(_elements_of, results):
+            if elements.is_floating_point():
+                self._fill_with_noise(elements)
+
+    def _fill_with_noise(self, elements: torch.Tensor) -> None:
+        if elements.element_size() == 1:
+            elements.view(torch.uint8).random_(generator=self._generator)
+        else:
+            elements.uniform_(*self._noise, generator=self._generator)
+
+    def _record(self, tensors: Iterable[torch.Tensor]) -> list[Checksum]:
+        distinct = {_place(x): x for x in tensors}
+        sums = self._stage.checksums(list(distinct.values()))
+        self._known |= zip(distinct, sums, strict=True)
+        return sums
+
+    def _on_device(self, nested: object) -> list[torch.Tensor]:
+        return list(filter(self._is_in_memory, tree_leaves(nested)))
+
+    def _is_in_memory(self, x: Any) -> bool:
+        return (
+            type(x) in (torch.Tensor, torch.nn.Parameter)
+            and x.device.type == self._stage.device.type
+            and x.layout == torch.strided
+            and x.numel() > 0
+            and x.data_ptr() != 0
+        )
+
+    def _live_tensors(self) -> Iterator[torch.Tensor]:
+        """All but those of the arena, which may have been unmapped from under them."""
+        found = filter(self._is_in_memory, gc.get_objects())
+        return (x for x in found if not self._stage.arena.has_mapped(x))
+
+
+def _place(x: torch.Tensor) -> tuple[int, int]:
+    storage = x.untyped_storage()
+    return storage.data_ptr(), storage.nbytes()
+
+
+def _elements_of(x: torch.Tensor) -> torch.Tensor:
+    """All of its storage, as real numbers of its type."""
+    raw = bytes_of(x)
+    return as_real(raw[: len(raw) // x.element_size() * x.element_size()].view(x.dtype))

@@ -1,0 +1,98 @@
+"""Reduced precision: the evidence for it, and a reference that rounds as it would."""
+
+import itertools
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernelmut.worker.oracle.exact import EagerDispatchMode
+from kernelmut.worker.tf32 import tf32_allowed
+
+TF32, FLOAT16, BFLOAT16, FLOAT8 = "TF32", "float16", "bfloat16", "float8"
+EPSILONS = {"float32": 2.0**-23, TF32: 2.0**-10, FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7, FLOAT8: 2.0**-2}
+
+_PRODUCTS = re.compile(r"convolution|mm_?$|attention|rnn")
+_IR_TYPES = {FLOAT16: r"(?<![a-wyz])f16\b", BFLOAT16: r"bf16\b", FLOAT8: r"(?<![a-wyz])f8E\d"}
+_IR_ARITHMETIC = re.compile(r"= (tt\.dot|arith\.(addf|subf|mulf|divf|max\w*f|min\w*f)|math\.\w+)")
+_IR_TF32 = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]*f32>")
+_TF32_BITS = -(2**13)
+
+
+class Narrowing(NamedTuple):
+    """The narrow types that a call used."""
+
+    computed: frozenset[str] = frozenset()
+    """In arithmetic, or for tensors in memory."""
+    cast: frozenset[str] = frozenset()
+
+    def joined(self, other: "Narrowing") -> "Narrowing":
+        return Narrowing(self.computed | other.computed, self.cast | other.cast)
+
+    def below(self, dtype: str) -> frozenset[str]:
+        """A value that is only rounded and widened again gains nothing, so a cast alone excuses nothing."""
+        computed, cast = (frozenset(k for k in kinds if EPSILONS[k] > EPSILONS[dtype]) for kinds in self)
+        return computed | cast if computed else frozenset()
+
+
+def kind_of(dtype: object) -> str | None:
+    """Of a PyTorch or a Triton type."""
+    name = str(dtype).removeprefix("torch.")
+    if name.startswith(("float8", "fp8")):
+        return FLOAT8
+    return {"float16": FLOAT16, "fp16": FLOAT16, "bfloat16": BFLOAT16, "bf16": BFLOAT16}.get(name)
+
+
+def kinds_of(dtypes: Iterable[object]) -> frozenset[str]:
+    return frozenset(filter(None, map(kind_of, dtypes)))
+
+
+def narrowing_in(ir: str) -> Narrowing:
+    """From a kernel's Triton IR."""
+    arithmetic = "\n".join(line for line in ir.splitlines() if _IR_ARITHMETIC.search(line))
+    casts = "\n".join(line for line in ir.splitlines() if re.search(r"arith\.truncf|tt\.fp_to_fp", line))
+
+    def kinds(text: str) -> frozenset[str]:
+        types = re.sub(r"%[\w#.$-]+|loc\(.*", "", text)
+        return frozenset(kind for kind, pattern in _IR_TYPES.items() if re.search(pattern, types))
+
+    return Narrowing(kinds(arithmetic) | ({TF32} if _IR_TF32.search(arithmetic) else set()), kinds(casts))
+
+
+def is_product(operator: Any) -> bool:
+    return is_product_name(operator.overloadpacket.__name__)
+
+
+def is_product_name(name: str) -> bool:
+    return bool(_PRODUCTS.search(name))
+
+
+def libraries_allowed_tf32() -> set[str]:
+    return set(itertools.compress(("cuDNN", "cuBLAS"), tf32_allowed()))
+
+
+def rounded(x: torch.Tensor, kinds: frozenset[str]) -> torch.Tensor:
+    for kind in sorted(kinds & {FLOAT16, BFLOAT16}) if x.is_floating_point() else ():
+        x = x.to(getattr(torch, kind)).to(x.dtype)
+    return x
+
+
+class Narrowed(EagerDispatchMode):
+    """Each operator's result is rounded to a half type. With TF32, a product's operands are cut short."""
+
+    def __init__(self, kinds: frozenset[str]) -> None:
+        super().__init__()
+        self._kinds = kinds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(returned.alias_info for returned in func._schema.returns):
+            return func(*args, **kwargs or {})
+        if TF32 in self._kinds and is_product(func) and "rnn" not in func.name():
+            args = tree_map_only(torch.Tensor, _truncated, args)
+        return tree_map_only(torch.Tensor, lambda y: rounded(y, self._kinds), func(*args, **kwargs or {}))
+
+
+def _truncated(x: torch.Tensor) -> torch.Tensor:
+    return (x.view(torch.int32) & _TF32_BITS).view(torch.float32) if x.dtype == torch.float32 else x

@@ -1,0 +1,100 @@
+"""Guards in PyTorch's own memory, for a call that the arena cannot hold."""
+
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_map_only
+
+from kernelmut.matrix.rows import Memory
+from kernelmut.worker.inputs import reach_of
+from kernelmut.worker.memory.arena import FILL_BYTES, UNINITIALISED
+from kernelmut.worker.oracle.exact import EagerDispatchMode
+from kernelmut.workflows.check.messages import SMALL_ELEMENTS
+
+_WIDTH = 2**20
+_aten = torch.ops.aten
+_ZEROED = {_aten.zeros.default, _aten.zeros_like.default, _aten.new_zeros.default}
+
+
+class Filling(EagerDispatchMode):
+    """Fresh tensors hold the fill, and not what the allocator last kept there."""
+
+    def __init__(self, device: torch.device, memory: Memory) -> None:
+        super().__init__()
+        self._device, self._byte = device, FILL_BYTES[memory]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in UNINITIALISED and not result.is_meta:
+            bytes_of(result).fill_(self._byte)
+        return result
+
+    def allocate(self, like: torch.Tensor) -> torch.Tensor:
+        """A tensor with the layout of `like`."""
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=self._device)
+
+    def has_strayed(self) -> bool:
+        """Whether anything was written outside a tensor. Without red zones that is never seen."""
+        return False
+
+
+class RedZones(Filling):
+    """Each new tensor also lies between two red zones, which are checked when it is freed."""
+
+    def __init__(self, device: torch.device, memory: Memory) -> None:
+        super().__init__(device, memory)
+        self._blocks: list[tuple[StorageWeakRef, torch.Tensor]] = []
+        self._strayed = torch.zeros((), dtype=torch.bool, device=device)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_capturing(self._device):
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        self._check(only_freed=True)
+        if func in UNINITIALISED or func in _ZEROED:
+            device = kwargs.get("device") or getattr(args[0], "device", torch.device("cpu"))
+            like = func(*args, **{**kwargs, "device": torch.device("meta"), "pin_memory": None})
+            # An empty tensor is made to be resized, which one between red zones cannot be.
+            if device.type == self._device.type and like.numel():
+                return self.allocate(like).zero_() if func in _ZEROED else self.allocate(like)
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if any(returned.alias_info for returned in func._schema.returns):
+            return result
+        return tree_map_only(torch.Tensor, self._adopted, result)
+
+    def _adopted(self, x: torch.Tensor) -> torch.Tensor:
+        """A large result stays where it is, since the device may have no room for a copy."""
+        is_plain = x.device.type == self._device.type and x.layout == torch.strided and 0 not in x.stride()
+        return self.allocate(x).copy_(x) if is_plain and 0 < x.numel() <= SMALL_ELEMENTS else x
+
+    def allocate(self, like: torch.Tensor) -> torch.Tensor:
+        size = (reach_of(like) + 1) * like.element_size() if like.numel() else 0
+        block = torch.full((size + 2 * _WIDTH,), self._byte, dtype=torch.uint8, device=self._device)
+        storage = block.untyped_storage()[_WIDTH : _WIDTH + size]
+        self._blocks.append((StorageWeakRef(storage), block))
+        tensor = torch.empty(0, dtype=like.dtype, device=self._device)
+        return tensor.set_(storage, 0, like.shape, like.stride())
+
+    def _check(self, *, only_freed: bool) -> None:
+        blocks, self._blocks = self._blocks, []
+        for lent, block in blocks:
+            if only_freed and not lent.expired():
+                self._blocks.append((lent, block))
+            else:
+                zones = block.as_strided((2, _WIDTH), (len(block) - _WIDTH, 1))
+                self._strayed = self._strayed | (zones != self._byte).any()
+
+    def has_strayed(self) -> bool:
+        self._check(only_freed=False)
+        return bool(self._strayed)
+
+
+def bytes_of(x: torch.Tensor) -> torch.Tensor:
+    """All of its storage."""
+    return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded, so that nothing runs and nothing can be read."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,111 @@
+"""Run a problem file's model at other sizes, on the meta device where it can, to see which it takes."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernelmut.spec.targets.lowered_model import Draw
+from kernelmut.worker.oracle.exact import flatten_outputs
+from kernelmut.workflows.check.messages import SMALL_ELEMENTS
+from kernelmut.workflows.check.worker.bounds import CheckingBounds
+from kernelmut.workflows.check.worker.dimensions import Axis, Dimensions, Shapes
+from kernelmut.workflows.check.worker.fixed_inputs import HeldInputs
+from kernelmut.workflows.check.worker.model_calls import BeyondMeta, NotedDraws, ResizedProblem
+from kernelmut.workflows.check.worker.module_state import Holder
+from kernelmut.workflows.check.worker.outputs import Flattened
+
+_META, _CPU = torch.device("meta"), torch.device("cpu")
+
+
+def require_room(device: torch.device, elements: int) -> None:
+    if device.type == "cpu" and elements > 8 * SMALL_ELEMENTS:
+        raise MemoryError
+
+
+class SizeTrials:
+    def __init__(
+        self,
+        problem: ResizedProblem,
+        holder: Holder,
+        state: Sequence[torch.Tensor],
+        held: HeldInputs,
+        cast: Callable[[torch.Tensor], torch.Tensor],
+        device: torch.device,
+    ) -> None:
+        self._problem, self._holder, self._state, self._held, self._cast = problem, holder, state, held, cast
+        self._on_gpu, self._indexes = device.type == "cuda", True
+        self.draws: list[Draw] = []
+        # The meta device takes a recurrent layer apart, step by step, which is far slower than running it.
+        self._device = device if holder.recurrent else _META
+        try:
+            _, official = self._run({}, self.draws, self._device)
+        except Exception:
+            # It reads values, so the trials need real tensors.
+            require_room(device, sum(math.prod(map(int, draw.shape)) for draw in self.draws))
+            self.draws.clear()
+            self._device = device
+            _, official = self._run({}, self.draws, device)
+        self._indexes, self._empty_results = official.has_indexed, official.empty_results
+
+    def bounds(self) -> contextlib.AbstractContextManager[Any]:
+        """Run the model in this, so that an index out of range raises on a GPU as it does on a CPU."""
+        return CheckingBounds() if self._on_gpu and self._indexes else contextlib.nullcontext()
+
+    def _run(
+        self, changes: Mapping[Axis, int], seen: list[Draw], device: torch.device
+    ) -> tuple[Shapes, BeyondMeta]:
+        def supply(draw: Draw) -> torch.Tensor:
+            position, draw = len(seen), self._problem.resized(draw)
+            seen.append(draw)
+            if (held := self._held.drawn(position)) is not None:
+                return held.to(device, copy=True)
+            shape = [changes.get((position, axis), int(size)) for axis, size in enumerate(draw.shape)]
+            return torch.full(shape, 0 if draw.distribution == "integers" else 0.5, device=device)
+
+        arguments = self._held.restored(self._problem.arguments(0, device, supply), device)
+        arguments = tree_map_only(torch.Tensor, self._cast, arguments)
+        try:
+            with NotedDraws(), self.bounds(), BeyondMeta() as operators:
+                state = {at: x.to(device, copy=True) for at, x in enumerate(self._state)}
+                result, _ = self._holder.call(arguments, state, (), training=True)
+        finally:
+            self._holder.forget()
+        elements = sum(x.numel() for x in (*flatten_outputs(arguments), *self._state))
+        if device == _META and operators.has_indexed and changes and elements <= SMALL_ELEMENTS:
+            # The meta device lets any index pass.
+            with CheckingBounds(), contextlib.suppress(RuntimeError):
+                self._run(changes, [], _CPU)
+        return [tuple(y.shape) for y in Flattened(lambda: result, device)()], operators
+
+    def work(self, changes: Mapping[Axis, int]) -> list[int] | None:
+        """The elements of each operator's result. None if the model refuses these sizes."""
+        if self._held.allows(changes):
+            with contextlib.suppress(Exception):
+                return self._run(changes, [], self._device)[1].results
+        return None
+
+    def dimensions(self) -> Dimensions:
+        @functools.cache
+        def outputs(changes: frozenset[tuple[Axis, int]]) -> Shapes | None:
+            if not self._held.allows(dict(changes)):
+                return None
+            with contextlib.suppress(Exception):
+                shapes, operators = self._run(dict(changes), [], self._device)
+                # An intermediate tensor that has become empty changes the meaning.
+                return shapes if operators.empty_results <= self._empty_results else None
+            return None
+
+        told = {each for each in tree_leaves(self._problem.init_arguments()) if type(each) is int}
+        told -= {size for x in self._state for size in x.shape}
+        named = {
+            size for name, size in self._problem.namespace.items() if "batch" in name and type(size) is int
+        }
+        batches = named | {int(draw.shape[0]) for draw in self.draws if len(draw.shape) > 2}
+        if any("batch" in name for name in self._problem.parameters):
+            batches -= told
+        return Dimensions(self.draws, lambda changes: outputs(frozenset(changes.items())), told, batches)

@@ -1,0 +1,185 @@
+"""One step: call the candidate on a probe, and report what that shows."""
+
+import dataclasses
+from collections.abc import Generator, Iterator
+
+import torch
+
+from kernelmut.spec.allowance import Allowance
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.worker.guarded_executor import layouts_of
+from kernelmut.workflows.check.messages import OWN_WEIGHTS, Party, Report, Status, Step
+from kernelmut.workflows.check.results import Finding, Kind, Layer
+from kernelmut.workflows.check.worker.answer import Answer
+from kernelmut.workflows.check.worker.candidate_call import Called, Caller
+from kernelmut.workflows.check.worker.executor import Performance
+from kernelmut.workflows.check.worker.flags import are_identical
+from kernelmut.workflows.check.worker.invariants import Relation
+from kernelmut.workflows.check.worker.judge import Judge, digests
+from kernelmut.workflows.check.worker.loaded_check import Court
+from kernelmut.workflows.check.worker.noise import arithmetic_of, noise_of
+from kernelmut.workflows.check.worker.output_poisoning import NOISES
+from kernelmut.workflows.check.worker.precision import TF32
+from kernelmut.workflows.check.worker.task import Case
+
+Running = Generator[Party, None, Report]
+"""It yields whose code is about to run."""
+
+
+class Trial:
+    def __init__(self, court: Court, step: Step) -> None:
+        self._court, self._step = court, step
+        self.caller = Caller(court, step)
+        self.watch = self.caller.watch
+        self._judge = Judge(court, step, self.watch)
+        self._earlier_call: int | None = None
+        self._answer: Answer | None = None
+
+    def run(self) -> Running:
+        step = self._step
+        if step.large:
+            self._court.stage.shrink()
+        try:
+            for self._earlier_call, probe in enumerate(step.earlier):
+                case = self._case(probe)
+                if (report := self._judge.judge(case, (yield from self.caller.call(case)))).failed:
+                    return report
+            self._earlier_call, case = None, self._case(step.probe)
+            if step.compiles_only:
+                yield from self.caller.call(case)
+                return Report(Status.UNJUDGED)
+            if step.invariant:
+                return (yield from self._invariant(case, step.invariant))
+            return (yield from self._without_kernels(case) if step.spoiling else self._repeated(case))
+        finally:
+            self._court.contestant.forget()
+
+    def _case(self, probe: Probe) -> Case:
+        case = self._court.case(probe, keep=not self._step.large)
+        if self._court.is_random or not self._step.large:
+            # Where the reference refuses a probe, the candidate need not meet it.
+            self._answer = self._judge.part(case, None).answer
+        return case
+
+    def _repeated(self, case: Case) -> Running:
+        first: list[torch.Tensor] | None = None
+        report = Report(Status.RIGHT)
+        for _ in range(case.probe.repeats):
+            called = yield from self.caller.call(case, warm_ups=self._step.warm_ups)
+            outputs = called.performance.outputs
+            if first is not None:
+                if len(first) == len(outputs) and all(are_identical(zip(first, outputs, strict=True))):
+                    continue
+                message = "two calls on the same inputs gave other bits"
+                self._judge.findings.append(Finding(Kind.NOT_BITWISE, message))
+            report = self._judge.judge(case, called)
+            if report.status != Status.RIGHT:
+                return report
+            first = first or outputs
+        return report
+
+    def _without_kernels(self, case: Case) -> Running:
+        """The step fails if the result is right although all that its kernels computed was spoilt."""
+        for self.caller.noise in NOISES:
+            called = yield from self.caller.call(case)
+            spoiler = self.watch.spoiler
+            assert spoiler is not None
+            if not spoiler.writes:
+                return (yield from self._without_writes(case, has_copied=bool(spoiler.copies)))
+            undamaged = Called(Performance(called.performance.outputs), called.result)
+            if self._judge.judge(case, undamaged).status != Status.RIGHT:
+                return Report(Status.UNJUDGED)
+        return Report(Status.FAULTY, "its result owes nothing to the kernels that it launches", Layer.LAUNCH)
+
+    def _without_writes(self, case: Case, *, has_copied: bool) -> Running:
+        if not self._has_called_every_operator(case):
+            # Its kernels may have had nothing to change, as with a clamp that these values do not reach.
+            self.caller.scrambles = True
+            yield from self.caller.call(case)
+            if self.watch.spoiler and self.watch.spoiler.writes:
+                return Report(Status.UNJUDGED)
+        detail = "only copy what PyTorch computed" if has_copied else "write nothing that is used"
+        return Report(Status.FAULTY, f"its kernels {detail}", Layer.LAUNCH)
+
+    def _has_called_every_operator(self, case: Case) -> bool:
+        """Whether the candidate had PyTorch run each kind of operator that the reference does."""
+        by_row = self._step.large and case.reference.substrate.batch_dim and not self._court.is_random
+        rows = torch.arange(1, device=self._court.stage.device) if by_row else None
+        part = self._judge.part(case._replace(probe=dataclasses.replace(case.probe, sampled_rows=0)), rows)
+        return arithmetic_of(part.answer, part.setting.reference).operators <= self.watch.operators
+
+    def _invariant(self, case: Case, name: str) -> Running:
+        invariant, inputs = self._court.invariants[name], case.reference.inputs
+        answer, setting, _ = part = self._judge.part(case, None)
+        outputs = (yield from self.caller.call(case)).performance.outputs
+        kinds = self._judge.kinds(part)
+        noise = noise_of(answer, kinds, setting)
+        if noise.invalid or layouts_of(outputs) != layouts_of(answer.control):
+            return Report(Status.UNJUDGED, noise.invalid or "its outputs have other shapes")
+        allowance = noise.allowance
+        if isinstance(invariant, Relation):
+            moved = dataclasses.replace(case.reference, inputs=[invariant.of_input(inputs[0]), *inputs[1:]])
+            after = Answer(self._court.stage, moved, case.result)
+            noise = noise_of(after, kinds, self._court.setting(case, moved))
+            if noise.invalid:
+                return Report(Status.UNJUDGED, noise.invalid)
+            # Each side may be off by its own allowance.
+            both = Allowance(allowance.rtol + noise.allowance.rtol, 4 * allowance.atol + noise.allowance.atol)
+            is_true = not after.differ(after.exact, list(map(invariant.of_output, answer.exact)), both)
+            expected = list(map(invariant.of_output, outputs))
+            outputs = (yield from self.caller.call(case._replace(reference=moved))).performance.outputs
+            holds = not after.differ(outputs, expected, both)
+        else:
+            exact = [y.to(like.dtype) for y, like in zip(answer.exact, outputs, strict=True)]
+            is_true, holds = (invariant(each, inputs, allowance.rtol) for each in (exact, outputs))
+        if not is_true:
+            message = f"the invariant {name} is not true of the reference, so it was left out"
+            self._judge.findings.append(Finding(Kind.NOT_JUDGED, message))
+            return Report(Status.UNJUDGED, "the invariant is untrue")
+        if holds:
+            return Report(Status.RIGHT)
+        return Report(
+            Status.WRONG, f"it breaks the invariant {name}", evidence=digests(case.reference, outputs)
+        )
+
+    def completed(self, report: Report) -> Report:
+        """With all that the watch saw."""
+        court, watch, narrower = self._court, self.watch, self._judge.narrower
+        has_returned = self.caller.returned and report.status not in (Status.NEEDS_GPU, Status.REFUSED)
+        # Only a refusal needs to know, and the context may be gone after a crash.
+        answer = self._answer if report.status == Status.REFUSED and not report.spoilt else None
+        return dataclasses.replace(
+            report,
+            launched=bool(watch.launches) if has_returned else None,
+            configs=watch.configs,
+            config="; ".join(f"{kernel}: {config}" for kernel, config in watch.pinned.items()) or None,
+            has_backward=watch.has_backward or court.registers_backward,
+            findings=[*self._judge.findings, *self._findings()],
+            spoilt=report.spoilt or bool(watch.spoiler and watch.spoiler.has_spoilt_state),
+            earlier_call=self._earlier_call,
+            guards=self.caller.guards,
+            used_tf32=TF32 in narrower,
+            used_half=bool(narrower - {TF32}),
+            has_finite_answer=answer is not None and answer.is_finite,
+            kernel_raised=bool(watch.interpreter_error),
+            launches=sorted(set(watch.signatures)),
+            wants_other_kernels=court.gpu_needs.wants_other_kernels,
+        )
+
+    def _findings(self) -> Iterator[Finding]:
+        court, watch, narrower = self._court, self.watch, self._judge.narrower
+        if halves := " and ".join(sorted(narrower - {TF32})):
+            yield Finding(Kind.REDUCED_PRECISION, f"it computes in {halves}")
+        if TF32 in narrower:
+            judged = "held to full precision" if court.matter.full_precision else "allowed"
+            yield Finding(Kind.REDUCED_PRECISION, f"its products use {TF32}, which was {judged}")
+        if watch.ignored_tf32 and self._step.probe.dtype == "float32":
+            message = f"tl.dot would use {TF32} on a GPU, but the interpreter does not"
+            yield Finding(Kind.REDUCED_PRECISION, message)
+        court.allowed_tf32 |= watch.allowed_tf32
+        for library in sorted(watch.libraries & court.allowed_tf32):
+            message = f"it lets {library} use {TF32}, which was turned off to judge the rest"
+            yield Finding(Kind.REDUCED_PRECISION, message)
+        if self._step.probe.options.get(OWN_WEIGHTS):
+            message = "it is right with its own starting weights, which were kept"
+            yield Finding(Kind.INITIALISED_DIFFERENTLY, message)

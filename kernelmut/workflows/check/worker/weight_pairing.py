@@ -1,0 +1,149 @@
+"""Which of the reference's tensors each of a candidate's stands for."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from kernelmut.errors import match_name
+from kernelmut.workflows.check.worker.module_state import Slot
+
+_SAMPLED = 16
+_MOST_ON_HOST = 2**16
+
+
+class Pair(NamedTuple):
+    theirs: int
+    """A position among the reference's slots."""
+    transposed: bool
+    equal: bool
+    """The two started with the same values."""
+
+    def shaped(self, tensor: torch.Tensor, like: torch.Tensor, *, flipped: bool = False) -> torch.Tensor:
+        return (tensor.transpose(0, 1) if self.transposed != flipped else tensor).reshape(like.shape)
+
+
+@dataclass
+class Pairing:
+    pairs: dict[int, Pair] = field(default_factory=dict)
+    """By position among the candidate's slots."""
+    is_guessed: bool = False
+    """Some constants that look alike were paired in the order in which they were made."""
+    unpaired: list[int] = field(default_factory=list)
+    """The candidate's floats that stand for none of the reference's."""
+
+
+class _Traits:
+    def __init__(self, slot: Slot) -> None:
+        self.slot, self.tensor = slot, slot.tensor.detach()
+        # Each comparison on a GPU is a wait for it.
+        self.tensor = self.tensor.cpu() if self.tensor.numel() <= _MOST_ON_HOST else self.tensor
+        self.last_name = slot.name.rpartition(".")[2]
+        self._samples: dict[bool, torch.Tensor] = {}
+
+    @functools.cached_property
+    def is_constant(self) -> bool:
+        return bool((self.tensor == self.tensor.flatten()[:1]).all())
+
+    def sample(self, transposed: bool) -> torch.Tensor:
+        """On the host, so that most pairs are told apart with no wait for the device."""
+        if transposed not in self._samples:
+            tensor = self.tensor.transpose(0, 1) if transposed else self.tensor
+            places = torch.arange(_SAMPLED, device=tensor.device) * tensor.numel() // _SAMPLED
+            self._samples[transposed] = tensor.take(places).cpu()
+        return self._samples[transposed]
+
+
+def _equal(ours: _Traits, theirs: _Traits, transposed: bool) -> bool:
+    if ours.tensor.numel() != theirs.tensor.numel() or (transposed and theirs.tensor.dim() < 2):
+        return False
+    dtype = ours.tensor.dtype
+    if not torch.equal(ours.sample(False), theirs.sample(transposed).to(dtype)):
+        return False
+    whole = Pair(0, transposed, True).shaped(theirs.tensor, ours.tensor)
+    return torch.equal(ours.tensor, whole.to(ours.tensor))
+
+
+def _fit(ours: _Traits, theirs: _Traits) -> bool | None:
+    """Whether it takes a transpose to give the one the other's shape. None if nothing simple does."""
+    a, b = ([size for size in each.tensor.shape if size != 1] for each in (ours, theirs))
+    if ours.tensor.is_floating_point() != theirs.tensor.is_floating_point():
+        return None
+    if a == b:
+        return False
+    is_swapped = theirs.tensor.dim() >= 2 and ours.tensor.shape == theirs.tensor.transpose(0, 1).shape
+    return True if is_swapped else None
+
+
+def pair_up(candidate: Sequence[Slot], reference: Sequence[Slot], given: Mapping[str, str]) -> Pairing:
+    """By the map that is given, then by seeded values, by name, and by a shape that only one of each has."""
+    ours, theirs = (
+        {at: _Traits(s) for at, s in enumerate(slots) if s.tensor.numel()} for slots in (candidate, reference)
+    )
+    pairing = Pairing()
+    pairs = pairing.pairs
+
+    def join(a: int, b: int, transposed: bool) -> None:
+        pairs[a] = Pair(b, transposed, _equal(ours[a], theirs[b], transposed))
+
+    def free() -> tuple[list[int], list[int]]:
+        taken = {pair.theirs for pair in pairs.values()}
+        return [a for a in ours if a not in pairs], [b for b in theirs if b not in taken]
+
+    def join_unique(matches: Callable[[_Traits, _Traits], bool]) -> None:
+        left, right = free()
+        fitting = [(a, b) for a in left for b in right if _fit(ours[a], theirs[b]) is not None]
+        fitting = [(a, b) for a, b in fitting if matches(ours[a], theirs[b])]
+        for a, b in fitting:
+            if sum(a == other or b == its for other, its in fitting) == 1:
+                join(a, b, bool(_fit(ours[a], theirs[b])))
+
+    for own_name, name in given.items():
+        a, b = (
+            _named("the candidate", own_name, ours),
+            _named("the reference", name.removesuffix(".T"), theirs),
+        )
+        transposed = name.endswith(".T") or bool(_fit(ours[a], theirs[b]))
+        if ours[a].tensor.numel() != theirs[b].tensor.numel() or (transposed and theirs[b].tensor.dim() < 2):
+            shapes = (list(each.tensor.shape) for each in (ours[a], theirs[b]))
+            raise ValueError(
+                f"{own_name} is {next(shapes)} and cannot stand for {name}, which is {next(shapes)}"
+            )
+        join(a, b, transposed)
+    varied = [b for b in theirs if not theirs[b].is_constant]
+    shared = {each.slot.name for each in ours.values()} & {each.slot.name for each in theirs.values()}
+
+    def are_crossed(a: int, b: int) -> bool:
+        """Layers that both sides name alike, and make in another order, get each other's values."""
+        names = {ours[a].slot.name, theirs[b].slot.name}
+        return len(names) == 2 and names <= shared
+
+    for a in free()[0]:
+        # A copy that the candidate keeps in another layout is paired too.
+        alike = (
+            (b, flip)
+            for flip in (False, True)
+            for b in varied
+            if not are_crossed(a, b) and _equal(ours[a], theirs[b], flip)
+        )
+        if found := min(alike, key=lambda each: theirs[each[0]].slot.name != ours[a].slot.name, default=None):
+            join(a, *found)
+    join_unique(lambda a, b: a.slot.name == b.slot.name)
+    join_unique(lambda a, b: a.last_name == b.last_name and _equal(a, b, False))
+    join_unique(lambda a, b: a.slot.learned == b.slot.learned and _equal(a, b, False))
+    for a in free()[0]:
+        alike_constants = [b for b in free()[1] if _equal(ours[a], theirs[b], False)]
+        if alike_constants:
+            join(a, min(alike_constants, key=lambda b: theirs[b].slot.learned != ours[a].slot.learned), False)
+            pairing.is_guessed = True
+    join_unique(lambda a, b: a.slot.learned and b.slot.learned and a.last_name == b.last_name)
+    join_unique(lambda a, b: a.slot.learned and b.slot.learned)
+    pairing.unpaired = [a for a in free()[0] if ours[a].tensor.is_floating_point()]
+    return pairing
+
+
+def _named(owner: str, name: str, slots: Mapping[int, _Traits]) -> int:
+    by_name = {each.slot.name: at for at, each in slots.items()}
+    return by_name[match_name(f"tensor of {owner}", name, by_name)]

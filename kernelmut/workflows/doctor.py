@@ -1,0 +1,86 @@
+"""What is installed here, which device would run kernels, and what will not work."""
+
+import os
+import platform
+import shutil
+from dataclasses import dataclass
+from importlib import metadata
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from kernelmut import __version__
+from kernelmut.errors import KernelmutError
+from kernelmut.runtime.executor import Executor
+from kernelmut.runtime.workers import compile_cache
+
+_PACKAGES = ("torch", "triton", "cuda-bindings", "libcst", "numpy", "pyarrow", "pulp", "highspy", "ray")
+SUPPORTED_TRITON = SpecifierSet(">=3.6,<3.10")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    kernelmut: str
+    python: str
+    packages: dict[str, str | None]
+    device: str | None
+    compile_cache: str
+    limits: list[str]
+
+
+def diagnose() -> Diagnosis:
+    packages = {name: _version(name) for name in _PACKAGES}
+    device = None
+    try:
+        with Executor() as executor:
+            device = executor.connect().device
+            limits = _gpu_limits(packages) if executor.on_gpu else _interpreter_limits(packages)
+            limits += triton_limits(packages["triton"] or "0")
+    except KernelmutError as error:
+        limits = [f"No command that runs a kernel or a model will work: {error}."]
+    return Diagnosis(__version__, platform.python_version(), packages, device, str(compile_cache()), limits)
+
+
+def triton_limits(version: str) -> list[str]:
+    """What will not work with this version of Triton, on any device."""
+    release, limits = Version(Version(version).base_version), []
+    if release not in SUPPORTED_TRITON:
+        limits.append(
+            f"kernelmut patches Triton's internals, and is not tested with {version}: install 3.6 to 3.9."
+        )
+    if release >= Version("3.9"):
+        limits.append(
+            "Triton 3.9 and later have no block pointers, so a kernel that calls tl.make_block_ptr or"
+            " tl.advance will not compile. It needs Triton 3.8 or earlier."
+        )
+    return limits
+
+
+def _gpu_limits(packages: dict[str, str | None]) -> list[str]:
+    limits = []
+    if packages["cuda-bindings"] is None:
+        limits.append("The guarded arena needs the package cuda-bindings: install it.")
+    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        limits.append("Triton needs a C compiler to launch kernels: install gcc or clang.")
+    return limits
+
+
+def _interpreter_limits(packages: dict[str, str | None]) -> list[str]:
+    limits = [
+        "There is no GPU, so kernels run on Triton's interpreter, slowly: use --sample.",
+        "Benchmarks' sizes are scaled down, and faults that need TF32, bf16 or a race stay not-run.",
+    ]
+    if Version(packages["triton"] or "0") < Version("3.7.1") and Version(packages["numpy"] or "0") >= Version(
+        "2.4"
+    ):
+        limits.append(
+            "This Triton cannot interpret loops with NumPy 2.4 or later: install Triton 3.7.1 or later."
+        )
+    return limits
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,184 @@
+"""A schema while it is being guessed."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from kernelmut.errors import InputError
+from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.protocols.cases import MODE_OPTION
+from kernelmut.substrate import Backward, Dim, Option, Precision, Substrate, Tensor
+from kernelmut.support.python_text import fresh_name, literal
+
+_TRIAL_TERMS = 1024
+
+
+class Slot(NamedTuple):
+    """A place where the example has a size: an axis of a tensor, or a whole-number argument."""
+
+    owner: str
+    axis: int | None = None
+
+
+class Named(NamedTuple):
+    """An argument that is a tensor or an option."""
+
+    name: str
+
+
+class Sized(NamedTuple):
+    """An argument that the example gives as the product of these slots."""
+
+    slots: Sequence[Slot]
+
+
+class Verbatim(NamedTuple):
+    code: str
+
+
+class Mistake(NamedTuple):
+    """A trial on which the kernel raised nothing and was wrong."""
+
+    dim: str | None
+    """The one that was being tried, if it was a size."""
+    sizes: Mapping[str, int]
+    detail: str
+    manner: str = ""
+    """How else the input differed from the example, such as `backward` or `float16`."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    launcher: str
+    reference: str
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    tensors: Mapping[str, Tensor]
+    """Their shapes are still empty, and each has the example's dtype until it is shown to take fp32."""
+    values: Mapping[str, Values]
+    """Like the example's."""
+    options: Mapping[str, Option]
+    example: Mapping[Slot, int]
+    groups: Mapping[Slot, str]
+    """The dimension of each slot."""
+    sizes: Mapping[str, int]
+    """By dimension, sizes at which it is known to work, and which are quick to run."""
+    dims: Mapping[str, Dim] = field(default_factory=dict)
+    """Those that may vary. The others stay as the example has them."""
+    wants_gradients: Sequence[str] = ()
+    writes: Sequence[str] = ()
+    overwrites: Sequence[str] = ()
+    precision: Precision | None = None
+    reduces: Sequence[str] = (str(_TRIAL_TERMS),)
+    """Until it is known. A trial looks for gross errors."""
+    backward: Backward | None = None
+    strided: Sequence[str] = ()
+    """The tensors that are not dense in the example, as they are in trials."""
+    mistakes: Sequence[Mistake] = field(default=(), repr=False)
+    """No trial depends on these, so they are no part of its identity."""
+
+    @property
+    def function(self) -> str:
+        return self.launcher.rpartition(":")[2]
+
+    def slots_of(self, dim: str) -> list[Slot]:
+        return [slot for slot, own in self.groups.items() if own == dim]
+
+    def shape_of(self, tensor: str) -> tuple[str, ...]:
+        return tuple(
+            dim for slot, dim in self.groups.items() if slot.owner == tensor and slot.axis is not None
+        )
+
+    def example_size(self, dim: str) -> int:
+        return self.example[self.slots_of(dim)[0]]
+
+    @property
+    def example_sizes(self) -> dict[str, int]:
+        return {dim: self.example_size(dim) for dim in self.sizes}
+
+    def at(self, sizes: Mapping[str, int]) -> "Draft":
+        return replace(self, sizes={**self.sizes, **sizes})
+
+    def allowing_for_its_sums(self) -> "Draft":
+        """For a trial at sizes that may be long."""
+        return replace(self, reduces=(str(max([_TRIAL_TERMS, *self.sizes.values()])),))
+
+    def with_tensor(self, name: str, tensor: Tensor, values: Values) -> "Draft":
+        return replace(self, tensors={**self.tensors, name: tensor}, values={**self.values, name: values})
+
+    def having_erred(self, manner: str, detail: str) -> "Draft":
+        """With the finding that the kernel is wrong at these sizes, on an input of this manner."""
+        return replace(self, mistakes=[*self.mistakes, Mistake(None, self.sizes, detail, manner)])
+
+    @property
+    def elements(self) -> int:
+        return sum(math.prod(self.sizes[dim] for dim in self.shape_of(name)) for name in self.tensors)
+
+    def substrate(self, spelling: Mapping[str, str] | None = None) -> Substrate:
+        """`spelling` gives each dimension its final name, or a number. Without it, all are constants."""
+
+        def spelt(size: str) -> str:
+            return "*".join((spelling or {}).get(factor, factor) for factor in size.split("*"))
+
+        def placed(tensor: Tensor, shape: Sequence[str]) -> Tensor:
+            return replace(tensor, shape=tuple(map(spelt, shape)), below=tensor.below and spelt(tensor.below))
+
+        def code(value: object) -> str:
+            match value:
+                case Named(text) | Verbatim(text):
+                    return text
+                case Sized(slots):
+                    return " * ".join(spelt(self.groups[slot]) for slot in slots)
+                case list():
+                    return f"[{', '.join(map(code, value))}]"
+                case tuple():
+                    return f"({', '.join(map(code, value))}{',' * (len(value) == 1)})"
+            return plain_data(value)
+
+        arguments = [*map(code, self.args), *(f"{name}={code(value)}" for name, value in self.kwargs.items())]
+        backward = self.backward and Backward(
+            self.backward.of,
+            {name: placed(each, each.shape) for name, each in self.backward.upstream.items()},
+            tuple(map(spelt, self.backward.reduces)),
+        )
+        return Substrate(
+            name="draft",
+            launcher=self.launcher,
+            reference=self.reference,
+            call=f"f({', '.join(arguments)})",
+            dims={spelling[name]: dim for name, dim in self.dims.items()} if spelling else {},
+            constants={} if spelling else self.sizes,
+            tensors={name: placed(tensor, self.shape_of(name)) for name, tensor in self.tensors.items()},
+            options=self.options,
+            reduces=tuple(map(spelt, self.reduces)),
+            writes=self.writes,
+            overwrites=self.overwrites,
+            precision=self.precision,
+            backward=backward,
+        )
+
+    def probe(self) -> Probe:
+        return Probe({}, self.values, seed=1, weight_seed=2, options={**self.options, **self.sizes})
+
+
+def problem_name(function: str) -> str:
+    return fresh_name(function.rpartition(":")[2].removesuffix(".apply"), ())
+
+
+def plain_data(value: object) -> str:
+    """As a declaration, which calls nothing, must write it."""
+    if isinstance(value, float) and math.isnan(value):
+        raise InputError("an argument of the example is NaN, which a schema cannot hold")
+    return "-" * (value < 0) + "1e999" if isinstance(value, float) and math.isinf(value) else literal(value)
+
+
+def may_be_an_option(name: str) -> bool:
+    """A protocol sets this one for itself."""
+    return name != MODE_OPTION
+
+
+def runs_of(slots: Sequence[Slot]) -> Iterator[Sequence[Slot]]:
+    """Two or more neighbours, the longest first."""
+    for length in range(len(slots), 1, -1):
+        yield from (slots[start : start + length] for start in range(len(slots) - length + 1))

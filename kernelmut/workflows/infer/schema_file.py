@@ -1,0 +1,62 @@
+"""A schema as a file that its user can read and edit."""
+
+import dataclasses
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernelmut.substrate import Dim, Official, Problem, Substrate, Tensor
+from kernelmut.support.python_text import WIDTH, Code, Group, call, lines_of, plain, prefixed
+from kernelmut.workflows.infer.draft import plain_data
+
+_ADVICE = (
+    "It is plain data, and is never imported. The functions are named from this file's folder. While"
+    " `inferred` is set, a probe that the unmutated code fails is left out and reported. Remove it to have"
+    " such a probe count as a bug."
+)
+_ON_WRONG = (
+    "The schema leaves out the inputs in `wrong_on`, on which the code raises nothing and is wrong. Remove an"
+    " entry if the code is not meant to take its input."
+)
+_BY_POSITION = {Tensor: "shape", Official: "sizes", Problem: "id"}
+_ORDER = ("name", "launcher", "reference", "call")
+
+
+def schema_text(substrate: Substrate, example: str, notes: Sequence[str]) -> str:
+    records = {type(each).__name__ for each in (substrate, substrate.backward) if each}
+    records |= {each.__name__ for each in (Official, Problem, Tensor, *[Dim] * bool(substrate.dims))}
+    paragraphs = [plain(example), *map(plain, notes), _ADVICE, *[_ON_WRONG] * bool(substrate.wrong_on)]
+    comments = [line for each in paragraphs for line in ["", *textwrap.wrap(each, WIDTH - 2)]]
+    return "\n".join(
+        [
+            "# A schema that kernelmut inferred from this example:",
+            *(f"# {line}".rstrip() for line in comments),
+            "",
+            f"from kernelmut.substrate import {', '.join(sorted(records))}",
+            "",
+            *lines_of(prefixed("SUBSTRATE = ", _code(substrate))),
+            "",
+        ]
+    )
+
+
+def _code(value: Any) -> Code:
+    if dataclasses.is_dataclass(value):
+        fields = sorted(dataclasses.fields(value), key=lambda field: field.name not in _ORDER)
+        arguments = [
+            prefixed("" if _BY_POSITION.get(type(value)) == field.name else f"{field.name}=", _code(own))
+            for field in fields
+            if not _is_default(field, own := getattr(value, field.name))
+        ]
+        return call(type(value).__name__, *arguments)
+    if isinstance(value, Mapping):
+        return Group("{", [prefixed(f"{plain_data(key)}: ", _code(each)) for key, each in value.items()], "}")
+    if isinstance(value, list | tuple):
+        return Group("[", list(map(_code, value)), "]")
+    return plain_data(value)
+
+
+def _is_default(field: "dataclasses.Field[Any]", value: object) -> bool:
+    if field.default_factory is not dataclasses.MISSING or field.default == ():
+        return not value
+    return bool(value == field.default)

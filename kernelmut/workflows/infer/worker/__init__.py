@@ -1,0 +1,1 @@
+"""The part of schema inference that runs in a worker."""

@@ -1,0 +1,123 @@
+"""What the kernel takes beyond the example: other values, dtypes and layouts, and a backward pass."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from kernelmut.spec.probes.recipe import Values
+from kernelmut.substrate import Backward, Tensor
+from kernelmut.support.python_text import fresh_name
+from kernelmut.worker.launcher_calls import with_first_config
+from kernelmut.worker.programs.user_functions import run_apart
+from kernelmut.workflows.infer.draft import Draft
+from kernelmut.workflows.infer.worker.launches import recording_launches
+from kernelmut.workflows.infer.worker.sums import output_shapes
+from kernelmut.workflows.infer.worker.trials import Ending, Failure, Trials
+
+_NORMAL = Values("normal")
+_OTHER_OUTPUT_TYPE = "it gave "
+_LAYOUTS = ("strided", "padded", "transposed", "broadcast")
+
+
+def widen_domains(trials: Trials, draft: Draft) -> Draft:
+    """A tensor that is positive or zero in the example takes any value, if the answer stays right."""
+    for name, tensor in draft.tensors.items():
+        is_result = tensor.domain == "zero" and name in (*draft.writes, *draft.overwrites)
+        if tensor.domain in ("positive", "zero") and not is_result:
+            initialiser = "zeros" if tensor.domain == "zero" else tensor.initialiser
+            wide = draft.with_tensor(name, replace(tensor, domain="real", initialiser=initialiser), _NORMAL)
+            # One value may be positive by chance, so a single element must pass as a negative one too.
+            negative = wide.with_tensor(name, wide.tensors[name], Values("uniform", -1, -0.5))
+            trial = trials.of(wide)
+            if trial.agrees and (trial := trials.of(negative)).is_taken:
+                draft = wide
+            elif trial.ending == Ending.WRONG:
+                draft = draft.having_erred(f"{name} of either sign", trial.detail)
+    return draft
+
+
+def find_claims(trials: Trials, draft: Draft, note: Callable[[str], None]) -> tuple[Draft, tuple[str, ...]]:
+    """The draft with any mistakes that these trials found, and what the kernel `supports`."""
+    claims = []
+    if draft.precision in (None, "tf32") and all(each.dtype != "float32" for each in draft.tensors.values()):
+        for dtype in ("float16", "bfloat16") if trials.device.type == "cuda" else ("float16",):
+            if (trial := trials.of(draft, dtype=dtype)).agrees:
+                claims.append(dtype)
+            # A kernel that always returns fp32 is not wrong for that.
+            elif trial.ending == Ending.WRONG and not trial.detail.startswith(_OTHER_OUTPUT_TYPE):
+                draft = draft.having_erred(dtype, trial.detail)
+    if not (draft.writes or draft.overwrites):
+        failed = next(((n, t) for n in _LAYOUTS if not (t := trials.of(draft, layout=n)).is_taken), None)
+        if failed is None:
+            claims.append("strides")
+        elif failed[1].ending == Ending.WRONG:
+            note(f"On {failed[0]} inputs it raises nothing and is wrong, so only dense ones are probed.")
+    return draft, tuple(claims)
+
+
+def find_backward(trials: Trials, draft: Draft, note: Callable[[str], None]) -> Draft:
+    """It has one if its outputs need a gradient, and a kernel is launched on the way back."""
+    real = [name for name, each in draft.tensors.items() if each.is_real and name not in draft.writes]
+    wanted = [name for name in real if name in draft.wants_gradients] or real
+
+    def differentiate(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        """A flag for each tensor, and then whether it wrote to it; and the same for each output."""
+        launcher = trials.functions(draft).launcher
+        leaves = {
+            n: x.detach().requires_grad_(n in wanted) for n, x in zip(draft.tensors, inputs, strict=True)
+        }
+        before = [x.detach().clone() for x in inputs]
+        surroundings = getattr(trials.loaded(draft.substrate()), draft.launcher).surroundings
+        with (
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),
+            surroundings(trials.device),
+        ):
+            outputs = launcher(*leaves.values())
+            upstream = [torch.full_like(y, 0.75) for y in outputs]
+            with recording_launches(run_them=True) as launches:
+                found = torch.autograd.grad(outputs, [leaves[n] for n in wanted], upstream, allow_unused=True)
+        changed = [not torch.equal(x, y) for x, y in zip(inputs, before, strict=True)]
+        changed += [bool((each != 0.75).any()) for each in upstream]
+        return [torch.tensor(flags) for flags in ([bool(launches) and g is not None for g in found], changed)]
+
+    def examine() -> list[list[bool]]:
+        return [
+            flags.tolist()
+            for flags in run_apart(with_first_config(differentiate), trials.functions(draft).inputs)
+        ]
+
+    found = (
+        trials.attempt(examine, "backward", draft) if wanted and draft.reference else Failure("no reference")
+    )
+    if isinstance(found, Failure) or not any(found[0]):
+        if draft.wants_gradients:
+            why = found.detail if isinstance(found, Failure) else "no kernel is launched on the way back"
+            note(f"Gradients are not judged: {why}.")
+        return draft
+    if (shapes := output_shapes(trials, draft)) is None:
+        note("Gradients are not judged: a schema cannot express the shapes of its outputs.")
+        return draft
+
+    of, taken = (
+        tuple(n for n, has in zip(wanted, found[0], strict=True) if has),
+        {*draft.tensors, *draft.options},
+    )
+    upstream: dict[str, Tensor] = {}
+    half = draft.precision if any(each.dtype == draft.precision for each in draft.tensors.values()) else None
+    for shape in shapes:
+        upstream[fresh_name("dy", {*taken, *upstream})] = Tensor(shape, dtype=half)
+    changed = [name for name, flag in zip([*draft.tensors, *upstream], found[1], strict=True) if flag]
+    shared = [n for n in draft.dims if n not in draft.reduces and any(n not in draft.shape_of(x) for x in of)]
+    both = replace(
+        draft,
+        backward=Backward(of, upstream, tuple(shared)),
+        overwrites=tuple(dict.fromkeys([*draft.overwrites, *changed])),
+    )
+    if (trial := trials.of(both)).agrees:
+        return both
+    if trial.ending == Ending.WRONG:
+        return draft.having_erred("backward", trial.detail)
+    note(f"Gradients are not judged: {trial.detail}.")
+    return draft

@@ -1,0 +1,139 @@
+"""Which axes share a dimension, and which sizes each dimension may take."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from kernelmut.substrate import Dim
+from kernelmut.workflows.infer.draft import Draft, Mistake, Slot
+from kernelmut.workflows.infer.worker.tiles import past_one_program
+from kernelmut.workflows.infer.worker.trials import Ending, Trials
+
+_MOST_SUBSETS, _MOST_DIVISORS, _MOST_TILES = 128, 12, 10
+
+
+def find_dimensions(trials: Trials, draft: Draft) -> Draft:
+    """Axes of one size start as one dimension. Each part of it that can change alone becomes its own."""
+    for name in list(draft.sizes):
+        size = draft.sizes[name]
+        # Parts take different sizes, or two that only broadcast might pass for independent.
+        others = [each for each in (size // 2 * (size % 2 == 0), 2 * size, 4 * size, 3 * size) if each > 1]
+        while split := _first_split(trials, draft, name, others[:2]):
+            draft, part = split
+            others.remove(draft.sizes[part])
+            draft = replace(draft, dims={**draft.dims, part: Dim()})
+            if part == name:
+                break
+        if size > 1 and not any(dim.partition("_part")[0] == name for dim in draft.dims):
+            draft = _with_mistake_at_other_sizes(trials, draft, name, others[:2])
+        # The doubled sizes were only for telling the parts apart.
+        draft = draft.at({dim: size for dim in draft.dims if dim.partition("_part")[0] == name})
+    return draft
+
+
+def _with_mistake_at_other_sizes(trials: Trials, draft: Draft, name: str, sizes: Sequence[int]) -> Draft:
+    """A size may stay fixed because the kernel is wrong at any other, and raises nothing."""
+    if any(slot.axis is not None for slot in draft.slots_of(name)):
+        for other in (draft.at({name: size}) for size in sizes):
+            if (trial := trials.of(other)).ending == Ending.WRONG:
+                mistake = Mistake(name, other.sizes, trial.detail, "with no other size changed")
+                return replace(draft, mistakes=[*draft.mistakes, mistake])
+    return draft
+
+
+def _first_split(trials: Trials, draft: Draft, name: str, sizes: Sequence[int]) -> tuple[Draft, str] | None:
+    slots = draft.slots_of(name)
+    # With no reference, nothing would show that two axes must be equal.
+    for part in [*(_proper_parts(draft, slots) if draft.reference else ()), slots]:
+        own = name if len(part) == len(slots) else f"{name}_part{len(draft.sizes)}"
+        for size in sizes if any(slot.axis is not None for slot in part) else ():
+            split = replace(draft, groups={**draft.groups, **dict.fromkeys(part, own)}).at({own: size})
+            # Indices may be bounded by the part, or by the rest.
+            rebound = {n: replace(t, below=own) for n, t in draft.tensors.items() if t.below == name}
+            for candidate in (split, replace(split, tensors={**split.tensors, **rebound})):
+                # A length that is passed apart may exceed its tensor unnoticed, but not fall short of it.
+                also = sizes if own != name and any(slot.axis is None for slot in slots) else ()
+                others = (trials.of(candidate.at({own: each})).ending for each in also)
+                if trials.of(candidate).agrees and Ending.WRONG not in others:
+                    return candidate, own
+    return None
+
+
+def _proper_parts(draft: Draft, slots: Sequence[Slot]) -> Iterator[Sequence[Slot]]:
+    """The smallest first. In a large group, the axes at one distance from the end are the likeliest."""
+
+    def distance(slot: Slot) -> int:
+        return len(draft.shape_of(slot.owner)) - (slot.axis or 0)
+
+    subsets = (part for count in range(1, len(slots)) for part in itertools.combinations(slots, count))
+    aligned = (tuple(s for s in slots if distance(s) == each) for each in sorted(set(map(distance, slots))))
+    parts = dict.fromkeys([*itertools.islice(subsets, _MOST_SUBSETS), *aligned])
+    symmetric = [name for name, tensor in draft.tensors.items() if tensor.structure == "symmetric"]
+    pairs = [{s for s in slots if s.owner == name and distance(s) <= 2} for name in symmetric]
+    whole = (part for part in parts if all(len(pair.intersection(part)) != 1 for pair in pairs))
+    return (part for part in whole if len(part) < len(slots))
+
+
+def find_steps(trials: Trials, draft: Draft) -> Draft:
+    """Whether each dimension takes any size, multiples of one, or powers of two; and from what size up."""
+    dims, mistakes = {}, list(draft.mistakes)
+    for name in draft.dims:
+        size, sizes = draft.sizes[name], _Sizes(trials, draft, name, mistakes)
+        divisors = [each for each in range(1, size + 1) if size % each == 0]
+        step = next(filter(sizes.takes_multiples_of, [*divisors[:_MOST_DIVISORS], size]), None)
+        if step or _is_power_of_two(size):
+            dim = Dim(multiple_of=step or 1, power_of_two=not step)
+            small = sorted({dim.nearest_legal(each) for each in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128)})
+            least = next((each for each in small if each < size and sizes.takes(each)), size)
+            dims[name] = replace(dim, minimum=least)
+    return replace(draft, dims=dims, mistakes=mistakes)
+
+
+def find_maxima(trials: Trials, draft: Draft) -> Draft:
+    """Each dimension meets the largest size that a probe would give it, and one that no block can hold."""
+    dims, mistakes = dict(draft.dims), list(draft.mistakes)
+    small = draft.at({name: dim.nearest_legal(max(dim.minimum, 3)) for name, dim in dims.items()})
+    for name, dim in draft.dims.items():
+        base = small.at({name: draft.sizes[name]})
+        sizes = _Sizes(trials, base if trials.of(base).agrees else draft, name, mistakes)
+        largest = max(_MOST_TILES * dim.tile + 3, past_one_program(trials, base, name), *dim.extra_sizes)
+        good, bad = draft.sizes[name], dim.nearest_legal(largest)
+        if bad > good and not sizes.takes(bad):
+            while good < (middle := dim.nearest_legal((good + bad) // 2)) < bad or (
+                (middle := dim.nearest_legal(good + 1)) < bad
+            ):
+                good, bad = (middle, bad) if sizes.takes(middle) else (good, middle)
+            dims[name] = _up_to(dim, good)
+    return replace(draft, dims=dims, mistakes=mistakes)
+
+
+def _up_to(dim: Dim, maximum: int) -> Dim:
+    """Three tiles must fit, or every ragged size would become the maximum."""
+    tile = dim.tile
+    while tile > 1 and 3 * tile > maximum:
+        tile //= 2
+    extra_sizes = tuple(size for size in dim.extra_sizes if size <= maximum)
+    return replace(dim, tile=tile, maximum=maximum, extra_sizes=extra_sizes)
+
+
+class _Sizes:
+    def __init__(self, trials: Trials, draft: Draft, name: str, mistakes: list[Mistake]) -> None:
+        self._trials, self._draft, self._name, self._mistakes = trials, draft, name, mistakes
+
+    def takes(self, size: int) -> bool:
+        draft = self._draft.at({self._name: size})
+        trial = self._trials.of(draft.allowing_for_its_sums())
+        if trial.ending == Ending.WRONG:
+            self._mistakes.append(Mistake(self._name, draft.sizes, trial.detail))
+        return trial.is_taken
+
+    def takes_multiples_of(self, step: int) -> bool:
+        """Tried on an odd multiple that is no power of two, below the known size or else above it."""
+        size = self._draft.sizes[self._name]
+        near = (size + count * step for count in (-1, -2, 1, 2))
+        telling = [each for each in near if each > step and each // step % 2]
+        return any(map(self.takes, telling))
+
+
+def _is_power_of_two(size: int) -> bool:
+    return size & (size - 1) == 0

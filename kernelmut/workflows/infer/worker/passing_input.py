@@ -1,0 +1,165 @@
+"""Find one input like the example on which the kernel agrees with its reference. All trials start from it."""
+
+import ast
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+
+from kernelmut.errors import BaselineError, IncompleteError, InputError
+from kernelmut.spec.probes.recipe import Values
+from kernelmut.substrate import Precision
+from kernelmut.worker.programs.loading import describe_error
+from kernelmut.worker.programs.user_functions import run_apart
+from kernelmut.workflows.infer.draft import Draft
+from kernelmut.workflows.infer.worker.launches import recording_launches
+from kernelmut.workflows.infer.worker.trials import Ending, Failure, Trial, Trials
+
+_CAPS = (64, 256)
+_QUICK_ELEMENTS = 2**17
+"""The interpreter takes seconds over more."""
+_WIDE_VALUES = Values("normal", 100)
+_HALVES: tuple[Precision, ...] = ("float16", "bfloat16")
+
+
+def find_footing(trials: Trials, draft: Draft) -> Draft:
+    """In fp32 and at small sizes, if it allows."""
+    draft = replace(draft, precision="tf32" if _may_use_tf32(trials) else None)
+    endings: list[Trial] = []
+    for sizes in _small_first(draft.sizes):
+        for typed in _dtype_choices(draft.at(sizes), on_gpu=trials.device.type == "cuda"):
+            watched = _with_writes(trials, typed)
+            if isinstance(watched, Failure):
+                endings.append(Trial(Ending.REFUSED, watched.detail, watched.needs_a_gpu))
+                continue
+            for candidate in _precisions(trials, watched):
+                endings.append(trials.of(candidate))
+                if endings[-1].agrees:
+                    return candidate
+    if endings[-1].needs_a_gpu:
+        raise IncompleteError(f"{draft.function} may need a GPU: {endings[-1].detail}")
+    if trials.device.type != "cuda" and any(each.dtype == "bfloat16" for each in draft.tensors.values()):
+        raise IncompleteError(f"the interpreter cannot run bfloat16, and in fp32: {endings[-1].detail}")
+    # A wrong answer at any size says more than a refusal at the last.
+    raise _failure_on_example(
+        draft, next((e for e in reversed(endings) if e.ending == Ending.WRONG), endings[-1])
+    )
+
+
+def require_right_on_example(trials: Trials, draft: Draft) -> None:
+    """At its full size, where that is quick, or where the guessed sizes would leave it out."""
+    whole = draft.at(draft.example_sizes)
+    is_legal = all(
+        dim.nearest_legal(whole.sizes[name]) == whole.sizes[name] for name, dim in draft.dims.items()
+    )
+    is_quick = trials.device.type == "cuda" or whole.elements <= _QUICK_ELEMENTS
+    if (is_quick or not is_legal) and not (trial := trials.of(whole.allowing_for_its_sums())).is_taken:
+        raise _failure_on_example(draft, trial)
+
+
+def _failure_on_example(draft: Draft, trial: Trial) -> BaselineError:
+    changes = [f"random indices in {name}" for name, each in draft.tensors.items() if each.domain == "index"]
+    changes += [f"a dense {name}" for name in draft.strided]
+    if changes:
+        return BaselineError(
+            f"{draft.function} cannot be judged: it fails on input like the example's but with"
+            f" {' and '.join(changes)}: {trial.detail}. If it needs others, wrap it in a"
+            " function that makes them"
+        )
+    what = {Ending.WRONG: "disagrees with its reference", Ending.UNJUDGED: "cannot be judged"}
+    verdict = what.get(trial.ending, "cannot be run")
+    return BaselineError(f"{draft.function} {verdict} on input like the example's: {trial.detail}")
+
+
+def _small_first(sizes: Mapping[str, int]) -> Iterator[Mapping[str, int]]:
+    choices = []
+    for cap in _CAPS:
+        capped = {name: min(size, cap) for name, size in sizes.items()}
+        choices += [capped, *({**capped, name: size} for name, size in sizes.items())]
+    distinct = {tuple(each.values()): each for each in choices if each != sizes}
+    yield from (*distinct.values(), sizes)
+
+
+def _dtype_choices(draft: Draft, *, on_gpu: bool) -> Iterator[Draft]:
+    floats = {name: each for name, each in draft.tensors.items() if "float" in (each.dtype or "")}
+    # A mask that the example holds in floats must stay in floats.
+    free = {
+        name: replace(each, dtype="float32" if each.domain == "mask" else None)
+        for name, each in floats.items()
+    }
+    yield replace(draft, tensors={**draft.tensors, **free})
+    halves = [half for half in _HALVES if any(each.dtype == half for each in floats.values())]
+    if halves and (on_gpu or "bfloat16" not in halves):
+        yield replace(draft, precision=halves[-1])
+
+
+def _precisions(trials: Trials, draft: Draft) -> Iterator[Draft]:
+    """A lower one is an excuse only for code that names it."""
+    yield draft
+    named = {node.attr for node in trials.code.launcher_nodes if isinstance(node, ast.Attribute)}
+    if draft.precision is None and any(name.startswith(("conv", "allow_tf32")) for name in named):
+        yield replace(draft, precision="tf32")
+    for half in _HALVES:
+        if draft.precision not in _HALVES and named & {half, "half" if half == "float16" else half}:
+            yield replace(draft, precision=half)
+
+
+def _may_use_tf32(trials: Trials) -> bool:
+    """From the source, since the interpreter's products are exact and a GPU's are not."""
+
+    def asks_for_fp32(keyword: ast.keyword) -> bool:
+        exact = {"input_precision": ("ieee", "tf32x3"), "allow_tf32": (False,)}.get(keyword.arg or "", ())
+        return isinstance(keyword.value, ast.Constant) and keyword.value.value in exact
+
+    dots = (
+        node
+        for node in trials.code.launcher_nodes
+        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == "dot"
+    )
+    return any(
+        ast.unparse(dot.func) != "torch.dot" and not any(map(asks_for_fp32, dot.keywords)) for dot in dots
+    )
+
+
+def _with_writes(trials: Trials, draft: Draft) -> Draft | Failure:
+    """What both functions write to is a result. What only one does is its scratch memory."""
+    names = list(draft.tensors)
+
+    def watch(drawn: Draft) -> tuple[list[list[str]], list[int], int]:
+        launcher, reference, inputs = trials.functions(replace(drawn, writes=names))
+        try:
+            theirs = reference(*inputs)
+        except Exception as error:
+            if draft.reference:
+                raise BaselineError(f"the reference raises {describe_error(error)}") from error
+            raise
+        with recording_launches(run_them=True) as launches:
+            ours = run_apart(launcher, inputs)
+        written = [
+            [
+                name
+                for name, x, y in zip(names, inputs, each[-len(names) :], strict=True)
+                if not torch.equal(x, y)
+            ]
+            for each in (ours, theirs)
+        ]
+        return written, [len(each) - len(names) for each in (ours, theirs)], len(launches)
+
+    if isinstance(found := trials.attempt(lambda: watch(draft), "writes", draft), Failure):
+        return found
+    (ours, theirs), (returned, expected), launches = found
+    # A clamp or a ReLU in place may leave the example's values as they were.
+    real = {name: replace(each, domain="real") for name, each in draft.tensors.items() if each.is_real}
+    wide = replace(draft, tensors={**draft.tensors, **real}, values=dict.fromkeys(names, _WIDE_VALUES))
+    if not isinstance(further := trials.attempt(lambda: watch(wide), "writes", wide), Failure):
+        ours, theirs = ours + further[0][0], theirs + further[0][1]
+    both = tuple(name for name in names if name in ours and name in theirs)
+    if not launches:
+        return Failure("it launches no Triton kernel")
+    if returned != expected:
+        raise InputError(
+            f"{draft.function} returns {returned} tensors and its reference {expected}: they must be alike"
+        )
+    if not returned and not both:
+        return Failure("it returns no tensor, and writes to none that its reference writes to")
+    return replace(draft, writes=both, overwrites=tuple(n for n in names if (n in ours) != (n in theirs)))

@@ -1,0 +1,119 @@
+"""What the reference shows of the operator: which slices stand alone, and which sizes it sums over."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kernelmut.worker.oracle.exact import EagerDispatchMode
+from kernelmut.workflows.infer.draft import Draft
+from kernelmut.workflows.infer.worker.trials import Failure, Trials
+
+_SUMS = ("sum", "mean", "norm", "dist", "mm", "dot")
+_CENTRING = ("layer_norm", "group_norm", "batch_norm", "var", "std")
+
+
+def find_sums(trials: Trials, draft: Draft) -> Draft:
+    """A size that is not shown to stand alone counts as summed, which can only widen the allowance."""
+    on_axes = [name for name in draft.sizes if any(name in draft.shape_of(each) for each in draft.tensors)]
+    places = {name: _output_axes(trials, draft, name) for name in on_axes}
+    leading = draft.shape_of(next(iter(draft.tensors)))[:1]
+
+    def is_independent(name: str) -> bool:
+        """The batch, which leads the first tensor, must lead whatever else has it."""
+        in_inputs = [slot.axis or 0 for slot in draft.slots_of(name)]
+        return bool(axes := places[name]) and (name not in leading or not any([*in_inputs, *axes]))
+
+    return replace(
+        draft,
+        dims={name: replace(dim, independent=is_independent(name)) for name, dim in draft.dims.items()},
+        reduces=tuple(n for n in on_axes if not places[n] and (n in draft.dims or draft.sizes[n] > 1)),
+    )
+
+
+def _output_axes(trials: Trials, draft: Draft, name: str) -> list[int]:
+    """For each output, the axis along which a slice of the inputs gives that slice of it. Else none."""
+    draft = draft.at(distinct_sizes(draft)) if name in draft.dims else draft
+    size = draft.sizes[name]
+    step = draft.dims[name].nearest_legal(1) if name in draft.dims else 1
+    shapes = [draft.shape_of(each) for each in draft.tensors]
+    is_bound = any(tensor.below == name for tensor in draft.tensors.values())
+    if size < 2 or is_bound or any(shape.count(name) > 1 for shape in shapes):
+        return []
+    kept = max(step, size // 2 // step * step)
+
+    def compare() -> list[int]:
+        _, reference, inputs = trials.functions(draft)
+        _, of_part, _ = trials.functions(draft.at({name: kept}))
+        part = [
+            x.narrow(shape.index(name), size - kept, kept).contiguous() if name in shape else x
+            for x, shape in zip(inputs, shapes, strict=True)
+        ]
+        axes = []
+        for whole, sliced in zip(reference(*inputs), of_part(*part), strict=True):
+            [axis] = [at for at in range(whole.dim()) if whole.shape[at] != sliced.shape[at]]
+            tolerance = 1e-4 if whole.dtype == torch.float32 else 1e-2
+            error = (whole.narrow(axis, size - kept, kept).double() - sliced.double()).abs().max()
+            if whole.shape[axis] != size or not error <= tolerance * whole.double().abs().max():
+                return []
+            axes.append(axis)
+        return axes
+
+    found = trials.attempt(compare, "slices", draft, name)
+    return [] if isinstance(found, Failure) else found
+
+
+def distinct_sizes(draft: Draft, start: int = 0) -> dict[str, int]:
+    """Small legal sizes, no two alike, and each large enough to be halved."""
+    sizes: dict[str, int] = {}
+    for name, dim in draft.dims.items():
+        rising = map(dim.nearest_legal, range(max(2 * dim.minimum, 5) + start, 2**20))
+        unused = (size for size in itertools.islice(rising, 4096) if size not in sizes.values())
+        sizes[name] = next(unused, draft.sizes[name])
+    return sizes
+
+
+def subtracts_sums(trials: Trials, draft: Draft) -> bool:
+    def watch() -> bool:
+        _, reference, inputs = trials.functions(draft)
+        watching = _Watching()
+        with watching:
+            reference(*inputs)
+        return watching.subtracts
+
+    return bool(draft.reduces) and trials.attempt(watch, "operators", draft) is True
+
+
+class _Watching(EagerDispatchMode):
+    subtracts = _has_summed = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__name__.partition(".")[0]
+        self.subtracts |= any(word in name for word in _CENTRING) or (self._has_summed and "sub" in name)
+        self._has_summed |= name.endswith(_SUMS)
+        return func(*args, **(kwargs or {}))
+
+
+def output_shapes(trials: Trials, draft: Draft) -> list[tuple[str, ...]] | None:
+    """In the schema's words, if each axis is a constant, or a constant times some dimensions."""
+    drafts = [draft, *(draft.at(distinct_sizes(draft, start)) for start in (0, 3))]
+
+    def measure() -> list[list[tuple[int, ...]]]:
+        return [[tuple(y.shape) for y in f(*inputs)] for _, f, inputs in map(trials.functions, drafts)]
+
+    def spelt(extents: Sequence[int]) -> str | None:
+        for count in range(len(draft.dims) + 1):
+            for names in itertools.combinations(draft.dims, count):
+                products = [math.prod(each.sizes[name] for name in names) for each in drafts]
+                factor = extents[0] // products[0]
+                if all(factor * product == extent for product, extent in zip(products, extents, strict=True)):
+                    return "*".join([str(factor)] * (factor > 1 or not names) + list(names))
+        return None
+
+    if isinstance(found := trials.attempt(measure, "shapes", draft), Failure):
+        return None
+    shapes = [list(map(spelt, zip(*output, strict=False))) for output in zip(*found, strict=False)]
+    return None if any(None in shape for shape in shapes) else [tuple(map(str, shape)) for shape in shapes]

@@ -1,0 +1,93 @@
+"""The whole inference, in the order in which each finding helps the next. Only a worker imports this."""
+
+import functools
+from dataclasses import replace
+
+from kernelmut.errors import BaselineError, IncompleteError, InputError
+from kernelmut.substrate import Substrate, Tensor
+from kernelmut.workflows.infer.draft import Draft
+from kernelmut.workflows.infer.schema import caveats, conclude
+from kernelmut.workflows.infer.worker.abilities import find_backward, find_claims, widen_domains
+from kernelmut.workflows.infer.worker.dimensions import find_dimensions, find_maxima, find_steps
+from kernelmut.workflows.infer.worker.example import first_draft
+from kernelmut.workflows.infer.worker.passing_input import find_footing, require_right_on_example
+from kernelmut.workflows.infer.worker.sums import find_sums, subtracts_sums
+from kernelmut.workflows.infer.worker.tiles import find_tiles, tuner_configs
+from kernelmut.workflows.infer.worker.trials import Failure, Trials
+
+
+def survey(trials: Trials, launcher: str, reference: str, example: str) -> tuple[Substrate, list[str]]:
+    """The schema, and what the user should know of how it came about."""
+    notes: list[str] = []
+    first = _first_draft(trials, launcher, reference, example)
+    draft = find_footing(trials, first)
+    draft = find_steps(trials, find_dimensions(trials, draft))
+    draft = _with_fixed_sizes_restored(trials, draft)
+    in_order = dict.fromkeys(draft.groups.values())
+    draft = replace(draft, dims={name: draft.dims[name] for name in in_order if name in draft.dims})
+    draft = _with_a_scale(trials, draft)
+    sums = find_sums(trials, draft)
+    tiled = replace(find_tiles(trials, sums), reduces=draft.reduces)
+    draft = widen_domains(trials, find_maxima(trials, tiled))
+    require_right_on_example(trials, draft)
+    draft, claims = find_claims(trials, draft, notes.append)
+    draft = find_backward(trials, replace(draft, reduces=sums.reduces), notes.append)
+    if subtracts := subtracts_sums(trials, draft):
+        draft = _without_lone_terms(draft)
+
+    substrate = replace(
+        conclude(draft, first.values),
+        supports=claims,
+        tuner_configs=tuner_configs(trials, draft),
+        subtracts_sums=subtracts,
+    )
+    return substrate, [*caveats(draft), *notes]
+
+
+def _first_draft(trials: Trials, launcher: str, reference: str, example: str) -> Draft:
+    bare = Substrate("draft", launcher, reference, {}, {"x": Tensor(())})
+    for specialised, how in ((False, ""), (True, " once for each mutant")):
+        failure = trials.attempt(functools.partial(trials.imports, bare, specialised), "import", specialised)
+        if isinstance(failure, Failure):
+            if failure.needs_a_gpu:
+                raise IncompleteError(f"{launcher} needs a GPU to be imported: {failure.detail}")
+            raise BaselineError(f"{launcher} or its reference cannot be imported{how}: {failure.detail}")
+    function = getattr(trials.loaded(bare), launcher).function
+    draft = trials.attempt(lambda: first_draft(example, function, launcher, reference), "example")
+    if isinstance(draft, Failure):
+        raise InputError(draft.detail if draft.is_bad_input else f"the example fails: {draft.detail}")
+    return draft
+
+
+def _with_fixed_sizes_restored(trials: Trials, draft: Draft) -> Draft:
+    """A size that cannot vary is the example's, even if the footing was found at a smaller one."""
+    restored = draft.at({name: draft.example_size(name) for name in draft.sizes if name not in draft.dims})
+    return (
+        restored
+        if restored == draft or trials.of(restored).is_taken
+        else replace(draft.at(draft.example_sizes), dims={})
+    )
+
+
+def _without_lone_terms(draft: Draft) -> Draft:
+    """A value less its own mean is zero however the value moves, so the oracle would allow no rounding."""
+    raised = {
+        name: replace(dim, minimum=max(dim.minimum, dim.nearest_legal(2)))
+        for name, dim in draft.dims.items()
+        if name in draft.reduces
+    }
+    mistakes = [each for each in draft.mistakes if all(each.sizes.get(name) != 1 for name in raised)]
+    return replace(draft, dims={**draft.dims, **raised}, mistakes=mistakes)
+
+
+def _with_a_scale(trials: Trials, draft: Draft) -> Draft:
+    """The oracle measures the operator's scale at set sizes. Dimensions that bound each other may not fit."""
+    while draft.dims:
+        wanted = {**dict.fromkeys(draft.dims, 4), list(draft.dims)[-1]: 127}
+        sizes = {name: dim.nearest_legal(max(wanted[name], dim.minimum)) for name, dim in draft.dims.items()}
+        if trials.reference_takes(draft.at(sizes)):
+            break
+        first, *others = draft.dims
+        draft = replace(draft, dims={name: draft.dims[name] for name in others})
+        draft = draft.at({first: draft.example_size(first)})
+    return draft

@@ -1,0 +1,112 @@
+"""Tile sizes, other paths and autotune configs, from the launches that a launcher would make at each size."""
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kernelmut.workflows.infer.draft import Draft
+from kernelmut.workflows.infer.worker.launches import Launch
+from kernelmut.workflows.infer.worker.trials import Trials
+
+_TILE_NAME = re.compile(r"BLOCK|TILE|CHUNK|^B[A-Z]?$|^B_", re.IGNORECASE)
+_FITTED_TILE = 16
+"""For a block that grows with its dimension, and so has an edge at every power of two."""
+_MOST_RAGGED_ELEMENTS = 2**19
+_MOST_DRY_ELEMENTS, _LARGEST_POWER = 2**24, 16
+_MOST_EXTRA_SIZES, _MOST_CONFIGS = 2, 16
+
+
+def tuner_configs(trials: Trials, draft: Draft) -> int:
+    return min(_MOST_CONFIGS, max((each.configs for each in trials.launches(draft) or ()), default=0))
+
+
+def find_tiles(trials: Trials, draft: Draft) -> Draft:
+    """Only how sharp the probes are depends on these, never whether one is legal."""
+    blocks = _blocks(trials.launches(draft) or [])
+    tiles: dict[str, int] = {}
+    for name in draft.dims:
+        stepping = (key for key, size in blocks.items() if _steps_the_grid(trials, draft, name, size))
+        if key := next(stepping, None):
+            tiles[name] = blocks.pop(key)
+        elif key := _grows_with(trials, draft, name, blocks):
+            tiles[name] = min(blocks.pop(key), _FITTED_TILE)
+    # The other blocks belong to loops over sums, or to all the axes flattened into one.
+    left = [name for name in draft.dims if name not in tiles]
+    takers = [name for name in left if name in draft.reduces] or left[-1:] * (not tiles)
+    sizes = (size for (_, constant), size in blocks.items() if _TILE_NAME.search(constant))
+    tiles |= dict(zip(reversed(takers), sizes, strict=False))
+
+    while tiles and max(tiles.values()) > 1:
+        ragged = draft.at({name: 2 * tiles.get(name, 1) + 3 for name in draft.dims})
+        if ragged.elements <= _MOST_RAGGED_ELEMENTS:
+            break
+        tiles[max(tiles, key=tiles.__getitem__)] //= 2
+    dims = {
+        name: replace(dim, tile=tiles.get(name, 1), extra_sizes=_other_paths(trials, draft, name))
+        for name, dim in draft.dims.items()
+    }
+    return replace(draft, dims=dims)
+
+
+def past_one_program(trials: Trials, draft: Draft, name: str) -> int:
+    """A size just past the widest block, if it takes no more programs, so that each must loop. Else 0."""
+    launches = trials.launches(draft) or []
+    written_out = (
+        end.value
+        for node in trials.code.launcher_nodes
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("arange")
+        for end in node.args
+        if isinstance(end, ast.Constant) and isinstance(end.value, int)
+    )
+    widths = (width for width in (*_blocks(launches).values(), *written_out) if width <= 2**_LARGEST_POWER)
+    size = max(widths, default=0) + 3
+    if draft.at({name: size}).elements > _MOST_DRY_ELEMENTS:
+        return 0
+    larger = _launches_at(trials, draft, name, size) or []
+    return size if [each.grid for each in larger] == [each.grid for each in launches] else 0
+
+
+def _blocks(launches: Sequence[Launch]) -> dict[tuple[str, str], int]:
+    return {(each.kernel, name): n for each in launches for name, n in each.constants.items() if n > 1}
+
+
+def _launches_at(trials: Trials, draft: Draft, name: str, size: int) -> list[Launch] | None:
+    dim = draft.dims[name]
+    return trials.launches(draft.at({name: dim.nearest_legal(max(size, dim.minimum))}))
+
+
+def _steps_the_grid(trials: Trials, draft: Draft, name: str, tile: int) -> bool:
+    """One more than a tile takes as many programs as two tiles, and more than one."""
+    if draft.at({name: 4 * tile}).elements > _MOST_DRY_ELEMENTS:
+        return False
+    one, over, two, more = (
+        [each.grid for each in _launches_at(trials, draft, name, size) or ()]
+        for size in (tile, tile + 1, 2 * tile, 2 * tile + 1)
+    )
+    return bool(one and over and more) and one != over == two != more
+
+
+def _grows_with(
+    trials: Trials, draft: Draft, name: str, blocks: dict[tuple[str, str], int]
+) -> tuple[str, str] | None:
+    larger = _blocks(_launches_at(trials, draft, name, 2 * draft.sizes[name]) or [])
+    return next((key for key, size in blocks.items() if larger.get(key, size) > size), None)
+
+
+def _other_paths(trials: Trials, draft: Draft, name: str) -> tuple[int, ...]:
+    """Sizes just past those at which other kernels take over, or at which a growing block stops growing."""
+    dim, found = draft.dims[name], []
+    small = draft.at({own: each.nearest_legal(max(each.minimum, 2)) for own, each in draft.dims.items()})
+    before, was_growing = None, False
+    for size in (2**power + 1 for power in range(4, _LARGEST_POWER + 1)):
+        if small.at({name: size}).elements > _MOST_DRY_ELEMENTS:
+            break
+        if not (launches := _launches_at(trials, small, name, size)):
+            break
+        now = {each.kernel for each in launches}, _blocks(launches)
+        is_growing = before is not None and now[1] != before[1]
+        if before and (now[0] != before[0] or (was_growing and not is_growing)):
+            found.append(dim.nearest_legal(max(size + 2, dim.minimum)))
+        before, was_growing = now, is_growing and bool(before and now[0] == before[0])
+    return tuple(dict.fromkeys(found))[:_MOST_EXTRA_SIZES]

@@ -1,0 +1,64 @@
+"""Which of a problem's faults R3 shows, and which every rung is scored on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelmut.analysis.scoring.scores import headline_verdicts, verdicts_on
+from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.errors import InputError
+from kernelmut.matrix.rows import MutantRow
+from kernelmut.matrix.tables import ProblemMatrix
+from kernelmut.spec.protocols.lookup import Checker
+from kernelmut.spec.targets.target import Target
+from kernelmut.support import hashing
+
+_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Faults:
+    """One problem's headline faults, by what the baseline says of them."""
+
+    judged: Judged
+    target: Target
+    missed: Sequence[str]
+    caught: Sequence[str]
+
+    def choose_shown(self, seed: int) -> list[str]:
+        """At most half of the misses, so that some are left to score. Caught faults make up the ten."""
+
+        def shuffled(ids: Sequence[str]) -> list[str]:
+            return sorted(ids, key=lambda name: hashing.key("shown", seed, name))
+
+        return shuffled([*shuffled(self.missed)[: len(self.missed) // 2], *shuffled(self.caught)][:_SHOWN])
+
+    def rows(self, ids: Sequence[str]) -> list[MutantRow]:
+        by_id = {row.id: row for row in self.judged.problem.mutants}
+        return [by_id[name] for name in ids if name in by_id]
+
+
+def faults_missed_by(baseline: Checker, judged: Sequence[Judged]) -> list[Faults]:
+    """Only the problems in which it misses some. A lowered model has no source to show."""
+    found = []
+    for each in (each for each in judged if not each.problem.row.lowering):
+        headline = headline_verdicts(verdicts_on(each, baseline))
+        missed, caught = (
+            [v.finding.mutant.id for v in headline if v.rejected is rejected] for rejected in (False, True)
+        )
+        if missed:
+            found.append(Faults(each, _stored_target(each.problem), missed, caught))
+    return found
+
+
+def _stored_target(problem: ProblemMatrix) -> Target:
+    if problem.target is None:
+        name = problem.row.id
+        raise InputError(f"damaged matrix: the source that it holds for {name} does not declare that problem")
+    require_own_source(problem.target)
+    return problem.target
+
+
+def require_own_source(target: Target) -> None:
+    """A prompt shows the declaring file's code, and no other."""
+    if target.substrate.is_elsewhere:
+        raise InputError(f"`ladder` cannot take {target.id}, whose code is not in its schema's file")

@@ -1,0 +1,71 @@
+"""Lay out the prompts that a file of answers lacks, and put them to a model."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelmut.errors import IncompleteError, KernelmutError
+from kernelmut.workflows.census.cells import Progress
+from kernelmut.workflows.ladder.answers import Answers, Exchange, Sheet
+from kernelmut.workflows.ladder.client import Endpoint
+from kernelmut.workflows.ladder.faults import Faults
+from kernelmut.workflows.ladder.prompts import prompts_for
+from kernelmut.workflows.ladder.recipes import answer_schema
+
+_RESUME = "Any answers so far are saved, and the same command resumes"
+
+
+def add_prompts(answers: Answers, problems: Sequence[Faults]) -> None:
+    """A problem keeps the mutants that it was first given to show, and an answer keeps its prompt."""
+    for faults in problems:
+        sheet = answers.problems.setdefault(faults.target.id, Sheet(faults.choose_shown(answers.seed), {}))
+        if "R3" not in sheet.answered and len(faults.rows(sheet.shown)) < len(sheet.shown):
+            # The kernel has been edited since.
+            sheet.shown = faults.choose_shown(answers.seed)
+        for rung, prompt in prompts_for(faults.target, answers.inputs, faults.rows(sheet.shown)).items():
+            if rung not in sheet.answered:
+                sheet.rungs[rung] = Exchange(prompt)
+
+
+def changed_prompts(answers: Answers, problems: Sequence[Faults]) -> list[str]:
+    """The answers to another prompt than this kernelmut would write, as after an edit of a kernel."""
+    return [
+        f"{faults.target.id} {rung}"
+        for faults in problems
+        if (sheet := answers.problems.get(faults.target.id))
+        for rung, prompt in prompts_for(faults.target, answers.inputs, faults.rows(sheet.shown)).items()
+        if rung in sheet.answered and sheet.rungs[rung].prompt != prompt
+    ]
+
+
+def ask(
+    endpoint: Endpoint,
+    answers: Answers,
+    problems: Sequence[Faults],
+    path: Path,
+    deadline: float,
+    progress: Progress,
+) -> None:
+    """Each prompt is a conversation of its own, and each answer is saved as it comes."""
+    due = [
+        (faults.target, rung, exchange)
+        for faults in problems
+        for rung, exchange in answers.problems[faults.target.id].rungs.items()
+        if not exchange.is_answered
+    ]
+    if due:
+        # A file that cannot be written should not cost an answer.
+        answers.save(path)
+    for done, (target, rung, exchange) in enumerate(due):
+        progress("", "answers", done, len(due))
+        try:
+            if time.monotonic() > deadline:
+                raise IncompleteError("the time limit was reached")
+            reply = endpoint.ask(exchange.prompt, answer_schema(target, answers.inputs), deadline)
+            exchange.answer, exchange.finish_reason, exchange.request = *reply, endpoint.settings
+            answers.save(path)
+        except KernelmutError as error:
+            raise type(error)(f"{target.id} {rung}: {error}. {_RESUME}") from None
+        except KeyboardInterrupt:
+            raise IncompleteError(f"it was interrupted. {_RESUME}") from None
+        progress("", "answers", done + 1, len(due))

@@ -1,0 +1,61 @@
+"""Each rung's recipes, and the suite that they make."""
+
+from collections.abc import Mapping, Sequence
+
+from kernelmut.spec.probes.pool import NamedProbe
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.protocols.suite import Suite
+from kernelmut.workflows.ladder.answers import Answers
+from kernelmut.workflows.ladder.faults import Faults
+from kernelmut.workflows.ladder.recipes import Fate, Unusable, answered_probes, random_probes
+from kernelmut.workflows.ladder.validity import Gates
+
+RUNGS = {
+    "R0": "random inputs",
+    "R1": "a generic prompt",
+    "R2": "and the fault families",
+    "R3": "and ten real mutants",
+}
+
+Recipes = Mapping[str, Sequence[Probe | Unusable]]
+"""One rung's, by problem."""
+
+
+def written_recipes(answers: Answers, problems: Sequence[Faults]) -> dict[str, Recipes]:
+    """By rung: R0, and those that have any answer. A problem counts once all of those have answered it."""
+    rungs = answers.answered_rungs
+    answered = [
+        (faults.target, texts)
+        for faults in problems
+        for sheet in [answers.problems.get(faults.target.id)]
+        for texts in [sheet.answered if sheet else {}]
+        if texts.keys() >= set(rungs)
+    ]
+    inputs, seed = answers.inputs, answers.seed
+    return {"R0": {target.id: random_probes(target, inputs, seed) for target, _ in answered}} | {
+        rung: {target.id: answered_probes(target, texts[rung], inputs, seed) for target, texts in answered}
+        for rung in rungs
+    }
+
+
+def through_gates(recipes: Recipes, gates: Mapping[str, Gates]) -> Recipes:
+    """A probe stays one only if it has passed the validity gate."""
+
+    def through(entry: Probe | Unusable, own: Gates) -> Probe | Unusable:
+        if isinstance(entry, Unusable):
+            return entry
+        return own.get(entry.recipe, Unusable(Fate.NOT_RUN, "not tried yet")) or entry
+
+    return {problem: [through(each, gates[problem]) for each in own] for problem, own in recipes.items()}
+
+
+def suite_of(rung: str, recipes: Recipes) -> Suite:
+    problems = {
+        problem: [
+            NamedProbe(f"ladder/{rung}/{number}", entry)
+            for number, entry in enumerate(own, start=1)
+            if isinstance(entry, Probe)
+        ]
+        for problem, own in recipes.items()
+    }
+    return Suite(f"ladder-{rung}", RUNGS[rung], problems)

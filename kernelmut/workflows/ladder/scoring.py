@@ -1,0 +1,115 @@
+"""Score every rung on the same faults."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from kernelmut.analysis.scoring.scores import Rate, Verdict, rate, verdicts_on
+from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.tables import Matrix
+from kernelmut.matrix.verdicts import rejects
+from kernelmut.spec.probes.recipe import Probe
+from kernelmut.workflows.ladder.answers import Answers
+from kernelmut.workflows.ladder.faults import Faults
+from kernelmut.workflows.ladder.recipes import Fate, Unusable
+from kernelmut.workflows.ladder.rungs import RUNGS, Recipes, suite_of, through_gates
+from kernelmut.workflows.ladder.validity import stored_gates
+
+
+@dataclass(frozen=True)
+class Discarded:
+    problem: str
+    number: int
+    """Its place in the answer, from 1."""
+    fate: str
+    reason: str
+    probe: Probe | None
+
+
+@dataclass(frozen=True)
+class Rung(Rate):
+    name: str
+    description: str
+    false_rejections: int
+    recipes: dict[str, int]
+    """How many met each fate."""
+    discarded: list[Discarded]
+    problems: dict[str, Rate]
+
+
+def shown_mutants(answers: Answers, problems: Sequence[Faults]) -> dict[str, list[str]]:
+    """By problem: those on record, or else those that R3 would be shown."""
+    return {
+        faults.target.id: sheet.shown if sheet else faults.choose_shown(answers.seed)
+        for faults in problems
+        for sheet in [answers.problems.get(faults.target.id)]
+    }
+
+
+def score_rungs(
+    matrix: Matrix,
+    problems: Sequence[Faults],
+    shown: Mapping[str, Sequence[str]],
+    written: Mapping[str, Recipes],
+) -> list[Rung]:
+    """A fault is scored once it has met every usable recipe of every rung that takes part.
+
+    One catch would settle a verdict sooner, but a run cut short would then count its catches and no misses.
+    """
+    gates = stored_gates(matrix, [faults.judged.problem for faults in problems])
+    gated = {rung: through_gates(recipes, gates) for rung, recipes in written.items()}
+    scored: dict[str, dict[str, list[Verdict]]] = {rung: {} for rung in RUNGS}
+    false_rejections: Counter[str] = Counter()
+    for faults in problems:
+        problem = faults.target.id
+        verdicts = {rung: _verdicts(faults, rung, gated.get(rung, {}).get(problem)) for rung in RUNGS}
+        wanted = set(faults.missed) - set(shown[problem])
+        indices = [finding.index for finding in faults.judged.findings if finding.mutant.id in wanted]
+        whole = {at for at in indices if all(None not in verdicts[rung][at].cases for rung in gated)}
+        for rung, own in verdicts.items():
+            scored[rung][problem] = [
+                own[at] if at in whole else own[at]._replace(rejected=None) for at in indices
+            ]
+            false_rejections[rung] += sum(
+                bool(v.rejected) for v in own if v.finding.mutant.kind != Kind.FAULT
+            )
+
+    def rung_score(rung: str) -> Rung:
+        entries = [
+            (problem, number, before, after)
+            for problem, own in written.get(rung, {}).items()
+            for number, (before, after) in enumerate(zip(own, gated[rung][problem], strict=True), start=1)
+        ]
+        fates = Counter(after.fate if isinstance(after, Unusable) else Fate.USED for *_, after in entries)
+        return Rung(
+            **vars(rate(fault for own in scored[rung].values() for fault in own)),
+            name=rung,
+            description=RUNGS[rung],
+            false_rejections=false_rejections[rung],
+            recipes={fate.value: fates[fate] for fate in Fate},
+            discarded=[
+                Discarded(problem, number, *after, before if isinstance(before, Probe) else None)
+                for problem, number, before, after in entries
+                if isinstance(after, Unusable) and after.fate != Fate.NOT_RUN
+            ],
+            problems={problem: rate(own) for problem, own in scored[rung].items()},
+        )
+
+    return list(map(rung_score, RUNGS))
+
+
+def _verdicts(faults: Faults, rung: str, recipes: Sequence[Probe | Unusable] | None) -> list[Verdict]:
+    """A recipe that cannot be used is an input spent: it catches nothing, and nothing takes its place."""
+    if recipes is None:
+        spent: list[bool | None] = [None]
+    else:
+        spent = [
+            None if each.fate == Fate.NOT_RUN else False for each in recipes if isinstance(each, Unusable)
+        ]
+    suite = suite_of(rung, {faults.target.id: recipes or []})
+    has_probes = bool(suite.problems[faults.target.id])
+    return [
+        verdict._replace(cases=cases, rejected=rejects(cases))
+        for verdict in verdicts_on(faults.judged, suite)
+        for cases in [[*(verdict.cases if has_probes else []), *spent]]
+    ]

@@ -1,0 +1,132 @@
+"""Run the suite on the unmutated code: which tests pass, what each reaches, and what it costs."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kernelmut.workflows.pytest_audit.journal import Journal
+from kernelmut.workflows.pytest_audit.sites import Reach, Site
+from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.workers import Bench, Crew
+
+FAILING, FLAKY, XFAIL, SKIPPED, ELSEWHERE, NO_MEMORY = (
+    "failing",
+    "flaky",
+    "xfail",
+    "skipped",
+    "elsewhere",
+    "out-of-memory",
+)
+_BASELINE_SECONDS = 1800.0
+_UNKNOWN_TESTS_AT_ONCE, _PEAK_MARGIN = 8, 1.5
+_RUNS_ALONE = 3
+_REASONS = {"xfail": XFAIL, "skipped": SKIPPED, "no-memory": NO_MEMORY}
+
+
+@dataclass(frozen=True)
+class SuiteTest:
+    id: str
+    seconds: float
+    memory: int
+    reach: Reach
+    spawns: bool
+    """A process that it starts imports the mutated code, and what runs there is not known."""
+    copies: bool
+    """`torch.compile` copies a kernel for it, so it meets a mutant only in a worker that has not compiled."""
+    calls: Sequence[Message]
+    alone: bool
+    """It leaves or meets state that is not restored, so each run needs a new worker."""
+
+    @property
+    def function(self) -> str:
+        """The cases of one parametrised test share it."""
+        return self.id.partition("[")[0]
+
+    def reaches(self, site: Site) -> bool:
+        return self.spawns or self.copies or self.reach.holds(site)
+
+
+def run_baseline(crew: Crew, journal: Journal, names: Sequence[str], advance: Callable[[], None]) -> None:
+    def likely_memory() -> int:
+        """Peaks seldom coincide, since a first run mostly waits for the compiler."""
+        peaks = [each["memory"] for each in journal.all("test").values()]
+        if len(peaks) < _UNKNOWN_TESTS_AT_ONCE:
+            return crew.memory.budget // _UNKNOWN_TESTS_AT_ONCE
+        return int(_PEAK_MARGIN * statistics.fmean(peaks))
+
+    def measure(bench: Bench, name: str) -> None:
+        if not journal.get("test", name) and journal.get("left out", name) in (None, FAILING, NO_MEMORY):
+            _measure(bench, journal, name, likely_memory())
+        advance()
+
+    # Neighbours share binaries, so workers that took them in order would all compile the same one.
+    stride = len(crew.benches)
+    step = -(-len(names) // stride)
+    crew.map(measure, [name for start in range(step) for name in names[start::step]])
+
+
+def usable_tests(journal: Journal, names: Sequence[str]) -> list[SuiteTest]:
+    return [
+        SuiteTest(
+            name,
+            each["seconds"],
+            each["memory"],
+            Reach.of(each),
+            each["spawns"],
+            each["copies"],
+            each["calls"],
+            each["alone"],
+        )
+        for name in names
+        if (each := journal.get("test", name)) and not journal.get("left out", name)
+    ]
+
+
+def _measure(bench: Bench, journal: Journal, name: str, memory: int) -> None:
+    def run(*, record: bool = False) -> Message:
+        return bench.ask("test", None, _BASELINE_SECONDS, memory, test=name, record=record)
+
+    runs = [first := run(record=True)]
+    if first["outcome"] == "passed":
+        if not _note_reach(journal, name, first):
+            return
+        # The first run was traced, and waited for the compiler.
+        memory = first["memory"]
+        runs.append(run())
+    if runs[-1]["outcome"] in _REASONS:
+        journal.put("left out", name, _REASONS[runs[-1]["outcome"]])
+        return
+    # If it launches nothing the second time, it has kept a result.
+    has_kept = first.get("launches") and not runs[-1].get("launches")
+    alone = runs[-1]["outcome"] != "passed" or has_kept or first["copies"]
+    if alone:
+        before, runs = runs, []
+        for number in range(_RUNS_ALONE):
+            bench.replace()
+            runs.append(run(record=not number))
+        bench.replace()
+        if others := [each for each in runs if each["outcome"] != "passed"]:
+            passes = any(each["outcome"] == "passed" for each in (*before, *runs))
+            journal.put("failure", name, others[0].get("detail"))
+            journal.put("left out", name, _REASONS.get(others[0]["outcome"], FLAKY if passes else FAILING))
+            return
+        if not _note_reach(journal, name, runs[0]):
+            return
+    # It failed or had no memory in an earlier run, and may kill what survived without it.
+    for mutant, trial in journal.all("trial").items():
+        if trial and not trial["tests"]:
+            journal.put("search", mutant, None)
+            journal.put("trial", mutant, None)
+    journal.put("test", name, runs[0] | {"seconds": runs[-1]["seconds"], "alone": alone})
+    journal.put("left out", name, None)
+
+
+def _note_reach(journal: Journal, name: str, recorded: Message) -> bool:
+    """What a passing test has imported. False if it runs none of the mutated code."""
+    for module in recorded.pop("imports"):
+        if not journal.get("import", module):
+            journal.put("import", module, True)
+    if recorded["spawns"] or recorded["copies"] or Reach.of(recorded).everything:
+        return True
+    journal.put("left out", name, ELSEWHERE)
+    return False

@@ -1,0 +1,63 @@
+"""Which sizes of the recorded calls of one function belong together."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from kernelmut.workflows.pytest_audit.worker import Message
+
+Slot = tuple[int, int]
+"""An argument's position and one of its axes, or -1 for a whole number that is a size."""
+
+
+def main_tensor(call: Message) -> Message:
+    """Its tensor of the highest rank, and of those the first. A float if it has one."""
+    tensors = [each for each in call["arguments"] if "shape" in each]
+    return max(tensors, key=lambda each: ("float" in each["dtype"], len(each["shape"])), default={})
+
+
+def slots_of(call: Message) -> Iterator[tuple[Slot, int]]:
+    for at, argument in enumerate(call["arguments"]):
+        if type(argument.get("value")) is int:
+            yield (at, -1), argument["value"]
+        for axis, size in enumerate(argument.get("shape", ())):
+            yield (at, axis), size
+
+
+def dimensions_of(calls: Sequence[Message], *, square: bool) -> dict[Slot, int]:
+    """Axes and whole numbers that were equal in every call are one dimension. One that was always 1 stays.
+
+    Unless `square`, no tensor has a dimension twice, and axes pair up from the last, as in broadcasting.
+    """
+    seen: dict[Slot, dict[int, int]] = defaultdict(dict)
+    for number, call in enumerate(calls):
+        for slot, size in slots_of(call):
+            seen[slot][number] = size
+    dimension_of: dict[Slot, int] = {}
+    founders: list[dict[int, int]] = []
+    for slot in sorted(seen, key=lambda slot: (slot[1] < 0, -len(seen[slot]), slot[0], -slot[1])):
+        sizes = seen[slot]
+        if max(sizes.values()) > 1:
+            taken = set() if square else {at for other, at in dimension_of.items() if other[0] == slot[0]}
+            agreeing = (
+                at for at, each in enumerate(founders) if at not in taken and sizes.items() <= each.items()
+            )
+            if (dimension := next(agreeing, None)) is not None:
+                dimension_of[slot] = dimension
+            elif slot[1] >= 0:
+                dimension_of[slot] = len(founders)
+                founders.append(sizes)
+    return dimension_of
+
+
+def with_a_batch(calls: Sequence[Message], dimension_of: Mapping[Slot, int]) -> dict[Slot, int]:
+    """A suite whose batch is always 1 cannot see a wrong row, so the first axes become a dimension."""
+    arguments, main = calls[0]["arguments"], main_tensor(calls[0])
+    rank = len(main.get("shape", ()))
+    if rank < 2 or (arguments.index(main), 0) in dimension_of:
+        return dict(dimension_of)
+    batched = [
+        (at, 0)
+        for at, each in enumerate(arguments)
+        if each.get("shape") and (len(each["shape"]) == rank or "float" not in each["dtype"])
+    ]
+    return dict.fromkeys(batched, len(set(dimension_of.values()))) | dict(dimension_of)

@@ -1,0 +1,79 @@
+"""Which options a function is tried with, given those of its recorded calls."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+
+from kernelmut.workflows.pytest_audit.dimensions import Slot
+from kernelmut.workflows.pytest_audit.worker import Message
+
+
+def chosen_options(calls: Sequence[Message], dimension_of: Mapping[Slot, int], most: int) -> list[Message]:
+    """Calls that between them have most pairs of options, the one with the most switched on first."""
+    markers = {name for call in calls for each in call["arguments"] for name in each.get("markers", ())}
+
+    def traits(call: Message) -> tuple[str, ...]:
+        return tuple(
+            "" if (at, -1) in dimension_of or each["name"] in markers else _trait(each)
+            for at, each in enumerate(call["arguments"])
+        )
+
+    def pairs(call: Message) -> set[object]:
+        return set(itertools.combinations(enumerate((*traits(call), "")), 2))
+
+    def richness(call: Message) -> int:
+        return sum(trait not in ("null", "false", "0.0", "1.0", "0", "tensor") for trait in traits(call))
+
+    distinct = {traits(call): call for call in reversed(calls)}
+    waiting = sorted(distinct.values(), key=lambda call: (-richness(call), traits(call)))
+    chosen: list[Message] = []
+    covered: set[object] = set()
+    while waiting and len(chosen) < most:
+        best = max(waiting, key=lambda call: len(pairs(call) - covered))
+        if not pairs(best) - covered:
+            break
+        chosen.append(best)
+        covered |= pairs(best)
+    # A term with a tiny factor hides its faults, and so does a factor of 0 or 1 that the suite never varies.
+    fixed = [len(set(column)) == 1 for column in zip(*map(traits, calls), strict=True)]
+    options = [_changed(call, dict(enumerate(map(_magnified, call["arguments"])))) for call in chosen]
+    unusual = {}
+    for at, argument in enumerate(chosen[0]["arguments"]):
+        value = argument.get("value")
+        if fixed[at] and type(value) is float and value in (0, 1):
+            unusual[at] = 0.75 if value else 0.25
+        elif fixed[at] and type(value) is bool:
+            options.append(_changed(options[0], {at: not value}))
+    options[1:1] = [_changed(options[0], unusual), chosen[0]]
+    if not any(each.get("requires_grad") for call in calls for each in call["arguments"]):
+        options.insert(1, _differentiated(options[0]))
+    return list({json.dumps(each): each for each in options}.values())
+
+
+def _trait(argument: Message) -> str:
+    if "shape" in argument:
+        return "differentiated" if argument["requires_grad"] else "tensor"
+    value = argument.get("value", argument.get("items"))
+    return "float" if type(value) is float and value not in (0, 1) else json.dumps(value)
+
+
+def _magnified(argument: Message) -> object:
+    value = argument.get("value")
+    return 0.1 if type(value) is float and 0 < value < 0.01 else None
+
+
+def _differentiated(call: Message) -> Message:
+    """A suite may never run the backward pass that an autograd function has."""
+    arguments = [
+        each | {"requires_grad": True} if "float" in each.get("dtype", "") else each
+        for each in call["arguments"]
+    ]
+    return call | {"arguments": arguments} if call["name"].endswith(".apply") else call
+
+
+def _changed(call: Message, values: Mapping[int, object]) -> Message:
+    arguments = [
+        each if values.get(at) is None else each | {"value": values[at]}
+        for at, each in enumerate(call["arguments"])
+    ]
+    return call | {"arguments": arguments}

@@ -1,0 +1,146 @@
+"""The varied calls that the original takes. They depend on no mutant, so every one meets the same."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kernelmut.workflows.pytest_audit.sites import Reach
+from kernelmut.workflows.pytest_audit.thresholds import Thresholds
+from kernelmut.workflows.pytest_audit.variation import Entry, Setting
+from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.workers import Bench, Crew
+
+_GATE_SECONDS = 120.0
+_MOST_REGIMES = 2
+_OPTIONS_BEFORE_SIZES = 4
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A call that the original takes. It is well conditioned if its gate has `parts`."""
+
+    call: Message
+    gate: Message
+    reach: Reach
+
+
+Pool = list[list[Probe]]
+"""By setting, the most promising first."""
+
+
+def build_pool(
+    crew: Crew,
+    entries: Sequence[Entry],
+    thresholds: Thresholds,
+    reference: str | None,
+    advance: Callable[[], None],
+) -> Pool:
+    """`reference` is the name of the user's, if there is one."""
+    # The expected values come from workers that no test has changed.
+    for bench in crew.benches:
+        bench.replace()
+    referenced = _functions_of(reference, entries, crew, advance) if reference else set()
+    pool: Pool = []
+    never_valid: dict[str, list[Probe]] = {entry.name: [] for entry in entries}
+    for entry in sorted(entries, key=lambda entry: entry.name not in referenced):
+        gate = _Gate(crew, entry, advance, by_reference=entry.name in referenced)
+        plain, probes = gate.first_valid()
+        if not plain:
+            never_valid.get(entry.name, []).extend(probes)
+            continue
+        never_valid.pop(entry.name, None)
+        # A function that another one calls may add nothing.
+        if not _lines([probes]) <= _lines(pool):
+            pool += [probes, *_around(plain, probes, gate, thresholds)]
+    # These witness nothing, but may show that a function is far from its reference on every call.
+    return [probes for probes in (*pool, *never_valid.values()) if probes]
+
+
+@dataclass(frozen=True)
+class _Gate:
+    """Tries the calls of one entry on the original."""
+
+    crew: Crew
+    entry: Entry
+    advance: Callable[[], None]
+    by_reference: bool
+
+    def taken(self, settings: Sequence[Setting]) -> Pool:
+        return self.crew.map(self._taken_at, settings)
+
+    def first_valid(self) -> tuple[Setting | None, list[Probe]]:
+        """A plain setting with a valid probe, and its probes. If there is none, all that were taken."""
+        invalid: list[Probe] = []
+        for dtype in self.entry.dtypes:
+            for sizes in self.entry.plain_sizes():
+                [probes] = self.taken([setting := Setting(0, dtype, sizes)])
+                if any(probe.gate["parts"] for probe in probes):
+                    return setting, probes
+                invalid += probes
+        return None, invalid
+
+    def _taken_at(self, bench: Bench, setting: Setting) -> list[Probe]:
+        calls = self.entry.probes(setting)
+        answer = bench.ask("gate", None, _GATE_SECONDS, probes=calls, by_reference=self.by_reference)
+        self.advance()
+        pairs = zip(calls, answer.get("gates", ()), strict=False)
+        found = [Probe(call, each, Reach.of(each)) for call, each in pairs if each]
+        valid = sum(bool(probe.gate["parts"]) for probe in found)
+        self.crew.note(f"{self.entry.name} {setting}: {answer['outcome']}, {valid} of {len(calls)} valid")
+        return found
+
+
+def _functions_of(
+    reference: str, entries: Sequence[Entry], crew: Crew, advance: Callable[[], None]
+) -> set[str]:
+    """Those that have its name or its values. Another with the same arguments computes something else."""
+    names = {entry.name for entry in entries}
+    if len(names) == 1:
+        return names
+    found = names & {reference}
+    for entry in entries:
+        if entry.name not in found:
+            plain, probes = _Gate(crew, entry, advance, by_reference=True).first_valid()
+            gates = [probe.gate for probe in probes if probe.gate["by_reference"]]
+            if plain and gates and not any("values" in gate["disagrees"] for gate in gates):
+                found.add(entry.name)
+    crew.note(f"{reference} is the reference of {', '.join(sorted(found or names))}")
+    return found or names
+
+
+def _around(plain: Setting, probes: list[Probe], gate: _Gate, thresholds: Thresholds) -> Pool:
+    """Other sizes, options and dtypes than those of the plain setting, whose probes are given."""
+    entry = gate.entry
+    dtypes = entry.dtypes[entry.dtypes.index(plain.dtype) :]
+    sized = [Setting(0, plain.dtype, sizes) for sizes in entry.other_sizes(plain.sizes, thresholds)]
+    varied = _varied(entry, plain, dtypes)
+    first = [
+        *sized[:2],
+        *varied[:_OPTIONS_BEFORE_SIZES],
+        *sized[2:4],
+        *varied[_OPTIONS_BEFORE_SIZES:],
+        *sized[4:],
+    ]
+    found = dict(zip(first, gate.taken(first), strict=True))
+    # Sizes that take another path meet every option too.
+    known, regimes = _lines([probes]), []
+    for setting in sized:
+        if (lines := _lines([found[setting]])) - known:
+            known |= lines
+            regimes.append(setting)
+    more = [each for setting in regimes[:_MOST_REGIMES] for each in _varied(entry, setting, dtypes[:2])]
+    return [*found.values(), *gate.taken(more)]
+
+
+def _varied(entry: Entry, setting: Setting, dtypes: Sequence[str]) -> list[Setting]:
+    """The other options, and the other dtypes. Only the first options meet a third dtype."""
+    options = range(len(entry.options))
+    pairs = [
+        *((0, dtype) for dtype in dtypes[1:]),
+        *((at, dtype) for dtype in dtypes[:2] for at in options[1:]),
+    ]
+    pairs.sort(key=lambda pair: pair != (1, dtypes[0]))
+    return [Setting(at, dtype, setting.sizes) for at, dtype in pairs]
+
+
+def _lines(pool: Pool) -> frozenset[tuple[str, int]]:
+    return frozenset().union(*(probe.reach.everything for probes in pool for probe in probes))

@@ -1,0 +1,143 @@
+"""What an audit of a test suite finds. The fields are the keys of `--json`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kernelmut.errors import IncompleteError, InputError
+from kernelmut.support.user_files import read_json
+
+RESULT_FOLDER = Path(".kernelmut-pytest")
+RESULT_FILE, WITNESS_FILE = "pytest-audit.json", "witnesses.json"
+UNFINISHED_FILE = "unfinished"
+"""While it exists, the two files beside it are older than the last audit that was started."""
+CLASSES = ("unviable", "equivalent", "unreached", "killed", "witnessed", "unwitnessed", "not-run")
+_FORMAT_VERSION = 1
+
+
+def read_saved(path: Path) -> Any:
+    """`RESULT_FILE` or `WITNESS_FILE`. Those of format 1 do not name it."""
+    if path.with_name(UNFINISHED_FILE).exists():
+        raise IncompleteError(
+            f"the last audit into {path.parent} has failed or is still running,"
+            " and the results there are older: run `audit --pytest` again"
+        )
+    data = read_json(path)
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > _FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}, newer than this kernelmut reads")
+    return data
+
+
+@dataclass(frozen=True)
+class Witness:
+    call: str
+    exposure: str
+    """`values`, `gradient` or `crash`."""
+    evidence: str
+    """`differs from the original`, which proves no fault, or `differs from the reference`."""
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    id: str
+    rule: str
+    family: str
+    file: str
+    function: str
+    line: int
+    before: str
+    after: str
+    status: str
+    reached: bool
+    """Some test runs its line."""
+    killed_by: str | None = None
+    detail: str | None = None
+    """How that test failed, or why the mutant does not compile."""
+    probes: int = 0
+    """The varied calls that it met, and on which all that it gave was compared."""
+    witness: Witness | None = None
+
+    @property
+    def is_unsearched(self) -> bool:
+        return is_unsearched(self.status, self.probes)
+
+
+def is_unsearched(status: str, probes: int) -> bool:
+    """Whether a mutant survives, and no varied call could tell if it is a fault."""
+    return status == "unreached" or (status == "unwitnessed" and not probes)
+
+
+@dataclass(frozen=True)
+class Rate:
+    scored: int
+    detected: int
+
+
+@dataclass(frozen=True)
+class Harmless:
+    tried: int
+    witnessed: int
+    edits: list[Verdict]
+
+
+@dataclass(frozen=True)
+class FalseRejection:
+    id: str
+    test: str
+
+
+@dataclass(frozen=True)
+class Tests:
+    collected: int = 0
+    used: int = 0
+    seconds: float = 0.0
+    """Of those that are used, run one after another with their kernels compiled."""
+    left_out: dict[str, list[str]] = field(default_factory=dict)
+    """By reason."""
+
+
+@dataclass(frozen=True)
+class FastTier:
+    """The fastest tests that keep every kill seen. The others may guard what no rule imitates."""
+
+    tests: list[str]
+    seconds: float
+    optimal: bool
+
+
+@dataclass(frozen=True)
+class SuiteAudit:
+    file: str
+    pytest: str
+    device: str | None
+    """None if nothing had to run."""
+    versions: dict[str, str]
+    seconds: float
+    stopped: str | None
+    """Why it is incomplete, if it is."""
+    mutants: int
+    funnel: dict[str, int]
+    scored: int
+    """The killed mutants, and the survivors that have a witness."""
+    detected: int
+    detection: float | None
+    not_run: int
+    """Mutants with no verdict, and survivors that were not searched."""
+    unsearched: list[str]
+    """The ids of those survivors."""
+    bounds: tuple[float, float] | None
+    """The detection if all of those are missed, and if all are killed."""
+    families: dict[str, Rate]
+    harmless: Harmless
+    false_rejections: list[FalseRejection]
+    original_differs: list[str]
+    """Calls on which the unmutated code is far from the reference."""
+    tests: Tests
+    fast_tier: FastTier
+    edits: list[Verdict]
+    reused: int = 0
+    """The mutants whose runs of the tests were taken from an earlier audit."""
+    why_not_reused: str | None = None
+    """Why the results of an earlier audit with these arguments were dropped, if they were."""

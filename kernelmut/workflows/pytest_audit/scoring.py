@@ -1,0 +1,97 @@
+"""From the journal's records to classes and scores."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kernelmut.mutation.rule import FAMILIES
+from kernelmut.workflows.pytest_audit.results import CLASSES, FalseRejection, Harmless, Rate, Verdict, Witness
+from kernelmut.workflows.pytest_audit.sites import Site
+from kernelmut.workflows.pytest_audit.worker import Message
+
+
+def verdict(site: Site, trial: Message | None, search: Message | None, *, reached: bool) -> Verdict:
+    names = ("id", "rule", "family", "file", "function", "line", "before", "after")
+    witness = None
+    if search and search["outcome"] == "witnessed":
+        evidence = "reference" if search["gate"]["by_reference"] else "original"
+        finding = search["finding"]
+        witness = Witness(
+            described(search["call"]), finding["part"], f"differs from the {evidence}", finding["detail"]
+        )
+    status = _status(trial and trial["outcome"], search and search["outcome"])
+    return Verdict(
+        **{name: getattr(site.edit, name) for name in names},
+        status=status,
+        reached=reached,
+        killed_by=trial["tests"][0] if trial and trial["tests"] else None,
+        detail=trial["detail"] if trial else None,
+        probes=search["tried"] if search else 0,
+        witness=witness if status == "witnessed" or site.is_harmless else None,
+    )
+
+
+def _status(in_tests: object, in_search: object) -> str:
+    if in_tests in ("killed", "unviable"):
+        return str(in_tests)
+    if {in_tests, in_search} & {None, "no-memory"}:
+        return "not-run"
+    if in_search == "witnessed":
+        return "witnessed"
+    outcomes = {"passed": "unwitnessed", "unviable": "unviable", "same": "equivalent"}
+    return next((status for each, status in outcomes.items() if each in (in_tests, in_search)), "unreached")
+
+
+def scores(verdicts: Sequence[Verdict], controls: Sequence[Verdict]) -> dict[str, Any]:
+    """Those fields of the result that follow from the verdicts."""
+
+    def rate(some: Sequence[Verdict]) -> Rate:
+        killed = sum(each.status == "killed" for each in some)
+        return Rate(killed + sum(each.status == "witnessed" for each in some), killed)
+
+    total = rate(verdicts)
+    # A survivor that met no varied call has not been searched, and to leave it out would flatter the suite.
+    unknown = sum(each.status == "not-run" or each.is_unsearched for each in verdicts)
+    edits = sorted(verdicts, key=lambda each: (each.file, each.line, each.id))
+    most = total.scored + unknown
+    families = {family: rate([each for each in verdicts if each.family == family]) for family in FAMILIES}
+    tried = [each for each in controls if each.status not in ("not-run", "unreached", "unviable")]
+    return {
+        "mutants": len(verdicts),
+        "funnel": {name: sum(each.status == name for each in verdicts) for name in CLASSES},
+        "scored": total.scored,
+        "detected": total.detected,
+        "detection": total.detected / total.scored if total.scored else None,
+        "not_run": unknown,
+        "unsearched": [each.id for each in edits if each.is_unsearched],
+        "bounds": (total.detected / most, (total.detected + unknown) / most) if most else None,
+        "families": {family: each for family, each in families.items() if each.scored},
+        "harmless": Harmless(len(tried), sum(each.witness is not None for each in tried), list(controls)),
+        "false_rejections": [
+            FalseRejection(e.id, e.killed_by) for e in tried if e.killed_by and not e.witness
+        ],
+        "edits": edits,
+    }
+
+
+def described(call: Message) -> str:
+    return f"{call['name']}({', '.join(map(_argument, call['arguments']))})"
+
+
+def _argument(argument: Message) -> str:
+    if "shape" not in argument:
+        value = (
+            f"torch.{argument['type']}"
+            if "type" in argument
+            else repr(argument.get("items", argument.get("value")))
+        )
+        return f"{argument['name']}={value}"
+    kind, *bounds = argument["draw"]
+    words = [
+        f"{argument['dtype']}[{', '.join(map(str, argument['shape']))}]",
+        f"in [{bounds[0]:g}, {bounds[1]:g})" if bounds else kind * (kind != "normal"),
+        f"* {argument['scale']:.3g}" * (argument["scale"] != 1),
+        f"{argument['offset']:+g}" * (argument["offset"] != 0),
+        *argument["then"],
+        "strided" * bool(argument["strides"]),
+    ]
+    return f"{argument['name']}={' '.join(filter(None, words))}"

@@ -1,0 +1,80 @@
+"""Look for a call on which a surviving mutant is more wrong than rounding can explain."""
+
+from kernelmut.workflows.pytest_audit.probes import Pool, Probe
+from kernelmut.workflows.pytest_audit.sites import Site
+from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.workers import LOST, Bench
+
+_PROBE_SECONDS = 20.0
+_MOST_SETTINGS = 10
+"""That change a kernel's binary, for one mutant. Compiling is what a search costs."""
+
+
+def search(bench: Bench, site: Site, pool: Pool) -> Message:
+    """Stops at the first witness.
+
+    `tried` counts the probes on which the mutant was not the original, and all that it gave was compared.
+    It is 0 if one showed a difference that can be no witness, since the search has then settled nothing.
+    """
+    tried = settings = 0
+    is_open = False
+    outcomes = set()
+    for probes in pool:
+        has_run = False
+        for probe in probes:
+            if not probe.gate["parts"] or not probe.reach.holds(site):
+                continue
+            answer = bench.build(site, probe.reach.builds(site))
+            if answer["outcome"] == "differs":
+                answer = _attempt(bench, site, probe)
+                has_run |= answer["outcome"] == "passed"
+                tried += answer["outcome"] == "failed" or answer.get("rest") == "same"
+                is_open |= answer.get("rest") == "differs"
+            if answer["outcome"] == "failed":
+                gate = {
+                    key: probe.gate[key] for key in ("parts", "upstream", "written", "by_reference", "tuned")
+                }
+                return {
+                    "outcome": "witnessed",
+                    "tried": tried,
+                    "call": probe.call,
+                    "gate": gate,
+                    "finding": answer,
+                }
+            outcomes.add(answer["outcome"])
+            if answer["outcome"] == "unviable":
+                break
+        settings += has_run and site.edit.in_kernel
+        if settings == _MOST_SETTINGS:
+            break
+    outcome = next((each for each in ("no-memory", "passed", "unviable", "same") if each in outcomes), None)
+    return {"outcome": outcome or "unreached", "tried": 0 if is_open else tried}
+
+
+def _attempt(bench: Bench, site: Site, probe: Probe) -> Message:
+    """A witness counts only where the original passes: a test or a mutant may have changed the worker."""
+    upstream = probe.gate["upstream"] if "gradient" in probe.gate["parts"] else []
+    # Only a launcher can hand a kernel an input in place of an output.
+    watched = [] if site.edit.in_kernel else probe.gate["intact"]
+    call = (
+        probe.call
+        | {"upstream": upstream, "watched": watched}
+        | {key: probe.gate[key] for key in ("written", "intact")}
+    )
+
+    def run(mutant: Site | None, patience: int = 1) -> Message:
+        return bench.ask("probe", mutant, patience * _PROBE_SECONDS, probe=call)
+
+    answer = run(site)
+    if answer["outcome"] not in ("failed", *LOST):
+        return answer
+    if answer["outcome"] == "failed" and bench.swaps(site) and run(None, 3)["outcome"] == "passed":
+        return answer
+    bench.replace()
+    if (control := run(None, 3))["outcome"] != "passed":
+        bench.replace()
+        return control if control["outcome"] == "no-memory" else {"outcome": "unreached"}
+    answer = run(site, 2)
+    if answer["outcome"] in LOST:
+        return {"outcome": "failed", "part": "crash", "detail": f"{answer['outcome']}: {answer['detail']}"}
+    return answer

@@ -1,0 +1,124 @@
+"""Run the tests on a mutant, until one kills it."""
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+
+from kernelmut.workflows.pytest_audit.baseline import FLAKY, SuiteTest
+from kernelmut.workflows.pytest_audit.journal import Journal
+from kernelmut.workflows.pytest_audit.sites import Site
+from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.workers import LOST, Bench
+
+_LEAST_SECONDS, _SLOWDOWN_LIMIT = 10.0, 20
+_COMPILE_SECONDS = 0.3
+_LEAST_WITH_INDUCTOR = 120.0
+"""The time that `torch.compile` takes cannot be left out, and its caches do not hold a mutant."""
+_VETTING_RUNS, _VETTING_SECONDS = 6, 2.0
+_FAILURES = ("failed", *LOST)
+
+
+class Trials:
+    def __init__(self, tests: Sequence[SuiteTest], journal: Journal) -> None:
+        self.tests, self._journal = tests, journal
+        self._tries: Counter[tuple[str, str]] = Counter()
+        self._kills: Counter[tuple[str, str]] = Counter()
+        self._vetted: set[str] = set()
+        self._lock = threading.Lock()
+
+    def is_trusted(self, test: str) -> bool:
+        return not self._journal.get("left out", test)
+
+    def judge(self, bench: Bench, site: Site) -> Message:
+        """The order of the tests decides which one is named, and never whether there is one."""
+        waiting = {test.id: test for test in self.tests if test.reaches(site)}
+        builds = {name: test.reach.builds(site) for name, test in waiting.items()}
+        passed: Counter[str] = Counter()
+        outcomes: dict[str, str | None] = {}
+        spared: list[str] = []
+
+        def price(test: SuiteTest) -> float:
+            seconds = test.seconds + _COMPILE_SECONDS * bench.unbuilt(builds[test.id])
+            return seconds * (1 + passed[test.function]) / self._chance(site, test)
+
+        while waiting:
+            test = waiting.pop(min(waiting.values(), key=price).id)
+            if not self.is_trusted(test.id):
+                continue
+            answer = self.attempt(bench, site, test)
+            outcome = answer["outcome"]
+            with self._lock:
+                for name in (test.id, f"{test.function}[") if outcome in ("passed", "killed") else ():
+                    self._tries[site.edit.function, name] += 1
+                    self._kills[site.edit.function, name] += outcome == "killed"
+            if outcome == "killed":
+                return {"outcome": "killed", "tests": [test.id], "spared": spared, "detail": answer["detail"]}
+            spared.append(test.id)
+            passed[test.function] += outcome == "passed"
+            outcomes.setdefault(outcome, answer.get("detail"))
+        # A mutant that some test cannot even compile would fail the suite, but not by its merit.
+        outcome = next(
+            (each for each in ("no-memory", "unviable", "passed", "same") if each in outcomes), None
+        )
+        return {"outcome": outcome or "unreached", "tests": [], "detail": outcomes.get(outcome or "")}
+
+    def attempt(self, bench: Bench, site: Site, test: SuiteTest) -> Message:
+        """A kill fails twice, and the original passes in between."""
+        is_traced = not (test.spawns or test.copies)
+        if is_traced and (built := bench.build(site, test.reach.builds(site)))["outcome"] != "differs":
+            return built
+        answer = self._run(bench, site, test)
+        if answer["outcome"] == "failed" and self._control(bench, test)["outcome"] == "passed":
+            answer = self._run(bench, site, test)
+        elif answer["outcome"] in _FAILURES:
+            answer = self._in_a_new_worker(bench, site, test)
+        if answer["outcome"] in _FAILURES:
+            return answer | {"outcome": "killed"}
+        return answer if answer["outcome"] in ("unviable", "no-memory") else {"outcome": "passed"}
+
+    def _in_a_new_worker(self, bench: Bench, site: Site, test: SuiteTest) -> Message:
+        """This mutant or an earlier one has damaged the worker, or else the test is flaky."""
+        bench.replace()
+        control = self._control(bench, test)
+        if control["outcome"] in LOST:
+            # Another worker's fault can stall the whole device.
+            control = self._control(bench, test)
+        if control["outcome"] == "no-memory":
+            return control
+        if control["outcome"] != "passed":
+            self._journal.put("failure", test.id, control.get("detail"))
+            self._journal.put("left out", test.id, FLAKY)
+            bench.replace()
+            return {"outcome": "passed"}
+        answer = self._run(bench, site, test, patience=2)
+        if answer["outcome"] != "passed":
+            bench.replace()
+        return answer
+
+    def _control(self, bench: Bench, test: SuiteTest) -> Message:
+        """Before a test's first kill counts, the original must pass it several times running."""
+        affordable = max(1, int(_VETTING_SECONDS / max(test.seconds, 1e-3)))
+        for _ in range(1 if test.id in self._vetted else min(_VETTING_RUNS, affordable)):
+            if (answer := self._run(bench, None, test, patience=3))["outcome"] != "passed":
+                return answer
+        self._vetted.add(test.id)
+        return answer
+
+    def _run(self, bench: Bench, site: Site | None, test: SuiteTest, patience: int = 1) -> Message:
+        least = _LEAST_WITH_INDUCTOR if test.copies else _LEAST_SECONDS
+        seconds = patience * max(least, _SLOWDOWN_LIMIT * test.seconds)
+        if test.alone:
+            bench.replace()
+        answer = bench.ask("test", site, seconds, test.memory, test=test.id, spawns=test.spawns)
+        if test.alone:
+            bench.replace()
+        return answer
+
+    def _chance(self, site: Site, test: SuiteTest) -> float:
+        """That it kills, from the mutants of this function that it and its sibling cases have met.
+
+        With no history all chances are equal, so the cheapest test goes first.
+        """
+        own, siblings = (site.edit.function, test.id), (site.edit.function, f"{test.function}[")
+        prior = (self._kills[siblings] + 0.5) / (self._tries[siblings] + 1)
+        return (self._kills[own] + 2 * prior) / (self._tries[own] + 2)

@@ -1,0 +1,86 @@
+"""Serve a mutant in place of a file as it is imported, here or in a Python process that a test starts."""
+
+import contextlib
+import functools
+import importlib.machinery
+import importlib.util
+import json
+import linecache
+import os
+import sys
+import types
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.worker.read_log import log_reads
+
+READS = "reads.jsonl"
+"""The log of `reading`, in the audit's temporary folder."""
+_ORDERS = "KERNELMUT_CHILD_ORDERS"
+
+real_path = functools.cache(os.path.realpath)
+
+
+def mutated(source: str, mutant: Message) -> str:
+    replacement: str = mutant["replacement"]
+    return source[: mutant["start"]] + replacement + source[mutant["end"] :]
+
+
+def show_source(file: str, source: str) -> None:
+    """Triton reads a kernel through `linecache`, which never checks an entry that has no time."""
+    linecache.cache[file] = (len(source), None, [f"{line}\n" for line in source.split("\n")], file)
+
+
+def serve(sources: dict[str, str], watched: Collection[str] = (), marker: str = "") -> None:
+    """`sources` replace their files from now on. Importing a watched file creates `marker`."""
+    loader = importlib.machinery.SourceFileLoader
+    real_get_code = loader.get_code
+
+    def get_code(self: importlib.machinery.SourceFileLoader, name: str) -> types.CodeType | None:
+        file = real_path(self.path)
+        if file in watched:
+            Path(marker).touch()
+        if file not in sources:
+            return real_get_code(self, name)
+        show_source(self.path, sources[file])
+        return compile(sources[file], self.path, "exec", dont_inherit=True)
+
+    loader.get_code = get_code  # type: ignore[method-assign, assignment]
+
+
+@contextlib.contextmanager
+def ordering_children(sources: dict[str, str], watched: Collection[str], marker: Path) -> Iterator[None]:
+    """The same for the Python processes that are started meanwhile."""
+    orders = marker.with_suffix(".orders")
+    orders.write_text(json.dumps([sources, list(watched), str(marker)]), encoding="utf-8")
+    os.environ[_ORDERS] = str(orders)
+    try:
+        yield
+    finally:
+        os.environ.pop(_ORDERS, None)
+
+
+def customise_site(own_folder: str) -> None:
+    """The body of our `sitecustomize`, which then runs the one that it hides."""
+    _spare_the_project()
+    log_reads(str(Path(own_folder).with_name(READS)))
+    if _ORDERS in os.environ:
+        serve(*json.loads(Path(os.environ[_ORDERS]).read_text(encoding="utf-8")))
+    others = [entry for entry in sys.path if real_path(entry) != real_path(own_folder)]
+    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if hidden and hidden.loader:
+        hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+
+
+def _spare_the_project() -> None:
+    """Bytecode is cached for installed packages, as ever, and never among the user's files."""
+    loader = importlib.machinery.SourceFileLoader
+    real_set_data = loader.set_data
+
+    def set_data(self: importlib.machinery.SourceFileLoader, path: str, *args: Any, **kwargs: Any) -> None:
+        if sys.pycache_prefix or "-packages/" in path:
+            real_set_data(self, path, *args, **kwargs)
+
+    loader.set_data = set_data  # type: ignore[method-assign]

@@ -1,0 +1,131 @@
+"""Put a mutant into a live process, and take it out again.
+
+The objects stay the same and only their code changes, so every name that was imported sees the mutant.
+"""
+
+import collections
+import contextlib
+import inspect
+import linecache
+import re
+import textwrap
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.worker.mutant_import import mutated, real_path, show_source
+
+_Slot = tuple[object, str, object]
+"""An object, one of its attributes, and the value that is not in it at present."""
+
+
+class CannotSwap(Exception):
+    """The mutant must be in place when its file is imported."""
+
+
+class Swapper:
+    def __init__(self, sources: dict[str, str]) -> None:
+        self.kernels: dict[int, Any] = {}
+        self._sources = sources
+        self._functions: dict[int, types.FunctionType] = {}
+        self._prepared: Message | None = None
+        self._slots: list[_Slot] = []
+        self._in_place = False
+
+    @property
+    def kernel_mutant(self) -> str | None:
+        """The edit of a kernel that is in place, if any."""
+        mutant = self._prepared if self._in_place else None
+        return mutant["id"] if mutant and mutant["in_kernel"] else None
+
+    @property
+    def namespaces(self) -> list[dict[str, Any]]:
+        """Of the mutated files that have been imported."""
+        return [each.__globals__ for each in self._functions.values()]
+
+    def notice(self, objects: Iterable[Any]) -> None:
+        for each in objects:
+            if type(each) is types.FunctionType:
+                if real_path(each.__code__.co_filename) in self._sources:
+                    self._functions[id(each)] = each
+            elif issubclass(type(each), JITFunction | InterpretedFunction) and not (
+                each.fn.__module__ or ""
+            ).startswith("triton."):
+                self.kernels[id(each)] = each
+
+    def use(self, mutant: Message | None) -> None:
+        """None is the original. Each keeps its compiled kernels while the two take turns."""
+        if self._in_place and mutant != self._prepared:
+            self._exchange()
+        if mutant and mutant != self._prepared:
+            self._slots, self._prepared = self._slots_of(mutant), mutant
+        if mutant and not self._in_place:
+            self._exchange()
+
+    def _exchange(self) -> None:
+        leaving = [(owner, name, getattr(owner, name)) for owner, name, _ in self._slots]
+        for slot in self._slots:
+            setattr(*slot)
+        self._slots, self._in_place = leaving, not self._in_place
+
+    def _slots_of(self, mutant: Message) -> list[_Slot]:
+        first, last = mutant["definition"]
+        inside = [
+            function
+            for function in self._functions.values()
+            if real_path(function.__code__.co_filename) == mutant["file"]
+            and first <= function.__code__.co_firstlineno <= last
+        ]
+        source = mutated(self._sources[mutant["file"]], mutant)
+        if not mutant["in_kernel"]:
+            # A closure that it has already made would keep the original's code.
+            if not inside or any(function.__code__.co_firstlineno != first for function in inside):
+                raise CannotSwap
+            return [(function, "__code__", _code_in(source, function.__code__)) for function in inside]
+        edited = [kernel for kernel in self.kernels.values() if kernel.fn in inside]
+        if not edited:
+            raise CannotSwap
+        slots = [_source_slot(kernel, source) for kernel in edited]
+        # Any other kernel may call the edited one.
+        for kernel in self.kernels.values():
+            if isinstance(kernel, JITFunction):
+                caches: Any = collections.defaultdict(kernel.create_binder)
+                slots += [(kernel, "hash", None), (kernel, "used_global_vals", {})]
+                slots.append((kernel, "device_caches", caches))
+        return slots
+
+
+def _code_in(source: str, old: types.CodeType) -> types.CodeType:
+    codes = [compile(source, old.co_filename, "exec", dont_inherit=True)]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+        if (code.co_name, code.co_firstlineno) == (old.co_name, old.co_firstlineno):
+            if code.co_freevars != old.co_freevars:
+                break
+            return code
+    raise CannotSwap
+
+
+def _source_slot(kernel: Any, source: str) -> _Slot:
+    with _showing(kernel.fn.__code__.co_filename, source):
+        if isinstance(kernel, InterpretedFunction):
+            rewritten = kernel.rewriter.rewrite_ast()
+            return kernel, "rewrite", lambda: rewritten
+        text = textwrap.dedent(inspect.getsource(kernel.fn))
+    definition = re.search(r"^def\s", text, re.MULTILINE)
+    if not definition or not hasattr(kernel, "_src") or not hasattr(kernel, "device_caches"):
+        raise CannotSwap
+    return kernel, "_src", text[definition.start() :]
+
+
+@contextlib.contextmanager
+def _showing(file: str, source: str) -> Iterator[None]:
+    show_source(file, source)
+    try:
+        yield
+    finally:
+        del linecache.cache[file]

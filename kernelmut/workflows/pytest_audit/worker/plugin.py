@@ -1,0 +1,324 @@
+"""The pytest plugin. It takes over the session's loop, and runs what the audit asks for."""
+
+import contextlib
+import gc
+import json
+import os
+import platform
+import resource
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+import torch
+import triton
+from _pytest.skipping import evaluate_xfail_marks
+
+from kernelmut.workflows.pytest_audit.worker import Message, mutant_import
+from kernelmut.workflows.pytest_audit.worker.compilation import Compiler, has_copied_kernels
+from kernelmut.workflows.pytest_audit.worker.failures import failure
+from kernelmut.workflows.pytest_audit.worker.isolation import Isolation
+from kernelmut.workflows.pytest_audit.worker.mutant_swap import CannotSwap, Swapper
+from kernelmut.workflows.pytest_audit.worker.other_plugins import run_protocol
+from kernelmut.workflows.pytest_audit.worker.prober import Prober
+from kernelmut.workflows.pytest_audit.worker.recording import Recording
+from kernelmut.workflows.pytest_audit.worker.snapshot import Snapshot
+
+
+class Plugin:
+    def __init__(self, settings: Message, *, interpret: bool) -> None:
+        self._swapper, self._snapshot = Swapper(settings["sources"]), Snapshot()
+        self.before_serving: Callable[[], None] = lambda: None
+        self._settings, self._on_gpu = settings, not interpret
+        self._scratch = Path(settings["scratch"])
+        self._compiler = Compiler(
+            Path(settings["specialisations"]), settings["sources"], self._swapper, self._announce
+        )
+        self._isolation = Isolation(on_gpu=self._on_gpu)
+        self._prober = Prober(self._scratch, settings["reference"], self._reset_for_a_probe)
+        self._channel: socket.socket | None = None
+        self._imported_mutant: Message | None = None
+        self._items: dict[str, pytest.Item] = {}
+        self._errors: list[str] = []
+        self._machine_failure: Message | None = None
+        self._is_serving = False
+        self._result: Message = {}
+        self._collected_with: set[str] = set()
+        self._launched_on_import = False
+        self._modules_surveyed = 0
+        self._root = ""
+
+    def attach(self, channel: socket.socket, request: Message) -> None:
+        """This process is now a worker."""
+        self._channel, self._imported_mutant, self._process = channel, request.get("mutant"), os.getpid()
+        log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        for stream in (1, 2):
+            os.dup2(log, stream)
+        # Mutants crash all the time, and no core file should land among the user's.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # pytest would turn it into an exit code, which looks like a mutant's crash.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    def survey(self) -> None:
+        """Finds what imports have made. The collector does so before it freezes that out of sight."""
+        self._modules_surveyed = len(sys.modules)
+        gc.collect()
+        objects = gc.get_objects()
+        self._swapper.notice(objects)
+        if not self._collected_with:
+            self._snapshot.notice(objects)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            last_line = report.longreprtext.strip().rpartition("\n")[2].removeprefix("E").strip()
+            self._errors.append(f"{report.nodeid}: {last_line}")
+            print(report.longreprtext, flush=True)
+
+    def pytest_exception_interact(self, call: pytest.CallInfo[object]) -> None:
+        if call.when == "collect" and call.excinfo:
+            failed = failure(call.excinfo.value)
+            self._machine_failure = failed if failed["outcome"] == "no-memory" else self._machine_failure
+
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        """pytest calls this after the suite's own hooks of that name, and before its default one."""
+        self._serve(session)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, None]:
+        """If the suite has a loop of its own, the audit takes over at that loop's first test."""
+        if not self._is_serving:
+            self._serve(item.session)
+        yield
+
+    def greet(self, *, is_collected: bool) -> None:
+        """Tell the audit that this worker is ready, or else which phase of its start failed."""
+        if not self._channel:
+            return
+        if self._on_gpu:
+            try:
+                torch.zeros(1, device="cuda").item()
+            except Exception as error:
+                detail = f"CUDA does not start: {failure(error)['detail']}"
+                self._machine_failure = {"outcome": "no-memory", "detail": detail}
+        outcome = "ready" if is_collected and not self._errors else "uncollected"
+        self._send(self._machine_failure or {"outcome": outcome, "detail": next(iter(self._errors), None)})
+
+    def _serve(self, session: pytest.Session) -> NoReturn:
+        self._is_serving = True
+        self.before_serving()
+        assert self._channel
+        self._items = {_name(item): item for item in session.items}
+        self._launched_on_import = self._compiler.launches > 0 or has_copied_kernels()
+        self._root = str(session.config.rootpath)
+        self.survey()
+        self._snapshot.keep([*self._swapper.namespaces, *_namespaces_of_tests(session)])
+        self._snapshot.take()
+        self._collected_with = set(sys.modules)
+        self.greet(is_collected=True)
+        with contextlib.suppress(ConnectionError):
+            for line in self._channel.makefile(encoding="utf-8"):
+                self._send(self._answer(json.loads(line)))
+        os._exit(0)
+
+    def pytest_sessionfinish(self) -> None:
+        """The loop never ends this way, so collection did."""
+        for error in self._errors:
+            print(f"ERROR: {error}", flush=True)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if report.failed and call.excinfo and "detail" not in self._result:
+            self._result = failure(call.excinfo.value)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if "detail" in self._result:
+            return
+        if hasattr(report, "wasxfail"):
+            self._result = {"outcome": "xfail"}
+        elif report.failed:
+            self._result = {
+                "outcome": "failed",
+                "detail": report.longreprtext.strip().rpartition("\n")[2][:200],
+            }
+        elif report.skipped and not hasattr(report, "context"):
+            self._result = {"outcome": "skipped"}
+
+    def _send(self, message: Message) -> None:
+        assert self._channel
+        self._channel.sendall(json.dumps(message).encode() + b"\n")
+
+    def _announce(self, compiling: bool) -> None:
+        """No time limit should count the compiler's time."""
+        if self._channel and self._items and os.getpid() == self._process:
+            self._send({"compiling": compiling})
+
+    def _reset_for_a_probe(self, seed: int) -> None:
+        self._isolation.reset(seed)
+        self._snapshot.restore(plain=True)
+
+    def _answer(self, request: Message) -> Message:
+        sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            os.ftruncate(1, 0)
+        self._compiler.launched.clear()
+        mutant = request.get("mutant")
+        if mutant and self._modules_surveyed != len(sys.modules):
+            self.survey()
+            self._snapshot.keep(self._swapper.namespaces)
+        try:
+            self._swapper.use(None if self._imported_mutant else mutant)
+        except CannotSwap:
+            return {"outcome": "cannot-swap"}
+        try:
+            answer: Message = getattr(self, f"_do_{request['do']}")(request)
+        except Exception as error:
+            answer = failure(error)
+            if answer["outcome"] == "failed":
+                answer = {"outcome": "error", "detail": traceback.format_exc()}
+        if request["do"] != "build":
+            try:
+                answer["leaks"] = not self._isolation.release() or answer.get("leaks", False)
+            except Exception as error:
+                return failure(error) | {"outcome": "crashed"}
+        return {"outcome": "stale"} if self._compiler.stale else answer
+
+    def _do_describe(self, _: Message) -> Message:
+        gpu = torch.cuda.get_device_properties(0) if self._on_gpu else None
+        versions = {"python": platform.python_version(), "pytest": pytest.__version__}
+        return {
+            "outcome": "described",
+            "tests": list(self._items),
+            "xfails": [name for name, item in self._items.items() if _expects_failure(item)],
+            "device": gpu.name if gpu else "cpu (Triton interpreter)",
+            "memory": gpu.total_memory if gpu else 0,
+            "versions": versions | {"torch": str(torch.__version__), "triton": triton.__version__},
+            "launches_on_import": self._launched_on_import,
+            "bad_reference": self._prober.load_reference(),
+            "root": self._root,
+            "path": [entry for entry in sys.path if not entry.startswith(str(self._scratch))],
+            "namesakes": _namesakes(self._settings["file"]),
+        }
+
+    def _do_build(self, request: Message) -> Message:
+        try:
+            return {"outcome": "differs" if self._compiler.changes(request["key"]) else "same"}
+        except Exception as error:
+            failed = failure(error)
+            return failed | {"outcome": "unviable"} if failed["outcome"] == "failed" else failed
+
+    def _do_test(self, request: Message) -> Message:
+        item, mutant = self._items.get(request["test"]), request.get("mutant")
+        if not item:
+            # Its parameters come from the mutated file, or from the clock.
+            return {"outcome": "skipped"}
+        sources, launches = self._settings["sources"], self._compiler.launches
+        self._result, attributes = {"outcome": "passed"}, set(vars(item))
+        self._isolation.reset(0)
+        self._snapshot.restore(plain=False)
+        recording = self._recording() if request.get("record") else None
+        with contextlib.ExitStack() as stack:
+            if recording or request.get("spawns"):
+                served = (
+                    {mutant["file"]: mutant_import.mutated(sources[mutant["file"]], mutant)} if mutant else {}
+                )
+                stack.enter_context(mutant_import.ordering_children(served, sources, self._marker))
+            if recording:
+                stack.enter_context(recording.running())
+            stack.enter_context(self._isolation.for_a_test())
+            start = time.perf_counter()
+            self._run(item)
+            seconds = time.perf_counter() - start
+        item._report_sections.clear()
+        # A plugin may have left a traceback there, and with it every tensor of the test.
+        for name in vars(item).keys() - attributes:
+            delattr(item, name)
+        memory = torch.cuda.max_memory_reserved() if self._on_gpu else 0
+        answer = self._result | {
+            "seconds": seconds,
+            "memory": memory,
+            "launches": self._compiler.launches > launches,
+        }
+        if recording and answer["outcome"] == "passed":
+            answer |= self._reach(recording) | {"calls": list(recording.calls.values())}
+            answer |= {"spawns": self._marker.exists(), "copies": has_copied_kernels()}
+            late = (name for name in list(sys.modules) if name not in self._collected_with)
+            answer["imports"] = [name for name in late if name.startswith(("torch.", "numpy.", "triton."))]
+        return answer
+
+    def _run(self, item: pytest.Item) -> None:
+        try:
+            run_protocol(item)
+        except Exception as error:
+            # This would end a session of plain pytest. Fixtures may still be set up, so the worker is spent.
+            failed = failure(error)
+            failed["detail"] = f"a hook of the suite raised {failed['detail']}"
+            self._result = (self._result if "detail" in self._result else failed) | {"leaks": True}
+
+    def _do_gate(self, request: Message) -> Message:
+        gates: list[Message | None] = []
+        for probe in request["probes"]:
+            self._compiler.launched.clear()
+            recording = self._recording(entries=False)
+            with recording.running():
+                first = self._prober.run_original(probe)
+            reach = self._reach(recording) | {"tuned": self._isolation.has_tuned}
+            gate = first and self._prober.gate(
+                probe, first, is_plain=not gates, by_reference=request["by_reference"]
+            )
+            if not gate and not gates:
+                break  # The others take their scale from the first.
+            gates.append(gate and gate | reach)
+        return {"outcome": "gated", "gates": gates}
+
+    def _do_probe(self, request: Message) -> Message:
+        return self._prober.attempt(request["probe"])
+
+    @property
+    def _marker(self) -> Path:
+        return self._scratch / f"{self._process}.imported"
+
+    def _recording(self, *, entries: bool = True) -> Recording:
+        self._marker.unlink(missing_ok=True)
+        sources, file = self._settings["sources"], self._settings["file"]
+        return Recording(
+            sources, file, self._settings["entries"] if entries else {}, self._compiler, self._marker
+        )
+
+    def _reach(self, recording: Recording) -> Message:
+        return {"lines": sorted(recording.lines), "specialisations": self._compiler.specialisations()}
+
+
+def _namespaces_of_tests(session: pytest.Session) -> list[dict[str, Any]]:
+    """Of the test files and the `conftest.py` files."""
+    plugins = session.config.pluginmanager.get_plugins()
+    conftests = [each for each in plugins if str(getattr(each, "__file__", "")).endswith("conftest.py")]
+    modules = {getattr(item, "module", None) for item in session.items}
+    return [vars(each) for each in (*conftests, *modules) if each]
+
+
+def _name(item: pytest.Item) -> str:
+    """As it would be typed in this folder."""
+    return "".join([os.path.relpath(item.path), *item.nodeid.partition("::")[1:]])
+
+
+def _expects_failure(item: pytest.Item) -> bool:
+    with contextlib.suppress(Exception, pytest.fail.Exception):
+        return evaluate_xfail_marks(item) is not None
+    return False
+
+
+def _namesakes(file: str) -> list[str]:
+    """Other copies of the file that the suite has imported."""
+    path = Path(file)
+    found = set()
+    for name, module in list(sys.modules.items()):
+        if name.rpartition(".")[2] == path.stem and (other := getattr(module, "__file__", None)):
+            found.add(mutant_import.real_path(other))
+    return [] if file in found else sorted(found)

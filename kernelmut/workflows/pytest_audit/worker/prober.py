@@ -1,0 +1,352 @@
+"""Judge a varied call, on the original to learn what rounding can explain, and then on mutants.
+
+Inputs are drawn and outputs compared by the helpers of a generated test, so a witness is what that test
+will do. Expected values stay on the host, out of a kernel's reach.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelmut.spec.allowance import Conditioning
+from kernelmut.worker import standalone as helpers
+from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.worker.calls import Outputs, Run, make_call, split_arguments, value_of
+from kernelmut.workflows.pytest_audit.worker.failures import failure
+
+_PARTS = ("values", "gradient")
+_ORDINARY_INPUT = 4.0
+_GROSS_ERROR = 0.05
+"""An original that is nearer than this to its reference may only be using TF32 or half types inside."""
+_OVERWRITTEN = 1e-3
+"""A generated test holds seven digits of an argument, so less change than this is not looked for."""
+_MOVES = 3
+_SPARE_BYTES = (0, 0x7B, 0, 0x7B, 0)
+"""What the margins hold in each replay. The second is a huge number in every dtype."""
+_STEADY_SHARE = 0.9
+
+
+class Prober:
+    def __init__(self, folder: Path, reference: Message | None, reset: Callable[[int], None]) -> None:
+        self._folder, self._reference, self._reset = folder, reference, reset
+        self._plain: Run | None = None
+        self._expected = functools.lru_cache(maxsize=256)(self._load)
+
+    def load_reference(self) -> str | None:
+        """Why it cannot be imported, if it cannot."""
+        try:
+            if self._reference:
+                helpers.load(**self._reference)
+        except Exception as error:
+            return str(failure(error)["detail"])
+        return None
+
+    def run_original(self, probe: Message) -> Run | None:
+        """None if it refuses the call, or gives a tensor that is empty or complex."""
+        try:
+            run = self._run(probe, None)
+        except Exception as error:
+            if failure(error)["outcome"] in ("no-memory", "no-disk"):
+                raise
+            return None
+        usable = all(y.numel() and not y.is_complex() for part in run.parts for y in part)
+        return run if run.parts[0] and usable else None
+
+    def gate(self, probe: Message, original: Run, *, is_plain: bool, by_reference: bool) -> Message | None:
+        """Stores what each part should give, and within what. None if the call can witness nothing."""
+        if not all(map(_is_finite, original.parts)):
+            # The plain call shows that these sizes are meant for it, so only the values can be at fault.
+            is_wrong = (
+                by_reference and not (is_plain or probe["strided"]) and self._overflows(probe, original)
+            )
+            return {"parts": {}, "by_reference": True, "disagrees": ["overflow"]} if is_wrong else None
+        if is_plain:
+            self._plain = original
+        assert self._plain
+        try:
+            others = self._near_runs(probe, original)
+        except Exception as error:
+            if failure(error)["outcome"] in ("no-memory", "no-disk"):
+                raise
+            return None
+        exact, control = self._of_reference(probe, original) if by_reference else ([], [])
+        stored: dict[int, list[Any]] = {}
+        parts, disagrees = {}, set()
+        for at, (name, outputs) in enumerate(zip(_PARTS, original.parts, strict=False)):
+            expected = exact[at] if exact else outputs
+            tolerances = []
+            for number, (y, e) in enumerate(zip(outputs, expected, strict=True)):
+                plain = self._plain.parts[at] if at < len(self._plain.parts) else []
+                conditioning = _conditioning(
+                    probe,
+                    y,
+                    scale=_largest(plain[number] if number < len(plain) else y),
+                    movement=max(_error(each.parts[at][number], y) for each in others),
+                    control=_error(control[at][number], e, y.dtype) if control else 0.0,
+                    of_gradient=at > 0,
+                )
+                own_error = _error(y, e, y.dtype)
+                # Tied values fall on kinks, where a gradient other than PyTorch's is right too.
+                may_be_a_kink = name == "gradient" and conditioning.flat
+                if not (conditioning.why_invalid() or may_be_a_kink) and own_error > _GROSS_ERROR:
+                    allowed = helpers.allowed_error(e, y.dtype, *conditioning.allowance())
+                    if helpers.wrong_elements(y, e, allowed).any():
+                        disagrees.add(name)
+                if not conditioning.why_invalid(own_error):
+                    tolerances.append(conditioning.allowance(own_error))
+            if len(tolerances) < len(outputs):
+                continue
+            if exact:
+                # A test that compares with a reference has one pair for all its outputs.
+                tolerances = [tuple(map(max, zip(*tolerances, strict=True)))] * len(outputs)  # type: ignore[list-item]
+            pairs = [[_rounded_up(each) for each in pair] for pair in tolerances]
+            stored[at] = [(e, y.dtype, *pair) for e, y, pair in zip(expected, outputs, pairs, strict=True)]
+            parts[name] = [_outline(*each) for each in stored[at]]
+        # A survivor has been searched only on a call of which everything is compared.
+        is_whole = len(stored) == len(original.parts) and not any(each is ... for each in original.rest)
+        rest = (original.rest, max(each[2] for each in stored[0])) if is_whole else None
+        torch.save((stored, rest), self._folder / f"{probe['key']}.pt")
+        facts = {"upstream": original.upstream, "written": original.written, "by_reference": bool(exact)}
+        return facts | {"intact": original.intact, "parts": parts, "disagrees": sorted(disagrees)}
+
+    def attempt(self, probe: Message) -> Message:
+        """A witness must show in the same places every time, whatever spare memory holds.
+
+        With no witness, `rest` tells whether all else that the call gives is the `same` as the original's,
+        `differs`, or is `unknown`. A generated test compares tensors alone, so no other value is a witness.
+        """
+        stored, rest = self._expected(probe["key"])
+        expected, passed = dict(stored), {"outcome": "passed", "rest": "unknown"}
+        # The arguments that must stay intact are compared as further outputs.
+        watched, own = probe["watched"] if 0 in expected else [], len(expected.get(0, ()))
+        for at in watched:
+            x = value_of(probe["arguments"][at]).detach().cpu()
+            expected[0] = [*expected[0], (x, x.dtype, _OVERWRITTEN, 0.0)]
+        known = probe | {"written": [*probe["written"], *watched]}
+        findings: list[_Finding] = []
+        for spare in _SPARE_BYTES:
+            try:
+                run = self._run(probe, known, spare=spare)
+                finding = _compare(run.parts, expected)
+                if rest and not findings:
+                    passed["rest"] = "same" if _is_close(run.rest, *rest) else "differs"
+            except Exception as error:
+                if (failed := failure(error))["outcome"] != "failed":
+                    return failed
+                finding = _Finding("crash", 0, failed["detail"])
+            if not finding or (findings and finding[:2] != findings[0][:2]):
+                return passed
+            findings.append(finding)
+        part, output, detail, _ = findings[0]
+        answer = {"outcome": "failed", "part": part, "output": output, "detail": detail}
+        margins = [each.margins for each in findings if each.margins is not None]
+        if len(margins) == len(findings):
+            least = torch.stack(margins).amin(0).flatten()
+            ever_wrong = (torch.stack(margins) > 1).any(0).sum()
+            if not (least > 1).sum() >= max(1, _STEADY_SHARE * int(ever_wrong)):
+                return passed
+            at = int(least.argmax())
+            e, dtype, rtol, atol = expected[_PARTS.index(part)][output]
+            [answer["sample"]] = _samples(e, dtype, rtol, atol, [at])
+            if part == "values" and output >= own:
+                overwritten = watched[output - own]
+                answer["detail"] = f"it overwrites {probe['arguments'][overwritten]['name']}"
+                answer["overwrites"] = overwritten, _outline(e, dtype, rtol, atol)
+                answer["output"] = own
+        return answer
+
+    def _load(self, key: str) -> Any:
+        return torch.load(self._folder / f"{key}.pt", weights_only=False)
+
+    def _run(self, probe: Message, known: Message | None, *, seed: int = 0, **how: Any) -> Run:
+        self._reset(seed)
+        return make_call(probe, known, **how)
+
+    def _overflows(self, probe: Message, original: Run) -> bool:
+        """Whether an output is not finite, where the reference is right even in the working dtype."""
+        exact, control = self._of_reference(probe, original)
+        return (
+            bool(control)
+            and not _is_finite(original.parts[0])
+            and _is_finite([e.to(y.dtype) for e, y in zip(exact[0], original.parts[0], strict=True)])
+            and all(_error(y, e, y.dtype) < _GROSS_ERROR for y, e in zip(control[0], exact[0], strict=True))
+        )
+
+    def _near_runs(self, probe: Message, original: Run) -> list[Run]:
+        """Runs that a correct function would not tell from the first, but for rounding."""
+        known = original._asdict()
+        rng = torch.Generator().manual_seed(0)
+        runs = [self._run(probe, known, change=functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
+        # With another seed too: a generated test sets none, so no answer may depend on it.
+        runs.append(self._run(probe, known, change=_surround_with_nan, spare=_SPARE_BYTES[1], seed=1))
+        if probe["strided"] and self._plain:
+            # Its values are the plain call's. An original that gives another answer does not take strides.
+            runs.append(self._plain)
+        if _precision(probe) != "float32":
+            # The original's own roundings count, or a more accurate mutant would pass for a fault.
+            with contextlib.suppress(Exception):
+                runs.append(self._run(probe, known, change=_in_fp32))
+        if any(_shapes(run.parts) != _shapes(original.parts) for run in runs):
+            raise ValueError("its shapes depend on rounding")
+        return runs
+
+    def _of_reference(self, probe: Message, original: Run) -> tuple[list[Outputs], list[Outputs]]:
+        """In fp64 and in the working dtype. Nothing if it takes other arguments, or gives other shapes."""
+        assert self._reference
+        reference = helpers.load(**self._reference)
+        if original.written:
+            arguments = probe["arguments"]
+            places = [arguments[at]["name"] if arguments[at]["keyword"] else at for at in original.written]
+            reference = helpers.writing(reference, *places)
+
+        def evaluate(run: Callable[..., Outputs]) -> list[Outputs]:
+            parts = []
+            with contextlib.suppress(Exception):
+                for dys in ([], original.upstream)[: len(original.parts)]:
+                    function = (
+                        helpers.gradients(reference, *(value_of(dy) if dy else None for dy in dys))
+                        if dys
+                        else reference
+                    )
+                    args, kwargs = split_arguments(probe, [value_of(each) for each in probe["arguments"]])
+                    parts.append([y.detach().cpu() for y in run(function, *args, **kwargs)])
+            return parts if _shapes(parts) == _shapes(original.parts) else []
+
+        exact = evaluate(helpers.in_fp64)
+        return exact, evaluate(helpers.run) if exact else []
+
+
+class _Finding(NamedTuple):
+    part: str
+    output: int
+    detail: str
+    margins: torch.Tensor | None = None
+    """By element, its error over what is allowed."""
+
+
+def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Finding | None:
+    for at, wanted in expected.items():
+        if len(parts[at]) != len(wanted):
+            return _Finding(_PARTS[at], 0, f"it gives {len(parts[at])} tensors, and not {len(wanted)}")
+        for number, (y, (e, dtype, rtol, atol)) in enumerate(zip(parts[at], wanted, strict=True)):
+            label = f"{'gradient' if at else 'output'} {number}"
+            if (y.shape, y.dtype) != (e.shape, dtype):
+                return _Finding(_PARTS[at], number, f"{label} is {y.dtype} of shape {tuple(y.shape)}")
+            if y.dtype == e.dtype and y.equal(e):
+                continue
+            allowed = helpers.allowed_error(e, dtype, rtol, atol)
+            if (wrong := helpers.wrong_elements(y, e, allowed)).any():
+                margins = ((y.double() - e.double()).abs() / allowed).nan_to_num(1e300, 1e300) * wrong
+                worst = int(margins.argmax())
+                got, right = y.flatten()[worst].item(), e.flatten()[worst].item()
+                detail = (
+                    f"{int(wrong.sum()):,} of {y.numel():,} elements of {label}, as {got:.6g} for {right:.6g}"
+                )
+                return _Finding(_PARTS[at], number, detail, margins)
+    return None
+
+
+def _is_close(got: list[Any], expected: list[Any], rtol: float) -> bool:
+    """For the `rest` of two runs."""
+
+    def is_close(y: Any, e: Any) -> bool:
+        if not (torch.is_tensor(y) and torch.is_tensor(e)):
+            return type(y) is type(e) and y == e
+        allowed = helpers.allowed_error(e, e.dtype, rtol, 0.0)
+        return y.shape == e.shape and not helpers.wrong_elements(y, e, allowed).any()
+
+    return len(got) == len(expected) and all(map(is_close, got, expected))
+
+
+def _move(x: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    """By about one ULP."""
+    if x.is_floating_point():
+        signs = torch.empty(x.shape).random_(0, 2, generator=rng).double() * 2 - 1
+        x.copy_(x.cpu().double() * (1 + 0.75 * torch.finfo(x.dtype).eps * signs))
+    return x
+
+
+def _in_fp32(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.is_floating_point() else x
+
+
+def _surround_with_nan(x: torch.Tensor) -> torch.Tensor:
+    """If the original reads outside its inputs, then these sizes or strides are not for it."""
+    if x.is_floating_point():
+        values = x.clone()
+        x.new_empty(0).set_(x.untyped_storage()).fill_(math.nan)
+        x.copy_(values)
+    return x
+
+
+def _is_finite(outputs: Outputs) -> bool:
+    return all(bool(y.double().isfinite().all()) for y in outputs)
+
+
+def _shapes(parts: list[Outputs]) -> list[list[torch.Size]]:
+    return [[y.shape for y in part] for part in parts]
+
+
+def _largest(y: torch.Tensor) -> float:
+    return float(y.double().abs().max())
+
+
+def _error(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None = None) -> float:
+    """The oracle's measure. Whole numbers that differ are infinitely wrong."""
+    if got is expected:
+        return 0.0
+    difference = (got.double() - expected.double()).abs()
+    errors = difference / helpers.allowed_error(expected, dtype or expected.dtype, 1.0, 0.0)
+    return float(errors.where(difference != 0, 0.0).nan_to_num(math.inf, math.inf).max())
+
+
+def _precision(probe: Message, *others: str) -> str:
+    dtypes = {each.get("dtype") or each.get("type") for each in probe["arguments"]} | set(others)
+    return next((name for name in ("bfloat16", "float16") if name in dtypes), "float32")
+
+
+def _conditioning(
+    probe: Message, y: torch.Tensor, *, scale: float, movement: float, control: float, of_gradient: bool
+) -> Conditioning:
+    """What is summed is not known, so it may be any input's last axis or all its others."""
+    tensors = [each for each in probe["arguments"] if "float" in each.get("dtype", "")]
+    shapes = [each["shape"] for each in tensors if each["shape"]]
+    sizes = [
+        abs(each["offset"]) + each["scale"] * max(map(abs, each["draw"][1:]), default=_ORDINARY_INPUT)
+        for each in tensors
+    ]
+    return Conditioning(
+        dtype=_precision(probe, str(y.dtype).removeprefix("torch.")),
+        terms=max((max(shape[-1], math.prod(shape[:-1])) for shape in shapes), default=1),
+        operator_scale=scale,
+        largest_input=max(sizes, default=0.0),
+        largest_answer=_largest(y),
+        movement=movement,
+        control_error=control,
+        flat=any(each["draw"] == ["ties"] for each in tensors),
+        subtracts_sums=any(each["offset"] for each in tensors),
+        largest_product=math.prod(max(1.0, size / _ORDINARY_INPUT) for size in sizes) if of_gradient else 0.0,
+    )
+
+
+def _rounded_up(number: float) -> float:
+    """To two digits, which a reader of the test can take in."""
+    return float(f"{number * 1.05:.1e}")
+
+
+def _outline(e: torch.Tensor, dtype: torch.dtype, rtol: float, atol: float) -> Message:
+    places = sorted({0, e.numel() - 1})
+    facts = {"shape": list(e.shape), "dtype": str(dtype).removeprefix("torch."), "rtol": rtol, "atol": atol}
+    return facts | {"samples": _samples(e, dtype, rtol, atol, places)}
+
+
+def _samples(e: torch.Tensor, dtype: torch.dtype, rtol: float, atol: float, places: list[int]) -> list[Any]:
+    allowed, values = helpers.allowed_error(e, dtype, rtol, atol).flatten(), e.flatten()
+    if not dtype.is_floating_point:
+        return [[at, int(values[at]), 0] for at in places]
+    return [[at, float(f"{float(values[at]):.7g}"), float(f"{float(allowed[at]):.3g}")] for at in places]

@@ -1,0 +1,197 @@
+"""Threads that each keep a worker busy, and share the GPU's memory."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from kernelmut.errors import IncompleteError
+from kernelmut.workflows.pytest_audit.interpreter import (
+    CannotStart,
+    Interpreter,
+    MachineFailed,
+    ServerLost,
+    Stopped,
+    Worker,
+)
+from kernelmut.workflows.pytest_audit.sites import Site
+from kernelmut.workflows.pytest_audit.worker import Message
+
+LOST = ("crashed", "hung")
+_MEMORY_RETRIES = 4
+_MUTANTS_PER_GPU_WORKER = 200
+"""Triton frees no binary that it has loaded."""
+_BUILD_SECONDS = 120.0
+_Job = TypeVar("_Job")
+_Done = TypeVar("_Done")
+
+
+class _Memory:
+    """A request goes as soon as it fits. One that is too large for the budget runs alone."""
+
+    def __init__(self) -> None:
+        self.budget = 0
+        self._taken = self._large_waiting = 0
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def holding(self, amount: int) -> Iterator[None]:
+        amount = min(amount, self.budget)
+        # Smaller requests would never leave room for it, so they let it go first.
+        is_large = amount > self.budget // 2
+        with self._changed:
+            self._large_waiting += is_large
+            self._changed.wait_for(
+                lambda: (
+                    not amount
+                    or (self._taken + amount <= self.budget and (is_large or not self._large_waiting))
+                )
+            )
+            self._large_waiting -= is_large
+            self._taken += amount
+            self._changed.notify_all()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._taken -= amount
+                self._changed.notify_all()
+
+
+class Crew:
+    def __init__(self, interpreter: Interpreter, stop: threading.Event, note: Callable[[str], None]) -> None:
+        self.interpreter, self.note = interpreter, note
+        self.memory = _Memory()
+        self.can_swap = True
+        self.mutants_per_worker = 1
+        self._stop = stop
+        self.benches = [Bench(self, interpreter.first_worker())]
+
+    def hire(self, workers: int, memory: int, *, reuse: bool) -> None:
+        """Without CUDA a fork costs so little that each mutant can have its own."""
+        self.memory.budget = memory
+        self.mutants_per_worker = _MUTANTS_PER_GPU_WORKER if reuse else 1
+        self.benches += [Bench(self, None) for _ in range(workers - 1)]
+
+    def map(self, work: Callable[["Bench", _Job], _Done], jobs: Sequence[_Job]) -> list[_Done]:
+        waiting, lock, done = iter(range(len(jobs))), threading.Lock(), {}
+
+        def serve(bench: Bench) -> None:
+            while True:
+                with lock:
+                    at = next(waiting, None)
+                if at is None:
+                    return
+                done[at] = work(bench, jobs[at])
+
+        with ThreadPoolExecutor(len(self.benches)) as threads:
+            futures = [threads.submit(serve, bench) for bench in self.benches]
+            try:
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+            except BaseException:
+                self._stop.set()
+                raise
+        return [done[at] for at in range(len(jobs))]
+
+    def pause(self, seconds: float) -> None:
+        if self._stop.wait(seconds):
+            raise Stopped
+
+
+class Bench:
+    """One thread's workers: one that swaps mutants in and out, and one for a mutant that must be imported."""
+
+    def __init__(self, crew: Crew, worker: Worker | None) -> None:
+        self._crew = crew
+        self._workers: dict[str | None, Worker] = {None: worker} if worker else {}
+        self._unswappable: str | None = None
+        self._mutants_served = 0
+        self._builds: dict[str, Message] = {}
+
+    def ask(self, do: str, site: Site | None, seconds: float, memory: int = 0, **fields: object) -> Message:
+        """None is the original. Another process may have had the memory, so a want of it is tried again."""
+        request = {"do": do, "mutant": site and site.message, **fields}
+        budget = self._crew.memory.budget
+        for attempt in range(_MEMORY_RETRIES + 1):
+            # To run alone stalls every other worker, so more room is tried first.
+            amount = (memory, max(2 * memory, budget // 4))[attempt] if attempt < 2 else budget
+            answer = self._exchange(request, site, seconds, amount)
+            if answer["outcome"] != "no-memory":
+                break
+            self._crew.note(f"no memory for {do} {fields.get('test', '')}: {answer['detail']}")
+            if attempt or answer.get("leaks"):
+                self.replace()
+                self._crew.pause(attempt)
+        if answer["outcome"] == "no-disk":
+            raise IncompleteError(f"the suite cannot write to its disk ({answer['detail']})")
+        if answer["outcome"] == "error":
+            raise RuntimeError(f"a worker failed:\n{answer['detail']}")
+        return answer
+
+    def build(self, site: Site, keys: Sequence[str]) -> Message:
+        """Whether any of these binaries `differs`, all are the `same`, or one is `unviable`."""
+        for key in keys:
+            if key not in self._builds:
+                answer = self.ask("build", site, _BUILD_SECONDS, key=key)
+                self._builds[key] = answer | {"outcome": "unviable"} if answer["outcome"] in LOST else answer
+        answers = [self._builds[key] for key in keys]
+        telling = sorted(answers, key=lambda each: (each["outcome"] != "unviable", each["outcome"] == "same"))
+        return telling[0] if telling else {"outcome": "differs"}
+
+    def swaps(self, site: Site) -> bool:
+        """It then shares its worker with the original."""
+        return bool(site.definition) and self._crew.can_swap and site.edit.id != self._unswappable
+
+    def unbuilt(self, keys: Sequence[str]) -> int:
+        return sum(key not in self._builds for key in keys)
+
+    def replace(self) -> None:
+        for worker in self._workers.values():
+            worker.end()
+        self._workers, self._mutants_served = {}, 0
+
+    def finish_mutant(self) -> None:
+        self._builds, self._mutants_served = {}, self._mutants_served + 1
+        if self._mutants_served >= self._crew.mutants_per_worker:
+            self.replace()
+        for owner in self._workers.keys() - {None}:
+            self._workers.pop(owner).end()
+
+    def _exchange(self, request: Message, site: Site | None, seconds: float, memory: int) -> Message:
+        imported = None if site and self.swaps(site) else site
+        owner = imported.edit.id if imported else None
+        if owner not in self._workers or not self._workers[owner].is_alive:
+            try:
+                self._workers[owner] = self._start(imported)
+            except CannotStart as error:
+                if imported and not isinstance(error, MachineFailed | ServerLost):
+                    return {"outcome": "unviable", "detail": str(error)}
+                raise IncompleteError(f"cannot start a worker: {error}") from error
+        with self._crew.memory.holding(memory):
+            answer = self._workers[owner].ask(request, seconds)
+        if answer["outcome"] in (*LOST, "stale") or (answer["outcome"] == "failed" and answer.get("leaks")):
+            self._workers[owner].end()
+        if answer["outcome"] == "stale" and not imported:
+            self._crew.can_swap = False
+        elif answer["outcome"] == "cannot-swap" and site:
+            self._unswappable = site.edit.id
+        else:
+            return answer
+        return self._exchange(request, site, seconds, memory)
+
+    def _start(self, imported: Site | None) -> Worker:
+        start = time.monotonic()
+        for attempt in range(_MEMORY_RETRIES):
+            try:
+                worker = self._crew.interpreter.worker(imported.message if imported else None)
+                break
+            except CannotStart as error:
+                self._crew.note(f"a worker did not start: {error}")
+                if attempt == _MEMORY_RETRIES - 1 or (imported and not isinstance(error, MachineFailed)):
+                    raise
+                self._crew.pause(1 + attempt)
+        self._crew.note(f"started a worker in {time.monotonic() - start:.1f} s")
+        return worker

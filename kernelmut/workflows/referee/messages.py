@@ -1,0 +1,31 @@
+"""What passes between the referee and its worker. Nothing here needs torch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelmut.runtime.messages import Duty, Errand
+
+Findings = dict[str, Any]
+"""Some fields of a `Ruling`. Later ones replace earlier ones."""
+
+
+@dataclass(frozen=True)
+class ExamineTask(Errand):
+    """The worker answers with `Findings` as it makes them, and last with `Clean` if it can be used again."""
+
+    path: Path
+    log: Path
+    """Where the worker notes what the problem's code reads."""
+
+    def answers(self, duty: Duty) -> Iterator[object]:
+        from kernelmut.worker.read_log import watch_problem
+        from kernelmut.workflows.referee.worker.service import serve
+
+        watch_problem(self.log)
+        return serve(self.path, duty)
+
+
+class Clean:
+    """The problem left nothing behind in its worker."""

@@ -1,0 +1,1 @@
+"""The part of `referee` that runs in a worker."""

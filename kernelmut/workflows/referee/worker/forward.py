@@ -1,0 +1,191 @@
+"""Run a problem's reference many times, each time as the harness's first trial finds it."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernelmut.errors import BaselineError
+from kernelmut.worker.memory import budget
+from kernelmut.worker.models.draws import WidenedWithNarrowDraws, generator_states, seed_all
+from kernelmut.worker.models.problem_file import ProblemFile, holding, state_of
+from kernelmut.worker.oracle.exact import EagerDispatchMode, flatten_outputs
+from kernelmut.worker.programs.loading import lacks_memory
+from kernelmut.worker.tf32 import allowing_tf32
+
+WEIGHTS_SEED = 42
+FIRST_TRIAL, SECOND_TRIAL = 734796314, 576165995
+
+_LARGEST_KEPT_BYTES = 2**30
+_SAMPLED_ELEMENTS = 1021
+_CONTAINERS = (list, tuple, dict, collections.deque)
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+
+Outputs = list[torch.Tensor]
+_T = TypeVar("_T")
+
+
+class Inputs:
+    """One draw of `get_inputs`. Each run gets its own copy, since a model may write to it."""
+
+    def __init__(self, problem: ProblemFile, seed: int, device: torch.device) -> None:
+        self._problem, self._seed, self._device = problem, seed, device
+        drawn = self._draw()
+        self._sample = _sample(drawn)
+        self.all_floats = all(x.is_floating_point() for x in drawn if isinstance(x, torch.Tensor))
+        self._kept = drawn if budget.size_of(tree_leaves(drawn)) <= _LARGEST_KEPT_BYTES else None
+
+    def copy(self, dtype: torch.dtype) -> list[Any]:
+        """With floats in `dtype`."""
+        drawn = self._draw() if self._kept is None else self._kept
+        if self._kept is None and _sample(drawn) != self._sample:
+            raise BaselineError("its inputs are too large to keep, and do not repeat from one seed")
+        return list(tree_map_only(torch.Tensor, lambda x: _cast(x, dtype, copy=drawn is self._kept), drawn))
+
+    def equal(self, other: "Inputs") -> bool:
+        """Samples spare a second draw, but miss a difference as small as that of two one-hot vectors."""
+        if self._sample != other._sample:
+            return False
+        ours, theirs = (tree_leaves(each._kept or each._draw()) for each in (self, other))
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
+
+    def _draw(self) -> list[Any]:
+        seed_all(self._seed)
+        return self._problem.arguments(self._seed, self._device)
+
+
+class Watcher(EagerDispatchMode):
+    """Notes what a run does that calls for another."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.may_use_cudnn = self.draws = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.name(), kwargs or {}
+        self.may_use_cudnn |= "conv" in name or "cudnn" in name or func.namespace != "aten"
+        self.draws |= kwargs.get("generator") is not None
+        return func(*args, **kwargs)
+
+
+class Forward:
+    """Outputs that it has returned move to the host if a later step runs out of memory."""
+
+    def __init__(self, problem: ProblemFile, device: torch.device) -> None:
+        self.problem, self.device = problem, device
+        self._held: list[Outputs] = []
+
+    def model(self, seed: int) -> torch.nn.Module:
+        seed_all(seed)
+        return self.fitting(lambda: self.problem.model(seed, self.device).float())
+
+    def inputs(self, seed: int) -> Inputs:
+        return self.fitting(lambda: Inputs(self.problem, seed, self.device))
+
+    def run(
+        self,
+        model: torch.nn.Module,
+        inputs: Inputs,
+        *,
+        seed: int = FIRST_TRIAL,
+        tf32: bool = True,
+        exact: bool = False,
+        cast_all: bool = False,
+        watcher: Watcher | None = None,
+    ) -> Outputs:
+        """The model is left as it was. `seed` is for what it draws as it runs, and `tf32` is for cuDNN."""
+        dtype = torch.float64 if exact else torch.float32
+
+        def attempt() -> Outputs:
+            arguments = inputs.copy(dtype)
+            if cast_all:
+                arguments = [x.to(dtype) if isinstance(x, torch.Tensor) else x for x in arguments]
+            with _fresh(model, dtype), allowing_tf32(tf32, False):
+                _repack_recurrent_weights(model)
+                seed_all(seed)
+                before = generator_states(self.device) if watcher else None
+                with WidenedWithNarrowDraws() if exact else watcher or contextlib.nullcontext():
+                    outputs = flatten_outputs(model(*arguments))
+            if watcher:
+                watcher.draws |= generator_states(self.device) != before
+            return [
+                torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in outputs if x.numel()
+            ]
+
+        with torch.no_grad():
+            self._held.append(self.fitting(attempt))
+        return self._held[-1]
+
+    def fitting(self, step: Callable[[], _T]) -> _T:
+        try:
+            return step()
+        except Exception as error:
+            if not lacks_memory(error):
+                raise
+        # Only outside the handler are the failed step's tensors free.
+        for outputs in self._held:
+            outputs[:] = [x.cpu() for x in outputs]
+        budget.release(self.device)
+        return step()
+
+
+def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Its state, and the tensors that it keeps in lists and dictionaries, each once."""
+    contained = tree_leaves([vars(layer)[name] for layer, name in _containers(model)])
+    return list({id(x): x for x in (*state_of(model), *contained) if isinstance(x, torch.Tensor)}.values())
+
+
+@contextlib.contextmanager
+def _fresh(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Give it copies of its weights and its containers, such as a cache that each call adds to."""
+    copies = {id(x): _cast(x, dtype, copy=True) for x in weights_of(model)}
+    with holding(model, [copies[id(x)] for x in state_of(model)]):
+        for layer, name in _containers(model):
+            vars(layer)[name] = tree_map_only(torch.Tensor, lambda x: copies[id(x)], vars(layer)[name])
+        yield
+
+
+def _containers(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:
+    return [
+        (layer, name)
+        for layer in model.modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, _CONTAINERS) and name not in _MODULE_ATTRIBUTES
+    ]
+
+
+def _same(a: object, b: object) -> bool:
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.shape == b.shape and bool(torch.isclose(a, b, rtol=0, atol=0, equal_nan=True).all())
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a.tobytes() == b.tobytes()
+    # Other objects may not compare by value.
+    return not isinstance(a, str | np.generic) or repr(a) == repr(b)
+
+
+def _cast(x: torch.Tensor, dtype: torch.dtype, *, copy: bool) -> torch.Tensor:
+    if x.is_complex():
+        dtype = dtype.to_complex()
+    return x.detach().to(dtype if x.is_floating_point() or x.is_complex() else x.dtype, copy=copy)
+
+
+def _repack_recurrent_weights(model: torch.nn.Module) -> None:
+    """cuDNN wants them in one buffer. A layer would see to it in `forward`, but under a dispatch mode."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.RNNBase):
+            layer._init_flat_weights()
+
+
+def _sample(arguments: Sequence[Any]) -> list[object]:
+    def spread(x: torch.Tensor) -> bytes:
+        step = x.numel() // _SAMPLED_ELEMENTS | 1
+        picked = x.detach().take(torch.arange(0, x.numel(), step, device=x.device))
+        return picked.cpu().view(torch.uint8).numpy().tobytes()
+
+    leaves = tree_leaves(arguments)
+    tensors = [spread(x) for x in leaves if isinstance(x, torch.Tensor) and x.numel()]
+    return [*tensors, *(repr(x) for x in leaves if isinstance(x, int | float))]
