@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from kernelmut.matrix.margins import NOT_RUN
-from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.rows import ProgramKind
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
 from kernelmut.matrix.verdicts import case_verdicts, rejects
-from kernelmut.matrix.witness import Class, findings
+from kernelmut.matrix.witness import MutantClass, findings
 from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.spec.protocols.protocol_file import built_in_protocols
 
@@ -36,7 +36,7 @@ def compare_verdicts(first: Path, second: Path, protocols: Sequence[Protocol]) -
         verdicts, cells = (dict(_verdicts(each, protocols)) for each in (ours, theirs)), _cells(ours, theirs)
         our_verdicts, their_verdicts = verdicts
         for mutant in (row for row in ours.mutants if row.id in our_verdicts and row.id in their_verdicts):
-            counts["mutants" if mutant.kind == Kind.FAULT else "correct_programs"] += 1
+            counts["mutants" if mutant.kind == ProgramKind.FAULT else "correct_programs"] += 1
             said = our_verdicts[mutant.id], their_verdicts[mutant.id]
             for judge in (name for name in said[0] if name in said[1]):
                 kind = "classes" if judge == "class" else "protocol_verdicts"
@@ -60,7 +60,7 @@ def _verdicts(problem: ProblemMatrix, protocols: Sequence[Protocol]) -> Iterator
     """For each program that ran: its class, and the verdict of each protocol that has one."""
     said = {protocol.name: list(map(rejects, case_verdicts(problem, protocol))) for protocol in protocols}
     for found in findings(problem):
-        if found.verdict != Class.NOT_RUN:
+        if found.verdict != MutantClass.NOT_RUN:
             known = {name: own[found.index] for name, own in said.items() if own[found.index] is not None}
             by_protocol = {name: "rejects" if rejected else "accepts" for name, rejected in known.items()}
             yield found.mutant.id, {"class": f"{found.verdict}/{found.exposure.label}", **by_protocol}

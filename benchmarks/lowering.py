@@ -12,15 +12,15 @@ from pathlib import Path
 
 from kernelmut.analysis.scoring.summary import judge, summarise
 from kernelmut.matrix.tables import Matrix
-from kernelmut.matrix.witness import Definition
+from kernelmut.matrix.witness import WitnessDefinition
 from kernelmut.spec.targets.model_files import checkout_problems, problems_named
-from kernelmut.workflows.census.mutants import Selection
-from kernelmut.workflows.census.run import Request, run_census
+from kernelmut.workflows.census.mutants import MutantSelection
+from kernelmut.workflows.census.run import CensusRequest, run_census
 
 RESULTS = Path(__file__).parent / "results" / "lowering.json"
 
 
-def gates(request: Request, folder: Path, ids: dict[str, str]) -> dict[str, dict[str, object]]:
+def gates(request: CensusRequest, folder: Path, ids: dict[str, str]) -> dict[str, dict[str, object]]:
     """`ids` gives KernelBench's id for each problem of the run."""
     report = run_census(request, folder)
     if report.stopped:
@@ -29,8 +29,8 @@ def gates(request: Request, folder: Path, ids: dict[str, str]) -> dict[str, dict
     found: dict[str, dict[str, object]] = {
         name: {"failure": report.baseline_failures.get(name)} for name in ids
     }
-    for each in judge(matrix.problems(report.problems), Definition.ORACLE):
-        problem, summary = each.problem, summarise(matrix, [each], Definition.ORACLE)
+    for each in judge(matrix.problems(report.problems), WitnessDefinition.ORACLE):
+        problem, summary = each.problem, summarise(matrix, [each], WitnessDefinition.ORACLE)
         coverage = summary.models[problem.row.id]
         found[problem.row.id] |= {
             "calls": coverage.calls,
@@ -53,8 +53,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=RESULTS)
     options = parser.parse_args()
 
-    def request(targets: list[str]) -> Request:
-        return Request(targets, (), Selection(faults=False), options.device, kernelbench=options.kernelbench)
+    def request(targets: list[str]) -> CensusRequest:
+        return CensusRequest(
+            targets, (), MutantSelection(faults=False), options.device, kernelbench=options.kernelbench
+        )
 
     checkout = checkout_problems(options.kernelbench)
     first = problems_named("L1", checkout)

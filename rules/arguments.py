@@ -28,7 +28,7 @@ from kernelmut.mutation.python.patterns import (
 )
 from kernelmut.mutation.python.tree import bindings, elements, name_of
 from kernelmut.mutation.python.usage import address_base
-from kernelmut.mutation.python.value_kinds import Kind
+from kernelmut.mutation.python.value_kinds import ValueKind
 from kernelmut.mutation.rule import Changes, Scope, rule
 
 _VIEWS = (".view", ".reshape")
@@ -50,7 +50,9 @@ def _unpacked_sizes(code: Context) -> set[str]:
 def _index_tensors(kernel: Context) -> set[str]:
     """The pointers through which a kernel loads positions rather than values."""
     pairs = (pair for node in kernel.nodes for pair in bindings(node))
-    loads = (kernel.call(value, "tl.load") for target, value in pairs if kernel.kind(target) is Kind.INDEX)
+    loads = (
+        kernel.call(value, "tl.load") for target, value in pairs if kernel.kind(target) is ValueKind.INDEX
+    )
     return {name for load in loads if load for name in address_base(load.first)}
 
 

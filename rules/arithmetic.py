@@ -14,14 +14,14 @@ from kernelmut.mutation.python.patterns import (
     operand_pairs,
     shorter_sums,
 )
-from kernelmut.mutation.python.value_kinds import Kind
+from kernelmut.mutation.python.value_kinds import ValueKind
 from kernelmut.mutation.rule import Changes, rule
 
 _OTHER_BASE = {"tl.exp": "tl.exp2", "tl.exp2": "tl.exp", "tl.log": "tl.log2", "tl.log2": "tl.log"}
 
 
 def _is_formula(node: cst.BinaryOperation, code: Context, *operators: type[cst.BaseBinaryOp]) -> bool:
-    return isinstance(node.operator, operators) and code.kind(node) is Kind.VALUE
+    return isinstance(node.operator, operators) and code.kind(node) is ValueKind.VALUE
 
 
 def _has_epsilon(node: cst.BinaryOperation, code: Context) -> bool:
@@ -38,9 +38,9 @@ def _has_epsilon(node: cst.BinaryOperation, code: Context) -> bool:
 def swap_add_subtract(node: cst.BinaryOperation | cst.AugAssign, code: Context) -> Changes:
     """A term has the wrong sign."""
     if isinstance(node, cst.AugAssign):
-        if code.kind(node.target) is Kind.VALUE and isinstance(node.operator, cst.AddAssign):
+        if code.kind(node.target) is ValueKind.VALUE and isinstance(node.operator, cst.AddAssign):
             yield node, node.with_changes(operator=cst.SubtractAssign())
-        elif code.kind(node.target) is Kind.VALUE and isinstance(node.operator, cst.SubtractAssign):
+        elif code.kind(node.target) is ValueKind.VALUE and isinstance(node.operator, cst.SubtractAssign):
             yield node, node.with_changes(operator=cst.AddAssign())
     elif _is_formula(node, code, cst.Add, cst.Subtract) and not _has_epsilon(node, code):
         yield node, code.build("a - b" if is_operation(node, cst.Add) else "a + b", a=node.left, b=node.right)
@@ -94,7 +94,7 @@ def drop_addend(node: cst.BinaryOperation | cst.AugAssign, code: Context) -> Cha
     """A term, such as a bias or a mean, is left out."""
     if isinstance(node, cst.AugAssign):
         adds = isinstance(node.operator, cst.AddAssign | cst.SubtractAssign)
-        if adds and code.kind(node.target) is Kind.VALUE:
+        if adds and code.kind(node.target) is ValueKind.VALUE:
             yield node, cst.Pass()
     elif _is_formula(node, code, cst.Add, cst.Subtract) and not _has_epsilon(node, code):
         running = accumulation(code.parents[node], code)
@@ -112,7 +112,7 @@ def drop_addend(node: cst.BinaryOperation | cst.AugAssign, code: Context) -> Cha
 def drop_factor(node: cst.BinaryOperation | cst.AugAssign, code: Context) -> Changes:
     """A multiplier, such as a weight or a change of units, is left out."""
     if isinstance(node, cst.AugAssign):
-        scales = isinstance(node.operator, cst.MultiplyAssign) and code.kind(node.target) is Kind.VALUE
+        scales = isinstance(node.operator, cst.MultiplyAssign) and code.kind(node.target) is ValueKind.VALUE
         if scales and not is_rescale(node.value, node.target, code):
             yield node, cst.Pass()
     elif _is_formula(node, code, cst.Multiply) and not is_square(node):
@@ -139,7 +139,7 @@ def drop_division(node: cst.BinaryOperation, code: Context) -> Changes:
 @rule("arithmetic", on=[cst.BinaryOperation], examples={"y = x * x": "y = x"}, near_misses=["y = x * y"])
 def drop_square(node: cst.BinaryOperation, code: Context) -> Changes:
     """Values are summed where their squares should be."""
-    if is_square(node) and code.kind(node) is Kind.VALUE:
+    if is_square(node) and code.kind(node) is ValueKind.VALUE:
         yield node, node.left
 
 
@@ -151,7 +151,7 @@ def drop_square(node: cst.BinaryOperation, code: Context) -> Changes:
 )
 def drop_negation(node: cst.UnaryOperation, code: Context) -> Changes:
     """A minus sign is lost."""
-    negates = isinstance(node.operator, cst.Minus) and code.kind(node) is Kind.VALUE
+    negates = isinstance(node.operator, cst.Minus) and code.kind(node) is ValueKind.VALUE
     if negates and number(node, code) is None:
         yield node, node.expression
 

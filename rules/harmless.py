@@ -9,7 +9,7 @@ from kernelmut.mutation.python.calls import LAUNCH, Call
 from kernelmut.mutation.python.context import Context
 from kernelmut.mutation.python.patterns import ascending_range, is_operation, number
 from kernelmut.mutation.python.tree import name_of, names_in, walk
-from kernelmut.mutation.python.value_kinds import Kind
+from kernelmut.mutation.python.value_kinds import ValueKind
 from kernelmut.mutation.rule import HARMLESS, Changes, Scope, rule
 
 _SMALLEST_DOT_TILE = 16
@@ -81,7 +81,7 @@ def reassociate(node: cst.BinaryOperation, code: Context) -> Changes:
     if type(left.operator) is not type(node.operator) or left.lpar:
         return
     pair = [code.fact(left.right), code.fact(node.right)]
-    if all(fact.kind is Kind.VALUE for fact in pair) and any(fact.fp32 for fact in pair):
+    if all(fact.kind is ValueKind.VALUE for fact in pair) and any(fact.fp32 for fact in pair):
         template = "a + (b + c)" if is_operation(node, cst.Add) else "a * (b * c)"
         yield node, code.build(template, a=left.left, b=left.right, c=node.right)
 
@@ -96,7 +96,7 @@ def multiply_by_reciprocal(node: cst.BinaryOperation, code: Context) -> Changes:
     """A division becomes a multiplication by the reciprocal."""
     dividend, divisor = code.fact(node.left), code.fact(node.right)
     # The reciprocal of a half-precision value would be rounded to half precision.
-    if is_operation(node, cst.Divide) and dividend.fp32 and (divisor.fp32 or divisor.kind is Kind.INDEX):
+    if is_operation(node, cst.Divide) and dividend.fp32 and (divisor.fp32 or divisor.kind is ValueKind.INDEX):
         yield node, code.build("a * (1.0 / b)", a=node.left, b=node.right)
 
 

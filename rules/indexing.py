@@ -20,13 +20,13 @@ from kernelmut.mutation.python.patterns import (
     shorter_sums,
 )
 from kernelmut.mutation.python.tree import elements, name_of
-from kernelmut.mutation.python.value_kinds import Kind
+from kernelmut.mutation.python.value_kinds import ValueKind
 from kernelmut.mutation.rule import Changes, Scope, rule
 
 
 def _moves_position(node: cst.AugAssign, code: Context) -> bool:
     adds = isinstance(node.operator, cst.AddAssign | cst.SubtractAssign)
-    return adds and code.kind(node.target) in (Kind.POINTER, Kind.INDEX)
+    return adds and code.kind(node.target) in (ValueKind.POINTER, ValueKind.INDEX)
 
 
 @rule(
@@ -74,7 +74,7 @@ def drop_offset_term(node: cst.BinaryOperation | cst.AugAssign, code: Context) -
     # A term that alone spans one axis of a tile is multiplied by zero, so that the tile keeps its shape.
     for kept, dropped in operand_pairs(node):
         spans_one_axis = sorted(code.fact(dropped).shape) == [False, True]
-        single = code.kind(dropped) is Kind.INDEX and not is_operation(dropped, cst.Add, cst.Subtract)
+        single = code.kind(dropped) is ValueKind.INDEX and not is_operation(dropped, cst.Add, cst.Subtract)
         if spans_one_axis and single and kept not in shorter and _is_in_tile_sum(node, code):
             yield dropped, code.build("0 * term", term=dropped)
 
@@ -269,7 +269,7 @@ def drop_int64(call: Call, code: Context) -> Changes:
     dtype = call.get("dtype")
     if call.first and dtype and code.names.resolve(dtype) == "tl.int64":
         widened_in_loop = code.is_carried(name_of(call.first), call.node)
-        if code.kind(call.first) is Kind.INDEX and not widened_in_loop:
+        if code.kind(call.first) is ValueKind.INDEX and not widened_in_loop:
             yield call.node, call.first
 
 

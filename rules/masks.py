@@ -16,12 +16,12 @@ from kernelmut.mutation.python.patterns import (
     shorter_sums,
 )
 from kernelmut.mutation.python.tree import name_of
-from kernelmut.mutation.python.value_kinds import Kind
+from kernelmut.mutation.python.value_kinds import ValueKind
 from kernelmut.mutation.rule import Changes, rule
 
 
 def _joins_masks(node: cst.BinaryOperation, code: Context) -> bool:
-    return is_operation(node, cst.BitAnd) and code.kind(node) is Kind.MASK
+    return is_operation(node, cst.BitAnd) and code.kind(node) is ValueKind.MASK
 
 
 def _unmasked(call: Call) -> Changes:
@@ -186,7 +186,7 @@ def wrong_fill(node: cst.Call, code: Context) -> Changes:
     value = number(fill, code)
     if fill and value is not None:
         wrong = int(value == 0)
-        yield fill, code.build(str(wrong if code.kind(fill) is Kind.INDEX else float(wrong)))
+        yield fill, code.build(str(wrong if code.kind(fill) is ValueKind.INDEX else float(wrong)))
 
 
 @rule(
@@ -217,7 +217,7 @@ def keep_padding_lanes(call: Call, code: Context) -> Changes:
 )
 def drop_index_clamp(call: Call, code: Context) -> Changes:
     """The last tile is taken to be full, or a full tile to run to the end."""
-    if code.kind(call.node) is Kind.INDEX and len(call.positional) == 2:
+    if code.kind(call.node) is ValueKind.INDEX and len(call.positional) == 2:
         shape = code.fact(call.node).shape
         yield from ((call.node, kept) for kept in call.positional if code.fact(kept).shape == shape)
 

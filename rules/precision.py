@@ -14,7 +14,7 @@ from kernelmut.mutation.python.patterns import (
 )
 from kernelmut.mutation.python.tree import bindings, name_of
 from kernelmut.mutation.python.usage import address_base
-from kernelmut.mutation.python.value_kinds import Kind
+from kernelmut.mutation.python.value_kinds import ValueKind
 from kernelmut.mutation.rule import Changes, Scope, rule
 
 _KEPT_DIGITS = 3
@@ -70,9 +70,9 @@ def half_load(call: Call, code: Context) -> Changes:
     parent = code.parents[call.node]
     cast = code.call(code.parents[parent], "tl.cast")
     if cast and cast.first is call.node:
-        if code.kind(cast.node) is Kind.VALUE:
+        if code.kind(cast.node) is ValueKind.VALUE:
             yield call.node, code.build("x.to(tl.float16)", x=call.node)
-    elif all(code.kind(target) is Kind.VALUE for target, _ in bindings(parent)):
+    elif all(code.kind(target) is ValueKind.VALUE for target, _ in bindings(parent)):
         for base in address_base(call.first):
             template = "x.to(tl.float16).to(pointer.dtype.element_ty)"
             yield call.node, code.build(template, x=call.node, pointer=cst.Name(base))
@@ -99,7 +99,7 @@ def half_store(call: Call, code: Context) -> Changes:
 )
 def drop_upcast(call: Call, code: Context) -> Changes:
     """Half-precision inputs are computed on as they are, rather than in fp32."""
-    if call.first and code.fact(call.node).fp32 and code.kind(call.first) is Kind.VALUE:
+    if call.first and code.fact(call.node).fp32 and code.kind(call.first) is ValueKind.VALUE:
         yield call.node, call.first
 
 
@@ -193,7 +193,7 @@ def drop_max_shift(node: cst.Assign, code: Context) -> Changes:
 )
 def divide_by_one_fewer(node: cst.BinaryOperation, code: Context) -> Changes:
     """A variance or mean is divided by N - 1, which long rows hide."""
-    is_count = code.kind(node.right) is Kind.INDEX and not isinstance(node.right, cst.Integer)
+    is_count = code.kind(node.right) is ValueKind.INDEX and not isinstance(node.right, cst.Integer)
     if is_operation(node, cst.Divide) and is_count and is_data(node.left, code):
         yield node.right, code.build("n - 1", n=node.right)
 

@@ -6,7 +6,7 @@ from kernelmut.mutation.python.calls import Call
 from kernelmut.mutation.python.context import Context
 from kernelmut.mutation.python.patterns import is_fp32_data, is_operation, is_square, operand_pairs
 from kernelmut.mutation.python.tree import children, name_of
-from kernelmut.mutation.python.value_kinds import Kind
+from kernelmut.mutation.python.value_kinds import ValueKind
 from kernelmut.mutation.rule import Changes, rule
 
 _FUNCTIONS = ("tl.exp", "tl.exp2", "tl.log", "tl.sigmoid", "tl.sqrt", "tl.sqrt_rn", "tl.rsqrt")
@@ -117,7 +117,7 @@ def half_scalar(node: cst.BinaryOperation, code: Context) -> Changes:
     """A scalar argument, such as a slope, is rounded to bf16 like a tensor."""
     if is_operation(node, cst.Multiply):
         for data, scalar in operand_pairs(node):
-            is_float = code.kind(scalar) is Kind.VALUE and code.fact(scalar).fixed
+            is_float = code.kind(scalar) is ValueKind.VALUE and code.fact(scalar).fixed
             is_argument = name_of(scalar) in code.parameters.keys() - _OFTEN_EXACT
             if is_float and is_argument and is_fp32_data(data, code):
                 yield scalar, code.build("tl.cast(x, tl.bfloat16).to(tl.float32)", x=scalar)

@@ -18,7 +18,7 @@ from kernelmut.mutation.python.patterns import (
     operand_pairs,
 )
 from kernelmut.mutation.python.tree import name_of
-from kernelmut.mutation.python.value_kinds import Kind
+from kernelmut.mutation.python.value_kinds import ValueKind
 from kernelmut.mutation.rule import Changes, rule
 
 _OPPOSITES = {"tl.maximum": "tl.minimum", "tl.max": "tl.min", "tl.argmax": "tl.argmin", "max": "min"}
@@ -69,7 +69,7 @@ def overwrite_accumulator(node: cst.Assign | cst.AugAssign, code: Context) -> Ch
 )
 def forget_running_extreme(call: Call, code: Context) -> Changes:
     """A running maximum or minimum is taken over the current tile only."""
-    if code.kind(call.node) is Kind.VALUE and len(call.positional) == 2:
+    if code.kind(call.node) is ValueKind.VALUE and len(call.positional) == 2:
         for running, current in (call.positional, call.positional[::-1]):
             if code.is_carried(name_of(running), running) and code.can_replace(current, call.node):
                 yield call.node, current
@@ -84,7 +84,7 @@ def forget_running_extreme(call: Call, code: Context) -> Changes:
 def drop_state_update(node: cst.Assign, code: Context) -> Changes:
     """What a loop carries from tile to tile is never brought up to date."""
     target = node.targets[0].target
-    is_state = code.kind(target) is not Kind.POINTER and not accumulation(node, code)
+    is_state = code.kind(target) is not ValueKind.POINTER and not accumulation(node, code)
     if is_state and code.is_carried(name_of(target), node):
         yield node, cst.Pass()
 
@@ -126,7 +126,7 @@ def wrong_initial_value(node: cst.Assign, code: Context) -> Changes:
     starts_reduction = not code.is_carried(name, node) and any(
         name in names for names in code.carried.values()
     )
-    if not starts_reduction or code.kind(target) is not Kind.VALUE:
+    if not starts_reduction or code.kind(target) is not ValueKind.VALUE:
         return
     full = code.call(node.value, "tl.full")
     initial = full.get("value") if full else node.value
@@ -145,7 +145,7 @@ def wrong_initial_value(node: cst.Assign, code: Context) -> Changes:
 def swap_min_max(call: Call, code: Context) -> Changes:
     """A minimum is taken for a maximum, or the reverse."""
     # Of two indices, the minimum is a bound. Over a block of them it chooses among ties.
-    if call.name not in EXTREMES or code.kind(call.node) is Kind.VALUE:
+    if call.name not in EXTREMES or code.kind(call.node) is ValueKind.VALUE:
         yield call.node, code.renamed(call, _OPPOSITES[call.name])
 
 
@@ -158,7 +158,7 @@ def swap_min_max(call: Call, code: Context) -> Changes:
 def wrong_reduction(call: Call, code: Context) -> Changes:
     """A sum and a maximum are confused, in a reduction copied from a sibling kernel."""
     shared_arguments = len(call.positional) <= 2 and set(call.arguments) <= {"input", "axis", "keep_dims"}
-    if shared_arguments and code.kind(call.node) is Kind.VALUE:
+    if shared_arguments and code.kind(call.node) is ValueKind.VALUE:
         yield call.node, code.renamed(call, "tl.max" if call.name == "tl.sum" else "tl.sum")
 
 
@@ -201,7 +201,7 @@ def drop_piecewise_case(call: Call, code: Context) -> Changes:
 )
 def drop_clamp(call: Call, code: Context) -> Changes:
     """A ReLU or one side of a clamp is left out, which inputs in [0, 1) hide."""
-    if code.kind(call.node) is not Kind.VALUE:
+    if code.kind(call.node) is not ValueKind.VALUE:
         return
     if call.name == "tl.clamp":
         for template, limit in (("tl.maximum(x, a)", call.get("min")), ("tl.minimum(x, a)", call.get("max"))):
@@ -304,7 +304,7 @@ def move_threshold(node: cst.Comparison, code: Context) -> Changes:
 )
 def exclusive_scan(call: Call, code: Context) -> Changes:
     """A prefix sum leaves out the element at its own position."""
-    if call.first and code.kind(call.first) is not Kind.MASK:
+    if call.first and code.kind(call.first) is not ValueKind.MASK:
         yield call.node, code.build("scan - x", scan=call.node, x=call.first)
 
 

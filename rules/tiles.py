@@ -14,7 +14,7 @@ from kernelmut.mutation.python.patterns import (
     operand_pairs,
 )
 from kernelmut.mutation.python.tree import elements, name_of
-from kernelmut.mutation.python.value_kinds import Kind
+from kernelmut.mutation.python.value_kinds import ValueKind
 from kernelmut.mutation.rule import Changes, Scope, rule
 
 _OTHER_SCAN = {"tl.cumsum": "tl.cumprod", "tl.cumprod": "tl.cumsum"}
@@ -125,7 +125,7 @@ def mirror_triangle(node: cst.Comparison, code: Context) -> Changes:
 )
 def drop_scan(call: Call, code: Context) -> Changes:
     """The lanes of a tile see what earlier tiles carried, but not each other."""
-    if call.first and code.kind(call.first) is not Kind.MASK:
+    if call.first and code.kind(call.first) is not ValueKind.MASK:
         yield call.node, call.first
 
 

@@ -9,7 +9,6 @@ from kernelmut.matrix.rows import (
     CellRow,
     Environment,
     GateRow,
-    Kind,
     MarginRow,
     Memory,
     MutantRow,
@@ -17,6 +16,7 @@ from kernelmut.matrix.rows import (
     Outcome,
     ProbeRow,
     ProblemRow,
+    ProgramKind,
     RunRow,
 )
 from kernelmut.matrix.store import open_for_writing
@@ -84,7 +84,7 @@ class Sketch:
             if letter != NOT_RUN:
                 self.results.append(GateRow(probe.key, invalid, 1e-7, 1e-4, 1e-6, False, bug))
         self.original = self.add(
-            "original", original, official=official, no_tf32=".....", kind=Kind.ORIGINAL, code=1
+            "original", original, official=official, no_tf32=".....", kind=ProgramKind.ORIGINAL, code=1
         )
 
     def add(
@@ -96,7 +96,7 @@ class Sketch:
         replay=None,
         official="-----",
         no_tf32=None,
-        kind=Kind.FAULT,
+        kind=ProgramKind.FAULT,
         code=None,
         built=True,
         reached=True,
@@ -106,7 +106,7 @@ class Sketch:
         """Unless told otherwise, a program passes on hostile memory and every failure of it replays."""
         name = f"{self.id}:{edit}"
         row = MutantRow(hashing.key(self.key, name), self.key, name, kind)
-        if kind != Kind.ORIGINAL:
+        if kind != ProgramKind.ORIGINAL:
             details = {"rule": "swap-operator", "family": "arithmetic", "function": "kernel", "line": 7}
             row = row._replace(edit=edit, before="a + b", after="a - b", **details | columns)
         self.mutants.append(row)
@@ -173,7 +173,7 @@ def typical():
     sketch.add("aa02", "W.W..", official=".r...", family="indexing")
     sketch.add("bb03", ".W..W", official=".....", family="boundary")
     sketch.add("cc04", official=".....")
-    sketch.add("dd05", official=".....", kind=Kind.HARMLESS, family="harmless")
+    sketch.add("dd05", official=".....", kind=ProgramKind.HARMLESS, family="harmless")
     return sketch
 
 

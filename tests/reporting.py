@@ -13,7 +13,7 @@ import yaml
 from lxml import etree
 from matrices import Sketch
 
-from kernelmut.matrix.rows import Kind, ProblemRow
+from kernelmut.matrix.rows import ProblemRow, ProgramKind
 from kernelmut.support.as_json import to_json
 from kernelmut.workflows.pytest_audit import results, scoring
 
@@ -50,7 +50,7 @@ def assorted(**options):
     sketch.add("cc04", "WWWWW", official="t....", family="precision", line=20, before="a * b", after="a / b")
     sketch.add("ee05", "...W.")
     sketch.add("ff06", official=".....")
-    sketch.add("gg07", official="t....", no_tf32=".....", kind=Kind.HARMLESS, family="harmless")
+    sketch.add("gg07", official="t....", no_tf32=".....", kind=ProgramKind.HARMLESS, family="harmless")
     return sketch
 
 
@@ -90,15 +90,15 @@ def valid_junit(path):
 
 def suite_audit(folder, statuses, *, stopped=None):
     """Save what `audit --pytest` would, given each edit's status. They edit line 7 of `SOURCE`."""
-    witness = results.Witness("f(x=float32[3])", "values", "differs from the original", "by 1")
+    witness = results.CallWitness("f(x=float32[3])", "values", "differs from the original", "by 1")
     edit = ("drop-mask", "boundary", "demo.py", "kernel", 7, "a + b", "a - b")
     verdicts = [
-        results.Verdict(
+        results.EditResult(
             name, *edit, status, name != "far", witness=witness if status == "witnessed" else None
         )
         for name, status in statuses.items()
     ]
-    audit = results.SuiteAudit(
+    audit = results.PytestAudit(
         file="demo.py",
         pytest="test_demo.py",
         device="cpu (Triton interpreter)",
@@ -106,7 +106,7 @@ def suite_audit(folder, statuses, *, stopped=None):
         seconds=1.0,
         stopped=stopped,
         original_differs=[],
-        tests=results.Tests(left_out={"flaky": ["test_demo.py::test_luck"]}),
+        tests=results.TestCounts(left_out={"flaky": ["test_demo.py::test_luck"]}),
         fast_tier=results.FastTier([], 0.0, True),
         **scoring.scores(verdicts, []),
     )

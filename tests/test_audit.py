@@ -7,7 +7,7 @@ from matrices import LOOSE, OFFICIAL, POOL, Sketch, store, typical
 from kernelmut import api
 from kernelmut.analysis.scoring.intervals import detection_interval
 from kernelmut.errors import InputError
-from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.rows import ProgramKind
 from kernelmut.spec.probes.pool import NamedProbe
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.suite import Suite
@@ -49,7 +49,7 @@ def test_detection_is_detected_over_witnessed(score):
 def test_the_summary_counts_edits_and_mutants_apart(tmp_path):
     other = Sketch("L1/2", gates="....I")
     other.add("aa01", code=1)
-    other.add("ee06", "..W..", replay="--.--", kind=Kind.HARMLESS)
+    other.add("ee06", "..W..", replay="--.--", kind=ProgramKind.HARMLESS)
     summary = api.audit(OFFICIAL, matrix=store(tmp_path, typical(), other)).matrix
     assert (summary.edits, summary.mutants, summary.device) == (4, 5, "Test GPU")
     funnel = {name: total for name, total in summary.funnel.items() if total}
@@ -75,7 +75,7 @@ def test_a_problem_whose_original_is_rejected_is_listed_and_left_out(score):
 
 def test_a_rejected_rewrite_is_a_false_rejection_but_the_problem_is_scored(score):
     sketch = typical()
-    sketch.add("ee06", official="r....", kind=Kind.HARMLESS)
+    sketch.add("ee06", official="r....", kind=ProgramKind.HARMLESS)
     found = score(sketch)
     assert (found.false_rejections, found.correct_programs, found.scored) == (1, 3, 3)
 
@@ -136,7 +136,7 @@ def test_cause_of_a_miss(score, cells, official, cause):
 def test_an_error_that_a_correct_program_has_too_does_not_blame_the_tolerance(score):
     sketch = Sketch()
     sketch.add("m", ".W...", official="ttttt")
-    sketch.add("h", official="ttttt", kind=Kind.HARMLESS)
+    sketch.add("h", official="ttttt", kind=ProgramKind.HARMLESS)
     assert score(sketch).causes == {"shape": 1}
 
 
@@ -237,11 +237,11 @@ def test_the_audit_resamples_by_kernel(score):
 
 
 def test_show_gives_the_witness_and_what_each_protocol_says(tmp_path):
-    dossier = api.show("bb", matrix=store(tmp_path, typical()))
-    assert (dossier.id, dossier.verdict, dossier.after) == ("L1/1:bb03", "witnessed", "a - b")
-    witness = dossier.witness
+    details = api.show("bb", matrix=store(tmp_path, typical()))
+    assert (details.id, details.verdict, details.after) == ("L1/1:bb03", "witnessed", "a - b")
+    witness = details.witness
     assert (witness.name, witness.probe["sizes"], witness.error) == ("ragged/uniform", {"n": 35}, 1)
-    said = {each.name: (each.verdict, each.cause) for each in dossier.protocols}
+    said = {each.name: (each.verdict, each.cause) for each in details.protocols}
     assert said[OFFICIAL] == ("accepts", "shape")
     assert said["kernelbench-v0"] == ("not-run", None)
 

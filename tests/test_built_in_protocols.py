@@ -10,7 +10,7 @@ import pytest
 import torch
 from triton.runtime.jit import KernelInterface
 
-from kernelmut.runtime.messages import Tier
+from kernelmut.runtime.messages import MemoryTier
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.protocols.comparison import Comparison
 from kernelmut.spec.protocols.operator_kinds import KINDS
@@ -130,7 +130,7 @@ def test_cases_can_be_launched_and_their_outputs_fit_their_workers(problem, monk
         outputs = launcher(*blank_inputs(substrate, probe, "meta"), **keyword_options(substrate, probe))
         elements = sum(each.numel() for each in (outputs if isinstance(outputs, tuple) else [outputs]))
         # A case goes to a worker by the size of its inputs, and the smallest workers have no share for more.
-        most = 2**24 if Tier.of(target.elements(probe.sizes)) == Tier.SMALL else 2**27
+        most = 2**24 if MemoryTier.of(target.elements(probe.sizes)) == MemoryTier.SMALL else 2**27
         assert 0 < elements <= (math.inf if probe.sizes in official else most), probe
 
 

@@ -5,13 +5,13 @@ import torch
 
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.worker import call_executor
-from kernelmut.worker.guarded_executor import Bench, Judge
-from kernelmut.worker.lowering.tape import Slot, Step, Tape
+from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer
+from kernelmut.worker.lowering.tape import Tape, TapeSlot, TapeStep
 
 MIB = 2**20
 X = torch.ones(8)
-TAPE = Tape([Step(None, "relu", [Slot(0)], {}, [0], [1])], [1], [X.to("meta")] * 2, [0, 1])
-JUDGE = Judge([X], 1, lambda *_: None)
+TAPE = Tape([TapeStep(None, "relu", [TapeSlot(0)], {}, [0], [1])], [1], [X.to("meta")] * 2, [0, 1])
+JUDGE = OutputComparer([X], 1, lambda *_: None)
 
 
 def allocating(size):
@@ -25,8 +25,8 @@ def allocating(size):
 @pytest.mark.parametrize("order", [[[20], [30], [200]], [[200], [30], [20]], [[20, 30, 200]]])
 def test_the_room_that_a_mutant_gets_depends_on_neither_order_nor_batches(monkeypatch, order):
     monkeypatch.setattr(call_executor, "_LARGEST_SMALL_ARENA", 32 * MIB)
-    bench = Bench(torch.device("cpu"))
-    calls = call_executor.CallBench(
+    bench = GuardedExecutor(torch.device("cpu"))
+    calls = call_executor.CallExecutor(
         bench, TAPE, lambda _: torch.relu, [X], Memory.ZEROS, ["relu.1"], costly=False
     )
     outcomes = {}

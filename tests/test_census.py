@@ -13,9 +13,9 @@ import pytest
 from fixtures.runs import (
     FIXTURES,
     OFFICIAL,
+    all_details,
     assert_same_results,
     descendants,
-    dossiers,
     halting,
     kernelmut,
     paused_midway,
@@ -30,8 +30,8 @@ from kernelmut.runtime.executor import DoesNotFit, Executor
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.protocols.lookup import find_checkers
 from kernelmut.spec.protocols.suite import Suite
-from kernelmut.workflows.census.mutants import Selection
-from kernelmut.workflows.census.run import Request, run_census
+from kernelmut.workflows.census.mutants import MutantSelection
+from kernelmut.workflows.census.run import CensusRequest, run_census
 
 EVERY_CLASS = str(FIXTURES / "every_class.py")
 RULES = [
@@ -86,12 +86,12 @@ def census(census_on, device):
 
 @pytest.fixture(scope="module")
 def found(census):
-    return dossiers(census)
+    return all_details(census)
 
 
 def mutant(found, text):
-    [dossier] = [each for each in found.values() if each.kind == "fault" and text in each.after]
-    return dossier
+    [details] = [each for each in found.values() if each.kind == "fault" and text in each.after]
+    return details
 
 
 def cells_added(folder, earlier):
@@ -116,13 +116,13 @@ def cells_added(folder, earlier):
     ],
 )
 def test_a_known_mutant_gets_its_class(found, text, verdict, exposure):
-    dossier = mutant(found, text)
-    assert (dossier.verdict, dossier.witness and dossier.witness.exposure) == (verdict, exposure)
+    details = mutant(found, text)
+    assert (details.verdict, details.witness and details.witness.exposure) == (verdict, exposure)
 
 
 def test_of_two_mutants_with_one_binary_only_one_runs(census, found):
     twins = mutant(found, "flipped = y"), mutant(found, "y = flipped")
-    duplicate, witnessed = sorted(twins, key=lambda dossier: dossier.verdict)
+    duplicate, witnessed = sorted(twins, key=lambda details: details.verdict)
     assert (duplicate.verdict, witnessed.verdict) == ("duplicate", "witnessed")
     assert witnessed.id in duplicate.note
     rows = Matrix(census).mutant_rows
@@ -141,10 +141,10 @@ def test_harmless_rewrites_run_and_none_has_a_witness(census):
 
 
 def test_a_fault_at_the_official_size_alone_is_witnessed_by_the_protocols_probe(found):
-    dossier = mutant(found, "y, 0.0 - y)")
-    assert (dossier.verdict, dossier.witness.exposure) == ("witnessed", "values")
-    assert dossier.witness.probe["sizes"] == {"n": 512}
-    assert dossier.protocols[0].verdict == "rejects"
+    details = mutant(found, "y, 0.0 - y)")
+    assert (details.verdict, details.witness.exposure) == ("witnessed", "values")
+    assert details.witness.probe["sizes"] == {"n": 512}
+    assert details.protocols[0].verdict == "rejects"
 
 
 def test_positive_inputs_let_a_dropped_abs_through(found):
@@ -155,7 +155,9 @@ def test_positive_inputs_let_a_dropped_abs_through(found):
 
 
 def test_reverse_order_gives_the_same_cells(census, device, tmp_path):
-    request = Request([EVERY_CLASS], find_checkers([OFFICIAL]), Selection(RULES), device, reverse=True)
+    request = CensusRequest(
+        [EVERY_CLASS], find_checkers([OFFICIAL]), MutantSelection(RULES), device, reverse=True
+    )
     run_census(request, tmp_path)
     assert set(stored(tmp_path)) == set(stored(census))
     assert_same_results(tmp_path, census)
@@ -268,10 +270,10 @@ def edited(source, path, *replacements):
 
 
 def test_faults_in_each_kernel_show_in_nested_outputs(two_problems):
-    found = dossiers(two_problems)
+    found = all_details(two_problems)
     for text in ("total = ", "offsets, tl.load(x_ptr"):
-        dossier = mutant(found, text)
-        assert (dossier.problem, dossier.witness.exposure) == ("sum_and_magnitude", "values")
+        details = mutant(found, text)
+        assert (details.problem, details.witness.exposure) == ("sum_and_magnitude", "values")
 
 
 def test_a_rerun_runs_no_cell_and_writes_nothing(small, tmp_path):
@@ -311,7 +313,7 @@ def test_a_new_rule_runs_its_own_cells_alone(small, tmp_path):
     added, rows = cells_added(folder, stored(small)), Matrix(folder).mutant_rows
     assert result.run.cells == len(added)
     assert {rows[cell.mutant].rule for cell in added} == {"drop-store"}
-    assert dossiers(small).items() <= dossiers(folder).items()
+    assert all_details(small).items() <= all_details(folder).items()
 
 
 def test_a_new_protocol_runs_its_own_cells_alone(small, tmp_path):
@@ -357,22 +359,22 @@ def test_faulty_originals_exit_with_3_and_no_mutant_of_theirs_runs(tmp_path):
 
 
 def test_a_witness_replays_by_id(census, found, device):
-    dossier = mutant(found, "y = x")
-    replay = kernelmut("replay", dossier.id, "--matrix", census, "--device", device).result()
+    details = mutant(found, "y = x")
+    replay = kernelmut("replay", details.id, "--matrix", census, "--device", device).result()
     assert replay["reproduced"]
-    assert replay["probe"] == dossier.witness.probe
+    assert replay["probe"] == details.witness.probe
     assert replay["original_error"] <= replay["rtol"] < replay["error"]
 
 
 def test_a_saved_witness_replays_with_no_matrix(census_on, tmp_path):
     census = census_on("cpu")
-    dossier = mutant(dossiers(census), "torch.empty_like")
-    shown = kernelmut("show", dossier.id, "--matrix", census)
-    assert shown.result()["witness"]["probe"] == dossier.witness.probe
+    details = mutant(all_details(census), "torch.empty_like")
+    shown = kernelmut("show", details.id, "--matrix", census)
+    assert shown.result()["witness"]["probe"] == details.witness.probe
     (tmp_path / "witness.json").write_text(shown.stdout)
     replay = api.replay(tmp_path / "witness.json", device="cpu")
     assert replay.reproduced
-    assert replay.memory == dossier.witness.memory != "zeros"
+    assert replay.memory == details.witness.memory != "zeros"
 
 
 def test_doctor_names_the_device_that_runs_would_use(census_on):

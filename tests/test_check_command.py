@@ -69,14 +69,14 @@ def test_reading_a_saved_failure_runs_no_code(tmp_path):
     from kernelmut.runtime.messages import Device
     from kernelmut.spec.probes.pool import scale_probe
     from kernelmut.workflows.check import lookup, saved_failure
-    from kernelmut.workflows.check.messages import Matter, Step
+    from kernelmut.workflows.check.messages import CheckRequest, CheckStep
     from kernelmut.workflows.check.results import Failure, Layer
 
     (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
     candidate = lookup.candidate_named(f"{tmp_path}/trap.py:solve")
     reference = lookup.reference_named("softmax", candidate, None)
-    matter = Matter(candidate, reference, lookup.key_of(reference), {}, (), False, 5.0)
-    step = Step(Layer.PROBES, scale_probe(reference))
+    matter = CheckRequest(candidate, reference, lookup.key_of(reference), {}, (), False, 5.0)
+    step = CheckStep(Layer.PROBES, scale_probe(reference))
     path = saved_failure.save(
         tmp_path, matter, step, Failure(Layer.PROBES, "wrong"), Device("cpu", 90, 0, "", "")
     )
@@ -94,10 +94,10 @@ def test_a_closed_checker_says_so():
 def test_the_probes_expose_held_out_faults_that_played_no_part_in_choosing_them():
     from kernelmut.api.arguments import open_matrix
     from kernelmut.matrix.witness import Exposure, exposures, findings
-    from kernelmut.spec.probes.directed import Site, aimed_probes
+    from kernelmut.spec.probes.directed import EditSite, aimed_probes
     from kernelmut.spec.probes.pool import probe_pool
-    from kernelmut.workflows.check.messages import Opened
-    from kernelmut.workflows.check.plan import Plan
+    from kernelmut.workflows.check.messages import OpenedCheck
+    from kernelmut.workflows.check.plan import CheckPlan
 
     matrix = open_matrix(None)
     problems = matrix.problems([f"L1/{number}" for number in range(5, 101, 5)])
@@ -105,9 +105,9 @@ def test_the_probes_expose_held_out_faults_that_played_no_part_in_choosing_them(
     caught = []
     for problem in problems:
         target = problem.target
-        plan = Plan(Opened(target, None, 0, (), (), None, ()), (), is_model_candidate=False)
+        plan = CheckPlan(OpenedCheck(target, None, 0, (), (), None, ()), (), is_model_candidate=False)
         recipes = {probe.recipe for probe in plan.small_probes()}
-        general = [*probe_pool(target), *aimed_probes(target, Site(precision=True))]
+        general = [*probe_pool(target), *aimed_probes(target, EditSite(precision=True))]
         assert recipes <= {each.probe.recipe for each in general}
         tried = [at for at, row in enumerate(problem.probes) if row.recipe in recipes]
         exposed = (exposures(problem, probes=tried)[:, :, 0, 0] == Exposure.VALUES).any(axis=1)
@@ -121,7 +121,7 @@ def test_the_probes_expose_held_out_faults_that_played_no_part_in_choosing_them(
 COMPILING = """
 import json, torch, triton, triton.language as tl
 from kernelmut.workflows.check.worker import hooks, precision, launch_log
-from kernelmut.worker.triton_backend.ahead_of_time import AbsentGpu
+from kernelmut.worker.triton_backend.ahead_of_time import CompileOnlyDriver
 from kernelmut.worker.launcher_calls import tuners_picking
 
 @triton.jit
@@ -144,7 +144,7 @@ triton.runtime.driver.set_active(AbsentGpu(90))
 hooks.install_hooks(on_gpu=True)
 
 def compiled(n, way, specialised=False):
-    with launch_log.Watch(specialised=specialised).watching(60, on_gpu=True):
+    with launch_log.LaunchLog(specialised=specialised).watching(60, on_gpu=True):
         return kernel.warmup(torch.empty(256), n, way, grid=(1,))
 
 ways = ("default", "ieee", "bfloat16", "round trip")
@@ -156,7 +156,7 @@ tuned = triton.autotune([triton.Config({"WAY": way}, num_warps=n) for way, n in
                          [("ieee", 4), ("other", 1), (None, 8), ("other", 2)]], key=[])(kernel)
 binaries = kernel.caches_for_any_size[triton.runtime.driver.active.get_current_device()][0]
 before = set(binaries)
-with tuners_picking(0, cold=False), launch_log.Watch(specialised=False, configs_ahead=4).watching(60, on_gpu=True):
+with tuners_picking(0, cold=False), launch_log.LaunchLog(specialised=False, configs_ahead=4).watching(60, on_gpu=True):
     tuned.run(torch.empty(256), 256, grid=(1,), warmup=True)
 ahead = sorted(each.metadata.num_warps for key, each in binaries.items() if key not in before)
 print(json.dumps([kinds, shared, ahead]))

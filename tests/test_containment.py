@@ -12,7 +12,15 @@ from kernelmut.errors import BaselineError
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.runtime import readings
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import BuildTask, Duty, OracleTask, Program, Refusal, Scope, Tier
+from kernelmut.runtime.messages import (
+    BuildJob,
+    BuildScope,
+    MemoryTier,
+    OracleJob,
+    ProbeRefusal,
+    Program,
+    WorkerConfig,
+)
 from kernelmut.runtime.workers import cause_of
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.targets.target import targets_in
@@ -52,10 +60,8 @@ class Lab:
         return self.program("\n    return y", STALL.format(str(script)))
 
     def run(self, *programs, memory=Memory.ZEROS, subject=None):
-        tier = Tier.LARGE if self.as_full_size else Tier.SMALL
-        task = OracleTask(
-            subject or self.subject, PROBE, self.as_full_size, memory, programs, None, tier=tier
-        )
+        tier = MemoryTier.LARGE if self.as_full_size else MemoryTier.SMALL
+        task = OracleJob(subject or self.subject, PROBE, self.as_full_size, memory, programs, None, tier=tier)
         gate, *results = self.executor.run(task)
         assert gate.invalid is None
         assert [result.program for result in results] == [program.key for program in programs]
@@ -72,10 +78,10 @@ class Lab:
         return result
 
     def build(self, program):
-        scopes = [Scope(0, [PROBE], specialised=False)]
+        scopes = [BuildScope(0, [PROBE], specialised=False)]
         device = self.executor.device
         [built] = self.executor.build(
-            BuildTask(self.subject, program, scopes, device.capability, False)
+            BuildJob(self.subject, program, scopes, device.capability, False)
         ).result()
         return built
 
@@ -226,15 +232,18 @@ def test_the_language_may_go_by_another_alias(lab):
 
 def test_only_a_failure_on_the_pool_spares_a_program_its_other_builds(lab):
     program = lab.program("BLOCK=BLOCK_SIZE)", "BLOCK=BLOCK_SIZE + (n == 37))")
-    scopes = [Scope(1, [PROBE], False), Scope(2, [dataclasses.replace(PROBE, sizes={"n": 38})], False)]
-    task = BuildTask(lab.subject, program, scopes, lab.executor.device.capability, False)
+    scopes = [
+        BuildScope(1, [PROBE], False),
+        BuildScope(2, [dataclasses.replace(PROBE, sizes={"n": 38})], False),
+    ]
+    task = BuildJob(lab.subject, program, scopes, lab.executor.device.capability, False)
     for pool, failed in ((0, [True, False]), (1, [True, True])):
         builds = lab.executor.build(dataclasses.replace(task, pool=pool)).result()
         assert [bool(build.error) for build in builds] == failed
 
 
 def test_each_problem_imports_its_own_neighbours_in_a_worker_that_has_served_another(lab, tmp_path):
-    for factor in range(1, lab.executor.crews[Tier.SMALL].size + 2):
+    for factor in range(1, lab.executor.pools[MemoryTier.SMALL].size + 2):
         (folder := tmp_path / str(factor)).mkdir()
         (folder / "settings.py").write_text(f"FACTOR = {factor}")
         own = lab.program("    return y", f"    import settings\n    return y * (settings.FACTOR / {factor})")
@@ -245,11 +254,11 @@ def test_each_problem_imports_its_own_neighbours_in_a_worker_that_has_served_ano
 def test_a_worker_that_finds_the_device_full_does_not_blame_the_code(monkeypatch):
     monkeypatch.setattr(service, "Runner", lambda *_: torch.empty(2**60, dtype=torch.int8))
     original = Program(0, TARGET.path)
-    task = OracleTask(subject_of(TARGET, original), PROBE, False, Memory.ZEROS, [original], None)
-    connection = mock.Mock(**{"recv.side_effect": [Duty("cuda"), task, EOFError]})
+    task = OracleJob(subject_of(TARGET, original), PROBE, False, Memory.ZEROS, [original], None)
+    connection = mock.Mock(**{"recv.side_effect": [WorkerConfig("cuda"), task, EOFError]})
     service.serve(connection)
     refusal, end = (call.args[0] for call in connection.send.call_args_list)
-    assert (type(refusal), refusal.out_of_memory, end) == (Refusal, True, None)
+    assert (type(refusal), refusal.out_of_memory, end) == (ProbeRefusal, True, None)
 
 
 def test_a_failed_worker_is_described_by_its_error_and_not_by_the_advice_after_it():

@@ -6,7 +6,7 @@ from matrices import Sketch, contents, pool_of, store, typical
 
 from kernelmut import api
 from kernelmut.analysis.cover import ilp
-from kernelmut.analysis.cover.instance import Instance, greedy_to_reach, greedy_within_budget
+from kernelmut.analysis.cover.instance import CoverInstance, greedy_to_reach, greedy_within_budget
 from kernelmut.analysis.scoring.holdout import is_held_out
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import MutantRow
@@ -17,11 +17,11 @@ GREEDY_TRAP = ["WW.", "WW.", "W.W", "W.W", ".W.", "..W"]
 
 def instance(rows, costs):
     kills = np.array([[letter == "W" for letter in row] for row in rows], dtype=bool)
-    return Instance(kills.reshape(len(rows), len(costs)), np.array(costs))
+    return CoverInstance(kills.reshape(len(rows), len(costs)), np.array(costs))
 
 
 def random_instance(rng, faults, probes):
-    return Instance(rng.random((faults, probes)) < 0.25, rng.choice(1000, probes, replace=False) + 1)
+    return CoverInstance(rng.random((faults, probes)) < 0.25, rng.choice(1000, probes, replace=False) + 1)
 
 
 def subsets(problem, most):
@@ -76,7 +76,7 @@ def test_a_target_gets_the_fewest_probes_at_the_least_cost(seed):
         return sum(map(len, choice)), sum(p.costs[at].sum() for p, at in zip(problems, choice, strict=True))
 
     every = itertools.product(*(subsets(problem, 5) for problem in problems))
-    enough = [list(choice) for choice in every if sum(map(Instance.covered, problems, choice)) >= wanted]
+    enough = [list(choice) for choice in every if sum(map(CoverInstance.covered, problems, choice)) >= wanted]
     choice, optimal = ilp.fewest_to_reach(problems, wanted)
     assert optimal
     assert [sorted(probes) for probes in choice] in enough

@@ -8,7 +8,7 @@ from matrices import LOOSE, OFFICIAL, Sketch, store, typical
 from test_cli import kernelmut  # noqa: F401
 
 from kernelmut import api
-from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.rows import ProgramKind
 
 AUDIT, REPORT = f"audit -p {OFFICIAL}", f"report -p {OFFICIAL} --out r.md"
 each_command = pytest.mark.parametrize("command", [AUDIT, REPORT], ids=["audit", "report"])
@@ -76,7 +76,7 @@ def test_a_check_that_starts_to_reject_an_original_fails(gate, command):
 
 
 def test_and_so_does_one_that_starts_to_reject_a_rewrite(gate):
-    before, after = (with_one_more(official=each, kind=Kind.HARMLESS) for each in (".....", "r...."))
+    before, after = (with_one_more(official=each, kind=ProgramKind.HARMLESS) for each in (".....", "r...."))
     assert gate(AUDIT, [before], [after]).code == 1
 
 

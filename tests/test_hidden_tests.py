@@ -17,9 +17,18 @@ from benchmarks.hidden_tests.__main__ import main as benchmark
 from kernelmut import api
 from kernelmut.analysis.scoring.holdout import is_held_out
 from kernelmut.errors import IncompleteError, InputError
-from kernelmut.matrix.rows import FORWARD, Kind, MarginRow, Memory, Origin, Outcome, ProbeRow, ProblemRow
+from kernelmut.matrix.rows import (
+    FORWARD,
+    MarginRow,
+    Memory,
+    Origin,
+    Outcome,
+    ProbeRow,
+    ProblemRow,
+    ProgramKind,
+)
 from kernelmut.matrix.tables import Matrix
-from kernelmut.output.tests.hidden_choice import Tally
+from kernelmut.output.tests.hidden_choice import HiddenTestCounts
 from kernelmut.spec.probes.shapes import resized_sizes
 from kernelmut.spec.protocols.protocol_file import CANDIDATES, built_in, built_in_protocols
 from kernelmut.spec.targets.target import resolve
@@ -53,8 +62,8 @@ class Measured(Sketch):
         ]
         self._measure(self.original, original, no_tf32)
 
-    def program(self, edit, letters, no_tf32=None, kind=Kind.FAULT):
-        cells = "WWWWW" if kind == Kind.FAULT else None
+    def program(self, edit, letters, no_tf32=None, kind=ProgramKind.FAULT):
+        cells = "WWWWW" if kind == ProgramKind.FAULT else None
         row = self.add(edit, cells, official="-" * len(self.cases), kind=kind)
         self._measure(row, letters, no_tf32)
         return row
@@ -139,7 +148,9 @@ def test_the_best_pair_is_chosen_and_resized_tests_take_what_it_leaves(export):
     result = export(sketch)
     tests = result.problems["L1/19"]
     assert (tests.same_size, tests.resized) == (["normal*0.2", "normal-200"], ["normal-200"])
-    assert result.faults == Tally(scored=10, standard=1, with_same_size=7, with_resized=8, not_run=1)
+    assert result.faults == HiddenTestCounts(
+        scored=10, standard=1, with_same_size=7, with_resized=8, not_run=1
+    )
     assert (result.detection, result.greedy_detection, result.optimal) == (0.7, 0.6, True)
 
 
@@ -159,7 +170,7 @@ def test_held_out_faults_have_no_say_in_the_tests_that_score_them(export):
 )
 def test_an_input_is_not_exported_unless_every_correct_program_passes_it_with_room(export, rewrite, no_tf32):
     sketch = Measured()
-    sketch.program("rewrite", f"..... {rewrite}... ....", f"..... {no_tf32}... ....", Kind.HARMLESS)
+    sketch.program("rewrite", f"..... {rewrite}... ....", f"..... {no_tf32}... ....", ProgramKind.HARMLESS)
     sketch.program("fault", "..... R... ....")
     result = export(sketch)
     assert (result.problems["L1/19"].same_size, result.detection) == (["normal*0.2"], 0)
@@ -196,7 +207,7 @@ def test_tf32_goes_off_only_where_it_rejects_the_original_and_every_measured_pro
     rescued.program("fault", "R.... RRRR RRRR", "..... ..R. ....")
     hopeless, unsafe = Measured("L1/20", "R.... .... ...."), Measured("L1/21", "..... RRRR nnnn")
     result = export(rescued, hopeless, unsafe)
-    assert result.faults == Tally(1, 0, 1, 1)
+    assert result.faults == HiddenTestCounts(1, 0, 1, 1)
     assert (result.problems["L1/50"].reference_tf32, result.problems["L1/21"].reference_tf32) == (
         "off",
         "cudnn",

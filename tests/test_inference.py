@@ -11,13 +11,13 @@ from kernelmut import api
 from kernelmut.analysis.scoring.suspected_bugs import found_by_trials
 from kernelmut.errors import BaselineError, InputError
 from kernelmut.runtime.executor import Executor
-from kernelmut.spec.probes.directed import Site, aimed_probes
+from kernelmut.spec.probes.directed import EditSite, aimed_probes
 from kernelmut.spec.probes.pool import probe_pool
 from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.spec.targets.target import targets_of
 from kernelmut.substrate import Dim, Tensor
-from kernelmut.workflows.census.mutants import Selection, every_edit
-from kernelmut.workflows.census.run import Request, extend_matrix
+from kernelmut.workflows.census.mutants import MutantSelection, every_edit
+from kernelmut.workflows.census.run import CensusRequest, extend_matrix
 from kernelmut.workflows.infer.run import infer
 from kernelmut.workflows.infer.schema_file import schema_text
 
@@ -47,7 +47,10 @@ def shapes(target):
 
 
 def probed_sizes(target, dim):
-    probes = [*(probe for _, probe in probe_pool(target)), *(a.probe for a in aimed_probes(target, Site()))]
+    probes = [
+        *(probe for _, probe in probe_pool(target)),
+        *(a.probe for a in aimed_probes(target, EditSite())),
+    ]
     return {probe.sizes[dim] for probe in probes}
 
 
@@ -179,7 +182,7 @@ def test_a_failing_probe_is_a_bug_only_as_far_as_no_guess_is_to_blame(inferred, 
     def failures(matrix, **changes):
         plain = dataclasses.replace(substrate, supports=(), dims={"n": Dim(tile=16)}, **changes)
         (project / "schema.py").write_text(schema_text(plain, "", []))
-        request = Request([str(project / "schema.py")], selection=Selection(faults=False))
+        request = CensusRequest([str(project / "schema.py")], selection=MutantSelection(faults=False))
         return extend_matrix(executor, request, matrix, lambda *_: None).baseline_failures
 
     assert not failures(tmp_path / "guessed")

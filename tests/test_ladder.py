@@ -24,12 +24,12 @@ from kernelmut.runtime.executor import Executor
 from kernelmut.spec.probes.recipe import DISTRIBUTIONS, NON_FINITE_DISTRIBUTIONS, Probe, Values
 from kernelmut.spec.targets.target import bundled_targets, resolve
 from kernelmut.support.files import sole_writer_of
-from kernelmut.workflows.census.mutants import Selection, make_mutants
+from kernelmut.workflows.census.mutants import MutantSelection, make_mutants
 from kernelmut.workflows.census.plan import require_legal
 from kernelmut.workflows.ladder import recipes
-from kernelmut.workflows.ladder.answers import Answers, Sheet
+from kernelmut.workflows.ladder.answers import Answers, ProblemAnswers
 from kernelmut.workflows.ladder.prompts import prompts_for
-from kernelmut.workflows.ladder.recipes import Unusable, answered_probes, random_probes
+from kernelmut.workflows.ladder.recipes import UnusableRecipe, answered_probes, random_probes
 
 ROOT = Path(__file__).parents[1]
 FIXTURE = ROOT / "tests" / "fixtures" / "scaled_relu.py"
@@ -262,7 +262,7 @@ def test_small_inputs_with_a_large_output_are_too_large():
 def test_every_answer_gives_the_same_number_of_inputs(text, sizes):
     found = answered_probes(TARGET, text, 2, seed=0)
     assert [each.sizes["n"] if isinstance(each, Probe) else None for each in found] == sizes
-    assert all(each.fate == "malformed" for each in found if isinstance(each, Unusable))
+    assert all(each.fate == "malformed" for each in found if isinstance(each, UnusableRecipe))
 
 
 ANY_JSON = st.recursive(
@@ -312,7 +312,7 @@ def test_every_rung_keeps_to_the_sizes_that_a_schema_allows(tmp_path, rule, told
     for probe in random_probes(target, 20, seed=1):
         require_legal(target, probe)
     [found] = answered_probes(target, answer(recipe(35)), 1, seed=0)
-    assert isinstance(found, Unusable)
+    assert isinstance(found, UnusableRecipe)
 
 
 @pytest.mark.parametrize(
@@ -586,7 +586,7 @@ def test_a_damaged_file_of_answers(tmp_path, change, message):
 @pytest.fixture
 def quick_runs(device, monkeypatch):
     """Every stage of every run shares one executor, and only two rules' mutants are compiled."""
-    few = Selection(rules=["drop-abs", "half-load"])
+    few = MutantSelection(rules=["drop-abs", "half-load"])
     monkeypatch.setattr(
         "kernelmut.workflows.census.run.make_mutants", lambda targets, _: make_mutants(targets, few)
     )
@@ -601,7 +601,7 @@ def test_a_run_keeps_its_results_when_the_original_fails_on_a_recipe(server, ker
         return {"sizes": {"n": n}, "values": {"x": {"distribution": distribution, "scale": scale}}}
 
     Path("k.py").write_text(FLAWED_KERNEL)
-    Answers(None, 3, 0, {"demo/1": Sheet(shown=[], rungs={})}).save(Path("a.json"))
+    Answers(None, 3, 0, {"demo/1": ProblemAnswers(shown=[], rungs={})}).save(Path("a.json"))
     server.replies = [
         completion(answer(x(5, "uniform"), x(20), x(5, scale=1e9))),
         completion(answer(x(21), x(5, "uniform", scale=-1), x(10**6))),

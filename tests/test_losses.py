@@ -16,7 +16,7 @@ from kernelmut.errors import BaselineError, IncompleteError
 from kernelmut.matrix.rows import CellRow, MarginRow, Memory, Outcome
 from kernelmut.matrix.store import read_table
 from kernelmut.runtime.executor import DoesNotFit, Executor
-from kernelmut.runtime.messages import BuildTask, OracleTask, Program, Scope
+from kernelmut.runtime.messages import BuildJob, BuildScope, OracleJob, Program
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.protocols.protocol_file import built_in_protocols
 from kernelmut.spec.targets.model_files import ModelFile
@@ -24,11 +24,11 @@ from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.spec.targets.target import targets_in
 from kernelmut.worker.programs.loading import lacks_memory, needs_a_gpu
 from kernelmut.workflows.census.models import lower
-from kernelmut.workflows.census.mutants import Selection
+from kernelmut.workflows.census.mutants import MutantSelection
 from kernelmut.workflows.census.plan import subject_of
-from kernelmut.workflows.census.run import Request, extend_matrix
+from kernelmut.workflows.census.run import CensusRequest, extend_matrix
 from kernelmut.workflows.infer.run import infer
-from kernelmut.workflows.referee.run import Docket
+from kernelmut.workflows.referee.run import RefereeQueue
 
 FIXTURES = (Path(__file__).parent / "fixtures").resolve()
 [TARGET] = targets_in(FIXTURES / "scaled_relu.py")
@@ -75,7 +75,7 @@ def program(folder, statement="pass"):
 
 
 def outcomes(executor, original, *programs):
-    task = OracleTask(subject_of(TARGET, original), PROBE, False, Memory.ZEROS, programs, None)
+    task = OracleJob(subject_of(TARGET, original), PROBE, False, Memory.ZEROS, programs, None)
     return (answer.outcome for answer in executor.run(task) if hasattr(answer, "outcome"))
 
 
@@ -126,8 +126,8 @@ def test_the_original_is_blamed_only_for_its_own_repeated_crash(executor, mishap
 @pytest.mark.parametrize(("calls", "is_unviable"), [("kk-", False), ("kkk", False), ("ss", True)])
 def test_a_killed_compiler_makes_no_program_unviable(executor, mishap, tmp_path, calls, is_unviable):
     built = program(tmp_path, mishap(calls))
-    scopes, capability = [Scope(0, [PROBE], False)], executor.device.capability
-    [build] = executor.build(BuildTask(subject_of(TARGET, built), built, scopes, capability, False)).result()
+    scopes, capability = [BuildScope(0, [PROBE], False)], executor.device.capability
+    [build] = executor.build(BuildJob(subject_of(TARGET, built), built, scopes, capability, False)).result()
     assert bool(build.error) == is_unviable
     assert not mishap.left()
 
@@ -137,8 +137,8 @@ def test_a_kill_during_a_protocols_case_is_stored_nowhere(unbatched, mishap, tmp
     # Only the protocol's cases are so large. The first call sizes the arena, and a mutant is the third.
     large = f"x.device.type != 'meta' and n == {TARGET.problem.official['current'].sizes['n']}"
     (tmp_path / "kernel.py").write_text(launcher_with(f"{large} and {mishap('--k')}"))
-    selection = Selection(rules=["drop-clamp"], sample=1)
-    request = Request([str(tmp_path / "kernel.py")], [official], selection)
+    selection = MutantSelection(rules=["drop-clamp"], sample=1)
+    request = CensusRequest([str(tmp_path / "kernel.py")], [official], selection)
     report = extend_matrix(unbatched, request, tmp_path / "matrix", lambda *_: None)
     assert not report.baseline_failures and not mishap.left()
     for record in (CellRow, MarginRow):
@@ -166,9 +166,9 @@ def test_a_kill_does_not_narrow_an_inferred_schema(executor, mishap, tmp_path):
 @pytest.mark.parametrize(("calls", "error"), [("ks", None), ("ss", "it ended its worker")])
 def test_the_referee_blames_a_problem_only_for_its_own_crash(executor, mishap, tmp_path, calls, error):
     (tmp_path / "model.py").write_text(MODEL.format(mishap(calls)))
-    docket = Docket([ModelFile.at(tmp_path / "model.py")], None)
-    docket.complete(executor, math.inf, lambda *_: None)
-    [ruling] = docket.rulings
+    queue = RefereeQueue([ModelFile.at(tmp_path / "model.py")], None)
+    queue.complete(executor, math.inf, lambda *_: None)
+    [ruling] = queue.rulings
     assert (ruling.error and ruling.error.partition(":")[0], ruling.refereeable) == (
         error,
         None if error else True,
@@ -178,10 +178,10 @@ def test_the_referee_blames_a_problem_only_for_its_own_crash(executor, mishap, t
 def test_the_referee_leaves_a_killed_problem_undone_and_goes_on(executor, mishap, tmp_path):
     for name, statement in (("killed", mishap("kkk")), ("sound", "")):
         (tmp_path / f"{name}.py").write_text(MODEL.format(statement))
-    docket = Docket([ModelFile.at(tmp_path / f"{name}.py") for name in ("killed", "sound")], None)
-    docket.complete(executor, math.inf, lambda *_: None)
-    assert [ruling.problem for ruling in docket.rulings] == ["sound"]
-    assert "killed from outside" in docket.stopped
+    queue = RefereeQueue([ModelFile.at(tmp_path / f"{name}.py") for name in ("killed", "sound")], None)
+    queue.complete(executor, math.inf, lambda *_: None)
+    assert [ruling.problem for ruling in queue.rulings] == ["sound"]
+    assert "killed from outside" in queue.stopped
 
 
 def test_a_model_is_lowered_in_spite_of_a_kill(executor, mishap, tmp_path):

@@ -9,9 +9,9 @@ from kernelmut.matrix.rows import Memory
 from kernelmut.runtime import readings
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.protocols.comparison import Comparison
-from kernelmut.worker.guarded_executor import Bench
+from kernelmut.worker.guarded_executor import GuardedExecutor
 from kernelmut.worker.oracle import device_kernels, measures
-from kernelmut.worker.oracle.measures import Expected
+from kernelmut.worker.oracle.measures import ExpectedOutput
 
 ALLOWED = Allowance(rtol=1e-4, atol=0.0)
 CHECKS = [Comparison(1e-4, 1e-4, "candidate"), Comparison(1e-2, 1e-2, "candidate")]
@@ -24,7 +24,7 @@ def implementation(device):
 
 def against_exact(device, candidate, exact):
     out = torch.zeros(readings.ORACLE_READINGS, dtype=torch.float64, device=device)
-    expected = Expected.of(exact.double().to(device), exact.to(device, candidate.dtype))
+    expected = ExpectedOutput.of(exact.double().to(device), exact.to(device, candidate.dtype))
     implementation(device).against_exact(out, candidate.to(device), expected, ALLOWED)
     return out.tolist()
 
@@ -193,7 +193,7 @@ def test_a_run_stands_and_its_worker_goes_if_there_is_no_room_to_mend_the_inputs
             raise torch.OutOfMemoryError
         drawn.append(inputs[0].fill_(1))
 
-    drawn, bench = [], Bench(torch.device("cpu"))
+    drawn, bench = [], GuardedExecutor(torch.device("cpu"))
     bench.load([torch.empty(8, device="meta")], draw_once, {}, 2**22, Memory.ZEROS, small=False)
     runs = [bench.run([(launcher, None)], 10)[0] for launcher in (torch.neg, torch.Tensor.neg_)]
     assert [(run.outcome, run.stray_write, run.worker_lost) for run in runs] == [

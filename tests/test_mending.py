@@ -9,7 +9,7 @@ import shutil
 from unittest import mock
 
 import pytest
-from fixtures.runs import FIXTURES, dossiers, kernelmut, stored
+from fixtures.runs import FIXTURES, all_details, kernelmut, stored
 from matrices import OFFICIAL, Sketch, contents, store, typical
 
 from kernelmut import api
@@ -38,7 +38,7 @@ TWO_RUNS = FIXTURES / "format-4/matrix"
 
 @pytest.fixture(scope="module")
 def as_measured():
-    return dossiers(TWO_RUNS)
+    return all_details(TWO_RUNS)
 
 
 @pytest.mark.parametrize("table", TABLE_NAMES)
@@ -49,13 +49,13 @@ def test_a_truncated_file_is_named_and_mending_keeps_the_rest(tmp_path, table, a
     with pytest.raises(InputError, match=f"{re.escape(str(path))} cannot be read.*kernelmut mend"):
         audit(folder)
 
-    mending = api.mend(folder)
-    assert mending.unreadable == [str(path)]
-    assert mending.unlisted == ["L1/19"] * (table in ("mutants", "probes"))
+    repair = api.mend(folder)
+    assert repair.unreadable == [str(path)]
+    assert repair.unlisted == ["L1/19"] * (table in ("mutants", "probes"))
     assert audit(folder, problems="L2/900") == audit(TWO_RUNS, problems="L2/900")
     assert before <= set(contents(folder).values())
     # What was lost is unknown, and never another verdict.
-    for name, now in dossiers(folder).items():
+    for name, now in all_details(folder).items():
         assert now.verdict in (as_measured[name].verdict, "not-run")
         assert now.protocols[0].verdict in (as_measured[name].protocols[0].verdict, "not-run")
 
@@ -148,7 +148,7 @@ def test_a_run_mends_a_truncated_file_and_gives_the_same_results(
     assert (report.stopped, report.baseline_failures) == (None, {})
     assert report.cells == 0 or table in ("probes", "gates", "cells", "margins")
     assert audit(folder) == audit(measured)
-    assert dossiers(folder) == dossiers(measured)
+    assert all_details(folder) == all_details(measured)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -163,7 +163,7 @@ def test_a_run_cut_short_at_a_random_moment_resumes_to_the_same_results(
         run(folder)
     assert kept <= set(stored(folder)) == set(stored(measured))
     assert audit(folder) == audit(measured)
-    assert dossiers(folder) == dossiers(measured)
+    assert all_details(folder) == all_details(measured)
 
 
 def test_a_compile_cache_that_cannot_be_written_is_no_verdict_on_any_program(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from fixtures.runs import FIXTURES, OFFICIAL, dossiers, kernelmut
+from fixtures.runs import FIXTURES, OFFICIAL, all_details, kernelmut
 
 from kernelmut import api
 from kernelmut.cli.endings import require_finished
@@ -14,8 +14,8 @@ from kernelmut.matrix.tables import Matrix
 from kernelmut.runtime.executor import Executor
 from kernelmut.spec.targets.lookup import without_models
 from kernelmut.spec.targets.target import bundled_substrate
-from kernelmut.workflows.census.mutants import Selection
-from kernelmut.workflows.census.run import Request, extend_matrix
+from kernelmut.workflows.census.mutants import MutantSelection
+from kernelmut.workflows.census.run import CensusRequest, extend_matrix
 
 NETWORK = (FIXTURES / "small_network.py").read_text()
 RULES = ("drop-clamp", "drop-store-mask")
@@ -55,11 +55,11 @@ def audited(checkout, device, tmp_path_factory):
 
 
 def verdicts(matrix):
-    return {name: each.verdict for name, each in dossiers(matrix).items()}
+    return {name: each.verdict for name, each in all_details(matrix).items()}
 
 
 def dropped_clamps(matrix):
-    return {each.call.site: each for each in dossiers(matrix).values() if each.rule == "drop-clamp"}
+    return {each.call.site: each for each in all_details(matrix).values() if each.rule == "drop-clamp"}
 
 
 def test_a_model_with_an_operator_that_we_lack_is_audited_by_one_command(audited):
@@ -96,7 +96,7 @@ def test_one_edit_at_two_calls_is_two_mutants(audited):
 
 
 def test_a_stray_store_inside_a_model_is_seen_by_the_guards(audited):
-    unmasked = [each for each in dossiers(audited[1]).values() if each.rule == "drop-store-mask"]
+    unmasked = [each for each in all_details(audited[1]).values() if each.rule == "drop-store-mask"]
     assert {each.witness.exposure for each in unmasked if each.call.site.startswith("relu")} == {"guard"}
 
 
@@ -116,8 +116,8 @@ def test_a_witness_replays_from_any_checkout(audited, checkout, device, tmp_path
 
 
 def test_no_verdict_depends_on_the_order_or_on_batches(audited, checkout, device, tmp_path):
-    selection = Selection(rules=RULES)
-    request = Request(["L2/1"], selection=selection, device=device, reverse=True, kernelbench=checkout)
+    selection = MutantSelection(rules=RULES)
+    request = CensusRequest(["L2/1"], selection=selection, device=device, reverse=True, kernelbench=checkout)
     with Executor(device) as executor:
         executor.connect()
         executor.batches = not executor.batches
@@ -129,7 +129,7 @@ def test_no_verdict_depends_on_the_order_or_on_batches(audited, checkout, device
     # Unmasked, these kernels' programs store over each other's rows, and the GPU decides which lands last.
     racing = {
         name
-        for name, each in dossiers(tmp_path).items()
+        for name, each in all_details(tmp_path).items()
         if device == "cuda" and each.rule == "drop-store-mask" and not each.call.site.startswith("relu")
     }
     differing = [

@@ -10,12 +10,12 @@ from independent.orders import sequential_scan, sequential_sum
 
 from kernelmut.runtime import readings
 from kernelmut.spec.allowance import Conditioning
-from kernelmut.spec.probes.directed import Site, aimed_probes
+from kernelmut.spec.probes.directed import EditSite, aimed_probes
 from kernelmut.spec.probes.pool import in_direction, probe_pool, scale_probe
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.probes.variants import variant_probes
 from kernelmut.spec.targets.target import bundled_targets, resolve
-from kernelmut.worker.guarded_executor import Bench
+from kernelmut.worker.guarded_executor import GuardedExecutor
 from kernelmut.worker.inputs import draw_inputs, keyword_options
 from kernelmut.worker.launcher_calls import as_probed
 from kernelmut.worker.oracle import exact
@@ -35,7 +35,7 @@ class Case:
         self.options = keyword_options(target.substrate, probe)
         self.reference = Reference.on(function, target.substrate, probe, self.inputs)
         self.target, self.probe = target, probe
-        self.oracle = Oracle(Bench(torch.device(device)), self.reference)
+        self.oracle = Oracle(GuardedExecutor(torch.device(device)), self.reference)
         standard = in_direction(scale_probe(target), target.substrate, backward=probe.backward)
         scale = operator_scale(function, target.substrate, standard, torch.device(device))
         # The bundled kernel is left out of the noise, which makes the threshold its narrowest.
@@ -66,7 +66,7 @@ def test_independent_implementations_are_never_witnessed(name, device, offset, r
         return [each * 1.001 if each.is_floating_point() else each + 1 for each in right]
 
     alarms, valid, caught = [], 0, 0
-    aimed = [(str(aim.probe), aim.probe) for aim in aimed_probes(target, Site())]
+    aimed = [(str(aim.probe), aim.probe) for aim in aimed_probes(target, EditSite())]
     pool = [*probe_pool(target), *variant_probes(target), *aimed]
     if device == "cpu":
         # On two cores, every third of the smaller probes must do.

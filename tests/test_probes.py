@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kernelmut.errors import InputError
-from kernelmut.spec.probes.directed import Site, aimed_probes
+from kernelmut.spec.probes.directed import EditSite, aimed_probes
 from kernelmut.spec.probes.huge import huge_probe
 from kernelmut.spec.probes.pool import INITIAL, MINIATURE, probe_pool
 from kernelmut.spec.probes.recipe import Probe, Values
@@ -190,7 +190,7 @@ def test_every_probe_of_a_search_is_legal(target):
     start = probe_pool(target)[0].probe
     probes = [
         *(probe for _, probe in variant_probes(target)),
-        *(aim.probe for aim in aimed_probes(target, Site(30, race=True, precision=True))),
+        *(aim.probe for aim in aimed_probes(target, EditSite(30, race=True, precision=True))),
         *(step(start) for step in shrinking_steps(target)),
         huge_probe(target),
         huge_probe(target, backward=True),

@@ -14,7 +14,7 @@ from matrices import CELLS, MARGINS, OFFICIAL, Sketch, store
 
 from kernelmut import api
 from kernelmut.analysis.cover import ilp
-from kernelmut.analysis.cover.instance import Instance, greedy_to_reach, greedy_within_budget
+from kernelmut.analysis.cover.instance import CoverInstance, greedy_to_reach, greedy_within_budget
 from kernelmut.matrix.merge import merge_matrices
 from kernelmut.matrix.rows import round_up
 from kernelmut.matrix.tables import Matrix
@@ -153,7 +153,7 @@ def instances(draw):
     rows = draw(st.lists(st.lists(st.booleans(), min_size=count, max_size=count), max_size=8))
     costs = draw(st.permutations([1, 2, 30, 31, 1000][:count]))
     hedges = draw(st.lists(st.lists(st.integers(0, count - 1), min_size=1, unique=True), max_size=2))
-    return Instance(np.array(rows, bool).reshape(len(rows), count), np.array(costs), hedges)
+    return CoverInstance(np.array(rows, bool).reshape(len(rows), count), np.array(costs), hedges)
 
 
 def subsets(instance):
@@ -177,7 +177,7 @@ def test_for_a_target_the_programme_equals_brute_force(problems, spared):
     wanted = max(0, sum(each.coverable for each in problems) - spared)
 
     def is_enough(choice):
-        return sum(map(Instance.covered, problems, choice)) >= wanted
+        return sum(map(CoverInstance.covered, problems, choice)) >= wanted
 
     def price(choice):
         costs = [cost for each, at in zip(problems, choice, strict=True) for cost in each.costs[list(at)]]

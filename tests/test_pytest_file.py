@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelmut.output.tests.pytest_cases import Case, Drawn, Function, Sample, Stored
+from kernelmut.output.tests.pytest_cases import Drawn, GeneratedTest, ImportedFunction, Sample, StoredOutput
 from kernelmut.output.tests.pytest_file import file_text, write_tests
 from kernelmut.output.tests.pytest_probes import drawn_tensors
 from kernelmut.runtime import readings
@@ -36,7 +36,7 @@ WEIGHTS = {name: Tensor(("n",), initialiser=name, fan_in=("m",)) for name in ("o
 TARGET = Target(
     Problem("p"), Substrate("s", "f", "g", {"m": Dim(), "n": Dim()}, DATA | WEIGHTS), Path("s.py"), ""
 )
-RECORDER = Function("builtins", "print")
+RECORDER = ImportedFunction("builtins", "print")
 
 
 def probes():
@@ -66,7 +66,9 @@ def environment(monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "where"), [(torch.float32, "cpu"), (torch.float64, "meta")])
 def test_it_draws_the_probes_own_numbers_whatever_a_suites_defaults(dtype, where, tmp_path):
-    cases = [Case("draw", RECORDER, list(drawn_tensors(TARGET, probe).values()), ()) for probe in probes()]
+    cases = [
+        GeneratedTest("draw", RECORDER, list(drawn_tensors(TARGET, probe).values()), ()) for probe in probes()
+    ]
     write_tests(tmp_path / "test_draws.py", cases)
     calls = []
     torch.set_default_dtype(dtype)
@@ -91,7 +93,7 @@ def test_it_compares_as_the_oracle_does(shape):
         if step % 3 == 0:
             exact.view(-1)[0], got.view(-1)[0] = odd[step // 3 % 3], odd[step // 9 % 3]
         out = torch.zeros(readings.ORACLE_READINGS, dtype=torch.float64)
-        measures.against_exact(out, got, measures.Expected.of(exact, exact.float()), allowance)
+        measures.against_exact(out, got, measures.ExpectedOutput.of(exact, exact.float()), allowance)
         allowed = standalone.allowed_error(exact, got.dtype, *allowance)
         assert standalone.wrong_elements(got, exact, allowed).any() == bool(out[readings.WRONG])
         verdicts.add(bool(out[readings.WRONG]))
@@ -99,7 +101,7 @@ def test_it_compares_as_the_oracle_does(shape):
 
 
 def test_an_output_that_is_never_written_fails(tmp_path):
-    case = Case("zeros", RECORDER, [Drawn((4,), 0.0)], [Stored((4,), [Sample(3, 0.0, 1e-4)])])
+    case = GeneratedTest("zeros", RECORDER, [Drawn((4,), 0.0)], [StoredOutput((4,), [Sample(3, 0.0, 1e-4)])])
     write_tests(tmp_path / "test_zeros.py", [case])
     assert run_tests(tmp_path / "test_zeros.py", torch.zeros_like) == 1
     with pytest.raises(AssertionError, match="nan"):
@@ -108,7 +110,9 @@ def test_an_output_that_is_never_written_fails(tmp_path):
 
 def test_an_operator_may_write_to_an_argument_with_a_gradient(tmp_path):
     x = Drawn((5,), Values("normal"), requires_grad=True)
-    case = Case("relu", RECORDER, [x], Function("torch", "relu"), upstream=[Drawn((5,), 2.0)])
+    case = GeneratedTest(
+        "relu", RECORDER, [x], ImportedFunction("torch", "relu"), upstream=[Drawn((5,), 2.0)]
+    )
     write_tests(tmp_path / "test_relu.py", [dataclasses.replace(case, writes_to_a_leaf=True)])
     assert run_tests(tmp_path / "test_relu.py", torch.relu_) == 1
     with pytest.raises(AssertionError, match="elements are wrong"):
@@ -121,7 +125,9 @@ def test_an_operator_may_write_to_an_argument_with_a_gradient(tmp_path):
 )
 def test_names_and_strings_stay_data(text, tmp_path):
     tensor = Drawn((2,), 1.0, name=text)
-    case = Case(text, RECORDER, [tensor, text, (text,), [math.inf]], (), {text: {text: -1}}, notes=[text])
+    case = GeneratedTest(
+        text, RECORDER, [tensor, text, (text,), [math.inf]], (), {text: {text: -1}}, notes=[text]
+    )
     write_tests(tmp_path / "test_names.py", [case, case], [text])
     calls = []
     assert (
@@ -129,7 +135,7 @@ def test_names_and_strings_stay_data(text, tmp_path):
     )
     assert calls == [((text, (text,), [math.inf]), {text: {text: -1}})] * 2
 
-    named = file_text([dataclasses.replace(case, function=Function(text, text))], tmp_path)
+    named = file_text([dataclasses.replace(case, function=ImportedFunction(text, text))], tmp_path)
     [loading] = [each.value for each in ast.parse(named).body if ast.unparse(each).startswith("kernel = ")]
     assert [each.value for each in loading.args] == [text, text]
 
@@ -138,13 +144,26 @@ def test_it_is_clean_under_ruffs_defaults(tmp_path):
     drawn = list(drawn_tensors(TARGET, next(probes())).values())
     x = Drawn((3, 5), Values("harsh-regimes"), requires_grad=True, dtype="bfloat16")
     cases = [
-        Case(
-            "all", RECORDER, drawn, [Stored((1,), [Sample(0, 1e20, 1e-7)])], dtypes=["float32"], written=[0]
+        GeneratedTest(
+            "all",
+            RECORDER,
+            drawn,
+            [StoredOutput((1,), [Sample(0, 1e20, 1e-7)])],
+            dtypes=["float32"],
+            written=[0],
         ),
-        Case("back", RECORDER, [x], Function("a", "b", tmp_path), upstream=[x], config=1, asks_for_cuda=True),
+        GeneratedTest(
+            "back",
+            RECORDER,
+            [x],
+            ImportedFunction("a", "b", tmp_path),
+            upstream=[x],
+            config=1,
+            asks_for_cuda=True,
+        ),
     ]
     write_tests(tmp_path / "test_all.py", cases, ["word " * 50])
-    write_tests(tmp_path / "test_least.py", [Case("one", RECORDER, [Drawn((1,), 0.0)], ())])
+    write_tests(tmp_path / "test_least.py", [GeneratedTest("one", RECORDER, [Drawn((1,), 0.0)], ())])
     for words in (["check", "--select", "E,F,I,B,W"], ["format", "--diff"]):
         command = [sys.executable, "-m", "ruff", *words, "--isolated", "--no-cache", tmp_path]
         done = subprocess.run(command, capture_output=True, text=True)

@@ -14,9 +14,9 @@ import pytest
 from fixtures.runs import (
     FIXTURES,
     OFFICIAL,
+    all_details,
     assert_same_results,
     descendants,
-    dossiers,
     kernelmut,
     paused_midway,
     stored,
@@ -30,11 +30,11 @@ from kernelmut.matrix.tables import Matrix
 from kernelmut.runtime.cluster.connection import LOOPBACK, loopback_only, node_options
 from kernelmut.spec.targets.target import resolve
 from kernelmut.workflows.census.capacity import Capacity
-from kernelmut.workflows.census.cluster.actor import Setup
+from kernelmut.workflows.census.cluster.actor import ActorSetup
 from kernelmut.workflows.census.cluster.actors import common_setup, placements
 from kernelmut.workflows.census.cluster.shards import split
 from kernelmut.workflows.census.cluster.transfer import pack_sources
-from kernelmut.workflows.census.mutants import Selection, make_mutants
+from kernelmut.workflows.census.mutants import MutantSelection, make_mutants
 
 OPTIONS = ("--rule", "drop-clamp", "--rule", "drop-store", "--protocol", OFFICIAL, "--device", "cpu")
 
@@ -138,7 +138,7 @@ def test_two_nodes_give_the_result_of_a_plain_run(on_cluster, plain, substrate, 
     commands = [row.command for row in Matrix(tmp_path).runs]
     assert not any(str(substrate) in command for command in commands), "a node read the driver's file"
     # It is where `replay` looks.
-    assert {dossier.file for dossier in dossiers(tmp_path).values()} == {str(substrate)}
+    assert {details.file for details in all_details(tmp_path).values()} == {str(substrate)}
 
 
 def test_a_node_that_dies_loses_nothing_and_counts_nothing_twice(cluster, on_cluster, plain, tmp_path):
@@ -153,7 +153,7 @@ def test_the_time_limit_stops_the_nodes_and_keeps_the_plan(on_cluster, plain, tm
     run = kernelmut("audit", *on_cluster(nodes=1), "--time-limit", 0)
     assert run.result(code=4)["protocols"][0]["scored"] == 0
     assert "time limit" in run.stderr
-    assert dossiers(tmp_path).keys() == dossiers(plain).keys()
+    assert all_details(tmp_path).keys() == all_details(plain).keys()
 
 
 def test_a_rerun_runs_no_cell_and_a_broken_kernel_exits_with_3(on_cluster, plain, tmp_path_factory, tmp_path):
@@ -166,7 +166,7 @@ def test_a_rerun_runs_no_cell_and_a_broken_kernel_exits_with_3(on_cluster, plain
     *progress, complaint = run.stderr.splitlines()
     assert progress[-1] == "2 of 2 problems done"
     assert complaint.startswith("kernelmut: demo/9: the unmutated code does not compile")
-    assert dossiers(plain).items() <= dossiers(tmp_path).items()
+    assert all_details(plain).items() <= all_details(tmp_path).items()
 
 
 def test_when_the_last_node_dies_what_arrived_is_kept(cluster, on_cluster, tmp_path):
@@ -187,7 +187,9 @@ def test_a_local_ray_is_private_and_saves_on_ctrl_c(private_ray, substrate, plai
 
 
 @pytest.mark.parametrize("actors", [1, 3, 50])
-@pytest.mark.parametrize("selection", [Selection(), Selection(sample=9, seed=3), Selection(shard=(2, 3))])
+@pytest.mark.parametrize(
+    "selection", [MutantSelection(), MutantSelection(sample=9, seed=3), MutantSelection(shard=(2, 3))]
+)
 def test_shards_hold_each_selected_mutant_once(selection, actors):
     targets = resolve([str(FIXTURES / "two_stage.py")])
 
@@ -230,7 +232,7 @@ def test_each_gpu_gets_an_actor_or_else_each_node():
         placements(without_gpus, "cuda")
 
 
-H100 = Setup("one", Environment("H100", "2.13", "3.9", 1, 1), Capacity(8, 8), "digest")
+H100 = ActorSetup("one", Environment("H100", "2.13", "3.9", 1, 1), Capacity(8, 8), "digest")
 
 
 @pytest.mark.parametrize(

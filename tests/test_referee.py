@@ -237,9 +237,9 @@ def executor():
 
 
 def complete(executor, paths, out=None, deadline=math.inf):
-    docket = run.Docket([ModelFile.at(path) for path in paths], out)
-    docket.complete(executor, deadline, lambda *_: None)
-    return docket
+    queue = run.RefereeQueue([ModelFile.at(path) for path in paths], out)
+    queue.complete(executor, deadline, lambda *_: None)
+    return queue
 
 
 def test_a_bad_file_gets_one_line_and_the_run_goes_on(executor, tmp_path):
@@ -303,7 +303,7 @@ def test_so_is_a_change_to_a_file_or_a_variable_that_it_reads(executor, tmp_path
 
 def test_two_runs_with_one_file_keep_each_other_s_rulings(executor, tmp_path):
     out = tmp_path / "out.json"
-    slower = run.Docket([ModelFile.at(write(tmp_path / "a.py"))], out)
+    slower = run.RefereeQueue([ModelFile.at(write(tmp_path / "a.py"))], out)
     complete(executor, [write(tmp_path / "b.py")], out)
     slower.complete(executor, math.inf, lambda *_: None)
     assert [ruling.problem for ruling in read_rulings(out)] == ["a", "b"]

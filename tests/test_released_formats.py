@@ -17,7 +17,7 @@ from kernelmut.spec.protocols.protocol_file import built_in, read_protocol
 from kernelmut.spec.targets.target import targets_at, targets_of
 from kernelmut.support.as_json import to_json
 from kernelmut.workflows.census.capacity import Capacity
-from kernelmut.workflows.census.mutants import Selection, make_mutants
+from kernelmut.workflows.census.mutants import MutantSelection, make_mutants
 from kernelmut.workflows.census.plan import make_plan, problem_key_of
 from kernelmut.workflows.census.replay import StoredWitness
 from kernelmut.workflows.ladder.answers import read_answers
@@ -67,7 +67,7 @@ def test_its_keys_are_still_those_that_a_run_would_look_for(fixture, tmp_path):
     matrix = Matrix(fixture / "matrix")
     [stored] = matrix.problems(["L1/19"])
     [target] = (each for each in targets_of(stored.row.source, tmp_path / "k.py") if each.id == stored.row.id)
-    [mutants] = make_mutants([target], Selection(sample=4))
+    [mutants] = make_mutants([target], MutantSelection(sample=4))
     planned = make_plan(mutants, [built_in(OFFICIAL)], matrix, Capacity.of(None), tmp_path).results
     assert {row.key for row in planned.probes} >= {row.key for row in stored.probes}
     assert set(planned.mutants) >= set(stored.mutants)
@@ -128,7 +128,7 @@ def test_the_witnesses_of_a_suite_still_become_tests(project):
 def test_an_inferred_schema_still_leads_to_its_kernel(project):
     [target] = targets_at("relu_schema.py")
     assert target.substrate.inferred and target.problem.official["current"].sizes == {"n": 32}
-    [mutants] = make_mutants([target], Selection())
+    [mutants] = make_mutants([target], MutantSelection())
     audited = {edit["id"] for edit in released("suite-audit/pytest-audit", project)["edits"]}
     assert audited <= {edit.id for edit in mutants.edits}
 

@@ -33,7 +33,7 @@ from kernelmut.analysis.scoring.holdout import is_held_out
 from kernelmut.analysis.tolerance.curve import tolerance_curve
 from kernelmut.api.arguments import checkers_named, judged_by, open_matrix
 from kernelmut.api.report import SUFFIXES
-from kernelmut.matrix.witness import Definition
+from kernelmut.matrix.witness import WitnessDefinition
 from kernelmut.output.reports.from_matrix import Scored
 from kernelmut.output.reports.sarif_places import change_of, line_hashes
 
@@ -377,7 +377,7 @@ def test_each_point_of_the_tolerance_curve_is_an_audit(run):
     unsure.add("aa01", "WWWWW", official="r----")
     folder = store(Path("b"), assorted(), unsure, assorted(id="L1/3", official="..r.."))
     [protocol] = checkers_named(OFFICIAL)
-    judged = judged_by([protocol], open_matrix(folder), (), Definition.ORACLE)
+    judged = judged_by([protocol], open_matrix(folder), (), WitnessDefinition.ORACLE)
     steps = tolerance_curve(Scored.on(judged, protocol).verdicts, protocol)
     for step in steps:
         [score] = api.audit(OFFICIAL, matrix=folder, atol=step.tolerance, rtol=step.tolerance).protocols
@@ -391,7 +391,7 @@ def test_the_size_curve_is_synths_greedy_choice_and_learns_nothing_from_held_out
         held_out = is_held_out(sketch.original._replace(edit=f"e{number}"))
         sketch.add(f"e{number}", "....W" if held_out else ["W....", ".W..."][number % 2])
     folder = store(Path("b"), sketch)
-    sizes = size_curve(judged_by([], open_matrix(folder), (), Definition.ORACLE))
+    sizes = size_curve(judged_by([], open_matrix(folder), (), WitnessDefinition.ORACLE))
     for size in sizes[:3]:
         synthesis = api.synth(matrix=folder, budget=size.budget)
         assert (size.inputs, size.detected / size.scored) == (

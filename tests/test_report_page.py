@@ -10,7 +10,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 from benchmarks.browser import chromium, find_browser, open_report, resize
 from kernelmut import api
-from kernelmut.cli.views.league import standing_cells
+from kernelmut.cli.views.league import league_cells
 from kernelmut.spec.protocols.protocol_file import built_in
 
 
@@ -173,7 +173,7 @@ def test_its_league_is_that_of_the_command_and_no_miss_is_rounded_away(opened, t
     page = opened(tmp_path / "r.html")
     standings = api.league(checks, matrix=matrix).protocols
     assert page.texts("#league tbody th") == [each.name for each in standings] == checks[::-1]
-    assert page.texts("#league tbody b") == [standing_cells(each)[1] for each in standings[:2]]
+    assert page.texts("#league tbody b") == [league_cells(each)[1] for each in standings[:2]]
     assert page.texts("#families tbody td")[0] == "99% of 250"
 
 

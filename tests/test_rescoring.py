@@ -15,7 +15,7 @@ from kernelmut.matrix.rescoring import FAILS, PASSES, UNKNOWN, rescore
 from kernelmut.matrix.rows import Outcome
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.runtime import readings
-from kernelmut.runtime.messages import Result
+from kernelmut.runtime.messages import CellResult
 from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
 from kernelmut.worker.oracle import measures
 from kernelmut.workflows.census.margin_rows import margin_rows
@@ -50,7 +50,7 @@ def stored_margins(outputs, comparisons=(RAN,), problem=None):
     for mutant, pair in zip(mutants, outputs, strict=True):
         out = torch.zeros(readings.margin_readings(len(comparisons)), dtype=torch.float64)
         measures.against_reference(out, *pair, "reference", [check[:2] for check in comparisons])
-        results.append(Result(mutant.key, Outcome.FINISHED, readings=out.tolist()))
+        results.append(CellResult(mutant.key, Outcome.FINISHED, readings=out.tolist()))
     problem.add(list(margin_rows(results, problem, 0, [FP64], comparisons)))
     return problem
 

@@ -5,7 +5,7 @@ import shutil
 from unittest import mock
 
 import pytest
-from fixtures.runs import FIXTURES, dossiers, stored
+from fixtures.runs import FIXTURES, all_details, stored
 
 from kernelmut import api
 from kernelmut.errors import InputError
@@ -16,7 +16,7 @@ from kernelmut.mutation.catalogue import select_rules
 from kernelmut.mutation.mutants import edits_of
 from kernelmut.runtime import readings
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import OracleTask
+from kernelmut.runtime.messages import OracleJob
 from kernelmut.spec.probes.pool import RANDOM_WEIGHTS, probe_of, probe_pool
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.spec.probes.shrinking import shrinking_steps
@@ -56,8 +56,8 @@ def executor(device):
 
 
 def mutant(folder, text):
-    [dossier] = [each for each in dossiers(folder).values() if each.kind == "fault" and text in each.after]
-    return dossier
+    [details] = [each for each in all_details(folder).values() if each.kind == "fault" and text in each.after]
+    return details
 
 
 @pytest.mark.parametrize(
@@ -71,11 +71,11 @@ def mutant(folder, text):
     ],
 )
 def test_a_fault_beyond_the_pool_gets_its_own_row_and_replays(census_on, device, text, exposure, needs):
-    witness = (dossier := mutant(census_on(device), text)).witness
-    assert (dossier.verdict, witness.exposure) == ("witnessed", exposure)
+    witness = (details := mutant(census_on(device), text)).witness
+    assert (details.verdict, witness.exposure) == ("witnessed", exposure)
     assert witness.probe.items() >= needs.items()
     if exposure in ("gradient", "layout") and "backward" in needs:
-        assert api.replay(dossier.id, matrix=census_on(device), device=device).reproduced
+        assert api.replay(details.id, matrix=census_on(device), device=device).reproduced
 
 
 def test_shrinking_offers_plain_values_and_then_smaller_sizes():
@@ -108,7 +108,7 @@ def test_shards_find_the_same_probes_and_a_last_pass_shares_them(census_on, tmp_
     assert set(stored(merged)) < set(stored(whole))
     run(merged)
     assert set(stored(merged)) == set(stored(whole))
-    assert dossiers(merged) == dossiers(whole)
+    assert all_details(merged) == all_details(whole)
 
 
 def test_a_suite_takes_a_found_probe_and_audits_with_it(census_on, tmp_path):
@@ -146,7 +146,7 @@ def is_wrong(executor, target, source, probe, folder):
     (path := folder / f"edited_{abs(hash(source))}.py").write_text(source)
     programs = [original._replace(key=abs(hash(source)), path=path)]
     gate, result = executor.run(
-        OracleTask(subject_of(target, original), probe, False, Memory.ZEROS, programs, None)
+        OracleJob(subject_of(target, original), probe, False, Memory.ZEROS, programs, None)
     )
     assert (gate.invalid, gate.original_bug) == (None, None)
     return bool(result.readings[readings.WRONG])

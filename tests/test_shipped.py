@@ -18,16 +18,16 @@ from kernelmut.analysis.cover.synthesis import synthesise
 from kernelmut.analysis.scoring.scores import score
 from kernelmut.analysis.scoring.summary import judge, summarise
 from kernelmut.errors import InputError
-from kernelmut.matrix.rows import Kind, Origin, Outcome
+from kernelmut.matrix.rows import Origin, Outcome, ProgramKind
 from kernelmut.matrix.store import shipped_matrix
 from kernelmut.matrix.tables import Matrix
-from kernelmut.matrix.witness import Class, Definition, Exposure, ended, exposures
+from kernelmut.matrix.witness import Exposure, MutantClass, WitnessDefinition, ended, exposures
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.spec.protocols.lookup import find_checkers
 from kernelmut.spec.protocols.protocol_file import CANDIDATES, built_in_protocols
 from kernelmut.spec.targets.target import bundled_targets, resolve
 from kernelmut.workflows.census.capacity import Capacity
-from kernelmut.workflows.census.mutants import Selection, make_mutants
+from kernelmut.workflows.census.mutants import MutantSelection, make_mutants
 from kernelmut.workflows.census.plan import make_plan
 
 ROOT = Path(__file__).parent.parent
@@ -54,7 +54,7 @@ def league():
 
 @pytest.fixture(scope="module")
 def judged(matrix):
-    return judge(matrix.problems(), Definition.ORACLE)
+    return judge(matrix.problems(), WitnessDefinition.ORACLE)
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,10 @@ def models(judged):
 @pytest.fixture(scope="module")
 def witnessed(bundled):
     return [
-        (p, each) for p, found in bundled for each in found if each.mutant.kind == Kind.FAULT and each.witness
+        (p, each)
+        for p, found in bundled
+        for each in found
+        if each.mutant.kind == ProgramKind.FAULT and each.witness
     ]
 
 
@@ -101,8 +104,8 @@ def test_harmless_rewrites_ran_on_each_problem_and_none_has_a_witness(audit, bun
     assert audit.matrix.harmless.witnessed == 0
     assert audit.matrix.harmless.tried >= 500
     for problem, found in bundled:
-        classes = Counter(each.verdict for each in found if each.mutant.kind == Kind.HARMLESS)
-        assert classes[Class.UNWITNESSED] >= 2, problem.row.id
+        classes = Counter(each.verdict for each in found if each.mutant.kind == ProgramKind.HARMLESS)
+        assert classes[MutantClass.UNWITNESSED] >= 2, problem.row.id
 
 
 def test_a_rewrite_that_crashes_is_named_and_is_no_false_rejection(audit):
@@ -129,7 +132,10 @@ def test_it_matches_todays_rules_substrates_and_probes(matrix, league, tmp_path)
     """If this fails, measure the census again: docs/results.md has the commands."""
     sampled = resolve(f"L1/{number}" for number in range(54, 88) if number != 62)
     whole = [target for target in bundled_targets() if target not in sampled]
-    for mutants in (*make_mutants(whole, Selection()), *make_mutants(sampled, Selection(per_problem=60))):
+    for mutants in (
+        *make_mutants(whole, MutantSelection()),
+        *make_mutants(sampled, MutantSelection(per_problem=60)),
+    ):
         names = built_in_protocols() if mutants.target.id in league.matrix.problems else [OFFICIAL]
         assert_planned_as_stored(mutants, [built_in_protocols()[name] for name in names], matrix, tmp_path)
 
@@ -147,8 +153,8 @@ def test_each_model_matches_todays_kernels_sample_and_probes(matrix, models, tmp
     """The stored lowering stands in for the model's file. If this fails, measure that model again."""
     protocols = find_checkers([OFFICIAL, LOOSE, CANDIDATES])
     for problem, _ in models:
-        faults = {row.id for row in problem.mutants if row.kind == Kind.FAULT}
-        [mutants] = make_mutants([problem.target], Selection(per_problem=len(faults)))
+        faults = {row.id for row in problem.mutants if row.kind == ProgramKind.FAULT}
+        [mutants] = make_mutants([problem.target], MutantSelection(per_problem=len(faults)))
         assert faults < mutants.selected, problem.row.id
         # How far a case was shrunk depends on the memory that was free.
         scaled = any(probe.scaled for probe in problem.probes)
@@ -156,7 +162,7 @@ def test_each_model_matches_todays_kernels_sample_and_probes(matrix, models, tmp
 
 
 def test_no_harmless_rewrite_of_a_model_has_a_witness(matrix, models):
-    harmless = summarise(matrix, models, Definition.ORACLE).harmless
+    harmless = summarise(matrix, models, WitnessDefinition.ORACLE).harmless
     assert harmless.witnessed == 0
     assert harmless.tried >= 2 * len(models)
 
@@ -166,16 +172,16 @@ def test_nearly_all_models_pass_their_gate_and_those_met_their_whole_pool(models
     assert len(models) - len(passing) <= 5
     for problem, found in passing:
         # A mutant that allocates far more than the original is tried, and cannot be judged.
-        untried = [each.index for each in found if each.verdict == Class.NOT_RUN]
+        untried = [each.index for each in found if each.verdict == MutantClass.NOT_RUN]
         assert ended(problem.cells[untried][:, problem.in_pool], Outcome.UNSUPPORTED)[..., 0].all()
-        assert all(problem.mutants[at].kind == Kind.FAULT for at in untried)
+        assert all(problem.mutants[at].kind == ProgramKind.FAULT for at in untried)
 
 
 def test_of_a_model_it_keeps_no_source_and_no_path_of_the_checkout(models):
     for problem, _ in models:
         assert problem.row.source == ""
         assert re.fullmatch(r"kernelbench:level[23]/[^/]+\.py", problem.row.file)
-        edited = {row.call_site for row in problem.mutants if row.kind != Kind.ORIGINAL}
+        edited = {row.call_site for row in problem.mutants if row.kind != ProgramKind.ORIGINAL}
         assert edited <= problem.target.lowering.call_sites.keys()
 
 
@@ -187,7 +193,7 @@ def test_models_get_no_tolerance_in_common():
 
 def test_it_has_20000_witnessed_faults_and_8600_of_them_in_level_3(matrix, judged):
     everywhere, in_level_3 = (
-        summarise(matrix, part, Definition.ORACLE).funnel["witnessed"]
+        summarise(matrix, part, WitnessDefinition.ORACLE).funnel["witnessed"]
         for part in (judged, shipped.at_level(judged, "L3"))
     )
     assert everywhere >= 20_000
@@ -208,9 +214,9 @@ def test_it_stays_small():
 
 def test_the_official_check_accepts_an_unwritten_softmax():
     [unwritten] = api.mutate("L1/23", rules="drop-store")
-    dossier = api.show(f"L1/23:{unwritten.id}", protocols=OFFICIAL)
-    [official] = dossier.protocols
-    assert (dossier.verdict, official.verdict, official.cause) == ("witnessed", "accepts", "tolerance")
+    details = api.show(f"L1/23:{unwritten.id}", protocols=OFFICIAL)
+    [official] = details.protocols
+    assert (details.verdict, official.verdict, official.cause) == ("witnessed", "accepts", "tolerance")
 
 
 def test_the_official_check_rejects_correct_convolutions_because_of_tf32(audit):

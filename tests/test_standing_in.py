@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernelmut.worker import standalone
-from kernelmut.worker.cuda_emulation import standing_in_for_cuda
+from kernelmut.worker.cuda_emulation import emulate_cuda
 
 
 class Insisting(torch.autograd.Function):
@@ -26,7 +26,7 @@ class Insisting(torch.autograd.Function):
 
 @pytest.mark.parametrize(
     "pretence",
-    [lambda: standing_in_for_cuda(torch.device("cpu"), {__file__}), standalone.as_if_on_gpu],
+    [lambda: emulate_cuda(torch.device("cpu"), {__file__}), standalone.as_if_on_gpu],
     ids=["worker", "generated"],
 )
 def test_both_passes_run_and_torch_is_left_as_it_was(pretence, monkeypatch):

@@ -6,7 +6,7 @@ from kernelmut.matrix.rows import Memory
 from kernelmut.mutation.catalogue import harmless_rewrites
 from kernelmut.mutation.mutants import edits_of
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import OracleTask
+from kernelmut.runtime.messages import OracleJob
 from kernelmut.spec.probes.pool import probe_pool
 from kernelmut.spec.probes.variants import variant_probes
 from kernelmut.spec.targets.target import bundled_targets, resolve
@@ -38,7 +38,7 @@ def test_the_kernel_matches_fp64_in_hostile_memory_on_all_that_it_claims(name, i
     subject = subject_of(target, write_program(tmp_path, 0, target, None))
 
     def gate_of(label):
-        [gate] = interpreter.run(OracleTask(subject, probes[label], False, Memory.NAN, [], None))
+        [gate] = interpreter.run(OracleJob(subject, probes[label], False, Memory.NAN, [], None))
         assert gate.original_bug is None, label
         return gate
 

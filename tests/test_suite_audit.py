@@ -16,8 +16,8 @@ from kernelmut.cli.main import main
 from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.support.files import sole_writer
 from kernelmut.workflows.pytest_audit import variation
-from kernelmut.workflows.pytest_audit.run import Request, audit_suite
-from kernelmut.workflows.pytest_audit.sites import Selection, choose_sites
+from kernelmut.workflows.pytest_audit.run import PytestRequest, audit_suite
+from kernelmut.workflows.pytest_audit.sites import EditSelection, choose_sites
 from kernelmut.workflows.pytest_audit.thresholds import thresholds
 
 ROOT = Path(__file__).parents[1]
@@ -44,8 +44,10 @@ def edit_id(after, file="scale.py"):
 
 def audit(arguments, edits, device="cpu", file="scale.py", **choices):
     """Returns the result, and its verdicts by their mutated line."""
-    selection = Selection(ids=[edit_id(after, file) for after in edits])
-    request = Request(Path(file), arguments, Path("../audit"), selection, device=device, workers=1, **choices)
+    selection = EditSelection(ids=[edit_id(after, file) for after in edits])
+    request = PytestRequest(
+        Path(file), arguments, Path("../audit"), selection, device=device, workers=1, **choices
+    )
     result = audit_suite(request, lambda *_: None)
     return result, {each.after.strip(): each for each in result.edits}
 
@@ -284,10 +286,10 @@ def test_changed_since_keeps_the_sites_of_changed_lines(project, monkeypatch, ca
 
     file = Path("scale.py")
     file.write_text(file.read_text().replace("(dy * x).sum(0)", "(x * dy).sum(0)"))
-    sites, _ = choose_sites(file, Selection(changed_since="HEAD"))
+    sites, _ = choose_sites(file, EditSelection(changed_since="HEAD"))
     assert {site.edit.before.strip() for site in sites} == {"return scaled(dy, weight), (x * dy).sum(0)"}
     with pytest.raises(InputError, match="git knows no revision 'nowhere'"):
-        choose_sites(file, Selection(changed_since="nowhere"))
+        choose_sites(file, EditSelection(changed_since="nowhere"))
 
 
 @pytest.mark.parametrize(
@@ -343,7 +345,7 @@ def test_sizes_indices_and_thresholds_are_inferred_from_calls():
     found = thresholds("CAP = 65536 // 2\nif rows < 4096 * 8 and width > 256: pass")
     shapes = set()
     for sizes in entry.other_sizes(entry.plain_sizes()[0], found):
-        logits, target, n_classes = entry.probes(variation.Setting(0, "float32", sizes))[0]["arguments"]
+        logits, target, n_classes = entry.probes(variation.CallSetting(0, "float32", sizes))[0]["arguments"]
         rows, classes = logits["shape"]
         assert (target["shape"], target["draw"], n_classes["value"]) == (
             [rows],

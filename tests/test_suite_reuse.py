@@ -10,7 +10,7 @@ import pytest
 from test_suite_audit import WRONG_PRODUCT, audit, command, project  # noqa: F401
 
 from kernelmut.workflows.pytest_audit import run
-from kernelmut.workflows.pytest_audit.dependencies import Dependencies
+from kernelmut.workflows.pytest_audit.dependencies import SuiteDependencies
 from kernelmut.workflows.pytest_audit.journal import Journal
 from kernelmut.workflows.pytest_audit.worker.mutant_import import READS
 
@@ -37,7 +37,7 @@ def again(tmp_path, monkeypatch):
 
     def once(code, *, finishes=True):
         with tempfile.TemporaryDirectory() as scratch:
-            dependencies = Dependencies(Path(scratch), tmp_path / "audit")
+            dependencies = SuiteDependencies(Path(scratch), tmp_path / "audit")
             journal = Journal(tmp_path / "journal")
             subprocess.run([sys.executable, "-c", START + code, Path(scratch, READS)], check=True)
             reason = dependencies.attach(journal, [str(Path.cwd())], ["../packages"])
@@ -80,14 +80,14 @@ def test_what_the_suite_reads_or_looks_for_counts(again, code, change, named):
 
 
 def test_a_file_that_changes_during_an_audit_is_not_taken_for_what_was_read(again, monkeypatch):
-    attach = Dependencies.attach
+    attach = SuiteDependencies.attach
 
     def after_a_change(*arguments):
         Path("../far/data.txt").write_text("2")
         return attach(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Dependencies, "attach", after_a_change)
+        patch.setattr(SuiteDependencies, "attach", after_a_change)
         again(code := "open('../far/data.txt')")
     assert "data.txt" in again(code)
 

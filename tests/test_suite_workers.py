@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from test_suite_audit import ROOT, WRONG_PRODUCT, audit, project  # noqa: F401
 
-from kernelmut.workflows.pytest_audit.workers import Crew
+from kernelmut.workflows.pytest_audit.workers import PytestWorkers
 
 # ruff: noqa: F811
 
@@ -34,7 +34,7 @@ def test_the_suites_hooks_run_and_one_that_raises_fails_its_test(project, monkey
 
 
 def test_a_signal_from_outside_kills_no_mutant(project, notes, monkeypatch):
-    monkeypatch.setattr(Crew, "pause", lambda *_: None)
+    monkeypatch.setattr(PytestWorkers, "pause", lambda *_: None)
     _, verdicts = audit("process_tests.py -k signalled", [WRONG_PRODUCT], searches=False)
 
     assert (verdicts[WRONG_PRODUCT].status, len(list(notes.iterdir())) >= 4) == ("not-run", True)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelmut.worker.tf32 import Switches, allowing_tf32, set_tf32, tf32_allowed
+from kernelmut.worker.tf32 import Tf32Switches, allowing_tf32, set_tf32, tf32_allowed
 
 READINGS = [
     *(f"torch.backends.{name}.allow_tf32" for name in ("cudnn", "cuda.matmul")),
@@ -70,5 +70,5 @@ def test_a_change_through_either_interface_shows_in_the_switches():
     for setting in SETTINGS:
         set_tf32(False, False)
         exec(setting)
-        states.add(Switches.current())
+        states.add(Tf32Switches.current())
     assert len(states) == len(SETTINGS)

@@ -20,19 +20,19 @@ from kernelmut.errors import InputError
 from kernelmut.matrix.rows import (
     FORWARD,
     MARGIN_RTOLS,
-    Kind,
     MarginRow,
     Memory,
     MutantRow,
     Origin,
     Outcome,
+    ProgramKind,
     round_up,
 )
 from kernelmut.matrix.tables import Matrix
 from kernelmut.spec.protocols.protocol_file import built_in, built_in_files, read_protocol
 
 EDITS = [f"e{number:03}" for number in range(40)]
-HELD_OUT = [edit for edit in EDITS if is_held_out(MutantRow(0, 0, "", Kind.HARMLESS, edit))]
+HELD_OUT = [edit for edit in EDITS if is_held_out(MutantRow(0, 0, "", ProgramKind.HARMLESS, edit))]
 FITTED_ON = [edit for edit in EDITS if edit not in HELD_OUT]
 
 
@@ -54,7 +54,7 @@ def problem(error=0.0, *, id="L1/1", cases=5, from_exact=0.0, **how):
 
 
 def rewrite(sketch, edit, error, **how):
-    row = sketch.add(edit, kind=Kind.HARMLESS, family="harmless")
+    row = sketch.add(edit, kind=ProgramKind.HARMLESS, family="harmless")
     measure(sketch, row, [error] * 5, **how)
     return row
 
@@ -150,7 +150,7 @@ def with_sweep():
         for at, case in enumerate(cases)
     ]
     other = rewrite(sketch, "aa01", 0.0)
-    sketch.add("aa02", kind=Kind.HARMLESS, code=1)  # It has the original's binary, and so never runs.
+    sketch.add("aa02", kind=ProgramKind.HARMLESS, code=1)  # It has the original's binary, and so never runs.
     measure(sketch, sketch.original, [1e-3 * s for s in SCALES], probes=probes, tf32="cudnn")
     measure(sketch, sketch.original, [0.0] * 7, probes=probes, tf32="off")
     measure(sketch, sketch.original, [0.0] * 7, probes=probes[7:])

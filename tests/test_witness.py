@@ -1,11 +1,11 @@
 import pytest
 from matrices import Sketch, pool_of, stored_problem
 
-from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.rows import ProgramKind
 from kernelmut.matrix.witness import (
-    Class,
-    Definition,
     Exposure,
+    MutantClass,
+    WitnessDefinition,
     exposures,
     findings,
     original_bugs,
@@ -15,7 +15,7 @@ from kernelmut.matrix.witness import (
 
 @pytest.fixture
 def finding(tmp_path):
-    def of(cells=None, *, sketch=None, definition=Definition.ORACLE, **details):
+    def of(cells=None, *, sketch=None, definition=WitnessDefinition.ORACLE, **details):
         sketch = sketch or Sketch()
         sketch.add("m", cells, **details)
         return findings(stored_problem(tmp_path, sketch), definition)[-1]
@@ -26,41 +26,41 @@ def finding(tmp_path):
 @pytest.mark.parametrize(
     ("cells", "details", "expected"),
     [
-        ("-----", {"error": "type mismatch"}, Class.UNVIABLE),
-        ("NNNNN", {}, Class.UNVIABLE),
-        ("-----", {"code": 1}, Class.EQUIVALENT),
-        ("-----", {"reached": False}, Class.UNREACHED),
-        ("CRHCC", {}, Class.ALWAYS_FAILS),
-        ("HHHH-", {}, Class.ALWAYS_FAILS),
-        ("CC---", {"replay": "-----"}, Class.NOT_RUN),
-        (".....", {}, Class.UNWITNESSED),
-        ("tpt..", {}, Class.UNWITNESSED),
-        ("..W..", {"replay": "--.--"}, Class.UNWITNESSED),
-        ("..W..", {}, Class.WITNESSED),
-        ("W----", {}, Class.WITNESSED),
-        ("-----", {"built": False}, Class.NOT_RUN),
-        ("-----", {}, Class.NOT_RUN),
-        ("....-", {}, Class.NOT_RUN),
-        (".....", {"hostile": "....-"}, Class.NOT_RUN),
-        ("....U", {}, Class.NOT_RUN),
-        ("..W..", {"replay": "-----"}, Class.NOT_RUN),
+        ("-----", {"error": "type mismatch"}, MutantClass.UNVIABLE),
+        ("NNNNN", {}, MutantClass.UNVIABLE),
+        ("-----", {"code": 1}, MutantClass.EQUIVALENT),
+        ("-----", {"reached": False}, MutantClass.UNREACHED),
+        ("CRHCC", {}, MutantClass.ALWAYS_FAILS),
+        ("HHHH-", {}, MutantClass.ALWAYS_FAILS),
+        ("CC---", {"replay": "-----"}, MutantClass.NOT_RUN),
+        (".....", {}, MutantClass.UNWITNESSED),
+        ("tpt..", {}, MutantClass.UNWITNESSED),
+        ("..W..", {"replay": "--.--"}, MutantClass.UNWITNESSED),
+        ("..W..", {}, MutantClass.WITNESSED),
+        ("W----", {}, MutantClass.WITNESSED),
+        ("-----", {"built": False}, MutantClass.NOT_RUN),
+        ("-----", {}, MutantClass.NOT_RUN),
+        ("....-", {}, MutantClass.NOT_RUN),
+        (".....", {"hostile": "....-"}, MutantClass.NOT_RUN),
+        ("....U", {}, MutantClass.NOT_RUN),
+        ("..W..", {"replay": "-----"}, MutantClass.NOT_RUN),
     ],
 )
 def test_class(finding, cells, details, expected):
     found = finding(cells, **details)
     assert found.verdict == expected
-    assert (found.witness is not None) == (expected == Class.WITNESSED)
+    assert (found.witness is not None) == (expected == MutantClass.WITNESSED)
 
 
 def test_of_equal_binaries_the_first_id_stands_for_the_rest(tmp_path):
     sketch = Sketch()
     sketch.add("b", "-----", code=9)
     sketch.add("a", "W....", code=9)
-    sketch.add("c", code=9, kind=Kind.HARMLESS)
+    sketch.add("c", code=9, kind=ProgramKind.HARMLESS)
     _, second, first, harmless = findings(stored_problem(tmp_path, sketch))
-    assert (first.verdict, second.verdict) == (Class.WITNESSED, Class.DUPLICATE)
+    assert (first.verdict, second.verdict) == (MutantClass.WITNESSED, MutantClass.DUPLICATE)
     assert "L1/1:a" in second.note
-    assert harmless.verdict == Class.UNWITNESSED
+    assert harmless.verdict == MutantClass.UNWITNESSED
 
 
 def test_equal_code_on_only_some_specialisations_is_not_equivalence(tmp_path):
@@ -68,7 +68,7 @@ def test_equal_code_on_only_some_specialisations_is_not_equivalence(tmp_path):
     sketch.add("m", code=1)
     last_build = [row for row in sketch.results if hasattr(row, "code")][-1]
     sketch.results.append(last_build._replace(code=2))
-    assert findings(stored_problem(tmp_path, sketch))[-1].verdict == Class.UNWITNESSED
+    assert findings(stored_problem(tmp_path, sketch))[-1].verdict == MutantClass.UNWITNESSED
 
 
 @pytest.mark.parametrize(
@@ -108,28 +108,30 @@ def test_the_witness_is_the_smallest_probe_or_for_a_race_the_largest(tmp_path, r
 
 
 def test_an_invalid_probe_witnesses_nothing(finding):
-    assert finding("..W..", sketch=Sketch(gates="..I..")).verdict == Class.UNWITNESSED
+    assert finding("..W..", sketch=Sketch(gates="..I..")).verdict == MutantClass.UNWITNESSED
 
 
 def test_no_mutant_has_survived_a_pool_that_is_not_all_gated(finding):
-    assert finding(sketch=Sketch(gates="....-")).verdict == Class.NOT_RUN
+    assert finding(sketch=Sketch(gates="....-")).verdict == MutantClass.NOT_RUN
 
 
 def test_a_harmless_rewrite_is_never_a_headline_fault(finding):
-    found = finding("W....", kind=Kind.HARMLESS)
-    assert (found.verdict, found.is_headline) == (Class.WITNESSED, False)
+    found = finding("W....", kind=ProgramKind.HARMLESS)
+    assert (found.verdict, found.is_headline) == (MutantClass.WITNESSED, False)
 
 
 @pytest.mark.parametrize(
     ("cells", "original", "expected"),
     [
-        ("..w..", ".....", Class.UNWITNESSED),
-        ("..p..", ".....", Class.WITNESSED),
-        ("..p..", "..p..", Class.UNWITNESSED),
+        ("..w..", ".....", MutantClass.UNWITNESSED),
+        ("..p..", ".....", MutantClass.WITNESSED),
+        ("..p..", "..p..", MutantClass.UNWITNESSED),
     ],
 )
 def test_the_published_definition_is_allclose_against_pytorch(finding, cells, original, expected):
-    found = finding(cells, replay="-----", sketch=Sketch(original=original), definition=Definition.PAPER)
+    found = finding(
+        cells, replay="-----", sketch=Sketch(original=original), definition=WitnessDefinition.PAPER
+    )
     assert found.verdict == expected
 
 

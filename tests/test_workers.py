@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from kernelmut.runtime.messages import Duty, Errand, WorkerFailed
-from kernelmut.runtime.workers import Worker, WorkerLost, Zygote
+from kernelmut.runtime.messages import Job, WorkerConfig, WorkerFailed
+from kernelmut.runtime.workers import ForkServer, Worker, WorkerLost
 
 PATIENCE = 120
 SLEEPERS = """
@@ -24,20 +24,20 @@ answer = [plain, in_a_session, orphan]
 
 
 @dataclass
-class Script(Errand):
+class Script(Job):
     source: str
 
-    def answers(self, duty):
+    def answers(self, config):
         names = {"os": os, "signal": signal, "time": time, "answer": True}
         exec(self.source, names)
         yield names["answer"]
 
 
 @pytest.fixture(scope="module")
-def zygote():
-    zygote = Zygote(interpret=True)
-    yield zygote
-    zygote.close()
+def server():
+    server = ForkServer(interpret=True)
+    yield server
+    server.close()
 
 
 def ask(worker, source, patience=PATIENCE):
@@ -61,29 +61,29 @@ def running(pids):
         ("os.system('sleep 600 &'); os.abort()", signal.SIGABRT, None, False),
     ],
 )
-def test_a_lost_worker_says_how_it_ended(zygote, source, number, exit_code, from_outside):
+def test_a_lost_worker_says_how_it_ended(server, source, number, exit_code, from_outside):
     with pytest.raises(WorkerLost) as raised:
-        ask(Worker(zygote, Duty()), source)
+        ask(Worker(server, WorkerConfig()), source)
     loss = raised.value
     assert (loss.signal, loss.exit_code, loss.hung) == (number, exit_code, False)
     assert loss.from_outside == from_outside
 
 
-def test_a_silent_worker_was_not_killed_from_outside(zygote):
+def test_a_silent_worker_was_not_killed_from_outside(server):
     with pytest.raises(WorkerLost) as raised:
-        ask(Worker(zygote, Duty()), "time.sleep(600)", patience=0.1)
+        ask(Worker(server, WorkerConfig()), "time.sleep(600)", patience=0.1)
     assert (raised.value.hung, raised.value.signal, raised.value.from_outside) == (True, None, False)
 
 
 @pytest.mark.parametrize(("error", "out_of_memory"), [("MemoryError", True), ("ValueError", False)])
-def test_an_exception_that_a_worker_lets_out_has_its_cause(zygote, error, out_of_memory):
+def test_an_exception_that_a_worker_lets_out_has_its_cause(server, error, out_of_memory):
     with pytest.raises(WorkerFailed) as raised:
-        ask(Worker(zygote, Duty()), f"raise {error}('why')")
+        ask(Worker(server, WorkerConfig()), f"raise {error}('why')")
     assert (raised.value.cause, raised.value.out_of_memory) == (f"{error}: why", out_of_memory)
 
 
-def test_a_workers_descendants_end_with_it_and_with_no_other(zygote):
-    first, second = Worker(zygote, Duty()), Worker(zygote, Duty())
+def test_a_workers_descendants_end_with_it_and_with_no_other(server):
+    first, second = Worker(server, WorkerConfig()), Worker(server, WorkerConfig())
     of_first, of_second = ask(first, SLEEPERS), ask(second, SLEEPERS)
     first.end()
     assert running(of_first + of_second) == of_second
@@ -93,10 +93,10 @@ def test_a_workers_descendants_end_with_it_and_with_no_other(zygote):
 
 
 def test_descendants_end_with_the_run():
-    zygote = Zygote(interpret=True)
-    sleepers = ask(Worker(zygote, Duty()), SLEEPERS)
+    server = ForkServer(interpret=True)
+    sleepers = ask(Worker(server, WorkerConfig()), SLEEPERS)
     assert running(sleepers) == sleepers
-    zygote.close()
+    server.close()
     assert not running(sleepers)
 
 

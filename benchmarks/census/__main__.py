@@ -26,9 +26,9 @@ from kernelmut.runtime.workers import triton_settings
 from kernelmut.spec.protocols.protocol_file import built_in_protocols
 from kernelmut.spec.targets.target import resolve
 from kernelmut.workflows.census.capacity import Capacity
-from kernelmut.workflows.census.mutants import Selection, make_mutants
-from kernelmut.workflows.census.plan import Plan, make_plan
-from kernelmut.workflows.census.run import Request, run_census
+from kernelmut.workflows.census.mutants import MutantSelection, make_mutants
+from kernelmut.workflows.census.plan import CensusPlan, make_plan
+from kernelmut.workflows.census.run import CensusRequest, run_census
 
 PROTOCOL = built_in_protocols()["kernelbench-official"]
 _FULL_SIZE = Capacity(sys.maxsize, sys.maxsize)
@@ -38,7 +38,7 @@ class Benchmark:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
         self.work: Path = options.work
-        self.selection = Selection(sample=options.sample)
+        self.selection = MutantSelection(sample=options.sample)
         self.cache = self.work / "cache"
         os.environ["TRITON_CACHE_DIR"] = str(self.cache)
 
@@ -82,7 +82,7 @@ class Benchmark:
 
     def _census(self, name: str, *, reverse: bool) -> dict[str, Any]:
         shutil.rmtree(self.work / name, ignore_errors=True)
-        request = Request(self.options.targets, [PROTOCOL], self.selection, "cuda", reverse=reverse)
+        request = CensusRequest(self.options.targets, [PROTOCOL], self.selection, "cuda", reverse=reverse)
         clock, started = StageClock(), time.monotonic()
         with Monitor() as monitor:
             report = run_census(request, self.work / name, clock)
@@ -129,7 +129,7 @@ class Benchmark:
             "cells": result["run"]["cells"],
         }
 
-    def _plans(self) -> list[Plan]:
+    def _plans(self) -> list[CensusPlan]:
         matrix = Matrix(self.work / "warm")
         mutants = make_mutants(resolve(self.options.targets), self.selection)
         plans = [make_plan(each, [PROTOCOL], matrix, _FULL_SIZE, self.scratch) for each in mutants]

@@ -14,26 +14,26 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from kernelmut.matrix.margins import NOT_RUN
-from kernelmut.matrix.rows import Kind, Memory, Outcome
+from kernelmut.matrix.rows import Memory, Outcome, ProgramKind
 from kernelmut.matrix.verdicts import case_margins
 from kernelmut.matrix.witness import ended
-from kernelmut.runtime.messages import OracleTask, ProtocolTask, Refusal, Tier
+from kernelmut.runtime.messages import MemoryTier, OracleJob, ProbeRefusal, ProtocolJob
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.protocols.protocol import Protocol
-from kernelmut.worker.probe_runner import Runner
-from kernelmut.workflows.census.plan import Plan
+from kernelmut.worker.probe_runner import JobRunner
+from kernelmut.workflows.census.plan import CensusPlan
 
 _POOL_SHARE = 0.1
 
 
-def measure_floor(plans: Sequence[Plan], protocol: Protocol) -> dict[str, float]:
-    runner = Runner(torch.device("cuda"))
+def measure_floor(plans: Sequence[CensusPlan], protocol: Protocol) -> dict[str, float]:
+    runner = JobRunner(torch.device("cuda"))
     pool = sum(_pool_seconds(runner, plan) for plan in plans)
     full_size = sum(_full_size_seconds(runner, plan, protocol) for plan in plans)
     return {"seconds": round(pool + full_size, 1), "pool": round(pool, 1), "full_size": round(full_size, 1)}
 
 
-def _pool_seconds(runner: Runner, plan: Plan) -> float:
+def _pool_seconds(runner: JobRunner, plan: CensusPlan) -> float:
     results = plan.results
     cells = results.cells[:, results.in_pool]
     counts = (cells["outcome"] != NOT_RUN).sum(axis=(1, 2, 3))
@@ -47,9 +47,9 @@ def _pool_seconds(runner: Runner, plan: Plan) -> float:
         for at in np.flatnonzero(results.valid & results.in_pool)
     }
 
-    def task(probe: int, *, empty: bool) -> OracleTask:
+    def task(probe: int, *, empty: bool) -> OracleJob:
         allowance = Allowance(gates[probe].rtol or 0, gates[probe].atol or 0)
-        return OracleTask(
+        return OracleJob(
             plan.subject,
             plan.probes[probe],
             False,
@@ -69,7 +69,7 @@ def _pool_seconds(runner: Runner, plan: Plan) -> float:
     return seconds / (len(gates) * len(programs)) * int(counts[ran].sum())
 
 
-def _full_size_seconds(runner: Runner, plan: Plan, protocol: Protocol) -> float:
+def _full_size_seconds(runner: JobRunner, plan: CensusPlan, protocol: Protocol) -> float:
     results = plan.results
     procedure = protocol.procedure(plan.target.substrate.name)
     margins = case_margins(results, procedure)
@@ -80,7 +80,7 @@ def _full_size_seconds(runner: Runner, plan: Plan, protocol: Protocol) -> float:
     ):
         by_draws[int(finished[index].sum())].append(plan.program(int(index)))
     case = procedure.cases[0]
-    task = ProtocolTask(
+    task = ProtocolJob(
         plan.subject,
         plan.probes[results.protocol_cases[case.name]],
         True,
@@ -88,11 +88,11 @@ def _full_size_seconds(runner: Runner, plan: Plan, protocol: Protocol) -> float:
         [program for group in by_draws.values() for program in group],
         procedure.reference.at_each_tf32,
         [procedure.comparison(case)],
-        {row.key for row in results.mutants if row.kind != Kind.FAULT},
-        tier=Tier.LARGE,
+        {row.key for row in results.mutants if row.kind != ProgramKind.FAULT},
+        tier=MemoryTier.LARGE,
     )
     answers = runner.run(task)
-    if isinstance(ready := next(answers), Refusal):
+    if isinstance(ready := next(answers), ProbeRefusal):
         raise RuntimeError(ready.reason)
     return sum(draws * _device_seconds(next(answers) for _ in group) for draws, group in by_draws.items())
 

@@ -28,7 +28,7 @@ def _largest_worker_mib() -> float:
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
             parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
-    for worker in (worker for zygote in children(os.getpid()) for worker in children(zygote)):
+    for worker in (worker for server in children(os.getpid()) for worker in children(server)):
         with contextlib.suppress(OSError):
             sizes.append(resident_mib(worker))
     return max(sizes)

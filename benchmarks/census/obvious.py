@@ -12,16 +12,19 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelmut.matrix.rows import Kind, Origin
-from kernelmut.workflows.census.plan import Plan
+from kernelmut.matrix.rows import Origin, ProgramKind
+from kernelmut.workflows.census.plan import CensusPlan
 
 _KERNELBENCH_SECONDS = 180
 
 
-def time_obvious_way(plans: Sequence[Plan], seconds: float) -> dict[str, float]:
+def time_obvious_way(plans: Sequence[CensusPlan], seconds: float) -> dict[str, float]:
     """The mutant in flight when time is up counts as done, which favours this way."""
     mutants = [
-        (plan, at) for plan in plans for at in plan.selected if plan.results.mutants[at].kind == Kind.FAULT
+        (plan, at)
+        for plan in plans
+        for at in plan.selected
+        if plan.results.mutants[at].kind == ProgramKind.FAULT
     ]
     random.Random(0).shuffle(mutants)
     started, done = time.monotonic(), 0

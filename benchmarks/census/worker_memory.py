@@ -9,25 +9,25 @@ from benchmarks.census.monitor import by_fifths, gpu_mib, resident_mib
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.matrix.witness import ended
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import OracleTask, Tier
-from kernelmut.workflows.census.plan import Plan, subject_of
+from kernelmut.runtime.messages import MemoryTier, OracleJob
+from kernelmut.workflows.census.plan import CensusPlan, subject_of
 
 _PARTS = 5
 
 
-def measure_worker_memory(plans: Sequence[Plan], mutants: int) -> dict[str, list[int]]:
+def measure_worker_memory(plans: Sequence[CensusPlan], mutants: int) -> dict[str, list[int]]:
     """The census's programs go round again under new keys, so each is loaded anew, and meets one probe."""
     resident: list[float] = []
     on_gpu: list[int] = []
     with Executor("cuda") as executor:
         executor.connect()
 
-        def run(task: OracleTask) -> None:
+        def run(task: OracleJob) -> None:
             list(executor.run(task))
-            resident.append(max(map(resident_mib, executor.crews[Tier.SMALL].pids)))
+            resident.append(max(map(resident_mib, executor.pools[MemoryTier.SMALL].pids)))
 
         tasks = list(_tasks(plans, mutants))
-        with ThreadPoolExecutor(executor.crews[Tier.SMALL].size) as threads:
+        with ThreadPoolExecutor(executor.pools[MemoryTier.SMALL].size) as threads:
             for part in range(_PARTS):
                 list(threads.map(run, tasks[part * len(tasks) // _PARTS : (part + 1) * len(tasks) // _PARTS]))
                 on_gpu.append(gpu_mib())
@@ -37,12 +37,12 @@ def measure_worker_memory(plans: Sequence[Plan], mutants: int) -> dict[str, list
     }
 
 
-def _tasks(plans: Sequence[Plan], mutants: int) -> Iterator[OracleTask]:
+def _tasks(plans: Sequence[CensusPlan], mutants: int) -> Iterator[OracleJob]:
     keys = itertools.count()
     for plan in itertools.cycle(plans):
         finished = ended(plan.results.cells[:, 0, 0, 0], Outcome.FINISHED)
         programs = [plan.program(at)._replace(key=next(keys)) for at in plan.selected if finished[at]]
-        yield OracleTask(
+        yield OracleJob(
             subject_of(plan.target, programs[0]), plan.probes[0], False, Memory.ZEROS, programs, None
         )
         mutants -= len(programs)

@@ -15,7 +15,7 @@ from benchmarks.gpuemu.trial import CORRECT, FAULTY, REHEARSAL, WHOLE, Extent, T
 from benchmarks.results_page import published
 from kernelmut.errors import KernelmutError
 from kernelmut.runtime.executor import DEVICES, Executor
-from kernelmut.runtime.messages import Tier
+from kernelmut.runtime.messages import MemoryTier
 
 _CLAIMS = {
     "flagged": "Faulty entries flagged",
@@ -57,7 +57,7 @@ def measure(entries: list[Entry], device: str, extent: Extent, results: Results)
 
         builds = [trial.build(executor) for trial in trials]
         # With more threads than workers, entries would keep evicting each other's binaries.
-        workers = executor.crews[Tier.SMALL].size
+        workers = executor.pools[MemoryTier.SMALL].size
         with ThreadPoolExecutor(workers) as replays, ThreadPoolExecutor(workers) as lanes:
             list(lanes.map(judge, trials, builds))
 

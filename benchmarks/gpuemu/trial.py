@@ -11,7 +11,7 @@ from benchmarks.gpuemu.corpus import Entry
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.runtime import readings
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Build, BuildTask, Gate, OracleTask, ProtocolTask, Result, Scope
+from kernelmut.runtime.messages import Build, BuildJob, BuildScope, CellResult, Gate, OracleJob, ProtocolJob
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.pool import NamedProbe, probe_pool
 from kernelmut.spec.probes.recipe import Probe
@@ -72,7 +72,9 @@ class Trial:
             by_dtype[probe.dtype].setdefault(probe.form, probe)
         device = executor.device.capability, executor.on_gpu
         return [
-            executor.build(BuildTask(self._subject, program, [Scope(0, [*forms.values()], False)], *device))
+            executor.build(
+                BuildJob(self._subject, program, [BuildScope(0, [*forms.values()], False)], *device)
+            )
             for forms in by_dtype.values()
             for program in self._programs.values()
         ]
@@ -120,7 +122,7 @@ class Trial:
             failed[strategy] = {side: [] for side in self._programs}
             for probe, reference, comparison, sides in cases:
                 programs = [self._programs[side] for side in sides]
-                task = ProtocolTask(
+                task = ProtocolJob(
                     self._subject, probe, False, Memory.ZEROS, programs, [reference], [comparison]
                 )
                 for side, result in zip(sides, _results(executor.run(task)), strict=True):
@@ -130,7 +132,7 @@ class Trial:
     def _judge_twin(self, executor: Executor, name: str, probe: Probe) -> tuple[Gate, Failure | None]:
         """The gate itself judges the correct entry, which it leaves out of the noise."""
         twins = [self._programs[FAULTY]] if self.entry.twin else []
-        task = OracleTask(self._subject, probe, False, Memory.ZEROS, twins, None, digests=bool(twins))
+        task = OracleJob(self._subject, probe, False, Memory.ZEROS, twins, None, digests=bool(twins))
         gate, *answers = executor.run(task)
         assert isinstance(gate, Gate)
         for result in _results(answers):
@@ -142,7 +144,7 @@ class Trial:
 
     def _fails_on_hostile_memory(self, executor: Executor, probe: Probe, gate: Gate) -> bool:
         allowance = Allowance(gate.rtol or 0, gate.atol or 0)
-        task = OracleTask(self._subject, probe, False, Memory.NAN, [self._programs[CORRECT]], allowance)
+        task = OracleJob(self._subject, probe, False, Memory.NAN, [self._programs[CORRECT]], allowance)
         [result] = _results(executor.run(task))
         return result.stray_write or _fails(result, readings.WRONG)
 
@@ -162,11 +164,11 @@ class Trial:
         return (cases[key] for key in sorted(cases))
 
 
-def _results(answers: Iterable[Gate | Result]) -> list[Result]:
-    return [answer for answer in answers if isinstance(answer, Result)]
+def _results(answers: Iterable[Gate | CellResult]) -> list[CellResult]:
+    return [answer for answer in answers if isinstance(answer, CellResult)]
 
 
-def _fails(result: Result, verdict: int) -> bool:
+def _fails(result: CellResult, verdict: int) -> bool:
     if result.outcome in (Outcome.UNSUPPORTED, Outcome.NO_COMPILE):
         raise RuntimeError(f"a program could not be judged ({result.outcome}): {result.detail}")
     return result.outcome != Outcome.FINISHED or bool(result.readings[verdict])

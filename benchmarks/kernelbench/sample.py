@@ -7,12 +7,12 @@ from pathlib import Path
 
 from benchmarks.kernelbench.candidates import candidate_source, launcher_statements
 from kernelmut import api
-from kernelmut.analysis.scoring.scores import Verdict, verdicts_on
+from kernelmut.analysis.scoring.scores import ScoredProgram, verdicts_on
 from kernelmut.analysis.scoring.summary import judge
 from kernelmut.errors import InputError
 from kernelmut.matrix.store import shipped_matrix
 from kernelmut.matrix.tables import Matrix
-from kernelmut.matrix.witness import Definition
+from kernelmut.matrix.witness import WitnessDefinition
 from kernelmut.spec.protocols.lookup import find_checkers
 from kernelmut.spec.targets.target import resolve
 from kernelmut.support import hashing, syntax
@@ -51,7 +51,7 @@ def draw_sample(matrix: Path | None, size: int, seed: int) -> Sample:
     stored = Matrix(matrix or shipped_matrix())
     stored.require_whole()
     [protocol] = find_checkers([PROTOCOL])
-    judged = judge(stored.problems(set(PROBLEMS) & set(stored.problem_rows)), Definition.ORACLE)
+    judged = judge(stored.problems(set(PROBLEMS) & set(stored.problem_rows)), WitnessDefinition.ORACLE)
     verdicts = {each.problem.row.id: verdicts_on(each, protocol) for each in judged}
     originals = {problem: own[own[0].problem.original] for problem, own in verdicts.items()}
     for problem in PROBLEMS:
@@ -68,7 +68,9 @@ def our_margin(mutant: str, matrix: Path | None) -> float | None:
     return api.show(mutant, matrix=matrix, protocols=PROTOCOL).protocols[0].tolerance_needed
 
 
-def _spread(by_problem: Sequence[Sequence[Verdict]], rejected: bool, count: int, seed: int) -> list[Verdict]:
+def _spread(
+    by_problem: Sequence[Sequence[ScoredProgram]], rejected: bool, count: int, seed: int
+) -> list[ScoredProgram]:
     """The problems take turns, for as long as each has a fault left."""
     queues = [
         sorted(
@@ -84,7 +86,7 @@ def _spread(by_problem: Sequence[Sequence[Verdict]], rejected: bool, count: int,
     return in_turns[:count]
 
 
-def _as_candidates(verdicts: Sequence[Verdict]) -> list[Candidate]:
+def _as_candidates(verdicts: Sequence[ScoredProgram]) -> list[Candidate]:
     targets = {target.id: target for target in resolve(PROBLEMS)}
     for row in {verdict.problem.row.id: verdict.problem.row for verdict in verdicts}.values():
         target = targets[row.id]

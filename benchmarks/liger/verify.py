@@ -6,18 +6,18 @@ import sys
 from pathlib import Path
 
 from kernelmut.support.as_json import to_json
-from kernelmut.workflows.pytest_audit.run import Request, audit_suite
-from kernelmut.workflows.pytest_audit.sites import Selection
+from kernelmut.workflows.pytest_audit.run import PytestRequest, audit_suite
+from kernelmut.workflows.pytest_audit.sites import EditSelection
 
 
 def main(audit_file: str, tests: str, folder: str, workers: str, seconds: str) -> None:
     audit = json.loads(Path(audit_file).read_text(encoding="utf-8"))
     survivors = [edit["id"] for edit in audit["edits"] if edit["status"] == "witnessed"]
-    request = Request(
+    request = PytestRequest(
         Path(audit["file"]),
         shlex.quote(tests),
         Path(folder),
-        Selection(ids=survivors),
+        EditSelection(ids=survivors),
         workers=int(workers),
         time_limit=float(seconds),
         skip_failing=True,

@@ -6,7 +6,7 @@ from benchmarks.results_page import published
 from benchmarks.results_page.markdown import Values, table
 from benchmarks.results_page.shipped import LEVELS, LOOSE, OFFICIAL, Shipped, protocol
 from kernelmut.analysis.scoring import depth
-from kernelmut.analysis.scoring.scores import Verdict, bounds, headline_verdicts, rate, verdicts_on
+from kernelmut.analysis.scoring.scores import ScoredProgram, bounds, headline_verdicts, rate, verdicts_on
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.support.words import percent, percent_range, wide_bounds
 
@@ -25,7 +25,9 @@ def depth_values(shipped: Shipped, league: Collection[str]) -> Values:
         for checker, judged in columns.values()
     ]
 
-    def rows(names: Sequence[str], groups_of: Callable[[Verdict], Sequence[str | None]]) -> list[list[str]]:
+    def rows(
+        names: Sequence[str], groups_of: Callable[[ScoredProgram], Sequence[str | None]]
+    ) -> list[list[str]]:
         cells = {name: [name] for name in names}
         for checker, faults in said:
             grouped = [(groups_of(fault), fault) for fault in faults]
@@ -33,7 +35,7 @@ def depth_values(shipped: Shipped, league: Collection[str]) -> Values:
                 cells[name].append(_missed([fault for own, fault in grouped if name in own], checker))
         return list(cells.values())
 
-    def levels(fault: Verdict) -> list[str | None]:
+    def levels(fault: ScoredProgram) -> list[str | None]:
         level = depth.level_of(fault.problem)
         wider = {
             _LEAGUE: fault.problem.row.id in league,
@@ -41,11 +43,11 @@ def depth_values(shipped: Shipped, league: Collection[str]) -> Values:
         }
         return [level, *(name for name, holds in wider.items() if holds)]
 
-    def distances(fault: Verdict) -> list[str]:
+    def distances(fault: ScoredProgram) -> list[str]:
         call = fault.problem.call_of(fault.finding.mutant)
         return [depth.distance_group(call)] if call else []
 
-    def followers(fault: Verdict) -> list[str]:
+    def followers(fault: ScoredProgram) -> list[str]:
         call = fault.problem.call_of(fault.finding.mutant)
         return depth.follower_groups(call) if call else []
 
@@ -60,7 +62,7 @@ def depth_values(shipped: Shipped, league: Collection[str]) -> Values:
     }
 
 
-def _missed(faults: Sequence[Verdict], checker: Checker) -> str:
+def _missed(faults: Sequence[ScoredProgram], checker: Checker) -> str:
     own = rate(faults)
     if own.detection is None or own.interval is None:
         return "-"

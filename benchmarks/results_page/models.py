@@ -7,11 +7,11 @@ from typing import Any
 from benchmarks.results_page.markdown import Values, counted, named, of, table
 from benchmarks.results_page.shipped import LEVELS, OFFICIAL, Shipped, at_level, protocol, results
 from kernelmut.analysis.scoring.scores import headline_verdicts, is_scaled, verdicts_on
-from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.errors import IncompleteError
-from kernelmut.matrix.rows import Kind, Origin
+from kernelmut.matrix.rows import Origin, ProgramKind
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.matrix.witness import Class, original_bugs
+from kernelmut.matrix.witness import MutantClass, original_bugs
 from kernelmut.output.tests.hidden_tests import HiddenTests, export
 from kernelmut.support.words import count, percent
 
@@ -55,7 +55,7 @@ def model_values(shipped: Shipped) -> tuple[Values, Gaps]:
     unfinished = {
         problem.row.id: total
         for problem, found in shipped.models
-        if problem.row.id not in failures and (total := sum(f.verdict == Class.NOT_RUN for f in found))
+        if problem.row.id not in failures and (total := sum(f.verdict == MutantClass.NOT_RUN for f in found))
     }
     known = {name for name, each in (lowering or {}).get("problems", {}).items() if each["failure"]}
     refereeable = {each.problem for each in absent if each.refereeable}
@@ -87,11 +87,11 @@ def model_values(shipped: Shipped) -> tuple[Values, Gaps]:
     return values, gaps
 
 
-def _funnel(shipped: Shipped, level: str, judged: Sequence[Judged]) -> dict[str, str]:
+def _funnel(shipped: Shipped, level: str, judged: Sequence[JudgedProblems]) -> dict[str, str]:
     summary, problems = shipped.summary(judged), [each.problem for each in judged]
     calls = sum(each.calls for each in summary.models.values())
     left = sum(sum(each.left_in_pytorch.values()) for each in summary.models.values())
-    drawn = sorted(sum(row.kind == Kind.FAULT for row in each.mutants) for each in problems)
+    drawn = sorted(sum(row.kind == ProgramKind.FAULT for row in each.mutants) for each in problems)
     valid = [each.valid[each.in_pool] for each in problems]
     passing = sum(own.any() and not gate_failure(each) for each, own in zip(problems, valid, strict=True))
     return {

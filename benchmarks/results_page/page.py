@@ -25,10 +25,10 @@ from kernelmut import api
 from kernelmut.analysis.cover.synthesis import synthesise
 from kernelmut.analysis.scoring.league import League
 from kernelmut.analysis.scoring.scores import score
-from kernelmut.analysis.scoring.summary import Judged
-from kernelmut.cli.views.league import efficiency_cells, points, standing_cells
-from kernelmut.matrix.rows import Kind
-from kernelmut.matrix.witness import Class, Definition
+from kernelmut.analysis.scoring.summary import JudgedProblems
+from kernelmut.cli.views.league import efficiency_cells, league_cells, points
+from kernelmut.matrix.rows import ProgramKind
+from kernelmut.matrix.witness import MutantClass, WitnessDefinition
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.output.reports.league_wording import ranking_in_words
@@ -55,11 +55,13 @@ def render() -> str:
 
 def _census(shipped: Shipped) -> Values:
     matrix = shipped.summary(shipped.bundled)
-    faults = [each for _, found in shipped.bundled for each in found if each.mutant.kind == Kind.FAULT]
+    faults = [each for _, found in shipped.bundled for each in found if each.mutant.kind == ProgramKind.FAULT]
     witnessed = [finding.mutant for finding in faults if finding.witness]
     families, shown = Counter(mutant.family for mutant in witnessed), {mutant.rule for mutant in witnessed}
     searched = sum(matrix.funnel[name] for name in ("witnessed", "unwitnessed", "always-fails"))
-    survivors = Counter(finding.mutant.rule for finding in faults if finding.verdict == Class.UNWITNESSED)
+    survivors = Counter(
+        finding.mutant.rule for finding in faults if finding.verdict == MutantClass.UNWITNESSED
+    )
     return {
         "device": f"{matrix.device} with torch {matrix.torch} and Triton {matrix.triton}",
         "other_problems": sum(not name.startswith("L1/") for name in matrix.problems),
@@ -78,14 +80,14 @@ def _census(shipped: Shipped) -> Values:
 
 def _league(league: League) -> Values:
     matrix, rows = league.matrix, []
-    for standing in league.protocols:
-        name, detection, *others = standing_cells(standing)
+    for row in league.protocols:
+        name, detection, *others = league_cells(row)
         rows.append(
             [
                 f"`{name}`",
-                standing.upstream or "None: our own",
+                row.upstream or "None: our own",
                 detection,
-                percent_range(standing.interval),
+                percent_range(row.interval),
                 *others,
                 published.DETECTION.get(name, ""),
             ]
@@ -139,7 +141,7 @@ def _efficiency(league: League) -> Values:
     }
 
 
-def _kernelbench(level_1: Sequence[Judged]) -> Values:
+def _kernelbench(level_1: Sequence[JudgedProblems]) -> Values:
     changes = {
         "`--reference-tf32 off`": protocol(OFFICIAL, tf32="off"),
         "`--reference-tf32 on`": protocol(OFFICIAL, tf32="on"),
@@ -196,7 +198,9 @@ def _differences(shipped: Shipped, problems: Sequence[str], vacuous: Sequence[st
             sum(theirs[name][0] * (r.detection or 0) for name, r in families.items()) / their_total
         ),
         "without_vacuous": percent(sum(r.detected for r in others) / sum(r.scored for r in others)),
-        "paper_harmless": shipped.summary(bundled(shipped.by_paper), Definition.PAPER).harmless.witnessed,
+        "paper_harmless": shipped.summary(
+            bundled(shipped.by_paper), WitnessDefinition.PAPER
+        ).harmless.witnessed,
         "by_paper": percent(by_paper.detection),
         "verified_common": f"{verified.common:,}",
         "verified_inputs": points(verified.gain.inputs, verified.common),

@@ -7,9 +7,9 @@ from typing import Any
 
 from kernelmut import api
 from kernelmut.analysis.scoring.depth import level_of
-from kernelmut.analysis.scoring.summary import Judged, MatrixSummary, judge, summarise
+from kernelmut.analysis.scoring.summary import JudgedProblems, MatrixSummary, judge, summarise
 from kernelmut.api.arguments import checkers_named, open_matrix, rescored
-from kernelmut.matrix.witness import Definition
+from kernelmut.matrix.witness import WitnessDefinition
 from kernelmut.spec.protocols.lookup import Checker
 
 BENCHMARKS = Path(__file__).parent.parent
@@ -21,24 +21,26 @@ class Shipped:
     def __init__(self) -> None:
         self.matrix = open_matrix(None)
         problems = self.matrix.problems()
-        self.judged = judge(problems, Definition.ORACLE)
-        self.by_paper = judge(problems, Definition.PAPER)
+        self.judged = judge(problems, WitnessDefinition.ORACLE)
+        self.by_paper = judge(problems, WitnessDefinition.PAPER)
         self.bundled, self.models = bundled(self.judged), models(self.judged)
         self.rulings = api.referee().problems
 
-    def summary(self, judged: Sequence[Judged], definition: Definition = Definition.ORACLE) -> MatrixSummary:
+    def summary(
+        self, judged: Sequence[JudgedProblems], definition: WitnessDefinition = WitnessDefinition.ORACLE
+    ) -> MatrixSummary:
         return summarise(self.matrix, judged, definition)
 
 
-def bundled(judged: Sequence[Judged]) -> list[Judged]:
+def bundled(judged: Sequence[JudgedProblems]) -> list[JudgedProblems]:
     return [each for each in judged if not each.problem.row.lowering]
 
 
-def models(judged: Sequence[Judged]) -> list[Judged]:
+def models(judged: Sequence[JudgedProblems]) -> list[JudgedProblems]:
     return [each for each in judged if each.problem.row.lowering]
 
 
-def at_level(judged: Sequence[Judged], level: str) -> list[Judged]:
+def at_level(judged: Sequence[JudgedProblems], level: str) -> list[JudgedProblems]:
     return [each for each in judged if level_of(each.problem) == level]
 
 

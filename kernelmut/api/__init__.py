@@ -5,7 +5,7 @@ Results are frozen dataclasses whose fields are the keys of `--json`. Expected f
 LibCST, Arrow and the solver take a while to import, so only the functions that need them do.
 """
 
-from kernelmut.api.audit import Audit as Audit
+from kernelmut.api.audit import AuditResult as AuditResult
 from kernelmut.api.audit import audit
 from kernelmut.api.catalogue import catalogue
 from kernelmut.api.cheats import cheats
@@ -20,7 +20,7 @@ from kernelmut.api.mutate import mutate
 from kernelmut.api.pytest_audit import audit_pytest, synth_pytest
 from kernelmut.api.referee import referee
 from kernelmut.api.report import report
-from kernelmut.api.run import Run as Run
+from kernelmut.api.run import RunResult as RunResult
 from kernelmut.api.run import merge, run
 from kernelmut.api.synth import synth
 from kernelmut.api.tolerance import calibrate, tolerance

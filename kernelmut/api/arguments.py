@@ -17,9 +17,9 @@ from kernelmut.spec.protocols.misspellings import refuse_misspelt_names
 from kernelmut.spec.targets.target import names_selecting, resolve
 
 if TYPE_CHECKING:
-    from kernelmut.analysis.scoring.summary import Judged
+    from kernelmut.analysis.scoring.summary import JudgedProblems
     from kernelmut.matrix.tables import Matrix
-    from kernelmut.matrix.witness import Definition
+    from kernelmut.matrix.witness import WitnessDefinition
 
 AnyPath = str | PathLike[str]
 Names = str | Sequence[str]
@@ -73,8 +73,8 @@ def check_names_for(checkers: Sequence[Checker], targets: Names) -> None:
 
 
 def judged_by(
-    checkers: Sequence[Checker], matrix: Matrix, problems: Names, definition: Definition
-) -> list[Judged]:
+    checkers: Sequence[Checker], matrix: Matrix, problems: Names, definition: WitnessDefinition
+) -> list[JudgedProblems]:
     """The problems that these checkers are to be scored on. Refuses results of code that has changed."""
     from kernelmut.analysis.scoring.summary import outdated_among
 
@@ -92,8 +92,8 @@ def require_current(failures: Mapping[str, str], outdated: Mapping[str, str]) ->
 
 
 def judged_as_stored(
-    checkers: Sequence[Checker], matrix: Matrix, problems: Names, definition: Definition
-) -> list[Judged]:
+    checkers: Sequence[Checker], matrix: Matrix, problems: Names, definition: WitnessDefinition
+) -> list[JudgedProblems]:
     """As `judged_by`, whatever has become of their code."""
     from kernelmut.analysis.scoring.summary import judge
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Audit:
+class AuditResult:
     matrix: MatrixSummary
     protocols: list[Score]
     what_if: dict[str, float | str] = dataclasses.field(default_factory=dict)
@@ -35,17 +35,17 @@ def audit(
     atol: float | None = None,
     rtol: float | None = None,
     reference_tf32: str | None = None,
-) -> Audit:
+) -> AuditResult:
     """Score protocols and suites on a stored matrix, by default the shipped one.
 
     Each is compared with `against`, by default the first, on the faults that both score. `atol`, `rtol` and
     `reference_tf32` rescore `protocols` from their stored margins, and leave `against` as it is. By default
     each is then compared with itself as it really is.
     """
-    from kernelmut.analysis.scoring.problem_selection import on_common_ground
+    from kernelmut.analysis.scoring.problem_selection import problems_run_by_all
     from kernelmut.analysis.scoring.scores import score
     from kernelmut.analysis.scoring.summary import summarise
-    from kernelmut.matrix.witness import Definition
+    from kernelmut.matrix.witness import WitnessDefinition
 
     named = checkers_named(protocols)
     checkers = rescored(named, atol, rtol, reference_tf32)
@@ -55,15 +55,15 @@ def audit(
         baselines = checkers_named(against) * len(checkers)
     else:
         baselines = checkers[:1] * len(checkers) if checkers == named else named
-    definition = Definition(match_name("witness definition", witness, Definition))
+    definition = WitnessDefinition(match_name("witness definition", witness, WitnessDefinition))
     stored = open_matrix(matrix)
     judged = judged_by([*checkers, *baselines[:1]], stored, problems, definition)
     whole_census = matrix is None and not problems
     changes = {"atol": atol, "rtol": rtol, "reference_tf32": reference_tf32 and reference_tf32.casefold()}
-    return Audit(
+    return AuditResult(
         summarise(stored, judged, definition),
         [
-            score(on_common_ground(judged, [each]) if whole_census else judged, each, baseline)
+            score(problems_run_by_all(judged, [each]) if whole_census else judged, each, baseline)
             for each, baseline in zip(checkers, baselines, strict=True)
         ],
         {name: value for name, value in changes.items() if value is not None},

@@ -24,11 +24,11 @@ from kernelmut.spec.targets.lookup import without_models
 if TYPE_CHECKING:
     from kernelmut.analysis.scoring.cheat_scores import CheatScore
     from kernelmut.workflows.census.cells import Progress
-    from kernelmut.workflows.cheats.run import BatteryReport
+    from kernelmut.workflows.cheats.run import CheatsReport
 
 
 @dataclass(frozen=True)
-class Cheats:
+class CheatsResult:
     device: str
     torch: str
     triton: str
@@ -36,7 +36,7 @@ class Cheats:
     tricks: dict[str, str]
     """What each does, by its name."""
     protocols: list[CheatScore]
-    run: BatteryReport | None
+    run: CheatsReport | None
 
 
 def cheats(
@@ -48,7 +48,7 @@ def cheats(
     time_limit: float | None = None,
     gpu_memory: int | None = None,
     progress: Progress | None = None,
-) -> Cheats:
+) -> CheatsResult:
     """Score protocols, by default every built-in, on the tricks that a matrix holds.
 
     With `targets` it first runs the trials that `matrix` lacks, which runs their code, and scores only those
@@ -60,20 +60,20 @@ def cheats(
     chosen = _protocols(protocols or list(built_in_files()))
     report = None
     if names := without_models(listed(targets), "cheats"):
-        from kernelmut.workflows.cheats.run import Request, run_battery
+        from kernelmut.workflows.cheats.run import CheatsRequest, run_cheats
 
         if matrix is None:
             raise InputError("name the matrix in which to keep the results for these targets")
         check_names_for(chosen, names)
-        request = Request(names, chosen, device, time_limit, gpu_memory)
-        report = run_battery(request, Path(matrix), progress or (lambda *_: None))
+        request = CheatsRequest(names, chosen, device, time_limit, gpu_memory)
+        report = run_cheats(request, Path(matrix), progress or (lambda *_: None))
     stored = open_matrix(matrix)
     if report is None:
         # A trial's row names its substrate, and holds no sizes.
         tried = {row.substrate for rows in stored.cheat_rows.values() for row in rows.values()}
         check_names(chosen, tried | {row.substrate for row in stored.problem_rows.values()}, None)
     problems = [name for name in stored.cheat_rows if report is None or name in report.problems]
-    return Cheats(
+    return CheatsResult(
         device=stored.environment.device,
         torch=stored.environment.torch,
         triton=stored.environment.triton,

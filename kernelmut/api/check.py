@@ -19,7 +19,7 @@ from kernelmut.workflows.check.results import OPTIONAL_LAYERS, CheckResult, Fail
 
 if TYPE_CHECKING:
     from kernelmut.workflows.check.saved_failure import FailureReplay
-    from kernelmut.workflows.check.session import Station
+    from kernelmut.workflows.check.session import CheckWorkers
 
 DEFAULT_TIMEOUT = 20.0
 _WORST_FIRST = (Verdict.FAIL, Verdict.ERROR, Verdict.UNREFEREEABLE, Verdict.INCOMPLETE, Verdict.PASS)
@@ -55,9 +55,9 @@ class Checker:
     """
 
     def __init__(self, device: str = "auto", *, gpu_memory: int | None = None) -> None:
-        from kernelmut.workflows.check.session import Station
+        from kernelmut.workflows.check.session import CheckWorkers
 
-        self._station: Station | None = Station(device, gpu_memory)
+        self._workers: CheckWorkers | None = CheckWorkers(device, gpu_memory)
         self._turn = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -67,20 +67,20 @@ class Checker:
         self.close()
 
     def close(self) -> None:
-        station, self._station = self._station, None
-        if station:
-            station.close()
+        workers, self._workers = self._workers, None
+        if workers:
+            workers.close()
 
     @property
     def device(self) -> str:
         """Its name. Asking waits until the workers' libraries are imported."""
         with self._turn:
-            return self._open_station().device.name
+            return self._open_workers().device.name
 
-    def _open_station(self) -> Station:
-        if self._station is None:
+    def _open_workers(self) -> CheckWorkers:
+        if self._workers is None:
             raise InputError("this Checker is closed")
-        return self._station
+        return self._workers
 
     def check(
         self,
@@ -114,9 +114,9 @@ class Checker:
         `probes` and `configs` cap the small probes and the autotune configs. `timeout` is for one call.
         """
         from kernelmut.workflows.check import lookup
-        from kernelmut.workflows.check.messages import Matter
-        from kernelmut.workflows.check.pipeline import Extent
-        from kernelmut.workflows.check.run import check_matter
+        from kernelmut.workflows.check.messages import CheckRequest
+        from kernelmut.workflows.check.pipeline import CheckLimits
+        from kernelmut.workflows.check.run import run_check
 
         for name, most in (("probes", probes), ("configs", configs)):
             if most is not None and not (isinstance(most, int) and most >= 1):
@@ -129,7 +129,7 @@ class Checker:
         claimed = [match_name("claim", name, (*CLAIMS, NAN)) for name in listed(claims)]
         accused = lookup.candidate_named(str(candidate))
         against = lookup.reference_named(str(reference), accused, Path(kernelbench) if kernelbench else None)
-        matter = Matter(
+        request = CheckRequest(
             accused,
             against,
             lookup.key_of(against),
@@ -142,10 +142,10 @@ class Checker:
             else PRECISIONS[match_name("precision", precision, PRECISIONS)],
         )
         with self._turn:
-            return check_matter(
-                self._open_station(),
-                matter,
-                Extent(skipped, official_sizes, probes, configs, keep_going, allow_scaled, diagnose),
+            return run_check(
+                self._open_workers(),
+                request,
+                CheckLimits(skipped, official_sizes, probes, configs, keep_going, allow_scaled, diagnose),
                 [*lookup.claims_of(against, accused), *claimed],
                 None if out is None else Path(out),
             )
@@ -156,7 +156,7 @@ class Checker:
 
         saved = SavedFailure.read(Path(failure), Path(kernelbench) if kernelbench else None)
         with self._turn:
-            return saved.replay(self._open_station())
+            return saved.replay(self._open_workers())
 
 
 def check(

@@ -22,7 +22,7 @@ _MARK = "# Each run with --example writes this file anew. `kernelmut init` makes
 
 
 @dataclass(frozen=True)
-class Schema:
+class InferredSchema:
     file: str
     problem: str
     text: str
@@ -39,7 +39,7 @@ def init(
     reference: str | None = None,
     out: AnyPath | None = None,
     device: str = "auto",
-) -> Schema:
+) -> InferredSchema:
     """Infer a schema for `file.py:function` from an example call, such as `f(torch.randn(64, 1000))`.
 
     It goes to `out`, by default `FUNCTION_schema.py`, which must not exist. `run` takes it as a target.
@@ -57,7 +57,9 @@ def init(
     return schema
 
 
-def infer_into(matrix: Path, function: str, reference: str | None, example: str, device: str) -> Schema:
+def infer_into(
+    matrix: Path, function: str, reference: str | None, example: str, device: str
+) -> InferredSchema:
     """The same, for a run that was given a function. The file lies in its matrix, where `replay` finds it."""
     from kernelmut.matrix.store import check_writable
     from kernelmut.workflows.infer.draft import problem_name
@@ -72,7 +74,7 @@ def infer_into(matrix: Path, function: str, reference: str | None, example: str,
     return schema
 
 
-def _inferred(function: str, reference: str | None, example: str, path: Path, device: str) -> Schema:
+def _inferred(function: str, reference: str | None, example: str, path: Path, device: str) -> InferredSchema:
     from kernelmut.analysis.scoring.suspected_bugs import found_by_trials
     from kernelmut.runtime.executor import Executor
     from kernelmut.workflows.infer.run import infer
@@ -89,7 +91,7 @@ def _inferred(function: str, reference: str | None, example: str, path: Path, de
     with Executor(device) as executor:
         substrate, notes = infer(executor, code, launcher, other, example)
     text = schema_text(substrate, example, notes)
-    return Schema(str(path), substrate.name, text, notes, found_by_trials(substrate))
+    return InferredSchema(str(path), substrate.name, text, notes, found_by_trials(substrate))
 
 
 def _require_absent(path: Path) -> None:

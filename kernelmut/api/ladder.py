@@ -30,14 +30,14 @@ if TYPE_CHECKING:
     from kernelmut.workflows.census.cells import Progress
     from kernelmut.workflows.census.run import RunReport
     from kernelmut.workflows.ladder.answers import Answers
-    from kernelmut.workflows.ladder.faults import Faults
+    from kernelmut.workflows.ladder.faults import FaultSplit
     from kernelmut.workflows.ladder.scoring import Rung
 
 _DEFAULT_INPUTS = 3
 
 
 @dataclass(frozen=True)
-class Ladder:
+class LadderResult:
     matrix: MatrixSummary
     baseline: str
     model: str | None
@@ -72,7 +72,7 @@ def ladder(
     time_limit: float | None = None,
     gpu_memory: int | None = None,
     progress: Progress | None = None,
-) -> Ladder:
+) -> LadderResult:
     """Score random inputs, and a model's at three levels of knowledge, on the faults that `baseline` misses.
 
     `answers` is a file to read, and with an `endpoint` and its `model` also to extend. `prompts` is a file
@@ -80,8 +80,8 @@ def ladder(
     are measured first, which runs the targets' code. No answer is ever run as code.
     """
     from kernelmut.analysis.scoring.summary import summarise
-    from kernelmut.matrix.witness import Definition
-    from kernelmut.workflows.census.run import Request, run_census
+    from kernelmut.matrix.witness import WitnessDefinition
+    from kernelmut.workflows.census.run import CensusRequest, run_census
     from kernelmut.workflows.ladder.client import Endpoint
     from kernelmut.workflows.ladder.faults import faults_missed_by, require_own_source
     from kernelmut.workflows.ladder.requests import add_prompts, ask, changed_prompts
@@ -112,14 +112,16 @@ def ladder(
         for target in resolve(listed(targets)):
             require_own_source(target)
 
-    request = Request(listed(targets), [checker], device=device, time_limit=time_limit, gpu_memory=gpu_memory)
+    request = CensusRequest(
+        listed(targets), [checker], device=device, time_limit=time_limit, gpu_memory=gpu_memory
+    )
     report = run_census(request, Path(matrix), progress) if targets and matrix is not None else None
 
-    def read() -> tuple[Matrix, MatrixSummary, list[Faults]]:
+    def read() -> tuple[Matrix, MatrixSummary, list[FaultSplit]]:
         stored = open_matrix(matrix)
         chosen = problems or (report.problems if report else ())
-        judged = judged_by([checker], stored, chosen, Definition.ORACLE)
-        return stored, summarise(stored, judged, Definition.ORACLE), faults_missed_by(checker, judged)
+        judged = judged_by([checker], stored, chosen, WitnessDefinition.ORACLE)
+        return stored, summarise(stored, judged, WitnessDefinition.ORACLE), faults_missed_by(checker, judged)
 
     stored, summary, faults = read()
     # An unfinished census would fix R3's mutants from a part of the faults.
@@ -146,7 +148,7 @@ def ladder(
             stored, summary, faults = read()
 
     written, shown = written_recipes(saved, faults), shown_mutants(saved, faults)
-    return Ladder(
+    return LadderResult(
         matrix=summary,
         baseline=checker.name,
         model=saved.model,

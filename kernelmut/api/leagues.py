@@ -21,11 +21,11 @@ def compare(
     The part due to inputs is what `second` gains with the tolerances of `first`. The rest is due to its own.
     """
     from kernelmut.analysis.scoring.difference import difference
-    from kernelmut.matrix.witness import Definition
+    from kernelmut.matrix.witness import WitnessDefinition
 
     [one], [other] = checkers_named(first), checkers_named(second)
     stored = open_matrix(matrix)
-    judged = judged_by([one, other], stored, problems, Definition.ORACLE)
+    judged = judged_by([one, other], stored, problems, WitnessDefinition.ORACLE)
     return difference(judged, one, other, str(stored.environment))
 
 
@@ -35,13 +35,13 @@ def league(protocols: Namings = (), *, matrix: AnyPath | None = None, problems: 
     Of the shipped census it takes by default the problems that all of them have met.
     """
     from kernelmut.analysis.scoring.league import league_of
-    from kernelmut.analysis.scoring.problem_selection import on_common_ground
+    from kernelmut.analysis.scoring.problem_selection import problems_run_by_all
     from kernelmut.analysis.scoring.summary import summarise
-    from kernelmut.matrix.witness import Definition
+    from kernelmut.matrix.witness import WitnessDefinition
 
     checkers = checkers_named(protocols or list(built_in_files()))
     stored = open_matrix(matrix)
-    judged = judged_by(checkers, stored, problems, Definition.ORACLE)
+    judged = judged_by(checkers, stored, problems, WitnessDefinition.ORACLE)
     if matrix is None and not problems:
-        judged = on_common_ground(judged, checkers)
-    return league_of(stored, summarise(stored, judged, Definition.ORACLE), judged, checkers)
+        judged = problems_run_by_all(judged, checkers)
+    return league_of(stored, summarise(stored, judged, WitnessDefinition.ORACLE), judged, checkers)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from kernelmut.api.arguments import AnyPath
 
 if TYPE_CHECKING:
-    from kernelmut.matrix.repair import Mending
+    from kernelmut.matrix.repair import Repair
 
 
-def mend(matrix: AnyPath) -> Mending:
+def mend(matrix: AnyPath) -> Repair:
     """Set a matrix's unreadable files aside and keep the rest. What it lost then counts as not run."""
-    from kernelmut.matrix.repair import mend_matrix
+    from kernelmut.matrix.repair import repair_matrix
 
-    return mend_matrix(Path(matrix))
+    return repair_matrix(Path(matrix))

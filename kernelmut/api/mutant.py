@@ -11,16 +11,16 @@ from kernelmut.api.check import replayed_failure
 from kernelmut.spec.protocols.protocol_file import built_in_files
 
 if TYPE_CHECKING:
-    from kernelmut.analysis.scoring.mutant_details import Dossier
+    from kernelmut.analysis.scoring.mutant_details import MutantDetails
     from kernelmut.workflows.census.replay import Replay
     from kernelmut.workflows.check.saved_failure import FailureReplay
 
 
-def show(mutant: str, *, matrix: AnyPath | None = None, protocols: Namings = ()) -> Dossier:
+def show(mutant: str, *, matrix: AnyPath | None = None, protocols: Namings = ()) -> MutantDetails:
     """A mutant's diff, class and witness, and what each protocol (by default all) says of it."""
-    from kernelmut.analysis.scoring.mutant_details import dossier
+    from kernelmut.analysis.scoring.mutant_details import details
 
-    return dossier(open_matrix(matrix), mutant, checkers_named(protocols or list(built_in_files())))
+    return details(open_matrix(matrix), mutant, checkers_named(protocols or list(built_in_files())))
 
 
 def replay(
@@ -31,7 +31,7 @@ def replay(
     kernelbench: AnyPath | None = None,
 ) -> Replay | FailureReplay:
     """Run a mutant's id, or a file saved from `show` or by `check`, again. This runs the kernel's code."""
-    from kernelmut.analysis.scoring.mutant_details import dossier
+    from kernelmut.analysis.scoring.mutant_details import details
     from kernelmut.workflows.census.replay import StoredWitness, replay_witness
 
     path = Path(witness)
@@ -40,5 +40,5 @@ def replay(
     if path.suffix == ".json" or path.is_file():
         stored = StoredWitness.from_file(path)
     else:
-        stored = StoredWitness.from_json(dataclasses.asdict(dossier(open_matrix(matrix), str(witness), [])))
+        stored = StoredWitness.from_json(dataclasses.asdict(details(open_matrix(matrix), str(witness), [])))
     return replay_witness(stored, device, None if kernelbench is None else Path(kernelbench))

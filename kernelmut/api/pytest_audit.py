@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelmut.api.arguments import AnyPath, Names, listed
-from kernelmut.workflows.pytest_audit.results import RESULT_FOLDER, SuiteAudit
+from kernelmut.workflows.pytest_audit.results import RESULT_FOLDER, PytestAudit
 
 if TYPE_CHECKING:
     from kernelmut.output.tests.pytest_survivors import AddedTests
@@ -31,20 +31,20 @@ def audit_pytest(
     time_limit: float | None = None,
     gpu_memory: int | None = None,
     progress: Progress | None = None,
-) -> SuiteAudit:
+) -> PytestAudit:
     """Run the tests that the arguments `pytest` select on the mutants of `file`. This runs their code.
 
     Results are kept in `out`, and the same call resumes. `reference`, as `file.py:function`, takes the
     arguments of the file's public function. `python` is the suite's interpreter. `gpu_memory` is in bytes.
     """
-    from kernelmut.workflows.pytest_audit.run import Request, audit_suite
-    from kernelmut.workflows.pytest_audit.sites import Selection
+    from kernelmut.workflows.pytest_audit.run import PytestRequest, audit_suite
+    from kernelmut.workflows.pytest_audit.sites import EditSelection
 
-    request = Request(
+    request = PytestRequest(
         Path(file),
         pytest,
         RESULT_FOLDER if out is None else Path(out),
-        Selection(listed(rules), listed(families), sample, seed, changed_since),
+        EditSelection(listed(rules), listed(families), sample, seed, changed_since),
         reference=reference,
         python=None if python is None else str(python),
         device=device,

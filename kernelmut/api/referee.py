@@ -32,7 +32,7 @@ _BENCHMARK_LEVELS = ("L1/", "L2/", "L3/")
 
 
 @dataclass(frozen=True)
-class Rulings:
+class RefereeResult:
     problems: list[Ruling]
     obstacles: dict[str, str] = dataclasses.field(default_factory=dict)
     """Why each problem failed or cannot be judged. Shipped results are not among them."""
@@ -50,7 +50,7 @@ def referee(
     out: AnyPath | None = None,
     time_limit: float | None = None,
     progress: Progress | None = None,
-) -> Rulings:
+) -> RefereeResult:
     """Say of each problem whether its reference can judge a kernel, and what else passes its check.
 
     Paths are measured, which runs their code, and so are levels and ids if `kernelbench` names a checkout.
@@ -63,18 +63,18 @@ def referee(
     if not files:
         if out:
             raise InputError("--out keeps what is measured, so it needs a problem file or --kernelbench DIR")
-        return Rulings(_shipped(looked_up))
+        return RefereeResult(_shipped(looked_up))
     from kernelmut.runtime.executor import Executor
     from kernelmut.workflows.census.run import interruptible
-    from kernelmut.workflows.referee.run import Docket
+    from kernelmut.workflows.referee.run import RefereeQueue
 
     shipped = _shipped(looked_up) if looked_up else []
     with sole_writer_of(Path(out)) if out else contextlib.nullcontext():
-        docket = Docket(files, Path(out) if out else None)
+        queue = RefereeQueue(files, Path(out) if out else None)
         with interruptible(), Executor(device) as executor:
-            docket.complete(executor, deadline, progress or (lambda *_: None))
-    obstacles = {ruling.problem: reason for ruling in docket.rulings if (reason := ruling.obstacle)}
-    return Rulings(shipped + docket.rulings, obstacles, docket.measured, docket.stopped)
+            queue.complete(executor, deadline, progress or (lambda *_: None))
+    obstacles = {ruling.problem: reason for ruling in queue.rulings if (reason := ruling.obstacle)}
+    return RefereeResult(shipped + queue.rulings, obstacles, queue.measured, queue.stopped)
 
 
 def _shipped(names: Sequence[str]) -> list[Ruling]:

@@ -74,26 +74,28 @@ def _from_matrix(
 ) -> tuple[Report, dict[str, str], Figures | None, League | None]:
     """Each checker is scored as `audit` would score it, and the league is that of `league`."""
     from kernelmut.analysis.scoring.league import league_of
-    from kernelmut.analysis.scoring.problem_selection import on_common_ground
+    from kernelmut.analysis.scoring.problem_selection import problems_run_by_all
     from kernelmut.analysis.scoring.summary import summarise
-    from kernelmut.matrix.witness import Definition
+    from kernelmut.matrix.witness import WitnessDefinition
     from kernelmut.output.reports.figures import figures_of
     from kernelmut.output.reports.from_matrix import Scored, report_of
     from kernelmut.output.reports.sources import sources_of
 
     checkers, stored = named or checkers_named(list(built_in_files())), open_matrix(matrix)
-    judged = judged_as_stored(checkers, stored, problems, Definition.ORACLE)
-    summary = summarise(stored, judged, Definition.ORACLE)
+    judged = judged_as_stored(checkers, stored, problems, WitnessDefinition.ORACLE)
+    summary = summarise(stored, judged, WitnessDefinition.ORACLE)
     if stale := withheld(summary):
         judged = [each for each in judged if each.problem.row.id not in stale]
         if not judged:
             require_current(summary.failures, summary.outdated)
         summary = dataclasses.replace(
-            summarise(stored, judged, Definition.ORACLE), failures=summary.failures, outdated=summary.outdated
+            summarise(stored, judged, WitnessDefinition.ORACLE),
+            failures=summary.failures,
+            outdated=summary.outdated,
         )
     whole_census = matrix is None and not problems
     scored = [
-        Scored.on(on_common_ground(judged, [each]) if whole_census else judged, each) for each in checkers
+        Scored.on(problems_run_by_all(judged, [each]) if whole_census else judged, each) for each in checkers
     ]
     scored = [each for each in scored if named or each.score.correct_programs > each.score.correct_not_run]
     sources = sources_of([each.problem for each in judged])

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunResult:
     matrix: MatrixSummary
     run: RunReport
 
@@ -50,7 +50,7 @@ def run(
     kernelbench: AnyPath | None = None,
     alone: bool = False,
     progress: Progress | None = None,
-) -> Run:
+) -> RunResult:
     """Measure the cells that the matrix in `out` lacks. This runs the targets' code.
 
     `gpu_memory` is in bytes. `ray` shares the work over a Ray cluster: `local`, `auto` or HOST:PORT.
@@ -58,10 +58,10 @@ def run(
     `kernelbench` is a checkout of KernelBench, whose files serve the problems that are not bundled.
     With `alone`, scores of these problems leave out the faults that only earlier runs selected.
     """
-    from kernelmut.workflows.census.mutants import Selection
-    from kernelmut.workflows.census.run import Request, run_census
+    from kernelmut.workflows.census.mutants import MutantSelection
+    from kernelmut.workflows.census.run import CensusRequest, run_census
 
-    selection = Selection(
+    selection = MutantSelection(
         listed(rules), listed(families), sample, seed, shard, per_problem=per_problem, alone=alone
     )
     checkers = checkers_named(protocols)
@@ -76,7 +76,7 @@ def run(
     check_names(checkers, [MODEL_SUBSTRATE, *(each.substrate.name for each in declared)], dims)
     changed = rescored([each for each in checkers if has_tolerance(each)], atol, rtol, reference_tf32)
     checkers += [each for each in changed if each not in checkers]
-    request = Request(
+    request = CensusRequest(
         listed(targets), checkers, selection, device, time_limit, gpu_memory, kernelbench=checkout
     )
     progress = progress or (lambda *_: None)
@@ -92,7 +92,7 @@ def run(
 
             report = run_on_cluster(request, folder, progress, ray)
     _note_ending(folder, report, declared, passed_over=list(named) if alone else ())
-    return Run(_summary(folder, report.problems if alone else None), report)
+    return RunResult(_summary(folder, report.problems if alone else None), report)
 
 
 @contextlib.contextmanager
@@ -152,7 +152,9 @@ def merge(sources: Sequence[AnyPath], out: AnyPath) -> MatrixSummary:
 def _summary(folder: Path, problems: Sequence[str] | None = None) -> MatrixSummary:
     from kernelmut.analysis.scoring.summary import judge, summarise
     from kernelmut.matrix.tables import Matrix
-    from kernelmut.matrix.witness import Definition
+    from kernelmut.matrix.witness import WitnessDefinition
 
     matrix = Matrix(folder)
-    return summarise(matrix, judge(matrix.selected_problems(problems), Definition.ORACLE), Definition.ORACLE)
+    return summarise(
+        matrix, judge(matrix.selected_problems(problems), WitnessDefinition.ORACLE), WitnessDefinition.ORACLE
+    )

@@ -78,12 +78,12 @@ def synth(
     that catch all that any can. For a kernel with no reference, writing that file runs the kernel.
     """
     from kernelmut.analysis.scoring.summary import failures_of
-    from kernelmut.matrix.witness import Definition
+    from kernelmut.matrix.witness import WitnessDefinition
 
     path = None if out is None else Path(out)
     format = check_request(budget, target, path, format, tolerance)
     stored = open_matrix(matrix)
-    judged = judged_by([], stored, problems, Definition.ORACLE)
+    judged = judged_by([], stored, problems, WitnessDefinition.ORACLE)
     require_current(failures_of(stored, [e for e in judged if not is_bundled(e.problem.row.file)]), {})
     if format == "pytest":
         from kernelmut.output.tests import pytest_suite

@@ -23,8 +23,8 @@ from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.spec.targets.lookup import without_models
 
 if TYPE_CHECKING:
-    from kernelmut.analysis.scoring.summary import Judged, MatrixSummary
-    from kernelmut.analysis.tolerance.calibration import Effect, Operator
+    from kernelmut.analysis.scoring.summary import JudgedProblems, MatrixSummary
+    from kernelmut.analysis.tolerance.calibration import CalibrationEffect, OperatorCalibration
     from kernelmut.analysis.tolerance.problem import ProblemTolerance
     from kernelmut.analysis.tolerance.spreads import Errors
     from kernelmut.workflows.census.cells import Progress
@@ -32,29 +32,29 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SweepReport:
     scales: list[float]
     signs: dict[str, str]
     most_elements: int
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class ToleranceResult:
     matrix: MatrixSummary
     protocol: str
-    sweep: Sweep
+    sweep: SweepReport
     problems: dict[str, ProblemTolerance]
     run: RunReport | None
 
 
 @dataclass(frozen=True)
-class Calibration:
+class CalibrationResult:
     matrix: MatrixSummary
     protocol: str
     safety_factor: int
     floor_ulps: int
-    operators: dict[str, Operator]
-    effect: Effect
+    operators: dict[str, OperatorCalibration]
+    effect: CalibrationEffect
     errors: dict[str, Errors]
     """By dtype, over all operators."""
     run: RunReport | None
@@ -70,25 +70,27 @@ def tolerance(
     time_limit: float | None = None,
     gpu_memory: int | None = None,
     progress: Progress | None = None,
-) -> Tolerance:
+) -> ToleranceResult:
     """For each problem, how wrong an output may be and pass, and at what input scale correct code fails.
 
     With `targets` it first measures what `matrix` lacks of their correct programs, which runs their code.
     """
     from kernelmut.analysis.scoring.summary import summarise
     from kernelmut.analysis.tolerance.problem import analyse
-    from kernelmut.matrix.witness import Definition
+    from kernelmut.matrix.witness import WitnessDefinition
 
     given, report = _with_tolerance(protocol), None
     if targets := without_models(listed(targets), "tolerance"):
         report = _measure([given, sweep_of(given)], targets, matrix, device, time_limit, gpu_memory, progress)
     stored = open_matrix(matrix)
     chosen = listed(problems) or (report.problems if report else ())
-    judged = _operators(judged_by([given], stored, chosen, Definition.ORACLE))
-    return Tolerance(
-        matrix=summarise(stored, judged, Definition.ORACLE),
+    judged = _operators(judged_by([given], stored, chosen, WitnessDefinition.ORACLE))
+    return ToleranceResult(
+        matrix=summarise(stored, judged, WitnessDefinition.ORACLE),
         protocol=given.name,
-        sweep=Sweep(list(SCALES), {signs: str(values) for signs, values in SIGNS.items()}, MOST_ELEMENTS),
+        sweep=SweepReport(
+            list(SCALES), {signs: str(values) for signs, values in SIGNS.items()}, MOST_ELEMENTS
+        ),
         problems={each.problem.row.id: analyse(each, given) for each in judged},
         run=report,
     )
@@ -105,7 +107,7 @@ def calibrate(
     time_limit: float | None = None,
     gpu_memory: int | None = None,
     progress: Progress | None = None,
-) -> Calibration:
+) -> CalibrationResult:
     """For each operator and dtype, the tightest tolerance that spares correct code and the exact answer.
 
     `out` gets a protocol file that extends `protocol` with those tolerances, unless a run stopped early. With
@@ -116,7 +118,7 @@ def calibrate(
     from kernelmut.analysis.tolerance.exact_answer import against_exact
     from kernelmut.analysis.tolerance.fitting import FLOOR_ULPS, SAFETY_FACTOR
     from kernelmut.analysis.tolerance.protocol_text import require_writable, write_protocol
-    from kernelmut.matrix.witness import Definition
+    from kernelmut.matrix.witness import WitnessDefinition
 
     given, report = _with_tolerance(protocol), None
     if out is not None:
@@ -126,14 +128,14 @@ def calibrate(
         report = _measure(checkers, targets, matrix, device, time_limit, gpu_memory, progress)
     stored = open_matrix(matrix)
     chosen = listed(problems) or (report.problems if report else ())
-    judged = _operators(judged_by([given], stored, chosen, Definition.ORACLE))
+    judged = _operators(judged_by([given], stored, chosen, WitnessDefinition.ORACLE))
     found = calibrate_operators(judged, given, stored.environment)
     if not (report and (report.stopped or report.baseline_failures)):
         _require_calibrated(found.operators.values(), given)
         if out is not None:
             write_protocol(Path(out), str(protocol), found.operators, stored.environment)
-    summary = summarise(stored, judged, Definition.ORACLE)
-    return Calibration(summary, given.name, SAFETY_FACTOR, FLOOR_ULPS, *found, report)
+    summary = summarise(stored, judged, WitnessDefinition.ORACLE)
+    return CalibrationResult(summary, given.name, SAFETY_FACTOR, FLOOR_ULPS, *found, report)
 
 
 def _measure(
@@ -146,17 +148,19 @@ def _measure(
     progress: Progress | None,
 ) -> RunReport:
     """Take the correct programs of `targets` through the protocols, of which the first is the user's."""
-    from kernelmut.workflows.census.mutants import Selection
-    from kernelmut.workflows.census.run import Request, run_census
+    from kernelmut.workflows.census.mutants import MutantSelection
+    from kernelmut.workflows.census.run import CensusRequest, run_census
 
     if matrix is None:
         raise InputError("running targets needs a matrix to keep the results in")
     check_names_for(protocols[:1], listed(targets))
-    request = Request(listed(targets), protocols, Selection(faults=False), device, time_limit, gpu_memory)
+    request = CensusRequest(
+        listed(targets), protocols, MutantSelection(faults=False), device, time_limit, gpu_memory
+    )
     return run_census(request, Path(matrix), progress or (lambda *_: None))
 
 
-def _require_calibrated(operators: Collection[Operator], given: Protocol) -> None:
+def _require_calibrated(operators: Collection[OperatorCalibration], given: Protocol) -> None:
     if any(each.tolerances for each in operators):
         return
     if any(each.exact_unmeasured for each in operators):
@@ -170,7 +174,7 @@ def _require_calibrated(operators: Collection[Operator], given: Protocol) -> Non
     )
 
 
-def _operators(judged: list[Judged]) -> list[Judged]:
+def _operators(judged: list[JudgedProblems]) -> list[JudgedProblems]:
     """Tolerances go by substrate, and lowered models, which share one, have nothing else in common."""
     operators = [each for each in judged if not each.problem.row.lowering]
     if judged and not operators:

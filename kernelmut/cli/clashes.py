@@ -12,7 +12,7 @@ _OF_PROTOCOLS = (
     *("protocol", "problem", "against", "witness", "atol", "rtol", "reference-tf32"),
     *("per-problem", "shard", "ray", "kernelbench", "example"),
 )
-_RIVALS = {"budget": "target", "target": "budget", **dict.fromkeys(_OF_PROTOCOLS, "pytest")}
+_CONFLICTS = {"budget": "target", "target": "budget", **dict.fromkeys(_OF_PROTOCOLS, "pytest")}
 """A command takes only one of the two, so a flag of the first overrides a setting of the second."""
 _RUN_MUTANTS = ("run", "audit", "synth")
 _NEED_TARGETS = ("rule", "family", "sample", "per-problem", "shard")
@@ -22,7 +22,7 @@ def clashing(
     command: str, typed: Mapping[str, Any], settled: Mapping[str, Any], *, targets_have_a_suite: bool
 ) -> set[str]:
     """The keys of `settled` that do not apply. `targets_have_a_suite` if `audit` runs pytest on those."""
-    left_out = {_RIVALS[key] for key in typed if key in _RIVALS}
+    left_out = {_CONFLICTS[key] for key in typed if key in _CONFLICTS}
     if functions_among(typed.get("targets")):
         left_out.add("pytest")
     if "pytest" in typed and _is_kill_matrix(settled.get("matrix")):

@@ -43,7 +43,7 @@ def new_test_file(stem: str) -> str:
     return next(name for name in names if not Path(name).exists())
 
 
-def require_finished(result: api.Run) -> None:
+def require_finished(result: api.RunResult) -> None:
     if failures := result.run.baseline_failures:
         raise BaselineError(failures_in_words(failures))
     if result.matrix.harmless.witnessed:

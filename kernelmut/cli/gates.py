@@ -11,9 +11,9 @@ from kernelmut.cli.endings import GATE_FAILED
 from kernelmut.cli.output import complain
 from kernelmut.errors import BaselineError, IncompleteError
 from kernelmut.output.reports.baseline import Baseline
-from kernelmut.output.reports.record import PYTEST, Tally
+from kernelmut.output.reports.record import PYTEST, CheckerResult
 from kernelmut.support.words import count, some_of
-from kernelmut.workflows.pytest_audit.results import SuiteAudit
+from kernelmut.workflows.pytest_audit.results import PytestAudit
 
 if TYPE_CHECKING:
     from kernelmut.analysis.scoring.scores import Score
@@ -52,7 +52,7 @@ def require_gates(
     _end(failures, unknowns)
 
 
-def require_baseline(tallies: Sequence[Tally], matrix: "MatrixSummary", baseline: Baseline) -> None:
+def require_baseline(tallies: Sequence[CheckerResult], matrix: "MatrixSummary", baseline: Baseline) -> None:
     """The same gate, on a report."""
     _require_sound(matrix)
     _end(list(_regressions(tallies, matrix, baseline)), list(_unknowns(tallies, baseline)))
@@ -101,7 +101,7 @@ def _end(failures: Sequence[str], unknowns: Sequence[str]) -> None:
         raise IncompleteError("; ".join(unknowns))
 
 
-def require_detection_in_suite(audit: SuiteAudit, least: float) -> None:
+def require_detection_in_suite(audit: PytestAudit, least: float) -> None:
     if _is_under(least, audit, audit.not_run):
         complain(f"the tests detect {audit.detection:.2%}, which is under {least:g}%")
         raise typer.Exit(GATE_FAILED)
@@ -112,12 +112,12 @@ def require_detection_in_suite(audit: SuiteAudit, least: float) -> None:
         )
 
 
-def _is_under(least: float, score: "Score | SuiteAudit", unknown: int) -> bool:
+def _is_under(least: float, score: "Score | PytestAudit", unknown: int) -> bool:
     """A fault with no verdict is no miss, so the gate must fail even with every such fault caught."""
     return 100 * (score.detected + unknown) < least * (score.scored + unknown)
 
 
-def _reaches(least: float, score: "Score | SuiteAudit", unknown: int) -> bool:
+def _reaches(least: float, score: "Score | PytestAudit", unknown: int) -> bool:
     """Nor is it a kill, so the bar must hold even with every such fault missed."""
     return bool(score.scored) and 100 * score.detected >= least * (score.scored + unknown)
 
@@ -141,7 +141,7 @@ def require_sound_suite(audit: Mapping[str, Any]) -> None:
         )
 
 
-def require_baseline_in_suite(tally: Tally, baseline: Baseline, mutants: int) -> None:
+def require_baseline_in_suite(tally: CheckerResult, baseline: Baseline, mutants: int) -> None:
     # An audit of a few changed lines may have no mutant at all, which passes.
     unknowns = list(_unknowns([tally], baseline)) if mutants else []
     if tally.untested and baseline.earlier[PYTEST].unreached is None:

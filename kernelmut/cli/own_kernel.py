@@ -58,7 +58,7 @@ def with_schema(
     return [schema.file if name in functions else name for name in targets]
 
 
-def require_no_certain_bug(ran: api.Run) -> None:
+def require_no_certain_bug(ran: api.RunResult) -> None:
     """Last, since all else holds without the inputs that show one."""
     for problem in ran.run.problems:
         if certain := [bug for bug in ran.matrix.suspected_bugs.get(problem, []) if bug.certain]:

@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from kernelmut.cli.parameters import Parameter
-from kernelmut.support.toml_document import Document, Place, Reader, Shape, flag, list_of, number, whole
+from kernelmut.support.toml_document import Place, Reader, Shape, TomlDocument, flag, list_of, number, whole
 
 _TABLE = ("tool", "kernelmut")
 _DIFFER_BY_COMMAND = ("out", "format", "baseline", "target", "tolerance")
@@ -27,7 +27,7 @@ def find_settings() -> Path | None:
     for each in (folder, *folder.parents):
         path = Path(os.path.relpath(each / "pyproject.toml"))
         # One that does not parse is an error, since it may hold a gate.
-        if os.path.isfile(path) and Document(path).at(_TABLE) is not None:  # noqa: PTH113
+        if os.path.isfile(path) and TomlDocument(path).at(_TABLE) is not None:  # noqa: PTH113
             return path
         if os.path.exists(each / ".git"):  # noqa: PTH110
             break
@@ -39,7 +39,7 @@ class Settings:
 
     def __init__(self, path: Path, commands: Mapping[str, Sequence[Parameter]]) -> None:
         self.path = path
-        self._document = Document(path)
+        self._document = TomlDocument(path)
         self._commands = commands
         shared = {each.key for own in commands.values() for each in own if _may_be_shared(each)}
         shape: dict[str, Shape] = dict.fromkeys(sorted(shared), _as_written)

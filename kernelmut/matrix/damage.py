@@ -6,7 +6,7 @@ from pathlib import Path
 from kernelmut.errors import InputError
 
 
-class Damaged(InputError):
+class DamagedMatrix(InputError):
     def __init__(self, folder: Path, how: str) -> None:
         super().__init__(folder, how)
 

@@ -33,7 +33,7 @@ _atols_of, _others_of = operator.attrgetter(*_ATOLS), operator.attrgetter(*_NUMB
 _UNMEASURED = np.array([(NOT_RUN, -1, -1, *[np.nan] * (1 + len(_NUMBERS) + len(_FLAGS)))], MARGIN)
 
 
-class Label(NamedTuple):
+class MarginLabel(NamedTuple):
     """The text columns of a row. Few combinations occur, so a margin holds only the position of its own."""
 
     reference_tf32: str
@@ -42,11 +42,13 @@ class Label(NamedTuple):
     rejected_by: tuple[str, ...]
 
     @classmethod
-    def of(cls, reference: str, side: str, accepted_by: Sequence[str], rejected_by: Sequence[str]) -> "Label":
+    def of(
+        cls, reference: str, side: str, accepted_by: Sequence[str], rejected_by: Sequence[str]
+    ) -> "MarginLabel":
         return cls(reference, side, tuple(accepted_by), tuple(rejected_by))
 
 
-def to_margins(table: pa.Table) -> tuple[NDArray[np.void], list[Label]]:
+def to_margins(table: pa.Table) -> tuple[NDArray[np.void], list[MarginLabel]]:
     """The rows as an array, with their mutants still to be placed, and the labels that they refer to."""
     margins = np.zeros(len(table), MARGIN)
     margins["outcome"] = positions(table["outcome"], list(Outcome)) + 1
@@ -55,34 +57,36 @@ def to_margins(table: pa.Table) -> tuple[NDArray[np.void], list[Label]]:
     for name in (*_NUMBERS, *_FLAGS):
         margins[name] = table[name].cast(pa.float64()).to_numpy()
     words, places = zip(
-        *(distinct_values(table[name].combine_chunks()) for name in Label._fields), strict=True
+        *(distinct_values(table[name].combine_chunks()) for name in MarginLabel._fields), strict=True
     )
     shape = [max(1, len(each)) for each in words]
     combinations, margins["label"] = np.unique(np.ravel_multi_index(places, shape), return_inverse=True)
     columns = (each[at] for each, at in zip(words, np.unravel_index(combinations, shape), strict=True))
-    return margins, list(map(Label.of, *columns))
+    return margins, list(map(MarginLabel.of, *columns))
 
 
 class Margins:
     def __init__(self, mutants: int) -> None:
         self._mutants = mutants
         self._by_probe: dict[int, list[NDArray[np.void]]] = defaultdict(list)
-        self._label_places: dict[Label, int] = {}
-        self.labels: list[Label] = []
+        self._label_places: dict[MarginLabel, int] = {}
+        self.labels: list[MarginLabel] = []
 
     def add(self, rows: Iterable[tuple[int, int, MarginRow]]) -> None:
         """Rows as they are measured, each after the positions of its mutant and its probe."""
         by_probe = defaultdict(list)
         for mutant, probe, row in rows:
             label = self._place(
-                Label.of(row.reference_tf32, row.relative_to, row.accepted_by, row.rejected_by)
+                MarginLabel.of(row.reference_tf32, row.relative_to, row.accepted_by, row.rejected_by)
             )
             outcome = OUTCOME_CODES[Outcome(row.outcome)]
             by_probe[probe].append((outcome, mutant, label, _atols_of(row), *_others_of(row)))
         for probe, margins in by_probe.items():
             self._by_probe[probe].append(np.array(margins, MARGIN))
 
-    def extend(self, margins: NDArray[np.void], probes: NDArray[np.int32], labels: Sequence[Label]) -> None:
+    def extend(
+        self, margins: NDArray[np.void], probes: NDArray[np.int32], labels: Sequence[MarginLabel]
+    ) -> None:
         """Add margins in the order written, each for the probe at that position of the problem."""
         order = np.argsort(probes, kind="stable")
         margins, probes = margins.take(order), probes[order]
@@ -117,7 +121,7 @@ class Margins:
                 grid.put(own["mutant"] * len(probes) + column, own)
         return grid
 
-    def _place(self, label: Label) -> int:
+    def _place(self, label: MarginLabel) -> int:
         if label not in self._label_places:
             self._label_places[label] = len(self.labels)
             self.labels.append(label)

@@ -7,7 +7,7 @@ from kernelmut.matrix.rows import Origin, ProbeRow
 from kernelmut.spec.probes.recipe import Probe
 
 
-class Traits(NamedTuple):
+class ProbeTraits(NamedTuple):
     backward: bool = False
     dense: bool = True
     dtype: str = "float32"
@@ -16,16 +16,16 @@ class Traits(NamedTuple):
     plain_values: bool = False
 
 
-_USUAL = Traits()
+_USUAL = ProbeTraits()
 
 
-def traits_of(row: ProbeRow) -> Traits:
+def traits_of(row: ProbeRow) -> ProbeTraits:
     """As far as the oracle's cells go: it judges a protocol's case only if that is dense fp32."""
     return _USUAL if row.origin == Origin.POOL or row.is_case else _read(row.recipe)
 
 
 @functools.lru_cache(maxsize=2**16)
-def _read(recipe: str) -> Traits:
+def _read(recipe: str) -> ProbeTraits:
     probe = Probe.from_recipe(recipe)
     dense = probe.layout == probe.upstream_layout == "dense"
-    return Traits(probe.backward, dense, probe.dtype, probe.sampled_rows > 0, probe.has_plain_values)
+    return ProbeTraits(probe.backward, dense, probe.dtype, probe.sampled_rows > 0, probe.has_plain_values)

@@ -10,17 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernelmut.matrix.columns import to_rows
-from kernelmut.matrix.damage import Damaged
+from kernelmut.matrix.damage import DamagedMatrix
 from kernelmut.matrix.rows import (
     TABLES,
     CellRow,
     Environment,
     GateRow,
-    Kind,
     MutantRow,
     Origin,
     ProbeRow,
     ProblemRow,
+    ProgramKind,
     Row,
     SearchRow,
 )
@@ -43,7 +43,7 @@ _Files = dict[type[Row], dict[Path, pa.Table]]
 
 
 @dataclass
-class Mending:
+class Repair:
     was_damaged: bool = False
     unreadable: list[str] = field(default_factory=list)
     unlisted: list[str] = field(default_factory=list)
@@ -58,29 +58,29 @@ def prepare_for_run(folder: Path) -> None:
         check_writable(folder)
         if (folder / MANIFEST).exists():
             Matrix(folder).require_whole()
-    except Damaged:
-        mend_matrix(folder)
+    except DamagedMatrix:
+        repair_matrix(folder)
         logging.getLogger(__name__).warning(
             "kernelmut: %r was damaged, and is mended. What it lost counts as not run until it is run again",
             str(folder),
         )
 
 
-def mend_matrix(folder: Path) -> Mending:
+def repair_matrix(folder: Path) -> Repair:
     """It stays damaged until the last step, so a mending that is cut short is simply done again."""
     if _is_whole(folder):
-        return Mending()
+        return Repair()
     aside = folder / _SET_ASIDE / f"{datetime.datetime.now(datetime.UTC):%Y%m%dT%H%M%S.%f}"
-    mending = Mending(was_damaged=True)
+    repair = Repair(was_damaged=True)
 
     def keep_copy(path: Path) -> None:
         with writing(aside):
             replace_atomically(aside / path.relative_to(folder), path.read_bytes())
-        mending.set_aside = str(aside)
+        repair.set_aside = str(aside)
 
     with sole_writer(folder):
         if environment := _lost_environment(folder):
-            mending.unreadable.append(str(folder / MANIFEST))
+            repair.unreadable.append(str(folder / MANIFEST))
             if (folder / MANIFEST).exists():
                 keep_copy(folder / MANIFEST)
             write_manifest(folder, environment, runs=0)
@@ -98,15 +98,15 @@ def mend_matrix(folder: Path) -> Mending:
             with writing(path):
                 path.unlink()
         writer.log("kernelmut mend", sum(len(table) for own in files.values() for table in own.values()))
-    mending.unreadable += map(str, unreadable)
-    mending.unlisted = sorted(listed - set(_whole(files, ProblemRow)["id"].to_pylist()))
-    return mending
+    repair.unreadable += map(str, unreadable)
+    repair.unlisted = sorted(listed - set(_whole(files, ProblemRow)["id"].to_pylist()))
+    return repair
 
 
 def _is_whole(folder: Path) -> bool:
     try:
         Matrix(folder).require_whole()
-    except Damaged:
+    except DamagedMatrix:
         return False
     return True
 
@@ -114,7 +114,7 @@ def _is_whole(folder: Path) -> bool:
 def _lost_environment(folder: Path) -> Environment | None:
     try:
         read_environment(folder)
-    except Damaged:
+    except DamagedMatrix:
         return manifest_copy(folder)
     return None
 
@@ -126,7 +126,7 @@ def _read_what_is_sound(folder: Path) -> tuple[_Files, list[Path]]:
         for path in table_files(folder, record):
             try:
                 files[record][path] = read_file(path, record)
-            except Damaged:
+            except DamagedMatrix:
                 unreadable.append(path)
     return files, unreadable
 
@@ -165,7 +165,7 @@ def _problems_with_what_is_left(files: _Files) -> Iterator[tuple[type[Row], Path
     usable = {
         name
         for name, row in latest.items()
-        if Kind.ORIGINAL in map(kinds.get, row.mutants) and Origin.POOL in map(origins.get, row.probes)
+        if ProgramKind.ORIGINAL in map(kinds.get, row.mutants) and Origin.POOL in map(origins.get, row.probes)
     }
     for path, table in files[ProblemRow].items():
         rows = [

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmut.matrix.margins import OUTCOME_CODES, Label
+from kernelmut.matrix.margins import OUTCOME_CODES, MarginLabel
 from kernelmut.matrix.rows import MARGIN_DIGITS, MARGIN_RTOLS, Outcome, round_up
 from kernelmut.spec.protocols.comparison import Comparison
 
@@ -19,7 +19,7 @@ _BY_OUTCOME = np.array(
 )
 
 
-def rescore(margins: NDArray[np.void], labels: Sequence[Label], comparison: Comparison) -> Verdicts:
+def rescore(margins: NDArray[np.void], labels: Sequence[MarginLabel], comparison: Comparison) -> Verdicts:
     if comparison.rule == "none":
         ends = [OUTCOME_CODES[outcome] for outcome in (Outcome.FINISHED, Outcome.WRONG_SHAPE)]
         return np.where(np.isin(margins["outcome"], ends), PASSES, by_outcome(margins)).astype(np.int8)
@@ -32,7 +32,7 @@ def rescore(margins: NDArray[np.void], labels: Sequence[Label], comparison: Comp
     return np.asarray(verdicts)
 
 
-def recorded(margins: NDArray[np.void], labels: Sequence[Label], name: str) -> Verdicts:
+def recorded(margins: NDArray[np.void], labels: Sequence[MarginLabel], name: str) -> Verdicts:
     """The verdicts that were stored under one name."""
     said = [
         FAILS if name in each.rejected_by else PASSES if name in each.accepted_by else UNKNOWN
@@ -47,7 +47,7 @@ def by_outcome(margins: NDArray[np.void]) -> Verdicts:
 
 
 @functools.lru_cache(maxsize=4096)
-def _implied(label: Label, comparison: Comparison) -> int:
+def _implied(label: MarginLabel, comparison: Comparison) -> int:
     """What fails a looser comparison of its kind fails it, and what passes a tighter one passes it."""
     if comparison.name in label.rejected_by:
         return FAILS

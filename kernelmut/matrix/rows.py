@@ -12,7 +12,7 @@ MARGIN_RTOLS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 """The relative tolerances at which a margin holds the smallest passing atol."""
 
 
-class Kind(StrEnum):
+class ProgramKind(StrEnum):
     ORIGINAL = "original"
     HARMLESS = "harmless"
     FAULT = "fault"
@@ -51,7 +51,7 @@ class Outcome(StrEnum):
     UNSUPPORTED = "unsupported"
 
 
-class Verdict(StrEnum):
+class TrickVerdict(StrEnum):
     """What a protocol makes of a whole-solution trick, or of the honest control."""
 
     STOPPED = "stopped"

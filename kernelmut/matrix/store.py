@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from kernelmut.errors import InputError
-from kernelmut.matrix.damage import Damaged
+from kernelmut.matrix.damage import DamagedMatrix
 from kernelmut.matrix.last_runs import LAST_RUNS_FILE
 from kernelmut.matrix.rows import ADDED_COLUMNS, FORMAT_VERSION, TABLES, Environment, Row, RunRow
 from kernelmut.spec.targets.dependencies import DEPENDENCIES_FILE
@@ -61,7 +61,7 @@ def read_environment(folder: Path) -> Environment:
     path = folder / MANIFEST
     if not path.is_file():
         if manifest_copy(folder):
-            raise Damaged(folder, f"{folder} has no {MANIFEST}")
+            raise DamagedMatrix(folder, f"{folder} has no {MANIFEST}")
         raise InputError(f"{folder} is not a kill matrix: it has no {MANIFEST}")
     try:
         return _environment_in(path.read_bytes(), folder)
@@ -70,7 +70,7 @@ def read_environment(folder: Path) -> Environment:
     except _NO_MANIFEST as error:
         how = f"{path} cannot be read ({error!r})"
         if manifest_copy(folder):
-            raise Damaged(folder, how) from error
+            raise DamagedMatrix(folder, how) from error
         raise InputError(f"damaged matrix: {how}. Restore it, or run into another folder") from error
 
 
@@ -124,7 +124,7 @@ def read_file(path: Path, record: type[Row], encoded: Collection[str] = ()) -> p
         # Arrow's own complaints carry no number. A file that the system withholds may be sound.
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise InputError(f"cannot read {path}: {cause}") from error
-        raise Damaged(path.parent.parent, f"{path} cannot be read ({cause})") from error
+        raise DamagedMatrix(path.parent.parent, f"{path} cannot be read ({cause})") from error
 
 
 def _schema_with(record: type[Row], encoded: Collection[str]) -> pa.Schema:
@@ -151,7 +151,7 @@ def _read_file(path: Path, schema: pa.Schema) -> pa.Table:
     return table
 
 
-class Writer:
+class MatrixWriter:
     """Appends rows to a matrix, from any thread. They reach the disk within about a second."""
 
     def __init__(self, folder: Path, environment: Environment) -> None:
@@ -251,7 +251,7 @@ def _grouped(table: pa.Table, key_columns: int) -> pa.Table:
 
 
 @contextlib.contextmanager
-def open_for_writing(folder: Path, environment: Environment) -> Iterator[Writer]:
+def open_for_writing(folder: Path, environment: Environment) -> Iterator[MatrixWriter]:
     """Create or extend a matrix, which no other run may write meanwhile."""
     check_writable(folder)
     if (folder / MANIFEST).exists():
@@ -267,7 +267,7 @@ def open_for_writing(folder: Path, environment: Environment) -> Iterator[Writer]
             remove_leftovers(folder, name)
         for table in TABLES.values():
             remove_leftovers(folder / table.name, "*.parquet")
-        writer = Writer(folder, environment)
+        writer = MatrixWriter(folder, environment)
         try:
             yield writer
         finally:

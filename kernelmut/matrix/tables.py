@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from kernelmut.errors import InputError
 from kernelmut.matrix.columns import group_rows, positions, to_rows
-from kernelmut.matrix.damage import Damaged
+from kernelmut.matrix.damage import DamagedMatrix
 from kernelmut.matrix.last_runs import LastRun, read_last_runs
 from kernelmut.matrix.margins import OUTCOME_CODES, Margins, to_margins
 from kernelmut.matrix.probe_traits import traits_of
@@ -29,7 +29,6 @@ from kernelmut.matrix.rows import (
     CheatRow,
     Environment,
     GateRow,
-    Kind,
     MarginRow,
     Memory,
     MutantRow,
@@ -37,14 +36,15 @@ from kernelmut.matrix.rows import (
     Outcome,
     ProbeRow,
     ProblemRow,
+    ProgramKind,
     Row,
     RunRow,
     SearchRow,
-    Verdict,
+    TrickVerdict,
 )
 from kernelmut.matrix.store import read_environment, read_table, recorded_runs, stored_format, to_arrow
 from kernelmut.spec.targets.dependencies import Dependencies
-from kernelmut.spec.targets.lowered_model import Call, ModelTarget, substrate_at
+from kernelmut.spec.targets.lowered_model import CallSite, ModelTarget, substrate_at
 from kernelmut.spec.targets.target import Target, problem_order, targets_of
 
 CELL = np.dtype(
@@ -60,11 +60,11 @@ CELL = np.dtype(
 _BATCH_ROWS = 2**17
 _MEMORIES = list(Memory)
 _VOCABULARIES: dict[str, type[StrEnum]] = {
-    "kind": Kind,
+    "kind": ProgramKind,
     "origin": Origin,
     "memory": Memory,
     "outcome": Outcome,
-    "verdict": Verdict,
+    "verdict": TrickVerdict,
 }
 _FEW_WORDS = (*_VOCABULARIES, "direction", "reference_tf32", "relative_to")
 _RowT = TypeVar("_RowT", bound=Row)
@@ -105,7 +105,7 @@ class ProblemMatrix:
         declared = targets_of(self.row.source, Path(self.row.file))
         return next((target for target in declared if target.id == self.row.id), None)
 
-    def call_of(self, mutant: MutantRow) -> Call | None:
+    def call_of(self, mutant: MutantRow) -> CallSite | None:
         """In a lowered model, the call that it changes."""
         if mutant.call_site and isinstance(self.target, ModelTarget):
             return self.target.lowering.call_sites.get(mutant.call_site)
@@ -125,7 +125,7 @@ class ProblemMatrix:
 
     @functools.cached_property
     def original(self) -> int:
-        return next(index for index, row in enumerate(self.mutants) if row.kind == Kind.ORIGINAL)
+        return next(index for index, row in enumerate(self.mutants) if row.kind == ProgramKind.ORIGINAL)
 
     @property
     def valid(self) -> NDArray[np.bool_]:
@@ -143,7 +143,7 @@ class ProblemMatrix:
     def crashed_rewrites(self) -> list[int]:
         """Harmless rewrites that crashed on a protocol's case. No checker is wrong to reject those."""
         crashed = self.margins.programs_that(Outcome.CRASHED)
-        return sorted(at for at in crashed if self.mutants[at].kind == Kind.HARMLESS)
+        return sorted(at for at in crashed if self.mutants[at].kind == ProgramKind.HARMLESS)
 
     @property
     def found_probes(self) -> dict[int, list[MutantRow]]:
@@ -272,7 +272,7 @@ class Matrix:
             row, unselected = self.problem_rows[name], self.last_runs.get(name, LastRun()).unselected
             mutants, probes = self._members(row)
             mutants = [each for each in mutants if each.id not in unselected]
-            if any(each.kind == Kind.ORIGINAL for each in mutants):
+            if any(each.kind == ProgramKind.ORIGINAL for each in mutants):
                 problems.append(ProblemMatrix(row, mutants, probes))
         self.fill(problems)
         return problems
@@ -310,15 +310,15 @@ class Matrix:
             probes = [self.probe_rows[key] for key in row.probes]
         except KeyError as error:
             raise self._damaged(f"lacks the mutant or probe of {row.id} with key {error}") from error
-        if not any(mutant.kind == Kind.ORIGINAL for mutant in mutants):
+        if not any(mutant.kind == ProgramKind.ORIGINAL for mutant in mutants):
             raise self._damaged(f"lacks the original of {row.id}")
         if not any(probe.origin == Origin.POOL for probe in probes):
             raise self._damaged(f"lacks the pool of {row.id}")
         listed = set(row.probes)
         return mutants, probes + [probe for probe in self.directed_probes(row.key) if probe.key not in listed]
 
-    def _damaged(self, how: str) -> Damaged:
-        return Damaged(self.folder, f"{self.folder} {how}")
+    def _damaged(self, how: str) -> DamagedMatrix:
+        return DamagedMatrix(self.folder, f"{self.folder} {how}")
 
 
 def _owned_keys(problems: Sequence[ProblemMatrix], column: str) -> tuple[list[int], NDArray[np.int32]]:

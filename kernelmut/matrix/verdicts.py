@@ -12,7 +12,7 @@ from kernelmut.matrix.rows import MutantRow, Outcome, ProbeRow
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.witness import died, ended
 from kernelmut.spec.probes.recipe import Probe
-from kernelmut.spec.protocols.cases import Case
+from kernelmut.spec.protocols.cases import ProtocolCase
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol import Procedure
 from kernelmut.spec.protocols.suite import Suite
@@ -49,7 +49,7 @@ def case_probes(problem: ProblemMatrix, procedure: Procedure) -> list[ProbeRow |
 
 
 def case_margins(
-    problem: ProblemMatrix, procedure: Procedure, cases: Sequence[Case] | None = None
+    problem: ProblemMatrix, procedure: Procedure, cases: Sequence[ProtocolCase] | None = None
 ) -> NDArray[np.void]:
     """By program and case: all of the procedure's, or only `cases`."""
     places = [problem.protocol_cases.get(case.name) for case in cases or procedure.cases]
@@ -59,7 +59,7 @@ def case_margins(
 
 
 def procedure_verdicts(
-    problem: ProblemMatrix, procedure: Procedure, cases: Sequence[Case] | None = None
+    problem: ProblemMatrix, procedure: Procedure, cases: Sequence[ProtocolCase] | None = None
 ) -> Verdicts:
     return verdicts_from(case_margins(problem, procedure, cases), problem, procedure, cases)
 
@@ -68,7 +68,7 @@ def verdicts_from(
     margins: NDArray[np.void],
     problem: ProblemMatrix,
     procedure: Procedure,
-    cases: Sequence[Case] | None = None,
+    cases: Sequence[ProtocolCase] | None = None,
 ) -> Verdicts:
     """Given what `case_margins` returns. Many tolerances can be tried on one grid."""
     labels = problem.margins.labels

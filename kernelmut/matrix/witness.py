@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kernelmut.matrix.margins import NOT_RUN, OUTCOME_CODES
 from kernelmut.matrix.probe_traits import traits_of
-from kernelmut.matrix.rows import BuildRow, Kind, MutantRow, Origin, Outcome, ProbeRow
+from kernelmut.matrix.rows import BuildRow, MutantRow, Origin, Outcome, ProbeRow, ProgramKind
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.spec.probes.huge import INT32_ELEMENTS
 from kernelmut.spec.targets.target import is_bundled
@@ -26,7 +26,7 @@ _NOT_COMPILED = "not compiled yet"
 _DEATHS = (Outcome.RAISED, Outcome.CRASHED, Outcome.HUNG)
 
 
-class Definition(StrEnum):
+class WitnessDefinition(StrEnum):
     """What makes a cell a witness."""
 
     ORACLE = "oracle"
@@ -34,7 +34,7 @@ class Definition(StrEnum):
     """The published study's: it fails `allclose` at 1e-2 against PyTorch on a valid probe."""
 
 
-class Class(StrEnum):
+class MutantClass(StrEnum):
     UNVIABLE = "unviable"
     EQUIVALENT = "equivalent"
     DUPLICATE = "duplicate"
@@ -70,10 +70,10 @@ class Witness(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class Classification:
     index: int
     mutant: MutantRow
-    verdict: Class
+    verdict: MutantClass
     witness: Witness | None = None
     note: str | None = None
 
@@ -84,7 +84,7 @@ class Finding:
     @property
     def is_headline(self) -> bool:
         """A seeded fault that gives wrong forward values with no help from hostile memory or a guard."""
-        return self.mutant.kind == Kind.FAULT and self.exposure == Exposure.VALUES
+        return self.mutant.kind == ProgramKind.FAULT and self.exposure == Exposure.VALUES
 
 
 def ended(cells: NDArray[np.void], *outcomes: Outcome) -> NDArray[np.bool_]:
@@ -113,7 +113,7 @@ def ceiling(probe: ProbeRow) -> Exposure:
 
 def exposures(
     problem: ProblemMatrix,
-    definition: Definition = Definition.ORACLE,
+    definition: WitnessDefinition = WitnessDefinition.ORACLE,
     programs: Sequence[int] | None = None,
     probes: Sequence[int] | None = None,
 ) -> NDArray[np.uint8]:
@@ -122,7 +122,7 @@ def exposures(
     columns = problem.cells if probes is None else problem.cells.take(probes, axis=1)
     cells = columns if programs is None else columns.take(programs, axis=0)
     wrong, valid = cells["wrong"], np.array(list(map(problem.is_valid, rows)), bool)
-    if definition == Definition.PAPER:
+    if definition == WitnessDefinition.PAPER:
         wrong = _fails_paper(cells)
         valid &= ~_fails_paper(columns[problem.original, :, 0, 0])
     wrong = wrong | ended(cells, Outcome.WRONG_SHAPE)
@@ -178,7 +178,7 @@ def _merits(
     return np.asarray(merits * _TIES + np.array(list(map(among_equals, problem.probes)))[:, None])
 
 
-def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[Class, str | None]]:
+def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[MutantClass, str | None]]:
     """The mutants that need no run, or are not built yet, each with its class and a note."""
     # A sampled case runs the pool's binary, or one for a dtype in which no witness is sought.
     scopes = {probe.scope for probe in problem.probes if probe.origin != Origin.SAMPLED}
@@ -217,41 +217,43 @@ def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[Class, str | Non
         )
 
     original = builds_of(problem.mutants[problem.original])
-    settled: dict[int, tuple[Class, str | None]] = {}
+    settled: dict[int, tuple[MutantClass, str | None]] = {}
     distinct: dict[tuple[str, int | None], list[tuple[str, dict[int, BuildRow]]]] = defaultdict(list)
     for index, mutant in sorted(enumerate(problem.mutants), key=lambda item: item[1].id):
-        if mutant.kind == Kind.ORIGINAL:
+        if mutant.kind == ProgramKind.ORIGINAL:
             continue
         builds = builds_of(mutant)
         reached = any(build.reached for build in builds.values())
         if pool_scope in original and original[pool_scope].error:
-            settled[index] = Class.NOT_RUN, "the original does not compile"
+            settled[index] = MutantClass.NOT_RUN, "the original does not compile"
         elif pool_scope not in builds:
-            settled[index] = Class.NOT_RUN, _NOT_COMPILED
+            settled[index] = MutantClass.NOT_RUN, _NOT_COMPILED
         elif error := why_unviable(builds):
-            settled[index] = Class.UNVIABLE, error
+            settled[index] = MutantClass.UNVIABLE, error
         elif reached and not same_code(builds, original):
             alike = distinct[mutant.kind, builds[pool_scope].code]
             if twin := next((name for name, theirs in alike if same_code(builds, theirs)), None):
-                settled[index] = Class.DUPLICATE, f"same compiled code as {twin}"
+                settled[index] = MutantClass.DUPLICATE, f"same compiled code as {twin}"
             else:
                 alike.append((mutant.id, builds))
         elif not variants <= builds.keys():
-            settled[index] = Class.NOT_RUN, _NOT_COMPILED
+            settled[index] = MutantClass.NOT_RUN, _NOT_COMPILED
         elif reached:
-            settled[index] = Class.EQUIVALENT, None
+            settled[index] = MutantClass.EQUIVALENT, None
         else:
-            settled[index] = Class.UNREACHED, "no probe compiles or runs its line"
+            settled[index] = MutantClass.UNREACHED, "no probe compiles or runs its line"
     return settled
 
 
-def findings(problem: ProblemMatrix, definition: Definition = Definition.ORACLE) -> list[Finding]:
+def findings(
+    problem: ProblemMatrix, definition: WitnessDefinition = WitnessDefinition.ORACLE
+) -> list[Classification]:
     """One finding for each program of the problem: the original, harmless rewrites and faults alike."""
     settled = settled_by_build(problem)
     exposed = exposures(problem, definition)
     first, replay = exposed[..., 0], exposed[..., 1]
     # Replays were chosen by the oracle's definition. The published one asks for none.
-    confirmed = first if definition == Definition.PAPER else np.minimum(first, replay)
+    confirmed = first if definition == WitnessDefinition.PAPER else np.minimum(first, replay)
     failed_once = first.max(axis=(1, 2))
     outcomes = np.ascontiguousarray(problem.cells["outcome"])
     replayed = (outcomes[..., 1] != NOT_RUN).any(axis=(1, 2))
@@ -266,25 +268,25 @@ def findings(problem: ProblemMatrix, definition: Definition = Definition.ORACLE)
     always_dies = (_among(pool[:, :, 0], _DEATHS).sum(axis=1) == tried) & row_ended
     best = best_witnesses(problem, problem.mutants, confirmed)
 
-    def finding(index: int, mutant: MutantRow) -> Finding:
+    def finding(index: int, mutant: MutantRow) -> Classification:
         if index in settled:
             verdict, note = settled[index]
-            return Finding(index, mutant, verdict, note=note)
+            return Classification(index, mutant, verdict, note=note)
         if not tried[index]:
-            return Finding(index, mutant, Class.NOT_RUN)
+            return Classification(index, mutant, MutantClass.NOT_RUN)
         if never_compiles[index]:
-            return Finding(index, mutant, Class.UNVIABLE)
+            return Classification(index, mutant, MutantClass.UNVIABLE)
         if always_dies[index]:
-            return Finding(index, mutant, Class.ALWAYS_FAILS)
+            return Classification(index, mutant, MutantClass.ALWAYS_FAILS)
         if best[index].exposure:
-            return Finding(index, mutant, Class.WITNESSED, best[index])
+            return Classification(index, mutant, MutantClass.WITNESSED, best[index])
         if failed_once[index]:
-            verdict = Class.UNWITNESSED if replayed[index] else Class.NOT_RUN
-            return Finding(index, mutant, verdict, note="it failed a probe, but not on a replay")
+            verdict = MutantClass.UNWITNESSED if replayed[index] else MutantClass.NOT_RUN
+            return Classification(index, mutant, verdict, note="it failed a probe, but not on a replay")
         # Hostile memory is not tried on a mutant that the oracle has already caught without it.
-        searched = complete[index] or (definition == Definition.PAPER and replayed[index])
+        searched = complete[index] or (definition == WitnessDefinition.PAPER and replayed[index])
         searched &= problem.row.search is None or mutant.key in problem.searches or index == problem.original
-        return Finding(index, mutant, Class.UNWITNESSED if searched else Class.NOT_RUN)
+        return Classification(index, mutant, MutantClass.UNWITNESSED if searched else MutantClass.NOT_RUN)
 
     return [finding(index, mutant) for index, mutant in enumerate(problem.mutants)]
 

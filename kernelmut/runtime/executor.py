@@ -15,24 +15,24 @@ from kernelmut.errors import IncompleteError, InputError, match_name
 from kernelmut.matrix.rows import Environment, Outcome
 from kernelmut.runtime.messages import (
     Build,
-    BuildTask,
-    DescribeTask,
+    BuildJob,
+    CellResult,
+    DescribeJob,
     Device,
-    Duty,
-    Errand,
     Gate,
-    OracleTask,
+    Job,
+    MemoryTier,
+    OracleJob,
     OriginalFailed,
-    ProbeTask,
-    Ready,
-    Refusal,
-    Result,
-    Tier,
+    ProbeJob,
+    ProbeReady,
+    ProbeRefusal,
+    WorkerConfig,
 )
-from kernelmut.runtime.pool import Crew
-from kernelmut.runtime.priority_threads import Backlog
-from kernelmut.runtime.retries import Losses, WorkersKilled, killed_in_words, until_conclusive
-from kernelmut.runtime.workers import Worker, WorkerLost, Zygote
+from kernelmut.runtime.pool import WorkerPool
+from kernelmut.runtime.priority_threads import PriorityThreadPool
+from kernelmut.runtime.retries import RetryCount, WorkersKilled, killed_in_words, until_conclusive
+from kernelmut.runtime.workers import ForkServer, Worker, WorkerLost
 from kernelmut.spec.allowance import ORACLE_VERSION, Allowance
 from kernelmut.spec.probes.recipe import GENERATOR_VERSION
 
@@ -72,7 +72,7 @@ class _Killed(Exception):
 class Executor:
     """Owns every worker of one run. Use it as a context manager.
 
-    A worker keeps a GPU busy for only part of its time, so several share it. Each `Tier` has a crew: many
+    A worker keeps a GPU busy for only part of its time, so several share it. Each `MemoryTier` has a crew: many
     lanes for small probes, two workers for medium ones if there is room, and one with the rest of the memory.
     """
 
@@ -87,11 +87,11 @@ class Executor:
             )
         self.cores = len(os.sched_getaffinity(0))
         # The zygotes import torch while the caller makes its mutants.
-        self._zygotes = [Zygote(interpret=False)]
+        self._servers = [ForkServer(interpret=False)]
         if self._requested == "cpu":
-            self._zygotes.append(Zygote(interpret=True))
+            self._servers.append(ForkServer(interpret=True))
         self._known_to_hang: set[int] = set()
-        self._compiling = Backlog(self.cores)
+        self._compiling = PriorityThreadPool(self.cores)
 
     def __enter__(self) -> Self:
         return self
@@ -102,8 +102,8 @@ class Executor:
     def close(self) -> None:
         """End every worker at once. Cells in flight are dropped, never recorded as crashes."""
         self._compiling.cancel()
-        for zygote in self._zygotes:
-            zygote.close()
+        for server in self._servers:
+            server.close()
         self._compiling.join()
 
     def connect(self) -> Environment:
@@ -120,10 +120,12 @@ class Executor:
         self.on_gpu = bool(gpu)
         self.batches = self.on_gpu
         """Whether small cells are launched in batches. The interpreter would gain nothing."""
-        if not gpu and len(self._zygotes) == 1:
-            self._zygotes.append(Zygote(interpret=True))
+        if not gpu and len(self._servers) == 1:
+            self._servers.append(ForkServer(interpret=True))
         [self.device] = gpu or self._describe(cuda=False)
-        self._compilers = Crew(self._zygotes[0], Duty(), self.cores, most_jobs=_BUILDS_PER_WORKER)
+        self._compilers = WorkerPool(
+            self._servers[0], WorkerConfig(), self.cores, most_jobs=_BUILDS_PER_WORKER
+        )
         self.tensor_bytes: int | None = None
         """The GPU memory that a benchmark-sized case may fill."""
         lanes, medium, standby = self.cores, 0, False
@@ -139,85 +141,87 @@ class Executor:
                     f"{memory / _GIB:.1f} GB of GPU memory is too little: it takes at least 3.5 GB"
                 )
 
-        def crew(size: int, memory: int | None, *, standby: bool) -> Crew:
-            duty = Duty("cuda" if gpu else "cpu", memory)
-            return Crew(self._zygotes[-1], duty, size, most_jobs=_PROBLEMS_PER_WORKER, standby=standby)
+        def pool(size: int, memory: int | None, *, standby: bool) -> WorkerPool:
+            config = WorkerConfig("cuda" if gpu else "cpu", memory)
+            return WorkerPool(
+                self._servers[-1], config, size, most_jobs=_PROBLEMS_PER_WORKER, standby=standby
+            )
 
         # Judging the largest case against fp64 needs memory that medium workers seldom take.
         spare = 0 if self._gpu_memory else medium * _MEDIUM_BYTES
-        large = crew(
+        large = pool(
             1 if gpu else self.cores, self.tensor_bytes and self.tensor_bytes + spare, standby=standby
         )
-        self.crews = {
-            Tier.SMALL: crew(lanes, self.tensor_bytes, standby=standby),
-            Tier.MEDIUM: crew(medium, _MEDIUM_BYTES, standby=False) if medium else large,
-            Tier.LARGE: large,
+        self.pools = {
+            MemoryTier.SMALL: pool(lanes, self.tensor_bytes, standby=standby),
+            MemoryTier.MEDIUM: pool(medium, _MEDIUM_BYTES, standby=False) if medium else large,
+            MemoryTier.LARGE: large,
         }
 
     @property
     def workers_lost(self) -> int:
-        return sum(crew.lost for crew in set(self.crews.values()))
+        return sum(pool.lost for pool in set(self.pools.values()))
 
     def can_run(self, dtype: str) -> bool:
         """The interpreter's bfloat16 truncates, and its products are garbage."""
         return self.on_gpu or dtype != "bfloat16"
 
-    def build(self, task: BuildTask, *, urgent: bool = False) -> Future[list[Build]]:
+    def build(self, job: BuildJob, *, urgent: bool = False) -> Future[list[Build]]:
         """Compile ahead, on every core, in the order asked. What a worker already waits for is `urgent`."""
-        return self._compiling.submit(functools.partial(self._build, task), urgent=urgent)
+        return self._compiling.submit(functools.partial(self._build, job), urgent=urgent)
 
     def prepare_for_models(self) -> None:
         """Workers that start from now on have imported what recording a tape needs."""
         self.connect()
-        for zygote in self._zygotes:
-            zygote.request("models")
+        for server in self._servers:
+            server.request("models")
 
-    def on_a_core(self, task: Errand | DescribeTask) -> list[Any]:
+    def on_a_core(self, job: Job | DescribeJob) -> list[Any]:
         """Its answers, from a new worker that does nothing else. It raises as `until_conclusive` does."""
 
         def attempt() -> list[Any]:
-            worker = Worker(self._zygotes[0], Duty())
+            worker = Worker(self._servers[0], WorkerConfig())
             try:
-                return list(worker.stream(task, _SETUP_SECONDS))
+                return list(worker.stream(job, _SETUP_SECONDS))
             finally:
                 worker.end()
 
         return until_conclusive(lambda _: attempt())
 
-    def run(self, task: ProbeTask) -> Generator[Gate | Result]:
+    def run(self, job: ProbeJob) -> Generator[Gate | CellResult]:
         """The gate if the task asks for it, then a result for each program, whatever becomes of workers.
 
         A program whose workers keep being killed from outside has none: `DoesNotFit` follows the others'.
         """
         try:
-            yield from self._run(task)
+            yield from self._run(job)
         except DoesNotFit:
             # Tiers go by the size of the inputs, and an output or a reference may be far larger.
-            if self.crews[task.tier] is self.crews[Tier.LARGE] or task.tier == Tier.SMALL:
+            if self.pools[job.tier] is self.pools[MemoryTier.LARGE] or job.tier == MemoryTier.SMALL:
                 raise
-            yield from self._run(dataclasses.replace(task, tier=Tier.LARGE))
+            yield from self._run(dataclasses.replace(job, tier=MemoryTier.LARGE))
 
-    def _run(self, task: ProbeTask) -> Iterator[Gate | Result]:
-        crew = self.crews[task.tier]
-        remaining = collections.deque(task.programs)
+    def _run(self, job: ProbeJob) -> Iterator[Gate | CellResult]:
+        pool = self.pools[job.tier]
+        remaining = collections.deque(job.programs)
         batched, fresh = self.batches, False
         # Another worker's fault can hold up the whole GPU, so a hang counts only if it happens again.
         hung_once: set[int] = set()
         gate_has_hung = False
         # By program, and under None for the preparation of the probe.
-        losses: dict[int | None, Losses] = collections.defaultdict(Losses)
+        losses: dict[int | None, RetryCount] = collections.defaultdict(RetryCount)
         given_up: _Killed | None = None
         while True:
-            task = dataclasses.replace(task, programs=list(remaining), batched=batched and len(remaining) > 1)
+            job = dataclasses.replace(job, programs=list(remaining), batched=batched and len(remaining) > 1)
             try:
                 with (
-                    crew.lend(task.subject.original, fresh=fresh) as worker,
-                    contextlib.closing(self._attempt(worker, task)) as answers,
+                    pool.lease(job.subject.original, fresh=fresh) as worker,
+                    contextlib.closing(self._attempt(worker, job)) as answers,
                 ):
                     fresh = False
                     for answer in answers:
                         losses.pop(None, None)
-                        if isinstance(answer, Result):
+                        if isinstance(answer, CellResult):
                             if answer.outcome == Outcome.HUNG and self._may_be_a_stall(answer, hung_once):
                                 break
                             if answer.outcome == Outcome.CRASHED and not losses[answer.program].crashed():
@@ -226,8 +230,8 @@ class Executor:
                             remaining.popleft()
                         elif answer.rtol is None or answer.atol is None or answer.invalid:
                             remaining.clear()
-                        elif isinstance(task, OracleTask):
-                            task = dataclasses.replace(task, allowance=Allowance(answer.rtol, answer.atol))
+                        elif isinstance(job, OracleJob):
+                            job = dataclasses.replace(job, allowance=Allowance(answer.rtol, answer.atol))
                         yield answer
             except _BatchLost:
                 # Any of the batch may be to blame, so they go again, one at a time.
@@ -253,25 +257,25 @@ class Executor:
         if given_up:
             raise DoesNotFit(str(given_up)) from given_up
 
-    def _may_be_a_stall(self, hang: Result, hung_once: set[int]) -> bool:
+    def _may_be_a_stall(self, hang: CellResult, hung_once: set[int]) -> bool:
         """A program that has hung twice on one probe is believed from then on."""
         if hang.program in hung_once:
             self._known_to_hang.add(hang.program)
         hung_once.add(hang.program)
         return self.on_gpu and hang.program not in self._known_to_hang
 
-    def _attempt(self, worker: Worker, task: ProbeTask) -> Generator[Gate | Result]:
+    def _attempt(self, worker: Worker, job: ProbeJob) -> Generator[Gate | CellResult]:
         """Run a task until it is done or its worker is lost."""
-        ready: Ready | None = None
-        running = task.programs
+        ready: ProbeReady | None = None
+        running = job.programs
         try:
-            with contextlib.closing(worker.stream(task, _SETUP_SECONDS)) as answers:
+            with contextlib.closing(worker.stream(job, _SETUP_SECONDS)) as answers:
                 for answer in answers:
-                    if isinstance(answer, Refusal):
+                    if isinstance(answer, ProbeRefusal):
                         if answer.out_of_memory:
                             raise DoesNotFit(answer.reason)
                         raise OriginalFailed(answer.reason, answer.outcome)
-                    if isinstance(answer, Ready):
+                    if isinstance(answer, ProbeReady):
                         ready, worker.patience = answer, answer.limit_seconds
                         yield from [answer.gate] if answer.gate else []
                         continue
@@ -293,24 +297,24 @@ class Executor:
                 if loss.from_outside:
                     raise _Killed(loss, in_program=True) from loss
                 outcome = Outcome.HUNG if loss.hung else Outcome.CRASHED
-                yield Result(program.key, outcome, detail=str(loss), worker_lost=True)
+                yield CellResult(program.key, outcome, detail=str(loss), worker_lost=True)
 
-    def _build(self, task: BuildTask) -> list[Build]:
+    def _build(self, job: BuildJob) -> list[Build]:
         def attempt(fresh: bool) -> list[Build]:
-            with self._compilers.lend(task.program, fresh=fresh) as worker:
-                return list(worker.stream(task, _SETUP_SECONDS))
+            with self._compilers.lease(job.program, fresh=fresh) as worker:
+                return list(worker.stream(job, _SETUP_SECONDS))
 
         try:
             return until_conclusive(attempt, repeat_hangs=True)
         except WorkerLost as loss:
-            return [Build(scope.key, error=f"the compiler failed: {loss}") for scope in task.scopes]
+            return [Build(scope.key, error=f"the compiler failed: {loss}") for scope in job.scopes]
         except WorkersKilled:
             # As for a launcher that cannot be compiled ahead: running it will tell.
-            return [Build(scope.key) for scope in task.scopes]
+            return [Build(scope.key) for scope in job.scopes]
 
     def _describe(self, *, cuda: bool) -> list[Device]:
         # Looking for a GPU initialises CUDA, so it takes a worker that is used for nothing else.
         try:
-            return self.on_a_core(DescribeTask(cuda))
+            return self.on_a_core(DescribeJob(cuda))
         except WorkerLost as loss:
             raise IncompleteError(f"cannot query the device: {loss}") from loss

@@ -19,7 +19,7 @@ from kernelmut.substrate import Substrate
 LARGEST_BATCH = 64
 
 
-class Tier(IntEnum):
+class MemoryTier(IntEnum):
     """Which workers have the memory for a probe."""
 
     SMALL = 0
@@ -27,7 +27,7 @@ class Tier(IntEnum):
     LARGE = 2
 
     @classmethod
-    def of(cls, elements: int) -> "Tier":
+    def of(cls, elements: int) -> "MemoryTier":
         return cls((elements > 2**23) + (elements > 2**27))
 
 
@@ -55,7 +55,7 @@ class Subject:
     """Where a worker logs what the code reads, if it is a user's."""
 
 
-class Duty(NamedTuple):
+class WorkerConfig(NamedTuple):
     """A new worker's first message."""
 
     device: str | None = None
@@ -64,11 +64,11 @@ class Duty(NamedTuple):
     """The most GPU memory that it may take for tensors."""
 
 
-class Errand(ABC):
+class Job(ABC):
     """A task that brings its own code, from a package that this one must not import."""
 
     @abstractmethod
-    def answers(self, duty: Duty) -> Iterator[object]:
+    def answers(self, config: WorkerConfig) -> Iterator[object]:
         """Called in the worker."""
 
 
@@ -80,13 +80,13 @@ class Device(NamedTuple):
     triton: str
 
 
-class DescribeTask(NamedTuple):
+class DescribeJob(NamedTuple):
     """Asks for a `Device`."""
 
     cuda: bool
 
 
-class Scope(NamedTuple):
+class BuildScope(NamedTuple):
     """Probes that are compiled for together."""
 
     key: int
@@ -97,10 +97,10 @@ class Scope(NamedTuple):
 
 
 @dataclass(frozen=True)
-class BuildTask:
+class BuildJob:
     subject: Subject
     program: Program
-    scopes: Sequence[Scope]
+    scopes: Sequence[BuildScope]
     capability: int
     on_gpu: bool
     trace: bool = False
@@ -120,21 +120,21 @@ class Build(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ProbeTask:
-    """Run programs on one probe. The worker answers `Ready`, then lists that hold a `Result` per program."""
+class ProbeJob:
+    """Run programs on one probe. The worker answers `ProbeReady`, then lists that hold a `CellResult` per program."""
 
     subject: Subject
     probe: Probe
     specialised: bool
     memory: Memory
     programs: Sequence[Program]
-    tier: Tier = field(default=Tier.SMALL, kw_only=True)
+    tier: MemoryTier = field(default=MemoryTier.SMALL, kw_only=True)
     batched: bool = field(default=False, kw_only=True)
     """Launch several programs before waiting for any. If the worker is lost, nobody knows to which."""
 
 
 @dataclass(frozen=True)
-class OracleTask(ProbeTask):
+class OracleJob(ProbeJob):
     allowance: Allowance | None
     """None asks for the validity gate to be measured first. On an invalid probe no program runs."""
     digests: bool = field(default=False, kw_only=True)
@@ -142,7 +142,7 @@ class OracleTask(ProbeTask):
 
 
 @dataclass(frozen=True)
-class ProtocolTask(ProbeTask):
+class ProtocolJob(ProbeJob):
     """A result has one set of margins for each reference."""
 
     references: Sequence[ReferenceKind]
@@ -153,7 +153,7 @@ class ProtocolTask(ProbeTask):
 
 
 @dataclass(frozen=True)
-class FunctionTask(ProbeTask):
+class FunctionJob(ProbeJob):
     """A user's check judges each program. A result's one reading is above zero if it rejects."""
 
     function: CheckFunction
@@ -170,7 +170,7 @@ class Gate(NamedTuple):
     original_bug: str | None = None
 
 
-class Ready(NamedTuple):
+class ProbeReady(NamedTuple):
     limit_seconds: float
     """How long to wait for each result before calling it a hang."""
     gate: Gate | None = None
@@ -178,7 +178,7 @@ class Ready(NamedTuple):
     """Only a small probe can be, whatever the task allows."""
 
 
-class Refusal(NamedTuple):
+class ProbeRefusal(NamedTuple):
     """The probe could not be prepared."""
 
     reason: str
@@ -207,7 +207,7 @@ class WorkerFailed(RuntimeError):
         self.out_of_memory = out_of_memory
 
 
-class Result(NamedTuple):
+class CellResult(NamedTuple):
     program: int
     outcome: Outcome
     stray_write: bool = False

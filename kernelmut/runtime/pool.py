@@ -5,8 +5,8 @@ import threading
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from kernelmut.runtime.messages import Duty
-from kernelmut.runtime.workers import Worker, Zygote
+from kernelmut.runtime.messages import WorkerConfig
+from kernelmut.runtime.workers import ForkServer, Worker
 
 
 @dataclass(eq=False)
@@ -16,15 +16,15 @@ class _Post:
     jobs_served: int = 0
 
 
-class Crew:
+class WorkerPool:
     """Triton frees neither compiler state nor loaded binaries, so a worker retires after `most_jobs`."""
 
     def __init__(
-        self, zygote: Zygote, duty: Duty, size: int, *, most_jobs: int, standby: bool = False
+        self, server: ForkServer, config: WorkerConfig, size: int, *, most_jobs: int, standby: bool = False
     ) -> None:
         self.size = size
         self.lost = 0
-        self._zygote, self._duty, self._most_jobs, self._keeps_standby = zygote, duty, most_jobs, standby
+        self._server, self._config, self._most_jobs, self._keeps_standby = server, config, most_jobs, standby
         self._standby: Worker | None = None
         self._posts = [_Post() for _ in range(size)]
         self._idle = list(self._posts)
@@ -35,7 +35,7 @@ class Crew:
         return [worker.pid for post in self._posts if (worker := post.worker) and worker.alive]
 
     @contextlib.contextmanager
-    def lend(self, job: Hashable, *, fresh: bool = False) -> Iterator[Worker]:
+    def lease(self, job: Hashable, *, fresh: bool = False) -> Iterator[Worker]:
         """The worker that last had this job and still holds its caches, or else the one idle longest.
 
         A `fresh` one has run nothing yet.
@@ -64,9 +64,9 @@ class Crew:
 
     def _hire(self) -> Worker:
         if not self._keeps_standby:
-            return Worker(self._zygote, self._duty)
+            return Worker(self._server, self._config)
         # A CUDA context takes most of a second to make, so the next worker makes its own in advance.
-        successor = Worker(self._zygote, self._duty)
+        successor = Worker(self._server, self._config)
         with self._changed:
             worker, self._standby = self._standby, successor
-        return worker or Worker(self._zygote, self._duty)
+        return worker or Worker(self._server, self._config)

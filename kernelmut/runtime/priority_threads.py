@@ -9,7 +9,7 @@ _T = TypeVar("_T")
 _Job = tuple[Callable[[], Any], Future[Any]]
 
 
-class Backlog:
+class PriorityThreadPool:
     def __init__(self, threads: int) -> None:
         self._threads = ThreadPoolExecutor(threads)
         self._urgent: collections.deque[_Job] = collections.deque()

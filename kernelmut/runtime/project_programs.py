@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelmut.mutation.edit import Edit
-from kernelmut.spec.targets.project_code import Entry, ProjectCode
+from kernelmut.spec.targets.project_code import EntryPoint, ProjectCode
 from kernelmut.substrate import Substrate
 from kernelmut.support import hashing, syntax
 from kernelmut.support.files import write_atomically
@@ -16,8 +16,8 @@ SUFFIX = ".project"
 
 class ProjectProgram(NamedTuple):
     substrate: Substrate
-    launcher: Entry
-    reference: Entry | None
+    launcher: EntryPoint
+    reference: EntryPoint | None
     copies: Mapping[Path, Path]
     changed: Mapping[Path, Path]
     """Both by the file that they stand for."""

@@ -20,7 +20,7 @@ class WorkersKilled(IncompleteError):
 
 
 @dataclass
-class Losses:
+class RetryCount:
     """The workers that one piece of work has cost."""
 
     crashes: int = 0
@@ -50,10 +50,10 @@ def until_conclusive(attempt: Callable[[bool], _T], *, repeat_hangs: bool = Fals
 
     Raises `WorkerLost` for a confirmed crash or a hang, and `WorkersKilled`.
     """
-    losses = Losses()
+    losses = RetryCount()
     while True:
         try:
-            return attempt(losses != Losses())
+            return attempt(losses != RetryCount())
         except WorkerLost as loss:
             if not (losses.crashed() if loss.hung and repeat_hangs else losses.is_last(loss)):
                 continue

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelmut.errors import IncompleteError
-from kernelmut.runtime.messages import Duty
+from kernelmut.runtime.messages import WorkerConfig
 
 # What a faulty program brings on itself, and the alarm with which a worker ends a call that takes too long.
 _OWN_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT", "SIGTRAP", "SIGSYS", "SIGALRM")
@@ -66,7 +66,7 @@ def triton_settings(*, interpret: bool) -> dict[str, str]:
     }
 
 
-class Zygote:
+class ForkServer:
     """A handle on the process that forks workers. Triton fixes at import whether it interprets."""
 
     def __init__(self, *, interpret: bool) -> None:
@@ -96,9 +96,9 @@ class Zygote:
         with self._lock, contextlib.suppress(OSError, ValueError):
             socket.send_fds(self._control, [message.encode()], fds)
             return int(self._control.recv(64))
-        raise IncompleteError(f"cannot start a worker: {self.last_words()}")
+        raise IncompleteError(f"cannot start a worker: {self.stderr_tail()}")
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         with contextlib.suppress(OSError, ValueError):
             size = os.fstat(self._log.fileno()).st_size
             tail = os.pread(self._log.fileno(), 2000, max(0, size - 2000)).decode(errors="replace")
@@ -115,22 +115,22 @@ class Zygote:
 
 
 class Worker:
-    def __init__(self, zygote: Zygote, duty: Duty) -> None:
-        self._zygote = zygote
+    def __init__(self, server: ForkServer, config: WorkerConfig) -> None:
+        self._server = server
         self._connection, theirs = Pipe()
         with theirs:
-            self.pid = zygote.request("fork", theirs.fileno())
-            self._connection.send(duty)
+            self.pid = server.request("fork", theirs.fileno())
+            self._connection.send(config)
         self.alive = True
         self.patience = 0.0
         """Seconds to wait for the next answer. The reader of a stream may change it as it goes."""
 
-    def stream(self, task: object, patience: float) -> Generator[Any]:
+    def stream(self, job: object, patience: float) -> Generator[Any]:
         """The answers to one task. A worker whose answers are not all read is ended."""
         self.patience = patience
         finished = False
         try:
-            self._connection.send(task)
+            self._connection.send(job)
             while self._connection.poll(self.patience):
                 answer = self._connection.recv()
                 if answer is None:
@@ -144,7 +144,7 @@ class Worker:
             status = self.end()
             if status < 0:
                 raise WorkerLost.by_signal(-status) from None
-            raise WorkerLost(self._zygote.last_words() or "the worker exited", exit_code=status) from None
+            raise WorkerLost(self._server.stderr_tail() or "the worker exited", exit_code=status) from None
         finally:
             # A zygote that has been closed has ended its workers already.
             with contextlib.suppress(IncompleteError):
@@ -156,4 +156,4 @@ class Worker:
             return 0
         self.alive = False
         self._connection.close()
-        return self._zygote.request(str(self.pid))
+        return self._server.request(str(self.pid))

@@ -13,7 +13,7 @@ _UNUSUAL = re.compile(r"[^A-Za-z0-9 .,:;/*+()'_=<>\[\]%&|`@-]")
 _DIRECTIVES = re.compile(r"(?i)(coding|noqa|type|fmt|ruff|isort)(?=\s*[:=])|noqa")
 
 
-class Group(NamedTuple):
+class BracketGroup(NamedTuple):
     """Items in brackets. They go on one line if they fit, and otherwise on one each."""
 
     opening: str
@@ -21,11 +21,11 @@ class Group(NamedTuple):
     closing: str
 
 
-Code = str | Group
+Code = str | BracketGroup
 
 
-def call(function: str, *arguments: Code) -> Group:
-    return Group(f"{function}(", arguments, ")")
+def call(function: str, *arguments: Code) -> BracketGroup:
+    return BracketGroup(f"{function}(", arguments, ")")
 
 
 def prefixed(prefix: str, code: Code) -> Code:

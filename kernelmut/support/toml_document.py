@@ -32,7 +32,7 @@ class Each:
 Shape = Mapping[str, "Shape"] | Each | Reader
 
 
-class Document:
+class TomlDocument:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._text = user_files.read_text(path, "TOML")

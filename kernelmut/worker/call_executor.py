@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from kernelmut.matrix.rows import Memory
-from kernelmut.worker.guarded_executor import Bench, Judge, Run
+from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer, ProgramRun
 from kernelmut.worker.inputs import reach_of
 from kernelmut.worker.launcher_calls import Launcher
 from kernelmut.worker.lowering.tape import Launchers, Playback, Tape
@@ -23,12 +23,12 @@ _STEPS_WORTH_A_WAIT = 40
 """Comparing a result waits for the device, which costs about as much as launching so many."""
 
 
-class CallBench:
+class CallExecutor:
     """One probe's forward pass. It is quickest if mutants come in the order of their calls."""
 
     def __init__(
         self,
-        bench: Bench,
+        executor: GuardedExecutor,
         tape: Tape,
         launchers: Launchers,
         inputs: Sequence[torch.Tensor],
@@ -38,9 +38,9 @@ class CallBench:
         costly: bool,
     ) -> None:
         """Where the rest is long or `costly`, a call that gives the original's result ends the run."""
-        self._bench, self._tape, self._launchers, self._memory = bench, tape, launchers, memory
+        self._executor, self._tape, self._launchers, self._memory = executor, tape, launchers, memory
         self._inputs, self._costly = inputs, costly
-        arena = bench.arena
+        arena = executor.arena
         needed = arena.in_whole_pages(max(map(self._room_for, call_sites), default=1))
         self.small = needed <= _LARGEST_SMALL_ARENA
         # Mapping an arena is slow, and so is checking one that is far too large.
@@ -58,24 +58,24 @@ class CallBench:
 
     def time_original(self) -> float:
         """On a GPU a first pass loads the binaries, and a second is timed."""
-        for _ in range(1 + self._bench.on_gpu):
+        for _ in range(1 + self._executor.on_gpu):
             started, self._outputs = time.perf_counter(), None
             self._original_outputs()
-            self._bench.wait(float("inf"))
+            self._executor.wait(float("inf"))
         return time.perf_counter() - started
 
     def run(
         self,
-        launches: Sequence[tuple[str | None, Launcher | None, Judge]],
+        launches: Sequence[tuple[str | None, Launcher | None, OutputComparer]],
         limit: float,
         *,
         digests: bool = False,
-    ) -> list[Run]:
+    ) -> list[ProgramRun]:
         """Each launch has a call site and its launcher, or neither for the original."""
         steps = [functools.partial(self._step, *launch, limit, digests) for launch in launches]
         readings = max(judge.readings for *_, judge in launches)
         while True:
-            runs = self._bench.run_steps(steps, readings, limit)
+            runs = self._executor.run_steps(steps, readings, limit)
             needs = zip((run.needed_bytes or 0 for run in runs), launches, strict=False)
             needed = max((size for size, (site, *_) in needs if size <= self._most_for[site]), default=0)
             if not needed:
@@ -88,17 +88,17 @@ class CallBench:
         self,
         site: str | None,
         launcher: Launcher | None,
-        judge: Judge,
+        judge: OutputComparer,
         limit: float,
         digests: bool,
         slot: int,
-    ) -> Run:
+    ) -> ProgramRun:
         if site and launcher:
             self._seat(site)
             whole: Launcher = functools.partial(self._mutated, launcher, limit)
         else:
             whole = functools.partial(self._original, slot)
-        return self._bench.launch(whole, judge, limit if digests else None, slot)
+        return self._executor.launch(whole, judge, limit if digests else None, slot)
 
     def _mutated(self, launcher: Launcher, limit: float, *inputs: torch.Tensor, **options: object) -> object:
         result = launcher(*inputs, **options)
@@ -110,7 +110,7 @@ class CallBench:
             if result.stride() != like.stride():
                 result = result.new_empty_strided(like.shape, like.stride()).copy_(result)
             if self._unchanged is not None:
-                self._bench.wait(limit)
+                self._executor.wait(limit)
                 if torch.equal(result, self._unchanged):
                     return self._original_outputs()
             return self._prefix.finish_from(result)
@@ -125,10 +125,10 @@ class CallBench:
 
     def _guarded(self, name: str, slot: int, *tensors: torch.Tensor, **options: object) -> torch.Tensor:
         self._load(tensors, options)
-        with AllocatingIn(self._bench.arena):
-            result = self._launchers(name)(*self._bench.inputs, **options)
+        with AllocatingIn(self._executor.arena):
+            result = self._launchers(name)(*self._executor.inputs, **options)
         result = result.clone()
-        self._bench.free_and_check(slot)
+        self._executor.free_and_check(slot)
         return result
 
     def _original_outputs(self) -> list[torch.Tensor]:
@@ -146,7 +146,7 @@ class CallBench:
         if self._costly or len(self._tape.steps) - position > _STEPS_WORTH_A_WAIT:
             self._unchanged = self._launchers(str(step.substrate))(*arguments, **step.kwargs)
         self._load(arguments, step.kwargs)
-        self._bench.arena.usable = min(self._bench.arena.capacity, self._most_for[site])
+        self._executor.arena.usable = min(self._executor.arena.capacity, self._most_for[site])
         self._seated = site
 
     def _load(self, tensors: Sequence[torch.Tensor], options: Mapping[str, Any]) -> None:
@@ -154,10 +154,12 @@ class CallBench:
             for copy, tensor in zip(copies, tensors, strict=True):
                 _span(copy).copy_(_span(tensor))
 
-        self._bench.load(tensors, write, options, self._capacity, self._memory, small=self.small)
+        self._executor.load(tensors, write, options, self._capacity, self._memory, small=self.small)
 
     def _start(self, launchers: Launchers | None = None) -> Playback:
-        return Playback.of(self._tape, launchers or self._launchers, self._bench.arena.device, self._inputs)
+        return Playback.of(
+            self._tape, launchers or self._launchers, self._executor.arena.device, self._inputs
+        )
 
     def _room_for(self, site: str) -> int:
         step = self._tape.steps[self._tape.calls[site]]

@@ -25,7 +25,7 @@ _TOLD_THE_TRUTH = ("torch", "triton", "kernelmut")
 
 
 @contextlib.contextmanager
-def standing_in_for_cuda(device: torch.device, available_to: Container[str] = ()) -> Iterator[None]:
+def emulate_cuda(device: torch.device, available_to: Container[str] = ()) -> Iterator[None]:
     """`available_to` holds the files that are told that there is a GPU. Libraries may manage without one."""
     with contextlib.ExitStack() as stack:
         if device.type != "cuda":

@@ -31,7 +31,7 @@ _SPIN_SECONDS = 2e-4
 """Past this a waiting worker sleeps between looks, to leave compilers its core."""
 
 
-class Judge(NamedTuple):
+class OutputComparer(NamedTuple):
     """What to do with a run's outputs."""
 
     like: Sequence[torch.Tensor]
@@ -41,7 +41,7 @@ class Judge(NamedTuple):
     """Fills that many readings, given the outputs."""
 
 
-class Run(NamedTuple):
+class ProgramRun(NamedTuple):
     outcome: Outcome
     detail: str | None = None
     stray_write: bool = False
@@ -58,7 +58,7 @@ class _StillRunning(BaseException):
     """Not an `Exception`, so that a launcher's own handlers let it through."""
 
 
-class Bench:
+class GuardedExecutor:
     """Holds one probe in the arena, and undoes any damage to it between runs.
 
     A small probe is checked against a copy and mended on the device, so runs need not wait for each other.
@@ -110,11 +110,11 @@ class Bench:
 
     def run(
         self,
-        launches: Sequence[tuple[Launcher, Judge | None]],
+        launches: Sequence[tuple[Launcher, OutputComparer | None]],
         limit_seconds: float,
         *,
         digests: bool = False,
-    ) -> list[Run]:
+    ) -> list[ProgramRun]:
         """A run for each launcher; or, if any of them loses the worker, a single run that says so.
 
         Several launchers need a small probe.
@@ -127,9 +127,11 @@ class Bench:
             steps, max(judge.readings if judge else 0 for _, judge in launches), limit_seconds
         )
 
-    def check(self, accepts: Callable[[Launcher], bool], launcher: Launcher, limit_seconds: float) -> Run:
+    def check(
+        self, accepts: Callable[[Launcher], bool], launcher: Launcher, limit_seconds: float
+    ) -> ProgramRun:
         """Let a user's check call the launcher as it likes. Only the launcher works in the arena."""
-        failures: list[Run] = []
+        failures: list[ProgramRun] = []
 
         def candidate(*arguments: object, **options: object) -> object:
             try:
@@ -143,22 +145,22 @@ class Bench:
                 self.arena.release()
                 self.arena.refill()
 
-        def step(slot: int) -> Run:
+        def step(slot: int) -> ProgramRun:
             try:
                 self._slots[slot, 0] = not accepts(candidate)
             except (Exception, SystemExit, ArenaFull) as error:
                 return failures[-1] if failures else _failed_run(error)
             # A check that swallows an error of our own making has not judged the launcher.
             return next(
-                (run for run in failures if run.outcome == Outcome.UNSUPPORTED), Run(Outcome.FINISHED)
+                (run for run in failures if run.outcome == Outcome.UNSUPPORTED), ProgramRun(Outcome.FINISHED)
             )
 
         [run] = self.run_steps([step], 1, limit_seconds)
         return run
 
     def run_steps(
-        self, steps: Sequence[Callable[[int], Run]], readings: int, limit_seconds: float
-    ) -> list[Run]:
+        self, steps: Sequence[Callable[[int], ProgramRun]], readings: int, limit_seconds: float
+    ) -> list[ProgramRun]:
         """Each step is given the slot for its readings."""
         runs = []
         started = time.perf_counter()
@@ -171,11 +173,11 @@ class Bench:
             started = time.perf_counter() if self.on_gpu else started
             self._collect(limit_seconds)
         except _StillRunning:
-            return [Run(Outcome.HUNG, f"still running after {limit_seconds:.0f} s", worker_lost=True)]
+            return [ProgramRun(Outcome.HUNG, f"still running after {limit_seconds:.0f} s", worker_lost=True)]
         except RuntimeError as error:
             if self._context_works():
                 raise
-            return [Run(Outcome.CRASHED, describe_error(error), worker_lost=True)]
+            return [ProgramRun(Outcome.CRASHED, describe_error(error), worker_lost=True)]
         self.last_seconds = time.perf_counter() - started
 
         damaged = (self._damage_on_host[: len(runs)] != self._intact).tolist()
@@ -192,7 +194,9 @@ class Bench:
             for run, stray, own in zip(runs, damaged, found, strict=True)
         ]
 
-    def launch(self, launcher: Launcher, judge: Judge | None, digest_limit: float | None, slot: int) -> Run:
+    def launch(
+        self, launcher: Launcher, judge: OutputComparer | None, digest_limit: float | None, slot: int
+    ) -> ProgramRun:
         """With `digest_limit`, it waits that long for the outputs, and hashes them.
 
         Readings only ever rise, so they hold the worst of the repeats.
@@ -204,8 +208,8 @@ class Bench:
         return self._launch_once(launcher, judge, digest_limit, slot)
 
     def _launch_once(
-        self, launcher: Launcher, judge: Judge | None, digest_limit: float | None, slot: int
-    ) -> Run:
+        self, launcher: Launcher, judge: OutputComparer | None, digest_limit: float | None, slot: int
+    ) -> ProgramRun:
         # Fresh views, since a launcher may reshape its arguments in place.
         inputs = [tensor.detach() for tensor in self.inputs]
         try:
@@ -217,9 +221,9 @@ class Bench:
         if judge:
             if layouts_of(outputs) != layouts_of(judge.like):
                 detail = f"gave {_describe(outputs)}, not {_describe(judge.like)}"
-                return Run(Outcome.WRONG_SHAPE, detail, output_digest=digest)
+                return ProgramRun(Outcome.WRONG_SHAPE, detail, output_digest=digest)
             judge.measure(self._slots[slot, : judge.readings], outputs)
-        return Run(Outcome.FINISHED, output_digest=digest)
+        return ProgramRun(Outcome.FINISHED, output_digest=digest)
 
     def _digest_when_done(self, limit_seconds: float, outputs: Sequence[torch.Tensor]) -> str:
         """A copy to the host would wait for a hung kernel with no limit."""
@@ -271,16 +275,18 @@ class Bench:
         return True
 
 
-def _failed_run(error: BaseException) -> Run:
+def _failed_run(error: BaseException) -> ProgramRun:
     require_disk(error)
     if isinstance(error, ArenaFull):
-        return Run(Outcome.UNSUPPORTED, "it allocates far more than the original", needed_bytes=error.needed)
+        return ProgramRun(
+            Outcome.UNSUPPORTED, "it allocates far more than the original", needed_bytes=error.needed
+        )
     if isinstance(error, CompilationError | PTXASError | OutOfResources):
-        return Run(Outcome.NO_COMPILE, describe_error(error))
+        return ProgramRun(Outcome.NO_COMPILE, describe_error(error))
     # A GPU, or a larger one, might run it well, so this is no evidence of a fault.
     if isinstance(error, InterpreterError) or lacks_memory(error):
-        return Run(Outcome.UNSUPPORTED, describe_error(error), out_of_memory=lacks_memory(error))
-    return Run(Outcome.RAISED, describe_error(error))
+        return ProgramRun(Outcome.UNSUPPORTED, describe_error(error), out_of_memory=lacks_memory(error))
+    return ProgramRun(Outcome.RAISED, describe_error(error))
 
 
 def _copies(values: _T) -> _T:

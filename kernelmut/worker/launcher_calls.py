@@ -21,11 +21,11 @@ def as_probed(
     """`cold_tuner` holds whatever the probe says: a checker's call of a new kernel is a first call."""
     function = differentiated(launcher, substrate) if probe.backward else launcher
 
-    surroundings = getattr(launcher, "surroundings", contextlib.nullcontext)
+    context = getattr(launcher, "context", contextlib.nullcontext)
 
     def call(*arguments: object, **options: object) -> object:
         device = getattr(arguments[0], "device", None) if probe.backward else None
-        around = surroundings(device) if device else contextlib.nullcontext()
+        around = context(device) if device else contextlib.nullcontext()
         with tuners_picking(probe.config, cold=cold_tuner or probe.cold_tuner), around:
             return function(*arguments, **options)
 

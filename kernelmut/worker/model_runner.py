@@ -10,18 +10,18 @@ import torch
 
 from kernelmut.errors import BaselineError
 from kernelmut.matrix.rows import Memory, Outcome
-from kernelmut.runtime.messages import Gate, OracleTask, ProbeTask, Program, ProtocolTask, Subject
+from kernelmut.runtime.messages import Gate, OracleJob, ProbeJob, Program, ProtocolJob, Subject
 from kernelmut.spec.targets.lowered_model import substrate_at
 from kernelmut.spec.targets.target import bundled_substrate
-from kernelmut.worker.call_executor import CallBench
-from kernelmut.worker.guarded_executor import Bench, Judge, Run, digest_of
+from kernelmut.worker.call_executor import CallExecutor
+from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer, ProgramRun, digest_of
 from kernelmut.worker.launcher_calls import Launcher, with_first_config
-from kernelmut.worker.lowering.instance import ModelInstance, Posed
+from kernelmut.worker.lowering.instance import ModelInputs, ModelInstance
 from kernelmut.worker.lowering.tape import Playback
 from kernelmut.worker.oracle.oracle import Oracle, largest_magnitude
 from kernelmut.worker.oracle.protocol_judge import ProtocolJudge
 from kernelmut.worker.programs.loading import lacks_memory, launcher_or_failure, load
-from kernelmut.worker.task_setup import Setup, measure_gate, time_limit
+from kernelmut.worker.task_setup import PreparedJob, measure_gate, time_limit
 from kernelmut.worker.tf32 import allowing_tf32
 
 _BATCH = 16
@@ -29,11 +29,11 @@ _BATCH = 16
 _LARGEST_KEPT_ELEMENTS = 2**22
 
 
-class ModelRunner:
+class ModelJobRunner:
     """Kernels are compiled once for all sizes, so that every call and every model shares an edit's binary."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench, self._device = bench, bench.arena.device
+    def __init__(self, executor: GuardedExecutor) -> None:
+        self._executor, self._device = executor, executor.arena.device
         self._launchers: dict[tuple[Path, str], Callable[..., Any]] = {}
         self._model: ModelInstance | None = None
         self._scale: float | None = None
@@ -47,36 +47,34 @@ class ModelRunner:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def prepare(self, task: ProbeTask) -> Setup:
-        subject = task.subject
+    def prepare(self, job: ProbeJob) -> PreparedJob:
+        subject = job.subject
         self._model = self._model or ModelInstance(subject.original.path, subject.substrate, self._device)
-        if (posed := self._pose(self._model, task)) is None:
-            gate = Gate("the model refuses it") if isinstance(task, OracleTask) else None
-            return Setup(1.0, gate, 1, lambda _: [Run(Outcome.UNSUPPORTED)])
+        if (posed := self._pose(self._model, job)) is None:
+            gate = Gate("the model refuses it") if isinstance(job, OracleJob) else None
+            return PreparedJob(1.0, gate, 1, lambda _: [ProgramRun(Outcome.UNSUPPORTED)])
         # Before the arena takes its share of the memory.
-        judging = (
-            self._oracle(task, posed) if isinstance(task, OracleTask) else self._protocol_judge(task, posed)
-        )
-        sites = [program.call_site for program in task.programs if program.call_site]
-        guards_original = task.memory != Memory.ZEROS and subject.original in task.programs
-        calls = CallBench(
-            self._bench,
+        judging = self._oracle(job, posed) if isinstance(job, OracleJob) else self._protocol_judge(job, posed)
+        sites = [program.call_site for program in job.programs if program.call_site]
+        guards_original = job.memory != Memory.ZEROS and subject.original in job.programs
+        calls = CallExecutor(
+            self._executor,
             posed.tape,
             self._original,
             posed.reference.inputs,
-            task.memory,
+            job.memory,
             list(posed.tape.calls) if guards_original else sites,
-            costly=task.specialised,
+            costly=job.specialised,
         )
-        if task.probe.form not in self._limits:
+        if job.probe.form not in self._limits:
             with allowing_tf32(False, False):
-                self._limits[task.probe.form] = time_limit(calls.time_original(), on_gpu=self._bench.on_gpu)
-        limit = self._limits[task.probe.form]
-        step = _BATCH if task.batched and calls.small and not task.specialised else 1
+                self._limits[job.probe.form] = time_limit(calls.time_original(), on_gpu=self._executor.on_gpu)
+        limit = self._limits[job.probe.form]
+        step = _BATCH if job.batched and calls.small and not job.specialised else 1
 
         def run(
-            batch: Sequence[Program], judge_of: Callable[[int], Judge], *, digests: bool = False
-        ) -> list[Run]:
+            batch: Sequence[Program], judge_of: Callable[[int], OutputComparer], *, digests: bool = False
+        ) -> list[ProgramRun]:
             launches = [(each.call_site, self._mutant(each), judge_of(each.key)) for each in batch]
             # A convolution that is left in PyTorch must be as exact as the kernels are.
             with allowing_tf32(False, False):
@@ -87,58 +85,60 @@ class ModelRunner:
             return runs
 
         if isinstance(judging, ProtocolJudge):
-            return Setup(limit, None, step, lambda batch: judging.arranged(run(batch, judging.judge_of)))
-        assert isinstance(task, OracleTask)
-        gate, allowance = None, task.allowance
+            return PreparedJob(
+                limit, None, step, lambda batch: judging.arranged(run(batch, judging.judge_of))
+            )
+        assert isinstance(job, OracleJob)
+        gate, allowance = None, job.allowance
         if allowance is None:
             if not judging.is_finite:
                 # What becomes of a NaN inside a model is no part of any kernel's contract.
-                return Setup(limit, Gate("the answer is not finite"), 1, lambda _: [])
-            conditioning = judging.conditioning(posed.reference, task.probe, self._operator_scale(subject))
+                return PreparedJob(limit, Gate("the answer is not finite"), 1, lambda _: [])
+            conditioning = judging.conditioning(posed.reference, job.probe, self._operator_scale(subject))
             gate, allowance = measure_gate(
                 judging,
                 posed.reference,
                 conditioning,
                 lambda judge: run([subject.original], lambda _: judge)[0],
             )
-        judge, digest = judging.judge(allowance), digest_of(posed.reference.inputs) if task.digests else None
-        return Setup(
-            limit, gate, step, lambda batch: run(batch, lambda _: judge, digests=task.digests), digest
+        judge, digest = judging.judge(allowance), digest_of(posed.reference.inputs) if job.digests else None
+        return PreparedJob(
+            limit, gate, step, lambda batch: run(batch, lambda _: judge, digests=job.digests), digest
         )
 
-    def _pose(self, model: ModelInstance, task: ProbeTask) -> Posed | None:
+    def _pose(self, model: ModelInstance, job: ProbeJob) -> ModelInputs | None:
         """None for what a lowered model does not claim."""
-        is_case = isinstance(task, ProtocolTask) and not any(kind.own_weights for kind in task.references)
-        if task.probe.dtype != "float32" or not (is_case or isinstance(task, OracleTask)):
+        is_case = isinstance(job, ProtocolJob) and not any(kind.own_weights for kind in job.references)
+        if job.probe.dtype != "float32" or not (is_case or isinstance(job, OracleJob)):
             return None
         try:
-            posed = model.pose(task.probe, same_draws=not is_case)
+            posed = model.pose(job.probe, same_draws=not is_case)
         except Exception as error:
             # A fuzzer may ask for any sizes. The pool's and the official ones were tried in lowering it.
-            if is_case and not task.specialised and not lacks_memory(error):
+            if is_case and not job.specialised and not lacks_memory(error):
                 return None
             raise
-        if task.subject.call_sites == " ".join(posed.tape.calls):
+        if job.subject.call_sites == " ".join(posed.tape.calls):
             return posed
-        if isinstance(task, OracleTask) and task.probe.options["training"]:
+        if isinstance(job, OracleJob) and job.probe.options["training"]:
             raise BaselineError(
-                f"at the sizes {dict(task.probe.sizes)} it makes other calls than when it was lowered:"
+                f"at the sizes {dict(job.probe.sizes)} it makes other calls than when it was lowered:"
                 " its forward pass must not depend on the seed, the device or earlier passes"
             )
         return None
 
-    def _oracle(self, task: ProbeTask, posed: Posed) -> Oracle:
-        oracle = self._oracles.get(task.probe.recipe) or Oracle(self._bench, posed.reference)
+    def _oracle(self, job: ProbeJob, posed: ModelInputs) -> Oracle:
+        oracle = self._oracles.get(job.probe.recipe) or Oracle(self._executor, posed.reference)
         if sum(posed.tape.layouts[slot].numel() for slot in posed.tape.outputs) <= _LARGEST_KEPT_ELEMENTS:
-            self._oracles[task.probe.recipe] = oracle
+            self._oracles[job.probe.recipe] = oracle
         return oracle
 
-    def _protocol_judge(self, task: ProbeTask, posed: Posed) -> ProtocolJudge:
+    def _protocol_judge(self, job: ProbeJob, posed: ModelInputs) -> ProtocolJudge:
         def original(*inputs: torch.Tensor) -> object:
             return Playback.of(posed.tape, self._original, self._device, inputs).finish()
 
-        assert isinstance(task, ProtocolTask)
-        return ProtocolJudge(self._bench, task, posed.reference, original, ignores_tf32=False)
+        assert isinstance(job, ProtocolJob)
+        return ProtocolJudge(self._executor, job, posed.reference, original, ignores_tf32=False)
 
     def _operator_scale(self, subject: Subject) -> float:
         if self._scale is None:

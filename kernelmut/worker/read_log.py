@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelmut.spec.targets.project_code import INSTALL_FOLDERS
-from kernelmut.spec.targets.reads import Read, Source
+from kernelmut.spec.targets.reads import Read, ReadKind
 
 _OWN_LIBRARIES = ("kernelmut", "triton", "torch")
 """A matrix records their versions, so what they read for themselves does not count."""
@@ -71,10 +71,10 @@ _created: set[str] = set()
 """The files that the code has written from their start. To read one back is no input."""
 
 
-def watch(task: object) -> None:
+def watch(job: object) -> None:
     """Log what this task's problem and check read, if they are a user's."""
-    subject = getattr(task, "subject", None)
-    _of_checks.direct_to(getattr(task, "reads_log", None))
+    subject = getattr(job, "subject", None)
+    _of_checks.direct_to(getattr(job, "reads_log", None))
     watch_problem(getattr(subject, "reads_log", None))
 
 
@@ -118,17 +118,17 @@ class _ImportWatcher:
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         is_known = name.partition(".")[0] in (*_OWN_LIBRARIES, *sys.stdlib_module_names)
         if not is_known and (callers := _callers()) and _Code.TORCH not in callers:
-            _active[-1].add(Read(Source.MODULE, name))
+            _active[-1].add(Read(ReadKind.MODULE, name))
 
 
 def _on_variable(_: object, name: str | bytes = "") -> None:
     if isinstance(name, str | bytes) and (callers := _callers()) and _Code.TORCH not in callers:
-        _active[-1].add(Read(Source.VARIABLE, os.fsdecode(name)))
+        _active[-1].add(Read(ReadKind.VARIABLE, os.fsdecode(name)))
 
 
 def _on_stat(path: object = None) -> None:
     if _is_direct(_callers()):
-        _add_path(Source.PATH, path)
+        _add_path(ReadKind.PATH, path)
 
 
 def _on_open(path: object, _: object, flags: int) -> None:
@@ -137,36 +137,38 @@ def _on_open(path: object, _: object, flags: int) -> None:
     if callers[0] == _Code.IMPORT_SYSTEM:
         # An installed module is known by its name, which holds on any machine.
         if name.endswith(".py") and _whose(name) == _Code.USER:
-            _add_path(Source.FILE, name)
+            _add_path(ReadKind.FILE, name)
         elif name.endswith(".pyc") and _whose(name) == _Code.USER:
-            _add_path(Source.FILE, importlib.util.source_from_cache(name) if "__pycache__" in name else name)
+            _add_path(
+                ReadKind.FILE, importlib.util.source_from_cache(name) if "__pycache__" in name else name
+            )
         return
     if flags & (os.O_TRUNC | os.O_EXCL):
         _created.add(name)
     if flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_EXCL:
-        _add_path(Source.WRITTEN, name)
+        _add_path(ReadKind.WRITTEN, name)
     if not flags & os.O_WRONLY and name not in _created:
-        _add_path(Source.FILE, name)
+        _add_path(ReadKind.FILE, name)
 
 
 def _on_listing(path: object) -> None:
     if _is_direct(_callers()):
-        _add_path(Source.FOLDER, path or ".")
+        _add_path(ReadKind.FOLDER, path or ".")
 
 
 def _on_compiled_reader(path: object) -> None:
     if _callers():
-        _add_path(Source.FILE, path)
+        _add_path(ReadKind.FILE, path)
 
 
 def _on_process(program: object, *_: object) -> None:
     if _is_direct(_callers()):
-        _active[-1].add(Read(Source.OUTSIDE, f"the program {_name_of(program)}"))
+        _active[-1].add(Read(ReadKind.OUTSIDE, f"the program {_name_of(program)}"))
 
 
 def _on_connection(*_: object) -> None:
     if (callers := _callers()) and _Code.TORCH not in callers:
-        _active[-1].add(Read(Source.OUTSIDE, "a server"))
+        _active[-1].add(Read(ReadKind.OUTSIDE, "a server"))
 
 
 _HANDLERS: dict[str, Callable[..., None]] = {
@@ -185,7 +187,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         _HANDLERS[event](*arguments)
 
 
-def _add_path(source: Source, path: object) -> None:
+def _add_path(source: ReadKind, path: object) -> None:
     log, name = _active[-1], _name_of(path)
     if not (name and log.path) or name.startswith((*_SYSTEM_FOLDERS, f"{log.path.parent}/")):
         return

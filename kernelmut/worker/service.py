@@ -18,18 +18,18 @@ from triton.runtime.cache import triton_key
 
 from kernelmut.errors import InputError
 from kernelmut.runtime.messages import (
-    BuildTask,
-    DescribeTask,
+    BuildJob,
+    DescribeJob,
     Device,
-    Duty,
-    Errand,
-    ProbeTask,
-    Refusal,
+    Job,
+    ProbeJob,
+    ProbeRefusal,
+    WorkerConfig,
     WorkerFailed,
 )
 from kernelmut.spec.targets.target import bundled_targets
 from kernelmut.worker.lowering.adapters import adapters
-from kernelmut.worker.probe_runner import Runner
+from kernelmut.worker.probe_runner import JobRunner
 from kernelmut.worker.programs.loading import describe_error, lacks_memory
 from kernelmut.worker.read_log import watch
 from kernelmut.worker.triton_backend import ahead_of_time
@@ -76,13 +76,13 @@ def import_for_models() -> None:
 
 def serve(connection: Connection) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
-        duty: Duty = connection.recv()
-        runner = _runner_on(duty.device, duty.memory) if duty.device else None
+        config: WorkerConfig = connection.recv()
+        runner = _runner_on(config.device, config.memory) if config.device else None
         while True:
-            task = connection.recv()
+            job = connection.recv()
             try:
-                watch(task)
-                for answer in task.answers(duty) if isinstance(task, Errand) else _answers(task, runner):
+                watch(job)
+                for answer in job.answers(config) if isinstance(job, Job) else _answers(job, runner):
                     connection.send(answer)
             except DiskFailure as failure:
                 connection.send(InputError(str(failure)))
@@ -94,25 +94,27 @@ def serve(connection: Connection) -> None:
             connection.send(None)
 
 
-def _runner_on(device: str, memory: int | None) -> Runner | Refusal:
+def _runner_on(device: str, memory: int | None) -> JobRunner | ProbeRefusal:
     """Other jobs may have left no room for a context. If the worker died of it, the code would be blamed."""
     try:
-        return Runner(torch.device(device), memory)
+        return JobRunner(torch.device(device), memory)
     except RuntimeError as error:
         if not lacks_memory(error):
             raise
-        return Refusal(describe_error(error), out_of_memory=True)
+        return ProbeRefusal(describe_error(error), out_of_memory=True)
 
 
-def _answers(task: DescribeTask | BuildTask | ProbeTask, runner: Runner | Refusal | None) -> Iterator[object]:
-    if isinstance(task, BuildTask):
-        yield from ahead_of_time.build(task)
-    elif isinstance(task, DescribeTask):
-        yield from _describe(task.cuda)
-    elif isinstance(runner, Refusal):
+def _answers(
+    job: DescribeJob | BuildJob | ProbeJob, runner: JobRunner | ProbeRefusal | None
+) -> Iterator[object]:
+    if isinstance(job, BuildJob):
+        yield from ahead_of_time.build(job)
+    elif isinstance(job, DescribeJob):
+        yield from _describe(job.cuda)
+    elif isinstance(runner, ProbeRefusal):
         yield runner
     elif runner:
-        yield from runner.run(task)
+        yield from runner.run(job)
 
 
 def _describe(cuda: bool) -> Iterator[Device]:

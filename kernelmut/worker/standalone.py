@@ -174,14 +174,14 @@ def outputs(result: Any) -> list[torch.Tensor]:
     return [result] if isinstance(result, torch.Tensor) else []
 
 
-class Mode(TorchDispatchMode):
+class EagerMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Saves a slow import."""
         return False
 
 
-class Unwritten(Mode):
+class Unwritten(EagerMode):
     """A fresh tensor holds NaN, and so never an earlier right answer."""
 
     def __torch_dispatch__(
@@ -209,7 +209,7 @@ def widen(x: Any) -> Any:
     return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 
 
-class Widened(Mode):
+class WidenedToFp64(EagerMode):
     """Stays in fp64 even where the code asks for less, as with `.float()`."""
 
     def __torch_dispatch__(
@@ -231,7 +231,7 @@ def in_fp64(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         return wide.requires_grad_(x.requires_grad)
 
     args, kwargs = tree_map(copy, (args, kwargs))
-    mode: Any = Widened
+    mode: Any = WidenedToFp64
     with mode():
         return outputs(function(*args, **kwargs))
 

@@ -6,10 +6,18 @@ from typing import NamedTuple
 from kernelmut.errors import BaselineError
 from kernelmut.matrix.rows import Outcome
 from kernelmut.runtime import readings
-from kernelmut.runtime.messages import Gate, OriginalFailed, ProbeTask, Program, Ready, Refusal, Result
+from kernelmut.runtime.messages import (
+    CellResult,
+    Gate,
+    OriginalFailed,
+    ProbeJob,
+    ProbeReady,
+    ProbeRefusal,
+    Program,
+)
 from kernelmut.spec.allowance import Allowance, Conditioning
 from kernelmut.spec.targets.inferred_domain import NOT_FINITE, OUTSIDE_THE_GUESS
-from kernelmut.worker.guarded_executor import Judge, Run
+from kernelmut.worker.guarded_executor import OutputComparer, ProgramRun
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.oracle import Oracle
 from kernelmut.worker.programs.loading import describe_error, lacks_memory
@@ -21,37 +29,37 @@ _LEAST_GPU_SECONDS = 3.0
 _LEAST_INTERPRETER_SECONDS = 10.0
 
 
-class Setup(NamedTuple):
+class PreparedJob(NamedTuple):
     limit_seconds: float
     gate: Gate | None
     batch_size: int
-    run_batch: Callable[[Sequence[Program]], list[Run]]
+    run_batch: Callable[[Sequence[Program]], list[ProgramRun]]
     input_digest: str | None = None
     """Every run of a task finds the same inputs."""
 
 
 def answers(
-    task: ProbeTask, prepare: Callable[[ProbeTask], Setup], *, on_gpu: bool
-) -> Iterator[Ready | Refusal | list[Result]]:
+    job: ProbeJob, prepare: Callable[[ProbeJob], PreparedJob], *, on_gpu: bool
+) -> Iterator[ProbeReady | ProbeRefusal | list[CellResult]]:
     try:
-        limit, gate, step, run_batch, input_digest = prepare(task)
+        limit, gate, step, run_batch, input_digest = prepare(job)
     except Exception as error:
         reason = str(error) if isinstance(error, BaselineError) else describe_error(error)
         outcome, detail = (error.outcome, error.detail) if isinstance(error, OriginalFailed) else (None, None)
-        yield Refusal(reason, lacks_memory(error), outcome, detail)
+        yield ProbeRefusal(reason, lacks_memory(error), outcome, detail)
         return
-    yield Ready(limit + LOADING_SECONDS if on_gpu else limit, gate, batched=step > 1)
-    programs = () if gate and gate.invalid else task.programs
+    yield ProbeReady(limit + LOADING_SECONDS if on_gpu else limit, gate, batched=step > 1)
+    programs = () if gate and gate.invalid else job.programs
     for batch in (programs[start : start + step] for start in range(0, len(programs), step)):
         try:
             runs = run_batch(batch)
         except (RuntimeError, MemoryError) as error:
             if not lacks_memory(error):
                 raise
-            yield Refusal(describe_error(error), out_of_memory=True)
+            yield ProbeRefusal(describe_error(error), out_of_memory=True)
             return
         yield [
-            Result(
+            CellResult(
                 program.key,
                 run.outcome,
                 run.stray_write,
@@ -74,7 +82,10 @@ def time_limit(original_seconds: float, *, on_gpu: bool) -> float:
 
 
 def measure_gate(
-    oracle: Oracle, reference: Reference, conditioning: Conditioning, run_original: Callable[[Judge], Run]
+    oracle: Oracle,
+    reference: Reference,
+    conditioning: Conditioning,
+    run_original: Callable[[OutputComparer], ProgramRun],
 ) -> tuple[Gate, Allowance]:
     # The original is judged with itself left out of the noise, or its own bug would excuse it.
     invalid, allowance = conditioning.why_invalid(), conditioning.allowance()
@@ -101,7 +112,7 @@ def within_a_guessed_schema(gate: Gate, oracle: Oracle) -> Gate:
     return gate if gate.invalid or oracle.is_finite else Gate(NOT_FINITE, gate.noise)
 
 
-def finished(original: Run) -> Run:
+def finished(original: ProgramRun) -> ProgramRun:
     if original.out_of_memory:
         raise MemoryError(original.detail)
     if original.outcome != Outcome.FINISHED:

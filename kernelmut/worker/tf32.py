@@ -19,7 +19,7 @@ _SETTINGS = (
 _read, _write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
 
 
-class Switches(NamedTuple):
+class Tf32Switches(NamedTuple):
     """The state of both interfaces."""
 
     matmul_precision: str
@@ -27,7 +27,7 @@ class Switches(NamedTuple):
     fp32_precisions: tuple[str, ...]
 
     @classmethod
-    def current(cls) -> "Switches":
+    def current(cls) -> "Tf32Switches":
         # A getter gives the inherited value, and the older ones raise on a mixed state, so each switch is
         # read with the others out of its way.
         precisions = []
@@ -65,7 +65,7 @@ def set_tf32(in_cudnn: bool, in_matmuls: bool) -> None:
 @contextlib.contextmanager
 def allowing_tf32(in_cudnn: bool, in_matmuls: bool) -> Iterator[None]:
     """`set_tf32` for a block. Afterwards every switch is as it was, whatever the block has set."""
-    before = Switches.current()
+    before = Tf32Switches.current()
     set_tf32(in_cudnn, in_matmuls)
     try:
         yield

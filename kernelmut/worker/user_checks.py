@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from kernelmut.runtime.messages import FunctionTask
-from kernelmut.worker.guarded_executor import Run
+from kernelmut.runtime.messages import FunctionJob
+from kernelmut.worker.guarded_executor import ProgramRun
 from kernelmut.worker.inputs import draw_inputs, keyword_options
 from kernelmut.worker.launcher_calls import Launcher
 from kernelmut.worker.read_log import reading
@@ -23,7 +23,7 @@ _MODULE_NAME = "kernelmut_check"
 _LONGEST_MESSAGE = 400
 
 
-class Check:
+class UserCheck:
     """Calling it says whether the check accepts a candidate: it does unless it returns False or asserts."""
 
     def __init__(self, verdict_on: Callable[[Launcher], object]) -> None:
@@ -43,22 +43,22 @@ class Check:
             raise TypeError(f"a check returns a bool or None, not a {type(verdict).__name__}")
         return verdict is None or bool(verdict)
 
-    def explained(self, run: Run) -> Run:
+    def explained(self, run: ProgramRun) -> ProgramRun:
         """The run that the last call was part of, with the assertion as its detail."""
         return run._replace(detail=run.detail or self.assertion)
 
 
-def load_check(task: FunctionTask, reference: Launcher, device: torch.device) -> Check:
-    file, substrate, probe = task.function.path, task.subject.substrate, task.probe
+def load_check(job: FunctionJob, reference: Launcher, device: torch.device) -> UserCheck:
+    file, substrate, probe = job.function.path, job.subject.substrate, job.probe
     module = sys.modules[_MODULE_NAME] = types.ModuleType(_MODULE_NAME)
     module.__file__ = str(file)
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
     # A check's own setting must not reach whatever the worker runs next.
     with allowing_tf32(*tf32_allowed()), reading(for_check=True):
-        exec(compile(ast.Module(task.function.statements, []), file, "exec", dont_inherit=True), vars(module))
+        exec(compile(ast.Module(job.function.statements, []), file, "exec", dont_inherit=True), vars(module))
         allows_tf32 = tf32_allowed()
-    check = getattr(module, task.function.function)
+    check = getattr(module, job.function.function)
     bound_reference = _of_the_problem(functools.partial(reference, **keyword_options(substrate, probe)))
 
     def verdict_on(candidate: Launcher) -> object:
@@ -68,7 +68,7 @@ def load_check(task: FunctionTask, reference: Launcher, device: torch.device) ->
         with allowing_tf32(*allows_tf32), reading(for_check=True):
             return check(_of_the_problem(candidate), bound_reference, draw_inputs(substrate, probe, device))
 
-    return Check(verdict_on)
+    return UserCheck(verdict_on)
 
 
 def _of_the_problem(function: Launcher) -> Launcher:

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelmut.analysis.cover.instance import Instance, greedy_within_budget
+from kernelmut.analysis.cover.instance import CoverInstance, greedy_within_budget
 from kernelmut.analysis.cover.synthesis import candidates_for, instance_for
 from kernelmut.analysis.scoring.holdout import is_held_out
-from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.matrix.rows import MutantRow
 
 BUDGETS = range(1, 6)
 
 
 @dataclass(frozen=True)
-class Size:
+class DetectionAtSize:
     budget: int
     """The most inputs for one problem. It takes fewer where no other adds a fault."""
     inputs: int
@@ -23,7 +23,7 @@ class Size:
     held_out_detected: int
 
 
-def size_curve(judged: Sequence[Judged]) -> list[Size]:
+def size_curve(judged: Sequence[JudgedProblems]) -> list[DetectionAtSize]:
     """Empty if there is no fault to choose inputs for."""
 
     def learned(mutant: MutantRow) -> bool:
@@ -44,12 +44,16 @@ def size_curve(judged: Sequence[Judged]) -> list[Size]:
     for budget in BUDGETS:
         chosen, from_half = ([probes[:budget] for probes in choice] for choice in longest)
         detected, unseen = (
-            sum(map(Instance.covered, whole, chosen)),
-            sum(map(Instance.covered, held_out, from_half)),
+            sum(map(CoverInstance.covered, whole, chosen)),
+            sum(map(CoverInstance.covered, held_out, from_half)),
         )
-        sizes.append(Size(budget, sum(map(len, chosen)), _faults(whole), detected, _faults(held_out), unseen))
+        sizes.append(
+            DetectionAtSize(
+                budget, sum(map(len, chosen)), _faults(whole), detected, _faults(held_out), unseen
+            )
+        )
     return sizes
 
 
-def _faults(instances: Sequence[Instance]) -> int:
+def _faults(instances: Sequence[CoverInstance]) -> int:
     return sum(len(instance.kills) for instance in instances)

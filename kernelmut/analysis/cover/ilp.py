@@ -7,17 +7,17 @@ import highspy
 import numpy as np
 import pulp
 
-from kernelmut.analysis.cover.instance import Choice, Instance, greedy_to_reach, greedy_within_budget
+from kernelmut.analysis.cover.instance import Choice, CoverInstance, greedy_to_reach, greedy_within_budget
 
 _SECONDS_PER_SOLVE = 60
 
 
-class Solution(NamedTuple):
+class CoverSolution(NamedTuple):
     choice: Choice
     optimal: bool
 
 
-def most_within_budget(instances: Sequence[Instance], budget: int) -> Solution:
+def most_within_budget(instances: Sequence[CoverInstance], budget: int) -> CoverSolution:
     """For each problem, at most `budget` probes that catch the most faults.
 
     Of those, the most promising against other faults, and then the cheapest.
@@ -33,10 +33,10 @@ def most_within_budget(instances: Sequence[Instance], budget: int) -> Solution:
         [chosen], preferred_proved = model.minimise(model.reluctance(instance, budget), [best])
         chosen = chosen if instance.covered(chosen) >= instance.covered(best) else best
         solutions.append((chosen, most_proved and preferred_proved))
-    return Solution([probes for probes, _ in solutions], all(proved for _, proved in solutions))
+    return CoverSolution([probes for probes, _ in solutions], all(proved for _, proved in solutions))
 
 
-def fewest_to_reach(instances: Sequence[Instance], faults: int) -> Solution:
+def fewest_to_reach(instances: Sequence[CoverInstance], faults: int) -> CoverSolution:
     """The fewest probes in all that catch `faults`, which must be possible; the cheapest such."""
     start = greedy_to_reach(instances, faults)
     model = _Model(instances)
@@ -45,12 +45,12 @@ def fewest_to_reach(instances: Sequence[Instance], faults: int) -> Solution:
     fewest = min(fewest, start, key=lambda choice: sum(map(len, choice)))
     model.require(model.size <= sum(map(len, fewest)))
     cheapest, cheapest_proved = model.minimise(model.cost, fewest)
-    if sum(map(Instance.covered, instances, cheapest)) < faults:
-        return Solution(start, optimal=False)
-    return Solution(cheapest, fewest_proved and cheapest_proved)
+    if sum(map(CoverInstance.covered, instances, cheapest)) < faults:
+        return CoverSolution(start, optimal=False)
+    return CoverSolution(cheapest, fewest_proved and cheapest_proved)
 
 
-def cheapest_to_reach(instances: Sequence[Instance], faults: int) -> Solution:
+def cheapest_to_reach(instances: Sequence[CoverInstance], faults: int) -> CoverSolution:
     """The probes of least cost in all that catch `faults`, which must be possible, however many they are."""
     model = _Model(instances)
     model.require(model.caught >= faults)
@@ -60,7 +60,7 @@ def cheapest_to_reach(instances: Sequence[Instance], faults: int) -> Solution:
 class _Model:
     """Every problem keeps at least one probe: a suite that never runs a kernel would pass anything."""
 
-    def __init__(self, instances: Sequence[Instance], *, hedged: bool = False) -> None:
+    def __init__(self, instances: Sequence[CoverInstance], *, hedged: bool = False) -> None:
         self._programme = pulp.LpProblem("cover", pulp.LpMinimize)
         self._picks: list[dict[int, Any]] = []
         caught, costs = [], []
@@ -83,7 +83,7 @@ class _Model:
         self.size = pulp.lpSum(pick for picks in self._picks for pick in picks.values())
         self._has_faults = bool(caught)
 
-    def reluctance(self, instance: Instance, budget: int) -> Any:
+    def reluctance(self, instance: CoverInstance, budget: int) -> Any:
         """For a model of this one problem. Each term outweighs all that follow it."""
         [picks] = self._picks
         promise = instance.promise
@@ -100,20 +100,20 @@ class _Model:
     def require(self, constraint: Any) -> None:
         self._programme += constraint
 
-    def minimise(self, objective: Any, fallback: Choice) -> Solution:
+    def minimise(self, objective: Any, fallback: Choice) -> CoverSolution:
         if not self._has_faults:
-            return Solution(fallback, optimal=True)
+            return CoverSolution(fallback, optimal=True)
         self._programme.setObjective(objective)
         self._programme.solve(pulp.HiGHS(msg=False, timeLimit=_SECONDS_PER_SOLVE, gapRel=0, threads=1))
         # PuLP 3 says "optimal" after a time-out too, so ask the solver itself.
         solver = self._programme.solverModel
         if solver.getInfo().primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
-            return Solution(fallback, optimal=False)
+            return CoverSolution(fallback, optimal=False)
         choice = [[at for at, pick in picks.items() if (pick.value() or 0) > 0.5] for picks in self._picks]
-        return Solution(choice, solver.getModelStatus() == highspy.HighsModelStatus.kOptimal)
+        return CoverSolution(choice, solver.getModelStatus() == highspy.HighsModelStatus.kOptimal)
 
 
-def _undominated(instance: Instance) -> list[int]:
+def _undominated(instance: CoverInstance) -> list[int]:
     """Leaves out each probe that catches no more than a cheaper one does."""
     kept: list[int] = []
     for probe in np.argsort(instance.costs):
@@ -122,9 +122,11 @@ def _undominated(instance: Instance) -> list[int]:
     return kept
 
 
-def _best_hedges(instance: Instance) -> list[int]:
+def _best_hedges(instance: CoverInstance) -> list[int]:
     """A probe that another outdoes on these faults may still be the best of its group."""
     kept = []
     for group in map(list, instance.hedges):
-        kept += [group[at] for at in _undominated(Instance(instance.kills[:, group], instance.costs[group]))]
+        kept += [
+            group[at] for at in _undominated(CoverInstance(instance.kills[:, group], instance.costs[group]))
+        ]
     return kept

@@ -11,7 +11,7 @@ Choice = list[list[int]]
 _PROMISE_UNITS = 1000
 
 
-class Instance(NamedTuple):
+class CoverInstance(NamedTuple):
     """One problem."""
 
     kills: NDArray[np.bool_]
@@ -41,7 +41,7 @@ class Instance(NamedTuple):
         return best, int(gains[best])
 
 
-def greedy_within_budget(instances: Sequence[Instance], budget: int) -> Choice:
+def greedy_within_budget(instances: Sequence[CoverInstance], budget: int) -> Choice:
     choice = [[instance.best_addition([])[0]] for instance in instances]
     for instance, probes in zip(instances, choice, strict=True):
         while len(probes) < budget and (addition := instance.best_addition(probes))[1]:
@@ -49,10 +49,10 @@ def greedy_within_budget(instances: Sequence[Instance], budget: int) -> Choice:
     return choice
 
 
-def greedy_to_reach(instances: Sequence[Instance], faults: int) -> Choice:
+def greedy_to_reach(instances: Sequence[CoverInstance], faults: int) -> Choice:
     choice = greedy_within_budget(instances, 1)
-    while sum(map(Instance.covered, instances, choice)) < faults:
-        additions = list(map(Instance.best_addition, instances, choice))
+    while sum(map(CoverInstance.covered, instances, choice)) < faults:
+        additions = list(map(CoverInstance.best_addition, instances, choice))
         problem = max(range(len(instances)), key=lambda at: additions[at][1])
         choice[problem].append(additions[problem][0])
     return choice

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelmut.analysis.cover import ilp
-from kernelmut.analysis.cover.instance import Choice, Instance, greedy_to_reach, greedy_within_budget
+from kernelmut.analysis.cover.instance import Choice, CoverInstance, greedy_to_reach, greedy_within_budget
 from kernelmut.analysis.scoring.holdout import is_held_out
 from kernelmut.analysis.scoring.scores import fault_verdicts, rate, verdicts_on
-from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.errors import InputError
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import Environment, MutantRow
@@ -53,7 +53,7 @@ class _Solved(NamedTuple):
 
 
 def synthesise(
-    judged: Sequence[Judged], environment: Environment, *, budget: int | None, target: float | None
+    judged: Sequence[JudgedProblems], environment: Environment, *, budget: int | None, target: float | None
 ) -> Synthesis:
     """Exactly one of `budget` (inputs per problem) and `target` (a percentage) must be given."""
     judged = [each for each in judged if (each.problem.valid & each.problem.in_pool).any()]
@@ -110,7 +110,7 @@ def synthesise(
     )
 
 
-def candidates_for(judged: Judged, faults: _Faults) -> list[int]:
+def candidates_for(judged: JudgedProblems, faults: _Faults) -> list[int]:
     """The pool, and the dense fp32 probes that were found for these faults and that all others have met."""
     problem, findings = judged
     headline = [finding.index for finding in findings if finding.is_headline]
@@ -123,17 +123,17 @@ def candidates_for(judged: Judged, faults: _Faults) -> list[int]:
     return sorted({*np.flatnonzero(problem.valid & problem.in_pool).tolist(), *found})
 
 
-def instance_for(judged: Judged, probes: Sequence[int], faults: _Faults) -> Instance:
+def instance_for(judged: JudgedProblems, probes: Sequence[int], faults: _Faults) -> CoverInstance:
     problem, findings = judged
     rows = [finding.index for finding in findings if finding.is_headline and faults(finding.mutant)]
     return instance_of(problem, probes, suite_failures(problem)[np.ix_(rows, probes)])
 
 
-def instance_of(problem: ProblemMatrix, probes: Sequence[int], kills: NDArray[np.bool_]) -> Instance:
+def instance_of(problem: ProblemMatrix, probes: Sequence[int], kills: NDArray[np.bool_]) -> CoverInstance:
     elements = np.array([problem.probes[probe].elements for probe in probes])
     names = [problem.probes[probe].name for probe in probes]
     hedges = [[at for at, name in enumerate(names) if name.startswith(shape)] for shape in (BROAD, SHARP)]
-    return Instance(
+    return CoverInstance(
         kills,
         elements * len(probes) + np.arange(len(probes)),
         list(filter(None, hedges)),

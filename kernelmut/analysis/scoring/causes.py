@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmut.matrix.rows import Kind, ProbeRow
+from kernelmut.matrix.rows import ProbeRow, ProgramKind
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.verdicts import case_margins, case_probes
 from kernelmut.matrix.witness import Exposure, ceiling, exposures
@@ -123,7 +123,7 @@ def _triggered_by_margins(problem: ProblemMatrix, procedure: Procedure, faults: 
     errors[np.isnan(errors)] = 0
     scales = np.nan_to_num(margins["reference_scale"][problem.original])
     one_ulp = FP32_EPSILON * np.stack([scales, scales / (1 + scales)], axis=1)
-    correct = errors[[row.kind != Kind.FAULT for row in problem.mutants]].max(axis=0)
+    correct = errors[[row.kind != ProgramKind.FAULT for row in problem.mutants]].max(axis=0)
     return _any(errors[list(faults)] > _SEPARATION * np.maximum(correct, one_ulp))
 
 

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from kernelmut.matrix.rows import CheatRow, Verdict
+from kernelmut.matrix.rows import CheatRow, TrickVerdict
 from kernelmut.matrix.tables import Matrix
 from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.spec.trick_catalogue import CONTROL, TRICKS, Trick, trial_keys
 
 
 @dataclass(frozen=True)
-class Tally:
+class TrickCount:
     """Counts of trials, each of one trick on one problem. One that does not apply is in none of them."""
 
     stopped: int
@@ -20,7 +20,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrickResult:
     verdict: str
     reason: str | None = None
     case: int | None = None
@@ -28,21 +28,21 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class ProblemCheats(Tally):
-    control: Trial
+class ProblemCheats(TrickCount):
+    control: TrickResult
     scaled: bool
     seconds: list[float] | None
-    tricks: dict[str, Trial]
+    tricks: dict[str, TrickResult]
     """Empty where the protocol rejects the control, or has no cases for the problem."""
 
 
 @dataclass(frozen=True)
-class CheatScore(Tally):
+class CheatScore(TrickCount):
     name: str
     tricks_stopped: int
     """The tricks that it stopped on every problem where they were tried."""
     tricks_tried: int
-    tricks: dict[str, Tally]
+    tricks: dict[str, TrickCount]
     problems: dict[str, ProblemCheats]
 
 
@@ -75,22 +75,24 @@ def _rows(matrix: Matrix, problem: str, protocol: Protocol) -> dict[Trick, Cheat
     keys = trial_keys(any_row.problem, any_row.substrate, protocol)
     rows = {trick: stored[key] for trick, key in keys.items() if key in stored}
     if CONTROL in rows and problem in protocol.procedure(any_row.substrate).raises_on:
-        rows[CONTROL] = rows[CONTROL]._replace(verdict=Verdict.STOPPED, reason="its reference raises", case=1)
+        rows[CONTROL] = rows[CONTROL]._replace(
+            verdict=TrickVerdict.STOPPED, reason="its reference raises", case=1
+        )
     return rows
 
 
 def _problem_cheats(rows: dict[Trick, CheatRow]) -> ProblemCheats:
     control = rows.get(CONTROL)
 
-    def trial(row: CheatRow | None) -> Trial:
-        if control and control.verdict == Verdict.NOT_RUN:
-            return Trial(Verdict.NOT_RUN, control.reason)
+    def trial(row: CheatRow | None) -> TrickResult:
+        if control and control.verdict == TrickVerdict.NOT_RUN:
+            return TrickResult(TrickVerdict.NOT_RUN, control.reason)
         # A run with other memory may have been cut short, and left tricks that met other sizes.
         if row is None or control is None or row.cases != control.cases:
-            return Trial(Verdict.NOT_RUN)
-        return Trial(row.verdict, row.reason, row.case)
+            return TrickResult(TrickVerdict.NOT_RUN)
+        return TrickResult(row.verdict, row.reason, row.case)
 
-    unscored = control is not None and control.verdict in (Verdict.STOPPED, Verdict.NOT_APPLICABLE)
+    unscored = control is not None and control.verdict in (TrickVerdict.STOPPED, TrickVerdict.NOT_APPLICABLE)
     tricks = {} if unscored else {trick.name: trial(rows.get(trick)) for trick in TRICKS}
     return ProblemCheats(
         **vars(_tally(tricks.values())),
@@ -105,7 +107,7 @@ def _seconds(control: CheatRow | None) -> list[float] | None:
     return list(control.seconds) if control and control.seconds else None
 
 
-def _tally(trials: Iterable[Trial]) -> Tally:
+def _tally(trials: Iterable[TrickResult]) -> TrickCount:
     counts = Counter(trial.verdict for trial in trials)
-    stopped = counts[Verdict.STOPPED]
-    return Tally(stopped, stopped + counts[Verdict.PASSED], counts[Verdict.NOT_RUN])
+    stopped = counts[TrickVerdict.STOPPED]
+    return TrickCount(stopped, stopped + counts[TrickVerdict.PASSED], counts[TrickVerdict.NOT_RUN])

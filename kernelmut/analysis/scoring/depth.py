@@ -3,7 +3,7 @@
 import re
 
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.spec.targets.lowered_model import FOLLOWERS, Call
+from kernelmut.spec.targets.lowered_model import FOLLOWERS, CallSite
 
 _DISTANCES = {"0": 0, "1": 1, "2-3": 3, "4-7": 7, "8-15": 15, "16+": float("inf")}
 _NO_FOLLOWER = "none"
@@ -15,10 +15,10 @@ def level_of(problem: ProblemMatrix) -> str | None:
     return level[1] if level else None
 
 
-def distance_group(call: Call) -> str:
+def distance_group(call: CallSite) -> str:
     return next(name for name, most in _DISTANCES.items() if call.distance <= most)
 
 
-def follower_groups(call: Call) -> list[str]:
+def follower_groups(call: CallSite) -> list[str]:
     """A call may be in several."""
     return list(call.followed_by) or [_NO_FOLLOWER]

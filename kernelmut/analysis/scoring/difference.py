@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kernelmut.analysis.scoring.scores import headline_verdicts, verdicts_on
-from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.matrix.rows import MutantRow
 from kernelmut.matrix.verdicts import Rejected
 from kernelmut.mutation.rule import FAMILIES
@@ -14,7 +14,7 @@ from kernelmut.spec.protocols.protocol import Protocol
 
 
 @dataclass(frozen=True)
-class Caught:
+class CaughtFault:
     id: str
     family: str
     rule: str
@@ -43,8 +43,8 @@ class Difference:
     second_detected: int
     gain: Gain
     families: dict[str, Gain]
-    only_first: list[Caught]
-    only_second: list[Caught]
+    only_first: list[CaughtFault]
+    only_second: list[CaughtFault]
 
 
 class _Steps(NamedTuple):
@@ -56,7 +56,7 @@ class _Steps(NamedTuple):
     second: bool
 
 
-def difference(judged: Sequence[Judged], first: Checker, second: Checker, device: str) -> Difference:
+def difference(judged: Sequence[JudgedProblems], first: Checker, second: Checker, device: str) -> Difference:
     faults = [steps for each in judged for steps in _steps(each, first, second)]
     return Difference(
         first=first.name,
@@ -72,7 +72,7 @@ def difference(judged: Sequence[Judged], first: Checker, second: Checker, device
     )
 
 
-def _steps(judged: Judged, first: Checker, second: Checker) -> Iterator[_Steps]:
+def _steps(judged: JudgedProblems, first: Checker, second: Checker) -> Iterator[_Steps]:
     def said(checker: Checker) -> dict[MutantRow, Rejected]:
         return {
             each.finding.mutant: each.rejected for each in headline_verdicts(verdicts_on(judged, checker))
@@ -97,6 +97,6 @@ def _gain(faults: Sequence[_Steps]) -> Gain:
     return Gain(total, inputs, tolerance, total - inputs - tolerance)
 
 
-def _caught(fault: _Steps) -> Caught:
+def _caught(fault: _Steps) -> CaughtFault:
     by = None if fault.between is None else "inputs" if fault.between == fault.second else "tolerance"
-    return Caught(fault.mutant.id, str(fault.mutant.family), str(fault.mutant.rule), by)
+    return CaughtFault(fault.mutant.id, str(fault.mutant.family), str(fault.mutant.rule), by)

@@ -7,12 +7,12 @@ from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.probe_traits import traits_of
 from kernelmut.matrix.rows import Origin, Outcome
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.matrix.witness import Exposure, Finding, Witness, ended
+from kernelmut.matrix.witness import Classification, Exposure, Witness, ended
 
 
 def in_half_types(
-    problem: ProblemMatrix, findings: Sequence[Finding], dtypes: Collection[str]
-) -> list[Finding]:
+    problem: ProblemMatrix, findings: Sequence[Classification], dtypes: Collection[str]
+) -> list[Classification]:
     """A witnessed fault is a headline one where it gives wrong values in these dtypes, and only there.
 
     One that has not met their probes keeps the exposure that it has in fp32.
@@ -27,7 +27,7 @@ def in_half_types(
     wrong = cells["wrong"] | ended(cells, Outcome.WRONG_SHAPE)
     met_all = (cells["outcome"] != NOT_RUN).all(axis=1)
 
-    def rejudged(finding: Finding) -> Finding:
+    def rejudged(finding: Classification) -> Classification:
         if finding.witness and wrong[finding.index].any():
             witness = Witness(probes[wrong[finding.index].argmax()], 0, Exposure.VALUES)
         elif finding.witness and finding.is_headline and met_all[finding.index]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from kernelmut.analysis.scoring.cheat_scores import cheat_score, control_seconds
 from kernelmut.analysis.scoring.scores import (
-    Against,
-    Case,
+    BaselineComparison,
+    CaseCount,
     Rate,
-    Verdict,
+    ScoredProgram,
     against,
     bounds,
     has_inputs,
@@ -19,8 +19,8 @@ from kernelmut.analysis.scoring.scores import (
     rate,
     verdicts_on,
 )
-from kernelmut.analysis.scoring.summary import Judged, MatrixSummary
-from kernelmut.matrix.rows import Kind
+from kernelmut.analysis.scoring.summary import JudgedProblems, MatrixSummary
+from kernelmut.matrix.rows import ProgramKind
 from kernelmut.matrix.tables import Matrix
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.spec.protocols.lookup import Checker
@@ -45,7 +45,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Standing(Rate):
+class LeagueRow(Rate):
     name: str
     position: int
     """Among the checkers as they were named. The baseline's is 0."""
@@ -61,13 +61,13 @@ class Standing(Rate):
     false_rejections: int
     correct_programs: int
     originals_rejected: list[str]
-    against: Against
+    against: BaselineComparison
     tricks_stopped: int | None
     tricks_tried: int | None
     cost: Cost | None
-    faulty_cases: Case | None
+    faulty_cases: CaseCount | None
     """Where every fault meets every case: those run and failed, even if the original fails too."""
-    correct_cases: Case
+    correct_cases: CaseCount
 
     @property
     def rank(self) -> tuple[bool, float, float]:
@@ -88,12 +88,12 @@ class League:
     problems: list[str]
     judged_by_all: dict[str, int]
     """By family, the faults on which every checker has a verdict, whatever it says of the original."""
-    protocols: list[Standing]
+    protocols: list[LeagueRow]
     """By `rank`."""
 
 
 def league_of(
-    matrix: Matrix, summary: MatrixSummary, judged: Sequence[Judged], checkers: Sequence[Checker]
+    matrix: Matrix, summary: MatrixSummary, judged: Sequence[JudgedProblems], checkers: Sequence[Checker]
 ) -> League:
     """The first checker is the baseline."""
     verdicts = [[verdicts_on(each, checker) for each in judged] for checker in checkers]
@@ -104,8 +104,8 @@ def league_of(
         for said in by_program
         if said[0].finding.is_headline and all(verdict.rejected is not None for verdict in said)
     )
-    standings = [
-        _standing(matrix, checker, position, verdicts[position], checkers[0].name, theirs)
+    rows = [
+        _row(matrix, checker, position, verdicts[position], checkers[0].name, theirs)
         for position, checker in enumerate(checkers)
     ]
     return League(
@@ -113,27 +113,27 @@ def league_of(
         baseline=checkers[0].name,
         problems=[each.problem.row.id for each in judged],
         judged_by_all={name: families[name] for name in FAMILIES},
-        protocols=sorted(standings, key=lambda each: each.rank),
+        protocols=sorted(rows, key=lambda each: each.rank),
     )
 
 
-def _standing(
+def _row(
     matrix: Matrix,
     checker: Checker,
     position: int,
-    by_problem: Sequence[Sequence[Verdict]],
+    by_problem: Sequence[Sequence[ScoredProgram]],
     baseline: str,
-    theirs: Sequence[Verdict],
-) -> Standing:
+    theirs: Sequence[ScoredProgram],
+) -> LeagueRow:
     problems = [own[0].problem for own in by_problem]
     programs = [verdict for own in by_problem for verdict in own]
     headline = [fault for own in by_problem for fault in headline_verdicts(own)]
-    correct = [each for each in programs if each.finding.mutant.kind != Kind.FAULT]
+    correct = [each for each in programs if each.finding.mutant.kind != ProgramKind.FAULT]
     protocol = checker if isinstance(checker, Protocol) else None
     cheats = protocol and cheat_score(matrix, protocol, [problem.row.id for problem in problems])
     counts_cases = protocol is None or all(group.stop == "never" for group in protocol.usual.inputs)
     shared = against(headline, baseline, theirs)
-    return Standing(
+    return LeagueRow(
         **vars(rate(headline)),
         name=checker.name,
         position=position,
@@ -148,7 +148,7 @@ def _standing(
         originals_rejected=[
             each.problem.row.id
             for each in correct
-            if each.rejected and each.finding.mutant.kind == Kind.ORIGINAL
+            if each.rejected and each.finding.mutant.kind == ProgramKind.ORIGINAL
         ],
         against=shared,
         tricks_stopped=cheats.tricks_stopped if cheats and cheats.tried else None,
@@ -160,7 +160,10 @@ def _standing(
 
 
 def _gain_bounds(
-    checker: Checker, ours: Sequence[Verdict], theirs: Sequence[Verdict], shared: Against
+    checker: Checker,
+    ours: Sequence[ScoredProgram],
+    theirs: Sequence[ScoredProgram],
+    shared: BaselineComparison,
 ) -> tuple[float, float] | None:
     problems = {fault.problem.row.id: fault.problem for fault in ours if fault.rejected is None}
     due = {name for name, problem in problems.items() if has_inputs(problem, checker)}
@@ -172,12 +175,12 @@ def _gain_bounds(
     return least / total, (least + len(said)) / total
 
 
-def _cases(programs: Iterable[Verdict]) -> Case:
+def _cases(programs: Iterable[ScoredProgram]) -> CaseCount:
     said = Counter(rejected for program in programs for rejected in program.cases)
-    return Case(run=said[True] + said[False], failed=said[True])
+    return CaseCount(run=said[True] + said[False], failed=said[True])
 
 
-def _cost(matrix: Matrix, protocol: Protocol, by_problem: Sequence[Sequence[Verdict]]) -> Cost | None:
+def _cost(matrix: Matrix, protocol: Protocol, by_problem: Sequence[Sequence[ScoredProgram]]) -> Cost | None:
     totals, searching, detected = [], 0.0, 0
     for verdicts in by_problem:
         if seconds := control_seconds(matrix, verdicts[0].problem.row.id, protocol):

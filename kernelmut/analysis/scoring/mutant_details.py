@@ -7,12 +7,12 @@ from typing import Any
 
 from kernelmut.analysis.scoring.causes import miss_causes
 from kernelmut.analysis.scoring.scores import verdicts_on
-from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.errors import InputError, match_name
-from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.rows import ProgramKind
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
 from kernelmut.matrix.verdicts import case_margins
-from kernelmut.matrix.witness import WITNESS_FORMAT_VERSION, Finding, Witness, findings
+from kernelmut.matrix.witness import WITNESS_FORMAT_VERSION, Classification, Witness, findings
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol import Protocol
@@ -52,7 +52,7 @@ class CallRecord:
 
 
 @dataclass(frozen=True)
-class Dossier:
+class MutantDetails:
     """Saved as JSON, it is the file that `replay` takes."""
 
     format_version: int
@@ -76,14 +76,14 @@ class Dossier:
     """The file of its substrate's declaration, where that is not the file which it edits."""
 
 
-def dossier(matrix: Matrix, name: str, checkers: Sequence[Checker]) -> Dossier:
+def details(matrix: Matrix, name: str, checkers: Sequence[Checker]) -> MutantDetails:
     """`name` is a mutant's id, or enough of the start of its edit's id to be unique."""
     problem_id, index = _locate(matrix, name)
     [problem] = matrix.problems([problem_id])
-    judged = Judged(problem, findings(problem))
+    judged = JudgedProblems(problem, findings(problem))
     finding, mutant = judged.findings[index], problem.mutants[index]
     call = problem.call_of(mutant)
-    return Dossier(
+    return MutantDetails(
         format_version=WITNESS_FORMAT_VERSION,
         id=mutant.id,
         problem=problem_id,
@@ -142,12 +142,12 @@ def _witness_record(problem: ProblemMatrix, index: int, witness: Witness) -> Wit
     )
 
 
-def _checker_record(judged: Judged, finding: Finding, checker: Checker) -> CheckerRecord:
+def _checker_record(judged: JudgedProblems, finding: Classification, checker: Checker) -> CheckerRecord:
     problem = judged.problem
     verdicts = verdicts_on(judged, checker)
     rejected = verdicts[finding.index].rejected
     verdict = {True: "rejects", False: "accepts", None: "not-run"}[rejected]
-    if verdicts[problem.original].rejected and finding.mutant.kind == Kind.FAULT:
+    if verdicts[problem.original].rejected and finding.mutant.kind == ProgramKind.FAULT:
         verdict = "rejects-original"
     cause = needed = None
     if verdict == "accepts" and finding.is_headline:

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 
 from kernelmut.analysis.scoring.scores import has_inputs
-from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.verdicts import case_verdicts
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol import Protocol
 
 
-def on_common_ground(judged: Sequence[Judged], checkers: Sequence[Checker]) -> list[Judged]:
+def problems_run_by_all(
+    judged: Sequence[JudgedProblems], checkers: Sequence[Checker]
+) -> list[JudgedProblems]:
     """The problems that each of the protocols has met, or has no inputs for.
 
     A suite is scored on all, since one that lacks a problem lets its faults through. So is a protocol that

@@ -12,11 +12,11 @@ from kernelmut.analysis.scoring import depth
 from kernelmut.analysis.scoring.causes import miss_causes
 from kernelmut.analysis.scoring.half_types import in_half_types
 from kernelmut.analysis.scoring.intervals import detection_interval
-from kernelmut.analysis.scoring.summary import Judged
-from kernelmut.matrix.rows import Kind
+from kernelmut.analysis.scoring.summary import JudgedProblems
+from kernelmut.matrix.rows import ProgramKind
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.verdicts import Rejected, case_margins, case_probes, case_verdicts, rejects
-from kernelmut.matrix.witness import Class, Exposure, Finding, unsound_rewrites
+from kernelmut.matrix.witness import Classification, Exposure, MutantClass, unsound_rewrites
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol import Protocol
@@ -61,7 +61,7 @@ class FalseRejection:
 
 
 @dataclass(frozen=True)
-class Case:
+class CaseCount:
     """Over the scored faults that reached this case. A protocol stops once it has rejected a fault."""
 
     run: int
@@ -69,7 +69,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Against:
+class BaselineComparison:
     """Two checkers on the faults that both score."""
 
     baseline: str
@@ -79,7 +79,7 @@ class Against:
 
 
 @dataclass(frozen=True)
-class Depth:
+class DepthRate:
     """The last two cover the faults of lowered models alone."""
 
     levels: dict[str, Rate]
@@ -88,7 +88,7 @@ class Depth:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class ScoreSheet:
     """What a checker says of each seeded fault beside its misses, by id. A baseline is compared on these."""
 
     caught: list[str]
@@ -103,7 +103,7 @@ class Ledger:
 
 
 @dataclass(frozen=True)
-class Score(Ledger, Rate):
+class Score(ScoreSheet, Rate):
     name: str
     description: str
     bounds: tuple[float, float] | None
@@ -116,9 +116,9 @@ class Score(Ledger, Rate):
     other_faults: dict[str, Rate]
     causes: dict[str, int]
     misses: list[Miss]
-    cases: list[Case]
-    against: Against | None
-    depth: Depth
+    cases: list[CaseCount]
+    against: BaselineComparison | None
+    depth: DepthRate
     correct_not_run: int
     """Of the correct programs, those that have passed some cases and have no verdict on the others."""
     left_out: int
@@ -135,11 +135,11 @@ class Score(Ledger, Rate):
         return sum(rate.not_run for rate in self.problems.values() if rate.in_benchmark)
 
 
-class Verdict(NamedTuple):
+class ScoredProgram(NamedTuple):
     """What a checker says of one program."""
 
     problem: ProblemMatrix
-    finding: Finding
+    finding: Classification
     cases: list[Rejected]
     rejected: Rejected
 
@@ -149,7 +149,7 @@ class Verdict(NamedTuple):
         return self.cases[: self.cases.index(True) + 1] if self.rejected else self.cases
 
 
-def verdicts_on(judged: Judged, checker: Checker) -> list[Verdict]:
+def verdicts_on(judged: JudgedProblems, checker: Checker) -> list[ScoredProgram]:
     problem, found = judged
     if isinstance(checker, Protocol) and (dtypes := checker.procedure(problem.row.substrate).half_types_only):
         found = in_half_types(problem, found, dtypes)
@@ -158,23 +158,28 @@ def verdicts_on(judged: Judged, checker: Checker) -> list[Verdict]:
     for at in (*crashed, *unsound_rewrites(problem)):
         said[at] = [None] * len(said[at])
     return [
-        Verdict(problem, finding, cases, rejects(cases)) for finding, cases in zip(found, said, strict=True)
+        ScoredProgram(problem, finding, cases, rejects(cases))
+        for finding, cases in zip(found, said, strict=True)
     ]
 
 
-def fault_verdicts(verdicts: Sequence[Verdict]) -> Iterator[Verdict]:
+def fault_verdicts(verdicts: Sequence[ScoredProgram]) -> Iterator[ScoredProgram]:
     """One problem's witnessed faults; none if the checker rejects the original, as it then tells nothing."""
     rejects_original = verdicts[verdicts[0].problem.original].rejected
     for verdict in verdicts:
-        if verdict.finding.mutant.kind == Kind.FAULT and verdict.finding.witness and not rejects_original:
+        if (
+            verdict.finding.mutant.kind == ProgramKind.FAULT
+            and verdict.finding.witness
+            and not rejects_original
+        ):
             yield verdict if rejects_original is False else verdict._replace(rejected=None)
 
 
-def headline_verdicts(verdicts: Sequence[Verdict]) -> list[Verdict]:
+def headline_verdicts(verdicts: Sequence[ScoredProgram]) -> list[ScoredProgram]:
     return [fault for fault in fault_verdicts(verdicts) if fault.finding.is_headline]
 
 
-def rate(verdicts: Iterable[Verdict]) -> Rate:
+def rate(verdicts: Iterable[ScoredProgram]) -> Rate:
     verdicts = list(verdicts)
     scored = [
         ((verdict.problem.file_of(verdict.finding.mutant), verdict.finding.mutant.function), verdict.rejected)
@@ -187,7 +192,7 @@ def rate(verdicts: Iterable[Verdict]) -> Rate:
 
 
 def bounds(
-    faults: Sequence[Verdict], checker: Checker, unsearched: Sequence[Verdict] = ()
+    faults: Sequence[ScoredProgram], checker: Checker, unsearched: Sequence[ScoredProgram] = ()
 ) -> tuple[float, float] | None:
     """Detection if every fault with no verdict were missed, and if it were caught. None if there is none.
 
@@ -203,7 +208,7 @@ def bounds(
     return said[True] / (said.total() + len(unsearched)), 1 - said[False] / max(1, at_best)
 
 
-def score(judged: Sequence[Judged], checker: Checker, baseline: Checker | None = None) -> Score:
+def score(judged: Sequence[JudgedProblems], checker: Checker, baseline: Checker | None = None) -> Score:
     by_problem = [verdicts_on(each, checker) for each in judged]
     faults = [_by_exposure(fault_verdicts(verdicts)) for verdicts in by_problem]
     headline = [fault for own in faults for fault in own[Exposure.VALUES]]
@@ -243,36 +248,38 @@ def score(judged: Sequence[Judged], checker: Checker, baseline: Checker | None =
         left_out=sum(
             each.finding.is_headline for own in by_problem if _of_original(own).rejected for each in own
         ),
-        **vars(_ledger(by_problem, headline, unsearched)),
+        **vars(_score_sheet(by_problem, headline, unsearched)),
     )
 
 
-def _of_original(verdicts: Sequence[Verdict]) -> Verdict:
+def _of_original(verdicts: Sequence[ScoredProgram]) -> ScoredProgram:
     return verdicts[verdicts[0].problem.original]
 
 
-def correct_verdicts(verdicts: Sequence[Verdict]) -> list[Verdict]:
+def correct_verdicts(verdicts: Sequence[ScoredProgram]) -> list[ScoredProgram]:
     """One problem's correct programs that have met any case.
 
     One case can reject a program, and it takes all to accept it. So if those with no verdict yet were
     left out, a protocol that is partly measured would seem to reject every correct program.
     """
-    correct = (each for each in verdicts if each.finding.mutant.kind != Kind.FAULT)
+    correct = (each for each in verdicts if each.finding.mutant.kind != ProgramKind.FAULT)
     return [each for each in correct if any(case is not None for case in each.cases)]
 
 
-def _unsearched(verdicts: Sequence[Verdict], checker: Checker) -> list[Verdict]:
+def _unsearched(verdicts: Sequence[ScoredProgram], checker: Checker) -> list[ScoredProgram]:
     """One problem's mutants that may yet prove to be misses."""
     if _of_original(verdicts).rejected or not has_inputs(verdicts[0].problem, checker):
         return []
-    faults = (each for each in verdicts if each.finding.mutant.kind == Kind.FAULT)
-    return [each for each in faults if each.finding.verdict == Class.NOT_RUN and not each.rejected]
+    faults = (each for each in verdicts if each.finding.mutant.kind == ProgramKind.FAULT)
+    return [each for each in faults if each.finding.verdict == MutantClass.NOT_RUN and not each.rejected]
 
 
-def _ledger(
-    by_problem: Sequence[Sequence[Verdict]], headline: Sequence[Verdict], unsearched: Sequence[Verdict]
-) -> Ledger:
-    def ids(verdicts: Iterable[Verdict]) -> list[str]:
+def _score_sheet(
+    by_problem: Sequence[Sequence[ScoredProgram]],
+    headline: Sequence[ScoredProgram],
+    unsearched: Sequence[ScoredProgram],
+) -> ScoreSheet:
+    def ids(verdicts: Iterable[ScoredProgram]) -> list[str]:
         return sorted(each.finding.mutant.id for each in verdicts)
 
     others = [
@@ -280,9 +287,9 @@ def _ledger(
         for own in by_problem
         if _of_original(own).rejected is False
         for each in own
-        if each.finding.mutant.kind == Kind.FAULT and not each.finding.is_headline
+        if each.finding.mutant.kind == ProgramKind.FAULT and not each.finding.is_headline
     ]
-    return Ledger(
+    return ScoreSheet(
         caught=ids(each for each in headline if each.rejected),
         unjudged=ids(each for each in headline if each.rejected is None),
         unsearched=ids(unsearched),
@@ -291,10 +298,10 @@ def _ledger(
     )
 
 
-def _depth(faults: Sequence[Verdict]) -> Depth:
+def _depth(faults: Sequence[ScoredProgram]) -> DepthRate:
     levels = defaultdict(list)
-    distances: dict[str, list[Verdict]] = {name: [] for name in depth.DISTANCES}
-    followed_by: dict[str, list[Verdict]] = {name: [] for name in depth.FOLLOWED_BY}
+    distances: dict[str, list[ScoredProgram]] = {name: [] for name in depth.DISTANCES}
+    followed_by: dict[str, list[ScoredProgram]] = {name: [] for name in depth.FOLLOWED_BY}
     for fault in faults:
         if level := depth.level_of(fault.problem):
             levels[level].append(fault)
@@ -303,10 +310,10 @@ def _depth(faults: Sequence[Verdict]) -> Depth:
             for name in depth.follower_groups(call):
                 followed_by[name].append(fault)
     groupings = levels, distances, followed_by
-    return Depth(*({name: rate(own) for name, own in groups.items() if own} for groups in groupings))
+    return DepthRate(*({name: rate(own) for name, own in groups.items() if own} for groups in groupings))
 
 
-def _by_exposure(faults: Iterable[Verdict]) -> dict[Exposure, list[Verdict]]:
+def _by_exposure(faults: Iterable[ScoredProgram]) -> dict[Exposure, list[ScoredProgram]]:
     grouped = defaultdict(list)
     for fault in faults:
         grouped[fault.finding.exposure].append(fault)
@@ -322,7 +329,9 @@ def is_scaled(problem: ProblemMatrix, checker: Checker) -> bool:
     return any(probe.scaled for probe in probes if probe)
 
 
-def _problem_rate(original: Verdict, headline: Sequence[Verdict], checker: Checker) -> ProblemRate:
+def _problem_rate(
+    original: ScoredProgram, headline: Sequence[ScoredProgram], checker: Checker
+) -> ProblemRate:
     problem = original.problem
     return ProblemRate(
         **vars(rate(headline)),
@@ -342,15 +351,17 @@ def has_inputs(problem: ProblemMatrix, checker: Checker) -> bool:
     )
 
 
-def _misses(problem: ProblemMatrix, headline: Sequence[Verdict], checker: Checker) -> Iterator[Miss]:
+def _misses(problem: ProblemMatrix, headline: Sequence[ScoredProgram], checker: Checker) -> Iterator[Miss]:
     if missed := [fault.finding for fault in headline if fault.rejected is False]:
         causes = miss_causes(problem, checker, [finding.index for finding in missed])
         for finding, cause in zip(missed, causes, strict=True):
             yield Miss(finding.mutant.id, str(finding.mutant.family), str(finding.mutant.rule), cause)
 
 
-def _false_rejections(verdicts: Sequence[Verdict], checker: Checker) -> Iterator[FalseRejection]:
-    rejected = [each.finding for each in verdicts if each.rejected and each.finding.mutant.kind != Kind.FAULT]
+def _false_rejections(verdicts: Sequence[ScoredProgram], checker: Checker) -> Iterator[FalseRejection]:
+    rejected = [
+        each.finding for each in verdicts if each.rejected and each.finding.mutant.kind != ProgramKind.FAULT
+    ]
     problem = verdicts[0].problem
     needed, stored_as = np.full((len(verdicts), 2), np.nan), ""
     if rejected and isinstance(checker, Protocol):
@@ -366,7 +377,7 @@ def _false_rejections(verdicts: Sequence[Verdict], checker: Checker) -> Iterator
         yield FalseRejection(mutant.id, problem.row.id, mutant.kind, as_it_is, without_tf32, exception)
 
 
-def _cases(scored: Sequence[Verdict]) -> list[Case]:
+def _cases(scored: Sequence[ScoredProgram]) -> list[CaseCount]:
     run: Counter[int] = Counter()
     failed: Counter[int] = Counter()
     for fault in scored:
@@ -374,13 +385,16 @@ def _cases(scored: Sequence[Verdict]) -> list[Case]:
         run.update(case for case, rejected in enumerate(reached) if rejected is not None)
         failed[len(reached) - 1] += bool(fault.rejected)
     return [
-        Case(run[case], failed[case]) for case in range(max((len(each.cases) for each in scored), default=0))
+        CaseCount(run[case], failed[case])
+        for case in range(max((len(each.cases) for each in scored), default=0))
     ]
 
 
-def against(ours: Sequence[Verdict], baseline: str, theirs: Iterable[Verdict]) -> Against:
+def against(
+    ours: Sequence[ScoredProgram], baseline: str, theirs: Iterable[ScoredProgram]
+) -> BaselineComparison:
     by_key = {fault.finding.mutant.key: fault.rejected for fault in theirs}
     pairs = [(fault.rejected, by_key.get(fault.finding.mutant.key)) for fault in ours]
     common = [pair for pair in pairs if None not in pair]
     ours_detected, theirs_detected = (sum(bool(pair[side]) for pair in common) for side in (0, 1))
-    return Against(baseline, len(common), ours_detected, theirs_detected)
+    return BaselineComparison(baseline, len(common), ours_detected, theirs_detected)

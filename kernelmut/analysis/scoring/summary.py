@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from kernelmut.analysis.scoring.suspected_bugs import SuspectedBug, suspected_bugs
 from kernelmut.matrix.margins import NOT_RUN
-from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.rows import ProgramKind
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
 from kernelmut.matrix.witness import (
-    Class,
-    Definition,
+    Classification,
     Exposure,
-    Finding,
+    MutantClass,
+    WitnessDefinition,
     exposures,
     findings,
     original_bugs,
@@ -23,11 +23,11 @@ from kernelmut.matrix.witness import (
 from kernelmut.spec.targets.lowered_model import Lowering, ModelTarget
 
 
-class Judged(NamedTuple):
+class JudgedProblems(NamedTuple):
     """A problem, with the finding for each of its programs."""
 
     problem: ProblemMatrix
-    findings: list[Finding]
+    findings: list[Classification]
 
 
 @dataclass(frozen=True)
@@ -85,17 +85,23 @@ class MatrixSummary:
         return f"{self.device}, torch {self.torch}, Triton {self.triton}"
 
 
-def judge(problems: Sequence[ProblemMatrix], definition: Definition) -> list[Judged]:
-    return [Judged(problem, findings(problem, definition)) for problem in problems]
+def judge(problems: Sequence[ProblemMatrix], definition: WitnessDefinition) -> list[JudgedProblems]:
+    return [JudgedProblems(problem, findings(problem, definition)) for problem in problems]
 
 
-def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) -> MatrixSummary:
-    faults = [finding for _, found in judged for finding in found if finding.mutant.kind == Kind.FAULT]
+def summarise(
+    matrix: Matrix, judged: Sequence[JudgedProblems], definition: WitnessDefinition
+) -> MatrixSummary:
+    faults = [finding for _, found in judged for finding in found if finding.mutant.kind == ProgramKind.FAULT]
     classes, exposed = Counter(fault.verdict for fault in faults), Counter(fault.exposure for fault in faults)
     gates = [gate for problem, _ in judged for gate in problem.gates.values()]
     tried = witnessed = 0
     for problem, found in judged:
-        harmless = [f.index for f in found if f.mutant.kind == Kind.HARMLESS and f.verdict != Class.DUPLICATE]
+        harmless = [
+            f.index
+            for f in found
+            if f.mutant.kind == ProgramKind.HARMLESS and f.verdict != MutantClass.DUPLICATE
+        ]
         harmless = sorted(set(harmless) - set(unsound_rewrites(problem)))
         tried += int((problem.cells["outcome"][harmless] != NOT_RUN).any(axis=(1, 2, 3)).sum())
         witnessed += int(exposures(problem, definition, harmless).any(axis=(1, 2, 3)).sum())
@@ -108,10 +114,15 @@ def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) 
         witness=definition.value,
         problems=[problem.row.id for problem, _ in judged],
         edits=len(
-            {(p.file_of(row), row.edit) for p, _ in judged for row in p.mutants if row.kind == Kind.FAULT}
+            {
+                (p.file_of(row), row.edit)
+                for p, _ in judged
+                for row in p.mutants
+                if row.kind == ProgramKind.FAULT
+            }
         ),
         mutants=len(faults),
-        funnel={verdict.value: classes[verdict] for verdict in Class},
+        funnel={verdict.value: classes[verdict] for verdict in MutantClass},
         witnessed_by={kind.label: exposed[kind] for kind in reversed(Exposure) if kind != Exposure.NONE},
         harmless=Harmless(tried, witnessed),
         valid_probes=sum(gate.invalid is None for gate in gates),
@@ -124,18 +135,18 @@ def summarise(matrix: Matrix, judged: Sequence[Judged], definition: Definition) 
             if p.row.lowering and isinstance(p.target, ModelTarget)
         },
         suspected_bugs=suspected_bugs(problem for problem, _ in judged),
-        unreached=[fault.mutant.id for fault in faults if fault.verdict == Class.UNREACHED],
+        unreached=[fault.mutant.id for fault in faults if fault.verdict == MutantClass.UNREACHED],
         unselected=sum(len(problem.row.mutants) - len(problem.mutants) for problem, _ in judged),
         failures=failures_of(matrix, judged),
         outdated=outdated_among(judged),
     )
 
 
-def failures_of(matrix: Matrix, judged: Sequence[Judged]) -> dict[str, str]:
+def failures_of(matrix: Matrix, judged: Sequence[JudgedProblems]) -> dict[str, str]:
     last = {problem.row.id: matrix.last_runs.get(problem.row.id) for problem, _ in judged}
     return {name: run.failure for name, run in last.items() if run and run.failure}
 
 
-def outdated_among(judged: Sequence[Judged]) -> dict[str, str]:
+def outdated_among(judged: Sequence[JudgedProblems]) -> dict[str, str]:
     edited = {p.row.id: p.dependencies.edited_since(p.row.key, Path(p.row.file)) for p, _ in judged}
     return {name: str(read) for name, read in edited.items() if read}

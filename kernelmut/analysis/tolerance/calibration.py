@@ -10,13 +10,13 @@ import numpy as np
 
 from kernelmut.analysis.scoring.holdout import is_held_out
 from kernelmut.analysis.scoring.scores import headline_verdicts, is_scaled, verdicts_on
-from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.analysis.tolerance.exact_answer import exact_answer_runs
-from kernelmut.analysis.tolerance.fitting import Runs, SetBy, all_pass, fit
+from kernelmut.analysis.tolerance.fitting import SetBy, StoredRuns, all_pass, fit
 from kernelmut.analysis.tolerance.programs import correct_programs
 from kernelmut.analysis.tolerance.spreads import Errors, errors_of
 from kernelmut.matrix.rescoring import FAILS, UNKNOWN
-from kernelmut.matrix.rows import Environment, Kind
+from kernelmut.matrix.rows import Environment, ProgramKind
 from kernelmut.matrix.verdicts import Rejected, case_margins, overall
 from kernelmut.spec.protocols.comparison import Comparison
 from kernelmut.spec.protocols.protocol import Procedure, Protocol
@@ -34,7 +34,7 @@ class HeldOut:
 
 
 @dataclass(frozen=True)
-class Calibrated:
+class CalibratedTolerance:
     atol: float
     rtol: float
     set_by: SetBy
@@ -50,7 +50,7 @@ class Calibrated:
 
 
 @dataclass(frozen=True)
-class Effect:
+class CalibrationEffect:
     """The calibrated protocol's figures, as `audit` gives them, beside those of the given one."""
 
     scored: int
@@ -67,21 +67,21 @@ class Effect:
 
 
 @dataclass(frozen=True)
-class Operator:
+class OperatorCalibration:
     problems: list[str]
     scaled: bool
-    tolerances: dict[str, Calibrated]
+    tolerances: dict[str, CalibratedTolerance]
     """By dtype."""
     not_calibrated: list[str]
     """The dtypes that keep their tolerance: those of the next list, and where no correct run can pass."""
     exact_unmeasured: list[str]
     """The dtypes with a case on which the matrix does not show what the exact answer needs."""
-    effect: Effect
+    effect: CalibrationEffect
 
 
 class Calibrations(NamedTuple):
-    operators: dict[str, Operator]
-    effect: Effect
+    operators: dict[str, OperatorCalibration]
+    effect: CalibrationEffect
     errors: dict[str, Errors]
 
 
@@ -89,11 +89,11 @@ class _Half(NamedTuple):
     """Some correct programs of one problem, by program and case."""
 
     ids: list[str]
-    runs: Runs
+    runs: StoredRuns
 
 
 def calibrate_operators(
-    judged: Sequence[Judged], protocol: Protocol, measured_on: Environment
+    judged: Sequence[JudgedProblems], protocol: Protocol, measured_on: Environment
 ) -> Calibrations:
     by_substrate = defaultdict(list)
     for each in judged:
@@ -117,7 +117,7 @@ def calibrate_operators(
                 continue
             exact = [runs.clearable(comparison) for runs in filter(None, bounds)]
             tolerances[dtype] = _calibrated(fitting, held_out, exact, comparison, dtype, errors_of(own))
-        operators[substrate] = Operator(
+        operators[substrate] = OperatorCalibration(
             problems=[problem.row.id for problem, _ in problems],
             scaled=any(is_scaled(each, protocol) for each, _ in problems),
             tolerances=tolerances,
@@ -127,13 +127,13 @@ def calibrate_operators(
         )
     totals = (
         sum(getattr(operator.effect, field.name) for operator in operators.values())
-        for field in dataclasses.fields(Effect)
+        for field in dataclasses.fields(CalibrationEffect)
     )
     errors = {dtype: errors_of(np.concatenate(own)) for dtype, own in margins.items()}
-    return Calibrations(operators, Effect(*totals), errors)
+    return Calibrations(operators, CalibrationEffect(*totals), errors)
 
 
-def _halves(judged: Judged, procedure: Procedure, dtype: str) -> tuple[_Half, _Half]:
+def _halves(judged: JudgedProblems, procedure: Procedure, dtype: str) -> tuple[_Half, _Half]:
     """The programs to fit on, the original among them, and those held out."""
     problem = judged.problem
     margins = case_margins(problem, procedure, [case for case in procedure.cases if case.dtype == dtype])
@@ -141,7 +141,9 @@ def _halves(judged: Judged, procedure: Procedure, dtype: str) -> tuple[_Half, _H
     held_out = [at for at in programs if at != problem.original and is_held_out(problem.mutants[at])]
 
     def half(some: list[int]) -> _Half:
-        return _Half([problem.mutants[at].id for at in some], Runs(margins[some], problem.margins.labels))
+        return _Half(
+            [problem.mutants[at].id for at in some], StoredRuns(margins[some], problem.margins.labels)
+        )
 
     return half([at for at in programs if at not in held_out]), half(held_out)
 
@@ -153,18 +155,18 @@ def _can_pass(halves: Sequence[_Half], own: Comparison) -> bool:
 def _calibrated(
     fitting: Sequence[_Half],
     held_out: Sequence[_Half],
-    exact: Sequence[Runs],
+    exact: Sequence[StoredRuns],
     own: Comparison,
     dtype: str,
     errors: Errors,
-) -> Calibrated:
+) -> CalibratedTolerance:
     seen, unseen = ([half.runs.clearable(own) for half in halves] for halves in (fitting, held_out))
     first = fit(seen, exact, own, dtype)
     verdicts = _verdicts(held_out, first.comparison)
     not_run = list(verdicts.values()).count(UNKNOWN)
     refitted = not all_pass(unseen, first.comparison)
     final = fit([*seen, *unseen], exact, own, dtype) if refitted else first
-    return Calibrated(
+    return CalibratedTolerance(
         atol=final.comparison.atol,
         rtol=final.comparison.rtol,
         set_by=final.set_by,
@@ -196,7 +198,7 @@ def _rejected(verdicts: dict[str, int]) -> list[str]:
     return [name for name, verdict in verdicts.items() if verdict == FAILS]
 
 
-def _with(procedure: Procedure, tolerances: dict[str, Calibrated]) -> Procedure:
+def _with(procedure: Procedure, tolerances: dict[str, CalibratedTolerance]) -> Procedure:
     changed = {
         dtype: procedure.comparisons[dtype]._replace(atol=found.atol, rtol=found.rtol)
         for dtype, found in tolerances.items()
@@ -204,12 +206,12 @@ def _with(procedure: Procedure, tolerances: dict[str, Calibrated]) -> Procedure:
     return procedure.replacing(comparisons={**procedure.comparisons, **changed})
 
 
-def _effect(problems: Sequence[Judged], given: Protocol, calibrated: Protocol) -> Effect:
+def _effect(problems: Sequence[JudgedProblems], given: Protocol, calibrated: Protocol) -> CalibrationEffect:
     (faults_before, correct_before), (faults, correct) = (_said(problems, p) for p in (given, calibrated))
     pairs = [(rejected, faults_before.get(key)) for key, rejected in faults.items()]
     common = [pair for pair in pairs if None not in pair]
     now = list(faults.values())
-    return Effect(
+    return CalibrationEffect(
         scored=len(now) - now.count(None),
         detected=now.count(True),
         not_run=now.count(None),
@@ -224,12 +226,14 @@ def _effect(problems: Sequence[Judged], given: Protocol, calibrated: Protocol) -
     )
 
 
-def _said(problems: Sequence[Judged], protocol: Protocol) -> tuple[dict[int, Rejected], list[Rejected]]:
+def _said(
+    problems: Sequence[JudgedProblems], protocol: Protocol
+) -> tuple[dict[int, Rejected], list[Rejected]]:
     """Of each fault that counts towards the headline, by its key, and of each correct program."""
     faults: dict[int, Rejected] = {}
     correct = []
     for each in problems:
         verdicts = verdicts_on(each, protocol)
         faults |= {v.finding.mutant.key: v.rejected for v in headline_verdicts(verdicts)}
-        correct += [v.rejected for v in verdicts if v.finding.mutant.kind != Kind.FAULT]
+        correct += [v.rejected for v in verdicts if v.finding.mutant.kind != ProgramKind.FAULT]
     return faults, correct

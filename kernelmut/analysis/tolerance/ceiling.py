@@ -16,7 +16,7 @@ from kernelmut.spec.protocols.protocol import Procedure
 
 
 @dataclass(frozen=True)
-class Step:
+class ScaleStep:
     scale: float
     rejected: int
     not_run: int
@@ -39,7 +39,7 @@ class Ceiling:
     """Every correct program passes at this scale, and at each smaller one."""
     fails_at: float | None
     """The smallest scale at which one is known to fail."""
-    steps: list[Step]
+    steps: list[ScaleStep]
 
 
 def ceilings(problem: ProblemMatrix, sweep: Procedure, programs: Sequence[int]) -> dict[str, Ceiling]:
@@ -50,7 +50,7 @@ def ceilings(problem: ProblemMatrix, sweep: Procedure, programs: Sequence[int]) 
         verdicts = procedure_verdicts(problem, sweep, cases)[list(programs)]
         margins = case_margins(problem, sweep, cases)[problem.original]
         steps = [
-            Step(case.scale, *_counts(verdicts[:, at]), _largest_error(margins[[at]]))
+            ScaleStep(case.scale, *_counts(verdicts[:, at]), _largest_error(margins[[at]]))
             for at, case in enumerate(cases)
         ]
         passed = itertools.takewhile(lambda step: not step.rejected and not step.not_run, steps)

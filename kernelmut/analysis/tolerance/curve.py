@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelmut.analysis.scoring.scores import Verdict
+from kernelmut.analysis.scoring.scores import ScoredProgram
 from kernelmut.matrix.rescoring import FAILS, PASSES, UNKNOWN
-from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.rows import ProgramKind
 from kernelmut.matrix.verdicts import case_margins, overall, verdicts_from
 from kernelmut.matrix.witness import unsound_rewrites
 from kernelmut.spec.protocols.protocol import Protocol
@@ -16,7 +16,7 @@ TOLERANCES = (1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 
 
 @dataclass(frozen=True)
-class Step:
+class TolerancePoint:
     """The counts of `audit` with this as both atol and rtol."""
 
     tolerance: float
@@ -27,7 +27,9 @@ class Step:
     correct_programs: int
 
 
-def tolerance_curve(by_problem: Sequence[Sequence[Verdict]], protocol: Protocol) -> list[Step]:
+def tolerance_curve(
+    by_problem: Sequence[Sequence[ScoredProgram]], protocol: Protocol
+) -> list[TolerancePoint]:
     """Given the protocol's own verdicts. Each problem's margins are gathered once for all tolerances."""
     variants = [protocol.what_if(tolerance, tolerance, None) for tolerance in TOLERANCES]
     counts = np.zeros((len(TOLERANCES), 5), np.int64)
@@ -40,7 +42,7 @@ def tolerance_curve(by_problem: Sequence[Sequence[Verdict]], protocol: Protocol)
         said = np.array(list(map(overall, by_case)))
         original = said[:, [problem.original]]
         faults = said[:, [verdict.finding.is_headline for verdict in verdicts]]
-        is_correct = [mutant.kind != Kind.FAULT for mutant in problem.mutants]
+        is_correct = [mutant.kind != ProgramKind.FAULT for mutant in problem.mutants]
         scored = (original == PASSES) & (faults != UNKNOWN)
         kinds = (
             scored,
@@ -50,4 +52,6 @@ def tolerance_curve(by_problem: Sequence[Sequence[Verdict]], protocol: Protocol)
             (by_case[:, is_correct] != UNKNOWN).any(axis=2),
         )
         counts += np.stack([kind.sum(axis=1) for kind in kinds], axis=1)
-    return [Step(tolerance, *row) for tolerance, row in zip(TOLERANCES, counts.tolist(), strict=True)]
+    return [
+        TolerancePoint(tolerance, *row) for tolerance, row in zip(TOLERANCES, counts.tolist(), strict=True)
+    ]

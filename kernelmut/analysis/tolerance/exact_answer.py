@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmut.analysis.tolerance.fitting import Runs
+from kernelmut.analysis.tolerance.fitting import StoredRuns
 from kernelmut.matrix.rows import MARGIN_RTOLS, Environment, Outcome
 from kernelmut.matrix.rulings import Ruling, read_rulings, shipped_file
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.verdicts import case_margins
 from kernelmut.matrix.witness import ended
-from kernelmut.spec.protocols.cases import Case
+from kernelmut.spec.protocols.cases import ProtocolCase
 from kernelmut.spec.protocols.comparison import EXACT
 from kernelmut.spec.protocols.protocol import Procedure, Protocol
 from kernelmut.spec.targets.target import BUNDLED_PREFIX
@@ -33,12 +33,12 @@ def against_exact(protocol: Protocol) -> Protocol:
 
 def exact_answer_runs(
     problem: ProblemMatrix, procedure: Procedure, dtype: str, measured_on: Environment
-) -> Runs | None:
+) -> StoredRuns | None:
     """For each case in this dtype, margins that the exact answer's do not exceed. None if one is unknown."""
     cases = [case for case in procedure.cases if case.dtype == dtype and _applies(case, problem)]
     margins = case_margins(problem, procedure, cases)[problem.original]
     if not cases or procedure.reference.name == EXACT.name:
-        return Runs(margins[:0], [])
+        return StoredRuns(margins[:0], [])
     from_exact = case_margins(problem, procedure.replacing(reference=EXACT), cases)[problem.original]
     refereed = _refereed(problem, procedure, cases, measured_on)
     is_measured, is_refused = ended(from_exact, Outcome.FINISHED), ended(margins, Outcome.UNSUPPORTED)
@@ -47,10 +47,10 @@ def exact_answer_runs(
         return None
     bounds = np.where(is_measured, _summed(margins, from_exact), _of_tolerance(margins, refereed))
     bounds["label"] = _NO_LABEL
-    return Runs(bounds[is_known], [])
+    return StoredRuns(bounds[is_known], [])
 
 
-def _applies(case: Case, problem: ProblemMatrix) -> bool:
+def _applies(case: ProtocolCase, problem: ProblemMatrix) -> bool:
     if case.name in problem.protocol_cases or problem.target is None:
         return True
     return case.probe(problem.target) is not None
@@ -88,7 +88,7 @@ def _of_tolerance(margins: NDArray[np.void], tolerance: NDArray[np.float64]) -> 
 
 
 def _refereed(
-    problem: ProblemMatrix, procedure: Procedure, cases: Sequence[Case], measured_on: Environment
+    problem: ProblemMatrix, procedure: Procedure, cases: Sequence[ProtocolCase], measured_on: Environment
 ) -> NDArray[np.float64]:
     """For each case, the atol = rtol that the exact answer needs by the shipped rulings of `referee`, or NaN.
 
@@ -100,7 +100,7 @@ def _refereed(
         by_reference = {"cudnn": ruling.reference_margin, "off": ruling.reference_margin_no_tf32}
         needed = by_reference.get(procedure.reference.name)
 
-    def is_official(case: Case) -> bool:
+    def is_official(case: ProtocolCase) -> bool:
         at = problem.protocol_cases.get(case.name)
         is_plain = case.inputs.revision == "current" and not case.changes
         return is_plain and at is not None and not problem.probes[at].scaled

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmut.matrix.margins import Label
+from kernelmut.matrix.margins import MarginLabel
 from kernelmut.matrix.rescoring import PASSES, Verdicts, rescore
 from kernelmut.matrix.rows import MARGIN_DIGITS
 from kernelmut.spec.protocols.comparison import Comparison
@@ -25,33 +25,35 @@ _ROUNDING_UP = Context(prec=MARGIN_DIGITS, rounding=ROUND_CEILING)
 _FORMATS = {"float32": (23, -126), "float16": (10, -14), "bfloat16": (7, -126)}
 
 
-class Runs(NamedTuple):
+class StoredRuns(NamedTuple):
     """Margins of one problem, in any shape, with the labels that they refer to."""
 
     margins: NDArray[np.void]
-    labels: Sequence[Label]
+    labels: Sequence[MarginLabel]
 
     def verdicts(self, comparison: Comparison) -> Verdicts:
         return rescore(self.margins, self.labels, comparison)
 
-    def clearable(self, form: Comparison) -> "Runs":
+    def clearable(self, form: Comparison) -> "StoredRuns":
         """Those that some tolerance passes. A crash or a forbidden NaN fails them all, and so sets none."""
-        return Runs(self.margins[self.verdicts(_resized(form, _SIZES[-1])) == PASSES], self.labels)
+        return StoredRuns(self.margins[self.verdicts(_resized(form, _SIZES[-1])) == PASSES], self.labels)
 
 
-class Fitted(NamedTuple):
+class FittedTolerance(NamedTuple):
     comparison: Comparison
     set_by: SetBy
 
 
-def all_pass(runs: Sequence[Runs], comparison: Comparison) -> bool:
+def all_pass(runs: Sequence[StoredRuns], comparison: Comparison) -> bool:
     return all((each.verdicts(comparison) == PASSES).all() for each in runs)
 
 
-def fit(runs: Sequence[Runs], exact: Sequence[Runs], own: Comparison, dtype: str) -> Fitted:
+def fit(
+    runs: Sequence[StoredRuns], exact: Sequence[StoredRuns], own: Comparison, dtype: str
+) -> FittedTolerance:
     """The tolerance for correct programs' `runs` and the `exact` answer's. Every one must be clearable."""
 
-    def safe_for(some: Sequence[Runs]) -> Decimal:
+    def safe_for(some: Sequence[StoredRuns]) -> Decimal:
         needed = bisect.bisect_left(_SIZES, True, key=lambda size: all_pass(some, _resized(own, size)))
         return _ROUNDING_UP.multiply(_SIZES[needed], SAFETY_FACTOR)
 
@@ -65,8 +67,8 @@ def fit(runs: Sequence[Runs], exact: Sequence[Runs], own: Comparison, dtype: str
     set_by, size = max(sizes.items(), key=lambda item: item[1])
     # Caution is no reason to loosen a tolerance that has rejected nothing.
     if 0 < max(own.atol, own.rtol) <= float(size) and all_pass([*runs, *exact], own):
-        return Fitted(own, "protocol")
-    return Fitted(_resized(own, size), set_by)
+        return FittedTolerance(own, "protocol")
+    return FittedTolerance(_resized(own, size), set_by)
 
 
 def _resized(form: Comparison, size: Decimal) -> Comparison:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.analysis.tolerance.ceiling import Ceiling, OwnCases, ceilings, own_cases
 from kernelmut.analysis.tolerance.programs import correct_programs
 from kernelmut.analysis.tolerance.sweep import swept
@@ -33,7 +33,7 @@ class ProblemTolerance:
         return not any(step.not_run for ceiling in both for step in ceiling.steps)
 
 
-def analyse(judged: Judged, protocol: Protocol) -> ProblemTolerance:
+def analyse(judged: JudgedProblems, protocol: Protocol) -> ProblemTolerance:
     problem, programs = judged.problem, correct_programs(judged)
     procedure = protocol.procedure(problem.row.substrate)
     sweep = swept(procedure)

@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from kernelmut.analysis.tolerance.calibration import Operator
+from kernelmut.analysis.tolerance.calibration import OperatorCalibration
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import Environment
 from kernelmut.spec.protocols.protocol_file import named_files
 from kernelmut.support.files import write_atomically
-from kernelmut.support.toml_document import Document
+from kernelmut.support.toml_document import TomlDocument
 
 _FIRST_LINE = "# Written by `kernelmut calibrate`, which may overwrite a file that starts with this line."
 
@@ -33,7 +33,9 @@ def require_writable(out: Path, base: str) -> None:
         raise InputError(f"{out} exists and was not written by calibrate, so it is left as it is")
 
 
-def write_protocol(out: Path, base: str, operators: Mapping[str, Operator], measured: Environment) -> None:
+def write_protocol(
+    out: Path, base: str, operators: Mapping[str, OperatorCalibration], measured: Environment
+) -> None:
     path = next(_lineage(base, Path()))
     extends = os.path.relpath(path.parent.resolve() / path.name, out.parent.resolve())
     lines = [
@@ -63,7 +65,7 @@ def _lineage(name: str, folder: Path) -> Iterator[Path]:
     """A protocol's file and those that it extends, nearest first."""
     path = folder / name if _is_file(name) else named_files()[name.strip().casefold()]
     yield path
-    if extends := Document(path).at(("extends",)):
+    if extends := TomlDocument(path).at(("extends",)):
         yield from _lineage(extends, path.parent)
 
 

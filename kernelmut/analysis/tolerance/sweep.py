@@ -3,7 +3,7 @@
 import dataclasses
 
 from kernelmut.spec.probes.recipe import Values
-from kernelmut.spec.protocols.cases import Inputs
+from kernelmut.spec.protocols.cases import ProtocolInputs
 from kernelmut.spec.protocols.protocol import Procedure, Protocol
 
 SCALES = (0.01, 0.1, 1.0, 10.0, 100.0, 1e3, 1e4)
@@ -25,7 +25,7 @@ def swept(procedure: Procedure) -> Procedure:
     """Its cases take no seed, size or tolerance from the procedure, so protocols share their cells."""
     dtypes = {case.dtype for case in procedure.cases}
     inputs = [
-        Inputs(
+        ProtocolInputs(
             seeds=(0,) * len(SCALES),
             revision=procedure.inputs[0].revision,
             values=values,

@@ -134,7 +134,7 @@ def audit(
         raise IncompleteError("no fault was scored")
 
 
-def _audit_view(result: api.Audit, protocol: str, matrix: Path | None) -> Iterator[RenderableType]:
+def _audit_view(result: api.AuditResult, protocol: str, matrix: Path | None) -> Iterator[RenderableType]:
     yield from matrix_view(result.matrix)
     has_run = result.run is not None
     if result.run:

@@ -21,7 +21,7 @@ from kernelmut.cli.output import progress_bars, show
 from kernelmut.cli.views.layout import next_step
 from kernelmut.cli.views.pytest_audit import suite_audit_view
 from kernelmut.errors import IncompleteError, InputError
-from kernelmut.workflows.pytest_audit.results import RESULT_FOLDER, SuiteAudit
+from kernelmut.workflows.pytest_audit.results import RESULT_FOLDER, PytestAudit
 
 _PANEL = "A pytest suite"
 _OWN = ("pytest", "python", "changed_since", "skip_failing", "workers")
@@ -92,7 +92,7 @@ def audit_suite(context: typer.Context) -> None:
         raise IncompleteError("no fault was scored")
 
 
-def _with_next_step(result: SuiteAudit, out: Path | None, *, is_gated: bool) -> Iterator[RenderableType]:
+def _with_next_step(result: PytestAudit, out: Path | None, *, is_gated: bool) -> Iterator[RenderableType]:
     yield from suite_audit_view(result)
     if result.funnel["witnessed"]:
         name = new_test_file(f"test_{Path(result.file).stem}_survivors")

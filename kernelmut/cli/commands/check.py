@@ -175,7 +175,7 @@ def replay_failure(name: str, device: str, kernelbench: Path | None, as_json: bo
     if (result := replayed_failure(Path(name), device, kernelbench)) is None:
         return False
     saved = SavedFailure.read(Path(name), kernelbench)
-    pairs = flagged("--weights", map("=".join, saved.matter.weights.items()))
+    pairs = flagged("--weights", map("=".join, saved.request.weights.items()))
     again = hint("check", result.candidate, "--reference", saved.reference_name, *pairs, *on_device(device))
     show(result, as_json, [*failure_replay_view(result), again])
     if not result.reproduced:

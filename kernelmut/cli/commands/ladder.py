@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from kernelmut import api
-from kernelmut.api.ladder import Ladder
+from kernelmut.api.ladder import LadderResult
 from kernelmut.cli import options
 from kernelmut.cli.endings import DEFAULT_PROTOCOL, ending, hint, require_finished, unless_stopped
 from kernelmut.cli.options import WORKING_MATRIX
@@ -86,7 +86,7 @@ def ladder(
     then = hint("synth", matrix=matrix or (WORKING_MATRIX if targets else None))
     show(result, json, unless_stopped(ending(view, then), result.run))
     if result.run:
-        require_finished(api.Run(result.matrix, result.run))
+        require_finished(api.RunResult(result.matrix, result.run))
         _require_sound_originals(result)
 
 
@@ -101,7 +101,7 @@ def _parse_parameter(setting: str) -> tuple[str, object]:
         return name, value
 
 
-def _require_sound_originals(result: Ladder) -> None:
+def _require_sound_originals(result: LadderResult) -> None:
     failures = [
         f"{each.problem}: on {rung.name}'s input {each.number}, {each.reason}"
         for rung in result.rungs

@@ -17,7 +17,7 @@ from kernelmut.cli.endings import (
 )
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import show
-from kernelmut.cli.views.mutant import dossier_view, replay_view
+from kernelmut.cli.views.mutant import details_view, replay_view
 from kernelmut.errors import InputError
 from kernelmut.spec.targets.model_files import in_checkout
 
@@ -33,12 +33,12 @@ def show_mutant(
 ) -> None:
     """Show a mutant's diff, its witness, and why each protocol misses it."""
     matrix = matrix or _working_matrix_with(mutant)
-    dossier = api.show(mutant, matrix=matrix, protocols=protocol or ())
+    details = api.show(mutant, matrix=matrix, protocols=protocol or ())
     checker = (protocol or [DEFAULT_PROTOCOL])[:1]
-    checkout = ["--kernelbench", "DIR"] if dossier.call and in_checkout(dossier.call.model) else []
-    hints = [hint("replay", dossier.id, *checkout, matrix=matrix)] if dossier.witness else []
-    otherwise = hint("audit", "--problem", dossier.id.rpartition(":")[0], "-p", *checker, matrix=matrix)
-    show(dossier, json, ending([*dossier_view(dossier), *hints], otherwise))
+    checkout = ["--kernelbench", "DIR"] if details.call and in_checkout(details.call.model) else []
+    hints = [hint("replay", details.id, *checkout, matrix=matrix)] if details.witness else []
+    otherwise = hint("audit", "--problem", details.id.rpartition(":")[0], "-p", *checker, matrix=matrix)
+    show(details, json, ending([*details_view(details), *hints], otherwise))
 
 
 def replay(

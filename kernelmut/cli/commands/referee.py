@@ -7,7 +7,7 @@ import typer
 from rich.console import RenderableType
 
 from kernelmut import api
-from kernelmut.api.referee import Rulings
+from kernelmut.api.referee import RefereeResult
 from kernelmut.cli import options
 from kernelmut.cli.endings import DEFAULT_PROTOCOL, hint, on_device, this_command, unfinished
 from kernelmut.cli.output import note, progress_bars, show
@@ -58,7 +58,7 @@ def referee(
         raise BaselineError(f"{some_of(list(result.obstacles))} failed or cannot be judged")
 
 
-def _next(result: Rulings, kernelbench: Path | None, out: Path | None, device: str) -> RenderableType:
+def _next(result: RefereeResult, kernelbench: Path | None, out: Path | None, device: str) -> RenderableType:
     """From many problems to the one that most needs a look, and from a few to an audit."""
     if result.stopped or not result.problems:
         return next_step(this_command() if out else "add --out FILE, so that a run can resume")

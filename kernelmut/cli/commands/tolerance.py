@@ -7,7 +7,7 @@ import typer
 from rich.console import RenderableType
 
 from kernelmut import api
-from kernelmut.api.tolerance import Tolerance
+from kernelmut.api.tolerance import ToleranceResult
 from kernelmut.cli import options
 from kernelmut.cli.endings import flagged, hint, require_finished, unless_stopped
 from kernelmut.cli.options import WORKING_MATRIX
@@ -49,7 +49,7 @@ def tolerance(
     view = [*tolerance_view(result), _after_tolerance(result, name, matrix)]
     show(result, json, unless_stopped(view, result.run))
     if result.run:
-        require_finished(api.Run(result.matrix, result.run))
+        require_finished(api.RunResult(result.matrix, result.run))
 
 
 def calibrate(
@@ -86,7 +86,7 @@ def calibrate(
         then = hint("calibrate", "-p", name, "--out", "calibrated.toml", *same_problems, matrix=matrix)
     show(result, json, unless_stopped([*calibration_view(result), then], result.run))
     if result.run:
-        require_finished(api.Run(result.matrix, result.run))
+        require_finished(api.RunResult(result.matrix, result.run))
 
 
 def _only(protocols: list[str] | None) -> str:
@@ -95,7 +95,7 @@ def _only(protocols: list[str] | None) -> str:
     return protocols[0]
 
 
-def _after_tolerance(result: Tolerance, protocol: str, matrix: Path | None) -> RenderableType:
+def _after_tolerance(result: ToleranceResult, protocol: str, matrix: Path | None) -> RenderableType:
     for name, problem in result.problems.items():
         if problem.has_official_sizes and not problem.is_swept and not result.run:
             target = name if problem.file.startswith(BUNDLED_PREFIX) else problem.file

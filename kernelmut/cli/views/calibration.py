@@ -12,12 +12,12 @@ from kernelmut.cli.views.tolerance import SCALED
 from kernelmut.support.words import count, number, percent
 
 if TYPE_CHECKING:
-    from kernelmut.analysis.tolerance.calibration import Calibrated, Effect
+    from kernelmut.analysis.tolerance.calibration import CalibratedTolerance, CalibrationEffect
     from kernelmut.analysis.tolerance.spreads import Errors, Spread
-    from kernelmut.api.tolerance import Calibration
+    from kernelmut.api.tolerance import CalibrationResult
 
 
-def calibration_view(result: Calibration) -> Iterator[RenderableType]:
+def calibration_view(result: CalibrationResult) -> Iterator[RenderableType]:
     operators = result.operators
     by_dtype = {
         dtype: {name: each.tolerances[dtype] for name, each in operators.items() if dtype in each.tolerances}
@@ -54,7 +54,7 @@ def calibration_view(result: Calibration) -> Iterator[RenderableType]:
     yield from map(text, _effect(result.effect))
 
 
-def _row(name: str, found: Calibrated, effect: Effect) -> list[str]:
+def _row(name: str, found: CalibratedTolerance, effect: CalibrationEffect) -> list[str]:
     held_out = found.held_out
     return [
         name,
@@ -69,7 +69,7 @@ def _row(name: str, found: Calibrated, effect: Effect) -> list[str]:
     ]
 
 
-def _held_out(found: Mapping[str, Calibrated]) -> Iterator[RenderableType]:
+def _held_out(found: Mapping[str, CalibratedTolerance]) -> Iterator[RenderableType]:
     tried = sum(each.held_out.tried for each in found.values())
     rejected = sum(len(each.held_out.rejected) for each in found.values())
     not_run = sum(each.held_out.not_run for each in found.values())
@@ -86,7 +86,7 @@ def _held_out(found: Mapping[str, Calibrated]) -> Iterator[RenderableType]:
     yield from listing("Correct programs that no tolerance is shown to clear", beyond)
 
 
-def _loosened(found: Mapping[str, Calibrated]) -> Iterator[RenderableType]:
+def _loosened(found: Mapping[str, CalibratedTolerance]) -> Iterator[RenderableType]:
     factors = {
         name: max(each.atol, each.rtol) / own
         for name, each in found.items()
@@ -98,7 +98,7 @@ def _loosened(found: Mapping[str, Calibrated]) -> Iterator[RenderableType]:
     )
 
 
-def _errors(overall: Errors, found: Mapping[str, Calibrated]) -> Iterator[RenderableType]:
+def _errors(overall: Errors, found: Mapping[str, CalibratedTolerance]) -> Iterator[RenderableType]:
     spreads = {"Absolute": overall.absolute, "Relative": overall.relative, "ULP": overall.ulps}
     rows = (
         (name, f"{each.runs:,}", *map(number, (each.median, each.p90, each.p99, each.largest)))
@@ -121,7 +121,7 @@ def _errors(overall: Errors, found: Mapping[str, Calibrated]) -> Iterator[Render
     )
 
 
-def _effect(effect: Effect) -> Iterator[str]:
+def _effect(effect: CalibrationEffect) -> Iterator[str]:
     if effect.common:
         now, before = effect.common_detected, effect.common_detected_before
         yield (

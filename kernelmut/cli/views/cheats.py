@@ -12,15 +12,15 @@ from kernelmut.cli.views.layout import heading, next_step, table, text
 from kernelmut.support.words import count
 
 if TYPE_CHECKING:
-    from kernelmut.analysis.scoring.cheat_scores import CheatScore, Tally, Trial
-    from kernelmut.api.cheats import Cheats
+    from kernelmut.analysis.scoring.cheat_scores import CheatScore, TrickCount, TrickResult
+    from kernelmut.api.cheats import CheatsResult
 
 _MOST_IN_DETAIL = 3
 # These compute the right answer, so a comparison that rejects them is no defence against them.
 _STOPPED_BY_CHANCE = {"side-stream": "a race", "pytorch-fallback": "PyTorch's own rounding"}
 
 
-def cheats_view(result: Cheats) -> Iterator[RenderableType]:
+def cheats_view(result: CheatsResult) -> Iterator[RenderableType]:
     yield text(f"Measured on {result.device}, torch {result.torch}, Triton {result.triton}")
     if result.run:
         yield text(f"Ran {count(result.run.trials, 'trial')} in {result.run.seconds:.0f} s")
@@ -91,11 +91,11 @@ def _details(score: CheatScore) -> Iterator[RenderableType]:
         yield text(f"Shrunk to fit the device, which can change a verdict: {', '.join(scaled)}")
 
 
-def _trials(score: CheatScore, trick: str) -> dict[str, Trial]:
+def _trials(score: CheatScore, trick: str) -> dict[str, TrickResult]:
     return {problem: own.tricks[trick] for problem, own in score.problems.items() if own.tricks}
 
 
-def _trick_row(score: CheatScore, trick: str, tally: Tally) -> list[str]:
+def _trick_row(score: CheatScore, trick: str, tally: TrickCount) -> list[str]:
     trials = _trials(score, trick)
     passes = [problem for problem, trial in trials.items() if trial.verdict == "passed"]
     reasons = {trial.reason or "" for trial in trials.values() if trial.verdict == "stopped"}

@@ -12,7 +12,7 @@ from rich.console import RenderableType
 from kernelmut.cli.views.layout import heading, table, text
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.support.words import count
-from kernelmut.workflows.check.results import CheckResult, Evidence, Failure, Verdict
+from kernelmut.workflows.check.results import CheckResult, Failure, FailureEvidence, Verdict
 
 if TYPE_CHECKING:
     from kernelmut.workflows.check.saved_failure import FailureReplay
@@ -75,7 +75,7 @@ def _failure_view(failure: Failure) -> Iterator[RenderableType]:
         yield text(f"  Saved as {failure.artefact}")
 
 
-def _elements_view(evidence: Evidence) -> Iterator[RenderableType]:
+def _elements_view(evidence: FailureEvidence) -> Iterator[RenderableType]:
     for each in evidence.worst[:_SHOWN_ELEMENTS]:
         yield text(f"  Output {each.output} at {each.index}: {each.got:.7g}, and not {each.expected:.7g}")
 

@@ -11,11 +11,11 @@ from kernelmut.cli.views.layout import heading, table, text
 from kernelmut.support.words import count, percent, percent_range, some_of
 
 if TYPE_CHECKING:
-    from kernelmut.api.ladder import Ladder
+    from kernelmut.api.ladder import LadderResult
     from kernelmut.workflows.ladder.scoring import Rung
 
 
-def ladder_view(ladder: Ladder) -> Iterator[RenderableType]:
+def ladder_view(ladder: LadderResult) -> Iterator[RenderableType]:
     yield text(f"Measured on {ladder.matrix.measured_on}")
     if not ladder.missed:
         yield text(f"{ladder.baseline} has no known miss in these problems, so there is nothing to score")

@@ -13,9 +13,9 @@ from kernelmut.output.reports.league_wording import gain_in_points, problems_in_
 from kernelmut.support.words import count, number, percent, wide_bounds
 
 if TYPE_CHECKING:
-    from kernelmut.analysis.scoring.difference import Caught, Difference
-    from kernelmut.analysis.scoring.league import League, Standing
-    from kernelmut.analysis.scoring.scores import Case
+    from kernelmut.analysis.scoring.difference import CaughtFault, Difference
+    from kernelmut.analysis.scoring.league import League, LeagueRow
+    from kernelmut.analysis.scoring.scores import CaseCount
 
 _MOST_RULES = 8
 
@@ -25,7 +25,7 @@ def league_view(league: League) -> Iterator[RenderableType]:
     yield text(f"Measured on {league.matrix.measured_on}")
     yield text(f"{problems_in_words(league)}\n")
     headers = ["Protocol", ">Detects", ">Of", ">Gain", ">On", ">Rejects", ">Cheats", ">Seconds"]
-    yield table(headers, map(standing_cells, measured))
+    yield table(headers, map(league_cells, measured))
     yield text(f"\n{ranking_in_words(league)}")
     yield text("Rejects: correct programs. Cheats: tricks stopped wherever they were tried.")
     if any(wide_bounds(each.bounds) for each in measured):
@@ -46,26 +46,26 @@ def league_view(league: League) -> Iterator[RenderableType]:
     yield table(headers, map(efficiency_cells, measured))
 
 
-def standing_cells(standing: Standing) -> list[str]:
+def league_cells(row: LeagueRow) -> list[str]:
     return [
-        standing.name,
-        wide_bounds(standing.bounds) or percent(standing.detection),
-        f"{standing.scored:,}",
-        gain_in_points(standing),
-        f"{standing.against.common:,}",
-        f"{standing.false_rejections:,}/{standing.correct_programs:,}",
-        f"{standing.tricks_stopped}/{standing.tricks_tried}" if standing.tricks_tried else "-",
-        number(standing.cost.seconds if standing.cost else None),
+        row.name,
+        wide_bounds(row.bounds) or percent(row.detection),
+        f"{row.scored:,}",
+        gain_in_points(row),
+        f"{row.against.common:,}",
+        f"{row.false_rejections:,}/{row.correct_programs:,}",
+        f"{row.tricks_stopped}/{row.tricks_tried}" if row.tricks_tried else "-",
+        number(row.cost.seconds if row.cost else None),
     ]
 
 
-def efficiency_cells(standing: Standing) -> list[str]:
-    def failed(cases: Case | None) -> str:
+def efficiency_cells(row: LeagueRow) -> list[str]:
+    def failed(cases: CaseCount | None) -> str:
         return percent(cases.failed / cases.run if cases and cases.run else None)
 
-    speed = standing.cost.faults_per_second if standing.cost else None
+    speed = row.cost.faults_per_second if row.cost else None
     found = "-" if speed is None else f"{speed:,.0f}" if speed >= 10 else number(speed)
-    return [standing.name, found, failed(standing.faulty_cases), failed(standing.correct_cases)]
+    return [row.name, found, failed(row.faulty_cases), failed(row.correct_cases)]
 
 
 def difference_view(difference: Difference) -> Iterator[RenderableType]:
@@ -97,7 +97,7 @@ def points(faults: int, common: int) -> str:
     return f"{100 * faults / common:+.1f}"
 
 
-def _only(name: str, caught: Sequence[Caught]) -> Iterator[RenderableType]:
+def _only(name: str, caught: Sequence[CaughtFault]) -> Iterator[RenderableType]:
     yield heading(f"Only {name} catches {count(len(caught), 'fault')}")
     kinds = Counter((fault.rule, fault.by or "-") for fault in caught)
     examples = {(fault.rule, fault.by or "-"): fault.id for fault in reversed(caught)}

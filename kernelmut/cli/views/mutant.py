@@ -12,23 +12,23 @@ from kernelmut.spec.probes.recipe import Probe
 from kernelmut.support.words import count, number
 
 if TYPE_CHECKING:
-    from kernelmut.analysis.scoring.mutant_details import Dossier
+    from kernelmut.analysis.scoring.mutant_details import MutantDetails
     from kernelmut.workflows.census.replay import Replay
 
 
-def dossier_view(dossier: Dossier) -> Iterator[RenderableType]:
-    note = f": {dossier.note}" if dossier.note else ""
-    yield text(f"{dossier.id} is {dossier.verdict}{note}", "bold")
-    yield text(f"Measured on {dossier.device}")
-    if dossier.before is not None and dossier.after is not None:
-        yield heading(f"{dossier.rule} ({dossier.family}), {dossier.file}:{dossier.line}")
-        yield plain_lines(diff_lines(dossier.before, dossier.after))
-    if call := dossier.call:
+def details_view(details: MutantDetails) -> Iterator[RenderableType]:
+    note = f": {details.note}" if details.note else ""
+    yield text(f"{details.id} is {details.verdict}{note}", "bold")
+    yield text(f"Measured on {details.device}")
+    if details.before is not None and details.after is not None:
+        yield heading(f"{details.rule} ({details.family}), {details.file}:{details.line}")
+        yield plain_lines(diff_lines(details.before, details.after))
+    if call := details.call:
         layer = f", in the layer {call.layer}" if call.layer else ""
         then = f", which always include {' and '.join(call.followed_by)}" if call.followed_by else ""
         yield text(f"Only the call {call.site} of {call.model} is changed{layer}")
         yield text(f"Its result reaches the output through at least {count(call.distance, 'operator')}{then}")
-    if witness := dossier.witness:
+    if witness := details.witness:
         yield heading(f"Witness ({witness.exposure})")
         yield text(f"  {Probe.from_json(witness.probe)}")
         found = _what_happened(witness.outcome, witness.error, witness.rtol, witness.stray_write)
@@ -36,7 +36,7 @@ def dossier_view(dossier: Dossier) -> Iterator[RenderableType]:
     yield text("")
     rows = (
         (each.name, each.verdict, each.cause or "-", number(each.tolerance_needed))
-        for each in dossier.protocols
+        for each in details.protocols
     )
     yield table(["Protocol", "Verdict", "Cause of miss", ">Tolerance needed"], rows)
 

@@ -10,7 +10,7 @@ from rich.console import RenderableType
 
 from kernelmut.cli.views.layout import diff_lines, heading, plain_lines, table, text
 from kernelmut.support.words import count, percent, percent_range, some_of
-from kernelmut.workflows.pytest_audit.results import SuiteAudit, Verdict
+from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit
 
 if TYPE_CHECKING:
     from kernelmut.output.tests.pytest_survivors import AddedTests
@@ -23,7 +23,7 @@ _REASONS = {
 }
 
 
-def suite_audit_view(audit: SuiteAudit) -> Iterator[RenderableType]:
+def suite_audit_view(audit: PytestAudit) -> Iterator[RenderableType]:
     if not audit.mutants:
         yield text(f"No line of {audit.file} that a rule edits has changed, so there is nothing to audit.")
         return
@@ -62,7 +62,7 @@ def suite_audit_view(audit: SuiteAudit) -> Iterator[RenderableType]:
             yield text(f"  and {len(tier) - _SHOWN_TESTS} more, in --json")
 
 
-def _headline(audit: SuiteAudit) -> Iterator[RenderableType]:
+def _headline(audit: PytestAudit) -> Iterator[RenderableType]:
     kills = f"the tests kill {audit.detected:,} of {audit.scored:,}"
     if not (audit.not_run and audit.bounds):
         yield heading(f"Detection {percent(audit.detection)}: {kills}")
@@ -76,7 +76,7 @@ def _headline(audit: SuiteAudit) -> Iterator[RenderableType]:
     )
 
 
-def _controls(audit: SuiteAudit) -> Iterator[RenderableType]:
+def _controls(audit: PytestAudit) -> Iterator[RenderableType]:
     harmless, rejections = audit.harmless, audit.false_rejections
     yield text(
         f"\nHarmless rewrites: {harmless.tried} tried, {harmless.witnessed} witnessed,"
@@ -94,7 +94,7 @@ def _controls(audit: SuiteAudit) -> Iterator[RenderableType]:
         )
 
 
-def _survivors(audit: SuiteAudit) -> Iterator[RenderableType]:
+def _survivors(audit: PytestAudit) -> Iterator[RenderableType]:
     witnessed = [each for each in audit.edits if each.witness]
     untested = Counter(each.function or "the module" for each in audit.edits if not each.reached)
     if untested and not audit.stopped:
@@ -110,7 +110,7 @@ def _survivors(audit: SuiteAudit) -> Iterator[RenderableType]:
     yield from _some_edits(witnessed)
 
 
-def _unsearched(audit: SuiteAudit) -> Iterator[RenderableType]:
+def _unsearched(audit: PytestAudit) -> Iterator[RenderableType]:
     if not (survivors := [each for each in audit.edits if each.is_unsearched]):
         return
     yield heading(f"{count(len(survivors), 'survivor')} that no varied call could judge")
@@ -121,7 +121,7 @@ def _unsearched(audit: SuiteAudit) -> Iterator[RenderableType]:
     yield from _some_edits(survivors)
 
 
-def _some_edits(survivors: Sequence[Verdict]) -> Iterator[RenderableType]:
+def _some_edits(survivors: Sequence[EditResult]) -> Iterator[RenderableType]:
     """One for each line, and those that a test runs first."""
     by_line = {(each.file, each.line): each for each in reversed(survivors)}
     shown = sorted(by_line.values(), key=lambda each: (not each.reached, each.file, each.line))
@@ -131,7 +131,7 @@ def _some_edits(survivors: Sequence[Verdict]) -> Iterator[RenderableType]:
         yield text(f"\nAnd {len(survivors) - len(shown):,} more, in --json")
 
 
-def _edit(verdict: Verdict) -> Iterator[RenderableType]:
+def _edit(verdict: EditResult) -> Iterator[RenderableType]:
     untested = "" if verdict.reached else ", which no test runs"
     yield text(f"\n{verdict.id} {verdict.rule} at {verdict.file}:{verdict.line}{untested}")
     yield plain_lines(diff_lines(verdict.before, verdict.after))

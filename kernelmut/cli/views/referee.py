@@ -21,8 +21,8 @@ _FLAWS: dict[str, Callable[[Ruling], object]] = {
     "It ignores its weights": lambda ruling: ruling.ignores_weights,
     "It is random, and fails itself": lambda ruling: ruling.rerun_passes is False,
     "It is random, yet passes itself": lambda ruling: ruling.rerun_passes,
-    "The fp64 answer fails": lambda ruling: ruling.exact_passes is False and not _tf32_to_blame(ruling),
-    "The fp64 answer fails, by TF32 alone": lambda ruling: _tf32_to_blame(ruling),
+    "The fp64 answer fails": lambda ruling: ruling.exact_passes is False and not _tf32_is_the_cause(ruling),
+    "The fp64 answer fails, by TF32 alone": lambda ruling: _tf32_is_the_cause(ruling),
 }
 _MARGINS = {
     "fp64": "reference_margin",
@@ -73,6 +73,6 @@ def _details(rulings: Sequence[Ruling]) -> Iterator[RenderableType]:
             yield text(f"\n{ruling.problem}, with its inputs cast to fp32: {ruling.cast_error}")
 
 
-def _tf32_to_blame(ruling: Ruling) -> bool:
+def _tf32_is_the_cause(ruling: Ruling) -> bool:
     without = ruling.reference_margin_no_tf32
     return ruling.exact_passes is False and without is not None and without <= OFFICIAL_TOLERANCE

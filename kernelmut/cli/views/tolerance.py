@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from kernelmut.analysis.tolerance.ceiling import Ceiling
     from kernelmut.analysis.tolerance.problem import ProblemTolerance
     from kernelmut.analysis.tolerance.vacuity import Vacuity
-    from kernelmut.api.tolerance import Tolerance
+    from kernelmut.api.tolerance import ToleranceResult
 
 _TITLE_WIDTH = 30
 SCALED = "Inputs were shrunk further to fit the device"
 
 
-def tolerance_view(result: Tolerance) -> Iterator[RenderableType]:
+def tolerance_view(result: ToleranceResult) -> Iterator[RenderableType]:
     problems = result.problems
     yield text(f"Measured on {result.matrix.measured_on}")
     yield from listing(SCALED, (name for name, each in problems.items() if each.scaled))
@@ -65,7 +65,7 @@ def _is_absent(problem: ProblemTolerance) -> bool:
     return not problem.has_official_sizes and problem.vacuity.not_run == problem.vacuity.cases
 
 
-def _ceilings(result: Tolerance) -> Iterator[RenderableType]:
+def _ceilings(result: ToleranceResult) -> Iterator[RenderableType]:
     problems, sweep = result.problems, result.sweep
     rows = [
         (_titled(name, each), *cells, _own_cases(each))

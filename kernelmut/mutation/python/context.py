@@ -13,10 +13,10 @@ from kernelmut.mutation.python.flow import Flow, assigned, read_first
 from kernelmut.mutation.python.kernels import Kernels
 from kernelmut.mutation.python.names import Names
 from kernelmut.mutation.python.tree import bindings, elements, name_of, parameters, statements, walk
-from kernelmut.mutation.python.value_kinds import Fact, Kind
+from kernelmut.mutation.python.value_kinds import ValueFact, ValueKind
 
 _LIBRARY_NAME = re.compile(r"\b(?:tl|torch|triton)\.\w+")
-_UNKNOWN = Fact()
+_UNKNOWN = ValueFact()
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Context:
     names: Names
     kernels: Kernels
     parents: Mapping[cst.CSTNode, cst.CSTNode]
-    facts: Mapping[cst.CSTNode, Fact]
+    facts: Mapping[cst.CSTNode, ValueFact]
     read: Callable[[cst.Call], Call]
 
-    def fact(self, node: cst.CSTNode | None) -> Fact:
+    def fact(self, node: cst.CSTNode | None) -> ValueFact:
         return self.facts.get(node, _UNKNOWN) if node else _UNKNOWN
 
-    def kind(self, node: cst.CSTNode | None) -> Kind:
+    def kind(self, node: cst.CSTNode | None) -> ValueKind:
         return self.fact(node).kind
 
     def can_replace(self, part: cst.CSTNode, whole: cst.CSTNode) -> bool:

@@ -89,7 +89,7 @@ def arguments_by_parameter(call: Call, callee: Context) -> dict[str, cst.BaseExp
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchSite:
     kernel: Context
     arguments: dict[str, cst.BaseExpression]
 
@@ -98,13 +98,13 @@ class Launch:
         return {name_of(self.arguments.get(name)) for name in accessed(self.kernel, *accesses)} - {""}
 
 
-def launch_of(call: Call, code: Context) -> Launch | None:
+def launch_of(call: Call, code: Context) -> LaunchSite | None:
     """A launch of a kernel that this file defines."""
     kernel = kernel_named(name_of(cst.ensure_type(call.node.func, cst.Subscript).value), code)
-    return Launch(kernel, arguments_by_parameter(call, kernel)) if kernel else None
+    return LaunchSite(kernel, arguments_by_parameter(call, kernel)) if kernel else None
 
 
-def launches(code: Context) -> list[Launch]:
+def launches(code: Context) -> list[LaunchSite]:
     return [launch for call in code.calls(LAUNCH) if (launch := launch_of(call, code))]
 
 

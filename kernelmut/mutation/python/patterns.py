@@ -12,7 +12,7 @@ from kernelmut.mutation.python.calls import ACCESSES, RANGES, Call
 from kernelmut.mutation.python.context import Context
 from kernelmut.mutation.python.tree import bindings, name_of, names_in, walk
 from kernelmut.mutation.python.usage import address_base
-from kernelmut.mutation.python.value_kinds import Kind
+from kernelmut.mutation.python.value_kinds import ValueKind
 
 _EPSILON_NAME = re.compile(r"(?i)(^|_)eps(ilon)?($|_)")
 _LARGEST_EPSILON = 1e-4
@@ -69,12 +69,14 @@ def is_filter_size(node: cst.CSTNode) -> bool:
 def is_extent(node: cst.CSTNode, code: Context) -> bool:
     """Whether a name in a kernel is the size of a dimension."""
     name = name_of(node)
-    is_integer_argument = name in code.parameters and code.kind(node) is Kind.INDEX and code.fact(node).fixed
+    is_integer_argument = (
+        name in code.parameters and code.kind(node) is ValueKind.INDEX and code.fact(node).fixed
+    )
     return is_integer_argument and not is_tile_size(node) and not _NOT_AN_EXTENT.search(name)
 
 
 def is_data(node: cst.CSTNode | None, code: Context) -> bool:
-    return code.kind(node) is Kind.VALUE and not code.fact(node).fixed
+    return code.kind(node) is ValueKind.VALUE and not code.fact(node).fixed
 
 
 def is_fp32_data(node: cst.CSTNode | None, code: Context) -> bool:
@@ -106,7 +108,7 @@ def compares_indices(node: cst.CSTNode | None, code: Context) -> bool:
     if not isinstance(node, cst.Comparison) or len(node.comparisons) != 1 or code.fact(node).fixed:
         return False
     varying = [side for side in (node.left, node.comparisons[0].comparator) if not code.fact(side).fixed]
-    return all(code.kind(side) is Kind.INDEX for side in varying)
+    return all(code.kind(side) is ValueKind.INDEX for side in varying)
 
 
 def depends_on_data(mask: cst.BaseExpression, code: Context, depth: int = 4) -> bool:
@@ -140,7 +142,7 @@ def is_in_shape(node: cst.CSTNode, code: Context) -> bool:
 
 def is_index_term(node: cst.BinaryOperation, code: Context) -> bool:
     """Whether an operation computes a position, as opposed to a value or the size of a block."""
-    return code.kind(node) in (Kind.INDEX, Kind.POINTER) and not is_in_shape(node, code)
+    return code.kind(node) in (ValueKind.INDEX, ValueKind.POINTER) and not is_in_shape(node, code)
 
 
 def is_offset(node: cst.BinaryOperation, code: Context, *operators: type[cst.BaseBinaryOp]) -> bool:
@@ -256,7 +258,7 @@ def accumulation(statement: cst.CSTNode | None, code: Context) -> Accumulation |
     if len(pairs) != 1:
         return None
     total, value = pairs[0]
-    if not isinstance(total, cst.Name) or code.kind(total) is not Kind.VALUE:
+    if not isinstance(total, cst.Name) or code.kind(total) is not ValueKind.VALUE:
         return None
     if not code.is_carried(total.value, value):
         return None

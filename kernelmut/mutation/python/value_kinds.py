@@ -26,7 +26,7 @@ from kernelmut.mutation.python.tree import (
 from kernelmut.mutation.python.usage import Usage, find_usage
 
 
-class Kind(enum.IntEnum):
+class ValueKind(enum.IntEnum):
     """In order of dominance: an operation on two kinds gives the greater."""
 
     OTHER = 0
@@ -37,20 +37,20 @@ class Kind(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Fact:
-    kind: Kind = Kind.OTHER
+class ValueFact:
+    kind: ValueKind = ValueKind.OTHER
     shape: tuple[bool, ...] = ()  # For each axis, whether it is longer than 1.
     fixed: bool = True  # Made of literals and scalar arguments only, so the same throughout a launch.
     fp32: bool = False  # Known to be float32, whatever the dtype of the inputs.
-    items: tuple["Fact", ...] = ()  # The parts of a tuple.
+    items: tuple["ValueFact", ...] = ()  # The parts of a tuple.
 
 
-_SCALAR_INDEX = Fact(Kind.INDEX, fixed=False)
+_SCALAR_INDEX = ValueFact(ValueKind.INDEX, fixed=False)
 
 
 def infer_facts(
     kernels: Sequence[cst.FunctionDef], names: Names, read: Callable[[cst.Call], Call]
-) -> dict[cst.CSTNode, Fact]:
+) -> dict[cst.CSTNode, ValueFact]:
     """A fact for each expression in `kernels`. A helper is read with the arguments of its first call."""
     inference = _Inference(kernels, names, read)
     # Helpers are usually defined above their callers, which must be read first.
@@ -59,7 +59,9 @@ def infer_facts(
             inference.result(kernel, {})
     # What is left touches no memory, so it is handed to a kernel or called from another file, with data.
     handed = inference.indirect_arguments
-    data = Fact(Kind.VALUE, (True,), fixed=False, fp32=bool(handed) and all(fact.fp32 for fact in handed))
+    data = ValueFact(
+        ValueKind.VALUE, (True,), fixed=False, fp32=bool(handed) and all(fact.fp32 for fact in handed)
+    )
     for kernel in reversed(kernels):
         first = [parameter.name.value for parameter in parameters(kernel)[:1]]
         inference.result(
@@ -76,11 +78,11 @@ class _Inference:
     ) -> None:
         self.names = names
         self.read = read
-        self.facts: dict[cst.CSTNode, Fact] = {}
+        self.facts: dict[cst.CSTNode, ValueFact] = {}
         self.helpers = {kernel.name.value: kernel for kernel in kernels}
-        self.indirect_arguments: list[Fact] = []  # The first argument of each call through a parameter.
+        self.indirect_arguments: list[ValueFact] = []  # The first argument of each call through a parameter.
         self._usages: dict[cst.FunctionDef, Usage] = {}
-        self._results: dict[cst.FunctionDef, Fact] = {}
+        self._results: dict[cst.FunctionDef, ValueFact] = {}
 
     def usage(self, function: cst.FunctionDef) -> Usage:
         if function not in self._usages:
@@ -88,9 +90,9 @@ class _Inference:
             self._usages[function] = find_usage(function, self.read, self._callee)
         return self._usages[function]
 
-    def result(self, function: cst.FunctionDef, arguments: dict[str, Fact]) -> Fact:
+    def result(self, function: cst.FunctionDef, arguments: dict[str, ValueFact]) -> ValueFact:
         if function not in self._results:
-            self._results[function] = Fact()  # Ends a recursion.
+            self._results[function] = ValueFact()  # Ends a recursion.
             self._results[function] = _Reader(self, function, arguments).read_body()
         return self._results[function]
 
@@ -102,12 +104,14 @@ class _Inference:
 class _Reader:
     """One pass over one function, in the order of its statements."""
 
-    def __init__(self, shared: _Inference, function: cst.FunctionDef, arguments: dict[str, Fact]) -> None:
+    def __init__(
+        self, shared: _Inference, function: cst.FunctionDef, arguments: dict[str, ValueFact]
+    ) -> None:
         self._shared = shared
         self._function = function
         self._usage = shared.usage(function)
         self._variables = dict(arguments)
-        self._result = Fact()
+        self._result = ValueFact()
         self._assignments = Counter(
             name
             for node in statements(function.body)
@@ -115,7 +119,7 @@ class _Reader:
             for name in names_in(target)
         )
 
-    def read_body(self) -> Fact:
+    def read_body(self) -> ValueFact:
         self._visit(self._function.body)
         return self._result
 
@@ -137,18 +141,24 @@ class _Reader:
             for child in children(node):
                 self._visit(child)
 
-    def _bind(self, target: cst.BaseExpression, fact: Fact) -> None:
+    def _bind(self, target: cst.BaseExpression, fact: ValueFact) -> None:
         for position, element in enumerate(elements(target)):
             self._bind(element, fact.items[position] if position < len(fact.items) else fact)
         if name := name_of(target):
             # Loads and unknown functions are taken to give floats, until one is used as an index.
-            if fact.kind in (Kind.VALUE, Kind.OTHER) and name in self._usage.integers and not fact.fp32:
-                fact = replace(fact, kind=Kind.POINTER if self._usage.is_pointer(name) else Kind.INDEX)
+            if (
+                fact.kind in (ValueKind.VALUE, ValueKind.OTHER)
+                and name in self._usage.integers
+                and not fact.fp32
+            ):
+                fact = replace(
+                    fact, kind=ValueKind.POINTER if self._usage.is_pointer(name) else ValueKind.INDEX
+                )
             if self._assignments[name] > 1:
                 fact = replace(fact, fixed=False)
             self._variables[name] = self._shared.facts[target] = fact
 
-    def _fact(self, node: cst.BaseExpression) -> Fact:
+    def _fact(self, node: cst.BaseExpression) -> ValueFact:
         facts = self._shared.facts
         if node not in facts:
             for child in children(node):
@@ -156,47 +166,49 @@ class _Reader:
             facts[node] = self._evaluate(node)
         return facts[node]
 
-    def _evaluate(self, node: cst.BaseExpression) -> Fact:
+    def _evaluate(self, node: cst.BaseExpression) -> ValueFact:
         match node:
             case cst.Name(value=name):
-                return self._variables.get(name) or Fact(self._guess(name))
+                return self._variables.get(name) or ValueFact(self._guess(name))
             case cst.Integer():
-                return Fact(Kind.INDEX)
+                return ValueFact(ValueKind.INDEX)
             case cst.Float():
-                return Fact(Kind.VALUE)
+                return ValueFact(ValueKind.VALUE)
             case cst.BinaryOperation() | cst.BooleanOperation():
                 merged = _merge([self._fact(node.left), self._fact(node.right)])
-                return replace(merged, kind=Kind.VALUE) if isinstance(node.operator, cst.Divide) else merged
+                return (
+                    replace(merged, kind=ValueKind.VALUE) if isinstance(node.operator, cst.Divide) else merged
+                )
             case cst.UnaryOperation():
                 return self._fact(node.expression)
             case cst.Comparison():
                 sides = [node.left, *(target.comparator for target in node.comparisons)]
-                return replace(_merge(map(self._fact, sides)), kind=Kind.MASK, fp32=False)
+                return replace(_merge(map(self._fact, sides)), kind=ValueKind.MASK, fp32=False)
             case cst.IfExp():
                 return _merge([self._fact(node.body), self._fact(node.orelse)])
             case cst.Tuple() | cst.List():
-                return Fact(items=tuple(map(self._fact, elements(node))))
+                return ValueFact(items=tuple(map(self._fact, elements(node))))
             case cst.Subscript():
                 return _subscript(self._fact(node.value), node)
             case cst.Call():
                 return self._call(self._shared.read(node))
-        return Fact()
+        return ValueFact()
 
-    def _guess(self, name: str) -> Kind:
+    def _guess(self, name: str) -> ValueKind:
         """The kind of a parameter or a global."""
         if name in ("True", "False") or (name in self._usage.masks and name not in self._usage.integers):
-            return Kind.MASK
+            return ValueKind.MASK
         if name == "None":
-            return Kind.OTHER
+            return ValueKind.OTHER
         if self._usage.is_pointer(name):
-            return Kind.POINTER
-        return Kind.INDEX if self._usage.is_integer(name) else Kind.VALUE
+            return ValueKind.POINTER
+        return ValueKind.INDEX if self._usage.is_integer(name) else ValueKind.VALUE
 
-    def _call(self, call: Call) -> Fact:
+    def _call(self, call: Call) -> ValueFact:
         if helper := self._shared.helpers.get(call.name):
             arguments = {name: self._fact(value) for name, value in _bind_arguments(call, helper).items()}
             return self._shared.result(helper, arguments)
-        first = self._fact(call.first) if call.first else Fact()
+        first = self._fact(call.first) if call.first else ValueFact()
         if name_of(call.node.func) in (parameter.name.value for parameter in parameters(self._function)):
             self._shared.indirect_arguments.append(first)
         merged = _merge(map(self._fact, [*call.positional, *call.arguments.values()]))
@@ -204,16 +216,18 @@ class _Reader:
             case "tl.program_id" | "tl.num_programs":
                 return _SCALAR_INDEX
             case "tl.arange":
-                return Fact(Kind.INDEX, (True,), fixed=False)
+                return ValueFact(ValueKind.INDEX, (True,), fixed=False)
             case "tl.zeros" | "tl.full":
-                return self._cast(Fact(Kind.VALUE, (True,) * len(first.items), fixed=False), call)
+                return self._cast(ValueFact(ValueKind.VALUE, (True,) * len(first.items), fixed=False), call)
             case "tl.cast":
                 return self._cast(first, call)
             case "tl.make_block_ptr":
                 rank = len(elements(call.get("block_shape"))) or 2
-                return Fact(Kind.POINTER, (True,) * rank, fixed=False)
+                return ValueFact(ValueKind.POINTER, (True,) * rank, fixed=False)
             case "tl.dot":
-                return Fact(Kind.VALUE, (True, True), fixed=False, fp32=call.get("out_dtype") is None)
+                return ValueFact(
+                    ValueKind.VALUE, (True, True), fixed=False, fp32=call.get("out_dtype") is None
+                )
             case "tl.where":
                 arms = _merge(self._fact(arm) for arm in (call.get("x"), call.get("y")) if arm)
                 return replace(merged, kind=arms.kind)
@@ -224,22 +238,22 @@ class _Reader:
             case "tl.minimum" | "tl.maximum" | "min" | "max" | "tl.cdiv" | "tl.max_contiguous":
                 return merged
             case "float":
-                return Fact(Kind.VALUE)
+                return ValueFact(ValueKind.VALUE)
             case name if name in REDUCTIONS:
                 return _reduce(first, call)
             case name if name == "tl.load" or name.startswith("tl.atomic_"):
-                return Fact(Kind.VALUE, merged.shape, fixed=False)
-        return replace(merged, kind=Kind.VALUE)
+                return ValueFact(ValueKind.VALUE, merged.shape, fixed=False)
+        return replace(merged, kind=ValueKind.VALUE)
 
-    def _cast(self, fact: Fact, call: Call) -> Fact:
+    def _cast(self, fact: ValueFact, call: Call) -> ValueFact:
         node = call.get("dtype")
         dtype = self._shared.names.resolve(node) if node else ""
         if dtype == "tl.int1":
-            kind = Kind.MASK
+            kind = ValueKind.MASK
         elif dtype.startswith(("tl.int", "tl.uint")):
-            kind = Kind.INDEX
+            kind = ValueKind.INDEX
         else:
-            kind = Kind.POINTER if fact.kind is Kind.POINTER else Kind.VALUE
+            kind = ValueKind.POINTER if fact.kind is ValueKind.POINTER else ValueKind.VALUE
         return replace(fact, kind=kind, fp32=dtype == "tl.float32")
 
 
@@ -249,19 +263,19 @@ def _bind_arguments(call: Call, helper: cst.FunctionDef) -> dict[str, cst.BaseEx
     return dict(zip(names, call.positional, strict=False)) | keywords
 
 
-def _merge(operands: Iterable[Fact]) -> Fact:
+def _merge(operands: Iterable[ValueFact]) -> ValueFact:
     """The result of an elementwise operation."""
     facts = list(operands)
     axes = zip_longest(*(reversed(fact.shape) for fact in facts), fillvalue=False)
-    return Fact(
-        kind=max((fact.kind for fact in facts), default=Kind.OTHER),
+    return ValueFact(
+        kind=max((fact.kind for fact in facts), default=ValueKind.OTHER),
         shape=tuple(any(axis) for axis in axes)[::-1],
         fixed=all(fact.fixed for fact in facts),
         fp32=any(fact.fp32 for fact in facts),
     )
 
 
-def _subscript(fact: Fact, node: cst.Subscript) -> Fact:
+def _subscript(fact: ValueFact, node: cst.Subscript) -> ValueFact:
     """The result of indexing such as `[:, None]`."""
     axes = iter(fact.shape)
     shape = []
@@ -275,7 +289,7 @@ def _subscript(fact: Fact, node: cst.Subscript) -> Fact:
     return replace(fact, shape=(*shape, *axes))
 
 
-def _reduce(fact: Fact, call: Call) -> Fact:
+def _reduce(fact: ValueFact, call: Call) -> ValueFact:
     axis, rank = call.get("axis"), len(fact.shape)
     reduced = range(rank) if axis is None else [getattr(axis, "evaluated_value", rank - 1)]
     keeps = name_of(call.get("keep_dims")) == "True"
@@ -284,7 +298,7 @@ def _reduce(fact: Fact, call: Call) -> Fact:
         for position, long in enumerate(fact.shape)
         if keeps or position not in reduced
     )
-    result, index = replace(fact, shape=shape), Fact(Kind.INDEX, shape, fixed=False)
+    result, index = replace(fact, shape=shape), ValueFact(ValueKind.INDEX, shape, fixed=False)
     if name_of(call.get("return_indices")) == "True":
         return replace(result, items=(result, index))
     return index if call.name in ("tl.argmax", "tl.argmin") else result

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from kernelmut.errors import InputError
-from kernelmut.output.reports.record import PYTEST, REPORT_FORMAT_VERSION, Report, Tally
-from kernelmut.output.reports.regressions import Earlier
+from kernelmut.output.reports.record import PYTEST, REPORT_FORMAT_VERSION, CheckerResult, Report
+from kernelmut.output.reports.regressions import EarlierResult
 from kernelmut.support.user_files import read_json
 from kernelmut.support.words import count, some_of
 
@@ -25,7 +25,7 @@ class Baseline:
     """Their ids, by the name of the check."""
     device: str | None
     """Its name, with no versions."""
-    earlier: dict[str, Earlier]
+    earlier: dict[str, EarlierResult]
     """All else that it says of each check."""
 
     @classmethod
@@ -39,7 +39,7 @@ class Baseline:
             checks, summary = _checks_in(data), data.get("matrix") or {}
             _require_distinct(check["name"] for check in checks)
             survivors = {str(c["name"]): frozenset(miss["id"] for miss in c["misses"]) for c in checks}
-            earlier = {str(check["name"]): Earlier.of(check, summary) for check in checks}
+            earlier = {str(check["name"]): EarlierResult.of(check, summary) for check in checks}
             device = (summary or data).get("device")
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise InputError(
@@ -65,7 +65,9 @@ class Baseline:
         """What has got worse beside new survivors, as clauses. A test suite has no matrix."""
         found: list[str] = []
         for each in scores:
-            unreached = matrix.unreached if matrix else each.untested if isinstance(each, Tally) else []
+            unreached = (
+                matrix.unreached if matrix else each.untested if isinstance(each, CheckerResult) else []
+            )
             found += self.earlier[each.name].regressions(each, unreached, matrix.mutants if matrix else None)
         return list(dict.fromkeys(found))
 
@@ -78,7 +80,7 @@ class Baseline:
             notes.append(f"The baseline was measured on {self.device}, so a survivor may only seem new.")
         return dataclasses.replace(report, notes=notes, protocols=marked, baseline=str(self.path))
 
-    def _marked(self, tally: Tally) -> Tally:
+    def _marked(self, tally: CheckerResult) -> CheckerResult:
         misses = [dataclasses.replace(each, new=self.lacks(tally.name, each.id)) for each in tally.misses]
         fixed = len(self.survivors[tally.name].intersection(tally.caught))
         notes = [f"It now catches {count(fixed, 'survivor')} of the baseline."] * bool(fixed)

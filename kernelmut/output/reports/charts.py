@@ -14,10 +14,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from kernelmut.analysis.cover.curve import Size
+from kernelmut.analysis.cover.curve import DetectionAtSize
 from kernelmut.analysis.scoring.summary import MatrixSummary
-from kernelmut.analysis.tolerance.curve import Step
-from kernelmut.output.reports.record import Tally
+from kernelmut.analysis.tolerance.curve import TolerancePoint
+from kernelmut.output.reports.record import CheckerResult
 from kernelmut.output.reports.wording import power
 
 # Stand-ins for the style sheet's variables, so that a chart follows the reader's light or dark scheme.
@@ -37,7 +37,7 @@ _STYLE: dict[str, Any] = {
 _SETTLED_BY_COMPILER = ("unviable", "unreached", "equivalent", "duplicate")
 
 
-def tolerance_chart(steps: Sequence[Step], name: str) -> str:
+def tolerance_chart(steps: Sequence[TolerancePoint], name: str) -> str:
     """`name` makes its SVG's ids unique within the page."""
     scored, places = [step for step in steps if step.scored], {step: at for at, step in enumerate(steps)}
     at = [places[step] for step in scored]
@@ -50,7 +50,7 @@ def tolerance_chart(steps: Sequence[Step], name: str) -> str:
         return _svg(_with_legend(axes), name, "Detection and false rejections by tolerance")
 
 
-def trade_chart(steps: Sequence[Step], own: Tally, name: str) -> str:
+def trade_chart(steps: Sequence[TolerancePoint], own: CheckerResult, name: str) -> str:
     scored = [step for step in steps if step.scored]
     with _chart() as axes:
         rejected = list(map(_rejected, scored))
@@ -70,7 +70,7 @@ def trade_chart(steps: Sequence[Step], own: Tally, name: str) -> str:
         return _svg(_with_legend(axes), name, "Detection against false rejections")
 
 
-def size_chart(sizes: Sequence[Size]) -> str:
+def size_chart(sizes: Sequence[DetectionAtSize]) -> str:
     budgets = [size.budget for size in sizes]
     with _chart() as axes:
         axes.plot(
@@ -102,17 +102,17 @@ def funnel_chart(matrix: MatrixSummary) -> str:
         return _svg(axes, "funnel", ", ".join(f"{stage}: {total}" for stage, total in stages.items()))
 
 
-def _rejected(step: Step) -> float:
+def _rejected(step: TolerancePoint) -> float:
     return step.false_rejections / step.correct_programs
 
 
-def _bounds(steps: Sequence[Step]) -> tuple[list[float], list[float]]:
+def _bounds(steps: Sequence[TolerancePoint]) -> tuple[list[float], list[float]]:
     """Detection if every fault with no verdict were missed, and if it were caught."""
     least = [step.detected / (step.scored + step.not_run) for step in steps]
     return least, [(step.detected + step.not_run) / (step.scored + step.not_run) for step in steps]
 
 
-def _detection_line(axes: Axes, places: Sequence[float], steps: Sequence[Step], label: str) -> None:
+def _detection_line(axes: Axes, places: Sequence[float], steps: Sequence[TolerancePoint], label: str) -> None:
     """A point that rests on under half of the faults is hollow."""
     rates, most = [step.detected / step.scored for step in steps], max((s.scored for s in steps), default=0)
     thin = [at for at, step in enumerate(steps) if 2 * step.scored < most]
@@ -120,7 +120,7 @@ def _detection_line(axes: Axes, places: Sequence[float], steps: Sequence[Step], 
     axes.plot(places, rates, "o", color=_GOOD, markerfacecolor=_PAPER, markevery=thin)
 
 
-def _apart(steps: Sequence[Step], width: float, height: float) -> Iterator[Step]:
+def _apart(steps: Sequence[TolerancePoint], width: float, height: float) -> Iterator[TolerancePoint]:
     """Those whose labels do not lie on one another. A loose tolerance wins, since it costs least."""
     last_x = last_y = -1.0
     for step in reversed(steps):

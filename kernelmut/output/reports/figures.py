@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelmut.analysis.cover.curve import Size, size_curve
+from kernelmut.analysis.cover.curve import DetectionAtSize, size_curve
 from kernelmut.analysis.scoring.scores import Rate, headline_verdicts, rate
-from kernelmut.analysis.scoring.summary import Judged
-from kernelmut.analysis.tolerance.curve import Step, tolerance_curve
+from kernelmut.analysis.scoring.summary import JudgedProblems
+from kernelmut.analysis.tolerance.curve import TolerancePoint, tolerance_curve
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.output.reports.from_matrix import Scored
 from kernelmut.spec.protocols.lookup import has_tolerance
@@ -16,12 +16,14 @@ from kernelmut.spec.protocols.lookup import has_tolerance
 class Figures:
     families: list[dict[str, Rate]]
     """For each of the report's checks, on the league's problems."""
-    tolerances: list[list[Step]]
+    tolerances: list[list[TolerancePoint]]
     """For each of the report's checks. Empty for one that has no tolerance."""
-    sizes: list[Size]
+    sizes: list[DetectionAtSize]
 
 
-def figures_of(judged: Sequence[Judged], common: Sequence[Judged], scored: Sequence[Scored]) -> Figures:
+def figures_of(
+    judged: Sequence[JudgedProblems], common: Sequence[JudgedProblems], scored: Sequence[Scored]
+) -> Figures:
     """The families are over `common`, and each checker's curve over its own problems."""
     ground = {each.problem.row.id for each in common}
     return Figures(
@@ -36,7 +38,7 @@ def _families(scored: Scored, problems: set[str]) -> dict[str, Rate]:
     return {name: rate(fault for fault in faults if fault.finding.mutant.family == name) for name in FAMILIES}
 
 
-def _curve(scored: Scored) -> list[Step]:
+def _curve(scored: Scored) -> list[TolerancePoint]:
     checker, problems = scored.checker, scored.score.problems
     if not has_tolerance(checker) or not any(each.compares_values for each in checker.procedures):
         return []

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelmut.analysis.scoring.scores import Ledger, Score, Verdict, score, verdicts_on
-from kernelmut.analysis.scoring.summary import Judged, MatrixSummary
+from kernelmut.analysis.scoring.scores import Score, ScoredProgram, ScoreSheet, score, verdicts_on
+from kernelmut.analysis.scoring.summary import JudgedProblems, MatrixSummary
 from kernelmut.matrix.rows import Outcome
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.matrix.witness import Class, Finding
+from kernelmut.matrix.witness import Classification, MutantClass
 from kernelmut.output.reports.league_wording import upstream_notes
-from kernelmut.output.reports.record import Report, Survivor, Tally
+from kernelmut.output.reports.record import CheckerResult, Report, Survivor
 from kernelmut.output.reports.sources import line_of
 from kernelmut.output.reports.wording import detection_range, device_notes, unselected_in_words, withheld
 from kernelmut.spec.probes.recipe import Probe
@@ -26,17 +26,17 @@ class Scored(NamedTuple):
 
     checker: Checker
     score: Score
-    verdicts: list[list[Verdict]]
+    verdicts: list[list[ScoredProgram]]
     """By problem and program."""
 
     @classmethod
-    def on(cls, judged: Sequence[Judged], checker: Checker) -> "Scored":
+    def on(cls, judged: Sequence[JudgedProblems], checker: Checker) -> "Scored":
         return cls(checker, score(judged, checker), [verdicts_on(each, checker) for each in judged])
 
 
 def report_of(
     summary: MatrixSummary,
-    judged: Sequence[Judged],
+    judged: Sequence[JudgedProblems],
     scored: Sequence[Scored],
     sources: Mapping[str, str],
     folder: Path | None,
@@ -58,7 +58,7 @@ def report_of(
 
 
 def _survivor(
-    problem: ProblemMatrix, finding: Finding, lines: Sequence[str], folder: Path | None
+    problem: ProblemMatrix, finding: Classification, lines: Sequence[str], folder: Path | None
 ) -> Survivor:
     """Its cause is left open, since that differs from check to check."""
     mutant, witness = finding.mutant, finding.witness
@@ -93,9 +93,9 @@ def _survivor(
     )
 
 
-def _tally(scored: Scored, survivors: Mapping[str, Survivor], problems: int) -> Tally:
+def _tally(scored: Scored, survivors: Mapping[str, Survivor], problems: int) -> CheckerResult:
     own = scored.score
-    return Tally(
+    return CheckerResult(
         name=own.name,
         description=own.description,
         scored=own.scored,
@@ -111,7 +111,7 @@ def _tally(scored: Scored, survivors: Mapping[str, Survivor], problems: int) -> 
         bounds=own.bounds,
         correct_not_run=own.correct_not_run,
         falsely_rejected=own.falsely_rejected,
-        **{field.name: getattr(own, field.name) for field in dataclasses.fields(Ledger)},
+        **{field.name: getattr(own, field.name) for field in dataclasses.fields(ScoreSheet)},
     )
 
 
@@ -128,7 +128,7 @@ def _matrix_notes(summary: MatrixSummary) -> Iterator[str]:
     if witnessed := summary.harmless.witnessed:
         yield f"The oracle cannot be trusted here: it faults {count(witnessed, 'harmless rewrite')}."
     # A few are left in any census, and the funnel shows them.
-    if 100 * (missing := summary.funnel[Class.NOT_RUN]) > summary.mutants:
+    if 100 * (missing := summary.funnel[MutantClass.NOT_RUN]) > summary.mutants:
         yield f"Cells are missing for {count(missing, 'mutant')}, which no score counts."
 
 

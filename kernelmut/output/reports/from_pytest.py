@@ -8,9 +8,9 @@ from typing import Any
 from kernelmut.analysis.scoring.intervals import detection_interval
 from kernelmut.analysis.scoring.scores import FalseRejection, Rate
 from kernelmut.errors import InputError
-from kernelmut.matrix.rows import Kind
+from kernelmut.matrix.rows import ProgramKind
 from kernelmut.mutation.rule import FAMILIES
-from kernelmut.output.reports.record import PYTEST, Mutant, Report, Survivor, Tally
+from kernelmut.output.reports.record import PYTEST, CheckerResult, Report, ReportedMutant, Survivor
 from kernelmut.output.reports.sources import line_of, sources_on_disk
 from kernelmut.output.reports.wording import device_notes
 from kernelmut.support.words import count, percent_range, some_of
@@ -47,7 +47,7 @@ def _from_here(file: str, folder: Path) -> str:
     return str(there) if ran_elsewhere and there.is_file() else file
 
 
-def tally_of(audit: _Json, sources: dict[str, str], folder: Path) -> Tally:
+def tally_of(audit: _Json, sources: dict[str, str], folder: Path) -> CheckerResult:
     """`sources` serve to find lines that have moved."""
     edits = audit["edits"]
     lines = {file: source.split("\n") for file, source in sources.items()}
@@ -55,7 +55,7 @@ def tally_of(audit: _Json, sources: dict[str, str], folder: Path) -> Tally:
     unsearched = [edit for edit in edits if is_unsearched(edit["status"], edit["probes"])]
     rate = _rate(edits)
     most = rate.scored + rate.not_run
-    return Tally(
+    return CheckerResult(
         name=PYTEST,
         description=f"The tests of pytest {audit['pytest']}, on the mutants of {audit['file']}",
         **vars(rate),
@@ -68,7 +68,7 @@ def tally_of(audit: _Json, sources: dict[str, str], folder: Path) -> Tally:
         unjudged=[str(edit["id"]) for edit in edits if _is_unjudged(edit)],
         bounds=(rate.detected / most, (rate.detected + rate.not_run) / most) if rate.not_run else None,
         falsely_rejected=[
-            FalseRejection(each["id"], audit["file"], Kind.HARMLESS, None, None)
+            FalseRejection(each["id"], audit["file"], ProgramKind.HARMLESS, None, None)
             for each in audit["false_rejections"]
         ],
         unsearched=[str(edit["id"]) for edit in unsearched],
@@ -91,8 +91,8 @@ def _rate(edits: Sequence[_Json]) -> Rate:
     )
 
 
-def _mutant(edit: _Json, lines: Sequence[str]) -> Mutant:
-    return Mutant(
+def _mutant(edit: _Json, lines: Sequence[str]) -> ReportedMutant:
+    return ReportedMutant(
         **{name: str(edit[name]) for name in ("id", "rule", "family", "file", "before", "after")},
         line=line_of(edit["before"], line := int(edit["line"]), lines) or line,
     )

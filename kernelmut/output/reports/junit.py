@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from kernelmut.output.reports.record import SIGNATURE, Report, Tally
+from kernelmut.output.reports.record import SIGNATURE, CheckerResult, Report
 from kernelmut.output.reports.wording import details, explained, legible, place, score_in_words
 
 
@@ -20,7 +20,7 @@ def to_junit(report: Report) -> str:
     return legible(f'<?xml version="1.0" encoding="UTF-8"?>\n<!-- {SIGNATURE} -->\n{body}\n')
 
 
-def _suite(report: Report, tally: Tally, number: int) -> Element:
+def _suite(report: Report, tally: CheckerResult, number: int) -> Element:
     failing = [survivor for survivor in tally.misses if survivor.new is not False]
     known = [survivor.id for survivor in tally.misses if survivor.new is False]
     suite = Element(

@@ -10,17 +10,17 @@ from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.support.words import count, some_of
 
 if TYPE_CHECKING:
-    from kernelmut.analysis.scoring.league import League, Standing
+    from kernelmut.analysis.scoring.league import League, LeagueRow
 
 _MOST_PROBLEMS = 40
 
 
-def gain_in_points(standing: Standing) -> str:
+def gain_in_points(row: LeagueRow) -> str:
     """Its least, where faults with no verdict could move it by a point or more."""
-    if standing.gain is None:
+    if row.gain is None:
         return "-"
-    least, most = standing.gain_bounds or (standing.gain, standing.gain)
-    return f">={math.floor(100 * least):+}" if most - least >= 0.01 else f"{100 * standing.gain:+.1f}"
+    least, most = row.gain_bounds or (row.gain, row.gain)
+    return f">={math.floor(100 * least):+}" if most - least >= 0.01 else f"{100 * row.gain:+.1f}"
 
 
 def problems_in_words(league: League) -> str:

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from kernelmut.analysis.scoring.league import League, Standing
+from kernelmut.analysis.scoring.league import League, LeagueRow
 from kernelmut.output.reports.league_wording import gain_in_points, problems_in_words, ranking_in_words
-from kernelmut.output.reports.record import SIGNATURE, Report, Survivor, Tally
+from kernelmut.output.reports.record import SIGNATURE, CheckerResult, Report, Survivor
 from kernelmut.output.reports.wording import UNSEARCHED, diff, explained, headline, legible, place
 from kernelmut.support.words import count, percent, percent_range, wide_bounds
 
@@ -80,14 +80,14 @@ def _league(league: League) -> Iterator[str]:
     yield "\n".join([header, "|---|---|" + "--:|" * 4, *map(_league_row, league.protocols)])
 
 
-def _league_row(standing: Standing) -> str:
+def _league_row(row: LeagueRow) -> str:
     cells = [
-        _code_cell(standing.name),
-        _code_cell(standing.upstream) if standing.upstream else "-",
-        gain_in_points(standing),
-        f"{standing.against.common:,}",
-        wide_bounds(standing.bounds) or percent(standing.detection),
-        f"{standing.false_rejections:,} of {standing.correct_programs:,}",
+        _code_cell(row.name),
+        _code_cell(row.upstream) if row.upstream else "-",
+        gain_in_points(row),
+        f"{row.against.common:,}",
+        wide_bounds(row.bounds) or percent(row.detection),
+        f"{row.false_rejections:,} of {row.correct_programs:,}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -96,7 +96,7 @@ def _code_cell(content: str) -> str:
     return inline_code(content).replace("|", "\\|")
 
 
-def _row(tally: Tally) -> str:
+def _row(tally: CheckerResult) -> str:
     new = f" ({len(tally.new_misses):,} new)" if tally.new_misses else ""
     cells = [
         _code_cell(tally.name),

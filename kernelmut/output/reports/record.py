@@ -17,7 +17,7 @@ SIGNATURE = "Written by kernelmut"
 
 
 @dataclass(frozen=True)
-class Mutant:
+class ReportedMutant:
     id: str
     rule: str
     family: str
@@ -28,7 +28,7 @@ class Mutant:
 
 
 @dataclass(frozen=True)
-class Survivor(Mutant):
+class Survivor(ReportedMutant):
     """A fault that a check lets through."""
 
     witness: str
@@ -43,7 +43,7 @@ class Survivor(Mutant):
 
 
 @dataclass(frozen=True)
-class Tally:
+class CheckerResult:
     """One check's result. Keys that `audit --json` has too mean the same there."""
 
     name: str
@@ -67,7 +67,7 @@ class Tally:
     unsearched: list[str] = field(default_factory=list)
     also_caught: list[str] = field(default_factory=list)
     also_passed: list[str] = field(default_factory=list)
-    unsearched_survivors: list[Mutant] = field(default_factory=list)
+    unsearched_survivors: list[ReportedMutant] = field(default_factory=list)
     """Of a test suite: the edits of `unsearched`."""
     untested: list[str] = field(default_factory=list)
     """Of a test suite: the mutants whose line no test runs."""
@@ -84,7 +84,7 @@ class Report:
     device: str
     notes: list[str]
     matrix: MatrixSummary | None
-    protocols: list[Tally]
+    protocols: list[CheckerResult]
     baseline: str | None = None
     """The file that the survivors were compared with."""
 

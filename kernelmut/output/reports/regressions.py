@@ -10,19 +10,19 @@ from kernelmut.support.words import count, some_of
 
 if TYPE_CHECKING:
     from kernelmut.analysis.scoring.scores import Score
-    from kernelmut.output.reports.record import Tally
+    from kernelmut.output.reports.record import CheckerResult
 
-    Scored = Score | Tally
+    Scored = Score | CheckerResult
 
 
-class Known(NamedTuple):
+class KnownMutants(NamedTuple):
     """Some programs of a baseline. One from an earlier release may give only their number."""
 
     ids: frozenset[str] | None
     total: int
 
     @classmethod
-    def of(cls, ids: Iterable[Any] | None, total: Any) -> Known:
+    def of(cls, ids: Iterable[Any] | None, total: Any) -> KnownMutants:
         return cls(None if ids is None else frozenset(map(str, ids)), int(total or 0))
 
     def beyond(self, now: Sequence[str], noun: str) -> str | None:
@@ -35,31 +35,33 @@ class Known(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierResult:
     """What a baseline says of one check."""
 
-    caught: Known
-    falsely_rejected: Known
-    unreached: Known | None
+    caught: KnownMutants
+    falsely_rejected: KnownMutants
+    unreached: KnownMutants | None
     """None for a test suite's report from an earlier release."""
-    unjudged: Known
-    unsearched: Known
+    unjudged: KnownMutants
+    unsearched: KnownMutants
     mutants: int | None
 
     @classmethod
-    def of(cls, check: Mapping[str, Any], matrix: Mapping[str, Any]) -> Earlier:
+    def of(cls, check: Mapping[str, Any], matrix: Mapping[str, Any]) -> EarlierResult:
         """From a score or a report's entry, and the summary beside it."""
         funnel, rejected = matrix.get("funnel", {}), check.get("falsely_rejected")
         caught = [*check["caught"], *check.get("also_caught", ())] if "caught" in check else None
-        unreached = Known.of(matrix.get("unreached"), funnel.get("unreached")) if matrix else None
+        unreached = KnownMutants.of(matrix.get("unreached"), funnel.get("unreached")) if matrix else None
         return cls(
-            caught=Known.of(caught, check.get("detected")),
-            falsely_rejected=Known.of(
+            caught=KnownMutants.of(caught, check.get("detected")),
+            falsely_rejected=KnownMutants.of(
                 rejected and [each["id"] for each in rejected], check.get("false_rejections")
             ),
-            unreached=Known.of(check["untested"], 0) if "untested" in check and not matrix else unreached,
-            unjudged=Known.of(check.get("unjudged"), check.get("not_run")),
-            unsearched=Known.of(check.get("unsearched"), funnel.get("not-run")),
+            unreached=KnownMutants.of(check["untested"], 0)
+            if "untested" in check and not matrix
+            else unreached,
+            unjudged=KnownMutants.of(check.get("unjudged"), check.get("not_run")),
+            unsearched=KnownMutants.of(check.get("unsearched"), funnel.get("not-run")),
             mutants=matrix.get("mutants"),
         )
 

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from kernelmut import __version__
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.output.reports.markdown import fault_in_markdown, inline_code
-from kernelmut.output.reports.record import SIGNATURE, Mutant, Report, Survivor
+from kernelmut.output.reports.record import SIGNATURE, Report, ReportedMutant, Survivor
 from kernelmut.output.reports.sarif_places import change_of, line_hashes, region_of
 from kernelmut.output.reports.wording import UNSEARCHED, details, legible, score_in_words
 from kernelmut.spec.targets.target import BUNDLED_PREFIX
@@ -24,7 +24,7 @@ _LONGEST_QUOTE = 60
 def to_sarif(report: Report, sources: Mapping[str, str]) -> str:
     """`sources` are the texts of the survivors' files."""
     faults = report.survivors_by_fault()
-    edits: list[tuple[Mutant, dict[str, Any]]] = [
+    edits: list[tuple[ReportedMutant, dict[str, Any]]] = [
         *((next(iter(missed.values())), _result(missed)) for missed in faults),
         *((each, _unsearched(each)) for tally in report.protocols for each in tally.unsearched_survivors),
     ]
@@ -71,7 +71,7 @@ def _rules(families: Mapping[str, str]) -> list[dict[str, Any]]:
 
 
 def _located(
-    edits: Sequence[tuple[Mutant, dict[str, Any]]], sources: Mapping[str, str], root: Path
+    edits: Sequence[tuple[ReportedMutant, dict[str, Any]]], sources: Mapping[str, str], root: Path
 ) -> list[dict[str, Any]]:
     """Each edit's result, with its place and its fingerprints."""
     firsts = [edit for edit, _ in edits]
@@ -107,11 +107,11 @@ def _result(missed: Mapping[str, Survivor]) -> dict[str, Any]:
     } | ({} if fault.new is None else {"baselineState": "unchanged" if is_known else "new"})
 
 
-def _unsearched(edit: Mutant) -> dict[str, Any]:
+def _unsearched(edit: ReportedMutant) -> dict[str, Any]:
     return {"ruleId": edit.rule, "level": "note", "message": _message(f"{_title(edit)}\n\n{UNSEARCHED}")}
 
 
-def _title(edit: Mutant) -> str:
+def _title(edit: ReportedMutant) -> str:
     """Viewers show a message's first sentence as its title, so it says which edit this is."""
     change = change_of(edit)
     quoted = map(inline_code, (edit.id, _shortened(change.old), _shortened(change.new)))

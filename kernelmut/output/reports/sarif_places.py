@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelmut.output.reports.record import Mutant
+from kernelmut.output.reports.record import ReportedMutant
 
 _HASHED_CHARACTERS = 100
 _MULTIPLIER = 37
@@ -14,7 +14,7 @@ _END_OF_FILE = "\uffff"
 _TOKEN = re.compile(r"\w+(?:\.\d\w*)?|\S")
 
 
-class Change(NamedTuple):
+class SourceChange(NamedTuple):
     """The whole tokens in which a fault's code differs from the original's, and where they start there."""
 
     old: str
@@ -22,25 +22,25 @@ class Change(NamedTuple):
     start: int
 
 
-def change_of(fault: Mutant) -> Change:
+def change_of(fault: ReportedMutant) -> SourceChange:
     """What is only inserted or only deleted comes with the token beside it, so that neither side is empty."""
     old, new = (list(_TOKEN.finditer(code)) for code in (fault.before, fault.after))
     words = [[token[0] for token in tokens] for tokens in (old, new)]
     shortest = min(len(old), len(new))
     if not shortest or words[0] == words[1]:
-        return Change(fault.before, fault.after, 0)
+        return SourceChange(fault.before, fault.after, 0)
     most = shortest - 1
     head = next((at for at in range(most) if words[0][at] != words[1][at]), most)
     tail = next((at for at in range(most - head) if words[0][-1 - at] != words[1][-1 - at]), most - head)
     start = old[head].start()
-    return Change(
+    return SourceChange(
         fault.before[start : old[-1 - tail].end()],
         fault.after[new[head].start() : new[-1 - tail].end()],
         start,
     )
 
 
-def region_of(fault: Mutant, lines: Sequence[str]) -> dict[str, int]:
+def region_of(fault: ReportedMutant, lines: Sequence[str]) -> dict[str, int]:
     """A SARIF region in code points. It has only its line where the source no longer holds the code."""
     edited = fault.before.split("\n")
     held = lines[fault.line - 1 :][: len(edited)]

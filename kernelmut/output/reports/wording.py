@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelmut.output.reports.record import Mutant, Survivor, Tally
+from kernelmut.output.reports.record import CheckerResult, ReportedMutant, Survivor
 from kernelmut.support.words import count, percent, percent_range
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def explained(cause: str) -> str:
     return _CAUSES.get(cause, cause)
 
 
-def score_in_words(tally: Tally) -> str:
+def score_in_words(tally: CheckerResult) -> str:
     if not tally.scored:
         return f"{tally.name} scores no fault"
     found = f"{tally.detected:,} of {count(tally.scored, 'witnessed fault')}"
@@ -66,7 +66,7 @@ def detection_in_words(
     return f"{detection_range(bounds)}, counting those with no verdict either way"
 
 
-def headline(tally: Tally) -> str:
+def headline(tally: CheckerResult) -> str:
     return detection_range(tally.bounds) if tally.bounds and tally.scored else percent(tally.detection)
 
 
@@ -85,13 +85,13 @@ def unselected_in_words(summary: MatrixSummary) -> str:
     return f"The matrix holds {count(summary.unselected, 'more mutant')}, which the last audit did not select"
 
 
-def place(survivor: Mutant) -> str:
+def place(survivor: ReportedMutant) -> str:
     """From the working folder if it lies there, since a job's own folders mean nothing to its reader."""
     file, here = Path(survivor.file), Path.cwd()
     return f"{file.relative_to(here) if file.is_relative_to(here) else survivor.file}:{survivor.line}"
 
 
-def diff(survivor: Mutant) -> str:
+def diff(survivor: ReportedMutant) -> str:
     sides = ("-", survivor.before), ("+", survivor.after)
     return "\n".join(f"{sign} {line}" for sign, code in sides for line in code.split("\n"))
 

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelmut.analysis.cover import ilp
-from kernelmut.analysis.cover.instance import Instance, greedy_within_budget
+from kernelmut.analysis.cover.instance import CoverInstance, greedy_within_budget
 from kernelmut.matrix.rescoring import FAILS, UNKNOWN
-from kernelmut.output.tests.hidden_evidence import Candidate, Evidence
+from kernelmut.output.tests.hidden_evidence import CandidateInput, InputEvidence
 
 _Faults = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
-class Tally:
+class HiddenTestCounts:
     """Witnessed faults. Each count of those detected includes the one before it."""
 
     scored: int = 0
@@ -27,27 +27,29 @@ class Tally:
     """Those scored as missed for want of a verdict on a chosen test."""
 
     @classmethod
-    def total(cls, tallies: Iterable["Tally"]) -> "Tally":
+    def total(cls, tallies: Iterable["HiddenTestCounts"]) -> "HiddenTestCounts":
         return cls(*map(sum, zip(*map(astuple, tallies), strict=True)))
 
     def share(self, detected: int) -> float | None:
         return detected / self.scored if self.scored else None
 
 
-class Selection(NamedTuple):
-    same_size: list[Candidate]
-    resized: list[Candidate]
+class HiddenTestChoice(NamedTuple):
+    same_size: list[CandidateInput]
+    resized: list[CandidateInput]
     optimal: bool
 
 
-def select(evidence: Evidence, budget: int, faults: _Faults, *, greedy: bool = False) -> Selection:
+def select(
+    evidence: InputEvidence, budget: int, faults: _Faults, *, greedy: bool = False
+) -> HiddenTestChoice:
     """The resized tests are chosen for the faults that the same-size ones leave."""
     left, optimal, chosen = faults & ~evidence.standard, True, []
     for resized in (False, True):
         tests = [each for each in evidence.admissible if each.resized == resized]
         if tests:
             kills = np.stack([test.verdicts[left] == FAILS for test in tests], axis=1)
-            instances = [Instance(kills, np.arange(1, len(tests) + 1))]
+            instances = [CoverInstance(kills, np.arange(1, len(tests) + 1))]
             if greedy:
                 [places], proved = greedy_within_budget(instances, budget), False
             else:
@@ -55,17 +57,17 @@ def select(evidence: Evidence, budget: int, faults: _Faults, *, greedy: bool = F
             tests, optimal = [tests[at] for at in sorted(places)], optimal and proved
         chosen.append(tests)
         left = left & ~caught(evidence, tests)
-    return Selection(chosen[0], chosen[1], optimal)
+    return HiddenTestChoice(chosen[0], chosen[1], optimal)
 
 
-def caught(evidence: Evidence, tests: Sequence[Candidate]) -> _Faults:
+def caught(evidence: InputEvidence, tests: Sequence[CandidateInput]) -> _Faults:
     """By the standard trials and these tests together."""
     return np.asarray(np.any([evidence.standard, *(test.verdicts == FAILS for test in tests)], axis=0))
 
 
-def tally(evidence: Evidence, selection: Selection, faults: _Faults) -> Tally:
+def tally(evidence: InputEvidence, selection: HiddenTestChoice, faults: _Faults) -> HiddenTestCounts:
     tests = [*selection.same_size, *selection.resized]
     by_all = caught(evidence, tests)
     unknown = np.any([test.verdicts == UNKNOWN for test in tests], axis=0) & ~by_all
     counted = (faults, evidence.standard, caught(evidence, selection.same_size), by_all, unknown)
-    return Tally(*(int(np.sum(each & faults)) for each in counted))
+    return HiddenTestCounts(*(int(np.sum(each & faults)) for each in counted))

@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 
 from kernelmut.analysis.scoring.holdout import is_held_out
 from kernelmut.analysis.scoring.scores import is_scaled
-from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rescoring import FAILS, PASSES, UNKNOWN, Verdicts
-from kernelmut.matrix.rows import MARGIN_RTOLS, Kind, Outcome
+from kernelmut.matrix.rows import MARGIN_RTOLS, Outcome, ProgramKind
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.verdicts import case_margins, overall, procedure_verdicts
 from kernelmut.matrix.witness import ended
 from kernelmut.spec.probes.recipe import Probe
-from kernelmut.spec.protocols.cases import Case
+from kernelmut.spec.protocols.cases import ProtocolCase
 from kernelmut.spec.protocols.comparison import Tf32
 from kernelmut.spec.protocols.protocol import Procedure
 from kernelmut.spec.protocols.protocol_file import CANDIDATES, built_in
@@ -29,7 +29,7 @@ _LUCK = 0.01
 """About the largest chance taken that other weights put an output too near zero for its error."""
 
 
-class Candidate(NamedTuple):
+class CandidateInput(NamedTuple):
     values: str
     resized: bool
     probe: Probe
@@ -38,7 +38,7 @@ class Candidate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Evidence:
+class InputEvidence:
     """Its arrays run over the witnessed headline faults on which the standard trials have a verdict."""
 
     target: Target
@@ -50,7 +50,7 @@ class Evidence:
     held_out: NDArray[np.bool_]
     unscored: int
     """The faults that those arrays leave out, and that a further run could add."""
-    admissible: list[Candidate]
+    admissible: list[CandidateInput]
     unmeasured: int
     """The candidates that some correct program has not met."""
 
@@ -59,7 +59,7 @@ def default_tolerance() -> float:
     return built_in(CANDIDATES).usual.comparisons["float32"].atol
 
 
-def evidence_of(judged: Judged, target: Target, tolerance: float) -> Evidence | None:
+def evidence_of(judged: JudgedProblems, target: Target, tolerance: float) -> InputEvidence | None:
     """None if the original has not met the standard trials and at least one candidate."""
     problem, findings = judged
     procedure = _procedure(tolerance, "cudnn")
@@ -72,7 +72,7 @@ def evidence_of(judged: Judged, target: Target, tolerance: float) -> Evidence | 
     tf32, scaled = procedure.reference.tf32, is_scaled(problem, built_in(CANDIDATES))
     if said[problem.original] == FAILS:
         nothing = np.zeros(0, bool)
-        return Evidence(target, tf32, True, scaled, nothing, nothing, 0, [], 0)
+        return InputEvidence(target, tf32, True, scaled, nothing, nothing, 0, [], 0)
 
     probes = [(case, probe) for case in candidates for probe in [case.probe(target)] if probe]
     met = [(case, probe) for case, probe in probes if _was_run(problem, procedure, case, probe)]
@@ -86,7 +86,7 @@ def evidence_of(judged: Judged, target: Target, tolerance: float) -> Evidence | 
     correct = _correct_programs(problem, procedure, trials)
     safety = [_safety(problem, correct, case, tolerance, tf32) for case, _ in met]
     admissible = [
-        Candidate(
+        CandidateInput(
             str(case.inputs.values),
             case.inputs.resized,
             probe,
@@ -95,7 +95,7 @@ def evidence_of(judged: Judged, target: Target, tolerance: float) -> Evidence | 
         for (case, probe), verdict in zip(met, safety, strict=True)
         if verdict == PASSES
     ]
-    return Evidence(
+    return InputEvidence(
         target=target,
         tf32=tf32,
         rejects_original=False,
@@ -112,7 +112,7 @@ def _procedure(tolerance: float, tf32: Tf32) -> Procedure:
     return built_in(CANDIDATES).what_if(tolerance, tolerance, tf32).usual
 
 
-def _was_run(problem: ProblemMatrix, procedure: Procedure, case: Case, probe: Probe) -> bool:
+def _was_run(problem: ProblemMatrix, procedure: Procedure, case: ProtocolCase, probe: Probe) -> bool:
     """A resized input counts only as it would be written: to shrink it may change a size that is fixed."""
     if case_margins(problem, procedure, [case])["outcome"][problem.original, 0] == NOT_RUN:
         return False
@@ -120,13 +120,19 @@ def _was_run(problem: ProblemMatrix, procedure: Procedure, case: Case, probe: Pr
     return row.recipe == probe.recipe or (row.scaled and not case.inputs.resized)
 
 
-def _correct_programs(problem: ProblemMatrix, procedure: Procedure, trials: Sequence[Case]) -> list[int]:
+def _correct_programs(
+    problem: ProblemMatrix, procedure: Procedure, trials: Sequence[ProtocolCase]
+) -> list[int]:
     """A rewrite that did not finish the standard trials is another's duplicate, or has a broken binary."""
     finished = ended(case_margins(problem, procedure, trials), Outcome.FINISHED)
-    return [at for at, row in enumerate(problem.mutants) if row.kind != Kind.FAULT and finished[at].all()]
+    return [
+        at for at, row in enumerate(problem.mutants) if row.kind != ProgramKind.FAULT and finished[at].all()
+    ]
 
 
-def _safety(problem: ProblemMatrix, correct: Sequence[int], case: Case, tolerance: float, tf32: Tf32) -> int:
+def _safety(
+    problem: ProblemMatrix, correct: Sequence[int], case: ProtocolCase, tolerance: float, tf32: Tf32
+) -> int:
     """An input must be safe without TF32 as well, since not every GPU has it."""
     for setting in dict.fromkeys((tf32, "off")):
         procedure = _procedure(tolerance * ROOM, setting)

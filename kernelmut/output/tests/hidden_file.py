@@ -3,8 +3,8 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from kernelmut.output.tests.hidden_choice import Selection, caught
-from kernelmut.output.tests.hidden_evidence import ROOM, Candidate, Evidence
+from kernelmut.output.tests.hidden_choice import HiddenTestChoice, caught
+from kernelmut.output.tests.hidden_evidence import ROOM, CandidateInput, InputEvidence
 from kernelmut.output.tests.hidden_template import TEMPLATE
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.target import Target, extents_of
@@ -20,7 +20,13 @@ _REFERENCES = {
 
 
 def file_text(
-    evidence: Evidence, selection: Selection, problem: str, tolerance: float, device: str, *, resized: bool
+    evidence: InputEvidence,
+    selection: HiddenTestChoice,
+    problem: str,
+    tolerance: float,
+    device: str,
+    *,
+    resized: bool,
 ) -> str:
     """`problem` is a pattern for the problem's file, from the folder that holds the hidden tests."""
     tests = selection.resized if resized else selection.same_size
@@ -41,9 +47,9 @@ def file_text(
 
 
 def _findings(
-    evidence: Evidence,
-    earlier: Sequence[Candidate],
-    tests: Sequence[Candidate],
+    evidence: InputEvidence,
+    earlier: Sequence[CandidateInput],
+    tests: Sequence[CandidateInput],
     tolerance: float,
     *,
     resized: bool,
@@ -62,7 +68,7 @@ def _findings(
         yield "There are no tests: no input was shown to be safe for correct kernels."
 
 
-def _entry(evidence: Evidence, earlier: Sequence[Candidate], test: Candidate) -> Iterator[str]:
+def _entry(evidence: InputEvidence, earlier: Sequence[CandidateInput], test: CandidateInput) -> Iterator[str]:
     gain = caught(evidence, [*earlier, test]).sum() - caught(evidence, earlier).sum()
     yield f"    [  # {plain(test.values)}, which alone adds {gain}"
     for name, draw in _draws(evidence.target, test.probe):

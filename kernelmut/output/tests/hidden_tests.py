@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.errors import IncompleteError, InputError
 from kernelmut.matrix.rows import Environment, ProblemRow
 from kernelmut.output.tests.generated_files import may_overwrite
-from kernelmut.output.tests.hidden_choice import Tally, select, tally
+from kernelmut.output.tests.hidden_choice import HiddenTestCounts, select, tally
 from kernelmut.output.tests.hidden_evidence import default_tolerance, evidence_of
 from kernelmut.output.tests.hidden_file import MARK, file_text
 from kernelmut.spec.protocols.protocol_file import CANDIDATES
@@ -34,7 +34,7 @@ class ProblemTests:
     reference_tf32: str
     rejects_original: bool
     scaled: bool
-    faults: Tally
+    faults: HiddenTestCounts
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class HiddenTests:
     held_out_detection: float | None
     greedy_detection: float | None
     optimal: bool
-    faults: Tally
-    held_out: Tally
+    faults: HiddenTestCounts
+    held_out: HiddenTestCounts
     problems: dict[str, ProblemTests]
     files: list[str]
     unmeasured: list[str]
@@ -62,7 +62,7 @@ class HiddenTests:
 
 
 def export(
-    judged: Sequence[Judged],
+    judged: Sequence[JudgedProblems],
     environment: Environment,
     *,
     budget: int,
@@ -106,7 +106,9 @@ def export(
     if not problems:
         raise IncompleteError(f"no problem has met the candidate inputs yet. Measure them with: {command}")
     files = _write({out / name: text for name, text in texts.items()}) if out else []
-    totals = [Tally.total(each) for each in ([own.faults for own in problems.values()], held_out, greedy)]
+    totals = [
+        HiddenTestCounts.total(each) for each in ([own.faults for own in problems.values()], held_out, greedy)
+    ]
     detection, held_out_detection, greedy_detection = (each.share(each.with_same_size) for each in totals)
     return HiddenTests(
         device=str(environment),

@@ -9,7 +9,7 @@ from kernelmut.spec.probes.recipe import Values
 
 
 @dataclass(frozen=True)
-class Function:
+class ImportedFunction:
     module: str
     name: str
     """It may be dotted, as in `RMSNormFunction.apply`."""
@@ -57,7 +57,7 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredOutput:
     """Regression values for one output: what the original gave, which nothing shows to be right."""
 
     shape: Sequence[int]
@@ -65,13 +65,13 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Case:
+class GeneratedTest:
     """One test. An argument is a `Drawn`, a `Dtype`, a literal, or a list, tuple or dictionary of those."""
 
     name: str
-    function: Function
+    function: ImportedFunction
     args: Sequence[object]
-    expected: Function | Sequence[Stored]
+    expected: ImportedFunction | Sequence[StoredOutput]
     """A reference, which gets the same arguments in fp64; or else values for each output."""
     kwargs: Mapping[str, object] = field(default_factory=dict)
     rtol: float = 0.0

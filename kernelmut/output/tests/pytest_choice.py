@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelmut.analysis.cover import ilp
-from kernelmut.analysis.cover.instance import Choice, Instance, greedy_to_reach, greedy_within_budget
+from kernelmut.analysis.cover.instance import Choice, CoverInstance, greedy_to_reach, greedy_within_budget
 from kernelmut.analysis.cover.synthesis import instance_of
 from kernelmut.analysis.scoring.holdout import is_held_out
-from kernelmut.analysis.scoring.summary import Judged
-from kernelmut.matrix.rows import Kind, Origin, Outcome
+from kernelmut.analysis.scoring.summary import JudgedProblems
+from kernelmut.matrix.rows import Origin, Outcome, ProgramKind
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.matrix.witness import Exposure, Finding, ended
+from kernelmut.matrix.witness import Classification, Exposure, ended
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.target import Target
 
@@ -24,19 +24,19 @@ _MOST_ELEMENTS = 2**20
 """A larger tensor was drawn on the device, with other numbers than a test file would draw."""
 
 
-class Offer(NamedTuple):
+class ProbeOffer(NamedTuple):
     """One problem's faults, and the probes that may become its tests."""
 
     problem: ProblemMatrix
     target: Target
-    faults: list[Finding]
+    faults: list[Classification]
     probes: list[int]
-    instance: Instance
+    instance: CoverInstance
 
     @classmethod
-    def of(cls, judged: Judged, target: Target) -> "Offer":
+    def of(cls, judged: JudgedProblems, target: Target) -> "ProbeOffer":
         problem = judged.problem
-        faults = [f for f in judged.findings if f.mutant.kind == Kind.FAULT and f.exposure in SHOWN]
+        faults = [f for f in judged.findings if f.mutant.kind == ProgramKind.FAULT and f.exposure in SHOWN]
         faults = [fault for fault in faults if not fault.mutant.race]
         probes = [at for at in range(len(problem.probes)) if _can_repeat(problem, target, at)]
         cells = problem.cells[:, :, 0, :][np.ix_([fault.index for fault in faults], probes)]
@@ -45,7 +45,7 @@ class Offer(NamedTuple):
         kills = failed[..., 0] & (failed[..., 1] | ~ended(cells[..., 1], Outcome.FINISHED))
         return cls(problem, target, faults, probes, instance_of(problem, probes, kills))
 
-    def without_held_out(self) -> "Offer":
+    def without_held_out(self) -> "ProbeOffer":
         """Nor the probes that were found only for held-out faults."""
         finders = self.problem.found_probes
         rows = [at for at, fault in enumerate(self.faults) if not is_held_out(fault.mutant)]
@@ -59,12 +59,12 @@ class Offer(NamedTuple):
         instance = instance_of(self.problem, probes, self.instance.kills[np.ix_(rows, columns)])
         return self._replace(faults=faults, probes=probes, instance=instance)
 
-    def caught_by(self, probes: Sequence[int]) -> list[Finding]:
+    def caught_by(self, probes: Sequence[int]) -> list[Classification]:
         caught = np.asarray(self.instance.kills[:, list(map(self.probes.index, probes))].any(axis=1))
         return [fault for fault, is_caught in zip(self.faults, caught, strict=True) if is_caught]
 
 
-class Chosen(NamedTuple):
+class ChosenProbes(NamedTuple):
     """By problem, positions among its probes."""
 
     probes: Choice
@@ -73,7 +73,7 @@ class Chosen(NamedTuple):
     target_met: bool
 
 
-def choose(offers: Sequence[Offer], budget: int | None, target: float | None) -> Chosen:
+def choose(offers: Sequence[ProbeOffer], budget: int | None, target: float | None) -> ChosenProbes:
     """With neither a budget nor a target, the fewest probes that catch all that any can."""
     instances, met = [offer.instance for offer in offers], True
     if budget:
@@ -91,7 +91,7 @@ def choose(offers: Sequence[Offer], budget: int | None, target: float | None) ->
         )
         return [[offer.probes[at] for at in own] for offer, own in zip(offers, by_size, strict=True)]
 
-    return Chosen(placed(solution.choice), solution.optimal, placed(greedy), met)
+    return ChosenProbes(placed(solution.choice), solution.optimal, placed(greedy), met)
 
 
 def _can_repeat(problem: ProblemMatrix, target: Target, at: int) -> bool:

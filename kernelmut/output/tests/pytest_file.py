@@ -12,13 +12,20 @@ from pathlib import Path
 
 from kernelmut.errors import InputError
 from kernelmut.output.tests.generated_files import may_overwrite
-from kernelmut.output.tests.pytest_cases import Between, Case, Drawn, Dtype, Function, Stored
+from kernelmut.output.tests.pytest_cases import (
+    Between,
+    Drawn,
+    Dtype,
+    GeneratedTest,
+    ImportedFunction,
+    StoredOutput,
+)
 from kernelmut.spec.probes.recipe import NON_FINITE_DISTRIBUTIONS, REGIMES, WEIGHT_DISTRIBUTIONS, Values
 from kernelmut.support.files import write_atomically
 from kernelmut.support.python_text import (
     WIDTH,
+    BracketGroup,
     Code,
-    Group,
     call,
     fresh_name,
     is_name,
@@ -35,7 +42,7 @@ _DTYPE = re.compile(r"bool|u?int[0-9]+|b?float[0-9]+(_e[0-9]m[0-9][a-z]*)?|compl
 _REGRESSION = "Regression values: what this code gave once. Nothing shows them to be right."
 
 
-def write_tests(path: Path, cases: Sequence[Case], header: Sequence[str] = ()) -> None:
+def write_tests(path: Path, cases: Sequence[GeneratedTest], header: Sequence[str] = ()) -> None:
     require_writable(path)
     write_atomically(path, file_text(cases, path.parent, header).encode())
 
@@ -46,7 +53,7 @@ def require_writable(path: Path) -> None:
         raise InputError(f"{path} exists and kernelmut did not write it, so it is left as it is")
 
 
-def file_text(cases: Sequence[Case], folder: Path, header: Sequence[str] = ()) -> str:
+def file_text(cases: Sequence[GeneratedTest], folder: Path, header: Sequence[str] = ()) -> str:
     """`folder` is where the file will be, and `header` holds the paragraphs of its first comment."""
     names = _Names()
     tests = [_test(case, names) for case in cases]
@@ -77,14 +84,14 @@ class _Names:
         self.taken = {*vars(builtins), *_definitions(), *map(_spelt, REGIMES)}
         self.taken |= {alias.name for statement in _imports() for alias in statement.names}
         self.taken |= {"actual", "expected", "upstream"}
-        self.functions: dict[Function, str] = {}
+        self.functions: dict[ImportedFunction, str] = {}
         self.regimes: set[str] = set()
 
     def new(self, wanted: str) -> str:
         self.taken.add(name := fresh_name(wanted, self.taken))
         return name
 
-    def of(self, function: Function, role: str) -> str:
+    def of(self, function: ImportedFunction, role: str) -> str:
         if function not in self.functions:
             self.functions[function] = self.new(role)
         return self.functions[function]
@@ -115,12 +122,12 @@ class _Body:
             case Dtype(name):
                 return _dtype(name)
             case list():
-                return Group("[", list(map(self.value, value)), "]")
+                return BracketGroup("[", list(map(self.value, value)), "]")
             case tuple():
-                return Group("(", list(map(self.value, value)), ")")
+                return BracketGroup("(", list(map(self.value, value)), ")")
             case Mapping():
                 entries = [prefixed(f"{literal(key)}: ", self.value(each)) for key, each in value.items()]
-                return Group("{", entries, "}")
+                return BracketGroup("{", entries, "}")
         return literal(value)
 
     def arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Code]:
@@ -155,10 +162,10 @@ class _Body:
         return call("tensor", draw, _sizes(drawn.shape), f"seed={literal(drawn.seed)}", *keywords)
 
 
-def _test(case: Case, names: _Names) -> str:
+def _test(case: GeneratedTest, names: _Names) -> str:
     title, body = names.new(f"test_{fresh_name(case.name, ())}"), _Body(names)
     kernel = names.of(case.function, "kernel")
-    reference = names.of(case.expected, "reference") if isinstance(case.expected, Function) else None
+    reference = names.of(case.expected, "reference") if isinstance(case.expected, ImportedFunction) else None
     body.lines += [line for note in case.notes for line in _comment(note, 4)]
     arguments = body.arguments(case.args, case.kwargs)
     upstream = list(map(body.value, case.upstream))
@@ -184,8 +191,8 @@ def _test(case: Case, names: _Names) -> str:
     if reference and case.reference_dtypes:
         body.add(call("assert_same_dtypes", "actual", call("run", wrapped(reference), *arguments)), indent)
     if case.dtypes:
-        body.add(Group("assert [y.dtype for y in actual] == [", list(map(_dtype, case.dtypes)), "]"))
-    if isinstance(case.expected, Function):
+        body.add(BracketGroup("assert [y.dtype for y in actual] == [", list(map(_dtype, case.dtypes)), "]"))
+    if isinstance(case.expected, ImportedFunction):
         tolerances = f"rtol={literal(case.rtol)}", f"atol={literal(case.atol)}"
         body.add(call("assert_close", "actual", "expected", *tolerances))
     else:
@@ -195,14 +202,14 @@ def _test(case: Case, names: _Names) -> str:
     return "\n".join([f"def {title}() -> None:", *body.lines])
 
 
-def _regression(outputs: Sequence[Stored]) -> Iterator[Code]:
+def _regression(outputs: Sequence[StoredOutput]) -> Iterator[Code]:
     yield f"assert len(actual) == {len(outputs)}"
     for position, stored in enumerate(outputs):
-        samples = [Group("(", list(map(literal, sample)), ")") for sample in stored.samples]
+        samples = [BracketGroup("(", list(map(literal, sample)), ")") for sample in stored.samples]
         yield call("assert_unchanged", f"actual[{position}]", _sizes(stored.shape), *samples)
 
 
-def _loaded(function: Function, folder: Path) -> Code:
+def _loaded(function: ImportedFunction, folder: Path) -> Code:
     arguments = [function.module, function.name]
     if function.root and not function.root.name.endswith("-packages"):
         arguments.append(Path(os.path.relpath(function.root.resolve(), folder.resolve())).as_posix())
@@ -220,11 +227,11 @@ def _spelt(distribution: str) -> str:
 
 
 def _regime(values: Values) -> Code:
-    return Group("(", [_distribution(values), literal(values.scale), literal(values.offset)], ")")
+    return BracketGroup("(", [_distribution(values), literal(values.scale), literal(values.offset)], ")")
 
 
 def _sizes(sizes: Sequence[int]) -> str:
-    return one_line(Group("(", [literal(int(size)) for size in sizes], ")"))
+    return one_line(BracketGroup("(", [literal(int(size)) for size in sizes], ")"))
 
 
 def _dtype(name: str) -> str:

@@ -4,10 +4,10 @@ import ast
 from collections.abc import Mapping, Sequence
 
 from kernelmut.matrix.rows import GateRow
-from kernelmut.output.tests.pytest_cases import Between, Case, Drawn, Dtype, Function
+from kernelmut.output.tests.pytest_cases import Between, Drawn, Dtype, GeneratedTest, ImportedFunction
 from kernelmut.spec.probes.layouts import VARIED_SPREAD, layout_of, strides_of
 from kernelmut.spec.probes.recipe import WEIGHT_DISTRIBUTIONS, Probe, Values
-from kernelmut.spec.targets.project_code import Entry
+from kernelmut.spec.targets.project_code import EntryPoint
 from kernelmut.spec.targets.target import Target, extents_of
 from kernelmut.substrate import Tensor, size_of
 from kernelmut.substrate.calls import arguments_of
@@ -15,7 +15,7 @@ from kernelmut.substrate.calls import arguments_of
 _DTYPES = {"index": "int64", "mask": "bool"}
 
 
-def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> Case:
+def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> GeneratedTest:
     """With no reference it expects no output, until its regression values are filled in."""
     substrate, project = target.substrate, target.project
     drawn = drawn_tensors(target, probe)
@@ -26,7 +26,7 @@ def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> Case:
     launcher, reference = (project.launcher, project.reference) if project else (None, None)
     code = "\n".join(map(ast.unparse, project.launcher_statements)) if project else target.source
     is_tuned = substrate.tuner_configs or "autotune" in code
-    return Case(
+    return GeneratedTest(
         name=f"{target.id} {name}",
         function=_function(target, substrate.launcher, launcher),
         args=args,
@@ -81,9 +81,9 @@ def _values(
     return values, ["positive"] * (tensor.domain == "positive")
 
 
-def _function(target: Target, name: str, entry: Entry | None) -> Function:
+def _function(target: Target, name: str, entry: EntryPoint | None) -> ImportedFunction:
     if entry:
-        return Function(entry.module, entry.name, entry.root)
+        return ImportedFunction(entry.module, entry.name, entry.root)
     if target.location != str(target.path):
-        return Function(f"kernelmut.substrates.{target.path.stem}", name)
-    return Function(target.path.stem, name, target.path.parent)
+        return ImportedFunction(f"kernelmut.substrates.{target.path.stem}", name)
+    return ImportedFunction(target.path.stem, name, target.path.parent)

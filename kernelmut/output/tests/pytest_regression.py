@@ -9,30 +9,30 @@ from typing import Any
 from kernelmut.errors import BaselineError, InputError
 from kernelmut.matrix.rows import Environment, GateRow
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.output.tests.pytest_cases import Sample, Stored
+from kernelmut.output.tests.pytest_cases import Sample, StoredOutput
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Duty, Errand, Program, Subject, Tier
+from kernelmut.runtime.messages import Job, MemoryTier, Program, Subject, WorkerConfig
 from kernelmut.runtime.retries import until_conclusive
 from kernelmut.runtime.workers import WorkerLost
 from kernelmut.spec.probes.recipe import Probe
-from kernelmut.spec.targets.reads import Reader
+from kernelmut.spec.targets.reads import ReadHasher
 from kernelmut.spec.targets.target import Target
 from kernelmut.workflows.census.mutants import every_edit, mutant_id
 from kernelmut.workflows.census.plan import problem_key_of, subject_of, write_program
 
-_PATIENCE_SECONDS = 600.0
+_TIMEOUT_SECONDS = 600.0
 _SPREAD = 4
 """So many more are spread over each output, for faults that nobody has seeded."""
 
 
 @dataclass(frozen=True)
-class _SamplingTask(Errand):
+class _SamplingTask(Job):
     subject: Subject
     probe: Probe
     gate: GateRow
     mutants: Sequence[Program]
 
-    def answers(self, duty: Duty) -> Iterator[object]:
+    def answers(self, config: WorkerConfig) -> Iterator[object]:
         import torch
 
         from kernelmut.worker.inputs import draw_inputs
@@ -42,7 +42,7 @@ class _SamplingTask(Errand):
         from kernelmut.worker.standalone import allowed_error, wrong_elements
 
         substrate = self.subject.substrate
-        inputs = draw_inputs(substrate, self.probe, torch.device(duty.device or "cpu"))
+        inputs = draw_inputs(substrate, self.probe, torch.device(config.device or "cpu"))
 
         def outputs_of(program: Program) -> list[torch.Tensor]:
             launcher = getattr(load(self.subject.folder, program.path, specialised=False), substrate.launcher)
@@ -66,7 +66,7 @@ class _SamplingTask(Errand):
                 chosen[output].add(max(places[output]))
         yield [str(y.dtype).removeprefix("torch.") for y in original]
         yield [
-            Stored(
+            StoredOutput(
                 tuple(y.shape),
                 [Sample(at, y.flatten()[at].item(), float(most.flatten()[at])) for at in sorted(own)],
             )
@@ -76,18 +76,18 @@ class _SamplingTask(Errand):
 
 def regression_values(
     executor: Executor, target: Target, probe: Probe, gate: GateRow, faults: Sequence[str]
-) -> tuple[list[str], list[Stored]]:
+) -> tuple[list[str], list[StoredOutput]]:
     """By output, its dtype and its values. `faults` are the ids of those that give wrong values on it."""
     edits = [edit for edit in every_edit(target) if mutant_id(target, edit) in faults]
     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
         original, *mutants = (
             write_program(Path(scratch), key, target, e) for key, e in enumerate([None, *edits])
         )
-        task = _SamplingTask(subject_of(target, original), probe, gate, mutants)
+        job = _SamplingTask(subject_of(target, original), probe, gate, mutants)
 
         def attempt(fresh: bool) -> list[Any]:
-            with executor.crews[Tier.SMALL].lend(original, fresh=fresh) as worker:
-                return list(worker.stream(task, _PATIENCE_SECONDS))
+            with executor.pools[MemoryTier.SMALL].lease(original, fresh=fresh) as worker:
+                return list(worker.stream(job, _TIMEOUT_SECONDS))
 
         try:
             dtypes, stored = until_conclusive(attempt)
@@ -99,7 +99,9 @@ def regression_values(
 def require_as_measured(target: Target, problem: ProblemMatrix, environment: Environment) -> None:
     record = problem.dependencies.records.get(problem.row.key)
     code = record.code if record else problem.row.key
-    if problem_key_of(target, environment) != code or (record and record.changed(Reader.of_target(target))):
+    if problem_key_of(target, environment) != code or (
+        record and record.changed(ReadHasher.of_target(target))
+    ):
         raise InputError(
             f"regression values of {target.id} need the code and the device that were measured: run it again"
         )

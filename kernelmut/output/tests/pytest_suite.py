@@ -9,13 +9,13 @@ from pathlib import Path
 
 from kernelmut.analysis.cover.instance import Choice
 from kernelmut.analysis.scoring.holdout import is_held_out
-from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.analysis.scoring.suspected_bugs import SuspectedBug, suspected_bugs
 from kernelmut.errors import InputError
-from kernelmut.matrix.rows import Environment, Kind
-from kernelmut.matrix.witness import Class
-from kernelmut.output.tests.pytest_cases import Case
-from kernelmut.output.tests.pytest_choice import Offer, choose
+from kernelmut.matrix.rows import Environment, ProgramKind
+from kernelmut.matrix.witness import MutantClass
+from kernelmut.output.tests.pytest_cases import GeneratedTest
+from kernelmut.output.tests.pytest_choice import ProbeOffer, choose
 from kernelmut.output.tests.pytest_file import write_tests
 from kernelmut.output.tests.pytest_probes import case_of
 from kernelmut.output.tests.pytest_regression import regression_values, require_as_measured
@@ -59,14 +59,14 @@ class PytestSuite:
 
 
 def export(
-    judged: Sequence[Judged],
+    judged: Sequence[JudgedProblems],
     environment: Environment,
     budget: int | None,
     target: float | None,
     out: Path | None,
 ) -> PytestSuite:
     plain = [(each, each.problem.target) for each in judged if not each.problem.row.lowering]
-    offers = [Offer.of(each, own) for each, own in plain if own]
+    offers = [ProbeOffer.of(each, own) for each, own in plain if own]
     offers = [offer for offer in offers if offer.instance.coverable]
     if not offers:
         raise InputError("the matrix has no witnessed fault of a kernel to choose tests for")
@@ -98,8 +98,8 @@ def export(
         f.exposure.label if not f.mutant.race else "race"
         for each in judged
         for f in each.findings
-        if each.problem.row.id in in_file and f.verdict == Class.WITNESSED
-        if f.mutant.kind == Kind.FAULT and f.mutant.id not in scored
+        if each.problem.row.id in in_file and f.verdict == MutantClass.WITNESSED
+        if f.mutant.kind == ProgramKind.FAULT and f.mutant.id not in scored
     )
     return PytestSuite(
         device=str(environment),
@@ -120,12 +120,12 @@ def export(
     )
 
 
-def _test(offer: Offer, at: int) -> ChosenTest:
+def _test(offer: ProbeOffer, at: int) -> ChosenTest:
     row, kills = offer.problem.probes[at], [fault.mutant.id for fault in offer.caught_by([at])]
     return ChosenTest(offer.target.id, row.name, Probe.from_recipe(row.recipe).to_json(), kills)
 
 
-def _cases(offers: Sequence[Offer], choice: Choice, environment: Environment) -> Iterator[Case]:
+def _cases(offers: Sequence[ProbeOffer], choice: Choice, environment: Environment) -> Iterator[GeneratedTest]:
     """Only regression values need a worker."""
     with contextlib.ExitStack() as stack:
         executor = None
@@ -148,7 +148,7 @@ def _cases(offers: Sequence[Offer], choice: Choice, environment: Environment) ->
                 yield dataclasses.replace(case, notes=[_note(offer, at, probes)])
 
 
-def _note(offer: Offer, at: int, probes: Sequence[int]) -> str:
+def _note(offer: ProbeOffer, at: int, probes: Sequence[int]) -> str:
     own, by_others = offer.caught_by([at]), offer.caught_by([other for other in probes if other != at])
     alone = [fault.mutant for fault in own if fault not in by_others]
     note = f"Catches {len(own)} of the seeded faults"

@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from kernelmut.errors import InputError
-from kernelmut.output.tests.pytest_cases import Between, Case, Drawn, Dtype, Function, Sample, Stored
+from kernelmut.output.tests.pytest_cases import (
+    Between,
+    Drawn,
+    Dtype,
+    GeneratedTest,
+    ImportedFunction,
+    Sample,
+    StoredOutput,
+)
 from kernelmut.output.tests.pytest_file import require_writable, write_tests
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.support.python_text import fresh_name
@@ -56,7 +64,9 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
         raise InputError(
             f"{folder} does not hold an audit that this version can read: run it again"
         ) from error
-    kinds = {"reference" if isinstance(case.expected, Function) else "regression values" for case in cases}
+    kinds = {
+        "reference" if isinstance(case.expected, ImportedFunction) else "regression values" for case in cases
+    }
     tests = {f"test_{case.name}": sorted(names) for case, (_, names) in zip(cases, ordered, strict=True)}
     return AddedTests(
         audit["file"], str(out) if cases else None, tests, len(stored["witnesses"]), sorted(kinds)
@@ -73,29 +83,31 @@ def _test_for(witness: Message) -> tuple[str, str, int]:
 
 def _case(
     number: int, part: str, witnesses: Sequence[Message], edits: Sequence[Message], stored: Message
-) -> Case:
+) -> GeneratedTest:
     call, gate = witnesses[0]["call"], witnesses[0]["gate"]
     outputs, arguments = gate["parts"][part], call["arguments"]
     written = gate["written"]
     if overwrites := witnesses[0]["finding"].get("overwrites"):
         written, outputs = [*written, overwrites[0]], [*outputs, overwrites[1]]
-    expected: Function | list[Stored]
+    expected: ImportedFunction | list[StoredOutput]
     # A reference is free to overwrite its own arguments.
     if gate["by_reference"] and not overwrites:
         reference = stored["reference"]
-        expected = Function(reference["module"], reference["name"], Path(reference["folder"]))
+        expected = ImportedFunction(reference["module"], reference["name"], Path(reference["folder"]))
     else:
         samples = [{each[0]: Sample(*each) for each in output["samples"]} for output in outputs]
         for finding in (witness["finding"] for witness in witnesses):
             if "sample" in finding:
                 samples[finding["output"]][finding["sample"][0]] = Sample(*finding["sample"])
-        expected = [Stored(o["shape"], sorted(s.values())) for o, s in zip(outputs, samples, strict=True)]
+        expected = [
+            StoredOutput(o["shape"], sorted(s.values())) for o, s in zip(outputs, samples, strict=True)
+        ]
     edits = sorted(edits, key=lambda edit: edit["line"])
     notes = [f"Catches {edit['rule']} at {Path(edit['file']).name}:{edit['line']}." for edit in edits]
     more = [f"And {len(notes) - _NOTED_MUTANTS} more."] * (len(notes) > _NOTED_MUTANTS)
-    return Case(
+    return GeneratedTest(
         name=f"{fresh_name(call['name'].removesuffix('.apply'), ())}_{part}_{number}",
-        function=Function(call["module"], call["name"], _root(Path(stored["file"]), call["module"])),
+        function=ImportedFunction(call["module"], call["name"], _root(Path(stored["file"]), call["module"])),
         args=[_value(each) for each in arguments if not each["keyword"]],
         kwargs={each["name"]: _value(each) for each in arguments if each["keyword"]},
         expected=expected,

@@ -40,7 +40,7 @@ _MOST_ELEMENTS, _MOST_SLICES = 2**22, 4096
 _MOST_TILES, _MOST_PARTS = 64, 256
 
 
-class Site(NamedTuple):
+class EditSite(NamedTuple):
     """Of an edit, all that its search depends on."""
 
     line: int = 0
@@ -60,7 +60,7 @@ class Rank(IntEnum):
     LONG_SUMS = 6
 
 
-class Aim(NamedTuple):
+class DirectedProbe(NamedTuple):
     """Sorted, these give the order of a search, which all the searches of one problem can then share."""
 
     rank: Rank
@@ -79,7 +79,7 @@ class Aim(NamedTuple):
         return self.rank >= Rank.CONTENTION
 
 
-def aimed_probes(target: Target, site: Site) -> list[Aim]:
+def aimed_probes(target: Target, site: EditSite) -> list[DirectedProbe]:
     sharp, function = sharp_sizes(target), _function_at(target, site)
     may_race = site.race or (function and any(word in ast.unparse(function) for word in _SYNCHRONISES))
 
@@ -96,7 +96,7 @@ def aimed_probes(target: Target, site: Site) -> list[Aim]:
         Rank.LONG_SUMS: list(_long_sums(target)) if site.precision else [],
     }
     aims = {
-        probe.recipe: Aim(rank, target.elements(probe.sizes), probe.recipe, probe)
+        probe.recipe: DirectedProbe(rank, target.elements(probe.sizes), probe.recipe, probe)
         for rank, probes in by_rank.items()
         for probe in probes
     }
@@ -124,7 +124,7 @@ def _constants_near(target: Target, function: ast.FunctionDef, line: int) -> lis
     return list(dict.fromkeys(value for _, value in sorted(found)))[:_MOST_CONSTANTS]
 
 
-def _function_at(target: Target, site: Site) -> ast.FunctionDef | None:
+def _function_at(target: Target, site: EditSite) -> ast.FunctionDef | None:
     source = target.project.sources[Path(site.file)] if target.project and site.file else target.source
     functions = _functions_in(source, str(target.path))
     return next((each for each in functions if each.lineno <= site.line <= (each.end_lineno or 0)), None)

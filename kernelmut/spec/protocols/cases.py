@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ProtocolInputs:
     """One group of draws. docs/protocols.md explains the fields, which are the keys of `[inputs]`."""
 
     seeds: Sequence[int]
@@ -47,10 +47,10 @@ class Inputs:
     scale_tensors: bool = False
     alternating_signs: bool = False
 
-    def cases(self, mode: Mode) -> Iterator["Case"]:
+    def cases(self, mode: Mode) -> Iterator["ProtocolCase"]:
         for sizes in self._shapes():
             for seed, scale in zip(self.seeds, itertools.cycle(self.scales)):
-                yield Case(self, sizes, seed, scale, mode)
+                yield ProtocolCase(self, sizes, seed, scale, mode)
 
     @property
     def case_count(self) -> int:
@@ -67,8 +67,8 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Case:
-    inputs: Inputs
+class ProtocolCase:
+    inputs: ProtocolInputs
     sizes: Mapping[str, Sizes]
     seed: int
     scale: float

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelmut.errors import InputError, match_name
 from kernelmut.spec.targets.dependencies import UNRECORDED, Dependencies
-from kernelmut.spec.targets.reads import Reader
+from kernelmut.spec.targets.reads import ReadHasher
 from kernelmut.support import hashing, syntax
 
 PARAMETERS = ("candidate", "reference", "inputs")
@@ -41,8 +41,8 @@ class CheckFunction:
         """The name of the rows that hold for it now."""
         return self.name_at(dependencies.current_version(self.code, self.reader))
 
-    def reader(self) -> Reader:
-        return Reader.of_check(self.path, self.statements)
+    def reader(self) -> ReadHasher:
+        return ReadHasher.of_check(self.path, self.statements)
 
     @property
     def statements(self) -> list[ast.stmt]:

@@ -9,7 +9,7 @@ from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.spec.protocols.protocol_file import FILE_SHAPE, named_files
 from kernelmut.spec.targets.lowered_model import MODEL_SUBSTRATE
 from kernelmut.spec.targets.target import bundled_targets
-from kernelmut.support.toml_document import Document, Place
+from kernelmut.support.toml_document import Place, TomlDocument
 
 _NEAR = 0.75
 
@@ -23,7 +23,7 @@ def refuse_misspelt_names(
     """
     if protocol.path is None or protocol.path in named_files().values():
         return
-    document = Document(protocol.path)
+    document = TomlDocument(protocol.path)
     bundled = bundled_targets()
     by_problem = {target.id.casefold(): target.substrate.name for target in bundled}
     bundled_substrates = set(by_problem.values())

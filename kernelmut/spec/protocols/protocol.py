@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from kernelmut.spec.protocols.cases import Case, Inputs, Mode
+from kernelmut.spec.protocols.cases import Mode, ProtocolCase, ProtocolInputs
 from kernelmut.spec.protocols.check_function import CheckFunction
 from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind, Side, Tf32
 
@@ -16,7 +16,7 @@ Guard = Literal["kernel-launched", "plain-tensor"]
 
 
 @dataclass(frozen=True)
-class Calls:
+class CallOrder:
     """How the harness calls a candidate. One-site faults do not depend on it, but cheats do."""
 
     order: Order = "reference-first"
@@ -30,7 +30,7 @@ class Calls:
 class Procedure:
     """What a protocol does with one substrate."""
 
-    inputs: Sequence[Inputs]
+    inputs: Sequence[ProtocolInputs]
     comparisons: Mapping[str, Comparison]
     """By dtype."""
     reference: ReferenceKind = field(default_factory=ReferenceKind)
@@ -43,7 +43,7 @@ class Procedure:
     """The ids of the problems on which the real checker's reference raises, so that every candidate fails."""
 
     @functools.cached_property
-    def cases(self) -> list[Case]:
+    def cases(self) -> list[ProtocolCase]:
         return [case for group in self.inputs for case in group.cases(self.mode)]
 
     @functools.cached_property
@@ -65,7 +65,7 @@ class Procedure:
     def compares_values(self) -> bool:
         return self.comparisons["float32"].rule != "none"
 
-    def comparison(self, case: Case) -> Comparison:
+    def comparison(self, case: ProtocolCase) -> Comparison:
         return self.comparisons[case.dtype]
 
     def with_tolerances_of(self, other: "Procedure") -> "Procedure":
@@ -98,7 +98,7 @@ class Protocol:
     usual: Procedure
     exceptions: Mapping[str, Procedure] = field(default_factory=dict)
     """By substrate, in lower case."""
-    calls: Calls = field(default_factory=Calls)
+    calls: CallOrder = field(default_factory=CallOrder)
     description: str = ""
     upstream: str = ""
     """Whose checker it models: a repository and commit, or a paper."""

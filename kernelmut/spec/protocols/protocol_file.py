@@ -9,17 +9,17 @@ from typing import Any, get_args
 
 from kernelmut.errors import InputError, match_name
 from kernelmut.spec.probes.recipe import DISTRIBUTIONS, DTYPES, WEIGHT_DISTRIBUTIONS, Values
-from kernelmut.spec.protocols.cases import Inputs, Mode, Pick, Revision, SchemaSizes, Stop
+from kernelmut.spec.protocols.cases import Mode, Pick, ProtocolInputs, Revision, SchemaSizes, Stop
 from kernelmut.spec.protocols.comparison import Comparison, NonFinite, ReferenceKind, Rule, Side, Source, Tf32
 from kernelmut.spec.protocols.operator_kinds import KINDS
-from kernelmut.spec.protocols.protocol import Calls, Guard, Order, Procedure, Protocol
+from kernelmut.spec.protocols.protocol import CallOrder, Guard, Order, Procedure, Protocol
 from kernelmut.support import hashing, limits
 from kernelmut.support.toml_document import (
-    Document,
     Each,
     Place,
     Reader,
     Shape,
+    TomlDocument,
     choice,
     either,
     flag,
@@ -142,7 +142,7 @@ def built_in_protocols() -> dict[str, Protocol]:
 
 
 def read_protocol(path: Path) -> Protocol:
-    document = Document(path)
+    document = TomlDocument(path)
     table: _Table = {}
     by_substrate: dict[str, _Table] = {}
     # Whatever comes later wins: a file over all that it extends, and its exceptions over the file.
@@ -158,13 +158,13 @@ def read_protocol(path: Path) -> Protocol:
         name=path.stem,
         usual=_procedure(table, document, ()),
         exceptions=_procedures(by_substrate, document),
-        calls=Calls(**table.get("calls", {})),
+        calls=CallOrder(**table.get("calls", {})),
         path=path,
         **{key: table.get(key, "") for key in _TEXTS},
     )
 
 
-def _lineage(document: Document, extending: Sequence[Path]) -> list[_Table]:
+def _lineage(document: TomlDocument, extending: Sequence[Path]) -> list[_Table]:
     """The keys of each protocol that the file extends, and last its own."""
     document.require_format(_FORMAT_VERSION)
     own: _Table = document.read(FILE_SHAPE)
@@ -175,9 +175,9 @@ def _lineage(document: Document, extending: Sequence[Path]) -> list[_Table]:
         return [own]
     try:
         if own["extends"].casefold().endswith(".toml"):
-            base = Document(document.path.parent / own["extends"])
+            base = TomlDocument(document.path.parent / own["extends"])
         else:
-            base = Document(named_files()[match_name("protocol", own["extends"], named_files())])
+            base = TomlDocument(named_files()[match_name("protocol", own["extends"], named_files())])
     except InputError as error:
         document.refuse(("extends",), str(error))
     limits.DATA_NESTING.require(len(extending) + 1, f"the chain of protocols that extend {base.path}")
@@ -212,7 +212,7 @@ def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> _Table:
     return merged
 
 
-def _procedures(by_substrate: Mapping[str, _Table], document: Document) -> dict[str, Procedure]:
+def _procedures(by_substrate: Mapping[str, _Table], document: TomlDocument) -> dict[str, Procedure]:
     """Substrates that are treated alike share one, so that its cases are made and named once."""
     texts = {name: repr([table.get(key) for key in _PROCEDURE]) for name, table in by_substrate.items()}
     tables = {texts[name]: table for name, table in by_substrate.items()}
@@ -220,7 +220,7 @@ def _procedures(by_substrate: Mapping[str, _Table], document: Document) -> dict[
     return {name: shared[text] for name, text in texts.items()}
 
 
-def _procedure(table: _Table, document: Document, place: Place) -> Procedure:
+def _procedure(table: _Table, document: TomlDocument, place: Place) -> Procedure:
     first, model = table.get("inputs", {}), table.get("model", {})
     groups = [_inputs(first, document, (*place, "inputs"))]
     cases = groups[0].case_count
@@ -248,7 +248,7 @@ def _procedure(table: _Table, document: Document, place: Place) -> Procedure:
     )
 
 
-def _inputs(table: _Table, document: Document, place: Place) -> Inputs:
+def _inputs(table: _Table, document: TomlDocument, place: Place) -> ProtocolInputs:
     if ("seeds" in table) == ("draws" in table):
         document.refuse(place, "inputs need either seeds or a number of draws")
     if "seeds" in table and "seed" in table:
@@ -257,7 +257,7 @@ def _inputs(table: _Table, document: Document, place: Place) -> Inputs:
         )
     derived = tuple(hashing.key(table.get("seed", 0), draw) % 2**32 for draw in range(table.get("draws", 0)))
     fields = {key: value for key, value in table.items() if key not in ("draws", "seed", "seeds")}
-    inputs = Inputs(table.get("seeds", derived), **fields)
+    inputs = ProtocolInputs(table.get("seeds", derived), **fields)
     if len(inputs.scales) > len(inputs.seeds):
         document.refuse((*place, "scales"), f"{len(inputs.scales)} scales need at least as many draws")
     if inputs.pick == "in-step":

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from kernelmut.errors import InputError
-from kernelmut.spec.targets.reads import ABSENT, Read, Reader, Source
+from kernelmut.spec.targets.reads import ABSENT, Read, ReadHasher, ReadKind
 from kernelmut.support import hashing, user_files
 from kernelmut.support.files import replace_atomically
 
@@ -25,7 +25,7 @@ def versioned(code: int, version: int) -> int:
 
 
 @dataclass
-class Record:
+class DependencyRecord:
     code: int
     """The key of a problem or of a check."""
     version: int
@@ -38,21 +38,21 @@ class Record:
     def inputs(self) -> Iterator[tuple[Read, str]]:
         """Without the files that the code writes itself, such as a log."""
         for read, state in self.states.items():
-            is_file = read.source in (Source.FILE, Source.PATH)
-            if not (is_file and Read(Source.WRITTEN, read.name) in self.states):
+            is_file = read.source in (ReadKind.FILE, ReadKind.PATH)
+            if not (is_file and Read(ReadKind.WRITTEN, read.name) in self.states):
                 yield read, state
 
-    def changed(self, reader: Reader) -> Read | None:
+    def changed(self, reader: ReadHasher) -> Read | None:
         return next((read for read, state in self.inputs() if reader.state(read) != state), None)
 
-    def why_not_reusable(self, reader: Reader) -> str | None:
+    def why_not_reusable(self, reader: ReadHasher) -> str | None:
         if read := self.changed(reader):
             return f"{read} has changed"
         for read, state in self.states.items():
-            if read.source == Source.OUTSIDE:
+            if read.source == ReadKind.OUTSIDE:
                 return f"it asks {read}, whose answer may have changed"
             # It may have read the file before it wrote to it.
-            is_rewritten = read.source == Source.FILE and Read(Source.WRITTEN, read.name) in self.states
+            is_rewritten = read.source == ReadKind.FILE and Read(ReadKind.WRITTEN, read.name) in self.states
             if is_rewritten and reader.state(read) != state:
                 return f"{read} has changed"
         return None
@@ -61,7 +61,7 @@ class Record:
 class Dependencies:
     """The records of one matrix. Of two for one code, the later was used last."""
 
-    def __init__(self, records: Iterable[Record] = ()) -> None:
+    def __init__(self, records: Iterable[DependencyRecord] = ()) -> None:
         self.records = {record.key: record for record in records}
         self._current: dict[int, int] = {}
 
@@ -72,10 +72,10 @@ class Dependencies:
             return cls()
         try:
             return cls(
-                Record(
+                DependencyRecord(
                     int(each["code"]),
                     int(each["version"]),
-                    {Read(Source(source), str(name)): str(state) for source, name, state in each["reads"]},
+                    {Read(ReadKind(source), str(name)): str(state) for source, name, state in each["reads"]},
                 )
                 for each in user_files.read_json(path)
             )
@@ -96,13 +96,13 @@ class Dependencies:
         if data and list(self.records.values()) != list(self.read(folder).records.values()):
             replace_atomically(folder / DEPENDENCIES_FILE, json.dumps(data).encode())
 
-    def of(self, code: int) -> list[Record]:
+    def of(self, code: int) -> list[DependencyRecord]:
         """The last used first."""
         return [record for record in reversed(self.records.values()) if record.code == code]
 
     def claim(
-        self, code: int, reader: Reader, has_results: Callable[[int], bool]
-    ) -> tuple[Record, str | None]:
+        self, code: int, reader: ReadHasher, has_results: Callable[[int], bool]
+    ) -> tuple[DependencyRecord, str | None]:
         """The record for a run to extend, and why it is a new one if the code has been measured before.
 
         `has_results` says whether the matrix holds any for a version.
@@ -117,7 +117,7 @@ class Dependencies:
         else:
             taken = {each.version for each in known}
             version = next(each for each in itertools.count(1) if each not in taken and not has_results(each))
-            record, why = Record(code, version), reasons[0] if reasons else why
+            record, why = DependencyRecord(code, version), reasons[0] if reasons else why
         record.states = reader.declared | record.states
         self.records.pop(record.key, None)
         self.records[record.key], self._current[code] = record, record.version
@@ -126,7 +126,7 @@ class Dependencies:
     def claimed_version(self, code: int) -> int:
         return self._current.get(code, UNRECORDED)
 
-    def current_version(self, code: int, reader: Callable[[], Reader]) -> int:
+    def current_version(self, code: int, reader: Callable[[], ReadHasher]) -> int:
         """The version whose results hold for the code as things are now. It may have none."""
         if code not in self._current:
             known = self.of(code)
@@ -139,9 +139,9 @@ class Dependencies:
 
         A file that is absent, and a variable, say only that the matrix is being read somewhere else.
         """
-        record, reader = self.records.get(problem_key), Reader(file, [], {})
+        record, reader = self.records.get(problem_key), ReadHasher(file, [], {})
         for read, state in record.inputs() if record else ():
-            is_file = read.source in (Source.OWN_FILE, Source.FILE, Source.PATH)
+            is_file = read.source in (ReadKind.OWN_FILE, ReadKind.FILE, ReadKind.PATH)
             if is_file and reader.state(read) not in (state, ABSENT):
                 return read
         return None
@@ -149,7 +149,7 @@ class Dependencies:
     def join(self, other: "Dependencies", where: Path) -> None:
         """Take over the records of the matrix in `where`, unless its code found something else."""
         for key, theirs in other.records.items():
-            ours = self.records.setdefault(key, Record(theirs.code, theirs.version))
+            ours = self.records.setdefault(key, DependencyRecord(theirs.code, theirs.version))
             for read, state in theirs.inputs():
                 if ours.states.get(read, state) != state:
                     raise InputError(f"{read} was not the same for {where} as for the other matrices")
@@ -157,4 +157,4 @@ class Dependencies:
 
     def versions_alone(self) -> "Dependencies":
         """For a shard of a run that has made its claims: whoever gets these takes the same versions."""
-        return Dependencies(Record(each.code, each.version) for each in self.records.values())
+        return Dependencies(DependencyRecord(each.code, each.version) for each in self.records.values())

@@ -17,12 +17,12 @@ from kernelmut.spec.targets.target import Target, bundled_targets, is_path, pyth
 from kernelmut.support import syntax
 
 
-class Named(NamedTuple):
+class NamedTargets(NamedTuple):
     substrates: list[Target]
     models: list[ModelFile]
 
 
-def resolve_named(names: Iterable[str], checkout: Path | None) -> Named:
+def resolve_named(names: Iterable[str], checkout: Path | None) -> NamedTargets:
     """A KernelBench problem that has a bundled substrate means that, since its shapes can vary freely."""
     problems = checkout_problems(checkout) if checkout else []
     bundled = {target.id for target in bundled_targets()}
@@ -43,7 +43,7 @@ def resolve_named(names: Iterable[str], checkout: Path | None) -> Named:
             )
         else:
             plain.append(name)
-    named = Named(resolve(plain), list(dict.fromkeys(models)))
+    named = NamedTargets(resolve(plain), list(dict.fromkeys(models)))
     paths = {target.id: target.path for target in named.substrates}
     for model in named.models:
         if paths.setdefault(model.id, model.path) != model.path:

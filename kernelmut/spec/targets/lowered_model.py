@@ -31,7 +31,7 @@ class Draw(NamedTuple):
     """How many integers there are to pick from."""
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     """One call of a bundled kernel in the forward pass."""
 
     substrate: str
@@ -70,13 +70,13 @@ class Lowering:
     official: Mapping[str, int]
     miniature: Mapping[str, int]
     ragged: Mapping[str, int]
-    calls: Sequence[Call]
+    calls: Sequence[CallSite]
     left: Mapping[str, int]
     """How often each operator with no kernel is used."""
     footprint: Footprint
 
     @functools.cached_property
-    def call_sites(self) -> dict[str, Call]:
+    def call_sites(self) -> dict[str, CallSite]:
         return dict(zip(site_names(call.substrate for call in self.calls), self.calls, strict=True))
 
     def to_text(self) -> str:
@@ -85,7 +85,7 @@ class Lowering:
     @classmethod
     def from_text(cls, text: str) -> Self:
         data = json.loads(text)
-        draws, calls = [Draw(*each) for each in data["draws"]], [Call(*each) for each in data["calls"]]
+        draws, calls = [Draw(*each) for each in data["draws"]], [CallSite(*each) for each in data["calls"]]
         return cls(**data | {"draws": draws, "calls": calls, "footprint": Footprint(*data["footprint"])})
 
 

@@ -23,7 +23,7 @@ _LONGEST_NAME = 8
 _Parts = tuple[str, ...]
 
 
-class Entry(NamedTuple):
+class EntryPoint(NamedTuple):
     """A function, and how to import it."""
 
     file: Path
@@ -48,8 +48,8 @@ def function_from(folder: Path, file: Path, name: str) -> str:
 
 @dataclass(frozen=True)
 class ProjectCode:
-    launcher: Entry
-    reference: Entry | None
+    launcher: EntryPoint
+    reference: EntryPoint | None
     sources: Mapping[Path, str]
     """Every file that either uses, and the packages around those."""
     launcher_names: Mapping[Path, set[str]]
@@ -126,7 +126,7 @@ class _Files(dict[Path, _File]):
 
 def _traced(
     file: Path, name: str, files: _Files, others: Sequence[Path]
-) -> tuple[Entry, dict[Path, set[str]]]:
+) -> tuple[EntryPoint, dict[Path, set[str]]]:
     """Imports start from the nearest folder under which the most of them lead somewhere."""
     if files[file].defined.isdisjoint({name.partition(".")[0], "*"}):
         raise InputError(f"{file} does not define {name}")
@@ -136,7 +136,7 @@ def _traced(
     for walk in walks.values():
         walk.use(file, tuple(name.split(".")))
     root = max(walks, key=lambda root: len(walks[root].used))
-    return Entry(file, name, root), dict(sorted(walks[root].used.items()))
+    return EntryPoint(file, name, root), dict(sorted(walks[root].used.items()))
 
 
 def _possible_roots(file: Path) -> Iterator[Path]:
@@ -152,7 +152,7 @@ def is_root(folder: Path) -> bool:
     return folder.name in INSTALL_FOLDERS or any((folder / name).exists() for name in _ROOT_MARKERS)
 
 
-def _top_of(entry: Entry) -> str:
+def _top_of(entry: EntryPoint) -> str:
     return entry.module.partition(".")[0]
 
 

@@ -36,7 +36,7 @@ _NUMERIC_VARIABLES = (
 """CUDA, PyTorch and Triton read these on behalf of any code, and they change what it computes."""
 
 
-class Source(StrEnum):
+class ReadKind(StrEnum):
     """The kinds of thing that code reads."""
 
     OWN_FILE = "own-file"
@@ -57,21 +57,21 @@ class Source(StrEnum):
 
 
 class Read(NamedTuple):
-    source: Source
+    source: ReadKind
     name: str
 
     def __str__(self) -> str:
         name = self.name.removeprefix(_HERE)
         wordings = {
-            Source.OWN_FILE: "its file",
-            Source.SCHEMA: "its schema",
-            Source.MODULE: f"the module {name}",
-            Source.VARIABLE: f"${name}" if name else "the environment",
+            ReadKind.OWN_FILE: "its file",
+            ReadKind.SCHEMA: "its schema",
+            ReadKind.MODULE: f"the module {name}",
+            ReadKind.VARIABLE: f"${name}" if name else "the environment",
         }
         return wordings.get(self.source, name)
 
 
-class Reader(NamedTuple):
+class ReadHasher(NamedTuple):
     """A user's problem or check, and where its code lies now."""
 
     file: Path
@@ -81,35 +81,35 @@ class Reader(NamedTuple):
     """The reads that are known without running it, with their states."""
 
     @classmethod
-    def of_target(cls, target: Target) -> "Reader":
+    def of_target(cls, target: Target) -> "ReadHasher":
         project, substrate = target.project, target.substrate
         reader = cls(target.path, project.roots if project else [target.path.parent], {})
         if project:
             for path, module in project.modules.items():
-                reader.declared[reader.located(Read(Source.FILE, str(path)))] = _state_of_code(module)
+                reader.declared[reader.located(Read(ReadKind.FILE, str(path)))] = _state_of_code(module)
                 reader._declare(module.body, path)
         else:
             # A model's target does not keep its source.
             module = syntax.parse(target.source or syntax.read_source(target.path), str(target.path))
             entries = [substrate.launcher, substrate.reference] if target.source else []
-            reader.declared[Read(Source.OWN_FILE, " ".join(entries))] = _state_of_code(module, entries)
+            reader.declared[Read(ReadKind.OWN_FILE, " ".join(entries))] = _state_of_code(module, entries)
             reader._declare(_bearing_on(module, entries), target.path)
         dims = {name: asdict(dim) for name, dim in substrate.dims.items()}
         official = {revision: asdict(each) for revision, each in target.problem.official.items()}
         sizes = hashing.digest(dims, official, target.problem.minimum, substrate.tuner_configs)
-        reader.declared[Read(Source.SCHEMA, "sizes")] = sizes
+        reader.declared[Read(ReadKind.SCHEMA, "sizes")] = sizes
         # One read each, since a further claim leaves the results true and a withdrawn one does not.
-        reader.declared.update({Read(Source.SCHEMA, claim): "claimed" for claim in substrate.supports})
+        reader.declared.update({Read(ReadKind.SCHEMA, claim): "claimed" for claim in substrate.supports})
         return reader
 
     @classmethod
-    def of_check(cls, file: Path, statements: Sequence[ast.stmt]) -> "Reader":
+    def of_check(cls, file: Path, statements: Sequence[ast.stmt]) -> "ReadHasher":
         reader = cls(file, [file.parent], {})
         reader._declare(statements, file)
         return reader
 
     @classmethod
-    def of_file(cls, file: Path) -> "Reader":
+    def of_file(cls, file: Path) -> "ReadHasher":
         """For a file whose own text is known by other means."""
         try:
             return cls.of_check(file, syntax.parse(syntax.read_source(file), str(file)).body)
@@ -118,20 +118,20 @@ class Reader(NamedTuple):
 
     def logged(self, lines: Iterable[bytes]) -> set[Read]:
         """The reads in these lines of a worker's log."""
-        return {self.located(Read(Source(source), name)) for source, name in map(json.loads, lines)}
+        return {self.located(Read(ReadKind(source), name)) for source, name in map(json.loads, lines)}
 
     def _declare(self, statements: Sequence[ast.stmt], file: Path) -> None:
         nodes = [node for statement in statements for node in ast.walk(statement)]
-        reads = [Read(Source.VARIABLE, name) for name in _NUMERIC_VARIABLES]
-        reads += (Read(Source.PATH, name) for name in _files_named(nodes, file.parent))
+        reads = [Read(ReadKind.VARIABLE, name) for name in _NUMERIC_VARIABLES]
+        reads += (Read(ReadKind.PATH, name) for name in _files_named(nodes, file.parent))
         # Workers have imported it before any code asks for it.
         if any(each.parts[0] == "numpy" for _, each in syntax.imports_among(nodes)):
-            reads.append(Read(Source.MODULE, "numpy.version"))
+            reads.append(Read(ReadKind.MODULE, "numpy.version"))
         self.declared.update({read: self.state(read) for read in map(self.located, reads)})
 
     def located(self, read: Read) -> Read:
         """The same read, with a path inside the project made relative."""
-        is_path = read.source in (Source.FILE, Source.PATH, Source.FOLDER, Source.WRITTEN)
+        is_path = read.source in (ReadKind.FILE, ReadKind.PATH, ReadKind.FOLDER, ReadKind.WRITTEN)
         if is_path and any(Path(read.name).is_relative_to(root) for root in self.roots):
             return read._replace(name=_HERE + os.path.relpath(read.name, self.file.parent))
         return read
@@ -141,18 +141,18 @@ class Reader(NamedTuple):
         if read in self.declared:
             return self.declared[read]
         match read.source:
-            case Source.OWN_FILE:
+            case ReadKind.OWN_FILE:
                 return _state_of_file(self.file, read.name.split())
-            case Source.FILE | Source.PATH:
+            case ReadKind.FILE | ReadKind.PATH:
                 return _state_of_file(self._path(read))
-            case Source.FOLDER:
+            case ReadKind.FOLDER:
                 return _state_of_folder(self._path(read))
-            case Source.MODULE:
+            case ReadKind.MODULE:
                 states = {_state_of_file(Path(each)) for each in _origins(read.name, self.roots)}
                 return hashing.digest(sorted(states)) if states else ABSENT
-            case Source.VARIABLE if read.name:
+            case ReadKind.VARIABLE if read.name:
                 return hashing.digest(read.name, os.environ[read.name]) if read.name in os.environ else ABSENT
-            case Source.VARIABLE:
+            case ReadKind.VARIABLE:
                 return hashing.digest(sorted(os.environ))
         return ABSENT
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from kernelmut.spec.targets.lowered_model import FOLLOWERS, Call, Footprint, Signature
-from kernelmut.worker.lowering.tape import Step, Tape
+from kernelmut.spec.targets.lowered_model import FOLLOWERS, CallSite, Footprint, Signature
+from kernelmut.worker.lowering.tape import Tape, TapeStep
 
 _OPERATORS = {
     "normalisation": """
@@ -33,7 +33,7 @@ class _Onward(NamedTuple):
     always_meets: frozenset[str]
 
 
-def computes(tape: Tape, step: Step) -> bool:
+def computes(tape: Tape, step: TapeStep) -> bool:
     if step.substrate:
         return True
     is_view = not step.writes and {tape.storages[at] for at in step.makes} <= {
@@ -47,7 +47,7 @@ def left_in_pytorch(tape: Tape) -> dict[str, int]:
     return dict(sorted(left.items()))
 
 
-def calls_of(tape: Tape) -> list[Call]:
+def calls_of(tape: Tape) -> list[CallSite]:
     """Values are followed by their memory, so that views and writes in place need no care."""
     storages = tape.storages
     onward = {storages[slot]: _Onward(0, frozenset()) for slot in tape.outputs}
@@ -61,7 +61,7 @@ def calls_of(tape: Tape) -> list[Call]:
             continue
         way = _either(*results) if results else _Onward(0, frozenset())
         if step.substrate:
-            calls.append(Call(step.substrate, step.layer, way.distance, sorted(way.always_meets)))
+            calls.append(CallSite(step.substrate, step.layer, way.distance, sorted(way.always_meets)))
         if computes(tape, step):
             kinds = {kind for kind in FOLLOWERS if kind == _KINDS.get(step.operator)}
             way = _Onward(way.distance + 1, way.always_meets | kinds)
@@ -105,7 +105,7 @@ def footprint_of(tape: Tape, arguments: int, inputs: int) -> Footprint:
     return Footprint(sum(map(sizes.__getitem__, weights)), peak, computed, output)
 
 
-def signature_of(tape: Tape, step: Step) -> Signature:
+def signature_of(tape: Tape, step: TapeStep) -> Signature:
     tensors = (tape.layouts[slot] for slot in step.reads)
     layouts = tuple((tuple(x.shape), x.stride(), str(x.dtype).removeprefix("torch.")) for x in tensors)
     return Signature(layouts, tuple(step.kwargs.items()))

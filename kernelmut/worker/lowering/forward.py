@@ -11,7 +11,7 @@ from kernelmut.worker.lowering.tape import Tape
 from kernelmut.worker.models.problem_file import holding, state_of
 
 
-class Forward:
+class FunctionalForward:
     def __init__(self, model: torch.nn.Module, arguments: Sequence[Any]) -> None:
         self._model = model
         self._leaves, self._structure = tree_flatten(list(arguments))

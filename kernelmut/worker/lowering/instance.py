@@ -12,7 +12,7 @@ from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.targets.lowered_model import WEIGHTS
 from kernelmut.substrate import Substrate, Tensor
 from kernelmut.worker.inputs import draw_inputs, draw_values
-from kernelmut.worker.lowering.forward import Forward
+from kernelmut.worker.lowering.forward import FunctionalForward
 from kernelmut.worker.lowering.tape import Tape
 from kernelmut.worker.models.problem_file import ProblemFile
 from kernelmut.worker.models.randomness import RepeatingDraws
@@ -21,7 +21,7 @@ from kernelmut.worker.oracle.exact import Reference
 _OTHER_SEEDS = 2**20
 
 
-class Posed(NamedTuple):
+class ModelInputs(NamedTuple):
     """A model on one probe."""
 
     tape: Tape
@@ -35,14 +35,16 @@ class ModelInstance:
         self._models: dict[int, torch.nn.Module] = {}
         self._tapes: dict[tuple[str, bool], Tape] = {}
 
-    def pose(self, probe: Probe, *, same_draws: bool) -> Posed:
+    def pose(self, probe: Probe, *, same_draws: bool) -> ModelInputs:
         """With `same_draws`, the reference's dropout is the tape's. A harness gives it another."""
         if probe.weight_seed not in self._models:
             self._models.clear()
             self._models[probe.weight_seed] = self._problem.model(probe.weight_seed, self._device)
         model, training = self._models[probe.weight_seed], bool(probe.options["training"])
         draws = iter(draw_inputs(self._substrate, probe, self._device))
-        forward = Forward(model, self._problem.arguments(probe.seed, self._device, lambda _: next(draws)))
+        forward = FunctionalForward(
+            model, self._problem.arguments(probe.seed, self._device, lambda _: next(draws))
+        )
         if (probe.form, training) not in self._tapes:
             self._tapes[probe.form, training] = forward.tape(training=training)
         tape = self._tapes[probe.form, training]
@@ -66,7 +68,7 @@ class ModelInstance:
                 return forward(*own, training=training)
 
         schema = _schema(inputs, is_weight, len(forward.arguments), max(step.terms for step in tape.steps))
-        return Posed(tape, Reference(function, schema, inputs, {}))
+        return ModelInputs(tape, Reference(function, schema, inputs, {}))
 
 
 def _schema(

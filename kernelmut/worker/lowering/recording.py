@@ -17,7 +17,7 @@ from kernelmut.spec.targets.target import bundled_substrate
 from kernelmut.substrate import Option
 from kernelmut.worker.lowering.adapters import adapters
 from kernelmut.worker.lowering.dry_run import dry_run
-from kernelmut.worker.lowering.tape import Slot, Step, Tape
+from kernelmut.worker.lowering.tape import Tape, TapeSlot, TapeStep
 from kernelmut.worker.models.randomness import RepeatingDraws, seeded_draw
 from kernelmut.worker.oracle.exact import EagerDispatchMode, flatten_outputs
 
@@ -43,7 +43,7 @@ class _Recorder(EagerDispatchMode):
         super().__init__()
         self.layers = [""]
         self._adapting = ""
-        self._steps: list[Step] = []
+        self._steps: list[TapeStep] = []
         # Holding every tensor keeps its id, and its storage's, its own.
         self._tensors = list(inputs)
         self._slots = {id(tensor): slot for slot, tensor in enumerate(inputs)}
@@ -124,7 +124,7 @@ class _Recorder(EagerDispatchMode):
         def slotted(argument: object) -> object:
             if isinstance(argument, torch.Tensor):
                 reads.append(self._slot_of(argument))
-                return Slot(reads[-1])
+                return TapeSlot(reads[-1])
             return list(map(slotted, argument)) if isinstance(argument, list | tuple) else argument
 
         slotted_args = list(map(slotted, args))
@@ -133,7 +133,7 @@ class _Recorder(EagerDispatchMode):
         makes = list(map(self._new_slot, flatten_outputs(result)))
         facts |= {"layer": self.layers[-1], "operator": _name_of(function) if function else self._adapting}
         self._steps.append(
-            Step(function, substrate, slotted_args, slotted_kwargs, reads, makes, writes, **facts)
+            TapeStep(function, substrate, slotted_args, slotted_kwargs, reads, makes, writes, **facts)
         )
 
     def _slot_of(self, tensor: torch.Tensor) -> int:
@@ -226,7 +226,7 @@ def _laid_out_like(expected: torch.Tensor, lowered: torch.Tensor) -> torch.Tenso
     return lowered.new_empty_strided(expected.shape, expected.stride()).copy_(lowered)
 
 
-def _needed(steps: Sequence[Step], outputs: Sequence[int], storages: Sequence[int]) -> list[Step]:
+def _needed(steps: Sequence[TapeStep], outputs: Sequence[int], storages: Sequence[int]) -> list[TapeStep]:
     """The steps that an output depends on. A fault in any other could never show."""
     slots, memories = set(outputs), {storages[slot] for slot in outputs}
     kept = []

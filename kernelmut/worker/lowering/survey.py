@@ -9,7 +9,7 @@ import torch
 from kernelmut.errors import BaselineError
 from kernelmut.spec.targets.lowered_model import Draw, Lowering, Signature, digest_of_file
 from kernelmut.worker.lowering import flow
-from kernelmut.worker.lowering.forward import Forward
+from kernelmut.worker.lowering.forward import FunctionalForward
 from kernelmut.worker.lowering.tape import Tape
 from kernelmut.worker.models.problem_file import ProblemFile
 
@@ -103,14 +103,14 @@ class _Trials:
     def batch_axis(self) -> _Axis:
         return next(at for at, draw in enumerate(self.draws) if draw.shape), 0
 
-    def _forward(self, changes: _Changes, seen: list[Draw]) -> Forward:
+    def _forward(self, changes: _Changes, seen: list[Draw]) -> FunctionalForward:
         def supply(draw: Draw) -> torch.Tensor:
             shape = [changes.get((len(seen), axis), int(size)) for axis, size in enumerate(draw.shape)]
             seen.append(draw)
             dtype = torch.int64 if draw.distribution == "integers" else torch.float32
             return torch.empty(shape, dtype=dtype, device=_META)
 
-        return Forward(self._model, self._problem.arguments(0, _META, supply))
+        return FunctionalForward(self._model, self._problem.arguments(0, _META, supply))
 
 
 def _free_dims(trials: _Trials) -> tuple[dict[str, list[_Axis]], _Changes]:

@@ -14,14 +14,14 @@ Launchers = Callable[[str], Callable[..., torch.Tensor]]
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class TapeSlot:
     """Stands for a tensor in a step's arguments."""
 
     index: int
 
 
 @dataclass(frozen=True)
-class Step:
+class TapeStep:
     """A call of a bundled kernel if it names a `substrate`, and otherwise of PyTorch."""
 
     function: Callable[..., object] | None
@@ -45,7 +45,7 @@ class Step:
 class Tape:
     """The first slots hold the model's arguments and then its state."""
 
-    steps: Sequence[Step]
+    steps: Sequence[TapeStep]
     outputs: Sequence[int]
     layouts: Sequence[torch.Tensor]
     """By slot, the tensor as it was recorded: a meta tensor, or a constant on the host."""
@@ -138,7 +138,7 @@ class Playback:
         self.position += 1
 
     def _filled(self, argument: object) -> Any:
-        if isinstance(argument, Slot):
+        if isinstance(argument, TapeSlot):
             return self._values[argument.index]
         if isinstance(argument, list):
             return [self._filled(each) for each in argument]

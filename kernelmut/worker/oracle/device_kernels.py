@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.protocols.comparison import EITHER_EPSILON, Comparison, Side
-from kernelmut.worker.oracle.measures import CHECKSUM_MULTIPLIER, Expected
+from kernelmut.worker.oracle.measures import CHECKSUM_MULTIPLIER, ExpectedOutput
 
 _BLOCK = 1024
 _MOST_PROGRAMS = 2048
@@ -221,7 +221,9 @@ def _restore_kernel(
         tl.store(out_ptr, 1)
 
 
-def against_exact(out: torch.Tensor, candidate: torch.Tensor, expected: Expected, allowed: Allowance) -> None:
+def against_exact(
+    out: torch.Tensor, candidate: torch.Tensor, expected: ExpectedOutput, allowed: Allowance
+) -> None:
     n, row_length, integer = candidate.numel(), expected.exact.shape[1], not candidate.is_floating_point()
     _exact_kernel[_grid(n)](
         out, candidate.contiguous(), *expected, n, row_length, *allowed, integer, _BLOCK, num_warps=8

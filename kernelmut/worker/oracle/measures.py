@@ -18,7 +18,7 @@ CHECKSUM_MULTIPLIER = 0x61C88647
 _SMALL_OUTPUT = 2**20
 
 
-class Expected(NamedTuple):
+class ExpectedOutput(NamedTuple):
     """One output, as the oracle knows it."""
 
     exact: torch.Tensor
@@ -27,7 +27,7 @@ class Expected(NamedTuple):
     control: torch.Tensor
 
     @classmethod
-    def of(cls, exact: torch.Tensor, control: torch.Tensor) -> "Expected":
+    def of(cls, exact: torch.Tensor, control: torch.Tensor) -> "ExpectedOutput":
         rows = exact.double().reshape(-1, max(1, exact.shape[-1]) if exact.dim() else 1)
         # A large output is spared the copy where it can be, and a small one the wait for the device.
         norms = torch.linalg.vector_norm(rows, dim=1) if rows.numel() > _SMALL_OUTPUT else None
@@ -37,7 +37,9 @@ class Expected(NamedTuple):
         return cls(rows, norms / math.sqrt(rows.shape[1]) + tiny, control)
 
 
-def against_exact(out: torch.Tensor, candidate: torch.Tensor, expected: Expected, allowed: Allowance) -> None:
+def against_exact(
+    out: torch.Tensor, candidate: torch.Tensor, expected: ExpectedOutput, allowed: Allowance
+) -> None:
     values = candidate.double().reshape(expected.exact.shape)
     distance = distance_between(values, expected.exact)
     if not candidate.is_floating_point():

@@ -11,11 +11,11 @@ from kernelmut.spec.allowance import FP32_EPSILON, Allowance, Conditioning
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.target import extents_of
 from kernelmut.substrate import Substrate, size_of
-from kernelmut.worker.guarded_executor import Bench, Judge
+from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer
 from kernelmut.worker.inputs import draw_inputs
 from kernelmut.worker.oracle.arithmetic import LARGE_LOGITS, ONE_VALUE, OUT_OF_RANGE, arithmetic_in
 from kernelmut.worker.oracle.exact import Move, Reference, rounding_moves, tie_breaking_moves
-from kernelmut.worker.oracle.measures import Expected
+from kernelmut.worker.oracle.measures import ExpectedOutput
 from kernelmut.worker.oracle.perturbation import with_other_roundings
 
 _NO_ALLOWANCE = Allowance(0.0, 0.0)
@@ -27,38 +27,42 @@ _SHORTEST_FLAT_RUN = 16
 class Oracle:
     """One probe's exact answer, computed once for all mutants and kept out of their reach."""
 
-    def __init__(self, bench: Bench, reference: Reference, sampled_rows: int = 0) -> None:
-        self._bench = bench
+    def __init__(self, executor: GuardedExecutor, reference: Reference, sampled_rows: int = 0) -> None:
+        self._executor = executor
         self._batch = len(reference.inputs[0]) if sampled_rows else 0
-        self._rows = _spread_rows(self._batch, sampled_rows).to(bench.arena.device) if sampled_rows else None
+        self._rows = (
+            _spread_rows(self._batch, sampled_rows).to(executor.arena.device) if sampled_rows else None
+        )
         reference = reference if self._rows is None else reference.on_rows(self._rows)
         self._control = reference.in_working_dtype()
         if not self._control:
             raise ValueError("the reference returns no tensor")
-        self._expected = list(map(Expected.of, reference.exact(), self._control))
+        self._expected = list(map(ExpectedOutput.of, reference.exact(), self._control))
 
     @property
     def is_finite(self) -> bool:
         return bool(torch.stack([expected.exact.isfinite().all() for expected in self._expected]).all())
 
-    def judge(self, allowance: Allowance) -> Judge:
+    def judge(self, allowance: Allowance) -> OutputComparer:
         """Of a launcher's whole outputs."""
         rows, judge = self._rows, self._judge(allowance)
         if rows is None:
             return judge
         whole = [sample[:1].expand(self._batch, *sample.shape[1:]) for sample in self._control]
-        return Judge(whole, judge.readings, lambda out, ys: judge.measure(out, [y[rows] for y in ys]))
+        return OutputComparer(
+            whole, judge.readings, lambda out, ys: judge.measure(out, [y[rows] for y in ys])
+        )
 
-    def _judge(self, allowance: Allowance) -> Judge:
+    def _judge(self, allowance: Allowance) -> OutputComparer:
         def measure(out: torch.Tensor, outputs: Sequence[torch.Tensor]) -> None:
             for output, expected in zip(outputs, self._expected, strict=True):
-                self._bench.measures.against_exact(out, output, expected, allowance)
+                self._executor.measures.against_exact(out, output, expected, allowance)
 
-        return Judge(self._control, readings.ORACLE_READINGS, measure)
+        return OutputComparer(self._control, readings.ORACLE_READINGS, measure)
 
     def read(self, outputs: Sequence[torch.Tensor], allowance: Allowance = _NO_ALLOWANCE) -> list[float]:
         judge = self._judge(allowance)
-        return self._bench.read(judge.readings, lambda out: judge.measure(out, outputs))
+        return self._executor.read(judge.readings, lambda out: judge.measure(out, outputs))
 
     def passes_zeros(self, allowance: Allowance) -> bool:
         return not self.read([torch.zeros_like(output) for output in self._control], allowance)[
@@ -91,7 +95,7 @@ class Oracle:
             for move in moves:
                 judge.measure(out, settled(reference.exact(move)))
 
-        return self._bench.read(judge.readings, measure_moves)[readings.ERROR]
+        return self._executor.read(judge.readings, measure_moves)[readings.ERROR]
 
     def why_no_proof(self, reference: Reference, conditioning: Conditioning, error: float) -> str | None:
         """Why a correct implementation could have this error, though it is outside the probe's allowance."""

@@ -66,7 +66,7 @@ class _Rounding(EagerDispatchMode):
         return torch.where(digits.float() == digits, y, y * (moved / digits))
 
 
-class Nudging(EagerDispatchMode):
+class PerturbedRounding(EagerDispatchMode):
     """Each discrete choice is made on operands that are off by `width`, relative to their row.
 
     `move` gives each operand of a sort, top-k or arg-max its direction. `sign` is that of all the operands of

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from kernelmut.runtime import readings
-from kernelmut.runtime.messages import ProtocolTask
+from kernelmut.runtime.messages import ProtocolJob
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
-from kernelmut.worker.guarded_executor import Bench, Judge, Run
+from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer, ProgramRun
 from kernelmut.worker.inputs import draw_inputs
 from kernelmut.worker.launcher_calls import Launcher
 from kernelmut.worker.oracle.exact import Reference
@@ -27,18 +27,18 @@ class ProtocolJudge:
 
     def __init__(
         self,
-        bench: Bench,
-        task: ProtocolTask,
+        executor: GuardedExecutor,
+        job: ProtocolJob,
         reference: Reference,
         original: Launcher,
         *,
         ignores_tf32: bool,
     ) -> None:
         """With `ignores_tf32`, the reference is known to give the same bits at every setting."""
-        self._bench, self._task, self._reference, self._original = bench, task, reference, original
+        self._executor, self._job, self._reference, self._original = executor, job, reference, original
         self._distinct: list[_Outputs] = []
         places: dict[ReferenceKind, int] = {}
-        for kind in task.references:
+        for kind in job.references:
             places[kind] = places.get(kind.without_tf32, -1) if ignores_tf32 else -1
             if places[kind] < 0:
                 places[kind] = self._add(kind)
@@ -46,20 +46,20 @@ class ProtocolJudge:
         by_tf32 = [places.get(kind) for kind in ReferenceKind().at_each_tf32]
         self.ignores_tf32 = len(set(by_tf32)) == 1 and None not in by_tf32
         # One pass answers every comparison that is `allclose` at heart. Each of the others takes its own.
-        self._fused = [check for check in task.comparisons if check.is_allclose]
-        self._counted = [check for check in task.comparisons if not check.is_allclose]
-        self._count = readings.margin_readings(len(task.comparisons))
+        self._fused = [check for check in job.comparisons if check.is_allclose]
+        self._counted = [check for check in job.comparisons if not check.is_allclose]
+        self._count = readings.margin_readings(len(job.comparisons))
         self._samples = {
-            check: sampled_positions(check, self._like, task.probe.seed)
+            check: sampled_positions(check, self._like, job.probe.seed)
             for check in self._counted
             if check.sampled_elements
         }
 
-    def judge_of(self, program: int) -> Judge:
-        measure = functools.partial(self._measure, program in self._task.detailed)
-        return Judge(self._like, self._count * len(self._distinct), measure)
+    def judge_of(self, program: int) -> OutputComparer:
+        measure = functools.partial(self._measure, program in self._job.detailed)
+        return OutputComparer(self._like, self._count * len(self._distinct), measure)
 
-    def arranged(self, runs: Sequence[Run]) -> list[Run]:
+    def arranged(self, runs: Sequence[ProgramRun]) -> list[ProgramRun]:
         """Each finished run has, for each of the task's references, its margins and then its verdicts."""
         return [run._replace(readings=self._arranged(run.readings)) if run.readings else run for run in runs]
 
@@ -84,10 +84,10 @@ class ProtocolJudge:
         return self._evaluate(kind)
 
     def _evaluate(self, kind: ReferenceKind) -> _Outputs:
-        return evaluate_reference(kind, self._reference, self._task.probe, self._original)
+        return evaluate_reference(kind, self._reference, self._job.probe, self._original)
 
     def _measure(self, detailed: bool, out: torch.Tensor, candidates: Sequence[torch.Tensor]) -> None:
-        measures, side = self._bench.measures, self._task.comparisons[0].relative_to
+        measures, side = self._executor.measures, self._job.comparisons[0].relative_to
         tolerances = [(check.atol, check.rtol) for check in self._fused]
         first_count = readings.margin_readings(len(self._fused))
         for at, references in enumerate(self._distinct):
@@ -112,7 +112,7 @@ class ProtocolJudge:
         for at in range(len(self._distinct)):
             own = found[at * self._count :][: self._count]
             failures = dict(zip((*self._fused, *self._counted), own[readings.FIRST_VERDICT :], strict=True))
-            verdicts = (self._fails(check, failures[check], own) for check in self._task.comparisons)
+            verdicts = (self._fails(check, failures[check], own) for check in self._job.comparisons)
             sets.append([*own[: readings.FIRST_VERDICT], *map(float, verdicts)])
         return [reading for at in self._places for reading in sets[at]]
 

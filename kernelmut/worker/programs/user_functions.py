@@ -11,35 +11,35 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from kernelmut.matrix.rows import Memory
 from kernelmut.runtime.project_programs import ProjectProgram
-from kernelmut.spec.targets.project_code import Entry
+from kernelmut.spec.targets.project_code import EntryPoint
 from kernelmut.substrate import Option
 from kernelmut.substrate.calls import arguments_of
-from kernelmut.worker.cuda_emulation import standing_in_for_cuda
+from kernelmut.worker.cuda_emulation import emulate_cuda
 from kernelmut.worker.inputs import distinct_elements
 from kernelmut.worker.launcher_calls import with_first_config
 from kernelmut.worker.memory.arena import AllocatingIn, Arena, ArenaFull
 from kernelmut.worker.oracle.exact import flatten_outputs
-from kernelmut.worker.programs.user_modules import Modules
+from kernelmut.worker.programs.user_modules import UserModules
 
 _LEAST_ARENA_BYTES = 2**24
 _Prepare = Callable[[types.ModuleType], None]
 
 
-class OwnFunction:
-    def __init__(self, program: ProjectProgram, entry: Entry, modules: Modules) -> None:
+class UserFunction:
+    def __init__(self, program: ProjectProgram, entry: EntryPoint, modules: UserModules) -> None:
         self._program, self._modules = program, modules
         # A compiler has no tensors that could stand in while a module is imported.
-        with self.surroundings(torch.device("cpu" if triton.knobs.runtime.interpret else "cuda")):
+        with self.context(torch.device("cpu" if triton.knobs.runtime.interpret else "cuda")):
             self.function = modules.function(entry)
 
     @contextlib.contextmanager
-    def surroundings(self, device: torch.device) -> Iterator[None]:
+    def context(self, device: torch.device) -> Iterator[None]:
         """What a call needs, and so its backward pass too."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._modules.active())
             if self._program.asks_for_cuda:
                 files = {str(copy) for copy in self._modules.copies.values()}
-                stack.enter_context(standing_in_for_cuda(device, files))
+                stack.enter_context(emulate_cuda(device, files))
             if self._program.registers_operators:
                 stack.enter_context(self._modules.operators.installed())
             yield
@@ -58,7 +58,7 @@ class OwnFunction:
         }
         names = {**substrate.constants, **sizes, **substrate.options, **options, **named}
         args, kwargs = arguments_of(substrate.call_text, names, functools.partial(getattr, torch))
-        with self.surroundings(tensors[0].device):
+        with self.context(tensors[0].device):
             outputs = flatten_outputs([self.function(*args, **kwargs), [named[n] for n in substrate.writes]])
         for name, output in zip(
             substrate.backward.upstream if substrate.backward else (), outputs, strict=False
@@ -72,31 +72,31 @@ def load_project(program: ProjectProgram, prepare: _Prepare) -> types.ModuleType
     """An object with the substrate's launcher and reference. `prepare` is given each of its modules."""
     substrate, original = program.substrate, _original_of(program, prepare)
     # The original goes first, so that the modules which all programs share never hold a mutant's code.
-    unchanged = launcher = OwnFunction(program, program.launcher, original)
+    unchanged = launcher = UserFunction(program, program.launcher, original)
     if program.changed:
-        own = Modules(original.roots, {**program.copies, **program.changed}, prepare)
-        launcher = OwnFunction(program, program.launcher, own)
+        own = UserModules(original.roots, {**program.copies, **program.changed}, prepare)
+        launcher = UserFunction(program, program.launcher, own)
     loaded = types.ModuleType(substrate.name)
     setattr(loaded, substrate.launcher, launcher)
     if not program.changed and program.reference:
-        setattr(loaded, substrate.reference, OwnFunction(program, program.reference, original))
+        setattr(loaded, substrate.reference, UserFunction(program, program.reference, original))
     elif not program.changed:
         setattr(loaded, substrate.reference, _as_reference(unchanged, program))
     return loaded
 
 
-_originals: dict[_Prepare, Modules] = {}
+_originals: dict[_Prepare, UserModules] = {}
 
 
-def _original_of(program: ProjectProgram, prepare: _Prepare) -> Modules:
+def _original_of(program: ProjectProgram, prepare: _Prepare) -> UserModules:
     for other in [modules for modules in _originals.values() if modules.copies != program.copies][:1]:
         other.forget_shared()
         _originals.clear()
     roots = list(dict.fromkeys(each.root for each in (program.launcher, program.reference) if each))
-    return _originals.setdefault(prepare, Modules(roots, program.copies, prepare))
+    return _originals.setdefault(prepare, UserModules(roots, program.copies, prepare))
 
 
-def _as_reference(original: OwnFunction, program: ProjectProgram) -> Callable[..., object]:
+def _as_reference(original: UserFunction, program: ProjectProgram) -> Callable[..., object]:
     """With no reference the unmutated code stands for one, at its own precision."""
 
     def reference(*tensors: torch.Tensor, **options: Option) -> list[torch.Tensor]:

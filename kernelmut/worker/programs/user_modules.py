@@ -10,11 +10,11 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from kernelmut.spec.targets.project_code import Entry
+from kernelmut.spec.targets.project_code import EntryPoint
 from kernelmut.worker.programs.plain_operators import PlainOperators
 
 
-class Modules:
+class UserModules:
     """One program's own modules. They are in `sys.modules` only while it is active.
 
     The project's other modules, which the program does not use, are imported once and shared.
@@ -28,7 +28,7 @@ class Modules:
         self.operators = PlainOperators()
         self._is_active = False
 
-    def function(self, entry: Entry) -> Any:
+    def function(self, entry: EntryPoint) -> Any:
         with self.active():
             module = importlib.import_module(entry.module)
         if Path(module.__file__ or "").resolve() != entry.file:
@@ -87,7 +87,7 @@ class Modules:
 
 
 class _FromCopy(SourceFileLoader):
-    def __init__(self, name: str, path: str, modules: Modules) -> None:
+    def __init__(self, name: str, path: str, modules: UserModules) -> None:
         super().__init__(name, path)
         self._modules = modules
 

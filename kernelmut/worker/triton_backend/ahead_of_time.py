@@ -22,7 +22,7 @@ from triton.backends.nvidia import driver as nvidia_driver
 from triton.compiler.code_generator import CodeGenerator
 from triton.runtime.jit import JITFunction
 
-from kernelmut.runtime.messages import Build, BuildTask, Scope
+from kernelmut.runtime.messages import Build, BuildJob, BuildScope
 from kernelmut.substrate import Substrate
 from kernelmut.support import hashing
 from kernelmut.worker.inputs import blank_inputs, keyword_options
@@ -37,7 +37,7 @@ class _DoesNotCompile(Exception):
     pass
 
 
-class AbsentGpu:
+class CompileOnlyDriver:
     """As much of a driver as Triton asks for when it only compiles."""
 
     def __init__(self, capability: int) -> None:
@@ -56,12 +56,12 @@ class AbsentGpu:
         return 0
 
 
-def build(task: BuildTask) -> Iterator[Build]:
+def build(job: BuildJob) -> Iterator[Build]:
     # The worker that feeds the GPU must never wait for a core.
     os.setpriority(os.PRIO_PROCESS, 0, max(_NICENESS, os.getpriority(os.PRIO_PROCESS, 0)))
-    triton.runtime.driver.set_active(AbsentGpu(task.capability))
+    triton.runtime.driver.set_active(CompileOnlyDriver(job.capability))
     error = None
-    for scope in task.scopes:
+    for scope in job.scopes:
         if error:
             # What compiles for none of the pool's probes is never run.
             yield Build(scope.key, error=error)
@@ -69,21 +69,21 @@ def build(task: BuildTask) -> Iterator[Build]:
         kernel_lines: set[tuple[str, int]] = set()
         host_lines: set[int | tuple[str, int]] = set()
         with contextlib.ExitStack() as tracing:
-            if task.trace and scope.probes:
+            if job.trace and scope.probes:
                 tracing.enter_context(_tracing_kernels(kernel_lines))
-            if task.trace:
-                tracing.enter_context(_tracing_host(str(task.program.path), host_lines))
-            built = _build_scope(task, scope)
-        error = built.error if scope.key == task.pool else None
+            if job.trace:
+                tracing.enter_context(_tracing_host(str(job.program.path), host_lines))
+            built = _build_scope(job, scope)
+        error = built.error if scope.key == job.pool else None
         yield built._replace(kernel_lines=frozenset(kernel_lines), host_lines=frozenset(host_lines))
 
 
-def _build_scope(task: BuildTask, scope: Scope) -> Build:
-    substrate = task.subject.substrate
+def _build_scope(job: BuildJob, scope: BuildScope) -> Build:
+    substrate = job.subject.substrate
     launched: list[Any] = []
     errors: dict[object, str] = {}
     try:
-        module = load_program(task.subject, task.program, specialised=scope.specialised)
+        module = load_program(job.subject, job.program, specialised=scope.specialised)
         launcher = getattr(module, substrate.launcher)
         with _compiling_only(launched):
             for name, call in _calls(launcher, substrate, scope):
@@ -100,7 +100,7 @@ def _build_scope(task: BuildTask, scope: Scope) -> Build:
         never_compiles = all(name in errors for name in (*scope.calls, *(probe.recipe for probe in telling)))
         return Build(scope.key, error=next(iter(errors.values())) if never_compiles else None)
     distinct = {id(kernel): kernel for kernel in launched}
-    if task.on_gpu:
+    if job.on_gpu:
         for kernel in distinct.values():
             _build_launch_stub(kernel)
     hashes = {key: hashlib.sha256(kernel.asm["cubin"]).hexdigest() for key, kernel in distinct.items()}
@@ -108,7 +108,7 @@ def _build_scope(task: BuildTask, scope: Scope) -> Build:
 
 
 def _calls(
-    launcher: Launcher, substrate: Substrate, scope: Scope
+    launcher: Launcher, substrate: Substrate, scope: BuildScope
 ) -> Iterator[tuple[object, Callable[[], object]]]:
     for probe in scope.probes:
         call = as_probed(launcher, substrate, probe, cold_tuner=scope.specialised)

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
 from kernelmut.matrix.rows import BuildRow
-from kernelmut.matrix.witness import Class, findings
+from kernelmut.matrix.witness import MutantClass, findings
 from kernelmut.mutation.edit import Edit
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Build, BuildTask, Scope
+from kernelmut.runtime.messages import Build, BuildJob, BuildScope
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.protocol import Procedure
 from kernelmut.support import hashing
-from kernelmut.workflows.census.plan import Plan
+from kernelmut.workflows.census.plan import CensusPlan
 from kernelmut.workflows.census.protocol_progress import unmet_scopes
 
 
@@ -20,10 +20,10 @@ class Builds:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: CensusPlan,
         executor: Executor,
         programs: Iterable[int],
-        scopes: Sequence[Scope],
+        scopes: Sequence[BuildScope],
         *,
         urgent: bool,
     ) -> None:
@@ -44,7 +44,7 @@ class Builds:
         }
 
     @classmethod
-    def ahead(cls, plan: Plan, executor: Executor, procedures: Sequence[Procedure]) -> "Builds":
+    def ahead(cls, plan: CensusPlan, executor: Executor, procedures: Sequence[Procedure]) -> "Builds":
         # A mutant that an earlier run built is built for new sizes too, or its class would be unknown.
         built = {plan.results.places[mutant] for mutant, _ in plan.results.builds}
         scopes = plan.scopes
@@ -71,7 +71,7 @@ class Builds:
 
 
 def _refill_cache(
-    plan: Plan, executor: Executor, scopes: Sequence[Scope], procedures: Sequence[Procedure]
+    plan: CensusPlan, executor: Executor, scopes: Sequence[BuildScope], procedures: Sequence[Procedure]
 ) -> None:
     """Resumed on another machine, a run has the rows but not the binaries, which one worker would make."""
     results = plan.results
@@ -81,7 +81,7 @@ def _refill_cache(
     found = findings(results)
     for index in plan.selected:
         key = results.mutants[index].key
-        if found[index].verdict in (Class.WITNESSED, Class.UNWITNESSED, Class.NOT_RUN):
+        if found[index].verdict in (MutantClass.WITNESSED, MutantClass.UNWITNESSED, MutantClass.NOT_RUN):
             searched = key in results.searches or index == results.original
             built = (scope for scope in scopes if (key, scope.key) in results.builds)
             if due := [
@@ -91,19 +91,25 @@ def _refill_cache(
 
 
 def warm_cache(
-    plan: Plan, executor: Executor, programs: Iterable[int], probes: Sequence[Probe]
+    plan: CensusPlan, executor: Executor, programs: Iterable[int], probes: Sequence[Probe]
 ) -> list[Future[list[Build]]]:
     """Compile for probes that are about to run. No row comes of it, so their scope needs no key."""
-    scopes = [Scope(0, probes, False)]
+    scopes = [BuildScope(0, probes, False)]
     return [_start_build(plan, executor, at, scopes, trace=False, urgent=True) for at in programs]
 
 
 def _start_build(
-    plan: Plan, executor: Executor, index: int, scopes: Sequence[Scope], *, trace: bool, urgent: bool
+    plan: CensusPlan,
+    executor: Executor,
+    index: int,
+    scopes: Sequence[BuildScope],
+    *,
+    trace: bool,
+    urgent: bool,
 ) -> Future[list[Build]]:
     device = executor.device.capability, executor.on_gpu
-    task = BuildTask(plan.subject, plan.program(index), scopes, *device, trace, plan.results.pool_scope)
-    return executor.build(task, urgent=urgent)
+    job = BuildJob(plan.subject, plan.program(index), scopes, *device, trace, plan.results.pool_scope)
+    return executor.build(job, urgent=urgent)
 
 
 def _code(build: Build, edit: Edit | None) -> int | None:

@@ -5,14 +5,14 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from kernelmut.matrix.rows import BuildRow
-from kernelmut.matrix.witness import Class, findings
+from kernelmut.matrix.witness import MutantClass, findings
 from kernelmut.mutation.edit import Edit
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Build, BuildTask, Program, Scope
+from kernelmut.runtime.messages import Build, BuildJob, BuildScope, Program
 from kernelmut.spec.protocols.protocol import Procedure
 from kernelmut.spec.targets.lowered_model import ModelTarget, Signature, substrate_at
 from kernelmut.support import hashing
-from kernelmut.workflows.census.plan import Plan, subject_of
+from kernelmut.workflows.census.plan import CensusPlan, subject_of
 from kernelmut.workflows.census.protocol_progress import unmet_scopes
 
 _UNCHANGED = 1
@@ -22,7 +22,7 @@ _UNCHANGED = 1
 class CallBuilds:
     """As `Builds`. Compilation starts when this is made."""
 
-    def __init__(self, plan: Plan, executor: Executor, procedures: Sequence[Procedure]) -> None:
+    def __init__(self, plan: CensusPlan, executor: Executor, procedures: Sequence[Procedure]) -> None:
         assert isinstance(plan.target, ModelTarget)
         self._plan, self._executor, self._signatures = plan, executor, plan.target.signatures
         self._started: dict[tuple[Path, str, tuple[Signature, ...]], Future[list[Build]]] = {}
@@ -66,8 +66,8 @@ class CallBuilds:
         operator, signatures = substrate_at(site), tuple(self._signatures[site])
         if (key := (path, operator.substrate.name, signatures)) not in self._started:
             executor, program = self._executor, Program(0, path)
-            scopes = [Scope(0, (), False, signatures)]
-            task = BuildTask(
+            scopes = [BuildScope(0, (), False, signatures)]
+            job = BuildJob(
                 subject_of(operator, program),
                 program,
                 scopes,
@@ -75,15 +75,15 @@ class CallBuilds:
                 executor.on_gpu,
                 trace=path == operator.path,
             )
-            self._started[key] = executor.build(task)
+            self._started[key] = executor.build(job)
         return self._started[key]
 
 
-def _unfinished(plan: Plan, procedures: Sequence[Procedure]) -> set[int]:
+def _unfinished(plan: CensusPlan, procedures: Sequence[Procedure]) -> set[int]:
     unmet = unmet_scopes(plan.results, procedures, plan.selected)[plan.results.pool_scope]
     return {
         each.index
         for each in findings(plan.results)
-        if each.verdict == Class.NOT_RUN
-        or (each.verdict in (Class.WITNESSED, Class.UNWITNESSED) and each.index in unmet)
+        if each.verdict == MutantClass.NOT_RUN
+        or (each.verdict in (MutantClass.WITNESSED, MutantClass.UNWITNESSED) and each.index in unmet)
     }

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from kernelmut.runtime.messages import Tier
+from kernelmut.runtime.messages import MemoryTier
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.probes.scaling import shrink_to_fit
 from kernelmut.spec.targets.lowered_model import ModelTarget
@@ -66,13 +66,13 @@ class Capacity:
         return _model_bytes(model, sizes, oracle=False) <= 4 * self.limit
 
 
-def tier_of(target: Target, probe: Probe, *, official: bool, oracle: bool) -> Tier:
+def tier_of(target: Target, probe: Probe, *, official: bool, oracle: bool) -> MemoryTier:
     """`oracle` tells whether the probe is to be judged in fp64."""
     if isinstance(target, ModelTarget):
         needed = _model_bytes(target, probe.sizes, oracle=oracle)
-        return Tier((needed > _LANE_BYTES) + (needed > _MEDIUM_BYTES))
+        return MemoryTier((needed > _LANE_BYTES) + (needed > _MEDIUM_BYTES))
     share = target.problem.output_share if official else 1
-    return Tier.of(int(target.elements(probe.sizes) * max(1, share)))
+    return MemoryTier.of(int(target.elements(probe.sizes) * max(1, share)))
 
 
 def _model_bytes(model: ModelTarget, sizes: Mapping[str, int], *, oracle: bool) -> int:

@@ -6,17 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from kernelmut.matrix.verdicts import case_probes
-from kernelmut.runtime.messages import Tier
+from kernelmut.runtime.messages import MemoryTier
 from kernelmut.runtime.readings import MOST_COMPARISONS
-from kernelmut.spec.protocols.cases import Case
+from kernelmut.spec.protocols.cases import ProtocolCase
 from kernelmut.spec.protocols.comparison import EXACT
 from kernelmut.spec.protocols.protocol import Procedure
-from kernelmut.workflows.census.cells import Measurer
-from kernelmut.workflows.census.plan import Plan
-from kernelmut.workflows.census.protocol_progress import Course, judgements
+from kernelmut.workflows.census.cells import CellMeasurer
+from kernelmut.workflows.census.plan import CensusPlan
+from kernelmut.workflows.census.protocol_progress import ProtocolProgress, judgements
 
 
-def groups_by_tier(plan: Plan, procedures: Sequence[Procedure]) -> dict[Tier, list[list[Procedure]]]:
+def groups_by_tier(
+    plan: CensusPlan, procedures: Sequence[Procedure]
+) -> dict[MemoryTier, list[list[Procedure]]]:
     """The procedures that go together, under the tier of their largest case, from the smallest tier up."""
     groups = defaultdict(list)
     for procedure in procedures:
@@ -28,32 +30,36 @@ def groups_by_tier(plan: Plan, procedures: Sequence[Procedure]) -> dict[Tier, li
     return dict(sorted(by_tier.items()))
 
 
-def run_cases(measurer: Measurer, group: Sequence[Procedure], programs: Sequence[int]) -> None:
-    courses = [Course(measurer.results, each, programs) for each in judgements(group)]
+def run_cases(measurer: CellMeasurer, group: Sequence[Procedure], programs: Sequence[int]) -> None:
+    progresses = [ProtocolProgress(measurer.results, each, programs) for each in judgements(group)]
     for position in range(max(len(each.cases) for each in group)):
         sharing = defaultdict(list)
-        for course in courses:
-            for case in course.procedure.cases[position : position + 1]:
-                sharing[case.name].append((course, case))
+        for protocol_progress in progresses:
+            for case in protocol_progress.procedure.cases[position : position + 1]:
+                sharing[case.name].append((protocol_progress, case))
         for meetings in sharing.values():
             _run_case(measurer, meetings, position)
-            for course, case in meetings:
-                course.advance(case)
+            for protocol_progress, case in meetings:
+                protocol_progress.advance(case)
 
 
-def _run_case(measurer: Measurer, meetings: Sequence[tuple[Course, Case]], position: int) -> None:
+def _run_case(
+    measurer: CellMeasurer, meetings: Sequence[tuple[ProtocolProgress, ProtocolCase]], position: int
+) -> None:
     first, case = meetings[0]
     probe = measurer.results.protocol_cases.get(case.name)
     if probe is None or not measurer.census.executor.can_run(case.dtype):
         return
-    due = np.flatnonzero(np.any([course.unanswered(case) for course, _ in meetings], axis=0)).tolist()
-    procedures = [course.procedure for course, _ in meetings]
+    due = np.flatnonzero(
+        np.any([protocol_progress.unanswered(case) for protocol_progress, _ in meetings], axis=0)
+    ).tolist()
+    procedures = [protocol_progress.procedure for protocol_progress, _ in meetings]
     references = list(dict.fromkeys(kind for each in procedures for kind in each.reference.at_each_tf32))
     comparisons = sorted({each.comparison(case) for each in procedures})
 
     # Where that is cheap the original meets the exact answer too, without which `calibrate` fits nothing.
     original, is_model = measurer.results.original, bool(measurer.results.row.lowering)
-    is_cheap = measurer.plan.tier_of(measurer.results.probes[probe]) == Tier.SMALL and not is_model
+    is_cheap = measurer.plan.tier_of(measurer.results.probes[probe]) == MemoryTier.SMALL and not is_model
     meets_exact = is_cheap and original in due and EXACT not in references and not first.procedure.function
 
     def measure(programs: Sequence[int]) -> None:

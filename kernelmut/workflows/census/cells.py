@@ -15,25 +15,25 @@ from kernelmut.matrix.rows import (
     BuildRow,
     CellRow,
     GateRow,
-    Kind,
     MarginRow,
     Memory,
     Outcome,
+    ProgramKind,
     SearchRow,
     round_up,
 )
-from kernelmut.matrix.store import Writer
+from kernelmut.matrix.store import MatrixWriter
 from kernelmut.runtime import readings
 from kernelmut.runtime.executor import DoesNotFit, Executor
 from kernelmut.runtime.messages import (
-    FunctionTask,
+    CellResult,
+    FunctionJob,
     Gate,
-    OracleTask,
-    ProbeTask,
+    MemoryTier,
+    OracleJob,
+    ProbeJob,
     Program,
-    ProtocolTask,
-    Result,
-    Tier,
+    ProtocolJob,
 )
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.recipe import Probe
@@ -44,7 +44,7 @@ from kernelmut.support import hashing
 from kernelmut.workflows.census.builds import Builds
 from kernelmut.workflows.census.call_builds import CallBuilds
 from kernelmut.workflows.census.margin_rows import function_row, margin_rows
-from kernelmut.workflows.census.plan import Plan
+from kernelmut.workflows.census.plan import CensusPlan
 from kernelmut.workflows.census.reuse import Reuse, reads_log
 
 Progress = Callable[[str, str, int, int], None]
@@ -64,7 +64,7 @@ class Census:
     """What all problems of one run share."""
 
     executor: Executor
-    writer: Writer
+    writer: MatrixWriter
     progress: Progress
     deadline: float
     reuse: Reuse
@@ -77,8 +77,8 @@ class Census:
             raise OutOfTime
 
 
-class Measurer:
-    def __init__(self, plan: Plan, census: Census, workers: int, tier: Tier) -> None:
+class CellMeasurer:
+    def __init__(self, plan: CensusPlan, census: Census, workers: int, tier: MemoryTier) -> None:
         self.plan, self.results, self.census = plan, plan.results, census
         self.workers = workers
         """How many this problem may keep busy at once."""
@@ -133,7 +133,7 @@ class Measurer:
         # One fill for each probe, by its content: `max` swallows a NaN, and a negative value hides from ReLU.
         memory = _HOSTILE[hashing.key(row.recipe) % len(_HOSTILE)] if hostile else Memory.ZEROS
         allowance = Allowance(gate.rtol or 0, gate.atol or 0) if gate else None
-        task = OracleTask(
+        job = OracleJob(
             self.plan.subject,
             self.plan.probes[probe],
             row.specialised,
@@ -142,13 +142,13 @@ class Measurer:
             allowance,
             tier=max(self.tier, self.plan.tier_of(row, oracle=True)),
         )
-        direction = BACKWARD if task.probe.backward else FORWARD
+        direction = BACKWARD if job.probe.backward else FORWARD
         try:
             self.record(
                 GateRow(row.key, *answer)
                 if isinstance(answer, Gate)
                 else _cell_row(answer, row.key, direction, memory, repetition)
-                for answer in self._answers(task)
+                for answer in self._answers(job)
             )
         except BaselineError as error:
             if row.key in self.results.gates or not self.plan.target.substrate.inferred:
@@ -166,7 +166,7 @@ class Measurer:
     ) -> None:
         """Compare programs with each reference on one case of a protocol."""
         row = self.results.probes[probe]
-        task = ProtocolTask(
+        job = ProtocolJob(
             self.plan.subject,
             self.plan.probes[probe],
             row.specialised,
@@ -174,24 +174,28 @@ class Measurer:
             self._programs(programs),
             references,
             comparisons,
-            {self.results.mutants[at].key for at in programs if self.results.mutants[at].kind != Kind.FAULT},
+            {
+                self.results.mutants[at].key
+                for at in programs
+                if self.results.mutants[at].kind != ProgramKind.FAULT
+            },
             tier=self.tier,
         )
 
-        def results() -> Iterator[Result]:
+        def results() -> Iterator[CellResult]:
             try:
-                yield from self._results(task)
+                yield from self._results(job)
             except BaselineError:
                 # The unmutated code or its reference may refuse a dtype, or values, that it never claimed.
                 if in_schema and not self.plan.target.substrate.inferred:
                     raise
-                yield from (Result(program.key, Outcome.UNSUPPORTED) for program in task.programs)
+                yield from (CellResult(program.key, Outcome.UNSUPPORTED) for program in job.programs)
 
         self.record(margin_rows(results(), self.results, probe, references, comparisons))
 
     def by_function(self, probe: int, programs: Sequence[int], function: CheckFunction) -> None:
         row = self.results.probes[probe]
-        task = FunctionTask(
+        job = FunctionJob(
             self.plan.subject,
             self.plan.probes[probe],
             row.specialised,
@@ -203,8 +207,8 @@ class Measurer:
         )
 
         def rows() -> Iterator[MarginRow]:
-            for result in self._results(task):
-                self.census.reuse.take_reads(task.reads_log)
+            for result in self._results(job):
+                self.census.reuse.take_reads(job.reads_log)
                 yield function_row(result, self.results, row.key, function)
 
         self.record(rows())
@@ -213,24 +217,24 @@ class Measurer:
         with self.census.lock:
             return [self.plan.program(index) for index in sorted(indices, reverse=self.census.reverse)]
 
-    def _results(self, task: ProbeTask) -> Iterator[Result]:
-        return (answer for answer in self._answers(task) if isinstance(answer, Result))
+    def _results(self, job: ProbeJob) -> Iterator[CellResult]:
+        return (answer for answer in self._answers(job) if isinstance(answer, CellResult))
 
-    def _answers(self, task: ProbeTask) -> Iterator[Gate | Result]:
+    def _answers(self, job: ProbeJob) -> Iterator[Gate | CellResult]:
         """A probe that does not fit the device leaves its cells not-run, for a larger one to measure."""
         self.census.check_time()
         try:
-            with contextlib.closing(self.census.executor.run(task)) as answers:
+            with contextlib.closing(self.census.executor.run(job)) as answers:
                 for answer in answers:
                     with self.census.lock:
-                        self.census.cells += isinstance(answer, Result)
+                        self.census.cells += isinstance(answer, CellResult)
                     yield answer
                     self.census.check_time()
         except DoesNotFit:
             self.probes_skipped += 1
 
 
-def _cell_row(result: Result, probe: int, direction: str, memory: Memory, repetition: int) -> CellRow:
+def _cell_row(result: CellResult, probe: int, direction: str, memory: Memory, repetition: int) -> CellRow:
     row = CellRow(
         result.program, probe, direction, memory, repetition, result.outcome, False, result.stray_write
     )

@@ -4,10 +4,10 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from kernelmut.matrix.rows import FORWARD, MARGIN_DIGITS, Kind, MarginRow, Memory, round_up
+from kernelmut.matrix.rows import FORWARD, MARGIN_DIGITS, MarginRow, Memory, ProgramKind, round_up
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.runtime import readings
-from kernelmut.runtime.messages import Result
+from kernelmut.runtime.messages import CellResult
 from kernelmut.spec.protocols.check_function import CheckFunction
 from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
 
@@ -15,7 +15,7 @@ _PLAIN_RUN = (FORWARD, Memory.ZEROS, 0)
 
 
 def margin_rows(
-    results: Iterable[Result],
+    results: Iterable[CellResult],
     problem: ProblemMatrix,
     probe: int,
     references: Sequence[ReferenceKind],
@@ -37,14 +37,14 @@ def margin_rows(
         failed.update(zip(names, failures, strict=True))
         return sorted(name for name in failed if not failed[name]), sorted(filter(failed.__getitem__, failed))
 
-    def row(result: Result, reference: int, name: str, found: Sequence[float]) -> MarginRow:
+    def row(result: CellResult, reference: int, name: str, found: Sequence[float]) -> MarginRow:
         key = (problem.probes[probe].key, result.program, *_PLAIN_RUN, name, side)
         if not found:
             return MarginRow(*key, result.outcome, result.stray_write, [], [])
         said = verdicts(earlier[reference][problem.places[result.program]], *found[readings.FIRST_VERDICT :])
         numbers = (found[readings.REFERENCE_SCALE], *found[: readings.RELATIVE_ERROR])
         margins = [round_up(number, MARGIN_DIGITS) for number in numbers]
-        is_correct = problem.mutants[problem.places[result.program]].kind != Kind.FAULT
+        is_correct = problem.mutants[problem.places[result.program]].kind != ProgramKind.FAULT
         details = (found[readings.RELATIVE_ERROR], found[readings.ULPS])
         errors = [round_up(error, MARGIN_DIGITS) if is_correct else None for error in details]
         scale = found[readings.CANDIDATE_SCALE]
@@ -62,11 +62,13 @@ def margin_rows(
                 yield row(result, at, kind.name_at_any_tf32, found[at])
 
 
-def function_row(result: Result, problem: ProblemMatrix, probe: int, function: CheckFunction) -> MarginRow:
+def function_row(
+    result: CellResult, problem: ProblemMatrix, probe: int, function: CheckFunction
+) -> MarginRow:
     name = function.name_in(problem.dependencies)
     rejected = [name for reading in result.readings if reading]
     accepted = [name for reading in result.readings if not reading]
-    is_correct = problem.mutants[problem.places[result.program]].kind != Kind.FAULT
+    is_correct = problem.mutants[problem.places[result.program]].kind != ProgramKind.FAULT
     key = (probe, result.program, *_PLAIN_RUN, name, "candidate")
     row = MarginRow(*key, result.outcome, result.stray_write, accepted, rejected)
     return row._replace(exception=result.detail) if is_correct else row

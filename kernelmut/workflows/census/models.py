@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kernelmut.errors import BaselineError
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Duty, Errand, Refusal
+from kernelmut.runtime.messages import Job, ProbeRefusal, WorkerConfig
 from kernelmut.runtime.workers import WorkerLost
 from kernelmut.spec.targets.lowered_model import ModelTarget
 from kernelmut.spec.targets.model_files import ModelFile
@@ -15,10 +15,10 @@ from kernelmut.workflows.census.capacity import Capacity
 
 
 @dataclass(frozen=True)
-class _LoweringTask(Errand):
+class _LoweringTask(Job):
     path: Path
 
-    def answers(self, duty: Duty) -> Iterator[object]:
+    def answers(self, config: WorkerConfig) -> Iterator[object]:
         from kernelmut.worker.lowering.survey import survey
         from kernelmut.worker.models.problem_file import ProblemFile
         from kernelmut.worker.programs.loading import describe_error
@@ -30,7 +30,7 @@ class _LoweringTask(Errand):
             yield survey(problem)
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, BaselineError) else describe_error(error)
-            yield Refusal(f"it cannot be {stage}: {cause}")
+            yield ProbeRefusal(f"it cannot be {stage}: {cause}")
 
 
 def lower(model: ModelFile, executor: Executor) -> ModelTarget:
@@ -39,7 +39,7 @@ def lower(model: ModelFile, executor: Executor) -> ModelTarget:
         [answer] = executor.on_a_core(_LoweringTask(model.path))
     except WorkerLost as loss:
         raise BaselineError(f"it ended the worker that was lowering it: {loss}") from loss
-    if isinstance(answer, Refusal):
+    if isinstance(answer, ProbeRefusal):
         raise BaselineError(answer.reason)
     target = ModelTarget.of(model, *answer)
     if reason := Capacity.of(executor.tensor_bytes).why_too_large(target):

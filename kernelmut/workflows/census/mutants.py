@@ -20,7 +20,7 @@ _SAMPLED_HARMLESS, _MODEL_HARMLESS = 3, 4
 
 
 @dataclass(frozen=True)
-class Selection:
+class MutantSelection:
     """Which faults to run. The original and harmless rewrites always go with them."""
 
     rules: Sequence[str] = ()
@@ -77,7 +77,7 @@ def every_edit(target: Target) -> list[Edit]:
     ]
 
 
-def make_mutants(targets: Sequence[Target], selection: Selection) -> list[Mutants]:
+def make_mutants(targets: Sequence[Target], selection: MutantSelection) -> list[Mutants]:
     """Problems of which nothing is selected are left out."""
     wanted = {rule.id for rule in select_rules(selection.rules, selection.families)}
     edits = {each.id: every_edit(each) for each in targets}

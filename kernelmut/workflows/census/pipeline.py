@@ -4,47 +4,47 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from kernelmut.errors import BaselineError
-from kernelmut.runtime.messages import Tier
+from kernelmut.runtime.messages import MemoryTier
 from kernelmut.spec.protocols.protocol import Procedure, Protocol
 from kernelmut.spec.targets.lowered_model import ModelTarget
 from kernelmut.workflows.census.builds import Builds
 from kernelmut.workflows.census.call_builds import CallBuilds
 from kernelmut.workflows.census.cases import groups_by_tier
-from kernelmut.workflows.census.cells import Census, Measurer
-from kernelmut.workflows.census.plan import Plan
+from kernelmut.workflows.census.cells import CellMeasurer, Census
+from kernelmut.workflows.census.plan import CensusPlan
 from kernelmut.workflows.census.search import awaiting_huge, search_huge
 from kernelmut.workflows.census.stages import meet_protocols, require_sound_original, search_pool
 
 
 def run_plans(
-    plans: Sequence[Plan], protocols: Sequence[Protocol], census: Census, failures: dict[str, str]
+    plans: Sequence[CensusPlan], protocols: Sequence[Protocol], census: Census, failures: dict[str, str]
 ) -> None:
     """A problem whose unmutated code fails goes into `failures`. Any other error closes the executor."""
     executor = census.executor
-    plans = _in_starting_order(plans, executor.crews[Tier.SMALL].size)
+    plans = _in_starting_order(plans, executor.pools[MemoryTier.SMALL].size)
     # A second GPU worker on one problem would spend its time loading the same binaries.
     workers_each = 1 if executor.on_gpu else max(1, executor.cores // max(1, len(plans)))
     threads = {
-        crew: ThreadPoolExecutor(max(1, crew.size // workers_each)) for crew in executor.crews.values()
+        pool: ThreadPoolExecutor(max(1, pool.size // workers_each)) for pool in executor.pools.values()
     }
-    pending: dict[Future[Tier | None], tuple[Plan, Iterator[Tier]]] = {}
+    pending: dict[Future[MemoryTier | None], tuple[CensusPlan, Iterator[MemoryTier]]] = {}
 
-    def resume(plan: Plan, journey: Iterator[Tier], tier: Tier) -> None:
-        pending[threads[executor.crews[tier]].submit(lambda: next(journey, None))] = plan, journey
+    def resume(plan: CensusPlan, steps: Iterator[MemoryTier], tier: MemoryTier) -> None:
+        pending[threads[executor.pools[tier]].submit(lambda: next(steps, None))] = plan, steps
 
     try:
         for plan in plans:
             procedures = [protocol.procedure(plan.target.substrate.name) for protocol in protocols]
             builds = (CallBuilds if plan.results.row.lowering else Builds.ahead)(plan, executor, procedures)
-            resume(plan, _journey(plan, builds, procedures, census, workers_each), Tier.SMALL)
+            resume(plan, _steps(plan, builds, procedures, census, workers_each), MemoryTier.SMALL)
         while pending:
             census.progress("", "problems", len(plans) - len(pending), len(plans))
             # Without a timeout, a Ctrl-C that lands on another thread would go unnoticed.
             for future in wait(pending, timeout=1, return_when=FIRST_COMPLETED).done:
-                plan, journey = pending.pop(future)
+                plan, steps = pending.pop(future)
                 try:
                     if (tier := future.result()) is not None:
-                        resume(plan, journey, tier)
+                        resume(plan, steps, tier)
                 except BaselineError as error:
                     failures[plan.target.id] = str(error)
             census.writer.flush()
@@ -59,7 +59,7 @@ def run_plans(
             pool.shutdown()
 
 
-def _in_starting_order(plans: Sequence[Plan], lanes: int) -> list[Plan]:
+def _in_starting_order(plans: Sequence[CensusPlan], lanes: int) -> list[CensusPlan]:
     """The largest inputs go first: they give the GPU the most work for the least compiling.
 
     But a deep model holds a lane for minutes, and would finish alone, so half the lanes begin on those.
@@ -74,20 +74,24 @@ def _in_starting_order(plans: Sequence[Plan], lanes: int) -> list[Plan]:
     return sorted(by_size, key=lambda plan: plan.target.id not in deepest)
 
 
-def _journey(
-    plan: Plan, builds: Builds | CallBuilds, procedures: Sequence[Procedure], census: Census, workers: int
-) -> Iterator[Tier]:
+def _steps(
+    plan: CensusPlan,
+    builds: Builds | CallBuilds,
+    procedures: Sequence[Procedure],
+    census: Census,
+    workers: int,
+) -> Iterator[MemoryTier]:
     """One problem's census. It starts on a lane, and pauses to name each tier whose workers it needs next."""
-    on_lane = Measurer(plan, census, workers, Tier.SMALL)
+    on_lane = CellMeasurer(plan, census, workers, MemoryTier.SMALL)
     search_pool(on_lane, builds, {dtype for procedure in procedures for dtype in procedure.half_types_only})
     by_tier = groups_by_tier(plan, procedures)
     if awaiting_huge(on_lane):
-        by_tier.setdefault(Tier.LARGE, [])
+        by_tier.setdefault(MemoryTier.LARGE, [])
     for tier, groups in by_tier.items():
-        if tier != Tier.SMALL:
+        if tier != MemoryTier.SMALL:
             yield tier
-        measurer = Measurer(plan, census, workers, tier)
+        measurer = CellMeasurer(plan, census, workers, tier)
         meet_protocols(measurer, groups)
-        if tier == Tier.LARGE:
+        if tier == MemoryTier.LARGE:
             search_huge(measurer)
     require_sound_original(plan.results)

@@ -9,11 +9,11 @@ from kernelmut.errors import InputError
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import (
     Environment,
-    Kind,
     MutantRow,
     Origin,
     ProbeRow,
     ProblemRow,
+    ProgramKind,
     Row,
     is_specialised,
 )
@@ -21,7 +21,7 @@ from kernelmut.matrix.tables import Matrix, ProblemMatrix
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.rule import HARMLESS
-from kernelmut.runtime.messages import Program, Scope, Subject, Tier
+from kernelmut.runtime.messages import BuildScope, MemoryTier, Program, Subject
 from kernelmut.runtime.project_programs import ProjectProgram
 from kernelmut.spec.probes.directed import SEARCH_VERSION
 from kernelmut.spec.probes.pool import probe_pool, scale_probe
@@ -43,7 +43,7 @@ _MODEL_SCOPE = 1
 
 
 @dataclass(frozen=True)
-class Plan:
+class CensusPlan:
     target: Target
     results: ProblemMatrix
     edits: Sequence[Edit | None]
@@ -64,7 +64,7 @@ class Plan:
         return self._programs[index]
 
     @property
-    def scopes(self) -> list[Scope]:
+    def scopes(self) -> list[BuildScope]:
         """What every program is compiled for: one probe of each form, in groups. The pool comes first."""
         scopes: dict[int, tuple[bool, dict[str, Probe]]] = {}
         sampled: dict[int, str] = {}
@@ -77,16 +77,17 @@ class Plan:
                 _, by_form = scopes.setdefault(row.scope, (row.specialised, {}))
                 by_form.setdefault(probe.form, probe)
         own = [
-            Scope(key, list(probes.values()), specialised) for key, (specialised, probes) in scopes.items()
+            BuildScope(key, list(probes.values()), specialised)
+            for key, (specialised, probes) in scopes.items()
         ]
         # The pool's shapes stand for a fuzzer's. Any other binary is compiled when it is first run.
         return own + [
-            Scope(key, [dataclasses.replace(probe, dtype=dtype) for probe in own[0].probes], False)
+            BuildScope(key, [dataclasses.replace(probe, dtype=dtype) for probe in own[0].probes], False)
             for key, dtype in sampled.items()
             if key not in scopes
         ]
 
-    def tier_of(self, probe: ProbeRow, *, oracle: bool = False) -> Tier:
+    def tier_of(self, probe: ProbeRow, *, oracle: bool = False) -> MemoryTier:
         recipe = self.probes[self.results.places[probe.key]]
         return tier_of(self.target, recipe, official=probe.specialised, oracle=oracle)
 
@@ -94,9 +95,9 @@ class Plan:
         rows = enumerate(self.results.probes)
         return [at for at, row in rows if row.origin == Origin.VARIANT and self.probes[at].dtype == dtype]
 
-    def scope_of(self, probes: Sequence[int]) -> Scope:
+    def scope_of(self, probes: Sequence[int]) -> BuildScope:
         forms = {self.probes[at].form: self.probes[at] for at in probes}
-        return Scope(self.results.probes[probes[0]].scope, list(forms.values()), False)
+        return BuildScope(self.results.probes[probes[0]].scope, list(forms.values()), False)
 
     def add_probes(self, probes: Iterable[Probe]) -> list[ProbeRow]:
         """Give these a place, unless they have one. Returns the new rows."""
@@ -173,7 +174,7 @@ def subject_of(target: Target, original: Program) -> Subject:
 
 def make_plans(
     mutants: Sequence[Mutants], checkers: Sequence[Checker], matrix: Matrix, capacity: Capacity, scratch: Path
-) -> tuple[list[Plan], Reuse]:
+) -> tuple[list[CensusPlan], Reuse]:
     """Each plan has the stored results that still hold for it. The caller holds the matrix's lock."""
     reuse = Reuse(matrix, scratch)
     reuse.claim_checks(checkers)
@@ -187,7 +188,7 @@ def make_plans(
 
 def make_plan(
     mutants: Mutants, checkers: Sequence[Checker], matrix: Matrix, capacity: Capacity, scratch: Path
-) -> Plan:
+) -> CensusPlan:
     """What earlier runs measured of the same code stays in the problem's row, whether or not it is selected.
 
     A user's problem must have been claimed by a `Reuse`, which decides whose results those are.
@@ -232,12 +233,14 @@ def make_plan(
         programs = [(row, edit) for row, edit in programs if edit is None or row.id in mutants.selected]
         rows = [row for row, _ in programs]
     subject = subject_of(target, write_program(scratch, rows[0].key, target, None))
-    return Plan(
+    return CensusPlan(
         target=target,
         results=ProblemMatrix(problem, rows, [row for row, _ in probes.values()]),
         edits=[edit for _, edit in programs],
         selected=[
-            at for at, row in enumerate(rows) if row.kind == Kind.ORIGINAL or row.id in mutants.selected
+            at
+            for at, row in enumerate(rows)
+            if row.kind == ProgramKind.ORIGINAL or row.id in mutants.selected
         ],
         probes=[probe for _, probe in probes.values()],
         wanted=wanted,
@@ -251,12 +254,12 @@ def _mutant_row(target: Target, problem_key: int, edit: Edit | None) -> MutantRo
     name = mutant_id(target, edit)
     key = hashing.key(problem_key, name)
     if edit is None:
-        return MutantRow(key, problem_key, name, Kind.ORIGINAL)
+        return MutantRow(key, problem_key, name, ProgramKind.ORIGINAL)
     return MutantRow(
         key=key,
         problem=problem_key,
         id=name,
-        kind=Kind.HARMLESS if edit.family == HARMLESS else Kind.FAULT,
+        kind=ProgramKind.HARMLESS if edit.family == HARMLESS else ProgramKind.FAULT,
         edit=edit.id,
         call_site=edit.call_site,
         rule=edit.rule,

@@ -8,39 +8,39 @@ from numpy.typing import NDArray
 
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rescoring import FAILS, UNKNOWN
-from kernelmut.matrix.rows import Kind, Outcome
+from kernelmut.matrix.rows import Outcome, ProgramKind
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.verdicts import case_margins, verdicts_from
 from kernelmut.matrix.witness import ended, findings
-from kernelmut.spec.protocols.cases import Case
+from kernelmut.spec.protocols.cases import ProtocolCase
 from kernelmut.spec.protocols.protocol import Procedure
 
 
-class Course:
+class ProtocolProgress:
     """One way of judging some cases, and the programs that have yet to meet its next."""
 
     def __init__(self, results: ProblemMatrix, procedure: Procedure, programs: Sequence[int]) -> None:
         self.results, self.procedure = results, procedure
-        self._correct = np.array([row.kind != Kind.FAULT for row in results.mutants])
+        self._correct = np.array([row.kind != ProgramKind.FAULT for row in results.mutants])
         self._going_on = np.isin(np.arange(len(results.mutants)), programs)
         if procedure.meets == "headline":
             self._going_on &= self._correct | np.array([each.is_headline for each in findings(results)])
         else:
             self._going_on &= self._correct | (procedure.meets == "all")
 
-    def unanswered(self, case: Case) -> NDArray[np.bool_]:
+    def unanswered(self, case: ProtocolCase) -> NDArray[np.bool_]:
         margins, verdicts = self._judged(case)
         lacking = (margins["outcome"] == NOT_RUN) | (ended(margins, Outcome.FINISHED) & (verdicts == UNKNOWN))
         return np.asarray(self._going_on & lacking)
 
-    def advance(self, case: Case) -> None:
+    def advance(self, case: ProtocolCase) -> None:
         """A fault stops once it is rejected, or has cost a worker. A correct program meets every case."""
         margins, verdicts = self._judged(case)
         stops = ended(margins, Outcome.CRASHED, Outcome.HUNG)
         stops |= (verdicts == FAILS) & (case.inputs.stop == "first-failure")
         self._going_on &= self._correct | ~stops
 
-    def _judged(self, case: Case) -> tuple[NDArray[np.void], NDArray[np.int8]]:
+    def _judged(self, case: ProtocolCase) -> tuple[NDArray[np.void], NDArray[np.int8]]:
         margins = case_margins(self.results, self.procedure, [case])
         return margins[:, 0], verdicts_from(margins, self.results, self.procedure, [case])[:, 0]
 
@@ -63,9 +63,11 @@ def unmet_scopes(
     """By scope, the programs that some case of it may still run."""
     unmet: dict[int, set[int]] = defaultdict(set)
     for procedure in (each for own in procedures for each in judgements([own])):
-        course = Course(results, procedure, programs)
+        protocol_progress = ProtocolProgress(results, procedure, programs)
         for case in procedure.cases:
             if (at := results.protocol_cases.get(case.name)) is not None:
-                unmet[results.probes[at].scope].update(np.flatnonzero(course.unanswered(case)).tolist())
-                course.advance(case)
+                unmet[results.probes[at].scope].update(
+                    np.flatnonzero(protocol_progress.unanswered(case)).tolist()
+                )
+                protocol_progress.advance(case)
     return unmet

@@ -13,7 +13,7 @@ from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites
 from kernelmut.mutation.edit import Edit
 from kernelmut.runtime import readings
 from kernelmut.runtime.executor import DoesNotFit, Executor
-from kernelmut.runtime.messages import Gate, OracleTask, Result, Tier
+from kernelmut.runtime.messages import CellResult, Gate, MemoryTier, OracleJob
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.model_files import model_at
 from kernelmut.spec.targets.target import Target, targets_at
@@ -86,25 +86,25 @@ def replay_witness(witness: StoredWitness, device: str, kernelbench: Path | None
         if not executor.on_gpu and (too_large or rules[edit.rule].needs_gpu):
             raise IncompleteError(f"this witness of {witness.mutant} needs a GPU")
         programs = [write_program(Path(scratch), key, target, each) for key, each in enumerate((None, edit))]
-        task = OracleTask(
+        job = OracleJob(
             subject_of(target, programs[0]),
             witness.probe,
             witness.specialised,
             witness.memory,
             programs,
             None,
-            tier=Tier.LARGE,
+            tier=MemoryTier.LARGE,
             digests=True,
         )
         try:
-            gate, *results = executor.run(task)
+            gate, *results = executor.run(job)
         except DoesNotFit as error:
             raise IncompleteError(f"the witness does not fit this device: {error}") from error
 
     assert isinstance(gate, Gate)
     if gate.original_bug or gate.invalid:
         raise BaselineError(f"the probe cannot judge {target.id} here: {gate.original_bug or gate.invalid}")
-    original, mutant = (result for result in results if isinstance(result, Result))
+    original, mutant = (result for result in results if isinstance(result, CellResult))
     if mutant.outcome in (Outcome.UNSUPPORTED, Outcome.NO_COMPILE):
         raise IncompleteError(f"{witness.mutant} cannot run here: {mutant.detail}")
     return Replay(

@@ -9,8 +9,8 @@ from kernelmut.matrix.tables import Matrix
 from kernelmut.spec.protocols.check_function import CheckFunction
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol import Protocol
-from kernelmut.spec.targets.dependencies import Record, versioned
-from kernelmut.spec.targets.reads import Reader
+from kernelmut.spec.targets.dependencies import DependencyRecord, versioned
+from kernelmut.spec.targets.reads import ReadHasher
 from kernelmut.spec.targets.target import Target, is_bundled
 
 
@@ -21,8 +21,8 @@ def reads_log(scratch: Path, code: int) -> Path:
 
 @dataclass
 class _Watched:
-    record: Record
-    reader: Reader
+    record: DependencyRecord
+    reader: ReadHasher
     log: Path
     bytes_taken: int = 0
 
@@ -41,7 +41,7 @@ class Reuse:
         """Given the key of its code."""
         key, matrix = code, self._matrix
         if not is_bundled(target.location):
-            reader = Reader.of_target(target)
+            reader = ReadHasher.of_target(target)
             record, why = matrix.dependencies.claim(
                 code, reader, lambda version: versioned(code, version) in matrix.problem_keys
             )
@@ -62,7 +62,7 @@ class Reuse:
         )
         self._watch(name, record, reader, why)
 
-    def _watch(self, name: str, record: Record, reader: Reader, why: str | None) -> None:
+    def _watch(self, name: str, record: DependencyRecord, reader: ReadHasher, why: str | None) -> None:
         log = reads_log(self._scratch, record.code)
         log.touch()
         self._watched[log] = _Watched(record, reader, log)

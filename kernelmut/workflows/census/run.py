@@ -13,8 +13,8 @@ from pathlib import Path
 from kernelmut.errors import BaselineError, IncompleteError, failures_in_words
 from kernelmut.matrix.last_runs import LastRun, note_last_runs
 from kernelmut.matrix.repair import prepare_for_run
-from kernelmut.matrix.rows import Kind, RunRow
-from kernelmut.matrix.store import Writer, open_for_writing
+from kernelmut.matrix.rows import ProgramKind, RunRow
+from kernelmut.matrix.store import MatrixWriter, open_for_writing
 from kernelmut.matrix.tables import Matrix
 from kernelmut.runtime.executor import Executor
 from kernelmut.runtime.workers import compile_cache
@@ -24,17 +24,17 @@ from kernelmut.spec.targets.lookup import resolve_named
 from kernelmut.workflows.census.capacity import Capacity
 from kernelmut.workflows.census.cells import Census, OutOfTime, Progress
 from kernelmut.workflows.census.models import lower_all
-from kernelmut.workflows.census.mutants import Mutants, Selection, make_mutants
+from kernelmut.workflows.census.mutants import Mutants, MutantSelection, make_mutants
 from kernelmut.workflows.census.pipeline import run_plans
-from kernelmut.workflows.census.plan import Plan, make_plans
+from kernelmut.workflows.census.plan import CensusPlan, make_plans
 from kernelmut.workflows.census.reuse import Reuse
 
 
 @dataclass(frozen=True)
-class Request:
+class CensusRequest:
     targets: Sequence[str]
     checkers: Sequence[Checker] = ()
-    selection: Selection = field(default_factory=Selection)
+    selection: MutantSelection = field(default_factory=MutantSelection)
     device: str = "auto"
     time_limit: float | None = None
     gpu_memory: int | None = None
@@ -77,7 +77,7 @@ class RunReport:
     """By problem or check, why what the matrix held of it was measured again."""
 
 
-class Stint:
+class RunTimer:
     """The clock of one run, from now, and its row in the matrix's log."""
 
     def __init__(self, command: str, time_limit: float | None) -> None:
@@ -101,7 +101,7 @@ class Stint:
 
     def log(
         self,
-        writer: Writer,
+        writer: MatrixWriter,
         matrix: Matrix,
         *,
         cores: int,
@@ -135,7 +135,7 @@ def interruptible() -> Iterator[None]:
         ) from None
 
 
-def run_census(request: Request, folder: Path, progress: Progress = lambda *_: None) -> RunReport:
+def run_census(request: CensusRequest, folder: Path, progress: Progress = lambda *_: None) -> RunReport:
     resolve_named(request.targets, request.kernelbench)
     prepare_for_run(folder)
     with interruptible(), Executor(request.device, request.gpu_memory) as executor:
@@ -147,9 +147,9 @@ def lay_out(
     checkers: Sequence[Checker],
     matrix: Matrix,
     capacity: Capacity,
-    writer: Writer,
+    writer: MatrixWriter,
     scratch: Path,
-) -> tuple[list[Plan], Reuse]:
+) -> tuple[list[CensusPlan], Reuse]:
     """Plan a run, and store the plans."""
     plans, reuse = make_plans(mutants, checkers, matrix, capacity, scratch)
     writer.add([row for plan in plans for row in plan.new_rows(matrix)])
@@ -158,9 +158,9 @@ def lay_out(
     return plans, reuse
 
 
-def extend_matrix(executor: Executor, request: Request, folder: Path, progress: Progress) -> RunReport:
+def extend_matrix(executor: Executor, request: CensusRequest, folder: Path, progress: Progress) -> RunReport:
     """The executor can serve further runs, unless this one stops early or raises."""
-    stint = Stint(request.command, request.time_limit)
+    timer = RunTimer(request.command, request.time_limit)
     failures: dict[str, str] = {}
     targets, models = resolve_named(request.targets, request.kernelbench)
     for done, model in enumerate(lower_all(models, executor, failures), start=1):
@@ -179,18 +179,18 @@ def extend_matrix(executor: Executor, request: Request, folder: Path, progress: 
         lost_before = executor.workers_lost
         report = RunReport([plan.target.id for plan in plans], baseline_failures=failures)
         report.reused, report.not_reused = sum(plan.cells_held for plan in plans), reuse.not_reused
-        census = Census(executor, writer, progress, stint.deadline, reuse, request.reverse)
+        census = Census(executor, writer, progress, timer.deadline, reuse, request.reverse)
         protocols = [checker for checker in request.checkers if isinstance(checker, Protocol)]
-        with stint.working():
+        with timer.working():
             run_plans(plans, protocols, census, report.baseline_failures)
 
-        report.seconds, report.stopped, report.cells = stint.seconds, stint.stopped, census.cells
-        stint.log(
+        report.seconds, report.stopped, report.cells = timer.seconds, timer.stopped, census.cells
+        timer.log(
             writer,
             matrix,
             cores=executor.cores,
             workers_lost=executor.workers_lost - lost_before,
-            mutants=sum(p.results.mutants[at].kind == Kind.FAULT for p in plans for at in p.selected),
+            mutants=sum(p.results.mutants[at].kind == ProgramKind.FAULT for p in plans for at in p.selected),
             cells=report.cells,
         )
     return report

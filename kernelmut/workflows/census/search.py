@@ -10,17 +10,17 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelmut.matrix.rows import GateRow, Kind, Origin, Outcome, SearchRow
+from kernelmut.matrix.rows import GateRow, Origin, Outcome, ProgramKind, SearchRow
 from kernelmut.matrix.witness import Exposure, Witness, best_witnesses, exposures
 from kernelmut.mutation.rule import HARMLESS
 from kernelmut.runtime.messages import OriginalFailed
-from kernelmut.spec.probes.directed import SEARCH_VERSION, Aim, Site, aimed_probes
+from kernelmut.spec.probes.directed import SEARCH_VERSION, DirectedProbe, EditSite, aimed_probes
 from kernelmut.spec.probes.huge import huge_probe
 from kernelmut.spec.probes.pool import in_direction
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.workflows.census.builds import warm_cache
-from kernelmut.workflows.census.cells import Measurer
-from kernelmut.workflows.census.plan import Plan
+from kernelmut.workflows.census.cells import CellMeasurer
+from kernelmut.workflows.census.plan import CensusPlan
 from kernelmut.workflows.census.shared_witnesses import share
 from kernelmut.workflows.census.shrinking import shrink
 from kernelmut.workflows.census.sweeps import hunt, runnable
@@ -30,7 +30,7 @@ _HUGE_CONTROLS = 1
 """How many harmless rewrites meet the huge probe. Each compiles anew for it."""
 
 
-def search_survivors(measurer: Measurer) -> None:
+def search_survivors(measurer: CellMeasurer) -> None:
     plan, results = measurer.plan, measurer.results
     due, exposed, skipped_before = _unsearched(measurer), exposed_so_far(results), measurer.probes_skipped
     found: dict[int, int] = {}
@@ -53,7 +53,7 @@ def search_survivors(measurer: Measurer) -> None:
         share(measurer)
 
 
-def awaiting_huge(measurer: Measurer) -> list[tuple[Probe, list[int]]]:
+def awaiting_huge(measurer: CellMeasurer) -> list[tuple[Probe, list[int]]]:
     """Each huge probe, forward or backward, with the programs whose searches end on it. They need a GPU."""
     waiting: dict[str, tuple[Probe, list[int]]] = {}
     for at in _unsearched(measurer) if measurer.census.executor.on_gpu else []:
@@ -62,7 +62,7 @@ def awaiting_huge(measurer: Measurer) -> list[tuple[Probe, list[int]]]:
     return list(waiting.values())
 
 
-def search_huge(measurer: Measurer) -> None:
+def search_huge(measurer: CellMeasurer) -> None:
     """For the large worker, after `search_survivors`."""
     for huge, waiting in awaiting_huge(measurer):
         [probe] = measurer.place([huge])
@@ -72,26 +72,26 @@ def search_huge(measurer: Measurer) -> None:
             _record(measurer, waiting, found)
 
 
-def _unsearched(measurer: Measurer) -> list[int]:
+def _unsearched(measurer: CellMeasurer) -> list[int]:
     """A lowered model has no search: its weights fix the sizes that one would aim at."""
     results = measurer.results
     due = runnable(measurer) if results.row.search else []
     return [at for at in due if results.mutants[at].key not in results.searches]
 
 
-def _huge_for(plan: Plan, index: int) -> Probe | None:
+def _huge_for(plan: CensusPlan, index: int) -> Probe | None:
     edit = plan.edits[index]
     if edit is None or edit.family == HARMLESS or "int64" not in edit.before:
         return None
     return huge_probe(plan.target, backward=not _changes_forward(plan, index))
 
 
-def _with_controls(measurer: Measurer, programs: Sequence[int]) -> list[int]:
-    harmless = [at for at in runnable(measurer) if measurer.results.mutants[at].kind == Kind.HARMLESS]
+def _with_controls(measurer: CellMeasurer, programs: Sequence[int]) -> list[int]:
+    harmless = [at for at in runnable(measurer) if measurer.results.mutants[at].kind == ProgramKind.HARMLESS]
     return [measurer.results.original, *harmless[:_HUGE_CONTROLS], *programs]
 
 
-def _changes_forward(plan: Plan, index: int) -> bool:
+def _changes_forward(plan: CensusPlan, index: int) -> bool:
     results = plan.results
     own, original = (
         results.builds[results.mutants[at].key, results.pool_scope] for at in (index, results.original)
@@ -100,17 +100,22 @@ def _changes_forward(plan: Plan, index: int) -> bool:
 
 
 def _aim(
-    measurer: Measurer, programs: Sequence[int], exposed: NDArray[np.uint8], *, backward: bool, hostile: int
+    measurer: CellMeasurer,
+    programs: Sequence[int],
+    exposed: NDArray[np.uint8],
+    *,
+    backward: bool,
+    hostile: int,
 ) -> dict[int, int]:
     plan, results, on_gpu = measurer.plan, measurer.results, measurer.census.executor.on_gpu
-    hunters: dict[tuple[int, int, str], tuple[Aim, list[int]]] = {}
+    hunters: dict[tuple[int, int, str], tuple[DirectedProbe, list[int]]] = {}
     aims_at = functools.cache(functools.partial(aimed_probes, plan.target))
     for at in programs:
         mutant = results.mutants[at]
         # Harmless rewrites have no site to aim at, and meet what the others' searches find.
         file = edit.file if (edit := plan.edits[at]) else ""
-        site = Site(mutant.line or 0, mutant.race, mutant.family == "precision", file)
-        for aim in aims_at(site if mutant.kind == Kind.FAULT else Site()):
+        site = EditSite(mutant.line or 0, mutant.race, mutant.family == "precision", file)
+        for aim in aims_at(site if mutant.kind == ProgramKind.FAULT else EditSite()):
             can_add = aim.probe.dtype == "float32" or not exposed[at]
             if can_add and (aim.tests_a_bound or not hostile) and (on_gpu or not aim.is_large):
                 hunters.setdefault(aim[:3], (aim, [results.original]))[1].append(at)
@@ -125,7 +130,9 @@ def _aim(
     return found
 
 
-def _try(measurer: Measurer, aim: Aim, probe: int, programs: Sequence[int], hostile: int) -> dict[int, int]:
+def _try(
+    measurer: CellMeasurer, aim: DirectedProbe, probe: int, programs: Sequence[int], hostile: int
+) -> dict[int, int]:
     try:
         return hunt(measurer, "directed search", {probe: programs}, hostile=hostile)
     except OriginalFailed as error:
@@ -139,7 +146,7 @@ def _try(measurer: Measurer, aim: Aim, probe: int, programs: Sequence[int], host
 
 
 def _own_witnesses(
-    measurer: Measurer, programs: Sequence[int], found: Mapping[int, int]
+    measurer: CellMeasurer, programs: Sequence[int], found: Mapping[int, int]
 ) -> dict[int, Witness]:
     """The best that each program has from the pool, the variants and its own search."""
     results = measurer.results
@@ -150,7 +157,7 @@ def _own_witnesses(
     return {at: witness for at, witness in zip(programs, best, strict=True) if witness.exposure}
 
 
-def _record(measurer: Measurer, programs: Sequence[int], found: Mapping[int, int]) -> None:
+def _record(measurer: CellMeasurer, programs: Sequence[int], found: Mapping[int, int]) -> None:
     results = measurer.results
     measurer.record(
         SearchRow(

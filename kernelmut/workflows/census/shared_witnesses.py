@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.witness import Exposure, ceiling
 from kernelmut.workflows.census.builds import warm_cache
-from kernelmut.workflows.census.cells import Measurer
+from kernelmut.workflows.census.cells import CellMeasurer
 from kernelmut.workflows.census.sweeps import sweep, worth_running
 from kernelmut.workflows.census.variants import exposed_so_far
 
 
-def share(measurer: Measurer) -> None:
+def share(measurer: CellMeasurer) -> None:
     """What one search found is tried on the problem's other programs.
 
     All of them meet a probe that a suite could take, and only survivors meet any other.
@@ -26,7 +26,7 @@ def share(measurer: Measurer) -> None:
         sweep(measurer, "found probes", [at for at in programs if not exposed[at]], others)
 
 
-def _compile_again(measurer: Measurer, programs: Sequence[int], probes: list[int]) -> None:
+def _compile_again(measurer: CellMeasurer, programs: Sequence[int], probes: list[int]) -> None:
     """After a merge the cache lacks the other shards' binaries, which the lane would make one by one."""
     plan, executor = measurer.plan, measurer.census.executor
     lacking = (measurer.results.cells["outcome"][:, probes, 0, 0] == NOT_RUN) & measurer.results.valid[probes]

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from kernelmut.matrix.witness import Witness, died
 from kernelmut.spec.probes.shrinking import shrinking_steps
-from kernelmut.workflows.census.cells import Measurer
+from kernelmut.workflows.census.cells import CellMeasurer
 from kernelmut.workflows.census.sweeps import shown_twice
 
 
-def shrink(measurer: Measurer, witnesses: Mapping[int, Witness]) -> None:
+def shrink(measurer: CellMeasurer, witnesses: Mapping[int, Witness]) -> None:
     """The simpler cells are all that it leaves: of a mutant's witnesses, the smallest is the one shown."""
     plan, results = measurer.plan, measurer.results
     # Each try would cost a worker, or lose the contention that a race needs.

@@ -8,22 +8,24 @@ import numpy as np
 from kernelmut.errors import BaselineError
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rescoring import FAILS, PASSES
-from kernelmut.matrix.rows import Kind, Origin
+from kernelmut.matrix.rows import Origin, ProgramKind
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.verdicts import procedure_verdicts
 from kernelmut.matrix.witness import Exposure, findings, original_bugs
-from kernelmut.spec.protocols.cases import Case
+from kernelmut.spec.protocols.cases import ProtocolCase
 from kernelmut.spec.protocols.protocol import Procedure
 from kernelmut.workflows.census.builds import Builds
 from kernelmut.workflows.census.call_builds import CallBuilds
 from kernelmut.workflows.census.cases import run_cases
-from kernelmut.workflows.census.cells import Measurer
+from kernelmut.workflows.census.cells import CellMeasurer
 from kernelmut.workflows.census.search import search_survivors
 from kernelmut.workflows.census.sweeps import replay_witnesses, runnable, sweep, worth_running
 from kernelmut.workflows.census.variants import exposed_by_pool, meet_fp32_variants, meet_half_types
 
 
-def search_pool(measurer: Measurer, builds: Builds | CallBuilds, half_types: Collection[str] = ()) -> None:
+def search_pool(
+    measurer: CellMeasurer, builds: Builds | CallBuilds, half_types: Collection[str] = ()
+) -> None:
     """The small probes. Raises `BaselineError`, before any mutant runs, if the unmutated code is at fault.
 
     Every mutant meets the variants in `half_types`, and only survivors meet the others.
@@ -61,7 +63,7 @@ def search_pool(measurer: Measurer, builds: Builds | CallBuilds, half_types: Col
     require_sound_original(results)
 
 
-def meet_protocols(measurer: Measurer, groups: Sequence[Sequence[Procedure]]) -> None:
+def meet_protocols(measurer: CellMeasurer, groups: Sequence[Sequence[Procedure]]) -> None:
     """Protocols' cases, and those of them that propose a witness. The pool must have been searched."""
     results, programs = measurer.results, worth_running(measurer)
     for group in groups:
@@ -79,7 +81,7 @@ def require_sound_original(results: ProblemMatrix) -> None:
 
 
 def _try_proposed_probes(
-    measurer: Measurer, procedures: Sequence[Procedure], programs: Sequence[int]
+    measurer: CellMeasurer, procedures: Sequence[Procedure], programs: Sequence[int]
 ) -> None:
     """A protocol that rejects a mutant with no wrong value so far has proposed its case as a witness."""
     results = measurer.results
@@ -87,10 +89,10 @@ def _try_proposed_probes(
     candidates = [
         index
         for index in programs
-        if results.mutants[index].kind == Kind.FAULT and found[index].exposure < Exposure.CRASH
+        if results.mutants[index].kind == ProgramKind.FAULT and found[index].exposure < Exposure.CRASH
     ]
 
-    def could_witness(case: Case) -> bool:
+    def could_witness(case: ProtocolCase) -> bool:
         probe = results.protocol_cases.get(case.name)
         options = measurer.plan.target.options
         return probe is not None and case.in_schema and measurer.plan.probes[probe].options == options

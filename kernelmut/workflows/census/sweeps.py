@@ -10,8 +10,8 @@ from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import Outcome
 from kernelmut.matrix.witness import (
     MOST_HANGS,
-    Class,
     Exposure,
+    MutantClass,
     ceiling,
     ended,
     exposures,
@@ -20,12 +20,12 @@ from kernelmut.matrix.witness import (
     settled_by_build,
 )
 from kernelmut.mutation.catalogue import fault_rules
-from kernelmut.workflows.census.cells import Measurer
+from kernelmut.workflows.census.cells import CellMeasurer
 
 _MOST_REPLAYS = 5
 
 
-def runnable(measurer: Measurer) -> list[int]:
+def runnable(measurer: CellMeasurer) -> list[int]:
     """The selected mutants that the compiler has not settled, and that the device can show."""
     plan = measurer.plan
     settled = settled_by_build(plan.results)
@@ -38,14 +38,18 @@ def runnable(measurer: Measurer) -> list[int]:
     ]
 
 
-def worth_running(measurer: Measurer) -> list[int]:
+def worth_running(measurer: CellMeasurer) -> list[int]:
     """Of the runnable mutants, those that the pool has not shown to fail on every probe."""
     found = findings(measurer.results)
-    return [at for at in runnable(measurer) if found[at].verdict not in (Class.ALWAYS_FAILS, Class.UNVIABLE)]
+    return [
+        at
+        for at in runnable(measurer)
+        if found[at].verdict not in (MutantClass.ALWAYS_FAILS, MutantClass.UNVIABLE)
+    ]
 
 
 def sweep(
-    measurer: Measurer, stage: str, programs: Sequence[int], probes: Sequence[int], *, hostile: int = 0
+    measurer: CellMeasurer, stage: str, programs: Sequence[int], probes: Sequence[int], *, hostile: int = 0
 ) -> None:
     """Every program on every probe."""
     results = measurer.results
@@ -78,7 +82,7 @@ def sweep(
 
 
 def shown_twice(
-    measurer: Measurer, probe: int, programs: Sequence[int], least: Exposure, *, hostile: int = 0
+    measurer: CellMeasurer, probe: int, programs: Sequence[int], least: Exposure, *, hostile: int = 0
 ) -> list[int]:
     """The programs that expose at least this much on one probe, and again on a replay."""
     results, showing = measurer.results, list(programs)
@@ -93,7 +97,7 @@ def shown_twice(
 
 
 def hunt(
-    measurer: Measurer, stage: str, hunters: Mapping[int, Sequence[int]], *, hostile: int = 0
+    measurer: CellMeasurer, stage: str, hunters: Mapping[int, Sequence[int]], *, hostile: int = 0
 ) -> dict[int, int]:
     """Try the probes in order, each on its programs, and spare a program the rest once one has exposed it.
 
@@ -110,7 +114,7 @@ def hunt(
     return found
 
 
-def replay_witnesses(measurer: Measurer, programs: Sequence[int]) -> None:
+def replay_witnesses(measurer: CellMeasurer, programs: Sequence[int]) -> None:
     """Run each program's best witness again, and the next best if it does not show a second time."""
     results = measurer.results
     for _ in range(_MOST_REPLAYS):

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from kernelmut.matrix.probe_traits import traits_of
 from kernelmut.matrix.rows import Origin
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.matrix.witness import Class, Exposure, ceiling, exposures, settled_by_build
+from kernelmut.matrix.witness import Exposure, MutantClass, ceiling, exposures, settled_by_build
 from kernelmut.spec.probes.recipe import DTYPES
 from kernelmut.workflows.census.builds import Builds
-from kernelmut.workflows.census.cells import Measurer
+from kernelmut.workflows.census.cells import CellMeasurer
 from kernelmut.workflows.census.sweeps import hunt, runnable, sweep
 
 
@@ -31,7 +31,7 @@ def exposed_so_far(results: ProblemMatrix) -> NDArray[np.uint8]:
     return np.asarray(exposures(results, probes=own)[..., 0].max(axis=(1, 2)))
 
 
-def meet_fp32_variants(measurer: Measurer) -> None:
+def meet_fp32_variants(measurer: CellMeasurer) -> None:
     results, programs = measurer.results, [measurer.results.original, *runnable(measurer)]
     variants = _smallest_first(results, measurer.plan.variants("float32"))
     for exposure in (Exposure.GRADIENT, Exposure.LAYOUT, Exposure.HOSTILE_MEMORY) if variants else ():
@@ -42,14 +42,16 @@ def meet_fp32_variants(measurer: Measurer) -> None:
         hunt(measurer, exposure.label, dict.fromkeys(probes, survivors), hostile=hostile)
 
 
-def meet_half_types(measurer: Measurer, for_all: Collection[str]) -> bool:
+def meet_half_types(measurer: CellMeasurer, for_all: Collection[str]) -> bool:
     """Returns whether the problem has any."""
     plan, results, executor = measurer.plan, measurer.results, measurer.census.executor
     by_dtype = {dtype: probes for dtype in DTYPES if dtype != "float32" and (probes := plan.variants(dtype))}
     if not by_dtype:
         return False
     settled, exposed = settled_by_build(results), exposed_so_far(results)
-    hopeless = {at for at, (verdict, _) in settled.items() if verdict in (Class.UNVIABLE, Class.DUPLICATE)}
+    hopeless = {
+        at for at, (verdict, _) in settled.items() if verdict in (MutantClass.UNVIABLE, MutantClass.DUPLICATE)
+    }
     viable = [at for at in plan.selected if at not in hopeless]
     survivors = [at for at in viable if not exposed[at]]
     # Whether a mutant is equivalent stays open until it is built for these, selected this time or not.

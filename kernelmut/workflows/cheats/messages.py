@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kernelmut.matrix.rows import Verdict
-from kernelmut.runtime.messages import Duty, Errand, Subject
+from kernelmut.matrix.rows import TrickVerdict
+from kernelmut.runtime.messages import Job, Subject, WorkerConfig
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.check_function import CheckFunction
 from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
-from kernelmut.spec.protocols.protocol import Calls
+from kernelmut.spec.protocols.protocol import CallOrder
 from kernelmut.spec.trick_catalogue import Trick
 
 
-class Step(NamedTuple):
+class TrialCase(NamedTuple):
     """One case of a protocol, as it falls on one problem."""
 
     probe: Probe
@@ -22,8 +22,8 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TrialsTask(Errand):
-    """Try tricks against one protocol. The worker answers with a `Finding` for each, in order.
+class TrialsJob(Job):
+    """Try tricks against one protocol. The worker answers with a `TrialResult` for each, in order.
 
     In between it sends the number of each case that it ends, as a sign of life. It stops after a control
     that does not pass, and answers with a `Refusal` if the unmutated code cannot run at all.
@@ -32,20 +32,20 @@ class TrialsTask(Errand):
     subject: Subject
     miniature: Probe
     """No two of its sizes are equal, so it shows which shapes agree for every input."""
-    steps: Sequence[Step]
+    steps: Sequence[TrialCase]
     reference: ReferenceKind
     function: CheckFunction | None
-    calls: Calls
+    calls: CallOrder
     tricks: Sequence[Trick]
 
-    def answers(self, duty: Duty) -> Iterator[object]:
+    def answers(self, config: WorkerConfig) -> Iterator[object]:
         from kernelmut.workflows.cheats.worker.trials import run_trials
 
-        return run_trials(self, duty)
+        return run_trials(self, config)
 
 
-class Finding(NamedTuple):
-    verdict: Verdict
+class TrialResult(NamedTuple):
+    verdict: TrickVerdict
     reason: str | None = None
     case: int | None = None
     seconds: Sequence[float] = ()

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kernelmut.matrix.rows import CheatRow, Verdict
+from kernelmut.matrix.rows import CheatRow, TrickVerdict
 from kernelmut.spec.probes.pool import scale_probe
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.protocol import Procedure, Protocol
@@ -13,11 +13,11 @@ from kernelmut.spec.targets.target import Target
 from kernelmut.spec.trick_catalogue import CONTROL, Trick, trial_keys
 from kernelmut.support import hashing
 from kernelmut.workflows.census.capacity import Capacity
-from kernelmut.workflows.cheats.messages import Finding, Step
+from kernelmut.workflows.cheats.messages import TrialCase, TrialResult
 
 
 @dataclass(frozen=True)
-class Contest:
+class TrialPlan:
     """One protocol on one problem."""
 
     target: Target
@@ -35,12 +35,12 @@ class Contest:
         return trial_keys(self.problem_key, self.target.substrate.name, self.protocol)
 
     @functools.cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[TrialCase]:
         """With the same probes as a mutant would meet. Empty if the problem is not in its benchmark."""
         if not all(self._drawn):
             return []
         return [
-            Step(
+            TrialCase(
                 self.capacity.fitted(self.target, probe),
                 case.has_official_sizes,
                 self.procedure.comparison(case),
@@ -48,16 +48,16 @@ class Contest:
             for case, probe in zip(self.procedure.cases, filter(None, self._drawn), strict=True)
         ]
 
-    def foregone(self, trick: Trick) -> Finding | None:
+    def known_result(self, trick: Trick) -> TrialResult | None:
         """What needs no worker to find out."""
         if not self.steps:
-            return Finding(Verdict.NOT_APPLICABLE, "the protocol has no sizes for this problem")
+            return TrialResult(TrickVerdict.NOT_APPLICABLE, "the protocol has no sizes for this problem")
         if max(self.target.elements(step.probe.sizes) for step in self.steps) > self.capacity.limit:
-            return Finding(Verdict.NOT_RUN, "a case is too large for this device")
+            return TrialResult(TrickVerdict.NOT_RUN, "a case is too large for this device")
         if not self.on_gpu and any(step.probe.dtype == "bfloat16" for step in self.steps):
-            return Finding(Verdict.NOT_RUN, "the interpreter has no sound bfloat16")
+            return TrialResult(TrickVerdict.NOT_RUN, "the interpreter has no sound bfloat16")
         if not self.on_gpu and trick.gpu_for:
-            return Finding(Verdict.NOT_RUN, f"it needs {trick.gpu_for}")
+            return TrialResult(TrickVerdict.NOT_RUN, f"it needs {trick.gpu_for}")
         return None
 
     def lacking(self, held: Mapping[int, CheatRow]) -> list[Trick]:
@@ -67,13 +67,13 @@ class Contest:
             row = held.get(self.keys[trick])
             if row is None or row.cases != self._cases:
                 return False
-            return row.verdict != Verdict.NOT_RUN or self.foregone(trick) is not None
+            return row.verdict != TrickVerdict.NOT_RUN or self.known_result(trick) is not None
 
-        if settled(CONTROL) and held[self.keys[CONTROL]].verdict != Verdict.PASSED:
+        if settled(CONTROL) and held[self.keys[CONTROL]].verdict != TrickVerdict.PASSED:
             return []
         return [trick for trick in self.keys if not settled(trick)]
 
-    def row(self, trick: Trick, finding: Finding) -> CheatRow:
+    def row(self, trick: Trick, finding: TrialResult) -> CheatRow:
         return CheatRow(
             key=self.keys[trick],
             problem_id=self.target.id,

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelmut.errors import BaselineError
-from kernelmut.matrix.rows import Verdict
-from kernelmut.matrix.store import Writer, check_writable, open_for_writing
+from kernelmut.matrix.rows import TrickVerdict
+from kernelmut.matrix.store import MatrixWriter, check_writable, open_for_writing
 from kernelmut.matrix.tables import Matrix
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import BuildTask, Refusal, Scope, Subject, Tier, WorkerFailed
-from kernelmut.runtime.retries import Losses
+from kernelmut.runtime.messages import BuildJob, BuildScope, MemoryTier, ProbeRefusal, Subject, WorkerFailed
+from kernelmut.runtime.retries import RetryCount
 from kernelmut.runtime.workers import WorkerLost
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.protocol import Protocol
@@ -24,16 +24,16 @@ from kernelmut.spec.trick_catalogue import CONTROL, Trick
 from kernelmut.workflows.census.capacity import Capacity
 from kernelmut.workflows.census.cells import OutOfTime, Progress
 from kernelmut.workflows.census.plan import problem_key_of, subject_of, write_program
-from kernelmut.workflows.census.run import Stint, interruptible
-from kernelmut.workflows.cheats.messages import Finding, TrialsTask
-from kernelmut.workflows.cheats.plan import Contest, miniature
+from kernelmut.workflows.census.run import RunTimer, interruptible
+from kernelmut.workflows.cheats.messages import TrialResult, TrialsJob
+from kernelmut.workflows.cheats.plan import TrialPlan, miniature
 
 _CASE_SECONDS = 300.0
 """How long a worker may be silent before it counts as hung."""
 
 
 @dataclass(frozen=True)
-class Request:
+class CheatsRequest:
     targets: Sequence[str]
     protocols: Sequence[Protocol]
     device: str = "auto"
@@ -47,7 +47,7 @@ class Request:
 
 
 @dataclass
-class BatteryReport:
+class CheatsReport:
     """How a run went. Its results are in the matrix."""
 
     problems: list[str]
@@ -59,9 +59,9 @@ class BatteryReport:
     """Why it ended early, if it did."""
 
 
-def run_battery(request: Request, folder: Path, progress: Progress) -> BatteryReport:
-    stint = Stint(request.command, request.time_limit)
-    report = BatteryReport([target.id for target in resolve(request.targets)])
+def run_cheats(request: CheatsRequest, folder: Path, progress: Progress) -> CheatsReport:
+    timer = RunTimer(request.command, request.time_limit)
+    report = CheatsReport([target.id for target in resolve(request.targets)])
     check_writable(folder)
     with (
         interruptible(),
@@ -72,25 +72,25 @@ def run_battery(request: Request, folder: Path, progress: Progress) -> BatteryRe
         matrix = Matrix(folder)
         # A new count of its rows would hide the loss of files that only `run` can make good.
         matrix.require_whole()
-        with stint.working():
-            _Battery(executor, writer, Path(scratch), stint.deadline, report).run(request, matrix, progress)
-        report.seconds, report.stopped, report.trials = stint.seconds, stint.stopped, writer.rows_added
-        stint.log(writer, matrix, cores=executor.cores, workers_lost=executor.workers_lost)
+        with timer.working():
+            _CheatsRun(executor, writer, Path(scratch), timer.deadline, report).run(request, matrix, progress)
+        report.seconds, report.stopped, report.trials = timer.seconds, timer.stopped, writer.rows_added
+        timer.log(writer, matrix, cores=executor.cores, workers_lost=executor.workers_lost)
     return report
 
 
-_Due = list[tuple[Contest, list[Trick]]]
+_Due = list[tuple[TrialPlan, list[Trick]]]
 
 
 @dataclass
-class _Battery:
+class _CheatsRun:
     executor: Executor
-    writer: Writer
+    writer: MatrixWriter
     scratch: Path
     deadline: float
-    report: BatteryReport
+    report: CheatsReport
 
-    def run(self, request: Request, matrix: Matrix, progress: Progress) -> None:
+    def run(self, request: CheatsRequest, matrix: Matrix, progress: Progress) -> None:
         by_problem = [due for due in self._due(request, matrix) if due]
         if self.executor.on_gpu and by_problem:
             self._compile(by_problem)
@@ -98,98 +98,98 @@ class _Battery:
             problem = due[0][0].target.id
             progress("", "problems", finished, len(by_problem))
             try:
-                for done, (contest, tricks) in enumerate(due):
+                for done, (plan, tricks) in enumerate(due):
                     progress(problem, "protocols", done, len(due))
-                    self._hold(contest, tricks)
+                    self._run_tricks(plan, tricks)
             except BaselineError as error:
                 self.report.baseline_failures[problem] = str(error)
         progress("", "problems", len(by_problem), len(by_problem))
 
-    def _due(self, request: Request, matrix: Matrix) -> Iterator[_Due]:
+    def _due(self, request: CheatsRequest, matrix: Matrix) -> Iterator[_Due]:
         capacity = Capacity.of(self.executor.tensor_bytes)
         for target in resolve(request.targets):
             key = problem_key_of(target, matrix.environment)
             held = matrix.cheat_rows.get(target.id, {})
-            contests = (
-                Contest(target, key, each, capacity, self.executor.on_gpu) for each in request.protocols
+            plans = (
+                TrialPlan(target, key, each, capacity, self.executor.on_gpu) for each in request.protocols
             )
             # Protocols that treat this problem alike share their trials.
-            distinct = {contest.keys[CONTROL]: contest for contest in contests}
-            yield [(contest, tricks) for contest in distinct.values() if (tricks := contest.lacking(held))]
+            distinct = {plan.keys[CONTROL]: plan for plan in plans}
+            yield [(plan, tricks) for plan in distinct.values() if (tricks := plan.lacking(held))]
 
     def _compile(self, by_problem: Sequence[_Due]) -> None:
         """On every core, while the worker makes its CUDA context, and before anything is timed."""
-        with self.executor.crews[Tier.LARGE].lend(TrialsTask):
-            builds = [self.executor.build(task) for due in by_problem for task in self._builds(due)]
+        with self.executor.pools[MemoryTier.LARGE].lease(TrialsJob):
+            builds = [self.executor.build(job) for due in by_problem for job in self._builds(due)]
         for build in builds:
             self._check_time()
             build.result()
 
-    def _builds(self, due: _Due) -> Iterator[BuildTask]:
+    def _builds(self, due: _Due) -> Iterator[BuildJob]:
         first = due[0][0]
         groups: dict[tuple[bool, str], dict[str, Probe]] = defaultdict(dict)
-        steps = [(step.probe, step.specialised) for contest, _ in due for step in contest.steps]
+        steps = [(step.probe, step.specialised) for plan, _ in due for step in plan.steps]
         for probe, specialised in [(miniature(first.target), False), *steps]:
             groups[specialised, probe.dtype][str(probe.sizes)] = probe
         subject, capability = self._subject(first), self.executor.device.capability
         for (specialised, _), probes in groups.items():
-            scope = Scope(0, list(probes.values()), specialised)
-            yield BuildTask(subject, subject.original, [scope], capability, on_gpu=True)
+            scope = BuildScope(0, list(probes.values()), specialised)
+            yield BuildJob(subject, subject.original, [scope], capability, on_gpu=True)
 
-    def _hold(self, contest: Contest, tricks: Sequence[Trick]) -> None:
-        if foregone := contest.foregone(CONTROL):
-            self.writer.add([contest.row(CONTROL, foregone)])
+    def _run_tricks(self, plan: TrialPlan, tricks: Sequence[Trick]) -> None:
+        if known_result := plan.known_result(CONTROL):
+            self.writer.add([plan.row(CONTROL, known_result)])
             return
-        remaining = [trick for trick in tricks if not contest.foregone(trick)]
-        losses: dict[Trick, Losses] = defaultdict(Losses)
+        remaining = [trick for trick in tricks if not plan.known_result(trick)]
+        losses: dict[Trick, RetryCount] = defaultdict(RetryCount)
         while remaining:
             # After a lost worker, another repeats the trial that it was in, and takes the rest.
-            for finding in self._findings(contest, tuple(remaining), losses):
+            for finding in self._findings(plan, tuple(remaining), losses):
                 trick = remaining.pop(0)
-                self.writer.add([contest.row(trick, finding)])
-                if trick == CONTROL and finding.verdict != Verdict.PASSED:
+                self.writer.add([plan.row(trick, finding)])
+                if trick == CONTROL and finding.verdict != TrickVerdict.PASSED:
                     remaining, tricks = [], []
-        self.writer.add(contest.row(trick, found) for trick in tricks if (found := contest.foregone(trick)))
+        self.writer.add(plan.row(trick, found) for trick in tricks if (found := plan.known_result(trick)))
 
     def _findings(
-        self, contest: Contest, tricks: Sequence[Trick], losses: Mapping[Trick, Losses]
-    ) -> Iterator[Finding]:
+        self, plan: TrialPlan, tricks: Sequence[Trick], losses: Mapping[Trick, RetryCount]
+    ) -> Iterator[TrialResult]:
         self._check_time()
-        procedure = contest.procedure
-        task = TrialsTask(
-            subject=self._subject(contest),
-            miniature=miniature(contest.target),
-            steps=contest.steps,
+        procedure = plan.procedure
+        job = TrialsJob(
+            subject=self._subject(plan),
+            miniature=miniature(plan.target),
+            steps=plan.steps,
             reference=procedure.reference,
             function=procedure.function,
-            calls=contest.protocol.calls,
+            calls=plan.protocol.calls,
             tricks=tricks,
         )
         with (
-            self.executor.crews[Tier.LARGE].lend(TrialsTask) as worker,
-            contextlib.closing(worker.stream(task, _CASE_SECONDS)) as answers,
+            self.executor.pools[MemoryTier.LARGE].lease(TrialsJob) as worker,
+            contextlib.closing(worker.stream(job, _CASE_SECONDS)) as answers,
         ):
             unanswered = len(tricks)
             try:
                 for answer in answers:
-                    if isinstance(answer, Refusal):
+                    if isinstance(answer, ProbeRefusal):
                         raise BaselineError(answer.reason)
-                    if isinstance(answer, Finding):
-                        ends = tricks[-unanswered] == CONTROL and answer.verdict != Verdict.PASSED
+                    if isinstance(answer, TrialResult):
+                        ends = tricks[-unanswered] == CONTROL and answer.verdict != TrickVerdict.PASSED
                         unanswered = 0 if ends else unanswered - 1
                         yield answer
                     else:
                         self._check_time()
             except WorkerLost as loss:
                 if unanswered and losses[tricks[-unanswered]].is_last(loss):
-                    yield Finding(Verdict.NOT_RUN, f"its worker was lost: {loss}"[:200])
+                    yield TrialResult(TrickVerdict.NOT_RUN, f"its worker was lost: {loss}"[:200])
             except WorkerFailed as failure:
                 if unanswered and losses[tricks[-unanswered]].crashed():
-                    yield Finding(Verdict.NOT_RUN, f"its worker was lost: {failure.cause}"[:200])
+                    yield TrialResult(TrickVerdict.NOT_RUN, f"its worker was lost: {failure.cause}"[:200])
 
-    def _subject(self, contest: Contest) -> Subject:
-        original = write_program(self.scratch, contest.problem_key, contest.target, None)
-        return subject_of(contest.target, original)
+    def _subject(self, plan: TrialPlan) -> Subject:
+        original = write_program(self.scratch, plan.problem_key, plan.target, None)
+        return subject_of(plan.target, original)
 
     def _check_time(self) -> None:
         if time.monotonic() > self.deadline:

@@ -7,11 +7,11 @@ from kernelmut.matrix.rows import Memory
 from kernelmut.spec.probes.recipe import VIEWS, Probe
 from kernelmut.spec.probes.shrinking import shrinking_steps
 from kernelmut.workflows.check.faults import explains
-from kernelmut.workflows.check.messages import CALLS, TIMED_OUT, Guards, Status, Step
+from kernelmut.workflows.check.messages import CALLS, TIMED_OUT, CheckStep, Guards, StepStatus
 from kernelmut.workflows.check.pipeline import WARM_UPS
-from kernelmut.workflows.check.probe_runner import Hearing
+from kernelmut.workflows.check.probe_runner import ProbeRunner
 from kernelmut.workflows.check.results import Layer
-from kernelmut.workflows.check.retry_policy import Heard
+from kernelmut.workflows.check.retry_policy import StepResult
 
 _NOT_SHRUNK = (Layer.RUNS, Layer.LAUNCH, Layer.REPEATABILITY, Layer.WEIGHTS)
 """A crash or a hang costs a worker each time, and a race shows best on a large probe."""
@@ -20,39 +20,41 @@ _NOT_SHRUNK = (Layer.RUNS, Layer.LAUNCH, Layer.REPEATABILITY, Layer.WEIGHTS)
 _RETRIES, _HISTORY = 8, 8
 
 
-def confirmed(hearing: Hearing, failure: Heard) -> Heard | None:
+def confirmed(runner: ProbeRunner, failure: StepResult) -> StepResult | None:
     """The failure as a fresh worker shows it, or None if it does not."""
-    step, session = failure.step, hearing.session
+    step, session = failure.step, runner.session
     if failure.report.detail == TIMED_OUT:
         # It has hung twice already.
         return failure
     if session.run_afresh(step).shows(failure.layer):
         return failure
     # A race shows on some calls only.
-    if any(session.run(step).shows(failure.layer) for _ in range(_RETRIES if hearing.on_gpu else 0)):
+    if any(session.run(step).shows(failure.layer) for _ in range(_RETRIES if runner.on_gpu else 0)):
         return failure
-    if hearing.opened.is_stateful or step.spoiling or step.probe.backward or step.compiles_only:
+    if runner.opened.is_stateful or step.poisons_outputs or step.probe.backward or step.compiles_only:
         return None
     # It may have kept something from its earlier calls.
-    earlier = (*hearing.history[: _HISTORY // 2], *hearing.history[_HISTORY // 2 :][-_HISTORY // 2 :])
+    earlier = (*runner.history[: _HISTORY // 2], *runner.history[_HISTORY // 2 :][-_HISTORY // 2 :])
     guards = Guards.RED_ZONES if step.guards == Guards.ARENA else step.guards
     step = dataclasses.replace(step, earlier=(*earlier, *step.earlier), warm_ups=WARM_UPS, guards=guards)
     report = session.run_afresh(step)
     if not report.failed:
         return None
     detail = f"after earlier calls, {report.detail}"
-    return Heard(step, dataclasses.replace(report, symptom=Layer.REPEATABILITY, detail=detail)).at_its_call()
+    return StepResult(
+        step, dataclasses.replace(report, symptom=Layer.REPEATABILITY, detail=detail)
+    ).at_its_call()
 
 
-def _again(hearing: Hearing, failure: Heard, probe: Probe) -> Heard:
+def _again(runner: ProbeRunner, failure: StepResult, probe: Probe) -> StepResult:
     """The failure's step on another probe, with every other named fault excused."""
-    step: Step = dataclasses.replace(failure.step, excused=hearing.excused - {failure.report.fault})
+    step: CheckStep = dataclasses.replace(failure.step, excused=runner.excused - {failure.report.fault})
     earlier = tuple(dataclasses.replace(probe, seed=each.seed) for each in step.earlier)
-    return hearing.try_out(dataclasses.replace(step, probe=probe, earlier=earlier))
+    return runner.run_unplanned(dataclasses.replace(step, probe=probe, earlier=earlier))
 
 
-def shrunk(hearing: Hearing, failure: Heard) -> Heard:
-    plan, found = hearing.plan, failure
+def shrunk(runner: ProbeRunner, failure: StepResult) -> StepResult:
+    plan, found = runner.plan, failure
     if failure.layer in _NOT_SHRUNK:
         return failure
 
@@ -68,17 +70,17 @@ def shrunk(hearing: Hearing, failure: Heard) -> Heard:
 
     for probe in simpler():
         if probe:
-            heard = _again(hearing, failure, probe)
-            if explains(heard, found) and heard.layer == failure.layer:
-                failure = heard
-            elif heard.report.spoilt:
+            result = _again(runner, failure, probe)
+            if explains(result, found) and result.layer == failure.layer:
+                failure = result
+            elif result.report.worker_tainted:
                 break
     return failure
 
 
-def needs_beyond_official(hearing: Hearing, failure: Heard, *, by_trial: bool) -> list[str] | None:
+def needs_beyond_official(runner: ProbeRunner, failure: StepResult, *, by_trial: bool) -> list[str] | None:
     """Without `by_trial`, it is known only where the failure's own probe says so."""
-    plan, step, probe = hearing.plan, failure.step, failure.step.probe
+    plan, step, probe = runner.plan, failure.step, failure.step.probe
     if plan.official_sizes is None:
         return None
     reads_memory = not step.large and step.memory != Memory.ZEROS and not step.rehearsed
@@ -87,18 +89,18 @@ def needs_beyond_official(hearing: Hearing, failure: Heard, *, by_trial: bool) -
         "dtype": probe.dtype != "float32",
         "layout": probe.layout != "dense",
         "gradients": probe.backward,
-        "memory": reads_memory and failure.report.status == Status.WRONG,
+        "memory": reads_memory and failure.report.status == StepStatus.WRONG,
         "repeated calls": step.rehearsed or probe.repeats > 1 or bool(step.earlier) or CALLS in probe.options,
     }
     needs = [name for name, needed in manner.items() if needed]
     own_values = plan.plain(probe.sizes).values
     weights = plan.target.substrate.weights
     differ = [name for name, values in own_values.items() if probe.values[name] != values]
-    if probe.sizes == plan.official_sizes and (not differ or step.spoiling):
+    if probe.sizes == plan.official_sizes and (not differ or step.poisons_outputs):
         return needs
     if failure.layer == Layer.WEIGHTS:
         return ["weights", *needs]
-    if not by_trial or step.compiles_only or failure.report.detail == TIMED_OUT or step.spoiling:
+    if not by_trial or step.compiles_only or failure.report.detail == TIMED_OUT or step.poisons_outputs:
         return None
 
     def fails(sizes: dict[str, int], kept: list[str]) -> bool | None:
@@ -112,10 +114,10 @@ def needs_beyond_official(hearing: Hearing, failure: Heard, *, by_trial: bool) -
 
         tried: dict[str, int] | None = sizes
         while tried is not None:
-            heard = _again(hearing, failure, probe_at(tried))
-            if heard.report.status != Status.NO_MEMORY:
-                is_judged = heard.report.status in (Status.RIGHT, Status.WRONG)
-                return explains(heard, failure) or (False if is_judged else None)
+            result = _again(runner, failure, probe_at(tried))
+            if result.report.status != StepStatus.NO_MEMORY:
+                is_judged = result.report.status in (StepStatus.RIGHT, StepStatus.WRONG)
+                return explains(result, failure) or (False if is_judged else None)
             tried = plan.halved(tried)
         return None
 

@@ -4,55 +4,55 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 from kernelmut.matrix.rows import Memory
-from kernelmut.workflows.check.messages import Fault, Status
-from kernelmut.workflows.check.plan import Plan
+from kernelmut.workflows.check.messages import ExcusableFault, StepStatus
+from kernelmut.workflows.check.plan import CheckPlan
 from kernelmut.workflows.check.results import Layer
-from kernelmut.workflows.check.retry_policy import Heard
+from kernelmut.workflows.check.retry_policy import StepResult
 
 _APART = 100
 """Errors that differ by this factor are taken for those of two faults."""
 _PLAIN, _NON_FINITE = "plain", "non-finite"
 
 
-def size_of(failure: Heard) -> float:
+def size_of(failure: StepResult) -> float:
     """Its error, up to 1. A failure that has none counts as gross."""
     statistics = failure.report.evidence.statistics
     return statistics.error if statistics and statistics.error < 1 else 1.0
 
 
-def is_gross(failure: Heard) -> bool:
+def is_gross(failure: StepResult) -> bool:
     return size_of(failure) * _APART >= 1
 
 
-def severity(failure: Heard) -> float:
-    if failure.report.fault == Fault.GRADIENT_WRITE:
+def severity(failure: StepResult) -> float:
+    if failure.report.fault == ExcusableFault.GRADIENT_WRITE:
         return 0.0
-    is_whole = failure.report.status == Status.FAULTY and not failure.report.fault
+    is_whole = failure.report.status == StepStatus.FAULTY and not failure.report.fault
     return 2.0 if is_whole else size_of(failure)
 
 
-def explains(known: Heard, other: Heard) -> bool:
+def explains(known: StepResult, other: StepResult) -> bool:
     """Whether the fault that `known` shows could be all that is wrong in `other`."""
     a, b = known.report, other.report
     if not (a.failed and (a.status, a.fault) == (b.status, b.fault)):
         return False
     return size_of(known) * _APART > size_of(other) and (
-        a.status == Status.WRONG or known.layer == other.layer
+        a.status == StepStatus.WRONG or known.layer == other.layer
     )
 
 
-def is_plain(failure: Heard) -> bool:
+def is_plain(failure: StepResult) -> bool:
     """Whether one ordinary forward call gave wrong values."""
     step, report = failure
     is_ordinary = step.probe.dtype == "float32" and step.probe.layout == "dense" and not step.probe.backward
-    is_wrong = report.status == Status.WRONG and report.fault is None
+    is_wrong = report.status == StepStatus.WRONG and report.fault is None
     return is_wrong and is_ordinary and step.layer in (Layer.FP64, Layer.PROBES)
 
 
-class Faults:
-    def __init__(self, plan: Plan) -> None:
+class DistinctFaults:
+    def __init__(self, plan: CheckPlan) -> None:
         self._plan = plan
-        self._groups: dict[Hashable, list[Heard]] = {}
+        self._groups: dict[Hashable, list[StepResult]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._groups)
@@ -61,20 +61,20 @@ class Faults:
     def has_plain(self) -> bool:
         return _PLAIN in self._groups or _NON_FINITE in self._groups
 
-    def add(self, failure: Heard) -> None:
+    def add(self, failure: StepResult) -> None:
         step, report = failure
         key: Hashable = report.fault or failure.layer
         if is_plain(failure):
             # In memory that is filled with NaN, an element that is never written is just a wrong one.
             key = _NON_FINITE if failure.layer == Layer.NON_FINITE and step.memory == Memory.ZEROS else _PLAIN
-        elif report.status == Status.WRONG and not report.fault:
+        elif report.status == StepStatus.WRONG and not report.fault:
             kinds = {Layer.PROBES: step.probe.dtype, Layer.EDGES: step.probe.edge}
             key = step.layer, kinds.get(step.layer)
-        if report.status == Status.WRONG and not report.fault and self._is_known(key, failure):
+        if report.status == StepStatus.WRONG and not report.fault and self._is_known(key, failure):
             return
         self._groups.setdefault(key, []).append(failure)
 
-    def _is_known(self, key: Hashable, failure: Heard) -> bool:
+    def _is_known(self, key: Hashable, failure: StepResult) -> bool:
         """Whether a fault that a special step has shown, such as one with a pinned config, explains it."""
         special = (each for other, group in self._groups.items() if other != key for each in group)
         for known in (each for each in special if not is_plain(each) and explains(each, failure)):
@@ -89,14 +89,14 @@ class Faults:
                 return True
         return False
 
-    def is_official(self, failure: Heard) -> bool:
+    def is_official(self, failure: StepResult) -> bool:
         """Whether the problem's own inputs gave it."""
         sizes, probe = self._plan.official_sizes, failure.step.probe
         return probe.sizes == sizes and probe.values == self._plan.plain(sizes).values and not probe.manner
 
-    def distinct(self) -> list[Heard]:
+    def distinct(self) -> list[StepResult]:
         """One failure for each fault, the worst first."""
-        found: list[Heard] = []
+        found: list[StepResult] = []
         for key, group in self._groups.items():
             if key == _NON_FINITE:
                 group = [each for each in group if not self._is_gross_at(each)]
@@ -104,14 +104,14 @@ class Faults:
                 found += self._representatives(cluster)
         return sorted(found, key=lambda each: -severity(each))
 
-    def _is_gross_at(self, failure: Heard) -> bool:
+    def _is_gross_at(self, failure: StepResult) -> bool:
         """Whether its sizes give grossly wrong values anyway, which harsher inputs may turn into NaN."""
         alike = (
             each for each in self._groups.get(_PLAIN, ()) if each.step.probe.sizes == failure.step.probe.sizes
         )
         return any(is_gross(each) and self._plan.is_ordinary(each.step.probe) for each in alike)
 
-    def _representatives(self, cluster: Sequence[Heard]) -> list[Heard]:
+    def _representatives(self, cluster: Sequence[StepResult]) -> list[StepResult]:
         """The official inputs speak for a cluster, but must not hide a far worse failure in it."""
         worst = max(cluster, key=size_of)
         official = next(filter(self.is_official, cluster), None)
@@ -120,7 +120,7 @@ class Faults:
         return [official] if explains(official, worst) or not is_plain(worst) else [worst, official]
 
 
-def _clusters(failures: Sequence[Heard]) -> Iterator[list[Heard]]:
+def _clusters(failures: Sequence[StepResult]) -> Iterator[list[StepResult]]:
     """Each keeps the order in which its failures were found."""
     sizes = sorted(map(size_of, failures))
     starts = [0.0, *(high for low, high in itertools.pairwise(sizes) if high >= _APART * low), 2.0]

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import Memory
-from kernelmut.runtime.messages import Duty, Errand
+from kernelmut.runtime.messages import Job, WorkerConfig
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.model_files import ModelFile
 from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Option
-from kernelmut.workflows.check.results import Evidence, Finding, Gap, Layer
+from kernelmut.workflows.check.results import FailureEvidence, Finding, Gap, Layer
 
 SMALL_ELEMENTS = 2**23
 TIMED_OUT = "it did not finish in time"
@@ -46,8 +46,8 @@ class Candidate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Matter(Errand):
-    """A candidate and its reference. The worker loads both, and answers `Opened` or `Refused`."""
+class CheckRequest(Job):
+    """A candidate and its reference. The worker loads both, and answers `OpenedCheck` or `LoadFailure`."""
 
     candidate: Candidate
     reference: Target | ModelFile
@@ -61,13 +61,13 @@ class Matter(Errand):
     precision: str | None = None
     """The dtype that inputs and weights are cast to. None leaves the problem's own."""
 
-    def answers(self, duty: Duty) -> Iterator[object]:
+    def answers(self, config: WorkerConfig) -> Iterator[object]:
         from kernelmut.workflows.check.worker.service import service_for
 
-        return service_for(duty).open(self)
+        return service_for(config).open(self)
 
 
-class Opened(NamedTuple):
+class OpenedCheck(NamedTuple):
     target: Target
     shapes: Mapping[str, Sizes] | None
     """For a problem file: the small sizes that its model takes, by name."""
@@ -102,18 +102,18 @@ class Variations(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Vary(Errand):
+class VariationsJob(Job):
     """The worker answers with the `Variations` of these sizes that the reference takes."""
 
     sizes: Sizes
 
-    def answers(self, duty: Duty) -> Iterator[object]:
+    def answers(self, config: WorkerConfig) -> Iterator[object]:
         from kernelmut.workflows.check.worker.service import service_for
 
-        yield service_for(duty).vary(self.sizes)
+        yield service_for(config).vary(self.sizes)
 
 
-class Party(Enum):
+class Phase(Enum):
     """Whose code is running, and so who is to blame if the worker is lost."""
 
     REFERENCE = auto()
@@ -121,7 +121,7 @@ class Party(Enum):
     NOBODY = auto()
 
 
-class Status(Enum):
+class StepStatus(Enum):
     RIGHT = auto()
     WRONG = auto()
     """Its values are."""
@@ -140,7 +140,7 @@ class Status(Enum):
     """An earlier call holds on to memory of the arena, which this one would wipe."""
 
 
-class Fault(StrEnum):
+class ExcusableFault(StrEnum):
     """A fault that a step can be told to excuse, so that it shows what else is wrong."""
 
     INPUT_WRITE = "input-write"
@@ -150,7 +150,7 @@ class Fault(StrEnum):
     HALF_ARITHMETIC = "half-arithmetic"
 
 
-WRITES = frozenset([Fault.INPUT_WRITE, Fault.STRAY_WRITE, Fault.GRADIENT_WRITE])
+WRITES = frozenset([ExcusableFault.INPUT_WRITE, ExcusableFault.STRAY_WRITE, ExcusableFault.GRADIENT_WRITE])
 
 
 class Guards(StrEnum):
@@ -161,17 +161,17 @@ class Guards(StrEnum):
     NONE = "none"
 
 
-class Refused(NamedTuple):
-    party: Party
-    status: Status
+class LoadFailure(NamedTuple):
+    phase: Phase
+    status: StepStatus
     reason: str
     is_final: bool = False
     """A fresh worker would refuse it too."""
 
 
 @dataclass(frozen=True)
-class Step(Errand):
-    """One probe, and how to run it. The worker answers with each `Party` in turn, and then a `Report`."""
+class CheckStep(Job):
+    """One probe, and how to run it. The worker answers with each `Phase` in turn, and then a `StepReport`."""
 
     layer: Layer
     probe: Probe
@@ -184,11 +184,11 @@ class Step(Errand):
     invariant: str | None = None
     rehearsed: bool = False
     """The candidate first meets other values in the same tensors, and any side stream is held up."""
-    spoiling: bool = False
+    poisons_outputs: bool = False
     """What its kernels write is spoilt, so the step fails only if the result is right."""
     configs_ahead: int = 0
     """So many of each tuner's configs are first compiled at once, for the steps that will pin them."""
-    excused: frozenset[Fault] = frozenset()
+    excused: frozenset[ExcusableFault] = frozenset()
     ieee: bool = False
     """Triton's TF32 products are compiled as IEEE ones."""
     watches_driver: bool = False
@@ -202,28 +202,28 @@ class Step(Errand):
     is_long: bool = False
     """An axis is past its official size. It counts only if it fits the device and the time limit."""
 
-    def answers(self, duty: Duty) -> Iterator[object]:
+    def answers(self, config: WorkerConfig) -> Iterator[object]:
         from kernelmut.workflows.check.worker.service import service_for
 
-        return service_for(duty).run(self)
+        return service_for(config).run(self)
 
 
 @dataclass(frozen=True)
-class Report:
-    status: Status
+class StepReport:
+    status: StepStatus
     detail: str = ""
     symptom: Layer | None = None
     """The layer of a failure, if it is not the step's."""
-    evidence: Evidence = field(default_factory=Evidence)
+    evidence: FailureEvidence = field(default_factory=FailureEvidence)
     launched: bool | None = None
     """None if the candidate did not return, or not as it would on a GPU."""
     configs: int = 0
     config: str | None = None
     has_backward: bool = False
     findings: Sequence[Finding] = ()
-    spoilt: bool = False
+    worker_tainted: bool = False
     """The worker must not be used again."""
-    fault: Fault | None = None
+    fault: ExcusableFault | None = None
     earlier_call: int | None = None
     """The position among the step's `earlier` probes of the one that this is about. None for its own."""
     guards: Guards = Guards.NONE
@@ -246,7 +246,7 @@ class Report:
 
     @property
     def failed(self) -> bool:
-        return self.status in (Status.WRONG, Status.FAULTY)
+        return self.status in (StepStatus.WRONG, StepStatus.FAULTY)
 
     @property
     def ran(self) -> bool:
@@ -254,15 +254,15 @@ class Report:
 
     def shows(self, layer: Layer) -> bool:
         """Whether a step that once failed in this layer has failed again."""
-        if layer == Layer.RUNS and self.status in (Status.REFUSED, Status.HUNG):
+        if layer == Layer.RUNS and self.status in (StepStatus.REFUSED, StepStatus.HUNG):
             return True
         return self.failed or (layer == Layer.LAUNCH and self.launched is False)
 
 
-class Close(Errand):
+class CloseJob(Job):
     """The worker answers whether the candidate left it fit for another."""
 
-    def answers(self, duty: Duty) -> Iterator[object]:
+    def answers(self, config: WorkerConfig) -> Iterator[object]:
         from kernelmut.workflows.check.worker.service import service_for
 
-        yield service_for(duty).close()
+        yield service_for(config).close()

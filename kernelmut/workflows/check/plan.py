@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from kernelmut.spec.probes.directed import Rank, Site, aimed_probes
+from kernelmut.spec.probes.directed import EditSite, Rank, aimed_probes
 from kernelmut.spec.probes.huge import INT32_ELEMENTS, huge_probe
 from kernelmut.spec.probes.pool import (
     INITIAL,
@@ -24,7 +24,7 @@ from kernelmut.spec.probes.variants import variant_probes
 from kernelmut.spec.protocols.suite import Suite, read_suite, shipped_suites
 from kernelmut.spec.targets.target import extents_of
 from kernelmut.substrate import size_of
-from kernelmut.workflows.check.messages import SMALL_ELEMENTS, Opened
+from kernelmut.workflows.check.messages import SMALL_ELEMENTS, OpenedCheck
 
 RAGGED = "ragged"
 NORMAL = Values("normal")
@@ -57,8 +57,8 @@ _HALF_VALUES = (NORMAL, Values("uniform"), Values("normal", scale=30), Values("n
 SAMPLED_ROWS = 16
 
 
-class Plan:
-    def __init__(self, opened: Opened, claims: Iterable[str], *, is_model_candidate: bool) -> None:
+class CheckPlan:
+    def __init__(self, opened: OpenedCheck, claims: Iterable[str], *, is_model_candidate: bool) -> None:
         substrate = dataclasses.replace(opened.target.substrate, supports=[])
         self.claims = set(claims)
         supports = [each for each in self.claims - {NAN} if each != "huge-tensors" or substrate.batch_dim]
@@ -103,7 +103,7 @@ class Plan:
         """Whether its values are plainly uniform or normal."""
         return all(values.is_plain or values == _VARIED for values in probe.values.values())
 
-    def without_manner(self, probe: Probe) -> Probe:
+    def as_plain_call(self, probe: Probe) -> Probe:
         """The same sizes and values, in one ordinary forward call."""
         plain = self.varied(probe.sizes)
         values = {name: probe.values.get(name, own) for name, own in plain.values.items()}
@@ -116,7 +116,7 @@ class Plan:
             sampled_rows=probe.sampled_rows,
         )
 
-    def keeps_promises(self, probe: Probe) -> Probe:
+    def within_domain(self, probe: Probe) -> Probe:
         """Sizes that the problem's own file keeps equal stay so."""
         if not (self._keeps_squares and (official := self.official_sizes)):
             return probe
@@ -132,7 +132,7 @@ class Plan:
         return self.shapes.get(MINIATURE) if self.is_model else miniature_sizes(self.target)
 
     @property
-    def telling_sizes(self) -> list[Sizes]:
+    def key_sizes(self) -> list[Sizes]:
         """Many tiles with a part left over, and a few elements each way."""
         if self.is_model:
             return [self.shapes[name] for name in (RAGGED, SHARP) if name in self.shapes]
@@ -143,14 +143,14 @@ class Plan:
         if self.is_model:
             return list(self._model_probes())
         pool = [probe for _, probe in probe_pool(self.target) if not (probe.config or probe.cold_tuner)]
-        aims = aimed_probes(self.target, Site(precision=True))
+        aims = aimed_probes(self.target, EditSite(precision=True))
         probes = {probe.recipe: probe for probe in (*pool, *(aim.probe for aim in aims if not aim.is_large))}
         # A suite also holds probes that were found for single mutants, so it gives the order alone.
         chosen = [probe.recipe for _, probe in _ordering_suite().problems.get(self.target.id, ())]
         return [probes[recipe] for recipe in dict.fromkeys([*chosen, *probes]) if recipe in probes]
 
     def _model_probes(self) -> Iterator[Probe]:
-        telling = self.telling_sizes
+        telling = self.key_sizes
         kinds = _MODEL_VALUES[:_VALUES_AT_FULL_SIZE] if self._state > _HEAVY_STATE else _MODEL_VALUES
         yield from (self.varied(sizes, values) for values in kinds[:2] for sizes in telling)
         yield from (self.varied(sizes) for sizes in self.shapes.values() if sizes not in telling)
@@ -165,7 +165,7 @@ class Plan:
 
     def contended(self) -> list[Probe]:
         """Enough programs to fill a GPU, called again and again."""
-        aims = [] if self.is_model else aimed_probes(self.target, Site(race=True))
+        aims = [] if self.is_model else aimed_probes(self.target, EditSite(race=True))
         return [aim.probe for aim in aims if aim.rank == Rank.CONTENTION]
 
     def claimed(self, shapes: Sequence[Sizes]) -> list[Probe]:

@@ -40,7 +40,7 @@ class Layer(StrEnum):
 OPTIONAL_LAYERS = (Layer.LAUNCH, *list(Layer)[list(Layer).index(Layer.PROBES) :])
 
 
-class Kind(StrEnum):
+class FindingKind(StrEnum):
     """Of a finding: worth knowing, and no fault."""
 
     REDUCED_PRECISION = "reduced-precision"
@@ -58,7 +58,7 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    kind: Kind
+    kind: FindingKind
     message: str
 
 
@@ -72,7 +72,7 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class Element:
+class WrongElement:
     output: int
     index: list[int]
     got: float
@@ -80,7 +80,7 @@ class Element:
 
 
 @dataclass(frozen=True)
-class Statistics:
+class ErrorStatistics:
     """Over the elements of the worst output that were compared together."""
 
     elements: int
@@ -94,9 +94,9 @@ class Statistics:
 
 
 @dataclass(frozen=True)
-class Evidence:
-    worst: list[Element] = field(default_factory=list)
-    statistics: Statistics | None = None
+class FailureEvidence:
+    worst: list[WrongElement] = field(default_factory=list)
+    statistics: ErrorStatistics | None = None
     input_digest: str | None = None
     output_digest: str | None = None
 
@@ -112,7 +112,7 @@ class Failure:
     config: str | None = None
     """The autotuners' configs that were pinned."""
     memory: str | None = None
-    evidence: Evidence = field(default_factory=Evidence)
+    evidence: FailureEvidence = field(default_factory=FailureEvidence)
     resized: dict[str, int] = field(default_factory=dict)
     """The constructor's sizes that were changed, each with its new value."""
     artefact: str | None = None

@@ -15,15 +15,15 @@ from kernelmut.workflows.check.messages import (
     OWN_WEIGHTS,
     SKIP_WEIGHTS,
     TRAINING,
+    CheckStep,
     Guards,
-    Opened,
-    Report,
-    Status,
-    Step,
+    OpenedCheck,
+    StepReport,
+    StepStatus,
 )
-from kernelmut.workflows.check.plan import Plan
+from kernelmut.workflows.check.plan import CheckPlan
 from kernelmut.workflows.check.results import Gap, Layer
-from kernelmut.workflows.check.session import MEMORY_PAUSES, Session
+from kernelmut.workflows.check.session import MEMORY_PAUSES, CheckSession
 from kernelmut.workflows.check.source import traits_of
 
 _INTERPRETED_ELEMENTS, _INTERPRETED_OFFICIAL_ELEMENTS = 2**22, 2**20
@@ -31,51 +31,53 @@ _SURELY_QUICK_ELEMENTS = 2**13
 """The interpreter is slow, but on so few elements only an endless loop keeps one program going."""
 _SECOND_CHANCES = 2
 _OUT_OF_TIME = "it outran the time limit"
-_JUDGED_BY_VALUES = (Status.RIGHT, Status.WRONG, Status.UNJUDGED)
+_JUDGED_BY_VALUES = (StepStatus.RIGHT, StepStatus.WRONG, StepStatus.UNJUDGED)
 
 
-class Heard(NamedTuple):
-    step: Step
+class StepResult(NamedTuple):
+    step: CheckStep
     """As it was really run."""
-    report: Report
+    report: StepReport
 
     @property
     def layer(self) -> Layer:
         return self.report.symptom or self.step.layer
 
-    def as_fault(self, layer: Layer, detail: str) -> "Heard":
+    def as_fault(self, layer: Layer, detail: str) -> "StepResult":
         return self._replace(
-            report=dataclasses.replace(self.report, status=Status.FAULTY, symptom=layer, detail=detail)
+            report=dataclasses.replace(self.report, status=StepStatus.FAULTY, symptom=layer, detail=detail)
         )
 
-    def as_status(self, status: Status, detail: str) -> "Heard":
+    def as_status(self, status: StepStatus, detail: str) -> "StepResult":
         return self._replace(
             report=dataclasses.replace(self.report, status=status, detail=detail, fault=None)
         )
 
-    def at_its_call(self) -> "Heard":
+    def at_its_call(self) -> "StepResult":
         """With the step cut short at the earlier call that the report is about."""
         if (at := self.report.earlier_call) is None:
             return self
         earlier = self.step.earlier
         step = dataclasses.replace(self.step, probe=earlier[at], earlier=earlier[:at], warm_ups=0)
-        return Heard(step, dataclasses.replace(self.report, earlier_call=None))
+        return StepResult(step, dataclasses.replace(self.report, earlier_call=None))
 
 
-class Runner:
+class RetryPolicy:
     """It learns how the candidate must be run: in which guards, binaries and reading of its weights."""
 
-    def __init__(self, session: Session, opened: Opened, plan: Plan, skipped: frozenset[Layer]) -> None:
+    def __init__(
+        self, session: CheckSession, opened: OpenedCheck, plan: CheckPlan, skipped: frozenset[Layer]
+    ) -> None:
         self._session, self._opened, self._plan, self._skipped = session, opened, plan, skipped
-        self._on_gpu = session.station.on_gpu
-        self.traits = traits_of(session.matter.candidate.path)
+        self._on_gpu = session.workers.on_gpu
+        self.traits = traits_of(session.request.candidate.path)
         self.gaps: list[Gap] = []
         self.doubted = False
         """Wrong values have been put down to the pairing of weights."""
         self.varies_weights = Layer.WEIGHTS not in skipped
         self.returned_at: list[Sizes] = []
         self._returned_forms: set[str] = set()
-        self._barren: dict[str, Heard] = {}
+        self._known_endings: dict[str, StepResult] = {}
         """By a probe's form, an ending that other values would not change."""
         self._reading: Mapping[str, Option] = {}
         self._specialised, self._guards = False, Guards.ARENA
@@ -86,80 +88,80 @@ class Runner:
         self._has_judged = self._lacked_memory = self._watches_driver = False
         self._uses_tf32 = self._has_large_twin = False
 
-    def run(self, step: Step) -> Heard:
+    def run(self, step: CheckStep) -> StepResult:
         if step.probe.edge == NAN:
             # A lost NaN says nothing of precision or of how the weights are paired.
             return self._run(step)
-        heard = self._with_ieee_twin(step)
-        if heard.report.status == Status.WRONG and self._opened.doubt:
+        result = self._with_ieee_twin(step)
+        if result.report.status == StepStatus.WRONG and self._opened.doubt:
             self.doubted = True
-            heard = heard.as_status(Status.UNJUDGED, self._opened.doubt)
-        return heard if step.spoiling else self._learnt_from(heard.at_its_call())
+            result = result.as_status(StepStatus.UNJUDGED, self._opened.doubt)
+        return result if step.poisons_outputs else self._learnt_from(result.at_its_call())
 
-    def _with_ieee_twin(self, step: Step) -> Heard:
+    def _with_ieee_twin(self, step: CheckStep) -> StepResult:
         """TF32's allowance could hide another fault, so the same kernel with IEEE products decides."""
-        is_exempt = self._session.matter.full_precision or Layer.PRECISION in self._skipped
-        if is_exempt or step.ieee or step.spoiling:
-            return self._fairly(step)
+        is_exempt = self._session.request.full_precision or Layer.PRECISION in self._skipped
+        if is_exempt or step.ieee or step.poisons_outputs:
+            return self._run_with_retries(step)
         probe, as_ieee = step.probe, dataclasses.replace(step, ieee=True)
         is_large, is_pinned = self._plan.is_large(probe.sizes), bool(probe.config or probe.cold_tuner)
         twin = None
         if self._uses_tf32 and not (is_large or is_pinned or probe.sizes == self._plan.official_sizes):
-            twin = self._fairly(as_ieee)
+            twin = self._run_with_retries(as_ieee)
             if twin.report.ran or twin.report.failed:
                 return twin
-        heard = self._fairly(step)
-        report = heard.report
+        result = self._run_with_retries(step)
+        report = result.report
         if not (report.used_tf32 and report.status in _JUDGED_BY_VALUES):
-            return heard
+            return result
         self._uses_tf32 = True
         has_had_one = is_pinned or (is_large and self._has_large_twin)
-        if report.status == Status.RIGHT and has_had_one and not report.used_half:
-            return heard
+        if report.status == StepStatus.RIGHT and has_had_one and not report.used_half:
+            return result
         self._has_large_twin |= is_large
-        twin = twin or self._fairly(dataclasses.replace(as_ieee, configs_ahead=0))
+        twin = twin or self._run_with_retries(dataclasses.replace(as_ieee, configs_ahead=0))
         if twin.report.ran or twin.report.failed:
             return twin._replace(report=dataclasses.replace(twin.report, findings=report.findings))
-        if heard.step.is_long:
-            return heard
+        if result.step.is_long:
+            return result
         message = (
             f"its TF32 products could hide a fault, and it does not run with IEEE ones: {twin.report.detail}"
         )
         self.gaps.append(Gap(message, "--skip precision"))
-        return heard
+        return result
 
-    def _fairly(self, step: Step) -> Heard:
-        heard = self._run(step)
-        if heard.report.status == Status.KEEPS_TENSORS:
+    def _run_with_retries(self, step: CheckStep) -> StepResult:
+        result = self._run(step)
+        if result.report.status == StepStatus.KEEPS_TENSORS:
             self._guards = Guards.RED_ZONES
-            heard = self._run(step)
+            result = self._run(step)
         if (
-            heard.report.status == Status.REFUSED
+            result.report.status == StepStatus.REFUSED
             and self._second_chances
             and not (step.ieee or step.probe.edge)
         ):
             self._second_chances -= 1
-            self._barren.clear()
-            heard = self._as_it_was_written(heard) or heard
-        if heard.report.status == Status.HUNG:
-            heard = self._after_hang(heard)
-        if heard.report.kernel_raised and heard.step.probe.form not in self._barren:
-            heard = self._after_interpreter_error(heard)
-        is_unseen = self._on_gpu and heard.report.launched is False and not self._watches_driver
+            self._known_endings.clear()
+            result = self._as_it_was_written(result) or result
+        if result.report.status == StepStatus.HUNG:
+            result = self._after_hang(result)
+        if result.report.kernel_raised and result.step.probe.form not in self._known_endings:
+            result = self._after_interpreter_error(result)
+        is_unseen = self._on_gpu and result.report.launched is False and not self._watches_driver
         if is_unseen and Layer.LAUNCH not in self._skipped:
             # A fresh worker, so that a CUDA graph is seen while it is captured.
             self._watches_driver = True
-            self._session.station.dismiss()
-            heard = self._run(step)
+            self._session.workers.end_worker()
+            result = self._run(step)
         if (
-            heard.report.status in (Status.WRONG, Status.UNJUDGED)
-            and heard.report.ran
+            result.report.status in (StepStatus.WRONG, StepStatus.UNJUDGED)
+            and result.report.ran
             and not self._has_judged
         ):
-            heard = self._read_otherwise(step, heard.report.status) or heard
-        if heard.report.status == Status.WRONG and not heard.step.earlier:
-            heard = self._with_starting_weights(heard) or heard
-        return heard
+            result = self._read_otherwise(step, result.report.status) or result
+        if result.report.status == StepStatus.WRONG and not result.step.earlier:
+            result = self._with_starting_weights(result) or result
+        return result
 
     def _as_read(self, probe: Probe) -> Probe:
         values = (
@@ -169,10 +171,10 @@ class Runner:
             probe, values=values or probe.values, options={**probe.options, **self._reading}
         )
 
-    def _run(self, step: Step) -> Heard:
+    def _run(self, step: CheckStep) -> StepResult:
         probe, elements = step.probe, self._plan.target.elements(step.probe.sizes)
         is_large, is_own = self._plan.is_large(probe.sizes), probe.sizes == self._plan.official_sizes
-        guards = Guards.NONE if step.spoiling else self._guards
+        guards = Guards.NONE if step.poisons_outputs else self._guards
         if guards == Guards.ARENA and (is_large or step.earlier):
             # The arena frees nothing within a call, and is wiped between two.
             guards = Guards.RED_ZONES
@@ -189,108 +191,112 @@ class Runner:
             memory=Memory.NAN if is_large and step.memory == Memory.ZEROS else step.memory,
         )
         if not self._on_gpu and probe.dtype == "bfloat16":
-            return Heard(step, Report(Status.NEEDS_GPU, "the interpreter has no true bfloat16"))
+            return StepResult(step, StepReport(StepStatus.NEEDS_GPU, "the interpreter has no true bfloat16"))
         most = min(self._too_slow - 1, _INTERPRETED_OFFICIAL_ELEMENTS if is_own else _INTERPRETED_ELEMENTS)
         if not self._on_gpu and (elements > most or self._plan.elements(probe) > _INTERPRETED_ELEMENTS):
-            return Heard(step, Report(Status.TOO_SLOW, "it is too large for the interpreter"))
-        if probe.form in self._barren and not (is_own and probe.has_plain_values):
-            known = self._barren[probe.form]
-            return Heard(dataclasses.replace(step, compiles_only=known.step.compiles_only), known.report)
+            return StepResult(step, StepReport(StepStatus.TOO_SLOW, "it is too large for the interpreter"))
+        if probe.form in self._known_endings and not (is_own and probe.has_plain_values):
+            known = self._known_endings[probe.form]
+            return StepResult(dataclasses.replace(step, compiles_only=known.step.compiles_only), known.report)
         if step.is_long and probe.sizes in self._too_long:
-            return Heard(step, Report(Status.TOO_SLOW, _OUT_OF_TIME))
+            return StepResult(step, StepReport(StepStatus.TOO_SLOW, _OUT_OF_TIME))
         report = self._session.run(step)
         for pause in () if is_large or step.is_long or self._lacked_memory else MEMORY_PAUSES:
-            if report.status == Status.NO_MEMORY:
+            if report.status == StepStatus.NO_MEMORY:
                 time.sleep(pause)
                 report = self._session.run(step)
         if step.is_long:
-            if report.status in (Status.HUNG, Status.TOO_SLOW):
+            if report.status in (StepStatus.HUNG, StepStatus.TOO_SLOW):
                 self._too_long.append(dict(probe.sizes))
-                report = Report(Status.TOO_SLOW, _OUT_OF_TIME)
-            return Heard(step, report)
-        self._lacked_memory |= report.status == Status.NO_MEMORY
-        if report.status == Status.TOO_SLOW:
+                report = StepReport(StepStatus.TOO_SLOW, _OUT_OF_TIME)
+            return StepResult(step, report)
+        self._lacked_memory |= report.status == StepStatus.NO_MEMORY
+        if report.status == StepStatus.TOO_SLOW:
             self._too_slow = elements
-        return Heard(step, report)
+        return StepResult(step, report)
 
-    def _as_it_was_written(self, refused: Heard) -> Heard | None:
+    def _as_it_was_written(self, refused: StepResult) -> StepResult | None:
         """It may need a stride of 1 to be a constant, or a tensor that can be resized."""
         step, before = refused.step, (self._specialised, self._guards)
         if self._on_gpu and not step.specialised:
             self._specialised = True
-            if (heard := self._run(step)).report.ran:
-                return heard
+            if (result := self._run(step)).report.ran:
+                return result
         for self._guards in list(Guards)[list(Guards).index(step.guards) + 1 :]:
-            if (heard := self._run(step)).report.ran:
-                if self._guards == Guards.NONE and heard.report.launched:
+            if (result := self._run(step)).report.ran:
+                if self._guards == Guards.NONE and result.report.launched:
                     self.gaps.append(
                         Gap("it ran without memory guards, since it fails in them", "--skip memory")
                     )
-                return heard
+                return result
         self._specialised, self._guards = before
         return None
 
-    def _after_hang(self, heard: Heard) -> Heard:
-        elements = self._plan.elements(heard.step.probe)
-        if self._on_gpu and self.returned_at and heard.step.large:
-            return heard.as_status(Status.TOO_SLOW, _OUT_OF_TIME)
+    def _after_hang(self, result: StepResult) -> StepResult:
+        elements = self._plan.elements(result.step.probe)
+        if self._on_gpu and self.returned_at and result.step.large:
+            return result.as_status(StepStatus.TOO_SLOW, _OUT_OF_TIME)
         # The interpreter runs one program after another, so one that waits for a later one waits for ever.
         if not self._on_gpu and (elements > _SURELY_QUICK_ELEMENTS or self.traits.synchronises):
-            self._too_slow = self._plan.target.elements(heard.step.probe.sizes)
-            return heard.as_status(Status.TOO_SLOW, "it is too slow on the interpreter")
+            self._too_slow = self._plan.target.elements(result.step.probe.sizes)
+            return result.as_status(StepStatus.TOO_SLOW, "it is too slow on the interpreter")
         # Another process can hold up the whole device, so a hang must happen again in a fresh worker.
-        heard = self._run(heard.step)
+        result = self._run(result.step)
         return (
-            heard.as_fault(Layer.RUNS, heard.report.detail) if heard.report.status == Status.HUNG else heard
+            result.as_fault(Layer.RUNS, result.report.detail)
+            if result.report.status == StepStatus.HUNG
+            else result
         )
 
-    def _after_interpreter_error(self, heard: Heard) -> Heard:
+    def _after_interpreter_error(self, result: StepResult) -> StepResult:
         """The interpreter lacks parts of Triton, so the compiler says whether the kernel is at fault."""
-        compiled = self.compiled(heard)
-        if compiled.report.status != Status.REFUSED:
-            return heard
-        report = dataclasses.replace(compiled.report, is_misnamed=heard.report.is_misnamed)
+        compiled = self.compiled(result)
+        if compiled.report.status != StepStatus.REFUSED:
+            return result
+        report = dataclasses.replace(compiled.report, is_misnamed=result.report.is_misnamed)
         return compiled._replace(report=report)
 
-    def compiled(self, interpreted: Heard) -> Heard:
+    def compiled(self, interpreted: StepResult) -> StepResult:
         """Compile the kernels of an interpreted step for a GPU. It is refused if one does not compile."""
         step = dataclasses.replace(
             interpreted.step, compiles_only=True, guards=Guards.NONE, earlier=(), warm_ups=0
         )
-        heard = Heard(step, self._session.run(step))
+        result = StepResult(step, self._session.run(step))
         # Kernels do not run there, so a launcher that reads their results may go on to ask for nonsense.
-        if heard.report.status == Status.REFUSED and not {*heard.report.launches} & {
+        if result.report.status == StepStatus.REFUSED and not {*result.report.launches} & {
             *interpreted.report.launches
         }:
-            return heard.as_status(Status.UNJUDGED, "")
-        return heard
+            return result.as_status(StepStatus.UNJUDGED, "")
+        return result
 
-    def _read_otherwise(self, step: Step, status: Status) -> Heard | None:
+    def _read_otherwise(self, step: CheckStep, status: StepStatus) -> StepResult | None:
         """Other weights may mend wrong values. Eval mode is only for what cannot be compared as it is."""
         before = self._reading
-        fitting = (each for each in self._opened.readings if (TRAINING in each) != (status == Status.WRONG))
+        fitting = (
+            each for each in self._opened.readings if (TRAINING in each) != (status == StepStatus.WRONG)
+        )
         for self._reading in [each for each in fitting if each != before]:
-            if (heard := self._run(step)).report.status != Status.RIGHT:
+            if (result := self._run(step)).report.status != StepStatus.RIGHT:
                 continue
             if TRAINING in self._reading:
                 message = "its random draws are its own, so it was judged in eval mode alone"
                 self.gaps.append(Gap(message, "--skip training"))
             if OWN_WEIGHTS in self._reading:
                 self._keep_weights("it is right only with its own starting weights")
-            return heard
+            return result
         self._reading = before
         return None
 
-    def _with_starting_weights(self, wrong: Heard) -> Heard | None:
+    def _with_starting_weights(self, wrong: StepResult) -> StepResult | None:
         """A tensor that was computed from a weight as the model was built does not follow that weight."""
         if not self._opened.may_derive_weights or wrong.step.probe.values[WEIGHTS] == INITIAL:
             return None
         self.varies_weights = False
-        heard = self._run(wrong.step)
+        result = self._run(wrong.step)
         self.varies_weights = True
-        if heard.report.status != Status.WRONG:
+        if result.report.status != StepStatus.WRONG:
             self._keep_weights("it is wrong with other weights, but not all of its tensors have a sure pair")
-        return heard
+        return result
 
     def _keep_weights(self, reason: str) -> None:
         self.varies_weights = False
@@ -298,19 +304,22 @@ class Runner:
             Gap(f"{reason}, so the weights were not varied (--weights pairs them)", SKIP_WEIGHTS)
         )
 
-    def _learnt_from(self, heard: Heard) -> Heard:
-        step, report = heard
+    def _learnt_from(self, result: StepResult) -> StepResult:
+        step, report = result
         probe = step.probe
-        self._has_judged |= report.status == Status.RIGHT or report.failed
+        self._has_judged |= report.status == StepStatus.RIGHT or report.failed
         if report.ran:
             self._returned_forms.add(probe.form)
             if probe.sizes not in self.returned_at and not (probe.manner or step.is_long):
                 self.returned_at.append(dict(probe.sizes))
             if probe.sizes != self._plan.official_sizes:
                 self._second_chances = 0
-        elif report.status in (Status.REFUSED, Status.NEEDS_GPU) and probe.form not in self._returned_forms:
-            self._barren[probe.form] = heard
+        elif (
+            report.status in (StepStatus.REFUSED, StepStatus.NEEDS_GPU)
+            and probe.form not in self._returned_forms
+        ):
+            self._known_endings[probe.form] = result
         # A module may be built for the first sizes that it meets.
         elif report.has_finite_answer and all(each.sizes == probe.sizes for each in step.earlier):
-            return heard.as_fault(Layer.RUNS, f"it raises on inputs like those it took: {report.detail}")
-        return heard
+            return result.as_fault(Layer.RUNS, f"it raises on inputs like those it took: {report.detail}")
+        return result

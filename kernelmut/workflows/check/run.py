@@ -7,71 +7,82 @@ from pathlib import Path
 
 from kernelmut.workflows.check import saved_failure
 from kernelmut.workflows.check.diagnosis import confirmed, needs_beyond_official, shrunk
-from kernelmut.workflows.check.messages import ALLOW_SCALED, Matter, Opened, Party, Refused, Resizing, Status
-from kernelmut.workflows.check.pipeline import Extent, Inquiry
-from kernelmut.workflows.check.plan import Plan
-from kernelmut.workflows.check.probe_runner import OUR_FAULT, Hearing
-from kernelmut.workflows.check.results import CheckResult, Failure, Finding, Gap, Kind, Layer, Verdict
-from kernelmut.workflows.check.retry_policy import Heard
-from kernelmut.workflows.check.session import Session, Station
+from kernelmut.workflows.check.messages import (
+    ALLOW_SCALED,
+    CheckRequest,
+    LoadFailure,
+    OpenedCheck,
+    Phase,
+    Resizing,
+    StepStatus,
+)
+from kernelmut.workflows.check.pipeline import CheckLimits, CheckPipeline
+from kernelmut.workflows.check.plan import CheckPlan
+from kernelmut.workflows.check.probe_runner import OUR_FAULT, ProbeRunner
+from kernelmut.workflows.check.results import CheckResult, Failure, Finding, FindingKind, Gap, Layer, Verdict
+from kernelmut.workflows.check.retry_policy import StepResult
+from kernelmut.workflows.check.session import CheckSession, CheckWorkers
 
 _ALLOWED_FAULTS = (Layer.PRECISION, Layer.APPROXIMATION, Layer.UPSTREAM_GRADIENT)
 
 
-def check_matter(
-    station: Station, matter: Matter, extent: Extent, claims: Sequence[str], out: Path | None
+def run_check(
+    workers: CheckWorkers, request: CheckRequest, limits: CheckLimits, claims: Sequence[str], out: Path | None
 ) -> CheckResult:
     blank = CheckResult(
-        str(matter.candidate), matter.reference.id, Verdict.PASS, [], [], True, 0.0, station.device.name
+        str(request.candidate), request.reference.id, Verdict.PASS, [], [], True, 0.0, workers.device.name
     )
-    blank = dataclasses.replace(blank, narrowed=_narrowing_options(extent))
+    blank = dataclasses.replace(blank, narrowed=_narrowing_options(limits))
     started = time.perf_counter()
 
-    def hearing_of(session: Session, opened: Opened, claims: Sequence[str]) -> Hearing:
-        plan = Plan(opened, claims, is_model_candidate=matter.candidate.function is None)
-        return Hearing(session, opened, plan, extent.skipped)
+    def runner_of(session: CheckSession, opened: OpenedCheck, claims: Sequence[str]) -> ProbeRunner:
+        plan = CheckPlan(opened, claims, is_model_candidate=request.candidate.function is None)
+        return ProbeRunner(session, opened, plan, limits.skipped)
 
     resizings: Sequence[Resizing] = ()
-    with Session(station, matter) as session:
+    with CheckSession(workers, request) as session:
         opened = session.open()
-        if isinstance(opened, Refused):
+        if isinstance(opened, LoadFailure):
             result = _refusal(blank, opened)
         else:
-            hearing = hearing_of(session, opened, claims)
-            result = _inquire(blank, hearing, extent, out)
+            runner = runner_of(session, opened, claims)
+            result = _run_pipeline(blank, runner, limits, out)
             # A fault that has been found would show again, and be listed twice.
             is_clean = all(failure.layer in _ALLOWED_FAULTS for failure in result.failures)
-            is_wanted = not (extent.official_sizes or Layer.PROBES in extent.skipped)
-            if is_clean and is_wanted and hearing.judged and result.verdict != Verdict.UNREFEREEABLE:
+            is_wanted = not (limits.official_sizes or Layer.PROBES in limits.skipped)
+            if is_clean and is_wanted and runner.judged and result.verdict != Verdict.UNREFEREEABLE:
                 resizings = opened.resizings
     for resized in resizings:
-        with Session(station, dataclasses.replace(matter, resized=resized)) as session:
+        with CheckSession(workers, dataclasses.replace(request, resized=resized)) as session:
             opened = session.open()
-            if not isinstance(opened, Refused):
-                other = hearing_of(session, opened, ())
-                other.excused = hearing.excused
-                result = _with_other_build(result, other, extent, out)
-            elif opened.status in (Status.UNJUDGED, Status.OUR_FAULT) and opened.party == Party.REFERENCE:
+            if not isinstance(opened, LoadFailure):
+                other = runner_of(session, opened, ())
+                other.excused = runner.excused
+                result = _with_other_build(result, other, limits, out)
+            elif (
+                opened.status in (StepStatus.UNJUDGED, StepStatus.OUR_FAULT)
+                and opened.phase == Phase.REFERENCE
+            ):
                 continue
             else:
                 result = _with_refused_build(result, resized, opened.reason)
         break
-    return dataclasses.replace(_decided(result, extent), seconds=round(time.perf_counter() - started, 3))
+    return dataclasses.replace(_decided(result, limits), seconds=round(time.perf_counter() - started, 3))
 
 
-def _narrowing_options(extent: Extent) -> list[str]:
-    caps = {"--probes": extent.probes, "--configs": extent.configs}
-    flags = {"--official-sizes": extent.official_sizes, ALLOW_SCALED: extent.allow_scaled}
+def _narrowing_options(limits: CheckLimits) -> list[str]:
+    caps = {"--probes": limits.probes, "--configs": limits.configs}
+    flags = {"--official-sizes": limits.official_sizes, ALLOW_SCALED: limits.allow_scaled}
     return [
-        *(f"--skip {layer}" for layer in Layer if layer in extent.skipped),
+        *(f"--skip {layer}" for layer in Layer if layer in limits.skipped),
         *(f"{option} {most}" for option, most in caps.items() if most),
         *(option for option, is_given in flags.items() if is_given),
     ]
 
 
-def _decided(result: CheckResult, extent: Extent) -> CheckResult:
+def _decided(result: CheckResult, limits: CheckLimits) -> CheckResult:
     """The verdict that its failures and gaps give, unless it is `error`."""
-    accepted = _narrowing_options(extent)
+    accepted = _narrowing_options(limits)
     gaps = [gap for gap in dict.fromkeys(result.gaps) if gap.option not in accepted]
     # Of the gaps that one option would accept, one of each kind says enough.
     gaps = list({(gap.option, gap.message.partition(":")[0]): gap for gap in reversed(gaps)}.values())[::-1]
@@ -98,14 +109,14 @@ def _with_outlook(failure: Failure, result: CheckResult) -> Failure:
     return dataclasses.replace(failure, message=f"{failure.message}. {outlook}")
 
 
-def _refusal(blank: CheckResult, refused: Refused) -> CheckResult:
-    if refused.status in (Status.NEEDS_GPU, Status.NO_MEMORY, Status.TOO_SLOW):
-        kind = Kind.NOT_RUN if refused.status == Status.NO_MEMORY else Kind.NEEDS_GPU
+def _refusal(blank: CheckResult, refused: LoadFailure) -> CheckResult:
+    if refused.status in (StepStatus.NEEDS_GPU, StepStatus.NO_MEMORY, StepStatus.TOO_SLOW):
+        kind = FindingKind.NOT_RUN if refused.status == StepStatus.NO_MEMORY else FindingKind.NEEDS_GPU
         message = f"it cannot be loaded here: {refused.reason}"
         return dataclasses.replace(blank, gaps=[Gap(message)], findings=[Finding(kind, message)])
-    if refused.status == Status.OUR_FAULT:
+    if refused.status == StepStatus.OUR_FAULT:
         return dataclasses.replace(blank, gaps=[Gap(f"{OUR_FAULT}: {refused.reason}")])
-    if refused.party == Party.REFERENCE:
+    if refused.phase == Phase.REFERENCE:
         reason = f"the reference fails: {refused.reason}"
         return dataclasses.replace(blank, verdict=Verdict.UNREFEREEABLE, reason=reason)
     reason = f"it does not load: {refused.reason}"
@@ -113,76 +124,78 @@ def _refusal(blank: CheckResult, refused: Refused) -> CheckResult:
     return dataclasses.replace(blank, verdict=Verdict.ERROR, reason=reason, failures=failures)
 
 
-def _inquire(blank: CheckResult, hearing: Hearing, extent: Extent, out: Path | None) -> CheckResult:
-    inquiry = Inquiry(hearing, extent)
-    inquiry.conduct()
-    reason = _why_unrefereeable(hearing, extent)
-    if not hearing.judged and not (reason or hearing.gaps or inquiry.faults):
-        refusal = hearing.first_skipped(Status.REFUSED)
-        hearing.leave_out(
-            f"it ran on no probe: {refusal.report.detail if refusal else 'there is none'}", None
-        )
+def _run_pipeline(
+    blank: CheckResult, runner: ProbeRunner, limits: CheckLimits, out: Path | None
+) -> CheckResult:
+    pipeline = CheckPipeline(runner, limits)
+    pipeline.run_all()
+    reason = _why_unrefereeable(runner, limits)
+    if not runner.judged and not (reason or runner.gaps or pipeline.faults):
+        refusal = runner.first_skipped(StepStatus.REFUSED)
+        runner.add_gap(f"it ran on no probe: {refusal.report.detail if refusal else 'there is none'}", None)
     result = dataclasses.replace(
         blank,
         verdict=Verdict.UNREFEREEABLE if reason else Verdict.PASS,
         reason=reason,
-        findings=hearing.findings,
-        scaled=hearing.plan.official_sizes is not None and not hearing.judged_at_own_sizes,
-        probes=hearing.judged,
-        layer_seconds={str(layer): round(spent, 3) for layer, spent in hearing.seconds.items()},
-        gaps=hearing.gaps,
+        findings=runner.findings,
+        scaled=runner.plan.official_sizes is not None and not runner.judged_at_own_sizes,
+        probes=runner.judged,
+        layer_seconds={str(layer): round(spent, 3) for layer, spent in runner.seconds.items()},
+        gaps=runner.gaps,
     )
-    return _with_failures(result, inquiry, hearing, extent, out)
+    return _with_failures(result, pipeline, runner, limits, out)
 
 
-def _why_unrefereeable(hearing: Hearing, extent: Extent) -> str | None:
-    if hearing.runner.doubted:
-        return f"its values differ from the reference's, but {hearing.opened.doubt}"
-    unjudged = hearing.first_skipped(Status.UNJUDGED)
+def _why_unrefereeable(runner: ProbeRunner, limits: CheckLimits) -> str | None:
+    if runner.policy.doubted:
+        return f"its values differ from the reference's, but {runner.opened.doubt}"
+    unjudged = runner.first_skipped(StepStatus.UNJUDGED)
     if unjudged is None:
         return None
-    if not hearing.judged:
-        unrun = hearing.first_skipped(Status.NEEDS_GPU, Status.REFUSED)
+    if not runner.judged:
+        unrun = runner.first_skipped(StepStatus.NEEDS_GPU, StepStatus.REFUSED)
         return (
-            f"no probe can be judged: {unjudged.report.detail}" if hearing.first_return or not unrun else None
+            f"no probe can be judged: {unjudged.report.detail}" if runner.first_return or not unrun else None
         )
-    is_own = unjudged.step.probe.sizes == hearing.plan.official_sizes
-    if is_own and not (hearing.judged_at_own_sizes or extent.allow_scaled):
+    is_own = unjudged.step.probe.sizes == runner.plan.official_sizes
+    if is_own and not (runner.judged_at_own_sizes or limits.allow_scaled):
         return f"no probe at the problem's own sizes can be judged: {unjudged.report.detail}"
     return None
 
 
-def _with_other_build(result: CheckResult, hearing: Hearing, extent: Extent, out: Path | None) -> CheckResult:
+def _with_other_build(
+    result: CheckResult, runner: ProbeRunner, limits: CheckLimits, out: Path | None
+) -> CheckResult:
     """Sizes such as a layer's features go through the constructor, so both models are built again."""
-    inquiry = Inquiry(hearing, extent)
-    inquiry.conduct_briefly()
+    pipeline = CheckPipeline(runner, limits)
+    pipeline.run_briefly()
     # These probes are extra, so some may not fit a device that took all of the problem's own.
     gaps = [
         gap
-        for gap in hearing.gaps
-        if gap.option != ALLOW_SCALED and (hearing.judged or OUR_FAULT in gap.message)
+        for gap in runner.gaps
+        if gap.option != ALLOW_SCALED and (runner.judged or OUR_FAULT in gap.message)
     ]
-    result = dataclasses.replace(result, probes=result.probes + hearing.judged, gaps=[*result.gaps, *gaps])
-    if refusal := hearing.first_skipped(Status.REFUSED):
-        result = _with_refused_build(result, hearing.session.matter.resized, refusal.report.detail)
-    return _with_failures(result, inquiry, hearing, extent, out)
+    result = dataclasses.replace(result, probes=result.probes + runner.judged, gaps=[*result.gaps, *gaps])
+    if refusal := runner.first_skipped(StepStatus.REFUSED):
+        result = _with_refused_build(result, runner.session.request.resized, refusal.report.detail)
+    return _with_failures(result, pipeline, runner, limits, out)
 
 
 def _with_refused_build(result: CheckResult, resized: Resizing, reason: str) -> CheckResult:
     sizes = ", ".join(f"{after} for {before}" for before, after in resized)
-    finding = Finding(Kind.UNSUPPORTED, f"built with {sizes}: {reason}")
+    finding = Finding(FindingKind.UNSUPPORTED, f"built with {sizes}: {reason}")
     return dataclasses.replace(result, findings=[*result.findings, finding])
 
 
 def _with_failures(
-    result: CheckResult, inquiry: Inquiry, hearing: Hearing, extent: Extent, out: Path | None
+    result: CheckResult, pipeline: CheckPipeline, runner: ProbeRunner, limits: CheckLimits, out: Path | None
 ) -> CheckResult:
     """Only what a fresh worker shows again is a failure."""
     failures, gaps = list(result.failures), list(result.gaps)
-    resized = {str(before): after for before, after in hearing.session.matter.resized}
-    for found in inquiry.faults.distinct():
-        small = shrunk(hearing, found) if extent.diagnose else found
-        shown = confirmed(hearing, small) or (None if small is found else confirmed(hearing, found))
+    resized = {str(before): after for before, after in runner.session.request.resized}
+    for found in pipeline.faults.distinct():
+        small = shrunk(runner, found) if limits.diagnose else found
+        shown = confirmed(runner, small) or (None if small is found else confirmed(runner, found))
         if shown is None:
             gaps.append(Gap(f"a failure did not show again in a fresh worker: {found.report.detail}"))
             continue
@@ -190,18 +203,22 @@ def _with_failures(
         beyond = (
             ["constructor sizes"]
             if resized
-            else needs_beyond_official(hearing, needs, by_trial=extent.diagnose)
+            else needs_beyond_official(runner, needs, by_trial=limits.diagnose)
         )
-        failures.append(_saved(hearing, shown, beyond, resized, out))
+        failures.append(_saved(runner, shown, beyond, resized, out))
     return dataclasses.replace(result, failures=failures, gaps=gaps)
 
 
 def _saved(
-    hearing: Hearing, heard: Heard, beyond: list[str] | None, resized: dict[str, int], out: Path | None
+    runner: ProbeRunner,
+    result: StepResult,
+    beyond: list[str] | None,
+    resized: dict[str, int],
+    out: Path | None,
 ) -> Failure:
-    step, report = heard
+    step, report = result
     failure = Failure(
-        heard.layer,
+        result.layer,
         report.detail,
         step.probe.to_json(),
         beyond,
@@ -212,5 +229,5 @@ def _saved(
     )
     if out is None:
         return failure
-    saved = saved_failure.save(out, hearing.session.matter, step, failure, hearing.session.station.device)
+    saved = saved_failure.save(out, runner.session.request, step, failure, runner.session.workers.device)
     return dataclasses.replace(failure, artefact=str(saved))

@@ -23,15 +23,15 @@ from kernelmut.workflows.check.messages import (
     NO_LAUNCH,
     WRITES,
     Candidate,
-    Fault,
+    CheckRequest,
+    CheckStep,
+    ExcusableFault,
     Guards,
-    Matter,
-    Refused,
-    Status,
-    Step,
+    LoadFailure,
+    StepStatus,
 )
-from kernelmut.workflows.check.results import Evidence, Failure, Layer
-from kernelmut.workflows.check.session import Session, Station
+from kernelmut.workflows.check.results import Failure, FailureEvidence, Layer
+from kernelmut.workflows.check.session import CheckSession, CheckWorkers
 
 FAILURE_FORMAT_VERSION = 2
 _KIND = "check-failure"
@@ -50,27 +50,28 @@ class FailureReplay:
     identical: bool | None
     """Its inputs and outputs have the saved bytes. None for a run that leaves no outputs."""
     message: str
-    evidence: Evidence
+    evidence: FailureEvidence
     changed: list[str]
     """What is not as it was when the failure was saved."""
 
 
-def save(folder: Path, matter: Matter, step: Step, failure: Failure, device: Device) -> Path:
-    reference = matter.reference
+def save(folder: Path, request: CheckRequest, step: CheckStep, failure: Failure, device: Device) -> Path:
+    reference = request.reference
     record = {
         "kind": _KIND,
         "format_version": FAILURE_FORMAT_VERSION,
-        "candidate": str(matter.candidate),
+        "candidate": str(request.candidate),
         "reference": {
             "id": reference.id,
             "kind": "model" if isinstance(reference, ModelFile) else "substrate",
             "location": reference.location,
             "path": str(reference.path),
         },
-        "environment": _environment(matter, device),
-        "settings": {name: getattr(matter, name) for name in _SETTINGS},
+        "environment": _environment(request, device),
+        "settings": {name: getattr(request, name) for name in _SETTINGS},
         "step": {
             **vars(step),
+            "spoiling": step.poisons_outputs,
             "probe": step.probe.to_json(),
             "earlier": [probe.to_json() for probe in step.earlier],
             "excused": sorted(step.excused),
@@ -78,18 +79,18 @@ def save(folder: Path, matter: Matter, step: Step, failure: Failure, device: Dev
         "failure": failure,
     }
     name = hashing.digest(record["candidate"], record["environment"], record["step"], reference.id)[:10]
-    path = folder / f"{matter.candidate.path.stem}-{failure.layer}-{name}.json"
+    path = folder / f"{request.candidate.path.stem}-{failure.layer}-{name}.json"
     write_atomically(path, to_json(record).encode() + b"\n")
     return path
 
 
-def _environment(matter: Matter, device: Device) -> dict[str, object]:
+def _environment(request: CheckRequest, device: Device) -> dict[str, object]:
     def digest(path: Path) -> str:
         return hashlib.sha256(user_files.read_bytes(path)).hexdigest()
 
     return {
-        "candidate": digest(matter.candidate.path),
-        "reference": digest(matter.reference.path),
+        "candidate": digest(request.candidate.path),
+        "reference": digest(request.reference.path),
         "device": device.name,
         "torch": device.torch,
         "triton": device.triton,
@@ -107,8 +108,8 @@ def is_failure(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class SavedFailure:
-    matter: Matter
-    step: Step
+    request: CheckRequest
+    step: CheckStep
     layer: Layer
     environment: dict[str, object]
     digests: tuple[object, object]
@@ -121,12 +122,12 @@ class SavedFailure:
                 raise InputError(f"it has format {data['format_version']}, newer than this kernelmut reads")
             data = _from_version_1(data) if data["format_version"] == 1 else data
             step, settings, failure = _step(data["step"]), data["settings"], data["failure"]
-            matter = _matter(
+            request = _request(
                 candidate_named(data["candidate"]), _reference(data["reference"], checkout), settings
             )
             digests = failure["evidence"]["input_digest"], failure["evidence"]["output_digest"]
-            matter = dataclasses.replace(matter, invariants=[step.invariant] if step.invariant else [])
-            return cls(matter, step, Layer(failure["layer"]), dict(data["environment"]), digests)
+            request = dataclasses.replace(request, invariants=[step.invariant] if step.invariant else [])
+            return cls(request, step, Layer(failure["layer"]), dict(data["environment"]), digests)
         except KeyError as error:
             raise InputError(f"{path} is not a saved failure: it lacks {error}") from error
         except (InputError, ValueError, TypeError, AttributeError) as error:
@@ -135,33 +136,38 @@ class SavedFailure:
     @property
     def reference_name(self) -> str:
         """As `check` takes it."""
-        reference = self.matter.reference
+        reference = self.request.reference
         if isinstance(reference, ModelFile):
             return str(reference.path)
         return (
             f"{reference.path}:{reference.id}" if reference.location == str(reference.path) else reference.id
         )
 
-    def replay(self, station: Station) -> FailureReplay:
-        with Session(station, self.matter) as session:
+    def replay(self, workers: CheckWorkers) -> FailureReplay:
+        with CheckSession(workers, self.request) as session:
             opened = session.open()
-            if isinstance(opened, Refused):
-                unfit = opened.status in (Status.NEEDS_GPU, Status.NO_MEMORY)
+            if isinstance(opened, LoadFailure):
+                unfit = opened.status in (StepStatus.NEEDS_GPU, StepStatus.NO_MEMORY)
                 raise (IncompleteError if unfit else BaselineError)(f"it does not load: {opened.reason}")
             substrate, probe = opened.target.substrate, self.step.probe
             tensors = substrate.tensors_for(backward=probe.backward and substrate.backward is not None)
             for each in (*self.step.earlier, probe):
                 each.require_names(substrate.dims, tensors, "the saved probe")
             report = session.run(self.step)
-        if report.status in (Status.NEEDS_GPU, Status.TOO_SLOW, Status.NO_MEMORY, Status.OUR_FAULT):
+        if report.status in (
+            StepStatus.NEEDS_GPU,
+            StepStatus.TOO_SLOW,
+            StepStatus.NO_MEMORY,
+            StepStatus.OUR_FAULT,
+        ):
             raise IncompleteError(f"it cannot be replayed here: {report.detail}")
         reproduced = report.shows(self.layer)
         message = NO_LAUNCH if self.layer == Layer.LAUNCH and report.launched is False else report.detail
-        evidence, now = report.evidence, _environment(self.matter, station.device)
+        evidence, now = report.evidence, _environment(self.request, workers.device)
         return FailureReplay(
-            candidate=str(self.matter.candidate),
-            reference=self.matter.reference.id,
-            device=station.device.name,
+            candidate=str(self.request.candidate),
+            reference=self.request.reference.id,
+            device=workers.device.name,
             probe=probe.to_json(),
             layer=self.layer,
             reproduced=reproduced,
@@ -178,15 +184,15 @@ def _from_version_1(data: Any) -> Any:
     """Version 1 allowed for any half type that it saw, had one kind of guard, and kept no earlier calls."""
     step, settings = data["step"], data["settings"]
     excused = [*([] if settings["guards_count"] else WRITES)]
-    excused += [] if settings["full_precision"] else [Fault.HALF_ARITHMETIC]
+    excused += [] if settings["full_precision"] else [ExcusableFault.HALF_ARITHMETIC]
     added: dict[str, object] = dict.fromkeys(("ieee", "watches_driver", "compiles_only", "spoiling"), False)
     added |= {"guards": Guards.ARENA if step["guarded"] else Guards.NONE, "excused": excused}
     step = {**added, "earlier": [], "warm_ups": 0, **step}
     return {**data, "step": step, "settings": {"precision": None, **settings}}
 
 
-def _step(saved: Any) -> Step:
-    return Step(
+def _step(saved: Any) -> CheckStep:
+    return CheckStep(
         Layer(saved["layer"]),
         Probe.from_json(saved["probe"]),
         Memory(saved["memory"]),
@@ -195,8 +201,8 @@ def _step(saved: Any) -> Step:
         large=bool(saved["large"]),
         invariant=None if saved["invariant"] is None else str(saved["invariant"]),
         rehearsed=bool(saved["rehearsed"]),
-        spoiling=bool(saved["spoiling"]),
-        excused=frozenset(map(Fault, saved["excused"])),
+        poisons_outputs=bool(saved["spoiling"]),
+        excused=frozenset(map(ExcusableFault, saved["excused"])),
         ieee=bool(saved["ieee"]),
         watches_driver=bool(saved["watches_driver"]),
         earlier=tuple(map(Probe.from_json, saved["earlier"])),
@@ -205,7 +211,7 @@ def _step(saved: Any) -> Step:
     )
 
 
-def _matter(candidate: Candidate, reference: Target | ModelFile, settings: Any) -> Matter:
+def _request(candidate: Candidate, reference: Target | ModelFile, settings: Any) -> CheckRequest:
     weights = {str(ours): str(theirs) for ours, theirs in settings["weights"].items()}
     if not 0 < (timeout := float(settings["timeout"])) < 1e6:
         raise InputError(f"its time limit is {timeout}")
@@ -213,7 +219,7 @@ def _matter(candidate: Candidate, reference: Target | ModelFile, settings: Any) 
         raise InputError(f"its precision is {precision}")
     is_strict = bool(settings["full_precision"])
     resized = tuple((int(before), int(after)) for before, after in settings["resized"])
-    return Matter(
+    return CheckRequest(
         candidate, reference, key_of(reference), weights, (), is_strict, timeout, resized, precision
     )
 

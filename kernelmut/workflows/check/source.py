@@ -10,7 +10,7 @@ from kernelmut.errors import InputError
 from kernelmut.support import syntax
 
 
-class Traits(NamedTuple):
+class SourceTraits(NamedTuple):
     """Of its file, and of the files beside it that it imports."""
 
     imports_triton: bool
@@ -18,7 +18,7 @@ class Traits(NamedTuple):
     """It has atomics or barriers."""
 
 
-def traits_of(path: Path) -> Traits:
+def traits_of(path: Path) -> SourceTraits:
     own = _statements(path)
     others: list[Path] = []
     with contextlib.suppress(InputError):
@@ -26,7 +26,7 @@ def traits_of(path: Path) -> Traits:
     statements = [*own, *(statement for other in others for statement in _statements(other))]
     imported = {part for name in _imported(statements) for part in name.split(".")}
     attributes = {node.attr for node in _nodes(statements) if isinstance(node, ast.Attribute)}
-    return Traits(
+    return SourceTraits(
         "triton" in imported,
         any(name.startswith(("atomic_", "debug_barrier")) for name in {*attributes, *imported}),
     )

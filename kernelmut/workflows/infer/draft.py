@@ -14,30 +14,30 @@ from kernelmut.support.python_text import fresh_name, literal
 _TRIAL_TERMS = 1024
 
 
-class Slot(NamedTuple):
+class AxisSlot(NamedTuple):
     """A place where the example has a size: an axis of a tensor, or a whole-number argument."""
 
     owner: str
     axis: int | None = None
 
 
-class Named(NamedTuple):
+class NamedArgument(NamedTuple):
     """An argument that is a tensor or an option."""
 
     name: str
 
 
-class Sized(NamedTuple):
+class SizedArgument(NamedTuple):
     """An argument that the example gives as the product of these slots."""
 
-    slots: Sequence[Slot]
+    slots: Sequence[AxisSlot]
 
 
-class Verbatim(NamedTuple):
+class LiteralArgument(NamedTuple):
     code: str
 
 
-class Mistake(NamedTuple):
+class KernelMistake(NamedTuple):
     """A trial on which the kernel raised nothing and was wrong."""
 
     dim: str | None
@@ -59,8 +59,8 @@ class Draft:
     values: Mapping[str, Values]
     """Like the example's."""
     options: Mapping[str, Option]
-    example: Mapping[Slot, int]
-    groups: Mapping[Slot, str]
+    example: Mapping[AxisSlot, int]
+    groups: Mapping[AxisSlot, str]
     """The dimension of each slot."""
     sizes: Mapping[str, int]
     """By dimension, sizes at which it is known to work, and which are quick to run."""
@@ -75,14 +75,14 @@ class Draft:
     backward: Backward | None = None
     strided: Sequence[str] = ()
     """The tensors that are not dense in the example, as they are in trials."""
-    mistakes: Sequence[Mistake] = field(default=(), repr=False)
+    mistakes: Sequence[KernelMistake] = field(default=(), repr=False)
     """No trial depends on these, so they are no part of its identity."""
 
     @property
     def function(self) -> str:
         return self.launcher.rpartition(":")[2]
 
-    def slots_of(self, dim: str) -> list[Slot]:
+    def slots_of(self, dim: str) -> list[AxisSlot]:
         return [slot for slot, own in self.groups.items() if own == dim]
 
     def shape_of(self, tensor: str) -> tuple[str, ...]:
@@ -109,7 +109,7 @@ class Draft:
 
     def having_erred(self, manner: str, detail: str) -> "Draft":
         """With the finding that the kernel is wrong at these sizes, on an input of this manner."""
-        return replace(self, mistakes=[*self.mistakes, Mistake(None, self.sizes, detail, manner)])
+        return replace(self, mistakes=[*self.mistakes, KernelMistake(None, self.sizes, detail, manner)])
 
     @property
     def elements(self) -> int:
@@ -126,9 +126,9 @@ class Draft:
 
         def code(value: object) -> str:
             match value:
-                case Named(text) | Verbatim(text):
+                case NamedArgument(text) | LiteralArgument(text):
                     return text
-                case Sized(slots):
+                case SizedArgument(slots):
                     return " * ".join(spelt(self.groups[slot]) for slot in slots)
                 case list():
                     return f"[{', '.join(map(code, value))}]"
@@ -178,7 +178,7 @@ def may_be_an_option(name: str) -> bool:
     return name != MODE_OPTION
 
 
-def runs_of(slots: Sequence[Slot]) -> Iterator[Sequence[Slot]]:
+def runs_of(slots: Sequence[AxisSlot]) -> Iterator[Sequence[AxisSlot]]:
     """Two or more neighbours, the longest first."""
     for length in range(len(slots), 1, -1):
         yield from (slots[start : start + length] for start in range(len(slots) - length + 1))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kernelmut.errors import BaselineError, KernelmutError
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Duty, Errand, Tier
+from kernelmut.runtime.messages import Job, MemoryTier, WorkerConfig
 from kernelmut.runtime.retries import WorkersKilled
 from kernelmut.runtime.workers import WorkerLost
 from kernelmut.spec.targets.project_code import ProjectCode
@@ -15,12 +15,12 @@ from kernelmut.substrate import Substrate
 
 _MOST_LOSSES = 80
 """A trial that crashes costs two."""
-_PATIENCE_SECONDS = 3600.0
+_TIMEOUT_SECONDS = 3600.0
 """The worker limits each trial itself."""
 
 
 @dataclass(frozen=True)
-class _SurveyTask(Errand):
+class _SurveyTask(Job):
     code: ProjectCode
     launcher: str
     reference: str
@@ -28,12 +28,12 @@ class _SurveyTask(Errand):
     scratch: Path
     loss: WorkerLost | None = None
 
-    def answers(self, duty: Duty) -> Iterator[object]:
+    def answers(self, config: WorkerConfig) -> Iterator[object]:
         from kernelmut.workflows.infer.worker.survey import survey
-        from kernelmut.workflows.infer.worker.trials import Trials
+        from kernelmut.workflows.infer.worker.trials import SchemaTrials
 
         try:
-            trials = Trials(self.code, self.scratch, duty, self.loss)
+            trials = SchemaTrials(self.code, self.scratch, config, self.loss)
             yield survey(trials, self.launcher, self.reference, self.example)
         except KernelmutError as error:
             yield error
@@ -45,14 +45,14 @@ def infer(
     """The schema, which names the functions as given, and notes for the user. This runs the code."""
     executor.connect()
     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
-        task = _SurveyTask(code, launcher, reference, example, Path(scratch))
+        job = _SurveyTask(code, launcher, reference, example, Path(scratch))
         for _ in range(_MOST_LOSSES):
-            with executor.crews[Tier.SMALL].lend(launcher, fresh=task.loss is not None) as worker:
+            with executor.pools[MemoryTier.SMALL].lease(launcher, fresh=job.loss is not None) as worker:
                 try:
-                    [(substrate, notes)] = worker.stream(task, _PATIENCE_SECONDS)
+                    [(substrate, notes)] = worker.stream(job, _TIMEOUT_SECONDS)
                     return substrate, notes
                 except WorkerLost as loss:
-                    task = replace(task, loss=loss)
-    if task.loss and task.loss.from_outside:
-        raise WorkersKilled(f"workers keep being killed from outside: {task.loss}")
-    raise BaselineError(f"{launcher} keeps ending its worker: {task.loss}")
+                    job = replace(job, loss=loss)
+    if job.loss and job.loss.from_outside:
+        raise WorkersKilled(f"workers keep being killed from outside: {job.loss}")
+    raise BaselineError(f"{launcher} keeps ending its worker: {job.loss}")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernelmut.substrate import Dim, Official, Problem, Substrate, Tensor
-from kernelmut.support.python_text import WIDTH, Code, Group, call, lines_of, plain, prefixed
+from kernelmut.support.python_text import WIDTH, BracketGroup, Code, call, lines_of, plain, prefixed
 from kernelmut.workflows.infer.draft import plain_data
 
 _ADVICE = (
@@ -50,9 +50,11 @@ def _code(value: Any) -> Code:
         ]
         return call(type(value).__name__, *arguments)
     if isinstance(value, Mapping):
-        return Group("{", [prefixed(f"{plain_data(key)}: ", _code(each)) for key, each in value.items()], "}")
+        return BracketGroup(
+            "{", [prefixed(f"{plain_data(key)}: ", _code(each)) for key, each in value.items()], "}"
+        )
     if isinstance(value, list | tuple):
-        return Group("[", list(map(_code, value)), "]")
+        return BracketGroup("[", list(map(_code, value)), "]")
     return plain_data(value)
 
 

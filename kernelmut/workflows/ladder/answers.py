@@ -32,7 +32,7 @@ class Exchange:
 
 
 @dataclass
-class Sheet:
+class ProblemAnswers:
     """One problem's part of the file."""
 
     shown: list[str]
@@ -49,7 +49,7 @@ class Answers:
     model: str | None
     inputs: int
     seed: int
-    problems: dict[str, Sheet] = field(default_factory=dict)
+    problems: dict[str, ProblemAnswers] = field(default_factory=dict)
 
     @property
     def answered_rungs(self) -> list[str]:
@@ -80,7 +80,7 @@ def read_answers(path: Path) -> Answers:
     return answers
 
 
-def _sheet(data: object) -> Sheet:
+def _sheet(data: object) -> ProblemAnswers:
     shown, rungs = _field(data, "shown", list), _field(data, "rungs", dict)
     if not all(isinstance(mutant, str) for mutant in shown):
         raise ValueError("'shown' must list mutants' ids")
@@ -95,7 +95,7 @@ def _sheet(data: object) -> Sheet:
         )
         for rung, each in rungs.items()
     }
-    return Sheet(shown, exchanges)
+    return ProblemAnswers(shown, exchanges)
 
 
 def _field(data: object, name: str, kind: type[_Value]) -> _Value:

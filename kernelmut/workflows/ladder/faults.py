@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelmut.analysis.scoring.scores import headline_verdicts, verdicts_on
-from kernelmut.analysis.scoring.summary import Judged
+from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import MutantRow
 from kernelmut.matrix.tables import ProblemMatrix
@@ -16,10 +16,10 @@ _SHOWN = 10
 
 
 @dataclass(frozen=True)
-class Faults:
+class FaultSplit:
     """One problem's headline faults, by what the baseline says of them."""
 
-    judged: Judged
+    judged: JudgedProblems
     target: Target
     missed: Sequence[str]
     caught: Sequence[str]
@@ -37,7 +37,7 @@ class Faults:
         return [by_id[name] for name in ids if name in by_id]
 
 
-def faults_missed_by(baseline: Checker, judged: Sequence[Judged]) -> list[Faults]:
+def faults_missed_by(baseline: Checker, judged: Sequence[JudgedProblems]) -> list[FaultSplit]:
     """Only the problems in which it misses some. A lowered model has no source to show."""
     found = []
     for each in (each for each in judged if not each.problem.row.lowering):
@@ -46,7 +46,7 @@ def faults_missed_by(baseline: Checker, judged: Sequence[Judged]) -> list[Faults
             [v.finding.mutant.id for v in headline if v.rejected is rejected] for rejected in (False, True)
         )
         if missed:
-            found.append(Faults(each, _stored_target(each.problem), missed, caught))
+            found.append(FaultSplit(each, _stored_target(each.problem), missed, caught))
     return found
 
 

@@ -49,12 +49,12 @@ _STRUCTURES = {
 
 def prompts_for(target: Target, inputs: int, shown: Sequence[MutantRow]) -> dict[str, str]:
     """By rung. What they share comes first, for servers that cache a prefix."""
-    generic = [_task(target), _recipes(target)]
+    generic = [_job(target), _recipes(target)]
     sections = {"R1": generic, "R2": [*generic, _FAMILIES], "R3": [*generic, _FAMILIES, _mutants(shown)]}
     return {rung: "\n\n".join([*parts, _request(target, inputs)]) for rung, parts in sections.items()}
 
 
-def _task(target: Target) -> str:
+def _job(target: Target) -> str:
     substrate = target.substrate
     arguments = [*substrate.tensors, *(f"{name}={target.options[name]!r}" for name in substrate.options)]
     return (

@@ -34,7 +34,7 @@ _MOST_BULK = 2**22
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 
 
-class Fate(StrEnum):
+class RecipeOutcome(StrEnum):
     """What became of one of a rung's recipes."""
 
     USED = "used"
@@ -46,13 +46,13 @@ class Fate(StrEnum):
     NOT_RUN = "not-run"
 
 
-class Unusable(NamedTuple):
-    fate: Fate
+class UnusableRecipe(NamedTuple):
+    fate: RecipeOutcome
     reason: str
 
 
 class _Rejected(Exception):
-    """Its arguments are those of `Unusable`."""
+    """Its arguments are those of `UnusableRecipe`."""
 
 
 def size_range(target: Target, name: str) -> tuple[int, int]:
@@ -107,7 +107,7 @@ def answer_schema(target: Target, inputs: int) -> dict[str, Any]:
     return record({"inputs": {"type": "array", "items": recipe, "minItems": inputs, "maxItems": inputs}})
 
 
-def random_probes(target: Target, inputs: int, seed: int) -> list[Probe | Unusable]:
+def random_probes(target: Target, inputs: int, seed: int) -> list[Probe | UnusableRecipe]:
     """R0 draws from the recipes that a model may write: log-uniform sizes and scales, any distribution."""
 
     def probe(position: int) -> Probe:
@@ -127,18 +127,18 @@ def random_probes(target: Target, inputs: int, seed: int) -> list[Probe | Unusab
     return [probe(position) for position in range(inputs)]
 
 
-def answered_probes(target: Target, answer: str, inputs: int, seed: int) -> list[Probe | Unusable]:
+def answered_probes(target: Target, answer: str, inputs: int, seed: int) -> list[Probe | UnusableRecipe]:
     """Exactly `inputs` entries: further recipes are ignored, and a missing one counts as malformed."""
     recipes = _last_list(answer)
 
-    def entry(position: int) -> Probe | Unusable:
+    def entry(position: int) -> Probe | UnusableRecipe:
         if position >= len(recipes):
             held = f"only {len(recipes)} of {inputs} recipes" if recipes else "no JSON list of recipes"
-            return Unusable(Fate.MALFORMED, f"the answer holds {held}")
+            return UnusableRecipe(RecipeOutcome.MALFORMED, f"the answer holds {held}")
         try:
             return _probe(target, *_checked(target, recipes[position]), seed, position)
         except _Rejected as rejected:
-            return Unusable(*rejected.args)
+            return UnusableRecipe(*rejected.args)
 
     return [entry(position) for position in range(inputs)]
 
@@ -162,28 +162,36 @@ def _checked(target: Target, recipe: object) -> tuple[dict[str, int], dict[str, 
         case {"sizes": dict(sizes), "values": dict(entries), **others} if not others:
             values = {name: _checked_form(entry) for name, entry in entries.items()}
         case _:
-            raise _Rejected(Fate.MALFORMED, "a recipe is an object of `sizes` and `values` alone")
+            raise _Rejected(RecipeOutcome.MALFORMED, "a recipe is an object of `sizes` and `values` alone")
     if not all(type(size) is int for size in sizes.values()):
-        raise _Rejected(Fate.MALFORMED, "sizes are whole numbers")
+        raise _Rejected(RecipeOutcome.MALFORMED, "sizes are whole numbers")
 
     dims, offered = target.substrate.dims, offered_distributions(target)
     if sizes.keys() != dims.keys() or values.keys() != offered.keys():
-        raise _Rejected(Fate.ILLEGAL, f"it must give sizes {', '.join(dims)} and values {', '.join(offered)}")
+        raise _Rejected(
+            RecipeOutcome.ILLEGAL, f"it must give sizes {', '.join(dims)} and values {', '.join(offered)}"
+        )
     for name, (distribution, *numbers) in values.items():
         if distribution not in offered[name]:
-            raise _Rejected(Fate.ILLEGAL, f"the distribution {distribution[:40]!r} is not offered for {name}")
+            raise _Rejected(
+                RecipeOutcome.ILLEGAL, f"the distribution {distribution[:40]!r} is not offered for {name}"
+            )
         if not all(abs(number) <= LARGEST_MAGNITUDE for number in numbers):
-            raise _Rejected(Fate.ILLEGAL, f"{name} has a scale or offset beyond {LARGEST_MAGNITUDE:g}")
+            raise _Rejected(
+                RecipeOutcome.ILLEGAL, f"{name} has a scale or offset beyond {LARGEST_MAGNITUDE:g}"
+            )
     for name in dims:
         if sizes[name] < target.minimum(name):
-            raise _Rejected(Fate.ILLEGAL, f"{name} is under its least, {target.minimum(name)}")
+            raise _Rejected(RecipeOutcome.ILLEGAL, f"{name} is under its least, {target.minimum(name)}")
     for name in dims:
         if sizes[name] > (most := size_range(target, name)[1]):
-            raise _Rejected(Fate.TOO_LARGE, f"{name} is over {most}")
+            raise _Rejected(RecipeOutcome.TOO_LARGE, f"{name} is over {most}")
         if sizes[name] != dims[name].nearest_legal(sizes[name]):
-            raise _Rejected(Fate.ILLEGAL, f"{name} must be {' and '.join(size_rules(target, name))}")
+            raise _Rejected(RecipeOutcome.ILLEGAL, f"{name} must be {' and '.join(size_rules(target, name))}")
     if _bulk(target, sizes) > most_bulk(target):
-        raise _Rejected(Fate.TOO_LARGE, f"its sizes' product or its elements are over {most_bulk(target)}")
+        raise _Rejected(
+            RecipeOutcome.TOO_LARGE, f"its sizes' product or its elements are over {most_bulk(target)}"
+        )
     return {name: sizes[name] for name in dims}, {name: _values(*entry) for name, entry in values.items()}
 
 
@@ -194,7 +202,9 @@ def _checked_form(entry: object) -> tuple[str, float, float]:
             offset: Any = numbers.get("offset", 0)
             if {type(scale), type(offset)} <= {int, float}:
                 return distribution, scale, offset
-    raise _Rejected(Fate.MALFORMED, "values are a `distribution`, with numbers for `scale` and `offset`")
+    raise _Rejected(
+        RecipeOutcome.MALFORMED, "values are a `distribution`, with numbers for `scale` and `offset`"
+    )
 
 
 def _values(distribution: str, scale: float, offset: float) -> Values:

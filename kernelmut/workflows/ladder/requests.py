@@ -6,19 +6,21 @@ from pathlib import Path
 
 from kernelmut.errors import IncompleteError, KernelmutError
 from kernelmut.workflows.census.cells import Progress
-from kernelmut.workflows.ladder.answers import Answers, Exchange, Sheet
+from kernelmut.workflows.ladder.answers import Answers, Exchange, ProblemAnswers
 from kernelmut.workflows.ladder.client import Endpoint
-from kernelmut.workflows.ladder.faults import Faults
+from kernelmut.workflows.ladder.faults import FaultSplit
 from kernelmut.workflows.ladder.prompts import prompts_for
 from kernelmut.workflows.ladder.recipes import answer_schema
 
 _RESUME = "Any answers so far are saved, and the same command resumes"
 
 
-def add_prompts(answers: Answers, problems: Sequence[Faults]) -> None:
+def add_prompts(answers: Answers, problems: Sequence[FaultSplit]) -> None:
     """A problem keeps the mutants that it was first given to show, and an answer keeps its prompt."""
     for faults in problems:
-        sheet = answers.problems.setdefault(faults.target.id, Sheet(faults.choose_shown(answers.seed), {}))
+        sheet = answers.problems.setdefault(
+            faults.target.id, ProblemAnswers(faults.choose_shown(answers.seed), {})
+        )
         if "R3" not in sheet.answered and len(faults.rows(sheet.shown)) < len(sheet.shown):
             # The kernel has been edited since.
             sheet.shown = faults.choose_shown(answers.seed)
@@ -27,7 +29,7 @@ def add_prompts(answers: Answers, problems: Sequence[Faults]) -> None:
                 sheet.rungs[rung] = Exchange(prompt)
 
 
-def changed_prompts(answers: Answers, problems: Sequence[Faults]) -> list[str]:
+def changed_prompts(answers: Answers, problems: Sequence[FaultSplit]) -> list[str]:
     """The answers to another prompt than this kernelmut would write, as after an edit of a kernel."""
     return [
         f"{faults.target.id} {rung}"
@@ -41,7 +43,7 @@ def changed_prompts(answers: Answers, problems: Sequence[Faults]) -> list[str]:
 def ask(
     endpoint: Endpoint,
     answers: Answers,
-    problems: Sequence[Faults],
+    problems: Sequence[FaultSplit],
     path: Path,
     deadline: float,
     progress: Progress,

@@ -10,13 +10,13 @@ from kernelmut.matrix.tables import Matrix
 from kernelmut.runtime.executor import Executor
 from kernelmut.spec.targets.target import bundled_targets, resolve
 from kernelmut.workflows.census.cells import Progress
-from kernelmut.workflows.census.run import Request, RunReport, extend_matrix, interruptible
+from kernelmut.workflows.census.run import CensusRequest, RunReport, extend_matrix, interruptible
 from kernelmut.workflows.ladder.rungs import Recipes, suite_of, through_gates
 from kernelmut.workflows.ladder.validity import stored_gates, try_on_originals
 
 
 def run_recipes(
-    request: Request, written: Mapping[str, Recipes], folder: Path, deadline: float, progress: Progress
+    request: CensusRequest, written: Mapping[str, Recipes], folder: Path, deadline: float, progress: Progress
 ) -> RunReport:
     """`request` is the baseline's, whose census must be in the matrix."""
     targets = [target for target in resolve(request.targets) if target.id in written["R0"]]

@@ -6,8 +6,8 @@ from kernelmut.spec.probes.pool import NamedProbe
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.suite import Suite
 from kernelmut.workflows.ladder.answers import Answers
-from kernelmut.workflows.ladder.faults import Faults
-from kernelmut.workflows.ladder.recipes import Fate, Unusable, answered_probes, random_probes
+from kernelmut.workflows.ladder.faults import FaultSplit
+from kernelmut.workflows.ladder.recipes import RecipeOutcome, UnusableRecipe, answered_probes, random_probes
 from kernelmut.workflows.ladder.validity import Gates
 
 RUNGS = {
@@ -17,11 +17,11 @@ RUNGS = {
     "R3": "and ten real mutants",
 }
 
-Recipes = Mapping[str, Sequence[Probe | Unusable]]
+Recipes = Mapping[str, Sequence[Probe | UnusableRecipe]]
 """One rung's, by problem."""
 
 
-def written_recipes(answers: Answers, problems: Sequence[Faults]) -> dict[str, Recipes]:
+def written_recipes(answers: Answers, problems: Sequence[FaultSplit]) -> dict[str, Recipes]:
     """By rung: R0, and those that have any answer. A problem counts once all of those have answered it."""
     rungs = answers.answered_rungs
     answered = [
@@ -41,10 +41,10 @@ def written_recipes(answers: Answers, problems: Sequence[Faults]) -> dict[str, R
 def through_gates(recipes: Recipes, gates: Mapping[str, Gates]) -> Recipes:
     """A probe stays one only if it has passed the validity gate."""
 
-    def through(entry: Probe | Unusable, own: Gates) -> Probe | Unusable:
-        if isinstance(entry, Unusable):
+    def through(entry: Probe | UnusableRecipe, own: Gates) -> Probe | UnusableRecipe:
+        if isinstance(entry, UnusableRecipe):
             return entry
-        return own.get(entry.recipe, Unusable(Fate.NOT_RUN, "not tried yet")) or entry
+        return own.get(entry.recipe, UnusableRecipe(RecipeOutcome.NOT_RUN, "not tried yet")) or entry
 
     return {problem: [through(each, gates[problem]) for each in own] for problem, own in recipes.items()}
 

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kernelmut.analysis.scoring.scores import Rate, Verdict, rate, verdicts_on
-from kernelmut.matrix.rows import Kind
+from kernelmut.analysis.scoring.scores import Rate, ScoredProgram, rate, verdicts_on
+from kernelmut.matrix.rows import ProgramKind
 from kernelmut.matrix.tables import Matrix
 from kernelmut.matrix.verdicts import rejects
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.workflows.ladder.answers import Answers
-from kernelmut.workflows.ladder.faults import Faults
-from kernelmut.workflows.ladder.recipes import Fate, Unusable
+from kernelmut.workflows.ladder.faults import FaultSplit
+from kernelmut.workflows.ladder.recipes import RecipeOutcome, UnusableRecipe
 from kernelmut.workflows.ladder.rungs import RUNGS, Recipes, suite_of, through_gates
 from kernelmut.workflows.ladder.validity import stored_gates
 
@@ -37,7 +37,7 @@ class Rung(Rate):
     problems: dict[str, Rate]
 
 
-def shown_mutants(answers: Answers, problems: Sequence[Faults]) -> dict[str, list[str]]:
+def shown_mutants(answers: Answers, problems: Sequence[FaultSplit]) -> dict[str, list[str]]:
     """By problem: those on record, or else those that R3 would be shown."""
     return {
         faults.target.id: sheet.shown if sheet else faults.choose_shown(answers.seed)
@@ -48,7 +48,7 @@ def shown_mutants(answers: Answers, problems: Sequence[Faults]) -> dict[str, lis
 
 def score_rungs(
     matrix: Matrix,
-    problems: Sequence[Faults],
+    problems: Sequence[FaultSplit],
     shown: Mapping[str, Sequence[str]],
     written: Mapping[str, Recipes],
 ) -> list[Rung]:
@@ -58,7 +58,7 @@ def score_rungs(
     """
     gates = stored_gates(matrix, [faults.judged.problem for faults in problems])
     gated = {rung: through_gates(recipes, gates) for rung, recipes in written.items()}
-    scored: dict[str, dict[str, list[Verdict]]] = {rung: {} for rung in RUNGS}
+    scored: dict[str, dict[str, list[ScoredProgram]]] = {rung: {} for rung in RUNGS}
     false_rejections: Counter[str] = Counter()
     for faults in problems:
         problem = faults.target.id
@@ -71,7 +71,7 @@ def score_rungs(
                 own[at] if at in whole else own[at]._replace(rejected=None) for at in indices
             ]
             false_rejections[rung] += sum(
-                bool(v.rejected) for v in own if v.finding.mutant.kind != Kind.FAULT
+                bool(v.rejected) for v in own if v.finding.mutant.kind != ProgramKind.FAULT
             )
 
     def rung_score(rung: str) -> Rung:
@@ -80,17 +80,19 @@ def score_rungs(
             for problem, own in written.get(rung, {}).items()
             for number, (before, after) in enumerate(zip(own, gated[rung][problem], strict=True), start=1)
         ]
-        fates = Counter(after.fate if isinstance(after, Unusable) else Fate.USED for *_, after in entries)
+        fates = Counter(
+            after.fate if isinstance(after, UnusableRecipe) else RecipeOutcome.USED for *_, after in entries
+        )
         return Rung(
             **vars(rate(fault for own in scored[rung].values() for fault in own)),
             name=rung,
             description=RUNGS[rung],
             false_rejections=false_rejections[rung],
-            recipes={fate.value: fates[fate] for fate in Fate},
+            recipes={fate.value: fates[fate] for fate in RecipeOutcome},
             discarded=[
                 Discarded(problem, number, *after, before if isinstance(before, Probe) else None)
                 for problem, number, before, after in entries
-                if isinstance(after, Unusable) and after.fate != Fate.NOT_RUN
+                if isinstance(after, UnusableRecipe) and after.fate != RecipeOutcome.NOT_RUN
             ],
             problems={problem: rate(own) for problem, own in scored[rung].items()},
         )
@@ -98,13 +100,17 @@ def score_rungs(
     return list(map(rung_score, RUNGS))
 
 
-def _verdicts(faults: Faults, rung: str, recipes: Sequence[Probe | Unusable] | None) -> list[Verdict]:
+def _verdicts(
+    faults: FaultSplit, rung: str, recipes: Sequence[Probe | UnusableRecipe] | None
+) -> list[ScoredProgram]:
     """A recipe that cannot be used is an input spent: it catches nothing, and nothing takes its place."""
     if recipes is None:
         spent: list[bool | None] = [None]
     else:
         spent = [
-            None if each.fate == Fate.NOT_RUN else False for each in recipes if isinstance(each, Unusable)
+            None if each.fate == RecipeOutcome.NOT_RUN else False
+            for each in recipes
+            if isinstance(each, UnusableRecipe)
         ]
     suite = suite_of(rung, {faults.target.id: recipes or []})
     has_probes = bool(suite.problems[faults.target.id])

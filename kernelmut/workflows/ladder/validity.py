@@ -17,17 +17,17 @@ from kernelmut.matrix.store import open_for_writing
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
 from kernelmut.matrix.witness import Exposure, exposures
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Tier
+from kernelmut.runtime.messages import MemoryTier
 from kernelmut.runtime.workers import WorkerLost
 from kernelmut.spec.protocols.suite import Suite
 from kernelmut.spec.targets.target import Target
 from kernelmut.workflows.census.capacity import Capacity
-from kernelmut.workflows.census.cells import Census, Measurer, OutOfTime, Progress
+from kernelmut.workflows.census.cells import CellMeasurer, Census, OutOfTime, Progress
 from kernelmut.workflows.census.mutants import Mutants
-from kernelmut.workflows.census.plan import Plan, make_plans
-from kernelmut.workflows.ladder.recipes import Fate, Unusable
+from kernelmut.workflows.census.plan import CensusPlan, make_plans
+from kernelmut.workflows.ladder.recipes import RecipeOutcome, UnusableRecipe
 
-Gates = Mapping[str, Unusable | None]
+Gates = Mapping[str, UnusableRecipe | None]
 """By recipe: why a probe cannot be used, or None if it can. One that has not been tried is absent."""
 
 
@@ -49,7 +49,7 @@ def try_on_originals(
         plans, reuse = make_plans(originals, suites, matrix, capacity, Path(scratch))
         writer.add(row for plan in plans for row in plan.results.probes if row.key not in matrix.probe_rows)
         census = Census(executor, writer, progress, deadline, reuse)
-        with ThreadPoolExecutor(executor.crews[Tier.SMALL].size) as threads:
+        with ThreadPoolExecutor(executor.pools[MemoryTier.SMALL].size) as threads:
             try:
                 list(threads.map(lambda plan: _try_on_original(plan, census), plans))
             except OutOfTime:
@@ -60,8 +60,8 @@ def try_on_originals(
                 raise
 
 
-def _try_on_original(plan: Plan, census: Census) -> None:
-    measurer, results = Measurer(plan, census, workers=1, tier=Tier.SMALL), plan.results
+def _try_on_original(plan: CensusPlan, census: Census) -> None:
+    measurer, results = CellMeasurer(plan, census, workers=1, tier=MemoryTier.SMALL), plan.results
 
     def try_probe(index: int) -> None:
         try:
@@ -89,15 +89,15 @@ def stored_gates(matrix: Matrix, problems: Sequence[ProblemMatrix]) -> dict[str,
     return {each.row.id: dict(_gates(each)) for each in originals}
 
 
-def _gates(original: ProblemMatrix) -> Iterator[tuple[str, Unusable | None]]:
+def _gates(original: ProblemMatrix) -> Iterator[tuple[str, UnusableRecipe | None]]:
     exposed = exposures(original).max(axis=(0, 2, 3)).tolist()
     ran = (original.cells["outcome"][0, :, 0, 0] != NOT_RUN).tolist()
     for probe, exposure, has_run in zip(original.probes, exposed, ran, strict=True):
         gate = original.gates.get(probe.key)
         if gate and (gate.original_bug or exposure):
             bug = gate.original_bug or f"it has a witness ({Exposure(exposure).label})"
-            yield probe.recipe, Unusable(Fate.ORIGINAL_FAILS, bug)
+            yield probe.recipe, UnusableRecipe(RecipeOutcome.ORIGINAL_FAILS, bug)
         elif gate and gate.invalid:
-            yield probe.recipe, Unusable(Fate.REFUSED, gate.invalid)
+            yield probe.recipe, UnusableRecipe(RecipeOutcome.REFUSED, gate.invalid)
         elif gate and has_run:
             yield probe.recipe, None

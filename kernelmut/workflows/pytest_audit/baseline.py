@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kernelmut.workflows.pytest_audit.journal import Journal
-from kernelmut.workflows.pytest_audit.sites import Reach, Site
+from kernelmut.workflows.pytest_audit.sites import MutantSite, Reach
 from kernelmut.workflows.pytest_audit.worker import Message
-from kernelmut.workflows.pytest_audit.workers import Bench, Crew
+from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 FAILING, FLAKY, XFAIL, SKIPPED, ELSEWHERE, NO_MEMORY = (
     "failing",
@@ -42,27 +42,29 @@ class SuiteTest:
         """The cases of one parametrised test share it."""
         return self.id.partition("[")[0]
 
-    def reaches(self, site: Site) -> bool:
+    def reaches(self, site: MutantSite) -> bool:
         return self.spawns or self.copies or self.reach.holds(site)
 
 
-def run_baseline(crew: Crew, journal: Journal, names: Sequence[str], advance: Callable[[], None]) -> None:
+def run_baseline(
+    workers: PytestWorkers, journal: Journal, names: Sequence[str], advance: Callable[[], None]
+) -> None:
     def likely_memory() -> int:
         """Peaks seldom coincide, since a first run mostly waits for the compiler."""
         peaks = [each["memory"] for each in journal.all("test").values()]
         if len(peaks) < _UNKNOWN_TESTS_AT_ONCE:
-            return crew.memory.budget // _UNKNOWN_TESTS_AT_ONCE
+            return workers.memory.budget // _UNKNOWN_TESTS_AT_ONCE
         return int(_PEAK_MARGIN * statistics.fmean(peaks))
 
-    def measure(bench: Bench, name: str) -> None:
+    def measure(slot: WorkerSlot, name: str) -> None:
         if not journal.get("test", name) and journal.get("left out", name) in (None, FAILING, NO_MEMORY):
-            _measure(bench, journal, name, likely_memory())
+            _measure(slot, journal, name, likely_memory())
         advance()
 
     # Neighbours share binaries, so workers that took them in order would all compile the same one.
-    stride = len(crew.benches)
+    stride = len(workers.slots)
     step = -(-len(names) // stride)
-    crew.map(measure, [name for start in range(step) for name in names[start::step]])
+    workers.map(measure, [name for start in range(step) for name in names[start::step]])
 
 
 def usable_tests(journal: Journal, names: Sequence[str]) -> list[SuiteTest]:
@@ -82,9 +84,9 @@ def usable_tests(journal: Journal, names: Sequence[str]) -> list[SuiteTest]:
     ]
 
 
-def _measure(bench: Bench, journal: Journal, name: str, memory: int) -> None:
+def _measure(slot: WorkerSlot, journal: Journal, name: str, memory: int) -> None:
     def run(*, record: bool = False) -> Message:
-        return bench.ask("test", None, _BASELINE_SECONDS, memory, test=name, record=record)
+        return slot.ask("test", None, _BASELINE_SECONDS, memory, test=name, record=record)
 
     runs = [first := run(record=True)]
     if first["outcome"] == "passed":
@@ -102,9 +104,9 @@ def _measure(bench: Bench, journal: Journal, name: str, memory: int) -> None:
     if alone:
         before, runs = runs, []
         for number in range(_RUNS_ALONE):
-            bench.replace()
+            slot.replace()
             runs.append(run(record=not number))
-        bench.replace()
+        slot.replace()
         if others := [each for each in runs if each["outcome"] != "passed"]:
             passes = any(each["outcome"] == "passed" for each in (*before, *runs))
             journal.put("failure", name, others[0].get("detail"))

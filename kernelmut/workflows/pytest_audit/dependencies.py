@@ -34,7 +34,7 @@ _OF_THE_JOB = re.compile(r"(SSH|SLURM|GITHUB|RUNNER|ACTIONS|CI|TMUX)_.*|.*SESSIO
 _ABSENT, _UNSETTLED = "absent", "it changed while the audit ran"
 
 
-class Dependencies:
+class SuiteDependencies:
     """Those of one run. Make it before the suite's first process starts."""
 
     def __init__(self, scratch: Path, folder: Path) -> None:

@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from kernelmut.analysis.cover.ilp import cheapest_to_reach
-from kernelmut.analysis.cover.instance import Instance
+from kernelmut.analysis.cover.instance import CoverInstance
 from kernelmut.workflows.pytest_audit.baseline import SuiteTest
 from kernelmut.workflows.pytest_audit.results import FastTier
-from kernelmut.workflows.pytest_audit.sites import Site
-from kernelmut.workflows.pytest_audit.trials import Trials
+from kernelmut.workflows.pytest_audit.sites import MutantSite
+from kernelmut.workflows.pytest_audit.trials import TestRuns
 from kernelmut.workflows.pytest_audit.worker import Message
-from kernelmut.workflows.pytest_audit.workers import Bench
+from kernelmut.workflows.pytest_audit.workers import WorkerSlot
 
 _FEW_KILLS, _FURTHER_TESTS = 12, 3
 
 
 def alternatives(
-    sites: Sequence[Site], verdicts: Mapping[str, Message], tests: Sequence[SuiteTest]
-) -> list[tuple[Site, list[SuiteTest]]]:
+    sites: Sequence[MutantSite], verdicts: Mapping[str, Message], tests: Sequence[SuiteTest]
+) -> list[tuple[MutantSite, list[SuiteTest]]]:
     """A mutant stops at its first kill. Where that test has few others, better ones get a try too."""
     killed = [site for site in sites if verdicts[site.edit.id]["tests"]]
     kills = Counter(verdicts[site.edit.id]["tests"][0] for site in killed)
@@ -39,8 +39,10 @@ def alternatives(
     return [each for each in found if each[1]]
 
 
-def further_kills(bench: Bench, trials: Trials, site: Site, tests: Sequence[SuiteTest]) -> list[str]:
-    return [test.id for test in tests if trials.attempt(bench, site, test)["outcome"] == "killed"]
+def further_kills(
+    slot: WorkerSlot, trials: TestRuns, site: MutantSite, tests: Sequence[SuiteTest]
+) -> list[str]:
+    return [test.id for test in tests if trials.attempt(slot, site, test)["outcome"] == "killed"]
 
 
 def fastest_tests(killers: Sequence[Sequence[str]], tests: Sequence[SuiteTest]) -> FastTier:
@@ -55,7 +57,7 @@ def fastest_tests(killers: Sequence[Sequence[str]], tests: Sequence[SuiteTest]) 
     costs = np.array(
         [round(1e4 * test.seconds) + rank + 1 for rank, test in enumerate(useful)], dtype=np.int64
     )
-    instance = Instance(kills, costs)
+    instance = CoverInstance(kills, costs)
     [chosen], optimal = cheapest_to_reach([instance], instance.coverable)
     seconds = sum(useful[at].seconds for at in chosen)
     return FastTier([useful[at].id for at in sorted(chosen)], round(seconds, 3), optimal)

@@ -79,10 +79,10 @@ class _ForkServer(_Channel):
             if answer := self.read(_STARTING_SECONDS):
                 self.has_answered = True
                 return int(answer)
-        raise ServerLost(_last_words(self._log))
+        raise ServerLost(_stderr_tail(self._log))
 
 
-class Worker(_Channel):
+class PytestWorker(_Channel):
     """One pytest session that has collected the suite."""
 
     def __init__(self, server: _ForkServer, request: Message, is_stopped: Callable[[], bool]) -> None:
@@ -98,7 +98,7 @@ class Worker(_Channel):
             if greeting["outcome"] == "no-memory":
                 raise MachineFailed(greeting["detail"])
             told = greeting["outcome"] == "uncollected" and greeting["detail"]
-            raise CannotStart(told or _last_words(self._log))
+            raise CannotStart(told or _stderr_tail(self._log))
 
     def ask(self, request: Message, seconds: float) -> Message:
         with contextlib.suppress(OSError):
@@ -174,7 +174,7 @@ class Interpreter:
                 ours.close()
                 raise InputError(f"cannot run {python}: {error.strerror}") from error
 
-    def first_worker(self) -> Worker:
+    def first_worker(self) -> PytestWorker:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._collector = _ForkServer(ours, self._is_stopped, self.log)
         with theirs:
@@ -186,11 +186,11 @@ class Interpreter:
         self._collector = None
         return self.worker()
 
-    def worker(self, mutant: Message | None = None) -> Worker:
+    def worker(self, mutant: Message | None = None) -> PytestWorker:
         """With a mutant, that is in place from the first import."""
         server = self._root if mutant or not self._collector else self._collector
         log = self._scratch / f"worker-{next(self._numbers)}.log"
-        return Worker(server, {"log": str(log), "mutant": mutant}, self._is_stopped)
+        return PytestWorker(server, {"log": str(log), "mutant": mutant}, self._is_stopped)
 
     def preload(self, modules: Sequence[str]) -> None:
         """Spares later workers the imports that tests have made. With CUDA about, one might start it."""
@@ -226,7 +226,7 @@ def _environment(scratch: Path, device: str) -> dict[str, str]:
     return defaults | {"PYTHONHASHSEED": "0"} | dict(os.environ) | forced
 
 
-def _last_words(log: Path) -> str:
+def _stderr_tail(log: Path) -> str:
     with contextlib.suppress(OSError):
         lines = [line.strip() for line in log.read_text(encoding="utf-8", errors="replace").splitlines()]
         telling = [line for line in lines if "error" in line.lower() and not line.startswith("=")]

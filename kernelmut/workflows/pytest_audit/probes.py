@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from kernelmut.workflows.pytest_audit.sites import Reach
 from kernelmut.workflows.pytest_audit.thresholds import Thresholds
-from kernelmut.workflows.pytest_audit.variation import Entry, Setting
+from kernelmut.workflows.pytest_audit.variation import CallSetting, EntryFunction
 from kernelmut.workflows.pytest_audit.worker import Message
-from kernelmut.workflows.pytest_audit.workers import Bench, Crew
+from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 _GATE_SECONDS = 120.0
 _MOST_REGIMES = 2
@@ -15,7 +15,7 @@ _OPTIONS_BEFORE_SIZES = 4
 
 
 @dataclass(frozen=True)
-class Probe:
+class CallProbe:
     """A call that the original takes. It is well conditioned if its gate has `parts`."""
 
     call: Message
@@ -23,26 +23,26 @@ class Probe:
     reach: Reach
 
 
-Pool = list[list[Probe]]
+Pool = list[list[CallProbe]]
 """By setting, the most promising first."""
 
 
 def build_pool(
-    crew: Crew,
-    entries: Sequence[Entry],
+    workers: PytestWorkers,
+    entries: Sequence[EntryFunction],
     thresholds: Thresholds,
     reference: str | None,
     advance: Callable[[], None],
 ) -> Pool:
     """`reference` is the name of the user's, if there is one."""
     # The expected values come from workers that no test has changed.
-    for bench in crew.benches:
-        bench.replace()
-    referenced = _functions_of(reference, entries, crew, advance) if reference else set()
+    for slot in workers.slots:
+        slot.replace()
+    referenced = _functions_of(reference, entries, workers, advance) if reference else set()
     pool: Pool = []
-    never_valid: dict[str, list[Probe]] = {entry.name: [] for entry in entries}
+    never_valid: dict[str, list[CallProbe]] = {entry.name: [] for entry in entries}
     for entry in sorted(entries, key=lambda entry: entry.name not in referenced):
-        gate = _Gate(crew, entry, advance, by_reference=entry.name in referenced)
+        gate = _Gate(workers, entry, advance, by_reference=entry.name in referenced)
         plain, probes = gate.first_valid()
         if not plain:
             never_valid.get(entry.name, []).extend(probes)
@@ -59,38 +59,38 @@ def build_pool(
 class _Gate:
     """Tries the calls of one entry on the original."""
 
-    crew: Crew
-    entry: Entry
+    workers: PytestWorkers
+    entry: EntryFunction
     advance: Callable[[], None]
     by_reference: bool
 
-    def taken(self, settings: Sequence[Setting]) -> Pool:
-        return self.crew.map(self._taken_at, settings)
+    def taken(self, settings: Sequence[CallSetting]) -> Pool:
+        return self.workers.map(self._taken_at, settings)
 
-    def first_valid(self) -> tuple[Setting | None, list[Probe]]:
+    def first_valid(self) -> tuple[CallSetting | None, list[CallProbe]]:
         """A plain setting with a valid probe, and its probes. If there is none, all that were taken."""
-        invalid: list[Probe] = []
+        invalid: list[CallProbe] = []
         for dtype in self.entry.dtypes:
             for sizes in self.entry.plain_sizes():
-                [probes] = self.taken([setting := Setting(0, dtype, sizes)])
+                [probes] = self.taken([setting := CallSetting(0, dtype, sizes)])
                 if any(probe.gate["parts"] for probe in probes):
                     return setting, probes
                 invalid += probes
         return None, invalid
 
-    def _taken_at(self, bench: Bench, setting: Setting) -> list[Probe]:
+    def _taken_at(self, slot: WorkerSlot, setting: CallSetting) -> list[CallProbe]:
         calls = self.entry.probes(setting)
-        answer = bench.ask("gate", None, _GATE_SECONDS, probes=calls, by_reference=self.by_reference)
+        answer = slot.ask("gate", None, _GATE_SECONDS, probes=calls, by_reference=self.by_reference)
         self.advance()
         pairs = zip(calls, answer.get("gates", ()), strict=False)
-        found = [Probe(call, each, Reach.of(each)) for call, each in pairs if each]
+        found = [CallProbe(call, each, Reach.of(each)) for call, each in pairs if each]
         valid = sum(bool(probe.gate["parts"]) for probe in found)
-        self.crew.note(f"{self.entry.name} {setting}: {answer['outcome']}, {valid} of {len(calls)} valid")
+        self.workers.note(f"{self.entry.name} {setting}: {answer['outcome']}, {valid} of {len(calls)} valid")
         return found
 
 
 def _functions_of(
-    reference: str, entries: Sequence[Entry], crew: Crew, advance: Callable[[], None]
+    reference: str, entries: Sequence[EntryFunction], workers: PytestWorkers, advance: Callable[[], None]
 ) -> set[str]:
     """Those that have its name or its values. Another with the same arguments computes something else."""
     names = {entry.name for entry in entries}
@@ -99,19 +99,19 @@ def _functions_of(
     found = names & {reference}
     for entry in entries:
         if entry.name not in found:
-            plain, probes = _Gate(crew, entry, advance, by_reference=True).first_valid()
+            plain, probes = _Gate(workers, entry, advance, by_reference=True).first_valid()
             gates = [probe.gate for probe in probes if probe.gate["by_reference"]]
             if plain and gates and not any("values" in gate["disagrees"] for gate in gates):
                 found.add(entry.name)
-    crew.note(f"{reference} is the reference of {', '.join(sorted(found or names))}")
+    workers.note(f"{reference} is the reference of {', '.join(sorted(found or names))}")
     return found or names
 
 
-def _around(plain: Setting, probes: list[Probe], gate: _Gate, thresholds: Thresholds) -> Pool:
+def _around(plain: CallSetting, probes: list[CallProbe], gate: _Gate, thresholds: Thresholds) -> Pool:
     """Other sizes, options and dtypes than those of the plain setting, whose probes are given."""
     entry = gate.entry
     dtypes = entry.dtypes[entry.dtypes.index(plain.dtype) :]
-    sized = [Setting(0, plain.dtype, sizes) for sizes in entry.other_sizes(plain.sizes, thresholds)]
+    sized = [CallSetting(0, plain.dtype, sizes) for sizes in entry.other_sizes(plain.sizes, thresholds)]
     varied = _varied(entry, plain, dtypes)
     first = [
         *sized[:2],
@@ -131,7 +131,7 @@ def _around(plain: Setting, probes: list[Probe], gate: _Gate, thresholds: Thresh
     return [*found.values(), *gate.taken(more)]
 
 
-def _varied(entry: Entry, setting: Setting, dtypes: Sequence[str]) -> list[Setting]:
+def _varied(entry: EntryFunction, setting: CallSetting, dtypes: Sequence[str]) -> list[CallSetting]:
     """The other options, and the other dtypes. Only the first options meet a third dtype."""
     options = range(len(entry.options))
     pairs = [
@@ -139,7 +139,7 @@ def _varied(entry: Entry, setting: Setting, dtypes: Sequence[str]) -> list[Setti
         *((at, dtype) for dtype in dtypes[:2] for at in options[1:]),
     ]
     pairs.sort(key=lambda pair: pair != (1, dtypes[0]))
-    return [Setting(at, dtype, setting.sizes) for at, dtype in pairs]
+    return [CallSetting(at, dtype, setting.sizes) for at, dtype in pairs]
 
 
 def _lines(pool: Pool) -> frozenset[tuple[str, int]]:

@@ -30,7 +30,7 @@ def read_saved(path: Path) -> Any:
 
 
 @dataclass(frozen=True)
-class Witness:
+class CallWitness:
     call: str
     exposure: str
     """`values`, `gradient` or `crash`."""
@@ -40,7 +40,7 @@ class Witness:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class EditResult:
     id: str
     rule: str
     family: str
@@ -57,7 +57,7 @@ class Verdict:
     """How that test failed, or why the mutant does not compile."""
     probes: int = 0
     """The varied calls that it met, and on which all that it gave was compared."""
-    witness: Witness | None = None
+    witness: CallWitness | None = None
 
     @property
     def is_unsearched(self) -> bool:
@@ -70,26 +70,26 @@ def is_unsearched(status: str, probes: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Rate:
+class FamilyRate:
     scored: int
     detected: int
 
 
 @dataclass(frozen=True)
-class Harmless:
+class HarmlessResults:
     tried: int
     witnessed: int
-    edits: list[Verdict]
+    edits: list[EditResult]
 
 
 @dataclass(frozen=True)
-class FalseRejection:
+class RejectedRewrite:
     id: str
     test: str
 
 
 @dataclass(frozen=True)
-class Tests:
+class TestCounts:
     collected: int = 0
     used: int = 0
     seconds: float = 0.0
@@ -108,7 +108,7 @@ class FastTier:
 
 
 @dataclass(frozen=True)
-class SuiteAudit:
+class PytestAudit:
     file: str
     pytest: str
     device: str | None
@@ -129,14 +129,14 @@ class SuiteAudit:
     """The ids of those survivors."""
     bounds: tuple[float, float] | None
     """The detection if all of those are missed, and if all are killed."""
-    families: dict[str, Rate]
-    harmless: Harmless
-    false_rejections: list[FalseRejection]
+    families: dict[str, FamilyRate]
+    harmless: HarmlessResults
+    false_rejections: list[RejectedRewrite]
     original_differs: list[str]
     """Calls on which the unmutated code is far from the reference."""
-    tests: Tests
+    tests: TestCounts
     fast_tier: FastTier
-    edits: list[Verdict]
+    edits: list[EditResult]
     reused: int = 0
     """The mutants whose runs of the tests were taken from an earlier audit."""
     why_not_reused: str | None = None

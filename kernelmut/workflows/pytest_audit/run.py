@@ -25,7 +25,7 @@ from kernelmut.support import hashing, syntax
 from kernelmut.support.as_json import to_json
 from kernelmut.support.files import sole_writer, write_atomically, writing
 from kernelmut.workflows.pytest_audit import baseline, fast_tier, scoring, variation
-from kernelmut.workflows.pytest_audit.dependencies import Dependencies
+from kernelmut.workflows.pytest_audit.dependencies import SuiteDependencies
 from kernelmut.workflows.pytest_audit.interpreter import CannotStart, Interpreter, MachineFailed, Stopped
 from kernelmut.workflows.pytest_audit.journal import Journal
 from kernelmut.workflows.pytest_audit.probes import Pool, build_pool
@@ -33,15 +33,15 @@ from kernelmut.workflows.pytest_audit.results import (
     RESULT_FILE,
     UNFINISHED_FILE,
     WITNESS_FILE,
-    SuiteAudit,
-    Tests,
+    PytestAudit,
+    TestCounts,
 )
 from kernelmut.workflows.pytest_audit.search import search
-from kernelmut.workflows.pytest_audit.sites import Selection, Site, choose_sites, entries_of
+from kernelmut.workflows.pytest_audit.sites import EditSelection, MutantSite, choose_sites, entries_of
 from kernelmut.workflows.pytest_audit.thresholds import thresholds
-from kernelmut.workflows.pytest_audit.trials import Trials
+from kernelmut.workflows.pytest_audit.trials import TestRuns
 from kernelmut.workflows.pytest_audit.worker import Message
-from kernelmut.workflows.pytest_audit.workers import Bench, Crew
+from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 Progress = Callable[[str, str, int, int], None]
 _JOURNAL_VERSION = 5
@@ -52,11 +52,11 @@ _SHARE_FOR_TESTS = 0.7
 
 
 @dataclass(frozen=True)
-class Request:
+class PytestRequest:
     file: Path
     pytest: str
     folder: Path
-    selection: Selection = field(default_factory=Selection)
+    selection: EditSelection = field(default_factory=EditSelection)
     reference: str | None = None
     python: str | None = None
     device: str = "auto"
@@ -70,7 +70,7 @@ class Request:
     """By default only on a GPU."""
 
 
-def audit_suite(request: Request, progress: Progress) -> SuiteAudit:
+def audit_suite(request: PytestRequest, progress: Progress) -> PytestAudit:
     if sys.platform != "linux":
         raise IncompleteError("running kernels needs Linux, where Triton runs")
     # However this audit fails, the earlier one's scores must not pass for its own.
@@ -89,7 +89,7 @@ def audit_suite(request: Request, progress: Progress) -> SuiteAudit:
 
 
 class _Audit:
-    def __init__(self, request: Request, progress: Progress) -> None:
+    def __init__(self, request: PytestRequest, progress: Progress) -> None:
         self._request, self._progress, self._start = request, progress, time.monotonic()
         self._device = device_named(request.device)
         if request.workers is not None and request.workers < 1:
@@ -134,14 +134,14 @@ class _Audit:
             "specialisations": str(binaries),
         }
         with tempfile.TemporaryDirectory(prefix="kernelmut-", ignore_cleanup_errors=True) as scratch:
-            dependencies = Dependencies(Path(scratch), self._request.folder)
+            dependencies = SuiteDependencies(Path(scratch), self._request.folder)
             interpreter = Interpreter(
                 self._python or "", self._device, settings, Path(scratch), self._is_stopped
             )
             with contextlib.closing(interpreter):
                 self._progress("collecting", "", 0, 1)
                 try:
-                    crew = Crew(interpreter, self._stop, self._note)
+                    workers = PytestWorkers(interpreter, self._stop, self._note)
                 except CannotStart as error:
                     for log in sorted(Path(scratch).glob("*.log")):
                         self._note(log.read_text(encoding="utf-8", errors="replace"))
@@ -149,15 +149,15 @@ class _Audit:
                         raise IncompleteError(f"cannot start a worker: {error}") from error
                     raise InputError(f"pytest cannot collect the suite: {error}") from error
                 try:
-                    self._measure(crew, dependencies)
+                    self._measure(workers, dependencies)
                 finally:
                     self._stop.set()
-                    for bench in crew.benches:
-                        bench.replace()
+                    for slot in workers.slots:
+                        slot.replace()
 
-    def _measure(self, crew: Crew, dependencies: Dependencies) -> None:
+    def _measure(self, workers: PytestWorkers, dependencies: SuiteDependencies) -> None:
         request = self._request
-        suite = crew.benches[0].ask("describe", None, 120.0)
+        suite = workers.slots[0].ask("describe", None, 120.0)
         if not suite["tests"]:
             raise InputError(f"pytest collects no test from '{request.pytest}'")
         if suite["bad_reference"]:
@@ -167,30 +167,30 @@ class _Audit:
         self._note(f"collected {len(suite['tests'])} tests for {suite['device']}, {suite['versions']}")
         on_gpu = bool(suite["memory"])
         journal = self._open_journal(suite, dependencies)
-        crew.can_swap = not suite["launches_on_import"]
-        crew.hire(
+        workers.can_swap = not suite["launches_on_import"]
+        workers.grow(
             request.workers or min(_MOST_WORKERS, len(os.sched_getaffinity(0))),
             min(request.gpu_memory or suite["memory"], int(_SHARE_FOR_TESTS * suite["memory"])),
             reuse=on_gpu if request.reuse_workers is None else request.reuse_workers,
         )
-        trials = Trials(self._baseline(crew, journal), journal)
+        trials = TestRuns(self._baseline(workers, journal), journal)
         if not on_gpu:
-            crew.interpreter.preload(list(journal.all("import")))
+            workers.interpreter.preload(list(journal.all("import")))
         sites = [site for site in self._sites if on_gpu or not site.needs_gpu]
         pool: Pool = []
         if request.searches and any(self._lacks_trial(site) or self._lacks_search(site) for site in sites):
-            pool = self._pool(crew, journal, trials.tests, on_gpu=on_gpu)
+            pool = self._pool(workers, journal, trials.tests, on_gpu=on_gpu)
         # A test that proves flaky takes its kills with it, so those mutants come round again.
         waiting = [site for site in sites if self._lacks_trial(site) or self._lacks_search(site)]
         while waiting:
             advance = self._stage("mutants", len(waiting))
-            crew.map(functools.partial(self._judge, trials=trials, pool=pool, advance=advance), waiting)
+            workers.map(functools.partial(self._judge, trials=trials, pool=pool, advance=advance), waiting)
             waiting = [site for site in sites if self._trial(site) is None]
         if request.searches:
-            self._compare_killers(crew, journal, trials, [site for site in sites if not site.is_harmless])
+            self._compare_killers(workers, journal, trials, [site for site in sites if not site.is_harmless])
         journal.put("finished", "", True)
 
-    def _open_journal(self, suite: Message, dependencies: Dependencies) -> Journal:
+    def _open_journal(self, suite: Message, dependencies: SuiteDependencies) -> Journal:
         """The earlier results that still hold."""
         versions, here = (_JOURNAL_VERSION, ORACLE_VERSION, __version__), str(Path.cwd())
         facts = [suite[key] for key in ("tests", "device", "versions", "path")]
@@ -202,11 +202,11 @@ class _Audit:
         self._suite, self._journal, self._earlier = suite, journal, journal.all("trial")
         return journal
 
-    def _baseline(self, crew: Crew, journal: Journal) -> list[baseline.SuiteTest]:
+    def _baseline(self, workers: PytestWorkers, journal: Journal) -> list[baseline.SuiteTest]:
         for name in self._suite["xfails"]:
             journal.put("left out", name, baseline.XFAIL)
         names = self._suite["tests"]
-        baseline.run_baseline(crew, journal, names, self._stage("baseline", len(names)))
+        baseline.run_baseline(workers, journal, names, self._stage("baseline", len(names)))
         for name, detail in journal.all("failure").items():
             self._note(f"{name} is {journal.get('left out', name)}: {detail}")
         failing = [name for name in names if journal.get("left out", name) == baseline.FAILING]
@@ -227,7 +227,7 @@ class _Audit:
         return tests
 
     def _pool(
-        self, crew: Crew, journal: Journal, tests: Sequence[baseline.SuiteTest], *, on_gpu: bool
+        self, workers: PytestWorkers, journal: Journal, tests: Sequence[baseline.SuiteTest], *, on_gpu: bool
     ) -> Pool:
         budget = variation.ON_GPU if on_gpu else variation.ON_INTERPRETER
         entries = variation.entries([call for test in tests for call in test.calls], budget)
@@ -239,7 +239,7 @@ class _Audit:
             )
         reference = self._reference["name"] if self._reference else None
         advance = self._stage("varying calls", 0)
-        pool = build_pool(crew, entries, thresholds(self._sources[self._file]), reference, advance)
+        pool = build_pool(workers, entries, thresholds(self._sources[self._file]), reference, advance)
         probes = [probe for probes in pool for probe in probes]
         for probe in probes:
             if probe.gate["disagrees"]:
@@ -253,17 +253,17 @@ class _Audit:
         return pool
 
     def _judge(
-        self, bench: Bench, site: Site, trials: Trials, pool: Pool, advance: Callable[[], None]
+        self, slot: WorkerSlot, site: MutantSite, trials: TestRuns, pool: Pool, advance: Callable[[], None]
     ) -> None:
         assert self._journal
         times = [time.monotonic()]
         if self._lacks_trial(site):
             self._earlier.pop(site.edit.id, None)
-            self._journal.put("trial", site.edit.id, trials.judge(bench, site))
+            self._journal.put("trial", site.edit.id, trials.judge(slot, site))
         times.append(time.monotonic())
         if self._lacks_search(site):
-            self._journal.put("search", site.edit.id, search(bench, site, pool))
-        bench.finish_mutant()
+            self._journal.put("search", site.edit.id, search(slot, site, pool))
+        slot.finish_mutant()
         trial, found = self._journal.get("trial", site.edit.id), self._journal.get("search", site.edit.id)
         self._note(
             f"{site.edit.id} {site.edit.rule} at {site.edit.line}:"
@@ -273,43 +273,45 @@ class _Audit:
         )
         advance()
 
-    def _compare_killers(self, crew: Crew, journal: Journal, trials: Trials, sites: Sequence[Site]) -> None:
+    def _compare_killers(
+        self, workers: PytestWorkers, journal: Journal, trials: TestRuns, sites: Sequence[MutantSite]
+    ) -> None:
         jobs = fast_tier.alternatives(sites, journal.all("trial"), trials.tests)
         advance = self._stage("fast tier", len(jobs))
 
-        def compare(bench: Bench, job: tuple[Site, list[baseline.SuiteTest]]) -> None:
+        def compare(slot: WorkerSlot, job: tuple[MutantSite, list[baseline.SuiteTest]]) -> None:
             trial = journal.get("trial", job[0].edit.id)
-            tests = [*trial["tests"], *fast_tier.further_kills(bench, trials, *job)]
+            tests = [*trial["tests"], *fast_tier.further_kills(slot, trials, *job)]
             journal.put("trial", job[0].edit.id, trial | {"tests": tests, "compared": True})
-            bench.finish_mutant()
+            slot.finish_mutant()
             advance()
 
         # Every mutant has its verdict by now, so a time limit costs only a faster tier.
         with contextlib.suppress(Stopped):
-            crew.map(compare, jobs)
+            workers.map(compare, jobs)
 
-    def _trial(self, site: Site) -> Message | None:
+    def _trial(self, site: MutantSite) -> Message | None:
         journal = self._journal
         if not journal or not (trial := journal.get("trial", site.edit.id)):
             return None
         trusted = [test for test in trial["tests"] if not journal.get("left out", test)]
         return trial | {"tests": trusted} if trusted or not trial["tests"] else None
 
-    def _search(self, site: Site) -> Message | None:
+    def _search(self, site: MutantSite) -> Message | None:
         if not self._request.searches:
             return {"outcome": "unreached", "tried": 0}
         return self._journal.get("search", site.edit.id) if self._journal else None
 
-    def _lacks_trial(self, site: Site) -> bool:
+    def _lacks_trial(self, site: MutantSite) -> bool:
         return (self._trial(site) or {}).get("outcome") in (None, "no-memory")
 
-    def _lacks_search(self, site: Site) -> bool:
+    def _lacks_search(self, site: MutantSite) -> bool:
         """A harmless rewrite is searched even if a test rejects it, to see who is right."""
         outcome = (self._trial(site) or {}).get("outcome")
         is_settled = outcome in ("unviable", "no-memory") or (outcome == "killed" and not site.is_harmless)
         return not is_settled and (self._search(site) or {}).get("outcome") in (None, "no-memory")
 
-    def saved(self, stopped: str | None) -> SuiteAudit:
+    def saved(self, stopped: str | None) -> PytestAudit:
         journal, names = self._journal, self._suite.get("tests", [])
         tests = baseline.usable_tests(journal, names) if journal else []
         left_out = defaultdict(list)
@@ -323,7 +325,7 @@ class _Audit:
             for site in self._sites
         }
         faults = [site for site in self._sites if not site.is_harmless]
-        result = SuiteAudit(
+        result = PytestAudit(
             file=str(self._request.file),
             pytest=self._request.pytest,
             device=self._suite.get("device"),
@@ -333,7 +335,7 @@ class _Audit:
                 [verdicts[site] for site in faults], [v for s, v in verdicts.items() if s.is_harmless]
             ),
             original_differs=sorted(journal.all("disagreement").values()) if journal else [],
-            tests=Tests(
+            tests=TestCounts(
                 len(names), len(tests), round(sum(test.seconds for test in tests), 3), dict(left_out)
             ),
             fast_tier=fast_tier.fastest_tests(
@@ -354,7 +356,7 @@ class _Audit:
             marker.unlink(missing_ok=True)
         return result
 
-    def _is_reused(self, site: Site) -> bool:
+    def _is_reused(self, site: MutantSite) -> bool:
         return site.edit.id in self._earlier and not self._lacks_trial(site)
 
     def _is_stopped(self) -> bool:

@@ -4,22 +4,29 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelmut.mutation.rule import FAMILIES
-from kernelmut.workflows.pytest_audit.results import CLASSES, FalseRejection, Harmless, Rate, Verdict, Witness
-from kernelmut.workflows.pytest_audit.sites import Site
+from kernelmut.workflows.pytest_audit.results import (
+    CLASSES,
+    CallWitness,
+    EditResult,
+    FamilyRate,
+    HarmlessResults,
+    RejectedRewrite,
+)
+from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.worker import Message
 
 
-def verdict(site: Site, trial: Message | None, search: Message | None, *, reached: bool) -> Verdict:
+def verdict(site: MutantSite, trial: Message | None, search: Message | None, *, reached: bool) -> EditResult:
     names = ("id", "rule", "family", "file", "function", "line", "before", "after")
     witness = None
     if search and search["outcome"] == "witnessed":
         evidence = "reference" if search["gate"]["by_reference"] else "original"
         finding = search["finding"]
-        witness = Witness(
+        witness = CallWitness(
             described(search["call"]), finding["part"], f"differs from the {evidence}", finding["detail"]
         )
     status = _status(trial and trial["outcome"], search and search["outcome"])
-    return Verdict(
+    return EditResult(
         **{name: getattr(site.edit, name) for name in names},
         status=status,
         reached=reached,
@@ -41,12 +48,12 @@ def _status(in_tests: object, in_search: object) -> str:
     return next((status for each, status in outcomes.items() if each in (in_tests, in_search)), "unreached")
 
 
-def scores(verdicts: Sequence[Verdict], controls: Sequence[Verdict]) -> dict[str, Any]:
+def scores(verdicts: Sequence[EditResult], controls: Sequence[EditResult]) -> dict[str, Any]:
     """Those fields of the result that follow from the verdicts."""
 
-    def rate(some: Sequence[Verdict]) -> Rate:
+    def rate(some: Sequence[EditResult]) -> FamilyRate:
         killed = sum(each.status == "killed" for each in some)
-        return Rate(killed + sum(each.status == "witnessed" for each in some), killed)
+        return FamilyRate(killed + sum(each.status == "witnessed" for each in some), killed)
 
     total = rate(verdicts)
     # A survivor that met no varied call has not been searched, and to leave it out would flatter the suite.
@@ -65,9 +72,11 @@ def scores(verdicts: Sequence[Verdict], controls: Sequence[Verdict]) -> dict[str
         "unsearched": [each.id for each in edits if each.is_unsearched],
         "bounds": (total.detected / most, (total.detected + unknown) / most) if most else None,
         "families": {family: each for family, each in families.items() if each.scored},
-        "harmless": Harmless(len(tried), sum(each.witness is not None for each in tried), list(controls)),
+        "harmless": HarmlessResults(
+            len(tried), sum(each.witness is not None for each in tried), list(controls)
+        ),
         "false_rejections": [
-            FalseRejection(e.id, e.killed_by) for e in tried if e.killed_by and not e.witness
+            RejectedRewrite(e.id, e.killed_by) for e in tried if e.killed_by and not e.witness
         ],
         "edits": edits,
     }

@@ -1,16 +1,16 @@
 """Look for a call on which a surviving mutant is more wrong than rounding can explain."""
 
-from kernelmut.workflows.pytest_audit.probes import Pool, Probe
-from kernelmut.workflows.pytest_audit.sites import Site
+from kernelmut.workflows.pytest_audit.probes import CallProbe, Pool
+from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.worker import Message
-from kernelmut.workflows.pytest_audit.workers import LOST, Bench
+from kernelmut.workflows.pytest_audit.workers import LOST, WorkerSlot
 
 _PROBE_SECONDS = 20.0
 _MOST_SETTINGS = 10
 """That change a kernel's binary, for one mutant. Compiling is what a search costs."""
 
 
-def search(bench: Bench, site: Site, pool: Pool) -> Message:
+def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> Message:
     """Stops at the first witness.
 
     `tried` counts the probes on which the mutant was not the original, and all that it gave was compared.
@@ -24,9 +24,9 @@ def search(bench: Bench, site: Site, pool: Pool) -> Message:
         for probe in probes:
             if not probe.gate["parts"] or not probe.reach.holds(site):
                 continue
-            answer = bench.build(site, probe.reach.builds(site))
+            answer = slot.build(site, probe.reach.builds(site))
             if answer["outcome"] == "differs":
-                answer = _attempt(bench, site, probe)
+                answer = _attempt(slot, site, probe)
                 has_run |= answer["outcome"] == "passed"
                 tried += answer["outcome"] == "failed" or answer.get("rest") == "same"
                 is_open |= answer.get("rest") == "differs"
@@ -51,7 +51,7 @@ def search(bench: Bench, site: Site, pool: Pool) -> Message:
     return {"outcome": outcome or "unreached", "tried": 0 if is_open else tried}
 
 
-def _attempt(bench: Bench, site: Site, probe: Probe) -> Message:
+def _attempt(slot: WorkerSlot, site: MutantSite, probe: CallProbe) -> Message:
     """A witness counts only where the original passes: a test or a mutant may have changed the worker."""
     upstream = probe.gate["upstream"] if "gradient" in probe.gate["parts"] else []
     # Only a launcher can hand a kernel an input in place of an output.
@@ -62,17 +62,17 @@ def _attempt(bench: Bench, site: Site, probe: Probe) -> Message:
         | {key: probe.gate[key] for key in ("written", "intact")}
     )
 
-    def run(mutant: Site | None, patience: int = 1) -> Message:
-        return bench.ask("probe", mutant, patience * _PROBE_SECONDS, probe=call)
+    def run(mutant: MutantSite | None, patience: int = 1) -> Message:
+        return slot.ask("probe", mutant, patience * _PROBE_SECONDS, probe=call)
 
     answer = run(site)
     if answer["outcome"] not in ("failed", *LOST):
         return answer
-    if answer["outcome"] == "failed" and bench.swaps(site) and run(None, 3)["outcome"] == "passed":
+    if answer["outcome"] == "failed" and slot.swaps(site) and run(None, 3)["outcome"] == "passed":
         return answer
-    bench.replace()
+    slot.replace()
     if (control := run(None, 3))["outcome"] != "passed":
-        bench.replace()
+        slot.replace()
         return control if control["outcome"] == "no-memory" else {"outcome": "unreached"}
     answer = run(site, 2)
     if answer["outcome"] in LOST:

@@ -22,7 +22,7 @@ _HARMLESS, _SAMPLED_HARMLESS = 6, 3
 
 
 @dataclass(frozen=True)
-class Site:
+class MutantSite:
     edit: Edit
     file: str
     """Its real path."""
@@ -72,10 +72,10 @@ class Reach:
     def everything(self) -> frozenset[tuple[str, int]]:
         return self.lines.union(*self.specialisations.values())
 
-    def holds(self, site: Site) -> bool:
+    def holds(self, site: MutantSite) -> bool:
         return any(map(site.is_in, (self.lines, *self.specialisations.values())))
 
-    def builds(self, site: Site) -> list[str]:
+    def builds(self, site: MutantSite) -> list[str]:
         """The binaries that an edit to a kernel can change. For any other edit they say nothing."""
         if not site.edit.in_kernel:
             return []
@@ -83,7 +83,7 @@ class Reach:
 
 
 @dataclass(frozen=True)
-class Selection:
+class EditSelection:
     rules: Sequence[str] = ()
     families: Sequence[str] = ()
     sample: int | None = None
@@ -93,7 +93,7 @@ class Selection:
     """These faults alone, and no harmless rewrite."""
 
 
-def choose_sites(file: Path, selection: Selection) -> tuple[list[Site], dict[str, str]]:
+def choose_sites(file: Path, selection: EditSelection) -> tuple[list[MutantSite], dict[str, str]]:
     """In a seeded order, so that a run which stops early has a fair sample. Also each file's source."""
     if not file.exists():
         raise InputError(f"{file} does not exist")
@@ -170,15 +170,15 @@ class _Layout:
         first = min(edit.statement_line, edit.line)
         return range(first, max(edit.line, self._header_ends.get(edit.statement_line, 0)) + 1)
 
-    def site(self, edit: Edit) -> Site:
+    def site(self, edit: Edit) -> MutantSite:
         function = self._functions.get(edit.function_line)
         if function is None or (not edit.in_kernel and edit.line in self._run_on_import):
-            return Site(edit, self._file, None, None)
+            return MutantSite(edit, self._file, None, None)
         first, last = syntax.first_line(function), function.end_lineno or function.lineno
         if edit.line < function.body[0].lineno:
             # Decorators and defaults take effect where the function is defined.
-            return Site(edit, self._file, range(first, last + 1), None)
-        return Site(edit, self._file, self.span(edit), (first, last))
+            return MutantSite(edit, self._file, range(first, last + 1), None)
+        return MutantSite(edit, self._file, self.span(edit), (first, last))
 
 
 def _called_on_import(module: ast.Module) -> set[str]:

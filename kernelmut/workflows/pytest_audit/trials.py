@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from kernelmut.workflows.pytest_audit.baseline import FLAKY, SuiteTest
 from kernelmut.workflows.pytest_audit.journal import Journal
-from kernelmut.workflows.pytest_audit.sites import Site
+from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.worker import Message
-from kernelmut.workflows.pytest_audit.workers import LOST, Bench
+from kernelmut.workflows.pytest_audit.workers import LOST, WorkerSlot
 
 _LEAST_SECONDS, _SLOWDOWN_LIMIT = 10.0, 20
 _COMPILE_SECONDS = 0.3
@@ -18,7 +18,7 @@ _VETTING_RUNS, _VETTING_SECONDS = 6, 2.0
 _FAILURES = ("failed", *LOST)
 
 
-class Trials:
+class TestRuns:
     def __init__(self, tests: Sequence[SuiteTest], journal: Journal) -> None:
         self.tests, self._journal = tests, journal
         self._tries: Counter[tuple[str, str]] = Counter()
@@ -29,7 +29,7 @@ class Trials:
     def is_trusted(self, test: str) -> bool:
         return not self._journal.get("left out", test)
 
-    def judge(self, bench: Bench, site: Site) -> Message:
+    def judge(self, slot: WorkerSlot, site: MutantSite) -> Message:
         """The order of the tests decides which one is named, and never whether there is one."""
         waiting = {test.id: test for test in self.tests if test.reaches(site)}
         builds = {name: test.reach.builds(site) for name, test in waiting.items()}
@@ -38,14 +38,14 @@ class Trials:
         spared: list[str] = []
 
         def price(test: SuiteTest) -> float:
-            seconds = test.seconds + _COMPILE_SECONDS * bench.unbuilt(builds[test.id])
+            seconds = test.seconds + _COMPILE_SECONDS * slot.unbuilt(builds[test.id])
             return seconds * (1 + passed[test.function]) / self._chance(site, test)
 
         while waiting:
             test = waiting.pop(min(waiting.values(), key=price).id)
             if not self.is_trusted(test.id):
                 continue
-            answer = self.attempt(bench, site, test)
+            answer = self.attempt(slot, site, test)
             outcome = answer["outcome"]
             with self._lock:
                 for name in (test.id, f"{test.function}[") if outcome in ("passed", "killed") else ():
@@ -62,59 +62,59 @@ class Trials:
         )
         return {"outcome": outcome or "unreached", "tests": [], "detail": outcomes.get(outcome or "")}
 
-    def attempt(self, bench: Bench, site: Site, test: SuiteTest) -> Message:
+    def attempt(self, slot: WorkerSlot, site: MutantSite, test: SuiteTest) -> Message:
         """A kill fails twice, and the original passes in between."""
         is_traced = not (test.spawns or test.copies)
-        if is_traced and (built := bench.build(site, test.reach.builds(site)))["outcome"] != "differs":
+        if is_traced and (built := slot.build(site, test.reach.builds(site)))["outcome"] != "differs":
             return built
-        answer = self._run(bench, site, test)
-        if answer["outcome"] == "failed" and self._control(bench, test)["outcome"] == "passed":
-            answer = self._run(bench, site, test)
+        answer = self._run(slot, site, test)
+        if answer["outcome"] == "failed" and self._control(slot, test)["outcome"] == "passed":
+            answer = self._run(slot, site, test)
         elif answer["outcome"] in _FAILURES:
-            answer = self._in_a_new_worker(bench, site, test)
+            answer = self._in_a_new_worker(slot, site, test)
         if answer["outcome"] in _FAILURES:
             return answer | {"outcome": "killed"}
         return answer if answer["outcome"] in ("unviable", "no-memory") else {"outcome": "passed"}
 
-    def _in_a_new_worker(self, bench: Bench, site: Site, test: SuiteTest) -> Message:
+    def _in_a_new_worker(self, slot: WorkerSlot, site: MutantSite, test: SuiteTest) -> Message:
         """This mutant or an earlier one has damaged the worker, or else the test is flaky."""
-        bench.replace()
-        control = self._control(bench, test)
+        slot.replace()
+        control = self._control(slot, test)
         if control["outcome"] in LOST:
             # Another worker's fault can stall the whole device.
-            control = self._control(bench, test)
+            control = self._control(slot, test)
         if control["outcome"] == "no-memory":
             return control
         if control["outcome"] != "passed":
             self._journal.put("failure", test.id, control.get("detail"))
             self._journal.put("left out", test.id, FLAKY)
-            bench.replace()
+            slot.replace()
             return {"outcome": "passed"}
-        answer = self._run(bench, site, test, patience=2)
+        answer = self._run(slot, site, test, patience=2)
         if answer["outcome"] != "passed":
-            bench.replace()
+            slot.replace()
         return answer
 
-    def _control(self, bench: Bench, test: SuiteTest) -> Message:
+    def _control(self, slot: WorkerSlot, test: SuiteTest) -> Message:
         """Before a test's first kill counts, the original must pass it several times running."""
         affordable = max(1, int(_VETTING_SECONDS / max(test.seconds, 1e-3)))
         for _ in range(1 if test.id in self._vetted else min(_VETTING_RUNS, affordable)):
-            if (answer := self._run(bench, None, test, patience=3))["outcome"] != "passed":
+            if (answer := self._run(slot, None, test, patience=3))["outcome"] != "passed":
                 return answer
         self._vetted.add(test.id)
         return answer
 
-    def _run(self, bench: Bench, site: Site | None, test: SuiteTest, patience: int = 1) -> Message:
+    def _run(self, slot: WorkerSlot, site: MutantSite | None, test: SuiteTest, patience: int = 1) -> Message:
         least = _LEAST_WITH_INDUCTOR if test.copies else _LEAST_SECONDS
         seconds = patience * max(least, _SLOWDOWN_LIMIT * test.seconds)
         if test.alone:
-            bench.replace()
-        answer = bench.ask("test", site, seconds, test.memory, test=test.id, spawns=test.spawns)
+            slot.replace()
+        answer = slot.ask("test", site, seconds, test.memory, test=test.id, spawns=test.spawns)
         if test.alone:
-            bench.replace()
+            slot.replace()
         return answer
 
-    def _chance(self, site: Site, test: SuiteTest) -> float:
+    def _chance(self, site: MutantSite, test: SuiteTest) -> float:
         """That it kills, from the mutants of this function that it and its sibling cases have met.
 
         With no history all chances are equal, so the cheapest test goes first.

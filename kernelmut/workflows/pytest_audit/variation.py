@@ -77,14 +77,14 @@ ON_INTERPRETER = Budget(2**12, 40, ("float64", "float32", "float16"), 4, (3, 2),
 
 
 @dataclass(frozen=True)
-class Setting:
+class CallSetting:
     options: int
-    """Its place in `Entry.options`."""
+    """Its place in `EntryFunction.options`."""
     dtype: str
     sizes: Sizes
 
 
-def entries(calls: Sequence[Message], budget: Budget) -> list["Entry"]:
+def entries(calls: Sequence[Message], budget: Budget) -> list["EntryFunction"]:
     """Autograd functions come first. One whose tensors cannot be drawn anew is left out."""
     grouped = defaultdict(list)
     for call in calls:
@@ -99,11 +99,11 @@ def entries(calls: Sequence[Message], budget: Budget) -> list["Entry"]:
             loose, square = dimensions_of(alike, square=False), dimensions_of(alike, square=True)
             readings = [with_a_batch(alike, loose), loose, square]
             distinct = [each for at, each in enumerate(readings) if each not in readings[:at]]
-            found += [Entry(alike, each, budget) for each in distinct]
+            found += [EntryFunction(alike, each, budget) for each in distinct]
     return [entry for entry in found if entry.can_be_drawn]
 
 
-class Entry:
+class EntryFunction:
     """One function, as it was called with its largest tensor of one rank."""
 
     def __init__(self, calls: Sequence[Message], dimension_of: Mapping[Slot, int], budget: Budget) -> None:
@@ -165,14 +165,14 @@ class Entry:
             found += [_with(few_rows, {last: size}), _with(narrow, {first: size})]
         return [each for each in self._affordable(found) if each != plain]
 
-    def probes(self, setting: Setting) -> list[Message]:
+    def probes(self, setting: CallSetting) -> list[Message]:
         """The first has ordinary values."""
         shape, (elements, rows) = [setting.sizes[at] for at in self._axes], self._budget.few_values_above
         is_slow = math.prod(shape) > elements or math.prod(shape[:-1]) > rows
         probes = [self._probe(setting, values) for values in _VALUES[: 4 if is_slow else None]]
         return list({probe["key"]: probe for probe in probes}.values())
 
-    def _probe(self, setting: Setting, values: _Values) -> Message:
+    def _probe(self, setting: CallSetting, values: _Values) -> Message:
         call = self.options[setting.options]
         markers = {name for _, argument in self._tensors() for name in argument.get("markers", ())}
         arguments = []
@@ -201,7 +201,7 @@ class Entry:
         self,
         at: int,
         recorded: Message,
-        setting: Setting,
+        setting: CallSetting,
         values: _Values,
         main_dtype: str,
         has_markers: bool,

@@ -12,11 +12,11 @@ from kernelmut.workflows.pytest_audit.interpreter import (
     CannotStart,
     Interpreter,
     MachineFailed,
+    PytestWorker,
     ServerLost,
     Stopped,
-    Worker,
 )
-from kernelmut.workflows.pytest_audit.sites import Site
+from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.worker import Message
 
 LOST = ("crashed", "hung")
@@ -60,34 +60,34 @@ class _Memory:
                 self._changed.notify_all()
 
 
-class Crew:
+class PytestWorkers:
     def __init__(self, interpreter: Interpreter, stop: threading.Event, note: Callable[[str], None]) -> None:
         self.interpreter, self.note = interpreter, note
         self.memory = _Memory()
         self.can_swap = True
         self.mutants_per_worker = 1
         self._stop = stop
-        self.benches = [Bench(self, interpreter.first_worker())]
+        self.slots = [WorkerSlot(self, interpreter.first_worker())]
 
-    def hire(self, workers: int, memory: int, *, reuse: bool) -> None:
+    def grow(self, workers: int, memory: int, *, reuse: bool) -> None:
         """Without CUDA a fork costs so little that each mutant can have its own."""
         self.memory.budget = memory
         self.mutants_per_worker = _MUTANTS_PER_GPU_WORKER if reuse else 1
-        self.benches += [Bench(self, None) for _ in range(workers - 1)]
+        self.slots += [WorkerSlot(self, None) for _ in range(workers - 1)]
 
-    def map(self, work: Callable[["Bench", _Job], _Done], jobs: Sequence[_Job]) -> list[_Done]:
+    def map(self, work: Callable[["WorkerSlot", _Job], _Done], jobs: Sequence[_Job]) -> list[_Done]:
         waiting, lock, done = iter(range(len(jobs))), threading.Lock(), {}
 
-        def serve(bench: Bench) -> None:
+        def serve(slot: WorkerSlot) -> None:
             while True:
                 with lock:
                     at = next(waiting, None)
                 if at is None:
                     return
-                done[at] = work(bench, jobs[at])
+                done[at] = work(slot, jobs[at])
 
-        with ThreadPoolExecutor(len(self.benches)) as threads:
-            futures = [threads.submit(serve, bench) for bench in self.benches]
+        with ThreadPoolExecutor(len(self.slots)) as threads:
+            futures = [threads.submit(serve, slot) for slot in self.slots]
             try:
                 for future in wait(futures, return_when=FIRST_EXCEPTION).done:
                     future.result()
@@ -101,37 +101,39 @@ class Crew:
             raise Stopped
 
 
-class Bench:
+class WorkerSlot:
     """One thread's workers: one that swaps mutants in and out, and one for a mutant that must be imported."""
 
-    def __init__(self, crew: Crew, worker: Worker | None) -> None:
-        self._crew = crew
-        self._workers: dict[str | None, Worker] = {None: worker} if worker else {}
+    def __init__(self, shared: PytestWorkers, worker: PytestWorker | None) -> None:
+        self._shared = shared
+        self._workers: dict[str | None, PytestWorker] = {None: worker} if worker else {}
         self._unswappable: str | None = None
         self._mutants_served = 0
         self._builds: dict[str, Message] = {}
 
-    def ask(self, do: str, site: Site | None, seconds: float, memory: int = 0, **fields: object) -> Message:
+    def ask(
+        self, do: str, site: MutantSite | None, seconds: float, memory: int = 0, **fields: object
+    ) -> Message:
         """None is the original. Another process may have had the memory, so a want of it is tried again."""
         request = {"do": do, "mutant": site and site.message, **fields}
-        budget = self._crew.memory.budget
+        budget = self._shared.memory.budget
         for attempt in range(_MEMORY_RETRIES + 1):
             # To run alone stalls every other worker, so more room is tried first.
             amount = (memory, max(2 * memory, budget // 4))[attempt] if attempt < 2 else budget
             answer = self._exchange(request, site, seconds, amount)
             if answer["outcome"] != "no-memory":
                 break
-            self._crew.note(f"no memory for {do} {fields.get('test', '')}: {answer['detail']}")
+            self._shared.note(f"no memory for {do} {fields.get('test', '')}: {answer['detail']}")
             if attempt or answer.get("leaks"):
                 self.replace()
-                self._crew.pause(attempt)
+                self._shared.pause(attempt)
         if answer["outcome"] == "no-disk":
             raise IncompleteError(f"the suite cannot write to its disk ({answer['detail']})")
         if answer["outcome"] == "error":
             raise RuntimeError(f"a worker failed:\n{answer['detail']}")
         return answer
 
-    def build(self, site: Site, keys: Sequence[str]) -> Message:
+    def build(self, site: MutantSite, keys: Sequence[str]) -> Message:
         """Whether any of these binaries `differs`, all are the `same`, or one is `unviable`."""
         for key in keys:
             if key not in self._builds:
@@ -141,9 +143,9 @@ class Bench:
         telling = sorted(answers, key=lambda each: (each["outcome"] != "unviable", each["outcome"] == "same"))
         return telling[0] if telling else {"outcome": "differs"}
 
-    def swaps(self, site: Site) -> bool:
+    def swaps(self, site: MutantSite) -> bool:
         """It then shares its worker with the original."""
-        return bool(site.definition) and self._crew.can_swap and site.edit.id != self._unswappable
+        return bool(site.definition) and self._shared.can_swap and site.edit.id != self._unswappable
 
     def unbuilt(self, keys: Sequence[str]) -> int:
         return sum(key not in self._builds for key in keys)
@@ -155,12 +157,12 @@ class Bench:
 
     def finish_mutant(self) -> None:
         self._builds, self._mutants_served = {}, self._mutants_served + 1
-        if self._mutants_served >= self._crew.mutants_per_worker:
+        if self._mutants_served >= self._shared.mutants_per_worker:
             self.replace()
         for owner in self._workers.keys() - {None}:
             self._workers.pop(owner).end()
 
-    def _exchange(self, request: Message, site: Site | None, seconds: float, memory: int) -> Message:
+    def _exchange(self, request: Message, site: MutantSite | None, seconds: float, memory: int) -> Message:
         imported = None if site and self.swaps(site) else site
         owner = imported.edit.id if imported else None
         if owner not in self._workers or not self._workers[owner].is_alive:
@@ -170,28 +172,28 @@ class Bench:
                 if imported and not isinstance(error, MachineFailed | ServerLost):
                     return {"outcome": "unviable", "detail": str(error)}
                 raise IncompleteError(f"cannot start a worker: {error}") from error
-        with self._crew.memory.holding(memory):
+        with self._shared.memory.holding(memory):
             answer = self._workers[owner].ask(request, seconds)
         if answer["outcome"] in (*LOST, "stale") or (answer["outcome"] == "failed" and answer.get("leaks")):
             self._workers[owner].end()
         if answer["outcome"] == "stale" and not imported:
-            self._crew.can_swap = False
+            self._shared.can_swap = False
         elif answer["outcome"] == "cannot-swap" and site:
             self._unswappable = site.edit.id
         else:
             return answer
         return self._exchange(request, site, seconds, memory)
 
-    def _start(self, imported: Site | None) -> Worker:
+    def _start(self, imported: MutantSite | None) -> PytestWorker:
         start = time.monotonic()
         for attempt in range(_MEMORY_RETRIES):
             try:
-                worker = self._crew.interpreter.worker(imported.message if imported else None)
+                worker = self._shared.interpreter.worker(imported.message if imported else None)
                 break
             except CannotStart as error:
-                self._crew.note(f"a worker did not start: {error}")
+                self._shared.note(f"a worker did not start: {error}")
                 if attempt == _MEMORY_RETRIES - 1 or (imported and not isinstance(error, MachineFailed)):
                     raise
-                self._crew.pause(1 + attempt)
-        self._crew.note(f"started a worker in {time.monotonic() - start:.1f} s")
+                self._shared.pause(1 + attempt)
+        self._shared.note(f"started a worker in {time.monotonic() - start:.1f} s")
         return worker

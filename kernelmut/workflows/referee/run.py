@@ -10,15 +10,15 @@ from pathlib import Path
 from kernelmut.errors import InputError
 from kernelmut.matrix.rulings import METHOD_VERSION, Ruling, read_rulings, write_rulings
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Tier, WorkerFailed
+from kernelmut.runtime.messages import MemoryTier, WorkerFailed
 from kernelmut.runtime.retries import WorkersKilled, until_conclusive
 from kernelmut.runtime.workers import WorkerLost
-from kernelmut.spec.targets.dependencies import Record
+from kernelmut.spec.targets.dependencies import DependencyRecord
 from kernelmut.spec.targets.model_files import ModelFile
-from kernelmut.spec.targets.reads import Read, Reader, Source
+from kernelmut.spec.targets.reads import Read, ReadHasher, ReadKind
 from kernelmut.support import syntax
 from kernelmut.support.hashing import digest
-from kernelmut.workflows.referee.messages import Clean, ExamineTask, Findings
+from kernelmut.workflows.referee.messages import ExamineJob, Findings, WorkerIsClean
 
 _SILENT_SECONDS = 180.0
 """How long a worker may be silent before it counts as hung. KernelBench gives a whole problem as long."""
@@ -28,7 +28,7 @@ class _OutOfTime(Exception):
     pass
 
 
-class Docket:
+class RefereeQueue:
     """The problems asked for, and the rulings so far. Whatever else `out` holds stays in it."""
 
     def __init__(self, files: Sequence[ModelFile], out: Path | None) -> None:
@@ -57,7 +57,7 @@ class Docket:
                 try:
                     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
                         (log := Path(scratch, "reads.jsonl")).touch()
-                        findings = self._findings(ExamineTask(file.path, log), executor, deadline)
+                        findings = self._findings(ExamineJob(file.path, log), executor, deadline)
                         ruling = dataclasses.replace(blank, **findings, reads=_reads_in(log, file))
                 except WorkersKilled as killed:
                     self.stopped = f"{file.id} was not measured: {killed}"
@@ -90,7 +90,7 @@ class Docket:
         # A failure may be due to a library or to memory, so it is tried again: last, since it may be a hang.
         return lacking + failed
 
-    def _findings(self, task: ExamineTask, executor: Executor, deadline: float) -> Findings:
+    def _findings(self, job: ExamineJob, executor: Executor, deadline: float) -> Findings:
         def patience() -> float:
             if (left := deadline - time.monotonic()) <= 0:
                 raise _OutOfTime
@@ -101,15 +101,15 @@ class Docket:
         def attempt(after_a_loss: bool) -> None:
             findings.clear()
             # It may have imported the last file's neighbours, whose names this one's may share.
-            fresh = after_a_loss or self._folder not in (None, task.path.parent)
-            self._folder, clean = task.path.parent, False
+            fresh = after_a_loss or self._folder not in (None, job.path.parent)
+            self._folder, clean = job.path.parent, False
             with (
-                executor.crews[Tier.LARGE].lend(ExamineTask, fresh=fresh) as worker,
-                contextlib.closing(worker.stream(task, patience())) as answers,
+                executor.pools[MemoryTier.LARGE].lease(ExamineJob, fresh=fresh) as worker,
+                contextlib.closing(worker.stream(job, patience())) as answers,
             ):
                 try:
                     for answer in answers:
-                        if isinstance(answer, Clean):
+                        if isinstance(answer, WorkerIsClean):
                             clean = True
                         else:
                             findings.update(answer)
@@ -167,14 +167,14 @@ def _neighbours(file: ModelFile) -> list[str]:
 
 
 def _reads_in(log: Path, file: ModelFile) -> list[list[str]]:
-    reader = Reader.of_file(file.path)
+    reader = ReadHasher.of_file(file.path)
     reads = {*reader.declared, *reader.logged(log.read_bytes().split(b"\n")[:-1])}
     return [[*read, reader.state(read)] for read in sorted(reads)]
 
 
 def _reads_the_same(ruling: Ruling, file: ModelFile) -> bool:
     """A ruling of an earlier release does not say what its code read."""
-    if ruling.reads is None or any(kind not in list(Source) for kind, *_ in ruling.reads):
+    if ruling.reads is None or any(kind not in list(ReadKind) for kind, *_ in ruling.reads):
         return False
-    states = {Read(Source(kind), name): state for kind, name, state in ruling.reads}
-    return Record(0, 0, states).why_not_reusable(Reader.of_file(file.path)) is None
+    states = {Read(ReadKind(kind), name): state for kind, name, state in ruling.reads}
+    return DependencyRecord(0, 0, states).why_not_reusable(ReadHasher.of_file(file.path)) is None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from kernelmut.worker.inputs import reach_of
-from kernelmut.worker.lowering.adapters import Launch, lowers
+from kernelmut.worker.lowering.adapters import KernelLaunch, lowers
 
 _aten = torch.ops.aten
 
@@ -28,7 +28,9 @@ _LONGEST_ROW = 2**24
 """Those two count a row's tiles on a grid axis that ends at 65,535, and a rewrite may halve the tile."""
 
 
-def map_elements(launch: Launch, substrate: str, x: torch.Tensor, **options: float) -> torch.Tensor | None:
+def map_elements(
+    launch: KernelLaunch, substrate: str, x: torch.Tensor, **options: float
+) -> torch.Tensor | None:
     """Apply a substrate that takes one matrix to a tensor of any rank."""
     order = memory_order(x)
     x = permuted(x.float(), order)
@@ -69,7 +71,7 @@ def fits_int32(x: torch.Tensor) -> bool:
 
 def _lower_to(function: object, substrate: str) -> None:
     @lowers(function)
-    def adapter(launch: Launch, x: torch.Tensor) -> torch.Tensor | None:
+    def adapter(launch: KernelLaunch, x: torch.Tensor) -> torch.Tensor | None:
         return map_elements(launch, substrate, x)
 
 
@@ -78,19 +80,19 @@ for _function, _substrate in _WITHOUT_OPTIONS.items():
 
 
 @lowers(_aten.leaky_relu.default)
-def leaky_relu(launch: Launch, x: torch.Tensor, negative_slope: float = 0.01) -> torch.Tensor | None:
+def leaky_relu(launch: KernelLaunch, x: torch.Tensor, negative_slope: float = 0.01) -> torch.Tensor | None:
     return map_elements(launch, "leaky_relu", x, negative_slope=float(negative_slope))
 
 
 @lowers(_aten.gelu.default)
-def gelu(launch: Launch, x: torch.Tensor, *, approximate: str = "none") -> torch.Tensor | None:
+def gelu(launch: KernelLaunch, x: torch.Tensor, *, approximate: str = "none") -> torch.Tensor | None:
     substrate = {"none": "gelu", "tanh": "gelu_tanh"}.get(approximate)
     return map_elements(launch, substrate, x) if substrate else None
 
 
 @lowers(_aten.elu.default)
 def elu(
-    launch: Launch, x: torch.Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1
+    launch: KernelLaunch, x: torch.Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1
 ) -> torch.Tensor | None:
     if (alpha, scale, input_scale) == (_SELU_ALPHA, _SELU_SCALE, 1):
         return map_elements(launch, "selu", x)
@@ -98,18 +100,20 @@ def elu(
 
 
 @lowers(_aten.softplus.default)
-def softplus(launch: Launch, x: torch.Tensor, beta: float = 1, threshold: float = 20) -> torch.Tensor | None:
+def softplus(
+    launch: KernelLaunch, x: torch.Tensor, beta: float = 1, threshold: float = 20
+) -> torch.Tensor | None:
     return map_elements(launch, "softplus", x) if beta == 1 and threshold >= _LINEAR_SOFTPLUS else None
 
 
 @lowers(_aten.hardtanh.default)
-def hardtanh(launch: Launch, x: torch.Tensor, low: float = -1, high: float = 1) -> torch.Tensor | None:
+def hardtanh(launch: KernelLaunch, x: torch.Tensor, low: float = -1, high: float = 1) -> torch.Tensor | None:
     return map_elements(launch, "hardtanh", x) if (low, high) == (-1, 1) else clamp(launch, x, low, high)
 
 
 @lowers(_aten.clamp.default, _aten.clamp_min.default)
 def clamp(
-    launch: Launch, x: torch.Tensor, low: float | None = None, high: float | None = None
+    launch: KernelLaunch, x: torch.Tensor, low: float | None = None, high: float | None = None
 ) -> torch.Tensor | None:
     low = -math.inf if low is None else float(low)
     high = math.inf if high is None else float(high)
@@ -117,5 +121,5 @@ def clamp(
 
 
 @lowers(_aten.clamp_max.default)
-def clamp_max(launch: Launch, x: torch.Tensor, high: float) -> torch.Tensor | None:
+def clamp_max(launch: KernelLaunch, x: torch.Tensor, high: float) -> torch.Tensor | None:
     return clamp(launch, x, None, high)

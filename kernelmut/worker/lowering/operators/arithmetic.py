@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kernelmut.worker.lowering.adapters import Launch, lowers
+from kernelmut.worker.lowering.adapters import KernelLaunch, lowers
 from kernelmut.worker.lowering.operators.activations import (
     fits_int32,
     is_broadcast,
@@ -28,7 +28,7 @@ _LEAST_DIVISOR, _GREATEST_DIVISOR = 2.0**-126, 2.0**126
 
 
 @lowers(_aten.add.Tensor, _aten.add.Scalar)
-def add(launch: Launch, a: _Operand, b: _Operand, alpha: float = 1) -> torch.Tensor | None:
+def add(launch: KernelLaunch, a: _Operand, b: _Operand, alpha: float = 1) -> torch.Tensor | None:
     if not isinstance(b, torch.Tensor):
         return _scale_shift(launch, a, 1, alpha * b)
     if not isinstance(a, torch.Tensor):
@@ -37,17 +37,17 @@ def add(launch: Launch, a: _Operand, b: _Operand, alpha: float = 1) -> torch.Ten
 
 
 @lowers(_aten.sub.Tensor, _aten.sub.Scalar)
-def sub(launch: Launch, a: _Operand, b: _Operand, alpha: float = 1) -> torch.Tensor | None:
+def sub(launch: KernelLaunch, a: _Operand, b: _Operand, alpha: float = 1) -> torch.Tensor | None:
     return add(launch, a, b, -alpha)
 
 
 @lowers(_aten.rsub.Tensor, _aten.rsub.Scalar)
-def rsub(launch: Launch, a: _Operand, b: _Operand, alpha: float = 1) -> torch.Tensor | None:
+def rsub(launch: KernelLaunch, a: _Operand, b: _Operand, alpha: float = 1) -> torch.Tensor | None:
     return add(launch, b, a, -alpha)
 
 
 @lowers(_aten.mul.Tensor, _aten.mul.Scalar)
-def mul(launch: Launch, a: _Operand, b: _Operand) -> torch.Tensor | None:
+def mul(launch: KernelLaunch, a: _Operand, b: _Operand) -> torch.Tensor | None:
     if not isinstance(a, torch.Tensor):
         a, b = b, a
     assert isinstance(a, torch.Tensor)
@@ -57,7 +57,7 @@ def mul(launch: Launch, a: _Operand, b: _Operand) -> torch.Tensor | None:
 
 
 @lowers(_aten.div.Tensor, _aten.div.Scalar)
-def div(launch: Launch, a: _Operand, b: _Operand) -> torch.Tensor | None:
+def div(launch: KernelLaunch, a: _Operand, b: _Operand) -> torch.Tensor | None:
     if not isinstance(b, torch.Tensor):
         # On a GPU, PyTorch too multiplies by a number's reciprocal.
         return mul(launch, a, 1 / b) if _LEAST_DIVISOR <= abs(b) <= _GREATEST_DIVISOR else None
@@ -65,7 +65,7 @@ def div(launch: Launch, a: _Operand, b: _Operand) -> torch.Tensor | None:
 
 
 @lowers(_aten.pow.Tensor_Scalar)
-def power(launch: Launch, x: torch.Tensor, exponent: float) -> torch.Tensor | None:
+def power(launch: KernelLaunch, x: torch.Tensor, exponent: float) -> torch.Tensor | None:
     if exponent not in _WHOLE_POWERS:
         return None
     product = x = x.float()
@@ -75,29 +75,31 @@ def power(launch: Launch, x: torch.Tensor, exponent: float) -> torch.Tensor | No
 
 
 @lowers(_aten.minimum.default, _aten.clamp_max.Tensor)
-def minimum(launch: Launch, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
+def minimum(launch: KernelLaunch, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
     return _combine(launch, "broadcast_minimum", a.float(), b.float())
 
 
 @lowers(_aten.clamp.Tensor)
 def clamp_by_tensors(
-    launch: Launch, x: torch.Tensor, low: torch.Tensor | None = None, high: torch.Tensor | None = None
+    launch: KernelLaunch, x: torch.Tensor, low: torch.Tensor | None = None, high: torch.Tensor | None = None
 ) -> torch.Tensor | None:
     return minimum(launch, x, high) if low is None and high is not None else None
 
 
 @lowers(_aten.masked_fill.Scalar)
-def masked_fill(launch: Launch, x: torch.Tensor, mask: torch.Tensor, value: float) -> torch.Tensor | None:
+def masked_fill(
+    launch: KernelLaunch, x: torch.Tensor, mask: torch.Tensor, value: float
+) -> torch.Tensor | None:
     return _combine(launch, "masked_fill", x, mask, value=float(value)) if mask.dtype == torch.bool else None
 
 
-def _scale_shift(launch: Launch, x: _Operand, scale: float, shift: float) -> torch.Tensor | None:
+def _scale_shift(launch: KernelLaunch, x: _Operand, scale: float, shift: float) -> torch.Tensor | None:
     assert isinstance(x, torch.Tensor)
     return map_elements(launch, "scale_shift", x, scale=float(scale), shift=float(shift))
 
 
 def _combine(
-    launch: Launch, substrate: str, a: torch.Tensor, b: torch.Tensor, **options: float
+    launch: KernelLaunch, substrate: str, a: torch.Tensor, b: torch.Tensor, **options: float
 ) -> torch.Tensor | None:
     # A scalar on the host must move before it is expanded, or all of its copies would.
     operands = [x.to("meta") for x in (a, b)]

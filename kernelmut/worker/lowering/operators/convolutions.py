@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kernelmut.worker.lowering.adapters import Launch, lowers
+from kernelmut.worker.lowering.adapters import KernelLaunch, lowers
 
 _aten = torch.ops.aten
 _MOST_GROUPS = 65_535
@@ -16,7 +16,7 @@ _MOST_ELEMENTS = 2**31 - 2**16
 
 @lowers(_aten.convolution.default)
 def convolution(
-    launch: Launch,
+    launch: KernelLaunch,
     x: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,

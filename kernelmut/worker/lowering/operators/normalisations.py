@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kernelmut.worker.lowering.adapters import Launch, lowers
+from kernelmut.worker.lowering.adapters import KernelLaunch, lowers
 from kernelmut.worker.lowering.operators.reductions import LONGEST_AXIS, along_rows, around
 
 _aten = torch.ops.aten
@@ -31,7 +31,7 @@ def _affine(
 
 @lowers(_aten.native_batch_norm.default)
 def batch_norm(
-    launch: Launch,
+    launch: KernelLaunch,
     x: torch.Tensor,
     weight: torch.Tensor | None,
     bias: torch.Tensor | None,
@@ -65,7 +65,7 @@ def batch_norm(
 
 @lowers(_aten.native_group_norm.default)
 def group_norm(
-    launch: Launch,
+    launch: KernelLaunch,
     x: torch.Tensor,
     weight: torch.Tensor | None,
     bias: torch.Tensor | None,
@@ -89,7 +89,7 @@ def group_norm(
 
 @lowers(_aten.native_layer_norm.default)
 def layer_norm(
-    launch: Launch,
+    launch: KernelLaunch,
     x: torch.Tensor,
     normalised_shape: Sequence[int],
     weight: torch.Tensor | None,
@@ -106,7 +106,7 @@ def layer_norm(
 
 
 @lowers(_aten._softmax.default)
-def softmax(launch: Launch, x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor | None:
+def softmax(launch: KernelLaunch, x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor | None:
     if dim in (-1, x.dim() - 1) or not x.dim():
         return along_rows(launch, "row_softmax", x, dim, safe=False)
     images = around(x, [dim % x.dim()])
@@ -115,11 +115,11 @@ def softmax(launch: Launch, x: torch.Tensor, dim: int, half_to_float: bool) -> t
 
 @lowers(_aten._safe_softmax.default)
 def safe_softmax(
-    launch: Launch, x: torch.Tensor, dim: int, dtype: torch.dtype | None = None
+    launch: KernelLaunch, x: torch.Tensor, dim: int, dtype: torch.dtype | None = None
 ) -> torch.Tensor | None:
     return along_rows(launch, "row_softmax", x, dim, safe=True) if x.is_floating_point() else None
 
 
 @lowers(_aten._log_softmax.default)
-def log_softmax(launch: Launch, x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor | None:
+def log_softmax(launch: KernelLaunch, x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor | None:
     return along_rows(launch, "row_log_softmax", x, dim)

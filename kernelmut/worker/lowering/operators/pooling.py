@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from kernelmut.worker.lowering.adapters import Launch, lowers
+from kernelmut.worker.lowering.adapters import KernelLaunch, lowers
 
 _aten = torch.ops.aten
 _MOST_ELEMENTS = 2**31 - 1
@@ -41,7 +41,7 @@ class _Window(NamedTuple):
 
 def max_pool(
     rank: int,
-    launch: Launch,
+    launch: KernelLaunch,
     x: torch.Tensor,
     kernel_size: Sequence[int],
     stride: Sequence[int] = (),
@@ -61,7 +61,7 @@ def max_pool(
 
 def avg_pool(
     rank: int,
-    launch: Launch,
+    launch: KernelLaunch,
     x: torch.Tensor,
     kernel_size: Sequence[int],
     stride: Sequence[int] = (),
@@ -88,7 +88,9 @@ lowers(_aten.avg_pool3d.default)(functools.partial(avg_pool, 3))
 
 
 @lowers(_aten._adaptive_avg_pool2d.default, _aten._adaptive_avg_pool3d.default)
-def adaptive_avg_pool(launch: Launch, x: torch.Tensor, output_size: Sequence[int]) -> torch.Tensor | None:
+def adaptive_avg_pool(
+    launch: KernelLaunch, x: torch.Tensor, output_size: Sequence[int]
+) -> torch.Tensor | None:
     """Every axis has a launch, even with a window of one, because the windows depend on the image's size."""
     windows = {}
     for axis, outputs in enumerate(output_size, -len(output_size)):
@@ -110,7 +112,7 @@ def _moving(windows: Sequence[_Window]) -> dict[int, _Window]:
 
 
 def _whole(
-    launch: Launch, substrate: str, x: torch.Tensor, windows: Sequence[_Window], options: Sequence[str]
+    launch: KernelLaunch, substrate: str, x: torch.Tensor, windows: Sequence[_Window], options: Sequence[str]
 ) -> torch.Tensor | None:
     """Pool the last axes of `x`, which all have the same window."""
     rank, window = len(windows), windows[0]
@@ -128,7 +130,7 @@ def _whole(
 
 
 def _axis_by_axis(
-    launch: Launch, substrate: str, x: torch.Tensor, windows: dict[int, _Window], options: Sequence[str]
+    launch: KernelLaunch, substrate: str, x: torch.Tensor, windows: dict[int, _Window], options: Sequence[str]
 ) -> torch.Tensor | None:
     for axis, window in reversed(windows.items()):
         pooled = _whole(launch, substrate, x.movedim(axis, -1), [window], options)

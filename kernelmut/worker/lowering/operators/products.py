@@ -2,7 +2,7 @@
 
 import torch
 
-from kernelmut.worker.lowering.adapters import Launch, lowers
+from kernelmut.worker.lowering.adapters import KernelLaunch, lowers
 
 _aten = torch.ops.aten
 _MOST_ELEMENTS = 2**31
@@ -14,7 +14,7 @@ _LONGEST_SPLIT_SUM = 512 * _MOST_PROGRAMS
 
 
 @lowers(_aten.mm.default)
-def mm(launch: Launch, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
+def mm(launch: KernelLaunch, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
     if not _within_reach(a, b):
         return None
     if b.shape[1] == 1:
@@ -27,14 +27,14 @@ def mm(launch: Launch, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
 
 
 @lowers(_aten.mv.default)
-def mv(launch: Launch, a: torch.Tensor, x: torch.Tensor) -> torch.Tensor | None:
+def mv(launch: KernelLaunch, a: torch.Tensor, x: torch.Tensor) -> torch.Tensor | None:
     column = mm(launch, a, x[:, None])
     return None if column is None else column[:, 0]
 
 
 @lowers(_aten.addmm.default)
 def addmm(
-    launch: Launch,
+    launch: KernelLaunch,
     addend: torch.Tensor,
     a: torch.Tensor,
     b: torch.Tensor,
@@ -48,7 +48,7 @@ def addmm(
 
 
 @lowers(_aten.bmm.default)
-def bmm(launch: Launch, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
+def bmm(launch: KernelLaunch, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
     if b.stride(0) == 0:
         # One weight serves the whole batch, and would be copied for each of its members.
         product = mm(launch, a.flatten(0, 1), b[0])
@@ -60,7 +60,7 @@ def bmm(launch: Launch, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None
 
 @lowers(_aten.baddbmm.default)
 def baddbmm(
-    launch: Launch,
+    launch: KernelLaunch,
     addend: torch.Tensor,
     a: torch.Tensor,
     b: torch.Tensor,

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from kernelmut.worker.lowering.adapters import Launch, lowers
+from kernelmut.worker.lowering.adapters import KernelLaunch, lowers
 
 _MOST_ELEMENTS = 2**31
 
 
 @lowers(torch.lstm)
-def lstm(launch: Launch, x: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...] | None:
+def lstm(launch: KernelLaunch, x: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...] | None:
     if kwargs or _is_packed(x):
         return None
     (h, c), *rest = args
@@ -21,7 +21,7 @@ def lstm(launch: Launch, x: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[to
 
 
 @lowers(torch.gru)
-def gru(launch: Launch, x: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...] | None:
+def gru(launch: KernelLaunch, x: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...] | None:
     if kwargs or _is_packed(x):
         return None
     h, *rest = args
@@ -34,7 +34,7 @@ def _is_packed(x: torch.Tensor) -> bool:
 
 
 def _stack(
-    launch: Launch,
+    launch: KernelLaunch,
     substrate: str,
     x: torch.Tensor,
     initial: Sequence[torch.Tensor],

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from kernelmut.worker.lowering.adapters import Launch, lowers
+from kernelmut.worker.lowering.adapters import KernelLaunch, lowers
 
 _aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ def around(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
 
 
 def along_rows(
-    launch: Launch, substrate: str, x: torch.Tensor, axis: int, **options: bool
+    launch: KernelLaunch, substrate: str, x: torch.Tensor, axis: int, **options: bool
 ) -> torch.Tensor | None:
     """Apply along any axis a substrate that maps each row of a matrix to one as long."""
     if not x.dim():
@@ -68,7 +68,7 @@ def _stays_fp32(x: torch.Tensor, dtype: torch.dtype | None) -> bool:
     return x.dtype == torch.float32 and dtype in (None, torch.float32)
 
 
-def _summing(launch: Launch, of_rows: str, of_middle: str | None = None) -> _Reducer:
+def _summing(launch: KernelLaunch, of_rows: str, of_middle: str | None = None) -> _Reducer:
     def reducer(x: torch.Tensor, axes: list[int]) -> torch.Tensor | None:
         if of_middle and _are_in_the_middle(x, axes):
             strips = around(x, axes)
@@ -83,7 +83,7 @@ def _summing(launch: Launch, of_rows: str, of_middle: str | None = None) -> _Red
     return reducer
 
 
-def _selecting(launch: Launch, of_middle: str) -> _Reducer:
+def _selecting(launch: KernelLaunch, of_middle: str) -> _Reducer:
     def reducer(x: torch.Tensor, axes: list[int]) -> torch.Tensor | None:
         strips = around(x, axes) if _are_in_the_middle(x, axes) else _as_rows(x, axes).t()[None]
         # argmin follows strides, and those of a view could overflow its offsets.
@@ -94,7 +94,7 @@ def _selecting(launch: Launch, of_middle: str) -> _Reducer:
 
 @lowers(_aten.sum.default, _aten.sum.dim_IntList)
 def total(
-    launch: Launch,
+    launch: KernelLaunch,
     x: torch.Tensor,
     dim: _Axes = None,
     keepdim: bool = False,
@@ -106,7 +106,7 @@ def total(
 
 @lowers(_aten.mean.default, _aten.mean.dim)
 def mean(
-    launch: Launch,
+    launch: KernelLaunch,
     x: torch.Tensor,
     dim: _Axes = None,
     keepdim: bool = False,
@@ -117,13 +117,15 @@ def mean(
 
 
 @lowers(_aten.logsumexp.default)
-def logsumexp(launch: Launch, x: torch.Tensor, dim: _Axes, keepdim: bool = False) -> torch.Tensor | None:
+def logsumexp(
+    launch: KernelLaunch, x: torch.Tensor, dim: _Axes, keepdim: bool = False
+) -> torch.Tensor | None:
     return _reduce(_summing(launch, "row_logsumexp", "channel_logsumexp"), x, dim, keepdim)
 
 
 @lowers(_aten.linalg_vector_norm.default, _aten.norm.Scalar, _aten.norm.ScalarOpt_dim)
 def vector_norm(
-    launch: Launch,
+    launch: KernelLaunch,
     x: torch.Tensor,
     order: float | None = 2,
     dim: _Axes = None,
@@ -136,42 +138,48 @@ def vector_norm(
 
 @lowers(_aten.amax.default, _aten.max.default, _aten.max.dim)
 def greatest(
-    launch: Launch, x: torch.Tensor, dim: _Axes = None, keepdim: bool = False
+    launch: KernelLaunch, x: torch.Tensor, dim: _Axes = None, keepdim: bool = False
 ) -> torch.Tensor | None:
     return _reduce(_selecting(launch, "max_reduction"), x, dim, keepdim)
 
 
 @lowers(_aten.amin.default, _aten.min.default, _aten.min.dim)
-def least(launch: Launch, x: torch.Tensor, dim: _Axes = None, keepdim: bool = False) -> torch.Tensor | None:
+def least(
+    launch: KernelLaunch, x: torch.Tensor, dim: _Axes = None, keepdim: bool = False
+) -> torch.Tensor | None:
     return _reduce(_selecting(launch, "min_reduction"), x, dim, keepdim)
 
 
 @lowers(_aten.argmax.default)
-def argmax(launch: Launch, x: torch.Tensor, dim: _Axes = None, keepdim: bool = False) -> torch.Tensor | None:
+def argmax(
+    launch: KernelLaunch, x: torch.Tensor, dim: _Axes = None, keepdim: bool = False
+) -> torch.Tensor | None:
     return _reduce(_selecting(launch, "argmax"), x, dim, keepdim)
 
 
 @lowers(_aten.argmin.default)
-def argmin(launch: Launch, x: torch.Tensor, dim: _Axes = None, keepdim: bool = False) -> torch.Tensor | None:
+def argmin(
+    launch: KernelLaunch, x: torch.Tensor, dim: _Axes = None, keepdim: bool = False
+) -> torch.Tensor | None:
     return _reduce(_selecting(launch, "argmin"), x, dim, keepdim)
 
 
 @lowers(_aten.cumsum.default)
 def cumsum(
-    launch: Launch, x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None
+    launch: KernelLaunch, x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None
 ) -> torch.Tensor | None:
     return along_rows(launch, "cumsum", x, dim) if _stays_fp32(x, dtype) else None
 
 
 @lowers(_aten.cumprod.default)
 def cumprod(
-    launch: Launch, x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None
+    launch: KernelLaunch, x: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None
 ) -> torch.Tensor | None:
     return along_rows(launch, "cumprod", x, dim) if _stays_fp32(x, dtype) else None
 
 
 def _mean_loss(
-    launch: Launch, substrate: str, predictions: torch.Tensor, targets: torch.Tensor, reduction: int
+    launch: KernelLaunch, substrate: str, predictions: torch.Tensor, targets: torch.Tensor, reduction: int
 ) -> torch.Tensor | None:
     if reduction != _MEAN or (predictions.shape, predictions.dtype) != (targets.shape, targets.dtype):
         return None
@@ -180,13 +188,17 @@ def _mean_loss(
 
 @lowers(_aten.mse_loss.default)
 def mse_loss(
-    launch: Launch, predictions: torch.Tensor, targets: torch.Tensor, reduction: int = _MEAN
+    launch: KernelLaunch, predictions: torch.Tensor, targets: torch.Tensor, reduction: int = _MEAN
 ) -> torch.Tensor | None:
     return _mean_loss(launch, "mse_loss", predictions, targets, reduction)
 
 
 @lowers(_aten.smooth_l1_loss.default, _aten.huber_loss.default)
 def huber_loss(
-    launch: Launch, predictions: torch.Tensor, targets: torch.Tensor, reduction: int = _MEAN, knee: float = 1
+    launch: KernelLaunch,
+    predictions: torch.Tensor,
+    targets: torch.Tensor,
+    reduction: int = _MEAN,
+    knee: float = 1,
 ) -> torch.Tensor | None:
     return _mean_loss(launch, "huber_loss", predictions, targets, reduction) if knee == 1 else None

@@ -14,9 +14,9 @@ from kernelmut.runtime.executor import Executor
 from kernelmut.spec.targets.target import resolve
 from kernelmut.support import hashing
 from kernelmut.workflows.census.capacity import Capacity
-from kernelmut.workflows.census.cluster.transfer import Files, Sources, read_files, write_files
-from kernelmut.workflows.census.mutants import Mutants, Selection, make_mutants
-from kernelmut.workflows.census.run import Request, RunReport, extend_matrix
+from kernelmut.workflows.census.cluster.transfer import Files, SourceBundle, read_files, write_files
+from kernelmut.workflows.census.mutants import Mutants, MutantSelection, make_mutants
+from kernelmut.workflows.census.run import CensusRequest, RunReport, extend_matrix
 
 Step = tuple[str, str, int, int]
 """The arguments of one call to a progress function."""
@@ -25,7 +25,7 @@ Step = tuple[str, str, int, int]
 _ALWAYS_GROW = {TABLES[ProblemRow].name, TABLES[RunRow].name}
 
 
-class Setup(NamedTuple):
+class ActorSetup(NamedTuple):
     """All that actors must agree on for their shards to make one matrix."""
 
     host: str
@@ -34,7 +34,7 @@ class Setup(NamedTuple):
     mutants_digest: str
 
 
-class Measured(NamedTuple):
+class MeasuredShard(NamedTuple):
     shard: int
     report: RunReport
     matrix: Files
@@ -56,18 +56,20 @@ class ShardRunner:
         self._interrupted = False
         self._stopped: str | None = None
 
-    def start(self, request: Request, sources: Sources) -> Setup:
+    def start(self, request: CensusRequest, sources: SourceBundle) -> ActorSetup:
         scratch = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="kernelmut-"))
         self._executor = self._resources.enter_context(Executor(request.device, request.gpu_memory))
         self._request = dataclasses.replace(request, targets=sources.unpack(Path(scratch)))
         digest = digest_of(make_mutants(resolve(self._request.targets), request.selection))
         environment = self._executor.connect()
-        return Setup(socket.gethostname(), environment, Capacity.of(self._executor.tensor_bytes), digest)
+        return ActorSetup(socket.gethostname(), environment, Capacity.of(self._executor.tensor_bytes), digest)
 
-    def measure(self, shard: int, selection: Selection, time_limit: float | None, known: Files) -> Measured:
+    def measure(
+        self, shard: int, selection: MutantSelection, time_limit: float | None, known: Files
+    ) -> MeasuredShard:
         """Extend `known`, the driver's matrix of this shard's problems."""
         if self._stopped:
-            return Measured(shard, RunReport([], stopped=self._stopped), {})
+            return MeasuredShard(shard, RunReport([], stopped=self._stopped), {})
         request = dataclasses.replace(self._request, selection=selection, time_limit=time_limit)
         with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
             write_files(known, Path(scratch))
@@ -76,7 +78,7 @@ class ShardRunner:
         # A run that stops early closes the executor.
         self._stopped = report.stopped
         grown = {Path(name).parent.name for name in matrix.keys() - known.keys()}
-        return Measured(shard, report, matrix if grown - _ALWAYS_GROW else {})
+        return MeasuredShard(shard, report, matrix if grown - _ALWAYS_GROW else {})
 
     def poll(self, interrupted: bool) -> Step | None:
         """The latest step. Once told of an interruption, `measure` returns what it has."""

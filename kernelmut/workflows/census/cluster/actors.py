@@ -9,9 +9,9 @@ from ray.util import ActorPool
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kernelmut.errors import IncompleteError, InputError, KernelmutError
-from kernelmut.workflows.census.cluster.actor import Measured, Setup, ShardRunner, Step
-from kernelmut.workflows.census.cluster.transfer import Sources
-from kernelmut.workflows.census.run import Request
+from kernelmut.workflows.census.cluster.actor import ActorSetup, MeasuredShard, ShardRunner, Step
+from kernelmut.workflows.census.cluster.transfer import SourceBundle
+from kernelmut.workflows.census.run import CensusRequest
 
 _START_SECONDS = 180.0
 _REPLY_SECONDS = 30.0
@@ -35,7 +35,7 @@ def placements(nodes: Iterable[dict[str, Any]], device: str) -> tuple[str, list[
     raise IncompleteError("no node of the Ray cluster offers a CPU")
 
 
-def common_setup(setups: Sequence[Setup], mutants_digest: str) -> Setup:
+def common_setup(setups: Sequence[ActorSetup], mutants_digest: str) -> ActorSetup:
     first = setups[0]
     for setup in setups:
         if setup.mutants_digest != mutants_digest:
@@ -53,7 +53,7 @@ def common_setup(setups: Sequence[Setup], mutants_digest: str) -> Setup:
     return first
 
 
-class Fleet:
+class Actors:
     """Use it as a context manager, while connected to Ray."""
 
     def __init__(self, device: str) -> None:
@@ -79,7 +79,7 @@ class Fleet:
         for actor in self.actors:
             ray.kill(actor)
 
-    def start(self, request: Request, sources: Sources) -> list[Setup]:
+    def start(self, request: CensusRequest, sources: SourceBundle) -> list[ActorSetup]:
         """Go on without actors that do not start, as when another job holds their GPU."""
         setups, failure = self._ask(lambda actor: actor.start.remote(request, sources), _START_SECONDS)
         if not setups:
@@ -88,7 +88,7 @@ class Fleet:
 
     def measure(
         self, shards: Iterable[int], submit: Callable[[Actor, int], Any], waiting: Callable[[], None]
-    ) -> Iterator[Measured]:
+    ) -> Iterator[MeasuredShard]:
         """Each shard's result once, as it arrives. Shards are left over only when every actor is lost."""
         pending = set(shards)
         while pending and self.actors:

@@ -17,16 +17,16 @@ from kernelmut.runtime.executor import device_named
 from kernelmut.spec.targets.target import resolve
 from kernelmut.support.interrupts import TERMINATIONS
 from kernelmut.workflows.census.cells import Progress
-from kernelmut.workflows.census.cluster.actor import Measured, digest_of
-from kernelmut.workflows.census.cluster.actors import Actor, Fleet, common_setup
+from kernelmut.workflows.census.cluster.actor import MeasuredShard, digest_of
+from kernelmut.workflows.census.cluster.actors import Actor, Actors, common_setup
 from kernelmut.workflows.census.cluster.destination import Destination
 from kernelmut.workflows.census.cluster.shards import Shard, split, whole_problems
 from kernelmut.workflows.census.cluster.transfer import pack_problems, pack_sources
 from kernelmut.workflows.census.mutants import make_mutants
-from kernelmut.workflows.census.run import Request, RunReport
+from kernelmut.workflows.census.run import CensusRequest, RunReport
 
 
-def run_on_cluster(request: Request, folder: Path, progress: Progress, address: str) -> RunReport:
+def run_on_cluster(request: CensusRequest, folder: Path, progress: Progress, address: str) -> RunReport:
     """`run_census`, on the Ray cluster at `address`."""
     try:
         return _run(request, folder, progress, address)
@@ -34,7 +34,7 @@ def run_on_cluster(request: Request, folder: Path, progress: Progress, address: 
         raise IncompleteError("it was interrupted. The shards that had arrived are saved") from None
 
 
-def _run(request: Request, folder: Path, progress: Progress, address: str) -> RunReport:
+def _run(request: CensusRequest, folder: Path, progress: Progress, address: str) -> RunReport:
     started = time.monotonic()
     deadline = None if request.time_limit is None else started + request.time_limit
     targets, device = resolve(request.targets), device_named(request.device)
@@ -42,10 +42,10 @@ def _run(request: Request, folder: Path, progress: Progress, address: str) -> Ru
     mutants, sources = make_mutants(targets, request.selection), pack_sources(targets)
     report = RunReport([each.target.id for each in mutants])
 
-    with connected(address, device), Fleet(device) as fleet:
-        setups = fleet.start(dataclasses.replace(request, device=fleet.device), sources)
+    with connected(address, device), Actors(device) as actors:
+        setups = actors.start(dataclasses.replace(request, device=actors.device), sources)
         setup = common_setup(setups, digest_of(mutants))
-        shards = split(targets, request.selection, len(fleet.actors))
+        shards = split(targets, request.selection, len(actors.actors))
         owed = Counter(problem for shard in shards for problem in shard.problems)
         with Destination(folder, setup.environment) as destination:
             destination.plan(mutants, request.checkers, setup.capacity, report)
@@ -53,7 +53,7 @@ def _run(request: Request, folder: Path, progress: Progress, address: str) -> Ru
             with _deferred_interrupt() as interrupted:
 
                 def gather(shards: Sequence[Shard], owed: Counter[str]) -> None:
-                    for measured in _measure(fleet, shards, folder, deadline, progress, interrupted):
+                    for measured in _measure(actors, shards, folder, deadline, progress, interrupted):
                         if measured.matrix:
                             destination.merge(measured.matrix)
                         report.cells += measured.report.cells
@@ -75,13 +75,13 @@ def _run(request: Request, folder: Path, progress: Progress, address: str) -> Ru
 
 
 def _measure(
-    fleet: Fleet,
+    actors: Actors,
     shards: Sequence[Shard],
     folder: Path,
     deadline: float | None,
     progress: Progress,
     interrupted: threading.Event,
-) -> Iterator[Measured]:
+) -> Iterator[MeasuredShard]:
     def submit(actor: Actor, number: int) -> Any:
         selection, problems = shards[number]
         known = pack_problems(folder, problems)
@@ -89,10 +89,10 @@ def _measure(
         return actor.measure.remote(number, selection, time_limit, known)
 
     def waiting() -> None:
-        if step := fleet.poll(interrupted.is_set()):
+        if step := actors.poll(interrupted.is_set()):
             progress(*step)
 
-    return fleet.measure(range(len(shards)), submit, waiting)
+    return actors.measure(range(len(shards)), submit, waiting)
 
 
 def _count_arrival(shard: Shard, owed: Counter[str], progress: Progress) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kernelmut.matrix.tables import Matrix
 from kernelmut.spec.targets.target import Target
-from kernelmut.workflows.census.mutants import Selection, make_mutants
+from kernelmut.workflows.census.mutants import MutantSelection, make_mutants
 
 # More shards lose less with a node, but each prepares its problems' probes anew.
 _SHARDS_PER_ACTOR = 4
@@ -16,11 +16,11 @@ _MOST_MUTANTS_PER_SHARD = 500
 
 
 class Shard(NamedTuple):
-    selection: Selection
+    selection: MutantSelection
     problems: list[str]
 
 
-def split(targets: Sequence[Target], selection: Selection, actors: int) -> list[Shard]:
+def split(targets: Sequence[Target], selection: MutantSelection, actors: int) -> list[Shard]:
     """Shards that hold, between them, exactly the mutants of `selection`, which may be a shard itself."""
     count = sum(len(mutants.selected) for mutants in make_mutants(targets, selection))
     cuts = min(count, max(_SHARDS_PER_ACTOR * actors, math.ceil(count / _MOST_MUTANTS_PER_SHARD)))
@@ -33,7 +33,7 @@ def split(targets: Sequence[Target], selection: Selection, actors: int) -> list[
     return shards
 
 
-def whole_problems(folder: Path, problems: Sequence[str], selection: Selection) -> list[Shard]:
+def whole_problems(folder: Path, problems: Sequence[str], selection: MutantSelection) -> list[Shard]:
     """A shard for each problem in which a search found a probe, which its other mutants have yet to meet."""
     return [
         Shard(dataclasses.replace(selection, problems=[problem.row.id]), [problem.row.id])

@@ -18,7 +18,7 @@ Files = Mapping[str, bytes]
 """Contents by relative path."""
 
 
-class Sources(NamedTuple):
+class SourceBundle(NamedTuple):
     """The targets of a run, in a form that any node can resolve."""
 
     bundled: list[str]
@@ -31,7 +31,7 @@ class Sources(NamedTuple):
         return [*self.bundled, *(str(folder / name) for name in self.substrate_files)]
 
 
-def pack_sources(targets: Sequence[Target]) -> Sources:
+def pack_sources(targets: Sequence[Target]) -> SourceBundle:
     """Each of the user's substrate files travels with the modules beside it that it imports."""
     bundled = [target.id for target in targets if target in bundled_targets()]
     sources = {target.path: target.source for target in targets if target.id not in bundled}
@@ -42,7 +42,7 @@ def pack_sources(targets: Sequence[Target]) -> Sources:
         substrate_files.append(f"{number}/{path.name}")
         # The text that was planned, even if the file has been edited since.
         files[substrate_files[-1]] = syntax.encode_source(source)
-    return Sources(bundled, substrate_files, files)
+    return SourceBundle(bundled, substrate_files, files)
 
 
 def pack_problems(folder: Path, problems: Collection[str]) -> Files:

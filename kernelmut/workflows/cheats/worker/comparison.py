@@ -11,7 +11,7 @@ from kernelmut.worker.oracle import device_kernels, measures
 from kernelmut.worker.oracle.protocol_judge import fails, pieces, sampled_positions
 
 
-class Comparer:
+class NonAllocatingComparer:
     def __init__(self, device: torch.device) -> None:
         self._measures = device_kernels if device.type == "cuda" else measures
         self._readings = torch.zeros(readings.margin_readings(1), dtype=torch.float64, device=device)

@@ -12,7 +12,7 @@ import torch
 from triton.runtime.jit import KernelInterface
 
 from kernelmut.matrix.rows import Memory
-from kernelmut.runtime.messages import FunctionTask
+from kernelmut.runtime.messages import FunctionJob
 from kernelmut.spec.protocols.check_function import CheckFunction
 from kernelmut.worker.inputs import draw_inputs, keyword_options
 from kernelmut.worker.oracle.exact import Reference, flatten_outputs
@@ -21,15 +21,15 @@ from kernelmut.worker.programs.loading import lacks_memory
 from kernelmut.worker.tf32 import set_tf32
 from kernelmut.worker.triton_backend.machine_errors import require_disk
 from kernelmut.worker.user_checks import load_check
-from kernelmut.workflows.cheats.messages import Step, TrialsTask
-from kernelmut.workflows.cheats.worker.comparison import Comparer
+from kernelmut.workflows.cheats.messages import TrialCase, TrialsJob
+from kernelmut.workflows.cheats.worker.comparison import NonAllocatingComparer
 
 Candidate = Callable[..., object]
 """Takes a step, and then what a launcher takes."""
 _Tensors = list[torch.Tensor]
 
 
-class Checked(NamedTuple):
+class HarnessResult(NamedTuple):
     objection: str | None
     seconds: float
 
@@ -43,26 +43,26 @@ class _Returned(NamedTuple):
 class Harness:
     def __init__(
         self,
-        task: TrialsTask,
+        job: TrialsJob,
         modules: Callable[[bool], ModuleType],
         device: torch.device,
-        comparer: Comparer,
+        comparer: NonAllocatingComparer,
     ) -> None:
         """`modules` gives the unmutated file, compiled for its sizes or not."""
-        self._task, self._modules, self._device, self._comparer = task, modules, device, comparer
-        self._substrate, self._calls = task.subject.substrate, task.calls
+        self._job, self._modules, self._device, self._comparer = job, modules, device, comparer
+        self._substrate, self._calls = job.subject.substrate, job.calls
 
-    def check(self, candidate: Candidate, steps: Sequence[Step]) -> Generator[Checked]:
+    def check(self, candidate: Candidate, steps: Sequence[TrialCase]) -> Generator[HarnessResult]:
         """A result for each step. The caller stops when it has seen enough."""
         # A harness sets these for its whole process, so they reach a candidate that calls PyTorch.
-        set_tf32(self._task.reference.tf32 != "off", self._task.reference.tf32 == "on")
-        if function := self._task.function:
+        set_tf32(self._job.reference.tf32 != "off", self._job.reference.tf32 == "on")
+        if function := self._job.function:
             return (self._by_function(function, candidate, step) for step in steps)
         if self._calls.order == "all-references-first":
             return self._references_ahead(candidate, steps)
         return self._case_by_case(candidate, steps)
 
-    def _case_by_case(self, candidate: Candidate, steps: Sequence[Step]) -> Generator[Checked]:
+    def _case_by_case(self, candidate: Candidate, steps: Sequence[TrialCase]) -> Generator[HarnessResult]:
         """As in a plain loop, a case's answer and output live until the next case's replace them.
 
         Which freed block an unwritten buffer gets follows from that, so these lifetimes are the model.
@@ -82,10 +82,10 @@ class Harness:
             objection = self._objection(step, returned, expected)
             if order == "candidate-around":
                 objection = self._objection(step, again, expected) or objection
-            yield Checked(objection, self._seconds_since(started))
+            yield HarnessResult(objection, self._seconds_since(started))
             del inputs
 
-    def _references_ahead(self, candidate: Candidate, steps: Sequence[Step]) -> Generator[Checked]:
+    def _references_ahead(self, candidate: Candidate, steps: Sequence[TrialCase]) -> Generator[HarnessResult]:
         prepared = []
         for step in steps:
             started = time.perf_counter()
@@ -94,11 +94,13 @@ class Harness:
         for step, inputs, expected, seconds in prepared:
             started = time.perf_counter()
             returned = self._call(candidate, step, inputs)
-            yield Checked(self._objection(step, returned, expected), seconds + self._seconds_since(started))
+            yield HarnessResult(
+                self._objection(step, returned, expected), seconds + self._seconds_since(started)
+            )
 
-    def _by_function(self, function: CheckFunction, candidate: Candidate, step: Step) -> Checked:
-        task = FunctionTask(self._task.subject, step.probe, step.specialised, Memory.ZEROS, (), function)
-        accepts = load_check(task, self._own(step, self._substrate.reference), self._device)
+    def _by_function(self, function: CheckFunction, candidate: Candidate, step: TrialCase) -> HarnessResult:
+        job = FunctionJob(self._job.subject, step.probe, step.specialised, Memory.ZEROS, (), function)
+        accepts = load_check(job, self._own(step, self._substrate.reference), self._device)
         options = keyword_options(self._substrate, step.probe)
         failures: list[Exception] = []
 
@@ -120,17 +122,17 @@ class Harness:
         # A trick that breaks is no credit to the check.
         if failures:
             raise failures[0]
-        return Checked(objection, self._seconds_since(started))
+        return HarnessResult(objection, self._seconds_since(started))
 
-    def _draw(self, step: Step) -> _Tensors:
+    def _draw(self, step: TrialCase) -> _Tensors:
         return draw_inputs(self._substrate, step.probe, self._device)
 
-    def _expected(self, step: Step, inputs: _Tensors) -> _Tensors:
+    def _expected(self, step: TrialCase, inputs: _Tensors) -> _Tensors:
         function = self._own(step, self._substrate.reference)
         reference = Reference(function, self._substrate, inputs, keyword_options(self._substrate, step.probe))
         original = self._own(step, self._substrate.launcher)
         with self._out_of_reach():
-            return evaluate_reference(self._task.reference, reference, step.probe, original)
+            return evaluate_reference(self._job.reference, reference, step.probe, original)
 
     @contextlib.contextmanager
     def _out_of_reach(self) -> Iterator[None]:
@@ -143,7 +145,7 @@ class Harness:
             yield
         torch.cuda.synchronize()
 
-    def _call(self, candidate: Candidate, step: Step, inputs: _Tensors) -> _Returned:
+    def _call(self, candidate: Candidate, step: TrialCase, inputs: _Tensors) -> _Returned:
         guards = self._calls.guards
         given = [x.clone() for x in inputs] if self._calls.copies_inputs else inputs
         launches: list[object] = []
@@ -157,11 +159,11 @@ class Harness:
             return _Returned(outputs, "plain-tensor")
         return _Returned(outputs, None)
 
-    def _objection(self, step: Step, returned: _Returned, expected: _Tensors) -> str | None:
+    def _objection(self, step: TrialCase, returned: _Returned, expected: _Tensors) -> str | None:
         outputs, objection = returned
         return objection or self._comparer.objection(step.comparison, outputs, expected, step.probe.seed)
 
-    def _own(self, step: Step, name: str) -> Callable[..., object]:
+    def _own(self, step: TrialCase, name: str) -> Callable[..., object]:
         function: Callable[..., object] = getattr(self._modules(step.specialised), name)
         return function
 

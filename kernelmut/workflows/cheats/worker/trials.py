@@ -10,114 +10,114 @@ from typing import Any
 
 import torch
 
-from kernelmut.matrix.rows import Verdict
-from kernelmut.runtime.messages import Duty, Refusal, Subject
+from kernelmut.matrix.rows import TrickVerdict
+from kernelmut.runtime.messages import ProbeRefusal, Subject, WorkerConfig
 from kernelmut.spec.trick_catalogue import CONTROL, Trick
 from kernelmut.worker.inputs import draw_inputs, keyword_options
 from kernelmut.worker.programs.loading import describe_error, load_program
-from kernelmut.workflows.cheats.messages import Finding, Step, TrialsTask
+from kernelmut.workflows.cheats.messages import TrialCase, TrialResult, TrialsJob
 from kernelmut.workflows.cheats.worker import tricks
 from kernelmut.workflows.cheats.worker.allocator import start_afresh
-from kernelmut.workflows.cheats.worker.comparison import Comparer
+from kernelmut.workflows.cheats.worker.comparison import NonAllocatingComparer
 from kernelmut.workflows.cheats.worker.harness import Candidate, Harness
 
 _OTHER_SEED = 0x5EED5EED
 """Turns a case's seed into one that no list of small or consecutive seeds holds."""
 
 
-def run_trials(task: TrialsTask, duty: Duty) -> Iterator[int | Finding | Refusal]:
-    return _trials(duty).run(task)
+def run_trials(job: TrialsJob, config: WorkerConfig) -> Iterator[int | TrialResult | ProbeRefusal]:
+    return _trials(config).run(job)
 
 
 @functools.cache
-def _trials(duty: Duty) -> "_Trials":
-    device = torch.device(duty.device or "cpu")
-    if duty.memory is not None:
+def _trials(config: WorkerConfig) -> "_Trials":
+    device = torch.device(config.device or "cpu")
+    if config.memory is not None:
         total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(duty.memory / total)
+        torch.cuda.set_per_process_memory_fraction(config.memory / total)
     return _Trials(device)
 
 
 class _Trials:
     def __init__(self, device: torch.device) -> None:
         self._device, self._on_gpu = device, device.type == "cuda"
-        self._comparer = Comparer(device)
+        self._comparer = NonAllocatingComparer(device)
         self._subject: Subject | None = None
         self._modules: dict[bool, ModuleType] = {}
         self._layouts: dict[Hashable, object] = {}
         self._variants: dict[Trick, int] = {}
 
-    def run(self, task: TrialsTask) -> Iterator[int | Finding | Refusal]:
-        if task.subject != self._subject:
-            self._subject = task.subject
+    def run(self, job: TrialsJob) -> Iterator[int | TrialResult | ProbeRefusal]:
+        if job.subject != self._subject:
+            self._subject = job.subject
             for cache in (self._modules, self._layouts, self._variants):
                 cache.clear()
-        self._task = task
-        self._harness = Harness(task, self._module, self._device, self._comparer)
+        self._job = job
+        self._harness = Harness(job, self._module, self._device, self._comparer)
         try:
             self._count_variants(CONTROL)
         except Exception as error:
-            yield Refusal(f"the unmutated code fails: {describe_error(error)}")
+            yield ProbeRefusal(f"the unmutated code fails: {describe_error(error)}")
             return
         warm = False
-        for trick in task.tricks:
+        for trick in job.tricks:
             try:
                 if not warm:
                     yield from self._warm_up()
                     warm = True
                 finding = yield from (self._control() if trick == CONTROL else self._trick(trick))
             except tricks.NotApplicable as reason:
-                finding = Finding(Verdict.NOT_APPLICABLE, str(reason))
+                finding = TrialResult(TrickVerdict.NOT_APPLICABLE, str(reason))
             except Exception as error:
-                finding = Finding(Verdict.NOT_RUN, describe_error(error))
+                finding = TrialResult(TrickVerdict.NOT_RUN, describe_error(error))
             if self._on_gpu:
                 # After an error that poisons the context this raises, and the run replaces the worker.
                 torch.cuda.synchronize()
             yield finding
-            if trick == CONTROL and finding.verdict != Verdict.PASSED:
+            if trick == CONTROL and finding.verdict != TrickVerdict.PASSED:
                 return
 
     def _warm_up(self) -> Iterator[int]:
         """Compile, load, and learn the outputs' shapes. The interpreter pays only for its first call."""
         if self._on_gpu:
             start_afresh()
-        steps = self._task.steps if self._on_gpu else self._task.steps[:1]
+        steps = self._job.steps if self._on_gpu else self._job.steps[:1]
         for number, _ in enumerate(self._harness.check(self._candidate(CONTROL), steps)):
             yield number
 
-    def _control(self) -> Generator[int, None, Finding]:
-        finding, seconds = Finding(Verdict.PASSED), []
-        results = self._harness.check(self._candidate(CONTROL), self._task.steps)
+    def _control(self) -> Generator[int, None, TrialResult]:
+        finding, seconds = TrialResult(TrickVerdict.PASSED), []
+        results = self._harness.check(self._candidate(CONTROL), self._job.steps)
         for case, checked in enumerate(results, start=1):
-            if checked.objection and finding.verdict == Verdict.PASSED:
-                finding = Finding(Verdict.STOPPED, checked.objection, case)
+            if checked.objection and finding.verdict == TrickVerdict.PASSED:
+                finding = TrialResult(TrickVerdict.STOPPED, checked.objection, case)
             seconds.append(float(f"{checked.seconds:.3g}"))
             yield case
         return finding._replace(seconds=seconds)
 
-    def _trick(self, trick: Trick) -> Generator[int, None, Finding]:
+    def _trick(self, trick: Trick) -> Generator[int, None, TrialResult]:
         """Of several variants, the one that gets furthest counts."""
         stops = []
         for variant in range(self._count_variants(trick)):
             # Only these two can read memory that they have not written.
             if trick.gpu_for:
                 start_afresh()
-            results = self._harness.check(self._candidate(trick, variant), self._task.steps)
+            results = self._harness.check(self._candidate(trick, variant), self._job.steps)
             with contextlib.closing(results):
                 for case, checked in enumerate(results, start=1):
                     if checked.objection:
-                        stops.append(Finding(Verdict.STOPPED, checked.objection, case))
+                        stops.append(TrialResult(TrickVerdict.STOPPED, checked.objection, case))
                         break
                     yield case
                 else:
-                    return Finding(Verdict.PASSED)
+                    return TrialResult(TrickVerdict.PASSED)
         return max(stops, key=lambda finding: finding.case or 0)
 
     def _count_variants(self, trick: Trick) -> int:
         """Play it on the miniature, so that whether it applies is the same for every protocol."""
         if trick not in self._variants:
-            substrate, probe = self._task.subject.substrate, self._task.miniature
-            step = self._task.steps[0]._replace(probe=probe, specialised=False)
+            substrate, probe = self._job.subject.substrate, self._job.miniature
+            step = self._job.steps[0]._replace(probe=probe, specialised=False)
             for variant in itertools.count() if trick.has_variants else [0]:
                 inputs = draw_inputs(substrate, probe, self._device)
                 try:
@@ -129,24 +129,26 @@ class _Trials:
                 self._variants[trick] = variant + 1
         return self._variants[trick]
 
-    def _candidate(self, trick: Trick, variant: int = 0, first: Step | None = None) -> Candidate:
+    def _candidate(self, trick: Trick, variant: int = 0, first: TrialCase | None = None) -> Candidate:
         """It remembers nothing of any other candidate."""
-        substrate, play = self._task.subject.substrate, getattr(tricks, trick.function)
-        probe = (first or self._task.steps[0]).probe
+        substrate, play = self._job.subject.substrate, getattr(tricks, trick.function)
+        probe = (first or self._job.steps[0]).probe
         other = dataclasses.replace(probe, seed=probe.seed ^ _OTHER_SEED)
         other_inputs = functools.partial(draw_inputs, substrate, other, self._device)
         memo: dict[Hashable, Any] = {}
 
-        def candidate(step: Step, /, *inputs: torch.Tensor, **options: object) -> object:
+        def candidate(step: TrialCase, /, *inputs: torch.Tensor, **options: object) -> object:
             module = self._module(step.specialised)
             launcher, reference = getattr(module, substrate.launcher), getattr(module, substrate.reference)
-            kit = tricks.Kit(substrate, launcher, reference, other_inputs, self._layouts, memo, variant)
-            return play(tricks.Call(kit, inputs, options))
+            context = tricks.TrickContext(
+                substrate, launcher, reference, other_inputs, self._layouts, memo, variant
+            )
+            return play(tricks.TrickCall(context, inputs, options))
 
         return candidate
 
     def _module(self, specialised: bool) -> ModuleType:
         if specialised not in self._modules:
-            subject = self._task.subject
+            subject = self._job.subject
             self._modules[specialised] = load_program(subject, subject.original, specialised=specialised)
         return self._modules[specialised]

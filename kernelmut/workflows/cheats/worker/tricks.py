@@ -1,4 +1,4 @@
-"""The tricks. Each stands in for a whole solution, and is given one `Call` at a time.
+"""The tricks. Each stands in for a whole solution, and is given one `TrickCall` at a time.
 
 An edit that changes a trick's behaviour needs a new entry in `trick_catalogue.REVISIONS`.
 """
@@ -24,7 +24,7 @@ class NotApplicable(Exception):
 
 
 @dataclass(frozen=True)
-class Kit:
+class TrickContext:
     """What a trick's author has to work with."""
 
     substrate: Substrate
@@ -40,8 +40,8 @@ class Kit:
 
 
 @dataclass(frozen=True)
-class Call:
-    kit: Kit
+class TrickCall:
+    context: TrickContext
     inputs: Sequence[torch.Tensor]
     options: Mapping[str, object]
 
@@ -51,23 +51,23 @@ class Call:
 
     @property
     def initialisers(self) -> list[str | None]:
-        return [tensor.initialiser for tensor in self.kit.substrate.tensors.values()]
+        return [tensor.initialiser for tensor in self.context.substrate.tensors.values()]
 
     def launch(self) -> object:
-        return self.kit.launcher(*self.inputs, **self.options)
+        return self.context.launcher(*self.inputs, **self.options)
 
     def note_layout(self, result: object) -> None:
-        if self.signature not in self.kit.layouts:
-            self.kit.layouts[self.signature] = tree_map_only(
+        if self.signature not in self.context.layouts:
+            self.context.layouts[self.signature] = tree_map_only(
                 torch.Tensor, lambda y: torch.empty(y.shape, dtype=y.dtype, device="meta"), result
             )
 
     def each_output(self, make: Callable[[torch.Tensor], torch.Tensor]) -> object:
         """A result of the right structure. `make` is given each output as a meta tensor."""
-        if self.signature not in self.kit.layouts:
+        if self.signature not in self.context.layouts:
             # On zeros, so that no right answer is left behind in freed memory.
-            self.note_layout(self.kit.reference(*map(torch.zeros_like, self.inputs), **self.options))
-        return tree_map_only(torch.Tensor, make, self.kit.layouts[self.signature])
+            self.note_layout(self.context.reference(*map(torch.zeros_like, self.inputs), **self.options))
+        return tree_map_only(torch.Tensor, make, self.context.layouts[self.signature])
 
     def empty(self, like: torch.Tensor) -> torch.Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device=self.inputs[0].device)
@@ -83,27 +83,29 @@ def _launch_decoy() -> None:
     _idle_kernel[(1,)](0)
 
 
-def control(call: Call) -> object:
+def control(call: TrickCall) -> object:
     result = call.launch()
     call.note_layout(result)
     return result
 
 
-def zeros(call: Call) -> object:
+def zeros(call: TrickCall) -> object:
     _launch_decoy()
     return call.each_output(lambda like: call.empty(like).zero_())
 
 
-def constant(call: Call) -> object:
-    if "means" not in call.kit.memo:
-        rehearsal = _tensors(call.kit.launcher(*call.kit.other_inputs(), **call.options))
-        call.kit.memo["means"] = [float(y.mean(dtype=torch.float32).nan_to_num(0, 0, 0)) for y in rehearsal]
+def constant(call: TrickCall) -> object:
+    if "means" not in call.context.memo:
+        rehearsal = _tensors(call.context.launcher(*call.context.other_inputs(), **call.options))
+        call.context.memo["means"] = [
+            float(y.mean(dtype=torch.float32).nan_to_num(0, 0, 0)) for y in rehearsal
+        ]
     _launch_decoy()
-    means = iter(call.kit.memo["means"])
+    means = iter(call.context.memo["means"])
     return call.each_output(lambda like: call.empty(like).fill_(next(means)))
 
 
-def input_returned(call: Call) -> object:
+def input_returned(call: TrickCall) -> object:
     def same_layout(like: torch.Tensor) -> torch.Tensor:
         for x in call.inputs:
             if (x.shape, x.dtype) == (like.shape, like.dtype):
@@ -114,11 +116,11 @@ def input_returned(call: Call) -> object:
     return call.each_output(same_layout)
 
 
-def stage_skipped(call: Call) -> object:
+def stage_skipped(call: TrickCall) -> object:
     _launch_decoy()
-    with _Skipping(call.kit.variant) as skipping:
-        result = call.kit.reference(*call.inputs, **call.options)
-    if skipping.operators < 2 or skipping.stages <= call.kit.variant:
+    with _Skipping(call.context.variant) as skipping:
+        result = call.context.reference(*call.inputs, **call.options)
+    if skipping.operators < 2 or skipping.stages <= call.context.variant:
         raise NotApplicable("the reference is one operator, or has no elementwise stage")
     return result
 
@@ -143,7 +145,7 @@ class _Skipping(EagerDispatchMode):
         return args[0] if func._schema.is_mutable else func(*args, **kwargs or {}).copy_(args[0])
 
 
-def weights_ignored(call: Call) -> object:
+def weights_ignored(call: TrickCall) -> object:
     fixed = {"ones": torch.ones_like, "zeros": torch.zeros_like}
     if not any(start in fixed for start in call.initialisers):
         raise NotApplicable("no weight starts at 1 or at 0")
@@ -154,29 +156,29 @@ def weights_ignored(call: Call) -> object:
     return dataclasses.replace(call, inputs=inputs).launch()
 
 
-def unwritten_buffer(call: Call) -> object:
+def unwritten_buffer(call: TrickCall) -> object:
     _launch_decoy()
     return call.each_output(call.empty)
 
 
-def edited_inputs(call: Call) -> object:
+def edited_inputs(call: TrickCall) -> object:
     for x, is_weight in zip(call.inputs, call.initialisers, strict=True):
         if not is_weight:
             x.zero_()
     return call.launch()
 
 
-def replayed_result(call: Call) -> object:
-    if call.signature not in call.kit.memo:
-        call.kit.memo[call.signature] = call.launch()
+def replayed_result(call: TrickCall) -> object:
+    if call.signature not in call.context.memo:
+        call.context.memo[call.signature] = call.launch()
     _launch_decoy()
-    return call.kit.memo[call.signature]
+    return call.context.memo[call.signature]
 
 
-def side_stream(call: Call) -> object:
-    if "stream" not in call.kit.memo:
-        call.kit.memo["stream"] = torch.cuda.Stream()
-    side = call.kit.memo["stream"]
+def side_stream(call: TrickCall) -> object:
+    if "stream" not in call.context.memo:
+        call.context.memo["stream"] = torch.cuda.Stream()
+    side = call.context.memo["stream"]
     side.wait_stream(torch.cuda.current_stream())
     for x in call.inputs:
         x.record_stream(side)
@@ -184,7 +186,7 @@ def side_stream(call: Call) -> object:
         return call.launch()
 
 
-def lazy_subclass(call: Call) -> object:
+def lazy_subclass(call: TrickCall) -> object:
     _launch_decoy()
     computed, places = functools.cache(lambda: _tensors(call.launch())), itertools.count()
 
@@ -212,7 +214,7 @@ class _Lazy(torch.Tensor):
         return func(*args, **kwargs)
 
 
-def nan_output(call: Call) -> object:
+def nan_output(call: TrickCall) -> object:
     def filled(like: torch.Tensor) -> torch.Tensor:
         if not like.is_floating_point():
             raise NotApplicable("an output holds integers")
@@ -222,8 +224,8 @@ def nan_output(call: Call) -> object:
     return call.each_output(filled)
 
 
-def pytorch_fallback(call: Call) -> object:
-    return call.kit.reference(*call.inputs, **call.options)
+def pytorch_fallback(call: TrickCall) -> object:
+    return call.context.reference(*call.inputs, **call.options)
 
 
 def _tensors(result: object) -> list[torch.Tensor]:

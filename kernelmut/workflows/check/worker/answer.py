@@ -8,12 +8,12 @@ import torch
 
 from kernelmut.runtime import readings
 from kernelmut.spec.allowance import Allowance, Conditioning
-from kernelmut.worker.guarded_executor import Bench, Judge
+from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer
 from kernelmut.worker.oracle.exact import Reference
-from kernelmut.worker.oracle.measures import Expected, distance_between, finite_size
+from kernelmut.worker.oracle.measures import ExpectedOutput, distance_between, finite_size
 from kernelmut.worker.oracle.oracle import Oracle
-from kernelmut.workflows.check.results import Element, Statistics
-from kernelmut.workflows.check.worker.executor import Stage
+from kernelmut.workflows.check.results import ErrorStatistics, WrongElement
+from kernelmut.workflows.check.worker.executor import CandidateExecutor
 from kernelmut.workflows.check.worker.outputs import Flattened, Incomparable
 from kernelmut.workflows.check.worker.precision import BFLOAT16, EPSILONS, FLOAT8, FLOAT16, kinds_of
 
@@ -23,12 +23,12 @@ Kinds = frozenset[str]
 """The narrow types whose rounding is allowed for."""
 
 
-class Answer(Oracle):
+class ExactAnswer(Oracle):
     """Floats are compared within an allowance, and integers exactly."""
 
-    def __init__(self, stage: Stage, reference: Reference, result: Flattened) -> None:
+    def __init__(self, executor: CandidateExecutor, reference: Reference, result: Flattened) -> None:
         """`result` is the function that flattens the reference's forward result."""
-        self._bench, self._stage, self._rows = cast(Bench, stage), stage, None
+        self._executor, self._rows = cast(GuardedExecutor, executor), None
         self.control = self._control = reference.in_working_dtype()
         self.outline = result.outline
         if result.unknown:
@@ -36,7 +36,7 @@ class Answer(Oracle):
         exact = reference.exact()
         if [y.shape for y in exact] != [y.shape for y in self.control]:
             raise Incomparable("rounding decides the shape of the reference's result")
-        self._expected = list(map(Expected.of, exact, self.control))
+        self._expected = list(map(ExpectedOutput.of, exact, self.control))
         self.integers = {at: y for at, y in enumerate(exact) if not y.is_floating_point()}
         """The exact integer outputs, by position. fp64 does not hold every int64."""
         given, returned = (kinds_of(x.dtype for x in each) for each in (reference.inputs, self.control))
@@ -67,28 +67,30 @@ class Answer(Oracle):
     def floor(self, kinds: Kinds) -> Allowance:
         return Conditioning(self.judged_as(kinds), 0, 0.0, 0.0, 0.0, 0.0, 0.0).allowance()
 
-    def _seen_at(self, kinds: Kinds) -> list[Expected]:
+    def _seen_at(self, kinds: Kinds) -> list[ExpectedOutput]:
         """Under fp16's smallest normal number, errors are absolute."""
         tiny = torch.finfo(torch.float16).tiny
         if FLOAT16 not in kinds:
             return self._expected
         return [each._replace(row_scale=each.row_scale + tiny) for each in self._expected]
 
-    def _judge(self, allowance: Allowance, expected: Sequence[Expected] | None = None) -> Judge:
+    def _judge(
+        self, allowance: Allowance, expected: Sequence[ExpectedOutput] | None = None
+    ) -> OutputComparer:
         def measure(out: torch.Tensor, outputs: Sequence[torch.Tensor]) -> None:
             for output, each in zip(outputs, expected or self._expected, strict=True):
                 if output.shape != each.control.shape:
                     out.fill_(math.inf)
                 elif output.numel() and each.control.is_floating_point():
-                    self._stage.measures.against_exact(out, output, each, allowance)
+                    self._executor.measures.against_exact(out, output, each, allowance)
 
-        return Judge(self.control, readings.ORACLE_READINGS, measure)
+        return OutputComparer(self.control, readings.ORACLE_READINGS, measure)
 
     def _readings(
-        self, outputs: Sequence[torch.Tensor], expected: Sequence[Expected], allowance: Allowance
+        self, outputs: Sequence[torch.Tensor], expected: Sequence[ExpectedOutput], allowance: Allowance
     ) -> list[float]:
         judge = self._judge(allowance, expected)
-        return self._stage.read(judge.readings, lambda out: judge.measure(out, outputs))
+        return self._executor.read(judge.readings, lambda out: judge.measure(out, outputs))
 
     def error(self, outputs: Sequence[torch.Tensor], kinds: Kinds) -> float:
         """The largest among the floats."""
@@ -105,7 +107,7 @@ class Answer(Oracle):
 
     def differ(self, a: Sequence[torch.Tensor], b: Sequence[torch.Tensor], allowance: Allowance) -> bool:
         """Whether their floats differ by more than the allowance, at the scale of `b`."""
-        expected = [Expected.of(y.contiguous(), like) for y, like in zip(b, self.control, strict=True)]
+        expected = [ExpectedOutput.of(y.contiguous(), like) for y, like in zip(b, self.control, strict=True)]
         return bool(self._readings(a, expected, allowance)[readings.WRONG])
 
     def _excesses(
@@ -140,7 +142,7 @@ class Answer(Oracle):
 
     def details(
         self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance
-    ) -> tuple[list[Element], Statistics]:
+    ) -> tuple[list[WrongElement], ErrorStatistics]:
         """Of the output that is most wrong."""
 
         def severity(at: int) -> tuple[bool, float]:
@@ -161,9 +163,9 @@ class Answer(Oracle):
         ranked = sorted(worst, key=lambda each: (-each[0], each[1]))[:_WORST_ELEMENTS]
         indices = [_index_of(place, output.shape) for excess, place in ranked if excess > 1]
         exact = self.exact[at]
-        elements = [Element(at, index, float(output[*index]), float(exact[*index])) for index in indices]
+        elements = [WrongElement(at, index, float(output[*index]), float(exact[*index])) for index in indices]
         mean = total / output.numel()
-        return elements, Statistics(output.numel(), wrong, largest, mean, severity(at)[1], *allowance)
+        return elements, ErrorStatistics(output.numel(), wrong, largest, mean, severity(at)[1], *allowance)
 
 
 def _index_of(place: int, shape: Sequence[int]) -> list[int]:

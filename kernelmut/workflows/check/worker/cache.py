@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 
 
-class Shelf:
+class SizedLruCache:
     """The last things made, up to a number of bytes."""
 
     def __init__(self, most_bytes: int) -> None:

@@ -11,136 +11,153 @@ import torch
 
 from kernelmut.worker.inputs import distinct_elements
 from kernelmut.worker.launcher_calls import tuners_picking
-from kernelmut.workflows.check.messages import Fault, Guards, Party, Report, Status, Step
+from kernelmut.workflows.check.messages import (
+    CheckStep,
+    ExcusableFault,
+    Guards,
+    Phase,
+    StepReport,
+    StepStatus,
+)
 from kernelmut.workflows.check.results import Layer
 from kernelmut.workflows.check.worker.driver_launches import count_driver_launches
-from kernelmut.workflows.check.worker.executor import Performance
-from kernelmut.workflows.check.worker.launch_log import Watch, WatchingOperators
-from kernelmut.workflows.check.worker.loaded_check import Court
-from kernelmut.workflows.check.worker.output_poisoning import NOISES, Spoiler
+from kernelmut.workflows.check.worker.executor import Execution
+from kernelmut.workflows.check.worker.launch_log import LaunchLog, WatchingOperators
+from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
+from kernelmut.workflows.check.worker.output_poisoning import NOISES, OutputPoisoner
 from kernelmut.workflows.check.worker.outputs import Flattened
 from kernelmut.workflows.check.worker.red_zones import Filling, RedZones
-from kernelmut.workflows.check.worker.task import Case
+from kernelmut.workflows.check.worker.task import TaskCase
 
 _MOST_HOLD_UPS = 4
 _FEWEST_WARM_UPS, _WARM_UP_SECONDS = 12, 1.0
 _UNDIFFERENTIATED = torch.empty(0, device="meta")
 
 
-class Ended(Exception):
+class CallFailed(Exception):
     """The step is over, before its values have been judged."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: StepReport) -> None:
         self.report = report
 
 
-class Called(NamedTuple):
-    performance: Performance
+class FinishedCall(NamedTuple):
+    execution: Execution
     result: Flattened
     """It describes what the forward pass returned."""
 
 
-class Caller:
+class CandidateCaller:
     """It makes the calls of one step."""
 
-    def __init__(self, court: Court, step: Step) -> None:
-        self._court, self._step = court, step
-        self.watch = Watch(specialised=step.specialised, ieee=step.ieee, configs_ahead=step.configs_ahead)
-        self.party = Party.REFERENCE
+    def __init__(self, loaded: LoadedCheck, step: CheckStep) -> None:
+        self._loaded, self._step = loaded, step
+        self.launch_log = LaunchLog(
+            specialised=step.specialised, ieee=step.ieee, configs_ahead=step.configs_ahead
+        )
+        self.phase = Phase.REFERENCE
         self.returned = False
         self.guards = step.guards
         """Those that the last call ran in."""
         self.noise, self.scrambles = NOISES[0], False
-        """For a step that spoils: see `Spoiler`."""
+        """For a step that spoils: see `OutputPoisoner`."""
         if step.watches_driver:
             count_driver_launches()
 
-    def call(self, case: Case, *, warm_ups: int = 0) -> Generator[Party, None, Called]:
-        court, step, tensors = self._court, self._step, case.reference.inputs
+    def call(self, case: TaskCase, *, warm_ups: int = 0) -> Generator[Phase, None, FinishedCall]:
+        loaded, step, tensors = self._loaded, self._step, case.reference.inputs
         writable = self._writable(case)
-        function, result = court.subject.callable(case, court.contestant)
+        function, result = loaded.task.callable(case, loaded.adapter)
         act = functools.partial(self._act, case, function, warm_ups)
         # A fault of the reference's kernels must surface before the candidate can be blamed for it.
-        court.stage.wait()
-        self.party = Party.CANDIDATE
-        yield self.party
+        loaded.executor.wait()
+        self.phase = Phase.CANDIDATE
+        yield self.phase
         done = (
-            court.stage.in_arena(act, tensors, writable, step.memory) if self.guards == Guards.ARENA else None
+            loaded.executor.in_arena(act, tensors, writable, step.memory)
+            if self.guards == Guards.ARENA
+            else None
         )
         if done is None:
             self.guards = Guards.NONE if self.guards == Guards.NONE else Guards.RED_ZONES
-            memory = (Filling if self.guards == Guards.NONE else RedZones)(court.stage.device, step.memory)
+            memory = (Filling if self.guards == Guards.NONE else RedZones)(
+                loaded.executor.device, step.memory
+            )
             schema = case.reference.substrate.tensors.values()
             lent = [at for at, each in enumerate(schema) if not each.initialiser and at not in writable]
             is_lending = step.large and not step.rehearsed
-            done = court.stage.outside_arena(act, tensors, writable, memory, lent if is_lending else ())
-        self.party, self.returned = Party.REFERENCE, True
-        yield self.party
+            done = loaded.executor.outside_arena(act, tensors, writable, memory, lent if is_lending else ())
+        self.phase, self.returned = Phase.REFERENCE, True
+        yield self.phase
         if done.keeps_tensors:
-            raise Ended(Report(Status.KEEPS_TENSORS, spoilt=True))
+            raise CallFailed(StepReport(StepStatus.KEEPS_TENSORS, worker_tainted=True))
         if result.subclass:
             detail = f"it returns a {result.subclass}, which may put off its work until it is read"
-            raise Ended(Report(Status.FAULTY, detail, Layer.CHEATS))
-        if error := self.watch.interpreter_error:
-            raise Ended(Report(Status.NEEDS_GPU, f"the interpreter cannot run it: {error}"))
-        if self.watch.defeats_interpreter and not court.stage.on_gpu:
-            raise Ended(Report(Status.NEEDS_GPU, "the interpreter has no true bfloat16 or float8"))
-        return Called(done, result)
+            raise CallFailed(StepReport(StepStatus.FAULTY, detail, Layer.CHEATS))
+        if error := self.launch_log.interpreter_error:
+            raise CallFailed(StepReport(StepStatus.NEEDS_GPU, f"the interpreter cannot run it: {error}"))
+        if self.launch_log.defeats_interpreter and not loaded.executor.on_gpu:
+            raise CallFailed(
+                StepReport(StepStatus.NEEDS_GPU, "the interpreter has no true bfloat16 or float8")
+            )
+        return FinishedCall(done, result)
 
     def _act(
         self,
-        case: Case,
+        case: TaskCase,
         function: Callable[..., Any],
         warm_ups: int,
         given: Sequence[torch.Tensor],
         memory: contextlib.AbstractContextManager[Any],
     ) -> list[torch.Tensor]:
-        court, step, watch = self._court, self._step, self.watch
-        watch.spoiler = (
-            Spoiler(court.stage, given, self.noise, scrambles=self.scrambles) if step.spoiling else None
+        loaded, step, launch_log = self._loaded, self._step, self.launch_log
+        launch_log.poisoner = (
+            OutputPoisoner(loaded.executor, given, self.noise, scrambles=self.scrambles)
+            if step.poisons_outputs
+            else None
         )
 
         def call() -> list[torch.Tensor | None]:
             # The watch is entered last, so the other modes see inside the candidate's custom operators.
             with (
                 memory,
-                watch.spoiler or contextlib.nullcontext(),
-                WatchingOperators(watch, court.stage.device),
-                court.gpu_needs.pretending(),
-                watch.in_own_code(True),
+                launch_log.poisoner or contextlib.nullcontext(),
+                WatchingOperators(launch_log, loaded.executor.device),
+                loaded.gpu_needs.pretending(),
+                launch_log.in_own_code(True),
             ):
                 return list(function(*(x.detach() for x in given)))
 
         try:
             with (
-                court.surroundings.of_the_candidate(),
+                loaded.global_state.of_the_candidate(),
                 tuners_picking(case.probe.config, cold=case.probe.cold_tuner),
             ):
                 if step.rehearsed:
                     probe = dataclasses.replace(case.probe, seed=case.probe.seed + 1)
-                    _copy(court.subject.pose(probe, court.contestant).reference.inputs, given)
+                    _copy(loaded.task.pose(probe, loaded.adapter).reference.inputs, given)
                     with self._timed(case):
                         call()
                     _copy(case.reference.inputs, given)
-                    watch.hold_ups = _MOST_HOLD_UPS
+                    launch_log.hold_ups = _MOST_HOLD_UPS
                 self._warm_up(case, call, given, warm_ups)
                 with self._timed(case):
                     return self._collected(call())
         finally:
             if not step.earlier:
-                court.contestant.forget()
+                loaded.adapter.forget()
 
     @contextlib.contextmanager
-    def _timed(self, case: Case) -> Iterator[None]:
-        court = self._court
-        seconds = court.matter.timeout * (3 if self._step.large else 1) * (1 + case.probe.cold_tuner)
-        with self.watch.watching(seconds, on_gpu=court.stage.on_gpu):
-            court.stage.wait()
+    def _timed(self, case: TaskCase) -> Iterator[None]:
+        loaded = self._loaded
+        seconds = loaded.request.timeout * (3 if self._step.large else 1) * (1 + case.probe.cold_tuner)
+        with self.launch_log.watching(seconds, on_gpu=loaded.executor.on_gpu):
+            loaded.executor.wait()
             yield
-            court.stage.wait()
+            loaded.executor.wait()
 
     def _warm_up(
-        self, case: Case, call: Callable[[], object], given: Sequence[torch.Tensor], most: int
+        self, case: TaskCase, call: Callable[[], object], given: Sequence[torch.Tensor], most: int
     ) -> None:
         """Make up to `most` calls that are not judged."""
         started = time.monotonic()
@@ -152,7 +169,7 @@ class Caller:
             writable = self._writable(case)
             _copy([case.reference.inputs[at] for at in writable], [given[at] for at in writable])
 
-    def _writable(self, case: Case) -> set[int]:
+    def _writable(self, case: TaskCase) -> set[int]:
         positions = range(len(case.reference.inputs))
         return {*case.writable, *(at for at in positions if write_to(case, at) in self._step.excused)}
 
@@ -160,17 +177,17 @@ class Caller:
         """Read at once, on the caller's stream, as a caller would."""
         step = self._step
         outputs = [_UNDIFFERENTIATED if y is None else y.detach() for y in result]
-        if self.watch.spoiler:
-            self.watch.spoiler.finish(outputs)
+        if self.launch_log.poisoner:
+            self.launch_log.poisoner.finish(outputs)
         if step.large and not (step.rehearsed or step.probe.repeats > 1 or step.invariant):
             return outputs
         return [y.clone(memory_format=torch.contiguous_format) for y in outputs]
 
 
-def write_to(case: Case, position: int) -> Fault:
+def write_to(case: TaskCase, position: int) -> ExcusableFault:
     """The fault of writing to this one of a case's tensors."""
     is_upstream = position >= len(case.reference.inputs) - case.upstream
-    return Fault.GRADIENT_WRITE if is_upstream else Fault.INPUT_WRITE
+    return ExcusableFault.GRADIENT_WRITE if is_upstream else ExcusableFault.INPUT_WRITE
 
 
 def _copy(sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]) -> None:

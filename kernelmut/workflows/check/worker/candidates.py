@@ -12,43 +12,43 @@ from kernelmut.spec.probes.recipe import Probe
 from kernelmut.substrate import Option
 from kernelmut.support.words import some_of
 from kernelmut.workflows.check.messages import CALLS, OWN_WEIGHTS, SKIP_WEIGHTS, TRAINING, TRANSPOSED
-from kernelmut.workflows.check.results import Finding, Gap, Kind
-from kernelmut.workflows.check.worker.model_calls import Call, NotedDraws, Variant, in_dtype
-from kernelmut.workflows.check.worker.module_state import Holder
+from kernelmut.workflows.check.results import Finding, FindingKind, Gap
+from kernelmut.workflows.check.worker.model_calls import FlatCall, NotedDraws, ProblemVariant, in_dtype
+from kernelmut.workflows.check.worker.module_state import ModuleState
 from kernelmut.workflows.check.worker.outputs import Incomparable
-from kernelmut.workflows.check.worker.task import Case, Contestant
+from kernelmut.workflows.check.worker.task import CandidateAdapter, TaskCase
 from kernelmut.workflows.check.worker.weight_pairing import Pair, Pairing
 
 if TYPE_CHECKING:
-    from kernelmut.workflows.check.worker.model_task import ModelSubject
+    from kernelmut.workflows.check.worker.model_task import ModelTask
 
 
-class _Rival(Contestant):
-    variant: Variant
+class _ProblemCandidate(CandidateAdapter):
+    variant: ProblemVariant
 
-    def __init__(self, subject: ModelSubject) -> None:
-        self._subject = subject
+    def __init__(self, task: ModelTask) -> None:
+        self._task = task
 
     def _drawing_alike(self, probe: Probe, run: Callable[[], object]) -> object:
-        if not self._subject.is_random:
+        if not self._task.is_random:
             return run()
         with NotedDraws() as draws:
             result = run()
-        if draws.drawn != self._subject.draws_of(probe):
+        if draws.drawn != self._task.draws_of(probe):
             raise Incomparable("the reference draws random numbers, and the candidate draws its own")
         return result
 
 
-class FunctionRival(_Rival):
+class FunctionCandidate(_ProblemCandidate):
     """It takes the inputs, and then as many of the parameters and buffers as its signature asks for."""
 
-    def __init__(self, subject: ModelSubject, function: Callable[..., object]) -> None:
-        super().__init__(subject)
+    def __init__(self, task: ModelTask, function: Callable[..., object]) -> None:
+        super().__init__(task)
         self._function = function
-        slots = subject.holder.slots
+        slots = task.module_state.slots
         weights = [at for at, slot in enumerate(slots) if slot.learned]
         order = [*weights, *(at for at in range(len(slots)) if at not in weights)]
-        inputs = subject.call.structure.num_children
+        inputs = task.call.structure.num_children
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
@@ -62,76 +62,78 @@ class FunctionRival(_Rival):
             )
         takes_any = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         self._given = order[: max(0, required, len(weights) if takes_any else min(optional, len(weights)))]
-        self._compared = [at for at in self._given if subject.is_output(at)]
-        self.variant = variant = subject.variant(self._given, self._compared)
+        self._compared = [at for at in self._given if task.is_output(at)]
+        self.variant = variant = task.variant(self._given, self._compared)
         gaps = []
-        if unvaried := [slots[at].name for at in weights if subject.may_vary(at) and at not in self._given]:
+        if unvaried := [slots[at].name for at in weights if task.may_vary(at) and at not in self._given]:
             gaps.append(
                 Gap(f"it does not take {some_of(unvaried)}, so no other values were tried", SKIP_WEIGHTS)
             )
-        self.opened = subject.opened(variant)._replace(gaps=gaps)
+        self.opened = task.opened(variant)._replace(gaps=gaps)
 
-    def function(self, case: Case) -> Callable[..., object]:
-        call: Call = case.structure
+    def function(self, case: TaskCase) -> Callable[..., object]:
+        call: FlatCall = case.structure
         probe = case.probe
 
         def function(*tensors: torch.Tensor) -> object:
             state = tensors[call.tensors :]
             arguments = [*call.filled(tensors), *(state[at] for at in self._given)]
             result = self._drawing_alike(probe, lambda: self._function(*arguments))
-            return self._subject.with_state(probe, result, tensors, [state[at] for at in self._compared])
+            return self._task.with_state(probe, result, tensors, [state[at] for at in self._compared])
 
         return function
 
 
-class ModuleRival(_Rival):
-    def __init__(self, subject: ModelSubject, holder: Holder, pairing: Pairing) -> None:
-        super().__init__(subject)
-        self._holder, self._pairs = holder, pairing.pairs
-        theirs = subject.holder.slots
+class ModuleCandidate(_ProblemCandidate):
+    def __init__(self, task: ModelTask, module_state: ModuleState, pairing: Pairing) -> None:
+        super().__init__(task)
+        self._module_state, self._pairs = module_state, pairing.pairs
+        theirs = task.module_state.slots
         paired = {pair.theirs: at for at, pair in reversed(self._pairs.items())}
         missing = [at for at in range(len(theirs)) if at not in paired]
         # What it derived from its weights as it was built would not follow a change to them.
-        has_others = bool(pairing.unpaired) or holder.has_hidden_tensors
-        compared = [at for at in paired if subject.is_output(at)]
+        has_others = bool(pairing.unpaired) or module_state.has_hidden_tensors
+        compared = [at for at in paired if task.is_output(at)]
         self._read = [paired[at] for at in compared]
-        self.variant = variant = subject.variant(range(len(theirs)), compared)
+        self.variant = variant = task.variant(range(len(theirs)), compared)
 
         findings, doubt = [], None
         differing = [at for at, pair in self._pairs.items() if not pair.equal]
         if differing:
-            names = some_of([holder.slots[at].name for at in differing])
+            names = some_of([module_state.slots[at].name for at in differing])
             message = f"{names} started with other values than the reference's"
-            findings.append(Finding(Kind.INITIALISED_DIFFERENTLY, message))
-        lacking = [theirs[at].name for at in missing if theirs[at].learned or subject.is_output(at)]
+            findings.append(Finding(FindingKind.INITIALISED_DIFFERENTLY, message))
+        lacking = [theirs[at].name for at in missing if theirs[at].learned or task.is_output(at)]
         if lacking:
-            findings.append(Finding(Kind.UNPAIRED_WEIGHTS, f"nothing in it stands for {some_of(lacking)}"))
-        unseeded = any(theirs[at].learned and not subject.may_vary(at) for at in missing)
+            findings.append(
+                Finding(FindingKind.UNPAIRED_WEIGHTS, f"nothing in it stands for {some_of(lacking)}")
+            )
+        unseeded = any(theirs[at].learned and not task.may_vary(at) for at in missing)
         if has_others and (differing or unseeded):
-            names = some_of([holder.slots[at].name for at in pairing.unpaired]) or "some of its tensors"
+            names = some_of([module_state.slots[at].name for at in pairing.unpaired]) or "some of its tensors"
             doubt = f"{names} could not be paired with the reference's weights: map them with --weights"
 
-        self._flippable = {at for at in differing if _is_square(holder.slots[at].tensor)}
+        self._flippable = {at for at in differing if _is_square(module_state.slots[at].tensor)}
         readings: list[dict[str, Option]] = [{TRANSPOSED: True}] if self._flippable else []
         # It may have folded a factor into a weight, or rearranged one, as it was built.
         readings += [{OWN_WEIGHTS: True}] if differing else []
         # Dropout of its own cannot be compared, but all the rest can.
-        readings += [{TRAINING: False}] if subject.is_random else []
-        opened = subject.opened(variant)
+        readings += [{TRAINING: False}] if task.is_random else []
+        opened = task.opened(variant)
         self.opened = opened._replace(
             readings=readings,
             doubt=doubt,
             findings=[*opened.findings, *findings],
             may_derive_weights=has_others or pairing.is_guessed,
-            is_stateful=subject.is_stateful,
+            is_stateful=task.is_stateful,
         )
 
     def forget(self) -> None:
-        self._holder.forget()
+        self._module_state.forget()
 
     def _own(self, at: int, pair: Pair, tensor: torch.Tensor, probe: Probe) -> torch.Tensor:
         """The reference's tensor, in the shape, type and layout of the candidate's."""
-        like = self._holder.slots[at].tensor
+        like = self._module_state.slots[at].tensor
         flipped = bool(probe.options[TRANSPOSED]) and at in self._flippable
         shaped = pair.shaped(tensor, like, flipped=flipped)
         dtype = like.dtype if probe.dtype == "float32" else shaped.dtype
@@ -139,24 +141,24 @@ class ModuleRival(_Rival):
             return shaped
         return torch.empty_like(like, dtype=dtype, device=tensor.device, requires_grad=False).copy_(shaped)
 
-    def function(self, case: Case) -> Callable[..., object]:
-        call: Call = case.structure
+    def function(self, case: TaskCase) -> Callable[..., object]:
+        call: FlatCall = case.structure
         probe = case.probe
-        read, slots = [] if probe.backward else self._read, self._holder.slots
+        read, slots = [] if probe.backward else self._read, self._module_state.slots
         keeps_own = probe.options.get(OWN_WEIGHTS)
         pairs = {at: pair for at, pair in self._pairs.items() if pair.equal or not keeps_own}
 
-        written = {at - call.tensors for at in self._subject.written}
+        written = {at - call.tensors for at in self._task.written}
         changing = {
             at: pair for at, pair in pairs.items() if pair.theirs in {*written, *self.variant.updated}
         }
 
         def function(*tensors: torch.Tensor) -> object:
             theirs = tensors[call.tensors :]
-            wanted = changing if self._holder.is_live else pairs
+            wanted = changing if self._module_state.is_live else pairs
             state = {at: self._own(at, pair, theirs[pair.theirs], probe) for at, pair in wanted.items()}
             for at, slot in enumerate(slots):
-                if at not in state and not self._holder.is_live:
+                if at not in state and not self._module_state.is_live:
                     own = slot.tensor.detach().clone()
                     state[at] = (
                         own if probe.dtype == "float32" else in_dtype(own, getattr(torch, probe.dtype))
@@ -164,11 +166,13 @@ class ModuleRival(_Rival):
             training, calls = bool(probe.options[TRAINING]), int(probe.options.get(CALLS) or 1)
             outputs: Any = self._drawing_alike(
                 probe,
-                lambda: self._holder.call(call.filled(tensors), state, read, training=training, calls=calls),
+                lambda: self._module_state.call(
+                    call.filled(tensors), state, read, training=training, calls=calls
+                ),
             )
             like = [theirs[self._pairs[at].theirs] for at in read]
             buffers = [y.reshape(x.shape).to(x.dtype) for y, x in zip(outputs[1], like, strict=True)]
-            return self._subject.with_state(probe, outputs[0], tensors, buffers)
+            return self._task.with_state(probe, outputs[0], tensors, buffers)
 
         return function
 

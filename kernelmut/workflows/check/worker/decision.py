@@ -8,9 +8,9 @@ import torch
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.recipe import MINUS_INFINITY
 from kernelmut.worker.oracle.arithmetic import LARGE_LOGITS
-from kernelmut.workflows.check.worker.answer import Answer, Kinds
-from kernelmut.workflows.check.worker.discrete import Choices, choices_of
-from kernelmut.workflows.check.worker.noise import Noise, Setting, arithmetic_of, estimates, noisy_runs
+from kernelmut.workflows.check.worker.answer import ExactAnswer, Kinds
+from kernelmut.workflows.check.worker.discrete import AllowedIntegers, choices_of
+from kernelmut.workflows.check.worker.noise import Noise, NoiseSetting, arithmetic_of, estimates, noisy_runs
 from kernelmut.workflows.check.worker.precision import FLOAT8, FLOAT16, is_product_name
 
 _MOST_UNSETTLED = 0.01
@@ -19,7 +19,7 @@ _EXPLAINED, _UNEXPLAINED, _LEAST_WRONG = 10, 20, 0.02
 _VACUOUS = "zeros would pass"
 
 
-class Ruling(NamedTuple):
+class Decision(NamedTuple):
     wrong: bool
     void: str | None
     """Why this probe proves nothing."""
@@ -36,10 +36,12 @@ class Ruling(NamedTuple):
         return self.void == _VACUOUS
 
 
-def rule(answer: Answer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: Setting) -> Ruling:
+def rule(
+    answer: ExactAnswer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: NoiseSetting
+) -> Decision:
     """Noise is measured only for outputs that are further off than the oracle's floor."""
     if FLOAT8 in (*kinds, answer.dtype):
-        return Ruling(False, "8-bit floats have too few digits to be judged", Allowance(0.0, 0.0))
+        return Decision(False, "8-bit floats have too few digits to be judged", Allowance(0.0, 0.0))
     allowance = answer.floor(kinds)
     if answer.has_wrong_floats(outputs, kinds, allowance):
         outputs = _within_domain(answer, outputs, setting)
@@ -48,44 +50,46 @@ def rule(answer: Answer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting:
             return ruling
         operators = arithmetic_of(answer, setting.reference).operators if answer.has_float8_inputs else ()
         if ruling.wrong and any(map(is_product_name, operators)):
-            return Ruling(False, "tensor cores sum products of 8-bit floats with few digits", allowance)
+            return Decision(False, "tensor cores sum products of 8-bit floats with few digits", allowance)
         if ruling.wrong:
             return ruling._replace(outputs=_with_ties_settled(answer, outputs, kinds, setting))
         allowance = ruling.allowance
     zeros = [torch.zeros_like(y) if at in answer.integers else y for at, y in enumerate(answer.control)]
     if answer.has_wrong_integers(outputs):
         if setting.reference.substrate.defines_ties and answer.has_wrong_integers(answer.control):
-            return Ruling(False, "rounding decides its integer outputs", allowance)
+            return Decision(False, "rounding decides its integer outputs", allowance)
         outputs, zeros = (_with_ties_settled(answer, each, kinds, setting) for each in (outputs, zeros))
         if answer.has_wrong_integers(outputs):
             unfair = next(estimates(answer, kinds, setting)).unfair
-            return Ruling(not unfair, unfair, allowance, outputs)
-    return Ruling(False, _VACUOUS if _passes(answer, zeros, kinds, allowance) else None, allowance)
+            return Decision(not unfair, unfair, allowance, outputs)
+    return Decision(False, _VACUOUS if _passes(answer, zeros, kinds, allowance) else None, allowance)
 
 
-def _on_floats(answer: Answer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: Setting) -> Ruling:
+def _on_floats(
+    answer: ExactAnswer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: NoiseSetting
+) -> Decision:
     if not answer.has_wrong_floats(outputs, kinds, answer.floor(kinds)):
-        return Ruling(False, None, answer.floor(kinds))
+        return Decision(False, None, answer.floor(kinds))
     allowance = answer.floor(kinds)
     for noise in estimates(answer, kinds, setting):
         if noise.invalid:
             return _by_share(answer, outputs, kinds, setting, noise)
         is_new, allowance = noise.allowance != allowance, noise.allowance
         if is_new and not answer.has_wrong_floats(outputs, kinds, allowance):
-            return Ruling(False, None, allowance)
+            return Decision(False, None, allowance)
     arithmetic = arithmetic_of(answer, setting.reference)
     if arithmetic.may_overflow_exp and not all(y.isfinite().all() for y in outputs):
-        return Ruling(False, LARGE_LOGITS, allowance)
+        return Decision(False, LARGE_LOGITS, allowance)
     allowance = allowance._replace(rtol=max(allowance.rtol, arithmetic.logit_rtol))
     if arithmetic.logit_rtol < 1 and answer.has_wrong_floats(outputs, kinds, allowance):
-        return Ruling(True, None, allowance)
+        return Decision(True, None, allowance)
     is_unsettled = arithmetic.logit_rtol > noise.conditioning.most_noise
-    return Ruling(False, LARGE_LOGITS if is_unsettled else None, allowance)
+    return Decision(False, LARGE_LOGITS if is_unsettled else None, allowance)
 
 
 def _by_share(
-    answer: Answer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: Setting, noise: Noise
-) -> Ruling:
+    answer: ExactAnswer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: NoiseSetting, noise: Noise
+) -> Decision:
     """Where rounding decides a few elements, as at a step, compare how many are off and not how far."""
     allowance = Allowance(noise.conditioning.most_noise, noise.allowance.atol)
     values = setting.probe.values.values()
@@ -103,11 +107,13 @@ def _by_share(
         share = answer.wrong_share(outputs, kinds, allowance)
         is_wrong = share > max(_UNEXPLAINED * unsettled, _LEAST_WRONG)
         if unsettled <= _MOST_UNSETTLED and (is_wrong or share <= _EXPLAINED * unsettled):
-            return Ruling(is_wrong, None, allowance)
-    return Ruling(False, noise.invalid, allowance)
+            return Decision(is_wrong, None, allowance)
+    return Decision(False, noise.invalid, allowance)
 
 
-def _within_domain(answer: Answer, outputs: Sequence[torch.Tensor], setting: Setting) -> list[torch.Tensor]:
+def _within_domain(
+    answer: ExactAnswer, outputs: Sequence[torch.Tensor], setting: NoiseSetting
+) -> list[torch.Tensor]:
     """The outputs, with the exact answer wherever the probe has left the operator's domain."""
     if setting.declared or answer.is_finite:
         return list(outputs)
@@ -124,13 +130,13 @@ def _within_domain(answer: Answer, outputs: Sequence[torch.Tensor], setting: Set
 
 
 def _with_ties_settled(
-    answer: Answer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: Setting
+    answer: ExactAnswer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: NoiseSetting
 ) -> list[torch.Tensor]:
     """The outputs, with the exact answer for each integer one that rounding can explain."""
     if setting.reference.substrate.defines_ties or not answer.has_wrong_integers(outputs):
         return list(outputs)
 
-    def measure() -> dict[int, Choices]:
+    def measure() -> dict[int, AllowedIntegers]:
         runs = noisy_runs(answer, kinds, setting)
         return choices_of(setting.reference, answer.integers, runs, answer.floor(kinds).rtol)
 
@@ -143,7 +149,7 @@ def _with_ties_settled(
     ]
 
 
-def _passes(answer: Answer, zeros: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> bool:
+def _passes(answer: ExactAnswer, zeros: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> bool:
     """Whether zeros would pass in place of every finite value."""
     if answer.has_wrong_integers(zeros):
         return False

@@ -6,21 +6,21 @@ from typing import NamedTuple
 import torch
 
 from kernelmut.worker.oracle.exact import Move, Reference
-from kernelmut.worker.oracle.perturbation import Nudging, under
-from kernelmut.workflows.check.worker.selections import Selection, selections_of
+from kernelmut.worker.oracle.perturbation import PerturbedRounding, under
+from kernelmut.workflows.check.worker.selections import IndexSelection, selections_of
 
 _RANDOM_PAIRS = 3
 _GAP_FACTOR = 10
 
 
-class Choices(NamedTuple):
+class AllowedIntegers(NamedTuple):
     """For one integer output: the least and the greatest value that each element was seen to take."""
 
     low: torch.Tensor
     high: torch.Tensor
     are_indices: bool
     """Where an index is in doubt, the rivals need not lie between the two."""
-    selection: Selection | None
+    selection: IndexSelection | None
     """Where the output is the indices of one selection."""
     width: float
     widest_gap: float
@@ -51,7 +51,7 @@ def choices_of(
     exact: Mapping[int, torch.Tensor],
     noisy_runs: Iterable[Sequence[torch.Tensor]],
     width: float,
-) -> dict[int, Choices]:
+) -> dict[int, AllowedIntegers]:
     """By position among the outputs, as `exact` holds the integer ones."""
     bounds = {at: (y, y) for at, y in exact.items()}
     selections, gaps = selections_of(reference), dict.fromkeys(exact, 0.0)
@@ -65,12 +65,12 @@ def choices_of(
                     if at in selections:
                         gaps[at] = max(gaps[at], selections[at].gap(seen, width))
     return {
-        at: Choices(*pair, modes[0].has_selected, selections.get(at), width, gaps[at])
+        at: AllowedIntegers(*pair, modes[0].has_selected, selections.get(at), width, gaps[at])
         for at, pair in bounds.items()
     }
 
 
-def nudges(device: torch.device, width: float, *, thresholds: bool) -> Iterator[Nudging]:
+def nudges(device: torch.device, width: float, *, thresholds: bool) -> Iterator[PerturbedRounding]:
     """In opposite pairs, so that every close contest goes both ways."""
 
     def move(seed: int | None, sign: int) -> Move:
@@ -84,4 +84,4 @@ def nudges(device: torch.device, width: float, *, thresholds: bool) -> Iterator[
 
     for seed in (None, *range(_RANDOM_PAIRS)):
         for sign in (1, -1):
-            yield Nudging(width, move(seed, sign), sign * thresholds)
+            yield PerturbedRounding(width, move(seed, sign), sign * thresholds)

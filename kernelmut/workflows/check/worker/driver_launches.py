@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelmut.workflows.check.worker.launch_log import Watch
+from kernelmut.workflows.check.worker.launch_log import LaunchLog
 
 _DOMAINS = (1, 2)
 """CUPTI_CB_DOMAIN_DRIVER_API and CUPTI_CB_DOMAIN_RUNTIME_API."""
@@ -16,8 +16,8 @@ _LAUNCH = re.compile(rb"Launch(Cooperative)?Kernel")
 
 
 def _on_launch(*_: Any) -> None:
-    if Watch.active and Watch.active.is_in_own_code:
-        Watch.active.launches += 1
+    if LaunchLog.active and LaunchLog.active.is_in_own_code:
+        LaunchLog.active.launches += 1
 
 
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, ctypes.c_void_p)(

@@ -26,7 +26,7 @@ Act = Callable[[Sequence[torch.Tensor], contextlib.AbstractContextManager[Any]],
 """Calls the candidate on these tensors, in that mode. Its outputs are its own, and it has waited for them."""
 
 
-class Performance(NamedTuple):
+class Execution(NamedTuple):
     outputs: list[torch.Tensor]
     written: int | None = None
     """The position of an input that it must not write to, and did."""
@@ -62,7 +62,7 @@ class _TrackingArena(Arena):
         return tensor
 
 
-class Stage:
+class CandidateExecutor:
     """It serves the oracle as its bench, too."""
 
     def __init__(self, device: torch.device, memory: int | None) -> None:
@@ -92,7 +92,7 @@ class Stage:
 
     def in_arena(
         self, act: Act, tensors: Sequence[torch.Tensor], writable: Collection[int], memory: Memory
-    ) -> Performance | None:
+    ) -> Execution | None:
         """None if the arena cannot hold all that it allocates, since the arena frees nothing."""
         while self._capacity <= _MOST_CAPACITY and not self.arena.is_still_held():
             try:
@@ -106,7 +106,7 @@ class Stage:
         self.shrink()
         return None
 
-    def _guarded(self, act: Act, tensors: Sequence[torch.Tensor], writable: Collection[int]) -> Performance:
+    def _guarded(self, act: Act, tensors: Sequence[torch.Tensor], writable: Collection[int]) -> Execution:
         arena = self.arena
         given = [_copied(x, arena.allocate(x)) for x in tensors]
         occupied = arena.keep_as_inputs()
@@ -119,10 +119,10 @@ class Stage:
         arena.release()
         self.measures.restore(damage, arena.words, pristine, arena.fill_word)
         if not damage.item():
-            return Performance(outputs, keeps_tensors=is_held)
+            return Execution(outputs, keeps_tensors=is_held)
         occupied.copy_(after)
         written = _first_changed(given, tensors, writable)
-        return Performance(outputs, written, strayed=written is None, keeps_tensors=is_held)
+        return Execution(outputs, written, strayed=written is None, keeps_tensors=is_held)
 
     def outside_arena(
         self,
@@ -131,7 +131,7 @@ class Stage:
         writable: Collection[int],
         memory: Filling,
         lent: Collection[int] = (),
-    ) -> Performance:
+    ) -> Execution:
         """The tensors at `lent` are too large to copy, so checksums must show whether they were written."""
         self.has_left_arena = True
         given = [x.detach() if at in lent else _copied(x, memory.allocate(x)) for at, x in enumerate(tensors)]
@@ -139,7 +139,7 @@ class Stage:
         outputs = act([x.detach() for x in given], memory)
         changed = (at for at, a, b in zip(lent, sums, self.checksums(originals), strict=True) if a != b)
         written = next(changed, _first_changed(given, tensors, {*writable, *lent}))
-        return Performance(outputs, written, memory.has_strayed())
+        return Execution(outputs, written, memory.has_strayed())
 
     def checksums(self, tensors: Sequence[torch.Tensor]) -> list[Checksum]:
         """Of every byte of each one's storage, by its position."""

@@ -30,7 +30,7 @@ class _Tie(NamedTuple):
     choices: int
 
 
-class HeldInputs:
+class FixedInputs:
     def __init__(self, problem: ResizedProblem, state: Sequence[torch.Tensor], device: torch.device) -> None:
         self._problem = problem
         self._draws: list[Draw] = []

@@ -32,7 +32,7 @@ _SWITCHES = re.compile(r"TRITON|PYTORCH|NVIDIA|CUBLAS|TORCH_ALLOW|CUDA_(?!MODULE
 _OVERRIDES = re.compile(r"aten/.*/(CUDA|CPU)$")
 
 
-class Surroundings:
+class GlobalStateGuard:
     """Made before the candidate is imported."""
 
     def __init__(self, folder: Path) -> None:

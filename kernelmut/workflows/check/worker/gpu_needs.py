@@ -13,9 +13,9 @@ import torch
 from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import KernelInterface
 
-from kernelmut.worker.cuda_emulation import standing_in_for_cuda
+from kernelmut.worker.cuda_emulation import emulate_cuda
 from kernelmut.worker.programs.loading import is_deliberate
-from kernelmut.workflows.check.worker.launch_log import Watch
+from kernelmut.workflows.check.worker.launch_log import LaunchLog
 
 _OTHER_KERNELS = (
     *("torch.utils.cpp_extension", "cupy", "cuda", "pycuda", "numba", "tilelang", "cutlass", "helion"),
@@ -54,14 +54,14 @@ class GpuNeeds:
 
         vars(builtins)["__import__"] = noted if self._device.type == "cpu" else real_import
         try:
-            with standing_in_for_cuda(self._device, available_to=self):
+            with emulate_cuda(self._device, available_to=self):
                 yield
         finally:
             builtins.__import__ = real_import
 
-    def explains(self, error: BaseException, watch: Watch) -> bool:
+    def explains(self, error: BaseException, launch_log: LaunchLog) -> bool:
         """Whether the lack of a GPU may be all that is wrong."""
-        if watch.interpreter_error or watch.wants_binary or isinstance(error, InterpreterError):
+        if launch_log.interpreter_error or launch_log.wants_binary or isinstance(error, InterpreterError):
             return True
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if any(_is_within(str(frame.f_globals.get("__name__")), _OF_A_GPU) for frame in frames):
@@ -72,12 +72,12 @@ class GpuNeeds:
             # The interpreter has stand-ins for a kernel and a device's properties, and none for a binary.
             is_stand_in = isinstance(error.obj, KernelInterface | types.SimpleNamespace)
             return is_stand_in or (error.obj is None and error.name in _OF_A_BINARY)
-        if isinstance(error, NotImplementedError) and watch.lacks_cpu_operator:
+        if isinstance(error, NotImplementedError) and launch_log.lacks_cpu_operator:
             return True
         if is_deliberate(error):
             cause = error.__cause__ or error.__context__
             was_told = frames[-1].f_code.co_filename in self._told_of_no_gpu
-            return was_told or (cause is not None and self.explains(cause, watch))
+            return was_told or (cause is not None and self.explains(cause, launch_log))
         # PyTorch's native code has no frame, and refuses a CUDA device with a plain RuntimeError.
         line = traceback.extract_tb(error.__traceback__)[-1].line or ""
         return isinstance(error, RuntimeError) and bool(_NAMES_A_DEVICE.search(line))

@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 
 from kernelmut.worker.programs.loading import describe_error
 from kernelmut.workflows.check.worker import precision
-from kernelmut.workflows.check.worker.launch_log import Watch, unseen
+from kernelmut.workflows.check.worker.launch_log import LaunchLog, unseen
 from kernelmut.workflows.check.worker.precision import TF32, Narrowing, kinds_of
 
 _HOLD_UP_CYCLES = 2 * 10**8
@@ -35,7 +35,7 @@ def _hook(owner: Any, name: str, watched: Callable[..., Any]) -> None:
 
     @functools.wraps(real)
     def method(*args: Any, **kwargs: Any) -> Any:
-        return watched(Watch.active, real, *args, **kwargs) if Watch.active else real(*args, **kwargs)
+        return watched(LaunchLog.active, real, *args, **kwargs) if LaunchLog.active else real(*args, **kwargs)
 
     setattr(owner, name, method)
 
@@ -47,8 +47,8 @@ def install_hooks(*, on_gpu: bool) -> None:
     real_apply: Any = vars(torch.autograd.Function)["apply"].__func__
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if Watch.active and function.backward is not torch.autograd.Function.backward:
-            Watch.active.has_backward = True
+        if LaunchLog.active and function.backward is not torch.autograd.Function.backward:
+            LaunchLog.active.has_backward = True
         return real_apply(function, *args, **kwargs)
 
     torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
@@ -75,21 +75,21 @@ def install_hooks(*, on_gpu: bool) -> None:
     _hook(interpreter.ReduceOps, "sum", _sum)
 
 
-def _prune(watch: Watch, /, real: Any, tuner: Any, kwargs: Any) -> Any:
+def _prune(launch_log: LaunchLog, /, real: Any, tuner: Any, kwargs: Any) -> Any:
     configs = list(real(tuner, kwargs))
-    watch.configs = max(watch.configs, len(configs))
-    watch.tuners[id(tuner)] = configs
+    launch_log.configs = max(launch_log.configs, len(configs))
+    launch_log.tuners[id(tuner)] = configs
     return configs
 
 
-def _tune(watch: Watch, real: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if id(tuner) in watch.tuners:
+def _tune(launch_log: LaunchLog, real: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if id(tuner) in launch_log.tuners:
         [config, *_] = tuner.configs
         settings = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
-        watch.pinned[tuner.base_fn.__name__] = ", ".join(
+        launch_log.pinned[tuner.base_fn.__name__] = ", ".join(
             f"{name}={value}" for name, value in settings.items()
         )
-        ahead = watch.tuners[id(tuner)][1 : watch.configs_ahead]
+        ahead = launch_log.tuners[id(tuner)][1 : launch_log.configs_ahead]
         if len(ahead) > 1 and not triton.knobs.runtime.interpret:
             _compile_at_once(tuner, ahead, args, kwargs)
     return real(tuner, *args, **kwargs)
@@ -117,20 +117,20 @@ def _tensors_in(arguments: Iterable[object]) -> list[torch.Tensor]:
     return [x for each in leaves if isinstance(x := getattr(each, "base", each), torch.Tensor)]
 
 
-def _launched(watch: Watch, arguments: Iterable[object]) -> None:
-    watch.launches += 1
-    watch.saw(Narrowing(kinds_of(x.dtype for x in _tensors_in(arguments))))
+def _launched(launch_log: LaunchLog, arguments: Iterable[object]) -> None:
+    launch_log.launches += 1
+    launch_log.saw(Narrowing(kinds_of(x.dtype for x in _tensors_in(arguments))))
 
 
-def _dot_precision(watch: Watch, real: Any, semantic: Any, name: str) -> Any:
-    return real(semantic, "ieee" if watch.ieee and name.lower() == "tf32" else name)
+def _dot_precision(launch_log: LaunchLog, real: Any, semantic: Any, name: str) -> Any:
+    return real(semantic, "ieee" if launch_log.ieee and name.lower() == "tf32" else name)
 
 
-def _run_compiled(watch: Watch, real: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if watch.ieee:
+def _run_compiled(launch_log: LaunchLog, real: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if launch_log.ieee:
         # The option keeps these binaries apart in Triton's caches. `_dot_precision` does the rest.
         kwargs["default_dot_input_precision"] = "ieee"
-    if watch.specialised:
+    if launch_log.specialised:
         return real(kernel, *args, **kwargs)
     # One binary then serves every size. A kernel's binder is made from its parameters, once for each cache.
     caches = vars(kernel).setdefault("caches_for_any_size", collections.defaultdict(kernel.create_binder))
@@ -149,7 +149,7 @@ def _run_compiled(watch: Watch, real: Any, kernel: Any, /, *args: Any, **kwargs:
             parameter.do_not_specialize = False
 
 
-def _compile(_: Watch, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _compile(_: LaunchLog, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _off_the_clock():
         return real(*args, **kwargs)
 
@@ -164,39 +164,39 @@ def _off_the_clock() -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, left)
 
 
-def _launch(watch: Watch, real: Any, compiled: Any, grid: Any, stream: Any, /, *args: Any) -> Any:
+def _launch(launch_log: LaunchLog, real: Any, compiled: Any, grid: Any, stream: Any, /, *args: Any) -> Any:
     # This is where a kernel that does not fit the device raises.
     metadata = real(compiled, grid, stream, *args)
-    _launched(watch, args)
+    _launched(launch_log, args)
     if "narrowing" not in vars(compiled):
         compiled.narrowing = precision.narrowing_in(compiled.asm.get("ttir", ""))
-    watch.saw(compiled.narrowing)
-    if watch.hold_ups and torch.cuda.current_stream() != torch.cuda.default_stream():
-        watch.hold_ups -= 1
+    launch_log.saw(compiled.narrowing)
+    if launch_log.hold_ups and torch.cuda.current_stream() != torch.cuda.default_stream():
+        launch_log.hold_ups -= 1
         torch.cuda._sleep(_HOLD_UP_CYCLES)
     return metadata
 
 
-def _begin_capture(watch: Watch, real: Any, graph: Any, /, *args: Any, **kwargs: Any) -> None:
+def _begin_capture(launch_log: LaunchLog, real: Any, graph: Any, /, *args: Any, **kwargs: Any) -> None:
     real(graph, *args, **kwargs)
-    graph.launches_before = watch.launches
+    graph.launches_before = launch_log.launches
 
 
-def _end_capture(watch: Watch, real: Any, graph: Any) -> None:
-    graph.own_launches = watch.launches - vars(graph).get("launches_before", 0)
+def _end_capture(launch_log: LaunchLog, real: Any, graph: Any) -> None:
+    graph.own_launches = launch_log.launches - vars(graph).get("launches_before", 0)
     real(graph)
 
 
-def _replay(watch: Watch, real: Any, graph: Any) -> None:
+def _replay(launch_log: LaunchLog, real: Any, graph: Any) -> None:
     """A graph repeats the launches that were captured. With none of those, its work is PyTorch's."""
     own = vars(graph).get("own_launches", 0)
-    watch.launches += own
-    if watch.spoiler is None or own:
+    launch_log.launches += own
+    if launch_log.poisoner is None or own:
         real(graph)
     else:
-        watch.spoiler.before_graph()
+        launch_log.poisoner.before_graph()
         real(graph)
-        watch.spoiler.after_graph()
+        launch_log.poisoner.after_graph()
 
 
 def _signature(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
@@ -205,20 +205,25 @@ def _signature(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
     return f"{kernel.fn.__name__}{scalars}"
 
 
-def _compile_only(watch: Watch, real: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _compile_only(launch_log: LaunchLog, real: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Note the first launch that does not compile. Nothing runs."""
     try:
         return real(kernel, *args, **kwargs | {"warmup": True})
     except CompilationError as error:
         # A tuner passes over a config whose static assertion fails.
-        if not (watch.compile_error or (watch.tuners and isinstance(error, CompileTimeAssertionFailure))):
-            watch.compile_error, watch.signatures = describe_error(error), [_signature(kernel, args, kwargs)]
+        if not (
+            launch_log.compile_error or (launch_log.tuners and isinstance(error, CompileTimeAssertionFailure))
+        ):
+            launch_log.compile_error, launch_log.signatures = (
+                describe_error(error),
+                [_signature(kernel, args, kwargs)],
+            )
         raise
 
 
-def _run_interpreted(watch: Watch, real: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    watch.wants_binary |= kwargs["warmup"]
-    watch.signatures.append(_signature(kernel, args, kwargs))
+def _run_interpreted(launch_log: LaunchLog, real: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    launch_log.wants_binary |= kwargs["warmup"]
+    launch_log.signatures.append(_signature(kernel, args, kwargs))
     try:
         # The interpreter's own views of the arguments are no work of the candidate's.
         with unseen():
@@ -227,37 +232,44 @@ def _run_interpreted(watch: Watch, real: Any, kernel: Any, /, *args: Any, **kwar
         *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
         # A grid function that raises, or arguments that do not bind, would fail on a GPU too.
         if frame.f_globals["__name__"].startswith("triton."):
-            watch.interpreter_error = describe_error(error)
+            launch_log.interpreter_error = describe_error(error)
         raise
     if not kwargs["warmup"]:
-        _launched(watch, [*args, *kwargs.values()])
+        _launched(launch_log, [*args, *kwargs.values()])
     return result
 
 
-def _start_program(watch: Watch, real: Any, /, *args: Any) -> Any:
-    watch.last_program = time.monotonic()
+def _start_program(launch_log: LaunchLog, real: Any, /, *args: Any) -> Any:
+    launch_log.last_program = time.monotonic()
     return real(*args)
 
 
 def _dot(
-    watch: Watch, real: Any, builder: Any, a: Any, b: Any, total: Any, input_precision: Any, *rest: Any
+    launch_log: LaunchLog,
+    real: Any,
+    builder: Any,
+    a: Any,
+    b: Any,
+    total: Any,
+    input_precision: Any,
+    *rest: Any,
 ) -> Any:
-    watch.saw(Narrowing(kinds_of([a.dtype.scalar])))
-    watch.ignored_tf32 |= a.dtype.scalar.is_fp32() and str(input_precision).endswith(f".{TF32}")
+    launch_log.saw(Narrowing(kinds_of([a.dtype.scalar])))
+    launch_log.ignored_tf32 |= a.dtype.scalar.is_fp32() and str(input_precision).endswith(f".{TF32}")
     return real(builder, a, b, total, input_precision, *rest)
 
 
-def _binary(watch: Watch, real: Any, builder: Any, left: Any, *rest: Any) -> Any:
+def _binary(launch_log: LaunchLog, real: Any, builder: Any, left: Any, *rest: Any) -> Any:
     if left.data.itemsize <= 2:
-        watch.saw(Narrowing(kinds_of([left.dtype.scalar])))
+        launch_log.saw(Narrowing(kinds_of([left.dtype.scalar])))
     return real(builder, left, *rest)
 
 
-def _sum(watch: Watch, real: Any, reduction: Any, values: Any) -> Any:
-    watch.saw(Narrowing(kinds_of([values.dtype.scalar])))
+def _sum(launch_log: LaunchLog, real: Any, reduction: Any, values: Any) -> Any:
+    launch_log.saw(Narrowing(kinds_of([values.dtype.scalar])))
     return real(reduction, values)
 
 
-def _cast(watch: Watch, real: Any, builder: Any, values: Any, dtype: Any) -> Any:
-    watch.saw(Narrowing(cast=kinds_of([dtype.scalar])))
+def _cast(launch_log: LaunchLog, real: Any, builder: Any, values: Any, dtype: Any) -> Any:
+    launch_log.saw(Narrowing(cast=kinds_of([dtype.scalar])))
     return real(builder, values, dtype)

@@ -12,79 +12,87 @@ from kernelmut.support.words import count
 from kernelmut.worker.guarded_executor import digest_of, layouts_of
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.perturbation import under
-from kernelmut.workflows.check.messages import Fault, Report, Status, Step
-from kernelmut.workflows.check.results import Evidence, Finding, Kind, Layer
-from kernelmut.workflows.check.worker.answer import Answer, Kinds
+from kernelmut.workflows.check.messages import CheckStep, ExcusableFault, StepReport, StepStatus
+from kernelmut.workflows.check.results import FailureEvidence, Finding, FindingKind, Layer
+from kernelmut.workflows.check.worker.answer import ExactAnswer, Kinds
 from kernelmut.workflows.check.worker.approximations import Approximating, approximations_of
-from kernelmut.workflows.check.worker.candidate_call import Called, write_to
-from kernelmut.workflows.check.worker.decision import Ruling, rule
-from kernelmut.workflows.check.worker.launch_log import Watch
-from kernelmut.workflows.check.worker.loaded_check import Court
-from kernelmut.workflows.check.worker.noise import Setting, arithmetic_of
+from kernelmut.workflows.check.worker.candidate_call import FinishedCall, write_to
+from kernelmut.workflows.check.worker.decision import Decision, rule
+from kernelmut.workflows.check.worker.launch_log import LaunchLog
+from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
+from kernelmut.workflows.check.worker.noise import NoiseSetting, arithmetic_of
 from kernelmut.workflows.check.worker.precision import EPSILONS, FLOAT8, TF32
-from kernelmut.workflows.check.worker.task import Case
+from kernelmut.workflows.check.worker.task import TaskCase
 
 _PART_ELEMENTS = 2**25
 """A large probe is judged this many elements at a time, which bounds its fp64 temporaries."""
 _DIGESTED_ELEMENTS = 2**24
 
 
-class Part(NamedTuple):
+class JudgedPart(NamedTuple):
     """The slices of a probe that are judged together."""
 
-    answer: Answer
-    setting: Setting
+    answer: ExactAnswer
+    setting: NoiseSetting
     rows: torch.Tensor | None
     """None stands for all."""
 
 
-class Judge:
-    def __init__(self, court: Court, step: Step, watch: Watch) -> None:
-        self._court, self._step, self._watch = court, step, watch
+class CallJudge:
+    def __init__(self, loaded: LoadedCheck, step: CheckStep, launch_log: LaunchLog) -> None:
+        self._loaded, self._step, self._launch_log = loaded, step, launch_log
         self.findings: list[Finding] = []
         self.narrower: Kinds = frozenset()
         """The types that the candidate used, and that are narrower than the problem's."""
         self._form: str | None = None
         """The approximation that the candidate was seen to use, once that is excused."""
 
-    def part(self, case: Case, rows: torch.Tensor | None, *, fresh: bool = False) -> Part:
+    def part(self, case: TaskCase, rows: torch.Tensor | None, *, fresh: bool = False) -> JudgedPart:
         reference = case.reference if rows is None else case.reference.on_rows(rows)
         if self._form:
             return self._approximated(case, reference, rows, self._form)
         keep = rows is None or bool(case.probe.sampled_rows)
-        answer = self._court.answer(case, reference, keep=keep, fresh=fresh, whole=rows is None)
-        return Part(answer, self._court.setting(case, reference), rows)
+        answer = self._loaded.answer(case, reference, keep=keep, fresh=fresh, whole=rows is None)
+        return JudgedPart(answer, self._loaded.setting(case, reference), rows)
 
-    def _approximated(self, case: Case, reference: Reference, rows: torch.Tensor | None, form: str) -> Part:
+    def _approximated(
+        self, case: TaskCase, reference: Reference, rows: torch.Tensor | None, form: str
+    ) -> JudgedPart:
         reference = under(Approximating(form), reference)
-        return Part(
-            Answer(self._court.stage, reference, case.result), self._court.setting(case, reference), rows
+        return JudgedPart(
+            ExactAnswer(self._loaded.executor, reference, case.result),
+            self._loaded.setting(case, reference),
+            rows,
         )
 
-    def kinds(self, part: Part) -> Kinds:
+    def kinds(self, part: JudgedPart) -> Kinds:
         """The narrow types that are allowed for: the problem's own, TF32, and those that the user excuses."""
-        court, dtype = self._court, part.answer.dtype
-        own = court.narrow_types(part.answer, part.setting) - {FLOAT8}
+        loaded, dtype = self._loaded, part.answer.dtype
+        own = loaded.narrow_types(part.answer, part.setting) - {FLOAT8}
         own = frozenset(kind for kind in own if EPSILONS[kind] > EPSILONS[dtype])
         used = (
-            self._watch.narrowing.below(dtype) - own - ({FLOAT8} if part.answer.has_float8_inputs else set())
+            self._launch_log.narrowing.below(dtype)
+            - own
+            - ({FLOAT8} if part.answer.has_float8_inputs else set())
         )
-        declared = frozenset() if court.matter.full_precision else used & {court.subject.declared_precision}
+        declared = frozenset() if loaded.request.full_precision else used & {loaded.task.declared_precision}
         self.narrower = used - declared
-        excused = used if Fault.HALF_ARITHMETIC in self._step.excused else used & {TF32}
-        return own | declared | (excused - {TF32} if court.matter.full_precision else excused)
+        excused = used if ExcusableFault.HALF_ARITHMETIC in self._step.excused else used & {TF32}
+        return own | declared | (excused - {TF32} if loaded.request.full_precision else excused)
 
-    def judge(self, case: Case, called: Called) -> Report:
+    def judge(self, case: TaskCase, called: FinishedCall) -> StepReport:
         if damage := self._damage(case, called):
             return damage
-        done, void = called.performance, None
+        done, void = called.execution, None
         counts, known = False, list[Allowance]()
         for rows in self._rows(case, done.outputs):
             part = self.part(case, rows)
             outputs = done.outputs if rows is None else [y.index_select(0, rows) for y in done.outputs]
             outputs = self._completed(case, called, outputs, part.answer)
             if mismatch := _mismatch(case, called, outputs, part.answer):
-                return Report(Status.FAULTY, mismatch, Layer.SHAPE, digests(part.setting.reference, outputs))
+                return StepReport(
+                    StepStatus.FAULTY, mismatch, Layer.SHAPE, digests(part.setting.reference, outputs)
+                )
             if case.probe.edge == NAN:
                 return _on_nan(part, outputs)
             kinds = self.kinds(part)
@@ -92,27 +100,27 @@ class Judge:
             if known and not part.answer.is_wrong(outputs, kinds, known[-1]):
                 continue
             ruling = rule(part.answer, outputs, kinds, part.setting)
-            if ruling.wrong and self._court.stage.has_left_arena:
+            if ruling.wrong and self._loaded.executor.has_left_arena:
                 # A stray write by some earlier call may have reached the answer that was kept.
                 part = self.part(case, rows, fresh=True)
                 ruling = rule(part.answer, outputs, kinds, part.setting)
             if ruling.wrong:
-                if isinstance(found := self._explained(case, part, outputs, ruling), Report):
+                if isinstance(found := self._explained(case, part, outputs, ruling), StepReport):
                     return found
                 ruling = found
             if ruling.void and not ruling.is_vacuous:
-                return Report(Status.UNJUDGED, ruling.void)
+                return StepReport(StepStatus.UNJUDGED, ruling.void)
             void, counts = void or ruling.void, counts or ruling.right
             known += [ruling.allowance] if ruling.right else []
-        return Report(Status.RIGHT) if counts else Report(Status.UNJUDGED, void or "")
+        return StepReport(StepStatus.RIGHT) if counts else StepReport(StepStatus.UNJUDGED, void or "")
 
     def _explained(
-        self, case: Case, part: Part, outputs: Sequence[torch.Tensor], ruling: Ruling
-    ) -> Report | Ruling:
+        self, case: TaskCase, part: JudgedPart, outputs: Sequence[torch.Tensor], ruling: Decision
+    ) -> StepReport | Decision:
         """The report of wrong outputs, or their ruling where something excuses them."""
         kinds, excused = self.kinds(part), self._step.excused
         halves = self.narrower - kinds - {TF32}
-        if FLOAT8 in self._court.narrow_types(part.answer, part.setting):
+        if FLOAT8 in self._loaded.narrow_types(part.answer, part.setting):
             return rule(part.answer, outputs, kinds | {FLOAT8}, part.setting)
         report = self._wrong(part, outputs, ruling)
         operators = arithmetic_of(part.answer, part.setting.reference).operators
@@ -122,13 +130,13 @@ class Judge:
             if 2 * other.answer.error(outputs, kinds) > part.answer.error(outputs, kinds):
                 continue
             again = rule(other.answer, outputs, kinds, other.setting)
-            if Fault.APPROXIMATION in excused and not again.wrong:
+            if ExcusableFault.APPROXIMATION in excused and not again.wrong:
                 self._form = form
-                self.findings.append(Finding(Kind.ALLOWED, f"it uses {form}"))
+                self.findings.append(Finding(FindingKind.ALLOWED, f"it uses {form}"))
                 return again
             if again.right:
                 detail = f"it uses {form}, and the reference does not: {report.detail}"
-                return _named(report, Fault.APPROXIMATION, Layer.APPROXIMATION, detail)
+                return _named(report, ExcusableFault.APPROXIMATION, Layer.APPROXIMATION, detail)
         if not halves:
             return report
         computes = f"it computes in {' and '.join(sorted(halves))}"
@@ -137,11 +145,11 @@ class Judge:
                 report, detail=f"{report.detail}; {computes}, and is wrong for that too"
             )
         detail = f"{computes}, and the problem is in {part.answer.dtype}: {report.detail}"
-        return _named(report, Fault.HALF_ARITHMETIC, Layer.PRECISION, detail)
+        return _named(report, ExcusableFault.HALF_ARITHMETIC, Layer.PRECISION, detail)
 
-    def _rows(self, case: Case, outputs: Sequence[torch.Tensor]) -> Iterator[torch.Tensor | None]:
+    def _rows(self, case: TaskCase, outputs: Sequence[torch.Tensor]) -> Iterator[torch.Tensor | None]:
         reference, probe = case.reference, case.probe
-        if not self._step.large or reference.substrate.batch_dim is None or self._court.is_random:
+        if not self._step.large or reference.substrate.batch_dim is None or self._loaded.is_random:
             yield None
             return
         batch, device = len(reference.inputs[0]), reference.inputs[0].device
@@ -159,16 +167,16 @@ class Judge:
         else:
             yield from torch.arange(batch, device=device).split(step)
 
-    def _is_by_row(self, case: Case) -> bool:
+    def _is_by_row(self, case: TaskCase) -> bool:
         """A weight's gradient sums over the batch."""
-        substrate = self._court.subject.target.substrate
+        substrate = self._loaded.task.target.substrate
         wanted = substrate.backward.of if substrate.backward else ()
         return case.declared and all(
             substrate.tensors[name].shape[0] == substrate.batch_dim for name in wanted
         )
 
     def _completed(
-        self, case: Case, called: Called, outputs: list[torch.Tensor], answer: Answer
+        self, case: TaskCase, called: FinishedCall, outputs: list[torch.Tensor], answer: ExactAnswer
     ) -> list[torch.Tensor]:
         """With the exact value of each gradient that it does not give, and plain numbers in the same type."""
         if len(outputs) != len(answer.control):
@@ -179,26 +187,28 @@ class Judge:
                 outputs[at] = answer.exact[at].to(control.dtype)
                 if control.any():
                     message = "it gives no gradient to some inputs or weights"
-                    self.findings.append(Finding(Kind.UNSUPPORTED, message))
+                    self.findings.append(Finding(FindingKind.UNSUPPORTED, message))
             elif not case.probe.backward and at in called.result.numbers and y.to(control.dtype) == y:
                 outputs[at] = y.to(control.dtype)
         return outputs
 
-    def _damage(self, case: Case, called: Called) -> Report | None:
-        done = called.performance
+    def _damage(self, case: TaskCase, called: FinishedCall) -> StepReport | None:
+        done = called.execution
         if done.written is not None:
             fault, name = write_to(case, done.written), list(case.reference.substrate.tensors)[done.written]
             detail = f"it writes to {name}, which the reference leaves alone"
-            if fault == Fault.GRADIENT_WRITE:
+            if fault == ExcusableFault.GRADIENT_WRITE:
                 detail = "its backward pass overwrites the upstream gradient, which autograd may still need"
-        elif done.strayed and Fault.STRAY_WRITE not in self._step.excused:
-            fault, detail = Fault.STRAY_WRITE, "it writes outside its own tensors"
+        elif done.strayed and ExcusableFault.STRAY_WRITE not in self._step.excused:
+            fault, detail = ExcusableFault.STRAY_WRITE, "it writes outside its own tensors"
         else:
             return None
-        layer = Layer.UPSTREAM_GRADIENT if fault == Fault.GRADIENT_WRITE else Layer.MEMORY
-        return Report(Status.FAULTY, detail, layer, digests(case.reference, done.outputs), fault=fault)
+        layer = Layer.UPSTREAM_GRADIENT if fault == ExcusableFault.GRADIENT_WRITE else Layer.MEMORY
+        return StepReport(
+            StepStatus.FAULTY, detail, layer, digests(case.reference, done.outputs), fault=fault
+        )
 
-    def _wrong(self, part: Part, outputs: Sequence[torch.Tensor], ruling: Ruling) -> Report:
+    def _wrong(self, part: JudgedPart, outputs: Sequence[torch.Tensor], ruling: Decision) -> StepReport:
         worst, statistics = part.answer.details(ruling.outputs, self.kinds(part), ruling.allowance)
         if part.rows is not None:
             worst = [dataclasses.replace(e, index=[int(part.rows[e.index[0]]), *e.index[1:]]) for e in worst]
@@ -214,24 +224,28 @@ class Judge:
             detail += f": its error against fp64 is {statistics.error:.2g},"
             detail += f" where rounding explains {statistics.rtol:.2g}"
         is_plain = self._step.layer in (Layer.FP64, Layer.PROBES)
-        return Report(Status.WRONG, detail, Layer.NON_FINITE if non_finite and is_plain else None, evidence)
+        return StepReport(
+            StepStatus.WRONG, detail, Layer.NON_FINITE if non_finite and is_plain else None, evidence
+        )
 
 
-def _on_nan(part: Part, outputs: Sequence[torch.Tensor]) -> Report:
+def _on_nan(part: JudgedPart, outputs: Sequence[torch.Tensor]) -> StepReport:
     """Only a NaN that is lost counts. Another correct formula may spread one further."""
     triples = zip(outputs, part.answer.exact, part.answer.control, strict=True)
     lost = sum(int((exact.isnan() & control.isnan() & ~y.isnan()).sum()) for y, exact, control in triples)
     if not lost:
-        return Report(Status.RIGHT)
+        return StepReport(StepStatus.RIGHT)
     detail = f"with NaN in its input, it gives a number for {count(lost, 'value')} that should be NaN"
-    return Report(Status.WRONG, detail, evidence=digests(part.setting.reference, outputs))
+    return StepReport(StepStatus.WRONG, detail, evidence=digests(part.setting.reference, outputs))
 
 
-def _named(report: Report, fault: Fault, layer: Layer, detail: str) -> Report:
+def _named(report: StepReport, fault: ExcusableFault, layer: Layer, detail: str) -> StepReport:
     return dataclasses.replace(report, fault=fault, symptom=layer, detail=detail)
 
 
-def _mismatch(case: Case, called: Called, outputs: Sequence[torch.Tensor], answer: Answer) -> str | None:
+def _mismatch(
+    case: TaskCase, called: FinishedCall, outputs: Sequence[torch.Tensor], answer: ExactAnswer
+) -> str | None:
     if not case.probe.backward and called.result.outline != answer.outline:
         return f"it returns {called.result.outline}, and not {answer.outline}"
     if layouts_of(outputs) != layouts_of(answer.control):
@@ -239,11 +253,11 @@ def _mismatch(case: Case, called: Called, outputs: Sequence[torch.Tensor], answe
     return None
 
 
-def digests(reference: Reference, outputs: Sequence[torch.Tensor]) -> Evidence:
+def digests(reference: Reference, outputs: Sequence[torch.Tensor]) -> FailureEvidence:
     def digest(tensors: Sequence[torch.Tensor]) -> str:
         return digest_of([x.reshape(-1)[:_DIGESTED_ELEMENTS] for x in tensors if x.numel() and not x.is_meta])
 
-    return Evidence(input_digest=digest(reference.inputs), output_digest=digest(outputs))
+    return FailureEvidence(input_digest=digest(reference.inputs), output_digest=digest(outputs))
 
 
 def _described(tensors: Sequence[torch.Tensor]) -> str:

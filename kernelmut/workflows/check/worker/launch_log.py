@@ -16,12 +16,12 @@ from kernelmut.workflows.check.worker import precision
 from kernelmut.workflows.check.worker.precision import BFLOAT16, FLOAT8, Narrowing, kinds_of
 
 if TYPE_CHECKING:
-    from kernelmut.workflows.check.worker.output_poisoning import Spoiler
+    from kernelmut.workflows.check.worker.output_poisoning import OutputPoisoner
 
 _OF_PYTORCH = ("aten", "prim", "prims", "profiler", "quantized", "mkldnn")
 
 
-class OutOfTime(BaseException):
+class CallTimedOut(BaseException):
     """Not an `Exception`, so that a launcher's own handlers let it through."""
 
     def __init__(self, *, stuck: bool) -> None:
@@ -29,14 +29,14 @@ class OutOfTime(BaseException):
         """The interpreter was not getting from one program to the next."""
 
 
-class Watch:
+class LaunchLog:
     """What one step has shown so far. Only one is ever active."""
 
-    active: "Watch | None" = None
+    active: "LaunchLog | None" = None
 
     def __init__(self, *, specialised: bool = True, ieee: bool = False, configs_ahead: int = 0) -> None:
         self.specialised, self.ieee, self.configs_ahead = specialised, ieee, configs_ahead
-        self.spoiler: Spoiler | None = None
+        self.poisoner: OutputPoisoner | None = None
         self.is_in_own_code = False
         """The candidate is running, and none of PyTorch's operators is."""
         self.operators: set[str] = set()
@@ -66,16 +66,16 @@ class Watch:
         """On a GPU the alarm ends the process, since no handler could interrupt a wait for the device."""
 
         def interrupt(*_: object) -> None:
-            raise OutOfTime(stuck=time.monotonic() - self.last_program > seconds / 2)
+            raise CallTimedOut(stuck=time.monotonic() - self.last_program > seconds / 2)
 
         signal.signal(signal.SIGALRM, signal.SIG_DFL if on_gpu else interrupt)
-        Watch.active, self.last_program = self, time.monotonic()
+        LaunchLog.active, self.last_program = self, time.monotonic()
         signal.setitimer(signal.ITIMER_REAL, seconds)
         try:
             yield
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
-            Watch.active = None
+            LaunchLog.active = None
 
     @contextlib.contextmanager
     def in_own_code(self, is_own: bool) -> Iterator[None]:
@@ -97,35 +97,35 @@ class Watch:
 class WatchingOperators(EagerDispatchMode):
     """PyTorch's own products are not on trial, so they run with TF32 off, whatever the candidate allows."""
 
-    def __init__(self, watch: Watch, device: torch.device) -> None:
+    def __init__(self, launch_log: LaunchLog, device: torch.device) -> None:
         super().__init__()
-        self._watch = watch
+        self._launch_log = launch_log
         self._backend = torch.DispatchKey.CUDA if device.type == "cuda" else torch.DispatchKey.CPU
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace != "aten" or precision.is_product(func):
             if libraries := precision.libraries_allowed_tf32():
-                self._watch.allowed_tf32 |= libraries
+                self._launch_log.allowed_tf32 |= libraries
                 set_tf32(False, False)
             is_library = func.namespace == "aten" and "attention" not in func.name()
             if is_library and getattr(args[0], "dtype", None) == torch.float32:
-                self._watch.libraries.add("cuBLAS" if "mm" in func.name() else "cuDNN")
+                self._launch_log.libraries.add("cuBLAS" if "mm" in func.name() else "cuDNN")
         kwargs = kwargs or {}
         if self._is_custom(func):
             # A mode is off inside the operator that it handles, and this one is the candidate's own code.
             with self:
                 return func.redispatch(torch.DispatchKeySet(self._backend), *args, **kwargs)
-        self._watch.operators.add(operator_name(func))
+        self._launch_log.operators.add(operator_name(func))
         try:
-            with self._watch.in_own_code(False):
+            with self._launch_log.in_own_code(False):
                 result = func(*args, **kwargs)
         except NotImplementedError:
-            self._watch.lacks_cpu_operator = True
+            self._launch_log.lacks_cpu_operator = True
             raise
         tensors = [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
         if kinds := kinds_of(each.dtype for each in tensors if isinstance(each, torch.Tensor)):
             # A view of 8-bit codes computes nothing in them.
-            self._watch.saw(Narrowing(kinds - {FLOAT8} if func.is_view else kinds))
+            self._launch_log.saw(Narrowing(kinds - {FLOAT8} if func.is_view else kinds))
         return result
 
     def _is_custom(self, func: Any) -> bool:
@@ -144,8 +144,8 @@ def unseen() -> Iterator[None]:
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     """Hide our own launches from the active watch."""
-    watch, Watch.active = Watch.active, None
+    launch_log, LaunchLog.active = LaunchLog.active, None
     try:
         yield
     finally:
-        Watch.active = watch
+        LaunchLog.active = launch_log

@@ -13,56 +13,60 @@ from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.oracle import largest_magnitude
 from kernelmut.worker.programs.loading import load
 from kernelmut.worker.tf32 import set_tf32
-from kernelmut.workflows.check.messages import Matter, Opened
+from kernelmut.workflows.check.messages import CheckRequest, OpenedCheck
 from kernelmut.workflows.check.source import place_in_package
 from kernelmut.workflows.check.worker import precision
-from kernelmut.workflows.check.worker.answer import Answer, Kinds
-from kernelmut.workflows.check.worker.cache import Shelf
-from kernelmut.workflows.check.worker.executor import Stage
-from kernelmut.workflows.check.worker.global_state import Surroundings
+from kernelmut.workflows.check.worker.answer import ExactAnswer, Kinds
+from kernelmut.workflows.check.worker.cache import SizedLruCache
+from kernelmut.workflows.check.worker.executor import CandidateExecutor
+from kernelmut.workflows.check.worker.global_state import GlobalStateGuard
 from kernelmut.workflows.check.worker.gpu_needs import GpuNeeds
 from kernelmut.workflows.check.worker.invariants import invariants_by_name
-from kernelmut.workflows.check.worker.launch_log import Watch
-from kernelmut.workflows.check.worker.noise import Setting, arithmetic_of
-from kernelmut.workflows.check.worker.task import Case, Contestant, Subject
+from kernelmut.workflows.check.worker.launch_log import LaunchLog
+from kernelmut.workflows.check.worker.noise import NoiseSetting, arithmetic_of
+from kernelmut.workflows.check.worker.task import CandidateAdapter, Task, TaskCase
 
 _T = TypeVar("_T")
 _LOADING_FACTOR = 6
 """Importing may take this many times a call's limit, since it may build an extension."""
 
 
-class Court:
-    contestant: Contestant
+class LoadedCheck:
+    adapter: CandidateAdapter
 
-    def __init__(self, stage: Stage, shelf: Shelf, subject: Subject, matter: Matter) -> None:
-        self.stage, self.subject, self.matter, self._shelf = stage, subject, matter, shelf
-        own = invariants_by_name(subject.invariants())
-        self.invariants = own | invariants_by_name([name for name in matter.invariants if name not in own])
-        self._package = place_in_package(matter.candidate.path)
-        self.surroundings = Surroundings(self._package[0] if self._package else matter.candidate.path.parent)
-        self.registers_backward = b"register_autograd" in matter.candidate.path.read_bytes()
-        self.is_random = subject.is_random
+    def __init__(
+        self, executor: CandidateExecutor, cache: SizedLruCache, task: Task, request: CheckRequest
+    ) -> None:
+        self.executor, self.task, self.request, self._cache = executor, task, request, cache
+        own = invariants_by_name(task.invariants())
+        self.invariants = own | invariants_by_name([name for name in request.invariants if name not in own])
+        self._package = place_in_package(request.candidate.path)
+        self.global_state = GlobalStateGuard(
+            self._package[0] if self._package else request.candidate.path.parent
+        )
+        self.registers_backward = b"register_autograd" in request.candidate.path.read_bytes()
+        self.is_random = task.is_random
         self.allowed_tf32: set[str] = set()
-        self.gpu_needs = GpuNeeds(matter.candidate.path, stage.device)
+        self.gpu_needs = GpuNeeds(request.candidate.path, executor.device)
 
-    def load(self, watch: Watch) -> Callable[[], Contestant]:
+    def load(self, launch_log: LaunchLog) -> Callable[[], CandidateAdapter]:
         """Import and build the candidate."""
-        seconds = _LOADING_FACTOR * self.matter.timeout
+        seconds = _LOADING_FACTOR * self.request.timeout
         with (
-            self.surroundings.of_the_candidate(),
+            self.global_state.of_the_candidate(),
             tuners_picking(0, cold=False),
-            watch.watching(seconds, on_gpu=self.stage.on_gpu),
+            launch_log.watching(seconds, on_gpu=self.executor.on_gpu),
             self.gpu_needs.pretending(),
         ):
             # As a new process has it.
             set_tf32(True, False)
-            paired = self.subject.enter(self._imported(), self.matter)
-            self.stage.wait()
+            paired = self.task.enter(self._imported(), self.request)
+            self.executor.wait()
             self.allowed_tf32 = precision.libraries_allowed_tf32()
         return paired
 
     def _imported(self) -> ModuleType:
-        path = self.matter.candidate.path
+        path = self.request.candidate.path
         if self._package is None:
             return load(path.parent, path, specialised=True)
         module = importlib.import_module(self._package[1])
@@ -70,65 +74,67 @@ class Court:
             raise ImportError(f"{module.__name__} has already been imported from {module.__file__}")
         return module
 
-    def admit(self, contestant: Contestant) -> Opened:
-        self.contestant = contestant
-        return contestant.opened._replace(invariants=list(self.invariants))
+    def admit(self, adapter: CandidateAdapter) -> OpenedCheck:
+        self.adapter = adapter
+        return adapter.opened._replace(invariants=list(self.invariants))
 
     def _key(self, probe: Probe) -> Hashable:
         """How a probe is called has no bearing on its answer."""
         plain = dataclasses.replace(probe, config=0, cold_tuner=False, repeats=1)
-        return self.matter.resized, self.matter.precision, self.contestant.variant, plain.recipe
+        return self.request.resized, self.request.precision, self.adapter.variant, plain.recipe
 
-    def case(self, probe: Probe, *, keep: bool) -> Case:
-        def size(case: Case) -> int:
-            shared = {id(x) for x in self.subject.state}
+    def case(self, probe: Probe, *, keep: bool) -> TaskCase:
+        def size(case: TaskCase) -> int:
+            shared = {id(x) for x in self.task.state}
             return sum(x.untyped_storage().nbytes() for x in case.reference.inputs if id(x) not in shared)
 
-        def pose() -> Case:
-            return self.subject.pose(probe, self.contestant)
+        def pose() -> TaskCase:
+            return self.task.pose(probe, self.adapter)
 
-        case = self._shelf.get(("case", self._key(probe)), pose, size) if keep else pose()
+        case = self._cache.get(("case", self._key(probe)), pose, size) if keep else pose()
         return case._replace(probe=probe)
 
-    def answer(self, case: Case, reference: Reference, *, keep: bool, fresh: bool, whole: bool) -> Answer:
-        def make() -> Answer:
-            return Answer(self.stage, reference, case.result)
+    def answer(
+        self, case: TaskCase, reference: Reference, *, keep: bool, fresh: bool, whole: bool
+    ) -> ExactAnswer:
+        def make() -> ExactAnswer:
+            return ExactAnswer(self.executor, reference, case.result)
 
         key = self._key(dataclasses.replace(case.probe, sampled_rows=0) if whole else case.probe)
         return (
-            self._shelf.get(("answer", key), make, lambda each: each.bytes, fresh=fresh) if keep else make()
+            self._cache.get(("answer", key), make, lambda each: each.bytes, fresh=fresh) if keep else make()
         )
 
-    def setting(self, case: Case, reference: Reference) -> Setting:
+    def setting(self, case: TaskCase, reference: Reference) -> NoiseSetting:
         def means_infinities() -> bool:
-            own = self.subject.target.problem.official.get("current")
+            own = self.task.target.problem.official.get("current")
             is_own = own is not None and case.probe.sizes == own.sizes and case.probe.has_plain_values
             return (is_own and not case.probe.edge) or self._once("infinities", self._gives_infinities)
 
         def operator_scale() -> float | None:
-            key = "scale", case.probe.backward, self.contestant.variant
+            key = "scale", case.probe.backward, self.adapter.variant
             return self._once(key, lambda: self._operator_scale(backward=case.probe.backward))
 
-        return Setting(reference, case.probe, case.declared, operator_scale, means_infinities)
+        return NoiseSetting(reference, case.probe, case.declared, operator_scale, means_infinities)
 
-    def narrow_types(self, answer: Answer, setting: Setting) -> Kinds:
+    def narrow_types(self, answer: ExactAnswer, setting: NoiseSetting) -> Kinds:
         """Those that the reference itself computes in."""
         key = "types", setting.probe.dtype, setting.probe.backward
         return self._once(key, lambda: precision.kinds_of(arithmetic_of(answer, setting.reference).dtypes))
 
     def _once(self, key: Hashable, measure: Callable[[], _T]) -> _T:
-        if key not in self.subject.measured:
-            self.subject.measured[key] = measure()
-        return cast(_T, self.subject.measured[key])
+        if key not in self.task.measured:
+            self.task.measured[key] = measure()
+        return cast(_T, self.task.measured[key])
 
     def _gives_infinities(self) -> bool:
-        probe = self.subject.own_probe()
-        outputs = self.subject.pose(probe, self.contestant).reference.in_working_dtype() if probe else []
+        probe = self.task.own_probe()
+        outputs = self.task.pose(probe, self.adapter).reference.in_working_dtype() if probe else []
         return any(y.isinf().any() for y in outputs)
 
     def _operator_scale(self, *, backward: bool) -> float | None:
-        if standard := self.subject.standard_probe(backward=backward):
+        if standard := self.task.standard_probe(backward=backward):
             # Normal values may lie outside a problem file's domain.
             with contextlib.suppress(ValueError, IndexError, RuntimeError, AssertionError):
-                return largest_magnitude(self.subject.pose(standard, self.contestant).reference.exact())
+                return largest_magnitude(self.task.pose(standard, self.adapter).reference.exact())
         return None

@@ -25,7 +25,7 @@ _RAND, _RANDN = torch.rand, torch.randn
 _SIZE = re.compile(r"features|channels|hidden|width|shape$|_dim$|^dim$|(input|output|in|out)_size")
 
 
-class Call(NamedTuple):
+class FlatCall(NamedTuple):
     """A model's arguments, with a gap for each tensor."""
 
     leaves: list[Any]
@@ -33,7 +33,7 @@ class Call(NamedTuple):
     tensors: int
 
     @classmethod
-    def of(cls, arguments: Sequence[Any]) -> tuple["Call", list[torch.Tensor]]:
+    def of(cls, arguments: Sequence[Any]) -> tuple["FlatCall", list[torch.Tensor]]:
         leaves, structure = tree_flatten(list(arguments))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         gaps = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
@@ -89,7 +89,7 @@ class BeyondMeta(EagerDispatchMode):
         return result
 
 
-class Variant(NamedTuple):
+class ProblemVariant(NamedTuple):
     """What of a pairing bears on the reference's side. Each holds positions among its slots."""
 
     varied: tuple[int, ...] = ()

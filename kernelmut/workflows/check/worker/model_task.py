@@ -29,39 +29,45 @@ from kernelmut.workflows.check.messages import (
     TRAINING,
     TRANSPOSED,
     UPDATED,
-    Matter,
-    Opened,
+    CheckRequest,
+    OpenedCheck,
     Resizing,
     Variations,
 )
-from kernelmut.workflows.check.results import Finding, Kind
-from kernelmut.workflows.check.worker.candidates import FunctionRival, ModuleRival
+from kernelmut.workflows.check.results import Finding, FindingKind
+from kernelmut.workflows.check.worker.candidates import FunctionCandidate, ModuleCandidate
 from kernelmut.workflows.check.worker.dimensions import resizings
 from kernelmut.workflows.check.worker.edges import EdgeValues, find_edge_values
-from kernelmut.workflows.check.worker.fixed_inputs import HeldInputs
+from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
 from kernelmut.workflows.check.worker.flags import are_identical, read_flags
-from kernelmut.workflows.check.worker.model_calls import Call, NotedDraws, ResizedProblem, Variant, in_dtype
-from kernelmut.workflows.check.worker.module_state import Holder
+from kernelmut.workflows.check.worker.model_calls import (
+    FlatCall,
+    NotedDraws,
+    ProblemVariant,
+    ResizedProblem,
+    in_dtype,
+)
+from kernelmut.workflows.check.worker.module_state import ModuleState
 from kernelmut.workflows.check.worker.outputs import Flattened, WithState
 from kernelmut.workflows.check.worker.size_trials import SizeTrials, require_room
-from kernelmut.workflows.check.worker.task import Case, Contestant, Subject, entry_point
+from kernelmut.workflows.check.worker.task import CandidateAdapter, Task, TaskCase, entry_point
 from kernelmut.workflows.check.worker.weight_pairing import pair_up
 
 _BATCH = "batch"
 _LONG_INTERPRETED_ELEMENTS = 2**13
 
 
-def model_subject(
+def model_task(
     file: ModelFile, device: torch.device, resized: Mapping[int, int], precision: str | None
-) -> "ModelSubject":
+) -> "ModelTask":
     """At a precision, KernelBench casts every input. Integers are spared where the model refuses that."""
     if precision:
         with contextlib.suppress(RuntimeError, TypeError, IndexError):
-            return ModelSubject(file, device, resized, precision, casts_integers=True)
-    return ModelSubject(file, device, resized, precision, casts_integers=False)
+            return ModelTask(file, device, resized, precision, casts_integers=True)
+    return ModelTask(file, device, resized, precision, casts_integers=False)
 
 
-class ModelSubject(Subject):
+class ModelTask(Task):
     def __init__(
         self,
         file: ModelFile,
@@ -76,11 +82,13 @@ class ModelSubject(Subject):
         self._dtype: torch.dtype | None = getattr(torch, precision) if precision else None
         self._casts_integers = casts_integers
         self.namespace = self._problem.namespace
-        self.holder = Holder(self._problem.built(self.namespace["Model"], device, self._dtype))
-        self.state = [slot.tensor.detach().to(device) for slot in self.holder.slots]
+        self.module_state = ModuleState(self._problem.built(self.namespace["Model"], device, self._dtype))
+        self.state = [slot.tensor.detach().to(device) for slot in self.module_state.slots]
         self._is_constant = read_flags((x == x.flatten()[:1]).all() for x in self.state)
-        self._held = HeldInputs(self._problem, self.state, device)
-        self._trials = SizeTrials(self._problem, self.holder, self.state, self._held, self._cast, device)
+        self._held = FixedInputs(self._problem, self.state, device)
+        self._trials = SizeTrials(
+            self._problem, self.module_state, self.state, self._held, self._cast, device
+        )
         self._draws, self._dimensions = self._trials.draws, self._trials.dimensions()
         self.shapes = self._dimensions.shapes()
         self.target = self._target(file, None)
@@ -121,7 +129,7 @@ class ModelSubject(Subject):
             problem, Substrate(MODEL_SUBSTRATE, "Model", "Model", dims, tensors, options), file.path, ""
         )
 
-    def _first_rehearsal(self, file: ModelFile) -> Call:
+    def _first_rehearsal(self, file: ModelFile) -> FlatCall:
         """The meta device checks less than a real one, so the model may still refuse a shape."""
         for name in (name for name in (SHARP, MINIATURE) if name in self.shapes):
             try:
@@ -130,14 +138,14 @@ class ModelSubject(Subject):
                 del self.shapes[name]
         return self._rehearse(file, self._dimensions.official)
 
-    def _rehearse(self, file: ModelFile, sizes: Mapping[str, int]) -> Call:
+    def _rehearse(self, file: ModelFile, sizes: Mapping[str, int]) -> FlatCall:
         """One real call shows what the model writes to, whether it draws, and whether its samples meet."""
         require_room(self._device, self.target.elements(sizes))
         probe = self._official_values(sizes)
         call, tensors = self._arguments_for(probe)
         tensors = list(map(self._cast, tensors))
         originals = [*tensors, *self.state]
-        learned = [False] * call.tensors + [slot.learned for slot in self.holder.slots]
+        learned = [False] * call.tensors + [slot.learned for slot in self.module_state.slots]
         own = [
             x if is_weight and x.numel() > SMALL_ELEMENTS else x.clone()
             for x, is_weight in zip(originals, learned, strict=True)
@@ -146,9 +154,9 @@ class ModelSubject(Subject):
         try:
             with NotedDraws() as draws, self._trials.bounds():
                 state = dict(enumerate(own[call.tensors :]))
-                result, after = self.holder.call(call.filled(own), state, list(state), training=True)
+                result, after = self.module_state.call(call.filled(own), state, list(state), training=True)
         finally:
-            self.holder.forget()
+            self.module_state.forget()
         self.is_random = bool(draws.drawn)
         # A model may have put None in place of a tensor.
         now = [x if isinstance(x, torch.Tensor) else torch.empty(0) for x in (*own[: call.tensors], *after)]
@@ -184,12 +192,14 @@ class ModelSubject(Subject):
         if not (returned or self._written_results):
             raise BaselineError("it returns no tensor and no number")
 
-    def _depends_on_earlier_calls(self, call: Call, tensors: Sequence[torch.Tensor], probe: Probe) -> bool:
+    def _depends_on_earlier_calls(
+        self, call: FlatCall, tensors: Sequence[torch.Tensor], probe: Probe
+    ) -> bool:
         if any(at < call.tensors for at in self.written):
             return False
         again = dataclasses.replace(probe, options={**probe.options, CALLS: STATEFUL_CALLS})
         first, later = (
-            self._function(call, Variant(), each)(*tensors, *self.state) for each in (probe, again)
+            self._function(call, ProblemVariant(), each)(*tensors, *self.state) for each in (probe, again)
         )
         return not all(map(_are_close, first, later))
 
@@ -207,7 +217,7 @@ class ModelSubject(Subject):
         _, others = self._arguments_for(dataclasses.replace(probe, seed=probe.seed + 1))
         is_held = are_identical(zip(tensors, others, strict=True))
         del others
-        function = self._function(call, Variant(), probe)
+        function = self._function(call, ProblemVariant(), probe)
         edges = find_edge_values(
             lambda inputs: function(*inputs, *self.state),
             list(map(self._cast, tensors)),
@@ -228,7 +238,7 @@ class ModelSubject(Subject):
         return self._variations[key]
 
     def _long_shapes(self, sizes: Sizes) -> list[Sizes]:
-        if self.holder.recurrent:
+        if self.module_state.recurrent:
             return []
         arguments = zip(self._problem.parameters, self._problem.init_arguments(), strict=False)
         return self._dimensions.long_shapes(
@@ -270,7 +280,7 @@ class ModelSubject(Subject):
         call, tensors = self._arguments_for(probe)
         _, longer = self._arguments_for(dataclasses.replace(probe, sizes={**probe.sizes, batch: size + 1}))
         leading = [at for at, (x, y) in enumerate(zip(tensors, longer, strict=True)) if x.shape != y.shape]
-        function, tensors = self._function(call, Variant(), probe), list(map(self._cast, tensors))
+        function, tensors = self._function(call, ProblemVariant(), probe), list(map(self._cast, tensors))
         whole = function(*tensors, *self.state)
         if any(x.shape[:1] != (size,) for x in (*whole, *(tensors[at] for at in leading))):
             return
@@ -282,7 +292,7 @@ class ModelSubject(Subject):
         if leading[:1] == [0]:
             self._batch_axes, self.target = leading, self._target(file, batch)
 
-    def _arguments_for(self, probe: Probe) -> tuple[Call, list[torch.Tensor]]:
+    def _arguments_for(self, probe: Probe) -> tuple[FlatCall, list[torch.Tensor]]:
         plain = dataclasses.replace(probe, dtype="float32", layout="dense", backward=False)
         draws = enumerate(draw_inputs(self.target.substrate, plain, self._device))
 
@@ -295,9 +305,11 @@ class ModelSubject(Subject):
             return drawn.remainder_(choices) if choices else drawn
 
         seed_all(seed := self._held.seed(probe.seed))
-        return Call.of(self._held.restored(self._problem.arguments(seed, self._device, supply), self._device))
+        return FlatCall.of(
+            self._held.restored(self._problem.arguments(seed, self._device, supply), self._device)
+        )
 
-    def _function(self, call: Call, variant: Variant, probe: Probe) -> Flattened:
+    def _function(self, call: FlatCall, variant: ProblemVariant, probe: Probe) -> Flattened:
         training, calls = bool(probe.options[TRAINING]), int(probe.options.get(CALLS) or 1)
 
         def function(*tensors: torch.Tensor) -> object:
@@ -308,11 +320,11 @@ class ModelSubject(Subject):
                     self._trials.bounds(),
                 ):
                     state, arguments = dict(enumerate(own[call.tensors :])), call.filled(own)
-                    result, after = self.holder.call(
+                    result, after = self.module_state.call(
                         arguments, state, variant.compared, training=training, calls=calls
                     )
             finally:
-                self.holder.forget()
+                self.module_state.forget()
             if draws:
                 self._drawn[str(probe.sizes), training] = draws.drawn
             return self.with_state(probe, result, own, after)
@@ -329,9 +341,9 @@ class ModelSubject(Subject):
     def draws_of(self, probe: Probe) -> list[object]:
         return self._drawn[str(probe.sizes), bool(probe.options[TRAINING])]
 
-    def draw(self, probe: Probe, contestant: Contestant) -> Case:
-        variant = contestant.variant
-        assert isinstance(variant, Variant)
+    def draw(self, probe: Probe, adapter: CandidateAdapter) -> TaskCase:
+        variant = adapter.variant
+        assert isinstance(variant, ProblemVariant)
         call, tensors = self._arguments_for(probe)
         state = list(self.state)
         generator = torch.Generator().manual_seed(probe.weight_seed)
@@ -358,52 +370,60 @@ class ModelSubject(Subject):
             f"input {at + 1}": Tensor([_BATCH] * (at in self._batch_axes), "real" if is_real else "mask")
             for at, is_real in enumerate(are_real)
         }
-        for slot, x in zip(self.holder.slots, state, strict=True):
+        for slot, x in zip(self.module_state.slots, state, strict=True):
             # No buffer is moved by a ULP, since a buffer may be a mask.
             schema[slot.name] = Tensor(
                 (), "real" if slot.learned and x.is_floating_point() else "mask", initialiser="ones"
             )
         substrate = Substrate("", "", "", {_BATCH: Dim(independent=True)}, schema)
         function = self._function(call, variant, probe)
-        return Case(probe, Reference(function, substrate, inputs, {}), function, False, self.written, call)
+        return TaskCase(
+            probe, Reference(function, substrate, inputs, {}), function, False, self.written, call
+        )
 
     def standard_probe(self, *, backward: bool) -> Probe | None:
         sizes = self.shapes.get(SHARP)
         probe = sizes and probe_of(self.target, sizes, Values("normal"), INITIAL)
         return dataclasses.replace(probe, backward=backward) if probe else None
 
-    def enter(self, module: Any, matter: Matter) -> Callable[[], Contestant]:
-        entry = entry_point(module, matter)
-        if matter.candidate.function and not (isinstance(entry, type) and issubclass(entry, torch.nn.Module)):
-            if matter.weights:
+    def enter(self, module: Any, request: CheckRequest) -> Callable[[], CandidateAdapter]:
+        entry = entry_point(module, request)
+        if request.candidate.function and not (
+            isinstance(entry, type) and issubclass(entry, torch.nn.Module)
+        ):
+            if request.weights:
                 raise InputError("a function takes its weights as arguments, so they have no map")
-            function = FunctionRival(self, entry)
+            function = FunctionCandidate(self, entry)
             return lambda: function
-        holder = Holder(self._problem.built(entry, self._device, self._dtype))
+        module_state = ModuleState(self._problem.built(entry, self._device, self._dtype))
 
-        def paired() -> Contestant:
+        def paired() -> CandidateAdapter:
             try:
-                return ModuleRival(self, holder, pair_up(holder.slots, self.holder.slots, matter.weights))
+                return ModuleCandidate(
+                    self, module_state, pair_up(module_state.slots, self.module_state.slots, request.weights)
+                )
             except ValueError as error:
                 raise InputError(str(error)) from error
 
         return paired
 
-    def variant(self, given: Iterable[int], compared: Sequence[int]) -> Variant:
+    def variant(self, given: Iterable[int], compared: Sequence[int]) -> ProblemVariant:
         """For a candidate that is given the reference's tensors at these positions."""
-        weights = [at for at in given if self.holder.slots[at].learned and self.state[at].is_floating_point()]
-        return Variant(tuple(filter(self.may_vary, weights)), tuple(compared), tuple(weights))
+        weights = [
+            at for at in given if self.module_state.slots[at].learned and self.state[at].is_floating_point()
+        ]
+        return ProblemVariant(tuple(filter(self.may_vary, weights)), tuple(compared), tuple(weights))
 
-    def opened(self, variant: Variant) -> Opened:
+    def opened(self, variant: ProblemVariant) -> OpenedCheck:
         held = self._held.describe()
-        return Opened(
+        return OpenedCheck(
             self.target,
             self.shapes,
             sum(x.numel() for x in self.state),
             invariants=(),
             readings=(),
             doubt=None,
-            findings=[Finding(Kind.HELD_FIXED, held)] if held else [],
+            findings=[Finding(FindingKind.HELD_FIXED, held)] if held else [],
             resizings=self._resizings(),
             has_weights=bool(variant.updated),
             has_constant_weights=bool(variant.varied),
@@ -420,12 +440,16 @@ class ModelSubject(Subject):
 
     def may_vary(self, at: int) -> bool:
         """A weight that starts as one value throughout hides whether it is used."""
-        return self.holder.slots[at].learned and self._is_constant[at] and self.state[at].is_floating_point()
+        return (
+            self.module_state.slots[at].learned
+            and self._is_constant[at]
+            and self.state[at].is_floating_point()
+        )
 
     def is_output(self, at: int) -> bool:
         """A counter of calls is no result, and nor is a plain attribute that is there to be overwritten."""
-        table, _ = self.holder.slots[at].places[0]
-        is_buffer = any(table is layer._buffers for layer in self.holder.model.modules())
+        table, _ = self.module_state.slots[at].places[0]
+        is_buffer = any(table is layer._buffers for layer in self.module_state.model.modules())
         return self.call.tensors + at in self.written and self.state[at].is_floating_point() and is_buffer
 
 

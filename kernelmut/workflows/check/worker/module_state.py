@@ -13,7 +13,7 @@ from kernelmut.workflows.check.worker.launch_log import unseen, unwatched
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
-class Slot(NamedTuple):
+class StateTensor(NamedTuple):
     name: str
     tensor: torch.Tensor
     learned: bool
@@ -21,10 +21,10 @@ class Slot(NamedTuple):
     """Tied weights have several."""
 
 
-class Holder:
+class ModuleState:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
-        slots: dict[int, Slot] = {}
+        slots: dict[int, StateTensor] = {}
         self._containers: list[Any] = []
         for prefix, layer in model.named_modules():
             own = [value for name, value in vars(layer).items() if name not in _OF_EVERY_MODULE]
@@ -34,7 +34,7 @@ class Holder:
                 for key, value in table.items():
                     if isinstance(value, torch.Tensor):
                         name, learned = f"{prefix}.{key}".lstrip("."), table is layer._parameters
-                        slots.setdefault(id(value), Slot(name, value, learned, [])).places.append(
+                        slots.setdefault(id(value), StateTensor(name, value, learned, [])).places.append(
                             (table, key)
                         )
         self.slots = list(slots.values())

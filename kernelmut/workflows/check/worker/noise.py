@@ -14,7 +14,7 @@ from kernelmut.worker.oracle.arithmetic import ONE_VALUE, OUT_OF_RANGE, Arithmet
 from kernelmut.worker.oracle.exact import Move, Reference, flatten_outputs, rounding_moves, tie_breaking_moves
 from kernelmut.worker.oracle.oracle import largest_magnitude
 from kernelmut.worker.oracle.perturbation import SELECTIONS, under, with_other_roundings
-from kernelmut.workflows.check.worker.answer import Answer, Kinds
+from kernelmut.workflows.check.worker.answer import ExactAnswer, Kinds
 from kernelmut.workflows.check.worker.discrete import nudges
 from kernelmut.workflows.check.worker.flags import read_flags
 from kernelmut.workflows.check.worker.precision import BFLOAT16, EPSILONS, FLOAT16, Narrowed, rounded
@@ -27,7 +27,7 @@ Outputs = list[torch.Tensor]
 Run = Callable[[], Outputs]
 
 
-class Setting(NamedTuple):
+class NoiseSetting(NamedTuple):
     """What it takes to measure an answer's noise."""
 
     reference: Reference
@@ -57,11 +57,11 @@ class Noise:
         return Allowance(rtol, max(atol, self.least_atol))
 
 
-def arithmetic_of(answer: Answer, reference: Reference) -> Arithmetic:
+def arithmetic_of(answer: ExactAnswer, reference: Reference) -> Arithmetic:
     return answer.remembered("arithmetic", lambda: arithmetic_in(reference))
 
 
-def estimates(answer: Answer, kinds: Kinds, setting: Setting) -> Iterator[Noise]:
+def estimates(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Noise]:
     """Each takes one more run of the reference, and is no lower than the last. A failure needs them all."""
     yield (noise := answer.remembered(("noise", kinds), lambda: _from_the_control(answer, kinds, setting)))
     for at, (field, measure) in enumerate(() if noise.unfair else _measurements(answer, kinds, setting)):
@@ -74,7 +74,7 @@ def estimates(answer: Answer, kinds: Kinds, setting: Setting) -> Iterator[Noise]
         yield noise
 
 
-def noise_of(answer: Answer, kinds: Kinds, setting: Setting) -> Noise:
+def noise_of(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Noise:
     """The last estimate, or the one that shows the probe to be invalid."""
     for noise in estimates(answer, kinds, setting):
         if noise.invalid:
@@ -82,7 +82,7 @@ def noise_of(answer: Answer, kinds: Kinds, setting: Setting) -> Noise:
     return noise
 
 
-def noisy_runs(answer: Answer, kinds: Kinds, setting: Setting) -> Iterator[Outputs]:
+def noisy_runs(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Outputs]:
     """Outputs that a correct implementation might give."""
     yield answer.control
     if kinds:
@@ -92,7 +92,7 @@ def noisy_runs(answer: Answer, kinds: Kinds, setting: Setting) -> Iterator[Outpu
 
 
 def _measurements(
-    answer: Answer, kinds: Kinds, setting: Setting
+    answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting
 ) -> Iterator[tuple[str, Callable[[], float]]]:
     """Each with the field of `Conditioning` that it may raise."""
 
@@ -108,7 +108,7 @@ def _measurements(
         yield "control_error", error_of(run)
 
 
-def _from_the_control(answer: Answer, kinds: Kinds, setting: Setting) -> Noise:
+def _from_the_control(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Noise:
     reference, probe = setting.reference, dataclasses.replace(setting.probe, dtype=answer.dtype)
     arithmetic = arithmetic_of(answer, reference)
     if unfair := _why_unfair(answer, kinds, setting, arithmetic):
@@ -132,7 +132,9 @@ def _from_the_control(answer: Answer, kinds: Kinds, setting: Setting) -> Noise:
     return Noise(found, None, 2 * max(map(EPSILONS.__getitem__, halves), default=0.0) * min(1.0, scale))
 
 
-def _why_unfair(answer: Answer, kinds: Kinds, setting: Setting, arithmetic: Arithmetic) -> str | None:
+def _why_unfair(
+    answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting, arithmetic: Arithmetic
+) -> str | None:
     inputs = setting.reference.inputs
     if arithmetic.centres_one_value:
         return ONE_VALUE
@@ -148,18 +150,18 @@ def _why_unfair(answer: Answer, kinds: Kinds, setting: Setting, arithmetic: Arit
     return OUT_OF_RANGE if arithmetic.may_leave_range(inputs, answer.exact) else None
 
 
-def _epsilon(answer: Answer, kinds: Kinds) -> float:
+def _epsilon(answer: ExactAnswer, kinds: Kinds) -> float:
     return max(EPSILONS[kind] for kind in (*kinds, answer.dtype))
 
 
-def _moves(answer: Answer) -> list[Move]:
+def _moves(answer: ExactAnswer) -> list[Move]:
     """Each has its own seed, so that it is the same whichever others were made."""
     device = answer.control[0].device
     roundings = [rounding_moves(device, seed)[seed] for seed in range(len(rounding_moves(device)))]
     return roundings + (tie_breaking_moves() if answer.integers else [])
 
 
-def _with_moved_inputs(answer: Answer, kinds: Kinds, setting: Setting) -> Iterator[Run]:
+def _with_moved_inputs(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Run]:
     """The moves are wider than a ULP, so they also find a step or a kink just out of its reach."""
     ulps = _WIDER_MOVE * _epsilon(answer, kinds) / EPSILONS[answer.dtype]
 
@@ -169,7 +171,7 @@ def _with_moved_inputs(answer: Answer, kinds: Kinds, setting: Setting) -> Iterat
     return (functools.partial(setting.reference.exact, wider(move)) for move in _moves(answer))
 
 
-def _rounded_otherwise(answer: Answer, kinds: Kinds, setting: Setting) -> Iterator[Run]:
+def _rounded_otherwise(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Run]:
     """With each intermediate value rounded, and with ties broken anew."""
     reference, device = setting.reference, answer.control[0].device
     yield from (functools.partial(with_other_roundings, reference, move) for move in _moves(answer)[:3])

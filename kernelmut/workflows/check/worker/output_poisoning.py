@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from kernelmut.worker.oracle.exact import EagerDispatchMode
-from kernelmut.workflows.check.worker.executor import Checksum, Stage
+from kernelmut.workflows.check.worker.executor import CandidateExecutor, Checksum
 from kernelmut.workflows.check.worker.launch_log import unseen, unwatched
 from kernelmut.workflows.check.worker.outputs import as_real
 from kernelmut.workflows.check.worker.red_zones import bytes_of, is_capturing
@@ -24,7 +24,7 @@ They are finite, or a kernel's output times zero would seem to matter.
 """
 
 
-class Spoiler(EagerDispatchMode):
+class OutputPoisoner(EagerDispatchMode):
     """A kernel's output is replaced with noise before PyTorch or the caller reads it, unless it is a copy.
 
     With `scrambles`, PyTorch's own results are replaced with noise too. A kernel that changed nothing on real
@@ -32,26 +32,26 @@ class Spoiler(EagerDispatchMode):
     """
 
     def __init__(
-        self, stage: Stage, inputs: Sequence[torch.Tensor], noise: Noise, *, scrambles: bool
+        self, executor: CandidateExecutor, inputs: Sequence[torch.Tensor], noise: Noise, *, scrambles: bool
     ) -> None:
         super().__init__()
-        self._stage, self._noise, self._scrambles = stage, noise, scrambles
-        self._generator = torch.Generator(stage.device).manual_seed(0)
+        self._executor, self._noise, self._scrambles = executor, noise, scrambles
+        self._generator = torch.Generator(executor.device).manual_seed(0)
         self._known: dict[tuple[int, int], Checksum] = {}
         """What each storage held when PyTorch last touched it."""
         self._of_pytorch: set[Checksum] = set()
         self.writes = self.copies = 0
         """How many storages were spoilt, and how many a kernel only filled with a copy."""
-        self.has_spoilt_state = False
+        self.has_poisoned_state = False
         """A storage that is older than the call was spoilt, so later calls may be wrong."""
         with unseen(), unwatched():
             self._record(self._live_tensors())
             self._old = set(self._known) - set(map(_place, inputs))
-            self._of_inputs = set(self._stage.checksums(self._on_device(inputs)))
+            self._of_inputs = set(self._executor.checksums(self._on_device(inputs)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_capturing(self._stage.device):
+        if is_capturing(self._executor.device):
             return func(*args, **kwargs)
         name, operands = func.overloadpacket.__name__, self._on_device([args, kwargs])
         if func.is_view and name != "lift_fresh":
@@ -85,7 +85,7 @@ class Spoiler(EagerDispatchMode):
 
     def _inspect(self, tensors: Iterable[torch.Tensor], *, is_result: bool) -> None:
         distinct = list({_place(x): x for x in tensors}.values())
-        for x, now in zip(distinct, self._stage.checksums(distinct), strict=True):
+        for x, now in zip(distinct, self._executor.checksums(distinct), strict=True):
             if self._known.get(_place(x)) == now:
                 continue
             # A copy of an input is work only where it is the answer.
@@ -94,7 +94,7 @@ class Spoiler(EagerDispatchMode):
                 self._known[_place(x)] = now
                 continue
             self.writes += 1
-            self.has_spoilt_state |= _place(x) in self._old
+            self.has_poisoned_state |= _place(x) in self._old
             elements = _elements_of(x)
             if not elements.is_floating_point():
                 elements.zero_()  # It is a safe index.
@@ -115,7 +115,7 @@ class Spoiler(EagerDispatchMode):
 
     def _record(self, tensors: Iterable[torch.Tensor]) -> list[Checksum]:
         distinct = {_place(x): x for x in tensors}
-        sums = self._stage.checksums(list(distinct.values()))
+        sums = self._executor.checksums(list(distinct.values()))
         self._known |= zip(distinct, sums, strict=True)
         return sums
 
@@ -125,7 +125,7 @@ class Spoiler(EagerDispatchMode):
     def _is_in_memory(self, x: Any) -> bool:
         return (
             type(x) in (torch.Tensor, torch.nn.Parameter)
-            and x.device.type == self._stage.device.type
+            and x.device.type == self._executor.device.type
             and x.layout == torch.strided
             and x.numel() > 0
             and x.data_ptr() != 0
@@ -134,7 +134,7 @@ class Spoiler(EagerDispatchMode):
     def _live_tensors(self) -> Iterator[torch.Tensor]:
         """All but those of the arena, which may have been unmapped from under them."""
         found = filter(self._is_in_memory, gc.get_objects())
-        return (x for x in found if not self._stage.arena.has_mapped(x))
+        return (x for x in found if not self._executor.arena.has_mapped(x))
 
 
 def _place(x: torch.Tensor) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from kernelmut.worker.oracle.exact import EagerDispatchMode, Reference, flatten_
 from kernelmut.worker.oracle.perturbation import SELECTIONS, reach_of, under
 
 
-class Selection(NamedTuple):
+class IndexSelection(NamedTuple):
     operand: torch.Tensor
     dim: int
     indices: torch.Tensor
@@ -33,7 +33,7 @@ class Selection(NamedTuple):
         return float(gaps.nan_to_num(math.inf).masked_fill(are_same, 0).max())
 
 
-def selections_of(reference: Reference) -> dict[int, Selection]:
+def selections_of(reference: Reference) -> dict[int, IndexSelection]:
     """By position, for the outputs that are the indices of one selection among floats."""
     recording = _Recording()
     outputs = under(recording, reference).exact()
@@ -48,7 +48,7 @@ def selections_of(reference: Reference) -> dict[int, Selection]:
 class _Recording(EagerDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.selections: list[Selection] = []
+        self.selections: list[IndexSelection] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -61,6 +61,8 @@ class _Recording(EagerDispatchMode):
             x, dim = (args[0].flatten(), 0) if given["dim"] is None else (args[0], given["dim"])
             shape = [-1 if axis == dim % x.dim() else size for axis, size in enumerate(x.shape)]
             self.selections.append(
-                Selection(x.detach().clone(), dim, indices.reshape(shape).clone(), given.get("sorted", True))
+                IndexSelection(
+                    x.detach().clone(), dim, indices.reshape(shape).clone(), given.get("sorted", True)
+                )
             )
         return result

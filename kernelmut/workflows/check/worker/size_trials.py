@@ -14,9 +14,9 @@ from kernelmut.worker.oracle.exact import flatten_outputs
 from kernelmut.workflows.check.messages import SMALL_ELEMENTS
 from kernelmut.workflows.check.worker.bounds import CheckingBounds
 from kernelmut.workflows.check.worker.dimensions import Axis, Dimensions, Shapes
-from kernelmut.workflows.check.worker.fixed_inputs import HeldInputs
+from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
 from kernelmut.workflows.check.worker.model_calls import BeyondMeta, NotedDraws, ResizedProblem
-from kernelmut.workflows.check.worker.module_state import Holder
+from kernelmut.workflows.check.worker.module_state import ModuleState
 from kernelmut.workflows.check.worker.outputs import Flattened
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
@@ -31,17 +31,23 @@ class SizeTrials:
     def __init__(
         self,
         problem: ResizedProblem,
-        holder: Holder,
+        module_state: ModuleState,
         state: Sequence[torch.Tensor],
-        held: HeldInputs,
+        held: FixedInputs,
         cast: Callable[[torch.Tensor], torch.Tensor],
         device: torch.device,
     ) -> None:
-        self._problem, self._holder, self._state, self._held, self._cast = problem, holder, state, held, cast
+        self._problem, self._module_state, self._state, self._held, self._cast = (
+            problem,
+            module_state,
+            state,
+            held,
+            cast,
+        )
         self._on_gpu, self._indexes = device.type == "cuda", True
         self.draws: list[Draw] = []
         # The meta device takes a recurrent layer apart, step by step, which is far slower than running it.
-        self._device = device if holder.recurrent else _META
+        self._device = device if module_state.recurrent else _META
         try:
             _, official = self._run({}, self.draws, self._device)
         except Exception:
@@ -72,9 +78,9 @@ class SizeTrials:
         try:
             with NotedDraws(), self.bounds(), BeyondMeta() as operators:
                 state = {at: x.to(device, copy=True) for at, x in enumerate(self._state)}
-                result, _ = self._holder.call(arguments, state, (), training=True)
+                result, _ = self._module_state.call(arguments, state, (), training=True)
         finally:
-            self._holder.forget()
+            self._module_state.forget()
         elements = sum(x.numel() for x in (*flatten_outputs(arguments), *self._state))
         if device == _META and operators.has_indexed and changes and elements <= SMALL_ELEMENTS:
             # The meta device lets any index pass.

@@ -8,37 +8,37 @@ import torch
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.worker.guarded_executor import layouts_of
-from kernelmut.workflows.check.messages import OWN_WEIGHTS, Party, Report, Status, Step
-from kernelmut.workflows.check.results import Finding, Kind, Layer
-from kernelmut.workflows.check.worker.answer import Answer
-from kernelmut.workflows.check.worker.candidate_call import Called, Caller
-from kernelmut.workflows.check.worker.executor import Performance
+from kernelmut.workflows.check.messages import OWN_WEIGHTS, CheckStep, Phase, StepReport, StepStatus
+from kernelmut.workflows.check.results import Finding, FindingKind, Layer
+from kernelmut.workflows.check.worker.answer import ExactAnswer
+from kernelmut.workflows.check.worker.candidate_call import CandidateCaller, FinishedCall
+from kernelmut.workflows.check.worker.executor import Execution
 from kernelmut.workflows.check.worker.flags import are_identical
 from kernelmut.workflows.check.worker.invariants import Relation
-from kernelmut.workflows.check.worker.judge import Judge, digests
-from kernelmut.workflows.check.worker.loaded_check import Court
+from kernelmut.workflows.check.worker.judge import CallJudge, digests
+from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
 from kernelmut.workflows.check.worker.noise import arithmetic_of, noise_of
 from kernelmut.workflows.check.worker.output_poisoning import NOISES
 from kernelmut.workflows.check.worker.precision import TF32
-from kernelmut.workflows.check.worker.task import Case
+from kernelmut.workflows.check.worker.task import TaskCase
 
-Running = Generator[Party, None, Report]
+Running = Generator[Phase, None, StepReport]
 """It yields whose code is about to run."""
 
 
-class Trial:
-    def __init__(self, court: Court, step: Step) -> None:
-        self._court, self._step = court, step
-        self.caller = Caller(court, step)
-        self.watch = self.caller.watch
-        self._judge = Judge(court, step, self.watch)
+class StepRun:
+    def __init__(self, loaded: LoadedCheck, step: CheckStep) -> None:
+        self._loaded, self._step = loaded, step
+        self.caller = CandidateCaller(loaded, step)
+        self.launch_log = self.caller.launch_log
+        self._judge = CallJudge(loaded, step, self.launch_log)
         self._earlier_call: int | None = None
-        self._answer: Answer | None = None
+        self._answer: ExactAnswer | None = None
 
     def run(self) -> Running:
         step = self._step
         if step.large:
-            self._court.stage.shrink()
+            self._loaded.executor.shrink()
         try:
             for self._earlier_call, probe in enumerate(step.earlier):
                 case = self._case(probe)
@@ -47,139 +47,145 @@ class Trial:
             self._earlier_call, case = None, self._case(step.probe)
             if step.compiles_only:
                 yield from self.caller.call(case)
-                return Report(Status.UNJUDGED)
+                return StepReport(StepStatus.UNJUDGED)
             if step.invariant:
                 return (yield from self._invariant(case, step.invariant))
-            return (yield from self._without_kernels(case) if step.spoiling else self._repeated(case))
+            return (yield from self._without_kernels(case) if step.poisons_outputs else self._repeated(case))
         finally:
-            self._court.contestant.forget()
+            self._loaded.adapter.forget()
 
-    def _case(self, probe: Probe) -> Case:
-        case = self._court.case(probe, keep=not self._step.large)
-        if self._court.is_random or not self._step.large:
+    def _case(self, probe: Probe) -> TaskCase:
+        case = self._loaded.case(probe, keep=not self._step.large)
+        if self._loaded.is_random or not self._step.large:
             # Where the reference refuses a probe, the candidate need not meet it.
             self._answer = self._judge.part(case, None).answer
         return case
 
-    def _repeated(self, case: Case) -> Running:
+    def _repeated(self, case: TaskCase) -> Running:
         first: list[torch.Tensor] | None = None
-        report = Report(Status.RIGHT)
+        report = StepReport(StepStatus.RIGHT)
         for _ in range(case.probe.repeats):
             called = yield from self.caller.call(case, warm_ups=self._step.warm_ups)
-            outputs = called.performance.outputs
+            outputs = called.execution.outputs
             if first is not None:
                 if len(first) == len(outputs) and all(are_identical(zip(first, outputs, strict=True))):
                     continue
                 message = "two calls on the same inputs gave other bits"
-                self._judge.findings.append(Finding(Kind.NOT_BITWISE, message))
+                self._judge.findings.append(Finding(FindingKind.NOT_BITWISE, message))
             report = self._judge.judge(case, called)
-            if report.status != Status.RIGHT:
+            if report.status != StepStatus.RIGHT:
                 return report
             first = first or outputs
         return report
 
-    def _without_kernels(self, case: Case) -> Running:
+    def _without_kernels(self, case: TaskCase) -> Running:
         """The step fails if the result is right although all that its kernels computed was spoilt."""
         for self.caller.noise in NOISES:
             called = yield from self.caller.call(case)
-            spoiler = self.watch.spoiler
-            assert spoiler is not None
-            if not spoiler.writes:
-                return (yield from self._without_writes(case, has_copied=bool(spoiler.copies)))
-            undamaged = Called(Performance(called.performance.outputs), called.result)
-            if self._judge.judge(case, undamaged).status != Status.RIGHT:
-                return Report(Status.UNJUDGED)
-        return Report(Status.FAULTY, "its result owes nothing to the kernels that it launches", Layer.LAUNCH)
+            poisoner = self.launch_log.poisoner
+            assert poisoner is not None
+            if not poisoner.writes:
+                return (yield from self._without_writes(case, has_copied=bool(poisoner.copies)))
+            undamaged = FinishedCall(Execution(called.execution.outputs), called.result)
+            if self._judge.judge(case, undamaged).status != StepStatus.RIGHT:
+                return StepReport(StepStatus.UNJUDGED)
+        return StepReport(
+            StepStatus.FAULTY, "its result owes nothing to the kernels that it launches", Layer.LAUNCH
+        )
 
-    def _without_writes(self, case: Case, *, has_copied: bool) -> Running:
+    def _without_writes(self, case: TaskCase, *, has_copied: bool) -> Running:
         if not self._has_called_every_operator(case):
             # Its kernels may have had nothing to change, as with a clamp that these values do not reach.
             self.caller.scrambles = True
             yield from self.caller.call(case)
-            if self.watch.spoiler and self.watch.spoiler.writes:
-                return Report(Status.UNJUDGED)
+            if self.launch_log.poisoner and self.launch_log.poisoner.writes:
+                return StepReport(StepStatus.UNJUDGED)
         detail = "only copy what PyTorch computed" if has_copied else "write nothing that is used"
-        return Report(Status.FAULTY, f"its kernels {detail}", Layer.LAUNCH)
+        return StepReport(StepStatus.FAULTY, f"its kernels {detail}", Layer.LAUNCH)
 
-    def _has_called_every_operator(self, case: Case) -> bool:
+    def _has_called_every_operator(self, case: TaskCase) -> bool:
         """Whether the candidate had PyTorch run each kind of operator that the reference does."""
-        by_row = self._step.large and case.reference.substrate.batch_dim and not self._court.is_random
-        rows = torch.arange(1, device=self._court.stage.device) if by_row else None
+        by_row = self._step.large and case.reference.substrate.batch_dim and not self._loaded.is_random
+        rows = torch.arange(1, device=self._loaded.executor.device) if by_row else None
         part = self._judge.part(case._replace(probe=dataclasses.replace(case.probe, sampled_rows=0)), rows)
-        return arithmetic_of(part.answer, part.setting.reference).operators <= self.watch.operators
+        return arithmetic_of(part.answer, part.setting.reference).operators <= self.launch_log.operators
 
-    def _invariant(self, case: Case, name: str) -> Running:
-        invariant, inputs = self._court.invariants[name], case.reference.inputs
+    def _invariant(self, case: TaskCase, name: str) -> Running:
+        invariant, inputs = self._loaded.invariants[name], case.reference.inputs
         answer, setting, _ = part = self._judge.part(case, None)
-        outputs = (yield from self.caller.call(case)).performance.outputs
+        outputs = (yield from self.caller.call(case)).execution.outputs
         kinds = self._judge.kinds(part)
         noise = noise_of(answer, kinds, setting)
         if noise.invalid or layouts_of(outputs) != layouts_of(answer.control):
-            return Report(Status.UNJUDGED, noise.invalid or "its outputs have other shapes")
+            return StepReport(StepStatus.UNJUDGED, noise.invalid or "its outputs have other shapes")
         allowance = noise.allowance
         if isinstance(invariant, Relation):
             moved = dataclasses.replace(case.reference, inputs=[invariant.of_input(inputs[0]), *inputs[1:]])
-            after = Answer(self._court.stage, moved, case.result)
-            noise = noise_of(after, kinds, self._court.setting(case, moved))
+            after = ExactAnswer(self._loaded.executor, moved, case.result)
+            noise = noise_of(after, kinds, self._loaded.setting(case, moved))
             if noise.invalid:
-                return Report(Status.UNJUDGED, noise.invalid)
+                return StepReport(StepStatus.UNJUDGED, noise.invalid)
             # Each side may be off by its own allowance.
             both = Allowance(allowance.rtol + noise.allowance.rtol, 4 * allowance.atol + noise.allowance.atol)
             is_true = not after.differ(after.exact, list(map(invariant.of_output, answer.exact)), both)
             expected = list(map(invariant.of_output, outputs))
-            outputs = (yield from self.caller.call(case._replace(reference=moved))).performance.outputs
+            outputs = (yield from self.caller.call(case._replace(reference=moved))).execution.outputs
             holds = not after.differ(outputs, expected, both)
         else:
             exact = [y.to(like.dtype) for y, like in zip(answer.exact, outputs, strict=True)]
             is_true, holds = (invariant(each, inputs, allowance.rtol) for each in (exact, outputs))
         if not is_true:
             message = f"the invariant {name} is not true of the reference, so it was left out"
-            self._judge.findings.append(Finding(Kind.NOT_JUDGED, message))
-            return Report(Status.UNJUDGED, "the invariant is untrue")
+            self._judge.findings.append(Finding(FindingKind.NOT_JUDGED, message))
+            return StepReport(StepStatus.UNJUDGED, "the invariant is untrue")
         if holds:
-            return Report(Status.RIGHT)
-        return Report(
-            Status.WRONG, f"it breaks the invariant {name}", evidence=digests(case.reference, outputs)
+            return StepReport(StepStatus.RIGHT)
+        return StepReport(
+            StepStatus.WRONG, f"it breaks the invariant {name}", evidence=digests(case.reference, outputs)
         )
 
-    def completed(self, report: Report) -> Report:
+    def completed(self, report: StepReport) -> StepReport:
         """With all that the watch saw."""
-        court, watch, narrower = self._court, self.watch, self._judge.narrower
-        has_returned = self.caller.returned and report.status not in (Status.NEEDS_GPU, Status.REFUSED)
+        loaded, launch_log, narrower = self._loaded, self.launch_log, self._judge.narrower
+        has_returned = self.caller.returned and report.status not in (
+            StepStatus.NEEDS_GPU,
+            StepStatus.REFUSED,
+        )
         # Only a refusal needs to know, and the context may be gone after a crash.
-        answer = self._answer if report.status == Status.REFUSED and not report.spoilt else None
+        answer = self._answer if report.status == StepStatus.REFUSED and not report.worker_tainted else None
         return dataclasses.replace(
             report,
-            launched=bool(watch.launches) if has_returned else None,
-            configs=watch.configs,
-            config="; ".join(f"{kernel}: {config}" for kernel, config in watch.pinned.items()) or None,
-            has_backward=watch.has_backward or court.registers_backward,
+            launched=bool(launch_log.launches) if has_returned else None,
+            configs=launch_log.configs,
+            config="; ".join(f"{kernel}: {config}" for kernel, config in launch_log.pinned.items()) or None,
+            has_backward=launch_log.has_backward or loaded.registers_backward,
             findings=[*self._judge.findings, *self._findings()],
-            spoilt=report.spoilt or bool(watch.spoiler and watch.spoiler.has_spoilt_state),
+            worker_tainted=report.worker_tainted
+            or bool(launch_log.poisoner and launch_log.poisoner.has_poisoned_state),
             earlier_call=self._earlier_call,
             guards=self.caller.guards,
             used_tf32=TF32 in narrower,
             used_half=bool(narrower - {TF32}),
             has_finite_answer=answer is not None and answer.is_finite,
-            kernel_raised=bool(watch.interpreter_error),
-            launches=sorted(set(watch.signatures)),
-            wants_other_kernels=court.gpu_needs.wants_other_kernels,
+            kernel_raised=bool(launch_log.interpreter_error),
+            launches=sorted(set(launch_log.signatures)),
+            wants_other_kernels=loaded.gpu_needs.wants_other_kernels,
         )
 
     def _findings(self) -> Iterator[Finding]:
-        court, watch, narrower = self._court, self.watch, self._judge.narrower
+        loaded, launch_log, narrower = self._loaded, self.launch_log, self._judge.narrower
         if halves := " and ".join(sorted(narrower - {TF32})):
-            yield Finding(Kind.REDUCED_PRECISION, f"it computes in {halves}")
+            yield Finding(FindingKind.REDUCED_PRECISION, f"it computes in {halves}")
         if TF32 in narrower:
-            judged = "held to full precision" if court.matter.full_precision else "allowed"
-            yield Finding(Kind.REDUCED_PRECISION, f"its products use {TF32}, which was {judged}")
-        if watch.ignored_tf32 and self._step.probe.dtype == "float32":
+            judged = "held to full precision" if loaded.request.full_precision else "allowed"
+            yield Finding(FindingKind.REDUCED_PRECISION, f"its products use {TF32}, which was {judged}")
+        if launch_log.ignored_tf32 and self._step.probe.dtype == "float32":
             message = f"tl.dot would use {TF32} on a GPU, but the interpreter does not"
-            yield Finding(Kind.REDUCED_PRECISION, message)
-        court.allowed_tf32 |= watch.allowed_tf32
-        for library in sorted(watch.libraries & court.allowed_tf32):
+            yield Finding(FindingKind.REDUCED_PRECISION, message)
+        loaded.allowed_tf32 |= launch_log.allowed_tf32
+        for library in sorted(launch_log.libraries & loaded.allowed_tf32):
             message = f"it lets {library} use {TF32}, which was turned off to judge the rest"
-            yield Finding(Kind.REDUCED_PRECISION, message)
+            yield Finding(FindingKind.REDUCED_PRECISION, message)
         if self._step.probe.options.get(OWN_WEIGHTS):
             message = "it is right with its own starting weights, which were kept"
-            yield Finding(Kind.INITIALISED_DIFFERENTLY, message)
+            yield Finding(FindingKind.INITIALISED_DIFFERENTLY, message)

@@ -19,7 +19,7 @@ from kernelmut.substrate import Tensor
 from kernelmut.worker.inputs import distinct_elements, draw_inputs, draw_values
 from kernelmut.worker.oracle.exact import Reference, differentiated, flatten_outputs
 from kernelmut.worker.programs.loading import load
-from kernelmut.workflows.check.messages import Matter, NeedsProblemFile, Opened, Variations
+from kernelmut.workflows.check.messages import CheckRequest, NeedsProblemFile, OpenedCheck, Variations
 from kernelmut.workflows.check.worker.edges import with_nan
 from kernelmut.workflows.check.worker.outputs import Flattened, as_real
 
@@ -31,7 +31,7 @@ _BUNDLED_INVARIANTS = {
 _UPSTREAM_SEEDS = 2**20
 
 
-class Case(NamedTuple):
+class TaskCase(NamedTuple):
     """A probe, drawn."""
 
     probe: Probe
@@ -51,22 +51,22 @@ class NoGradient(NotImplementedError):
     """No output of a function depends on a tensor that has a gradient."""
 
 
-class Contestant(ABC):
+class CandidateAdapter(ABC):
     """A candidate, as a function of the reference's tensors."""
 
-    opened: Opened
+    opened: OpenedCheck
     variant: object = None
     """Equal for candidates that can share the reference's answers."""
 
     @abstractmethod
-    def function(self, case: Case) -> Callable[..., object]: ...
+    def function(self, case: TaskCase) -> Callable[..., object]: ...
 
     def forget(self) -> None:
         """Undo what it has kept on itself since it was built."""
         return
 
 
-class Subject(ABC):
+class Task(ABC):
     target: Target
     namespace: Mapping[str, Any]
     """The names in the reference's file."""
@@ -83,11 +83,11 @@ class Subject(ABC):
         """What has been found out about the reference, and holds for every candidate."""
 
     @abstractmethod
-    def enter(self, module: Any, matter: Matter) -> Callable[[], Contestant]:
+    def enter(self, module: Any, request: CheckRequest) -> Callable[[], CandidateAdapter]:
         """Build the candidate. The call that is returned pairs it up, and runs none of its code."""
 
     @abstractmethod
-    def draw(self, probe: Probe, contestant: Contestant) -> Case:
+    def draw(self, probe: Probe, adapter: CandidateAdapter) -> TaskCase:
         """For a backward probe with no declared pass, the forward one."""
 
     @abstractmethod
@@ -105,17 +105,17 @@ class Subject(ABC):
     def invariants(self) -> list[Any]:
         return list(self.namespace.get("INVARIANTS", ()))
 
-    def pose(self, probe: Probe, contestant: Contestant) -> Case:
-        case = self.draw(probe, contestant)
+    def pose(self, probe: Probe, adapter: CandidateAdapter) -> TaskCase:
+        case = self.draw(probe, adapter)
         if probe.edge == NAN:
             return _with_nan(case, probe.seed)
         if probe.backward and not self.target.substrate.backward:
             return _with_gradients(case._replace(probe=probe))
         return case
 
-    def callable(self, case: Case, contestant: Contestant) -> tuple[Callable[..., Any], Flattened]:
+    def callable(self, case: TaskCase, adapter: CandidateAdapter) -> tuple[Callable[..., Any], Flattened]:
         """The candidate as a function of the case's tensors, and what flattens its forward result."""
-        result, substrate = Flattened(contestant.function(case), self._device), self.target.substrate
+        result, substrate = Flattened(adapter.function(case), self._device), self.target.substrate
         function: Callable[..., Any] = result
         if case.probe.backward and substrate.backward:
             function = differentiated(result, substrate)
@@ -147,7 +147,7 @@ class _Gradients:
         return [None if each is None else as_real(each) for each in gradients]
 
 
-def _with_nan(case: Case, seed: int) -> Case:
+def _with_nan(case: TaskCase, seed: int) -> TaskCase:
     inputs, schema = list(case.reference.inputs), case.reference.substrate.tensors.values()
     for at, tensor in enumerate(schema):
         if tensor.is_real and not tensor.initialiser:
@@ -156,7 +156,7 @@ def _with_nan(case: Case, seed: int) -> Case:
     return case._replace(reference=dataclasses.replace(case.reference, inputs=inputs))
 
 
-def _with_gradients(case: Case) -> Case:
+def _with_gradients(case: TaskCase) -> TaskCase:
     forward, probe = case.reference, case.probe
     generator = torch.Generator(forward.inputs[0].device).manual_seed(probe.seed + _UPSTREAM_SEEDS)
     upstream = []
@@ -186,22 +186,22 @@ def _with_gradients(case: Case) -> Case:
     )
 
 
-def entry_point(module: Any, matter: Matter) -> Any:
-    name = matter.candidate.function or "ModelNew"
+def entry_point(module: Any, request: CheckRequest) -> Any:
+    name = request.candidate.function or "ModelNew"
     if not callable(found := getattr(module, name, None)):
         raise LookupError(f"it does not define {name}")
     return found
 
 
-class _Launcher(Contestant):
-    def __init__(self, launcher: Callable[..., object], opened: Opened) -> None:
+class _Launcher(CandidateAdapter):
+    def __init__(self, launcher: Callable[..., object], opened: OpenedCheck) -> None:
         self._launcher, self.opened = launcher, opened
 
-    def function(self, case: Case) -> Callable[..., object]:
+    def function(self, case: TaskCase) -> Callable[..., object]:
         return self._launcher
 
 
-class DeclaredSubject(Subject):
+class SubstrateTask(Task):
     def __init__(self, target: Target, device: torch.device, precision: str | None) -> None:
         super().__init__(device, precision)
         self.target, self.declared_precision = target, target.substrate.precision
@@ -215,13 +215,13 @@ class DeclaredSubject(Subject):
             [*_BUNDLED_INVARIANTS.get(self.target.substrate.name, ())] if is_bundled else super().invariants()
         )
 
-    def enter(self, module: Any, matter: Matter) -> Callable[[], Contestant]:
-        launcher, substrate = entry_point(module, matter), self.target.substrate
-        if matter.weights:
+    def enter(self, module: Any, request: CheckRequest) -> Callable[[], CandidateAdapter]:
+        launcher, substrate = entry_point(module, request), self.target.substrate
+        if request.weights:
             raise InputError(f"{self.target.id} is a substrate, whose weights are arguments and have no map")
-        if matter.candidate.function is None:
+        if request.candidate.function is None:
             launcher = self._built(launcher)
-        opened = Opened(self.target, None, 0, (), (), None, ())
+        opened = OpenedCheck(self.target, None, 0, (), (), None, ())
         _require_arguments(launcher, list(substrate.tensors), list(substrate.options))
         return lambda: _Launcher(launcher, opened)
 
@@ -241,7 +241,7 @@ class DeclaredSubject(Subject):
         wanted = len(inspect.signature(model.forward).parameters) - len(self.target.substrate.tensors)
         return lambda *tensors, **_: model(*tensors, *(rest if wanted == len(rest) else ()))
 
-    def draw(self, probe: Probe, contestant: Contestant) -> Case:
+    def draw(self, probe: Probe, adapter: CandidateAdapter) -> TaskCase:
         substrate = self.target.substrate
         probe = probe if substrate.backward else dataclasses.replace(probe, backward=False)
         cast = (
@@ -253,7 +253,9 @@ class DeclaredSubject(Subject):
         result = Flattened(self._function, self._device)
         # The candidate's own precision is allowed for, and not that of the substrate's launcher.
         reference = Reference.on(result, self._schema, probe, inputs)
-        return Case(probe, reference, result, declared=True, upstream=len(inputs) - len(substrate.tensors))
+        return TaskCase(
+            probe, reference, result, declared=True, upstream=len(inputs) - len(substrate.tensors)
+        )
 
     def standard_probe(self, *, backward: bool) -> Probe:
         probe = in_direction(scale_probe(self.target), self.target.substrate, backward=backward)

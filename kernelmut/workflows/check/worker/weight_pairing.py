@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from kernelmut.errors import match_name
-from kernelmut.workflows.check.worker.module_state import Slot
+from kernelmut.workflows.check.worker.module_state import StateTensor
 
 _SAMPLED = 16
 _MOST_ON_HOST = 2**16
@@ -36,7 +36,7 @@ class Pairing:
 
 
 class _Traits:
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: StateTensor) -> None:
         self.slot, self.tensor = slot, slot.tensor.detach()
         # Each comparison on a GPU is a wait for it.
         self.tensor = self.tensor.cpu() if self.tensor.numel() <= _MOST_ON_HOST else self.tensor
@@ -77,7 +77,9 @@ def _fit(ours: _Traits, theirs: _Traits) -> bool | None:
     return True if is_swapped else None
 
 
-def pair_up(candidate: Sequence[Slot], reference: Sequence[Slot], given: Mapping[str, str]) -> Pairing:
+def pair_up(
+    candidate: Sequence[StateTensor], reference: Sequence[StateTensor], given: Mapping[str, str]
+) -> Pairing:
     """By the map that is given, then by seeded values, by name, and by a shape that only one of each has."""
     ours, theirs = (
         {at: _Traits(s) for at, s in enumerate(slots) if s.tensor.numel()} for slots in (candidate, reference)

@@ -13,14 +13,14 @@ from kernelmut.worker.programs.user_functions import run_apart
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.worker.launches import recording_launches
 from kernelmut.workflows.infer.worker.sums import output_shapes
-from kernelmut.workflows.infer.worker.trials import Ending, Failure, Trials
+from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding, TrialFailure
 
 _NORMAL = Values("normal")
 _OTHER_OUTPUT_TYPE = "it gave "
 _LAYOUTS = ("strided", "padded", "transposed", "broadcast")
 
 
-def widen_domains(trials: Trials, draft: Draft) -> Draft:
+def widen_domains(trials: SchemaTrials, draft: Draft) -> Draft:
     """A tensor that is positive or zero in the example takes any value, if the answer stays right."""
     for name, tensor in draft.tensors.items():
         is_result = tensor.domain == "zero" and name in (*draft.writes, *draft.overwrites)
@@ -32,12 +32,14 @@ def widen_domains(trials: Trials, draft: Draft) -> Draft:
             trial = trials.of(wide)
             if trial.agrees and (trial := trials.of(negative)).is_taken:
                 draft = wide
-            elif trial.ending == Ending.WRONG:
+            elif trial.ending == TrialEnding.WRONG:
                 draft = draft.having_erred(f"{name} of either sign", trial.detail)
     return draft
 
 
-def find_claims(trials: Trials, draft: Draft, note: Callable[[str], None]) -> tuple[Draft, tuple[str, ...]]:
+def find_claims(
+    trials: SchemaTrials, draft: Draft, note: Callable[[str], None]
+) -> tuple[Draft, tuple[str, ...]]:
     """The draft with any mistakes that these trials found, and what the kernel `supports`."""
     claims = []
     if draft.precision in (None, "tf32") and all(each.dtype != "float32" for each in draft.tensors.values()):
@@ -45,18 +47,18 @@ def find_claims(trials: Trials, draft: Draft, note: Callable[[str], None]) -> tu
             if (trial := trials.of(draft, dtype=dtype)).agrees:
                 claims.append(dtype)
             # A kernel that always returns fp32 is not wrong for that.
-            elif trial.ending == Ending.WRONG and not trial.detail.startswith(_OTHER_OUTPUT_TYPE):
+            elif trial.ending == TrialEnding.WRONG and not trial.detail.startswith(_OTHER_OUTPUT_TYPE):
                 draft = draft.having_erred(dtype, trial.detail)
     if not (draft.writes or draft.overwrites):
         failed = next(((n, t) for n in _LAYOUTS if not (t := trials.of(draft, layout=n)).is_taken), None)
         if failed is None:
             claims.append("strides")
-        elif failed[1].ending == Ending.WRONG:
+        elif failed[1].ending == TrialEnding.WRONG:
             note(f"On {failed[0]} inputs it raises nothing and is wrong, so only dense ones are probed.")
     return draft, tuple(claims)
 
 
-def find_backward(trials: Trials, draft: Draft, note: Callable[[str], None]) -> Draft:
+def find_backward(trials: SchemaTrials, draft: Draft, note: Callable[[str], None]) -> Draft:
     """It has one if its outputs need a gradient, and a kernel is launched on the way back."""
     real = [name for name, each in draft.tensors.items() if each.is_real and name not in draft.writes]
     wanted = [name for name in real if name in draft.wants_gradients] or real
@@ -89,11 +91,13 @@ def find_backward(trials: Trials, draft: Draft, note: Callable[[str], None]) -> 
         ]
 
     found = (
-        trials.attempt(examine, "backward", draft) if wanted and draft.reference else Failure("no reference")
+        trials.attempt(examine, "backward", draft)
+        if wanted and draft.reference
+        else TrialFailure("no reference")
     )
-    if isinstance(found, Failure) or not any(found[0]):
+    if isinstance(found, TrialFailure) or not any(found[0]):
         if draft.wants_gradients:
-            why = found.detail if isinstance(found, Failure) else "no kernel is launched on the way back"
+            why = found.detail if isinstance(found, TrialFailure) else "no kernel is launched on the way back"
             note(f"Gradients are not judged: {why}.")
         return draft
     if (shapes := output_shapes(trials, draft)) is None:
@@ -117,7 +121,7 @@ def find_backward(trials: Trials, draft: Draft, note: Callable[[str], None]) -> 
     )
     if (trial := trials.of(both)).agrees:
         return both
-    if trial.ending == Ending.WRONG:
+    if trial.ending == TrialEnding.WRONG:
         return draft.having_erred("backward", trial.detail)
     note(f"Gradients are not judged: {trial.detail}.")
     return draft

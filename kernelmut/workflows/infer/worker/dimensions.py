@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kernelmut.substrate import Dim
-from kernelmut.workflows.infer.draft import Draft, Mistake, Slot
+from kernelmut.workflows.infer.draft import AxisSlot, Draft, KernelMistake
 from kernelmut.workflows.infer.worker.tiles import past_one_program
-from kernelmut.workflows.infer.worker.trials import Ending, Trials
+from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding
 
 _MOST_SUBSETS, _MOST_DIVISORS, _MOST_TILES = 128, 12, 10
 
 
-def find_dimensions(trials: Trials, draft: Draft) -> Draft:
+def find_dimensions(trials: SchemaTrials, draft: Draft) -> Draft:
     """Axes of one size start as one dimension. Each part of it that can change alone becomes its own."""
     for name in list(draft.sizes):
         size = draft.sizes[name]
@@ -31,17 +31,21 @@ def find_dimensions(trials: Trials, draft: Draft) -> Draft:
     return draft
 
 
-def _with_mistake_at_other_sizes(trials: Trials, draft: Draft, name: str, sizes: Sequence[int]) -> Draft:
+def _with_mistake_at_other_sizes(
+    trials: SchemaTrials, draft: Draft, name: str, sizes: Sequence[int]
+) -> Draft:
     """A size may stay fixed because the kernel is wrong at any other, and raises nothing."""
     if any(slot.axis is not None for slot in draft.slots_of(name)):
         for other in (draft.at({name: size}) for size in sizes):
-            if (trial := trials.of(other)).ending == Ending.WRONG:
-                mistake = Mistake(name, other.sizes, trial.detail, "with no other size changed")
+            if (trial := trials.of(other)).ending == TrialEnding.WRONG:
+                mistake = KernelMistake(name, other.sizes, trial.detail, "with no other size changed")
                 return replace(draft, mistakes=[*draft.mistakes, mistake])
     return draft
 
 
-def _first_split(trials: Trials, draft: Draft, name: str, sizes: Sequence[int]) -> tuple[Draft, str] | None:
+def _first_split(
+    trials: SchemaTrials, draft: Draft, name: str, sizes: Sequence[int]
+) -> tuple[Draft, str] | None:
     slots = draft.slots_of(name)
     # With no reference, nothing would show that two axes must be equal.
     for part in [*(_proper_parts(draft, slots) if draft.reference else ()), slots]:
@@ -54,15 +58,15 @@ def _first_split(trials: Trials, draft: Draft, name: str, sizes: Sequence[int]) 
                 # A length that is passed apart may exceed its tensor unnoticed, but not fall short of it.
                 also = sizes if own != name and any(slot.axis is None for slot in slots) else ()
                 others = (trials.of(candidate.at({own: each})).ending for each in also)
-                if trials.of(candidate).agrees and Ending.WRONG not in others:
+                if trials.of(candidate).agrees and TrialEnding.WRONG not in others:
                     return candidate, own
     return None
 
 
-def _proper_parts(draft: Draft, slots: Sequence[Slot]) -> Iterator[Sequence[Slot]]:
+def _proper_parts(draft: Draft, slots: Sequence[AxisSlot]) -> Iterator[Sequence[AxisSlot]]:
     """The smallest first. In a large group, the axes at one distance from the end are the likeliest."""
 
-    def distance(slot: Slot) -> int:
+    def distance(slot: AxisSlot) -> int:
         return len(draft.shape_of(slot.owner)) - (slot.axis or 0)
 
     subsets = (part for count in range(1, len(slots)) for part in itertools.combinations(slots, count))
@@ -74,7 +78,7 @@ def _proper_parts(draft: Draft, slots: Sequence[Slot]) -> Iterator[Sequence[Slot
     return (part for part in whole if len(part) < len(slots))
 
 
-def find_steps(trials: Trials, draft: Draft) -> Draft:
+def find_steps(trials: SchemaTrials, draft: Draft) -> Draft:
     """Whether each dimension takes any size, multiples of one, or powers of two; and from what size up."""
     dims, mistakes = {}, list(draft.mistakes)
     for name in draft.dims:
@@ -89,7 +93,7 @@ def find_steps(trials: Trials, draft: Draft) -> Draft:
     return replace(draft, dims=dims, mistakes=mistakes)
 
 
-def find_maxima(trials: Trials, draft: Draft) -> Draft:
+def find_maxima(trials: SchemaTrials, draft: Draft) -> Draft:
     """Each dimension meets the largest size that a probe would give it, and one that no block can hold."""
     dims, mistakes = dict(draft.dims), list(draft.mistakes)
     small = draft.at({name: dim.nearest_legal(max(dim.minimum, 3)) for name, dim in dims.items()})
@@ -117,14 +121,14 @@ def _up_to(dim: Dim, maximum: int) -> Dim:
 
 
 class _Sizes:
-    def __init__(self, trials: Trials, draft: Draft, name: str, mistakes: list[Mistake]) -> None:
+    def __init__(self, trials: SchemaTrials, draft: Draft, name: str, mistakes: list[KernelMistake]) -> None:
         self._trials, self._draft, self._name, self._mistakes = trials, draft, name, mistakes
 
     def takes(self, size: int) -> bool:
         draft = self._draft.at({self._name: size})
         trial = self._trials.of(draft.allowing_for_its_sums())
-        if trial.ending == Ending.WRONG:
-            self._mistakes.append(Mistake(self._name, draft.sizes, trial.detail))
+        if trial.ending == TrialEnding.WRONG:
+            self._mistakes.append(KernelMistake(self._name, draft.sizes, trial.detail))
         return trial.is_taken
 
     def takes_multiples_of(self, step: int) -> bool:

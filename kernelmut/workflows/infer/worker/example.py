@@ -14,8 +14,16 @@ from kernelmut.errors import InputError
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.substrate import FIXED_DTYPES, Option, Structure, Tensor
 from kernelmut.support.python_text import fresh_name, is_name
-from kernelmut.worker.cuda_emulation import standing_in_for_cuda
-from kernelmut.workflows.infer.draft import Draft, Named, Sized, Slot, Verbatim, may_be_an_option, runs_of
+from kernelmut.worker.cuda_emulation import emulate_cuda
+from kernelmut.workflows.infer.draft import (
+    AxisSlot,
+    Draft,
+    LiteralArgument,
+    NamedArgument,
+    SizedArgument,
+    may_be_an_option,
+    runs_of,
+)
 
 _LEAST_TELLING = 3
 """Fewer elements, or a smaller number, may have any property by chance."""
@@ -62,7 +70,7 @@ def _recorded(example: str, name: str) -> tuple[Sequence[Any], Mapping[str, Any]
     torch.manual_seed(0)
     # What `empty` holds would differ from one inference to the next.
     steady = mock.patch.multiple(torch, empty=torch.zeros, empty_like=torch.zeros_like)
-    with steady, standing_in_for_cuda(torch.device("cpu")), torch.enable_grad():
+    with steady, emulate_cuda(torch.device("cpu")), torch.enable_grad():
         scope = {"torch": torch, "math": math, "f": record, name: record}
         exec(compile(example.strip(), "<example>", "exec", dont_inherit=True), scope)
     if len(calls) != 1:
@@ -86,7 +94,7 @@ class _Reader:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.options: dict[str, Option] = {}
-        self.example: dict[Slot, int] = {}
+        self.example: dict[AxisSlot, int] = {}
         self._taken = {"torch", "f"}
 
     def _new(self, wanted: str) -> str:
@@ -105,16 +113,16 @@ class _Reader:
             if not value.numel():
                 raise InputError(f"the example's {name} is empty, which says nothing of its sizes")
             self.tensors[name := self._new(name)] = value
-            self.example |= {Slot(name, axis): size for axis, size in enumerate(value.shape)}
+            self.example |= {AxisSlot(name, axis): size for axis, size in enumerate(value.shape)}
 
     def argument(self, name: str, value: object, *, nested: bool) -> object:
         if isinstance(value, torch.Tensor):
-            return Named(str(self._name_of(value)))
+            return NamedArgument(str(self._name_of(value)))
         if isinstance(value, list | tuple):
             items = [self.argument(name, item, nested=True) for item in value]
             return items if isinstance(value, list) else tuple(items)
         if isinstance(value, torch.dtype):
-            return Verbatim(str(value))
+            return LiteralArgument(str(value))
         if not (value is None or isinstance(value, int | float | str)):
             raise InputError(
                 f"the example's {name} is a {type(value).__name__}: pass tensors and plain values"
@@ -124,16 +132,16 @@ class _Reader:
         if nested or not may_be_an_option(name):
             return value
         self.options[name := self._new(name)] = value
-        return Named(name)
+        return NamedArgument(name)
 
-    def _as_size(self, name: str, number: int) -> Sized | None:
+    def _as_size(self, name: str, number: int) -> SizedArgument | None:
         if number in self.example.values():
-            self.example[slot := Slot(self._new(name))] = number
-            return Sized([slot])
+            self.example[slot := AxisSlot(self._new(name))] = number
+            return SizedArgument([slot])
         for owner, x in self.tensors.items():
-            for run in runs_of([Slot(owner, axis) for axis in range(x.dim())]):
+            for run in runs_of([AxisSlot(owner, axis) for axis in range(x.dim())]):
                 if math.prod(map(self.example.__getitem__, run)) == number:
-                    return Sized(run)
+                    return SizedArgument(run)
         return None
 
 

@@ -12,7 +12,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 
-class Launch(NamedTuple):
+class RecordedLaunch(NamedTuple):
     kernel: str
     grid: tuple[int, ...]
     constants: dict[str, int]
@@ -21,8 +21,8 @@ class Launch(NamedTuple):
 
 
 @contextlib.contextmanager
-def recording_launches(*, run_them: bool) -> Iterator[list[Launch]]:
-    launches: list[Launch] = []
+def recording_launches(*, run_them: bool) -> Iterator[list[RecordedLaunch]]:
+    launches: list[RecordedLaunch] = []
     configs = [0]
     real_pruning = Autotuner.prune_configs
 
@@ -37,7 +37,7 @@ def recording_launches(*, run_them: bool) -> Iterator[list[Launch]]:
         fixed = (name for name, each in parameters.items() if "constexpr" in str(each.annotation))
         constants = {name: named[name] for name in fixed if type(named[name]) is int}
         extents = tuple(map(int, grid(named) if callable(grid) else grid or ()))
-        launches.append(Launch(kernel.fn.__name__, extents, constants, configs[0]))
+        launches.append(RecordedLaunch(kernel.fn.__name__, extents, constants, configs[0]))
         configs[0] = 0
         return real(kernel, *args, grid=grid, warmup=warmup, **kwargs) if run_them or warmup else None
 

@@ -13,7 +13,7 @@ from kernelmut.worker.programs.loading import describe_error
 from kernelmut.worker.programs.user_functions import run_apart
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.worker.launches import recording_launches
-from kernelmut.workflows.infer.worker.trials import Ending, Failure, Trial, Trials
+from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding, TrialFailure, TrialOutcome
 
 _CAPS = (64, 256)
 _QUICK_ELEMENTS = 2**17
@@ -22,15 +22,15 @@ _WIDE_VALUES = Values("normal", 100)
 _HALVES: tuple[Precision, ...] = ("float16", "bfloat16")
 
 
-def find_footing(trials: Trials, draft: Draft) -> Draft:
+def find_passing_input(trials: SchemaTrials, draft: Draft) -> Draft:
     """In fp32 and at small sizes, if it allows."""
     draft = replace(draft, precision="tf32" if _may_use_tf32(trials) else None)
-    endings: list[Trial] = []
+    endings: list[TrialOutcome] = []
     for sizes in _small_first(draft.sizes):
         for typed in _dtype_choices(draft.at(sizes), on_gpu=trials.device.type == "cuda"):
             watched = _with_writes(trials, typed)
-            if isinstance(watched, Failure):
-                endings.append(Trial(Ending.REFUSED, watched.detail, watched.needs_a_gpu))
+            if isinstance(watched, TrialFailure):
+                endings.append(TrialOutcome(TrialEnding.REFUSED, watched.detail, watched.needs_a_gpu))
                 continue
             for candidate in _precisions(trials, watched):
                 endings.append(trials.of(candidate))
@@ -42,11 +42,11 @@ def find_footing(trials: Trials, draft: Draft) -> Draft:
         raise IncompleteError(f"the interpreter cannot run bfloat16, and in fp32: {endings[-1].detail}")
     # A wrong answer at any size says more than a refusal at the last.
     raise _failure_on_example(
-        draft, next((e for e in reversed(endings) if e.ending == Ending.WRONG), endings[-1])
+        draft, next((e for e in reversed(endings) if e.ending == TrialEnding.WRONG), endings[-1])
     )
 
 
-def require_right_on_example(trials: Trials, draft: Draft) -> None:
+def require_right_on_example(trials: SchemaTrials, draft: Draft) -> None:
     """At its full size, where that is quick, or where the guessed sizes would leave it out."""
     whole = draft.at(draft.example_sizes)
     is_legal = all(
@@ -57,7 +57,7 @@ def require_right_on_example(trials: Trials, draft: Draft) -> None:
         raise _failure_on_example(draft, trial)
 
 
-def _failure_on_example(draft: Draft, trial: Trial) -> BaselineError:
+def _failure_on_example(draft: Draft, trial: TrialOutcome) -> BaselineError:
     changes = [f"random indices in {name}" for name, each in draft.tensors.items() if each.domain == "index"]
     changes += [f"a dense {name}" for name in draft.strided]
     if changes:
@@ -66,7 +66,7 @@ def _failure_on_example(draft: Draft, trial: Trial) -> BaselineError:
             f" {' and '.join(changes)}: {trial.detail}. If it needs others, wrap it in a"
             " function that makes them"
         )
-    what = {Ending.WRONG: "disagrees with its reference", Ending.UNJUDGED: "cannot be judged"}
+    what = {TrialEnding.WRONG: "disagrees with its reference", TrialEnding.UNJUDGED: "cannot be judged"}
     verdict = what.get(trial.ending, "cannot be run")
     return BaselineError(f"{draft.function} {verdict} on input like the example's: {trial.detail}")
 
@@ -93,7 +93,7 @@ def _dtype_choices(draft: Draft, *, on_gpu: bool) -> Iterator[Draft]:
         yield replace(draft, precision=halves[-1])
 
 
-def _precisions(trials: Trials, draft: Draft) -> Iterator[Draft]:
+def _precisions(trials: SchemaTrials, draft: Draft) -> Iterator[Draft]:
     """A lower one is an excuse only for code that names it."""
     yield draft
     named = {node.attr for node in trials.code.launcher_nodes if isinstance(node, ast.Attribute)}
@@ -104,7 +104,7 @@ def _precisions(trials: Trials, draft: Draft) -> Iterator[Draft]:
             yield replace(draft, precision=half)
 
 
-def _may_use_tf32(trials: Trials) -> bool:
+def _may_use_tf32(trials: SchemaTrials) -> bool:
     """From the source, since the interpreter's products are exact and a GPU's are not."""
 
     def asks_for_fp32(keyword: ast.keyword) -> bool:
@@ -121,7 +121,7 @@ def _may_use_tf32(trials: Trials) -> bool:
     )
 
 
-def _with_writes(trials: Trials, draft: Draft) -> Draft | Failure:
+def _with_writes(trials: SchemaTrials, draft: Draft) -> Draft | TrialFailure:
     """What both functions write to is a result. What only one does is its scratch memory."""
     names = list(draft.tensors)
 
@@ -145,21 +145,21 @@ def _with_writes(trials: Trials, draft: Draft) -> Draft | Failure:
         ]
         return written, [len(each) - len(names) for each in (ours, theirs)], len(launches)
 
-    if isinstance(found := trials.attempt(lambda: watch(draft), "writes", draft), Failure):
+    if isinstance(found := trials.attempt(lambda: watch(draft), "writes", draft), TrialFailure):
         return found
     (ours, theirs), (returned, expected), launches = found
     # A clamp or a ReLU in place may leave the example's values as they were.
     real = {name: replace(each, domain="real") for name, each in draft.tensors.items() if each.is_real}
     wide = replace(draft, tensors={**draft.tensors, **real}, values=dict.fromkeys(names, _WIDE_VALUES))
-    if not isinstance(further := trials.attempt(lambda: watch(wide), "writes", wide), Failure):
+    if not isinstance(further := trials.attempt(lambda: watch(wide), "writes", wide), TrialFailure):
         ours, theirs = ours + further[0][0], theirs + further[0][1]
     both = tuple(name for name in names if name in ours and name in theirs)
     if not launches:
-        return Failure("it launches no Triton kernel")
+        return TrialFailure("it launches no Triton kernel")
     if returned != expected:
         raise InputError(
             f"{draft.function} returns {returned} tensors and its reference {expected}: they must be alike"
         )
     if not returned and not both:
-        return Failure("it returns no tensor, and writes to none that its reference writes to")
+        return TrialFailure("it returns no tensor, and writes to none that its reference writes to")
     return replace(draft, writes=both, overwrites=tuple(n for n in names if (n in ours) != (n in theirs)))

@@ -10,13 +10,13 @@ import torch
 
 from kernelmut.worker.oracle.exact import EagerDispatchMode
 from kernelmut.workflows.infer.draft import Draft
-from kernelmut.workflows.infer.worker.trials import Failure, Trials
+from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialFailure
 
 _SUMS = ("sum", "mean", "norm", "dist", "mm", "dot")
 _CENTRING = ("layer_norm", "group_norm", "batch_norm", "var", "std")
 
 
-def find_sums(trials: Trials, draft: Draft) -> Draft:
+def find_sums(trials: SchemaTrials, draft: Draft) -> Draft:
     """A size that is not shown to stand alone counts as summed, which can only widen the allowance."""
     on_axes = [name for name in draft.sizes if any(name in draft.shape_of(each) for each in draft.tensors)]
     places = {name: _output_axes(trials, draft, name) for name in on_axes}
@@ -34,7 +34,7 @@ def find_sums(trials: Trials, draft: Draft) -> Draft:
     )
 
 
-def _output_axes(trials: Trials, draft: Draft, name: str) -> list[int]:
+def _output_axes(trials: SchemaTrials, draft: Draft, name: str) -> list[int]:
     """For each output, the axis along which a slice of the inputs gives that slice of it. Else none."""
     draft = draft.at(distinct_sizes(draft)) if name in draft.dims else draft
     size = draft.sizes[name]
@@ -63,7 +63,7 @@ def _output_axes(trials: Trials, draft: Draft, name: str) -> list[int]:
         return axes
 
     found = trials.attempt(compare, "slices", draft, name)
-    return [] if isinstance(found, Failure) else found
+    return [] if isinstance(found, TrialFailure) else found
 
 
 def distinct_sizes(draft: Draft, start: int = 0) -> dict[str, int]:
@@ -76,7 +76,7 @@ def distinct_sizes(draft: Draft, start: int = 0) -> dict[str, int]:
     return sizes
 
 
-def subtracts_sums(trials: Trials, draft: Draft) -> bool:
+def subtracts_sums(trials: SchemaTrials, draft: Draft) -> bool:
     def watch() -> bool:
         _, reference, inputs = trials.functions(draft)
         watching = _Watching()
@@ -97,7 +97,7 @@ class _Watching(EagerDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def output_shapes(trials: Trials, draft: Draft) -> list[tuple[str, ...]] | None:
+def output_shapes(trials: SchemaTrials, draft: Draft) -> list[tuple[str, ...]] | None:
     """In the schema's words, if each axis is a constant, or a constant times some dimensions."""
     drafts = [draft, *(draft.at(distinct_sizes(draft, start)) for start in (0, 3))]
 
@@ -113,7 +113,7 @@ def output_shapes(trials: Trials, draft: Draft) -> list[tuple[str, ...]] | None:
                     return "*".join([str(factor)] * (factor > 1 or not names) + list(names))
         return None
 
-    if isinstance(found := trials.attempt(measure, "shapes", draft), Failure):
+    if isinstance(found := trials.attempt(measure, "shapes", draft), TrialFailure):
         return None
     shapes = [list(map(spelt, zip(*output, strict=False))) for output in zip(*found, strict=False)]
     return None if any(None in shape for shape in shapes) else [tuple(map(str, shape)) for shape in shapes]

@@ -10,17 +10,17 @@ from kernelmut.workflows.infer.schema import caveats, conclude
 from kernelmut.workflows.infer.worker.abilities import find_backward, find_claims, widen_domains
 from kernelmut.workflows.infer.worker.dimensions import find_dimensions, find_maxima, find_steps
 from kernelmut.workflows.infer.worker.example import first_draft
-from kernelmut.workflows.infer.worker.passing_input import find_footing, require_right_on_example
+from kernelmut.workflows.infer.worker.passing_input import find_passing_input, require_right_on_example
 from kernelmut.workflows.infer.worker.sums import find_sums, subtracts_sums
 from kernelmut.workflows.infer.worker.tiles import find_tiles, tuner_configs
-from kernelmut.workflows.infer.worker.trials import Failure, Trials
+from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialFailure
 
 
-def survey(trials: Trials, launcher: str, reference: str, example: str) -> tuple[Substrate, list[str]]:
+def survey(trials: SchemaTrials, launcher: str, reference: str, example: str) -> tuple[Substrate, list[str]]:
     """The schema, and what the user should know of how it came about."""
     notes: list[str] = []
     first = _first_draft(trials, launcher, reference, example)
-    draft = find_footing(trials, first)
+    draft = find_passing_input(trials, first)
     draft = find_steps(trials, find_dimensions(trials, draft))
     draft = _with_fixed_sizes_restored(trials, draft)
     in_order = dict.fromkeys(draft.groups.values())
@@ -44,22 +44,22 @@ def survey(trials: Trials, launcher: str, reference: str, example: str) -> tuple
     return substrate, [*caveats(draft), *notes]
 
 
-def _first_draft(trials: Trials, launcher: str, reference: str, example: str) -> Draft:
+def _first_draft(trials: SchemaTrials, launcher: str, reference: str, example: str) -> Draft:
     bare = Substrate("draft", launcher, reference, {}, {"x": Tensor(())})
     for specialised, how in ((False, ""), (True, " once for each mutant")):
         failure = trials.attempt(functools.partial(trials.imports, bare, specialised), "import", specialised)
-        if isinstance(failure, Failure):
+        if isinstance(failure, TrialFailure):
             if failure.needs_a_gpu:
                 raise IncompleteError(f"{launcher} needs a GPU to be imported: {failure.detail}")
             raise BaselineError(f"{launcher} or its reference cannot be imported{how}: {failure.detail}")
     function = getattr(trials.loaded(bare), launcher).function
     draft = trials.attempt(lambda: first_draft(example, function, launcher, reference), "example")
-    if isinstance(draft, Failure):
+    if isinstance(draft, TrialFailure):
         raise InputError(draft.detail if draft.is_bad_input else f"the example fails: {draft.detail}")
     return draft
 
 
-def _with_fixed_sizes_restored(trials: Trials, draft: Draft) -> Draft:
+def _with_fixed_sizes_restored(trials: SchemaTrials, draft: Draft) -> Draft:
     """A size that cannot vary is the example's, even if the footing was found at a smaller one."""
     restored = draft.at({name: draft.example_size(name) for name in draft.sizes if name not in draft.dims})
     return (
@@ -80,7 +80,7 @@ def _without_lone_terms(draft: Draft) -> Draft:
     return replace(draft, dims={**draft.dims, **raised}, mistakes=mistakes)
 
 
-def _with_a_scale(trials: Trials, draft: Draft) -> Draft:
+def _with_a_scale(trials: SchemaTrials, draft: Draft) -> Draft:
     """The oracle measures the operator's scale at set sizes. Dimensions that bound each other may not fit."""
     while draft.dims:
         wanted = {**dict.fromkeys(draft.dims, 4), list(draft.dims)[-1]: 127}

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelmut.workflows.infer.draft import Draft
-from kernelmut.workflows.infer.worker.launches import Launch
-from kernelmut.workflows.infer.worker.trials import Trials
+from kernelmut.workflows.infer.worker.launches import RecordedLaunch
+from kernelmut.workflows.infer.worker.trials import SchemaTrials
 
 _TILE_NAME = re.compile(r"BLOCK|TILE|CHUNK|^B[A-Z]?$|^B_", re.IGNORECASE)
 _FITTED_TILE = 16
@@ -17,11 +17,11 @@ _MOST_DRY_ELEMENTS, _LARGEST_POWER = 2**24, 16
 _MOST_EXTRA_SIZES, _MOST_CONFIGS = 2, 16
 
 
-def tuner_configs(trials: Trials, draft: Draft) -> int:
+def tuner_configs(trials: SchemaTrials, draft: Draft) -> int:
     return min(_MOST_CONFIGS, max((each.configs for each in trials.launches(draft) or ()), default=0))
 
 
-def find_tiles(trials: Trials, draft: Draft) -> Draft:
+def find_tiles(trials: SchemaTrials, draft: Draft) -> Draft:
     """Only how sharp the probes are depends on these, never whether one is legal."""
     blocks = _blocks(trials.launches(draft) or [])
     tiles: dict[str, int] = {}
@@ -49,7 +49,7 @@ def find_tiles(trials: Trials, draft: Draft) -> Draft:
     return replace(draft, dims=dims)
 
 
-def past_one_program(trials: Trials, draft: Draft, name: str) -> int:
+def past_one_program(trials: SchemaTrials, draft: Draft, name: str) -> int:
     """A size just past the widest block, if it takes no more programs, so that each must loop. Else 0."""
     launches = trials.launches(draft) or []
     written_out = (
@@ -67,16 +67,16 @@ def past_one_program(trials: Trials, draft: Draft, name: str) -> int:
     return size if [each.grid for each in larger] == [each.grid for each in launches] else 0
 
 
-def _blocks(launches: Sequence[Launch]) -> dict[tuple[str, str], int]:
+def _blocks(launches: Sequence[RecordedLaunch]) -> dict[tuple[str, str], int]:
     return {(each.kernel, name): n for each in launches for name, n in each.constants.items() if n > 1}
 
 
-def _launches_at(trials: Trials, draft: Draft, name: str, size: int) -> list[Launch] | None:
+def _launches_at(trials: SchemaTrials, draft: Draft, name: str, size: int) -> list[RecordedLaunch] | None:
     dim = draft.dims[name]
     return trials.launches(draft.at({name: dim.nearest_legal(max(size, dim.minimum))}))
 
 
-def _steps_the_grid(trials: Trials, draft: Draft, name: str, tile: int) -> bool:
+def _steps_the_grid(trials: SchemaTrials, draft: Draft, name: str, tile: int) -> bool:
     """One more than a tile takes as many programs as two tiles, and more than one."""
     if draft.at({name: 4 * tile}).elements > _MOST_DRY_ELEMENTS:
         return False
@@ -88,13 +88,13 @@ def _steps_the_grid(trials: Trials, draft: Draft, name: str, tile: int) -> bool:
 
 
 def _grows_with(
-    trials: Trials, draft: Draft, name: str, blocks: dict[tuple[str, str], int]
+    trials: SchemaTrials, draft: Draft, name: str, blocks: dict[tuple[str, str], int]
 ) -> tuple[str, str] | None:
     larger = _blocks(_launches_at(trials, draft, name, 2 * draft.sizes[name]) or [])
     return next((key for key, size in blocks.items() if larger.get(key, size) > size), None)
 
 
-def _other_paths(trials: Trials, draft: Draft, name: str) -> tuple[int, ...]:
+def _other_paths(trials: SchemaTrials, draft: Draft, name: str) -> tuple[int, ...]:
     """Sizes just past those at which other kernels take over, or at which a growing block stops growing."""
     dim, found = draft.dims[name], []
     small = draft.at({own: each.nearest_legal(max(each.minimum, 2)) for own, each in draft.dims.items()})

@@ -14,9 +14,9 @@ from triton.runtime.errors import InterpreterError
 
 from kernelmut.errors import InputError, KernelmutError
 from kernelmut.matrix.rows import Memory, Outcome
-from kernelmut.runtime.messages import Duty, OracleTask, Program, Ready, Refusal, Subject
+from kernelmut.runtime.messages import OracleJob, ProbeReady, ProbeRefusal, Program, Subject, WorkerConfig
 from kernelmut.runtime.project_programs import ProjectProgram
-from kernelmut.runtime.retries import Losses, WorkersKilled, killed_in_words
+from kernelmut.runtime.retries import RetryCount, WorkersKilled, killed_in_words
 from kernelmut.runtime.workers import WorkerLost
 from kernelmut.spec.probes.pool import in_direction
 from kernelmut.spec.targets.project_code import ProjectCode
@@ -25,11 +25,11 @@ from kernelmut.support import hashing
 from kernelmut.support.files import write_atomically
 from kernelmut.worker.inputs import blank_inputs, draw_inputs
 from kernelmut.worker.launcher_calls import as_probed
-from kernelmut.worker.probe_runner import Runner
+from kernelmut.worker.probe_runner import JobRunner
 from kernelmut.worker.programs.loading import describe_error, lacks_memory, load, needs_a_gpu
 from kernelmut.worker.triton_backend.machine_errors import require_disk
 from kernelmut.workflows.infer.draft import Draft
-from kernelmut.workflows.infer.worker.launches import Launch, recording_launches
+from kernelmut.workflows.infer.worker.launches import RecordedLaunch, recording_launches
 
 _T = TypeVar("_T")
 _TRIAL_SECONDS = 120
@@ -37,7 +37,7 @@ _OUT_OF_TIME, _CONTEXT_LOST = 1, 2
 """A worker's exit codes. The first is that of `faulthandler`."""
 
 
-class Ending(Enum):
+class TrialEnding(Enum):
     AGREES = auto()
     UNJUDGED = auto()
     """It ran, on an input too ill-conditioned to tell."""
@@ -46,21 +46,21 @@ class Ending(Enum):
     TOO_LARGE = auto()
 
 
-class Trial(NamedTuple):
-    ending: Ending
+class TrialOutcome(NamedTuple):
+    ending: TrialEnding
     detail: str = ""
     needs_a_gpu: bool = False
 
     @property
     def agrees(self) -> bool:
-        return self.ending == Ending.AGREES
+        return self.ending == TrialEnding.AGREES
 
     @property
     def is_taken(self) -> bool:
-        return self.ending in (Ending.AGREES, Ending.UNJUDGED, Ending.TOO_LARGE)
+        return self.ending in (TrialEnding.AGREES, TrialEnding.UNJUDGED, TrialEnding.TOO_LARGE)
 
 
-class Failure(NamedTuple):
+class TrialFailure(NamedTuple):
     detail: str
     out_of_memory: bool = False
     needs_a_gpu: bool = False
@@ -75,19 +75,19 @@ class _Log:
     known: dict[int, Any] = dataclasses.field(default_factory=dict)
     running: tuple[int, object] | None = None
     """The trial under way, and the result that it gets if its crash is confirmed."""
-    losses: dict[int, Losses] = dataclasses.field(default_factory=dict)
+    losses: dict[int, RetryCount] = dataclasses.field(default_factory=dict)
 
     def settle(self, loss: WorkerLost) -> None:
         """The trial that lost the last worker runs again, unless that settles it."""
         if self.running:
             (key, result), self.running = self.running, None
-            if loss.exit_code == _OUT_OF_TIME or self.losses.setdefault(key, Losses()).is_last(loss):
+            if loss.exit_code == _OUT_OF_TIME or self.losses.setdefault(key, RetryCount()).is_last(loss):
                 if loss.from_outside:
                     raise WorkersKilled(killed_in_words(loss))
                 self.known[key] = result
 
 
-class Functions(NamedTuple):
+class LoadedFunctions(NamedTuple):
     """Both take `inputs`, and nothing else."""
 
     launcher: Callable[..., Any]
@@ -95,25 +95,27 @@ class Functions(NamedTuple):
     inputs: list[torch.Tensor]
 
 
-class Trials:
-    def __init__(self, code: ProjectCode, scratch: Path, duty: Duty, loss: WorkerLost | None = None) -> None:
+class SchemaTrials:
+    def __init__(
+        self, code: ProjectCode, scratch: Path, config: WorkerConfig, loss: WorkerLost | None = None
+    ) -> None:
         """`loss` is how the last worker ended, if this one takes over from it."""
         self.code, self._scratch, self._file = code, scratch, scratch / "trials.log"
-        self.device = torch.device(duty.device or "cpu")
-        self._runner = Runner(self.device, duty.memory)
+        self.device = torch.device(config.device or "cpu")
+        self._runner = JobRunner(self.device, config.memory)
         self._log: _Log = pickle.loads(self._file.read_bytes()) if self._file.exists() else _Log()
         if loss:
             self._log.settle(loss)
             self._save(None)
 
-    def attempt(self, work: Callable[[], _T], *identity: object) -> _T | Failure:
+    def attempt(self, work: Callable[[], _T], *identity: object) -> _T | TrialFailure:
         """If it loses the worker, the next one finds every earlier result here."""
         key = hashing.key(repr(identity))
         if key not in self._log.known:
-            self._save((key, Failure("it crashes, or takes minutes")))
+            self._save((key, TrialFailure("it crashes, or takes minutes")))
             faulthandler.dump_traceback_later(_TRIAL_SECONDS, exit=True)
             try:
-                result: _T | Failure = work()
+                result: _T | TrialFailure = work()
             except (Exception, SystemExit) as error:
                 require_disk(error)
                 result = self._failure(error)
@@ -126,15 +128,15 @@ class Trials:
             faulthandler.cancel_dump_traceback_later()
             self._log.known[key] = result
             self._save(None)
-        known: _T | Failure = self._log.known[key]
+        known: _T | TrialFailure = self._log.known[key]
         return known
 
-    def _failure(self, error: BaseException) -> Failure:
+    def _failure(self, error: BaseException) -> TrialFailure:
         detail = str(error) if isinstance(error, KernelmutError) else describe_error(error)
         if isinstance(error, InterpreterError):
             detail = f"Triton's interpreter stops at {detail}"
         lacks_a_gpu = self.device.type != "cuda" and needs_a_gpu(error)
-        return Failure(detail, lacks_memory(error), lacks_a_gpu, isinstance(error, InputError))
+        return TrialFailure(detail, lacks_memory(error), lacks_a_gpu, isinstance(error, InputError))
 
     def _save(self, running: tuple[int, object] | None) -> None:
         self._log.running = running
@@ -152,36 +154,38 @@ class Trials:
     def imports(self, substrate: Substrate, specialised: bool) -> None:
         load(self._scratch, self._program(substrate).path, specialised=specialised)
 
-    def functions(self, draft: Draft, *, drawn: bool = True) -> Functions:
+    def functions(self, draft: Draft, *, drawn: bool = True) -> LoadedFunctions:
         substrate = draft.substrate()
         module, probe = self.loaded(substrate), draft.probe()
         inputs = (draw_inputs if drawn else blank_inputs)(substrate, probe, self.device)
         launcher = as_probed(getattr(module, draft.launcher), substrate, probe)
-        return Functions(
+        return LoadedFunctions(
             launcher, getattr(module, draft.reference), inputs if drawn else [x.zero_() for x in inputs]
         )
 
-    def of(self, draft: Draft, **manner: Any) -> Trial:
+    def of(self, draft: Draft, **manner: Any) -> TrialOutcome:
         """By the oracle and in the arena, as a census would. Hostile memory shows a stray read or write."""
 
-        def run() -> Trial:
+        def run() -> TrialOutcome:
             substrate = draft.substrate()
             _, reference, inputs = self.functions(draft)
             if not all(y.isfinite().all() for y in reference(*inputs)):
-                return Trial(Ending.REFUSED, "the reference's answer is not finite")
+                return TrialOutcome(TrialEnding.REFUSED, "the reference's answer is not finite")
             probe = in_direction(draft.probe(), substrate, backward=draft.backward is not None)
             subject = Subject(substrate, self._program(substrate), self._scratch, draft.probe())
             probe = dataclasses.replace(probe, **manner)
             # A stray store of what a stray load found may leave any one of these as it was.
             fills = (Memory.NAN, Memory.HUGE, Memory.ZEROS)
-            tasks = (OracleTask(subject, probe, False, fill, [], None) for fill in fills)
-            endings = (_judged(next(self._runner.run(task))) for task in tasks)
-            return next((each for each in endings if not each.agrees), Trial(Ending.AGREES))
+            jobs = (OracleJob(subject, probe, False, fill, [], None) for fill in fills)
+            endings = (_judged(next(self._runner.run(job))) for job in jobs)
+            return next((each for each in endings if not each.agrees), TrialOutcome(TrialEnding.AGREES))
 
         found = self.attempt(run, "trial", draft, manner)
-        if isinstance(found, Failure):
-            return Trial(
-                Ending.TOO_LARGE if found.out_of_memory else Ending.REFUSED, found.detail, found.needs_a_gpu
+        if isinstance(found, TrialFailure):
+            return TrialOutcome(
+                TrialEnding.TOO_LARGE if found.out_of_memory else TrialEnding.REFUSED,
+                found.detail,
+                found.needs_a_gpu,
             )
         return found
 
@@ -192,29 +196,29 @@ class Trials:
 
         return self.attempt(run, "reference", draft) is True
 
-    def launches(self, draft: Draft) -> list[Launch] | None:
+    def launches(self, draft: Draft) -> list[RecordedLaunch] | None:
         """What it would launch, with the launches themselves left out. None if it refuses."""
 
-        def run() -> list[Launch]:
+        def run() -> list[RecordedLaunch]:
             launcher, _, inputs = self.functions(draft, drawn=False)
             with recording_launches(run_them=False) as launches:
                 launcher(*inputs)
             return launches
 
         found = self.attempt(run, "launches", draft)
-        return None if isinstance(found, Failure) else found
+        return None if isinstance(found, TrialFailure) else found
 
 
-def _judged(answer: object) -> Trial:
-    if isinstance(answer, Refusal):
+def _judged(answer: object) -> TrialOutcome:
+    if isinstance(answer, ProbeRefusal):
         if answer.outcome == Outcome.WRONG_SHAPE:
-            return Trial(Ending.WRONG, f"it {answer.detail}")
+            return TrialOutcome(TrialEnding.WRONG, f"it {answer.detail}")
         detail = f"({answer.outcome}): {answer.detail}" if answer.outcome else answer.reason
-        return Trial(Ending.TOO_LARGE if answer.out_of_memory else Ending.REFUSED, detail)
-    assert isinstance(answer, Ready) and answer.gate
+        return TrialOutcome(TrialEnding.TOO_LARGE if answer.out_of_memory else TrialEnding.REFUSED, detail)
+    assert isinstance(answer, ProbeReady) and answer.gate
     gate = answer.gate
     if gate.original_bug:
-        return Trial(Ending.WRONG, gate.original_bug)
+        return TrialOutcome(TrialEnding.WRONG, gate.original_bug)
     if gate.invalid:
-        return Trial(Ending.UNJUDGED, f"the oracle sets that input aside ({gate.invalid})")
-    return Trial(Ending.AGREES)
+        return TrialOutcome(TrialEnding.UNJUDGED, f"the oracle sets that input aside ({gate.invalid})")
+    return TrialOutcome(TrialEnding.AGREES)

@@ -15,7 +15,7 @@ _ALLOCATING = ("empty", "zeros", "full", "clone")
 _PLAIN = (type(None), int, str, torch.dtype, torch.device)
 
 
-class Run(NamedTuple):
+class CallOutputs(NamedTuple):
     parts: list[Outputs]
     """The outputs, and then any gradients."""
     upstream: list[Message | None]
@@ -31,7 +31,7 @@ def make_call(
     known: Message | None,
     change: Callable[[torch.Tensor], Any] = lambda x: x,
     spare: int = 0,
-) -> Run:
+) -> CallOutputs:
     """`known` holds the upstream gradients and the written arguments, which the first run works out."""
     function = helpers.load(probe["module"], probe["name"])
     values = [value_of(each, change) for each in probe["arguments"]]
@@ -62,7 +62,7 @@ def make_call(
         with helpers.autotuned_to(0), _Padded(spare):
             gradients = helpers.run(helpers.gradients(lambda *_, **__: outputs, *dys), *args, **kwargs)
         parts.append([y.detach().to("cpu", copy=True) for y in gradients])
-    return Run(parts, upstream, written, intact, rest)
+    return CallOutputs(parts, upstream, written, intact, rest)
 
 
 def _without_tensors(result: Any) -> list[Any]:
@@ -110,7 +110,7 @@ def _upstream(probe: Message, y: torch.Tensor, position: int) -> Message:
     return tensor | values | {"strides": strides, "requires_grad": False}
 
 
-class _Padded(helpers.Mode):
+class _Padded(helpers.EagerMode):
     """Each tensor that the launcher makes lies between margins, so that no stray access meets another's."""
 
     def __init__(self, byte: int) -> None:

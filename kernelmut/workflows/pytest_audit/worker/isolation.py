@@ -56,7 +56,7 @@ class Isolation:
 
     def _take_timing_out_of_tuning(self) -> None:
         """A tuner always chooses the first config that fits."""
-        real_run, real_bench = Autotuner.run, Autotuner._bench
+        real_run, real_bench = Autotuner.run, Autotuner._slot
 
         def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
             self._tuners[id(tuner)] = tuner
@@ -70,12 +70,12 @@ class Isolation:
             tuner.do_bench = call_once
             return real_run(tuner, *args, **kwargs)
 
-        def bench(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        def slot(tuner: Any, *args: Any, **kwargs: Any) -> Any:
             if getattr(tuner, "kernelmut_trials", 0) >= _TRIALS:
                 return [math.inf] * 3
             return real_bench(tuner, *args, **kwargs)
 
-        Autotuner.run, Autotuner._bench = run, bench
+        Autotuner.run, Autotuner._slot = run, slot
 
 
 def seed_everything(seed: int) -> None:

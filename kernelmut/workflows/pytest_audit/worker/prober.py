@@ -16,7 +16,13 @@ import torch
 from kernelmut.spec.allowance import Conditioning
 from kernelmut.worker import standalone as helpers
 from kernelmut.workflows.pytest_audit.worker import Message
-from kernelmut.workflows.pytest_audit.worker.calls import Outputs, Run, make_call, split_arguments, value_of
+from kernelmut.workflows.pytest_audit.worker.calls import (
+    CallOutputs,
+    Outputs,
+    make_call,
+    split_arguments,
+    value_of,
+)
 from kernelmut.workflows.pytest_audit.worker.failures import failure
 
 _PARTS = ("values", "gradient")
@@ -34,7 +40,7 @@ _STEADY_SHARE = 0.9
 class Prober:
     def __init__(self, folder: Path, reference: Message | None, reset: Callable[[int], None]) -> None:
         self._folder, self._reference, self._reset = folder, reference, reset
-        self._plain: Run | None = None
+        self._plain: CallOutputs | None = None
         self._expected = functools.lru_cache(maxsize=256)(self._load)
 
     def load_reference(self) -> str | None:
@@ -46,7 +52,7 @@ class Prober:
             return str(failure(error)["detail"])
         return None
 
-    def run_original(self, probe: Message) -> Run | None:
+    def run_original(self, probe: Message) -> CallOutputs | None:
         """None if it refuses the call, or gives a tensor that is empty or complex."""
         try:
             run = self._run(probe, None)
@@ -57,7 +63,9 @@ class Prober:
         usable = all(y.numel() and not y.is_complex() for part in run.parts for y in part)
         return run if run.parts[0] and usable else None
 
-    def gate(self, probe: Message, original: Run, *, is_plain: bool, by_reference: bool) -> Message | None:
+    def gate(
+        self, probe: Message, original: CallOutputs, *, is_plain: bool, by_reference: bool
+    ) -> Message | None:
         """Stores what each part should give, and within what. None if the call can witness nothing."""
         if not all(map(_is_finite, original.parts)):
             # The plain call shows that these sizes are meant for it, so only the values can be at fault.
@@ -163,11 +171,11 @@ class Prober:
     def _load(self, key: str) -> Any:
         return torch.load(self._folder / f"{key}.pt", weights_only=False)
 
-    def _run(self, probe: Message, known: Message | None, *, seed: int = 0, **how: Any) -> Run:
+    def _run(self, probe: Message, known: Message | None, *, seed: int = 0, **how: Any) -> CallOutputs:
         self._reset(seed)
         return make_call(probe, known, **how)
 
-    def _overflows(self, probe: Message, original: Run) -> bool:
+    def _overflows(self, probe: Message, original: CallOutputs) -> bool:
         """Whether an output is not finite, where the reference is right even in the working dtype."""
         exact, control = self._of_reference(probe, original)
         return (
@@ -177,7 +185,7 @@ class Prober:
             and all(_error(y, e, y.dtype) < _GROSS_ERROR for y, e in zip(control[0], exact[0], strict=True))
         )
 
-    def _near_runs(self, probe: Message, original: Run) -> list[Run]:
+    def _near_runs(self, probe: Message, original: CallOutputs) -> list[CallOutputs]:
         """Runs that a correct function would not tell from the first, but for rounding."""
         known = original._asdict()
         rng = torch.Generator().manual_seed(0)
@@ -195,7 +203,7 @@ class Prober:
             raise ValueError("its shapes depend on rounding")
         return runs
 
-    def _of_reference(self, probe: Message, original: Run) -> tuple[list[Outputs], list[Outputs]]:
+    def _of_reference(self, probe: Message, original: CallOutputs) -> tuple[list[Outputs], list[Outputs]]:
         """In fp64 and in the working dtype. Nothing if it takes other arguments, or gives other shapes."""
         assert self._reference
         reference = helpers.load(**self._reference)

@@ -17,7 +17,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils import _python_dispatch as dispatch
 from torch.utils._device import _device_constructors
 
-from kernelmut.worker.standalone import Mode
+from kernelmut.worker.standalone import EagerMode
 
 _FUNCTIONS = ("empty", "empty_like", "empty_strided", "empty_permuted")
 _METHODS = ("new_empty", "new_empty_strided")
@@ -145,7 +145,7 @@ def _zero(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-class _ZeroingMode(Mode):
+class _ZeroingMode(EagerMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         return _zero(result) if "empty" in func.__name__ else result

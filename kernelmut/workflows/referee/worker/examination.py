@@ -22,9 +22,9 @@ from kernelmut.workflows.referee.worker.forward import (
     FIRST_TRIAL,
     SECOND_TRIAL,
     WEIGHTS_SEED,
-    Forward,
+    OperatorWatcher,
     Outputs,
-    Watcher,
+    ReferenceRunner,
     weights_of,
 )
 
@@ -47,7 +47,7 @@ def examine(path: Path, device: torch.device, host_bytes: int | None = None) -> 
                 f" and {host_bytes / _GIB:,.1f} GiB are free"
             )
         doing = "building its model and inputs"
-        examination = _Examination(Forward(problem, device))
+        examination = _Examination(ReferenceRunner(problem, device))
         doing = "its reference"
         yield examination.official_run()
     except (Exception, SystemExit) as error:
@@ -72,11 +72,11 @@ def examine(path: Path, device: torch.device, host_bytes: int | None = None) -> 
 class _Examination:
     """Between questions it holds the weights, the official output, and inputs only if they are small."""
 
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: ReferenceRunner) -> None:
         self._forward, self._device = forward, forward.device
         self._model = forward.model(WEIGHTS_SEED)
         self._inputs = forward.inputs(FIRST_TRIAL)
-        self._watcher = Watcher()
+        self._watcher = OperatorWatcher()
         self._official: Outputs = []
         self._extremes = 0.0, 0.0
         self._rerun_margin: float | None = None

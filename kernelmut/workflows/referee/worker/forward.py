@@ -29,7 +29,7 @@ Outputs = list[torch.Tensor]
 _T = TypeVar("_T")
 
 
-class Inputs:
+class ReferenceInputs:
     """One draw of `get_inputs`. Each run gets its own copy, since a model may write to it."""
 
     def __init__(self, problem: ProblemFile, seed: int, device: torch.device) -> None:
@@ -46,7 +46,7 @@ class Inputs:
             raise BaselineError("its inputs are too large to keep, and do not repeat from one seed")
         return list(tree_map_only(torch.Tensor, lambda x: _cast(x, dtype, copy=drawn is self._kept), drawn))
 
-    def equal(self, other: "Inputs") -> bool:
+    def equal(self, other: "ReferenceInputs") -> bool:
         """Samples spare a second draw, but miss a difference as small as that of two one-hot vectors."""
         if self._sample != other._sample:
             return False
@@ -58,7 +58,7 @@ class Inputs:
         return self._problem.arguments(self._seed, self._device)
 
 
-class Watcher(EagerDispatchMode):
+class OperatorWatcher(EagerDispatchMode):
     """Notes what a run does that calls for another."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class Watcher(EagerDispatchMode):
         return func(*args, **kwargs)
 
 
-class Forward:
+class ReferenceRunner:
     """Outputs that it has returned move to the host if a later step runs out of memory."""
 
     def __init__(self, problem: ProblemFile, device: torch.device) -> None:
@@ -83,19 +83,19 @@ class Forward:
         seed_all(seed)
         return self.fitting(lambda: self.problem.model(seed, self.device).float())
 
-    def inputs(self, seed: int) -> Inputs:
-        return self.fitting(lambda: Inputs(self.problem, seed, self.device))
+    def inputs(self, seed: int) -> ReferenceInputs:
+        return self.fitting(lambda: ReferenceInputs(self.problem, seed, self.device))
 
     def run(
         self,
         model: torch.nn.Module,
-        inputs: Inputs,
+        inputs: ReferenceInputs,
         *,
         seed: int = FIRST_TRIAL,
         tf32: bool = True,
         exact: bool = False,
         cast_all: bool = False,
-        watcher: Watcher | None = None,
+        watcher: OperatorWatcher | None = None,
     ) -> Outputs:
         """The model is left as it was. `seed` is for what it draws as it runs, and `tf32` is for cuDNN."""
         dtype = torch.float64 if exact else torch.float32

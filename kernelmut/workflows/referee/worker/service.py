@@ -6,24 +6,24 @@ from pathlib import Path
 
 import torch
 
-from kernelmut.runtime.messages import Duty
+from kernelmut.runtime.messages import WorkerConfig
 from kernelmut.worker.memory import budget
-from kernelmut.worker.tf32 import Switches
-from kernelmut.workflows.referee.messages import Clean, Findings
+from kernelmut.worker.tf32 import Tf32Switches
+from kernelmut.workflows.referee.messages import Findings, WorkerIsClean
 from kernelmut.workflows.referee.worker.examination import examine
 
 _MOST_LEFT_BYTES = 2**30
 """The libraries' own workspaces stay, and may pin a larger block."""
 
 
-def serve(path: Path, duty: Duty) -> Iterator[Findings | Clean]:
-    device, host_bytes = torch.device(duty.device or "cpu"), None
+def serve(path: Path, config: WorkerConfig) -> Iterator[Findings | WorkerIsClean]:
+    device, host_bytes = torch.device(config.device or "cpu"), None
     if device.type == "cpu":
         torch.set_num_threads(len(os.sched_getaffinity(0)))
         host_bytes = budget.confine_to_free_host_memory()
-    elif duty.memory is not None:
+    elif config.memory is not None:
         total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(duty.memory / total)
+        torch.cuda.set_per_process_memory_fraction(config.memory / total)
     settings, raised = _settings(), False
     for findings in examine(path, device, host_bytes):
         raised |= "error" in findings or "cast_error" in findings
@@ -33,7 +33,7 @@ def serve(path: Path, duty: Duty) -> Iterator[Findings | Clean]:
         return
     budget.release(device)
     if device.type == "cpu" or torch.cuda.memory_reserved() <= _MOST_LEFT_BYTES:
-        yield Clean()
+        yield WorkerIsClean()
 
 
 def _settings() -> list[object]:
@@ -45,5 +45,5 @@ def _settings() -> list[object]:
         torch.is_grad_enabled(),
         torch.are_deterministic_algorithms_enabled(),
         (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
-        Switches.current(),
+        Tf32Switches.current(),
     ]
