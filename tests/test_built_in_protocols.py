@@ -10,7 +10,7 @@ import pytest
 import torch
 from triton.runtime.jit import KernelInterface
 
-from kernelmut.runtime.messages import MemoryTier
+from kernelmut.runtime.probe_jobs import MemoryTier
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.protocols.comparison import Comparison
 from kernelmut.spec.protocols.operator_kinds import KINDS

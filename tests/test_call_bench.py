@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from kernelmut.matrix.rows import Memory, Outcome
-from kernelmut.worker import call_executor
-from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer
+from kernelmut.worker.execution import model_call
+from kernelmut.worker.execution.batches import BatchExecutor
 from kernelmut.worker.lowering.tape import Tape, TapeSlot, TapeStep
+from kernelmut.worker.oracle.comparers import OutputComparer
 
 MIB = 2**20
 X = torch.ones(8)
@@ -24,9 +25,9 @@ def allocating(size):
 
 @pytest.mark.parametrize("order", [[[20], [30], [200]], [[200], [30], [20]], [[20, 30, 200]]])
 def test_the_room_that_a_mutant_gets_depends_on_neither_order_nor_batches(monkeypatch, order):
-    monkeypatch.setattr(call_executor, "_LARGEST_SMALL_ARENA", 32 * MIB)
-    bench = GuardedExecutor(torch.device("cpu"))
-    calls = call_executor.CallExecutor(
+    monkeypatch.setattr(model_call, "_LARGEST_SMALL_ARENA", 32 * MIB)
+    bench = BatchExecutor(torch.device("cpu"))
+    calls = model_call.ModelCallExecutor(
         bench, TAPE, lambda _: torch.relu, [X], Memory.ZEROS, ["relu.1"], costly=False
     )
     outcomes = {}

@@ -66,7 +66,7 @@ def test_bad_usage_exits_with_2(words, message):
 
 
 def test_reading_a_saved_failure_runs_no_code(tmp_path):
-    from kernelmut.runtime.messages import Device
+    from kernelmut.runtime.jobs import Device
     from kernelmut.spec.probes.pool import scale_probe
     from kernelmut.workflows.check import lookup, saved_failure
     from kernelmut.workflows.check.messages import CheckRequest, CheckStep
@@ -121,8 +121,8 @@ def test_the_probes_expose_held_out_faults_that_played_no_part_in_choosing_them(
 COMPILING = """
 import json, torch, triton, triton.language as tl
 from kernelmut.workflows.check.worker import hooks, precision, launch_log
-from kernelmut.worker.triton_backend.ahead_of_time import CompileOnlyDriver
-from kernelmut.worker.launcher_calls import tuners_picking
+from kernelmut.worker.triton_backend.compilation import compile_without_device
+from kernelmut.worker.triton_backend.tuning import pinned_config
 
 @triton.jit
 def kernel(x_ptr, n, WAY: tl.constexpr):
@@ -140,7 +140,7 @@ def kernel(x_ptr, n, WAY: tl.constexpr):
         y = x_f16.to(tl.float16).to(tl.float32) * 2
     tl.store(x_ptr + at, y)
 
-triton.runtime.driver.set_active(AbsentGpu(90))
+compile_without_device(90)
 hooks.install_hooks(on_gpu=True)
 
 def compiled(n, way, specialised=False):
@@ -156,7 +156,8 @@ tuned = triton.autotune([triton.Config({"WAY": way}, num_warps=n) for way, n in
                          [("ieee", 4), ("other", 1), (None, 8), ("other", 2)]], key=[])(kernel)
 binaries = kernel.caches_for_any_size[triton.runtime.driver.active.get_current_device()][0]
 before = set(binaries)
-with tuners_picking(0, cold=False), launch_log.LaunchLog(specialised=False, configs_ahead=4).watching(60, on_gpu=True):
+log = launch_log.LaunchLog(specialised=False, configs_ahead=4)
+with pinned_config(0, cold=False), log.watching(60, on_gpu=True):
     tuned.run(torch.empty(256), 256, grid=(1,), warmup=True)
 ahead = sorted(each.metadata.num_warps for key, each in binaries.items() if key not in before)
 print(json.dumps([kinds, shared, ahead]))

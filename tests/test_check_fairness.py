@@ -154,7 +154,7 @@ def test_what_only_a_gpu_offers_is_no_fault(checker, tmp_path, name):
 
 
 def test_a_failure_of_the_check_itself_is_no_pass_and_blames_nobody(tmp_path):
-    sabotage = "from kernelmut.workflows.check.worker.answer import Answer\ndel Answer.details"
+    sabotage = "from kernelmut.workflows.check.worker.answer import ExactAnswer as A\ndel A.details"
     candidate = function(tmp_path, "return relu(x.abs())", before=sabotage)
     result = api.check(candidate, problem(tmp_path), device="cpu", probes=1)
     assert (result.verdict, result.reason.startswith("kernelmut itself failed")) == ("incomplete", True)

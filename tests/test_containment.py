@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -12,19 +11,12 @@ from kernelmut.errors import BaselineError
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.runtime import readings
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import (
-    BuildJob,
-    BuildScope,
-    MemoryTier,
-    OracleJob,
-    ProbeRefusal,
-    Program,
-    WorkerConfig,
-)
-from kernelmut.runtime.workers import cause_of
+from kernelmut.runtime.jobs import WorkerConfig
+from kernelmut.runtime.probe_jobs import BuildJob, BuildScope, MemoryTier, OracleJob, ProbeRefusal, Program
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.targets.target import targets_in
-from kernelmut.worker import service
+from kernelmut.worker import probe_runner
+from kernelmut.worker.failures import describe_error
 from kernelmut.workflows.census.plan import subject_of
 
 [TARGET] = targets_in(Path(__file__).parent / "fixtures" / "scaled_relu.py")
@@ -33,7 +25,7 @@ STORE = "tl.store(y_ptr + offsets, y, mask=mask)"
 SPIN = "while tl.load(x_ptr, volatile=True) < 1e30:\n        tl.store(y_ptr, 1.0)"
 STALL = """
     import pathlib
-    from kernelmut.worker.guarded_executor import _StillRunning
+    from kernelmut.worker.execution.batches import _StillRunning
     script = pathlib.Path({!r})
     script.write_text((calls := script.read_text())[1:])
     if calls.startswith("h"):
@@ -252,19 +244,14 @@ def test_each_problem_imports_its_own_neighbours_in_a_worker_that_has_served_ano
 
 
 def test_a_worker_that_finds_the_device_full_does_not_blame_the_code(monkeypatch):
-    monkeypatch.setattr(service, "Runner", lambda *_: torch.empty(2**60, dtype=torch.int8))
-    original = Program(0, TARGET.path)
-    task = OracleJob(subject_of(TARGET, original), PROBE, False, Memory.ZEROS, [original], None)
-    connection = mock.Mock(**{"recv.side_effect": [WorkerConfig("cuda"), task, EOFError]})
-    service.serve(connection)
-    refusal, end = (call.args[0] for call in connection.send.call_args_list)
-    assert (type(refusal), refusal.out_of_memory, end) == (ProbeRefusal, True, None)
+    monkeypatch.setattr(probe_runner, "JobRunner", lambda *_: torch.empty(2**60, dtype=torch.int8))
+    [refusal] = probe_runner.run_probe(None, WorkerConfig("cuda", memory=1))
+    assert (type(refusal), refusal.out_of_memory) == (ProbeRefusal, True)
 
 
 def test_a_failed_worker_is_described_by_its_error_and_not_by_the_advice_after_it():
-    error = "torch.AcceleratorError: CUDA error: an illegal memory access was encountered"
-    advice = "Search for `cudaErrorIllegalAddress' in the documentation."
-    assert cause_of(RuntimeError(f"a worker failed:\nTraceback:\n  File x\n{error}\n{advice}")) == error
+    error = RuntimeError("CUDA error: an illegal memory access\nSearch for it in the documentation.")
+    assert describe_error(error) == "RuntimeError: CUDA error: an illegal memory access"
 
 
 def test_a_bug_in_the_original_is_reported_and_not_taken_for_noise(lab):

@@ -16,7 +16,7 @@ from kernelmut.matrix.rows import Memory
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.mutants import edits_of
 from kernelmut.runtime.executor import Executor
-from kernelmut.worker.guarded_executor import digest_of
+from kernelmut.worker.execution.batches import digest_of
 from kernelmut.worker.inputs import draw_inputs
 from kernelmut.workflows.census.capacity import Capacity
 from kernelmut.workflows.census.mutants import mutant_id

@@ -16,13 +16,13 @@ from kernelmut.errors import BaselineError, IncompleteError
 from kernelmut.matrix.rows import CellRow, MarginRow, Memory, Outcome
 from kernelmut.matrix.store import read_table
 from kernelmut.runtime.executor import DoesNotFit, Executor
-from kernelmut.runtime.messages import BuildJob, BuildScope, OracleJob, Program
+from kernelmut.runtime.probe_jobs import BuildJob, BuildScope, OracleJob, Program
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.protocols.protocol_file import built_in_protocols
 from kernelmut.spec.targets.model_files import ModelFile
 from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.spec.targets.target import targets_in
-from kernelmut.worker.programs.loading import lacks_memory, needs_a_gpu
+from kernelmut.worker.failures import lacks_memory, needs_a_gpu
 from kernelmut.workflows.census.models import lower
 from kernelmut.workflows.census.mutants import MutantSelection
 from kernelmut.workflows.census.plan import subject_of

@@ -9,7 +9,7 @@ from kernelmut.matrix.rows import Memory
 from kernelmut.runtime import readings
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.protocols.comparison import Comparison
-from kernelmut.worker.guarded_executor import GuardedExecutor
+from kernelmut.worker.execution.batches import BatchExecutor
 from kernelmut.worker.oracle import device_kernels, measures
 from kernelmut.worker.oracle.measures import ExpectedOutput
 
@@ -193,7 +193,7 @@ def test_a_run_stands_and_its_worker_goes_if_there_is_no_room_to_mend_the_inputs
             raise torch.OutOfMemoryError
         drawn.append(inputs[0].fill_(1))
 
-    drawn, bench = [], GuardedExecutor(torch.device("cpu"))
+    drawn, bench = [], BatchExecutor(torch.device("cpu"))
     bench.load([torch.empty(8, device="meta")], draw_once, {}, 2**22, Memory.ZEROS, small=False)
     runs = [bench.run([(launcher, None)], 10)[0] for launcher in (torch.neg, torch.Tensor.neg_)]
     assert [(run.outcome, run.stray_write, run.worker_lost) for run in runs] == [

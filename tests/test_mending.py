@@ -175,8 +175,8 @@ def test_a_compile_cache_that_cannot_be_written_is_no_verdict_on_any_program(tmp
 
 
 def test_a_full_disk_at_a_launch_is_no_witness():
-    from kernelmut.worker.guarded_executor import _failed_run
-    from kernelmut.worker.triton_backend.machine_errors import DiskFailure
+    from kernelmut.worker.execution.batches import _failed_run
+    from kernelmut.worker.failures import DiskFailure
 
     wrapped = RuntimeError("at 3:4")
     wrapped.__cause__ = OSError(errno.ENOSPC, "No space left on device")

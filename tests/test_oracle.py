@@ -15,7 +15,6 @@ from kernelmut.spec.probes.pool import in_direction, probe_pool, scale_probe
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.probes.variants import variant_probes
 from kernelmut.spec.targets.target import bundled_targets, resolve
-from kernelmut.worker.guarded_executor import GuardedExecutor
 from kernelmut.worker.inputs import draw_inputs, keyword_options
 from kernelmut.worker.launcher_calls import as_probed
 from kernelmut.worker.oracle import exact
@@ -35,7 +34,7 @@ class Case:
         self.options = keyword_options(target.substrate, probe)
         self.reference = Reference.on(function, target.substrate, probe, self.inputs)
         self.target, self.probe = target, probe
-        self.oracle = Oracle(GuardedExecutor(torch.device(device)), self.reference)
+        self.oracle = Oracle.of(torch.device(device), self.reference)
         standard = in_direction(scale_probe(target), target.substrate, backward=probe.backward)
         scale = operator_scale(function, target.substrate, standard, torch.device(device))
         # The bundled kernel is left out of the noise, which makes the threshold its narrowest.

@@ -15,7 +15,7 @@ from kernelmut.matrix.rescoring import FAILS, PASSES, UNKNOWN, rescore
 from kernelmut.matrix.rows import Outcome
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.runtime import readings
-from kernelmut.runtime.messages import CellResult
+from kernelmut.runtime.probe_jobs import CellResult
 from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
 from kernelmut.worker.oracle import measures
 from kernelmut.workflows.census.margin_rows import margin_rows

@@ -16,7 +16,7 @@ from kernelmut.mutation.catalogue import select_rules
 from kernelmut.mutation.mutants import edits_of
 from kernelmut.runtime import readings
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import OracleJob
+from kernelmut.runtime.probe_jobs import OracleJob
 from kernelmut.spec.probes.pool import RANDOM_WEIGHTS, probe_of, probe_pool
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.spec.probes.shrinking import shrinking_steps

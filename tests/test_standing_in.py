@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernelmut.worker import standalone
-from kernelmut.worker.cuda_emulation import emulate_cuda
+from kernelmut.worker.torch_compat.cuda_emulation import emulate_cuda
 
 
 class Insisting(torch.autograd.Function):

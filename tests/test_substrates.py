@@ -6,7 +6,7 @@ from kernelmut.matrix.rows import Memory
 from kernelmut.mutation.catalogue import harmless_rewrites
 from kernelmut.mutation.mutants import edits_of
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import OracleJob
+from kernelmut.runtime.probe_jobs import OracleJob
 from kernelmut.spec.probes.pool import probe_pool
 from kernelmut.spec.probes.variants import variant_probes
 from kernelmut.spec.targets.target import bundled_targets, resolve

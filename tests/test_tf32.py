@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelmut.worker.tf32 import Tf32Switches, allowing_tf32, set_tf32, tf32_allowed
+from kernelmut.worker.torch_compat.tf32 import Tf32Switches, allowing_tf32, set_tf32, tf32_allowed
 
 READINGS = [
     *(f"torch.backends.{name}.allow_tf32" for name in ("cudnn", "cuda.matmul")),

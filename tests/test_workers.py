@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from kernelmut.runtime.messages import Job, WorkerConfig, WorkerFailed
-from kernelmut.runtime.workers import ForkServer, Worker, WorkerLost
+from kernelmut.runtime.exits import Cause, Phase, WorkerFailed, WorkerLost
+from kernelmut.runtime.jobs import Job
+from kernelmut.runtime.runtime import Runtime
 
-PATIENCE = 120
+TIMEOUT = 120
 SLEEPERS = """
 import subprocess
 plain = subprocess.Popen(["sleep", "600"]).pid
@@ -25,23 +26,25 @@ answer = [plain, in_a_session, orphan]
 
 @dataclass
 class Script(Job):
+    handler = "test_workers:run_script"
     source: str
 
-    def answers(self, config):
-        names = {"os": os, "signal": signal, "time": time, "answer": True}
-        exec(self.source, names)
-        yield names["answer"]
+
+def run_script(job, _):
+    names = {"os": os, "signal": signal, "time": time, "answer": True}
+    yield Phase.CANDIDATE
+    exec(job.source, names)
+    yield names["answer"]
 
 
 @pytest.fixture(scope="module")
-def server():
-    server = ForkServer(interpret=True)
-    yield server
-    server.close()
+def pool():
+    with Runtime("cpu") as runtime:
+        yield runtime.runners(2, None, retire_after=2)
 
 
-def ask(worker, source, patience=PATIENCE):
-    [answer] = worker.stream(Script(source), patience)
+def ask(worker, source, timeout=TIMEOUT):
+    [answer] = worker.stream(Script(source), timeout)
     return answer
 
 
@@ -50,53 +53,66 @@ def running(pids):
 
 
 @pytest.mark.parametrize(
-    ("source", "number", "exit_code", "from_outside"),
+    ("source", "cause", "status"),
     [
-        ("os.kill(os.getpid(), signal.SIGKILL)", signal.SIGKILL, None, True),
-        ("os.kill(os.getpid(), signal.SIGTERM)", signal.SIGTERM, None, True),
-        ("os.kill(os.getpid(), signal.SIGSEGV)", signal.SIGSEGV, None, False),
-        ("os._exit(7)", None, 7, False),
-        ("raise SystemExit", None, 0, False),
-        ("os.fork() or time.sleep(600); os.abort()", signal.SIGABRT, None, False),
-        ("os.system('sleep 600 &'); os.abort()", signal.SIGABRT, None, False),
+        ("os.kill(os.getpid(), signal.SIGKILL)", Cause.KILLED, -signal.SIGKILL),
+        ("os.kill(os.getpid(), signal.SIGTERM)", Cause.KILLED, -signal.SIGTERM),
+        ("os.kill(os.getpid(), signal.SIGSEGV)", Cause.CRASH, -signal.SIGSEGV),
+        ("signal.setitimer(signal.ITIMER_REAL, 0.01); time.sleep(600)", Cause.ALARM, -signal.SIGALRM),
+        ("os._exit(7)", Cause.CRASH, 7),
+        ("raise SystemExit", Cause.CRASH, 0),
+        ("os.fork() or time.sleep(600); os.abort()", Cause.CRASH, -signal.SIGABRT),
+        ("os.system('sleep 600 &'); os.abort()", Cause.CRASH, -signal.SIGABRT),
     ],
 )
-def test_a_lost_worker_says_how_it_ended(server, source, number, exit_code, from_outside):
-    with pytest.raises(WorkerLost) as raised:
-        ask(Worker(server, WorkerConfig()), source)
-    loss = raised.value
-    assert (loss.signal, loss.exit_code, loss.hung) == (number, exit_code, False)
-    assert loss.from_outside == from_outside
+def test_a_lost_worker_says_how_and_when_it_ended(pool, source, cause, status):
+    with pytest.raises(WorkerLost) as raised, pool.lease(None) as worker:
+        ask(worker, source)
+    assert (raised.value.cause, raised.value.status, raised.value.phase) == (cause, status, Phase.CANDIDATE)
 
 
-def test_a_silent_worker_was_not_killed_from_outside(server):
-    with pytest.raises(WorkerLost) as raised:
-        ask(Worker(server, WorkerConfig()), "time.sleep(600)", patience=0.1)
-    assert (raised.value.hung, raised.value.signal, raised.value.from_outside) == (True, None, False)
+def test_a_silent_worker_has_hung(pool):
+    with pytest.raises(WorkerLost) as raised, pool.lease(None) as worker:
+        ask(worker, "time.sleep(600)", timeout=0.1)
+    assert (raised.value.cause, raised.value.status, worker.alive) == (Cause.HANG, None, False)
 
 
-@pytest.mark.parametrize(("error", "out_of_memory"), [("MemoryError", True), ("ValueError", False)])
-def test_an_exception_that_a_worker_lets_out_has_its_cause(server, error, out_of_memory):
-    with pytest.raises(WorkerFailed) as raised:
-        ask(Worker(server, WorkerConfig()), f"raise {error}('why')")
-    assert (raised.value.cause, raised.value.out_of_memory) == (f"{error}: why", out_of_memory)
+@pytest.mark.parametrize(
+    ("error", "cause"), [("MemoryError", Cause.OUT_OF_MEMORY), ("ValueError", Cause.INTERNAL)]
+)
+def test_an_exception_that_a_worker_lets_out_has_its_cause(pool, error, cause):
+    with pytest.raises(WorkerFailed) as raised, pool.lease(None) as worker:
+        ask(worker, f"raise {error}('why')")
+    assert (raised.value.summary, raised.value.cause) == (f"{error}: why", cause)
 
 
-def test_a_workers_descendants_end_with_it_and_with_no_other(server):
-    first, second = Worker(server, WorkerConfig()), Worker(server, WorkerConfig())
-    of_first, of_second = ask(first, SLEEPERS), ask(second, SLEEPERS)
-    first.end()
-    assert running(of_first + of_second) == of_second
-    with pytest.raises(WorkerLost):
-        ask(second, "os.abort()")
+def test_a_pool_keeps_a_worker_for_its_affinity_and_retires_a_worn_one(pool):
+    def pid(affinity, **options):
+        with pool.lease(affinity, **options) as worker:
+            return ask(worker, "answer = os.getpid()")
+
+    pool.retire()
+    a, b = pid("a"), pid("b")
+    assert [pid(name) for name in "baab"] == [b, a, a, b]
+    assert (pid("c"), pid("d")) == (a, b)
+    assert not {pid("e"), pid("d", fresh=True)} & {a, b}
+
+
+def test_a_workers_descendants_end_with_it_and_with_no_other(pool):
+    with pool.lease(1) as first, pool.lease(2) as second:
+        of_first, of_second = ask(first, SLEEPERS), ask(second, SLEEPERS)
+        first.end()
+        assert running(of_first + of_second) == of_second
+        with pytest.raises(WorkerLost):
+            ask(second, "os.abort()")
     assert not running(of_second)
 
 
 def test_descendants_end_with_the_run():
-    server = ForkServer(interpret=True)
-    sleepers = ask(Worker(server, WorkerConfig()), SLEEPERS)
-    assert running(sleepers) == sleepers
-    server.close()
+    with Runtime("cpu") as runtime:
+        with runtime.runners(1, None, retire_after=1).lease(None) as worker:
+            sleepers = ask(worker, SLEEPERS)
+        assert running(sleepers) == sleepers
     assert not running(sleepers)
 
 

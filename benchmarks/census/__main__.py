@@ -22,7 +22,7 @@ from benchmarks.census.worker_memory import measure_worker_memory
 from kernelmut import api
 from kernelmut.matrix.store import shipped_matrix
 from kernelmut.matrix.tables import Matrix
-from kernelmut.runtime.workers import triton_settings
+from kernelmut.runtime.triton_settings import triton_settings
 from kernelmut.spec.protocols.protocol_file import built_in_protocols
 from kernelmut.spec.targets.target import resolve
 from kernelmut.workflows.census.capacity import Capacity

@@ -17,7 +17,7 @@ from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import Memory, Outcome, ProgramKind
 from kernelmut.matrix.verdicts import case_margins
 from kernelmut.matrix.witness import ended
-from kernelmut.runtime.messages import MemoryTier, OracleJob, ProbeRefusal, ProtocolJob
+from kernelmut.runtime.probe_jobs import MemoryTier, OracleJob, ProbeRefusal, ProtocolJob
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.worker.probe_runner import JobRunner

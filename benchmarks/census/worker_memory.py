@@ -9,7 +9,7 @@ from benchmarks.census.monitor import by_fifths, gpu_mib, resident_mib
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.matrix.witness import ended
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import MemoryTier, OracleJob
+from kernelmut.runtime.probe_jobs import MemoryTier, OracleJob
 from kernelmut.workflows.census.plan import CensusPlan, subject_of
 
 _PARTS = 5

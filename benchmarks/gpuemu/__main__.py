@@ -14,8 +14,9 @@ from benchmarks.gpuemu.results import Results, as_marks, describe_twin
 from benchmarks.gpuemu.trial import CORRECT, FAULTY, REHEARSAL, WHOLE, Extent, Trial
 from benchmarks.results_page import published
 from kernelmut.errors import KernelmutError
-from kernelmut.runtime.executor import DEVICES, Executor
-from kernelmut.runtime.messages import MemoryTier
+from kernelmut.runtime.executor import Executor
+from kernelmut.runtime.probe_jobs import MemoryTier
+from kernelmut.runtime.runtime import DEVICES
 
 _CLAIMS = {
     "flagged": "Faulty entries flagged",

@@ -9,7 +9,7 @@ from pathlib import Path
 from kernelmut.mutation.catalogue import select_rules
 from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.mutants import edits_of
-from kernelmut.runtime.messages import Program
+from kernelmut.runtime.probe_jobs import Program
 from kernelmut.spec.protocols.protocol import Procedure
 from kernelmut.spec.protocols.protocol_file import built_in
 from kernelmut.spec.targets.target import Target, resolve

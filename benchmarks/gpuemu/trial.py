@@ -11,7 +11,7 @@ from benchmarks.gpuemu.corpus import Entry
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.runtime import readings
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Build, BuildJob, BuildScope, CellResult, Gate, OracleJob, ProtocolJob
+from kernelmut.runtime.probe_jobs import Build, BuildJob, BuildScope, CellResult, Gate, OracleJob, ProtocolJob
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.pool import NamedProbe, probe_pool
 from kernelmut.spec.probes.recipe import Probe

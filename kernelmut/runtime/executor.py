@@ -4,53 +4,40 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import importlib.util
-import os
-import sys
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
-from typing import Any, Self
 
-from kernelmut.errors import IncompleteError, InputError, match_name
+from kernelmut.errors import InputError
 from kernelmut.matrix.rows import Environment, Outcome
-from kernelmut.runtime.messages import (
+from kernelmut.runtime.exits import Cause, Phase, WorkerLost
+from kernelmut.runtime.pool import WorkerPool
+from kernelmut.runtime.priority_threads import PriorityThreadPool
+from kernelmut.runtime.probe_jobs import (
     Build,
     BuildJob,
     CellResult,
-    DescribeJob,
-    Device,
     Gate,
-    Job,
     MemoryTier,
     OracleJob,
     OriginalFailed,
     ProbeJob,
     ProbeReady,
     ProbeRefusal,
-    WorkerConfig,
 )
-from kernelmut.runtime.pool import WorkerPool
-from kernelmut.runtime.priority_threads import PriorityThreadPool
 from kernelmut.runtime.retries import RetryCount, WorkersKilled, killed_in_words, until_conclusive
-from kernelmut.runtime.workers import ForkServer, Worker, WorkerLost
+from kernelmut.runtime.runtime import GIB, SETUP_SECONDS, Runtime
+from kernelmut.runtime.workers import Worker
 from kernelmut.spec.allowance import ORACLE_VERSION, Allowance
 from kernelmut.spec.probes.recipe import GENERATOR_VERSION
 
-DEVICES = ("auto", "cuda", "cpu")
-_SETUP_SECONDS = 300.0
-_GIB = 2**30
-_WORKER_BYTES = 9 * _GIB // 8
+_WORKER_BYTES = 9 * GIB // 8
 """What a worker takes on the GPU with no large tensor: its context, cuDNN, and small probes."""
 _MOST_LANES = 8
-_MEDIUM_WORKERS, _MEDIUM_BYTES = 2, 6 * _GIB
-_ROOM_FOR_MEDIUM_BYTES = 78 * _GIB
+_MEDIUM_WORKERS, _MEDIUM_BYTES = 2, 6 * GIB
+_ROOM_FOR_MEDIUM_BYTES = 78 * GIB
 """With less, their share would force the largest official inputs to be scaled."""
 _PROBLEMS_PER_WORKER = 8
 _BUILDS_PER_WORKER = 200
-
-
-def device_named(name: str) -> str:
-    return match_name("device", "cuda" if name.casefold() == "gpu" else name, DEVICES)
 
 
 class DoesNotFit(Exception):
@@ -62,90 +49,62 @@ class _BatchLost(Exception):
 
 
 class _Killed(Exception):
-    """A worker was killed from outside: while it ran a program, or else while it prepared the probe."""
+    """A worker was killed from outside."""
 
-    def __init__(self, loss: WorkerLost, *, in_program: bool) -> None:
+    def __init__(self, loss: WorkerLost) -> None:
         super().__init__(killed_in_words(loss))
-        self.in_program = in_program
+        self.in_program = loss.phase == Phase.CANDIDATE
+        """It was running a program, and not preparing the probe."""
 
 
-class Executor:
-    """Owns every worker of one run. Use it as a context manager.
+class Executor(Runtime):
+    """A runtime that compiles many programs and runs them on probes. Use it as a context manager.
 
-    A worker keeps a GPU busy for only part of its time, so several share it. Each `MemoryTier` has a crew: many
-    lanes for small probes, two workers for medium ones if there is room, and one with the rest of the memory.
+    A worker keeps a GPU busy for only part of its time, so several share it. Each `MemoryTier` has a pool:
+    many workers for small probes, two for medium ones if there is room, and one with the rest of the memory.
     """
 
     def __init__(self, device: str = "auto", gpu_memory: int | None = None) -> None:
+        super().__init__(device)
         self._gpu_memory = gpu_memory
-        self._requested = device_named(device)
-        missing = [name for name in ("torch", "triton") if importlib.util.find_spec(name) is None]
-        if missing or sys.platform != "linux":
-            needs = " and ".join(missing) if sys.platform == "linux" else "Linux, where Triton runs"
-            raise IncompleteError(
-                f"running kernels needs {needs}. `mutate`, and commands on a stored matrix, work without"
-            )
-        self.cores = len(os.sched_getaffinity(0))
-        # The zygotes import torch while the caller makes its mutants.
-        self._servers = [ForkServer(interpret=False)]
-        if self._requested == "cpu":
-            self._servers.append(ForkServer(interpret=True))
+        self._server(interpret=False)
         self._known_to_hang: set[int] = set()
         self._compiling = PriorityThreadPool(self.cores)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self._compilers = self.compilers(self.cores, retire_after=_BUILDS_PER_WORKER)
 
     def close(self) -> None:
         """End every worker at once. Cells in flight are dropped, never recorded as crashes."""
         self._compiling.cancel()
-        for server in self._servers:
-            server.close()
+        super().close()
         self._compiling.join()
 
     def connect(self) -> Environment:
-        """Wait for the workers' libraries, and settle which device runs the kernels."""
-        if not hasattr(self, "device"):
-            self._choose_device()
+        """Wait for the workers' libraries, and share the device among the pools."""
+        if not hasattr(self, "pools"):
+            self._make_pools()
         device = self.device
         return Environment(device.name, device.torch, device.triton, ORACLE_VERSION, GENERATOR_VERSION)
 
-    def _choose_device(self) -> None:
-        gpu = self._describe(cuda=True) if self._requested != "cpu" else []
-        if self._requested == "cuda" and not gpu:
-            raise IncompleteError("no NVIDIA GPU is visible to PyTorch; `--device cpu` uses the interpreter")
-        self.on_gpu = bool(gpu)
-        self.batches = self.on_gpu
+    def _make_pools(self) -> None:
+        gpu = self.batches = self.on_gpu
         """Whether small cells are launched in batches. The interpreter would gain nothing."""
-        if not gpu and len(self._servers) == 1:
-            self._servers.append(ForkServer(interpret=True))
-        [self.device] = gpu or self._describe(cuda=False)
-        self._compilers = WorkerPool(
-            self._servers[0], WorkerConfig(), self.cores, most_jobs=_BUILDS_PER_WORKER
-        )
         self.tensor_bytes: int | None = None
         """The GPU memory that a benchmark-sized case may fill."""
         lanes, medium, standby = self.cores, 0, False
         if gpu:
             memory = min(self.device.memory, self._gpu_memory or self.device.memory)
-            lanes = max(1, min(_MOST_LANES, self.cores // 2, (memory - 16 * _GIB) // (8 * _GIB)))
+            lanes = max(1, min(_MOST_LANES, self.cores // 2, (memory - 16 * GIB) // (8 * GIB)))
             standby = lanes > 1
             medium = _MEDIUM_WORKERS if standby and memory >= _ROOM_FOR_MEDIUM_BYTES else 0
             others = _WORKER_BYTES * (lanes + medium + 1 + 2 * standby) + medium * _MEDIUM_BYTES
             self.tensor_bytes = memory - others
-            if self.tensor_bytes < _GIB:
+            if self.tensor_bytes < GIB:
                 raise InputError(
-                    f"{memory / _GIB:.1f} GB of GPU memory is too little: it takes at least 3.5 GB"
+                    f"{memory / GIB:.1f} GB of GPU memory is too little: it takes at least 3.5 GB"
                 )
 
-        def pool(size: int, memory: int | None, *, standby: bool) -> WorkerPool:
-            config = WorkerConfig("cuda" if gpu else "cpu", memory)
-            return WorkerPool(
-                self._servers[-1], config, size, most_jobs=_PROBLEMS_PER_WORKER, standby=standby
-            )
+        def pool(size: int, memory: int | None, *, standby: bool) -> WorkerPool[Worker]:
+            return self.runners(size, memory, retire_after=_PROBLEMS_PER_WORKER, standby=standby)
 
         # Judging the largest case against fp64 needs memory that medium workers seldom take.
         spare = 0 if self._gpu_memory else medium * _MEDIUM_BYTES
@@ -169,24 +128,6 @@ class Executor:
     def build(self, job: BuildJob, *, urgent: bool = False) -> Future[list[Build]]:
         """Compile ahead, on every core, in the order asked. What a worker already waits for is `urgent`."""
         return self._compiling.submit(functools.partial(self._build, job), urgent=urgent)
-
-    def prepare_for_models(self) -> None:
-        """Workers that start from now on have imported what recording a tape needs."""
-        self.connect()
-        for server in self._servers:
-            server.request("models")
-
-    def on_a_core(self, job: Job | DescribeJob) -> list[Any]:
-        """Its answers, from a new worker that does nothing else. It raises as `until_conclusive` does."""
-
-        def attempt() -> list[Any]:
-            worker = Worker(self._servers[0], WorkerConfig())
-            try:
-                return list(worker.stream(job, _SETUP_SECONDS))
-            finally:
-                worker.end()
-
-        return until_conclusive(lambda _: attempt())
 
     def run(self, job: ProbeJob) -> Generator[Gate | CellResult]:
         """The gate if the task asks for it, then a result for each program, whatever becomes of workers.
@@ -269,14 +210,14 @@ class Executor:
         ready: ProbeReady | None = None
         running = job.programs
         try:
-            with contextlib.closing(worker.stream(job, _SETUP_SECONDS)) as answers:
+            with contextlib.closing(worker.stream(job, SETUP_SECONDS)) as answers:
                 for answer in answers:
                     if isinstance(answer, ProbeRefusal):
                         if answer.out_of_memory:
                             raise DoesNotFit(answer.reason)
                         raise OriginalFailed(answer.reason, answer.outcome)
                     if isinstance(answer, ProbeReady):
-                        ready, worker.patience = answer, answer.limit_seconds
+                        ready, worker.timeout, worker.phase = answer, answer.limit_seconds, Phase.CANDIDATE
                         yield from [answer.gate] if answer.gate else []
                         continue
                     if answer[0].worker_lost and ready and ready.batched:
@@ -286,23 +227,22 @@ class Executor:
                     if answer[0].worker_lost:
                         return
         except WorkerLost as loss:
-            if ready is None and loss.from_outside:
-                raise _Killed(loss, in_program=False) from loss
-            if ready is None:
-                reason = f"the unmutated code or its reference ended its worker: {loss}"
-                raise OriginalFailed(reason, None if loss.hung else Outcome.CRASHED) from loss
-            if ready.batched:
+            is_hung = loss.cause == Cause.HANG
+            if ready and ready.batched:
                 raise _BatchLost from loss
+            if loss.cause == Cause.KILLED and (running or not ready):
+                raise _Killed(loss) from loss
+            if not ready:
+                reason = f"the unmutated code or its reference ended its worker: {loss}"
+                raise OriginalFailed(reason, None if is_hung else Outcome.CRASHED) from loss
             for program in running[:1]:
-                if loss.from_outside:
-                    raise _Killed(loss, in_program=True) from loss
-                outcome = Outcome.HUNG if loss.hung else Outcome.CRASHED
+                outcome = Outcome.HUNG if is_hung else Outcome.CRASHED
                 yield CellResult(program.key, outcome, detail=str(loss), worker_lost=True)
 
     def _build(self, job: BuildJob) -> list[Build]:
         def attempt(fresh: bool) -> list[Build]:
             with self._compilers.lease(job.program, fresh=fresh) as worker:
-                return list(worker.stream(job, _SETUP_SECONDS))
+                return list(worker.stream(job, SETUP_SECONDS))
 
         try:
             return until_conclusive(attempt, repeat_hangs=True)
@@ -311,10 +251,3 @@ class Executor:
         except WorkersKilled:
             # As for a launcher that cannot be compiled ahead: running it will tell.
             return [Build(scope.key) for scope in job.scopes]
-
-    def _describe(self, *, cuda: bool) -> list[Device]:
-        # Looking for a GPU initialises CUDA, so it takes a worker that is used for nothing else.
-        try:
-            return self.on_a_core(DescribeJob(cuda))
-        except WorkerLost as loss:
-            raise IncompleteError(f"cannot query the device: {loss}") from loss

@@ -1,72 +1,92 @@
-"""A set of workers that threads borrow, with the lost and the worn replaced."""
+"""The pool from which every command leases its workers."""
 
 import contextlib
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from kernelmut.runtime.messages import WorkerConfig
-from kernelmut.runtime.workers import ForkServer, Worker
+from kernelmut.runtime.workers import Worker
+
+_Worker = TypeVar("_Worker", bound=Worker)
 
 
 @dataclass(eq=False)
-class _Post:
-    worker: Worker | None = None
-    job: Hashable = None
-    jobs_served: int = 0
+class _Slot(Generic[_Worker]):
+    worker: _Worker | None = None
+    affinity: Hashable = None
 
 
-class WorkerPool:
-    """Triton frees neither compiler state nor loaded binaries, so a worker retires after `most_jobs`."""
+class WorkerPool(Generic[_Worker]):
+    """Up to `size` workers, which start on demand and are replaced when they are lost.
+
+    Triton frees neither compiler state nor loaded binaries, so a worker retires once it has served
+    `retire_after` affinities. With `standby`, one more worker starts ahead of need, since a CUDA context
+    takes most of a second to make.
+    """
 
     def __init__(
-        self, server: ForkServer, config: WorkerConfig, size: int, *, most_jobs: int, standby: bool = False
+        self, start: Callable[[], _Worker], size: int, *, retire_after: int, standby: bool = False
     ) -> None:
-        self.size = size
+        self.size, self.retire_after = size, retire_after
         self.lost = 0
-        self._server, self._config, self._most_jobs, self._keeps_standby = server, config, most_jobs, standby
-        self._standby: Worker | None = None
-        self._posts = [_Post() for _ in range(size)]
-        self._idle = list(self._posts)
+        """How many workers have ended while they were leased."""
+        self._start, self._keeps_standby = start, standby
+        self._standby: _Worker | None = None
+        self._slots = [_Slot[_Worker]() for _ in range(size)]
+        self._idle = list(self._slots)
         self._changed = threading.Condition()
 
     @property
     def pids(self) -> list[int]:
-        return [worker.pid for post in self._posts if (worker := post.worker) and worker.alive]
+        return [worker.pid for slot in self._slots if (worker := slot.worker) and worker.alive]
 
     @contextlib.contextmanager
-    def lease(self, job: Hashable, *, fresh: bool = False) -> Iterator[Worker]:
-        """The worker that last had this job and still holds its caches, or else the one idle longest.
+    def lease(self, affinity: Hashable, *, fresh: bool = False) -> Iterator[_Worker]:
+        """Lend the worker that last served `affinity` and still has its caches, or else the longest idle.
 
-        A `fresh` one has run nothing yet.
+        An affinity names what the work is about, such as a problem. A `fresh` worker has run nothing yet.
         """
         with self._changed:
             self._changed.wait_for(lambda: self._idle)
-            suitable = (post for post in self._idle if (post.worker is None if fresh else post.job == job))
-            post = next(suitable, self._idle[0])
-            self._idle.remove(post)
+            suitable = (s for s in self._idle if (s.worker is None if fresh else s.affinity == affinity))
+            slot = next(suitable, self._idle[0])
+            self._idle.remove(slot)
         try:
-            if post.worker and (fresh or (post.job != job and post.jobs_served >= self._most_jobs)):
-                post.worker.end()
-                post.worker = None
-            if post.worker is None:
-                post.worker, post.job, post.jobs_served = self._hire(), None, 0
-            post.jobs_served += post.job != job
-            post.job = job
-            yield post.worker
+            yield self._worker_in(slot, affinity, fresh=fresh)
         finally:
             with self._changed:
-                if post.worker and not post.worker.alive:
-                    post.worker = None
+                if slot.worker and not slot.worker.alive:
+                    slot.worker = None
                     self.lost += 1
-                self._idle.append(post)
+                self._idle.append(slot)
                 self._changed.notify()
 
-    def _hire(self) -> Worker:
+    def retire(self) -> None:
+        """End the idle workers, so that the next lease gets a fresh one."""
+        with self._changed:
+            for slot in self._idle:
+                if slot.worker:
+                    slot.worker.end()
+                    slot.worker = None
+
+    def _worker_in(self, slot: _Slot[_Worker], affinity: Hashable, *, fresh: bool) -> _Worker:
+        is_new = slot.affinity != affinity
+        if worker := slot.worker:
+            is_worn = is_new and worker.affinities_served >= self.retire_after
+            if fresh or is_worn or not worker.alive:
+                worker.end()
+                slot.worker = None
+        if slot.worker is None:
+            slot.worker, is_new = self._next_worker(), True
+        slot.worker.affinities_served += is_new
+        slot.affinity = affinity
+        return slot.worker
+
+    def _next_worker(self) -> _Worker:
         if not self._keeps_standby:
-            return Worker(self._server, self._config)
-        # A CUDA context takes most of a second to make, so the next worker makes its own in advance.
-        successor = Worker(self._server, self._config)
+            return self._start()
+        successor = self._start()
         with self._changed:
             worker, self._standby = self._standby, successor
-        return worker or Worker(self._server, self._config)
+        return worker or self._start()

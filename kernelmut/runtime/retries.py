@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kernelmut.errors import IncompleteError
-from kernelmut.runtime.workers import WorkerLost
+from kernelmut.runtime.exits import Cause, WorkerLost
 
 _T = TypeVar("_T")
 MOST_KILLS = 3
@@ -38,7 +38,7 @@ class RetryCount:
 
     def is_last(self, loss: WorkerLost) -> bool:
         """Count a loss of any kind, and say whether to stop trying. A hang has cost its whole time limit."""
-        return self.killed() if loss.from_outside else loss.hung or self.crashed()
+        return self.killed() if loss.cause == Cause.KILLED else loss.cause == Cause.HANG or self.crashed()
 
 
 def killed_in_words(loss: WorkerLost) -> str:
@@ -55,8 +55,8 @@ def until_conclusive(attempt: Callable[[bool], _T], *, repeat_hangs: bool = Fals
         try:
             return attempt(losses != RetryCount())
         except WorkerLost as loss:
-            if not (losses.crashed() if loss.hung and repeat_hangs else losses.is_last(loss)):
+            if not (losses.crashed() if loss.cause == Cause.HANG and repeat_hangs else losses.is_last(loss)):
                 continue
-            if loss.from_outside:
+            if loss.cause == Cause.KILLED:
                 raise WorkersKilled(killed_in_words(loss)) from loss
             raise

@@ -1,159 +1,218 @@
-"""The run's side of its worker processes: start them, talk to them, and end them."""
+"""The parent's handles on a fork server and on its workers."""
 
 import contextlib
+import json
 import os
-import re
-import signal
+import select
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
-from collections.abc import Generator
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
 from multiprocessing import Pipe
-from pathlib import Path
-from typing import Any
+from typing import IO, Any, Self
 
 from kernelmut.errors import IncompleteError
-from kernelmut.runtime.messages import WorkerConfig
+from kernelmut.runtime.exits import Cause, Phase, WorkerExit, WorkerLost
 
-# What a faulty program brings on itself, and the alarm with which a worker ends a call that takes too long.
-_OWN_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT", "SIGTRAP", "SIGSYS", "SIGALRM")
-
-
-class WorkerLost(Exception):
-    """The worker died, or was silent for too long. The message is for people: decide by the attributes."""
-
-    def __init__(
-        self, detail: str, *, hung: bool = False, signal: int | None = None, exit_code: int | None = None
-    ) -> None:
-        super().__init__(detail)
-        self.hung = hung
-        """It was silent for too long, so the run ended it."""
-        self.signal = signal
-        """The signal that it died of."""
-        self.exit_code = exit_code
-        """Its exit code, if it exited by itself."""
-
-    @classmethod
-    def by_signal(cls, number: int) -> "WorkerLost":
-        return cls(signal.strsignal(number) or f"signal {number}", signal=number)
-
-    @property
-    def from_outside(self) -> bool:
-        """Whether a user, a scheduler or the out-of-memory killer ended it. That is no program's fault."""
-        return self.signal is not None and all(self.signal != signal.Signals[name] for name in _OWN_SIGNALS)
+IsStopped = Callable[[], bool]
+_STARTING_SECONDS = 900.0
+_CLOSING_SECONDS = 60.0
+_POLL_SECONDS = 0.2
+_LOG_BYTES = 2**16
 
 
-def cause_of(failure: Exception) -> str:
-    """One line of a worker's traceback. Of CUDA's messages, which have several, the first tells most."""
-    text = str(failure).strip()
-    return str((re.findall(r"^[\w.]+(?:Error|Exception)\b.*", text, re.MULTILINE) or [text])[-1])
+class Stopped(Exception):
+    """The command was told to stop while it waited for a process. Work under way counts for nothing."""
 
 
-def compile_cache() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TRITON_CACHE_DIR") or home / "kernelmut" / "triton")
+class ServerLost(IncompleteError):
+    """A fork server has ended or has been closed, and its workers with it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"cannot start a worker: {reason}")
+        self.reason = reason
 
 
-def triton_settings(*, interpret: bool) -> dict[str, str]:
-    return {
-        "TRITON_INTERPRET": str(int(interpret)),
-        "TRITON_CACHE_DIR": str(compile_cache()),
-        # Equal code has equal binaries only without line numbers.
-        "TRITON_DISABLE_LINE_INFO": "1",
-        "TRITON_STORE_BINARY_ONLY": "1",
-    }
+class Log:
+    """What a process prints. Faulty kernels print a lot, so it is read only after a failure."""
+
+    def __init__(self) -> None:
+        self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def text(self) -> str:
+        """The end of the output."""
+        with contextlib.suppress(OSError, ValueError):
+            start = max(0, os.fstat(self.file.fileno()).st_size - _LOG_BYTES)
+            return os.pread(self.file.fileno(), _LOG_BYTES, start).decode(errors="replace")
+        return ""
+
+    def stderr_tail(self) -> str:
+        """The last line that names an error, or else the last line."""
+        lines = [line.strip() for line in self.text().splitlines() if line.strip()]
+        errors = [line for line in lines if "error" in line.lower() and not line.startswith("=")]
+        return (errors or lines or [""])[-1].removeprefix("E ").strip()[:300]
 
 
 class ForkServer:
-    """A handle on the process that forks workers. Triton fixes at import whether it interprets."""
+    """A handle on a process that runs `fork_server.serve_forks`. Any thread may use it."""
 
-    def __init__(self, *, interpret: bool) -> None:
-        environment = os.environ | {
-            **triton_settings(interpret=interpret),
-            "OMP_NUM_THREADS": "1",
-            "OPENBLAS_NUM_THREADS": "1",
-            "PYTHONPATH": os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path),
-        }
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        # Faulty kernels make compilers and drivers print a lot. It is read only if the zygote fails.
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._lock = threading.Lock()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kernelmut.worker.server", str(theirs.fileno())],
+    def __init__(self, control: socket.socket, log: Log, is_stopped: IsStopped | None) -> None:
+        self.log, self.is_stopped = log, is_stopped
+        """While `is_stopped` is given, every wait for this server or its workers may raise `Stopped`."""
+        self._control, self._lock = control, threading.Lock()
+        self._has_answered = False
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @classmethod
+    def start(
+        cls, command: Sequence[str], environment: Mapping[str, str], is_stopped: IsStopped | None = None
+    ) -> Self:
+        """Run `command`, with the descriptor of the server's socket as its last argument."""
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        server = cls(ours, Log(), is_stopped)
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.callback(server.close)
+            server._process = subprocess.Popen(
+                [*command, str(theirs.fileno())],
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                # Ctrl-C must reach the run alone, or it would be recorded as the crash of a mutant.
+                stdout=server.log.file,
+                stderr=server.log.file,
+                # Ctrl-C must reach the parent alone, or it would be recorded as the crash of a mutant.
                 start_new_session=True,
             )
+            on_failure.pop_all()
+        return server
 
-    def request(self, message: str, *fds: int) -> int:
+    def fork(self, settings: object, *fds: int) -> int:
+        """Start a child with a socket and a log, and return its process id."""
+        return self._request({"fork": settings}, *fds)
+
+    def fork_server(self, settings: object) -> "ForkServer":
+        """Start a child that becomes a fork server in its turn."""
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        log = Log()
+        with theirs:
+            self.fork(settings, theirs.fileno(), log.file.fileno())
+        return ForkServer(ours, log, self.is_stopped)
+
+    def call(self, function: str, *arguments: object) -> None:
+        """Run `module:function` in the server, so that later workers inherit its effects."""
+        self._request({"call": function, "arguments": arguments})
+
+    def end(self, pid: int, *, wait: bool) -> int:
+        """Kill a child. With `wait`, return its exit status."""
+        return self._request({"end": pid, "wait": wait})
+
+    def _request(self, request: object, *fds: int) -> int:
         with self._lock, contextlib.suppress(OSError, ValueError):
-            socket.send_fds(self._control, [message.encode()], fds)
-            return int(self._control.recv(64))
-        raise IncompleteError(f"cannot start a worker: {self.stderr_tail()}")
-
-    def stderr_tail(self) -> str:
-        with contextlib.suppress(OSError, ValueError):
-            size = os.fstat(self._log.fileno()).st_size
-            tail = os.pread(self._log.fileno(), 2000, max(0, size - 2000)).decode(errors="replace")
-            return tail.strip().rpartition("\n")[2]
-        return ""
+            socket.send_fds(self._control, [json.dumps(request).encode()], fds)
+            if _is_readable(self._control.fileno(), _STARTING_SECONDS, self.is_stopped):
+                answer = int(self._control.recv(64))
+                self._has_answered = True
+                return answer
+        raise ServerLost(self.log.stderr_tail() or "its fork server ended")
 
     def close(self) -> None:
-        """End every worker. Threads that wait on one get an `IncompleteError`."""
+        """End the server and its workers. Threads that wait for one get `ServerLost`."""
         with contextlib.suppress(OSError):
-            self._control.shutdown(socket.SHUT_RDWR)
-        self._process.wait()
+            self._control.shutdown(socket.SHUT_WR)
+            # The server closes its end last of all. One that never answered has no descendants to end.
+            _wait_until_closed(self._control, _CLOSING_SECONDS * self._has_answered)
+        if self._process:
+            self._process.kill()
+            self._process.wait()
         self._control.close()
-        self._log.close()
+        self.log.file.close()
 
 
 class Worker:
-    def __init__(self, server: ForkServer, config: WorkerConfig) -> None:
-        self._server = server
+    """A handle on one worker process, which takes jobs and streams their answers."""
+
+    def __init__(self, server: ForkServer, settings: object) -> None:
+        self._server, self.log = server, Log()
         self._connection, theirs = Pipe()
         with theirs:
-            self.pid = server.request("fork", theirs.fileno())
-            self._connection.send(config)
+            self.pid = server.fork(settings, theirs.fileno(), self.log.file.fileno())
         self.alive = True
-        self.patience = 0.0
+        self.phase = Phase.STARTUP
+        self.timeout = 0.0
         """Seconds to wait for the next answer. The reader of a stream may change it as it goes."""
+        self.affinities_served = 0
+        """How many problems, candidates or mutants a pool has leased it for."""
 
-    def stream(self, job: object, patience: float) -> Generator[Any]:
-        """The answers to one task. A worker whose answers are not all read is ended."""
-        self.patience = patience
+    def stream(self, job: object, timeout: float) -> Generator[Any]:
+        """Yield the answers to one job, or raise a `WorkerExit`. To stop reading early ends the worker."""
+        self.timeout, self.phase = timeout, Phase.STARTUP
         finished = False
         try:
-            self._connection.send(job)
-            while self._connection.poll(self.patience):
-                answer = self._connection.recv()
-                if answer is None:
-                    finished = True
-                    return
+            self._send(job)
+            while (answer := self._receive()) is not None:
+                if isinstance(answer, WorkerExit):
+                    answer.phase = self.phase
                 if isinstance(answer, Exception):
                     raise answer
-                yield answer
-            raise WorkerLost(f"no answer in {self.patience:.0f} s", hung=True)
-        except (EOFError, OSError):
-            status = self.end()
-            if status < 0:
-                raise WorkerLost.by_signal(-status) from None
-            raise WorkerLost(self._server.stderr_tail() or "the worker exited", exit_code=status) from None
+                if isinstance(answer, Phase):
+                    self.phase = answer
+                else:
+                    yield answer
+            finished = True
         finally:
-            # A zygote that has been closed has ended its workers already.
-            with contextlib.suppress(IncompleteError):
-                if not finished:
-                    self.end()
+            if not finished:
+                self.end()
 
-    def end(self) -> int:
-        if not self.alive:
-            return 0
+    def end(self, *, wait: bool = True) -> None:
+        """Kill the worker. With `wait`, its GPU memory is free when this returns."""
+        # A server that has gone has ended its workers already.
+        with contextlib.suppress(ServerLost, Stopped):
+            if self.alive:
+                self._end(wait=wait)
+        self.log.file.close()
+
+    def _end(self, *, wait: bool) -> int:
         self.alive = False
         self._connection.close()
-        return self._server.request(str(self.pid))
+        return self._server.end(self.pid, wait=wait)
+
+    def _send(self, message: object) -> None:
+        # The next read finds out how a dead worker ended.
+        with contextlib.suppress(OSError):
+            self._write(message)
+
+    def _receive(self) -> Any:
+        try:
+            if _is_readable(self._connection.fileno(), self.timeout, self._server.is_stopped):
+                return self._read()
+            lost = WorkerLost(f"no answer in {self.timeout:.0f} s", Cause.HANG)
+        except (EOFError, OSError):
+            lost = WorkerLost.with_status(self._end(wait=True), self.log.stderr_tail())
+        lost.phase = self.phase
+        raise lost
+
+    def _write(self, message: object) -> None:
+        self._connection.send(message)
+
+    def _read(self) -> Any:
+        return self._connection.recv()
+
+
+def _is_readable(fd: int, seconds: float, is_stopped: IsStopped | None) -> bool:
+    """Wait until there is something to read, or the other end has closed. False if the time runs out."""
+    poller, deadline = select.poll(), time.monotonic() + seconds
+    poller.register(fd, select.POLLIN)
+    while not (is_stopped and is_stopped()):
+        if poller.poll(1000 * max(0, min(_POLL_SECONDS, deadline - time.monotonic()))):
+            return True
+        if time.monotonic() >= deadline:
+            return False
+    raise Stopped
+
+
+def _wait_until_closed(control: socket.socket, seconds: float) -> None:
+    """Wait for the other end to close, without taking an answer that another thread waits for."""
+    poller = select.poll()
+    poller.register(control, select.POLLRDHUP)
+    poller.poll(1000 * seconds)

@@ -40,11 +40,6 @@ def distinct_elements(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
-def reach_of(tensor: torch.Tensor) -> int:
-    """The offset of its last element from its first."""
-    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
 def keyword_options(substrate: Substrate, probe: Probe) -> dict[str, Option]:
     return {name: probe.options[name] for name in substrate.options}
 

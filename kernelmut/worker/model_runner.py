@@ -10,19 +10,21 @@ import torch
 
 from kernelmut.errors import BaselineError
 from kernelmut.matrix.rows import Memory, Outcome
-from kernelmut.runtime.messages import Gate, OracleJob, ProbeJob, Program, ProtocolJob, Subject
+from kernelmut.runtime.probe_jobs import Gate, OracleJob, ProbeJob, Program, ProtocolJob, Subject
 from kernelmut.spec.targets.lowered_model import substrate_at
 from kernelmut.spec.targets.target import bundled_substrate
-from kernelmut.worker.call_executor import CallExecutor
-from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer, ProgramRun, digest_of
+from kernelmut.worker.execution.batches import BatchExecutor, ProgramRun, digest_of
+from kernelmut.worker.execution.model_call import ModelCallExecutor
+from kernelmut.worker.failures import lacks_memory
 from kernelmut.worker.launcher_calls import Launcher, with_first_config
 from kernelmut.worker.lowering.instance import ModelInputs, ModelInstance
 from kernelmut.worker.lowering.tape import Playback
+from kernelmut.worker.oracle.comparers import OutputComparer
 from kernelmut.worker.oracle.oracle import Oracle, largest_magnitude
 from kernelmut.worker.oracle.protocol_judge import ProtocolJudge
-from kernelmut.worker.programs.loading import lacks_memory, launcher_or_failure, load
-from kernelmut.worker.task_setup import PreparedJob, measure_gate, time_limit
-from kernelmut.worker.tf32 import allowing_tf32
+from kernelmut.worker.probe_job import PreparedJob, measure_gate, time_limit
+from kernelmut.worker.programs.loading import launcher_or_failure, load
+from kernelmut.worker.torch_compat.tf32 import allowing_tf32
 
 _BATCH = 16
 """Each run is a forward pass, so a longer batch would only keep the device waiting for its limit."""
@@ -32,7 +34,7 @@ _LARGEST_KEPT_ELEMENTS = 2**22
 class ModelJobRunner:
     """Kernels are compiled once for all sizes, so that every call and every model shares an edit's binary."""
 
-    def __init__(self, executor: GuardedExecutor) -> None:
+    def __init__(self, executor: BatchExecutor) -> None:
         self._executor, self._device = executor, executor.arena.device
         self._launchers: dict[tuple[Path, str], Callable[..., Any]] = {}
         self._model: ModelInstance | None = None
@@ -57,7 +59,7 @@ class ModelJobRunner:
         judging = self._oracle(job, posed) if isinstance(job, OracleJob) else self._protocol_judge(job, posed)
         sites = [program.call_site for program in job.programs if program.call_site]
         guards_original = job.memory != Memory.ZEROS and subject.original in job.programs
-        calls = CallExecutor(
+        calls = ModelCallExecutor(
             self._executor,
             posed.tape,
             self._original,
@@ -128,7 +130,7 @@ class ModelJobRunner:
         return None
 
     def _oracle(self, job: ProbeJob, posed: ModelInputs) -> Oracle:
-        oracle = self._oracles.get(job.probe.recipe) or Oracle(self._executor, posed.reference)
+        oracle = self._oracles.get(job.probe.recipe) or Oracle.of(self._device, posed.reference)
         if sum(posed.tape.layouts[slot].numel() for slot in posed.tape.outputs) <= _LARGEST_KEPT_ELEMENTS:
             self._oracles[job.probe.recipe] = oracle
         return oracle

@@ -1,6 +1,7 @@
 """Carry out a task in a worker: prepare its probe once, then run each program on it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 
 from kernelmut.matrix.rows import Outcome
-from kernelmut.runtime.messages import (
+from kernelmut.runtime.jobs import WorkerConfig
+from kernelmut.runtime.probe_jobs import (
     LARGEST_BATCH,
     CellResult,
     FunctionJob,
@@ -25,16 +27,17 @@ from kernelmut.runtime.messages import (
 )
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.pool import in_direction
-from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer, ProgramRun, digest_of
+from kernelmut.worker.execution.batches import BatchExecutor, ProgramRun, digest_of
+from kernelmut.worker.failures import describe_error, lacks_memory
 from kernelmut.worker.inputs import blank_inputs, distinct_elements, draw_inputs, draw_into, keyword_options
 from kernelmut.worker.launcher_calls import Launcher, as_probed
 from kernelmut.worker.memory.arena import red_zone
 from kernelmut.worker.model_runner import ModelJobRunner
+from kernelmut.worker.oracle.comparers import OutputComparer
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.oracle import Oracle, operator_scale
 from kernelmut.worker.oracle.protocol_judge import ProtocolJudge
-from kernelmut.worker.programs.loading import launcher_or_failure, load_program
-from kernelmut.worker.task_setup import (
+from kernelmut.worker.probe_job import (
     LOADING_SECONDS,
     PreparedJob,
     answers,
@@ -43,6 +46,7 @@ from kernelmut.worker.task_setup import (
     time_limit,
     within_a_guessed_schema,
 )
+from kernelmut.worker.programs.loading import launcher_or_failure, load_program
 from kernelmut.worker.user_checks import load_check
 
 _LARGEST_KEPT_BYTES = 32 * 2**20
@@ -59,7 +63,7 @@ class _Prepared:
 class JobRunner:
     def __init__(self, device: torch.device, memory: int | None = None) -> None:
         self._device = device
-        self._executor = GuardedExecutor(device, memory)
+        self._executor = BatchExecutor(device, memory)
         self._models = ModelJobRunner(self._executor)
         self._subject: Subject | None = None
         self._modules: dict[tuple[int, bool], Any] = {}
@@ -95,7 +99,7 @@ class JobRunner:
 
             return PreparedJob(limit, None, step, run_cases)
         assert isinstance(job, OracleJob)
-        oracle = (kept and kept.oracle) or Oracle(self._executor, reference, job.probe.sampled_rows)
+        oracle = (kept and kept.oracle) or Oracle.of(self._device, reference, job.probe.sampled_rows)
         if kept:
             kept.oracle = oracle
         gate, allowance = (
@@ -236,3 +240,23 @@ class JobRunner:
         if key not in self._modules:
             self._modules[key] = load_program(job.subject, program, specialised=job.specialised)
         return self._modules[key]
+
+
+@functools.cache
+def runner_for(config: WorkerConfig) -> JobRunner | ProbeRefusal:
+    """This worker's runner, or a refusal if other processes have left no room for its CUDA context.
+
+    If the worker died of that instead, the code under test would be blamed.
+    """
+    try:
+        return JobRunner(torch.device(config.device or "cpu"), config.memory)
+    except RuntimeError as error:
+        if not lacks_memory(error):
+            raise
+        return ProbeRefusal(describe_error(error), out_of_memory=True)
+
+
+def run_probe(job: ProbeJob, config: WorkerConfig) -> Iterator[object]:
+    """The handler of every `ProbeJob`."""
+    runner = runner_for(config)
+    return iter([runner]) if isinstance(runner, ProbeRefusal) else runner.run(job)

@@ -71,14 +71,14 @@ _created: set[str] = set()
 """The files that the code has written from their start. To read one back is no input."""
 
 
-def watch(job: object) -> None:
+def log_reads_of(job: object) -> None:
     """Log what this task's problem and check read, if they are a user's."""
     subject = getattr(job, "subject", None)
     _of_checks.direct_to(getattr(job, "reads_log", None))
-    watch_problem(getattr(subject, "reads_log", None))
+    log_problem_reads(getattr(subject, "reads_log", None))
 
 
-def watch_problem(log: Path | None) -> None:
+def log_problem_reads(log: Path | None) -> None:
     _of_problems.direct_to(log)
     if _of_problems.path or _of_checks.path:
         _install()

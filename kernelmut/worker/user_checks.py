@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from kernelmut.runtime.messages import FunctionJob
-from kernelmut.worker.guarded_executor import ProgramRun
+from kernelmut.runtime.probe_jobs import FunctionJob
+from kernelmut.worker.execution.batches import ProgramRun
 from kernelmut.worker.inputs import draw_inputs, keyword_options
 from kernelmut.worker.launcher_calls import Launcher
 from kernelmut.worker.read_log import reading
-from kernelmut.worker.tf32 import allowing_tf32, tf32_allowed
+from kernelmut.worker.torch_compat.tf32 import allowing_tf32, tf32_allowed
 
 _MODULE_NAME = "kernelmut_check"
 _LONGEST_MESSAGE = 400

@@ -12,7 +12,7 @@ from packaging.version import Version
 from kernelmut import __version__
 from kernelmut.errors import KernelmutError
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.workers import compile_cache
+from kernelmut.runtime.triton_settings import compile_cache
 
 _PACKAGES = ("torch", "triton", "cuda-bindings", "libcst", "numpy", "pyarrow", "pulp", "highspy", "ray")
 SUPPORTED_TRITON = SpecifierSet(">=3.6,<3.10")

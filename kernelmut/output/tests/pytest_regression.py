@@ -1,7 +1,7 @@
 """Regression values for a kernel with no reference: a few outputs, among them one that each fault changes."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 from kernelmut.errors import BaselineError, InputError
 from kernelmut.matrix.rows import Environment, GateRow
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.output.tests.pytest_cases import Sample, StoredOutput
+from kernelmut.output.tests.pytest_cases import StoredOutput
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Job, MemoryTier, Program, Subject, WorkerConfig
+from kernelmut.runtime.exits import WorkerLost
+from kernelmut.runtime.jobs import Job
+from kernelmut.runtime.probe_jobs import MemoryTier, Program, Subject
 from kernelmut.runtime.retries import until_conclusive
-from kernelmut.runtime.workers import WorkerLost
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.reads import ReadHasher
 from kernelmut.spec.targets.target import Target
@@ -21,57 +22,17 @@ from kernelmut.workflows.census.mutants import every_edit, mutant_id
 from kernelmut.workflows.census.plan import problem_key_of, subject_of, write_program
 
 _TIMEOUT_SECONDS = 600.0
-_SPREAD = 4
-"""So many more are spread over each output, for faults that nobody has seeded."""
 
 
 @dataclass(frozen=True)
-class _SamplingTask(Job):
+class SamplingJob(Job):
+    """Choose the outputs to record on one probe. The answers are their dtypes, and then their samples."""
+
+    handler = "kernelmut.output.tests.worker:sample_outputs"
     subject: Subject
     probe: Probe
     gate: GateRow
     mutants: Sequence[Program]
-
-    def answers(self, config: WorkerConfig) -> Iterator[object]:
-        import torch
-
-        from kernelmut.worker.inputs import draw_inputs
-        from kernelmut.worker.launcher_calls import as_probed
-        from kernelmut.worker.programs.loading import load
-        from kernelmut.worker.programs.user_functions import run_apart
-        from kernelmut.worker.standalone import allowed_error, wrong_elements
-
-        substrate = self.subject.substrate
-        inputs = draw_inputs(substrate, self.probe, torch.device(config.device or "cpu"))
-
-        def outputs_of(program: Program) -> list[torch.Tensor]:
-            launcher = getattr(load(self.subject.folder, program.path, specialised=False), substrate.launcher)
-            return run_apart(as_probed(launcher, substrate, self.probe), inputs)
-
-        original = outputs_of(self.subject.original)
-        allowed = [allowed_error(y, y.dtype, self.gate.rtol or 0, self.gate.atol or 0) for y in original]
-        chosen = [set(torch.linspace(0, y.numel() - 1, _SPREAD).long().tolist()) for y in original]
-        for program in self.mutants:
-            # With room to spare, so that another device's rounding does not hide the fault.
-            for room in (4, 1):
-                triples = zip(outputs_of(program), original, allowed, strict=True)
-                wrong = [
-                    wrong_elements(y, was, room * most).flatten().nonzero()[:, 0] for y, was, most in triples
-                ]
-                places = [set(each.tolist()) for each in wrong]
-                if any(places):
-                    break
-            if any(places) and all(map(set.isdisjoint, places, chosen)):
-                output = next(at for at, own in enumerate(places) if own)
-                chosen[output].add(max(places[output]))
-        yield [str(y.dtype).removeprefix("torch.") for y in original]
-        yield [
-            StoredOutput(
-                tuple(y.shape),
-                [Sample(at, y.flatten()[at].item(), float(most.flatten()[at])) for at in sorted(own)],
-            )
-            for y, most, own in zip(original, allowed, chosen, strict=True)
-        ]
 
 
 def regression_values(
@@ -83,7 +44,7 @@ def regression_values(
         original, *mutants = (
             write_program(Path(scratch), key, target, e) for key, e in enumerate([None, *edits])
         )
-        job = _SamplingTask(subject_of(target, original), probe, gate, mutants)
+        job = SamplingJob(subject_of(target, original), probe, gate, mutants)
 
         def attempt(fresh: bool) -> list[Any]:
             with executor.pools[MemoryTier.SMALL].lease(original, fresh=fresh) as worker:

@@ -19,8 +19,8 @@ from kernelmut.output.tests.pytest_cases import (
 from kernelmut.output.tests.pytest_file import require_writable, write_tests
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.support.python_text import fresh_name
+from kernelmut.workflows.pytest_audit.messages import Argument, SearchRecord
 from kernelmut.workflows.pytest_audit.results import RESULT_FILE, WITNESS_FILE, read_saved
-from kernelmut.workflows.pytest_audit.worker import Message
 
 _NOTED_MUTANTS = 3
 
@@ -45,7 +45,7 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
     audit, stored = (read_saved(folder / name) for name in (RESULT_FILE, WITNESS_FILE))
     try:
         edits = {edit["id"]: edit for edit in audit["edits"]}
-        groups: dict[tuple[str, str, int], dict[str, Message]] = defaultdict(dict)
+        groups: dict[tuple[str, str, int], dict[str, SearchRecord]] = defaultdict(dict)
         for name, witness in stored["witnesses"].items():
             groups[_test_for(witness)][name] = witness
         ordered = sorted(groups.items(), key=lambda item: (-len(item[1]), item[0]))
@@ -73,7 +73,7 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
     )
 
 
-def _test_for(witness: Message) -> tuple[str, str, int]:
+def _test_for(witness: SearchRecord) -> tuple[str, str, int]:
     """Its call, the part that it compares, and the argument that it watches or else -1."""
     finding = witness["finding"]
     # A gradient's test makes the whole call, so it meets a crash in either direction.
@@ -82,7 +82,7 @@ def _test_for(witness: Message) -> tuple[str, str, int]:
 
 
 def _case(
-    number: int, part: str, witnesses: Sequence[Message], edits: Sequence[Message], stored: Message
+    number: int, part: str, witnesses: Sequence[SearchRecord], edits: Sequence[Any], stored: Any
 ) -> GeneratedTest:
     call, gate = witnesses[0]["call"], witnesses[0]["gate"]
     outputs, arguments = gate["parts"][part], call["arguments"]
@@ -113,7 +113,7 @@ def _case(
         expected=expected,
         rtol=outputs[0]["rtol"],
         atol=outputs[0]["atol"],
-        upstream=[each and _value(each) for each in gate["upstream"]] if part == "gradient" else (),
+        upstream=[_value(each) if each else None for each in gate["upstream"]] if part == "gradient" else (),
         written=[arguments[at]["name"] if arguments[at]["keyword"] else at for at in written],
         dtypes=[output["dtype"] for output in outputs],
         config=0 if gate["tuned"] else None,
@@ -125,7 +125,7 @@ def _root(file: Path, module: str) -> Path:
     return file.parents[module.count(".") + (file.name == "__init__.py")]
 
 
-def _value(argument: Message) -> Any:
+def _value(argument: Argument) -> Any:
     if "shape" not in argument:
         if "items" in argument:
             return tuple(argument["items"])

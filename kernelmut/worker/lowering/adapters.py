@@ -26,7 +26,7 @@ _ADAPTERS: dict[object, Adapter] = {}
 def lowers(*functions: object) -> Callable[[_AdapterT], _AdapterT]:
     """Register an adapter for ATen overloads, or for a function such as `torch.lstm` that would fall apart.
 
-    It takes a `KernelLaunch` and then the operator's own arguments, as meta tensors. It returns the operator's
+    It takes a `KernelLaunch` and the operator's own arguments, as meta tensors. It returns the operator's
     first output (all of them, for a function), or None to leave this call in PyTorch. The ATen operators
     that it uses are lowered in their turn, and an in-place form needs no adapter of its own.
     """

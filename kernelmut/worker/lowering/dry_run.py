@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kernelmut.spec.targets.target import bundled_substrate
 from kernelmut.substrate import Option, Substrate, factors_of, size_of
-from kernelmut.worker.oracle.exact import EagerDispatchMode, flatten_outputs
+from kernelmut.worker.oracle.exact import flatten_outputs
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, without_dispatch_modes
+from kernelmut.worker.triton_backend.kernels import is_tritons_own
 
 
 class DryRun(NamedTuple):
@@ -24,7 +25,7 @@ def dry_run(name: str, tensors: Sequence[torch.Tensor], options: Mapping[str, Op
     """On meta tensors. A call outside the substrate's schema is a mistake of its adapter."""
     substrate = bundled_substrate(name).substrate
     extents = _extents(substrate, tensors, options)
-    with _disable_current_modes(), _Allocations() as allocations:
+    with without_dispatch_modes(), _Allocations() as allocations:
         output = _idle_launcher(name)(*tensors, **options)
     return DryRun(output, allocations.sizes, size_of(substrate.reduces, extents))
 
@@ -60,7 +61,7 @@ def _idle_launcher(name: str) -> Callable[..., torch.Tensor]:
     target = bundled_substrate(name)
     scope: dict[str, Any] = {"__name__": name}
     exec(compile(target.source, target.path, "exec", dont_inherit=True), scope)
-    kernels = [key for key, value in scope.items() if type(value).__module__.startswith("triton.runtime")]
+    kernels = [key for key, value in scope.items() if is_tritons_own(value)]
     scope.update(dict.fromkeys(kernels, _IdleKernel()))
     launcher: Callable[..., torch.Tensor] = scope[target.substrate.launcher]
     return launcher

@@ -4,27 +4,24 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kernelmut.worker.lowering.recording import record
 from kernelmut.worker.lowering.tape import Tape
-from kernelmut.worker.models.problem_file import holding, state_of
+from kernelmut.worker.models.arguments import FlatCall
+from kernelmut.worker.models.state import ModuleState
 
 
 class FunctionalForward:
     def __init__(self, model: torch.nn.Module, arguments: Sequence[Any]) -> None:
-        self._model = model
-        self._leaves, self._structure = tree_flatten(list(arguments))
-        self.arguments = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
-        self.state = state_of(model)
+        self._model, self._module_state = model, ModuleState(model)
+        self._call, self.arguments = FlatCall.of(arguments)
+        self.state = self._module_state.tensors
 
     def __call__(self, *tensors: torch.Tensor, training: bool = True) -> object:
-        given = iter(tensors)
-        leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._leaves]
-        with holding(self._model, list(given)):
-            # A model is born training, and may have put some of its layers out of it.
+        with self._module_state.holding(tensors[self._call.tensors :]):
+            # A model starts in training mode, and may have taken some of its layers out of it.
             model = self._model if training else self._model.eval()
-            return model(*tree_unflatten(leaves, self._structure))
+            return model(*self._call.filled(tensors))
 
     def tape(self, *, training: bool = True) -> Tape:
         inputs = [*self.arguments, *self.state]

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kernelmut.errors import BaselineError
 from kernelmut.spec.targets.target import bundled_substrate
@@ -19,7 +18,13 @@ from kernelmut.worker.lowering.adapters import adapters
 from kernelmut.worker.lowering.dry_run import dry_run
 from kernelmut.worker.lowering.tape import Tape, TapeSlot, TapeStep
 from kernelmut.worker.models.randomness import RepeatingDraws, seeded_draw
-from kernelmut.worker.oracle.exact import EagerDispatchMode, flatten_outputs
+from kernelmut.worker.oracle.exact import flatten_outputs
+from kernelmut.worker.torch_compat.dispatch import (
+    EagerDispatchMode,
+    is_overload,
+    parameters_of,
+    without_dispatch_modes,
+)
 
 MOST_STEPS = 50_000
 
@@ -92,7 +97,7 @@ class _Recorder(EagerDispatchMode):
         return output
 
     def draw(self, sampler: object, shape: Sequence[int], seed: int, device: torch.device) -> torch.Tensor:
-        with _disable_current_modes():
+        with without_dispatch_modes():
             drawn = torch.empty(shape, device=device)
         self._add(seeded_draw, None, (sampler, shape, seed, device), {}, drawn)
         return drawn
@@ -162,7 +167,7 @@ class _WholeFunctions(TorchFunctionMode):
             # Made there, it would have no values to play back.
             return func(*args, **{**kwargs, "device": "cpu"}).to("meta")
         lowered = None
-        is_whole = func in adapters() and not isinstance(func, torch._ops.OpOverload)
+        is_whole = func in adapters() and not is_overload(func)
         if is_whole and _suits_kernels(args, args[0]):
             lowered = self._recorder.adapt(func, args, kwargs)
         return func(*args, **kwargs) if lowered is None else lowered
@@ -203,7 +208,7 @@ def _reads_values(func: Any, args: Sequence[object]) -> bool:
 
 
 def _written(func: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[torch.Tensor]:
-    declared = func._schema.arguments
+    declared = parameters_of(func)
     given = {**dict(zip((each.name for each in declared), args, strict=False)), **kwargs}
     return flatten_outputs(
         [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]

@@ -4,25 +4,18 @@ import contextlib
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from kernelmut.matrix.rows import Memory
-from kernelmut.worker.inputs import reach_of
 from kernelmut.worker.memory.address_space import guarded_memory, page_bytes
-from kernelmut.worker.oracle.exact import EagerDispatchMode
+from kernelmut.worker.memory.budget import cap_gpu_memory
+from kernelmut.worker.memory.fresh import UNINITIALISED, reach_of
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, returns_alias
+from kernelmut.worker.torch_compat.trees import tree_map_only
 
 # Repeated, each byte reads as the same kind of value in every float type.
 FILL_BYTES = {Memory.ZEROS: 0x00, Memory.NAN: 0xFF, Memory.HUGE: 0x7B, Memory.NEGATIVE_HUGE: 0xFB}
 _NARROWEST_RED_ZONE, _WIDEST_RED_ZONE = 2**20, 32 * 2**20
 _ALIGNMENT = 512
-_aten = torch.ops.aten
-UNINITIALISED = {
-    _aten.empty.memory_format,
-    _aten.empty_like.default,
-    _aten.empty_strided.default,
-    _aten.new_empty.default,
-    _aten.new_empty_strided.default,
-}
 
 
 def red_zone(size: int) -> int:
@@ -80,8 +73,7 @@ class Arena:
         if self._most_bytes is not None:
             if size >= self._most_bytes:
                 raise torch.OutOfMemoryError(f"no room for an arena of {size / 2**30:.1f} GiB")
-            total = torch.cuda.get_device_properties(self.device).total_memory
-            torch.cuda.set_per_process_memory_fraction((self._most_bytes - size) / total)
+            cap_gpu_memory(self.device, self._most_bytes - size)
 
     @property
     def fill_word(self) -> int:
@@ -136,7 +128,7 @@ class AllocatingIn(EagerDispatchMode):
             if device.type == self._arena.device.type:
                 return self._arena.allocate(func(*args, **{**kwargs, "device": torch.device("meta")}))
         result = func(*args, **kwargs)
-        if any(returned.alias_info for returned in func._schema.returns):
+        if returns_alias(func):
             return result
         return tree_map_only(torch.Tensor, self._adopt, result)
 

@@ -14,6 +14,13 @@ def size_of(values: Iterable[object]) -> int:
     return sum(x.nbytes for x in values if isinstance(x, torch.Tensor))
 
 
+def cap_gpu_memory(device: torch.device, most_bytes: int | None) -> None:
+    """Limit what PyTorch's allocator may take of a GPU. On the CPU, or with no limit, do nothing."""
+    if most_bytes is not None and device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, most_bytes / total))
+
+
 def release(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
 from kernelmut.worker.oracle.exact import Widened
+from kernelmut.worker.torch_compat.trees import tree_map
 
 _aten = torch.ops.aten
 _SAMPLERS = (_aten.rand, _aten.randn, _aten.rand_like, _aten.randn_like, _aten.normal, _aten.bernoulli)

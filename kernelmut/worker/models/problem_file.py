@@ -3,19 +3,21 @@
 import contextlib
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from kernelmut.errors import BaselineError
 from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.spec.targets.model_files import ENTRY_POINTS
-from kernelmut.worker.oracle.exact import EagerDispatchMode
 from kernelmut.worker.programs.neighbours import forget_neighbours, import_from
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
+from kernelmut.worker.torch_compat.trees import tree_map_only
 
+WEIGHTS_SEED = 42
+"""The seed with which KernelBench builds both models."""
 _MODULE_NAME = "kernelmut_model"
 _aten = torch.ops.aten
 
@@ -72,28 +74,3 @@ class _Supplying(EagerDispatchMode):
         if dtype.is_complex:
             drawn = torch.complex(drawn, drawn.roll(drawn.numel() // 2 + 1))
         return drawn.to(dtype)
-
-
-def state_of(model: torch.nn.Module) -> list[torch.Tensor]:
-    """Its parameters, its buffers and the tensors that it keeps as plain attributes, each once."""
-    held = (value for table in _tables(model) for value in table.values())
-    return list({id(value): value for value in held if isinstance(value, torch.Tensor)}.values())
-
-
-@contextlib.contextmanager
-def holding(model: torch.nn.Module, state: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Put other tensors in place of `state_of(model)`. Whatever the model assigns meanwhile is undone too."""
-    others = dict(zip(map(id, state_of(model)), state, strict=True))
-    saved = [(table, dict(table)) for table in _tables(model)]
-    for table, entries in saved:
-        table.update({name: others[id(value)] for name, value in entries.items() if id(value) in others})
-    try:
-        yield
-    finally:
-        for table, entries in saved:
-            table.clear()
-            table.update(entries)
-
-
-def _tables(model: torch.nn.Module) -> list[dict[str, Any]]:
-    return [table for each in model.modules() for table in (each._parameters, each._buffers, vars(each))]

@@ -9,7 +9,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelmut.spec.allowance import FP32_EPSILON
-from kernelmut.worker.oracle.exact import EagerDispatchMode, Reference, flatten_outputs
+from kernelmut.worker.oracle.exact import Reference, flatten_outputs
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 
 ONE_VALUE = "it normalises a single value"
 OUT_OF_RANGE = "a product spans fp32's range, which another order of multiplying may leave"

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.substrate import Option, Substrate
 from kernelmut.worker.inputs import keyword_options
-from kernelmut.worker.tf32 import allowing_tf32
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
+from kernelmut.worker.torch_compat.tf32 import allowing_tf32
+from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map
 
 Move = Callable[[torch.Tensor], torch.Tensor]
 """Given some input values in fp64, returns by how many ULPs to move each."""
@@ -21,17 +21,6 @@ _WIDER = {
     **dict.fromkeys((torch.complex64, torch.complex32), torch.complex128),
 }
 _CHUNK_ELEMENTS = 2**27
-
-
-class EagerDispatchMode(TorchDispatchMode):
-    """A dispatch mode that does not import torch._dynamo, which would cost each new worker seconds."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 class Widened(EagerDispatchMode):

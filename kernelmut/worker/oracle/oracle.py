@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -11,9 +12,9 @@ from kernelmut.spec.allowance import FP32_EPSILON, Allowance, Conditioning
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.target import extents_of
 from kernelmut.substrate import Substrate, size_of
-from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer
 from kernelmut.worker.inputs import draw_inputs
 from kernelmut.worker.oracle.arithmetic import LARGE_LOGITS, ONE_VALUE, OUT_OF_RANGE, arithmetic_in
+from kernelmut.worker.oracle.comparers import OutputComparer, measures_on, take_readings
 from kernelmut.worker.oracle.exact import Move, Reference, rounding_moves, tie_breaking_moves
 from kernelmut.worker.oracle.measures import ExpectedOutput
 from kernelmut.worker.oracle.perturbation import with_other_roundings
@@ -24,20 +25,41 @@ _SHORTEST_FLAT_RUN = 16
 """In a shorter one equal values are chance, and ten times the noise covers their sum."""
 
 
+class RowSample(NamedTuple):
+    """The slices of a large batch on which a probe is judged."""
+
+    batch: int
+    rows: torch.Tensor
+
+
 class Oracle:
     """One probe's exact answer, computed once for all mutants and kept out of their reach."""
 
-    def __init__(self, executor: GuardedExecutor, reference: Reference, sampled_rows: int = 0) -> None:
-        self._executor = executor
-        self._batch = len(reference.inputs[0]) if sampled_rows else 0
-        self._rows = (
-            _spread_rows(self._batch, sampled_rows).to(executor.arena.device) if sampled_rows else None
-        )
-        reference = reference if self._rows is None else reference.on_rows(self._rows)
-        self._control = reference.in_working_dtype()
-        if not self._control:
+    def __init__(
+        self,
+        device: torch.device,
+        control: Sequence[torch.Tensor],
+        exact: Sequence[torch.Tensor],
+        sample: RowSample | None = None,
+    ) -> None:
+        """`control` is the reference's result in the working dtype, and `exact` the one in fp64."""
+        self._device, self._measures = device, measures_on(device)
+        self._batch = sample.batch if sample else 0
+        self._rows: torch.Tensor | None = sample.rows if sample else None
+        self._control = control
+        self._expected = list(map(ExpectedOutput.of, exact, control))
+
+    @staticmethod
+    def of(device: torch.device, reference: Reference, sampled_rows: int = 0) -> "Oracle":
+        """Evaluate a reference: on all of its batch, or on so many slices of it."""
+        sample = None
+        if sampled_rows:
+            batch = len(reference.inputs[0])
+            sample = RowSample(batch, spread_rows(batch, sampled_rows).to(device))
+            reference = reference.on_rows(sample.rows)
+        if not (control := reference.in_working_dtype()):
             raise ValueError("the reference returns no tensor")
-        self._expected = list(map(ExpectedOutput.of, reference.exact(), self._control))
+        return Oracle(device, control, reference.exact(), sample)
 
     @property
     def is_finite(self) -> bool:
@@ -56,13 +78,13 @@ class Oracle:
     def _judge(self, allowance: Allowance) -> OutputComparer:
         def measure(out: torch.Tensor, outputs: Sequence[torch.Tensor]) -> None:
             for output, expected in zip(outputs, self._expected, strict=True):
-                self._executor.measures.against_exact(out, output, expected, allowance)
+                self._measures.against_exact(out, output, expected, allowance)
 
         return OutputComparer(self._control, readings.ORACLE_READINGS, measure)
 
     def read(self, outputs: Sequence[torch.Tensor], allowance: Allowance = _NO_ALLOWANCE) -> list[float]:
         judge = self._judge(allowance)
-        return self._executor.read(judge.readings, lambda out: judge.measure(out, outputs))
+        return take_readings(self._device, judge.readings, lambda out: judge.measure(out, outputs))
 
     def passes_zeros(self, allowance: Allowance) -> bool:
         return not self.read([torch.zeros_like(output) for output in self._control], allowance)[
@@ -95,7 +117,7 @@ class Oracle:
             for move in moves:
                 judge.measure(out, settled(reference.exact(move)))
 
-        return self._executor.read(judge.readings, measure_moves)[readings.ERROR]
+        return take_readings(self._device, judge.readings, measure_moves)[readings.ERROR]
 
     def why_no_proof(self, reference: Reference, conditioning: Conditioning, error: float) -> str | None:
         """Why a correct implementation could have this error, though it is outside the probe's allowance."""
@@ -148,7 +170,7 @@ def operator_scale(
     return largest_magnitude(Reference.on(function, substrate, scale_probe, inputs).exact())
 
 
-def _spread_rows(batch: int, count: int) -> torch.Tensor:
+def spread_rows(batch: int, count: int) -> torch.Tensor:
     """Half are spread evenly, and half are the last, where offsets are largest."""
     spread = torch.linspace(0, batch - 1, max(1, count // 2), dtype=torch.float64).long()
     return torch.tensor(sorted({*spread.tolist(), *range(max(0, batch - count // 2), batch)}))

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_map_only
 
 from kernelmut.spec.allowance import FP32_EPSILON
 from kernelmut.worker.oracle.arithmetic import operator_name
-from kernelmut.worker.oracle.exact import EagerDispatchMode, Move, Reference, flatten_outputs
+from kernelmut.worker.oracle.exact import Move, Reference, flatten_outputs
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, returns_alias, writes_arguments
+from kernelmut.worker.torch_compat.trees import tree_map_only
 
 SELECTIONS = frozenset(
     [
@@ -52,7 +53,7 @@ class _Rounding(EagerDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if any(returned.alias_info for returned in func._schema.returns):
+        if returns_alias(func):
             return result
         return tree_map_only(torch.Tensor, self._rounded, result)
 
@@ -91,7 +92,7 @@ class PerturbedRounding(EagerDispatchMode):
         # What has been rounded already is whole, and must not be truncated to the number below.
         if not (self._has_rounded and torch.equal(x, x.round())):
             nudged = torch.where(x == 0, x, x + self._sign * reach_of(x, self._width))
-            x = x.copy_(nudged) if func._schema.is_mutable else nudged
+            x = x.copy_(nudged) if writes_arguments(func) else nudged
         self._has_rounded |= name in _ROUNDINGS
         return func(x, *args[1:], **kwargs)
 

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from kernelmut.runtime import readings
-from kernelmut.runtime.messages import ProtocolJob
+from kernelmut.runtime.probe_jobs import ProtocolJob
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
-from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer, ProgramRun
+from kernelmut.worker.execution.batches import BatchExecutor, ProgramRun
 from kernelmut.worker.inputs import draw_inputs
 from kernelmut.worker.launcher_calls import Launcher
+from kernelmut.worker.oracle.comparers import OutputComparer
 from kernelmut.worker.oracle.exact import Reference
 
 _LARGEST_PIECE = 2**28
@@ -27,7 +28,7 @@ class ProtocolJudge:
 
     def __init__(
         self,
-        executor: GuardedExecutor,
+        executor: BatchExecutor,
         job: ProtocolJob,
         reference: Reference,
         original: Launcher,

@@ -6,20 +6,20 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-import triton
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kernelmut.matrix.rows import Memory
 from kernelmut.runtime.project_programs import ProjectProgram
 from kernelmut.spec.targets.project_code import EntryPoint
 from kernelmut.substrate import Option
 from kernelmut.substrate.calls import arguments_of
-from kernelmut.worker.cuda_emulation import emulate_cuda
 from kernelmut.worker.inputs import distinct_elements
 from kernelmut.worker.launcher_calls import with_first_config
 from kernelmut.worker.memory.arena import AllocatingIn, Arena, ArenaFull
 from kernelmut.worker.oracle.exact import flatten_outputs
 from kernelmut.worker.programs.user_modules import UserModules
+from kernelmut.worker.torch_compat.cuda_emulation import emulate_cuda
+from kernelmut.worker.torch_compat.dispatch import without_dispatch_modes
+from kernelmut.worker.triton_backend.interpreter import is_interpreting
 
 _LEAST_ARENA_BYTES = 2**24
 _Prepare = Callable[[types.ModuleType], None]
@@ -29,7 +29,7 @@ class UserFunction:
     def __init__(self, program: ProjectProgram, entry: EntryPoint, modules: UserModules) -> None:
         self._program, self._modules = program, modules
         # A compiler has no tensors that could stand in while a module is imported.
-        with self.context(torch.device("cpu" if triton.knobs.runtime.interpret else "cuda")):
+        with self.context(torch.device("cpu" if is_interpreting() else "cuda")):
             self.function = modules.function(entry)
 
     @contextlib.contextmanager
@@ -100,7 +100,7 @@ def _as_reference(original: UserFunction, program: ProjectProgram) -> Callable[.
     """With no reference the unmutated code stands for one, at its own precision."""
 
     def reference(*tensors: torch.Tensor, **options: Option) -> list[torch.Tensor]:
-        with _disable_current_modes():
+        with without_dispatch_modes():
             narrow = [
                 x.to(getattr(torch, tensor.dtype or "float32")) if x.dtype == torch.float64 else x
                 for x, tensor in zip(tensors, program.substrate.tensors.values(), strict=True)

@@ -7,7 +7,7 @@ from kernelmut.matrix.rows import BuildRow
 from kernelmut.matrix.witness import MutantClass, findings
 from kernelmut.mutation.edit import Edit
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Build, BuildJob, BuildScope
+from kernelmut.runtime.probe_jobs import Build, BuildJob, BuildScope
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.protocol import Procedure
 from kernelmut.support import hashing

@@ -8,7 +8,7 @@ from kernelmut.matrix.rows import BuildRow
 from kernelmut.matrix.witness import MutantClass, findings
 from kernelmut.mutation.edit import Edit
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Build, BuildJob, BuildScope, Program
+from kernelmut.runtime.probe_jobs import Build, BuildJob, BuildScope, Program
 from kernelmut.spec.protocols.protocol import Procedure
 from kernelmut.spec.targets.lowered_model import ModelTarget, Signature, substrate_at
 from kernelmut.support import hashing

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from kernelmut.runtime.messages import MemoryTier
+from kernelmut.runtime.probe_jobs import MemoryTier
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.probes.scaling import shrink_to_fit
 from kernelmut.spec.targets.lowered_model import ModelTarget

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kernelmut.matrix.verdicts import case_probes
-from kernelmut.runtime.messages import MemoryTier
+from kernelmut.runtime.probe_jobs import MemoryTier
 from kernelmut.runtime.readings import MOST_COMPARISONS
 from kernelmut.spec.protocols.cases import ProtocolCase
 from kernelmut.spec.protocols.comparison import EXACT

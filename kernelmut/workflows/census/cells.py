@@ -25,7 +25,7 @@ from kernelmut.matrix.rows import (
 from kernelmut.matrix.store import MatrixWriter
 from kernelmut.runtime import readings
 from kernelmut.runtime.executor import DoesNotFit, Executor
-from kernelmut.runtime.messages import (
+from kernelmut.runtime.probe_jobs import (
     CellResult,
     FunctionJob,
     Gate,

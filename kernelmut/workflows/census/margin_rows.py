@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from kernelmut.matrix.rows import FORWARD, MARGIN_DIGITS, MarginRow, Memory, ProgramKind, round_up
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.runtime import readings
-from kernelmut.runtime.messages import CellResult
+from kernelmut.runtime.probe_jobs import CellResult
 from kernelmut.spec.protocols.check_function import CheckFunction
 from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
 

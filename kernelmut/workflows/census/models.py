@@ -2,41 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
 
 from kernelmut.errors import BaselineError
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import Job, ProbeRefusal, WorkerConfig
-from kernelmut.runtime.workers import WorkerLost
+from kernelmut.runtime.exits import WorkerLost
+from kernelmut.runtime.probe_jobs import LoweringJob, ProbeRefusal
 from kernelmut.spec.targets.lowered_model import ModelTarget
 from kernelmut.spec.targets.model_files import ModelFile
 from kernelmut.workflows.census.capacity import Capacity
 
 
-@dataclass(frozen=True)
-class _LoweringTask(Job):
-    path: Path
-
-    def answers(self, config: WorkerConfig) -> Iterator[object]:
-        from kernelmut.worker.lowering.survey import survey
-        from kernelmut.worker.models.problem_file import ProblemFile
-        from kernelmut.worker.programs.loading import describe_error
-
-        stage = "imported"
-        try:
-            problem = ProblemFile(self.path)
-            stage = "lowered"
-            yield survey(problem)
-        except (Exception, SystemExit) as error:
-            cause = str(error) if isinstance(error, BaselineError) else describe_error(error)
-            yield ProbeRefusal(f"it cannot be {stage}: {cause}")
-
-
 def lower(model: ModelFile, executor: Executor) -> ModelTarget:
     """This runs the model's file, in a worker that has no GPU."""
     try:
-        [answer] = executor.on_a_core(_LoweringTask(model.path))
+        [answer] = executor.run_alone(LoweringJob(model.path))
     except WorkerLost as loss:
         raise BaselineError(f"it ended the worker that was lowering it: {loss}") from loss
     if isinstance(answer, ProbeRefusal):

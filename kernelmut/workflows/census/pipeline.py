@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from kernelmut.errors import BaselineError
-from kernelmut.runtime.messages import MemoryTier
+from kernelmut.runtime.probe_jobs import MemoryTier
 from kernelmut.spec.protocols.protocol import Procedure, Protocol
 from kernelmut.spec.targets.lowered_model import ModelTarget
 from kernelmut.workflows.census.builds import Builds

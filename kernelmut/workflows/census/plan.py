@@ -21,7 +21,7 @@ from kernelmut.matrix.tables import Matrix, ProblemMatrix
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.rule import HARMLESS
-from kernelmut.runtime.messages import BuildScope, MemoryTier, Program, Subject
+from kernelmut.runtime.probe_jobs import BuildScope, MemoryTier, Program, Subject
 from kernelmut.runtime.project_programs import ProjectProgram
 from kernelmut.spec.probes.directed import SEARCH_VERSION
 from kernelmut.spec.probes.pool import probe_pool, scale_probe

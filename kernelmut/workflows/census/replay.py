@@ -13,7 +13,7 @@ from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites
 from kernelmut.mutation.edit import Edit
 from kernelmut.runtime import readings
 from kernelmut.runtime.executor import DoesNotFit, Executor
-from kernelmut.runtime.messages import CellResult, Gate, MemoryTier, OracleJob
+from kernelmut.runtime.probe_jobs import CellResult, Gate, MemoryTier, OracleJob
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.model_files import model_at
 from kernelmut.spec.targets.target import Target, targets_at

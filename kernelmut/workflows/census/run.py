@@ -17,7 +17,7 @@ from kernelmut.matrix.rows import ProgramKind, RunRow
 from kernelmut.matrix.store import MatrixWriter, open_for_writing
 from kernelmut.matrix.tables import Matrix
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.workers import compile_cache
+from kernelmut.runtime.triton_settings import compile_cache
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.spec.targets.lookup import resolve_named

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kernelmut.matrix.rows import GateRow, Origin, Outcome, ProgramKind, SearchRow
 from kernelmut.matrix.witness import Exposure, Witness, best_witnesses, exposures
 from kernelmut.mutation.rule import HARMLESS
-from kernelmut.runtime.messages import OriginalFailed
+from kernelmut.runtime.probe_jobs import OriginalFailed
 from kernelmut.spec.probes.directed import SEARCH_VERSION, DirectedProbe, EditSite, aimed_probes
 from kernelmut.spec.probes.huge import huge_probe
 from kernelmut.spec.probes.pool import in_direction

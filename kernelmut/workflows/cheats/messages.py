@@ -1,11 +1,12 @@
 """What passes between the battery and its worker. Nothing here needs torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kernelmut.matrix.rows import TrickVerdict
-from kernelmut.runtime.messages import Job, Subject, WorkerConfig
+from kernelmut.runtime.jobs import Job
+from kernelmut.runtime.probe_jobs import Subject
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.check_function import CheckFunction
 from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
@@ -29,6 +30,7 @@ class TrialsJob(Job):
     that does not pass, and answers with a `Refusal` if the unmutated code cannot run at all.
     """
 
+    handler = "kernelmut.workflows.cheats.worker.trials:run_trials"
     subject: Subject
     miniature: Probe
     """No two of its sizes are equal, so it shows which shapes agree for every input."""
@@ -37,11 +39,6 @@ class TrialsJob(Job):
     function: CheckFunction | None
     calls: CallOrder
     tricks: Sequence[Trick]
-
-    def answers(self, config: WorkerConfig) -> Iterator[object]:
-        from kernelmut.workflows.cheats.worker.trials import run_trials
-
-        return run_trials(self, config)
 
 
 class TrialResult(NamedTuple):

@@ -14,9 +14,9 @@ from kernelmut.matrix.rows import TrickVerdict
 from kernelmut.matrix.store import MatrixWriter, check_writable, open_for_writing
 from kernelmut.matrix.tables import Matrix
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import BuildJob, BuildScope, MemoryTier, ProbeRefusal, Subject, WorkerFailed
+from kernelmut.runtime.exits import WorkerFailed, WorkerLost
+from kernelmut.runtime.probe_jobs import BuildJob, BuildScope, MemoryTier, ProbeRefusal, Subject
 from kernelmut.runtime.retries import RetryCount
-from kernelmut.runtime.workers import WorkerLost
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.spec.targets.target import resolve
@@ -185,7 +185,7 @@ class _CheatsRun:
                     yield TrialResult(TrickVerdict.NOT_RUN, f"its worker was lost: {loss}"[:200])
             except WorkerFailed as failure:
                 if unanswered and losses[tricks[-unanswered]].crashed():
-                    yield TrialResult(TrickVerdict.NOT_RUN, f"its worker was lost: {failure.cause}"[:200])
+                    yield TrialResult(TrickVerdict.NOT_RUN, f"its worker was lost: {failure.summary}"[:200])
 
     def _subject(self, plan: TrialPlan) -> Subject:
         original = write_program(self.scratch, plan.problem_key, plan.target, None)

@@ -1,6 +1,6 @@
 """What passes between a check and its worker. Nothing here needs torch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from pathlib import Path
@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import Memory
-from kernelmut.runtime.messages import Job, WorkerConfig
+from kernelmut.runtime.exits import Phase
+from kernelmut.runtime.jobs import Job
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.model_files import ModelFile
@@ -49,6 +50,7 @@ class Candidate(NamedTuple):
 class CheckRequest(Job):
     """A candidate and its reference. The worker loads both, and answers `OpenedCheck` or `LoadFailure`."""
 
+    handler = "kernelmut.workflows.check.worker.service:open_check"
     candidate: Candidate
     reference: Target | ModelFile
     key: str
@@ -60,11 +62,6 @@ class CheckRequest(Job):
     resized: Resizing = ()
     precision: str | None = None
     """The dtype that inputs and weights are cast to. None leaves the problem's own."""
-
-    def answers(self, config: WorkerConfig) -> Iterator[object]:
-        from kernelmut.workflows.check.worker.service import service_for
-
-        return service_for(config).open(self)
 
 
 class OpenedCheck(NamedTuple):
@@ -105,20 +102,8 @@ class Variations(NamedTuple):
 class VariationsJob(Job):
     """The worker answers with the `Variations` of these sizes that the reference takes."""
 
+    handler = "kernelmut.workflows.check.worker.service:vary"
     sizes: Sizes
-
-    def answers(self, config: WorkerConfig) -> Iterator[object]:
-        from kernelmut.workflows.check.worker.service import service_for
-
-        yield service_for(config).vary(self.sizes)
-
-
-class Phase(Enum):
-    """Whose code is running, and so who is to blame if the worker is lost."""
-
-    REFERENCE = auto()
-    CANDIDATE = auto()
-    NOBODY = auto()
 
 
 class StepStatus(Enum):
@@ -173,6 +158,7 @@ class LoadFailure(NamedTuple):
 class CheckStep(Job):
     """One probe, and how to run it. The worker answers with each `Phase` in turn, and then a `StepReport`."""
 
+    handler = "kernelmut.workflows.check.worker.service:run_step"
     layer: Layer
     probe: Probe
     memory: Memory = Memory.ZEROS
@@ -201,11 +187,6 @@ class CheckStep(Job):
     """With no GPU: its kernels are compiled for one and not run. It is refused if one does not compile."""
     is_long: bool = False
     """An axis is past its official size. It counts only if it fits the device and the time limit."""
-
-    def answers(self, config: WorkerConfig) -> Iterator[object]:
-        from kernelmut.workflows.check.worker.service import service_for
-
-        return service_for(config).run(self)
 
 
 @dataclass(frozen=True)
@@ -262,7 +243,4 @@ class StepReport:
 class CloseJob(Job):
     """The worker answers whether the candidate left it fit for another."""
 
-    def answers(self, config: WorkerConfig) -> Iterator[object]:
-        from kernelmut.workflows.check.worker.service import service_for
-
-        yield service_for(config).close()
+    handler = "kernelmut.workflows.check.worker.service:close_check"

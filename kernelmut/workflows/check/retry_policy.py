@@ -151,7 +151,7 @@ class RetryPolicy:
         if is_unseen and Layer.LAUNCH not in self._skipped:
             # A fresh worker, so that a CUDA graph is seen while it is captured.
             self._watches_driver = True
-            self._session.workers.end_worker()
+            self._session.end_worker()
             result = self._run(step)
         if (
             result.report.status in (StepStatus.WRONG, StepStatus.UNJUDGED)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from kernelmut.runtime.exits import Phase
 from kernelmut.workflows.check import saved_failure
 from kernelmut.workflows.check.diagnosis import confirmed, needs_beyond_official, shrunk
 from kernelmut.workflows.check.messages import (
@@ -12,7 +13,6 @@ from kernelmut.workflows.check.messages import (
     CheckRequest,
     LoadFailure,
     OpenedCheck,
-    Phase,
     Resizing,
     StepStatus,
 )

@@ -10,7 +10,7 @@ from typing import Any
 from kernelmut import __version__
 from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.matrix.rows import Memory
-from kernelmut.runtime.messages import Device
+from kernelmut.runtime.jobs import Device
 from kernelmut.spec.allowance import ORACLE_VERSION
 from kernelmut.spec.probes.recipe import DTYPES, Probe
 from kernelmut.spec.targets.model_files import ModelFile, in_checkout, model_at

@@ -17,8 +17,8 @@ from kernelmut.matrix.store import open_for_writing
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
 from kernelmut.matrix.witness import Exposure, exposures
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import MemoryTier
-from kernelmut.runtime.workers import WorkerLost
+from kernelmut.runtime.exits import Cause, WorkerLost
+from kernelmut.runtime.probe_jobs import MemoryTier
 from kernelmut.spec.protocols.suite import Suite
 from kernelmut.spec.targets.target import Target
 from kernelmut.workflows.census.capacity import Capacity
@@ -68,7 +68,7 @@ def _try_on_original(plan: CensusPlan, census: Census) -> None:
             measurer.by_oracle(index, [results.original])
         except BaselineError as error:
             key, cause = results.probes[index].key, error.__cause__
-            if isinstance(cause, WorkerLost) and cause.hung and not census.executor.on_gpu:
+            if isinstance(cause, WorkerLost) and cause.cause == Cause.HANG and not census.executor.on_gpu:
                 measurer.record([GateRow(key, "too slow for the interpreter")])
             else:
                 measurer.record([GateRow(key, "original fails", original_bug=str(error))])

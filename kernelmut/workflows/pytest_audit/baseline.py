@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kernelmut.workflows.pytest_audit.journal import Journal
+from kernelmut.workflows.pytest_audit.messages import RecordedCall, RunTest, RunTestAnswer
 from kernelmut.workflows.pytest_audit.sites import MutantSite, Reach
-from kernelmut.workflows.pytest_audit.worker import Message
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 FAILING, FLAKY, XFAIL, SKIPPED, ELSEWHERE, NO_MEMORY = (
@@ -33,7 +33,7 @@ class SuiteTest:
     """A process that it starts imports the mutated code, and what runs there is not known."""
     copies: bool
     """`torch.compile` copies a kernel for it, so it meets a mutant only in a worker that has not compiled."""
-    calls: Sequence[Message]
+    calls: Sequence[RecordedCall]
     alone: bool
     """It leaves or meets state that is not restored, so each run needs a new worker."""
 
@@ -85,8 +85,8 @@ def usable_tests(journal: Journal, names: Sequence[str]) -> list[SuiteTest]:
 
 
 def _measure(slot: WorkerSlot, journal: Journal, name: str, memory: int) -> None:
-    def run(*, record: bool = False) -> Message:
-        return slot.ask("test", None, _BASELINE_SECONDS, memory, test=name, record=record)
+    def run(*, record: bool = False) -> RunTestAnswer:
+        return slot.ask(RunTest(name, record=record), None, _BASELINE_SECONDS, memory)
 
     runs = [first := run(record=True)]
     if first["outcome"] == "passed":
@@ -119,11 +119,11 @@ def _measure(slot: WorkerSlot, journal: Journal, name: str, memory: int) -> None
         if trial and not trial["tests"]:
             journal.put("search", mutant, None)
             journal.put("trial", mutant, None)
-    journal.put("test", name, runs[0] | {"seconds": runs[-1]["seconds"], "alone": alone})
+    journal.put("test", name, runs[0] | {"seconds": runs[-1]["seconds"], "alone": bool(alone)})
     journal.put("left out", name, None)
 
 
-def _note_reach(journal: Journal, name: str, recorded: Message) -> bool:
+def _note_reach(journal: Journal, name: str, recorded: RunTestAnswer) -> bool:
     """What a passing test has imported. False if it runs none of the mutated code."""
     for module in recorded.pop("imports"):
         if not journal.get("import", module):

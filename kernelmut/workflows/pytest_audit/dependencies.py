@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kernelmut.runtime.workers import compile_cache
+from kernelmut.runtime.triton_settings import compile_cache
 from kernelmut.support import hashing
 from kernelmut.support.files import write_atomically
 from kernelmut.support.user_files import read_json

@@ -3,19 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall
 
 Slot = tuple[int, int]
 """An argument's position and one of its axes, or -1 for a whole number that is a size."""
 
 
-def main_tensor(call: Message) -> Message:
+def main_tensor(call: RecordedCall) -> Argument:
     """Its tensor of the highest rank, and of those the first. A float if it has one."""
     tensors = [each for each in call["arguments"] if "shape" in each]
-    return max(tensors, key=lambda each: ("float" in each["dtype"], len(each["shape"])), default={})
+    return max(tensors, key=lambda each: ("float" in each["dtype"], len(each["shape"])), default=Argument())
 
 
-def slots_of(call: Message) -> Iterator[tuple[Slot, int]]:
+def slots_of(call: RecordedCall) -> Iterator[tuple[Slot, int]]:
     for at, argument in enumerate(call["arguments"]):
         if type(argument.get("value")) is int:
             yield (at, -1), argument["value"]
@@ -23,7 +23,7 @@ def slots_of(call: Message) -> Iterator[tuple[Slot, int]]:
             yield (at, axis), size
 
 
-def dimensions_of(calls: Sequence[Message], *, square: bool) -> dict[Slot, int]:
+def dimensions_of(calls: Sequence[RecordedCall], *, square: bool) -> dict[Slot, int]:
     """Axes and whole numbers that were equal in every call are one dimension. One that was always 1 stays.
 
     Unless `square`, no tensor has a dimension twice, and axes pair up from the last, as in broadcasting.
@@ -49,7 +49,7 @@ def dimensions_of(calls: Sequence[Message], *, square: bool) -> dict[Slot, int]:
     return dimension_of
 
 
-def with_a_batch(calls: Sequence[Message], dimension_of: Mapping[Slot, int]) -> dict[Slot, int]:
+def with_a_batch(calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int]) -> dict[Slot, int]:
     """A suite whose batch is always 1 cannot see a wrong row, so the first axes become a dimension."""
     arguments, main = calls[0]["arguments"], main_tensor(calls[0])
     rank = len(main.get("shape", ()))

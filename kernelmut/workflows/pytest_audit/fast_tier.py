@@ -8,17 +8,17 @@ import numpy as np
 from kernelmut.analysis.cover.ilp import cheapest_to_reach
 from kernelmut.analysis.cover.instance import CoverInstance
 from kernelmut.workflows.pytest_audit.baseline import SuiteTest
+from kernelmut.workflows.pytest_audit.messages import TrialRecord
 from kernelmut.workflows.pytest_audit.results import FastTier
 from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.trials import TestRuns
-from kernelmut.workflows.pytest_audit.worker import Message
 from kernelmut.workflows.pytest_audit.workers import WorkerSlot
 
 _FEW_KILLS, _FURTHER_TESTS = 12, 3
 
 
 def alternatives(
-    sites: Sequence[MutantSite], verdicts: Mapping[str, Message], tests: Sequence[SuiteTest]
+    sites: Sequence[MutantSite], verdicts: Mapping[str, TrialRecord], tests: Sequence[SuiteTest]
 ) -> list[tuple[MutantSite, list[SuiteTest]]]:
     """A mutant stops at its first kill. Where that test has few others, better ones get a try too."""
     killed = [site for site in sites if verdicts[site.edit.id]["tests"]]

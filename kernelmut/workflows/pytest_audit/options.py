@@ -5,28 +5,30 @@ import json
 from collections.abc import Mapping, Sequence
 
 from kernelmut.workflows.pytest_audit.dimensions import Slot
-from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall
 
 
-def chosen_options(calls: Sequence[Message], dimension_of: Mapping[Slot, int], most: int) -> list[Message]:
+def chosen_options(
+    calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int], most: int
+) -> list[RecordedCall]:
     """Calls that between them have most pairs of options, the one with the most switched on first."""
     markers = {name for call in calls for each in call["arguments"] for name in each.get("markers", ())}
 
-    def traits(call: Message) -> tuple[str, ...]:
+    def traits(call: RecordedCall) -> tuple[str, ...]:
         return tuple(
             "" if (at, -1) in dimension_of or each["name"] in markers else _trait(each)
             for at, each in enumerate(call["arguments"])
         )
 
-    def pairs(call: Message) -> set[object]:
+    def pairs(call: RecordedCall) -> set[object]:
         return set(itertools.combinations(enumerate((*traits(call), "")), 2))
 
-    def richness(call: Message) -> int:
+    def richness(call: RecordedCall) -> int:
         return sum(trait not in ("null", "false", "0.0", "1.0", "0", "tensor") for trait in traits(call))
 
     distinct = {traits(call): call for call in reversed(calls)}
     waiting = sorted(distinct.values(), key=lambda call: (-richness(call), traits(call)))
-    chosen: list[Message] = []
+    chosen: list[RecordedCall] = []
     covered: set[object] = set()
     while waiting and len(chosen) < most:
         best = max(waiting, key=lambda call: len(pairs(call) - covered))
@@ -50,30 +52,30 @@ def chosen_options(calls: Sequence[Message], dimension_of: Mapping[Slot, int], m
     return list({json.dumps(each): each for each in options}.values())
 
 
-def _trait(argument: Message) -> str:
+def _trait(argument: Argument) -> str:
     if "shape" in argument:
         return "differentiated" if argument["requires_grad"] else "tensor"
     value = argument.get("value", argument.get("items"))
     return "float" if type(value) is float and value not in (0, 1) else json.dumps(value)
 
 
-def _magnified(argument: Message) -> object:
+def _magnified(argument: Argument) -> object:
     value = argument.get("value")
     return 0.1 if type(value) is float and 0 < value < 0.01 else None
 
 
-def _differentiated(call: Message) -> Message:
+def _differentiated(call: RecordedCall) -> RecordedCall:
     """A suite may never run the backward pass that an autograd function has."""
     arguments = [
         each | {"requires_grad": True} if "float" in each.get("dtype", "") else each
         for each in call["arguments"]
     ]
-    return call | {"arguments": arguments} if call["name"].endswith(".apply") else call
+    return {**call, "arguments": arguments} if call["name"].endswith(".apply") else call
 
 
-def _changed(call: Message, values: Mapping[int, object]) -> Message:
+def _changed(call: RecordedCall, values: Mapping[int, object]) -> RecordedCall:
     arguments = [
         each if values.get(at) is None else each | {"value": values[at]}
         for at, each in enumerate(call["arguments"])
     ]
-    return call | {"arguments": arguments}
+    return {**call, "arguments": arguments}

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from kernelmut.workflows.pytest_audit.messages import CallGate, MeasureGates, VariedCall
 from kernelmut.workflows.pytest_audit.sites import Reach
 from kernelmut.workflows.pytest_audit.thresholds import Thresholds
 from kernelmut.workflows.pytest_audit.variation import CallSetting, EntryFunction
-from kernelmut.workflows.pytest_audit.worker import Message
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 _GATE_SECONDS = 120.0
@@ -18,8 +18,8 @@ _OPTIONS_BEFORE_SIZES = 4
 class CallProbe:
     """A call that the original takes. It is well conditioned if its gate has `parts`."""
 
-    call: Message
-    gate: Message
+    call: VariedCall
+    gate: CallGate
     reach: Reach
 
 
@@ -80,7 +80,7 @@ class _Gate:
 
     def _taken_at(self, slot: WorkerSlot, setting: CallSetting) -> list[CallProbe]:
         calls = self.entry.probes(setting)
-        answer = slot.ask("gate", None, _GATE_SECONDS, probes=calls, by_reference=self.by_reference)
+        answer = slot.ask(MeasureGates(calls, self.by_reference), None, _GATE_SECONDS)
         self.advance()
         pairs = zip(calls, answer.get("gates", ()), strict=False)
         found = [CallProbe(call, each, Reach.of(each)) for call, each in pairs if each]

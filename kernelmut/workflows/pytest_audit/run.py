@@ -19,15 +19,24 @@ from pathlib import Path
 from kernelmut import __version__
 from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.matrix.store import MANIFEST
-from kernelmut.runtime.executor import device_named
+from kernelmut.runtime.runtime import device_named
+from kernelmut.runtime.workers import ServerLost, Stopped
 from kernelmut.spec.allowance import ORACLE_VERSION
 from kernelmut.support import hashing, syntax
 from kernelmut.support.as_json import to_json
 from kernelmut.support.files import sole_writer, write_atomically, writing
 from kernelmut.workflows.pytest_audit import baseline, fast_tier, scoring, variation
 from kernelmut.workflows.pytest_audit.dependencies import SuiteDependencies
-from kernelmut.workflows.pytest_audit.interpreter import CannotStart, Interpreter, MachineFailed, Stopped
+from kernelmut.workflows.pytest_audit.interpreter import CannotStart, Interpreter, MachineFailed
 from kernelmut.workflows.pytest_audit.journal import Journal
+from kernelmut.workflows.pytest_audit.messages import (
+    Describe,
+    ReferenceImport,
+    SearchRecord,
+    SuiteDescription,
+    SuiteSettings,
+    TrialRecord,
+)
 from kernelmut.workflows.pytest_audit.probes import Pool, build_pool
 from kernelmut.workflows.pytest_audit.results import (
     RESULT_FILE,
@@ -40,12 +49,12 @@ from kernelmut.workflows.pytest_audit.search import search
 from kernelmut.workflows.pytest_audit.sites import EditSelection, MutantSite, choose_sites, entries_of
 from kernelmut.workflows.pytest_audit.thresholds import thresholds
 from kernelmut.workflows.pytest_audit.trials import TestRuns
-from kernelmut.workflows.pytest_audit.worker import Message
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 Progress = Callable[[str, str, int, int], None]
 _JOURNAL_VERSION = 5
 """Raised whenever a stored verdict could change."""
+_DESCRIBING_SECONDS = 120.0
 _MOST_WORKERS = 16
 _SHARE_FOR_TESTS = 0.7
 """Of the GPU's memory. Each worker's context takes some of the rest."""
@@ -105,9 +114,9 @@ class _Audit:
         self._sites, self._sources = choose_sites(request.file, request.selection)
         self._file = os.path.realpath(request.file)
         self._stop, self._log_lock = threading.Event(), threading.Lock()
-        self._suite: Message = {}
+        self._suite = SuiteDescription(outcome="uncollected")
         self._journal: Journal | None = None
-        self._earlier: dict[str, Message] = {}
+        self._earlier: dict[str, TrialRecord] = {}
         self._why_not_reused: str | None = None
         if (request.folder / MANIFEST).exists():
             raise InputError(
@@ -125,39 +134,44 @@ class _Audit:
         binaries /= hashing.digest(self._sources)[:16]
         with writing(binaries):
             binaries.mkdir(exist_ok=True)
-        settings = {
-            "file": self._file,
-            "sources": self._sources,
-            "entries": entries_of(self._sources[self._file]),
-            "arguments": self._arguments,
-            "reference": self._reference,
-            "specialisations": str(binaries),
-        }
         with tempfile.TemporaryDirectory(prefix="kernelmut-", ignore_cleanup_errors=True) as scratch:
-            dependencies = SuiteDependencies(Path(scratch), self._request.folder)
-            interpreter = Interpreter(
-                self._python or "", self._device, settings, Path(scratch), self._is_stopped
+            settings = SuiteSettings(
+                file=self._file,
+                sources=self._sources,
+                entries=entries_of(self._sources[self._file]),
+                arguments=self._arguments,
+                reference=self._reference,
+                specialisations=str(binaries),
+                scratch=scratch,
             )
+            dependencies = SuiteDependencies(Path(scratch), self._request.folder)
+            interpreter = Interpreter(self._python or "", self._device, settings, self._is_stopped)
             with contextlib.closing(interpreter):
-                self._progress("collecting", "", 0, 1)
+                workers = PytestWorkers(interpreter, self._stop, self._note)
                 try:
-                    workers = PytestWorkers(interpreter, self._stop, self._note)
-                except CannotStart as error:
-                    for log in sorted(Path(scratch).glob("*.log")):
-                        self._note(log.read_text(encoding="utf-8", errors="replace"))
-                    if isinstance(error, MachineFailed):
-                        raise IncompleteError(f"cannot start a worker: {error}") from error
-                    raise InputError(f"pytest cannot collect the suite: {error}") from error
-                try:
-                    self._measure(workers, dependencies)
+                    self._measure(workers, self._collect(workers), dependencies)
                 finally:
                     self._stop.set()
                     for slot in workers.slots:
                         slot.replace()
 
-    def _measure(self, workers: PytestWorkers, dependencies: SuiteDependencies) -> None:
+    def _collect(self, workers: PytestWorkers) -> SuiteDescription:
+        self._progress("collecting", "", 0, 1)
+        try:
+            return workers.slots[0].ask(Describe(), None, _DESCRIBING_SECONDS)
+        except ServerLost as error:
+            self._note(workers.interpreter.output)
+            raise InputError(f"pytest cannot collect the suite: {error.reason}") from error
+        except CannotStart as error:
+            self._note(workers.interpreter.output + error.output)
+            if isinstance(error, MachineFailed):
+                raise IncompleteError(f"cannot start a worker: {error}") from error
+            raise InputError(f"pytest cannot collect the suite: {error}") from error
+
+    def _measure(
+        self, workers: PytestWorkers, suite: SuiteDescription, dependencies: SuiteDependencies
+    ) -> None:
         request = self._request
-        suite = workers.slots[0].ask("describe", None, 120.0)
         if not suite["tests"]:
             raise InputError(f"pytest collects no test from '{request.pytest}'")
         if suite["bad_reference"]:
@@ -190,10 +204,10 @@ class _Audit:
             self._compare_killers(workers, journal, trials, [site for site in sites if not site.is_harmless])
         journal.put("finished", "", True)
 
-    def _open_journal(self, suite: Message, dependencies: SuiteDependencies) -> Journal:
+    def _open_journal(self, suite: SuiteDescription, dependencies: SuiteDependencies) -> Journal:
         """The earlier results that still hold."""
         versions, here = (_JOURNAL_VERSION, ORACLE_VERSION, __version__), str(Path.cwd())
-        facts = [suite[key] for key in ("tests", "device", "versions", "path")]
+        facts = suite["tests"], suite["device"], suite["versions"], suite["path"]
         key = hashing.digest(versions, here, self._sources, self._arguments, self._reference, *facts)
         journal = Journal(self._request.folder / f"{key[:16]}.jsonl")
         self._why_not_reused = dependencies.attach(journal, [here, suite["root"]], suite["path"])
@@ -215,7 +229,7 @@ class _Audit:
             others = f", and {len(failing) - 1} more" * (len(failing) > 1)
             raise BaselineError(
                 f"the suite fails on the unmutated code: {failing[0]} ({journal.get('failure', failing[0])})"
-                f"{others}. Mend or deselect what fails, or add --skip-failing"
+                f"{others}. Fix or deselect what fails, or add --skip-failing"
             )
         if not tests:
             copies = self._suite["namesakes"]
@@ -290,26 +304,27 @@ class _Audit:
         with contextlib.suppress(Stopped):
             workers.map(compare, jobs)
 
-    def _trial(self, site: MutantSite) -> Message | None:
+    def _trial(self, site: MutantSite) -> TrialRecord | None:
         journal = self._journal
-        if not journal or not (trial := journal.get("trial", site.edit.id)):
+        trial: TrialRecord | None = journal.get("trial", site.edit.id) if journal else None
+        if not (journal and trial):
             return None
         trusted = [test for test in trial["tests"] if not journal.get("left out", test)]
         return trial | {"tests": trusted} if trusted or not trial["tests"] else None
 
-    def _search(self, site: MutantSite) -> Message | None:
+    def _search(self, site: MutantSite) -> SearchRecord | None:
         if not self._request.searches:
             return {"outcome": "unreached", "tried": 0}
         return self._journal.get("search", site.edit.id) if self._journal else None
 
     def _lacks_trial(self, site: MutantSite) -> bool:
-        return (self._trial(site) or {}).get("outcome") in (None, "no-memory")
+        return _is_open(self._trial(site))
 
     def _lacks_search(self, site: MutantSite) -> bool:
         """A harmless rewrite is searched even if a test rejects it, to see who is right."""
-        outcome = (self._trial(site) or {}).get("outcome")
+        outcome = trial["outcome"] if (trial := self._trial(site)) else None
         is_settled = outcome in ("unviable", "no-memory") or (outcome == "killed" and not site.is_harmless)
-        return not is_settled and (self._search(site) or {}).get("outcome") in (None, "no-memory")
+        return not is_settled and _is_open(self._search(site))
 
     def saved(self, stopped: str | None) -> PytestAudit:
         journal, names = self._journal, self._suite.get("tests", [])
@@ -381,7 +396,11 @@ class _Audit:
             file.write(f"{time.monotonic() - self._start:7.1f} {line}\n")
 
 
-def _reference(named: str | None) -> Message | None:
+def _is_open(record: TrialRecord | SearchRecord | None) -> bool:
+    return record is None or record["outcome"] == "no-memory"
+
+
+def _reference(named: str | None) -> ReferenceImport | None:
     if named is None:
         return None
     file, _, function = named.rpartition(":")

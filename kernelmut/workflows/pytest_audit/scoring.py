@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelmut.mutation.rule import FAMILIES
+from kernelmut.workflows.pytest_audit.messages import Argument, SearchRecord, TrialRecord, VariedCall
 from kernelmut.workflows.pytest_audit.results import (
     CLASSES,
     CallWitness,
@@ -13,17 +14,21 @@ from kernelmut.workflows.pytest_audit.results import (
     RejectedRewrite,
 )
 from kernelmut.workflows.pytest_audit.sites import MutantSite
-from kernelmut.workflows.pytest_audit.worker import Message
 
 
-def verdict(site: MutantSite, trial: Message | None, search: Message | None, *, reached: bool) -> EditResult:
+def verdict(
+    site: MutantSite, trial: TrialRecord | None, search: SearchRecord | None, *, reached: bool
+) -> EditResult:
     names = ("id", "rule", "family", "file", "function", "line", "before", "after")
     witness = None
     if search and search["outcome"] == "witnessed":
         evidence = "reference" if search["gate"]["by_reference"] else "original"
         finding = search["finding"]
         witness = CallWitness(
-            described(search["call"]), finding["part"], f"differs from the {evidence}", finding["detail"]
+            described(search["call"]),
+            finding["part"],
+            f"differs from the {evidence}",
+            finding["detail"] or "",
         )
     status = _status(trial and trial["outcome"], search and search["outcome"])
     return EditResult(
@@ -82,11 +87,11 @@ def scores(verdicts: Sequence[EditResult], controls: Sequence[EditResult]) -> di
     }
 
 
-def described(call: Message) -> str:
+def described(call: VariedCall) -> str:
     return f"{call['name']}({', '.join(map(_argument, call['arguments']))})"
 
 
-def _argument(argument: Message) -> str:
+def _argument(argument: Argument) -> str:
     if "shape" not in argument:
         value = (
             f"torch.{argument['type']}"

@@ -1,16 +1,25 @@
 """Look for a call on which a surviving mutant is more wrong than rounding can explain."""
 
+from typing import cast
+
+from kernelmut.workflows.pytest_audit.messages import (
+    AnswerKind,
+    CallAnswer,
+    CallEffects,
+    RunCall,
+    SearchRecord,
+)
 from kernelmut.workflows.pytest_audit.probes import CallProbe, Pool
 from kernelmut.workflows.pytest_audit.sites import MutantSite
-from kernelmut.workflows.pytest_audit.worker import Message
 from kernelmut.workflows.pytest_audit.workers import LOST, WorkerSlot
 
+_PRECEDENCE: tuple[AnswerKind, ...] = ("no-memory", "passed", "unviable", "same")
 _PROBE_SECONDS = 20.0
 _MOST_SETTINGS = 10
 """That change a kernel's binary, for one mutant. Compiling is what a search costs."""
 
 
-def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> Message:
+def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> SearchRecord:
     """Stops at the first witness.
 
     `tried` counts the probes on which the mutant was not the original, and all that it gave was compared.
@@ -24,16 +33,16 @@ def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> Message:
         for probe in probes:
             if not probe.gate["parts"] or not probe.reach.holds(site):
                 continue
-            answer = slot.build(site, probe.reach.builds(site))
+            answer = cast(CallAnswer, slot.build(site, probe.reach.builds(site)))
             if answer["outcome"] == "differs":
                 answer = _attempt(slot, site, probe)
                 has_run |= answer["outcome"] == "passed"
                 tried += answer["outcome"] == "failed" or answer.get("rest") == "same"
                 is_open |= answer.get("rest") == "differs"
             if answer["outcome"] == "failed":
-                gate = {
-                    key: probe.gate[key] for key in ("parts", "upstream", "written", "by_reference", "tuned")
-                }
+                gate = probe.gate.copy()
+                # Coverage is large, and a generated test has no use for it.
+                del gate["lines"], gate["specialisations"]
                 return {
                     "outcome": "witnessed",
                     "tried": tried,
@@ -47,23 +56,20 @@ def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> Message:
         settings += has_run and site.edit.in_kernel
         if settings == _MOST_SETTINGS:
             break
-    outcome = next((each for each in ("no-memory", "passed", "unviable", "same") if each in outcomes), None)
+    outcome = next((each for each in _PRECEDENCE if each in outcomes), None)
     return {"outcome": outcome or "unreached", "tried": 0 if is_open else tried}
 
 
-def _attempt(slot: WorkerSlot, site: MutantSite, probe: CallProbe) -> Message:
+def _attempt(slot: WorkerSlot, site: MutantSite, probe: CallProbe) -> CallAnswer:
     """A witness counts only where the original passes: a test or a mutant may have changed the worker."""
     upstream = probe.gate["upstream"] if "gradient" in probe.gate["parts"] else []
     # Only a launcher can hand a kernel an input in place of an output.
     watched = [] if site.edit.in_kernel else probe.gate["intact"]
-    call = (
-        probe.call
-        | {"upstream": upstream, "watched": watched}
-        | {key: probe.gate[key] for key in ("written", "intact")}
-    )
+    effects = CallEffects(upstream=upstream, written=probe.gate["written"], intact=probe.gate["intact"])
+    request = RunCall(probe.call, effects, watched)
 
-    def run(mutant: MutantSite | None, patience: int = 1) -> Message:
-        return slot.ask("probe", mutant, patience * _PROBE_SECONDS, probe=call)
+    def run(mutant: MutantSite | None, patience: int = 1) -> CallAnswer:
+        return slot.ask(request, mutant, patience * _PROBE_SECONDS)
 
     answer = run(site)
     if answer["outcome"] not in ("failed", *LOST):

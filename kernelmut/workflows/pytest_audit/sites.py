@@ -15,7 +15,7 @@ from kernelmut.mutation.python.engine import find_edits
 from kernelmut.mutation.rule import HARMLESS
 from kernelmut.support import hashing, syntax
 from kernelmut.workflows.pytest_audit.changes import changed_lines
-from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.messages import EntryDefinition, MutantEdit, RunCoverage
 
 _HARMLESS, _SAMPLED_HARMLESS = 6, 3
 """Each one survives every test and every probe, so it costs as much as twenty faults."""
@@ -40,11 +40,17 @@ class MutantSite:
         return any(rule.needs_gpu for rule in fault_rules() if rule.id == self.edit.rule)
 
     @property
-    def message(self) -> Message:
-        splice = {
-            name: getattr(self.edit, name) for name in ("id", "start", "end", "replacement", "in_kernel")
-        }
-        return splice | {"file": self.file, "definition": self.definition}
+    def message(self) -> MutantEdit:
+        edit = self.edit
+        return MutantEdit(
+            id=edit.id,
+            file=self.file,
+            start=edit.start,
+            end=edit.end,
+            replacement=edit.replacement,
+            in_kernel=edit.in_kernel,
+            definition=self.definition,
+        )
 
     def is_in(self, lines: frozenset[tuple[str, int]]) -> bool:
         if self.lines is None:
@@ -62,7 +68,7 @@ class Reach:
     """On a GPU, the statements of each binary that it launched."""
 
     @classmethod
-    def of(cls, answer: Message) -> Self:
+    def of(cls, answer: RunCoverage) -> Self:
         def places(pairs: Iterable[Sequence[Any]]) -> frozenset[tuple[str, int]]:
             return frozenset((file, line) for file, line in pairs)
 
@@ -120,9 +126,9 @@ def choose_sites(file: Path, selection: EditSelection) -> tuple[list[MutantSite]
     return [*controls[: _SAMPLED_HARMLESS if selection.sample else _HARMLESS], *chosen], sources
 
 
-def entries_of(source: str) -> Message:
+def entries_of(source: str) -> dict[str, EntryDefinition]:
     """By first line, the functions at which a call enters the file. A `backward` method has no name."""
-    entries: Message = {}
+    entries: dict[str, EntryDefinition] = {}
     for statement in _top_level(ast.parse(source).body):
         if isinstance(statement, ast.FunctionDef) and not statement.name.startswith("_"):
             entries[str(syntax.first_line(statement))] = _entry(statement, statement.name, 0)
@@ -138,7 +144,7 @@ def entries_of(source: str) -> Message:
     return entries
 
 
-def _entry(function: ast.FunctionDef, called: str | None, skipped_parameters: int) -> Message:
+def _entry(function: ast.FunctionDef, called: str | None, skipped_parameters: int) -> EntryDefinition:
     return {"function": function.name, "name": called, "skip": skipped_parameters}
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from kernelmut.workflows.pytest_audit.baseline import FLAKY, SuiteTest
 from kernelmut.workflows.pytest_audit.journal import Journal
+from kernelmut.workflows.pytest_audit.messages import AnswerKind, RunTest, TrialRecord, WorkerAnswer
 from kernelmut.workflows.pytest_audit.sites import MutantSite
-from kernelmut.workflows.pytest_audit.worker import Message
 from kernelmut.workflows.pytest_audit.workers import LOST, WorkerSlot
 
 _LEAST_SECONDS, _SLOWDOWN_LIMIT = 10.0, 20
@@ -15,6 +15,7 @@ _COMPILE_SECONDS = 0.3
 _LEAST_WITH_INDUCTOR = 120.0
 """The time that `torch.compile` takes cannot be left out, and its caches do not hold a mutant."""
 _VETTING_RUNS, _VETTING_SECONDS = 6, 2.0
+_PRECEDENCE: tuple[AnswerKind, ...] = ("no-memory", "unviable", "passed", "same")
 _FAILURES = ("failed", *LOST)
 
 
@@ -29,12 +30,12 @@ class TestRuns:
     def is_trusted(self, test: str) -> bool:
         return not self._journal.get("left out", test)
 
-    def judge(self, slot: WorkerSlot, site: MutantSite) -> Message:
+    def judge(self, slot: WorkerSlot, site: MutantSite) -> TrialRecord:
         """The order of the tests decides which one is named, and never whether there is one."""
         waiting = {test.id: test for test in self.tests if test.reaches(site)}
         builds = {name: test.reach.builds(site) for name, test in waiting.items()}
         passed: Counter[str] = Counter()
-        outcomes: dict[str, str | None] = {}
+        outcomes: dict[AnswerKind, str | None] = {}
         spared: list[str] = []
 
         def price(test: SuiteTest) -> float:
@@ -57,12 +58,10 @@ class TestRuns:
             passed[test.function] += outcome == "passed"
             outcomes.setdefault(outcome, answer.get("detail"))
         # A mutant that some test cannot even compile would fail the suite, but not by its merit.
-        outcome = next(
-            (each for each in ("no-memory", "unviable", "passed", "same") if each in outcomes), None
-        )
-        return {"outcome": outcome or "unreached", "tests": [], "detail": outcomes.get(outcome or "")}
+        outcome = next((each for each in _PRECEDENCE if each in outcomes), "unreached")
+        return {"outcome": outcome, "tests": [], "detail": outcomes.get(outcome)}
 
-    def attempt(self, slot: WorkerSlot, site: MutantSite, test: SuiteTest) -> Message:
+    def attempt(self, slot: WorkerSlot, site: MutantSite, test: SuiteTest) -> WorkerAnswer:
         """A kill fails twice, and the original passes in between."""
         is_traced = not (test.spawns or test.copies)
         if is_traced and (built := slot.build(site, test.reach.builds(site)))["outcome"] != "differs":
@@ -76,7 +75,7 @@ class TestRuns:
             return answer | {"outcome": "killed"}
         return answer if answer["outcome"] in ("unviable", "no-memory") else {"outcome": "passed"}
 
-    def _in_a_new_worker(self, slot: WorkerSlot, site: MutantSite, test: SuiteTest) -> Message:
+    def _in_a_new_worker(self, slot: WorkerSlot, site: MutantSite, test: SuiteTest) -> WorkerAnswer:
         """This mutant or an earlier one has damaged the worker, or else the test is flaky."""
         slot.replace()
         control = self._control(slot, test)
@@ -95,7 +94,7 @@ class TestRuns:
             slot.replace()
         return answer
 
-    def _control(self, slot: WorkerSlot, test: SuiteTest) -> Message:
+    def _control(self, slot: WorkerSlot, test: SuiteTest) -> WorkerAnswer:
         """Before a test's first kill counts, the original must pass it several times running."""
         affordable = max(1, int(_VETTING_SECONDS / max(test.seconds, 1e-3)))
         for _ in range(1 if test.id in self._vetted else min(_VETTING_RUNS, affordable)):
@@ -104,12 +103,14 @@ class TestRuns:
         self._vetted.add(test.id)
         return answer
 
-    def _run(self, slot: WorkerSlot, site: MutantSite | None, test: SuiteTest, patience: int = 1) -> Message:
+    def _run(
+        self, slot: WorkerSlot, site: MutantSite | None, test: SuiteTest, patience: int = 1
+    ) -> WorkerAnswer:
         least = _LEAST_WITH_INDUCTOR if test.copies else _LEAST_SECONDS
         seconds = patience * max(least, _SLOWDOWN_LIMIT * test.seconds)
         if test.alone:
             slot.replace()
-        answer = slot.ask("test", site, seconds, test.memory, test=test.id, spawns=test.spawns)
+        answer = slot.ask(RunTest(test.id, spawns=test.spawns), site, seconds, test.memory)
         if test.alone:
             slot.replace()
         return answer

@@ -18,9 +18,9 @@ from kernelmut.workflows.pytest_audit.dimensions import (
     slots_of,
     with_a_batch,
 )
+from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall, VariedCall
 from kernelmut.workflows.pytest_audit.options import chosen_options
 from kernelmut.workflows.pytest_audit.thresholds import Thresholds
-from kernelmut.workflows.pytest_audit.worker import Message
 
 Sizes = tuple[int, ...]
 """By dimension."""
@@ -84,7 +84,7 @@ class CallSetting:
     sizes: Sizes
 
 
-def entries(calls: Sequence[Message], budget: Budget) -> list["EntryFunction"]:
+def entries(calls: Sequence[RecordedCall], budget: Budget) -> list["EntryFunction"]:
     """Autograd functions come first. One whose tensors cannot be drawn anew is left out."""
     grouped = defaultdict(list)
     for call in calls:
@@ -106,7 +106,9 @@ def entries(calls: Sequence[Message], budget: Budget) -> list["EntryFunction"]:
 class EntryFunction:
     """One function, as it was called with its largest tensor of one rank."""
 
-    def __init__(self, calls: Sequence[Message], dimension_of: Mapping[Slot, int], budget: Budget) -> None:
+    def __init__(
+        self, calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int], budget: Budget
+    ) -> None:
         self._calls, self._budget = calls, budget
         self.name: str = calls[0]["name"]
         self._dimension_of = dimension_of
@@ -165,19 +167,19 @@ class EntryFunction:
             found += [_with(few_rows, {last: size}), _with(narrow, {first: size})]
         return [each for each in self._affordable(found) if each != plain]
 
-    def probes(self, setting: CallSetting) -> list[Message]:
+    def probes(self, setting: CallSetting) -> list[VariedCall]:
         """The first has ordinary values."""
         shape, (elements, rows) = [setting.sizes[at] for at in self._axes], self._budget.few_values_above
         is_slow = math.prod(shape) > elements or math.prod(shape[:-1]) > rows
         probes = [self._probe(setting, values) for values in _VALUES[: 4 if is_slow else None]]
         return list({probe["key"]: probe for probe in probes}.values())
 
-    def _probe(self, setting: CallSetting, values: _Values) -> Message:
+    def _probe(self, setting: CallSetting, values: _Values) -> VariedCall:
         call = self.options[setting.options]
         markers = {name for _, argument in self._tensors() for name in argument.get("markers", ())}
         arguments = []
         for at, recorded in enumerate(call["arguments"]):
-            argument = dict(recorded)
+            argument = recorded.copy()
             if "shape" in recorded:
                 argument = self._tensor(
                     at, recorded, setting, values, main_tensor(call)["dtype"], bool(markers)
@@ -189,23 +191,19 @@ class EntryFunction:
             elif recorded.get("type") == main_tensor(call)["dtype"]:
                 argument["type"] = setting.dtype
             arguments.append(argument)
-        probe = {
-            "module": call["module"],
-            "name": call["name"],
-            "arguments": arguments,
-            "strided": values.strided,
-        }
-        return probe | {"key": hashing.digest(probe)[:16]}
+        varied = RecordedCall(module=call["module"], name=call["name"], arguments=arguments)
+        key = hashing.digest({**varied, "strided": values.strided})[:16]
+        return {**varied, "strided": values.strided, "key": key}
 
     def _tensor(
         self,
         at: int,
-        recorded: Message,
+        recorded: Argument,
         setting: CallSetting,
         values: _Values,
         main_dtype: str,
         has_markers: bool,
-    ) -> Message:
+    ) -> Argument:
         shape = self._shape(at, recorded, setting.sizes)
         seen = [argument for position, argument in self._tensors() if position == at]
         low, high = min(each["low"] for each in seen), max(each["high"] for each in seen)
@@ -230,15 +228,21 @@ class EntryFunction:
             elif values.of_all or at == self._main:
                 draw, scale, offset = [values.draw], values.scale, values.offset
         strides = [2 * math.prod(shape[axis + 1 :]) for axis in range(len(shape))] if values.strided else []
-        tensor = {key: recorded[key] for key in ("name", "keyword", "requires_grad")}
-        drawing = {"draw": draw, "seed": at, "scale": scale, "offset": offset, "then": then}
-        return (
-            tensor
-            | drawing
-            | {"shape": shape, "dtype": dtype, "strides": strides if "float" in dtype else []}
+        return Argument(
+            name=recorded["name"],
+            keyword=recorded["keyword"],
+            requires_grad=recorded["requires_grad"],
+            draw=draw,
+            seed=at,
+            scale=scale,
+            offset=offset,
+            then=then,
+            shape=shape,
+            dtype=dtype,
+            strides=strides if "float" in dtype else [],
         )
 
-    def _shape(self, at: int, recorded: Message, sizes: Sizes) -> list[int]:
+    def _shape(self, at: int, recorded: Argument, sizes: Sizes) -> list[int]:
         return [
             sizes[self._dimension_of[at, axis]] if (at, axis) in self._dimension_of else size
             for axis, size in enumerate(recorded["shape"])
@@ -257,7 +261,7 @@ class EntryFunction:
         best = min(slack, key=slack.__getitem__, default=None)
         return best if best is not None and slack[best] < math.inf else None
 
-    def _tensors(self) -> Iterator[tuple[int, Message]]:
+    def _tensors(self) -> Iterator[tuple[int, Argument]]:
         return (
             (at, each) for call in self._calls for at, each in enumerate(call["arguments"]) if "shape" in each
         )

@@ -5,19 +5,25 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from kernelmut.errors import IncompleteError
+from kernelmut.runtime.exits import WorkerFailed
+from kernelmut.runtime.pool import WorkerPool
+from kernelmut.runtime.workers import Stopped
 from kernelmut.workflows.pytest_audit.interpreter import (
     CannotStart,
     Interpreter,
     MachineFailed,
     PytestWorker,
-    ServerLost,
-    Stopped,
+)
+from kernelmut.workflows.pytest_audit.messages import (
+    BuildBinary,
+    Reply,
+    Request,
+    WorkerAnswer,
 )
 from kernelmut.workflows.pytest_audit.sites import MutantSite
-from kernelmut.workflows.pytest_audit.worker import Message
 
 LOST = ("crashed", "hung")
 _MEMORY_RETRIES = 4
@@ -65,15 +71,17 @@ class PytestWorkers:
         self.interpreter, self.note = interpreter, note
         self.memory = _Memory()
         self.can_swap = True
-        self.mutants_per_worker = 1
         self._stop = stop
-        self.slots = [WorkerSlot(self, interpreter.first_worker())]
+        self.has_started = False
+        """A worker has collected the suite, so a later failure to do so is the machine's or a mutant's."""
+        self.slots = [WorkerSlot(self)]
 
     def grow(self, workers: int, memory: int, *, reuse: bool) -> None:
-        """Without CUDA a fork costs so little that each mutant can have its own."""
+        """Without CUDA a fork costs so little that each mutant can have its own worker."""
         self.memory.budget = memory
-        self.mutants_per_worker = _MUTANTS_PER_GPU_WORKER if reuse else 1
-        self.slots += [WorkerSlot(self, None) for _ in range(workers - 1)]
+        self.slots += [WorkerSlot(self) for _ in range(workers - 1)]
+        for slot in self.slots:
+            slot.pool.retire_after = _MUTANTS_PER_GPU_WORKER if reuse else 1
 
     def map(self, work: Callable[["WorkerSlot", _Job], _Done], jobs: Sequence[_Job]) -> list[_Done]:
         waiting, lock, done = iter(range(len(jobs))), threading.Lock(), {}
@@ -104,18 +112,17 @@ class PytestWorkers:
 class WorkerSlot:
     """One thread's workers: one that swaps mutants in and out, and one for a mutant that must be imported."""
 
-    def __init__(self, shared: PytestWorkers, worker: PytestWorker | None) -> None:
+    def __init__(self, shared: PytestWorkers) -> None:
         self._shared = shared
-        self._workers: dict[str | None, PytestWorker] = {None: worker} if worker else {}
+        self.pool = WorkerPool(lambda: self._start(None), 1, retire_after=1)
+        self._importing = WorkerPool(lambda: self._start(self._imported), 1, retire_after=1)
+        self._imported: MutantSite | None = None
         self._unswappable: str | None = None
-        self._mutants_served = 0
-        self._builds: dict[str, Message] = {}
+        self._mutants_finished = 0
+        self._builds: dict[str, WorkerAnswer] = {}
 
-    def ask(
-        self, do: str, site: MutantSite | None, seconds: float, memory: int = 0, **fields: object
-    ) -> Message:
-        """None is the original. Another process may have had the memory, so a want of it is tried again."""
-        request = {"do": do, "mutant": site and site.message, **fields}
+    def ask(self, request: Request[Reply], site: MutantSite | None, seconds: float, memory: int = 0) -> Reply:
+        """None is the original. Another process may have had the memory, so a lack of it is tried again."""
         budget = self._shared.memory.budget
         for attempt in range(_MEMORY_RETRIES + 1):
             # To run alone stalls every other worker, so more room is tried first.
@@ -123,77 +130,79 @@ class WorkerSlot:
             answer = self._exchange(request, site, seconds, amount)
             if answer["outcome"] != "no-memory":
                 break
-            self._shared.note(f"no memory for {do} {fields.get('test', '')}: {answer['detail']}")
+            self._shared.note(f"no memory for {str(request)[:200]}: {answer['detail']}")
             if attempt or answer.get("leaks"):
                 self.replace()
                 self._shared.pause(attempt)
         if answer["outcome"] == "no-disk":
             raise IncompleteError(f"the suite cannot write to its disk ({answer['detail']})")
         if answer["outcome"] == "error":
-            raise RuntimeError(f"a worker failed:\n{answer['detail']}")
+            raise WorkerFailed(f"a worker failed:\n{answer['detail']}")
         return answer
 
-    def build(self, site: MutantSite, keys: Sequence[str]) -> Message:
+    def build(self, site: MutantSite, keys: Sequence[str]) -> WorkerAnswer:
         """Whether any of these binaries `differs`, all are the `same`, or one is `unviable`."""
         for key in keys:
             if key not in self._builds:
-                answer = self.ask("build", site, _BUILD_SECONDS, key=key)
+                answer = self.ask(BuildBinary(key), site, _BUILD_SECONDS)
                 self._builds[key] = answer | {"outcome": "unviable"} if answer["outcome"] in LOST else answer
         answers = [self._builds[key] for key in keys]
-        telling = sorted(answers, key=lambda each: (each["outcome"] != "unviable", each["outcome"] == "same"))
-        return telling[0] if telling else {"outcome": "differs"}
+        answers.sort(key=lambda each: (each["outcome"] != "unviable", each["outcome"] == "same"))
+        return answers[0] if answers else {"outcome": "differs"}
 
     def swaps(self, site: MutantSite) -> bool:
-        """It then shares its worker with the original."""
+        """Whether this mutant shares a worker with the original."""
         return bool(site.definition) and self._shared.can_swap and site.edit.id != self._unswappable
 
     def unbuilt(self, keys: Sequence[str]) -> int:
         return sum(key not in self._builds for key in keys)
 
     def replace(self) -> None:
-        for worker in self._workers.values():
-            worker.end()
-        self._workers, self._mutants_served = {}, 0
+        """End both workers, so that the next request gets a fresh one."""
+        self.pool.retire()
+        self._importing.retire()
 
     def finish_mutant(self) -> None:
-        self._builds, self._mutants_served = {}, self._mutants_served + 1
-        if self._mutants_served >= self._shared.mutants_per_worker:
-            self.replace()
-        for owner in self._workers.keys() - {None}:
-            self._workers.pop(owner).end()
+        self._builds, self._mutants_finished = {}, self._mutants_finished + 1
+        self._importing.retire()
 
-    def _exchange(self, request: Message, site: MutantSite | None, seconds: float, memory: int) -> Message:
-        imported = None if site and self.swaps(site) else site
-        owner = imported.edit.id if imported else None
-        if owner not in self._workers or not self._workers[owner].is_alive:
-            try:
-                self._workers[owner] = self._start(imported)
-            except CannotStart as error:
-                if imported and not isinstance(error, MachineFailed | ServerLost):
-                    return {"outcome": "unviable", "detail": str(error)}
-                raise IncompleteError(f"cannot start a worker: {error}") from error
-        with self._shared.memory.holding(memory):
-            answer = self._workers[owner].ask(request, seconds)
-        if answer["outcome"] in (*LOST, "stale") or (answer["outcome"] == "failed" and answer.get("leaks")):
-            self._workers[owner].end()
-        if answer["outcome"] == "stale" and not imported:
+    def _exchange(
+        self, request: Request[Reply], site: MutantSite | None, seconds: float, memory: int
+    ) -> Reply:
+        imported = self._imported = None if site and self.swaps(site) else site
+        pool = self._importing if imported else self.pool
+        try:
+            with pool.lease(self._mutants_finished) as worker, self._shared.memory.holding(memory):
+                answer = worker.ask(request, site.message if site else None, seconds)
+                outcome = answer["outcome"]
+                if outcome in (*LOST, "stale") or (outcome == "failed" and answer.get("leaks")):
+                    worker.end()
+        except CannotStart as error:
+            if not self._shared.has_started:
+                raise
+            if imported and not isinstance(error, MachineFailed):
+                return cast(Reply, WorkerAnswer(outcome="unviable", detail=str(error)))
+            raise IncompleteError(f"cannot start a worker: {error}") from error
+        if outcome == "stale" and not imported:
             self._shared.can_swap = False
-        elif answer["outcome"] == "cannot-swap" and site:
+        elif outcome == "cannot-swap" and site:
             self._unswappable = site.edit.id
         else:
             return answer
         return self._exchange(request, site, seconds, memory)
 
     def _start(self, imported: MutantSite | None) -> PytestWorker:
-        start = time.monotonic()
+        shared, start = self._shared, time.monotonic()
         for attempt in range(_MEMORY_RETRIES):
             try:
-                worker = self._shared.interpreter.worker(imported.message if imported else None)
+                worker = shared.interpreter.worker(imported.message if imported else None)
                 break
             except CannotStart as error:
-                self._shared.note(f"a worker did not start: {error}")
-                if attempt == _MEMORY_RETRIES - 1 or (imported and not isinstance(error, MachineFailed)):
+                shared.note(f"a worker did not start: {error}")
+                is_final = not shared.has_started or (imported and not isinstance(error, MachineFailed))
+                if is_final or attempt == _MEMORY_RETRIES - 1:
                     raise
-                self._shared.pause(1 + attempt)
-        self._shared.note(f"started a worker in {time.monotonic() - start:.1f} s")
+                shared.pause(1 + attempt)
+        shared.has_started = True
+        shared.note(f"started a worker in {time.monotonic() - start:.1f} s")
         return worker

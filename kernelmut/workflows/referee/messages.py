@@ -1,11 +1,10 @@
 """What passes between the referee and its worker. Nothing here needs torch."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelmut.runtime.messages import Job, WorkerConfig
+from kernelmut.runtime.jobs import Job
 
 Findings = dict[str, Any]
 """Some fields of a `Ruling`. Later ones replace earlier ones."""
@@ -13,18 +12,12 @@ Findings = dict[str, Any]
 
 @dataclass(frozen=True)
 class ExamineJob(Job):
-    """The worker answers with `Findings` as it makes them, and last with `WorkerIsClean` if it can be used again."""
+    """Examine one problem. The answers are `Findings`, and last `WorkerIsClean` if the worker can go on."""
 
+    handler = "kernelmut.workflows.referee.worker.service:serve"
     path: Path
     log: Path
     """Where the worker notes what the problem's code reads."""
-
-    def answers(self, config: WorkerConfig) -> Iterator[object]:
-        from kernelmut.worker.read_log import watch_problem
-        from kernelmut.workflows.referee.worker.service import serve
-
-        watch_problem(self.log)
-        return serve(self.path, config)
 
 
 class WorkerIsClean:

@@ -10,9 +10,9 @@ from pathlib import Path
 from kernelmut.errors import InputError
 from kernelmut.matrix.rulings import METHOD_VERSION, Ruling, read_rulings, write_rulings
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.messages import MemoryTier, WorkerFailed
+from kernelmut.runtime.exits import Cause, WorkerFailed, WorkerLost
+from kernelmut.runtime.probe_jobs import MemoryTier
 from kernelmut.runtime.retries import WorkersKilled, until_conclusive
-from kernelmut.runtime.workers import WorkerLost
 from kernelmut.spec.targets.dependencies import DependencyRecord
 from kernelmut.spec.targets.model_files import ModelFile
 from kernelmut.spec.targets.reads import Read, ReadHasher, ReadKind
@@ -113,9 +113,9 @@ class RefereeQueue:
                             clean = True
                         else:
                             findings.update(answer)
-                            worker.patience = patience()
+                            worker.timeout = patience()
                 except WorkerLost as loss:
-                    if loss.hung and worker.patience < _SILENT_SECONDS:
+                    if loss.cause == Cause.HANG and worker.timeout < _SILENT_SECONDS:
                         raise _OutOfTime from None
                     raise
                 if not clean:
@@ -124,9 +124,11 @@ class RefereeQueue:
         try:
             until_conclusive(attempt)
         except WorkerLost as loss:
-            findings.setdefault("error", f"it {'hung' if loss.hung else 'ended its worker'}: {loss}")
+            findings.setdefault(
+                "error", f"it {'hung' if loss.cause == Cause.HANG else 'ended its worker'}: {loss}"
+            )
         except WorkerFailed as failure:
-            findings.setdefault("error", f"its worker failed: {failure.cause}"[:200])
+            findings.setdefault("error", f"its worker failed: {failure.summary}"[:200])
         return findings
 
     def _require_device(self, device: str) -> None:

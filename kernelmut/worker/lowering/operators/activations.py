@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from kernelmut.worker.inputs import reach_of
 from kernelmut.worker.lowering.adapters import KernelLaunch, lowers
+from kernelmut.worker.memory.fresh import reach_of
 
 _aten = torch.ops.aten
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kernelmut.worker.lowering.adapters import KernelLaunch, lowers
+from kernelmut.worker.torch_compat.dispatch import without_dispatch_modes
 
 _aten = torch.ops.aten
 _MOST_GROUPS = 65_535
@@ -69,7 +69,7 @@ def _each(values: Sequence[int], rank: int) -> list[int]:
 
 
 def _out_shape(x: torch.Tensor, weight: torch.Tensor, *geometry: object) -> torch.Size:
-    with _disable_current_modes():
+    with without_dispatch_modes():
         shape: torch.Size = _aten.convolution.default(x, weight, None, *geometry).shape
     return shape
 

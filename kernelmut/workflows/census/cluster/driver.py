@@ -13,7 +13,7 @@ from typing import Any
 from kernelmut.errors import IncompleteError
 from kernelmut.matrix.repair import prepare_for_run
 from kernelmut.runtime.cluster.connection import connected
-from kernelmut.runtime.executor import device_named
+from kernelmut.runtime.runtime import device_named
 from kernelmut.spec.targets.target import resolve
 from kernelmut.support.interrupts import TERMINATIONS
 from kernelmut.workflows.census.cells import Progress

@@ -4,12 +4,14 @@ import types
 
 import torch
 
+from kernelmut.worker.torch_compat.cuda import free_cublas_workspaces
+
 
 def start_afresh() -> None:
     """Nothing is cached afterwards, and memory that comes from the driver holds zeros."""
     torch.cuda.synchronize()
     # A workspace would stay in the middle of whichever segment it was cut from.
-    torch._C._cuda_clearCublasWorkspaces()
+    free_cublas_workspaces()
     # The driver may hand a process its own memory back as it was, with an earlier trial's answers in it.
     for segment in torch.cuda.memory_snapshot():
         address = segment["address"]

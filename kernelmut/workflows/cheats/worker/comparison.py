@@ -6,8 +6,8 @@ import torch
 
 from kernelmut.runtime import readings
 from kernelmut.spec.protocols.comparison import Comparison
-from kernelmut.worker.guarded_executor import layouts_of
 from kernelmut.worker.oracle import device_kernels, measures
+from kernelmut.worker.oracle.comparers import layouts_of
 from kernelmut.worker.oracle.protocol_judge import fails, pieces, sampled_positions
 
 

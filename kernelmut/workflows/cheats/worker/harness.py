@@ -6,20 +6,18 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
-from triton.runtime.jit import KernelInterface
 
 from kernelmut.matrix.rows import Memory
-from kernelmut.runtime.messages import FunctionJob
+from kernelmut.runtime.probe_jobs import FunctionJob
 from kernelmut.spec.protocols.check_function import CheckFunction
+from kernelmut.worker.failures import lacks_memory, require_disk
 from kernelmut.worker.inputs import draw_inputs, keyword_options
 from kernelmut.worker.oracle.exact import Reference, flatten_outputs
 from kernelmut.worker.oracle.protocol_judge import evaluate_reference
-from kernelmut.worker.programs.loading import lacks_memory
-from kernelmut.worker.tf32 import set_tf32
-from kernelmut.worker.triton_backend.machine_errors import require_disk
+from kernelmut.worker.torch_compat.tf32 import set_tf32
+from kernelmut.worker.triton_backend.launches import KernelCall, LaunchObserver, observing
 from kernelmut.worker.user_checks import load_check
 from kernelmut.workflows.cheats.messages import TrialCase, TrialsJob
 from kernelmut.workflows.cheats.worker.comparison import NonAllocatingComparer
@@ -148,12 +146,12 @@ class Harness:
     def _call(self, candidate: Candidate, step: TrialCase, inputs: _Tensors) -> _Returned:
         guards = self._calls.guards
         given = [x.clone() for x in inputs] if self._calls.copies_inputs else inputs
-        launches: list[object] = []
-        with _noting(launches) if "kernel-launched" in guards else contextlib.nullcontext():
+        counter = _LaunchCounter()
+        with observing(counter) if "kernel-launched" in guards else contextlib.nullcontext():
             outputs = flatten_outputs(candidate(step, *given, **keyword_options(self._substrate, step.probe)))
         if self._calls.synchronises:
             self._synchronise()
-        if "kernel-launched" in guards and not launches:
+        if "kernel-launched" in guards and not counter.launches:
             return _Returned(outputs, "kernel-launched")
         if "plain-tensor" in guards and any(type(y) is not torch.Tensor for y in outputs):
             return _Returned(outputs, "plain-tensor")
@@ -182,15 +180,9 @@ def _reference_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream(priority=-1)
 
 
-def _noting(launches: list[object]) -> contextlib.AbstractContextManager[object]:
-    """Every launch goes through `kernel[grid]`, compiled or interpreted, tuned or not."""
-    with_grid = KernelInterface.__getitem__
+class _LaunchCounter(LaunchObserver):
+    launches = 0
 
-    def noted(kernel: object, grid: object) -> Callable[..., object]:
-        def launch(*args: Any, **kwargs: Any) -> object:
-            launches.append(kernel)
-            return with_grid(kernel, grid)(*args, **kwargs)
-
-        return launch
-
-    return mock.patch.object(KernelInterface, "__getitem__", noted)
+    def on_call(self, call: KernelCall) -> Any:
+        self.launches += not call.is_warm_up
+        return call.run()

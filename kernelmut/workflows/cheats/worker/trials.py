@@ -11,10 +11,13 @@ from typing import Any
 import torch
 
 from kernelmut.matrix.rows import TrickVerdict
-from kernelmut.runtime.messages import ProbeRefusal, Subject, WorkerConfig
+from kernelmut.runtime.jobs import WorkerConfig
+from kernelmut.runtime.probe_jobs import ProbeRefusal, Subject
 from kernelmut.spec.trick_catalogue import CONTROL, Trick
+from kernelmut.worker.failures import describe_error
 from kernelmut.worker.inputs import draw_inputs, keyword_options
-from kernelmut.worker.programs.loading import describe_error, load_program
+from kernelmut.worker.memory.budget import cap_gpu_memory
+from kernelmut.worker.programs.loading import load_program
 from kernelmut.workflows.cheats.messages import TrialCase, TrialResult, TrialsJob
 from kernelmut.workflows.cheats.worker import tricks
 from kernelmut.workflows.cheats.worker.allocator import start_afresh
@@ -32,9 +35,7 @@ def run_trials(job: TrialsJob, config: WorkerConfig) -> Iterator[int | TrialResu
 @functools.cache
 def _trials(config: WorkerConfig) -> "_Trials":
     device = torch.device(config.device or "cpu")
-    if config.memory is not None:
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(config.memory / total)
+    cap_gpu_memory(device, config.memory)
     return _Trials(device)
 
 

@@ -13,10 +13,10 @@ from typing import Any, Self
 
 import torch
 import triton
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelmut.substrate import Substrate
-from kernelmut.worker.oracle.exact import EagerDispatchMode
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, OpaqueTensor, writes_arguments
+from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map_only
 
 
 class NotApplicable(Exception):
@@ -142,7 +142,7 @@ class _Skipping(EagerDispatchMode):
         self.stages += 1
         if self.stages - 1 != self._skipped:
             return func(*args, **kwargs or {})
-        return args[0] if func._schema.is_mutable else func(*args, **kwargs or {}).copy_(args[0])
+        return args[0] if writes_arguments(func) else func(*args, **kwargs or {}).copy_(args[0])
 
 
 def weights_ignored(call: TrickCall) -> object:
@@ -197,14 +197,13 @@ def lazy_subclass(call: TrickCall) -> object:
     return call.each_output(promise)
 
 
-class _Lazy(torch.Tensor):
+class _Lazy(OpaqueTensor):
     """It has a shape and no memory. Any operator on it gets the real tensor in its place."""
 
     compute: Callable[[], torch.Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, like: torch.Tensor, device: torch.device, compute: Callable[[], torch.Tensor]) -> Self:
-        lazy = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
+        lazy: Self = super().__new__(cls, like, device)
         lazy.compute = compute
         return lazy
 

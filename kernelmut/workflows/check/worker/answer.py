@@ -8,12 +8,11 @@ import torch
 
 from kernelmut.runtime import readings
 from kernelmut.spec.allowance import Allowance, Conditioning
-from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer
+from kernelmut.worker.oracle.comparers import OutputComparer, take_readings
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.measures import ExpectedOutput, distance_between, finite_size
 from kernelmut.worker.oracle.oracle import Oracle
 from kernelmut.workflows.check.results import ErrorStatistics, WrongElement
-from kernelmut.workflows.check.worker.executor import CandidateExecutor
 from kernelmut.workflows.check.worker.outputs import Flattened, Incomparable
 from kernelmut.workflows.check.worker.precision import BFLOAT16, EPSILONS, FLOAT8, FLOAT16, kinds_of
 
@@ -26,17 +25,16 @@ Kinds = frozenset[str]
 class ExactAnswer(Oracle):
     """Floats are compared within an allowance, and integers exactly."""
 
-    def __init__(self, executor: CandidateExecutor, reference: Reference, result: Flattened) -> None:
+    def __init__(self, device: torch.device, reference: Reference, result: Flattened) -> None:
         """`result` is the function that flattens the reference's forward result."""
-        self._executor, self._rows = cast(GuardedExecutor, executor), None
-        self.control = self._control = reference.in_working_dtype()
+        self.control = reference.in_working_dtype()
         self.outline = result.outline
         if result.unknown:
             raise Incomparable(f"the reference returns a {result.unknown}, which cannot be compared")
         exact = reference.exact()
         if [y.shape for y in exact] != [y.shape for y in self.control]:
             raise Incomparable("rounding decides the shape of the reference's result")
-        self._expected = list(map(ExpectedOutput.of, exact, self.control))
+        super().__init__(device, self.control, exact)
         self.integers = {at: y for at, y in enumerate(exact) if not y.is_floating_point()}
         """The exact integer outputs, by position. fp64 does not hold every int64."""
         given, returned = (kinds_of(x.dtype for x in each) for each in (reference.inputs, self.control))
@@ -82,7 +80,7 @@ class ExactAnswer(Oracle):
                 if output.shape != each.control.shape:
                     out.fill_(math.inf)
                 elif output.numel() and each.control.is_floating_point():
-                    self._executor.measures.against_exact(out, output, each, allowance)
+                    self._measures.against_exact(out, output, each, allowance)
 
         return OutputComparer(self.control, readings.ORACLE_READINGS, measure)
 
@@ -90,7 +88,7 @@ class ExactAnswer(Oracle):
         self, outputs: Sequence[torch.Tensor], expected: Sequence[ExpectedOutput], allowance: Allowance
     ) -> list[float]:
         judge = self._judge(allowance, expected)
-        return self._executor.read(judge.readings, lambda out: judge.measure(out, outputs))
+        return take_readings(self._device, judge.readings, lambda out: judge.measure(out, outputs))
 
     def error(self, outputs: Sequence[torch.Tensor], kinds: Kinds) -> float:
         """The largest among the floats."""

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from kernelmut.worker.oracle.arithmetic import operator_name
-from kernelmut.worker.oracle.exact import EagerDispatchMode
-from kernelmut.workflows.check.worker.launch_log import unseen
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, without_any_mode
 
 _BY_TUPLE = ("index", "index_put", "_index_put_impl", "_unsafe_index")
 _ALONG_AN_AXIS = (
@@ -23,7 +22,7 @@ class CheckingBounds(EagerDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := operator_name(func)) in BOUNDED:
             # Other modes must not take these comparisons for the reference's.
-            with unseen():
+            with without_any_mode():
                 for values, least, most in _ranges(name, args):
                     if not values.is_meta and not ((values >= least) & (values <= most)).all():
                         raise IndexError(f"{name} is given a value that is not from {least} to {most}")

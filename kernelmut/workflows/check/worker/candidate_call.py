@@ -9,24 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernelmut.runtime.exits import Phase
+from kernelmut.worker.execution.candidate import Execution
 from kernelmut.worker.inputs import distinct_elements
-from kernelmut.worker.launcher_calls import tuners_picking
-from kernelmut.workflows.check.messages import (
-    CheckStep,
-    ExcusableFault,
-    Guards,
-    Phase,
-    StepReport,
-    StepStatus,
-)
+from kernelmut.worker.memory.arena import FILL_BYTES
+from kernelmut.worker.memory.fresh import Filling, RedZones
+from kernelmut.worker.torch_compat.tensors import copy_all
+from kernelmut.worker.triton_backend.tuning import pinned_config
+from kernelmut.workflows.check.messages import CheckStep, ExcusableFault, Guards, StepReport, StepStatus
 from kernelmut.workflows.check.results import Layer
 from kernelmut.workflows.check.worker.driver_launches import count_driver_launches
-from kernelmut.workflows.check.worker.executor import Execution
 from kernelmut.workflows.check.worker.launch_log import LaunchLog, WatchingOperators
 from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
 from kernelmut.workflows.check.worker.output_poisoning import NOISES, OutputPoisoner
 from kernelmut.workflows.check.worker.outputs import Flattened
-from kernelmut.workflows.check.worker.red_zones import Filling, RedZones
 from kernelmut.workflows.check.worker.task import TaskCase
 
 _MOST_HOLD_UPS = 4
@@ -81,7 +77,7 @@ class CandidateCaller:
         if done is None:
             self.guards = Guards.NONE if self.guards == Guards.NONE else Guards.RED_ZONES
             memory = (Filling if self.guards == Guards.NONE else RedZones)(
-                loaded.executor.device, step.memory
+                loaded.executor.device, FILL_BYTES[step.memory]
             )
             schema = case.reference.substrate.tensors.values()
             lent = [at for at, each in enumerate(schema) if not each.initialiser and at not in writable]
@@ -131,7 +127,7 @@ class CandidateCaller:
         try:
             with (
                 loaded.global_state.of_the_candidate(),
-                tuners_picking(case.probe.config, cold=case.probe.cold_tuner),
+                pinned_config(case.probe.config, cold=case.probe.cold_tuner),
             ):
                 if step.rehearsed:
                     probe = dataclasses.replace(case.probe, seed=case.probe.seed + 1)
@@ -191,5 +187,4 @@ def write_to(case: TaskCase, position: int) -> ExcusableFault:
 
 
 def _copy(sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(list(map(distinct_elements, targets)), list(map(distinct_elements, sources)))
+    copy_all(list(map(distinct_elements, targets)), list(map(distinct_elements, sources)))

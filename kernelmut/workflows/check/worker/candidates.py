@@ -11,10 +11,11 @@ import torch
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.substrate import Option
 from kernelmut.support.words import some_of
+from kernelmut.worker.models.arguments import FlatCall
 from kernelmut.workflows.check.messages import CALLS, OWN_WEIGHTS, SKIP_WEIGHTS, TRAINING, TRANSPOSED
 from kernelmut.workflows.check.results import Finding, FindingKind, Gap
-from kernelmut.workflows.check.worker.model_calls import FlatCall, NotedDraws, ProblemVariant, in_dtype
-from kernelmut.workflows.check.worker.module_state import ModuleState
+from kernelmut.workflows.check.worker.live_module import LiveModule
+from kernelmut.workflows.check.worker.model_calls import NotedDraws, ProblemVariant, in_dtype
 from kernelmut.workflows.check.worker.outputs import Incomparable
 from kernelmut.workflows.check.worker.task import CandidateAdapter, TaskCase
 from kernelmut.workflows.check.worker.weight_pairing import Pair, Pairing
@@ -85,7 +86,7 @@ class FunctionCandidate(_ProblemCandidate):
 
 
 class ModuleCandidate(_ProblemCandidate):
-    def __init__(self, task: ModelTask, module_state: ModuleState, pairing: Pairing) -> None:
+    def __init__(self, task: ModelTask, module_state: LiveModule, pairing: Pairing) -> None:
         super().__init__(task)
         self._module_state, self._pairs = module_state, pairing.pairs
         theirs = task.module_state.slots

@@ -16,8 +16,8 @@ _LAUNCH = re.compile(rb"Launch(Cooperative)?Kernel")
 
 
 def _on_launch(*_: Any) -> None:
-    if LaunchLog.active and LaunchLog.active.is_in_own_code:
-        LaunchLog.active.launches += 1
+    if (log := LaunchLog.current()) and log.is_in_own_code:
+        log.launches += 1
 
 
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, ctypes.c_void_p)(

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from kernelmut.spec.probes.recipe import MINUS_INFINITY, SENTINELS, WIDE_INTEGERS
 from kernelmut.worker.inputs import LARGEST_HOST_DRAW
 from kernelmut.worker.oracle.arithmetic import operator_name
-from kernelmut.worker.oracle.exact import EagerDispatchMode
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
+from kernelmut.worker.torch_compat.trees import tree_leaves
 from kernelmut.workflows.check.worker.bounds import LABEL_LOSSES
 
 _ORDERING = frozenset(["sort", "topk", "max", "min", "amax", "amin", "argmax", "argmin", "cummax", "cummin"])

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from kernelmut.spec.targets.lowered_model import Draw
+from kernelmut.worker.torch_compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from kernelmut.workflows.check.messages import SMALL_ELEMENTS
 from kernelmut.workflows.check.worker.dimensions import Axis
 from kernelmut.workflows.check.worker.model_calls import ResizedProblem

@@ -6,7 +6,7 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,10 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from kernelmut.worker.tf32 import set_tf32
+from kernelmut.worker.torch_compat.settings import overridden_operators, read_settings, write_settings
+from kernelmut.worker.torch_compat.tf32 import set_tf32
+from kernelmut.worker.triton_backend.interpreter import is_interpreting
 
-_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.is_grad_enabled, torch.set_grad_enabled),
-    (torch._C._get_deterministic_algorithms, torch._C._set_deterministic_algorithms),
-    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
-    (torch._C._get_cudnn_benchmark, torch._C._set_cudnn_benchmark),
-    (torch._C._get_cudnn_deterministic, torch._C._set_cudnn_deterministic),
-]
 _LAYERS = [each for each in vars(torch.nn).values() if isinstance(each, type) and "forward" in vars(each)]
 _OF_THE_REFERENCE = (torch, F, torch.nn, torch.linalg, torch.special, torch.Tensor)
 _ABSENT = object()
@@ -37,9 +31,9 @@ class GlobalStateGuard:
 
     def __init__(self, folder: Path) -> None:
         self._environment = dict(os.environ)
-        self._modules, self._operators = set(sys.modules), set(torch.library._impls)
+        self._modules, self._operators = set(sys.modules), overridden_operators()
         self._triton = [(owner, dict(vars(owner))) for owner in (triton, tl, tl.math)]
-        self._settings = self._own_settings = [read() for read, _ in _SETTINGS]
+        self._settings = self._own_settings = read_settings()
         self._torch: list[Any] = [(owner, dict(vars(owner))) for owner in _OF_THE_REFERENCE]
         self._torch += [(layer, {"forward": vars(layer)["forward"]}) for layer in _LAYERS]
         self._patches: list[tuple[Any, str, object]] = []
@@ -62,7 +56,7 @@ class GlobalStateGuard:
             added = (os.path.realpath(entry) for entry in sys.path if entry not in path)
             self._added_to_path = list(dict.fromkeys([*added, *self._added_to_path]))
             sys.path[:] = path
-            self._own_settings = [read() for read, _ in _SETTINGS]
+            self._own_settings = read_settings()
             originals = [change for owner, saved in self._torch for change in _changes(owner, saved)]
             self._patches = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in originals]
             _apply(originals, self._settings)
@@ -75,7 +69,7 @@ class GlobalStateGuard:
         """Whether nothing is left that could reach another candidate."""
         names = {*os.environ, *self._environment}
         changed = [name for name in names if os.environ.get(name) != self._environment.get(name)]
-        operators = torch.library._impls - self._operators
+        operators = overridden_operators() - self._operators
         return not (
             self._patches
             or self._has_patched_triton()
@@ -96,11 +90,7 @@ class GlobalStateGuard:
             value for owner, saved in self._triton for name, value in vars(owner).items() if name not in saved
         )
         replaced = (_changes(owner, saved) for owner, saved in self._triton)
-        return any(map(callable, added)) or (not triton.knobs.runtime.interpret and any(replaced))
-
-
-def process_settings() -> list[Any]:
-    return [*(read() for read, _ in _SETTINGS), torch.get_default_device()]
+        return any(map(callable, added)) or (not is_interpreting() and any(replaced))
 
 
 def _changes(owner: Any, saved: dict[str, object]) -> list[tuple[Any, str, object]]:
@@ -119,6 +109,4 @@ def _apply(patches: list[tuple[Any, str, object]], settings: list[Any]) -> None:
             delattr(owner, name)
         else:
             setattr(owner, name, value)
-    for (read, write), value in zip(_SETTINGS, settings, strict=True):
-        if read() != value:
-            write(value)
+    write_settings(settings)

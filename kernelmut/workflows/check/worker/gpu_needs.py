@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from triton.runtime.errors import InterpreterError
-from triton.runtime.jit import KernelInterface
 
-from kernelmut.worker.cuda_emulation import emulate_cuda
-from kernelmut.worker.programs.loading import is_deliberate
+from kernelmut.worker.failures import is_deliberate
+from kernelmut.worker.torch_compat.cuda_emulation import emulate_cuda
+from kernelmut.worker.triton_backend.compilation import BINARY_ATTRIBUTES
+from kernelmut.worker.triton_backend.errors import DRIVER_MODULES, is_interpreter_error
+from kernelmut.worker.triton_backend.kernels import is_launchable
 from kernelmut.workflows.check.worker.launch_log import LaunchLog
 
 _OTHER_KERNELS = (
     *("torch.utils.cpp_extension", "cupy", "cuda", "pycuda", "numba", "tilelang", "cutlass", "helion"),
     *("flash_attn", "flashinfer", "thunderkittens"),
 )
-_OF_A_GPU = (*_OTHER_KERNELS, "torch.cuda", "triton.backends", "triton.runtime.driver")
-_OF_A_BINARY = ("asm", "metadata", "n_regs", "n_spills", "run", "_init_handles")
+_OF_A_GPU = (*_OTHER_KERNELS, "torch.cuda", *DRIVER_MODULES)
 _NAMES_A_DEVICE = re.compile(r"\b(cuda|is_cuda|pin_memory|Generator)\b")
 
 
@@ -61,7 +61,7 @@ class GpuNeeds:
 
     def explains(self, error: BaseException, launch_log: LaunchLog) -> bool:
         """Whether the lack of a GPU may be all that is wrong."""
-        if launch_log.interpreter_error or launch_log.wants_binary or isinstance(error, InterpreterError):
+        if launch_log.interpreter_error or launch_log.wants_binary or is_interpreter_error(error):
             return True
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if any(_is_within(str(frame.f_globals.get("__name__")), _OF_A_GPU) for frame in frames):
@@ -70,8 +70,8 @@ class GpuNeeds:
             return _is_within(error.name or "", _OTHER_KERNELS)
         if isinstance(error, AttributeError):
             # The interpreter has stand-ins for a kernel and a device's properties, and none for a binary.
-            is_stand_in = isinstance(error.obj, KernelInterface | types.SimpleNamespace)
-            return is_stand_in or (error.obj is None and error.name in _OF_A_BINARY)
+            is_stand_in = is_launchable(error.obj) or isinstance(error.obj, types.SimpleNamespace)
+            return is_stand_in or (error.obj is None and error.name in BINARY_ATTRIBUTES)
         if isinstance(error, NotImplementedError) and launch_log.lacks_cpu_operator:
             return True
         if is_deliberate(error):

@@ -9,7 +9,8 @@ import torch
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.recipe import NAN
 from kernelmut.support.words import count
-from kernelmut.worker.guarded_executor import digest_of, layouts_of
+from kernelmut.worker.execution.batches import digest_of
+from kernelmut.worker.oracle.comparers import layouts_of
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.perturbation import under
 from kernelmut.workflows.check.messages import CheckStep, ExcusableFault, StepReport, StepStatus
@@ -60,7 +61,7 @@ class CallJudge:
     ) -> JudgedPart:
         reference = under(Approximating(form), reference)
         return JudgedPart(
-            ExactAnswer(self._loaded.executor, reference, case.result),
+            ExactAnswer(self._loaded.executor.device, reference, case.result),
             self._loaded.setting(case, reference),
             rows,
         )

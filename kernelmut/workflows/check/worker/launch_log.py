@@ -1,23 +1,30 @@
-"""Watch a candidate's call: its launches, autotuners and narrow types, and how long it takes."""
+"""What a candidate's call does: its launches, autotuners and narrow types, and how long it takes."""
 
 import contextlib
 import signal
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from kernelmut.worker.failures import describe_error
 from kernelmut.worker.oracle.arithmetic import operator_name
-from kernelmut.worker.oracle.exact import EagerDispatchMode
-from kernelmut.worker.tf32 import set_tf32
+from kernelmut.worker.torch_compat.cuda import stall_stream
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, has_kernel, without_any_mode
+from kernelmut.worker.torch_compat.tf32 import set_tf32
+from kernelmut.worker.torch_compat.trees import tree_leaves
+from kernelmut.worker.triton_backend.compilation import ir_of
+from kernelmut.worker.triton_backend.errors import is_source_error, is_static_assertion
+from kernelmut.worker.triton_backend.launches import KernelCall, LaunchObserver, observing
 from kernelmut.workflows.check.worker import precision
 from kernelmut.workflows.check.worker.precision import BFLOAT16, FLOAT8, Narrowing, kinds_of
 
 if TYPE_CHECKING:
     from kernelmut.workflows.check.worker.output_poisoning import OutputPoisoner
 
+_HOLD_UP_CYCLES = 2 * 10**8
 _OF_PYTORCH = ("aten", "prim", "prims", "profiler", "quantized", "mkldnn")
 
 
@@ -29,13 +36,15 @@ class CallTimedOut(BaseException):
         """The interpreter was not getting from one program to the next."""
 
 
-class LaunchLog:
-    """What one step has shown so far. Only one is ever active."""
+class LaunchLog(LaunchObserver):
+    """What the candidate has done so far in one step."""
 
-    active: "LaunchLog | None" = None
+    compiles_only: ClassVar[bool] = False
+    """This worker has no GPU, and compiles kernels for one in place of running them."""
 
     def __init__(self, *, specialised: bool = True, ieee: bool = False, configs_ahead: int = 0) -> None:
-        self.specialised, self.ieee, self.configs_ahead = specialised, ieee, configs_ahead
+        self.specialised, self.configs_ahead = specialised, configs_ahead
+        self.ieee = ieee and not self.compiles_only
         self.poisoner: OutputPoisoner | None = None
         self.is_in_own_code = False
         """The candidate is running, and none of PyTorch's operators is."""
@@ -50,8 +59,7 @@ class LaunchLog:
         self.launches = self.configs = 0
         self.pinned: dict[str, str] = {}
         """By kernel, for those that have several configs."""
-        self.tuners: dict[int, list[Any]] = {}
-        """The configs of each, by its id."""
+        self._has_tuners = False
         self.narrowing = Narrowing()
         self.ignored_tf32 = self.has_backward = self.wants_binary = False
         self.interpreter_error: str | None = None
@@ -69,13 +77,18 @@ class LaunchLog:
             raise CallTimedOut(stuck=time.monotonic() - self.last_program > seconds / 2)
 
         signal.signal(signal.SIGALRM, signal.SIG_DFL if on_gpu else interrupt)
-        LaunchLog.active, self.last_program = self, time.monotonic()
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        try:
-            yield
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            LaunchLog.active = None
+        self.last_program = time.monotonic()
+        with observing(self):
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            try:
+                yield
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+
+    @staticmethod
+    def current() -> "LaunchLog | None":
+        """The log of the call that is being watched."""
+        return active if isinstance(active := LaunchObserver.active, LaunchLog) else None
 
     @contextlib.contextmanager
     def in_own_code(self, is_own: bool) -> Iterator[None]:
@@ -92,6 +105,88 @@ class LaunchLog:
     def defeats_interpreter(self) -> bool:
         """Its bfloat16 casts truncate, and its products of those are garbage."""
         return bool({BFLOAT16, FLOAT8} & self.narrowing.computed)
+
+    def on_call(self, call: KernelCall) -> Any:
+        if call.is_interpreted:
+            return self._interpret(call)
+        if self.compiles_only:
+            return self._compile(call)
+        return call.run(specialised=self.specialised, ieee=self.ieee)
+
+    def on_compile(self, key: object, compile_it: Callable[[], Any]) -> Any:
+        with _off_the_clock():
+            return compile_it()
+
+    def compiling_ahead(self) -> contextlib.AbstractContextManager[object]:
+        return _off_the_clock()
+
+    def on_launch(self, binary: Any, tensors: list[torch.Tensor]) -> None:
+        self._launched(tensors)
+        if "narrowing" not in vars(binary):
+            binary.narrowing = precision.narrowing_in(ir_of(binary))
+        self.saw(binary.narrowing)
+        if self.hold_ups and torch.cuda.current_stream() != torch.cuda.default_stream():
+            self.hold_ups -= 1
+            stall_stream(_HOLD_UP_CYCLES)
+
+    def on_tuner(self, kernel: str, configs: int, pinned: str) -> None:
+        self.configs, self.pinned[kernel], self._has_tuners = max(self.configs, configs), pinned, True
+
+    def on_program(self) -> None:
+        self.last_program = time.monotonic()
+
+    def on_arithmetic(self, dtype: object, *, is_cast: bool = False, asks_for_tf32: bool = False) -> None:
+        kinds = kinds_of([dtype])
+        self.saw(Narrowing(cast=kinds) if is_cast else Narrowing(kinds))
+        self.ignored_tf32 |= asks_for_tf32
+
+    def _launched(self, tensors: list[torch.Tensor]) -> None:
+        self.launches += 1
+        self.saw(Narrowing(kinds_of(x.dtype for x in tensors)))
+
+    def _interpret(self, call: KernelCall) -> Any:
+        self.wants_binary |= call.is_warm_up
+        self.signatures.append(_signature(call))
+        try:
+            # The interpreter's own views of the arguments are no work of the candidate's.
+            with without_any_mode():
+                result = call.run()
+        except Exception as error:
+            *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+            # A grid function that raises, or arguments that do not bind, would fail on a GPU too.
+            if frame.f_globals["__name__"].startswith("triton."):
+                self.interpreter_error = describe_error(error)
+            raise
+        if not call.is_warm_up:
+            self._launched(call.tensors)
+        return result
+
+    def _compile(self, call: KernelCall) -> Any:
+        """Note the first launch that does not compile."""
+        try:
+            return call.compile()
+        except Exception as error:
+            # A tuner passes over a config whose static assertion fails.
+            is_passed_over = self._has_tuners and is_static_assertion(error)
+            if is_source_error(error) and not (self.compile_error or is_passed_over):
+                self.compile_error, self.signatures = describe_error(error), [_signature(call)]
+            raise
+
+
+def _signature(call: KernelCall) -> str:
+    given = call.arguments
+    scalars = [(name, given[name]) for name in call.parameters if isinstance(given.get(name), int | str)]
+    return f"{call.name}{scalars}"
+
+
+@contextlib.contextmanager
+def _off_the_clock() -> Iterator[None]:
+    """Stop the candidate's timer for a block, since compiling does not count against its time."""
+    left, _interval = signal.setitimer(signal.ITIMER_REAL, 0)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, left)
 
 
 class WatchingOperators(EagerDispatchMode):
@@ -129,23 +224,4 @@ class WatchingOperators(EagerDispatchMode):
         return result
 
     def _is_custom(self, func: Any) -> bool:
-        return func.namespace not in _OF_PYTORCH and torch._C._dispatch_has_computed_kernel_for_dispatch_key(
-            func.name(), self._backend.name
-        )
-
-
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """Hide PyTorch's operators from the modes that watch and guard a candidate."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        yield
-
-
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """Hide our own launches from the active watch."""
-    launch_log, LaunchLog.active = LaunchLog.active, None
-    try:
-        yield
-    finally:
-        LaunchLog.active = launch_log
+        return func.namespace not in _OF_PYTORCH and has_kernel(func, self._backend)

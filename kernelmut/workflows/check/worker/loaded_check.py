@@ -8,17 +8,17 @@ from types import ModuleType
 from typing import TypeVar, cast
 
 from kernelmut.spec.probes.recipe import Probe
-from kernelmut.worker.launcher_calls import tuners_picking
+from kernelmut.worker.execution.candidate import CandidateExecutor
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.oracle import largest_magnitude
 from kernelmut.worker.programs.loading import load
-from kernelmut.worker.tf32 import set_tf32
+from kernelmut.worker.torch_compat.tf32 import set_tf32
+from kernelmut.worker.triton_backend.tuning import pinned_config
 from kernelmut.workflows.check.messages import CheckRequest, OpenedCheck
 from kernelmut.workflows.check.source import place_in_package
 from kernelmut.workflows.check.worker import precision
 from kernelmut.workflows.check.worker.answer import ExactAnswer, Kinds
 from kernelmut.workflows.check.worker.cache import SizedLruCache
-from kernelmut.workflows.check.worker.executor import CandidateExecutor
 from kernelmut.workflows.check.worker.global_state import GlobalStateGuard
 from kernelmut.workflows.check.worker.gpu_needs import GpuNeeds
 from kernelmut.workflows.check.worker.invariants import invariants_by_name
@@ -54,7 +54,7 @@ class LoadedCheck:
         seconds = _LOADING_FACTOR * self.request.timeout
         with (
             self.global_state.of_the_candidate(),
-            tuners_picking(0, cold=False),
+            pinned_config(0, cold=False),
             launch_log.watching(seconds, on_gpu=self.executor.on_gpu),
             self.gpu_needs.pretending(),
         ):
@@ -98,7 +98,7 @@ class LoadedCheck:
         self, case: TaskCase, reference: Reference, *, keep: bool, fresh: bool, whole: bool
     ) -> ExactAnswer:
         def make() -> ExactAnswer:
-            return ExactAnswer(self.executor, reference, case.result)
+            return ExactAnswer(self.executor.device, reference, case.result)
 
         key = self._key(dataclasses.replace(case.probe, sampled_rows=0) if whole else case.probe)
         return (

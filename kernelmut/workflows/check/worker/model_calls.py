@@ -8,44 +8,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.worker.models.draws import seed_all
-from kernelmut.worker.models.problem_file import ProblemFile
+from kernelmut.worker.models.problem_file import WEIGHTS_SEED, ProblemFile
 from kernelmut.worker.models.randomness import RepeatingDraws, seeded_draw
 from kernelmut.worker.oracle.arithmetic import operator_name
-from kernelmut.worker.oracle.exact import EagerDispatchMode, flatten_outputs
+from kernelmut.worker.oracle.exact import flatten_outputs
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
+from kernelmut.worker.torch_compat.trees import tree_map_only
 from kernelmut.workflows.check.worker.bounds import BOUNDED
-from kernelmut.workflows.referee.worker.forward import WEIGHTS_SEED
 
 _META = torch.device("meta")
 _RAND, _RANDN = torch.rand, torch.randn
 """On the interpreter, a candidate finds stand-ins under these names."""
 _SIZE = re.compile(r"features|channels|hidden|width|shape$|_dim$|^dim$|(input|output|in|out)_size")
-
-
-class FlatCall(NamedTuple):
-    """A model's arguments, with a gap for each tensor."""
-
-    leaves: list[Any]
-    structure: Any
-    tensors: int
-
-    @classmethod
-    def of(cls, arguments: Sequence[Any]) -> tuple["FlatCall", list[torch.Tensor]]:
-        leaves, structure = tree_flatten(list(arguments))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        gaps = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        return cls(gaps, structure, len(tensors)), tensors
-
-    def filled(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        given = iter(tensors)
-        return list(
-            tree_unflatten(
-                [next(given) if leaf is torch.Tensor else leaf for leaf in self.leaves], self.structure
-            )
-        )
 
 
 class NotedDraws(RepeatingDraws):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from kernelmut.errors import BaselineError, InputError
 from kernelmut.spec.probes.layouts import VARIED_SPREAD, strides_of
@@ -18,9 +17,13 @@ from kernelmut.spec.targets.lowered_model import MODEL_SUBSTRATE, WEIGHTS, Draw
 from kernelmut.spec.targets.model_files import ModelFile
 from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Dim, Official, Option, Problem, Substrate, Tensor
+from kernelmut.worker.flags import are_identical, read_flags
 from kernelmut.worker.inputs import draw_inputs
+from kernelmut.worker.models.arguments import FlatCall
 from kernelmut.worker.models.draws import seed_all
 from kernelmut.worker.oracle.exact import Reference
+from kernelmut.worker.torch_compat.tensors import tables_of, write_count
+from kernelmut.worker.torch_compat.trees import tree_leaves
 from kernelmut.workflows.check.messages import (
     CALLS,
     OWN_WEIGHTS,
@@ -39,15 +42,8 @@ from kernelmut.workflows.check.worker.candidates import FunctionCandidate, Modul
 from kernelmut.workflows.check.worker.dimensions import resizings
 from kernelmut.workflows.check.worker.edges import EdgeValues, find_edge_values
 from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
-from kernelmut.workflows.check.worker.flags import are_identical, read_flags
-from kernelmut.workflows.check.worker.model_calls import (
-    FlatCall,
-    NotedDraws,
-    ProblemVariant,
-    ResizedProblem,
-    in_dtype,
-)
-from kernelmut.workflows.check.worker.module_state import ModuleState
+from kernelmut.workflows.check.worker.live_module import LiveModule
+from kernelmut.workflows.check.worker.model_calls import NotedDraws, ProblemVariant, ResizedProblem, in_dtype
 from kernelmut.workflows.check.worker.outputs import Flattened, WithState
 from kernelmut.workflows.check.worker.size_trials import SizeTrials, require_room
 from kernelmut.workflows.check.worker.task import CandidateAdapter, Task, TaskCase, entry_point
@@ -82,7 +78,7 @@ class ModelTask(Task):
         self._dtype: torch.dtype | None = getattr(torch, precision) if precision else None
         self._casts_integers = casts_integers
         self.namespace = self._problem.namespace
-        self.module_state = ModuleState(self._problem.built(self.namespace["Model"], device, self._dtype))
+        self.module_state = LiveModule(self._problem.built(self.namespace["Model"], device, self._dtype))
         self.state = [slot.tensor.detach().to(device) for slot in self.module_state.slots]
         self._is_constant = read_flags((x == x.flatten()[:1]).all() for x in self.state)
         self._held = FixedInputs(self._problem, self.state, device)
@@ -150,7 +146,7 @@ class ModelTask(Task):
             x if is_weight and x.numel() > SMALL_ELEMENTS else x.clone()
             for x, is_weight in zip(originals, learned, strict=True)
         ]
-        versions = [x._version for x in own]
+        versions = [write_count(x) for x in own]
         try:
             with NotedDraws() as draws, self._trials.bounds():
                 state = dict(enumerate(own[call.tensors :]))
@@ -395,7 +391,7 @@ class ModelTask(Task):
                 raise InputError("a function takes its weights as arguments, so they have no map")
             function = FunctionCandidate(self, entry)
             return lambda: function
-        module_state = ModuleState(self._problem.built(entry, self._device, self._dtype))
+        module_state = LiveModule(self._problem.built(entry, self._device, self._dtype))
 
         def paired() -> CandidateAdapter:
             try:
@@ -449,7 +445,7 @@ class ModelTask(Task):
     def is_output(self, at: int) -> bool:
         """A counter of calls is no result, and nor is a plain attribute that is there to be overwritten."""
         table, _ = self.module_state.slots[at].places[0]
-        is_buffer = any(table is layer._buffers for layer in self.module_state.model.modules())
+        is_buffer = any(table is tables_of(layer).buffers for layer in self.module_state.model.modules())
         return self.call.tensors + at in self.written and self.state[at].is_floating_point() and is_buffer
 
 

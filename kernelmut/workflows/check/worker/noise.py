@@ -10,13 +10,13 @@ import torch
 
 from kernelmut.spec.allowance import Allowance, Conditioning
 from kernelmut.spec.probes.recipe import MINUS_INFINITY, Probe
+from kernelmut.worker.flags import read_flags
 from kernelmut.worker.oracle.arithmetic import ONE_VALUE, OUT_OF_RANGE, Arithmetic, arithmetic_in
 from kernelmut.worker.oracle.exact import Move, Reference, flatten_outputs, rounding_moves, tie_breaking_moves
 from kernelmut.worker.oracle.oracle import largest_magnitude
 from kernelmut.worker.oracle.perturbation import SELECTIONS, under, with_other_roundings
 from kernelmut.workflows.check.worker.answer import ExactAnswer, Kinds
 from kernelmut.workflows.check.worker.discrete import nudges
-from kernelmut.workflows.check.worker.flags import read_flags
 from kernelmut.workflows.check.worker.precision import BFLOAT16, EPSILONS, FLOAT16, Narrowed, rounded
 
 _MOST_TERMS = 2**20

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from kernelmut.worker.oracle.exact import EagerDispatchMode
-from kernelmut.workflows.check.worker.executor import CandidateExecutor, Checksum
-from kernelmut.workflows.check.worker.launch_log import unseen, unwatched
+from kernelmut.worker.execution.candidate import CandidateExecutor, Checksum
+from kernelmut.worker.memory.fresh import bytes_of, is_capturing
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, without_any_mode
+from kernelmut.worker.torch_compat.trees import tree_leaves
+from kernelmut.worker.triton_backend.launches import unobserved
 from kernelmut.workflows.check.worker.outputs import as_real
-from kernelmut.workflows.check.worker.red_zones import bytes_of, is_capturing
 
 Noise = tuple[float, float]
 NOISES: tuple[Noise, ...] = ((-1e4, 1e4), (-1e-3, 1e-3), (-1e4, 0.0))
@@ -44,7 +44,7 @@ class OutputPoisoner(EagerDispatchMode):
         """How many storages were spoilt, and how many a kernel only filled with a copy."""
         self.has_poisoned_state = False
         """A storage that is older than the call was spoilt, so later calls may be wrong."""
-        with unseen(), unwatched():
+        with without_any_mode(), unobserved():
             self._record(self._live_tensors())
             self._old = set(self._known) - set(map(_place, inputs))
             self._of_inputs = set(self._executor.checksums(self._on_device(inputs)))
@@ -60,10 +60,10 @@ class OutputPoisoner(EagerDispatchMode):
             if set(map(_place, self._on_device(result))) <= set(map(_place, operands)):
                 return result
         reads = not (name.endswith("_like") or name.startswith("new_") or name == "lift_fresh")
-        with unseen(), unwatched():
+        with without_any_mode(), unobserved():
             self._inspect(operands if reads else (), is_result=False)
         result = func(*args, **kwargs)
-        with unseen(), unwatched():
+        with without_any_mode(), unobserved():
             made = self._on_device([result, operands if func._schema.is_mutable else ()])
             if self._scrambles and reads and any(x.is_floating_point() for x in operands):
                 self._scramble(self._on_device(result))
@@ -71,16 +71,16 @@ class OutputPoisoner(EagerDispatchMode):
         return result
 
     def finish(self, outputs: Sequence[torch.Tensor]) -> None:
-        with unseen(), unwatched():
+        with without_any_mode(), unobserved():
             self._inspect(self._on_device(outputs), is_result=True)
 
     def before_graph(self) -> None:
         """A CUDA graph of PyTorch's own operators is about to run, and may read any tensor."""
-        with unseen(), unwatched():
+        with without_any_mode(), unobserved():
             self._inspect(self._live_tensors(), is_result=False)
 
     def after_graph(self) -> None:
-        with unseen(), unwatched():
+        with without_any_mode(), unobserved():
             self._of_pytorch.update(self._record(self._live_tensors()))
 
     def _inspect(self, tensors: Iterable[torch.Tensor], *, is_result: bool) -> None:

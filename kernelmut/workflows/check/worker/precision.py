@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from kernelmut.worker.oracle.exact import EagerDispatchMode
-from kernelmut.worker.tf32 import tf32_allowed
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, returns_alias
+from kernelmut.worker.torch_compat.tf32 import tf32_allowed
+from kernelmut.worker.torch_compat.trees import tree_map_only
 
 TF32, FLOAT16, BFLOAT16, FLOAT8 = "TF32", "float16", "bfloat16", "float8"
 EPSILONS = {"float32": 2.0**-23, TF32: 2.0**-10, FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7, FLOAT8: 2.0**-2}
@@ -87,7 +87,7 @@ class Narrowed(EagerDispatchMode):
         self._kinds = kinds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(returned.alias_info for returned in func._schema.returns):
+        if returns_alias(func):
             return func(*args, **kwargs or {})
         if TF32 in self._kinds and is_product(func) and "rnn" not in func.name():
             args = tree_map_only(torch.Tensor, _truncated, args)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelmut.worker.oracle.arithmetic import operator_name
-from kernelmut.worker.oracle.exact import EagerDispatchMode, Reference, flatten_outputs
+from kernelmut.worker.oracle.exact import Reference, flatten_outputs
 from kernelmut.worker.oracle.perturbation import SELECTIONS, reach_of, under
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, parameters_of
 
 
 class IndexSelection(NamedTuple):
@@ -54,7 +55,7 @@ class _Recording(EagerDispatchMode):
         result = func(*args, **kwargs or {})
         if operator_name(func) not in SELECTIONS or not (args[0].is_floating_point() and args[0].numel() > 1):
             return result
-        parameters, indices = func._schema.arguments, flatten_outputs(result)[-1]
+        parameters, indices = parameters_of(func), flatten_outputs(result)[-1]
         given = {each.name: each.default_value for each in parameters}
         given |= dict(zip(given, args, strict=False)) | (kwargs or {})
         if "dim" in given and not indices.is_floating_point() and indices.numel():

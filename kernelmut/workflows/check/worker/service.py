@@ -6,50 +6,46 @@ import traceback
 from collections.abc import Iterator
 
 import torch
-import triton
 
 from kernelmut.errors import BaselineError, InputError
-from kernelmut.runtime.messages import WorkerConfig
-from kernelmut.runtime.workers import compile_cache
+from kernelmut.runtime.exits import Phase
+from kernelmut.runtime.jobs import WorkerConfig
 from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.model_files import ModelFile
 from kernelmut.spec.targets.target import Target
+from kernelmut.worker.execution.candidate import CandidateExecutor
+from kernelmut.worker.failures import describe_error, is_deliberate, is_misnamed, lacks_memory, require_disk
 from kernelmut.worker.memory import budget
-from kernelmut.worker.programs.loading import describe_error, is_deliberate, is_misnamed, lacks_memory
-from kernelmut.worker.tf32 import set_tf32
-from kernelmut.worker.triton_backend.ahead_of_time import CompileOnlyDriver
-from kernelmut.worker.triton_backend.machine_errors import require_disk
+from kernelmut.worker.torch_compat.settings import process_settings
+from kernelmut.worker.torch_compat.tf32 import set_tf32
 from kernelmut.workflows.check.messages import (
     TIMED_OUT,
     CheckRequest,
     CheckStep,
+    CloseJob,
     Guards,
     LoadFailure,
     OpenedCheck,
-    Phase,
     StepReport,
     StepStatus,
     Variations,
+    VariationsJob,
 )
 from kernelmut.workflows.check.results import Layer
 from kernelmut.workflows.check.worker.cache import SizedLruCache
 from kernelmut.workflows.check.worker.candidate_call import CallFailed
 from kernelmut.workflows.check.worker.driver_launches import is_counting_launches
-from kernelmut.workflows.check.worker.executor import CandidateExecutor
-from kernelmut.workflows.check.worker.global_state import process_settings
 from kernelmut.workflows.check.worker.hooks import install_hooks
 from kernelmut.workflows.check.worker.launch_log import CallTimedOut, LaunchLog
+from kernelmut.workflows.check.worker.live_module import LiveModule
 from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
 from kernelmut.workflows.check.worker.model_calls import ResizedProblem
 from kernelmut.workflows.check.worker.model_task import model_task
-from kernelmut.workflows.check.worker.module_state import ModuleState
 from kernelmut.workflows.check.worker.outputs import Incomparable
 from kernelmut.workflows.check.worker.step import StepRun
 from kernelmut.workflows.check.worker.task import NoGradient, SubstrateTask, Task
 
 _CACHE_BYTES = 2**30
-_COMPILED_CAPABILITY = 90
-"""With no GPU, kernels are compiled as if for an H100."""
 _SHORT_OF_MEMORY = (
     "CUDNN_STATUS_INTERNAL_ERROR",
     "CUBLAS_STATUS_NOT_INITIALIZED",
@@ -64,12 +60,32 @@ def _is_ours(error: BaseException, request: CheckRequest) -> bool:
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     theirs = str(request.reference.path), torch.autograd.__file__
-    entries = (ModuleState.call.__code__, ResizedProblem.built.__code__)
+    entries = (LiveModule.call.__code__, ResizedProblem.built.__code__)
     return not any(frame.f_code.co_filename in theirs or frame.f_code in entries for frame in frames)
 
 
+def open_check(request: CheckRequest, config: WorkerConfig) -> Iterator[object]:
+    """The handler of `CheckRequest`."""
+    return _service(config).open(request)
+
+
+def vary(job: VariationsJob, config: WorkerConfig) -> Iterator[Variations]:
+    """The handler of `VariationsJob`."""
+    yield _service(config).vary(job.sizes)
+
+
+def run_step(step: CheckStep, config: WorkerConfig) -> Iterator[Phase | StepReport]:
+    """The handler of `CheckStep`."""
+    return _service(config).run(step)
+
+
+def close_check(_: CloseJob, config: WorkerConfig) -> Iterator[bool]:
+    """The handler of `CloseJob`."""
+    yield _service(config).close()
+
+
 @functools.cache
-def service_for(config: WorkerConfig) -> "CheckService":
+def _service(config: WorkerConfig) -> "CheckService":
     return CheckService(torch.device(config.device or "cpu"), config.memory)
 
 
@@ -82,12 +98,7 @@ class CheckService:
         self._reference_key = ""
         self._loaded: LoadedCheck | None = None
         self._settings = process_settings()
-        # A kernel's IR shows its precision. The census's cache holds binaries alone.
-        triton.knobs.cache.dir = str(compile_cache() / "with-ir")
-        triton.knobs.compilation.store_binary_only = False
         install_hooks(on_gpu=self._executor.on_gpu)
-        if not (self._executor.on_gpu or triton.knobs.runtime.interpret):
-            triton.runtime.driver.set_active(CompileOnlyDriver(_COMPILED_CAPABILITY))
         set_tf32(False, False)
 
     def open(self, request: CheckRequest) -> Iterator[Phase | OpenedCheck | LoadFailure | InputError]:
@@ -165,7 +176,7 @@ class CheckService:
     ) -> StepReport:
         """Whose fault an exception is, by its type and by whose code was running."""
         require_disk(error)
-        detail, works = describe_error(error), self._context_works()
+        detail, works = describe_error(error), self._executor.context_works()
         if isinstance(error, CallTimedOut):
             status = StepStatus.HUNG if error.stuck else StepStatus.TOO_SLOW
             detail = TIMED_OUT if error.stuck else "it is too slow on the interpreter"
@@ -189,18 +200,10 @@ class CheckService:
             status, detail = StepStatus.NEEDS_GPU, f"the interpreter cannot run it: {detail}"
         return StepReport(status, detail, is_deliberate=is_deliberate(error), is_misnamed=is_misnamed(error))
 
-    def _context_works(self) -> bool:
-        """The text of a CUDA error does not say whether it is one that poisons the context."""
-        try:
-            self._executor.wait()
-        except RuntimeError:
-            return False
-        return True
-
     def close(self) -> bool:
         """Whether the worker is fit for another candidate."""
         loaded, self._loaded = self._loaded, None
-        fit = (loaded is None or loaded.global_state.leave()) and self._context_works()
+        fit = (loaded is None or loaded.global_state.leave()) and self._executor.context_works()
         # A reference's file may have changed them too.
         fit = fit and process_settings() == self._settings and not is_counting_launches()
         del loaded

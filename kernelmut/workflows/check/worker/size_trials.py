@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.worker.oracle.exact import flatten_outputs
+from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map_only
 from kernelmut.workflows.check.messages import SMALL_ELEMENTS
 from kernelmut.workflows.check.worker.bounds import CheckingBounds
 from kernelmut.workflows.check.worker.dimensions import Axis, Dimensions, Shapes
 from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
+from kernelmut.workflows.check.worker.live_module import LiveModule
 from kernelmut.workflows.check.worker.model_calls import BeyondMeta, NotedDraws, ResizedProblem
-from kernelmut.workflows.check.worker.module_state import ModuleState
 from kernelmut.workflows.check.worker.outputs import Flattened
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
@@ -31,7 +31,7 @@ class SizeTrials:
     def __init__(
         self,
         problem: ResizedProblem,
-        module_state: ModuleState,
+        module_state: LiveModule,
         state: Sequence[torch.Tensor],
         held: FixedInputs,
         cast: Callable[[torch.Tensor], torch.Tensor],

@@ -5,15 +5,16 @@ from collections.abc import Generator, Iterator
 
 import torch
 
+from kernelmut.runtime.exits import Phase
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.recipe import Probe
-from kernelmut.worker.guarded_executor import layouts_of
-from kernelmut.workflows.check.messages import OWN_WEIGHTS, CheckStep, Phase, StepReport, StepStatus
+from kernelmut.worker.execution.candidate import Execution
+from kernelmut.worker.flags import are_identical
+from kernelmut.worker.oracle.comparers import layouts_of
+from kernelmut.workflows.check.messages import OWN_WEIGHTS, CheckStep, StepReport, StepStatus
 from kernelmut.workflows.check.results import Finding, FindingKind, Layer
 from kernelmut.workflows.check.worker.answer import ExactAnswer
 from kernelmut.workflows.check.worker.candidate_call import CandidateCaller, FinishedCall
-from kernelmut.workflows.check.worker.executor import Execution
-from kernelmut.workflows.check.worker.flags import are_identical
 from kernelmut.workflows.check.worker.invariants import Relation
 from kernelmut.workflows.check.worker.judge import CallJudge, digests
 from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
@@ -121,7 +122,7 @@ class StepRun:
         allowance = noise.allowance
         if isinstance(invariant, Relation):
             moved = dataclasses.replace(case.reference, inputs=[invariant.of_input(inputs[0]), *inputs[1:]])
-            after = ExactAnswer(self._loaded.executor, moved, case.result)
+            after = ExactAnswer(self._loaded.executor.device, moved, case.result)
             noise = noise_of(after, kinds, self._loaded.setting(case, moved))
             if noise.invalid:
                 return StepReport(StepStatus.UNJUDGED, noise.invalid)

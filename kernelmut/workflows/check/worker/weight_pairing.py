@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from kernelmut.errors import match_name
-from kernelmut.workflows.check.worker.module_state import StateTensor
+from kernelmut.worker.models.state import StateTensor
 
 _SAMPLED = 16
 _MOST_ON_HOST = 2**16

@@ -70,11 +70,11 @@ def find_backward(trials: SchemaTrials, draft: Draft, note: Callable[[str], None
             n: x.detach().requires_grad_(n in wanted) for n, x in zip(draft.tensors, inputs, strict=True)
         }
         before = [x.detach().clone() for x in inputs]
-        surroundings = getattr(trials.loaded(draft.substrate()), draft.launcher).surroundings
+        context = getattr(trials.loaded(draft.substrate()), draft.launcher).context
         with (
             torch.enable_grad(),
             torch.autograd.set_multithreading_enabled(False),
-            surroundings(trials.device),
+            context(trials.device),
         ):
             outputs = launcher(*leaves.values())
             upstream = [torch.full_like(y, 0.75) for y in outputs]

@@ -9,7 +9,7 @@ import torch
 from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.substrate import Precision
-from kernelmut.worker.programs.loading import describe_error
+from kernelmut.worker.failures import describe_error
 from kernelmut.worker.programs.user_functions import run_apart
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.worker.launches import recording_launches

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelmut.worker.oracle.exact import EagerDispatchMode
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialFailure
 

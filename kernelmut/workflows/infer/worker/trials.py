@@ -10,24 +10,25 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from triton.runtime.errors import InterpreterError
 
 from kernelmut.errors import InputError, KernelmutError
 from kernelmut.matrix.rows import Memory, Outcome
-from kernelmut.runtime.messages import OracleJob, ProbeReady, ProbeRefusal, Program, Subject, WorkerConfig
+from kernelmut.runtime.exits import Cause, WorkerLost
+from kernelmut.runtime.jobs import WorkerConfig
+from kernelmut.runtime.probe_jobs import OracleJob, ProbeReady, ProbeRefusal, Program, Subject
 from kernelmut.runtime.project_programs import ProjectProgram
 from kernelmut.runtime.retries import RetryCount, WorkersKilled, killed_in_words
-from kernelmut.runtime.workers import WorkerLost
 from kernelmut.spec.probes.pool import in_direction
 from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.substrate import Substrate
 from kernelmut.support import hashing
 from kernelmut.support.files import write_atomically
+from kernelmut.worker.failures import describe_error, lacks_memory, needs_a_gpu, require_disk
 from kernelmut.worker.inputs import blank_inputs, draw_inputs
 from kernelmut.worker.launcher_calls import as_probed
 from kernelmut.worker.probe_runner import JobRunner
-from kernelmut.worker.programs.loading import describe_error, lacks_memory, load, needs_a_gpu
-from kernelmut.worker.triton_backend.machine_errors import require_disk
+from kernelmut.worker.programs.loading import load
+from kernelmut.worker.triton_backend.errors import is_interpreter_error
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.worker.launches import RecordedLaunch, recording_launches
 
@@ -81,8 +82,8 @@ class _Log:
         """The trial that lost the last worker runs again, unless that settles it."""
         if self.running:
             (key, result), self.running = self.running, None
-            if loss.exit_code == _OUT_OF_TIME or self.losses.setdefault(key, RetryCount()).is_last(loss):
-                if loss.from_outside:
+            if loss.status == _OUT_OF_TIME or self.losses.setdefault(key, RetryCount()).is_last(loss):
+                if loss.cause == Cause.KILLED:
                     raise WorkersKilled(killed_in_words(loss))
                 self.known[key] = result
 
@@ -133,7 +134,7 @@ class SchemaTrials:
 
     def _failure(self, error: BaseException) -> TrialFailure:
         detail = str(error) if isinstance(error, KernelmutError) else describe_error(error)
-        if isinstance(error, InterpreterError):
+        if is_interpreter_error(error):
             detail = f"Triton's interpreter stops at {detail}"
         lacks_a_gpu = self.device.type != "cuda" and needs_a_gpu(error)
         return TrialFailure(detail, lacks_memory(error), lacks_a_gpu, isinstance(error, InputError))

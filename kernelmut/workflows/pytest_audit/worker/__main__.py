@@ -7,29 +7,29 @@ A forked child cannot use its parent's CUDA, so the collector becomes a fork ser
 suite first asks for it. By then the slow imports are usually done, and each worker collects only the rest.
 """
 
-import contextlib
+import functools
 import gc
 import importlib
 import json
 import os
 import random
-import socket
+import shutil
 import sys
 import threading
 import traceback
 from pathlib import Path
-from typing import Any
 
-from kernelmut.workflows.pytest_audit.worker import Message, mutant_import
-from kernelmut.workflows.pytest_audit.worker.forking import serve_forks
+from kernelmut.runtime.fork_server import serve_forks
+from kernelmut.worker.torch_compat.cuda import before_cuda_starts, count_gpus_safely
+from kernelmut.workflows.pytest_audit.messages import SuiteSettings
+from kernelmut.workflows.pytest_audit.worker import mutant_import
 
 
-def main(control_fd: int, settings: Message) -> None:
-    import torch
-
-    interpret = os.environ.get("TRITON_INTERPRET", "0") != "0" or not _count_gpus(torch._C)
+def main(settings: SuiteSettings, control_fd: int) -> None:
+    interpret = os.environ.get("TRITON_INTERPRET", "0") != "0" or not count_gpus_safely()
     if interpret:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    # Triton reads that variable as it is imported.
     import pytest
 
     from kernelmut.workflows.pytest_audit.worker.isolation import seed_everything
@@ -37,33 +37,29 @@ def main(control_fd: int, settings: Message) -> None:
     from kernelmut.workflows.pytest_audit.worker.plugin import Plugin
 
     _warm_up(interpret=interpret)
-    channel, request = serve_forks(socket.socket(fileno=control_fd), settings["scratch"])
+    # The audit may have been killed, and so may not remove its own temporary folder.
+    remove_scratch = functools.partial(shutil.rmtree, settings["scratch"], ignore_errors=True)
+    fork = serve_forks(control_fd, at_exit=remove_scratch)
     plugin = Plugin(settings, interpret=interpret)
-    real_init = getattr(torch._C, "_cuda_init", None)
 
-    def become_worker() -> None:
-        nonlocal channel, request
-        if request.get("collector"):
+    def serve_if_collector() -> None:
+        nonlocal fork
+        if fork.settings["collects"] and threading.current_thread() is threading.main_thread():
             plugin.survey()
             gc.freeze()
             sys.stdout.flush()
             # Python seeds a fork anew.
             state = random.getstate()
-            channel, request = serve_forks(channel)
+            fork = serve_forks(fork.fd)
             random.setstate(state)
-        plugin.attach(channel, request)
+            plugin.attach(fork)
 
-    def init_cuda() -> Any:
-        if request.get("collector") and threading.current_thread() is threading.main_thread():
-            become_worker()
-        return real_init and real_init()
-
-    if request.get("collector"):
-        vars(torch._C).update({"_cuda_init": init_cuda} if real_init else {})
-        plugin.before_serving = lambda: become_worker() if request.get("collector") else None
+    if fork.settings["collects"]:
+        before_cuda_starts(serve_if_collector)
+        plugin.before_serving = serve_if_collector
     else:
-        become_worker()
-    if mutant := request.get("mutant"):
+        plugin.attach(fork)
+    if mutant := fork.settings["mutant"]:
         mutant_import.serve(
             {mutant["file"]: mutant_import.mutated(settings["sources"][mutant["file"]], mutant)}
         )
@@ -76,36 +72,21 @@ def main(control_fd: int, settings: Message) -> None:
     plugin.greet(is_collected=False)
 
 
-def _count_gpus(core: Any) -> int:
-    """To ask the driver would leave CUDA unusable in forks, so a child asks, and its answer stands."""
-    if not hasattr(core, "_cuda_getDeviceCount"):
-        return 0
-    if not (child := os.fork()):
-        try:
-            os._exit(core._cuda_getDeviceCount())
-        finally:
-            os._exit(0)
-    gpus = max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    core._cuda_getDeviceCount = lambda: gpus
-    return gpus
-
-
 def _warm_up(*, interpret: bool) -> None:
     """Work that every worker would otherwise repeat."""
     # Autograd imports this, and SymPy with it, on its first call.
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
-    if interpret:
-        from kernelmut.worker.standalone import read_constexpr_under_any_alias
+    from kernelmut.worker.triton_backend import compilation, interpreter
 
-        read_constexpr_under_any_alias()
+    if interpret:
+        interpreter.read_constexpr_under_any_alias()
     else:
-        with contextlib.suppress(AttributeError):
-            importlib.import_module("triton.runtime.cache").triton_key()
+        compilation.hash_compiler()
 
 
 if __name__ == "__main__":
     try:
-        main(int(sys.argv[1]), json.loads(Path(sys.argv[2]).read_text(encoding="utf-8")))
+        main(json.loads(Path(sys.argv[1]).read_bytes()), int(sys.argv[2]))
     except BaseException:
         traceback.print_exc()
     sys.stdout.flush()

@@ -6,29 +6,32 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelmut.worker import standalone as helpers
-from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.worker.memory.fresh import Padded
+from kernelmut.workflows.pytest_audit.messages import Argument, CallEffects, VariedCall
 
 Outputs = list[torch.Tensor]
 _UPSTREAM_SEED = 100
-_MARGIN = 2**16
-_ALLOCATING = ("empty", "zeros", "full", "clone")
 _PLAIN = (type(None), int, str, torch.dtype, torch.device)
 
 
 class CallOutputs(NamedTuple):
     parts: list[Outputs]
     """The outputs, and then any gradients."""
-    upstream: list[Message | None]
+    upstream: list[Argument | None]
     written: list[int]
     intact: list[int]
     """The tensors among the arguments that the forward pass leaves as they were."""
     rest: list[Any]
     """What else the forward pass gives: its result without the tensors, and other arguments that it wrote."""
 
+    @property
+    def effects(self) -> CallEffects:
+        return CallEffects(upstream=self.upstream, written=self.written, intact=self.intact)
+
 
 def make_call(
-    probe: Message,
-    known: Message | None,
+    probe: VariedCall,
+    known: CallEffects | None,
     change: Callable[[torch.Tensor], Any] = lambda x: x,
     spare: int = 0,
 ) -> CallOutputs:
@@ -43,7 +46,7 @@ def make_call(
         rest.extend(_without_tensors(result := function(*args, **kwargs)))
         return result
 
-    with helpers.autotuned_to(0), _Padded(spare):
+    with helpers.autotuned_to(0), Padded(spare):
         outputs = helpers.run(forward)
     if known:
         written, upstream, intact = known["written"], known["upstream"], known["intact"]
@@ -58,8 +61,8 @@ def make_call(
     changed = [x for at, x in enumerate(values) if torch.is_tensor(x) and at not in (*intact, *written)]
     rest += [x.detach().to("cpu", copy=True) for x in changed]
     if upstream:
-        dys = [each and value_of(each, change) for each in upstream]
-        with helpers.autotuned_to(0), _Padded(spare):
+        dys = [value_of(each, change) if each else None for each in upstream]
+        with helpers.autotuned_to(0), Padded(spare):
             gradients = helpers.run(helpers.gradients(lambda *_, **__: outputs, *dys), *args, **kwargs)
         parts.append([y.detach().to("cpu", copy=True) for y in gradients])
     return CallOutputs(parts, upstream, written, intact, rest)
@@ -78,7 +81,7 @@ def _without_tensors(result: Any) -> list[Any]:
     return [repr(result) if isinstance(result, _PLAIN) else ...]
 
 
-def value_of(argument: Message, change: Callable[[torch.Tensor], Any] = lambda x: x) -> Any:
+def value_of(argument: Argument, change: Callable[[torch.Tensor], Any] = lambda x: x) -> Any:
     if "shape" not in argument:
         if "items" in argument:
             return tuple(argument["items"])
@@ -97,36 +100,23 @@ def value_of(argument: Message, change: Callable[[torch.Tensor], Any] = lambda x
     return change(x).requires_grad_(argument["requires_grad"])
 
 
-def split_arguments(probe: Message, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+def split_arguments(probe: VariedCall, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
     named = list(zip(probe["arguments"], values, strict=True))
     args = [value for argument, value in named if not argument["keyword"]]
     return args, {argument["name"]: value for argument, value in named if argument["keyword"]}
 
 
-def _upstream(probe: Message, y: torch.Tensor, position: int) -> Message:
+def _upstream(probe: VariedCall, y: torch.Tensor, position: int) -> Argument:
     strides = [2 * each for each in torch.empty(y.shape, device="meta").stride()] if probe["strided"] else []
-    tensor = {"name": "dy", "shape": list(y.shape), "dtype": str(y.dtype).removeprefix("torch.")}
-    values = {"draw": ["normal"], "seed": _UPSTREAM_SEED + position, "scale": 1.0, "offset": 0.0, "then": []}
-    return tensor | values | {"strides": strides, "requires_grad": False}
-
-
-class _Padded(helpers.EagerMode):
-    """Each tensor that the launcher makes lies between margins, so that no stray access meets another's."""
-
-    def __init__(self, byte: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._byte = byte
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        x = func(*args, **(kwargs or {}))
-        if (
-            not any(word in func.__name__ for word in _ALLOCATING)
-            or type(x) is not torch.Tensor
-            or not x.numel()
-        ):
-            return x
-        margin = _MARGIN * x.element_size()
-        memory = torch.full(
-            (x.untyped_storage().nbytes() + 2 * margin,), self._byte, dtype=torch.uint8, device=x.device
-        )
-        return x.new_empty(0).set_(memory.untyped_storage(), _MARGIN, x.shape, x.stride()).copy_(x)
+    return Argument(
+        name="dy",
+        shape=list(y.shape),
+        dtype=str(y.dtype).removeprefix("torch."),
+        draw=["normal"],
+        seed=_UPSTREAM_SEED + position,
+        scale=1.0,
+        offset=0.0,
+        then=[],
+        strides=strides,
+        requires_grad=False,
+    )

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.messages import MutantEdit
 from kernelmut.workflows.pytest_audit.worker.read_log import log_reads
 
 READS = "reads.jsonl"
@@ -23,9 +23,8 @@ _ORDERS = "KERNELMUT_CHILD_ORDERS"
 real_path = functools.cache(os.path.realpath)
 
 
-def mutated(source: str, mutant: Message) -> str:
-    replacement: str = mutant["replacement"]
-    return source[: mutant["start"]] + replacement + source[mutant["end"] :]
+def mutated(source: str, mutant: MutantEdit) -> str:
+    return source[: mutant["start"]] + mutant["replacement"] + source[mutant["end"] :]
 
 
 def show_source(file: str, source: str) -> None:

@@ -3,24 +3,16 @@
 The objects stay the same and only their code changes, so every name that was imported sees the mutant.
 """
 
-import collections
 import contextlib
-import inspect
 import linecache
-import re
-import textwrap
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITFunction
-
-from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.worker.triton_backend.kernels import is_kernel
+from kernelmut.worker.triton_backend.swapping import Assignment, with_current_source, with_empty_caches
+from kernelmut.workflows.pytest_audit.messages import MutantEdit
 from kernelmut.workflows.pytest_audit.worker.mutant_import import mutated, real_path, show_source
-
-_Slot = tuple[object, str, object]
-"""An object, one of its attributes, and the value that is not in it at present."""
 
 
 class CannotSwap(Exception):
@@ -32,8 +24,9 @@ class Swapper:
         self.kernels: dict[int, Any] = {}
         self._sources = sources
         self._functions: dict[int, types.FunctionType] = {}
-        self._prepared: Message | None = None
-        self._slots: list[_Slot] = []
+        self._prepared: MutantEdit | None = None
+        self._slots: list[Assignment] = []
+        """The attributes that the prepared mutant changes, each with the value that is not in it now."""
         self._in_place = False
 
     @property
@@ -52,12 +45,10 @@ class Swapper:
             if type(each) is types.FunctionType:
                 if real_path(each.__code__.co_filename) in self._sources:
                     self._functions[id(each)] = each
-            elif issubclass(type(each), JITFunction | InterpretedFunction) and not (
-                each.fn.__module__ or ""
-            ).startswith("triton."):
+            elif is_kernel(each) and not (each.fn.__module__ or "").startswith("triton."):
                 self.kernels[id(each)] = each
 
-    def use(self, mutant: Message | None) -> None:
+    def use(self, mutant: MutantEdit | None) -> None:
         """None is the original. Each keeps its compiled kernels while the two take turns."""
         if self._in_place and mutant != self._prepared:
             self._exchange()
@@ -72,7 +63,9 @@ class Swapper:
             setattr(*slot)
         self._slots, self._in_place = leaving, not self._in_place
 
-    def _slots_of(self, mutant: Message) -> list[_Slot]:
+    def _slots_of(self, mutant: MutantEdit) -> list[Assignment]:
+        if not mutant["definition"]:
+            raise CannotSwap
         first, last = mutant["definition"]
         inside = [
             function
@@ -91,12 +84,7 @@ class Swapper:
             raise CannotSwap
         slots = [_source_slot(kernel, source) for kernel in edited]
         # Any other kernel may call the edited one.
-        for kernel in self.kernels.values():
-            if isinstance(kernel, JITFunction):
-                caches: Any = collections.defaultdict(kernel.create_binder)
-                slots += [(kernel, "hash", None), (kernel, "used_global_vals", {})]
-                slots.append((kernel, "device_caches", caches))
-        return slots
+        return [*slots, *(slot for kernel in self.kernels.values() for slot in with_empty_caches(kernel))]
 
 
 def _code_in(source: str, old: types.CodeType) -> types.CodeType:
@@ -110,16 +98,11 @@ def _code_in(source: str, old: types.CodeType) -> types.CodeType:
     raise CannotSwap
 
 
-def _source_slot(kernel: Any, source: str) -> _Slot:
+def _source_slot(kernel: Any, source: str) -> Assignment:
     with _showing(kernel.fn.__code__.co_filename, source):
-        if isinstance(kernel, InterpretedFunction):
-            rewritten = kernel.rewriter.rewrite_ast()
-            return kernel, "rewrite", lambda: rewritten
-        text = textwrap.dedent(inspect.getsource(kernel.fn))
-    definition = re.search(r"^def\s", text, re.MULTILINE)
-    if not definition or not hasattr(kernel, "_src") or not hasattr(kernel, "device_caches"):
-        raise CannotSwap
-    return kernel, "_src", text[definition.start() :]
+        if slot := with_current_source(kernel):
+            return slot
+    raise CannotSwap
 
 
 @contextlib.contextmanager

@@ -5,23 +5,43 @@ import gc
 import json
 import os
 import platform
-import resource
 import signal
-import socket
 import sys
 import time
 import traceback
 from collections.abc import Callable, Generator
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import pytest
 import torch
 import triton
 from _pytest.skipping import evaluate_xfail_marks
 
-from kernelmut.workflows.pytest_audit.worker import Message, mutant_import
-from kernelmut.workflows.pytest_audit.worker.compilation import Compiler, has_copied_kernels
+from kernelmut.runtime.fork_server import Fork
+from kernelmut.worker.torch_compat.cuda import has_captured_kernels
+from kernelmut.workflows.pytest_audit.messages import (
+    REQUESTS,
+    AnswerKind,
+    BuildBinary,
+    CallGate,
+    Describe,
+    GatesAnswer,
+    MeasureGates,
+    MutantEdit,
+    Request,
+    RunCall,
+    RunCoverage,
+    RunTest,
+    RunTestAnswer,
+    SuiteDescription,
+    SuiteSettings,
+    WorkerAnswer,
+    WorkerRole,
+)
+from kernelmut.workflows.pytest_audit.worker import mutant_import
+from kernelmut.workflows.pytest_audit.worker.compilation import Compiler
 from kernelmut.workflows.pytest_audit.worker.failures import failure
 from kernelmut.workflows.pytest_audit.worker.isolation import Isolation
 from kernelmut.workflows.pytest_audit.worker.mutant_swap import CannotSwap, Swapper
@@ -32,7 +52,7 @@ from kernelmut.workflows.pytest_audit.worker.snapshot import Snapshot
 
 
 class Plugin:
-    def __init__(self, settings: Message, *, interpret: bool) -> None:
+    def __init__(self, settings: SuiteSettings, *, interpret: bool) -> None:
         self._swapper, self._snapshot = Swapper(settings["sources"]), Snapshot()
         self.before_serving: Callable[[], None] = lambda: None
         self._settings, self._on_gpu = settings, not interpret
@@ -42,26 +62,22 @@ class Plugin:
         )
         self._isolation = Isolation(on_gpu=self._on_gpu)
         self._prober = Prober(self._scratch, settings["reference"], self._reset_for_a_probe)
-        self._channel: socket.socket | None = None
-        self._imported_mutant: Message | None = None
+        self._channel: Connection | None = None
+        self._imported_mutant: MutantEdit | None = None
         self._items: dict[str, pytest.Item] = {}
         self._errors: list[str] = []
-        self._machine_failure: Message | None = None
+        self._machine_failure: WorkerAnswer | None = None
         self._is_serving = False
-        self._result: Message = {}
+        self._result = WorkerAnswer(outcome="passed")
         self._collected_with: set[str] = set()
         self._launched_on_import = False
         self._modules_surveyed = 0
         self._root = ""
 
-    def attach(self, channel: socket.socket, request: Message) -> None:
-        """This process is now a worker."""
-        self._channel, self._imported_mutant, self._process = channel, request.get("mutant"), os.getpid()
-        log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        for stream in (1, 2):
-            os.dup2(log, stream)
-        # Mutants crash all the time, and no core file should land among the user's.
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    def attach(self, fork: Fork) -> None:
+        """Make this process a worker."""
+        role: WorkerRole = fork.settings
+        self._channel, self._imported_mutant, self._process = fork.connection(), role["mutant"], os.getpid()
         # pytest would turn it into an exit code, which looks like a mutant's crash.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
@@ -106,7 +122,7 @@ class Plugin:
             except Exception as error:
                 detail = f"CUDA does not start: {failure(error)['detail']}"
                 self._machine_failure = {"outcome": "no-memory", "detail": detail}
-        outcome = "ready" if is_collected and not self._errors else "uncollected"
+        outcome: AnswerKind = "ready" if is_collected and not self._errors else "uncollected"
         self._send(self._machine_failure or {"outcome": outcome, "detail": next(iter(self._errors), None)})
 
     def _serve(self, session: pytest.Session) -> NoReturn:
@@ -114,16 +130,17 @@ class Plugin:
         self.before_serving()
         assert self._channel
         self._items = {_name(item): item for item in session.items}
-        self._launched_on_import = self._compiler.launches > 0 or has_copied_kernels()
+        self._launched_on_import = self._compiler.launches > 0 or has_captured_kernels()
         self._root = str(session.config.rootpath)
         self.survey()
         self._snapshot.keep([*self._swapper.namespaces, *_namespaces_of_tests(session)])
         self._snapshot.take()
         self._collected_with = set(sys.modules)
         self.greet(is_collected=True)
-        with contextlib.suppress(ConnectionError):
-            for line in self._channel.makefile(encoding="utf-8"):
-                self._send(self._answer(json.loads(line)))
+        with contextlib.suppress(ConnectionError, EOFError):
+            while True:
+                kind, fields, mutant = json.loads(self._channel.recv_bytes())
+                self._send(self._answer(REQUESTS[kind](**fields), mutant))
         os._exit(0)
 
     def pytest_sessionfinish(self) -> None:
@@ -150,25 +167,25 @@ class Plugin:
         elif report.skipped and not hasattr(report, "context"):
             self._result = {"outcome": "skipped"}
 
-    def _send(self, message: Message) -> None:
+    def _send(self, message: WorkerAnswer | bool) -> None:
         assert self._channel
-        self._channel.sendall(json.dumps(message).encode() + b"\n")
+        self._channel.send_bytes(json.dumps(message).encode())
 
     def _announce(self, compiling: bool) -> None:
         """No time limit should count the compiler's time."""
         if self._channel and self._items and os.getpid() == self._process:
-            self._send({"compiling": compiling})
+            self._send(compiling)
 
     def _reset_for_a_probe(self, seed: int) -> None:
         self._isolation.reset(seed)
         self._snapshot.restore(plain=True)
 
-    def _answer(self, request: Message) -> Message:
+    def _answer(self, request: Request[Any], mutant: MutantEdit | None) -> WorkerAnswer:
         sys.stdout.flush()
         with contextlib.suppress(OSError):
             os.ftruncate(1, 0)
+            os.lseek(1, 0, os.SEEK_SET)
         self._compiler.launched.clear()
-        mutant = request.get("mutant")
         if mutant and self._modules_surveyed != len(sys.modules):
             self.survey()
             self._snapshot.keep(self._swapper.namespaces)
@@ -177,19 +194,33 @@ class Plugin:
         except CannotSwap:
             return {"outcome": "cannot-swap"}
         try:
-            answer: Message = getattr(self, f"_do_{request['do']}")(request)
+            answer = self._carry_out(request, mutant)
         except Exception as error:
             answer = failure(error)
             if answer["outcome"] == "failed":
                 answer = {"outcome": "error", "detail": traceback.format_exc()}
-        if request["do"] != "build":
+        if not isinstance(request, BuildBinary):
             try:
                 answer["leaks"] = not self._isolation.release() or answer.get("leaks", False)
             except Exception as error:
                 return failure(error) | {"outcome": "crashed"}
         return {"outcome": "stale"} if self._compiler.stale else answer
 
-    def _do_describe(self, _: Message) -> Message:
+    def _carry_out(self, request: Request[Any], mutant: MutantEdit | None) -> WorkerAnswer:
+        match request:
+            case Describe():
+                return self._describe()
+            case BuildBinary(key):
+                return self._build(key)
+            case RunTest():
+                return self._run_test(request, mutant)
+            case MeasureGates():
+                return self._measure_gates(request)
+            case RunCall():
+                return self._prober.attempt(request)
+        raise TypeError(request)
+
+    def _describe(self) -> SuiteDescription:
         gpu = torch.cuda.get_device_properties(0) if self._on_gpu else None
         versions = {"python": platform.python_version(), "pytest": pytest.__version__}
         return {
@@ -206,15 +237,15 @@ class Plugin:
             "namesakes": _namesakes(self._settings["file"]),
         }
 
-    def _do_build(self, request: Message) -> Message:
+    def _build(self, key: str) -> WorkerAnswer:
         try:
-            return {"outcome": "differs" if self._compiler.changes(request["key"]) else "same"}
+            return {"outcome": "differs" if self._compiler.changes(key) else "same"}
         except Exception as error:
             failed = failure(error)
             return failed | {"outcome": "unviable"} if failed["outcome"] == "failed" else failed
 
-    def _do_test(self, request: Message) -> Message:
-        item, mutant = self._items.get(request["test"]), request.get("mutant")
+    def _run_test(self, request: RunTest, mutant: MutantEdit | None) -> RunTestAnswer:
+        item = self._items.get(request.test)
         if not item:
             # Its parameters come from the mutated file, or from the clock.
             return {"outcome": "skipped"}
@@ -222,9 +253,9 @@ class Plugin:
         self._result, attributes = {"outcome": "passed"}, set(vars(item))
         self._isolation.reset(0)
         self._snapshot.restore(plain=False)
-        recording = self._recording() if request.get("record") else None
+        recording = self._recording() if request.record else None
         with contextlib.ExitStack() as stack:
-            if recording or request.get("spawns"):
+            if recording or request.spawns:
                 served = (
                     {mutant["file"]: mutant_import.mutated(sources[mutant["file"]], mutant)} if mutant else {}
                 )
@@ -240,14 +271,12 @@ class Plugin:
         for name in vars(item).keys() - attributes:
             delattr(item, name)
         memory = torch.cuda.max_memory_reserved() if self._on_gpu else 0
-        answer = self._result | {
-            "seconds": seconds,
-            "memory": memory,
-            "launches": self._compiler.launches > launches,
-        }
+        answer = cast(RunTestAnswer, self._result)
+        answer |= {"seconds": seconds, "memory": memory, "launches": self._compiler.launches > launches}
         if recording and answer["outcome"] == "passed":
-            answer |= self._reach(recording) | {"calls": list(recording.calls.values())}
-            answer |= {"spawns": self._marker.exists(), "copies": has_copied_kernels()}
+            answer.update(cast(RunTestAnswer, self._reach(recording)))
+            answer["calls"] = list(recording.calls.values())
+            answer |= {"spawns": self._marker.exists(), "copies": has_captured_kernels()}
             late = (name for name in list(sys.modules) if name not in self._collected_with)
             answer["imports"] = [name for name in late if name.startswith(("torch.", "numpy.", "triton."))]
         return answer
@@ -261,24 +290,21 @@ class Plugin:
             failed["detail"] = f"a hook of the suite raised {failed['detail']}"
             self._result = (self._result if "detail" in self._result else failed) | {"leaks": True}
 
-    def _do_gate(self, request: Message) -> Message:
-        gates: list[Message | None] = []
-        for probe in request["probes"]:
+    def _measure_gates(self, request: MeasureGates) -> GatesAnswer:
+        gates: list[CallGate | None] = []
+        for call in request.calls:
             self._compiler.launched.clear()
             recording = self._recording(entries=False)
             with recording.running():
-                first = self._prober.run_original(probe)
-            reach = self._reach(recording) | {"tuned": self._isolation.has_tuned}
-            gate = first and self._prober.gate(
-                probe, first, is_plain=not gates, by_reference=request["by_reference"]
-            )
+                first = self._prober.run_original(call)
+            reach = cast(CallGate, self._reach(recording)) | {"tuned": self._isolation.tuning.has_tuned}
+            gate = None
+            if first:
+                gate = self._prober.gate(call, first, is_plain=not gates, by_reference=request.by_reference)
             if not gate and not gates:
                 break  # The others take their scale from the first.
-            gates.append(gate and gate | reach)
+            gates.append(gate | reach if gate else None)
         return {"outcome": "gated", "gates": gates}
-
-    def _do_probe(self, request: Message) -> Message:
-        return self._prober.attempt(request["probe"])
 
     @property
     def _marker(self) -> Path:
@@ -291,7 +317,7 @@ class Plugin:
             sources, file, self._settings["entries"] if entries else {}, self._compiler, self._marker
         )
 
-    def _reach(self, recording: Recording) -> Message:
+    def _reach(self, recording: Recording) -> RunCoverage:
         return {"lines": sorted(recording.lines), "specialisations": self._compiler.specialisations()}
 
 

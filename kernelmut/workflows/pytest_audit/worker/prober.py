@@ -9,13 +9,22 @@ import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from kernelmut.spec.allowance import Conditioning
 from kernelmut.worker import standalone as helpers
-from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.messages import (
+    CallAnswer,
+    CallEffects,
+    CallGate,
+    ExpectedTensor,
+    ReferenceImport,
+    RunCall,
+    Sample,
+    VariedCall,
+)
 from kernelmut.workflows.pytest_audit.worker.calls import (
     CallOutputs,
     Outputs,
@@ -38,7 +47,7 @@ _STEADY_SHARE = 0.9
 
 
 class Prober:
-    def __init__(self, folder: Path, reference: Message | None, reset: Callable[[int], None]) -> None:
+    def __init__(self, folder: Path, reference: ReferenceImport | None, reset: Callable[[int], None]) -> None:
         self._folder, self._reference, self._reset = folder, reference, reset
         self._plain: CallOutputs | None = None
         self._expected = functools.lru_cache(maxsize=256)(self._load)
@@ -52,7 +61,7 @@ class Prober:
             return str(failure(error)["detail"])
         return None
 
-    def run_original(self, probe: Message) -> CallOutputs | None:
+    def run_original(self, probe: VariedCall) -> CallOutputs | None:
         """None if it refuses the call, or gives a tensor that is empty or complex."""
         try:
             run = self._run(probe, None)
@@ -64,8 +73,8 @@ class Prober:
         return run if run.parts[0] and usable else None
 
     def gate(
-        self, probe: Message, original: CallOutputs, *, is_plain: bool, by_reference: bool
-    ) -> Message | None:
+        self, probe: VariedCall, original: CallOutputs, *, is_plain: bool, by_reference: bool
+    ) -> CallGate | None:
         """Stores what each part should give, and within what. None if the call can witness nothing."""
         if not all(map(_is_finite, original.parts)):
             # The plain call shows that these sizes are meant for it, so only the values can be at fault.
@@ -119,24 +128,31 @@ class Prober:
         is_whole = len(stored) == len(original.parts) and not any(each is ... for each in original.rest)
         rest = (original.rest, max(each[2] for each in stored[0])) if is_whole else None
         torch.save((stored, rest), self._folder / f"{probe['key']}.pt")
-        facts = {"upstream": original.upstream, "written": original.written, "by_reference": bool(exact)}
-        return facts | {"intact": original.intact, "parts": parts, "disagrees": sorted(disagrees)}
+        return CallGate(
+            upstream=original.upstream,
+            written=original.written,
+            intact=original.intact,
+            by_reference=bool(exact),
+            parts=parts,
+            disagrees=sorted(disagrees),
+        )
 
-    def attempt(self, probe: Message) -> Message:
+    def attempt(self, request: RunCall) -> CallAnswer:
         """A witness must show in the same places every time, whatever spare memory holds.
 
         With no witness, `rest` tells whether all else that the call gives is the `same` as the original's,
         `differs`, or is `unknown`. A generated test compares tensors alone, so no other value is a witness.
         """
+        probe = request.call
         stored, rest = self._expected(probe["key"])
-        expected, passed = dict(stored), {"outcome": "passed", "rest": "unknown"}
+        expected, passed = dict(stored), CallAnswer(outcome="passed", rest="unknown")
         # The arguments that must stay intact are compared as further outputs.
-        watched, own = probe["watched"] if 0 in expected else [], len(expected.get(0, ()))
+        watched, own = request.watched if 0 in expected else [], len(expected.get(0, ()))
         for at in watched:
             x = value_of(probe["arguments"][at]).detach().cpu()
             expected[0] = [*expected[0], (x, x.dtype, _OVERWRITTEN, 0.0)]
-        known = probe | {"written": [*probe["written"], *watched]}
-        findings: list[_Finding] = []
+        known = request.effects | {"written": [*request.effects["written"], *watched]}
+        findings: list[_Mismatch] = []
         for spare in _SPARE_BYTES:
             try:
                 run = self._run(probe, known, spare=spare)
@@ -145,13 +161,13 @@ class Prober:
                     passed["rest"] = "same" if _is_close(run.rest, *rest) else "differs"
             except Exception as error:
                 if (failed := failure(error))["outcome"] != "failed":
-                    return failed
-                finding = _Finding("crash", 0, failed["detail"])
+                    return cast(CallAnswer, failed)
+                finding = _Mismatch("crash", 0, failed["detail"] or "")
             if not finding or (findings and finding[:2] != findings[0][:2]):
                 return passed
             findings.append(finding)
         part, output, detail, _ = findings[0]
-        answer = {"outcome": "failed", "part": part, "output": output, "detail": detail}
+        answer = CallAnswer(outcome="failed", part=part, output=output, detail=detail)
         margins = [each.margins for each in findings if each.margins is not None]
         if len(margins) == len(findings):
             least = torch.stack(margins).amin(0).flatten()
@@ -171,11 +187,11 @@ class Prober:
     def _load(self, key: str) -> Any:
         return torch.load(self._folder / f"{key}.pt", weights_only=False)
 
-    def _run(self, probe: Message, known: Message | None, *, seed: int = 0, **how: Any) -> CallOutputs:
+    def _run(self, probe: VariedCall, known: CallEffects | None, *, seed: int = 0, **how: Any) -> CallOutputs:
         self._reset(seed)
         return make_call(probe, known, **how)
 
-    def _overflows(self, probe: Message, original: CallOutputs) -> bool:
+    def _overflows(self, probe: VariedCall, original: CallOutputs) -> bool:
         """Whether an output is not finite, where the reference is right even in the working dtype."""
         exact, control = self._of_reference(probe, original)
         return (
@@ -185,9 +201,9 @@ class Prober:
             and all(_error(y, e, y.dtype) < _GROSS_ERROR for y, e in zip(control[0], exact[0], strict=True))
         )
 
-    def _near_runs(self, probe: Message, original: CallOutputs) -> list[CallOutputs]:
+    def _near_runs(self, probe: VariedCall, original: CallOutputs) -> list[CallOutputs]:
         """Runs that a correct function would not tell from the first, but for rounding."""
-        known = original._asdict()
+        known = original.effects
         rng = torch.Generator().manual_seed(0)
         runs = [self._run(probe, known, change=functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
         # With another seed too: a generated test sets none, so no answer may depend on it.
@@ -203,7 +219,7 @@ class Prober:
             raise ValueError("its shapes depend on rounding")
         return runs
 
-    def _of_reference(self, probe: Message, original: CallOutputs) -> tuple[list[Outputs], list[Outputs]]:
+    def _of_reference(self, probe: VariedCall, original: CallOutputs) -> tuple[list[Outputs], list[Outputs]]:
         """In fp64 and in the working dtype. Nothing if it takes other arguments, or gives other shapes."""
         assert self._reference
         reference = helpers.load(**self._reference)
@@ -229,7 +245,7 @@ class Prober:
         return exact, evaluate(helpers.run) if exact else []
 
 
-class _Finding(NamedTuple):
+class _Mismatch(NamedTuple):
     part: str
     output: int
     detail: str
@@ -237,14 +253,14 @@ class _Finding(NamedTuple):
     """By element, its error over what is allowed."""
 
 
-def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Finding | None:
+def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Mismatch | None:
     for at, wanted in expected.items():
         if len(parts[at]) != len(wanted):
-            return _Finding(_PARTS[at], 0, f"it gives {len(parts[at])} tensors, and not {len(wanted)}")
+            return _Mismatch(_PARTS[at], 0, f"it gives {len(parts[at])} tensors, and not {len(wanted)}")
         for number, (y, (e, dtype, rtol, atol)) in enumerate(zip(parts[at], wanted, strict=True)):
             label = f"{'gradient' if at else 'output'} {number}"
             if (y.shape, y.dtype) != (e.shape, dtype):
-                return _Finding(_PARTS[at], number, f"{label} is {y.dtype} of shape {tuple(y.shape)}")
+                return _Mismatch(_PARTS[at], number, f"{label} is {y.dtype} of shape {tuple(y.shape)}")
             if y.dtype == e.dtype and y.equal(e):
                 continue
             allowed = helpers.allowed_error(e, dtype, rtol, atol)
@@ -255,7 +271,7 @@ def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Finding |
                 detail = (
                     f"{int(wrong.sum()):,} of {y.numel():,} elements of {label}, as {got:.6g} for {right:.6g}"
                 )
-                return _Finding(_PARTS[at], number, detail, margins)
+                return _Mismatch(_PARTS[at], number, detail, margins)
     return None
 
 
@@ -313,13 +329,13 @@ def _error(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None 
     return float(errors.where(difference != 0, 0.0).nan_to_num(math.inf, math.inf).max())
 
 
-def _precision(probe: Message, *others: str) -> str:
+def _precision(probe: VariedCall, *others: str) -> str:
     dtypes = {each.get("dtype") or each.get("type") for each in probe["arguments"]} | set(others)
     return next((name for name in ("bfloat16", "float16") if name in dtypes), "float32")
 
 
 def _conditioning(
-    probe: Message, y: torch.Tensor, *, scale: float, movement: float, control: float, of_gradient: bool
+    probe: VariedCall, y: torch.Tensor, *, scale: float, movement: float, control: float, of_gradient: bool
 ) -> Conditioning:
     """What is summed is not known, so it may be any input's last axis or all its others."""
     tensors = [each for each in probe["arguments"] if "float" in each.get("dtype", "")]
@@ -347,14 +363,16 @@ def _rounded_up(number: float) -> float:
     return float(f"{number * 1.05:.1e}")
 
 
-def _outline(e: torch.Tensor, dtype: torch.dtype, rtol: float, atol: float) -> Message:
+def _outline(e: torch.Tensor, dtype: torch.dtype, rtol: float, atol: float) -> ExpectedTensor:
     places = sorted({0, e.numel() - 1})
-    facts = {"shape": list(e.shape), "dtype": str(dtype).removeprefix("torch."), "rtol": rtol, "atol": atol}
-    return facts | {"samples": _samples(e, dtype, rtol, atol, places)}
+    name, samples = str(dtype).removeprefix("torch."), _samples(e, dtype, rtol, atol, places)
+    return ExpectedTensor(shape=list(e.shape), dtype=name, rtol=rtol, atol=atol, samples=samples)
 
 
-def _samples(e: torch.Tensor, dtype: torch.dtype, rtol: float, atol: float, places: list[int]) -> list[Any]:
+def _samples(
+    e: torch.Tensor, dtype: torch.dtype, rtol: float, atol: float, places: list[int]
+) -> list[Sample]:
     allowed, values = helpers.allowed_error(e, dtype, rtol, atol).flatten(), e.flatten()
     if not dtype.is_floating_point:
-        return [[at, int(values[at]), 0] for at in places]
-    return [[at, float(f"{float(values[at]):.7g}"), float(f"{float(allowed[at]):.3g}")] for at in places]
+        return [(at, int(values[at]), 0) for at in places]
+    return [(at, float(f"{float(values[at]):.7g}"), float(f"{float(allowed[at]):.3g}")) for at in places]

@@ -7,13 +7,13 @@ import math
 import os
 import sys
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kernelmut.workflows.pytest_audit.worker import Message
+from kernelmut.workflows.pytest_audit.messages import Argument, EntryDefinition, RecordedCall
 from kernelmut.workflows.pytest_audit.worker.compilation import Compiler, Lines
 from kernelmut.workflows.pytest_audit.worker.mutant_import import real_path
 
@@ -30,13 +30,18 @@ class Recording:
     """`entries` names the public functions and autograd methods of `entry_file`, by their first line."""
 
     def __init__(
-        self, files: Collection[str], entry_file: str, entries: Message, compiler: Compiler, marker: Path
+        self,
+        files: Collection[str],
+        entry_file: str,
+        entries: Mapping[str, EntryDefinition],
+        compiler: Compiler,
+        marker: Path,
     ) -> None:
         self.lines: Lines = set()
-        self.calls: dict[str, Message] = {}
+        self.calls: dict[str, RecordedCall] = {}
         self._files, self._entry_file, self._entries = files, entry_file, entries
         self._compiler, self._marker, self._process = compiler, marker, os.getpid()
-        self._outermost: tuple[types.FrameType, Message | None, int] | None = None
+        self._outermost: tuple[types.FrameType, RecordedCall | None, int] | None = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -75,7 +80,7 @@ class Recording:
         return self._on_line
 
 
-def _call(frame: types.FrameType, entry: Message) -> Message:
+def _call(frame: types.FrameType, entry: EntryDefinition) -> RecordedCall:
     code = frame.f_code
     if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
         raise _Unrecordable
@@ -85,14 +90,14 @@ def _call(frame: types.FrameType, entry: Message) -> Message:
         # Such as a test in the kernel's own file. What it calls is the entry.
         raise _Unrecordable
     whole_numbers = {name: value for name, value in values.items() if type(value) is int}
-    arguments = [
+    arguments: list[Argument] = [
         {"name": name, "keyword": names.index(name) >= code.co_argcount, **_argument(value, whole_numbers)}
         for name, value in values.items()
     ]
-    return {"module": frame.f_globals["__name__"], "name": entry["name"], "arguments": arguments}
+    return {"module": frame.f_globals["__name__"], "name": entry["name"] or "", "arguments": arguments}
 
 
-def _argument(value: Any, whole_numbers: dict[str, int]) -> Message:
+def _argument(value: Any, whole_numbers: dict[str, int]) -> Argument:
     if type(value) in _SCALARS:
         return {"value": value}
     if isinstance(value, tuple | list) and all(type(each) in _SCALARS for each in value):
@@ -101,7 +106,11 @@ def _argument(value: Any, whole_numbers: dict[str, int]) -> Message:
         return {"type": _name(value)}
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not value.numel():
         raise _Unrecordable
-    facts = {"shape": list(value.shape), "dtype": _name(value.dtype), "requires_grad": value.requires_grad}
+    facts: Argument = {
+        "shape": list(value.shape),
+        "dtype": _name(value.dtype),
+        "requires_grad": value.requires_grad,
+    }
     if value.dtype in _FLOATS:
         return facts | _real_values(value.detach())
     if value.is_floating_point() or value.is_complex():
@@ -113,7 +122,7 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _real_values(x: torch.Tensor) -> Message:
+def _real_values(x: torch.Tensor) -> Argument:
     """From its first rows, since it may hold gigabytes."""
     x = torch.atleast_2d(x)
     rows = x[(0,) * (x.dim() - 2)][:4].cpu().double()
@@ -124,7 +133,7 @@ def _real_values(x: torch.Tensor) -> Message:
     return {"low": low, "high": high, "normalised": normalised}
 
 
-def _whole_values(x: torch.Tensor, whole_numbers: dict[str, int]) -> Message:
+def _whole_values(x: torch.Tensor, whole_numbers: dict[str, int]) -> Argument:
     """A value that another argument names, as `ignore_index` does, is a marker and no index."""
     counts = {name: int((x == number).sum()) for name, number in whole_numbers.items()}
     markers = [

@@ -7,21 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from kernelmut.errors import BaselineError
 from kernelmut.matrix.rulings import OFFICIAL_TOLERANCE, REFEREEING_TOLERANCE
+from kernelmut.worker.failures import describe_error, lacks_memory
 from kernelmut.worker.memory import budget
 from kernelmut.worker.models.draws import seed_all
-from kernelmut.worker.models.problem_file import ProblemFile
+from kernelmut.worker.models.problem_file import WEIGHTS_SEED, ProblemFile
 from kernelmut.worker.oracle.exact import flatten_outputs
-from kernelmut.worker.programs.loading import describe_error, lacks_memory
+from kernelmut.worker.torch_compat.trees import tree_leaves
 from kernelmut.workflows.referee.messages import Findings
 from kernelmut.workflows.referee.worker import margins
 from kernelmut.workflows.referee.worker.forward import (
     FIRST_TRIAL,
     SECOND_TRIAL,
-    WEIGHTS_SEED,
     OperatorWatcher,
     Outputs,
     ReferenceRunner,

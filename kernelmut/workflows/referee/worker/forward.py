@@ -1,29 +1,27 @@
 """Run a problem's reference many times, each time as the harness's first trial finds it."""
 
-import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelmut.errors import BaselineError
+from kernelmut.worker.failures import lacks_memory
 from kernelmut.worker.memory import budget
 from kernelmut.worker.models.draws import WidenedWithNarrowDraws, generator_states, seed_all
-from kernelmut.worker.models.problem_file import ProblemFile, holding, state_of
-from kernelmut.worker.oracle.exact import EagerDispatchMode, flatten_outputs
-from kernelmut.worker.programs.loading import lacks_memory
-from kernelmut.worker.tf32 import allowing_tf32
+from kernelmut.worker.models.problem_file import ProblemFile
+from kernelmut.worker.models.state import ModuleState
+from kernelmut.worker.oracle.exact import flatten_outputs
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
+from kernelmut.worker.torch_compat.tf32 import allowing_tf32
+from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map_only
 
-WEIGHTS_SEED = 42
 FIRST_TRIAL, SECOND_TRIAL = 734796314, 576165995
 
 _LARGEST_KEPT_BYTES = 2**30
 _SAMPLED_ELEMENTS = 1021
-_CONTAINERS = (list, tuple, dict, collections.deque)
-_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 
 Outputs = list[torch.Tensor]
 _T = TypeVar("_T")
@@ -105,7 +103,6 @@ class ReferenceRunner:
             if cast_all:
                 arguments = [x.to(dtype) if isinstance(x, torch.Tensor) else x for x in arguments]
             with _fresh(model, dtype), allowing_tf32(tf32, False):
-                _repack_recurrent_weights(model)
                 seed_all(seed)
                 before = generator_states(self.device) if watcher else None
                 with WidenedWithNarrowDraws() if exact else watcher or contextlib.nullcontext():
@@ -135,27 +132,20 @@ class ReferenceRunner:
 
 def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:
     """Its state, and the tensors that it keeps in lists and dictionaries, each once."""
-    contained = tree_leaves([vars(layer)[name] for layer, name in _containers(model)])
-    return list({id(x): x for x in (*state_of(model), *contained) if isinstance(x, torch.Tensor)}.values())
+    state = ModuleState(model)
+    contained = tree_leaves([vars(layer)[name] for layer, name in state.containers])
+    return list({id(x): x for x in (*state.tensors, *contained) if isinstance(x, torch.Tensor)}.values())
 
 
 @contextlib.contextmanager
 def _fresh(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Give it copies of its weights and its containers, such as a cache that each call adds to."""
-    copies = {id(x): _cast(x, dtype, copy=True) for x in weights_of(model)}
-    with holding(model, [copies[id(x)] for x in state_of(model)]):
-        for layer, name in _containers(model):
+    """Give a model copies of its weights and of its containers, such as a cache that each call adds to."""
+    state, copies = ModuleState(model), {id(x): _cast(x, dtype, copy=True) for x in weights_of(model)}
+    with state.holding([copies[id(x)] for x in state.tensors]):
+        for layer, name in state.containers:
             vars(layer)[name] = tree_map_only(torch.Tensor, lambda x: copies[id(x)], vars(layer)[name])
+        state.repack_recurrent_weights()
         yield
-
-
-def _containers(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:
-    return [
-        (layer, name)
-        for layer in model.modules()
-        for name, value in vars(layer).items()
-        if isinstance(value, _CONTAINERS) and name not in _MODULE_ATTRIBUTES
-    ]
 
 
 def _same(a: object, b: object) -> bool:
@@ -171,13 +161,6 @@ def _cast(x: torch.Tensor, dtype: torch.dtype, *, copy: bool) -> torch.Tensor:
     if x.is_complex():
         dtype = dtype.to_complex()
     return x.detach().to(dtype if x.is_floating_point() or x.is_complex() else x.dtype, copy=copy)
-
-
-def _repack_recurrent_weights(model: torch.nn.Module) -> None:
-    """cuDNN wants them in one buffer. A layer would see to it in `forward`, but under a dispatch mode."""
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.RNNBase):
-            layer._init_flat_weights()
 
 
 def _sample(arguments: Sequence[Any]) -> list[object]:

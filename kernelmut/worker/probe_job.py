@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kernelmut.errors import BaselineError
 from kernelmut.matrix.rows import Outcome
 from kernelmut.runtime import readings
-from kernelmut.runtime.messages import (
+from kernelmut.runtime.probe_jobs import (
     CellResult,
     Gate,
     OriginalFailed,
@@ -17,10 +17,11 @@ from kernelmut.runtime.messages import (
 )
 from kernelmut.spec.allowance import Allowance, Conditioning
 from kernelmut.spec.targets.inferred_domain import NOT_FINITE, OUTSIDE_THE_GUESS
-from kernelmut.worker.guarded_executor import OutputComparer, ProgramRun
+from kernelmut.worker.execution.batches import ProgramRun
+from kernelmut.worker.failures import describe_error, lacks_memory
+from kernelmut.worker.oracle.comparers import OutputComparer
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.oracle import Oracle
-from kernelmut.worker.programs.loading import describe_error, lacks_memory
 
 LOADING_SECONDS = 60.0
 """On a GPU the worker times the kernels itself, so the run only has to notice a launcher that hangs."""

@@ -1,27 +1,25 @@
-"""Run launchers on one probe, each finding the arena as the one before did."""
+"""Guarded execution for the census: many programs on one probe, each with the arena as it was at first."""
 
-import contextlib
 import functools
 import hashlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch.utils._pytree import tree_map_only
-from triton import knobs
-from triton.compiler.errors import CompilationError
-from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
 from kernelmut.matrix.rows import Memory, Outcome
-from kernelmut.runtime.messages import LARGEST_BATCH
+from kernelmut.runtime.probe_jobs import LARGEST_BATCH
 from kernelmut.substrate import Option
+from kernelmut.worker.execution.guarded import GuardedExecutor, WriteInputs
+from kernelmut.worker.failures import describe_error, lacks_memory, require_disk
 from kernelmut.worker.launcher_calls import Launcher
 from kernelmut.worker.memory.arena import AllocatingIn, Arena, ArenaFull
-from kernelmut.worker.oracle import device_kernels, measures
+from kernelmut.worker.oracle.comparers import OutputComparer, layouts_of
 from kernelmut.worker.oracle.exact import flatten_outputs
-from kernelmut.worker.programs.loading import describe_error, lacks_memory
-from kernelmut.worker.triton_backend.machine_errors import require_disk
+from kernelmut.worker.triton_backend.compilation import before_each_load
+from kernelmut.worker.triton_backend.errors import is_compile_error, is_interpreter_error
 
 _T = TypeVar("_T")
 
@@ -29,16 +27,6 @@ _MOST_READINGS = 255
 _DIGESTED_AT_ONCE = 2**24
 _SPIN_SECONDS = 2e-4
 """Past this a waiting worker sleeps between looks, to leave compilers its core."""
-
-
-class OutputComparer(NamedTuple):
-    """What to do with a run's outputs."""
-
-    like: Sequence[torch.Tensor]
-    """The shapes and dtypes that they must have."""
-    readings: int
-    measure: Callable[[torch.Tensor, Sequence[torch.Tensor]], None]
-    """Fills that many readings, given the outputs."""
 
 
 class ProgramRun(NamedTuple):
@@ -58,17 +46,15 @@ class _StillRunning(BaseException):
     """Not an `Exception`, so that a launcher's own handlers let it through."""
 
 
-class GuardedExecutor:
+class BatchExecutor(GuardedExecutor):
     """Holds one probe in the arena, and undoes any damage to it between runs.
 
-    A small probe is checked against a copy and mended on the device, so runs need not wait for each other.
+    A small probe is checked against a copy and repaired on the device, so runs need not wait for each other.
     A large one has no room for a copy: a checksum finds the damage, and it is drawn again.
     """
 
     def __init__(self, device: torch.device, memory: int | None = None) -> None:
-        self.on_gpu = device.type == "cuda"
-        self.measures = device_kernels if self.on_gpu else measures
-        self.arena = Arena(device, memory)
+        super().__init__(Arena(device, memory))
         self.last_seconds = 0.0
         """How long the last run kept the device busy."""
         # A row for each run of a batch: its readings, and last an integer from the damage check.
@@ -81,7 +67,7 @@ class GuardedExecutor:
     def load(
         self,
         layouts: Sequence[torch.Tensor],
-        write: Callable[[Sequence[torch.Tensor]], None],
+        write: WriteInputs,
         options: Mapping[str, Option],
         capacity: int,
         memory: Memory,
@@ -91,22 +77,13 @@ class GuardedExecutor:
     ) -> None:
         """Place a probe's inputs. `write` must give the same values each time, as it may repair them."""
         self.arena.clear(capacity, memory)
-        self.inputs = [self.arena.allocate(layout) for layout in layouts]
-        occupied = self.arena.keep_as_inputs()
+        self.place(layouts, write, keep_copy=small)
         self._write, self._options, self._repeats = write, options, repeats
-        write(self.inputs)
-        self._pristine = occupied.clone() if small else None
         self._intact = 0
         if not small:
-            self.free_and_check(0)
+            self.end_run(0)
             self._collect(float("inf"))
             self._intact = int(self._damage_on_host[0])
-
-    def read(self, count: int, measure: Callable[[torch.Tensor], None]) -> list[float]:
-        """Take readings of trusted tensors, outside any run."""
-        out = self._slots.new_zeros(count)
-        measure(out)
-        return out.tolist()
 
     def run(
         self,
@@ -165,17 +142,18 @@ class GuardedExecutor:
         runs = []
         started = time.perf_counter()
         try:
-            with self._limiting_loads(limit_seconds):
+            # Loading a binary waits for the kernels before it, where the driver would know no limit.
+            with before_each_load(lambda: self.wait(limit_seconds)):
                 for slot, step in enumerate(steps):
                     runs.append(step(slot))
-                    self.free_and_check(slot)
+                    self.end_run(slot)
             # On a GPU the launchers' own time is mostly that of loading binaries.
             started = time.perf_counter() if self.on_gpu else started
             self._collect(limit_seconds)
         except _StillRunning:
             return [ProgramRun(Outcome.HUNG, f"still running after {limit_seconds:.0f} s", worker_lost=True)]
         except RuntimeError as error:
-            if self._context_works():
+            if self.context_works():
                 raise
             return [ProgramRun(Outcome.CRASHED, describe_error(error), worker_lost=True)]
         self.last_seconds = time.perf_counter() - started
@@ -230,13 +208,9 @@ class GuardedExecutor:
         self.wait(limit_seconds)
         return digest_of(outputs)
 
-    def free_and_check(self, slot: int) -> None:
-        arena = self.arena
-        wiped = arena.release()
-        if self._pristine is None:
-            self.measures.checksum(self._damage[slot], arena.words, arena.fill_word, wiped)
-        else:
-            self.measures.restore(self._damage[slot], arena.words, self._pristine, arena.fill_word)
+    def end_run(self, slot: int) -> None:
+        """Free what a run allocated, and note any damage in its slot."""
+        self.free_and_check(self._damage[slot])
 
     def _collect(self, limit_seconds: float) -> None:
         self._on_host.copy_(self._slots, non_blocking=True)
@@ -252,28 +226,6 @@ class GuardedExecutor:
             if waited > _SPIN_SECONDS:
                 time.sleep(_SPIN_SECONDS / 4)
 
-    @contextlib.contextmanager
-    def _limiting_loads(self, limit_seconds: float) -> Iterator[None]:
-        """Loading a binary waits for the kernels before it, where the driver would know no limit."""
-
-        def wait(*_: object) -> None:
-            self.wait(limit_seconds)
-
-        knobs.runtime.kernel_load_start_hook.add(wait)
-        try:
-            yield
-        finally:
-            knobs.runtime.kernel_load_start_hook.remove(wait)
-
-    def _context_works(self) -> bool:
-        """The text of a CUDA error does not say whether it is one that poisons the context."""
-        try:
-            if self._stream:
-                self._stream.synchronize()
-        except RuntimeError:
-            return False
-        return True
-
 
 def _failed_run(error: BaseException) -> ProgramRun:
     require_disk(error)
@@ -281,10 +233,10 @@ def _failed_run(error: BaseException) -> ProgramRun:
         return ProgramRun(
             Outcome.UNSUPPORTED, "it allocates far more than the original", needed_bytes=error.needed
         )
-    if isinstance(error, CompilationError | PTXASError | OutOfResources):
+    if is_compile_error(error):
         return ProgramRun(Outcome.NO_COMPILE, describe_error(error))
     # A GPU, or a larger one, might run it well, so this is no evidence of a fault.
-    if isinstance(error, InterpreterError) or lacks_memory(error):
+    if is_interpreter_error(error) or lacks_memory(error):
         return ProgramRun(Outcome.UNSUPPORTED, describe_error(error), out_of_memory=lacks_memory(error))
     return ProgramRun(Outcome.RAISED, describe_error(error))
 
@@ -302,10 +254,6 @@ def digest_of(tensors: Sequence[torch.Tensor]) -> str:
             on_host = torch.empty(len(piece), dtype=piece.dtype).copy_(piece)
             digest.update(on_host.view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def layouts_of(tensors: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:
-    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
 
 
 def _describe(tensors: Sequence[torch.Tensor]) -> str:

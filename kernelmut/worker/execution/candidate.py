@@ -1,4 +1,4 @@
-"""Where a candidate is called: in the guarded arena, or else in PyTorch's own memory."""
+"""Guarded execution for `check`: one program on many probes, in the arena or else in PyTorch's own memory."""
 
 import contextlib
 import gc
@@ -10,11 +10,13 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelmut.matrix.rows import Memory
+from kernelmut.worker.execution.guarded import GuardedExecutor
+from kernelmut.worker.flags import are_identical
 from kernelmut.worker.inputs import distinct_elements
 from kernelmut.worker.memory.arena import AllocatingIn, Arena, ArenaFull
-from kernelmut.worker.oracle import device_kernels, measures
-from kernelmut.workflows.check.worker.flags import are_identical
-from kernelmut.workflows.check.worker.red_zones import Filling, bytes_of
+from kernelmut.worker.memory.budget import cap_gpu_memory
+from kernelmut.worker.memory.fresh import Filling, bytes_of
+from kernelmut.worker.oracle import device_kernels
 
 _FIRST_CAPACITY = {"cuda": 2**28, "cpu": 2**23}
 _MOST_CAPACITY = 2**32
@@ -62,23 +64,16 @@ class _TrackingArena(Arena):
         return tensor
 
 
-class CandidateExecutor:
-    """It serves the oracle as its bench, too."""
+class CandidateExecutor(GuardedExecutor):
+    """Runs one call at a time, and says which input it wrote to. The arena grows to fit the call."""
+
+    arena: _TrackingArena
 
     def __init__(self, device: torch.device, memory: int | None) -> None:
-        self.device, self.on_gpu = device, device.type == "cuda"
-        self.measures = device_kernels if self.on_gpu else measures
-        self.arena = _TrackingArena(device, memory)
+        super().__init__(_TrackingArena(device, memory))
         self._capacity = _FIRST_CAPACITY[device.type]
         self.has_left_arena = False
-        if memory and self.on_gpu:
-            total = torch.cuda.get_device_properties(device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, memory / total))
-
-    def read(self, count: int, measure: Callable[[torch.Tensor], None]) -> list[float]:
-        out = torch.zeros(count, dtype=torch.float64, device=self.device)
-        measure(out)
-        return out.tolist()
+        cap_gpu_memory(device, memory)
 
     def wait(self) -> None:
         if self.on_gpu:
@@ -108,16 +103,15 @@ class CandidateExecutor:
 
     def _guarded(self, act: Act, tensors: Sequence[torch.Tensor], writable: Collection[int]) -> Execution:
         arena = self.arena
-        given = [_copied(x, arena.allocate(x)) for x in tensors]
-        occupied = arena.keep_as_inputs()
-        pristine, arena.lent = occupied.clone(), []
+        occupied = self.place(tensors, lambda copies: list(map(_copied, tensors, copies)), keep_copy=True)
+        given, self.inputs, arena.lent = self.inputs, [], []
         outputs = act([x.detach() for x in given], AllocatingIn(arena))
         is_held = arena.is_still_held()
         for at in writable:
             _copied(tensors[at], given[at])
         after, damage = occupied.clone(), torch.zeros(1, dtype=torch.int64, device=self.device)
-        arena.release()
-        self.measures.restore(damage, arena.words, pristine, arena.fill_word)
+        self.free_and_check(damage)
+        self._pristine = None
         if not damage.item():
             return Execution(outputs, keeps_tensors=is_held)
         occupied.copy_(after)

@@ -1,7 +1,6 @@
-"""What passes between a run and its workers. Nothing here needs torch."""
+"""The jobs that compile programs and run them on probes, and their answers."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from kernelmut.errors import BaselineError
 from kernelmut.matrix.rows import Memory, Outcome
+from kernelmut.runtime.jobs import Job
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.check_function import CheckFunction
@@ -55,37 +55,6 @@ class Subject:
     """Where a worker logs what the code reads, if it is a user's."""
 
 
-class WorkerConfig(NamedTuple):
-    """A new worker's first message."""
-
-    device: str | None = None
-    """`cuda` or `cpu` for a worker that runs kernels; none for one that compiles."""
-    memory: int | None = None
-    """The most GPU memory that it may take for tensors."""
-
-
-class Job(ABC):
-    """A task that brings its own code, from a package that this one must not import."""
-
-    @abstractmethod
-    def answers(self, config: WorkerConfig) -> Iterator[object]:
-        """Called in the worker."""
-
-
-class Device(NamedTuple):
-    name: str
-    capability: int
-    memory: int
-    torch: str
-    triton: str
-
-
-class DescribeJob(NamedTuple):
-    """Asks for a `Device`."""
-
-    cuda: bool
-
-
 class BuildScope(NamedTuple):
     """Probes that are compiled for together."""
 
@@ -97,7 +66,10 @@ class BuildScope(NamedTuple):
 
 
 @dataclass(frozen=True)
-class BuildJob:
+class BuildJob(Job):
+    """Compile one program ahead of its runs. The worker answers with a `Build` for each scope."""
+
+    handler = "kernelmut.worker.builds:build"
     subject: Subject
     program: Program
     scopes: Sequence[BuildScope]
@@ -106,6 +78,14 @@ class BuildJob:
     trace: bool = False
     pool: int | None = None
     """The key of the pool's scope. Its error stands for the scopes after it too."""
+
+
+@dataclass(frozen=True)
+class LoweringJob(Job):
+    """Lower the model of a problem file. The answer is its schema and its `Lowering`, or a `ProbeRefusal`."""
+
+    handler = "kernelmut.worker.lowering.service:lower"
+    path: Path
 
 
 class Build(NamedTuple):
@@ -120,9 +100,10 @@ class Build(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ProbeJob:
-    """Run programs on one probe. The worker answers `ProbeReady`, then lists that hold a `CellResult` per program."""
+class ProbeJob(Job):
+    """Run programs on one probe. The worker answers `ProbeReady`, and then lists of `CellResult`."""
 
+    handler = "kernelmut.worker.probe_runner:run_probe"
     subject: Subject
     probe: Probe
     specialised: bool
@@ -195,16 +176,6 @@ class OriginalFailed(BaselineError):
     def __init__(self, reason: str, outcome: Outcome | None = None, detail: str | None = None) -> None:
         super().__init__(reason)
         self.outcome, self.detail = outcome, detail
-
-
-class WorkerFailed(RuntimeError):
-    """An exception that a worker's own code let out. The message holds its traceback."""
-
-    def __init__(self, traceback: str, cause: str = "", out_of_memory: bool = False) -> None:
-        super().__init__(traceback)
-        self.cause = cause
-        """The exception's type and the first line of its message."""
-        self.out_of_memory = out_of_memory
 
 
 class CellResult(NamedTuple):

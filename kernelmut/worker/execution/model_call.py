@@ -9,26 +9,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from kernelmut.matrix.rows import Memory
-from kernelmut.worker.guarded_executor import GuardedExecutor, OutputComparer, ProgramRun
-from kernelmut.worker.inputs import reach_of
+from kernelmut.worker.execution.batches import BatchExecutor, ProgramRun
 from kernelmut.worker.launcher_calls import Launcher
 from kernelmut.worker.lowering.tape import Launchers, Playback, Tape
 from kernelmut.worker.memory.arena import AllocatingIn, red_zone
+from kernelmut.worker.memory.fresh import reach_of
+from kernelmut.worker.oracle.comparers import OutputComparer
+from kernelmut.worker.torch_compat.dispatch import without_innermost_mode
 
 _LARGEST_SMALL_ARENA = 2**30
 _STEPS_WORTH_A_WAIT = 40
 """Comparing a result waits for the device, which costs about as much as launching so many."""
 
 
-class CallExecutor:
+class ModelCallExecutor:
     """One probe's forward pass. It is quickest if mutants come in the order of their calls."""
 
     def __init__(
         self,
-        executor: GuardedExecutor,
+        executor: BatchExecutor,
         tape: Tape,
         launchers: Launchers,
         inputs: Sequence[torch.Tensor],
@@ -106,7 +107,7 @@ class CallExecutor:
         like = self._tape.layouts[made]
         if not isinstance(result, torch.Tensor) or (result.shape, result.dtype) != (like.shape, like.dtype):
             return ()
-        with _pop_mode_temporarily():
+        with without_innermost_mode():
             if result.stride() != like.stride():
                 result = result.new_empty_strided(like.shape, like.stride()).copy_(result)
             if self._unchanged is not None:
@@ -116,7 +117,7 @@ class CallExecutor:
             return self._prefix.finish_from(result)
 
     def _original(self, slot: int, *_: object, **__: object) -> object:
-        with _pop_mode_temporarily():
+        with without_innermost_mode():
             if self._memory == Memory.ZEROS or not self.small:
                 return self._original_outputs()
             # Each call takes a turn in the arena, or a mutant might be blamed for what the original does.
@@ -128,7 +129,7 @@ class CallExecutor:
         with AllocatingIn(self._executor.arena):
             result = self._launchers(name)(*self._executor.inputs, **options)
         result = result.clone()
-        self._executor.free_and_check(slot)
+        self._executor.end_run(slot)
         return result
 
     def _original_outputs(self) -> list[torch.Tensor]:

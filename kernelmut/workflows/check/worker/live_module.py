@@ -1,46 +1,24 @@
-"""A model's tensors by name, and calls of it with others in their place."""
+"""A model that keeps its state from one call to the next, while its weights are changed as training does."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelmut.workflows.check.worker.flags import are_identical
-from kernelmut.workflows.check.worker.launch_log import unseen, unwatched
-
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
-
-
-class StateTensor(NamedTuple):
-    name: str
-    tensor: torch.Tensor
-    learned: bool
-    places: list[tuple[dict[str, Any], str]]
-    """Tied weights have several."""
+from kernelmut.worker.flags import are_identical
+from kernelmut.worker.models.state import ModuleState
+from kernelmut.worker.torch_compat.dispatch import without_any_mode
+from kernelmut.worker.triton_backend.launches import unobserved
 
 
-class ModuleState:
+class LiveModule(ModuleState):
+    """A reference's or a candidate's module, which is called with given tensors in its slots."""
+
     def __init__(self, model: torch.nn.Module) -> None:
-        self.model = model
-        slots: dict[int, StateTensor] = {}
-        self._containers: list[Any] = []
-        for prefix, layer in model.named_modules():
-            own = [value for name, value in vars(layer).items() if name not in _OF_EVERY_MODULE]
-            self._containers += [value for value in own if type(value) in (list, dict, set)]
-            for table in (layer._parameters, layer._buffers, vars(layer)):
-                self._containers.append(table)
-                for key, value in table.items():
-                    if isinstance(value, torch.Tensor):
-                        name, learned = f"{prefix}.{key}".lstrip("."), table is layer._parameters
-                        slots.setdefault(id(value), StateTensor(name, value, learned, [])).places.append(
-                            (table, key)
-                        )
-        self.slots = list(slots.values())
-        self._saved = [container.copy() for container in self._containers]
+        super().__init__(model)
         self._given: dict[int, torch.Tensor] | None = None
-        self.recurrent = [layer for layer in model.modules() if isinstance(layer, torch.nn.RNNBase)]
 
     @property
     def is_live(self) -> bool:
@@ -50,11 +28,8 @@ class ModuleState:
     @property
     def has_hidden_tensors(self) -> bool:
         """In a list, a tuple or a dictionary, where nothing can take their place."""
-        layers = (layer for layer in self.model.modules() if not isinstance(layer, torch.nn.RNNBase))
-        own = [
-            value for layer in layers for name, value in vars(layer).items() if name not in _OF_EVERY_MODULE
-        ]
-        nested = tree_leaves([value for value in own if not isinstance(value, torch.Tensor)])
+        own = [vars(layer)[name] for layer, name in self.containers if layer not in self.recurrent]
+        nested = tree_leaves(own)
         return any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in nested)
 
     def call(
@@ -68,7 +43,7 @@ class ModuleState:
     ) -> tuple[object, list[torch.Tensor]]:
         """Its last result, and what the slots at `read` hold afterwards. `forget` undoes the rest."""
         # cuDNN's one buffer for a recurrent layer cannot be made under a dispatch mode.
-        with unseen(), unwatched():
+        with without_any_mode(), unobserved():
             if self._given is None:
                 self._install(state)
             else:
@@ -81,14 +56,12 @@ class ModuleState:
         return result, [table[key] for table, key in (self.slots[at].places[0] for at in read)]
 
     def _install(self, state: Mapping[int, torch.Tensor]) -> None:
-        for at, tensor in state.items():
-            slot = self.slots[at]
-            if slot.learned and not tensor.requires_grad:
-                tensor = torch.nn.Parameter(tensor, requires_grad=False)
-            for table, key in slot.places:
-                table[key] = tensor
-        for layer in self.recurrent:
-            layer._init_flat_weights()
+        def as_declared(at: int, tensor: torch.Tensor) -> torch.Tensor:
+            is_parameter = self.slots[at].learned and not tensor.requires_grad
+            return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+        self.install({at: as_declared(at, tensor) for at, tensor in state.items()})
+        self.repack_recurrent_weights()
 
     def _update(self, state: Mapping[int, torch.Tensor], given: Mapping[int, torch.Tensor]) -> None:
         """Change its tensors in place, as an optimiser does, and tell it as `load_state_dict` does."""
@@ -108,6 +81,4 @@ class ModuleState:
 
     def forget(self) -> None:
         self._given = None
-        for container, saved in zip(self._containers, self._saved, strict=True):
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(saved)
+        self.restore()

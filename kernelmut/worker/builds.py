@@ -3,32 +3,27 @@
 The binaries land in Triton's cache, where the worker that runs the program finds them.
 """
 
-import ast
 import contextlib
 import functools
-import hashlib
 import os
 import sys
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia import driver as nvidia_driver
-from triton.compiler.code_generator import CodeGenerator
-from triton.runtime.jit import JITFunction
 
-from kernelmut.runtime.messages import Build, BuildJob, BuildScope
+from kernelmut.runtime.jobs import WorkerConfig
+from kernelmut.runtime.probe_jobs import Build, BuildJob, BuildScope
 from kernelmut.substrate import Substrate
 from kernelmut.support import hashing
+from kernelmut.worker.failures import describe_error, require_disk
 from kernelmut.worker.inputs import blank_inputs, keyword_options
 from kernelmut.worker.launcher_calls import Launcher, as_probed, with_first_config
-from kernelmut.worker.programs.loading import describe_error, load_program
-from kernelmut.worker.triton_backend.machine_errors import require_disk
+from kernelmut.worker.programs.loading import load_program
+from kernelmut.worker.triton_backend import compilation
+from kernelmut.worker.triton_backend.launches import KernelCall, LaunchObserver, observing
 
 _NICENESS = 10
 
@@ -37,29 +32,36 @@ class _DoesNotCompile(Exception):
     pass
 
 
-class CompileOnlyDriver:
-    """As much of a driver as Triton asks for when it only compiles."""
+class _CompilingOnly(LaunchObserver):
+    """Compiles each kernel that a launcher calls, and launches none."""
 
-    def __init__(self, capability: int) -> None:
-        self._target = GPUTarget("cuda", capability, 32)
+    def __init__(self) -> None:
+        self.binaries: list[Any] = []
+        self._failures: dict[object, Exception] = {}
 
-    def get_current_target(self) -> GPUTarget:
-        return self._target
+    def on_call(self, call: KernelCall) -> Any:
+        # Triton would not call the grid, whose lines would then pass for unreached.
+        if callable(call.kwargs["grid"]):
+            call.grid()
+        self.binaries.append(call.compile())
+        return self.binaries[-1]
 
-    def get_current_device(self) -> int:
-        return 0
+    def on_compile(self, key: object, compile_it: Callable[[], Any]) -> Any:
+        # Triton caches no failure, and would try again for every probe.
+        if key not in self._failures:
+            try:
+                return compile_it()
+            except Exception as error:
+                require_disk(error)
+                self._failures[key] = error
+        raise _DoesNotCompile from self._failures[key]
 
-    def get_active_torch_device(self) -> torch.device:
-        return torch.device("meta")
 
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-
-def build(job: BuildJob) -> Iterator[Build]:
+def build(job: BuildJob, _: WorkerConfig) -> Iterator[Build]:
+    """The handler of `BuildJob`."""
     # The worker that feeds the GPU must never wait for a core.
     os.setpriority(os.PRIO_PROCESS, 0, max(_NICENESS, os.getpriority(os.PRIO_PROCESS, 0)))
-    triton.runtime.driver.set_active(CompileOnlyDriver(job.capability))
+    compilation.compile_without_device(job.capability)
     error = None
     for scope in job.scopes:
         if error:
@@ -80,12 +82,12 @@ def build(job: BuildJob) -> Iterator[Build]:
 
 def _build_scope(job: BuildJob, scope: BuildScope) -> Build:
     substrate = job.subject.substrate
-    launched: list[Any] = []
+    observer = _CompilingOnly()
     errors: dict[object, str] = {}
     try:
         module = load_program(job.subject, job.program, specialised=scope.specialised)
         launcher = getattr(module, substrate.launcher)
-        with _compiling_only(launched):
+        with observing(observer):
             for name, call in _calls(launcher, substrate, scope):
                 try:
                     call()
@@ -99,12 +101,15 @@ def _build_scope(job: BuildJob, scope: BuildScope) -> Build:
         telling = [probe for probe in scope.probes if probe.backward] or scope.probes
         never_compiles = all(name in errors for name in (*scope.calls, *(probe.recipe for probe in telling)))
         return Build(scope.key, error=next(iter(errors.values())) if never_compiles else None)
-    distinct = {id(kernel): kernel for kernel in launched}
-    if job.on_gpu:
-        for kernel in distinct.values():
-            _build_launch_stub(kernel)
-    hashes = {key: hashlib.sha256(kernel.asm["cubin"]).hexdigest() for key, kernel in distinct.items()}
-    return Build(scope.key, hashing.digest([hashes[id(kernel)] for kernel in launched]))
+    distinct = {id(binary): binary for binary in observer.binaries}
+    try:
+        for binary in distinct.values() if job.on_gpu else ():
+            compilation.build_launch_stub(binary)
+    except Exception as error:
+        require_disk(error)
+        raise
+    hashes = {key: compilation.hash_of(binary) for key, binary in distinct.items()}
+    return Build(scope.key, hashing.digest([hashes[id(binary)] for binary in observer.binaries]))
 
 
 def _calls(
@@ -122,56 +127,9 @@ def _calls(
         yield signature, functools.partial(with_first_config(launcher), *inputs, **dict(signature.options))
 
 
-@contextlib.contextmanager
-def _compiling_only(launched: list[Any]) -> Iterator[None]:
-    real_run, real_compile = JITFunction.run, JITFunction._do_compile
-    failures: dict[tuple[int, str], Exception] = {}
-
-    def run(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        # A warm-up never calls the grid, whose lines would then pass for unreached.
-        if callable(grid):
-            defaults = {each.name: each.default for each in kernel.params if each.has_default}
-            grid(defaults | dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
-        launched.append(real_run(kernel, *args, grid=grid, warmup=True, **kwargs))
-        return launched[-1]
-
-    def compile_once(kernel: JITFunction, key: str, *args: Any, **kwargs: Any) -> Any:
-        """Triton caches no failure, and would try again for every probe."""
-        if (id(kernel), key) not in failures:
-            try:
-                return real_compile(kernel, key, *args, **kwargs)
-            except Exception as error:
-                require_disk(error)
-                failures[id(kernel), key] = error
-        raise _DoesNotCompile from failures[id(kernel), key]
-
-    with mock.patch.multiple(JITFunction, run=run, _do_compile=compile_once):
-        yield
-
-
-def _build_launch_stub(kernel: Any) -> None:
-    """Triton 3.6 runs a C compiler for each new signature, at the first launch unless it is done here."""
-    if hasattr(nvidia_driver, "make_launcher"):
-        try:
-            nvidia_driver.CudaLauncher(kernel.src, kernel.metadata)
-        except Exception as error:
-            require_disk(error)
-            raise
-
-
-@contextlib.contextmanager
-def _tracing_kernels(lines: set[tuple[str, int]]) -> Iterator[None]:
+def _tracing_kernels(lines: set[tuple[str, int]]) -> contextlib.AbstractContextManager[None]:
     """Record the statements that Triton compiles."""
-    real_visit = CodeGenerator.visit
-
-    def visit(generator: CodeGenerator, node: ast.AST | None) -> Any:
-        if isinstance(node, ast.stmt) and hasattr(node, "lineno"):
-            lines.add((generator.jit_fn.fn.__name__, node.lineno - 1))
-        return real_visit(generator, node)
-
-    with mock.patch.object(CodeGenerator, "visit", visit), triton.knobs.compilation.scope():
-        triton.knobs.compilation.always_compile = True
-        yield
+    return compilation.tracing_statements(lambda function, line: lines.add((function.__name__, line)))
 
 
 @contextlib.contextmanager

@@ -14,10 +14,9 @@ from typing import Any
 import torch
 from torch.jit._builtins import _register_builtin
 from torch.overrides import handle_torch_function, has_torch_function
-from torch.utils import _python_dispatch as dispatch
 from torch.utils._device import _device_constructors
 
-from kernelmut.worker.standalone import EagerMode
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, beneath_other_modes, has_dispatch_modes
 
 _FUNCTIONS = ("empty", "empty_like", "empty_strided", "empty_permuted")
 _METHODS = ("new_empty", "new_empty_strided")
@@ -78,8 +77,9 @@ class Zeroing:
             if is_overridden := has_torch_function(values := (None, *args, *kwargs.values())):
                 # An override that looks for `torch.empty` by identity must be given what that name now holds.
                 call = functools.partial(handle_torch_function, zeroed, values)
-            if is_due and (is_overridden or torch._C._len_torch_dispatch_stack()):
-                with _zeroing_beneath_modes():
+            if is_due and (is_overridden or has_dispatch_modes()):
+                # A suite's mode may fill fresh tensors, as a generated test's does, so the zeros come first.
+                with beneath_other_modes(_ZeroingMode()):
                     return call(*args, **kwargs)
             if kwargs.get("out") is not None and self._is_due():
                 with _zeroing_growth(kwargs["out"]):
@@ -104,7 +104,7 @@ class Zeroing:
         @functools.wraps(operator)
         def zeroed(*args: Any, **kwargs: Any) -> Any:
             result = operator(*args, **kwargs)
-            is_plain = type(result) is torch.Tensor and not torch._C._len_torch_dispatch_stack()
+            is_plain = type(result) is torch.Tensor and not has_dispatch_modes()
             return _zero(result) if is_plain and "out" not in kwargs and self._is_due(2) else result
 
         return zeroed
@@ -145,28 +145,10 @@ def _zero(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-class _ZeroingMode(EagerMode):
+class _ZeroingMode(EagerDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         return _zero(result) if "empty" in func.__name__ else result
-
-
-@contextlib.contextmanager
-def _zeroing_beneath_modes() -> Iterator[None]:
-    """A suite's mode may fill fresh tensors, as a generated test's does, so the zeros must come first."""
-    modes = dispatch._get_current_dispatch_mode_stack()
-    _set_modes([_ZeroingMode(), *modes])  # type: ignore[no-untyped-call]
-    try:
-        yield
-    finally:
-        _set_modes(modes)
-
-
-def _set_modes(modes: list[Any]) -> None:
-    for _ in range(torch._C._len_torch_dispatch_stack()):
-        dispatch._pop_mode()
-    for mode in modes:
-        dispatch._push_mode(mode)
 
 
 def _filled_by_torch() -> bool:

@@ -1,4 +1,7 @@
-"""Guards in PyTorch's own memory, for a call that the arena cannot hold."""
+"""Dispatch modes that fill fresh tensors, and guard them, in PyTorch's own memory.
+
+They serve the calls that the arena cannot hold. Without them a fresh tensor may hold an earlier right answer.
+"""
 
 from typing import Any
 
@@ -6,23 +9,30 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
-from kernelmut.matrix.rows import Memory
-from kernelmut.worker.inputs import reach_of
-from kernelmut.worker.memory.arena import FILL_BYTES, UNINITIALISED
-from kernelmut.worker.oracle.exact import EagerDispatchMode
-from kernelmut.workflows.check.messages import SMALL_ELEMENTS
+from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, returns_alias
 
 _WIDTH = 2**20
 _aten = torch.ops.aten
+UNINITIALISED = {
+    _aten.empty.memory_format,
+    _aten.empty_like.default,
+    _aten.empty_strided.default,
+    _aten.new_empty.default,
+    _aten.new_empty_strided.default,
+}
+"""The operators that return memory without writing to it."""
+_LARGEST_COPIED = 2**23
+_PADDING = 2**16
+_ALLOCATING = ("empty", "zeros", "full", "clone")
 _ZEROED = {_aten.zeros.default, _aten.zeros_like.default, _aten.new_zeros.default}
 
 
 class Filling(EagerDispatchMode):
     """Fresh tensors hold the fill, and not what the allocator last kept there."""
 
-    def __init__(self, device: torch.device, memory: Memory) -> None:
+    def __init__(self, device: torch.device, byte: int) -> None:
         super().__init__()
-        self._device, self._byte = device, FILL_BYTES[memory]
+        self._device, self._byte = device, byte
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -42,8 +52,8 @@ class Filling(EagerDispatchMode):
 class RedZones(Filling):
     """Each new tensor also lies between two red zones, which are checked when it is freed."""
 
-    def __init__(self, device: torch.device, memory: Memory) -> None:
-        super().__init__(device, memory)
+    def __init__(self, device: torch.device, byte: int) -> None:
+        super().__init__(device, byte)
         self._blocks: list[tuple[StorageWeakRef, torch.Tensor]] = []
         self._strayed = torch.zeros((), dtype=torch.bool, device=device)
 
@@ -59,14 +69,14 @@ class RedZones(Filling):
             if device.type == self._device.type and like.numel():
                 return self.allocate(like).zero_() if func in _ZEROED else self.allocate(like)
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if any(returned.alias_info for returned in func._schema.returns):
+        if returns_alias(func):
             return result
         return tree_map_only(torch.Tensor, self._adopted, result)
 
     def _adopted(self, x: torch.Tensor) -> torch.Tensor:
         """A large result stays where it is, since the device may have no room for a copy."""
         is_plain = x.device.type == self._device.type and x.layout == torch.strided and 0 not in x.stride()
-        return self.allocate(x).copy_(x) if is_plain and 0 < x.numel() <= SMALL_ELEMENTS else x
+        return self.allocate(x).copy_(x) if is_plain and 0 < x.numel() <= _LARGEST_COPIED else x
 
     def allocate(self, like: torch.Tensor) -> torch.Tensor:
         size = (reach_of(like) + 1) * like.element_size() if like.numel() else 0
@@ -88,6 +98,31 @@ class RedZones(Filling):
     def has_strayed(self) -> bool:
         self._check(only_freed=False)
         return bool(self._strayed)
+
+
+class Padded(EagerDispatchMode):
+    """Each tensor that a launcher allocates lies between margins, so no stray access meets another tensor.
+
+    The margins are not checked, since a generated test must be able to repeat whatever is found this way.
+    """
+
+    def __init__(self, byte: int) -> None:
+        super().__init__()
+        self._byte = byte
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        x = func(*args, **(kwargs or {}))
+        allocates = any(word in func.__name__ for word in _ALLOCATING)
+        if not (allocates and type(x) is torch.Tensor and x.numel()):
+            return x
+        size = x.untyped_storage().nbytes() + 2 * _PADDING * x.element_size()
+        memory = torch.full((size,), self._byte, dtype=torch.uint8, device=x.device)
+        return x.new_empty(0).set_(memory.untyped_storage(), _PADDING, x.shape, x.stride()).copy_(x)
+
+
+def reach_of(tensor: torch.Tensor) -> int:
+    """The offset of a tensor's last element from its first, in elements."""
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def bytes_of(x: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,138 @@
+"""The fork servers of one command, and the device that its workers use."""
+
+import functools
+import importlib.util
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any, Self
+
+from kernelmut.errors import IncompleteError, match_name
+from kernelmut.runtime.exits import WorkerLost
+from kernelmut.runtime.jobs import DescribeJob, Device, Job, WorkerConfig
+from kernelmut.runtime.pool import WorkerPool
+from kernelmut.runtime.retries import until_conclusive
+from kernelmut.runtime.triton_settings import triton_settings
+from kernelmut.runtime.workers import ForkServer, ServerLost, Worker
+
+DEVICES = ("auto", "cuda", "cpu")
+SETUP_SECONDS = 300.0
+"""How long a worker may be silent while it imports, compiles or runs a reference."""
+GIB = 2**30
+SINGLE_THREADED = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+"""Workers run side by side, so their libraries' own threads would only compete."""
+
+
+def device_named(name: str) -> str:
+    """One of `DEVICES`, from what the user typed."""
+    return match_name("device", "cuda" if name.casefold() == "gpu" else name, DEVICES)
+
+
+def start_server(environment: dict[str, str]) -> ForkServer:
+    """Start a process that imports torch and Triton, and forks our workers."""
+    return ForkServer.start([sys.executable, "-P", "-m", "kernelmut.worker"], environment)
+
+
+class Runtime:
+    """Starts workers and pools on the chosen device, and ends them all when it is closed.
+
+    Without a GPU, kernels run on Triton's interpreter and are still compiled as if for one. Triton decides at
+    import which of the two it does, so there are then two fork servers.
+    """
+
+    def __init__(self, device: str = "auto") -> None:
+        self._requested = device_named(device)
+        missing = [name for name in ("torch", "triton") if importlib.util.find_spec(name) is None]
+        if missing or sys.platform != "linux":
+            needs = " and ".join(missing) if sys.platform == "linux" else "Linux, where Triton runs"
+            raise IncompleteError(
+                f"running kernels needs {needs}. `mutate`, and commands on a stored matrix, work without"
+            )
+        self.cores = len(os.sched_getaffinity(0))
+        self._servers: dict[bool, ForkServer] = {}
+        self._preparations: set[tuple[bool, str]] = set()
+        self._lock = threading.Lock()
+        self._is_closed = self._serves_models = False
+        # The server imports torch while the caller does other work.
+        self._server(interpret=self._requested == "cpu")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End every worker at once."""
+        with self._lock:
+            self._is_closed = True
+        for server in self._servers.values():
+            server.close()
+
+    @functools.cached_property
+    def device(self) -> Device:
+        """The device that runs kernels. Asking waits until the workers' libraries are imported."""
+        gpus = self._describe(cuda=True) if self._requested != "cpu" else []
+        if self._requested == "cuda" and not gpus:
+            raise IncompleteError("no NVIDIA GPU is visible to PyTorch; `--device cpu` uses the interpreter")
+        [device] = gpus or self._describe(cuda=False)
+        return device
+
+    @functools.cached_property
+    def on_gpu(self) -> bool:
+        return self.device.memory > 0
+
+    def prepare_for_models(self) -> None:
+        """Have later workers start with the slow imports that problem files need."""
+        self._serves_models = True
+
+    def runners(
+        self, size: int, memory: int | None, *, retire_after: int, standby: bool = False
+    ) -> WorkerPool[Worker]:
+        """A pool of workers that run kernels, each with at most `memory` bytes of tensors on a GPU."""
+        config = WorkerConfig("cuda" if self.on_gpu else "cpu", memory)
+        start = functools.partial(self._start_worker, config, interpret=not self.on_gpu)
+        return WorkerPool(start, size, retire_after=retire_after, standby=standby)
+
+    def compilers(self, size: int, *, retire_after: int) -> WorkerPool[Worker]:
+        """A pool of workers that compile kernels and use no device."""
+        return WorkerPool(self._start_worker, size, retire_after=retire_after)
+
+    def run_alone(self, job: Job) -> list[Any]:
+        """Return a job's answers, from a new worker with no device. It raises as `until_conclusive` does."""
+        return until_conclusive(lambda _: _only_job(self._start_worker(), job))
+
+    def _describe(self, *, cuda: bool) -> list[Device]:
+        # Looking for a GPU initialises CUDA, so it takes a worker that is used for nothing else.
+        server = self._server(interpret=not cuda)
+        try:
+            return until_conclusive(lambda _: _only_job(Worker(server, WorkerConfig()), DescribeJob(cuda)))
+        except WorkerLost as loss:
+            raise IncompleteError(f"cannot query the device: {loss}") from loss
+
+    def _start_worker(self, config: WorkerConfig | None = None, *, interpret: bool = False) -> Worker:
+        server = self._server(interpret=interpret)
+        # A run that finds nothing to do starts no worker, and so is spared these.
+        for name in ("prepare_compiler", *["import_for_models"] * self._serves_models):
+            if (interpret, name) not in self._preparations:
+                server.call(f"kernelmut.worker.service:{name}")
+                self._preparations.add((interpret, name))
+        return Worker(server, config or WorkerConfig())
+
+    def _server(self, *, interpret: bool) -> ForkServer:
+        with self._lock:
+            if self._is_closed:
+                raise ServerLost("the command is ending")
+            if interpret not in self._servers:
+                path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
+                settings = triton_settings(interpret=interpret) | SINGLE_THREADED | {"PYTHONPATH": path}
+                self._servers[interpret] = start_server(os.environ | settings)
+            return self._servers[interpret]
+
+
+def _only_job(worker: Worker, job: Job) -> list[Any]:
+    try:
+        return list(worker.stream(job, SETUP_SECONDS))
+    finally:
+        worker.end()

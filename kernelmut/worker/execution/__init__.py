@@ -1,0 +1,1 @@
+"""Guarded execution: running code under test where its stray writes are seen and undone."""

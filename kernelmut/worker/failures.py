@@ -1,0 +1,129 @@
+"""What an exception in a worker means: the code's own fault, the lack of a GPU, or the machine's failure.
+
+The answers come from an exception's type and from where it was raised, which a program cannot word as it
+likes. Stored as a program's, a failure of the machine would become its class or its witness.
+"""
+
+import dis
+import errno
+import re
+import shutil
+import tempfile
+import traceback
+import types
+from pathlib import Path
+
+import torch
+
+from kernelmut.runtime.exits import Cause, WorkerLost, cause_of_status
+from kernelmut.runtime.triton_settings import compile_cache
+from kernelmut.support.files import DISK_FULL
+from kernelmut.worker.torch_compat.cuda import INITIALISES_CUDA
+from kernelmut.worker.triton_backend import errors as triton_errors
+
+_LEAST_FREE_BYTES = 2**20
+_CUDA_ERROR_MEMORY_ALLOCATION = 2
+_ALLOCATION_FAILED = re.compile(
+    r"CUDA.*: out of memory|_ALLOC(ATION)?_FAILED|Allocator: can't allocate memory"
+)
+
+
+class DiskFailure(BaseException):
+    """The disk is full or read-only. It ends the command, so a program's handlers must not catch it."""
+
+
+class CompilerKilled(BaseException):
+    """A compiler's process was killed from outside. The parent treats that as a kill of the worker."""
+
+    def __init__(self, loss: WorkerLost) -> None:
+        self.loss = loss
+
+
+def describe_error(error: BaseException) -> str:
+    """One line on an error's innermost cause, since Triton wraps it once for each jit function on the way."""
+    return describe_one(_causes(error)[-1])
+
+
+def describe_one(error: BaseException) -> str:
+    """An error's type and the first line of its message."""
+    message = str(getattr(error, "error_message", None) or error)
+    first_line = message.strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"[:200]
+
+
+def lacks_memory(error: BaseException) -> bool:
+    """Whether an allocation failed, on the device or on the host.
+
+    Triton's launcher, CUDA's libraries and the CPU's allocator have no exception type for it. Their message
+    is read, but only from a `RuntimeError` that native code raised.
+    """
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if not isinstance(error, RuntimeError) or is_deliberate(error):
+        return False
+    has_code = getattr(error, "error_code", None) == _CUDA_ERROR_MEMORY_ALLOCATION
+    return has_code or bool(_ALLOCATION_FAILED.search(str(error).partition("\n")[0]))
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` made it, and no faulty statement, native code or kernel."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or triton_errors.is_source_error(error):
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+def is_misnamed(error: BaseException) -> bool:
+    """Whether its innermost cause is a variable, or a member of a module, that does not exist."""
+    error = _causes(error)[-1]
+    is_of_module = isinstance(error, AttributeError) and isinstance(error.obj, types.ModuleType)
+    return is_of_module or isinstance(error, NameError)
+
+
+def needs_a_gpu(error: BaseException) -> bool:
+    """Whether code that failed with no GPU asked for one, or for something that the interpreter lacks."""
+    causes = _causes(error)
+    frames = (frame for cause in causes for frame, _ in traceback.walk_tb(cause.__traceback__))
+    places = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
+    if places & {INITIALISES_CUDA, triton_errors.OPENS_DRIVER}:
+        return True
+    # A name that does not exist fails to compile too.
+    return any(map(triton_errors.is_interpreter_error, causes)) and not is_misnamed(error)
+
+
+def was_tool_killed(error: BaseException) -> bool:
+    """Whether this is the failure of a child process, such as a compiler, that was killed from outside."""
+    status = triton_errors.tool_status(error)
+    return status is not None and cause_of_status(status) == Cause.KILLED
+
+
+def is_scratch_full() -> bool:
+    """Whether the temporary folder is full. A compiler in another process does not say that it was."""
+    usage = shutil.disk_usage(tempfile.gettempdir())
+    return bool(usage.total) and usage.free < _LEAST_FREE_BYTES
+
+
+def require_disk(error: BaseException) -> None:
+    """Raise if the error of a compilation or a launch is due to the disk, or to a kill from outside."""
+    cache = compile_cache()
+    for cause in _causes(error):
+        if isinstance(cause, OSError):
+            place = Path(str(cause.filename))
+            in_cache = place.is_relative_to(cache) or place in cache.parents[:-1]
+            if in_cache or cause.errno in (*DISK_FULL, errno.EROFS):
+                raise DiskFailure(f"cannot write {cause.filename or cache}: {cause.strerror}")
+        elif was_tool_killed(cause):
+            raise CompilerKilled(WorkerLost.with_status(triton_errors.tool_status(cause) or 0))
+        elif triton_errors.is_of_a_tool(cause) and is_scratch_full():
+            raise DiskFailure(f"cannot compile: {tempfile.gettempdir()} is full")
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    causes = [error]
+    while (cause := causes[-1].__cause__) and cause not in causes:
+        causes.append(cause)
+    return causes

@@ -1,0 +1,62 @@
+"""The private parts of PyTorch's CUDA runtime and of its compiler."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+INITIALISES_CUDA = ("torch.cuda", "_lazy_init")
+"""The module and the function in which code that asks for an absent GPU fails."""
+
+
+def stall_stream(cycles: int) -> None:
+    """Keep the current stream busy for so many clock cycles."""
+    torch.cuda._sleep(cycles)
+
+
+def free_cublas_workspaces() -> None:
+    """Give cuBLAS's workspaces back to the caching allocator."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def count_gpus_safely() -> int:
+    """Count the GPUs in a child process, since asking the driver here would leave CUDA unusable in forks.
+
+    PyTorch gives this answer from now on.
+    """
+    core: Any = torch._C
+    if not hasattr(core, "_cuda_getDeviceCount"):
+        return 0
+    if not (child := os.fork()):
+        try:
+            os._exit(core._cuda_getDeviceCount())
+        finally:
+            os._exit(0)
+    gpus = max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    core._cuda_getDeviceCount = lambda: gpus
+    return gpus
+
+
+def before_cuda_starts(callback: Callable[[], None]) -> None:
+    """Have PyTorch call this just before it initialises CUDA. A build without CUDA never does."""
+    if initialise := getattr(torch._C, "_cuda_init", None):
+
+        def announced() -> Any:
+            callback()
+            return initialise()
+
+        vars(torch._C)["_cuda_init"] = announced
+
+
+def has_captured_kernels() -> bool:
+    """Whether `torch.compile` has captured a Triton kernel in this process. It runs a copy of the source."""
+    capturing = sys.modules.get("torch._higher_order_ops.triton_kernel_wrap")
+    return bool(capturing and capturing.kernel_side_table.id_to_kernel)
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    """Whether a backend of `torch.compile` raised this."""
+    # The module is slow to import, and has been imported if the compiler has run.
+    return isinstance(error, getattr(sys.modules.get("torch._dynamo.exc"), "ShortenTraceback", ()))

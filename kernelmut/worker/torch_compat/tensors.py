@@ -1,0 +1,35 @@
+"""The private parts of tensors and modules."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Tables(NamedTuple):
+    """The dictionaries in which one module keeps its tensors."""
+
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    attributes: dict[str, Any]
+
+
+def tables_of(module: torch.nn.Module) -> Tables:
+    """A module's own tables. A change to them changes the module, with none of its hooks."""
+    return Tables(module._parameters, module._buffers, vars(module))
+
+
+def repack_weights(layer: torch.nn.RNNBase) -> None:
+    """Put a recurrent layer's weights in the one buffer that cuDNN wants. It fails under a dispatch mode."""
+    layer._init_flat_weights()
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """A number that rises whenever an operator writes to this tensor."""
+    return int(tensor._version)
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copy each source to its target, in as few launches as possible."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))

@@ -1,0 +1,103 @@
+"""Compiling without a GPU, and what a compilation shows of a kernel."""
+
+import ast
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
+from triton.runtime.cache import triton_key
+
+from kernelmut.runtime.triton_settings import compile_cache
+
+CAPABILITY_WITHOUT_GPU = 90
+"""With no GPU, kernels are still compiled, as if for an H100."""
+BINARY_ATTRIBUTES = ("asm", "metadata", "n_regs", "n_spills", "run", "_init_handles")
+"""What launchers read of a binary. On the interpreter they get None in its place."""
+
+
+class _CompileOnlyDriver:
+    """As much of a driver as Triton asks for when it only compiles."""
+
+    def __init__(self, capability: int) -> None:
+        self._target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self) -> GPUTarget:
+        return self._target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("meta")
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def compile_without_device(capability: int = CAPABILITY_WITHOUT_GPU) -> None:
+    """Make this process compile for a GPU of this capability, which it need not have."""
+    triton.runtime.driver.set_active(_CompileOnlyDriver(capability))
+
+
+def hash_compiler() -> None:
+    """Compute the hash of itself by which Triton keys its cache. It takes a second, and forks inherit it."""
+    triton_key()
+
+
+def keep_ir() -> None:
+    """Make this process keep each kernel's IR, in a cache of its own. The shared one has binaries alone."""
+    triton.knobs.cache.dir = str(compile_cache() / "with-ir")
+    triton.knobs.compilation.store_binary_only = False
+
+
+def ir_of(binary: Any) -> str:
+    """A binary's Triton IR, if `keep_ir` was called before it was compiled."""
+    return str(binary.asm.get("ttir", ""))
+
+
+def hash_of(binary: Any) -> str:
+    """The SHA-256 of a binary's machine code."""
+    return hashlib.sha256(binary.kernel).hexdigest()
+
+
+def build_launch_stub(binary: Any) -> None:
+    """Run the C compiler that Triton 3.6 would otherwise run at the first launch of each new signature."""
+    from triton.backends.nvidia import driver
+
+    if hasattr(driver, "make_launcher"):
+        driver.CudaLauncher(binary.src, binary.metadata)
+
+
+@contextlib.contextmanager
+def tracing_statements(note: Callable[[Any, int], None]) -> Iterator[None]:
+    """Compile anew in this block, and give `note` each statement's function and its line from the `def`."""
+    real_visit = CodeGenerator.visit
+
+    def visit(generator: Any, node: ast.AST | None) -> Any:
+        if isinstance(node, ast.stmt) and hasattr(node, "lineno"):
+            note(generator.jit_fn.fn, node.lineno - 1)
+        return real_visit(generator, node)
+
+    with mock.patch.object(CodeGenerator, "visit", visit), triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        yield
+
+
+@contextlib.contextmanager
+def before_each_load(callback: Callable[[], None]) -> Iterator[None]:
+    """Call this before a binary is loaded onto the device."""
+
+    def hook(*_: object) -> None:
+        callback()
+
+    triton.knobs.runtime.kernel_load_start_hook.add(hook)
+    try:
+        yield
+    finally:
+        triton.knobs.runtime.kernel_load_start_hook.remove(hook)

@@ -1,0 +1,110 @@
+"""Compiling a changed kernel exactly as its original was compiled, with no launcher running."""
+
+import contextlib
+import hashlib
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import triton.compiler
+
+from kernelmut.worker.triton_backend.compilation import hash_of, tracing_statements
+
+_real_compile = triton.compiler.compile
+
+
+class Specialisation(NamedTuple):
+    """One binary of one kernel: its dtypes, constants, alignments and options."""
+
+    ir: str
+    """The hash of the compiler's first stage, which is cheap."""
+    binary: str
+    recipe: bytes | None
+    """What it takes to compile it again. None if that cannot be pickled, as when a constant is a kernel."""
+
+    def differs_now(self, kernels: Iterable[Any]) -> bool:
+        """Compile the one of these kernels that it is of, as that is now. True if that cannot be done."""
+        if self.recipe is None:
+            return True
+        name, signature, constants, attributes, target, options = pickle.loads(self.recipe)
+        namesakes = [kernel for kernel in kernels if _name(kernel) == name]
+        if len(namesakes) != 1:
+            return True
+        source = triton.compiler.ASTSource(namesakes[0], signature, constants, attributes)
+        try:
+            with _stopping_early(target, lambda ir: ir == self.ir):
+                return hash_of(triton.compiler.compile(source, target, options)) != self.binary
+        except _FrontEndDone:
+            return False
+
+
+class Compilation(NamedTuple):
+    """One request to Triton's compiler."""
+
+    source: Any
+    target: Any
+    options: dict[str, Any]
+
+    @property
+    def kernel(self) -> Any:
+        """None if the source is IR."""
+        return getattr(self.source, "fn", None)
+
+    def describe(self, binary: Any, note: Callable[[Any, int], None]) -> Specialisation:
+        """Describe the binary that it gave. `note` is as for `tracing_statements`."""
+        source, ir = self.source, ""
+        try:
+            with tracing_statements(note), _stopping_early(self.target, lambda _: True):
+                triton.compiler.compile(*self)
+        except _FrontEndDone as done:
+            [ir] = done.args
+        recipe = None
+        with contextlib.suppress(Exception):
+            parts = _name(source.fn), source.signature, source.constants, source.attrs
+            recipe = pickle.dumps((*parts, self.target, self.options))
+        return Specialisation(ir, hash_of(binary), recipe)
+
+
+def intercept_compiler(around: Callable[[Compilation, Callable[[], Any]], Any]) -> None:
+    """Send every later compilation of this process through `around`, with the function that does it."""
+
+    def intercepted(source: Any, target: Any = None, options: Any = None, **others: Any) -> Any:
+        request = Compilation(source, target, dict(options or {}))
+        return around(request, lambda: _real_compile(source, target=target, options=options, **others))
+
+    triton.compiler.compile = intercepted
+
+
+def cache_key(binary: Any) -> str:
+    """The name of a binary in Triton's cache."""
+    return str(binary.hash)
+
+
+class _FrontEndDone(Exception):
+    """Holds the hash of the compiler's first stage."""
+
+
+def _name(kernel: Any) -> tuple[str, str]:
+    return kernel.fn.__module__, kernel.fn.__qualname__
+
+
+@contextlib.contextmanager
+def _stopping_early(target: Any, is_enough: Callable[[str], bool]) -> Iterator[None]:
+    backend = type(triton.compiler.make_backend(target))
+    real_add_stages = backend.add_stages
+
+    def add_stages(self: Any, stages: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        real_add_stages(self, stages, *args, **kwargs)
+        name, first_stage = next(iter(stages.items()))
+
+        def stage(*inputs: Any) -> Any:
+            module = first_stage(*inputs)
+            if is_enough(ir := hashlib.sha256(module.str_nodebug().encode()).hexdigest()):
+                raise _FrontEndDone(ir)
+            return module
+
+        stages[name] = stage
+
+    with mock.patch.object(backend, "add_stages", add_stages):
+        yield

@@ -1,0 +1,22 @@
+"""The job that infers a schema."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelmut.runtime.exits import WorkerLost
+from kernelmut.runtime.jobs import Job
+from kernelmut.spec.targets.project_code import ProjectCode
+
+
+@dataclass(frozen=True)
+class SurveyJob(Job):
+    """Infer a function's schema from an example call. The answer is the schema, with notes for the user."""
+
+    handler = "kernelmut.workflows.infer.worker.service:run_survey"
+    code: ProjectCode
+    launcher: str
+    reference: str
+    example: str
+    scratch: Path
+    loss: WorkerLost | None = None
+    """How the last worker ended, if this job takes over from it."""
