@@ -32,7 +32,7 @@ from kernelmut.matrix.rows import (
 )
 from kernelmut.matrix.store import open_for_writing, read_table
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.targets.target import bundled_targets
 from kernelmut.support import hashing
 
@@ -173,7 +173,7 @@ class _Copy:
         )
 
     def _probe(self, row: ProbeRow, problem: int) -> ProbeRow:
-        probe = Probe.from_recipe(row.recipe)
+        probe = probe_from_recipe(row.recipe)
         seed = self._key(probe.seed) % 2**31
         sizes = {name.translate(self._cipher): size + self._number for name, size in probe.sizes.items()}
         recipe = dataclasses.replace(probe, sizes=sizes, seed=seed, weight_seed=seed + 1).recipe

@@ -9,7 +9,7 @@ from kernelmut.analysis.scoring.intervals import detection_interval
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import ProgramKind
 from kernelmut.spec.probes.pool import NamedProbe
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.protocols.suite import Suite
 
 
@@ -25,7 +25,7 @@ def score(tmp_path):
 def suite(tmp_path):
     def of(sketch, *probes):
         rows = [(sketch.pool + sketch.cases)[at] for at in probes]
-        chosen = Suite("", "", {sketch.id: [NamedProbe(r.name, Probe.from_recipe(r.recipe)) for r in rows]})
+        chosen = Suite("", "", {sketch.id: [NamedProbe(r.name, probe_from_recipe(r.recipe)) for r in rows]})
         path = tmp_path / "suite.json"
         path.write_text(json.dumps(chosen.to_json()))
         return path

@@ -22,6 +22,7 @@ from kernelmut.errors import IncompleteError, InputError
 from kernelmut.matrix.rows import FORWARD, CellRow, GateRow, Memory, Origin, Outcome, ProbeRow, ProblemRow
 from kernelmut.runtime.executor import Executor
 from kernelmut.spec.probes.recipe import DISTRIBUTIONS, NON_FINITE_DISTRIBUTIONS, Probe, Values
+from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.targets.target import bundled_targets, resolve
 from kernelmut.support.files import sole_writer_of
 from kernelmut.workflows.census.mutants import MutantSelection, make_mutants
@@ -278,7 +279,7 @@ def test_whatever_a_model_writes_is_discarded_or_a_legal_probe(n, distribution, 
     [found] = answered_probes(TARGET, answer(recipe(n, distribution, scale=scale)), 1, seed=0)
     if isinstance(found, Probe):
         require_legal(TARGET, found)
-        assert Probe.from_recipe(found.recipe) == found
+        assert probe_from_recipe(found.recipe) == found
     else:
         assert found.fate in ("malformed", "illegal", "too-large")
 

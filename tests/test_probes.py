@@ -12,6 +12,7 @@ from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.probes.scaling import shrink_to_fit
 from kernelmut.spec.probes.shapes import broad_sizes, sharp_sizes
 from kernelmut.spec.probes.shrinking import shrinking_steps
+from kernelmut.spec.probes.stored import probe_from_json, probe_from_recipe
 from kernelmut.spec.probes.variants import variant_probes
 from kernelmut.spec.protocols.protocol_file import built_in_protocols
 from kernelmut.spec.targets.target import bundled_targets, resolve
@@ -99,7 +100,7 @@ def test_a_protocol_draws_the_official_sizes_of_its_revision():
 def test_a_recipe_is_equal_exactly_when_the_probe_is():
     reordered = Probe({"m": 5, "n": 3}, {"x": Values("normal", scale=2.0)}, seed=1, weight_seed=2)
     assert reordered.recipe == PROBE.recipe != dataclasses.replace(PROBE, seed=3).recipe
-    assert Probe.from_recipe(PROBE.recipe) == PROBE
+    assert probe_from_recipe(PROBE.recipe) == PROBE
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_a_recipe_is_equal_exactly_when_the_probe_is():
 )
 def test_a_bad_recipe_is_refused(change, message):
     with pytest.raises(InputError, match=message):
-        Probe.from_json(json.loads(PROBE.recipe) | change)
+        probe_from_json(json.loads(PROBE.recipe) | change)
 
 
 def drawn(substrate, **changes):
@@ -197,7 +198,7 @@ def test_every_probe_of_a_search_is_legal(target):
     ]
     for probe in filter(None, probes):
         require_legal(target, probe)
-        assert Probe.from_recipe(probe.recipe) == probe
+        assert probe_from_recipe(probe.recipe) == probe
 
 
 def test_the_huge_probe_starts_its_last_row_past_32_bits():

@@ -21,6 +21,7 @@ from kernelmut.matrix.tables import Matrix
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.python.engine import find_edits
 from kernelmut.spec.probes.recipe import DISTRIBUTIONS, DTYPES, LAYOUTS, Probe, Values
+from kernelmut.spec.probes.stored import probe_from_json
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=50)
 
@@ -88,7 +89,7 @@ def in_reverse(data):
 @seeded
 @given(probes)
 def test_a_recipe_gives_back_its_probe_in_any_order_of_keys(probe):
-    again = Probe.from_json(in_reverse(json.loads(probe.recipe)))
+    again = probe_from_json(in_reverse(json.loads(probe.recipe)))
     assert (again, again.recipe, again.form) == (probe, probe.recipe, probe.form)
 
 

@@ -11,7 +11,7 @@ from reporting import SOURCE, run_reports_step, suite_audit, valid_junit, valid_
 from test_cli import kernelmut  # noqa: F401
 
 from kernelmut import api
-from kernelmut.workflows.pytest_audit.results import RESULT_FILE, RESULT_FOLDER
+from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, RESULT_FOLDER
 
 STATUSES = {
     "a": "killed",

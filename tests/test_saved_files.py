@@ -166,7 +166,7 @@ def test_a_suite_with_names_in_capitals_and_numbers_in_quotes_is_the_same(save):
         ("p.toml", b"[comparison]\natol = 1\nATOL = 2", api.audit, ":2: 'atol' and 'ATOL' are one key"),
         ("p.toml", b"[comparison]\natol = '1,5'", api.audit, ":2: comparison.atol must be a number"),
         ("p.toml", b"description = '''\n[ \"\n''' # ]\nx = [\n1]", api.audit, ":4: unknown key 'x'"),
-        ("s.json", b'{"format_version": "one"}', api.audit, "format_version must be a whole number"),
+        ("s.json", b'{"format_version": "one"}', api.audit, "format_version' must be a whole number"),
         ("s.json", b'{"a": {"b": 1, "b": 2}}', user_files.read_json, "the key 'b' is given twice"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -15,6 +15,7 @@ from kernelmut.runtime.probe_jobs import Build, BuildJob, BuildScope, CellResult
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.pool import NamedProbe, probe_pool
 from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_json
 from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
 from kernelmut.spec.protocols.protocol_file import built_in_files
 from kernelmut.workflows.census.capacity import Capacity
@@ -109,7 +110,7 @@ class Trial:
         saved = [Failure(*fields) for fields in json.loads(self._saved.read_text())]
         differing = []
         for before in saved:
-            _, again = self._judge_twin(executor, before.name, Probe.from_json(before.probe))
+            _, again = self._judge_twin(executor, before.name, probe_from_json(before.probe))
             digests = before.input_digest, before.output_digest
             if not (again and all(digests) and digests == (again.input_digest, again.output_digest)):
                 differing.append(before.name)

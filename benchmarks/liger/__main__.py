@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelmut.support.files import write_atomically
-from kernelmut.workflows.pytest_audit.results import RESULT_FILE
+from kernelmut.workflows.pytest_audit.saved import RESULT_FILE
 
 COMMIT = "ead96b618e5c67bddc6a6e9bcb99bfe6b5ab661c"
 DIGEST = "b93d3c5211e39454a7feaef6dbf845d89ab9a18327f23397b962d0a4a2bb6e0d"

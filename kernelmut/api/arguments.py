@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast, get_args
 
 from kernelmut.errors import BaselineError, IncompleteError, InputError, failures_in_words, match_name
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.protocols.comparison import Tf32
 from kernelmut.spec.protocols.lookup import Checker, Naming, find_checkers, has_tolerance
 from kernelmut.spec.protocols.misspellings import refuse_misspelt_names
@@ -98,7 +98,7 @@ def judged_as_stored(
     from kernelmut.analysis.scoring.summary import judge
 
     chosen = matrix.selected_problems(problem_ids(matrix, problems))
-    dims = (name for each in chosen for name in Probe.from_recipe(each.probes[0].recipe).sizes)
+    dims = (name for each in chosen for name in probe_from_recipe(each.probes[0].recipe).sizes)
     check_names(checkers, (row.substrate for row in matrix.problem_rows.values()), dims)
     return judge(chosen, definition)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelmut.api.arguments import AnyPath, Names, listed
-from kernelmut.workflows.pytest_audit.results import RESULT_FOLDER, PytestAudit
+from kernelmut.workflows.pytest_audit.results import PytestAudit
+from kernelmut.workflows.pytest_audit.saved import RESULT_FOLDER
 
 if TYPE_CHECKING:
     from kernelmut.output.tests.pytest_survivors import AddedTests

@@ -24,7 +24,7 @@ from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol_file import built_in_files, named_files
 from kernelmut.spec.protocols.suite import shipped_suites
 from kernelmut.support.files import write_atomically
-from kernelmut.workflows.pytest_audit.results import RESULT_FILE
+from kernelmut.workflows.pytest_audit.saved import RESULT_FILE
 
 if TYPE_CHECKING:
     from kernelmut.analysis.scoring.league import League

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelmut.cli.own_kernel import functions_among
-from kernelmut.workflows.pytest_audit.results import RESULT_FILE
+from kernelmut.workflows.pytest_audit.saved import RESULT_FILE
 
 _OF_PROTOCOLS = (
     *("protocol", "problem", "against", "witness", "atol", "rtol", "reference-tf32"),

@@ -1,8 +1,8 @@
 """What fails a build: `--fail-under` and `--baseline`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -131,11 +131,11 @@ def baseline_for(path: Path | None, protocols: Sequence[str] | None) -> Baseline
     return baseline
 
 
-def require_sound_suite(audit: Mapping[str, Any]) -> None:
-    """Given a suite's audit as JSON."""
-    if calls := audit["original_differs"]:
+def require_sound_suite(audit: PytestAudit) -> None:
+    """Raise if the unmutated code is wrong, or the witnesses cannot be trusted."""
+    if calls := audit.original_differs:
         raise BaselineError(f"the unmutated code differs from the reference on {calls[0]}")
-    if audit["harmless"]["witnessed"]:
+    if audit.harmless.witnessed:
         raise BaselineError(
             "a harmless rewrite has a witness, so the witnesses cannot be trusted on this kernel"
         )

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelmut.errors import InputError
-from kernelmut.support import user_files
 from kernelmut.support.files import replace_atomically
+from kernelmut.support.stored import FileFormat, Stored
 
 LAST_RUNS_FILE = "last-runs.json"
 
@@ -18,20 +17,21 @@ class LastRun(NamedTuple):
     failure: str | None = None
 
 
+class _StoredRun(Stored):
+    unselected: list[str]
+    failure: str | None
+
+
+_FORMAT = FileFormat(
+    "a record of the last runs", dict[str, _StoredRun], advice="Remove it, and run the audit again"
+)
+
+
 def read_last_runs(folder: Path) -> dict[str, LastRun]:
     """By problem id. One that took every stored program, and did not fail, has no entry."""
     path = folder / LAST_RUNS_FILE
-    if not path.is_file():
-        return {}
-    try:
-        return {
-            problem: LastRun(
-                frozenset(map(str, each["unselected"])), each["failure"] and str(each["failure"])
-            )
-            for problem, each in user_files.read_json(path).items()
-        }
-    except (InputError, AttributeError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged. Remove it, and run the audit again") from error
+    stored = _FORMAT.read(path) if path.is_file() else {}
+    return {problem: LastRun(frozenset(each.unselected), each.failure) for problem, each in stored.items()}
 
 
 def note_last_runs(folder: Path, changes: Mapping[str, LastRun]) -> None:
@@ -40,7 +40,8 @@ def note_last_runs(folder: Path, changes: Mapping[str, LastRun]) -> None:
     after = {problem: each for problem, each in (before | dict(changes)).items() if each != LastRun()}
     if after != before:
         data = {
-            name: each._asdict() | {"unselected": sorted(each.unselected)} for name, each in after.items()
+            name: {"unselected": sorted(each.unselected), "failure": each.failure}
+            for name, each in after.items()
         }
         replace_atomically(folder / LAST_RUNS_FILE, json.dumps(data, indent=1).encode())
 

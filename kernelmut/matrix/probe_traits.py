@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from kernelmut.matrix.rows import Origin, ProbeRow
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_recipe
 
 
 class ProbeTraits(NamedTuple):
@@ -26,6 +26,6 @@ def traits_of(row: ProbeRow) -> ProbeTraits:
 
 @functools.lru_cache(maxsize=2**16)
 def _read(recipe: str) -> ProbeTraits:
-    probe = Probe.from_recipe(recipe)
+    probe = probe_from_recipe(recipe)
     dense = probe.layout == probe.upstream_layout == "dense"
     return ProbeTraits(probe.backward, dense, probe.dtype, probe.sampled_rows > 0, probe.has_plain_values)

@@ -1,18 +1,22 @@
 """What is known of one problem, and the file that keeps it. Nothing here needs torch."""
 
+import dataclasses
 import json
 import math
 import sys
-import typing
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict
 
 from kernelmut.errors import InputError
 from kernelmut.spec.targets.target import problem_order
 from kernelmut.support import user_files
 from kernelmut.support.files import write_atomically
+from kernelmut.support.stored import FileFormat, Stored
 
 OFFICIAL_TOLERANCE = 1e-4
 REFEREEING_TOLERANCE = 1e-2
@@ -57,7 +61,7 @@ class Ruling:
     cast_error: str | None = None
     cast_margin: float | None = None
     cast_breaks: bool | None = None
-    reads: list[list[str]] | None = None
+    reads: list[tuple[str, str, str]] | None = None
     """The kind, name and hash of each file, module and variable that its code read."""
 
     @property
@@ -74,37 +78,32 @@ class Ruling:
         return f"with TF32 off, its reference is {self.reference_margin_no_tf32:.2g} from fp64"
 
 
-_FIELD_TYPES = typing.get_type_hints(Ruling)
-
-
 def shipped_file() -> Path:
     return Path(str(resources.files("kernelmut.kill_matrix"))) / "referee.json"
 
 
+class _StoredRulings(Stored):
+    model_config = ConfigDict(extra="forbid")
+
+    format: str
+    format_version: int
+    problems: list[Ruling]
+
+
+_FILE_FORMAT = FileFormat("a whole file of referee's results", _StoredRulings, _FORMAT_VERSION)
+
+
 def read_rulings(path: Path) -> list[Ruling]:
+    """Read a file that `write_rulings` wrote."""
     document = user_files.read_json(path)
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise InputError(f"{path} holds something other than referee's results, so it is left as it is")
-    if (version := document.get("format_version")) != _FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}, and this kernelmut reads format {_FORMAT_VERSION}")
-    try:
-        return [
-            Ruling(**{name: _field(name, value) for name, value in record.items()})
-            for record in document["problems"]
-        ]
-    except (KeyError, TypeError, AttributeError, OverflowError, ValueError) as error:
-        raise InputError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+    return list(map(_with_infinities, _FILE_FORMAT.parse(document, path).problems))
 
 
-def _field(name: str, value: typing.Any) -> typing.Any:
-    if name == "reads":
-        return value and [[str(kind), str(read), str(state)] for kind, read, state in value]
-    # Other tools write 0.0 as 0.
-    if type(value) is int and isinstance(0.0, _FIELD_TYPES[name]):
-        value = float(value)
-    if not isinstance(value, _FIELD_TYPES[name]):
-        raise TypeError(f"{name} cannot be {value!r}")
-    return math.inf if value == _INFINITY else value
+def _with_infinities(ruling: Ruling) -> Ruling:
+    infinite: dict[str, Any] = {name: math.inf for name, value in vars(ruling).items() if value == _INFINITY}
+    return dataclasses.replace(ruling, **infinite)
 
 
 def write_rulings(path: Path, rulings: Iterable[Ruling]) -> None:

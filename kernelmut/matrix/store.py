@@ -18,6 +18,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from pydantic import ConfigDict
 
 from kernelmut.errors import InputError
 from kernelmut.matrix.damage import DamagedMatrix
@@ -25,6 +26,7 @@ from kernelmut.matrix.last_runs import LAST_RUNS_FILE
 from kernelmut.matrix.rows import ADDED_COLUMNS, FORMAT_VERSION, TABLES, Environment, Row, RunRow
 from kernelmut.spec.targets.dependencies import DEPENDENCIES_FILE
 from kernelmut.support.files import remove_leftovers, replace_atomically, sole_writer, sync_folder, writing
+from kernelmut.support.stored import FileFormat, Stored, validated
 
 MANIFEST = "matrix.json"
 _MANIFEST_COPY = b"kernelmut"
@@ -68,24 +70,40 @@ def read_environment(folder: Path) -> Environment:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except _NO_MANIFEST as error:
-        how = f"{path} cannot be read ({error!r})"
+        how = f"{path} cannot be read ({error})"
         if manifest_copy(folder):
             raise DamagedMatrix(folder, how) from error
         raise InputError(f"damaged matrix: {how}. Restore it, or run into another folder") from error
 
 
+class _Manifest(Stored):
+    model_config = ConfigDict(strict=True)
+
+    format_version: int
+    device: str
+    torch: str
+    triton: str
+    oracle_version: int
+    generator_version: int
+    runs: object = 0
+
+
+_MANIFEST_FORMAT = FileFormat("a kill matrix", _Manifest, FORMAT_VERSION)
+
+
+def _manifest_in(text: bytes, folder: Path) -> _Manifest:
+    """Raises a `ValueError` for damage, which may be repaired, and an `InputError` for a newer format."""
+    data = json.loads(text)
+    if isinstance(data, dict) and type(data.get("format_version")) is int:
+        _MANIFEST_FORMAT.version_of(data, folder)
+    return validated(_Manifest, data)
+
+
 def _environment_in(text: bytes, folder: Path) -> Environment:
-    manifest = json.loads(text)
-    if type(version := manifest["format_version"]) is not int:
-        raise TypeError(f"format_version is {version!r}")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{folder} has format {version}, newer than the {FORMAT_VERSION} that this kernelmut reads"
-        )
-    for name, kind in typing.get_type_hints(Environment).items():
-        if not isinstance(manifest[name], kind):
-            raise TypeError(f"{name} is {manifest[name]!r}")
-    return Environment(*(manifest[name] for name in Environment._fields))
+    stored = _manifest_in(text, folder)
+    return Environment(
+        stored.device, stored.torch, stored.triton, stored.oracle_version, stored.generator_version
+    )
 
 
 def manifest_copy(folder: Path) -> Environment | None:
@@ -277,12 +295,12 @@ def open_for_writing(folder: Path, environment: Environment) -> Iterator[MatrixW
 
 
 def stored_format(folder: Path) -> int:
-    return int(json.loads((folder / MANIFEST).read_bytes())["format_version"])
+    return _manifest_in((folder / MANIFEST).read_bytes(), folder).format_version
 
 
 def recorded_runs(folder: Path) -> int:
     """How many rows `runs` must have. Each of those in turn counts the rows of the other tables."""
-    runs = json.loads((folder / MANIFEST).read_bytes()).get("runs")
+    runs = _manifest_in((folder / MANIFEST).read_bytes(), folder).runs
     return runs if isinstance(runs, int) else 0
 
 
@@ -292,7 +310,16 @@ def write_manifest(folder: Path, environment: Environment, runs: int) -> None:
 
 
 def _manifest(environment: Environment) -> dict[str, object]:
-    return {"format_version": FORMAT_VERSION, **environment._asdict()}
+    device, torch, triton, oracle, generator = environment
+    stored = _Manifest(
+        format_version=FORMAT_VERSION,
+        device=device,
+        torch=torch,
+        triton=triton,
+        oracle_version=oracle,
+        generator_version=generator,
+    )
+    return stored.model_dump(exclude={"runs"})
 
 
 def check_writable(folder: Path) -> None:

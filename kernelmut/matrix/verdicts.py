@@ -11,7 +11,7 @@ from kernelmut.matrix.rescoring import FAILS, PASSES, UNKNOWN, Verdicts, recorde
 from kernelmut.matrix.rows import MutantRow, Outcome, ProbeRow
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.witness import died, ended
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.protocols.cases import ProtocolCase
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol import Procedure
@@ -108,7 +108,7 @@ def suite_failures(problem: ProblemMatrix) -> NDArray[np.bool_]:
 def _suite_verdicts(problem: ProblemMatrix, suite: Suite) -> Verdicts:
     by_recipe = {probe.recipe: index for index, probe in enumerate(problem.probes)}
     probes = [probe for _, probe in suite.problems.get(problem.row.id, [])]
-    model = Probe.from_recipe(problem.probes[0].recipe)
+    model = probe_from_recipe(problem.probes[0].recipe)
     for probe in probes:
         probe.require_names(
             model.sizes,

@@ -21,7 +21,7 @@ from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.verdicts import suite_failures
 from kernelmut.matrix.witness import Exposure, ceiling
 from kernelmut.spec.probes.pool import BROAD, SHARP, NamedProbe
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.protocols.suite import Suite
 
 _Faults = Callable[[MutantRow], bool]
@@ -142,4 +142,4 @@ def instance_of(problem: ProblemMatrix, probes: Sequence[int], kills: NDArray[np
 
 def _named(problem: ProblemMatrix, chosen: Sequence[int]) -> list[NamedProbe]:
     rows = sorted((problem.probes[at] for at in chosen), key=lambda row: (row.elements, row.name))
-    return [NamedProbe(row.name, Probe.from_recipe(row.recipe)) for row in rows]
+    return [NamedProbe(row.name, probe_from_recipe(row.recipe)) for row in rows]

@@ -13,7 +13,7 @@ from kernelmut.matrix.rows import ProgramKind
 from kernelmut.matrix.tables import Matrix, ProblemMatrix
 from kernelmut.matrix.verdicts import case_margins
 from kernelmut.matrix.witness import WITNESS_FORMAT_VERSION, Classification, Witness, findings
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol import Protocol
 
@@ -131,7 +131,7 @@ def _witness_record(problem: ProblemMatrix, index: int, witness: Witness) -> Wit
     cell, row = problem.cell(index, witness.probe, witness.hostile, 0), problem.probes[witness.probe]
     return WitnessRecord(
         name=row.name,
-        probe=Probe.from_recipe(row.recipe).to_json(),
+        probe=probe_from_recipe(row.recipe).to_json(),
         specialised=row.specialised,
         memory=str(cell.memory),
         exposure=witness.exposure.label,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from kernelmut.matrix.rows import GateRow, Outcome
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.targets.inferred_domain import OUTSIDE_THE_GUESS, REFUSED
 from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Substrate
@@ -53,7 +54,7 @@ def suspected_bugs(problems: Iterable[ProblemMatrix]) -> dict[str, list[Suspecte
 
 def _found_by_probes(problem: ProblemMatrix, target: Target) -> Iterable[SuspectedBug]:
     gated = [
-        (row.name, Probe.from_recipe(row.recipe), problem.gates[row.key])
+        (row.name, probe_from_recipe(row.recipe), problem.gates[row.key])
         for row in sorted(problem.probes, key=lambda row: row.elements)
         if row.key in problem.gates
     ]

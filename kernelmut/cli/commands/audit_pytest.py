@@ -1,6 +1,5 @@
 """The `audit` command, given `--pytest`."""
 
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +20,8 @@ from kernelmut.cli.output import progress_bars, show
 from kernelmut.cli.views.layout import next_step
 from kernelmut.cli.views.pytest_audit import suite_audit_view
 from kernelmut.errors import IncompleteError, InputError
-from kernelmut.workflows.pytest_audit.results import RESULT_FOLDER, PytestAudit
+from kernelmut.workflows.pytest_audit.results import PytestAudit
+from kernelmut.workflows.pytest_audit.saved import RESULT_FOLDER
 
 _PANEL = "A pytest suite"
 _OWN = ("pytest", "python", "changed_since", "skip_failing", "workers")
@@ -79,13 +79,13 @@ def audit_suite(context: typer.Context) -> None:
         )
     view = list(unless_stopped(_with_next_step(result, out, is_gated=fail_under is not None), result))
     show(result, given["json"], view)
-    require_sound_suite(saved := dataclasses.asdict(result))
+    require_sound_suite(result)
     if result.stopped:
         raise unfinished(result.stopped)
     if known:
         from kernelmut.output.reports.from_pytest import tally_of
 
-        require_baseline_in_suite(tally_of(saved, {}, out or RESULT_FOLDER), known, result.mutants)
+        require_baseline_in_suite(tally_of(result, {}, out or RESULT_FOLDER), known, result.mutants)
     if fail_under is not None and result.mutants:
         require_detection_in_suite(result, fail_under)
     if result.mutants and not result.scored:

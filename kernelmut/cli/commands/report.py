@@ -19,7 +19,7 @@ from kernelmut.output.reports.record import Report
 from kernelmut.output.reports.wording import score_in_words
 from kernelmut.support.words import count
 from kernelmut.workflows.pytest_audit.dependencies import edited_since
-from kernelmut.workflows.pytest_audit.results import RESULT_FILE, RESULT_FOLDER, read_saved
+from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, RESULT_FOLDER, read_audit
 
 _MOST_SCORES = 3
 
@@ -51,12 +51,12 @@ def report(
     if baseline and result.matrix:
         require_baseline(result.protocols, result.matrix, Baseline.read(baseline))
     elif baseline and matrix:
-        require_sound_suite(audit := read_saved(matrix / RESULT_FILE))
-        if audit["stopped"]:
-            raise IncompleteError(f"the audit is incomplete: {audit['stopped']}")
+        require_sound_suite(audit := read_audit(matrix / RESULT_FILE))
+        if audit.stopped:
+            raise IncompleteError(f"the audit is incomplete: {audit.stopped}")
         if edited := edited_since(matrix):
             raise IncompleteError(f"the suite must be audited again, since {edited} has changed")
-        require_baseline_in_suite(result.protocols[0], Baseline.read(baseline), audit["mutants"])
+        require_baseline_in_suite(result.protocols[0], Baseline.read(baseline), audit.mutants)
 
 
 def _view(result: Report, out: Path, matrix: Path | None) -> Iterator[RenderableType]:

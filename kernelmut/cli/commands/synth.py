@@ -19,7 +19,7 @@ from kernelmut.cli.views.pytest_suite import pytest_suite_view
 from kernelmut.cli.views.suspected_bugs import suspicions_view
 from kernelmut.cli.views.synthesis import synthesis_view
 from kernelmut.errors import InputError
-from kernelmut.workflows.pytest_audit.results import RESULT_FILE, RESULT_FOLDER
+from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, RESULT_FOLDER
 
 
 def synth(

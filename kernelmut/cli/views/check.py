@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rich.console import RenderableType
 
 from kernelmut.cli.views.layout import heading, table, text
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_json
 from kernelmut.support.words import count
 from kernelmut.workflows.check.results import CheckResult, Failure, FailureEvidence, Verdict
 
@@ -60,7 +60,7 @@ def _needs(failure: Failure) -> str:
 def _failure_view(failure: Failure) -> Iterator[RenderableType]:
     yield heading(f"Layer {failure.layer}: {failure.message}")
     if failure.probe:
-        yield text(f"  Probe: {Probe.from_json(failure.probe)}")
+        yield text(f"  Probe: {probe_from_json(failure.probe)}")
     if failure.resized:
         yield text(f"  Built with {', '.join(f'{new} for {old}' for old, new in failure.resized.items())}")
     if failure.memory not in (None, "zeros"):
@@ -100,7 +100,7 @@ def failure_replay_view(replay: FailureReplay) -> Iterator[RenderableType]:
     ending = "fails again" if replay.reproduced else "did not fail this time"
     yield text(f"{Path(replay.candidate).name} {ending}", "bold")
     yield text(f"Run on {replay.device}")
-    yield text(f"  {Probe.from_json(replay.probe)}")
+    yield text(f"  {probe_from_json(replay.probe)}")
     if replay.message:
         yield text(f"  Layer {replay.layer}: {replay.message}")
     yield from _elements_view(replay.evidence)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rich.console import RenderableType
 
 from kernelmut.cli.views.layout import diff_lines, heading, plain_lines, table, text
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_json
 from kernelmut.support.words import count, number
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def details_view(details: MutantDetails) -> Iterator[RenderableType]:
         yield text(f"Its result reaches the output through at least {count(call.distance, 'operator')}{then}")
     if witness := details.witness:
         yield heading(f"Witness ({witness.exposure})")
-        yield text(f"  {Probe.from_json(witness.probe)}")
+        yield text(f"  {probe_from_json(witness.probe)}")
         found = _what_happened(witness.outcome, witness.error, witness.rtol, witness.stray_write)
         yield text(f"  With {witness.memory} in spare memory, {found}")
     yield text("")
@@ -44,7 +44,7 @@ def details_view(details: MutantDetails) -> Iterator[RenderableType]:
 def replay_view(replay: Replay) -> Iterator[RenderableType]:
     yield text(f"{replay.id} {'fails again' if replay.reproduced else 'did not fail this time'}", "bold")
     yield text(f"Run on {replay.device}")
-    yield text(f"  {Probe.from_json(replay.probe)}")
+    yield text(f"  {probe_from_json(replay.probe)}")
     found = _what_happened(replay.outcome, replay.error, replay.rtol, replay.stray_write)
     yield text(
         f"  With {replay.memory} in spare memory, {found}" + (f" ({replay.detail})" if replay.detail else "")

@@ -5,17 +5,33 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from kernelmut.errors import InputError
 from kernelmut.output.reports.record import PYTEST, REPORT_FORMAT_VERSION, CheckerResult, Report
-from kernelmut.output.reports.regressions import EarlierResult
+from kernelmut.output.reports.regressions import EarlierResult, StoredCheck, StoredSummary
+from kernelmut.support.stored import FileFormat, Stored
 from kernelmut.support.user_files import read_json
 from kernelmut.support.words import count, some_of
+from kernelmut.workflows.pytest_audit.saved import AUDIT_FORMAT
 
 if TYPE_CHECKING:
     from kernelmut.analysis.scoring.summary import MatrixSummary
     from kernelmut.output.reports.regressions import Scored
+
+
+class _StoredBaseline(Stored):
+    device: str | None = None
+    matrix: StoredSummary | None = None
+    protocols: list[StoredCheck]
+
+
+_FORMAT = FileFormat(
+    "a baseline",
+    _StoredBaseline,
+    REPORT_FORMAT_VERSION,
+    advice="Make one with `kernelmut report --format json` or `audit --json`",
+)
 
 
 @dataclass(frozen=True)
@@ -31,23 +47,19 @@ class Baseline:
     @classmethod
     def read(cls, path: Path) -> Self:
         data = read_json(path)
-        try:
-            if data.get("format_version", 1) > REPORT_FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format {data['format_version']}, newer than this kernelmut reads"
-                )
-            checks, summary = _checks_in(data), data.get("matrix") or {}
-            _require_distinct(check["name"] for check in checks)
-            survivors = {str(c["name"]): frozenset(miss["id"] for miss in c["misses"]) for c in checks}
-            earlier = {str(check["name"]): EarlierResult.of(check, summary) for check in checks}
-            device = (summary or data).get("device")
-        except (KeyError, TypeError, AttributeError, ValueError) as error:
-            raise InputError(
-                f"{path} is no baseline: make one with `kernelmut report --format json` or `audit --json`"
-            ) from error
-        if not survivors:
+        if isinstance(data, dict) and PYTEST in data:
+            from kernelmut.output.reports.from_pytest import tally_of
+
+            audit = AUDIT_FORMAT.parse(data, path)
+            data = {"device": audit.device, "protocols": [dataclasses.asdict(tally_of(audit, {}, Path()))]}
+        stored = _FORMAT.parse(data, path)
+        if not (checks := stored.protocols):
             raise InputError(f"the baseline {path} scores no check")
-        return cls(path, survivors, _name_of(device) if isinstance(device, str) else None, earlier)
+        _require_distinct(check.name for check in checks)
+        survivors = {check.name: frozenset(miss.id for miss in check.misses) for check in checks}
+        earlier = {check.name: EarlierResult.of(check, stored.matrix) for check in checks}
+        device = (stored.matrix or stored).device
+        return cls(path, survivors, device and _name_of(device), earlier)
 
     def require(self, names: Iterable[str]) -> None:
         """Against a check that it never scored, every survivor would pass for new."""
@@ -95,11 +107,3 @@ def _require_distinct(names: Iterable[str]) -> None:
 
 def _name_of(device: str) -> str:
     return device.partition(",")[0]
-
-
-def _checks_in(data: dict[str, Any]) -> list[dict[str, Any]]:
-    if PYTEST not in data:
-        return list(data["protocols"])
-    from kernelmut.output.reports.from_pytest import tally_of
-
-    return [dataclasses.asdict(tally_of(data, {}, Path()))]

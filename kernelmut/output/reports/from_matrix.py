@@ -15,7 +15,7 @@ from kernelmut.output.reports.league_wording import upstream_notes
 from kernelmut.output.reports.record import CheckerResult, Report, Survivor
 from kernelmut.output.reports.sources import line_of
 from kernelmut.output.reports.wording import detection_range, device_notes, unselected_in_words, withheld
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.targets.model_files import in_checkout
 from kernelmut.support.words import count, some_of
@@ -86,7 +86,7 @@ def _survivor(
         line=line_of(mutant.before or "", mutant.line or 1, lines) or mutant.line or 1,
         before=mutant.before or "",
         after=mutant.after or "",
-        witness=str(Probe.from_recipe(probe.recipe)),
+        witness=str(probe_from_recipe(probe.recipe)),
         effect=effect,
         replay=shlex.join(["kernelmut", "replay", mutant.id, *checkout, *matrix]),
         cause="",

@@ -1,13 +1,12 @@
 """From the JSON of `audit --pytest` to the record that the formats are written from."""
 
+import dataclasses
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from kernelmut.analysis.scoring.intervals import detection_interval
 from kernelmut.analysis.scoring.scores import FalseRejection, Rate
-from kernelmut.errors import InputError
 from kernelmut.matrix.rows import ProgramKind
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.output.reports.record import PYTEST, CheckerResult, Report, ReportedMutant, Survivor
@@ -15,29 +14,26 @@ from kernelmut.output.reports.sources import line_of, sources_on_disk
 from kernelmut.output.reports.wording import device_notes
 from kernelmut.support.words import count, percent_range, some_of
 from kernelmut.workflows.pytest_audit.dependencies import edited_since
-from kernelmut.workflows.pytest_audit.results import RESULT_FOLDER, is_unsearched, read_saved
+from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit
+from kernelmut.workflows.pytest_audit.saved import RESULT_FOLDER, read_audit
 
-_Json = dict[str, Any]
 _PASSED_WITH_NO_WITNESS = ("unwitnessed", "unreached", "equivalent")
 
 
 def read_pytest_audit(path: Path) -> tuple[Report, dict[str, str]]:
     """Also the sources by file, as they are now, since the audit keeps none."""
-    audit = read_saved(path)
-    try:
-        for edit in audit["edits"]:
-            edit["file"] = _from_here(edit["file"], path.parent)
-        sources = sources_on_disk({edit["file"] for edit in audit["edits"]})
-        versions = [
-            f"{name} {audit['versions'][name.lower()]}" for name in ("torch", "Triton") if audit["versions"]
-        ]
-        device = ", ".join([audit["device"] or "no device, since nothing ran", *versions])
-        notes = [*device_notes(device), *_warnings(audit)]
-        if edited := edited_since(path.parent):
-            notes.append(f"{edited} has changed since this audit.")
-        return Report(device, notes, None, [tally_of(audit, sources, path.parent)]), sources
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise InputError(f"{path} is not the result of `audit --pytest`: run that again") from error
+    audit = read_audit(path)
+    edits = [dataclasses.replace(edit, file=_from_here(edit.file, path.parent)) for edit in audit.edits]
+    audit = dataclasses.replace(audit, edits=edits)
+    sources = sources_on_disk({edit.file for edit in edits})
+    versions = [
+        f"{name} {found}" for name in ("torch", "Triton") if (found := audit.versions.get(name.lower()))
+    ]
+    device = ", ".join([audit.device or "no device, since nothing ran", *versions])
+    notes = [*device_notes(device), *_warnings(audit)]
+    if edited := edited_since(path.parent):
+        notes.append(f"{edited} has changed since this audit.")
+    return Report(device, notes, None, [tally_of(audit, sources, path.parent)]), sources
 
 
 def _from_here(file: str, folder: Path) -> str:
@@ -47,89 +43,95 @@ def _from_here(file: str, folder: Path) -> str:
     return str(there) if ran_elsewhere and there.is_file() else file
 
 
-def tally_of(audit: _Json, sources: dict[str, str], folder: Path) -> CheckerResult:
+def tally_of(audit: PytestAudit, sources: dict[str, str], folder: Path) -> CheckerResult:
     """`sources` serve to find lines that have moved."""
-    edits = audit["edits"]
+    edits = audit.edits
     lines = {file: source.split("\n") for file, source in sources.items()}
-    missed = [edit for edit in edits if edit["status"] == "witnessed"]
-    unsearched = [edit for edit in edits if is_unsearched(edit["status"], edit["probes"])]
+    missed = [edit for edit in edits if edit.status == "witnessed" and edit.witness]
+    unsearched = [edit for edit in edits if edit.is_unsearched]
     rate = _rate(edits)
     most = rate.scored + rate.not_run
     return CheckerResult(
         name=PYTEST,
-        description=f"The tests of pytest {audit['pytest']}, on the mutants of {audit['file']}",
+        description=f"The tests of pytest {audit.pytest}, on the mutants of {audit.file}",
         **vars(rate),
-        false_rejections=len(audit["false_rejections"]),
-        correct_programs=int(audit["harmless"]["tried"]),
-        families={name: _rate([edit for edit in edits if edit["family"] == name]) for name in FAMILIES},
+        false_rejections=len(audit.false_rejections),
+        correct_programs=audit.harmless.tried,
+        families={name: _rate([edit for edit in edits if edit.family == name]) for name in FAMILIES},
         notes=list(_notes(audit, missed, folder)),
-        misses=[_survivor(edit, lines.get(edit["file"], [])) for edit in missed],
-        caught=[str(edit["id"]) for edit in edits if edit["status"] == "killed"],
-        unjudged=[str(edit["id"]) for edit in edits if _is_unjudged(edit)],
+        misses=[_survivor(edit, lines.get(edit.file, [])) for edit in missed],
+        caught=[edit.id for edit in edits if edit.status == "killed"],
+        unjudged=[edit.id for edit in edits if _is_unjudged(edit)],
         bounds=(rate.detected / most, (rate.detected + rate.not_run) / most) if rate.not_run else None,
         falsely_rejected=[
-            FalseRejection(each["id"], audit["file"], ProgramKind.HARMLESS, None, None)
-            for each in audit["false_rejections"]
+            FalseRejection(each.id, audit.file, ProgramKind.HARMLESS, None, None)
+            for each in audit.false_rejections
         ],
-        unsearched=[str(edit["id"]) for edit in unsearched],
-        also_passed=[str(edit["id"]) for edit in edits if edit["status"] in _PASSED_WITH_NO_WITNESS],
-        unsearched_survivors=[_mutant(edit, lines.get(edit["file"], [])) for edit in unsearched],
-        untested=[str(e["id"]) for e in edits if not e["reached"] and e["status"] != "not-run"],
+        unsearched=[edit.id for edit in unsearched],
+        also_passed=[edit.id for edit in edits if edit.status in _PASSED_WITH_NO_WITNESS],
+        unsearched_survivors=[_mutant(edit, lines.get(edit.file, [])) for edit in unsearched],
+        untested=[e.id for e in edits if not e.reached and e.status != "not-run"],
     )
 
 
-def _is_unjudged(edit: _Json) -> bool:
-    return edit["status"] == "not-run" or is_unsearched(edit["status"], edit["probes"])
+def _is_unjudged(edit: EditResult) -> bool:
+    return edit.status == "not-run" or edit.is_unsearched
 
 
-def _rate(edits: Sequence[_Json]) -> Rate:
-    judged = [edit for edit in edits if edit["status"] in ("killed", "witnessed")]
-    scored = [((edit["file"], edit["function"]), edit["status"] == "killed") for edit in judged]
+def _rate(edits: Sequence[EditResult]) -> Rate:
+    judged = [edit for edit in edits if edit.status in ("killed", "witnessed")]
+    scored = [((edit.file, edit.function), edit.status == "killed") for edit in judged]
     killed, unjudged = sum(caught for _, caught in scored), sum(map(_is_unjudged, edits))
     return Rate(
         len(scored), killed, unjudged, killed / len(scored) if scored else None, detection_interval(scored)
     )
 
 
-def _mutant(edit: _Json, lines: Sequence[str]) -> ReportedMutant:
+def _mutant(edit: EditResult, lines: Sequence[str]) -> ReportedMutant:
     return ReportedMutant(
-        **{name: str(edit[name]) for name in ("id", "rule", "family", "file", "before", "after")},
-        line=line_of(edit["before"], line := int(edit["line"]), lines) or line,
+        edit.id,
+        edit.rule,
+        edit.family,
+        edit.file,
+        line_of(edit.before, edit.line, lines) or edit.line,
+        edit.before,
+        edit.after,
     )
 
 
-def _survivor(edit: _Json, lines: Sequence[str]) -> Survivor:
-    witness = edit["witness"]
+def _survivor(edit: EditResult, lines: Sequence[str]) -> Survivor:
+    witness = edit.witness
+    assert witness
     return Survivor(
         **vars(_mutant(edit, lines)),
-        witness=str(witness["call"]),
-        effect=f"It {witness['evidence']}: {witness['detail']}.",
+        witness=witness.call,
+        effect=f"It {witness.evidence}: {witness.detail}.",
         replay=None,
-        cause="unnoticed" if edit["reached"] else "untested",
+        cause="unnoticed" if edit.reached else "untested",
         new=None,
     )
 
 
-def _warnings(audit: _Json) -> Iterator[str]:
-    if audit["stopped"]:
-        yield f"The audit is incomplete: {audit['stopped']}."
-    if calls := audit["original_differs"]:
+def _warnings(audit: PytestAudit) -> Iterator[str]:
+    if audit.stopped:
+        yield f"The audit is incomplete: {audit.stopped}."
+    if calls := audit.original_differs:
         yield f"The unmutated code differs from the reference on {calls[0]}."
-    if witnessed := audit["harmless"]["witnessed"]:
+    if witnessed := audit.harmless.witnessed:
         yield f"The witnesses cannot be trusted here: {count(witnessed, 'harmless rewrite')} had one."
 
 
-def _notes(audit: _Json, missed: Sequence[_Json], folder: Path) -> Iterator[str]:
-    funnel = ", ".join(f"{total:,} {name}" for name, total in audit["funnel"].items() if total)
-    yield f"{count(audit['mutants'], 'mutant')} of {audit['file']}: {funnel or 'nothing to audit'}."
-    if audit["not_run"]:
-        unknown = count(audit["not_run"], "mutant")
-        bounds = percent_range(audit["bounds"])
+def _notes(audit: PytestAudit, missed: Sequence[EditResult], folder: Path) -> Iterator[str]:
+    funnel = ", ".join(f"{total:,} {name}" for name, total in audit.funnel.items() if total)
+    yield f"{count(audit.mutants, 'mutant')} of {audit.file}: {funnel or 'nothing to audit'}."
+    if audit.not_run and audit.bounds:
+        unknown = count(audit.not_run, "mutant")
+        bounds = percent_range(audit.bounds)
         yield f"With {unknown} not run or not searched, detection may be anywhere in {bounds}."
     for why in ("failing", "flaky"):
-        if tests := audit["tests"]["left_out"].get(why):
+        if tests := audit.tests.left_out.get(why):
             yield f"Left out as {why}: {some_of(tests)}."
-    if any("original" in edit["witness"]["evidence"] for edit in missed):
+    if any(edit.witness and "original" in edit.witness.evidence for edit in missed):
         yield "To differ from the original is no proof of a fault. Give --reference to judge by fp64."
     if missed:
         command = f"kernelmut synth --format pytest --matrix {shlex.quote(str(folder))} --out test_more.py"

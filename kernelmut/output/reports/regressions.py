@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from pydantic import Field
+
+from kernelmut.support.stored import Stored
 from kernelmut.support.words import count, some_of
 
 if TYPE_CHECKING:
@@ -15,6 +18,38 @@ if TYPE_CHECKING:
     Scored = Score | CheckerResult
 
 
+class _WithId(Stored):
+    id: str
+
+
+class StoredCheck(Stored):
+    """The keys that a baseline is read from, in one check of a report or an audit.
+
+    A list is None where an earlier release did not write it.
+    """
+
+    name: str
+    misses: list[_WithId]
+    detected: int = 0
+    not_run: int = 0
+    false_rejections: int = 0
+    caught: list[str] | None = None
+    also_caught: tuple[str, ...] = ()
+    falsely_rejected: list[_WithId] | None = None
+    unjudged: list[str] | None = None
+    unsearched: list[str] | None = None
+    untested: list[str] | None = None
+
+
+class StoredSummary(Stored):
+    """The keys that a baseline is read from, in the summary of a matrix."""
+
+    device: str | None = None
+    mutants: int | None = None
+    funnel: dict[str, int] = Field(default_factory=dict)
+    unreached: list[str] | None = None
+
+
 class KnownMutants(NamedTuple):
     """Some programs of a baseline. One from an earlier release may give only their number."""
 
@@ -22,8 +57,8 @@ class KnownMutants(NamedTuple):
     total: int
 
     @classmethod
-    def of(cls, ids: Iterable[Any] | None, total: Any) -> KnownMutants:
-        return cls(None if ids is None else frozenset(map(str, ids)), int(total or 0))
+    def of(cls, ids: Iterable[str] | None, total: int) -> KnownMutants:
+        return cls(None if ids is None else frozenset(ids), total)
 
     def beyond(self, now: Sequence[str], noun: str) -> str | None:
         """Those of `now` that it lacks, in words."""
@@ -47,22 +82,20 @@ class EarlierResult:
     mutants: int | None
 
     @classmethod
-    def of(cls, check: Mapping[str, Any], matrix: Mapping[str, Any]) -> EarlierResult:
+    def of(cls, check: StoredCheck, matrix: StoredSummary | None) -> EarlierResult:
         """From a score or a report's entry, and the summary beside it."""
-        funnel, rejected = matrix.get("funnel", {}), check.get("falsely_rejected")
-        caught = [*check["caught"], *check.get("also_caught", ())] if "caught" in check else None
-        unreached = KnownMutants.of(matrix.get("unreached"), funnel.get("unreached")) if matrix else None
+        funnel, rejected = matrix.funnel if matrix else {}, check.falsely_rejected
+        caught = None if check.caught is None else [*check.caught, *check.also_caught]
+        unreached = None if check.untested is None else KnownMutants.of(check.untested, 0)
         return cls(
-            caught=KnownMutants.of(caught, check.get("detected")),
+            caught=KnownMutants.of(caught, check.detected),
             falsely_rejected=KnownMutants.of(
-                rejected and [each["id"] for each in rejected], check.get("false_rejections")
+                None if rejected is None else [each.id for each in rejected], check.false_rejections
             ),
-            unreached=KnownMutants.of(check["untested"], 0)
-            if "untested" in check and not matrix
-            else unreached,
-            unjudged=KnownMutants.of(check.get("unjudged"), check.get("not_run")),
-            unsearched=KnownMutants.of(check.get("unsearched"), funnel.get("not-run")),
-            mutants=matrix.get("mutants"),
+            unreached=KnownMutants.of(matrix.unreached, funnel.get("unreached", 0)) if matrix else unreached,
+            unjudged=KnownMutants.of(check.unjudged, check.not_run),
+            unsearched=KnownMutants.of(check.unsearched, funnel.get("not-run", 0)),
+            mutants=matrix.mutants if matrix else None,
         )
 
     def regressions(self, now: Scored, unreached: Sequence[str], mutants: int | None) -> Iterator[str]:

@@ -15,7 +15,7 @@ from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.matrix.rows import Origin, Outcome, ProgramKind
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.witness import Classification, Exposure, ended
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.targets.target import Target
 
 SHOWN = (Exposure.VALUES, Exposure.GRADIENT, Exposure.LAYOUT)
@@ -103,7 +103,7 @@ def _can_repeat(problem: ProblemMatrix, target: Target, at: int) -> bool:
         or original["wrong"].any()
     ):
         return False
-    probe = Probe.from_recipe(row.recipe)
+    probe = probe_from_recipe(row.recipe)
     # The census gave it a dense copy of each tensor that it writes to.
     is_copied = {probe.layout, probe.upstream_layout} != {"dense"} and bool(target.substrate.overwrites)
     unusual = probe.cold_tuner or probe.repeats > 1 or probe.sampled_rows or probe.dtype != "float32"

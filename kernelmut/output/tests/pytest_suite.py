@@ -20,7 +20,7 @@ from kernelmut.output.tests.pytest_file import write_tests
 from kernelmut.output.tests.pytest_probes import case_of
 from kernelmut.output.tests.pytest_regression import regression_values, require_as_measured
 from kernelmut.runtime.executor import Executor
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import probe_from_recipe
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def export(
 
 def _test(offer: ProbeOffer, at: int) -> ChosenTest:
     row, kills = offer.problem.probes[at], [fault.mutant.id for fault in offer.caught_by([at])]
-    return ChosenTest(offer.target.id, row.name, Probe.from_recipe(row.recipe).to_json(), kills)
+    return ChosenTest(offer.target.id, row.name, probe_from_recipe(row.recipe).to_json(), kills)
 
 
 def _cases(offers: Sequence[ProbeOffer], choice: Choice, environment: Environment) -> Iterator[GeneratedTest]:
@@ -132,7 +132,7 @@ def _cases(offers: Sequence[ProbeOffer], choice: Choice, environment: Environmen
         for offer, probes in zip(offers, choice, strict=True):
             for at in probes:
                 problem, row = offer.problem, offer.problem.probes[at]
-                probe, gate = Probe.from_recipe(row.recipe), problem.gates[row.key]
+                probe, gate = probe_from_recipe(row.recipe), problem.gates[row.key]
                 case = case_of(offer.target, row.name, probe, gate)
                 if not offer.target.substrate.reference:
                     device = "cpu" if "interpreter" in environment.device else "cuda"

@@ -20,7 +20,14 @@ from kernelmut.output.tests.pytest_file import require_writable, write_tests
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.support.python_text import fresh_name
 from kernelmut.workflows.pytest_audit.messages import Argument, SearchRecord
-from kernelmut.workflows.pytest_audit.results import RESULT_FILE, WITNESS_FILE, read_saved
+from kernelmut.workflows.pytest_audit.results import EditResult
+from kernelmut.workflows.pytest_audit.saved import (
+    RESULT_FILE,
+    WITNESS_FILE,
+    WITNESS_FORMAT,
+    StoredWitnesses,
+    read_audit,
+)
 
 _NOTED_MUTANTS = 3
 
@@ -42,11 +49,11 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
     if out.suffix != ".py":
         raise InputError(f"a test file is Python, so {out} must end in .py")
     require_writable(out)
-    audit, stored = (read_saved(folder / name) for name in (RESULT_FILE, WITNESS_FILE))
+    audit, stored = read_audit(folder / RESULT_FILE), WITNESS_FORMAT.read(folder / WITNESS_FILE)
     try:
-        edits = {edit["id"]: edit for edit in audit["edits"]}
+        edits = {edit.id: edit for edit in audit.edits}
         groups: dict[tuple[str, str, int], dict[str, SearchRecord]] = defaultdict(dict)
-        for name, witness in stored["witnesses"].items():
+        for name, witness in stored.witnesses.items():
             groups[_test_for(witness)][name] = witness
         ordered = sorted(groups.items(), key=lambda item: (-len(item[1]), item[0]))
         cases = [
@@ -54,13 +61,14 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
             for number, ((_, part, _), witnesses) in enumerate(ordered, 1)
         ]
         header = [
-            f"Calls on which mutants of {Path(audit['file']).name} that its tests let through go wrong."
-            f" Measured on {audit['device']}, with torch {audit['versions'].get('torch')}"
-            f" and Triton {audit['versions'].get('triton')}."
+            f"Calls on which mutants of {Path(audit.file).name} that its tests let through go wrong."
+            f" Measured on {audit.device}, with torch {audit.versions.get('torch')}"
+            f" and Triton {audit.versions.get('triton')}."
         ]
         if cases:
             write_tests(out, cases, header)
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+    except (LookupError, TypeError, ValueError) as error:
+        # Which keys a witness needs depends on its kind, and that is more than its format declares.
         raise InputError(
             f"{folder} does not hold an audit that this version can read: run it again"
         ) from error
@@ -68,9 +76,7 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
         "reference" if isinstance(case.expected, ImportedFunction) else "regression values" for case in cases
     }
     tests = {f"test_{case.name}": sorted(names) for case, (_, names) in zip(cases, ordered, strict=True)}
-    return AddedTests(
-        audit["file"], str(out) if cases else None, tests, len(stored["witnesses"]), sorted(kinds)
-    )
+    return AddedTests(audit.file, str(out) if cases else None, tests, len(stored.witnesses), sorted(kinds))
 
 
 def _test_for(witness: SearchRecord) -> tuple[str, str, int]:
@@ -82,7 +88,11 @@ def _test_for(witness: SearchRecord) -> tuple[str, str, int]:
 
 
 def _case(
-    number: int, part: str, witnesses: Sequence[SearchRecord], edits: Sequence[Any], stored: Any
+    number: int,
+    part: str,
+    witnesses: Sequence[SearchRecord],
+    edits: Sequence[EditResult],
+    stored: StoredWitnesses,
 ) -> GeneratedTest:
     call, gate = witnesses[0]["call"], witnesses[0]["gate"]
     outputs, arguments = gate["parts"][part], call["arguments"]
@@ -91,8 +101,7 @@ def _case(
         written, outputs = [*written, overwrites[0]], [*outputs, overwrites[1]]
     expected: ImportedFunction | list[StoredOutput]
     # A reference is free to overwrite its own arguments.
-    if gate["by_reference"] and not overwrites:
-        reference = stored["reference"]
+    if gate["by_reference"] and not overwrites and (reference := stored.reference):
         expected = ImportedFunction(reference["module"], reference["name"], Path(reference["folder"]))
     else:
         samples = [{each[0]: Sample(*each) for each in output["samples"]} for output in outputs]
@@ -102,12 +111,12 @@ def _case(
         expected = [
             StoredOutput(o["shape"], sorted(s.values())) for o, s in zip(outputs, samples, strict=True)
         ]
-    edits = sorted(edits, key=lambda edit: edit["line"])
-    notes = [f"Catches {edit['rule']} at {Path(edit['file']).name}:{edit['line']}." for edit in edits]
+    edits = sorted(edits, key=lambda edit: edit.line)
+    notes = [f"Catches {edit.rule} at {Path(edit.file).name}:{edit.line}." for edit in edits]
     more = [f"And {len(notes) - _NOTED_MUTANTS} more."] * (len(notes) > _NOTED_MUTANTS)
     return GeneratedTest(
         name=f"{fresh_name(call['name'].removesuffix('.apply'), ())}_{part}_{number}",
-        function=ImportedFunction(call["module"], call["name"], _root(Path(stored["file"]), call["module"])),
+        function=ImportedFunction(call["module"], call["name"], _root(Path(stored.file), call["module"])),
         args=[_value(each) for each in arguments if not each["keyword"]],
         kwargs={each["name"]: _value(each) for each in arguments if each["keyword"]},
         expected=expected,

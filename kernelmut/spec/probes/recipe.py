@@ -2,10 +2,9 @@
 
 import functools
 import json
-import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
 from kernelmut.errors import InputError
 from kernelmut.substrate import Option
@@ -53,7 +52,6 @@ EDGES = (
     WIDE_INTEGERS,  # keys over their dtype's whole range
     VIEWS,  # only the main operands have the probe's layout
 )
-_MOST_REPEATS = 64
 
 
 @dataclass(frozen=True)
@@ -150,9 +148,19 @@ class Probe:
         ]
 
     def _optional(self) -> list[tuple[str, object]]:
-        return [
-            (name, getattr(self, name)) for name, usual in _OPTIONAL.items() if getattr(self, name) != usual
-        ]
+        """The stored keys that are not at their defaults. Each is left out at its default."""
+        stored = (
+            ("backward", self.backward, False),
+            ("upstream_layout", self.upstream_layout, "dense"),
+            ("config", self.config, 0),
+            ("cold_tuner", self.cold_tuner, False),
+            ("repeats", self.repeats, 1),
+            ("sampled_rows", self.sampled_rows, 0),
+            ("factor", self.factor, 1.0),
+            ("alternating_signs", self.alternating_signs, False),
+            ("edge", self.edge, ""),
+        )
+        return [(key, value) for key, value, default in stored if value != default]
 
     @property
     def has_plain_values(self) -> bool:
@@ -171,11 +179,22 @@ class Probe:
             )
 
     def to_json(self) -> dict[str, Any]:
-        """Optional fields are left out at their defaults, so that adding one changes no stored key."""
-        data = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        data |= {"sizes": dict(self.sizes), "options": dict(self.options)}
-        data["values"] = {name: dict(vars(values)) for name, values in self.values.items()}
-        return {name: value for name, value in data.items() if _OPTIONAL.get(name, ...) != value}
+        """The stored form, which `stored.StoredProbe` reads. A new optional field changes no stored key."""
+        values = {
+            name: {"distribution": each.distribution, "scale": each.scale, "offset": each.offset}
+            for name, each in self.values.items()
+        }
+        return {
+            "sizes": dict(self.sizes),
+            "values": values,
+            "seed": self.seed,
+            "weight_seed": self.weight_seed,
+            "options": dict(self.options),
+            "dtype": self.dtype,
+            "layout": self.layout,
+            "generator": self.generator,
+            **dict(self._optional()),
+        }
 
     @functools.cached_property
     def recipe(self) -> str:
@@ -186,37 +205,3 @@ class Probe:
     def form(self) -> str:
         """Equal where two probes differ only in their values, and so launch the same binaries."""
         return hashing.digest(self.sizes, self.dtype, self.layout, *self._optional())
-
-    @classmethod
-    def from_recipe(cls, recipe: str) -> Self:
-        return cls.from_json(json.loads(recipe))
-
-    @classmethod
-    def from_json(cls, data: Any) -> Self:
-        try:
-            values = {name: Values(**entry) for name, entry in data["values"].items()}
-            probe = cls(**{**data, "values": values})
-            numbers = [*probe.sizes.values(), probe.seed, probe.weight_seed, probe.config, probe.sampled_rows]
-            if not all(type(number) is int and 0 <= number < 2**63 for number in numbers):
-                raise ValueError("sizes and seeds must be whole numbers, not below zero")
-            for layout in (probe.layout, probe.upstream_layout):
-                if probe.dtype not in DTYPES or layout not in LAYOUTS:
-                    raise ValueError(f"unknown dtype or layout: {probe.dtype}, {layout}")
-            if probe.edge not in ("", *EDGES):
-                raise ValueError(f"unknown edge {probe.edge!r}")
-            if type(probe.repeats) is not int or not 1 <= probe.repeats <= _MOST_REPEATS:
-                raise ValueError(f"repeats must be from 1 to {_MOST_REPEATS}")
-            if {type(probe.backward), type(probe.cold_tuner), type(probe.alternating_signs)} != {bool}:
-                raise ValueError("backward, cold_tuner and alternating_signs must be true or false")
-            if type(probe.factor) not in (int, float) or not math.isfinite(probe.factor):
-                raise ValueError("factor must be a finite number")
-        except KeyError as error:
-            raise InputError(f"a probe lacks {error}") from error
-        except (TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise InputError(f"bad probe: {error}") from error
-        if probe.generator != GENERATOR_VERSION:
-            raise InputError(f"a probe needs generator {probe.generator}; this is {GENERATOR_VERSION}")
-        return probe
-
-
-_OPTIONAL = {each.name: each.default for each in fields(Probe) if each.kw_only}

@@ -1,24 +1,21 @@
 """A suite: chosen probes for each problem, judged by the fp64 oracle. It is stored as JSON."""
 
 import math
-import reprlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
-from kernelmut.errors import InputError, folded
+from pydantic import Field, model_validator
+
 from kernelmut.spec.allowance import ORACLE_VERSION
 from kernelmut.spec.probes.pool import NamedProbe
-from kernelmut.spec.probes.recipe import Probe
-from kernelmut.support import user_files
-from kernelmut.support.toml_document import whole
+from kernelmut.spec.probes.stored import StoredProbe
+from kernelmut.support.stored import AnyCase, FileFormat, Stored, WholeNumber
 
 SUITE_FORMAT_VERSION = 1
 _COMPARISON = {"kind": "oracle", "version": ORACLE_VERSION}
-_NUMBERS = ("seed", "weight_seed", "generator", "config", "repeats", "sampled_rows")
-_WHOLE = whole(0)
 
 
 @dataclass(frozen=True)
@@ -56,52 +53,48 @@ class _InAnyCase(Mapping[str, Sequence[NamedProbe]]):
         return len(self._problems)
 
 
+class _Comparison(Stored):
+    kind: Annotated[str, AnyCase]
+    version: WholeNumber
+
+    @model_validator(mode="after")
+    def _is_known(self) -> Self:
+        if self.model_dump() != _COMPARISON:
+            raise ValueError(f"it is {self.model_dump()}, and only {_COMPARISON} is known")
+        return self
+
+
+class _Entry(Stored):
+    name: str = Field(coerce_numbers_to_str=True)
+    probe: StoredProbe
+
+    @model_validator(mode="after")
+    def _is_finite(self) -> Self:
+        for tensor, values in self.probe.values.items():
+            # Such an input is never valid, so the suite would seem to catch nothing with it.
+            if not (math.isfinite(values.scale) and math.isfinite(values.offset)):
+                raise ValueError(f"the scale and the offset with which it draws {tensor} must be finite")
+        return self
+
+
+class _StoredSuite(Stored):
+    format_version: WholeNumber
+    description: str = ""
+    comparison: _Comparison
+    problems: dict[str, list[_Entry]]
+
+
+_FORMAT = FileFormat("a usable suite", _StoredSuite, SUITE_FORMAT_VERSION)
+
+
 def read_suite(path: Path) -> Suite:
-    data = user_files.read_json(path)
-    try:
-        data = _as_meant(data, numbers=["format_version"])
-        if data["format_version"] > SUITE_FORMAT_VERSION:
-            raise InputError(f"it has format {data['format_version']}, newer than this kernelmut reads")
-        if _as_meant(data["comparison"], numbers=["version"], names=["kind"]) != _COMPARISON:
-            raise InputError(f"its comparison is {data['comparison']}, and only {_COMPARISON} is known")
-        problems = {
-            problem: list(map(_named_probe, entries)) for problem, entries in data["problems"].items()
-        }
-        return Suite(path.stem, str(data.get("description", "")), _InAnyCase(problems))
-    except KeyError as error:
-        raise InputError(f"{path} is not a suite: it lacks {error}") from error
-    except (InputError, ValueError, TypeError, AttributeError, OverflowError) as error:
-        raise InputError(f"{path} is not a usable suite: {error}") from error
-
-
-def _named_probe(entry: Any) -> NamedProbe:
-    recipe = _as_meant(entry["probe"], numbers=_NUMBERS, names=["dtype", "layout", "upstream_layout"])
-    recipe["sizes"] = _as_meant(recipe["sizes"], numbers=recipe["sizes"])
-    recipe["values"] = {
-        tensor: _as_meant(values, names=["distribution"]) for tensor, values in recipe["values"].items()
+    """Read a suite's file. The suite is named after it."""
+    stored = _FORMAT.read(path)
+    problems = {
+        problem: [NamedProbe(entry.name, entry.probe.probe()) for entry in entries]
+        for problem, entries in stored.problems.items()
     }
-    name, probe = str(entry["name"]), Probe.from_json(recipe)
-    for tensor, values in probe.values.items():
-        # Such an input is never valid, so the suite would seem to catch nothing with it.
-        if not (math.isfinite(values.scale) and math.isfinite(values.offset)):
-            raise InputError(f"'{name}' draws {tensor} as {values}, and a scale and an offset must be finite")
-    return NamedProbe(name, probe)
-
-
-def _as_meant(table: Any, *, numbers: Collection[str] = (), names: Collection[str] = ()) -> dict[str, Any]:
-    """Under these keys, a whole number may be in quotes, and a name in any letter case."""
-    if not isinstance(table, dict):
-        raise ValueError(f"it has {reprlib.repr(table)} in place of an object")
-    meant = dict(table)
-    for key, value in table.items():
-        if key in names and isinstance(value, str):
-            meant[key] = folded(value)
-        elif key in numbers:
-            try:
-                meant[key] = _WHOLE(value)
-            except ValueError as error:
-                raise ValueError(f"{key} must be {error}, not {reprlib.repr(value)}") from error
-    return meant
+    return Suite(path.stem, stored.description, _InAnyCase(problems))
 
 
 def shipped_suites() -> dict[str, Path]:

@@ -12,8 +12,9 @@ from typing import Self
 
 from kernelmut.errors import InputError
 from kernelmut.spec.targets.reads import ABSENT, Read, ReadHasher, ReadKind
-from kernelmut.support import hashing, user_files
+from kernelmut.support import hashing
 from kernelmut.support.files import replace_atomically
+from kernelmut.support.stored import FileFormat, Stored
 
 DEPENDENCIES_FILE = "dependencies.json"
 UNRECORDED = 0
@@ -58,6 +59,19 @@ class DependencyRecord:
         return None
 
 
+class _StoredRecord(Stored):
+    code: int
+    version: int
+    reads: list[tuple[ReadKind, str, str]]
+
+
+_FORMAT = FileFormat(
+    "a record of what code has read",
+    list[_StoredRecord],
+    advice="Remove it, and the next run measures your own code again",
+)
+
+
 class Dependencies:
     """The records of one matrix. Of two for one code, the later was used last."""
 
@@ -68,21 +82,10 @@ class Dependencies:
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / DEPENDENCIES_FILE
-        if not path.is_file():
-            return cls()
-        try:
-            return cls(
-                DependencyRecord(
-                    int(each["code"]),
-                    int(each["version"]),
-                    {Read(ReadKind(source), str(name)): str(state) for source, name, state in each["reads"]},
-                )
-                for each in user_files.read_json(path)
-            )
-        except (InputError, KeyError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{path} is damaged. Remove it, and the next run measures your own code again"
-            ) from error
+        return cls(
+            DependencyRecord(each.code, each.version, {Read(kind, name): s for kind, name, s in each.reads})
+            for each in (_FORMAT.read(path) if path.is_file() else ())
+        )
 
     def write(self, folder: Path) -> None:
         data = [

@@ -4,7 +4,7 @@ import functools
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -80,13 +80,32 @@ class Lowering:
         return dict(zip(site_names(call.substrate for call in self.calls), self.calls, strict=True))
 
     def to_text(self) -> str:
-        return json.dumps(asdict(self), separators=(",", ":"))
+        """The JSON that a matrix stores. Each draw, call and footprint is a list of its fields, in order."""
+        stored = {
+            "digest": self.digest,
+            "draws": self.draws,
+            "official": self.official,
+            "miniature": self.miniature,
+            "ragged": self.ragged,
+            "calls": self.calls,
+            "left": self.left,
+            "footprint": self.footprint,
+        }
+        return json.dumps(stored, separators=(",", ":"))
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        data = json.loads(text)
-        draws, calls = [Draw(*each) for each in data["draws"]], [CallSite(*each) for each in data["calls"]]
-        return cls(**data | {"draws": draws, "calls": calls, "footprint": Footprint(*data["footprint"])})
+        stored = json.loads(text)
+        return cls(
+            digest=stored["digest"],
+            draws=[Draw(*each) for each in stored["draws"]],
+            official=stored["official"],
+            miniature=stored["miniature"],
+            ragged=stored["ragged"],
+            calls=[CallSite(*each) for each in stored["calls"]],
+            left=stored["left"],
+            footprint=Footprint(*stored["footprint"]),
+        )
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ def lower_all(
     """None for a model that goes into `failures`."""
     if not models:
         return
+    executor.connect()
     executor.prepare_for_models()
     threads = ThreadPoolExecutor(executor.cores)
     try:

@@ -26,6 +26,7 @@ from kernelmut.runtime.project_programs import ProjectProgram
 from kernelmut.spec.probes.directed import SEARCH_VERSION
 from kernelmut.spec.probes.pool import probe_pool, scale_probe
 from kernelmut.spec.probes.recipe import DTYPES, Probe
+from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.probes.variants import variant_probes
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.suite import Suite
@@ -209,10 +210,10 @@ def make_plan(
     protocol_cases = {row.name for row, _ in probes.values() if row.is_case}
     for row in filter(None, map(matrix.probe_rows.get, earlier.probes if earlier else ())):
         if row.origin == Origin.SUITE or (row.is_case and row.name not in protocol_cases):
-            probes.setdefault(row.key, (row, Probe.from_recipe(row.recipe)))
+            probes.setdefault(row.key, (row, probe_from_recipe(row.recipe)))
     listed = list(probes)
     for row in matrix.directed_probes(problem_key):
-        probes.setdefault(row.key, (row, Probe.from_recipe(row.recipe)))
+        probes.setdefault(row.key, (row, probe_from_recipe(row.recipe)))
 
     rows = [row for row, _ in programs]
     lowering = target.lowering.to_text() if isinstance(target, ModelTarget) else None

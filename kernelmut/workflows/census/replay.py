@@ -15,16 +15,43 @@ from kernelmut.runtime import readings
 from kernelmut.runtime.executor import DoesNotFit, Executor
 from kernelmut.runtime.probe_jobs import CellResult, Gate, MemoryTier, OracleJob
 from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.stored import StoredProbe
 from kernelmut.spec.targets.model_files import model_at
 from kernelmut.spec.targets.target import Target, targets_at
 from kernelmut.support import user_files
+from kernelmut.support.stored import FileFormat, Stored
 from kernelmut.workflows.census.capacity import Capacity
 from kernelmut.workflows.census.models import lower
 from kernelmut.workflows.census.mutants import every_edit, mutant_id
 from kernelmut.workflows.census.plan import require_legal, subject_of, write_program
 
 
+class _Witness(Stored):
+    probe: StoredProbe
+    specialised: bool
+    memory: Memory
+
+
+class _Call(Stored):
+    model: str
+
+
+class _Shown(Stored):
+    format_version: int
+    id: str
+    file: str
+    verdict: str = ""
+    declared_in: str | None = None
+    witness: _Witness | None
+    call: _Call | None = None
+
+
+_FORMAT = FileFormat("a witness saved from `kernelmut show --json`", _Shown, WITNESS_FORMAT_VERSION)
+
+
 class StoredWitness(NamedTuple):
+    """A mutant and the input that proves it a fault, as `replay` needs them."""
+
     mutant: str
     file: str
     probe: Probe
@@ -34,25 +61,18 @@ class StoredWitness(NamedTuple):
     """Where the lowered model is, one of whose calls it changes."""
 
     @classmethod
-    def from_json(cls, data: Any) -> "StoredWitness":
+    def from_json(cls, data: Any, source: object = "the witness") -> "StoredWitness":
         """From what `show --json` prints."""
-        try:
-            if data["format_version"] > WITNESS_FORMAT_VERSION:
-                raise InputError(
-                    f"the witness has format {data['format_version']}, newer than this kernelmut reads"
-                )
-            if (witness := data["witness"]) is None:
-                raise InputError(f"{data['id']} ({data['verdict']}) has no witness to replay")
-            probe, memory = Probe.from_json(witness["probe"]), Memory(witness["memory"])
-            model = str(data["call"]["model"]) if data.get("call") else None
-            file = str(data.get("declared_in") or data["file"])
-            return cls(str(data["id"]), file, probe, bool(witness["specialised"]), memory, model)
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"not a witness saved from `kernelmut show --json`: {error!r}") from error
+        shown = _FORMAT.parse(data, source)
+        if (witness := shown.witness) is None:
+            raise InputError(f"{shown.id} ({shown.verdict}) has no witness to replay")
+        model = shown.call.model if shown.call else None
+        file = shown.declared_in or shown.file
+        return cls(shown.id, file, witness.probe.probe(), witness.specialised, witness.memory, model)
 
     @classmethod
     def from_file(cls, path: Path) -> "StoredWitness":
-        return cls.from_json(user_files.read_json(path))
+        return cls.from_json(user_files.read_json(path), path)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """A failure saved as JSON, and its replay. Reading one runs no code: only the replay runs what it names."""
 
 import contextlib
-import dataclasses
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,33 +8,30 @@ from typing import Any
 
 from kernelmut import __version__
 from kernelmut.errors import BaselineError, IncompleteError, InputError
-from kernelmut.matrix.rows import Memory
 from kernelmut.runtime.jobs import Device
 from kernelmut.spec.allowance import ORACLE_VERSION
-from kernelmut.spec.probes.recipe import DTYPES, Probe
 from kernelmut.spec.targets.model_files import ModelFile, in_checkout, model_at
 from kernelmut.spec.targets.target import Target, targets_at
 from kernelmut.support import hashing, user_files
 from kernelmut.support.as_json import to_json
 from kernelmut.support.files import write_atomically
+from kernelmut.workflows.check.failure_format import (
+    FAILURE_FORMAT,
+    KIND,
+    StoredReference,
+    StoredSettings,
+    step_to_json,
+)
 from kernelmut.workflows.check.lookup import candidate_named, key_of
 from kernelmut.workflows.check.messages import (
     NO_LAUNCH,
-    WRITES,
-    Candidate,
     CheckRequest,
     CheckStep,
-    ExcusableFault,
-    Guards,
     LoadFailure,
     StepStatus,
 )
 from kernelmut.workflows.check.results import Failure, FailureEvidence, Layer
 from kernelmut.workflows.check.session import CheckSession, CheckWorkers
-
-FAILURE_FORMAT_VERSION = 2
-_KIND = "check-failure"
-_SETTINGS = ("weights", "full_precision", "timeout", "resized", "precision")
 
 
 @dataclass(frozen=True)
@@ -58,8 +54,8 @@ class FailureReplay:
 def save(folder: Path, request: CheckRequest, step: CheckStep, failure: Failure, device: Device) -> Path:
     reference = request.reference
     record = {
-        "kind": _KIND,
-        "format_version": FAILURE_FORMAT_VERSION,
+        "kind": KIND,
+        "format_version": FAILURE_FORMAT.version,
         "candidate": str(request.candidate),
         "reference": {
             "id": reference.id,
@@ -68,14 +64,8 @@ def save(folder: Path, request: CheckRequest, step: CheckStep, failure: Failure,
             "path": str(reference.path),
         },
         "environment": _environment(request, device),
-        "settings": {name: getattr(request, name) for name in _SETTINGS},
-        "step": {
-            **vars(step),
-            "spoiling": step.poisons_outputs,
-            "probe": step.probe.to_json(),
-            "earlier": [probe.to_json() for probe in step.earlier],
-            "excused": sorted(step.excused),
-        },
+        "settings": StoredSettings.of(request).model_dump(),
+        "step": step_to_json(step),
         "failure": failure,
     }
     name = hashing.digest(record["candidate"], record["environment"], record["step"], reference.id)[:10]
@@ -102,7 +92,7 @@ def _environment(request: CheckRequest, device: Device) -> dict[str, object]:
 def is_failure(path: Path) -> bool:
     with contextlib.suppress(InputError, OSError):
         data = user_files.read_json(path) if path.is_file() else None
-        return isinstance(data, dict) and data.get("kind") == _KIND
+        return isinstance(data, dict) and data.get("kind") == KIND
     return False
 
 
@@ -116,22 +106,25 @@ class SavedFailure:
 
     @classmethod
     def read(cls, path: Path, checkout: Path | None) -> "SavedFailure":
-        data = user_files.read_json(path)
+        stored = FAILURE_FORMAT.read(path)
+        step, settings, evidence = stored.step.step(), stored.settings, stored.failure.evidence
         try:
-            if data["format_version"] > FAILURE_FORMAT_VERSION:
-                raise InputError(f"it has format {data['format_version']}, newer than this kernelmut reads")
-            data = _from_version_1(data) if data["format_version"] == 1 else data
-            step, settings, failure = _step(data["step"]), data["settings"], data["failure"]
-            request = _request(
-                candidate_named(data["candidate"]), _reference(data["reference"], checkout), settings
-            )
-            digests = failure["evidence"]["input_digest"], failure["evidence"]["output_digest"]
-            request = dataclasses.replace(request, invariants=[step.invariant] if step.invariant else [])
-            return cls(request, step, Layer(failure["layer"]), dict(data["environment"]), digests)
-        except KeyError as error:
-            raise InputError(f"{path} is not a saved failure: it lacks {error}") from error
-        except (InputError, ValueError, TypeError, AttributeError) as error:
+            candidate, reference = candidate_named(stored.candidate), _reference(stored.reference, checkout)
+        except InputError as error:
             raise InputError(f"{path} cannot be replayed: {error}") from error
+        request = CheckRequest(
+            candidate,
+            reference,
+            key_of(reference),
+            settings.weights,
+            [step.invariant] if step.invariant else [],
+            settings.full_precision,
+            settings.timeout,
+            settings.resized,
+            settings.precision,
+        )
+        digests = evidence.input_digest, evidence.output_digest
+        return cls(request, step, stored.failure.layer, stored.environment, digests)
 
     @property
     def reference_name(self) -> str:
@@ -180,57 +173,13 @@ class SavedFailure:
         )
 
 
-def _from_version_1(data: Any) -> Any:
-    """Version 1 allowed for any half type that it saw, had one kind of guard, and kept no earlier calls."""
-    step, settings = data["step"], data["settings"]
-    excused = [*([] if settings["guards_count"] else WRITES)]
-    excused += [] if settings["full_precision"] else [ExcusableFault.HALF_ARITHMETIC]
-    added: dict[str, object] = dict.fromkeys(("ieee", "watches_driver", "compiles_only", "spoiling"), False)
-    added |= {"guards": Guards.ARENA if step["guarded"] else Guards.NONE, "excused": excused}
-    step = {**added, "earlier": [], "warm_ups": 0, **step}
-    return {**data, "step": step, "settings": {"precision": None, **settings}}
-
-
-def _step(saved: Any) -> CheckStep:
-    return CheckStep(
-        Layer(saved["layer"]),
-        Probe.from_json(saved["probe"]),
-        Memory(saved["memory"]),
-        specialised=bool(saved["specialised"]),
-        guards=Guards(saved["guards"]),
-        large=bool(saved["large"]),
-        invariant=None if saved["invariant"] is None else str(saved["invariant"]),
-        rehearsed=bool(saved["rehearsed"]),
-        poisons_outputs=bool(saved["spoiling"]),
-        excused=frozenset(map(ExcusableFault, saved["excused"])),
-        ieee=bool(saved["ieee"]),
-        watches_driver=bool(saved["watches_driver"]),
-        earlier=tuple(map(Probe.from_json, saved["earlier"])),
-        warm_ups=int(saved["warm_ups"]),
-        compiles_only=bool(saved["compiles_only"]),
-    )
-
-
-def _request(candidate: Candidate, reference: Target | ModelFile, settings: Any) -> CheckRequest:
-    weights = {str(ours): str(theirs) for ours, theirs in settings["weights"].items()}
-    if not 0 < (timeout := float(settings["timeout"])) < 1e6:
-        raise InputError(f"its time limit is {timeout}")
-    if (precision := settings["precision"]) not in (None, *DTYPES):
-        raise InputError(f"its precision is {precision}")
-    is_strict = bool(settings["full_precision"])
-    resized = tuple((int(before), int(after)) for before, after in settings["resized"])
-    return CheckRequest(
-        candidate, reference, key_of(reference), weights, (), is_strict, timeout, resized, precision
-    )
-
-
-def _reference(saved: Any, checkout: Path | None) -> Target | ModelFile:
-    location, path = str(saved["location"]), Path(saved["path"])
-    if saved["kind"] == "model":
+def _reference(saved: StoredReference, checkout: Path | None) -> Target | ModelFile:
+    location, path = saved.location, Path(saved.path)
+    if saved.kind == "model":
         if in_checkout(location) and checkout is None and path.is_file():
-            return ModelFile(str(saved["id"]), "", path, location)
+            return ModelFile(saved.id, "", path, location)
         return model_at(location, checkout)
     for target in targets_at(location):
-        if target.id == saved["id"]:
+        if target.id == saved.id:
             return target
-    raise InputError(f"{location} no longer declares {saved['id']}")
+    raise InputError(f"{location} no longer declares {saved.id}")

@@ -1,19 +1,19 @@
 """Saved prompts and answers, as JSON. docs/ladder.md describes the format."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Self
 
-from kernelmut.errors import InputError
-from kernelmut.support import user_files
+from pydantic import Field, StrictInt, model_validator
+
 from kernelmut.support.files import write_atomically
+from kernelmut.support.stored import FileFormat, Stored
 from kernelmut.workflows.ladder.completions import SERVER_FAILURES
 
 ANSWERS_FORMAT_VERSION = 1
 MODEL_RUNGS = ("R1", "R2", "R3")
 MOST_INPUTS = 100
-_Value = TypeVar("_Value")
 
 
 @dataclass
@@ -56,57 +56,67 @@ class Answers:
         return [rung for rung in MODEL_RUNGS if any(rung in each.answered for each in self.problems.values())]
 
     def save(self, path: Path) -> None:
-        data = {"format_version": ANSWERS_FORMAT_VERSION, **asdict(self)}
-        write_atomically(path, (json.dumps(data, indent=1) + "\n").encode())
+        problems = {
+            problem: _StoredProblem(
+                shown=each.shown,
+                rungs={
+                    rung: _StoredExchange(
+                        prompt=e.prompt, answer=e.answer, request=e.request, finish_reason=e.finish_reason
+                    )
+                    for rung, e in each.rungs.items()
+                },
+            )
+            for problem, each in self.problems.items()
+        }
+        stored = _StoredAnswers.model_construct(
+            format_version=ANSWERS_FORMAT_VERSION,
+            model=self.model,
+            inputs=self.inputs,
+            seed=self.seed,
+            problems=problems,
+        )
+        write_atomically(path, (json.dumps(stored.model_dump(), indent=1) + "\n").encode())
+
+
+class _StoredExchange(Stored):
+    prompt: str
+    answer: str | None = None
+    request: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+
+class _StoredProblem(Stored):
+    shown: list[str]
+    rungs: dict[str, _StoredExchange]
+
+    @model_validator(mode="after")
+    def _has_known_rungs(self) -> Self:
+        if unknown := self.rungs.keys() - MODEL_RUNGS:
+            raise ValueError(f"'{min(unknown)}' is not one of the rungs {', '.join(MODEL_RUNGS)}")
+        return self
+
+
+class _StoredAnswers(Stored):
+    format_version: StrictInt
+    model: str | None = None
+    inputs: Annotated[StrictInt, Field(ge=1, le=MOST_INPUTS)]
+    seed: StrictInt
+    problems: dict[str, _StoredProblem]
+
+
+_FORMAT = FileFormat("a usable file of answers", _StoredAnswers, ANSWERS_FORMAT_VERSION)
 
 
 def read_answers(path: Path) -> Answers:
-    data = user_files.read_json(path)
-    try:
-        if (version := _field(data, "format_version", int)) > ANSWERS_FORMAT_VERSION:
-            raise ValueError(f"it has format {version}, newer than this kernelmut reads")
-        answers = Answers(
-            _optional(data, "model", str),
-            _field(data, "inputs", int),
-            _field(data, "seed", int),
-            {problem: _sheet(sheet) for problem, sheet in _field(data, "problems", dict).items()},
-        )
-        if not 1 <= answers.inputs <= MOST_INPUTS:
-            raise ValueError(f"'inputs' must be from 1 to {MOST_INPUTS}")
-        if answers.answered_rungs and not (answers.model or "").strip():
-            raise ValueError("'model' must name the model that gave them")
-    except ValueError as error:
-        raise InputError(f"{path} is not a usable file of answers: {error}") from error
+    """Read a file that `Answers.save` wrote, and that a user may have filled in."""
+    stored = _FORMAT.read(path)
+    answers = Answers(stored.model, stored.inputs, stored.seed)
+    for problem, each in stored.problems.items():
+        exchanges = {
+            rung: Exchange(e.prompt, e.answer, e.request or {}, e.finish_reason)
+            for rung, e in each.rungs.items()
+        }
+        answers.problems[problem] = ProblemAnswers(each.shown, exchanges)
+    if answers.answered_rungs and not (answers.model or "").strip():
+        raise _FORMAT.refusal(path, "'model' must name the model that gave them")
     return answers
-
-
-def _sheet(data: object) -> ProblemAnswers:
-    shown, rungs = _field(data, "shown", list), _field(data, "rungs", dict)
-    if not all(isinstance(mutant, str) for mutant in shown):
-        raise ValueError("'shown' must list mutants' ids")
-    if unknown := rungs.keys() - MODEL_RUNGS:
-        raise ValueError(f"'{min(unknown)}' is not one of the rungs {', '.join(MODEL_RUNGS)}")
-    exchanges = {
-        rung: Exchange(
-            _field(each, "prompt", str),
-            _optional(each, "answer", str),
-            _optional(each, "request", dict) or {},
-            _optional(each, "finish_reason", str),
-        )
-        for rung, each in rungs.items()
-    }
-    return ProblemAnswers(shown, exchanges)
-
-
-def _field(data: object, name: str, kind: type[_Value]) -> _Value:
-    if (value := _optional(data, name, kind)) is None:
-        raise ValueError(f"it lacks '{name}'")
-    return value
-
-
-def _optional(data: object, name: str, kind: type[_Value]) -> _Value | None:
-    value = data.get(name) if isinstance(data, dict) else None
-    if value is not None and type(value) is not kind:
-        wanted = {int: "a whole number", str: "a string", list: "a list", dict: "an object"}[kind]
-        raise ValueError(f"'{name}' must be {wanted}")
-    return value

@@ -19,7 +19,7 @@ from kernelmut.support import hashing
 from kernelmut.support.files import write_atomically
 from kernelmut.support.user_files import read_json
 from kernelmut.workflows.pytest_audit.journal import Entry, Journal
-from kernelmut.workflows.pytest_audit.results import WITNESS_FILE
+from kernelmut.workflows.pytest_audit.saved import WITNESS_FILE
 from kernelmut.workflows.pytest_audit.worker.mutant_import import READS
 
 _LARGEST_HASHED = 2**20

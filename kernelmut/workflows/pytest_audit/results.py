@@ -1,32 +1,8 @@
 """What an audit of a test suite finds. The fields are the keys of `--json`."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-from kernelmut.errors import IncompleteError, InputError
-from kernelmut.support.user_files import read_json
-
-RESULT_FOLDER = Path(".kernelmut-pytest")
-RESULT_FILE, WITNESS_FILE = "pytest-audit.json", "witnesses.json"
-UNFINISHED_FILE = "unfinished"
-"""While it exists, the two files beside it are older than the last audit that was started."""
 CLASSES = ("unviable", "equivalent", "unreached", "killed", "witnessed", "unwitnessed", "not-run")
-_FORMAT_VERSION = 1
-
-
-def read_saved(path: Path) -> Any:
-    """`RESULT_FILE` or `WITNESS_FILE`. Those of format 1 do not name it."""
-    if path.with_name(UNFINISHED_FILE).exists():
-        raise IncompleteError(
-            f"the last audit into {path.parent} has failed or is still running,"
-            " and the results there are older: run `audit --pytest` again"
-        )
-    data = read_json(path)
-    version = data.get("format_version") if isinstance(data, dict) else None
-    if isinstance(version, int) and version > _FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}, newer than this kernelmut reads")
-    return data
 
 
 @dataclass(frozen=True)
@@ -61,12 +37,8 @@ class EditResult:
 
     @property
     def is_unsearched(self) -> bool:
-        return is_unsearched(self.status, self.probes)
-
-
-def is_unsearched(status: str, probes: int) -> bool:
-    """Whether a mutant survives, and no varied call could tell if it is a fault."""
-    return status == "unreached" or (status == "unwitnessed" and not probes)
+        """Whether it survives, and no varied call could tell if it is a fault."""
+        return self.status == "unreached" or (self.status == "unwitnessed" and not self.probes)
 
 
 @dataclass(frozen=True)
@@ -125,7 +97,7 @@ class PytestAudit:
     detection: float | None
     not_run: int
     """Mutants with no verdict, and survivors that were not searched."""
-    unsearched: list[str]
+    unsearched: list[str] = field(default_factory=list, kw_only=True)
     """The ids of those survivors."""
     bounds: tuple[float, float] | None
     """The detection if all of those are missed, and if all are killed."""

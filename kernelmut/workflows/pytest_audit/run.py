@@ -38,13 +38,8 @@ from kernelmut.workflows.pytest_audit.messages import (
     TrialRecord,
 )
 from kernelmut.workflows.pytest_audit.probes import Pool, build_pool
-from kernelmut.workflows.pytest_audit.results import (
-    RESULT_FILE,
-    UNFINISHED_FILE,
-    WITNESS_FILE,
-    PytestAudit,
-    TestCounts,
-)
+from kernelmut.workflows.pytest_audit.results import PytestAudit, TestCounts
+from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, UNFINISHED_FILE, WITNESS_FILE
 from kernelmut.workflows.pytest_audit.search import search
 from kernelmut.workflows.pytest_audit.sites import EditSelection, MutantSite, choose_sites, entries_of
 from kernelmut.workflows.pytest_audit.thresholds import thresholds

@@ -168,10 +168,10 @@ def _neighbours(file: ModelFile) -> list[str]:
     return []
 
 
-def _reads_in(log: Path, file: ModelFile) -> list[list[str]]:
+def _reads_in(log: Path, file: ModelFile) -> list[tuple[str, str, str]]:
     reader = ReadHasher.of_file(file.path)
     reads = {*reader.declared, *reader.logged(log.read_bytes().split(b"\n")[:-1])}
-    return [[*read, reader.state(read)] for read in sorted(reads)]
+    return [(*read, reader.state(read)) for read in sorted(reads)]
 
 
 def _reads_the_same(ruling: Ruling, file: ModelFile) -> bool:

@@ -1,0 +1,38 @@
+"""The files that an audit of a test suite leaves in its folder."""
+
+from pathlib import Path
+
+from kernelmut.errors import IncompleteError
+from kernelmut.support.stored import FileFormat, Stored
+from kernelmut.workflows.pytest_audit.messages import ReferenceImport, SearchRecord
+from kernelmut.workflows.pytest_audit.results import PytestAudit
+
+RESULT_FOLDER = Path(".kernelmut-pytest")
+RESULT_FILE, WITNESS_FILE = "pytest-audit.json", "witnesses.json"
+UNFINISHED_FILE = "unfinished"
+"""While it exists, the two files beside it are older than the last audit that was started."""
+
+
+class StoredWitnesses(Stored):
+    """The contents of `WITNESS_FILE`."""
+
+    file: str
+    reference: ReferenceImport | None
+    witnesses: dict[str, SearchRecord]
+    """By the id of each survivor that has one."""
+    journal: str | None = None
+    """The name of the journal that the results came from."""
+
+
+AUDIT_FORMAT = FileFormat("the result of `audit --pytest`", PytestAudit, advice="Run that again")
+WITNESS_FORMAT = FileFormat("a file of witnesses", StoredWitnesses, advice="Run `audit --pytest` again")
+
+
+def read_audit(path: Path) -> PytestAudit:
+    """Read a `RESULT_FILE`, unless a later audit into its folder has not finished."""
+    if path.with_name(UNFINISHED_FILE).exists():
+        raise IncompleteError(
+            f"the last audit into {path.parent} has failed or is still running,"
+            " and the results there are older: run `audit --pytest` again"
+        )
+    return AUDIT_FORMAT.read(path)
