@@ -8,6 +8,7 @@ from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.workflows.check.worker.bounds import CheckingBounds
 from kernelmut.workflows.check.worker.dimensions import Dimensions
 from kernelmut.workflows.check.worker.edges import find_edge_values
+from kernelmut.workflows.check.worker.long_axes import LongAxes
 
 AS_GIVEN = "x = x.contiguous()", "y = x.new_empty(x.shape)"
 LABELS = "[torch.randn(12, 20), torch.randint(20, (12,))]"
@@ -55,12 +56,14 @@ def test_no_axis_passes_a_maximum_that_the_constructor_is_given(checker, tmp_pat
 
 @pytest.mark.parametrize(
     ("work", "longest"),
-    [(lambda n: [n, 1], 70_001), (lambda n: [n, n * n], 401), (lambda n: [1] * n, None)],
+    [(lambda n: [n, 1], 70_001), (lambda n: [n, n * n], 1600), (lambda n: [1] * n, None)],
     ids=["linear", "quadratic", "a loop"],
 )
 def test_an_axis_passes_65536_only_where_the_references_work_allows(work, longest):
     dimensions = Dimensions([Draw("normal", (100,))], lambda _: [(1,)], (), ())
-    shapes = dimensions.long_shapes({"x1_axis0": 3}, lambda c: work(c[0, 0]), most=2**23, limits=())
+    shapes = LongAxes(dimensions, lambda c: work(c[0, 0]), small=2**23, large=2**23, limits=()).shapes(
+        {"x1_axis0": 3}
+    )
     assert max((each["x1_axis0"] for each in shapes), default=None) == longest
 
 
@@ -215,3 +218,50 @@ def test_no_edge_goes_where_the_problem_does_not_mean_one(checker, tmp_path, nam
     reference, candidate = problem(tmp_path, formula, draw=draw), function(tmp_path, f"return {body}")
     result = check_edges(checker, candidate, reference, skip=["launch", "repeatability"])
     assert result.verdict == "pass", result
+
+
+def test_an_axis_with_wide_rows_passes_65536_in_a_batch_of_one():
+    dimensions = Dimensions([Draw("normal", (8, 1000))], lambda _: [(1,)], (), ())
+    long_axes = LongAxes(dimensions, lambda c: [c[0, 0] * c[0, 1] * 768], small=2**23, large=2**26, limits=())
+    assert {"x1_axis0": 1, "x1_axis1": 70_001} in long_axes.shapes({"x1_axis0": 3, "x1_axis1": 5})
+
+
+SPLIT = """
+@triton.autotune([triton.Config({{"BLOCK": n}}) for n in (64, 128)], key=[]{})
+@triton.jit
+def adding(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    y = tl.load(y_ptr + at, mask=at < n) + tl.maximum(tl.load(x_ptr + at, mask=at < n), 0.0)
+    tl.store(y_ptr + at, y, mask=at < n)
+"""
+GROUPED = "x[0] * x[1].repeat_interleave(len(x[0]) // len(x[1]))"
+
+
+@pytest.mark.parametrize(("reset", "verdict"), [("", "fail"), (', reset_to_zero=["y_ptr"]', "pass")])
+def test_related_sizes_grow_together_and_meet_a_cold_tuner(checker, tmp_path, reset, verdict):
+    body = f"""assert len(x[0]) == 8 * len(x[1])
+x = {GROUPED}
+if len(x) <= 64:
+    return relu(x)
+adding[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, y := torch.zeros_like(x), len(x))
+return y"""
+    reference = problem(tmp_path, f"({GROUPED}).relu()", draw="[torch.rand(64), torch.rand(8)]")
+    candidate = function(tmp_path, body, before=SPLIT.format(reset))
+    assert check_edges(checker, candidate, reference, diagnose=False).verdict == verdict
+
+
+@pytest.mark.parametrize(("most_heads", "verdict"), [(10**6, "pass"), (32, "fail")])
+def test_a_size_that_only_bounds_an_index_may_grow(checker, tmp_path, most_heads, verdict):
+    draw = "[torch.rand(8), torch.rand(64), torch.randperm(64)]"
+    reference = problem(tmp_path, "x[0].relu() * x[1][x[2]][:4].sum()", draw=draw)
+    candidate = function(tmp_path, f"return relu(x[0]) * x[1][x[2]][:4].sum() * (len(x[0]) <= {most_heads})")
+    result = check_edges(checker, candidate, reference)
+    assert (result.verdict, "sizes 8 were not shortened" in str(result.findings)) == (verdict, True)
+
+
+@pytest.mark.parametrize(("stored", "verdict"), [("float()", "pass"), ("half()", "fail")])
+def test_a_norm_that_is_kept_in_float16_overflows(checker, tmp_path, stored, verdict):
+    reference = problem(tmp_path, "x.renorm(2, 0, 1.0).relu()", draw="torch.randn(4, 400).half()")
+    norm = f"x.float().norm(dim=1, keepdim=True).{stored}"
+    candidate = function(tmp_path, f"return relu((x / {norm}.float().clamp(min=1)).half())")
+    assert check_edges(checker, candidate, reference, diagnose=False).verdict == verdict

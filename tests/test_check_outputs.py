@@ -1,7 +1,7 @@
 """`check` compares every part of a result, and only what the problem defines."""
 
 import pytest
-from candidates import check, function, only_failure, problem
+from candidates import check, function, only_failure, problem, with_backward
 
 RESULTS = {
     "imaginary parts": ("torch.complex({r}, x)", "torch.complex({r}, -x)", "fp64"),
@@ -86,3 +86,18 @@ def test_large_logits_may_round_in_another_order(checker, tmp_path):
     body = "return ((relu(x) * 0.3).flip(1) @ x.flip(1).T).softmax(-1) @ x"
     result = check(checker, function(tmp_path, body), problem(tmp_path, formula), probes=None)
     assert result.verdict == "pass", result
+
+
+def test_a_wrong_gradient_names_its_tensor(checker, tmp_path):
+    failure = only_failure(check(checker, with_backward(tmp_path, "dy"), problem(tmp_path)))
+    assert "of the gradient of input 1 (x) are wrong" in failure.message
+
+
+@pytest.mark.parametrize(
+    "edit", [("y = torch.empty_like", "y = torch.no_such"), ("tl.maximum(x, 0.0)", "tl.no_such(x)")]
+)
+def test_an_error_names_its_file_and_line(checker, tmp_path, edit):
+    failure = only_failure(check(checker, function(tmp_path, edit=edit), problem(tmp_path)))
+    lines = (tmp_path / "candidate.py").read_text().splitlines()
+    [line] = (number for number, text in enumerate(lines, 1) if "no_such" in text)
+    assert failure.message.endswith(f"(candidate.py:{line})")

@@ -58,3 +58,12 @@ def test_running_statistics_do_not_fail_a_long_lived_module(checker, tmp_path):
     layers = "self.bn = nn.BatchNorm1d(features, momentum=None)"
     reference = problem(tmp_path, "torch.relu(self.bn(x))", layers=layers)
     assert check(checker, model(tmp_path, layers, "relu(self.bn(x))"), reference, skip=[]).verdict == "pass"
+
+
+@pytest.mark.parametrize(("copy", "verdict"), [("", "fail"), (".clone()", "pass")])
+def test_a_later_call_must_leave_an_earlier_result_alone(checker, tmp_path, copy, verdict):
+    body = f"return relu(x, BUFFERS.setdefault(x.shape, x.new_empty(x.shape))){copy}"
+    result = check(checker, function(tmp_path, body, before="BUFFERS = {}"), problem(tmp_path), skip=[])
+    messages = [(each.layer, each.message) for each in result.failures]
+    overwrites = ("repeatability", "a later call overwrites the result of an earlier one")
+    assert (result.verdict, messages) == (verdict, [overwrites] * (verdict == "fail"))

@@ -292,7 +292,11 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     assert (pipe.read_bytes(), pipe.is_fifo()) == (b"through", True)
 
 
-WRITE_SCRATCH_FILES = ("census/plan.py", "cluster/parcels.py", "suite_audit/inside/")
+WRITE_SCRATCH_FILES = (
+    "workflows/census/plan.py",
+    "workflows/census/cluster/transfer.py",
+    "workflows/pytest_audit/worker/",
+)
 """What these write goes to a temporary folder, and does not outlive the run."""
 
 
@@ -316,4 +320,4 @@ def test_every_file_that_lasts_is_written_through_one_module():
         for path in (ROOT / "kernelmut").rglob("*.py")
         if any(map(writes, ast.walk(ast.parse(path.read_bytes()))))
     }
-    assert {name for name in writers if not name.startswith(WRITE_SCRATCH_FILES)} == {"files.py"}
+    assert {name for name in writers if not name.startswith(WRITE_SCRATCH_FILES)} == {"support/files.py"}

@@ -592,7 +592,7 @@ def quick_runs(device, monkeypatch):
         "kernelmut.workflows.census.run.make_mutants", lambda targets, _: make_mutants(targets, few)
     )
     with Executor(device) as executor:
-        for module in ("census.run", "ladder.running"):
+        for module in ("workflows.census.run", "workflows.ladder.run"):
             monkeypatch.setattr(f"kernelmut.{module}.Executor", lambda *_: contextlib.nullcontext(executor))
         yield
 

@@ -106,13 +106,13 @@ def test_a_recipe_is_equal_exactly_when_the_probe_is():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"sizes": {"n": -1}}, "whole numbers"),
-        ({"seed": 1.5}, "whole numbers"),
+        ({"sizes": {"n": -1}}, "a whole number"),
+        ({"seed": 1.5}, "a whole number"),
         ({"values": {"x": {"distribution": "cauchy"}}}, "unknown distribution"),
         ({"dtype": "float8"}, "unknown dtype"),
-        ({"upstream_layout": "ragged"}, "unknown dtype or layout"),
-        ({"repeats": 0}, "repeats must be from 1"),
-        ({"backward": "yes"}, "true or false"),
+        ({"upstream_layout": "ragged"}, "unknown layout"),
+        ({"repeats": 0}, "'repeats' must be greater than or equal to 1"),
+        ({"backward": "yes"}, "'backward' must be a valid boolean"),
         ({"generator": 99}, "needs generator 99"),
         ({"colour": "red"}, "colour"),
     ],

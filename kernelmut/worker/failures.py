@@ -6,6 +6,7 @@ likes. Stored as a program's, a failure of the machine would become its class or
 
 import dis
 import errno
+import linecache
 import re
 import shutil
 import tempfile
@@ -49,6 +50,18 @@ def describe_one(error: BaseException) -> str:
     message = str(getattr(error, "error_message", None) or error)
     first_line = message.strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"[:200]
+
+
+def place_of(error: BaseException, file: Path) -> str | None:
+    """The last line of this file that an error passed through, as `name:line`. A kernel's lines count."""
+    line = None
+    for cause in _causes(error):
+        frames = traceback.walk_tb(cause.__traceback__)
+        line = next(
+            (at for frame, at in reversed(list(frames)) if frame.f_code.co_filename == str(file)), line
+        )
+        line = triton_errors.source_line(cause, "".join(linecache.getlines(str(file)))) or line
+    return f"{file.name}:{line}" if line else None
 
 
 def lacks_memory(error: BaseException) -> bool:

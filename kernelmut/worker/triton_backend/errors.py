@@ -17,6 +17,14 @@ def is_source_error(error: BaseException) -> bool:
     return isinstance(error, CompilationError)
 
 
+def source_line(error: BaseException, text: str) -> int | None:
+    """The line that the compiler refused, if its kernel stands in this text as it was compiled."""
+    source, line = getattr(error, "src", None), getattr(getattr(error, "node", None), "lineno", None)
+    if not (isinstance(error, CompilationError) and source and line) or source not in text:
+        return None
+    return text.count("\n", 0, text.index(source)) + int(line)
+
+
 def is_static_assertion(error: BaseException) -> bool:
     """Whether a `tl.static_assert` failed."""
     return isinstance(error, CompileTimeAssertionFailure)

@@ -88,6 +88,7 @@ class OpenedCheck(NamedTuple):
     has_constant_weights: bool = False
     edge_values: Sequence[str] = ()
     """The kinds that a problem file's inputs take."""
+    has_float16_inputs: bool = False
 
 
 class Variations(NamedTuple):

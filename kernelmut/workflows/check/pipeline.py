@@ -78,6 +78,7 @@ class CheckPipeline:
             self._official,
             self._at_full_size,
             self._edges,
+            self._longest_axes,
             self._nan,
             self._huge,
             self._overall,
@@ -352,15 +353,37 @@ class CheckPipeline:
             return
         plan = self._plan
         views = [] if self._limits.official_sizes else plan.views(base_sizes[0])
-        long = self._variations.longer
+        long = [sizes for sizes in self._variations.longer if not plan.is_large(sizes)]
         probes = [*views, *plan.with_edge_values(base_sizes, long), *map(plan.varied, long)]
         right = []
         for result in self._run_some(Layer.EDGES, list(map(self._sampled, probes)), "edge"):
             yield result
             if result.report.status == StepStatus.RIGHT and result.step.probe.edge != MINUS_INFINITY:
-                right.append(dataclasses.replace(result.step.probe, backward=True))
+                right.append(result)
         if self._runner.has_backward and Layer.GRADIENTS not in self._limits.skipped:
-            yield from self._run(Layer.EDGES, right)
+            yield from self._run(
+                Layer.EDGES, (dataclasses.replace(e.step.probe, backward=True) for e in right)
+            )
+        yield from self._run(Layer.EDGES, map(self._sampled, plan.near_float16_limit(base_sizes)))
+        for result in (each for each in right if each.step.is_long):
+            yield from self._with_cold_tuner(result)
+
+    def _longest_axes(self) -> Iterator[StepResult]:
+        """The long shapes that are large. After one that is too slow, the others would only cost time."""
+        large = [sizes for sizes in self._variations.longer if self._plan.is_large(sizes)]
+        probes = [self._sampled(self._plan.varied(sizes)) for sizes in large[: self._limits.probes]]
+        for result in self._run(Layer.EDGES, probes):
+            yield result
+            if result.report.status == StepStatus.TOO_SLOW:
+                return
+            yield from self._with_cold_tuner(result)
+
+    def _with_cold_tuner(self, result: StepResult) -> Iterator[StepResult]:
+        """A longer axis may take a path that adds to its output, which a tuner's trials must then reset."""
+        most = min(_FEW_CONFIGS, self._limits.configs or _FEW_CONFIGS)
+        is_wanted = result.report.status == StepStatus.RIGHT and Layer.CONFIGS not in self._limits.skipped
+        if is_wanted and 1 < result.report.configs <= most:
+            yield from self._run(Layer.EDGES, [dataclasses.replace(result.step.probe, cold_tuner=True)])
 
     def _nan(self) -> Iterator[StepResult]:
         """Many kernels turn NaN into a number, as `tl.maximum` does. That fails only if NaN is claimed."""

@@ -48,6 +48,7 @@ _MODEL_VALUES = (
     Values("constant"),
     Values("constant", scale=0),
 )
+_NEAR_FLOAT16_LIMIT = Values("normal", scale=2**13)
 _VALUES_AT_FULL_SIZE = 5
 _HEAVY_STATE = 2**24
 """A model with more weights than this takes long on any input, so it meets fewer kinds of value."""
@@ -68,7 +69,7 @@ class CheckPlan:
         self.is_model = opened.shapes is not None
         self.shapes = opened.shapes or {}
         self._state = opened.state_elements
-        self._edge_values = opened.edge_values
+        self._edge_values, self._has_float16_inputs = opened.edge_values, opened.has_float16_inputs
         self._weights = _VARIED if self.is_model else RANDOM_WEIGHTS
         self._official = self.target.problem.official.get("current")
         self.official_sizes: Sizes | None = dict(self._official.sizes) if self._official else None
@@ -87,7 +88,7 @@ class CheckPlan:
         """Whether a problem file's axis is past its official size. A `huge-tensors` probe does not count."""
         official = self.official_sizes or {}
         is_past = self.is_model and any(size > official[name] for name, size in sizes.items())
-        return is_past and self.target.elements(sizes) <= SMALL_ELEMENTS
+        return is_past and self.target.elements(sizes) < INT32_ELEMENTS
 
     def plain(self, sizes: Mapping[str, int]) -> Probe:
         """With the official values and weights."""
@@ -189,6 +190,10 @@ class CheckPlan:
             for edge in self._edge_values
             for sizes in [*shapes, *(long if edge == MINUS_INFINITY else ())]
         ]
+
+    def near_float16_limit(self, shapes: Sequence[Sizes]) -> list[Probe]:
+        """For an fp16 problem: values that fit its range, while their sums and norms do not."""
+        return [self.varied(sizes, _NEAR_FLOAT16_LIMIT) for sizes in shapes if self._has_float16_inputs]
 
     def views(self, sizes: Sizes) -> list[Probe]:
         """A substrate says itself whether it takes strides, and a claim of them covers every input."""

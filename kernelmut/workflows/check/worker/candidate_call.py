@@ -19,6 +19,7 @@ from kernelmut.worker.triton_backend.tuning import pinned_config
 from kernelmut.workflows.check.messages import CheckStep, ExcusableFault, Guards, StepReport, StepStatus
 from kernelmut.workflows.check.results import Layer
 from kernelmut.workflows.check.worker.driver_launches import count_driver_launches
+from kernelmut.workflows.check.worker.earlier_results import EarlierResults
 from kernelmut.workflows.check.worker.launch_log import LaunchLog, WatchingOperators
 from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
 from kernelmut.workflows.check.worker.output_poisoning import NOISES, OutputPoisoner
@@ -56,7 +57,9 @@ class CandidateCaller:
         self.guards = step.guards
         """Those that the last call ran in."""
         self.noise, self.scrambles = NOISES[0], False
-        """For a step that spoils: see `OutputPoisoner`."""
+        """For a step that poisons outputs: see `OutputPoisoner`."""
+        self.holds_results, self.earlier_results = False, EarlierResults()
+        """While `holds_results` is set, what each call returns is kept in `earlier_results`."""
         if step.watches_driver:
             count_driver_launches()
 
@@ -64,7 +67,7 @@ class CandidateCaller:
         loaded, step, tensors = self._loaded, self._step, case.reference.inputs
         writable = self._writable(case)
         function, result = loaded.task.callable(case, loaded.adapter)
-        act = functools.partial(self._act, case, function, warm_ups)
+        act = functools.partial(self._act, case, function, result, warm_ups)
         # A fault of the reference's kernels must surface before the candidate can be blamed for it.
         loaded.executor.wait()
         self.phase = Phase.CANDIDATE
@@ -102,6 +105,7 @@ class CandidateCaller:
         self,
         case: TaskCase,
         function: Callable[..., Any],
+        result: Flattened,
         warm_ups: int,
         given: Sequence[torch.Tensor],
         memory: contextlib.AbstractContextManager[Any],
@@ -138,7 +142,12 @@ class CandidateCaller:
                     launch_log.hold_ups = _MOST_HOLD_UPS
                 self._warm_up(case, call, given, warm_ups)
                 with self._timed(case):
-                    return self._collected(call())
+                    outputs = call()
+                    collected = self._collected(outputs)
+                if self.holds_results:
+                    returned = [y.detach() for y in outputs[: result.returned] if y is not None]
+                    self.earlier_results.note_call(given, returned)
+                return collected
         finally:
             if not step.earlier:
                 loaded.adapter.forget()

@@ -1,6 +1,5 @@
 """Find by trial which sizes of a problem file's inputs can vary, and small shapes that its model takes."""
 
-import functools
 import itertools
 import math
 from collections import defaultdict
@@ -18,8 +17,6 @@ Axis = tuple[int, int]
 Shapes = list[tuple[int, ...]]
 Trial = Callable[[Mapping[Axis, int]], Shapes | None]
 """The shapes of the outputs with these axes changed. None if the model refuses."""
-Work = Callable[[Mapping[Axis, int]], list[int] | None]
-"""The elements of each operator's result with these axes changed. None if the model refuses."""
 
 _ODD_SIZES = (3, 5, 7, 9, 11, 13, 19, 37, 71, 131, 263)
 _RAGGED_SIZES = (323, 227, 147, 105, 75, 43, 21, 11, 5, 3)
@@ -27,8 +24,6 @@ _ALIGNED_SIZES = (1040, 272, 112, 48, 24, 12, 6)
 _LONGEST, _MINIATURE_SIZE, _MINIATURE_BATCH = 9001, 64, 4
 _SHORTEST_RESIZED, _MOST_HEADS = 8, 128
 _MOST_SEARCHED_AXES = 6
-_PAST_16_BITS = (70_001, 69_632)
-"""An odd length and a round one. A grid's second and third axes end at 65,535 too."""
 _BUDGET = 2**18
 """The input elements of a small shape, where its fixed sizes leave room."""
 
@@ -60,10 +55,18 @@ class Dimensions:
     """Axes that are equally long at the official sizes vary together, since a candidate may rely on that."""
 
     def __init__(
-        self, draws: Sequence[Draw], trial: Trial, told: Collection[int], batches: Collection[int]
+        self,
+        draws: Sequence[Draw],
+        trial: Trial,
+        told: Collection[int],
+        batches: Collection[int],
+        floors: Collection[int] = (),
     ) -> None:
-        """`told` are sizes that the constructor is given and no weight would pin. `batches` are so named."""
-        self._draws, self._trial = draws, trial
+        """`told` are sizes that the constructor is given and no weight would pin, and `batches` are so named.
+
+        An axis whose size is among `floors` may only grow.
+        """
+        self._draws, self._trial, self._floors = draws, trial, floors
         self.outputs = trial({})
         self._relations = list(_relations(draws))
         self.axes: dict[str, list[Axis]] = {}
@@ -95,10 +98,10 @@ class Dimensions:
         name = f"x{axes[0][0] + 1}_axis{axes[0][1]}"
         self.axes[name], self.official[name] = axes, size
         if any(
-            self._takes({name: other})
+            self.takes({name: other})
             for other in dict.fromkeys([max(2, size // 2), size - 1])
             if 1 < other < size
-        ):
+        ) or (size in self._floors and self.takes({name: 2 * size})):
             return True
         del self.axes[name], self.official[name]
         return False
@@ -106,14 +109,18 @@ class Dimensions:
     def _aligned(self, start: Sizes, name: str) -> list[int]:
         """Lengths that end in a partial tile, for a model or a kernel that refuses odd ones."""
         below = (size for size in _ALIGNED_SIZES if start[name] < size < self.official[name])
-        return [size for size in below if self._elements({**start, name: size}) <= _BUDGET][:2]
+        return [size for size in below if self.elements({**start, name: size}) <= _BUDGET][:2]
 
-    def _changes(self, sizes: Mapping[str, int]) -> dict[Axis, int]:
+    def changes(self, sizes: Mapping[str, int]) -> dict[Axis, int]:
+        """The size of each axis that these dimensions cover."""
         return {axis: size for name, size in sizes.items() for axis in self.axes[name]}
 
-    def _takes(self, sizes: Mapping[str, int]) -> bool:
-        """A `squeeze` of one element, or a `view(-1, n)` that folds samples together, changes the meaning."""
-        changes = self._changes(sizes)
+    def takes(self, sizes: Mapping[str, int]) -> bool:
+        """Whether the model runs at these sizes, and means the same there.
+
+        A `squeeze` of one element, or a `view(-1, n)` that folds samples together, changes the meaning.
+        """
+        changes = self.changes(sizes)
         if not all(relation.holds(changes, self._draws) for relation in self._relations):
             return False
         before, after = self.outputs, self._trial(changes)
@@ -125,21 +132,22 @@ class Dimensions:
         kept = all(new == changes.get((first, 0), batch) for old, new in leading if old == batch)
         return kept and all(map(all, after))
 
-    def _elements(self, sizes: Sizes) -> int:
-        changes = self._changes(sizes)
+    def elements(self, sizes: Sizes) -> int:
+        """Of all the inputs."""
+        changes = self.changes(sizes)
         return sum(
             math.prod(changes.get((at, axis), int(size)) for axis, size in enumerate(draw.shape))
             for at, draw in enumerate(self._draws)
         )
 
-    def _settled(self, start: Sizes, wishes: Mapping[str, Iterable[int]]) -> Sizes:
+    def settled(self, start: Sizes, wishes: Mapping[str, Iterable[int]]) -> Sizes:
         """Each dimension in turn gets the first wish that the model takes, up to its official size."""
         sizes = dict(start)
         # Query heads can shrink only after the key heads have, so related sizes need a second round.
         rounds = 2 if self._relations else 1
         for name, wished in [(name, list(wished)) for name, wished in wishes.items()] * rounds:
             tried = ({**sizes, name: size} for size in wished if size <= self.official[name])
-            sizes = next((each for each in tried if self._takes(each)), sizes)
+            sizes = next((each for each in tried if self.takes(each)), sizes)
         return sizes
 
     def _halves(self, name: str, least: int) -> list[int]:
@@ -155,24 +163,24 @@ class Dimensions:
             for name, axes in self.axes.items()
         }
         least = {name: _MINIATURE_BATCH if is_batch[name] else _MINIATURE_SIZE for name in official}
-        while self._elements({name: min(least[name], official[name]) for name in official}) > _BUDGET:
+        while self.elements({name: min(least[name], official[name]) for name in official}) > _BUDGET:
             if max(least.values(), default=0) <= _MINIATURE_BATCH:
                 break
             least = {name: max(_MINIATURE_BATCH, size // 2) for name, size in least.items()}
-        miniature = self._settled(official, {name: self._halves(name, least[name]) for name in official})
+        miniature = self.settled(official, {name: self._halves(name, least[name]) for name in official})
         odd = {name: [*_ODD_SIZES[at % 4 :], *self._halves(name, 2)] for at, name in enumerate(official)}
-        sharp = self._settled(miniature, odd)
+        sharp = self.settled(miniature, odd)
         shapes = {MINIATURE: miniature, SHARP: sharp, RAGGED: self._ragged(sharp, is_batch)}
         for name in official:
             longest = (
                 size for size in _falling(min(_LONGEST, official[name] - 1)) if size > shapes[RAGGED][name]
             )
-            fitting = (size for size in longest if self._elements({**sharp, name: size}) <= _BUDGET)
-            shapes[f"long {name}"] = self._settled(sharp, {name: itertools.islice(fitting, 2)})
-            shapes[f"aligned {name}"] = self._settled(sharp, {name: self._aligned(sharp, name)})
-            shapes[f"single {name}"] = self._settled(sharp, {name: [1]})
-            shapes[f"two {name}"] = self._settled(sharp, {name: [2]})
-        shapes["even"] = self._settled(sharp, {name: [size + 1] for name, size in sharp.items()})
+            fitting = (size for size in longest if self.elements({**sharp, name: size}) <= _BUDGET)
+            shapes[f"long {name}"] = self.settled(sharp, {name: itertools.islice(fitting, 2)})
+            shapes[f"aligned {name}"] = self.settled(sharp, {name: self._aligned(sharp, name)})
+            shapes[f"single {name}"] = self.settled(sharp, {name: [1]})
+            shapes[f"two {name}"] = self.settled(sharp, {name: [2]})
+        shapes["even"] = self.settled(sharp, {name: [size + 1] for name, size in sharp.items()})
         found: dict[str, Sizes] = {}
         for name, sizes in shapes.items():
             if sizes != official and (name in (MINIATURE, SHARP, RAGGED) or sizes not in found.values()):
@@ -187,41 +195,9 @@ class Dimensions:
                 _falling(min(_LONGEST, self.official[name] - 1, max(size, _RAGGED_SIZES[0]))), 2
             )
             for wishes in (odd, self._aligned(start, name), _ODD_SIZES[:3], [2], [1]):
-                if (sizes := self._settled(start, {name: wishes})) not in (start, *found):
+                if (sizes := self.settled(start, {name: wishes})) not in (start, *found):
                     found.append(sizes)
         return found
-
-    def long_shapes(self, start: Sizes, work: Work, *, most: int, limits: Collection[int]) -> list[Sizes]:
-        """Each dimension in turn at a few times its official size, and past 65,536.
-
-        No tensor that grows may exceed `most` elements. `limits` are maxima that the problem declares.
-        """
-        found: list[Sizes] = []
-        for name, official in self.official.items():
-            limit = min((each for each in limits if each >= official), default=math.inf)
-            largest_at = self._growth(start, name, work)
-            several = (4 * official + 1, 4 * official, 2 * official + 1, 2 * official)
-            for lengths in (several, [each for each in _PAST_16_BITS if each > several[0]]):
-                shapes = ({**start, name: n} for n in lengths if n <= limit and largest_at(n) <= most)
-                fitting = (each for each in shapes if self._elements(each) <= most and self._takes(each))
-                found += itertools.islice(fitting, 1)
-        return found
-
-    def _growth(self, start: Sizes, name: str, work: Work) -> Callable[[int], float]:
-        """The elements of the reference's largest tensor that grows with this dimension, by its length.
-
-        It is extrapolated from two short runs, since attention over a long axis would fill the device.
-        """
-        for short in (_MINIATURE_SIZE, start[name], self.official[name]):
-            before, after = (work(self._changes({**start, name: n})) for n in (short, 2 * short))
-            if not (before and after):
-                continue
-            if len(before) != len(after):
-                # The reference loops over this axis, so a long one would take too long.
-                break
-            powers = [(b, math.log2(b / a)) for a, b in zip(before, after, strict=True) if b > a > 0]
-            return functools.partial(_extrapolated, powers, 2 * short)
-        return lambda _: math.inf
 
     def _ragged(self, sharp: Sizes, is_batch: Mapping[str, bool]) -> Sizes:
         """Every dimension as long as the budget allows, each another length."""
@@ -235,8 +211,8 @@ class Dimensions:
                 ]
                 for at, name in enumerate(reversed(growing))
             }
-            if self._elements(sharp | {name: sizes[0] for name, sizes in wishes.items() if sizes}) <= _BUDGET:
-                return self._settled(sharp, wishes)
+            if self.elements(sharp | {name: sizes[0] for name, sizes in wishes.items() if sizes}) <= _BUDGET:
+                return self.settled(sharp, wishes)
         return sharp
 
 
@@ -247,10 +223,6 @@ def resizings(sizes: Collection[int], allows: Callable[[int, int], bool]) -> lis
     even = tuple((size, size * 3 // 4) for size in long)
     allowed = (tuple(pair for pair in each if allows(*pair)) for each in (odd, even))
     return [each for each in allowed if each]
-
-
-def _extrapolated(powers: Sequence[tuple[int, float]], known: int, length: int) -> float:
-    return max((elements * (length / known) ** power for elements, power in powers), default=0.0)
 
 
 def _falling(size: int) -> Iterator[int]:

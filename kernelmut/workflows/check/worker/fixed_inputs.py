@@ -40,6 +40,8 @@ class FixedInputs:
         """The tensors that are held, by position among the leaves of the arguments."""
         self.fixed: set[int] = set()
         """Official sizes that no axis of that size may leave."""
+        self.floors: set[int] = set()
+        """Official sizes that an axis of that size may exceed, and not fall below."""
         self.bounds: set[int] = set()
         """An axis that is officially at least one of these stays at least that."""
         self.ties: list[_Tie] = []
@@ -49,7 +51,7 @@ class FixedInputs:
         independent = set()
         for at, x in enumerate(leaves):
             if type(x) is int:
-                self._bound(x)
+                self._bound(x, is_exact=True)
             elif _may_point(x) and (source := self._source_of(x)) is not None:
                 independent.add(source)
                 self._admit_draw(source, x)
@@ -106,19 +108,22 @@ class FixedInputs:
             self.ties.append(_Tie(at, choices))
         elif x.min() >= -1:
             span = int(x.max() - x.min()) // max(1, int(drawn.max() - drawn.min()))
-            self._bound(int(x.max()) + max(1, span) * (choices - 1 - int(drawn.max())))
+            self._bound(int(x.max()) + max(1, span) * (choices - 1 - int(drawn.max())), is_exact=False)
 
-    def _bound(self, largest: int) -> None:
+    def _bound(self, largest: int, *, is_exact: bool) -> None:
+        """Keep the sizes that a value may count up to. If `is_exact`, it may have to equal their product."""
         if largest > 1:
             self.bounds.add(largest)
         if largest >= _LEAST_PRODUCT:
             for pair in itertools.combinations_with_replacement(self._sizes, 2):
                 if max(pair) < largest <= math.prod(pair) <= _MOST_SLACK * largest:
-                    self.fixed.update(pair)
+                    (self.fixed if is_exact else self.floors).update(pair)
 
     def _hold(self, x: torch.Tensor) -> None:
-        largest = int(x.max())
-        self._bound(largest)
+        largest, flat = int(x.max()), x.flatten()
+        # Offsets end at the size of their data. Distinct integers in no order only index it.
+        is_index = len(flat.unique()) == len(flat) >= _LEAST_PRODUCT and not (x.diff() >= 0).all()
+        self._bound(largest, is_exact=not is_index)
         self.fixed.update(size for size in self._sizes if size >= largest > 1)
         # Offsets are one more than the sequences, and cuts one fewer.
         self.fixed.update(size + step for size in x.shape for step in (-1, 0, 1))
@@ -132,6 +137,7 @@ class FixedInputs:
         for (at, axis), size in changes.items():
             official = int(self._draws[at].shape[axis])
             is_short = any(size < bound <= official for bound in self.bounds)
+            is_short |= size < official and official in self.floors
             if size != official and (official in self.fixed or is_short):
                 return False
         # Such integers may equal one axis by chance, and point into a longer one.
@@ -154,7 +160,7 @@ class FixedInputs:
         """Of a size that the constructor is given."""
         return (
             not self._arguments
-            and before not in self.fixed
+            and before not in self.fixed | self.floors
             and not any(after < n <= before for n in self.bounds)
         )
 
@@ -175,10 +181,11 @@ class FixedInputs:
 
     def describe(self) -> str | None:
         """The sizes of the draws that are held, for a finding."""
-        sizes = sorted({size for _, size in self._axes() if size in self.fixed and size > 1})
-        if not sizes:
-            return None
-        return f"sizes {', '.join(map(str, sizes))} were not varied, since integer inputs may point into them"
+        official = sorted({size for _, size in self._axes() if size > 1})
+        kinds = {"varied": self.fixed, "shortened": self.floors - self.fixed}
+        held = {verb: [str(size) for size in official if size in sizes] for verb, sizes in kinds.items()}
+        parts = [f"sizes {', '.join(sizes)} were not {verb}" for verb, sizes in held.items() if sizes]
+        return f"{' and '.join(parts)}, since integer inputs may point into them" if parts else None
 
 
 def _may_point(x: object) -> bool:

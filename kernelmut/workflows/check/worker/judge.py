@@ -123,7 +123,7 @@ class CallJudge:
         halves = self.narrower - kinds - {TF32}
         if FLOAT8 in self._loaded.narrow_types(part.answer, part.setting):
             return rule(part.answer, outputs, kinds | {FLOAT8}, part.setting)
-        report = self._wrong(part, outputs, ruling)
+        report = self._wrong(case, part, outputs, ruling)
         operators = arithmetic_of(part.answer, part.setting.reference).operators
         for form in () if self._form else approximations_of(operators):
             other = self._approximated(case, part.setting.reference, part.rows, form)
@@ -209,7 +209,9 @@ class CallJudge:
             StepStatus.FAULTY, detail, layer, digests(case.reference, done.outputs), fault=fault
         )
 
-    def _wrong(self, part: JudgedPart, outputs: Sequence[torch.Tensor], ruling: Decision) -> StepReport:
+    def _wrong(
+        self, case: TaskCase, part: JudgedPart, outputs: Sequence[torch.Tensor], ruling: Decision
+    ) -> StepReport:
         worst, statistics = part.answer.details(ruling.outputs, self.kinds(part), ruling.allowance)
         if part.rows is not None:
             worst = [dataclasses.replace(e, index=[int(part.rows[e.index[0]]), *e.index[1:]]) for e in worst]
@@ -218,7 +220,10 @@ class CallJudge:
         )
         pairs = zip(ruling.outputs, part.answer.exact, strict=True)
         non_finite = any(bool((y.isfinite() != exact.isfinite()).any()) for y, exact in pairs)
-        detail = f"{statistics.wrong:,} of {statistics.elements:,} values are wrong"
+        name = case.output_name(worst[0].output, len(outputs)) if worst else None
+        detail = (
+            f"{statistics.wrong:,} of {statistics.elements:,} values{f' of {name}' if name else ''} are wrong"
+        )
         if non_finite:
             detail += ": NaN or infinity is out of place"
         elif not (worst and worst[0].output in part.answer.integers):

@@ -52,7 +52,7 @@ class LaunchLog(LaunchObserver):
         """The names of PyTorch's operators that it called."""
         self.signatures: list[str] = []
         """With no GPU: each kernel that it launched, with the arguments that are no tensors."""
-        self.compile_error: str | None = None
+        self.compile_error: Exception | None = None
         self.lacks_cpu_operator = False
         self.hold_ups = 0
         """How many more launches on a side stream are made to wait."""
@@ -169,7 +169,7 @@ class LaunchLog(LaunchObserver):
             # A tuner passes over a config whose static assertion fails.
             is_passed_over = self._has_tuners and is_static_assertion(error)
             if is_source_error(error) and not (self.compile_error or is_passed_over):
-                self.compile_error, self.signatures = describe_error(error), [_signature(call)]
+                self.compile_error, self.signatures = error, [_signature(call)]
             raise
 
 

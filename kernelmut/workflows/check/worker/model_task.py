@@ -43,6 +43,7 @@ from kernelmut.workflows.check.worker.dimensions import resizings
 from kernelmut.workflows.check.worker.edges import EdgeValues, find_edge_values
 from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
 from kernelmut.workflows.check.worker.live_module import LiveModule
+from kernelmut.workflows.check.worker.long_axes import LongAxes
 from kernelmut.workflows.check.worker.model_calls import NotedDraws, ProblemVariant, ResizedProblem, in_dtype
 from kernelmut.workflows.check.worker.outputs import Flattened, WithState
 from kernelmut.workflows.check.worker.size_trials import SizeTrials, require_room
@@ -50,7 +51,7 @@ from kernelmut.workflows.check.worker.task import CandidateAdapter, Task, TaskCa
 from kernelmut.workflows.check.worker.weight_pairing import pair_up
 
 _BATCH = "batch"
-_LONG_INTERPRETED_ELEMENTS = 2**13
+_LONG_ELEMENTS, _LONG_INTERPRETED_ELEMENTS = 2**26, 2**13
 
 
 def model_task(
@@ -96,6 +97,7 @@ class ModelTask(Task):
         self.is_random, self._batch_axes = True, list[int]()
         self._drawn: dict[object, list[object]] = {}
         self.call = self._first_rehearsal(file)
+        self._parameters = _parameter_names(self.module_state.model.forward)
         self._edge_values = EdgeValues() if resized else self._find_edge_values()
         self._variations: dict[str, Variations] = {}
 
@@ -154,10 +156,14 @@ class ModelTask(Task):
         finally:
             self.module_state.forget()
         self.is_random = bool(draws.drawn)
+        self._has_float16_inputs = any(x.dtype == torch.float16 for x in tensors)
+        state_now = {x.untyped_storage().data_ptr() for x in after if isinstance(x, torch.Tensor)}
+        returned = Flattened(lambda: result, self._device)()
+        self.returns_own_state = any(y.untyped_storage().data_ptr() in state_now for y in returned)
         # A model may have put None in place of a tensor.
         now = [x if isinstance(x, torch.Tensor) else torch.empty(0) for x in (*own[: call.tensors], *after)]
         for at, is_intact in enumerate(are_identical(zip(now, originals, strict=True))):
-            if own[at]._version != versions[at] or not is_intact:
+            if write_count(own[at]) != versions[at] or not is_intact:
                 self.written.add(at)
         self._note_written_results(result, own[: call.tensors])
         self.is_stateful = not self.is_random and self._depends_on_earlier_calls(call, tensors, probe)
@@ -237,11 +243,11 @@ class ModelTask(Task):
         if self.module_state.recurrent:
             return []
         arguments = zip(self._problem.parameters, self._problem.init_arguments(), strict=False)
-        return self._dimensions.long_shapes(
-            sizes,
-            self._trials.work,
-            most=SMALL_ELEMENTS if self._device.type == "cuda" else _LONG_INTERPRETED_ELEMENTS,
-            limits=[value for name, value in arguments if "max" in name and type(value) is int],
+        on_gpu = self._device.type == "cuda"
+        small, large = (SMALL_ELEMENTS, _LONG_ELEMENTS) if on_gpu else (_LONG_INTERPRETED_ELEMENTS,) * 2
+        limits = [value for name, value in arguments if "max" in name and type(value) is int]
+        return LongAxes(self._dimensions, self._trials.work, small=small, large=large, limits=limits).shapes(
+            sizes
         )
 
     def _in_layout(self, tensors: Sequence[torch.Tensor], probe: Probe) -> list[torch.Tensor]:
@@ -363,7 +369,7 @@ class ModelTask(Task):
         if probe.dtype != "float32":
             inputs = [in_dtype(x, getattr(torch, probe.dtype)) for x in inputs]
         schema = {
-            f"input {at + 1}": Tensor([_BATCH] * (at in self._batch_axes), "real" if is_real else "mask")
+            self._input_name(at): Tensor([_BATCH] * (at in self._batch_axes), "real" if is_real else "mask")
             for at, is_real in enumerate(are_real)
         }
         for slot, x in zip(self.module_state.slots, state, strict=True):
@@ -376,6 +382,13 @@ class ModelTask(Task):
         return TaskCase(
             probe, Reference(function, substrate, inputs, {}), function, False, self.written, call
         )
+
+    def _input_name(self, at: int) -> str:
+        """With its name in `forward`, unless the arguments are nested or not all tensors."""
+        names = (
+            self._parameters if len(self._parameters) == len(self.call.leaves) == self.call.tensors else ()
+        )
+        return f"input {at + 1}" + (f" ({names[at]})" if names else "")
 
     def standard_probe(self, *, backward: bool) -> Probe | None:
         sizes = self.shapes.get(SHARP)
@@ -424,6 +437,7 @@ class ModelTask(Task):
             has_weights=bool(variant.updated),
             has_constant_weights=bool(variant.varied),
             edge_values=self._edge_values.kinds,
+            has_float16_inputs=self._has_float16_inputs,
         )
 
     def _resizings(self) -> list[Resizing]:
@@ -447,6 +461,11 @@ class ModelTask(Task):
         table, _ = self.module_state.slots[at].places[0]
         is_buffer = any(table is tables_of(layer).buffers for layer in self.module_state.model.modules())
         return self.call.tensors + at in self.written and self.state[at].is_floating_point() and is_buffer
+
+
+def _parameter_names(method: object) -> Sequence[str]:
+    code = getattr(method, "__code__", None)
+    return code.co_varnames[1 : code.co_argcount] if code else ()
 
 
 def _are_close(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -30,6 +30,8 @@ class Flattened:
         """The result as text, with a word in place of each tensor and number."""
         self.numbers: list[int] = []
         """The positions of the tensors that were plain numbers."""
+        self.returned = 0
+        """How many of the tensors it returned. The others are buffers and inputs that it wrote to."""
         self.subclass: str | None = None
         """The name of a tensor's class, if that is not PyTorch's own."""
         self.unknown: str | None = None
@@ -41,6 +43,7 @@ class Flattened:
         tensors: list[torch.Tensor] = []
         self.numbers, self.subclass, self.unknown = [], None, None
         self.outline = self._outlined(returned, tensors)
+        self.returned = len(tensors)
         return [*tensors, *map(as_real, written)]
 
     def _outlined(self, value: Any, tensors: list[torch.Tensor]) -> str:

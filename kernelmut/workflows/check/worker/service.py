@@ -14,7 +14,14 @@ from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.model_files import ModelFile
 from kernelmut.spec.targets.target import Target
 from kernelmut.worker.execution.candidate import CandidateExecutor
-from kernelmut.worker.failures import describe_error, is_deliberate, is_misnamed, lacks_memory, require_disk
+from kernelmut.worker.failures import (
+    describe_error,
+    is_deliberate,
+    is_misnamed,
+    lacks_memory,
+    place_of,
+    require_disk,
+)
 from kernelmut.worker.memory import budget
 from kernelmut.worker.torch_compat.settings import process_settings
 from kernelmut.worker.torch_compat.tf32 import set_tf32
@@ -62,6 +69,11 @@ def _is_ours(error: BaseException, request: CheckRequest) -> bool:
     theirs = str(request.reference.path), torch.autograd.__file__
     entries = (LiveModule.call.__code__, ResizedProblem.built.__code__)
     return not any(frame.f_code.co_filename in theirs or frame.f_code in entries for frame in frames)
+
+
+def _with_place(error: BaseException, request: CheckRequest) -> str:
+    place = place_of(error, request.candidate.path)
+    return describe_error(error) + f" ({place})" * bool(place)
 
 
 def open_check(request: CheckRequest, config: WorkerConfig) -> Iterator[object]:
@@ -160,7 +172,7 @@ class CheckService:
             failure = trial.launch_log.compile_error
             report = StepReport(
                 StepStatus.REFUSED if failure else StepStatus.UNJUDGED,
-                failure or "",
+                _with_place(failure, self._loaded.request) if failure else "",
                 worker_tainted=report.worker_tainted,
             )
         if report.status == StepStatus.NO_MEMORY and not report.worker_tainted:
@@ -192,6 +204,8 @@ class CheckService:
             if works and _is_ours(error, request):
                 return StepReport(StepStatus.OUR_FAULT, detail)
             return StepReport(StepStatus.UNJUDGED, f"the reference fails: {detail}", worker_tainted=not works)
+        # A kernel's crash surfaces at a later line than its launch.
+        detail = _with_place(error, request) if works else detail
         if not works:
             return StepReport(StepStatus.FAULTY, f"it crashed: {detail}", Layer.RUNS, worker_tainted=True)
         assert self._loaded is not None

@@ -114,4 +114,6 @@ class SizeTrials:
         batches = named | {int(draw.shape[0]) for draw in self.draws if len(draw.shape) > 2}
         if any("batch" in name for name in self._problem.parameters):
             batches -= told
-        return Dimensions(self.draws, lambda changes: outputs(frozenset(changes.items())), told, batches)
+        return Dimensions(
+            self.draws, lambda changes: outputs(frozenset(changes.items())), told, batches, self._held.floors
+        )

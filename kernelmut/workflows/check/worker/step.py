@@ -41,17 +41,25 @@ class StepRun:
         if step.large:
             self._loaded.executor.shrink()
         try:
+            self.caller.holds_results = bool(step.earlier) and not self._loaded.task.returns_own_state
             for self._earlier_call, probe in enumerate(step.earlier):
                 case = self._case(probe)
                 if (report := self._judge.judge(case, (yield from self.caller.call(case)))).failed:
                     return report
+            self.caller.holds_results = False
             self._earlier_call, case = None, self._case(step.probe)
             if step.compiles_only:
                 yield from self.caller.call(case)
                 return StepReport(StepStatus.UNJUDGED)
             if step.invariant:
                 return (yield from self._invariant(case, step.invariant))
-            return (yield from self._without_kernels(case) if step.poisons_outputs else self._repeated(case))
+            if step.poisons_outputs:
+                return (yield from self._without_kernels(case))
+            report = yield from self._repeated(case)
+            is_judged_here = report.status == StepStatus.RIGHT and step.layer == Layer.REPEATABILITY
+            if is_judged_here and self.caller.earlier_results.has_changed():
+                return StepReport(StepStatus.FAULTY, "a later call overwrites the result of an earlier one")
+            return report
         finally:
             self._loaded.adapter.forget()
 

@@ -46,6 +46,15 @@ class TaskCase(NamedTuple):
     upstream: int = 0
     """How many of the last inputs are upstream gradients."""
 
+    def output_name(self, position: int, outputs: int) -> str | None:
+        """What a message calls one of so many outputs. None for the only output of a forward pass."""
+        substrate = self.reference.substrate
+        if not self.probe.backward:
+            return f"output {position}" if outputs > 1 else None
+        real = [name for name, tensor in substrate.tensors.items() if tensor.is_real]
+        names = substrate.backward.of if substrate.backward else real
+        return f"the gradient of {names[position]}" if position < len(names) else f"gradient {position}"
+
 
 class NoGradient(NotImplementedError):
     """No output of a function depends on a tensor that has a gradient."""
@@ -73,6 +82,8 @@ class Task(ABC):
     state: Sequence[torch.Tensor] = ()
     """A model's own tensors, which its cases share."""
     is_random = False
+    returns_own_state = False
+    """The reference returns a tensor that it keeps, so its own later calls may overwrite that."""
 
     declared_precision: str | None = None
     """A narrow type that the problem's schema lets its kernels compute in."""

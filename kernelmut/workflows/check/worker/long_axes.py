@@ -1,0 +1,108 @@
+"""Shapes of a problem file that are past its official sizes, where a launcher may take another path."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+from kernelmut.spec.probes.shapes import Sizes
+from kernelmut.workflows.check.worker.dimensions import Axis, Dimensions
+
+Work = Callable[[Mapping[Axis, int]], list[int] | None]
+"""The elements of each operator's result with these axes changed. None if the model refuses."""
+_Growth = Callable[[int], list[float]]
+"""By an axis's length, the elements of each result that grows with it."""
+
+_PAST_16_BITS = (70_001, 69_632)
+"""An odd length and a round one. A grid's second and third axes end at 65,535 too."""
+_SHORT_RUN = 64
+_INPUTS_PER_TENSOR, _RESULTS_PER_TENSOR = 8, 16
+"""How many of the largest tensors that are allowed a large shape's inputs, and its results, may add up to."""
+
+
+class LongAxes:
+    """Finds long shapes that a model takes.
+
+    In a small one no tensor that grows exceeds `small` elements, and in a large one `large`. `limits` are
+    maxima that the problem declares.
+    """
+
+    def __init__(
+        self, dimensions: Dimensions, work: Work, *, small: int, large: int, limits: Collection[int]
+    ) -> None:
+        self._dimensions, self._work = dimensions, work
+        self._small, self._large, self._limits = small, large, limits
+
+    def shapes(self, start: Sizes) -> list[Sizes]:
+        """Each dimension in turn at a few times its official size and past 65,536, and then all doubled."""
+        found: list[Sizes] = []
+        larger: list[Sizes] = []
+        for name, official in self._dimensions.official.items():
+            growth = self._growth(start, name)
+            several = (4 * official + 1, 4 * official, 2 * official + 1, 2 * official)
+            past = [each for each in _PAST_16_BITS if each > several[0]]
+            found += self._first_small(start, name, several, growth)
+            if longest := self._first_small(start, name, past, growth):
+                found += longest
+            else:
+                larger += self._longest(start, name, past)
+        return [*found, *(each for each in (*self._doubled(), *larger) if each not in found)]
+
+    def _first_small(self, start: Sizes, name: str, lengths: Iterable[int], growth: _Growth) -> list[Sizes]:
+        shapes = ({**start, name: n} for n in lengths if max(growth(n), default=0) <= self._small)
+        return self._first_taken(each for each in shapes if self._dimensions.elements(each) <= self._small)
+
+    def _longest(self, start: Sizes, name: str, past: Sequence[int]) -> list[Sizes]:
+        """Past 65,536 or else as long as fits, with the first dimension as short as the model allows."""
+        dimensions, official = self._dimensions, self._dimensions.official[name]
+        batch = next(iter(start))
+        start = dimensions.settled(start, {} if batch == name else {batch: [1, 2]})
+        growth = self._growth(start, name)
+        multiples = [official << power for power in range(15, 2, -1) if official << power <= _PAST_16_BITS[0]]
+        lengths = (n for n in (*past, *multiples) if self._is_within_large(growth(n)))
+        return self._first_taken({**start, name: n} for n in lengths)
+
+    def _doubled(self) -> list[Sizes]:
+        """Sizes that depend on each other, as a length and its number of groups do, keep their ratio."""
+        official = self._dimensions.official
+        doubled = {name: 2 * size for name, size in official.items()}
+        if len(official) < 2 or not self._has_room_for(doubled):
+            return []
+        # The model may run on real tensors, so the official sizes must show first that there is room.
+        for sizes, factor in ((official, 2), (doubled, 1)):
+            results = self._work(self._dimensions.changes(sizes))
+            if not (results and self._is_within_large([factor * each for each in results])):
+                return []
+        return self._first_taken([doubled])
+
+    def _is_within_large(self, results: Sequence[float]) -> bool:
+        return max(results, default=0) <= self._large and sum(results) <= _RESULTS_PER_TENSOR * self._large
+
+    def _has_room_for(self, sizes: Sizes) -> bool:
+        return self._dimensions.elements(sizes) <= _INPUTS_PER_TENSOR * self._large
+
+    def _first_taken(self, shapes: Iterable[Sizes]) -> list[Sizes]:
+        def is_taken(sizes: Sizes) -> bool:
+            official = self._dimensions.official
+            is_past_a_limit = any(official[n] <= most < sizes[n] for n in sizes for most in self._limits)
+            return not is_past_a_limit and self._has_room_for(sizes) and self._dimensions.takes(sizes)
+
+        return list(itertools.islice(filter(is_taken, shapes), 1))
+
+    def _growth(self, start: Sizes, name: str) -> _Growth:
+        """It is extrapolated from two short runs, since attention over a long axis would fill the device."""
+        for short in (_SHORT_RUN, start[name], self._dimensions.official[name]):
+            runs = (self._dimensions.changes({**start, name: n}) for n in (short, 2 * short))
+            before, after = map(self._work, runs)
+            if not (before and after):
+                continue
+            if len(before) != len(after):
+                # The reference loops over this axis, so a long one would take too long.
+                break
+            return _extrapolating(zip(before, after, strict=True), 2 * short)
+        return lambda _: [math.inf]
+
+
+def _extrapolating(results: Iterator[tuple[int, int]], known: int) -> _Growth:
+    """Given each result's elements at half the `known` length, and at that length."""
+    powers = [(after, math.log2(after / before)) for before, after in results if after > before > 0]
+    return lambda length: [elements * (length / known) ** power for elements, power in powers]
