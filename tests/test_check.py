@@ -297,7 +297,7 @@ def test_a_failure_is_shrunk_saved_and_replayed_byte_for_byte(checker, tmp_path)
     for damage, message in (
         ({"format_version": 3}, "newer"),
         ({"step": {}}, "lacks"),
-        ({"step": 1}, "replayed"),
+        ({"step": 1}, "is not a saved failure"),
     ):
         Path(failure.artefact).write_text(json.dumps(saved | damage))
         with pytest.raises(InputError, match=message):

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from typing import NoReturn
-from unittest import mock
 
 import numpy as np
 import torch
@@ -26,7 +25,9 @@ from kernelmut.worker import probe_runner
 from kernelmut.worker.failures import CompilerKilled, DiskFailure, describe_error, lacks_memory
 from kernelmut.worker.lowering.adapters import adapters
 from kernelmut.worker.read_log import log_reads_of
+from kernelmut.worker.torch_compat.cuda import import_compiler
 from kernelmut.worker.triton_backend import compilation, interpreter
+from kernelmut.worker.triton_backend.interpreter import is_interpreting
 
 
 def warm_up() -> None:
@@ -47,16 +48,14 @@ def prepare_compiler() -> None:
     """Do in the server the slow steps of a worker's first compilation and first backward pass."""
     # Autograd imports this, and SymPy with it, on its first call.
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
-    if not triton.knobs.runtime.interpret:
+    if not is_interpreting():
         compilation.hash_compiler()
 
 
 @functools.cache
 def import_for_models() -> None:
     """Import PyTorch's compiler in the server. Its meta operators need it, and it takes seconds."""
-    # Should the import ask for a GPU, this way of asking leaves CUDA usable in forks.
-    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
-        importlib.import_module("torch._dynamo")
+    import_compiler()
     adapters()
     bundled_targets()
     gc.freeze()

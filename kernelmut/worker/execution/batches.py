@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.runtime.probe_jobs import LARGEST_BATCH
@@ -18,6 +17,7 @@ from kernelmut.worker.launcher_calls import Launcher
 from kernelmut.worker.memory.arena import AllocatingIn, Arena, ArenaFull
 from kernelmut.worker.oracle.comparers import OutputComparer, layouts_of
 from kernelmut.worker.oracle.exact import flatten_outputs
+from kernelmut.worker.torch_compat.trees import tree_map_only
 from kernelmut.worker.triton_backend.compilation import before_each_load
 from kernelmut.worker.triton_backend.errors import is_compile_error, is_interpreter_error
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_map_only
 
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, returns_alias
+from kernelmut.worker.torch_compat.trees import tree_map_only
 
 _WIDTH = 2**20
 _aten = torch.ops.aten

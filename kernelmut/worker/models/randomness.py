@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from kernelmut.worker.torch_compat.tensors import unfused_attention
+
 _LIKE = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
 _CHANNEL_DROPOUTS = {F.dropout1d: 3, F.dropout2d: None, F.dropout3d: 5}
 """The rank of each one's input with a batch. `dropout2d` takes every input to have one."""
@@ -78,9 +80,7 @@ class RepeatingDraws(TorchFunctionMode):
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = query.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -torch.inf)
         # No fused kernel gives the weights. The unfused one is also what the meta device runs.
-        _, weights = torch.ops.aten._scaled_dot_product_attention_math(
-            query, key, value, attn_mask, 0.0, is_causal, **options
-        )
+        _, weights = unfused_attention(query, key, value, attn_mask, 0.0, is_causal, **options)
         if options.get("enable_gqa"):
             value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
         return self._dropout(weights, dropout_p) @ value

@@ -1,9 +1,11 @@
 """The private parts of PyTorch's CUDA runtime and of its compiler."""
 
+import importlib
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -48,6 +50,13 @@ def before_cuda_starts(callback: Callable[[], None]) -> None:
             return initialise()
 
         vars(torch._C)["_cuda_init"] = announced
+
+
+def import_compiler() -> None:
+    """Import `torch.compile`'s front end, and leave CUDA usable in forks."""
+    # Should the import ask for a GPU, this way of asking does not initialise the driver.
+    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+        importlib.import_module("torch._dynamo")
 
 
 def has_captured_kernels() -> bool:

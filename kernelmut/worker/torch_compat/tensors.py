@@ -29,6 +29,12 @@ def write_count(tensor: torch.Tensor) -> int:
     return int(tensor._version)
 
 
+def unfused_attention(*args: Any, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """`scaled_dot_product_attention` from plain operators. Returns its output and its weights."""
+    output, weights = torch.ops.aten._scaled_dot_product_attention_math(*args, **options)
+    return output, weights
+
+
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """Copy each source to its target, in as few launches as possible."""
     if targets:

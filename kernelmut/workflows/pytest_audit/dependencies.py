@@ -19,8 +19,8 @@ from kernelmut.support import hashing
 from kernelmut.support.files import write_atomically
 from kernelmut.support.user_files import read_json
 from kernelmut.workflows.pytest_audit.journal import Entry, Journal
+from kernelmut.workflows.pytest_audit.messages import READS
 from kernelmut.workflows.pytest_audit.saved import WITNESS_FILE
-from kernelmut.workflows.pytest_audit.worker.mutant_import import READS
 
 _LARGEST_HASHED = 2**20
 """A larger file is known by its size and its time of modification."""

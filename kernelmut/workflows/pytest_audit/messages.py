@@ -9,6 +9,9 @@ from typing import Any, Generic, Literal, TypeVar
 
 from typing_extensions import NotRequired, TypedDict  # noqa: UP035
 
+READS = "reads.jsonl"
+"""The log of the files that a suite reads, in the audit's temporary folder."""
+
 Line = tuple[str, int]
 """A file's real path, and a line number in it."""
 Sample = tuple[int, float | int, float | int]

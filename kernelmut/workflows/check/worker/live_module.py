@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from kernelmut.worker.flags import are_identical
 from kernelmut.worker.models.state import ModuleState
 from kernelmut.worker.torch_compat.dispatch import without_any_mode
+from kernelmut.worker.torch_compat.trees import tree_leaves
 from kernelmut.worker.triton_backend.launches import unobserved
 
 

@@ -13,11 +13,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from kernelmut.workflows.pytest_audit.messages import MutantEdit
+from kernelmut.workflows.pytest_audit.messages import READS, MutantEdit
 from kernelmut.workflows.pytest_audit.worker.read_log import log_reads
 
-READS = "reads.jsonl"
-"""The log of `reading`, in the audit's temporary folder."""
 _ORDERS = "KERNELMUT_CHILD_ORDERS"
 
 real_path = functools.cache(os.path.realpath)
