@@ -5,7 +5,9 @@ Results are frozen dataclasses whose fields are the keys of `--json`. Expected f
 LibCST, Arrow and the solver take a while to import, so only the functions that need them do.
 """
 
-from kernelmut.api.audit import AuditResult as AuditResult
+import importlib
+from typing import TYPE_CHECKING
+
 from kernelmut.api.audit import audit
 from kernelmut.api.catalogue import catalogue
 from kernelmut.api.cheats import cheats
@@ -20,7 +22,6 @@ from kernelmut.api.mutate import mutate
 from kernelmut.api.pytest_audit import audit_pytest, synth_pytest
 from kernelmut.api.referee import referee
 from kernelmut.api.report import report
-from kernelmut.api.run import RunResult as RunResult
 from kernelmut.api.run import merge, run
 from kernelmut.api.synth import synth
 from kernelmut.api.tolerance import calibrate, tolerance
@@ -50,3 +51,13 @@ __all__ = [
     "synth_pytest",
     "tolerance",
 ]
+
+if TYPE_CHECKING:
+    from kernelmut.api.results import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> type:
+        """A result type, such as `api.CheckResult`. Some lie in modules that are slow to import."""
+        if name[0].isupper() and name in (results := importlib.import_module(f"{__name__}.results")).__all__:
+            return getattr(results, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

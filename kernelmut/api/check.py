@@ -25,6 +25,9 @@ DEFAULT_TIMEOUT = 20.0
 _WORST_FIRST = (Verdict.FAIL, Verdict.ERROR, Verdict.UNREFEREEABLE, Verdict.INCOMPLETE, Verdict.PASS)
 PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
+CHECK_CLAIMS = (*CLAIMS, NAN)
+"""The kinds of input that `check` tries only when the user claims them."""
+
 
 class CheckOptions(TypedDict, total=False):
     """The keyword arguments of `Checker.check`."""
@@ -126,7 +129,7 @@ class Checker:
         skipped = frozenset(
             Layer(match_name("layer to skip", name, OPTIONAL_LAYERS)) for name in listed(skip)
         )
-        claimed = [match_name("claim", name, (*CLAIMS, NAN)) for name in listed(claims)]
+        claimed = [match_name("claim", name, CHECK_CLAIMS) for name in listed(claims)]
         accused = lookup.candidate_named(str(candidate))
         against = lookup.reference_named(str(reference), accused, Path(kernelbench) if kernelbench else None)
         request = CheckRequest(

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from kernelmut.api.arguments import AnyPath, Namings, checkers_named, open_matrix
 from kernelmut.api.check import replayed_failure
 from kernelmut.spec.protocols.protocol_file import built_in_files
+from kernelmut.workflows.pytest_audit.results import EditResult
+from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, read_audit
 
 if TYPE_CHECKING:
     from kernelmut.analysis.scoring.mutant_details import MutantDetails
@@ -16,8 +18,15 @@ if TYPE_CHECKING:
     from kernelmut.workflows.check.saved_failure import FailureReplay
 
 
-def show(mutant: str, *, matrix: AnyPath | None = None, protocols: Namings = ()) -> MutantDetails:
-    """A mutant's diff, class and witness, and what each protocol (by default all) says of it."""
+def show(
+    mutant: str, *, matrix: AnyPath | None = None, protocols: Namings = ()
+) -> MutantDetails | EditResult:
+    """A mutant's diff, class and witness, and what each protocol (by default all) says of it.
+
+    If `matrix` is the folder of an `audit_pytest`, the result is that audit's record of the mutant.
+    """
+    if matrix is not None and (audit := Path(matrix, RESULT_FILE)).is_file():
+        return read_audit(audit).edit_named(mutant)
     from kernelmut.analysis.scoring.mutant_details import details
 
     return details(open_matrix(matrix), mutant, checkers_named(protocols or list(built_in_files())))

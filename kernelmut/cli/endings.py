@@ -9,7 +9,7 @@ from typing import Protocol
 
 from rich.console import RenderableType
 
-from kernelmut import api
+from kernelmut.api.run import RunResult
 from kernelmut.cli.views.layout import is_next_step, next_step
 from kernelmut.errors import BaselineError, IncompleteError, failures_in_words
 
@@ -43,7 +43,13 @@ def new_test_file(stem: str) -> str:
     return next(name for name in names if not Path(name).exists())
 
 
-def require_finished(result: api.RunResult) -> None:
+def tests_for_survivors(file: str, audit: Path | None) -> RenderableType:
+    """The next step that writes tests for the survivors of `audit --pytest`."""
+    name = new_test_file(f"test_{Path(file).stem}_survivors")
+    return hint("synth", "--format", "pytest", "--out", name, matrix=audit)
+
+
+def require_finished(result: RunResult) -> None:
     if failures := result.run.baseline_failures:
         raise BaselineError(failures_in_words(failures))
     if result.matrix.harmless.witnessed:

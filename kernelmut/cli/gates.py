@@ -1,6 +1,7 @@
 """What fails a build: `--fail-under` and `--baseline`."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,10 +32,21 @@ BaselineFile = Annotated[
 ]
 
 
+@dataclass(frozen=True)
+class Gates:
+    """The options that make an audit fail a build."""
+
+    fail_under: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", min=0, max=100, help="Exit with 1 under this detection."),
+    ] = None
+    baseline: BaselineFile = None
+
+
 def require_gates(
     scores: Sequence["Score"], matrix: "MatrixSummary", baseline: Baseline | None, least: float | None
 ) -> None:
-    """What is shown to be worse fails first, and then what is not shown to be good enough."""
+    """Exit with 1 if a score is shown to be too low or worse, and else with 4 if that cannot be told."""
     if baseline is None and least is None:
         return
     _require_sound(matrix)
@@ -53,7 +65,7 @@ def require_gates(
 
 
 def require_baseline(tallies: Sequence[CheckerResult], matrix: "MatrixSummary", baseline: Baseline) -> None:
-    """The same gate, on a report."""
+    """Apply `--baseline` to a report."""
     _require_sound(matrix)
     _end(list(_regressions(tallies, matrix, baseline)), list(_unknowns(tallies, baseline)))
 

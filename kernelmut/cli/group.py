@@ -7,6 +7,7 @@ from typer.core import TyperGroup
 
 from kernelmut.cli.clashes import clashing
 from kernelmut.cli.endings import this_command
+from kernelmut.cli.help import without_types
 from kernelmut.cli.output import note, prepare_streams
 from kernelmut.cli.parameters import Parameter, parameters_of
 from kernelmut.cli.settings import Settings, as_typed, find_settings
@@ -15,11 +16,14 @@ from kernelmut.errors import IncompleteError, folded
 
 
 class Commands(TyperGroup):
-    """Typer's own classes, those of a context and of a usage error too, differ between its versions."""
+    """The group of all commands. Typer's classes differ between its versions, so they are typed as `Any`."""
 
     def main(self, *arguments: Any, **options: Any) -> Any:
         prepare_streams()
         return super().main(*arguments, **options)
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return without_types(super().get_params(ctx))
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         return super().get_command(ctx, folded(cmd_name))

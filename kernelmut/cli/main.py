@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -26,43 +26,66 @@ from kernelmut.cli.commands.run import merge, run
 from kernelmut.cli.commands.synth import synth
 from kernelmut.cli.commands.tolerance import calibrate, tolerance
 from kernelmut.cli.group import Commands
+from kernelmut.cli.help import with_example
+from kernelmut.cli.option_groups import with_option_groups
 from kernelmut.cli.output import complain
 from kernelmut.errors import InputError, KernelmutError
 from kernelmut.support.files import DISK_FULL
 from kernelmut.support.interrupts import interrupted_by_termination
 
-# In the order of `--help`.
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "list": list_catalogue,
-    "mutate": mutate,
-    "run": run,
-    "merge": merge,
-    "audit": audit,
-    "league": league,
-    "compare": compare,
-    "check": check,
-    "cheats": cheats,
-    "init": init,
-    "synth": synth,
-    "ladder": ladder,
-    "tolerance": tolerance,
-    "calibrate": calibrate,
-    "referee": referee,
-    "mend": mend,
-    "report": report,
-    "show": show_mutant,
-    "replay": replay,
-    "doctor": doctor,
+
+class Entry(NamedTuple):
+    """A command's function, and the arguments of its example in `--help`."""
+
+    function: Callable[..., None]
+    example: str
+
+
+COMMANDS = {
+    "If you write kernels": {
+        "check": Entry(check, "candidate.py --reference problem.py"),
+        "audit": Entry(audit, 'norm.py --pytest "test_norm.py"'),
+        "synth": Entry(synth, "--budget 2 --out suite.json"),
+        "init": Entry(init, 'ops.py:act --example "f(torch.rand(1024))"'),
+        "mutate": Entry(mutate, "norm.py --family boundary"),
+    },
+    "If you maintain a benchmark (with audit and synth)": {
+        "league": Entry(league, "-p kernelbench-official -p kernelbench-verified"),
+        "compare": Entry(compare, "kernelbench-v0.1 kernelbench-verified"),
+        "tolerance": Entry(tolerance, "-p kernelbench-official --problem L1/23"),
+        "calibrate": Entry(calibrate, "-p kernelbench-official --out calibrated.toml"),
+        "cheats": Entry(cheats, "-p kernelbench-official"),
+        "referee": Entry(referee, "L3/24"),
+        "ladder": Entry(ladder, "--problem L1/23 --prompts prompts.json"),
+    },
+    "To read results": {
+        "show": Entry(show_mutant, "L1/23:c61be2de85"),
+        "replay": Entry(replay, "L1/23:c61be2de85"),
+        "report": Entry(report, "--out census.html"),
+    },
+    "To build kill matrices": {
+        "run": Entry(run, "softmax --out matrix -p kernelbench-official"),
+        "merge": Entry(merge, "shard-1 shard-2 --out matrix"),
+        "mend": Entry(mend, "matrix"),
+    },
+    "About this installation": {
+        "list": Entry(list_catalogue, "protocols"),
+        "doctor": Entry(doctor, "--json"),
+    },
 }
+"""The commands under the headings of `--help`."""
 
 app = typer.Typer(
     cls=Commands, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-for name, command in _COMMANDS.items():
-    app.command(name)(command)
+for heading, entries in COMMANDS.items():
+    for name, (function, example) in entries.items():
+        declare = app.command(name, cls=with_example(f"kernelmut {name} {example}"), rich_help_panel=heading)
+        declare(with_option_groups(function))
 
 
 def main() -> None:
+    """Run the command line, and turn an expected error into one line and its exit code."""
     # Syntax trees and matrices are many objects in few cycles, which the default scans again and again.
     gc.set_threshold(1_000_000)
     try:

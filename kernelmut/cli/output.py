@@ -11,10 +11,11 @@ from collections.abc import Iterable, Iterator
 
 from rich.console import Console, RenderableType
 from rich.segment import Segment, Segments
+from rich.table import Table
 from rich.text import Text
 
 from kernelmut.cli.progress import Bars, Lines, Report
-from kernelmut.cli.views.layout import printable, text
+from kernelmut.cli.views.layout import fit, printable, text
 from kernelmut.support.as_json import to_json
 
 _HOLDS_A_COMMAND = re.compile(r"^Next: |(^\s*|: )(kernelmut|pytest|python) [\w-]")
@@ -83,7 +84,8 @@ def _laid_out(part: RenderableType, console: Console) -> RenderableType:
         # A pipe has no width of its own, and its reader may be looking for a phrase.
         has_width = console.is_terminal or "COLUMNS" in os.environ
         return text(_wrapped(part.plain, console.width) if has_width else part.plain, str(part.style))
-    lines = console.render_lines(part, pad=False)
+    width = max(console.width, fit(part, console.width)) if isinstance(part, Table) else console.width
+    lines = console.render_lines(part, console.options.update_width(width), pad=False)
     return Segments(segment for line in lines for segment in (*_trimmed(line), Segment.line()))
 
 

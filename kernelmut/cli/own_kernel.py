@@ -1,13 +1,14 @@
 """What the commands share that take a function of the user's as their target."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kernelmut import api
 from kernelmut.api.init import infer_into
+from kernelmut.api.run import RunResult
 from kernelmut.cli.output import note
 from kernelmut.errors import BaselineError, InputError
 
@@ -17,7 +18,6 @@ EXAMPLE = typer.Option(
     help='A call of the function, such as "f(torch.randn(64, 1000), eps=1e-5)".',
     rich_help_panel=_PANEL,
 )
-Example = Annotated[str | None, EXAMPLE]
 Reference = Annotated[
     str | None,
     typer.Option(
@@ -33,33 +33,41 @@ def functions_among(targets: Sequence[str] | None) -> list[str]:
 
 
 def note_trials(function: str) -> None:
-    """Each trial decides the next, so there is no count of them to show."""
+    """Say that inference has begun. It has no progress bar, since each trial decides the next."""
     note(f"Trying {function}, to infer which inputs it takes")
 
 
-def with_schema(
-    targets: Sequence[str] | None, reference: str | None, example: str | None, matrix: Path, device: str
-) -> list[str]:
-    """The same targets, with a function replaced by the file of its inferred schema."""
-    targets = list(targets or ())
-    functions = functions_among(targets)
-    if not functions and (reference or example):
-        raise InputError("--reference and --example describe a target that is named as file.py:function")
-    if not functions:
-        return targets
-    if len(functions) > 1:
-        raise InputError("one --example describes one function: give each of several a schema with `init`")
-    if example is None:
-        raise InputError(f'{functions[0]} needs an example call, as in --example "f(torch.randn(64, 1000))"')
-    note_trials(functions[0])
-    schema = infer_into(matrix, functions[0], reference, example, device)
-    for remark in schema.notes:
-        note(f"{schema.problem}: {remark}")
-    return [schema.file if name in functions else name for name in targets]
+@dataclass(frozen=True)
+class OwnKernel:
+    """The options that describe a target which is named as `file.py:function`."""
+
+    reference: Reference = None
+    example: Annotated[str | None, EXAMPLE] = None
+
+    def with_schema(self, targets: Sequence[str] | None, matrix: Path, device: str) -> list[str]:
+        """The same targets, with a function replaced by the file of its inferred schema."""
+        targets = list(targets or ())
+        functions = functions_among(targets)
+        if not functions and (self.reference or self.example):
+            raise InputError("--reference and --example describe a target that is named as file.py:function")
+        if not functions:
+            return targets
+        if len(functions) > 1:
+            raise InputError(
+                "one --example describes one function: give each of several a schema with `init`"
+            )
+        [function] = functions
+        if self.example is None:
+            raise InputError(f'{function} needs an example call, as in --example "f(torch.randn(64, 1000))"')
+        note_trials(function)
+        schema = infer_into(matrix, function, self.reference, self.example, device)
+        for remark in schema.notes:
+            note(f"{schema.problem}: {remark}")
+        return [schema.file if name == function else name for name in targets]
 
 
-def require_no_certain_bug(ran: api.RunResult) -> None:
-    """Last, since all else holds without the inputs that show one."""
+def require_no_certain_bug(ran: RunResult) -> None:
+    """Raise if an original is wrong. Call it after printing: the scores leave such inputs out, and hold."""
     for problem in ran.run.problems:
         if certain := [bug for bug in ran.matrix.suspected_bugs.get(problem, []) if bug.certain]:
             raise BaselineError(

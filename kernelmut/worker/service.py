@@ -27,7 +27,6 @@ from kernelmut.worker.lowering.adapters import adapters
 from kernelmut.worker.read_log import log_reads_of
 from kernelmut.worker.torch_compat.cuda import import_compiler
 from kernelmut.worker.triton_backend import compilation, interpreter
-from kernelmut.worker.triton_backend.interpreter import is_interpreting
 
 
 def warm_up() -> None:
@@ -36,7 +35,7 @@ def warm_up() -> None:
     warnings.simplefilter("ignore")
     np.seterr(all="ignore")
     torch.set_grad_enabled(False)
-    if triton.knobs.runtime.interpret:
+    if interpreter.is_interpreting():
         interpreter.read_constexpr_under_any_alias()
     # A worker finds a job's handler already imported.
     importlib.import_module("kernelmut.worker.builds")
@@ -48,7 +47,7 @@ def prepare_compiler() -> None:
     """Do in the server the slow steps of a worker's first compilation and first backward pass."""
     # Autograd imports this, and SymPy with it, on its first call.
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
-    if not is_interpreting():
+    if not interpreter.is_interpreting():
         compilation.hash_compiler()
 
 

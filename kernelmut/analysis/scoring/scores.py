@@ -47,6 +47,8 @@ class Miss:
     family: str
     rule: str
     cause: str
+    file: str
+    line: int
 
 
 @dataclass(frozen=True)
@@ -355,7 +357,9 @@ def _misses(problem: ProblemMatrix, headline: Sequence[ScoredProgram], checker: 
     if missed := [fault.finding for fault in headline if fault.rejected is False]:
         causes = miss_causes(problem, checker, [finding.index for finding in missed])
         for finding, cause in zip(missed, causes, strict=True):
-            yield Miss(finding.mutant.id, str(finding.mutant.family), str(finding.mutant.rule), cause)
+            mutant = finding.mutant
+            place = problem.file_of(mutant), mutant.line or 0
+            yield Miss(mutant.id, str(mutant.family), str(mutant.rule), cause, *place)
 
 
 def _false_rejections(verdicts: Sequence[ScoredProgram], checker: Checker) -> Iterator[FalseRejection]:

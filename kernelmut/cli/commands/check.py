@@ -7,7 +7,7 @@ import typer
 from rich.console import RenderableType
 
 from kernelmut import api
-from kernelmut.api.check import DEFAULT_TIMEOUT, replayed_failure
+from kernelmut.api.check import CHECK_CLAIMS, DEFAULT_TIMEOUT, replayed_failure
 from kernelmut.cli import options
 from kernelmut.cli.endings import GATE_FAILED, flagged, hint, on_device, this_command
 from kernelmut.cli.output import progress_bars, show
@@ -47,8 +47,8 @@ def check(
     claim: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="strides|float16|bfloat16|huge-tensors|nan",
-            help="Try such inputs too.",
+            metavar="KIND",
+            help=f"Try such inputs too: {', '.join(CHECK_CLAIMS)}.",
             rich_help_panel=_SCOPE,
         ),
     ] = None,

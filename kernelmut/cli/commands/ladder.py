@@ -8,6 +8,7 @@ import typer
 
 from kernelmut import api
 from kernelmut.api.ladder import LadderResult
+from kernelmut.api.run import RunResult
 from kernelmut.cli import options
 from kernelmut.cli.endings import DEFAULT_PROTOCOL, ending, hint, require_finished, unless_stopped
 from kernelmut.cli.options import WORKING_MATRIX
@@ -86,7 +87,7 @@ def ladder(
     then = hint("synth", matrix=matrix or (WORKING_MATRIX if targets else None))
     show(result, json, unless_stopped(ending(view, then), result.run))
     if result.run:
-        require_finished(api.RunResult(result.matrix, result.run))
+        require_finished(RunResult(result.matrix, result.run))
         _require_sound_originals(result)
 
 

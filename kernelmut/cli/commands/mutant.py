@@ -14,12 +14,16 @@ from kernelmut.cli.endings import (
     GATE_FAILED,
     ending,
     hint,
+    tests_for_survivors,
 )
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import show
 from kernelmut.cli.views.mutant import details_view, replay_view
+from kernelmut.cli.views.pytest_audit import edit_view
 from kernelmut.errors import InputError
 from kernelmut.spec.targets.model_files import in_checkout
+from kernelmut.workflows.pytest_audit.results import EditResult
+from kernelmut.workflows.pytest_audit.saved import RESULT_FOLDER
 
 if TYPE_CHECKING:
     from kernelmut.workflows.census.replay import Replay
@@ -31,9 +35,13 @@ def show_mutant(
     protocol: options.Protocols = None,
     json: options.Json = False,
 ) -> None:
-    """Show a mutant's diff, its witness, and why each protocol misses it."""
-    matrix = matrix or _working_matrix_with(mutant)
+    """Show a mutant's diff, its witness, and why each protocol or your test suite misses it."""
+    matrix = matrix or _folder_with(mutant, WORKING_MATRIX, RESULT_FOLDER)
     details = api.show(mutant, matrix=matrix, protocols=protocol or ())
+    if isinstance(details, EditResult):
+        then = tests_for_survivors(details.file, matrix) if details.witness else hint("mutate", details.file)
+        show(details, json, [*edit_view(details), then])
+        return
     checker = (protocol or [DEFAULT_PROTOCOL])[:1]
     checkout = ["--kernelbench", "DIR"] if details.call and in_checkout(details.call.model) else []
     hints = [hint("replay", details.id, *checkout, matrix=matrix)] if details.witness else []
@@ -53,19 +61,20 @@ def replay(
     """Run a witness again. Exits with 1 if the mutant does not fail this time."""
     if replay_failure(witness, device, kernelbench, json):
         return
-    matrix = matrix or _working_matrix_with(witness)
+    matrix = matrix or _folder_with(witness, WORKING_MATRIX)
     result = cast("Replay", api.replay(witness, matrix=matrix, device=device, kernelbench=kernelbench))
     show(result, json, [*replay_view(result), hint("synth", matrix=matrix)])
     if not result.reproduced:
         raise typer.Exit(GATE_FAILED)
 
 
-def _working_matrix_with(mutant: str) -> Path | None:
-    """Where `audit TARGET` keeps its results, if this mutant is among them and not in the shipped matrix."""
+def _folder_with(mutant: str, *folders: Path) -> Path | None:
+    """The first of these folders of results that has the mutant. None if the shipped matrix has it too."""
 
     def holds(matrix: Path | None) -> bool:
         with contextlib.suppress(InputError):
             return bool(api.show(mutant, matrix=matrix))
         return False
 
-    return WORKING_MATRIX if WORKING_MATRIX.is_dir() and holds(WORKING_MATRIX) and not holds(None) else None
+    found = next((folder for folder in folders if folder.is_dir() and holds(folder)), None)
+    return found if found and not holds(None) else None

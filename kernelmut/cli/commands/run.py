@@ -8,53 +8,33 @@ import typer
 from kernelmut import api
 from kernelmut.cli import options
 from kernelmut.cli.endings import hint, require_finished, unless_stopped
+from kernelmut.cli.option_groups import CensusOptions, RunOptions
 from kernelmut.cli.options import TARGET_HELP
 from kernelmut.cli.output import progress_bars, show
-from kernelmut.cli.own_kernel import Example, Reference, require_no_certain_bug, with_schema
-from kernelmut.cli.views.audit import matrix_view, run_view
+from kernelmut.cli.own_kernel import OwnKernel, require_no_certain_bug
+from kernelmut.cli.views.matrix import matrix_view, matrix_warnings, run_view
 
 
 def run(
     targets: Annotated[list[str], typer.Argument(help=TARGET_HELP)],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The kill matrix to build or extend.")],
+    *,
     protocol: options.Protocols = None,
-    rule: options.Rules = None,
-    family: options.Families = None,
-    device: options.Device = "auto",
-    sample: options.Sample = None,
-    per_problem: options.PerProblem = None,
-    seed: options.Seed = 0,
-    shard: options.Shard = "1/1",
-    time_limit: options.TimeLimit = None,
-    gpu_memory: options.GpuMemory = None,
-    ray: options.Ray = None,
-    kernelbench: options.KernelBench = None,
-    reference: Reference = None,
-    example: Example = None,
+    own_kernel: OwnKernel,
+    running: RunOptions,
+    census: CensusOptions,
     json: options.Json = False,
 ) -> None:
     """Build or extend a kill matrix. Cells that it already holds are not run again."""
-    targets = with_schema(targets, reference, example, out, device)
+    targets = own_kernel.with_schema(targets, out, running.device)
+    settings = running.keywords() | census.keywords()
     with progress_bars() as progress:
-        result = api.run(
-            targets,
-            out,
-            protocols=protocol or (),
-            device=device,
-            rules=rule or (),
-            families=family or (),
-            sample=sample,
-            per_problem=per_problem,
-            seed=seed,
-            shard=options.parse_shard(shard),
-            time_limit=time_limit,
-            gpu_memory=options.parse_memory(gpu_memory),
-            ray=ray,
-            kernelbench=kernelbench,
-            progress=progress,
-        )
+        result = api.run(targets, out, protocols=protocol or (), progress=progress, **settings)
     then = hint("audit", "--protocol", protocol[0], matrix=out) if protocol else hint("synth", matrix=out)
-    view = unless_stopped([*matrix_view(result.matrix), *run_view(result.run), then], result.run)
+    view = unless_stopped(
+        [*matrix_view(result.matrix), *matrix_warnings(result.matrix), *run_view(result.run), then],
+        result.run,
+    )
     show(_matrix_json(result.matrix) | {"run": result.run}, json, view)
     require_finished(result)
     require_no_certain_bug(result)
@@ -67,7 +47,11 @@ def merge(
 ) -> None:
     """Join matrices that were measured on the same kind of device."""
     matrix = api.merge(sources, out)
-    show(_matrix_json(matrix), json, [*matrix_view(matrix), hint("synth", matrix=out)])
+    show(
+        _matrix_json(matrix),
+        json,
+        [*matrix_view(matrix), *matrix_warnings(matrix), hint("synth", matrix=out)],
+    )
 
 
 def _matrix_json(matrix: object) -> dict[str, object]:

@@ -10,8 +10,9 @@ from kernelmut import api
 from kernelmut.api.synth import check_request
 from kernelmut.cli import options
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
+from kernelmut.cli.option_groups import RunOptions
 from kernelmut.cli.output import note, progress_bars, show
-from kernelmut.cli.own_kernel import Example, Reference, require_no_certain_bug, with_schema
+from kernelmut.cli.own_kernel import OwnKernel, require_no_certain_bug
 from kernelmut.cli.views.hidden_tests import hidden_tests_view
 from kernelmut.cli.views.layout import next_step
 from kernelmut.cli.views.pytest_audit import added_tests_view
@@ -24,6 +25,7 @@ from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, RESULT_FOLDER
 
 def synth(
     context: typer.Context,
+    *,
     targets: options.TargetsToRun = None,
     matrix: options.WorkingMatrix = None,
     budget: Annotated[
@@ -48,15 +50,8 @@ def synth(
         float | None, typer.Option(metavar="X", help="The atol and rtol of hidden tests. By default 1e-3.")
     ] = None,
     problem: options.Problems = None,
-    reference: Reference = None,
-    example: Example = None,
-    rule: options.Rules = None,
-    family: options.Families = None,
-    device: options.Device = "auto",
-    sample: options.Sample = None,
-    seed: options.Seed = 0,
-    time_limit: options.TimeLimit = None,
-    gpu_memory: options.GpuMemory = None,
+    own_kernel: OwnKernel,
+    running: RunOptions,
     json: options.Json = False,
 ) -> None:
     """Choose the few inputs that catch the most faults, by integer programming."""
@@ -64,25 +59,13 @@ def synth(
         return
     format = check_request(budget, target, out, format, tolerance)
     ran = None
-    if targets := with_schema(targets, reference, example, matrix or options.WORKING_MATRIX, device):
+    if targets := own_kernel.with_schema(targets, matrix or options.WORKING_MATRIX, running.device):
         matrix = matrix or options.WORKING_MATRIX
         with progress_bars() as progress:
-            ran = api.run(
-                targets,
-                matrix,
-                device=device,
-                rules=rule or (),
-                families=family or (),
-                sample=sample,
-                seed=seed,
-                time_limit=time_limit,
-                gpu_memory=options.parse_memory(gpu_memory),
-                alone=True,
-                progress=progress,
-            )
+            ran = api.run(targets, matrix, alone=True, progress=progress, **running.keywords())
         require_finished(ran)
         problem = problem or ran.run.problems
-    elif rule or family or sample is not None:
+    elif running.selects_mutants:
         raise InputError("--rule, --family and --sample choose what to run, so they need a target")
     elif format == "pytest" and not (matrix or problem):
         if options.WORKING_MATRIX.is_dir():
@@ -118,7 +101,7 @@ def synth(
 
 
 def _synth_for_suite(context: typer.Context) -> bool:
-    """False if it is not about the audit of a suite."""
+    """Write tests for the survivors of `audit --pytest`. False if the command line asks for another thing."""
     given = context.params
     folder = Path(given["matrix"] or RESULT_FOLDER)
     if given.get("targets") or not (folder / RESULT_FILE).is_file():

@@ -7,6 +7,7 @@ import typer
 from rich.console import RenderableType
 
 from kernelmut import api
+from kernelmut.api.run import RunResult
 from kernelmut.api.tolerance import ToleranceResult
 from kernelmut.cli import options
 from kernelmut.cli.endings import flagged, hint, require_finished, unless_stopped
@@ -49,7 +50,7 @@ def tolerance(
     view = [*tolerance_view(result), _after_tolerance(result, name, matrix)]
     show(result, json, unless_stopped(view, result.run))
     if result.run:
-        require_finished(api.RunResult(result.matrix, result.run))
+        require_finished(RunResult(result.matrix, result.run))
 
 
 def calibrate(
@@ -86,7 +87,7 @@ def calibrate(
         then = hint("calibrate", "-p", name, "--out", "calibrated.toml", *same_problems, matrix=matrix)
     show(result, json, unless_stopped([*calibration_view(result), then], result.run))
     if result.run:
-        require_finished(api.RunResult(result.matrix, result.run))
+        require_finished(RunResult(result.matrix, result.run))
 
 
 def _only(protocols: list[str] | None) -> str:

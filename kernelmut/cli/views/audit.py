@@ -1,33 +1,33 @@
-"""A matrix's funnel and a checker's score, for the terminal."""
+"""An audit of protocols, for the terminal: the scores, then what to change, then the detail."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
 from kernelmut.cli.views.layout import heading, table, text
-from kernelmut.cli.views.suspected_bugs import suspicions_view
-from kernelmut.output.reports.wording import detection_in_words, unselected_in_words, withheld
+from kernelmut.cli.views.matrix import matrix_view, matrix_warnings, run_view
+from kernelmut.output.reports.wording import detection_in_words
 from kernelmut.support.words import count, number, percent, percent_range, some_of
 
 if TYPE_CHECKING:
-    from kernelmut.analysis.scoring.scores import Rate, Score
-    from kernelmut.analysis.scoring.summary import Coverage, MatrixSummary
-    from kernelmut.workflows.census.run import RunReport
+    from kernelmut.analysis.scoring.scores import Miss, Rate, Score
+    from kernelmut.api.audit import AuditResult
 
 _MOST_CASES = 5
 _MOST_PROBLEMS = 10
-_CAUSES = {
-    "tolerance": "it is triggered, and the tolerance hides it",
-    "shape": "only another shape shows it",
-    "values": "only other input values show it",
-    "weights": "only other weights show it",
-    "dtype": "its half-precision cases never trigger it",
-    "unexplained": "a function leaves no margins to tell",
+_REMEDIES = {
+    "tolerance": ("Tighten the tolerance", "it is triggered, and the tolerance hides it"),
+    "shape": ("Add a shape", "only another shape shows it"),
+    "values": ("Vary the values", "only other input values show it"),
+    "weights": ("Vary the weights", "only other weights show it"),
+    "dtype": ("Add an fp32 case", "its half-precision cases never trigger it"),
+    "unexplained": ("Unknown", "a function leaves no margins to tell"),
 }
+"""For each cause of a miss: what would catch the fault, and why."""
 _OTHER_FAULTS = {
     "huge-tensors": "more than 2^31 elements",
     "crash": "a crash or a hang",
@@ -39,53 +39,35 @@ _OTHER_FAULTS = {
 }
 
 
-def matrix_view(matrix: MatrixSummary) -> Iterator[RenderableType]:
-    yield text(f"Measured on {matrix.measured_on}")
-    edits, problems = count(matrix.edits, "edit"), count(len(matrix.problems), "problem")
-    yield text(f"{count(matrix.mutants, 'mutant')} from {edits} in {problems}:")
-    largest_first = sorted(matrix.funnel.items(), key=lambda item: -item[1])
-    for half in (largest_first[:4], largest_first[4:]):
-        yield text("  " + ", ".join(f"{total:,} {verdict}" for verdict, total in half))
-    yield from _coverage(matrix.models)
-    harmless = matrix.harmless
-    summary = f"{count(harmless.tried, 'harmless rewrite')} ran, and {harmless.witnessed} had a witness"
-    yield text(summary, "bold red" if harmless.witnessed else "")
-    for name in matrix.crashed_rewrites:
-        yield text(f"The rewrite {name} crashes at a protocol's sizes, so no checker is scored on it")
-    if matrix.witness != "oracle":
-        yield text("A witness here is the published one: it fails allclose at 1e-2 on a valid probe")
-    for problem, bugs in matrix.original_bugs.items():
-        yield text(f"The unmutated {problem} has a bug, on {bugs[0]}", "bold red")
-    yield from suspicions_view(matrix.suspected_bugs)
-    if matrix.unselected:
-        yield text(unselected_in_words(matrix))
-    for problem, why in withheld(matrix).items():
-        if problem not in matrix.original_bugs:
-            yield text(f"The results of {problem} do not hold, since {why}", "bold red")
+def audit_view(audit: AuditResult) -> Iterator[RenderableType]:
+    """All that `audit` prints, but for the next step."""
+    matrix, scores = audit.matrix, audit.protocols
+    for at, score in enumerate(scores):
+        scaled = " (scaled: smaller than the benchmark's sizes)" * score.scaled
+        yield text("\n" * bool(at) + score.name + ", rescored" * bool(audit.what_if) + scaled, "bold")
+        yield from _score(score, problems=len(matrix.problems), rescored=bool(audit.what_if))
+    if audit.what_if:
+        settings = ", ".join(f"{name} = {value}" for name, value in audit.what_if.items())
+        yield text(f"Rescored with {settings}")
+    if audit.run and "interpreter" in matrix.device and any(each.unmeasured for each in scores):
+        yield text("The interpreter runs no case in bfloat16, nor one that cannot shrink to its size.")
+    if warnings := list(matrix_warnings(matrix)):
+        yield from (text(""), *warnings)
+    for score in scores:
+        yield from _what_to_change(score, f" in {score.name}" * (len(scores) > 1))
+    for score in scores:
+        if score.scored:
+            yield heading(f"Detection by {score.name}")
+            yield from _detection_tables(score)
+        if score.falsely_rejected:
+            yield from _false_rejections(score)
+    yield text("")
+    yield from matrix_view(matrix)
+    if audit.run:
+        yield from run_view(audit.run)
 
 
-def run_view(run: RunReport) -> Iterator[RenderableType]:
-    reused = f", and reused {run.reused:,} from earlier runs" * bool(run.reused)
-    yield text(f"Ran {count(run.cells, 'cell')} in {run.seconds:.0f} s{reused}")
-    for name, why in list(run.not_reused.items())[:_MOST_PROBLEMS]:
-        yield text(f"  Reused nothing of {name}: {why}")
-
-
-def _coverage(models: Mapping[str, Coverage]) -> Iterator[RenderableType]:
-    if not models:
-        return
-    calls = sum(each.calls for each in models.values())
-    left = sum((Counter(each.left_in_pytorch) for each in models.values()), Counter())
-    share = percent(calls / (calls + left.total()))
-    yield text(f"In {count(len(models), 'lowered model')}, {share} of the operators run on kernels")
-    if left:
-        yield text(f"  Left in PyTorch, and not mutated: {some_of([name for name, _ in left.most_common()])}")
-
-
-def score_view(score: Score, *, problems: int, rescored: bool) -> Iterator[RenderableType]:
-    yield heading(
-        score.name + ", rescored" * rescored + " (scaled: smaller than the benchmark's sizes)" * score.scaled
-    )
+def _score(score: Score, *, problems: int, rescored: bool) -> Iterator[RenderableType]:
     if score.scored:
         detected = f"{score.detected:,} of {count(score.scored, 'witnessed fault')}"
         yield text(
@@ -123,20 +105,34 @@ def score_view(score: Score, *, problems: int, rescored: bool) -> Iterator[Rende
     if absent:
         beyond = count(score.not_run - score.unmeasured, "fault")
         yield text(f"  Has no official inputs for {some_of(absent)}, with {beyond} not run")
-    if score.scored:
-        yield from _detection_tables(score)
-    if score.falsely_rejected:
-        yield from _false_rejections(score)
+
+
+def _what_to_change(score: Score, where: str) -> Iterator[RenderableType]:
+    if not (score.causes or score.falsely_rejected):
+        return
+    yield heading(f"What to change{where}")
+    rows = []
+    for cause, total in score.causes.items():
+        remedy, why = _REMEDIES.get(cause, (f"Vary {cause.replace('+', ', ')}", "they must change together"))
+        rows.append((remedy, f"{total:,}", why))
+    if rows:
+        yield table(["Change", ">Misses", "Why a fault is missed"], rows)
+    if problems := {each.problem for each in score.falsely_rejected}:
+        yield text(
+            f"Accept the correct code of {count(len(problems), 'problem')}: see the false rejections below"
+        )
+
+
+def _missed_lines(misses: list[Miss]) -> RenderableType:
+    by_line: dict[tuple[str, int], list[Miss]] = defaultdict(list)
+    for each in misses:
+        by_line[each.file, each.line].append(each)
+    rows = ((f"{file}:{line}", len(there), there[0].id) for (file, line), there in sorted(by_line.items()))
+    return table(["Missed at", ">Faults", "Such as"], rows)
 
 
 def _detection_tables(score: Score) -> Iterator[RenderableType]:
-    yield text("")
     yield _rate_table("Family", score.families)
-    if score.causes:
-        yield text("")
-        several = "they must change together"
-        rows = ((cause, f"{total:,}", _CAUSES.get(cause, several)) for cause, total in score.causes.items())
-        yield table(["Cause of miss", ">Faults", "Meaning"], rows)
     depth = score.depth
     levels = depth.levels if len(depth.levels) > 1 else {}
     for title, rates in {
@@ -149,6 +145,9 @@ def _detection_tables(score: Score) -> Iterator[RenderableType]:
             yield _rate_table(title, rates)
     yield text("")
     yield from _problems(score)
+    # A census misses faults on hundreds of lines.
+    if score.misses and len(score.problems) <= _MOST_PROBLEMS:
+        yield from (text(""), _missed_lines(score.misses))
     others = {_OTHER_FAULTS[kind]: rate for kind, rate in score.other_faults.items()}
     if any(rate.scored for rate in others.values()):
         yield text("")
@@ -168,7 +167,7 @@ def _problems(score: Score) -> Iterator[RenderableType]:
 
 
 def _rest(problems: int, remark: str = "") -> Iterator[RenderableType]:
-    """A row for each of hundreds of problems would push the headline off the screen."""
+    """Count the problems that a table has left out."""
     if problems > _MOST_PROBLEMS:
         yield text(
             f"and {count(problems - _MOST_PROBLEMS, 'other problem')}{remark}: see --json or --problem"
@@ -182,7 +181,8 @@ def _false_rejections(score: Score) -> Iterator[RenderableType]:
         return [problem, which, total, number(first.tolerance_needed), number(first.tolerance_needed_no_tf32)]
 
     totals = Counter(each.problem for each in score.falsely_rejected)
-    yield heading("False rejections (a problem whose original is rejected is not scored)")
+    yield heading(f"False rejections by {score.name}")
+    yield text("A problem whose original is rejected is not scored.")
     headers = ["Problem", "Rejects", ">Programs", ">Tolerance needed", ">With TF32 off"]
     yield table(headers, (row(problem, total) for problem, total in list(totals.items())[:_MOST_PROBLEMS]))
     yield from _rest(len(totals))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
+from rich.cells import cell_len
 from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.table import Table
@@ -13,6 +14,7 @@ from kernelmut.support.words import some_of
 
 StyledLine = tuple[str, str]
 _MOST_NAMED = 16
+_GAP = 2
 
 
 def text(content: object, style: str = "") -> Text:
@@ -33,16 +35,31 @@ def listing(title: str, names: Iterable[str]) -> Iterator[Text]:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A header that starts with `>` marks a column of numbers."""
+    """A table of plain text. A header that starts with `>` marks a column of numbers."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
         numeric = header.startswith(">")
-        grid.add_column(
-            text(header.removeprefix(">")), justify="right" if numeric else "left", overflow="fold"
-        )
+        grid.add_column(text(header.removeprefix(">")), justify="right" if numeric else "left")
     for row in rows:
         grid.add_row(*map(text, row))
     return grid
+
+
+def fit(grid: Table, width: int) -> int:
+    """Narrow a table's columns to this width, and return the width that it takes.
+
+    Cells wrap only at spaces, so a table of long names may stay wider.
+    """
+    texts = [[str(cell) for cell in (column.header, *column.cells)] for column in grid.columns]
+    widths = [max(cell_len(line) for cell in cells for line in cell.split("\n")) for cells in texts]
+    least = [max((cell_len(word) for cell in cells for word in cell.split()), default=0) for cells in texts]
+    gaps = _GAP * (len(widths) - 1)
+    while sum(widths) + gaps > width and widths != least:
+        widest = max((at for at in range(len(widths)) if widths[at] > least[at]), key=widths.__getitem__)
+        widths[widest] -= 1
+    for column, own in zip(grid.columns, widths, strict=True):
+        column.width = own
+    return sum(widths) + gaps
 
 
 def plain_lines(lines: Iterable[StyledLine]) -> Segments:

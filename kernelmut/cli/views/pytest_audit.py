@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -24,34 +24,45 @@ _REASONS = {
 
 
 def suite_audit_view(audit: PytestAudit) -> Iterator[RenderableType]:
+    """The score, then what to change, then the survivors and the detail."""
     if not audit.mutants:
         yield text(f"No line of {audit.file} that a rule edits has changed, so there is nothing to audit.")
         return
-    tests = audit.tests
-    versions = ", ".join(f"{name} {audit.versions[name]}" for name in ("torch", "triton") if audit.versions)
-    yield text(f"{count(audit.mutants, 'mutant')} of {audit.file}, in {audit.seconds:.0f} s")
+    yield from _headline(audit)
+    yield from _warnings(audit)
+    if changes := list(_changes(audit)):
+        yield heading("What to change")
+        yield from (text(f"  {each}") for each in changes)
+    yield from _witnessed(audit)
+    yield from _unsearched(audit)
+    if unwitnessed := [each for each in audit.edits if each.status == "unwitnessed" and each.probes]:
+        yield heading(f"{count(len(unwitnessed), 'survivor')} that no varied call showed to be a fault")
+        yield from _lines(unwitnessed)
+    yield from _detail(audit)
+
+
+def _detail(audit: PytestAudit) -> Iterator[RenderableType]:
+    tests, harmless = audit.tests, audit.harmless
+    yield heading(f"{count(audit.mutants, 'mutant')} of {audit.file}, in {audit.seconds:.0f} s")
     if audit.device:
-        yield text(f"On {audit.device}, {versions}")
+        versions = (f"{name} {audit.versions[name]}" for name in ("torch", "triton") if audit.versions)
+        yield text(f"On {audit.device}, {', '.join(versions)}")
     if audit.reused:
         yield text(f"The results of {count(audit.reused, 'mutant')} were reused from an earlier audit.")
     elif audit.why_not_reused:
         yield text(f"No earlier result was reused: {audit.why_not_reused}.")
     left_out = "".join(f", {len(names)} {_REASONS.get(why, why)}" for why, names in tests.left_out.items())
     yield text(f"{count(tests.collected, 'test')}: {tests.used} used{left_out}")
-    for why in ("failing", "flaky"):
-        if why in tests.left_out:
-            yield text(f"Left out as {why}: {some_of(tests.left_out[why], 2)}", "yellow")
-    yield text("")
+    yield text(
+        f"Harmless rewrites: {harmless.tried} tried, {harmless.witnessed} witnessed,"
+        f" {len(audit.false_rejections)} rejected by a test\n"
+    )
     yield table(["Class", ">Mutants"], [(name, f"{number:,}") for name, number in audit.funnel.items()])
-    yield from _headline(audit)
     if audit.families:
         rows = [
             (name, r.scored, r.detected, percent(r.detected / r.scored)) for name, r in audit.families.items()
         ]
-        yield table(["Family", ">Scored", ">Killed", ">Detection"], rows)
-    yield from _controls(audit)
-    yield from _survivors(audit)
-    yield from _unsearched(audit)
+        yield from (text(""), table(["Family", ">Scored", ">Killed", ">Detection"], rows))
     if tier := audit.fast_tier.tests:
         yield heading(
             f"Fast tier: {count(len(tier), 'test')}, {audit.fast_tier.seconds:.2f} s of {tests.seconds:.2f} s"
@@ -65,10 +76,10 @@ def suite_audit_view(audit: PytestAudit) -> Iterator[RenderableType]:
 def _headline(audit: PytestAudit) -> Iterator[RenderableType]:
     kills = f"the tests kill {audit.detected:,} of {audit.scored:,}"
     if not (audit.not_run and audit.bounds):
-        yield heading(f"Detection {percent(audit.detection)}: {kills}")
+        yield text(f"Detection {percent(audit.detection)}: {kills}", "bold")
         return
-    yield heading(
-        f"Detection {percent_range(audit.bounds)}: {kills}, and {audit.not_run:,} more may be faults"
+    yield text(
+        f"Detection {percent_range(audit.bounds)}: {kills}, and {audit.not_run:,} more may be faults", "bold"
     )
     yield text(
         f"{len(audit.unsearched):,} of those survive and were not searched,"
@@ -76,31 +87,35 @@ def _headline(audit: PytestAudit) -> Iterator[RenderableType]:
     )
 
 
-def _controls(audit: PytestAudit) -> Iterator[RenderableType]:
-    harmless, rejections = audit.harmless, audit.false_rejections
-    yield text(
-        f"\nHarmless rewrites: {harmless.tried} tried, {harmless.witnessed} witnessed,"
-        f" {len(rejections)} rejected by a test"
-    )
-    for each in harmless.edits:
-        if each.witness:
-            yield from _edit(each)
-        elif each.killed_by:
-            yield text(f"{each.killed_by} rejects {each.rule} at line {each.line}", "yellow")
+def _warnings(audit: PytestAudit) -> Iterator[RenderableType]:
+    for why in ("failing", "flaky"):
+        if why in audit.tests.left_out:
+            yield text(f"Left out as {why}: {some_of(audit.tests.left_out[why], 2)}", "yellow")
     if audit.original_differs:
         calls = count(len(audit.original_differs), "call")
         yield text(
             f"The original differs from the reference on {calls}, such as {audit.original_differs[0]}", "red"
         )
+    if witnessed := [each for each in audit.harmless.edits if each.witness]:
+        yield text("These harmless rewrites have a witness, so no witness can be trusted:", "red")
+        for each in witnessed:
+            yield from _edit(each)
 
 
-def _survivors(audit: PytestAudit) -> Iterator[RenderableType]:
-    witnessed = [each for each in audit.edits if each.witness]
+def _changes(audit: PytestAudit) -> Iterator[str]:
+    if witnessed := audit.funnel["witnessed"]:
+        yield f"Add tests for the {count(witnessed, 'survivor')} with a witness. `synth` writes them."
     untested = Counter(each.function or "the module" for each in audit.edits if not each.reached)
     if untested and not audit.stopped:
         places = [f"{name} ({number})" for name, number in untested.most_common()]
-        yield text(f"No test runs the lines of {count(untested.total(), 'mutant')}, in {some_of(places)}")
-    if not witnessed:
+        yield f"No test runs the lines of {count(untested.total(), 'mutant')}. Cover {some_of(places)}."
+    for each in audit.harmless.edits:
+        if each.killed_by and not each.witness:
+            yield f"Loosen {each.killed_by}: it rejects the harmless {each.rule} at {each.file}:{each.line}."
+
+
+def _witnessed(audit: PytestAudit) -> Iterator[RenderableType]:
+    if not (witnessed := [each for each in audit.edits if each.witness]):
         return
     yield heading(f"{count(len(witnessed), 'survivor')} with a witness")
     if any(each.witness and "original" in each.witness.evidence for each in witnessed):
@@ -122,21 +137,44 @@ def _unsearched(audit: PytestAudit) -> Iterator[RenderableType]:
 
 
 def _some_edits(survivors: Sequence[EditResult]) -> Iterator[RenderableType]:
-    """One for each line, and those that a test runs first."""
+    """The diffs of a few survivors on different lines, reached ones first, and the lines of the others."""
     by_line = {(each.file, each.line): each for each in reversed(survivors)}
     shown = sorted(by_line.values(), key=lambda each: (not each.reached, each.file, each.line))
     for each in (shown := shown[:_SHOWN_SURVIVORS]):
         yield from _edit(each)
-    if len(survivors) > len(shown):
-        yield text(f"\nAnd {len(survivors) - len(shown):,} more, in --json")
+    if others := [each for each in survivors if each not in shown]:
+        yield text(f"\nAnd {len(others):,} more. `kernelmut show ID` gives the diff of each.")
+        yield from _lines(others)
 
 
-def _edit(verdict: EditResult) -> Iterator[RenderableType]:
-    untested = "" if verdict.reached else ", which no test runs"
-    yield text(f"\n{verdict.id} {verdict.rule} at {verdict.file}:{verdict.line}{untested}")
-    yield plain_lines(diff_lines(verdict.before, verdict.after))
-    if witness := verdict.witness:
+def _lines(survivors: Sequence[EditResult]) -> Iterator[RenderableType]:
+    by_line: dict[tuple[str, int], list[str]] = defaultdict(list)
+    for each in survivors:
+        by_line[each.file, each.line].append(each.id)
+    for (file, line), ids in sorted(by_line.items()):
+        yield text(f"  {file}:{line}  {' '.join(ids)}")
+
+
+def _edit(edit: EditResult) -> Iterator[RenderableType]:
+    untested = "" if edit.reached else ", which no test runs"
+    yield text(f"\n{edit.id} {edit.rule} at {edit.file}:{edit.line}{untested}")
+    yield plain_lines(diff_lines(edit.before, edit.after))
+    if witness := edit.witness:
         yield text(f"It {witness.evidence} on {witness.call}: {witness.detail}", "dim")
+
+
+def edit_view(edit: EditResult) -> Iterator[RenderableType]:
+    """What `show` prints of one mutant of an audited suite."""
+    killer = f" by {edit.killed_by}" if edit.killed_by else ""
+    yield text(f"{edit.id} is {edit.status}{killer}" + (f": {edit.detail}" if edit.detail else ""), "bold")
+    yield from _edit(edit)
+    if edit.status == "unwitnessed":
+        judged = (
+            f"none of {count(edit.probes, 'varied call')} showed it"
+            if edit.probes
+            else "no call could show it"
+        )
+        yield text(f"It passes the tests, and {judged} to be a fault.")
 
 
 def added_tests_view(added: AddedTests) -> Iterator[RenderableType]:

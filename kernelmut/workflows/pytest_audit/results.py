@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from kernelmut.errors import InputError, match_name
+from kernelmut.support.words import some_of
+
 CLASSES = ("unviable", "equivalent", "unreached", "killed", "witnessed", "unwitnessed", "not-run")
 
 
@@ -113,3 +116,11 @@ class PytestAudit:
     """The mutants whose runs of the tests were taken from an earlier audit."""
     why_not_reused: str | None = None
     """Why the results of an earlier audit with these arguments were dropped, if they were."""
+
+    def edit_named(self, name: str) -> EditResult:
+        """The mutant or harmless rewrite with this id, or with an id that starts so."""
+        edits = {each.id: each for each in (*self.edits, *self.harmless.edits)}
+        matches = [known for known in edits if known.startswith(name.casefold())]
+        if len(matches) > 1:
+            raise InputError(f"'{name}' names {len(matches)} mutants: {some_of(matches)}")
+        return edits[matches[0] if matches else match_name("mutant", name, edits)]
