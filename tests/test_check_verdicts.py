@@ -124,6 +124,7 @@ __global__ void relu(const float* x, float* y, int n) {
 }""", "relu")
 
 def launched(x):
+    x = x.contiguous()
     y = torch.empty_like(x)
     relu_in_cuda((triton.cdiv(x.numel(), 256), 1, 1), (256, 1, 1), [x, y, x.numel()])
     return y

@@ -28,16 +28,21 @@ def confirmed(runner: ProbeRunner, failure: StepResult) -> StepResult | None:
         return failure
     if session.run_afresh(step).shows(failure.layer):
         return failure
+    if later := _after_earlier_calls(runner, step):
+        return later
     # A race shows on some calls only.
-    if any(session.run(step).shows(failure.layer) for _ in range(_RETRIES if runner.on_gpu else 0)):
-        return failure
+    retries = range(_RETRIES if runner.on_gpu else 0)
+    return failure if any(session.run(step).shows(failure.layer) for _ in retries) else None
+
+
+def _after_earlier_calls(runner: ProbeRunner, step: CheckStep) -> StepResult | None:
+    """The step's failure in a fresh worker that has made the earlier calls, since it may keep state."""
     if runner.opened.is_stateful or step.poisons_outputs or step.probe.backward or step.compiles_only:
         return None
-    # It may have kept something from its earlier calls.
     earlier = (*runner.history[: _HISTORY // 2], *runner.history[_HISTORY // 2 :][-_HISTORY // 2 :])
     guards = Guards.RED_ZONES if step.guards == Guards.ARENA else step.guards
     step = dataclasses.replace(step, earlier=(*earlier, *step.earlier), warm_ups=WARM_UPS, guards=guards)
-    report = session.run_afresh(step)
+    report = runner.session.run_afresh(step)
     if not report.failed:
         return None
     detail = f"after earlier calls, {report.detail}"
