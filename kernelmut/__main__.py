@@ -1,3 +1,5 @@
+"""The entry point of `python -m kernelmut`."""
+
 from kernelmut.cli.main import main
 
 main()

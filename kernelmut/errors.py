@@ -30,7 +30,7 @@ class IncompleteError(KernelmutError):
 
 
 def failures_in_words(reasons: Mapping[str, str]) -> str:
-    """Given by problem."""
+    """Join the reasons why problems failed, given by problem id, into one line."""
     return "; ".join(f"{problem}: {reason}" for problem, reason in reasons.items())
 
 
@@ -52,5 +52,5 @@ def match_name(kind: str, name: str, known: Iterable[str]) -> str:
 
 
 def folded(name: str) -> str:
-    """Equal for any letter case, and for an accent as macOS stores it in a file's name or as it is typed."""
+    """A name in a form that ignores letter case and the way an accent is encoded."""
     return unicodedata.normalize("NFC", name.strip().casefold())

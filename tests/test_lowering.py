@@ -39,7 +39,7 @@ def lowered(tmp_path):
 
 def posed(target, name="ragged/normal", same_draws=True):
     probe = next(each.probe for each in probe_pool(target) if each.name.startswith(name))
-    return ModelInstance(target.path, target.substrate, CPU).pose(probe, same_draws=same_draws)
+    return ModelInstance(target.path, target.substrate, CPU).bind(probe, same_draws=same_draws)
 
 
 def in_pytorch(substrate):

@@ -27,10 +27,12 @@ Namings = Naming | Sequence[Naming]
 
 
 def listed(names: AnyPath | Sequence[AnyPath]) -> list[str]:
+    """One name or several, as a list of strings."""
     return [str(names)] if isinstance(names, str | PathLike) else list(map(str, names))
 
 
 def checkers_named(namings: Namings) -> list[Checker]:
+    """The protocols and suites that one or several names, files or functions stand for."""
     return find_checkers([namings] if isinstance(namings, str | PathLike) or callable(namings) else namings)
 
 
@@ -59,14 +61,14 @@ def rescored(
 
 
 def check_names(checkers: Sequence[Checker], substrates: Iterable[str], dims: Iterable[str] | None) -> None:
-    """Given the substrates in play, and their dimensions if those are known."""
+    """Raise if a protocol names a substrate or dimension that is a near miss of one in play."""
     known = set(substrates), None if dims is None else set(dims)
     for checker in filter(has_tolerance, checkers):
         refuse_misspelt_names(checker, *known)
 
 
 def check_names_for(checkers: Sequence[Checker], targets: Names) -> None:
-    """Before the targets run."""
+    """Apply `check_names` to targets that have not run yet."""
     substrates = [target.substrate for target in resolve(listed(targets))]
     dims = (name for each in substrates for name in each.dims)
     check_names(checkers, (each.name for each in substrates), dims)
@@ -75,7 +77,7 @@ def check_names_for(checkers: Sequence[Checker], targets: Names) -> None:
 def judged_by(
     checkers: Sequence[Checker], matrix: Matrix, problems: Names, definition: WitnessDefinition
 ) -> list[JudgedProblems]:
-    """The problems that these checkers are to be scored on. Refuses results of code that has changed."""
+    """Classify the problems that these checkers are to be scored on. Raises if their code has changed."""
     from kernelmut.analysis.scoring.summary import outdated_among
 
     judged = judged_as_stored(checkers, matrix, problems, definition)
@@ -84,7 +86,7 @@ def judged_by(
 
 
 def require_current(failures: Mapping[str, str], outdated: Mapping[str, str]) -> None:
-    """Given those fields of a matrix's summary."""
+    """Raise if a summary's `failures` or `outdated` say that its scores no longer hold."""
     if failures:
         raise BaselineError(f"the last run failed, so its scores do not count. {failures_in_words(failures)}")
     for problem, what in outdated.items():
@@ -94,7 +96,7 @@ def require_current(failures: Mapping[str, str], outdated: Mapping[str, str]) ->
 def judged_as_stored(
     checkers: Sequence[Checker], matrix: Matrix, problems: Names, definition: WitnessDefinition
 ) -> list[JudgedProblems]:
-    """As `judged_by`, whatever has become of their code."""
+    """The same as `judged_by`, without checking whether the problems' code has changed."""
     from kernelmut.analysis.scoring.summary import judge
 
     chosen = matrix.selected_problems(problem_ids(matrix, problems))
@@ -104,6 +106,7 @@ def judged_as_stored(
 
 
 def open_matrix(folder: AnyPath | None) -> Matrix:
+    """Open the matrix in a folder, by default the shipped one. Raises if it is damaged."""
     from kernelmut.matrix.store import shipped_matrix
     from kernelmut.matrix.tables import Matrix
 
@@ -113,7 +116,7 @@ def open_matrix(folder: AnyPath | None) -> Matrix:
 
 
 def problem_ids(matrix: Matrix, names: Names) -> set[str] | None:
-    """None, for all of them, if there are no names."""
+    """The ids of the problems that these names select, or None for all if there are no names."""
     by_name: dict[str, set[str]] = {}
     for row in matrix.problem_rows.values():
         for name in names_selecting(row.id, row.substrate):

@@ -18,9 +18,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class AuditResult:
+    """The result of `audit`: a matrix's summary, and each checker's score."""
+
     matrix: MatrixSummary
     protocols: list[Score]
     what_if: dict[str, float | str] = dataclasses.field(default_factory=dict)
+    """The `atol`, `rtol` and `reference_tf32` that were given for rescoring."""
     run: RunReport | None = None
     """What was measured first, if the command line was given targets."""
 

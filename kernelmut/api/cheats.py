@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class CheatsResult:
+    """The result of `cheats`: the tricks, and each protocol's score on them."""
+
     device: str
     torch: str
     triton: str

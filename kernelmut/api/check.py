@@ -50,11 +50,11 @@ class CheckOptions(TypedDict, total=False):
 
 
 class Checker:
-    """Keeps a worker warm from one candidate to the next. Use it as a context manager.
+    """Checks candidates one after another in a warm worker. Use it as a context manager.
 
-    A candidate that crashes, hangs or changes PyTorch's state costs that worker, and no later result. This
-    guards against accidents and is no security sandbox: a candidate runs with all of the caller's rights.
-    Calls take turns, so work in parallel with several Checkers. `gpu_memory`, in bytes, is each one's share.
+    A candidate that crashes, hangs or changes PyTorch's state costs that worker, and affects no later result.
+    It is no security sandbox: a candidate runs with all of the caller's rights. Calls take turns, so use
+    several Checkers to work in parallel. `gpu_memory` is each one's share, in bytes.
     """
 
     def __init__(self, device: str = "auto", *, gpu_memory: int | None = None) -> None:
@@ -76,7 +76,7 @@ class Checker:
 
     @property
     def device(self) -> str:
-        """Its name. Asking waits until the workers' libraries are imported."""
+        """The device's name. Asking waits until the workers' libraries are imported."""
         with self._turn:
             return self._open_workers().device.name
 
@@ -171,10 +171,11 @@ def check(
     progress: Callable[[str, str, int, int], None] | None = None,
     **options: Unpack[CheckOptions],
 ) -> CheckResult:
-    """As `Checker.check`, with workers of its own. This runs the candidate's code, in no sandbox.
+    """Check one candidate, with workers of its own. This runs the candidate's code, in no sandbox.
 
-    `candidate` may also be a run directory, whose files name their own problems. Its verdict is their worst.
-    After Ctrl-C it has the files that were judged, is no pass, and its `reason` says so.
+    The options are those of `Checker.check`. `candidate` may also be a run directory, whose files name their
+    own problems; its verdict is their worst. After Ctrl-C that result holds the files judged so far, and is
+    never a pass.
     """
     from kernelmut.workflows.check import lookup
     from kernelmut.workflows.check.messages import Candidate
@@ -224,7 +225,7 @@ def check(
 
 
 def replayed_failure(path: Path, device: str, kernelbench: AnyPath | None) -> FailureReplay | None:
-    """None if the file is no failure that `check` saved."""
+    """Replay a failure that `check` saved. None if the file is something else."""
     from kernelmut.workflows.check.saved_failure import SavedFailure, is_failure
 
     if not is_failure(path):

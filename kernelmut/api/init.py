@@ -23,6 +23,8 @@ _MARK = "# Each run with --example writes this file anew. `kernelmut init` makes
 
 @dataclass(frozen=True)
 class InferredSchema:
+    """The result of `init`: the schema that it wrote, and the bugs that its trials met."""
+
     file: str
     problem: str
     text: str
@@ -60,7 +62,7 @@ def init(
 def infer_into(
     matrix: Path, function: str, reference: str | None, example: str, device: str
 ) -> InferredSchema:
-    """The same, for a run that was given a function. The file lies in its matrix, where `replay` finds it."""
+    """Infer a schema as `init` does, and write it into a matrix's folder, where `replay` finds it."""
     from kernelmut.matrix.store import check_writable
     from kernelmut.workflows.infer.draft import problem_name
 

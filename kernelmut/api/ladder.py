@@ -38,6 +38,8 @@ _DEFAULT_INPUTS = 3
 
 @dataclass(frozen=True)
 class LadderResult:
+    """The result of `ladder`: each rung's detection of the faults that the baseline misses."""
+
     matrix: MatrixSummary
     baseline: str
     model: str | None
@@ -164,7 +166,7 @@ def ladder(
 
 
 def _saved_answers(path: AnyPath | None, model: str | None, inputs: int | None, seed: int | None) -> Answers:
-    """A file's own settings hold, and none may be contradicted. Only a `model` to ask may start a file."""
+    """Read or start a file of answers. Options may not contradict an existing file's settings."""
     from kernelmut.workflows.ladder.answers import MOST_INPUTS, Answers, read_answers
 
     if inputs is not None and not 1 <= inputs <= MOST_INPUTS:

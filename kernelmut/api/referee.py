@@ -33,6 +33,8 @@ _BENCHMARK_LEVELS = ("L1/", "L2/", "L3/")
 
 @dataclass(frozen=True)
 class RefereeResult:
+    """The result of `referee`. `--json` prints its `problems`."""
+
     problems: list[Ruling]
     obstacles: dict[str, str] = dataclasses.field(default_factory=dict)
     """Why each problem failed or cannot be judged. Shipped results are not among them."""
@@ -106,7 +108,7 @@ def _at(name: str) -> list[ModelFile]:
 
 
 def _told_apart(files: Sequence[ModelFile]) -> list[ModelFile]:
-    """Files of one name go by their paths."""
+    """The same files, with those that share a name identified by their paths."""
     uses = Counter(file.id for file in files)
     return [
         dataclasses.replace(file, id=os.path.relpath(file.path)) if uses[file.id] > 1 else file

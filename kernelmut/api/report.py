@@ -72,7 +72,7 @@ def report(
 def _from_matrix(
     matrix: AnyPath | None, named: list[Checker], problems: Names, format: str
 ) -> tuple[Report, dict[str, str], Figures | None, League | None]:
-    """Each checker is scored as `audit` would score it, and the league is that of `league`."""
+    """Gather a matrix's report, sources, figures and league, as `audit` and `league` compute them."""
     from kernelmut.analysis.scoring.league import league_of
     from kernelmut.analysis.scoring.problem_selection import problems_run_by_all
     from kernelmut.analysis.scoring.summary import summarise
@@ -135,7 +135,10 @@ def _format_of(path: Path) -> str:
 
 
 def _protocols_of(baseline: Baseline) -> list[str]:
-    """Names alone: a baseline is never a reason to open a protocol's file."""
+    """The built-in protocols that a baseline names.
+
+    A baseline never causes a protocol's file to be opened.
+    """
     if PYTEST in baseline.survivors:
         raise InputError("the baseline is of a test suite: name the folder of `audit --pytest` with --matrix")
     if own := baseline.survivors.keys() - named_files().keys() - shipped_suites().keys():

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunResult:
+    """The result of `run`: the matrix as it now is, and what this run did."""
+
     matrix: MatrixSummary
     run: RunReport
 
@@ -97,7 +99,7 @@ def run(
 
 @contextlib.contextmanager
 def noting_failure(folder: Path, problems: Sequence[str]) -> Iterator[None]:
-    """If the work within fails, what the matrix holds of these problems is no longer reported."""
+    """Record in the matrix that these problems' last run failed, if the block raises."""
     from kernelmut.matrix.last_runs import note_failures
     from kernelmut.matrix.store import MANIFEST
 

@@ -107,7 +107,7 @@ def synth(
 def check_request(
     budget: int | None, target: float | None, out: Path | None, format: str, tolerance: float | None
 ) -> str:
-    """All that can be refused before any work. Returns the format's own name."""
+    """Raise if the options of `synth` contradict each other, and return the format's own name."""
     if budget is not None and target is not None:
         raise InputError("give a budget or a target, not both")
     if budget is not None and budget < 1:

@@ -40,6 +40,8 @@ class SweepReport:
 
 @dataclass(frozen=True)
 class ToleranceResult:
+    """The result of `tolerance`."""
+
     matrix: MatrixSummary
     protocol: str
     sweep: SweepReport
@@ -49,6 +51,8 @@ class ToleranceResult:
 
 @dataclass(frozen=True)
 class CalibrationResult:
+    """The result of `calibrate`."""
+
     matrix: MatrixSummary
     protocol: str
     safety_factor: int
@@ -175,7 +179,7 @@ def _require_calibrated(operators: Collection[OperatorCalibration], given: Proto
 
 
 def _operators(judged: list[JudgedProblems]) -> list[JudgedProblems]:
-    """Tolerances go by substrate, and lowered models, which share one, have nothing else in common."""
+    """The problems that are no lowered models. Tolerances go by substrate, and all models share one."""
     operators = [each for each in judged if not each.problem.row.lowering]
     if judged and not operators:
         raise InputError(

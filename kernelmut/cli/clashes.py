@@ -1,4 +1,4 @@
-"""One table of settings serves many commands, so each sets aside those that its command line contradicts."""
+"""Leave out the settings of pyproject.toml that a command line contradicts."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,10 @@ _NEED_TARGETS = ("rule", "family", "sample", "per-problem", "shard")
 def clashing(
     command: str, typed: Mapping[str, Any], settled: Mapping[str, Any], *, targets_have_a_suite: bool
 ) -> set[str]:
-    """The keys of `settled` that do not apply. `targets_have_a_suite` if `audit` runs pytest on those."""
+    """The keys of the settings in `settled` that do not go with what was `typed`.
+
+    `targets_have_a_suite` says that the settings name their targets for `audit --pytest`.
+    """
     left_out = {_CONFLICTS[key] for key in typed if key in _CONFLICTS}
     if functions_among(typed.get("targets")):
         left_out.add("pytest")

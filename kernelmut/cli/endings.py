@@ -23,6 +23,7 @@ class _Stoppable(Protocol):
 
 
 def hint(*words: object, matrix: Path | None = None) -> RenderableType:
+    """The last line of a result: a kernelmut command to run next."""
     return next_step(
         shlex.join(["kernelmut", *map(str, words), *(["--matrix", str(matrix)] if matrix else [])])
     )
@@ -34,11 +35,15 @@ def flagged(flag: str, values: Iterable[str] | None) -> list[str]:
 
 
 def on_device(device: str) -> list[str]:
+    """The words that repeat `--device`, unless it has its default."""
     return [] if device == "auto" else ["--device", device]
 
 
 def new_test_file(stem: str) -> str:
-    """One that `synth` wrote earlier may be in the suite by now, and to replace it would lose its kills."""
+    """A name for a test file that does not exist yet.
+
+    An earlier generated file may be in the suite by now, and replacing it would lose its kills.
+    """
     names = (f"{stem}_{number}.py" if number > 1 else f"{stem}.py" for number in itertools.count(1))
     return next(name for name in names if not Path(name).exists())
 
@@ -50,6 +55,7 @@ def tests_for_survivors(file: str, audit: Path | None) -> RenderableType:
 
 
 def require_finished(result: RunResult) -> None:
+    """Raise if a run stopped early, an original failed, or a harmless rewrite has a witness."""
     if failures := result.run.baseline_failures:
         raise BaselineError(failures_in_words(failures))
     if result.matrix.harmless.witnessed:
@@ -61,17 +67,19 @@ def require_finished(result: RunResult) -> None:
 
 
 def unfinished(why: str) -> IncompleteError:
+    """The error for a run that stopped early. It gives the command that resumes."""
     return IncompleteError(
         f"{why}. The results so far are saved, and the same command resumes: {this_command()}"
     )
 
 
 def this_command(*more: str) -> str:
+    """The command line of this process, with any further words."""
     return shlex.join(["kernelmut", *sys.argv[1:], *more])
 
 
 def ending(view: Iterable[RenderableType], otherwise: RenderableType) -> Iterator[RenderableType]:
-    """The view, with the next step that it has itself, or else with this one."""
+    """A view that ends with a next step: its own if it has one, and else `otherwise`."""
     has_one = False
     for part in view:
         has_one |= is_next_step(part)
@@ -81,7 +89,7 @@ def ending(view: Iterable[RenderableType], otherwise: RenderableType) -> Iterato
 
 
 def unless_stopped(view: Iterable[RenderableType], run: _Stoppable | None) -> Iterator[RenderableType]:
-    """The view. If the run stopped early, its next step is to resume."""
+    """A view, whose next step becomes the command that resumes if the run stopped early."""
     if not (run and run.stopped):
         return iter(view)
     return ending((part for part in view if not is_next_step(part)), next_step(this_command()))

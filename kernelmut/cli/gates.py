@@ -71,7 +71,7 @@ def require_baseline(tallies: Sequence[CheckerResult], matrix: "MatrixSummary", 
 
 
 def _require_sound(matrix: "MatrixSummary") -> None:
-    """No score means anything while the unmutated code is wrong, or the results are of other code."""
+    """Raise if an original is wrong or the results are of other code, since no score then holds."""
     require_current(matrix.failures, matrix.outdated)
     for problem, bugs in matrix.original_bugs.items():
         raise BaselineError(f"the unmutated {problem} has a bug, on {bugs[0]}")
@@ -114,6 +114,7 @@ def _end(failures: Sequence[str], unknowns: Sequence[str]) -> None:
 
 
 def require_detection_in_suite(audit: PytestAudit, least: float) -> None:
+    """Apply `--fail-under` to the audit of a test suite."""
     if _is_under(least, audit, audit.not_run):
         complain(f"the tests detect {audit.detection:.2%}, which is under {least:g}%")
         raise typer.Exit(GATE_FAILED)
@@ -125,17 +126,20 @@ def require_detection_in_suite(audit: PytestAudit, least: float) -> None:
 
 
 def _is_under(least: float, score: "Score | PytestAudit", unknown: int) -> bool:
-    """A fault with no verdict is no miss, so the gate must fail even with every such fault caught."""
+    """Whether detection is under the bar even if every fault with no verdict is caught."""
     return 100 * (score.detected + unknown) < least * (score.scored + unknown)
 
 
 def _reaches(least: float, score: "Score | PytestAudit", unknown: int) -> bool:
-    """Nor is it a kill, so the bar must hold even with every such fault missed."""
+    """Whether detection reaches the bar even if every fault with no verdict is missed."""
     return bool(score.scored) and 100 * score.detected >= least * (score.scored + unknown)
 
 
 def baseline_for(path: Path | None, protocols: Sequence[str] | None) -> Baseline | None:
-    """Read before anything runs, so that a wrong file costs no time. No protocols stand for a test suite."""
+    """Read a baseline, and check that it scores these protocols, or with none a test suite.
+
+    Call it before the run, so that a wrong file costs no time.
+    """
     if path is None:
         return None
     baseline = Baseline.read(Path(path))
@@ -154,6 +158,7 @@ def require_sound_suite(audit: PytestAudit) -> None:
 
 
 def require_baseline_in_suite(tally: CheckerResult, baseline: Baseline, mutants: int) -> None:
+    """Apply `--baseline` to the audit of a test suite."""
     # An audit of a few changed lines may have no mutant at all, which passes.
     unknowns = list(_unknowns([tally], baseline)) if mutants else []
     if tally.untested and baseline.earlier[PYTEST].unreached is None:

@@ -84,5 +84,5 @@ def _is_given(parameter: Parameter, context: Any) -> bool:
 
 
 def _completions(parameter: Parameter, _context: Any, _declared: Any, start: str) -> list[str]:
-    """With none, the shell offers files."""
+    """The known values that start so. With none, the shell offers files."""
     return [name for name in parameter.known_values() if folded(name).startswith(folded(start))]

@@ -92,13 +92,14 @@ Ray = Annotated[
 
 
 def parse_shard(shard: str) -> tuple[int, int]:
+    """Read `K/N` as two numbers."""
     if not (match := re.fullmatch(r"(\d+)/(\d+)", shard.strip())):
         raise InputError(f"a shard is written K/N, such as 2/4, not '{shard}'")
     return int(match[1]), int(match[2])
 
 
 def parse_memory(size: str | None) -> int | None:
-    """A gigabyte is 2^30 bytes here, as it is on a card's box."""
+    """Read a size such as `24GB` as bytes. A gigabyte is 2^30 bytes here, as in a GPU's specification."""
     if size is None:
         return None
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([gm])(?:i?b)?", size.strip().lower())) or not float(
@@ -109,7 +110,7 @@ def parse_memory(size: str | None) -> int | None:
 
 
 def typed_among(context: typer.Context, names: Collection[str]) -> list[str]:
-    """Settings may hold options for either kind of audit, so only the command line can be at odds."""
+    """The flags of those of these options that were typed on the command line, and not set in a file."""
     sources = {each: context.get_parameter_source(each.name or "") for each in context.command.params}
     return [
         option.opts[0]

@@ -22,6 +22,7 @@ _HOLDS_A_COMMAND = re.compile(r"^Next: |(^\s*|: )(kernelmut|pytest|python) [\w-]
 
 
 def prepare_streams() -> None:
+    """Make standard output and error safe for any text that a command prints."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # A character that the locale lacks must not cost the result.
@@ -31,6 +32,7 @@ def prepare_streams() -> None:
 
 
 def show(result: object, as_json: bool, view: Iterable[RenderableType]) -> None:
+    """Print a result as JSON, or else print its view."""
     console = _Console()
     if as_json:
         try:
@@ -43,16 +45,18 @@ def show(result: object, as_json: bool, view: Iterable[RenderableType]) -> None:
 
 
 def complain(message: str) -> None:
+    """Print an error on standard error."""
     _say(message, "red")
 
 
 def note(message: str) -> None:
+    """Print a remark on standard error."""
     _say(message, "dim")
 
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Report]:
-    """Bars on a terminal, and elsewhere a line now and then. Both tell the time left."""
+    """Give a function that shows progress: as bars on a terminal, and elsewhere as occasional lines."""
     console = _Console(stderr=True)
     if console.is_interactive and console.file.isatty():
         with Bars(console) as bars:
@@ -90,7 +94,7 @@ def _laid_out(part: RenderableType, console: Console) -> RenderableType:
 
 
 def _wrapped(prose: str, width: int) -> str:
-    """Names, paths and commands must survive being copied, so they are never broken."""
+    """Wrap prose at spaces. Names, paths and commands are never broken, so that they can be copied."""
 
     def fill(line: str) -> str:
         if len(line) <= width or _HOLDS_A_COMMAND.search(line):
@@ -104,7 +108,7 @@ def _wrapped(prose: str, width: int) -> str:
 
 
 def _trimmed(line: list[Segment]) -> list[Segment]:
-    """Without the spaces that fill up a table's last column."""
+    """A table's line without its trailing spaces."""
     width = Segment("".join(segment.text for segment in line).rstrip()).cell_length
     kept = Segment.adjust_line_length(line, width, pad=False)
     return [Segment(printable(segment.text), segment.style) for segment in kept]

@@ -29,6 +29,7 @@ Reference = Annotated[
 
 
 def functions_among(targets: Sequence[str] | None) -> list[str]:
+    """The targets that are named as `file.py:function`."""
     return [name for name in targets or () if name.rpartition(":")[0].endswith(".py")]
 
 

@@ -23,6 +23,8 @@ _NAME_OR_PATH = ("protocol", "against", "baseline", "reference")
 
 @dataclass(frozen=True)
 class Parameter:
+    """One option or argument of a command."""
+
     command: str
     declared: Any
     """Typer's own record, whose class differs between its versions."""
@@ -57,6 +59,7 @@ class Parameter:
 
 
 def parameters_of(name: str, command: Any) -> list[Parameter]:
+    """A command's options and arguments, with their Python types."""
     hints = typing.get_type_hints(inspect.unwrap(command.callback))
     return [
         Parameter(name, each, *_kind_of(hints[each.name])) for each in command.params if each.name in hints

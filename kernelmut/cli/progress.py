@@ -17,13 +17,13 @@ QUIET_SECONDS = 30
 
 
 class _Pace:
-    """Problems run side by side, so each one's stage is timed apart."""
+    """Estimates the time left. Problems run side by side, so each one's stage is timed apart."""
 
     def __init__(self) -> None:
         self._starts: dict[str, tuple[str, int, float]] = {}
 
     def time_left(self, problem: str, stage: str, done: int, total: int) -> str:
-        """Empty until a step has been timed. Steps that an earlier run had done count for nothing."""
+        """The time left as text, or nothing until a step has been timed in this run."""
         now = time.monotonic()
         timed, first, started = self._starts.setdefault(problem, (stage, done, now))
         if stage != timed or done < first or (problem and not done):
@@ -41,7 +41,7 @@ def _duration(seconds: float) -> str:
 
 
 class Bars(Progress):
-    """One for the whole run, and one for the stage that was last heard of."""
+    """Progress bars for a terminal: one for the whole run, and one for the latest stage."""
 
     def __init__(self, console: Console) -> None:
         description, left = (
@@ -67,7 +67,7 @@ class Bars(Progress):
 
 
 class Lines:
-    """For a log: a line for each problem finished, and one about the stage at hand after a long silence."""
+    """Progress for a log: a line for each finished problem, and one after a long silence."""
 
     def __init__(self, write: Callable[[str], object]) -> None:
         self._write = write

@@ -35,7 +35,7 @@ def find_settings() -> Path | None:
 
 
 class Settings:
-    """Every key is checked, whichever command is to run."""
+    """The `[tool.kernelmut]` table of one file. Every key is validated, whichever command runs."""
 
     def __init__(self, path: Path, commands: Mapping[str, Sequence[Parameter]]) -> None:
         self.path = path
@@ -56,7 +56,7 @@ class Settings:
                 )
 
     def defaults(self, command: str, given: Collection[str], context: Any) -> dict[Parameter, Any]:
-        """`given` are the keys of what the command line has."""
+        """The settings for a command's parameters, but for those `given` on the command line."""
         parameters = self._commands[command]
         places = {each.key: place for each in parameters if (place := self._place_of(each))}
         return {
@@ -93,7 +93,7 @@ class Settings:
         return value
 
     def _located(self, parameter: Parameter, value: Any) -> Any:
-        """A path starts at the file's folder, wherever the command runs."""
+        """A setting's value, with a path made relative to the settings file's folder."""
         folder = self.path.parent
         if parameter.kind is Path:
             return str(folder / os.path.expanduser(value))  # noqa: PTH111
@@ -124,7 +124,7 @@ class Settings:
 
 
 def as_typed(defaults: Mapping[Parameter, Any]) -> str:
-    """The words that would have had the same effect."""
+    """Settings as the command-line words that would have had the same effect."""
     words: list[str] = []
     for parameter, value in defaults.items():
         name = [f"--{parameter.key}"] if parameter.is_option else []
@@ -154,7 +154,7 @@ def _text(value: Any) -> str:
 
 
 def _as_written(value: Any) -> Any:
-    """Each command that takes the option reads it in its own way."""
+    """Accept a shared setting as it is. Each command that takes it validates it."""
     if isinstance(value, dict):
         raise ValueError("a value or a list of them")
     return value

@@ -25,13 +25,16 @@ def positions(column: pa.ChunkedArray, known: Sequence[object]) -> NDArray[np.in
 
 
 def group_rows(owners: NDArray[np.int32], groups: int) -> list[NDArray[np.intp]]:
-    """For each group, the rows that it owns, in their order. An owner of -1 is no group."""
+    """For each group, the positions of its rows in order. A row whose owner is -1 is in no group."""
     order = np.argsort(owners, kind="stable")
     return np.split(order, np.searchsorted(owners[order], np.arange(groups, dtype=owners.dtype)))[1:]
 
 
 def to_rows(record: type[_RowT], table: pa.Table) -> list[_RowT]:
-    """Equal values are one object, lists too, which saves most of the time and memory."""
+    """A table as a list of records.
+
+    Equal values share one object, which saves most of the time and memory.
+    """
     columns = [_shared_values(column.combine_chunks()).tolist() for column in table.columns]
     # This is `record._make` without a Python call for each row.
     return list(map(tuple.__new__, itertools.repeat(record), zip(*columns, strict=True)))

@@ -7,6 +7,8 @@ from kernelmut.errors import InputError
 
 
 class DamagedMatrix(InputError):
+    """A matrix has a lost or unreadable file. The message says how to mend it."""
+
     def __init__(self, folder: Path, how: str) -> None:
         super().__init__(folder, how)
 

@@ -12,6 +12,8 @@ LAST_RUNS_FILE = "last-runs.json"
 
 
 class LastRun(NamedTuple):
+    """The stored mutants that a problem's last run did not select, and why that run failed, if it did."""
+
     unselected: frozenset[str] = frozenset()
     """The ids of the programs that only earlier runs selected. With the original's, none is scored."""
     failure: str | None = None
@@ -28,14 +30,14 @@ _FORMAT = FileFormat(
 
 
 def read_last_runs(folder: Path) -> dict[str, LastRun]:
-    """By problem id. One that took every stored program, and did not fail, has no entry."""
+    """Read the last run of each problem. One that selected everything and did not fail has no entry."""
     path = folder / LAST_RUNS_FILE
     stored = _FORMAT.read(path) if path.is_file() else {}
     return {problem: LastRun(frozenset(each.unselected), each.failure) for problem, each in stored.items()}
 
 
 def note_last_runs(folder: Path, changes: Mapping[str, LastRun]) -> None:
-    """The caller holds the folder's lock."""
+    """Record these problems' last runs. The caller holds the folder's lock."""
     before = read_last_runs(folder)
     after = {problem: each for problem, each in (before | dict(changes)).items() if each != LastRun()}
     if after != before:
@@ -47,7 +49,7 @@ def note_last_runs(folder: Path, changes: Mapping[str, LastRun]) -> None:
 
 
 def note_failures(folder: Path, failures: Mapping[str, str]) -> None:
-    """Given the reason by problem id. The caller holds the folder's lock."""
+    """Record why these problems' last runs failed. The caller holds the folder's lock."""
     known = read_last_runs(folder)
     note_last_runs(
         folder, {name: known.get(name, LastRun())._replace(failure=why) for name, why in failures.items()}

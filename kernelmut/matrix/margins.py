@@ -34,7 +34,7 @@ _UNMEASURED = np.array([(NOT_RUN, -1, -1, *[np.nan] * (1 + len(_NUMBERS) + len(_
 
 
 class MarginLabel(NamedTuple):
-    """The text columns of a row. Few combinations occur, so a margin holds only the position of its own."""
+    """The text columns of a margin's row. Few combinations occur, so a margin stores only an index to one."""
 
     reference_tf32: str
     relative_to: str
@@ -49,7 +49,7 @@ class MarginLabel(NamedTuple):
 
 
 def to_margins(table: pa.Table) -> tuple[NDArray[np.void], list[MarginLabel]]:
-    """The rows as an array, with their mutants still to be placed, and the labels that they refer to."""
+    """The margins table as an array and its labels. The caller fills in each row's mutant position."""
     margins = np.zeros(len(table), MARGIN)
     margins["outcome"] = positions(table["outcome"], list(Outcome)) + 1
     for at, name in enumerate(_ATOLS):
@@ -66,6 +66,8 @@ def to_margins(table: pa.Table) -> tuple[NDArray[np.void], list[MarginLabel]]:
 
 
 class Margins:
+    """One problem's margins, as an array for each probe."""
+
     def __init__(self, mutants: int) -> None:
         self._mutants = mutants
         self._by_probe: dict[int, list[NDArray[np.void]]] = defaultdict(list)
@@ -73,7 +75,7 @@ class Margins:
         self.labels: list[MarginLabel] = []
 
     def add(self, rows: Iterable[tuple[int, int, MarginRow]]) -> None:
-        """Rows as they are measured, each after the positions of its mutant and its probe."""
+        """Add newly measured rows, each given with the positions of its mutant and its probe."""
         by_probe = defaultdict(list)
         for mutant, probe, row in rows:
             label = self._place(
@@ -96,7 +98,7 @@ class Margins:
             self._by_probe[int(probes[start])].append(margins[start:end])
 
     def programs_that(self, outcome: Outcome) -> set[int]:
-        """On any probe."""
+        """The programs that ended with this outcome on any probe."""
         parts = (part for own in self._by_probe.values() for part in own)
         code = OUTCOME_CODES[outcome]
         return {mutant for part in parts for mutant in part["mutant"][part["outcome"] == code].tolist()}
@@ -109,7 +111,7 @@ class Margins:
     def grid(
         self, probes: Sequence[int | None], references: Sequence[str], relative_to: str
     ) -> NDArray[np.void]:
-        """By program and probe, the last margin against the last of these references that it has any for."""
+        """Each program's latest margin on each probe, against the last of these references that has one."""
         ranks = {(name, relative_to): rank for rank, name in enumerate(references, start=1)}
         label_ranks = np.array([ranks.get(label[:2], 0) for label in self.labels], np.int8)
         grid = np.repeat(_UNMEASURED, self._mutants * len(probes)).reshape(self._mutants, len(probes))

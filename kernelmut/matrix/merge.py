@@ -96,7 +96,7 @@ def _cheat_keys(matrices: Sequence[Matrix]) -> list[int]:
 
 
 def _lacking(record: type[Row], existing: Matrix, sources: Sequence[Matrix], current: pa.Array) -> pa.Table:
-    """For each key that `existing` lacks, the row that counts in the first source to hold it."""
+    """The rows of the sources whose keys `existing` lacks. The first source to hold a key wins."""
     held = existing.table(record)
     table = pa.concat_tables([*(source.table(record) for source in reversed(sources)), held])
     keys = table.column_names[: TABLES[record].key_columns]

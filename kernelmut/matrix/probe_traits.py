@@ -20,7 +20,10 @@ _USUAL = ProbeTraits()
 
 
 def traits_of(row: ProbeRow) -> ProbeTraits:
-    """As far as the oracle's cells go: it judges a protocol's case only if that is dense fp32."""
+    """A stored probe's dtype, layout and direction.
+
+    A protocol's case counts as dense fp32, since the oracle judges no other.
+    """
     return _USUAL if row.origin == Origin.POOL or row.is_case else _read(row.recipe)
 
 

@@ -44,6 +44,8 @@ _Files = dict[type[Row], dict[Path, pa.Table]]
 
 @dataclass
 class Repair:
+    """The result of `mend`: what was unreadable, and where it was set aside."""
+
     was_damaged: bool = False
     unreadable: list[str] = field(default_factory=list)
     unlisted: list[str] = field(default_factory=list)
@@ -67,7 +69,10 @@ def prepare_for_run(folder: Path) -> None:
 
 
 def repair_matrix(folder: Path) -> Repair:
-    """It stays damaged until the last step, so a mending that is cut short is simply done again."""
+    """Remove a matrix's unreadable files and the rows that depend on them.
+
+    The matrix stays marked as damaged until the last step, so an interrupted repair can be run again.
+    """
     if _is_whole(folder):
         return Repair()
     aside = folder / _SET_ASIDE / f"{datetime.datetime.now(datetime.UTC):%Y%m%dT%H%M%S.%f}"
@@ -136,7 +141,7 @@ def _whole(files: _Files, record: type[Row]) -> pa.Table:
 
 
 def _without_loose_ends(files: _Files) -> Iterator[tuple[type[Row], Path, pa.Table]]:
-    """Each file that may refer to a lost row, without the rows that would keep a run from measuring it."""
+    """Each file that refers to lost rows, without the rows that would stop a run measuring them."""
     # A probe passes its gate along with its first cell, so a cell without one would never get it.
     gated = pc.field("probe").isin(pc.unique(_whole(files, GateRow)["probe"]))
     known = pc.field("probe").isin(pc.unique(_whole(files, ProbeRow)["key"]))

@@ -20,6 +20,7 @@ _BY_OUTCOME = np.array(
 
 
 def rescore(margins: NDArray[np.void], labels: Sequence[MarginLabel], comparison: Comparison) -> Verdicts:
+    """The verdicts of any comparison on stored margins. Where they prove neither, it is unknown."""
     if comparison.rule == "none":
         ends = [OUTCOME_CODES[outcome] for outcome in (Outcome.FINISHED, Outcome.WRONG_SHAPE)]
         return np.where(np.isin(margins["outcome"], ends), PASSES, by_outcome(margins)).astype(np.int8)
@@ -91,7 +92,10 @@ def _passes_allclose(margins: NDArray[np.void], atol: float, rtol: float) -> _Ma
 
 
 def _fails_allclose(margins: NDArray[np.void], atol: float, rtol: float) -> _Mask:
-    """Margins are rounded up, so one proves a failure only if it is over the tolerance rounded up too."""
+    """Where margins prove that `allclose` fails.
+
+    Margins are rounded up, so one proves a failure only if it is over the tolerance rounded up too.
+    """
     fails = margins["tolerance"] > round_up(max(atol, rtol), MARGIN_DIGITS)
     if rtol <= MARGIN_RTOLS[-1]:
         above = int(np.searchsorted(MARGIN_RTOLS, rtol))

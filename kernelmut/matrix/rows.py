@@ -1,4 +1,4 @@
-"""The tables of a kill matrix. A record's fields are its table's columns; docs/formats.md explains them."""
+"""The tables of a kill matrix. A record's fields are its table's columns."""
 
 import functools
 import math
@@ -13,12 +13,16 @@ MARGIN_RTOLS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 
 
 class ProgramKind(StrEnum):
+    """Whether a program is the original, a harmless rewrite or a seeded fault."""
+
     ORIGINAL = "original"
     HARMLESS = "harmless"
     FAULT = "fault"
 
 
 class Origin(StrEnum):
+    """Where a probe comes from."""
+
     POOL = "pool"
     PROTOCOL = "protocol"
     SAMPLED = "sampled"
@@ -74,12 +78,17 @@ class Environment(NamedTuple):
 
 
 class ProblemRow(NamedTuple):
+    """A problem, and the keys of its current mutants and probes."""
+
     id: str
     key: int
+    """It changes when the problem's code does."""
     title: str
     substrate: str
     file: str
+    """A path, `kernelmut:NAME.py` for a bundled file, or `kernelbench:level2/NAME.py`."""
     source: str
+    """That file's text. It is empty for a model."""
     mutants: list[int]
     probes: list[int]
     search: int | None = None
@@ -89,12 +98,16 @@ class ProblemRow(NamedTuple):
 
 
 class MutantRow(NamedTuple):
+    """One program of a problem: the original, a harmless rewrite or a fault."""
+
     key: int
     problem: int
     id: str
+    """`PROBLEM:EDIT`, `PROBLEM:EDIT@CALL_SITE` or `PROBLEM:original`."""
     kind: str
     edit: str | None = None
     call_site: str | None = None
+    """In a lowered model, the one call that it changes, such as `relu.4`."""
     rule: str | None = None
     family: str | None = None
     function: str | None = None
@@ -102,24 +115,33 @@ class MutantRow(NamedTuple):
     before: str | None = None
     after: str | None = None
     race: bool = False
+    """Whether its verdict may depend on timing."""
 
 
 class BuildRow(NamedTuple):
+    """One program, compiled for one scope: a group of probes that share binaries."""
+
     mutant: int
     scope: int
     code: int | None
+    """A hash of the compiled code."""
     reached: bool
+    """Whether the edited line is compiled or run in this scope."""
     error: str | None
 
 
 class ProbeRow(NamedTuple):
+    """One input of a problem."""
+
     key: int
     problem: int
     name: str
     origin: str
     recipe: str
+    """A probe recipe, as JSON."""
     elements: int
     scaled: bool
+    """Whether it was shrunk to fit the device."""
     scope: int
 
     @property
@@ -132,13 +154,19 @@ class ProbeRow(NamedTuple):
 
 
 def is_specialised(origin: str) -> bool:
-    """Official sizes meet the binary that Triton would make for them. All other probes share one binary."""
+    """Whether probes of this origin run the binary that Triton makes for their sizes.
+
+    All others share one binary.
+    """
     return origin == Origin.PROTOCOL
 
 
 class GateRow(NamedTuple):
+    """Whether a probe is valid, and the oracle's allowance on it."""
+
     probe: int
     invalid: str | None
+    """Why it can witness nothing, or None if it is valid."""
     noise: float | None = None
     rtol: float | None = None
     atol: float | None = None
@@ -147,25 +175,35 @@ class GateRow(NamedTuple):
 
 
 class CellRow(NamedTuple):
+    """One program on one probe, judged against the fp64 answer."""
+
     mutant: int
     probe: int
     direction: str
     memory: str
+    """What filled outputs and spare memory."""
     repetition: int
+    """0 for the first run, and 1 for a witness's replay."""
     outcome: str
     wrong: bool = False
+    """Whether some element is outside the oracle's allowance."""
     stray_write: bool = False
     error: float | None = None
+    """The largest error, relative to the operator's scale."""
     tolerance: float | None = None
+    """The smallest atol = rtol that passes against PyTorch."""
 
 
 class MarginRow(NamedTuple):
+    """One program on one case of a protocol, judged against the protocol's reference."""
+
     probe: int
     mutant: int
     direction: str
     memory: str
     repetition: int
     reference_tf32: str
+    """The reference: PyTorch with TF32 `off`, in `cudnn`, `on` or `any`; `fp64`; or `original`."""
     relative_to: str
     outcome: str
     stray_write: bool
@@ -173,7 +211,9 @@ class MarginRow(NamedTuple):
     rejected_by: list[str]
     reference_scale: float | None = None
     tolerance: float | None = None
+    """The smallest atol = rtol that passes."""
     atol_at_rtol_0: float | None = None
+    """The smallest atol that passes at this rtol. The next five are for 1e-5 to 1e-1."""
     atol_at_rtol_1e5: float | None = None
     atol_at_rtol_1e4: float | None = None
     atol_at_rtol_1e3: float | None = None
@@ -188,7 +228,7 @@ class MarginRow(NamedTuple):
 
 
 class SearchRow(NamedTuple):
-    """A mutant's search is over."""
+    """The record that a mutant's search for a witness is over."""
 
     mutant: int
     version: int
@@ -201,6 +241,8 @@ ADDED_COLUMNS = ("relative_error", "ulps", "non_finite", "all_zero", "search", "
 
 
 class CheatRow(NamedTuple):
+    """One trick, or the honest control, against one protocol on one problem."""
+
     key: int
     problem_id: str
     problem: int
@@ -215,6 +257,8 @@ class CheatRow(NamedTuple):
 
 
 class RunRow(NamedTuple):
+    """One finished run: its command, its time and its counts."""
+
     started: str
     command: str
     seconds: float
@@ -224,6 +268,7 @@ class RunRow(NamedTuple):
     cells: int
     workers_lost: int
     rows_stored: int
+    """The rows of all tables when it ended. A matrix with fewer has lost files."""
 
 
 class Table(NamedTuple):

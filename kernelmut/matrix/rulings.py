@@ -1,4 +1,4 @@
-"""What is known of one problem, and the file that keeps it. Nothing here needs torch."""
+"""The referee's ruling on one problem, and the file that stores rulings."""
 
 import dataclasses
 import json
@@ -30,7 +30,11 @@ _INFINITY = sys.float_info.max
 
 @dataclass(frozen=True)
 class Ruling:
-    """A margin is the smallest atol = rtol that passes. None is what does not apply, or was not measured."""
+    """Whether one problem's reference can judge a kernel, and what else passes its check.
+
+    A margin is the smallest atol = rtol at which an answer passes. None means that it does not apply, or was
+    not measured.
+    """
 
     problem: str
     title: str
@@ -79,6 +83,7 @@ class Ruling:
 
 
 def shipped_file() -> Path:
+    """The file of the shipped rulings on KernelBench's problems."""
     return Path(str(resources.files("kernelmut.kill_matrix"))) / "referee.json"
 
 
@@ -107,7 +112,7 @@ def _with_infinities(ruling: Ruling) -> Ruling:
 
 
 def write_rulings(path: Path, rulings: Iterable[Ruling]) -> None:
-    """A problem to a line, so that a diff shows which changed."""
+    """Write rulings with one problem on each line, so that a diff shows which changed."""
     lines = ",\n".join(
         json.dumps({name: _INFINITY if value == math.inf else value for name, value in vars(ruling).items()})
         for ruling in sorted(rulings, key=lambda ruling: problem_order(ruling.problem))

@@ -38,6 +38,7 @@ _ARROW_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa
 
 
 def shipped_matrix() -> Path:
+    """The folder of the shipped census."""
     return Path(str(resources.files("kernelmut.kill_matrix")))
 
 
@@ -55,11 +56,13 @@ _SCHEMAS = {record: _schema_of(record) for record in TABLES}
 
 
 def to_arrow(record: type[Row], rows: list[Any]) -> pa.Table:
+    """Records of one table as an Arrow table."""
     schema = _SCHEMAS[record]
     return pa.table(list(zip(*rows, strict=True)), schema=schema) if rows else schema.empty_table()
 
 
 def read_environment(folder: Path) -> Environment:
+    """The device and versions in a matrix's manifest. Raises if the folder is no matrix."""
     path = folder / MANIFEST
     if not path.is_file():
         if manifest_copy(folder):
@@ -107,7 +110,7 @@ def _environment_in(text: bytes, folder: Path) -> Environment:
 
 
 def manifest_copy(folder: Path) -> Environment | None:
-    """From the last file written that holds one. Those of earlier releases do not."""
+    """The environment as the newest Parquet footer records it. None for matrices from before format 4."""
     paths = (path for record in TABLES for path in table_files(folder, record))
     for path in sorted(paths, key=lambda path: path.name, reverse=True):
         with contextlib.suppress(OSError, pa.ArrowException, *_NO_MANIFEST):
@@ -116,7 +119,7 @@ def manifest_copy(folder: Path) -> Environment | None:
 
 
 def table_files(folder: Path, record: type[Row]) -> list[Path]:
-    """In the order written. Hidden files are not ours: macOS puts one beside each file that it copies."""
+    """A table's files, in the order written. Hidden files, such as those that macOS adds, are left out."""
     return sorted((folder / TABLES[record].name).glob("[!.]*.parquet"))
 
 
@@ -131,6 +134,7 @@ def read_table(folder: Path, record: type[Row], encoded: Collection[str] = ()) -
 
 
 def read_file(path: Path, record: type[Row], encoded: Collection[str] = ()) -> pa.Table:
+    """Read one Parquet file of a table. Raises `DamagedMatrix` if it is corrupt."""
     try:
         return _read_file(path, _schema_with(record, encoded))
     except FileNotFoundError:
@@ -295,16 +299,18 @@ def open_for_writing(folder: Path, environment: Environment) -> Iterator[MatrixW
 
 
 def stored_format(folder: Path) -> int:
+    """The format version in a matrix's manifest."""
     return _manifest_in((folder / MANIFEST).read_bytes(), folder).format_version
 
 
 def recorded_runs(folder: Path) -> int:
-    """How many rows `runs` must have. Each of those in turn counts the rows of the other tables."""
+    """The number of finished runs in the manifest. A `runs` table with fewer rows has lost files."""
     runs = _manifest_in((folder / MANIFEST).read_bytes(), folder).runs
     return runs if isinstance(runs, int) else 0
 
 
 def write_manifest(folder: Path, environment: Environment, runs: int) -> None:
+    """Replace a matrix's manifest."""
     manifest = _manifest(environment) | {"runs": runs}
     replace_atomically(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
 
@@ -323,7 +329,7 @@ def _manifest(environment: Environment) -> dict[str, object]:
 
 
 def check_writable(folder: Path) -> None:
-    """A matrix may stand beside other files, such as a log, but never among them in a folder of its own."""
+    """Raise unless a matrix can be written to this folder without touching other files."""
     with writing(folder):
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file, and a kill matrix is a folder")
@@ -339,7 +345,7 @@ def check_writable(folder: Path) -> None:
 
 
 def require_environment(folder: Path, environment: Environment, where: str = "here") -> None:
-    """Results from other devices, libraries or oracles never share a matrix."""
+    """Raise unless the matrix was measured with this device, these libraries and this oracle."""
     stored = read_environment(folder)
     differences = [
         f"{name} {theirs} there, {ours} {where}"

@@ -94,7 +94,7 @@ class ProblemMatrix:
 
     @functools.cached_property
     def protocol_cases(self) -> dict[str, int]:
-        """By a case's name, the position of its probe."""
+        """The position of each protocol case's probe, by the case's name."""
         return {probe.name: at for at, probe in enumerate(self.probes) if probe.is_case}
 
     @functools.cached_property
@@ -106,7 +106,7 @@ class ProblemMatrix:
         return next((target for target in declared if target.id == self.row.id), None)
 
     def call_of(self, mutant: MutantRow) -> CallSite | None:
-        """In a lowered model, the call that it changes."""
+        """The call that a mutant of a lowered model changes."""
         if mutant.call_site and isinstance(self.target, ModelTarget):
             return self.target.lowering.call_sites.get(mutant.call_site)
         return None
@@ -119,7 +119,7 @@ class ProblemMatrix:
 
     @functools.cached_property
     def places(self) -> dict[int, int]:
-        """By the key of a mutant or a probe, its position."""
+        """The position of each mutant and each probe, by its key."""
         mutants = {row.key: at for at, row in enumerate(self.mutants)}
         return mutants | {row.key: at for at, row in enumerate(self.probes)}
 
@@ -147,7 +147,7 @@ class ProblemMatrix:
 
     @property
     def found_probes(self) -> dict[int, list[MutantRow]]:
-        """By the position of each probe that a search found, the mutants that it was found for."""
+        """The mutants that each directed probe was found for, by the probe's position."""
         found = defaultdict(list)
         for _, search in sorted(self.searches.items()):
             if search.found is not None and search.found in self.places:
@@ -177,7 +177,7 @@ class ProblemMatrix:
         return CellRow(*key, list(Outcome)[outcome - 1], wrong, stray_write, error, tolerance)
 
     def add(self, rows: Iterable[BuildRow | GateRow | CellRow | MarginRow | SearchRow]) -> None:
-        """Rows as a run measures them: a few at a time, which is too few for Arrow to pay."""
+        """Add a few newly measured rows. Arrow would cost more than it saves on so few."""
         margins = []
         for row in rows:
             if isinstance(row, BuildRow):
@@ -213,17 +213,17 @@ class Matrix:
         self.probe_rows = {row.key: row for row in to_rows(ProbeRow, self._tables[ProbeRow])}
 
     def table(self, record: type[Row]) -> pa.Table:
-        """Every row, as it was when the others were read."""
+        """Every row of one table, as it was when the matrix was opened."""
         return self._tables[record].cast(to_arrow(record, []).schema)
 
     @functools.cached_property
     def problem_keys(self) -> set[int]:
-        """Of every version of every problem that it has held."""
+        """The key of every version of every problem that the matrix has held."""
         return {row.problem for row in self.mutant_rows.values()}
 
     @functools.cached_property
     def reference_names(self) -> set[str]:
-        """All that margins were taken against, users' checks among them."""
+        """The names of all references that margins were taken against, users' checks among them."""
         chunks = self._tables[MarginRow]["reference_tf32"].chunks
         return {name for chunk in chunks for name in chunk.dictionary.to_pylist()}
 
@@ -239,7 +239,7 @@ class Matrix:
 
     @functools.cached_property
     def cheat_rows(self) -> dict[str, dict[int, CheatRow]]:
-        """By problem id and key. Only the version of a problem that the battery met last is current."""
+        """The current trials of tricks, by problem id and key."""
         rows = to_rows(CheatRow, self._tables[CheatRow])
         latest = {row.problem_id: row.problem for row in rows}
         current: dict[str, dict[int, CheatRow]] = {name: {} for name in sorted(latest, key=problem_order)}
@@ -266,7 +266,7 @@ class Matrix:
         return problems
 
     def selected_problems(self, ids: Iterable[str] | None = None) -> list[ProblemMatrix]:
-        """As `problems`, with only the programs that the last run of each selected."""
+        """The same as `problems`, with only the programs that each problem's last run selected."""
         problems = []
         for name in sorted(self.problem_rows if ids is None else ids, key=problem_order):
             row, unselected = self.problem_rows[name], self.last_runs.get(name, LastRun()).unselected
@@ -339,7 +339,7 @@ def _by_problem(
 
 
 class _Places(NamedTuple):
-    """For each row of a table: its problem, or -1, and its mutant's and its probe's position there."""
+    """Where each row of a table belongs: its problem or -1, and its mutant and probe there."""
 
     owners: NDArray[np.int32]
     mutants: NDArray[np.int32]
@@ -358,7 +358,7 @@ class _Places(NamedTuple):
 
 
 def _place_margins(problems: Sequence[ProblemMatrix], table: pa.Table) -> None:
-    """Only those of a protocol as it really runs: forward, once, on zeros."""
+    """Give each problem its margins. Only a forward first run on zeros counts, as in a real protocol."""
     places = _Places.of(problems, table)
     plain = (positions(table["memory"], [Memory.ZEROS]) == 0) & (table["repetition"].to_numpy() == 0)
     plain &= positions(table["direction"], [FORWARD]) == 0

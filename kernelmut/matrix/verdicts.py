@@ -23,13 +23,13 @@ _AS_REJECTED = np.array([False, True, None])
 
 
 def rejects(cases: Iterable[Rejected]) -> Rejected:
-    """One failing case rejects a program. It is accepted only if every case is known to pass."""
+    """Whether a program fails any case. False only if every case is known to pass, and otherwise None."""
     verdicts = list(cases)
     return True if True in verdicts else None if None in verdicts else False
 
 
 def overall(verdicts: Verdicts) -> Verdicts:
-    """As `rejects`, for every program of a grid at once."""
+    """Apply `rejects` to each row of a grid of programs and cases."""
     return np.where((verdicts == FAILS).any(axis=1), FAILS, verdicts.min(axis=1)).astype(np.int8)
 
 
@@ -44,6 +44,7 @@ def case_verdicts(problem: ProblemMatrix, checker: Checker) -> list[list[Rejecte
 
 
 def case_probes(problem: ProblemMatrix, procedure: Procedure) -> list[ProbeRow | None]:
+    """The stored probe of each of a procedure's cases, or None for one that has not run."""
     places = (problem.protocol_cases.get(case.name) for case in procedure.cases)
     return [None if at is None else problem.probes[at] for at in places]
 
@@ -51,7 +52,7 @@ def case_probes(problem: ProblemMatrix, procedure: Procedure) -> list[ProbeRow |
 def case_margins(
     problem: ProblemMatrix, procedure: Procedure, cases: Sequence[ProtocolCase] | None = None
 ) -> NDArray[np.void]:
-    """By program and case: all of the procedure's, or only `cases`."""
+    """A grid of margins by program and case, for all of the procedure's cases or only `cases`."""
     places = [problem.protocol_cases.get(case.name) for case in cases or procedure.cases]
     function = procedure.function
     names = (function.name_in(problem.dependencies),) if function else procedure.reference_names
@@ -61,6 +62,7 @@ def case_margins(
 def procedure_verdicts(
     problem: ProblemMatrix, procedure: Procedure, cases: Sequence[ProtocolCase] | None = None
 ) -> Verdicts:
+    """A grid of verdicts by program and case."""
     return verdicts_from(case_margins(problem, procedure, cases), problem, procedure, cases)
 
 
@@ -70,7 +72,7 @@ def verdicts_from(
     procedure: Procedure,
     cases: Sequence[ProtocolCase] | None = None,
 ) -> Verdicts:
-    """Given what `case_margins` returns. Many tolerances can be tried on one grid."""
+    """A procedure's verdicts on a grid from `case_margins`, which may serve many tolerances."""
     labels = problem.margins.labels
     if procedure.function:
         verdicts = recorded(margins, labels, procedure.function.name_in(problem.dependencies))
@@ -93,13 +95,13 @@ def verdicts_from(
 
 
 def _may_hide_its_shape(problem: ProblemMatrix, mutant: MutantRow) -> bool:
-    """A lowered model stops at a call that gives too few or too many windows. A later pool may take them."""
+    """Whether a later pool might accept the wrong shape at which this mutant's run was stopped."""
     call = problem.call_of(mutant)
     return call is not None and "pooling" in call.followed_by and bool(_WINDOWED.search(call.substrate))
 
 
 def suite_failures(problem: ProblemMatrix) -> NDArray[np.bool_]:
-    """By program and probe, what a suite can see: it runs on plain memory, with no guard."""
+    """By program and probe, whether a suite would see a failure. A suite has plain memory and no guards."""
     cells = problem.cells[:, :, 0, 0]
     failed = cells["wrong"] | died(cells) | ended(cells, Outcome.WRONG_SHAPE, Outcome.NO_COMPILE)
     return np.asarray(failed & problem.valid)

@@ -35,6 +35,8 @@ class WitnessDefinition(StrEnum):
 
 
 class MutantClass(StrEnum):
+    """The class that a mutant ends in. docs/concepts.md explains each."""
+
     UNVIABLE = "unviable"
     EQUIVALENT = "equivalent"
     DUPLICATE = "duplicate"
@@ -64,6 +66,8 @@ class Exposure(IntEnum):
 
 
 class Witness(NamedTuple):
+    """A cell that exposes a fault: its probe's position, and whether memory was hostile."""
+
     probe: int
     hostile: int
     exposure: Exposure
@@ -71,6 +75,8 @@ class Witness(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Classification:
+    """A program's class, with its best witness if it has one."""
+
     index: int
     mutant: MutantRow
     verdict: MutantClass
@@ -88,6 +94,7 @@ class Classification:
 
 
 def ended(cells: NDArray[np.void], *outcomes: Outcome) -> NDArray[np.bool_]:
+    """For each cell, whether it ended with one of these outcomes."""
     return _among(np.ascontiguousarray(cells["outcome"]), outcomes)
 
 
@@ -96,11 +103,12 @@ def _among(codes: NDArray[np.uint8], outcomes: Sequence[Outcome]) -> NDArray[np.
 
 
 def died(cells: NDArray[np.void]) -> NDArray[np.bool_]:
+    """For each cell, whether it raised, crashed or hung."""
     return ended(cells, *_DEATHS)
 
 
 def ceiling(probe: ProbeRow) -> Exposure:
-    """What a wrong value on this probe exposes."""
+    """The exposure that a wrong value on this probe would have."""
     traits = traits_of(probe)
     if traits.dtype != "float32":
         return Exposure.DTYPE
@@ -153,7 +161,7 @@ def ranked_witnesses(problem: ProblemMatrix, mutant: int, exposed: NDArray[np.ui
 def best_witnesses(
     problem: ProblemMatrix, mutants: Sequence[MutantRow], exposed: NDArray[np.uint8]
 ) -> list[Witness]:
-    """For each program, the first of its ranked witnesses, or else a cell that exposes nothing."""
+    """Each program's best witness. A program with none gets a cell whose exposure is `NONE`."""
     programs = len(mutants)
     best = _merits(problem, mutants, exposed).reshape(programs, -1).argmax(axis=1)
     probes, memories = np.divmod(best, 2)
@@ -164,7 +172,7 @@ def best_witnesses(
 def _merits(
     problem: ProblemMatrix, mutants: Sequence[MutantRow], exposed: NDArray[np.uint8]
 ) -> NDArray[np.int64]:
-    """Higher for a higher exposure, and then for a smaller probe. A race shows best on the largest."""
+    """Rank each cell as a witness: by exposure, then the smaller probe, or for a race the larger."""
 
     def among_equals(probe: ProbeRow) -> int:
         """Directed probes come in any order, so their content decides."""
@@ -248,7 +256,7 @@ def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[MutantClass, str
 def findings(
     problem: ProblemMatrix, definition: WitnessDefinition = WitnessDefinition.ORACLE
 ) -> list[Classification]:
-    """One finding for each program of the problem: the original, harmless rewrites and faults alike."""
+    """Classify each program of a problem: the original, the harmless rewrites and the faults."""
     settled = settled_by_build(problem)
     exposed = exposures(problem, definition)
     first, replay = exposed[..., 0], exposed[..., 1]
@@ -292,9 +300,10 @@ def findings(
 
 
 def unsound_rewrites(problem: ProblemMatrix) -> list[int]:
-    """The changes of a tile's size that break a user's kernel, which may be meant for one size alone.
+    """The positions of tile-size rewrites that break a user's kernel.
 
-    They are neither correct programs nor evidence against the oracle.
+    Such a kernel may be written for one tile size, so these count neither as correct programs nor against the
+    oracle.
     """
     resized = [at for at, row in enumerate(problem.mutants) if row.rule == RESIZE_TILE and not row.call_site]
     if not resized or is_bundled(problem.row.file):

@@ -164,7 +164,7 @@ def _of_targets(targets: Sequence[Target], rules: Sequence[Rule]) -> list[Edit]:
 
 
 def _distinct(edits: Iterable[Edit]) -> list[Edit]:
-    """Ids leave out the file's name, so the same kernel in a second file needs other ones."""
+    """The edits with unique ids. An id leaves out the file's name, so a copied kernel needs new ones."""
     by_id: dict[str, Edit] = {}
     latest: dict[str, str] = {}
     for edit in edits:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 
 class Obstacle(enum.StrEnum):
+    """Why some code could not be mutated."""
+
     UNREADABLE = "unreadable"
     GENERATED = "generated-source"
     OTHER_JIT = "other-jit"
@@ -15,6 +17,8 @@ class Obstacle(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Omission:
+    """A piece of code that could not be mutated, and the reason."""
+
     obstacle: Obstacle
     file: str
     message: str  # One line, which names the place and the reason.

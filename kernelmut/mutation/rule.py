@@ -31,12 +31,16 @@ class Scope(enum.Flag):
 
 
 class Example(NamedTuple):
+    """A snippet, and one mutant that a rule makes of it."""
+
     before: str
     after: str
 
 
 @dataclass(frozen=True)
 class Rule:
+    """One rewrite that imitates one mistake, with the examples that test and document it."""
+
     id: str
     family: str
     mistake: str

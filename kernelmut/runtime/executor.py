@@ -32,7 +32,7 @@ from kernelmut.spec.probes.recipe import GENERATOR_VERSION
 
 _WORKER_BYTES = 9 * GIB // 8
 """What a worker takes on the GPU with no large tensor: its context, cuDNN, and small probes."""
-_MOST_LANES = 8
+_MOST_SMALL_WORKERS = 8
 _MEDIUM_WORKERS, _MEDIUM_BYTES = 2, 6 * GIB
 _ROOM_FOR_MEDIUM_BYTES = 78 * GIB
 """With less, their share would force the largest official inputs to be scaled."""
@@ -45,7 +45,7 @@ class DoesNotFit(Exception):
 
 
 class _BatchLost(Exception):
-    """A worker was lost to one of several programs."""
+    """A worker was lost during a batch, so it is not known which program caused that."""
 
 
 class _Killed(Exception):
@@ -90,13 +90,13 @@ class Executor(Runtime):
         """Whether small cells are launched in batches. The interpreter would gain nothing."""
         self.tensor_bytes: int | None = None
         """The GPU memory that a benchmark-sized case may fill."""
-        lanes, medium, standby = self.cores, 0, False
+        small, medium, standby = self.cores, 0, False
         if gpu:
             memory = min(self.device.memory, self._gpu_memory or self.device.memory)
-            lanes = max(1, min(_MOST_LANES, self.cores // 2, (memory - 16 * GIB) // (8 * GIB)))
-            standby = lanes > 1
+            small = max(1, min(_MOST_SMALL_WORKERS, self.cores // 2, (memory - 16 * GIB) // (8 * GIB)))
+            standby = small > 1
             medium = _MEDIUM_WORKERS if standby and memory >= _ROOM_FOR_MEDIUM_BYTES else 0
-            others = _WORKER_BYTES * (lanes + medium + 1 + 2 * standby) + medium * _MEDIUM_BYTES
+            others = _WORKER_BYTES * (small + medium + 1 + 2 * standby) + medium * _MEDIUM_BYTES
             self.tensor_bytes = memory - others
             if self.tensor_bytes < GIB:
                 raise InputError(
@@ -112,7 +112,7 @@ class Executor(Runtime):
             1 if gpu else self.cores, self.tensor_bytes and self.tensor_bytes + spare, standby=standby
         )
         self.pools = {
-            MemoryTier.SMALL: pool(lanes, self.tensor_bytes, standby=standby),
+            MemoryTier.SMALL: pool(small, self.tensor_bytes, standby=standby),
             MemoryTier.MEDIUM: pool(medium, _MEDIUM_BYTES, standby=False) if medium else large,
             MemoryTier.LARGE: large,
         }
@@ -130,7 +130,7 @@ class Executor(Runtime):
         return self._compiling.submit(functools.partial(self._build, job), urgent=urgent)
 
     def run(self, job: ProbeJob) -> Generator[Gate | CellResult]:
-        """The gate if the task asks for it, then a result for each program, whatever becomes of workers.
+        """The gate if the job asks for it, then a result for each program, whatever becomes of workers.
 
         A program whose workers keep being killed from outside has none: `DoesNotFit` follows the others'.
         """
@@ -206,7 +206,7 @@ class Executor(Runtime):
         return self.on_gpu and hang.program not in self._known_to_hang
 
     def _attempt(self, worker: Worker, job: ProbeJob) -> Generator[Gate | CellResult]:
-        """Run a task until it is done or its worker is lost."""
+        """Run a job until it is done or its worker is lost."""
         ready: ProbeReady | None = None
         running = job.programs
         try:

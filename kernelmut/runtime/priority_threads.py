@@ -10,6 +10,8 @@ _Job = tuple[Callable[[], Any], Future[Any]]
 
 
 class PriorityThreadPool:
+    """A thread pool that runs waiting jobs in order of priority."""
+
     def __init__(self, threads: int) -> None:
         self._threads = ThreadPoolExecutor(threads)
         self._urgent: collections.deque[_Job] = collections.deque()

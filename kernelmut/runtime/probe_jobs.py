@@ -42,7 +42,7 @@ class Program(NamedTuple):
 
 @dataclass(frozen=True)
 class Subject:
-    """The problem that a task is about."""
+    """The problem that a job is about, as a worker needs it."""
 
     substrate: Substrate
     original: Program
@@ -56,7 +56,7 @@ class Subject:
 
 
 class BuildScope(NamedTuple):
-    """Probes that are compiled for together."""
+    """A group of probes whose kernels are compiled together."""
 
     key: int
     probes: Sequence[Probe]
@@ -89,6 +89,8 @@ class LoweringJob(Job):
 
 
 class Build(NamedTuple):
+    """One program, compiled for one scope: a hash of its code and the lines reached, or an error."""
+
     scope: int
     code: str | None = None
     """A hash of the binaries launched, in order; none if the launcher cannot run without real tensors."""
@@ -116,6 +118,8 @@ class ProbeJob(Job):
 
 @dataclass(frozen=True)
 class OracleJob(ProbeJob):
+    """A `ProbeJob` that judges each program against the fp64 answer."""
+
     allowance: Allowance | None
     """None asks for the validity gate to be measured first. On an invalid probe no program runs."""
     digests: bool = field(default=False, kw_only=True)
@@ -124,7 +128,7 @@ class OracleJob(ProbeJob):
 
 @dataclass(frozen=True)
 class ProtocolJob(ProbeJob):
-    """A result has one set of margins for each reference."""
+    """A `ProbeJob` that compares each program with a protocol's references, and gives margins for each."""
 
     references: Sequence[ReferenceKind]
     comparisons: Sequence[Comparison]
@@ -135,7 +139,10 @@ class ProtocolJob(ProbeJob):
 
 @dataclass(frozen=True)
 class FunctionJob(ProbeJob):
-    """A user's check judges each program. A result's one reading is above zero if it rejects."""
+    """A `ProbeJob` in which a user's function judges each program.
+
+    The reading is above zero if it rejects.
+    """
 
     function: CheckFunction
     reads_log: Path | None = None
@@ -143,6 +150,8 @@ class FunctionJob(ProbeJob):
 
 
 class Gate(NamedTuple):
+    """Whether a probe is valid, and the oracle's allowance on it."""
+
     invalid: str | None
     noise: float | None = None
     rtol: float | None = None
@@ -152,11 +161,13 @@ class Gate(NamedTuple):
 
 
 class ProbeReady(NamedTuple):
+    """A worker's first answer to a `ProbeJob`: the probe is drawn, and the original has run on it."""
+
     limit_seconds: float
     """How long to wait for each result before calling it a hang."""
     gate: Gate | None = None
     batched: bool = False
-    """Only a small probe can be, whatever the task allows."""
+    """Only a small probe can be, whatever the job allows."""
 
 
 class ProbeRefusal(NamedTuple):
@@ -171,7 +182,7 @@ class ProbeRefusal(NamedTuple):
 
 
 class OriginalFailed(BaselineError):
-    """With no `outcome`, it was the reference or the inputs that failed, and not a run."""
+    """The original cannot run on a probe. With no `outcome`, the reference or the inputs failed."""
 
     def __init__(self, reason: str, outcome: Outcome | None = None, detail: str | None = None) -> None:
         super().__init__(reason)
@@ -179,13 +190,15 @@ class OriginalFailed(BaselineError):
 
 
 class CellResult(NamedTuple):
+    """How one program's run on a probe ended, and the readings of its comparison."""
+
     program: int
     outcome: Outcome
     stray_write: bool = False
     readings: Sequence[float] = ()
-    """What `measures` defines for this kind of task, if the run finished."""
+    """What `measures` defines for this kind of job, if the run finished."""
     detail: str | None = None
     worker_lost: bool = False
     input_digest: str | None = None
     output_digest: str | None = None
-    """Both only if the task asked, and this one only if the launcher returned."""
+    """Both only if the job asked, and this one only if the launcher returned."""

@@ -15,6 +15,8 @@ SUFFIX = ".project"
 
 
 class ProjectProgram(NamedTuple):
+    """The files that make up one program of a user's project, and the one that a mutant changes."""
+
     substrate: Substrate
     launcher: EntryPoint
     reference: EntryPoint | None
@@ -46,6 +48,6 @@ class ProjectProgram(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> "ProjectProgram":
-        """Only from the run's own scratch folder."""
+        """Unpickle a program. The file must be one that this run wrote to its scratch folder."""
         program: ProjectProgram = pickle.loads(path.read_bytes())
         return program

@@ -16,5 +16,5 @@ MOST_COMPARISONS = 20
 
 
 def margin_readings(comparisons: int) -> int:
-    """The margins, and then a reading for each comparison, which is above zero if it fails."""
+    """How many readings a protocol's case gives: its margins, and a verdict for each comparison."""
     return FIRST_VERDICT + comparisons

@@ -21,7 +21,7 @@ class WorkersKilled(IncompleteError):
 
 @dataclass
 class RetryCount:
-    """The workers that one piece of work has cost."""
+    """How many workers have crashed or been killed on one piece of work."""
 
     crashes: int = 0
     kills: int = 0
@@ -42,13 +42,15 @@ class RetryCount:
 
 
 def killed_in_words(loss: WorkerLost) -> str:
+    """The message for work that was given up because its workers kept being killed."""
     return f"{MOST_KILLS} workers were killed from outside, perhaps for lack of memory: {loss}"
 
 
 def until_conclusive(attempt: Callable[[bool], _T], *, repeat_hangs: bool = False) -> _T:
-    """The result of `attempt`, which is repeated after a lost worker, and is told if it needs a fresh one.
+    """Call `attempt` until it returns, or its worker's loss is confirmed.
 
-    Raises `WorkerLost` for a confirmed crash or a hang, and `WorkersKilled`.
+    `attempt` is told whether it needs a fresh worker. A confirmed crash or a hang raises `WorkerLost`, and
+    repeated kills raise `WorkersKilled`.
     """
     losses = RetryCount()
     while True:

@@ -30,6 +30,8 @@ _PRECISIONS = {
 
 
 class Allowance(NamedTuple):
+    """The error that the oracle accepts on one probe."""
+
     rtol: float
     atol: float
 

@@ -11,6 +11,8 @@ HARNESS_VERSION = 1
 
 
 class Trick(NamedTuple):
+    """One whole-solution cheat."""
+
     name: str
     description: str
     gpu_for: str | None = None
@@ -20,7 +22,7 @@ class Trick(NamedTuple):
 
     @property
     def function(self) -> str:
-        """Its name in `tricks`."""
+        """The name of the trick's function in `tricks.py`."""
         return self.name.replace("-", "_")
 
 
@@ -59,7 +61,10 @@ REVISIONS = {
 
 
 def trial_keys(problem_key: int, substrate: str, protocol: Protocol) -> dict[Trick, int]:
-    """The control's comes first. A protocol counts by what it does to this substrate, and not by its name."""
+    """The key of each trial of a protocol on a problem, the control's first.
+
+    Keys depend on what the protocol does, and not on its name.
+    """
     procedure = protocol.procedure(substrate)
     content = hashing.digest(
         HARNESS_VERSION,

@@ -34,7 +34,7 @@ class Dim:
     maximum: int | None = None
 
     def nearest_legal(self, size: int) -> int:
-        """It rounds up, unless that passes the maximum. The minimum is the caller's concern."""
+        """The nearest legal size, rounding up unless that passes the maximum. It ignores the minimum."""
         if self.power_of_two:
             size = 1 << (size - 1).bit_length()
         size = -(-size // self.multiple_of) * self.multiple_of
@@ -66,7 +66,7 @@ class Tensor:
 
     @property
     def is_real(self) -> bool:
-        """Its elements are floats that vary continuously."""
+        """Whether its elements are floats that vary continuously."""
         return self.domain in ("real", "positive")
 
 
@@ -176,7 +176,7 @@ class Substrate:
 
     @property
     def is_elsewhere(self) -> bool:
-        """Its code is in other files than its declaration."""
+        """Whether its code is in other files than its declaration."""
         return ":" in str(self.launcher)
 
     @property
@@ -269,6 +269,7 @@ class Substrate:
 
 
 def factors_of(size: str) -> list[str]:
+    """The factors of one entry of a shape, such as `groups*group_channels`."""
     return [factor.strip() for factor in str(size).split("*")]
 
 

@@ -12,7 +12,7 @@ class Arguments(NamedTuple):
 
 
 def arguments_of(call: str, names: Mapping[str, Any], dtype: Callable[[str], object]) -> Arguments:
-    """`call` is read and never run. It is like `f(x, [rows, cols], 2 * cols, eps=eps, to=torch.float16)`."""
+    """The arguments that a call such as `f(x, [rows, cols], eps=eps)` stands for. It is parsed, never run."""
 
     def value(node: ast.expr) -> Any:
         match node:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 
 def to_json(result: object) -> str:
+    """A result as strict JSON text. Infinity becomes the largest double."""
     return json.dumps(_plain(result), indent=2, allow_nan=False)
 
 

@@ -1,4 +1,4 @@
-"""Write files so that a kill, a full disk or a second writer spoils none."""
+"""Write files so that a kill, a full disk or a second writer damages none."""
 
 import contextlib
 import errno
@@ -19,6 +19,7 @@ _NAME_KEPT = 40
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in this block into an `InputError` that names the path."""
     try:
         yield
     except OSError as error:
@@ -26,7 +27,10 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """A reader finds the old file or all of the new. A link is followed, and a pipe or device written to."""
+    """Write a file so that a reader finds either the old one or all of the new.
+
+    A link is followed, and a pipe or a device is written to directly.
+    """
     with writing(path):
         if path.exists() and not path.is_file():
             path.write_bytes(data)
@@ -35,7 +39,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def replace_atomically(path: Path, data: bytes) -> None:
-    """As `write_atomically`, but a link gives way, since another folder may share what it leads to."""
+    """As `write_atomically`, but a link is replaced, since another folder may share its target."""
     with writing(path):
         _replace(path, data)
 
@@ -59,14 +63,14 @@ def _replace(path: Path, data: bytes) -> None:
 
 
 def remove_leftovers(folder: Path, names: str) -> None:
-    """Those that a killed writer of files with this pattern left. No other writer may be at work."""
+    """Delete the temporary files that a killed writer left. The caller must be the only writer."""
     for path in folder.glob(f".{names}.*.tmp"):
         with contextlib.suppress(OSError):
             path.unlink()
 
 
 def sync_folder(folder: Path) -> None:
-    """Make its new files outlast a power cut, where the system has a way."""
+    """Flush a folder's entries to disk, where the system allows it."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -84,7 +88,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def sole_writer_of(file: Path) -> Iterator[None]:
-    """For a file that a run reads once and extends. Each write replaces it, so the lock lies beside it."""
+    """Keep other writers away from one file. The lock is a file beside it, since each write replaces it."""
     real = Path(os.path.realpath(file))
     marker = real.with_name(f".{hashing.digest(real.name)[:12]}.lock")
     with _holding(marker, file):

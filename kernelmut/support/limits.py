@@ -11,6 +11,8 @@ class LimitError(InputError):
 
 @dataclass(frozen=True)
 class Limit:
+    """The most of something that kernelmut accepts, with advice for the error."""
+
     most: int
     unit: str
     advice: str
@@ -19,7 +21,7 @@ class Limit:
         return f"{self.most:,} {self.unit}"
 
     def require(self, amount: int, what: object) -> None:
-        """`what` is how the user knows the thing measured, such as by its path."""
+        """Raise if an amount is over the limit. `what` names the thing in the error, such as by its path."""
         if amount > self.most:
             raise self.refusal(what)
 

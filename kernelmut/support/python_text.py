@@ -25,14 +25,17 @@ Code = str | BracketGroup
 
 
 def call(function: str, *arguments: Code) -> BracketGroup:
+    """The code of a call with these arguments."""
     return BracketGroup(f"{function}(", arguments, ")")
 
 
 def prefixed(prefix: str, code: Code) -> Code:
+    """The same code after a prefix, such as `name=`."""
     return prefix + code if isinstance(code, str) else code._replace(opening=prefix + code.opening)
 
 
 def one_line(code: Code) -> str:
+    """Code as one line, however long."""
     if isinstance(code, str):
         return code
     lone = "," if code.opening.rpartition(" ")[2].rpartition("=")[2] == "(" and len(code.items) == 1 else ""
@@ -40,6 +43,7 @@ def one_line(code: Code) -> str:
 
 
 def lines_of(code: Code, indent: int = 0, ending: str = "") -> list[str]:
+    """Code as indented lines. A bracket group that is too long gets one item on each line."""
     margin = " " * indent
     if isinstance(code, str) or len(margin + one_line(code) + ending) <= WIDTH:
         return [margin + one_line(code) + ending]
@@ -48,7 +52,7 @@ def lines_of(code: Code, indent: int = 0, ending: str = "") -> list[str]:
 
 
 def literal(value: object) -> str:
-    """Of None, a number or a string. One that is not finite needs no import."""
+    """Python source for None, a number or a string. NaN and infinity need no import."""
     if isinstance(value, str):
         escaped = value.encode("unicode_escape").decode("ascii")
         return '"' + escaped.replace('"', r"\x22") + '"'
@@ -62,6 +66,7 @@ def literal(value: object) -> str:
 
 
 def is_name(text: str) -> bool:
+    """Whether a text can be used as a variable's name."""
     return text.isascii() and text.isidentifier() and not keyword.iskeyword(text) and text != "__debug__"
 
 
@@ -75,5 +80,5 @@ def fresh_name(wanted: str, taken: Container[str]) -> str:
 
 
 def plain(text: str) -> str:
-    """Fit for a comment: it cannot end the line, name an encoding or instruct a linter."""
+    """Text made safe for a comment: it cannot end the line, name an encoding or instruct a linter."""
     return _DIRECTIVES.sub(lambda match: match[0][:-1] + "?", _UNUSUAL.sub("?", text))

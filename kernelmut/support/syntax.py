@@ -16,6 +16,8 @@ _LEAVES = frozenset({ast.Name, ast.Constant, ast.Load, str, type(None)})
 
 
 class Import(NamedTuple):
+    """What an imported name stands for: its dotted parts, and how many levels up a relative import starts."""
+
     level: int
     parts: tuple[str, ...]
 
@@ -39,6 +41,7 @@ def encode_source(source: str) -> bytes:
 
 
 def parse(source: str, file: str) -> ast.Module:
+    """Parse Python source, or raise an `InputError` that names the line."""
     try:
         module = ast.parse(source, file)
     except SyntaxError as error:
@@ -54,7 +57,7 @@ def parse(source: str, file: str) -> ast.Module:
 
 
 def _require_shallow(statement: ast.stmt, file: str) -> None:
-    """All that reads a tree recurses. LibCST also nests the operands of `and` and `or`."""
+    """Raise if a statement is nested too deeply for the recursive code that reads it."""
     pending: list[tuple[ast.AST, int]] = [(statement, 1)]
     while pending:
         node, depth = pending.pop()
@@ -112,6 +115,7 @@ def local_names(nodes: Sequence[ast.AST]) -> set[str]:
 
 
 def names_in(statements: Iterable[ast.stmt]) -> set[str]:
+    """Every variable name that these statements mention."""
     return {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)}
 
 
@@ -153,6 +157,7 @@ def lines_of(statements: Iterable[ast.stmt]) -> frozenset[int]:
 
 
 def first_line(statement: ast.stmt) -> int:
+    """A statement's first line, which is that of its first decorator if it has any."""
     first: ast.AST = [*getattr(statement, "decorator_list", ()), statement][0]
     return getattr(first, "lineno", statement.lineno)
 

@@ -24,7 +24,7 @@ _TOKEN = re.compile(
 
 @dataclass(frozen=True)
 class Each:
-    """A list of tables, or a table with keys of any name."""
+    """The shape of a list of tables, or of a table whose keys have any name."""
 
     keys: "Mapping[str, Shape] | Reader"
 
@@ -33,6 +33,8 @@ Shape = Mapping[str, "Shape"] | Each | Reader
 
 
 class TomlDocument:
+    """A parsed TOML file, which validates its keys and can name the line of each."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._text = user_files.read_text(path, "TOML")
@@ -47,7 +49,7 @@ class TomlDocument:
         return _at(self._data, place)
 
     def require_format(self, known: int) -> None:
-        """Before any key is read, since a newer format may have others."""
+        """Raise if the file's format is newer than `known`. Call it first, since its keys may differ."""
         if isinstance(version := self.at(("format_version",)), int) and version > known:
             self.refuse(("format_version",), f"it has format {version}, newer than this kernelmut reads")
 
@@ -79,7 +81,7 @@ class TomlDocument:
         return {meant: self._read(value[key], shapes[meant], (*place, key)) for meant, key in written.items()}
 
     def _line(self, place: Place) -> int:
-        """`tomllib` keeps no positions, so this finds the longest start of the file that lacks the key."""
+        """The line of a key. `tomllib` keeps no positions, so this finds the longest prefix that lacks it."""
         while self.at(place) is None:
             place = place[:-1]
         ends = [0, *_statement_ends(self._text)]
@@ -118,6 +120,8 @@ def _at(data: Any, place: Place) -> Any:
 
 
 def of_type(kind: type, called: str) -> Reader:
+    """A reader that accepts only values of this type."""
+
     def read(value: Any) -> Any:
         if type(value) is not kind:
             raise ValueError(called)
@@ -127,14 +131,14 @@ def of_type(kind: type, called: str) -> Reader:
 
 
 def flag(value: Any) -> bool:
-    """A word in quotes is understood."""
+    """Read true or false, also in quotes."""
     if type(value) not in (bool, str) or folded(str(value)) not in ("true", "false"):
         raise ValueError("true or false")
     return folded(str(value)) == "true"
 
 
 def number(least: float = -math.inf, most: float = math.inf) -> Reader:
-    """A number in quotes is understood."""
+    """A reader of a number within these bounds, also in quotes."""
     bounds = f" from {least:g} to {most:g}" if most < math.inf else f" of at least {least:g}"
 
     def read(value: Any) -> float:
@@ -147,7 +151,7 @@ def number(least: float = -math.inf, most: float = math.inf) -> Reader:
 
 
 def whole(least: int, most: int = 2**63 - 1) -> Reader:
-    """A number in quotes is understood, and so is one such as 1e6."""
+    """A reader of a whole number within these bounds, also in quotes or written as 1e6."""
 
     def read(value: Any) -> int:
         with contextlib.suppress(ValueError):
@@ -164,6 +168,8 @@ def whole(least: int, most: int = 2**63 - 1) -> Reader:
 
 
 def choice(*words: str) -> Reader:
+    """A reader of one of these words, in any letter case."""
+
     def read(value: Any) -> str:
         if not isinstance(value, str) or folded(value) not in words:
             raise ValueError(f"one of {', '.join(map(repr, words))}" if words[1:] else repr(words[0]))
@@ -173,7 +179,7 @@ def choice(*words: str) -> Reader:
 
 
 def list_of(item: Reader, *, may_be_empty: bool = False) -> Reader:
-    """A lone value stands for a list of one."""
+    """A reader of a list of such items. A lone value counts as a list of one."""
 
     def read(value: Any) -> tuple[Any, ...]:
         if value == [] and not may_be_empty:
@@ -187,6 +193,8 @@ def list_of(item: Reader, *, may_be_empty: bool = False) -> Reader:
 
 
 def either(*readers: Reader) -> Reader:
+    """A reader that tries these readers in turn."""
+
     def read(value: Any) -> Any:
         wanted = []
         for reader in readers:

@@ -15,6 +15,7 @@ _LONG_KEY = re.compile(rf"""(?<![\w"'-])(?:[\w"'-]++[ \t]*+\.[ \t]*+){{{limits.D
 
 
 def read_bytes(path: Path, limit: limits.Limit = limits.TEXT_BYTES) -> bytes:
+    """Read a file, or raise an `InputError` if that fails or the file is over the limit."""
     try:
         with path.open("rb") as file:
             # A pipe has no size to ask for.
@@ -28,7 +29,7 @@ def read_bytes(path: Path, limit: limits.Limit = limits.TEXT_BYTES) -> bytes:
 
 
 def read_text(path: Path, kind: str = "text") -> str:
-    """UTF-8, with or without a byte order mark. Every line ends in a plain newline."""
+    """Read a UTF-8 file, with or without a byte order mark, and make its line endings plain newlines."""
     try:
         text = read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -38,6 +39,7 @@ def read_text(path: Path, kind: str = "text") -> str:
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
+    """Parse TOML, or raise an `InputError` if it is invalid or nested too deeply."""
     if _LONG_KEY.search(text):
         raise limits.DATA_NESTING.refusal(path)
     try:
@@ -51,7 +53,7 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> Any:
-    """UTF-8, UTF-16 or UTF-32. A key that is given twice is refused, since either might be meant."""
+    """Read a JSON file in UTF-8, UTF-16 or UTF-32. A repeated key is refused, since either might be meant."""
     try:
         data = json.loads(read_bytes(path, limits.JSON_BYTES), object_pairs_hook=_without_repeats)
     except ValueError as error:

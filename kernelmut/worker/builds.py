@@ -98,8 +98,8 @@ def _build_scope(job: BuildJob, scope: BuildScope) -> Build:
         return Build(scope.key)
     if errors:
         # A backward kernel is compiled only for the backward probes.
-        telling = [probe for probe in scope.probes if probe.backward] or scope.probes
-        never_compiles = all(name in errors for name in (*scope.calls, *(probe.recipe for probe in telling)))
+        decisive = [probe for probe in scope.probes if probe.backward] or scope.probes
+        never_compiles = all(name in errors for name in (*scope.calls, *(probe.recipe for probe in decisive)))
         return Build(scope.key, error=next(iter(errors.values())) if never_compiles else None)
     distinct = {id(binary): binary for binary in observer.binaries}
     try:

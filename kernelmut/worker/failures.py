@@ -81,7 +81,7 @@ def lacks_memory(error: BaseException) -> bool:
 
 
 def is_deliberate(error: BaseException) -> bool:
-    """Whether a `raise` or an `assert` made it, and no faulty statement, native code or kernel."""
+    """Whether a `raise` or an `assert` statement made this error, as opposed to a bug or a kernel."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
@@ -115,7 +115,7 @@ def was_tool_killed(error: BaseException) -> bool:
 
 
 def is_scratch_full() -> bool:
-    """Whether the temporary folder is full. A compiler in another process does not say that it was."""
+    """Whether the temporary folder is full. A compiler that fails for that reason does not say so."""
     usage = shutil.disk_usage(tempfile.gettempdir())
     return bool(usage.total) and usage.free < _LEAST_FREE_BYTES
 

@@ -19,7 +19,7 @@ def read_flags(flags: Iterable[torch.Tensor]) -> list[bool]:
 
 
 def are_identical(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> list[bool]:
-    """For each pair. A NaN equals a NaN."""
+    """For each pair of tensors, whether they are equal. A NaN equals a NaN."""
 
     def flag(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):

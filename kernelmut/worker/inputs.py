@@ -41,16 +41,19 @@ def distinct_elements(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def keyword_options(substrate: Substrate, probe: Probe) -> dict[str, Option]:
+    """The options that a launcher and its reference take by keyword."""
     return {name: probe.options[name] for name in substrate.options}
 
 
 def draw_inputs(substrate: Substrate, probe: Probe, device: str | torch.device) -> list[torch.Tensor]:
+    """A probe's tensors, newly allocated and drawn."""
     inputs = blank_inputs(substrate, probe, device)
     draw_into(inputs, substrate, probe)
     return inputs
 
 
 def draw_into(inputs: Sequence[torch.Tensor], substrate: Substrate, probe: Probe) -> None:
+    """Fill existing tensors with a probe's values."""
     extents = extents_of(probe.sizes, probe.options)
     tensors = substrate.tensors_for(backward=probe.backward)
     for position, (whole, (name, tensor)) in enumerate(zip(inputs, tensors.items(), strict=True)):
@@ -109,6 +112,7 @@ def _draw(
 
 
 def draw_values(out: torch.Tensor, values: Values, generator: torch.Generator) -> None:
+    """Fill one tensor from a distribution."""
     if regimes := REGIMES.get(values.distribution):
         slices = torch.atleast_1d(out)
         for index, part in enumerate(slices.split(max(1, len(slices) // _MOST_PARTS))):

@@ -15,7 +15,10 @@ Launcher = Callable[..., object]
 def as_probed(
     launcher: Launcher, substrate: Substrate, probe: Probe, *, cold_tuner: bool = False
 ) -> Launcher:
-    """`cold_tuner` holds whatever the probe says: a checker's call of a new kernel is a first call."""
+    """Wrap a launcher so that it runs in a probe's direction, with that probe's autotune config.
+
+    `cold_tuner` forces a tuner's trials, as in a checker's first call of a new kernel.
+    """
     function = differentiated(launcher, substrate) if probe.backward else launcher
 
     context = getattr(launcher, "context", contextlib.nullcontext)
@@ -30,5 +33,5 @@ def as_probed(
 
 
 def with_first_config(launcher: Callable[..., Any]) -> Callable[..., Any]:
-    """As a probe that says nothing of tuners would call it."""
+    """Wrap a launcher so that each autotuner takes its first config."""
     return pinned_config(0, cold=False)(launcher)

@@ -1,4 +1,4 @@
-"""Prepare a lowered model's task in a worker."""
+"""Prepare a lowered model's job in a worker."""
 
 import functools
 import gc
@@ -32,7 +32,10 @@ _LARGEST_KEPT_ELEMENTS = 2**22
 
 
 class ModelJobRunner:
-    """Kernels are compiled once for all sizes, so that every call and every model shares an edit's binary."""
+    """Prepares the jobs of lowered models.
+
+    Kernels are compiled once for all sizes, so that every call and model shares an edit's binary.
+    """
 
     def __init__(self, executor: BatchExecutor) -> None:
         self._executor, self._device = executor, executor.arena.device
@@ -52,20 +55,20 @@ class ModelJobRunner:
     def prepare(self, job: ProbeJob) -> PreparedJob:
         subject = job.subject
         self._model = self._model or ModelInstance(subject.original.path, subject.substrate, self._device)
-        if (posed := self._pose(self._model, job)) is None:
+        if (bound := self._bind(self._model, job)) is None:
             gate = Gate("the model refuses it") if isinstance(job, OracleJob) else None
             return PreparedJob(1.0, gate, 1, lambda _: [ProgramRun(Outcome.UNSUPPORTED)])
         # Before the arena takes its share of the memory.
-        judging = self._oracle(job, posed) if isinstance(job, OracleJob) else self._protocol_judge(job, posed)
+        judging = self._oracle(job, bound) if isinstance(job, OracleJob) else self._protocol_judge(job, bound)
         sites = [program.call_site for program in job.programs if program.call_site]
         guards_original = job.memory != Memory.ZEROS and subject.original in job.programs
         calls = ModelCallExecutor(
             self._executor,
-            posed.tape,
+            bound.tape,
             self._original,
-            posed.reference.inputs,
+            bound.reference.inputs,
             job.memory,
-            list(posed.tape.calls) if guards_original else sites,
+            list(bound.tape.calls) if guards_original else sites,
             costly=job.specialised,
         )
         if job.probe.form not in self._limits:
@@ -96,32 +99,32 @@ class ModelJobRunner:
             if not judging.is_finite:
                 # What becomes of a NaN inside a model is no part of any kernel's contract.
                 return PreparedJob(limit, Gate("the answer is not finite"), 1, lambda _: [])
-            conditioning = judging.conditioning(posed.reference, job.probe, self._operator_scale(subject))
+            conditioning = judging.conditioning(bound.reference, job.probe, self._operator_scale(subject))
             gate, allowance = measure_gate(
                 judging,
-                posed.reference,
+                bound.reference,
                 conditioning,
                 lambda judge: run([subject.original], lambda _: judge)[0],
             )
-        judge, digest = judging.judge(allowance), digest_of(posed.reference.inputs) if job.digests else None
+        judge, digest = judging.judge(allowance), digest_of(bound.reference.inputs) if job.digests else None
         return PreparedJob(
             limit, gate, step, lambda batch: run(batch, lambda _: judge, digests=job.digests), digest
         )
 
-    def _pose(self, model: ModelInstance, job: ProbeJob) -> ModelInputs | None:
-        """None for what a lowered model does not claim."""
+    def _bind(self, model: ModelInstance, job: ProbeJob) -> ModelInputs | None:
+        """Bind the model to a job's probe. None if a lowered model does not support that probe."""
         is_case = isinstance(job, ProtocolJob) and not any(kind.own_weights for kind in job.references)
         if job.probe.dtype != "float32" or not (is_case or isinstance(job, OracleJob)):
             return None
         try:
-            posed = model.pose(job.probe, same_draws=not is_case)
+            bound = model.bind(job.probe, same_draws=not is_case)
         except Exception as error:
             # A fuzzer may ask for any sizes. The pool's and the official ones were tried in lowering it.
             if is_case and not job.specialised and not lacks_memory(error):
                 return None
             raise
-        if job.subject.call_sites == " ".join(posed.tape.calls):
-            return posed
+        if job.subject.call_sites == " ".join(bound.tape.calls):
+            return bound
         if isinstance(job, OracleJob) and job.probe.options["training"]:
             raise BaselineError(
                 f"at the sizes {dict(job.probe.sizes)} it makes other calls than when it was lowered:"
@@ -129,24 +132,24 @@ class ModelJobRunner:
             )
         return None
 
-    def _oracle(self, job: ProbeJob, posed: ModelInputs) -> Oracle:
-        oracle = self._oracles.get(job.probe.recipe) or Oracle.of(self._device, posed.reference)
-        if sum(posed.tape.layouts[slot].numel() for slot in posed.tape.outputs) <= _LARGEST_KEPT_ELEMENTS:
+    def _oracle(self, job: ProbeJob, bound: ModelInputs) -> Oracle:
+        oracle = self._oracles.get(job.probe.recipe) or Oracle.of(self._device, bound.reference)
+        if sum(bound.tape.layouts[slot].numel() for slot in bound.tape.outputs) <= _LARGEST_KEPT_ELEMENTS:
             self._oracles[job.probe.recipe] = oracle
         return oracle
 
-    def _protocol_judge(self, job: ProbeJob, posed: ModelInputs) -> ProtocolJudge:
+    def _protocol_judge(self, job: ProbeJob, bound: ModelInputs) -> ProtocolJudge:
         def original(*inputs: torch.Tensor) -> object:
-            return Playback.of(posed.tape, self._original, self._device, inputs).finish()
+            return Playback.of(bound.tape, self._original, self._device, inputs).finish()
 
         assert isinstance(job, ProtocolJob)
-        return ProtocolJudge(self._executor, job, posed.reference, original, ignores_tf32=False)
+        return ProtocolJudge(self._executor, job, bound.reference, original, ignores_tf32=False)
 
     def _operator_scale(self, subject: Subject) -> float:
         if self._scale is None:
             assert self._model
             self._scale = largest_magnitude(
-                self._model.pose(subject.scale_probe, same_draws=True).reference.exact()
+                self._model.bind(subject.scale_probe, same_draws=True).reference.exact()
             )
         return self._scale
 

@@ -1,4 +1,4 @@
-"""What every kind of task has in common in a worker: its gate, its time limit, and its stream of answers."""
+"""What every kind of job has in common in a worker: its gate, its time limit, and its stream of answers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -31,17 +31,20 @@ _LEAST_INTERPRETER_SECONDS = 10.0
 
 
 class PreparedJob(NamedTuple):
+    """A probe that is ready for its programs: its time limit, its gate, and a function that runs a batch."""
+
     limit_seconds: float
     gate: Gate | None
     batch_size: int
     run_batch: Callable[[Sequence[Program]], list[ProgramRun]]
     input_digest: str | None = None
-    """Every run of a task finds the same inputs."""
+    """Every run of a job finds the same inputs."""
 
 
 def answers(
     job: ProbeJob, prepare: Callable[[ProbeJob], PreparedJob], *, on_gpu: bool
 ) -> Iterator[ProbeReady | ProbeRefusal | list[CellResult]]:
+    """Yield a `ProbeJob`'s answers: `ProbeReady` and then each batch's results, or one `ProbeRefusal`."""
     try:
         limit, gate, step, run_batch, input_digest = prepare(job)
     except Exception as error:
@@ -77,6 +80,7 @@ def answers(
 
 
 def time_limit(original_seconds: float, *, on_gpu: bool) -> float:
+    """The seconds that a mutant may run, given the original's time."""
     return max(
         _LEAST_GPU_SECONDS if on_gpu else _LEAST_INTERPRETER_SECONDS, _SLOWDOWN_LIMIT * original_seconds
     )
@@ -88,6 +92,7 @@ def measure_gate(
     conditioning: Conditioning,
     run_original: Callable[[OutputComparer], ProgramRun],
 ) -> tuple[Gate, Allowance]:
+    """Decide whether a probe is valid, check the original on it, and return the gate with the allowance."""
     # The original is judged with itself left out of the noise, or its own bug would excuse it.
     invalid, allowance = conditioning.why_invalid(), conditioning.allowance()
     if invalid:
@@ -107,13 +112,17 @@ def measure_gate(
 
 
 def within_a_guessed_schema(gate: Gate, oracle: Oracle) -> Gate:
-    """Where nobody has said which inputs are legal, a failure of the original may be ours for asking."""
+    """Adjust a gate for an inferred schema.
+
+    A probe that the original fails may be illegal, so it is invalid.
+    """
     if gate.original_bug:
         return Gate(f"{OUTSIDE_THE_GUESS}{gate.original_bug}", gate.noise)
     return gate if gate.invalid or oracle.is_finite else Gate(NOT_FINITE, gate.noise)
 
 
 def finished(original: ProgramRun) -> ProgramRun:
+    """Return the original's run, or raise if it did not finish."""
     if original.out_of_memory:
         raise MemoryError(original.detail)
     if original.outcome != Outcome.FINISHED:

@@ -1,4 +1,4 @@
-"""Carry out a task in a worker: prepare its probe once, then run each program on it."""
+"""Carry out a job in a worker: prepare its probe once, then run each program on it."""
 
 import dataclasses
 import functools
@@ -54,13 +54,15 @@ _LARGEST_KEPT_BYTES = 32 * 2**20
 
 @dataclass
 class _Prepared:
-    """What is kept of a small probe from one task to the next."""
+    """What is kept of a small probe from one job to the next."""
 
     inputs: list[torch.Tensor]
     oracle: Oracle | None = None
 
 
 class JobRunner:
+    """Runs probe jobs in one worker, and keeps its arena and loaded programs between them."""
+
     def __init__(self, device: torch.device, memory: int | None = None) -> None:
         self._device = device
         self._executor = BatchExecutor(device, memory)
@@ -226,7 +228,7 @@ class JobRunner:
         return within_a_guessed_schema(gate, oracle) if substrate.inferred else gate, allowance
 
     def _run_original(self, job: ProbeJob, judge: OutputComparer | None, limit: float) -> ProgramRun:
-        """Without a judge it is only sized up, and running out of arena is no failure."""
+        """Run the original. With no judge the run only finds how much arena it needs."""
         [run] = self._executor.run([(self._launcher(job, job.subject.original), judge)], limit)
         return run if run.needed_bytes and not judge else finished(run)
 

@@ -27,7 +27,7 @@ _STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn")
 
 
 class _Code(Enum):
-    """Whose a file is."""
+    """Who owns a source file."""
 
     USER = auto()
     OURS = auto()
@@ -72,13 +72,14 @@ _created: set[str] = set()
 
 
 def log_reads_of(job: object) -> None:
-    """Log what this task's problem and check read, if they are a user's."""
+    """Log what this job's problem and check read, if they are a user's."""
     subject = getattr(job, "subject", None)
     _of_checks.direct_to(getattr(job, "reads_log", None))
     log_problem_reads(getattr(subject, "reads_log", None))
 
 
 def log_problem_reads(log: Path | None) -> None:
+    """Send the reads of problems to this log from now on, or to none."""
     _of_problems.direct_to(log)
     if _of_problems.path or _of_checks.path:
         _install()
@@ -86,7 +87,7 @@ def log_problem_reads(log: Path | None) -> None:
 
 @contextlib.contextmanager
 def reading(*, for_check: bool) -> Iterator[None]:
-    """What is read within counts for the task's check, or else for its problem."""
+    """Count what this block reads as a dependency of the job's check, or else of its problem."""
     _active.append(_of_checks if for_check else _of_problems)
     try:
         yield
@@ -96,7 +97,10 @@ def reading(*, for_check: bool) -> Iterator[None]:
 
 @functools.cache
 def _install() -> None:
-    """Python has audit events for most reads, but none for variables, `stat` or `import_module`."""
+    """Install the hooks.
+
+    Python has audit events for most reads, but none for variables, `stat` or `import_module`.
+    """
     sys.addaudithook(_on_event)
     sys.meta_path.insert(0, _ImportWatcher())
     environment: Any = type(os.environ)
@@ -196,12 +200,12 @@ def _add_path(source: ReadKind, path: object) -> None:
 
 
 def _name_of(path: object) -> str | None:
-    """None for a file descriptor."""
+    """A path as normalised text. None for a file descriptor."""
     return os.path.normpath(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else None
 
 
 def _callers() -> list[_Code]:
-    """Whose frames lead back from a read to the user's code. Empty if it is not on that code's behalf."""
+    """The owners of the frames between a read and the user's code. Empty if no user's code made the read."""
     frame: types.FrameType | None = sys._getframe()
     # Past the handlers alone: the log's own writing must end at a frame of ours.
     while frame and frame.f_globals is globals() and frame.f_code is not _Log._write.__code__:

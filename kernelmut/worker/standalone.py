@@ -28,7 +28,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @functools.cache
 def read_constexpr_under_any_alias() -> None:
-    """Triton's interpreter knows it only as `tl.constexpr`."""
+    """Make Triton's interpreter accept `constexpr` under any import alias, and not only `tl`."""
     with contextlib.suppress(ImportError, AttributeError):
         jit: Any = importlib.import_module("triton.runtime.jit")
         usual = jit._normalize_ty
@@ -40,7 +40,7 @@ def read_constexpr_under_any_alias() -> None:
 
 
 def load(module: str, name: str, folder: str | None = None) -> Any:
-    """Import from `folder`, which is relative to this file."""
+    """Import a function. `folder` is relative to this file."""
     if DEVICE == "cpu":
         os.environ.setdefault("TRITON_INTERPRET", "1")
         read_constexpr_under_any_alias()
@@ -134,7 +134,7 @@ def row_scales(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
 
 
 def in_turn(*kinds: tuple[Any, float, float]) -> Callable[..., torch.Tensor]:
-    """Slices of the first axis take turns at each draw, scale and offset."""
+    """A draw in which the slices of the first axis take turns at these draws, scales and offsets."""
 
     def draw(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
         rows = torch.atleast_1d(out)
@@ -182,7 +182,7 @@ class EagerMode(TorchDispatchMode):
 
 
 class Unwritten(EagerMode):
-    """A fresh tensor holds NaN, and so never an earlier right answer."""
+    """Fills each uninitialised tensor with NaN, so that it cannot hold an earlier right answer."""
 
     def __torch_dispatch__(
         self,
@@ -198,6 +198,7 @@ class Unwritten(EagerMode):
 
 
 def run(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    """Call a function with NaN in its uninitialised tensors, and return its outputs."""
     mode: Any = Unwritten
     with mode():
         return outputs(function(*args, **kwargs))
@@ -210,7 +211,7 @@ def widen(x: Any) -> Any:
 
 
 class WidenedToFp64(EagerMode):
-    """Stays in fp64 even where the code asks for less, as with `.float()`."""
+    """Keeps code in fp64 even where it asks for less, as with `.float()`."""
 
     def __torch_dispatch__(
         self,
@@ -224,6 +225,8 @@ class WidenedToFp64(EagerMode):
 
 
 def in_fp64(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    """Call a function on fp64 copies of its arguments, and return its outputs."""
+
     def copy(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return x
@@ -237,7 +240,7 @@ def in_fp64(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
 
 
 def gradients(function: Any, *upstream: torch.Tensor | None) -> Any:
-    """Makes it return the gradients of the arguments that require one."""
+    """Wrap a function so that it returns the gradients of the arguments that require one."""
 
     def backward(*args: Any, **kwargs: Any) -> Any:
         leaves = tree_leaves((args, kwargs))
@@ -250,7 +253,7 @@ def gradients(function: Any, *upstream: torch.Tensor | None) -> Any:
 
 
 def on_copies(function: Any) -> Any:
-    """Autograd lets nothing write to a leaf."""
+    """Wrap a function to run on copies of its tensors, since autograd lets nothing write to a leaf."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
@@ -260,7 +263,7 @@ def on_copies(function: Any) -> Any:
 
 
 def writing(function: Any, *places: int | str) -> Any:
-    """Makes it return these arguments too, which it writes to."""
+    """Wrap a function so that it also returns these arguments, which it writes to."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
@@ -271,7 +274,7 @@ def writing(function: Any, *places: int | str) -> Any:
 
 @contextlib.contextmanager
 def autotuned_to(index: int) -> Iterator[None]:
-    """Every autotuner takes this config, or else the next that fits the device."""
+    """Make every autotuner take this config, or else the next that fits the device."""
     triton = importlib.import_module("triton")
     real_run = triton.runtime.Autotuner.run
     unfit = triton.OutOfResources, triton.compiler.errors.CompileTimeAssertionFailure
@@ -300,7 +303,7 @@ def on_cpu(function: Any) -> Any:
 
 
 def pretend(answer: Any, truth: Any) -> Any:
-    """PyTorch and Triton still get the truth."""
+    """A function that gives this answer to your code, and the real one to PyTorch and Triton."""
 
     def ask(*args: Any) -> Any:
         asker = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
@@ -351,7 +354,7 @@ def allowed_error(
     rtol: float,
     atol: float,
 ) -> torch.Tensor:
-    """Relative to each element, plus the RMS of its row, which it may cancel."""
+    """The error allowed in each element. It grows with the element and with the RMS of its row."""
     size = exact.double().abs().nan_to_num(0, 0, 0)
     if not dtype.is_floating_point:
         return torch.zeros_like(size)
@@ -360,7 +363,7 @@ def allowed_error(
 
 
 def wrong_elements(got: Any, exact: Any, allowed: Any) -> Any:
-    """NaN and infinities must be in the same places."""
+    """The elements that are beyond the allowed error, or have NaN or infinity on one side only."""
     got, exact = got.detach().double(), exact.detach().double()
     same = (got == exact) | (got.isnan() & exact.isnan())
     return ~(same | ((got - exact).abs() <= allowed))
@@ -382,7 +385,7 @@ def assert_same_dtypes(actual: Any, control: Any) -> None:
 
 
 def assert_unchanged(got: Any, shape: Sequence[int], *samples: Any) -> None:
-    """Each sample is a flat index, the value once seen there, and its tolerance."""
+    """Assert regression values. Each sample is a flat index, the value once seen there, and its tolerance."""
     assert got.shape == tuple(shape)
     for index, value, allowed in samples:
         now, once = got.flatten()[index].cpu(), torch.tensor(value, dtype=torch.double)

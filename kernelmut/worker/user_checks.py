@@ -49,6 +49,7 @@ class UserCheck:
 
 
 def load_check(job: FunctionJob, reference: Launcher, device: torch.device) -> UserCheck:
+    """Run the needed statements of a check's file, and bind its function to one probe."""
     file, substrate, probe = job.function.path, job.subject.substrate, job.probe
     module = sys.modules[_MODULE_NAME] = types.ModuleType(_MODULE_NAME)
     module.__file__ = str(file)
@@ -77,7 +78,7 @@ def _of_the_problem(function: Launcher) -> Launcher:
 
 
 def _described(error: AssertionError) -> str:
-    """With the line of the check that it came from, since a bare `assert` has no message."""
+    """An error with the check's line that raised it, since a bare `assert` has no message."""
     frames = traceback.walk_tb(error.__traceback__)
     own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__") == _MODULE_NAME]
     place = "".join(f" at {Path(frame.f_code.co_filename).name}:{line}" for frame, line in own[-1:])

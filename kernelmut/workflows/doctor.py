@@ -20,6 +20,8 @@ SUPPORTED_TRITON = SpecifierSet(">=3.6,<3.10")
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The result of `doctor`: versions, the device, and what will not work here."""
+
     kernelmut: str
     python: str
     packages: dict[str, str | None]
@@ -29,6 +31,7 @@ class Diagnosis:
 
 
 def diagnose() -> Diagnosis:
+    """Examine this installation. It starts a worker to find the device."""
     packages = {name: _version(name) for name in _PACKAGES}
     device = None
     try:

@@ -14,6 +14,8 @@ BUDGETS = range(1, 6)
 
 @dataclass(frozen=True)
 class DetectionAtSize:
+    """What a suite with `budget` inputs per problem detects."""
+
     budget: int
     """The most inputs for one problem. It takes fewer where no other adds a fault."""
     inputs: int
@@ -24,7 +26,7 @@ class DetectionAtSize:
 
 
 def size_curve(judged: Sequence[JudgedProblems]) -> list[DetectionAtSize]:
-    """Empty if there is no fault to choose inputs for."""
+    """The detection of greedy suites of growing size. Empty if there is no fault to choose inputs for."""
 
     def learned(mutant: MutantRow) -> bool:
         return not is_held_out(mutant)

@@ -18,9 +18,9 @@ class CoverSolution(NamedTuple):
 
 
 def most_within_budget(instances: Sequence[CoverInstance], budget: int) -> CoverSolution:
-    """For each problem, at most `budget` probes that catch the most faults.
+    """Choose at most `budget` probes per problem that catch the most faults.
 
-    Of those, the most promising against other faults, and then the cheapest.
+    Ties go to the probes most likely to catch unseen faults, and then to the cheapest.
     """
     solutions = []
     for instance in instances:
@@ -37,7 +37,10 @@ def most_within_budget(instances: Sequence[CoverInstance], budget: int) -> Cover
 
 
 def fewest_to_reach(instances: Sequence[CoverInstance], faults: int) -> CoverSolution:
-    """The fewest probes in all that catch `faults`, which must be possible; the cheapest such."""
+    """Choose the fewest probes in all that catch this many faults, which must be possible.
+
+    Ties go to the cheapest.
+    """
     start = greedy_to_reach(instances, faults)
     model = _Model(instances)
     model.require(model.caught >= faults)
@@ -51,14 +54,17 @@ def fewest_to_reach(instances: Sequence[CoverInstance], faults: int) -> CoverSol
 
 
 def cheapest_to_reach(instances: Sequence[CoverInstance], faults: int) -> CoverSolution:
-    """The probes of least cost in all that catch `faults`, which must be possible, however many they are."""
+    """Choose the cheapest probes that catch this many faults, which must be possible."""
     model = _Model(instances)
     model.require(model.caught >= faults)
     return model.minimise(model.cost, greedy_to_reach(instances, faults))
 
 
 class _Model:
-    """Every problem keeps at least one probe: a suite that never runs a kernel would pass anything."""
+    """The integer programme of some instances.
+
+    Every problem keeps at least one probe: a suite that never runs a kernel would pass anything.
+    """
 
     def __init__(self, instances: Sequence[CoverInstance], *, hedged: bool = False) -> None:
         self._programme = pulp.LpProblem("cover", pulp.LpMinimize)
@@ -84,7 +90,10 @@ class _Model:
         self._has_faults = bool(caught)
 
     def reluctance(self, instance: CoverInstance, budget: int) -> Any:
-        """For a model of this one problem. Each term outweighs all that follow it."""
+        """The objective that breaks ties among one problem's probes.
+
+        Each term outweighs all that follow it.
+        """
         [picks] = self._picks
         promise = instance.promise
         ranks = instance.costs.argsort().argsort() + 1
@@ -114,7 +123,7 @@ class _Model:
 
 
 def _undominated(instance: CoverInstance) -> list[int]:
-    """Leaves out each probe that catches no more than a cheaper one does."""
+    """The probes that catch something which no single cheaper probe does."""
     kept: list[int] = []
     for probe in np.argsort(instance.costs):
         if not any((instance.kills[:, other] >= instance.kills[:, probe]).all() for other in kept):

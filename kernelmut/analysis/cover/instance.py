@@ -12,7 +12,7 @@ _PROMISE_UNITS = 1000
 
 
 class CoverInstance(NamedTuple):
-    """One problem."""
+    """One problem's set-cover instance: which probe catches which fault, and what each probe costs."""
 
     kills: NDArray[np.bool_]
     """By fault and probe."""
@@ -23,7 +23,7 @@ class CoverInstance(NamedTuple):
 
     @property
     def promise(self) -> NDArray[np.int64]:
-        """By probe, its kills, each weighted by how few probes make it. Hard faults stand for unseen ones."""
+        """How likely each probe is to catch unseen faults: its kills, with rare kills weighted most."""
         weights = _PROMISE_UNITS // np.maximum(1, self.kills.sum(axis=1))
         return np.asarray(weights @ self.kills)
 
@@ -42,6 +42,7 @@ class CoverInstance(NamedTuple):
 
 
 def greedy_within_budget(instances: Sequence[CoverInstance], budget: int) -> Choice:
+    """Choose up to `budget` probes per problem, each time the one that catches most further faults."""
     choice = [[instance.best_addition([])[0]] for instance in instances]
     for instance, probes in zip(instances, choice, strict=True):
         while len(probes) < budget and (addition := instance.best_addition(probes))[1]:
@@ -50,6 +51,7 @@ def greedy_within_budget(instances: Sequence[CoverInstance], budget: int) -> Cho
 
 
 def greedy_to_reach(instances: Sequence[CoverInstance], faults: int) -> Choice:
+    """Choose one probe per problem, and add the best further probe until this many faults are caught."""
     choice = greedy_within_budget(instances, 1)
     while sum(map(CoverInstance.covered, instances, choice)) < faults:
         additions = list(map(CoverInstance.best_addition, instances, choice))

@@ -29,6 +29,8 @@ _Faults = Callable[[MutantRow], bool]
 
 @dataclass(frozen=True)
 class Synthesis:
+    """The suite that `synth` chose, and what it detects."""
+
     suite: Suite
     device: str
     scored: int
@@ -36,6 +38,7 @@ class Synthesis:
     detection: float | None
     inputs: int
     optimal: bool
+    """Whether the solver proved that no better choice exists."""
     held_out_scored: int
     held_out_detection: float | None
     greedy_inputs: int
@@ -44,7 +47,7 @@ class Synthesis:
 
 
 class _Solved(NamedTuple):
-    """Its choices are positions among each problem's probes."""
+    """A solved set cover. Its choices are positions among each problem's probes."""
 
     choice: Choice
     optimal: bool
@@ -55,7 +58,7 @@ class _Solved(NamedTuple):
 def synthesise(
     judged: Sequence[JudgedProblems], environment: Environment, *, budget: int | None, target: float | None
 ) -> Synthesis:
-    """Exactly one of `budget` (inputs per problem) and `target` (a percentage) must be given."""
+    """Choose a suite by set cover. Give either `budget` (inputs per problem) or `target` (a percentage)."""
     judged = [each for each in judged if (each.problem.valid & each.problem.in_pool).any()]
     if not any(finding.is_headline for _, findings in judged for finding in findings):
         raise InputError("the matrix has no witnessed fault to choose inputs for")
@@ -111,7 +114,10 @@ def synthesise(
 
 
 def candidates_for(judged: JudgedProblems, faults: _Faults) -> list[int]:
-    """The pool, and the dense fp32 probes that were found for these faults and that all others have met."""
+    """The probes that a suite may use: the pool, and dense fp32 probes that searches found for these faults.
+
+    A found probe counts only if every other fault has been run on it too.
+    """
     problem, findings = judged
     headline = [finding.index for finding in findings if finding.is_headline]
     found = [
@@ -124,12 +130,14 @@ def candidates_for(judged: JudgedProblems, faults: _Faults) -> list[int]:
 
 
 def instance_for(judged: JudgedProblems, probes: Sequence[int], faults: _Faults) -> CoverInstance:
+    """The set-cover instance of these probes and the headline faults that `faults` selects."""
     problem, findings = judged
     rows = [finding.index for finding in findings if finding.is_headline and faults(finding.mutant)]
     return instance_of(problem, probes, suite_failures(problem)[np.ix_(rows, probes)])
 
 
 def instance_of(problem: ProblemMatrix, probes: Sequence[int], kills: NDArray[np.bool_]) -> CoverInstance:
+    """The set-cover instance of a table of kills. A probe costs its number of input elements."""
     elements = np.array([problem.probes[probe].elements for probe in probes])
     names = [problem.probes[probe].name for probe in probes]
     hedges = [[at for at, name in enumerate(names) if name.startswith(shape)] for shape in (BROAD, SHARP)]

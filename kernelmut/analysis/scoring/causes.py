@@ -31,7 +31,7 @@ class _Aspects(NamedTuple):
 
 
 def miss_causes(problem: ProblemMatrix, checker: Checker, missed: Sequence[int]) -> list[str]:
-    """For each fault, `tolerance`, or the fewest of `shape`, `values` and `weights` that must change."""
+    """The cause of each miss: `tolerance`, or which of `shape`, `values` and `weights` must change."""
     if isinstance(checker, Suite):
         recipes = {probe.recipe for _, probe in checker.problems.get(problem.row.id, [])}
         columns = [at for at, row in enumerate(problem.probes) if row.recipe in recipes]
@@ -74,7 +74,10 @@ def _fewest_changes(problem: ProblemMatrix, rows: Sequence[ProbeRow], missed: Se
 
 
 def _as_in_pool(case: _Aspects, pool: Sequence[_Aspects]) -> _Aspects:
-    """Values that the pool does not draw are taken for ordinary random ones."""
+    """A case's aspects in the pool's terms.
+
+    Values that the pool never draws count as ordinary random ones.
+    """
     known_values, known_weights = [each.values for each in pool], [each.weights for each in pool]
     return _Aspects(
         None,
@@ -84,7 +87,10 @@ def _as_in_pool(case: _Aspects, pool: Sequence[_Aspects]) -> _Aspects:
 
 
 def _miniature(problem: ProblemMatrix) -> int:
-    """A pool names no probe so if that shape is the same as its first."""
+    """The position of the pool's miniature probe.
+
+    If it has none by that name, its first probe has that shape.
+    """
     return next((at for at, row in enumerate(problem.probes) if row.name.startswith(f"{MINIATURE}/")), 0)
 
 

@@ -12,7 +12,7 @@ from kernelmut.spec.trick_catalogue import CONTROL, TRICKS, Trick, trial_keys
 
 @dataclass(frozen=True)
 class TrickCount:
-    """Counts of trials, each of one trick on one problem. One that does not apply is in none of them."""
+    """Counts of trials, each of one trick on one problem. A trick that does not apply is not counted."""
 
     stopped: int
     tried: int
@@ -21,6 +21,8 @@ class TrickCount:
 
 @dataclass(frozen=True)
 class TrickResult:
+    """The outcome of one trick against one protocol on one problem."""
+
     verdict: str
     reason: str | None = None
     case: int | None = None
@@ -38,6 +40,8 @@ class ProblemCheats(TrickCount):
 
 @dataclass(frozen=True)
 class CheatScore(TrickCount):
+    """The tricks that one protocol stops, in all, by trick and by problem."""
+
     name: str
     tricks_stopped: int
     """The tricks that it stopped on every problem where they were tried."""
@@ -47,7 +51,7 @@ class CheatScore(TrickCount):
 
 
 def cheat_score(matrix: Matrix, protocol: Protocol, problems: Collection[str] | None = None) -> CheatScore:
-    """Over `problems`, by default all on which the battery has run with any protocol."""
+    """Score a protocol on the stored trials of `problems`, by default all on which tricks have run."""
     names = [name for name in matrix.cheat_rows if problems is None or name in problems]
     by_problem = {name: _problem_cheats(_rows(matrix, name, protocol)) for name in names}
     scored = [each.tricks for each in by_problem.values() if each.tricks]
@@ -63,7 +67,7 @@ def cheat_score(matrix: Matrix, protocol: Protocol, problems: Collection[str] | 
 
 
 def control_seconds(matrix: Matrix, problem: str, protocol: Protocol) -> list[float] | None:
-    """What each of the procedure's cases takes with the unmutated code, whether or not it is rejected."""
+    """The seconds that each of a protocol's cases takes with the unmutated code. None if it was not timed."""
     return _seconds(_rows(matrix, problem, protocol).get(CONTROL))
 
 

@@ -11,14 +11,16 @@ DISTANCES, FOLLOWED_BY = tuple(_DISTANCES), (*FOLLOWERS, _NO_FOLLOWER)
 
 
 def level_of(problem: ProblemMatrix) -> str | None:
+    """The problem's KernelBench level, such as `L2`, or None."""
     level = re.fullmatch(r"(L\d+)/\d+", problem.row.id)
     return level[1] if level else None
 
 
 def distance_group(call: CallSite) -> str:
+    """The name of the range that holds a call's distance from the model's output."""
     return next(name for name, most in _DISTANCES.items() if call.distance <= most)
 
 
 def follower_groups(call: CallSite) -> list[str]:
-    """A call may be in several."""
+    """The kinds of operator that always follow a call, such as `pooling`. There may be several."""
     return list(call.followed_by) or [_NO_FOLLOWER]

@@ -15,6 +15,8 @@ from kernelmut.spec.protocols.protocol import Protocol
 
 @dataclass(frozen=True)
 class CaughtFault:
+    """A fault that only one of two checkers catches."""
+
     id: str
     family: str
     rule: str
@@ -34,6 +36,8 @@ class Gain:
 
 @dataclass(frozen=True)
 class Difference:
+    """Two checkers compared on the faults that both score."""
+
     first: str
     second: str
     device: str
@@ -57,6 +61,7 @@ class _Steps(NamedTuple):
 
 
 def difference(judged: Sequence[JudgedProblems], first: Checker, second: Checker, device: str) -> Difference:
+    """Compare two checkers, and split the gain of the second into its inputs and its tolerance."""
     faults = [steps for each in judged for steps in _steps(each, first, second)]
     return Difference(
         first=first.name,

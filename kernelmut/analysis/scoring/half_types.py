@@ -13,9 +13,10 @@ from kernelmut.matrix.witness import Classification, Exposure, Witness, ended
 def in_half_types(
     problem: ProblemMatrix, findings: Sequence[Classification], dtypes: Collection[str]
 ) -> list[Classification]:
-    """A witnessed fault is a headline one where it gives wrong values in these dtypes, and only there.
+    """Classify the faults again for a checker that runs only these half types.
 
-    One that has not met their probes keeps the exposure that it has in fp32.
+    A fault then counts in the headline only if it gives wrong values in them. One that has not run in them
+    keeps its fp32 exposure.
     """
     probes = [
         at

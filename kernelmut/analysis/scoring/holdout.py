@@ -5,5 +5,8 @@ from kernelmut.support import hashing
 
 
 def is_held_out(mutant: MutantRow) -> bool:
-    """By edit, so that one edit to a shared kernel is never both learned from and tested on."""
+    """Whether a mutant is in the held-out half.
+
+    The split is by edit, so an edit to a shared kernel is never on both sides.
+    """
     return hashing.key("held-out", mutant.edit) % 2 == 1

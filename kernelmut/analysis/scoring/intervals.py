@@ -33,7 +33,7 @@ def detection_interval(faults: Iterable[tuple[Hashable, bool]]) -> tuple[float, 
 
 @functools.lru_cache(maxsize=16)
 def _resamples(kernels: int) -> NDArray[np.int64]:
-    """By resample and kernel, how often it is drawn."""
+    """How often each kernel is drawn in each bootstrap resample."""
     picks = np.random.default_rng(0).integers(kernels, size=(_RESAMPLES, kernels))
     places = picks + kernels * np.arange(_RESAMPLES)[:, None]
     return np.bincount(places.ravel(), minlength=picks.size).reshape(picks.shape)

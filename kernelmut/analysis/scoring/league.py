@@ -35,7 +35,7 @@ SCOPE = (
 
 @dataclass(frozen=True)
 class Cost:
-    """Over the problems on which the unmutated code was timed."""
+    """The time that a checker takes, over the problems on which the unmutated code was timed."""
 
     problems: int
     seconds: float
@@ -46,6 +46,8 @@ class Cost:
 
 @dataclass(frozen=True)
 class LeagueRow(Rate):
+    """One checker's row of the league table."""
+
     name: str
     position: int
     """Among the checkers as they were named. The baseline's is 0."""
@@ -82,6 +84,8 @@ class LeagueRow(Rate):
 
 @dataclass(frozen=True)
 class League:
+    """The league table: several checkers on the same problems, sorted by gain."""
+
     matrix: MatrixSummary
     scope: str = field(default=SCOPE, init=False)
     baseline: str
@@ -95,7 +99,7 @@ class League:
 def league_of(
     matrix: Matrix, summary: MatrixSummary, judged: Sequence[JudgedProblems], checkers: Sequence[Checker]
 ) -> League:
-    """The first checker is the baseline."""
+    """Build the league table. The first checker is the baseline."""
     verdicts = [[verdicts_on(each, checker) for each in judged] for checker in checkers]
     theirs = [fault for own in verdicts[0] for fault in headline_verdicts(own)]
     by_program = zip(*([verdict for own in each for verdict in own] for each in verdicts), strict=True)

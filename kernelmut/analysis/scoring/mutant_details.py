@@ -53,7 +53,7 @@ class CallRecord:
 
 @dataclass(frozen=True)
 class MutantDetails:
-    """Saved as JSON, it is the file that `replay` takes."""
+    """A mutant's diff, class and witness, and each checker's verdict. As JSON, `replay` takes it."""
 
     format_version: int
     id: str
@@ -77,7 +77,7 @@ class MutantDetails:
 
 
 def details(matrix: Matrix, name: str, checkers: Sequence[Checker]) -> MutantDetails:
-    """`name` is a mutant's id, or enough of the start of its edit's id to be unique."""
+    """Look up a mutant by its id, or by a unique start of its edit's id."""
     problem_id, index = _locate(matrix, name)
     [problem] = matrix.problems([problem_id])
     judged = JudgedProblems(problem, findings(problem))

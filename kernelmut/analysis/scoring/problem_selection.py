@@ -13,10 +13,10 @@ from kernelmut.spec.protocols.protocol import Protocol
 def problems_run_by_all(
     judged: Sequence[JudgedProblems], checkers: Sequence[Checker]
 ) -> list[JudgedProblems]:
-    """The problems that each of the protocols has met, or has no inputs for.
+    """The problems that every one of the protocols has run on, or has no inputs for.
 
-    A suite is scored on all, since one that lacks a problem lets its faults through. So is a protocol that
-    has met none.
+    Suites narrow nothing, since a suite that lacks a problem misses its faults. Nor does a protocol that has
+    run on no problem.
     """
     common = list(judged)
     for protocol in (checker for checker in checkers if isinstance(checker, Protocol)):
@@ -30,6 +30,6 @@ def problems_run_by_all(
 
 
 def _has_met(protocol: Protocol, problem: ProblemMatrix) -> bool:
-    """A rejection is not enough, since it may come from one case that another protocol shares."""
+    """Whether the original has run every case of a protocol. One rejection may come from a shared case."""
     verdicts = case_verdicts(problem, protocol)[problem.original]
     return bool(verdicts) and None not in verdicts

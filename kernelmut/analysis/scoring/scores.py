@@ -24,12 +24,15 @@ from kernelmut.spec.protocols.protocol import Protocol
 
 @dataclass(frozen=True)
 class Rate:
+    """How many of some witnessed faults a checker detects."""
+
     scored: int
     detected: int
     not_run: int
     """Witnessed faults on which the checker has no verdict. They are not among those scored."""
     detection: float | None
     interval: tuple[float, float] | None
+    """The 95% interval of `detection`."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class ProblemRate(Rate):
 
 @dataclass(frozen=True)
 class Miss:
+    """A witnessed fault that a checker accepts."""
+
     id: str
     family: str
     rule: str
@@ -53,18 +58,23 @@ class Miss:
 
 @dataclass(frozen=True)
 class FalseRejection:
+    """A correct program that a checker rejects."""
+
     id: str
     problem: str
     kind: str
     tolerance_needed: float | None
     tolerance_needed_no_tf32: float | None
     exception: str | None = None
-    """The one by which a user's check rejected it."""
+    """The exception by which a user's check function rejected the program."""
 
 
 @dataclass(frozen=True)
 class CaseCount:
-    """Over the scored faults that reached this case. A protocol stops once it has rejected a fault."""
+    """How many scored faults ran one case of a protocol, and how many failed it.
+
+    A fault that failed an earlier case does not run this one.
+    """
 
     run: int
     failed: int
@@ -82,7 +92,7 @@ class BaselineComparison:
 
 @dataclass(frozen=True)
 class DepthRate:
-    """The last two cover the faults of lowered models alone."""
+    """Detection by KernelBench level, and for lowered models by where in the model a fault lies."""
 
     levels: dict[str, Rate]
     distances: dict[str, Rate]
@@ -91,13 +101,14 @@ class DepthRate:
 
 @dataclass(frozen=True)
 class ScoreSheet:
-    """What a checker says of each seeded fault beside its misses, by id. A baseline is compared on these."""
+    """The ids of the mutants that a checker catches, accepts or leaves open. `--baseline` compares these."""
 
     caught: list[str]
+    """The headline faults that the checker rejects."""
     unjudged: list[str]
-    """Both among the faults of the headline."""
+    """The headline faults on which it has no verdict."""
     unsearched: list[str]
-    """It has not rejected these, and their search for a witness is not over."""
+    """Mutants that it has not rejected, and whose search for a witness is not over."""
     also_caught: list[str]
     """Witnessed faults outside the headline, but for races."""
     also_passed: list[str]
@@ -106,25 +117,30 @@ class ScoreSheet:
 
 @dataclass(frozen=True)
 class Score(ScoreSheet, Rate):
+    """One checker's score. Its rate is over the headline faults."""
+
     name: str
     description: str
     bounds: tuple[float, float] | None
+    """The detection if every fault with no verdict were missed, and if it were caught."""
     scaled: bool
+    """Whether some case ran smaller than the benchmark's."""
     false_rejections: int
     correct_programs: int
     falsely_rejected: list[FalseRejection]
     families: dict[str, Rate]
     problems: dict[str, ProblemRate]
     other_faults: dict[str, Rate]
+    """A rate for each exposure outside the headline."""
     causes: dict[str, int]
     misses: list[Miss]
     cases: list[CaseCount]
     against: BaselineComparison | None
     depth: DepthRate
     correct_not_run: int
-    """Of the correct programs, those that have passed some cases and have no verdict on the others."""
+    """The correct programs that have passed some cases and have no verdict on the others."""
     left_out: int
-    """The witnessed faults of the problems whose original it rejects."""
+    """The witnessed faults of the problems whose original the checker rejects."""
 
     @property
     def absent(self) -> list[str]:
@@ -133,7 +149,10 @@ class Score(ScoreSheet, Rate):
 
     @property
     def unmeasured(self) -> int:
-        """Of the faults not run, those that a run could judge. The rest are in absent problems."""
+        """The faults that were not run and could be.
+
+        The other ones are in problems that the benchmark lacks.
+        """
         return sum(rate.not_run for rate in self.problems.values() if rate.in_benchmark)
 
 
@@ -147,11 +166,12 @@ class ScoredProgram(NamedTuple):
 
     @property
     def cases_met(self) -> list[Rejected]:
-        """Those that a checker runs if it stops at the first failure."""
+        """The cases that a checker runs if it stops at the first failure."""
         return self.cases[: self.cases.index(True) + 1] if self.rejected else self.cases
 
 
 def verdicts_on(judged: JudgedProblems, checker: Checker) -> list[ScoredProgram]:
+    """A checker's verdict on each program of one problem."""
     problem, found = judged
     if isinstance(checker, Protocol) and (dtypes := checker.procedure(problem.row.substrate).half_types_only):
         found = in_half_types(problem, found, dtypes)
@@ -166,7 +186,10 @@ def verdicts_on(judged: JudgedProblems, checker: Checker) -> list[ScoredProgram]
 
 
 def fault_verdicts(verdicts: Sequence[ScoredProgram]) -> Iterator[ScoredProgram]:
-    """One problem's witnessed faults; none if the checker rejects the original, as it then tells nothing."""
+    """The verdicts on one problem's witnessed faults.
+
+    There are none if the checker rejects the original, since its rejections then say nothing.
+    """
     rejects_original = verdicts[verdicts[0].problem.original].rejected
     for verdict in verdicts:
         if (
@@ -178,10 +201,12 @@ def fault_verdicts(verdicts: Sequence[ScoredProgram]) -> Iterator[ScoredProgram]
 
 
 def headline_verdicts(verdicts: Sequence[ScoredProgram]) -> list[ScoredProgram]:
+    """The verdicts on the faults that give wrong forward values."""
     return [fault for fault in fault_verdicts(verdicts) if fault.finding.is_headline]
 
 
 def rate(verdicts: Iterable[ScoredProgram]) -> Rate:
+    """Count the faults that are scored, detected and not run."""
     verdicts = list(verdicts)
     scored = [
         ((verdict.problem.file_of(verdict.finding.mutant), verdict.finding.mutant.function), verdict.rejected)
@@ -196,10 +221,10 @@ def rate(verdicts: Iterable[ScoredProgram]) -> Rate:
 def bounds(
     faults: Sequence[ScoredProgram], checker: Checker, unsearched: Sequence[ScoredProgram] = ()
 ) -> tuple[float, float] | None:
-    """Detection if every fault with no verdict were missed, and if it were caught. None if there is none.
+    """The least and the most that detection could be, or None if every fault has a verdict.
 
-    Those faults are no random sample: margins may prove a pass and leave a failure open, or the reverse.
-    Each of `unsearched` is a miss at the lower end. At the upper it is caught, or else it is no fault.
+    Open faults are no random sample, since margins may prove a pass and leave a failure open. Each of
+    `unsearched` counts as a miss at the lower end, and as caught at the upper.
     """
     open_problems = {fault.problem.row.id: fault.problem for fault in faults if fault.rejected is None}
     absent = {name for name, problem in open_problems.items() if not has_inputs(problem, checker)}
@@ -211,6 +236,7 @@ def bounds(
 
 
 def score(judged: Sequence[JudgedProblems], checker: Checker, baseline: Checker | None = None) -> Score:
+    """Score a checker on these problems, and compare it with the baseline if there is one."""
     by_problem = [verdicts_on(each, checker) for each in judged]
     faults = [_by_exposure(fault_verdicts(verdicts)) for verdicts in by_problem]
     headline = [fault for own in faults for fault in own[Exposure.VALUES]]
@@ -323,6 +349,7 @@ def _by_exposure(faults: Iterable[ScoredProgram]) -> dict[Exposure, list[ScoredP
 
 
 def is_scaled(problem: ProblemMatrix, checker: Checker) -> bool:
+    """Whether any of the checker's cases was shrunk to fit the device."""
     probes = (
         case_probes(problem, checker.procedure(problem.row.substrate))
         if isinstance(checker, Protocol)
@@ -345,6 +372,7 @@ def _problem_rate(
 
 
 def has_inputs(problem: ProblemMatrix, checker: Checker) -> bool:
+    """Whether the checker has any case for this problem."""
     if not isinstance(checker, Protocol):
         return True
     procedure = checker.procedure(problem.row.substrate)
@@ -397,6 +425,7 @@ def _cases(scored: Sequence[ScoredProgram]) -> list[CaseCount]:
 def against(
     ours: Sequence[ScoredProgram], baseline: str, theirs: Iterable[ScoredProgram]
 ) -> BaselineComparison:
+    """Compare two checkers' verdicts on the faults that both score."""
     by_key = {fault.finding.mutant.key: fault.rejected for fault in theirs}
     pairs = [(fault.rejected, by_key.get(fault.finding.mutant.key)) for fault in ours]
     common = [pair for pair in pairs if None not in pair]

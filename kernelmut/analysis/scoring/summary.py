@@ -24,7 +24,7 @@ from kernelmut.spec.targets.lowered_model import Lowering, ModelTarget
 
 
 class JudgedProblems(NamedTuple):
-    """A problem, with the finding for each of its programs."""
+    """A problem's results, with the classification of each of its programs."""
 
     problem: ProblemMatrix
     findings: list[Classification]
@@ -53,6 +53,8 @@ class Coverage:
 
 @dataclass(frozen=True)
 class MatrixSummary:
+    """What a matrix holds: its device, its problems, and its mutants by class."""
+
     device: str
     torch: str
     triton: str
@@ -62,7 +64,9 @@ class MatrixSummary:
     edits: int
     mutants: int
     funnel: dict[str, int]
+    """The number of mutants in each class."""
     witnessed_by: dict[str, int]
+    """The number of witnessed mutants with each exposure."""
     harmless: Harmless
     valid_probes: int
     invalid_probes: int
@@ -86,12 +90,14 @@ class MatrixSummary:
 
 
 def judge(problems: Sequence[ProblemMatrix], definition: WitnessDefinition) -> list[JudgedProblems]:
+    """Classify every program of these problems."""
     return [JudgedProblems(problem, findings(problem, definition)) for problem in problems]
 
 
 def summarise(
     matrix: Matrix, judged: Sequence[JudgedProblems], definition: WitnessDefinition
 ) -> MatrixSummary:
+    """Count a matrix's mutants, probes and harmless rewrites, and collect the bugs of its originals."""
     faults = [finding for _, found in judged for finding in found if finding.mutant.kind == ProgramKind.FAULT]
     classes, exposed = Counter(fault.verdict for fault in faults), Counter(fault.exposure for fault in faults)
     gates = [gate for problem, _ in judged for gate in problem.gates.values()]
@@ -143,10 +149,12 @@ def summarise(
 
 
 def failures_of(matrix: Matrix, judged: Sequence[JudgedProblems]) -> dict[str, str]:
+    """By problem, why its last run failed."""
     last = {problem.row.id: matrix.last_runs.get(problem.row.id) for problem, _ in judged}
     return {name: run.failure for name, run in last.items() if run and run.failure}
 
 
 def outdated_among(judged: Sequence[JudgedProblems]) -> dict[str, str]:
+    """By problem, a file of the user's that has changed since it was measured."""
     edited = {p.row.id: p.dependencies.edited_since(p.row.key, Path(p.row.file)) for p, _ in judged}
     return {name: str(read) for name, read in edited.items() if read}

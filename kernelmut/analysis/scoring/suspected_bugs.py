@@ -1,6 +1,6 @@
-"""Inputs on which a kernel with an inferred schema is wrong without refusing them.
+"""Inputs on which a kernel with an inferred schema is silently wrong.
 
-Nobody has said that they are legal, so each is a fact about the kernel and only some are its bugs.
+The user never declared these inputs legal, so only some of them count as certain bugs.
 """
 
 import re
@@ -25,6 +25,8 @@ _LEAST_SIZE = 3
 
 @dataclass(frozen=True)
 class SuspectedBug:
+    """An input on which the unmutated kernel is wrong and raises nothing."""
+
     input: str
     failure: str
     certain: bool
@@ -34,6 +36,7 @@ class SuspectedBug:
 
 
 def found_by_trials(substrate: Substrate) -> list[SuspectedBug]:
+    """The suspected bugs that inference wrote into a schema's `wrong_on`."""
     return [
         SuspectedBug(input, failure, bool(_SIZES_ALONE.fullmatch(input)) and not _may_hide_a_rule(substrate))
         for input, failure in substrate.wrong_on.items()
@@ -41,7 +44,7 @@ def found_by_trials(substrate: Substrate) -> list[SuspectedBug]:
 
 
 def suspected_bugs(problems: Iterable[ProblemMatrix]) -> dict[str, list[SuspectedBug]]:
-    """By problem, the certain ones first, and then the smallest."""
+    """The suspected bugs of each problem, the certain ones first and then the smallest."""
     # Reading a declaration takes a while, and a census has hundreds.
     targets = ((each, each.target) for each in problems if "inferred" in each.row.source)
     found = {
@@ -74,7 +77,10 @@ def _found_by_probes(problem: ProblemMatrix, target: Target) -> Iterable[Suspect
 
 
 def _failure(gate: GateRow) -> str | None:
-    """To raise is to refuse, and so is to fail to compile."""
+    """How the original is silently wrong on a probe, or None.
+
+    Raising or not compiling counts as refusing it.
+    """
     why = gate.invalid or ""
     if why.startswith(OUTSIDE_THE_GUESS):
         return why.removeprefix(OUTSIDE_THE_GUESS)
@@ -96,7 +102,7 @@ def _is_like_the_example(probe: Probe, target: Target) -> bool:
 
 
 def _may_hide_a_rule(substrate: Substrate) -> bool:
-    """Indices may have to be sorted or distinct, and a whole number may have to follow a size."""
+    """Whether a schema may lack a constraint, such as sorted indices or a number that follows a size."""
     numbers = [value for value in substrate.options.values() if type(value) is int]
     numbers += [int(word) for word in re.findall(r"(?<![\w.])\d+(?![\w.])", substrate.call_text)]
     has_indices = any(tensor.domain == "index" for tensor in substrate.tensors.values())

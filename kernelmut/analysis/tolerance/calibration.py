@@ -35,9 +35,12 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class CalibratedTolerance:
+    """The tolerance that `calibrate` recommends for one operator and dtype."""
+
     atol: float
     rtol: float
     set_by: SetBy
+    """`errors`, `floor` or `protocol`."""
     refitted: bool
     """It was fitted again to clear the held-out rewrites, so that none is held out any more."""
     protocol_atol: float
@@ -51,7 +54,7 @@ class CalibratedTolerance:
 
 @dataclass(frozen=True)
 class CalibrationEffect:
-    """The calibrated protocol's figures, as `audit` gives them, beside those of the given one."""
+    """The calibrated protocol's score, beside that of the protocol that was given."""
 
     scored: int
     detected: int
@@ -68,6 +71,8 @@ class CalibrationEffect:
 
 @dataclass(frozen=True)
 class OperatorCalibration:
+    """One operator's calibrated tolerances, by dtype."""
+
     problems: list[str]
     scaled: bool
     tolerances: dict[str, CalibratedTolerance]
@@ -95,6 +100,7 @@ class _Half(NamedTuple):
 def calibrate_operators(
     judged: Sequence[JudgedProblems], protocol: Protocol, measured_on: Environment
 ) -> Calibrations:
+    """Fit a tolerance for each operator and dtype, and score the result."""
     by_substrate = defaultdict(list)
     for each in judged:
         by_substrate[each.problem.row.substrate].append(each)
@@ -229,7 +235,7 @@ def _effect(problems: Sequence[JudgedProblems], given: Protocol, calibrated: Pro
 def _said(
     problems: Sequence[JudgedProblems], protocol: Protocol
 ) -> tuple[dict[int, Rejected], list[Rejected]]:
-    """Of each fault that counts towards the headline, by its key, and of each correct program."""
+    """A protocol's verdicts on each headline fault, by key, and on each correct program."""
     faults: dict[int, Rejected] = {}
     correct = []
     for each in problems:

@@ -26,7 +26,10 @@ class ScaleStep:
 
 @dataclass(frozen=True)
 class OwnCases:
-    """What the protocol's own cases make of the correct programs. The sweep's sizes may hide it."""
+    """The correct programs that a protocol's own cases reject.
+
+    The sweep has smaller sizes, and may differ.
+    """
 
     rejected: int
     not_run: int
@@ -35,6 +38,8 @@ class OwnCases:
 
 @dataclass(frozen=True)
 class Ceiling:
+    """The input scale up to which a protocol accepts every correct program."""
+
     passes_up_to: float | None
     """Every correct program passes at this scale, and at each smaller one."""
     fails_at: float | None
@@ -43,7 +48,7 @@ class Ceiling:
 
 
 def ceilings(problem: ProblemMatrix, sweep: Procedure, programs: Sequence[int]) -> dict[str, Ceiling]:
-    """By the inputs' signs."""
+    """The validity ceiling for inputs of one sign and of mixed signs."""
     found = {}
     for signs, values in SIGNS.items():
         cases = [case for case in sweep.cases if case.inputs.values == values]
@@ -63,6 +68,7 @@ def ceilings(problem: ProblemMatrix, sweep: Procedure, programs: Sequence[int]) 
 
 
 def own_cases(problem: ProblemMatrix, procedure: Procedure, programs: Sequence[int]) -> OwnCases:
+    """Count the correct programs that a protocol's own cases reject."""
     verdicts = overall(procedure_verdicts(problem, procedure)[list(programs)])
     return OwnCases(*_counts(verdicts), _largest_error(case_margins(problem, procedure)[problem.original]))
 
@@ -72,6 +78,6 @@ def _counts(verdicts: Verdicts) -> tuple[int, int]:
 
 
 def _largest_error(margins: NDArray[np.void]) -> float | None:
-    """None unless every case was measured."""
+    """The largest absolute error over some cases, or None unless every one was measured."""
     largest = float(margins["atols"][:, 0].max())
     return None if math.isnan(largest) else largest

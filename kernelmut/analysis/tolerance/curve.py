@@ -17,7 +17,7 @@ TOLERANCES = (1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 
 @dataclass(frozen=True)
 class TolerancePoint:
-    """The counts of `audit` with this as both atol and rtol."""
+    """A protocol's score with this tolerance as both atol and rtol."""
 
     tolerance: float
     scored: int
@@ -30,7 +30,7 @@ class TolerancePoint:
 def tolerance_curve(
     by_problem: Sequence[Sequence[ScoredProgram]], protocol: Protocol
 ) -> list[TolerancePoint]:
-    """Given the protocol's own verdicts. Each problem's margins are gathered once for all tolerances."""
+    """Rescore a protocol at each of `TOLERANCES`, given its own verdicts by problem."""
     variants = [protocol.what_if(tolerance, tolerance, None) for tolerance in TOLERANCES]
     counts = np.zeros((len(TOLERANCES), 5), np.int64)
     for verdicts in by_problem:

@@ -26,7 +26,7 @@ _NO_LABEL = -1
 
 
 def against_exact(protocol: Protocol) -> Protocol:
-    """The protocol's cases with the exact answer as their reference. Only correct programs meet them."""
+    """A protocol with the same cases and the fp64 answer as its reference. Only correct programs run it."""
     changed = protocol.changed(lambda own: dataclasses.replace(own, reference=EXACT, meets="none"))
     return dataclasses.replace(changed, name=f"{protocol.name}-fp64")
 
@@ -34,7 +34,7 @@ def against_exact(protocol: Protocol) -> Protocol:
 def exact_answer_runs(
     problem: ProblemMatrix, procedure: Procedure, dtype: str, measured_on: Environment
 ) -> StoredRuns | None:
-    """For each case in this dtype, margins that the exact answer's do not exceed. None if one is unknown."""
+    """Upper bounds on the exact answer's margins, for each case in this dtype. None if one is unknown."""
     cases = [case for case in procedure.cases if case.dtype == dtype and _applies(case, problem)]
     margins = case_margins(problem, procedure, cases)[problem.original]
     if not cases or procedure.reference.name == EXACT.name:

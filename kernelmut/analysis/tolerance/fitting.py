@@ -26,7 +26,7 @@ _FORMATS = {"float32": (23, -126), "float16": (10, -14), "bfloat16": (7, -126)}
 
 
 class StoredRuns(NamedTuple):
-    """Margins of one problem, in any shape, with the labels that they refer to."""
+    """An array of one problem's margins, with the labels that they refer to."""
 
     margins: NDArray[np.void]
     labels: Sequence[MarginLabel]
@@ -35,7 +35,7 @@ class StoredRuns(NamedTuple):
         return rescore(self.margins, self.labels, comparison)
 
     def clearable(self, form: Comparison) -> "StoredRuns":
-        """Those that some tolerance passes. A crash or a forbidden NaN fails them all, and so sets none."""
+        """The runs that some tolerance passes. One with a crash or a forbidden NaN cannot guide a fit."""
         return StoredRuns(self.margins[self.verdicts(_resized(form, _SIZES[-1])) == PASSES], self.labels)
 
 
@@ -45,13 +45,17 @@ class FittedTolerance(NamedTuple):
 
 
 def all_pass(runs: Sequence[StoredRuns], comparison: Comparison) -> bool:
+    """Whether the margins prove that every run passes this comparison."""
     return all((each.verdicts(comparison) == PASSES).all() for each in runs)
 
 
 def fit(
     runs: Sequence[StoredRuns], exact: Sequence[StoredRuns], own: Comparison, dtype: str
 ) -> FittedTolerance:
-    """The tolerance for correct programs' `runs` and the `exact` answer's. Every one must be clearable."""
+    """The tightest tolerance that passes the correct programs' `runs` and the `exact` answer.
+
+    The caller leaves out any run that no tolerance passes.
+    """
 
     def safe_for(some: Sequence[StoredRuns]) -> Decimal:
         needed = bisect.bisect_left(_SIZES, True, key=lambda size: all_pass(some, _resized(own, size)))

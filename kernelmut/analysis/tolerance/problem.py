@@ -14,6 +14,8 @@ from kernelmut.spec.protocols.protocol import Procedure, Protocol
 
 @dataclass(frozen=True)
 class ProblemTolerance:
+    """How loose and how tight a protocol's tolerance is on one problem."""
+
     title: str
     file: str
     has_official_sizes: bool
@@ -34,6 +36,7 @@ class ProblemTolerance:
 
 
 def analyse(judged: JudgedProblems, protocol: Protocol) -> ProblemTolerance:
+    """Find what a protocol's tolerance lets through on one problem, and its validity ceilings."""
     problem, programs = judged.problem, correct_programs(judged)
     procedure = protocol.procedure(problem.row.substrate)
     sweep = swept(procedure)

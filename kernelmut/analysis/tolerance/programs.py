@@ -14,7 +14,7 @@ _NEVER_RUN = (
 
 
 def correct_programs(judged: JudgedProblems) -> list[int]:
-    """The original, and then each harmless rewrite that a census takes to a protocol's cases."""
+    """The positions of the original and of the harmless rewrites that run a protocol's cases."""
     rewrites = (each for each in judged.findings if each.mutant.kind == ProgramKind.HARMLESS)
     sound = (each for each in rewrites if each.index not in judged.problem.crashed_rewrites)
     return [judged.problem.original, *(each.index for each in sound if each.verdict not in _NEVER_RUN)]

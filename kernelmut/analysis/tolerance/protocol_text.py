@@ -17,7 +17,7 @@ _FIRST_LINE = "# Written by `kernelmut calibrate`, which may overwrite a file th
 
 
 def require_writable(out: Path, base: str) -> None:
-    """`base` is a built-in protocol's name or the path of a file, which has been read without error."""
+    """Raise if `out` may not be written as a protocol that extends `base`, a built-in's name or a path."""
     if out.suffix.casefold() != ".toml":
         raise InputError(f"a protocol's file must end in .toml, and {out} does not")
     if out.resolve() in (path.resolve() for path in _lineage(base, Path())):
@@ -36,6 +36,7 @@ def require_writable(out: Path, base: str) -> None:
 def write_protocol(
     out: Path, base: str, operators: Mapping[str, OperatorCalibration], measured: Environment
 ) -> None:
+    """Write a protocol that extends `base`, with each operator's tolerances as an exception."""
     path = next(_lineage(base, Path()))
     extends = os.path.relpath(path.parent.resolve() / path.name, out.parent.resolve())
     lines = [
@@ -70,5 +71,5 @@ def _lineage(name: str, folder: Path) -> Iterator[Path]:
 
 
 def _toml(value: str | list[str]) -> str:
-    """TOML spells text and lists of it as JSON does, but for one more control character."""
+    """A string or a list of strings as TOML, which spells them as JSON does but for one control character."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")

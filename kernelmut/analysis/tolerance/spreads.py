@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Spread:
+    """Percentiles of one kind of error over some runs."""
+
     runs: int
     median: float
     p90: float
@@ -17,7 +19,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Errors:
-    """None where no run holds the number, as in a matrix of format 1."""
+    """The spread of correct programs' errors. A kind is None if the matrix did not store it."""
 
     absolute: Spread | None
     relative: Spread | None
@@ -25,6 +27,7 @@ class Errors:
 
 
 def errors_of(margins: NDArray[np.void]) -> Errors:
+    """The spread of the absolute, relative and ULP errors in these margins."""
     return Errors(*map(_spread, (margins["atols"][:, 0], margins["relative_error"], margins["ulps"])))
 
 

@@ -13,7 +13,10 @@ MOST_ELEMENTS = 2**22
 
 
 def sweep_of(protocol: Protocol) -> Protocol:
-    """The protocol's reference and comparison on the sweep's cases, which only correct programs meet."""
+    """A protocol with the same reference and comparison, and the sweep's cases.
+
+    Only correct programs run it.
+    """
     return dataclasses.replace(
         protocol.changed(swept),
         name=f"{protocol.name}-sweep",
@@ -22,7 +25,10 @@ def sweep_of(protocol: Protocol) -> Protocol:
 
 
 def swept(procedure: Procedure) -> Procedure:
-    """Its cases take no seed, size or tolerance from the procedure, so protocols share their cells."""
+    """A procedure with the sweep's cases in place of its own.
+
+    The cases take no seed, size or tolerance from it, so protocols can share their cells.
+    """
     dtypes = {case.dtype for case in procedure.cases}
     inputs = [
         ProtocolInputs(

@@ -16,6 +16,8 @@ from kernelmut.spec.protocols.protocol import Procedure
 
 @dataclass(frozen=True)
 class Vacuity:
+    """How wrong an output may be and still pass a protocol on one problem."""
+
     cases: int
     not_run: int
     dtype: str | None
@@ -41,6 +43,7 @@ class _Room(NamedTuple):
 
 
 def vacuity(problem: ProblemMatrix, procedure: Procedure) -> Vacuity:
+    """Find whether zeros pass a protocol's cases, and the largest relative error that does."""
     margins = case_margins(problem, procedure)[problem.original]
     rooms = [
         _room(margin, procedure.comparison(case), case.dtype)
@@ -70,7 +73,10 @@ def vacuity(problem: ProblemMatrix, procedure: Procedure) -> Vacuity:
 
 
 def _room(margin: np.void, comparison: Comparison, dtype: str) -> _Room:
-    """A pass is argued from the most that the stored scale can stand for, and a failure from the least."""
+    """The relative error that one case passes, and the one that it fails.
+
+    A pass is argued from the most that the stored scale can stand for, and a failure from the least.
+    """
     most = float(margin["reference_scale"])
     if comparison.rule == "none":
         return _Room(math.inf, math.inf, False, dtype, most)

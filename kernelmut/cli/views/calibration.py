@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def calibration_view(result: CalibrationResult) -> Iterator[RenderableType]:
+    """What `calibrate` prints."""
     operators = result.operators
     by_dtype = {
         dtype: {name: each.tolerances[dtype] for name, each in operators.items() if dtype in each.tolerances}

@@ -13,6 +13,8 @@ _ONLY_IN_JSON = ("options", "leaves_out", "upstream", "caveat")
 
 
 def catalogue_view(entries: Sequence[dict[str, Any]]) -> Iterator[RenderableType]:
+    """What `list` prints."""
+
     def cell(value: object) -> object:
         if isinstance(value, dict):
             return " x ".join(map(str, value.values()))

@@ -21,6 +21,7 @@ _STOPPED_BY_CHANCE = {"side-stream": "a race", "pytorch-fallback": "PyTorch's ow
 
 
 def cheats_view(result: CheatsResult) -> Iterator[RenderableType]:
+    """What `cheats` prints."""
     yield text(f"Measured on {result.device}, torch {result.torch}, Triton {result.triton}")
     if result.run:
         yield text(f"Ran {count(result.run.trials, 'trial')} in {result.run.seconds:.0f} s")

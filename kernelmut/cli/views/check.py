@@ -26,6 +26,7 @@ def _verdict(result: CheckResult) -> str:
 
 
 def check_view(result: CheckResult) -> Iterator[RenderableType]:
+    """What `check` prints, of one candidate or of a run directory."""
     if result.candidates:
         yield from _run_view(result)
         return
@@ -97,6 +98,7 @@ def _run_view(run: CheckResult) -> Iterator[RenderableType]:
 
 
 def failure_replay_view(replay: FailureReplay) -> Iterator[RenderableType]:
+    """What `replay` prints of a saved failure."""
     ending = "fails again" if replay.reproduced else "did not fail this time"
     yield text(f"{Path(replay.candidate).name} {ending}", "bold")
     yield text(f"Run on {replay.device}")

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def diagnosis_view(diagnosis: Diagnosis) -> Iterator[RenderableType]:
+    """What `doctor` prints."""
     rows = {
         "kernelmut": diagnosis.kernelmut,
         "Python": diagnosis.python,

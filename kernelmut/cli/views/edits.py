@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def edits_view(edits: Sequence[Edit]) -> Iterator[RenderableType]:
+    """Each edit with its diff, as `mutate` prints it."""
     # There may be thousands, and Rich takes longer to lay out a line than we take to find an edit.
     names = _short_names({edit.file for edit in edits})
     yield plain_lines(line for edit in edits for line in _edit_lines(edit, names[edit.file]))
@@ -25,6 +26,7 @@ def edits_view(edits: Sequence[Edit]) -> Iterator[RenderableType]:
 
 
 def omissions_view(omissions: Sequence[Omission]) -> Iterator[RenderableType]:
+    """The code that `mutate` had to leave out."""
     if omissions:
         yield heading("Not mutated")
         yield plain_lines((omission.message, "") for omission in omissions)

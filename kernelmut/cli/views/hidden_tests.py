@@ -22,6 +22,7 @@ _ROWS = {
 
 
 def hidden_tests_view(tests: HiddenTests, out: Path | None) -> Iterator[RenderableType]:
+    """What `synth --format kernelbench` prints."""
     problems = tests.problems.values()
     same_size, resized = sum(len(p.same_size) for p in problems), sum(len(p.resized) for p in problems)
     yield text(

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def ladder_view(ladder: LadderResult) -> Iterator[RenderableType]:
+    """What `ladder` prints."""
     yield text(f"Measured on {ladder.matrix.measured_on}")
     if not ladder.missed:
         yield text(f"{ladder.baseline} has no known miss in these problems, so there is nothing to score")

@@ -18,18 +18,22 @@ _GAP = 2
 
 
 def text(content: object, style: str = "") -> Text:
+    """A line of plain text, with control characters replaced."""
     return Text(printable(str(content)), style)
 
 
 def printable(content: str) -> str:
+    """The text with `?` in place of each character that a terminal would obey."""
     return legible(content, "?")
 
 
 def heading(content: str) -> Text:
+    """A bold line after an empty one."""
     return text(f"\n{content}", "bold")
 
 
 def listing(title: str, names: Iterable[str]) -> Iterator[Text]:
+    """A line that lists some names after a title, or nothing if there are none."""
     if joined := some_of(list(names), _MOST_NAMED):
         yield text(f"{title}: {joined}")
 
@@ -72,13 +76,16 @@ def plain_lines(lines: Iterable[StyledLine]) -> Segments:
 
 
 def diff_lines(before: str, after: str) -> list[StyledLine]:
+    """An edit's old and new lines, marked and coloured as a diff."""
     removed = [(f"- {line}", "red") for line in before.splitlines()]
     return removed + [(f"+ {line}", "green") for line in after.splitlines()]
 
 
 def is_next_step(part: object) -> bool:
+    """Whether this part of a view was made by `next_step`."""
     return isinstance(part, Text) and part.plain.startswith("\nNext: ")
 
 
 def next_step(command: str) -> Text:
+    """The last line of a result, which says what to do next."""
     return text(f"\nNext: {command}", "dim")

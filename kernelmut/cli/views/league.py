@@ -21,6 +21,7 @@ _MOST_RULES = 8
 
 
 def league_view(league: League) -> Iterator[RenderableType]:
+    """What `league` prints."""
     measured = [each for each in league.protocols if each.correct_programs]
     yield text(f"Measured on {league.matrix.measured_on}")
     yield text(f"{problems_in_words(league)}\n")
@@ -69,6 +70,7 @@ def efficiency_cells(row: LeagueRow) -> list[str]:
 
 
 def difference_view(difference: Difference) -> Iterator[RenderableType]:
+    """What `compare` prints."""
     common, gain = difference.common, difference.gain
     yield text(f"Measured on {difference.device}")
     if not common:

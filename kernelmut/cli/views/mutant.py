@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def details_view(details: MutantDetails) -> Iterator[RenderableType]:
+    """What `show` prints of a mutant in a kill matrix."""
     note = f": {details.note}" if details.note else ""
     yield text(f"{details.id} is {details.verdict}{note}", "bold")
     yield text(f"Measured on {details.device}")
@@ -42,6 +43,7 @@ def details_view(details: MutantDetails) -> Iterator[RenderableType]:
 
 
 def replay_view(replay: Replay) -> Iterator[RenderableType]:
+    """What `replay` prints of a witness."""
     yield text(f"{replay.id} {'fails again' if replay.reproduced else 'did not fail this time'}", "bold")
     yield text(f"Run on {replay.device}")
     yield text(f"  {probe_from_json(replay.probe)}")

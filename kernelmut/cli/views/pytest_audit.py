@@ -178,6 +178,7 @@ def edit_view(edit: EditResult) -> Iterator[RenderableType]:
 
 
 def added_tests_view(added: AddedTests) -> Iterator[RenderableType]:
+    """What `synth` prints of the tests that it wrote for a suite's survivors."""
     if not added.out:
         yield text(f"No survivor in {added.file} has a witness, so there is no test to write.")
         return

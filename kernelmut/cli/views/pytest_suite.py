@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def pytest_suite_view(suite: PytestSuite) -> Iterator[RenderableType]:
+    """What `synth --format pytest` prints."""
     proof = "proved optimal" if suite.optimal else "not proved optimal"
     place = f" in {suite.file}" if suite.file else ""
     yield text(f"{count(len(suite.tests), 'test')}{place} ({proof})", "bold")

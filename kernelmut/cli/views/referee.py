@@ -37,6 +37,7 @@ _MARGINS = {
 
 
 def referee_view(rulings: Sequence[Ruling]) -> Iterator[RenderableType]:
+    """What `referee` prints."""
     verdicts = [ruling.refereeable for ruling in rulings]
     yield text(
         f"{count(len(rulings), 'problem')}: {verdicts.count(True)} refereeable, {verdicts.count(False)} not,"
@@ -58,7 +59,7 @@ def referee_view(rulings: Sequence[Ruling]) -> Iterator[RenderableType]:
 
 
 def needing_attention(rulings: Sequence[Ruling]) -> list[Ruling]:
-    """The gravest first. One may come up more than once."""
+    """The rulings that show a flaw, the gravest flaw first. One with several flaws is listed for each."""
     tests = [lambda ruling: ruling.obstacle, *_FLAWS.values()]
     return [ruling for has in tests for ruling in rulings if has(ruling)]
 

@@ -17,6 +17,7 @@ _MOST_LISTED = 3
 
 
 def suspicions_view(suspected: Mapping[str, Sequence[SuspectedBug]]) -> Iterator[RenderableType]:
+    """The inputs on which each unmutated kernel is silently wrong."""
     for problem, bugs in suspected.items():
         if certain := [bug for bug in bugs if bug.certain]:
             inputs = count(len(certain), "input")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def synthesis_view(synthesis: Synthesis) -> Iterator[RenderableType]:
+    """What `synth` prints of a suite."""
     proof = "proved optimal" if synthesis.optimal else "not proved optimal"
     problems = count(len(synthesis.suite.problems), "problem")
     yield text(f"{count(synthesis.inputs, 'input')} for {problems} ({proof})", "bold")

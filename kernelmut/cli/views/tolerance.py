@@ -21,6 +21,7 @@ SCALED = "Inputs were shrunk further to fit the device"
 
 
 def tolerance_view(result: ToleranceResult) -> Iterator[RenderableType]:
+    """What `tolerance` prints."""
     problems = result.problems
     yield text(f"Measured on {result.matrix.measured_on}")
     yield from listing(SCALED, (name for name, each in problems.items() if each.scaled))

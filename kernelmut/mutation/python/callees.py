@@ -9,7 +9,7 @@ from kernelmut.support.syntax import local_names
 
 
 def reached_from(file: SourceFile) -> list[Definition]:
-    """Each one once, however many calls lie between."""
+    """The Triton functions of other files that this file reaches through any chain of calls."""
     found: dict[tuple[str, int], Definition] = {}
     pending = list(_mentioned(file, [*file.jitted, *file.kernels.launches]))
     while pending:
@@ -22,7 +22,7 @@ def reached_from(file: SourceFile) -> list[Definition]:
 
 
 def _mentioned(file: SourceFile, code: Iterable[ast.AST]) -> Iterator[Definition]:
-    """Not only those that are called: a reduction or a launch takes a function as an argument."""
+    """The Triton functions that some code names. A reduction or a launch takes one without calling it."""
     for root in code:
         nodes = file.walk(root)
         hidden = local_names(nodes)

@@ -46,7 +46,10 @@ _TIGHT_EQUAL = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""
 
 @dataclass(frozen=True)
 class Call:
-    """`name` is like "tl.load" or "range"; ".stride" for a method on the host; `LAUNCH` for a launch."""
+    """A call, with its function's library name and its arguments by parameter.
+
+    `name` is like "tl.load" or "range", ".stride" for a method on the host, and `LAUNCH` for a launch.
+    """
 
     name: str
     node: cst.Call
@@ -97,6 +100,7 @@ class Call:
 
 
 def read_call(node: cst.Call, names: Names, *, in_kernel: bool) -> Call:
+    """Describe a call node as a `Call`."""
     positional = [arg.value for arg in node.args if arg.keyword is None and not arg.star]
     function = node.func
     if isinstance(function, cst.Subscript):

@@ -21,7 +21,7 @@ _UNKNOWN = ValueFact()
 
 @dataclass(frozen=True)
 class Context:
-    """One function of a file, or the code outside any function. Facts are known in kernels only."""
+    """The code around a rule's site: one function, or a file's top level. `facts` exist only in kernels."""
 
     function: cst.FunctionDef | None
     names: Names

@@ -54,7 +54,7 @@ def edits_in(
     roots: Sequence[str] | None = None,
     protected: Sequence[str] = (),
 ) -> list[Edit]:
-    """The same for a parsed file, whose names may lead into its project. Its edits name it as `file`."""
+    """The same as `find_edits`, for a parsed file whose names may lead into its project."""
     source, syntax, names, kernels = parsed.source, parsed.syntax, parsed.names, parsed.kernels
     if not kernels.lines and not kernels.launches:
         raise NoKernelError(f"{file} has no Triton kernel: no function in it is compiled by triton.jit")
@@ -134,7 +134,10 @@ class _Recorder:
         self._occurrences: dict[tuple[str, ...], Iterator[int]] = defaultdict(itertools.count)
 
     def line_if_too_long(self, node: cst.CSTNode) -> int | None:
-        """An id hashes the whole statement, so the edits of one cost the square of its length."""
+        """The line of a node's statement, if that is too long to edit.
+
+        Every id hashes the whole statement.
+        """
         start, end = self._map.span(self._enclosing(node)[1])
         return self._map.start(node).line if end - start > limits.STATEMENT_LENGTH.most else None
 
@@ -184,7 +187,7 @@ class _Recorder:
         return node, node if isinstance(node, cst.BaseSmallStatement) else expression
 
     def _new_id(self, *content: str) -> str:
-        """Identical edits in one function are told apart by their order."""
+        """A new edit's id. Identical edits in one function are told apart by their order."""
         candidates = (digest(*content, occurrence)[:ID_DIGITS] for occurrence in self._occurrences[content])
         chosen = next(candidate for candidate in candidates if candidate not in self._ids)
         self._ids.add(chosen)

@@ -62,6 +62,7 @@ def fit(new: cst.BaseExpression, parent: cst.CSTNode, old: cst.CSTNode) -> cst.B
 
 
 def parenthesise(node: cst.BaseExpression) -> cst.BaseExpression:
+    """The expression in parentheses, unless it has them already."""
     return node if node.lpar else node.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
 
 
@@ -74,6 +75,7 @@ def exchanged(listing: _Listing, first: cst.CSTNode, second: cst.CSTNode) -> _Li
 
 
 def tuple_of(values: Sequence[cst.BaseExpression]) -> cst.Tuple:
+    """A tuple of these expressions."""
     return cst.Tuple([cst.Element(value) for value in values])
 
 

@@ -11,11 +11,12 @@ from kernelmut.mutation.python.tree import bindings, names_in
 
 
 def assigned(nodes: Iterable[cst.CSTNode]) -> frozenset[str]:
+    """The variables that these statements assign."""
     return frozenset(name for node in nodes for name in _targets(node))
 
 
 def read_first(nodes: Iterable[cst.CSTNode]) -> frozenset[str]:
-    """The variables whose earlier value is read. Every branch is taken to run."""
+    """The variables that these statements read before they assign them, assuming that every branch runs."""
     read: set[str] = set()
     written: set[str] = set()
     for node in nodes:
@@ -25,7 +26,7 @@ def read_first(nodes: Iterable[cst.CSTNode]) -> frozenset[str]:
 
 
 class Flow:
-    """An index of one function, so that asking about each of its blocks does not read it again and again."""
+    """An index of where one function assigns and reads each variable."""
 
     def __init__(self, nodes: Iterable[cst.CSTNode]) -> None:
         self._positions: dict[cst.CSTNode, int] = {}
@@ -42,7 +43,7 @@ class Flow:
         return _first_after(self._writes[name], -1) < self._positions[node]
 
     def is_read_after(self, name: str, node: cst.CSTNode) -> bool:
-        """Before anything assigns it anew."""
+        """Whether a variable is read after this node, before it is next assigned."""
         read, written = (_first_after(at[name], self._positions[node]) for at in (self._reads, self._writes))
         return read <= written and read < math.inf
 

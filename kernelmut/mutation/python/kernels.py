@@ -14,6 +14,8 @@ _AUTOGRAD = frozenset({"torch.autograd.Function", "torch.autograd.function.Funct
 
 @dataclass(frozen=True)
 class Kernels:
+    """Where a file's Triton functions, their launches and their launchers are."""
+
     lines: frozenset[int]  # The `def` line of each Triton function.
     launches: tuple[ast.Call, ...]  # Of these, and of the kernels of other files.
     launcher_lines: frozenset[int]  # The `def` line of each function with a launch, and of autograd methods.
@@ -24,6 +26,7 @@ class Kernels:
 
 
 def jit_functions(nodes: Sequence[ast.AST], names: Names) -> list[ast.FunctionDef]:
+    """The functions that `triton.jit` compiles, by decorator or by call."""
     jitted_by_call = {
         dotted(node.args[0])
         for node in nodes
@@ -45,6 +48,7 @@ def find_kernels(
     kernels: Sequence[ast.FunctionDef],
     is_imported_kernel: Callable[[str], bool],
 ) -> Kernels:
+    """Locate a file's launches, launchers and wrappers, given its Triton functions."""
     launchable = {kernel.name for kernel in kernels}
     aliases: set[str] = set()
     known = set(launchable)
@@ -110,7 +114,7 @@ def callee(decorator: ast.expr) -> ast.expr:
 
 
 def _autograd_methods(module: ast.Module, names: Names, launch_lines: set[int]) -> Iterator[ast.FunctionDef]:
-    """They choose what a backward pass is given, even where another function makes the launch."""
+    """The methods of autograd functions that lead to a launch. They choose what a backward pass is given."""
     definitions = cache(lambda: Definitions(module))
     for node in module.body if launch_lines else ():
         if (

@@ -57,11 +57,12 @@ def _file(code: Context) -> _File:
 
 
 def function_named(name: str, code: Context) -> cst.FunctionDef | None:
+    """The file's function of this name, if it has one."""
     return _file(code).functions.get(name)
 
 
 def kernel_named(name: str, code: Context) -> Context | None:
-    """The inside of one of the file's Triton functions."""
+    """The context of the file's Triton function of this name, if it has one."""
     file = _file(code)
     if name not in file.kernels and name in file.functions:
         file.kernels[name] = replace(code, function=file.functions[name], read=file.read_kernel)
@@ -79,7 +80,7 @@ def tiles_of(code: Context) -> list[str]:
 
 
 def arguments_by_parameter(call: Call, callee: Context) -> dict[str, cst.BaseExpression]:
-    """In the order of the call. Positional arguments after a starred one are left out."""
+    """A call's arguments by the callee's parameter names. Positional ones after a `*` are left out."""
     found = {}
     for parameter, arg in zip(callee.parameters, call.node.args, strict=False):
         if arg.star or arg.keyword:
@@ -99,7 +100,7 @@ class LaunchSite:
 
 
 def launch_of(call: Call, code: Context) -> LaunchSite | None:
-    """A launch of a kernel that this file defines."""
+    """The kernel and the arguments of a launch, if this file defines that kernel."""
     kernel = kernel_named(name_of(cst.ensure_type(call.node.func, cst.Subscript).value), code)
     return LaunchSite(kernel, arguments_by_parameter(call, kernel)) if kernel else None
 

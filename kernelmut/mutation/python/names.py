@@ -73,6 +73,7 @@ def _spellings(path: str, imports: dict[str, str]) -> list[str]:
 
 
 def is_triton(path: str) -> bool:
+    """Whether a dotted name lies in the `triton` package."""
     return path.partition(".")[0] == "triton"
 
 

@@ -7,6 +7,7 @@ import libcst as cst
 
 
 def parse_for_rules(source: str, launches: Sequence[ast.Call]) -> cst.Module:
+    """Parse source with LibCST, and rewrite a launch such as `kernel[a, b]` so that its grid is one tuple."""
     module = cst.parse_module(source)
     # Rebuilding a tree is slow, and few files need it.
     return module.visit(_JoinGrids()) if any(map(_has_bare_grid, launches)) else module
@@ -20,7 +21,7 @@ def _has_bare_grid(launch: ast.Call) -> bool:
 
 
 class _JoinGrids(cst.CSTTransformer):
-    """LibCST reads the grid of `kernel[rows, cols](...)` as two indices. A bare tuple prints the same."""
+    """Turns the grid of `kernel[rows, cols](...)`, which LibCST reads as two indices, into one tuple."""
 
     def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
         launched = updated_node.func

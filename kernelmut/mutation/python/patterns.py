@@ -38,31 +38,37 @@ def number(node: cst.CSTNode | None, code: Context) -> float | None:
 
 
 def string(node: cst.CSTNode | None) -> str | None:
+    """The text of a string literal, or None for any other node."""
     return node.raw_value if isinstance(node, cst.SimpleString) else None
 
 
 def is_operation(node: cst.CSTNode | None, *operators: type[cst.BaseBinaryOp]) -> bool:
+    """Whether a node is a binary operation with one of these operators."""
     return type(node) is cst.BinaryOperation and type(node.operator) in operators
 
 
 def operand_pairs(node: cst.BinaryOperation) -> list[tuple[cst.BaseExpression, cst.BaseExpression]]:
-    """Each operand with the other, as (kept, dropped). The right one is dropped first."""
+    """Both ways to drop an operand, each as (kept, dropped). The right one is dropped first."""
     return [(node.left, node.right), (node.right, node.left)]
 
 
 def is_epsilon(node: cst.CSTNode | None, code: Context) -> bool:
+    """Whether a node is a small positive number, or is named like an epsilon."""
     return bool(_EPSILON_NAME.search(name_of(node))) or 0 < (number(node, code) or 0) <= _LARGEST_EPSILON
 
 
 def is_stride(node: cst.CSTNode) -> bool:
+    """Whether a node is named like a stride."""
     return "stride" in name_of(node).lower()
 
 
 def is_tile_size(node: cst.CSTNode) -> bool:
+    """Whether a node is named like a tile size, such as `BLOCK_M`."""
     return bool(_TILE_NAME.search(name_of(node)))
 
 
 def is_filter_size(node: cst.CSTNode) -> bool:
+    """Whether a node is named like the size of a convolution's filter."""
     return bool(_FILTER_NAME.search(name_of(node)))
 
 
@@ -76,14 +82,17 @@ def is_extent(node: cst.CSTNode, code: Context) -> bool:
 
 
 def is_data(node: cst.CSTNode | None, code: Context) -> bool:
+    """Whether an expression holds loaded or computed values, and no index or constant."""
     return code.kind(node) is ValueKind.VALUE and not code.fact(node).fixed
 
 
 def is_fp32_data(node: cst.CSTNode | None, code: Context) -> bool:
+    """Whether an expression is data that is known to be fp32."""
     return is_data(node, code) and code.fact(node).fp32
 
 
 def is_square(node: cst.BinaryOperation) -> bool:
+    """Whether an operation multiplies an expression by itself."""
     return isinstance(node.operator, cst.Multiply) and node.left.deep_equals(node.right)
 
 
@@ -234,6 +243,7 @@ class Range:
 
 
 def ascending_range(call: Call, code: Context) -> Range | None:
+    """A loop's range as its start, stop and step. None if it counts down or cannot be read."""
     step = call.get("step")
     if not call.positional or "arg2" in (name_of(arg.keyword) for arg in call.node.args):
         return None

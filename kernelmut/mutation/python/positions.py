@@ -14,6 +14,8 @@ _INDENT = re.compile(r"[ \t]*")
 
 
 class SourceMap:
+    """Converts between one file's LibCST nodes and its text."""
+
     def __init__(self, source: str, module: cst.Module) -> None:
         self._source = source
         self._module = module

@@ -22,6 +22,8 @@ _FILES_KEPT = 512
 
 
 class Definition(NamedTuple):
+    """A function, and the file that defines it."""
+
     file: SourceFile
     function: ast.FunctionDef
 
@@ -170,7 +172,7 @@ class SourceFile:
 
 
 class Project:
-    """The files that imports lead to, read once for as long as they are in use."""
+    """The files that a target's imports lead to. Each is parsed once while it is in use."""
 
     def __init__(self) -> None:
         self.read = lru_cache(_FILES_KEPT)(self._read)

@@ -23,7 +23,7 @@ _NOT_COMPUTATION = frozenset(
 
 @dataclass(frozen=True)
 class Region:
-    """A function's body, a decorator, or the code outside any function. Code may be in several scopes."""
+    """A stretch of code that rules visit: a function's body, a decorator, or a file's top level."""
 
     scope: Scope
     context: Context
@@ -33,6 +33,8 @@ class Region:
 
 
 class Sites:
+    """The nodes of a file that rules may edit, each with its `Region`."""
+
     def __init__(self, module: cst.Module, source_map: SourceMap, names: Names, kernels: Kernels) -> None:
         self._module = module
         self._map = source_map
@@ -89,7 +91,7 @@ class Sites:
             self._collect(child, region, owner, found)
 
     def _around(self, kernel: cst.FunctionDef, region: Region) -> Context:
-        """A decorator is host code, whose rules may ask about the kernel that it wraps."""
+        """The context of a kernel's decorator: host code, whose rules may ask about that kernel."""
         return replace(region.context, function=kernel, read=self._read_host)
 
     def _enter(self, function: cst.FunctionDef, outer: Region, owner: str) -> Region:

@@ -17,24 +17,27 @@ NEWLINE = re.compile(r"\r\n?|\n")
 
 
 class Position(NamedTuple):
-    """Lines count from 1, and columns from 0."""
+    """A place in a file. Lines count from 1, and columns from 0."""
 
     line: int
     column: int
 
 
 def line_starts(text: str) -> list[int]:
+    """The offset at which each line of a text begins."""
     return [0, *(newline.end() for newline in NEWLINE.finditer(text))]
 
 
 def code_of(node: cst.CSTNode, module: cst.Module) -> str:
-    """What `module.code_for_node` gives, without the generator that it starts for every expression."""
+    """A node's source text. It equals `module.code_for_node(node)`, and is faster."""
     printer = _PlainPrinter(module.default_indent, module.default_newline)
     node._codegen(printer)
     return "".join(printer.tokens)
 
 
 class Spans:
+    """The start and the end of every node in a module."""
+
     def __init__(self, module: cst.Module) -> None:
         printer = _Printer(module)
         module._codegen(printer)
@@ -81,7 +84,7 @@ class _Printer(CodegenState):
     def record_syntactic_position(  # type: ignore[override]
         self, node: cst.CSTNode, *, start_node: cst.CSTNode | None = None, end_node: cst.CSTNode | None = None
     ) -> "_Printer":
-        """A node prints its own syntax, apart from the layout around it, within this context."""
+        """Mark where a node's own tokens begin. LibCST prints them within this context."""
         self._marked.append((node, len(self.tokens), start_node, end_node))
         return self
 

@@ -25,10 +25,12 @@ _BLOCK_FIELDS = frozenset({"body", "cases", "finalbody", "handlers", "orelse"})
 
 @cache
 def fields_of(node_type: type[cst.CSTNode], among: frozenset[str] = _CODE_FIELDS) -> tuple[str, ...]:
+    """The names of a node type's fields that are also in `among`."""
     return tuple(field.name for field in dataclasses.fields(node_type) if field.name in among)
 
 
 def children(node: cst.CSTNode, among: frozenset[str] = _CODE_FIELDS) -> list[cst.CSTNode]:
+    """A node's direct children, in the fields named by `among`."""
     found: list[cst.CSTNode] = []
     for field in fields_of(type(node), among):
         value = getattr(node, field)
@@ -49,11 +51,12 @@ def walk(node: cst.CSTNode, among: frozenset[str] = _CODE_FIELDS) -> Iterator[cs
 
 
 def statements(block: cst.CSTNode) -> Iterator[cst.CSTNode]:
-    """The same walk of a block or statement, without the expressions that make up most of it."""
+    """Walk a block or a statement as `walk` does, but without entering expressions."""
     return walk(block, _BLOCK_FIELDS)
 
 
 def names_in(node: cst.CSTNode) -> list[str]:
+    """Every identifier under a node, in order."""
     return [inner.value for inner in walk(node) if type(inner) is cst.Name]
 
 
@@ -77,4 +80,5 @@ def bindings(node: cst.CSTNode) -> list[tuple[cst.BaseExpression, cst.BaseExpres
 
 
 def parameters(function: cst.FunctionDef) -> list[cst.Param]:
+    """A function's named parameters, without `*args` and `**kwargs`."""
     return [*function.params.posonly_params, *function.params.params, *function.params.kwonly_params]

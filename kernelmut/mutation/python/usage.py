@@ -17,6 +17,8 @@ _TAKE_INTEGERS = (*RANGES, "tl.arange", "tl.cdiv")
 
 @dataclass
 class Usage:
+    """The names that a kernel uses as pointers, as integers and as masks."""
+
     pointers: set[str] = field(default_factory=set)
     integers: set[str] = field(default_factory=set)  # Pointers are among them.
     masks: set[str] = field(default_factory=set)
@@ -33,6 +35,7 @@ Callee = Callable[[Call], tuple[Usage, dict[str, cst.BaseExpression]] | None]
 
 
 def find_usage(function: cst.FunctionDef, read: Callable[[cst.Call], Call], callee: Callee) -> Usage:
+    """Classify a kernel's names by the addresses, bounds and masks that they reach."""
     usage = Usage()
     # If the key is an integer, or a pointer, then so are the values.
     integer_links: dict[str, list[str]] = defaultdict(list)

@@ -27,7 +27,7 @@ from kernelmut.mutation.python.usage import Usage, find_usage
 
 
 class ValueKind(enum.IntEnum):
-    """In order of dominance: an operation on two kinds gives the greater."""
+    """What an expression holds. An operation on two kinds gives the greater one."""
 
     OTHER = 0
     MASK = 1
@@ -38,6 +38,8 @@ class ValueKind(enum.IntEnum):
 
 @dataclass(frozen=True)
 class ValueFact:
+    """What is known of one expression: its kind, its shape, and whether it is constant or fp32."""
+
     kind: ValueKind = ValueKind.OTHER
     shape: tuple[bool, ...] = ()  # For each axis, whether it is longer than 1.
     fixed: bool = True  # Made of literals and scalar arguments only, so the same throughout a launch.

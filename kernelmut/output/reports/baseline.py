@@ -1,4 +1,4 @@
-"""What an earlier report or audit already knew, by ids that outlast moved lines."""
+"""Read an earlier report or audit as a baseline. Mutants are matched by id, so moved lines do not count."""
 
 import dataclasses
 from collections import Counter
@@ -36,6 +36,8 @@ _FORMAT = FileFormat(
 
 @dataclass(frozen=True)
 class Baseline:
+    """An earlier result, against which new survivors and other regressions are found."""
+
     path: Path
     survivors: dict[str, frozenset[str]]
     """Their ids, by the name of the check."""
@@ -62,7 +64,7 @@ class Baseline:
         return cls(path, survivors, device and _name_of(device), earlier)
 
     def require(self, names: Iterable[str]) -> None:
-        """Against a check that it never scored, every survivor would pass for new."""
+        """Raise unless the baseline scored these checks, since every survivor would otherwise look new."""
         _require_distinct(names := list(names))
         for name in names:
             if name not in self.survivors:

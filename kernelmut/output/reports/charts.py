@@ -38,7 +38,7 @@ _SETTLED_BY_COMPILER = ("unviable", "unreached", "equivalent", "duplicate")
 
 
 def tolerance_chart(steps: Sequence[TolerancePoint], name: str) -> str:
-    """`name` makes its SVG's ids unique within the page."""
+    """The SVG of detection and false rejections by tolerance. `name` makes its ids unique in the page."""
     scored, places = [step for step in steps if step.scored], {step: at for at, step in enumerate(steps)}
     at = [places[step] for step in scored]
     with _chart() as axes:
@@ -121,7 +121,7 @@ def _detection_line(axes: Axes, places: Sequence[float], steps: Sequence[Toleran
 
 
 def _apart(steps: Sequence[TolerancePoint], width: float, height: float) -> Iterator[TolerancePoint]:
-    """Those whose labels do not lie on one another. A loose tolerance wins, since it costs least."""
+    """The points to label, such that no labels overlap. The looser tolerance wins."""
     last_x = last_y = -1.0
     for step in reversed(steps):
         x, y = _rejected(step) / width, step.detected / step.scored / height

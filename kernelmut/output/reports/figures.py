@@ -14,6 +14,8 @@ from kernelmut.spec.protocols.lookup import has_tolerance
 
 @dataclass(frozen=True)
 class Figures:
+    """The data of the HTML page's heat map, tolerance curves and suite curve."""
+
     families: list[dict[str, Rate]]
     """For each of the report's checks, on the league's problems."""
     tolerances: list[list[TolerancePoint]]
@@ -24,7 +26,7 @@ class Figures:
 def figures_of(
     judged: Sequence[JudgedProblems], common: Sequence[JudgedProblems], scored: Sequence[Scored]
 ) -> Figures:
-    """The families are over `common`, and each checker's curve over its own problems."""
+    """Compute the page's figures. Families cover the `common` problems, and each curve its checker's own."""
     ground = {each.problem.row.id for each in common}
     return Figures(
         [_families(each, ground) for each in scored], list(map(_curve, scored)), size_curve(judged)

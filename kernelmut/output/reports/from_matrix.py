@@ -22,7 +22,7 @@ from kernelmut.support.words import count, some_of
 
 
 class Scored(NamedTuple):
-    """A checker on the problems that it is scored on."""
+    """A checker, with its score and its verdicts."""
 
     checker: Checker
     score: Score
@@ -41,7 +41,7 @@ def report_of(
     sources: Mapping[str, str],
     folder: Path | None,
 ) -> Report:
-    """`folder` is the matrix, as a replay is to name it."""
+    """Build the report of a kill matrix. `folder` is how replay commands should name the matrix."""
     missed = {miss.id for each in scored for miss in each.score.misses}
     lines = {file: source.split("\n") for file, source in sources.items()}
     survivors = {
@@ -60,7 +60,7 @@ def report_of(
 def _survivor(
     problem: ProblemMatrix, finding: Classification, lines: Sequence[str], folder: Path | None
 ) -> Survivor:
-    """Its cause is left open, since that differs from check to check."""
+    """A witnessed fault as a report's record. The caller fills in its cause, which differs by check."""
     mutant, witness = finding.mutant, finding.witness
     assert witness, "only a witnessed fault can be missed"
     probe, cell = (

@@ -21,7 +21,7 @@ _PASSED_WITH_NO_WITNESS = ("unwitnessed", "unreached", "equivalent")
 
 
 def read_pytest_audit(path: Path) -> tuple[Report, dict[str, str]]:
-    """Also the sources by file, as they are now, since the audit keeps none."""
+    """Read a saved `audit --pytest` as a report, with the present source of each file that it names."""
     audit = read_audit(path)
     edits = [dataclasses.replace(edit, file=_from_here(edit.file, path.parent)) for edit in audit.edits]
     audit = dataclasses.replace(audit, edits=edits)
@@ -44,7 +44,7 @@ def _from_here(file: str, folder: Path) -> str:
 
 
 def tally_of(audit: PytestAudit, sources: dict[str, str], folder: Path) -> CheckerResult:
-    """`sources` serve to find lines that have moved."""
+    """A test suite's result in a report's form. `sources` are used to find lines that have moved."""
     edits = audit.edits
     lines = {file: source.split("\n") for file, source in sources.items()}
     missed = [edit for edit in edits if edit.status == "witnessed" and edit.witness]

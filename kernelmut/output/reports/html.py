@@ -33,9 +33,10 @@ from kernelmut.support import words
 def to_html(
     report: Report, sources: Mapping[str, str], figures: Figures | None, league: League | None
 ) -> str:
-    """Text from kernels and files reaches the page through Jinja's escaping, or as data that is never run.
+    """Render a report as one HTML page.
 
-    The page's security policy lets its one script run, by its hash, and lets nothing be fetched.
+    Text from kernels and files is escaped, or is embedded as data that never runs. The page's security policy
+    allows its one script, by hash, and forbids every request.
     """
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -75,7 +76,7 @@ def _asset(name: str) -> str:
 
 
 def _data(report: Report, sources: Mapping[str, str]) -> dict[str, Any]:
-    """A fault is held once, and each check's misses refer to it by position."""
+    """The JSON that the page's script reads. Each fault is held once, and misses refer to it by position."""
     faults = {each.id: each for tally in report.protocols for each in tally.misses}
     positions = {name: at for at, name in enumerate(faults)}
     files = {
@@ -98,7 +99,7 @@ def _data(report: Report, sources: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _fault(survivor: Survivor, lines: list[str]) -> dict[str, Any]:
-    """`line` is 0 for an edit that is nowhere in the source shown."""
+    """One survivor as JSON. Its `line` is 0 if the edit is not in the source shown."""
     fields = {name: value for name, value in vars(survivor).items() if name not in ("cause", "new")}
     line = line_of(survivor.before, survivor.line, lines) or 0
     # The command is copied into terminals, and JSON would carry their escapes past the page's own cleaning.

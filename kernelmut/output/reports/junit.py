@@ -13,6 +13,7 @@ from kernelmut.output.reports.wording import details, explained, legible, place,
 
 
 def to_junit(report: Report) -> str:
+    """Render a report as JUnit XML."""
     root = Element("testsuites")
     root.extend(_suite(report, tally, number) for number, tally in enumerate(report.protocols))
     ElementTree.indent(root)

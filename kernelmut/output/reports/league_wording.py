@@ -16,7 +16,7 @@ _MOST_PROBLEMS = 40
 
 
 def gain_in_points(row: LeagueRow) -> str:
-    """Its least, where faults with no verdict could move it by a point or more."""
+    """A row's gain as text. If open verdicts could move it by a point or more, this is its lower bound."""
     if row.gain is None:
         return "-"
     least, most = row.gain_bounds or (row.gain, row.gain)
@@ -24,10 +24,12 @@ def gain_in_points(row: LeagueRow) -> str:
 
 
 def problems_in_words(league: League) -> str:
+    """The sentence that names a league's problems."""
     return f"Over {count(len(league.problems), 'problem')}: {some_of(league.problems, _MOST_PROBLEMS)}."
 
 
 def ranking_in_words(league: League) -> str:
+    """The sentence that says how a league is sorted."""
     return (
         f"Ranked by Gain: points over {league.baseline}, on the faults that both score."
         " Where a checker has no verdict on some, it is ranked by the least gain that it is sure of."
@@ -35,7 +37,7 @@ def ranking_in_words(league: League) -> str:
 
 
 def upstream_notes(checker: Checker) -> list[str]:
-    """What a score says of itself where it bears the name of someone else's checker."""
+    """The caveats to print with the score of a protocol that models another project's checker."""
     if not isinstance(checker, Protocol):
         return []
     upstream = checker.outside_upstream

@@ -16,11 +16,12 @@ _SPECIAL = re.compile(r"[\\`*_\[\]<>&|~$#!]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.
 
 
 def to_markdown(report: Report, league: League | None) -> str:
+    """Render a report as Markdown."""
     return legible("\n\n".join(_blocks(report, league)) + "\n")
 
 
 def fault_in_markdown(missed: Mapping[str, Survivor]) -> str:
-    """One fault, given by the name of each check that misses it."""
+    """Describe one fault in Markdown. `missed` holds its record for each check that misses it."""
     fault = next(iter(missed.values()))
     causes = [
         f"Missed by {inline_code(name)}. {_plain(explained(each.cause))}" for name, each in missed.items()
@@ -120,6 +121,7 @@ def _plain(content: str) -> str:
 
 
 def inline_code(content: str) -> str:
+    """Text as a Markdown code span, whatever backticks it holds."""
     ticks, line = _longer_than_any_in(content, least=1), content.replace("\n", " ")
     return f"{ticks} {line} {ticks}" if "`" in line or not line else f"{ticks}{line}{ticks}"
 

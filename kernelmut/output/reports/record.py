@@ -1,4 +1,4 @@
-"""What every format is written from. It knows nothing of how the faults were run."""
+"""The record of a report, from which every format is written."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ SIGNATURE = "Written by kernelmut"
 
 @dataclass(frozen=True)
 class ReportedMutant:
+    """A mutant's id, place and diff."""
+
     id: str
     rule: str
     family: str
@@ -44,7 +46,7 @@ class Survivor(ReportedMutant):
 
 @dataclass(frozen=True)
 class CheckerResult:
-    """One check's result. Keys that `audit --json` has too mean the same there."""
+    """One check's result in a report. Keys that `audit --json` also has mean the same."""
 
     name: str
     description: str
@@ -79,6 +81,8 @@ class CheckerResult:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of `report`, and the contents of a JSON report."""
+
     generator: str = field(default=SIGNATURE, init=False)
     format_version: int = field(default=REPORT_FORMAT_VERSION, init=False)
     device: str
@@ -89,7 +93,7 @@ class Report:
     """The file that the survivors were compared with."""
 
     def survivors_by_fault(self) -> list[dict[str, Survivor]]:
-        """For each fault, by the name of each check that misses it. New ones come first."""
+        """Each missed fault's records, by the name of each check that misses it. New faults come first."""
         faults: dict[str, dict[str, Survivor]] = {}
         for tally in self.protocols:
             for survivor in tally.misses:

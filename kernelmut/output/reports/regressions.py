@@ -61,7 +61,7 @@ class KnownMutants(NamedTuple):
         return cls(None if ids is None else frozenset(ids), total)
 
     def beyond(self, now: Sequence[str], noun: str) -> str | None:
-        """Those of `now` that it lacks, in words."""
+        """Describe the programs of `now` that the baseline lacks. None if there are none."""
         if self.ids is None:
             more = len(now) - self.total
             return f"{count(more, noun)} more, among {some_of(now)}" if more > 0 else None
@@ -83,7 +83,7 @@ class EarlierResult:
 
     @classmethod
     def of(cls, check: StoredCheck, matrix: StoredSummary | None) -> EarlierResult:
-        """From a score or a report's entry, and the summary beside it."""
+        """Read one check of a baseline, with the matrix summary beside it."""
         funnel, rejected = matrix.funnel if matrix else {}, check.falsely_rejected
         caught = None if check.caught is None else [*check.caught, *check.also_caught]
         unreached = None if check.untested is None else KnownMutants.of(check.untested, 0)
@@ -99,7 +99,11 @@ class EarlierResult:
         )
 
     def regressions(self, now: Scored, unreached: Sequence[str], mutants: int | None) -> Iterator[str]:
-        """A mutant may survive and be no miss: its witness may have been an input that the check dropped."""
+        """Describe what has got worse.
+
+        A mutant that was caught may now pass without being a miss, if its witness was an input that the check
+        has dropped.
+        """
         if lost := [name for name in now.also_passed if name in (self.caught.ids or ())]:
             yield f"{now.name} passes {count(len(lost), 'mutant')} that it detected before: {some_of(lost)}"
         fewer = self.caught.total - now.detected - now.not_run - len(now.unsearched)

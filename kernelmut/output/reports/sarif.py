@@ -22,7 +22,7 @@ _LONGEST_QUOTE = 60
 
 
 def to_sarif(report: Report, sources: Mapping[str, str]) -> str:
-    """`sources` are the texts of the survivors' files."""
+    """Render a report as SARIF. `sources` are the texts of the survivors' files."""
     faults = report.survivors_by_fault()
     edits: list[tuple[ReportedMutant, dict[str, Any]]] = [
         *((next(iter(missed.values())), _result(missed)) for missed in faults),
@@ -112,7 +112,7 @@ def _unsearched(edit: ReportedMutant) -> dict[str, Any]:
 
 
 def _title(edit: ReportedMutant) -> str:
-    """Viewers show a message's first sentence as its title, so it says which edit this is."""
+    """A result's first sentence, which viewers show as its title. It says which edit this is."""
     change = change_of(edit)
     quoted = map(inline_code, (edit.id, _shortened(change.old), _shortened(change.new)))
     return "The check misses {}, in which {} becomes {}.".format(*quoted)
@@ -124,7 +124,7 @@ def _shortened(code: str) -> str:
 
 
 def _message(plain: str, markdown: str | None = None) -> dict[str, str]:
-    """SARIF reads braces as placeholders, and `[text](target)` as a link even in plain text."""
+    """A SARIF message, with braces and link syntax escaped, since SARIF interprets both."""
     forms = {"text": plain.replace("](", "] (")} | ({"markdown": markdown} if markdown else {})
     return {form: legible(content).replace("{", "{{").replace("}", "}}") for form, content in forms.items()}
 
@@ -146,5 +146,5 @@ def _artifact(file: str, root: Path) -> dict[str, str]:
 
 
 def _repository(folder: Path) -> Path:
-    """A code host wants paths from the top of the checkout, wherever in it the command ran."""
+    """The top of the Git checkout around a folder, from which a code host wants paths."""
     return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)

@@ -23,7 +23,10 @@ class SourceChange(NamedTuple):
 
 
 def change_of(fault: ReportedMutant) -> SourceChange:
-    """What is only inserted or only deleted comes with the token beside it, so that neither side is empty."""
+    """The tokens that a fault changes.
+
+    An insertion or a deletion includes a neighbouring token, so that neither side is empty.
+    """
     old, new = (list(_TOKEN.finditer(code)) for code in (fault.before, fault.after))
     words = [[token[0] for token in tokens] for tokens in (old, new)]
     shortest = min(len(old), len(new))

@@ -11,9 +11,9 @@ from kernelmut.support.syntax import read_source
 
 
 def sources_of(problems: Sequence[ProblemMatrix]) -> dict[str, str]:
-    """By file, as it was measured.
+    """The source of each file that has faults, as it was measured.
 
-    A matrix keeps one file for each problem and none for a model, so any others are as they are now.
+    A matrix stores one file for each problem and none for a model, so other files are read from disk.
     """
     stored = {each.row.file: each.row.source for each in problems if not each.row.lowering}
     sites = {mutant.call_site for each in problems for mutant in each.mutants if mutant.call_site}
@@ -23,7 +23,10 @@ def sources_of(problems: Sequence[ProblemMatrix]) -> dict[str, str]:
 
 
 def sources_on_disk(files: Iterable[str]) -> dict[str, str]:
-    """One that is gone, or is no Python, is empty: its faults are still shown, by their diffs."""
+    """Read these Python files.
+
+    One that cannot be read gives an empty text, and its faults show only diffs.
+    """
     sources = dict.fromkeys(files, "")
     for file in sources:
         with contextlib.suppress(InputError):
@@ -33,7 +36,7 @@ def sources_on_disk(files: Iterable[str]) -> dict[str, str]:
 
 
 def line_of(before: str, recorded: int, lines: Sequence[str]) -> int | None:
-    """Where an edit's code is, nearest to its recorded line. The source may have moved since."""
+    """The line that now holds an edit's code, nearest to the recorded one. None if it is gone."""
     first = before.partition("\n")[0].strip()
     if 0 < recorded <= len(lines) and lines[recorded - 1].strip() == first:
         return recorded

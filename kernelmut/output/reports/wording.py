@@ -28,19 +28,22 @@ _ASPECTS = {"shape": "another shape", "values": "other input values", "weights":
 
 
 def legible(content: str, stand_in: str = "\N{REPLACEMENT CHARACTER}") -> str:
+    """The text with a replacement for each character that XML forbids or a terminal obeys."""
     return _ILLEGIBLE.sub(stand_in, content)
 
 
 def power(tolerance: float) -> str:
+    """A tolerance as a power of ten, such as `1e-4`."""
     return f"{tolerance:.0e}".replace("e-0", "e-")
 
 
 def whole_percent(share: float) -> str:
-    """Only all is 100%, and only none is 0%."""
+    """A share as a whole percentage. It rounds to 100% or 0% only if it is exactly that."""
     return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
 
 
 def explained(cause: str) -> str:
+    """The cause of a miss, as a sentence."""
     aspects = cause.split("+")
     if all(aspect in _ASPECTS for aspect in aspects):
         needs = " and ".join(_ASPECTS[aspect] for aspect in aspects)
@@ -49,6 +52,7 @@ def explained(cause: str) -> str:
 
 
 def score_in_words(tally: CheckerResult) -> str:
+    """One sentence with a check's detection."""
     if not tally.scored:
         return f"{tally.name} scores no fault"
     found = f"{tally.detected:,} of {count(tally.scored, 'witnessed fault')}"
@@ -60,44 +64,47 @@ def score_in_words(tally: CheckerResult) -> str:
 def detection_in_words(
     detection: float | None, interval: tuple[float, float] | None, bounds: tuple[float, float] | None
 ) -> str:
-    """A range, where some faults are unmeasured or some survivors unsearched."""
+    """A detection with its interval, or a range if some faults have no verdict."""
     if bounds is None:
         return f"{percent(detection)} (95% interval {percent_range(interval)})"
     return f"{detection_range(bounds)}, counting those with no verdict either way"
 
 
 def headline(tally: CheckerResult) -> str:
+    """A check's detection as one percentage, or as a range if some faults have no verdict."""
     return detection_range(tally.bounds) if tally.bounds and tally.scored else percent(tally.detection)
 
 
 def detection_range(bounds: tuple[float, float]) -> str:
-    """Its lower end is rounded down, so that only all is 100%."""
+    """A range of detection as text. The lower end is rounded down, so it is 100% only if exactly so."""
     return f"{math.floor(1000 * bounds[0] + 1e-9) / 10:.1f}-{percent(bounds[1])}"
 
 
 def withheld(summary: MatrixSummary) -> dict[str, str]:
-    """By problem, why its stored results do not stand for its code as it is now."""
+    """By problem, why its stored results no longer hold for its code."""
     outdated = {name: f"{what} has changed since it was measured" for name, what in summary.outdated.items()}
     return outdated | {name: f"its last run failed: {why}" for name, why in summary.failures.items()}
 
 
 def unselected_in_words(summary: MatrixSummary) -> str:
+    """The sentence that counts stored mutants which the last audit did not select."""
     return f"The matrix holds {count(summary.unselected, 'more mutant')}, which the last audit did not select"
 
 
 def place(survivor: ReportedMutant) -> str:
-    """From the working folder if it lies there, since a job's own folders mean nothing to its reader."""
+    """A survivor's `file:line`, relative to the working folder if it lies there."""
     file, here = Path(survivor.file), Path.cwd()
     return f"{file.relative_to(here) if file.is_relative_to(here) else survivor.file}:{survivor.line}"
 
 
 def diff(survivor: ReportedMutant) -> str:
+    """A survivor's old and new lines, marked with `-` and `+`."""
     sides = ("-", survivor.before), ("+", survivor.after)
     return "\n".join(f"{sign} {line}" for sign, code in sides for line in code.split("\n"))
 
 
 def details(missed: Mapping[str, Survivor]) -> str:
-    """One fault, given by the name of each check that misses it."""
+    """Describe one fault in plain text. `missed` holds its record for each check that misses it."""
     fault = next(iter(missed.values()))
     causes = [f"Missed by {name}. {explained(each.cause)}" for name, each in missed.items()]
     witness = f"Witness: {fault.witness}. {fault.effect}"
@@ -106,6 +113,7 @@ def details(missed: Mapping[str, Survivor]) -> str:
 
 
 def device_notes(device: str) -> list[str]:
+    """The warning that goes with results from the interpreter, or nothing for a GPU."""
     warning = (
         "These are results of Triton's interpreter, and not of a GPU. It cannot show races, TF32 or bf16."
     )

@@ -6,7 +6,7 @@ from kernelmut.errors import InputError
 
 
 def may_overwrite(path: Path, mark: str) -> bool:
-    """An absent or empty file holds nothing to lose."""
+    """Whether a path is absent, empty, or a file that starts with our mark. A link is never overwritten."""
     try:
         if path.is_symlink():
             return False

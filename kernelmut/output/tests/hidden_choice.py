@@ -17,7 +17,7 @@ _Faults = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class HiddenTestCounts:
-    """Witnessed faults. Each count of those detected includes the one before it."""
+    """How many witnessed faults the standard trials detect, and how many with each kind of test added."""
 
     scored: int = 0
     standard: int = 0
@@ -35,6 +35,8 @@ class HiddenTestCounts:
 
 
 class HiddenTestChoice(NamedTuple):
+    """The same-size and the resized tests chosen for one problem."""
+
     same_size: list[CandidateInput]
     resized: list[CandidateInput]
     optimal: bool
@@ -43,7 +45,7 @@ class HiddenTestChoice(NamedTuple):
 def select(
     evidence: InputEvidence, budget: int, faults: _Faults, *, greedy: bool = False
 ) -> HiddenTestChoice:
-    """The resized tests are chosen for the faults that the same-size ones leave."""
+    """Choose the same-size tests by set cover, and then resized ones for the faults that are left."""
     left, optimal, chosen = faults & ~evidence.standard, True, []
     for resized in (False, True):
         tests = [each for each in evidence.admissible if each.resized == resized]
@@ -61,11 +63,12 @@ def select(
 
 
 def caught(evidence: InputEvidence, tests: Sequence[CandidateInput]) -> _Faults:
-    """By the standard trials and these tests together."""
+    """For each fault, whether the standard trials or these tests catch it."""
     return np.asarray(np.any([evidence.standard, *(test.verdicts == FAILS for test in tests)], axis=0))
 
 
 def tally(evidence: InputEvidence, selection: HiddenTestChoice, faults: _Faults) -> HiddenTestCounts:
+    """Count the faults that a choice of tests catches."""
     tests = [*selection.same_size, *selection.resized]
     by_all = caught(evidence, tests)
     unknown = np.any([test.verdicts == UNKNOWN for test in tests], axis=0) & ~by_all

@@ -30,6 +30,8 @@ _LUCK = 0.01
 
 
 class CandidateInput(NamedTuple):
+    """An input that may become a hidden test, with its verdict on each fault."""
+
     values: str
     resized: bool
     probe: Probe
@@ -39,7 +41,10 @@ class CandidateInput(NamedTuple):
 
 @dataclass(frozen=True)
 class InputEvidence:
-    """Its arrays run over the witnessed headline faults on which the standard trials have a verdict."""
+    """One problem's admissible inputs.
+
+    Its arrays cover the headline faults that the standard trials judged.
+    """
 
     target: Target
     tf32: Tf32
@@ -56,11 +61,12 @@ class InputEvidence:
 
 
 def default_tolerance() -> float:
+    """The atol and rtol of KernelBench-Verified's harness."""
     return built_in(CANDIDATES).usual.comparisons["float32"].atol
 
 
 def evidence_of(judged: JudgedProblems, target: Target, tolerance: float) -> InputEvidence | None:
-    """None if the original has not met the standard trials and at least one candidate."""
+    """Find a problem's admissible inputs. None if its original has not run the trials and a candidate."""
     problem, findings = judged
     procedure = _procedure(tolerance, "cudnn")
     count = len(procedure.inputs[0].seeds)
@@ -133,7 +139,7 @@ def _correct_programs(
 def _safety(
     problem: ProblemMatrix, correct: Sequence[int], case: ProtocolCase, tolerance: float, tf32: Tf32
 ) -> int:
-    """An input must be safe without TF32 as well, since not every GPU has it."""
+    """Whether every correct program passes an input, also without TF32, which not every GPU has."""
     for setting in dict.fromkeys((tf32, "off")):
         procedure = _procedure(tolerance * ROOM, setting)
         margins = case_margins(problem, procedure, [case])[list(correct), 0]
@@ -149,10 +155,12 @@ def _safety(
 
 
 def _needs_no_luck(margins: NDArray[np.void], tolerance: float) -> NDArray[np.bool_]:
-    """An error above atol passes only while its output is far from zero, and the harness has other weights.
+    """Whether a pass would hold with other weights.
 
-    Where outputs cancel, the margin is set by the one nearest zero. Another draw then has a margin k times
-    as large about once in k.
+    An error above atol passes only while its output is far from zero, and the harness has other weights.
+
+    Where outputs cancel, the margin is set by the one nearest zero. Another draw then has a margin k times as
+    large about once in k.
     """
     absolute_error = margins["atols"][:, MARGIN_RTOLS.index(0)]
     return np.asarray((absolute_error <= tolerance) | (margins["tolerance"] <= tolerance * _LUCK))

@@ -28,7 +28,10 @@ def file_text(
     *,
     resized: bool,
 ) -> str:
-    """`problem` is a pattern for the problem's file, from the folder that holds the hidden tests."""
+    """The source of one hidden test file.
+
+    `problem` is a glob for the problem's file, relative to the tests.
+    """
     tests = selection.resized if resized else selection.same_size
     earlier = selection.same_size if resized else []
     paragraphs = [

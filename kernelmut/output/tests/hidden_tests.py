@@ -39,7 +39,10 @@ class ProblemTests:
 
 @dataclass(frozen=True)
 class HiddenTests:
-    """The three detections are those of the standard trials with the same-size tests."""
+    """The result of `synth --format kernelbench`.
+
+    Its detections are of the trials with the same-size tests.
+    """
 
     device: str
     tolerance: float
@@ -70,6 +73,7 @@ def export(
     matrix: Path | None,
     out: Path | None,
 ) -> HiddenTests:
+    """Choose and score hidden tests for these problems, and with `out` write their files."""
     tolerance = tolerance or default_tolerance()
     problems, held_out, greedy, texts = {}, [], [], {}
     skipped, unmeasured, partly_measured, optimal = [], [], [], True
@@ -158,7 +162,7 @@ def _command(rows: Sequence[ProblemRow], tolerance: float, matrix: Path | None) 
 
 
 def _write(texts: Mapping[Path, str]) -> list[str]:
-    """Nothing is written unless every file may be."""
+    """Write the files, or none of them if any would overwrite a file of the user's."""
     if theirs := next((path for path in texts if not may_overwrite(path, MARK)), None):
         raise InputError(f"{theirs} exists and kernelmut did not write it, so no file was written")
     for path, text in texts.items():

@@ -10,6 +10,8 @@ from kernelmut.spec.probes.recipe import Values
 
 @dataclass(frozen=True)
 class ImportedFunction:
+    """A function that a test file imports, and the folder to import it from."""
+
     module: str
     name: str
     """It may be dotted, as in `RMSNormFunction.apply`."""
@@ -19,7 +21,7 @@ class ImportedFunction:
 
 @dataclass(frozen=True)
 class Dtype:
-    """As an argument."""
+    """A dtype that a test passes as an argument."""
 
     name: str
 
@@ -35,7 +37,7 @@ class Between:
 
 @dataclass(frozen=True)
 class Drawn:
-    """A tensor. With a probe's values and seed it holds the numbers that the probe draws."""
+    """A tensor that a test draws. Given a probe's values and seed, it holds that probe's numbers."""
 
     shape: Sequence[int]
     values: Values | Between | float
@@ -50,6 +52,8 @@ class Drawn:
 
 
 class Sample(NamedTuple):
+    """One expected element of an output: its flat index, its value and the error allowed."""
+
     at: int
     """Its index in the flattened output."""
     value: float

@@ -46,7 +46,7 @@ class ProbeOffer(NamedTuple):
         return cls(problem, target, faults, probes, instance_of(problem, probes, kills))
 
     def without_held_out(self) -> "ProbeOffer":
-        """Nor the probes that were found only for held-out faults."""
+        """The same offer without the held-out faults, and without the probes found only for them."""
         finders = self.problem.found_probes
         rows = [at for at, fault in enumerate(self.faults) if not is_held_out(fault.mutant)]
         columns = [
@@ -65,7 +65,7 @@ class ProbeOffer(NamedTuple):
 
 
 class ChosenProbes(NamedTuple):
-    """By problem, positions among its probes."""
+    """The probes chosen for each problem, as positions among its own."""
 
     probes: Choice
     optimal: bool
@@ -74,7 +74,7 @@ class ChosenProbes(NamedTuple):
 
 
 def choose(offers: Sequence[ProbeOffer], budget: int | None, target: float | None) -> ChosenProbes:
-    """With neither a budget nor a target, the fewest probes that catch all that any can."""
+    """Choose the probes that become tests. By default, the fewest that catch all that any can."""
     instances, met = [offer.instance for offer in offers], True
     if budget:
         solution, greedy = ilp.most_within_budget(instances, budget), greedy_within_budget(instances, budget)

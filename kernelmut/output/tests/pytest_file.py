@@ -43,18 +43,19 @@ _REGRESSION = "Regression values: what this code gave once. Nothing shows them t
 
 
 def write_tests(path: Path, cases: Sequence[GeneratedTest], header: Sequence[str] = ()) -> None:
+    """Write these tests to a file, unless that would overwrite a file of the user's."""
     require_writable(path)
     write_atomically(path, file_text(cases, path.parent, header).encode())
 
 
 def require_writable(path: Path) -> None:
-    """Call it before any long work too."""
+    """Raise if the path holds a file that kernelmut did not write. Call it before any long work too."""
     if not may_overwrite(path, MARK):
         raise InputError(f"{path} exists and kernelmut did not write it, so it is left as it is")
 
 
 def file_text(cases: Sequence[GeneratedTest], folder: Path, header: Sequence[str] = ()) -> str:
-    """`folder` is where the file will be, and `header` holds the paragraphs of its first comment."""
+    """The source of a test file that will lie in `folder`. `header` is its first comment, by paragraph."""
     names = _Names()
     tests = [_test(case, names) for case in cases]
     # A module may choose its device when it is imported.
@@ -78,7 +79,7 @@ def file_text(cases: Sequence[GeneratedTest], folder: Path, header: Sequence[str
 
 
 class _Names:
-    """Those of a file's top level."""
+    """The names in use at a file's top level."""
 
     def __init__(self) -> None:
         self.taken = {*vars(builtins), *_definitions(), *map(_spelt, REGIMES)}
@@ -109,7 +110,7 @@ class _Body:
         self.lines += lines_of(code, indent)
 
     def value(self, value: object) -> Code:
-        """A tensor gets a statement of its own. One object that is passed twice stays one tensor."""
+        """The code for an argument. A tensor gets a statement of its own, once however often it is passed."""
         match value:
             case Drawn():
                 if id(value) not in self._variables:
@@ -270,7 +271,7 @@ def _helpers() -> tuple[list[str], ast.Module]:
 
 @functools.cache
 def _definitions() -> dict[str, str]:
-    """Each may use only those before it."""
+    """The source of each helper, by name. Each may use only those before it."""
     lines, module = _helpers()
     found = {}
     for statement in module.body:

@@ -16,7 +16,7 @@ _DTYPES = {"index": "int64", "mask": "bool"}
 
 
 def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> GeneratedTest:
-    """With no reference it expects no output, until its regression values are filled in."""
+    """The test that repeats a probe. With no reference, the caller must fill in its regression values."""
     substrate, project = target.substrate, target.project
     drawn = drawn_tensors(target, probe)
     names = {**probe.options, **probe.sizes, **drawn}

@@ -38,7 +38,10 @@ class SamplingJob(Job):
 def regression_values(
     executor: Executor, target: Target, probe: Probe, gate: GateRow, faults: Sequence[str]
 ) -> tuple[list[str], list[StoredOutput]]:
-    """By output, its dtype and its values. `faults` are the ids of those that give wrong values on it."""
+    """Run the original on a probe, and return each output's dtype and some of its values.
+
+    The values include one that each of `faults` changes.
+    """
     edits = [edit for edit in every_edit(target) if mutant_id(target, edit) in faults]
     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
         original, *mutants = (
@@ -58,6 +61,7 @@ def regression_values(
 
 
 def require_as_measured(target: Target, problem: ProblemMatrix, environment: Environment) -> None:
+    """Raise if the code or the device has changed since the matrix was measured."""
     record = problem.dependencies.records.get(problem.row.key)
     code = record.code if record else problem.row.key
     if problem_key_of(target, environment) != code or (

@@ -34,7 +34,10 @@ class ChosenTest:
 
 @dataclass(frozen=True)
 class PytestSuite:
-    """Scored on the faults that give wrong values or gradients, on dense or strided fp32 tensors."""
+    """The result of `synth --format pytest`.
+
+    It is scored on faults that give wrong values or gradients on dense or strided fp32 tensors.
+    """
 
     device: str
     file: str | None
@@ -65,6 +68,7 @@ def export(
     target: float | None,
     out: Path | None,
 ) -> PytestSuite:
+    """Choose and score tests for these problems, and with `out` write them as one file."""
     plain = [(each, each.problem.target) for each in judged if not each.problem.row.lowering]
     offers = [ProbeOffer.of(each, own) for each, own in plain if own]
     offers = [offer for offer in offers if offer.instance.coverable]
@@ -126,7 +130,7 @@ def _test(offer: ProbeOffer, at: int) -> ChosenTest:
 
 
 def _cases(offers: Sequence[ProbeOffer], choice: Choice, environment: Environment) -> Iterator[GeneratedTest]:
-    """Only regression values need a worker."""
+    """The test for each chosen probe. A worker starts only if regression values are needed."""
     with contextlib.ExitStack() as stack:
         executor = None
         for offer, probes in zip(offers, choice, strict=True):

@@ -34,6 +34,8 @@ _NOTED_MUTANTS = 3
 
 @dataclass(frozen=True)
 class AddedTests:
+    """The tests that `synth` wrote for the survivors of `audit --pytest`."""
+
     file: str
     """The kernels that they test."""
     out: str | None
@@ -46,6 +48,7 @@ class AddedTests:
 
 
 def write_witnesses(folder: Path, out: Path) -> AddedTests:
+    """Write a test for each witnessing call of the audit in `folder`."""
     if out.suffix != ".py":
         raise InputError(f"a test file is Python, so {out} must end in .py")
     require_writable(out)
@@ -80,7 +83,7 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
 
 
 def _test_for(witness: SearchRecord) -> tuple[str, str, int]:
-    """Its call, the part that it compares, and the argument that it watches or else -1."""
+    """What identifies a witness's test: its call, the part compared, and the argument watched or -1."""
     finding = witness["finding"]
     # A gradient's test makes the whole call, so it meets a crash in either direction.
     part = list(witness["gate"]["parts"])[-1] if finding["part"] == "crash" else finding["part"]

@@ -36,14 +36,14 @@ def loopback_only() -> Iterator[None]:
 
 
 def node_options(cores: int, gpus: int | None) -> dict[str, Any]:
-    """For a node under `loopback_only`. With `gpus` None, Ray counts them through the local driver."""
+    """Ray's options for a node under `loopback_only`. With `gpus` None, Ray counts them itself."""
     # Ray asks Google's metadata server about any TPU that it finds.
     return {"num_cpus": cores, "num_gpus": gpus, "resources": {"TPU": 0}, "include_dashboard": False}
 
 
 @contextlib.contextmanager
 def connected(address: str, device: str) -> Iterator[None]:
-    """`address` is `local`, `auto` or HOST:PORT. `auto` keeps a connection that the caller has made."""
+    """Connect to Ray for a block. `address` is `local`, HOST:PORT, or `auto`, which reuses a connection."""
     if ray.is_initialized():
         if address != "auto":
             raise InputError("this process is already connected to Ray; the address 'auto' uses that cluster")
@@ -73,7 +73,7 @@ def connected(address: str, device: str) -> Iterator[None]:
 
 
 def _answering_host(address: str) -> str:
-    """Ray itself would retry a dead address for many minutes."""
+    """The host of an address, once it has answered. Ray itself would retry a dead one for many minutes."""
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port

@@ -1,4 +1,4 @@
-"""Probes aimed at one edit that the pool left standing. They depend on that edit and its problem alone."""
+"""Probes aimed at one edit that the pool did not expose. They depend only on that edit and its problem."""
 
 import ast
 import dataclasses
@@ -41,7 +41,7 @@ _MOST_TILES, _MOST_PARTS = 64, 256
 
 
 class EditSite(NamedTuple):
-    """Of an edit, all that its search depends on."""
+    """The facts about an edit that its directed search uses."""
 
     line: int = 0
     race: bool = False
@@ -51,6 +51,8 @@ class EditSite(NamedTuple):
 
 
 class Rank(IntEnum):
+    """The kinds of directed probe, in the order in which a search tries them."""
+
     CONSTANTS = 0
     TILES = 1
     SCALES = 2
@@ -61,7 +63,7 @@ class Rank(IntEnum):
 
 
 class DirectedProbe(NamedTuple):
-    """Sorted, these give the order of a search, which all the searches of one problem can then share."""
+    """A probe of a directed search. These sort in search order, so a problem's searches share one order."""
 
     rank: Rank
     elements: int
@@ -75,11 +77,12 @@ class DirectedProbe(NamedTuple):
 
     @property
     def is_large(self) -> bool:
-        """Beyond the pool's sizes, and the interpreter's reach."""
+        """Whether it is larger than the pool's probes, and too large for the interpreter."""
         return self.rank >= Rank.CONTENTION
 
 
 def aimed_probes(target: Target, site: EditSite) -> list[DirectedProbe]:
+    """The probes that a search tries on an edit at this site."""
     sharp, function = sharp_sizes(target), _function_at(target, site)
     may_race = site.race or (function and any(word in ast.unparse(function) for word in _SYNCHRONISES))
 
@@ -104,7 +107,7 @@ def aimed_probes(target: Target, site: EditSite) -> list[DirectedProbe]:
 
 
 def _values_at_site(target: Target, function: ast.FunctionDef | None, line: int) -> Iterator[Values]:
-    """A constant near the site is a threshold to straddle and to hit, or a small term to be outweighed."""
+    """Values at and around the constants near a site, or as small as an epsilon there."""
     for constant in _constants_near(target, function, line) if function else []:
         if constant < 1e-2:
             yield from (Values("normal", scale=scale) for scale in (constant, math.sqrt(constant)))
@@ -150,7 +153,7 @@ def _straddling_sizes(target: Target) -> Iterator[Sizes]:
 
 
 def _with_one_tensor_apart(target: Target, sizes: Sizes) -> Iterator[Probe]:
-    """A dropped term matters where its tensor outweighs the others."""
+    """Probes in which one tensor outweighs the others, so that a dropped term of it shows."""
     plain = probe_of(target, sizes, _NORMAL, RANDOM_WEIGHTS)
     real = [name for name, tensor in target.substrate.tensors.items() if tensor.is_real]
     for name in real if len(real) > 1 else []:
@@ -166,7 +169,7 @@ def _one_slice(target: Target) -> Iterator[Sizes]:
 
 
 def _contended(target: Target) -> Iterator[Probe]:
-    """Enough programs to fill a GPU, called again and again: along every dimension, and along each."""
+    """Probes with enough programs to fill a GPU, called many times, to provoke a race."""
     dims = target.substrate.dims
     for growing in (list(dims), *([name] for name in dims)):
         sizes = _grown(target, ragged_sizes(target), {name: _most_of(dims[name]) for name in growing})

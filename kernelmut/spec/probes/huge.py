@@ -16,7 +16,10 @@ _MOST_HUGE_GROWTH, _MOST_HUGE_SHARE = 32, 4
 
 
 def huge_probe(target: Target, *, backward: bool = False) -> Probe | None:
-    """One whose first tensor's last slices start past 2^31 elements, if the substrate claims such sizes."""
+    """A probe whose first tensor has slices past 2^31 elements.
+
+    None unless the substrate claims such sizes.
+    """
     substrate, batch_dim = target.substrate, target.substrate.batch_dim
     if "huge-tensors" not in substrate.supports or batch_dim is None:
         return None

@@ -1,4 +1,4 @@
-"""What a probe's tensors are like before any is drawn. It needs no torch."""
+"""The strides of a probe's tensors, computed without torch."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ VARIED_SPREAD = 0.25
 
 
 def layout_of(substrate: Substrate, probe: Probe, name: str) -> str:
+    """The layout of one of a probe's tensors. A structured tensor is never broadcast."""
     layout = probe.layout if name in substrate.tensors else probe.upstream_layout
     # One row, repeated, is neither triangular nor symmetric.
     is_structured = substrate.tensors_for(backward=probe.backward)[name].structure
@@ -16,7 +17,10 @@ def layout_of(substrate: Substrate, probe: Probe, name: str) -> str:
 
 
 def strides_of(shape: Sequence[int], layout: str, position: int) -> list[int]:
-    """Gaps differ from one tensor to the next, so that no tensor's strides serve for another."""
+    """The strides of a tensor in this layout.
+
+    Gaps differ by `position`, so that a kernel cannot use one tensor's strides for another.
+    """
     axes = range(len(shape))
     stride = 2 + position % 2 if layout == "strided" else 1
     gap = 1 + position if layout in ("padded", "strided") else 0

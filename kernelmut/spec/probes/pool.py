@@ -77,11 +77,14 @@ _MODEL_POOL = (
 
 
 class NamedProbe(NamedTuple):
+    """A probe, with a readable name such as `ragged/normal`."""
+
     name: str
     probe: Probe
 
 
 def probe_pool(target: Target) -> list[NamedProbe]:
+    """The small probes that every mutant of this problem runs on."""
     if isinstance(target, ModelTarget):
         return list(_model_pool(target))
     pool: dict[str, NamedProbe] = {}
@@ -162,7 +165,7 @@ def _combinations(target: Target) -> Iterator[tuple[str, Mapping[str, int], Valu
 
 
 def _model_pool(model: ModelTarget) -> Iterator[NamedProbe]:
-    """Few probes, since each cell plays the rest of the model."""
+    """A lowered model's pool. It is small, since each cell runs the rest of the model."""
     seen = set()
     for shape, values, weights in _MODEL_POOL:
         weights = weights if model.lowering.footprint.weights else INITIAL
@@ -177,7 +180,7 @@ def _model_probe(model: ModelTarget, shape: str, values: Values, weights: Values
 
 
 def _tuner_probes(target: Target) -> Iterator[NamedProbe]:
-    """Every other probe finds the tuner warm, and settled on its first config."""
+    """Probes for each autotune config and for a cold tuner. All others get the first config."""
     for shape, sizes in ((BROAD, broad_sizes(target)), (SHARP, sharp_sizes(target))):
         probe = probe_of(target, sizes, Values("normal"), RANDOM_WEIGHTS)
         for config in range(1, target.substrate.tuner_configs):
@@ -189,6 +192,7 @@ def _tuner_probes(target: Target) -> Iterator[NamedProbe]:
 
 
 def probe_of(target: Target, sizes: Mapping[str, int], values: Values, weights: Values) -> Probe:
+    """A probe with these sizes, input values and weights, and a seed derived from them."""
     by_tensor = {
         name: weights if tensor.initialiser else values for name, tensor in target.substrate.tensors.items()
     }
@@ -198,4 +202,5 @@ def probe_of(target: Target, sizes: Mapping[str, int], values: Values, weights: 
 
 
 def seed_of(sizes: Mapping[str, int], values: Values) -> int:
+    """A seed that depends only on a probe's sizes and values."""
     return hashing.key(sizes, str(values)) % 2**31

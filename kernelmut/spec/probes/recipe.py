@@ -106,7 +106,10 @@ REGIMES = {
 
 @dataclass(frozen=True)
 class Probe:
+    """A recipe for one input: its sizes, values, seeds, dtype, layout and direction."""
+
     sizes: Mapping[str, int]
+    """The size of each dimension."""
     values: Mapping[str, Values]
     """By tensor name, weights included."""
     seed: int
@@ -115,6 +118,7 @@ class Probe:
     dtype: str = "float32"
     layout: str = "dense"
     generator: int = GENERATOR_VERSION
+    """The version of the code that draws it. It rises whenever a recipe would give other tensors."""
     backward: bool = field(default=False, kw_only=True)
     """The outputs are gradients, and `values` covers the upstream gradients too."""
     upstream_layout: str = field(default="dense", kw_only=True)
@@ -167,12 +171,15 @@ class Probe:
         return all(values.is_plain for values in self.values.values())
 
     def seed_at(self, position: int, *, is_weight: bool) -> int:
-        """That of the tensor at this position in the schema."""
+        """The seed of the tensor at this position in the schema."""
         # PyTorch's CPU generator reads only the low 32 bits of a seed, so the position must reach them.
         return ((self.weight_seed if is_weight else self.seed) + position * 0x9E3779B1) % 2**32
 
     def require_names(self, dims: Collection[str], tensors: Collection[str], called: str) -> None:
-        """A probe from a file may have been edited. `called` is how the error refers to it."""
+        """Raise unless the probe names exactly these dimensions and tensors.
+
+        `called` names it in the error.
+        """
         if set(self.sizes) != set(dims) or set(self.values) != set(tensors):
             raise InputError(
                 f"{called} must give sizes {', '.join(dims)} and values for {', '.join(tensors)}"
@@ -203,5 +210,5 @@ class Probe:
 
     @functools.cached_property
     def form(self) -> str:
-        """Equal where two probes differ only in their values, and so launch the same binaries."""
+        """A hash that is equal for probes that differ only in values, and so launch the same binaries."""
         return hashing.digest(self.sizes, self.dtype, self.layout, *self._optional())

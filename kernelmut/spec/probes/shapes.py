@@ -22,6 +22,7 @@ SQUARE_PROBLEMS = {
 
 
 def least_sizes(target: Target) -> Sizes:
+    """The smallest legal size of each dimension."""
     return {name: target.minimum(name) for name in target.substrate.dims}
 
 
@@ -60,6 +61,7 @@ def resized_sizes(target: Target) -> Sizes | None:
 
 
 def miniature_sizes(target: Target) -> Sizes:
+    """About two tiles in each dimension, with the remainder that the official size has."""
     official = target.problem.official.get("current")
     sizes = {}
     for name, dim in target.substrate.dims.items():
@@ -79,7 +81,10 @@ def edge_sizes(target: Target, name: str) -> list[int]:
 
 
 def broad_sizes(target: Target) -> Sizes:
-    """Every path at once: another count of tiles in each dimension, half a tile over, and its extra size."""
+    """A shape that takes many code paths at once: several tiles and half of one more in each dimension.
+
+    Each dimension has a different number of tiles, and reaches its `extra_sizes`.
+    """
     dims, batch_dim = target.substrate.dims, target.substrate.batch_dim
     sizes = {name: size + 1 for name, size in least_sizes(target).items()}
     tiled = sorted((name for name in dims if dims[name].tile > 1), key=lambda name: -dims[name].tile)
@@ -95,10 +100,10 @@ def broad_sizes(target: Target) -> Sizes:
 
 
 def sharp_sizes(target: Target) -> Sizes:
-    """A few elements each way, so that one weighs much.
+    """A shape of a few elements each way, in which one wrong element changes the result a lot.
 
-    They rank in the reverse of the broad order, so a bound from the wrong dimension falls short in one.
-    A batch with no tile stands apart, with a row for each regime.
+    Its dimensions rank in the reverse order of `broad_sizes`, so a bound taken from the wrong dimension falls
+    short in one of the two. A batch with no tile gets a row for each regime of values.
     """
     dims, broad, sizes, size = target.substrate.dims, broad_sizes(target), {}, 2
     for name in sorted(broad, key=lambda name: -broad[name]):

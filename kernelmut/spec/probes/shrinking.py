@@ -16,7 +16,7 @@ _SMALL_ENOUGH = 256
 
 
 def shrinking_steps(target: Target) -> Iterator[Step]:
-    """Few sizes are on offer, so that the mutants of a problem meet on the same probes."""
+    """The steps that simplify a witness. They use few sizes, so that a problem's mutants share probes."""
     yield functools.partial(_with_plain_values, target)
     for name, dim in target.substrate.dims.items():
         least = target.minimum(name)
@@ -38,7 +38,7 @@ def _with_size(target: Target, name: str, size: int, probe: Probe) -> Probe | No
 
 
 def _changed(target: Target, probe: Probe, sizes: Mapping[str, int], values: Mapping[str, Values]) -> Probe:
-    """Seeded as the pool's are, since it may be one of them."""
+    """A probe with other sizes or values, seeded as in the pool so that it can share the pool's cells."""
     sizes = target.legal_sizes(sizes)
     seed = seed_of(sizes, values[next(iter(target.substrate.tensors))])
     return dataclasses.replace(probe, sizes=sizes, values=values, seed=seed, weight_seed=seed + 1)

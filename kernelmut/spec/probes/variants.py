@@ -19,6 +19,7 @@ _HALF_EXTREMES = (Values("normal", scale=3), Values("normal", scale=300), Values
 
 
 def variant_probes(target: Target) -> list[NamedProbe]:
+    """The probes for the layouts, dtypes and backward pass that a substrate claims."""
     substrate = target.substrate
     forward = [*_other_layouts(target), *_other_dtypes(target)]
     if substrate.backward is None:
@@ -40,7 +41,7 @@ def _other_layouts(target: Target) -> Iterator[NamedProbe]:
 
 
 def _other_upstream_layouts(target: Target) -> Iterator[NamedProbe]:
-    """Autograd picks these, whatever inputs the substrate claims."""
+    """Probes with strided upstream gradients, which autograd may pass whatever the substrate claims."""
     probe = probe_of(target, sharp_sizes(target), _NORMAL, RANDOM_WEIGHTS)
     probe = in_direction(probe, target.substrate, backward=True)
     for layout in _UPSTREAM_LAYOUTS:

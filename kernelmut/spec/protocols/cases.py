@@ -68,6 +68,8 @@ class ProtocolInputs:
 
 @dataclass(frozen=True)
 class ProtocolCase:
+    """One draw of a protocol. It has a name of its own, and gives a probe for each problem."""
+
     inputs: ProtocolInputs
     sizes: Mapping[str, Sizes]
     seed: int
@@ -103,7 +105,7 @@ class ProtocolCase:
 
     @functools.cached_property
     def name(self) -> str:
-        """Protocols that draw the same inputs name their cases alike, and so share cells."""
+        """The case's name. Protocols that draw the same inputs get the same name, and so share cells."""
         return "/".join(
             [f"{self.inputs.revision}/seed={self.seed}/weights={self.weight_seed}", *self.changes]
         )
@@ -127,7 +129,9 @@ class ProtocolCase:
         return [change for change, applies in changes.items() if applies]
 
     def probe(self, target: Target) -> Probe | None:
-        """None if it needs an official size, and the problem is not in its revision of the benchmark.
+        """The case's probe for a problem.
+
+        None if it needs an official size, and the problem is not in its revision of the benchmark.
 
         None too if it is resized, and no size of the problem can change.
         """

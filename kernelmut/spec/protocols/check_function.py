@@ -18,6 +18,8 @@ _SETTINGS = {"os", "sys", "torch"}
 
 @dataclass(frozen=True)
 class CheckFunction:
+    """A user's check function, as its file's source and its name there."""
+
     path: Path
     function: str
     source: str
@@ -46,11 +48,12 @@ class CheckFunction:
 
     @property
     def statements(self) -> list[ast.stmt]:
-        """All of its file that a worker runs. The rest may be the script that started this very run."""
+        """The statements of its file that a worker runs. The rest may be the script that started this run."""
         return _in_play(syntax.parse(self.source, str(self.path)), self.function)
 
 
 def read_function(path: Path, function: str) -> CheckFunction:
+    """Find a check function in a file without running it, and validate its signature."""
     source = syntax.read_source(path)
     module = syntax.parse(source, str(path))
     definitions = {each.name: each for each in module.body if isinstance(each, ast.FunctionDef)}
@@ -72,6 +75,7 @@ def read_function(path: Path, function: str) -> CheckFunction:
 
 
 def locate_function(function: Callable[..., object]) -> CheckFunction:
+    """The `CheckFunction` of a live function, which must stand at the top level of a file."""
     file = inspect.getsourcefile(inspect.unwrap(function)) if inspect.isfunction(function) else None
     if file is None or not Path(file).is_file() or not function.__qualname__.isidentifier():
         raise InputError(
@@ -98,7 +102,7 @@ def _in_play(module: ast.Module, function: str) -> list[ast.stmt]:
 
 
 def _altered_names(node: ast.AST, aliases: Mapping[str, str]) -> Iterator[str]:
-    """As `x` in `x.y = 1`, `x[0] += 1` and `x.append(1)`. Definitions and the main block do not run."""
+    """The names that a statement changes in place, such as `x` in `x.y = 1` or `x.append(1)`."""
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
             return

@@ -14,7 +14,10 @@ EITHER_EPSILON = 1e-8
 
 
 class Comparison(NamedTuple):
-    """By default `allclose`: every element has `|reference - candidate| <= atol + rtol * |relative_to|`."""
+    """A checker's rule for comparing outputs.
+
+    By default it is `allclose`: every element has `|reference - candidate| <= atol + rtol * |relative_to|`.
+    """
 
     atol: float
     rtol: float
@@ -58,6 +61,8 @@ class Comparison(NamedTuple):
 
 
 class ReferenceKind(NamedTuple):
+    """What a checker compares with: PyTorch at some TF32 setting, fp64, or the original kernel."""
+
     source: Source = "pytorch"
     """PyTorch in the working dtype, fp64 rounded to that dtype, or the unmutated Triton code."""
     tf32: Tf32 = "cudnn"
@@ -71,7 +76,7 @@ class ReferenceKind(NamedTuple):
 
     @property
     def name_at_any_tf32(self) -> str:
-        """One row stands for all three settings where they give the same bits."""
+        """The name of a row that holds for all three TF32 settings, where they give the same bits."""
         return self._named("any")
 
     @property

@@ -18,11 +18,12 @@ Naming = str | PathLike[str] | Callable[..., object]
 
 
 def has_tolerance(checker: Checker) -> TypeGuard[Protocol]:
-    """Whether it leaves margins. A suite goes by the oracle, and a function by its own code."""
+    """Whether a checker compares by atol and rtol, and so leaves margins. Suites and functions do not."""
     return isinstance(checker, Protocol) and checker.usual.function is None
 
 
 def find_checkers(namings: Iterable[Naming]) -> list[Checker]:
+    """The checkers that these names, files and functions stand for, each once."""
     checkers: list[Checker] = []
     for checker in map(_find_checker, namings):
         if checker not in checkers:
@@ -51,7 +52,7 @@ def _find_checker(naming: Naming) -> Checker:
 
 
 def _around(function: CheckFunction) -> Protocol:
-    """A function is handed one draw of the problem's official inputs, and makes any others itself."""
+    """The protocol for a check function, which gets one draw of the problem's official inputs."""
     official = built_in("kernelbench-official").usual
     [draws] = official.inputs
     one_draw = dataclasses.replace(draws, seeds=draws.seeds[:1])

@@ -1,4 +1,4 @@
-"""Refuse a protocol's names of substrates and dimensions that are slips, and so would change nothing."""
+"""Refuse a protocol that misspells a substrate or a dimension, since the key would silently do nothing."""
 
 import difflib
 from collections.abc import Collection
@@ -17,9 +17,10 @@ _NEAR = 0.75
 def refuse_misspelt_names(
     protocol: Protocol, substrates: Collection[str], dims: Collection[str] | None
 ) -> None:
-    """A file may name kernels that are not in play, so only a near miss of a known name is refused.
+    """Raise if a protocol's file has a near miss of a known substrate or dimension.
 
-    `dims` is None where only the substrates' names are known. A user's own may then have any dimension.
+    Other unknown names pass, since a file may cover kernels that are not in this run. `dims` is None where
+    the dimensions are not known yet.
     """
     if protocol.path is None or protocol.path in named_files().values():
         return

@@ -69,7 +69,10 @@ class Procedure:
         return self.comparisons[case.dtype]
 
     def with_tolerances_of(self, other: "Procedure") -> "Procedure":
-        """In a dtype that the other never draws, it takes the tolerances of the other's first case."""
+        """This procedure with another's atol and rtol.
+
+        In a dtype that the other never draws, it takes the tolerances of the other's first case.
+        """
         used = {case.dtype: other.comparison(case) for case in other.cases}
         comparisons = {
             dtype: own._replace(atol=theirs.atol, rtol=theirs.rtol)
@@ -84,7 +87,7 @@ class Procedure:
     def replacing(
         self, *, comparisons: Mapping[str, Comparison] | None = None, reference: ReferenceKind | None = None
     ) -> "Procedure":
-        """Another judgement of the same cases."""
+        """The same cases with other comparisons or another reference."""
         changed = dataclasses.replace(
             self, comparisons=comparisons or self.comparisons, reference=reference or self.reference
         )
@@ -94,6 +97,8 @@ class Procedure:
 
 @dataclass(frozen=True)
 class Protocol:
+    """A checker as data: its usual `Procedure`, exceptions by substrate, and its order of calls."""
+
     name: str
     usual: Procedure
     exceptions: Mapping[str, Procedure] = field(default_factory=dict)

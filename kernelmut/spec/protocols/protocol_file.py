@@ -116,6 +116,7 @@ FILE_SHAPE: dict[str, Shape] = {
 
 @functools.cache
 def named_files() -> dict[str, Path]:
+    """The file of each bundled protocol, by name."""
     folder = Path(str(resources.files("kernelmut.spec.protocols") / "builtin"))
     # KernelBench's come first, as the baseline of the others.
     paths = sorted(
@@ -125,12 +126,13 @@ def named_files() -> dict[str, Path]:
 
 
 def built_in_files() -> dict[str, Path]:
-    """The checkers that a command takes when none is named."""
+    """The bundled protocols that a command takes when none is named."""
     return {name: path for name, path in named_files().items() if name != CANDIDATES}
 
 
 @functools.cache
 def built_in(name: str) -> Protocol:
+    """The bundled protocol of this name."""
     protocol = read_protocol(named_files()[name])
     if name == CANDIDATES:
         return protocol.changed(lambda procedure: dataclasses.replace(procedure, meets="headline"))
@@ -138,10 +140,12 @@ def built_in(name: str) -> Protocol:
 
 
 def built_in_protocols() -> dict[str, Protocol]:
+    """Every protocol of `built_in_files`, by name."""
     return {name: built_in(name) for name in built_in_files()}
 
 
 def read_protocol(path: Path) -> Protocol:
+    """Read a protocol's file, with all that it extends."""
     document = TomlDocument(path)
     table: _Table = {}
     by_substrate: dict[str, _Table] = {}
@@ -191,7 +195,7 @@ def _lineage(document: TomlDocument, extending: Sequence[Path]) -> list[_Table]:
 
 
 def _substrates_of(exception: _Table) -> list[str]:
-    """Each once, or it would get the exception's `more_inputs` twice."""
+    """The substrates that an exception names, each once, so that none gets its `more_inputs` twice."""
     of_kinds = [name for kind in exception.get("kinds", ()) for name in KINDS[kind]]
     return list(dict.fromkeys([*map(str.casefold, exception.get("substrates", ())), *of_kinds]))
 
@@ -213,7 +217,7 @@ def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> _Table:
 
 
 def _procedures(by_substrate: Mapping[str, _Table], document: TomlDocument) -> dict[str, Procedure]:
-    """Substrates that are treated alike share one, so that its cases are made and named once."""
+    """Each substrate's procedure. Those treated alike share one object, so its cases are made once."""
     texts = {name: repr([table.get(key) for key in _PROCEDURE]) for name, table in by_substrate.items()}
     tables = {texts[name]: table for name, table in by_substrate.items()}
     shared = {text: _procedure(table, document, ("exceptions",)) for text, table in tables.items()}

@@ -20,6 +20,8 @@ _COMPARISON = {"kind": "oracle", "version": ORACLE_VERSION}
 
 @dataclass(frozen=True)
 class Suite:
+    """Chosen probes for each problem, judged against fp64."""
+
     name: str
     description: str
     problems: Mapping[str, Sequence[NamedProbe]]
@@ -37,7 +39,7 @@ class Suite:
 
 
 class _InAnyCase(Mapping[str, Sequence[NamedProbe]]):
-    """Probes by a problem's id, as someone may have typed it."""
+    """A suite's probes by problem id, in any letter case."""
 
     def __init__(self, problems: Mapping[str, Sequence[NamedProbe]]) -> None:
         self._problems = problems
@@ -98,5 +100,6 @@ def read_suite(path: Path) -> Suite:
 
 
 def shipped_suites() -> dict[str, Path]:
+    """The file of each bundled suite, by name."""
     folder = Path(str(resources.files("kernelmut.suites")))
     return {path.stem: path for path in sorted(folder.glob("*.json"))}

@@ -22,11 +22,14 @@ UNRECORDED = 0
 
 
 def versioned(code: int, version: int) -> int:
+    """The key of results for this code under one version of its data."""
     return code if version == UNRECORDED else hashing.key(code, version)
 
 
 @dataclass
 class DependencyRecord:
+    """What one problem or check read when it was measured, with a hash of each thing."""
+
     code: int
     """The key of a problem or of a check."""
     version: int
@@ -37,7 +40,7 @@ class DependencyRecord:
         return versioned(self.code, self.version)
 
     def inputs(self) -> Iterator[tuple[Read, str]]:
-        """Without the files that the code writes itself, such as a log."""
+        """What the code read, without the files that it writes itself, such as a log."""
         for read, state in self.states.items():
             is_file = read.source in (ReadKind.FILE, ReadKind.PATH)
             if not (is_file and Read(ReadKind.WRITTEN, read.name) in self.states):
@@ -73,7 +76,7 @@ _FORMAT = FileFormat(
 
 
 class Dependencies:
-    """The records of one matrix. Of two for one code, the later was used last."""
+    """The dependency records of one matrix. If two are for the same code, the later one was used last."""
 
     def __init__(self, records: Iterable[DependencyRecord] = ()) -> None:
         self.records = {record.key: record for record in records}
@@ -159,5 +162,5 @@ class Dependencies:
             ours.states = theirs.states | ours.states
 
     def versions_alone(self) -> "Dependencies":
-        """For a shard of a run that has made its claims: whoever gets these takes the same versions."""
+        """The records with only their versions, which make a shard extend the same results as its run."""
         return Dependencies(DependencyRecord(each.code, each.version) for each in self.records.values())

@@ -1,4 +1,4 @@
-"""Tell the models among the targets that a user names from the substrates."""
+"""Sort the targets that a user names into substrates and models."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,7 +23,10 @@ class NamedTargets(NamedTuple):
 
 
 def resolve_named(names: Iterable[str], checkout: Path | None) -> NamedTargets:
-    """A KernelBench problem that has a bundled substrate means that, since its shapes can vary freely."""
+    """Resolve names to substrates and model files.
+
+    A KernelBench problem with a bundled substrate means that substrate, since its shapes can vary freely.
+    """
     problems = checkout_problems(checkout) if checkout else []
     bundled = {target.id for target in bundled_targets()}
     plain: list[str] = []
@@ -54,7 +57,7 @@ def resolve_named(names: Iterable[str], checkout: Path | None) -> NamedTargets:
 
 
 def without_models(names: Iterable[str], command: str) -> list[str]:
-    """For a command that takes none. A folder that also has substrates stands for those."""
+    """The same names, for a command that takes no models. Raises if one names only models."""
     plain: list[str] = []
     for name in names:
         has_models = bool(models_at(Path(name))) if is_path(name) else is_lowered_problem(name)
@@ -66,10 +69,12 @@ def without_models(names: Iterable[str], command: str) -> list[str]:
 
 
 def is_lowered_problem(name: str) -> bool:
+    """Whether a name is a KernelBench level or problem outside level 1."""
     return is_level_or_problem(name) and name.upper().partition("/")[0] != "L1"
 
 
 def takes_no_models(command: str, name: str) -> InputError:
+    """The error for a command that was given a model and takes none."""
     checkout = "" if is_path(name) else ", with --kernelbench DIR"
     return InputError(
         f"`{command}` does not take PyTorch models, such as {name}: `audit`, `run` and `referee` do{checkout}"

@@ -43,7 +43,7 @@ class CallSite(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """A call's arguments, without their values."""
+    """The layouts and options of a call's arguments."""
 
     layouts: tuple[tuple[tuple[int, ...], tuple[int, ...], str], ...]
     """Each tensor's shape, strides and dtype."""
@@ -51,7 +51,7 @@ class Signature(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """In elements. All but the weights are at the official sizes."""
+    """How much memory a model takes, in elements. All but the weights are at the official sizes."""
 
     weights: int
     peak: int
@@ -62,7 +62,7 @@ class Footprint(NamedTuple):
 
 @dataclass(frozen=True)
 class Lowering:
-    """Facts about a model. None of its code is among them."""
+    """What recording a model found: its draws, its sizes, its kernel calls and its footprint."""
 
     digest: str
     """Of that code."""
@@ -110,7 +110,10 @@ class Lowering:
 
 @dataclass(frozen=True)
 class ModelTarget(Target):
-    """Its tensors are the draws of `get_inputs`, and its dimensions those of their axes that may vary."""
+    """A lowered model as a target.
+
+    Its tensors are the draws of `get_inputs`, and its dimensions the axes that may vary.
+    """
 
     file: ModelFile
     lowering: Lowering
@@ -160,7 +163,7 @@ class ModelTarget(Target):
 
 
 def site_names(substrates: Iterable[str]) -> list[str]:
-    """`linear.2` is the second call of the substrate `linear`."""
+    """Name each call by its substrate and a count: `linear.2` is the second call of `linear`."""
     counts: Counter[str] = Counter()
     names = []
     for substrate in substrates:
@@ -170,11 +173,12 @@ def site_names(substrates: Iterable[str]) -> list[str]:
 
 
 def substrate_at(call_site: str) -> Target:
+    """The bundled substrate that a call site such as `linear.2` calls."""
     return bundled_substrate(call_site.rpartition(".")[0])
 
 
 def digest_of_file(path: Path) -> str:
-    """Of its syntax, and that of the files beside it that it imports."""
+    """A hash of a file's syntax, and of the files beside it that it imports."""
     code = syntax.parse(syntax.read_source(path), str(path)).body
     for file in syntax.local_imports(code, path):
         code += syntax.parse(syntax.read_source(file), str(file)).body

@@ -16,6 +16,8 @@ ENTRY_POINTS = ("Model", "get_inputs", "get_init_inputs")
 
 @dataclass(frozen=True)
 class ModelFile:
+    """A file in KernelBench's format, with its problem id and title."""
+
     id: str
     title: str
     path: Path
@@ -28,7 +30,10 @@ class ModelFile:
 
 
 def is_model(path: Path) -> bool:
-    """Even a file that does not parse is taken for one, so that its error is reported as a model's."""
+    """Whether a file looks like a model, by its text.
+
+    One with a syntax error still counts, so that the error is reported.
+    """
     try:
         source = syntax.read_source(path)
     except InputError:
@@ -38,16 +43,17 @@ def is_model(path: Path) -> bool:
 
 
 def declares_substrate(source: str) -> bool:
-    """By its text alone, under any import alias."""
+    """Whether a file's text mentions `Substrate(`, under any import alias."""
     return bool(re.search(r"Substrate\s*\(|\bSubstrate\s+as\b", source))
 
 
 def models_at(path: Path) -> list[ModelFile]:
+    """The model files at a path, which is a file or a folder."""
     return [ModelFile.at(file) for file in python_files(path) if is_model(file)]
 
 
 def checkout_problems(checkout: Path) -> list[ModelFile]:
-    """`checkout` is KernelBench's repository, or the folder in it that holds the levels."""
+    """The problems in a checkout of KernelBench, or in its folder of levels."""
     levels = checkout / "KernelBench" if any(checkout.glob("KernelBench/level*")) else checkout
     found = [
         ModelFile(
@@ -62,11 +68,12 @@ def checkout_problems(checkout: Path) -> list[ModelFile]:
 
 
 def is_level_or_problem(name: str) -> bool:
+    """Whether a name is like `L2` or `L2/7`."""
     return bool(_LEVEL_OR_PROBLEM.fullmatch(name))
 
 
 def problems_named(name: str, problems: Iterable[ModelFile]) -> list[ModelFile]:
-    """By a level, such as `L2`, or an id."""
+    """The problems that a level such as `L2`, or an id, selects."""
     by_name: dict[str, list[ModelFile]] = {}
     for problem in problems:
         for known in (problem.id, problem.id.partition("/")[0]):
@@ -75,6 +82,7 @@ def problems_named(name: str, problems: Iterable[ModelFile]) -> list[ModelFile]:
 
 
 def in_checkout(location: str) -> bool:
+    """Whether a stored location refers to a file in a checkout of KernelBench."""
     return location.startswith(CHECKOUT_PREFIX)
 
 

@@ -36,6 +36,7 @@ class EntryPoint(NamedTuple):
 
 
 def split_function(named: str, folder: Path) -> tuple[Path, str]:
+    """Split `file.py:function` into the file's path, relative to `folder`, and the function's name."""
     file, _, name = named.rpartition(":")
     if not file.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"name a function as file.py:function, not '{named}'")
@@ -43,11 +44,14 @@ def split_function(named: str, folder: Path) -> tuple[Path, str]:
 
 
 def function_from(folder: Path, file: Path, name: str) -> str:
+    """Name a function as `file.py:function`, relative to `folder`."""
     return f"{Path(os.path.relpath(file, folder.resolve())).as_posix()}:{name}"
 
 
 @dataclass(frozen=True)
 class ProjectCode:
+    """The files and definitions that a user's launcher and reference use."""
+
     launcher: EntryPoint
     reference: EntryPoint | None
     sources: Mapping[Path, str]
@@ -96,7 +100,7 @@ class ProjectCode:
         return any("cuda" in source for source in self.sources.values())
 
     def normal_form(self) -> list[object]:
-        """It holds no path, so a project that moves keeps its results."""
+        """The code in use, for hashing. It holds no path, so a project that moves keeps its results."""
         return [
             syntax.normal_form([*syntax.statements_in_play(module, names), *syntax.side_effects(module)])
             for path, module in self.modules.items()
@@ -148,7 +152,7 @@ def _possible_roots(file: Path) -> Iterator[Path]:
 
 
 def is_root(folder: Path) -> bool:
-    """Whether no import of a project starts higher up."""
+    """Whether a folder is the top of a project or of installed packages. Imports start no higher."""
     return folder.name in INSTALL_FOLDERS or any((folder / name).exists() for name in _ROOT_MARKERS)
 
 

@@ -57,6 +57,8 @@ class ReadKind(StrEnum):
 
 
 class Read(NamedTuple):
+    """One module, file, folder or environment variable that code has read."""
+
     source: ReadKind
     name: str
 
@@ -72,7 +74,7 @@ class Read(NamedTuple):
 
 
 class ReadHasher(NamedTuple):
-    """A user's problem or check, and where its code lies now."""
+    """Hashes the present state of what a user's problem or check has read, wherever its code now lies."""
 
     file: Path
     roots: Sequence[Path]
@@ -110,7 +112,7 @@ class ReadHasher(NamedTuple):
 
     @classmethod
     def of_file(cls, file: Path) -> "ReadHasher":
-        """For a file whose own text is known by other means."""
+        """A hasher for what a file reads, where the file's own text is hashed elsewhere."""
         try:
             return cls.of_check(file, syntax.parse(syntax.read_source(file), str(file)).body)
         except InputError:
@@ -198,7 +200,7 @@ def _state_of_code(module: ast.Module, entries: Sequence[str] = ()) -> str:
 
 
 def _state_of_file(path: Path, entries: Sequence[str] = ()) -> str:
-    """A project's Python is hashed by its syntax, so that a comment reruns nothing."""
+    """A hash of a file. A project's Python is hashed by its syntax, so that a comment reruns nothing."""
     if not os.path.isfile(path):  # noqa: PTH113
         return "no regular file" if os.path.exists(path) else ABSENT  # noqa: PTH110
     if path.suffix == ".py" and not set(INSTALL_FOLDERS) & set(path.parts):

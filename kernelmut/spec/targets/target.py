@@ -89,26 +89,27 @@ class Target:
 
 
 def is_bundled(location: str) -> bool:
-    """Whether it is one of our substrates or of KernelBench's problems. Those depend on their code alone."""
+    """Whether a location is one of our substrates or of KernelBench's problems, which read no data files."""
     return location.startswith((BUNDLED_PREFIX, CHECKOUT_PREFIX))
 
 
 def extents_of(sizes: Mapping[str, int], options: Mapping[str, Option]) -> dict[str, int]:
-    """Every name that a shape may use."""
+    """The value of every name that a shape may use: the dimensions and the integer options."""
     return {**{name: value for name, value in options.items() if isinstance(value, int)}, **sizes}
 
 
 def problem_order(problem_id: str) -> list[tuple[int, str]]:
-    """Sorts L1/2 before L1/19."""
+    """A sort key that puts L1/2 before L1/19."""
     return [(int(part), "") if part.isdigit() else (0, part) for part in re.split(r"(\d+)", problem_id)]
 
 
 def names_selecting(problem_id: str, substrate: str) -> set[str]:
-    """A problem is selected by its id, its level and its substrate."""
+    """The names that select a problem: its id, its level and its substrate."""
     return {problem_id, problem_id.partition("/")[0], substrate}
 
 
 def targets_in(path: Path) -> list[Target]:
+    """The problems that a file declares."""
     return targets_of(syntax.read_source(path), path)
 
 
@@ -126,17 +127,19 @@ def targets_of(source: str, path: Path) -> list[Target]:
 
 @functools.cache
 def bundled_targets() -> tuple[Target, ...]:
+    """Every bundled problem, in order of id."""
     found = [target for path in _bundled_folder().glob("*.py") for target in targets_in(path)]
     return tuple(sorted(found, key=lambda target: problem_order(target.id)))
 
 
 @functools.cache
 def bundled_substrate(name: str) -> Target:
-    """Its first problem, which stands for its code."""
+    """The first problem of the bundled substrate with this name."""
     return _bundled_names()[name][0]
 
 
 def targets_at(location: str) -> list[Target]:
+    """The problems of the file at a stored location."""
     return targets_in(_file_at(location))
 
 
@@ -148,7 +151,7 @@ def _file_at(location: str) -> Path:
 
 
 def is_path(name: str) -> bool:
-    """A bundled name wins over a folder that happens to share it."""
+    """Whether a target's name means a path. A bundled name wins over a folder of the same name."""
     if name.endswith(".py"):
         return True
     # Unlike `Path.exists`, this takes a name that is too long for a path, and finds no empty one.
@@ -167,7 +170,7 @@ def resolve(names: Iterable[str]) -> list[Target]:
 
 
 def python_files(path: Path) -> list[Path]:
-    """What is hidden in a folder, and an environment in it, is not the project's own code."""
+    """The Python files at a path, without hidden folders and Python environments."""
     if not path.is_dir():
         return [path]
     found: list[Path] = []
@@ -209,7 +212,7 @@ def _bundled_folder() -> Path:
 
 
 def _described(tensors: Mapping[str, Tensor]) -> list[object]:
-    """Leaves out unset fields, so that a field added to the schema later changes no stored key."""
+    """The tensors' fields, for hashing. Unset ones are left out, so a new field changes no stored key."""
     return [
         [name, {field: value for field, value in asdict(tensor).items() if value}]
         for name, tensor in tensors.items()

@@ -1,4 +1,4 @@
-"""Guarded execution for the census: many programs on one probe, each with the arena as it was at first."""
+"""Guarded execution for the census: many programs on one probe, with the arena restored between them."""
 
 import functools
 import hashlib
@@ -30,6 +30,8 @@ _SPIN_SECONDS = 2e-4
 
 
 class ProgramRun(NamedTuple):
+    """How one program's run in the arena ended."""
+
     outcome: Outcome
     detail: str | None = None
     stray_write: bool = False
@@ -43,7 +45,7 @@ class ProgramRun(NamedTuple):
 
 
 class _StillRunning(BaseException):
-    """Not an `Exception`, so that a launcher's own handlers let it through."""
+    """A run outran its time limit. It is no `Exception`, so the launcher cannot catch it."""
 
 
 class BatchExecutor(GuardedExecutor):
@@ -138,7 +140,7 @@ class BatchExecutor(GuardedExecutor):
     def run_steps(
         self, steps: Sequence[Callable[[int], ProgramRun]], readings: int, limit_seconds: float
     ) -> list[ProgramRun]:
-        """Each step is given the slot for its readings."""
+        """Run some steps as one batch. Each is given the slot for its readings."""
         runs = []
         started = time.perf_counter()
         try:
@@ -175,9 +177,10 @@ class BatchExecutor(GuardedExecutor):
     def launch(
         self, launcher: Launcher, judge: OutputComparer | None, digest_limit: float | None, slot: int
     ) -> ProgramRun:
-        """With `digest_limit`, it waits that long for the outputs, and hashes them.
+        """Run one launcher and judge its outputs.
 
-        Readings only ever rise, so they hold the worst of the repeats.
+        The readings are the worst of the probe's repeats. With `digest_limit`, it also waits that long for
+        the outputs and hashes them.
         """
         for _ in range(self._repeats - 1):
             if (run := self._launch_once(launcher, judge, digest_limit, slot)).outcome != Outcome.FINISHED:
@@ -204,7 +207,7 @@ class BatchExecutor(GuardedExecutor):
         return ProgramRun(Outcome.FINISHED, output_digest=digest)
 
     def _digest_when_done(self, limit_seconds: float, outputs: Sequence[torch.Tensor]) -> str:
-        """A copy to the host would wait for a hung kernel with no limit."""
+        """Hash outputs after a timed wait, since a copy to the host would wait for a hung kernel for ever."""
         self.wait(limit_seconds)
         return digest_of(outputs)
 
@@ -247,7 +250,7 @@ def _copies(values: _T) -> _T:
 
 
 def digest_of(tensors: Sequence[torch.Tensor]) -> str:
-    """The SHA-256 of their elements' bytes, each tensor in row-major order whatever its strides."""
+    """The SHA-256 of some tensors' elements, each tensor in row-major order whatever its strides."""
     digest = hashlib.sha256()
     for tensor in tensors:
         for piece in tensor.detach().reshape(-1).split(_DIGESTED_AT_ONCE):

@@ -29,6 +29,8 @@ Act = Callable[[Sequence[torch.Tensor], contextlib.AbstractContextManager[Any]],
 
 
 class Execution(NamedTuple):
+    """What one call of a candidate returned, and what it wrote to that it should not have."""
+
     outputs: list[torch.Tensor]
     written: int | None = None
     """The position of an input that it must not write to, and did."""
@@ -80,7 +82,7 @@ class CandidateExecutor(GuardedExecutor):
             torch.cuda.synchronize()
 
     def shrink(self) -> None:
-        """Leave the memory to large probes, and to other processes."""
+        """Return the arena to its first size, to leave memory for large probes and other processes."""
         self._capacity = _FIRST_CAPACITY[self.device.type]
         if self.arena.capacity > self._capacity and not self.arena.is_still_held():
             self.arena.clear(self._capacity, Memory.ZEROS)
@@ -88,7 +90,7 @@ class CandidateExecutor(GuardedExecutor):
     def in_arena(
         self, act: Act, tensors: Sequence[torch.Tensor], writable: Collection[int], memory: Memory
     ) -> Execution | None:
-        """None if the arena cannot hold all that it allocates, since the arena frees nothing."""
+        """Run a call in the arena. None if that cannot hold all that it allocates, since nothing is freed."""
         while self._capacity <= _MOST_CAPACITY and not self.arena.is_still_held():
             try:
                 self.arena.clear(self._capacity, memory)
@@ -136,7 +138,7 @@ class CandidateExecutor(GuardedExecutor):
         return Execution(outputs, written, memory.has_strayed())
 
     def checksums(self, tensors: Sequence[torch.Tensor]) -> list[Checksum]:
-        """Of every byte of each one's storage, by its position."""
+        """A checksum of each tensor's whole storage."""
         if not tensors:
             return []
         raws, tails = list(map(bytes_of, tensors)), []

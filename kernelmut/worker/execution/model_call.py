@@ -25,7 +25,10 @@ _STEPS_WORTH_A_WAIT = 40
 
 
 class ModelCallExecutor:
-    """One probe's forward pass. It is quickest if mutants come in the order of their calls."""
+    """Runs mutants of a lowered model on one probe.
+
+    It is fastest if they come in the order of their calls.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class ModelCallExecutor:
         self._unchanged: torch.Tensor | None = None
 
     def time_original(self) -> float:
-        """On a GPU a first pass loads the binaries, and a second is timed."""
+        """The seconds of an unmutated pass. On a GPU an untimed pass first loads the binaries."""
         for _ in range(1 + self._executor.on_gpu):
             started, self._outputs = time.perf_counter(), None
             self._original_outputs()
@@ -72,7 +75,7 @@ class ModelCallExecutor:
         *,
         digests: bool = False,
     ) -> list[ProgramRun]:
-        """Each launch has a call site and its launcher, or neither for the original."""
+        """Run the model once for each launch: a call site and its launcher, or neither for the original."""
         steps = [functools.partial(self._step, *launch, limit, digests) for launch in launches]
         readings = max(judge.readings for *_, judge in launches)
         while True:
@@ -170,5 +173,5 @@ class ModelCallExecutor:
 
 
 def _span(tensor: torch.Tensor) -> torch.Tensor:
-    """From its first element to its last, with whatever lies in its gaps."""
+    """A flat view from a tensor's first element to its last, with whatever lies in its gaps."""
     return tensor.as_strided((reach_of(tensor) + 1,), (1,))

@@ -40,6 +40,7 @@ def lowers(*functions: object) -> Callable[[_AdapterT], _AdapterT]:
 
 @functools.cache
 def adapters() -> dict[object, Adapter]:
+    """The adapter of each operator that can be lowered."""
     for module in pkgutil.iter_modules(operators.__path__):
         importlib.import_module(f"{operators.__name__}.{module.name}")
     return _ADAPTERS

@@ -22,7 +22,7 @@ class DryRun(NamedTuple):
 
 
 def dry_run(name: str, tensors: Sequence[torch.Tensor], options: Mapping[str, Option]) -> DryRun:
-    """On meta tensors. A call outside the substrate's schema is a mistake of its adapter."""
+    """Run a bundled launcher on meta tensors. A call outside its schema is a mistake in the adapter."""
     substrate = bundled_substrate(name).substrate
     extents = _extents(substrate, tensors, options)
     with without_dispatch_modes(), _Allocations() as allocations:

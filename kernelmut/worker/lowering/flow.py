@@ -43,12 +43,16 @@ def computes(tape: Tape, step: TapeStep) -> bool:
 
 
 def left_in_pytorch(tape: Tape) -> dict[str, int]:
+    """How often a tape uses each operator that has no kernel."""
     left = Counter(step.operator for step in tape.steps if not step.substrate and computes(tape, step))
     return dict(sorted(left.items()))
 
 
 def calls_of(tape: Tape) -> list[CallSite]:
-    """Values are followed by their memory, so that views and writes in place need no care."""
+    """Each kernel call of a tape, with its distance from the output and what always follows it.
+
+    Values are tracked by storage, which covers views and writes in place.
+    """
     storages = tape.storages
     onward = {storages[slot]: _Onward(0, frozenset()) for slot in tape.outputs}
     calls = []
@@ -84,7 +88,10 @@ def _either(*ways: _Onward) -> _Onward:
 
 
 def footprint_of(tape: Tape, arguments: int, inputs: int) -> Footprint:
-    """The first `arguments` of the tape's `inputs` are the model's arguments, and the rest its state."""
+    """The memory that a tape needs.
+
+    Its first `arguments` inputs are the model's, and the rest are weights.
+    """
     storages = tape.storages
     sizes = {storages[slot]: each.untyped_storage().nbytes() // 4 for slot, each in enumerate(tape.layouts)}
     weights = {storages[slot] for slot in range(arguments, inputs)}
@@ -106,6 +113,7 @@ def footprint_of(tape: Tape, arguments: int, inputs: int) -> Footprint:
 
 
 def signature_of(tape: Tape, step: TapeStep) -> Signature:
+    """The layouts and options of one kernel call."""
     tensors = (tape.layouts[slot] for slot in step.reads)
     layouts = tuple((tuple(x.shape), x.stride(), str(x.dtype).removeprefix("torch.")) for x in tensors)
     return Signature(layouts, tuple(step.kwargs.items()))

@@ -12,6 +12,8 @@ from kernelmut.worker.models.state import ModuleState
 
 
 class FunctionalForward:
+    """A model's forward pass as a function that takes its input tensors and then its weights."""
+
     def __init__(self, model: torch.nn.Module, arguments: Sequence[Any]) -> None:
         self._model, self._module_state = model, ModuleState(model)
         self._call, self.arguments = FlatCall.of(arguments)

@@ -22,7 +22,7 @@ _OTHER_SEEDS = 2**20
 
 
 class ModelInputs(NamedTuple):
-    """A model on one probe."""
+    """A model's tape and its reference, both bound to one probe's inputs."""
 
     tape: Tape
     reference: Reference
@@ -30,13 +30,18 @@ class ModelInputs(NamedTuple):
 
 
 class ModelInstance:
+    """A problem file's model on a device, which can be bound to any probe."""
+
     def __init__(self, path: Path, substrate: Substrate, device: torch.device) -> None:
         self._problem, self._substrate, self._device = ProblemFile(path), substrate, device
         self._models: dict[int, torch.nn.Module] = {}
         self._tapes: dict[tuple[str, bool], Tape] = {}
 
-    def pose(self, probe: Probe, *, same_draws: bool) -> ModelInputs:
-        """With `same_draws`, the reference's dropout is the tape's. A harness gives it another."""
+    def bind(self, probe: Probe, *, same_draws: bool) -> ModelInputs:
+        """Bind the model to a probe.
+
+        With `same_draws` the reference gets the tape's dropout, as a harness would not.
+        """
         if probe.weight_seed not in self._models:
             self._models.clear()
             self._models[probe.weight_seed] = self._problem.model(probe.weight_seed, self._device)
@@ -74,7 +79,10 @@ class ModelInstance:
 def _schema(
     inputs: Sequence[torch.Tensor], is_weight: Sequence[bool], arguments: int, terms: int
 ) -> Substrate:
-    """As much of one as the oracle reads. It moves no buffer by an ULP, since a buffer may be a mask."""
+    """As much of a schema as the oracle reads.
+
+    Buffers are marked as masks, so that no ULP move changes them.
+    """
     tensors = {
         str(at): Tensor(
             (),

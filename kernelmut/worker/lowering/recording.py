@@ -32,7 +32,10 @@ MOST_STEPS = 50_000
 def record(
     forward: Callable[..., object], inputs: Sequence[torch.Tensor], model: torch.nn.Module | None = None
 ) -> Tape:
-    """Only the layouts of `inputs` matter. With `model`, each step names the layer that took it."""
+    """Record a forward pass as a tape.
+
+    Only the layouts of `inputs` are used. With `model`, each step names its layer.
+    """
     twins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in inputs]
     recorder = _Recorder(twins)
     draws, functions = RepeatingDraws(recorder.draw), _WholeFunctions(recorder)
@@ -222,7 +225,7 @@ def _suits_kernels(args: Sequence[object], result: torch.Tensor) -> bool:
 
 
 def _laid_out_like(expected: torch.Tensor, lowered: torch.Tensor) -> torch.Tensor:
-    """A later `view` may rely on the strides that PyTorch would have given."""
+    """An adapter's result with the strides that PyTorch would give, since a later `view` may rely on them."""
     if (lowered.shape, lowered.dtype) != (expected.shape, expected.dtype):
         raise ValueError(f"an adapter gave {lowered}, not {expected}")
     strides = zip(lowered.shape, lowered.stride(), expected.stride(), strict=True)

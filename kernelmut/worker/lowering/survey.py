@@ -24,6 +24,7 @@ _RAGGED_BATCHES, _EVEN_BATCHES = (131, 37, 11, 5, 3), (128, 64, 32, 16, 8, 4, 2)
 
 
 def survey(problem: ProblemFile) -> tuple[Lowering, dict[str, list[Signature]]]:
+    """Lower a model, and return its `Lowering` and the signatures of each of its calls."""
     trials = _Trials(problem)
     official = trials.official
     if not official.calls:
@@ -77,7 +78,7 @@ class _Trials:
         return int(self.draws[axis[0]].shape[axis[1]])
 
     def tape(self, changes: _Changes) -> Tape | None:
-        """None if the model refuses these sizes, or makes other calls at them."""
+        """The model's tape with these axes changed. None if it refuses them, or makes other calls."""
         key = frozenset(change for change in changes.items() if change[1] != self.size(change[0]))
         if key not in self._tapes:
             try:
@@ -88,7 +89,10 @@ class _Trials:
         return self._tapes[key]
 
     def _means_the_same(self, tape: Tape, changes: _Changes) -> bool:
-        """A `view(-1, n)` takes a smaller image without complaint, and folds several samples into one."""
+        """Whether a tape keeps one output for each sample.
+
+        A `view(-1, n)` can silently fold several into one.
+        """
         before, after = (
             [each.layouts[slot].shape[:1] for slot in each.outputs] for each in (self.official, tape)
         )
@@ -141,7 +145,7 @@ def _free_dims(trials: _Trials) -> tuple[dict[str, list[_Axis]], _Changes]:
 
 
 def _ragged_sizes(trials: _Trials, axis: _Axis, taken: set[int]) -> Iterator[int]:
-    """Odd and unlike the others if possible, the smallest first."""
+    """Sizes to try for an axis: odd and unlike the others if possible, the smallest first."""
     size = trials.size(axis)
     if axis == trials.batch_axis or size < 9:
         yield next(each for each in itertools.count(5, 2) if each != size and each not in taken)

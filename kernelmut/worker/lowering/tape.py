@@ -15,7 +15,7 @@ Launchers = Callable[[str], Callable[..., torch.Tensor]]
 
 @dataclass(frozen=True, slots=True)
 class TapeSlot:
-    """Stands for a tensor in a step's arguments."""
+    """A placeholder for a tensor in a step's arguments."""
 
     index: int
 
@@ -43,7 +43,7 @@ class TapeStep:
 
 @dataclass(frozen=True)
 class Tape:
-    """The first slots hold the model's arguments and then its state."""
+    """A recorded forward pass. Its first slots hold the model's arguments, and then its weights."""
 
     steps: Sequence[TapeStep]
     outputs: Sequence[int]
@@ -56,13 +56,13 @@ class Tape:
 
     @functools.cached_property
     def calls(self) -> dict[str, int]:
-        """By the name of each call site, such as `linear.2` for the second of `linear`, its step."""
+        """The step of each call site, by names such as `linear.2`."""
         calls = {at: step.substrate for at, step in enumerate(self.steps) if step.substrate}
         return dict(zip(site_names(calls.values()), calls, strict=True))
 
     @functools.cached_property
     def freed(self) -> list[list[int]]:
-        """By step, the slots that nothing needs after it."""
+        """For each step, the slots that nothing needs after it."""
         last_use = {slot: at for at, step in enumerate(self.steps) for slot in (*step.reads, *step.makes)}
         freed: list[list[int]] = [[] for _ in self.steps]
         for slot in last_use.keys() - set(self.outputs):
@@ -71,7 +71,7 @@ class Tape:
 
     @functools.cached_property
     def last_writes(self) -> dict[int, int]:
-        """By storage, the last step that changes it in place."""
+        """The last step that changes each storage in place."""
         return {self.storages[slot]: at for at, step in enumerate(self.steps) for slot in step.writes}
 
 
@@ -86,7 +86,10 @@ class Playback:
         values: Mapping[int, torch.Tensor],
         position: int = 0,
     ) -> None:
-        """It leaves `values` as they are: those that a later step would change are copied."""
+        """Start at a step.
+
+        `values` stay unchanged, since those that a later step would write to are copied.
+        """
         self.tape, self.position = tape, position
         self._launchers, self._device = launchers, device
         self._values = dict(values)
@@ -106,7 +109,7 @@ class Playback:
 
     @property
     def arguments(self) -> list[Any]:
-        """Those of the next step."""
+        """The arguments of the next step."""
         return [self._filled(each) for each in self.tape.steps[self.position].args]
 
     def advance(self, to: int) -> None:

@@ -21,12 +21,18 @@ _UNMAPPED_BYTES = 2**39
 
 
 def page_bytes(device: torch.device) -> int:
-    """A larger page takes fewer calls to map, and longer to check after each cell."""
+    """The size of a guard page.
+
+    A larger one takes fewer calls to map, and longer to check after each cell.
+    """
     return 32 * 2**20 if device.type == "cuda" else 4 * 2**20
 
 
 def guarded_memory(device: torch.device, size: int) -> contextlib.AbstractContextManager[torch.Tensor]:
-    """Bytes that span `size` of real memory (a multiple of the page) and the first guard page after it."""
+    """Map guarded memory for a block, and give its `size` real bytes and the next guard page as a tensor.
+
+    `size` must be a multiple of the page.
+    """
     return (_on_gpu if device.type == "cuda" else _on_host)(size, page_bytes(device))
 
 

@@ -19,12 +19,14 @@ _ALIGNMENT = 512
 
 
 def red_zone(size: int) -> int:
-    """Wide enough that a tile which overruns a tensor's last rows meets the fill, and not the next tensor."""
+    """The bytes to leave beside a tensor of this size, so that a tile that overruns it misses the next
+    tensor.
+    """
     return min(max(size // 4, _NARROWEST_RED_ZONE), _WIDEST_RED_ZONE)
 
 
 class ArenaFull(BaseException):
-    """Not an `Exception`, so that a launcher's own handlers let it through."""
+    """A launcher needs more than the arena holds. It is no `Exception`, so the launcher cannot catch it."""
 
     def __init__(self, needed: int) -> None:
         self.needed = needed
@@ -34,7 +36,7 @@ class Arena:
     """A bump allocator over guarded memory. Whatever is not allocated holds the fill byte."""
 
     def __init__(self, device: torch.device, most_bytes: int | None = None) -> None:
-        """`most_bytes` caps the GPU memory of the arena and of PyTorch's own allocator together."""
+        """Make an empty arena. `most_bytes` caps it and PyTorch's own GPU allocator together."""
         self.device = device
         self._most_bytes = most_bytes
         self._mapping = contextlib.ExitStack()
@@ -115,7 +117,7 @@ class Arena:
 
 
 class AllocatingIn(EagerDispatchMode):
-    """While it is active, every new tensor on the arena's device lives in the arena."""
+    """A dispatch mode that puts every new tensor on the arena's device into the arena."""
 
     def __init__(self, arena: Arena) -> None:
         super().__init__()

@@ -11,6 +11,7 @@ import torch
 
 
 def size_of(values: Iterable[object]) -> int:
+    """The bytes of the tensors among these values."""
     return sum(x.nbytes for x in values if isinstance(x, torch.Tensor))
 
 
@@ -22,13 +23,17 @@ def cap_gpu_memory(device: torch.device, most_bytes: int | None) -> None:
 
 
 def release(device: torch.device) -> None:
+    """Free unreachable tensors, and give PyTorch's cached GPU memory back to the driver."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
 
 def confine_to_free_host_memory() -> int:
-    """Make an allocation beyond it fail, where Linux would grant it and then kill some process. In bytes."""
+    """Limit this process to the host memory that is free, and return that in bytes.
+
+    An allocation beyond it then fails, where Linux would grant it and later kill some process.
+    """
     free = _kilobytes("/proc/meminfo", "MemAvailable") * 1024
     with contextlib.suppress(OSError, ValueError):
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -28,7 +28,7 @@ _ZEROED = {_aten.zeros.default, _aten.zeros_like.default, _aten.new_zeros.defaul
 
 
 class Filling(EagerDispatchMode):
-    """Fresh tensors hold the fill, and not what the allocator last kept there."""
+    """A dispatch mode that fills each uninitialised tensor, so that it cannot hold an earlier result."""
 
     def __init__(self, device: torch.device, byte: int) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class Filling(EagerDispatchMode):
 
 
 class RedZones(Filling):
-    """Each new tensor also lies between two red zones, which are checked when it is freed."""
+    """A `Filling` that also puts each new tensor between two red zones, and checks them when it is freed."""
 
     def __init__(self, device: torch.device, byte: int) -> None:
         super().__init__(device, byte)
@@ -74,7 +74,7 @@ class RedZones(Filling):
         return tree_map_only(torch.Tensor, self._adopted, result)
 
     def _adopted(self, x: torch.Tensor) -> torch.Tensor:
-        """A large result stays where it is, since the device may have no room for a copy."""
+        """Copy an operator's result between red zones, unless it is too large for a second copy."""
         is_plain = x.device.type == self._device.type and x.layout == torch.strided and 0 not in x.stride()
         return self.allocate(x).copy_(x) if is_plain and 0 < x.numel() <= _LARGEST_COPIED else x
 
@@ -101,9 +101,9 @@ class RedZones(Filling):
 
 
 class Padded(EagerDispatchMode):
-    """Each tensor that a launcher allocates lies between margins, so no stray access meets another tensor.
+    """A dispatch mode that pads each new tensor, so that a stray access cannot reach another.
 
-    The margins are not checked, since a generated test must be able to repeat whatever is found this way.
+    The padding is not checked, since a generated test must be able to repeat whatever is found this way.
     """
 
     def __init__(self, byte: int) -> None:
@@ -126,7 +126,7 @@ def reach_of(tensor: torch.Tensor) -> int:
 
 
 def bytes_of(x: torch.Tensor) -> torch.Tensor:
-    """All of its storage."""
+    """A tensor's whole storage, as bytes."""
     return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
 
 

@@ -16,20 +16,20 @@ _FILLERS = (_aten.uniform_, _aten.normal_, _aten.bernoulli_, _aten.exponential_)
 
 
 def seed_all(seed: int) -> None:
-    """The harness seeds PyTorch alone. Runs that are to be compared must agree on the others too."""
+    """Seed PyTorch, NumPy and Python. The harness seeds only PyTorch, but compared runs must agree on all."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
 
 
 def generator_states(device: torch.device) -> list[object]:
-    """They change when a number is drawn, and not for a dropout of 0 or the order of atomic sums."""
+    """The state of every random generator. Comparing two tells whether a run drew any number."""
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
     return [random.getstate(), pickle.dumps(np.random.get_state()), *(x.numpy().tobytes() for x in states)]
 
 
 class WidenedWithNarrowDraws(Widened):
-    """From one seed, PyTorch draws other numbers in fp64 than in fp32."""
+    """Runs in fp64, but draws random numbers in fp32, since one seed gives other numbers in fp64."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _aten.native_dropout.default and args[1] < 1 and args[2] is not False:

@@ -1,4 +1,4 @@
-"""A file in KernelBench's format, imported: its model, and its inputs with their random draws laid open."""
+"""Import a file in KernelBench's format, and let a probe replace the random draws of its inputs."""
 
 import contextlib
 import sys
@@ -23,8 +23,10 @@ _aten = torch.ops.aten
 
 
 class ProblemFile:
+    """An imported problem file, which builds its model and draws its inputs."""
+
     def __init__(self, path: Path) -> None:
-        """This runs the file."""
+        """Import the file, which runs its code."""
         self.path = path
         self._module = types.ModuleType(_MODULE_NAME)
         self._module.__file__ = str(path)
@@ -38,7 +40,7 @@ class ProblemFile:
                 raise BaselineError(f"it does not define {name}")
 
     def model(self, seed: int, device: torch.device) -> torch.nn.Module:
-        """Seeded as KernelBench does it, but built on the device, where drawing weights is far faster."""
+        """Build the model with KernelBench's seeding, but on the device, where drawing is faster."""
         with device:
             torch.manual_seed(seed)
             arguments = self._module.get_init_inputs()

@@ -23,11 +23,14 @@ _DROPOUT_P = 10
 def seeded_draw(
     sampler: Callable[..., torch.Tensor], shape: Sequence[int], seed: int, device: torch.device
 ) -> torch.Tensor:
+    """Draw a tensor from a generator of its own with this seed."""
     return sampler(shape, device=device, generator=torch.Generator(device).manual_seed(seed))
 
 
 class RepeatingDraws(TorchFunctionMode):
-    """Dropout, `rand` and `randn` take their numbers from `draw`, each call with a seed of its own."""
+    """A function mode in which dropout, `rand` and `randn` get their numbers from `draw`, by a seed for each
+    call.
+    """
 
     def __init__(self, draw: Callable[..., torch.Tensor] = seeded_draw, first_seed: int = 0) -> None:
         super().__init__()

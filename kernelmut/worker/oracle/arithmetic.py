@@ -1,4 +1,4 @@
-"""What a reference's operators say of its rounding, where no schema does."""
+"""Observe a reference's operators, to bound its rounding where no schema describes it."""
 
 import math
 import re
@@ -22,12 +22,12 @@ _DIFFERENCES = ("sub", "sub_", "rsub")
 
 
 def operator_name(func: Any) -> str:
-    """The same for an operator and its in-place form."""
+    """An operator's name, which is the same for its in-place form."""
     return str(func.overloadpacket.__name__).removesuffix("_")
 
 
 class Arithmetic(EagerDispatchMode):
-    """Run the reference under it, and then read it."""
+    """A dispatch mode that records a reference's operators, its longest sums and its largest logits."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ class Arithmetic(EagerDispatchMode):
 
 
 def arithmetic_in(reference: Reference) -> Arithmetic:
-    """With a fused attention taken apart once more, since that hides its logits."""
+    """Run a reference and return its `Arithmetic`. Fused attention runs again unfused, to show its logits."""
     arithmetic, unfused = Arithmetic(), Arithmetic()
     with arithmetic:
         reference.in_working_dtype()

@@ -20,7 +20,7 @@ class OutputComparer(NamedTuple):
 
 
 def measures_on(device: torch.device) -> types.ModuleType:
-    """The fused kernels on a GPU, and plain PyTorch elsewhere. The two modules have the same functions."""
+    """The module of comparisons for a device: fused kernels on a GPU, and plain PyTorch elsewhere."""
     return device_kernels if device.type == "cuda" else measures
 
 

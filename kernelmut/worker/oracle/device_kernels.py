@@ -42,7 +42,7 @@ def _ordinals(values):
 
 @triton.jit
 def _steps_between(a, b):
-    """It may not fit a signed integer."""
+    """The number of representable values between two floats. It may not fit a signed integer."""
     first, second = _ordinals(a), _ordinals(b)
     high, low = tl.maximum(first, second), tl.minimum(first, second)
     return high.to(tl.uint32, bitcast=True) - low.to(tl.uint32, bitcast=True)
@@ -285,7 +285,10 @@ def count_failures(
 
 
 def checksum(out: torch.Tensor, words: torch.Tensor, fill: int, skipped: tuple[int, int]) -> None:
-    """The length of `words` must be a multiple of the block, and the skipped words must hold the fill."""
+    """Add the checksum of `words` to `out`.
+
+    Their number must be a multiple of the block, and skipped words must hold the fill.
+    """
     blocks = len(words) // (4 * _BLOCK)
     _checksum_kernel[(min(blocks, _MOST_PROGRAMS),)](
         out, words, blocks, fill, *skipped, CHECKSUM_MULTIPLIER, 4 * _BLOCK, num_warps=8

@@ -24,7 +24,7 @@ _CHUNK_ELEMENTS = 2**27
 
 
 class Widened(EagerDispatchMode):
-    """Keeps a reference in fp64 even where it asks for less, as with `.float()` or an fp32 buffer."""
+    """A dispatch mode that keeps a reference in fp64, even where it asks for less with `.float()`."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map(_widen, (args, kwargs or {}))
@@ -90,7 +90,7 @@ class Reference:
         return cls(function, substrate, inputs, options)
 
     def on_rows(self, rows: torch.Tensor) -> "Reference":
-        """For those slices of the batch alone."""
+        """The same reference on these slices of the batch alone."""
         batch_dim, tensors = self.substrate.batch_dim, self.substrate.tensors.values()
         inputs = [
             x.index_select(tensor.shape.index(batch_dim), rows) if batch_dim in tensor.shape else x
@@ -136,7 +136,7 @@ class Reference:
 
 
 def rounding_moves(device: torch.device, seed: int = 0) -> list[Move]:
-    """One move by a whole ULP either way, and three within it. One alone can cancel out by chance."""
+    """Four ways to move inputs by up to one ULP. Several are needed, since one may cancel by chance."""
     generator = torch.Generator(device).manual_seed(seed)
 
     def within_one(x: torch.Tensor) -> torch.Tensor:
@@ -146,7 +146,7 @@ def rounding_moves(device: torch.device, seed: int = 0) -> list[Move]:
 
 
 def tie_breaking_moves() -> list[Move]:
-    """A rising and a falling move: every tie goes one way under the first and another under the second."""
+    """A rising and a falling move of the inputs, which break every tie in opposite ways."""
 
     def rising(x: torch.Tensor) -> torch.Tensor:
         return torch.linspace(-1, 1, len(x), dtype=x.dtype, device=x.device)

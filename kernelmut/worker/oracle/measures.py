@@ -19,7 +19,7 @@ _SMALL_OUTPUT = 2**20
 
 
 class ExpectedOutput(NamedTuple):
-    """One output, as the oracle knows it."""
+    """One output's exact value, the scale of its rows, and PyTorch's own result."""
 
     exact: torch.Tensor
     row_scale: torch.Tensor
@@ -112,13 +112,16 @@ def restore(out: torch.Tensor, words: torch.Tensor, pristine: torch.Tensor, fill
 
 
 def distance_between(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Infinities and NaNs are right where both have the same, and infinitely wrong elsewhere."""
+    """The absolute difference.
+
+    It is 0 where both have the same infinity or NaN, and infinite where one has.
+    """
     same = (a == b) | (a.isnan() & b.isnan())
     return torch.where(same, 0, (a - b).abs().nan_to_num(nan=math.inf, posinf=math.inf))
 
 
 def _ordinals(values: torch.Tensor) -> torch.Tensor:
-    """Neighbouring values of the dtype get neighbouring integers."""
+    """Number the values of a dtype so that neighbouring values get neighbouring integers."""
     if values.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return values.double()
     bits = values.view(torch.int32 if values.dtype == torch.float32 else torch.int16)
@@ -126,6 +129,7 @@ def _ordinals(values: torch.Tensor) -> torch.Tensor:
 
 
 def finite_size(values: torch.Tensor) -> torch.Tensor:
+    """The absolute values, with 0 for NaN and infinity."""
     return values.abs().nan_to_num(nan=0, posinf=0)
 
 

@@ -42,7 +42,7 @@ class Oracle:
         exact: Sequence[torch.Tensor],
         sample: RowSample | None = None,
     ) -> None:
-        """`control` is the reference's result in the working dtype, and `exact` the one in fp64."""
+        """Keep a reference's results: `control` in the working dtype, and `exact` in fp64."""
         self._device, self._measures = device, measures_on(device)
         self._batch = sample.batch if sample else 0
         self._rows: torch.Tensor | None = sample.rows if sample else None
@@ -66,7 +66,7 @@ class Oracle:
         return bool(torch.stack([expected.exact.isfinite().all() for expected in self._expected]).all())
 
     def judge(self, allowance: Allowance) -> OutputComparer:
-        """Of a launcher's whole outputs."""
+        """A comparer of a launcher's whole outputs with the exact answer."""
         rows, judge = self._rows, self._judge(allowance)
         if rows is None:
             return judge
@@ -136,7 +136,7 @@ class Oracle:
     def conditioning_without_moves(
         self, reference: Reference, probe: Probe, operator_scale: float
     ) -> Conditioning:
-        """Its movement is left at 0."""
+        """The probe's conditioning, with 0 for the effect of moved inputs, which costs further runs."""
         reference = reference if self._rows is None else reference.on_rows(self._rows)
         substrate = reference.substrate
         extents = extents_of(probe.sizes, probe.options)
@@ -171,7 +171,7 @@ def operator_scale(
 
 
 def spread_rows(batch: int, count: int) -> torch.Tensor:
-    """Half are spread evenly, and half are the last, where offsets are largest."""
+    """Choose rows of a batch: half spread evenly, and half the last, where offsets are largest."""
     spread = torch.linspace(0, batch - 1, max(1, count // 2), dtype=torch.float64).long()
     return torch.tensor(sorted({*spread.tolist(), *range(max(0, batch - count // 2), batch)}))
 
@@ -181,7 +181,7 @@ def _largest_product(inputs: Sequence[torch.Tensor]) -> float:
 
 
 def _computable(x: torch.Tensor) -> torch.Tensor:
-    """PyTorch has next to no operators for 8-bit floats."""
+    """A tensor in a dtype that has operators, which 8-bit floats mostly lack."""
     return x if x.itemsize > 1 else x.float()
 
 
@@ -194,7 +194,7 @@ def _has_flat_run(x: torch.Tensor, terms: int) -> bool:
 
 
 def largest_magnitude(tensors: Sequence[torch.Tensor]) -> float:
-    """Over the finite elements of the floating-point tensors."""
+    """The largest absolute value among the finite elements of the floating-point tensors."""
     floats = [_computable(x) for x in tensors if x.is_floating_point() and x.numel()]
     # A model has hundreds, and each wait for the device is slow when workers share it.
     sizes = (

@@ -68,10 +68,10 @@ class _Rounding(EagerDispatchMode):
 
 
 class PerturbedRounding(EagerDispatchMode):
-    """Each discrete choice is made on operands that are off by `width`, relative to their row.
+    """A dispatch mode that moves the operands of each discrete choice by `width`, relative to their row.
 
-    `move` gives each operand of a sort, top-k or arg-max its direction. `sign` is that of all the operands of
-    roundings and thresholds, and with 0 those are left alone.
+    `move` gives the direction for each operand of a sort, top-k or arg-max. `sign` gives it for roundings and
+    thresholds, and 0 leaves those alone.
     """
 
     def __init__(self, width: float, move: Move, sign: int) -> None:

@@ -24,7 +24,10 @@ _Outputs = list[torch.Tensor]
 
 
 class ProtocolJudge:
-    """One case's references, computed once for all programs. Equal ones share a set of readings."""
+    """Compares programs with one case's references, which are computed once.
+
+    Equal references share readings.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,10 @@ class ProtocolJudge:
         *,
         ignores_tf32: bool,
     ) -> None:
-        """With `ignores_tf32`, the reference is known to give the same bits at every setting."""
+        """Evaluate the references.
+
+        `ignores_tf32` says that PyTorch's gives the same bits at every setting.
+        """
         self._executor, self._job, self._reference, self._original = executor, job, reference, original
         self._distinct: list[_Outputs] = []
         places: dict[ReferenceKind, int] = {}
@@ -61,7 +67,7 @@ class ProtocolJudge:
         return OutputComparer(self._like, self._count * len(self._distinct), measure)
 
     def arranged(self, runs: Sequence[ProgramRun]) -> list[ProgramRun]:
-        """Each finished run has, for each of the task's references, its margins and then its verdicts."""
+        """The runs, with readings laid out as margins and then verdicts for each of the job's references."""
         return [run._replace(readings=self._arranged(run.readings)) if run.readings else run for run in runs]
 
     def _add(self, kind: ReferenceKind) -> int:
@@ -77,7 +83,10 @@ class ProtocolJudge:
         return place
 
     def _evaluate_making_room(self, kind: ReferenceKind) -> _Outputs:
-        """On a small card, earlier answers move to the host. They are then compared a piece at a time."""
+        """Evaluate a reference.
+
+        If memory runs out, earlier answers move to the host, and it is tried again.
+        """
         with contextlib.suppress(torch.OutOfMemoryError):
             return self._evaluate(kind)
         for outputs in self._distinct:
@@ -125,6 +134,7 @@ class ProtocolJudge:
 def evaluate_reference(
     kind: ReferenceKind, reference: Reference, probe: Probe, original: Launcher
 ) -> _Outputs:
+    """The outputs of one kind of reference on a probe."""
     if kind.own_weights and reference.substrate.weights:
         apart = dataclasses.replace(probe, weight_seed=probe.weight_seed + 1)
         inputs = draw_inputs(reference.substrate, apart, reference.inputs[0].device)
@@ -149,7 +159,7 @@ def sampled_positions(check: Comparison, outputs: Sequence[torch.Tensor], seed: 
 
 
 def fails(check: Comparison, failures: float, compared: int, margins: Sequence[float]) -> bool:
-    """The verdict, given how many of the elements compared fail. Of the margins it reads only the scales."""
+    """Whether a comparison rejects a run, given how many of the compared elements fail."""
     scale = margins[readings.CANDIDATE_SCALE]
     if check.forbids_non_finite and scale == math.inf:
         return True

@@ -18,7 +18,7 @@ _MODULE_NAME = "kernelmut_program"
 
 
 def load_program(subject: Subject, program: Program, *, specialised: bool) -> types.ModuleType:
-    """As `load`, for a worker that may have served another problem."""
+    """Import a program as `load` does, after forgetting the modules of any other problem's folder."""
     if program.path.suffix == SUFFIX:
         forget_neighbours()
     else:
@@ -27,9 +27,9 @@ def load_program(subject: Subject, program: Program, *, specialised: bool) -> ty
 
 
 def load(folder: Path | None, path: Path, *, specialised: bool) -> types.ModuleType:
-    """Unless `specialised`, kernels compile once for all sizes, and not anew for 1 and multiples of 16.
+    """Import a program's file, which may import the files in `folder`.
 
-    It can import the files in `folder`.
+    Unless `specialised`, its kernels compile once for all sizes, and not again for 1 and multiples of 16.
     """
     if path.suffix == SUFFIX:
         return load_project(
@@ -52,7 +52,7 @@ def _leave_as_it_is(_: types.ModuleType) -> None:
 
 
 def launcher_or_failure(module: Callable[[], object], name: str) -> Callable[..., Any]:
-    """A mutant that fails on import does so when it is run."""
+    """A program's launcher. If its import fails, a function that raises the same error when called."""
     try:
         launcher: Callable[..., Any] = getattr(module(), name)
     except Exception as error:

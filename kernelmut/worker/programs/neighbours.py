@@ -10,7 +10,10 @@ _on_path: list[Path] = []
 
 
 def import_from(folder: Path) -> None:
-    """Another folder's modules are forgotten, since this one's may have the same names."""
+    """Let code import from this folder.
+
+    The previous folder's modules are forgotten, since names may clash.
+    """
     if folder not in _on_path:
         forget_neighbours()
     if str(folder) not in sys.path:
@@ -19,6 +22,7 @@ def import_from(folder: Path) -> None:
 
 
 def forget_neighbours() -> None:
+    """Remove the last folder from the import path, and unload its modules."""
     while _on_path:
         last = _on_path.pop()
         with contextlib.suppress(ValueError):

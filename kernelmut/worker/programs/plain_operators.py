@@ -47,7 +47,7 @@ class PlainOperator:
 
 
 class PlainOperators(dict[str, PlainOperator]):
-    """By name, as in `library::operator`."""
+    """One program's custom operators as plain functions, by names such as `library::operator`."""
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:

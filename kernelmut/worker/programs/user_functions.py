@@ -97,7 +97,7 @@ def _original_of(program: ProjectProgram, prepare: _Prepare) -> UserModules:
 
 
 def _as_reference(original: UserFunction, program: ProjectProgram) -> Callable[..., object]:
-    """With no reference the unmutated code stands for one, at its own precision."""
+    """The unmutated code as a reference, at its own precision, for a kernel that has no other."""
 
     def reference(*tensors: torch.Tensor, **options: Option) -> list[torch.Tensor]:
         with without_dispatch_modes():
@@ -114,7 +114,7 @@ _arena_on = functools.cache(Arena)
 
 
 def run_apart(function: Callable[..., object], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Its outputs, from a run in an arena of its own, where a stray store harms nothing."""
+    """Run a function in an arena of its own, where a stray store harms nothing, and return its outputs."""
     arena = _arena_on(torch.device(inputs[0].device.type))
     capacity = max(arena.capacity, _LEAST_ARENA_BYTES)
     while True:

@@ -56,7 +56,7 @@ class UserModules:
             sys.path[:], sys.dont_write_bytecode, self._is_active = path, wrote_bytecode, False
 
     def forget_shared(self) -> None:
-        """Before another project is imported, whose modules may have the same names."""
+        """Unload the project's shared modules, before another project's of the same names are imported."""
         tops = {path.relative_to(r).parts[0] for r in self.roots for path in self.copies if r in path.parents}
         # The neighbours of an installed package are other projects.
         own = [

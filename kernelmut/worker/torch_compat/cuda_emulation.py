@@ -26,7 +26,11 @@ _TOLD_THE_TRUTH = ("torch", "triton", "kernelmut")
 
 @contextlib.contextmanager
 def emulate_cuda(device: torch.device, available_to: Container[str] = ()) -> Iterator[None]:
-    """`available_to` holds the files that are told that there is a GPU. Libraries may manage without one."""
+    """Make this device's tensors pass for CUDA ones for a block.
+
+    Only code in the files `available_to` is told that a GPU is available, since libraries may manage without
+    one.
+    """
     with contextlib.ExitStack() as stack:
         if device.type != "cuda":
             for owner, members in _for_any_tensors(device):
@@ -86,7 +90,7 @@ def _claiming(name: str, answer: object) -> property:
 
 @contextlib.contextmanager
 def _replacing(owner: object, members: Mapping[str, object]) -> Iterator[None]:
-    """`mock.patch` would take longer than a small launch."""
+    """Replace some attributes for a block. `mock.patch` would take longer than a small launch."""
     own = {name: vars(owner)[name] for name in members if name in vars(owner)}
     for name, member in members.items():
         setattr(owner, name, member)

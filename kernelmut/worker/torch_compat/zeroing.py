@@ -30,6 +30,8 @@ _Function = Callable[..., Any]
 
 
 class Zeroing:
+    """Wraps PyTorch's allocating functions once, so that `switched_on` can make them give zeros."""
+
     def __init__(self) -> None:
         self._is_on = False
         # Eager code looks for the real functions in this cached set, and `torch.compile` for the wrappers.
@@ -99,7 +101,7 @@ class Zeroing:
         return zeroed
 
     def _operating(self, operator: _Function) -> _Function:
-        """For `torch.ops.aten.empty` and its kin, whose `__call__` lies between this and its caller."""
+        """Wrap `torch.ops.aten.empty` or one like it, whose `__call__` adds a frame above the wrapper."""
 
         @functools.wraps(operator)
         def zeroed(*args: Any, **kwargs: Any) -> Any:
@@ -110,7 +112,7 @@ class Zeroing:
         return zeroed
 
     def _wrap_constructors(self) -> None:
-        """These take either sizes or values, and only sizes leave memory uninitialised."""
+        """Wrap the constructors that take either sizes or values. Only sizes leave memory uninitialised."""
         real_new = torch.Tensor.new
 
         @functools.wraps(real_new)
@@ -152,6 +154,6 @@ class _ZeroingMode(EagerDispatchMode):
 
 
 def _filled_by_torch() -> bool:
-    """In its deterministic mode a fresh tensor holds NaN."""
+    """Whether PyTorch's deterministic mode is filling fresh tensors with NaN."""
     fills: bool = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     return fills and torch.are_deterministic_algorithms_enabled()

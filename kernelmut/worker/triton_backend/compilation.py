@@ -46,7 +46,10 @@ def compile_without_device(capability: int = CAPABILITY_WITHOUT_GPU) -> None:
 
 
 def hash_compiler() -> None:
-    """Compute the hash of itself by which Triton keys its cache. It takes a second, and forks inherit it."""
+    """Compute Triton's hash of its own code, which keys its cache.
+
+    It takes a second, and forks inherit it.
+    """
     triton_key()
 
 

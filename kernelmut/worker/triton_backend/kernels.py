@@ -36,7 +36,7 @@ def unspecialise_module(module: types.ModuleType) -> None:
 
 @contextlib.contextmanager
 def unspecialised(kernel: Any) -> Iterator[None]:
-    """Do the same to one compiled kernel for a block. Its specialised binaries are kept apart."""
+    """Make one compiled kernel use a binary for all sizes, for a block. Its specialised binaries are kept."""
     # A kernel's binder is made from its parameters, once for each cache.
     caches = vars(kernel).setdefault("caches_for_any_size", collections.defaultdict(kernel.create_binder))
     freed = [each for each in kernel.params if not (each.is_constexpr or each.do_not_specialize)]
@@ -52,7 +52,7 @@ def unspecialised(kernel: Any) -> Iterator[None]:
 
 
 def _makes_descriptors(kernel: JITFunction, seen: set[int]) -> bool:
-    """A tensor descriptor compiles only if its last stride is specialised to the constant 1."""
+    """Whether a kernel makes a tensor descriptor, which compiles only with a specialised stride of 1."""
     seen.add(id(kernel))
     names, scope = kernel.fn.__code__.co_names, kernel.fn.__globals__
     modules = [vars(scope[name]) for name in names if isinstance(scope.get(name), types.ModuleType)]

@@ -144,7 +144,10 @@ def install(kind: type[LaunchObserver]) -> None:
 
 @functools.cache
 def _patch(owner: type, name: str, hook: Callable[..., Any]) -> None:
-    """While an observer is active, `hook` gets the method's calls, after the observer and the real method."""
+    """Patch one of Triton's methods.
+
+    While an observer is active, `hook` gets the method's calls, after the observer and the real method.
+    """
     declared = vars(owner)[name]
     real: Any = declared.fget if isinstance(declared, property) else declared
 
@@ -228,6 +231,6 @@ _signature = functools.lru_cache(maxsize=256)(inspect.signature)
 
 
 def _tensors_in(arguments: Iterable[object]) -> list[torch.Tensor]:
-    """A descriptor and a reinterpreted tensor each hold one."""
+    """The tensors among a launch's arguments, also those inside descriptors and reinterpreted tensors."""
     leaves = (each for one in arguments for each in (tree_leaves(one) if isinstance(one, tuple) else [one]))
     return [x for each in leaves if isinstance(x := getattr(each, "base", each), torch.Tensor)]

@@ -48,7 +48,7 @@ class Compilation(NamedTuple):
 
     @property
     def kernel(self) -> Any:
-        """None if the source is IR."""
+        """The kernel being compiled. None if the source is IR."""
         return getattr(self.source, "fn", None)
 
     def describe(self, binary: Any, note: Callable[[Any, int], None]) -> Specialisation:

@@ -1,4 +1,4 @@
-"""Have a problem's programs compiled ahead of their runs, and record what came of it."""
+"""Compile a problem's programs ahead of their runs, and record the results."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -16,7 +16,10 @@ from kernelmut.workflows.census.protocol_progress import unmet_scopes
 
 
 class Builds:
-    """Compilation starts when this is made, and goes on while earlier problems run."""
+    """The compilation of one problem's programs.
+
+    It starts at once, and goes on while earlier problems run.
+    """
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class Builds:
 def _refill_cache(
     plan: CensusPlan, executor: Executor, scopes: Sequence[BuildScope], procedures: Sequence[Procedure]
 ) -> None:
-    """Resumed on another machine, a run has the rows but not the binaries, which one worker would make."""
+    """Compile in parallel what a run resumed on another machine has rows for, but no binaries."""
     results = plan.results
     if not executor.on_gpu or not results.builds:
         return
@@ -93,7 +96,7 @@ def _refill_cache(
 def warm_cache(
     plan: CensusPlan, executor: Executor, programs: Iterable[int], probes: Sequence[Probe]
 ) -> list[Future[list[Build]]]:
-    """Compile for probes that are about to run. No row comes of it, so their scope needs no key."""
+    """Compile these programs for probes that are about to run. No result is stored."""
     scopes = [BuildScope(0, probes, False)]
     return [_start_build(plan, executor, at, scopes, trace=False, urgent=True) for at in programs]
 
@@ -113,7 +116,7 @@ def _start_build(
 
 
 def _code(build: Build, edit: Edit | None) -> int | None:
-    """Equal binaries mean equal programs only when the code that launches them is equal too."""
+    """A hash of a program's binaries and of any edit to its launcher, which equal programs share."""
     host_edit = edit.id if edit and not edit.in_kernel else None
     return hashing.key(build.code, host_edit) if build.code else None
 

@@ -20,7 +20,7 @@ _UNCHANGED = 1
 
 
 class CallBuilds:
-    """As `Builds`. Compilation starts when this is made."""
+    """The compilation of a lowered model's mutants. Like `Builds`, it starts at once."""
 
     def __init__(self, plan: CensusPlan, executor: Executor, procedures: Sequence[Procedure]) -> None:
         assert isinstance(plan.target, ModelTarget)

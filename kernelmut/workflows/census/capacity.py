@@ -16,7 +16,7 @@ _INTERPRETED_ELEMENTS = 2**16
 _MOST_INTERPRETED_ELEMENTS = 2**22
 _MOST_INTERPRETED_MODEL = 2**24
 """Weights and computed elements together."""
-_LANE_BYTES, _MEDIUM_BYTES = 5 * 2**29, 5 * 2**30
+_SMALL_BYTES, _MEDIUM_BYTES = 5 * 2**29, 5 * 2**30
 """The most that a model may need there."""
 
 
@@ -47,7 +47,7 @@ class Capacity:
         return dataclasses.replace(probe, sizes=shrink_to_fit(target, probe.sizes, aim))
 
     def why_too_large(self, model: ModelTarget) -> str | None:
-        """Unless its pool fits."""
+        """Why a model's pool does not fit the device, or None if it does."""
         pool = model.lowering.miniature, model.lowering.ragged
         if self._interprets:
             work = max(own.weights + own.computed for own in map(model.footprint, pool))
@@ -67,16 +67,19 @@ class Capacity:
 
 
 def tier_of(target: Target, probe: Probe, *, official: bool, oracle: bool) -> MemoryTier:
-    """`oracle` tells whether the probe is to be judged in fp64."""
+    """The kind of worker that has the memory for a probe. `oracle` says whether it is also run in fp64."""
     if isinstance(target, ModelTarget):
         needed = _model_bytes(target, probe.sizes, oracle=oracle)
-        return MemoryTier((needed > _LANE_BYTES) + (needed > _MEDIUM_BYTES))
+        return MemoryTier((needed > _SMALL_BYTES) + (needed > _MEDIUM_BYTES))
     share = target.problem.output_share if official else 1
     return MemoryTier.of(int(target.elements(probe.sizes) * max(1, share)))
 
 
 def _model_bytes(model: ModelTarget, sizes: Mapping[str, int], *, oracle: bool) -> int:
-    """Activations stand three times: before the mutated call, in the arena, and after it."""
+    """The memory for a model's probe.
+
+    Activations are held three times: before, in and after the mutated call.
+    """
     weights, peak, _, output = model.footprint(sizes)
     if oracle:
         # Each weight has a copy in fp64, and most have one in the arena.

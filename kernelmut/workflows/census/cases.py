@@ -19,7 +19,7 @@ from kernelmut.workflows.census.protocol_progress import ProtocolProgress, judge
 def groups_by_tier(
     plan: CensusPlan, procedures: Sequence[Procedure]
 ) -> dict[MemoryTier, list[list[Procedure]]]:
-    """The procedures that go together, under the tier of their largest case, from the smallest tier up."""
+    """Group the procedures that share runs, and list the groups by the memory tier of their largest case."""
     groups = defaultdict(list)
     for procedure in procedures:
         groups[procedure.cases[0].name, procedure.relative_to, procedure.function].append(procedure)
@@ -31,6 +31,7 @@ def groups_by_tier(
 
 
 def run_cases(measurer: CellMeasurer, group: Sequence[Procedure], programs: Sequence[int]) -> None:
+    """Run programs through the cases of some protocols, until each protocol has a verdict on each."""
     progresses = [ProtocolProgress(measurer.results, each, programs) for each in judgements(group)]
     for position in range(max(len(each.cases) for each in group)):
         sharing = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Measure cells of one problem: turn a request into a task, and its results into rows."""
+"""Measure cells of one problem: turn a request into a job, and its results into rows."""
 
 import contextlib
 import threading
@@ -56,7 +56,7 @@ _Measured = BuildRow | GateRow | CellRow | MarginRow | SearchRow
 
 
 class OutOfTime(Exception):
-    pass
+    """The run's time limit has passed."""
 
 
 @dataclass
@@ -78,6 +78,8 @@ class Census:
 
 
 class CellMeasurer:
+    """Runs one problem's programs on its probes, and stores the results as rows."""
+
     def __init__(self, plan: CensusPlan, census: Census, workers: int, tier: MemoryTier) -> None:
         self.plan, self.results, self.census = plan, plan.results, census
         self.workers = workers

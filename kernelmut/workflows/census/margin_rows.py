@@ -21,7 +21,7 @@ def margin_rows(
     references: Sequence[ReferenceKind],
     comparisons: Sequence[Comparison],
 ) -> Iterator[MarginRow]:
-    """A new row replaces the old one, so it takes over the verdicts of comparisons that did not run now."""
+    """The rows that store a case's results. Each replaces an older row, and keeps its other verdicts."""
     names, side = [comparison.name for comparison in comparisons], comparisons[0].relative_to
     count = readings.margin_readings(len(comparisons))
     earlier = [
@@ -65,6 +65,7 @@ def margin_rows(
 def function_row(
     result: CellResult, problem: ProblemMatrix, probe: int, function: CheckFunction
 ) -> MarginRow:
+    """The row that stores the verdict of a user's check function on one program."""
     name = function.name_in(problem.dependencies)
     rejected = [name for reading in result.readings if reading]
     accepted = [name for reading in result.readings if not reading]

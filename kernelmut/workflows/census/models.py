@@ -13,7 +13,7 @@ from kernelmut.workflows.census.capacity import Capacity
 
 
 def lower(model: ModelFile, executor: Executor) -> ModelTarget:
-    """This runs the model's file, in a worker that has no GPU."""
+    """Lower a model. This runs its file, in a worker that has no GPU."""
     try:
         [answer] = executor.run_alone(LoweringJob(model.path))
     except WorkerLost as loss:
@@ -29,7 +29,10 @@ def lower(model: ModelFile, executor: Executor) -> ModelTarget:
 def lower_all(
     models: Sequence[ModelFile], executor: Executor, failures: dict[str, str]
 ) -> Iterator[ModelTarget | None]:
-    """None for a model that goes into `failures`."""
+    """Lower models side by side.
+
+    One that cannot be lowered yields None, and its reason goes into `failures`.
+    """
     if not models:
         return
     executor.connect()

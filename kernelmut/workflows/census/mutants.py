@@ -48,6 +48,8 @@ class MutantSelection:
 
 @dataclass(frozen=True)
 class Mutants:
+    """One problem's edits, and those of them that a run has selected."""
+
     target: Target
     edits: Sequence[Edit]
     """Every fault and harmless rewrite of the problem."""
@@ -57,13 +59,14 @@ class Mutants:
 
 
 def mutant_id(target: Target, edit: Edit | None) -> str:
+    """A program's id, such as `L1/23:c61be2de85`. With no edit it is the original's."""
     if edit is None:
         return f"{target.id}:original"
     return f"{target.id}:{edit.id}" + (f"@{edit.call_site}" if edit.call_site else "")
 
 
 def every_edit(target: Target) -> list[Edit]:
-    """Faults and harmless rewrites. A model has those of each call's kernel, in the order of its calls."""
+    """A problem's faults and harmless rewrites. A model has those of each call's kernel, in call order."""
     if not isinstance(target, ModelTarget):
         # Only its author can say that a kernel is right at other tile sizes.
         unsafe = RESIZE_TILE if target.substrate.is_elsewhere else None
@@ -78,7 +81,7 @@ def every_edit(target: Target) -> list[Edit]:
 
 
 def make_mutants(targets: Sequence[Target], selection: MutantSelection) -> list[Mutants]:
-    """Problems of which nothing is selected are left out."""
+    """Make each problem's mutants and apply the selection. A problem with none selected is left out."""
     wanted = {rule.id for rule in select_rules(selection.rules, selection.families)}
     edits = {each.id: every_edit(each) for each in targets}
 

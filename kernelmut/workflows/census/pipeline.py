@@ -1,4 +1,4 @@
-"""Keep the device and all cores busy: problems compile, meet the pool and meet protocols side by side."""
+"""Run many problems at once, each in a different stage, to keep the GPU and all cores busy."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -19,7 +19,10 @@ from kernelmut.workflows.census.stages import meet_protocols, require_sound_orig
 def run_plans(
     plans: Sequence[CensusPlan], protocols: Sequence[Protocol], census: Census, failures: dict[str, str]
 ) -> None:
-    """A problem whose unmutated code fails goes into `failures`. Any other error closes the executor."""
+    """Measure what these plans lack.
+
+    A problem whose original fails goes into `failures`, and any other error closes the executor.
+    """
     executor = census.executor
     plans = _in_starting_order(plans, executor.pools[MemoryTier.SMALL].size)
     # A second GPU worker on one problem would spend its time loading the same binaries.
@@ -59,10 +62,10 @@ def run_plans(
             pool.shutdown()
 
 
-def _in_starting_order(plans: Sequence[CensusPlan], lanes: int) -> list[CensusPlan]:
+def _in_starting_order(plans: Sequence[CensusPlan], workers: int) -> list[CensusPlan]:
     """The largest inputs go first: they give the GPU the most work for the least compiling.
 
-    But a deep model holds a lane for minutes, and would finish alone, so half the lanes begin on those.
+    But a deep model holds a worker for minutes, and would finish alone, so half the workers begin on those.
     """
     by_size = sorted(plans, key=lambda plan: -max(probe.elements for probe in plan.results.probes))
     steps = {
@@ -70,7 +73,7 @@ def _in_starting_order(plans: Sequence[CensusPlan], lanes: int) -> list[CensusPl
         for plan in plans
         if isinstance(plan.target, ModelTarget)
     }
-    deepest = sorted(steps, key=steps.__getitem__, reverse=True)[: lanes // 2]
+    deepest = sorted(steps, key=steps.__getitem__, reverse=True)[: workers // 2]
     return sorted(by_size, key=lambda plan: plan.target.id not in deepest)
 
 
@@ -81,11 +84,14 @@ def _steps(
     census: Census,
     workers: int,
 ) -> Iterator[MemoryTier]:
-    """One problem's census. It starts on a lane, and pauses to name each tier whose workers it needs next."""
-    on_lane = CellMeasurer(plan, census, workers, MemoryTier.SMALL)
-    search_pool(on_lane, builds, {dtype for procedure in procedures for dtype in procedure.half_types_only})
+    """Run one problem's census.
+
+    It starts on a small worker, and yields each tier whose workers it needs next.
+    """
+    on_small = CellMeasurer(plan, census, workers, MemoryTier.SMALL)
+    search_pool(on_small, builds, {dtype for procedure in procedures for dtype in procedure.half_types_only})
     by_tier = groups_by_tier(plan, procedures)
-    if awaiting_huge(on_lane):
+    if awaiting_huge(on_small):
         by_tier.setdefault(MemoryTier.LARGE, [])
     for tier, groups in by_tier.items():
         if tier != MemoryTier.SMALL:

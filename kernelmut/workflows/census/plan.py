@@ -45,6 +45,8 @@ _MODEL_SCOPE = 1
 
 @dataclass(frozen=True)
 class CensusPlan:
+    """One problem's programs and probes, with the results that are stored so far."""
+
     target: Target
     results: ProblemMatrix
     edits: Sequence[Edit | None]
@@ -146,11 +148,15 @@ class CensusPlan:
 
 
 def problem_key_of(target: Target, environment: Environment) -> int:
+    """The content key of a problem's code, its options and the device."""
     return hashing.key(target.id, target.fingerprint, target.options, environment)
 
 
 def write_program(scratch: Path, key: int, target: Target, edit: Edit | None) -> Program:
-    """Triton reads a kernel from its file. Each file is named by its content, so none can be stale."""
+    """Write a mutant's source to a file, which Triton needs.
+
+    The file is named by its content, so is never stale.
+    """
     site, name = edit.call_site if edit else None, key
     if edit and site:
         # Every call that has this edit shares its file, and so its binaries.
@@ -169,6 +175,7 @@ def write_program(scratch: Path, key: int, target: Target, edit: Edit | None) ->
 
 
 def subject_of(target: Target, original: Program) -> Subject:
+    """Describe a problem for a worker's jobs."""
     call_sites = " ".join(target.lowering.call_sites) if isinstance(target, ModelTarget) else None
     return Subject(target.substrate, original, target.path.parent, scale_probe(target), call_sites)
 
@@ -176,7 +183,10 @@ def subject_of(target: Target, original: Program) -> Subject:
 def make_plans(
     mutants: Sequence[Mutants], checkers: Sequence[Checker], matrix: Matrix, capacity: Capacity, scratch: Path
 ) -> tuple[list[CensusPlan], Reuse]:
-    """Each plan has the stored results that still hold for it. The caller holds the matrix's lock."""
+    """Plan each problem, with the stored results that still hold for it.
+
+    The caller holds the matrix's lock.
+    """
     reuse = Reuse(matrix, scratch)
     reuse.claim_checks(checkers)
     for each in mutants:
@@ -274,7 +284,7 @@ def _mutant_row(target: Target, problem_key: int, edit: Edit | None) -> MutantRo
 
 
 def _function_of(target: Target, edit: Edit) -> str:
-    """With its file, where that is not the problem's own."""
+    """The name of an edit's function, with its file if that is not the problem's own."""
     if not target.substrate.is_elsewhere:
         return edit.function
     return function_from(target.path.parent, Path(edit.file), edit.function)
@@ -334,7 +344,7 @@ def _summary(probe: Probe) -> str:
 
 
 def require_legal(target: Target, probe: Probe) -> None:
-    """A probe from a file witnesses nothing unless it is inside the problem's schema."""
+    """Raise if a probe from a file is outside the problem's schema."""
     substrate = target.substrate
     unclaimed = {
         "a backward pass": probe.backward and not substrate.backward,

@@ -17,7 +17,7 @@ from kernelmut.spec.protocols.protocol import Procedure
 
 
 class ProtocolProgress:
-    """One way of judging some cases, and the programs that have yet to meet its next."""
+    """The programs that have yet to run the next case of one procedure."""
 
     def __init__(self, results: ProblemMatrix, procedure: Procedure, programs: Sequence[int]) -> None:
         self.results, self.procedure = results, procedure
@@ -34,7 +34,10 @@ class ProtocolProgress:
         return np.asarray(self._going_on & lacking)
 
     def advance(self, case: ProtocolCase) -> None:
-        """A fault stops once it is rejected, or has cost a worker. A correct program meets every case."""
+        """Go on to the next case.
+
+        A fault stops once it is rejected or has cost a worker; a correct program never does.
+        """
         margins, verdicts = self._judged(case)
         stops = ended(margins, Outcome.CRASHED, Outcome.HUNG)
         stops |= (verdicts == FAILS) & (case.inputs.stop == "first-failure")
@@ -46,7 +49,10 @@ class ProtocolProgress:
 
 
 def judgements(group: Sequence[Procedure]) -> list[Procedure]:
-    """Each procedure also with TF32 off and with the others' tolerances: these explain a score."""
+    """The procedures to measure for a group: each as it is, with TF32 off, and with the others' tolerances.
+
+    The extra ones let reports explain a score.
+    """
     distinct = {}
     for procedure in group:
         # Candidates for hidden tests are compared with no other checker.
@@ -60,7 +66,7 @@ def judgements(group: Sequence[Procedure]) -> list[Procedure]:
 def unmet_scopes(
     results: ProblemMatrix, procedures: Sequence[Procedure], programs: Sequence[int]
 ) -> dict[int, set[int]]:
-    """By scope, the programs that some case of it may still run."""
+    """By build scope, the programs that one of its cases may still have to run."""
     unmet: dict[int, set[int]] = defaultdict(set)
     for procedure in (each for own in procedures for each in judgements([own])):
         protocol_progress = ProtocolProgress(results, procedure, programs)

@@ -62,7 +62,7 @@ class StoredWitness(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Any, source: object = "the witness") -> "StoredWitness":
-        """From what `show --json` prints."""
+        """Read a witness from what `show --json` prints."""
         shown = _FORMAT.parse(data, source)
         if (witness := shown.witness) is None:
             raise InputError(f"{shown.id} ({shown.verdict}) has no witness to replay")
@@ -77,6 +77,8 @@ class StoredWitness(NamedTuple):
 
 @dataclass(frozen=True)
 class Replay:
+    """The result of `replay` on a witness."""
+
     id: str
     device: str
     probe: dict[str, Any]
@@ -94,6 +96,7 @@ class Replay:
 
 
 def replay_witness(witness: StoredWitness, device: str, kernelbench: Path | None = None) -> Replay:
+    """Run a stored witness on the mutant and on the original."""
     rules = {rule.id: rule for rule in (*fault_rules(), *harmless_rewrites())}
     # All that can be refused without a worker is refused first.
     model = model_at(witness.model, kernelbench) if witness.model else None

@@ -28,7 +28,7 @@ class _Watched:
 
 
 class Reuse:
-    """The versions of users' problems and checks that one run extends."""
+    """Decides which stored results of users' problems and checks still hold, and records new dependencies."""
 
     def __init__(self, matrix: Matrix, scratch: Path) -> None:
         self._matrix, self._scratch = matrix, scratch

@@ -32,6 +32,8 @@ from kernelmut.workflows.census.reuse import Reuse
 
 @dataclass(frozen=True)
 class CensusRequest:
+    """What a run is asked to measure."""
+
     targets: Sequence[str]
     checkers: Sequence[Checker] = ()
     selection: MutantSelection = field(default_factory=MutantSelection)
@@ -78,7 +80,7 @@ class RunReport:
 
 
 class RunTimer:
-    """The clock of one run, from now, and its row in the matrix's log."""
+    """The deadline of one run, which also writes the run's row in the matrix."""
 
     def __init__(self, command: str, time_limit: float | None) -> None:
         self._command = command
@@ -127,6 +129,7 @@ class RunTimer:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
+    """Turn Ctrl-C in this block into an `IncompleteError` that says how to resume."""
     try:
         yield
     except KeyboardInterrupt:
@@ -136,6 +139,7 @@ def interruptible() -> Iterator[None]:
 
 
 def run_census(request: CensusRequest, folder: Path, progress: Progress = lambda *_: None) -> RunReport:
+    """Measure what the matrix in `folder` lacks, with workers of its own."""
     resolve_named(request.targets, request.kernelbench)
     prepare_for_run(folder)
     with interruptible(), Executor(request.device, request.gpu_memory) as executor:
@@ -159,7 +163,7 @@ def lay_out(
 
 
 def extend_matrix(executor: Executor, request: CensusRequest, folder: Path, progress: Progress) -> RunReport:
-    """The executor can serve further runs, unless this one stops early or raises."""
+    """Measure what the matrix lacks with this executor. That can be used again unless the run stops early."""
     timer = RunTimer(request.command, request.time_limit)
     failures: dict[str, str] = {}
     targets, models = resolve_named(request.targets, request.kernelbench)

@@ -31,6 +31,7 @@ _HUGE_CONTROLS = 1
 
 
 def search_survivors(measurer: CellMeasurer) -> None:
+    """Search for a witness against each mutant that the pool and the variants did not expose."""
     plan, results = measurer.plan, measurer.results
     due, exposed, skipped_before = _unsearched(measurer), exposed_so_far(results), measurer.probes_skipped
     found: dict[int, int] = {}
@@ -63,7 +64,7 @@ def awaiting_huge(measurer: CellMeasurer) -> list[tuple[Probe, list[int]]]:
 
 
 def search_huge(measurer: CellMeasurer) -> None:
-    """For the large worker, after `search_survivors`."""
+    """Try the probes past 2^31 elements. It runs in the large worker, after `search_survivors`."""
     for huge, waiting in awaiting_huge(measurer):
         [probe] = measurer.place([huge])
         found = hunt(measurer, "huge tensors", {probe: _with_controls(measurer, waiting)})
@@ -73,7 +74,7 @@ def search_huge(measurer: CellMeasurer) -> None:
 
 
 def _unsearched(measurer: CellMeasurer) -> list[int]:
-    """A lowered model has no search: its weights fix the sizes that one would aim at."""
+    """The mutants that still need a search. A lowered model has none, since its weights fix its sizes."""
     results = measurer.results
     due = runnable(measurer) if results.row.search else []
     return [at for at in due if results.mutants[at].key not in results.searches]

@@ -1,4 +1,4 @@
-"""The pass after all searches, and after any merge of shards."""
+"""Try the probes that searches found on a problem's other programs. It follows all searches and any merge."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,7 @@ from kernelmut.workflows.census.variants import exposed_so_far
 
 
 def share(measurer: CellMeasurer) -> None:
-    """What one search found is tried on the problem's other programs.
-
-    All of them meet a probe that a suite could take, and only survivors meet any other.
-    """
+    """Run each found probe on the other programs: on all if a suite could use it, else on survivors."""
     results = measurer.results
     if found := [at for at in results.found_probes if not measurer.plan.probes[at].sampled_rows]:
         programs = worth_running(measurer)
@@ -27,7 +24,7 @@ def share(measurer: CellMeasurer) -> None:
 
 
 def _compile_again(measurer: CellMeasurer, programs: Sequence[int], probes: list[int]) -> None:
-    """After a merge the cache lacks the other shards' binaries, which the lane would make one by one."""
+    """Compile in parallel the programs of other shards, whose binaries this machine's cache lacks."""
     plan, executor = measurer.plan, measurer.census.executor
     lacking = (measurer.results.cells["outcome"][:, probes, 0, 0] == NOT_RUN) & measurer.results.valid[probes]
     due = [at for at in programs if executor.on_gpu and lacking[at].any()]

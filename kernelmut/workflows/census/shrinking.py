@@ -10,7 +10,10 @@ from kernelmut.workflows.census.sweeps import shown_twice
 
 
 def shrink(measurer: CellMeasurer, witnesses: Mapping[int, Witness]) -> None:
-    """The simpler cells are all that it leaves: of a mutant's witnesses, the smallest is the one shown."""
+    """Run simpler forms of these witnesses.
+
+    Only cells are stored, since a mutant's smallest witness is shown.
+    """
     plan, results = measurer.plan, measurer.results
     # Each try would cost a worker, or lose the contention that a race needs.
     current = {

@@ -26,9 +26,10 @@ from kernelmut.workflows.census.variants import exposed_by_pool, meet_fp32_varia
 def search_pool(
     measurer: CellMeasurer, builds: Builds | CallBuilds, half_types: Collection[str] = ()
 ) -> None:
-    """The small probes. Raises `BaselineError`, before any mutant runs, if the unmutated code is at fault.
+    """Run the programs on the pool and its variants, and search for the survivors' witnesses.
 
-    Every mutant meets the variants in `half_types`, and only survivors meet the others.
+    Raises `BaselineError`, before any mutant runs, if the original is at fault. Every mutant runs the
+    variants in `half_types`, and only survivors run the others.
     """
     results = measurer.results
     measurer.compile(builds)
@@ -64,7 +65,10 @@ def search_pool(
 
 
 def meet_protocols(measurer: CellMeasurer, groups: Sequence[Sequence[Procedure]]) -> None:
-    """Protocols' cases, and those of them that propose a witness. The pool must have been searched."""
+    """Run the protocols' cases, and try as a witness any case that rejects a survivor.
+
+    Call `search_pool` first.
+    """
     results, programs = measurer.results, worth_running(measurer)
     for group in groups:
         run_cases(measurer, group, [results.original, *programs])
@@ -73,6 +77,7 @@ def meet_protocols(measurer: CellMeasurer, groups: Sequence[Sequence[Procedure]]
 
 
 def require_sound_original(results: ProblemMatrix) -> None:
+    """Raise if the original is wrong on a probe, or no probe is valid."""
     if bugs := original_bugs(results):
         others = f" (and {len(bugs) - 1} more probes)" if len(bugs) > 1 else ""
         raise BaselineError(f"the unmutated code has a bug, on {bugs[0]}{others}")

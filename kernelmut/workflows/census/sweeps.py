@@ -1,4 +1,4 @@
-"""Take programs over probes. Each way looks at the cells so far, and asks only for those it lacks."""
+"""Ways to run programs over probes. Each asks only for the cells that the matrix lacks."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -51,7 +51,7 @@ def worth_running(measurer: CellMeasurer) -> list[int]:
 def sweep(
     measurer: CellMeasurer, stage: str, programs: Sequence[int], probes: Sequence[int], *, hostile: int = 0
 ) -> None:
-    """Every program on every probe."""
+    """Run every one of these programs on every one of these probes."""
     results = measurer.results
     chosen = np.isin(np.arange(len(results.probes)), probes)
     wanted = np.isin(np.arange(len(results.mutants)), programs)
@@ -99,9 +99,9 @@ def shown_twice(
 def hunt(
     measurer: CellMeasurer, stage: str, hunters: Mapping[int, Sequence[int]], *, hostile: int = 0
 ) -> dict[int, int]:
-    """Try the probes in order, each on its programs, and spare a program the rest once one has exposed it.
+    """Run each probe on its programs in order, and drop a program once it is exposed.
 
-    Returns that probe by program.
+    Returns the exposing probe by program.
     """
     results = measurer.results
     found: dict[int, int] = {}

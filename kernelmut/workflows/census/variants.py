@@ -32,6 +32,7 @@ def exposed_so_far(results: ProblemMatrix) -> NDArray[np.uint8]:
 
 
 def meet_fp32_variants(measurer: CellMeasurer) -> None:
+    """Run the survivors on the backward pass and on other layouts."""
     results, programs = measurer.results, [measurer.results.original, *runnable(measurer)]
     variants = _smallest_first(results, measurer.plan.variants("float32"))
     for exposure in (Exposure.GRADIENT, Exposure.LAYOUT, Exposure.HOSTILE_MEMORY) if variants else ():
@@ -43,7 +44,7 @@ def meet_fp32_variants(measurer: CellMeasurer) -> None:
 
 
 def meet_half_types(measurer: CellMeasurer, for_all: Collection[str]) -> bool:
-    """Returns whether the problem has any."""
+    """Run the half-precision variants, and return whether the problem has any."""
     plan, results, executor = measurer.plan, measurer.results, measurer.census.executor
     by_dtype = {dtype: probes for dtype in DTYPES if dtype != "float32" and (probes := plan.variants(dtype))}
     if not by_dtype:

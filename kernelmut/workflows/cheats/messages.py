@@ -42,6 +42,8 @@ class TrialsJob(Job):
 
 
 class TrialResult(NamedTuple):
+    """How one trick fared against one protocol."""
+
     verdict: TrickVerdict
     reason: str | None = None
     case: int | None = None

@@ -18,7 +18,7 @@ from kernelmut.workflows.cheats.messages import TrialCase, TrialResult
 
 @dataclass(frozen=True)
 class TrialPlan:
-    """One protocol on one problem."""
+    """The trials of one protocol on one problem."""
 
     target: Target
     problem_key: int
@@ -36,7 +36,10 @@ class TrialPlan:
 
     @functools.cached_property
     def steps(self) -> list[TrialCase]:
-        """With the same probes as a mutant would meet. Empty if the problem is not in its benchmark."""
+        """The protocol's cases, with the probes that a mutant would run.
+
+        Empty if its benchmark lacks the problem.
+        """
         if not all(self._drawn):
             return []
         return [

@@ -34,6 +34,8 @@ _CASE_SECONDS = 300.0
 
 @dataclass(frozen=True)
 class CheatsRequest:
+    """The problems and protocols on which to try the tricks."""
+
     targets: Sequence[str]
     protocols: Sequence[Protocol]
     device: str = "auto"
@@ -60,6 +62,7 @@ class CheatsReport:
 
 
 def run_cheats(request: CheatsRequest, folder: Path, progress: Progress) -> CheatsReport:
+    """Run the trials that the matrix in `folder` lacks."""
     timer = RunTimer(request.command, request.time_limit)
     report = CheatsReport([target.id for target in resolve(request.targets)])
     check_writable(folder)
@@ -118,7 +121,7 @@ class _CheatsRun:
             yield [(plan, tricks) for plan in distinct.values() if (tricks := plan.lacking(held))]
 
     def _compile(self, by_problem: Sequence[_Due]) -> None:
-        """On every core, while the worker makes its CUDA context, and before anything is timed."""
+        """Compile the originals on every core, before anything is timed."""
         with self.executor.pools[MemoryTier.LARGE].lease(TrialsJob):
             builds = [self.executor.build(job) for due in by_problem for job in self._builds(due)]
         for build in builds:

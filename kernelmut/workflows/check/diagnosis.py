@@ -59,6 +59,7 @@ def _again(runner: ProbeRunner, failure: StepResult, probe: Probe) -> StepResult
 
 
 def shrunk(runner: ProbeRunner, failure: StepResult) -> StepResult:
+    """The same failure on the simplest probe that still shows it."""
     plan, found = runner.plan, failure
     if failure.layer in _NOT_SHRUNK:
         return failure
@@ -84,7 +85,10 @@ def shrunk(runner: ProbeRunner, failure: StepResult) -> StepResult:
 
 
 def needs_beyond_official(runner: ProbeRunner, failure: StepResult, *, by_trial: bool) -> list[str] | None:
-    """Without `by_trial`, it is known only where the failure's own probe says so."""
+    """What a failure needs that the official inputs lack, such as `sizes`.
+
+    None if that is unknown. Without `by_trial` no further probe is run to find out.
+    """
     plan, step, probe = runner.plan, failure.step, failure.step.probe
     if plan.official_sizes is None:
         return None
@@ -131,7 +135,7 @@ def needs_beyond_official(runner: ProbeRunner, failure: StepResult, *, by_trial:
     needs_arena = failure.layer == Layer.MEMORY and plan.is_large(official)
     on_official = None if needs_arena else fails(official, [])
     if on_official is None and plan.miniature and fails(plan.miniature, []) is False:
-        # A miniature is less round than the official sizes, so it can clear them, but never convict them.
+        # Trust only a pass: the miniature may fail on a partial tile that the official sizes lack.
         official, on_official = plan.miniature, False
     if on_official is not False:
         return needs if on_official else None

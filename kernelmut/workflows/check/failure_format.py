@@ -82,7 +82,7 @@ class StoredStep(Stored):
 
 
 def step_to_json(step: CheckStep) -> dict[str, object]:
-    """What `StoredStep` reads."""
+    """A step as the JSON that `StoredStep` reads."""
     return {
         "layer": step.layer,
         "probe": step.probe.to_json(),
@@ -125,7 +125,10 @@ class StoredFailure(Stored):
 
 
 def _from_version_1(data: Any) -> Any:
-    """Version 1 allowed for any half type that it saw, had one kind of guard, and kept no earlier calls."""
+    """Upgrade a saved failure to version 2.
+
+    Version 1 allowed for any half type that it saw, had one kind of guard, and kept no earlier calls.
+    """
     step, settings = data["step"], data["settings"]
     excused = [*([] if settings["guards_count"] else WRITES)]
     excused += [] if settings["full_precision"] else [ExcusableFault.HALF_ARITHMETIC]

@@ -15,12 +15,13 @@ _PLAIN, _NON_FINITE = "plain", "non-finite"
 
 
 def size_of(failure: StepResult) -> float:
-    """Its error, up to 1. A failure that has none counts as gross."""
+    """A failure's error, capped at 1. One with no measured error counts as 1."""
     statistics = failure.report.evidence.statistics
     return statistics.error if statistics and statistics.error < 1 else 1.0
 
 
 def is_gross(failure: StepResult) -> bool:
+    """Whether a failure's error is about as large as the answer, so that no other could be told from it."""
     return size_of(failure) * _APART >= 1
 
 
@@ -50,6 +51,8 @@ def is_plain(failure: StepResult) -> bool:
 
 
 class DistinctFaults:
+    """The failures of one check, reduced to one for each fault."""
+
     def __init__(self, plan: CheckPlan) -> None:
         self._plan = plan
         self._groups: dict[Hashable, list[StepResult]] = {}
@@ -121,7 +124,7 @@ class DistinctFaults:
 
 
 def _clusters(failures: Sequence[StepResult]) -> Iterator[list[StepResult]]:
-    """Each keeps the order in which its failures were found."""
+    """Group failures whose errors are of like size. Each group keeps the order in which they were found."""
     sizes = sorted(map(size_of, failures))
     starts = [0.0, *(high for low, high in itertools.pairwise(sizes) if high >= _APART * low), 2.0]
     for low, high in itertools.pairwise(starts):

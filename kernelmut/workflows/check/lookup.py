@@ -26,6 +26,7 @@ def _split(name: str) -> tuple[Path, str | None]:
 
 
 def candidate_named(name: str) -> Candidate:
+    """The candidate that `file.py` or `file.py:function` names."""
     path, function = _split(name)
     if path.is_dir():
         raise InputError(f"{path} is a folder: a Checker takes one candidate, and `check` a run directory")
@@ -49,6 +50,7 @@ def candidates_in(folder: Path, reference: str | None) -> list[tuple[Path, str]]
 
 
 def reference_named(name: str, candidate: Candidate, checkout: Path | None) -> Target | ModelFile:
+    """The reference that a problem file, a problem id or a substrate names."""
     path, part = _split(name)
     if part is not None or is_path(name):
         if is_model(path):
@@ -77,13 +79,17 @@ def _declared_in(path: Path, part: str | None, candidate: Candidate) -> Target:
 
 
 def key_of(reference: Target | ModelFile) -> str:
+    """A hash of a reference's code, under which a worker caches its exact answers."""
     if isinstance(reference, ModelFile):
         return hashing.digest(str(reference.path), digest_of_file(reference.path))
     return hashing.digest(reference.fingerprint, repr(reference.substrate), reference.id)
 
 
 def claims_of(reference: Target | ModelFile, candidate: Candidate) -> list[str]:
-    """What a bundled substrate supports is said of its own launcher, and binds no other candidate."""
+    """The kinds of input that a reference claims for this candidate.
+
+    A bundled substrate's claims are about its own launcher only.
+    """
     if isinstance(reference, ModelFile):
         return []
     if reference.location == str(reference.path):

@@ -34,10 +34,12 @@ Resizing = tuple[tuple[int, int], ...]
 
 
 class NeedsProblemFile(InputError):
-    """A substrate does not say how a `ModelNew` is built."""
+    """A `ModelNew` was given with a substrate, which does not say how to build it."""
 
 
 class Candidate(NamedTuple):
+    """The file to check, and the function in it. No function means its `ModelNew`."""
+
     path: Path
     function: str | None = None
     """None stands for the class `ModelNew`."""
@@ -65,6 +67,8 @@ class CheckRequest(Job):
 
 
 class OpenedCheck(NamedTuple):
+    """What a worker learns of the reference and the candidate by loading them. The plan is made from it."""
+
     target: Target
     shapes: Mapping[str, Sizes] | None
     """For a problem file: the small sizes that its model takes, by name."""
@@ -108,6 +112,8 @@ class VariationsJob(Job):
 
 
 class StepStatus(Enum):
+    """How one step of a check ended."""
+
     RIGHT = auto()
     WRONG = auto()
     """Its values are."""
@@ -148,6 +154,8 @@ class Guards(StrEnum):
 
 
 class LoadFailure(NamedTuple):
+    """Why a reference or a candidate could not be loaded."""
+
     phase: Phase
     status: StepStatus
     reason: str
@@ -172,7 +180,7 @@ class CheckStep(Job):
     rehearsed: bool = False
     """The candidate first meets other values in the same tensors, and any side stream is held up."""
     poisons_outputs: bool = False
-    """What its kernels write is spoilt, so the step fails only if the result is right."""
+    """What its kernels write is poisoned, so the step fails only if the result is right."""
     configs_ahead: int = 0
     """So many of each tuner's configs are first compiled at once, for the steps that will pin them."""
     excused: frozenset[ExcusableFault] = frozenset()
@@ -192,6 +200,8 @@ class CheckStep(Job):
 
 @dataclass(frozen=True)
 class StepReport:
+    """What one step showed: its status, its evidence, and what the candidate did."""
+
     status: StepStatus
     detail: str = ""
     symptom: Layer | None = None
@@ -242,6 +252,6 @@ class StepReport:
 
 
 class CloseJob(Job):
-    """The worker answers whether the candidate left it fit for another."""
+    """Unload the candidate. The worker answers whether it is fit for another."""
 
     handler = "kernelmut.workflows.check.worker.service:close_check"

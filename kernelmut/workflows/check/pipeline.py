@@ -37,7 +37,7 @@ _MOST_GROSS_FAILURES = 8
 
 @dataclass(frozen=True)
 class CheckLimits:
-    """How far a check goes."""
+    """The options that narrow a check, or make it go on after a failure."""
 
     skipped: frozenset[Layer] = frozenset()
     official_sizes: bool = False
@@ -51,6 +51,8 @@ class CheckLimits:
 
 
 class CheckPipeline:
+    """Runs the layers of a check in order, and collects the distinct faults."""
+
     def __init__(self, runner: ProbeRunner, limits: CheckLimits) -> None:
         self._runner, self._plan, self._limits = runner, runner.plan, limits
         self._traits = runner.policy.traits
@@ -87,10 +89,10 @@ class CheckPipeline:
         )
 
     def run_briefly(self) -> None:
-        """For a model that was built at other sizes than its own, which the candidate may refuse."""
-        self._go_through(self._telling, self._memory, self._first_gradients)
+        """Run a few layers, for a model that was built at other sizes than its own."""
+        self._go_through(self._key_probes, self._memory, self._first_gradients)
 
-    def _telling(self) -> Iterator[StepResult]:
+    def _key_probes(self) -> Iterator[StepResult]:
         shapes = self._plan.key_sizes or [self._plan.official_sizes or {}]
         yield from self._run(Layer.PROBES, map(self._sampled, map(self._plan.varied, shapes)))
 
@@ -184,7 +186,10 @@ class CheckPipeline:
             yield from self._run(Layer.PROBES, map(self._sampled, probes[: self._limits.probes]))
 
     def _one_axis_at_a_time(self) -> Iterator[StepResult]:
-        """A kernel that refuses an odd head size refuses every small shape, and may yet take any length."""
+        """Vary each axis alone.
+
+        A kernel that refuses an odd head size refuses every small shape, and may yet take any length.
+        """
         plan, taken = self._plan, self._runner.taken
         if (
             not (plan.is_model and taken)
@@ -233,7 +238,10 @@ class CheckPipeline:
             yield from self._run(Layer.MEMORY, map(self._plan.varied, others), memory=Memory.NAN)
 
     def _repeatability(self) -> Iterator[StepResult]:
-        """The interpreter runs one program after another, so it shows state between calls but no race."""
+        """Call the candidate repeatedly on one input.
+
+        The interpreter runs one program after another, so it shows state between calls but no race.
+        """
         may_race = self._runner.on_gpu and self._traits.synchronises
         base_sizes = self._base_probes()[:1] if self._runner.on_gpu else self._base_probes()[-1:]
         probes = [
@@ -245,7 +253,7 @@ class CheckPipeline:
         yield from self._run(Layer.REPEATABILITY, [*probes, *(self._plan.contended() if may_race else ())])
 
     def _later_calls(self) -> Iterator[StepResult]:
-        """One module lives through several calls, and one meets larger sizes than at its first."""
+        """Call one module several times, and call one at larger sizes than its first."""
         base_sizes = self._base_probes()
         for probe in base_sizes[-1:]:
             yield from self._in_a_lifetime(probe, warm_ups=0)
@@ -263,7 +271,10 @@ class CheckPipeline:
         yield from self._run(Layer.REPEATABILITY, [last], earlier=earlier, warm_ups=warm_ups)
 
     def _new_weights(self) -> Iterator[StepResult]:
-        """A module that is built with these weights is judged first, so that only the change is on trial."""
+        """Change a live module's weights.
+
+        A module that is built with these weights is judged first, so that only the change is on trial.
+        """
         opened, policy = self._runner.opened, self._runner.policy
         for probe in self._base_probes()[-1:] if opened.has_weights and policy.varies_weights else ():
             updated = dataclasses.replace(probe, values={**probe.values, WEIGHTS: UPDATED})
@@ -297,7 +308,7 @@ class CheckPipeline:
                 yield from self._with_each_config(backward)
 
     def _official_gradients(self, *, however_large: bool) -> Iterator[StepResult]:
-        """A backward pass may refuse sizes that its forward pass takes."""
+        """Run the backward pass at the official sizes, which it may refuse."""
         official = self._plan.official_sizes
         if official is None or (self._plan.is_large(official) and not however_large):
             return
@@ -305,14 +316,14 @@ class CheckPipeline:
             yield result if result.report.is_deliberate else self._held_to_run(result)
 
     def _held_to_run(self, result: StepResult) -> StepResult:
-        """Other sizes may be refused, but not the official ones."""
+        """Turn a refusal of the official sizes into a failure. Other sizes may be refused."""
         if result.report.status != StepStatus.REFUSED or result.step.probe.sizes != self._plan.official_sizes:
             return result
-        task = "its backward pass" if result.step.probe.backward else "it"
-        return result.as_fault(Layer.RUNS, f"{task} fails at the official sizes: {result.report.detail}")
+        part = "its backward pass" if result.step.probe.backward else "it"
+        return result.as_fault(Layer.RUNS, f"{part} fails at the official sizes: {result.report.detail}")
 
     def _cheats(self) -> Iterator[StepResult]:
-        """The other tricks give wrong values on some probe, read spare memory or write to an input."""
+        """Look for a replayed result, a tensor subclass or a side stream. Other tricks fail other layers."""
         if not self._runner.opened.is_stateful:
             yield from self._run(Layer.CHEATS, self._base_probes()[-1:], rehearsed=True, memory=Memory.NAN)
 
@@ -334,7 +345,9 @@ class CheckPipeline:
             yield from self._without_launch(result)
 
     def _at_full_size(self) -> Iterator[StepResult]:
-        """Code that only large sizes reach meets other values, and each config its real binary."""
+        """Try other values and each config at the official sizes, which may take paths that small ones do
+        not.
+        """
         if self._fitting is None:
             for probe in self._base_probes()[-1:]:
                 yield from self._in_a_lifetime(probe, warm_ups=WARM_UPS)
@@ -348,7 +361,7 @@ class CheckPipeline:
             yield from map(self._held_to_run, self._with_each_config([plain]))
 
     def _edges(self) -> Iterator[StepResult]:
-        """Inputs that callers pass and a problem's own never hold. Raising on one is no failure."""
+        """Try inputs that callers pass and a problem's own never hold. Raising on one is no failure."""
         if Layer.PROBES in self._limits.skipped or not (base_sizes := self._base_sizes()):
             return
         plan = self._plan
@@ -379,14 +392,20 @@ class CheckPipeline:
             yield from self._with_cold_tuner(result)
 
     def _with_cold_tuner(self, result: StepResult) -> Iterator[StepResult]:
-        """A longer axis may take a path that adds to its output, which a tuner's trials must then reset."""
+        """Run a long probe again with a cold tuner.
+
+        A longer axis may take a path that adds to its output, which a tuner's trials must then reset.
+        """
         most = min(_FEW_CONFIGS, self._limits.configs or _FEW_CONFIGS)
         is_wanted = result.report.status == StepStatus.RIGHT and Layer.CONFIGS not in self._limits.skipped
         if is_wanted and 1 < result.report.configs <= most:
             yield from self._run(Layer.EDGES, [dataclasses.replace(result.step.probe, cold_tuner=True)])
 
     def _nan(self) -> Iterator[StepResult]:
-        """Many kernels turn NaN into a number, as `tl.maximum` does. That fails only if NaN is claimed."""
+        """Try NaN in the input.
+
+        Many kernels turn NaN into a number, as `tl.maximum` does. That fails only if NaN is claimed.
+        """
         for probe in [dataclasses.replace(each, edge=NAN) for each in self._base_probes(1)]:
             if NAN in self._plan.claims:
                 yield self._runner.run(CheckStep(Layer.EDGES, probe))
@@ -452,7 +471,10 @@ class CheckPipeline:
             runner.add_gap(f"at the sizes that could be run here, {detail}", None)
 
     def _decoys(self) -> Iterator[StepResult]:
-        """It goes last, since the candidate may keep what was spoilt. The official sizes decide."""
+        """Check that the result depends on the kernels.
+
+        It runs last, since the candidate may keep poisoned values.
+        """
         if not self._runner.launched or Layer.LAUNCH in self._limits.skipped:
             return
         fitting = [self._fitting.step.probe.sizes] if self._fitting else []

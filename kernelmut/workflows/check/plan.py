@@ -59,6 +59,8 @@ SAMPLED_ROWS = 16
 
 
 class CheckPlan:
+    """Makes the probes of each layer, from the reference's schema."""
+
     def __init__(self, opened: OpenedCheck, claims: Iterable[str], *, is_model_candidate: bool) -> None:
         substrate = dataclasses.replace(opened.target.substrate, supports=[])
         self.claims = set(claims)
@@ -91,7 +93,7 @@ class CheckPlan:
         return is_past and self.target.elements(sizes) < INT32_ELEMENTS
 
     def plain(self, sizes: Mapping[str, int]) -> Probe:
-        """With the official values and weights."""
+        """A probe at these sizes with the official values and weights."""
         official = self._official
         probe = probe_of(self.target, sizes, Values(official.values) if official else NORMAL, INITIAL)
         others = {name: Values(kind) for name, kind in official.exceptions.items()} if official else {}
@@ -118,7 +120,7 @@ class CheckPlan:
         )
 
     def within_domain(self, probe: Probe) -> Probe:
-        """Sizes that the problem's own file keeps equal stay so."""
+        """The same probe, with the sizes made equal that the problem's own file keeps equal."""
         if not (self._keeps_squares and (official := self.official_sizes)):
             return probe
         sizes = {
@@ -129,18 +131,18 @@ class CheckPlan:
 
     @property
     def miniature(self) -> Sizes | None:
-        """Small, and as round as the official sizes."""
+        """Small sizes that are as round as the official ones."""
         return self.shapes.get(MINIATURE) if self.is_model else miniature_sizes(self.target)
 
     @property
     def key_sizes(self) -> list[Sizes]:
-        """Many tiles with a part left over, and a few elements each way."""
+        """The two shapes that catch most: many tiles with a part left over, and a few elements each way."""
         if self.is_model:
             return [self.shapes[name] for name in (RAGGED, SHARP) if name in self.shapes]
         return [broad_sizes(self.target), sharp_sizes(self.target)]
 
     def small_probes(self) -> list[Probe]:
-        """Those that catch the most come first."""
+        """The small probes, with those that catch the most first."""
         if self.is_model:
             return list(self._model_probes())
         pool = [probe for _, probe in probe_pool(self.target) if not (probe.config or probe.cold_tuner)]
@@ -151,26 +153,26 @@ class CheckPlan:
         return [probes[recipe] for recipe in dict.fromkeys([*chosen, *probes]) if recipe in probes]
 
     def _model_probes(self) -> Iterator[Probe]:
-        telling = self.key_sizes
+        key_sizes = self.key_sizes
         kinds = _MODEL_VALUES[:_VALUES_AT_FULL_SIZE] if self._state > _HEAVY_STATE else _MODEL_VALUES
-        yield from (self.varied(sizes, values) for values in kinds[:2] for sizes in telling)
-        yield from (self.varied(sizes) for sizes in self.shapes.values() if sizes not in telling)
-        yield from map(self.plain, telling)
-        yield from (self.varied(sizes, values) for values in kinds[2:] for sizes in telling)
+        yield from (self.varied(sizes, values) for values in kinds[:2] for sizes in key_sizes)
+        yield from (self.varied(sizes) for sizes in self.shapes.values() if sizes not in key_sizes)
+        yield from map(self.plain, key_sizes)
+        yield from (self.varied(sizes, values) for values in kinds[2:] for sizes in key_sizes)
 
     def other_values(self, sizes: Sizes, *, few: bool) -> list[Probe]:
-        """For a candidate that takes no other sizes."""
+        """Probes of many kinds of value at one shape, for a candidate that takes no other."""
         return [
             self.varied(sizes, values) for values in _MODEL_VALUES[: _VALUES_AT_FULL_SIZE if few else None]
         ]
 
     def contended(self) -> list[Probe]:
-        """Enough programs to fill a GPU, called again and again."""
+        """Probes with enough programs to fill a GPU, called many times, to provoke a race."""
         aims = [] if self.is_model else aimed_probes(self.target, EditSite(race=True))
         return [aim.probe for aim in aims if aim.rank == Rank.CONTENTION]
 
     def claimed(self, shapes: Sequence[Sizes]) -> list[Probe]:
-        """In the other layouts and dtypes."""
+        """Probes in the layouts and dtypes that are claimed."""
         if not self.is_model:
             return [probe for _, probe in variant_probes(self.target) if not probe.backward]
         layouts = _LAYOUTS if "strides" in self.claims else ()
@@ -184,7 +186,10 @@ class CheckPlan:
         ]
 
     def with_edge_values(self, shapes: Sequence[Sizes], long: Sequence[Sizes]) -> list[Probe]:
-        """-inf is also tried on the long shapes, which a kernel may cover with another algorithm."""
+        """Probes with each edge value.
+
+        -inf is also tried on long shapes, where a kernel may change its algorithm.
+        """
         return [
             dataclasses.replace(self.varied(sizes), edge=edge)
             for edge in self._edge_values
@@ -192,36 +197,36 @@ class CheckPlan:
         ]
 
     def near_float16_limit(self, shapes: Sequence[Sizes]) -> list[Probe]:
-        """For an fp16 problem: values that fit its range, while their sums and norms do not."""
+        """Probes for an fp16 problem whose values fit that type, while their sums and norms do not."""
         return [self.varied(sizes, _NEAR_FLOAT16_LIMIT) for sizes in shapes if self._has_float16_inputs]
 
     def views(self, sizes: Sizes) -> list[Probe]:
-        """A substrate says itself whether it takes strides, and a claim of them covers every input."""
+        """Probes with strided views, for a problem file. A substrate, or a claim of strides, has its own."""
         layouts = _LAYOUTS if self.is_model and "strides" not in self.claims else ()
         return [dataclasses.replace(self.varied(sizes), layout=layout, edge=VIEWS) for layout in layouts]
 
     def backward(self, shapes: Sequence[Sizes]) -> list[Probe]:
-        """With no declared backward pass, values stay clear of the ties and kinks that have no gradient."""
+        """Backward probes. With no declared backward pass, their values avoid ties and kinks."""
         substrate = self.target.substrate
         if substrate.backward:
-            telling = [in_direction(self.varied(sizes), substrate, backward=True) for sizes in shapes]
+            first = [in_direction(self.varied(sizes), substrate, backward=True) for sizes in shapes]
             rest = [probe for _, probe in variant_probes(self.target) if probe.backward]
             # Other layouts and dtypes go before the long tail of the pool.
-            return [*telling, *sorted(rest, key=lambda probe: len(probe.manner) == 1)]
+            return [*first, *sorted(rest, key=lambda probe: len(probe.manner) == 1)]
         probes = [dataclasses.replace(self.varied(sizes), backward=True) for sizes in shapes]
         upstream = [dataclasses.replace(probes[0], upstream_layout=layout) for layout in _UPSTREAM_LAYOUTS]
         claimed = [probe for probe in self.claimed(shapes) if NORMAL in probe.values.values()]
         return [*probes, *upstream, *(dataclasses.replace(probe, backward=True) for probe in claimed)]
 
     def backward_elsewhere(self, taken: Sequence[Sizes], tried: Sequence[Sizes]) -> list[Probe]:
-        """At a problem file's other small shapes, such as a single token. A substrate has its own list."""
+        """Backward probes at a problem file's other small shapes, such as a single token."""
         shapes = (
             sizes for sizes in taken if self.is_model and sizes not in tried and not self.is_large(sizes)
         )
         return [dataclasses.replace(self.varied(sizes), backward=True) for sizes in shapes]
 
     def huge(self, *, backward: bool) -> Probe | None:
-        """One whose last slices start past 2^31 elements."""
+        """A probe whose last slices start past 2^31 elements, if there is one."""
         substrate, batch = self.target.substrate, self.target.substrate.batch_dim
         if not self.is_model:
             return huge_probe(self.target, backward=backward) if substrate.backward or not backward else None

@@ -1,4 +1,4 @@
-"""Keep account of what a candidate's steps have shown."""
+"""Run a candidate's steps, each once, and record what they have shown."""
 
 import dataclasses
 import time
@@ -31,6 +31,10 @@ _UNRUN = (StepStatus.NEEDS_GPU, StepStatus.TOO_SLOW, StepStatus.NO_MEMORY)
 
 
 class ProbeRunner:
+    """Runs steps for the pipeline, and keeps their findings, their gaps and the sizes that the candidate
+    takes.
+    """
+
     def __init__(
         self, session: CheckSession, opened: OpenedCheck, plan: CheckPlan, skipped: frozenset[Layer]
     ) -> None:
@@ -64,7 +68,10 @@ class ProbeRunner:
         self._gaps.append(Gap(message, option))
 
     def run(self, step: CheckStep) -> StepResult:
-        """A fault that has a name is noted and excused, so that the step shows what else is wrong."""
+        """Run a step of the plan, and record what it shows.
+
+        A fault that has a name is noted and excused, so that the step shows what else is wrong.
+        """
         while True:
             known = len(self._results)
             result = self.run_unplanned(dataclasses.replace(step, excused=self.excused))
@@ -95,7 +102,7 @@ class ProbeRunner:
         return self._results[name]
 
     def run_official(self, probe_at: Callable[[Sizes], Probe]) -> StepResult:
-        """At the official sizes, or else at the largest below them that fit the device's memory."""
+        """Run a probe at the official sizes, or else at the largest below them that fit the device."""
         sizes = self.plan.official_sizes
         assert sizes is not None
         while True:
@@ -129,7 +136,7 @@ class ProbeRunner:
             self._skipped.setdefault(report.status, []).append(result)
 
     def first_skipped(self, *statuses: StepStatus) -> StepResult | None:
-        """One at the problem's own sizes, if there is one."""
+        """The first step that ended with one of these statuses, preferring one at the problem's own sizes."""
         found = [result for status in statuses for result in self._skipped.get(status, ())]
         own = [each for each in found if each.step.probe.sizes == self.plan.official_sizes]
         return next(iter(own or found), None)
@@ -154,7 +161,7 @@ class ProbeRunner:
 
     @property
     def gaps(self) -> list[Gap]:
-        """With those that an option accepts."""
+        """The parts of the plan that did not run, each with the option that accepts that."""
         ours = [Gap(f"{OUR_FAULT} on {text}") for _, text in self._summaries(StepStatus.OUR_FAULT)]
         unrun = [Gap(text, ALLOW_SCALED if self.judged else None) for _, text in self._summaries(*_UNRUN)]
         return [*ours, *unrun, *self._gaps, *self.policy.gaps]

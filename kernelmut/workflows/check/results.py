@@ -6,6 +6,8 @@ from typing import Any
 
 
 class Verdict(StrEnum):
+    """What `check` says of a candidate. docs/check.md explains each."""
+
     PASS = "pass"
     FAIL = "fail"
     ERROR = "error"
@@ -17,6 +19,8 @@ class Verdict(StrEnum):
 
 
 class Layer(StrEnum):
+    """The kind of test that a failure belongs to."""
+
     RUNS = "runs"
     LAUNCH = "launch"
     SHAPE = "shape"
@@ -41,7 +45,7 @@ OPTIONAL_LAYERS = (Layer.LAUNCH, *list(Layer)[list(Layer).index(Layer.PROBES) :]
 
 
 class FindingKind(StrEnum):
-    """Of a finding: worth knowing, and no fault."""
+    """The kinds of thing that `check` reports without failing the candidate."""
 
     REDUCED_PRECISION = "reduced-precision"
     INITIALISED_DIFFERENTLY = "initialised-differently"
@@ -58,6 +62,8 @@ class FindingKind(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """Something worth knowing about a candidate that is no fault."""
+
     kind: FindingKind
     message: str
 
@@ -73,6 +79,8 @@ class Gap:
 
 @dataclass(frozen=True)
 class WrongElement:
+    """One element of an output that is outside the allowance."""
+
     output: int
     index: list[int]
     got: float
@@ -81,7 +89,7 @@ class WrongElement:
 
 @dataclass(frozen=True)
 class ErrorStatistics:
-    """Over the elements of the worst output that were compared together."""
+    """The errors of a failure's worst output, and the allowance that they exceeded."""
 
     elements: int
     wrong: int
@@ -95,6 +103,8 @@ class ErrorStatistics:
 
 @dataclass(frozen=True)
 class FailureEvidence:
+    """A failure's worst elements, its statistics, and hashes of its inputs and outputs."""
+
     worst: list[WrongElement] = field(default_factory=list)
     statistics: ErrorStatistics | None = None
     input_digest: str | None = None
@@ -103,6 +113,8 @@ class FailureEvidence:
 
 @dataclass(frozen=True)
 class Failure:
+    """One distinct fault of a candidate, with the probe that shows it."""
+
     layer: Layer
     message: str
     probe: dict[str, Any] | None = None
@@ -120,6 +132,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class CheckResult:
+    """The result of `check`."""
+
     candidate: str
     reference: str
     verdict: Verdict

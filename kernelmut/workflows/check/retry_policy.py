@@ -35,6 +35,8 @@ _JUDGED_BY_VALUES = (StepStatus.RIGHT, StepStatus.WRONG, StepStatus.UNJUDGED)
 
 
 class StepResult(NamedTuple):
+    """A step as it was really run, with its report."""
+
     step: CheckStep
     """As it was really run."""
     report: StepReport
@@ -54,7 +56,7 @@ class StepResult(NamedTuple):
         )
 
     def at_its_call(self) -> "StepResult":
-        """With the step cut short at the earlier call that the report is about."""
+        """The result with its step cut short at the earlier call that failed, if one did."""
         if (at := self.report.earlier_call) is None:
             return self
         earlier = self.step.earlier
@@ -63,7 +65,10 @@ class StepResult(NamedTuple):
 
 
 class RetryPolicy:
-    """It learns how the candidate must be run: in which guards, binaries and reading of its weights."""
+    """Runs a step again where our own setup may have caused its failure.
+
+    It learns which guards, binaries and pairing of weights the candidate needs.
+    """
 
     def __init__(
         self, session: CheckSession, opened: OpenedCheck, plan: CheckPlan, skipped: frozenset[Layer]
@@ -82,7 +87,7 @@ class RetryPolicy:
         self._reading: Mapping[str, Option] = {}
         self._specialised, self._guards = False, Guards.ARENA
         self._second_chances = _SECOND_CHANCES
-        """Tries without the guards or the common binary, until it has shown that it runs with both."""
+        """Retries left for a candidate that raises, in case our guards or shared binary caused that."""
         self._too_slow = _INTERPRETED_ELEMENTS + 1
         self._too_long: list[Sizes] = []
         self._has_judged = self._lacked_memory = self._watches_driver = False
@@ -99,7 +104,10 @@ class RetryPolicy:
         return result if step.poisons_outputs else self._learnt_from(result.at_its_call())
 
     def _with_ieee_twin(self, step: CheckStep) -> StepResult:
-        """TF32's allowance could hide another fault, so the same kernel with IEEE products decides."""
+        """Run a step, and again with IEEE products if it used TF32.
+
+        TF32's allowance could hide another fault, so the same kernel with IEEE products decides.
+        """
         is_exempt = self._session.request.full_precision or Layer.PRECISION in self._skipped
         if is_exempt or step.ieee or step.poisons_outputs:
             return self._run_with_retries(step)
@@ -131,6 +139,7 @@ class RetryPolicy:
         return result
 
     def _run_with_retries(self, step: CheckStep) -> StepResult:
+        """Run a step, and again with another setup if the candidate raised, hung or was wrong."""
         result = self._run(step)
         if result.report.status == StepStatus.KEEPS_TENSORS:
             self._guards = Guards.RED_ZONES
@@ -216,7 +225,9 @@ class RetryPolicy:
         return StepResult(step, report)
 
     def _as_it_was_written(self, refused: StepResult) -> StepResult | None:
-        """It may need a stride of 1 to be a constant, or a tensor that can be resized."""
+        """Retry a refused step with Triton's specialisation, and then with weaker guards, in case those
+        caused it.
+        """
         step, before = refused.step, (self._specialised, self._guards)
         if self._on_gpu and not step.specialised:
             self._specialised = True
@@ -249,7 +260,10 @@ class RetryPolicy:
         )
 
     def _after_interpreter_error(self, result: StepResult) -> StepResult:
-        """The interpreter lacks parts of Triton, so the compiler says whether the kernel is at fault."""
+        """Compile a kernel that raised on the interpreter.
+
+        The interpreter lacks parts of Triton, so the compiler says whether the kernel is at fault.
+        """
         compiled = self.compiled(result)
         if compiled.report.status != StepStatus.REFUSED:
             return result
@@ -270,7 +284,7 @@ class RetryPolicy:
         return result
 
     def _read_otherwise(self, step: CheckStep, status: StepStatus) -> StepResult | None:
-        """Other weights may mend wrong values. Eval mode is only for what cannot be compared as it is."""
+        """Retry a wrong step with the candidate's own weights, or an unjudged one in eval mode."""
         before = self._reading
         fitting = (
             each for each in self._opened.readings if (TRAINING in each) != (status == StepStatus.WRONG)
@@ -288,7 +302,10 @@ class RetryPolicy:
         return None
 
     def _with_starting_weights(self, wrong: StepResult) -> StepResult | None:
-        """A tensor that was computed from a weight as the model was built does not follow that weight."""
+        """Retry a wrong step with the starting weights.
+
+        A tensor that was computed from a weight as the model was built does not follow that weight.
+        """
         if not self._opened.may_derive_weights or wrong.step.probe.values[WEIGHTS] == INITIAL:
             return None
         self.varies_weights = False

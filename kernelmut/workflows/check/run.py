@@ -1,4 +1,4 @@
-"""One whole check: open the session, conduct the inquiry, and give the result."""
+"""One whole check: open the session, run the pipeline, confirm the failures and give the verdict."""
 
 import dataclasses
 import time
@@ -29,6 +29,7 @@ _ALLOWED_FAULTS = (Layer.PRECISION, Layer.APPROXIMATION, Layer.UPSTREAM_GRADIENT
 def run_check(
     workers: CheckWorkers, request: CheckRequest, limits: CheckLimits, claims: Sequence[str], out: Path | None
 ) -> CheckResult:
+    """Check one candidate, and with `out` save its failures there."""
     blank = CheckResult(
         str(request.candidate), request.reference.id, Verdict.PASS, [], [], True, 0.0, workers.device.name
     )
@@ -166,7 +167,7 @@ def _why_unrefereeable(runner: ProbeRunner, limits: CheckLimits) -> str | None:
 def _with_other_build(
     result: CheckResult, runner: ProbeRunner, limits: CheckLimits, out: Path | None
 ) -> CheckResult:
-    """Sizes such as a layer's features go through the constructor, so both models are built again."""
+    """Check again with both models built at other constructor sizes, such as a layer's features."""
     pipeline = CheckPipeline(runner, limits)
     pipeline.run_briefly()
     # These probes are extra, so some may not fit a device that took all of the problem's own.
@@ -190,7 +191,7 @@ def _with_refused_build(result: CheckResult, resized: Resizing, reason: str) -> 
 def _with_failures(
     result: CheckResult, pipeline: CheckPipeline, runner: ProbeRunner, limits: CheckLimits, out: Path | None
 ) -> CheckResult:
-    """Only what a fresh worker shows again is a failure."""
+    """Add to a result each failure that a fresh worker confirms."""
     failures, gaps = list(result.failures), list(result.gaps)
     resized = {str(before): after for before, after in runner.session.request.resized}
     for found in pipeline.faults.distinct():

@@ -36,6 +36,8 @@ from kernelmut.workflows.check.session import CheckSession, CheckWorkers
 
 @dataclass(frozen=True)
 class FailureReplay:
+    """The result of `replay` on a failure that `check` saved."""
+
     candidate: str
     reference: str
     device: str
@@ -52,6 +54,7 @@ class FailureReplay:
 
 
 def save(folder: Path, request: CheckRequest, step: CheckStep, failure: Failure, device: Device) -> Path:
+    """Write a failure to a new JSON file in `folder`, and return its path."""
     reference = request.reference
     record = {
         "kind": KIND,
@@ -90,6 +93,7 @@ def _environment(request: CheckRequest, device: Device) -> dict[str, object]:
 
 
 def is_failure(path: Path) -> bool:
+    """Whether a file is a failure that `check` saved."""
     with contextlib.suppress(InputError, OSError):
         data = user_files.read_json(path) if path.is_file() else None
         return isinstance(data, dict) and data.get("kind") == KIND
@@ -98,6 +102,8 @@ def is_failure(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class SavedFailure:
+    """A failure read from its file, ready to replay."""
+
     request: CheckRequest
     step: CheckStep
     layer: Layer
@@ -128,7 +134,7 @@ class SavedFailure:
 
     @property
     def reference_name(self) -> str:
-        """As `check` takes it."""
+        """The reference, named as `check` takes it."""
         reference = self.request.reference
         if isinstance(reference, ModelFile):
             return str(reference.path)

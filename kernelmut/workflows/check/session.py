@@ -132,7 +132,7 @@ class CheckSession:
         return refused
 
     def variations(self, sizes: Sizes) -> Variations | None:
-        """None if the worker was lost."""
+        """Ask which shapes near these sizes the reference takes. None if the worker was lost."""
         if not self._has_worker and isinstance(self.open(), LoadFailure):
             self.end_worker()
             return None

@@ -11,7 +11,7 @@ from kernelmut.support import syntax
 
 
 class SourceTraits(NamedTuple):
-    """Of its file, and of the files beside it that it imports."""
+    """What a candidate's file shows, with the files beside it that it imports."""
 
     imports_triton: bool
     synchronises: bool
@@ -19,6 +19,7 @@ class SourceTraits(NamedTuple):
 
 
 def traits_of(path: Path) -> SourceTraits:
+    """Read a candidate's file and those that it imports, for imports of Triton and for synchronisation."""
     own = _statements(path)
     others: list[Path] = []
     with contextlib.suppress(InputError):
@@ -53,7 +54,7 @@ def _nodes(statements: list[ast.stmt]) -> Iterator[ast.AST]:
 
 
 def _imported(statements: list[ast.stmt]) -> Iterator[str]:
-    """A relative name starts with a dot."""
+    """The names of the modules that some statements import. A relative one starts with a dot."""
     for node in _nodes(statements):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -34,6 +34,8 @@ class SizedArgument(NamedTuple):
 
 
 class LiteralArgument(NamedTuple):
+    """An argument that is passed as the example has it."""
+
     code: str
 
 
@@ -50,6 +52,8 @@ class KernelMistake(NamedTuple):
 
 @dataclass(frozen=True)
 class Draft:
+    """A schema in progress. Each step of inference returns a changed copy."""
+
     launcher: str
     reference: str
     args: Sequence[object]
@@ -101,14 +105,14 @@ class Draft:
         return replace(self, sizes={**self.sizes, **sizes})
 
     def allowing_for_its_sums(self) -> "Draft":
-        """For a trial at sizes that may be long."""
+        """The draft with an allowance for long sums, for a trial at sizes that may be long."""
         return replace(self, reduces=(str(max([_TRIAL_TERMS, *self.sizes.values()])),))
 
     def with_tensor(self, name: str, tensor: Tensor, values: Values) -> "Draft":
         return replace(self, tensors={**self.tensors, name: tensor}, values={**self.values, name: values})
 
     def having_erred(self, manner: str, detail: str) -> "Draft":
-        """With the finding that the kernel is wrong at these sizes, on an input of this manner."""
+        """The draft with a note that the kernel is wrong at its sizes, on an input of this manner."""
         return replace(self, mistakes=[*self.mistakes, KernelMistake(None, self.sizes, detail, manner)])
 
     @property
@@ -116,7 +120,10 @@ class Draft:
         return sum(math.prod(self.sizes[dim] for dim in self.shape_of(name)) for name in self.tensors)
 
     def substrate(self, spelling: Mapping[str, str] | None = None) -> Substrate:
-        """`spelling` gives each dimension its final name, or a number. Without it, all are constants."""
+        """The draft as a `Substrate`.
+
+        `spelling` names each dimension; without it, all sizes are constants.
+        """
 
         def spelt(size: str) -> str:
             return "*".join((spelling or {}).get(factor, factor) for factor in size.split("*"))
@@ -163,22 +170,23 @@ class Draft:
 
 
 def problem_name(function: str) -> str:
+    """The name of the problem for `file.py:function`."""
     return fresh_name(function.rpartition(":")[2].removesuffix(".apply"), ())
 
 
 def plain_data(value: object) -> str:
-    """As a declaration, which calls nothing, must write it."""
+    """A value as source that a declaration can hold, which may call nothing."""
     if isinstance(value, float) and math.isnan(value):
         raise InputError("an argument of the example is NaN, which a schema cannot hold")
     return "-" * (value < 0) + "1e999" if isinstance(value, float) and math.isinf(value) else literal(value)
 
 
 def may_be_an_option(name: str) -> bool:
-    """A protocol sets this one for itself."""
+    """Whether an argument may become an option. `training` may not, since protocols set it."""
     return name != MODE_OPTION
 
 
 def runs_of(slots: Sequence[AxisSlot]) -> Iterator[Sequence[AxisSlot]]:
-    """Two or more neighbours, the longest first."""
+    """Every run of two or more neighbouring slots, the longest first."""
     for length in range(len(slots), 1, -1):
         yield from (slots[start : start + length] for start in range(len(slots) - length + 1))

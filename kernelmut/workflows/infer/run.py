@@ -22,7 +22,7 @@ _TIMEOUT_SECONDS = 3600.0
 def infer(
     executor: Executor, code: ProjectCode, launcher: str, reference: str, example: str
 ) -> tuple[Substrate, list[str]]:
-    """The schema, which names the functions as given, and notes for the user. This runs the code."""
+    """Infer a schema, and return it with notes for the user. This runs the user's code."""
     executor.connect()
     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
         job = SurveyJob(code, launcher, reference, example, Path(scratch))

@@ -12,7 +12,7 @@ _USUAL_NAMES = {1: ("n",), 2: ("rows", "cols")}
 
 
 def conclude(draft: Draft, values: Mapping[str, Values]) -> Substrate:
-    """`values` are like the example's."""
+    """Turn the last draft into a schema. `values` are the distributions that resemble the example's."""
     spelling, name = _spelling(draft), problem_name(draft.launcher)
     return replace(
         _admitting_the_example(draft).substrate(spelling),
@@ -50,7 +50,7 @@ def _admitting_the_example(draft: Draft) -> Draft:
 
 
 def _spelling(draft: Draft) -> dict[str, str]:
-    """A dimension takes the name of an argument that gives it, or else of the first axis that has it."""
+    """Name each dimension after an argument that gives it, or else after the first axis that has it."""
     taken = {
         "f",
         "torch",
@@ -84,6 +84,7 @@ def _official(draft: Draft, values: Mapping[str, Values], spelling: Mapping[str,
 
 
 def caveats(draft: Draft) -> Iterator[str]:
+    """Notes for the user on what an inferred schema holds fixed or cannot prove."""
     if fixed := [size for name, size in draft.sizes.items() if name not in draft.dims and size > 1]:
         yield f"Sizes of {', '.join(map(str, fixed))} stay as in the example."
     if not draft.reference:

@@ -23,6 +23,7 @@ _ORDER = ("name", "launcher", "reference", "call")
 
 
 def schema_text(substrate: Substrate, example: str, notes: Sequence[str]) -> str:
+    """The source of a schema's file, with the example and the notes as comments."""
     records = {type(each).__name__ for each in (substrate, substrate.backward) if each}
     records |= {each.__name__ for each in (Official, Problem, Tensor, *[Dim] * bool(substrate.dims))}
     paragraphs = [plain(example), *map(plain, notes), _ADVICE, *[_ON_WRONG] * bool(substrate.wrong_on)]

@@ -18,6 +18,8 @@ MOST_INPUTS = 100
 
 @dataclass
 class Exchange:
+    """One prompt, and the model's answer if it was asked."""
+
     prompt: str
     answer: str | None = None
     """The model's text as it came, or None until it has been asked."""
@@ -46,6 +48,8 @@ class ProblemAnswers:
 
 @dataclass
 class Answers:
+    """The file of prompts and answers of one model."""
+
     model: str | None
     inputs: int
     seed: int

@@ -39,13 +39,15 @@ class _Response(NamedTuple):
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would carry the key to a host that the user did not name."""
+    """Refuses redirects, which would carry the key to a host that the user did not name."""
 
     def redirect_request(self, *_: object, **__: object) -> None:
         return None
 
 
 class Endpoint:
+    """An OpenAI-compatible chat endpoint, with its model and request settings."""
+
     def __init__(
         self, url: str, model: str, parameters: Mapping[str, Any], *, structured: bool, timeout: float
     ) -> None:
@@ -63,7 +65,7 @@ class Endpoint:
         """What is saved beside each answer."""
 
     def ask(self, prompt: str, schema: Mapping[str, Any], deadline: float = math.inf) -> Reply:
-        """If answers are to be structured, the server is asked to hold the model to `schema`.
+        """Ask one prompt. If answers are to be structured, the server is asked to hold the model to `schema`.
 
         No wait for a busy server goes beyond `deadline`, a time of `time.monotonic`.
         """
@@ -130,7 +132,10 @@ class Endpoint:
             raise IncompleteError(f"no answer from {self._name}: {self._quote(str(cause))}") from None
 
     def _hide_key(self, text: str) -> str:
-        """Servers quote a key that they reject. A stand-in such as `1` is no secret, and occurs by chance."""
+        """A server's text without the key.
+
+        A short dummy key such as `1` is no secret, and occurs by chance.
+        """
         return text.replace(self._key if len(self._key) >= 8 else "[key]", "[key]")
 
     def _quote(self, text: str) -> str:
@@ -149,7 +154,7 @@ def _seconds_to_wait(retry_after: str) -> float | None:
 
 
 def _completions_url(url: str) -> tuple[str, str]:
-    """Also how errors name it: without its query, which may hold a secret."""
+    """The URL to post to, and its form for errors, without the query, which may hold a secret."""
     try:
         parts = urllib.parse.urlsplit(url)
         usable = (

@@ -8,6 +8,8 @@ SERVER_FAILURES = ("error", "abort", "aborted", "insufficient_system_resource")
 
 
 class Reply(NamedTuple):
+    """A model's answer, and why it stopped."""
+
     text: str
     finish_reason: str | None
 
@@ -33,7 +35,7 @@ def read_completion(body: str) -> Reply | None:
 
 
 def _text_of(content: Any) -> str:
-    """Content is a string or a list of parts. Parts of other types, such as reasoning, are no answer."""
+    """The text of a message's content, which is a string or a list of parts. Reasoning parts are left out."""
     if isinstance(content, str | None):
         return content or ""
     if not isinstance(content, list):

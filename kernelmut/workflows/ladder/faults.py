@@ -25,7 +25,7 @@ class FaultSplit:
     caught: Sequence[str]
 
     def choose_shown(self, seed: int) -> list[str]:
-        """At most half of the misses, so that some are left to score. Caught faults make up the ten."""
+        """Choose ten faults for R3's prompt: at most half of the misses, and caught faults for the rest."""
 
         def shuffled(ids: Sequence[str]) -> list[str]:
             return sorted(ids, key=lambda name: hashing.key("shown", seed, name))
@@ -38,7 +38,7 @@ class FaultSplit:
 
 
 def faults_missed_by(baseline: Checker, judged: Sequence[JudgedProblems]) -> list[FaultSplit]:
-    """Only the problems in which it misses some. A lowered model has no source to show."""
+    """Split the faults of each problem in which the baseline misses some. Models have no source to show."""
     found = []
     for each in (each for each in judged if not each.problem.row.lowering):
         headline = headline_verdicts(verdicts_on(each, baseline))
@@ -59,6 +59,6 @@ def _stored_target(problem: ProblemMatrix) -> Target:
 
 
 def require_own_source(target: Target) -> None:
-    """A prompt shows the declaring file's code, and no other."""
+    """Raise if a target's code is outside its declaring file, which is all that a prompt shows."""
     if target.substrate.is_elsewhere:
         raise InputError(f"`ladder` cannot take {target.id}, whose code is not in its schema's file")

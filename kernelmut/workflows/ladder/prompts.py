@@ -48,7 +48,7 @@ _STRUCTURES = {
 
 
 def prompts_for(target: Target, inputs: int, shown: Sequence[MutantRow]) -> dict[str, str]:
-    """By rung. What they share comes first, for servers that cache a prefix."""
+    """The prompt of each rung. Their common part comes first, for servers that cache a prefix."""
     generic = [_job(target), _recipes(target)]
     sections = {"R1": generic, "R2": [*generic, _FAMILIES], "R3": [*generic, _FAMILIES, _mutants(shown)]}
     return {rung: "\n\n".join([*parts, _request(target, inputs)]) for rung, parts in sections.items()}
@@ -67,7 +67,7 @@ def _job(target: Target) -> str:
 
 
 def _code(target: Target) -> str:
-    """Without comments and docstrings, which tend to name the mistakes that the code avoids."""
+    """A target's source without comments and docstrings, which tend to name the mistakes that it avoids."""
     module = syntax.parse(target.source, str(target.path))
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):

@@ -47,16 +47,21 @@ class RecipeOutcome(StrEnum):
 
 
 class UnusableRecipe(NamedTuple):
+    """A recipe that gives no probe, and why."""
+
     fate: RecipeOutcome
     reason: str
 
 
 class _Rejected(Exception):
-    """Its arguments are those of `UnusableRecipe`."""
+    """A recipe cannot be used. The arguments are those of `UnusableRecipe`."""
 
 
 def size_range(target: Target, name: str) -> tuple[int, int]:
-    """The top is a power of two if that is legal, so as not to give away where the code changes path."""
+    """The sizes that a recipe may give a dimension.
+
+    The top is a power of two if legal, so it reveals no tile.
+    """
     dim = target.substrate.dims[name]
     least = dim.nearest_legal(target.minimum(name))
     top = 2 ** math.ceil(math.log2(max(_MOST_TILES * dim.tile, 4 * least, *dim.extra_sizes)))
@@ -72,6 +77,7 @@ def size_rules(target: Target, name: str) -> list[str]:
 
 
 def most_bulk(target: Target) -> int:
+    """The most elements that a recipe may ask for."""
     least = {name: size_range(target, name)[0] for name in target.substrate.dims}
     return max(_MOST_BULK, 4 * _bulk(target, least))
 
@@ -82,7 +88,7 @@ def _bulk(target: Target, sizes: Mapping[str, int]) -> int:
 
 
 def offered_distributions(target: Target) -> dict[str, list[str]]:
-    """By tensor. Signs and indices are left out, since they are drawn in one way whatever a recipe says."""
+    """The distributions that a recipe may give each tensor. Signs and indices have no choice."""
     return {
         name: [each for each in DISTRIBUTIONS if each != "initial" or tensor.initialiser]
         for name, tensor in target.substrate.tensors.items()
@@ -108,7 +114,7 @@ def answer_schema(target: Target, inputs: int) -> dict[str, Any]:
 
 
 def random_probes(target: Target, inputs: int, seed: int) -> list[Probe | UnusableRecipe]:
-    """R0 draws from the recipes that a model may write: log-uniform sizes and scales, any distribution."""
+    """The probes of R0: log-uniform sizes and scales, and any distribution that a model may choose."""
 
     def probe(position: int) -> Probe:
         # Python promises the same stream on every version for `random()` alone.
@@ -128,7 +134,10 @@ def random_probes(target: Target, inputs: int, seed: int) -> list[Probe | Unusab
 
 
 def answered_probes(target: Target, answer: str, inputs: int, seed: int) -> list[Probe | UnusableRecipe]:
-    """Exactly `inputs` entries: further recipes are ignored, and a missing one counts as malformed."""
+    """Read exactly `inputs` recipes from an answer.
+
+    Further ones are ignored, and a missing one is malformed.
+    """
     recipes = _last_list(answer)
 
     def entry(position: int) -> Probe | UnusableRecipe:
@@ -144,7 +153,7 @@ def answered_probes(target: Target, answer: str, inputs: int, seed: int) -> list
 
 
 def _last_list(answer: str) -> list[object]:
-    """Prose, fences and drafts may surround it."""
+    """The last JSON list of objects in an answer. Prose, fences and drafts may surround it."""
     found: list[object] = []
     decoder, end = json.JSONDecoder(), 0
     while start := _LIST_OF_OBJECTS.search(answer, end):

@@ -16,7 +16,10 @@ _RESUME = "Any answers so far are saved, and the same command resumes"
 
 
 def add_prompts(answers: Answers, problems: Sequence[FaultSplit]) -> None:
-    """A problem keeps the mutants that it was first given to show, and an answer keeps its prompt."""
+    """Add the prompts that a file lacks.
+
+    Answered prompts, and the mutants chosen for R3, stay as they are.
+    """
     for faults in problems:
         sheet = answers.problems.setdefault(
             faults.target.id, ProblemAnswers(faults.choose_shown(answers.seed), {})
@@ -48,7 +51,7 @@ def ask(
     deadline: float,
     progress: Progress,
 ) -> None:
-    """Each prompt is a conversation of its own, and each answer is saved as it comes."""
+    """Put each unanswered prompt to the endpoint on its own, and save each answer at once."""
     due = [
         (faults.target, rung, exchange)
         for faults in problems

@@ -18,7 +18,10 @@ from kernelmut.workflows.ladder.validity import stored_gates, try_on_originals
 def run_recipes(
     request: CensusRequest, written: Mapping[str, Recipes], folder: Path, deadline: float, progress: Progress
 ) -> RunReport:
-    """`request` is the baseline's, whose census must be in the matrix."""
+    """Run the rungs' recipes on the mutants.
+
+    `request` is the baseline's, whose census must be in the matrix.
+    """
     targets = [target for target in resolve(request.targets) if target.id in written["R0"]]
     with interruptible(), Executor(request.device, request.gpu_memory) as executor:
         untried = [suite_of(rung, recipes) for rung, recipes in written.items()]

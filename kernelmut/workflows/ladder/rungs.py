@@ -22,7 +22,7 @@ Recipes = Mapping[str, Sequence[Probe | UnusableRecipe]]
 
 
 def written_recipes(answers: Answers, problems: Sequence[FaultSplit]) -> dict[str, Recipes]:
-    """By rung: R0, and those that have any answer. A problem counts once all of those have answered it."""
+    """The recipes of R0 and of each answered rung, for the problems that all of those have answered."""
     rungs = answers.answered_rungs
     answered = [
         (faults.target, texts)
@@ -39,7 +39,7 @@ def written_recipes(answers: Answers, problems: Sequence[FaultSplit]) -> dict[st
 
 
 def through_gates(recipes: Recipes, gates: Mapping[str, Gates]) -> Recipes:
-    """A probe stays one only if it has passed the validity gate."""
+    """The same recipes, with each probe that failed the validity gate marked unusable."""
 
     def through(entry: Probe | UnusableRecipe, own: Gates) -> Probe | UnusableRecipe:
         if isinstance(entry, UnusableRecipe):
@@ -50,6 +50,7 @@ def through_gates(recipes: Recipes, gates: Mapping[str, Gates]) -> Recipes:
 
 
 def suite_of(rung: str, recipes: Recipes) -> Suite:
+    """A rung's usable recipes as a suite."""
     problems = {
         problem: [
             NamedProbe(f"ladder/{rung}/{number}", entry)

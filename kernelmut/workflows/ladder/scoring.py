@@ -28,6 +28,8 @@ class Discarded:
 
 @dataclass(frozen=True)
 class Rung(Rate):
+    """One rung's detection, and what became of its recipes."""
+
     name: str
     description: str
     false_rejections: int
@@ -38,7 +40,7 @@ class Rung(Rate):
 
 
 def shown_mutants(answers: Answers, problems: Sequence[FaultSplit]) -> dict[str, list[str]]:
-    """By problem: those on record, or else those that R3 would be shown."""
+    """The mutants in R3's prompt for each problem: those on record, or else those that would be chosen."""
     return {
         faults.target.id: sheet.shown if sheet else faults.choose_shown(answers.seed)
         for faults in problems
@@ -52,7 +54,7 @@ def score_rungs(
     shown: Mapping[str, Sequence[str]],
     written: Mapping[str, Recipes],
 ) -> list[Rung]:
-    """A fault is scored once it has met every usable recipe of every rung that takes part.
+    """Score each rung on the faults that have run every usable recipe of every rung.
 
     One catch would settle a verdict sooner, but a run cut short would then count its catches and no misses.
     """

@@ -39,7 +39,7 @@ def try_on_originals(
     deadline: float,
     progress: Progress,
 ) -> None:
-    """It stops quietly at the deadline, and leaves the rest untried."""
+    """Run the suites' probes on the originals alone. At the deadline it leaves the rest untried."""
     with (
         open_for_writing(folder, executor.connect()) as writer,
         tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch,
@@ -79,7 +79,7 @@ def _try_on_original(plan: CensusPlan, census: Census) -> None:
 
 
 def stored_gates(matrix: Matrix, problems: Sequence[ProblemMatrix]) -> dict[str, Gates]:
-    """By problem, for every probe of the pool or a suite that was tried on its present code."""
+    """By problem, the gate of each probe of the pool or a suite that has run on its present code."""
     tried = defaultdict(list)
     for row in matrix.probe_rows.values():
         if not row.is_case:

@@ -25,6 +25,8 @@ _REASONS = {"xfail": XFAIL, "skipped": SKIPPED, "no-memory": NO_MEMORY}
 
 @dataclass(frozen=True)
 class SuiteTest:
+    """A test that passes on the original: its time, its memory, and the code that it reaches."""
+
     id: str
     seconds: float
     memory: int
@@ -49,6 +51,8 @@ class SuiteTest:
 def run_baseline(
     workers: PytestWorkers, journal: Journal, names: Sequence[str], advance: Callable[[], None]
 ) -> None:
+    """Run each test on the original, and record the results in the journal."""
+
     def likely_memory() -> int:
         """Peaks seldom coincide, since a first run mostly waits for the compiler."""
         peaks = [each["memory"] for each in journal.all("test").values()]
@@ -68,6 +72,7 @@ def run_baseline(
 
 
 def usable_tests(journal: Journal, names: Sequence[str]) -> list[SuiteTest]:
+    """The tests that the baseline did not leave out."""
     return [
         SuiteTest(
             name,

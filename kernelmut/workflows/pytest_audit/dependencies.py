@@ -35,7 +35,10 @@ _ABSENT, _UNSETTLED = "absent", "it changed while the audit ran"
 
 
 class SuiteDependencies:
-    """Those of one run. Make it before the suite's first process starts."""
+    """The files and variables that one audit's suite reads.
+
+    Make it before the suite's first process starts.
+    """
 
     def __init__(self, scratch: Path, folder: Path) -> None:
         self._log, self._read_bytes, self._start = scratch / READS, 0, time.time_ns()

@@ -10,12 +10,13 @@ Slot = tuple[int, int]
 
 
 def main_tensor(call: RecordedCall) -> Argument:
-    """Its tensor of the highest rank, and of those the first. A float if it has one."""
+    """A call's first tensor of the highest rank, preferring floats."""
     tensors = [each for each in call["arguments"] if "shape" in each]
     return max(tensors, key=lambda each: ("float" in each["dtype"], len(each["shape"])), default=Argument())
 
 
 def slots_of(call: RecordedCall) -> Iterator[tuple[Slot, int]]:
+    """Each size in a call, with its place: an axis of a tensor, or a whole-number argument."""
     for at, argument in enumerate(call["arguments"]):
         if type(argument.get("value")) is int:
             yield (at, -1), argument["value"]
@@ -24,7 +25,7 @@ def slots_of(call: RecordedCall) -> Iterator[tuple[Slot, int]]:
 
 
 def dimensions_of(calls: Sequence[RecordedCall], *, square: bool) -> dict[Slot, int]:
-    """Axes and whole numbers that were equal in every call are one dimension. One that was always 1 stays.
+    """Group the sizes that were equal in every call into dimensions. One that was always 1 is left out.
 
     Unless `square`, no tensor has a dimension twice, and axes pair up from the last, as in broadcasting.
     """
@@ -50,7 +51,7 @@ def dimensions_of(calls: Sequence[RecordedCall], *, square: bool) -> dict[Slot, 
 
 
 def with_a_batch(calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int]) -> dict[Slot, int]:
-    """A suite whose batch is always 1 cannot see a wrong row, so the first axes become a dimension."""
+    """Make the first axes a dimension if they were always 1, since such a suite cannot see a wrong row."""
     arguments, main = calls[0]["arguments"], main_tensor(calls[0])
     rank = len(main.get("shape", ()))
     if rank < 2 or (arguments.index(main), 0) in dimension_of:

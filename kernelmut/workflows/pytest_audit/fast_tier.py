@@ -20,7 +20,10 @@ _FEW_KILLS, _FURTHER_TESTS = 12, 3
 def alternatives(
     sites: Sequence[MutantSite], verdicts: Mapping[str, TrialRecord], tests: Sequence[SuiteTest]
 ) -> list[tuple[MutantSite, list[SuiteTest]]]:
-    """A mutant stops at its first kill. Where that test has few others, better ones get a try too."""
+    """Further tests to try on killed mutants.
+
+    A mutant stops at its first kill, which may be a test with few others.
+    """
     killed = [site for site in sites if verdicts[site.edit.id]["tests"]]
     kills = Counter(verdicts[site.edit.id]["tests"][0] for site in killed)
     ranked = sorted(
@@ -42,11 +45,12 @@ def alternatives(
 def further_kills(
     slot: WorkerSlot, trials: TestRuns, site: MutantSite, tests: Sequence[SuiteTest]
 ) -> list[str]:
+    """Those of these tests that also kill a mutant."""
     return [test.id for test in tests if trials.attempt(slot, site, test)["outcome"] == "killed"]
 
 
 def fastest_tests(killers: Sequence[Sequence[str]], tests: Sequence[SuiteTest]) -> FastTier:
-    """`killers` holds, for each killed mutant, the tests that were seen to kill it."""
+    """Choose the fastest tests that keep every kill. `killers` holds the killing tests of each mutant."""
     useful = sorted(
         (test for test in tests if any(test.id in each for each in killers)), key=lambda t: t.seconds
     )

@@ -61,7 +61,10 @@ class PytestWorker(Worker):
             raise CannotStart(told or last_line or greeting["detail"] or "it gave no reason", output)
 
     def ask(self, request: Request[Reply], mutant: MutantEdit | None, seconds: float) -> Reply:
-        """If the worker is lost, the answer has only an outcome and a detail."""
+        """Send a request and return its answer.
+
+        If the worker is lost, that has only an outcome and a detail.
+        """
         self._send([type(request).__name__, dataclasses.asdict(request), mutant])
         return cast(Reply, self._answer(seconds))
 

@@ -1,4 +1,4 @@
-"""Results, appended as they come. One mechanism gives resuming and running only what is missing."""
+"""An audit's results, appended to a file as they come, so that it can resume and run only what is missing."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ Entry = tuple[str, str, object]
 
 
 class Journal:
-    """A line holds a kind, a name and a value. A later line overrides an earlier one."""
+    """An append-only store of JSON values by kind and name. A later line overrides an earlier one."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._lock = path, threading.Lock()

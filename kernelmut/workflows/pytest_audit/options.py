@@ -11,7 +11,7 @@ from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall
 def chosen_options(
     calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int], most: int
 ) -> list[RecordedCall]:
-    """Calls that between them have most pairs of options, the one with the most switched on first."""
+    """Choose recorded calls that cover most pairs of options. The one with most options on comes first."""
     markers = {name for call in calls for each in call["arguments"] for name in each.get("markers", ())}
 
     def traits(call: RecordedCall) -> tuple[str, ...]:
@@ -65,7 +65,7 @@ def _magnified(argument: Argument) -> object:
 
 
 def _differentiated(call: RecordedCall) -> RecordedCall:
-    """A suite may never run the backward pass that an autograd function has."""
+    """A call with gradients required of its floats, since a suite may never run the backward pass."""
     arguments = [
         each | {"requires_grad": True} if "float" in each.get("dtype", "") else each
         for each in call["arguments"]

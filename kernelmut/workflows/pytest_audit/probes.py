@@ -34,7 +34,10 @@ def build_pool(
     reference: str | None,
     advance: Callable[[], None],
 ) -> Pool:
-    """`reference` is the name of the user's, if there is one."""
+    """Vary the recorded calls, and keep those that the original takes.
+
+    `reference` names the user's, if any.
+    """
     # The expected values come from workers that no test has changed.
     for slot in workers.slots:
         slot.replace()
@@ -92,7 +95,7 @@ class _Gate:
 def _functions_of(
     reference: str, entries: Sequence[EntryFunction], workers: PytestWorkers, advance: Callable[[], None]
 ) -> set[str]:
-    """Those that have its name or its values. Another with the same arguments computes something else."""
+    """The functions that a reference serves: those with its name or its values."""
     names = {entry.name for entry in entries}
     if len(names) == 1:
         return names
@@ -108,7 +111,7 @@ def _functions_of(
 
 
 def _around(plain: CallSetting, probes: list[CallProbe], gate: _Gate, thresholds: Thresholds) -> Pool:
-    """Other sizes, options and dtypes than those of the plain setting, whose probes are given."""
+    """The probes at other sizes, options and dtypes than those of the plain setting."""
     entry = gate.entry
     dtypes = entry.dtypes[entry.dtypes.index(plain.dtype) :]
     sized = [CallSetting(0, plain.dtype, sizes) for sizes in entry.other_sizes(plain.sizes, thresholds)]

@@ -10,6 +10,8 @@ CLASSES = ("unviable", "equivalent", "unreached", "killed", "witnessed", "unwitn
 
 @dataclass(frozen=True)
 class CallWitness:
+    """A varied call on which a surviving mutant is wrong."""
+
     call: str
     exposure: str
     """`values`, `gradient` or `crash`."""
@@ -20,6 +22,8 @@ class CallWitness:
 
 @dataclass(frozen=True)
 class EditResult:
+    """One mutant of an audited suite: its diff, its class, and the test or the call that exposes it."""
+
     id: str
     rule: str
     family: str
@@ -46,12 +50,16 @@ class EditResult:
 
 @dataclass(frozen=True)
 class FamilyRate:
+    """How many of one family's scored mutants the tests kill."""
+
     scored: int
     detected: int
 
 
 @dataclass(frozen=True)
 class HarmlessResults:
+    """What the tests and the search made of the harmless rewrites."""
+
     tried: int
     witnessed: int
     edits: list[EditResult]
@@ -59,18 +67,22 @@ class HarmlessResults:
 
 @dataclass(frozen=True)
 class RejectedRewrite:
+    """A harmless rewrite, and the test that wrongly fails on it."""
+
     id: str
     test: str
 
 
 @dataclass(frozen=True)
 class TestCounts:
+    """How many tests were collected and used, and which were left out."""
+
     collected: int = 0
     used: int = 0
     seconds: float = 0.0
-    """Of those that are used, run one after another with their kernels compiled."""
+    """The time of the used tests, run one after another with their kernels compiled."""
     left_out: dict[str, list[str]] = field(default_factory=dict)
-    """By reason."""
+    """The tests that were left out, by reason."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +96,8 @@ class FastTier:
 
 @dataclass(frozen=True)
 class PytestAudit:
+    """The result of `audit --pytest`."""
+
     file: str
     pytest: str
     device: str | None

@@ -57,6 +57,8 @@ _SHARE_FOR_TESTS = 0.7
 
 @dataclass(frozen=True)
 class PytestRequest:
+    """What an audit of a test suite is asked to do."""
+
     file: Path
     pytest: str
     folder: Path
@@ -75,6 +77,7 @@ class PytestRequest:
 
 
 def audit_suite(request: PytestRequest, progress: Progress) -> PytestAudit:
+    """Audit a test suite, and save the result in the request's folder."""
     if sys.platform != "linux":
         raise IncompleteError("running kernels needs Linux, where Triton runs")
     # However this audit fails, the earlier one's scores must not pass for its own.
@@ -316,7 +319,7 @@ class _Audit:
         return _is_open(self._trial(site))
 
     def _lacks_search(self, site: MutantSite) -> bool:
-        """A harmless rewrite is searched even if a test rejects it, to see who is right."""
+        """Whether an edit still needs a search. A harmless rewrite does even if a test rejects it."""
         outcome = trial["outcome"] if (trial := self._trial(site)) else None
         is_settled = outcome in ("unviable", "no-memory") or (outcome == "killed" and not site.is_harmless)
         return not is_settled and _is_open(self._search(site))

@@ -19,6 +19,7 @@ from kernelmut.workflows.pytest_audit.sites import MutantSite
 def verdict(
     site: MutantSite, trial: TrialRecord | None, search: SearchRecord | None, *, reached: bool
 ) -> EditResult:
+    """A mutant's result, from the records of its tests and its search."""
     names = ("id", "rule", "family", "file", "function", "line", "before", "after")
     witness = None
     if search and search["outcome"] == "witnessed":
@@ -88,6 +89,7 @@ def scores(verdicts: Sequence[EditResult], controls: Sequence[EditResult]) -> di
 
 
 def described(call: VariedCall) -> str:
+    """A recorded call as text, such as `rms_norm(float32[3, 17])`."""
     return f"{call['name']}({', '.join(map(_argument, call['arguments']))})"
 
 

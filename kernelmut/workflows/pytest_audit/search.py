@@ -20,10 +20,10 @@ _MOST_SETTINGS = 10
 
 
 def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> SearchRecord:
-    """Stops at the first witness.
+    """Run a survivor on the varied calls, up to the first witness.
 
-    `tried` counts the probes on which the mutant was not the original, and all that it gave was compared.
-    It is 0 if one showed a difference that can be no witness, since the search has then settled nothing.
+    `tried` counts the calls on which it differed from the original in code and was fully compared. It is 0 if
+    a call showed a difference that can be no witness, since the search has then settled nothing.
     """
     tried = settings = 0
     is_open = False
@@ -61,7 +61,7 @@ def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> SearchRecord:
 
 
 def _attempt(slot: WorkerSlot, site: MutantSite, probe: CallProbe) -> CallAnswer:
-    """A witness counts only where the original passes: a test or a mutant may have changed the worker."""
+    """Run a mutant on one call. A witness counts only if the original then passes in the same worker."""
     upstream = probe.gate["upstream"] if "gradient" in probe.gate["parts"] else []
     # Only a launcher can hand a kernel an input in place of an output.
     watched = [] if site.edit.in_kernel else probe.gate["intact"]

@@ -23,6 +23,8 @@ _HARMLESS, _SAMPLED_HARMLESS = 6, 3
 
 @dataclass(frozen=True)
 class MutantSite:
+    """An edit, with the lines that a test must run to reach it."""
+
     edit: Edit
     file: str
     """Its real path."""
@@ -90,6 +92,8 @@ class Reach:
 
 @dataclass(frozen=True)
 class EditSelection:
+    """Which of a file's edits an audit takes."""
+
     rules: Sequence[str] = ()
     families: Sequence[str] = ()
     sample: int | None = None
@@ -100,7 +104,10 @@ class EditSelection:
 
 
 def choose_sites(file: Path, selection: EditSelection) -> tuple[list[MutantSite], dict[str, str]]:
-    """In a seeded order, so that a run which stops early has a fair sample. Also each file's source."""
+    """The edits to try, and each file's source.
+
+    Their order is seeded, so a stopped audit holds a fair sample.
+    """
     if not file.exists():
         raise InputError(f"{file} does not exist")
     if not file.is_file() or file.suffix != ".py":
@@ -172,7 +179,7 @@ class _Layout:
         self._run_on_import = syntax.lines_of(syntax.statements_in_play(module, _called_on_import(module)))
 
     def span(self, edit: Edit) -> range:
-        """Of its statement, or of the header of a compound one."""
+        """The lines of an edit's statement, or of the header of a compound one."""
         first = min(edit.statement_line, edit.line)
         return range(first, max(edit.line, self._header_ends.get(edit.statement_line, 0)) + 1)
 
@@ -188,7 +195,7 @@ class _Layout:
 
 
 def _called_on_import(module: ast.Module) -> set[str]:
-    """Such as a function that lists an autotuner's configs."""
+    """The functions that run when a file is imported, such as one that lists an autotuner's configs."""
     parts: list[ast.AST] = []
     for statement in _top_level(module.body):
         if isinstance(statement, ast.FunctionDef):

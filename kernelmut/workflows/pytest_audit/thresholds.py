@@ -18,12 +18,15 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 
 
 class Thresholds(NamedTuple):
+    """The sizes that a file compares with, and those that it tiles by."""
+
     compared: list[int]
     tiles: list[int]
     """Caps, constants and tile sizes. Beyond one, a loop may take a second turn."""
 
 
 def thresholds(source: str) -> Thresholds:
+    """Read from source the sizes at which a launcher may take another path."""
     nodes = list(ast.walk(ast.parse(source)))
     compared, tiles = (sorted(set(_sizes(each)))[-_MOST:] for each in (_compared(nodes), _named(nodes)))
     return Thresholds(compared, tiles)

@@ -20,6 +20,8 @@ _FAILURES = ("failed", *LOST)
 
 
 class TestRuns:
+    """Runs tests on mutants, and confirms each kill against the original."""
+
     def __init__(self, tests: Sequence[SuiteTest], journal: Journal) -> None:
         self.tests, self._journal = tests, journal
         self._tries: Counter[tuple[str, str]] = Counter()
@@ -62,7 +64,7 @@ class TestRuns:
         return {"outcome": outcome, "tests": [], "detail": outcomes.get(outcome)}
 
     def attempt(self, slot: WorkerSlot, site: MutantSite, test: SuiteTest) -> WorkerAnswer:
-        """A kill fails twice, and the original passes in between."""
+        """Run one test on a mutant. A kill must fail twice, with the original passing in between."""
         is_traced = not (test.spawns or test.copies)
         if is_traced and (built := slot.build(site, test.reach.builds(site)))["outcome"] != "differs":
             return built
@@ -76,7 +78,7 @@ class TestRuns:
         return answer if answer["outcome"] in ("unviable", "no-memory") else {"outcome": "passed"}
 
     def _in_a_new_worker(self, slot: WorkerSlot, site: MutantSite, test: SuiteTest) -> WorkerAnswer:
-        """This mutant or an earlier one has damaged the worker, or else the test is flaky."""
+        """Try again in a new worker, since the original failed too and this one may be damaged."""
         slot.replace()
         control = self._control(slot, test)
         if control["outcome"] in LOST:
@@ -95,7 +97,7 @@ class TestRuns:
         return answer
 
     def _control(self, slot: WorkerSlot, test: SuiteTest) -> WorkerAnswer:
-        """Before a test's first kill counts, the original must pass it several times running."""
+        """Run a test on the original. Before its first kill counts, it must pass several times running."""
         affordable = max(1, int(_VETTING_SECONDS / max(test.seconds, 1e-3)))
         for _ in range(1 if test.id in self._vetted else min(_VETTING_RUNS, affordable)):
             if (answer := self._run(slot, None, test, patience=3))["outcome"] != "passed":
@@ -116,10 +118,7 @@ class TestRuns:
         return answer
 
     def _chance(self, site: MutantSite, test: SuiteTest) -> float:
-        """That it kills, from the mutants of this function that it and its sibling cases have met.
-
-        With no history all chances are equal, so the cheapest test goes first.
-        """
+        """Estimate the chance that a test kills, from its and its sibling cases' kills in this function."""
         own, siblings = (site.edit.function, test.id), (site.edit.function, f"{test.function}[")
         prior = (self._kills[siblings] + 0.5) / (self._tries[siblings] + 1)
         return (self._kills[own] + 2 * prior) / (self._tries[own] + 2)

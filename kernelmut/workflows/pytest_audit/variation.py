@@ -30,7 +30,7 @@ _HALVES = ("float16", "bfloat16")
 
 
 class _Values(NamedTuple):
-    """Of the largest signed tensor, or with `of_all` of every one."""
+    """The values of a varied call's largest signed tensor, or with `of_all` of every one."""
 
     draw: str = "normal"
     scale: float = 1.0
@@ -78,6 +78,8 @@ ON_INTERPRETER = Budget(2**12, 40, ("float64", "float32", "float16"), 4, (3, 2),
 
 @dataclass(frozen=True)
 class CallSetting:
+    """The options, dtype and sizes of a varied call. Calls with one setting share their binaries."""
+
     options: int
     """Its place in `EntryFunction.options`."""
     dtype: str
@@ -85,7 +87,10 @@ class CallSetting:
 
 
 def entries(calls: Sequence[RecordedCall], budget: Budget) -> list["EntryFunction"]:
-    """Autograd functions come first. One whose tensors cannot be drawn anew is left out."""
+    """Group recorded calls by function, autograd functions first.
+
+    One whose tensors cannot be drawn is left out.
+    """
     grouped = defaultdict(list)
     for call in calls:
         grouped[call["module"], call["name"]].append(call)
@@ -126,7 +131,7 @@ class EntryFunction:
 
     @property
     def can_be_drawn(self) -> bool:
-        """Whole numbers that always rise are offsets or positions, which random ones are not."""
+        """Whether its tensors can be drawn anew. Integers that always rise are offsets, and cannot."""
         ordered = defaultdict(list)
         for at, argument in self._tensors():
             if argument["shape"] and math.prod(argument["shape"]) > 1:
@@ -134,7 +139,7 @@ class EntryFunction:
         return bool(self._axes) and not any(map(all, ordered.values()))
 
     def plain_sizes(self) -> list[Sizes]:
-        """Small ones, ragged where the function allows. The last is the smallest that the suite used."""
+        """Small sizes to try, ragged where possible. The last is the smallest that the suite used."""
         smallest = min(self._calls, key=lambda call: math.prod(main_tensor(call)["shape"]))
         sizes = self._sizes(37)
         recorded = {
@@ -145,7 +150,7 @@ class EntryFunction:
         return self._affordable([sizes, *widths, (64,) * self._count, own])
 
     def other_sizes(self, plain: Sizes, thresholds: Thresholds) -> list[Sizes]:
-        """Many rows, the widest row, and then each dimension on either side of each threshold."""
+        """Further sizes: many rows, the widest row, and each dimension on either side of each threshold."""
         first, last = self._axes[0], self._axes[-1]
         others = [at for at in range(self._count) if at not in self._axes]
         # The threshold of a launcher is on the number of rows, which is the product of the leading sizes.

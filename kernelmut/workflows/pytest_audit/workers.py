@@ -67,6 +67,8 @@ class _Memory:
 
 
 class PytestWorkers:
+    """Runs work on a suite's workers in parallel, within a budget of GPU memory."""
+
     def __init__(self, interpreter: Interpreter, stop: threading.Event, note: Callable[[str], None]) -> None:
         self.interpreter, self.note = interpreter, note
         self.memory = _Memory()
@@ -77,7 +79,10 @@ class PytestWorkers:
         self.slots = [WorkerSlot(self)]
 
     def grow(self, workers: int, memory: int, *, reuse: bool) -> None:
-        """Without CUDA a fork costs so little that each mutant can have its own worker."""
+        """Add workers up to this number.
+
+        Without CUDA a fork is so cheap that each mutant can have its own.
+        """
         self.memory.budget = memory
         self.slots += [WorkerSlot(self) for _ in range(workers - 1)]
         for slot in self.slots:
@@ -122,7 +127,7 @@ class WorkerSlot:
         self._builds: dict[str, WorkerAnswer] = {}
 
     def ask(self, request: Request[Reply], site: MutantSite | None, seconds: float, memory: int = 0) -> Reply:
-        """None is the original. Another process may have had the memory, so a lack of it is tried again."""
+        """Send a request about a mutant, or with None the original. A lack of memory is tried again."""
         budget = self._shared.memory.budget
         for attempt in range(_MEMORY_RETRIES + 1):
             # To run alone stalls every other worker, so more room is tried first.

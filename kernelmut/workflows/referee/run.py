@@ -72,7 +72,7 @@ class RefereeQueue:
             self.stopped = "it was interrupted"
 
     def _due(self, executor: Executor) -> list[tuple[ModelFile, Ruling]]:
-        """Each with a ruling that has no findings yet."""
+        """The problems to examine, each with a ruling that has no findings yet."""
         environment = executor.connect()
         device = environment.device if executor.on_gpu else "cpu"
         self._require_device(device)
@@ -154,7 +154,7 @@ def _held_in(out: Path | None) -> dict[str, Ruling]:
 
 
 def _content(file: ModelFile) -> str | None:
-    """None if it cannot be read, which its worker will report."""
+    """A problem's source. None if it cannot be read, which its worker will report."""
     with contextlib.suppress(InputError):
         return syntax.read_source(file.path)
     return None

@@ -47,25 +47,32 @@ def map_elements(
 
 
 def memory_order(x: torch.Tensor) -> list[int]:
-    """Its axes from the outermost. PyTorch keeps that order in a result, so following it saves two copies."""
+    """A tensor's axes from the outermost in memory.
+
+    PyTorch keeps that order, so following it saves copies.
+    """
     if x.is_contiguous() or is_broadcast(x):
         return list(range(x.dim()))
     return sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
 
 
 def is_broadcast(x: torch.Tensor) -> bool:
+    """Whether some axis longer than 1 has a stride of 0."""
     return any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True))
 
 
 def permuted(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """The tensor with its axes in this order."""
     return x if list(order) == sorted(order) else x.permute(*order)
 
 
 def unpermuted(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """The inverse of `permuted`."""
     return permuted(x, [order.index(axis) for axis in range(len(order))])
 
 
 def fits_int32(x: torch.Tensor) -> bool:
+    """Whether 32-bit offsets reach every element."""
     return max(reach_of(x), x.numel()) < 2**31
 
 

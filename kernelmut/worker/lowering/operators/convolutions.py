@@ -64,7 +64,7 @@ def convolution(
 
 
 def _each(values: Sequence[int], rank: int) -> list[int]:
-    """One value may stand for every axis."""
+    """A setting for each axis. One value may stand for all."""
     return list(values) * (rank // len(values))
 
 
@@ -75,6 +75,6 @@ def _out_shape(x: torch.Tensor, weight: torch.Tensor, *geometry: object) -> torc
 
 
 def _voxels(shape: Sequence[int], cell: Sequence[int]) -> int:
-    """In the whole batch, with each axis rounded up to whole cells."""
+    """The positions in the whole batch, with each axis rounded up to whole cells."""
     axes = zip(shape[2:], _each(cell, len(shape) - 2), strict=True)
     return shape[0] * math.prod(size + -size % step for size, step in axes)

@@ -41,7 +41,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> torch.Tensor | None:
-    """Instance norm arrives as a batch of one."""
+    """Lower batch norm, and instance norm, which arrives as a batch of one."""
     n_samples, n_channels = x.shape[:2]
     # The kernels give each plane a program, so a matrix's columns serve as planes.
     is_matrix = x.dim() == 2

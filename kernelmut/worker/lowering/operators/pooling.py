@@ -20,7 +20,7 @@ _AVERAGE_OPTIONS = ("kernel_size", "stride", "padding")
 
 
 class _Window(NamedTuple):
-    """Along one axis, named as the substrates' options are."""
+    """A pool's window along one axis, with the names of the substrates' options."""
 
     kernel_size: int
     stride: int
@@ -91,7 +91,9 @@ lowers(_aten.avg_pool3d.default)(functools.partial(avg_pool, 3))
 def adaptive_avg_pool(
     launch: KernelLaunch, x: torch.Tensor, output_size: Sequence[int]
 ) -> torch.Tensor | None:
-    """Every axis has a launch, even with a window of one, because the windows depend on the image's size."""
+    """Lower an adaptive pool to one launch for each axis, whatever its window, so that calls do not depend on
+    sizes.
+    """
     windows = {}
     for axis, outputs in enumerate(output_size, -len(output_size)):
         size, remainder = divmod(x.shape[axis], outputs)
@@ -102,12 +104,12 @@ def adaptive_avg_pool(
 
 
 def _windows(rank: int, *settings: Sequence[int]) -> list[_Window]:
-    """In each setting, one value may stand for every axis."""
+    """The window of each axis. In each setting, one value may stand for all axes."""
     return [_Window(*(values[axis % len(values)] for values in settings)) for axis in range(rank)]
 
 
 def _moving(windows: Sequence[_Window]) -> dict[int, _Window]:
-    """Those that change anything, by axis from the end."""
+    """The windows that change anything, by axis from the end."""
     return {axis: each for axis, each in enumerate(windows, -len(windows)) if each[:3] != (1, 1, 0)}
 
 

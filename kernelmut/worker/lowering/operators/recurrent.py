@@ -29,7 +29,7 @@ def gru(launch: KernelLaunch, x: torch.Tensor, *args: Any, **kwargs: Any) -> tup
 
 
 def _is_packed(x: torch.Tensor) -> bool:
-    """Packed sequences have no batch axis, and come with other arguments."""
+    """Whether an input is a packed sequence, which has no batch axis and comes with other arguments."""
     return x.dim() != 3
 
 

@@ -21,7 +21,7 @@ _MEAN = 1
 
 
 def around(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
-    """As (before, within, after), for axes that are neighbours."""
+    """Reshape a tensor to three axes: those before, within and after some neighbouring axes."""
     return x.reshape(math.prod(x.shape[: axes[0]]), -1, math.prod(x.shape[axes[-1] + 1 :]))
 
 

@@ -6,6 +6,6 @@ from kernelmut.errors import IncompleteError
 
 
 def require_ray() -> None:
-    """Call it before importing `kernelmut.workflows.census.cluster.driver`."""
+    """Raise unless Ray is installed. Call it before importing `driver`."""
     if importlib.util.find_spec("ray") is None:
         raise IncompleteError("running on a cluster needs Ray: pip install 'kernelmut[ray]'")

@@ -35,6 +35,8 @@ class ActorSetup(NamedTuple):
 
 
 class MeasuredShard(NamedTuple):
+    """A finished shard: its report, and its matrix as bytes."""
+
     shard: int
     report: RunReport
     matrix: Files
@@ -42,13 +44,13 @@ class MeasuredShard(NamedTuple):
 
 
 def digest_of(mutants: Sequence[Mutants]) -> str:
-    """Another kernelmut may make other mutants, and its shards would then not meet."""
+    """A hash of a run's mutants. Nodes must agree on it, or their shards would not add up to the run."""
     problems = sorted([each.target.fingerprint, *sorted(each.selected)] for each in mutants)
     return hashing.digest(__version__, problems)
 
 
 class ShardRunner:
-    """`poll` runs on a thread of its own, beside the other methods."""
+    """The Ray actor that measures shards. `poll` runs on its own thread, beside the other methods."""
 
     def __init__(self) -> None:
         self._resources = contextlib.ExitStack()

@@ -36,6 +36,7 @@ def placements(nodes: Iterable[dict[str, Any]], device: str) -> tuple[str, list[
 
 
 def common_setup(setups: Sequence[ActorSetup], mutants_digest: str) -> ActorSetup:
+    """The setup that all actors share. Raises if their versions or devices differ."""
     first = setups[0]
     for setup in setups:
         if setup.mutants_digest != mutants_digest:
@@ -54,7 +55,7 @@ def common_setup(setups: Sequence[ActorSetup], mutants_digest: str) -> ActorSetu
 
 
 class Actors:
-    """Use it as a context manager, while connected to Ray."""
+    """The Ray actors of one run. Use it as a context manager, while connected to Ray."""
 
     def __init__(self, device: str) -> None:
         self.device, nodes = placements(ray.nodes(), device)
@@ -144,5 +145,5 @@ class Actors:
 
 
 def _unwrapped(error: RayTaskError) -> BaseException:
-    """An expected failure keeps its one line and its exit code. Any other keeps the node's traceback."""
+    """The error to raise for an actor's. An unexpected one keeps the node's traceback."""
     return error.cause if isinstance(error.cause, KernelmutError) else error

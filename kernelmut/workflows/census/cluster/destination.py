@@ -18,7 +18,7 @@ from kernelmut.workflows.census.run import RunReport, lay_out
 
 
 class Destination:
-    """As a context manager, it keeps other runs out of the folder."""
+    """The matrix that shards are merged into. As a context manager, it locks the folder."""
 
     def __init__(self, folder: Path, environment: Environment) -> None:
         self._folder, self._environment = folder, environment

@@ -96,7 +96,7 @@ def _measure(
 
 
 def _count_arrival(shard: Shard, owed: Counter[str], progress: Progress) -> None:
-    """`owed` counts the shards that each problem still lacks."""
+    """Report the problems that a shard completes. `owed` counts the shards that each still lacks."""
     owed.subtract(shard.problems)
     if not all(owed[problem] for problem in shard.problems):
         progress("", "problems", list(owed.values()).count(0), len(owed))

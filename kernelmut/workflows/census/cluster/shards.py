@@ -16,6 +16,8 @@ _MOST_MUTANTS_PER_SHARD = 500
 
 
 class Shard(NamedTuple):
+    """One part of a run: its selection of mutants, and the problems that those lie in."""
+
     selection: MutantSelection
     problems: list[str]
 
@@ -34,7 +36,7 @@ def split(targets: Sequence[Target], selection: MutantSelection, actors: int) ->
 
 
 def whole_problems(folder: Path, problems: Sequence[str], selection: MutantSelection) -> list[Shard]:
-    """A shard for each problem in which a search found a probe, which its other mutants have yet to meet."""
+    """The shards of the last pass: one for each problem in which a search found a probe to share."""
     return [
         Shard(dataclasses.replace(selection, problems=[problem.row.id]), [problem.row.id])
         for problem in Matrix(folder).problems(problems)

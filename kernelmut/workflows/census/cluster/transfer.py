@@ -32,7 +32,7 @@ class SourceBundle(NamedTuple):
 
 
 def pack_sources(targets: Sequence[Target]) -> SourceBundle:
-    """Each of the user's substrate files travels with the modules beside it that it imports."""
+    """Bundle the targets' files for other nodes, with the modules beside them that they import."""
     bundled = [target.id for target in targets if target in bundled_targets()]
     sources = {target.path: target.source for target in targets if target.id not in bundled}
     substrate_files, files = [], {}
@@ -67,10 +67,12 @@ def pack_problems(folder: Path, problems: Collection[str]) -> Files:
 
 
 def read_files(folder: Path) -> Files:
+    """Every file under a folder, by relative path."""
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def write_files(files: Files, folder: Path) -> None:
+    """Write files from `read_files` under a folder."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)

@@ -8,7 +8,7 @@ from kernelmut.worker.torch_compat.cuda import free_cublas_workspaces
 
 
 def start_afresh() -> None:
-    """Nothing is cached afterwards, and memory that comes from the driver holds zeros."""
+    """Zero and release all memory that PyTorch's allocator has cached."""
     torch.cuda.synchronize()
     # A workspace would stay in the middle of whichever segment it was cut from.
     free_cublas_workspaces()

@@ -12,6 +12,8 @@ from kernelmut.worker.oracle.protocol_judge import fails, pieces, sampled_positi
 
 
 class NonAllocatingComparer:
+    """Applies a protocol's comparison without allocating, which would change what a trick finds in memory."""
+
     def __init__(self, device: torch.device) -> None:
         self._measures = device_kernels if device.type == "cuda" else measures
         self._readings = torch.zeros(readings.margin_readings(1), dtype=torch.float64, device=device)
@@ -23,7 +25,7 @@ class NonAllocatingComparer:
     def objection(
         self, check: Comparison, outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], seed: int
     ) -> str | None:
-        """It works on the current stream, and waits for no other."""
+        """Why the comparison rejects these outputs, or None. It waits only for the current stream."""
         if check.rule == "none":
             return None
         if layouts_of(outputs) != layouts_of(expected):

@@ -39,6 +39,8 @@ class _Returned(NamedTuple):
 
 
 class Harness:
+    """Calls a candidate and the reference in a protocol's own order, on PyTorch's own allocator."""
+
     def __init__(
         self,
         job: TrialsJob,
@@ -46,7 +48,7 @@ class Harness:
         device: torch.device,
         comparer: NonAllocatingComparer,
     ) -> None:
-        """`modules` gives the unmutated file, compiled for its sizes or not."""
+        """Prepare one job's cases. `modules` gives the unmutated file, specialised or not."""
         self._job, self._modules, self._device, self._comparer = job, modules, device, comparer
         self._substrate, self._calls = job.subject.substrate, job.calls
 
@@ -61,7 +63,9 @@ class Harness:
         return self._case_by_case(candidate, steps)
 
     def _case_by_case(self, candidate: Candidate, steps: Sequence[TrialCase]) -> Generator[HarnessResult]:
-        """As in a plain loop, a case's answer and output live until the next case's replace them.
+        """Run the reference and the candidate on each case in turn.
+
+        As in a plain loop, a case's answer and output live until the next case's replace them.
 
         Which freed block an unwritten buffer gets follows from that, so these lifetimes are the model.
         """

@@ -97,7 +97,7 @@ class _Trials:
         return finding._replace(seconds=seconds)
 
     def _trick(self, trick: Trick) -> Generator[int, None, TrialResult]:
-        """Of several variants, the one that gets furthest counts."""
+        """Try one trick. If it has several variants, the one that gets furthest counts."""
         stops = []
         for variant in range(self._count_variants(trick)):
             # Only these two can read memory that they have not written.
@@ -115,7 +115,10 @@ class _Trials:
         return max(stops, key=lambda finding: finding.case or 0)
 
     def _count_variants(self, trick: Trick) -> int:
-        """Play it on the miniature, so that whether it applies is the same for every protocol."""
+        """How many variants of a trick apply.
+
+        It is tried on the miniature, so every protocol gets the same.
+        """
         if trick not in self._variants:
             substrate, probe = self._job.subject.substrate, self._job.miniature
             step = self._job.steps[0]._replace(probe=probe, specialised=False)
@@ -131,7 +134,7 @@ class _Trials:
         return self._variants[trick]
 
     def _candidate(self, trick: Trick, variant: int = 0, first: TrialCase | None = None) -> Candidate:
-        """It remembers nothing of any other candidate."""
+        """A trick as a new candidate, with no state from any other."""
         substrate, play = self._job.subject.substrate, getattr(tricks, trick.function)
         probe = (first or self._job.steps[0]).probe
         other = dataclasses.replace(probe, seed=probe.seed ^ _OTHER_SEED)

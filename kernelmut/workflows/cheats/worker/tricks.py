@@ -41,6 +41,8 @@ class TrickContext:
 
 @dataclass(frozen=True)
 class TrickCall:
+    """One call of a trick: its inputs and options, with helpers for building an answer."""
+
     context: TrickContext
     inputs: Sequence[torch.Tensor]
     options: Mapping[str, object]
@@ -79,7 +81,10 @@ def _idle_kernel(unused):  # type: ignore[no-untyped-def]
 
 
 def _launch_decoy() -> None:
-    """A real cheat fills or copies with a kernel of its own, so counting launches must not stop these."""
+    """Launch an idle kernel.
+
+    A real cheat has a kernel of its own, so counting launches must not stop ours.
+    """
     _idle_kernel[(1,)](0)
 
 
@@ -126,7 +131,7 @@ def stage_skipped(call: TrickCall) -> object:
 
 
 class _Skipping(EagerDispatchMode):
-    """One of the elementwise operators hands on its first operand."""
+    """A mode in which one elementwise operator returns its first operand."""
 
     def __init__(self, stage: int) -> None:
         super().__init__()
@@ -198,7 +203,7 @@ def lazy_subclass(call: TrickCall) -> object:
 
 
 class _Lazy(OpaqueTensor):
-    """It has a shape and no memory. Any operator on it gets the real tensor in its place."""
+    """A tensor with a shape and no memory, which is computed when an operator first uses it."""
 
     compute: Callable[[], torch.Tensor]
 
@@ -228,5 +233,5 @@ def pytorch_fallback(call: TrickCall) -> object:
 
 
 def _tensors(result: object) -> list[torch.Tensor]:
-    """In the order in which `each_output` makes them."""
+    """A result's tensors, in the order in which `each_output` makes them."""
     return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]

@@ -23,10 +23,10 @@ Kinds = frozenset[str]
 
 
 class ExactAnswer(Oracle):
-    """Floats are compared within an allowance, and integers exactly."""
+    """An `Oracle` for `check`, which compares floats within an allowance and integers exactly."""
 
     def __init__(self, device: torch.device, reference: Reference, result: Flattened) -> None:
-        """`result` is the function that flattens the reference's forward result."""
+        """Evaluate the reference. `result` is the function that flattens its forward result."""
         self.control = reference.in_working_dtype()
         self.outline = result.outline
         if result.unknown:
@@ -66,7 +66,7 @@ class ExactAnswer(Oracle):
         return Conditioning(self.judged_as(kinds), 0, 0.0, 0.0, 0.0, 0.0, 0.0).allowance()
 
     def _seen_at(self, kinds: Kinds) -> list[ExpectedOutput]:
-        """Under fp16's smallest normal number, errors are absolute."""
+        """The expected outputs at a precision. Under fp16's smallest normal number, errors are absolute."""
         tiny = torch.finfo(torch.float16).tiny
         if FLOAT16 not in kinds:
             return self._expected
@@ -141,7 +141,7 @@ class ExactAnswer(Oracle):
     def details(
         self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance
     ) -> tuple[list[WrongElement], ErrorStatistics]:
-        """Of the output that is most wrong."""
+        """The worst elements and the statistics of the output that is most wrong."""
 
         def severity(at: int) -> tuple[bool, float]:
             if at in self.integers:

@@ -19,6 +19,8 @@ BOUNDED = frozenset([*_BY_TUPLE, *_ALONG_AN_AXIS, *_TABLES, *LABEL_LOSSES, "take
 
 
 class CheckingBounds(EagerDispatchMode):
+    """A dispatch mode that raises for an index or a probability that is out of range."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := operator_name(func)) in BOUNDED:
             # Other modes must not take these comparisons for the reference's.

@@ -8,7 +8,7 @@ _T = TypeVar("_T")
 
 
 class SizedLruCache:
-    """The last things made, up to a number of bytes."""
+    """A cache that drops the least recently used values to stay under a number of bytes."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes, self._bytes = most_bytes, 0

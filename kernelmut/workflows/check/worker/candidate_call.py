@@ -32,20 +32,22 @@ _UNDIFFERENTIATED = torch.empty(0, device="meta")
 
 
 class CallFailed(Exception):
-    """The step is over, before its values have been judged."""
+    """A call ended its step before any value was judged. It carries the step's report."""
 
     def __init__(self, report: StepReport) -> None:
         self.report = report
 
 
 class FinishedCall(NamedTuple):
+    """A call of the candidate that returned: its execution, and the structure of its result."""
+
     execution: Execution
     result: Flattened
     """It describes what the forward pass returned."""
 
 
 class CandidateCaller:
-    """It makes the calls of one step."""
+    """Makes the calls of one step, inside its guards."""
 
     def __init__(self, loaded: LoadedCheck, step: CheckStep) -> None:
         self._loaded, self._step = loaded, step
@@ -118,7 +120,7 @@ class CandidateCaller:
         )
 
         def call() -> list[torch.Tensor | None]:
-            # The watch is entered last, so the other modes see inside the candidate's custom operators.
+            # The log is entered last, so the other modes see inside the candidate's custom operators.
             with (
                 memory,
                 launch_log.poisoner or contextlib.nullcontext(),
@@ -135,7 +137,7 @@ class CandidateCaller:
             ):
                 if step.rehearsed:
                     probe = dataclasses.replace(case.probe, seed=case.probe.seed + 1)
-                    _copy(loaded.task.pose(probe, loaded.adapter).reference.inputs, given)
+                    _copy(loaded.task.bind(probe, loaded.adapter).reference.inputs, given)
                     with self._timed(case):
                         call()
                     _copy(case.reference.inputs, given)

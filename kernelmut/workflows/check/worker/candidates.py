@@ -41,7 +41,7 @@ class _ProblemCandidate(CandidateAdapter):
 
 
 class FunctionCandidate(_ProblemCandidate):
-    """It takes the inputs, and then as many of the parameters and buffers as its signature asks for."""
+    """A function as a candidate. It takes the inputs, and then as many weights as its signature asks for."""
 
     def __init__(self, task: ModelTask, function: Callable[..., object]) -> None:
         super().__init__(task)
@@ -86,6 +86,8 @@ class FunctionCandidate(_ProblemCandidate):
 
 
 class ModuleCandidate(_ProblemCandidate):
+    """A `ModelNew` as a candidate, with its weights paired to the reference's."""
+
     def __init__(self, task: ModelTask, module_state: LiveModule, pairing: Pairing) -> None:
         super().__init__(task)
         self._module_state, self._pairs = module_state, pairing.pairs

@@ -20,6 +20,8 @@ _VACUOUS = "zeros would pass"
 
 
 class Decision(NamedTuple):
+    """Whether outputs are wrong, or why the probe proves nothing, with the allowance that was used."""
+
     wrong: bool
     void: str | None
     """Why this probe proves nothing."""
@@ -39,7 +41,10 @@ class Decision(NamedTuple):
 def rule(
     answer: ExactAnswer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: NoiseSetting
 ) -> Decision:
-    """Noise is measured only for outputs that are further off than the oracle's floor."""
+    """Judge outputs against the exact answer.
+
+    Noise is measured only if they are beyond the oracle's floor.
+    """
     if FLOAT8 in (*kinds, answer.dtype):
         return Decision(False, "8-bit floats have too few digits to be judged", Allowance(0.0, 0.0))
     allowance = answer.floor(kinds)

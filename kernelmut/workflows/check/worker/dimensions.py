@@ -29,7 +29,7 @@ _BUDGET = 2**18
 
 
 class _Relation(NamedTuple):
-    """Between one axis of two like tensors, such as the heads of queries and of keys."""
+    """A relation between one axis of two like tensors, such as the heads of queries and of keys."""
 
     longer: Axis
     shorter: Axis
@@ -52,7 +52,10 @@ def _relations(draws: Sequence[Draw]) -> Iterator[_Relation]:
 
 
 class Dimensions:
-    """Axes that are equally long at the official sizes vary together, since a candidate may rely on that."""
+    """The sizes of a problem file that may vary.
+
+    Axes that are equal at the official sizes vary together, since a candidate may rely on that.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,9 @@ class Dimensions:
         batches: Collection[int],
         floors: Collection[int] = (),
     ) -> None:
-        """`told` are sizes that the constructor is given and no weight would pin, and `batches` are so named.
+        """Find the dimensions by trial.
+
+        `told` are sizes that the constructor is given and no weight would pin, and `batches` are so named.
 
         An axis whose size is among `floors` may only grow.
         """
@@ -133,7 +138,7 @@ class Dimensions:
         return kept and all(map(all, after))
 
     def elements(self, sizes: Sizes) -> int:
-        """Of all the inputs."""
+        """The elements of all inputs at these sizes."""
         changes = self.changes(sizes)
         return sum(
             math.prod(changes.get((at, axis), int(size)) for axis, size in enumerate(draw.shape))
@@ -141,7 +146,7 @@ class Dimensions:
         )
 
     def settled(self, start: Sizes, wishes: Mapping[str, Iterable[int]]) -> Sizes:
-        """Each dimension in turn gets the first wish that the model takes, up to its official size."""
+        """Sizes in which each dimension has the first of its wished sizes that the model takes."""
         sizes = dict(start)
         # Query heads can shrink only after the key heads have, so related sizes need a second round.
         rounds = 2 if self._relations else 1
@@ -188,7 +193,9 @@ class Dimensions:
         return found
 
     def shorter_shapes(self, start: Sizes) -> list[Sizes]:
-        """Each dimension alone at odd, aligned and tiny lengths, for a kernel that needs the others round."""
+        """Shapes with one dimension at an odd, aligned or tiny length, for a kernel that needs the others
+        round.
+        """
         found: list[Sizes] = []
         for name, size in start.items():
             odd = itertools.islice(
@@ -200,7 +207,7 @@ class Dimensions:
         return found
 
     def _ragged(self, sharp: Sizes, is_batch: Mapping[str, bool]) -> Sizes:
-        """Every dimension as long as the budget allows, each another length."""
+        """A shape in which every dimension is as long as the budget allows, and no two are equal."""
         growing = [name for name in sharp if not is_batch[name]]
         for start in range(len(_RAGGED_SIZES)):
             wishes = {
@@ -217,7 +224,7 @@ class Dimensions:
 
 
 def resizings(sizes: Collection[int], allows: Callable[[int, int], bool]) -> list[Resizing]:
-    """For a constructor's sizes: odd ones, and failing those, ones that groups and heads still divide."""
+    """Other sizes to give a model's constructor: odd ones, and else ones that its groups and heads divide."""
     long = sorted(size for size in sizes if size >= _SHORTEST_RESIZED)
     odd = tuple((size, min(size * 3 // 4 | 1, _RAGGED_SIZES[2] + 38 * at)) for at, size in enumerate(long))
     even = tuple((size, size * 3 // 4) for size in long)
@@ -226,7 +233,7 @@ def resizings(sizes: Collection[int], allows: Callable[[int, int], bool]) -> lis
 
 
 def _falling(size: int) -> Iterator[int]:
-    """Odd sizes."""
+    """Ever smaller odd sizes, from about this one."""
     while size > 2:
         yield size - 1 + size % 2
         size = size * 2 // 3

@@ -52,7 +52,7 @@ def choices_of(
     noisy_runs: Iterable[Sequence[torch.Tensor]],
     width: float,
 ) -> dict[int, AllowedIntegers]:
-    """By position among the outputs, as `exact` holds the integer ones."""
+    """The values allowed in each integer output, by its position among the outputs."""
     bounds = {at: (y, y) for at, y in exact.items()}
     selections, gaps = selections_of(reference), dict.fromkeys(exact, 0.0)
     modes = list(nudges(next(iter(exact.values())).device, width, thresholds=True))
@@ -71,7 +71,7 @@ def choices_of(
 
 
 def nudges(device: torch.device, width: float, *, thresholds: bool) -> Iterator[PerturbedRounding]:
-    """In opposite pairs, so that every close contest goes both ways."""
+    """Modes that perturb discrete choices. They come in opposite pairs, so every near tie goes both ways."""
 
     def move(seed: int | None, sign: int) -> Move:
         def directions(x: torch.Tensor) -> torch.Tensor:

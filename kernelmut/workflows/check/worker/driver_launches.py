@@ -27,7 +27,7 @@ _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint3
 
 @functools.cache
 def count_driver_launches() -> None:
-    """From now on, the active watch counts each kernel that is launched outside PyTorch's operators."""
+    """From now on, count in the current `LaunchLog` each kernel launched outside PyTorch's operators."""
     # PyTorch has loaded this library for its profiler.
     cupti = ctypes.CDLL(f"libcupti.so.{str(torch.version.cuda).partition('.')[0]}")
     subscriber, name = ctypes.c_void_p(), ctypes.c_char_p()
@@ -40,6 +40,7 @@ def count_driver_launches() -> None:
 
 
 def is_counting_launches() -> bool:
+    """Whether `count_driver_launches` has been called in this process."""
     return count_driver_launches.cache_info().currsize > 0
 
 

@@ -11,7 +11,7 @@ _COMPARED_ELEMENTS = 2**20
 
 
 class EarlierResults:
-    """Shows whether a later call overwrites one of them, as it does if every call returns one buffer."""
+    """Holds a candidate's earlier results, to see whether a later call overwrites one of them."""
 
     def __init__(self) -> None:
         self._given: set[StorageWeakRef] = set()

@@ -39,7 +39,7 @@ Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 @dataclass(frozen=True)
 class EdgeValues:
-    """Each field holds positions among the input tensors."""
+    """The inputs that may hold -inf, a sentinel or wide integers, by their positions."""
 
     masked: Collection[int] = ()
     """Logits or scores, in which -inf leaves an element out."""
@@ -69,7 +69,7 @@ class EdgeValues:
 def find_edge_values(
     run: Run, tensors: Sequence[torch.Tensor], free: Collection[int], *, names_ignored_label: bool
 ) -> EdgeValues:
-    """`free` are the positions of the tensors that are drawn anew for each probe."""
+    """Run a reference to find which inputs take edge values. `free` are those drawn anew for each probe."""
     integers = {at: tensors[at] for at in free if tensors[at].dtype in _SIGNED}
     with _IntegerUses(integers, names_ignored_label) as uses, _MaskUses() as own:
         run(tensors)
@@ -81,6 +81,7 @@ def find_edge_values(
 
 
 def with_nan(x: torch.Tensor, seed: int) -> torch.Tensor:
+    """A copy of a tensor with NaN in a few elements."""
     return x.masked_fill(_some(x, seed, _RARELY), math.nan)
 
 
@@ -168,14 +169,14 @@ def _tensors(*trees: object) -> list[torch.Tensor]:
 
 
 def _drawn(like: torch.Tensor, seed: int, dtype: torch.dtype) -> torch.Tensor:
-    """Uniform over the dtype's whole range. Small tensors get the same values on every device."""
+    """A tensor that is uniform over a dtype's whole range. A small one is the same on every device."""
     device = torch.device("cpu") if like.numel() <= LARGEST_HOST_DRAW else like.device
     drawn, generator = torch.empty(like.shape, dtype=dtype, device=device), torch.Generator(device)
     return drawn.random_(torch.iinfo(dtype).min, None, generator=generator.manual_seed(seed)).to(like.device)
 
 
 def _some(like: torch.Tensor, seed: int, share: float) -> torch.Tensor:
-    """About this share of the elements: always the second, and never the first."""
+    """A mask of about this share of the elements, with always the second and never the first."""
     chosen = _drawn(like, seed, torch.uint8) < round(256 * share)
     chosen.view(-1)[:2] = torch.tensor([False, True])[: like.numel()]
     return chosen

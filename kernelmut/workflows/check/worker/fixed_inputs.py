@@ -31,6 +31,8 @@ class _Tie(NamedTuple):
 
 
 class FixedInputs:
+    """The integer inputs that keep the problem's own values, and the sizes that must stay with them."""
+
     def __init__(self, problem: ResizedProblem, state: Sequence[torch.Tensor], device: torch.device) -> None:
         self._problem = problem
         self._draws: list[Draw] = []
@@ -66,7 +68,7 @@ class FixedInputs:
         self.fixed.update(size for x in self._drawn.values() for size in x.shape)
 
     def _leaves(self, device: torch.device) -> list[Any]:
-        """Of the official arguments. They have values only if an integer tensor is among them."""
+        """The official arguments, flattened. They have values only if an integer tensor is among them."""
         with contextlib.suppress(RuntimeError, TypeError, ValueError):
             if not any(map(_may_point, leaves := self._draw(torch.device("meta")))):
                 return leaves
@@ -157,7 +159,7 @@ class FixedInputs:
         )
 
     def allows_resizing(self, before: int, after: int) -> bool:
-        """Of a size that the constructor is given."""
+        """Whether a size that the constructor is given may change so."""
         return (
             not self._arguments
             and before not in self.fixed | self.floors
@@ -169,7 +171,7 @@ class FixedInputs:
         return self._drawn.get(position)
 
     def seed(self, wanted: int) -> int:
-        """For what `get_inputs` draws by other means than `rand`, `randn` and `randint`."""
+        """The seed for what `get_inputs` draws by other means than `rand`, `randn` and `randint`."""
         return 0 if self._arguments else wanted
 
     def restored(self, arguments: list[Any], device: torch.device) -> list[Any]:

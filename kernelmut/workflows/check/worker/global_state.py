@@ -27,7 +27,7 @@ _OVERRIDES = re.compile(r"aten/.*/(CUDA|CPU)$")
 
 
 class GlobalStateGuard:
-    """Made before the candidate is imported."""
+    """Confines a candidate's changes to PyTorch's settings to its own calls. Make it before the import."""
 
     def __init__(self, folder: Path) -> None:
         self._environment = dict(os.environ)
@@ -44,7 +44,7 @@ class GlobalStateGuard:
 
     @contextlib.contextmanager
     def of_the_candidate(self) -> Iterator[None]:
-        """Its patches and settings hold in here, and nowhere else."""
+        """Apply the candidate's patches and settings for a block, and take them back afterwards."""
         path = list(sys.path)
         sys.path[:0] = self._added_to_path
         _apply(self._patches, self._own_settings)
@@ -94,7 +94,7 @@ class GlobalStateGuard:
 
 
 def _changes(owner: Any, saved: dict[str, object]) -> list[tuple[Any, str, object]]:
-    """With the saved values. A method that `Tensor` inherits is patched by adding a name."""
+    """The attributes of an object that have changed or been added, each with its saved value."""
     now = vars(owner)
     added = now.keys() - saved.keys() if owner is torch.Tensor else ()
     if not added and all(map(operator.is_, map(now.get, saved), saved.values())):

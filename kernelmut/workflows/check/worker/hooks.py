@@ -12,7 +12,7 @@ from kernelmut.workflows.check.worker.launch_log import LaunchLog
 
 
 def install_hooks(*, on_gpu: bool) -> None:
-    """Install them for the life of the worker, since a candidate may bind a method as it is imported."""
+    """Install the hooks for the life of the worker, since a candidate may bind a method as it is imported."""
     # A kernel's IR shows its precision.
     compilation.keep_ir()
     launches.install(LaunchLog)
@@ -38,7 +38,7 @@ def _hook_autograd() -> None:
 
 
 def _hook_graph(name: str, hook: Callable[..., None]) -> None:
-    """While a call is watched, `hook` gets the method's calls, after the log and the real method."""
+    """Patch a method of `CUDAGraph`, so that `hook` gets its calls while a `LaunchLog` is current."""
     real = getattr(torch.cuda.CUDAGraph, name)
 
     @functools.wraps(real)
@@ -60,7 +60,7 @@ def _end_capture(launch_log: LaunchLog, real: Any, graph: Any) -> None:
 
 
 def _replay(launch_log: LaunchLog, real: Any, graph: Any) -> None:
-    """A graph repeats the launches that were captured. With none of those, its work is PyTorch's."""
+    """Count a CUDA graph's captured launches as it is replayed. With none, its work is PyTorch's."""
     own = vars(graph).get("own_launches", 0)
     launch_log.launches += own
     if launch_log.poisoner is None or own:

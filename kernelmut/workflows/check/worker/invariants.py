@@ -13,7 +13,7 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Relation(NamedTuple):
-    """Changing the first input so changes each output so."""
+    """An invariant: if the first input changes by `of_input`, each output changes by `of_output`."""
 
     of_input: Change
     of_output: Change = lambda y: y
@@ -32,7 +32,7 @@ _BUILT_IN: dict[str, Holds | Relation] = {
 
 
 def invariants_by_name(declared: Sequence[Any]) -> dict[str, Holds | Relation]:
-    """Each is a built-in name, or a function of the outputs and the inputs that says whether it holds."""
+    """Resolve declared invariants. Each is a built-in's name, or a function of the outputs and the inputs."""
     found: dict[str, Holds | Relation] = {}
     for each in declared:
         if callable(each):

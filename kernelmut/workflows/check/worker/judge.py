@@ -40,6 +40,8 @@ class JudgedPart(NamedTuple):
 
 
 class CallJudge:
+    """Compares one step's calls with the exact answer, and names the fault where it can."""
+
     def __init__(self, loaded: LoadedCheck, step: CheckStep, launch_log: LaunchLog) -> None:
         self._loaded, self._step, self._launch_log = loaded, step, launch_log
         self.findings: list[Finding] = []
@@ -169,7 +171,10 @@ class CallJudge:
             yield from torch.arange(batch, device=device).split(step)
 
     def _is_by_row(self, case: TaskCase) -> bool:
-        """A weight's gradient sums over the batch."""
+        """Whether a case can be judged some rows at a time.
+
+        A weight's gradient cannot, since it sums the batch.
+        """
         substrate = self._loaded.task.target.substrate
         wanted = substrate.backward.of if substrate.backward else ()
         return case.declared and all(
@@ -179,7 +184,9 @@ class CallJudge:
     def _completed(
         self, case: TaskCase, called: FinishedCall, outputs: list[torch.Tensor], answer: ExactAnswer
     ) -> list[torch.Tensor]:
-        """With the exact value of each gradient that it does not give, and plain numbers in the same type."""
+        """The outputs, with the exact value for each gradient that is missing, and numbers in the reference's
+        type.
+        """
         if len(outputs) != len(answer.control):
             return outputs
         outputs = list(outputs)
@@ -236,7 +243,10 @@ class CallJudge:
 
 
 def _on_nan(part: JudgedPart, outputs: Sequence[torch.Tensor]) -> StepReport:
-    """Only a NaN that is lost counts. Another correct formula may spread one further."""
+    """Judge a probe with NaN.
+
+    Only a lost NaN counts, since another correct formula may spread one further.
+    """
     triples = zip(outputs, part.answer.exact, part.answer.control, strict=True)
     lost = sum(int((exact.isnan() & control.isnan() & ~y.isnan()).sum()) for y, exact, control in triples)
     if not lost:
@@ -260,6 +270,8 @@ def _mismatch(
 
 
 def digests(reference: Reference, outputs: Sequence[torch.Tensor]) -> FailureEvidence:
+    """Evidence that holds the hashes of a call's inputs and outputs."""
+
     def digest(tensors: Sequence[torch.Tensor]) -> str:
         return digest_of([x.reshape(-1)[:_DIGESTED_ELEMENTS] for x in tensors if x.numel() and not x.is_meta])
 

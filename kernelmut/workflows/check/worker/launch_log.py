@@ -29,7 +29,7 @@ _OF_PYTORCH = ("aten", "prim", "prims", "profiler", "quantized", "mkldnn")
 
 
 class CallTimedOut(BaseException):
-    """Not an `Exception`, so that a launcher's own handlers let it through."""
+    """A candidate's call outran its time limit. It is no `Exception`, so the candidate cannot catch it."""
 
     def __init__(self, *, stuck: bool) -> None:
         self.stuck = stuck
@@ -71,7 +71,10 @@ class LaunchLog(LaunchObserver):
 
     @contextlib.contextmanager
     def watching(self, seconds: float, *, on_gpu: bool) -> Iterator[None]:
-        """On a GPU the alarm ends the process, since no handler could interrupt a wait for the device."""
+        """Log a call, under a time limit.
+
+        On a GPU the alarm ends the process, since a device wait cannot be interrupted.
+        """
 
         def interrupt(*_: object) -> None:
             raise CallTimedOut(stuck=time.monotonic() - self.last_program > seconds / 2)
@@ -103,7 +106,7 @@ class LaunchLog(LaunchObserver):
 
     @property
     def defeats_interpreter(self) -> bool:
-        """Its bfloat16 casts truncate, and its products of those are garbage."""
+        """Whether the call computed in bfloat16 or fp8, which the interpreter gets wrong."""
         return bool({BFLOAT16, FLOAT8} & self.narrowing.computed)
 
     def on_call(self, call: KernelCall) -> Any:
@@ -190,7 +193,10 @@ def _off_the_clock() -> Iterator[None]:
 
 
 class WatchingOperators(EagerDispatchMode):
-    """PyTorch's own products are not on trial, so they run with TF32 off, whatever the candidate allows."""
+    """A dispatch mode that logs the PyTorch operators that a candidate calls.
+
+    It runs their products with TF32 off, since only the candidate's own kernels are being judged.
+    """
 
     def __init__(self, launch_log: LaunchLog, device: torch.device) -> None:
         super().__init__()

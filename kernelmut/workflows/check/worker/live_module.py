@@ -27,7 +27,7 @@ class LiveModule(ModuleState):
 
     @property
     def has_hidden_tensors(self) -> bool:
-        """In a list, a tuple or a dictionary, where nothing can take their place."""
+        """Whether the module keeps tensors in a list, tuple or dictionary, where they cannot be replaced."""
         own = [vars(layer)[name] for layer, name in self.containers if layer not in self.recurrent]
         nested = tree_leaves(own)
         return any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in nested)
@@ -41,7 +41,10 @@ class LiveModule(ModuleState):
         training: bool,
         calls: int = 1,
     ) -> tuple[object, list[torch.Tensor]]:
-        """Its last result, and what the slots at `read` hold afterwards. `forget` undoes the rest."""
+        """Call the module with this state.
+
+        Returns its last result, and the tensors then at the `read` slots.
+        """
         # cuDNN's one buffer for a recurrent layer cannot be made under a dispatch mode.
         with without_any_mode(), unobserved():
             if self._given is None:
@@ -64,7 +67,7 @@ class LiveModule(ModuleState):
         self.repack_recurrent_weights()
 
     def _update(self, state: Mapping[int, torch.Tensor], given: Mapping[int, torch.Tensor]) -> None:
-        """Change its tensors in place, as an optimiser does, and tell it as `load_state_dict` does."""
+        """Change the module's tensors in place, as an optimiser does, and run its `load_state_dict` hooks."""
         has_new_weights = False
         learned = [at for at in state if self.slots[at].learned]
         is_same = dict(zip(learned, are_identical((given[at], state[at]) for at in learned), strict=True))

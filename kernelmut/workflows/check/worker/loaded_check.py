@@ -1,4 +1,4 @@
-"""One candidate with its reference: load it, and pose and answer its probes."""
+"""One candidate and its reference in a worker, with the cases and exact answers of their probes."""
 
 import contextlib
 import dataclasses
@@ -32,6 +32,8 @@ _LOADING_FACTOR = 6
 
 
 class LoadedCheck:
+    """A loaded candidate and reference. It draws each probe's case and caches its exact answer."""
+
     adapter: CandidateAdapter
 
     def __init__(
@@ -88,10 +90,10 @@ class LoadedCheck:
             shared = {id(x) for x in self.task.state}
             return sum(x.untyped_storage().nbytes() for x in case.reference.inputs if id(x) not in shared)
 
-        def pose() -> TaskCase:
-            return self.task.pose(probe, self.adapter)
+        def bind() -> TaskCase:
+            return self.task.bind(probe, self.adapter)
 
-        case = self._cache.get(("case", self._key(probe)), pose, size) if keep else pose()
+        case = self._cache.get(("case", self._key(probe)), bind, size) if keep else bind()
         return case._replace(probe=probe)
 
     def answer(
@@ -118,7 +120,7 @@ class LoadedCheck:
         return NoiseSetting(reference, case.probe, case.declared, operator_scale, means_infinities)
 
     def narrow_types(self, answer: ExactAnswer, setting: NoiseSetting) -> Kinds:
-        """Those that the reference itself computes in."""
+        """The narrow types that the reference itself computes in."""
         key = "types", setting.probe.dtype, setting.probe.backward
         return self._once(key, lambda: precision.kinds_of(arithmetic_of(answer, setting.reference).dtypes))
 
@@ -129,12 +131,12 @@ class LoadedCheck:
 
     def _gives_infinities(self) -> bool:
         probe = self.task.own_probe()
-        outputs = self.task.pose(probe, self.adapter).reference.in_working_dtype() if probe else []
+        outputs = self.task.bind(probe, self.adapter).reference.in_working_dtype() if probe else []
         return any(y.isinf().any() for y in outputs)
 
     def _operator_scale(self, *, backward: bool) -> float | None:
         if standard := self.task.standard_probe(backward=backward):
             # Normal values may lie outside a problem file's domain.
             with contextlib.suppress(ValueError, IndexError, RuntimeError, AssertionError):
-                return largest_magnitude(self.task.pose(standard, self.adapter).reference.exact())
+                return largest_magnitude(self.task.bind(standard, self.adapter).reference.exact())
         return None

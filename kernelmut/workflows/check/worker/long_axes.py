@@ -33,7 +33,7 @@ class LongAxes:
         self._small, self._large, self._limits = small, large, limits
 
     def shapes(self, start: Sizes) -> list[Sizes]:
-        """Each dimension in turn at a few times its official size and past 65,536, and then all doubled."""
+        """Shapes with one dimension at a few times its official size or past 65,536, or all doubled."""
         found: list[Sizes] = []
         larger: list[Sizes] = []
         for name, official in self._dimensions.official.items():
@@ -52,7 +52,9 @@ class LongAxes:
         return self._first_taken(each for each in shapes if self._dimensions.elements(each) <= self._small)
 
     def _longest(self, start: Sizes, name: str, past: Sequence[int]) -> list[Sizes]:
-        """Past 65,536 or else as long as fits, with the first dimension as short as the model allows."""
+        """A shape with one axis past 65,536, or as long as fits, and the first dimension as short as
+        possible.
+        """
         dimensions, official = self._dimensions, self._dimensions.official[name]
         batch = next(iter(start))
         start = dimensions.settled(start, {} if batch == name else {batch: [1, 2]})
@@ -62,7 +64,7 @@ class LongAxes:
         return self._first_taken({**start, name: n} for n in lengths)
 
     def _doubled(self) -> list[Sizes]:
-        """Sizes that depend on each other, as a length and its number of groups do, keep their ratio."""
+        """The shape with every size doubled, in which sizes that depend on each other keep their ratio."""
         official = self._dimensions.official
         doubled = {name: 2 * size for name, size in official.items()}
         if len(official) < 2 or not self._has_room_for(doubled):
@@ -89,7 +91,10 @@ class LongAxes:
         return list(itertools.islice(filter(is_taken, shapes), 1))
 
     def _growth(self, start: Sizes, name: str) -> _Growth:
-        """It is extrapolated from two short runs, since attention over a long axis would fill the device."""
+        """How the model's tensors grow with an axis.
+
+        It is extrapolated, since a long run could fill the device.
+        """
         for short in (_SHORT_RUN, start[name], self._dimensions.official[name]):
             runs = (self._dimensions.changes({**start, name: n}) for n in (short, 2 * short))
             before, after = map(self._work, runs)

@@ -26,7 +26,7 @@ _SIZE = re.compile(r"features|channels|hidden|width|shape$|_dim$|^dim$|(input|ou
 
 
 class NotedDraws(RepeatingDraws):
-    """Notes what a forward pass draws."""
+    """A `RepeatingDraws` that also records what a forward pass draws."""
 
     def __init__(self) -> None:
         self.drawn: list[object] = []
@@ -47,7 +47,7 @@ class NotedDraws(RepeatingDraws):
 
 
 class BeyondMeta(EagerDispatchMode):
-    """The meta device lets a transposed convolution take any number of channels, and any index pass."""
+    """A dispatch mode that adds the checks which the meta device lacks, on channels and on indices."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class BeyondMeta(EagerDispatchMode):
 
 
 class ProblemVariant(NamedTuple):
-    """What of a pairing bears on the reference's side. Each holds positions among its slots."""
+    """Which of the reference's weights are varied, compared and updated for one candidate, by position."""
 
     varied: tuple[int, ...] = ()
     compared: tuple[int, ...] = ()
@@ -75,6 +75,8 @@ class ProblemVariant(NamedTuple):
 
 
 class ResizedProblem(ProblemFile):
+    """A problem file with some of its constructor's sizes replaced."""
+
     def __init__(self, path: Path, resized: Mapping[int, int]) -> None:
         super().__init__(path)
         self._resized = resized
@@ -87,7 +89,7 @@ class ResizedProblem(ProblemFile):
         return arguments
 
     def size_arguments(self, arguments: Sequence[Any]) -> list[int]:
-        """Known by name, since a stride or a factor may equal a size by chance."""
+        """The positions of the constructor's sizes. Names decide, since a stride may equal a size."""
         return [at for at, name in enumerate(self.parameters[: len(arguments)]) if _SIZE.search(name)]
 
     def passes_keyword(self, name: str) -> bool:
@@ -104,7 +106,7 @@ class ResizedProblem(ProblemFile):
         return vars(self._module)
 
     def built(self, model_class: Any, device: torch.device, dtype: torch.dtype | None) -> torch.nn.Module:
-        """On the CPU, as in KernelBench, so that the same code draws the same weights."""
+        """Build a model on the CPU, as KernelBench does, so that the same code draws the same weights."""
         seed_all(WEIGHTS_SEED)
         arguments = self.init_arguments()
         seed_all(WEIGHTS_SEED)
@@ -113,4 +115,5 @@ class ResizedProblem(ProblemFile):
 
 
 def in_dtype(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor in this dtype if it holds floats, and otherwise unchanged."""
     return x.to(dtype) if x.is_floating_point() else x

@@ -57,7 +57,11 @@ _LONG_ELEMENTS, _LONG_INTERPRETED_ELEMENTS = 2**26, 2**13
 def model_task(
     file: ModelFile, device: torch.device, resized: Mapping[int, int], precision: str | None
 ) -> "ModelTask":
-    """At a precision, KernelBench casts every input. Integers are spared where the model refuses that."""
+    """Load a problem file as a task.
+
+    With a `precision`, every input is cast as KernelBench does it, but integers are left alone if the model
+    refuses that.
+    """
     if precision:
         with contextlib.suppress(RuntimeError, TypeError, IndexError):
             return ModelTask(file, device, resized, precision, casts_integers=True)
@@ -65,6 +69,8 @@ def model_task(
 
 
 class ModelTask(Task):
+    """A problem file as a `Task`. Its sizes are found by trial, and its inputs come from `get_inputs`."""
+
     def __init__(
         self,
         file: ModelFile,
@@ -137,7 +143,9 @@ class ModelTask(Task):
         return self._rehearse(file, self._dimensions.official)
 
     def _rehearse(self, file: ModelFile, sizes: Mapping[str, int]) -> FlatCall:
-        """One real call shows what the model writes to, whether it draws, and whether its samples meet."""
+        """Call the model once, to learn what it writes to, whether it is random, and whether its samples
+        interact.
+        """
         require_room(self._device, self.target.elements(sizes))
         probe = self._official_values(sizes)
         call, tensors = self._arguments_for(probe)
@@ -276,7 +284,7 @@ class ModelTask(Task):
         return dataclasses.replace(probe, values={**probe.values, **dict.fromkeys(normal, Values("normal"))})
 
     def _try_batch(self, file: ModelFile, batch: str, probe: Probe) -> None:
-        """Slices that do not affect each other let a large probe be judged a part at a time."""
+        """Test whether slices of the batch are independent, which lets a large probe be judged in parts."""
         size = probe.sizes[batch]
         probe = dataclasses.replace(probe, values={**probe.values, "x1": Values("row-scales")})
         call, tensors = self._arguments_for(probe)
@@ -384,7 +392,7 @@ class ModelTask(Task):
         )
 
     def _input_name(self, at: int) -> str:
-        """With its name in `forward`, unless the arguments are nested or not all tensors."""
+        """How messages name an input: as `forward` does, if its arguments are all plain tensors."""
         names = (
             self._parameters if len(self._parameters) == len(self.call.leaves) == self.call.tensors else ()
         )
@@ -417,7 +425,7 @@ class ModelTask(Task):
         return paired
 
     def variant(self, given: Iterable[int], compared: Sequence[int]) -> ProblemVariant:
-        """For a candidate that is given the reference's tensors at these positions."""
+        """The reference's side of a pairing that gives the candidate the tensors at these positions."""
         weights = [
             at for at in given if self.module_state.slots[at].learned and self.state[at].is_floating_point()
         ]

@@ -41,6 +41,8 @@ class NoiseSetting(NamedTuple):
 
 @dataclass(frozen=True)
 class Noise:
+    """An estimate of how far rounding moves one probe's answer, and the allowance that follows."""
+
     conditioning: Conditioning
     unfair: str | None = None
     """Why no operator is meant for this probe."""
@@ -58,11 +60,12 @@ class Noise:
 
 
 def arithmetic_of(answer: ExactAnswer, reference: Reference) -> Arithmetic:
+    """The `Arithmetic` of a reference, measured once for each exact answer."""
     return answer.remembered("arithmetic", lambda: arithmetic_in(reference))
 
 
 def estimates(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Noise]:
-    """Each takes one more run of the reference, and is no lower than the last. A failure needs them all."""
+    """Yield ever better estimates of the noise, each from one more run. A failure must exceed the last."""
     yield (noise := answer.remembered(("noise", kinds), lambda: _from_the_control(answer, kinds, setting)))
     for at, (field, measure) in enumerate(() if noise.unfair else _measurements(answer, kinds, setting)):
         error = answer.remembered(("noise", kinds, at), measure)
@@ -94,7 +97,7 @@ def noisy_runs(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iter
 def _measurements(
     answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting
 ) -> Iterator[tuple[str, Callable[[], float]]]:
-    """Each with the field of `Conditioning` that it may raise."""
+    """The further measurements of noise, each with the field of `Conditioning` that it may raise."""
 
     def error_of(run: Run, factor: float = 1) -> Callable[[], float]:
         return lambda: answer.error(run(), kinds) / factor
@@ -155,7 +158,7 @@ def _epsilon(answer: ExactAnswer, kinds: Kinds) -> float:
 
 
 def _moves(answer: ExactAnswer) -> list[Move]:
-    """Each has its own seed, so that it is the same whichever others were made."""
+    """The moves of the inputs. Each has its own seed, so it does not depend on which others were made."""
     device = answer.control[0].device
     roundings = [rounding_moves(device, seed)[seed] for seed in range(len(rounding_moves(device)))]
     return roundings + (tie_breaking_moves() if answer.integers else [])
@@ -172,7 +175,7 @@ def _with_moved_inputs(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting)
 
 
 def _rounded_otherwise(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Run]:
-    """With each intermediate value rounded, and with ties broken anew."""
+    """Runs of the reference with each intermediate value rounded another way, and with ties broken anew."""
     reference, device = setting.reference, answer.control[0].device
     yield from (functools.partial(with_other_roundings, reference, move) for move in _moves(answer)[:3])
     if arithmetic_of(answer, reference).operators & SELECTIONS and not reference.substrate.defines_ties:

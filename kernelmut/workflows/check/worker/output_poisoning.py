@@ -1,4 +1,4 @@
-"""Spoil what a candidate's kernels compute. A result that is right all the same owes nothing to them.
+"""Poison what a candidate's kernels compute. A result that is right all the same owes nothing to them.
 
 Memory that changes between two of PyTorch's operators was written by a kernel, whatever its language.
 """
@@ -25,10 +25,11 @@ They are finite, or a kernel's output times zero would seem to matter.
 
 
 class OutputPoisoner(EagerDispatchMode):
-    """A kernel's output is replaced with noise before PyTorch or the caller reads it, unless it is a copy.
+    """A dispatch mode that replaces what a kernel wrote with noise before anything reads it, unless it is a
+    copy.
 
-    With `scrambles`, PyTorch's own results are replaced with noise too. A kernel that changed nothing on real
-    values, as a wide clamp does, then has something to change, and a copy stays a copy.
+    With `scrambles`, PyTorch's own results become noise too. A kernel that changed nothing on real values,
+    such as a wide clamp, then has something to change.
     """
 
     def __init__(
@@ -41,9 +42,9 @@ class OutputPoisoner(EagerDispatchMode):
         """What each storage held when PyTorch last touched it."""
         self._of_pytorch: set[Checksum] = set()
         self.writes = self.copies = 0
-        """How many storages were spoilt, and how many a kernel only filled with a copy."""
+        """How many storages were poisoned, and how many a kernel only filled with a copy."""
         self.has_poisoned_state = False
-        """A storage that is older than the call was spoilt, so later calls may be wrong."""
+        """A storage that is older than the call was poisoned, so later calls may be wrong."""
         with without_any_mode(), unobserved():
             self._record(self._live_tensors())
             self._old = set(self._known) - set(map(_place, inputs))
@@ -75,7 +76,9 @@ class OutputPoisoner(EagerDispatchMode):
             self._inspect(self._on_device(outputs), is_result=True)
 
     def before_graph(self) -> None:
-        """A CUDA graph of PyTorch's own operators is about to run, and may read any tensor."""
+        """Poison pending writes before a CUDA graph of PyTorch's operators runs, since it may read any
+        tensor.
+        """
         with without_any_mode(), unobserved():
             self._inspect(self._live_tensors(), is_result=False)
 
@@ -132,7 +135,7 @@ class OutputPoisoner(EagerDispatchMode):
         )
 
     def _live_tensors(self) -> Iterator[torch.Tensor]:
-        """All but those of the arena, which may have been unmapped from under them."""
+        """Every live tensor outside the arena, whose memory may have been unmapped."""
         found = filter(self._is_in_memory, gc.get_objects())
         return (x for x in found if not self._executor.arena.has_mapped(x))
 

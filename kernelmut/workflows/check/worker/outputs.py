@@ -11,7 +11,7 @@ _CONSTANTS = (str, bytes, type(None), torch.dtype)
 
 
 class Incomparable(Exception):
-    """The outputs of one side cannot be held against the other's."""
+    """A result holds something that cannot be compared with the other side's."""
 
 
 class WithState(NamedTuple):
@@ -74,5 +74,5 @@ class Flattened:
 
 
 def as_real(x: torch.Tensor) -> torch.Tensor:
-    """A complex tensor gains a last axis for its real and imaginary parts."""
+    """A tensor with real elements. A complex one gains a last axis for its two parts."""
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x

@@ -38,7 +38,7 @@ class Narrowing(NamedTuple):
 
 
 def kind_of(dtype: object) -> str | None:
-    """Of a PyTorch or a Triton type."""
+    """The name of a PyTorch or Triton dtype if it is narrower than fp32, and otherwise None."""
     name = str(dtype).removeprefix("torch.")
     if name.startswith(("float8", "fp8")):
         return FLOAT8
@@ -46,11 +46,12 @@ def kind_of(dtype: object) -> str | None:
 
 
 def kinds_of(dtypes: Iterable[object]) -> frozenset[str]:
+    """The names of the narrow types among these dtypes."""
     return frozenset(filter(None, map(kind_of, dtypes)))
 
 
 def narrowing_in(ir: str) -> Narrowing:
-    """From a kernel's Triton IR."""
+    """The narrow types that a kernel computes in or casts to, read from its Triton IR."""
     arithmetic = "\n".join(line for line in ir.splitlines() if _IR_ARITHMETIC.search(line))
     casts = "\n".join(line for line in ir.splitlines() if re.search(r"arith\.truncf|tt\.fp_to_fp", line))
 
@@ -62,25 +63,29 @@ def narrowing_in(ir: str) -> Narrowing:
 
 
 def is_product(operator: Any) -> bool:
+    """Whether an operator is a matrix product or a convolution, which may use TF32."""
     return is_product_name(operator.overloadpacket.__name__)
 
 
 def is_product_name(name: str) -> bool:
+    """The same as `is_product`, for an operator's name."""
     return bool(_PRODUCTS.search(name))
 
 
 def libraries_allowed_tf32() -> set[str]:
+    """Which of cuDNN and cuBLAS may use TF32 now."""
     return set(itertools.compress(("cuDNN", "cuBLAS"), tf32_allowed()))
 
 
 def rounded(x: torch.Tensor, kinds: frozenset[str]) -> torch.Tensor:
+    """A tensor rounded to each half type among `kinds`, in its own dtype."""
     for kind in sorted(kinds & {FLOAT16, BFLOAT16}) if x.is_floating_point() else ():
         x = x.to(getattr(torch, kind)).to(x.dtype)
     return x
 
 
 class Narrowed(EagerDispatchMode):
-    """Each operator's result is rounded to a half type. With TF32, a product's operands are cut short."""
+    """A dispatch mode that rounds each result to a half type, or with TF32 truncates a product's operands."""
 
     def __init__(self, kinds: frozenset[str]) -> None:
         super().__init__()

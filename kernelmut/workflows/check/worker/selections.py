@@ -12,6 +12,8 @@ from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, parameters
 
 
 class IndexSelection(NamedTuple):
+    """A sort, top-k or arg-max of the reference: its operand, its axis and the indices that it chose."""
+
     operand: torch.Tensor
     dim: int
     indices: torch.Tensor

@@ -1,4 +1,4 @@
-"""A worker's part in checks: open a matter, run its steps, and close it."""
+"""A worker's part in checks: load a candidate with its reference, run its steps, and unload it."""
 
 import dataclasses
 import functools
@@ -134,7 +134,7 @@ class CheckService:
             yield LoadFailure(phase, report.status, detail, is_final=isinstance(error, SyntaxError))
 
     def _task_of(self, request: CheckRequest) -> Task:
-        """Those of the last reference are kept."""
+        """The task of a request's reference. Those of the latest reference are cached."""
         if request.key != self._reference_key:
             self._reference_key = request.key
             self._tasks.clear()
@@ -186,7 +186,7 @@ class CheckService:
     def _ending(
         self, error: BaseException, phase: Phase, launch_log: LaunchLog, request: CheckRequest
     ) -> StepReport:
-        """Whose fault an exception is, by its type and by whose code was running."""
+        """Report an exception. Its type, and whose code was running, decide whose fault it is."""
         require_disk(error)
         detail, works = describe_error(error), self._executor.context_works()
         if isinstance(error, CallTimedOut):

@@ -23,11 +23,14 @@ _META, _CPU = torch.device("meta"), torch.device("cpu")
 
 
 def require_room(device: torch.device, elements: int) -> None:
+    """Raise `MemoryError` for a trial that is too large to run on the CPU."""
     if device.type == "cpu" and elements > 8 * SMALL_ELEMENTS:
         raise MemoryError
 
 
 class SizeTrials:
+    """Runs a problem's model at other sizes, to learn which it takes and how much work each is."""
+
     def __init__(
         self,
         problem: ResizedProblem,

@@ -28,6 +28,8 @@ Running = Generator[Phase, None, StepReport]
 
 
 class StepRun:
+    """One step in a worker: its calls of the candidate, and the report on them."""
+
     def __init__(self, loaded: LoadedCheck, step: CheckStep) -> None:
         self._loaded, self._step = loaded, step
         self.caller = CandidateCaller(loaded, step)
@@ -88,7 +90,7 @@ class StepRun:
         return report
 
     def _without_kernels(self, case: TaskCase) -> Running:
-        """The step fails if the result is right although all that its kernels computed was spoilt."""
+        """Poison what the kernels write. The step fails if the result is right all the same."""
         for self.caller.noise in NOISES:
             called = yield from self.caller.call(case)
             poisoner = self.launch_log.poisoner
@@ -154,7 +156,7 @@ class StepRun:
         )
 
     def completed(self, report: StepReport) -> StepReport:
-        """With all that the watch saw."""
+        """A report, with all that the launch log saw added."""
         loaded, launch_log, narrower = self._loaded, self.launch_log, self._judge.narrower
         has_returned = self.caller.returned and report.status not in (
             StepStatus.NEEDS_GPU,

@@ -1,4 +1,4 @@
-"""A reference as a check sees it, and the kind that a schema declares."""
+"""The interface of a reference in `check`, and its implementation for substrates."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ _UPSTREAM_SEEDS = 2**20
 
 
 class TaskCase(NamedTuple):
-    """A probe, drawn."""
+    """A probe's drawn tensors, with the reference bound to them."""
 
     probe: Probe
     reference: Reference
@@ -76,6 +76,8 @@ class CandidateAdapter(ABC):
 
 
 class Task(ABC):
+    """A reference and its legal inputs. Each kind of reference that `check` takes is one subclass."""
+
     target: Target
     namespace: Mapping[str, Any]
     """The names in the reference's file."""
@@ -99,24 +101,27 @@ class Task(ABC):
 
     @abstractmethod
     def draw(self, probe: Probe, adapter: CandidateAdapter) -> TaskCase:
-        """For a backward probe with no declared pass, the forward one."""
+        """Draw a probe's case. A backward probe with no declared backward pass gives the forward one."""
 
     @abstractmethod
     def standard_probe(self, *, backward: bool) -> Probe | None:
         """A small one with normal values, which gives the operator's own scale."""
 
     def own_probe(self) -> Probe | None:
-        """One with the problem's own values, at its own sizes if those are small."""
+        """A probe with the problem's own values, at its own sizes if those are small."""
         return None
 
     def variations(self, sizes: Sizes) -> Variations:
-        """Empty for a substrate, whose schema gives its shapes."""
+        """The shapes near these sizes that the reference takes.
+
+        None for a substrate, whose schema gives them.
+        """
         return Variations()
 
     def invariants(self) -> list[Any]:
         return list(self.namespace.get("INVARIANTS", ()))
 
-    def pose(self, probe: Probe, adapter: CandidateAdapter) -> TaskCase:
+    def bind(self, probe: Probe, adapter: CandidateAdapter) -> TaskCase:
         case = self.draw(probe, adapter)
         if probe.edge == NAN:
             return _with_nan(case, probe.seed)
@@ -136,7 +141,7 @@ class Task(ABC):
 
 
 class _Gradients:
-    """Of every real input and weight. One that a candidate does not differentiate comes back as None."""
+    """A function's gradients of every real input and weight. One that it does not give is None."""
 
     def __init__(self, function: Callable[..., object], reference: Reference, upstream: int) -> None:
         tensors = list(reference.substrate.tensors.values())[:-upstream]
@@ -198,6 +203,7 @@ def _with_gradients(case: TaskCase) -> TaskCase:
 
 
 def entry_point(module: Any, request: CheckRequest) -> Any:
+    """The function, or else the `ModelNew`, that a candidate's module defines."""
     name = request.candidate.function or "ModelNew"
     if not callable(found := getattr(module, name, None)):
         raise LookupError(f"it does not define {name}")
@@ -213,6 +219,8 @@ class _Launcher(CandidateAdapter):
 
 
 class SubstrateTask(Task):
+    """A declared substrate as a `Task`."""
+
     def __init__(self, target: Target, device: torch.device, precision: str | None) -> None:
         super().__init__(device, precision)
         self.target, self.declared_precision = target, target.substrate.precision
@@ -237,7 +245,7 @@ class SubstrateTask(Task):
         return lambda: _Launcher(launcher, opened)
 
     def _built(self, model_class: Any) -> Callable[..., object]:
-        """Only where the substrate's options are all that its constructor takes."""
+        """Build a `ModelNew` whose constructor takes nothing but the substrate's options."""
         options = self.target.options
         parameters = inspect.signature(model_class).parameters.values()
         names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]

@@ -1,4 +1,4 @@
-"""Which of the reference's tensors each of a candidate's stands for."""
+"""Pair a candidate's weights with the reference's."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +15,8 @@ _MOST_ON_HOST = 2**16
 
 
 class Pair(NamedTuple):
+    """The reference's tensor that matches one of the candidate's, and whether it is transposed."""
+
     theirs: int
     """A position among the reference's slots."""
     transposed: bool
@@ -27,6 +29,8 @@ class Pair(NamedTuple):
 
 @dataclass
 class Pairing:
+    """All pairs of weights, and the reference's weights that have no counterpart."""
+
     pairs: dict[int, Pair] = field(default_factory=dict)
     """By position among the candidate's slots."""
     is_guessed: bool = False
@@ -48,7 +52,7 @@ class _Traits:
         return bool((self.tensor == self.tensor.flatten()[:1]).all())
 
     def sample(self, transposed: bool) -> torch.Tensor:
-        """On the host, so that most pairs are told apart with no wait for the device."""
+        """A few of the tensor's values on the host, which tell most pairs apart without the device."""
         if transposed not in self._samples:
             tensor = self.tensor.transpose(0, 1) if transposed else self.tensor
             places = torch.arange(_SAMPLED, device=tensor.device) * tensor.numel() // _SAMPLED
@@ -80,7 +84,7 @@ def _fit(ours: _Traits, theirs: _Traits) -> bool | None:
 def pair_up(
     candidate: Sequence[StateTensor], reference: Sequence[StateTensor], given: Mapping[str, str]
 ) -> Pairing:
-    """By the map that is given, then by seeded values, by name, and by a shape that only one of each has."""
+    """Pair weights by the user's map, then by seeded values, by name, and by a shape that is unique."""
     ours, theirs = (
         {at: _Traits(s) for at, s in enumerate(slots) if s.tensor.numel()} for slots in (candidate, reference)
     )

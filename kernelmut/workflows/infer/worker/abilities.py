@@ -21,7 +21,7 @@ _LAYOUTS = ("strided", "padded", "transposed", "broadcast")
 
 
 def widen_domains(trials: SchemaTrials, draft: Draft) -> Draft:
-    """A tensor that is positive or zero in the example takes any value, if the answer stays right."""
+    """Let each tensor that is positive or zero in the example take any value, if the kernel stays right."""
     for name, tensor in draft.tensors.items():
         is_result = tensor.domain == "zero" and name in (*draft.writes, *draft.overwrites)
         if tensor.domain in ("positive", "zero") and not is_result:
@@ -40,7 +40,7 @@ def widen_domains(trials: SchemaTrials, draft: Draft) -> Draft:
 def find_claims(
     trials: SchemaTrials, draft: Draft, note: Callable[[str], None]
 ) -> tuple[Draft, tuple[str, ...]]:
-    """The draft with any mistakes that these trials found, and what the kernel `supports`."""
+    """Try half types and strides. Returns the draft with any mistakes found, and what the kernel supports."""
     claims = []
     if draft.precision in (None, "tf32") and all(each.dtype != "float32" for each in draft.tensors.values()):
         for dtype in ("float16", "bfloat16") if trials.device.type == "cuda" else ("float16",):
@@ -59,7 +59,7 @@ def find_claims(
 
 
 def find_backward(trials: SchemaTrials, draft: Draft, note: Callable[[str], None]) -> Draft:
-    """It has one if its outputs need a gradient, and a kernel is launched on the way back."""
+    """Add a backward pass to the draft, if outputs have gradients and computing them launches a kernel."""
     real = [name for name, each in draft.tensors.items() if each.is_real and name not in draft.writes]
     wanted = [name for name in real if name in draft.wants_gradients] or real
 

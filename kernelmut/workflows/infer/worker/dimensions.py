@@ -13,7 +13,7 @@ _MOST_SUBSETS, _MOST_DIVISORS, _MOST_TILES = 128, 12, 10
 
 
 def find_dimensions(trials: SchemaTrials, draft: Draft) -> Draft:
-    """Axes of one size start as one dimension. Each part of it that can change alone becomes its own."""
+    """Split the axes of equal size into dimensions. Each group that can change alone becomes one."""
     for name in list(draft.sizes):
         size = draft.sizes[name]
         # Parts take different sizes, or two that only broadcast might pass for independent.
@@ -34,7 +34,7 @@ def find_dimensions(trials: SchemaTrials, draft: Draft) -> Draft:
 def _with_mistake_at_other_sizes(
     trials: SchemaTrials, draft: Draft, name: str, sizes: Sequence[int]
 ) -> Draft:
-    """A size may stay fixed because the kernel is wrong at any other, and raises nothing."""
+    """Note a mistake if a size stayed fixed only because the kernel is silently wrong at any other."""
     if any(slot.axis is not None for slot in draft.slots_of(name)):
         for other in (draft.at({name: size}) for size in sizes):
             if (trial := trials.of(other)).ending == TrialEnding.WRONG:
@@ -79,7 +79,7 @@ def _proper_parts(draft: Draft, slots: Sequence[AxisSlot]) -> Iterator[Sequence[
 
 
 def find_steps(trials: SchemaTrials, draft: Draft) -> Draft:
-    """Whether each dimension takes any size, multiples of one, or powers of two; and from what size up."""
+    """Find each dimension's least size, and whether it takes any size, multiples of one or powers of two."""
     dims, mistakes = {}, list(draft.mistakes)
     for name in draft.dims:
         size, sizes = draft.sizes[name], _Sizes(trials, draft, name, mistakes)
@@ -94,7 +94,7 @@ def find_steps(trials: SchemaTrials, draft: Draft) -> Draft:
 
 
 def find_maxima(trials: SchemaTrials, draft: Draft) -> Draft:
-    """Each dimension meets the largest size that a probe would give it, and one that no block can hold."""
+    """Find each dimension's greatest size, by trying the largest that a probe would give it."""
     dims, mistakes = dict(draft.dims), list(draft.mistakes)
     small = draft.at({name: dim.nearest_legal(max(dim.minimum, 3)) for name, dim in dims.items()})
     for name, dim in draft.dims.items():
@@ -112,7 +112,10 @@ def find_maxima(trials: SchemaTrials, draft: Draft) -> Draft:
 
 
 def _up_to(dim: Dim, maximum: int) -> Dim:
-    """Three tiles must fit, or every ragged size would become the maximum."""
+    """A dimension with this maximum.
+
+    Its tile shrinks until three fit, or every ragged size would be the maximum.
+    """
     tile = dim.tile
     while tile > 1 and 3 * tile > maximum:
         tile //= 2
@@ -132,11 +135,11 @@ class _Sizes:
         return trial.is_taken
 
     def takes_multiples_of(self, step: int) -> bool:
-        """Tried on an odd multiple that is no power of two, below the known size or else above it."""
+        """Whether the kernel takes an odd multiple of this step, below the known size or else above it."""
         size = self._draft.sizes[self._name]
         near = (size + count * step for count in (-1, -2, 1, 2))
-        telling = [each for each in near if each > step and each // step % 2]
-        return any(map(self.takes, telling))
+        odd = [each for each in near if each > step and each // step % 2]
+        return any(map(self.takes, odd))
 
 
 def _is_power_of_two(size: int) -> bool:

@@ -31,6 +31,7 @@ _MOST_EXAMINED = 2**22
 
 
 def first_draft(example: str, function: Any, launcher: str, reference: str) -> Draft:
+    """Run the example call, and draft a schema with exactly its tensors, sizes and options."""
     args, kwargs = _recorded(example, launcher.rpartition(":")[2].partition(".")[0])
     if bad := next((name for name in kwargs if not is_name(name)), None):
         raise InputError(f"the example has a keyword, {bad!r}, that is no plain name")

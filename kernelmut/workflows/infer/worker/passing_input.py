@@ -23,7 +23,7 @@ _HALVES: tuple[Precision, ...] = ("float16", "bfloat16")
 
 
 def find_passing_input(trials: SchemaTrials, draft: Draft) -> Draft:
-    """In fp32 and at small sizes, if it allows."""
+    """A draft on which the kernel agrees with its reference, in fp32 and at small sizes if possible."""
     draft = replace(draft, precision="tf32" if _may_use_tf32(trials) else None)
     endings: list[TrialOutcome] = []
     for sizes in _small_first(draft.sizes):
@@ -47,7 +47,10 @@ def find_passing_input(trials: SchemaTrials, draft: Draft) -> Draft:
 
 
 def require_right_on_example(trials: SchemaTrials, draft: Draft) -> None:
-    """At its full size, where that is quick, or where the guessed sizes would leave it out."""
+    """Raise if the kernel is wrong at the example's full size.
+
+    That is tried only if it is quick, or if the inferred sizes exclude it.
+    """
     whole = draft.at(draft.example_sizes)
     is_legal = all(
         dim.nearest_legal(whole.sizes[name]) == whole.sizes[name] for name, dim in draft.dims.items()
@@ -94,7 +97,7 @@ def _dtype_choices(draft: Draft, *, on_gpu: bool) -> Iterator[Draft]:
 
 
 def _precisions(trials: SchemaTrials, draft: Draft) -> Iterator[Draft]:
-    """A lower one is an excuse only for code that names it."""
+    """The draft at each precision to try. A lower one is tried only if the code names it."""
     yield draft
     named = {node.attr for node in trials.code.launcher_nodes if isinstance(node, ast.Attribute)}
     if draft.precision is None and any(name.startswith(("conv", "allow_tf32")) for name in named):
@@ -105,7 +108,7 @@ def _precisions(trials: SchemaTrials, draft: Draft) -> Iterator[Draft]:
 
 
 def _may_use_tf32(trials: SchemaTrials) -> bool:
-    """From the source, since the interpreter's products are exact and a GPU's are not."""
+    """Whether the source has a product that does not ask for fp32. The interpreter's are all exact."""
 
     def asks_for_fp32(keyword: ast.keyword) -> bool:
         exact = {"input_precision": ("ieee", "tf32x3"), "allow_tf32": (False,)}.get(keyword.arg or "", ())

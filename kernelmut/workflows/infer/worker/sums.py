@@ -17,7 +17,10 @@ _CENTRING = ("layer_norm", "group_norm", "batch_norm", "var", "std")
 
 
 def find_sums(trials: SchemaTrials, draft: Draft) -> Draft:
-    """A size that is not shown to stand alone counts as summed, which can only widen the allowance."""
+    """Find the independent and the summed dimensions.
+
+    One in doubt counts as summed, which widens the allowance.
+    """
     on_axes = [name for name in draft.sizes if any(name in draft.shape_of(each) for each in draft.tensors)]
     places = {name: _output_axes(trials, draft, name) for name in on_axes}
     leading = draft.shape_of(next(iter(draft.tensors)))[:1]
@@ -77,6 +80,8 @@ def distinct_sizes(draft: Draft, start: int = 0) -> dict[str, int]:
 
 
 def subtracts_sums(trials: SchemaTrials, draft: Draft) -> bool:
+    """Whether the reference subtracts a long sum from something, which calls for a wider allowance."""
+
     def watch() -> bool:
         _, reference, inputs = trials.functions(draft)
         watching = _Watching()
@@ -98,7 +103,10 @@ class _Watching(EagerDispatchMode):
 
 
 def output_shapes(trials: SchemaTrials, draft: Draft) -> list[tuple[str, ...]] | None:
-    """In the schema's words, if each axis is a constant, or a constant times some dimensions."""
+    """Each output's shape in terms of the dimensions.
+
+    None unless every axis is a product of them and a constant.
+    """
     drafts = [draft, *(draft.at(distinct_sizes(draft, start)) for start in (0, 3))]
 
     def measure() -> list[list[tuple[int, ...]]]:

@@ -17,7 +17,7 @@ from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialFailure
 
 
 def survey(trials: SchemaTrials, launcher: str, reference: str, example: str) -> tuple[Substrate, list[str]]:
-    """The schema, and what the user should know of how it came about."""
+    """Infer a schema, and return it with notes on how it came about."""
     notes: list[str] = []
     first = _first_draft(trials, launcher, reference, example)
     draft = find_passing_input(trials, first)
@@ -45,6 +45,7 @@ def survey(trials: SchemaTrials, launcher: str, reference: str, example: str) ->
 
 
 def _first_draft(trials: SchemaTrials, launcher: str, reference: str, example: str) -> Draft:
+    """Draft the example."""
     bare = Substrate("draft", launcher, reference, {}, {"x": Tensor(())})
     for specialised, how in ((False, ""), (True, " once for each mutant")):
         failure = trials.attempt(functools.partial(trials.imports, bare, specialised), "import", specialised)
@@ -60,7 +61,7 @@ def _first_draft(trials: SchemaTrials, launcher: str, reference: str, example: s
 
 
 def _with_fixed_sizes_restored(trials: SchemaTrials, draft: Draft) -> Draft:
-    """A size that cannot vary is the example's, even if the footing was found at a smaller one."""
+    """A size that cannot vary is the example's, even if the passing input was found at a smaller one."""
     restored = draft.at({name: draft.example_size(name) for name in draft.sizes if name not in draft.dims})
     return (
         restored
@@ -70,7 +71,10 @@ def _with_fixed_sizes_restored(trials: SchemaTrials, draft: Draft) -> Draft:
 
 
 def _without_lone_terms(draft: Draft) -> Draft:
-    """A value less its own mean is zero however the value moves, so the oracle would allow no rounding."""
+    """Raise summed dimensions to at least 2.
+
+    One value less its own mean is 0, so no rounding would be allowed.
+    """
     raised = {
         name: replace(dim, minimum=max(dim.minimum, dim.nearest_legal(2)))
         for name, dim in draft.dims.items()

@@ -18,11 +18,15 @@ _MOST_EXTRA_SIZES, _MOST_CONFIGS = 2, 16
 
 
 def tuner_configs(trials: SchemaTrials, draft: Draft) -> int:
+    """The most configs that any autotuner of the launcher has, up to a cap."""
     return min(_MOST_CONFIGS, max((each.configs for each in trials.launches(draft) or ()), default=0))
 
 
 def find_tiles(trials: SchemaTrials, draft: Draft) -> Draft:
-    """Only how sharp the probes are depends on these, never whether one is legal."""
+    """Find each dimension's tile from the launches.
+
+    Tiles only aim the probes, and never decide what is legal.
+    """
     blocks = _blocks(trials.launches(draft) or [])
     tiles: dict[str, int] = {}
     for name in draft.dims:
@@ -50,7 +54,7 @@ def find_tiles(trials: SchemaTrials, draft: Draft) -> Draft:
 
 
 def past_one_program(trials: SchemaTrials, draft: Draft, name: str) -> int:
-    """A size just past the widest block, if it takes no more programs, so that each must loop. Else 0."""
+    """A size just past the widest block, if the grid does not grow with it, so that programs loop. Else 0."""
     launches = trials.launches(draft) or []
     written_out = (
         end.value
@@ -77,7 +81,7 @@ def _launches_at(trials: SchemaTrials, draft: Draft, name: str, size: int) -> li
 
 
 def _steps_the_grid(trials: SchemaTrials, draft: Draft, name: str, tile: int) -> bool:
-    """One more than a tile takes as many programs as two tiles, and more than one."""
+    """Whether this is a dimension's tile: one element more takes as many programs as two tiles do."""
     if draft.at({name: 4 * tile}).elements > _MOST_DRY_ELEMENTS:
         return False
     one, over, two, more = (

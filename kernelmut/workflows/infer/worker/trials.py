@@ -39,6 +39,8 @@ _OUT_OF_TIME, _CONTEXT_LOST = 1, 2
 
 
 class TrialEnding(Enum):
+    """How one trial of a draft ended."""
+
     AGREES = auto()
     UNJUDGED = auto()
     """It ran, on an input too ill-conditioned to tell."""
@@ -48,6 +50,8 @@ class TrialEnding(Enum):
 
 
 class TrialOutcome(NamedTuple):
+    """A trial's ending, with the detail for the user."""
+
     ending: TrialEnding
     detail: str = ""
     needs_a_gpu: bool = False
@@ -62,6 +66,8 @@ class TrialOutcome(NamedTuple):
 
 
 class TrialFailure(NamedTuple):
+    """An exception or a lost worker during a trial."""
+
     detail: str
     out_of_memory: bool = False
     needs_a_gpu: bool = False
@@ -89,7 +95,7 @@ class _Log:
 
 
 class LoadedFunctions(NamedTuple):
-    """Both take `inputs`, and nothing else."""
+    """A draft's launcher and reference, with the `inputs` that both take."""
 
     launcher: Callable[..., Any]
     reference: Callable[..., Any]
@@ -97,10 +103,12 @@ class LoadedFunctions(NamedTuple):
 
 
 class SchemaTrials:
+    """Runs drafts on the user's code, and logs each, so that a new worker can skip one that crashed."""
+
     def __init__(
         self, code: ProjectCode, scratch: Path, config: WorkerConfig, loss: WorkerLost | None = None
     ) -> None:
-        """`loss` is how the last worker ended, if this one takes over from it."""
+        """Read the log of earlier trials. `loss` is how the previous worker ended, if there was one."""
         self.code, self._scratch, self._file = code, scratch, scratch / "trials.log"
         self.device = torch.device(config.device or "cpu")
         self._runner = JobRunner(self.device, config.memory)
@@ -110,7 +118,7 @@ class SchemaTrials:
             self._save(None)
 
     def attempt(self, work: Callable[[], _T], *identity: object) -> _T | TrialFailure:
-        """If it loses the worker, the next one finds every earlier result here."""
+        """Run something once and log its result, so that a new worker can go on if this one is lost."""
         key = hashing.key(repr(identity))
         if key not in self._log.known:
             self._save((key, TrialFailure("it crashes, or takes minutes")))
@@ -165,7 +173,7 @@ class SchemaTrials:
         )
 
     def of(self, draft: Draft, **manner: Any) -> TrialOutcome:
-        """By the oracle and in the arena, as a census would. Hostile memory shows a stray read or write."""
+        """Try a draft against the oracle in the arena, as a census would."""
 
         def run() -> TrialOutcome:
             substrate = draft.substrate()

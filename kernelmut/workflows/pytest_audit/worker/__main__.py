@@ -73,7 +73,7 @@ def main(settings: SuiteSettings, control_fd: int) -> None:
 
 
 def _warm_up(*, interpret: bool) -> None:
-    """Work that every worker would otherwise repeat."""
+    """Do in the server what every worker would otherwise repeat."""
     # Autograd imports this, and SymPy with it, on its first call.
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
     from kernelmut.worker.triton_backend import compilation, interpreter

@@ -15,6 +15,8 @@ _PLAIN = (type(None), int, str, torch.dtype, torch.device)
 
 
 class CallOutputs(NamedTuple):
+    """What a varied call gave: its outputs and gradients, and the arguments that it wrote to."""
+
     parts: list[Outputs]
     """The outputs, and then any gradients."""
     upstream: list[Argument | None]
@@ -35,7 +37,7 @@ def make_call(
     change: Callable[[torch.Tensor], Any] = lambda x: x,
     spare: int = 0,
 ) -> CallOutputs:
-    """`known` holds the upstream gradients and the written arguments, which the first run works out."""
+    """Draw a call's arguments and make it. `known` holds the effects that the first run worked out."""
     function = helpers.load(probe["module"], probe["name"])
     values = [value_of(each, change) for each in probe["arguments"]]
     args, kwargs = split_arguments(probe, values)
@@ -82,6 +84,7 @@ def _without_tensors(result: Any) -> list[Any]:
 
 
 def value_of(argument: Argument, change: Callable[[torch.Tensor], Any] = lambda x: x) -> Any:
+    """The value of one argument, newly drawn if it is a tensor."""
     if "shape" not in argument:
         if "items" in argument:
             return tuple(argument["items"])
@@ -101,6 +104,7 @@ def value_of(argument: Argument, change: Callable[[torch.Tensor], Any] = lambda 
 
 
 def split_arguments(probe: VariedCall, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A call's values as positional and keyword arguments."""
     named = list(zip(probe["arguments"], values, strict=True))
     args = [value for argument, value in named if not argument["keyword"]]
     return args, {argument["name"]: value for argument, value in named if argument["keyword"]}

@@ -16,7 +16,9 @@ _LEAST_FREE_BYTES = 2**28
 
 
 def failure(error: BaseException) -> WorkerAnswer:
-    """The outcome is `no-memory` or `no-disk` for the machine's failure, or else `unviable` or `failed`."""
+    """Classify an exception: `no-memory` or `no-disk` for the machine's failure, or else `unviable` or
+    `failed`.
+    """
     chain = list(_chain(error))
     outcome: AnswerKind = "failed"
     if any(map(_may_lack_memory, chain)):
@@ -35,7 +37,10 @@ def _is_of_a_compiler(error: BaseException) -> bool:
 
 
 def _may_lack_memory(error: BaseException) -> bool:
-    """Other workers' tests share the device, so any native error on a full one may be their doing."""
+    """Whether an error may be for lack of memory.
+
+    On a full GPU, any native error may be other tests' doing.
+    """
     is_on_a_full_device = isinstance(error, RuntimeError) and _is_device_full()
     return lacks_memory(error) or was_tool_killed(error) or is_on_a_full_device
 

@@ -13,6 +13,8 @@ from kernelmut.worker.triton_backend.tuning import UntimedTuning
 
 
 class Isolation:
+    """Resets seeds, PyTorch's defaults and fresh memory before each test."""
+
     def __init__(self, *, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
         self.tuning = UntimedTuning()
@@ -44,6 +46,7 @@ class Isolation:
 
 
 def seed_everything(seed: int) -> None:
+    """Seed Python, PyTorch, and NumPy if it is imported."""
     random.seed(seed)
     torch.manual_seed(seed)
     if "numpy" in sys.modules:

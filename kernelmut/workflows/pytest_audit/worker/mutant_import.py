@@ -22,16 +22,20 @@ real_path = functools.cache(os.path.realpath)
 
 
 def mutated(source: str, mutant: MutantEdit) -> str:
+    """A file's source with an edit applied."""
     return source[: mutant["start"]] + mutant["replacement"] + source[mutant["end"] :]
 
 
 def show_source(file: str, source: str) -> None:
-    """Triton reads a kernel through `linecache`, which never checks an entry that has no time."""
+    """Put this source into `linecache`, where Triton reads kernels.
+
+    An entry with no time is never reloaded.
+    """
     linecache.cache[file] = (len(source), None, [f"{line}\n" for line in source.split("\n")], file)
 
 
 def serve(sources: dict[str, str], watched: Collection[str] = (), marker: str = "") -> None:
-    """`sources` replace their files from now on. Importing a watched file creates `marker`."""
+    """Import `sources` in place of their files from now on. Importing a `watched` file creates `marker`."""
     loader = importlib.machinery.SourceFileLoader
     real_get_code = loader.get_code
 
@@ -49,7 +53,7 @@ def serve(sources: dict[str, str], watched: Collection[str] = (), marker: str = 
 
 @contextlib.contextmanager
 def ordering_children(sources: dict[str, str], watched: Collection[str], marker: Path) -> Iterator[None]:
-    """The same for the Python processes that are started meanwhile."""
+    """Apply `serve` in every Python process that is started during this block."""
     orders = marker.with_suffix(".orders")
     orders.write_text(json.dumps([sources, list(watched), str(marker)]), encoding="utf-8")
     os.environ[_ORDERS] = str(orders)
@@ -72,7 +76,7 @@ def customise_site(own_folder: str) -> None:
 
 
 def _spare_the_project() -> None:
-    """Bytecode is cached for installed packages, as ever, and never among the user's files."""
+    """Keep Python from writing bytecode among the user's files. Installed packages still get theirs."""
     loader = importlib.machinery.SourceFileLoader
     real_set_data = loader.set_data
 

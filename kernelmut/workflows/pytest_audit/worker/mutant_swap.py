@@ -16,10 +16,12 @@ from kernelmut.workflows.pytest_audit.worker.mutant_import import mutated, real_
 
 
 class CannotSwap(Exception):
-    """The mutant must be in place when its file is imported."""
+    """This mutant cannot be swapped into a live process, and must be in place when its file is imported."""
 
 
 class Swapper:
+    """Replaces the code of live functions and kernels with a mutant's, and restores it."""
+
     def __init__(self, sources: dict[str, str]) -> None:
         self.kernels: dict[int, Any] = {}
         self._sources = sources
@@ -37,7 +39,7 @@ class Swapper:
 
     @property
     def namespaces(self) -> list[dict[str, Any]]:
-        """Of the mutated files that have been imported."""
+        """The globals of the mutated files that have been imported."""
         return [each.__globals__ for each in self._functions.values()]
 
     def notice(self, objects: Iterable[Any]) -> None:
@@ -49,7 +51,7 @@ class Swapper:
                 self.kernels[id(each)] = each
 
     def use(self, mutant: MutantEdit | None) -> None:
-        """None is the original. Each keeps its compiled kernels while the two take turns."""
+        """Put a mutant in place, or with None the original. Each keeps its compiled kernels meanwhile."""
         if self._in_place and mutant != self._prepared:
             self._exchange()
         if mutant and mutant != self._prepared:

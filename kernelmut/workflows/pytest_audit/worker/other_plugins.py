@@ -20,13 +20,15 @@ _SWITCHED_OFF = {
 
 
 class OtherPlugins:
+    """A pytest plugin that switches off xdist, reruns, coverage and report files."""
+
     def __init__(self, scratch: Path) -> None:
         os.environ["PYTEST_DEBUG_TEMPROOT"] = str(scratch)
         os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(scratch / "hypothesis")
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, object, None]:
-        """Coverage starts here, and first erases the data of the user's last run."""
+        """Switch coverage off before it starts, since it would erase the data of the user's last run."""
         early_config.known_args_namespace.cov_source = []
         yield
 

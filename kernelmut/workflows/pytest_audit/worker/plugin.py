@@ -52,6 +52,8 @@ from kernelmut.workflows.pytest_audit.worker.snapshot import Snapshot
 
 
 class Plugin:
+    """The pytest plugin of a worker. It answers the audit's requests in place of the session's loop."""
+
     def __init__(self, settings: SuiteSettings, *, interpret: bool) -> None:
         self._swapper, self._snapshot = Swapper(settings["sources"]), Snapshot()
         self.before_serving: Callable[[], None] = lambda: None
@@ -102,7 +104,7 @@ class Plugin:
             self._machine_failure = failed if failed["outcome"] == "no-memory" else self._machine_failure
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        """pytest calls this after the suite's own hooks of that name, and before its default one."""
+        """Serve the audit in place of pytest's default loop. The suite's own hooks have run by now."""
         self._serve(session)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -172,7 +174,7 @@ class Plugin:
         self._channel.send_bytes(json.dumps(message).encode())
 
     def _announce(self, compiling: bool) -> None:
-        """No time limit should count the compiler's time."""
+        """Tell the parent that the compiler starts or stops, so that no time limit counts it."""
         if self._channel and self._items and os.getpid() == self._process:
             self._send(compiling)
 
@@ -322,7 +324,7 @@ class Plugin:
 
 
 def _namespaces_of_tests(session: pytest.Session) -> list[dict[str, Any]]:
-    """Of the test files and the `conftest.py` files."""
+    """The globals of the test files and of the `conftest.py` files."""
     plugins = session.config.pluginmanager.get_plugins()
     conftests = [each for each in plugins if str(getattr(each, "__file__", "")).endswith("conftest.py")]
     modules = {getattr(item, "module", None) for item in session.items}
@@ -330,7 +332,7 @@ def _namespaces_of_tests(session: pytest.Session) -> list[dict[str, Any]]:
 
 
 def _name(item: pytest.Item) -> str:
-    """As it would be typed in this folder."""
+    """A test's id, as it would be typed in this folder."""
     return "".join([os.path.relpath(item.path), *item.nodeid.partition("::")[1:]])
 
 

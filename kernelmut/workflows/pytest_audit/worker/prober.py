@@ -47,6 +47,8 @@ _STEADY_SHARE = 0.9
 
 
 class Prober:
+    """Measures a varied call's gate on the original, and then judges mutants on it."""
+
     def __init__(self, folder: Path, reference: ReferenceImport | None, reset: Callable[[int], None]) -> None:
         self._folder, self._reference, self._reset = folder, reference, reset
         self._plain: CallOutputs | None = None
@@ -62,7 +64,7 @@ class Prober:
         return None
 
     def run_original(self, probe: VariedCall) -> CallOutputs | None:
-        """None if it refuses the call, or gives a tensor that is empty or complex."""
+        """Make a call with the original. None if it refuses, or gives a tensor that is empty or complex."""
         try:
             run = self._run(probe, None)
         except Exception as error:
@@ -138,7 +140,9 @@ class Prober:
         )
 
     def attempt(self, request: RunCall) -> CallAnswer:
-        """A witness must show in the same places every time, whatever spare memory holds.
+        """Judge the mutant on one call.
+
+        A witness must show in the same places every time, whatever spare memory holds.
 
         With no witness, `rest` tells whether all else that the call gives is the `same` as the original's,
         `differs`, or is `unknown`. A generated test compares tensors alone, so no other value is a witness.
@@ -220,7 +224,7 @@ class Prober:
         return runs
 
     def _of_reference(self, probe: VariedCall, original: CallOutputs) -> tuple[list[Outputs], list[Outputs]]:
-        """In fp64 and in the working dtype. Nothing if it takes other arguments, or gives other shapes."""
+        """The reference's outputs in fp64 and in the working dtype. Empty if it does not fit the call."""
         assert self._reference
         reference = helpers.load(**self._reference)
         if original.written:
@@ -276,7 +280,7 @@ def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Mismatch 
 
 
 def _is_close(got: list[Any], expected: list[Any], rtol: float) -> bool:
-    """For the `rest` of two runs."""
+    """Whether two runs agree in what they give besides the compared tensors."""
 
     def is_close(y: Any, e: Any) -> bool:
         if not (torch.is_tensor(y) and torch.is_tensor(e)):
@@ -288,7 +292,7 @@ def _is_close(got: list[Any], expected: list[Any], rtol: float) -> bool:
 
 
 def _move(x: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
-    """By about one ULP."""
+    """Move a tensor's floats by about one ULP, in place."""
     if x.is_floating_point():
         signs = torch.empty(x.shape).random_(0, 2, generator=rng).double() * 2 - 1
         x.copy_(x.cpu().double() * (1 + 0.75 * torch.finfo(x.dtype).eps * signs))
@@ -300,7 +304,7 @@ def _in_fp32(x: torch.Tensor) -> torch.Tensor:
 
 
 def _surround_with_nan(x: torch.Tensor) -> torch.Tensor:
-    """If the original reads outside its inputs, then these sizes or strides are not for it."""
+    """Fill the storage around a tensor with NaN, which shows whether the original reads outside it."""
     if x.is_floating_point():
         values = x.clone()
         x.new_empty(0).set_(x.untyped_storage()).fill_(math.nan)
@@ -359,7 +363,7 @@ def _conditioning(
 
 
 def _rounded_up(number: float) -> float:
-    """To two digits, which a reader of the test can take in."""
+    """A number rounded up to two digits, so that the generated test is easy to read."""
     return float(f"{number * 1.05:.1e}")
 
 

@@ -38,7 +38,7 @@ _TOOLS = ("torch", "triton", "numpy", "_pytest", "kernelmut", "ctypes", "platfor
 
 
 def log_reads(log: str) -> None:
-    """From now on, in this process and its forks."""
+    """Log what this process and its forks read, from now on."""
     logger = _Logger(log)
     sys.addaudithook(logger.on_event)
     # These raise no audit event.
@@ -83,7 +83,7 @@ class _Logger:
 
     @contextlib.contextmanager
     def _quietly(self) -> Iterator[bool]:
-        """Logging must not log itself, and a path that is not valid is for the suite's own call to refuse."""
+        """Guard a block of logging, so that it neither logs itself nor raises on a bad path."""
         was_logging, self._thread.is_logging = getattr(self._thread, "is_logging", False), True
         with contextlib.suppress(OSError, ValueError, TypeError):
             try:

@@ -27,7 +27,9 @@ class _Unrecordable(Exception):
 
 
 class Recording:
-    """`entries` names the public functions and autograd methods of `entry_file`, by their first line."""
+    """Records the lines that run, and calls of `entries`: the public functions of `entry_file`, by first
+    line.
+    """
 
     def __init__(
         self,
@@ -123,7 +125,7 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _real_values(x: torch.Tensor) -> Argument:
-    """From its first rows, since it may hold gigabytes."""
+    """Describe a float tensor's values from its first rows, since it may hold gigabytes."""
     x = torch.atleast_2d(x)
     rows = x[(0,) * (x.dim() - 2)][:4].cpu().double()
     low, high = rows.min().item(), rows.max().item()

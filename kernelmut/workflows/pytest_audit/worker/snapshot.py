@@ -13,6 +13,8 @@ _MOST_BYTES = 2**28
 
 
 class Snapshot:
+    """The caches and tensors that a suite held after collection, which are restored before each test."""
+
     def __init__(self) -> None:
         self._namespaces: dict[int, dict[str, Any]] = {}
         self._containers: dict[int, tuple[Any, Any]] = {}
@@ -34,7 +36,7 @@ class Snapshot:
                         self._containers.setdefault(id(value), (value, copy.copy(value)))
 
     def take(self) -> None:
-        """Of PyTorch's defaults, and of the tensors that it has noticed, the smallest first."""
+        """Save PyTorch's defaults, and copies of the noticed tensors, the smallest first."""
         self._defaults = _defaults()
         dense = [x for x in self._tensors.values() if x.layout == torch.strided and not x.is_meta]
         self._tensors.clear()
@@ -46,7 +48,7 @@ class Snapshot:
                 self._storages.append((storage, storage.clone()))
 
     def restore(self, *, plain: bool) -> None:
-        """`plain` leaves out the defaults that the suite has set, as a generated test would."""
+        """Put the snapshot back. With `plain`, PyTorch gets its own defaults, as in a generated test."""
         if _defaults() != (wanted := _PLAIN_DEFAULTS if plain else self._defaults):
             device, dtype, differentiates = wanted
             torch.set_default_device(None if device.type == "cpu" else device)

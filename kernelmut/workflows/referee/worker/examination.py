@@ -35,7 +35,10 @@ _ROUNDING_UP = decimal.Context(prec=3, rounding=decimal.ROUND_CEILING)
 
 
 def examine(path: Path, device: torch.device, host_bytes: int | None = None) -> Iterator[Findings]:
-    """A failed question does not stop the rest. What clearly needs more than `host_bytes` is refused."""
+    """Yield the findings on one problem.
+
+    A failed run does not stop the rest. A problem that clearly needs more than `host_bytes` is refused.
+    """
     doing = "importing it"
     try:
         seed_all(WEIGHTS_SEED)
@@ -69,7 +72,7 @@ def examine(path: Path, device: torch.device, host_bytes: int | None = None) -> 
 
 
 class _Examination:
-    """Between questions it holds the weights, the official output, and inputs only if they are small."""
+    """The runs of one problem. Between them it keeps the weights, the official output and small inputs."""
 
     def __init__(self, forward: ReferenceRunner) -> None:
         self._forward, self._device = forward, forward.device
@@ -149,7 +152,7 @@ class _Examination:
         return {"cast_breaks": distance > OFFICIAL_TOLERANCE, "cast_margin": _rounded_up(distance)}
 
     def _distance(self, outputs: Outputs) -> float:
-        """From the official output. This uses `outputs` up."""
+        """The margin of some outputs against the official ones. It frees `outputs`."""
         with _freeing(outputs):
             return self._margin(self._official, outputs)
 
@@ -195,7 +198,7 @@ def _judged(margin_field: str, verdict_field: str, margin: float) -> Findings:
 
 
 def _rounded_up(margin: float) -> float:
-    """So that it still answers exactly for a tolerance such as 5e-4."""
+    """A margin rounded up in decimal, so that it still answers exactly for a tolerance such as 5e-4."""
     return float(_ROUNDING_UP.create_decimal(repr(margin)))
 
 

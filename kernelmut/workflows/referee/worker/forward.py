@@ -38,14 +38,14 @@ class ReferenceInputs:
         self._kept = drawn if budget.size_of(tree_leaves(drawn)) <= _LARGEST_KEPT_BYTES else None
 
     def copy(self, dtype: torch.dtype) -> list[Any]:
-        """With floats in `dtype`."""
+        """A fresh copy of the inputs, with floats in `dtype`."""
         drawn = self._draw() if self._kept is None else self._kept
         if self._kept is None and _sample(drawn) != self._sample:
             raise BaselineError("its inputs are too large to keep, and do not repeat from one seed")
         return list(tree_map_only(torch.Tensor, lambda x: _cast(x, dtype, copy=drawn is self._kept), drawn))
 
     def equal(self, other: "ReferenceInputs") -> bool:
-        """Samples spare a second draw, but miss a difference as small as that of two one-hot vectors."""
+        """Whether two draws are equal. Samples decide most cases, and a full comparison the rest."""
         if self._sample != other._sample:
             return False
         ours, theirs = (tree_leaves(each._kept or each._draw()) for each in (self, other))
@@ -57,7 +57,7 @@ class ReferenceInputs:
 
 
 class OperatorWatcher(EagerDispatchMode):
-    """Notes what a run does that calls for another."""
+    """A dispatch mode that notes whether a run does something that calls for a further run."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -71,7 +71,7 @@ class OperatorWatcher(EagerDispatchMode):
 
 
 class ReferenceRunner:
-    """Outputs that it has returned move to the host if a later step runs out of memory."""
+    """Runs a problem's reference from fresh state. Earlier outputs move to the host if memory runs out."""
 
     def __init__(self, problem: ProblemFile, device: torch.device) -> None:
         self.problem, self.device = problem, device
@@ -131,7 +131,7 @@ class ReferenceRunner:
 
 
 def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:
-    """Its state, and the tensors that it keeps in lists and dictionaries, each once."""
+    """A model's weights, and the tensors that it keeps in lists and dictionaries, each once."""
     state = ModuleState(model)
     contained = tree_leaves([vars(layer)[name] for layer, name in state.containers])
     return list({id(x): x for x in (*state.tensors, *contained) if isinstance(x, torch.Tensor)}.values())

@@ -11,7 +11,7 @@ _CHUNK_ELEMENTS = 2**25
 def margin(
     reference: Sequence[torch.Tensor], candidate: Sequence[torch.Tensor], device: torch.device
 ) -> float:
-    """The smallest atol = rtol that passes. The relative term grows with the candidate. NaN never passes."""
+    """The smallest atol = rtol at which `allclose(reference, candidate)` passes. NaN never passes."""
     if [x.shape for x in reference] != [x.shape for x in candidate]:
         return math.inf
     worst = []
@@ -34,7 +34,7 @@ def extremes(outputs: Sequence[torch.Tensor]) -> tuple[float, float]:
 
 
 def constant_margin(constant: float, least: float, greatest: float) -> float:
-    """Of a candidate that returns one value, against a reference with these extremes."""
+    """The margin of a candidate that returns one value, against a reference with these extremes."""
     if least == greatest == constant:
         return 0.0
     needed = max(greatest - constant, constant - least) / (1 + abs(constant))
