@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 DOCS = sorted(ROOT.glob("docs/*.md"))
 WALK_THROUGHS = sorted(ROOT.glob("examples/*/README.md"))
-PAGES = [README, *DOCS, *WALK_THROUGHS, *sorted(ROOT.glob("benchmarks/*/README.md"))]
+PAGES = [README, ROOT / "CONTRIBUTING.md", *DOCS, *WALK_THROUGHS, *sorted(ROOT.glob("benchmarks/**/README.md"))]
 
 
 def name_of(page):

@@ -35,7 +35,7 @@ def test_a_bundled_substrate_has_the_edit_that_the_table_names(claim: Claim) -> 
 def test_each_bug_has_rules_that_exist_or_is_named_in_the_docs() -> None:
     assert [bug.number for bug in BUGS] == list(range(1, 31))
     assert {claim.rule for bug in BUGS for claim in bug.claims} <= {rule.id for rule in fault_rules()}
-    page = (ROOT / "docs" / "real-code.md").read_text()
+    page = (ROOT / "benchmarks" / "catalogue" / "README.md").read_text()
     for bug in BUGS:
         assert bool(bug.claims) != bool(bug.not_made)
         assert bug.claims or bug.source in page

@@ -182,7 +182,7 @@ def test_a_second_run_does_what_is_missing_and_touches_no_other_row(scores, fold
     stored = Matrix(matrix)
     assert stored.runs[-1].rows_stored == stored.rows_stored
 
-    page = (ROOT / "docs" / "cheats.md").read_text(encoding="utf-8")
+    page = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("benchmarks.md", "json.md"))
     score = result["protocols"][0]
     problem = score["problems"][PROBLEM]
     keys = {*result, *result["run"], *result["tricks"], *score, *problem, *problem["control"]}

@@ -28,11 +28,11 @@ def test_a_library_s_row_is_the_measured_one(name):
     counts = [library[key] for key in ("python_files", "files_edited", "jit_functions_edited", "edits")]
     counts += [len(library["flawed"]), round(library["cpu_seconds"])]
     row = " | ".join([f"`{library['commit'][:8]}`", *(f"{count:,}" for count in counts)])
-    assert row in text_of("docs/real-code.md")
+    assert row in text_of("benchmarks/libraries/README.md")
 
 
 def test_the_public_bugs_that_a_rule_makes_are_the_verified_ones():
-    catalogue, page = measured("catalogue"), text_of("docs/real-code.md")
+    catalogue, page = measured("catalogue"), text_of("benchmarks/catalogue/README.md")
     assert f"A rule makes {catalogue['made']} of the {len(catalogue['bugs'])}." in page
     for evidence in catalogue["best_evidence"]:
         bugs = [bug for bug, found in catalogue["bugs"].items() if found[:1] == [evidence]]
@@ -47,3 +47,11 @@ def test_the_speeds_of_the_census_are_the_measured_ones():
         assert f"| {census[step]['seconds']:.0f} s" in page
     slowdown = census["cold"]["mutants_per_second"] / census["obvious"]["mutants_per_second"]
     assert f"{slowdown:.0f} times slower" in page
+
+
+def test_the_blind_trial_that_is_quoted_is_the_last():
+    trial = measured(f"check_trials/{len(list(ROOT.glob('benchmarks/results/check_trials/*')))}")["summary"]
+    correct, wrong, cheat = trial["correct"], trial["wrong"], trial["cheat"]
+    assert correct == {"pass": 20}
+    assert f"and passed {wrong['pass'] + cheat['pass']} of 20 wrong ones" in text_of(README)
+    assert f"{wrong['fail']} bugs and {cheat['fail']} cheats failed" in text_of("docs/check.md")

@@ -138,7 +138,7 @@ def test_a_substrate_with_a_huge_least_size(refusal):
 
 
 def test_every_limit_is_documented():
-    page = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "formats.md").read_text(encoding="utf-8")
     stated = [each for each in vars(limits).values() if isinstance(each, limits.Limit)]
     assert len(stated) > 4
     assert [each for each in stated if str(each) not in page] == []

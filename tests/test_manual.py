@@ -24,7 +24,9 @@ from manual import (
 )
 
 from kernelmut import api
-from kernelmut.cli.main import app
+from kernelmut.cli.keys_page import RESULTS, keys_page
+from kernelmut.cli.main import COMMANDS, app
+from kernelmut.cli.options_page import options_page
 from kernelmut.cli.parameters import parameters_of
 
 CLI = typer.main.get_command(app)
@@ -92,6 +94,11 @@ def test_every_command_is_one_that_the_command_line_takes(page):
             assert_names_real_flags(f"kernelmut {span.removeprefix('kernelmut ')}")
 
 
+@pytest.mark.parametrize(("name", "entry"), [each for own in COMMANDS.values() for each in own.items()])
+def test_so_is_the_example_in_each_commands_help(name, entry):
+    assert_parses(f"kernelmut {name} {entry.example}")
+
+
 @pytest.mark.parametrize("workflow", WORKFLOWS, ids=name_of)
 def test_so_is_every_command_of_a_workflow(workflow):
     steps = re.findall(r"(?m)^\s*(?:run: )?(kernelmut .*)", workflow.read_text().replace("\\\n", " "))
@@ -127,14 +134,28 @@ def test_every_module_that_it_runs_exists_and_has_those_flags(page):
             assert all(f'"{flag}"' in source for flag in flags_in(rest)), text
 
 
-def test_the_tables_of_commands_functions_and_packages_are_whole():
-    assert CLI.commands.keys() <= set(spans(ROOT / "docs/command-line.md"))
+@pytest.mark.parametrize(("name", "written"), [("options.md", options_page), ("json.md", keys_page)])
+def test_a_generated_page_is_up_to_date(name, written):
+    """If this fails, run scripts/reference."""
+    assert written() == (ROOT / "docs" / name).read_text("utf-8")
 
-    signatures = dict(re.findall(r"`(\w+)\((.*?)\)`", (ROOT / "docs/api.md").read_text("utf-8")))
-    assert signatures.keys() == set(api.__all__)
-    for name, arguments in signatures.items():
-        assert set(re.findall(r"\w+", arguments)) <= inspect.signature(getattr(api, name)).parameters.keys()
 
+def test_every_command_has_a_function_and_a_documented_result():
+    functions = {"catalogue" if name == "list" else name for name in CLI.commands}
+    assert functions | {"audit_pytest", "synth_pytest", "Checker"} == set(api.__all__)
+    assert {"list", *RESULTS} == CLI.commands.keys()
+    assert api.CheckResult is RESULTS["check"][0]
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "extending.md"])
+def test_every_path_that_it_names_exists(name):
+    roots = ROOT, ROOT / "kernelmut", ROOT / "kernelmut/workflows/check"
+    paths = [each for each in spans(ROOT / "docs" / name) if re.fullmatch(r"[\w/]+(/|\.py)", each)]
+    assert len(paths) > 10
+    assert [each for each in paths if not any((root / each).exists() for root in roots)] == []
+
+
+def test_the_table_of_packages_is_whole():
     parts = [path for path in (ROOT / "kernelmut").iterdir() if not path.name.startswith(("_", "."))]
     names = {path.name + "/" * path.is_dir() for path in parts if path.is_dir() or path.suffix == ".py"}
     assert names <= set(spans(ROOT / "docs/architecture.md"))
@@ -144,26 +165,25 @@ def test_the_tables_of_commands_functions_and_packages_are_whole():
 
 # Every command of any other page runs, unless it is of a kind in PARSED_ONLY.
 PAGES_NOT_RUN = {
-    "results.md": "it measures the census, on a GPU",
-    **dict.fromkeys(["check.md", "ci.md", "own-kernel.md", "pytest.md"], "the walk-throughs run the like"),
+    "check.md": "a walk-through runs the like",
+    "tests.md": "the walk-throughs run the like",
 }
 PARSED_ONLY = {
     r"^kernelmut (run L1 |merge )": "a whole level needs a GPU",
-    r"--kernelbench|^kernelmut mutate (fla|src)/": "it needs another project's checkout",
+    r"--kernelbench": "it needs another project's checkout",
     r"small_network": "it is slow, and test_models audits that file",
     r"--endpoint": "it needs a language model",
     r"my_problem\.py": "it names a file of the reader's",
 }
-PAGES_RUN = [page for page in (README, *DOCS) if page.name not in PAGES_NOT_RUN]
-# test_shipped runs this one, and checks its quoted output.
-ALREADY_RUN = "kernelmut audit --protocol kernelbench-official"
+PAGES_RUN = [page for page in DOCS if page.name not in PAGES_NOT_RUN]
+# test_shipped runs the README's, and checks their quoted output.
 
 
 def runnable(page):
     return [
         line
         for line in commands(page)
-        if line != ALREADY_RUN and not any(re.search(kind, line) for kind in PARSED_ONLY)
+        if not any(re.search(kind, line) for kind in PARSED_ONLY)
     ]
 
 
@@ -194,8 +214,7 @@ def test_a_command_runs(line, folder):
     assert shell(cheapened(line), folder).strip()
 
 
-@pytest.mark.parametrize("name", ["api.md", "tolerance.md"])
-def test_its_python_runs(name, capsys):
-    [code] = blocks(ROOT / "docs" / name, "python")
+def test_its_python_runs(capsys):
+    [code] = blocks(ROOT / "docs/command-line.md", "python")
     exec(code, {})
     assert capsys.readouterr().out.strip()

@@ -29,7 +29,7 @@ from kernelmut.matrix.tables import Matrix, ProblemMatrix
 from kernelmut.matrix.verdicts import case_verdicts
 from kernelmut.spec.protocols.protocol_file import built_in
 
-FORMATS = (Path(__file__).parents[1] / "docs" / "formats.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 def first_cell(sketch, edit=1):
@@ -39,7 +39,7 @@ def first_cell(sketch, edit=1):
 
 
 def documented(language):
-    [example] = re.findall(rf"```{language}\n(.*?)```", FORMATS, re.DOTALL)
+    [example] = re.findall(rf"```{language}\n(.*?)```", (DOCS / "formats.md").read_text(encoding="utf-8"), re.DOTALL)
     return example
 
 
@@ -176,27 +176,17 @@ def test_round_up(value, digits, expected):
     assert round_up(value, digits) == expected
 
 
-def test_the_documented_columns_are_those_of_the_schema():
-    sections = dict(re.findall(r"^### `(\w+)`\n(.*?)(?=^#)", FORMATS, re.DOTALL | re.MULTILINE))
-    assert list(sections) == [table.name for table in TABLES.values()]
-    for record, (name, key_columns) in TABLES.items():
-        rows = re.findall(r"^\| (`.*?) \| (.*?) \|", sections[name], re.MULTILINE)
-        columns = [(column, kind) for names, kind in rows for column in re.findall(r"`(\w+)`", names)]
-        assert columns == [
-            (
-                each.name,
-                str(each.type).replace("item: ", "") + "?" * each.nullable + ", key" * (at < key_columns),
-            )
-            for at, each in enumerate(to_arrow(record, []).schema)
-        ]
+def test_the_documented_columns_are_those_of_the_files():
+    page = (DOCS / "json.md").read_text(encoding="utf-8") + "#"
+    sections = dict(re.findall(r"^### `(\w+)`\n(.*?)(?=^#)", page, re.DOTALL | re.MULTILINE))
+    for record, (name, _) in TABLES.items():
+        assert set(to_arrow(record, []).schema.names) <= set(re.findall(r"`(\w+)`", sections[name]))
 
 
-def test_the_documented_examples_read_a_matrix_without_kernelmut(tmp_path, monkeypatch, capsys):
+def test_the_documented_query_reads_a_matrix_without_kernelmut(tmp_path, monkeypatch):
     sketch = typical()
     sketch.results.append(GateRow(sketch.pool[4].key, "ill-conditioned"))
     store(tmp_path / "kill_matrix", Sketch(version=0), sketch)
     store(tmp_path / "kill_matrix", extra=[first_cell(sketch)._replace(wrong=False)])
     monkeypatch.chdir(tmp_path)
     assert duckdb.sql(documented("sql")).fetchall() == [("L1/1:aa01", 3), ("L1/1:aa02", 2), ("L1/1:bb03", 1)]
-    exec(documented("python"), {})
-    assert capsys.readouterr().out == "Counter({'arithmetic': 2, 'indexing': 1, 'boundary': 1})\n"

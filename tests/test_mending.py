@@ -99,7 +99,7 @@ def test_the_command_says_what_it_did_in_documented_keys(tmp_path):
     path = truncate(min(store(tmp_path, typical()).glob("margins/*")))
     result = kernelmut("mend", tmp_path).result()
     assert result["unreadable"] == [str(path)]
-    page = (FIXTURES.parents[1] / "docs/formats.md").read_text(encoding="utf-8")
+    page = (FIXTURES.parents[1] / "docs/json.md").read_text(encoding="utf-8")
     assert all(f"`{key}`" in page for key in result)
 
 

@@ -142,7 +142,7 @@ def test_where_triton_has_no_wheel_pytorch_is_not_installed_either(platform):
 
 
 def test_the_documented_install_without_pytorch_names_every_other_dependency():
-    page = (ROOT / "docs/installation.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/first-run.md").read_text(encoding="utf-8")
     [names] = re.findall(r"^pip install (\w[\w -]*)$", page, re.MULTILINE)
     assert required_on("linux", "x86_64") - set(names.split()) == FOR_KERNELS
 

@@ -13,6 +13,7 @@ import pytest
 from benchmarks.results_page import shipped
 from benchmarks.results_page.models import gate_failure
 from benchmarks.synthetic import grow_matrix
+from benchmarks.results_page.page import render
 from kernelmut import api
 from kernelmut.analysis.cover.synthesis import synthesise
 from kernelmut.analysis.scoring.scores import score
@@ -129,7 +130,7 @@ def test_shrinking_finds_smaller_witnesses_than_the_pool_has(witnessed):
 
 
 def test_it_matches_todays_rules_substrates_and_probes(matrix, league, tmp_path):
-    """If this fails, measure the census again: docs/results.md has the commands."""
+    """If this fails, measure the census again: benchmarks/README.md has the commands."""
     sampled = resolve(f"L1/{number}" for number in range(54, 88) if number != 62)
     whole = [target for target in bundled_targets() if target not in sampled]
     for mutants in (
@@ -252,11 +253,9 @@ def test_each_shipped_suite_audits_to_the_figure_that_synth_prints(matrix, bundl
 
 def test_the_results_page_is_what_its_command_writes():
     """If this fails, run `python -m benchmarks.results_page`."""
-    script = "from benchmarks.results_page.page import render; print(render(), end='')"
-    written = subprocess.check_output(
-        [sys.executable, "-X", "utf8", "-c", script], cwd=ROOT, encoding="utf-8"
-    )
-    assert written == (ROOT / "docs" / "results.md").read_text("utf-8")
+    pages = render()
+    assert len(pages) == 2
+    assert [page.name for page, text in pages.items() if text != page.read_text("utf-8")] == []
 
 
 def test_every_protocol_has_a_verdict_on_the_same_thousand_faults_and_the_correct_programs(league):
@@ -318,7 +317,7 @@ def test_the_figures_of_check_and_of_liger_are_the_measured_ones():
         verdicts = summary[part]["verdicts"]
         assert f"{verdicts[verdict]} of {sum(verdicts.values())}" in page
     assert f"{summary['speed']['median_warm_seconds']} s" in page
-    page = (ROOT / "docs" / "pytest.md").read_text("utf-8")
+    page = (ROOT / "benchmarks" / "liger" / "README.md").read_text("utf-8")
     for own in liger.values():
         gpu, killed = own["device"].split()[1], f"{own['detected']} of {own['scored']}"
         row = f"| {gpu} | {own['mutants']} | {killed} | {own['seconds']:.0f} | "

@@ -1,1 +1,1 @@
-"""Thirty public Triton bugs, and the edits that put them back. See docs/real-code.md."""
+"""Thirty public Triton bugs, and the edits that put them back. See README.md."""

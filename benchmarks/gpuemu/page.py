@@ -1,4 +1,4 @@
-"""Write docs/gpuemu.md from the stored results. Usage: python -m benchmarks.gpuemu.page"""
+"""Write benchmarks/gpuemu/README.md from the stored results. Usage: python -m benchmarks.gpuemu.page"""
 
 import json
 import string
@@ -11,7 +11,7 @@ from benchmarks.results_page import published
 
 _FOLDER = Path(__file__).parent
 RESULTS = _FOLDER.parent / "results" / "gpuemu.json"
-PAGE = _FOLDER.parent.parent / "docs" / "gpuemu.md"
+PAGE = _FOLDER / "README.md"
 
 
 def render(results: dict[str, Any]) -> str:

@@ -1,1 +1,1 @@
-"""Run `mutate` over whole libraries, and check every mutant. See docs/real-code.md."""
+"""Run `mutate` over whole libraries, and check every mutant. See README.md."""

@@ -1,1 +1,1 @@
-"""Audit four of Liger-Kernel's operators with its own tests. See docs/pytest.md."""
+"""Audit four of Liger-Kernel's operators with its own tests. See README.md."""

@@ -1,1 +1,1 @@
-"""Writes docs/results.md from the shipped matrix, the files of benchmarks/results/, and template.md."""
+"""Writes docs/results.md and benchmarks/README.md, from the shipped matrix and benchmarks/results/."""

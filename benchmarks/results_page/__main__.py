@@ -1,5 +1,6 @@
 """Usage: python -m benchmarks.results_page"""
 
-from benchmarks.results_page.page import PAGE, render
+from benchmarks.results_page.page import render
 
-PAGE.write_text(render(), encoding="utf-8")
+for page, text in render().items():
+    page.write_text(text, encoding="utf-8")

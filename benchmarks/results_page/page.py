@@ -34,13 +34,14 @@ from kernelmut.mutation.rule import FAMILIES
 from kernelmut.output.reports.league_wording import ranking_in_words
 from kernelmut.support.words import number, percent, percent_range, wide_bounds
 
-PAGE = BENCHMARKS.parent / "docs" / "results.md"
+PAGES = {"template.md": BENCHMARKS.parent / "docs" / "results.md", "studies.md": BENCHMARKS / "README.md"}
 _VERIFIED = "kernelbench-verified"
 _BROKEN_BY_CAST = "L1/95"
 _MOST_RULES = 8
 
 
-def render() -> str:
+def render() -> dict[Path, str]:
+    """The text of each page."""
     shipped, league, tolerance = Shipped(), api.league(), api.tolerance(OFFICIAL, problems="L1")
     problems = league.matrix.problems
     vacuous = [name for name, each in tolerance.problems.items() if each.vacuity.zeros_pass]
@@ -50,7 +51,8 @@ def render() -> str:
     values |= depth_values(shipped, problems) | referee_values(shipped.rulings)
     (models, model_gaps), (tests, test_gaps) = model_values(shipped), hidden_test_values(shipped)
     values |= models | tests | {"gaps": "".join(f"{table_row(gap)}\n" for gap in model_gaps + test_gaps)}
-    return string.Template(Path(__file__).with_name("template.md").read_text("utf-8")).substitute(values)
+    templates = {page: Path(__file__).with_name(name).read_text("utf-8") for name, page in PAGES.items()}
+    return {page: string.Template(text).substitute(values) for page, text in templates.items()}
 
 
 def _census(shipped: Shipped) -> Values:

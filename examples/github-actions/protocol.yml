@@ -1,4 +1,4 @@
-# Fail a pull request whose kernels have a fault that check.toml newly lets through. See docs/ci.md.
+# Fail a pull request whose kernels have a fault that check.toml newly lets through. See docs/tests.md.
 name: kernelmut
 
 on:

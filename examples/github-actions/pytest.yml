@@ -1,4 +1,4 @@
-# Fail a pull request that leaves a new fault of norm.py uncaught by its tests. See docs/ci.md.
+# Fail a pull request that leaves a new fault of norm.py uncaught by its tests. See docs/tests.md.
 name: kernelmut
 
 on:

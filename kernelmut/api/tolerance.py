@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SweepReport:
+    """The scales, signs and size of the sweep for a validity ceiling."""
+
     scales: list[float]
     signs: dict[str, str]
     most_elements: int

@@ -44,26 +44,34 @@ class Ruling:
     torch: str
     cudnn: int | None = None
     error: str | None = None
+    """Why a run failed. What the other runs found is kept."""
     refereeable: bool | None = None
+    """Whether the reference is within 1e-2 of fp64 with TF32 off, and of its own rerun."""
     reference_margin: float | None = None
+    """The margin of the fp64 answer. `exact_passes` says whether that is within 1e-4."""
     reference_margin_no_tf32: float | None = None
     exact_passes: bool | None = None
     finite: bool | None = None
     zeros_margin: float | None = None
     zeros_pass: bool | None = None
     constant: float | None = None
+    """The best single value, midway between the output's extremes."""
     constant_margin: float | None = None
     constant_passes: bool | None = None
     inputs_margin: float | None = None
+    """The margin of the output for other inputs. If that passes, the problem `ignores_inputs`."""
     ignores_inputs: bool | None = None
     weights_margin: float | None = None
+    """The same for other weights. If no seed changes them, they are `weights_perturbed`."""
     ignores_weights: bool | None = None
     weights_perturbed: bool | None = None
     random: bool | None = None
     rerun_margin: float | None = None
+    """The margin of a rerun with other random numbers, if the model is `random`."""
     rerun_passes: bool | None = None
     cast_error: str | None = None
     cast_margin: float | None = None
+    """The margin when integer inputs are cast to fp32, as the harness does."""
     cast_breaks: bool | None = None
     reads: list[tuple[str, str, str]] | None = None
     """The kind, name and hash of each file, module and variable that its code read."""

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Edit:
-    """Lines and columns count from 1. `start` and `end` are character offsets into the source."""
+    """One rule applied at one site.
+
+    Lines and columns count from 1, and `start` and `end` are character offsets.
+    """
 
     id: str
     rule: str

@@ -50,19 +50,16 @@ class Tensor:
 
     shape: Sequence[str]
     domain: Domain = "real"
-    """`sign` is -1 or +1, `mask` is boolean, and `index` is an int64 under the size that `below` names.
-
-    `zero` is for a buffer that the launcher adds to.
-    """
+    """`real`, `positive`, `sign` (-1 or +1), `mask`, `zero`, or `index` under the size that `below` names."""
     below: str | None = None
     initialiser: Initialiser | None = None
-    """Marks a weight, and says how PyTorch's layer starts it."""
+    """Marks a weight, and says how it starts: `ones`, `zeros` or `fan-in`."""
     fan_in: Sequence[str] = ()
     """For `fan-in`: the weight is uniform within one over the root of these sizes' product."""
     structure: Structure | None = None
-    """Triangular or symmetric in its last two axes, or the softmax of the drawn values along its last."""
+    """`upper`, `lower` or `symmetric` in its last two axes, or a `softmax` along its last."""
     dtype: str | None = None
-    """For a tensor that has this one whatever the probe's."""
+    """A dtype that it has whatever the probe's."""
 
     @property
     def is_real(self) -> bool:
@@ -88,6 +85,7 @@ class Official:
 
     sizes: Mapping[str, int]
     values: OfficialDistribution = "uniform"
+    """`uniform`, `normal` or `uniform-times-scalar`."""
     exceptions: Mapping[str, OfficialDistribution] = field(default_factory=dict)
     """The tensors that are drawn otherwise."""
 
@@ -117,6 +115,7 @@ class Substrate:
 
     name: str
     launcher: str
+    """The function that launches the kernels, by name or as `file.py:function`."""
     reference: str
     dims: Mapping[str, Dim]
     tensors: Mapping[str, Tensor]
@@ -129,14 +128,14 @@ class Substrate:
     """The operator says which of several tied integer answers is right."""
     problems: Sequence[Problem] = ()
     supports: Sequence[str] = ()
-    """Those of `CLAIMS` that it handles, beyond dense fp32 tensors of up to 2^31 elements."""
+    """What it handles beyond dense fp32: `float16`, `bfloat16`, `strides`, `huge-tensors`."""
     backward: Backward | None = None
     tuner_configs: int = 0
     """The most configs that an autotuned kernel of it chooses from."""
     subtracts_sums: bool = False
     """It subtracts a long sum whose own terms need not cancel, so that sum's rounding can be magnified."""
     call: str | None = None
-    """Such as `f(x, rows * cols, eps=eps)`, over the names of tensors, sizes and options."""
+    """How both functions are called, such as `f(x, rows * cols, eps=eps)`."""
     writes: Sequence[str] = ()
     """The tensors that both functions write results to. They count as further outputs."""
     overwrites: Sequence[str] = ()
@@ -144,7 +143,7 @@ class Substrate:
     precision: Precision | None = None
     """It rounds to this on the way, whatever its inputs' dtype, and is judged accordingly."""
     inferred: bool = False
-    """The schema is a guess, so a probe that the unmutated code fails is taken to be outside it."""
+    """Whether the schema is a guess. A probe that the original fails is then left out, and is no bug."""
     # Not in the `repr`, which the failures that `check` saves are keyed by.
     wrong_on: Mapping[str, str] = field(default_factory=dict, repr=False)
     """While it is inferred: inputs outside it on which a trial found it silently wrong, and how."""

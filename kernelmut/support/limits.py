@@ -1,4 +1,4 @@
-"""How much kernelmut takes on. docs/limits.md sets each limit beside the most that real code needs."""
+"""How much kernelmut takes on. Each limit is at least three times the most that real code has needed."""
 
 from dataclasses import dataclass
 

@@ -31,6 +31,8 @@ class TrickResult:
 
 @dataclass(frozen=True)
 class ProblemCheats(TrickCount):
+    """The trials of one protocol on one problem."""
+
     control: TrickResult
     scaled: bool
     seconds: list[float] | None

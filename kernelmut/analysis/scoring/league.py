@@ -93,7 +93,7 @@ class League:
     judged_by_all: dict[str, int]
     """By family, the faults on which every checker has a verdict, whatever it says of the original."""
     protocols: list[LeagueRow]
-    """By `rank`."""
+    """The rows, with the highest gain first."""
 
 
 def league_of(

@@ -20,6 +20,8 @@ from kernelmut.spec.protocols.protocol import Protocol
 
 @dataclass(frozen=True)
 class WitnessRecord:
+    """A mutant's best witness: its probe, and what happened on it."""
+
     name: str
     probe: dict[str, Any]
     specialised: bool
@@ -33,6 +35,8 @@ class WitnessRecord:
 
 @dataclass(frozen=True)
 class CheckerRecord:
+    """One checker's verdict on a mutant."""
+
     name: str
     verdict: str
     """`rejects`, `accepts`, `rejects-original` or `not-run`."""

@@ -37,6 +37,8 @@ class Rate:
 
 @dataclass(frozen=True)
 class ProblemRate(Rate):
+    """A checker's detection on one problem."""
+
     title: str
     rejects_original: bool
     scaled: bool

@@ -32,6 +32,8 @@ class JudgedProblems(NamedTuple):
 
 @dataclass(frozen=True)
 class Harmless:
+    """How many harmless rewrites ran, and how many had a witness."""
+
     tried: int
     witnessed: int
     """Any witness at all counts, replayed or not: each is a bug in the oracle."""
@@ -74,7 +76,7 @@ class MatrixSummary:
     crashed_rewrites: list[str]
     models: dict[str, Coverage]
     suspected_bugs: dict[str, list[SuspectedBug]] = field(default_factory=dict)
-    """What `original_bugs` is to a declared schema, for an inferred one."""
+    """By problem with an inferred schema, the inputs on which its original is silently wrong."""
     unreached: list[str] = field(default_factory=list)
     """The ids of the mutants whose line no probe compiles or runs."""
     unselected: int = 0

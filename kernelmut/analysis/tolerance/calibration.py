@@ -78,7 +78,8 @@ class OperatorCalibration:
     tolerances: dict[str, CalibratedTolerance]
     """By dtype."""
     not_calibrated: list[str]
-    """The dtypes that keep their tolerance: those of the next list, and where no correct run can pass."""
+    """The dtypes that keep their tolerance, since no correct run can pass or the exact answer is unmeasured.
+    """
     exact_unmeasured: list[str]
     """The dtypes with a case on which the matrix does not show what the exact answer needs."""
     effect: CalibrationEffect

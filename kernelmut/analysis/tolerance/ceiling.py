@@ -17,6 +17,8 @@ from kernelmut.spec.protocols.protocol import Procedure
 
 @dataclass(frozen=True)
 class ScaleStep:
+    """How many correct programs are rejected at one input scale."""
+
     scale: float
     rejected: int
     not_run: int

@@ -21,7 +21,7 @@ class Vacuity:
     cases: int
     not_run: int
     dtype: str | None
-    """This and the next three are those of the measured case that leaves the least room."""
+    """The dtype of the case that leaves the least room. `output_scale`, `atol` and `rtol` are its too."""
     output_scale: float | None
     atol: float | None
     rtol: float | None

@@ -28,6 +28,8 @@ _MOST_NAMED_OF_A_LEVEL = 10
 
 @dataclass(frozen=True)
 class ProblemTests:
+    """The hidden tests of one problem."""
+
     same_size: list[str]
     """The values of each test."""
     resized: list[str]

@@ -25,6 +25,8 @@ from kernelmut.spec.probes.stored import probe_from_recipe
 
 @dataclass(frozen=True)
 class ChosenTest:
+    """One generated test, and its probe."""
+
     problem: str
     name: str
     probe: dict[str, object]

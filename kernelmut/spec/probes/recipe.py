@@ -123,7 +123,7 @@ class Probe:
     """The outputs are gradients, and `values` covers the upstream gradients too."""
     upstream_layout: str = field(default="dense", kw_only=True)
     config: int = field(default=0, kw_only=True)
-    """Which of its configs each autotuner picks, counted round."""
+    """Which config each autotuner picks, modulo their number."""
     cold_tuner: bool = field(default=False, kw_only=True)
     """Autotuners try every config first, as on a first call."""
     repeats: int = field(default=1, kw_only=True)
@@ -135,7 +135,7 @@ class Probe:
     alternating_signs: bool = field(default=False, kw_only=True)
     """A tensor of signs holds -1 and 1 in turn, and is not drawn."""
     edge: str = field(default="", kw_only=True)
-    """In a check: one of `EDGES`, which changes the inputs after they are drawn."""
+    """In a check, the kind of edge value or view that is put into the inputs after they are drawn."""
 
     def __str__(self) -> str:
         sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())

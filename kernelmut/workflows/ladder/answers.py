@@ -1,4 +1,4 @@
-"""Saved prompts and answers, as JSON. docs/ladder.md describes the format."""
+"""Saved prompts and answers, as JSON."""
 
 import json
 from dataclasses import dataclass, field

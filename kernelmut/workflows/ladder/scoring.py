@@ -18,6 +18,8 @@ from kernelmut.workflows.ladder.validity import stored_gates
 
 @dataclass(frozen=True)
 class Discarded:
+    """A recipe that was not used, and why."""
+
     problem: str
     number: int
     """Its place in the answer, from 1."""

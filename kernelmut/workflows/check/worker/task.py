@@ -112,10 +112,7 @@ class Task(ABC):
         return None
 
     def variations(self, sizes: Sizes) -> Variations:
-        """The shapes near these sizes that the reference takes.
-
-        None for a substrate, whose schema gives them.
-        """
+        """The shapes near these sizes that the reference takes. A substrate has its own, so gives none."""
         return Variations()
 
     def invariants(self) -> list[Any]:
