@@ -3,17 +3,25 @@
 import functools
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+from fixtures.runs import WARM
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 DOCS = sorted(ROOT.glob("docs/*.md"))
 WALK_THROUGHS = sorted(ROOT.glob("examples/*/README.md"))
-PAGES = [README, ROOT / "CONTRIBUTING.md", *DOCS, *WALK_THROUGHS, *sorted(ROOT.glob("benchmarks/**/README.md"))]
+PAGES = [
+    README,
+    ROOT / "CONTRIBUTING.md",
+    *DOCS,
+    *WALK_THROUGHS,
+    *sorted(ROOT.glob("benchmarks/**/README.md")),
+]
 
 
 def name_of(page):
@@ -61,7 +69,8 @@ def spans(page):
 
 def shell(line, folder):
     """Runs it with this checkout and this interpreter, and gives its output."""
-    programs = "".join(f'{name}() {{ "$PYTHON" -m {name} "$@"; }}\n' for name in ("kernelmut", "pytest"))
+    entries = {"kernelmut": shlex.join(WARM), "pytest": "-m pytest"}
+    programs = "".join(f'{name}() {{ "$PYTHON" {entry} "$@"; }}\n' for name, entry in entries.items())
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     # A machine with a GPU takes the interpreter too.
     environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}

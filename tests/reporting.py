@@ -16,6 +16,7 @@ from matrices import Sketch
 from kernelmut.matrix.rows import ProblemRow, ProgramKind
 from kernelmut.support.as_json import to_json
 from kernelmut.workflows.pytest_audit import results, scoring
+from kernelmut.workflows.pytest_audit.saved import RESULT_FILE
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "github-actions"
 SOURCE = "def kernel(a, b):\n" + "    pass\n" * 5 + "    a + b\n" + "    pass\n" * 12 + "    a * b\n"
@@ -111,7 +112,7 @@ def suite_audit(folder, statuses, *, stopped=None):
         **scoring.scores(verdicts, []),
     )
     folder.mkdir(exist_ok=True)
-    (folder / results.RESULT_FILE).write_text(to_json(audit))
+    (folder / RESULT_FILE).write_text(to_json(audit))
     return audit
 
 

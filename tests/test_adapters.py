@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from lowering_cases import all_cases
 
+pytestmark = pytest.mark.slow
+
 CASES = all_cases()
 
 

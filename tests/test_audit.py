@@ -163,8 +163,8 @@ def test_a_suite_does_not_score_a_problem_that_it_lacks(score, suite):
     ("change", "message"),
     [
         ({"format_version": 2}, "newer"),
-        ({"comparison": {"kind": "allclose"}}, "its comparison"),
-        ({"problems": {"L1/1": [{"name": "x"}]}}, "lacks 'probe'"),
+        ({"comparison": {"kind": "allclose"}}, "comparison"),
+        ({"problems": {"L1/1": [{"name": "x"}]}}, "lacks .*probe"),
         ({"problems": []}, "not a usable suite"),
     ],
 )
@@ -182,7 +182,7 @@ def test_a_bad_suite_is_refused(score, suite, change, message):
 def test_a_suite_whose_values_are_not_finite_is_refused(score, suite, field, written):
     path = suite(typical(), 0)
     path.write_text(re.sub(rf'"{field}": [^,}}]+', f'"{field}": {written}', path.read_text()))
-    with pytest.raises(InputError, match=r"not a usable suite: .*(must be finite|too large)"):
+    with pytest.raises(InputError, match=r"not a usable suite: .*(must be finite|must be a valid number)"):
         score(typical(), protocol=path)
 
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from fixtures.runs import WARM
 from matrices import store, typical
 from rich.console import Console
 
@@ -168,7 +169,7 @@ def test_a_second_run_does_what_is_missing_and_touches_no_other_row(scores, fold
         write_protocol(tmp_path, "renamed"),
         write_protocol(tmp_path, "changed", comparison="atol = 1e-4\nrtol = 1e-5"),
     ]
-    command = [sys.executable, "-m", "kernelmut", "cheats", tmp_path / "broken.py", tmp_path / "kernel.py"]
+    command = [sys.executable, *WARM, "cheats", tmp_path / "broken.py", tmp_path / "kernel.py"]
     command += ["-p", protocols[0], "-p", protocols[1], "--device", "cpu", "--matrix", matrix, "--json"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 

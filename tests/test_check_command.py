@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from fixtures.runs import WARM
 
 from kernelmut import api
 from kernelmut.analysis.scoring.holdout import is_held_out
@@ -17,7 +18,7 @@ EXAMPLE = ROOT / "examples" / "check_a_candidate"
 
 
 def kernelmut(*words):
-    command = [sys.executable, "-m", "kernelmut", *map(str, words), "--device", "cpu"]
+    command = [sys.executable, *WARM, *map(str, words), "--device", "cpu"]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 

@@ -267,7 +267,9 @@ DAMAGE = {
     "lacks the mutant": lambda: [only_file(table).unlink() for table in ("runs", "mutants")],
     "has no matrix.json": MANIFEST.unlink,
     "matrix.json cannot be read": lambda: MANIFEST.write_text("{"),
-    "device is None": lambda: rewrite(MANIFEST, lambda data: data.replace(b'"Test GPU"', b"null")),
+    "'device' must be a valid string": lambda: rewrite(
+        MANIFEST, lambda data: data.replace(b'"Test GPU"', b"null")
+    ),
     "has format 99": lambda: MANIFEST.write_text('{"format_version": 99}'),
     "unknown outcome 'melted' in its cells": lambda: fill_column("cells", "outcome", "melted"),
     "unknown outcome 'melted' in its margins": lambda: fill_column("margins", "outcome", "melted"),

@@ -13,6 +13,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
@@ -50,6 +51,8 @@ TRITON = {
     "triton.runtime.interpreter:InterpreterBuilder.create_dot": "self a b d input_precision",
     "triton.runtime.interpreter:InterpreterBuilder.set_grid_idx": "self",
     "triton.runtime.interpreter:ReduceOps.sum": "self input",
+    "triton.runtime.interpreter:_patch_builtin": "pkg builder",
+    "triton.runtime.interpreter:interpreter_builder.options.sanitize_overflow": "",
     "triton.runtime.jit:JITFunction._do_compile": "self key",
     "triton.runtime.jit:JITFunction.run": "self args grid warmup",
     "triton.runtime.jit:KernelInterface": "",
@@ -147,6 +150,16 @@ def test_a_tuner_keeps_its_configs_hooks_and_cache_where_we_change_them():
     assert tuner.arg_names == ["x_ptr", "y_ptr", "n", "BLOCK"]
     assert "reset_only" in inspect.signature(tuner.pre_hook).parameters
     assert {"cache_results", "fn"} <= vars(tuner).keys()
+
+
+def test_the_interpreter_discards_its_overflow_checks_and_patched_builtins_are_none():
+    """We skip those checks, and take a patched name as a sign that its whole module is."""
+    assert interpreter.interpreter_semantic.device_assert(None, "never evaluated", None) is None
+    scope = interpreter._LangPatchScope()
+    interpreter._patch_builtin(tl.math, interpreter.interpreter_builder, scope)
+    still_builtin = [name for name, member in vars(tl.math).items() if tl.core.is_builtin(member)]
+    scope.restore()
+    assert still_builtin == [] and tl.core.is_builtin(tl.math.exp)
 
 
 COMPILING = """

@@ -1,7 +1,6 @@
 """The manual's links lead somewhere, it names only what exists, and its commands run."""
 
 import importlib.util
-import inspect
 import re
 import shlex
 from pathlib import Path
@@ -180,11 +179,7 @@ PAGES_RUN = [page for page in DOCS if page.name not in PAGES_NOT_RUN]
 
 
 def runnable(page):
-    return [
-        line
-        for line in commands(page)
-        if not any(re.search(kind, line) for kind in PARSED_ONLY)
-    ]
+    return [line for line in commands(page) if not any(re.search(kind, line) for kind in PARSED_ONLY)]
 
 
 def cheapened(line):

@@ -39,7 +39,9 @@ def first_cell(sketch, edit=1):
 
 
 def documented(language):
-    [example] = re.findall(rf"```{language}\n(.*?)```", (DOCS / "formats.md").read_text(encoding="utf-8"), re.DOTALL)
+    [example] = re.findall(
+        rf"```{language}\n(.*?)```", (DOCS / "formats.md").read_text(encoding="utf-8"), re.DOTALL
+    )
     return example
 
 

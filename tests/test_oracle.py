@@ -21,6 +21,8 @@ from kernelmut.worker.oracle import exact
 from kernelmut.worker.oracle.exact import Reference, flatten_outputs
 from kernelmut.worker.oracle.oracle import Oracle, operator_scale
 
+pytestmark = pytest.mark.slow
+
 TARGETS = {target.substrate.name: target for target in bundled_targets()}
 # The pool's own seeds, and on a GPU two more sets that no mutant ever meets.
 RUNS = [("cpu", 0), *(pytest.param("cuda", offset, marks=pytest.mark.gpu) for offset in (0, 101, 202))]

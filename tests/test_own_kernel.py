@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from fixtures.runs import WARM
 
 from kernelmut import api
 from kernelmut.errors import InputError
@@ -27,7 +28,7 @@ def python(folder, *words):
 
 
 def kernelmut(folder, *words, code=0):
-    done = python(folder, "-m", "kernelmut", *words, "--json")
+    done = python(folder, *WARM, *words, "--json")
     assert done.returncode == code, done.stderr
     return json.loads(done.stdout) | {"stderr": done.stderr}
 
@@ -167,7 +168,7 @@ def test_regression_values_are_written_before_a_bug_at_another_size_fails_the_co
     ],
 )
 def test_bad_usage_is_one_line_and_writes_nothing(words, cause, tmp_path):
-    done = python(PROJECT, "-m", "kernelmut", "run", *words, "--out", tmp_path / "matrix")
+    done = python(PROJECT, *WARM, "run", *words, "--out", tmp_path / "matrix")
     assert done.returncode == 2
     assert cause in " ".join(done.stderr.split())
     assert not list(tmp_path.iterdir())

@@ -325,8 +325,8 @@ def test_released_matrices_are_reported_against_their_released_audits(run, versi
     [
         (None, "", "cannot read old.json"),
         ("{", "", "cannot be read as JSON"),
-        ("[]", "", "is no baseline"),
-        ('{"protocols": [{"name": "x"}]}', "", "is no baseline"),
+        ("[]", "", "is not a baseline"),
+        ('{"protocols": [{"name": "x"}]}', "", "is not a baseline"),
         ('{"protocols": []}', "", "scores no check"),
         ('{"format_version": 99}', "", "newer than this kernelmut"),
         ('{"protocols": [{"name": "x", "misses": []}]}', f"-p {OFFICIAL}", f"scores x, and not {OFFICIAL}"),
@@ -435,7 +435,7 @@ sys.exit(", ".join({{"torch", "triton"}} & set(sys.modules)) or 0)
 
 def test_actionlint_accepts_the_example_workflows():
     actionlint = require(shutil.which("actionlint"), "actionlint")
-    workflows = sorted(EXAMPLES.glob("*.yml"))
+    workflows = [*sorted(EXAMPLES.glob("*.yml")), *EXAMPLES.parents[1].glob(".github/workflows/*.yml")]
     done = subprocess.run([actionlint, *workflows], capture_output=True, text=True)
     assert workflows and done.returncode == 0, done.stdout + done.stderr
     misspelt = workflows[0].read_text().replace("steps.reports", "steps.report")

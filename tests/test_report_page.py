@@ -13,6 +13,8 @@ from kernelmut import api
 from kernelmut.cli.views.league import league_cells
 from kernelmut.spec.protocols.protocol_file import built_in
 
+pytestmark = pytest.mark.slow
+
 
 class Page:
     def __init__(self, browser):

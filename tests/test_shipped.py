@@ -9,11 +9,12 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from fixtures.runs import WARM
 
 from benchmarks.results_page import shipped
 from benchmarks.results_page.models import gate_failure
-from benchmarks.synthetic import grow_matrix
 from benchmarks.results_page.page import render
+from benchmarks.synthetic import grow_matrix
 from kernelmut import api
 from kernelmut.analysis.cover.synthesis import synthesise
 from kernelmut.analysis.scoring.scores import score
@@ -30,6 +31,8 @@ from kernelmut.spec.targets.target import bundled_targets, resolve
 from kernelmut.workflows.census.capacity import Capacity
 from kernelmut.workflows.census.mutants import MutantSelection, make_mutants
 from kernelmut.workflows.census.plan import make_plan
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parent.parent
 OFFICIAL, LOOSE = "kernelbench-official", "kernelbench-v0.1"
@@ -293,9 +296,7 @@ def test_quoted_output_is_what_the_command_prints(monkeypatch):
     )
     assert blocks
     for command, quoted in blocks:
-        output = subprocess.check_output(
-            [sys.executable, "-m", "kernelmut", *command.split()], encoding="utf-8"
-        )
+        output = subprocess.check_output([sys.executable, *WARM, *command.split()], encoding="utf-8")
         printed = (line.rstrip() for line in output.splitlines())
         for line in quoted.splitlines():
             assert line == "..." or line in printed, f"`kernelmut {command}` does not print: {line}"
@@ -328,7 +329,7 @@ def test_the_figures_of_check_and_of_liger_are_the_measured_ones():
 
 
 def command_line(*arguments, **options):
-    command = [sys.executable, "-m", "kernelmut", *map(str, arguments)]
+    command = [sys.executable, *WARM, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 

@@ -3,7 +3,6 @@
 import ast
 import dataclasses
 import enum
-import functools
 import inspect
 import itertools
 import sys
@@ -86,7 +85,6 @@ def _section(title: str, record: type) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-@functools.cache
 def _hints(record: type) -> dict[str, Any]:
     """The types of a record's own fields. Its module may import some only under `TYPE_CHECKING`."""
     imported = {

@@ -11,6 +11,7 @@ from typing import Any
 
 from kernelmut.api.catalogue import catalogue
 from kernelmut.api.check import CHECK_CLAIMS
+from kernelmut.api.report import SUFFIXES
 from kernelmut.spec.protocols.protocol_file import named_files
 from kernelmut.spec.protocols.suite import shipped_suites
 from kernelmut.spec.targets.target import bundled_targets, names_selecting, problem_order
@@ -90,6 +91,7 @@ def _of_rules(field: str) -> Callable[[], Iterable[str]]:
 _NAMES: dict[str, Callable[[], Iterable[str]]] = {
     **dict.fromkeys(("protocol", "against", "compare first", "compare second", "ladder baseline"), _checkers),
     **dict.fromkeys(("targets", "target", "problem", "check reference"), _targets),
+    "report format": lambda: SUFFIXES,
     "claim": lambda: CHECK_CLAIMS,
     "rule": _of_rules("name"),
     "family": _of_rules("family"),

@@ -69,7 +69,9 @@ class FileFormat(Generic[_T]):
         except ValueError as error:
             raise self.refusal(source, str(error)) from error
         if version > self.version:
-            raise InputError(f"{source} has format {version}, newer than this kernelmut reads")
+            raise InputError(
+                f"{source} has format {version}, newer than this kernelmut reads, or is not {self.name}"
+            )
         return version
 
     def refusal(self, source: object, reason: str) -> InputError:

@@ -36,7 +36,7 @@ def warm_up() -> None:
     np.seterr(all="ignore")
     torch.set_grad_enabled(False)
     if interpreter.is_interpreting():
-        interpreter.read_constexpr_under_any_alias()
+        interpreter.prepare_interpreter()
     # A worker finds a job's handler already imported.
     importlib.import_module("kernelmut.worker.builds")
     gc.freeze()

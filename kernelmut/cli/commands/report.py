@@ -8,6 +8,7 @@ import typer
 from rich.console import RenderableType
 
 from kernelmut import api
+from kernelmut.api.report import SUFFIXES
 from kernelmut.cli import options
 from kernelmut.cli.endings import hint, new_test_file
 from kernelmut.cli.gates import BaselineFile, require_baseline, require_baseline_in_suite, require_sound_suite
@@ -28,7 +29,9 @@ def report(
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the report.")],
     format: Annotated[
         str | None,
-        typer.Option(metavar="html|json|markdown|junit|sarif", help="By default, what --out's suffix says."),
+        typer.Option(
+            metavar="FORMAT", help=f"One of {', '.join(SUFFIXES)}. By default that of --out's suffix."
+        ),
     ] = None,
     matrix: Annotated[
         Path | None,

@@ -1,10 +1,12 @@
-"""Whether Triton interprets, and a repair to its interpreter."""
+"""Whether Triton interprets, and our changes to its interpreter."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import triton
-from triton.runtime import jit
+import triton.language as tl
+from triton.runtime import interpreter, jit
 
 
 def is_interpreting() -> bool:
@@ -13,7 +15,14 @@ def is_interpreting() -> bool:
 
 
 @functools.cache
-def read_constexpr_under_any_alias() -> None:
+def prepare_interpreter() -> None:
+    """Repair one difference from the compiler, and drop work that has no effect."""
+    _read_constexpr_under_any_alias()
+    _skip_overflow_checks()
+    _patch_builtins_once()
+
+
+def _read_constexpr_under_any_alias() -> None:
     """Make the interpreter take any annotation that names `constexpr`, as the compiler does."""
     normalise = jit._normalize_ty
 
@@ -21,3 +30,24 @@ def read_constexpr_under_any_alias() -> None:
         return "constexpr" if str(hint).endswith(".constexpr") else normalise(hint)
 
     jit._normalize_ty = normalised
+
+
+def _skip_overflow_checks() -> None:
+    """Stop it redoing each integer operation in int64, for an assertion that only `debug` would make."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _patch_builtins_once() -> None:
+    """Stop it searching `tl` for builtins at each call of a helper, when the launch has replaced them all."""
+    patch = interpreter._patch_builtin
+    one_builtin: dict[object, str | None] = {}
+
+    def patch_unless_done(owner: object, *others: Any) -> None:
+        if owner not in one_builtin:
+            names = (name for name in dir(owner) if tl.core.is_builtin(getattr(owner, name, None)))
+            one_builtin[owner] = next(names, None)
+        if (name := one_builtin[owner]) is None or tl.core.is_builtin(getattr(owner, name)):
+            patch(owner, *others)
+
+    interpreter._patch_builtin = patch_unless_done

@@ -14,7 +14,7 @@ from kernelmut.matrix.rows import TrickVerdict
 from kernelmut.matrix.store import MatrixWriter, check_writable, open_for_writing
 from kernelmut.matrix.tables import Matrix
 from kernelmut.runtime.executor import Executor
-from kernelmut.runtime.exits import WorkerFailed, WorkerLost
+from kernelmut.runtime.exits import Cause, WorkerFailed, WorkerLost
 from kernelmut.runtime.probe_jobs import BuildJob, BuildScope, MemoryTier, ProbeRefusal, Subject
 from kernelmut.runtime.retries import RetryCount
 from kernelmut.spec.probes.recipe import Probe
@@ -185,6 +185,8 @@ class _CheatsRun:
                         self._check_time()
             except WorkerLost as loss:
                 if unanswered and losses[tricks[-unanswered]].is_last(loss):
+                    if tricks[-unanswered] == CONTROL and loss.cause != Cause.KILLED:
+                        raise BaselineError(f"the unmutated code ended its worker: {loss}") from loss
                     yield TrialResult(TrickVerdict.NOT_RUN, f"its worker was lost: {loss}"[:200])
             except WorkerFailed as failure:
                 if unanswered and losses[tricks[-unanswered]].crashed():

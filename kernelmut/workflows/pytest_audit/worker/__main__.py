@@ -79,7 +79,7 @@ def _warm_up(*, interpret: bool) -> None:
     from kernelmut.worker.triton_backend import compilation, interpreter
 
     if interpret:
-        interpreter.read_constexpr_under_any_alias()
+        interpreter.prepare_interpreter()
     else:
         compilation.hash_compiler()
 
