@@ -177,6 +177,7 @@ def test_resuming_one_part_keeps_the_others(tmp_path):
     assert saved["summary"]["harmless"]["met"] and not saved["summary"]["tutorials"]["met"]
 
 
+@pytest.mark.slow
 def test_a_run_saves_each_verdict_survives_a_broken_item_and_resumes(tmp_path, capsys):
     def doubling(group, name, expected, factor):
         files = {"candidate.py": DOUBLING.replace("* 2", f"* {factor}"), "problem.py": PROBLEM}

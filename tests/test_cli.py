@@ -230,7 +230,7 @@ def test_an_infinite_error_is_still_json(kernelmut):
 
 def test_every_json_key_is_documented(kernelmut):
     store(Path("m"), Sketch("L1/2", official="r...."))
-    page = (ROOT / "docs" / "json.md").read_text(encoding="utf-8")
+    page = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("json.md", "formats.md"))
     commands = ["list rules", "list substrates", "list protocols", "mutate k.py", "merge m --out merged"]
     commands += [f"audit --matrix m -p {OFFICIAL} -p {LOOSE}", "synth --matrix m", "show bb03 --matrix m"]
     printed = keys_in([kernelmut(f"{command} --json").json() for command in commands])

@@ -66,7 +66,8 @@ def test_json_agrees_with_audit_and_show(run):
     for ours, theirs in zip(printed["protocols"], audit["protocols"], strict=True):
         assert all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys() - {"misses"})
         assert [
-            {key: miss[key] for key in ("id", "family", "rule", "cause")} for miss in ours["misses"]
+            {key: miss[key] for key in ("id", "family", "rule", "cause", "file", "line")}
+            for miss in ours["misses"]
         ] == theirs["misses"]
     official = printed["protocols"][0]
     assert (official["caught"], official["unjudged"]) == (["L1/1:aa01", "L1/1:aa02"], ["L1/1:ee05"])

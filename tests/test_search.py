@@ -40,9 +40,9 @@ def census_on(tmp_path_factory):
 
     def census(device):
         if device not in folders:
-            folders[device] = tmp_path_factory.mktemp(device)
-            report = run(folders[device], device).run
+            report = run(folder := tmp_path_factory.mktemp(device), device).run
             assert (report.stopped, report.baseline_failures) == (None, {})
+            folders[device] = folder
         return folders[device]
 
     return census

@@ -128,7 +128,7 @@ def noted(kernelmut, monkeypatch):
         (OWN_KERNEL, "init k.py:f", "--example 'f(x)' --reference ref.py:f"),
         (OWN_KERNEL, "audit k.py --pytest t.py", "--reference ref.py:f"),
         (OWN_KERNEL, "run softmax --out m", ""),
-        (SUITE, "audit", "k.py --reference ref.py:f --pytest test_k.py"),
+        (SUITE, "audit", "k.py --pytest test_k.py --reference ref.py:f"),
         (SUITE, "audit --against kernelgym", "k.py"),
         (SUITE, "audit k.py:f", "--reference ref.py:f"),
         (f"{SUITE}sample = 5", "synth --format pytest", ""),

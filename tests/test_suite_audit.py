@@ -257,6 +257,7 @@ def test_a_stopped_audit_resumes_and_a_changed_test_starts_it_again(project, mon
     assert verdicts[WRONG_PRODUCT].status == "unwitnessed"
 
 
+@pytest.mark.slow
 def test_the_suites_interpreter_needs_none_of_our_dependencies(project, tmp_path):
     blocker = tmp_path / "blocked"
     for name in ("libcst", "pyarrow", "typer", "rich", "pulp", "highspy"):

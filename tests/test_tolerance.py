@@ -295,6 +295,7 @@ def test_the_bound_on_the_exact_answer_holds_for_real_outputs(tmp_path, side, fo
 
 
 @pytest.mark.parametrize("tf32", ["cudnn", "off"])
+@pytest.mark.slow
 def test_no_shipped_tolerance_rejects_the_exact_answer(tmp_path, tf32):
     rulings = {each.problem: each for each in api.referee().problems}
     operators = api.calibrate(protocol(tmp_path, f'reference.tf32 = "{tf32}"'), problems="L1").operators

@@ -97,8 +97,11 @@ class DepthRate:
     """Detection by KernelBench level, and for lowered models by where in the model a fault lies."""
 
     levels: dict[str, Rate]
+    """By `L1`, `L2` or `L3`."""
     distances: dict[str, Rate]
+    """By the fewest operators between the faulty call and the output."""
     followed_by: dict[str, Rate]
+    """By what the call's result always passes through, such as `pooling`. These overlap."""
 
 
 @dataclass(frozen=True)
