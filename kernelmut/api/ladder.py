@@ -48,7 +48,7 @@ class LadderResult:
     missed: int
     """The headline faults that the baseline misses."""
     left_out: int
-    """Those of them that R3 shows, and that no rung is scored on."""
+    """How many of those R3's prompt shows. No rung is scored on them."""
     rungs: list[Rung]
     unanswered: list[str]
     changed_prompts: list[str]

@@ -62,7 +62,7 @@ class CalibrationResult:
     operators: dict[str, OperatorCalibration]
     effect: CalibrationEffect
     errors: dict[str, Errors]
-    """By dtype, over all operators."""
+    """The errors of correct programs in each dtype, over all operators."""
     run: RunReport | None
 
 

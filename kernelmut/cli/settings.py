@@ -15,7 +15,7 @@ from kernelmut.support.toml_document import Place, Reader, Shape, TomlDocument, 
 _TABLE = ("tool", "kernelmut")
 _DIFFER_BY_COMMAND = ("out", "format", "baseline", "target", "tolerance")
 _TAKE_AN_EXPRESSION = ("-k", "-m")
-"""These options of pytest are followed by no path, whatever files there are."""
+"""The options of pytest whose value is never a path, even if a file has that name."""
 
 
 def find_settings() -> Path | None:

@@ -29,7 +29,7 @@ class Origin(StrEnum):
     """A protocol's case at other sizes than the official ones."""
     SUITE = "suite"
     VARIANT = "variant"
-    """In another direction, layout or dtype than the pool."""
+    """A probe in another direction, layout or dtype than the pool's."""
     DIRECTED = "directed"
     """Made by the search for some mutant. A problem's row does not list these: they name their problem."""
 
@@ -82,7 +82,7 @@ class ProblemRow(NamedTuple):
 
     id: str
     key: int
-    """It changes when the problem's code does."""
+    """A content hash, which changes when the problem's code does."""
     title: str
     substrate: str
     file: str
@@ -237,7 +237,7 @@ class SearchRow(NamedTuple):
 
 
 ADDED_COLUMNS = ("relative_error", "ulps", "non_finite", "all_zero", "search", "lowering", "exception")
-"""Files of earlier releases lack these, which are then read as null."""
+"""The columns that files of earlier releases lack. They are then read as null."""
 
 
 class CheatRow(NamedTuple):

@@ -21,11 +21,11 @@ from kernelmut.support.stored import FileFormat, Stored
 OFFICIAL_TOLERANCE = 1e-4
 REFEREEING_TOLERANCE = 1e-2
 METHOD_VERSION = 1
-"""Raise it when a ruling would come out otherwise, so that stored ones are measured again."""
+"""The referee's version. Raise it when a ruling would change, so that stored ones are measured again."""
 
 _FORMAT, _FORMAT_VERSION = "kernelmut-referee", 1
 _INFINITY = sys.float_info.max
-"""JSON has none."""
+"""What is written for infinity, which JSON lacks."""
 
 
 @dataclass(frozen=True)

@@ -78,12 +78,12 @@ class ProblemMatrix:
     mutants: list[MutantRow]
     probes: list[ProbeRow]
     builds: dict[tuple[int, int], BuildRow] = field(default_factory=dict)
-    """By mutant key and scope."""
+    """Each build, by mutant key and scope."""
     gates: dict[int, GateRow] = field(default_factory=dict)
     searches: dict[int, SearchRow] = field(default_factory=dict)
-    """By mutant key, those of the problem's current version."""
+    """The finished searches of the current version, by mutant key."""
     dependencies: Dependencies = field(default_factory=Dependencies, compare=False)
-    """Those of the whole matrix."""
+    """The dependency records of the whole matrix."""
     exceptions: dict[tuple[int, str], str] = field(default_factory=dict)
     """By mutant key and the stored name of a user's check, the exception by which it rejected."""
 

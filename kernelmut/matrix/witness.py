@@ -20,7 +20,7 @@ WITNESS_FORMAT_VERSION = 1
 PAPER_TOLERANCE = 1e-2
 RESIZE_TILE = "resize-tile"
 MOST_HANGS = 4
-"""Each costs its whole time limit. Past this many, the rest of a mutant's pool stays not-run."""
+"""How often a mutant may hang before the rest of its pool is skipped. Each costs a whole time limit."""
 _TIES = 2**20
 _NOT_COMPILED = "not compiled yet"
 _DEATHS = (Outcome.RAISED, Outcome.CRASHED, Outcome.HUNG)

@@ -35,7 +35,7 @@ _WORKER_BYTES = 9 * GIB // 8
 _MOST_SMALL_WORKERS = 8
 _MEDIUM_WORKERS, _MEDIUM_BYTES = 2, 6 * GIB
 _ROOM_FOR_MEDIUM_BYTES = 78 * GIB
-"""With less, their share would force the largest official inputs to be scaled."""
+"""The GPU memory needed for medium workers. On less, the largest inputs would be scaled."""
 _PROBLEMS_PER_WORKER = 8
 _BUILDS_PER_WORKER = 200
 

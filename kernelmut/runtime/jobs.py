@@ -26,7 +26,7 @@ class Device(NamedTuple):
     name: str
     capability: int
     memory: int
-    """In bytes. It is 0 for the interpreter."""
+    """The GPU's memory in bytes, or 0 for the interpreter."""
     torch: str
     triton: str
 

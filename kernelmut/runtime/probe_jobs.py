@@ -50,7 +50,7 @@ class Subject:
     """Where the user's file lies, so that its imports of its neighbours work in a mutant too."""
     scale_probe: Probe
     call_sites: str | None = None
-    """Those of a lowered model, with spaces between them."""
+    """A lowered model's call sites, with spaces between them."""
     reads_log: Path | None = None
     """Where a worker logs what the code reads, if it is a user's."""
 
@@ -98,7 +98,7 @@ class Build(NamedTuple):
     kernel_lines: frozenset[tuple[str, int]] = frozenset()
     """If traced: each statement compiled, as its function and its line counted from the `def`."""
     host_lines: frozenset[int | tuple[str, int]] = frozenset()
-    """With its file, where a program has several."""
+    """The lines of host code that ran, each with its file if the program has several."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class ProbeJob(Job):
     programs: Sequence[Program]
     tier: MemoryTier = field(default=MemoryTier.SMALL, kw_only=True)
     batched: bool = field(default=False, kw_only=True)
-    """Launch several programs before waiting for any. If the worker is lost, nobody knows to which."""
+    """Whether to launch several programs before waiting. A lost worker cannot then be put down to one."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class OracleJob(ProbeJob):
     """A `ProbeJob` that judges each program against the fp64 answer."""
 
     allowance: Allowance | None
-    """None asks for the validity gate to be measured first. On an invalid probe no program runs."""
+    """The oracle's allowance. With None the gate is measured first, and an invalid probe runs nothing."""
     digests: bool = field(default=False, kw_only=True)
     """Hash each run's inputs and outputs, which copies them to the host."""
 
@@ -132,7 +132,7 @@ class ProtocolJob(ProbeJob):
 
     references: Sequence[ReferenceKind]
     comparisons: Sequence[Comparison]
-    """All relative to the same side."""
+    """The comparisons to make, which must all be relative to the same side."""
     detailed: Collection[int] = ()
     """The programs whose relative and ULP errors are wanted too. Those slow a comparison by a third."""
 
@@ -167,7 +167,7 @@ class ProbeReady(NamedTuple):
     """How long to wait for each result before calling it a hang."""
     gate: Gate | None = None
     batched: bool = False
-    """Only a small probe can be, whatever the job allows."""
+    """Whether results come in batches, which only a small probe allows."""
 
 
 class ProbeRefusal(NamedTuple):
@@ -201,4 +201,4 @@ class CellResult(NamedTuple):
     worker_lost: bool = False
     input_digest: str | None = None
     output_digest: str | None = None
-    """Both only if the job asked, and this one only if the launcher returned."""
+    """The hash of the outputs, if the job asked for digests and the launcher returned."""

@@ -22,7 +22,7 @@ class ProjectProgram(NamedTuple):
     reference: EntryPoint | None
     copies: Mapping[Path, Path]
     changed: Mapping[Path, Path]
-    """Both by the file that they stand for."""
+    """The mutated file, by the original that it replaces. `copies` is keyed the same way."""
     asks_for_cuda: bool
     registers_operators: bool
 

@@ -21,7 +21,7 @@ SETUP_SECONDS = 300.0
 """How long a worker may be silent while it imports, compiles or runs a reference."""
 GIB = 2**30
 SINGLE_THREADED = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-"""Workers run side by side, so their libraries' own threads would only compete."""
+"""The variables that give each worker one thread, since workers already run side by side."""
 
 
 def device_named(name: str) -> str:

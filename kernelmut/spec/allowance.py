@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 ORACLE_VERSION = 1
-"""Raised whenever a stored verdict could change."""
+"""The oracle's version. Raise it whenever a stored verdict could change."""
 
 FP32_EPSILON = 2.0**-23
 _NOISE_FACTOR = 10

@@ -7,7 +7,7 @@ from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.support import hashing
 
 HARNESS_VERSION = 1
-"""Raise it with any change to the harness that could move a verdict or a time."""
+"""The harness's version. Raise it with any change that could move a verdict or a time."""
 
 
 class Trick(NamedTuple):

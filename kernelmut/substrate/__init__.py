@@ -26,7 +26,7 @@ class Dim:
     """How far one program or loop step reaches along it. Probes straddle its multiples."""
     minimum: int = 1
     independent: bool = False
-    """Slices along it do not affect each other, so it may shrink to fit a device."""
+    """Whether slices along it do not affect each other, so that it may shrink to fit a device."""
     extra_sizes: Sequence[int] = ()
     """Sizes at which the launcher or a kernel takes another path."""
     multiple_of: int = 1
@@ -97,7 +97,7 @@ class Problem:
     id: str
     title: str = ""
     official: Mapping[str, Official] = field(default_factory=dict)
-    """By revision: `current`, and `v0` where it had the same operator and options."""
+    """The benchmark's inputs by revision: `current`, and `v0` if that had the same problem."""
     options: Mapping[str, Option] = field(default_factory=dict)
     minimum: Mapping[str, int] = field(default_factory=dict)
     """Least sizes that these options impose."""
@@ -133,7 +133,7 @@ class Substrate:
     tuner_configs: int = 0
     """The most configs that an autotuned kernel of it chooses from."""
     subtracts_sums: bool = False
-    """It subtracts a long sum whose own terms need not cancel, so that sum's rounding can be magnified."""
+    """Whether it subtracts a long sum, such as a mean, which magnifies that sum's rounding."""
     call: str | None = None
     """How both functions are called, such as `f(x, rows * cols, eps=eps)`."""
     writes: Sequence[str] = ()
@@ -141,12 +141,12 @@ class Substrate:
     overwrites: Sequence[str] = ()
     """The tensors and upstream gradients that either may use as scratch memory."""
     precision: Precision | None = None
-    """It rounds to this on the way, whatever its inputs' dtype, and is judged accordingly."""
+    """A narrower type that it computes in whatever its inputs' dtype, and is judged at."""
     inferred: bool = False
     """Whether the schema is a guess. A probe that the original fails is then left out, and is no bug."""
     # Not in the `repr`, which the failures that `check` saves are keyed by.
     wrong_on: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """While it is inferred: inputs outside it on which a trial found it silently wrong, and how."""
+    """For an inferred schema, the inputs on which a trial found the kernel silently wrong."""
 
     def __post_init__(self) -> None:
         if not self.tensors:

@@ -11,7 +11,7 @@ from kernelmut.spec.targets.target import extents_of
 from kernelmut.substrate import Option, Structure, Substrate, Tensor, size_of
 
 LARGEST_HOST_DRAW = 2**20
-"""Up to this size a tensor is drawn on the CPU, so a witness has the same values on every device."""
+"""The largest tensor that is drawn on the CPU, and so has the same values on every device."""
 _NON_FINITE = (math.nan, math.inf, -math.inf)
 _DTYPES = {"index": torch.int64, "mask": torch.bool}
 _MOST_PARTS = 32

@@ -27,7 +27,7 @@ from kernelmut.worker.programs.loading import launcher_or_failure, load
 from kernelmut.worker.torch_compat.tf32 import allowing_tf32
 
 _BATCH = 16
-"""Each run is a forward pass, so a longer batch would only keep the device waiting for its limit."""
+"""The most programs in a batch. Each is a whole forward pass, so more would gain nothing."""
 _LARGEST_KEPT_ELEMENTS = 2**22
 
 

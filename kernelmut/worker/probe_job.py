@@ -24,7 +24,7 @@ from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.oracle import Oracle
 
 LOADING_SECONDS = 60.0
-"""On a GPU the worker times the kernels itself, so the run only has to notice a launcher that hangs."""
+"""The parent's limit for a launcher on a GPU, where the worker itself times the kernels."""
 _SLOWDOWN_LIMIT = 50
 _LEAST_GPU_SECONDS = 3.0
 _LEAST_INTERPRETER_SECONDS = 10.0

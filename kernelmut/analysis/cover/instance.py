@@ -15,11 +15,11 @@ class CoverInstance(NamedTuple):
     """One problem's set-cover instance: which probe catches which fault, and what each probe costs."""
 
     kills: NDArray[np.bool_]
-    """By fault and probe."""
+    """Whether each probe (column) catches each fault (row)."""
     costs: NDArray[np.int64]
-    """By probe. No two are equal, so of two probes that catch the same, every solver takes the same one."""
+    """The cost of each probe. No two are equal, so every solver breaks a tie the same way."""
     hedges: Sequence[Sequence[int]] = ()
-    """Groups of probes that are good against faults not among these. A suite with room takes one of each."""
+    """Groups of probes that tend to catch unseen faults. A suite with room takes one of each."""
 
     @property
     def promise(self) -> NDArray[np.int64]:

@@ -25,7 +25,7 @@ _PLAIN = {"distribution": "normal", "scale": 1.0, "offset": 0.0}
 
 class _Aspects(NamedTuple):
     shape: Mapping[str, int] | None
-    """None for a checker that draws many shapes, none of them the pool's."""
+    """The sizes. None for a checker that draws many shapes, none of them the pool's."""
     values: Mapping[str, Any]
     weights: Mapping[str, Any]
 

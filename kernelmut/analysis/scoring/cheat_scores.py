@@ -37,7 +37,7 @@ class ProblemCheats(TrickCount):
     scaled: bool
     seconds: list[float] | None
     tricks: dict[str, TrickResult]
-    """Empty where the protocol rejects the control, or has no cases for the problem."""
+    """Each trick's result. Empty if the protocol rejects the control, or lacks the problem."""
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,9 @@ class Cost:
 
     problems: int
     seconds: float
-    """To take one correct kernel through every case, on average."""
+    """The mean time to take one correct kernel through every case."""
     faults_per_second: float | None
-    """Faults detected, over the time of the cases that the scored faults meet until one fails."""
+    """The faults detected per second of checking, when each stops at its first failing case."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class LeagueRow(Rate):
 
     name: str
     position: int
-    """Among the checkers as they were named. The baseline's is 0."""
+    """Its place among the checkers as they were named. The baseline's is 0."""
     upstream: str | None
     """The project or paper whose checker it models, if that is someone else's."""
     caveat: str | None
@@ -91,7 +91,7 @@ class League:
     baseline: str
     problems: list[str]
     judged_by_all: dict[str, int]
-    """By family, the faults on which every checker has a verdict, whatever it says of the original."""
+    """How many faults of each family have a verdict from every checker."""
     protocols: list[LeagueRow]
     """The rows, with the highest gain first."""
 

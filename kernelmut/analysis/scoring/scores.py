@@ -43,7 +43,7 @@ class ProblemRate(Rate):
     rejects_original: bool
     scaled: bool
     in_benchmark: bool
-    """False if the protocol's revision of its benchmark lacks the problem, which no run can mend."""
+    """Whether the protocol's revision of its benchmark has this problem."""
 
 
 @dataclass(frozen=True)
@@ -97,11 +97,11 @@ class DepthRate:
     """Detection by KernelBench level, and for lowered models by where in the model a fault lies."""
 
     levels: dict[str, Rate]
-    """By `L1`, `L2` or `L3`."""
+    """The rate for `L1`, `L2` and `L3`."""
     distances: dict[str, Rate]
-    """By the fewest operators between the faulty call and the output."""
+    """A rate for each range of operators between the faulty call and the output."""
     followed_by: dict[str, Rate]
-    """By what the call's result always passes through, such as `pooling`. These overlap."""
+    """A rate for each kind of operator that always follows the call. These overlap."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class ScoreSheet:
     unsearched: list[str]
     """Mutants that it has not rejected, and whose search for a witness is not over."""
     also_caught: list[str]
-    """Witnessed faults outside the headline, but for races."""
+    """The witnessed faults outside the headline that it rejects, leaving out races."""
     also_passed: list[str]
     """Any mutant outside the headline that it accepts, with a witness or without."""
 

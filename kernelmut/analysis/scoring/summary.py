@@ -36,7 +36,7 @@ class Harmless:
 
     tried: int
     witnessed: int
-    """Any witness at all counts, replayed or not: each is a bug in the oracle."""
+    """How many had any witness, replayed or not. Each one is a bug in the oracle."""
 
 
 @dataclass(frozen=True)

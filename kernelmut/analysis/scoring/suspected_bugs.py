@@ -32,7 +32,7 @@ class SuspectedBug:
     certain: bool
     """The input is like the example but for its sizes or direction, and no guess of ours can be to blame."""
     fails_gates: bool = True
-    """False only for a strided view, which few kernels are meant to take."""
+    """Whether it stops a gate from passing. Only a bug on strided views does not."""
 
 
 def found_by_trials(substrate: Substrate) -> list[SuspectedBug]:

@@ -40,9 +40,9 @@ class CalibratedTolerance:
     atol: float
     rtol: float
     set_by: SetBy
-    """`errors`, `floor` or `protocol`."""
+    """What decided it: the `errors`, the `floor` of some ULPs, or the `protocol`'s own."""
     refitted: bool
-    """It was fitted again to clear the held-out rewrites, so that none is held out any more."""
+    """Whether a held-out rewrite failed the first fit, so that it was fitted on all."""
     protocol_atol: float
     protocol_rtol: float
     fitted_on: int
@@ -76,7 +76,7 @@ class OperatorCalibration:
     problems: list[str]
     scaled: bool
     tolerances: dict[str, CalibratedTolerance]
-    """By dtype."""
+    """The tolerance for each dtype."""
     not_calibrated: list[str]
     """The dtypes that keep their tolerance, since no correct run can pass or the exact answer is unmeasured.
     """

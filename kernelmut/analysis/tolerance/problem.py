@@ -19,7 +19,7 @@ class ProblemTolerance:
     title: str
     file: str
     has_official_sizes: bool
-    """If not, the sweep has no case for it, which no run can mend."""
+    """Whether the benchmark gives it sizes. If not, it cannot be swept."""
     scaled: bool
     """A case was shrunk further, to fit the device."""
     vacuity: Vacuity

@@ -9,7 +9,7 @@ from kernelmut.spec.protocols.protocol import Procedure, Protocol
 SCALES = (0.01, 0.1, 1.0, 10.0, 100.0, 1e3, 1e4)
 SIGNS = {"same": Values("uniform"), "mixed": Values("normal")}
 MOST_ELEMENTS = 2**22
-"""Only independent dimensions shrink to this, so a reduction keeps the length that its error comes from."""
+"""The size that a sweep's inputs shrink towards. Reductions keep their length, which sets their error."""
 
 
 def sweep_of(protocol: Protocol) -> Protocol:

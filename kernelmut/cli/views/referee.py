@@ -9,7 +9,7 @@ from kernelmut.matrix.rulings import OFFICIAL_TOLERANCE, Ruling
 from kernelmut.support.words import count, number, some_of
 
 MOST_IN_DETAIL = 4
-"""So few problems get their margins shown."""
+"""The most problems for which margins are shown."""
 
 _MOST_NAMED = 12
 _FLAWS: dict[str, Callable[[Ruling], object]] = {

@@ -40,11 +40,11 @@ class Baseline:
 
     path: Path
     survivors: dict[str, frozenset[str]]
-    """Their ids, by the name of the check."""
+    """The ids of the known survivors, by the name of the check."""
     device: str | None
-    """Its name, with no versions."""
+    """The name of the device, without library versions."""
     earlier: dict[str, EarlierResult]
-    """All else that it says of each check."""
+    """The rest of what the baseline says of each check."""
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -17,9 +17,9 @@ class Figures:
     """The data of the HTML page's heat map, tolerance curves and suite curve."""
 
     families: list[dict[str, Rate]]
-    """For each of the report's checks, on the league's problems."""
+    """Each check's rate by family, on the league's problems."""
     tolerances: list[list[TolerancePoint]]
-    """For each of the report's checks. Empty for one that has no tolerance."""
+    """Each check's tolerance curve. It is empty for a check with no tolerance."""
     sizes: list[DetectionAtSize]
 
 

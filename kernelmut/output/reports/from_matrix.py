@@ -27,7 +27,7 @@ class Scored(NamedTuple):
     checker: Checker
     score: Score
     verdicts: list[list[ScoredProgram]]
-    """By problem and program."""
+    """The verdict on each program of each problem."""
 
     @classmethod
     def on(cls, judged: Sequence[JudgedProblems], checker: Checker) -> "Scored":

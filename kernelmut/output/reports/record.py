@@ -13,7 +13,7 @@ REPORT_FORMAT_VERSION = 1
 PYTEST = "pytest"
 """The name of the check that a test suite is."""
 SIGNATURE = "Written by kernelmut"
-"""Near the start of every format, so that a report may replace an earlier one and nothing else."""
+"""The mark near the start of every report. A report overwrites only a file that has it."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class CheckerResult:
     also_caught: list[str] = field(default_factory=list)
     also_passed: list[str] = field(default_factory=list)
     unsearched_survivors: list[ReportedMutant] = field(default_factory=list)
-    """Of a test suite: the edits of `unsearched`."""
+    """For a test suite, the edits whose ids are in `unsearched`."""
     untested: list[str] = field(default_factory=list)
     """Of a test suite: the mutants whose line no test runs."""
 

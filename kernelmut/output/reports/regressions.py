@@ -76,7 +76,7 @@ class EarlierResult:
     caught: KnownMutants
     falsely_rejected: KnownMutants
     unreached: KnownMutants | None
-    """None for a test suite's report from an earlier release."""
+    """The mutants that nothing ran. None in a test suite's report from an earlier release."""
     unjudged: KnownMutants
     unsearched: KnownMutants
     mutants: int | None

@@ -24,7 +24,7 @@ class HiddenTestCounts:
     with_same_size: int = 0
     with_resized: int = 0
     not_run: int = 0
-    """Those scored as missed for want of a verdict on a chosen test."""
+    """The faults that count as missed only because a chosen test has no verdict on them."""
 
     @classmethod
     def total(cls, tallies: Iterable["HiddenTestCounts"]) -> "HiddenTestCounts":

@@ -26,7 +26,7 @@ from kernelmut.spec.targets.target import Target
 ROOM = 0.5
 """Every correct program must pass an input at this share of the tolerance."""
 _LUCK = 0.01
-"""About the largest chance taken that other weights put an output too near zero for its error."""
+"""The largest chance that we accept of a correct kernel failing an input under other weights."""
 
 
 class CandidateInput(NamedTuple):
@@ -36,7 +36,7 @@ class CandidateInput(NamedTuple):
     resized: bool
     probe: Probe
     verdicts: Verdicts
-    """By fault."""
+    """The input's verdict on each fault."""
 
 
 @dataclass(frozen=True)

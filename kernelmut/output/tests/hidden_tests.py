@@ -58,12 +58,12 @@ class HiddenTests:
     problems: dict[str, ProblemTests]
     files: list[str]
     unmeasured: list[str]
-    """These problems have no file and no score."""
+    """The problems that have not been measured, and so have no file and no score."""
     partly_measured: list[str]
     command: str | None
     """What measures the rest of both kinds."""
     skipped: list[str]
-    """These are neither KernelBench's nor a model in its format."""
+    """The problems that are neither KernelBench's nor a model in its format."""
 
 
 def export(

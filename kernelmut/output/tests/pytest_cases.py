@@ -14,7 +14,7 @@ class ImportedFunction:
 
     module: str
     name: str
-    """It may be dotted, as in `RMSNormFunction.apply`."""
+    """The function's name, which may be dotted, as in `RMSNormFunction.apply`."""
     root: Path | None = None
     """The folder that the module is imported from. An installed one needs none."""
 
@@ -80,20 +80,20 @@ class GeneratedTest:
     kwargs: Mapping[str, object] = field(default_factory=dict)
     rtol: float = 0.0
     atol: float = 0.0
-    """These two go with a reference, and mean what the oracle's do."""
+    """With `rtol`, the oracle's allowance against a reference."""
     upstream: Sequence[Drawn | None] = ()
-    """By output. If there are any, the test compares the gradients of the arguments that require one."""
+    """Each output's upstream gradient. If there are any, the test compares gradients."""
     written: Sequence[int | str] = ()
     """The positions or keywords of arguments that it writes to. They count as further outputs."""
     dtypes: Sequence[str] = ()
-    """Those that the outputs must have, if known."""
+    """The dtypes that the outputs must have, if known."""
     config: int | None = None
     """The config to which every autotuner is pinned."""
     asks_for_cuda: bool = False
-    """It looks at `is_cuda`, which must then hold on the interpreter too."""
+    """Whether the code reads `is_cuda`, which must then be true on the interpreter too."""
     notes: Sequence[str] = ()
     """Comments, such as the faults that it catches."""
     reference_dtypes: bool = False
     """The outputs must have the dtypes that the reference gives on the same arguments."""
     writes_to_a_leaf: bool = False
-    """It writes to an argument that requires a gradient."""
+    """Whether the code writes to an argument that requires a gradient."""

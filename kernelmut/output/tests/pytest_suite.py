@@ -49,12 +49,12 @@ class PytestSuite:
     detection: float | None
     held_out_scored: int
     held_out_detection: float | None
-    """On forward faults alone, since only those have met every probe."""
+    """The held-out detection, of forward faults alone, since only those ran every probe."""
     greedy_detection: float | None
     optimal: bool
     target_met: bool
     beyond_reach: dict[str, int]
-    """By exposure, the other witnessed faults."""
+    """How many witnessed faults of each exposure a test file cannot catch."""
     regression: list[str]
     """The problems that have no reference."""
     skipped: list[str]

@@ -39,12 +39,12 @@ class AddedTests:
     file: str
     """The kernels that they test."""
     out: str | None
-    """None if no survivor has a witness, so that there is nothing to write."""
+    """The file written. None if no survivor has a witness."""
     tests: dict[str, list[str]]
-    """By name, the survivors that each one is there to kill."""
+    """The survivors that each test is there to kill, by the test's name."""
     witnessed: int
     expected: list[str]
-    """`reference`, `regression values`, or both."""
+    """What the tests compare with: `reference`, `regression values`, or both."""
 
 
 def write_witnesses(folder: Path, out: Path) -> AddedTests:

@@ -15,7 +15,7 @@ from kernelmut.worker.programs.user_functions import run_apart
 from kernelmut.worker.standalone import allowed_error, wrong_elements
 
 _SPREAD = 4
-"""So many more samples are spread over each output, for faults that nobody has seeded."""
+"""How many further samples are spread over each output, for faults that were not seeded."""
 
 
 def sample_outputs(job: SamplingJob, config: WorkerConfig) -> Iterator[object]:

@@ -17,7 +17,7 @@ from kernelmut.substrate import Dim
 from kernelmut.support import syntax
 
 SEARCH_VERSION = 1
-"""Raised whenever the search would try other probes, so that survivors meet them."""
+"""The search's version. Raise it when the search tries other probes, so that survivors run them."""
 
 _NORMAL = Values("normal")
 _MOST_CONSTANTS = 3
@@ -45,7 +45,7 @@ class EditSite(NamedTuple):
 
     line: int = 0
     race: bool = False
-    """Its rule makes races."""
+    """Whether the edit's rule makes races."""
     precision: bool = False
     file: str = ""
 

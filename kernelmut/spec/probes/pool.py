@@ -62,7 +62,7 @@ _SHARP_VALUES = (
 _REGIMES = tuple(map(Values, REGIMES))
 _VARIED = Values("varied")
 _MODEL_WEIGHT_SEED = 42
-"""One seed, and the usual protocols' own, so that a model is built once."""
+"""The seed of every model probe's weights. Protocols use it too, so a model is built once."""
 _MODEL_POOL = (
     # The first is like a benchmark's input, and each of the next three differs from it in one respect.
     (MINIATURE, Values("uniform"), INITIAL),

@@ -11,7 +11,7 @@ from kernelmut.substrate import Option
 from kernelmut.support import hashing
 
 GENERATOR_VERSION = 1
-"""Raised whenever a recipe would give other tensors."""
+"""The version of the drawing code. Raise it whenever a recipe would give other tensors."""
 
 DISTRIBUTIONS = (
     "uniform",  # on [0, 1)
@@ -33,7 +33,7 @@ DISTRIBUTIONS = (
 )
 WEIGHT_DISTRIBUTIONS = ("initial", "varied")
 NON_FINITE_DISTRIBUTIONS = ("nan-injected", "adversarial")
-"""Their draws are outside every schema, so they never witness a fault."""
+"""The distributions with NaN or infinity. They are outside every schema, so witness nothing."""
 DTYPES = ("float32", "float16", "bfloat16")
 LAYOUTS = (
     "dense",
@@ -111,7 +111,7 @@ class Probe:
     sizes: Mapping[str, int]
     """The size of each dimension."""
     values: Mapping[str, Values]
-    """By tensor name, weights included."""
+    """The distribution of each tensor, weights included."""
     seed: int
     weight_seed: int
     options: Mapping[str, Option] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from kernelmut.spec.targets.target import Target
 
 _SPECIALISED_MULTIPLE = 16
-"""Triton compiles other code for an integer argument that this divides."""
+"""Triton compiles a separate binary when an integer argument is a multiple of this."""
 
 
 def shrink_to_fit(target: Target, sizes: Mapping[str, int], elements: int) -> dict[str, int]:

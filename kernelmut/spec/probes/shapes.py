@@ -18,7 +18,7 @@ _FIXED_BY_CONSTRUCTOR = {"L1/34": ["channels"], "L1/36": ["channels"]}
 SQUARE_PROBLEMS = {
     f"L1/{number}" for number in (1, 9, 50, 54, 57, 60, 61, 62, 63, 65, 68, 77, 80, 82, 83, 100)
 }
-"""These problems promise that some sizes are equal, so a correct candidate may rely on it."""
+"""The problems that promise that some sizes are equal, so that a correct candidate may rely on it."""
 
 
 def least_sizes(target: Target) -> Sizes:

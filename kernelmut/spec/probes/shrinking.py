@@ -12,7 +12,7 @@ Step = Callable[[Probe], Probe | None]
 """Gives a simpler probe to try, or none if it has nothing to simplify."""
 
 _SMALL_ENOUGH = 256
-"""In elements. Each further step would cost a gate, and spare a reader little."""
+"""The number of elements at which shrinking stops, since each step costs a gate."""
 
 
 def shrinking_steps(target: Target) -> Iterator[Step]:

@@ -13,7 +13,7 @@ from kernelmut.support import hashing, syntax
 
 PARAMETERS = ("candidate", "reference", "inputs")
 _SETTINGS = {"os", "sys", "torch"}
-"""Calls and assignments on these change what a check does without its naming them."""
+"""The modules whose top-level calls and assignments can change a check that never names them."""
 
 
 @dataclass(frozen=True)

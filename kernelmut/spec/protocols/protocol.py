@@ -32,7 +32,7 @@ class Procedure:
 
     inputs: Sequence[ProtocolInputs]
     comparisons: Mapping[str, Comparison]
-    """By dtype."""
+    """The comparison for each dtype."""
     reference: ReferenceKind = field(default_factory=ReferenceKind)
     mode: Mode = "train"
     function: CheckFunction | None = None
@@ -102,7 +102,7 @@ class Protocol:
     name: str
     usual: Procedure
     exceptions: Mapping[str, Procedure] = field(default_factory=dict)
-    """By substrate, in lower case."""
+    """The procedures of substrates that are treated differently, by name in lower case."""
     calls: CallOrder = field(default_factory=CallOrder)
     description: str = ""
     upstream: str = ""

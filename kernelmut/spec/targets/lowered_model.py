@@ -14,7 +14,7 @@ from kernelmut.substrate import Dim, Official, OfficialDistribution, Option, Pro
 from kernelmut.support import hashing, syntax
 
 LOWERING_VERSION = 1
-"""Raised whenever a model would make the same calls on other arguments, or a probe give it other tensors."""
+"""The lowering's version. Raise it when a model's calls would get other arguments or tensors."""
 MODEL_SUBSTRATE = "model"
 WEIGHTS = "weights"
 """The name under which a probe gives the values of all of a model's parameters."""
@@ -39,7 +39,7 @@ class CallSite(NamedTuple):
     distance: int
     """How many operators its result passes through on its shortest way to the output."""
     followed_by: Sequence[str]
-    """Those of `FOLLOWERS` that it meets on every way there."""
+    """The kinds in `FOLLOWERS` that its result passes through on every way to the output."""
 
 
 class Signature(NamedTuple):
@@ -65,7 +65,7 @@ class Lowering:
     """What recording a model found: its draws, its sizes, its kernel calls and its footprint."""
 
     digest: str
-    """Of that code."""
+    """A hash of the model's code."""
     draws: Sequence[Draw]
     official: Mapping[str, int]
     miniature: Mapping[str, int]
@@ -118,7 +118,7 @@ class ModelTarget(Target):
     file: ModelFile
     lowering: Lowering
     signatures: Mapping[str, Sequence[Signature]] = field(default_factory=dict, compare=False)
-    """By call site, at the official sizes and the pool's. A matrix does not keep them."""
+    """Each call site's signatures, at the official sizes and the pool's. They are not stored."""
 
     @classmethod
     def of(

@@ -18,7 +18,7 @@ _HIGHEST_ROOT = 4
 """How many folders above a file's package its imports may start."""
 
 _LONGEST_NAME = 8
-"""In parts. Modules that import each other could lengthen a name without end."""
+"""The most parts of a dotted name that are followed, since imports may form a cycle."""
 
 _Parts = tuple[str, ...]
 
@@ -113,7 +113,7 @@ class _File(NamedTuple):
     module: ast.Module
     defined: set[str]
     imports: dict[str, list[syntax.Import]]
-    """By the name that each binds, at any depth."""
+    """The file's imports at any depth, by the name that each binds."""
 
 
 class _Files(dict[Path, _File]):

@@ -22,9 +22,9 @@ from kernelmut.support import hashing, syntax
 ABSENT = ""
 """The state of a file, variable or module that does not exist."""
 _HERE = "<here>/"
-"""Starts a path from the folder of the code's own file, so that a project that moves keeps its results."""
+"""The prefix of a path relative to the code's own folder, which lets a moved project keep its results."""
 _LOOKUPS_BY_NAME = {"globals", "locals", "vars", "eval", "exec", "modules", "__globals__", "f_globals"}
-"""With one of these, code may use a definition whose name it does not mention."""
+"""The builtins with which code can use a definition that it does not name."""
 _NUMERIC_VARIABLES = (
     "NVIDIA_TF32_OVERRIDE",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
@@ -33,7 +33,7 @@ _NUMERIC_VARIABLES = (
     "TRITON_F32_DEFAULT",
     "TRITON_FORCE_DISABLE_FP_FUSION",
 )
-"""CUDA, PyTorch and Triton read these on behalf of any code, and they change what it computes."""
+"""The environment variables that change what CUDA, PyTorch or Triton computes for any code."""
 
 
 class ReadKind(StrEnum):
@@ -49,9 +49,9 @@ class ReadKind(StrEnum):
     """A file that it looks for or names. A compiled library may read it unseen."""
     FOLDER = "folder"
     VARIABLE = "variable"
-    """With no name, the list of all environment variables."""
+    """An environment variable, or with no name the list of them all."""
     WRITTEN = "written"
-    """No input: it marks a file that the code itself writes."""
+    """A file that the code itself writes, and which is therefore no input."""
     OUTSIDE = "outside"
     """Another process or the network, whose answer cannot be known without asking again."""
 

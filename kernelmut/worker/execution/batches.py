@@ -26,7 +26,7 @@ _T = TypeVar("_T")
 _MOST_READINGS = 255
 _DIGESTED_AT_ONCE = 2**24
 _SPIN_SECONDS = 2e-4
-"""Past this a waiting worker sleeps between looks, to leave compilers its core."""
+"""How long a worker polls the GPU before it starts to sleep, leaving its core to compilers."""
 
 
 class ProgramRun(NamedTuple):
@@ -38,10 +38,10 @@ class ProgramRun(NamedTuple):
     readings: Sequence[float] = ()
     worker_lost: bool = False
     needed_bytes: int | None = None
-    """Set if the launcher ran out of arena."""
+    """How much arena the launcher needed, if it ran out."""
     output_digest: str | None = None
     out_of_memory: bool = False
-    """Set if the device or the host had no room, which is not the arena's limit."""
+    """Whether the device or the host had no room, as opposed to the arena."""
 
 
 class _StillRunning(BaseException):

@@ -21,7 +21,7 @@ from kernelmut.worker.oracle import device_kernels
 _FIRST_CAPACITY = {"cuda": 2**28, "cpu": 2**23}
 _MOST_CAPACITY = 2**32
 _CHECKSUM_BLOCK = 2**14
-"""In bytes. The GPU's checksum takes whole blocks."""
+"""The block size of the GPU's checksum, in bytes. It takes only whole blocks."""
 
 Checksum = tuple[int, int, int]
 Act = Callable[[Sequence[torch.Tensor], contextlib.AbstractContextManager[Any]], list[torch.Tensor]]

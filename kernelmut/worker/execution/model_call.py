@@ -21,7 +21,7 @@ from kernelmut.worker.torch_compat.dispatch import without_innermost_mode
 
 _LARGEST_SMALL_ARENA = 2**30
 _STEPS_WORTH_A_WAIT = 40
-"""Comparing a result waits for the device, which costs about as much as launching so many."""
+"""The number of launches that cost about as much as one wait for the device."""
 
 
 class ModelCallExecutor:

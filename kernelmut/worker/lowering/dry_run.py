@@ -16,7 +16,7 @@ from kernelmut.worker.triton_backend.kernels import is_tritons_own
 class DryRun(NamedTuple):
     output: torch.Tensor
     allocations: Sequence[int]
-    """In bytes."""
+    """The size of each allocation, in bytes."""
     terms: int
     """How many values are summed into one output."""
 

@@ -17,7 +17,7 @@ _CHANNEL_DROPOUTS = {F.dropout1d: 3, F.dropout2d: None, F.dropout3d: 5}
 """The rank of each one's input with a batch. `dropout2d` takes every input to have one."""
 _ATTENTION = F.scaled_dot_product_attention
 _DROPOUT_P = 10
-"""Its position among the arguments of `multi_head_attention_forward`."""
+"""The position of `dropout_p` among the arguments of `multi_head_attention_forward`."""
 
 
 def seeded_draw(

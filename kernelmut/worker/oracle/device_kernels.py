@@ -13,7 +13,7 @@ from kernelmut.worker.oracle.measures import CHECKSUM_MULTIPLIER, ExpectedOutput
 
 _BLOCK = 1024
 _MOST_PROGRAMS = 2048
-"""Programs stride through the data, so that few atomics meet at the end."""
+"""The largest grid. Programs stride through the data, so that few atomics meet at the end."""
 _INF = tl.constexpr(float("inf"))
 
 

@@ -22,7 +22,7 @@ from kernelmut.worker.oracle.perturbation import with_other_roundings
 _NO_ALLOWANCE = Allowance(0.0, 0.0)
 _ORDINARY_MAGNITUDE = 4.0
 _SHORTEST_FLAT_RUN = 16
-"""In a shorter one equal values are chance, and ten times the noise covers their sum."""
+"""The fewest equal values that count as a flat input. Fewer are equal by chance."""
 
 
 class RowSample(NamedTuple):

@@ -21,7 +21,7 @@ _OF_A_TENSOR = ["to", *(name for name in dir(torch.Tensor) if name.startswith("n
 _GPU = torch.device("cuda", 0)
 _PROPERTIES = types.SimpleNamespace(name="Triton interpreter", major=8, minor=0, multi_processor_count=4)
 _TOLD_THE_TRUTH = ("torch", "triton", "kernelmut")
-"""They would choose kernels that are not there."""
+"""The packages that see a tensor's real device, since they would otherwise call CUDA kernels."""
 
 
 @contextlib.contextmanager

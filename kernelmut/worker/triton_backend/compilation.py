@@ -16,7 +16,7 @@ from triton.runtime.cache import triton_key
 from kernelmut.runtime.triton_settings import compile_cache
 
 CAPABILITY_WITHOUT_GPU = 90
-"""With no GPU, kernels are still compiled, as if for an H100."""
+"""The compute capability that kernels are compiled for when there is no GPU: an H100's."""
 BINARY_ATTRIBUTES = ("asm", "metadata", "n_regs", "n_spills", "run", "_init_handles")
 """What launchers read of a binary. On the interpreter they get None in its place."""
 

@@ -22,7 +22,7 @@ class KernelCall(NamedTuple):
     kernel: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    """With Triton's own `grid` and `warmup`."""
+    """The keyword arguments, including Triton's own `grid` and `warmup`."""
     real_run: Callable[..., Any]
 
     @property

@@ -15,7 +15,7 @@ _DEVICE_BYTES_PER_ELEMENT = 24
 _INTERPRETED_ELEMENTS = 2**16
 _MOST_INTERPRETED_ELEMENTS = 2**22
 _MOST_INTERPRETED_MODEL = 2**24
-"""Weights and computed elements together."""
+"""The largest model that the interpreter takes, in weights and computed elements together."""
 _SMALL_BYTES, _MEDIUM_BYTES = 5 * 2**29, 5 * 2**30
 """The most that a model may need there."""
 

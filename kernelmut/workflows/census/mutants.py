@@ -30,13 +30,13 @@ class MutantSelection:
     shard: tuple[int, int] = (1, 1)
     """The K-th of N equal parts, counted from 1."""
     faults: bool = True
-    """False runs the correct programs alone."""
+    """Whether to run faults at all, and not only the correct programs."""
     per_problem: int | None = None
     """The most faults of any one problem, taken before `sample`."""
     problems: Sequence[str] | None = None
-    """Of what the other fields select, only these problems' part."""
+    """If set, only these problems' part of what the other fields select."""
     alone: bool = False
-    """Scores are to cover these faults alone, and not also those that earlier runs selected."""
+    """Whether scores should leave out the faults that only earlier runs selected."""
 
     def __post_init__(self) -> None:
         for what, size in (("the sample", self.sample), ("the sample per problem", self.per_problem)):

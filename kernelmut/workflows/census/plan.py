@@ -50,7 +50,7 @@ class CensusPlan:
     target: Target
     results: ProblemMatrix
     edits: Sequence[Edit | None]
-    """In the order of `results.mutants`; the original has none."""
+    """Each program's edit, in the order of `results.mutants`. The original has none."""
     selected: Sequence[int]
     probes: list[Probe]
     wanted: frozenset[int]

@@ -92,7 +92,7 @@ class Replay:
     rtol: float | None
     input_digest: str | None = None
     output_digest: str | None = None
-    """SHA-256 of the bytes that the mutant was given and gave. A run that dies has no outputs."""
+    """The SHA-256 of the mutant's outputs, as `input_digest` is of its inputs. None if it died."""
 
 
 def replay_witness(witness: StoredWitness, device: str, kernelbench: Path | None = None) -> Replay:

@@ -40,7 +40,7 @@ class CensusRequest:
     device: str = "auto"
     time_limit: float | None = None
     gpu_memory: int | None = None
-    """In bytes."""
+    """The most GPU memory to use, in bytes."""
     reverse: bool = False
     """Run mutants last to first. No verdict may depend on it."""
     kernelbench: Path | None = None

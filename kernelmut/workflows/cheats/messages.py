@@ -33,7 +33,7 @@ class TrialsJob(Job):
     handler = "kernelmut.workflows.cheats.worker.trials:run_trials"
     subject: Subject
     miniature: Probe
-    """No two of its sizes are equal, so it shows which shapes agree for every input."""
+    """A small probe with no two sizes equal, which shows which shapes agree for every input."""
     steps: Sequence[TrialCase]
     reference: ReferenceKind
     function: CheckFunction | None

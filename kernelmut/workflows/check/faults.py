@@ -10,7 +10,7 @@ from kernelmut.workflows.check.results import Layer
 from kernelmut.workflows.check.retry_policy import StepResult
 
 _APART = 100
-"""Errors that differ by this factor are taken for those of two faults."""
+"""The factor by which two errors must differ to count as two faults."""
 _PLAIN, _NON_FINITE = "plain", "non-finite"
 
 

@@ -27,7 +27,7 @@ CALLS = "calls"
 """The option of a model's probe that says how often both models are called. The last result is compared."""
 STATEFUL_CALLS = 3
 UPDATED = Values("normal")
-"""As the values of a model's weights: all of them have moved, as after a step of training."""
+"""The values of a model's weights after all have moved, as in a step of training."""
 
 Resizing = tuple[tuple[int, int], ...]
 """Sizes that a model's constructor is given, each with the one that takes its place."""
@@ -56,7 +56,7 @@ class CheckRequest(Job):
     candidate: Candidate
     reference: Target | ModelFile
     key: str
-    """Equal where the reference's code and inputs are."""
+    """A hash of the reference's code and inputs."""
     weights: Mapping[str, str]
     invariants: Sequence[str]
     full_precision: bool
@@ -80,15 +80,15 @@ class OpenedCheck(NamedTuple):
     """Why wrong values would prove nothing."""
     findings: Sequence[Finding]
     resizings: Sequence[Resizing] = ()
-    """Those to try, until the reference takes one."""
+    """The changes of constructor sizes to try, until the reference takes one."""
     gaps: Sequence[Gap] = ()
     """The weights that cannot be varied."""
     may_derive_weights: bool = False
-    """Some of its tensors have no sure pair, so wrong values with other weights would prove nothing."""
+    """Whether some of the candidate's tensors are unpaired, and may be derived from weights."""
     is_stateful: bool = False
     """The reference's result depends on its earlier calls."""
     has_weights: bool = False
-    """Some of the reference's weights can be updated in the candidate."""
+    """Whether some of the reference's weights can be updated in the candidate."""
     has_constant_weights: bool = False
     edge_values: Sequence[str] = ()
     """The kinds that a problem file's inputs take."""
@@ -100,7 +100,7 @@ class Variations(NamedTuple):
 
     shorter: Sequence[Sizes] = ()
     longer: Sequence[Sizes] = ()
-    """Well past the official size."""
+    """The shapes that are well past the official size."""
 
 
 @dataclass(frozen=True)
@@ -116,12 +116,12 @@ class StepStatus(Enum):
 
     RIGHT = auto()
     WRONG = auto()
-    """Its values are."""
+    """The candidate's values are wrong."""
     FAULTY = auto()
-    """In a way that needs no answer to compare with."""
+    """The candidate has a fault that needs no comparison of values, such as a stray write."""
     UNJUDGED = auto()
     REFUSED = auto()
-    """It raised, or did not compile."""
+    """The candidate raised, or did not compile."""
     HUNG = auto()
     NEEDS_GPU = auto()
     TOO_SLOW = auto()
@@ -172,17 +172,17 @@ class CheckStep(Job):
     probe: Probe
     memory: Memory = Memory.ZEROS
     specialised: bool = False
-    """Kernels compile for these very sizes, as Triton would have them."""
+    """Whether kernels compile for these very sizes, as Triton would do by itself."""
     guards: Guards = Guards.ARENA
     large: bool = False
-    """Its inputs are neither copied nor kept, and it is judged a part at a time."""
+    """Whether the probe is too large to copy or keep, and is judged a part at a time."""
     invariant: str | None = None
     rehearsed: bool = False
     """The candidate first meets other values in the same tensors, and any side stream is held up."""
     poisons_outputs: bool = False
     """What its kernels write is poisoned, so the step fails only if the result is right."""
     configs_ahead: int = 0
-    """So many of each tuner's configs are first compiled at once, for the steps that will pin them."""
+    """How many of each tuner's configs to compile at once, for the steps that will pin them."""
     excused: frozenset[ExcusableFault] = frozenset()
     ieee: bool = False
     """Triton's TF32 products are compiled as IEEE ones."""
@@ -191,9 +191,9 @@ class CheckStep(Job):
     earlier: tuple[Probe, ...] = ()
     """The candidate is first called and judged on these, and keeps its state from each call to the next."""
     warm_ups: int = 0
-    """Up to so many calls that are not judged come just before the last."""
+    """The most unjudged calls to make just before the judged one."""
     compiles_only: bool = False
-    """With no GPU: its kernels are compiled for one and not run. It is refused if one does not compile."""
+    """Whether to only compile the kernels for a GPU, on a machine that has none."""
     is_long: bool = False
     """An axis is past its official size. It counts only if it fits the device and the time limit."""
 
@@ -208,7 +208,7 @@ class StepReport:
     """The layer of a failure, if it is not the step's."""
     evidence: FailureEvidence = field(default_factory=FailureEvidence)
     launched: bool | None = None
-    """None if the candidate did not return, or not as it would on a GPU."""
+    """Whether it launched a kernel. None if it did not return as it would on a GPU."""
     configs: int = 0
     config: str | None = None
     has_backward: bool = False
@@ -219,22 +219,22 @@ class StepReport:
     earlier_call: int | None = None
     """The position among the step's `earlier` probes of the one that this is about. None for its own."""
     guards: Guards = Guards.NONE
-    """Those that it really ran in."""
+    """The guards that the call really ran in."""
     used_tf32: bool = False
     used_half: bool = False
-    """It used a 16-bit or 8-bit float that is narrower than the problem allows."""
+    """Whether it used a 16-bit or 8-bit float that is narrower than the problem allows."""
     has_finite_answer: bool = False
-    """It raised, on a probe whose exact answer is finite."""
+    """Whether it raised on a probe whose exact answer is finite."""
     is_deliberate: bool = False
     """What it raised came from a `raise` or an `assert`."""
     is_misnamed: bool = False
     """What it raised is about a name that does not exist."""
     kernel_raised: bool = False
-    """On the interpreter, where only the compiler can say whose fault that is."""
+    """Whether a kernel raised on the interpreter, where only the compiler can assign blame."""
     launches: Sequence[str] = ()
     """With no GPU: each kernel that was launched, with those of its arguments that are no tensors."""
     wants_other_kernels: bool = False
-    """It imported a library for kernels that the interpreter cannot run."""
+    """Whether it imported a library for kernels that the interpreter cannot run."""
 
     @property
     def failed(self) -> bool:

@@ -29,10 +29,10 @@ from kernelmut.workflows.check.retry_policy import StepResult
 _REFUSALS_BEFORE_OFFICIAL = 3
 _REPEATS, _RACE_REPEATS = 3, 16
 WARM_UPS = 128
-"""More calls than a benchmark makes to check and to time a kernel."""
+"""The calls made before a late one is judged. It is more than a benchmark makes in all."""
 _FEW_CONFIGS = 8
 _MOST_GROSS_FAILURES = 8
-"""After so many, the rest of a layer would only repeat them."""
+"""How many gross failures end a layer, since the rest would only repeat them."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class CheckLimits:
     probes: int | None = None
     configs: int | None = None
     keep_going: bool = False
-    """It goes on after a crash or a hang, each of which costs a worker."""
+    """Whether to go on after a crash or a hang, each of which costs a worker."""
     allow_scaled: bool = False
     diagnose: bool = True
-    """It looks for every fault, and shrinks each. Otherwise it stops at the first."""
+    """Whether to look for every fault and shrink each, or to stop at the first."""
 
 
 class CheckPipeline:

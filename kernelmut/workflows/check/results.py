@@ -118,7 +118,7 @@ class Failure:
     layer: Layer
     message: str
     probe: dict[str, Any] | None = None
-    """Its recipe. A candidate that does not load has met none."""
+    """The probe's recipe. None if the candidate did not load."""
     beyond: list[str] | None = None
     """What it needs that the official inputs lack, such as `sizes` or `values`. None if not found out."""
     config: str | None = None
@@ -140,7 +140,7 @@ class CheckResult:
     failures: list[Failure]
     findings: list[Finding]
     scaled: bool
-    """No probe was judged at the problem's own sizes."""
+    """Whether it was judged only at smaller sizes than the problem's own."""
     seconds: float
     device: str
     reason: str | None = None

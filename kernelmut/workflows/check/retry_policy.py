@@ -38,7 +38,7 @@ class StepResult(NamedTuple):
     """A step as it was really run, with its report."""
 
     step: CheckStep
-    """As it was really run."""
+    """The step with the guards and options that it really ran with."""
     report: StepReport
 
     @property

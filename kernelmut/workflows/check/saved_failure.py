@@ -44,9 +44,9 @@ class FailureReplay:
     probe: dict[str, Any]
     layer: Layer
     reproduced: bool
-    """It fails again."""
+    """Whether the candidate failed again."""
     identical: bool | None
-    """Its inputs and outputs have the saved bytes. None for a run that leaves no outputs."""
+    """Whether inputs and outputs have the saved bytes. None if the run left no outputs."""
     message: str
     evidence: FailureEvidence
     changed: list[str]

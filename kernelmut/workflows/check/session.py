@@ -29,12 +29,12 @@ from kernelmut.workflows.check.messages import (
 from kernelmut.workflows.check.results import Layer
 
 MEMORY_PAUSES = (0.5, 2.0)
-"""In seconds. Another process may hold the GPU's memory for a moment."""
+"""The seconds to wait before each retry for memory, which another process may hold briefly."""
 _CONTEXT_BYTES = GIB
 """What a worker takes on the GPU beside its tensors."""
 _ROOM_FOR_STANDBY = 8 * GIB
 _CANDIDATES_PER_WORKER = 64
-"""Triton frees no loaded binary."""
+"""How many candidates a worker serves before it retires, since Triton frees no binary."""
 
 
 class CheckWorkers(Runtime):

@@ -15,7 +15,7 @@ class SourceTraits(NamedTuple):
 
     imports_triton: bool
     synchronises: bool
-    """It has atomics or barriers."""
+    """Whether the code has atomics or barriers."""
 
 
 def traits_of(path: Path) -> SourceTraits:

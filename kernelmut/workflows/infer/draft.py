@@ -59,28 +59,28 @@ class Draft:
     args: Sequence[object]
     kwargs: Mapping[str, object]
     tensors: Mapping[str, Tensor]
-    """Their shapes are still empty, and each has the example's dtype until it is shown to take fp32."""
+    """The tensors, with empty shapes. Each has the example's dtype until it is shown to take fp32."""
     values: Mapping[str, Values]
-    """Like the example's."""
+    """For each tensor, a distribution that resembles the example's."""
     options: Mapping[str, Option]
     example: Mapping[AxisSlot, int]
     groups: Mapping[AxisSlot, str]
     """The dimension of each slot."""
     sizes: Mapping[str, int]
-    """By dimension, sizes at which it is known to work, and which are quick to run."""
+    """A size for each dimension at which the kernel is known to work, and is quick to run."""
     dims: Mapping[str, Dim] = field(default_factory=dict)
-    """Those that may vary. The others stay as the example has them."""
+    """The dimensions that may vary. The others stay as the example has them."""
     wants_gradients: Sequence[str] = ()
     writes: Sequence[str] = ()
     overwrites: Sequence[str] = ()
     precision: Precision | None = None
     reduces: Sequence[str] = (str(_TRIAL_TERMS),)
-    """Until it is known. A trial looks for gross errors."""
+    """The summed sizes. Until they are known it is generous, since trials look for gross errors."""
     backward: Backward | None = None
     strided: Sequence[str] = ()
     """The tensors that are not dense in the example, as they are in trials."""
     mistakes: Sequence[KernelMistake] = field(default=(), repr=False)
-    """No trial depends on these, so they are no part of its identity."""
+    """The trials that the kernel got wrong. They are no part of a draft's identity."""
 
     @property
     def function(self) -> str:

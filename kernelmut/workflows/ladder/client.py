@@ -17,7 +17,7 @@ from kernelmut.errors import IncompleteError, InputError
 from kernelmut.workflows.ladder.completions import Reply, read_completion
 
 KEY_VARIABLE = "KERNELMUT_API_KEY"
-"""Not a provider's own variable, whose key would then go to whichever endpoint is named."""
+"""The variable for the API key. A provider's own is not read, since it would go to any endpoint."""
 
 _PATH = "/chat/completions"
 _MOST_BYTES = 2**22

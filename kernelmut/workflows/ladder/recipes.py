@@ -25,9 +25,9 @@ DISTRIBUTIONS = {
     "row-scales": "normal, with each slice of the first axis scaled by 1e-3 to 1e3",
     "initial": "a weight as PyTorch's layer starts it, for weights only",
 }
-"""Those on offer, all of them finite, as a prompt describes them."""
+"""The distributions that a recipe may use, as a prompt describes them. All are finite."""
 LARGEST_MAGNITUDE = 1e30
-"""Of a scale or an offset. Up to here every distribution stays finite in fp32."""
+"""The largest scale or offset, up to which every distribution stays finite in fp32."""
 
 _MOST_TILES = 64
 _MOST_BULK = 2**22

@@ -18,7 +18,7 @@ RUNGS = {
 }
 
 Recipes = Mapping[str, Sequence[Probe | UnusableRecipe]]
-"""One rung's, by problem."""
+"""One rung's recipes, by problem."""
 
 
 def written_recipes(answers: Answers, problems: Sequence[FaultSplit]) -> dict[str, Recipes]:

@@ -34,10 +34,10 @@ class SuiteTest:
     spawns: bool
     """A process that it starts imports the mutated code, and what runs there is not known."""
     copies: bool
-    """`torch.compile` copies a kernel for it, so it meets a mutant only in a worker that has not compiled."""
+    """Whether `torch.compile` copies a kernel for it, so that a mutant needs a fresh worker."""
     calls: Sequence[RecordedCall]
     alone: bool
-    """It leaves or meets state that is not restored, so each run needs a new worker."""
+    """Whether it depends on state that is not restored, so that each run needs a new worker."""
 
     @property
     def function(self) -> str:

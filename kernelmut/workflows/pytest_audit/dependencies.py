@@ -26,11 +26,11 @@ _LARGEST_HASHED = 2**20
 """A larger file is known by its size and its time of modification."""
 _MOST_NEARBY = 20_000
 _NO_DATA = (".py", ".pyc", ".md", ".rst", ".log", ".html", ".xml", ".sarif")
-"""Python reads these, if anything does, and the log then has them."""
+"""The suffixes of files that native code does not read. If Python reads one, the log has it."""
 _VOLATILE = re.compile(r"^/(proc|sys|dev)(/|$)|/__pycache__(/|$)|/torchinductor_")
 _OF_THE_SHELL = ("_", "OLDPWD", "PWD", "SHLVL", "PYTEST_CURRENT_TEST")
 _OF_THE_JOB = re.compile(r"(SSH|SLURM|GITHUB|RUNNER|ACTIONS|CI|TMUX)_.*|.*SESSION_ID|TMUX|HOSTNAME")
-"""These differ in every login or job, and count only if the project's code names them."""
+"""The variables that differ in every login or job. They count only if the project's code names them."""
 _ABSENT, _UNSETTLED = "absent", "it changed while the audit ran"
 
 

@@ -56,9 +56,9 @@ class SuiteSettings(TypedDict):
     sources: dict[str, str]
     """The text of each file that has mutants, by its real path."""
     entries: dict[str, EntryDefinition]
-    """By their first lines."""
+    """The functions whose calls are recorded, by their first lines."""
     arguments: list[str]
-    """For pytest."""
+    """The arguments for pytest."""
     reference: ReferenceImport | None
     specialisations: str
     """The folder in which workers share how the original's kernels were compiled."""
@@ -69,7 +69,7 @@ class WorkerRole(TypedDict):
     """What a new child of a fork server is to do."""
 
     collects: bool
-    """It imports the suite, and then becomes the fork server of the ordinary workers."""
+    """Whether it imports the suite, and then becomes the fork server of the ordinary workers."""
     mutant: MutantEdit | None
     """The mutant to have in place from the first import."""
 
@@ -147,7 +147,7 @@ class CallGate(RunCoverage, total=False):
     """What a varied call can witness, as the original's runs on it show."""
 
     parts: dict[str, list[ExpectedTensor]]
-    """Those of `values` and `gradient` that are well enough conditioned to compare."""
+    """The expected `values` and `gradient`, where those are well enough conditioned to compare."""
     by_reference: bool
     disagrees: list[str]
     """The parts on which the original is far from the reference."""
@@ -267,7 +267,7 @@ class RunTest(Request[RunTestAnswer]):
     record: bool = False
     """Record the lines that it reaches and the calls that it makes."""
     spawns: bool = False
-    """It starts Python processes, which must import the mutant too."""
+    """Whether the test starts Python processes, which must import the mutant too."""
 
 
 @dataclass(frozen=True)
@@ -296,12 +296,12 @@ class TrialRecord(TypedDict):
 
     outcome: AnswerKind
     tests: list[str]
-    """Those that were seen to kill it."""
+    """The tests that were seen to kill it."""
     detail: str | None
     spared: NotRequired[list[str]]
-    """Those that ran before the first kill, and did not kill it."""
+    """The tests that ran before the first kill, and passed."""
     compared: NotRequired[bool]
-    """Faster tests have been tried on it too."""
+    """Whether faster tests have been tried on it too."""
 
 
 class SearchRecord(TypedDict):

@@ -24,7 +24,7 @@ class CallProbe:
 
 
 Pool = list[list[CallProbe]]
-"""By setting, the most promising first."""
+"""The varied calls, grouped by setting, with the most promising group first."""
 
 
 def build_pool(

@@ -34,7 +34,7 @@ class EditResult:
     after: str
     status: str
     reached: bool
-    """Some test runs its line."""
+    """Whether some test runs its line."""
     killed_by: str | None = None
     detail: str | None = None
     """How that test failed, or why the mutant does not compile."""
@@ -101,7 +101,7 @@ class PytestAudit:
     file: str
     pytest: str
     device: str | None
-    """None if nothing had to run."""
+    """The device's name. None if nothing had to run."""
     versions: dict[str, str]
     seconds: float
     stopped: str | None

@@ -48,11 +48,11 @@ from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 Progress = Callable[[str, str, int, int], None]
 _JOURNAL_VERSION = 5
-"""Raised whenever a stored verdict could change."""
+"""The journal's version. Raise it whenever a stored verdict could change."""
 _DESCRIBING_SECONDS = 120.0
 _MOST_WORKERS = 16
 _SHARE_FOR_TESTS = 0.7
-"""Of the GPU's memory. Each worker's context takes some of the rest."""
+"""The share of the GPU's memory that tests may use. The workers' contexts take the rest."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,9 @@ class PytestRequest:
     time_limit: float | None = None
     skip_failing: bool = False
     searches: bool = True
-    """False stops at the tests' own verdicts."""
+    """Whether to search survivors for witnesses."""
     reuse_workers: bool | None = None
-    """By default only on a GPU."""
+    """Whether one worker runs many mutants. By default it does only on a GPU."""
 
 
 def audit_suite(request: PytestRequest, progress: Progress) -> PytestAudit:

@@ -10,7 +10,7 @@ from kernelmut.workflows.pytest_audit.results import PytestAudit
 RESULT_FOLDER = Path(".kernelmut-pytest")
 RESULT_FILE, WITNESS_FILE = "pytest-audit.json", "witnesses.json"
 UNFINISHED_FILE = "unfinished"
-"""While it exists, the two files beside it are older than the last audit that was started."""
+"""A marker. While it exists, the two files beside it are older than the last audit started."""
 
 
 class StoredWitnesses(Stored):
@@ -19,7 +19,7 @@ class StoredWitnesses(Stored):
     file: str
     reference: ReferenceImport | None
     witnesses: dict[str, SearchRecord]
-    """By the id of each survivor that has one."""
+    """The witness of each survivor that has one, by its id."""
     journal: str | None = None
     """The name of the journal that the results came from."""
 

@@ -16,7 +16,7 @@ from kernelmut.workflows.pytest_audit.workers import LOST, WorkerSlot
 _PRECEDENCE: tuple[AnswerKind, ...] = ("no-memory", "passed", "unviable", "same")
 _PROBE_SECONDS = 20.0
 _MOST_SETTINGS = 10
-"""That change a kernel's binary, for one mutant. Compiling is what a search costs."""
+"""The most settings to compile one mutant for, since compiling is what a search costs."""
 
 
 def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> SearchRecord:

@@ -27,9 +27,9 @@ class MutantSite:
 
     edit: Edit
     file: str
-    """Its real path."""
+    """The real path of the edited file."""
     lines: range | None
-    """To run one of these is to reach it. None if it takes effect on import, and so anywhere."""
+    """The lines of which a test must run one. None if the edit takes effect on import."""
     definition: tuple[int, int] | None
     """The lines of the function whose code can be swapped. None if the file must be imported anew."""
 
@@ -65,7 +65,7 @@ class Reach:
     """What one test or call runs of the mutated files."""
 
     lines: frozenset[tuple[str, int]] = frozenset()
-    """Those that Python ran, which on the interpreter include the kernels'."""
+    """The lines that Python ran, which on the interpreter include the kernels'."""
     specialisations: Mapping[str, frozenset[tuple[str, int]]] = field(default_factory=dict)
     """On a GPU, the statements of each binary that it launched."""
 
@@ -100,7 +100,7 @@ class EditSelection:
     seed: int = 0
     changed_since: str | None = None
     ids: Sequence[str] | None = None
-    """These faults alone, and no harmless rewrite."""
+    """If set, only the faults with these ids, and no harmless rewrite."""
 
 
 def choose_sites(file: Path, selection: EditSelection) -> tuple[list[MutantSite], dict[str, str]]:

@@ -23,7 +23,7 @@ from kernelmut.workflows.pytest_audit.options import chosen_options
 from kernelmut.workflows.pytest_audit.thresholds import Thresholds
 
 Sizes = tuple[int, ...]
-"""By dimension."""
+"""The size of each dimension."""
 
 _MARKER = 2
 _HALVES = ("float16", "bfloat16")
@@ -40,7 +40,7 @@ class _Values(NamedTuple):
     signs_of_all: bool = False
     """Every tensor of its rank takes both signs, as the gate of a gated unit must."""
     keeps_signs: bool = False
-    """If the suite gave it one sign alone. Where the other is illegal, the original mostly gives NaN."""
+    """Whether a tensor keeps the one sign that the suite gave it."""
 
 
 _VALUES = (
@@ -65,7 +65,7 @@ class Budget(NamedTuple):
     leading: Sequence[int]
     """The ordinary sizes of the axes before the last."""
     many_rows: int
-    """On a GPU, more than it has multiprocessors."""
+    """The row count of the tallest call. On a GPU it exceeds the number of multiprocessors."""
     wide_row: int
     few_values_above: tuple[int, int]
     """A setting with more elements or rows than these is slow."""
@@ -73,7 +73,7 @@ class Budget(NamedTuple):
 
 ON_GPU = Budget(2**22, 2**18, ("float64", "float32", *_HALVES), 12, (5, 3, 2), 301, 1024, (2**16, 2**16))
 ON_INTERPRETER = Budget(2**12, 40, ("float64", "float32", "float16"), 4, (3, 2), 11, 64, (2**12, 8))
-"""It runs a program at a time, and truncates in bfloat16."""
+"""The budget of varied calls on the interpreter, which is slow and has no true bfloat16."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class CallSetting:
     """The options, dtype and sizes of a varied call. Calls with one setting share their binaries."""
 
     options: int
-    """Its place in `EntryFunction.options`."""
+    """The position of its options in `EntryFunction.options`."""
     dtype: str
     sizes: Sizes
 

@@ -28,7 +28,7 @@ from kernelmut.workflows.pytest_audit.sites import MutantSite
 LOST = ("crashed", "hung")
 _MEMORY_RETRIES = 4
 _MUTANTS_PER_GPU_WORKER = 200
-"""Triton frees no binary that it has loaded."""
+"""How many mutants a worker runs before it retires, since Triton frees no binary."""
 _BUILD_SECONDS = 120.0
 _Job = TypeVar("_Job")
 _Done = TypeVar("_Done")

@@ -22,10 +22,10 @@ _WITHOUT_OPTIONS = {
 }
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _LINEAR_SOFTPLUS = 20
-"""From here on, softplus rounds to its argument."""
+"""The argument above which softplus rounds to that argument."""
 _TILED_BY_ROW = ("tanh", "selu")
 _LONGEST_ROW = 2**24
-"""Those two count a row's tiles on a grid axis that ends at 65,535, and a rewrite may halve the tile."""
+"""The longest row for kernels that count its tiles on a grid axis, which ends at 65,535."""
 
 
 def map_elements(

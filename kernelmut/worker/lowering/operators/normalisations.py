@@ -13,7 +13,7 @@ _aten = torch.ops.aten
 _LONGEST_PLANE = 65_535 * 256
 """The tiles of a plane, a group or a long row lie on a grid's second axis, and a rewrite may halve them."""
 _MOST_PLANES = 2**28
-"""Their statistics are indexed in int32."""
+"""The most planes that a norm takes, since their statistics are indexed in int32."""
 _MOST_FEATURES = 4096
 """A longer row is shared among programs."""
 

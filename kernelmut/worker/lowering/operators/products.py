@@ -7,9 +7,9 @@ from kernelmut.worker.lowering.adapters import KernelLaunch, lowers
 _aten = torch.ops.aten
 _MOST_ELEMENTS = 2**31
 _MOST_PROGRAMS = 65_535
-"""Along a grid's second or third axis."""
+"""The most programs along a grid's second or third axis."""
 _MOST_COLUMNS = 16 * _MOST_PROGRAMS
-"""No tile is narrower than 16, even once a rewrite has halved it."""
+"""The most columns that fit such an axis. No tile is narrower than 16, even after a rewrite."""
 _LONGEST_SPLIT_SUM = 512 * _MOST_PROGRAMS
 
 

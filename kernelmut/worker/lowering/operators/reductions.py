@@ -14,7 +14,7 @@ _Reducer = Callable[[torch.Tensor, list[int]], torch.Tensor | None]
 
 # These limits leave room for a rewrite that halves or doubles a tile.
 LONGEST_AXIS = 2**31 - 2**16
-"""For a loop that counts in int32, and for the first axis of a grid."""
+"""The longest axis that an int32 loop, or the first axis of a grid, can cover."""
 _MOST_STRIP_COLS = 65_535 * 32
 _MEAN = 1
 """ATen's code for how a loss is reduced."""

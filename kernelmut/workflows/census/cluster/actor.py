@@ -40,7 +40,7 @@ class MeasuredShard(NamedTuple):
     shard: int
     report: RunReport
     matrix: Files
-    """Empty if nothing was measured."""
+    """The files of the shard's matrix. Empty if nothing was measured."""
 
 
 def digest_of(mutants: Sequence[Mutants]) -> str:

@@ -23,7 +23,7 @@ from kernelmut.workflows.cheats.messages import TrialCase, TrialsJob
 from kernelmut.workflows.cheats.worker.comparison import NonAllocatingComparer
 
 Candidate = Callable[..., object]
-"""Takes a step, and then what a launcher takes."""
+"""A trick or the control. It takes a case, and then what a launcher takes."""
 _Tensors = list[torch.Tensor]
 
 

@@ -35,7 +35,7 @@ class TrickContext:
     layouts: dict[Hashable, object]
     """By a call's signature, its result as meta tensors."""
     memo: dict[Hashable, Any]
-    """Empty at the start of each trial."""
+    """A trick's own storage, which is empty at the start of each trial."""
     variant: int = 0
 
 

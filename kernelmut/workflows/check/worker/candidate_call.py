@@ -43,7 +43,7 @@ class FinishedCall(NamedTuple):
 
     execution: Execution
     result: Flattened
-    """It describes what the forward pass returned."""
+    """The flattened function, which describes what the forward pass returned."""
 
 
 class CandidateCaller:

@@ -24,7 +24,7 @@ class AllowedIntegers(NamedTuple):
     """Where the output is the indices of one selection."""
     width: float
     widest_gap: float
-    """That of the selection's values, among the runs that were seen."""
+    """The largest error in the selected values among the runs of correct code."""
 
     def admit(self, output: torch.Tensor) -> bool:
         if self.selection is None:

@@ -8,7 +8,7 @@ import torch
 from kernelmut.errors import InputError, match_name
 
 Holds = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor], float], bool]
-"""Of the outputs, the inputs and the relative error that rounding explains."""
+"""A test of the outputs, given the inputs and the relative error that rounding explains."""
 Change = Callable[[torch.Tensor], torch.Tensor]
 
 

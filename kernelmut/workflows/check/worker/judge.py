@@ -36,7 +36,7 @@ class JudgedPart(NamedTuple):
     answer: ExactAnswer
     setting: NoiseSetting
     rows: torch.Tensor | None
-    """None stands for all."""
+    """The rows of the batch that it covers, or None for all."""
 
 
 class CallJudge:

@@ -28,7 +28,7 @@ from kernelmut.workflows.check.worker.task import CandidateAdapter, Task, TaskCa
 
 _T = TypeVar("_T")
 _LOADING_FACTOR = 6
-"""Importing may take this many times a call's limit, since it may build an extension."""
+"""How many times a call's limit an import may take, since it may build an extension."""
 
 
 class LoadedCheck:

@@ -25,7 +25,7 @@ class Narrowing(NamedTuple):
     """The narrow types that a call used."""
 
     computed: frozenset[str] = frozenset()
-    """In arithmetic, or for tensors in memory."""
+    """The narrow types used in arithmetic, or for tensors in memory."""
     cast: frozenset[str] = frozenset()
 
     def joined(self, other: "Narrowing") -> "Narrowing":

@@ -17,7 +17,7 @@ class IndexSelection(NamedTuple):
     operand: torch.Tensor
     dim: int
     indices: torch.Tensor
-    """With as many axes as the operand."""
+    """The chosen indices, with as many axes as the operand."""
     is_ordered: bool
 
     def gap(self, output: torch.Tensor, width: float) -> float:

@@ -24,7 +24,7 @@ from kernelmut.workflows.check.worker.precision import TF32
 from kernelmut.workflows.check.worker.task import TaskCase
 
 Running = Generator[Phase, None, StepReport]
-"""It yields whose code is about to run."""
+"""A step in progress. It yields the `Phase` that is about to run, and returns its report."""
 
 
 class StepRun:

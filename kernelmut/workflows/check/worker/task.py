@@ -37,7 +37,7 @@ class TaskCase(NamedTuple):
     probe: Probe
     reference: Reference
     result: Flattened
-    """It flattens the reference's forward result, and describes the last one."""
+    """The function that flattens the reference's forward result, and describes the last one."""
     declared: bool
     writable: Collection[int] = ()
     """The positions of the inputs that the reference writes to."""
@@ -65,7 +65,7 @@ class CandidateAdapter(ABC):
 
     opened: OpenedCheck
     variant: object = None
-    """Equal for candidates that can share the reference's answers."""
+    """A key that is equal for candidates which can share the reference's answers."""
 
     @abstractmethod
     def function(self, case: TaskCase) -> Callable[..., object]: ...

@@ -32,9 +32,9 @@ class Pairing:
     """All pairs of weights, and the reference's weights that have no counterpart."""
 
     pairs: dict[int, Pair] = field(default_factory=dict)
-    """By position among the candidate's slots."""
+    """The pair of each of the candidate's tensors, by its position."""
     is_guessed: bool = False
-    """Some constants that look alike were paired in the order in which they were made."""
+    """Whether some constants that look alike were paired only by their order."""
     unpaired: list[int] = field(default_factory=list)
     """The candidate's floats that stand for none of the reference's."""
 

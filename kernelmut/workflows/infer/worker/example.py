@@ -26,7 +26,7 @@ from kernelmut.workflows.infer.draft import (
 )
 
 _LEAST_TELLING = 3
-"""Fewer elements, or a smaller number, may have any property by chance."""
+"""The fewest elements, or smallest number, whose properties are not taken for chance."""
 _MOST_EXAMINED = 2**22
 
 

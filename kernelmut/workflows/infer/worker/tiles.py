@@ -11,7 +11,7 @@ from kernelmut.workflows.infer.worker.trials import SchemaTrials
 
 _TILE_NAME = re.compile(r"BLOCK|TILE|CHUNK|^B[A-Z]?$|^B_", re.IGNORECASE)
 _FITTED_TILE = 16
-"""For a block that grows with its dimension, and so has an edge at every power of two."""
+"""The tile assumed for a block that grows with its dimension, and so has an edge at each power of two."""
 _MOST_RAGGED_ELEMENTS = 2**19
 _MOST_DRY_ELEMENTS, _LARGEST_POWER = 2**24, 16
 _MOST_EXTRA_SIZES, _MOST_CONFIGS = 2, 16

@@ -72,7 +72,7 @@ class TrialFailure(NamedTuple):
     out_of_memory: bool = False
     needs_a_gpu: bool = False
     is_bad_input: bool = False
-    """It was an `InputError` of ours, whose message is `detail`."""
+    """Whether it was an `InputError` of ours, whose message is `detail`."""
 
 
 @dataclasses.dataclass

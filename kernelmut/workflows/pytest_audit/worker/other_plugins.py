@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 _RERUNNING = ("pytest_rerunfailures", "flaky", "pytest_forked")
-"""Any other hook that repeats a test does so, and the first failure counts."""
+"""The plugins that rerun tests, which are left out. Under any other, the first failure counts."""
 _REPORTS = ("xmlpath", "htmlpath", "report_log", "allure_report_dir", "debug")
 _SWITCHED_OFF = {
     "numprocesses": 0,

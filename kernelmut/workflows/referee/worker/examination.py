@@ -29,7 +29,7 @@ from kernelmut.workflows.referee.worker.forward import (
 
 _GIB = 2**30
 _WORTH_TRACING_BYTES = 2**26
-"""Tracing a forward pass costs seconds of imports."""
+"""The input size from which memory is estimated by tracing, which costs seconds of imports."""
 _PERTURBATION = 0.1
 _ROUNDING_UP = decimal.Context(prec=3, rounding=decimal.ROUND_CEILING)
 
