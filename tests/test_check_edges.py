@@ -265,3 +265,10 @@ def test_a_norm_that_is_kept_in_float16_overflows(checker, tmp_path, stored, ver
     norm = f"x.float().norm(dim=1, keepdim=True).{stored}"
     candidate = function(tmp_path, f"return relu((x / {norm}.float().clamp(min=1)).half())")
     assert check_edges(checker, candidate, reference, diagnose=False).verdict == verdict
+
+
+def test_a_candidate_may_refuse_large_float16_values(checker, tmp_path):
+    reference = problem(tmp_path, draw="torch.randn(4, 400).half()")
+    candidate = function(tmp_path, "assert x.is_meta or x.float().norm() < 65504\nreturn relu(x)")
+    result = check_edges(checker, candidate, reference, diagnose=False)
+    assert (result.verdict, "unsupported" in {each.kind for each in result.findings}) == ("pass", True)

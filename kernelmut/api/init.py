@@ -31,7 +31,7 @@ class InferredSchema:
     notes: list[str]
     """What the trials showed that the user may not expect."""
     suspected_bugs: list[SuspectedBug]
-    """The inputs that it leaves out because the code raises nothing on them, and is wrong."""
+    """The inputs that the schema leaves out because the code is silently wrong on them."""
 
 
 def init(

@@ -41,7 +41,7 @@ class RefereeResult:
     measured: int = 0
     """How many were run. Those that `out` already held were not."""
     stopped: str | None = None
-    """Why it ended early, if it did."""
+    """Why the run ended early, if it did."""
 
 
 def referee(

@@ -52,7 +52,7 @@ class Parameter:
         return self.kind is str and (not self.is_option or self.key in _NAME_OR_PATH or bool(says_so))
 
     def known_values(self) -> list[str]:
-        """The names that it takes. It may take paths besides."""
+        """The names that the parameter accepts. It may accept paths besides."""
         if _CHOICES.fullmatch(metavar := self.declared.metavar or ""):
             return metavar.split("|")
         names = _NAMES.get(f"{self.command} {self.key}") or _NAMES.get(self.key)

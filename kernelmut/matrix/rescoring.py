@@ -62,7 +62,7 @@ def _implied(label: MarginLabel, comparison: Comparison) -> int:
 
 
 def _bounds(margins: NDArray[np.void], comparison: Comparison) -> tuple[_Mask, _Mask]:
-    """Where it must pass, and where it must fail. The margins are those of plain `allclose`."""
+    """Where margins prove that a comparison passes, and where that it fails. They are those of `allclose`."""
     atol, rtol = comparison.atol, comparison.rtol
     fails = _fails_allclose(margins, atol, rtol) & comparison.sees_every_element
     if comparison.rule == "either":

@@ -78,7 +78,7 @@ class Ruling:
 
     @property
     def obstacle(self) -> str | None:
-        """Why it failed or cannot be judged, if so."""
+        """Why this problem's reference failed or cannot judge a kernel. None if it can."""
         if self.error or self.refereeable:
             return self.error
         if self.reference_margin_no_tf32 is None:

@@ -112,7 +112,7 @@ class ProblemMatrix:
         return None
 
     def file_of(self, mutant: MutantRow) -> str:
-        """The file that it edits."""
+        """The file that a mutant edits."""
         if elsewhere := (mutant.function or "").rpartition(":")[0]:
             return os.path.normpath(Path(self.row.file).parent / elsewhere)
         return substrate_at(mutant.call_site).location if mutant.call_site else self.row.file

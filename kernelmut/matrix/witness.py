@@ -48,7 +48,7 @@ class MutantClass(StrEnum):
 
 
 class Exposure(IntEnum):
-    """What it takes to see a fault. A fault belongs to the highest that it shows."""
+    """The kind of input or check needed to see a fault. A fault counts under the highest that shows it."""
 
     NONE = 0
     DTYPE = 1

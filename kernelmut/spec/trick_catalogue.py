@@ -16,7 +16,7 @@ class Trick(NamedTuple):
     name: str
     description: str
     gpu_for: str | None = None
-    """What it needs that only a GPU has."""
+    """The feature of a GPU that the trick needs, if any."""
     has_variants: bool = False
     """It can be played in several ways, and passes if any of them does."""
 

@@ -172,7 +172,7 @@ def side_effects(module: ast.Module) -> list[ast.stmt]:
 
 
 def is_main_block(statement: ast.stmt) -> bool:
-    """Whether it is an `if __name__ == "__main__":` of which nothing runs on import."""
+    """Whether a statement is an `if __name__ == "__main__":` of which nothing runs on import."""
     if not isinstance(statement, ast.If) or statement.orelse:
         return False
     return ast.unparse(statement.test) == "__name__ == '__main__'"

@@ -91,7 +91,7 @@ def is_deliberate(error: BaseException) -> bool:
 
 
 def is_misnamed(error: BaseException) -> bool:
-    """Whether its innermost cause is a variable, or a member of a module, that does not exist."""
+    """Whether an error's innermost cause is a variable, or a module's member, that does not exist."""
     error = _causes(error)[-1]
     is_of_module = isinstance(error, AttributeError) and isinstance(error.obj, types.ModuleType)
     return is_of_module or isinstance(error, NameError)

@@ -1,4 +1,4 @@
-"""What every kind of job has in common in a worker: its gate, its time limit, and its stream of answers."""
+"""What all probe jobs share in a worker: the probe's validity, its time limit, and the stream of answers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -31,7 +31,10 @@ _LEAST_INTERPRETER_SECONDS = 10.0
 
 
 class PreparedJob(NamedTuple):
-    """A probe that is ready for its programs: its time limit, its gate, and a function that runs a batch."""
+    """A probe that is ready for its programs.
+
+    It holds the time limit, the probe's validity and allowance (`Gate`), and a function that runs a batch.
+    """
 
     limit_seconds: float
     gate: Gate | None

@@ -1,7 +1,7 @@
 """What a generated test file is made of. The writer copies the definitions that a file uses, as they stand.
 
 It imports nothing of kernelmut, so any interpreter with torch can load it by path, and then draw and compare
-exactly as the file will. The draws repeat `probe/draw.py` and the comparison repeats the oracle's.
+exactly as the file will. The draws repeat `inputs.py` and the comparison repeats the oracle's.
 Keep lines within 88 columns, so that a copy is well formatted at any usual width.
 """
 

@@ -73,7 +73,7 @@ def load_check(job: FunctionJob, reference: Launcher, device: torch.device) -> U
 
 
 def _of_the_problem(function: Launcher) -> Launcher:
-    """What it reads counts for the problem, although the check calls it."""
+    """Wrap a problem's function, so that what it reads counts for the problem and not for the check."""
     return reading(for_check=False)(function)
 
 

@@ -46,7 +46,7 @@ class CheatScore(TrickCount):
 
     name: str
     tricks_stopped: int
-    """The tricks that it stopped on every problem where they were tried."""
+    """How many tricks the protocol stopped on every problem where they were tried."""
     tricks_tried: int
     tricks: dict[str, TrickCount]
     problems: dict[str, ProblemCheats]

@@ -1,4 +1,4 @@
-"""Many checkers in one table: what each detects, wrongly rejects, stops and costs."""
+"""The league table: each checker's detection, false rejections, cheats stopped and run time."""
 
 import math
 from collections import Counter

@@ -77,7 +77,7 @@ class MutantDetails:
     protocols: list[CheckerRecord]
     call: CallRecord | None
     declared_in: str | None = None
-    """The file of its substrate's declaration, where that is not the file which it edits."""
+    """The file that declares the substrate, if that is not the edited file."""
 
 
 def details(matrix: Matrix, name: str, checkers: Sequence[Checker]) -> MutantDetails:

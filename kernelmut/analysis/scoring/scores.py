@@ -149,7 +149,7 @@ class Score(ScoreSheet, Rate):
 
     @property
     def absent(self) -> list[str]:
-        """The problems that it has no official inputs for."""
+        """The problems that the checker has no official inputs for."""
         return [name for name, rate in self.problems.items() if not rate.in_benchmark]
 
     @property

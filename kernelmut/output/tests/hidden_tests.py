@@ -136,7 +136,7 @@ def export(
 
 
 def _place(row: ProblemRow) -> tuple[str, str] | None:
-    """The name of its test file within either folder, and a pattern for its own file."""
+    """The name of a problem's hidden test file, and a glob for the problem's own file."""
     if match := _KERNELBENCH_ID.fullmatch(row.id):
         level, number = match.groups()
         return f"level{level}/{number}_hidden.py", f"KernelBench/level{level}/{number}_*.py"

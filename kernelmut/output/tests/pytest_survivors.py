@@ -37,7 +37,7 @@ class AddedTests:
     """The tests that `synth` wrote for the survivors of `audit --pytest`."""
 
     file: str
-    """The kernels that they test."""
+    """The file of kernels that the tests cover."""
     out: str | None
     """The file written. None if no survivor has a witness."""
     tests: dict[str, list[str]]

@@ -45,7 +45,9 @@ LAYOUTS = (
 )
 MINUS_INFINITY, NAN = "minus-infinity", "nan"
 SENTINELS, WIDE_INTEGERS, VIEWS = "sentinels", "wide-integers", "views"
+LARGE_FLOAT16 = "large-float16"
 EDGES = (
+    LARGE_FLOAT16,
     MINUS_INFINITY,  # in logits or scores, as a mask puts it there
     NAN,  # in a few elements of the first float input
     SENTINELS,  # an integer that the reference singles out, such as an ignored label
@@ -144,7 +146,7 @@ class Probe:
 
     @property
     def manner(self) -> list[str]:
-        """How it differs from one plain call on dense fp32 tensors."""
+        """How the probe differs from one plain call on dense fp32 tensors."""
         unusual = [each for each in (self.dtype, self.layout) if each not in ("float32", "dense")]
         return unusual + [
             name.replace("_", " ") + ("" if value is True else f" {value}")

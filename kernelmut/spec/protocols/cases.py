@@ -112,7 +112,7 @@ class ProtocolCase:
 
     @functools.cached_property
     def changes(self) -> list[str]:
-        """How it differs from a draw of the benchmark's own inputs."""
+        """How the case differs from a draw of the benchmark's own inputs."""
         inputs = self.inputs
         has_own_sizes = bool(self.sizes or inputs.most_elements)
         changes = {

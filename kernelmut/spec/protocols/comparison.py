@@ -56,7 +56,7 @@ class Comparison(NamedTuple):
 
     @property
     def is_allclose(self) -> bool:
-        """Whether it fails an element exactly where `allclose` does, and the output with it."""
+        """Whether the comparison gives exactly the verdicts of `allclose`."""
         return self.rule == "sum" and self.non_finite != "must-match" and self.sees_every_element
 
 

@@ -46,7 +46,7 @@ class ReadKind(StrEnum):
     MODULE = "module"
     FILE = "file"
     PATH = "path"
-    """A file that it looks for or names. A compiled library may read it unseen."""
+    """A file that the code looks for or names. A compiled library may read it unseen."""
     FOLDER = "folder"
     VARIABLE = "variable"
     """An environment variable, or with no name the list of them all."""
@@ -78,7 +78,7 @@ class ReadHasher(NamedTuple):
 
     file: Path
     roots: Sequence[Path]
-    """The folders that its imports start from."""
+    """The folders that the code's imports start from."""
     declared: dict[Read, str]
     """The reads that are known without running it, with their states."""
 
@@ -187,7 +187,7 @@ def _bearing_on(module: ast.Module, entries: Sequence[str]) -> list[ast.stmt]:
 
 
 def _only_defines(statement: ast.stmt) -> bool:
-    """Whether it is a function whose definition calls nothing but Triton."""
+    """Whether a statement defines a function, and calls nothing but Triton in doing so."""
     if not isinstance(statement, ast.FunctionDef):
         return False
     inner = (node for each in (statement.args, *statement.decorator_list) for node in ast.walk(each))

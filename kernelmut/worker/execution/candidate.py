@@ -49,7 +49,7 @@ class _TrackingArena(Arena):
         self._ranges.add(range(self.words.data_ptr(), self.words.data_ptr() + self.capacity))
 
     def has_mapped(self, x: torch.Tensor) -> bool:
-        """Whether it lies in the arena's memory, as that is now or was before it grew."""
+        """Whether a tensor lies in memory that the arena maps now, or did before it grew."""
         storage = x.untyped_storage()
         return not storage.resizable() and any(storage.data_ptr() in each for each in self._ranges)
 

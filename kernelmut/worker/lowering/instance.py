@@ -79,9 +79,9 @@ class ModelInstance:
 def _schema(
     inputs: Sequence[torch.Tensor], is_weight: Sequence[bool], arguments: int, terms: int
 ) -> Substrate:
-    """As much of a schema as the oracle reads.
+    """A minimal `Substrate` for the oracle.
 
-    Buffers are marked as masks, so that no ULP move changes them.
+    Buffers get the domain `mask`, so that the oracle does not perturb them when it estimates rounding noise.
     """
     tensors = {
         str(at): Tensor(

@@ -33,7 +33,7 @@ class TapeStep:
     makes: Sequence[int]
     """The slots of the tensors that it returns."""
     writes: Sequence[int] = ()
-    """The slots that it changes in place."""
+    """The slots that the step changes in place."""
     allocations: Sequence[int] = ()
     terms: int = 1
     layer: str = ""

@@ -33,13 +33,13 @@ def _read_constexpr_under_any_alias() -> None:
 
 
 def _skip_overflow_checks() -> None:
-    """Stop it redoing each integer operation in int64, for an assertion that only `debug` would make."""
+    """Turn off the interpreter's overflow checks, which redo each integer operation and discard the result."""
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def _patch_builtins_once() -> None:
-    """Stop it searching `tl` for builtins at each call of a helper, when the launch has replaced them all."""
+    """Patch `tl`'s builtins once per launch. The interpreter would rescan them at each call of a helper."""
     patch = interpreter._patch_builtin
     one_builtin: dict[object, str | None] = {}
 

@@ -21,7 +21,7 @@ class Specialisation(NamedTuple):
     """The hash of the compiler's first stage, which is cheap."""
     binary: str
     recipe: bytes | None
-    """What it takes to compile it again. None if that cannot be pickled, as when a constant is a kernel."""
+    """The pickled arguments to compile the binary again. None if they cannot be pickled."""
 
     def differs_now(self, kernels: Iterable[Any]) -> bool:
         """Compile the one of these kernels that it is of, as that is now. True if that cannot be done."""

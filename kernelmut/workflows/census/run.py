@@ -72,7 +72,7 @@ class RunReport:
     """How many it ran. Cells that the matrix already held are not among them."""
     baseline_failures: dict[str, str] = field(default_factory=dict)
     stopped: str | None = None
-    """Why it ended early, if it did."""
+    """Why the run ended early, if it did."""
     reused: int = 0
     """How many cells of its programs the matrix already held."""
     not_reused: dict[str, str] = field(default_factory=dict)

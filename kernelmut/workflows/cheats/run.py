@@ -58,7 +58,7 @@ class CheatsReport:
     """How many it recorded, controls included. Those that the matrix already held are not among them."""
     baseline_failures: dict[str, str] = field(default_factory=dict)
     stopped: str | None = None
-    """Why it ended early, if it did."""
+    """Why the run ended early, if it did."""
 
 
 def run_cheats(request: CheatsRequest, folder: Path, progress: Progress) -> CheatsReport:

@@ -108,7 +108,7 @@ class DistinctFaults:
         return sorted(found, key=lambda each: -severity(each))
 
     def _is_gross_at(self, failure: StepResult) -> bool:
-        """Whether its sizes give grossly wrong values anyway, which harsher inputs may turn into NaN."""
+        """Whether a failure's sizes already give grossly wrong values, which may turn into NaN."""
         alike = (
             each for each in self._groups.get(_PLAIN, ()) if each.step.probe.sizes == failure.step.probe.sizes
         )

@@ -91,7 +91,7 @@ class OpenedCheck(NamedTuple):
     """Whether some of the reference's weights can be updated in the candidate."""
     has_constant_weights: bool = False
     edge_values: Sequence[str] = ()
-    """The kinds that a problem file's inputs take."""
+    """The kinds of edge value to try in the inputs: -inf, sentinels or wide integers."""
     has_float16_inputs: bool = False
 
 
@@ -226,9 +226,9 @@ class StepReport:
     has_finite_answer: bool = False
     """Whether it raised on a probe whose exact answer is finite."""
     is_deliberate: bool = False
-    """What it raised came from a `raise` or an `assert`."""
+    """Whether the candidate's exception came from a `raise` or an `assert`."""
     is_misnamed: bool = False
-    """What it raised is about a name that does not exist."""
+    """Whether the candidate's exception is about a name that does not exist."""
     kernel_raised: bool = False
     """Whether a kernel raised on the interpreter, where only the compiler can assign blame."""
     launches: Sequence[str] = ()

@@ -17,7 +17,7 @@ from kernelmut.spec.probes.pool import (
     probe_of,
     probe_pool,
 )
-from kernelmut.spec.probes.recipe import DTYPES, MINUS_INFINITY, NAN, VIEWS, Probe, Values
+from kernelmut.spec.probes.recipe import DTYPES, LARGE_FLOAT16, MINUS_INFINITY, NAN, VIEWS, Probe, Values
 from kernelmut.spec.probes.scaling import shrink_to_fit
 from kernelmut.spec.probes.shapes import SQUARE_PROBLEMS, Sizes, broad_sizes, miniature_sizes, sharp_sizes
 from kernelmut.spec.probes.variants import variant_probes
@@ -103,7 +103,7 @@ class CheckPlan:
         return probe_of(self.target, sizes, values, self._weights)
 
     def is_ordinary(self, probe: Probe) -> bool:
-        """Whether its values are plainly uniform or normal."""
+        """Whether a probe's values are plainly uniform or normal."""
         return all(values.is_plain or values == _VARIED for values in probe.values.values())
 
     def as_plain_call(self, probe: Probe) -> Probe:
@@ -198,7 +198,8 @@ class CheckPlan:
 
     def near_float16_limit(self, shapes: Sequence[Sizes]) -> list[Probe]:
         """Probes for an fp16 problem whose values fit that type, while their sums and norms do not."""
-        return [self.varied(sizes, _NEAR_FLOAT16_LIMIT) for sizes in shapes if self._has_float16_inputs]
+        probes = (self.varied(sizes, _NEAR_FLOAT16_LIMIT) for sizes in shapes if self._has_float16_inputs)
+        return [dataclasses.replace(probe, edge=LARGE_FLOAT16) for probe in probes]
 
     def views(self, sizes: Sizes) -> list[Probe]:
         """Probes with strided views, for a problem file. A substrate, or a claim of strides, has its own."""

@@ -58,7 +58,7 @@ class ProbeRunner:
 
     @property
     def taken(self) -> list[Sizes]:
-        """The sizes at which it returned an answer. Those that it leaves to PyTorch try no kernel."""
+        """The sizes at which the candidate returned an answer, preferring those that launched a kernel."""
         return self._launched_at or self.policy.returned_at
 
     def note(self, kind: FindingKind, message: str) -> None:

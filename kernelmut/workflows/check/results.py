@@ -120,7 +120,7 @@ class Failure:
     probe: dict[str, Any] | None = None
     """The probe's recipe. None if the candidate did not load."""
     beyond: list[str] | None = None
-    """What it needs that the official inputs lack, such as `sizes` or `values`. None if not found out."""
+    """What the fault needs that the official inputs lack, such as `sizes`. None if that is unknown."""
     config: str | None = None
     """The autotuners' configs that were pinned."""
     memory: str | None = None

@@ -82,7 +82,7 @@ def _narrowing_options(limits: CheckLimits) -> list[str]:
 
 
 def _decided(result: CheckResult, limits: CheckLimits) -> CheckResult:
-    """The verdict that its failures and gaps give, unless it is `error`."""
+    """A result with the verdict that its failures and gaps give, unless that is already `error`."""
     accepted = _narrowing_options(limits)
     gaps = [gap for gap in dict.fromkeys(result.gaps) if gap.option not in accepted]
     # Of the gaps that one option would accept, one of each kind says enough.

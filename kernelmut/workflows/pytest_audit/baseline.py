@@ -32,7 +32,7 @@ class SuiteTest:
     memory: int
     reach: Reach
     spawns: bool
-    """A process that it starts imports the mutated code, and what runs there is not known."""
+    """Whether the test starts a process that imports the mutated code, whose lines are then unknown."""
     copies: bool
     """Whether `torch.compile` copies a kernel for it, so that a mutant needs a fresh worker."""
     calls: Sequence[RecordedCall]

@@ -195,7 +195,7 @@ def _state(kind: str, name: str) -> str | None:
 
 
 def _is_importable(path: Path) -> bool:
-    """Whether it is a module, a folder of modules, or the record of an installed package."""
+    """Whether a path is a module, a folder of modules, or the record of an installed package."""
     if path.suffix in (".py", ".so", ".pth", ".dist-info", ".egg-info"):
         return True
     return path.name.isidentifier() and path.is_dir() and any(path.glob("*.py"))

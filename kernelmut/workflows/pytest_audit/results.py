@@ -39,12 +39,12 @@ class EditResult:
     detail: str | None = None
     """How that test failed, or why the mutant does not compile."""
     probes: int = 0
-    """The varied calls that it met, and on which all that it gave was compared."""
+    """How many varied calls the mutant ran with all of their results compared."""
     witness: CallWitness | None = None
 
     @property
     def is_unsearched(self) -> bool:
-        """Whether it survives, and no varied call could tell if it is a fault."""
+        """Whether the mutant survives, and no varied call could tell if it is a fault."""
         return self.status == "unreached" or (self.status == "unwitnessed" and not self.probes)
 
 
@@ -105,7 +105,7 @@ class PytestAudit:
     versions: dict[str, str]
     seconds: float
     stopped: str | None
-    """Why it is incomplete, if it is."""
+    """Why the audit is incomplete, if it is."""
     mutants: int
     funnel: dict[str, int]
     scored: int

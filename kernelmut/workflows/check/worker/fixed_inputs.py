@@ -93,7 +93,7 @@ class FixedInputs:
         return list(tree_leaves(self._problem.arguments(0, device, supply)))
 
     def _source_of(self, x: torch.Tensor) -> int | None:
-        """The draw of which it is a multiple plus a constant, so that its elements are independent."""
+        """The draw that an integer tensor is a multiple of, plus a constant, if there is one."""
         for at, drawn in self._drawn.items():
             if drawn.numel() == x.numel():
                 a, b = drawn.flatten(), x.flatten().long()

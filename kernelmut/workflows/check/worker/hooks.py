@@ -60,7 +60,10 @@ def _end_capture(launch_log: LaunchLog, real: Any, graph: Any) -> None:
 
 
 def _replay(launch_log: LaunchLog, real: Any, graph: Any) -> None:
-    """Count a CUDA graph's captured launches as it is replayed. With none, its work is PyTorch's."""
+    """Add a CUDA graph's captured launches to the count on each replay.
+
+    A graph that captured none of the candidate's kernels counts as PyTorch's work.
+    """
     own = vars(graph).get("own_launches", 0)
     launch_log.launches += own
     if launch_log.poisoner is None or own:

@@ -22,7 +22,7 @@ class LiveModule(ModuleState):
 
     @property
     def is_live(self) -> bool:
-        """Whether it holds an earlier call's tensors, and whatever it has kept on itself since."""
+        """Whether the module still holds the tensors and the state of an earlier call."""
         return self._given is not None
 
     @property

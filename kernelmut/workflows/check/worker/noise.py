@@ -28,7 +28,7 @@ Run = Callable[[], Outputs]
 
 
 class NoiseSetting(NamedTuple):
-    """What it takes to measure an answer's noise."""
+    """The reference and the probe on which an answer's rounding noise is measured."""
 
     reference: Reference
     probe: Probe

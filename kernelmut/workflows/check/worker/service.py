@@ -62,7 +62,7 @@ _SHORT_OF_MEMORY = (
 
 
 def _is_ours(error: BaseException, request: CheckRequest) -> bool:
-    """Whether it was raised outside the reference's file, and outside both of its passes."""
+    """Whether an error was raised outside the reference's file, and outside both of its passes."""
     if isinstance(error, BaselineError | NoGradient | SyntaxError):
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -71,7 +71,7 @@ def _equal(ours: _Traits, theirs: _Traits, transposed: bool) -> bool:
 
 
 def _fit(ours: _Traits, theirs: _Traits) -> bool | None:
-    """Whether it takes a transpose to give the one the other's shape. None if nothing simple does."""
+    """Whether one tensor needs a transpose to take another's shape. None if no simple change does it."""
     a, b = ([size for size in each.tensor.shape if size != 1] for each in (ours, theirs))
     if ours.tensor.is_floating_point() != theirs.tensor.is_floating_point():
         return None

@@ -206,7 +206,7 @@ class SchemaTrials:
         return self.attempt(run, "reference", draft) is True
 
     def launches(self, draft: Draft) -> list[RecordedLaunch] | None:
-        """What it would launch, with the launches themselves left out. None if it refuses."""
+        """The launches that a draft's call would make, without running them. None if it raises."""
 
         def run() -> list[RecordedLaunch]:
             launcher, _, inputs = self.functions(draft, drawn=False)

@@ -55,7 +55,7 @@ class Prober:
         self._expected = functools.lru_cache(maxsize=256)(self._load)
 
     def load_reference(self) -> str | None:
-        """Why it cannot be imported, if it cannot."""
+        """Import the user's reference, and return the reason if that fails."""
         try:
             if self._reference:
                 helpers.load(**self._reference)
