@@ -47,11 +47,11 @@ MINUS_INFINITY, NAN = "minus-infinity", "nan"
 SENTINELS, WIDE_INTEGERS, VIEWS = "sentinels", "wide-integers", "views"
 LARGE_FLOAT16 = "large-float16"
 EDGES = (
-    LARGE_FLOAT16,
     MINUS_INFINITY,  # in logits or scores, as a mask puts it there
     NAN,  # in a few elements of the first float input
     SENTINELS,  # an integer that the reference singles out, such as an ignored label
     WIDE_INTEGERS,  # keys over their dtype's whole range
+    LARGE_FLOAT16,  # values that fit fp16 while their sums do not; the probe's own values say which
     VIEWS,  # only the main operands have the probe's layout
 )
 

@@ -33,7 +33,7 @@ def _read_constexpr_under_any_alias() -> None:
 
 
 def _skip_overflow_checks() -> None:
-    """Turn off the interpreter's overflow checks, which redo each integer operation and discard the result."""
+    """Turn off the interpreter's overflow checks, which redo each integer operation to no effect."""
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
