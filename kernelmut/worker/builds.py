@@ -40,14 +40,14 @@ class _CompilingOnly(LaunchObserver):
         self._failures: dict[object, Exception] = {}
 
     def on_call(self, call: KernelCall) -> Any:
-        # Triton would not call the grid, whose lines would then pass for unreached.
+        # Triton does not call a grid function when it only compiles, so its lines would seem unreached.
         if callable(call.kwargs["grid"]):
             call.grid()
         self.binaries.append(call.compile())
         return self.binaries[-1]
 
     def on_compile(self, key: object, compile_it: Callable[[], Any]) -> Any:
-        # Triton caches no failure, and would try again for every probe.
+        # Triton does not cache a failed compilation, and would repeat it for every probe.
         if key not in self._failures:
             try:
                 return compile_it()
@@ -59,13 +59,13 @@ class _CompilingOnly(LaunchObserver):
 
 def build(job: BuildJob, _: WorkerConfig) -> Iterator[Build]:
     """The handler of `BuildJob`."""
-    # The worker that feeds the GPU must never wait for a core.
+    # Compile at low priority, so that the worker that feeds the GPU never waits for a core.
     os.setpriority(os.PRIO_PROCESS, 0, max(_NICENESS, os.getpriority(os.PRIO_PROCESS, 0)))
     compilation.compile_without_device(job.capability)
     error = None
     for scope in job.scopes:
         if error:
-            # What compiles for none of the pool's probes is never run.
+            # The program compiles for none of the pool's probes, so it will never run. Skip the rest.
             yield Build(scope.key, error=error)
             continue
         kernel_lines: set[tuple[str, int]] = set()
@@ -94,7 +94,7 @@ def _build_scope(job: BuildJob, scope: BuildScope) -> Build:
                 except _DoesNotCompile as error:
                     errors[name] = describe_error(error)
     except Exception:
-        # It may need real values or a real device. Running it will tell.
+        # The launcher may need real values or a real device, so only a real run can judge it.
         return Build(scope.key)
     if errors:
         # A backward kernel is compiled only for the backward probes.
@@ -134,7 +134,7 @@ def _tracing_kernels(lines: set[tuple[str, int]]) -> contextlib.AbstractContextM
 
 @contextlib.contextmanager
 def _tracing_host(file: str, lines: set[int | tuple[str, int]]) -> Iterator[None]:
-    """Record the lines that Python runs of the file, or of the copies beside it of a project's files."""
+    """Record the lines that Python runs in `file`, and in the copies of a project's files beside it."""
     copies = str(Path(file).with_name("source_"))
 
     def trace(frame: types.FrameType, event: str, _: object) -> Any:

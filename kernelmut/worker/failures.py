@@ -1,7 +1,7 @@
-"""What an exception in a worker means: the code's own fault, the lack of a GPU, or the machine's failure.
+"""Classify an exception in a worker: the code's own fault, a missing GPU, or a failure of the machine.
 
-The answers come from an exception's type and from where it was raised, which a program cannot word as it
-likes. Stored as a program's, a failure of the machine would become its class or its witness.
+A failure of the machine must not be stored as a mutant's result, where it could count as a witness. The tests
+rely on an exception's type and where it was raised, since a program can put anything in a message.
 """
 
 import dis
@@ -30,7 +30,7 @@ _ALLOCATION_FAILED = re.compile(
 
 
 class DiskFailure(BaseException):
-    """The disk is full or read-only. It ends the command, so a program's handlers must not catch it."""
+    """The disk is full or read-only. This ends the command, so the code under test must not catch it."""
 
 
 class CompilerKilled(BaseException):
@@ -41,7 +41,10 @@ class CompilerKilled(BaseException):
 
 
 def describe_error(error: BaseException) -> str:
-    """One line on an error's innermost cause, since Triton wraps it once for each jit function on the way."""
+    """Describe an error's innermost cause in one line.
+
+    The outer errors add little: Triton wraps an error once for each jit function that it passes through.
+    """
     return describe_one(_causes(error)[-1])
 
 
@@ -67,8 +70,8 @@ def place_of(error: BaseException, file: Path) -> str | None:
 def lacks_memory(error: BaseException) -> bool:
     """Whether an allocation failed, on the device or on the host.
 
-    Triton's launcher, CUDA's libraries and the CPU's allocator have no exception type for it. Their message
-    is read, but only from a `RuntimeError` that native code raised.
+    Triton's launcher, CUDA's libraries and the CPU's allocator have no exception type for this, so the
+    message is searched too. That is done only for a `RuntimeError` that native code raised.
     """
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
@@ -98,13 +101,13 @@ def is_misnamed(error: BaseException) -> bool:
 
 
 def needs_a_gpu(error: BaseException) -> bool:
-    """Whether code that failed with no GPU asked for one, or for something that the interpreter lacks."""
+    """Whether this error came from asking for an absent GPU, or for a feature that the interpreter lacks."""
     causes = _causes(error)
     frames = (frame for cause in causes for frame, _ in traceback.walk_tb(cause.__traceback__))
     places = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
     if places & {INITIALISES_CUDA, triton_errors.OPENS_DRIVER}:
         return True
-    # A name that does not exist fails to compile too.
+    # An undefined name would fail on a GPU too.
     return any(map(triton_errors.is_interpreter_error, causes)) and not is_misnamed(error)
 
 
@@ -121,7 +124,7 @@ def is_scratch_full() -> bool:
 
 
 def require_disk(error: BaseException) -> None:
-    """Raise if the error of a compilation or a launch is due to the disk, or to a kill from outside."""
+    """Raise `DiskFailure` or `CompilerKilled` if a full or unwritable disk, or a kill, caused this error."""
     cache = compile_cache()
     for cause in _causes(error):
         if isinstance(cause, OSError):

@@ -1,6 +1,7 @@
-"""Ask one question of many tensors with one wait for the device.
+"""Evaluate a condition on many tensors with a single GPU synchronisation.
 
-A deep model has hundreds, and each wait takes a millisecond or more when workers share a GPU.
+A deep model has hundreds of tensors, and each synchronisation takes a millisecond or more when workers share
+a GPU.
 """
 
 from collections.abc import Iterable
@@ -8,11 +9,11 @@ from collections.abc import Iterable
 import torch
 
 _MOST_AT_ONCE = 2**22
-"""A larger tensor is compared by itself, which needs no temporaries."""
+"""Tensors with more elements than this first try `torch.equal`, which waits but needs no temporaries."""
 
 
 def read_flags(flags: Iterable[torch.Tensor]) -> list[bool]:
-    """The values of scalar boolean tensors."""
+    """Read scalar boolean tensors into a list, with one transfer from the device."""
     listed = list(flags)
     device = next((flag.device for flag in listed if flag.is_cuda), "cpu")
     return torch.stack([flag.to(device) for flag in listed]).tolist() if listed else []

@@ -11,11 +11,11 @@ from kernelmut.spec.targets.target import extents_of
 from kernelmut.substrate import Option, Structure, Substrate, Tensor, size_of
 
 LARGEST_HOST_DRAW = 2**20
-"""The largest tensor that is drawn on the CPU, and so has the same values on every device."""
+"""Tensors of up to this many elements are drawn on the CPU, and so have the same values on every device."""
 _NON_FINITE = (math.nan, math.inf, -math.inf)
 _DTYPES = {"index": torch.int64, "mask": torch.bool}
 _MOST_PARTS = 32
-"""A longer batch changes its regime every few slices, and not at each."""
+"""Roughly how many parts a batch is split into when its slices cycle through several distributions."""
 
 
 def blank_inputs(substrate: Substrate, probe: Probe, device: str | torch.device) -> list[torch.Tensor]:
@@ -34,7 +34,7 @@ def blank_inputs(substrate: Substrate, probe: Probe, device: str | torch.device)
 
 
 def distinct_elements(tensor: torch.Tensor) -> torch.Tensor:
-    """A view in which each broadcast axis has one slice, since only that can be written."""
+    """A view with each broadcast (stride 0) axis cut to length 1, so that PyTorch allows writes to it."""
     if 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

@@ -1,4 +1,4 @@
-"""Call a launcher as a probe asks: in its direction, and with its autotuners under control."""
+"""Call a launcher as a probe asks: forward or backward, and with a fixed autotune config."""
 
 import contextlib
 from collections.abc import Callable
@@ -15,9 +15,10 @@ Launcher = Callable[..., object]
 def as_probed(
     launcher: Launcher, substrate: Substrate, probe: Probe, *, cold_tuner: bool = False
 ) -> Launcher:
-    """Wrap a launcher so that it runs in a probe's direction, with that probe's autotune config.
+    """Wrap a launcher so that it runs the probe's pass (forward or backward) with its autotune config.
 
-    `cold_tuner` forces a tuner's trials, as in a checker's first call of a new kernel.
+    With `cold_tuner`, each autotuner first tries all of its configs, as it would when a checker calls a new
+    kernel for the first time.
     """
     function = differentiated(launcher, substrate) if probe.backward else launcher
 

@@ -27,14 +27,15 @@ from kernelmut.worker.programs.loading import launcher_or_failure, load
 from kernelmut.worker.torch_compat.tf32 import allowing_tf32
 
 _BATCH = 16
-"""The most programs in a batch. Each is a whole forward pass, so more would gain nothing."""
+"""The most programs in a batch. Each runs a whole forward pass, so a larger batch would be no faster."""
 _LARGEST_KEPT_ELEMENTS = 2**22
 
 
 class ModelJobRunner:
     """Prepares the jobs of lowered models.
 
-    Kernels are compiled once for all sizes, so that every call and model shares an edit's binary.
+    Kernels are compiled without specialisation on sizes, so one binary of an edit serves every call and
+    model.
     """
 
     def __init__(self, executor: BatchExecutor) -> None:
@@ -58,7 +59,7 @@ class ModelJobRunner:
         if (bound := self._bind(self._model, job)) is None:
             gate = Gate("the model refuses it") if isinstance(job, OracleJob) else None
             return PreparedJob(1.0, gate, 1, lambda _: [ProgramRun(Outcome.UNSUPPORTED)])
-        # Before the arena takes its share of the memory.
+        # Compute the references first, before the arena takes its share of the memory.
         judging = self._oracle(job, bound) if isinstance(job, OracleJob) else self._protocol_judge(job, bound)
         sites = [program.call_site for program in job.programs if program.call_site]
         guards_original = job.memory != Memory.ZEROS and subject.original in job.programs
@@ -81,10 +82,10 @@ class ModelJobRunner:
             batch: Sequence[Program], judge_of: Callable[[int], OutputComparer], *, digests: bool = False
         ) -> list[ProgramRun]:
             launches = [(each.call_site, self._mutant(each), judge_of(each.key)) for each in batch]
-            # A convolution that is left in PyTorch must be as exact as the kernels are.
+            # Turn TF32 off, so that a convolution that stays in PyTorch is as accurate as the kernels.
             with allowing_tf32(False, False):
                 runs = calls.run(launches, limit, digests=digests)
-            # Other workers share the device, so a later run may well have the room.
+            # Do not store this as a result. Other workers share the device, so a retry may have room.
             if full := next((run for run in runs if run.out_of_memory), None):
                 raise torch.OutOfMemoryError(full.detail)
             return runs
@@ -97,7 +98,7 @@ class ModelJobRunner:
         gate, allowance = None, job.allowance
         if allowance is None:
             if not judging.is_finite:
-                # What becomes of a NaN inside a model is no part of any kernel's contract.
+                # Skip the probe, since no kernel promises how a NaN propagates through a model.
                 return PreparedJob(limit, Gate("the answer is not finite"), 1, lambda _: [])
             conditioning = judging.conditioning(bound.reference, job.probe, self._operator_scale(subject))
             gate, allowance = measure_gate(
@@ -119,7 +120,8 @@ class ModelJobRunner:
         try:
             bound = model.bind(job.probe, same_draws=not is_case)
         except Exception as error:
-            # A fuzzer may ask for any sizes. The pool's and the official ones were tried in lowering it.
+            # A fuzzing protocol may ask for sizes that the model rejects. The pool's sizes and the official
+            # ones worked when the model was lowered, so an error there is real.
             if is_case and not job.specialised and not lacks_memory(error):
                 return None
             raise

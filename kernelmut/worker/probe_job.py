@@ -24,7 +24,10 @@ from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.oracle import Oracle
 
 LOADING_SECONDS = 60.0
-"""The parent's limit for a launcher on a GPU, where the worker itself times the kernels."""
+"""The extra seconds that the parent allows on a GPU, for compiling and loading binaries.
+
+The worker enforces the tighter limit on the kernels themselves.
+"""
 _SLOWDOWN_LIMIT = 50
 _LEAST_GPU_SECONDS = 3.0
 _LEAST_INTERPRETER_SECONDS = 10.0
@@ -41,7 +44,7 @@ class PreparedJob(NamedTuple):
     batch_size: int
     run_batch: Callable[[Sequence[Program]], list[ProgramRun]]
     input_digest: str | None = None
-    """Every run of a job finds the same inputs."""
+    """A hash of the inputs, if the job asks for digests. All runs of a job have the same inputs."""
 
 
 def answers(
@@ -95,8 +98,11 @@ def measure_gate(
     conditioning: Conditioning,
     run_original: Callable[[OutputComparer], ProgramRun],
 ) -> tuple[Gate, Allowance]:
-    """Decide whether a probe is valid, check the original on it, and return the gate with the allowance."""
-    # The original is judged with itself left out of the noise, or its own bug would excuse it.
+    """Decide whether a probe is valid, and check the original on it.
+
+    Returns the `Gate` that records both findings, and the error that the probe allows a mutant.
+    """
+    # Judge the original by an allowance that excludes its own error, or a bug in it would excuse itself.
     invalid, allowance = conditioning.why_invalid(), conditioning.allowance()
     if invalid:
         return Gate(invalid, conditioning.noise()), allowance
@@ -115,9 +121,10 @@ def measure_gate(
 
 
 def within_a_guessed_schema(gate: Gate, oracle: Oracle) -> Gate:
-    """Adjust a gate for an inferred schema.
+    """Adjust a probe's validity (`Gate`) for a schema that was inferred and not declared.
 
-    A probe that the original fails may be illegal, so it is invalid.
+    Such a schema may allow illegal inputs, so a probe is invalid if the original fails it or the exact answer
+    is not finite.
     """
     if gate.original_bug:
         return Gate(f"{OUTSIDE_THE_GUESS}{gate.original_bug}", gate.noise)

@@ -71,11 +71,12 @@ class JobRunner:
         self._modules: dict[tuple[int, bool], Any] = {}
         self._kept: dict[str, _Prepared] = {}
         self._needs: dict[str, tuple[int, float]] = {}
-        """By sizes: the arena's capacity, and the time limit."""
+        """The arena's capacity and the time limit, cached for each combination of input sizes and options."""
         self._ignore_tf32: set[str] = set()
-        """The kinds of large input on which the reference gave the same bits at every TF32 setting."""
+        """Seedless recipes of large probes on which the reference gave the same bits at every TF32 setting.
+        """
         self._scales: dict[bool, float] = {}
-        """The operator's own, by whether the pass is backward."""
+        """The cached `operator_scale` of the forward pass (key False) and of the backward pass (key True)."""
 
     def run(self, job: ProbeJob) -> Iterator[ProbeReady | ProbeRefusal | list[CellResult]]:
         if job.subject != self._subject:
@@ -125,7 +126,7 @@ class JobRunner:
         kept = None
         if size <= _LARGEST_KEPT_BYTES and job.tier != MemoryTier.LARGE:
             kept = self._kept.get(probe.recipe) or _Prepared(draw_inputs(substrate, probe, self._device))
-            # The pool comes back for hostile memory and replays. A protocol's case does not.
+            # Cache only the oracle's probes, which run again on hostile memory and in replays.
             if isinstance(job, OracleJob):
                 self._kept[probe.recipe] = kept
 
@@ -149,13 +150,16 @@ class JobRunner:
     def _fit(
         self, needs: str, size: int, load_into: Callable[[int], None], original: Callable[[], ProgramRun]
     ) -> float:
-        """Load an arena that just fits the original, which takes at least `size`. Returns the time limit."""
+        """Load the inputs into an arena just large enough for the original, and return the time limit.
+
+        `size` is a lower bound on the bytes needed, and `needs` is the key under which the result is cached.
+        """
         if needs in self._needs:
             load_into(self._needs[needs][0])
             return self._needs[needs][1]
 
         def with_room(used: int) -> int:
-            """For a mutant that allocates somewhat more than the original."""
+            """A capacity with some slack above `used`, since a mutant may allocate more than the original."""
             return arena.in_whole_pages(used + 2 * red_zone(used))
 
         # Mapping an arena is slow, and the one in place often turns out to be the right size.
@@ -185,7 +189,7 @@ class JobRunner:
         judge = ProtocolJudge(
             self._executor, job, reference, original, ignores_tf32=inputs in self._ignore_tf32
         )
-        # A few outputs might agree by chance, and cost little to compute again.
+        # Trust this only for large probes. Small outputs may agree by chance, and are cheap to recompute.
         if judge.ignores_tf32 and not small:
             self._ignore_tf32.add(inputs)
         return judge
@@ -228,7 +232,7 @@ class JobRunner:
         return within_a_guessed_schema(gate, oracle) if substrate.inferred else gate, allowance
 
     def _run_original(self, job: ProbeJob, judge: OutputComparer | None, limit: float) -> ProgramRun:
-        """Run the original. With no judge the run only finds how much arena it needs."""
+        """Run the original. If `judge` is None, the run only measures how much of the arena it needs."""
         [run] = self._executor.run([(self._launcher(job, job.subject.original), judge)], limit)
         return run if run.needed_bytes and not judge else finished(run)
 
@@ -248,7 +252,7 @@ class JobRunner:
 def runner_for(config: WorkerConfig) -> JobRunner | ProbeRefusal:
     """This worker's runner, or a refusal if other processes have left no room for its CUDA context.
 
-    If the worker died of that instead, the code under test would be blamed.
+    If that error killed the worker instead, the code under test would be blamed.
     """
     try:
         return JobRunner(torch.device(config.device or "cpu"), config.memory)

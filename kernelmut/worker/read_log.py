@@ -1,6 +1,6 @@
 """In a worker, log the files, modules and environment variables that a user's code reads.
 
-A line reaches the log before the read happens, so the run has it before any result that depends on it.
+Each read is logged before it happens, so the parent can see it before any result that depends on it.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from kernelmut.spec.targets.project_code import INSTALL_FOLDERS
 from kernelmut.spec.targets.reads import Read, ReadKind
 
 _OWN_LIBRARIES = ("kernelmut", "triton", "torch")
-"""A matrix records their versions, so what they read for themselves does not count."""
+"""Libraries whose own reads are not logged, since the kill matrix already records their versions."""
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn")
@@ -31,7 +31,7 @@ class _Code(Enum):
 
     USER = auto()
     OURS = auto()
-    """This package's or Triton's."""
+    """kernelmut or Triton."""
     TORCH = auto()
     INSTALLED = auto()
     IMPORT_SYSTEM = auto()
@@ -39,9 +39,10 @@ class _Code(Enum):
 
 
 class _Log:
-    """The reads of all problems that a worker has served, or of all checks.
+    """The reads of all the problems that a worker has served, or of all the checks.
 
-    A module is imported once for all of them, so each is taken to depend on what the earlier ones read.
+    A module is imported only once in a worker, so each problem or check is assumed to depend on everything
+    that the earlier ones read.
     """
 
     def __init__(self) -> None:
@@ -68,18 +69,18 @@ class _Log:
 _of_problems, _of_checks = _Log(), _Log()
 _active = [_of_problems]
 _created: set[str] = set()
-"""The files that the code has written from their start. To read one back is no input."""
+"""The files that the user's code has created or truncated. Reading one back is not a dependency."""
 
 
 def log_reads_of(job: object) -> None:
-    """Log what this job's problem and check read, if they are a user's."""
+    """Start logging what this job's problem and check read, if a user wrote them."""
     subject = getattr(job, "subject", None)
     _of_checks.direct_to(getattr(job, "reads_log", None))
     log_problem_reads(getattr(subject, "reads_log", None))
 
 
 def log_problem_reads(log: Path | None) -> None:
-    """Send the reads of problems to this log from now on, or to none."""
+    """Write the problems' reads to this log file from here on. None turns that logging off."""
     _of_problems.direct_to(log)
     if _of_problems.path or _of_checks.path:
         _install()
@@ -97,9 +98,9 @@ def reading(*, for_check: bool) -> Iterator[None]:
 
 @functools.cache
 def _install() -> None:
-    """Install the hooks.
+    """Install the hooks that see reads.
 
-    Python has audit events for most reads, but none for variables, `stat` or `import_module`.
+    Python has audit events for most reads, but none for environment variables, `stat` or `import_module`.
     """
     sys.addaudithook(_on_event)
     sys.meta_path.insert(0, _ImportWatcher())
@@ -139,7 +140,7 @@ def _on_open(path: object, _: object, flags: int) -> None:
     if not (callers := _callers()) or (name := _name_of(path)) is None:
         return
     if callers[0] == _Code.IMPORT_SYSTEM:
-        # An installed module is known by its name, which holds on any machine.
+        # Log only the user's own files. An installed module is logged by name, which is portable.
         if name.endswith(".py") and _whose(name) == _Code.USER:
             _add_path(ReadKind.FILE, name)
         elif name.endswith(".pyc") and _whose(name) == _Code.USER:
@@ -207,7 +208,8 @@ def _name_of(path: object) -> str | None:
 def _callers() -> list[_Code]:
     """The owners of the frames between a read and the user's code. Empty if no user's code made the read."""
     frame: types.FrameType | None = sys._getframe()
-    # Past the handlers alone: the log's own writing must end at a frame of ours.
+    # Skip this module's hook frames, but not `_Log._write`. That frame counts as ours, so the log's own
+    # writes are not logged.
     while frame and frame.f_globals is globals() and frame.f_code is not _Log._write.__code__:
         frame = frame.f_back
     callers: list[_Code] = []
@@ -220,7 +222,10 @@ def _callers() -> list[_Code]:
 
 
 def _is_direct(callers: list[_Code]) -> bool:
-    """Whether the user's code asks for it itself. Libraries look around for reasons of their own."""
+    """Whether the user's code made the read directly, or through the standard library alone.
+
+    Other libraries inspect files and start programs for reasons of their own.
+    """
     return bool(callers) and set(callers) <= {_Code.USER, _Code.PYTHON}
 
 
@@ -234,6 +239,6 @@ def _whose(file: str) -> _Code:
     if file.startswith("<frozen importlib"):
         return _Code.IMPORT_SYSTEM
     if file.startswith(f"{_STANDARD_LIBRARY}/importlib/metadata/"):
-        # It lists every folder of Python's path.
+        # Treat `importlib.metadata` as a third-party library, since it lists every folder on `sys.path`.
         return _Code.INSTALLED
     return _Code.PYTHON if file.startswith(("<", f"{_STANDARD_LIBRARY}/")) else _Code.USER

@@ -37,7 +37,7 @@ def warm_up() -> None:
     torch.set_grad_enabled(False)
     if interpreter.is_interpreting():
         interpreter.prepare_interpreter()
-    # A worker finds a job's handler already imported.
+    # Import the handler of build jobs here, so that no worker has to.
     importlib.import_module("kernelmut.worker.builds")
     gc.freeze()
 
@@ -53,7 +53,10 @@ def prepare_compiler() -> None:
 
 @functools.cache
 def import_for_models() -> None:
-    """Import PyTorch's compiler in the server. Its meta operators need it, and it takes seconds."""
+    """Import in the server what lowered models need.
+
+    PyTorch's meta operators need `torch._dynamo`, which takes seconds to import.
+    """
     import_compiler()
     adapters()
     bundled_targets()
@@ -61,7 +64,7 @@ def import_for_models() -> None:
 
 
 def serve_workers(fd: int) -> NoReturn:
-    """Be a fork server on this socket, and in each child, a worker."""
+    """Run a fork server on the socket `fd`. Each forked child serves jobs as a worker, and then exits."""
     fork = serve_forks(fd)
     # The connection stays open until the process ends, so that the parent reads its true exit status.
     connection = fork.connection()
@@ -74,7 +77,7 @@ def serve_workers(fd: int) -> NoReturn:
 
 
 def serve_jobs(connection: Connection, config: WorkerConfig) -> None:
-    """Answer jobs until the parent closes the connection. `None` follows the answers to each."""
+    """Answer jobs until the parent closes the connection. `None` marks the end of each job's answers."""
     if config.device:
         # A standby worker makes its CUDA context before it is given a job.
         probe_runner.runner_for(config)

@@ -1,7 +1,7 @@
-"""What a generated test file is made of. The writer copies the definitions that a file uses, as they stand.
+"""The helpers of generated test files. Each file gets a verbatim copy of the definitions that it uses.
 
-It imports nothing of kernelmut, so any interpreter with torch can load it by path, and then draw and compare
-exactly as the file will. The draws repeat `inputs.py` and the comparison repeats the oracle's.
+This module imports nothing of kernelmut, so any Python with torch can load it by path, and then draw and
+compare exactly as a generated file will. The draws duplicate `inputs.py`, and the comparison the oracle's.
 Keep lines within 88 columns, so that a copy is well formatted at any usual width.
 """
 
@@ -59,7 +59,7 @@ def tensor(
     dtype: torch.dtype = torch.float32,
     strides: Sequence[int] = (),
 ) -> torch.Tensor:
-    """The same values on any device. A read just outside it finds zeros."""
+    """Draw a tensor that is the same on any device, in memory padded with zeros."""
     strides = strides or torch.empty(shape, device="meta").stride()
     axes = list(zip(shape, strides, strict=True))
     distinct = [size if stride else 1 for size, stride in axes]
@@ -134,7 +134,7 @@ def row_scales(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
 
 
 def in_turn(*kinds: tuple[Any, float, float]) -> Callable[..., torch.Tensor]:
-    """A draw in which the slices of the first axis take turns at these draws, scales and offsets."""
+    """A draw whose rows cycle through these `(draw, scale, offset)` triples."""
 
     def draw(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
         rows = torch.atleast_1d(out)
@@ -177,7 +177,7 @@ def outputs(result: Any) -> list[torch.Tensor]:
 class EagerMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Saves a slow import."""
+        """Return False, so that PyTorch does not import the slow `torch._dynamo`."""
         return False
 
 
@@ -211,7 +211,7 @@ def widen(x: Any) -> Any:
 
 
 class WidenedToFp64(EagerMode):
-    """Keeps code in fp64 even where it asks for less, as with `.float()`."""
+    """Keeps code in fp64 even where it casts down, as with `.float()`."""
 
     def __torch_dispatch__(
         self,
@@ -303,7 +303,7 @@ def on_cpu(function: Any) -> Any:
 
 
 def pretend(answer: Any, truth: Any) -> Any:
-    """A function that gives this answer to your code, and the real one to PyTorch and Triton."""
+    """Make a stub: your code gets `answer`, and PyTorch and Triton get `truth`."""
 
     def ask(*args: Any) -> Any:
         asker = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]

@@ -24,12 +24,16 @@ _LONGEST_MESSAGE = 400
 
 
 class UserCheck:
-    """Calling it says whether the check accepts a candidate: it does unless it returns False or asserts."""
+    """A user's check, bound to one probe.
+
+    Calling it returns whether the check accepts a candidate. The check rejects by returning False or by
+    failing an assertion.
+    """
 
     def __init__(self, verdict_on: Callable[[Launcher], object]) -> None:
         self._verdict_on = verdict_on
         self.assertion: str | None = None
-        """The one that failed in the last call, if any."""
+        """A description of the assertion that failed in the last call, if any."""
 
     def __call__(self, candidate: Launcher) -> bool:
         self.assertion = None
@@ -38,13 +42,13 @@ class UserCheck:
         except AssertionError as error:
             self.assertion = _described(error)
             return False
-        # A pair or a dictionary is true whatever it says, and would accept every fault.
+        # A non-empty tuple or dictionary is always truthy, so such a check would accept every fault.
         if not (verdict is None or isinstance(verdict, bool | np.bool_ | torch.Tensor)):
             raise TypeError(f"a check returns a bool or None, not a {type(verdict).__name__}")
         return verdict is None or bool(verdict)
 
     def explained(self, run: ProgramRun) -> ProgramRun:
-        """The run that the last call was part of, with the assertion as its detail."""
+        """The run, with the last call's failed assertion as its detail if it has no other."""
         return run._replace(detail=run.detail or self.assertion)
 
 
@@ -55,7 +59,7 @@ def load_check(job: FunctionJob, reference: Launcher, device: torch.device) -> U
     module.__file__ = str(file)
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
-    # A check's own setting must not reach whatever the worker runs next.
+    # Restore the TF32 settings afterwards, so that a check's changes do not affect later jobs.
     with allowing_tf32(*tf32_allowed()), reading(for_check=True):
         exec(compile(ast.Module(job.function.statements, []), file, "exec", dont_inherit=True), vars(module))
         allows_tf32 = tf32_allowed()
@@ -63,7 +67,7 @@ def load_check(job: FunctionJob, reference: Launcher, device: torch.device) -> U
     bound_reference = _of_the_problem(functools.partial(reference, **keyword_options(substrate, probe)))
 
     def verdict_on(candidate: Launcher) -> object:
-        # Every program meets the same random inputs, whatever ran before it.
+        # Reseed, so that every program runs on the same random inputs, whatever ran before it.
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(probe.seed % 2**32)
         with allowing_tf32(*allows_tf32), reading(for_check=True):
@@ -78,7 +82,7 @@ def _of_the_problem(function: Launcher) -> Launcher:
 
 
 def _described(error: AssertionError) -> str:
-    """An error with the check's line that raised it, since a bare `assert` has no message."""
+    """Describe a failed assertion with its line in the check's file, since a bare `assert` has no message."""
     frames = traceback.walk_tb(error.__traceback__)
     own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__") == _MODULE_NAME]
     place = "".join(f" at {Path(frame.f_code.co_filename).name}:{line}" for frame, line in own[-1:])

@@ -38,28 +38,29 @@ class ProgramRun(NamedTuple):
     readings: Sequence[float] = ()
     worker_lost: bool = False
     needed_bytes: int | None = None
-    """How much arena the launcher needed, if it ran out."""
+    """The bytes that the launcher needed, if the arena was too small."""
     output_digest: str | None = None
     out_of_memory: bool = False
-    """Whether the device or the host had no room, as opposed to the arena."""
+    """Whether the device or the host ran out of memory. A full arena sets `needed_bytes` instead."""
 
 
 class _StillRunning(BaseException):
-    """A run outran its time limit. It is no `Exception`, so the launcher cannot catch it."""
+    """A run exceeded its time limit. This is not an `Exception`, so that launchers do not catch it."""
 
 
 class BatchExecutor(GuardedExecutor):
-    """Holds one probe in the arena, and undoes any damage to it between runs.
+    """Holds one probe's inputs in the arena, and undoes any stray writes between runs.
 
-    A small probe is checked against a copy and repaired on the device, so runs need not wait for each other.
-    A large one has no room for a copy: a checksum finds the damage, and it is drawn again.
+    Small inputs are compared with a copy and repaired on the device, so runs need not wait for each other.
+    Large inputs leave no room for a copy, so a checksum finds the damage, and they are drawn again.
     """
 
     def __init__(self, device: torch.device, memory: int | None = None) -> None:
         super().__init__(Arena(device, memory))
         self.last_seconds = 0.0
         """How long the last run kept the device busy."""
-        # A row for each run of a batch: its readings, and last an integer from the damage check.
+        # One row ("slot") for each run of a batch. It holds the numbers that the comparison yields (the
+        # "readings"), and then an integer from the check for stray writes.
         self._slots = torch.zeros(LARGEST_BATCH, _MOST_READINGS + 1, dtype=torch.float64, device=device)
         self._on_host = torch.zeros(self._slots.shape, dtype=torch.float64, pin_memory=self.on_gpu)
         self._damage = self._slots.view(torch.int64)[:, -1:]
@@ -77,7 +78,11 @@ class BatchExecutor(GuardedExecutor):
         small: bool,
         repeats: int = 1,
     ) -> None:
-        """Place a probe's inputs. `write` must give the same values each time, as it may repair them."""
+        """Put a probe's inputs in the arena.
+
+        `write` fills the inputs. It must give the same values each time, since it is also used to repair
+        them.
+        """
         self.arena.clear(capacity, memory)
         self.place(layouts, write, keep_copy=small)
         self._write, self._options, self._repeats = write, options, repeats
@@ -94,9 +99,10 @@ class BatchExecutor(GuardedExecutor):
         *,
         digests: bool = False,
     ) -> list[ProgramRun]:
-        """A run for each launcher; or, if any of them loses the worker, a single run that says so.
+        """Run each launcher on the loaded inputs, and return one `ProgramRun` for each.
 
-        Several launchers need a small probe.
+        If any launcher hangs or breaks the CUDA context, the result is a single run with `worker_lost` set. A
+        batch of several launchers needs inputs that were loaded as `small`.
         """
         digest_limit = limit_seconds if digests else None
         steps = [
@@ -109,7 +115,10 @@ class BatchExecutor(GuardedExecutor):
     def check(
         self, accepts: Callable[[Launcher], bool], launcher: Launcher, limit_seconds: float
     ) -> ProgramRun:
-        """Let a user's check call the launcher as it likes. Only the launcher works in the arena."""
+        """Run a user's check, `accepts`, which may call the launcher any number of times.
+
+        Only the launcher allocates in the arena. The one reading is 1 if the check rejects the launcher.
+        """
         failures: list[ProgramRun] = []
 
         def candidate(*arguments: object, **options: object) -> object:
@@ -129,7 +138,7 @@ class BatchExecutor(GuardedExecutor):
                 self._slots[slot, 0] = not accepts(candidate)
             except (Exception, SystemExit, ArenaFull) as error:
                 return failures[-1] if failures else _failed_run(error)
-            # A check that swallows an error of our own making has not judged the launcher.
+            # If the check caught an error that is not the launcher's fault, its verdict means nothing.
             return next(
                 (run for run in failures if run.outcome == Outcome.UNSUPPORTED), ProgramRun(Outcome.FINISHED)
             )
@@ -140,16 +149,16 @@ class BatchExecutor(GuardedExecutor):
     def run_steps(
         self, steps: Sequence[Callable[[int], ProgramRun]], readings: int, limit_seconds: float
     ) -> list[ProgramRun]:
-        """Run some steps as one batch. Each is given the slot for its readings."""
+        """Run the steps as one batch. Each step is given the index of the slot for its readings."""
         runs = []
         started = time.perf_counter()
         try:
-            # Loading a binary waits for the kernels before it, where the driver would know no limit.
+            # Loading a binary waits for earlier kernels with no time limit, so do a timed wait first.
             with before_each_load(lambda: self.wait(limit_seconds)):
                 for slot, step in enumerate(steps):
                     runs.append(step(slot))
                     self.end_run(slot)
-            # On a GPU the launchers' own time is mostly that of loading binaries.
+            # On a GPU, time only the final wait. The time so far mostly went on loading binaries.
             started = time.perf_counter() if self.on_gpu else started
             self._collect(limit_seconds)
         except _StillRunning:
@@ -166,7 +175,8 @@ class BatchExecutor(GuardedExecutor):
             try:
                 self._write(self.inputs)
             except torch.OutOfMemoryError:
-                # Beside the references there may be no room to draw. A new worker draws before it has any.
+                # The reference outputs may leave no memory to redraw the inputs. Ask for a new worker, which
+                # draws the inputs before it computes any reference.
                 runs = [run._replace(worker_lost=True) for run in runs]
         found = self._on_host[: len(runs), :readings].tolist()
         return [
@@ -179,8 +189,8 @@ class BatchExecutor(GuardedExecutor):
     ) -> ProgramRun:
         """Run one launcher and judge its outputs.
 
-        The readings are the worst of the probe's repeats. With `digest_limit`, it also waits that long for
-        the outputs and hashes them.
+        If the probe is repeated, the readings are the worst of all repeats. With `digest_limit`, wait up to
+        that many seconds for the outputs, and hash them.
         """
         for _ in range(self._repeats - 1):
             if (run := self._launch_once(launcher, judge, digest_limit, slot)).outcome != Outcome.FINISHED:

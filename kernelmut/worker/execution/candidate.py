@@ -21,11 +21,14 @@ from kernelmut.worker.oracle import device_kernels
 _FIRST_CAPACITY = {"cuda": 2**28, "cpu": 2**23}
 _MOST_CAPACITY = 2**32
 _CHECKSUM_BLOCK = 2**14
-"""The block size of the GPU's checksum, in bytes. It takes only whole blocks."""
+"""The block size of the GPU's checksum kernel, in bytes. The kernel handles only whole blocks."""
 
 Checksum = tuple[int, int, int]
 Act = Callable[[Sequence[torch.Tensor], contextlib.AbstractContextManager[Any]], list[torch.Tensor]]
-"""Calls the candidate on these tensors, in that mode. Its outputs are its own, and it has waited for them."""
+"""A function that calls the candidate on the given tensors, inside the given dispatch mode.
+
+It waits for the device, and returns outputs that stay valid after the arena is wiped.
+"""
 
 
 class Execution(NamedTuple):
@@ -33,7 +36,7 @@ class Execution(NamedTuple):
 
     outputs: list[torch.Tensor]
     written: int | None = None
-    """The position of an input that it must not write to, and did."""
+    """The index of a read-only input that the candidate wrote to, if any."""
     strayed: bool = False
     keeps_tensors: bool = False
 
@@ -54,7 +57,7 @@ class _TrackingArena(Arena):
         return not storage.resizable() and any(storage.data_ptr() in each for each in self._ranges)
 
     def is_still_held(self) -> bool:
-        """Whether anything that it lent is in use, and would be wiped from under its holder."""
+        """Whether a tensor allocated here is still referenced, so that a wipe would corrupt it."""
         if not all(each.expired() for each in self.lent):
             gc.collect()
         self.lent = [each for each in self.lent if not each.expired()]
@@ -67,7 +70,7 @@ class _TrackingArena(Arena):
 
 
 class CandidateExecutor(GuardedExecutor):
-    """Runs one call at a time, and says which input it wrote to. The arena grows to fit the call."""
+    """Runs one call of a candidate at a time, and reports its stray writes. The arena grows as needed."""
 
     arena: _TrackingArena
 
@@ -90,7 +93,11 @@ class CandidateExecutor(GuardedExecutor):
     def in_arena(
         self, act: Act, tensors: Sequence[torch.Tensor], writable: Collection[int], memory: Memory
     ) -> Execution | None:
-        """Run a call in the arena. None if that cannot hold all that it allocates, since nothing is freed."""
+        """Run a call in the arena, or return None if the arena cannot be used.
+
+        The arena frees nothing during a call, so it must hold all of the call's allocations at once. It also
+        cannot be used while tensors from an earlier call are still referenced.
+        """
         while self._capacity <= _MOST_CAPACITY and not self.arena.is_still_held():
             try:
                 self.arena.clear(self._capacity, memory)
@@ -128,7 +135,11 @@ class CandidateExecutor(GuardedExecutor):
         memory: Filling,
         lent: Collection[int] = (),
     ) -> Execution:
-        """The tensors at `lent` are too large to copy, so checksums must show whether they were written."""
+        """Run a call in PyTorch's own memory, on copies of the inputs.
+
+        The inputs at the indices in `lent` are too large to copy. They are passed as they are, and checksums
+        show whether the call wrote to them.
+        """
         self.has_left_arena = True
         given = [x.detach() if at in lent else _copied(x, memory.allocate(x)) for at, x in enumerate(tensors)]
         sums = self.checksums(originals := [tensors[at] for at in lent])

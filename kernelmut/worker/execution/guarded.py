@@ -24,7 +24,10 @@ class GuardedExecutor:
         self._pristine: torch.Tensor | None = None
 
     def place(self, layouts: Sequence[torch.Tensor], write: WriteInputs, *, keep_copy: bool) -> torch.Tensor:
-        """Allocate the inputs in a cleared arena and fill them. Returns the words that they lie among."""
+        """Allocate the inputs in a cleared arena, and fill them with `write`.
+
+        Returns an int32 view of the arena from its start to the end of the last input.
+        """
         self.inputs = [self.arena.allocate(layout) for layout in layouts]
         occupied = self.arena.keep_as_inputs()
         write(self.inputs)
@@ -34,8 +37,8 @@ class GuardedExecutor:
     def free_and_check(self, damage: torch.Tensor) -> None:
         """Free all but the inputs, and look for stray writes without waiting for the device.
 
-        With a copy of the inputs, the int64 in `damage` is set if there are any, and they are undone.
-        Without one, it gets a checksum of the arena.
+        If `place` kept a copy of the inputs, any stray write is undone, and sets the int64 in `damage` to 1.
+        Otherwise a checksum of the arena is added to `damage`, for the caller to compare.
         """
         arena = self.arena
         wiped = arena.release()

@@ -1,6 +1,7 @@
-"""Run a lowered model with one call mutated. That call alone works in the arena, on copies of its arguments.
+"""Run a lowered model in which one kernel call is mutated.
 
-The steps before it are played once for all the mutants that follow, and the steps after it for each.
+Only that call runs in the arena, on copies of its arguments. The steps before the call run once for all of
+its mutants, and the steps after it run again for each mutant.
 """
 
 import functools
@@ -27,7 +28,7 @@ _STEPS_WORTH_A_WAIT = 40
 class ModelCallExecutor:
     """Runs mutants of a lowered model on one probe.
 
-    It is fastest if they come in the order of their calls.
+    It is fastest if the mutants are sorted by the position of their call in the forward pass.
     """
 
     def __init__(
@@ -41,7 +42,11 @@ class ModelCallExecutor:
         *,
         costly: bool,
     ) -> None:
-        """Where the rest is long or `costly`, a call that gives the original's result ends the run."""
+        """Size the arena for the calls in `call_sites`.
+
+        A mutated call that gives the original's result need not run the remaining steps. Checking for that
+        costs a wait, so it is done only if many steps remain or the model is `costly`.
+        """
         self._executor, self._tape, self._launchers, self._memory = executor, tape, launchers, memory
         self._inputs, self._costly = inputs, costly
         arena = executor.arena
@@ -53,7 +58,10 @@ class ModelCallExecutor:
         self._most_for: dict[str | None, int] = {
             site: max(_LARGEST_SMALL_ARENA, 2 * self._room_for(site)) for site in call_sites
         }
-        """What a mutant may allocate. It goes by its own call, and not by the others that share the arena."""
+        """The most bytes that a mutant may allocate, by call site.
+
+        Each limit depends only on that call, so a result does not depend on the other mutants in the job.
+        """
         self._most_for[None] = max(self._most_for.values(), default=_LARGEST_SMALL_ARENA)
         self._prefix = self._start()
         self._seated: str | None = None
@@ -75,7 +83,10 @@ class ModelCallExecutor:
         *,
         digests: bool = False,
     ) -> list[ProgramRun]:
-        """Run the model once for each launch: a call site and its launcher, or neither for the original."""
+        """Run the model once for each `(call site, mutated launcher, comparer)` in `launches`.
+
+        For the original model, the call site and the launcher are None.
+        """
         steps = [functools.partial(self._step, *launch, limit, digests) for launch in launches]
         readings = max(judge.readings for *_, judge in launches)
         while True:
@@ -84,7 +95,8 @@ class ModelCallExecutor:
             needed = max((size for size, (site, *_) in needs if size <= self._most_for[site]), default=0)
             if not needed:
                 return runs
-            # The interpreter allocates as it launches, and a mutant may allocate more than the original.
+            # Grow the arena and retry. The estimate omits what the interpreter allocates at a launch, and
+            # whatever a mutant allocates beyond the original.
             self._capacity, self._seated = needed + min(needed, 2**28), None
             self._load([], {})
 
@@ -123,7 +135,8 @@ class ModelCallExecutor:
         with without_innermost_mode():
             if self._memory == Memory.ZEROS or not self.small:
                 return self._original_outputs()
-            # Each call takes a turn in the arena, or a mutant might be blamed for what the original does.
+            # Run every call of the original on hostile memory too. Otherwise a mutant might be blamed for a
+            # failure that the original shares.
             self._seated = None
             return self._start(lambda name: functools.partial(self._guarded, name, slot)).finish()
 

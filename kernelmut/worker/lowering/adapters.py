@@ -24,11 +24,12 @@ _ADAPTERS: dict[object, Adapter] = {}
 
 
 def lowers(*functions: object) -> Callable[[_AdapterT], _AdapterT]:
-    """Register an adapter for ATen overloads, or for a function such as `torch.lstm` that would fall apart.
+    """Register an adapter for ATen overloads, or for a whole function such as `torch.lstm`.
 
-    It takes a `KernelLaunch` and the operator's own arguments, as meta tensors. It returns the operator's
-    first output (all of them, for a function), or None to leave this call in PyTorch. The ATen operators
-    that it uses are lowered in their turn, and an in-place form needs no adapter of its own.
+    Register a function if PyTorch would otherwise split it into many small operators. An adapter takes a
+    `KernelLaunch` and the operator's own arguments, as meta tensors. It returns the operator's first output
+    (all outputs, for a function), or None to leave this call in PyTorch. ATen operators that an adapter calls
+    are lowered too, and an in-place form needs no adapter of its own.
     """
 
     def register(adapter: _AdapterT) -> _AdapterT:

@@ -74,7 +74,7 @@ class _Allocations(EagerDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        # A schema does not tell: `contiguous` and `reshape` may give a view, or a copy.
+        # Compare storages to spot an allocation, since `contiguous` and `reshape` may give a view or a copy.
         given = [tensor.untyped_storage() for tensor in flatten_outputs(args)]
         if isinstance(result, torch.Tensor) and all(result.untyped_storage() is not each for each in given):
             self.sizes.append(result.untyped_storage().nbytes())

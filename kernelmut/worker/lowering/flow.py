@@ -1,4 +1,4 @@
-"""What a tape says of its calls: how far each is from the output, what follows it, and what it all takes."""
+"""Analyse a tape: each kernel call's distance from the output, what follows the call, and memory use."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from kernelmut.worker.lowering.tape import Tape, TapeStep
 _OPERATORS = {
     "normalisation": """
         native_batch_norm native_group_norm native_layer_norm _softmax _safe_softmax _log_softmax""",
-    # Each is flat, or nearly, on one side or both.
+    # Each of these is flat, or nearly flat, for very negative inputs, very positive ones, or both.
     "saturation": """
         relu hardtanh clamp clamp_min clamp_max minimum maximum sigmoid hardsigmoid tanh gelu silu mish
         hardswish softplus elu lstm gru""",
@@ -27,7 +27,7 @@ _KINDS = {operator: kind for kind, operators in _OPERATORS.items() for operator 
 
 
 class _Onward(NamedTuple):
-    """The ways from some memory to the output."""
+    """The paths from a storage to the output: the shortest length, and the operator kinds on every path."""
 
     distance: int
     always_meets: frozenset[str]
@@ -58,7 +58,7 @@ def calls_of(tape: Tape) -> list[CallSite]:
     calls = []
     for step in reversed(tape.steps):
         results = [onward[storages[slot]] for slot in (*step.makes, *step.writes) if storages[slot] in onward]
-        # A step that only lends its shape, or whose result is overwritten, leads nowhere.
+        # Skip a step whose result never reaches the output, or that uses only its input's layout.
         if not step.substrate and (
             not results or step.operator.startswith("new_") or step.operator.endswith("_like")
         ):
@@ -73,7 +73,8 @@ def calls_of(tape: Tape) -> list[CallSite]:
         for slot in step.writes:
             layout = tape.layouts[slot]
             if layout.nbytes == layout.untyped_storage().nbytes():
-                # What it held before goes on only through this step, and not at all through a copy.
+                # The step overwrites the whole storage, so the old values reach the output only through this
+                # step. If the step is a copy, they do not reach it at all.
                 onward.pop(storages[slot], None)
                 reads = [at for at in reads if at != slot or step.operator != "copy"]
         for memory in (storages[slot] for slot in reads):
@@ -90,13 +91,13 @@ def _either(*ways: _Onward) -> _Onward:
 def footprint_of(tape: Tape, arguments: int, inputs: int) -> Footprint:
     """The memory that a tape needs.
 
-    Its first `arguments` inputs are the model's, and the rest are weights.
+    The tape has `inputs` input slots. The first `arguments` hold the model's arguments, and the rest weights.
     """
     storages = tape.storages
     sizes = {storages[slot]: each.untyped_storage().nbytes() // 4 for slot, each in enumerate(tape.layouts)}
     weights = {storages[slot] for slot in range(arguments, inputs)}
     holders = Counter(storages[slot] for slot in range(arguments))
-    # The arguments are held throughout, by whoever drew them.
+    # The caller holds the arguments throughout, so they are never freed.
     alive = peak = sum(map(sizes.__getitem__, holders))
     computed = 0
     for step, freed in zip(tape.steps, tape.freed, strict=True):

@@ -21,7 +21,7 @@ class FunctionalForward:
 
     def __call__(self, *tensors: torch.Tensor, training: bool = True) -> object:
         with self._module_state.holding(tensors[self._call.tensors :]):
-            # A model starts in training mode, and may have taken some of its layers out of it.
+            # Do not call `train()`. A model starts in that mode, and may have put some layers in eval mode.
             model = self._model if training else self._model.eval()
             return model(*self._call.filled(tensors))
 

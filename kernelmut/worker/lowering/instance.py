@@ -26,7 +26,7 @@ class ModelInputs(NamedTuple):
 
     tape: Tape
     reference: Reference
-    """The model itself, in PyTorch. Its inputs are the tape's too."""
+    """The model itself, in PyTorch. The tape runs on the same inputs."""
 
 
 class ModelInstance:
@@ -38,9 +38,10 @@ class ModelInstance:
         self._tapes: dict[tuple[str, bool], Tape] = {}
 
     def bind(self, probe: Probe, *, same_draws: bool) -> ModelInputs:
-        """Bind the model to a probe.
+        """Draw a probe's inputs and weights, and return the tape and the reference that run on them.
 
-        With `same_draws` the reference gets the tape's dropout, as a harness would not.
+        With `same_draws`, the reference gets the same random numbers (such as dropout masks) as the tape.
+        Without it the numbers differ, as they do in a benchmark's harness.
         """
         if probe.weight_seed not in self._models:
             self._models.clear()
@@ -61,7 +62,8 @@ class ModelInstance:
         drawn = iter(_weights(weights, probe.values[WEIGHTS], probe.weight_seed))
         inputs = [next(drawn) if weight else tensor for tensor, weight in zip(inputs, is_weight, strict=True)]
 
-        # A tape leaves out writes that no output depends on, as to running statistics.
+        # Share only the weights that nothing writes to. Buffers are always copied, since a tape omits writes
+        # that no output depends on, such as updates of running statistics.
         only_read = [
             weight and tape.storages[at] not in tape.last_writes for at, weight in enumerate(is_weight)
         ]

@@ -52,7 +52,7 @@ class _Recorder(EagerDispatchMode):
         self.layers = [""]
         self._adapting = ""
         self._steps: list[TapeStep] = []
-        # Holding every tensor keeps its id, and its storage's, its own.
+        # Keep every tensor alive, so that Python never reuses the id of a tensor or of its storage.
         self._tensors = list(inputs)
         self._slots = {id(tensor): slot for slot, tensor in enumerate(inputs)}
         self._constants: list[int] = []
@@ -91,7 +91,7 @@ class _Recorder(EagerDispatchMode):
             self._adapting = outer
 
     def _launch(self, substrate: str, /, *tensors: torch.Tensor, **options: Option) -> torch.Tensor:
-        # A scalar may stay on the host in PyTorch.
+        # PyTorch accepts a CPU scalar beside device tensors, but a kernel does not.
         tensors = tuple(x if x.is_meta else x.to("meta") for x in tensors)
         if "strides" not in bundled_substrate(substrate).substrate.supports:
             tensors = tuple(x.contiguous() for x in tensors)
@@ -158,7 +158,7 @@ class _Recorder(EagerDispatchMode):
 
 
 class _WholeFunctions(TorchFunctionMode):
-    """Sees a function before PyTorch breaks it into ATen operators."""
+    """Lowers functions such as `torch.lstm` whole, before PyTorch splits them into ATen operators."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
@@ -167,7 +167,7 @@ class _WholeFunctions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.tensor and torch.device(kwargs.get("device") or "cpu").type == "meta":
-            # Made there, it would have no values to play back.
+            # Create the constant on the CPU first. On the meta device it would have no values to replay.
             return func(*args, **{**kwargs, "device": "cpu"}).to("meta")
         lowered = None
         is_whole = func in adapters() and not is_overload(func)
@@ -178,7 +178,7 @@ class _WholeFunctions(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _naming(model: torch.nn.Module | None, layers: list[str]) -> Iterator[None]:
-    """Keep the name of the innermost layer at work last in `layers`."""
+    """Maintain `layers` as a stack of the names of the running modules, with the innermost last."""
 
     def leave(*_: object) -> None:
         layers.pop()
@@ -235,7 +235,7 @@ def _laid_out_like(expected: torch.Tensor, lowered: torch.Tensor) -> torch.Tenso
 
 
 def _needed(steps: Sequence[TapeStep], outputs: Sequence[int], storages: Sequence[int]) -> list[TapeStep]:
-    """The steps that an output depends on. A fault in any other could never show."""
+    """The steps that an output depends on. A fault in any other step could never be detected."""
     slots, memories = set(outputs), {storages[slot] for slot in outputs}
     kept = []
     for step in reversed(steps):

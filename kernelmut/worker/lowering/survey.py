@@ -1,4 +1,4 @@
-"""Lower a model at its official sizes, and find by trial which of them may vary."""
+"""Lower a model at its official sizes, and find by trial which input axes can change size."""
 
 import itertools
 from collections import defaultdict
@@ -14,12 +14,12 @@ from kernelmut.worker.lowering.tape import Tape
 from kernelmut.worker.models.problem_file import ProblemFile
 
 _Axis = tuple[int, int]
-"""A draw's position, and one of its axes."""
+"""An input axis: the index of a random tensor that `get_inputs` draws, and an axis of that tensor."""
 _Changes = Mapping[_Axis, int]
 
 _META = torch.device("meta")
 _POOL_ELEMENTS = 2**21
-"""A pool probe gets the largest batch with which it computes no more than this."""
+"""A pool probe gets the largest batch size at which the model computes at most this many elements."""
 _RAGGED_BATCHES, _EVEN_BATCHES = (131, 37, 11, 5, 3), (128, 64, 32, 16, 8, 4, 2)
 
 
@@ -64,21 +64,25 @@ class _Trials:
         try:
             self._model = problem.model(0, _META)
         except (RuntimeError, NotImplementedError):
-            # Its constructor reads values.
+            # The model's constructor reads tensor values, which meta tensors lack.
             self._model = problem.model(0, torch.device("cpu"))
         self.draws: list[Draw] = []
         forward = self._forward({}, self.draws)
         self.inputs = len(forward.arguments), len(forward.arguments) + len(forward.state)
         self.official = forward.tape()
         self._tapes: dict[frozenset[tuple[_Axis, int]], Tape | None] = {frozenset(): self.official}
-        # Statistics of a few values magnify rounding until no probe is valid, so such a model shrinks less.
+        # Batch norm over a few values magnifies rounding until no probe is valid, so such a model is shrunk
+        # less.
         self.pools_batch = any(step.operator == "native_batch_norm" for step in self.official.steps)
 
     def size(self, axis: _Axis) -> int:
         return int(self.draws[axis[0]].shape[axis[1]])
 
     def tape(self, changes: _Changes) -> Tape | None:
-        """The model's tape with these axes changed. None if it refuses them, or makes other calls."""
+        """The model's tape with these axes resized.
+
+        None if the model then fails, makes different kernel calls, or loses its batch axis.
+        """
         key = frozenset(change for change in changes.items() if change[1] != self.size(change[0]))
         if key not in self._tapes:
             try:
@@ -89,9 +93,9 @@ class _Trials:
         return self._tapes[key]
 
     def _means_the_same(self, tape: Tape, changes: _Changes) -> bool:
-        """Whether a tape keeps one output for each sample.
+        """Whether a resized tape makes the same kernel calls, and still has one output for each sample.
 
-        A `view(-1, n)` can silently fold several into one.
+        A `view(-1, n)` can silently merge several samples into one.
         """
         before, after = (
             [each.layouts[slot].shape[:1] for slot in each.outputs] for each in (self.official, tape)
@@ -118,12 +122,16 @@ class _Trials:
 
 
 def _free_dims(trials: _Trials) -> tuple[dict[str, list[_Axis]], _Changes]:
-    """The axes that can vary, alone or with others of their size, and the ragged sizes that showed it."""
+    """Find the input axes that can change size, either alone or together with other axes of equal size.
+
+    Returns those groups of axes by name, and ragged (mostly odd) sizes at which the model works.
+    """
     by_size: dict[int, dict[int, list[_Axis]]] = defaultdict(lambda: defaultdict(list))
     for at, draw in enumerate(trials.draws):
         for axis, size in enumerate(draw.shape):
             by_size[int(size)][axis].append((at, axis))
-    # Integers that count up to an axis's size probably index it, which the meta device would not check.
+    # Never resize an axis of size 1, or one whose size equals the range of an integer input. Those integers
+    # probably index the axis, and the meta device does not check bounds.
     for size in (1, *(draw.choices for draw in trials.draws if draw.choices > 2)):
         by_size.pop(size, None)
     free: list[list[_Axis]] = []
@@ -145,7 +153,7 @@ def _free_dims(trials: _Trials) -> tuple[dict[str, list[_Axis]], _Changes]:
 
 
 def _ragged_sizes(trials: _Trials, axis: _Axis, taken: set[int]) -> Iterator[int]:
-    """Sizes to try for an axis: odd and unlike the others if possible, the smallest first."""
+    """Sizes to try for an axis, smallest first. Odd sizes that are not in `taken` are preferred."""
     size = trials.size(axis)
     if axis == trials.batch_axis or size < 9:
         yield next(each for each in itertools.count(5, 2) if each != size and each not in taken)
@@ -156,7 +164,7 @@ def _ragged_sizes(trials: _Trials, axis: _Axis, taken: set[int]) -> Iterator[int
 
 
 def _miniature(trials: _Trials, dims: Sequence[Sequence[_Axis]]) -> _Changes:
-    """The official sizes, halved, so that they stay as round as they were."""
+    """Small sizes for the model, made by repeatedly halving the official ones so that they stay round."""
     changes: dict[_Axis, int] = {}
     for axes in (axes for axes in dims if axes[0] != trials.batch_axis):
         halves = [trials.size(axes[0])]

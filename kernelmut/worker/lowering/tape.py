@@ -29,7 +29,7 @@ class TapeStep:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     reads: Sequence[int]
-    """The slots among its arguments."""
+    """The slots of the step's tensor arguments. A slot is a tensor's index on the tape."""
     makes: Sequence[int]
     """The slots of the tensors that it returns."""
     writes: Sequence[int] = ()
@@ -38,7 +38,7 @@ class TapeStep:
     terms: int = 1
     layer: str = ""
     operator: str = ""
-    """PyTorch's name for what it does, or for what its kernel stands in for."""
+    """The name of the PyTorch operator that the step calls, or that its kernel replaces."""
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,15 @@ class Tape:
     steps: Sequence[TapeStep]
     outputs: Sequence[int]
     layouts: Sequence[torch.Tensor]
-    """By slot, the tensor as it was recorded: a meta tensor, or a constant on the host."""
+    """Each slot's tensor as it was recorded: a meta tensor, or a constant on the host."""
     storages: Sequence[int]
-    """By slot, a number that it shares with the slots that are views of the same memory."""
+    """An id for each slot's storage. Slots that are views of the same memory have the same id."""
     constants: Sequence[int] = ()
     is_random: bool = False
 
     @functools.cached_property
     def calls(self) -> dict[str, int]:
-        """The step of each call site, by names such as `linear.2`."""
+        """The index of each kernel call's step, keyed by the call site's name, such as `linear.2`."""
         calls = {at: step.substrate for at, step in enumerate(self.steps) if step.substrate}
         return dict(zip(site_names(calls.values()), calls, strict=True))
 
@@ -76,7 +76,7 @@ class Tape:
 
 
 class Playback:
-    """A forward pass that has got as far as step `position`."""
+    """A run of a tape in progress. `position` is the index of the next step."""
 
     def __init__(
         self,
@@ -86,9 +86,9 @@ class Playback:
         values: Mapping[int, torch.Tensor],
         position: int = 0,
     ) -> None:
-        """Start at a step.
+        """Start at step `position`, with `values` as the tensors by slot.
 
-        `values` stay unchanged, since those that a later step would write to are copied.
+        The caller's tensors are never modified: any that a later step writes to is copied first.
         """
         self.tape, self.position = tape, position
         self._launchers, self._device = launchers, device
@@ -124,7 +124,10 @@ class Playback:
         return [self._values[slot] for slot in self.tape.outputs]
 
     def finish_from(self, result: torch.Tensor) -> list[torch.Tensor]:
-        """The outputs if the next step gave `result`, which may be written to. This pass stays as it is."""
+        """Run a copy of this playback to its end, with `result` as the output of the next step.
+
+        Returns the model's outputs. This playback does not advance, but later steps may write to `result`.
+        """
         [made] = self.tape.steps[self.position].makes
         unneeded = self.tape.freed[self.position]
         needed = {slot: tensor for slot, tensor in self._values.items() if slot not in unneeded}

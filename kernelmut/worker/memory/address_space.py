@@ -3,7 +3,7 @@
     unmapped | guard | real memory | guard | unmapped
 
 Each guard is one page mapped over and over, so it costs almost nothing, and a write anywhere in it shows in
-that page. Any 32-bit offset from a tensor lands in a guard, and wilder ones fault.
+that page. Any 32-bit offset from a tensor lands in a guard, and larger offsets fault.
 """
 
 import contextlib
@@ -21,17 +21,18 @@ _UNMAPPED_BYTES = 2**39
 
 
 def page_bytes(device: torch.device) -> int:
-    """The size of a guard page.
+    """The size of a guard page, in bytes.
 
-    A larger one takes fewer calls to map, and longer to check after each cell.
+    A larger page needs fewer calls to map a guard, but takes longer to check after each cell.
     """
     return 32 * 2**20 if device.type == "cuda" else 4 * 2**20
 
 
 def guarded_memory(device: torch.device, size: int) -> contextlib.AbstractContextManager[torch.Tensor]:
-    """Map guarded memory for a block, and give its `size` real bytes and the next guard page as a tensor.
+    """A context manager that maps `size` bytes between two guards.
 
-    `size` must be a multiple of the page.
+    It yields a byte tensor over those bytes and the guard page that follows them. `size` must be a multiple
+    of `page_bytes`.
     """
     return (_on_gpu if device.type == "cuda" else _on_host)(size, page_bytes(device))
 

@@ -12,21 +12,19 @@ from kernelmut.worker.memory.fresh import UNINITIALISED, reach_of
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, returns_alias
 from kernelmut.worker.torch_compat.trees import tree_map_only
 
-# Repeated, each byte reads as the same kind of value in every float type.
+# Memory filled with one of these bytes reads as zero, NaN or a huge number in every float dtype.
 FILL_BYTES = {Memory.ZEROS: 0x00, Memory.NAN: 0xFF, Memory.HUGE: 0x7B, Memory.NEGATIVE_HUGE: 0xFB}
 _NARROWEST_RED_ZONE, _WIDEST_RED_ZONE = 2**20, 32 * 2**20
 _ALIGNMENT = 512
 
 
 def red_zone(size: int) -> int:
-    """The bytes to leave beside a tensor of this size, so that a tile that overruns it misses the next
-    tensor.
-    """
+    """The gap to leave beside a tensor of `size` bytes, so that an overrun misses the next tensor."""
     return min(max(size // 4, _NARROWEST_RED_ZONE), _WIDEST_RED_ZONE)
 
 
 class ArenaFull(BaseException):
-    """A launcher needs more than the arena holds. It is no `Exception`, so the launcher cannot catch it."""
+    """The arena is too small. This is not an `Exception`, so that launchers do not catch it."""
 
     def __init__(self, needed: int) -> None:
         self.needed = needed
@@ -36,15 +34,15 @@ class Arena:
     """A bump allocator over guarded memory. Whatever is not allocated holds the fill byte."""
 
     def __init__(self, device: torch.device, most_bytes: int | None = None) -> None:
-        """Make an empty arena. `most_bytes` caps it and PyTorch's own GPU allocator together."""
+        """Make an empty arena. `most_bytes` limits the total of the arena and PyTorch's GPU allocator."""
         self.device = device
         self._most_bytes = most_bytes
         self._mapping = contextlib.ExitStack()
         self.capacity = 0
         self.usable = 0
-        """How far tensors may reach. `clear` sets it to the capacity."""
+        """How many bytes of the arena may be allocated. `clear` resets this to the capacity."""
         self.most_used = 0
-        """The end of the furthest tensor since it was last cleared."""
+        """The highest byte offset that any allocation has reached since the last `clear`."""
         self._fill = 0
         self._end = self._largest = 0
         self._after_inputs = 0, 0
@@ -86,7 +84,7 @@ class Arena:
         self.words.fill_(self.fill_word)
 
     def allocate(self, like: torch.Tensor) -> torch.Tensor:
-        """A tensor with the layout of `like`, holding the fill."""
+        """Allocate a tensor with the shape, strides and dtype of `like`. It holds the fill byte."""
         size = (reach_of(like) + 1) * like.element_size() if like.numel() else 0
         start = -(-(self._end + red_zone(max(size, self._largest))) // _ALIGNMENT) * _ALIGNMENT
         if start + size > self.usable:
@@ -98,13 +96,19 @@ class Arena:
         return tensor.set_(self._storage[start : self._end], 0, like.shape, like.stride())
 
     def keep_as_inputs(self) -> torch.Tensor:
-        """What is allocated so far outlives `release`. Returns the words up to its end."""
+        """Mark all allocations so far as inputs, which `release` does not free.
+
+        Returns an int32 view of the arena from its start to the end of the last input.
+        """
         self._after_inputs = self._end, self._largest
         self._scratch.clear()
         return self.words[: -(-self._end // 4)]
 
     def release(self) -> tuple[int, int]:
-        """Wipe and free all but the inputs. Returns the longest run of words wiped, which needs no check."""
+        """Wipe and free all but the inputs.
+
+        Returns the largest wiped range, as int32 offsets, so that the check for stray writes can skip it.
+        """
         for start, end in self._scratch:
             self._bytes[start:end].fill_(self._fill)
         start, end = max(self._scratch, key=lambda span: span[1] - span[0], default=(0, 0))

@@ -30,15 +30,16 @@ def release(device: torch.device) -> None:
 
 
 def confine_to_free_host_memory() -> int:
-    """Limit this process to the host memory that is free, and return that in bytes.
+    """Limit this process to the host memory that is free, and return that amount in bytes.
 
-    An allocation beyond it then fails, where Linux would grant it and later kill some process.
+    An allocation beyond the limit then fails at once. Otherwise Linux would grant it, and later kill some
+    process.
     """
     free = _kilobytes("/proc/meminfo", "MemAvailable") * 1024
     with contextlib.suppress(OSError, ValueError):
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     _, hard = resource.getrlimit(resource.RLIMIT_AS)
-    # A limit above the hard one is refused, and the hard one then serves.
+    # `setrlimit` refuses a value above the hard limit, and the existing limit is then tight enough.
     with contextlib.suppress(ValueError):
         resource.setrlimit(
             resource.RLIMIT_AS, (_kilobytes("/proc/self/status", "VmSize") * 1024 + free, hard)

@@ -1,6 +1,7 @@
-"""Dispatch modes that fill fresh tensors, and guard them, in PyTorch's own memory.
+"""Dispatch modes that fill and guard newly allocated tensors in PyTorch's own memory.
 
-They serve the calls that the arena cannot hold. Without them a fresh tensor may hold an earlier right answer.
+They are for calls that do not run in the arena. Without them, `torch.empty` may return memory that still
+holds the right answer from an earlier run.
 """
 
 from typing import Any
@@ -45,7 +46,7 @@ class Filling(EagerDispatchMode):
         return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=self._device)
 
     def has_strayed(self) -> bool:
-        """Whether anything was written outside a tensor. Without red zones that is never seen."""
+        """Whether a write outside a tensor was seen. Always False here, since this mode has no red zones."""
         return False
 
 
@@ -65,7 +66,7 @@ class RedZones(Filling):
         if func in UNINITIALISED or func in _ZEROED:
             device = kwargs.get("device") or getattr(args[0], "device", torch.device("cpu"))
             like = func(*args, **{**kwargs, "device": torch.device("meta"), "pin_memory": None})
-            # An empty tensor is made to be resized, which one between red zones cannot be.
+            # Leave a tensor with no elements alone. It will likely be resized, which red zones prevent.
             if device.type == self._device.type and like.numel():
                 return self.allocate(like).zero_() if func in _ZEROED else self.allocate(like)
         result = super().__torch_dispatch__(func, types, args, kwargs)
@@ -74,7 +75,7 @@ class RedZones(Filling):
         return tree_map_only(torch.Tensor, self._adopted, result)
 
     def _adopted(self, x: torch.Tensor) -> torch.Tensor:
-        """Copy an operator's result between red zones, unless it is too large for a second copy."""
+        """Copy an operator's result into memory with red zones, unless it is too large to duplicate."""
         is_plain = x.device.type == self._device.type and x.layout == torch.strided and 0 not in x.stride()
         return self.allocate(x).copy_(x) if is_plain and 0 < x.numel() <= _LARGEST_COPIED else x
 
@@ -101,9 +102,10 @@ class RedZones(Filling):
 
 
 class Padded(EagerDispatchMode):
-    """A dispatch mode that pads each new tensor, so that a stray access cannot reach another.
+    """A dispatch mode that pads each new tensor, so that a stray access cannot reach another tensor.
 
-    The padding is not checked, since a generated test must be able to repeat whatever is found this way.
+    The padding is not checked for writes. Every fault found in this mode must be reproducible by a generated
+    test, which has no such check.
     """
 
     def __init__(self, byte: int) -> None:

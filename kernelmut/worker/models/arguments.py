@@ -9,12 +9,12 @@ from kernelmut.worker.torch_compat.trees import tree_flatten, tree_unflatten
 
 
 class FlatCall(NamedTuple):
-    """A model's arguments, with a gap for each tensor."""
+    """A model's arguments, flattened, with a placeholder for each tensor."""
 
     leaves: list[Any]
     structure: Any
     tensors: int
-    """The number of gaps."""
+    """The number of placeholders."""
 
     @classmethod
     def of(cls, arguments: Sequence[Any]) -> tuple["FlatCall", list[torch.Tensor]]:
@@ -24,7 +24,7 @@ class FlatCall(NamedTuple):
         return cls(gaps, structure, len(tensors)), tensors
 
     def filled(self, tensors: Iterable[torch.Tensor]) -> list[Any]:
-        """The arguments, with the first of these tensors in the gaps."""
+        """Rebuild the arguments with `tensors` in place of the placeholders. Extra tensors are ignored."""
         given = iter(tensors)
         leaves = [next(given) if leaf is torch.Tensor else leaf for leaf in self.leaves]
         return list(tree_unflatten(leaves, self.structure))

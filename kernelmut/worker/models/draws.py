@@ -1,4 +1,4 @@
-"""Seed a problem's random numbers, notice when it draws some, and give its fp64 run the same ones."""
+"""Seed a problem's random numbers, detect whether it draws any, and give its fp64 run the same numbers."""
 
 import pickle
 import random
@@ -16,7 +16,10 @@ _FILLERS = (_aten.uniform_, _aten.normal_, _aten.bernoulli_, _aten.exponential_)
 
 
 def seed_all(seed: int) -> None:
-    """Seed PyTorch, NumPy and Python. The harness seeds only PyTorch, but compared runs must agree on all."""
+    """Seed PyTorch, NumPy and Python.
+
+    KernelBench seeds only PyTorch, but two runs that are compared need the same numbers from all three.
+    """
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
@@ -29,7 +32,7 @@ def generator_states(device: torch.device) -> list[object]:
 
 
 class WidenedWithNarrowDraws(Widened):
-    """Runs in fp64, but draws random numbers in fp32, since one seed gives other numbers in fp64."""
+    """Runs in fp64, but draws random numbers in fp32, since the same seed gives different numbers in fp64."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _aten.native_dropout.default and args[1] < 1 and args[2] is not False:

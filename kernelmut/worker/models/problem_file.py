@@ -30,7 +30,7 @@ class ProblemFile:
         self.path = path
         self._module = types.ModuleType(_MODULE_NAME)
         self._module.__file__ = str(path)
-        # Even in one folder, the last model may have left state in its neighbours.
+        # Unload even the modules of this same folder, since the previous model may have left state in them.
         forget_neighbours()
         import_from(path.parent)
         sys.modules[_MODULE_NAME] = self._module
@@ -51,7 +51,10 @@ class ProblemFile:
     def arguments(
         self, seed: int, device: torch.device, supply: Callable[[Draw], torch.Tensor] | None = None
     ) -> list[Any]:
-        """What `get_inputs` returns. `supply` stands in for its draws, and the rest of it still runs."""
+        """Call the file's `get_inputs`, and return the result on the device.
+
+        If `supply` is given, it provides the result of each `rand`, `randn` and `randint` call.
+        """
         torch.manual_seed(seed)
         with device, _Supplying(supply) if supply else contextlib.nullcontext():
             arguments = list(self._module.get_inputs())

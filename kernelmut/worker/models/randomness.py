@@ -14,7 +14,7 @@ from kernelmut.worker.torch_compat.tensors import unfused_attention
 
 _LIKE = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
 _CHANNEL_DROPOUTS = {F.dropout1d: 3, F.dropout2d: None, F.dropout3d: 5}
-"""The rank of each one's input with a batch. `dropout2d` takes every input to have one."""
+"""The rank of a batched input to each channel dropout. `dropout2d` treats every input as batched."""
 _ATTENTION = F.scaled_dot_product_attention
 _DROPOUT_P = 10
 """The position of `dropout_p` among the arguments of `multi_head_attention_forward`."""
@@ -23,13 +23,14 @@ _DROPOUT_P = 10
 def seeded_draw(
     sampler: Callable[..., torch.Tensor], shape: Sequence[int], seed: int, device: torch.device
 ) -> torch.Tensor:
-    """Draw a tensor from a generator of its own with this seed."""
+    """Draw a tensor from a new generator with this seed, leaving the global generator untouched."""
     return sampler(shape, device=device, generator=torch.Generator(device).manual_seed(seed))
 
 
 class RepeatingDraws(TorchFunctionMode):
-    """A function mode in which dropout, `rand` and `randn` get their numbers from `draw`, by a seed for each
-    call.
+    """A function mode that makes dropout, `rand` and `randn` repeatable.
+
+    Each call gets its numbers from `draw`, with the next seed in a sequence that starts at `first_seed`.
     """
 
     def __init__(self, draw: Callable[..., torch.Tensor] = seeded_draw, first_seed: int = 0) -> None:
@@ -47,7 +48,7 @@ class RepeatingDraws(TorchFunctionMode):
         if func is _ATTENTION:
             return self._attention(*args, **kwargs)
         if func is F.multi_head_attention_forward and 0 < args[_DROPOUT_P] < 1:
-            # A mode is off inside a function that it handles.
+            # PyTorch turns this mode off inside a function that it handles, so patch the inner calls.
             with mock.patch.multiple(F, dropout=self._dropout, scaled_dot_product_attention=self._attention):
                 return func(*args, **kwargs)
         if func in _LIKE:
@@ -60,10 +61,11 @@ class RepeatingDraws(TorchFunctionMode):
     def _dropout(
         self, x: torch.Tensor, p: float, *, inplace: bool = False, axes: int | None = None
     ) -> torch.Tensor:
-        """The mask varies along the first `axes`, by default all."""
+        """Dropout with a seeded mask that varies along the first `axes` axes, or along all by default."""
         shape, kept = x.shape[:axes], 1 - p
         draws = self._next(torch.rand, [*shape, *[1] * (x.dim() - len(shape))], x.device)
-        # Where fp32 rounds `kept` down, a draw of just that value would be kept in fp64 alone.
+        # If fp32 rounds `kept` down, a draw equal to the rounded value would be kept in fp64 but dropped in
+        # fp32. The lower threshold makes the two agree.
         threshold = min(kept, float(np.float32(kept)))
         dropped: torch.Tensor = x * ((draws < threshold).to(x.dtype) / kept)
         return x.copy_(dropped) if inplace else dropped
@@ -82,7 +84,8 @@ class RepeatingDraws(TorchFunctionMode):
             return _ATTENTION(query, key, value, attn_mask, dropout_p, is_causal, **options)
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = query.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -torch.inf)
-        # No fused kernel gives the weights. The unfused one is also what the meta device runs.
+        # Dropout needs the attention weights, which only the unfused form returns. The meta device runs that
+        # form too.
         _, weights = unfused_attention(query, key, value, attn_mask, 0.0, is_causal, **options)
         if options.get("enable_gqa"):
             value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)

@@ -1,4 +1,4 @@
-"""A model's weights and buffers, and how to run it with others in their place."""
+"""A model's weights and buffers, and a way to run the model with other tensors in their place."""
 
 import collections
 import contextlib
@@ -20,11 +20,14 @@ class StateTensor(NamedTuple):
     tensor: torch.Tensor
     learned: bool
     places: list[tuple[dict[str, Any], str]]
-    """Each table that holds it, with its key there. Tied weights have several."""
+    """Each dictionary that holds the tensor, with its key there. Tied weights have several."""
 
 
 class ModuleState:
-    """A model's tensors, each once. Whatever is put in their place, or assigned by a call, can be undone."""
+    """Lists a model's distinct tensors as `slots`, and lets them be replaced and then restored.
+
+    `restore` also undoes any assignment that a forward pass has made to the model's attributes.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
@@ -54,13 +57,16 @@ class ModuleState:
         return [slot.tensor for slot in self.slots]
 
     def install(self, tensors: Mapping[int, torch.Tensor]) -> None:
-        """Put these tensors in the slots at their positions."""
+        """Replace some of the model's tensors. Each key of `tensors` is an index into `slots`."""
         for at, tensor in tensors.items():
             for table, key in self.slots[at].places:
                 table[key] = tensor
 
     def repack_recurrent_weights(self) -> None:
-        """Do outside any dispatch mode what a recurrent layer would do in its next `forward`."""
+        """Repack each recurrent layer's weights for cuDNN.
+
+        The layer's next `forward` would do so itself, but that fails under a dispatch mode.
+        """
         for layer in self.recurrent:
             repack_weights(layer)
 
@@ -72,7 +78,7 @@ class ModuleState:
 
     @contextlib.contextmanager
     def holding(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-        """Put a tensor in every slot for a block, and restore the model afterwards."""
+        """Replace all of the model's tensors inside a `with` block, and then restore the model."""
         self.install(dict(zip(range(len(self.slots)), tensors, strict=True)))
         try:
             yield

@@ -1,4 +1,4 @@
-"""Observe a reference's operators, to bound its rounding where no schema describes it."""
+"""Observe the operators that a reference runs, to bound rounding error that no schema describes."""
 
 import math
 import re
@@ -32,21 +32,24 @@ class Arithmetic(EagerDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.terms = 1
-        """A bound on how many are summed into one value."""
+        """An upper bound on the number of terms that are summed into one value."""
         self.subtracts_sums = self.multiplies_along = False
         self.centres_one_value = False
-        """The answer then ignores the input, and a correct formula that cancels it late is still noisy."""
+        """Whether the reference subtracts the mean of a single value from that value.
+
+        The answer then does not depend on the input, but a correct formula may still leave rounding noise.
+        """
         self.largest_score = 0.0
-        """A bound on the products inside a fused attention, which no operator's result shows."""
+        """An upper bound on the query-key products inside a fused attention, which does not return them."""
         self.largest_logit = 0.0
         self.casts_non_finite = False
-        """It turns NaN or infinity into an integer."""
+        """Whether the reference casts a NaN or an infinity to an integer."""
         self.selects_masked = False
-        """A top-k takes -inf or a probability of zero, so a row has fewer than k elements that count."""
+        """Whether a top-k selects -inf or zero, which suggests a row with fewer than k unmasked elements."""
         self.operators: set[str] = set()
-        """The names of those that compute something."""
+        """The names of the operators that compute something, as opposed to views and copies."""
         self.dtypes: set[torch.dtype] = set()
-        """Those of their results."""
+        """The dtypes of all the operators' results."""
         self._has_summed = self._has_mean_of_one = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -79,7 +82,7 @@ class Arithmetic(EagerDispatchMode):
         else:
             terms = max(reduced, *largest.shape, 1)
         self.terms = max(self.terms, terms)
-        # A normalisation returns its statistics too.
+        # Recognise a normalisation by its extra outputs, which are its statistics.
         normalises = "_norm" in name and "backward" not in name and len(made) > 1
         self.subtracts_sums |= normalises
         self.centres_one_value |= normalises and "rms" not in name and reduced == 1
@@ -90,10 +93,11 @@ class Arithmetic(EagerDispatchMode):
 
     @property
     def logit_rtol(self) -> float:
-        """The error of a probability whose logit was rounded one way for it and another for its row's sum.
+        """The relative error that a softmax may have from rounding its largest logit.
 
-        That happens when a compiler fuses only one of two multiplications, and it does not cancel even in a
-        one-hot row. The oracle's measure halves a relative error, so this allows four ULPs of the logit.
+        A compiler may fuse the multiplication that makes a logit in the numerator but not in the row's sum.
+        The two roundings then differ, and do not cancel even in a one-hot row. The oracle's error measure
+        halves a relative error, so this value allows four ULPs of the logit.
         """
         return 2 * FP32_EPSILON * self.largest_logit
 
@@ -102,7 +106,7 @@ class Arithmetic(EagerDispatchMode):
         return max(self.largest_logit, self.largest_score) * FP32_EPSILON >= 1
 
     def may_leave_range(self, inputs: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> bool:
-        """Whether a running product spans fp32's range, which another order of multiplying may leave."""
+        """Whether a product spans so much of fp32's range that another order could overflow or underflow."""
         if not (self.multiplies_along and any((x.abs() > 1).any() for x in inputs if x.is_floating_point())):
             return False
         sizes = [y.abs().nan_to_num(0, 0) for y in exact if y.is_floating_point() and y.numel()]
@@ -123,6 +127,9 @@ def arithmetic_in(reference: Reference) -> Arithmetic:
 
 
 def _largest_leader(logits: torch.Tensor, dim: int) -> float:
-    """The largest magnitude among the rows' maxima, without the rows that a finite mask has filled."""
+    """The largest absolute value among the rows' maxima, ignoring fully masked rows.
+
+    A row counts as fully masked if all of its logits are the same negative number.
+    """
     low, high = logits.aminmax(dim=dim)
     return float(high.masked_fill((low == high) & (high < 0), 0).nan_to_num(0, 0, 0).abs().max())

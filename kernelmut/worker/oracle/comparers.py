@@ -1,4 +1,7 @@
-"""A comparison that is ready to run, and the implementation of the measures that a device uses."""
+"""`OutputComparer`, and helpers that run comparisons on a device.
+
+A comparison yields a few fp64 numbers, such as the largest error, which are called its readings.
+"""
 
 import types
 from collections.abc import Callable, Sequence
@@ -16,7 +19,7 @@ class OutputComparer(NamedTuple):
     """Tensors with the shapes and dtypes that the outputs must have."""
     readings: int
     measure: Callable[[torch.Tensor, Sequence[torch.Tensor]], None]
-    """Fills that many readings, given the outputs. It does not wait for the device."""
+    """Writes the readings into its first argument, given the outputs. It does not wait for the device."""
 
 
 def measures_on(device: torch.device) -> types.ModuleType:
@@ -25,12 +28,12 @@ def measures_on(device: torch.device) -> types.ModuleType:
 
 
 def take_readings(device: torch.device, count: int, measure: Callable[[torch.Tensor], None]) -> list[float]:
-    """Have `measure` fill so many readings, and wait for them."""
+    """Call `measure` on a tensor of `count` zeros, and return the readings that it writes there."""
     out = torch.zeros(count, dtype=torch.float64, device=device)
     measure(out)
     return out.tolist()
 
 
 def layouts_of(tensors: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:
-    """The shape, dtype and device of each."""
+    """The shape, dtype and device of each tensor."""
     return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]

@@ -13,7 +13,7 @@ from kernelmut.worker.oracle.measures import CHECKSUM_MULTIPLIER, ExpectedOutput
 
 _BLOCK = 1024
 _MOST_PROGRAMS = 2048
-"""The largest grid. Programs stride through the data, so that few atomics meet at the end."""
+"""The largest grid. Each program loops over many blocks, so that few atomics contend at the end."""
 _INF = tl.constexpr(float("inf"))
 
 
@@ -42,7 +42,7 @@ def _ordinals(values):
 
 @triton.jit
 def _steps_between(a, b):
-    """The number of representable values between two floats. It may not fit a signed integer."""
+    """The distance between two floats in ULPs. It is unsigned, since it may not fit in int32."""
     first, second = _ordinals(a), _ordinals(b)
     high, low = tl.maximum(first, second), tl.minimum(first, second)
     return high.to(tl.uint32, bitcast=True) - low.to(tl.uint32, bitcast=True)
@@ -50,7 +50,7 @@ def _steps_between(a, b):
 
 @triton.jit
 def _raise_to(out_ptr, lanes):
-    # Numbers that are not negative order as their bits do.
+    # Non-negative floats have the same order as their bit patterns, so an integer max works.
     largest = tl.max(lanes, axis=0).to(tl.float64)
     tl.atomic_max(out_ptr.to(tl.pointer_type(tl.int64)), largest.to(tl.int64, bitcast=True), sem="relaxed")
 
@@ -251,10 +251,11 @@ def against_reference(
         detailed,
         candidate.is_floating_point() and candidate.element_size() in (2, 4),
         _BLOCK,
-        # With more registers too few loads would be in flight, so the details halve a thread's elements.
+        # The detailed margins need more registers per element, which would lower occupancy. Twice the warps
+        # halves each thread's elements.
         num_warps=8 if detailed else 4,
         maxnreg=128,
-        # `allclose` rounds the product before it adds, and the verdict must be its own.
+        # No fused multiply-add: `allclose` rounds the product before it adds, and the verdicts must match.
         enable_fp_fusion=False,
     )
 
@@ -287,7 +288,8 @@ def count_failures(
 def checksum(out: torch.Tensor, words: torch.Tensor, fill: int, skipped: tuple[int, int]) -> None:
     """Add the checksum of `words` to `out`.
 
-    Their number must be a multiple of the block, and skipped words must hold the fill.
+    The length of `words` must be a multiple of `4 * _BLOCK`, and the words in the range `skipped` must equal
+    `fill`.
     """
     blocks = len(words) // (4 * _BLOCK)
     _checksum_kernel[(min(blocks, _MOST_PROGRAMS),)](
@@ -296,7 +298,7 @@ def checksum(out: torch.Tensor, words: torch.Tensor, fill: int, skipped: tuple[i
 
 
 def restore(out: torch.Tensor, words: torch.Tensor, pristine: torch.Tensor, fill: int) -> None:
-    """The length of `words` must be a multiple of the block."""
+    """The GPU form of `measures.restore`. The length of `words` must be a multiple of `4 * _BLOCK`."""
     _restore_kernel[(len(words) // (4 * _BLOCK),)](
         out, words, pristine, len(pristine), fill, 4 * _BLOCK, num_warps=8
     )

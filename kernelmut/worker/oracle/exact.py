@@ -1,4 +1,4 @@
-"""Evaluate a reference: in fp64 for the exact answer, on moved inputs, and in the working dtype."""
+"""Evaluate a reference: in fp64 for the exact answer, on perturbed inputs, and in the working dtype."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from kernelmut.worker.torch_compat.tf32 import allowing_tf32
 from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map
 
 Move = Callable[[torch.Tensor], torch.Tensor]
-"""Given some input values in fp64, returns by how many ULPs to move each."""
+"""A perturbation: given input values in fp64, it returns how many ULPs to add to each."""
 
 _WIDER = {
     **dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64),
@@ -24,7 +24,7 @@ _CHUNK_ELEMENTS = 2**27
 
 
 class Widened(EagerDispatchMode):
-    """A dispatch mode that keeps a reference in fp64, even where it asks for less with `.float()`."""
+    """A dispatch mode that keeps a reference in fp64, even where it casts down, as with `.float()`."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map(_widen, (args, kwargs or {}))
@@ -38,7 +38,7 @@ def _widen(value: object) -> object:
 
 
 def flatten_outputs(result: object) -> list[torch.Tensor]:
-    """The tensors of a nested result, in order. Dictionaries pair up by key."""
+    """The tensors of a nested result, in order. Dictionaries are sorted by key, so two results line up."""
     if isinstance(result, torch.Tensor):
         return [result]
     if isinstance(result, Mapping):
@@ -49,7 +49,10 @@ def flatten_outputs(result: object) -> list[torch.Tensor]:
 
 
 def differentiated(function: Callable[..., object], substrate: Substrate) -> Callable[..., object]:
-    """A function of the tensors and then the upstream gradients, which returns the declared gradients."""
+    """Wrap a function so that it returns the gradients that the substrate declares.
+
+    The wrapper takes the input tensors, followed by the upstream gradients.
+    """
     assert substrate.backward
     wanted = substrate.backward.of
 
@@ -101,12 +104,15 @@ class Reference:
     def in_working_dtype(self, tf32: str = "off") -> list[torch.Tensor]:
         with allowing_tf32(tf32 != "off", tf32 == "on"):
             outputs = flatten_outputs(self.function(*self.inputs, **self.options))
-        # An output that is a view of an input would move with a mutant's stray writes.
+        # Copy an output that is a view of an input, or a mutant's stray writes could change it.
         held = {tensor.untyped_storage().data_ptr() for tensor in self.inputs}
         return [(y.clone() if y.untyped_storage().data_ptr() in held else y).contiguous() for y in outputs]
 
     def exact(self, move: Move | None = None) -> list[torch.Tensor]:
-        """The answer in fp64. Large inputs go in slices of the batch, which bounds the temporaries."""
+        """The answer in fp64, with the inputs first perturbed by `move` if it is given.
+
+        A large batch is evaluated in slices, to limit the memory that temporaries take.
+        """
         batch_dim, first = self.substrate.batch_dim, self.inputs[0]
         if batch_dim is None or first.numel() <= _CHUNK_ELEMENTS:
             return self._in_fp64(self.inputs, move)
@@ -136,7 +142,7 @@ class Reference:
 
 
 def rounding_moves(device: torch.device, seed: int = 0) -> list[Move]:
-    """Four ways to move inputs by up to one ULP. Several are needed, since one may cancel by chance."""
+    """Four random perturbations of up to one ULP. A single one might have no effect by chance."""
     generator = torch.Generator(device).manual_seed(seed)
 
     def within_one(x: torch.Tensor) -> torch.Tensor:
@@ -146,7 +152,7 @@ def rounding_moves(device: torch.device, seed: int = 0) -> list[Move]:
 
 
 def tie_breaking_moves() -> list[Move]:
-    """A rising and a falling move of the inputs, which break every tie in opposite ways."""
+    """Two perturbations, a rising ramp and a falling one, which break every tie in opposite ways."""
 
     def rising(x: torch.Tensor) -> torch.Tensor:
         return torch.linspace(-1, 1, len(x), dtype=x.dtype, device=x.device)
@@ -162,7 +168,7 @@ def _widened_copy(x: torch.Tensor) -> torch.Tensor:
 def _moved(x: torch.Tensor, move: Move, least_epsilon: float) -> torch.Tensor:
     wide = _widened_copy(x)
     for part in (torch.view_as_real(wide) if wide.is_complex() else wide).view(-1).split(_CHUNK_ELEMENTS):
-        # The ULP of zero comes out as zero: structural zeros stay, and so does the -inf of a mask.
+        # Zeros and infinities get a ULP of 0, so structural zeros and the -inf of a mask stay unchanged.
         ulp = part.abs().log2_().floor_().exp2_().mul_(max(torch.finfo(x.dtype).eps, least_epsilon))
         part.add_(ulp.nan_to_num_(0, 0).mul_(move(part)))
     return wide

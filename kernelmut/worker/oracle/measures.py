@@ -1,6 +1,7 @@
-"""Comparisons in plain PyTorch. They serve the CPU, and define what the GPU's fused kernels compute.
+"""Comparisons in plain PyTorch, which run on the CPU and define what the GPU's fused kernels compute.
 
-Each raises the fp64 readings in `out` to at least its own, so several outputs share one set.
+A comparison yields fp64 numbers, called readings. It combines them with those already in `out`, by maximum or
+by sum, so several outputs can share one `out`.
 """
 
 import math
@@ -29,7 +30,7 @@ class ExpectedOutput(NamedTuple):
     @classmethod
     def of(cls, exact: torch.Tensor, control: torch.Tensor) -> "ExpectedOutput":
         rows = exact.double().reshape(-1, max(1, exact.shape[-1]) if exact.dim() else 1)
-        # A large output is spared the copy where it can be, and a small one the wait for the device.
+        # Only a large output tries without `nan_to_num` first, which saves a copy but waits for the device.
         norms = torch.linalg.vector_norm(rows, dim=1) if rows.numel() > _SMALL_OUTPUT else None
         if norms is None or not norms.isfinite().all():
             norms = torch.linalg.vector_norm(rows.nan_to_num(0, 0, 0), dim=1)
@@ -59,7 +60,7 @@ def against_reference(
     *,
     detailed: bool = False,
 ) -> None:
-    """The margins, and whether `allclose` fails at each atol and rtol. It fails any NaN."""
+    """Record in `out` the margins, and whether `allclose` fails at each `(atol, rtol)`. Any NaN fails."""
     steps = (_ordinals(candidate) - _ordinals(reference)).abs()
     candidate, reference = candidate.float(), reference.float()
     other, base = (reference, candidate) if relative_to == "candidate" else (candidate, reference)
@@ -79,7 +80,10 @@ def against_reference(
 def count_failures(
     out: torch.Tensor, candidate: torch.Tensor, reference: torch.Tensor, check: Comparison
 ) -> None:
-    """Add to the one reading in `out` the elements that fail: infinitely many for a forbidden NaN or Inf."""
+    """Add the number of elements that fail `check` to `out`.
+
+    It adds infinity if the check forbids any NaN or Inf, and the reference has one.
+    """
     candidate, reference = candidate.float(), reference.float()
     size = finite_size(candidate if check.relative_to == "candidate" else reference)
     if check.rule == "either":
@@ -94,7 +98,10 @@ def count_failures(
 
 
 def checksum(out: torch.Tensor, words: torch.Tensor, fill: int, skipped: tuple[int, int]) -> None:
-    """Add to the int64 in `out` a sum over the words that differ from the fill, weighted by position."""
+    """Add a checksum of `words` to the int64 in `out`.
+
+    It is a position-weighted sum over the words that differ from `fill`, outside the range `skipped`.
+    """
     array = words.numpy()
     positions = np.flatnonzero(array != fill)
     positions = positions[(positions < skipped[0]) | (positions >= skipped[1])]
@@ -104,7 +111,7 @@ def checksum(out: torch.Tensor, words: torch.Tensor, fill: int, skipped: tuple[i
 
 
 def restore(out: torch.Tensor, words: torch.Tensor, pristine: torch.Tensor, fill: int) -> None:
-    """Make `words` be `pristine` followed by the fill, and set the int64 in `out` if they were not."""
+    """Reset `words` to `pristine` followed by `fill`, and set the int64 in `out` to 1 if they differed."""
     head, rest = np.split(words.numpy(), [len(pristine)])
     if not np.array_equal(head, pristine.numpy()) or (rest != fill).any():
         head[:], rest[:] = pristine.numpy(), fill
@@ -112,9 +119,9 @@ def restore(out: torch.Tensor, words: torch.Tensor, pristine: torch.Tensor, fill
 
 
 def distance_between(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """The absolute difference.
+    """The elementwise absolute difference.
 
-    It is 0 where both have the same infinity or NaN, and infinite where one has.
+    It is 0 where both are NaN or the same infinity, and infinite at any other NaN or infinity.
     """
     same = (a == b) | (a.isnan() & b.isnan())
     return torch.where(same, 0, (a - b).abs().nan_to_num(nan=math.inf, posinf=math.inf))

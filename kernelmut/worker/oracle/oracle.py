@@ -1,4 +1,4 @@
-"""Judge a run by the oracle, against fp64."""
+"""Judge a run's outputs against the exact answer, which is the reference evaluated in fp64."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ from kernelmut.worker.oracle.perturbation import with_other_roundings
 _NO_ALLOWANCE = Allowance(0.0, 0.0)
 _ORDINARY_MAGNITUDE = 4.0
 _SHORTEST_FLAT_RUN = 16
-"""The fewest equal values that count as a flat input. Fewer are equal by chance."""
+"""The shortest axis that can count as flat (nearly constant). A shorter one may be flat by chance."""
 
 
 class RowSample(NamedTuple):
@@ -51,7 +51,7 @@ class Oracle:
 
     @staticmethod
     def of(device: torch.device, reference: Reference, sampled_rows: int = 0) -> "Oracle":
-        """Evaluate a reference: on all of its batch, or on so many slices of it."""
+        """Build an oracle from a reference, on the whole batch or on only `sampled_rows` slices of it."""
         sample = None
         if sampled_rows:
             batch = len(reference.inputs[0])
@@ -101,11 +101,14 @@ class Oracle:
         return not all(output.is_floating_point() for output in self._control)
 
     def movement(self, reference: Reference, moves: Sequence[Move]) -> float:
-        """The exact answer's largest error under these moves of its inputs."""
+        """The largest change in the exact answer when the inputs are perturbed by each of `moves`."""
         reference = reference if self._rows is None else reference.on_rows(self._rows)
 
         def settled(moved: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            """Where the operator defines its ties, an integer answer is right however near the contest."""
+            """Undo changes to integer outputs if the operator defines how its ties break.
+
+            Such an output has one right value, however close the inputs are to a tie.
+            """
             return [
                 control if reference.substrate.defines_ties and not control.is_floating_point() else output
                 for output, control in zip(moved, self._control, strict=True)
@@ -120,7 +123,10 @@ class Oracle:
         return take_readings(self._device, judge.readings, measure_moves)[readings.ERROR]
 
     def why_no_proof(self, reference: Reference, conditioning: Conditioning, error: float) -> str | None:
-        """Why a correct implementation could have this error, though it is outside the probe's allowance."""
+        """A reason why a correct implementation could have this error, although it exceeds the allowance.
+
+        None if rounding does not explain the error.
+        """
         reference = reference if self._rows is None else reference.on_rows(self._rows)
         arithmetic = arithmetic_in(reference)
         if arithmetic.centres_one_value:
@@ -136,7 +142,7 @@ class Oracle:
     def conditioning_without_moves(
         self, reference: Reference, probe: Probe, operator_scale: float
     ) -> Conditioning:
-        """The probe's conditioning, with 0 for the effect of moved inputs, which costs further runs."""
+        """The probe's `Conditioning` with `movement` left at 0, which saves the runs on perturbed inputs."""
         reference = reference if self._rows is None else reference.on_rows(self._rows)
         substrate = reference.substrate
         extents = extents_of(probe.sizes, probe.options)
@@ -165,13 +171,16 @@ class Oracle:
 def operator_scale(
     function: Callable[..., object], substrate: Substrate, scale_probe: Probe, device: torch.device
 ) -> float:
-    """The size of the operator's answer to standard inputs."""
+    """The largest magnitude in the exact answer to `scale_probe`, which has standard inputs."""
     inputs = draw_inputs(substrate, scale_probe, device)
     return largest_magnitude(Reference.on(function, substrate, scale_probe, inputs).exact())
 
 
 def spread_rows(batch: int, count: int) -> torch.Tensor:
-    """Choose rows of a batch: half spread evenly, and half the last, where offsets are largest."""
+    """Choose up to `count` rows of a batch: half evenly spaced, and half at the end.
+
+    The last rows have the largest offsets, so they show index overflows.
+    """
     spread = torch.linspace(0, batch - 1, max(1, count // 2), dtype=torch.float64).long()
     return torch.tensor(sorted({*spread.tolist(), *range(max(0, batch - count // 2), batch)}))
 
@@ -181,12 +190,15 @@ def _largest_product(inputs: Sequence[torch.Tensor]) -> float:
 
 
 def _computable(x: torch.Tensor) -> torch.Tensor:
-    """A tensor in a dtype that has operators, which 8-bit floats mostly lack."""
+    """The tensor, cast to fp32 if its dtype has 8 bits, since few operators support 8-bit floats."""
     return x if x.itemsize > 1 else x.float()
 
 
 def _has_flat_run(x: torch.Tensor, terms: int) -> bool:
-    """Whether the values along some axis spread by less than one ULP of a sum of `terms` of them."""
+    """Whether `x` is nearly constant along some long axis.
+
+    That means a standard deviation below one ULP of a sum of `terms` such values.
+    """
     long_axes = [axis for axis, size in enumerate(x.shape) if size >= _SHORTEST_FLAT_RUN]
     moments = (torch.std_mean(_computable(x), dim=axis) for axis in long_axes)
     flat = [(spread < terms * FP32_EPSILON * mean.abs()).any() for spread, mean in moments]
@@ -196,7 +208,7 @@ def _has_flat_run(x: torch.Tensor, terms: int) -> bool:
 def largest_magnitude(tensors: Sequence[torch.Tensor]) -> float:
     """The largest absolute value among the finite elements of the floating-point tensors."""
     floats = [_computable(x) for x in tensors if x.is_floating_point() and x.numel()]
-    # A model has hundreds, and each wait for the device is slow when workers share it.
+    # Read all the norms at once. A model has hundreds of tensors, and each wait for a shared GPU is slow.
     sizes = (
         torch.stack([torch.linalg.vector_norm(x, math.inf).double() for x in floats]).tolist()
         if floats

@@ -37,9 +37,9 @@ def under(mode: AbstractContextManager[Any], reference: Reference) -> Reference:
 
 
 def with_other_roundings(reference: Reference, move: Move) -> list[torch.Tensor]:
-    """The answer when each operator's result is rounded to fp32, and is off by up to one epsilon.
+    """The answer when each operator's result is perturbed by up to one fp32 epsilon and rounded to fp32.
 
-    A move of the inputs alone misses the rounding of a large intermediate value, such as a logit.
+    Perturbing only the inputs would miss the rounding of a large intermediate value, such as a logit.
     """
     # A fused attention would hide its logits.
     with sdpa_kernel(SDPBackend.MATH):
@@ -58,20 +58,25 @@ class _Rounding(EagerDispatchMode):
         return tree_map_only(torch.Tensor, self._rounded, result)
 
     def _rounded(self, y: torch.Tensor) -> torch.Tensor:
-        """A value that fp32 holds exactly, such as a maximum, is not rounded by any implementation."""
+        """Perturb an fp64 result and round it to fp32's precision.
+
+        Values that fp32 holds exactly, such as a maximum, stay unchanged, since no implementation rounds
+        them.
+        """
         if y.dtype != torch.float64:
             return y
-        # Only the digits are cut, since another formula may stay within fp32's range.
+        # Round only the mantissa. This formula may overflow fp32 where another correct one would not.
         digits, _ = torch.frexp(y)
         moved = (digits * (1 + FP32_EPSILON * self._move(y))).float()
         return torch.where(digits.float() == digits, y, y * (moved / digits))
 
 
 class PerturbedRounding(EagerDispatchMode):
-    """A dispatch mode that moves the operands of each discrete choice by `width`, relative to their row.
+    """A dispatch mode that perturbs the input of each discrete operator, such as a sort or a threshold.
 
-    `move` gives the direction for each operand of a sort, top-k or arg-max. `sign` gives it for roundings and
-    thresholds, and 0 leaves those alone.
+    `width` is the size of the perturbation, relative to each element and its row. `move` gives each element's
+    direction for a sort, top-k or arg-max. `sign` gives the direction for roundings and thresholds, and 0
+    leaves those operators alone.
     """
 
     def __init__(self, width: float, move: Move, sign: int) -> None:
@@ -89,7 +94,7 @@ class PerturbedRounding(EagerDispatchMode):
         to_integer = name == "_to_copy" and not (kwargs.get("dtype") or x.dtype).is_floating_point
         if not (self._sign and x.is_floating_point() and (to_integer or name in _ROUNDINGS | _THRESHOLDS)):
             return func(*args, **kwargs)
-        # What has been rounded already is whole, and must not be truncated to the number below.
+        # Do not perturb integers from an earlier rounding, or a cast could truncate them to the one below.
         if not (self._has_rounded and torch.equal(x, x.round())):
             nudged = torch.where(x == 0, x, x + self._sign * reach_of(x, self._width))
             x = x.copy_(nudged) if writes_arguments(func) else nudged
@@ -97,7 +102,7 @@ class PerturbedRounding(EagerDispatchMode):
         return func(x, *args[1:], **kwargs)
 
     def _select(self, func: Any, x: torch.Tensor, args: Any, kwargs: Any) -> Any:
-        """The values stay as they are, and only the indices follow the nudge."""
+        """Run a selection such as top-k, taking its values from `x` and its indices from a perturbed `x`."""
         result = func(x, *args, **kwargs)
         has_indices = isinstance(result, tuple) or operator_name(func).startswith("arg")
         if not has_indices or (kwargs.get("stable") and not x.is_floating_point()):
@@ -118,7 +123,7 @@ class PerturbedRounding(EagerDispatchMode):
 
 
 def reach_of(x: torch.Tensor, width: float) -> torch.Tensor:
-    """How far each element may be off, with an error of `width` relative to it and to its row."""
+    """The absolute error of each element, for an error of `width` relative to the element and its row."""
     size = x.abs().nan_to_num(0, 0)
-    # The median, since a row may be padded with a huge number.
+    # Use the median as a row's scale, since a row may be padded with a huge number.
     return width * (size + (size.median(-1, keepdim=True).values if x.dim() else 0))

@@ -26,7 +26,7 @@ _Outputs = list[torch.Tensor]
 class ProtocolJudge:
     """Compares programs with one case's references, which are computed once.
 
-    Equal references share readings.
+    References with identical outputs are compared only once, and share the result.
     """
 
     def __init__(
@@ -40,7 +40,8 @@ class ProtocolJudge:
     ) -> None:
         """Evaluate the references.
 
-        `ignores_tf32` says that PyTorch's gives the same bits at every setting.
+        `ignores_tf32` says that the PyTorch reference is known to give the same bits at every TF32 setting,
+        so it need not be evaluated at each.
         """
         self._executor, self._job, self._reference, self._original = executor, job, reference, original
         self._distinct: list[_Outputs] = []
@@ -52,7 +53,7 @@ class ProtocolJudge:
         self._places = list(places.values())
         by_tf32 = [places.get(kind) for kind in ReferenceKind().at_each_tf32]
         self.ignores_tf32 = len(set(by_tf32)) == 1 and None not in by_tf32
-        # One pass answers every comparison that is `allclose` at heart. Each of the others takes its own.
+        # All `allclose` comparisons share one pass over the data. Every other comparison needs its own pass.
         self._fused = [check for check in job.comparisons if check.is_allclose]
         self._counted = [check for check in job.comparisons if not check.is_allclose]
         self._count = readings.margin_readings(len(job.comparisons))
@@ -67,7 +68,7 @@ class ProtocolJudge:
         return OutputComparer(self._like, self._count * len(self._distinct), measure)
 
     def arranged(self, runs: Sequence[ProgramRun]) -> list[ProgramRun]:
-        """The runs, with readings laid out as margins and then verdicts for each of the job's references."""
+        """The runs with their readings reordered: margins and then verdicts, for each reference in turn."""
         return [run._replace(readings=self._arranged(run.readings)) if run.readings else run for run in runs]
 
     def _add(self, kind: ReferenceKind) -> int:
@@ -85,7 +86,7 @@ class ProtocolJudge:
     def _evaluate_making_room(self, kind: ReferenceKind) -> _Outputs:
         """Evaluate a reference.
 
-        If memory runs out, earlier answers move to the host, and it is tried again.
+        If memory runs out, move the earlier references' outputs to the host and try again.
         """
         with contextlib.suppress(torch.OutOfMemoryError):
             return self._evaluate(kind)
@@ -173,7 +174,10 @@ def fails(check: Comparison, failures: float, compared: int, margins: Sequence[f
 def pieces(
     on_device: Sequence[torch.Tensor], anywhere: Sequence[torch.Tensor]
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Matching flat pieces of two sets of outputs, both on the first set's device."""
+    """Yield matching pieces of two lists of outputs, both on the device of the first list.
+
+    Large outputs are flattened and split, to limit the memory that a comparison takes.
+    """
     for ours, theirs in zip(on_device, anywhere, strict=True):
         size = _LARGEST_PIECE if ours.device == theirs.device else _LARGEST_COPY
         if ours.numel() <= size:

@@ -13,7 +13,7 @@ from kernelmut.worker.programs.neighbours import forget_neighbours, import_from
 from kernelmut.worker.programs.user_functions import load_project
 from kernelmut.worker.triton_backend.kernels import unspecialise_module
 
-# One name for all: Triton's symbols include it, and equal code must compile to equal binaries.
+# All programs share one module name. Triton's symbols include it, and equal code must give equal binaries.
 _MODULE_NAME = "kernelmut_program"
 
 
@@ -29,7 +29,8 @@ def load_program(subject: Subject, program: Program, *, specialised: bool) -> ty
 def load(folder: Path | None, path: Path, *, specialised: bool) -> types.ModuleType:
     """Import a program's file, which may import the files in `folder`.
 
-    Unless `specialised`, its kernels compile once for all sizes, and not again for 1 and multiples of 16.
+    Unless `specialised` is set, each kernel compiles once for all sizes. Triton would otherwise compile again
+    for arguments that equal 1 or are multiples of 16.
     """
     if path.suffix == SUFFIX:
         return load_project(

@@ -1,4 +1,4 @@
-"""Let a user's file import the files beside it, in a worker that serves one folder after another."""
+"""Let a user's file import the files beside it, without mixing up the folders that one worker serves."""
 
 import contextlib
 import sys

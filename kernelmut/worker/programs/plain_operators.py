@@ -1,7 +1,7 @@
-"""Turn one program's custom operators into plain calls.
+"""Turn one program's `torch.library` custom operators into plain function calls.
 
-PyTorch would keep one definition for all programs, hide its allocations from the arena, and give a compiler's
-meta tensors to a fake that launches nothing.
+A registered operator would have one definition for all mutants, and would hide its allocations from the
+arena. On meta tensors it would also run its fake implementation, so no kernel would be compiled.
 """
 
 import contextlib
@@ -72,7 +72,7 @@ class PlainOperators(dict[str, PlainOperator]):
             "register_fake": lambda _, function=None, **__: function or (lambda later: later),
             "register_autograd": register_autograd,
         }
-        # PyTorch imports parts of itself late, and those need the real functions.
+        # PyTorch imports some of its own modules lazily, and they must get the real functions.
         patches = {
             name: _unless_from_pytorch(getattr(torch.library, name), own) for name, own in replaced.items()
         }

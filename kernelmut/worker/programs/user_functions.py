@@ -1,4 +1,4 @@
-"""Give the user's own functions the form of a substrate's: tensors by position, and options by keyword."""
+"""Wrap the user's functions to be called as a substrate's are: tensors by position, options by keyword."""
 
 import contextlib
 import functools
@@ -28,13 +28,16 @@ _Prepare = Callable[[types.ModuleType], None]
 class UserFunction:
     def __init__(self, program: ProjectProgram, entry: EntryPoint, modules: UserModules) -> None:
         self._program, self._modules = program, modules
-        # A compiler has no tensors that could stand in while a module is imported.
+        # Import for a real device even in a compile-only worker, since a module may need real tensors.
         with self.context(torch.device("cpu" if is_interpreting() else "cuda")):
             self.function = modules.function(entry)
 
     @contextlib.contextmanager
     def context(self, device: torch.device) -> Iterator[None]:
-        """What a call needs, and so its backward pass too."""
+        """Activate the program's modules, and any CUDA emulation and custom operators that it needs.
+
+        A backward pass must run in this context too.
+        """
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._modules.active())
             if self._program.asks_for_cuda:
@@ -69,9 +72,12 @@ class UserFunction:
 
 
 def load_project(program: ProjectProgram, prepare: _Prepare) -> types.ModuleType:
-    """An object with the substrate's launcher and reference. `prepare` is given each of its modules."""
+    """Load a user's project as a module that has the substrate's launcher, and if unmutated its reference.
+
+    `prepare` is called on each of the program's own modules after it is imported.
+    """
     substrate, original = program.substrate, _original_of(program, prepare)
-    # The original goes first, so that the modules which all programs share never hold a mutant's code.
+    # Import the original first, so that the modules shared by all programs never bind a mutant's code.
     unchanged = launcher = UserFunction(program, program.launcher, original)
     if program.changed:
         own = UserModules(original.roots, {**program.copies, **program.changed}, prepare)
@@ -97,7 +103,10 @@ def _original_of(program: ProjectProgram, prepare: _Prepare) -> UserModules:
 
 
 def _as_reference(original: UserFunction, program: ProjectProgram) -> Callable[..., object]:
-    """The unmutated code as a reference, at its own precision, for a kernel that has no other."""
+    """Wrap the unmutated code as the reference, for a kernel that has none.
+
+    It runs in the kernel's own dtypes, even when it is given fp64 inputs.
+    """
 
     def reference(*tensors: torch.Tensor, **options: Option) -> list[torch.Tensor]:
         with without_dispatch_modes():

@@ -1,4 +1,7 @@
-"""Import the user's own files once for each program, under their real names and without touching them."""
+"""Import a separate copy of the user's modules for each program, under their real names.
+
+The user's files are never modified.
+"""
 
 import contextlib
 import importlib
@@ -15,9 +18,9 @@ from kernelmut.worker.programs.plain_operators import PlainOperators
 
 
 class UserModules:
-    """One program's own modules. They are in `sys.modules` only while it is active.
+    """One program's copies of the user's modules, which are in `sys.modules` only inside `active()`.
 
-    The project's other modules, which the program does not use, are imported once and shared.
+    The project's other modules, which are not in `copies`, are imported once and shared by all programs.
     """
 
     def __init__(
@@ -56,9 +59,9 @@ class UserModules:
             sys.path[:], sys.dont_write_bytecode, self._is_active = path, wrote_bytecode, False
 
     def forget_shared(self) -> None:
-        """Unload the project's shared modules, before another project's of the same names are imported."""
+        """Unload the project's shared modules, so that another project can reuse their names."""
         tops = {path.relative_to(r).parts[0] for r in self.roots for path in self.copies if r in path.parents}
-        # The neighbours of an installed package are other projects.
+        # In site-packages, unload only this project's packages, since the others belong to other projects.
         own = [
             str(place)
             for root in self.roots
@@ -79,7 +82,10 @@ class UserModules:
         return spec
 
     def _in_shared_packages(self) -> Iterator[tuple[dict[str, Any], str, str]]:
-        """A package with no `__init__.py` is one object for all programs."""
+        """Yield `(parent's namespace, attribute, module name)` for each own module in a shared package.
+
+        A package with no `__init__.py` is one object for all programs, so its attributes must be swapped.
+        """
         for name in self.own:
             parent, _, child = name.rpartition(".")
             if parent not in self.own and parent in sys.modules:
@@ -93,11 +99,11 @@ class _FromCopy(SourceFileLoader):
 
     def exec_module(self, module: types.ModuleType) -> None:
         self._modules.own[self.name] = module
-        # Python binds a submodule to its package only when it is first imported.
+        # Attach the submodules that are already imported. Python does that only on their first import.
         for name, shared in list(sys.modules.items()) if hasattr(module, "__path__") else ():
             if name.rpartition(".")[0] == self.name:
                 setattr(module, name.rpartition(".")[2], shared)
-        # Triton reads a kernel from the file that its code names.
+        # Compile under the copy's path, since Triton reads a kernel's source from its code's file name.
         copy = self._modules.copies[Path(self.path)]
         exec(compile(copy.read_bytes(), str(copy), "exec", dont_inherit=True), vars(module))
         self._modules.loaded(module)

@@ -26,7 +26,7 @@ def free_cublas_workspaces() -> None:
 def count_gpus_safely() -> int:
     """Count the GPUs in a child process, since asking the driver here would leave CUDA unusable in forks.
 
-    PyTorch gives this answer from now on.
+    PyTorch is then patched to return this count without asking the driver.
     """
     core: Any = torch._C
     if not hasattr(core, "_cuda_getDeviceCount"):
@@ -54,18 +54,21 @@ def before_cuda_starts(callback: Callable[[], None]) -> None:
 
 def import_compiler() -> None:
     """Import `torch.compile`'s front end, and leave CUDA usable in forks."""
-    # Should the import ask for a GPU, this way of asking does not initialise the driver.
+    # If the import checks for a GPU, the NVML check does so without initialising the CUDA driver.
     with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         importlib.import_module("torch._dynamo")
 
 
 def has_captured_kernels() -> bool:
-    """Whether `torch.compile` has captured a Triton kernel in this process. It runs a copy of the source."""
+    """Whether `torch.compile` has captured a Triton kernel in this process.
+
+    The compiled code runs its own copy of the kernel's source, so a change to the kernel does not reach it.
+    """
     capturing = sys.modules.get("torch._higher_order_ops.triton_kernel_wrap")
     return bool(capturing and capturing.kernel_side_table.id_to_kernel)
 
 
 def is_compiler_error(error: BaseException) -> bool:
     """Whether a backend of `torch.compile` raised this."""
-    # The module is slow to import, and has been imported if the compiler has run.
+    # Do not import the module, which is slow. If the compiler has run, it is already loaded.
     return isinstance(error, getattr(sys.modules.get("torch._dynamo.exc"), "ShortenTraceback", ()))

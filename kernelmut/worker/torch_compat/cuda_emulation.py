@@ -1,6 +1,6 @@
-"""Let code that insists on CUDA tensors take the interpreter's, or a compiler's meta tensors.
+"""Let code that requires CUDA tensors accept CPU tensors (to interpret) or meta tensors (to compile).
 
-These are patches, since PyTorch turns a function mode off in a backward pass and in a custom operator.
+This patches PyTorch, since a function mode would be turned off in a backward pass and in a custom operator.
 """
 
 import contextlib
@@ -26,16 +26,17 @@ _TOLD_THE_TRUTH = ("torch", "triton", "kernelmut")
 
 @contextlib.contextmanager
 def emulate_cuda(device: torch.device, available_to: Container[str] = ()) -> Iterator[None]:
-    """Make this device's tensors pass for CUDA ones for a block.
+    """Make this device's tensors look like CUDA tensors inside a `with` block.
 
-    Only code in the files `available_to` is told that a GPU is available, since libraries may manage without
-    one.
+    On the CPU, `torch.cuda.is_available()` is true only for code in the files `available_to`. Other libraries
+    are told the truth, since they may have a CPU fallback.
     """
     with contextlib.ExitStack() as stack:
         if device.type != "cuda":
             for owner, members in _for_any_tensors(device):
                 stack.enter_context(_replacing(owner, members))
-        # A compiler may have a real GPU to ask, and must compile for the answers that its runs will get.
+        # Fake the GPU's properties only on the CPU. A compile-only worker may have a real GPU, and must see
+        # the same properties as the later runs.
         if device.type == "cpu":
             for owner, members in _for_no_gpu(available_to):
                 stack.enter_context(_replacing(owner, members))

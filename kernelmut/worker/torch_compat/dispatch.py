@@ -55,7 +55,10 @@ def has_dispatch_modes() -> bool:
 
 @contextlib.contextmanager
 def beneath_other_modes(mode: EagerDispatchMode) -> Iterator[None]:
-    """Enter a mode so that it sees each operator last, and each result before the active modes do."""
+    """Enter a mode at the bottom of the stack of dispatch modes.
+
+    It sees each operator after the other active modes, and each result before them.
+    """
     modes = _python_dispatch._get_current_dispatch_mode_stack()
     _set_modes([mode, *modes])
     try:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-# The public setters of the last four import the compiler, or change more than the one flag.
+# The last four use private setters. The public ones import the compiler, or change other flags too.
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.is_grad_enabled, torch.set_grad_enabled),

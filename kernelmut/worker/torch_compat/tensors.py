@@ -15,7 +15,7 @@ class Tables(NamedTuple):
 
 
 def tables_of(module: torch.nn.Module) -> Tables:
-    """A module's own tables. A change to them changes the module, with none of its hooks."""
+    """A module's own dictionaries of tensors. Editing them changes the module without running its hooks."""
     return Tables(module._parameters, module._buffers, vars(module))
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-# Each is a backend and an operator, and follows those that it inherits from. `torch.backends` cannot set
-# them all: its `mkldnn.fp32_precision` writes to the root.
+# Each setting is a (backend, operator) pair, listed after those that it inherits from. The private setter is
+# used since `torch.backends` cannot set them all: its `mkldnn.fp32_precision` writes to the root.
 _SETTINGS = (
     ("generic", "all"),
     *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
@@ -28,11 +28,12 @@ class Tf32Switches(NamedTuple):
 
     @classmethod
     def current(cls) -> "Tf32Switches":
-        # A getter gives the inherited value, and the older ones raise on a mixed state, so each switch is
-        # read with the others out of its way.
+        # A getter returns the inherited value, and the older getters raise if the interfaces disagree. So
+        # clear each setting after reading it, and restore them all at the end.
         precisions = []
         for setting, effective in [(setting, _read(*setting)) for setting in _SETTINGS]:
-            # Newer versions start cuDNN at a default that reads as TF32, and yet yields to what it inherits.
+            # In newer PyTorch, cuDNN's default reads as TF32 but is overridden by a parent's setting. If
+            # clearing the parents changed the value, it was inherited, so record "none".
             precisions.append(effective if _read(*setting) == effective else "none")
             _write(*setting, "none")
         try:

@@ -1,4 +1,4 @@
-"""Make memory that PyTorch leaves uninitialised hold zeros, unless the suite fills it itself.
+"""Zero the memory that PyTorch leaves uninitialised, unless the user's test suite fills it itself.
 
 An allocator may otherwise hand back the block in which an earlier run left the right answer. The CPU's
 allocator has a switch for this. CUDA's has none, so each function that gives such memory is wrapped.
@@ -34,7 +34,8 @@ class Zeroing:
 
     def __init__(self) -> None:
         self._is_on = False
-        # Eager code looks for the real functions in this cached set, and `torch.compile` for the wrappers.
+        # This cached set lists the functions that obey the default device. It must hold both the real
+        # functions, for eager code, and the wrappers, for `torch.compile`.
         take_default_device = _device_constructors()
         allocators = [*((torch, name) for name in _FUNCTIONS), *((torch.Tensor, name) for name in _METHODS)]
         for owner, name in (*allocators, *_RESIZERS):
@@ -43,7 +44,7 @@ class Zeroing:
             setattr(owner, name, wrapper)
             if real in take_default_device:
                 take_default_device.add(wrapper)
-            # TorchScript would otherwise look for its source.
+            # Register the wrapper as a builtin, or TorchScript would try to compile its source.
             _register_builtin(wrapper, f"aten::{name}")
         for name in (*_FUNCTIONS, *_METHODS):
             packet = getattr(torch.ops.aten, name)
@@ -63,7 +64,7 @@ class Zeroing:
             self._is_on = on_cpu.value = False
 
     def _is_due(self, depth: int = 1) -> bool:
-        """Whether to give zeros to the code `depth` frames above the wrapper that asks."""
+        """Whether to zero an allocation whose caller is `depth` frames above the wrapper."""
         if torch.compiler.is_compiling() or not self._is_on or _filled_by_torch():
             return False
         caller: str = sys._getframe(depth + 1).f_globals.get("__name__", "")
@@ -75,12 +76,12 @@ class Zeroing:
             if torch.compiler.is_compiling():
                 return allocate(*args, **kwargs)
             is_due, call = self._is_due() and kwargs.get("out") is None, allocate
-            # Given any value at all, this tells of a function mode as well as of a subclass.
+            # The `None` keeps the tuple non-empty, so that an active function mode is always detected.
             if is_overridden := has_torch_function(values := (None, *args, *kwargs.values())):
-                # An override that looks for `torch.empty` by identity must be given what that name now holds.
+                # Pass the wrapper, since an override may test `func is torch.empty`, which is the wrapper.
                 call = functools.partial(handle_torch_function, zeroed, values)
             if is_due and (is_overridden or has_dispatch_modes()):
-                # A suite's mode may fill fresh tensors, as a generated test's does, so the zeros come first.
+                # Zero first, so that a test suite's own mode can still fill the tensor, as with NaN.
                 with beneath_other_modes(_ZeroingMode()):
                     return call(*args, **kwargs)
             if kwargs.get("out") is not None and self._is_due():
@@ -131,7 +132,7 @@ class Zeroing:
 
 @contextlib.contextmanager
 def _zeroing_growth(resized: Any) -> Iterator[None]:
-    """Zero the bytes that a tensor's or a storage's memory gains meanwhile."""
+    """Zero any bytes by which a tensor's or a storage's memory grows inside the `with` block."""
     is_dense = type(resized) in (torch.Tensor, torch.nn.Parameter) and resized.layout == torch.strided
     storage = resized.untyped_storage() if is_dense else resized
     before = storage.nbytes() if type(storage) is torch.UntypedStorage else None
@@ -141,7 +142,7 @@ def _zeroing_growth(resized: Any) -> Iterator[None]:
 
 
 def _zero(tensor: torch.Tensor) -> torch.Tensor:
-    # A subclass need not implement it.
+    # A tensor subclass may not implement `zero_`.
     with contextlib.suppress(RuntimeError, TypeError):
         tensor.data.zero_()
     return tensor

@@ -1,4 +1,4 @@
-"""Compiling without a GPU, and what a compilation shows of a kernel."""
+"""Compile kernels without a GPU, and inspect the result: binaries, IR and the statements compiled."""
 
 import ast
 import contextlib
@@ -18,7 +18,10 @@ from kernelmut.runtime.triton_settings import compile_cache
 CAPABILITY_WITHOUT_GPU = 90
 """The compute capability that kernels are compiled for when there is no GPU: an H100's."""
 BINARY_ATTRIBUTES = ("asm", "metadata", "n_regs", "n_spills", "run", "_init_handles")
-"""What launchers read of a binary. On the interpreter they get None in its place."""
+"""The attributes that launchers read from a compiled kernel.
+
+On the interpreter a launch returns None, so reading one fails.
+"""
 
 
 class _CompileOnlyDriver:
@@ -48,13 +51,13 @@ def compile_without_device(capability: int = CAPABILITY_WITHOUT_GPU) -> None:
 def hash_compiler() -> None:
     """Compute Triton's hash of its own code, which keys its cache.
 
-    It takes a second, and forks inherit it.
+    That takes a second, so the fork server does it once and its workers inherit the result.
     """
     triton_key()
 
 
 def keep_ir() -> None:
-    """Make this process keep each kernel's IR, in a cache of its own. The shared one has binaries alone."""
+    """Make this process keep each kernel's IR, in a separate cache. The shared cache holds only binaries."""
     triton.knobs.cache.dir = str(compile_cache() / "with-ir")
     triton.knobs.compilation.store_binary_only = False
 
@@ -79,7 +82,10 @@ def build_launch_stub(binary: Any) -> None:
 
 @contextlib.contextmanager
 def tracing_statements(note: Callable[[Any, int], None]) -> Iterator[None]:
-    """Compile anew in this block, and give `note` each statement's function and its line from the `def`."""
+    """Bypass Triton's disk cache inside a `with` block, and call `note` for each statement compiled.
+
+    `note` gets the Python function, and the statement's line as an offset from the `def`.
+    """
     real_visit = CodeGenerator.visit
 
     def visit(generator: Any, node: ast.AST | None) -> Any:
@@ -94,7 +100,7 @@ def tracing_statements(note: Callable[[Any, int], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def before_each_load(callback: Callable[[], None]) -> Iterator[None]:
-    """Call this before a binary is loaded onto the device."""
+    """Inside a `with` block, call `callback` just before each binary is loaded onto the device."""
 
     def hook(*_: object) -> None:
         callback()

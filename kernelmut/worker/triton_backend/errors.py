@@ -6,7 +6,7 @@ from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
 UNFIT_CONFIG = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
-"""The errors on which an autotuner passes over a config."""
+"""The errors that make an autotuner skip a config."""
 OPENS_DRIVER = ("triton.runtime.driver", "_create_driver")
 """The module and the function in which code that asks for an absent GPU fails."""
 DRIVER_MODULES = ("triton.backends", "triton.runtime.driver")
@@ -18,7 +18,7 @@ def is_source_error(error: BaseException) -> bool:
 
 
 def source_line(error: BaseException, text: str) -> int | None:
-    """The line that the compiler refused, if its kernel stands in this text as it was compiled."""
+    """The line number in `text` that the compiler rejected. None if `text` lacks the kernel's source."""
     source, line = getattr(error, "src", None), getattr(getattr(error, "node", None), "lineno", None)
     if not (isinstance(error, CompilationError) and source and line) or source not in text:
         return None
@@ -46,6 +46,6 @@ def is_of_a_tool(error: BaseException) -> bool:
 
 
 def tool_status(error: BaseException) -> int | None:
-    """The exit status of that program, if it is known."""
+    """The exit status of the tool, such as ptxas, whose failure raised this error. None if unknown."""
     process = error.__context__ if isinstance(error, PTXASError) else error
     return process.returncode if isinstance(process, subprocess.CalledProcessError) else None

@@ -16,7 +16,7 @@ def is_interpreting() -> bool:
 
 @functools.cache
 def prepare_interpreter() -> None:
-    """Repair one difference from the compiler, and drop work that has no effect."""
+    """Patch the interpreter to read `constexpr` as the compiler does, and to skip work that has no effect."""
     _read_constexpr_under_any_alias()
     _skip_overflow_checks()
     _patch_builtins_once()

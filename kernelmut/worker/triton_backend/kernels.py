@@ -16,7 +16,7 @@ def is_launchable(value: object) -> bool:
 
 
 def is_tritons_own(value: object) -> bool:
-    """Whether this is a kernel or one of Triton's wrappers around one, and no wrapper of another library."""
+    """Whether this is a kernel or one of Triton's own wrappers around a kernel, such as an autotuner."""
     return type(value).__module__.startswith("triton.runtime")
 
 
@@ -26,7 +26,10 @@ def is_kernel(value: object) -> bool:
 
 
 def unspecialise_module(module: types.ModuleType) -> None:
-    """Make a module's kernels compile once for all sizes, and not anew for 1 and for multiples of 16."""
+    """Make a module's kernels compile once for all sizes.
+
+    Triton would otherwise compile again for arguments that equal 1 or are multiples of 16.
+    """
     for value in vars(module).values():
         kernel = _unwrapped(value)
         if kernel and kernel.__module__ == module.__name__ and not _makes_descriptors(kernel, set()):
@@ -36,8 +39,8 @@ def unspecialise_module(module: types.ModuleType) -> None:
 
 @contextlib.contextmanager
 def unspecialised(kernel: Any) -> Iterator[None]:
-    """Make one compiled kernel use a binary for all sizes, for a block. Its specialised binaries are kept."""
-    # A kernel's binder is made from its parameters, once for each cache.
+    """Make a kernel use one binary for all sizes inside a `with` block. Its specialised binaries are kept."""
+    # Use a separate cache, since each cache fixes how arguments are specialised when it is created.
     caches = vars(kernel).setdefault("caches_for_any_size", collections.defaultdict(kernel.create_binder))
     freed = [each for each in kernel.params if not (each.is_constexpr or each.do_not_specialize)]
     own_caches, kernel.device_caches = kernel.device_caches, caches

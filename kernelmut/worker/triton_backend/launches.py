@@ -1,4 +1,4 @@
-"""The one way to see and steer what Triton compiles and launches: a `LaunchObserver`."""
+"""`LaunchObserver`, which lets the rest of kernelmut watch and control Triton's compilations and launches."""
 
 import contextlib
 import functools
@@ -44,7 +44,7 @@ class KernelCall(NamedTuple):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """What the caller gave, by name."""
+        """The arguments that the caller passed, by parameter name."""
         return dict(zip(self.kernel.arg_names, self.args, strict=False)) | self.kwargs
 
     @property
@@ -63,8 +63,12 @@ class KernelCall(NamedTuple):
         return tuple(grid(self.with_defaults) if callable(grid) else grid or ())
 
     def run(self, *, specialised: bool = True, ieee: bool = False) -> Any:
-        """Launch it. The options are for a compiled kernel, and `ieee` needs the observer's `ieee` too."""
-        # This option keeps the binaries with IEEE products apart in Triton's caches.
+        """Launch the kernel.
+
+        Both options apply only to a compiled kernel. `ieee` computes `tl.dot` without TF32, and needs the
+        active observer's `ieee` to be set too.
+        """
+        # This option also changes Triton's cache key, so IEEE and TF32 binaries are cached separately.
         kwargs = self.kwargs | {"default_dot_input_precision": "ieee"} if ieee else self.kwargs
         if specialised:
             return self.real_run(self.kernel, *self.args, **kwargs)
@@ -72,42 +76,46 @@ class KernelCall(NamedTuple):
             return self.real_run(self.kernel, *self.args, **kwargs)
 
     def compile(self) -> Any:
-        """Return its binary, with no launch."""
+        """Compile the kernel and return its binary, without launching it."""
         return self.real_run(self.kernel, *self.args, **self.kwargs | {"warmup": True})
 
 
 class LaunchObserver:
-    """A base for classes that are told what Triton does. Only one is active at a time.
+    """A base for classes that are told what Triton does.
 
-    Triton is patched only for the methods that a subclass overrides, and stays patched, since code under
-    test may bind one of its methods as it is imported.
+    Only one observer is active at a time. Triton is patched only for the methods that a subclass overrides.
+    The patches are never removed, since code under test may keep a reference to a Triton method when it is
+    imported.
     """
 
     active: ClassVar["LaunchObserver | None"] = None
     ieee = False
-    """Whether TF32 products are compiled as IEEE ones. It needs `on_launch` to be overridden."""
+    """Whether a TF32 `tl.dot` is compiled in full fp32. This works only if `on_launch` is overridden."""
     configs_ahead = 0
-    """How many of a tuner's configs to compile at once, for later calls that will pin them."""
+    """How many of a tuner's configs to compile in parallel, ahead of the later calls that will use them."""
 
     def on_call(self, call: KernelCall) -> Any:
         """Called in place of each launch, compiled or interpreted."""
         return call.run()
 
     def on_compile(self, key: object, compile_it: Callable[[], Any]) -> Any:
-        """Called in place of each compilation. `key` stands for the kernel and its specialisation."""
+        """Called in place of each compilation. `key` identifies the kernel and its specialisation."""
         return compile_it()
 
     def on_launch(self, binary: Any, tensors: list[torch.Tensor]) -> None:
         """Called just before Triton launches a binary that has loaded."""
 
     def on_binary_used(self, binary: Any) -> None:
-        """Called when any code takes a binary's launcher, as Inductor does without Triton's help."""
+        """Called when any code gets a binary's `run` function, as Inductor does to launch it directly."""
 
     def on_tuner(self, kernel: str, configs: int, pinned: str) -> None:
-        """Called when a tuner with several configs is pinned: how many it kept, and the one that runs."""
+        """Called when a tuner with several configs is forced to use one of them.
+
+        `configs` is the number left after pruning, and `pinned` describes the config that runs.
+        """
 
     def compiling_ahead(self) -> contextlib.AbstractContextManager[object]:
-        """A context around the compilation of `configs_ahead`."""
+        """A context manager that is active while the `configs_ahead` configs are compiled."""
         return contextlib.nullcontext()
 
     def on_program(self) -> None:
@@ -135,7 +143,7 @@ def unobserved() -> contextlib.AbstractContextManager[None]:
 
 
 def install(kind: type[LaunchObserver]) -> None:
-    """Patch Triton for this kind of observer. `observing` does so when it must."""
+    """Patch Triton for this kind of observer. `observing` calls this automatically."""
     for event, hooks in _HOOKS.items():
         if getattr(kind, event) is not getattr(LaunchObserver, event):
             for hook in hooks:
@@ -146,7 +154,7 @@ def install(kind: type[LaunchObserver]) -> None:
 def _patch(owner: type, name: str, hook: Callable[..., Any]) -> None:
     """Patch one of Triton's methods.
 
-    While an observer is active, `hook` gets the method's calls, after the observer and the real method.
+    While an observer is active, each call becomes `hook(observer, real_method, *args, **kwargs)`.
     """
     declared = vars(owner)[name]
     real: Any = declared.fget if isinstance(declared, property) else declared
@@ -195,7 +203,7 @@ def _dot(observer: LaunchObserver, real: Any, builder: Any, a: Any, b: Any, tota
 
 
 def _binary(observer: LaunchObserver, real: Any, builder: Any, left: Any, *rest: Any) -> Any:
-    # Most operations are on wider types, which no observer asks about.
+    # Report only dtypes of up to 16 bits. Most operations are wider, and no observer needs those.
     if left.data.itemsize <= 2:
         observer.on_arithmetic(left.dtype.scalar)
     return real(builder, left, *rest)

@@ -18,13 +18,17 @@ class Specialisation(NamedTuple):
     """One binary of one kernel: its dtypes, constants, alignments and options."""
 
     ir: str
-    """The hash of the compiler's first stage, which is cheap."""
+    """The hash of the IR after the compiler's first stage, which is cheap to compute."""
     binary: str
     recipe: bytes | None
     """The pickled arguments to compile the binary again. None if they cannot be pickled."""
 
     def differs_now(self, kernels: Iterable[Any]) -> bool:
-        """Compile the one of these kernels that it is of, as that is now. True if that cannot be done."""
+        """Whether the kernel's current source compiles to a different binary than this one.
+
+        The kernel is found by name among `kernels`. The answer is also True if it cannot be found uniquely,
+        or if `recipe` is None.
+        """
         if self.recipe is None:
             return True
         name, signature, constants, attributes, target, options = pickle.loads(self.recipe)
@@ -52,7 +56,10 @@ class Compilation(NamedTuple):
         return getattr(self.source, "fn", None)
 
     def describe(self, binary: Any, note: Callable[[Any, int], None]) -> Specialisation:
-        """Describe the binary that it gave. `note` is as for `tracing_statements`."""
+        """The `Specialisation` of the binary that this request gave.
+
+        `note` is as for `tracing_statements`.
+        """
         source, ir = self.source, ""
         try:
             with tracing_statements(note), _stopping_early(self.target, lambda _: True):
@@ -67,7 +74,7 @@ class Compilation(NamedTuple):
 
 
 def intercept_compiler(around: Callable[[Compilation, Callable[[], Any]], Any]) -> None:
-    """Send every later compilation of this process through `around`, with the function that does it."""
+    """Replace every later compilation in this process with a call of `around(request, compile_it)`."""
 
     def intercepted(source: Any, target: Any = None, options: Any = None, **others: Any) -> Any:
         request = Compilation(source, target, dict(options or {}))
@@ -82,7 +89,7 @@ def cache_key(binary: Any) -> str:
 
 
 class _FrontEndDone(Exception):
-    """Holds the hash of the compiler's first stage."""
+    """Stops a compilation after its first stage. Its argument is the hash of that stage's IR."""
 
 
 def _name(kernel: Any) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The attributes to change so that a live kernel runs other source."""
+"""The attribute changes that make an already imported kernel run different source code."""
 
 import collections
 import inspect
@@ -10,11 +10,11 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 Assignment = tuple[object, str, object]
-"""An object, the name of one of its attributes, and a value for that."""
+"""An attribute change, as `(object, attribute name, new value)`."""
 
 
 def with_current_source(kernel: Any) -> Assignment | None:
-    """What makes a kernel run the source that `linecache` now has for it. None if that cannot be done."""
+    """The assignment that makes a kernel run its current source in `linecache`. None if there is none."""
     if isinstance(kernel, InterpretedFunction):
         rewritten = kernel.rewriter.rewrite_ast()
         return kernel, "rewrite", lambda: rewritten
@@ -26,7 +26,7 @@ def with_current_source(kernel: Any) -> Assignment | None:
 
 
 def with_empty_caches(kernel: Any) -> list[Assignment]:
-    """What makes a kernel forget its binaries, and the hash of the functions that it calls."""
+    """The assignments that clear a kernel's cached binaries, and its hash of the code that it calls."""
     if not isinstance(kernel, JITFunction):
         return []
     caches: Any = collections.defaultdict(kernel.create_binder)

@@ -20,7 +20,11 @@ from kernelmut.worker.triton_backend.launches import LaunchObserver
 
 _MOST_COMPILERS = 16
 _TRIALS = 2
-"""A tuner must try two configs for a missing reset to show. Each more would cost every mutant a compile."""
+"""How many configs an `UntimedTuning` tuner tries.
+
+Two are needed to expose a missing reset between trials, and each further one would cost every mutant a
+compilation.
+"""
 _real_run = Autotuner.run
 
 
@@ -94,7 +98,10 @@ class _Pinned(NamedTuple):
 
 
 def _compile_ahead(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Compile the observer's `configs_ahead` on many threads. One that fails does so again when pinned."""
+    """Compile the observer's `configs_ahead` configs in parallel.
+
+    Errors are ignored here, since a failing config raises again when a later call uses it.
+    """
     observer = LaunchObserver.active
     if not observer or len(ahead := configs[1 : observer.configs_ahead]) < 2 or is_interpreting():
         return
@@ -114,7 +121,8 @@ def _compile_ahead(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwar
 class UntimedTuning:
     """Makes every tuner of this process choose the first config that fits, and keep its cache as usual.
 
-    A test suite may rely on a tuner's first call differing from its later ones, which pinning would hide.
+    A test suite may rely on a tuner's first call differing from its later ones, and `pinned_config` would
+    hide that difference.
     """
 
     def __init__(self) -> None:

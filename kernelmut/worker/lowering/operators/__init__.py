@@ -1,1 +1,1 @@
-"""How each PyTorch operator is put in terms of bundled substrates. Every module here is imported."""
+"""Adapters that express PyTorch operators as calls of bundled substrates. Every module here is imported."""

@@ -1,4 +1,4 @@
-"""Functions of one element."""
+"""Elementwise functions of one tensor."""
 
 import math
 from collections.abc import Sequence
@@ -22,10 +22,10 @@ _WITHOUT_OPTIONS = {
 }
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _LINEAR_SOFTPLUS = 20
-"""The argument above which softplus rounds to that argument."""
+"""Above this value, softplus(x) rounds to x."""
 _TILED_BY_ROW = ("tanh", "selu")
 _LONGEST_ROW = 2**24
-"""The longest row for kernels that count its tiles on a grid axis, which ends at 65,535."""
+"""The longest row for kernels that put a row's tiles on a grid axis limited to 65,535 programs."""
 
 
 def map_elements(
@@ -47,9 +47,9 @@ def map_elements(
 
 
 def memory_order(x: torch.Tensor) -> list[int]:
-    """A tensor's axes from the outermost in memory.
+    """A tensor's axes, ordered from the largest stride to the smallest.
 
-    PyTorch keeps that order, so following it saves copies.
+    PyTorch gives an elementwise result the same order in memory, so following the order saves copies.
     """
     if x.is_contiguous() or is_broadcast(x):
         return list(range(x.dim()))

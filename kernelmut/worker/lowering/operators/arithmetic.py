@@ -1,6 +1,6 @@
-"""Arithmetic between tensors that broadcast, or a tensor and a number.
+"""Arithmetic between tensors that broadcast, or between a tensor and a number.
 
-The dispatcher hands a Python number to the `.Tensor` overloads as it is, on either side.
+Even in a `.Tensor` overload, either operand may arrive as a plain Python number.
 """
 
 import math
@@ -101,7 +101,7 @@ def _scale_shift(launch: KernelLaunch, x: _Operand, scale: float, shift: float) 
 def _combine(
     launch: KernelLaunch, substrate: str, a: torch.Tensor, b: torch.Tensor, **options: float
 ) -> torch.Tensor | None:
-    # A scalar on the host must move before it is expanded, or all of its copies would.
+    # Move a CPU scalar to the device before expanding it, or the whole expanded tensor would be copied.
     operands = [x.to("meta") for x in (a, b)]
     if a.shape != b.shape:
         shape = torch.broadcast_shapes(a.shape, b.shape)
@@ -116,9 +116,9 @@ def _combine(
 
 
 def _kernel_sizes(operands: Sequence[torch.Tensor]) -> list[int]:
-    """A shape of three axes, which the operands take without a copy if they can.
+    """The three-axis shape to give the operands, chosen so that reshaping needs no copy where possible.
 
-    No more axes are joined than must be, so that a kernel's index arithmetic stays in use.
+    As few axes as possible are merged, so that the kernel's index arithmetic is still exercised.
     """
     shape = operands[0].shape
     axes = [axis for axis, size in enumerate(shape) if size > 1]

@@ -10,7 +10,7 @@ from kernelmut.worker.torch_compat.dispatch import without_dispatch_modes
 
 _aten = torch.ops.aten
 _MOST_GROUPS = 65_535
-# Lanes past the end of a last tile must not wrap round either.
+# Just under 2**31, so that the masked offsets past the end of the last tile also fit in int32.
 _MOST_ELEMENTS = 2**31 - 2**16
 
 
@@ -38,7 +38,8 @@ def convolution(
         extents = [x.numel(), math.prod(shape)]
     else:
         substrate, axes = "general_conv_transpose" if transposed else "general_conv", "dhw"
-        # These kernels number the voxels of the whole batch, but have 64-bit offsets between samples.
+        # These kernels use int32 for offsets within a sample, and to count the whole batch's output
+        # positions. Offsets between samples are 64-bit.
         extents = [
             math.prod(x.shape[1:]),
             math.prod(shape[1:]),
@@ -64,7 +65,7 @@ def convolution(
 
 
 def _each(values: Sequence[int], rank: int) -> list[int]:
-    """A setting for each axis. One value may stand for all."""
+    """A setting's value for each axis. A single value is repeated for all axes."""
     return list(values) * (rank // len(values))
 
 
@@ -75,6 +76,6 @@ def _out_shape(x: torch.Tensor, weight: torch.Tensor, *geometry: object) -> torc
 
 
 def _voxels(shape: Sequence[int], cell: Sequence[int]) -> int:
-    """The positions in the whole batch, with each axis rounded up to whole cells."""
+    """The number of spatial positions in the batch, with each axis rounded up to a multiple of `cell`."""
     axes = zip(shape[2:], _each(cell, len(shape) - 2), strict=True)
     return shape[0] * math.prod(size + -size % step for size, step in axes)

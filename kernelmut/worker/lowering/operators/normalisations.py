@@ -11,11 +11,14 @@ from kernelmut.worker.lowering.operators.reductions import LONGEST_AXIS, along_r
 _aten = torch.ops.aten
 
 _LONGEST_PLANE = 65_535 * 256
-"""The tiles of a plane, a group or a long row lie on a grid's second axis, and a rewrite may halve them."""
+"""The most elements in a plane (one channel of one sample), a group or a long row.
+
+Their tiles lie on a grid's second axis, which holds 65,535, and a rewrite may halve the tile size.
+"""
 _MOST_PLANES = 2**28
 """The most planes that a norm takes, since their statistics are indexed in int32."""
 _MOST_FEATURES = 4096
-"""A longer row is shared among programs."""
+"""Layer norm over a longer row than this uses the kernel that splits each row among several programs."""
 
 
 def _or_constant(given: torch.Tensor | None, value: float, x: torch.Tensor, size: int) -> torch.Tensor:
@@ -43,7 +46,7 @@ def batch_norm(
 ) -> torch.Tensor | None:
     """Lower batch norm, and instance norm, which arrives as a batch of one."""
     n_samples, n_channels = x.shape[:2]
-    # The kernels give each plane a program, so a matrix's columns serve as planes.
+    # The kernels work on planes (one channel of one sample), so treat each column of a matrix as a plane.
     is_matrix = x.dim() == 2
     planes = x.t()[None, :, None] if is_matrix else x.reshape(n_samples, n_channels, 1, -1)
     if planes.shape[3] > _LONGEST_PLANE or len(planes) * n_channels > _MOST_PLANES:
@@ -99,7 +102,7 @@ def layer_norm(
     length = math.prod(normalised_shape)
     if length > _LONGEST_PLANE or x.numel() // length > _MOST_PLANES:
         return None
-    # Only a weight keeps the length the same for every size of input.
+    # The choice of kernel must not vary with the input's size, and only a weight fixes the row's length.
     is_long = weight is not None and length > _MOST_FEATURES
     substrate, shape = ("layer_norm", (1, 1, length)) if is_long else ("feature_norm", (1, length))
     return launch(substrate, x.reshape(-1, *shape), *_affine(x, weight, bias, *shape), eps=eps).view(x.shape)

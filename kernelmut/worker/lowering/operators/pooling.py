@@ -1,4 +1,4 @@
-"""Max and average pooling. A window that no kernel takes whole is pooled one axis at a time."""
+"""Max and average pooling. If no kernel handles a window in one launch, each axis is pooled in turn."""
 
 import functools
 import math
@@ -12,15 +12,15 @@ from kernelmut.worker.lowering.adapters import KernelLaunch, lowers
 
 _aten = torch.ops.aten
 _MOST_ELEMENTS = 2**31 - 1
-# The second axis of a grid, at the smallest tile that a pooling kernel has.
+# A grid's second axis holds 65,535 programs, and the smallest tile of a pooling kernel has 64 outputs.
 _MOST_PLANE_OUTPUTS = 65_535 * 64
-# The kernels unroll a row of their window.
+# The kernels unroll the loop over a row of the window, so its width is limited.
 _WIDEST_WINDOW = 128
 _AVERAGE_OPTIONS = ("kernel_size", "stride", "padding")
 
 
 class _Window(NamedTuple):
-    """A pool's window along one axis, with the names of the substrates' options."""
+    """A pooling window along one axis. The fields are named after the substrates' options."""
 
     kernel_size: int
     stride: int
@@ -31,7 +31,10 @@ class _Window(NamedTuple):
         return self._slack(size) // self.stride + 1
 
     def overhang(self, size: int) -> int:
-        """How far the window that `ceil_mode` adds reaches past the padding. It must start in the input."""
+        """How far the extra window of `ceil_mode` reaches past the padding.
+
+        This is 0 if that window would start beyond the input, since PyTorch then drops it.
+        """
         starts_inside = self.outputs(size) * self.stride - self.padding < size
         return -self._slack(size) % self.stride if starts_inside else 0
 
@@ -91,8 +94,9 @@ lowers(_aten.avg_pool3d.default)(functools.partial(avg_pool, 3))
 def adaptive_avg_pool(
     launch: KernelLaunch, x: torch.Tensor, output_size: Sequence[int]
 ) -> torch.Tensor | None:
-    """Lower an adaptive pool to one launch for each axis, whatever its window, so that calls do not depend on
-    sizes.
+    """Lower an adaptive pool to one launch for each axis.
+
+    Even a window of size 1 gets its launch, so that the list of calls does not depend on the input's sizes.
     """
     windows = {}
     for axis, outputs in enumerate(output_size, -len(output_size)):
@@ -104,12 +108,12 @@ def adaptive_avg_pool(
 
 
 def _windows(rank: int, *settings: Sequence[int]) -> list[_Window]:
-    """The window of each axis. In each setting, one value may stand for all axes."""
+    """The window of each axis. A setting with a single value applies to all axes."""
     return [_Window(*(values[axis % len(values)] for values in settings)) for axis in range(rank)]
 
 
 def _moving(windows: Sequence[_Window]) -> dict[int, _Window]:
-    """The windows that change anything, by axis from the end."""
+    """The windows that are not the identity, keyed by negative axis index."""
     return {axis: each for axis, each in enumerate(windows, -len(windows)) if each[:3] != (1, 1, 0)}
 
 

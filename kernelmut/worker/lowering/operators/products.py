@@ -9,7 +9,7 @@ _MOST_ELEMENTS = 2**31
 _MOST_PROGRAMS = 65_535
 """The most programs along a grid's second or third axis."""
 _MOST_COLUMNS = 16 * _MOST_PROGRAMS
-"""The most columns that fit such an axis. No tile is narrower than 16, even after a rewrite."""
+"""The most columns whose tiles fit on such a grid axis. No tile is narrower than 16, even after a rewrite."""
 _LONGEST_SPLIT_SUM = 512 * _MOST_PROGRAMS
 
 
@@ -18,10 +18,10 @@ def mm(launch: KernelLaunch, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor |
     if not _within_reach(a, b):
         return None
     if b.shape[1] == 1:
-        # One column has few tiles. `matvec` would do, but its tuner picks by timing.
+        # A single column gives `matmul` few tiles. `matvec` is avoided since its autotuner picks by timing.
         return launch("split_k_matmul", a, b) if len(b) <= _LONGEST_SPLIT_SUM else None
     if b.T.is_contiguous() and b.numel() > a.numel():
-        # `matmul` copies an operand that is transposed, and this way round that is not the larger one.
+        # `matmul` copies a transposed operand. Compute (b.T @ a.T).T, so that the larger `b` is not copied.
         return launch("matmul", b.T, a.T).T
     return launch("matmul", a, b)
 
@@ -50,7 +50,7 @@ def addmm(
 @lowers(_aten.bmm.default)
 def bmm(launch: KernelLaunch, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
     if b.stride(0) == 0:
-        # One weight serves the whole batch, and would be copied for each of its members.
+        # The whole batch shares one `b`, which `batched_matmul` would copy for every sample.
         product = mm(launch, a.flatten(0, 1), b[0])
         return None if product is None else product.unflatten(0, a.shape[:2])
     if len(a) > _MOST_PROGRAMS or not _within_reach(a, b):

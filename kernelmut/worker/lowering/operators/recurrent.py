@@ -46,7 +46,10 @@ def _stack(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[torch.Tensor, ...] | None:
-    """The last layer's outputs, and then each kind of state as every layer and direction left it."""
+    """Run all layers, and return the last layer's outputs followed by the final states.
+
+    There is one tensor for each kind of state (h, and c for an LSTM), stacked over layers and directions.
+    """
     x = x if batch_first else x.transpose(0, 1)
     batch, steps, _ = x.shape
     gates, hidden = parameters[1].shape
@@ -55,7 +58,7 @@ def _stack(
     each = 4 if has_biases else 2
     finals: list[torch.Tensor] = []
     for _ in range(layers):
-        # On a matrix, `linear` takes the same operator whatever the strides.
+        # Flatten to a matrix, on which `F.linear` dispatches to the same operator whatever the strides.
         rows, outputs = x.flatten(0, 1), []
         for reverse in (False, True) if bidirectional else (False,):
             index = len(finals)
@@ -68,7 +71,7 @@ def _stack(
             outputs.append(states[:, :, 0])
             finals.append(states[:, 0 if reverse else -1])
         x = torch.cat(outputs, dim=2)
-    # PyTorch keeps the steps outermost in memory either way, and a later `view` may rely on that.
+    # PyTorch's output is time-major in memory even with `batch_first`, and a later `view` may rely on that.
     output = x.transpose(0, 1).contiguous()
     by_kind = (torch.stack([final[:, kind] for final in finals]) for kind in range(len(initial)))
     return output.transpose(0, 1) if batch_first else output, *by_kind

@@ -17,18 +17,21 @@ LONGEST_AXIS = 2**31 - 2**16
 """The longest axis that an int32 loop, or the first axis of a grid, can cover."""
 _MOST_STRIP_COLS = 65_535 * 32
 _MEAN = 1
-"""ATen's code for how a loss is reduced."""
+"""ATen's code for `reduction="mean"` in a loss."""
 
 
 def around(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
-    """Reshape a tensor to three axes: those before, within and after some neighbouring axes."""
+    """Reshape a tensor to three axes: all before `axes`, `axes` merged, and all after.
+
+    `axes` must be consecutive.
+    """
     return x.reshape(math.prod(x.shape[: axes[0]]), -1, math.prod(x.shape[axes[-1] + 1 :]))
 
 
 def along_rows(
     launch: KernelLaunch, substrate: str, x: torch.Tensor, axis: int, **options: bool
 ) -> torch.Tensor | None:
-    """Apply along any axis a substrate that maps each row of a matrix to one as long."""
+    """Apply a row-wise substrate, such as softmax, along any axis of `x`. The shape stays the same."""
     if not x.dim():
         return None
     moved = x.movedim(axis, -1)
@@ -48,7 +51,10 @@ def _are_in_the_middle(x: torch.Tensor, axes: Sequence[int]) -> bool:
 
 
 def _fits_strips(x: torch.Tensor) -> bool:
-    """The kernels that reduce a middle axis put its columns on a grid's second axis, and index in int32."""
+    """Whether a three-axis tensor is small enough for the kernels that reduce its middle axis.
+
+    Those kernels put the columns on a grid's second axis, and index in int32.
+    """
     n_batches, n_rows, n_cols = x.shape
     return n_cols <= _MOST_STRIP_COLS and max(n_batches, n_rows * n_cols) <= LONGEST_AXIS
 
@@ -74,7 +80,7 @@ def _summing(launch: KernelLaunch, of_rows: str, of_middle: str | None = None) -
             strips = around(x, axes)
             return launch(of_middle, strips) if _fits_strips(strips) else None
         if len(axes) == x.dim() > 1:
-            # As a single row, the whole tensor would fall to one program.
+            # Reduce in two stages. As a single row, the whole tensor would be summed by one program.
             partial = reducer(x, axes[-1:])
             return None if partial is None else reducer(partial, [0])
         rows = _as_rows(x, axes)
@@ -86,7 +92,7 @@ def _summing(launch: KernelLaunch, of_rows: str, of_middle: str | None = None) -
 def _selecting(launch: KernelLaunch, of_middle: str) -> _Reducer:
     def reducer(x: torch.Tensor, axes: list[int]) -> torch.Tensor | None:
         strips = around(x, axes) if _are_in_the_middle(x, axes) else _as_rows(x, axes).t()[None]
-        # argmin follows strides, and those of a view could overflow its offsets.
+        # Make it contiguous: `argmin` accepts strides, and a view's strides could overflow its offsets.
         return launch(of_middle, strips.contiguous()) if _fits_strips(strips) else None
 
     return reducer
