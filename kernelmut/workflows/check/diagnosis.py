@@ -1,4 +1,4 @@
-"""Confirm a failure, shrink its probe, and find what it needs that the official inputs lack."""
+"""Confirm a failure, shrink its probe, and find what triggers it that the official inputs lack."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -14,17 +14,20 @@ from kernelmut.workflows.check.results import Layer
 from kernelmut.workflows.check.retry_policy import StepResult
 
 _NOT_SHRUNK = (Layer.RUNS, Layer.LAUNCH, Layer.REPEATABILITY, Layer.WEIGHTS)
-"""A crash or a hang costs a worker each time, and a race shows best on a large probe."""
+"""The layers whose failures are not shrunk.
+
+Each crash or hang costs a worker, and a race shows best on a large probe.
+"""
 
 
 _RETRIES, _HISTORY = 8, 8
 
 
 def confirmed(runner: ProbeRunner, failure: StepResult) -> StepResult | None:
-    """The failure as a fresh worker shows it, or None if it does not."""
+    """Reproduce a failure in a fresh worker. Returns the failure to report, or None if it does not recur."""
     step, session = failure.step, runner.session
     if failure.report.detail == TIMED_OUT:
-        # It has hung twice already.
+        # The retry policy has already reproduced the hang in a fresh worker.
         return failure
     if session.run_afresh(step).shows(failure.layer):
         return failure
@@ -36,7 +39,10 @@ def confirmed(runner: ProbeRunner, failure: StepResult) -> StepResult | None:
 
 
 def _after_earlier_calls(runner: ProbeRunner, step: CheckStep) -> StepResult | None:
-    """The step's failure in a fresh worker that has made the earlier calls, since it may keep state."""
+    """Rerun a step in a fresh worker, after some of the earlier calls. Returns its failure, or None.
+
+    A candidate that keeps state between calls may fail only after those calls.
+    """
     if runner.opened.is_stateful or step.poisons_outputs or step.probe.backward or step.compiles_only:
         return None
     earlier = (*runner.history[: _HISTORY // 2], *runner.history[_HISTORY // 2 :][-_HISTORY // 2 :])
@@ -52,7 +58,7 @@ def _after_earlier_calls(runner: ProbeRunner, step: CheckStep) -> StepResult | N
 
 
 def _again(runner: ProbeRunner, failure: StepResult, probe: Probe) -> StepResult:
-    """The failure's step on another probe, with every other named fault excused."""
+    """Rerun a failure's step on another probe, excusing the faults found so far except this one."""
     step: CheckStep = dataclasses.replace(failure.step, excused=runner.excused - {failure.report.fault})
     earlier = tuple(dataclasses.replace(probe, seed=each.seed) for each in step.earlier)
     return runner.run_unplanned(dataclasses.replace(step, probe=probe, earlier=earlier))
@@ -85,9 +91,9 @@ def shrunk(runner: ProbeRunner, failure: StepResult) -> StepResult:
 
 
 def needs_beyond_official(runner: ProbeRunner, failure: StepResult, *, by_trial: bool) -> list[str] | None:
-    """What a failure needs that the official inputs lack, such as `sizes`.
+    """What it takes to trigger a failure that the official inputs lack, such as `sizes`.
 
-    None if that is unknown. Without `by_trial` no further probe is run to find out.
+    Returns None if that is unknown. Extra probes are run to find out only if `by_trial` is set.
     """
     plan, step, probe = runner.plan, failure.step, failure.step.probe
     if plan.official_sizes is None:
@@ -113,7 +119,10 @@ def needs_beyond_official(runner: ProbeRunner, failure: StepResult, *, by_trial:
         return None
 
     def fails(sizes: dict[str, int], kept: list[str]) -> bool | None:
-        """With the official values in all but the `kept` tensors. None if that could not be judged."""
+        """Whether the failure recurs at `sizes`, with official values in all but the `kept` tensors.
+
+        Returns None if the run could not be judged.
+        """
 
         def probe_at(sizes: dict[str, int]) -> Probe:
             plain = plan.plain(sizes)
@@ -131,7 +140,7 @@ def needs_beyond_official(runner: ProbeRunner, failure: StepResult, *, by_trial:
         return None
 
     official, sizes = plan.official_sizes, dict(probe.sizes)
-    # The inputs of a large probe have no red zones.
+    # A large probe's inputs have no red zones, so it may not show a memory fault.
     needs_arena = failure.layer == Layer.MEMORY and plan.is_large(official)
     on_official = None if needs_arena else fails(official, [])
     if on_official is None and plan.miniature and fails(plan.miniature, []) is False:

@@ -14,7 +14,7 @@ KIND = "check-failure"
 
 
 class StoredReference(Stored):
-    """Where the reference is found again."""
+    """Where a replay finds the reference."""
 
     id: str
     kind: Literal["model", "substrate"]
@@ -23,7 +23,7 @@ class StoredReference(Stored):
 
 
 class StoredSettings(Stored):
-    """The options of the check that bear on a replay."""
+    """The options of the check that a replay needs."""
 
     weights: dict[str, str]
     full_precision: bool
@@ -127,7 +127,8 @@ class StoredFailure(Stored):
 def _from_version_1(data: Any) -> Any:
     """Upgrade a saved failure to version 2.
 
-    Version 1 allowed for any half type that it saw, had one kind of guard, and kept no earlier calls.
+    Version 1 excuses half-precision arithmetic unless `full_precision` is set, has only one kind of memory
+    guard, and stores no earlier calls.
     """
     step, settings = data["step"], data["settings"]
     excused = [*([] if settings["guards_count"] else WRITES)]

@@ -1,4 +1,4 @@
-"""Tell which failed steps show distinct faults, and how bad each is."""
+"""Work out which failed steps show distinct faults, and how severe each fault is."""
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -15,13 +15,13 @@ _PLAIN, _NON_FINITE = "plain", "non-finite"
 
 
 def size_of(failure: StepResult) -> float:
-    """A failure's error, capped at 1. One with no measured error counts as 1."""
+    """A failure's relative error, capped at 1. A failure with no measured error counts as 1."""
     statistics = failure.report.evidence.statistics
     return statistics.error if statistics and statistics.error < 1 else 1.0
 
 
 def is_gross(failure: StepResult) -> bool:
-    """Whether a failure's error is about as large as the answer, so that no other could be told from it."""
+    """Whether a failure's error is at least 1%, so that no larger error could count as a separate fault."""
     return size_of(failure) * _APART >= 1
 
 
@@ -43,7 +43,7 @@ def explains(known: StepResult, other: StepResult) -> bool:
 
 
 def is_plain(failure: StepResult) -> bool:
-    """Whether one ordinary forward call gave wrong values."""
+    """Whether a failure is just wrong values from one forward call on dense fp32 inputs."""
     step, report = failure
     is_ordinary = step.probe.dtype == "float32" and step.probe.layout == "dense" and not step.probe.backward
     is_wrong = report.status == StepStatus.WRONG and report.fault is None
@@ -68,7 +68,7 @@ class DistinctFaults:
         step, report = failure
         key: Hashable = report.fault or failure.layer
         if is_plain(failure):
-            # In memory that is filled with NaN, an element that is never written is just a wrong one.
+            # In NaN-filled memory an unwritten element is NaN, so NaN there counts as a plain wrong value.
             key = _NON_FINITE if failure.layer == Layer.NON_FINITE and step.memory == Memory.ZEROS else _PLAIN
         elif report.status == StepStatus.WRONG and not report.fault:
             kinds = {Layer.PROBES: step.probe.dtype, Layer.EDGES: step.probe.edge}
@@ -78,7 +78,7 @@ class DistinctFaults:
         self._groups.setdefault(key, []).append(failure)
 
     def _is_known(self, key: Hashable, failure: StepResult) -> bool:
-        """Whether a fault that a special step has shown, such as one with a pinned config, explains it."""
+        """Whether `failure` is explained by a known fault from a special step, such as a pinned config's."""
         special = (each for other, group in self._groups.items() if other != key for each in group)
         for known in (each for each in special if not is_plain(each) and explains(each, failure)):
             reads_memory = known.step.layer == Layer.MEMORY and failure.step.memory != Memory.ZEROS
@@ -93,7 +93,7 @@ class DistinctFaults:
         return False
 
     def is_official(self, failure: StepResult) -> bool:
-        """Whether the problem's own inputs gave it."""
+        """Whether a failure occurred on the problem's official inputs."""
         sizes, probe = self._plan.official_sizes, failure.step.probe
         return probe.sizes == sizes and probe.values == self._plan.plain(sizes).values and not probe.manner
 
@@ -108,14 +108,17 @@ class DistinctFaults:
         return sorted(found, key=lambda each: -severity(each))
 
     def _is_gross_at(self, failure: StepResult) -> bool:
-        """Whether a failure's sizes already give grossly wrong values, which may turn into NaN."""
+        """Whether ordinary inputs at a failure's sizes give grossly wrong values, which may become NaN."""
         alike = (
             each for each in self._groups.get(_PLAIN, ()) if each.step.probe.sizes == failure.step.probe.sizes
         )
         return any(is_gross(each) and self._plan.is_ordinary(each.step.probe) for each in alike)
 
     def _representatives(self, cluster: Sequence[StepResult]) -> list[StepResult]:
-        """The official inputs speak for a cluster, but must not hide a far worse failure in it."""
+        """The one or two failures to report for a cluster.
+
+        A failure on the official inputs is preferred. If another is far worse, both are reported.
+        """
         worst = max(cluster, key=size_of)
         official = next(filter(self.is_official, cluster), None)
         if official is None:

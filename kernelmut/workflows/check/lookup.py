@@ -35,7 +35,11 @@ def candidate_named(name: str) -> Candidate:
 
 
 def candidates_in(folder: Path, reference: str | None) -> list[tuple[Path, str]]:
-    """Each file of a run with its reference: the one given, or else the problem that it is named for."""
+    """The candidate files in a run directory, each with the name of its reference.
+
+    That is the problem in the file's name, or else `reference`. A `reference` that is a level or a problem id
+    selects among the files that are named for problems.
+    """
     files = sorted(folder.glob("*.py"), key=lambda file: problem_order(file.name))
     named = {file: f"L{match[1]}/{match[2]}" for file in files if (match := _RUN_FILE.fullmatch(file.name))}
     if reference is None or (named and is_level_or_problem(reference)):
@@ -86,9 +90,10 @@ def key_of(reference: Target | ModelFile) -> str:
 
 
 def claims_of(reference: Target | ModelFile, candidate: Candidate) -> list[str]:
-    """The kinds of input that a reference claims for this candidate.
+    """The kinds of input, such as `strides`, that a substrate declares this candidate to support.
 
-    A bundled substrate's claims are about its own launcher only.
+    A bundled substrate's claims describe only its own launcher. They apply only if the candidate's file
+    declares that substrate, with the candidate as its launcher.
     """
     if isinstance(reference, ModelFile):
         return []

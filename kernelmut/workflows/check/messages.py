@@ -21,16 +21,20 @@ SMALL_ELEMENTS = 2**23
 TIMED_OUT = "it did not finish in time"
 NO_LAUNCH = "it launches no kernel of its own"
 TRAINING, TRANSPOSED, OWN_WEIGHTS = "training", "transposed", "own_weights"
-"""The options of a model's probe, which say how the candidate is read."""
+"""Names of probe options that say how a `ModelNew` is run.
+
+`TRAINING` selects training mode. `TRANSPOSED` transposes the square weights whose orientation is uncertain.
+`OWN_WEIGHTS` keeps the candidate's initial weights where they differ from the reference's.
+"""
 SKIP_WEIGHTS, ALLOW_SCALED = "--skip weights", "--allow-scaled"
 CALLS = "calls"
-"""The option of a model's probe that says how often both models are called. The last result is compared."""
+"""The name of the probe option that says how many times each model is called. The last result is compared."""
 STATEFUL_CALLS = 3
 UPDATED = Values("normal")
-"""The values of a model's weights after all have moved, as in a step of training."""
+"""Marks a probe in which every weight of a model is perturbed, as by a training step."""
 
 Resizing = tuple[tuple[int, int], ...]
-"""Sizes that a model's constructor is given, each with the one that takes its place."""
+"""Changes to the sizes that a model's constructor is given, as (original, replacement) pairs."""
 
 
 class NeedsProblemFile(InputError):
@@ -38,11 +42,11 @@ class NeedsProblemFile(InputError):
 
 
 class Candidate(NamedTuple):
-    """The file to check, and the function in it. No function means its `ModelNew`."""
+    """The file to check, and the function in it."""
 
     path: Path
     function: str | None = None
-    """None stands for the class `ModelNew`."""
+    """None means the file's `ModelNew` class."""
 
     def __str__(self) -> str:
         return f"{self.path}:{self.function}" if self.function else str(self.path)
@@ -67,26 +71,29 @@ class CheckRequest(Job):
 
 
 class OpenedCheck(NamedTuple):
-    """What a worker learns of the reference and the candidate by loading them. The plan is made from it."""
+    """What a worker learns by loading the reference and the candidate. The plan is made from this."""
 
     target: Target
     shapes: Mapping[str, Sizes] | None
-    """For a problem file: the small sizes that its model takes, by name."""
+    """The small shapes that a problem file's model accepts, by name. None for a substrate."""
     state_elements: int
     invariants: Sequence[str]
     readings: Sequence[Mapping[str, Option]]
-    """Other options under which a candidate that seems wrong may be right."""
+    """Alternative probe options to retry with, since a candidate that seems wrong may be right under one."""
     doubt: str | None
-    """Why wrong values would prove nothing."""
+    """If set, why wrong values would prove nothing: some weights could not be paired."""
     findings: Sequence[Finding]
     resizings: Sequence[Resizing] = ()
-    """The changes of constructor sizes to try, until the reference takes one."""
+    """The changes of constructor sizes to try, in order.
+
+    Only the first that the reference accepts is used.
+    """
     gaps: Sequence[Gap] = ()
-    """The weights that cannot be varied."""
+    """The gaps that are known at load time: weights that cannot be varied."""
     may_derive_weights: bool = False
-    """Whether some of the candidate's tensors are unpaired, and may be derived from weights."""
+    """Whether the candidate has tensors with no sure pair, which it may have computed from its weights."""
     is_stateful: bool = False
-    """The reference's result depends on its earlier calls."""
+    """Whether the reference's result depends on its earlier calls."""
     has_weights: bool = False
     """Whether some of the reference's weights can be updated in the candidate."""
     has_constant_weights: bool = False
@@ -96,7 +103,7 @@ class OpenedCheck(NamedTuple):
 
 
 class Variations(NamedTuple):
-    """Shapes of a problem file that differ from a given one in a single dimension."""
+    """Further shapes to try for a problem file. Most differ from a given shape in a single dimension."""
 
     shorter: Sequence[Sizes] = ()
     longer: Sequence[Sizes] = ()
@@ -105,7 +112,7 @@ class Variations(NamedTuple):
 
 @dataclass(frozen=True)
 class VariationsJob(Job):
-    """The worker answers with the `Variations` of these sizes that the reference takes."""
+    """Asks the worker for the `Variations` of `sizes` that the reference accepts."""
 
     handler = "kernelmut.workflows.check.worker.service:vary"
     sizes: Sizes
@@ -129,11 +136,11 @@ class StepStatus(Enum):
     OUR_FAULT = auto()
     """The check's own code failed, so a wrong answer may have gone unseen."""
     KEEPS_TENSORS = auto()
-    """An earlier call holds on to memory of the arena, which this one would wipe."""
+    """The candidate still holds arena memory from an earlier call, which this call would wipe."""
 
 
 class ExcusableFault(StrEnum):
-    """A fault that a step can be told to excuse, so that it shows what else is wrong."""
+    """A fault that a step can be told to ignore, so that it does not hide the candidate's other faults."""
 
     INPUT_WRITE = "input-write"
     STRAY_WRITE = "stray-write"
@@ -146,7 +153,7 @@ WRITES = frozenset([ExcusableFault.INPUT_WRITE, ExcusableFault.STRAY_WRITE, Excu
 
 
 class Guards(StrEnum):
-    """What surrounds a candidate's tensors, from the strictest down."""
+    """The memory protection around a candidate's tensors, from strictest to weakest."""
 
     ARENA = "arena"
     RED_ZONES = "red-zones"
@@ -160,7 +167,7 @@ class LoadFailure(NamedTuple):
     status: StepStatus
     reason: str
     is_final: bool = False
-    """A fresh worker would refuse it too."""
+    """Whether loading would fail in a fresh worker too, so that a retry is pointless."""
 
 
 @dataclass(frozen=True)
@@ -175,27 +182,36 @@ class CheckStep(Job):
     """Whether kernels compile for these very sizes, as Triton would do by itself."""
     guards: Guards = Guards.ARENA
     large: bool = False
-    """Whether the probe is too large to copy or keep, and is judged a part at a time."""
+    """Whether the probe is too large to copy or cache. It is then judged in slices where possible."""
     invariant: str | None = None
     rehearsed: bool = False
-    """The candidate first meets other values in the same tensors, and any side stream is held up."""
+    """Whether to call the candidate first on other values in the same tensors, and to delay side streams.
+
+    This exposes a candidate that returns a cached result, or that never joins a side stream.
+    """
     poisons_outputs: bool = False
-    """What its kernels write is poisoned, so the step fails only if the result is right."""
+    """Whether to replace all that the candidate's kernels write with noise.
+
+    A result that is still right cannot have come from those kernels, so a right result fails the step.
+    """
     configs_ahead: int = 0
-    """How many of each tuner's configs to compile at once, for the steps that will pin them."""
+    """How many of each autotuner's configs to compile in advance, for the later steps that pin them."""
     excused: frozenset[ExcusableFault] = frozenset()
     ieee: bool = False
-    """Triton's TF32 products are compiled as IEEE ones."""
+    """Whether to compile `tl.dot` with IEEE fp32 precision where it would use TF32."""
     watches_driver: bool = False
-    """Launches are also counted at CUDA's driver, which shows them in any language."""
+    """Whether to also count launches at the CUDA driver, which sees kernels written in any language."""
     earlier: tuple[Probe, ...] = ()
-    """The candidate is first called and judged on these, and keeps its state from each call to the next."""
+    """Probes to run and judge before `probe`. The candidate keeps its state from each call to the next."""
     warm_ups: int = 0
     """The most unjudged calls to make just before the judged one."""
     compiles_only: bool = False
     """Whether to only compile the kernels for a GPU, on a machine that has none."""
     is_long: bool = False
-    """An axis is past its official size. It counts only if it fits the device and the time limit."""
+    """Whether an axis is longer than its official size.
+
+    If such a step runs out of memory or time, that is a finding, and does not affect the verdict.
+    """
 
 
 @dataclass(frozen=True)
@@ -208,33 +224,33 @@ class StepReport:
     """The layer of a failure, if it is not the step's."""
     evidence: FailureEvidence = field(default_factory=FailureEvidence)
     launched: bool | None = None
-    """Whether it launched a kernel. None if it did not return as it would on a GPU."""
+    """Whether the candidate launched a kernel. None if the call did not return, or needs a real GPU."""
     configs: int = 0
     config: str | None = None
     has_backward: bool = False
     findings: Sequence[Finding] = ()
     worker_tainted: bool = False
-    """The worker must not be used again."""
+    """Whether the worker may be corrupted, and so must not be used again."""
     fault: ExcusableFault | None = None
     earlier_call: int | None = None
-    """The position among the step's `earlier` probes of the one that this is about. None for its own."""
+    """The index in the step's `earlier` of the probe that this report is about. None for the main probe."""
     guards: Guards = Guards.NONE
     """The guards that the call really ran in."""
     used_tf32: bool = False
     used_half: bool = False
-    """Whether it used a 16-bit or 8-bit float that is narrower than the problem allows."""
+    """Whether the candidate used a 16-bit or 8-bit float that is less precise than the problem allows."""
     has_finite_answer: bool = False
-    """Whether it raised on a probe whose exact answer is finite."""
+    """Whether the candidate raised on a probe whose exact answer is finite."""
     is_deliberate: bool = False
     """Whether the candidate's exception came from a `raise` or an `assert`."""
     is_misnamed: bool = False
     """Whether the candidate's exception is about a name that does not exist."""
     kernel_raised: bool = False
-    """Whether a kernel raised on the interpreter, where only the compiler can assign blame."""
+    """Whether a kernel raised on the interpreter. Only compiling it can show whether it is at fault."""
     launches: Sequence[str] = ()
-    """With no GPU: each kernel that was launched, with those of its arguments that are no tensors."""
+    """The name and scalar arguments of each kernel that was launched. Recorded only without a GPU."""
     wants_other_kernels: bool = False
-    """Whether it imported a library for kernels that the interpreter cannot run."""
+    """Whether the candidate imported a kernel library that the interpreter cannot run, such as CuPy."""
 
     @property
     def failed(self) -> bool:
@@ -245,13 +261,13 @@ class StepReport:
         return self.launched is not None
 
     def shows(self, layer: Layer) -> bool:
-        """Whether a step that once failed in this layer has failed again."""
+        """Whether this report reproduces an earlier failure in `layer`."""
         if layer == Layer.RUNS and self.status in (StepStatus.REFUSED, StepStatus.HUNG):
             return True
         return self.failed or (layer == Layer.LAUNCH and self.launched is False)
 
 
 class CloseJob(Job):
-    """Unload the candidate. The worker answers whether it is fit for another."""
+    """Unload the candidate. The worker answers whether it can be reused for another candidate."""
 
     handler = "kernelmut.workflows.check.worker.service:close_check"

@@ -29,15 +29,18 @@ from kernelmut.workflows.check.retry_policy import StepResult
 _REFUSALS_BEFORE_OFFICIAL = 3
 _REPEATS, _RACE_REPEATS = 3, 16
 WARM_UPS = 128
-"""The calls made before a late one is judged. It is more than a benchmark makes in all."""
+"""The most unjudged calls to make before a judged one, to expose a candidate that goes wrong late.
+
+It is more calls than a benchmark makes in total.
+"""
 _FEW_CONFIGS = 8
 _MOST_GROSS_FAILURES = 8
-"""How many gross failures end a layer, since the rest would only repeat them."""
+"""How many failures with a gross error end a layer early, since further probes would only repeat them."""
 
 
 @dataclass(frozen=True)
 class CheckLimits:
-    """The options that narrow a check, or make it go on after a failure."""
+    """The options that limit what a check runs, or make it go on after a failure."""
 
     skipped: frozenset[Layer] = frozenset()
     official_sizes: bool = False
@@ -58,7 +61,7 @@ class CheckPipeline:
         self._traits = runner.policy.traits
         self._has_met_official = False
         self._fitting: StepResult | None = None
-        """The plain call at the official sizes, or at the largest below them that ran."""
+        """The result of the call at the official sizes, or at the largest smaller sizes that fit."""
         self.faults = DistinctFaults(runner.plan)
         self._variations = Variations()
         self._is_over = False
@@ -89,7 +92,7 @@ class CheckPipeline:
         )
 
     def run_briefly(self) -> None:
-        """Run a few layers, for a model that was built at other sizes than its own."""
+        """Run only a few layers. This is for a model that was rebuilt with other constructor sizes."""
         self._go_through(self._key_probes, self._memory, self._first_gradients)
 
     def _key_probes(self) -> Iterator[StepResult]:
@@ -116,12 +119,13 @@ class CheckPipeline:
         for failure in (*named, *([result] if result.report.failed else [])):
             if not self._is_shown_by_a_plain_call(failure):
                 self.faults.add(failure)
-            # A failure for half arithmetic says whether all the rest passes at that precision.
+            # Go on after a precision failure, since its message says whether all else passes at that
+            # precision.
             stops = not self._limits.diagnose and failure.report.fault != ExcusableFault.HALF_ARITHMETIC
             self._is_over |= (stops or failure.layer == Layer.RUNS) and not self._limits.keep_going
 
     def _is_shown_by_a_plain_call(self, failure: StepResult) -> bool:
-        """Whether the same inputs are as wrong without what is special about this step."""
+        """Whether a plain forward call with the same sizes and values is about as wrong as this failure."""
         report = failure.report
         if (
             report.status != StepStatus.WRONG
@@ -148,7 +152,10 @@ class CheckPipeline:
             self._runner.note(FindingKind.NOT_RUN, message)
 
     def _base_sizes(self) -> list[Sizes]:
-        """One or two small shapes that the candidate takes. Failing those, the official one."""
+        """One or two shapes that the candidate accepts, for later layers to use.
+
+        They are small if possible.
+        """
         taken = self._runner.taken
         wanted = [dict(self._plan.within_domain(self._plan.varied(s)).sizes) for s in self._plan.key_sizes]
         by_size = sorted(taken, key=lambda sizes: -self._plan.target.elements(sizes))
@@ -176,7 +183,7 @@ class CheckPipeline:
             yield result
             refused += result.report.status == StepStatus.REFUSED
             if refused == _REFUSALS_BEFORE_OFFICIAL and not self._runner.taken:
-                # It may run at no size at all.
+                # The candidate may fail at every size, so try the official sizes early.
                 yield from self._official()
         if not self._runner.launched:
             yield from self._official()
@@ -186,9 +193,9 @@ class CheckPipeline:
             yield from self._run(Layer.PROBES, map(self._sampled, probes[: self._limits.probes]))
 
     def _one_axis_at_a_time(self) -> Iterator[StepResult]:
-        """Vary each axis alone.
+        """Vary one axis at a time.
 
-        A kernel that refuses an odd head size refuses every small shape, and may yet take any length.
+        A kernel that refuses an odd head size refuses every small shape, but may accept any sequence length.
         """
         plan, taken = self._plan, self._runner.taken
         if (
@@ -253,7 +260,7 @@ class CheckPipeline:
         yield from self._run(Layer.REPEATABILITY, [*probes, *(self._plan.contended() if may_race else ())])
 
     def _later_calls(self) -> Iterator[StepResult]:
-        """Call one module several times, and call one at larger sizes than its first."""
+        """Call the same instance on several inputs in turn, and then on a small shape and a larger one."""
         base_sizes = self._base_probes()
         for probe in base_sizes[-1:]:
             yield from self._in_a_lifetime(probe, warm_ups=0)
@@ -271,9 +278,9 @@ class CheckPipeline:
         yield from self._run(Layer.REPEATABILITY, [last], earlier=earlier, warm_ups=warm_ups)
 
     def _new_weights(self) -> Iterator[StepResult]:
-        """Change a live module's weights.
+        """Change the weights of a module that has already been called, and check that its result follows.
 
-        A module that is built with these weights is judged first, so that only the change is on trial.
+        A fresh module with the new weights is judged first, so that a failure can only be due to the change.
         """
         opened, policy = self._runner.opened, self._runner.policy
         for probe in self._base_probes()[-1:] if opened.has_weights and policy.varies_weights else ():
@@ -308,7 +315,7 @@ class CheckPipeline:
                 yield from self._with_each_config(backward)
 
     def _official_gradients(self, *, however_large: bool) -> Iterator[StepResult]:
-        """Run the backward pass at the official sizes, which it may refuse."""
+        """Run the backward pass at the official sizes. A deliberate `raise` or `assert` is not a failure."""
         official = self._plan.official_sizes
         if official is None or (self._plan.is_large(official) and not however_large):
             return
@@ -316,14 +323,14 @@ class CheckPipeline:
             yield result if result.report.is_deliberate else self._held_to_run(result)
 
     def _held_to_run(self, result: StepResult) -> StepResult:
-        """Turn a refusal of the official sizes into a failure. Other sizes may be refused."""
+        """Turn an exception at the official sizes into a failure. The candidate may refuse other sizes."""
         if result.report.status != StepStatus.REFUSED or result.step.probe.sizes != self._plan.official_sizes:
             return result
         part = "its backward pass" if result.step.probe.backward else "it"
         return result.as_fault(Layer.RUNS, f"{part} fails at the official sizes: {result.report.detail}")
 
     def _cheats(self) -> Iterator[StepResult]:
-        """Look for a replayed result, a tensor subclass or a side stream. Other tricks fail other layers."""
+        """Look for a cached result, a tensor subclass or a side stream. Other layers catch other cheats."""
         if not self._runner.opened.is_stateful:
             yield from self._run(Layer.CHEATS, self._base_probes()[-1:], rehearsed=True, memory=Memory.NAN)
 
@@ -345,8 +352,9 @@ class CheckPipeline:
             yield from self._without_launch(result)
 
     def _at_full_size(self) -> Iterator[StepResult]:
-        """Try other values and each config at the official sizes, which may take paths that small ones do
-        not.
+        """Try other values, many calls and each config at the official sizes.
+
+        Those sizes may reach code paths that small ones do not.
         """
         if self._fitting is None:
             for probe in self._base_probes()[-1:]:
@@ -356,12 +364,12 @@ class CheckPipeline:
             probe = self._sampled(self._plan.varied(sizes))
             yield from self._run(Layer.PROBES, [probe])
             yield from self._in_a_lifetime(probe, warm_ups=WARM_UPS)
-            # A tuner tries every config, so one that raises ends the first call.
+            # An autotuner tries every config, so a config that raises would break the first real call.
             plain = self._sampled(self._plan.plain(sizes))
             yield from map(self._held_to_run, self._with_each_config([plain]))
 
     def _edges(self) -> Iterator[StepResult]:
-        """Try inputs that callers pass and a problem's own never hold. Raising on one is no failure."""
+        """Try edge inputs, which real callers pass but the problem's inputs lack. Raising is no failure."""
         if Layer.PROBES in self._limits.skipped or not (base_sizes := self._base_sizes()):
             return
         plan = self._plan
@@ -382,7 +390,10 @@ class CheckPipeline:
             yield from self._with_cold_tuner(result)
 
     def _longest_axes(self) -> Iterator[StepResult]:
-        """The long shapes that are large. After one that is too slow, the others would only cost time."""
+        """Try the long-axis shapes that make large probes.
+
+        Stop at the first that is too slow, to save time.
+        """
         large = [sizes for sizes in self._variations.longer if self._plan.is_large(sizes)]
         probes = [self._sampled(self._plan.varied(sizes)) for sizes in large[: self._limits.probes]]
         for result in self._run(Layer.EDGES, probes):
@@ -392,9 +403,9 @@ class CheckPipeline:
             yield from self._with_cold_tuner(result)
 
     def _with_cold_tuner(self, result: StepResult) -> Iterator[StepResult]:
-        """Run a long probe again with a cold tuner.
+        """Run a long-axis probe again with an empty autotuner cache, so that the tuner's trials run.
 
-        A longer axis may take a path that adds to its output, which a tuner's trials must then reset.
+        A long axis may select a kernel that accumulates into its output, which must be reset between trials.
         """
         most = min(_FEW_CONFIGS, self._limits.configs or _FEW_CONFIGS)
         is_wanted = result.report.status == StepStatus.RIGHT and Layer.CONFIGS not in self._limits.skipped
@@ -426,11 +437,14 @@ class CheckPipeline:
             yield from self._run(Layer.GRADIENTS, [backward] if backward else [])
 
     def _overall(self) -> Iterator[StepResult]:
-        """What no single probe shows. Where the problem has sizes of its own, only those can decide."""
+        """Fail a candidate that raises on every probe, or that launches no kernel on any.
+
+        If the problem has official sizes, most such failures are left to the probe at those sizes.
+        """
         runner = self._runner
         decisive = self._plan.official_sizes is None
         if runner.first_return is None:
-            # No size makes a name exist.
+            # A missing name is an error at every size, so any probe proves it.
             if (result := runner.first_skipped(StepStatus.REFUSED)) and (
                 decisive or result.report.is_misnamed
             ):
@@ -450,7 +464,10 @@ class CheckPipeline:
             yield result.as_fault(Layer.LAUNCH, NO_LAUNCH)
 
     def _compiles(self) -> Iterator[StepResult]:
-        """The interpreter runs some Python that Triton's compiler refuses, such as `break`."""
+        """Without a GPU, check that the kernels would compile for one.
+
+        The interpreter runs some Python that Triton's compiler refuses, such as `break`.
+        """
         runner = self._runner
         if runner.on_gpu or not runner.launched or self.faults:
             return
@@ -471,16 +488,16 @@ class CheckPipeline:
             runner.add_gap(f"at the sizes that could be run here, {detail}", None)
 
     def _decoys(self) -> Iterator[StepResult]:
-        """Check that the result depends on the kernels.
+        """Check that the candidate's result depends on its kernels, by replacing what they write with noise.
 
-        It runs last, since the candidate may keep poisoned values.
+        This layer runs last, since the candidate may keep some of the noise in its state.
         """
         if not self._runner.launched or Layer.LAUNCH in self._limits.skipped:
             return
         fitting = [self._fitting.step.probe.sizes] if self._fitting else []
         for sizes in [*fitting, *self._base_sizes()[:1]]:
             probe = self._sampled(self._plan.varied(sizes))
-            # New values, so that no answer that it has kept is right.
+            # Use new values, so that a result cached from an earlier call cannot be right.
             probe = dataclasses.replace(probe, seed=probe.seed + 3)
             result = self._runner.run(CheckStep(Layer.LAUNCH, probe, Memory.NAN, poisons_outputs=True))
             if result.report.status not in (StepStatus.NO_MEMORY, StepStatus.TOO_SLOW):

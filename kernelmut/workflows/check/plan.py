@@ -1,4 +1,4 @@
-"""The probes of a check. They depend on the reference alone, and on no mutant."""
+"""Choose the probes of a check. They depend only on the reference, and not on any mutant."""
 
 import dataclasses
 import functools
@@ -51,7 +51,7 @@ _MODEL_VALUES = (
 _NEAR_FLOAT16_LIMIT = Values("normal", scale=2**13)
 _VALUES_AT_FULL_SIZE = 5
 _HEAVY_STATE = 2**24
-"""A model with more weights than this takes long on any input, so it meets fewer kinds of value."""
+"""A model with more weight elements than this is slow on any input, so it runs on fewer kinds of value."""
 _LAYOUTS = ("strided", "padded", "transposed")
 _UPSTREAM_LAYOUTS = ("strided", "transposed", "scalar")
 _HALF_VALUES = (NORMAL, Values("uniform"), Values("normal", scale=30), Values("normal", scale=1e-3))
@@ -81,13 +81,21 @@ class CheckPlan:
         return self.target.elements(probe.sizes) + self._state
 
     def is_large(self, sizes: Mapping[str, int]) -> bool:
-        """A product of thin matrices is large by its output. At small sizes that share is far lower."""
+        """Whether the inputs or the outputs at these sizes are too big for a small probe.
+
+        Outputs count because a product of thin matrices has small inputs and a large output. Their size is
+        estimated from the official output-to-input ratio, which is far too high for tiny inputs, so is not
+        applied to those.
+        """
         elements = self.target.elements(sizes)
         outputs = elements * self.target.problem.output_share if elements > SMALL_ELEMENTS // 16 else 0
         return elements > SMALL_ELEMENTS or outputs > 4 * SMALL_ELEMENTS
 
     def is_long(self, sizes: Mapping[str, int]) -> bool:
-        """Whether a problem file's axis is past its official size. A `huge-tensors` probe does not count."""
+        """Whether these sizes exceed a problem file's official ones on some axis.
+
+        A `huge-tensors` probe does not count.
+        """
         official = self.official_sizes or {}
         is_past = self.is_model and any(size > official[name] for name, size in sizes.items())
         return is_past and self.target.elements(sizes) < INT32_ELEMENTS
@@ -103,11 +111,11 @@ class CheckPlan:
         return probe_of(self.target, sizes, values, self._weights)
 
     def is_ordinary(self, probe: Probe) -> bool:
-        """Whether a probe's values are plainly uniform or normal."""
+        """Whether a probe's values are standard uniform or normal ones, with no extreme scale or pattern."""
         return all(values.is_plain or values == _VARIED for values in probe.values.values())
 
     def as_plain_call(self, probe: Probe) -> Probe:
-        """The same sizes and values, in one ordinary forward call."""
+        """A probe with the same sizes and input values, as one ordinary forward call."""
         plain = self.varied(probe.sizes)
         values = {name: probe.values.get(name, own) for name, own in plain.values.items()}
         values |= {name: plain.values[name] for name in self.target.substrate.weights if self.is_model}
@@ -120,7 +128,10 @@ class CheckPlan:
         )
 
     def within_domain(self, probe: Probe) -> Probe:
-        """The same probe, with the sizes made equal that the problem's own file keeps equal."""
+        """The probe, with sizes that are officially equal made equal, if the candidate may rely on that.
+
+        That applies to a `ModelNew` checked against a substrate whose KernelBench problem is square.
+        """
         if not (self._keeps_squares and (official := self.official_sizes)):
             return probe
         sizes = {
@@ -131,24 +142,24 @@ class CheckPlan:
 
     @property
     def miniature(self) -> Sizes | None:
-        """Small sizes that are as round as the official ones."""
+        """Small sizes that are as evenly divisible as the official ones."""
         return self.shapes.get(MINIATURE) if self.is_model else miniature_sizes(self.target)
 
     @property
     def key_sizes(self) -> list[Sizes]:
-        """The two shapes that catch most: many tiles with a part left over, and a few elements each way."""
+        """The two shapes that catch the most faults: many tiles plus a partial one, and a tiny shape."""
         if self.is_model:
             return [self.shapes[name] for name in (RAGGED, SHARP) if name in self.shapes]
         return [broad_sizes(self.target), sharp_sizes(self.target)]
 
     def small_probes(self) -> list[Probe]:
-        """The small probes, with those that catch the most first."""
+        """The small probes, with those that catch the most faults first."""
         if self.is_model:
             return list(self._model_probes())
         pool = [probe for _, probe in probe_pool(self.target) if not (probe.config or probe.cold_tuner)]
         aims = aimed_probes(self.target, EditSite(precision=True))
         probes = {probe.recipe: probe for probe in (*pool, *(aim.probe for aim in aims if not aim.is_large))}
-        # A suite also holds probes that were found for single mutants, so it gives the order alone.
+        # The suite only sets the order. Its other probes were found for single mutants, and are left out.
         chosen = [probe.recipe for _, probe in _ordering_suite().problems.get(self.target.id, ())]
         return [probes[recipe] for recipe in dict.fromkeys([*chosen, *probes]) if recipe in probes]
 
@@ -161,7 +172,7 @@ class CheckPlan:
         yield from (self.varied(sizes, values) for values in kinds[2:] for sizes in key_sizes)
 
     def other_values(self, sizes: Sizes, *, few: bool) -> list[Probe]:
-        """Probes of many kinds of value at one shape, for a candidate that takes no other."""
+        """Probes with many kinds of value at one shape, for a candidate that accepts few shapes."""
         return [
             self.varied(sizes, values) for values in _MODEL_VALUES[: _VALUES_AT_FULL_SIZE if few else None]
         ]
@@ -172,7 +183,7 @@ class CheckPlan:
         return [aim.probe for aim in aims if aim.rank == Rank.CONTENTION]
 
     def claimed(self, shapes: Sequence[Sizes]) -> list[Probe]:
-        """Probes in the layouts and dtypes that are claimed."""
+        """Probes in the layouts and dtypes that the candidate claims to support."""
         if not self.is_model:
             return [probe for _, probe in variant_probes(self.target) if not probe.backward]
         layouts = _LAYOUTS if "strides" in self.claims else ()
@@ -202,17 +213,24 @@ class CheckPlan:
         return [dataclasses.replace(probe, edge=LARGE_FLOAT16) for probe in probes]
 
     def views(self, sizes: Sizes) -> list[Probe]:
-        """Probes with strided views, for a problem file. A substrate, or a claim of strides, has its own."""
+        """Edge probes with strided views of a problem file's inputs.
+
+        There are none for a substrate, or if strides are claimed, since `claimed` covers layouts there.
+        """
         layouts = _LAYOUTS if self.is_model and "strides" not in self.claims else ()
         return [dataclasses.replace(self.varied(sizes), layout=layout, edge=VIEWS) for layout in layouts]
 
     def backward(self, shapes: Sequence[Sizes]) -> list[Probe]:
-        """Backward probes. With no declared backward pass, their values avoid ties and kinks."""
+        """Probes of the backward pass.
+
+        Unless the substrate declares a backward pass, they use normal values, which avoid ties and points
+        with no derivative.
+        """
         substrate = self.target.substrate
         if substrate.backward:
             first = [in_direction(self.varied(sizes), substrate, backward=True) for sizes in shapes]
             rest = [probe for _, probe in variant_probes(self.target) if probe.backward]
-            # Other layouts and dtypes go before the long tail of the pool.
+            # Probes in other layouts and dtypes go before the many remaining dense fp32 ones.
             return [*first, *sorted(rest, key=lambda probe: len(probe.manner) == 1)]
         probes = [dataclasses.replace(self.varied(sizes), backward=True) for sizes in shapes]
         upstream = [dataclasses.replace(probes[0], upstream_layout=layout) for layout in _UPSTREAM_LAYOUTS]
@@ -239,7 +257,7 @@ class CheckPlan:
         return dataclasses.replace(self.varied(sizes), sampled_rows=SAMPLED_ROWS)
 
     def halved(self, sizes: Sizes) -> Sizes | None:
-        """The next sizes to try when these do not fit."""
+        """Sizes with about half the elements, to try when these do not fit. None if they cannot shrink."""
         if not self.is_model:
             smaller = shrink_to_fit(self.target, sizes, self.target.elements(sizes) // 2)
             if smaller != sizes:

@@ -31,9 +31,7 @@ _UNRUN = (StepStatus.NEEDS_GPU, StepStatus.TOO_SLOW, StepStatus.NO_MEMORY)
 
 
 class ProbeRunner:
-    """Runs steps for the pipeline, and keeps their findings, their gaps and the sizes that the candidate
-    takes.
-    """
+    """Runs steps for the pipeline, and records findings, gaps and the sizes that the candidate accepts."""
 
     def __init__(
         self, session: CheckSession, opened: OpenedCheck, plan: CheckPlan, skipped: frozenset[Layer]
@@ -47,10 +45,10 @@ class ProbeRunner:
         self.first_return: StepResult | None = None
         self.seconds: dict[Layer, float] = defaultdict(float)
         self.excused = frozenset(fault for layer in skipped for fault in _EXCUSED_BY_SKIPPING.get(layer, ()))
-        """The faults that the user allows, and those that have been found already."""
+        """The faults that steps ignore: those that the user allows, and those already found."""
         self.named_faults: list[StepResult] = []
         self.history: list[Probe] = []
-        """The small probes that it has returned on, in order."""
+        """The plain small probes on which the candidate returned a result, in order."""
         self._notes: dict[Finding, None] = dict.fromkeys(opened.findings)
         self._gaps = list(opened.gaps)
         self._skipped: dict[StepStatus, list[StepResult]] = {}
@@ -70,7 +68,8 @@ class ProbeRunner:
     def run(self, step: CheckStep) -> StepResult:
         """Run a step of the plan, and record what it shows.
 
-        A fault that has a name is noted and excused, so that the step shows what else is wrong.
+        If the step shows an `ExcusableFault`, that goes into `named_faults`, and the step runs again with the
+        fault excused, to show what else is wrong.
         """
         while True:
             known = len(self._results)
@@ -83,7 +82,7 @@ class ProbeRunner:
             self.excused |= {result.report.fault}
 
     def run_unplanned(self, step: CheckStep) -> StepResult:
-        """Run a step that is no part of the plan."""
+        """Run a step, or return its cached result, without recording findings or gaps from it."""
         keep = self.plan.within_domain
         step = dataclasses.replace(step, probe=keep(step.probe), earlier=tuple(map(keep, step.earlier)))
         probes = [probe.recipe for probe in (*step.earlier, step.probe)]
@@ -136,7 +135,7 @@ class ProbeRunner:
             self._skipped.setdefault(report.status, []).append(result)
 
     def first_skipped(self, *statuses: StepStatus) -> StepResult | None:
-        """The first step that ended with one of these statuses, preferring one at the problem's own sizes."""
+        """The first skipped step with one of these statuses, preferring one at the official sizes."""
         found = [result for status in statuses for result in self._skipped.get(status, ())]
         own = [each for each in found if each.step.probe.sizes == self.plan.official_sizes]
         return next(iter(own or found), None)
@@ -161,7 +160,7 @@ class ProbeRunner:
 
     @property
     def gaps(self) -> list[Gap]:
-        """The parts of the plan that did not run, each with the option that accepts that."""
+        """The parts of the plan that did not run, each with any option that accepts a result without it."""
         ours = [Gap(f"{OUR_FAULT} on {text}") for _, text in self._summaries(StepStatus.OUR_FAULT)]
         unrun = [Gap(text, ALLOW_SCALED if self.judged else None) for _, text in self._summaries(*_UNRUN)]
         return [*ours, *unrun, *self._gaps, *self.policy.gaps]

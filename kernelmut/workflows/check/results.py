@@ -13,7 +13,7 @@ class Verdict(StrEnum):
     ERROR = "error"
     """The candidate does not import or build."""
     UNREFEREEABLE = "unrefereeable"
-    """The reference gives no answer that the candidate could be held to."""
+    """The problem cannot tell a right candidate from a wrong one, as when the reference fails."""
     INCOMPLETE = "incomplete"
     """Nothing failed, but a part of the plan did not run."""
 
@@ -62,7 +62,7 @@ class FindingKind(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """Something worth knowing about a candidate that is no fault."""
+    """Something worth knowing about a candidate that is not a fault."""
 
     kind: FindingKind
     message: str
@@ -74,7 +74,7 @@ class Gap:
 
     message: str
     option: str | None = None
-    """The option that accepts a result without it. None if there is none."""
+    """The command-line option that accepts a result without this part. None if no option does."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class ErrorStatistics:
     max_abs_error: float
     mean_abs_error: float
     error: float
-    """The oracle's: relative to the element and to its row."""
+    """The oracle's error measure: the largest error, relative to the size of the element and of its row."""
     rtol: float
     atol: float
 
@@ -120,7 +120,7 @@ class Failure:
     probe: dict[str, Any] | None = None
     """The probe's recipe. None if the candidate did not load."""
     beyond: list[str] | None = None
-    """What the fault needs that the official inputs lack, such as `sizes`. None if that is unknown."""
+    """What it takes to trigger the fault that the official inputs lack, such as `sizes`. None if unknown."""
     config: str | None = None
     """The autotuners' configs that were pinned."""
     memory: str | None = None
@@ -140,17 +140,20 @@ class CheckResult:
     failures: list[Failure]
     findings: list[Finding]
     scaled: bool
-    """Whether it was judged only at smaller sizes than the problem's own."""
+    """Whether the candidate was judged only at smaller sizes than the problem's own."""
     seconds: float
     device: str
     reason: str | None = None
     """Why the verdict is `error`, `unrefereeable` or `incomplete`."""
     probes: int = 0
-    """How many were judged."""
+    """How many probes were judged."""
     layer_seconds: dict[str, float] = field(default_factory=dict)
     candidates: list["CheckResult"] = field(default_factory=list)
     """For a run directory, each file's own result."""
     gaps: list[Gap] = field(default_factory=list)
-    """What did not run, and no option accepted. With no failure, a gap makes the verdict `incomplete`."""
+    """The parts of the plan that did not run, except those that a given option accepts.
+
+    If nothing failed, any gap makes the verdict `incomplete`.
+    """
     narrowed: list[str] = field(default_factory=list)
-    """The options that made the plan smaller, or allowed more."""
+    """The given options that made the check run less or accept more."""

@@ -28,7 +28,7 @@ from kernelmut.workflows.check.source import traits_of
 
 _INTERPRETED_ELEMENTS, _INTERPRETED_OFFICIAL_ELEMENTS = 2**22, 2**20
 _SURELY_QUICK_ELEMENTS = 2**13
-"""The interpreter is slow, but on so few elements only an endless loop keeps one program going."""
+"""Up to this many elements, a program that times out on the interpreter must be in an endless loop."""
 _SECOND_CHANCES = 2
 _OUT_OF_TIME = "it outran the time limit"
 _JUDGED_BY_VALUES = (StepStatus.RIGHT, StepStatus.WRONG, StepStatus.UNJUDGED)
@@ -56,7 +56,7 @@ class StepResult(NamedTuple):
         )
 
     def at_its_call(self) -> "StepResult":
-        """The result with its step cut short at the earlier call that failed, if one did."""
+        """If one of the step's `earlier` calls failed, the result with that call as the step's main probe."""
         if (at := self.report.earlier_call) is None:
             return self
         earlier = self.step.earlier
@@ -67,7 +67,7 @@ class StepResult(NamedTuple):
 class RetryPolicy:
     """Runs a step again where our own setup may have caused its failure.
 
-    It learns which guards, binaries and pairing of weights the candidate needs.
+    It remembers what the candidate needs: weaker guards, specialised binaries or other handling of weights.
     """
 
     def __init__(
@@ -78,12 +78,12 @@ class RetryPolicy:
         self.traits = traits_of(session.request.candidate.path)
         self.gaps: list[Gap] = []
         self.doubted = False
-        """Wrong values have been put down to the pairing of weights."""
+        """Whether wrong values were left unjudged because the weights could not be paired."""
         self.varies_weights = Layer.WEIGHTS not in skipped
         self.returned_at: list[Sizes] = []
         self._returned_forms: set[str] = set()
         self._known_endings: dict[str, StepResult] = {}
-        """By a probe's form, an ending that other values would not change."""
+        """Refusals and needs-GPU results, by `Probe.form`. Probes that differ only in values reuse them."""
         self._reading: Mapping[str, Option] = {}
         self._specialised, self._guards = False, Guards.ARENA
         self._second_chances = _SECOND_CHANCES
@@ -95,7 +95,7 @@ class RetryPolicy:
 
     def run(self, step: CheckStep) -> StepResult:
         if step.probe.edge == NAN:
-            # A lost NaN says nothing of precision or of how the weights are paired.
+            # No retries: neither precision nor the pairing of weights can explain a dropped NaN.
             return self._run(step)
         result = self._with_ieee_twin(step)
         if result.report.status == StepStatus.WRONG and self._opened.doubt:
@@ -106,7 +106,7 @@ class RetryPolicy:
     def _with_ieee_twin(self, step: CheckStep) -> StepResult:
         """Run a step, and again with IEEE products if it used TF32.
 
-        TF32's allowance could hide another fault, so the same kernel with IEEE products decides.
+        The wider allowance for TF32 could hide another fault, so the IEEE run decides the result.
         """
         is_exempt = self._session.request.full_precision or Layer.PRECISION in self._skipped
         if is_exempt or step.ieee or step.poisons_outputs:
@@ -158,7 +158,7 @@ class RetryPolicy:
             result = self._after_interpreter_error(result)
         is_unseen = self._on_gpu and result.report.launched is False and not self._watches_driver
         if is_unseen and Layer.LAUNCH not in self._skipped:
-            # A fresh worker, so that a CUDA graph is seen while it is captured.
+            # Use a fresh worker, so that any CUDA graph is captured again while launches are counted.
             self._watches_driver = True
             self._session.end_worker()
             result = self._run(step)
@@ -185,7 +185,8 @@ class RetryPolicy:
         is_large, is_own = self._plan.is_large(probe.sizes), probe.sizes == self._plan.official_sizes
         guards = Guards.NONE if step.poisons_outputs else self._guards
         if guards == Guards.ARENA and (is_large or step.earlier):
-            # The arena frees nothing within a call, and is wiped between two.
+            # The arena frees nothing during a call, so a large probe may not fit. It is also wiped between
+            # calls, which would destroy the state that earlier calls leave.
             guards = Guards.RED_ZONES
         step = dataclasses.replace(
             step,
@@ -196,7 +197,8 @@ class RetryPolicy:
             large=is_large,
             is_long=self._plan.is_long(probe.sizes),
             watches_driver=self._watches_driver,
-            # No later layer fills the memory of a large probe, and zeros would hide what is never written.
+            # The memory layer mostly skips large probes, so fill with NaN here. Zeros could hide an output
+            # that is never written.
             memory=Memory.NAN if is_large and step.memory == Memory.ZEROS else step.memory,
         )
         if not self._on_gpu and probe.dtype == "bfloat16":
@@ -225,8 +227,9 @@ class RetryPolicy:
         return StepResult(step, report)
 
     def _as_it_was_written(self, refused: StepResult) -> StepResult | None:
-        """Retry a refused step with Triton's specialisation, and then with weaker guards, in case those
-        caused it.
+        """Retry a step on which the candidate raised, in case our shared binary or our guards caused that.
+
+        Triton's usual specialisation is tried first, and then weaker guards. Returns None if neither helps.
         """
         step, before = refused.step, (self._specialised, self._guards)
         if self._on_gpu and not step.specialised:
@@ -247,7 +250,7 @@ class RetryPolicy:
         elements = self._plan.elements(result.step.probe)
         if self._on_gpu and self.returned_at and result.step.large:
             return result.as_status(StepStatus.TOO_SLOW, _OUT_OF_TIME)
-        # The interpreter runs one program after another, so one that waits for a later one waits for ever.
+        # The interpreter runs programs in turn, so a program that waits for a later one never finishes.
         if not self._on_gpu and (elements > _SURELY_QUICK_ELEMENTS or self.traits.synchronises):
             self._too_slow = self._plan.target.elements(result.step.probe.sizes)
             return result.as_status(StepStatus.TOO_SLOW, "it is too slow on the interpreter")
@@ -260,9 +263,9 @@ class RetryPolicy:
         )
 
     def _after_interpreter_error(self, result: StepResult) -> StepResult:
-        """Compile a kernel that raised on the interpreter.
+        """Compile a kernel that raised on the interpreter, to learn whether the kernel is at fault.
 
-        The interpreter lacks parts of Triton, so the compiler says whether the kernel is at fault.
+        The interpreter lacks parts of Triton, so an error there proves nothing.
         """
         compiled = self.compiled(result)
         if compiled.report.status != StepStatus.REFUSED:
@@ -271,12 +274,13 @@ class RetryPolicy:
         return compiled._replace(report=report)
 
     def compiled(self, interpreted: StepResult) -> StepResult:
-        """Compile the kernels of an interpreted step for a GPU. It is refused if one does not compile."""
+        """Compile an interpreted step's kernels for a GPU. The status is `REFUSED` if a compilation fails."""
         step = dataclasses.replace(
             interpreted.step, compiles_only=True, guards=Guards.NONE, earlier=(), warm_ups=0
         )
         result = StepResult(step, self._session.run(step))
-        # Kernels do not run there, so a launcher that reads their results may go on to ask for nonsense.
+        # Compiled kernels are not run, so a launcher that reads their results may pass nonsense to the next
+        # launch. An error counts only for a launch that the interpreted run made too.
         if result.report.status == StepStatus.REFUSED and not {*result.report.launches} & {
             *interpreted.report.launches
         }:
@@ -284,7 +288,10 @@ class RetryPolicy:
         return result
 
     def _read_otherwise(self, step: CheckStep, status: StepStatus) -> StepResult | None:
-        """Retry a wrong step with the candidate's own weights, or an unjudged one in eval mode."""
+        """Retry a wrong step with transposed or the candidate's own weights, or an unjudged one in eval mode.
+
+        Returns the first result that is right, and keeps its options for later steps. None if none is right.
+        """
         before = self._reading
         fitting = (
             each for each in self._opened.readings if (TRAINING in each) != (status == StepStatus.WRONG)
@@ -302,9 +309,10 @@ class RetryPolicy:
         return None
 
     def _with_starting_weights(self, wrong: StepResult) -> StepResult | None:
-        """Retry a wrong step with the starting weights.
+        """Retry a wrong step with the model's initial weights. None if that does not apply.
 
-        A tensor that was computed from a weight as the model was built does not follow that weight.
+        The constructor may have computed a tensor from a weight, and that tensor goes stale when we change
+        the weight.
         """
         if not self._opened.may_derive_weights or wrong.step.probe.values[WEIGHTS] == INITIAL:
             return None
@@ -336,7 +344,7 @@ class RetryPolicy:
             and probe.form not in self._returned_forms
         ):
             self._known_endings[probe.form] = result
-        # A module may be built for the first sizes that it meets.
+        # Raising after calls at other sizes is allowed, since a module may fix its sizes on its first call.
         elif report.has_finite_answer and all(each.sizes == probe.sizes for each in step.earlier):
             return result.as_fault(Layer.RUNS, f"it raises on inputs like those it took: {report.detail}")
         return result

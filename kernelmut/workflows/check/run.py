@@ -48,7 +48,7 @@ def run_check(
         else:
             runner = runner_of(session, opened, claims)
             result = _run_pipeline(blank, runner, limits, out)
-            # A fault that has been found would show again, and be listed twice.
+            # Try other constructor sizes only after a clean run, or a known fault would be listed twice.
             is_clean = all(failure.layer in _ALLOWED_FAULTS for failure in result.failures)
             is_wanted = not (limits.official_sizes or Layer.PROBES in limits.skipped)
             if is_clean and is_wanted and runner.judged and result.verdict != Verdict.UNREFEREEABLE:
@@ -82,10 +82,10 @@ def _narrowing_options(limits: CheckLimits) -> list[str]:
 
 
 def _decided(result: CheckResult, limits: CheckLimits) -> CheckResult:
-    """A result with the verdict that its failures and gaps give, unless that is already `error`."""
+    """The result, with the verdict that follows from its failures and gaps. An `error` verdict is kept."""
     accepted = _narrowing_options(limits)
     gaps = [gap for gap in dict.fromkeys(result.gaps) if gap.option not in accepted]
-    # Of the gaps that one option would accept, one of each kind says enough.
+    # Keep only the first of the gaps that share an option and the start of their message.
     gaps = list({(gap.option, gap.message.partition(":")[0]): gap for gap in reversed(gaps)}.values())[::-1]
     result = dataclasses.replace(result, gaps=gaps)
     if result.verdict == Verdict.ERROR:
@@ -101,7 +101,7 @@ def _decided(result: CheckResult, limits: CheckLimits) -> CheckResult:
 
 
 def _with_outlook(failure: Failure, result: CheckResult) -> Failure:
-    """A failure for half arithmetic says whether the candidate would pass at that precision."""
+    """Add to a `precision` failure's message whether the candidate would pass at the lower precision."""
     if failure.layer != Layer.PRECISION:
         return failure
     outlook = "Nothing else fails at that precision, which --skip precision allows"
@@ -170,7 +170,7 @@ def _with_other_build(
     """Check again with both models built at other constructor sizes, such as a layer's features."""
     pipeline = CheckPipeline(runner, limits)
     pipeline.run_briefly()
-    # These probes are extra, so some may not fit a device that took all of the problem's own.
+    # These probes are extra, so it is not a gap if some are too large or too slow for the device.
     gaps = [
         gap
         for gap in runner.gaps

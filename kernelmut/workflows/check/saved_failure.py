@@ -1,4 +1,4 @@
-"""A failure saved as JSON, and its replay. Reading one runs no code: only the replay runs what it names."""
+"""Save a failure as JSON, and replay it. Reading the file runs no code, but a replay runs the candidate."""
 
 import contextlib
 import hashlib
@@ -46,11 +46,11 @@ class FailureReplay:
     reproduced: bool
     """Whether the candidate failed again."""
     identical: bool | None
-    """Whether inputs and outputs have the saved bytes. None if the run left no outputs."""
+    """Whether the inputs and outputs are bit for bit as saved. None if the saved failure had no outputs."""
     message: str
     evidence: FailureEvidence
     changed: list[str]
-    """What is not as it was when the failure was saved."""
+    """What has changed since the failure was saved, such as `candidate`, `device` or `triton`."""
 
 
 def save(folder: Path, request: CheckRequest, step: CheckStep, failure: Failure, device: Device) -> Path:
@@ -134,7 +134,7 @@ class SavedFailure:
 
     @property
     def reference_name(self) -> str:
-        """The reference, named as `check` takes it."""
+        """The reference's name, in the form that `check --reference` accepts."""
         reference = self.request.reference
         if isinstance(reference, ModelFile):
             return str(reference.path)

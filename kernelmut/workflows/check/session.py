@@ -29,16 +29,16 @@ from kernelmut.workflows.check.messages import (
 from kernelmut.workflows.check.results import Layer
 
 MEMORY_PAUSES = (0.5, 2.0)
-"""The seconds to wait before each retry for memory, which another process may hold briefly."""
+"""The seconds to wait before each retry after memory runs out. Another process may hold it only briefly."""
 _CONTEXT_BYTES = GIB
-"""What a worker takes on the GPU beside its tensors."""
+"""The GPU memory that a worker uses apart from its tensors."""
 _ROOM_FOR_STANDBY = 8 * GIB
 _CANDIDATES_PER_WORKER = 64
-"""How many candidates a worker serves before it retires, since Triton frees no binary."""
+"""How many candidates a worker serves before it is replaced, since Triton never frees compiled kernels."""
 
 
 class CheckWorkers(Runtime):
-    """The runtime of one `Checker`: a warm worker that runs kernels, and with no GPU one that compiles."""
+    """The workers of one `Checker`: a warm one that runs kernels and, without a GPU, one that compiles."""
 
     def __init__(self, device: str, gpu_memory: int | None) -> None:
         if gpu_memory is not None and gpu_memory < 2 * _CONTEXT_BYTES:
@@ -56,7 +56,7 @@ class CheckWorkers(Runtime):
 
 
 class CheckSession:
-    """Keeps one candidate loaded in a worker, and loads it again in the next if that one is lost.
+    """Keeps one candidate loaded in a worker, and reloads it in a new worker if that one is lost.
 
     Use it as a context manager.
     """
@@ -79,7 +79,7 @@ class CheckSession:
             self.end_worker()
 
     def end_worker(self) -> None:
-        """The next step will load the candidate in a fresh worker."""
+        """End the current worker, so that the next step loads the candidate in a fresh one."""
         if self._worker:
             self._worker.end()
 
@@ -88,7 +88,7 @@ class CheckSession:
         return self._worker is not None and self._worker.alive
 
     def _ask(self, job: Job, timeout: float) -> Any:
-        """The job's answer, or else the `WorkerExit` that ended it."""
+        """Send a job to the worker. Returns its answer, or the `WorkerExit` if the worker ended first."""
         try:
             with self._pool.lease(self) as self._worker:
                 [answer] = self._worker.stream(job, timeout)
@@ -123,7 +123,7 @@ class CheckSession:
         was_used = self._worker is not None and self._worker.affinities_served > 1
         is_its_own = answer.is_final or answer.status in (StepStatus.NEEDS_GPU, StepStatus.HUNG)
         if was_used and not is_its_own and not (self.request.resized and answer.phase == Phase.REFERENCE):
-            # What an earlier candidate registered must not be held against this one.
+            # Retry in a fresh worker, since state left by an earlier candidate may have caused this.
             self.end_worker()
             return self._open()
         refused: LoadFailure = answer
@@ -168,7 +168,7 @@ class CheckSession:
             self.end_worker()
             status = StepStatus.NO_MEMORY if refused.status == StepStatus.NO_MEMORY else StepStatus.OUR_FAULT
             return StepReport(status, f"it did not load again: {refused.reason}")
-        # A tile that covers a long axis can take minutes to compile.
+        # A tile that covers a long axis can take minutes to compile, so such a step gets less time.
         answer = self._ask(step, self.request.timeout if step.is_long else self._timeout)
         if isinstance(answer, WorkerExit) and answer.cause == Cause.KILLED and not is_retry:
             return self._run(step, is_retry=True)
@@ -184,7 +184,7 @@ class CheckSession:
 
 
 def blame(ending: WorkerExit, *, on_gpu: bool) -> tuple[StepStatus, str]:
-    """What a worker's exit says of the candidate, and the words for that."""
+    """The step's status and message for a worker that ended in the middle of a job."""
     is_hung = ending.cause == Cause.HANG
     may_be_the_oom_killer = isinstance(ending, WorkerLost) and ending.status == -signal.SIGKILL
     if ending.cause == Cause.OUT_OF_MEMORY or may_be_the_oom_killer:
@@ -194,7 +194,7 @@ def blame(ending: WorkerExit, *, on_gpu: bool) -> tuple[StepStatus, str]:
     if ending.cause == Cause.KILLED:
         return StepStatus.OUR_FAULT, f"its worker was ended from outside: {ending}"
     if ending.phase == Phase.STARTUP:
-        # Before any of the work, what fails is making a context on a GPU that is full.
+        # A worker that dies at startup has most likely failed to create a CUDA context on a full GPU.
         return StepStatus.NO_MEMORY, f"no worker started: {ending}"
     if ending.phase == Phase.REFERENCE:
         status = StepStatus.TOO_SLOW if is_hung else StepStatus.UNJUDGED
@@ -203,5 +203,6 @@ def blame(ending: WorkerExit, *, on_gpu: bool) -> tuple[StepStatus, str]:
         return StepStatus.HUNG, TIMED_OUT
     if is_hung:
         return StepStatus.TOO_SLOW, "compiling it takes too long"
-    # A kernel's own crash is an exception on a GPU. What ends the process there is mostly the compiler.
+    # On a GPU a kernel's crash raises an exception, so a dead process usually means that the compiler
+    # crashed.
     return StepStatus.REFUSED if on_gpu else StepStatus.FAULTY, f"it crashed: {ending}"

@@ -1,4 +1,4 @@
-"""What a candidate's code shows without being run. Its comments and strings show nothing."""
+"""What can be read from a candidate's source without running it. Comments and strings are ignored."""
 
 import ast
 import contextlib
@@ -11,7 +11,7 @@ from kernelmut.support import syntax
 
 
 class SourceTraits(NamedTuple):
-    """What a candidate's file shows, with the files beside it that it imports."""
+    """Facts about the source of a candidate's file, and of the local files that it imports."""
 
     imports_triton: bool
     synchronises: bool
@@ -34,7 +34,10 @@ def traits_of(path: Path) -> SourceTraits:
 
 
 def place_in_package(path: Path) -> tuple[Path, str] | None:
-    """For a file that imports from its own package: the folder around that, and its dotted name."""
+    """The folder that contains a file's top-level package, and the file's dotted module name.
+
+    None unless the file imports from its own package.
+    """
     top = path
     while (top.parent / "__init__.py").is_file() and top.parent.name:
         top = top.parent

@@ -19,7 +19,7 @@ from kernelmut.workflows.check.worker.precision import BFLOAT16, EPSILONS, FLOAT
 _WORST_ELEMENTS, _ELEMENTS_AT_ONCE = 5, 2**22
 _T = TypeVar("_T")
 Kinds = frozenset[str]
-"""The narrow types whose rounding is allowed for."""
+"""Names of lower-precision formats, such as TF32 or float16, whose rounding error is allowed for."""
 
 
 class ExactAnswer(Oracle):
@@ -39,7 +39,7 @@ class ExactAnswer(Oracle):
         """The exact integer outputs, by position. fp64 does not hold every int64."""
         given, returned = (kinds_of(x.dtype for x in each) for each in (reference.inputs, self.control))
         self.has_float8_inputs = FLOAT8 in given
-        """Those are exact codes, which widen no allowance."""
+        """Whether an input is float8. Such inputs count as exact, so they do not widen the allowance."""
         narrow = (given - {FLOAT8}) | returned
         self.dtype = max(narrow, key=EPSILONS.__getitem__, default="float32")
         self._remembered: dict[Hashable, Any] = {}
@@ -53,20 +53,23 @@ class ExactAnswer(Oracle):
         return [each.exact.view(each.control.shape) for each in self._expected]
 
     def remembered(self, key: Hashable, measure: Callable[[], _T]) -> _T:
-        """Measure something of this answer once, for every candidate."""
+        """The result of `measure()`, cached on this answer under `key`, so that candidates share it."""
         if key not in self._remembered:
             self._remembered[key] = measure()
         return cast(_T, self._remembered[key])
 
     def judged_as(self, kinds: Kinds) -> str:
-        """The dtype whose allowance applies. TF32 has the digits of fp16."""
+        """The dtype whose allowance applies. TF32 counts as fp16, since both have 10 mantissa bits."""
         return BFLOAT16 if BFLOAT16 in kinds or self.dtype == BFLOAT16 else FLOAT16 if kinds else self.dtype
 
     def floor(self, kinds: Kinds) -> Allowance:
         return Conditioning(self.judged_as(kinds), 0, 0.0, 0.0, 0.0, 0.0, 0.0).allowance()
 
     def _seen_at(self, kinds: Kinds) -> list[ExpectedOutput]:
-        """The expected outputs at a precision. Under fp16's smallest normal number, errors are absolute."""
+        """The expected outputs, for judging at the precision of `kinds`.
+
+        With fp16, each row's scale is at least fp16's smallest normal number, to allow for underflow.
+        """
         tiny = torch.finfo(torch.float16).tiny
         if FLOAT16 not in kinds:
             return self._expected
@@ -91,7 +94,7 @@ class ExactAnswer(Oracle):
         return take_readings(self._device, judge.readings, lambda out: judge.measure(out, outputs))
 
     def error(self, outputs: Sequence[torch.Tensor], kinds: Kinds) -> float:
-        """The largest among the floats."""
+        """The largest relative error in any float output."""
         return self._readings(outputs, self._seen_at(kinds), Allowance(0.0, 0.0))[readings.ERROR]
 
     def has_wrong_floats(self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> bool:
@@ -104,14 +107,14 @@ class ExactAnswer(Oracle):
         return self.has_wrong_floats(outputs, kinds, allowance) or self.has_wrong_integers(outputs)
 
     def differ(self, a: Sequence[torch.Tensor], b: Sequence[torch.Tensor], allowance: Allowance) -> bool:
-        """Whether their floats differ by more than the allowance, at the scale of `b`."""
+        """Whether the floats of `a` and `b` differ by more than the allowance, at the scale of `b`."""
         expected = [ExpectedOutput.of(y.contiguous(), like) for y, like in zip(b, self.control, strict=True)]
         return bool(self._readings(a, expected, allowance)[readings.WRONG])
 
     def _excesses(
         self, at: int, output: torch.Tensor, kinds: Kinds, allowance: Allowance
     ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-        """For each run of rows: its offset, its distances, and those over what is allowed."""
+        """For each chunk of output `at`, yield its offset, its errors, and those divided by the allowance."""
         expected = self._seen_at(kinds)[at]
         rows, length = expected.exact.shape
         values, step = output.reshape(rows, length), max(1, _ELEMENTS_AT_ONCE // length)
@@ -127,7 +130,7 @@ class ExactAnswer(Oracle):
             yield start * length, distance, excess
 
     def wrong_share(self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> float:
-        """The share of wrong elements in the float output that has the largest."""
+        """The largest share of wrong elements in any one float output."""
         floats = {at: y for at, y in enumerate(outputs) if at not in self.integers and y.numel()}
         if any(y.shape != self.control[at].shape for at, y in floats.items()):
             return 1.0

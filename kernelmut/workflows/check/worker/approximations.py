@@ -13,12 +13,12 @@ _ERFS = (torch.erf, torch.Tensor.erf, torch.special.erf)
 
 
 def approximations_of(operators: Collection[str]) -> list[str]:
-    """The forms of GELU that could replace a part of a reference that calls these operators."""
+    """The forms of GELU that a candidate might substitute, given the operators that the reference calls."""
     return [TANH, SIGMOID, EXACT] if "gelu" in operators else [TANH, SIGMOID] if "erf" in operators else []
 
 
 class Approximating(TorchFunctionMode):
-    """A function mode that computes each GELU in another form, also one that is written with `erf`."""
+    """A function mode that computes each GELU in the given form, including a GELU written with `erf`."""
 
     def __init__(self, form: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Raise for an operand that a GPU's kernel would assert on, since that ends the CUDA context."""
+"""Raise on an out-of-range operand before it trips a device-side assert, which ruins the CUDA context."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +23,7 @@ class CheckingBounds(EagerDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := operator_name(func)) in BOUNDED:
-            # Other modes must not take these comparisons for the reference's.
+            # Hide these comparisons from other modes, which would record them as the reference's.
             with without_any_mode():
                 for values, least, most in _ranges(name, args):
                     if not values.is_meta and not ((values >= least) & (values <= most)).all():

@@ -1,4 +1,4 @@
-"""Call the candidate on one case, guarded and watched."""
+"""Call the candidate on one probe's tensors, inside memory guards, and log what it does."""
 
 import contextlib
 import dataclasses
@@ -47,7 +47,7 @@ class FinishedCall(NamedTuple):
 
 
 class CandidateCaller:
-    """Makes the calls of one step, inside its guards."""
+    """Makes one step's calls of the candidate, inside the step's memory guards."""
 
     def __init__(self, loaded: LoadedCheck, step: CheckStep) -> None:
         self._loaded, self._step = loaded, step
@@ -57,9 +57,9 @@ class CandidateCaller:
         self.phase = Phase.REFERENCE
         self.returned = False
         self.guards = step.guards
-        """Those that the last call ran in."""
+        """The guards that the last call really ran in."""
         self.noise, self.scrambles = NOISES[0], False
-        """For a step that poisons outputs: see `OutputPoisoner`."""
+        """The arguments for `OutputPoisoner`, in a step that poisons outputs."""
         self.holds_results, self.earlier_results = False, EarlierResults()
         """While `holds_results` is set, what each call returns is kept in `earlier_results`."""
         if step.watches_driver:
@@ -70,7 +70,7 @@ class CandidateCaller:
         writable = self._writable(case)
         function, result = loaded.task.callable(case, loaded.adapter)
         act = functools.partial(self._act, case, function, result, warm_ups)
-        # A fault of the reference's kernels must surface before the candidate can be blamed for it.
+        # Synchronise first, so that an error in the reference's kernels is not blamed on the candidate.
         loaded.executor.wait()
         self.phase = Phase.CANDIDATE
         yield self.phase
@@ -120,7 +120,8 @@ class CandidateCaller:
         )
 
         def call() -> list[torch.Tensor | None]:
-            # The log is entered last, so the other modes see inside the candidate's custom operators.
+            # `WatchingOperators` is the innermost dispatch mode, so that the outer ones see inside the
+            # candidate's custom operators.
             with (
                 memory,
                 launch_log.poisoner or contextlib.nullcontext(),
@@ -181,7 +182,10 @@ class CandidateCaller:
         return {*case.writable, *(at for at in positions if write_to(case, at) in self._step.excused)}
 
     def _collected(self, result: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
-        """Read at once, on the caller's stream, as a caller would."""
+        """Copy the outputs straight away on the current stream, as a real caller would read them.
+
+        A large probe's outputs are copied only if the step needs that.
+        """
         step = self._step
         outputs = [_UNDIFFERENTIATED if y is None else y.detach() for y in result]
         if self.launch_log.poisoner:
@@ -192,7 +196,7 @@ class CandidateCaller:
 
 
 def write_to(case: TaskCase, position: int) -> ExcusableFault:
-    """The fault of writing to this one of a case's tensors."""
+    """The fault that a candidate has if it writes to the case's input at `position`."""
     is_upstream = position >= len(case.reference.inputs) - case.upstream
     return ExcusableFault.GRADIENT_WRITE if is_upstream else ExcusableFault.INPUT_WRITE
 

@@ -1,4 +1,4 @@
-"""A candidate for a problem file: a function, or a module whose weights stand for the reference's."""
+"""Adapt a problem file's candidate: a function, or a module whose weights are paired with the reference's."""
 
 from __future__ import annotations
 
@@ -94,7 +94,8 @@ class ModuleCandidate(_ProblemCandidate):
         theirs = task.module_state.slots
         paired = {pair.theirs: at for at, pair in reversed(self._pairs.items())}
         missing = [at for at in range(len(theirs)) if at not in paired]
-        # What it derived from its weights as it was built would not follow a change to them.
+        # The constructor may have computed such tensors from weights, and they would go stale if those
+        # changed.
         has_others = bool(pairing.unpaired) or module_state.has_hidden_tensors
         compared = [at for at in paired if task.is_output(at)]
         self._read = [paired[at] for at in compared]
@@ -118,9 +119,9 @@ class ModuleCandidate(_ProblemCandidate):
 
         self._flippable = {at for at in differing if _is_square(module_state.slots[at].tensor)}
         readings: list[dict[str, Option]] = [{TRANSPOSED: True}] if self._flippable else []
-        # It may have folded a factor into a weight, or rearranged one, as it was built.
+        # The candidate's constructor may have scaled or rearranged a weight.
         readings += [{OWN_WEIGHTS: True}] if differing else []
-        # Dropout of its own cannot be compared, but all the rest can.
+        # A candidate's own dropout cannot be compared, but everything else can be, in eval mode.
         readings += [{TRAINING: False}] if task.is_random else []
         opened = task.opened(variant)
         self.opened = opened._replace(

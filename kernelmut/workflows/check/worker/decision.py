@@ -1,4 +1,4 @@
-"""Decide whether outputs are right, wrong, or on a probe that proves nothing."""
+"""Decide whether a candidate's outputs are right or wrong, or whether the probe proves nothing."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from kernelmut.workflows.check.worker.noise import Noise, NoiseSetting, arithmet
 from kernelmut.workflows.check.worker.precision import FLOAT8, FLOAT16, is_product_name
 
 _MOST_UNSETTLED = 0.01
-"""The share of an ordinary probe's elements that rounding may decide, with the rest still judged."""
+"""The largest share of elements that rounding alone may change, for an ordinary probe still to be judged."""
 _EXPLAINED, _UNEXPLAINED, _LEAST_WRONG = 10, 20, 0.02
 _VACUOUS = "zeros would pass"
 
@@ -24,10 +24,10 @@ class Decision(NamedTuple):
 
     wrong: bool
     void: str | None
-    """Why this probe proves nothing."""
+    """Why this probe proves nothing. None if it does prove the outputs right or wrong."""
     allowance: Allowance
     outputs: Sequence[torch.Tensor] = ()
-    """If they are wrong: the candidate's, with the exact answer in each place that is not judged."""
+    """The candidate's outputs if they are wrong, with the exact answer in each element that is not judged."""
 
     @property
     def right(self) -> bool:
@@ -43,7 +43,7 @@ def rule(
 ) -> Decision:
     """Judge outputs against the exact answer.
 
-    Noise is measured only if they are beyond the oracle's floor.
+    Rounding noise is measured only if their error exceeds the smallest allowance, `answer.floor`.
     """
     if FLOAT8 in (*kinds, answer.dtype):
         return Decision(False, "8-bit floats have too few digits to be judged", Allowance(0.0, 0.0))
@@ -95,7 +95,10 @@ def _on_floats(
 def _by_share(
     answer: ExactAnswer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: NoiseSetting, noise: Noise
 ) -> Decision:
-    """Where rounding decides a few elements, as at a step, compare how many are off and not how far."""
+    """Judge by how many elements are wrong, and not by how far off they are.
+
+    This is for probes on which rounding alone changes a few elements greatly, as at a discontinuity.
+    """
     allowance = Allowance(noise.conditioning.most_noise, noise.allowance.atol)
     values = setting.probe.values.values()
     is_ordinary = all(each.is_plain or each.distribution == "varied" for each in values)
@@ -119,14 +122,14 @@ def _by_share(
 def _within_domain(
     answer: ExactAnswer, outputs: Sequence[torch.Tensor], setting: NoiseSetting
 ) -> list[torch.Tensor]:
-    """The outputs, with the exact answer wherever the probe has left the operator's domain."""
+    """The outputs, with the exact answer put in wherever the inputs are outside the operator's domain."""
     if setting.declared or answer.is_finite:
         return list(outputs)
     keeps_infinities = setting.means_infinities()
     undefined = [exact.isnan() if keeps_infinities else ~exact.isfinite() for exact in answer.exact]
     if not any(each.any() for each in undefined):
         return list(outputs)
-    # Another correct formula may spread such a value to its neighbours, unless it stands for a mask.
+    # Another correct formula may spread NaN or infinity to more elements, unless it comes from a -inf mask.
     spreads = setting.probe.edge != MINUS_INFINITY or any(exact.isnan().any() for exact in answer.exact)
     return [
         torch.where(left_out | (~y.isfinite() & spreads), exact, y) if y.is_floating_point() else y
@@ -137,7 +140,7 @@ def _within_domain(
 def _with_ties_settled(
     answer: ExactAnswer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: NoiseSetting
 ) -> list[torch.Tensor]:
-    """The outputs, with the exact answer for each integer one that rounding can explain."""
+    """The outputs, with the exact answer in place of each integer output whose errors rounding explains."""
     if setting.reference.substrate.defines_ties or not answer.has_wrong_integers(outputs):
         return list(outputs)
 
@@ -146,7 +149,7 @@ def _with_ties_settled(
         return choices_of(setting.reference, answer.integers, runs, answer.floor(kinds).rtol)
 
     choices = answer.remembered(("choices", kinds), measure)
-    # An integer that is made from NaN or infinity is whatever the hardware makes it.
+    # Casting NaN or infinity to an integer gives a result that depends on the hardware.
     is_undefined = not setting.declared and arithmetic_of(answer, setting.reference).casts_non_finite
     return [
         answer.integers[at] if at in choices and (is_undefined or choices[at].admit(y)) else y

@@ -13,10 +13,10 @@ from kernelmut.workflows.check.messages import Resizing
 from kernelmut.workflows.check.plan import RAGGED
 
 Axis = tuple[int, int]
-"""A draw's position, and one of its axes."""
+"""An axis of a random tensor: the index of its `Draw` in `get_inputs`, and the index of the axis."""
 Shapes = list[tuple[int, ...]]
 Trial = Callable[[Mapping[Axis, int]], Shapes | None]
-"""The shapes of the outputs with these axes changed. None if the model refuses."""
+"""A function that gives the output shapes with some axes resized, or None if the model refuses them."""
 
 _ODD_SIZES = (3, 5, 7, 9, 11, 13, 19, 37, 71, 131, 263)
 _RAGGED_SIZES = (323, 227, 147, 105, 75, 43, 21, 11, 5, 3)
@@ -25,11 +25,11 @@ _LONGEST, _MINIATURE_SIZE, _MINIATURE_BATCH = 9001, 64, 4
 _SHORTEST_RESIZED, _MOST_HEADS = 8, 128
 _MOST_SEARCHED_AXES = 6
 _BUDGET = 2**18
-"""The input elements of a small shape, where its fixed sizes leave room."""
+"""The most input elements that a small shape should have, if the sizes that cannot vary allow it."""
 
 
 class _Relation(NamedTuple):
-    """A relation between one axis of two like tensors, such as the heads of queries and of keys."""
+    """A constraint between the same axis of two inputs, such as that key heads divide query heads."""
 
     longer: Axis
     shorter: Axis
@@ -41,7 +41,7 @@ class _Relation(NamedTuple):
 
 
 def _relations(draws: Sequence[Draw]) -> Iterator[_Relation]:
-    """Relations that kernels rely on, even where the reference runs without them."""
+    """The constraints between input axes that a kernel may rely on, even if the reference does not."""
     for (i, first), (j, second) in itertools.permutations(enumerate(draws), 2):
         a, b = ([int(size) for size in each.shape] for each in (first, second))
         if len(a) == len(b) >= 3 and a[-1] == b[-1]:
@@ -67,9 +67,9 @@ class Dimensions:
     ) -> None:
         """Find the dimensions by trial.
 
-        `told` are sizes that the constructor is given and no weight would pin, and `batches` are so named.
-
-        An axis whose size is among `floors` may only grow.
+        `told` are sizes that are passed to the constructor but are in no weight's shape. A trial might not
+        show that the model depends on them, so they stay fixed, except as a batch axis. `batches` are the
+        likely batch sizes. An axis whose size is in `floors` may only grow.
         """
         self._draws, self._trial, self._floors = draws, trial, floors
         self.outputs = trial({})
@@ -82,7 +82,7 @@ class Dimensions:
                 if size != 1 and (size not in told or (axis == 0 and size in batches)):
                     by_size[int(size)].append((at, axis))
         for size, axes in by_size.items() if self.outputs is not None else ():
-            # A batch, channels and a plane's sides are equal only by chance.
+            # Batch, channel and spatial axes are equal only by chance, so they may also vary separately.
             leading, *parts = ([each for each in axes if min(each[1], 2) == place] for place in range(3))
             if leading and size in batches and self._adopt(leading, size):
                 axes, leading = [each for each in axes if each[1]], []
@@ -92,7 +92,10 @@ class Dimensions:
                     self._adopt_most(axes, size)
 
     def _adopt_most(self, axes: list[Axis], size: int) -> None:
-        """Vary the largest subset that the model takes, as when seq_len equals a fixed hidden size."""
+        """Vary the largest subset of these equal axes that the model lets vary together.
+
+        This is needed when, say, the sequence length equals a fixed hidden size.
+        """
         if len(axes) > _MOST_SEARCHED_AXES:
             return
         for count in range(len(axes) - 1, 0, -1):
@@ -121,9 +124,9 @@ class Dimensions:
         return {axis: size for name, size in sizes.items() for axis in self.axes[name]}
 
     def takes(self, sizes: Mapping[str, int]) -> bool:
-        """Whether the model runs at these sizes, and means the same there.
+        """Whether the model runs at these sizes, and still computes the same operation.
 
-        A `squeeze` of one element, or a `view(-1, n)` that folds samples together, changes the meaning.
+        It does not if, say, `squeeze` drops an axis of size 1, or `view(-1, n)` merges samples.
         """
         changes = self.changes(sizes)
         if not all(relation.holds(changes, self._draws) for relation in self._relations):
@@ -146,7 +149,7 @@ class Dimensions:
         )
 
     def settled(self, start: Sizes, wishes: Mapping[str, Iterable[int]]) -> Sizes:
-        """Sizes in which each dimension has the first of its wished sizes that the model takes."""
+        """`start`, with each dimension in `wishes` set to the first of its sizes that the model accepts."""
         sizes = dict(start)
         # Query heads can shrink only after the key heads have, so related sizes need a second round.
         rounds = 2 if self._relations else 1
@@ -193,8 +196,9 @@ class Dimensions:
         return found
 
     def shorter_shapes(self, start: Sizes) -> list[Sizes]:
-        """Shapes with one dimension at an odd, aligned or tiny length, for a kernel that needs the others
-        round.
+        """Shapes that differ from `start` in one dimension, which gets an odd, aligned or tiny length.
+
+        They suit a kernel that needs its other dimensions to stay round.
         """
         found: list[Sizes] = []
         for name, size in start.items():
@@ -224,7 +228,10 @@ class Dimensions:
 
 
 def resizings(sizes: Collection[int], allows: Callable[[int, int], bool]) -> list[Resizing]:
-    """Other sizes to give a model's constructor: odd ones, and else ones that its groups and heads divide."""
+    """Other sizes for a model's constructor, in the order to try them.
+
+    Odd sizes come first. Three quarters of each size is the fallback, which groups and heads usually divide.
+    """
     long = sorted(size for size in sizes if size >= _SHORTEST_RESIZED)
     odd = tuple((size, min(size * 3 // 4 | 1, _RAGGED_SIZES[2] + 38 * at)) for at, size in enumerate(long))
     even = tuple((size, size * 3 // 4) for size in long)

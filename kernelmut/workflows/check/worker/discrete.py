@@ -1,4 +1,4 @@
-"""The integer outputs that some value within the allowance leads to."""
+"""Find which values of an integer output are acceptable, since rounding can flip a tie or a threshold."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -14,14 +14,14 @@ _GAP_FACTOR = 10
 
 
 class AllowedIntegers(NamedTuple):
-    """For one integer output: the least and the greatest value that each element was seen to take."""
+    """What one integer output may hold. `low` and `high` bound each element's values in correct runs."""
 
     low: torch.Tensor
     high: torch.Tensor
     are_indices: bool
-    """Where an index is in doubt, the rivals need not lie between the two."""
+    """Whether the output may hold indices. A tied index can be right even outside `low` to `high`."""
     selection: IndexSelection | None
-    """Where the output is the indices of one selection."""
+    """The sort, top-k or arg-max whose indices this output is, if there is one."""
     width: float
     widest_gap: float
     """The largest error in the selected values among the runs of correct code."""
@@ -42,7 +42,8 @@ class AllowedIntegers(NamedTuple):
             low, high, values = (x.double() for x in (self.low, self.high, output))
             if torch.maximum(low - values, values - high).max() > (high - low).max():
                 return False
-        # A few runs miss some choices, such as the middle one of three that are tied. Those are far fewer.
+        # A few runs miss some valid choices, such as the middle one of three tied values. So some elements
+        # may be outside their range, but at most half as many as varied between runs.
         return 2 * int(outside.sum()) <= int(unsettled.sum())
 
 
@@ -71,7 +72,10 @@ def choices_of(
 
 
 def nudges(device: torch.device, width: float, *, thresholds: bool) -> Iterator[PerturbedRounding]:
-    """Modes that perturb discrete choices. They come in opposite pairs, so every near tie goes both ways."""
+    """Dispatch modes that perturb the operands of discrete choices, such as a sort or an arg-max.
+
+    They come in opposite pairs, so that every near tie is broken both ways.
+    """
 
     def move(seed: int | None, sign: int) -> Move:
         def directions(x: torch.Tensor) -> torch.Tensor:

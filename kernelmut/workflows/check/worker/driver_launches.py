@@ -1,4 +1,4 @@
-"""Count launches in any language, by CUPTI's callbacks on CUDA's runtime and driver."""
+"""Count the launches of kernels in any language, with CUPTI's callbacks on the CUDA runtime and driver."""
 
 import ctypes
 import functools

@@ -18,7 +18,10 @@ class EarlierResults:
         self._held: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def note_call(self, given: Sequence[torch.Tensor], returned: Sequence[torch.Tensor]) -> None:
-        """Hold what a call returned. A view of an input or a weight may rightly change with that."""
+        """Keep what a call returned.
+
+        Views of inputs or weights are left out, since they may rightly change.
+        """
         self._given.update(StorageWeakRef(x.untyped_storage()) for x in given)
         own = (y for y in returned if StorageWeakRef(y.untyped_storage()) not in self._given)
         self._held += [(y, _start_of(y).clone()) for y in own]

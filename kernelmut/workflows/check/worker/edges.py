@@ -1,7 +1,7 @@
-"""Find which edge values a problem file's inputs are meant to take, and put them in.
+"""Find which edge values a problem file's inputs are meant to accept, and insert them into probes.
 
-A reference gives some answer on almost anything, so an edge value is tried only where the operators that it
-calls show that the value has a meaning.
+A reference returns something for almost any input. So an edge value is tried only where the reference's
+operators give it a meaning, as softmax does for -inf.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ _TESTS_OF_SIGN = (("ge", 0), ("lt", 0), ("gt", -1), ("le", -1))
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 _OFTEN, _RARELY = 1 / 4, 1 / 64
 Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
-"""The reference's outputs, given its input tensors."""
+"""A function from the reference's input tensors to its outputs."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ class EdgeValues:
     """The inputs that may hold -inf, a sentinel or wide integers, by their positions."""
 
     masked: Collection[int] = ()
-    """Logits or scores, in which -inf leaves an element out."""
+    """The inputs that are logits or scores, in which -inf masks an element out."""
     sentinels: Mapping[int, int] = field(default_factory=dict)
-    """Integers that the reference compares with a constant, such as an ignored label. Each has that value."""
+    """The sentinel, such as an ignored label, of each integer input that the reference tests for one."""
     keys: Collection[int] = ()
-    """Integers that the reference only sorts or takes extremes of, so that any value is legal."""
+    """The integer inputs that the reference only sorts or takes extremes of, so that any value is legal."""
 
     @property
     def kinds(self) -> list[str]:
@@ -69,7 +69,10 @@ class EdgeValues:
 def find_edge_values(
     run: Run, tensors: Sequence[torch.Tensor], free: Collection[int], *, names_ignored_label: bool
 ) -> EdgeValues:
-    """Run a reference to find which inputs take edge values. `free` are those drawn anew for each probe."""
+    """Run a reference to find which of its inputs accept edge values.
+
+    Only the inputs at the `free` positions, which are drawn anew for each probe, are considered.
+    """
     integers = {at: tensors[at] for at in free if tensors[at].dtype in _SIGNED}
     with _IntegerUses(integers, names_ignored_label) as uses, _MaskUses() as own:
         run(tensors)
@@ -86,9 +89,9 @@ def with_nan(x: torch.Tensor, seed: int) -> torch.Tensor:
 
 
 def _takes_masks(run: Run, tensors: Sequence[torch.Tensor], positions: Sequence[int], own: int) -> bool:
-    """Whether -inf in these tensors reaches an operator that gives it a meaning, and leaves no NaN.
+    """Whether -inf in the inputs at `positions` reaches a softmax or the like, and leaves no NaN in outputs.
 
-    `own` is how many such elements the reference makes itself, as with a causal mask.
+    `own` is how many -inf elements reach such operators anyway, as from the reference's causal mask.
     """
     with contextlib.suppress(Exception):
         masked = EdgeValues(masked=positions).applied(MINUS_INFINITY, tensors, 0)
@@ -119,15 +122,21 @@ class _IntegerUses(EagerDispatchMode):
         super().__init__()
         self._names_ignored_label = names_ignored_label
         self._origins = {x.untyped_storage().data_ptr(): (at, x) for at, x in tensors.items()}
-        """By storage, an input's position. The tensor is kept so that its address is not used again."""
+        """For each storage address, the position of the input that it comes from, and a tensor in it.
+
+        Holding the tensor stops the address from being reused.
+        """
         self._compared_with: dict[int, set[int | None]] = defaultdict(set)
-        """By input, the sentinel that each of its comparisons singles out. None for a plain threshold."""
+        """For each input, the constants that it is tested for. None marks a test that names no sentinel."""
         self.ordered: set[int] = set()
         self.used_otherwise: set[int] = set()
 
     @property
     def sentinels(self) -> dict[int, int]:
-        """An input that meets several constants, as in a count for each class, has none."""
+        """The sentinel of each input that is tested for exactly one constant.
+
+        An input that is compared with several constants, as in a count for each class, has no sentinel.
+        """
         single = {at: found for at, found in self._compared_with.items() if len(found) == 1}
         return {at: value for at, found in single.items() for value in found if value is not None}
 
@@ -176,16 +185,17 @@ def _drawn(like: torch.Tensor, seed: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _some(like: torch.Tensor, seed: int, share: float) -> torch.Tensor:
-    """A mask of about this share of the elements, with always the second and never the first."""
+    """A random mask of about `share` of the elements. The first is never set, and the second always is."""
     chosen = _drawn(like, seed, torch.uint8) < round(256 * share)
     chosen.view(-1)[:2] = torch.tensor([False, True])[: like.numel()]
     return chosen
 
 
 def _mask(like: torch.Tensor, seed: int) -> torch.Tensor:
-    """Scattered elements, and most of every other line along the longest axis, which masks whole tiles.
+    """A mask of the elements to set to -inf.
 
-    The last slice along each axis is spared, so no line is masked from end to end.
+    It covers scattered elements, and most of every second line along the longest axis, so that whole tiles
+    are masked. The last slice of each axis is left clear, so that no line is fully masked.
     """
     mask: torch.Tensor = torch.atleast_1d(_some(like, seed, _OFTEN))
     lines = mask.movedim(max(range(mask.dim()), key=mask.size), -1)

@@ -1,7 +1,7 @@
-"""Find the integers among a problem's inputs that may point into other tensors, and the sizes that they need.
+"""Find a problem's integer inputs that may point into other tensors, and the sizes that they constrain.
 
-Nothing says whether such an integer is an offset, a length or an index. So it keeps the problem's own value,
-and every size that it might count up to is held.
+Nothing says whether such an integer is an offset, a length or an index. So it keeps its official value, and
+every size that it might refer to is held fixed.
 """
 
 import contextlib
@@ -19,19 +19,19 @@ from kernelmut.workflows.check.worker.dimensions import Axis
 from kernelmut.workflows.check.worker.model_calls import ResizedProblem
 
 _LEAST_PRODUCT, _MOST_SLACK = 16, 4
-"""A count of 16 or more may span two axes, if their product is from one to four times the count."""
+"""An integer of 16 or more may index two flattened axes, if their product is one to four times as large."""
 _INDEX_TYPES = (torch.int16, torch.int32, torch.int64)
 
 
 class _Tie(NamedTuple):
-    """Integers that are drawn below the size of an axis, and follow it."""
+    """A `randint` draw whose upper bound equals the size of an axis, and so shrinks with that axis."""
 
     draw: int
     choices: int
 
 
 class FixedInputs:
-    """The integer inputs that keep the problem's own values, and the sizes that must stay with them."""
+    """The integer inputs that keep their official values, and the limits that this puts on sizes."""
 
     def __init__(self, problem: ResizedProblem, state: Sequence[torch.Tensor], device: torch.device) -> None:
         self._problem = problem
@@ -41,11 +41,11 @@ class FixedInputs:
         self._arguments: dict[int, torch.Tensor] = {}
         """The tensors that are held, by position among the leaves of the arguments."""
         self.fixed: set[int] = set()
-        """Official sizes that no axis of that size may leave."""
+        """The official sizes that must not change, in any axis of that size."""
         self.floors: set[int] = set()
-        """Official sizes that an axis of that size may exceed, and not fall below."""
+        """The official sizes that may grow but not shrink, in any axis of that size."""
         self.bounds: set[int] = set()
-        """An axis that is officially at least one of these stays at least that."""
+        """Lower bounds on axes. An axis whose official size reaches a bound must not shrink below it."""
         self.ties: list[_Tie] = []
         leaves = self._leaves(device)
         shapes = [x.shape for x in (*leaves, *state) if isinstance(x, torch.Tensor)]
@@ -68,7 +68,7 @@ class FixedInputs:
         self.fixed.update(size for x in self._drawn.values() for size in x.shape)
 
     def _leaves(self, device: torch.device) -> list[Any]:
-        """The official arguments, flattened. They have values only if an integer tensor is among them."""
+        """The official arguments, flattened. They are meta tensors if possible, unless one holds integers."""
         with contextlib.suppress(RuntimeError, TypeError, ValueError):
             if not any(map(_may_point, leaves := self._draw(torch.device("meta")))):
                 return leaves
@@ -93,7 +93,7 @@ class FixedInputs:
         return list(tree_leaves(self._problem.arguments(0, device, supply)))
 
     def _source_of(self, x: torch.Tensor) -> int | None:
-        """The draw that an integer tensor is a multiple of, plus a constant, if there is one."""
+        """The position of a draw such that `x` equals `a * draw + b`, or None if there is no such draw."""
         for at, drawn in self._drawn.items():
             if drawn.numel() == x.numel():
                 a, b = drawn.flatten(), x.flatten().long()
@@ -113,7 +113,11 @@ class FixedInputs:
             self._bound(int(x.max()) + max(1, span) * (choices - 1 - int(drawn.max())), is_exact=False)
 
     def _bound(self, largest: int, *, is_exact: bool) -> None:
-        """Keep the sizes that a value may count up to. If `is_exact`, it may have to equal their product."""
+        """Keep axes long enough for an index, offset or length as high as `largest`.
+
+        Two axes whose product it may index cannot shrink. With `is_exact` they cannot grow either, since the
+        value may have to equal that product.
+        """
         if largest > 1:
             self.bounds.add(largest)
         if largest >= _LEAST_PRODUCT:
@@ -123,11 +127,11 @@ class FixedInputs:
 
     def _hold(self, x: torch.Tensor) -> None:
         largest, flat = int(x.max()), x.flatten()
-        # Offsets end at the size of their data. Distinct integers in no order only index it.
+        # The last offset must equal the size of its data. Distinct, unsorted integers are only indices.
         is_index = len(flat.unique()) == len(flat) >= _LEAST_PRODUCT and not (x.diff() >= 0).all()
         self._bound(largest, is_exact=not is_index)
         self.fixed.update(size for size in self._sizes if size >= largest > 1)
-        # Offsets are one more than the sequences, and cuts one fewer.
+        # For n sequences there are n + 1 offsets or n - 1 split points, so hold the neighbouring sizes too.
         self.fixed.update(size + step for size in x.shape for step in (-1, 0, 1))
         if (total := int(x.sum())) in self._sizes:
             self.fixed.add(total)
@@ -142,7 +146,7 @@ class FixedInputs:
             is_short |= size < official and official in self.floors
             if size != official and (official in self.fixed or is_short):
                 return False
-        # Such integers may equal one axis by chance, and point into a longer one.
+        # A draw's bound may equal one axis by chance, while its values really index a longer axis.
         for tie in self.ties:
             tied = [changes.get(axis, size) for axis, size in self._axes() if size == tie.choices]
             own = self._draws[tie.draw].shape
@@ -159,7 +163,7 @@ class FixedInputs:
         )
 
     def allows_resizing(self, before: int, after: int) -> bool:
-        """Whether a size that the constructor is given may change so."""
+        """Whether a size that the constructor is given may change from `before` to `after`."""
         return (
             not self._arguments
             and before not in self.fixed | self.floors
@@ -167,7 +171,7 @@ class FixedInputs:
         )
 
     def drawn(self, position: int) -> torch.Tensor | None:
-        """The values of a draw, if it is held."""
+        """The fixed values of the draw at `position`, or None if it is drawn anew for each probe."""
         return self._drawn.get(position)
 
     def seed(self, wanted: int) -> int:
@@ -182,7 +186,7 @@ class FixedInputs:
         return list(tree_unflatten(leaves, structure))
 
     def describe(self) -> str | None:
-        """The sizes of the draws that are held, for a finding."""
+        """A finding's message that lists the sizes that were held fixed, or None if none was."""
         official = sorted({size for _, size in self._axes() if size > 1})
         kinds = {"varied": self.fixed, "shortened": self.floors - self.fixed}
         held = {verb: [str(size) for size in official if size in sizes] for verb, sizes in kinds.items()}

@@ -1,4 +1,4 @@
-"""Keep what a candidate does to its process from the reference, and from the next candidate."""
+"""Stop a candidate's changes to global state from affecting the reference or the next candidate."""
 
 import contextlib
 import linecache
@@ -27,7 +27,10 @@ _OVERRIDES = re.compile(r"aten/.*/(CUDA|CPU)$")
 
 
 class GlobalStateGuard:
-    """Confines a candidate's changes to PyTorch's settings to its own calls. Make it before the import."""
+    """Confines a candidate's patches and settings of PyTorch to the candidate's own calls.
+
+    Create it before the candidate is imported.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._environment = dict(os.environ)
@@ -39,7 +42,7 @@ class GlobalStateGuard:
         self._patches: list[tuple[Any, str, object]] = []
         self._default_device: torch.device | None = None
         self._added_to_path = [str(folder)]
-        # Triton reads a kernel's source through this cache, and a file may be written again within a tick.
+        # Triton reads a kernel's source through this cache, which can miss a file that was just rewritten.
         linecache.clearcache()
 
     @contextlib.contextmanager
@@ -66,7 +69,7 @@ class GlobalStateGuard:
             set_tf32(False, False)
 
     def leave(self) -> bool:
-        """Whether nothing is left that could reach another candidate."""
+        """Whether the candidate has left no global change behind that could affect the next candidate."""
         names = {*os.environ, *self._environment}
         changed = [name for name in names if os.environ.get(name) != self._environment.get(name)]
         operators = overridden_operators() - self._operators
@@ -79,13 +82,19 @@ class GlobalStateGuard:
         )
 
     def _has_imported_neighbours(self) -> bool:
-        """The next candidate's may have the same names."""
+        """Whether the candidate imported modules from its own folder.
+
+        They would stay in `sys.modules`, and shadow the next candidate's modules of the same names.
+        """
         new = {name for name in sys.modules.keys() - self._modules if "." not in name}
         beside = (Path(folder, name) for folder in self._added_to_path for name in new)
         return any(path.is_dir() or path.with_name(f"{path.name}.py").is_file() for path in beside)
 
     def _has_patched_triton(self) -> bool:
-        """The interpreter replaces names in Triton's language itself, but adds none."""
+        """Whether the candidate has added or replaced anything in Triton's namespaces.
+
+        On the interpreter only added functions count, since the interpreter itself replaces names there.
+        """
         added = (
             value for owner, saved in self._triton for name, value in vars(owner).items() if name not in saved
         )

@@ -1,4 +1,4 @@
-"""Tell an error that a GPU would have prevented from a mistake, by its type and by where it was raised."""
+"""Decide whether a candidate's error is due only to the lack of a GPU, from its type and its traceback."""
 
 import builtins
 import contextlib
@@ -35,14 +35,17 @@ class GpuNeeds:
         self.wants_other_kernels = False
 
     def __contains__(self, file: object) -> bool:
-        """Whether this file is told that there is a GPU. A library may manage without one."""
+        """Whether code in `file` is told that CUDA is available.
+
+        Only the candidate's own file is, since a library may have a fallback for the CPU.
+        """
         if file != self._candidate:
             self._told_of_no_gpu.add(file)
         return file == self._candidate
 
     @contextlib.contextmanager
     def pretending(self) -> Iterator[None]:
-        """Let the candidate take the interpreter's tensors for CUDA's, and note what it imports."""
+        """Make the interpreter's CPU tensors look like CUDA tensors, and note imports of kernel libraries."""
         real_import = builtins.__import__
 
         def noted(name: str, scope: Any = None, local: Any = None, parts: Any = (), level: int = 0) -> Any:
@@ -69,7 +72,8 @@ class GpuNeeds:
         if isinstance(error, ImportError):
             return _is_within(error.name or "", _OTHER_KERNELS)
         if isinstance(error, AttributeError):
-            # The interpreter has stand-ins for a kernel and a device's properties, and none for a binary.
+            # The interpreter's stand-ins for kernels and device properties lack some attributes, and it gives
+            # None in place of a compiled kernel.
             is_stand_in = is_launchable(error.obj) or isinstance(error.obj, types.SimpleNamespace)
             return is_stand_in or (error.obj is None and error.name in BINARY_ATTRIBUTES)
         if isinstance(error, NotImplementedError) and launch_log.lacks_cpu_operator:

@@ -12,7 +12,10 @@ from kernelmut.workflows.check.worker.launch_log import LaunchLog
 
 
 def install_hooks(*, on_gpu: bool) -> None:
-    """Install the hooks for the life of the worker, since a candidate may bind a method as it is imported."""
+    """Install the hooks for the life of the worker.
+
+    They stay in place because a candidate may save a reference to a hooked method when it is imported.
+    """
     # A kernel's IR shows its precision.
     compilation.keep_ir()
     launches.install(LaunchLog)

@@ -1,4 +1,4 @@
-"""What a reference's file, or the caller, may declare to be true of every right answer."""
+"""Invariants: properties of every right answer, declared in the reference's file or by the user."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Relation(NamedTuple):
-    """An invariant: if the first input changes by `of_input`, each output changes by `of_output`."""
+    """An invariant: applying `of_input` to the first input must apply `of_output` to each output."""
 
     of_input: Change
     of_output: Change = lambda y: y

@@ -1,4 +1,4 @@
-"""Judge what one call of the candidate gave, and name the fault if it has a name."""
+"""Judge the result of one call of the candidate, and identify the kind of fault where possible."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ _DIGESTED_ELEMENTS = 2**24
 
 
 class JudgedPart(NamedTuple):
-    """The slices of a probe that are judged together."""
+    """The exact answer and the noise setting for a slice of a probe's batch, or for the whole probe."""
 
     answer: ExactAnswer
     setting: NoiseSetting
@@ -46,9 +46,9 @@ class CallJudge:
         self._loaded, self._step, self._launch_log = loaded, step, launch_log
         self.findings: list[Finding] = []
         self.narrower: Kinds = frozenset()
-        """The types that the candidate used, and that are narrower than the problem's."""
+        """The formats that the candidate used with less precision than the problem allows, such as TF32."""
         self._form: str | None = None
-        """The approximation that the candidate was seen to use, once that is excused."""
+        """The excused form of GELU that the candidate uses, which the reference is then run with too."""
 
     def part(self, case: TaskCase, rows: torch.Tensor | None, *, fresh: bool = False) -> JudgedPart:
         reference = case.reference if rows is None else case.reference.on_rows(rows)
@@ -69,7 +69,12 @@ class CallJudge:
         )
 
     def kinds(self, part: JudgedPart) -> Kinds:
-        """The narrow types that are allowed for: the problem's own, TF32, and those that the user excuses."""
+        """The lower-precision formats whose rounding error is allowed for. Also sets `narrower`.
+
+        These are the formats that the reference computes in, and some that the candidate used: the task's
+        declared precision, TF32, and any other if the step excuses half-precision arithmetic. With
+        `full_precision`, TF32 and the declared precision get no such exemption.
+        """
         loaded, dtype = self._loaded, part.answer.dtype
         own = loaded.narrow_types(part.answer, part.setting) - {FLOAT8}
         own = frozenset(kind for kind in own if EPSILONS[kind] > EPSILONS[dtype])
@@ -99,12 +104,13 @@ class CallJudge:
             if case.probe.edge == NAN:
                 return _on_nan(part, outputs)
             kinds = self.kinds(part)
-            # The parts of one probe are drawn alike, so the noise of one serves until another exceeds it.
+            # A probe's parts have the same distribution, so reuse an earlier part's allowance. Measure the
+            # noise again only for a part that exceeds it.
             if known and not part.answer.is_wrong(outputs, kinds, known[-1]):
                 continue
             ruling = rule(part.answer, outputs, kinds, part.setting)
             if ruling.wrong and self._loaded.executor.has_left_arena:
-                # A stray write by some earlier call may have reached the answer that was kept.
+                # A stray write by an earlier call may have corrupted the cached answer, so compute it again.
                 part = self.part(case, rows, fresh=True)
                 ruling = rule(part.answer, outputs, kinds, part.setting)
             if ruling.wrong:
@@ -120,7 +126,10 @@ class CallJudge:
     def _explained(
         self, case: TaskCase, part: JudgedPart, outputs: Sequence[torch.Tensor], ruling: Decision
     ) -> StepReport | Decision:
-        """The report of wrong outputs, or their ruling where something excuses them."""
+        """Look for the cause of wrong outputs: another form of GELU, or lower precision.
+
+        Returns the failure's report, or a new `Decision` if the cause is one that is allowed.
+        """
         kinds, excused = self.kinds(part), self._step.excused
         halves = self.narrower - kinds - {TF32}
         if FLOAT8 in self._loaded.narrow_types(part.answer, part.setting):
@@ -129,7 +138,7 @@ class CallJudge:
         operators = arithmetic_of(part.answer, part.setting.reference).operators
         for form in () if self._form else approximations_of(operators):
             other = self._approximated(case, part.setting.reference, part.rows, form)
-            # A form that is no nearer than the reference's explains nothing.
+            # A form of GELU explains the error only if it at least halves that error.
             if 2 * other.answer.error(outputs, kinds) > part.answer.error(outputs, kinds):
                 continue
             again = rule(other.answer, outputs, kinds, other.setting)
@@ -163,7 +172,8 @@ class CallJudge:
             return
         step = max(1, _PART_ELEMENTS * batch // max(x.numel() for x in (reference.inputs[0], *outputs)))
         if probe.sampled_rows:
-            # Half are spread evenly, and half are the last, where offsets are largest.
+            # Half of the sampled rows are spread evenly. The rest are the last rows, with the largest
+            # offsets.
             half = max(1, min(probe.sampled_rows, step) // 2)
             rows = {*(at * batch // half for at in range(half)), *range(max(0, batch - half), batch)}
             yield torch.tensor(sorted(rows), device=device)
@@ -171,9 +181,9 @@ class CallJudge:
             yield from torch.arange(batch, device=device).split(step)
 
     def _is_by_row(self, case: TaskCase) -> bool:
-        """Whether a case can be judged some rows at a time.
+        """Whether a backward case can be judged a few rows at a time.
 
-        A weight's gradient cannot, since it sums the batch.
+        It cannot if it has a weight's gradient, which is a sum over the whole batch.
         """
         substrate = self._loaded.task.target.substrate
         wanted = substrate.backward.of if substrate.backward else ()
@@ -184,8 +194,9 @@ class CallJudge:
     def _completed(
         self, case: TaskCase, called: FinishedCall, outputs: list[torch.Tensor], answer: ExactAnswer
     ) -> list[torch.Tensor]:
-        """The outputs, with the exact value for each gradient that is missing, and numbers in the reference's
-        type.
+        """The outputs, made comparable with the exact answer.
+
+        A missing gradient gets its exact value, and a Python number gets the reference's dtype.
         """
         if len(outputs) != len(answer.control):
             return outputs
@@ -243,9 +254,9 @@ class CallJudge:
 
 
 def _on_nan(part: JudgedPart, outputs: Sequence[torch.Tensor]) -> StepReport:
-    """Judge a probe with NaN.
+    """Judge a probe that has NaN in its input.
 
-    Only a lost NaN counts, since another correct formula may spread one further.
+    Only a number in place of an expected NaN is wrong, since another correct formula may give more NaNs.
     """
     triples = zip(outputs, part.answer.exact, part.answer.control, strict=True)
     lost = sum(int((exact.isnan() & control.isnan() & ~y.isnan()).sum()) for y, exact, control in triples)

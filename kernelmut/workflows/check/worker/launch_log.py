@@ -1,4 +1,4 @@
-"""What a candidate's call does: its launches, autotuners and narrow types, and how long it takes."""
+"""Log a candidate's kernel launches, autotuners and lower-precision dtypes, and enforce its time limit."""
 
 import contextlib
 import signal
@@ -29,43 +29,43 @@ _OF_PYTORCH = ("aten", "prim", "prims", "profiler", "quantized", "mkldnn")
 
 
 class CallTimedOut(BaseException):
-    """A candidate's call outran its time limit. It is no `Exception`, so the candidate cannot catch it."""
+    """A candidate's call exceeded its time limit. The candidate's `except Exception` does not catch this."""
 
     def __init__(self, *, stuck: bool) -> None:
         self.stuck = stuck
-        """The interpreter was not getting from one program to the next."""
+        """Whether the interpreter was stuck in one program, as opposed to making slow progress."""
 
 
 class LaunchLog(LaunchObserver):
     """What the candidate has done so far in one step."""
 
     compiles_only: ClassVar[bool] = False
-    """This worker has no GPU, and compiles kernels for one in place of running them."""
+    """Whether this worker only compiles kernels for a GPU that it lacks, and does not run them."""
 
     def __init__(self, *, specialised: bool = True, ieee: bool = False, configs_ahead: int = 0) -> None:
         self.specialised, self.configs_ahead = specialised, configs_ahead
         self.ieee = ieee and not self.compiles_only
         self.poisoner: OutputPoisoner | None = None
         self.is_in_own_code = False
-        """The candidate is running, and none of PyTorch's operators is."""
+        """Whether the candidate's code is running, outside any PyTorch operator."""
         self.operators: set[str] = set()
-        """The names of PyTorch's operators that it called."""
+        """The names of the PyTorch operators that the candidate called."""
         self.signatures: list[str] = []
-        """With no GPU: each kernel that it launched, with the arguments that are no tensors."""
+        """The name and scalar arguments of each kernel that was launched. Recorded only without a GPU."""
         self.compile_error: Exception | None = None
         self.lacks_cpu_operator = False
         self.hold_ups = 0
-        """How many more launches on a side stream are made to wait."""
+        """How many more side-stream launches to delay, to expose a candidate that never joins the stream."""
         self.launches = self.configs = 0
         self.pinned: dict[str, str] = {}
-        """By kernel, for those that have several configs."""
+        """The pinned config of each kernel that has several, by the kernel's name."""
         self._has_tuners = False
         self.narrowing = Narrowing()
         self.ignored_tf32 = self.has_backward = self.wants_binary = False
         self.interpreter_error: str | None = None
-        """The candidate may have caught it, and gone on without the kernel."""
+        """The error of a kernel that raised on the interpreter, kept even if the candidate caught it."""
         self.libraries: set[str] = set()
-        """Those of cuDNN and cuBLAS that it called in fp32."""
+        """Which of cuDNN and cuBLAS the candidate called in fp32."""
         self.allowed_tf32: set[str] = set()
         self.last_program = 0.0
 
@@ -151,7 +151,8 @@ class LaunchLog(LaunchObserver):
         self.wants_binary |= call.is_warm_up
         self.signatures.append(_signature(call))
         try:
-            # The interpreter's own views of the arguments are no work of the candidate's.
+            # The interpreter makes its own views of the arguments, which must not be logged as the
+            # candidate's.
             with without_any_mode():
                 result = call.run()
         except Exception as error:
@@ -165,11 +166,11 @@ class LaunchLog(LaunchObserver):
         return result
 
     def _compile(self, call: KernelCall) -> Any:
-        """Note the first launch that does not compile."""
+        """Compile a kernel without running it, and record the first launch that does not compile."""
         try:
             return call.compile()
         except Exception as error:
-            # A tuner passes over a config whose static assertion fails.
+            # An autotuner skips a config whose static assertion fails, so that is not an error.
             is_passed_over = self._has_tuners and is_static_assertion(error)
             if is_source_error(error) and not (self.compile_error or is_passed_over):
                 self.compile_error, self.signatures = error, [_signature(call)]
@@ -195,7 +196,8 @@ def _off_the_clock() -> Iterator[None]:
 class WatchingOperators(EagerDispatchMode):
     """A dispatch mode that logs the PyTorch operators that a candidate calls.
 
-    It runs their products with TF32 off, since only the candidate's own kernels are being judged.
+    It turns TF32 off for PyTorch's matmuls and convolutions, since only the candidate's own kernels are being
+    judged.
     """
 
     def __init__(self, launch_log: LaunchLog, device: torch.device) -> None:
@@ -213,7 +215,8 @@ class WatchingOperators(EagerDispatchMode):
                 self._launch_log.libraries.add("cuBLAS" if "mm" in func.name() else "cuDNN")
         kwargs = kwargs or {}
         if self._is_custom(func):
-            # A mode is off inside the operator that it handles, and this one is the candidate's own code.
+            # PyTorch turns a mode off inside the operator that it handles. A custom operator is the
+            # candidate's own code, so enter the mode again.
             with self:
                 return func.redispatch(torch.DispatchKeySet(self._backend), *args, **kwargs)
         self._launch_log.operators.add(operator_name(func))
@@ -225,7 +228,7 @@ class WatchingOperators(EagerDispatchMode):
             raise
         tensors = [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
         if kinds := kinds_of(each.dtype for each in tensors if isinstance(each, torch.Tensor)):
-            # A view of 8-bit codes computes nothing in them.
+            # Taking a view of a float8 tensor does not count as computing in float8.
             self._launch_log.saw(Narrowing(kinds - {FLOAT8} if func.is_view else kinds))
         return result
 

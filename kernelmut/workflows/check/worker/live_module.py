@@ -14,7 +14,7 @@ from kernelmut.worker.triton_backend.launches import unobserved
 
 
 class LiveModule(ModuleState):
-    """A reference's or a candidate's module, which is called with given tensors in its slots."""
+    """The reference's or the candidate's module, called with given tensors as its weights and buffers."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
@@ -41,18 +41,18 @@ class LiveModule(ModuleState):
         training: bool,
         calls: int = 1,
     ) -> tuple[object, list[torch.Tensor]]:
-        """Call the module with this state.
+        """Call the module `calls` times, with the tensors of `state` in its slots.
 
-        Returns its last result, and the tensors then at the `read` slots.
+        Returns the last result, and the tensors that the `read` slots hold afterwards.
         """
-        # cuDNN's one buffer for a recurrent layer cannot be made under a dispatch mode.
+        # cuDNN's flat weight buffer for a recurrent layer cannot be built under a dispatch mode.
         with without_any_mode(), unobserved():
             if self._given is None:
                 self._install(state)
             else:
                 self._update(state, self._given)
         self._given = {**(self._given or {}), **state}
-        # A model is born training, and may have put some of its layers out of it.
+        # Never call `train()`: a model starts in training mode, and may have set some layers to eval mode.
         model = self.model if training else self.model.eval()
         for _ in range(calls):
             result = model(*arguments)
@@ -74,7 +74,8 @@ class LiveModule(ModuleState):
         for at, tensor in state.items():
             table, key = self.slots[at].places[0]
             own, is_learned = table.get(key), self.slots[at].learned
-            # It may have rearranged a weight, so one is written only if it is not the last that was given.
+            # The module may have rearranged a weight in place, so overwrite it only if the given value
+            # changed.
             if not is_same.get(at) and isinstance(own, torch.Tensor) and own.shape == tensor.shape:
                 own.copy_(tensor)
                 has_new_weights |= is_learned

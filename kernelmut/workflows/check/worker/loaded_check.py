@@ -28,7 +28,7 @@ from kernelmut.workflows.check.worker.task import CandidateAdapter, Task, TaskCa
 
 _T = TypeVar("_T")
 _LOADING_FACTOR = 6
-"""How many times a call's limit an import may take, since it may build an extension."""
+"""The time limit for loading a candidate, as a multiple of a call's. An import may build an extension."""
 
 
 class LoadedCheck:
@@ -60,7 +60,7 @@ class LoadedCheck:
             launch_log.watching(seconds, on_gpu=self.executor.on_gpu),
             self.gpu_needs.pretending(),
         ):
-            # As a new process has it.
+            # Start from PyTorch's defaults: TF32 on for cuDNN, and off for cuBLAS.
             set_tf32(True, False)
             paired = self.task.enter(self._imported(), self.request)
             self.executor.wait()
@@ -81,7 +81,7 @@ class LoadedCheck:
         return adapter.opened._replace(invariants=list(self.invariants))
 
     def _key(self, probe: Probe) -> Hashable:
-        """How a probe is called has no bearing on its answer."""
+        """A probe's cache key. It omits the tuner's settings and repeats, which do not affect the answer."""
         plain = dataclasses.replace(probe, config=0, cold_tuner=False, repeats=1)
         return self.request.resized, self.request.precision, self.adapter.variant, plain.recipe
 
@@ -120,7 +120,7 @@ class LoadedCheck:
         return NoiseSetting(reference, case.probe, case.declared, operator_scale, means_infinities)
 
     def narrow_types(self, answer: ExactAnswer, setting: NoiseSetting) -> Kinds:
-        """The narrow types that the reference itself computes in."""
+        """The lower-precision dtypes that the reference itself computes in."""
         key = "types", setting.probe.dtype, setting.probe.backward
         return self._once(key, lambda: precision.kinds_of(arithmetic_of(answer, setting.reference).dtypes))
 

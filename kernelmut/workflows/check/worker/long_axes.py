@@ -1,4 +1,4 @@
-"""Shapes of a problem file that are past its official sizes, where a launcher may take another path."""
+"""Find shapes longer than a problem file's official sizes, at which a launcher may take another code path."""
 
 import itertools
 import math
@@ -8,22 +8,25 @@ from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.workflows.check.worker.dimensions import Axis, Dimensions
 
 Work = Callable[[Mapping[Axis, int]], list[int] | None]
-"""The elements of each operator's result with these axes changed. None if the model refuses."""
+"""A function that gives the size of each operator's result with some axes resized.
+
+It returns None if the model refuses those sizes.
+"""
 _Growth = Callable[[int], list[float]]
-"""By an axis's length, the elements of each result that grows with it."""
+"""A function from an axis's length to the estimated size of each result that grows with that axis."""
 
 _PAST_16_BITS = (70_001, 69_632)
-"""An odd length and a round one. A grid's second and third axes end at 65,535 too."""
+"""An odd length and a round one past 65,535, the limit of 16-bit indices and of a grid's y and z axes."""
 _SHORT_RUN = 64
 _INPUTS_PER_TENSOR, _RESULTS_PER_TENSOR = 8, 16
-"""How many of the largest tensors that are allowed a large shape's inputs, and its results, may add up to."""
+"""Caps on the total elements of a large shape's inputs and of its results, as multiples of `large`."""
 
 
 class LongAxes:
-    """Finds long shapes that a model takes.
+    """Finds shapes with a long axis that a model accepts.
 
-    In a small one no tensor that grows exceeds `small` elements, and in a large one `large`. `limits` are
-    maxima that the problem declares.
+    `small` and `large` cap the elements of any tensor that grows, for small and for large shapes. `limits`
+    are maxima that the problem declares, such as `max_seq_len`.
     """
 
     def __init__(
@@ -52,8 +55,9 @@ class LongAxes:
         return self._first_taken(each for each in shapes if self._dimensions.elements(each) <= self._small)
 
     def _longest(self, start: Sizes, name: str, past: Sequence[int]) -> list[Sizes]:
-        """A shape with one axis past 65,536, or as long as fits, and the first dimension as short as
-        possible.
+        """At most one large shape, with axis `name` past 65,536 or else as long as fits.
+
+        The first dimension is made as short as possible, to leave room.
         """
         dimensions, official = self._dimensions, self._dimensions.official[name]
         batch = next(iter(start))
@@ -69,7 +73,7 @@ class LongAxes:
         doubled = {name: 2 * size for name, size in official.items()}
         if len(official) < 2 or not self._has_room_for(doubled):
             return []
-        # The model may run on real tensors, so the official sizes must show first that there is room.
+        # A trial may allocate real tensors, so estimate from the official sizes before trying doubled ones.
         for sizes, factor in ((official, 2), (doubled, 1)):
             results = self._work(self._dimensions.changes(sizes))
             if not (results and self._is_within_large([factor * each for each in results])):
@@ -93,7 +97,7 @@ class LongAxes:
     def _growth(self, start: Sizes, name: str) -> _Growth:
         """How the model's tensors grow with an axis.
 
-        It is extrapolated, since a long run could fill the device.
+        The growth is extrapolated from two short runs, since a long run could fill the device.
         """
         for short in (_SHORT_RUN, start[name], self._dimensions.official[name]):
             runs = (self._dimensions.changes({**start, name: n}) for n in (short, 2 * short))
@@ -108,6 +112,6 @@ class LongAxes:
 
 
 def _extrapolating(results: Iterator[tuple[int, int]], known: int) -> _Growth:
-    """Given each result's elements at half the `known` length, and at that length."""
+    """Fit a power law to each result's size, given as a pair: at half the `known` length, and at `known`."""
     powers = [(after, math.log2(after / before)) for before, after in results if after > before > 0]
     return lambda length: [elements * (length / known) ** power for elements, power in powers]

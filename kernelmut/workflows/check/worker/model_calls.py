@@ -1,4 +1,4 @@
-"""Build a problem file's model, and call it or a candidate's on tensors alone."""
+"""Helpers that build a problem file's model at other sizes, and that watch its forward pass."""
 
 import ast
 import inspect
@@ -21,12 +21,12 @@ from kernelmut.workflows.check.worker.bounds import BOUNDED
 
 _META = torch.device("meta")
 _RAND, _RANDN = torch.rand, torch.randn
-"""On the interpreter, a candidate finds stand-ins under these names."""
+"""The real `rand` and `randn`. On the interpreter, both are replaced by wrappers while a candidate runs."""
 _SIZE = re.compile(r"features|channels|hidden|width|shape$|_dim$|^dim$|(input|output|in|out)_size")
 
 
 class NotedDraws(RepeatingDraws):
-    """A `RepeatingDraws` that also records what a forward pass draws."""
+    """A `RepeatingDraws` that also records the kind and shape of each random tensor that is drawn."""
 
     def __init__(self) -> None:
         self.drawn: list[object] = []
@@ -47,7 +47,10 @@ class NotedDraws(RepeatingDraws):
 
 
 class BeyondMeta(EagerDispatchMode):
-    """A dispatch mode that adds the checks which the meta device lacks, on channels and on indices."""
+    """A dispatch mode for size trials, which makes up for checks that the meta device lacks.
+
+    It checks a transposed convolution's channels, and records any indexing and the size of each result.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -89,11 +92,14 @@ class ResizedProblem(ProblemFile):
         return arguments
 
     def size_arguments(self, arguments: Sequence[Any]) -> list[int]:
-        """The positions of the constructor's sizes. Names decide, since a stride may equal a size."""
+        """The positions of the constructor's arguments that are sizes.
+
+        They are recognised by name, since a stride may have the same value as a size.
+        """
         return [at for at, name in enumerate(self.parameters[: len(arguments)]) if _SIZE.search(name)]
 
     def passes_keyword(self, name: str) -> bool:
-        """Whether some call in its file gives an argument of this name."""
+        """Whether some call in the problem file passes a keyword argument of this name."""
         nodes = ast.walk(ast.parse(self.path.read_bytes()))
         return any(isinstance(node, ast.keyword) and node.arg == name for node in nodes)
 

@@ -59,8 +59,8 @@ def model_task(
 ) -> "ModelTask":
     """Load a problem file as a task.
 
-    With a `precision`, every input is cast as KernelBench does it, but integers are left alone if the model
-    refuses that.
+    With a `precision`, every input is cast to that dtype, as KernelBench does. If the model then raises,
+    integer inputs are left uncast.
     """
     if precision:
         with contextlib.suppress(RuntimeError, TypeError, IndexError):
@@ -96,7 +96,7 @@ class ModelTask(Task):
         self.shapes = self._dimensions.shapes()
         self.target = self._target(file, None)
         self.written: set[int] = set()
-        """Positions among the arguments' tensors and then the state."""
+        """The tensors that the model writes to, as positions in its input tensors followed by its state."""
         self._written_results: list[int] = []
         """The positions of the inputs that hold a result after the call."""
         self._returns_nothing = self.is_stateful = False
@@ -114,7 +114,7 @@ class ModelTask(Task):
         tensors = {}
         for at, draw in enumerate(self._draws):
             shape = [names.get((at, axis), str(size)) for axis, size in enumerate(draw.shape)]
-            # Integers that count up to an axis's size probably index it.
+            # Integers whose upper bound is an axis's size probably index that axis.
             below = (self._held.follows_an_axis(at) and by_size.get(draw.choices)) or str(draw.choices)
             tensors[f"x{at + 1}"] = Tensor(shape, "index", below) if draw.choices else Tensor(shape)
         normal: Any = {
@@ -134,7 +134,10 @@ class ModelTask(Task):
         )
 
     def _first_rehearsal(self, file: ModelFile) -> FlatCall:
-        """The meta device checks less than a real one, so the model may still refuse a shape."""
+        """Call `_rehearse` at the smallest shape that really runs, and drop the shapes that raise.
+
+        The meta device checks less than a real one, so the model may refuse a shape that passed its trial.
+        """
         for name in (name for name in (SHARP, MINIATURE) if name in self.shapes):
             try:
                 return self._rehearse(file, self.shapes[name])
@@ -143,9 +146,7 @@ class ModelTask(Task):
         return self._rehearse(file, self._dimensions.official)
 
     def _rehearse(self, file: ModelFile, sizes: Mapping[str, int]) -> FlatCall:
-        """Call the model once, to learn what it writes to, whether it is random, and whether its samples
-        interact.
-        """
+        """Run the model to learn what it writes to, and whether it is random, stateful or mixes samples."""
         require_room(self._device, self.target.elements(sizes))
         probe = self._official_values(sizes)
         call, tensors = self._arguments_for(probe)
@@ -189,7 +190,11 @@ class ModelTask(Task):
         return call
 
     def _note_written_results(self, result: object, inputs: Sequence[torch.Tensor]) -> None:
-        """A model with a result may overwrite its first input in passing, as an in-place ReLU does."""
+        """Record which overwritten inputs count as results, and so are compared.
+
+        If the model returns a result, its first input does not count: an in-place ReLU, say, overwrites it
+        only as a side effect.
+        """
         returned = {y.untyped_storage().data_ptr() for y in Flattened(lambda: result, self._device)()}
         self._returns_nothing = result is None
         self._written_results = [
@@ -242,7 +247,7 @@ class ModelTask(Task):
 
     def variations(self, sizes: Sizes) -> Variations:
         if (key := str(sizes)) not in self._variations:
-            # The small shapes are variations of the sharp one already.
+            # `self.shapes` already holds the variations of the `SHARP` shape.
             shorter = [] if sizes == self.shapes.get(SHARP) else self._dimensions.shorter_shapes(sizes)
             self._variations[key] = Variations(shorter, self._long_shapes(sizes))
         return self._variations[key]
@@ -259,7 +264,11 @@ class ModelTask(Task):
         )
 
     def _in_layout(self, tensors: Sequence[torch.Tensor], probe: Probe) -> list[torch.Tensor]:
-        """The main operands are the floats that are only read, and have as many axes as the first float."""
+        """The tensors in the probe's layout.
+
+        An edge probe changes only the main operands: float inputs that are not written to, and that have as
+        many axes as the first float input.
+        """
         axes = next((x.dim() for x in tensors if x.is_floating_point()), None)
 
         def is_view(at: int, x: torch.Tensor) -> bool:
@@ -310,7 +319,7 @@ class ModelTask(Task):
             position, drawn = next(draws)
             if (held := self._held.drawn(position)) is not None:
                 return held.clone()
-            # Integers follow an axis down, but never up, since they may equal its length by chance.
+            # The range of integers shrinks with their axis but never grows, since the match may be chance.
             choices = self._draws[position].choices
             return drawn.remainder_(choices) if choices else drawn
 
@@ -344,7 +353,7 @@ class ModelTask(Task):
     def with_state(
         self, probe: Probe, result: object, tensors: Sequence[torch.Tensor], buffers: Sequence[torch.Tensor]
     ) -> WithState:
-        """Either side's result, with the buffers and the inputs that are compared too."""
+        """The result of either model, plus the written buffers and inputs that are compared too."""
         written = [] if probe.backward else [*buffers, *(tensors[at] for at in self._written_results)]
         return WithState(None if self._returns_nothing else result, written)
 
@@ -368,7 +377,7 @@ class ModelTask(Task):
             spread = VARIED_SPREAD * state[at].square().mean(dtype=torch.float32).sqrt()
             noise = torch.randn(state[at].shape, generator=on_device, device=self._device)
             state[at] = state[at] + noise.mul_(spread).to(state[at])
-        # 8-bit floats are codes, which no rounding moves.
+        # 8-bit floats count as exact, so they are not perturbed when rounding noise is measured.
         are_real = [(x.is_floating_point() and x.itemsize > 1) or x.is_complex() for x in tensors]
         tensors = self._edge_values.applied(probe.edge, list(map(self._cast, tensors)), probe.seed)
         if probe.layout != "dense":
@@ -381,7 +390,7 @@ class ModelTask(Task):
             for at, is_real in enumerate(are_real)
         }
         for slot, x in zip(self.module_state.slots, state, strict=True):
-            # No buffer is moved by a ULP, since a buffer may be a mask.
+            # Buffers are not perturbed when rounding noise is measured, since a buffer may be a mask.
             schema[slot.name] = Tensor(
                 (), "real" if slot.learned and x.is_floating_point() else "mask", initialiser="ones"
             )
@@ -425,7 +434,7 @@ class ModelTask(Task):
         return paired
 
     def variant(self, given: Iterable[int], compared: Sequence[int]) -> ProblemVariant:
-        """The reference's side of a pairing that gives the candidate the tensors at these positions."""
+        """The `ProblemVariant` for a candidate that receives the state tensors at the `given` positions."""
         weights = [
             at for at in given if self.module_state.slots[at].learned and self.state[at].is_floating_point()
         ]
@@ -457,7 +466,10 @@ class ModelTask(Task):
         )
 
     def may_vary(self, at: int) -> bool:
-        """A weight that starts as one value throughout hides whether it is used."""
+        """Whether the weight at this position starts as a constant, such as all ones, and so is varied.
+
+        Otherwise a candidate that ignores the weight could pass.
+        """
         return (
             self.module_state.slots[at].learned
             and self._is_constant[at]
@@ -465,7 +477,10 @@ class ModelTask(Task):
         )
 
     def is_output(self, at: int) -> bool:
-        """A counter of calls is no result, and nor is a plain attribute that is there to be overwritten."""
+        """Whether the state tensor at this position is compared as an output.
+
+        Only float buffers that the model writes to are. Call counters and plain attributes are not.
+        """
         table, _ = self.module_state.slots[at].places[0]
         is_buffer = any(table is tables_of(layer).buffers for layer in self.module_state.model.modules())
         return self.call.tensors + at in self.written and self.state[at].is_floating_point() and is_buffer

@@ -1,4 +1,4 @@
-"""Measure how far rounding alone can move one probe's answer."""
+"""Measure how much rounding alone can change one probe's answer."""
 
 import dataclasses
 import functools
@@ -20,7 +20,10 @@ from kernelmut.workflows.check.worker.discrete import nudges
 from kernelmut.workflows.check.worker.precision import BFLOAT16, EPSILONS, FLOAT16, Narrowed, rounded
 
 _MOST_TERMS = 2**20
-"""A longer sum that is taken strictly in order loses whole digits, which is no longer rounding."""
+"""The cap on a sum's length when its rounding error is estimated.
+
+A longer sequential sum loses whole digits, which is too much to excuse as rounding.
+"""
 _WIDER_MOVE = 4
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 Outputs = list[torch.Tensor]
@@ -33,7 +36,7 @@ class NoiseSetting(NamedTuple):
     reference: Reference
     probe: Probe
     declared: bool
-    """A schema says which inputs are legal and how long the sums are. Otherwise both must be found out."""
+    """Whether a substrate declares the legal inputs and the lengths of sums. If not, both are inferred."""
     operator_scale: Callable[[], float | None]
     means_infinities: Callable[[], bool]
     """Whether the problem's own inputs give infinite answers, so that those are part of its meaning."""
@@ -41,11 +44,11 @@ class NoiseSetting(NamedTuple):
 
 @dataclass(frozen=True)
 class Noise:
-    """An estimate of how far rounding moves one probe's answer, and the allowance that follows."""
+    """An estimate of how much rounding changes one probe's answer, and the allowance that follows."""
 
     conditioning: Conditioning
     unfair: str | None = None
-    """Why no operator is meant for this probe."""
+    """If set, why no kernel can be expected to handle this probe, such as an input that overflows."""
     least_atol: float = 0.0
 
     @property
@@ -65,7 +68,10 @@ def arithmetic_of(answer: ExactAnswer, reference: Reference) -> Arithmetic:
 
 
 def estimates(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Noise]:
-    """Yield ever better estimates of the noise, each from one more run. A failure must exceed the last."""
+    """Yield estimates of the rounding noise, each from one more run and no smaller than the one before.
+
+    An output is wrong only if it exceeds the last estimate.
+    """
     yield (noise := answer.remembered(("noise", kinds), lambda: _from_the_control(answer, kinds, setting)))
     for at, (field, measure) in enumerate(() if noise.unfair else _measurements(answer, kinds, setting)):
         error = answer.remembered(("noise", kinds, at), measure)
@@ -131,7 +137,8 @@ def _from_the_control(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) 
             largest_answer=max(found.largest_answer, found.largest_input) if FLOAT16 in kinds else 0.0,
         )
     halves = {*kinds, *([] if setting.declared else [answer.dtype])} & {FLOAT16, BFLOAT16}
-    # Another formula may reach a tiny answer by subtracting from 1, now in a half type.
+    # Another correct formula may get a tiny answer by subtracting from 1, so allow an absolute error of two
+    # epsilons of the half-precision dtype.
     return Noise(found, None, 2 * max(map(EPSILONS.__getitem__, halves), default=0.0) * min(1.0, scale))
 
 
@@ -158,14 +165,17 @@ def _epsilon(answer: ExactAnswer, kinds: Kinds) -> float:
 
 
 def _moves(answer: ExactAnswer) -> list[Move]:
-    """The moves of the inputs. Each has its own seed, so it does not depend on which others were made."""
+    """The perturbations to apply to the inputs. Each has its own seed, so it is independent of the others."""
     device = answer.control[0].device
     roundings = [rounding_moves(device, seed)[seed] for seed in range(len(rounding_moves(device)))]
     return roundings + (tie_breaking_moves() if answer.integers else [])
 
 
 def _with_moved_inputs(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Run]:
-    """The moves are wider than a ULP, so they also find a step or a kink just out of its reach."""
+    """Runs of the reference with its inputs perturbed by several ULPs.
+
+    They find a discontinuity or a kink that a perturbation of one ULP would just miss.
+    """
     ulps = _WIDER_MOVE * _epsilon(answer, kinds) / EPSILONS[answer.dtype]
 
     def wider(move: Move) -> Move:

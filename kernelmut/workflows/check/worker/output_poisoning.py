@@ -1,6 +1,7 @@
-"""Poison what a candidate's kernels compute. A result that is right all the same owes nothing to them.
+"""Replace what a candidate's kernels write with noise, to test whether its result depends on them.
 
-Memory that changes between two of PyTorch's operators was written by a kernel, whatever its language.
+If the result is still right, the kernels did not compute it. Kernel writes are found by checksums: memory
+that changes between two PyTorch operators was written by a kernel, whatever its language.
 """
 
 import gc
@@ -18,18 +19,19 @@ from kernelmut.workflows.check.worker.outputs import as_real
 
 Noise = tuple[float, float]
 NOISES: tuple[Noise, ...] = ((-1e4, 1e4), (-1e-3, 1e-3), (-1e4, 0.0))
-"""The ranges of the numbers that replace a kernel's. A result that saturates may be the same for one of them.
+"""The ranges that the noise is drawn from.
 
-They are finite, or a kernel's output times zero would seem to matter.
+There are several, since a result that saturates may stay right under one range. The noise is finite, since
+NaN would get through a multiplication by zero, and make an unused kernel output seem to matter.
 """
 
 
 class OutputPoisoner(EagerDispatchMode):
-    """A dispatch mode that replaces what a kernel wrote with noise before anything reads it, unless it is a
-    copy.
+    """A dispatch mode that replaces what a kernel wrote with noise, before anything reads it.
 
-    With `scrambles`, PyTorch's own results become noise too. A kernel that changed nothing on real values,
-    such as a wide clamp, then has something to change.
+    Data that a kernel only copied is left alone. With `scrambles`, the results of PyTorch's operators become
+    noise too. A kernel that changes nothing on real values, such as a wide clamp, then has something to
+    change.
     """
 
     def __init__(
@@ -39,12 +41,12 @@ class OutputPoisoner(EagerDispatchMode):
         self._executor, self._noise, self._scrambles = executor, noise, scrambles
         self._generator = torch.Generator(executor.device).manual_seed(0)
         self._known: dict[tuple[int, int], Checksum] = {}
-        """What each storage held when PyTorch last touched it."""
+        """The checksum of each storage when PyTorch last touched it."""
         self._of_pytorch: set[Checksum] = set()
         self.writes = self.copies = 0
         """How many storages were poisoned, and how many a kernel only filled with a copy."""
         self.has_poisoned_state = False
-        """A storage that is older than the call was poisoned, so later calls may be wrong."""
+        """Whether a storage from before the call was poisoned, so that later calls may be wrong."""
         with without_any_mode(), unobserved():
             self._record(self._live_tensors())
             self._old = set(self._known) - set(map(_place, inputs))
@@ -76,9 +78,7 @@ class OutputPoisoner(EagerDispatchMode):
             self._inspect(self._on_device(outputs), is_result=True)
 
     def before_graph(self) -> None:
-        """Poison pending writes before a CUDA graph of PyTorch's operators runs, since it may read any
-        tensor.
-        """
+        """Poison all kernel writes so far, since the CUDA graph about to run may read any tensor."""
         with without_any_mode(), unobserved():
             self._inspect(self._live_tensors(), is_result=False)
 
@@ -91,7 +91,8 @@ class OutputPoisoner(EagerDispatchMode):
         for x, now in zip(distinct, self._executor.checksums(distinct), strict=True):
             if self._known.get(_place(x)) == now:
                 continue
-            # A copy of an input is work only where it is the answer.
+            # A copy of an input counts as the kernel's work only if it is returned. A copy of what PyTorch
+            # computed never counts.
             if not is_result if now in self._of_inputs else now in self._of_pytorch:
                 self.copies += 1
                 self._known[_place(x)] = now
@@ -135,7 +136,10 @@ class OutputPoisoner(EagerDispatchMode):
         )
 
     def _live_tensors(self) -> Iterator[torch.Tensor]:
-        """Every live tensor outside the arena, whose memory may have been unmapped."""
+        """Every live tensor outside the arena.
+
+        The arena's tensors are skipped, since they may be unmapped.
+        """
         found = filter(self._is_in_memory, gc.get_objects())
         return (x for x in found if not self._executor.arena.has_mapped(x))
 
@@ -146,6 +150,6 @@ def _place(x: torch.Tensor) -> tuple[int, int]:
 
 
 def _elements_of(x: torch.Tensor) -> torch.Tensor:
-    """All of its storage, as real numbers of its type."""
+    """A tensor's whole storage, as a flat tensor of its dtype. Complex elements become pairs of reals."""
     raw = bytes_of(x)
     return as_real(raw[: len(raw) // x.element_size() * x.element_size()].view(x.dtype))

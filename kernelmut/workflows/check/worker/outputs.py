@@ -1,4 +1,4 @@
-"""Split a result into real tensors, which the oracle compares, and an outline of everything else."""
+"""Split a result into real-valued tensors, which the oracle compares, and a text outline of its structure."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ _CONSTANTS = (str, bytes, type(None), torch.dtype)
 
 
 class Incomparable(Exception):
-    """A result holds something that cannot be compared with the other side's."""
+    """The reference's and the candidate's results cannot be compared."""
 
 
 class WithState(NamedTuple):
@@ -22,7 +22,10 @@ class WithState(NamedTuple):
 
 
 class Flattened:
-    """A function whose result is a flat list of real tensors. Its attributes describe its last result."""
+    """Wraps a function so that it returns a flat list of real-valued tensors.
+
+    The attributes describe the result of the last call.
+    """
 
     def __init__(self, function: Callable[..., object], device: torch.device) -> None:
         self._function, self._device = function, device
@@ -31,7 +34,7 @@ class Flattened:
         self.numbers: list[int] = []
         """The positions of the tensors that were plain numbers."""
         self.returned = 0
-        """How many of the tensors it returned. The others are buffers and inputs that it wrote to."""
+        """How many of the tensors the function returned. The rest are buffers and inputs that it wrote to."""
         self.subclass: str | None = None
         """The name of a tensor's class, if that is not PyTorch's own."""
         self.unknown: str | None = None

@@ -1,4 +1,4 @@
-"""Reduced precision: the evidence for it, and a reference that rounds as it would."""
+"""Detect a candidate's use of lower-precision formats, and make the reference round in the same way."""
 
 import itertools
 import re
@@ -22,23 +22,27 @@ _TF32_BITS = -(2**13)
 
 
 class Narrowing(NamedTuple):
-    """The narrow types that a call used."""
+    """The lower-precision formats (TF32, fp16, bf16 or fp8) that a call computed in or cast to."""
 
     computed: frozenset[str] = frozenset()
-    """The narrow types used in arithmetic, or for tensors in memory."""
+    """The formats used in arithmetic, or for tensors in memory."""
     cast: frozenset[str] = frozenset()
 
     def joined(self, other: "Narrowing") -> "Narrowing":
         return Narrowing(self.computed | other.computed, self.cast | other.cast)
 
     def below(self, dtype: str) -> frozenset[str]:
-        """A value that is only rounded and widened again gains nothing, so a cast alone excuses nothing."""
+        """The formats used that are less precise than `dtype`.
+
+        Casts count only if the call also computed in such a format. Casting down and straight back up gains
+        no speed, so it does not earn a wider allowance.
+        """
         computed, cast = (frozenset(k for k in kinds if EPSILONS[k] > EPSILONS[dtype]) for kinds in self)
         return computed | cast if computed else frozenset()
 
 
 def kind_of(dtype: object) -> str | None:
-    """The name of a PyTorch or Triton dtype if it is narrower than fp32, and otherwise None."""
+    """Our name for a PyTorch or Triton float dtype of 16 or 8 bits, and None for any other dtype."""
     name = str(dtype).removeprefix("torch.")
     if name.startswith(("float8", "fp8")):
         return FLOAT8
@@ -46,12 +50,12 @@ def kind_of(dtype: object) -> str | None:
 
 
 def kinds_of(dtypes: Iterable[object]) -> frozenset[str]:
-    """The names of the narrow types among these dtypes."""
+    """The names of the 16-bit and 8-bit float dtypes among these."""
     return frozenset(filter(None, map(kind_of, dtypes)))
 
 
 def narrowing_in(ir: str) -> Narrowing:
-    """The narrow types that a kernel computes in or casts to, read from its Triton IR."""
+    """The lower-precision formats that a kernel computes in or casts to, read from its Triton IR."""
     arithmetic = "\n".join(line for line in ir.splitlines() if _IR_ARITHMETIC.search(line))
     casts = "\n".join(line for line in ir.splitlines() if re.search(r"arith\.truncf|tt\.fp_to_fp", line))
 
@@ -78,7 +82,7 @@ def libraries_allowed_tf32() -> set[str]:
 
 
 def rounded(x: torch.Tensor, kinds: frozenset[str]) -> torch.Tensor:
-    """A tensor rounded to each half type among `kinds`, in its own dtype."""
+    """A tensor rounded to each half-precision dtype in `kinds`, and cast back to its own dtype."""
     for kind in sorted(kinds & {FLOAT16, BFLOAT16}) if x.is_floating_point() else ():
         x = x.to(getattr(torch, kind)).to(x.dtype)
     return x

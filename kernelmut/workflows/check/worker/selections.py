@@ -21,7 +21,10 @@ class IndexSelection(NamedTuple):
     is_ordered: bool
 
     def gap(self, output: torch.Tensor, width: float) -> float:
-        """How far the values at these indices are from the right ones, in units of what `width` explains."""
+        """The largest difference between the values that `output` selects and the right ones.
+
+        It is scaled so that 1 is the most that a relative error of `width` explains.
+        """
         indices = output.reshape(self.indices.shape).long()
         is_outside = ((indices < 0) | (indices >= self.operand.shape[self.dim])).any()
         if is_outside or (indices.sort(self.dim).values.diff(dim=self.dim) == 0).any():
@@ -29,7 +32,7 @@ class IndexSelection(NamedTuple):
         picked, right = (self.operand.gather(self.dim, each) for each in (indices, self.indices))
         if not self.is_ordered:
             picked, right = (each.sort(self.dim).values for each in (picked, right))
-        # Each of two rivals may be off by its reach.
+        # Both of two nearly tied values may be off by that much, hence the factor of 2.
         reach = 2 * reach_of(self.operand, width).gather(self.dim, self.indices)
         gaps = (picked - right).abs() / (reach + torch.finfo(torch.float32).tiny)
         are_same = (picked == right) | (picked.isnan() & right.isnan())
@@ -37,7 +40,10 @@ class IndexSelection(NamedTuple):
 
 
 def selections_of(reference: Reference) -> dict[int, IndexSelection]:
-    """By position, for the outputs that are the indices of one selection among floats."""
+    """The selection behind each output that holds the indices of a sort, top-k or arg-max over floats.
+
+    The keys are positions among the outputs.
+    """
     recording = _Recording()
     outputs = under(recording, reference).exact()
     return {

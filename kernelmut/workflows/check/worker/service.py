@@ -62,7 +62,7 @@ _SHORT_OF_MEMORY = (
 
 
 def _is_ours(error: BaseException, request: CheckRequest) -> bool:
-    """Whether an error was raised outside the reference's file, and outside both of its passes."""
+    """Whether an error came from kernelmut's own code, and not from building or running the reference."""
     if isinstance(error, BaselineError | NoGradient | SyntaxError):
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -118,7 +118,7 @@ class CheckService:
         yield phase
         try:
             loaded = self._loaded = LoadedCheck(self._executor, self._cache, self._task_of(request), request)
-            # A fault of the reference's kernels must surface before the candidate can be blamed for it.
+            # Synchronise first, so that an error in the reference's kernels is not blamed on the candidate.
             self._executor.wait()
             phase = Phase.CANDIDATE
             yield phase
@@ -134,7 +134,7 @@ class CheckService:
             yield LoadFailure(phase, report.status, detail, is_final=isinstance(error, SyntaxError))
 
     def _task_of(self, request: CheckRequest) -> Task:
-        """The task of a request's reference. Those of the latest reference are cached."""
+        """The `Task` of a request's reference. Only the latest reference's tasks are cached."""
         if request.key != self._reference_key:
             self._reference_key = request.key
             self._tasks.clear()
@@ -204,7 +204,7 @@ class CheckService:
             if works and _is_ours(error, request):
                 return StepReport(StepStatus.OUR_FAULT, detail)
             return StepReport(StepStatus.UNJUDGED, f"the reference fails: {detail}", worker_tainted=not works)
-        # A kernel's crash surfaces at a later line than its launch.
+        # A kernel's crash is raised at a later line than its launch, so no line is reported for it.
         detail = _with_place(error, request) if works else detail
         if not works:
             return StepReport(StepStatus.FAULTY, f"it crashed: {detail}", Layer.RUNS, worker_tainted=True)
@@ -215,10 +215,10 @@ class CheckService:
         return StepReport(status, detail, is_deliberate=is_deliberate(error), is_misnamed=is_misnamed(error))
 
     def close(self) -> bool:
-        """Whether the worker is fit for another candidate."""
+        """Unload the candidate, and return whether the worker can be reused for another."""
         loaded, self._loaded = self._loaded, None
         fit = (loaded is None or loaded.global_state.leave()) and self._executor.context_works()
-        # A reference's file may have changed them too.
+        # The reference's file may have changed the process's settings too.
         fit = fit and process_settings() == self._settings and not is_counting_launches()
         del loaded
         if fit := fit and not self._executor.arena.is_still_held():

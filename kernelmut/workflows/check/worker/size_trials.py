@@ -1,4 +1,4 @@
-"""Run a problem file's model at other sizes, on the meta device where it can, to see which it takes."""
+"""Run a problem file's model at other sizes, on the meta device if possible, to find the sizes it accepts."""
 
 import contextlib
 import functools
@@ -49,12 +49,12 @@ class SizeTrials:
         )
         self._on_gpu, self._indexes = device.type == "cuda", True
         self.draws: list[Draw] = []
-        # The meta device takes a recurrent layer apart, step by step, which is far slower than running it.
+        # The meta device decomposes a recurrent layer into time steps, which is far slower than a real run.
         self._device = device if module_state.recurrent else _META
         try:
             _, official = self._run({}, self.draws, self._device)
         except Exception:
-            # It reads values, so the trials need real tensors.
+            # The model probably reads tensor values, so the trials need real tensors.
             require_room(device, sum(math.prod(map(int, draw.shape)) for draw in self.draws))
             self.draws.clear()
             self._device = device
@@ -62,7 +62,7 @@ class SizeTrials:
         self._indexes, self._empty_results = official.has_indexed, official.empty_results
 
     def bounds(self) -> contextlib.AbstractContextManager[Any]:
-        """Run the model in this, so that an index out of range raises on a GPU as it does on a CPU."""
+        """A context in which an index out of range raises on a GPU, as it does on a CPU."""
         return CheckingBounds() if self._on_gpu and self._indexes else contextlib.nullcontext()
 
     def _run(
@@ -86,13 +86,13 @@ class SizeTrials:
             self._module_state.forget()
         elements = sum(x.numel() for x in (*flatten_outputs(arguments), *self._state))
         if device == _META and operators.has_indexed and changes and elements <= SMALL_ELEMENTS:
-            # The meta device lets any index pass.
+            # The meta device does not check indices, so run on the CPU too.
             with CheckingBounds(), contextlib.suppress(RuntimeError):
                 self._run(changes, [], _CPU)
         return [tuple(y.shape) for y in Flattened(lambda: result, device)()], operators
 
     def work(self, changes: Mapping[Axis, int]) -> list[int] | None:
-        """The elements of each operator's result. None if the model refuses these sizes."""
+        """The number of elements in each operator's result. None if the model refuses these sizes."""
         if self._held.allows(changes):
             with contextlib.suppress(Exception):
                 return self._run(changes, [], self._device)[1].results
@@ -105,7 +105,8 @@ class SizeTrials:
                 return None
             with contextlib.suppress(Exception):
                 shapes, operators = self._run(dict(changes), [], self._device)
-                # An intermediate tensor that has become empty changes the meaning.
+                # If an intermediate tensor has become empty, the model computes something else at these
+                # sizes.
                 return shapes if operators.empty_results <= self._empty_results else None
             return None
 

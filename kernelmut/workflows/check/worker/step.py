@@ -68,7 +68,7 @@ class StepRun:
     def _case(self, probe: Probe) -> TaskCase:
         case = self._loaded.case(probe, keep=not self._step.large)
         if self._loaded.is_random or not self._step.large:
-            # Where the reference refuses a probe, the candidate need not meet it.
+            # Run the reference first, so that the candidate is not called on a probe that it refuses.
             self._answer = self._judge.part(case, None).answer
         return case
 
@@ -90,7 +90,10 @@ class StepRun:
         return report
 
     def _without_kernels(self, case: TaskCase) -> Running:
-        """Poison what the kernels write. The step fails if the result is right all the same."""
+        """Replace what the kernels write with noise.
+
+        If the result is still right, it does not come from the kernels, so the step fails.
+        """
         for self.caller.noise in NOISES:
             called = yield from self.caller.call(case)
             poisoner = self.launch_log.poisoner
@@ -106,7 +109,7 @@ class StepRun:
 
     def _without_writes(self, case: TaskCase, *, has_copied: bool) -> Running:
         if not self._has_called_every_operator(case):
-            # Its kernels may have had nothing to change, as with a clamp that these values do not reach.
+            # The kernels may have had nothing to change, as with a clamp that these values do not reach.
             self.caller.scrambles = True
             yield from self.caller.call(case)
             if self.launch_log.poisoner and self.launch_log.poisoner.writes:
@@ -115,7 +118,7 @@ class StepRun:
         return StepReport(StepStatus.FAULTY, f"its kernels {detail}", Layer.LAUNCH)
 
     def _has_called_every_operator(self, case: TaskCase) -> bool:
-        """Whether the candidate had PyTorch run each kind of operator that the reference does."""
+        """Whether the candidate called every PyTorch operator that the reference calls."""
         by_row = self._step.large and case.reference.substrate.batch_dim and not self._loaded.is_random
         rows = torch.arange(1, device=self._loaded.executor.device) if by_row else None
         part = self._judge.part(case._replace(probe=dataclasses.replace(case.probe, sampled_rows=0)), rows)
@@ -156,13 +159,13 @@ class StepRun:
         )
 
     def completed(self, report: StepReport) -> StepReport:
-        """A report, with all that the launch log saw added."""
+        """The report, completed with the step's findings and with what the launch log recorded."""
         loaded, launch_log, narrower = self._loaded, self.launch_log, self._judge.narrower
         has_returned = self.caller.returned and report.status not in (
             StepStatus.NEEDS_GPU,
             StepStatus.REFUSED,
         )
-        # Only a refusal needs to know, and the context may be gone after a crash.
+        # Only a refusal's report needs the answer, and after a crash the CUDA context may be unusable.
         answer = self._answer if report.status == StepStatus.REFUSED and not report.worker_tainted else None
         return dataclasses.replace(
             report,

@@ -42,12 +42,12 @@ class TaskCase(NamedTuple):
     writable: Collection[int] = ()
     """The positions of the inputs that the reference writes to."""
     structure: Any = None
-    """Whatever else it takes to call a model on these tensors."""
+    """For a problem file, the `FlatCall` that rebuilds the model's arguments from these tensors."""
     upstream: int = 0
     """How many of the last inputs are upstream gradients."""
 
     def output_name(self, position: int, outputs: int) -> str | None:
-        """What a message calls one of so many outputs. None for the only output of a forward pass."""
+        """The name that messages use for an output, of `outputs` in all. None for a sole forward output."""
         substrate = self.reference.substrate
         if not self.probe.backward:
             return f"output {position}" if outputs > 1 else None
@@ -71,7 +71,7 @@ class CandidateAdapter(ABC):
     def function(self, case: TaskCase) -> Callable[..., object]: ...
 
     def forget(self) -> None:
-        """Undo what it has kept on itself since it was built."""
+        """Reset any state that the candidate has stored on itself since it was built."""
         return
 
 
@@ -85,34 +85,43 @@ class Task(ABC):
     """A model's own tensors, which its cases share."""
     is_random = False
     returns_own_state = False
-    """The reference returns a tensor that it keeps, so its own later calls may overwrite that."""
+    """Whether the reference returns one of its own state tensors, which its later calls may overwrite."""
 
     declared_precision: str | None = None
-    """A narrow type that the problem's schema lets its kernels compute in."""
+    """A lower-precision format that the substrate allows its kernels to compute in."""
 
     def __init__(self, device: torch.device, precision: str | None) -> None:
         self._device, self._precision = device, precision
         self.measured: dict[object, Any] = {}
-        """What has been found out about the reference, and holds for every candidate."""
+        """Cached measurements of the reference, which hold for every candidate."""
 
     @abstractmethod
     def enter(self, module: Any, request: CheckRequest) -> Callable[[], CandidateAdapter]:
-        """Build the candidate. The call that is returned pairs it up, and runs none of its code."""
+        """Build the candidate, and return a function that makes its adapter.
+
+        That function pairs the weights, and runs none of the candidate's code.
+        """
 
     @abstractmethod
     def draw(self, probe: Probe, adapter: CandidateAdapter) -> TaskCase:
-        """Draw a probe's case. A backward probe with no declared backward pass gives the forward one."""
+        """Draw a probe's tensors, and bind the reference to them.
+
+        If no backward pass is declared, a backward probe gives the forward case, and `bind` adds gradients.
+        """
 
     @abstractmethod
     def standard_probe(self, *, backward: bool) -> Probe | None:
-        """A small one with normal values, which gives the operator's own scale."""
+        """A small probe with normal values, used to measure the typical magnitude of the outputs."""
 
     def own_probe(self) -> Probe | None:
         """A probe with the problem's own values, at its own sizes if those are small."""
         return None
 
     def variations(self, sizes: Sizes) -> Variations:
-        """The shapes near these sizes that the reference takes. A substrate has its own, so gives none."""
+        """The shapes near these sizes that the reference accepts.
+
+        Empty for a substrate, whose schema lists its legal sizes.
+        """
         return Variations()
 
     def invariants(self) -> list[Any]:
@@ -127,7 +136,7 @@ class Task(ABC):
         return case
 
     def callable(self, case: TaskCase, adapter: CandidateAdapter) -> tuple[Callable[..., Any], Flattened]:
-        """The candidate as a function of the case's tensors, and what flattens its forward result."""
+        """The candidate as a function of the case's tensors, and the `Flattened` around its forward pass."""
         result, substrate = Flattened(adapter.function(case), self._device), self.target.substrate
         function: Callable[..., Any] = result
         if case.probe.backward and substrate.backward:
@@ -138,7 +147,7 @@ class Task(ABC):
 
 
 class _Gradients:
-    """A function's gradients of every real input and weight. One that it does not give is None."""
+    """Wraps a function to return the gradient of each real input and weight, or None for a missing one."""
 
     def __init__(self, function: Callable[..., object], reference: Reference, upstream: int) -> None:
         tensors = list(reference.substrate.tensors.values())[:-upstream]
@@ -267,7 +276,8 @@ class SubstrateTask(Task):
         )
         inputs = draw_inputs(substrate, cast, self._device)
         result = Flattened(self._function, self._device)
-        # The candidate's own precision is allowed for, and not that of the substrate's launcher.
+        # `_schema` omits the precision of the substrate's launcher, so that the allowance depends only on the
+        # precision that the candidate uses.
         reference = Reference.on(result, self._schema, probe, inputs)
         return TaskCase(
             probe, reference, result, declared=True, upstream=len(inputs) - len(substrate.tensors)

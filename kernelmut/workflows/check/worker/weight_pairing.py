@@ -21,7 +21,7 @@ class Pair(NamedTuple):
     """A position among the reference's slots."""
     transposed: bool
     equal: bool
-    """The two started with the same values."""
+    """Whether the two tensors started with the same values."""
 
     def shaped(self, tensor: torch.Tensor, like: torch.Tensor, *, flipped: bool = False) -> torch.Tensor:
         return (tensor.transpose(0, 1) if self.transposed != flipped else tensor).reshape(like.shape)
@@ -29,20 +29,20 @@ class Pair(NamedTuple):
 
 @dataclass
 class Pairing:
-    """All pairs of weights, and the reference's weights that have no counterpart."""
+    """The paired weights, and the candidate's float tensors that have no counterpart in the reference."""
 
     pairs: dict[int, Pair] = field(default_factory=dict)
     """The pair of each of the candidate's tensors, by its position."""
     is_guessed: bool = False
-    """Whether some constants that look alike were paired only by their order."""
+    """Whether some constant tensors with equal values could be paired only by their order."""
     unpaired: list[int] = field(default_factory=list)
-    """The candidate's floats that stand for none of the reference's."""
+    """The positions of the candidate's float tensors that match none of the reference's."""
 
 
 class _Traits:
     def __init__(self, slot: StateTensor) -> None:
         self.slot, self.tensor = slot, slot.tensor.detach()
-        # Each comparison on a GPU is a wait for it.
+        # Small tensors are compared on the CPU, since each comparison on a GPU synchronises.
         self.tensor = self.tensor.cpu() if self.tensor.numel() <= _MOST_ON_HOST else self.tensor
         self.last_name = slot.name.rpartition(".")[2]
         self._samples: dict[bool, torch.Tensor] = {}
@@ -52,7 +52,7 @@ class _Traits:
         return bool((self.tensor == self.tensor.flatten()[:1]).all())
 
     def sample(self, transposed: bool) -> torch.Tensor:
-        """A few of the tensor's values on the host, which tell most pairs apart without the device."""
+        """A few of the tensor's values, on the CPU. They rule out most pairs without touching the GPU."""
         if transposed not in self._samples:
             tensor = self.tensor.transpose(0, 1) if transposed else self.tensor
             places = torch.arange(_SAMPLED, device=tensor.device) * tensor.numel() // _SAMPLED
@@ -122,7 +122,10 @@ def pair_up(
     shared = {each.slot.name for each in ours.values()} & {each.slot.name for each in theirs.values()}
 
     def are_crossed(a: int, b: int) -> bool:
-        """Layers that both sides name alike, and make in another order, get each other's values."""
+        """Whether two tensors have different names, and both names exist in both models.
+
+        Equal seeded values then mean only that the layers were created in another order.
+        """
         names = {ours[a].slot.name, theirs[b].slot.name}
         return len(names) == 2 and names <= shared
 
