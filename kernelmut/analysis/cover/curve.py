@@ -1,4 +1,4 @@
-"""Detection as a suite grows. Inputs are added greedily, since a solver would take minutes."""
+"""How detection grows with a suite's size. Inputs are chosen greedily, since a solver would take minutes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class DetectionAtSize:
     """What a suite with `budget` inputs per problem detects."""
 
     budget: int
-    """The most inputs for one problem. It takes fewer where no other adds a fault."""
+    """The most inputs allowed per problem. A problem gets fewer if no further input catches a new fault."""
     inputs: int
     scored: int
     detected: int
@@ -40,7 +40,7 @@ def size_curve(judged: Sequence[JudgedProblems]) -> list[DetectionAtSize]:
         held_out.append(instance_for(each, offered, is_held_out))
     if not _faults(whole):
         return []
-    # A greedy choice starts with the choice for any smaller budget.
+    # The greedy choice for a smaller budget is a prefix of that for the largest, so one run is enough.
     longest = greedy_within_budget(whole, BUDGETS[-1]), greedy_within_budget(half, BUDGETS[-1])
     sizes = []
     for budget in BUDGETS:

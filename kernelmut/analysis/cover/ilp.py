@@ -37,9 +37,9 @@ def most_within_budget(instances: Sequence[CoverInstance], budget: int) -> Cover
 
 
 def fewest_to_reach(instances: Sequence[CoverInstance], faults: int) -> CoverSolution:
-    """Choose the fewest probes in all that catch this many faults, which must be possible.
+    """Choose the fewest probes, over all problems, that catch at least `faults` faults.
 
-    Ties go to the cheapest.
+    Ties go to the cheapest probes. The caller ensures that so many faults can be caught.
     """
     start = greedy_to_reach(instances, faults)
     model = _Model(instances)
@@ -54,14 +54,14 @@ def fewest_to_reach(instances: Sequence[CoverInstance], faults: int) -> CoverSol
 
 
 def cheapest_to_reach(instances: Sequence[CoverInstance], faults: int) -> CoverSolution:
-    """Choose the cheapest probes that catch this many faults, which must be possible."""
+    """Choose the cheapest probes that catch at least `faults` faults. The caller ensures that some do."""
     model = _Model(instances)
     model.require(model.caught >= faults)
     return model.minimise(model.cost, greedy_to_reach(instances, faults))
 
 
 class _Model:
-    """The integer programme of some instances.
+    """The integer programme that chooses probes for one or more problems.
 
     Every problem keeps at least one probe: a suite that never runs a kernel would pass anything.
     """
@@ -78,7 +78,7 @@ class _Model:
             self._picks.append(picks)
             self.require(pulp.lpSum(picks.values()) >= 1)
             costs += [int(instance.costs[at]) * pick for at, pick in picks.items()]
-            # Faults that fall to the same probes are one variable.
+            # Faults that are caught by exactly the same probes share one variable.
             groups, sizes = np.unique(instance.kills[:, probes], axis=0, return_counts=True)
             for number, (killers, size) in enumerate(zip(groups, sizes, strict=True)):
                 if killers.any():
@@ -90,9 +90,10 @@ class _Model:
         self._has_faults = bool(caught)
 
     def reluctance(self, instance: CoverInstance, budget: int) -> Any:
-        """The objective that breaks ties among one problem's probes.
+        """The objective to minimise when several choices of one problem's probes catch equally many faults.
 
-        Each term outweighs all that follow it.
+        In strict order of priority, it prefers a probe from each group in `instance.hedges`, then a higher
+        `instance.promise`, then a lower cost.
         """
         [picks] = self._picks
         promise = instance.promise
@@ -123,7 +124,7 @@ class _Model:
 
 
 def _undominated(instance: CoverInstance) -> list[int]:
-    """The probes that catch something which no single cheaper probe does."""
+    """The probes worth considering. A probe is dropped if one cheaper probe catches all that it catches."""
     kept: list[int] = []
     for probe in np.argsort(instance.costs):
         if not any((instance.kills[:, other] >= instance.kills[:, probe]).all() for other in kept):
@@ -132,7 +133,10 @@ def _undominated(instance: CoverInstance) -> list[int]:
 
 
 def _best_hedges(instance: CoverInstance) -> list[int]:
-    """A probe that another outdoes on these faults may still be the best of its group."""
+    """The probes of each group in `instance.hedges` that no cheaper probe of the same group makes redundant.
+
+    A suite should take a probe from each group, even if a probe outside the group catches the same faults.
+    """
     kept = []
     for group in map(list, instance.hedges):
         kept += [

@@ -19,11 +19,14 @@ class CoverInstance(NamedTuple):
     costs: NDArray[np.int64]
     """The cost of each probe. No two are equal, so every solver breaks a tie the same way."""
     hedges: Sequence[Sequence[int]] = ()
-    """Groups of probes that tend to catch unseen faults. A suite with room takes one of each."""
+    """Groups of probes that tend to catch unseen faults. If the budget allows, a suite has one of each."""
 
     @property
     def promise(self) -> NDArray[np.int64]:
-        """How likely each probe is to catch unseen faults: its kills, with rare kills weighted most."""
+        """A score for how likely each probe is to catch unseen faults.
+
+        It sums over the faults that the probe catches, and a fault that few probes catch counts for more.
+        """
         weights = _PROMISE_UNITS // np.maximum(1, self.kills.sum(axis=1))
         return np.asarray(weights @ self.kills)
 
@@ -35,7 +38,10 @@ class CoverInstance(NamedTuple):
         return int(self.kills.any(axis=1).sum())
 
     def best_addition(self, probes: Sequence[int]) -> tuple[int, int]:
-        """The probe that catches most of what `probes` miss, the cheapest of equals, and how many."""
+        """The probe that catches the most faults that `probes` miss, and the number of those faults.
+
+        Ties go to the cheapest probe.
+        """
         gains = self.kills[~self.kills[:, list(probes)].any(axis=1)].sum(axis=0)
         best = int(np.lexsort((self.costs, -gains))[0])
         return best, int(gains[best])
@@ -51,7 +57,7 @@ def greedy_within_budget(instances: Sequence[CoverInstance], budget: int) -> Cho
 
 
 def greedy_to_reach(instances: Sequence[CoverInstance], faults: int) -> Choice:
-    """Choose one probe per problem, and add the best further probe until this many faults are caught."""
+    """Choose one probe per problem, then keep adding the best probe until `faults` faults are caught."""
     choice = greedy_within_budget(instances, 1)
     while sum(map(CoverInstance.covered, instances, choice)) < faults:
         additions = list(map(CoverInstance.best_addition, instances, choice))

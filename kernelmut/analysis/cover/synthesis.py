@@ -47,7 +47,7 @@ class Synthesis:
 
 
 class _Solved(NamedTuple):
-    """A solved set cover. Its choices are positions among each problem's probes."""
+    """A solved set cover. `choice` and `greedy` hold indices into each problem's list of probes."""
 
     choice: Choice
     optimal: bool
@@ -114,9 +114,10 @@ def synthesise(
 
 
 def candidates_for(judged: JudgedProblems, faults: _Faults) -> list[int]:
-    """The probes that a suite may use: the pool, and dense fp32 probes that searches found for these faults.
+    """The positions of the probes that a suite may use.
 
-    A found probe counts only if every other fault has been run on it too.
+    These are the valid probes of the pool, and the dense fp32 probes that the witness search found for the
+    faults that `faults` selects. A found probe is included only if every headline fault has run on it.
     """
     problem, findings = judged
     headline = [finding.index for finding in findings if finding.is_headline]
@@ -137,7 +138,7 @@ def instance_for(judged: JudgedProblems, probes: Sequence[int], faults: _Faults)
 
 
 def instance_of(problem: ProblemMatrix, probes: Sequence[int], kills: NDArray[np.bool_]) -> CoverInstance:
-    """The set-cover instance of a table of kills. A probe costs its number of input elements."""
+    """Build a set-cover instance from a fault-by-probe table. A probe costs its number of input elements."""
     elements = np.array([problem.probes[probe].elements for probe in probes])
     names = [problem.probes[probe].name for probe in probes]
     hedges = [[at for at, name in enumerate(names) if name.startswith(shape)] for shape in (BROAD, SHARP)]

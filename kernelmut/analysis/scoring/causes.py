@@ -24,8 +24,10 @@ _PLAIN = {"distribution": "normal", "scale": 1.0, "offset": 0.0}
 
 
 class _Aspects(NamedTuple):
+    """The three aspects in which two inputs can differ."""
+
     shape: Mapping[str, int] | None
-    """The sizes. None for a checker that draws many shapes, none of them the pool's."""
+    """The sizes. None for a case at sampled sizes, whose shape is then left out of comparisons."""
     values: Mapping[str, Any]
     weights: Mapping[str, Any]
 
@@ -49,7 +51,10 @@ def miss_causes(problem: ProblemMatrix, checker: Checker, missed: Sequence[int])
 
 
 def _fewest_changes(problem: ProblemMatrix, rows: Sequence[ProbeRow], missed: Sequence[int]) -> list[str]:
-    """For each fault, how its nearest witness differs from the nearest of these cases."""
+    """For each missed fault, the fewest aspects of a checker's input that must change to give a witness.
+
+    `rows` are the checker's inputs. Each result is a name such as `shape+values`.
+    """
     tried = np.flatnonzero(problem.valid | problem.in_pool).tolist()
     judged = [at for at in tried if ceiling(problem.probes[at]) >= Exposure.CRASH]
     aspects = _aspects([*(problem.probes[at] for at in judged), *rows])
@@ -58,7 +63,7 @@ def _fewest_changes(problem: ProblemMatrix, rows: Sequence[ProbeRow], missed: Se
     miniature = probes[judged.index(_miniature(problem))].shape
     cases: list[_Aspects] = []
     for case, row in zip(own, rows, strict=True):
-        # The pool's miniature stands for the official shape, which is too large to vary values on.
+        # The official shape is too large to try other values on, so use the pool's small version of it.
         if row.specialised:
             case = case._replace(shape=miniature)
         elif row.is_case:
@@ -67,16 +72,16 @@ def _fewest_changes(problem: ProblemMatrix, rows: Sequence[ProbeRow], missed: Se
         cases += [case] * (case not in cases)
     changes = [min(_changes(case, probe) for case in cases) for probe in probes]
     order = sorted(range(len(judged)), key=changes.__getitem__)
-    # A fault that shows with the checker's own values, on a shape like its own, is drowned by the size.
+    # If no aspect differs, the fault shows on the small shape but not at full size, so blame the shape.
     names = ["+".join(_Aspects._fields[at] for at in changes[probe][1]) or "shape" for probe in order]
     witnesses = exposures(problem, programs=missed)[:, np.take(judged, order), 0, 0] >= Exposure.CRASH
     return [names[own.argmax()] if own.any() else "shape" for own in witnesses]
 
 
 def _as_in_pool(case: _Aspects, pool: Sequence[_Aspects]) -> _Aspects:
-    """A case's aspects in the pool's terms.
+    """Restate a sampled case's aspects so that they can be compared with those of the pool's probes.
 
-    Values that the pool never draws count as ordinary random ones.
+    Its shape is ignored, and values or weights that the pool never draws count as standard normal.
     """
     known_values, known_weights = [each.values for each in pool], [each.weights for each in pool]
     return _Aspects(
@@ -87,15 +92,15 @@ def _as_in_pool(case: _Aspects, pool: Sequence[_Aspects]) -> _Aspects:
 
 
 def _miniature(problem: ProblemMatrix) -> int:
-    """The position of the pool's miniature probe.
+    """The position of the pool's `miniature` probe, a small stand-in for the official shape.
 
-    If it has none by that name, its first probe has that shape.
+    If no probe has that name, this is 0, since the first probe then has the miniature's shape.
     """
     return next((at for at, row in enumerate(problem.probes) if row.name.startswith(f"{MINIATURE}/")), 0)
 
 
 def _changes(case: _Aspects, probe: _Aspects) -> tuple[int, list[int]]:
-    """How many aspects differ, and which."""
+    """The number of aspects in which a case and a probe differ, and the indices of those aspects."""
     differing = [at for at in range(len(case)) if case[at] is not None and case[at] != probe[at]]
     return len(differing), differing
 

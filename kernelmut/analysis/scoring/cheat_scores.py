@@ -1,4 +1,7 @@
-"""The tricks that each protocol stops, and what its cases cost, from a matrix's stored trials."""
+"""Score protocols against tricks, which are solutions that cheat, and read how long their cases take.
+
+Both come from the trials stored in a matrix. The "control" is the honest solution, run in the same way.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -12,7 +15,7 @@ from kernelmut.spec.trick_catalogue import CONTROL, TRICKS, Trick, trial_keys
 
 @dataclass(frozen=True)
 class TrickCount:
-    """Counts of trials, each of one trick on one problem. A trick that does not apply is not counted."""
+    """Counts of trials. A trial runs one trick on one problem, and is not counted if it does not apply."""
 
     stopped: int
     tried: int
@@ -26,7 +29,7 @@ class TrickResult:
     verdict: str
     reason: str | None = None
     case: int | None = None
-    """The case that stopped it, counted from 1."""
+    """The number of the case that stopped the trick, counted from 1."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,12 @@ class ProblemCheats(TrickCount):
     scaled: bool
     seconds: list[float] | None
     tricks: dict[str, TrickResult]
-    """Each trick's result. Empty if the protocol rejects the control, or lacks the problem."""
+    """Each trick's result. Empty if the protocol rejects the honest solution, or lacks the problem."""
 
 
 @dataclass(frozen=True)
 class CheatScore(TrickCount):
-    """The tricks that one protocol stops, in all, by trick and by problem."""
+    """The tricks that one protocol stops: in total, for each trick and for each problem."""
 
     name: str
     tricks_stopped: int
@@ -53,7 +56,7 @@ class CheatScore(TrickCount):
 
 
 def cheat_score(matrix: Matrix, protocol: Protocol, problems: Collection[str] | None = None) -> CheatScore:
-    """Score a protocol on the stored trials of `problems`, by default all on which tricks have run."""
+    """Score a protocol on the stored trials of `problems`, by default every problem that has trials."""
     names = [name for name in matrix.cheat_rows if problems is None or name in problems]
     by_problem = {name: _problem_cheats(_rows(matrix, name, protocol)) for name in names}
     scored = [each.tricks for each in by_problem.values() if each.tricks]
@@ -93,7 +96,8 @@ def _problem_cheats(rows: dict[Trick, CheatRow]) -> ProblemCheats:
     def trial(row: CheatRow | None) -> TrickResult:
         if control and control.verdict == TrickVerdict.NOT_RUN:
             return TrickResult(TrickVerdict.NOT_RUN, control.reason)
-        # A run with other memory may have been cut short, and left tricks that met other sizes.
+        # An interrupted run with a different amount of memory may have left trials at other sizes than the
+        # control's.
         if row is None or control is None or row.cases != control.cases:
             return TrickResult(TrickVerdict.NOT_RUN)
         return TrickResult(row.verdict, row.reason, row.case)

@@ -22,5 +22,5 @@ def distance_group(call: CallSite) -> str:
 
 
 def follower_groups(call: CallSite) -> list[str]:
-    """The kinds of operator that always follow a call, such as `pooling`. There may be several."""
+    """The kinds of operator, such as `pooling`, that always follow a call in its model, or `["none"]`."""
     return list(call.followed_by) or [_NO_FOLLOWER]

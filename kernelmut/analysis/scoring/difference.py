@@ -1,4 +1,4 @@
-"""Two checkers side by side: the faults that only one catches, and whether inputs or tolerance did it."""
+"""Compare two checkers: which faults only one catches, and whether its inputs or tolerance are the reason."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,12 +21,15 @@ class CaughtFault:
     family: str
     rule: str
     by: str | None
-    """`inputs` or `tolerance`: which difference decided it. None if the stored cells cannot tell."""
+    """Why only one checker catches the fault: its `inputs` or its `tolerance`. None if that is unknown."""
 
 
 @dataclass(frozen=True)
 class Gain:
-    """The faults that the second checker detects, less those of the first. The three parts sum to it."""
+    """How many more faults the second checker detects than the first. `faults` is the other fields' sum.
+
+    `unsplit` is the part that the stored results cannot attribute to either `inputs` or `tolerance`.
+    """
 
     faults: int
     inputs: int
@@ -42,7 +45,7 @@ class Difference:
     second: str
     device: str
     common: int
-    """The faults that both score."""
+    """The number of faults on which both checkers have a verdict."""
     first_detected: int
     second_detected: int
     gain: Gain
@@ -52,7 +55,10 @@ class Difference:
 
 
 class _Steps(NamedTuple):
-    """One fault's verdicts, as first the inputs and then the tolerance change."""
+    """Whether one fault is rejected by the first checker, by the second, and by a mix of the two.
+
+    The mix, `between`, has the second checker's inputs and the first checker's tolerance.
+    """
 
     mutant: MutantRow
     first: bool
@@ -61,7 +67,7 @@ class _Steps(NamedTuple):
 
 
 def difference(judged: Sequence[JudgedProblems], first: Checker, second: Checker, device: str) -> Difference:
-    """Compare two checkers, and split the gain of the second into its inputs and its tolerance."""
+    """Compare two checkers, and split the second's gain into parts due to its inputs and to its tolerance."""
     faults = [steps for each in judged for steps in _steps(each, first, second)]
     return Difference(
         first=first.name,
@@ -86,7 +92,7 @@ def _steps(judged: JudgedProblems, first: Checker, second: Checker) -> Iterator[
     between: dict[MutantRow, Rejected] = {}
     if has_tolerance(first) and has_tolerance(second):
         own, other = (each.procedure(judged.problem.row.substrate) for each in (second, first))
-        # With one of them comparing nothing, there is no tolerance to carry over.
+        # If either checker compares no values, there is no tolerance to swap.
         if own.compares_values and other.compares_values:
             between = said(Protocol(second.name, own.with_tolerances_of(other)))
     by_second = said(second)

@@ -1,4 +1,4 @@
-"""The faults that a checker answers for when it runs in half precision alone."""
+"""Which faults count in the headline of a checker that runs only in fp16 or bf16."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -13,10 +13,10 @@ from kernelmut.matrix.witness import Classification, Exposure, Witness, ended
 def in_half_types(
     problem: ProblemMatrix, findings: Sequence[Classification], dtypes: Collection[str]
 ) -> list[Classification]:
-    """Classify the faults again for a checker that runs only these half types.
+    """Reclassify a problem's faults for a checker that runs only in these half-precision dtypes.
 
-    A fault then counts in the headline only if it gives wrong values in them. One that has not run in them
-    keeps its fp32 exposure.
+    A fault then counts in the headline only if it gives wrong values in one of `dtypes`. A fault that has not
+    run on all probes of those dtypes, and has failed none, keeps its fp32 exposure.
     """
     probes = [
         at

@@ -1,4 +1,4 @@
-"""The half of the edits that is kept out of a choice or a fit, to test it on."""
+"""The held-out half of the edits, which tests a suite or a tolerance that was chosen on the other half."""
 
 from kernelmut.matrix.rows import MutantRow
 from kernelmut.support import hashing

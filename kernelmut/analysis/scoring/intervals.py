@@ -13,10 +13,10 @@ _Z_95 = 1.959964
 
 
 def detection_interval(faults: Iterable[tuple[Hashable, bool]]) -> tuple[float, float] | None:
-    """A 95% interval, given each fault's kernel and whether it was detected.
+    """A 95% interval for detection, given each fault's kernel and whether the fault was detected.
 
-    Whole kernels are resampled, since the mutants of one are not independent. With few kernels, or no
-    miss, every resample is alike, so the result is widened to hold Wilson's interval as well.
+    The bootstrap resamples whole kernels, since one kernel's mutants are not independent. With few kernels or
+    no miss, the resamples barely vary, so the result is widened to contain the Wilson score interval.
     """
     by_kernel: dict[Hashable, list[bool]] = defaultdict(list)
     for kernel, detected in faults:

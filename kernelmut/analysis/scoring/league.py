@@ -30,7 +30,7 @@ SCOPE = (
     "A row that names an upstream is kernelmut's model of that checker, run on the problems named here. It is"
     " not a run of that project's code, or a score on its own tasks."
 )
-"""What every form of the table says of its rows."""
+"""The disclaimer that is shown with the league table in every output format."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Cost:
 
     problems: int
     seconds: float
-    """The mean time to take one correct kernel through every case."""
+    """The mean time to run all of the checker's cases on one correct kernel."""
     faults_per_second: float | None
-    """The faults detected per second of checking, when each stops at its first failing case."""
+    """The faults detected per second of checking, if each fault's check stops at its first failing case."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class LeagueRow(Rate):
 
     name: str
     position: int
-    """Its place among the checkers as they were named. The baseline's is 0."""
+    """The checker's index in the order in which the checkers were given. The baseline's is 0."""
     upstream: str | None
-    """The project or paper whose checker it models, if that is someone else's."""
+    """The outside project or paper whose checker this row models, if any."""
     caveat: str | None
     gain: float | None
-    """Its detection less the baseline's, on the faults that both score."""
+    """The checker's detection minus the baseline's, on the faults that both score."""
     gain_bounds: tuple[float, float] | None
-    """The least and the most gain, if it has no verdict on some faults that the baseline scores."""
+    """The lowest and highest possible gain, if the checker lacks verdicts that the baseline has."""
     bounds: tuple[float, float] | None
     scaled: bool
     false_rejections: int
@@ -68,14 +68,15 @@ class LeagueRow(Rate):
     tricks_tried: int | None
     cost: Cost | None
     faulty_cases: CaseCount | None
-    """Where every fault meets every case: those run and failed, even if the original fails too."""
+    """The cases that headline faults ran and failed, in all problems. None if the checker stops early."""
     correct_cases: CaseCount
 
     @property
     def rank(self) -> tuple[bool, float, float]:
-        """Sorts by the least gain that it is sure of, then by detection, and one that has not run last.
+        """The sort key: highest guaranteed gain first, then highest detection. Unmeasured checkers go last.
 
-        Detection alone would mislead, since checkers that reject an original score other problems.
+        Detection alone would mislead. A checker is not scored on a problem whose original it rejects, so two
+        checkers' detections may cover different problems.
         """
         gain = self.gain_bounds[0] if self.gain_bounds else self.gain
         detection = self.bounds[0] if self.bounds else self.detection or 0

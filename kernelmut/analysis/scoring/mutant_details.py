@@ -1,4 +1,4 @@
-"""All that a matrix knows of one mutant."""
+"""Everything that a matrix records about one mutant."""
 
 import math
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ class CallRecord:
 
 @dataclass(frozen=True)
 class MutantDetails:
-    """A mutant's diff, class and witness, and each checker's verdict. As JSON, `replay` takes it."""
+    """A mutant's diff, class and witness, and each checker's verdict. `replay` accepts this as JSON."""
 
     format_version: int
     id: str
@@ -81,7 +81,7 @@ class MutantDetails:
 
 
 def details(matrix: Matrix, name: str, checkers: Sequence[Checker]) -> MutantDetails:
-    """Look up a mutant by its id, or by a unique start of its edit's id."""
+    """Look up a mutant by its id, or by a unique prefix of its edit's id."""
     problem_id, index = _locate(matrix, name)
     [problem] = matrix.problems([problem_id])
     judged = JudgedProblems(problem, findings(problem))
@@ -123,7 +123,7 @@ def _locate(matrix: Matrix, name: str) -> tuple[str, int]:
         for known_problem, _, known_edit in [known.casefold().rpartition(":")]
         if problem in ("", known_problem) and known_edit.startswith(edit)
     ]
-    # `@linear.1` is also the start of `@linear.10`.
+    # Prefer an exact match, since `@linear.1` is also a prefix of `@linear.10`.
     matches = [known for known in matches if known.casefold().endswith(edit)] or matches
     if len(matches) > 1:
         listed = ", ".join(matches[:4]) + (", ..." if len(matches) > 4 else "")

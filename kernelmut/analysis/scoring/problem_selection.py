@@ -1,4 +1,4 @@
-"""Which problems of the shipped census to score a checker on. Only some checkers have met all of them."""
+"""Choose the problems of the shipped census to score on, since most checkers have run on only some."""
 
 from collections.abc import Sequence
 
@@ -13,10 +13,10 @@ from kernelmut.spec.protocols.protocol import Protocol
 def problems_run_by_all(
     judged: Sequence[JudgedProblems], checkers: Sequence[Checker]
 ) -> list[JudgedProblems]:
-    """The problems that every one of the protocols has run on, or has no inputs for.
+    """The problems that each protocol among `checkers` has either run on or has no inputs for.
 
-    Suites narrow nothing, since a suite that lacks a problem misses its faults. Nor does a protocol that has
-    run on no problem.
+    Suites exclude no problem, since a suite that lacks a problem misses its faults. A protocol that has run
+    on no problem at all is ignored too.
     """
     common = list(judged)
     for protocol in (checker for checker in checkers if isinstance(checker, Protocol)):
@@ -30,6 +30,10 @@ def problems_run_by_all(
 
 
 def _has_met(protocol: Protocol, problem: ProblemMatrix) -> bool:
-    """Whether the original has run every case of a protocol. One rejection may come from a shared case."""
+    """Whether the original has a verdict on every case of a protocol.
+
+    An overall rejection would not show that the protocol has run: it may come from a case that another
+    protocol shares.
+    """
     verdicts = case_verdicts(problem, protocol)[problem.original]
     return bool(verdicts) and None not in verdicts

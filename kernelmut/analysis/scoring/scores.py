@@ -24,7 +24,7 @@ from kernelmut.spec.protocols.protocol import Protocol
 
 @dataclass(frozen=True)
 class Rate:
-    """How many of some witnessed faults a checker detects."""
+    """A checker's detection on one group of witnessed faults."""
 
     scored: int
     detected: int
@@ -68,7 +68,7 @@ class FalseRejection:
     tolerance_needed: float | None
     tolerance_needed_no_tf32: float | None
     exception: str | None = None
-    """The exception by which a user's check function rejected the program."""
+    """The exception that a user's check function raised when it rejected the program."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class CaseCount:
 
 @dataclass(frozen=True)
 class BaselineComparison:
-    """Two checkers on the faults that both score."""
+    """How many faults a checker and its baseline each detect, among the faults that both score."""
 
     baseline: str
     common: int
@@ -99,25 +99,28 @@ class DepthRate:
     levels: dict[str, Rate]
     """The rate for `L1`, `L2` and `L3`."""
     distances: dict[str, Rate]
-    """A rate for each range of operators between the faulty call and the output."""
+    """The rates by distance, which is the number of operators between the faulty call and the output."""
     followed_by: dict[str, Rate]
-    """A rate for each kind of operator that always follows the call. These overlap."""
+    """The rates by the kind of operator that always follows the faulty call. A fault may be in several."""
 
 
 @dataclass(frozen=True)
 class ScoreSheet:
-    """The ids of the mutants that a checker catches, accepts or leaves open. `--baseline` compares these."""
+    """The ids of the mutants that a checker rejects, accepts or has not judged.
+
+    `--baseline` compares these.
+    """
 
     caught: list[str]
     """The headline faults that the checker rejects."""
     unjudged: list[str]
-    """The headline faults on which it has no verdict."""
+    """The headline faults on which the checker has no verdict."""
     unsearched: list[str]
-    """Mutants that it has not rejected, and whose search for a witness is not over."""
+    """The mutants that the checker has not rejected, and whose search for a witness has not finished."""
     also_caught: list[str]
-    """The witnessed faults outside the headline that it rejects, leaving out races."""
+    """The witnessed faults outside the headline that the checker rejects, except for races."""
     also_passed: list[str]
-    """Any mutant outside the headline that it accepts, with a witness or without."""
+    """The mutants outside the headline that the checker accepts, whether or not they have a witness."""
 
 
 @dataclass(frozen=True)
@@ -127,9 +130,9 @@ class Score(ScoreSheet, Rate):
     name: str
     description: str
     bounds: tuple[float, float] | None
-    """The detection if every fault with no verdict were missed, and if it were caught."""
+    """The lowest and highest possible detection: with every unjudged fault missed, and with all caught."""
     scaled: bool
-    """Whether some case ran smaller than the benchmark's."""
+    """Whether any case was shrunk below the benchmark's sizes to fit the device."""
     false_rejections: int
     correct_programs: int
     falsely_rejected: list[FalseRejection]
@@ -143,9 +146,9 @@ class Score(ScoreSheet, Rate):
     against: BaselineComparison | None
     depth: DepthRate
     correct_not_run: int
-    """The correct programs that have passed some cases and have no verdict on the others."""
+    """The number of correct programs that have passed some cases and have no verdict on the others."""
     left_out: int
-    """The witnessed faults of the problems whose original the checker rejects."""
+    """The number of headline faults that are not scored, because the checker rejects their original."""
 
     @property
     def absent(self) -> list[str]:
@@ -154,15 +157,15 @@ class Score(ScoreSheet, Rate):
 
     @property
     def unmeasured(self) -> int:
-        """The faults that were not run and could be.
+        """The number of faults with no verdict that a further run could judge.
 
-        The other ones are in problems that the benchmark lacks.
+        This is `not_run` without the faults of problems that the checker's benchmark lacks.
         """
         return sum(rate.not_run for rate in self.problems.values() if rate.in_benchmark)
 
 
 class ScoredProgram(NamedTuple):
-    """What a checker says of one program."""
+    """A checker's verdict on one program, for each case and overall."""
 
     problem: ProblemMatrix
     finding: Classification
@@ -171,7 +174,7 @@ class ScoredProgram(NamedTuple):
 
     @property
     def cases_met(self) -> list[Rejected]:
-        """The cases that a checker runs if it stops at the first failure."""
+        """The verdicts of the cases that a checker runs if it stops at the first failure."""
         return self.cases[: self.cases.index(True) + 1] if self.rejected else self.cases
 
 
@@ -226,10 +229,11 @@ def rate(verdicts: Iterable[ScoredProgram]) -> Rate:
 def bounds(
     faults: Sequence[ScoredProgram], checker: Checker, unsearched: Sequence[ScoredProgram] = ()
 ) -> tuple[float, float] | None:
-    """The least and the most that detection could be, or None if every fault has a verdict.
+    """The lowest and highest possible detection, or None if every fault has a verdict.
 
-    Open faults are no random sample, since margins may prove a pass and leave a failure open. Each of
-    `unsearched` counts as a miss at the lower end, and as caught at the upper.
+    Faults with no verdict are not a random sample: stored margins may be enough to prove a pass but not a
+    failure. Each mutant in `unsearched` counts as a miss in the lower bound. In the upper bound it counts as
+    caught, or as no fault if the checker accepts it.
     """
     open_problems = {fault.problem.row.id: fault.problem for fault in faults if fault.rejected is None}
     absent = {name for name, problem in open_problems.items() if not has_inputs(problem, checker)}
@@ -290,17 +294,17 @@ def _of_original(verdicts: Sequence[ScoredProgram]) -> ScoredProgram:
 
 
 def correct_verdicts(verdicts: Sequence[ScoredProgram]) -> list[ScoredProgram]:
-    """One problem's correct programs that have met any case.
+    """The verdicts on one problem's correct programs that have been judged on at least one case.
 
-    One case can reject a program, and it takes all to accept it. So if those with no verdict yet were
-    left out, a protocol that is partly measured would seem to reject every correct program.
+    Programs with no overall verdict yet are included. One case can reject a program, but accepting it takes
+    all cases, so without them a partly measured protocol would seem to reject every correct program.
     """
     correct = (each for each in verdicts if each.finding.mutant.kind != ProgramKind.FAULT)
     return [each for each in correct if any(case is not None for case in each.cases)]
 
 
 def _unsearched(verdicts: Sequence[ScoredProgram], checker: Checker) -> list[ScoredProgram]:
-    """One problem's mutants that may yet prove to be misses."""
+    """One problem's mutants that may still turn out to be misses: not rejected, and not fully searched."""
     if _of_original(verdicts).rejected or not has_inputs(verdicts[0].problem, checker):
         return []
     faults = (each for each in verdicts if each.finding.mutant.kind == ProgramKind.FAULT)

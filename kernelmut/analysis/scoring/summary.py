@@ -1,4 +1,4 @@
-"""What a matrix holds, whatever checker is scored against it."""
+"""A summary of a matrix's contents that does not depend on any checker."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -36,12 +36,12 @@ class Harmless:
 
     tried: int
     witnessed: int
-    """How many had any witness, replayed or not. Each one is a bug in the oracle."""
+    """How many rewrites had a witness, confirmed by a replay or not. Each shows a bug in the oracle."""
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """How much of a model runs on kernels. Views and copies count neither way."""
+    """How many of a lowered model's operators run on Triton kernels. Views and copies are not counted."""
 
     calls: int
     left_in_pytorch: dict[str, int]
@@ -76,15 +76,15 @@ class MatrixSummary:
     crashed_rewrites: list[str]
     models: dict[str, Coverage]
     suspected_bugs: dict[str, list[SuspectedBug]] = field(default_factory=dict)
-    """By problem with an inferred schema, the inputs on which its original is silently wrong."""
+    """For each problem with an inferred schema, the inputs on which its original is silently wrong."""
     unreached: list[str] = field(default_factory=list)
     """The ids of the mutants whose line no probe compiles or runs."""
     unselected: int = 0
     """How many stored programs are left out, since the last audit of their problem did not select them."""
     failures: dict[str, str] = field(default_factory=dict)
-    """By problem, why its last run failed."""
+    """Maps each problem whose last run failed to the reason."""
     outdated: dict[str, str] = field(default_factory=dict)
-    """By problem, a file of it that has changed since it was measured."""
+    """Maps each problem whose code has changed since it was measured to a file that changed."""
 
     @property
     def measured_on(self) -> str:
@@ -151,12 +151,12 @@ def summarise(
 
 
 def failures_of(matrix: Matrix, judged: Sequence[JudgedProblems]) -> dict[str, str]:
-    """By problem, why its last run failed."""
+    """Map the id of each problem whose last run failed to the reason."""
     last = {problem.row.id: matrix.last_runs.get(problem.row.id) for problem, _ in judged}
     return {name: run.failure for name, run in last.items() if run and run.failure}
 
 
 def outdated_among(judged: Sequence[JudgedProblems]) -> dict[str, str]:
-    """By problem, a file of the user's that has changed since it was measured."""
+    """Map the id of each problem whose code has changed since it was measured to a file that changed."""
     edited = {p.row.id: p.dependencies.edited_since(p.row.key, Path(p.row.file)) for p, _ in judged}
     return {name: str(read) for name, read in edited.items() if read}

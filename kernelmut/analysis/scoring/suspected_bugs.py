@@ -18,9 +18,9 @@ from kernelmut.substrate import Substrate
 
 _ENDED = f"{REFUSED}the unmutated code fails "
 _SIZES_ALONE = re.compile(r"([^,=]+ = \d+(, |$))*(backward)?")
-"""How an entry of `wrong_on` names an input that has values and a dtype like the example's."""
+"""Matches a key of `wrong_on` whose input differs from the user's example only in sizes or direction."""
 _LEAST_SIZE = 3
-"""A smaller whole number is an axis or a switch."""
+"""The smallest integer argument that may be a size. Smaller ones are taken to be axes or flags."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,16 @@ class SuspectedBug:
     input: str
     failure: str
     certain: bool
-    """The input is like the example but for its sizes or direction, and no guess of ours can be to blame."""
+    """Whether this is surely a bug, and not the result of a wrong guess in the inferred schema.
+
+    The input must differ from the user's example only in its sizes or in running the backward pass.
+    """
     fails_gates: bool = True
-    """Whether it stops a gate from passing. Only a bug on strided views does not."""
+    """Whether this bug makes every CI gate fail. False only for a bug on strided tensors."""
 
 
 def found_by_trials(substrate: Substrate) -> list[SuspectedBug]:
-    """The suspected bugs that inference wrote into a schema's `wrong_on`."""
+    """The suspected bugs that were found while inferring the schema, which lists them in `wrong_on`."""
     return [
         SuspectedBug(input, failure, bool(_SIZES_ALONE.fullmatch(input)) and not _may_hide_a_rule(substrate))
         for input, failure in substrate.wrong_on.items()
@@ -44,8 +47,11 @@ def found_by_trials(substrate: Substrate) -> list[SuspectedBug]:
 
 
 def suspected_bugs(problems: Iterable[ProblemMatrix]) -> dict[str, list[SuspectedBug]]:
-    """The suspected bugs of each problem, the certain ones first and then the smallest."""
-    # Reading a declaration takes a while, and a census has hundreds.
+    """The suspected bugs of each problem.
+
+    Certain bugs come first, and then those with the smallest inputs.
+    """
+    # Parsing a problem's source is slow, so skip the problems that cannot have an inferred schema.
     targets = ((each, each.target) for each in problems if "inferred" in each.row.source)
     found = {
         target.id: [*found_by_trials(target.substrate), *_found_by_probes(problem, target)]
@@ -62,12 +68,13 @@ def _found_by_probes(problem: ProblemMatrix, target: Target) -> Iterable[Suspect
         if row.key in problem.gates
     ]
     ordinary = Counter(not gate.invalid for _, probe, gate in gated if _is_like_the_example(probe, target))
-    # If most fail, such values may themselves be outside what it takes.
+    # If most probes like the example are invalid, the kernel may not be meant to take such values at all.
     is_plain = ordinary[True] > ordinary[False] and not _may_hide_a_rule(target.substrate)
     for name, probe, gate in gated:
         if failure := _failure(gate):
             sizes = [f"{dim} = {size}" for dim, size in probe.sizes.items()]
-            # A hang may be a busy machine, and a crash a device-side assertion.
+            # Neither is a certain bug: a hang may be due to a busy machine, and a crash to a deliberate
+            # device-side assertion.
             is_measured = not failure.startswith((f"({Outcome.HUNG})", f"({Outcome.CRASHED})"))
             certain = is_plain and is_measured and _is_like_the_example(probe, target)
             is_dense = probe.layout == "dense"
@@ -77,9 +84,9 @@ def _found_by_probes(problem: ProblemMatrix, target: Target) -> Iterable[Suspect
 
 
 def _failure(gate: GateRow) -> str | None:
-    """How the original is silently wrong on a probe, or None.
+    """A description of how the original is silently wrong on the gate's probe, or None if it is not.
 
-    Raising or not compiling counts as refusing it.
+    An exception or a compile error is not silent: it counts as refusing the input.
     """
     why = gate.invalid or ""
     if why.startswith(OUTSIDE_THE_GUESS):
@@ -102,7 +109,10 @@ def _is_like_the_example(probe: Probe, target: Target) -> bool:
 
 
 def _may_hide_a_rule(substrate: Substrate) -> bool:
-    """Whether a schema may lack a constraint, such as sorted indices or a number that follows a size."""
+    """Whether an inferred schema may lack a constraint on the kernel's inputs.
+
+    For example, indices may have to be sorted, or an integer argument may have to equal a size.
+    """
     numbers = [value for value in substrate.options.values() if type(value) is int]
     numbers += [int(word) for word in re.findall(r"(?<![\w.])\d+(?![\w.])", substrate.call_text)]
     has_indices = any(tensor.domain == "index" for tensor in substrate.tensors.values())

@@ -1,4 +1,4 @@
-"""Fit a tolerance to each operator and dtype, test it on rewrites that it never saw, and score it."""
+"""Fit a tolerance for each operator and dtype, test it on held-out harmless rewrites, and score it."""
 
 import dataclasses
 from collections import defaultdict
@@ -24,7 +24,7 @@ from kernelmut.spec.protocols.protocol import Procedure, Protocol
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The tolerance fitted without the held-out rewrites, and what it makes of them."""
+    """The tolerance fitted without the held-out harmless rewrites, and its verdicts on those rewrites."""
 
     atol: float
     rtol: float
@@ -40,15 +40,18 @@ class CalibratedTolerance:
     atol: float
     rtol: float
     set_by: SetBy
-    """What decided it: the `errors`, the `floor` of some ULPs, or the `protocol`'s own."""
+    """What set the tolerance: correct programs' `errors`, the `exact` answer, a `floor`, or the `protocol`.
+
+    The floor is a few ULPs of the largest output. `protocol` means that the protocol's tolerance was kept.
+    """
     refitted: bool
-    """Whether a held-out rewrite failed the first fit, so that it was fitted on all."""
+    """Whether a held-out rewrite did not pass the first fit, so the fit was repeated on all rewrites."""
     protocol_atol: float
     protocol_rtol: float
     fitted_on: int
     held_out: HeldOut
     still_rejected: list[str]
-    """Correct programs that fail for a reason that no tolerance mends, such as a NaN."""
+    """The correct programs that fail for a reason that no tolerance fixes, such as a NaN."""
     errors: Errors
 
 
@@ -78,10 +81,9 @@ class OperatorCalibration:
     tolerances: dict[str, CalibratedTolerance]
     """The tolerance for each dtype."""
     not_calibrated: list[str]
-    """The dtypes that keep their tolerance, since no correct run can pass or the exact answer is unmeasured.
-    """
+    """The dtypes left unchanged, since no correct run can pass or the exact answer is unmeasured."""
     exact_unmeasured: list[str]
-    """The dtypes with a case on which the matrix does not show what the exact answer needs."""
+    """The dtypes with a case for which the tolerance that the exact answer needs has not been measured."""
     effect: CalibrationEffect
 
 
@@ -92,7 +94,7 @@ class Calibrations(NamedTuple):
 
 
 class _Half(NamedTuple):
-    """Some correct programs of one problem, by program and case."""
+    """The fitting half or the held-out half of a problem's correct programs, with their margins by case."""
 
     ids: list[str]
     runs: StoredRuns
@@ -141,7 +143,7 @@ def calibrate_operators(
 
 
 def _halves(judged: JudgedProblems, procedure: Procedure, dtype: str) -> tuple[_Half, _Half]:
-    """The programs to fit on, the original among them, and those held out."""
+    """Split a problem's correct programs into a half to fit on, with the original, and a held-out half."""
     problem = judged.problem
     margins = case_margins(problem, procedure, [case for case in procedure.cases if case.dtype == dtype])
     programs = correct_programs(judged)

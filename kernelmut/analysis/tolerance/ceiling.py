@@ -1,4 +1,4 @@
-"""Read the sweep: the input scale from which a protocol rejects correct programs."""
+"""Find the validity ceiling in a sweep's results: the input scale above which correct programs fail."""
 
 import itertools
 import math
@@ -28,9 +28,9 @@ class ScaleStep:
 
 @dataclass(frozen=True)
 class OwnCases:
-    """The correct programs that a protocol's own cases reject.
+    """How many correct programs a protocol rejects on its own cases.
 
-    The sweep has smaller sizes, and may differ.
+    The sweep runs at smaller sizes, so its results may differ from these.
     """
 
     rejected: int
@@ -43,14 +43,14 @@ class Ceiling:
     """The input scale up to which a protocol accepts every correct program."""
 
     passes_up_to: float | None
-    """Every correct program passes at this scale, and at each smaller one."""
+    """The largest scale such that every correct program passes at it and at every smaller scale."""
     fails_at: float | None
-    """The smallest scale at which one is known to fail."""
+    """The smallest scale at which a correct program is known to fail."""
     steps: list[ScaleStep]
 
 
 def ceilings(problem: ProblemMatrix, sweep: Procedure, programs: Sequence[int]) -> dict[str, Ceiling]:
-    """The validity ceiling for inputs of one sign and of mixed signs."""
+    """The validity ceilings for inputs that are all positive (`same`) and that have `mixed` signs."""
     found = {}
     for signs, values in SIGNS.items():
         cases = [case for case in sweep.cases if case.inputs.values == values]

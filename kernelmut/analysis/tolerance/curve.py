@@ -1,4 +1,4 @@
-"""Detection and false rejections as a protocol's tolerance moves, from its stored margins."""
+"""A protocol's detection and false rejections over a range of tolerances, computed from stored margins."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class TolerancePoint:
 def tolerance_curve(
     by_problem: Sequence[Sequence[ScoredProgram]], protocol: Protocol
 ) -> list[TolerancePoint]:
-    """Rescore a protocol at each of `TOLERANCES`, given its own verdicts by problem."""
+    """Rescore a protocol at each of `TOLERANCES`. `by_problem` holds its verdicts at its own tolerance."""
     variants = [protocol.what_if(tolerance, tolerance, None) for tolerance in TOLERANCES]
     counts = np.zeros((len(TOLERANCES), 5), np.int64)
     for verdicts in by_problem:

@@ -1,6 +1,7 @@
-"""Upper bounds on how far the exact answer is from a protocol's reference, which a tolerance has to allow.
+"""Upper bounds on how far the exact answer is from a protocol's reference. A tolerance must allow this much.
 
-Correct programs do not show this distance: one that sums in the reference's order shares its rounding errors.
+The errors of correct programs can understate this distance, because a kernel that sums in the reference's
+order shares its rounding errors.
 """
 
 import dataclasses
@@ -58,9 +59,10 @@ def _applies(case: ProtocolCase, problem: ProblemMatrix) -> bool:
 
 @np.errstate(invalid="ignore")
 def _summed(from_reference: NDArray[np.void], from_exact: NDArray[np.void]) -> NDArray[np.void]:
-    """Bounds by the triangle inequality, from the original's margins against the reference and against fp64.
+    """Bound the exact answer's margins against the reference, by the triangle inequality.
 
-    Each margin's rtol multiplies another output's magnitude, which the outputs' largest distances allow for.
+    The arguments are the original's margins against the reference and against fp64. Their rtols are relative
+    to different outputs, so the bounds add a term for the largest difference between those outputs.
     """
     to_reference, to_exact = from_reference["atols"][:, :1], from_exact["atols"][:, :1]
     apart = to_reference + to_exact
@@ -68,7 +70,8 @@ def _summed(from_reference: NDArray[np.void], from_exact: NDArray[np.void]) -> N
     bounds["atols"] = np.fmin(
         from_reference["atols"] + to_exact * (1 + _RTOLS), from_exact["atols"] + to_reference + apart * _RTOLS
     )
-    # Or the two share the rtol, each at the next lower stored one, which is at most half as large.
+    # A third bound splits the rtol between the two margins. Each gets the next lower stored rtol, which is at
+    # most half as large.
     shared = from_reference["atols"] + from_exact["atols"] + (to_exact + apart) * _RTOLS
     bounds["atols"][:, 1:] = np.fmin(bounds["atols"][:, 1:], shared[:, :-1])
     relative = from_reference["tolerance"] * (1 + to_exact[:, 0]) + from_exact["tolerance"] * (
@@ -80,7 +83,7 @@ def _summed(from_reference: NDArray[np.void], from_exact: NDArray[np.void]) -> N
 
 @np.errstate(invalid="ignore")
 def _of_tolerance(margins: NDArray[np.void], tolerance: NDArray[np.float64]) -> NDArray[np.void]:
-    """Bounds for an output that passes at atol = rtol = `tolerance`, on the cases of these margins."""
+    """Upper bounds on the margins of an output that passes each case at atol = rtol = `tolerance`."""
     bounds, column = margins.copy(), tolerance[:, None]
     bounds["tolerance"] = tolerance
     bounds["atols"] = column + np.maximum(column - _RTOLS, 0) * margins["reference_scale"][:, None]
@@ -90,9 +93,10 @@ def _of_tolerance(margins: NDArray[np.void], tolerance: NDArray[np.float64]) -> 
 def _refereed(
     problem: ProblemMatrix, procedure: Procedure, cases: Sequence[ProtocolCase], measured_on: Environment
 ) -> NDArray[np.float64]:
-    """For each case, the atol = rtol that the exact answer needs by the shipped rulings of `referee`, or NaN.
+    """For each case, the atol = rtol that the exact answer needs to pass, or NaN if that is unknown.
 
-    A ruling holds for a bundled problem's official inputs at full size, on its own device and PyTorch.
+    The values come from the shipped results of `kernelmut referee`. They hold only for a bundled problem's
+    official inputs at full size, on the same device and PyTorch version.
     """
     ruling = _rulings().get(problem.row.id) if problem.row.file.startswith(BUNDLED_PREFIX) else None
     needed = None

@@ -1,4 +1,4 @@
-"""The tightest tolerance of a given form that stored margins prove to pass some correct programs."""
+"""Fit the tightest tolerance that passes given correct programs, using only their stored margins."""
 
 import bisect
 import math
@@ -18,10 +18,11 @@ SAFETY_FACTOR = 2
 FLOOR_ULPS = 4
 SetBy = Literal["errors", "exact", "floor", "protocol"]
 
-# Every number of two digits in the range of stored margins, which answer exactly for these.
+# The tolerances to try: every two-digit number in the range of stored margins. Margins have two digits too,
+# so their rounding never changes a verdict at these tolerances.
 _SIZES = [Decimal(digits).scaleb(exponent) for exponent in range(-13, 11) for digits in range(10, 100)]
 _ROUNDING_UP = Context(prec=MARGIN_DIGITS, rounding=ROUND_CEILING)
-# The bits after the point, and the exponent of the smallest normal number.
+# For each dtype, the number of mantissa bits and the exponent of the smallest normal number.
 _FORMATS = {"float32": (23, -126), "float16": (10, -14), "bfloat16": (7, -126)}
 
 
@@ -35,7 +36,7 @@ class StoredRuns(NamedTuple):
         return rescore(self.margins, self.labels, comparison)
 
     def clearable(self, form: Comparison) -> "StoredRuns":
-        """The runs that some tolerance passes. One with a crash or a forbidden NaN cannot guide a fit."""
+        """The runs that pass at a loose enough tolerance. A crash or a forbidden NaN cannot guide a fit."""
         return StoredRuns(self.margins[self.verdicts(_resized(form, _SIZES[-1])) == PASSES], self.labels)
 
 
@@ -69,14 +70,14 @@ def fit(
         "exact": safe_for(exact),
     }
     set_by, size = max(sizes.items(), key=lambda item: item[1])
-    # Caution is no reason to loosen a tolerance that has rejected nothing.
+    # If the protocol's own tolerance passes every run, do not loosen it just to add a safety factor.
     if 0 < max(own.atol, own.rtol) <= float(size) and all_pass([*runs, *exact], own):
         return FittedTolerance(own, "protocol")
     return FittedTolerance(_resized(own, size), set_by)
 
 
 def _resized(form: Comparison, size: Decimal) -> Comparison:
-    """The larger of atol and rtol becomes `size`, and the other keeps its proportion, rounded up."""
+    """Scale a comparison's tolerances so that the larger of atol and rtol is `size`. The other rounds up."""
     atol, rtol = (Decimal(repr(each)) for each in (form.atol, form.rtol))
     if not atol and not rtol:
         return form._replace(atol=float(size))
@@ -85,7 +86,7 @@ def _resized(form: Comparison, size: Decimal) -> Comparison:
 
 
 def _floor(form: Comparison, scale: float, dtype: str) -> Decimal:
-    """The size at which an element of this scale may be off by `FLOOR_ULPS`."""
+    """The `size` for `_resized` that allows an error of `FLOOR_ULPS` in an element of magnitude `scale`."""
     bits, least_exponent = _FORMATS[dtype]
     exponent = max(math.floor(math.log2(scale)), least_exponent) if scale else least_exponent
     unit = _resized(form, Decimal(1))

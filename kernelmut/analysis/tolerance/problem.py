@@ -1,4 +1,4 @@
-"""One problem under one protocol's tolerance: what it lets through, and where it rejects correct code."""
+"""Analyse a protocol's tolerance on one problem: the errors it accepts, and when it rejects correct code."""
 
 from dataclasses import dataclass
 
@@ -19,9 +19,9 @@ class ProblemTolerance:
     title: str
     file: str
     has_official_sizes: bool
-    """Whether the benchmark gives it sizes. If not, it cannot be swept."""
+    """Whether the benchmark gives sizes for this problem. The sweep over input scales needs them."""
     scaled: bool
-    """A case was shrunk further, to fit the device."""
+    """Whether any case of the protocol or of the sweep was shrunk to fit the device."""
     vacuity: Vacuity
     correct_programs: int
     sweep_dtype: str

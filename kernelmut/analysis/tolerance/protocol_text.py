@@ -1,4 +1,4 @@
-"""Write calibrated tolerances as a protocol file that extends the one they were fitted for."""
+"""Write calibrated tolerances as a protocol file, which extends the protocol that was calibrated."""
 
 import codecs
 import json
@@ -36,7 +36,7 @@ def require_writable(out: Path, base: str) -> None:
 def write_protocol(
     out: Path, base: str, operators: Mapping[str, OperatorCalibration], measured: Environment
 ) -> None:
-    """Write a protocol that extends `base`, with each operator's tolerances as an exception."""
+    """Write a protocol that extends `base`, with an `[[exceptions]]` entry for each operator's tolerances."""
     path = next(_lineage(base, Path()))
     extends = os.path.relpath(path.parent.resolve() / path.name, out.parent.resolve())
     lines = [
@@ -63,7 +63,7 @@ def _is_file(name: str) -> bool:
 
 
 def _lineage(name: str, folder: Path) -> Iterator[Path]:
-    """A protocol's file and those that it extends, nearest first."""
+    """The paths of a protocol's file, of the file that it extends, and so on."""
     path = folder / name if _is_file(name) else named_files()[name.strip().casefold()]
     yield path
     if extends := TomlDocument(path).at(("extends",)):
@@ -71,5 +71,5 @@ def _lineage(name: str, folder: Path) -> Iterator[Path]:
 
 
 def _toml(value: str | list[str]) -> str:
-    """A string or a list of strings as TOML, which spells them as JSON does but for one control character."""
+    """Format a string or a list of strings as TOML. The syntax is JSON's, except that DEL must be escaped."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -1,4 +1,4 @@
-"""How far correct programs are from the reference. Each run counts once, by its largest error."""
+"""Percentiles of correct programs' errors against the reference. Each run contributes its largest error."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Errors:
-    """The spread of correct programs' errors. A kind is None if the matrix did not store it."""
+    """The spread of correct programs' errors. A field is None if the matrix did not store such errors."""
 
     absolute: Spread | None
     relative: Spread | None
@@ -35,5 +35,5 @@ def _spread(values: NDArray[np.float64]) -> Spread | None:
     measured = values[~np.isnan(values)]
     if not len(measured):
         return None
-    # Each is an error that a run had. Interpolation would also make a NaN of infinite ones.
+    # Take percentiles without interpolation, so that each is a real error and infinities do not give NaN.
     return Spread(len(measured), *np.quantile(measured, [0.5, 0.9, 0.99, 1], method="inverted_cdf").tolist())

@@ -1,4 +1,7 @@
-"""The cases that look for a validity ceiling: one draw at each scale, with one sign and with both."""
+"""The sweep: cases at growing input scales, which find the scale at which correct programs start to fail.
+
+Each scale has one input with positive values and one with mixed signs.
+"""
 
 import dataclasses
 
@@ -9,7 +12,10 @@ from kernelmut.spec.protocols.protocol import Procedure, Protocol
 SCALES = (0.01, 0.1, 1.0, 10.0, 100.0, 1e3, 1e4)
 SIGNS = {"same": Values("uniform"), "mixed": Values("normal")}
 MOST_ELEMENTS = 2**22
-"""The size that a sweep's inputs shrink towards. Reductions keep their length, which sets their error."""
+"""The element count that a sweep's inputs are shrunk towards.
+
+Reduced axes keep their length, because the rounding error depends on it.
+"""
 
 
 def sweep_of(protocol: Protocol) -> Protocol:
@@ -25,9 +31,9 @@ def sweep_of(protocol: Protocol) -> Protocol:
 
 
 def swept(procedure: Procedure) -> Procedure:
-    """A procedure with the sweep's cases in place of its own.
+    """A copy of a procedure with the sweep's cases in place of its own.
 
-    The cases take no seed, size or tolerance from it, so protocols can share their cells.
+    The cases do not depend on the procedure's seeds, sizes or tolerance, so protocols can share their cells.
     """
     dtypes = {case.dtype for case in procedure.cases}
     inputs = [

@@ -1,4 +1,7 @@
-"""How wrong an output can be and pass. The largest element decides, since it has the least room."""
+"""How wrong an output can be and still pass.
+
+The reference's largest element sets the limit, because it is allowed the smallest relative error.
+"""
 
 import math
 from dataclasses import dataclass
@@ -21,19 +24,19 @@ class Vacuity:
     cases: int
     not_run: int
     dtype: str | None
-    """The dtype of the case that leaves the least room. `output_scale`, `atol` and `rtol` are its too."""
+    """The dtype of the strictest case. `output_scale`, `atol` and `rtol` describe the same case."""
     output_scale: float | None
     atol: float | None
     rtol: float | None
     zeros_pass: bool | None
     error_that_passes: float | None
-    """The reference times 1 plus this passes every case."""
+    """A relative error `e` such that the output `reference * (1 + e)` passes every case."""
     error_that_fails: float | None
-    """The reference times 1 plus anything more fails some case."""
+    """A relative error such that `reference * (1 + e)` fails some case for any larger `e`."""
 
 
 class _Room(NamedTuple):
-    """What one case proves."""
+    """The relative errors that one case is proved to pass and to fail, and whether it rejects all zeros."""
 
     passes: float
     fails: float
@@ -43,7 +46,7 @@ class _Room(NamedTuple):
 
 
 def vacuity(problem: ProblemMatrix, procedure: Procedure) -> Vacuity:
-    """Find whether zeros pass a protocol's cases, and the largest relative error that does."""
+    """Find whether all zeros pass a protocol's cases, and the largest relative error that passes."""
     margins = case_margins(problem, procedure)[problem.original]
     rooms = [
         _room(margin, procedure.comparison(case), case.dtype)
@@ -73,18 +76,19 @@ def vacuity(problem: ProblemMatrix, procedure: Procedure) -> Vacuity:
 
 
 def _room(margin: np.void, comparison: Comparison, dtype: str) -> _Room:
-    """The relative error that one case passes, and the one that it fails.
+    """Find a relative error that surely passes one case, and the error above which the case surely fails.
 
-    A pass is argued from the most that the stored scale can stand for, and a failure from the least.
+    The reference's scale is stored rounded up. So the pass is computed from the largest value that the true
+    scale could have, and the failure from the smallest.
     """
     most = float(margin["reference_scale"])
     if comparison.rule == "none":
         return _Room(math.inf, math.inf, False, dtype, most)
     least = _least_rounded_to(most)
-    # The scale leaves out NaNs and infinities, and with those in the reference no output is sure to pass.
+    # The scale ignores NaNs and infinities. If the reference has any, no output is sure to pass.
     finite = margin["non_finite"] != 1 and math.isfinite(margin["atols"][0])
     passes = _largest_error(comparison, most) if finite else -math.inf
-    # A comparison that may overlook the largest element proves no failure by it.
+    # A comparison that may skip the largest element is not sure to fail on that element's error.
     fails = _largest_error(comparison, least) if comparison.sees_every_element else math.inf
 
     rejects_zeros: Rejected = None
@@ -109,7 +113,7 @@ def _largest_error(comparison: Comparison, size: float) -> float:
 
 
 def _largest_taken_for_zero(comparison: Comparison) -> float:
-    """The largest reference against which a zero passes."""
+    """The largest reference value against which an output of zero passes."""
     atol, rtol = comparison.atol, comparison.rtol
     narrowing = 1 - rtol if comparison.relative_to == "reference" else 1
     if narrowing <= 0:
@@ -118,7 +122,7 @@ def _largest_taken_for_zero(comparison: Comparison) -> float:
 
 
 def _least_rounded_to(stored: float) -> float:
-    """A size that was stored so is above this, unless it is zero."""
+    """A lower bound on the true value of a number that was rounded up to `stored`."""
     if stored in (0, math.inf):
         return min(stored, LARGEST_STORED)
     if stored <= SMALLEST_STORED:
@@ -127,5 +131,5 @@ def _least_rounded_to(stored: float) -> float:
 
 
 def _rounded(value: float, direction: str) -> float:
-    # The format drops binary noise, which would turn 2e-4 into 2.1e-4 or 1.9e-4.
+    # Formatting to 14 digits drops floating-point noise, which would round 2e-4 to 2.1e-4 or 1.9e-4.
     return float(Context(prec=MARGIN_DIGITS, rounding=direction).create_decimal(f"{value:.14g}"))
