@@ -1,4 +1,4 @@
-"""Move whole columns out of Arrow. A matrix has too many rows to handle one value at a time."""
+"""Convert Arrow columns to NumPy arrays and records in bulk. A matrix has too many rows for a Python loop."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _SEPARATOR = "\0"
 
 
 def positions(column: pa.ChunkedArray, known: Sequence[object]) -> NDArray[np.int32]:
-    """Where each value is in `known`, or -1."""
+    """The index in `known` of each value of a column, or -1 for a value that is not there."""
     if pa.types.is_dictionary(column.type):
         words = column.combine_chunks()
         return np.asarray(positions(words.dictionary, known).take(words.indices.to_numpy()))
@@ -25,7 +25,7 @@ def positions(column: pa.ChunkedArray, known: Sequence[object]) -> NDArray[np.in
 
 
 def group_rows(owners: NDArray[np.int32], groups: int) -> list[NDArray[np.intp]]:
-    """For each group, the positions of its rows in order. A row whose owner is -1 is in no group."""
+    """For each group, the indices of its rows in order. `owners` gives each row's group, or -1 for none."""
     order = np.argsort(owners, kind="stable")
     return np.split(order, np.searchsorted(owners[order], np.arange(groups, dtype=owners.dtype)))[1:]
 
@@ -41,10 +41,10 @@ def to_rows(record: type[_RowT], table: pa.Table) -> list[_RowT]:
 
 
 def distinct_values(column: pa.Array) -> tuple[NDArray[np.object_], NDArray[np.int32]]:
-    """A column's distinct values, and for each row the position of its own among them."""
+    """A column's distinct values, and for each row the index of its value among them."""
     distinct: list[object]
     if column.type == pa.list_(pa.string()):
-        # Arrow cannot find the distinct lists, but it can find their distinct texts.
+        # Arrow cannot dictionary-encode lists, so join each list into one string first.
         encoded = pc.binary_join(column, _SEPARATOR).dictionary_encode()
         distinct = [text.split(_SEPARATOR) if text else [] for text in encoded.dictionary.to_pylist()]
     else:

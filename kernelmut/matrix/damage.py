@@ -1,4 +1,4 @@
-"""The error for a matrix that mending can make usable again."""
+"""The error for a damaged matrix that `kernelmut mend` can repair."""
 
 import shlex
 from pathlib import Path
@@ -7,7 +7,7 @@ from kernelmut.errors import InputError
 
 
 class DamagedMatrix(InputError):
-    """A matrix has a lost or unreadable file. The message says how to mend it."""
+    """A matrix has a lost or unreadable file. The message gives the command that repairs the matrix."""
 
     def __init__(self, folder: Path, how: str) -> None:
         super().__init__(folder, how)

@@ -1,4 +1,7 @@
-"""What the last run of each problem selected, and whether it failed. The tables hold every run's results."""
+"""Which mutants each problem's last run selected, and whether that run failed.
+
+The matrix's tables cannot tell this, because they accumulate the results of all runs.
+"""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +18,10 @@ class LastRun(NamedTuple):
     """The stored mutants that a problem's last run did not select, and why that run failed, if it did."""
 
     unselected: frozenset[str] = frozenset()
-    """The ids of the programs that only earlier runs selected. With the original's, none is scored."""
+    """The ids of the programs that only earlier runs selected.
+
+    If the original is among them, the whole problem is left out of scores.
+    """
     failure: str | None = None
 
 
@@ -30,7 +36,7 @@ _FORMAT = FileFormat(
 
 
 def read_last_runs(folder: Path) -> dict[str, LastRun]:
-    """Read the last run of each problem. One that selected everything and did not fail has no entry."""
+    """Read each problem's last run. A run that selected every mutant and did not fail has no entry."""
     path = folder / LAST_RUNS_FILE
     stored = _FORMAT.read(path) if path.is_file() else {}
     return {problem: LastRun(frozenset(each.unselected), each.failure) for problem, each in stored.items()}

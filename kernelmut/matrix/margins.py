@@ -1,4 +1,7 @@
-"""One problem's margins in memory: arrays by probe, since a fuzzer's hundreds of cases are many rows."""
+"""One problem's margins in memory.
+
+They are NumPy arrays, since a fuzzer's hundreds of cases give many rows.
+"""
 
 import operator
 from collections import defaultdict
@@ -34,7 +37,7 @@ _UNMEASURED = np.array([(NOT_RUN, -1, -1, *[np.nan] * (1 + len(_NUMBERS) + len(_
 
 
 class MarginLabel(NamedTuple):
-    """The text columns of a margin's row. Few combinations occur, so a margin stores only an index to one."""
+    """The text columns of a `MarginRow`. Few combinations occur, so a margin stores its label as an index."""
 
     reference_tf32: str
     relative_to: str
@@ -89,7 +92,10 @@ class Margins:
     def extend(
         self, margins: NDArray[np.void], probes: NDArray[np.int32], labels: Sequence[MarginLabel]
     ) -> None:
-        """Add margins in the order written, each for the probe at that position of the problem."""
+        """Add an array of margins, in the order in which they were written.
+
+        `probes` gives the position of each margin's probe. The margins' `label` fields index `labels`.
+        """
         order = np.argsort(probes, kind="stable")
         margins, probes = margins.take(order), probes[order]
         margins["label"] = np.array(list(map(self._place, labels)), np.int32)[margins["label"]]
@@ -104,14 +110,17 @@ class Margins:
         return {mutant for part in parts for mutant in part["mutant"][part["outcome"] == code].tolist()}
 
     def runs_of(self, programs: Sequence[int]) -> int:
-        """How many pairs of one of these programs and a probe have a margin."""
+        """The number of (program, probe) pairs that have a margin, counting only these programs."""
         by_probe = (np.concatenate([part["mutant"] for part in own]) for own in self._by_probe.values())
         return sum(int(np.isin(programs, mutants).sum()) for mutants in by_probe)
 
     def grid(
         self, probes: Sequence[int | None], references: Sequence[str], relative_to: str
     ) -> NDArray[np.void]:
-        """Each program's latest margin on each probe, against the last of these references that has one."""
+        """A program-by-probe array of the latest margins against any of `references`.
+
+        Where a run has margins against several references, the one that is listed last wins.
+        """
         ranks = {(name, relative_to): rank for rank, name in enumerate(references, start=1)}
         label_ranks = np.array([ranks.get(label[:2], 0) for label in self.labels], np.int8)
         grid = np.repeat(_UNMEASURED, self._mutants * len(probes)).reshape(self._mutants, len(probes))

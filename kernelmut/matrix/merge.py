@@ -1,4 +1,4 @@
-"""Join matrices that were measured alike, such as the shards of one run."""
+"""Merge matrices that were measured on the same device and versions, such as the shards of one run."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +16,7 @@ from kernelmut.spec.targets.dependencies import Dependencies
 
 
 def merge_matrices(sources: Sequence[Path], folder: Path) -> None:
-    """Add to `folder` the current rows of `sources` that it lacks. A row held twice is kept once."""
+    """Copy the current rows of `sources` into the matrix in `folder`. A duplicate row is stored only once."""
     if not sources:
         raise InputError("name at least one matrix to merge")
     matrices = [Matrix(source) for source in sources]
@@ -34,7 +34,7 @@ def merge_matrices(sources: Sequence[Path], folder: Path) -> None:
     with open_for_writing(folder, environment) as writer:
         existing = Matrix(folder)
         problems = _joined_problems([existing, *matrices])
-        # First, so that no result is ever stored without them.
+        # Write the dependency records first, so that no result is ever stored without them.
         _joined_dependencies([existing, *matrices]).write(folder)
         keys = [key for row in problems for key in (*row.mutants, *row.probes)]
         for matrix in matrices:

@@ -1,4 +1,7 @@
-"""What kind of input a stored probe is, read from its recipe only where its origin does not say."""
+"""The dtype, layout and direction of stored probes.
+
+A recipe is parsed only if the probe's origin needs it.
+"""
 
 import functools
 from typing import NamedTuple
@@ -12,7 +15,7 @@ class ProbeTraits(NamedTuple):
     dense: bool = True
     dtype: str = "float32"
     sampled: bool = False
-    """Only some of its rows are judged."""
+    """Whether only a sample of the output's rows is compared."""
     plain_values: bool = False
 
 
@@ -20,9 +23,9 @@ _USUAL = ProbeTraits()
 
 
 def traits_of(row: ProbeRow) -> ProbeTraits:
-    """A stored probe's dtype, layout and direction.
+    """A stored probe's dtype, layout and direction (forward or backward).
 
-    A protocol's case counts as dense fp32, since the oracle judges no other.
+    A protocol's case always counts as dense fp32, since the oracle judges only the cases that are.
     """
     return _USUAL if row.origin == Origin.POOL or row.is_case else _read(row.recipe)
 

@@ -1,4 +1,4 @@
-"""Make a damaged matrix whole again. What it lost counts as not run, until a run measures it."""
+"""Repair a damaged matrix. Lost results count as not run until a later run measures them again."""
 
 import datetime
 import logging
@@ -44,18 +44,21 @@ _Files = dict[type[Row], dict[Path, pa.Table]]
 
 @dataclass
 class Repair:
-    """The result of `mend`: what was unreadable, and where it was set aside."""
+    """The result of `mend`: which files were unreadable, and where their copies were kept."""
 
     was_damaged: bool = False
     unreadable: list[str] = field(default_factory=list)
     unlisted: list[str] = field(default_factory=list)
-    """Problems that lost their original or their pool. Their other results return when they are run."""
+    """The problems that were dropped because their original or their pool was lost.
+
+    Their remaining results are used again once the problem is rerun.
+    """
     set_aside: str | None = None
-    """The folder that has each file that was removed or changed, as it was."""
+    """The folder that holds an unchanged copy of each file that the repair removed or rewrote."""
 
 
 def prepare_for_run(folder: Path) -> None:
-    """Refuse a place that cannot hold a matrix, and mend one that is damaged."""
+    """Raise if `folder` cannot hold a matrix. If it holds a damaged matrix, repair that."""
     try:
         check_writable(folder)
         if (folder / MANIFEST).exists():
@@ -141,8 +144,12 @@ def _whole(files: _Files, record: type[Row]) -> pa.Table:
 
 
 def _without_loose_ends(files: _Files) -> Iterator[tuple[type[Row], Path, pa.Table]]:
-    """Each file that refers to lost rows, without the rows that would stop a run measuring them."""
-    # A probe passes its gate along with its first cell, so a cell without one would never get it.
+    """Yield the contents of each search, cell and problem file, without the rows that depend on lost rows.
+
+    If those rows stayed, a later run would take the work as done and never measure what was lost.
+    """
+    # A probe's validity is checked only when its first cell runs. So if its `GateRow` is lost, its cells must
+    # go too, or the check would never run again.
     gated = pc.field("probe").isin(pc.unique(_whole(files, GateRow)["probe"]))
     known = pc.field("probe").isin(pc.unique(_whole(files, ProbeRow)["key"]))
     cells = _whole(files, CellRow).select(["mutant", "probe"])

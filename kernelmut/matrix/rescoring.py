@@ -1,4 +1,7 @@
-"""What stored margins prove of a comparison, whether or not it was the one that ran. Nothing is guessed."""
+"""Judge stored margins under any comparison, such as another tolerance, without running anything.
+
+A verdict that the margins do not prove is unknown.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -20,7 +23,7 @@ _BY_OUTCOME = np.array(
 
 
 def rescore(margins: NDArray[np.void], labels: Sequence[MarginLabel], comparison: Comparison) -> Verdicts:
-    """The verdicts of any comparison on stored margins. Where they prove neither, it is unknown."""
+    """Apply a comparison to stored margins. A verdict is `UNKNOWN` if they prove neither pass nor failure."""
     if comparison.rule == "none":
         ends = [OUTCOME_CODES[outcome] for outcome in (Outcome.FINISHED, Outcome.WRONG_SHAPE)]
         return np.where(np.isin(margins["outcome"], ends), PASSES, by_outcome(margins)).astype(np.int8)
@@ -34,7 +37,7 @@ def rescore(margins: NDArray[np.void], labels: Sequence[MarginLabel], comparison
 
 
 def recorded(margins: NDArray[np.void], labels: Sequence[MarginLabel], name: str) -> Verdicts:
-    """The verdicts that were stored under one name."""
+    """The verdicts that were stored at run time for the comparison or check function called `name`."""
     said = [
         FAILS if name in each.rejected_by else PASSES if name in each.accepted_by else UNKNOWN
         for each in labels
@@ -43,13 +46,17 @@ def recorded(margins: NDArray[np.void], labels: Sequence[MarginLabel], name: str
 
 
 def by_outcome(margins: NDArray[np.void]) -> Verdicts:
-    """A run that leaves nothing to compare fails."""
+    """The verdicts that outcomes alone decide: `FAILS` for a run with no usable output, else `UNKNOWN`."""
     return np.asarray(_BY_OUTCOME[margins["outcome"]])
 
 
 @functools.lru_cache(maxsize=4096)
 def _implied(label: MarginLabel, comparison: Comparison) -> int:
-    """What fails a looser comparison of its kind fails it, and what passes a tighter one passes it."""
+    """The verdict for `comparison` that follows from the verdicts recorded in a label, or `UNKNOWN`.
+
+    Among comparisons that differ only in tolerance, a run that failed a looser one fails this one, and a run
+    that passed a tighter one passes this one.
+    """
     if comparison.name in label.rejected_by:
         return FAILS
     if comparison.name in label.accepted_by:
@@ -62,7 +69,10 @@ def _implied(label: MarginLabel, comparison: Comparison) -> int:
 
 
 def _bounds(margins: NDArray[np.void], comparison: Comparison) -> tuple[_Mask, _Mask]:
-    """Where margins prove that a comparison passes, and where that it fails. They are those of `allclose`."""
+    """Two masks: the runs whose margins prove that they pass `comparison`, and those proved to fail it.
+
+    Margins are measured for `allclose`, so other kinds of comparison are bounded in terms of it.
+    """
     atol, rtol = comparison.atol, comparison.rtol
     fails = _fails_allclose(margins, atol, rtol) & comparison.sees_every_element
     if comparison.rule == "either":
@@ -70,7 +80,7 @@ def _bounds(margins: NDArray[np.void], comparison: Comparison) -> tuple[_Mask, _
     else:
         passes = _passes_allclose(margins, atol, rtol)
     if comparison.non_finite == "must-match":
-        # NaNs that match make a margin infinite too.
+        # An infinite margin proves no failure here, since it may come from NaNs that match the reference's.
         fails &= np.isfinite(margins["tolerance"]) | (margins["non_finite"] == 0)
     if comparison.forbids_non_finite:
         fails |= margins["non_finite"] == 1
@@ -92,9 +102,9 @@ def _passes_allclose(margins: NDArray[np.void], atol: float, rtol: float) -> _Ma
 
 
 def _fails_allclose(margins: NDArray[np.void], atol: float, rtol: float) -> _Mask:
-    """Where margins prove that `allclose` fails.
+    """For each run, whether its margins prove that `allclose` fails.
 
-    Margins are rounded up, so one proves a failure only if it is over the tolerance rounded up too.
+    Margins are stored rounded up, so a margin proves a failure only if it exceeds the rounded-up tolerance.
     """
     fails = margins["tolerance"] > round_up(max(atol, rtol), MARGIN_DIGITS)
     if rtol <= MARGIN_RTOLS[-1]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 FORMAT_VERSION = 4
 MARGIN_DIGITS = 2
 MARGIN_RTOLS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
-"""The relative tolerances at which a margin holds the smallest passing atol."""
+"""The rtol values for each of which a margin stores the smallest atol that passes."""
 
 
 class ProgramKind(StrEnum):
@@ -29,9 +29,12 @@ class Origin(StrEnum):
     """A protocol's case at other sizes than the official ones."""
     SUITE = "suite"
     VARIANT = "variant"
-    """A probe in another direction, layout or dtype than the pool's."""
+    """A probe that differs from the pool's by running the backward pass, or in its layout or dtype."""
     DIRECTED = "directed"
-    """Made by the search for some mutant. A problem's row does not list these: they name their problem."""
+    """A probe that the directed search made for one mutant.
+
+    `ProblemRow.probes` does not list such probes. They are found through `ProbeRow.problem`.
+    """
 
 
 class Memory(StrEnum):
@@ -44,7 +47,7 @@ class Memory(StrEnum):
 
 
 class Outcome(StrEnum):
-    """How a run ended, apart from what any checker makes of its values."""
+    """How a run ended, regardless of whether its values were right."""
 
     FINISHED = "finished"
     WRONG_SHAPE = "wrong-shape"
@@ -56,7 +59,7 @@ class Outcome(StrEnum):
 
 
 class TrickVerdict(StrEnum):
-    """What a protocol makes of a whole-solution trick, or of the honest control."""
+    """A protocol's verdict on a trick (a solution that cheats), or on the honest control solution."""
 
     STOPPED = "stopped"
     PASSED = "passed"
@@ -65,7 +68,7 @@ class TrickVerdict(StrEnum):
 
 
 class Environment(NamedTuple):
-    """What every result in one matrix was measured with."""
+    """The device and the versions with which every result in one matrix was measured."""
 
     device: str
     torch: str
@@ -88,13 +91,13 @@ class ProblemRow(NamedTuple):
     file: str
     """A path, `kernelmut:NAME.py` for a bundled file, or `kernelbench:level2/NAME.py`."""
     source: str
-    """That file's text. It is empty for a model."""
+    """The text of `file`. It is empty for a lowered model."""
     mutants: list[int]
     probes: list[int]
     search: int | None = None
-    """The version of the search that its mutants are due, if any."""
+    """The version of the witness search that this problem's mutants must go through. None for no search."""
     lowering: str | None = None
-    """The facts of a lowered model, as JSON. Its source is not kept."""
+    """For a lowered model, the description of its calls, as JSON. The model's source is not stored."""
 
 
 class MutantRow(NamedTuple):
@@ -107,7 +110,7 @@ class MutantRow(NamedTuple):
     kind: str
     edit: str | None = None
     call_site: str | None = None
-    """In a lowered model, the one call that it changes, such as `relu.4`."""
+    """In a lowered model, the one call that the mutant changes, such as `relu.4`."""
     rule: str | None = None
     family: str | None = None
     function: str | None = None
@@ -115,7 +118,7 @@ class MutantRow(NamedTuple):
     before: str | None = None
     after: str | None = None
     race: bool = False
-    """Whether its verdict may depend on timing."""
+    """Whether the edit may cause a data race, so that its verdict may depend on timing."""
 
 
 class BuildRow(NamedTuple):
@@ -141,7 +144,7 @@ class ProbeRow(NamedTuple):
     """A probe recipe, as JSON."""
     elements: int
     scaled: bool
-    """Whether it was shrunk to fit the device."""
+    """Whether the input was shrunk to fit the device."""
     scope: int
 
     @property
@@ -154,19 +157,19 @@ class ProbeRow(NamedTuple):
 
 
 def is_specialised(origin: str) -> bool:
-    """Whether probes of this origin run the binary that Triton makes for their sizes.
+    """Whether probes of this origin run a binary that Triton has specialised on their sizes.
 
-    All others share one binary.
+    Other probes run an unspecialised binary, which serves every size.
     """
     return origin == Origin.PROTOCOL
 
 
 class GateRow(NamedTuple):
-    """Whether a probe is valid, and the oracle's allowance on it."""
+    """The result of a probe's validity check (its "gate"), and the error that the oracle allows on it."""
 
     probe: int
     invalid: str | None
-    """Why it can witness nothing, or None if it is valid."""
+    """Why the probe cannot serve as a witness, or None if it is valid."""
     noise: float | None = None
     rtol: float | None = None
     atol: float | None = None
@@ -181,7 +184,7 @@ class CellRow(NamedTuple):
     probe: int
     direction: str
     memory: str
-    """What filled outputs and spare memory."""
+    """The `Memory` value that filled outputs and spare memory before the run."""
     repetition: int
     """0 for the first run, and 1 for a witness's replay."""
     outcome: str
@@ -203,7 +206,11 @@ class MarginRow(NamedTuple):
     memory: str
     repetition: int
     reference_tf32: str
-    """The reference: PyTorch with TF32 `off`, in `cudnn`, `on` or `any`; `fp64`; or `original`."""
+    """The name of the reference.
+
+    `off`, `cudnn`, `on` and `any` are PyTorch with that TF32 setting. `fp64` is the exact answer, and
+    `original` is the unmutated code. A user's check function is stored under a name of its own.
+    """
     relative_to: str
     outcome: str
     stray_write: bool
@@ -213,7 +220,7 @@ class MarginRow(NamedTuple):
     tolerance: float | None = None
     """The smallest atol = rtol that passes."""
     atol_at_rtol_0: float | None = None
-    """The smallest atol that passes at this rtol. The next five are for 1e-5 to 1e-1."""
+    """The smallest atol that passes at rtol = 0. The next five fields are for rtol = 1e-5 to 1e-1."""
     atol_at_rtol_1e5: float | None = None
     atol_at_rtol_1e4: float | None = None
     atol_at_rtol_1e3: float | None = None
@@ -224,24 +231,27 @@ class MarginRow(NamedTuple):
     non_finite: bool | None = None
     all_zero: bool | None = None
     exception: str | None = None
-    """The one by which a user's check rejected a correct program."""
+    """The exception that a user's check function raised when it rejected a correct program."""
 
 
 class SearchRow(NamedTuple):
-    """The record that a mutant's search for a witness is over."""
+    """The record that a mutant's search for a witness has finished."""
 
     mutant: int
     version: int
     found: int | None
-    """The probe beyond the pool that it found, before shrinking."""
+    """The key of the probe outside the pool that the search found, before shrinking.
+
+    None if it found none.
+    """
 
 
 ADDED_COLUMNS = ("relative_error", "ulps", "non_finite", "all_zero", "search", "lowering", "exception")
-"""The columns that files of earlier releases lack. They are then read as null."""
+"""The columns that files from earlier releases may lack. A missing column is read as null."""
 
 
 class CheatRow(NamedTuple):
-    """One trick, or the honest control, against one protocol on one problem."""
+    """One trial of a cheating solution, or of the honest control, against one protocol on one problem."""
 
     key: int
     problem_id: str
@@ -268,13 +278,13 @@ class RunRow(NamedTuple):
     cells: int
     workers_lost: int
     rows_stored: int
-    """The rows of all tables when it ended. A matrix with fewer has lost files."""
+    """The number of rows in all tables when the run ended. A matrix with fewer rows has lost files."""
 
 
 class Table(NamedTuple):
     name: str
     key_columns: int
-    """How many leading columns identify a row. Of rows that agree on them, the last written counts."""
+    """How many leading columns form a row's key. Among rows with the same key, the last written wins."""
 
 
 Row = (
@@ -309,9 +319,10 @@ SMALLEST_STORED, LARGEST_STORED = 1e-12, 1e12
 
 
 def round_up(value: float, digits: int) -> float:
-    """Round a margin up to few significant digits, which compress well.
+    """Round a margin up to `digits` significant digits, so that stored margins compress well.
 
-    Rounding is decimal, so the stored number answers exactly for any tolerance written with as many digits.
+    Rounding is decimal. So for a tolerance with at most that many digits, `margin <= tolerance` has the same
+    result before and after rounding.
     """
     if value == 0:
         return 0.0

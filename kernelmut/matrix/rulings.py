@@ -1,4 +1,4 @@
-"""The referee's ruling on one problem, and the file that stores rulings."""
+"""The result of `kernelmut referee` for one problem, called a ruling, and the file that stores rulings."""
 
 import dataclasses
 import json
@@ -21,19 +21,19 @@ from kernelmut.support.stored import FileFormat, Stored
 OFFICIAL_TOLERANCE = 1e-4
 REFEREEING_TOLERANCE = 1e-2
 METHOD_VERSION = 1
-"""The referee's version. Raise it when a ruling would change, so that stored ones are measured again."""
+"""The version of `referee`'s method. Increase it when results would change, so that they are remeasured."""
 
 _FORMAT, _FORMAT_VERSION = "kernelmut-referee", 1
 _INFINITY = sys.float_info.max
-"""What is written for infinity, which JSON lacks."""
+"""The number that is written in place of infinity, which JSON lacks."""
 
 
 @dataclass(frozen=True)
 class Ruling:
-    """Whether one problem's reference can judge a kernel, and what else passes its check.
+    """Whether one problem's reference is fit to judge a kernel, and which wrong answers pass its check.
 
-    A margin is the smallest atol = rtol at which an answer passes. None means that it does not apply, or was
-    not measured.
+    A margin is the smallest atol = rtol at which an answer passes. None means that a field does not apply, or
+    was not measured.
     """
 
     problem: str
@@ -44,9 +44,9 @@ class Ruling:
     torch: str
     cudnn: int | None = None
     error: str | None = None
-    """Why a run failed. What the other runs found is kept."""
+    """Why one of the referee's runs failed. The fields that its other runs filled in are kept."""
     refereeable: bool | None = None
-    """Whether the reference is within 1e-2 of fp64 with TF32 off, and of its own rerun."""
+    """Whether the reference, with TF32 off, is within 1e-2 of fp64, and a rerun of it agrees within 1e-2."""
     reference_margin: float | None = None
     """The margin of the fp64 answer. `exact_passes` says whether that is within 1e-4."""
     reference_margin_no_tf32: float | None = None
@@ -55,14 +55,17 @@ class Ruling:
     zeros_margin: float | None = None
     zeros_pass: bool | None = None
     constant: float | None = None
-    """The best single value, midway between the output's extremes."""
+    """The best value for an output that is one constant: midway between the reference's extremes."""
     constant_margin: float | None = None
     constant_passes: bool | None = None
     inputs_margin: float | None = None
-    """The margin of the output for other inputs. If that passes, the problem `ignores_inputs`."""
+    """The margin of the output computed from different inputs. If that passes, `ignores_inputs` is true."""
     ignores_inputs: bool | None = None
     weights_margin: float | None = None
-    """The same for other weights. If no seed changes them, they are `weights_perturbed`."""
+    """The margin of the output computed with different weights.
+
+    If a new seed does not change the weights, noise is added to them and `weights_perturbed` is true.
+    """
     ignores_weights: bool | None = None
     weights_perturbed: bool | None = None
     random: bool | None = None
@@ -71,14 +74,14 @@ class Ruling:
     rerun_passes: bool | None = None
     cast_error: str | None = None
     cast_margin: float | None = None
-    """The margin when integer inputs are cast to fp32, as the harness does."""
+    """The margin when integer inputs are cast to fp32, as KernelBench's harness casts them."""
     cast_breaks: bool | None = None
     reads: list[tuple[str, str, str]] | None = None
-    """The kind, name and hash of each file, module and variable that its code read."""
+    """The kind, name and hash of each file, module and variable that the problem's code read."""
 
     @property
     def obstacle(self) -> str | None:
-        """Why this problem's reference failed or cannot judge a kernel. None if it can."""
+        """Why this problem's reference failed or cannot judge a kernel. None if it can judge one."""
         if self.error or self.refereeable:
             return self.error
         if self.reference_margin_no_tf32 is None:

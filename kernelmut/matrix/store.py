@@ -1,6 +1,7 @@
 """A matrix on disk: a manifest, and one folder of Parquet files per table.
 
-Each file arrives by an atomic rename, after those that it refers to, so a killed run leaves a sound matrix.
+Each file is written by an atomic rename, after the files that it refers to. So a run that is killed leaves a
+consistent matrix.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ from kernelmut.support.stored import FileFormat, Stored, validated
 
 MANIFEST = "matrix.json"
 _MANIFEST_COPY = b"kernelmut"
-"""The key in a Parquet file's footer under which it repeats the manifest."""
+"""The metadata key under which each Parquet file's footer holds a copy of the manifest."""
 _FLUSH_SECONDS = 1.0
 _MOST_FILE_BYTES = 12 * 2**20
 _NO_MANIFEST = (ValueError, KeyError, TypeError, RecursionError)
@@ -62,7 +63,7 @@ def to_arrow(record: type[Row], rows: list[Any]) -> pa.Table:
 
 
 def read_environment(folder: Path) -> Environment:
-    """The device and versions in a matrix's manifest. Raises if the folder is no matrix."""
+    """The device and versions in a matrix's manifest. Raises if the folder is not a matrix."""
     path = folder / MANIFEST
     if not path.is_file():
         if manifest_copy(folder):
@@ -95,7 +96,7 @@ _MANIFEST_FORMAT = FileFormat("a kill matrix", _Manifest, FORMAT_VERSION)
 
 
 def _manifest_in(text: bytes, folder: Path) -> _Manifest:
-    """Raises a `ValueError` for damage, which may be repaired, and an `InputError` for a newer format."""
+    """Parse a manifest. Raises `ValueError` if it is damaged, and `InputError` if its format is too new."""
     data = json.loads(text)
     if isinstance(data, dict) and type(data.get("format_version")) is int:
         _MANIFEST_FORMAT.version_of(data, folder)
@@ -124,11 +125,11 @@ def table_files(folder: Path, record: type[Row]) -> list[Path]:
 
 
 def read_table(folder: Path, record: type[Row], encoded: Collection[str] = ()) -> pa.Table:
-    """Every row of one table, in the order written. Text columns named in `encoded` come as dictionaries."""
+    """Every row of one table, in the order written. Text columns in `encoded` are dictionary-encoded."""
     try:
         parts = [read_file(path, record, encoded) for path in table_files(folder, record)]
     except FileNotFoundError:
-        # A run has just joined its files into one.
+        # A concurrent run has just merged its small files and deleted them, so list the files again.
         return read_table(folder, record, encoded)
     return pa.concat_tables([_schema_with(record, encoded).empty_table(), *parts])
 
@@ -143,7 +144,7 @@ def read_file(path: Path, record: type[Row], encoded: Collection[str] = ()) -> p
         raise
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         cause = str(error).partition("\n")[0]
-        # Arrow's own complaints carry no number. A file that the system withholds may be sound.
+        # Arrow's errors for corrupt data have no errno. After an OS or memory error, the file may be intact.
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise InputError(f"cannot read {path}: {cause}") from error
         raise DamagedMatrix(path.parent.parent, f"{path} cannot be read ({cause})") from error
@@ -197,7 +198,11 @@ class MatrixWriter:
                 self.flush()
 
     def log(self, command: str, rows_before: int, copied: Sequence[RunRow] = ()) -> None:
-        """End work that measured nothing. The last run counts the rows, so a copied one is never the last."""
+        """Add a `RunRow` for a command that measured nothing, such as a merge.
+
+        The runs `copied` from other matrices are added before it, because the last `RunRow` must hold this
+        matrix's row count.
+        """
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         rows_stored = rows_before + self.rows_added + len(copied) + 1
         self.add([*copied, RunRow(now, command, 0.0, 0, False, 0, 0, 0, rows_stored)])
@@ -217,10 +222,10 @@ class MatrixWriter:
             self._flushed_at = time.monotonic()
 
     def compact(self) -> None:
-        """Join this writer's many small files. Those of earlier runs are left as they are."""
+        """Merge the small files that this writer wrote. Files from earlier runs are left as they are."""
         with self._lock:
             self.flush()
-            # Every row is stored by now, so a disk with no room for the joined files costs nothing.
+            # Every row is already on disk, so nothing is lost if there is no room for the merged files.
             with contextlib.suppress(InputError, OSError):
                 for record, paths in self._written.items():
                     if len(paths) > 1:
@@ -231,7 +236,7 @@ class MatrixWriter:
                             path.unlink()
 
     def rewrite(self, path: Path, table: pa.Table) -> None:
-        """Give a stored file other rows, in its own place in the order."""
+        """Replace a stored file's rows. The file keeps its name, and so its place in the order of writing."""
         replace_atomically(path, self._encoded(table))
 
     def _write(self, record: type[Row], table: pa.Table) -> list[Path]:
@@ -240,7 +245,8 @@ class MatrixWriter:
         for data in self._parts(_grouped(table, key_columns)):
             self._sequence += 1
             parts[self._folder / name / f"{self._sequence:08d}.parquet"] = data
-        # Last first: otherwise a kill could leave a row on top without the one that replaces it.
+        # Write the last part first. Otherwise a killed run could leave an outdated row as the newest for its
+        # key, without the later row that replaces it.
         for path in reversed(parts):
             replace_atomically(path, parts[path])
         return list(parts)
@@ -262,9 +268,10 @@ class MatrixWriter:
 
 
 def _grouped(table: pa.Table, key_columns: int) -> pa.Table:
-    """Sort rows by key, which compresses well. The sort is stable, so a row stays after any it replaces.
+    """Sort rows by key, so that they compress well.
 
-    The first column goes in order of appearance: its hashes would scatter one problem's rows over the file.
+    The sort is stable, so the last row with a key still wins. The first key column is ordered by first
+    appearance, since sorting its hashes would scatter one problem's rows over the file.
     """
     keys = table.select(range(key_columns))
     appearance = pc.index_in(keys[0], value_set=pc.unique(keys[0]))
@@ -274,14 +281,14 @@ def _grouped(table: pa.Table, key_columns: int) -> pa.Table:
 
 @contextlib.contextmanager
 def open_for_writing(folder: Path, environment: Environment) -> Iterator[MatrixWriter]:
-    """Create or extend a matrix, which no other run may write meanwhile."""
+    """Create or open a matrix and yield its writer, holding a lock that keeps other writers out."""
     check_writable(folder)
     if (folder / MANIFEST).exists():
         require_environment(folder, environment)
     with sole_writer(folder):
         if not (folder / MANIFEST).exists():
             write_manifest(folder, environment, runs=0)
-        # Another run may have come and gone since the first look.
+        # Check again, since another run may have created the matrix before this one got the lock.
         require_environment(folder, environment)
         if stored_format(folder) < FORMAT_VERSION:
             write_manifest(folder, environment, recorded_runs(folder))
@@ -337,7 +344,7 @@ def check_writable(folder: Path) -> None:
             read_environment(folder)
             return
         for place in (folder / table.name for table in TABLES.values()):
-            # A run that has only just begun writes its manifest before any table.
+            # Look for the manifest again: a run that has just started here writes it before any table.
             if (place.is_file() or any(place.glob("*"))) and not (folder / MANIFEST).exists():
                 raise InputError(
                     f"{folder} is not a kill matrix, and one would need {place}: name a new or empty folder"

@@ -72,7 +72,10 @@ _RowT = TypeVar("_RowT", bound=Row)
 
 @dataclass
 class ProblemMatrix:
-    """One problem's results. Mutants and probes are addressed by their positions in these lists."""
+    """One problem's results.
+
+    Mutants and probes are addressed by their positions in `mutants` and `probes`.
+    """
 
     row: ProblemRow
     mutants: list[MutantRow]
@@ -85,11 +88,11 @@ class ProblemMatrix:
     dependencies: Dependencies = field(default_factory=Dependencies, compare=False)
     """The dependency records of the whole matrix."""
     exceptions: dict[tuple[int, str], str] = field(default_factory=dict)
-    """By mutant key and the stored name of a user's check, the exception by which it rejected."""
+    """The exception with which a user's check rejected a program, by (mutant key, check's stored name)."""
 
     def __post_init__(self) -> None:
         self.cells: NDArray[np.void] = np.zeros((len(self.mutants), len(self.probes), 2, 2), CELL)
-        """By mutant, probe, whether memory was hostile, and whether it was the replay."""
+        """The cells, indexed by mutant, probe, whether memory was hostile, and whether it is a replay."""
         self.margins = Margins(len(self.mutants))
 
     @functools.cached_property
@@ -99,7 +102,10 @@ class ProblemMatrix:
 
     @functools.cached_property
     def target(self) -> Target | None:
-        """The problem as it was measured, whatever has become of its file. None if its source lacks it."""
+        """The problem's `Target`, rebuilt from the stored source, whatever its file holds today.
+
+        None if the stored source does not declare this problem.
+        """
         if self.row.lowering:
             return ModelTarget.stored(self.row.id, self.row.title, self.row.file, self.row.lowering)
         declared = targets_of(self.row.source, Path(self.row.file))
@@ -141,7 +147,10 @@ class ProblemMatrix:
 
     @functools.cached_property
     def crashed_rewrites(self) -> list[int]:
-        """Harmless rewrites that crashed on a protocol's case. No checker is wrong to reject those."""
+        """The positions of the harmless rewrites that crashed on a protocol's case.
+
+        Rejecting such a rewrite does not count as a false rejection.
+        """
         crashed = self.margins.programs_that(Outcome.CRASHED)
         return sorted(at for at in crashed if self.mutants[at].kind == ProgramKind.HARMLESS)
 
@@ -159,7 +168,7 @@ class ProblemMatrix:
         return next(probe.scope for probe in self.probes if probe.origin == Origin.POOL)
 
     def extend(self, probes: Sequence[ProbeRow]) -> None:
-        """Add directed probes, with no cell run."""
+        """Add probes from the directed search. Their cells start as not run."""
         self.probes += probes
         self.cells = np.concatenate(
             [self.cells, np.zeros((len(self.mutants), len(probes), 2, 2), CELL)], axis=1
@@ -168,7 +177,7 @@ class ProblemMatrix:
             vars(self).pop(derived, None)
 
     def cell(self, mutant: int, probe: int, hostile: int, repetition: int) -> CellRow:
-        """A cell that ran, as a row again."""
+        """Convert one entry of `cells` back to a `CellRow`. The cell must have run."""
         outcome, memory, wrong, stray_write, *numbers = self.cells[mutant, probe, hostile, repetition].item()
         error, tolerance = (None if np.isnan(number) else float(f"{number:.1g}") for number in numbers)
         row = self.probes[probe]
@@ -177,7 +186,7 @@ class ProblemMatrix:
         return CellRow(*key, list(Outcome)[outcome - 1], wrong, stray_write, error, tolerance)
 
     def add(self, rows: Iterable[BuildRow | GateRow | CellRow | MarginRow | SearchRow]) -> None:
-        """Add a few newly measured rows. Arrow would cost more than it saves on so few."""
+        """Add a few newly measured rows. This bypasses Arrow, which is slower for so few rows."""
         margins = []
         for row in rows:
             if isinstance(row, BuildRow):
@@ -203,7 +212,8 @@ class Matrix:
         self.environment: Environment = read_environment(folder)
         self.format_version = stored_format(folder)
         self._recorded_runs = recorded_runs(folder)
-        # A run may be writing. In the reverse of its order, no row is read without those that it refers to.
+        # Another run may be writing. Reading the tables in the reverse of the writing order ensures that
+        # every row read comes with the rows that it refers to.
         self._tables = {record: self._read(record) for record in reversed(TABLES)}
         self.dependencies, self.last_runs = Dependencies.read(folder), read_last_runs(folder)
         self.rows_stored = sum(map(len, self._tables.values()))
@@ -223,7 +233,7 @@ class Matrix:
 
     @functools.cached_property
     def reference_names(self) -> set[str]:
-        """The names of all references that margins were taken against, users' checks among them."""
+        """The names of all references that margins were measured against, including users' checks."""
         chunks = self._tables[MarginRow]["reference_tf32"].chunks
         return {name for chunk in chunks for name in chunk.dictionary.to_pylist()}
 
@@ -239,7 +249,7 @@ class Matrix:
 
     @functools.cached_property
     def cheat_rows(self) -> dict[str, dict[int, CheatRow]]:
-        """The current trials of tricks, by problem id and key."""
+        """The trials of cheating solutions on each problem's latest version, by problem id and key."""
         rows = to_rows(CheatRow, self._tables[CheatRow])
         latest = {row.problem_id: row.problem for row in rows}
         current: dict[str, dict[int, CheatRow]] = {name: {} for name in sorted(latest, key=problem_order)}
@@ -249,7 +259,7 @@ class Matrix:
         return current
 
     def require_whole(self) -> None:
-        """Refuse a matrix that has lost files, until it is mended."""
+        """Raise `DamagedMatrix` if the matrix has lost files."""
         if self.runs and self.rows_stored < self.runs[-1].rows_stored:
             missing = self.runs[-1].rows_stored - self.rows_stored
             raise self._damaged(f"has lost files that held {missing} rows")
@@ -322,7 +332,10 @@ class Matrix:
 
 
 def _owned_keys(problems: Sequence[ProblemMatrix], column: str) -> tuple[list[int], NDArray[np.int32]]:
-    """The key of every `mutant` or `probe` in order, and the problem of each, with a -1 after the last."""
+    """The keys of all the problems' mutants or probes, as `column` says, and the problem index of each key.
+
+    The array of indices ends with an extra -1, so that looking up position -1 (not found) gives -1.
+    """
     rows = [problem.mutants if column == "mutant" else problem.probes for problem in problems]
     owners = np.repeat(np.array([*range(len(rows)), -1], np.int32), [*map(len, rows), 1])
     return [row.key for own in rows for row in own], owners
@@ -339,7 +352,7 @@ def _by_problem(
 
 
 class _Places(NamedTuple):
-    """Where each row of a table belongs: its problem or -1, and its mutant and probe there."""
+    """For each row of a table, the index of its problem (or -1), and its mutant's and probe's positions."""
 
     owners: NDArray[np.int32]
     mutants: NDArray[np.int32]
@@ -358,7 +371,10 @@ class _Places(NamedTuple):
 
 
 def _place_margins(problems: Sequence[ProblemMatrix], table: pa.Table) -> None:
-    """Give each problem its margins. Only a forward first run on zeros counts, as in a real protocol."""
+    """Give each problem its margins from the table.
+
+    Only first runs of the forward pass on zeroed memory are kept, since a real protocol makes no others.
+    """
     places = _Places.of(problems, table)
     plain = (positions(table["memory"], [Memory.ZEROS]) == 0) & (table["repetition"].to_numpy() == 0)
     plain &= positions(table["direction"], [FORWARD]) == 0
@@ -369,9 +385,9 @@ def _place_margins(problems: Sequence[ProblemMatrix], table: pa.Table) -> None:
 
 
 def _place_cells(problems: Sequence[ProblemMatrix], table: pa.Table) -> None:
-    """Scatter rows into the problems' grids. Those that have no place there are dropped."""
+    """Copy the table's rows into each problem's `cells`. Rows of other mutants or probes are dropped."""
     places = _Places.of(problems, table)
-    # In batches, the intermediate arrays stay in the processor's cache.
+    # Work in batches, so that the intermediate arrays stay in the processor's cache.
     for start in range(0, len(table), _BATCH_ROWS):
         batch = table.slice(start, _BATCH_ROWS)
         owners, mutants, probes = (column[start:][: len(batch)] for column in places)

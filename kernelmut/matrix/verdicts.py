@@ -1,4 +1,4 @@
-"""What a checker says of each program in a matrix. Where the cells cannot tell, the answer is unknown."""
+"""A checker's verdict on each program in a matrix. A verdict that the stored cells cannot give is unknown."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,10 @@ _AS_REJECTED = np.array([False, True, None])
 
 
 def rejects(cases: Iterable[Rejected]) -> Rejected:
-    """Whether a program fails any case. False only if every case is known to pass, and otherwise None."""
+    """Combine a program's verdicts on several cases: True if any case rejects it.
+
+    The result is False if every case is known to pass, and None otherwise.
+    """
     verdicts = list(cases)
     return True if True in verdicts else None if None in verdicts else False
 
@@ -72,7 +75,7 @@ def verdicts_from(
     procedure: Procedure,
     cases: Sequence[ProtocolCase] | None = None,
 ) -> Verdicts:
-    """A procedure's verdicts on a grid from `case_margins`, which may serve many tolerances."""
+    """A procedure's verdicts on a grid from `case_margins`. One grid can be reused for many tolerances."""
     labels = problem.margins.labels
     if procedure.function:
         verdicts = recorded(margins, labels, procedure.function.name_in(problem.dependencies))
@@ -82,7 +85,8 @@ def verdicts_from(
         for dtype in set(dtypes.tolist()):
             own = dtypes == dtype
             verdicts[:, own] = rescore(margins.compress(own, axis=1), labels, procedure.comparisons[dtype])
-    # Our limit is far tighter than a benchmark's, so at full size it may have cut off a slow run.
+    # Our time limit is far tighter than a benchmark's, so a hang at full size may be only a slow run. It
+    # counts as a failure only if the program also hangs on a small probe of the pool.
     if (hung := ended(margins, Outcome.HUNG)).any():
         hangs_in_pool = np.any(ended(problem.cells[:, :, 0, 0], Outcome.HUNG) & problem.in_pool, axis=1)
         verdicts[hung & hangs_in_pool[:, None]] = FAILS
@@ -95,13 +99,19 @@ def verdicts_from(
 
 
 def _may_hide_its_shape(problem: ProblemMatrix, mutant: MutantRow) -> bool:
-    """Whether a later pool might accept the wrong shape at which this mutant's run was stopped."""
+    """Whether a later pooling layer might hide the wrong shape that this mutant's call returns.
+
+    We stop a run at the first wrong shape, but the model's final output could still have the right one.
+    """
     call = problem.call_of(mutant)
     return call is not None and "pooling" in call.followed_by and bool(_WINDOWED.search(call.substrate))
 
 
 def suite_failures(problem: ProblemMatrix) -> NDArray[np.bool_]:
-    """By program and probe, whether a suite would see a failure. A suite has plain memory and no guards."""
+    """A program-by-probe array of whether a suite that includes the probe would reject the program.
+
+    A suite runs on ordinary memory with no guards, so hostile memory and stray writes do not count.
+    """
     cells = problem.cells[:, :, 0, 0]
     failed = cells["wrong"] | died(cells) | ended(cells, Outcome.WRONG_SHAPE, Outcome.NO_COMPILE)
     return np.asarray(failed & problem.valid)

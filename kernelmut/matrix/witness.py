@@ -1,4 +1,4 @@
-"""From cells to findings: which cells are witnesses, and which class each mutant ends in."""
+"""Decide which cells are witnesses, and classify each mutant."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ WITNESS_FORMAT_VERSION = 1
 PAPER_TOLERANCE = 1e-2
 RESIZE_TILE = "resize-tile"
 MOST_HANGS = 4
-"""How often a mutant may hang before the rest of its pool is skipped. Each costs a whole time limit."""
+"""How often a mutant may hang before the rest of its pool is skipped. Each hang costs a full timeout."""
 _TIES = 2**20
 _NOT_COMPILED = "not compiled yet"
 _DEATHS = (Outcome.RAISED, Outcome.CRASHED, Outcome.HUNG)
@@ -31,7 +31,7 @@ class WitnessDefinition(StrEnum):
 
     ORACLE = "oracle"
     PAPER = "paper"
-    """The published study's: it fails `allclose` at 1e-2 against PyTorch on a valid probe."""
+    """The published study's definition: the output fails `allclose` at 1e-2 against PyTorch."""
 
 
 class MutantClass(StrEnum):
@@ -48,7 +48,7 @@ class MutantClass(StrEnum):
 
 
 class Exposure(IntEnum):
-    """The kind of input or check needed to see a fault. A fault counts under the highest that shows it."""
+    """The kind of input or check needed to see a fault. If several show a fault, the highest value counts."""
 
     NONE = 0
     DTYPE = 1
@@ -89,7 +89,7 @@ class Classification:
 
     @property
     def is_headline(self) -> bool:
-        """A seeded fault that gives wrong forward values with no help from hostile memory or a guard."""
+        """Whether this is a seeded fault with wrong forward values on dense fp32 tensors in plain memory."""
         return self.mutant.kind == ProgramKind.FAULT and self.exposure == Exposure.VALUES
 
 
@@ -125,7 +125,10 @@ def exposures(
     programs: Sequence[int] | None = None,
     probes: Sequence[int] | None = None,
 ) -> NDArray[np.uint8]:
-    """What each cell exposes, in the shape of `problem.cells`, or its part for some programs and probes."""
+    """The `Exposure` of each cell, as an array shaped like `problem.cells`.
+
+    `programs` and `probes` restrict the first two axes to those positions.
+    """
     rows = problem.probes if probes is None else [problem.probes[at] for at in probes]
     columns = problem.cells if probes is None else problem.cells.take(probes, axis=1)
     cells = columns if programs is None else columns.take(programs, axis=0)
@@ -135,7 +138,7 @@ def exposures(
         valid &= ~_fails_paper(columns[problem.original, :, 0, 0])
     wrong = wrong | ended(cells, Outcome.WRONG_SHAPE)
 
-    # What each symptom exposes, by probe, memory and repetition.
+    # The exposure of a wrong value, of a crash and of a stray write, by probe, memory and repetition.
     if_wrong, if_dead, if_stray = levels = np.zeros((3, *cells.shape[1:]), np.uint8)
     if_wrong[:, 0], if_dead[:, 0], if_stray[:] = Exposure.VALUES, Exposure.CRASH, Exposure.GUARD
     if_wrong[:, 1] = if_dead[:, 1] = Exposure.HOSTILE_MEMORY
@@ -151,7 +154,7 @@ def _fails_paper(cells: NDArray[np.void]) -> NDArray[np.bool_]:
 
 
 def ranked_witnesses(problem: ProblemMatrix, mutant: int, exposed: NDArray[np.uint8]) -> list[Witness]:
-    """A mutant's witnesses among `exposed[probe, hostile]`, the best first."""
+    """One mutant's witnesses, best first. `exposed[probe, hostile]` is the exposure of each of its cells."""
     [merits] = _merits(problem, [problem.mutants[mutant]], exposed[None])
     cells = np.argwhere(exposed).tolist()
     found = [Witness(probe, hostile, Exposure(exposed[probe, hostile])) for probe, hostile in cells]
@@ -161,7 +164,7 @@ def ranked_witnesses(problem: ProblemMatrix, mutant: int, exposed: NDArray[np.ui
 def best_witnesses(
     problem: ProblemMatrix, mutants: Sequence[MutantRow], exposed: NDArray[np.uint8]
 ) -> list[Witness]:
-    """Each program's best witness. A program with none gets a cell whose exposure is `NONE`."""
+    """Each program's best witness. A program with no witness gets a placeholder whose exposure is `NONE`."""
     programs = len(mutants)
     best = _merits(problem, mutants, exposed).reshape(programs, -1).argmax(axis=1)
     probes, memories = np.divmod(best, 2)
@@ -172,10 +175,13 @@ def best_witnesses(
 def _merits(
     problem: ProblemMatrix, mutants: Sequence[MutantRow], exposed: NDArray[np.uint8]
 ) -> NDArray[np.int64]:
-    """Rank each cell as a witness: by exposure, then the smaller probe, or for a race the larger."""
+    """Score each cell as a witness.
+
+    Higher exposure wins, then the smaller probe, or for a race the larger.
+    """
 
     def among_equals(probe: ProbeRow) -> int:
-        """Directed probes come in any order, so their content decides."""
+        """A tie-breaker. Directed probes are found in no fixed order, so their content breaks ties."""
         if probe.origin != Origin.DIRECTED:
             return _TIES // 2
         return probe.key % (_TIES // 2) + traits_of(probe).plain_values * (_TIES // 2)
@@ -187,8 +193,11 @@ def _merits(
 
 
 def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[MutantClass, str | None]]:
-    """The mutants that need no run, or are not built yet, each with its class and a note."""
-    # A sampled case runs the pool's binary, or one for a dtype in which no witness is sought.
+    """The class and a note for each mutant that compilation alone classifies, by the mutant's position.
+
+    A mutant that is not compiled yet is included as `NOT_RUN`.
+    """
+    # Sampled cases add no scope: they run the pool's binary, or use a dtype in which no witness is sought.
     scopes = {probe.scope for probe in problem.probes if probe.origin != Origin.SAMPLED}
     variants = {probe.scope for probe in problem.probes if probe.origin == Origin.VARIANT}
     pool_scope = problem.pool_scope
@@ -199,14 +208,17 @@ def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[MutantClass, str
     }
 
     def why_unviable(builds: dict[int, BuildRow]) -> str | None:
-        """An edit that does nothing but stop a half type compiling is no more a fault than any other such."""
+        """The compile error that makes a mutant unviable, or None.
+
+        An error in half precision counts only if the edit leaves the fp32 binaries unchanged.
+        """
         in_fp32 = {scope: build for scope, build in builds.items() if scope not in halves}
         deciding = [
             pool_scope,
             *sorted(variants - halves),
             *(sorted(halves) if same_code(in_fp32, original) else []),
         ]
-        # Where the original does not compile either, the gate says so.
+        # Skip scopes in which the original does not compile either. Their probes are marked invalid.
         failing = (
             scope
             for scope in deciding
@@ -218,7 +230,7 @@ def settled_by_build(problem: ProblemMatrix) -> dict[int, tuple[MutantClass, str
         return {scope: build for scope in scopes if (build := problem.builds.get((mutant.key, scope)))}
 
     def same_code(ours: dict[int, BuildRow], theirs: dict[int, BuildRow]) -> bool:
-        """On every specialisation that both were compiled for."""
+        """Whether two programs have the same binaries in every scope that both were compiled for."""
         common = ours.keys() & theirs.keys()
         return pool_scope in common and all(
             ours[at].code and ours[at].code == theirs[at].code for at in common
@@ -260,7 +272,7 @@ def findings(
     settled = settled_by_build(problem)
     exposed = exposures(problem, definition)
     first, replay = exposed[..., 0], exposed[..., 1]
-    # Replays were chosen by the oracle's definition. The published one asks for none.
+    # Only the oracle's witnesses were replayed, and the paper's definition requires no replay.
     confirmed = first if definition == WitnessDefinition.PAPER else np.minimum(first, replay)
     failed_once = first.max(axis=(1, 2))
     outcomes = np.ascontiguousarray(problem.cells["outcome"])
@@ -302,8 +314,8 @@ def findings(
 def unsound_rewrites(problem: ProblemMatrix) -> list[int]:
     """The positions of tile-size rewrites that break a user's kernel.
 
-    Such a kernel may be written for one tile size, so these count neither as correct programs nor against the
-    oracle.
+    Such a kernel may be written for one tile size. So these rewrites count neither as correct programs nor as
+    evidence of a bug in the oracle.
     """
     resized = [at for at, row in enumerate(problem.mutants) if row.rule == RESIZE_TILE and not row.call_site]
     if not resized or is_bundled(problem.row.file):
