@@ -1,1 +1,1 @@
-"""Results as files: a page to read, and the formats that CI takes."""
+"""Write results as an HTML page, and in the formats that CI systems read."""

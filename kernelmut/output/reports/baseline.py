@@ -1,4 +1,4 @@
-"""Read an earlier report or audit as a baseline. Mutants are matched by id, so moved lines do not count."""
+"""Read an earlier report or audit as a baseline. Mutants are matched by id, so moving a line is no change."""
 
 import dataclasses
 from collections import Counter
@@ -44,7 +44,7 @@ class Baseline:
     device: str | None
     """The name of the device, without library versions."""
     earlier: dict[str, EarlierResult]
-    """The rest of what the baseline says of each check."""
+    """The baseline's other results for each check, such as the faults caught, by the name of the check."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -76,7 +76,10 @@ class Baseline:
         return survivor_id not in self.survivors[check]
 
     def regressions(self, scores: Sequence["Scored"], matrix: "MatrixSummary | None") -> list[str]:
-        """What has got worse beside new survivors, as clauses. A test suite has no matrix."""
+        """Describe each regression since the baseline, other than new survivors, in a short phrase.
+
+        `matrix` is None when the scores come from `audit --pytest`, which has no kill matrix.
+        """
         found: list[str] = []
         for each in scores:
             unreached = (

@@ -1,6 +1,6 @@
-"""Charts as inline SVG. Drawn here and not in the browser, they cost a page no time to open.
+"""The HTML report's charts, as inline SVG. They are drawn in advance, so that the page opens quickly.
 
-They are given numbers and fixed words alone, so the page takes them unescaped.
+The charts contain only numbers and fixed labels, so the page can embed them without escaping.
 """
 
 import contextlib
@@ -20,7 +20,8 @@ from kernelmut.analysis.tolerance.curve import TolerancePoint
 from kernelmut.output.reports.record import CheckerResult
 from kernelmut.output.reports.wording import power
 
-# Stand-ins for the style sheet's variables, so that a chart follows the reader's light or dark scheme.
+# Placeholder colours, which `_svg` replaces with CSS variables, so that charts follow the reader's light or
+# dark theme.
 _COLOURS = {name: f"#0000f{at}" for at, name in enumerate(("paper", "rule", "ink", "quiet", "good", "bad"))}
 _PAPER, _RULE, _INK, _QUIET, _GOOD, _BAD = _COLOURS.values()
 _STYLE: dict[str, Any] = {
@@ -107,13 +108,16 @@ def _rejected(step: TolerancePoint) -> float:
 
 
 def _bounds(steps: Sequence[TolerancePoint]) -> tuple[list[float], list[float]]:
-    """Detection if every fault with no verdict were missed, and if it were caught."""
+    """Each point's lowest and highest possible detection: with all unjudged faults missed, and all caught."""
     least = [step.detected / (step.scored + step.not_run) for step in steps]
     return least, [(step.detected + step.not_run) / (step.scored + step.not_run) for step in steps]
 
 
 def _detection_line(axes: Axes, places: Sequence[float], steps: Sequence[TolerancePoint], label: str) -> None:
-    """A point that rests on under half of the faults is hollow."""
+    """Plot the detection of each step at the x positions `places`.
+
+    A point is drawn hollow if it scores fewer than half as many faults as the point that scores the most.
+    """
     rates, most = [step.detected / step.scored for step in steps], max((s.scored for s in steps), default=0)
     thin = [at for at, step in enumerate(steps) if 2 * step.scored < most]
     axes.plot(places, rates, "o-", color=_GOOD, label=label)
@@ -121,7 +125,7 @@ def _detection_line(axes: Axes, places: Sequence[float], steps: Sequence[Toleran
 
 
 def _apart(steps: Sequence[TolerancePoint], width: float, height: float) -> Iterator[TolerancePoint]:
-    """The points to label, such that no labels overlap. The looser tolerance wins."""
+    """The points to label, chosen so that no labels overlap. Of two close points, the looser is labelled."""
     last_x = last_y = -1.0
     for step in reversed(steps):
         x, y = _rejected(step) / width, step.detected / step.scored / height

@@ -1,4 +1,4 @@
-"""The numbers behind the page's tables and charts, which only a kill matrix can give."""
+"""Compute the data for the HTML report's tables and charts. This needs a kill matrix."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Figures:
     """The data of the HTML page's heat map, tolerance curves and suite curve."""
 
     families: list[dict[str, Rate]]
-    """Each check's rate by family, on the league's problems."""
+    """For each check, its detection by fault family, on the problems of the league table."""
     tolerances: list[list[TolerancePoint]]
     """Each check's tolerance curve. It is empty for a check with no tolerance."""
     sizes: list[DetectionAtSize]
@@ -26,7 +26,10 @@ class Figures:
 def figures_of(
     judged: Sequence[JudgedProblems], common: Sequence[JudgedProblems], scored: Sequence[Scored]
 ) -> Figures:
-    """Compute the page's figures. Families cover the `common` problems, and each curve its checker's own."""
+    """Compute the HTML page's figures.
+
+    Rates by family cover only the `common` problems. A tolerance curve covers all its checker's problems.
+    """
     ground = {each.problem.row.id for each in common}
     return Figures(
         [_families(each, ground) for each in scored], list(map(_curve, scored)), size_curve(judged)

@@ -1,4 +1,4 @@
-"""From a kill matrix to the record that the formats are written from."""
+"""Build a `Report` from a kill matrix. Every report format is written from a `Report`."""
 
 import dataclasses
 import shlex
@@ -41,7 +41,10 @@ def report_of(
     sources: Mapping[str, str],
     folder: Path | None,
 ) -> Report:
-    """Build the report of a kill matrix. `folder` is how replay commands should name the matrix."""
+    """Build the report of a kill matrix.
+
+    `folder` is the `--matrix` path to put in replay commands, if any.
+    """
     missed = {miss.id for each in scored for miss in each.score.misses}
     lines = {file: source.split("\n") for file, source in sources.items()}
     survivors = {
@@ -127,7 +130,7 @@ def _matrix_notes(summary: MatrixSummary) -> Iterator[str]:
         yield f"The unmutated {problem} fails on {bug.input}{doubt}: {bug.failure}."
     if witnessed := summary.harmless.witnessed:
         yield f"The oracle cannot be trusted here: it faults {count(witnessed, 'harmless rewrite')}."
-    # A few are left in any census, and the funnel shows them.
+    # Warn only above 1%. Any census has a few mutants that were not run, and the funnel shows them.
     if 100 * (missing := summary.funnel[MutantClass.NOT_RUN]) > summary.mutants:
         yield f"Cells are missing for {count(missing, 'mutant')}, which no score counts."
 

@@ -1,4 +1,4 @@
-"""From the JSON of `audit --pytest` to the record that the formats are written from."""
+"""Build a `Report` from the JSON of `audit --pytest`. Every report format is written from a `Report`."""
 
 import dataclasses
 import shlex
@@ -37,14 +37,17 @@ def read_pytest_audit(path: Path) -> tuple[Report, dict[str, str]]:
 
 
 def _from_here(file: str, folder: Path) -> str:
-    """The audit names a file from where it ran, which is where it made its default folder."""
+    """Make a path from a saved audit usable in the current directory.
+
+    The path is relative to where the audit ran. If `folder` has the default name, its parent is that place.
+    """
     there = folder.parent / file
     ran_elsewhere = folder.name == RESULT_FOLDER.name and folder.parent.resolve() != Path.cwd()
     return str(there) if ran_elsewhere and there.is_file() else file
 
 
 def tally_of(audit: PytestAudit, sources: dict[str, str], folder: Path) -> CheckerResult:
-    """A test suite's result in a report's form. `sources` are used to find lines that have moved."""
+    """Convert a pytest audit to a `CheckerResult`. `sources` are used to find lines that have moved."""
     edits = audit.edits
     lines = {file: source.split("\n") for file, source in sources.items()}
     missed = [edit for edit in edits if edit.status == "witnessed" and edit.witness]

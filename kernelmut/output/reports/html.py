@@ -1,4 +1,7 @@
-"""One page that works offline. Its tables and charts are written here, and page.js shows the source."""
+"""Render a report as one HTML page that works offline.
+
+Tables and charts are rendered here. In the browser, page.js shows the source code.
+"""
 
 import base64
 import hashlib
@@ -102,5 +105,6 @@ def _fault(survivor: Survivor, lines: list[str]) -> dict[str, Any]:
     """One survivor as JSON. Its `line` is 0 if the edit is not in the source shown."""
     fields = {name: value for name, value in vars(survivor).items() if name not in ("cause", "new")}
     line = line_of(survivor.before, survivor.line, lines) or 0
-    # The command is copied into terminals, and JSON would carry their escapes past the page's own cleaning.
+    # Users paste this command into terminals, so remove control characters here. Once they are escaped as
+    # JSON, the cleaning of the whole page would miss them.
     return fields | {"line": line, "replay": legible(survivor.replay or "")}

@@ -1,7 +1,7 @@
-"""JUnit XML, as Ant's schema has it: a suite for each check, and a test for each fault that it judged.
+"""Render a report as JUnit XML in Ant's schema: a suite for each check, and a test for each judged fault.
 
-That schema knows no skipped test. Faults that were not run, and survivors that the baseline knows, must not
-count as passes, so they are no tests at all, and are listed in the suite's output.
+That schema has no skipped tests. Faults that were not run, and survivors that are already in the baseline,
+must not count as passes. So they get no test case, and are listed in the suite's `system-out`.
 """
 
 from datetime import UTC, datetime

@@ -1,4 +1,4 @@
-"""The league table's cells and sentences, which the terminal, the page and Markdown share."""
+"""The text of the league table that the terminal, HTML and Markdown outputs share."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _MOST_PROBLEMS = 40
 
 
 def gain_in_points(row: LeagueRow) -> str:
-    """A row's gain as text. If open verdicts could move it by a point or more, this is its lower bound."""
+    """A row's gain in percentage points, as text.
+
+    If missing verdicts could change the gain by a point or more, the text is a lower bound, such as `>=+3`.
+    """
     if row.gain is None:
         return "-"
     least, most = row.gain_bounds or (row.gain, row.gain)

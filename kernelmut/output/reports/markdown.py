@@ -1,4 +1,4 @@
-"""A summary for a job's page or a pull request. It stays short enough for a comment."""
+"""Render a report as Markdown for a CI job's summary page, short enough for a pull request comment."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +11,7 @@ from kernelmut.support.words import count, percent, percent_range, wide_bounds
 
 _MOST_FAULTS = 20
 _MOST_CHECKS_OF_A_FAULT = 3
-# Markup, HTML, entities, mathematics, and what would start a link, a mention or an emoji.
+# What must be escaped: markup, HTML, entities, mathematics, and the start of a link, mention or emoji.
 _SPECIAL = re.compile(r"[\\`*_\[\]<>&|~$#!]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]")
 
 
@@ -116,12 +116,12 @@ def _list(items: Iterable[str]) -> str:
 
 
 def _plain(content: str) -> str:
-    # No escape stops a host from reading a mention or an address, but a word joiner does.
+    # A backslash does not stop GitHub from linking an @mention or an email address, but a word joiner does.
     return _SPECIAL.sub(r"\\\g<0>", " ".join(content.split())).replace("@", "@\N{WORD JOINER}")
 
 
 def inline_code(content: str) -> str:
-    """Text as a Markdown code span, whatever backticks it holds."""
+    """Format text as a Markdown code span, even if the text contains backticks."""
     ticks, line = _longer_than_any_in(content, least=1), content.replace("\n", " ")
     return f"{ticks} {line} {ticks}" if "`" in line or not line else f"{ticks}{line}{ticks}"
 

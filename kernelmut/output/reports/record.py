@@ -1,4 +1,4 @@
-"""The record of a report, from which every format is written."""
+"""The `Report` dataclass and its parts. Every report format is written from a `Report`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 REPORT_FORMAT_VERSION = 1
 PYTEST = "pytest"
-"""The name of the check that a test suite is."""
+"""The check name under which a report lists a pytest suite."""
 SIGNATURE = "Written by kernelmut"
 """The mark near the start of every report. A report overwrites only a file that has it."""
 
@@ -34,19 +34,19 @@ class Survivor(ReportedMutant):
     """A fault that a check lets through."""
 
     witness: str
-    """The input that proves it a fault."""
+    """The input that proves that the mutant is a fault."""
     effect: str
     """What goes wrong on that input."""
     replay: str | None
     """The command that runs the witness again, if there is one."""
     cause: str
     new: bool | None = None
-    """Whether the baseline lacks it. None with no baseline."""
+    """Whether this survivor is absent from the baseline. None if no baseline was given."""
 
 
 @dataclass(frozen=True)
 class CheckerResult:
-    """One check's result in a report. Keys that `audit --json` also has mean the same."""
+    """One check's result in a report. A key that is also in `audit --json` has the same meaning there."""
 
     name: str
     description: str
@@ -72,7 +72,7 @@ class CheckerResult:
     unsearched_survivors: list[ReportedMutant] = field(default_factory=list)
     """For a test suite, the edits whose ids are in `unsearched`."""
     untested: list[str] = field(default_factory=list)
-    """Of a test suite: the mutants whose line no test runs."""
+    """For a test suite, the mutants whose line no test runs."""
 
     @property
     def new_misses(self) -> list[Survivor]:
@@ -93,7 +93,10 @@ class Report:
     """The file that the survivors were compared with."""
 
     def survivors_by_fault(self) -> list[dict[str, Survivor]]:
-        """Each missed fault's records, by the name of each check that misses it. New faults come first."""
+        """One dict for each missed fault, which maps each check that misses the fault to its `Survivor`.
+
+        Faults that are new since the baseline come first.
+        """
         faults: dict[str, dict[str, Survivor]] = {}
         for tally in self.protocols:
             for survivor in tally.misses:

@@ -1,4 +1,4 @@
-"""How a check's result has got worse since a baseline, beside its new survivors."""
+"""Find the ways in which a check's result has got worse since a baseline, other than new survivors."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ class _WithId(Stored):
 
 
 class StoredCheck(Stored):
-    """The keys that a baseline is read from, in one check of a report or an audit.
+    """The keys of one check's entry that are read when a report or an audit is used as a baseline.
 
-    A list is None where an earlier release did not write it.
+    A list is None if the file is from an earlier release that did not write it.
     """
 
     name: str
@@ -42,7 +42,7 @@ class StoredCheck(Stored):
 
 
 class StoredSummary(Stored):
-    """The keys that a baseline is read from, in the summary of a matrix."""
+    """The keys of a matrix's summary that are read when a report or an audit is used as a baseline."""
 
     device: str | None = None
     mutants: int | None = None
@@ -51,7 +51,10 @@ class StoredSummary(Stored):
 
 
 class KnownMutants(NamedTuple):
-    """Some programs of a baseline. One from an earlier release may give only their number."""
+    """A set of programs listed in a baseline.
+
+    `ids` is None if an earlier release stored only their number.
+    """
 
     ids: frozenset[str] | None
     total: int
@@ -61,7 +64,7 @@ class KnownMutants(NamedTuple):
         return cls(None if ids is None else frozenset(ids), total)
 
     def beyond(self, now: Sequence[str], noun: str) -> str | None:
-        """Describe the programs of `now` that the baseline lacks. None if there are none."""
+        """Describe the programs in `now` that are not in this set. None if there are none."""
         if self.ids is None:
             more = len(now) - self.total
             return f"{count(more, noun)} more, among {some_of(now)}" if more > 0 else None
@@ -83,7 +86,7 @@ class EarlierResult:
 
     @classmethod
     def of(cls, check: StoredCheck, matrix: StoredSummary | None) -> EarlierResult:
-        """Read one check of a baseline, with the matrix summary beside it."""
+        """Build the result from one check's entry in a baseline, and the baseline's matrix summary."""
         funnel, rejected = matrix.funnel if matrix else {}, check.falsely_rejected
         caught = None if check.caught is None else [*check.caught, *check.also_caught]
         unreached = None if check.untested is None else KnownMutants.of(check.untested, 0)
@@ -99,10 +102,10 @@ class EarlierResult:
         )
 
     def regressions(self, now: Scored, unreached: Sequence[str], mutants: int | None) -> Iterator[str]:
-        """Describe what has got worse.
+        """Yield a phrase for each way in which `now` is worse than this result, other than new survivors.
 
-        A mutant that was caught may now pass without being a miss, if its witness was an input that the check
-        has dropped.
+        One way is that a mutant which was caught passes. If the check has dropped the input that was the
+        mutant's only witness, the mutant is unwitnessed, and so is not listed as a survivor.
         """
         if lost := [name for name in now.also_passed if name in (self.caught.ids or ())]:
             yield f"{now.name} passes {count(len(lost), 'mutant')} that it detected before: {some_of(lost)}"
@@ -115,7 +118,10 @@ class EarlierResult:
             yield f"no test or input runs some new code, which has {new}"
 
     def unknowns(self, now: Scored, survivors: Collection[str]) -> Iterator[str]:
-        """What may be a new survivor, for all that is known. `survivors` are the baseline's."""
+        """Yield phrases for the newly unjudged or unsearched mutants, any of which may be a new survivor.
+
+        `survivors` holds the ids of the baseline's survivors.
+        """
         known = {*survivors, *(self.unjudged.ids or ()), *(self.unsearched.ids or ())}
         if new := self.unjudged.beyond([name for name in now.unjudged if name not in known], "fault"):
             yield f"{now.name} has no verdict on {new}"

@@ -54,7 +54,7 @@ def to_sarif(report: Report, sources: Mapping[str, str]) -> str:
 
 
 def _rules(families: Mapping[str, str]) -> list[dict[str, Any]]:
-    """Given each rule's family."""
+    """The SARIF descriptors of the rules in `families`, which maps each rule's id to its family."""
     mistakes = {rule.id: rule.mistake for rule in fault_rules()}
     return [
         {
@@ -73,7 +73,7 @@ def _rules(families: Mapping[str, str]) -> list[dict[str, Any]]:
 def _located(
     edits: Sequence[tuple[ReportedMutant, dict[str, Any]]], sources: Mapping[str, str], root: Path
 ) -> list[dict[str, Any]]:
-    """Each edit's result, with its place and its fingerprints."""
+    """Add the source location and the fingerprints to each edit's SARIF result."""
     firsts = [edit for edit, _ in edits]
     texts = {fault.file: sources.get(fault.file, "") for fault in firsts}
     lines = {file: text.split("\n") for file, text in texts.items()}
@@ -85,7 +85,8 @@ def _located(
     results = []
     for (fault, result), region in zip(edits, regions, strict=True):
         line = region["startLine"]
-        # GitHub knows a result by its rule, file and line hash, so faults that share those add their ids.
+        # GitHub identifies a result by its rule, file and line hash. Where several faults share all three,
+        # each fault's id is appended to the hash.
         identity = hashes.get(fault.file, [])[line - 1 : line]
         identity += [fault.id] * (not identity or alike[fault.rule, fault.file, line] > 1)
         place = {"artifactLocation": _artifact(fault.file, root), "region": region}
@@ -146,5 +147,8 @@ def _artifact(file: str, root: Path) -> dict[str, str]:
 
 
 def _repository(folder: Path) -> Path:
-    """The top of the Git checkout around a folder, from which a code host wants paths."""
+    """The root of the Git checkout that contains `folder`, or else `folder`.
+
+    SARIF paths are relative to it.
+    """
     return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)

@@ -1,4 +1,4 @@
-"""Where a fault is, as code scanning wants it: its columns, and the hash by which GitHub knows its line."""
+"""Locate a fault for SARIF: its columns, and the hash by which GitHub code scanning identifies its line."""
 
 import re
 import struct
@@ -15,7 +15,7 @@ _TOKEN = re.compile(r"\w+(?:\.\d\w*)?|\S")
 
 
 class SourceChange(NamedTuple):
-    """The whole tokens in which a fault's code differs from the original's, and where they start there."""
+    """The tokens that an edit replaces, their replacement, and the offset of `old` in the unedited code."""
 
     old: str
     new: str
@@ -44,14 +44,17 @@ def change_of(fault: ReportedMutant) -> SourceChange:
 
 
 def region_of(fault: ReportedMutant, lines: Sequence[str]) -> dict[str, int]:
-    """A SARIF region in code points. It has only its line where the source no longer holds the code."""
+    """The SARIF region of the tokens that a fault changes, with columns in code points.
+
+    If `lines` do not hold the unedited code at the fault's line, the region has only a line number.
+    """
     edited = fault.before.split("\n")
     held = lines[fault.line - 1 :][: len(edited)]
     if [line.strip() for line in held] != [line.strip() for line in edited]:
         return {"startLine": fault.line}
 
     def position(offset: int) -> tuple[int, int]:
-        """The line and column, from 1, of this offset into the edited lines, which have lost their indent."""
+        """The 1-based line and column in the file of an offset into `fault.before`, which is dedented."""
         *above, own = fault.before[:offset].split("\n")
         at = len(above)
         return fault.line + at, len(held[at].rstrip()) - len(edited[at].rstrip()) + len(own) + 1
@@ -64,7 +67,8 @@ def region_of(fault: ReportedMutant, lines: Sequence[str]) -> dict[str, int]:
 def line_hashes(source: str) -> list[str]:
     """Each line's `primaryLocationLineHash`, as GitHub's action for uploading SARIF computes it.
 
-    It hashes the 100 UTF-16 units from the line's start on, less spaces and tabs, and numbers equal hashes.
+    The hash covers 100 UTF-16 units from the line's start, not counting spaces and tabs. A counter is
+    appended to tell equal hashes apart.
     """
     text = re.sub(r"[ \t]", "", re.sub(r"\r\n?", "\n", source)) + _END_OF_FILE
     encoded = text.encode("utf-16-le", "surrogatepass")

@@ -1,4 +1,4 @@
-"""The code that faults are shown in."""
+"""Find the source code that a report shows around its faults."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -23,9 +23,9 @@ def sources_of(problems: Sequence[ProblemMatrix]) -> dict[str, str]:
 
 
 def sources_on_disk(files: Iterable[str]) -> dict[str, str]:
-    """Read these Python files.
+    """Read these Python files, and return their texts by path.
 
-    One that cannot be read gives an empty text, and its faults show only diffs.
+    An unreadable file gives an empty text, so a report shows only the diffs of its faults.
     """
     sources = dict.fromkeys(files, "")
     for file in sources:
@@ -36,7 +36,10 @@ def sources_on_disk(files: Iterable[str]) -> dict[str, str]:
 
 
 def line_of(before: str, recorded: int, lines: Sequence[str]) -> int | None:
-    """The line that now holds an edit's code, nearest to the recorded one. None if it is gone."""
+    """The number of the line that matches an edit's unedited code, `before`. None if no line does.
+
+    Lines may have moved since the audit, so this takes the match nearest to the line number `recorded`.
+    """
     first = before.partition("\n")[0].strip()
     if 0 < recorded <= len(lines) and lines[recorded - 1].strip() == first:
         return recorded

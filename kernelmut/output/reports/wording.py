@@ -1,4 +1,4 @@
-"""Sentences that the formats share. They are plain text, which each format escapes in its own way."""
+"""Text that the report formats share. It is plain text, which each format escapes in its own way."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kernelmut.support.words import count, percent, percent_range
 if TYPE_CHECKING:
     from kernelmut.analysis.scoring.summary import MatrixSummary
 
-# What XML forbids, what a terminal obeys, and what makes a line read in another order than it runs.
+# Characters that XML forbids, terminal control codes, and bidirectional overrides that reorder text.
 _ILLEGIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _CAUSES = {
     "tolerance": "The check's inputs trigger it, and the tolerance hides it.",
@@ -28,7 +28,7 @@ _ASPECTS = {"shape": "another shape", "values": "other input values", "weights":
 
 
 def legible(content: str, stand_in: str = "\N{REPLACEMENT CHARACTER}") -> str:
-    """The text with a replacement for each character that XML forbids or a terminal obeys."""
+    """Replace each character that XML forbids, or that a terminal treats as a control code, by `stand_in`."""
     return _ILLEGIBLE.sub(stand_in, content)
 
 
@@ -76,12 +76,12 @@ def headline(tally: CheckerResult) -> str:
 
 
 def detection_range(bounds: tuple[float, float]) -> str:
-    """A range of detection as text. The lower end is rounded down, so it is 100% only if exactly so."""
+    """Format a range of detection. The lower end is rounded down, so that 99.99% never shows as 100%."""
     return f"{math.floor(1000 * bounds[0] + 1e-9) / 10:.1f}-{percent(bounds[1])}"
 
 
 def withheld(summary: MatrixSummary) -> dict[str, str]:
-    """By problem, why its stored results no longer hold for its code."""
+    """Map each problem that must not be scored to the reason: changed code, or a failed last run."""
     outdated = {name: f"{what} has changed since it was measured" for name, what in summary.outdated.items()}
     return outdated | {name: f"its last run failed: {why}" for name, why in summary.failures.items()}
 
@@ -92,7 +92,7 @@ def unselected_in_words(summary: MatrixSummary) -> str:
 
 
 def place(survivor: ReportedMutant) -> str:
-    """A survivor's `file:line`, relative to the working folder if it lies there."""
+    """A survivor's `file:line`. The path is relative if the file is under the current directory."""
     file, here = Path(survivor.file), Path.cwd()
     return f"{file.relative_to(here) if file.is_relative_to(here) else survivor.file}:{survivor.line}"
 

@@ -1,4 +1,4 @@
-"""A generated file begins with a mark, and no file without it is ever overwritten."""
+"""Keep generated files from overwriting the user's. A generated file is known by the mark at its start."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Choose one problem's hidden tests among its admissible inputs, and count what they catch."""
+"""Choose one problem's hidden tests from the inputs that correct kernels pass, and count what they catch."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
@@ -17,7 +17,10 @@ _Faults = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class HiddenTestCounts:
-    """How many witnessed faults the standard trials detect, and how many with each kind of test added."""
+    """How many witnessed faults the benchmark's standard trials detect, alone and with hidden tests added.
+
+    `with_same_size` adds the tests at the official sizes, and `with_resized` adds the resized tests too.
+    """
 
     scored: int = 0
     standard: int = 0
@@ -35,7 +38,7 @@ class HiddenTestCounts:
 
 
 class HiddenTestChoice(NamedTuple):
-    """The same-size and the resized tests chosen for one problem."""
+    """The tests chosen for one problem: those at its official sizes, and those at other sizes."""
 
     same_size: list[CandidateInput]
     resized: list[CandidateInput]

@@ -1,4 +1,4 @@
-"""What one problem's margins prove of each candidate input: whether it is safe, and what it catches."""
+"""Judge candidate inputs for hidden tests from stored margins: do correct kernels pass, and faults fail?"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,9 +24,9 @@ from kernelmut.spec.protocols.protocol_file import CANDIDATES, built_in
 from kernelmut.spec.targets.target import Target
 
 ROOM = 0.5
-"""Every correct program must pass an input at this share of the tolerance."""
+"""The safety factor: an input is used only if every correct program passes at `ROOM` times the tolerance."""
 _LUCK = 0.01
-"""The largest chance that we accept of a correct kernel failing an input under other weights."""
+"""The highest acceptable probability that a correct kernel fails an input when the weights are redrawn."""
 
 
 class CandidateInput(NamedTuple):
@@ -41,23 +41,23 @@ class CandidateInput(NamedTuple):
 
 @dataclass(frozen=True)
 class InputEvidence:
-    """One problem's admissible inputs.
+    """One problem's admissible inputs, which are the candidates that every correct program safely passes.
 
-    Its arrays cover the headline faults that the standard trials judged.
+    The arrays have one entry for each headline fault on which the standard trials have a verdict.
     """
 
     target: Target
     tf32: Tf32
     rejects_original: bool
-    """The standard trials do, even with TF32 off. There are then no faults and no candidates."""
+    """Whether the standard trials reject the original even with TF32 off. If so, the arrays are empty."""
     scaled: bool
     standard: NDArray[np.bool_]
     held_out: NDArray[np.bool_]
     unscored: int
-    """The faults that those arrays leave out, and that a further run could add."""
+    """How many headline faults lack a verdict from the standard trials, and could get one in a rerun."""
     admissible: list[CandidateInput]
     unmeasured: int
-    """The candidates that some correct program has not met."""
+    """The number of candidate inputs that some correct program has not run on."""
 
 
 def default_tolerance() -> float:
@@ -66,7 +66,10 @@ def default_tolerance() -> float:
 
 
 def evidence_of(judged: JudgedProblems, target: Target, tolerance: float) -> InputEvidence | None:
-    """Find a problem's admissible inputs. None if its original has not run the trials and a candidate."""
+    """Find a problem's admissible inputs.
+
+    Returns None if the original has not run the standard trials, or has run on no candidate input.
+    """
     problem, findings = judged
     procedure = _procedure(tolerance, "cudnn")
     count = len(procedure.inputs[0].seeds)
@@ -86,7 +89,8 @@ def evidence_of(judged: JudgedProblems, target: Target, tolerance: float) -> Inp
         return None
     headline = [finding for finding in findings if finding.is_headline]
     faults = [finding.index for finding in headline if said[finding.index] != UNKNOWN]
-    # No further run would judge one that hung, lacked memory, or stopped at a shape that a pool may hide.
+    # Rerunning cannot judge a fault that hung, ran out of memory, or was stopped at a wrong shape that a
+    # later pooling layer may hide.
     endings = Outcome.HUNG, Outcome.UNSUPPORTED, Outcome.WRONG_SHAPE
     lost = ended(case_margins(problem, procedure, trials), *endings)
     correct = _correct_programs(problem, procedure, trials)
@@ -119,7 +123,11 @@ def _procedure(tolerance: float, tf32: Tf32) -> Procedure:
 
 
 def _was_run(problem: ProblemMatrix, procedure: Procedure, case: ProtocolCase, probe: Probe) -> bool:
-    """A resized input counts only as it would be written: to shrink it may change a size that is fixed."""
+    """Whether the original has run on a candidate input.
+
+    A run that was shrunk to fit the device counts only for a same-size input. For a resized input, shrinking
+    may have changed a size that the problem fixes.
+    """
     if case_margins(problem, procedure, [case])["outcome"][problem.original, 0] == NOT_RUN:
         return False
     row = problem.probes[problem.protocol_cases[case.name]]
@@ -129,7 +137,10 @@ def _was_run(problem: ProblemMatrix, procedure: Procedure, case: ProtocolCase, p
 def _correct_programs(
     problem: ProblemMatrix, procedure: Procedure, trials: Sequence[ProtocolCase]
 ) -> list[int]:
-    """A rewrite that did not finish the standard trials is another's duplicate, or has a broken binary."""
+    """The positions of the original and the harmless rewrites that finished all the standard trials.
+
+    A rewrite that did not finish them either duplicates another program or has a broken binary.
+    """
     finished = ended(case_margins(problem, procedure, trials), Outcome.FINISHED)
     return [
         at for at, row in enumerate(problem.mutants) if row.kind != ProgramKind.FAULT and finished[at].all()
@@ -139,13 +150,17 @@ def _correct_programs(
 def _safety(
     problem: ProblemMatrix, correct: Sequence[int], case: ProtocolCase, tolerance: float, tf32: Tf32
 ) -> int:
-    """Whether every correct program passes an input, also without TF32, which not every GPU has."""
+    """`PASSES` if every correct program safely passes an input, `FAILS` if one does not, else `UNKNOWN`.
+
+    The input must also pass with TF32 off, since not every GPU has TF32.
+    """
     for setting in dict.fromkeys((tf32, "off")):
         procedure = _procedure(tolerance * ROOM, setting)
         margins = case_margins(problem, procedure, [case])[list(correct), 0]
         ran = margins["outcome"] != NOT_RUN
         passes = procedure_verdicts(problem, procedure, [case])[list(correct), 0] == PASSES
-        # `allclose` accepts equal infinities, but a correct kernel may as well overflow elsewhere.
+        # Require finite outputs. `allclose` accepts equal infinities, but another correct kernel may overflow
+        # in different elements.
         finite = np.isfinite(margins["reference_scale"]) & (margins["non_finite"] == 0)
         if (ran & ~(passes & finite & _needs_no_luck(margins, tolerance))).any():
             return FAILS
@@ -155,12 +170,11 @@ def _safety(
 
 
 def _needs_no_luck(margins: NDArray[np.void], tolerance: float) -> NDArray[np.bool_]:
-    """Whether a pass would hold with other weights.
+    """For each run, whether it would almost surely still pass with the harness's different random weights.
 
-    An error above atol passes only while its output is far from zero, and the harness has other weights.
-
-    Where outputs cancel, the margin is set by the one nearest zero. Another draw then has a margin k times as
-    large about once in k.
+    An error within atol always passes. A larger error passes only if its output element is far from zero,
+    which depends on the weights. Another draw has a margin k times as large about once in k draws, so the
+    margin must then be at most `_LUCK` times the tolerance.
     """
     absolute_error = margins["atols"][:, MARGIN_RTOLS.index(0)]
     return np.asarray((absolute_error <= tolerance) | (margins["tolerance"] <= tolerance * _LUCK))

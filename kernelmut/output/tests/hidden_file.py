@@ -1,4 +1,7 @@
-"""The text of a hidden test file. What comes from a matrix enters as a literal, or as a plain comment."""
+"""Build the source of a hidden test file.
+
+Text from a matrix appears only in literals and sanitised comments, so it cannot inject code.
+"""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -45,7 +48,7 @@ def file_text(
     header = [line for each in paragraphs for line in textwrap.wrap(plain(each), 100)]
     entries = [line for test in tests for line in _entry(evidence, earlier, test)]
     body = TEMPLATE.format(problem=ascii(problem), tests="\n".join(["[", *entries, "]"]) if tests else "[]")
-    # Python would take an encoding from a comment on the second line, so that one is left empty.
+    # Leave the second line's comment empty, since Python could read it as an encoding declaration.
     return MARK + "#\n" + "".join(f"# {line}\n" for line in header) + body
 
 
@@ -80,7 +83,7 @@ def _entry(evidence: InputEvidence, earlier: Sequence[CandidateInput], test: Can
 
 
 def _draws(target: Target, probe: Probe) -> Iterator[tuple[str, dict[str, object]]]:
-    """What stands in for each random draw of the problem's `get_inputs`, in order."""
+    """Yield a label and the replacement's settings for each random draw in the problem's `get_inputs`."""
     official = target.problem.official["current"]
     usual, own = (extents_of(sizes, probe.options) for sizes in (official.sizes, probe.sizes))
 

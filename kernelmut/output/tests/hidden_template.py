@@ -1,4 +1,4 @@
-"""The code of a hidden test file, with a place for its problem and one for its tests."""
+"""The template of a hidden test file, with the placeholders `{problem}` and `{tests}`."""
 
 TEMPLATE = """
 import math

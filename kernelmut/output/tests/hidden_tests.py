@@ -31,7 +31,7 @@ class ProblemTests:
     """The hidden tests of one problem."""
 
     same_size: list[str]
-    """The values of each test."""
+    """The distribution of input values in each test at the official sizes."""
     resized: list[str]
     reference_tf32: str
     rejects_original: bool
@@ -43,7 +43,7 @@ class ProblemTests:
 class HiddenTests:
     """The result of `synth --format kernelbench`.
 
-    Its detections are of the trials with the same-size tests.
+    Its detection figures count the standard trials and the same-size tests, but not the resized tests.
     """
 
     device: str
@@ -61,7 +61,7 @@ class HiddenTests:
     """The problems that have not been measured, and so have no file and no score."""
     partly_measured: list[str]
     command: str | None
-    """What measures the rest of both kinds."""
+    """The command that finishes measuring the `unmeasured` and `partly_measured` problems, if any."""
     skipped: list[str]
     """The problems that are neither KernelBench's nor a model in its format."""
 
@@ -75,7 +75,7 @@ def export(
     matrix: Path | None,
     out: Path | None,
 ) -> HiddenTests:
-    """Choose and score hidden tests for these problems, and with `out` write their files."""
+    """Choose and score hidden tests for these problems. If `out` is given, write their files under it."""
     tolerance = tolerance or default_tolerance()
     problems, held_out, greedy, texts = {}, [], [], {}
     skipped, unmeasured, partly_measured, optimal = [], [], [], True

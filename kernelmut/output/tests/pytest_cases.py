@@ -16,7 +16,7 @@ class ImportedFunction:
     name: str
     """The function's name, which may be dotted, as in `RMSNormFunction.apply`."""
     root: Path | None = None
-    """The folder that the module is imported from. An installed one needs none."""
+    """The folder that the module is imported from. None for an installed module."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Dtype:
 
 @dataclass(frozen=True)
 class Between:
-    """Uniform values from `low` to under `high`."""
+    """A uniform distribution over `[low, high)`, of integers if `whole` is true."""
 
     low: float
     high: float
@@ -37,16 +37,16 @@ class Between:
 
 @dataclass(frozen=True)
 class Drawn:
-    """A tensor that a test draws. Given a probe's values and seed, it holds that probe's numbers."""
+    """The recipe for a tensor that a test draws. A probe's values and seed reproduce that probe's tensor."""
 
     shape: Sequence[int]
     values: Values | Between | float
-    """A number fills it."""
+    """The distribution to draw from, or a constant to fill the tensor with."""
     seed: int = 0
     dtype: str = "float32"
     strides: Sequence[int] | None = None
     then: Sequence[str] = ()
-    """Applied in order, each one of `positive`, `upper`, `lower`, `symmetric`, `softmax` and `sign`."""
+    """The transforms to apply in order: `positive`, `upper`, `lower`, `symmetric`, `softmax` or `sign`."""
     requires_grad: bool = False
     name: str = "x"
 
@@ -55,14 +55,14 @@ class Sample(NamedTuple):
     """One expected element of an output: its flat index, its value and the error allowed."""
 
     at: int
-    """Its index in the flattened output."""
+    """The element's index in the flattened output."""
     value: float
     tolerance: float
 
 
 @dataclass(frozen=True)
 class StoredOutput:
-    """Regression values for one output: what the original gave, which nothing shows to be right."""
+    """Regression values for one output: samples of what the original returned, not checked to be right."""
 
     shape: Sequence[int]
     samples: Sequence[Sample]
@@ -76,24 +76,27 @@ class GeneratedTest:
     function: ImportedFunction
     args: Sequence[object]
     expected: ImportedFunction | Sequence[StoredOutput]
-    """A reference, which gets the same arguments in fp64; or else values for each output."""
+    """A reference function, which gets the same arguments in fp64, or stored values for each output."""
     kwargs: Mapping[str, object] = field(default_factory=dict)
     rtol: float = 0.0
     atol: float = 0.0
-    """With `rtol`, the oracle's allowance against a reference."""
+    """`atol` and `rtol` are the error that the oracle allows against a reference function."""
     upstream: Sequence[Drawn | None] = ()
     """Each output's upstream gradient. If there are any, the test compares gradients."""
     written: Sequence[int | str] = ()
-    """The positions or keywords of arguments that it writes to. They count as further outputs."""
+    """The positions or keywords of the arguments that the function writes to.
+
+    They are compared as outputs.
+    """
     dtypes: Sequence[str] = ()
     """The dtypes that the outputs must have, if known."""
     config: int | None = None
-    """The config to which every autotuner is pinned."""
+    """The index of the config that every autotuner is forced to use. None leaves autotuners alone."""
     asks_for_cuda: bool = False
     """Whether the code reads `is_cuda`, which must then be true on the interpreter too."""
     notes: Sequence[str] = ()
-    """Comments, such as the faults that it catches."""
+    """The comments to put in the test, such as which faults it catches."""
     reference_dtypes: bool = False
-    """The outputs must have the dtypes that the reference gives on the same arguments."""
+    """Whether the outputs must have the dtypes that the reference gives on the same arguments."""
     writes_to_a_leaf: bool = False
     """Whether the code writes to an argument that requires a gradient."""

@@ -1,4 +1,4 @@
-"""Choose the probes of a pytest file, among those that such a file can repeat."""
+"""Choose which probes become tests in a pytest file, among the probes that such a file can reproduce."""
 
 import math
 from collections.abc import Sequence
@@ -19,9 +19,15 @@ from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.targets.target import Target
 
 SHOWN = (Exposure.VALUES, Exposure.GRADIENT, Exposure.LAYOUT)
-"""The faults that give wrong numbers on ordinary memory. The others need our arena, or end the process."""
+"""The exposures that a pytest file can detect: wrong numbers on ordinary memory.
+
+Other faults need the guarded arena, huge tensors or half precision, or would crash the test process.
+"""
 _MOST_ELEMENTS = 2**20
-"""A larger tensor was drawn on the device, with other numbers than a test file would draw."""
+"""The most elements that a test's probe may have.
+
+Larger tensors were drawn on the device when measured, so a test file would draw different numbers.
+"""
 
 
 class ProbeOffer(NamedTuple):
@@ -41,7 +47,7 @@ class ProbeOffer(NamedTuple):
         probes = [at for at in range(len(problem.probes)) if _can_repeat(problem, target, at)]
         cells = problem.cells[:, :, 0, :][np.ix_([fault.index for fault in faults], probes)]
         failed = cells["wrong"] | ended(cells, Outcome.WRONG_SHAPE, Outcome.RAISED)
-        # A kill that a replay contradicts is luck.
+        # A failure does not count if its replay passed, since the test would be flaky.
         kills = failed[..., 0] & (failed[..., 1] | ~ended(cells[..., 1], Outcome.FINISHED))
         return cls(problem, target, faults, probes, instance_of(problem, probes, kills))
 
@@ -65,7 +71,7 @@ class ProbeOffer(NamedTuple):
 
 
 class ChosenProbes(NamedTuple):
-    """The probes chosen for each problem, as positions among its own."""
+    """The probes chosen for each problem, as indices into that problem's list of probes."""
 
     probes: Choice
     optimal: bool
@@ -74,7 +80,7 @@ class ChosenProbes(NamedTuple):
 
 
 def choose(offers: Sequence[ProbeOffer], budget: int | None, target: float | None) -> ChosenProbes:
-    """Choose the probes that become tests. By default, the fewest that catch all that any can."""
+    """Choose the probes that become tests. By default, choose the fewest that catch every catchable fault."""
     instances, met = [offer.instance for offer in offers], True
     if budget:
         solution, greedy = ilp.most_within_budget(instances, budget), greedy_within_budget(instances, budget)
@@ -104,7 +110,7 @@ def _can_repeat(problem: ProblemMatrix, target: Target, at: int) -> bool:
     ):
         return False
     probe = probe_from_recipe(row.recipe)
-    # The census gave it a dense copy of each tensor that it writes to.
+    # When measured, a kernel got a dense copy of each strided tensor that it overwrites. A test would not.
     is_copied = {probe.layout, probe.upstream_layout} != {"dense"} and bool(target.substrate.overwrites)
     unusual = probe.cold_tuner or probe.repeats > 1 or probe.sampled_rows or probe.dtype != "float32"
     return row.elements <= _MOST_ELEMENTS and not unusual and not is_copied

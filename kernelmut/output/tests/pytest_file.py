@@ -1,4 +1,4 @@
-"""Write cases out as a test file that needs only torch, pytest and the code under test."""
+"""Write `GeneratedTest` records as a test file that needs only torch, pytest and the code under test."""
 
 import ast
 import builtins
@@ -49,16 +49,19 @@ def write_tests(path: Path, cases: Sequence[GeneratedTest], header: Sequence[str
 
 
 def require_writable(path: Path) -> None:
-    """Raise if the path holds a file that kernelmut did not write. Call it before any long work too."""
+    """Raise if the path holds a file that kernelmut did not write.
+
+    Call this before long work to fail early.
+    """
     if not may_overwrite(path, MARK):
         raise InputError(f"{path} exists and kernelmut did not write it, so it is left as it is")
 
 
 def file_text(cases: Sequence[GeneratedTest], folder: Path, header: Sequence[str] = ()) -> str:
-    """The source of a test file that will lie in `folder`. `header` is its first comment, by paragraph."""
+    """The source of a test file to be saved in `folder`. `header` holds the paragraphs of its top comment."""
     names = _Names()
     tests = [_test(case, names) for case in cases]
-    # A module may choose its device when it is imported.
+    # Imports need the fake GPU too, since a module may choose its device when it is imported.
     guard = ["with as_if_on_gpu():"] * any(case.asks_for_cuda for case in cases)
     loads = guard + [
         line
@@ -73,7 +76,7 @@ def file_text(cases: Sequence[GeneratedTest], folder: Path, header: Sequence[str
     ]
     body = "\n\n\n".join(["\n".join([*draws, *loads]), *tests])
     imports, helpers = _helpers_of(body)
-    # Python would take an encoding from a comment on the second line, so that one is left empty.
+    # Leave the second line's comment empty, since Python could read it as an encoding declaration.
     top = MARK + "".join(f"{line}\n" for paragraph in header for line in ["#", *_comment(paragraph)])
     return f"{top}\n{imports}\n\n" + "\n\n\n".join([*helpers, body]) + "\n"
 
@@ -110,7 +113,7 @@ class _Body:
         self.lines += lines_of(code, indent)
 
     def value(self, value: object) -> Code:
-        """The code for an argument. A tensor gets a statement of its own, once however often it is passed."""
+        """The code for an argument. A tensor is assigned to a variable once, and then referred to by name."""
         match value:
             case Drawn():
                 if id(value) not in self._variables:
@@ -246,7 +249,7 @@ def _comment(text: str, indent: int = 0) -> list[str]:
 
 
 def _helpers_of(code: str) -> tuple[str, list[str]]:
-    """The imports and the definitions that it needs, in the order of the helpers' own file."""
+    """The imports and the helper definitions that `code` needs, in their order in `worker/standalone.py`."""
     definitions, needed = _definitions(), _names_in(code)
     for name in reversed(definitions):
         if name in needed:
@@ -271,7 +274,7 @@ def _helpers() -> tuple[list[str], ast.Module]:
 
 @functools.cache
 def _definitions() -> dict[str, str]:
-    """The source of each helper, by name. Each may use only those before it."""
+    """The source of each helper in `worker/standalone.py`, by name. A helper may use only earlier ones."""
     lines, module = _helpers()
     found = {}
     for statement in module.body:

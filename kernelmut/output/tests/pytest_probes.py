@@ -1,4 +1,4 @@
-"""A probe as a case of a pytest file, with the tensors and the allowance that the census used."""
+"""Convert a probe to a `GeneratedTest` with the same tensors and allowed error as when it was measured."""
 
 import ast
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,10 @@ _DTYPES = {"index": "int64", "mask": "bool"}
 
 
 def case_of(target: Target, name: str, probe: Probe, gate: GateRow) -> GeneratedTest:
-    """The test that repeats a probe. With no reference, the caller must fill in its regression values."""
+    """Build the test that reproduces a probe.
+
+    If the substrate has no reference, the caller must set the test's `expected` to regression values.
+    """
     substrate, project = target.substrate, target.project
     drawn = drawn_tensors(target, probe)
     names = {**probe.options, **probe.sizes, **drawn}

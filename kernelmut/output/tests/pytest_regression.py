@@ -1,4 +1,7 @@
-"""Regression values for a kernel with no reference: a few outputs, among them one that each fault changes."""
+"""Record regression values for a kernel with no reference.
+
+They are a few of the original's output elements, chosen so that each fault changes at least one.
+"""
 
 import tempfile
 from collections.abc import Sequence
@@ -26,7 +29,7 @@ _TIMEOUT_SECONDS = 600.0
 
 @dataclass(frozen=True)
 class SamplingJob(Job):
-    """Choose the outputs to record on one probe. The answers are their dtypes, and then their samples."""
+    """A job that picks output elements to record on one probe. It yields the dtypes, and then the samples."""
 
     handler = "kernelmut.output.tests.worker:sample_outputs"
     subject: Subject
@@ -40,7 +43,7 @@ def regression_values(
 ) -> tuple[list[str], list[StoredOutput]]:
     """Run the original on a probe, and return each output's dtype and some of its values.
 
-    The values include one that each of `faults` changes.
+    The values are chosen so that each mutant named in `faults` changes at least one of them.
     """
     edits = [edit for edit in every_edit(target) if mutant_id(target, edit) in faults]
     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:

@@ -31,7 +31,7 @@ class ChosenTest:
     name: str
     probe: dict[str, object]
     kills: list[str]
-    """The ids of the faults that it was measured to catch."""
+    """The ids of the faults that the test's probe caught when it was measured."""
 
 
 @dataclass(frozen=True)
@@ -49,18 +49,18 @@ class PytestSuite:
     detection: float | None
     held_out_scored: int
     held_out_detection: float | None
-    """The held-out detection, of forward faults alone, since only those ran every probe."""
+    """The held-out detection. It covers headline faults only, since other faults did not run every probe."""
     greedy_detection: float | None
     optimal: bool
     target_met: bool
     beyond_reach: dict[str, int]
     """How many witnessed faults of each exposure a test file cannot catch."""
     regression: list[str]
-    """The problems that have no reference."""
+    """The problems that have no reference, so that their tests compare with recorded outputs."""
     skipped: list[str]
-    """Lowered models, and problems with no fault to choose a test for."""
+    """The problems that got no test: lowered models, and problems with no fault that a test could catch."""
     suspected_bugs: dict[str, list[SuspectedBug]]
-    """By problem, the inputs on which the unmutated code is wrong. No test has one."""
+    """For each problem, the inputs on which the unmutated code is wrong. No test uses such an input."""
 
 
 def export(
@@ -70,7 +70,7 @@ def export(
     target: float | None,
     out: Path | None,
 ) -> PytestSuite:
-    """Choose and score tests for these problems, and with `out` write them as one file."""
+    """Choose and score tests for these problems. If `out` is given, write them to that file."""
     plain = [(each, each.problem.target) for each in judged if not each.problem.row.lowering]
     offers = [ProbeOffer.of(each, own) for each, own in plain if own]
     offers = [offer for offer in offers if offer.instance.coverable]

@@ -1,4 +1,4 @@
-"""Turn an audit's witnesses into a test file."""
+"""Write a test file that catches the survivors of `audit --pytest`, from the witnesses that it saved."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -41,14 +41,14 @@ class AddedTests:
     out: str | None
     """The file written. None if no survivor has a witness."""
     tests: dict[str, list[str]]
-    """The survivors that each test is there to kill, by the test's name."""
+    """Maps each test's name to the ids of the survivors that the test catches."""
     witnessed: int
     expected: list[str]
     """What the tests compare with: `reference`, `regression values`, or both."""
 
 
 def write_witnesses(folder: Path, out: Path) -> AddedTests:
-    """Write a test for each witnessing call of the audit in `folder`."""
+    """Write to `out` a test for each call that the audit in `folder` found to expose a survivor."""
     if out.suffix != ".py":
         raise InputError(f"a test file is Python, so {out} must end in .py")
     require_writable(out)
@@ -71,7 +71,7 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
         if cases:
             write_tests(out, cases, header)
     except (LookupError, TypeError, ValueError) as error:
-        # Which keys a witness needs depends on its kind, and that is more than its format declares.
+        # The file's format does not check the keys that only some kinds of witness need, so errors show here.
         raise InputError(
             f"{folder} does not hold an audit that this version can read: run it again"
         ) from error
@@ -83,9 +83,13 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
 
 
 def _test_for(witness: SearchRecord) -> tuple[str, str, int]:
-    """What identifies a witness's test: its call, the part compared, and the argument watched or -1."""
+    """The key by which witnesses share a test.
+
+    It holds the call, the part of the result that is compared, and the position of the argument that the
+    mutant wrongly overwrites, or -1.
+    """
     finding = witness["finding"]
-    # A gradient's test makes the whole call, so it meets a crash in either direction.
+    # For a crash, use the last part. A gradient test runs both passes, so it sees a crash in either.
     part = list(witness["gate"]["parts"])[-1] if finding["part"] == "crash" else finding["part"]
     return witness["call"]["key"], part, finding.get("overwrites", [-1])[0]
 
@@ -103,7 +107,7 @@ def _case(
     if overwrites := witnesses[0]["finding"].get("overwrites"):
         written, outputs = [*written, overwrites[0]], [*outputs, overwrites[1]]
     expected: ImportedFunction | list[StoredOutput]
-    # A reference is free to overwrite its own arguments.
+    # A check for an overwritten argument needs stored values, since the reference may overwrite it too.
     if gate["by_reference"] and not overwrites and (reference := stored.reference):
         expected = ImportedFunction(reference["module"], reference["name"], Path(reference["folder"]))
     else:

@@ -15,11 +15,11 @@ from kernelmut.worker.programs.user_functions import run_apart
 from kernelmut.worker.standalone import allowed_error, wrong_elements
 
 _SPREAD = 4
-"""How many further samples are spread over each output, for faults that were not seeded."""
+"""How many evenly spaced elements of each output are also recorded, to catch faults that were not seeded."""
 
 
 def sample_outputs(job: SamplingJob, config: WorkerConfig) -> Iterator[object]:
-    """Pick a few elements of the original's outputs, among them one that each mutant changes."""
+    """Pick a few elements of the original's outputs, such that each mutant changes at least one of them."""
     substrate = job.subject.substrate
     inputs = draw_inputs(substrate, job.probe, torch.device(config.device or "cpu"))
 
@@ -31,7 +31,8 @@ def sample_outputs(job: SamplingJob, config: WorkerConfig) -> Iterator[object]:
     allowed = [allowed_error(y, y.dtype, job.gate.rtol or 0, job.gate.atol or 0) for y in original]
     chosen = [set(torch.linspace(0, y.numel() - 1, _SPREAD).long().tolist()) for y in original]
     for program in job.mutants:
-        # With room to spare, so that another device's rounding does not hide the fault.
+        # Prefer elements that are off by 4 times the allowed error, so that another device's rounding does
+        # not hide the fault.
         for room in (4, 1):
             triples = zip(outputs_of(program), original, allowed, strict=True)
             wrong = [
