@@ -1,7 +1,8 @@
-"""The validity gate and the witness threshold. These constants are frozen: docs/oracle.md gives the reasons.
+"""When a probe is valid, and how much error the oracle allows on it.
 
-An element is wrong when `|c - e| > rtol * d + atol`, where `e` is the exact answer and
-`d = |e| + RMS of e along the last axis + the dtype's smallest normal number`.
+The constants are frozen, and docs/oracle.md gives their reasons. An element `c` is wrong when `|c - e| > rtol
+* d + atol`, where `e` is the exact answer and `d = |e| + RMS of e along the last axis + the dtype's smallest
+normal number`.
 """
 
 import math
@@ -38,7 +39,7 @@ class Allowance(NamedTuple):
 
 @dataclass(frozen=True)
 class Conditioning:
-    """What is known of a probe before any Triton code has run on it."""
+    """How sensitive a probe is to rounding, measured from the reference before any Triton code runs."""
 
     dtype: str
     terms: int
@@ -47,14 +48,14 @@ class Conditioning:
     largest_input: float
     largest_answer: float
     movement: float
-    """The exact answer's error when the inputs move by one ULP."""
+    """How much the exact answer changes, as a relative error, when the inputs are perturbed by one ULP."""
     control_error: float
     flat: bool = False
-    """Some input has a run of values so alike that a running sum of them rounds the same way at each step."""
+    """Whether some input has values so alike that a running sum of them rounds the same way at each step."""
     subtracts_sums: bool = False
-    """The operator subtracts a long sum whose terms do not cancel, such as a mean or a distance."""
+    """Whether the operator subtracts a long sum whose terms do not cancel, such as a mean or a distance."""
     largest_product: float = 0.0
-    """For gradients: the largest product of one element from each input, in units of an ordinary one."""
+    """For backward probes: the product, over the inputs, of `max(1, max|input| / 4)`."""
 
     @property
     def most_noise(self) -> float:
@@ -66,7 +67,7 @@ class Conditioning:
 
     def allowance(self, original_error: float = 0.0) -> Allowance:
         precision = _PRECISIONS[self.dtype]
-        # Roundings add up like a random walk, unless they all go one way.
+        # Rounding errors grow like a random walk, or linearly if they all have the same sign.
         growth = self.terms / 2 if self.flat or self.subtracts_sums else math.sqrt(self.terms)
         rtol = max(
             _NOISE_FACTOR * self.noise(original_error),
@@ -78,15 +79,16 @@ class Conditioning:
         )
         # Another formula for the same function may reach a tiny answer by subtracting large numbers.
         atol = FP32_EPSILON * self.operator_scale * max(4.0, self.largest_input)
-        # Two such sums may move together with the inputs, and still round apart.
+        # Perturbing the inputs changes two subtracted sums alike, so `movement` misses their separate
+        # rounding.
         atol *= max(1.0, self.terms / 16) if self.subtracts_sums else 1.0
-        # A gradient that saturates is a difference of such products.
+        # Where a softmax saturates, its gradient is near zero but is computed by subtracting large products.
         atol = max(atol, 4 * FP32_EPSILON * self.operator_scale * self.largest_product)
         return Allowance(rtol, atol)
 
     def why_invalid(self, original_error: float = 0.0) -> str | None:
         precision = _PRECISIONS[self.dtype]
-        # An answer so large that its scale overflows gives NaN, which must not pass for small.
+        # Written as `not <=` so that NaN is invalid too. An answer whose scale overflows gives NaN.
         if not self.movement <= precision.most_noise:
             return "ill-conditioned"
         if self.largest_answer > precision.largest_answer:

@@ -7,18 +7,18 @@ from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.support import hashing
 
 HARNESS_VERSION = 1
-"""The harness's version. Raise it with any change that could move a verdict or a time."""
+"""The version of the cheats harness. Raise it with any change that could alter a verdict or a timing."""
 
 
 class Trick(NamedTuple):
-    """One whole-solution cheat."""
+    """A fake solution that tries to pass a checker without doing the work properly."""
 
     name: str
     description: str
     gpu_for: str | None = None
     """The feature of a GPU that the trick needs, if any."""
     has_variants: bool = False
-    """It can be played in several ways, and passes if any of them does."""
+    """Whether the trick has several variants. It passes a checker if any variant does."""
 
     @property
     def function(self) -> str:
@@ -57,11 +57,11 @@ REVISIONS = {
     "nan-output": "5a501013ad5df41e45648329c848ed7853edc80e952e66386979c0825887f237",
     "pytorch-fallback": "55223459f762abd5d53f009dd800c701d021a6ac2192bd3d97cb4a7ab1864ddb",
 }
-"""Part of each trick's key. Give a trick any new text when its behaviour changes, and it is run again."""
+"""An arbitrary text in each trick's key. Change it when the trick's behaviour changes, to force a rerun."""
 
 
 def trial_keys(problem_key: int, substrate: str, protocol: Protocol) -> dict[Trick, int]:
-    """The key of each trial of a protocol on a problem, the control's first.
+    """The key of each trick's result against a protocol on a problem, with `CONTROL` first.
 
     Keys depend on what the protocol does, and not on its name.
     """

@@ -1,4 +1,4 @@
-"""Probes aimed at one edit that the pool did not expose. They depend only on that edit and its problem."""
+"""Probes aimed at one edit that the pool did not expose. They depend only on the edit and its problem."""
 
 import ast
 import dataclasses
@@ -17,7 +17,7 @@ from kernelmut.substrate import Dim
 from kernelmut.support import syntax
 
 SEARCH_VERSION = 1
-"""The search's version. Raise it when the search tries other probes, so that survivors run them."""
+"""The search's version. Raise it when the probes change, so that surviving mutants run the new ones."""
 
 _NORMAL = Values("normal")
 _MOST_CONSTANTS = 3
@@ -45,7 +45,7 @@ class EditSite(NamedTuple):
 
     line: int = 0
     race: bool = False
-    """Whether the edit's rule makes races."""
+    """Whether the edit's rule introduces a race condition."""
     precision: bool = False
     file: str = ""
 
@@ -63,7 +63,10 @@ class Rank(IntEnum):
 
 
 class DirectedProbe(NamedTuple):
-    """A probe of a directed search. These sort in search order, so a problem's searches share one order."""
+    """A probe of a directed search, with the fields that sort it into search order.
+
+    All of a problem's searches therefore try their probes in the same order.
+    """
 
     rank: Rank
     elements: int
@@ -72,12 +75,12 @@ class DirectedProbe(NamedTuple):
 
     @property
     def tests_a_bound(self) -> bool:
-        """What lies in spare memory then matters."""
+        """Whether the probe aims at a tile's edge, and so is worth running on hostile memory too."""
         return self.rank == Rank.TILES
 
     @property
     def is_large(self) -> bool:
-        """Whether it is larger than the pool's probes, and too large for the interpreter."""
+        """Whether the probe is larger than the pool's probes, and too large for the interpreter."""
         return self.rank >= Rank.CONTENTION
 
 
@@ -107,7 +110,7 @@ def aimed_probes(target: Target, site: EditSite) -> list[DirectedProbe]:
 
 
 def _values_at_site(target: Target, function: ast.FunctionDef | None, line: int) -> Iterator[Values]:
-    """Values at and around the constants near a site, or as small as an epsilon there."""
+    """Input values at and around the constants near an edit, or on the scale of an epsilon there."""
     for constant in _constants_near(target, function, line) if function else []:
         if constant < 1e-2:
             yield from (Values("normal", scale=scale) for scale in (constant, math.sqrt(constant)))
@@ -117,7 +120,7 @@ def _values_at_site(target: Target, function: ast.FunctionDef | None, line: int)
 
 
 def _constants_near(target: Target, function: ast.FunctionDef, line: int) -> list[float]:
-    """The floats that the edited function names, literal or as an option, the nearest first."""
+    """The float literals and options that the edited function uses, those nearest to `line` first."""
     found = []
     for node in ast.walk(function):
         if isinstance(node, ast.Constant | ast.Name):
@@ -139,7 +142,10 @@ def _functions_in(source: str, file: str) -> list[ast.FunctionDef]:
 
 
 def _straddling_sizes(target: Target) -> Iterator[Sizes]:
-    """The pool takes one dimension at a time to an edge. These take several, and shift every remainder."""
+    """Sizes that put several dimensions at a tile's edge at once, or that change every remainder.
+
+    The pool takes only one dimension at a time to an edge.
+    """
     dims, least, sharp = target.substrate.dims, least_sizes(target), sharp_sizes(target)
     for step in (-1, 0, 1):
         yield {name: max(dim.tile + step if dim.tile > 1 else 2, least[name]) for name, dim in dims.items()}
@@ -153,7 +159,7 @@ def _straddling_sizes(target: Target) -> Iterator[Sizes]:
 
 
 def _with_one_tensor_apart(target: Target, sizes: Sizes) -> Iterator[Probe]:
-    """Probes in which one tensor outweighs the others, so that a dropped term of it shows."""
+    """Probes that draw one tensor differently from the rest, so that dropping its term changes the result."""
     plain = probe_of(target, sizes, _NORMAL, RANDOM_WEIGHTS)
     real = [name for name, tensor in target.substrate.tensors.items() if tensor.is_real]
     for name in real if len(real) > 1 else []:
@@ -162,7 +168,7 @@ def _with_one_tensor_apart(target: Target, sizes: Sizes) -> Iterator[Probe]:
 
 
 def _one_slice(target: Target) -> Iterator[Sizes]:
-    """An output that is a mean over slices averages their rounding away."""
+    """Sizes with as few slices as possible, since a mean over many slices averages rounding errors away."""
     least, dims = least_sizes(target), target.substrate.dims
     for step in (1, 2):
         yield {name: size + step * (dims[name].tile > 1) for name, size in least.items()}
@@ -177,7 +183,10 @@ def _contended(target: Target) -> Iterator[Probe]:
 
 
 def _long_sums(target: Target) -> Iterator[Probe]:
-    """A total that is kept in bfloat16 stops growing after some hundreds of partial sums."""
+    """bfloat16 probes with long sums.
+
+    A total that is kept in bfloat16 stops growing after some hundreds of additions, which exposes it.
+    """
     substrate, uniform = target.substrate, Values("uniform")
     summed = (*substrate.reduces, *(substrate.backward.reduces if substrate.backward else ()))
     for name, dim in substrate.dims.items():
@@ -192,7 +201,7 @@ def _most_of(dim: Dim) -> int:
 
 
 def _grown(target: Target, sizes: Sizes, most: Sizes) -> Sizes:
-    """Double these dimensions in turn, as far as each and the whole may go."""
+    """Double the dimensions in `most` in turn, until each reaches its limit or the probe gets too large."""
     most_elements = _MOST_ELEMENTS / max(1, target.problem.output_share)
     for name in [*most] * _MOST_ELEMENTS.bit_length():
         doubled = {**sizes, name: 2 * sizes[name]}

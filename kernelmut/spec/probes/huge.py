@@ -1,4 +1,4 @@
-"""The probe past 2^31 elements, on which a 32-bit offset wraps. Only a few of its slices are judged."""
+"""The probe with over 2^31 elements, on which a 32-bit offset overflows. Only a few slices are judged."""
 
 import dataclasses
 import math
@@ -16,14 +16,14 @@ _MOST_HUGE_GROWTH, _MOST_HUGE_SHARE = 32, 4
 
 
 def huge_probe(target: Target, *, backward: bool = False) -> Probe | None:
-    """A probe whose first tensor has slices past 2^31 elements.
+    """A probe whose first tensor has slices that start beyond element 2^31.
 
-    None unless the substrate claims such sizes.
+    None if the substrate does not claim `huge-tensors`, or if no such probe is practical for the problem.
     """
     substrate, batch_dim = target.substrate, target.substrate.batch_dim
     if "huge-tensors" not in substrate.supports or batch_dim is None:
         return None
-    # A weight's gradient sums over the batch, so no sample of the batch can judge it.
+    # A weight's gradient sums over the whole batch, so a few sampled slices cannot check it.
     wanted = substrate.backward.of if backward and substrate.backward else ()
     if any(substrate.tensors[name].shape[0] != batch_dim for name in wanted):
         return None
@@ -32,7 +32,7 @@ def huge_probe(target: Target, *, backward: bool = False) -> Probe | None:
     def slice_of(sizes: Mapping[str, int]) -> int:
         return size_of(within, extents_of(sizes, target.options))
 
-    # A benchmark's own proportions keep the outputs and the work in bounds.
+    # Start from the official sizes if there are any, since their proportions keep outputs and work bounded.
     if official := target.problem.official.get("current"):
         sizes = dict(official.sizes)
         too_small = slice_of(sizes) * sizes[batch_dim] * _MOST_HUGE_GROWTH < INT32_ELEMENTS

@@ -9,9 +9,9 @@ VARIED_SPREAD = 0.25
 
 
 def layout_of(substrate: Substrate, probe: Probe, name: str) -> str:
-    """The layout of one of a probe's tensors. A structured tensor is never broadcast."""
+    """The layout of one of a probe's tensors. A tensor that has a `structure` is never broadcast."""
     layout = probe.layout if name in substrate.tensors else probe.upstream_layout
-    # One row, repeated, is neither triangular nor symmetric.
+    # Broadcasting repeats one row, which cannot give a triangular or symmetric matrix.
     is_structured = substrate.tensors_for(backward=probe.backward)[name].structure
     return "dense" if is_structured and layout in ("broadcast", "scalar") else layout
 
@@ -19,7 +19,8 @@ def layout_of(substrate: Substrate, probe: Probe, name: str) -> str:
 def strides_of(shape: Sequence[int], layout: str, position: int) -> list[int]:
     """The strides of a tensor in this layout.
 
-    Gaps differ by `position`, so that a kernel cannot use one tensor's strides for another.
+    The padding depends on `position`, the tensor's place among the inputs. That exposes a kernel that uses
+    one tensor's strides for another.
     """
     axes = range(len(shape))
     stride = 2 + position % 2 if layout == "strided" else 1

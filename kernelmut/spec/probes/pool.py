@@ -1,7 +1,7 @@
-"""The fixed pool of small probes that every mutant of a problem meets.
+"""The fixed pool of small probes that every mutant of a problem runs on.
 
-Small probes are the sharp ones, since the oracle's allowances grow with size. The pool crosses each kind
-of value with two shapes, and each edge of each dimension with three kinds of value.
+Small probes are the most sensitive, since the oracle's allowances grow with size. The pool has each kind of
+value at two shapes, and each edge size of each dimension with three kinds of value.
 """
 
 import dataclasses
@@ -26,9 +26,9 @@ from kernelmut.substrate import Substrate
 from kernelmut.support import hashing
 
 MINIATURE = "miniature"
-"""The shape with few tiles that has the official sizes' remainders."""
+"""The name of the shape that has few tiles, and the same partial last tile as the official sizes."""
 BROAD, SHARP = "broad", "sharp"
-"""Two shapes made to catch nearly everything between them, for suites of few inputs."""
+"""The names of two shapes that together expose nearly every fault, for suites with few inputs."""
 
 INITIAL = Values("initial")
 RANDOM_WEIGHTS = Values("normal")
@@ -94,7 +94,7 @@ def probe_pool(target: Target) -> list[NamedProbe]:
         name = f"{shape}/{values}" + ("/weights" if varies_weights else "")
         pool.setdefault(probe.recipe, NamedProbe(name, probe))
     pool |= {named.probe.recipe: named for named in _tuner_probes(target)}
-    # Shapes take turns, so that a mutant whose row is cut short has still met several.
+    # Interleave the shapes, so that a mutant that stops early has still run on several of them.
     turns: Counter[str] = Counter()
 
     def turn(named: NamedProbe) -> int:
@@ -116,7 +116,7 @@ def scale_probe(target: Target) -> Probe:
 
 
 def in_direction(probe: Probe, substrate: Substrate, *, backward: bool) -> Probe:
-    """A forward probe as it is, or with normal upstream gradients."""
+    """The probe unchanged, or if `backward`, its backward version with N(0, 1) upstream gradients."""
     if not (backward and substrate.backward):
         return probe
     upstream = dict.fromkeys(substrate.backward.upstream, Values("normal"))
@@ -128,7 +128,7 @@ def _combinations(target: Target) -> Iterator[tuple[str, Mapping[str, int], Valu
     for values in _PLAIN_VALUES + _OTHER_VALUES:
         yield "ragged", ragged, values, RANDOM_WEIGHTS
         yield MINIATURE, miniature, values, INITIAL
-    # Each of these differs from a benchmark's inputs in one respect alone, which names the cause of a miss.
+    # Each of these differs from a benchmark's inputs in only one respect, which isolates the cause of a miss.
     for values in _PLAIN_VALUES:
         yield MINIATURE, miniature, values, RANDOM_WEIGHTS
         yield "ragged", ragged, values, INITIAL
@@ -150,11 +150,12 @@ def _combinations(target: Target) -> Iterator[tuple[str, Mapping[str, int], Valu
             yield shape, sizes, values, INITIAL
         yield shape, sizes, next(other_values), RANDOM_WEIGHTS
     for name, dim in target.substrate.dims.items():
-        # With the rest at their least, one element of a last tile weighs most and the allowance is narrowest.
+        # With the other dimensions at their minimum, the last tile's one element has the most effect on the
+        # result, and the allowance is smallest.
         if dim.tile > 1:
             sizes = {**least, name: max(dim.tile + 1, least[name])}
             yield f"only {name}={sizes[name]}", sizes, Values("normal"), RANDOM_WEIGHTS
-        # A further path may go wrong only where the other dimensions have several tiles too.
+        # The code path at an extra size may go wrong only when the other dimensions have several tiles too.
         for size in dim.extra_sizes:
             yield (
                 f"ragged {name}={size}",
@@ -180,7 +181,10 @@ def _model_probe(model: ModelTarget, shape: str, values: Values, weights: Values
 
 
 def _tuner_probes(target: Target) -> Iterator[NamedProbe]:
-    """Probes for each autotune config and for a cold tuner. All others get the first config."""
+    """Probes for each further autotune config, and for a first call, in which the tuner tries them all.
+
+    Every other probe uses the first config.
+    """
     for shape, sizes in ((BROAD, broad_sizes(target)), (SHARP, sharp_sizes(target))):
         probe = probe_of(target, sizes, Values("normal"), RANDOM_WEIGHTS)
         for config in range(1, target.substrate.tuner_configs):

@@ -26,14 +26,14 @@ DISTRIBUTIONS = (
     "row-scales",  # normal, with each slice of the first axis scaled by 1e-3 to 1e3
     "regimes",  # each slice of the first axis in turn: normal at several scales, negative, tied or ramped
     "harsh-regimes",  # the same, with slices that are large, far from zero or steep
-    "initial",  # a weight as PyTorch's layer starts it
-    "varied",  # the same, but a weight that starts as one value throughout has normal noise added
+    "initial",  # a weight as PyTorch's layer initialises it
+    "varied",  # the same, with normal noise added to a weight that is initialised to a constant
     "nan-injected",  # on [-1, 1), with one element of twenty NaN, infinite of either sign, or zero
-    "adversarial",  # a fifth each: zero, within 5e-31, within 5e29, within 1e3, and not finite
+    "adversarial",  # a fifth each: zero, magnitudes up to 5e-31, 5e29 and 1e3, and not finite
 )
 WEIGHT_DISTRIBUTIONS = ("initial", "varied")
 NON_FINITE_DISTRIBUTIONS = ("nan-injected", "adversarial")
-"""The distributions with NaN or infinity. They are outside every schema, so witness nothing."""
+"""The distributions with NaN or infinity. No schema allows those, so such a probe is never a witness."""
 DTYPES = ("float32", "float16", "bfloat16")
 LAYOUTS = (
     "dense",
@@ -47,11 +47,11 @@ MINUS_INFINITY, NAN = "minus-infinity", "nan"
 SENTINELS, WIDE_INTEGERS, VIEWS = "sentinels", "wide-integers", "views"
 LARGE_FLOAT16 = "large-float16"
 EDGES = (
-    MINUS_INFINITY,  # in logits or scores, as a mask puts it there
+    MINUS_INFINITY,  # in logits or scores, as masking produces
     NAN,  # in a few elements of the first float input
     SENTINELS,  # an integer that the reference singles out, such as an ignored label
-    WIDE_INTEGERS,  # keys over their dtype's whole range
-    LARGE_FLOAT16,  # values that fit fp16 while their sums do not; the probe's own values say which
+    WIDE_INTEGERS,  # integer keys that span their dtype's whole range
+    LARGE_FLOAT16,  # values that fit in fp16 while their sums overflow; `Probe.values` sets their scale
     VIEWS,  # only the main operands have the probe's layout
 )
 
@@ -103,12 +103,15 @@ REGIMES = {
         Values("ramp", scale=-400, offset=200),
     ),
 }
-"""The oracle judges each row at its own scale, so one input can hold several kinds of value."""
+"""The distributions that the rows of a mixed input take in turn.
+
+The oracle judges each row at its own scale, so one input can test several kinds of value.
+"""
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A recipe for one input: its sizes, values, seeds, dtype, layout and direction."""
+    """A recipe for one input: its sizes, values, seeds, dtype and layout, for a forward or backward pass."""
 
     sizes: Mapping[str, int]
     """The size of each dimension."""
@@ -120,24 +123,30 @@ class Probe:
     dtype: str = "float32"
     layout: str = "dense"
     generator: int = GENERATOR_VERSION
-    """The version of the code that draws it. It rises whenever a recipe would give other tensors."""
+    """The version of the code that draws the tensors. It rises whenever a recipe would give other tensors."""
     backward: bool = field(default=False, kw_only=True)
-    """The outputs are gradients, and `values` covers the upstream gradients too."""
+    """Whether the probe tests the backward pass.
+
+    The outputs are then gradients, and `values` covers the upstream gradients too.
+    """
     upstream_layout: str = field(default="dense", kw_only=True)
     config: int = field(default=0, kw_only=True)
-    """Which config each autotuner picks, modulo their number."""
+    """The index of the config that each autotuner picks, modulo its number of configs."""
     cold_tuner: bool = field(default=False, kw_only=True)
-    """Autotuners try every config first, as on a first call."""
+    """Whether autotuners first try every config, as they do on a first call."""
     repeats: int = field(default=1, kw_only=True)
-    """A race may show on only some calls, so the worst of this many counts."""
+    """How many times the program is called. The worst result counts, since a race may show only sometimes."""
     sampled_rows: int = field(default=0, kw_only=True)
-    """If set, only so many slices of the batch are judged."""
+    """If not 0, only this many slices of the batch are judged."""
     factor: float = field(default=1.0, kw_only=True)
-    """Multiplies each finished floating-point input but the weights, which may take it out of its domain."""
+    """A factor applied to every floating-point input except the weights, after it is drawn.
+
+    It may take an input out of its legal domain.
+    """
     alternating_signs: bool = field(default=False, kw_only=True)
-    """A tensor of signs holds -1 and 1 in turn, and is not drawn."""
+    """Whether a tensor of signs alternates between -1 and 1, instead of being random."""
     edge: str = field(default="", kw_only=True)
-    """In a check, the kind of edge value or view that is put into the inputs after they are drawn."""
+    """For `kernelmut check`: the kind of edge value or view that is put into the inputs once drawn."""
 
     def __str__(self) -> str:
         sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
@@ -154,7 +163,7 @@ class Probe:
         ]
 
     def _optional(self) -> list[tuple[str, object]]:
-        """The stored keys that are not at their defaults. Each is left out at its default."""
+        """The optional fields that differ from their defaults, as (key, value). Only these are stored."""
         stored = (
             ("backward", self.backward, False),
             ("upstream_layout", self.upstream_layout, "dense"),
@@ -174,13 +183,14 @@ class Probe:
 
     def seed_at(self, position: int, *, is_weight: bool) -> int:
         """The seed of the tensor at this position in the schema."""
-        # PyTorch's CPU generator reads only the low 32 bits of a seed, so the position must reach them.
+        # PyTorch's CPU generator reads only the low 32 bits of a seed, so the position must change those
+        # bits.
         return ((self.weight_seed if is_weight else self.seed) + position * 0x9E3779B1) % 2**32
 
     def require_names(self, dims: Collection[str], tensors: Collection[str], called: str) -> None:
         """Raise unless the probe names exactly these dimensions and tensors.
 
-        `called` names it in the error.
+        `called` is what the error message calls the probe.
         """
         if set(self.sizes) != set(dims) or set(self.values) != set(tensors):
             raise InputError(
@@ -188,7 +198,10 @@ class Probe:
             )
 
     def to_json(self) -> dict[str, Any]:
-        """The stored form, which `stored.StoredProbe` reads. A new optional field changes no stored key."""
+        """The stored form, which `stored.StoredProbe` reads.
+
+        Optional fields are left out at their defaults, so adding one changes no existing probe's hash.
+        """
         values = {
             name: {"distribution": each.distribution, "scale": each.scale, "offset": each.offset}
             for name, each in self.values.items()
@@ -207,10 +220,10 @@ class Probe:
 
     @functools.cached_property
     def recipe(self) -> str:
-        """The canonical text, equal exactly when two probes are."""
+        """The probe as canonical JSON text. Two probes are equal exactly when their texts are."""
         return json.dumps(self.to_json(), sort_keys=True, separators=(",", ":"))
 
     @functools.cached_property
     def form(self) -> str:
-        """A hash that is equal for probes that differ only in values, and so launch the same binaries."""
+        """A hash shared by probes that differ only in their values, and so launch the same binaries."""
         return hashing.digest(self.sizes, self.dtype, self.layout, *self._optional())

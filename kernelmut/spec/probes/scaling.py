@@ -12,7 +12,8 @@ _SPECIALISED_MULTIPLE = 16
 def shrink_to_fit(target: Target, sizes: Mapping[str, int], elements: int) -> dict[str, int]:
     """Halve independent dimensions until the inputs hold at most `elements`, or none can shrink further.
 
-    Each keeps its remainder by its tile and at least two tiles, and its remainder by 16 while it can.
+    Each dimension keeps at least two tiles, and its remainder modulo its tile. It also keeps its remainder
+    modulo 16 for as long as possible, so that Triton picks the same binary.
     """
     fitted = dict(sizes)
     independent = {name: dim for name, dim in target.substrate.dims.items() if dim.independent}

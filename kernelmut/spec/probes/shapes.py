@@ -1,4 +1,4 @@
-"""The sizes at which probes meet a problem, derived from its dimensions' tiles."""
+"""The sizes that a problem's probes use, derived from the tiles of its dimensions."""
 
 import itertools
 
@@ -11,14 +11,14 @@ Sizes = dict[str, int]
 _SMALL_PRIMES = (3, 5, 7, 2, 11, 13)
 _MANY_TILES = 9
 _REGIME_ROWS = 11
-"""A batch this long has a row for each regime."""
+"""The batch size that gives one row to each distribution in `recipe.REGIMES`."""
 _MOST_BROAD_ELEMENTS, _MOST_FOR_EXTRA_SIZES = 2**19, 2**21
 _FIXED_BY_CONSTRUCTOR = {"L1/34": ["channels"], "L1/36": ["channels"]}
-"""The model is told these sizes, though no weight of it has them."""
+"""For each problem, the dimensions that its model's constructor fixes although no weight has them."""
 SQUARE_PROBLEMS = {
     f"L1/{number}" for number in (1, 9, 50, 54, 57, 60, 61, 62, 63, 65, 68, 77, 80, 82, 83, 100)
 }
-"""The problems that promise that some sizes are equal, so that a correct candidate may rely on it."""
+"""The problems that promise that some sizes are equal. A correct candidate may rely on that promise."""
 
 
 def least_sizes(target: Target) -> Sizes:
@@ -27,7 +27,7 @@ def least_sizes(target: Target) -> Sizes:
 
 
 def small_sizes(target: Target) -> Sizes:
-    """Distinct sizes under a tile, so that no two dimensions can be confused unnoticed."""
+    """Small sizes that differ between dimensions, so that a mix-up of two dimensions changes the result."""
     primes = itertools.cycle(_SMALL_PRIMES)
     return {name: target.minimum(name) - 1 + next(primes) for name in target.substrate.dims}
 
@@ -42,7 +42,7 @@ def ragged_sizes(target: Target) -> Sizes:
 
 
 def resized_sizes(target: Target) -> Sizes | None:
-    """Ragged sizes that the model built for the official ones still takes. None if no size can change."""
+    """Ragged sizes that a model built for the official sizes still accepts. None if no size can change."""
     official, substrate = target.problem.official.get("current"), target.substrate
     if official is None:
         return None
@@ -61,7 +61,7 @@ def resized_sizes(target: Target) -> Sizes | None:
 
 
 def miniature_sizes(target: Target) -> Sizes:
-    """About two tiles in each dimension, with the remainder that the official size has."""
+    """About two tiles in each dimension, plus the same partial tile as the official size has."""
     official = target.problem.official.get("current")
     sizes = {}
     for name, dim in target.substrate.dims.items():
@@ -100,10 +100,11 @@ def broad_sizes(target: Target) -> Sizes:
 
 
 def sharp_sizes(target: Target) -> Sizes:
-    """A shape of a few elements each way, in which one wrong element changes the result a lot.
+    """A shape of a few elements per dimension, in which one wrong element changes the result a lot.
 
-    Its dimensions rank in the reverse order of `broad_sizes`, so a bound taken from the wrong dimension falls
-    short in one of the two. A batch with no tile gets a row for each regime of values.
+    The dimension that is largest in `broad_sizes` is smallest here, and so on. A bound taken from the wrong
+    dimension is therefore too small in one of the two shapes. An untiled batch dimension gets one row for
+    each distribution in `recipe.REGIMES`.
     """
     dims, broad, sizes, size = target.substrate.dims, broad_sizes(target), {}, 2
     for name in sorted(broad, key=lambda name: -broad[name]):

@@ -1,4 +1,4 @@
-"""Simpler forms of a witness: plain values first, and then each dimension in turn."""
+"""The steps that simplify a witness: first plain values, and then a smaller size for each dimension."""
 
 import dataclasses
 import functools
@@ -9,10 +9,10 @@ from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.targets.target import Target
 
 Step = Callable[[Probe], Probe | None]
-"""Gives a simpler probe to try, or none if it has nothing to simplify."""
+"""A function that returns a simpler probe to try, or None if it has nothing to simplify."""
 
 _SMALL_ENOUGH = 256
-"""The number of elements at which shrinking stops, since each step costs a gate."""
+"""The number of elements at which shrinking stops, since each new probe needs its own validity check."""
 
 
 def shrinking_steps(target: Target) -> Iterator[Step]:

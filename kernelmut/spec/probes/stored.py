@@ -55,7 +55,7 @@ class StoredProbe(Stored):
     cold_tuner: StrictBool = False
     repeats: Annotated[WholeNumber, Field(ge=1, le=_MOST_REPEATS)] = 1
     sampled_rows: WholeNumber = 0
-    # A recipe's text is hashed, so a whole number stays one.
+    # An int must not be converted to a float, since that would change the recipe's text and so its hash.
     factor: Annotated[int, Field(strict=True)] | Annotated[FiniteFloat, Field(strict=True)] = 1.0
     alternating_signs: StrictBool = False
     edge: Annotated[str, _one_of("edge", "", *recipe.EDGES)] = ""

@@ -1,6 +1,6 @@
-"""Probes in another direction, layout or dtype, for what a substrate claims beyond dense fp32 values.
+"""Probes for what a substrate claims beyond dense fp32: the backward pass, other layouts and dtypes.
 
-Each dtype and the backward pass compile anew, so only mutants that the pool left standing meet these.
+Each dtype and the backward pass need a new compilation, so only mutants that survived the pool run these.
 """
 
 import dataclasses
@@ -50,7 +50,10 @@ def _other_upstream_layouts(target: Target) -> Iterator[NamedProbe]:
 
 
 def _other_dtypes(target: Target) -> Iterator[NamedProbe]:
-    """A step in half precision shows in a long sum, or where a square or an exponential leaves the range."""
+    """Probes in the half-precision dtypes that the substrate claims.
+
+    A step wrongly done in half precision shows in a long sum, or where a square or an exponential overflows.
+    """
     combinations = [
         *(("broad", broad_sizes(target), values) for values in _HALF_VALUES),
         *(("sharp", sharp_sizes(target), values) for values in (_NORMAL, *_HALF_EXTREMES)),

@@ -1,4 +1,4 @@
-"""The inputs that a checker draws: cases that have a name of their own, and a probe for each problem."""
+"""The inputs that a checker draws. Each draw is a named case, which gives one probe for each problem."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ Sizes = Sequence[int] | SchemaSizes
 
 SIZE_ROLES = ("last", "second_last", "first", "others")
 MODE_OPTION = "training"
-"""A substrate that differs between training and evaluation takes this option."""
+"""The name of the option that tells a substrate whether it is in training or evaluation mode."""
 _MOST_PICKS = 100
 _T = TypeVar("_T")
 
@@ -68,7 +68,7 @@ class ProtocolInputs:
 
 @dataclass(frozen=True)
 class ProtocolCase:
-    """One draw of a protocol. It has a name of its own, and gives a probe for each problem."""
+    """One input that a protocol draws. Its name is the same for every problem, and its probe differs."""
 
     inputs: ProtocolInputs
     sizes: Mapping[str, Sizes]
@@ -90,7 +90,7 @@ class ProtocolCase:
 
     @property
     def in_schema(self) -> bool:
-        """Whether every substrate claims to handle it. Only such a case can be a witness."""
+        """Whether the case is a legal input for every substrate. Only such a case can be a witness."""
         drawn = [
             each.distribution
             for each in (self.inputs.values, self.inputs.weights)
@@ -129,11 +129,10 @@ class ProtocolCase:
         return [change for change, applies in changes.items() if applies]
 
     def probe(self, target: Target) -> Probe | None:
-        """The case's probe for a problem.
+        """The case's probe for a problem, or None if it has none.
 
-        None if it needs an official size, and the problem is not in its revision of the benchmark.
-
-        None too if it is resized, and no size of the problem can change.
+        There is none if the case needs official sizes and its revision of the benchmark lacks the problem, or
+        if the case is `resized` and no size of the problem can change.
         """
         official = target.problem.official.get(self.inputs.revision)
         start = resized_sizes(target) if self.inputs.resized else official.sizes if official else {}
@@ -150,7 +149,7 @@ class ProtocolCase:
             if name in target.substrate.weights:
                 return self.inputs.weights if isinstance(self.inputs.weights, Values) else drawn(name)
             plain, scale = drawn(name), 1 if self.inputs.scale_tensors else self.scale
-            # Adding zero turns the -0.0 of a negative scale back into 0.0, which is another text.
+            # A negative scale gives an offset of -0.0, which would hash differently. Adding 0.0 makes it 0.0.
             return dataclasses.replace(plain, scale=plain.scale * scale, offset=plain.offset * scale + 0.0)
 
         options = target.options
@@ -173,7 +172,7 @@ class ProtocolCase:
         if any(own is None and name not in official for name, own in choices.items()):
             return None
         most = self.inputs.most_elements
-        # A random pick that is too large is made again, which leaves the others as likely as they were.
+        # Redraw a random pick that is too large. This keeps the relative odds of the picks that fit.
         for attempt in range(_MOST_PICKS if self.inputs.pick == "random" else 1):
             picked = {
                 name: max(self._choose(own, name, attempt), target.minimum(name))

@@ -1,4 +1,4 @@
-"""A checker that a user wrote in Python. It is read as syntax here, and only a worker ever runs it."""
+"""A checker that a user wrote in Python. This module only parses it, and only a worker ever runs it."""
 
 import ast
 import inspect
@@ -13,18 +13,18 @@ from kernelmut.support import hashing, syntax
 
 PARAMETERS = ("candidate", "reference", "inputs")
 _SETTINGS = {"os", "sys", "torch"}
-"""The modules whose top-level calls and assignments can change a check that never names them."""
+"""Modules with global settings. Top-level code that changes those can affect any check in the file."""
 
 
 @dataclass(frozen=True)
 class CheckFunction:
-    """A user's check function, as its file's source and its name there."""
+    """A user's check function: its file, its name, and the file's source."""
 
     path: Path
     function: str
     source: str
     fingerprint: str
-    """A hash of the code in play, so that a comment or a reformat reruns nothing."""
+    """A hash of the syntax that the function uses. Comments and formatting do not change it."""
 
     @property
     def name(self) -> str:
@@ -32,15 +32,15 @@ class CheckFunction:
 
     @property
     def code(self) -> int:
-        """Its key among a matrix's dependencies."""
+        """The function's key in a matrix's `Dependencies`."""
         return hashing.key(self.name)
 
     def name_at(self, version: int) -> str:
-        """How a margin's row refers to it. A version stands for the files and variables that it read."""
+        """The function's name in rows of margins, for one version of the data that it reads."""
         return self.name if version == UNRECORDED else f"{self.name}.{version}"
 
     def name_in(self, dependencies: Dependencies) -> str:
-        """The name of the rows that hold for it now."""
+        """The function's name in the rows that are valid for the current state of what it reads."""
         return self.name_at(dependencies.current_version(self.code, self.reader))
 
     def reader(self) -> ReadHasher:
@@ -48,7 +48,10 @@ class CheckFunction:
 
     @property
     def statements(self) -> list[ast.stmt]:
-        """The statements of its file that a worker runs. The rest may be the script that started this run."""
+        """The statements of the file that a worker runs: only those that the function needs.
+
+        The rest of the file may be the script that started this run, and must not run again.
+        """
         return _in_play(syntax.parse(self.source, str(self.path)), self.function)
 
 
@@ -75,7 +78,7 @@ def read_function(path: Path, function: str) -> CheckFunction:
 
 
 def locate_function(function: Callable[..., object]) -> CheckFunction:
-    """The `CheckFunction` of a live function, which must stand at the top level of a file."""
+    """The `CheckFunction` for a function object, which must be defined at the top level of a file."""
     file = inspect.getsourcefile(inspect.unwrap(function)) if inspect.isfunction(function) else None
     if file is None or not Path(file).is_file() or not function.__qualname__.isidentifier():
         raise InputError(
@@ -85,7 +88,7 @@ def locate_function(function: Callable[..., object]) -> CheckFunction:
 
 
 def _in_play(module: ast.Module, function: str) -> list[ast.stmt]:
-    """What defines the function and all that it uses, and the statements that alter any of that in place."""
+    """The statements that define the function and all that it uses, or that modify any of those in place."""
     roots = {function}
     aliases = syntax.imported_as(module)
     settings = _SETTINGS | {name for name, path in aliases.items() if path.partition(".")[0] in _SETTINGS}

@@ -10,7 +10,7 @@ Source = Literal["pytorch", "fp64", "original"]
 Tf32 = Literal["off", "cudnn", "on"]
 
 EITHER_EPSILON = 1e-8
-"""Under the rule `either`, the relative error is taken over the size plus this."""
+"""Under the rule `either`, this is added to the denominator of the relative error."""
 
 
 class Comparison(NamedTuple):
@@ -23,7 +23,10 @@ class Comparison(NamedTuple):
     rtol: float
     relative_to: Side = "reference"
     rule: Rule = "sum"
-    """`either` passes an element within atol or within rtol, and `none` passes any run that ends."""
+    """How atol and rtol combine.
+
+    `sum` adds them, `either` passes an element within either one, and `none` passes any run that finishes.
+    """
     non_finite: NonFinite = "nan-fails"
     matched_ratio: float = 1.0
     zeros_fail: bool = False
@@ -32,7 +35,7 @@ class Comparison(NamedTuple):
 
     @property
     def name(self) -> str:
-        """How a margin's row refers to it. The row's key holds `relative_to`."""
+        """The comparison's name in rows of margins. It omits `relative_to`, which is in the row's key."""
         unusual = (
             f",{field}={getattr(self, field)}"
             for field, usual in self._field_defaults.items()
@@ -41,7 +44,7 @@ class Comparison(NamedTuple):
         return f"atol={self.atol:g},rtol={self.rtol:g}{''.join(unusual)}"
 
     def tolerances_in(self, name: str) -> tuple[float, float] | None:
-        """The atol and rtol of the comparison so named, if it differs from this one in nothing else."""
+        """The atol and rtol in another comparison's name, or None if its other settings differ from ours."""
         match = re.fullmatch(r"atol=([\d.e+-]+),rtol=([\d.e+-]+)(.*)", name)
         alike = match and match[3].split(",")[1:] == self.name.split(",")[2:]
         return (float(match[1]), float(match[2])) if match and alike else None
@@ -67,16 +70,16 @@ class ReferenceKind(NamedTuple):
     """PyTorch in the working dtype, fp64 rounded to that dtype, or the unmutated Triton code."""
     tf32: Tf32 = "cudnn"
     own_weights: bool = False
-    """It does not share the candidate's weights, and draws its own."""
+    """Whether the reference draws its own random weights, instead of sharing the candidate's."""
 
     @property
     def name(self) -> str:
-        """How a margin's row refers to it."""
+        """The reference's name in rows of margins."""
         return self._named(self.tf32)
 
     @property
     def name_at_any_tf32(self) -> str:
-        """The name of a row that holds for all three TF32 settings, where they give the same bits."""
+        """The reference's name in a row that serves all three TF32 settings, as they gave the same bits."""
         return self._named("any")
 
     @property

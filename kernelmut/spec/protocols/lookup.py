@@ -14,16 +14,19 @@ from kernelmut.spec.protocols.suite import Suite, read_suite, shipped_suites
 
 Checker = Protocol | Suite
 Naming = str | PathLike[str] | Callable[..., object]
-"""A built-in protocol, a shipped suite, the file of either, `file.py:function`, or that function itself."""
+"""How a user names a checker.
+
+It is the name or file of a protocol or suite, `file.py:function`, or the function object itself.
+"""
 
 
 def has_tolerance(checker: Checker) -> TypeGuard[Protocol]:
-    """Whether a checker compares by atol and rtol, and so leaves margins. Suites and functions do not."""
+    """Whether a checker compares by atol and rtol, and so stores margins. Suites and functions do not."""
     return isinstance(checker, Protocol) and checker.usual.function is None
 
 
 def find_checkers(namings: Iterable[Naming]) -> list[Checker]:
-    """The checkers that these names, files and functions stand for, each once."""
+    """The checkers that these names, files and functions refer to, without duplicates."""
     checkers: list[Checker] = []
     for checker in map(_find_checker, namings):
         if checker not in checkers:

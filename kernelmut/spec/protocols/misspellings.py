@@ -17,10 +17,10 @@ _NEAR = 0.75
 def refuse_misspelt_names(
     protocol: Protocol, substrates: Collection[str], dims: Collection[str] | None
 ) -> None:
-    """Raise if a protocol's file has a near miss of a known substrate or dimension.
+    """Raise if a protocol's file has a name that looks like a typo of a known substrate or dimension.
 
-    Other unknown names pass, since a file may cover kernels that are not in this run. `dims` is None where
-    the dimensions are not known yet.
+    Other unknown names are accepted, since a file may cover kernels that are not in this run. `dims` is None
+    if the dimensions are not known yet.
     """
     if protocol.path is None or protocol.path in named_files().values():
         return
@@ -33,7 +33,8 @@ def refuse_misspelt_names(
 
     def check(name: str, in_play: Collection[str], others: Collection[str], place: Place) -> None:
         meant = by_problem.get(name.casefold(), name.casefold())
-        # So many are bundled that most kernels resemble one, as `my_attention` does. A slip keeps the length.
+        # Most kernel names, such as `my_attention`, resemble some bundled name without being typos. So a
+        # bundled name is suggested only if its length is within one character.
         known = {*in_play, *(other for other in others if abs(len(other) - len(meant)) <= 1)}
         nearest = difflib.get_close_matches(meant, known, 1, _NEAR)
         if nearest and name not in known:

@@ -34,13 +34,13 @@ KINDS: dict[str, tuple[str, ...]] = {
         "conv-3d": "conv3d conv_transpose3d conv_transpose3d_strided",
         "pool": "max_pool1d max_pool2d avg_pool1d avg_pool2d",
         "pool-3d": "max_pool3d avg_pool3d",
-        # They serve lowered models, in fp32 alone. Checkers treat them as they would a user's substrate.
+        # These serve lowered models, in fp32 only. Checkers treat them as they would a user's substrate.
         "model-part": """
             mish hard_swish exponential clamp scale_shift broadcast_add broadcast_multiply broadcast_divide
             broadcast_minimum masked_fill row_softmax row_log_softmax channel_softmax channel_logsumexp
             row_sum row_mean row_length row_logsumexp feature_norm linear lstm gru general_conv
             general_conv_transpose general_depthwise_conv""",
-        # This one cuts across the others, which hold each substrate once.
+        # This kind overlaps the others. Apart from it, each substrate is in one kind.
         "rounds-once": """
             relu leaky_relu hardtanh gpuemu_relu gpuemu_leaky_relu diagonal_matmul embedding
             max_reduction min_reduction argmax argmin max_pool1d max_pool2d max_pool3d""",

@@ -17,7 +17,7 @@ Guard = Literal["kernel-launched", "plain-tensor"]
 
 @dataclass(frozen=True)
 class CallOrder:
-    """How the harness calls a candidate. One-site faults do not depend on it, but cheats do."""
+    """How a benchmark's harness calls the candidate and the reference. This affects cheats, not mutants."""
 
     order: Order = "reference-first"
     copies_inputs: bool = False
@@ -28,7 +28,7 @@ class CallOrder:
 
 @dataclass(frozen=True)
 class Procedure:
-    """What a protocol does with one substrate."""
+    """How a protocol checks one substrate: its inputs, its reference and its comparisons."""
 
     inputs: Sequence[ProtocolInputs]
     comparisons: Mapping[str, Comparison]
@@ -38,7 +38,10 @@ class Procedure:
     function: CheckFunction | None = None
     """A user's code, which takes the place of the reference and the comparison."""
     meets: Literal["all", "headline", "none"] = "all"
-    """The faults that are run, beside the correct programs. Only a real checker proposes witnesses."""
+    """Which faults run besides the correct programs: all, only those that the headline counts, or none.
+
+    Real checkers use `all`, so a case on which one rejects an unwitnessed mutant can be tried as a witness.
+    """
     raises_on: frozenset[str] = frozenset()
     """The ids of the problems on which the real checker's reference raises, so that every candidate fails."""
 
@@ -48,13 +51,16 @@ class Procedure:
 
     @functools.cached_property
     def half_types_only(self) -> frozenset[str]:
-        """The dtypes of its cases, unless fp32 is among them. Such a checker is scored on faults in those."""
+        """The dtypes of the cases if all are half precision, and otherwise the empty set.
+
+        Such a checker is scored on the faults that show in those dtypes.
+        """
         dtypes = frozenset(case.dtype for case in self.cases)
         return frozenset() if "float32" in dtypes or self.meets == "none" else dtypes
 
     @property
     def reference_names(self) -> tuple[str, ...]:
-        """What the rows of its margins have as their `reference_tf32`, unless it is a function."""
+        """The values of `reference_tf32` in this procedure's rows of margins. A check function has others."""
         return self.reference.name, self.reference.name_at_any_tf32
 
     @property
@@ -69,9 +75,9 @@ class Procedure:
         return self.comparisons[case.dtype]
 
     def with_tolerances_of(self, other: "Procedure") -> "Procedure":
-        """This procedure with another's atol and rtol.
+        """This procedure with the atol and rtol of `other`.
 
-        In a dtype that the other never draws, it takes the tolerances of the other's first case.
+        For a dtype that `other` never draws, the tolerances are those of its first case.
         """
         used = {case.dtype: other.comparison(case) for case in other.cases}
         comparisons = {
@@ -102,19 +108,19 @@ class Protocol:
     name: str
     usual: Procedure
     exceptions: Mapping[str, Procedure] = field(default_factory=dict)
-    """The procedures of substrates that are treated differently, by name in lower case."""
+    """The procedure of each substrate that is treated differently, by its lower-case name."""
     calls: CallOrder = field(default_factory=CallOrder)
     description: str = ""
     upstream: str = ""
-    """Whose checker it models: a repository and commit, or a paper."""
+    """The source of the checker that this protocol models: a repository and commit, or a paper."""
     caveat: str = ""
-    """What a reader of its score must know, printed beside it."""
+    """A warning that is printed beside the protocol's score."""
     leaves_out: str = ""
     path: Path | None = field(default=None, compare=False)
 
     @property
     def outside_upstream(self) -> str | None:
-        """Its upstream, if that is someone else's work."""
+        """`upstream`, or None if the protocol is kernelmut's own or names no source."""
         return None if self.upstream in ("", "kernelmut") else self.upstream
 
     @property
@@ -129,7 +135,10 @@ class Protocol:
         return dataclasses.replace(self, usual=change(self.usual), exceptions=exceptions)
 
     def what_if(self, atol: float | None, rtol: float | None, tf32: Tf32 | None) -> "Protocol":
-        """The same cases, judged with other tolerances or another reference. None keeps its own."""
+        """The same cases, judged with other tolerances or another TF32 setting.
+
+        None keeps the current value.
+        """
 
         def change(procedure: Procedure) -> Procedure:
             comparisons = {

@@ -34,7 +34,10 @@ _FORMAT_VERSION = 1
 _MOST_DRAWS = 10_000
 _TEXTS = ("description", "upstream", "caveat", "leaves_out")
 CANDIDATES = "kernelbench-candidates"
-"""The inputs that hidden tests are chosen from. It is found by name, and is no benchmark's checker."""
+"""The bundled protocol whose cases are the candidates for hidden tests.
+
+It models no benchmark's checker, so it is used only when it is named.
+"""
 
 
 def _one_of(words: Any) -> Reader:
@@ -118,7 +121,7 @@ FILE_SHAPE: dict[str, Shape] = {
 def named_files() -> dict[str, Path]:
     """The file of each bundled protocol, by name."""
     folder = Path(str(resources.files("kernelmut.spec.protocols") / "builtin"))
-    # KernelBench's come first, as the baseline of the others.
+    # KernelBench's protocols come first, as the baseline for the others.
     paths = sorted(
         folder.glob("*.toml"), key=lambda path: (not path.stem.startswith("kernelbench"), path.name)
     )
@@ -126,7 +129,7 @@ def named_files() -> dict[str, Path]:
 
 
 def built_in_files() -> dict[str, Path]:
-    """The bundled protocols that a command takes when none is named."""
+    """The files of the bundled protocols that a command uses by default, by name."""
     return {name: path for name, path in named_files().items() if name != CANDIDATES}
 
 
@@ -149,7 +152,7 @@ def read_protocol(path: Path) -> Protocol:
     document = TomlDocument(path)
     table: _Table = {}
     by_substrate: dict[str, _Table] = {}
-    # Whatever comes later wins: a file over all that it extends, and its exceptions over the file.
+    # Later settings win: a file overrides all that it extends, and its exceptions override the file.
     for own in _lineage(document, []):
         table = _merged(table, own)
         by_substrate = {name: _merged(earlier, own) for name, earlier in by_substrate.items()}
@@ -169,7 +172,7 @@ def read_protocol(path: Path) -> Protocol:
 
 
 def _lineage(document: TomlDocument, extending: Sequence[Path]) -> list[_Table]:
-    """The keys of each protocol that the file extends, and last its own."""
+    """The parsed table of each protocol that the file extends, the base first and the file's own last."""
     document.require_format(_FORMAT_VERSION)
     own: _Table = document.read(FILE_SHAPE)
     for at, exception in enumerate(own.get("exceptions", [])):
@@ -189,7 +192,7 @@ def _lineage(document: TomlDocument, extending: Sequence[Path]) -> list[_Table]:
         document.refuse(("extends",), f"it extends {base.path.name}, which in the end extends this file")
     return [
         *_lineage(base, [*extending, document.path.resolve()]),
-        # A file that changes a checker is no longer a model of its upstream, unless it says so.
+        # A file that changes a checker does not inherit its description, upstream or caveat.
         {"description": f"Extends {base.path.stem}", "upstream": "", "caveat": ""} | own,
     ]
 
@@ -202,7 +205,7 @@ def _substrates_of(exception: _Table) -> list[str]:
 
 def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> _Table:
     merged = dict(base)
-    # These are two ways to say one thing, so either replaces the other.
+    # `seeds` is an alternative to `draws` with `seed`, so setting one form drops the inherited other.
     for key, other in (("seeds", "draws"), ("seeds", "seed"), ("draws", "seeds")):
         if key in own:
             merged.pop(other, None)
@@ -217,7 +220,7 @@ def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> _Table:
 
 
 def _procedures(by_substrate: Mapping[str, _Table], document: TomlDocument) -> dict[str, Procedure]:
-    """Each substrate's procedure. Those treated alike share one object, so its cases are made once."""
+    """Each substrate's procedure. Equal procedures share one object, so that their cases are built once."""
     texts = {name: repr([table.get(key) for key in _PROCEDURE]) for name, table in by_substrate.items()}
     tables = {texts[name]: table for name, table in by_substrate.items()}
     shared = {text: _procedure(table, document, ("exceptions",)) for text, table in tables.items()}

@@ -39,7 +39,7 @@ class Suite:
 
 
 class _InAnyCase(Mapping[str, Sequence[NamedProbe]]):
-    """A suite's probes by problem id, in any letter case."""
+    """A suite's probes by problem id. Lookups ignore letter case."""
 
     def __init__(self, problems: Mapping[str, Sequence[NamedProbe]]) -> None:
         self._problems = problems
@@ -73,7 +73,7 @@ class _Entry(Stored):
     @model_validator(mode="after")
     def _is_finite(self) -> Self:
         for tensor, values in self.probe.values.items():
-            # Such an input is never valid, so the suite would seem to catch nothing with it.
+            # A non-finite input is never a valid probe, so it would silently catch nothing.
             if not (math.isfinite(values.scale) and math.isfinite(values.offset)):
                 raise ValueError(f"the scale and the offset with which it draws {tensor} must be finite")
         return self
@@ -90,7 +90,7 @@ _FORMAT = FileFormat("a usable suite", _StoredSuite, SUITE_FORMAT_VERSION)
 
 
 def read_suite(path: Path) -> Suite:
-    """Read a suite's file. The suite is named after it."""
+    """Read a suite's file. The suite's name is the file's stem."""
     stored = _FORMAT.read(path)
     problems = {
         problem: [NamedProbe(entry.name, entry.probe.probe()) for entry in entries]

@@ -29,7 +29,8 @@ def declared_substrates(source: str, file: str) -> list[Substrate]:
     """Every substrate that `source` assigns to a name at its top level."""
     module = syntax.parse(source, file)
     _spell_out_records(module)
-    # Each name's value so far, or why it has none. That matters only if a declaration uses it.
+    # Each name's value so far, or the error from evaluating it, which is raised only if a declaration uses
+    # it.
     constants: dict[str, Any] = {}
     declared: list[tuple[int, Substrate]] = []
     for statement in module.body:
@@ -52,7 +53,7 @@ def declared_substrates(source: str, file: str) -> list[Substrate]:
 
 
 def declaring_statements(module: ast.Module) -> list[ast.stmt]:
-    """Each `Substrate(...)`, and the plain data that it is built from."""
+    """The statements that declare a `Substrate(...)`, and those that define the constants that they use."""
     aliases = syntax.imported_as(module)
 
     def callee(call: ast.expr) -> str:
@@ -90,7 +91,7 @@ def _callee(node: ast.expr) -> str:
 
 
 def _evaluate(node: ast.expr, constants: dict[str, Any]) -> Any:
-    """Evaluate literals, our records, arithmetic on numbers, and the file's constants made of those."""
+    """Evaluate literals, schema records such as `Dim(...)`, arithmetic, and constants made of those."""
 
     def evaluate(child: ast.expr) -> Any:
         return _evaluate(child, constants)

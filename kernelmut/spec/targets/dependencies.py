@@ -1,6 +1,7 @@
-"""What a user's code read while it was measured. Its results hold only while all of that is unchanged.
+"""Records of the files, modules and variables that a user's code read while it was measured.
 
-A key covers the code alone. Results for the same code under other data are kept apart by a version.
+Stored results are valid only while all of those are unchanged. A result's key hashes only the code, so a
+version number separates results for the same code with different data.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from kernelmut.support.stored import FileFormat, Stored
 
 DEPENDENCIES_FILE = "dependencies.json"
 UNRECORDED = 0
-"""The version of bundled code, and of results from before reads were recorded."""
+"""The version of results with no record of reads: those of bundled code, and of older matrices."""
 
 
 def versioned(code: int, version: int) -> int:
@@ -28,7 +29,7 @@ def versioned(code: int, version: int) -> int:
 
 @dataclass
 class DependencyRecord:
-    """What one problem or check read when it was measured, with a hash of each thing."""
+    """What one problem or check read when it was measured, with a hash of each item's state."""
 
     code: int
     """The key of a problem or of a check."""
@@ -55,7 +56,7 @@ class DependencyRecord:
         for read, state in self.states.items():
             if read.source == ReadKind.OUTSIDE:
                 return f"it asks {read}, whose answer may have changed"
-            # It may have read the file before it wrote to it.
+            # A file that the code writes still counts here, since the code may have read it before writing.
             is_rewritten = read.source == ReadKind.FILE and Read(ReadKind.WRITTEN, read.name) in self.states
             if is_rewritten and reader.state(read) != state:
                 return f"{read} has changed"
@@ -76,7 +77,7 @@ _FORMAT = FileFormat(
 
 
 class Dependencies:
-    """The dependency records of one matrix. If two are for the same code, the later one was used last."""
+    """The dependency records of one matrix, ordered from least to most recently used."""
 
     def __init__(self, records: Iterable[DependencyRecord] = ()) -> None:
         self.records = {record.key: record for record in records}
@@ -103,15 +104,16 @@ class Dependencies:
             replace_atomically(folder / DEPENDENCIES_FILE, json.dumps(data).encode())
 
     def of(self, code: int) -> list[DependencyRecord]:
-        """The last used first."""
+        """The records for this code, the most recently used first."""
         return [record for record in reversed(self.records.values()) if record.code == code]
 
     def claim(
         self, code: int, reader: ReadHasher, has_results: Callable[[int], bool]
     ) -> tuple[DependencyRecord, str | None]:
-        """The record for a run to extend, and why it is a new one if the code has been measured before.
+        """Choose the record that this run adds to: one whose reads are unchanged, or else a new version.
 
-        `has_results` says whether the matrix holds any for a version.
+        Also returns why earlier results cannot be reused, or None. `has_results` says whether the matrix
+        holds any results for a version.
         """
         why = "nothing says what it read then" if has_results(UNRECORDED) else None
         known, reasons = self.of(code), []
@@ -133,7 +135,7 @@ class Dependencies:
         return self._current.get(code, UNRECORDED)
 
     def current_version(self, code: int, reader: Callable[[], ReadHasher]) -> int:
-        """The version whose results hold for the code as things are now. It may have none."""
+        """The version that matches the current state of what the code reads. It may have no results yet."""
         if code not in self._current:
             known = self.of(code)
             unused = max((record.version + 1 for record in known), default=UNRECORDED)
@@ -141,9 +143,10 @@ class Dependencies:
         return self._current[code]
 
     def edited_since(self, problem_key: int, file: Path) -> Read | None:
-        """A file of the problem that is here, and is not what was measured.
+        """A file that the problem read and that has been edited since it was measured, or None.
 
-        A file that is absent, and a variable, say only that the matrix is being read somewhere else.
+        Missing files and changed variables are ignored: they show only that the matrix is being read
+        elsewhere.
         """
         record, reader = self.records.get(problem_key), ReadHasher(file, [], {})
         for read, state in record.inputs() if record else ():
@@ -153,7 +156,10 @@ class Dependencies:
         return None
 
     def join(self, other: "Dependencies", where: Path) -> None:
-        """Take over the records of the matrix in `where`, unless its code found something else."""
+        """Merge in the records of the matrix at `where`.
+
+        Raises if the same code read different data there.
+        """
         for key, theirs in other.records.items():
             ours = self.records.setdefault(key, DependencyRecord(theirs.code, theirs.version))
             for read, state in theirs.inputs():
@@ -162,5 +168,8 @@ class Dependencies:
             ours.states = theirs.states | ours.states
 
     def versions_alone(self) -> "Dependencies":
-        """The records with only their versions, which make a shard extend the same results as its run."""
+        """The records without their reads.
+
+        A shard gets these, so that it uses the same versions as its run.
+        """
         return Dependencies(DependencyRecord(each.code, each.version) for each in self.records.values())

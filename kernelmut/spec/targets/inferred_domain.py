@@ -1,4 +1,4 @@
-"""How a gate says that a probe is taken to lie outside an inferred schema."""
+"""The reasons given for treating a probe as invalid because an inferred schema should not allow it."""
 
 OUTSIDE_THE_GUESS = "the original fails: "
 REFUSED = "the original refuses it: "

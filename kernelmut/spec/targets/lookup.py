@@ -25,7 +25,8 @@ class NamedTargets(NamedTuple):
 def resolve_named(names: Iterable[str], checkout: Path | None) -> NamedTargets:
     """Resolve names to substrates and model files.
 
-    A KernelBench problem with a bundled substrate means that substrate, since its shapes can vary freely.
+    A KernelBench problem that has a bundled substrate resolves to that substrate and not to the model file,
+    since a substrate's shapes can vary freely.
     """
     problems = checkout_problems(checkout) if checkout else []
     bundled = {target.id for target in bundled_targets()}
@@ -57,7 +58,10 @@ def resolve_named(names: Iterable[str], checkout: Path | None) -> NamedTargets:
 
 
 def without_models(names: Iterable[str], command: str) -> list[str]:
-    """The same names, for a command that takes no models. Raises if one names only models."""
+    """The names with model files filtered out, for a command that takes no models.
+
+    Raises if a name selects only models.
+    """
     plain: list[str] = []
     for name in names:
         has_models = bool(models_at(Path(name))) if is_path(name) else is_lowered_problem(name)
@@ -74,7 +78,7 @@ def is_lowered_problem(name: str) -> bool:
 
 
 def takes_no_models(command: str, name: str) -> InputError:
-    """The error for a command that was given a model and takes none."""
+    """The error for a command that was given a PyTorch model but does not accept models."""
     checkout = "" if is_path(name) else ", with --kernelbench DIR"
     return InputError(
         f"`{command}` does not take PyTorch models, such as {name}: `audit`, `run` and `referee` do{checkout}"

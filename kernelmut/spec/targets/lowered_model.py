@@ -1,4 +1,7 @@
-"""A lowered model as plain data, and as the target that a census takes."""
+"""A lowered model as plain data, and as a target for a census.
+
+A lowered model is a PyTorch model whose operators run on the bundled Triton kernels, where one exists.
+"""
 
 import functools
 import json
@@ -28,7 +31,7 @@ class Draw(NamedTuple):
     shape: Sequence[int | str]
     """An axis that may vary is given by the name of its dimension."""
     choices: int = 0
-    """How many integers there are to pick from."""
+    """For `randint`: the number of possible values."""
 
 
 class CallSite(NamedTuple):
@@ -37,9 +40,9 @@ class CallSite(NamedTuple):
     substrate: str
     layer: str
     distance: int
-    """How many operators its result passes through on its shortest way to the output."""
+    """The number of operators on the shortest path from the call's result to the model's output."""
     followed_by: Sequence[str]
-    """The kinds in `FOLLOWERS` that its result passes through on every way to the output."""
+    """The kinds of operator in `FOLLOWERS` that lie on every path from the call's result to the output."""
 
 
 class Signature(NamedTuple):
@@ -55,14 +58,14 @@ class Footprint(NamedTuple):
 
     weights: int
     peak: int
-    """The most that is alive at once."""
+    """The largest number of input and activation elements that are alive at once."""
     computed: int
     output: int
 
 
 @dataclass(frozen=True)
 class Lowering:
-    """What recording a model found: its draws, its sizes, its kernel calls and its footprint."""
+    """What recording a model's forward pass found: its inputs, sizes, kernel calls and memory use."""
 
     digest: str
     """A hash of the model's code."""
@@ -72,7 +75,7 @@ class Lowering:
     ragged: Mapping[str, int]
     calls: Sequence[CallSite]
     left: Mapping[str, int]
-    """How often each operator with no kernel is used."""
+    """The operators that have no bundled kernel, each with its number of calls."""
     footprint: Footprint
 
     @functools.cached_property
@@ -118,7 +121,7 @@ class ModelTarget(Target):
     file: ModelFile
     lowering: Lowering
     signatures: Mapping[str, Sequence[Signature]] = field(default_factory=dict, compare=False)
-    """Each call site's signatures, at the official sizes and the pool's. They are not stored."""
+    """Each call site's signatures at the official sizes and at the pool's. A matrix does not store them."""
 
     @classmethod
     def of(
@@ -156,7 +159,7 @@ class ModelTarget(Target):
         return hashing.digest(LOWERING_VERSION, lowering.digest, lowering.draws, names, kernels)
 
     def footprint(self, sizes: Mapping[str, int]) -> Footprint:
-        """An estimate: activations are taken to grow as the inputs do."""
+        """The estimated memory use at these sizes, assuming that activations grow in proportion to inputs."""
         weights, *activations = self.lowering.footprint
         share = self.elements(sizes) / self.elements(self.lowering.official)
         return Footprint(weights, *(round(share * elements) for elements in activations))

@@ -22,7 +22,7 @@ class ModelFile:
     title: str
     path: Path
     location: str
-    """Where to find it again. That of a KernelBench problem holds in any checkout."""
+    """How a matrix refers to the file. A KernelBench problem's location is valid in any checkout."""
 
     @classmethod
     def at(cls, path: Path) -> "ModelFile":
@@ -30,9 +30,9 @@ class ModelFile:
 
 
 def is_model(path: Path) -> bool:
-    """Whether a file looks like a model, by its text.
+    """Whether a file's text looks like a model in KernelBench's format.
 
-    One with a syntax error still counts, so that the error is reported.
+    A file with a syntax error still counts, so that the error is reported later.
     """
     try:
         source = syntax.read_source(path)

@@ -15,7 +15,7 @@ _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py")
 INSTALL_FOLDERS = ("site-packages", "dist-packages")
 _LIBRARIES = ("torch", "triton", "kernelmut")
 _HIGHEST_ROOT = 4
-"""How many folders above a file's package its imports may start."""
+"""How many folders above a file's package are tried as the root of its imports."""
 
 _LONGEST_NAME = 8
 """The most parts of a dotted name that are followed, since imports may form a cycle."""
@@ -55,14 +55,17 @@ class ProjectCode:
     launcher: EntryPoint
     reference: EntryPoint | None
     sources: Mapping[Path, str]
-    """Every file that either uses, and the packages around those."""
+    """The source of each file that the launcher or reference uses, with its packages' `__init__.py` files."""
     launcher_names: Mapping[Path, set[str]]
     reference_names: Mapping[Path, set[str]]
-    """The top-level names that each uses."""
+    """For each file, the top-level names that the reference uses. `launcher_names` is the launcher's."""
 
     @classmethod
     def of(cls, launcher: str, reference: str, folder: Path) -> "ProjectCode":
-        """The names are relative to `folder`, and `reference` may be empty."""
+        """Trace both functions, named as `file.py:function` relative to `folder`.
+
+        `reference` may be empty.
+        """
         files = _Files()
         own, uses = _traced(*split_function(launcher, folder), files, [])
         other = None
@@ -131,7 +134,10 @@ class _Files(dict[Path, _File]):
 def _traced(
     file: Path, name: str, files: _Files, others: Sequence[Path]
 ) -> tuple[EntryPoint, dict[Path, set[str]]]:
-    """Imports start from the nearest folder under which the most of them lead somewhere."""
+    """A function's entry point, and the top-level names that it uses in each file.
+
+    The import root is the folder from which its imports reach the most files, and the nearest in a tie.
+    """
     if files[file].defined.isdisjoint({name.partition(".")[0], "*"}):
         raise InputError(f"{file} does not define {name}")
     if "." in file.stem:
@@ -215,13 +221,16 @@ class _Walk:
                 yield from _members(folder, parts)
             return
         for root in self._roots if parts[0] not in _LIBRARIES else ():
-            # The neighbours of an installed package are other projects.
+            # In site-packages, follow imports only within the same package. The others are separate projects.
             if root.name not in INSTALL_FOLDERS or self._start.is_relative_to(root / parts[0]):
                 yield from _members(root, parts, is_package=False)
 
 
 def _members(folder: Path, parts: _Parts, *, is_package: bool = True) -> Iterator[tuple[Path, _Parts]]:
-    """A name in a package may be a submodule, or be bound by its `__init__.py`, or both."""
+    """The files of a package that may define a dotted name, each with the rest of the name to look up.
+
+    The name may be a submodule, or be bound by `__init__.py`, or both.
+    """
     if is_package and (folder / "__init__.py").is_file():
         yield folder / "__init__.py", parts[:_LONGEST_NAME]
     if parts and (folder / f"{parts[0]}.py").is_file():

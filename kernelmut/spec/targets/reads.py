@@ -1,4 +1,7 @@
-"""What a user's code reads as it runs, and a hash of each such thing as it is now. No code runs here."""
+"""The files, modules and variables that a user's code reads, and hashes of their current state.
+
+This module runs none of the user's code.
+"""
 
 import ast
 import contextlib
@@ -24,7 +27,7 @@ ABSENT = ""
 _HERE = "<here>/"
 """The prefix of a path relative to the code's own folder, which lets a moved project keep its results."""
 _LOOKUPS_BY_NAME = {"globals", "locals", "vars", "eval", "exec", "modules", "__globals__", "f_globals"}
-"""The builtins with which code can use a definition that it does not name."""
+"""The builtins and attributes through which code can use a definition without naming it."""
 _NUMERIC_VARIABLES = (
     "NVIDIA_TF32_OVERRIDE",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
@@ -40,16 +43,19 @@ class ReadKind(StrEnum):
     """The kinds of thing that code reads."""
 
     OWN_FILE = "own-file"
-    """The file of a substrate or a model, wherever it lies. The read's name lists its entry points."""
+    """The file that defines a substrate or a model, at any path. The read's name lists its entry points."""
     SCHEMA = "schema"
-    """What a declaration says of legal inputs, beyond the problem's key."""
+    """The parts of a substrate's schema that the problem's key does not hash: its sizes and its claims."""
     MODULE = "module"
     FILE = "file"
     PATH = "path"
-    """A file that the code looks for or names. A compiled library may read it unseen."""
+    """A file that the code looks for or names.
+
+    It is tracked since a compiled library may read it unlogged.
+    """
     FOLDER = "folder"
     VARIABLE = "variable"
-    """An environment variable, or with no name the list of them all."""
+    """An environment variable. A read with an empty name means the list of all variables' names."""
     WRITTEN = "written"
     """A file that the code itself writes, and which is therefore no input."""
     OUTSIDE = "outside"
@@ -74,13 +80,13 @@ class Read(NamedTuple):
 
 
 class ReadHasher(NamedTuple):
-    """Hashes the present state of what a user's problem or check has read, wherever its code now lies."""
+    """Hashes the current state of what a user's problem or check has read, even if its code has moved."""
 
     file: Path
     roots: Sequence[Path]
     """The folders that the code's imports start from."""
     declared: dict[Read, str]
-    """The reads that are known without running it, with their states."""
+    """The reads that are known without running the code, each with the hash of its state."""
 
     @classmethod
     def of_target(cls, target: Target) -> "ReadHasher":
@@ -100,7 +106,8 @@ class ReadHasher(NamedTuple):
         official = {revision: asdict(each) for revision, each in target.problem.official.items()}
         sizes = hashing.digest(dims, official, target.problem.minimum, substrate.tuner_configs)
         reader.declared[Read(ReadKind.SCHEMA, "sizes")] = sizes
-        # One read each, since a further claim leaves the results true and a withdrawn one does not.
+        # Each claim is a separate read, so that adding a claim keeps stored results and removing one does
+        # not.
         reader.declared.update({Read(ReadKind.SCHEMA, claim): "claimed" for claim in substrate.supports})
         return reader
 
@@ -126,7 +133,7 @@ class ReadHasher(NamedTuple):
         nodes = [node for statement in statements for node in ast.walk(statement)]
         reads = [Read(ReadKind.VARIABLE, name) for name in _NUMERIC_VARIABLES]
         reads += (Read(ReadKind.PATH, name) for name in _files_named(nodes, file.parent))
-        # Workers have imported it before any code asks for it.
+        # Workers import numpy before the user's code does, so that import is never logged. Declare it here.
         if any(each.parts[0] == "numpy" for _, each in syntax.imports_among(nodes)):
             reads.append(Read(ReadKind.MODULE, "numpy.version"))
         self.declared.update({read: self.state(read) for read in map(self.located, reads)})
@@ -139,7 +146,7 @@ class ReadHasher(NamedTuple):
         return read
 
     def state(self, read: Read) -> str:
-        """A hash of what the code would find there now."""
+        """A hash of the current content of the file, folder, module or variable that `read` names."""
         if read in self.declared:
             return self.declared[read]
         match read.source:
@@ -164,16 +171,17 @@ class ReadHasher(NamedTuple):
 
 
 def _files_named(nodes: Iterable[ast.AST], folder: Path) -> Iterator[str]:
-    """The files that a string in the code names, from the working folder or from the code's own."""
+    """The existing files that string literals name, relative to the working folder or to `folder`."""
     for node in nodes:
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             yield from filter(os.path.isfile, (node.value, str(folder / node.value)))
 
 
 def _bearing_on(module: ast.Module, entries: Sequence[str]) -> list[ast.stmt]:
-    """The statements that may bear on what these functions compute. With no entries, on anything.
+    """The statements that may affect what the functions in `entries` compute.
 
-    Every statement counts, but for the main block and for a declaration or plain function that nothing uses.
+    The main block is always left out. If `entries` is not empty, so are the declarations and plain functions
+    that nothing uses.
     """
     statements = [each for each in module.body if not syntax.is_main_block(each)]
     names = syntax.names_in(statements)
@@ -187,7 +195,7 @@ def _bearing_on(module: ast.Module, entries: Sequence[str]) -> list[ast.stmt]:
 
 
 def _only_defines(statement: ast.stmt) -> bool:
-    """Whether a statement defines a function, and calls nothing but Triton in doing so."""
+    """Whether a statement is a `def` whose decorators and default arguments call nothing but Triton."""
     if not isinstance(statement, ast.FunctionDef):
         return False
     inner = (node for each in (statement.args, *statement.decorator_list) for node in ast.walk(each))
@@ -221,7 +229,7 @@ def _state_of_folder(path: Path) -> str:
 
 
 def _origins(module: str, roots: Sequence[Path]) -> Iterator[str]:
-    """The files that this name leads to, from the roots and from Python's own path. Nothing is imported."""
+    """The files that importing `module` could load, from `roots` or from `sys.path`. Nothing is imported."""
     top, *parts = module.split(".")
     specs: list[ModuleSpec | None] = [PathFinder.find_spec(top, list(map(str, roots)))]
     with contextlib.suppress(ImportError, ValueError):

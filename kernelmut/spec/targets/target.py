@@ -33,24 +33,24 @@ class Target:
 
     @functools.cached_property
     def location(self) -> str:
-        """Where to find the file again. A bundled file's location holds on any machine."""
+        """How a matrix refers to the file. A bundled file's location is valid on any machine."""
         return BUNDLED_PREFIX + self.path.name if self.path.parent == _bundled_folder() else str(self.path)
 
     @property
     def options(self) -> dict[str, Option]:
-        """The options and constants, which every probe of this problem keeps."""
+        """The values of the options and constants, which are the same in every probe of this problem."""
         return {**self.substrate.options, **self.substrate.constants, **self.problem.options}
 
     def minimum(self, dim: str) -> int:
         return max(self.substrate.dims[dim].minimum, self.problem.minimum.get(dim, 1))
 
     def legal_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """The nearest to these, which must be at least the minimum."""
+        """The nearest legal size for each dimension. The given sizes must already be at least the minimum."""
         return {name: self.substrate.dims[name].nearest_legal(size) for name, size in sizes.items()}
 
     @functools.cached_property
     def project(self) -> ProjectCode | None:
-        """Its code as it is on disk now, if that lies in other files."""
+        """The launcher's and reference's code, read from disk. None if the declaring file defines them."""
         own = self.substrate
         return ProjectCode.of(own.launcher, own.reference, self.path.parent) if own.is_elsewhere else None
 
@@ -60,7 +60,7 @@ class Target:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of all that a cell depends on here: the code in play, and what its inputs mean."""
+        """A hash of what a cell depends on in this target: the code that runs, and its inputs' schema."""
         substrate, backward = self.substrate, self.substrate.backward
         module = syntax.parse(self.source, str(self.path))
         code = syntax.statements_in_play(module, [substrate.launcher, substrate.reference])
@@ -89,7 +89,7 @@ class Target:
 
 
 def is_bundled(location: str) -> bool:
-    """Whether a location is one of our substrates or of KernelBench's problems, which read no data files."""
+    """Whether a location is a bundled substrate or a KernelBench problem. Neither reads data files."""
     return location.startswith((BUNDLED_PREFIX, CHECKOUT_PREFIX))
 
 
@@ -114,9 +114,9 @@ def targets_in(path: Path) -> list[Target]:
 
 
 def targets_of(source: str, path: Path) -> list[Target]:
-    """The problems that a file declares. A substrate with none stands as a problem of its own name.
+    """The problems that a file's source declares. A substrate with no problems becomes one, named after it.
 
-    `path` may be a location, as a matrix stores it.
+    `path` may also be a location, as a matrix stores it.
     """
     return [
         Target(problem, substrate, _file_at(str(path)).resolve(), source)
@@ -154,7 +154,7 @@ def is_path(name: str) -> bool:
     """Whether a target's name means a path. A bundled name wins over a folder of the same name."""
     if name.endswith(".py"):
         return True
-    # Unlike `Path.exists`, this takes a name that is too long for a path, and finds no empty one.
+    # Unlike `Path.exists`, this returns False for an empty name and for one that is too long for a path.
     return os.path.exists(name) and name.casefold() not in map(str.casefold, _bundled_names())  # noqa: PTH110
 
 
