@@ -23,18 +23,21 @@ class Dim:
     """A named dimension, which probes vary."""
 
     tile: int = 1
-    """How far one program or loop step reaches along it. Probes straddle its multiples."""
+    """How many elements along this dimension one program or loop step covers.
+
+    Probes use sizes at and around its multiples.
+    """
     minimum: int = 1
     independent: bool = False
-    """Whether slices along it do not affect each other, so that it may shrink to fit a device."""
+    """Whether slices along this dimension do not affect each other, so it may shrink to fit a device."""
     extra_sizes: Sequence[int] = ()
-    """Sizes at which the launcher or a kernel takes another path."""
+    """Further sizes to probe, at which the launcher or a kernel takes a different code path."""
     multiple_of: int = 1
     power_of_two: bool = False
     maximum: int | None = None
 
     def nearest_legal(self, size: int) -> int:
-        """The nearest legal size, rounding up unless that passes the maximum. It ignores the minimum."""
+        """Round `size` up to a legal size, capped at the maximum. The minimum is not applied."""
         if self.power_of_two:
             size = 1 << (size - 1).bit_length()
         size = -(-size // self.multiple_of) * self.multiple_of
@@ -45,21 +48,24 @@ class Dim:
 class Tensor:
     """A tensor argument. Each entry of its shape names a dimension or an integer option.
 
-    It may also be a whole number, or a product such as `groups*group_channels`.
+    An entry may also be a whole number, or a product such as `groups*group_channels`.
     """
 
     shape: Sequence[str]
     domain: Domain = "real"
-    """`real`, `positive`, `sign` (-1 or +1), `mask`, `zero`, or `index` under the size that `below` names."""
+    """The legal values: `real`, `positive`, `sign` (-1 or +1), `mask`, `zero` or `index`.
+
+    An `index` is less than the size that `below` names.
+    """
     below: str | None = None
     initialiser: Initialiser | None = None
-    """Marks a weight, and says how it starts: `ones`, `zeros` or `fan-in`."""
+    """Marks the tensor as a weight, and says how it is initialised: `ones`, `zeros` or `fan-in`."""
     fan_in: Sequence[str] = ()
-    """For `fan-in`: the weight is uniform within one over the root of these sizes' product."""
+    """For `fan-in`: the weight is uniform within +-1 / sqrt(n), where n is the product of these sizes."""
     structure: Structure | None = None
-    """`upper`, `lower` or `symmetric` in its last two axes, or a `softmax` along its last."""
+    """`upper` or `lower` triangular or `symmetric` in the last two axes, or a `softmax` along the last."""
     dtype: str | None = None
-    """A dtype that it has whatever the probe's."""
+    """A fixed dtype for this tensor, which overrides the probe's dtype."""
 
     @property
     def is_real(self) -> bool:
@@ -69,14 +75,14 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Backward:
-    """The launcher is differentiable, and its gradients are judged against the reference's in fp64."""
+    """Declares the launcher differentiable. Its gradients are judged against the reference's in fp64."""
 
     of: Sequence[str]
     """The tensors that get a gradient."""
     upstream: Mapping[str, Tensor]
     """The gradient that arrives for each output, in the outputs' order."""
     reduces: Sequence[str] = ()
-    """The sizes whose product is the number of terms in a sum that only the backward pass takes."""
+    """Like a substrate's `reduces`, but for sums that only the backward pass computes."""
 
 
 @dataclass(frozen=True)
@@ -85,9 +91,9 @@ class Official:
 
     sizes: Mapping[str, int]
     values: OfficialDistribution = "uniform"
-    """`uniform`, `normal` or `uniform-times-scalar`."""
+    """The distribution of the inputs: `uniform`, `normal` or `uniform-times-scalar`."""
     exceptions: Mapping[str, OfficialDistribution] = field(default_factory=dict)
-    """The tensors that are drawn otherwise."""
+    """The distribution of each tensor that is not drawn from `values`."""
 
 
 @dataclass(frozen=True)
@@ -100,17 +106,18 @@ class Problem:
     """The benchmark's inputs by revision: `current`, and `v0` if that had the same problem."""
     options: Mapping[str, Option] = field(default_factory=dict)
     minimum: Mapping[str, int] = field(default_factory=dict)
-    """Least sizes that these options impose."""
+    """The smallest size of each dimension that this problem's options allow."""
     output_share: float = 1.0
-    """Output elements for each input element, at the official sizes. Memory is planned by it."""
+    """The ratio of output elements to input elements at the official sizes, used to plan memory."""
 
 
 @dataclass(frozen=True)
 class Substrate:
-    """Correct Triton code and its PyTorch reference, both named as callables of the declaring file.
+    """Correct Triton code, its PyTorch reference, and the schema of their legal inputs.
 
-    Both take `tensors` by position and `options` by keyword. Or else both are named as `file.py:function`,
-    from the declaring file's folder, and take what `call` says. The reference may then be empty.
+    Usually `launcher` and `reference` name functions of the declaring file, which take `tensors` by position
+    and `options` by keyword. Alternatively both are named as `file.py:function`, relative to the declaring
+    file's folder, and are called as `call` says. In that form `reference` may be empty.
     """
 
     name: str
@@ -121,32 +128,41 @@ class Substrate:
     tensors: Mapping[str, Tensor]
     options: Mapping[str, Option] = field(default_factory=dict)
     constants: Mapping[str, int] = field(default_factory=dict)
-    """Sizes that a problem fixes like options, but that only shapes carry, such as a filter's height."""
+    """Fixed sizes that appear in shapes but are not passed as arguments, such as a filter's height.
+
+    A problem sets them as it sets options.
+    """
     reduces: Sequence[str] = ()
     """The sizes whose product is the number of terms summed into one output."""
     defines_ties: bool = False
-    """The operator says which of several tied integer answers is right."""
+    """Whether the operator defines which integer answer is right in a tie, such as argmax's first index."""
     problems: Sequence[Problem] = ()
     supports: Sequence[str] = ()
-    """What it handles beyond dense fp32: `float16`, `bfloat16`, `strides`, `huge-tensors`."""
+    """What the code handles beyond dense fp32: `float16`, `bfloat16`, `strides`, `huge-tensors`."""
     backward: Backward | None = None
     tuner_configs: int = 0
-    """The most configs that an autotuned kernel of it chooses from."""
+    """The largest number of configs that any of its autotuned kernels has."""
     subtracts_sums: bool = False
-    """Whether it subtracts a long sum, such as a mean, which magnifies that sum's rounding."""
+    """Whether the operator subtracts a long sum, such as a mean, which magnifies that sum's rounding."""
     call: str | None = None
-    """How both functions are called, such as `f(x, rows * cols, eps=eps)`."""
+    """How the launcher and the reference are called, such as `f(x, rows * cols, eps=eps)`."""
     writes: Sequence[str] = ()
-    """The tensors that both functions write results to. They count as further outputs."""
+    """The tensors that the launcher and the reference write results to. They count as further outputs."""
     overwrites: Sequence[str] = ()
-    """The tensors and upstream gradients that either may use as scratch memory."""
+    """The tensors and upstream gradients that the launcher or the reference may use as scratch memory."""
     precision: Precision | None = None
-    """A narrower type that it computes in whatever its inputs' dtype, and is judged at."""
+    """A lower precision that the code computes in, whatever its inputs' dtype.
+
+    Its results are judged at that precision.
+    """
     inferred: bool = False
-    """Whether the schema is a guess. A probe that the original fails is then left out, and is no bug."""
-    # Not in the `repr`, which the failures that `check` saves are keyed by.
+    """Whether the schema was inferred, and so may allow inputs that the kernel was not written for.
+
+    A probe that the original fails is then left out, and is not treated as a bug.
+    """
+    # Left out of `repr`, because `check` keys its saved failures by the substrate's `repr`.
     wrong_on: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """For an inferred schema, the inputs on which a trial found the kernel silently wrong."""
+    """For an inferred schema: the inputs on which the kernel gave a wrong result without raising."""
 
     def __post_init__(self) -> None:
         if not self.tensors:
@@ -175,7 +191,7 @@ class Substrate:
 
     @property
     def is_elsewhere(self) -> bool:
-        """Whether its code is in other files than its declaration."""
+        """Whether the launcher is named as `file.py:function`, and not defined in the declaring file."""
         return ":" in str(self.launcher)
 
     @property
@@ -183,7 +199,10 @@ class Substrate:
         return self.call or f"f({', '.join([*self.tensors, *(f'{name}={name}' for name in self.options)])})"
 
     def judged_as(self, dtype: str) -> str:
-        """The dtype whose allowance a probe of this one gets. TF32 keeps as many digits as float16."""
+        """The dtype whose allowance applies to a probe of `dtype`: the coarser of that and `precision`.
+
+        TF32 counts as float16, which has as many mantissa bits.
+        """
         own = "float16" if self.precision == "tf32" else self.precision
         return max(dtype, own or dtype, key=("float32", "float16", "bfloat16").index)
 
@@ -203,7 +222,7 @@ class Substrate:
 
     @property
     def batch_dim(self) -> str | None:
-        """The independent dimension that leads the first tensor, and so every output."""
+        """The first dimension of the first tensor, if it is independent. Every output then starts with it."""
         leading = next(iter(self.tensors.values())).shape[:1]
         return next((name for name in leading if name in self.dims and self.dims[name].independent), None)
 
@@ -273,7 +292,7 @@ def factors_of(size: str) -> list[str]:
 
 
 def size_of(sizes: Sequence[str], extents: Mapping[str, int]) -> int:
-    """The product of these entries of a shape."""
+    """The product of these entries of a shape, given each name's value in `extents`."""
     factors = (factor for size in sizes for factor in factors_of(size))
     return math.prod(int(factor) if factor.isdecimal() else extents[factor] for factor in factors)
 

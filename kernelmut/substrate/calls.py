@@ -1,4 +1,4 @@
-"""A substrate's `call`: how its tensors, sizes and options reach a function with its own signature."""
+"""Turn a substrate's `call` text into the arguments for a function that has its own signature."""
 
 import ast
 import functools
@@ -12,7 +12,10 @@ class Arguments(NamedTuple):
 
 
 def arguments_of(call: str, names: Mapping[str, Any], dtype: Callable[[str], object]) -> Arguments:
-    """The arguments that a call such as `f(x, [rows, cols], eps=eps)` stands for. It is parsed, never run."""
+    """The arguments of a call such as `f(x, [rows, cols], eps=eps)`, with values taken from `names`.
+
+    The text is parsed and never run.
+    """
 
     def value(node: ast.expr) -> Any:
         match node:
