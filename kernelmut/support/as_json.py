@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 
 def to_json(result: object) -> str:
-    """A result as strict JSON text. Infinity becomes the largest double."""
+    """A result as strict JSON text. Infinity becomes the largest double, and NaN becomes null."""
     return json.dumps(_plain(result), indent=2, allow_nan=False)
 
 
@@ -20,6 +20,6 @@ def _plain(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
-        # JSON has no infinity, and the largest number still compares as one.
+        # JSON has no infinity. The largest double still exceeds any threshold that it is compared with.
         return None if math.isnan(value) else math.copysign(sys.float_info.max, value)
     return value

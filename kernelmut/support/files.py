@@ -1,4 +1,4 @@
-"""Write files so that a kill, a full disk or a second writer damages none."""
+"""Write files so that a killed process, a full disk or a second writer cannot leave one damaged."""
 
 import contextlib
 import errno
@@ -14,7 +14,7 @@ from kernelmut.support import hashing
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NAME_KEPT = 40
-"""How much of a name its temporary file repeats. The name itself may be as long as the system allows."""
+"""How many characters of a file's name go into its temporary file's name, which must not get too long."""
 
 
 @contextlib.contextmanager
@@ -39,13 +39,16 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def replace_atomically(path: Path, data: bytes) -> None:
-    """As `write_atomically`, but a link is replaced, since another folder may share its target."""
+    """Like `write_atomically`, but replace a symbolic link instead of following it.
+
+    Another folder may share the link's target, which must not change.
+    """
     with writing(path):
         _replace(path, data)
 
 
 def _replace(path: Path, data: bytes) -> None:
-    # Processes in two containers may have one id.
+    # The name is random, and not the process id, since processes in two containers may share an id.
     temporary = path.with_name(f".{path.name[:_NAME_KEPT]}.{secrets.token_hex(6)}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -63,7 +66,10 @@ def _replace(path: Path, data: bytes) -> None:
 
 
 def remove_leftovers(folder: Path, names: str) -> None:
-    """Delete the temporary files that a killed writer left. The caller must be the only writer."""
+    """Delete the temporary files that a killed writer left for the files that match the glob `names`.
+
+    The caller must be the folder's only writer.
+    """
     for path in folder.glob(f".{names}.*.tmp"):
         with contextlib.suppress(OSError):
             path.unlink()
@@ -81,14 +87,17 @@ def sync_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Create a folder and keep other writers out. The system drops the lock however its holder ends."""
+    """Create a folder and lock it against other writers. The lock is released even if this process dies."""
     with _holding(folder / ".lock", folder):
         yield
 
 
 @contextlib.contextmanager
 def sole_writer_of(file: Path) -> Iterator[None]:
-    """Keep other writers away from one file. The lock is a file beside it, since each write replaces it."""
+    """Lock one file against other writers.
+
+    The lock is held on a separate file beside it, because each atomic write replaces the file itself.
+    """
     real = Path(os.path.realpath(file))
     marker = real.with_name(f".{hashing.digest(real.name)[:12]}.lock")
     with _holding(marker, file):
@@ -109,7 +118,7 @@ def _holding(marker: Path, guarded: Path) -> Iterator[None]:
     with lock:
         try:
             _lock(lock.fileno())
-            # Its last holder may have removed it since it was opened.
+            # The previous holder may have deleted the lock file since we opened it.
             is_ours = os.path.samestat(os.fstat(lock.fileno()), marker.stat())
         except (BlockingIOError, PermissionError, FileNotFoundError):
             is_ours = False

@@ -12,5 +12,5 @@ def digest(*parts: object) -> str:
 
 
 def key(*parts: object) -> int:
-    """The same hash as a positive 60-bit integer, which any Parquet reader can join on."""
+    """The start of `digest` as a non-negative 60-bit integer, which any Parquet reader can join on."""
     return int(digest(*parts)[:15], 16)

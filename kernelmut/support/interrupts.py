@@ -10,12 +10,16 @@ TERMINATIONS = tuple(number for number in signal.Signals if number.name in ("SIG
 
 @contextlib.contextmanager
 def interrupted_by_termination() -> Iterator[None]:
-    """The first SIGTERM or SIGHUP raises `KeyboardInterrupt`. What `nohup` ignores stays ignored."""
+    """Within this block, the first SIGTERM or SIGHUP raises `KeyboardInterrupt`.
+
+    A signal that is already handled or ignored, as under `nohup`, is left alone.
+    """
     numbers = [number for number in TERMINATIONS if signal.getsignal(number) == signal.SIG_DFL]
     is_first = True
 
     def interrupt(*_: object) -> None:
-        # `timeout` signals its command and then the whole group. The second must not cut the clean-up short.
+        # `timeout` signals its command and then the whole group. The second signal must not stop the
+        # clean-up.
         nonlocal is_first
         if is_first:
             is_first = False

@@ -1,4 +1,4 @@
-"""How much kernelmut takes on. Each limit is at least three times the most that real code has needed."""
+"""Limits on the size of inputs. Each is at least three times the most that real code has needed."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ from kernelmut.errors import InputError
 
 
 class LimitError(InputError):
-    """The input may be sound, but there is too much of it."""
+    """An input exceeds a size limit, although it may be valid otherwise."""
 
 
 @dataclass(frozen=True)
 class Limit:
-    """The most of something that kernelmut accepts, with advice for the error."""
+    """An upper limit on some quantity, with the advice that the error gives when it is exceeded."""
 
     most: int
     unit: str
@@ -21,7 +21,7 @@ class Limit:
         return f"{self.most:,} {self.unit}"
 
     def require(self, amount: int, what: object) -> None:
-        """Raise if an amount is over the limit. `what` names the thing in the error, such as by its path."""
+        """Raise if `amount` is over the limit. The error calls the input `what`, which may be a path."""
         if amount > self.most:
             raise self.refusal(what)
 

@@ -1,4 +1,4 @@
-"""Put outside names and strings into generated Python, where they can only ever be data or comments."""
+"""Format generated Python source, escaping untrusted names and strings so that they never run as code."""
 
 import keyword
 import math
@@ -14,7 +14,7 @@ _DIRECTIVES = re.compile(r"(?i)(coding|noqa|type|fmt|ruff|isort)(?=\s*[:=])|noqa
 
 
 class BracketGroup(NamedTuple):
-    """Items in brackets. They go on one line if they fit, and otherwise on one each."""
+    """Items in brackets, printed on one line if they fit, and otherwise one item per line."""
 
     opening: str
     items: Sequence["Code"]
@@ -71,7 +71,7 @@ def is_name(text: str) -> bool:
 
 
 def fresh_name(wanted: str, taken: Container[str]) -> str:
-    """A lower-case identifier that is like `wanted`."""
+    """A lower-case identifier that resembles `wanted` and is not in `taken`."""
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", "_", wanted)
     name = re.sub(r"[^a-z0-9]+", "_", words.lower()).strip("_")[:60].rstrip("_")
     name = name if is_name(name) and name != "l" else f"x_{name}".rstrip("_")

@@ -1,7 +1,8 @@
 """The one reader of stored JSON: it checks a file's format version, upgrades it, and validates its shape.
 
-Each format declares its keys as a `Stored` model, apart from the classes that use the data, so that to rename
-one of their fields cannot change a file. A public result is its own declaration: its fields are JSON keys.
+Each format declares its keys in a `Stored` model, separate from the classes that use the data. Renaming a
+field of those classes therefore cannot change a file format. Public results are the exception: their own
+fields are the JSON keys.
 """
 
 import functools
@@ -20,13 +21,13 @@ from kernelmut.support.user_files import read_json
 _T = TypeVar("_T")
 
 WholeNumber = Annotated[int, BeforeValidator(whole(0))]
-"""An integer from 0 up. As people write it, it may be in quotes or be like 1e6."""
+"""A non-negative integer. It may also be written in quotes, or in a form such as 1e6."""
 AnyCase = BeforeValidator(lambda value: folded(value) if isinstance(value, str) else value)
 """Lets a name be written in any letter case."""
 
 
 class Stored(BaseModel):
-    """A base for the declaration of a JSON object. Keys that it does not declare are ignored."""
+    """The base of the models that declare a JSON object's keys. Undeclared keys are ignored."""
 
     # Most commands read few of the formats, so each is compiled when it is first used.
     model_config = ConfigDict(frozen=True, defer_build=True)
@@ -37,12 +38,12 @@ class FileFormat(Generic[_T]):
     """One kind of JSON file."""
 
     name: str
-    """What such a file is, with its article, as errors put it."""
+    """What error messages call such a file, with its article, such as `a usable suite`."""
     shape: type[_T]
     version: int = 1
     """The newest `format_version`. A file that gives none is of version 1."""
     upgrades: Mapping[int, Callable[[Any], Any]] = field(default_factory=dict)
-    """By version, the function that turns data of that version into the next."""
+    """For each old version, the function that converts its data to the next version."""
     advice: str = ""
     """What the user can do about a file that does not have this shape."""
 
@@ -50,7 +51,7 @@ class FileFormat(Generic[_T]):
         return self.parse(read_json(path), path)
 
     def parse(self, data: Any, source: object) -> _T:
-        """Validate parsed JSON. `source` is what errors call it, such as its path."""
+        """Upgrade and validate parsed JSON. Errors name it by `source`, such as its path."""
         version = self.version_of(data, source)
         try:
             for older in range(version, self.version):
@@ -63,7 +64,7 @@ class FileFormat(Generic[_T]):
             raise self.refusal(source, str(error)) from error
 
     def version_of(self, data: Any, source: object) -> int:
-        """The data's format version. A newer one is refused as such, whatever else it holds."""
+        """The data's format version. Raises if that is newer than this kernelmut can read."""
         try:
             version = validated(_Versioned, data).format_version if isinstance(data, dict) else 1
         except ValueError as error:
@@ -105,7 +106,7 @@ def _in_words(error: Mapping[str, Any]) -> str:
         return f"it has the unknown key {subject}"
     if error["type"] == "value_error":
         cause = str(error["ctx"]["error"])
-        # The readers that TOML files share give only what was wanted.
+        # The `whole` reader, shared with TOML files, names only what was expected, so it needs a sentence.
         if not cause.startswith("a whole number"):
             return f"in {subject}, {cause}" if place else cause
         wanted = f"be {cause}"

@@ -16,7 +16,7 @@ _LEAVES = frozenset({ast.Name, ast.Constant, ast.Load, str, type(None)})
 
 
 class Import(NamedTuple):
-    """What an imported name stands for: its dotted parts, and how many levels up a relative import starts."""
+    """The target of an import: its number of leading dots (`level`), and the parts of its dotted name."""
 
     level: int
     parts: tuple[str, ...]
@@ -49,7 +49,7 @@ def parse(source: str, file: str) -> ast.Module:
     except ValueError as error:
         raise InputError(f"{file} cannot be parsed: {error}") from error
     except (RecursionError, MemoryError):
-        # Python's parser reports its own limit on nesting in either way.
+        # Python's parser raises either of these when code is nested too deeply.
         raise limits.CODE_NESTING.refusal(file) from None
     for statement in module.body:
         _require_shallow(statement, file)
@@ -72,7 +72,7 @@ def _require_shallow(statement: ast.stmt, file: str) -> None:
 
 
 def imports_among(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, Import]]:
-    """Each name that these nodes bind by an import, with what it stands for."""
+    """Each name that the imports among these nodes bind, with the `Import` that it refers to."""
     for node in nodes:
         if isinstance(node, ast.Import):
             for alias in node.names:
@@ -85,7 +85,7 @@ def imports_among(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, Import]]:
 
 
 def imported_as(module: ast.Module) -> dict[str, str]:
-    """For each name that an `import ... as` binds, the dotted name that it stands for."""
+    """Map each alias that a module-level `import ... as` binds to the full dotted name."""
     aliases: dict[str, str] = {}
     for statement in module.body:
         for node in () if isinstance(statement, DEFINITIONS) else ast.walk(statement):
@@ -163,7 +163,10 @@ def first_line(statement: ast.stmt) -> int:
 
 
 def side_effects(module: ast.Module) -> list[ast.stmt]:
-    """The top-level statements that define nothing, and so can only change what others defined."""
+    """The top-level statements that bind no name, and so run only for their side effects.
+
+    An `if __name__ == ...` block is left out.
+    """
     return [
         statement
         for statement in module.body
@@ -172,14 +175,14 @@ def side_effects(module: ast.Module) -> list[ast.stmt]:
 
 
 def is_main_block(statement: ast.stmt) -> bool:
-    """Whether a statement is an `if __name__ == "__main__":` of which nothing runs on import."""
+    """Whether a statement is an `if __name__ == "__main__":` with no `else`, so that an import skips it."""
     if not isinstance(statement, ast.If) or statement.orelse:
         return False
     return ast.unparse(statement.test) == "__name__ == '__main__'"
 
 
 def local_imports(statements: Iterable[ast.stmt], path: Path) -> list[Path]:
-    """The files beside `path` that these statements of it import, directly or through each other."""
+    """The files beside `path` that these statements import, directly or through one another."""
     found: set[Path] = set()
     pending = list(statements)
     while pending:

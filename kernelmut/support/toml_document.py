@@ -16,7 +16,7 @@ from kernelmut.support import user_files
 
 Place = tuple[str | int, ...]
 Reader = Callable[[Any], Any]
-"""Returns the value as the program wants it, or raises a `ValueError` that says what it must be."""
+"""A function that validates and converts one value. Its `ValueError` says what the value must be."""
 _TOKEN = re.compile(
     r'"""(?:\\.|[^\\])*?"{3,5}|"(?:\\.|[^"\\])*"' r"|'''.*?'{3,5}|'[^']*'|#[^\n]*|[][{}\n]", re.DOTALL
 )
@@ -24,7 +24,11 @@ _TOKEN = re.compile(
 
 @dataclass(frozen=True)
 class Each:
-    """The shape of a list of tables, or of a table whose keys have any name."""
+    """The schema of a repeated entry.
+
+    Given a mapping, it describes a list of tables with those keys. Given a reader, it describes one table
+    with arbitrary keys, whose values all go through that reader.
+    """
 
     keys: "Mapping[str, Shape] | Reader"
 
@@ -41,15 +45,18 @@ class TomlDocument:
         self._data = user_files.parse_toml(self._text, path)
 
     def read(self, shape: Shape, place: Place = ()) -> Any:
-        """The whole file, or what it has at `place`. Keys come back as `shape` spells them."""
+        """Validate and convert the whole file, or its value at `place`. Keys are spelt as in `shape`."""
         return self._read(self.at(place), shape, place)
 
     def at(self, place: Place) -> Any:
-        """The value as it is written, or None."""
+        """The unvalidated value at `place`, or None if the file has none."""
         return _at(self._data, place)
 
     def require_format(self, known: int) -> None:
-        """Raise if the file's format is newer than `known`. Call it first, since its keys may differ."""
+        """Raise if the file's format is newer than `known`.
+
+        Call this before `read`, since a newer format may have keys that `read` would reject.
+        """
         if isinstance(version := self.at(("format_version",)), int) and version > known:
             self.refuse(("format_version",), f"it has format {version}, newer than this kernelmut reads")
 
@@ -81,7 +88,10 @@ class TomlDocument:
         return {meant: self._read(value[key], shapes[meant], (*place, key)) for meant, key in written.items()}
 
     def _line(self, place: Place) -> int:
-        """The line of a key. `tomllib` keeps no positions, so this finds the longest prefix that lacks it."""
+        """The line number of a key.
+
+        `tomllib` keeps no positions, so this searches for the longest prefix of the file that lacks the key.
+        """
         while self.at(place) is None:
             place = place[:-1]
         ends = [0, *_statement_ends(self._text)]
@@ -102,7 +112,7 @@ def _statement_ends(text: str) -> Iterator[int]:
 
 
 def _key_among(keys: Collection[str], key: str) -> str | None:
-    """Letter case makes no difference, nor does `-` against `_`."""
+    """The entry of `keys` that matches `key`, ignoring letter case and `-` versus `_`, or None."""
     if key in keys:
         return key
     return next(
@@ -179,7 +189,7 @@ def choice(*words: str) -> Reader:
 
 
 def list_of(item: Reader, *, may_be_empty: bool = False) -> Reader:
-    """A reader of a list of such items. A lone value counts as a list of one."""
+    """A reader of a list whose entries `item` reads. A single value counts as a list of one."""
 
     def read(value: Any) -> tuple[Any, ...]:
         if value == [] and not may_be_empty:

@@ -1,4 +1,7 @@
-"""Read a file that a user names, as people save them and within the limits. For Python, see `syntax`."""
+"""Read a user's text, TOML and JSON files, tolerating common encodings and enforcing the size limits.
+
+Python source is read by `syntax`.
+"""
 
 import json
 import re
@@ -10,7 +13,7 @@ from typing import Any
 from kernelmut.errors import InputError
 from kernelmut.support import limits
 
-# `tomllib` needs the square of a dotted key's length, in time and in memory.
+# `tomllib` takes quadratic time and memory on a long dotted key, so such a key is rejected first.
 _LONG_KEY = re.compile(rf"""(?<![\w"'-])(?:[\w"'-]++[ \t]*+\.[ \t]*+){{{limits.DATA_NESTING.most}}}""")
 
 
@@ -18,7 +21,7 @@ def read_bytes(path: Path, limit: limits.Limit = limits.TEXT_BYTES) -> bytes:
     """Read a file, or raise an `InputError` if that fails or the file is over the limit."""
     try:
         with path.open("rb") as file:
-            # A pipe has no size to ask for.
+            # Read one byte past the limit to detect an oversized file, since a pipe does not report its size.
             raw = file.read(limit.most + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
@@ -53,7 +56,7 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> Any:
-    """Read a JSON file in UTF-8, UTF-16 or UTF-32. A repeated key is refused, since either might be meant."""
+    """Read a JSON file in UTF-8, UTF-16 or UTF-32. A repeated key is an error, since it is ambiguous."""
     try:
         data = json.loads(read_bytes(path, limits.JSON_BYTES), object_pairs_hook=_without_repeats)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Numbers and lists as messages, the terminal and reports put them."""
+"""Format numbers and lists for messages, terminal output and reports."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ def percent_range(shares: tuple[float, float] | None) -> str:
 
 
 def wide_bounds(bounds: tuple[float, float] | None) -> str | None:
-    """A detection's bounds as a range, if they are a point or more apart, and otherwise None."""
+    """A detection rate's bounds as a range, or None if they are under one percentage point apart."""
     return percent_range(bounds) if bounds and bounds[1] - bounds[0] >= 0.01 else None
 
 
