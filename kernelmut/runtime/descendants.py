@@ -16,7 +16,7 @@ def adopt_orphans() -> None:
 
 
 def end_with_parent() -> None:
-    """Have the kernel kill this process when its parent ends."""
+    """Have Linux kill this process when its parent ends."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -24,7 +24,7 @@ def end_children(*, sparing: Collection[int]) -> None:
     """Kill and reap this process's children. After `adopt_orphans`, that reaches their descendants too."""
     while others := children().difference(sparing):
         for child in others:
-            # One that has become another user's, as under `sudo`, can be neither killed nor waited for.
+            # A child that runs as another user, as under `sudo`, cannot be killed, so it is not waited for.
             try:
                 os.kill(child, signal.SIGKILL)
             except PermissionError:
@@ -35,7 +35,7 @@ def end_children(*, sparing: Collection[int]) -> None:
 
 def children() -> set[int]:
     """The ids of this process's children."""
-    # Not every kernel is built with /proc/PID/task/TID/children.
+    # Scan all of /proc, since not every Linux kernel provides /proc/PID/task/TID/children.
     found, own = set(), os.getpid()
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):

@@ -31,11 +31,14 @@ from kernelmut.spec.allowance import ORACLE_VERSION, Allowance
 from kernelmut.spec.probes.recipe import GENERATOR_VERSION
 
 _WORKER_BYTES = 9 * GIB // 8
-"""What a worker takes on the GPU with no large tensor: its context, cuDNN, and small probes."""
+"""The GPU memory that a worker needs without large tensors: its CUDA context, cuDNN and small probes."""
 _MOST_SMALL_WORKERS = 8
 _MEDIUM_WORKERS, _MEDIUM_BYTES = 2, 6 * GIB
 _ROOM_FOR_MEDIUM_BYTES = 78 * GIB
-"""The GPU memory needed for medium workers. On less, the largest inputs would be scaled."""
+"""The least GPU memory at which medium workers are started.
+
+On a smaller GPU, their share would force the largest inputs to be scaled down.
+"""
 _PROBLEMS_PER_WORKER = 8
 _BUILDS_PER_WORKER = 200
 
@@ -54,14 +57,14 @@ class _Killed(Exception):
     def __init__(self, loss: WorkerLost) -> None:
         super().__init__(killed_in_words(loss))
         self.in_program = loss.phase == Phase.CANDIDATE
-        """It was running a program, and not preparing the probe."""
+        """Whether the worker was running a program, as opposed to preparing the probe."""
 
 
 class Executor(Runtime):
     """A runtime that compiles many programs and runs them on probes. Use it as a context manager.
 
-    A worker keeps a GPU busy for only part of its time, so several share it. Each `MemoryTier` has a pool:
-    many workers for small probes, two for medium ones if there is room, and one with the rest of the memory.
+    A worker keeps a GPU busy only part of the time, so several share one. Each `MemoryTier` has a pool: many
+    workers for small probes, two for medium probes if there is room, and one with the rest of the memory.
     """
 
     def __init__(self, device: str = "auto", gpu_memory: int | None = None) -> None:
@@ -73,13 +76,13 @@ class Executor(Runtime):
         self._compilers = self.compilers(self.cores, retire_after=_BUILDS_PER_WORKER)
 
     def close(self) -> None:
-        """End every worker at once. Cells in flight are dropped, never recorded as crashes."""
+        """End every worker at once. Cells that are still running are dropped, and not recorded as crashes."""
         self._compiling.cancel()
         super().close()
         self._compiling.join()
 
     def connect(self) -> Environment:
-        """Wait for the workers' libraries, and share the device among the pools."""
+        """Wait for torch and Triton to be imported, create the pools, and describe the environment."""
         if not hasattr(self, "pools"):
             self._make_pools()
         device = self.device
@@ -106,7 +109,8 @@ class Executor(Runtime):
         def pool(size: int, memory: int | None, *, standby: bool) -> WorkerPool[Worker]:
             return self.runners(size, memory, retire_after=_PROBLEMS_PER_WORKER, standby=standby)
 
-        # Judging the largest case against fp64 needs memory that medium workers seldom take.
+        # The large worker may also use the medium workers' share, which they seldom fill. It needs that
+        # memory to judge the largest case against fp64.
         spare = 0 if self._gpu_memory else medium * _MEDIUM_BYTES
         large = pool(
             1 if gpu else self.cores, self.tensor_bytes and self.tensor_bytes + spare, standby=standby
@@ -122,22 +126,26 @@ class Executor(Runtime):
         return sum(pool.lost for pool in set(self.pools.values()))
 
     def can_run(self, dtype: str) -> bool:
-        """The interpreter's bfloat16 truncates, and its products are garbage."""
+        """Whether the device can run this dtype. The interpreter gives wrong results in bfloat16."""
         return self.on_gpu or dtype != "bfloat16"
 
     def build(self, job: BuildJob, *, urgent: bool = False) -> Future[list[Build]]:
-        """Compile ahead, on every core, in the order asked. What a worker already waits for is `urgent`."""
+        """Queue a compilation to run in the background. Jobs start in order, on all cores.
+
+        An `urgent` job goes first, and is for a build that a worker is already waiting for.
+        """
         return self._compiling.submit(functools.partial(self._build, job), urgent=urgent)
 
     def run(self, job: ProbeJob) -> Generator[Gate | CellResult]:
-        """The gate if the job asks for it, then a result for each program, whatever becomes of workers.
+        """Yield the probe's `Gate` if the job asks for one, and then a result for each program.
 
-        A program whose workers keep being killed from outside has none: `DoesNotFit` follows the others'.
+        Lost workers are replaced. A program whose workers keep being killed from outside gets no result, and
+        `DoesNotFit` is raised after the other programs' results.
         """
         try:
             yield from self._run(job)
         except DoesNotFit:
-            # Tiers go by the size of the inputs, and an output or a reference may be far larger.
+            # Retry in the large tier. Tiers go by input size, and an output or a reference may need far more.
             if self.pools[job.tier] is self.pools[MemoryTier.LARGE] or job.tier == MemoryTier.SMALL:
                 raise
             yield from self._run(dataclasses.replace(job, tier=MemoryTier.LARGE))
@@ -149,7 +157,7 @@ class Executor(Runtime):
         # Another worker's fault can hold up the whole GPU, so a hang counts only if it happens again.
         hung_once: set[int] = set()
         gate_has_hung = False
-        # By program, and under None for the preparation of the probe.
+        # Lost workers, counted by program key. The key None counts those lost while preparing the probe.
         losses: dict[int | None, RetryCount] = collections.defaultdict(RetryCount)
         given_up: _Killed | None = None
         while True:
@@ -175,7 +183,7 @@ class Executor(Runtime):
                             job = dataclasses.replace(job, allowance=Allowance(answer.rtol, answer.atol))
                         yield answer
             except _BatchLost:
-                # Any of the batch may be to blame, so they go again, one at a time.
+                # Any program in the batch may be to blame, so they run again one at a time.
                 batched = False
             except _Killed as kill:
                 fresh = True
@@ -199,7 +207,10 @@ class Executor(Runtime):
             raise DoesNotFit(str(given_up)) from given_up
 
     def _may_be_a_stall(self, hang: CellResult, hung_once: set[int]) -> bool:
-        """A program that has hung twice on one probe is believed from then on."""
+        """Record a hang, and say whether another worker may have caused it by stalling the GPU.
+
+        Once a program has hung twice on one probe, its later hangs count without a retry.
+        """
         if hang.program in hung_once:
             self._known_to_hang.add(hang.program)
         hung_once.add(hang.program)
@@ -249,5 +260,6 @@ class Executor(Runtime):
         except WorkerLost as loss:
             return [Build(scope.key, error=f"the compiler failed: {loss}") for scope in job.scopes]
         except WorkersKilled:
-            # As for a launcher that cannot be compiled ahead: running it will tell.
+            # Report neither a hash nor an error, as for a launcher that cannot be compiled ahead. Running the
+            # program will then show whether it compiles.
             return [Build(scope.key) for scope in job.scopes]

@@ -1,7 +1,7 @@
-"""How a worker's job ended early: the cause, and the phase that it was in.
+"""How a worker's job ended early: the cause, and the phase that the job was in.
 
-An exit only says what happened. Each workflow decides what that means for the code under test. A test
-suite's interpreter imports this module too, so it uses the standard library alone.
+These classes only say what happened, and each workflow decides what that means for the code under test. This
+module uses only the standard library, because `audit --pytest` imports it in the user's Python.
 """
 
 import signal
@@ -14,13 +14,13 @@ class Cause(Enum):
     """Why a job ended early."""
 
     CRASH = auto()
-    """The process exited, or died of a signal that faulty code brings on itself."""
+    """The process exited, or died of a signal that faulty code causes, such as SIGSEGV."""
     ALARM = auto()
     """The worker's own timer ended a call that took too long."""
     HANG = auto()
     """The worker was silent for too long, so the parent ended it."""
     KILLED = auto()
-    """A user, a scheduler or the out-of-memory killer ended it. That is never the fault of a program."""
+    """A user, a scheduler or the out-of-memory killer ended the worker. No program is blamed for that."""
     OUT_OF_MEMORY = auto()
     """The job's handler raised because an allocation failed."""
     INTERNAL = auto()
@@ -28,7 +28,7 @@ class Cause(Enum):
 
 
 class Phase(Enum):
-    """Whose code a worker is running. A handler yields one to tell the parent of a change."""
+    """Whose code a worker is running. A job's handler yields a `Phase` to tell the parent of a change."""
 
     STARTUP = auto()
     REFERENCE = auto()
@@ -46,7 +46,7 @@ def cause_of_status(status: int) -> Cause:
 
 
 class WorkerExit(Exception):
-    """A job that ended early. The message is for people, so code decides by `cause` and `phase`."""
+    """A job ended early. Callers should test `cause` and `phase`, since the message is only for people."""
 
     def __init__(self, detail: str, cause: Cause = Cause.INTERNAL) -> None:
         super().__init__(detail)

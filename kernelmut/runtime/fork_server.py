@@ -1,8 +1,8 @@
 """The loop of a fork server: a process that has imported slow libraries once, and forks workers on request.
 
-A server never initialises CUDA, which a forked child could not use. Only the server signals and reaps its
-children, so a process id is never stale. A test suite's interpreter runs this loop too, so it uses the
-standard library alone.
+A server never initialises CUDA, because a forked child could not then use it. Only the server signals and
+reaps its children, so a process id is never stale. This module uses only the standard library, because `audit
+--pytest` runs it in the user's Python.
 """
 
 import contextlib
@@ -25,17 +25,18 @@ _LONGEST_REQUEST = 2**16
 
 
 class Fork(NamedTuple):
-    """What a new child of a server starts with."""
+    """The socket and the settings that a newly forked child receives."""
 
     fd: int
-    """Its end of a socket to the parent."""
+    """The file descriptor of the child's end of its socket to the parent."""
     settings: Any
     """The JSON value that the parent gave with its request."""
 
     def connection(self) -> Connection:
         """Make this process a worker, and return its connection to the parent."""
         connection = Connection(self.fd)
-        # A child that held the connection open would make the worker's crash look like a hang.
+        # Close it in any process that the worker forks. If it stayed open there, a crash would look like a
+        # hang.
         os.register_at_fork(after_in_child=connection.close)
         return connection
 
@@ -85,16 +86,20 @@ def preload(modules: Iterable[str]) -> None:
 
 
 class _Children:
-    """A server's workers. Whatever a worker has started ends with it, even in another session."""
+    """A server's workers.
+
+    Ending a worker also ends every process that it started, even in another session.
+    """
 
     def __init__(self) -> None:
-        # A test suite may have started these as it was imported, for its tests to use.
+        # Children that exist already are never killed as orphans. A test suite may have started them on
+        # import.
         self._inherited = descendants.children()
         self.running: set[int] = set()
         self._dying: set[int] = set()
 
     def end(self, child: int, *, wait: bool) -> int:
-        """Kill a worker. With `wait`, return its exit status once it has gone, with its GPU memory."""
+        """Kill a worker. With `wait`, return its exit status once it has exited and freed its GPU memory."""
         self.running.remove(child)
         _kill(child)
         if not wait:
@@ -114,11 +119,11 @@ class _Children:
 
 
 def _isolate(connection: int, log: int | None = None) -> None:
-    """Set a new child apart from the server and from the other workers."""
+    """Isolate a new child from the server and from the other workers."""
     # A program that signals its own process group must not reach the other workers.
     os.setsid()
     descendants.end_with_parent()
-    # While the worker lives, its orphans are its own, so the end of another worker spares them.
+    # The worker adopts its own orphans, so that the clean-up after another worker does not kill them.
     descendants.adopt_orphans()
     os.set_inheritable(connection, False)
     # Mutants crash all the time, and no core file should land among the user's files.

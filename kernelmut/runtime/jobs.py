@@ -10,11 +10,14 @@ class WorkerConfig(NamedTuple):
     device: str | None = None
     """`cuda` or `cpu` for a worker that runs kernels, and None for one that compiles."""
     memory: int | None = None
-    """The most GPU memory that it may take for tensors, in bytes."""
+    """The most GPU memory that the worker may use for tensors, in bytes."""
 
 
 class Job:
-    """A request to a worker. The parent pickles it, and so never imports the code that carries it out."""
+    """A request that the parent pickles and sends to a worker.
+
+    It names its handler as text, so that the parent never imports the code that carries it out.
+    """
 
     handler: ClassVar[str]
     """A `module:function` that takes the job and the `WorkerConfig`, and yields the answers."""

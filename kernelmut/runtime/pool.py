@@ -20,9 +20,9 @@ class _Slot(Generic[_Worker]):
 class WorkerPool(Generic[_Worker]):
     """Up to `size` workers, which start on demand and are replaced when they are lost.
 
-    Triton frees neither compiler state nor loaded binaries, so a worker retires once it has served
-    `retire_after` affinities. With `standby`, one more worker starts ahead of need, since a CUDA context
-    takes most of a second to make.
+    Triton frees neither compiler state nor loaded binaries, so a worker is replaced once it has served
+    `retire_after` affinities (see `lease`). With `standby`, a spare worker is started in advance, since
+    creating a CUDA context takes most of a second.
     """
 
     def __init__(
@@ -43,9 +43,10 @@ class WorkerPool(Generic[_Worker]):
 
     @contextlib.contextmanager
     def lease(self, affinity: Hashable, *, fresh: bool = False) -> Iterator[_Worker]:
-        """Lend the worker that last served `affinity` and still has its caches, or else the longest idle.
+        """Lend an idle worker: one that last served `affinity` if possible, and otherwise the longest idle.
 
-        An affinity names what the work is about, such as a problem. A `fresh` worker has run nothing yet.
+        An affinity names what the work is about, such as a problem, so the same worker still has it cached.
+        With `fresh`, the worker is one that has run nothing yet.
         """
         with self._changed:
             self._changed.wait_for(lambda: self._idle)

@@ -20,7 +20,7 @@ class PriorityThreadPool:
     def submit(self, work: Callable[[], _T], *, urgent: bool) -> Future[_T]:
         future: Future[_T] = Future()
         (self._urgent if urgent else self._others).append((work, future))
-        # Each turn of a thread takes whichever job is first by then.
+        # The thread picks its job only when it starts, so a later urgent job can overtake this one.
         self._threads.submit(self._do_next)
         return future
 

@@ -20,7 +20,7 @@ LARGEST_BATCH = 64
 
 
 class MemoryTier(IntEnum):
-    """Which workers have the memory for a probe."""
+    """A probe's size class, which selects a pool of workers that have enough memory for it."""
 
     SMALL = 0
     MEDIUM = 1
@@ -47,12 +47,12 @@ class Subject:
     substrate: Substrate
     original: Program
     folder: Path
-    """Where the user's file lies, so that its imports of its neighbours work in a mutant too."""
+    """The folder of the user's file, so that a mutated copy can still import the files beside it."""
     scale_probe: Probe
     call_sites: str | None = None
-    """A lowered model's call sites, with spaces between them."""
+    """The names of a lowered model's call sites, separated by spaces."""
     reads_log: Path | None = None
-    """Where a worker logs what the code reads, if it is a user's."""
+    """For a user's code: the file in which a worker logs what that code reads."""
 
 
 class BuildScope(NamedTuple):
@@ -77,7 +77,10 @@ class BuildJob(Job):
     on_gpu: bool
     trace: bool = False
     pool: int | None = None
-    """The key of the pool's scope. Its error stands for the scopes after it too."""
+    """The key of the scope that holds the pool's probes.
+
+    If that scope fails to compile, the later scopes get the same error without being compiled.
+    """
 
 
 @dataclass(frozen=True)
@@ -93,10 +96,10 @@ class Build(NamedTuple):
 
     scope: int
     code: str | None = None
-    """A hash of the binaries launched, in order; none if the launcher cannot run without real tensors."""
+    """A hash of the binaries launched, in order. None if the launcher cannot run without real tensors."""
     error: str | None = None
     kernel_lines: frozenset[tuple[str, int]] = frozenset()
-    """If traced: each statement compiled, as its function and its line counted from the `def`."""
+    """If the job set `trace`: each compiled statement, as its function and its line counted from `def`."""
     host_lines: frozenset[int | tuple[str, int]] = frozenset()
     """The lines of host code that ran, each with its file if the program has several."""
 
@@ -113,7 +116,10 @@ class ProbeJob(Job):
     programs: Sequence[Program]
     tier: MemoryTier = field(default=MemoryTier.SMALL, kw_only=True)
     batched: bool = field(default=False, kw_only=True)
-    """Whether to launch several programs before waiting. A lost worker cannot then be put down to one."""
+    """Whether to launch several programs before waiting.
+
+    If the worker is then lost, it is not known which program caused that.
+    """
 
 
 @dataclass(frozen=True)
@@ -121,9 +127,12 @@ class OracleJob(ProbeJob):
     """A `ProbeJob` that judges each program against the fp64 answer."""
 
     allowance: Allowance | None
-    """The oracle's allowance. With None the gate is measured first, and an invalid probe runs nothing."""
+    """The oracle's allowance. If None, the worker first measures it and checks that the probe is valid.
+
+    No program runs on an invalid probe.
+    """
     digests: bool = field(default=False, kw_only=True)
-    """Hash each run's inputs and outputs, which copies them to the host."""
+    """Whether to hash each run's inputs and outputs, which copies them to the host."""
 
 
 @dataclass(frozen=True)
@@ -134,14 +143,14 @@ class ProtocolJob(ProbeJob):
     comparisons: Sequence[Comparison]
     """The comparisons to make, which must all be relative to the same side."""
     detailed: Collection[int] = ()
-    """The programs whose relative and ULP errors are wanted too. Those slow a comparison by a third."""
+    """The keys of the programs that also get relative and ULP errors, which slow a comparison by a third."""
 
 
 @dataclass(frozen=True)
 class FunctionJob(ProbeJob):
     """A `ProbeJob` in which a user's function judges each program.
 
-    The reading is above zero if it rejects.
+    A result's reading is above zero if the function rejects the program.
     """
 
     function: CheckFunction
@@ -178,11 +187,11 @@ class ProbeRefusal(NamedTuple):
     outcome: Outcome | None = None
     """How the original's run ended, if that is the reason."""
     detail: str | None = None
-    """What that run reported."""
+    """The error that the original's run reported."""
 
 
 class OriginalFailed(BaselineError):
-    """The original cannot run on a probe. With no `outcome`, the reference or the inputs failed."""
+    """The original cannot run on a probe. If `outcome` is None, the reference or the inputs failed."""
 
     def __init__(self, reason: str, outcome: Outcome | None = None, detail: str | None = None) -> None:
         super().__init__(reason)
@@ -196,7 +205,7 @@ class CellResult(NamedTuple):
     outcome: Outcome
     stray_write: bool = False
     readings: Sequence[float] = ()
-    """What `measures` defines for this kind of job, if the run finished."""
+    """The numbers from the comparison, if the run finished. `runtime/readings.py` gives their positions."""
     detail: str | None = None
     worker_lost: bool = False
     input_digest: str | None = None

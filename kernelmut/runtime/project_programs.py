@@ -1,4 +1,4 @@
-"""A program whose code lies in the user's own files: a copy of each, and perhaps one that is changed."""
+"""A program whose code is in a user's own files: a copy of each file, and for a mutant, one edited copy."""
 
 import pickle
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ class ProjectProgram(NamedTuple):
     reference: EntryPoint | None
     copies: Mapping[Path, Path]
     changed: Mapping[Path, Path]
-    """The mutated file, by the original that it replaces. `copies` is keyed the same way."""
+    """Maps the edited file's original path to its mutated copy. `copies` maps each path to a plain copy."""
     asks_for_cuda: bool
     registers_operators: bool
 

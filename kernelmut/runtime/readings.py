@@ -1,12 +1,13 @@
-"""The numbers that a comparison yields, by their positions in a result."""
+"""The position of each number in a `CellResult`'s `readings`."""
 
 from kernelmut.matrix.rows import MARGIN_RTOLS
 
-# Against the exact answer.
+# The readings of a comparison with the exact answer.
 ERROR, WRONG, CONTROL_TOLERANCE = range(3)
 ORACLE_READINGS = 3
 
-# Against a protocol's reference. A scale is a largest magnitude; the candidate's takes a NaN for infinite.
+# The readings of a comparison with a protocol's reference. A scale is an output's largest magnitude. In the
+# candidate's scale, NaN counts as infinite.
 TOLERANCE = 0
 FIRST_ATOL = 1
 RELATIVE_ERROR = FIRST_ATOL + len(MARGIN_RTOLS)

@@ -1,7 +1,7 @@
-"""When the loss of a worker counts against the code that it ran.
+"""Decide when a lost worker is blamed on the code that it ran.
 
-A crash counts once it has shown again in a fresh worker: earlier code may have damaged the first. A kill
-from outside never counts.
+A crash counts only if it happens again in a fresh worker, since earlier code may have damaged the first
+worker. A kill from outside never counts.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ MOST_KILLS = 3
 
 
 class WorkersKilled(IncompleteError):
-    """Every worker that tried a piece of work was killed from outside, so nothing is known of it."""
+    """Every worker that tried a piece of work was killed from outside, so the work has no result."""
 
 
 @dataclass
@@ -37,7 +37,10 @@ class RetryCount:
         return self.kills >= MOST_KILLS
 
     def is_last(self, loss: WorkerLost) -> bool:
-        """Count a loss of any kind, and say whether to stop trying. A hang has cost its whole time limit."""
+        """Count a lost worker, and say whether to stop retrying.
+
+        A hang is never retried, since each attempt costs the whole time limit.
+        """
         return self.killed() if loss.cause == Cause.KILLED else loss.cause == Cause.HANG or self.crashed()
 
 
@@ -47,10 +50,10 @@ def killed_in_words(loss: WorkerLost) -> str:
 
 
 def until_conclusive(attempt: Callable[[bool], _T], *, repeat_hangs: bool = False) -> _T:
-    """Call `attempt` until it returns, or its worker's loss is confirmed.
+    """Call `attempt` until it returns, or until losing its worker is confirmed by `RetryCount`.
 
     `attempt` is told whether it needs a fresh worker. A confirmed crash or a hang raises `WorkerLost`, and
-    repeated kills raise `WorkersKilled`.
+    repeated kills raise `WorkersKilled`. With `repeat_hangs`, a hang is retried like a crash.
     """
     losses = RetryCount()
     while True:

@@ -21,7 +21,7 @@ SETUP_SECONDS = 300.0
 """How long a worker may be silent while it imports, compiles or runs a reference."""
 GIB = 2**30
 SINGLE_THREADED = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-"""The variables that give each worker one thread, since workers already run side by side."""
+"""The environment variables that give each worker one thread, since workers already run in parallel."""
 
 
 def device_named(name: str) -> str:
@@ -37,8 +37,8 @@ def start_server(environment: dict[str, str]) -> ForkServer:
 class Runtime:
     """Starts workers and pools on the chosen device, and ends them all when it is closed.
 
-    Without a GPU, kernels run on Triton's interpreter and are still compiled as if for one. Triton decides at
-    import which of the two it does, so there are then two fork servers.
+    Without a GPU, kernels run on Triton's interpreter, and are also compiled as if for a GPU. Triton chooses
+    between interpreting and compiling when it is imported, so that case needs two fork servers.
     """
 
     def __init__(self, device: str = "auto") -> None:
@@ -72,7 +72,7 @@ class Runtime:
 
     @functools.cached_property
     def device(self) -> Device:
-        """The device that runs kernels. Asking waits until the workers' libraries are imported."""
+        """The device that runs kernels. The first access waits until torch and Triton are imported."""
         gpus = self._describe(cuda=True) if self._requested != "cpu" else []
         if self._requested == "cuda" and not gpus:
             raise IncompleteError("no NVIDIA GPU is visible to PyTorch; `--device cpu` uses the interpreter")
@@ -84,7 +84,7 @@ class Runtime:
         return self.device.memory > 0
 
     def prepare_for_models(self) -> None:
-        """Have later workers start with the slow imports that problem files need."""
+        """Have the fork servers preload the slow imports that model files need, for all later workers."""
         self._serves_models = True
 
     def runners(
@@ -100,11 +100,11 @@ class Runtime:
         return WorkerPool(self._start_worker, size, retire_after=retire_after)
 
     def run_alone(self, job: Job) -> list[Any]:
-        """Return a job's answers, from a new worker with no device. It raises as `until_conclusive` does."""
+        """Run a job in a new worker with no device, and return its answers. Raises as `until_conclusive`."""
         return until_conclusive(lambda _: _only_job(self._start_worker(), job))
 
     def _describe(self, *, cuda: bool) -> list[Device]:
-        # Looking for a GPU initialises CUDA, so it takes a worker that is used for nothing else.
+        # Looking for a GPU initialises CUDA, so it is done in a worker that is used for nothing else.
         server = self._server(interpret=not cuda)
         try:
             return until_conclusive(lambda _: _only_job(Worker(server, WorkerConfig()), DescribeJob(cuda)))
@@ -113,7 +113,7 @@ class Runtime:
 
     def _start_worker(self, config: WorkerConfig | None = None, *, interpret: bool = False) -> Worker:
         server = self._server(interpret=interpret)
-        # A run that finds nothing to do starts no worker, and so is spared these.
+        # These slow preparations wait for the first worker, so that a run with nothing to do skips them.
         for name in ("prepare_compiler", *["import_for_models"] * self._serves_models):
             if (interpret, name) not in self._preparations:
                 server.call(f"kernelmut.worker.service:{name}")

@@ -11,11 +11,11 @@ def compile_cache() -> Path:
 
 
 def triton_settings(*, interpret: bool) -> dict[str, str]:
-    """The variables for a fork server. Triton decides at import whether it interprets."""
+    """The environment variables for a fork server. They must be set before it imports Triton."""
     return {
         "TRITON_INTERPRET": str(int(interpret)),
         "TRITON_CACHE_DIR": str(compile_cache()),
-        # Equal code has equal binaries only without line numbers.
+        # With line numbers embedded, equivalent code on different lines would give different binaries.
         "TRITON_DISABLE_LINE_INFO": "1",
         "TRITON_STORE_BINARY_ONLY": "1",
     }

@@ -24,11 +24,11 @@ _LOG_BYTES = 2**16
 
 
 class Stopped(Exception):
-    """The command was told to stop while it waited for a process. Work under way counts for nothing."""
+    """The command was told to stop while it waited for a process. Unfinished work is discarded."""
 
 
 class ServerLost(IncompleteError):
-    """A fork server has ended or has been closed, and its workers with it."""
+    """A fork server has ended or has been closed, which also ends its workers."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"cannot start a worker: {reason}")
@@ -36,7 +36,7 @@ class ServerLost(IncompleteError):
 
 
 class Log:
-    """What a process prints. Faulty kernels print a lot, so it is read only after a failure."""
+    """A process's captured output. Faulty kernels print a lot, so it is read only after a failure."""
 
     def __init__(self) -> None:
         self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
@@ -60,7 +60,7 @@ class ForkServer:
 
     def __init__(self, control: socket.socket, log: Log, is_stopped: IsStopped | None) -> None:
         self.log, self.is_stopped = log, is_stopped
-        """While `is_stopped` is given, every wait for this server or its workers may raise `Stopped`."""
+        """If `is_stopped` returns True, any wait for this server or its workers raises `Stopped`."""
         self._control, self._lock = control, threading.Lock()
         self._has_answered = False
         self._process: subprocess.Popen[bytes] | None = None
@@ -92,7 +92,7 @@ class ForkServer:
         return self._request({"fork": settings}, *fds)
 
     def fork_server(self, settings: object) -> "ForkServer":
-        """Start a child that becomes a fork server in its turn."""
+        """Fork a child that becomes a fork server itself."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         log = Log()
         with theirs:
@@ -117,10 +117,11 @@ class ForkServer:
         raise ServerLost(self.log.stderr_tail() or "its fork server ended")
 
     def close(self) -> None:
-        """End the server and its workers. Threads that wait for one get `ServerLost`."""
+        """End the server and its workers. Threads that are waiting for a worker get `ServerLost`."""
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
-            # The server closes its end last of all. One that never answered has no descendants to end.
+            # The server closes its socket after it has ended its descendants. A server that never answered
+            # has none, so there is no need to wait for it.
             _wait_until_closed(self._control, _CLOSING_SECONDS * self._has_answered)
         if self._process:
             self._process.kill()
@@ -145,7 +146,10 @@ class Worker:
         """How many problems, candidates or mutants a pool has leased it for."""
 
     def stream(self, job: object, timeout: float) -> Generator[Any]:
-        """Yield the answers to one job, or raise a `WorkerExit`. To stop reading early ends the worker."""
+        """Yield the answers to one job, or raise a `WorkerExit`.
+
+        Closing the generator early ends the worker.
+        """
         self.timeout, self.phase = timeout, Phase.STARTUP
         finished = False
         try:
@@ -178,7 +182,7 @@ class Worker:
         return self._server.end(self.pid, wait=wait)
 
     def _send(self, message: object) -> None:
-        # The next read finds out how a dead worker ended.
+        # Ignore a failed write: the next read reports how the worker died.
         with contextlib.suppress(OSError):
             self._write(message)
 
@@ -212,7 +216,7 @@ def _is_readable(fd: int, seconds: float, is_stopped: IsStopped | None) -> bool:
 
 
 def _wait_until_closed(control: socket.socket, seconds: float) -> None:
-    """Wait for the other end to close, without taking an answer that another thread waits for."""
+    """Wait for the other end to close. Nothing is read, since another thread may be awaiting an answer."""
     poller = select.poll()
     poller.register(control, select.POLLRDHUP)
     poller.poll(1000 * seconds)

@@ -1,4 +1,4 @@
-"""Join a Ray cluster, or start one that talks to this machine alone."""
+"""Join a Ray cluster, or start a local one that contacts no other machine."""
 
 import contextlib
 import logging
@@ -20,16 +20,17 @@ _CONNECT_SECONDS = 5.0
 
 @contextlib.contextmanager
 def loopback_only() -> Iterator[None]:
-    """Ray processes that start meanwhile, at `LOOPBACK`, reach for no other address.
+    """Keep Ray processes that start on `LOOPBACK` within this block from contacting any other address.
 
-    Ray has no public switch for either patch. If a later Ray lacks their targets, nothing starts.
+    Ray has no public option for this, so two of its private names are patched. If a later Ray lacks them, the
+    patch raises and nothing starts.
     """
     # With clusters enabled, Ray swaps 127.0.0.1 for the address that routes to a public DNS server.
     variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
     with (
         mock.patch.dict(os.environ, variables),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # This server asks the clouds' metadata addresses even with the dashboard and usage statistics off.
+        # Ray's API server queries cloud metadata addresses even with the dashboard and usage statistics off.
         mock.patch.object(node.Node, "start_api_server", return_value=None),
     ):
         yield
@@ -37,13 +38,16 @@ def loopback_only() -> Iterator[None]:
 
 def node_options(cores: int, gpus: int | None) -> dict[str, Any]:
     """Ray's options for a node under `loopback_only`. With `gpus` None, Ray counts them itself."""
-    # Ray asks Google's metadata server about any TPU that it finds.
+    # Declare no TPUs, since Ray queries Google's metadata server about any TPU that it detects.
     return {"num_cpus": cores, "num_gpus": gpus, "resources": {"TPU": 0}, "include_dashboard": False}
 
 
 @contextlib.contextmanager
 def connected(address: str, device: str) -> Iterator[None]:
-    """Connect to Ray for a block. `address` is `local`, HOST:PORT, or `auto`, which reuses a connection."""
+    """Connect to Ray for the duration of a block.
+
+    `address` is `local`, HOST:PORT or `auto`. Only `auto` may reuse a connection that is already open.
+    """
     if ray.is_initialized():
         if address != "auto":
             raise InputError("this process is already connected to Ray; the address 'auto' uses that cluster")
@@ -58,7 +62,8 @@ def connected(address: str, device: str) -> Iterator[None]:
     )
     with (
         loopback_only() if on_this_machine else contextlib.nullcontext(),
-        # Despite `log_to_driver`, Ray announces a dead node on standard output, which is for the result.
+        # Despite `log_to_driver`, Ray reports a dead node on standard output, which must hold only our
+        # result.
         mock.patch.object(worker, "_worker_logs_enabled", False),
     ):
         try:
@@ -73,7 +78,10 @@ def connected(address: str, device: str) -> Iterator[None]:
 
 
 def _answering_host(address: str) -> str:
-    """The host of an address, once it has answered. Ray itself would retry a dead one for many minutes."""
+    """Check that HOST:PORT accepts a connection, and return the host.
+
+    Ray itself would retry a dead address for many minutes.
+    """
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
