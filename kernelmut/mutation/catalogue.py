@@ -20,7 +20,7 @@ def harmless_rewrites() -> tuple[Rule, ...]:
 
 
 def select_rules(ids: Sequence[str] = (), families: Sequence[str] = ()) -> tuple[Rule, ...]:
-    """The fault rules that are named or are in a named family. With no names, all of them."""
+    """The fault rules that are in `ids` or in one of `families`. If both are empty, all fault rules."""
     rules = fault_rules()
     if not ids and not families:
         return rules

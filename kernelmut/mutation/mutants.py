@@ -1,4 +1,4 @@
-"""The edits of a target, and their mutants as files. The target is read and never imported."""
+"""Find a target's edits, and write their mutants to files. The target is parsed and never imported."""
 
 import contextlib
 import dataclasses
@@ -67,7 +67,7 @@ def list_edits(
     survey = _Survey(rules, relative=not path.is_absolute())
     refusal = InputError(f"{path} holds no Triton kernel")
     files = python_files(path)
-    # The limit on mutants would be met only after minutes of work.
+    # Check the size first, since the limit on mutants would be reached only after minutes of work.
     limits.KERNEL_BYTES.require(sum(map(_kernel_bytes, files)), path)
     for done, file in enumerate(files):
         progress(name, "files", done, len(files))
@@ -90,7 +90,10 @@ def list_edits(
 
 
 def _kernel_bytes(file: Path) -> int:
-    """A file that cannot be read is reported when its turn comes."""
+    """A file's size if it seems to hold Triton kernels, and otherwise 0.
+
+    An unreadable file gives 0 here, and is reported later when it is parsed.
+    """
     with contextlib.suppress(InputError):
         # A pipe can be read only once.
         raw = user_files.read_bytes(file) if file.is_file() else b""
@@ -99,7 +102,7 @@ def _kernel_bytes(file: Path) -> int:
 
 
 def write_mutants(edits: Sequence[Edit], folder: Path) -> None:
-    """Each mutant is a whole copy of its edit's own file."""
+    """Write each edit's mutant into `folder`, as a full copy of the edited file."""
     sources = {file: syntax.read_source(Path(file)) for file in {edit.file for edit in edits}}
     paths = {folder / f"{Path(edit.file).stem}_{edit.id}.py": edit for edit in edits}
 
@@ -114,7 +117,7 @@ def write_mutants(edits: Sequence[Edit], folder: Path) -> None:
 
 
 class _Survey:
-    """Gathers the edits of files, and then of the Triton functions that they reach in others."""
+    """Collects the edits of the given files, and then of the Triton functions that they import."""
 
     def __init__(self, rules: Sequence[Rule], *, relative: bool) -> None:
         self.edits: list[Edit] = []
@@ -164,7 +167,10 @@ def _of_targets(targets: Sequence[Target], rules: Sequence[Rule]) -> list[Edit]:
 
 
 def _distinct(edits: Iterable[Edit]) -> list[Edit]:
-    """The edits with unique ids. An id leaves out the file's name, so a copied kernel needs new ones."""
+    """The same edits, with a new id for any whose id is already taken.
+
+    An id does not hash the file's name, so two copies of one kernel would otherwise share ids.
+    """
     by_id: dict[str, Edit] = {}
     latest: dict[str, str] = {}
     for edit in edits:

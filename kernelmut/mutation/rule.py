@@ -22,11 +22,11 @@ Trigger: TypeAlias = "type[cst.CSTNode] | str"
 
 
 class Scope(enum.Flag):
-    """Where a rule looks."""
+    """The parts of a file in which a rule looks for sites."""
 
     KERNEL = enum.auto()  # The body of a Triton function.
     HOST = enum.auto()  # The body of a launcher, or of a function that it uses.
-    MODULE = enum.auto()  # Outside any function: the constants that those use.
+    MODULE = enum.auto()  # Outside any function: the constants that kernels and launchers use.
     DECORATOR = enum.auto()  # What wraps a Triton function, and the configs and hooks that it uses.
 
 
@@ -63,10 +63,11 @@ def rule(
     needs_gpu: bool = False,
     race: bool = False,
 ) -> Callable[[Rewrite], Rule]:
-    """Make a rule of a rewrite function, whose name is the rule's id and whose docstring is the mistake.
+    """A decorator that turns a rewrite function into a `Rule`.
 
-    `on` lists node types, for which the function gets the node, or function names such as "tl.load", for
-    which it gets a `Call`. `examples` maps a snippet to every mutant that the rule makes of it.
+    The function's name gives the rule's id, and its docstring describes the mistake. `on` lists the triggers.
+    For a node type, the function gets the node. For a function name such as "tl.load", it gets a `Call`.
+    `examples` maps a snippet to every mutant that the rule makes of it.
     """
     if family not in (*FAMILIES, HARMLESS):
         raise ValueError(f"unknown family '{family}'")

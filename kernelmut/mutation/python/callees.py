@@ -1,4 +1,4 @@
-"""The Triton functions of other files that a file's kernels call, or that it launches."""
+"""Find the Triton functions in other files that a file calls from its kernels or launches."""
 
 import ast
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,10 @@ def reached_from(file: SourceFile) -> list[Definition]:
 
 
 def _mentioned(file: SourceFile, code: Iterable[ast.AST]) -> Iterator[Definition]:
-    """The Triton functions that some code names. A reduction or a launch takes one without calling it."""
+    """The Triton functions that some code refers to by name.
+
+    Looking only at calls would miss a launch, or a function that is passed to a reduction.
+    """
     for root in code:
         nodes = file.walk(root)
         hidden = local_names(nodes)

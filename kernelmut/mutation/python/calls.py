@@ -1,4 +1,4 @@
-"""A call seen by the library name of its function and the parameter names of its arguments."""
+"""Describe a call by its function's canonical name, such as `tl.load`, and its arguments by parameter."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,9 +46,9 @@ _TIGHT_EQUAL = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""
 
 @dataclass(frozen=True)
 class Call:
-    """A call, with its function's library name and its arguments by parameter.
+    """A call, with its function's canonical name and its arguments by parameter name.
 
-    `name` is like "tl.load" or "range", ".stride" for a method on the host, and `LAUNCH` for a launch.
+    `name` is like "tl.load" or "range", or ".stride" for a method in host code, or `LAUNCH` for a launch.
     """
 
     name: str
@@ -66,7 +66,7 @@ class Call:
         return self.get(_parameters_of(self.name)[0])
 
     def without(self, *parameters: str) -> cst.Call:
-        """The call less some arguments. One that holds a place for a later positional becomes `None`."""
+        """The call without these arguments. One that a positional argument follows becomes `None` instead."""
         return self.without_value(*(self.arguments.get(parameter) for parameter in parameters))
 
     def without_value(self, *dropped: cst.BaseExpression | None) -> cst.Call:
@@ -112,7 +112,7 @@ def read_call(node: cst.Call, names: Names, *, in_kernel: bool) -> Call:
         method = function.attr.value
         name = f"tl.{'cast' if method == 'to' else method}" if in_kernel else f".{method}"
         if name in ACCESSES and positional and isinstance(positional[0], cst.List | cst.Tuple):
-            name = f".{method}"  # A tensor descriptor's, which takes offsets and has no mask.
+            name = f".{method}"  # A tensor descriptor's method, which takes offsets and has no mask.
         positional.insert(0, function.value)
     else:
         name = names.resolve(function)

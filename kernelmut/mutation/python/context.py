@@ -37,7 +37,7 @@ class Context:
         return self.fact(node).kind
 
     def can_replace(self, part: cst.CSTNode, whole: cst.CSTNode) -> bool:
-        """Whether `part` has the kind and shape of `whole`, and is more than a constant where that is."""
+        """Whether `part` has the same kind and shape as `whole`, and either both or neither are `fixed`."""
         inner, outer = self.fact(part), self.fact(whole)
         return (inner.kind, inner.shape, inner.fixed) == (outer.kind, outer.shape, outer.fixed)
 
@@ -59,11 +59,11 @@ class Context:
             yield node
 
     def is_carried(self, name: str, node: cst.CSTNode) -> bool:
-        """Whether a loop around `node` hands the variable from one iteration to the next."""
+        """Whether a loop around `node` carries the variable from one iteration to the next."""
         return any(name in self.carried.get(outer, ()) for outer in self.ancestors(node))
 
     def values_of(self, name: str) -> list[cst.BaseExpression]:
-        """What is assigned to a variable, alone or as in `low, high = 0, n`."""
+        """The expressions assigned to a variable, including by unpacking, as in `low, high = 0, n`."""
         return self.assignments.get(name, []) + self._paired.get(name, [])
 
     def outputs_of(self, block: cst.CSTNode) -> frozenset[str]:
@@ -72,16 +72,16 @@ class Context:
         return frozenset(name for name in assigned(inside) if self._flow.is_read_after(name, inside[-1]))
 
     def defines_for_later(self, block: cst.CSTNode) -> bool:
-        """Whether later code reads a variable that would not exist without a compound statement."""
+        """Whether the compound statement `block` is the first to assign a variable that later code reads."""
         outputs = self.outputs_of(block) - self.parameters.keys()
         return not all(self._flow.is_assigned_before(name, block) for name in outputs)
 
     def build(self, template: str, **parts: cst.BaseExpression) -> cst.BaseExpression:
-        """An expression from a template such as "tl.sqrt(a) + b", in the file's own spelling."""
+        """An expression from a template such as "tl.sqrt(a) + b", using the file's own import names."""
         return fill(_LIBRARY_NAME.sub(lambda name: self.names.spell(name[0]), template), parts)
 
     def renamed(self, call: Call, name: str) -> cst.Call:
-        """The same call to a sibling function. A method stays a method, and `tl.math.f` stays there."""
+        """The same call to the function `name`. A method stays a method, and `tl.math.f` keeps its prefix."""
         function = call.node.func
         if isinstance(function, cst.Attribute) and not self.names.is_wrapper(function):
             sibling = function.with_changes(attr=cst.Name(name.rpartition(".")[2]))
@@ -152,6 +152,6 @@ class Context:
 
     @cached_property
     def carried(self) -> dict[cst.CSTNode, frozenset[str]]:
-        """For each loop, the variables that its body reads first and assigns later."""
+        """For each loop, its loop-carried variables: those that its body reads before it assigns them."""
         loops = [node for node in self._statements if isinstance(node, cst.For | cst.While)]
         return {loop: read_first(statements(loop.body)) & assigned(statements(loop.body)) for loop in loops}

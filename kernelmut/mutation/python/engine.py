@@ -27,7 +27,7 @@ _ALWAYS = Scope.KERNEL | Scope.DECORATOR
 
 
 class NoKernelError(InputError):
-    """The file is sound Python with nothing in it to mutate."""
+    """The file is valid Python, but has no Triton kernel or launch to mutate."""
 
 
 def find_edits(
@@ -40,8 +40,9 @@ def find_edits(
 ) -> list[Edit]:
     """Every edit that `rules` make in `source`, in source order.
 
-    With `roots`, only those top-level names and what they use are edited. Without, every Triton function
-    is, with its decorators and launchers. The names in `protected`, and what they use, never are.
+    If `roots` is given, only those top-level names and what they use are edited. Otherwise every Triton
+    function is edited, with its decorators and launchers. The names in `protected`, and what they use, are
+    never edited.
     """
     return edits_in(SourceFile(source, file), file, rules, roots=roots, protected=protected)
 
@@ -54,7 +55,7 @@ def edits_in(
     roots: Sequence[str] | None = None,
     protected: Sequence[str] = (),
 ) -> list[Edit]:
-    """The same as `find_edits`, for a parsed file whose names may lead into its project."""
+    """Like `find_edits`, but for a parsed file, whose imports can be followed into its project."""
     source, syntax, names, kernels = parsed.source, parsed.syntax, parsed.names, parsed.kernels
     if not kernels.lines and not kernels.launches:
         raise NoKernelError(f"{file} has no Triton kernel: no function in it is compiled by triton.jit")
@@ -120,7 +121,7 @@ def _changes(
 
 
 class _Recorder:
-    """Turns changes into edits, and drops those that repeat the original or an earlier mutant."""
+    """Turns changes into edits, and drops any whose code equals the original or an earlier mutant."""
 
     def __init__(
         self, source: str, file: str, source_map: SourceMap, parents: dict[cst.CSTNode, cst.CSTNode]
@@ -134,9 +135,9 @@ class _Recorder:
         self._occurrences: dict[tuple[str, ...], Iterator[int]] = defaultdict(itertools.count)
 
     def line_if_too_long(self, node: cst.CSTNode) -> int | None:
-        """The line of a node's statement, if that is too long to edit.
+        """The node's line if its statement is too long to edit, and otherwise None.
 
-        Every id hashes the whole statement.
+        Every edit's id hashes its whole statement, so a huge statement would be very slow.
         """
         start, end = self._map.span(self._enclosing(node)[1])
         return self._map.start(node).line if end - start > limits.STATEMENT_LENGTH.most else None
@@ -147,7 +148,7 @@ class _Recorder:
         unit_start, unit_end = self._map.span(unit)
         replacement = self._map.render(new, old, self._parents[old], statement)
         head, tail = self._source[unit_start:start], self._source[end:unit_end]
-        if unit is not statement:  # Not every expression of a header, `x := y` for one, is a statement.
+        if unit is not statement:  # Parenthesise it: an expression such as `x := y` does not parse alone.
             head, tail = f"({head}", f"{tail})"
         original = _fingerprint(head + self._source[start:end] + tail)
         mutated = _fingerprint(head + replacement + tail)
@@ -174,10 +175,10 @@ class _Recorder:
         )
 
     def _enclosing(self, node: cst.CSTNode) -> tuple[cst.CSTNode, cst.CSTNode]:
-        """The innermost statement around a node, and the part of it that identifies an edit.
+        """The innermost statement around a node, and the part of that statement that an edit's id hashes.
 
-        That is all of a small statement, but only the expression in the header of a compound one: a change
-        in a loop's body must not rename the edits of its range. A decorator counts as such a header.
+        For a simple statement, that part is all of it. For a compound statement or a decorator, it is only
+        the header's expression, so that changing a loop's body does not change the ids of edits to its range.
         """
         expression = node
         while not isinstance(node, cst.BaseSmallStatement | cst.BaseCompoundStatement | cst.Decorator):

@@ -1,4 +1,4 @@
-"""Run a rule on the snippets of its record, inside a file that gives their names a meaning."""
+"""Run a rule on its example snippets, each placed in a small file that defines the names that it uses."""
 
 import textwrap
 from collections.abc import Sequence
@@ -43,8 +43,8 @@ _IN_HOOK = _Setting(f"def hook({_ARGUMENTS}):\n", "    ", _HOOKED)
 def mutate_snippet(rule: Rule, snippet: str, scope: Scope) -> list[str]:
     """Every mutant that a rule makes of a snippet placed in one scope.
 
-    A decorator snippet stands right above the kernel, so configs and hooks may come before its `@` line.
-    One with no such line is the body of a hook.
+    A decorator snippet is placed right above the kernel, so it may define configs and hooks before its `@`
+    line. A decorator snippet with no `@` line is placed in the body of a config's `pre_hook`.
     """
     in_hook = scope is Scope.DECORATOR and "\n@" not in f"\n{snippet}"
     head, margin, tail, roots = _IN_HOOK if in_hook else _SETTINGS[scope]

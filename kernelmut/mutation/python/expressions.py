@@ -12,7 +12,7 @@ _Listing = TypeVar("_Listing", cst.Call, cst.Tuple)
 
 _LOOSEST, _CONDITIONAL, _OR, _AND, _NOT, _COMPARISON = range(6)
 _UNARY, _POWER, _INTEGER, _ATOM = range(12, 16)
-# By the type of an operation's operator, or of any other expression.
+# The key is the operator's type for an operation, and the node's own type for any other expression.
 _PRECEDENCE: dict[type[cst.CSTNode], int] = {
     **dict.fromkeys((cst.Tuple, cst.GeneratorExp, cst.Lambda, cst.NamedExpr, cst.Yield, cst.Await), _LOOSEST),
     cst.IfExp: _CONDITIONAL,
@@ -54,7 +54,7 @@ def fill(template: str, parts: Mapping[str, cst.BaseExpression]) -> cst.BaseExpr
 
 
 def fit(new: cst.BaseExpression, parent: cst.CSTNode, old: cst.CSTNode) -> cst.BaseExpression:
-    """`new`, parenthesised only if it must be to take the place of `old` under `parent`."""
+    """`new`, with parentheses only if precedence needs them where it replaces `old` under `parent`."""
     precedence = _precedence(new)
     if precedence < _ATOM and precedence < _required_precedence(parent, old):
         return parenthesise(new)

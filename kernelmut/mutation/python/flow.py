@@ -1,4 +1,4 @@
-"""Which variables a stretch of code reads and assigns. Each function takes what `statements` yields."""
+"""Which variables a stretch of code reads and assigns. Each `nodes` argument comes from `tree.statements`."""
 
 import bisect
 import math

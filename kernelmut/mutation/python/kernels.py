@@ -17,11 +17,11 @@ class Kernels:
     """Where a file's Triton functions, their launches and their launchers are."""
 
     lines: frozenset[int]  # The `def` line of each Triton function.
-    launches: tuple[ast.Call, ...]  # Of these, and of the kernels of other files.
+    launches: tuple[ast.Call, ...]  # Every launch, including those of kernels from other files.
     launcher_lines: frozenset[int]  # The `def` line of each function with a launch, and of autograd methods.
-    wrappers: Mapping[int, int]  # From the line of a call such as `autotune(...)(kernel)` to its kernel's.
+    wrappers: Mapping[int, int]  # Maps the line of `autotune(...)(kernel)` to the kernel's `def` line.
     decorator_lines: frozenset[int]  # All lines of the top-level code that decorators and wrappers use.
-    untuned: frozenset[str]  # The kernels whose `num_warps` nothing but the launch sets or reads.
+    untuned: frozenset[str]  # The kernels with no second decorator and no `num_warps` parameter.
     all_untuned: bool
 
 
@@ -60,7 +60,7 @@ def find_kernels(
 
     def is_launch(call: ast.Call) -> bool:
         if not isinstance(call.func, ast.Subscript):
-            # A library's own decorator may turn a kernel into a function that works out its grid.
+            # A library's decorator may let a kernel be called with no `[grid]`, by computing the grid itself.
             return dotted(call.func) in launchable
         launched = call.func.value
         return _refers_to(launched, known) or any(map(is_imported_kernel, map(dotted, unwrapped(launched))))
@@ -97,7 +97,10 @@ def find_kernels(
 
 
 def unwrapped(node: ast.expr) -> Iterator[ast.expr]:
-    """The names that an expression may be, perhaps wrapped, as in `autotune(...)(jit(kernel))`."""
+    """The names that an expression may refer to, looking through wrappers and conditionals.
+
+    For example, `autotune(...)(jit(kernel))` gives `kernel`.
+    """
     match node:
         case ast.Name() | ast.Attribute():
             yield node
@@ -114,7 +117,10 @@ def callee(decorator: ast.expr) -> ast.expr:
 
 
 def _autograd_methods(module: ast.Module, names: Names, launch_lines: set[int]) -> Iterator[ast.FunctionDef]:
-    """The methods of autograd functions that lead to a launch. They choose what a backward pass is given."""
+    """The methods of each `torch.autograd.Function` that leads to a launch.
+
+    They count as launchers, since they choose what the backward pass is given.
+    """
     definitions = cache(lambda: Definitions(module))
     for node in module.body if launch_lines else ():
         if (

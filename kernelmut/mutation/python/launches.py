@@ -20,7 +20,7 @@ WRITES = ("tl.store", "tl.atomic_cas", *ATOMICS)
 
 
 class _File:
-    """What rules look up outside the function that they are in."""
+    """A file's functions and tile sizes, for rules that look outside the function that they edit."""
 
     def __init__(self, module: cst.CSTNode, names: Names) -> None:
         self._module = module
@@ -70,7 +70,7 @@ def kernel_named(name: str, code: Context) -> Context | None:
 
 
 def tile_lengths(name: str, code: Context) -> list[int]:
-    """The whole numbers that the file's launches and configs give to a parameter of this name."""
+    """The integers that the file's launches and configs pass for a parameter of this name."""
     return _file(code).tile_lengths.get(name, [])
 
 
@@ -95,7 +95,7 @@ class LaunchSite:
     arguments: dict[str, cst.BaseExpression]
 
     def tensors(self, *accesses: str) -> set[str]:
-        """The launcher's names for the tensors that the kernel touches in one of these ways."""
+        """The launcher's names for the tensors that the kernel passes to `accesses`, such as "tl.store"."""
         return {name_of(self.arguments.get(name)) for name in accessed(self.kernel, *accesses)} - {""}
 
 
@@ -110,7 +110,7 @@ def launches(code: Context) -> list[LaunchSite]:
 
 
 def accessed(kernel: Context, *accesses: str, depth: int = 3) -> set[str]:
-    """The parameters through which a kernel, or a helper of it, makes one of these accesses."""
+    """The pointer parameters that a kernel or its helpers pass to any of `accesses`, such as "tl.load"."""
     addresses = [call.first for call in kernel.calls(*accesses)]
     for call in kernel.every_call if depth else ():
         if helper := kernel_named(call.name, kernel):
@@ -147,7 +147,7 @@ def allocation_of(name: str, code: Context) -> Call | None:
 
 
 def is_returned(name: str, code: Context) -> bool:
-    """Whether a launcher's result is computed from a variable on the host."""
+    """Whether a launcher's return value is computed from this variable, following host code only."""
     results = (node.value for node in code.nodes if type(node) is cst.Return and node.value)
     return any(name_of(source) == name for result in results for source in sources_of(result, code))
 

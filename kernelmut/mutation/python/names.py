@@ -23,16 +23,18 @@ class MissingImportError(Exception):
 
 
 class Names:
-    """The names that the imports among a file's nodes bind.
+    """Resolves the names in one file through its imports.
 
-    `follow` gives Triton's own name for a dotted name that reaches Triton by a longer way, if it does.
+    `follow` maps a dotted name that reaches Triton indirectly, through an alias, a re-export or a wrapper, to
+    Triton's own name. For any other name it returns None.
     """
 
     def __init__(self, nodes: Iterable[ast.AST], follow: Callable[[str], str | None]) -> None:
         self._follow = cache(follow)
         self._paths: dict[str, str] = {}
         for name, (level, parts) in imports_among(nodes):
-            # Where imports depend on a version or a device, Triton's own is the one that rules know.
+            # If conditional imports bind one name several times, prefer Triton's, which is the one that rules
+            # know.
             if not self._paths.get(name, "").startswith("triton"):
                 self._paths[name] = "." * level + ".".join(parts)
 
@@ -42,12 +44,12 @@ class Names:
         return head in self._paths or self._follow(head) is not None
 
     def is_wrapper(self, node: cst.CSTNode) -> bool:
-        """Whether a node stands for a function of Triton's, as an attribute of a module that is not."""
+        """Whether a node reaches a Triton function through a module that is not Triton's, as `utils.exp`."""
         name = dotted(node)
         return self._follow(name) is not None and self._follow(name.rpartition(".")[0]) is None
 
     def resolve(self, node: cst.CSTNode | ast.AST) -> str:
-        """The rules' name for a dotted name; an empty string for any other expression."""
+        """A dotted name as rules spell it, such as `tl.exp`. An empty string for any other expression."""
         name = dotted(node)
         head, dot, rest = name.partition(".")
         path = self._paths.get(head, head) + dot + rest
@@ -78,7 +80,7 @@ def is_triton(path: str) -> bool:
 
 
 def library_name(path: str) -> str:
-    """The rules' name for a full dotted name."""
+    """A full dotted name as rules spell it: `triton.language.math.exp` becomes `tl.exp`."""
     return _LANGUAGE_PREFIX.sub("tl.", path)
 
 

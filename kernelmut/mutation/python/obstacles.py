@@ -22,7 +22,10 @@ _Finding = tuple[int, Obstacle, str]
 def omissions_in(
     file: SourceFile, name: str, only: Sequence[ast.FunctionDef] | None = None
 ) -> list[Omission]:
-    """What is left out of a file that is reported as `name`, or out of `only` these Triton functions."""
+    """The code in a file that cannot be mutated, or only that within the Triton functions in `only`.
+
+    Messages call the file `name`.
+    """
     found = [each for kernel in (file.jitted if only is None else only) for each in _in_kernel(file, kernel)]
     if only is None:
         generated = "Triton source in a string, which is compiled at run time"
@@ -46,7 +49,7 @@ def _generating_lines(file: SourceFile) -> list[int]:
 
 
 def _foreign_functions(file: SourceFile) -> Iterator[_Finding]:
-    """Functions for a GPU that `triton.jit` is not seen to compile."""
+    """The functions that use another JIT compiler, or that hold Triton code with no visible `triton.jit`."""
     functions = [node for node in file.nodes if type(node) is ast.FunctionDef]
     accounted = set(lines_of(file.jitted))
     for function in functions:
@@ -62,7 +65,7 @@ def _foreign_functions(file: SourceFile) -> Iterator[_Finding]:
         if f"tl.{dotted(node.func).rpartition('.')[2]}" in _DEVICE_ONLY
         if file.names.resolve(node.func) in _DEVICE_ONLY
     }
-    # The walk meets outer functions first, and the innermost is the one to name.
+    # Reversed, because outer functions come first and the message should name the innermost.
     for function in reversed(functions) if device_lines else ():
         if inside := device_lines & lines_of([function]):
             device_lines -= inside
@@ -92,7 +95,7 @@ def _in_kernel(file: SourceFile, kernel: ast.FunctionDef) -> Iterator[_Finding]:
 
 
 def _why_lost(file: SourceFile, function: ast.expr) -> str | None:
-    """Why a call leads neither to Triton, nor to a function that it compiles."""
+    """Why a call cannot be traced to Triton's library or to a Triton function. None if nothing is missed."""
     name = dotted(function)
     is_method = "." in name and not file.names.is_imported(function)
     if not name or is_method or file.names.resolve(function).startswith(("tl.", "triton.")):
@@ -113,7 +116,7 @@ def _why_lost(file: SourceFile, function: ast.expr) -> str | None:
 
 
 def _hands_on_a_function(file: SourceFile) -> bool:
-    """Whether the file itself passes a Triton function as an argument, which is then mutated too."""
+    """Whether the file passes a Triton function as an argument. Such a function is mutated too."""
     return any(
         each.is_jit
         for call in file.nodes

@@ -82,7 +82,7 @@ def is_extent(node: cst.CSTNode, code: Context) -> bool:
 
 
 def is_data(node: cst.CSTNode | None, code: Context) -> bool:
-    """Whether an expression holds loaded or computed values, and no index or constant."""
+    """Whether an expression holds loaded or computed values, as opposed to indices or constants."""
     return code.kind(node) is ValueKind.VALUE and not code.fact(node).fixed
 
 
@@ -107,13 +107,13 @@ def is_rescale(factor: cst.BaseExpression, scaled: cst.BaseExpression, code: Con
 
 
 def definition(node: cst.BaseExpression, code: Context) -> cst.BaseExpression:
-    """The value of a variable that is assigned once. Anything else is its own definition."""
+    """The assigned expression, if `node` is a variable that is assigned once. Otherwise `node` itself."""
     values = code.assignments.get(name_of(node), [])
     return values[0] if len(values) == 1 else node
 
 
 def compares_indices(node: cst.CSTNode | None, code: Context) -> bool:
-    """Whether a node compares two integers, of which one at least varies within the launch."""
+    """Whether a node compares two integers, at least one of which varies within a launch."""
     if not isinstance(node, cst.Comparison) or len(node.comparisons) != 1 or code.fact(node).fixed:
         return False
     varying = [side for side in (node.left, node.comparisons[0].comparator) if not code.fact(side).fixed]
@@ -145,7 +145,7 @@ def is_in_bound(node: cst.CSTNode, code: Context) -> bool:
 
 
 def is_in_shape(node: cst.CSTNode, code: Context) -> bool:
-    """Whether an expression sizes a block, so that a change to it would not compile."""
+    """Whether an expression is in a call that sets a block's shape, where an edit would not compile."""
     return any(code.call(outer, *_TAKE_SHAPES) for outer in code.ancestors(node))
 
 
@@ -160,7 +160,7 @@ def is_offset(node: cst.BinaryOperation, code: Context, *operators: type[cst.Bas
 
 
 def factors(node: cst.BaseExpression) -> list[cst.BaseExpression]:
-    """The operands of a product, however it is grouped. Anything else is its own one factor."""
+    """The operands of a product, however it is grouped. A node that is no product gives `[node]`."""
     if isinstance(node, cst.BinaryOperation) and is_operation(node, cst.Multiply):
         return [*factors(node.left), *factors(node.right)]
     return [node]
@@ -184,7 +184,7 @@ def sources_of(node: cst.CSTNode, code: Context) -> list[cst.CSTNode]:
     """The nodes of an expression, and of every assignment in its function that it is computed from."""
     found = list(walk(node))
     seen: set[str] = set()
-    for inner in found:  # Grows as it is read.
+    for inner in found:  # The loop appends to `found` as it goes.
         if (name := name_of(inner)) and name not in seen:
             seen.add(name)
             found += (part for value in code.values_of(name) for part in walk(value))
@@ -197,16 +197,17 @@ def comes_from(node: cst.CSTNode, code: Context, *functions: str) -> bool:
 
 
 def is_awaited(call: Call, code: Context) -> bool:
-    """Whether programs spin on the address of an access, so that a fault in it would be a deadlock."""
+    """Whether a `while` loop polls the address that `call` accesses, so that a fault in it could deadlock."""
     tests = (loop.test for loop in code.carried if type(loop) is cst.While)
     polls = (code.call(node, *ACCESSES) for test in tests for node in walk(test))
     return any(poll and address_base(poll.first) == address_base(call.first) for poll in polls)
 
 
 def shorter_sums(node: cst.BinaryOperation, code: Context) -> list[cst.BaseExpression]:
-    """What is left of a sum or difference when one term is dropped and the shape survives."""
+    """The operands that remain when one term of a sum or difference is dropped, if they keep its shape."""
     kept = [node.left]
-    # A sum on the left is several terms, each of which is dropped at its own node.
+    # If the left operand is itself a sum, it is not dropped whole. Each of its terms is dropped at its own
+    # node.
     if isinstance(node.operator, cst.Add) and not is_operation(node.left, cst.Add, cst.Subtract):
         kept.append(node.right)
     whole = code.fact(node)
@@ -214,7 +215,7 @@ def shorter_sums(node: cst.BinaryOperation, code: Context) -> list[cst.BaseExpre
 
 
 def nearest_parameter(name: str, candidates: Collection[str], code: Context) -> cst.Name | None:
-    """The other candidate that stands closest to `name` in the signature: the likeliest mix-up."""
+    """The candidate closest to `name` in the function's signature, and so the likeliest mix-up for it."""
     order = list(code.parameters)
     others = [other for other in order if other in candidates and other != name]
     if name not in order or not others:
@@ -223,7 +224,7 @@ def nearest_parameter(name: str, candidates: Collection[str], code: Context) -> 
 
 
 def is_discarded(call: Call, code: Context) -> bool:
-    """Whether a call is a statement of its own."""
+    """Whether a call's result is unused, because the call is a statement of its own."""
     return isinstance(code.parents[call.node], cst.Expr)
 
 
@@ -255,10 +256,10 @@ def ascending_range(call: Call, code: Context) -> Range | None:
 
 @dataclass(frozen=True)
 class Accumulation:
-    """A statement that adds to a float total which its loop carries."""
+    """A statement that adds to a floating-point total that is carried across a loop's iterations."""
 
     total: cst.Name
-    addition: cst.BaseExpression  # What the total would be if it were overwritten instead.
+    addition: cst.BaseExpression  # The value that is added to the total.
     keeps_shape: bool  # Whether `addition` has the shape of the total.
 
 

@@ -43,13 +43,14 @@ class SourceMap:
         text = self._code(fit(new, parent, old), statement)
         start, end = self.span(old)
         neighbours = self._source[start - 1 : start] + self._source[end : end + 1]
-        # Parentheses may also be all that parts an expression from a keyword, or that joins its lines.
+        # Parentheses are also needed next to a keyword, as in `if(x)`, and to join the lines of an
+        # expression.
         if any(map(str.isalpha, neighbours)) or not _stands_alone(text):
             return self._code(parenthesise(new), statement)
         return text
 
     def display(self, start: int, end: int, text: str) -> str:
-        """The whole lines of a span, with `text` in its place, dedented."""
+        """The full lines around a span, with `text` in place of the span, dedented."""
         head = self._source[self._source.rfind("\n", 0, start) + 1 : start]
         newline = NEWLINE.search(self._source, end)
         tail = self._source[end : newline.start() if newline else None]

@@ -1,4 +1,4 @@
-"""Follow a name to what it stands for, through the imports and aliases of a project, without running it."""
+"""Find a name's definition by following a project's imports and aliases, without running any code."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kernelmut.mutation.python.names import Names, dotted, is_triton, library_na
 from kernelmut.spec.targets.project_code import INSTALL_FOLDERS, is_root
 from kernelmut.support import syntax
 
-_LIBRARIES = ("triton", "torch")  # Never a project's own, though many have a folder of such a name.
+_LIBRARIES = ("triton", "torch")  # Always the real libraries, even if a project has such a folder.
 _FILES_KEPT = 512
 
 
@@ -32,9 +32,10 @@ class Definition(NamedTuple):
         return self.function in self.file.jitted
 
 
-# A function of the project, a dotted name outside it, or why a file on the way cannot be read.
+# What a name resolves to: a function of the project, a dotted name outside the project, or the error from a
+# file that could not be read.
 Origin: TypeAlias = Definition | str | InputError
-_Trail: TypeAlias = frozenset[tuple[Path, str]]  # The names on the way here, each with its file.
+_Trail: TypeAlias = frozenset[tuple[Path, str]]  # The (file, name) pairs followed so far, to stop cycles.
 
 
 class SourceFile:
@@ -71,7 +72,7 @@ class SourceFile:
         return self._walks[root]
 
     def follow(self, name: str) -> list[Origin]:
-        """All that a dotted name may stand for. Every branch of a conditional definition counts."""
+        """Everything that a dotted name may refer to. Every branch of a conditional definition counts."""
         if name not in self._origins:
             self._origins[name] = list(self._follow(tuple(name.split(".")), frozenset()))
         return self._origins[name]
@@ -95,7 +96,10 @@ class SourceFile:
         return next((each for each in self.follow(name) if isinstance(each, str) and is_triton(each)), None)
 
     def _wraps_its_namesake(self, function: ast.FunctionDef) -> bool:
-        """As in `def exp(x): return tl.exp(x.to(tl.float32))`, where the result may also be cast."""
+        """Whether a function only returns a call to Triton's function of the same name, perhaps with a cast.
+
+        An example is `def exp(x): return tl.exp(x.to(tl.float32))`.
+        """
         match function.body[ast.get_docstring(function) is not None :]:
             case [ast.Return(ast.Call(ast.Attribute(ast.Call(callee), "to")) | ast.Call(callee))]:
                 return library_name(self._direct_triton_name(dotted(callee)) or "") == f"tl.{function.name}"
@@ -163,7 +167,7 @@ class SourceFile:
         return [] if level else [".".join(parts)]
 
     def _folder_of(self, level: int, package: str) -> Path | None:
-        """Where an import starts, if that is in the project."""
+        """The folder from which an import is resolved, or None if the import leads outside the project."""
         if level:
             return self.path.parents[level - 1] if level <= len(self.path.parents) else None
         if self._project is None or package in _LIBRARIES:
@@ -172,7 +176,7 @@ class SourceFile:
 
 
 class Project:
-    """The files that a target's imports lead to. Each is parsed once while it is in use."""
+    """The files that a target's imports lead to. Recently used files are cached, already parsed."""
 
     def __init__(self) -> None:
         self.read = lru_cache(_FILES_KEPT)(self._read)
@@ -180,7 +184,7 @@ class Project:
         self.folder_with = cache(_folder_with)
 
     def member(self, folder: Path, parts: tuple[str, ...], trail: _Trail) -> list[Origin]:
-        """What a dotted name stands for in a package: in a submodule, or else in its `__init__.py`."""
+        """What a dotted name refers to in a package: in a submodule, or else in `__init__.py`."""
         head, rest, entries = parts[0], parts[1:], self._entries(folder)
         found: list[Origin] = []
         if rest and f"{head}.py" in entries:
@@ -209,10 +213,10 @@ def _entries(folder: Path) -> frozenset[str]:
 
 
 def _folder_with(package: str, importer: Path) -> Path | None:
-    """The folder in which code in the folder `importer` finds a top-level package or module."""
+    """The folder that holds a top-level package or module, as imported by code in the folder `importer`."""
     for folder in _search_path(importer):
         if folder.name in INSTALL_FOLDERS and not importer.is_relative_to(folder / package):
-            continue  # Its neighbours there are other projects.
+            continue  # Other packages in site-packages are separate projects.
         if (folder / package).is_dir() or (folder / f"{package}.py").is_file():
             return folder
     # A package needs no `__init__.py`, but its own files may still import it by name.
@@ -220,7 +224,10 @@ def _folder_with(package: str, importer: Path) -> Path | None:
 
 
 def _search_path(folder: Path) -> list[Path]:
-    """The folders from `folder` up to its project's root that are no packages, and any `src` in them."""
+    """The folders in which absolute imports are looked up.
+
+    They are the non-package folders from `folder` up to its project's root, and any `src` folder in those.
+    """
     upwards = [folder, *folder.parents]
     plain = [each for each in upwards if not (each / "__init__.py").is_file()]
     root = next((each for each in plain if is_root(each)), plain[0] if plain else folder)

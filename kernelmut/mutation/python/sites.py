@@ -1,4 +1,4 @@
-"""List the nodes of a file that rules may look at, each with where it stands."""
+"""List the nodes of a file that rules may look at, each with the region of code that it is in."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from kernelmut.mutation.python.tree import children, statements, walk
 from kernelmut.mutation.python.value_kinds import infer_facts
 from kernelmut.mutation.rule import Scope
 
-# Checks and compiler hints compute nothing, so a change in one is no fault of the operator.
+# Assertions, prints and compiler hints compute nothing, so editing one would not be a fault.
 _NOT_COMPUTATION = frozenset(
     {"tl.static_assert", "tl.device_assert", "tl.static_print", "tl.device_print", "tl.assume", "print"}
 )
@@ -29,7 +29,7 @@ class Region:
     context: Context
     function: str = ""
     function_line: int = 0
-    def_lines: tuple[int, ...] = ()  # Of every definition around it, for skip comments.
+    def_lines: tuple[int, ...] = ()  # The first line of each enclosing definition, for skip comments.
 
 
 class Sites:
@@ -50,7 +50,7 @@ class Sites:
         self._facts = infer_facts(list(self._jitted.values()), names, self._read_kernel)
 
     def __iter__(self) -> Iterator[tuple[cst.CSTNode, Region]]:
-        """Each node of code, parents first. `parents` is complete by the time that the first arrives."""
+        """Each node of code, parents first. `self.parents` is complete before the first node is returned."""
         context = Context(None, self._names, self._kernels, self.parents, self._facts, self._read_host)
         found: list[tuple[cst.CSTNode, Region]] = []
         for statement in self._module.body:
@@ -80,7 +80,8 @@ class Sites:
             owner += f"{node.name.value}."
             region = replace(region, def_lines=(*region.def_lines, self._map.start(node).line))
         elif type(node) is cst.Assert or region.context.call(node, *_NOT_COMPUTATION):
-            # A rule that looks through its whole function meets this code too.
+            # Record these nodes as off limits, since a rule that scans its whole function can still reach
+            # them.
             inside = {child: parent for parent in walk(node) for child in children(parent)}
             self.parents |= inside
             self.checks |= {node, *inside}

@@ -1,7 +1,7 @@
-"""Where each node of a LibCST tree starts and ends: what its PositionProvider says, in a fifth of the time.
+"""Where each node of a LibCST tree starts and ends, five times faster than LibCST's `PositionProvider`.
 
-Both print the tree. This only counts the tokens printed, and works out a position when it is asked for.
-It is the one place that uses LibCST's private printer, and tests compare it with the public one.
+Both work by printing the tree. This module only counts the printed tokens, and computes a position on
+request. It is the only user of LibCST's private printer, and tests compare it with `PositionProvider`.
 """
 
 import bisect
@@ -64,7 +64,7 @@ class _PlainPrinter(CodegenState):
 
 
 class _Printer(CodegenState):
-    """Notes each node's range of tokens, by the node's `id`, which is far quicker to hash than the node."""
+    """Records each node's range of tokens by `id(node)`, which is far quicker to hash than the node."""
 
     def __init__(self, module: cst.Module) -> None:
         super().__init__(module.default_indent, module.default_newline)
@@ -79,7 +79,7 @@ class _Printer(CodegenState):
         self.spans.setdefault(id(node), (self._starts.pop(), len(self.tokens)))
 
     def pop_trailing_newline(self) -> None:
-        """The last statement's range counts its newline, even where the file has none."""
+        """Do nothing, so that the last statement's range includes a newline even if the file has none."""
 
     def record_syntactic_position(  # type: ignore[override]
         self, node: cst.CSTNode, *, start_node: cst.CSTNode | None = None, end_node: cst.CSTNode | None = None

@@ -1,7 +1,8 @@
-"""Walk a LibCST tree without its layout. LibCST's visitors rebuild each node, and are far slower.
+"""Walk a LibCST tree, skipping whitespace and punctuation.
 
-Its nodes also have an abstract base, which makes a failing `isinstance` or `case` several times slower than
-usual. So the code that meets every node asks `type(node) is`.
+LibCST's own visitors rebuild each node, and are far slower. LibCST's nodes also have an abstract base class,
+which makes a failing `isinstance` or `case` several times slower than usual. So code that runs on every node
+tests `type(node) is ...` instead.
 """
 
 import dataclasses
@@ -11,7 +12,7 @@ from functools import cache
 import libcst as cst
 
 # The fields that hold code. Annotations, decorators, parameters and the names of attributes and keywords
-# are left out, so that no walk meets them and no rule can edit them.
+# are left out, so that no walk visits them and no rule can edit them.
 _CODE_FIELDS = frozenset(
     {
         *("args", "body", "cases", "comparator", "comparisons", "elements", "elt", "expression"),
@@ -61,12 +62,12 @@ def names_in(node: cst.CSTNode) -> list[str]:
 
 
 def name_of(node: cst.CSTNode | None) -> str:
-    """The identifier that a node is, or an empty string."""
+    """A node's identifier if it is a `Name`, and otherwise an empty string."""
     return node.value if type(node) is cst.Name else ""
 
 
 def elements(node: cst.CSTNode | None) -> list[cst.BaseExpression]:
-    """The items of a tuple or list display; none for anything else."""
+    """The items of a tuple or list literal. An empty list for any other node."""
     return [element.value for element in node.elements] if isinstance(node, cst.Tuple | cst.List) else []
 
 

@@ -1,4 +1,4 @@
-"""Guess what a kernel's untyped names hold from where they end up: in an address, a bound or a mask."""
+"""Guess whether a kernel's untyped names are pointers, integers or masks, from how they are used."""
 
 import re
 from collections import defaultdict
@@ -37,7 +37,7 @@ Callee = Callable[[Call], tuple[Usage, dict[str, cst.BaseExpression]] | None]
 def find_usage(function: cst.FunctionDef, read: Callable[[cst.Call], Call], callee: Callee) -> Usage:
     """Classify a kernel's names by the addresses, bounds and masks that they reach."""
     usage = Usage()
-    # If the key is an integer, or a pointer, then so are the values.
+    # If a key turns out to be an integer (or a pointer), then so is every name listed under it.
     integer_links: dict[str, list[str]] = defaultdict(list)
     pointer_links: dict[str, list[str]] = defaultdict(list)
 
@@ -86,7 +86,7 @@ def find_usage(function: cst.FunctionDef, read: Callable[[cst.Call], Call], call
 
 
 def _operands(node: cst.CSTNode, read: Callable[[cst.Call], Call]) -> Iterator[str]:
-    """The names that must be integers or pointers if the expression is one."""
+    """The names that must be integers or pointers if the whole expression is an integer or a pointer."""
     inner: Iterable[cst.CSTNode | None] = ()
     match node:
         case cst.Name(value=name):
@@ -109,7 +109,7 @@ def _operands(node: cst.CSTNode, read: Callable[[cst.Call], Call]) -> Iterator[s
 
 
 def address_base(address: cst.CSTNode | None) -> list[str]:
-    """The name that an address starts from, if it has one. By convention it is written first."""
+    """The base pointer's name in an address, as a list of at most one. By convention it is written first."""
     match address:
         case cst.Name(value=name):
             return [name]

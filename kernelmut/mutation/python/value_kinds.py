@@ -27,7 +27,7 @@ from kernelmut.mutation.python.usage import Usage, find_usage
 
 
 class ValueKind(enum.IntEnum):
-    """What an expression holds. An operation on two kinds gives the greater one."""
+    """What an expression holds. An operation on two kinds gives the kind with the higher number."""
 
     OTHER = 0
     MASK = 1
@@ -53,13 +53,17 @@ _SCALAR_INDEX = ValueFact(ValueKind.INDEX, fixed=False)
 def infer_facts(
     kernels: Sequence[cst.FunctionDef], names: Names, read: Callable[[cst.Call], Call]
 ) -> dict[cst.CSTNode, ValueFact]:
-    """A fact for each expression in `kernels`. A helper is read with the arguments of its first call."""
+    """A `ValueFact` for each expression in `kernels`.
+
+    A helper function is analysed once, with the arguments of its first call.
+    """
     inference = _Inference(kernels, names, read)
     # Helpers are usually defined above their callers, which must be read first.
     for kernel in reversed(kernels):
         if inference.usage(kernel).pointers:
             inference.result(kernel, {})
-    # What is left touches no memory, so it is handed to a kernel or called from another file, with data.
+    # The remaining functions access no memory, so they are helpers that are passed to a kernel or called from
+    # another file. Assume that their first argument is data.
     handed = inference.indirect_arguments
     data = ValueFact(
         ValueKind.VALUE, (True,), fixed=False, fp32=bool(handed) and all(fact.fp32 for fact in handed)
@@ -73,7 +77,7 @@ def infer_facts(
 
 
 class _Inference:
-    """What the functions of one file share."""
+    """The inference state that all the functions of one file share."""
 
     def __init__(
         self, kernels: Sequence[cst.FunctionDef], names: Names, read: Callable[[cst.Call], Call]
@@ -104,7 +108,7 @@ class _Inference:
 
 
 class _Reader:
-    """One pass over one function, in the order of its statements."""
+    """Infers the facts of one function, in a single pass over its statements."""
 
     def __init__(
         self, shared: _Inference, function: cst.FunctionDef, arguments: dict[str, ValueFact]
@@ -147,7 +151,7 @@ class _Reader:
         for position, element in enumerate(elements(target)):
             self._bind(element, fact.items[position] if position < len(fact.items) else fact)
         if name := name_of(target):
-            # Loads and unknown functions are taken to give floats, until one is used as an index.
+            # Loads and unknown functions are assumed to give floats, unless the result is used as an index.
             if (
                 fact.kind in (ValueKind.VALUE, ValueKind.OTHER)
                 and name in self._usage.integers
@@ -266,7 +270,7 @@ def _bind_arguments(call: Call, helper: cst.FunctionDef) -> dict[str, cst.BaseEx
 
 
 def _merge(operands: Iterable[ValueFact]) -> ValueFact:
-    """The result of an elementwise operation."""
+    """The fact for the result of an elementwise operation on these operands."""
     facts = list(operands)
     axes = zip_longest(*(reversed(fact.shape) for fact in facts), fillvalue=False)
     return ValueFact(
