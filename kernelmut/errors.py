@@ -1,4 +1,4 @@
-"""The errors that a user can act on. Each carries the exit code of the command line."""
+"""The errors that a user can act on. Each has the exit code that the command line returns for it."""
 
 import difflib
 import unicodedata
@@ -24,18 +24,18 @@ class BaselineError(KernelmutError):
 
 
 class IncompleteError(KernelmutError):
-    """The work could not be done here, for want of a device or a library."""
+    """The work could not be done on this machine, such as when a device or a library is missing."""
 
     exit_code = 4
 
 
 def failures_in_words(reasons: Mapping[str, str]) -> str:
-    """Join the reasons why problems failed, given by problem id, into one line."""
+    """One line that lists each failed problem's id with its reason."""
     return "; ".join(f"{problem}: {reason}" for problem, reason in reasons.items())
 
 
 def match_name(kind: str, name: str, known: Iterable[str]) -> str:
-    """The known name that `name` spells in any letter case, or an error that suggests the nearest."""
+    """The entry of `known` that matches `name`, ignoring case. Otherwise raises, suggesting the nearest."""
     by_folded: dict[str, list[str]] = {}
     for candidate in dict.fromkeys(known):
         if candidate == name:
