@@ -1,1 +1,1 @@
-"""The commands that run code. Each is a policy on top of the runtime, with its own `worker` package."""
+"""The commands that run code, each built on `runtime`. A workflow's own worker code is in its `worker`."""

@@ -1,11 +1,13 @@
-"""The census: plan every cell of a matrix, and measure the ones that it lacks.
+"""The census: plan every cell of a kill matrix, and measure the cells that the matrix lacks.
 
-`pipeline` works on many problems at once. Each is compiled, and then run by the small, medium and large
-workers in turn, which keeps the GPU busy. `stages` holds the order of one problem's work: the pool on zeros,
-survivors on hostile memory and on the variants, the directed search, and then the protocols' cases.
+`pipeline` works on many problems at once, which keeps the GPU busy. Each problem is compiled, and then run by
+the small, medium and large workers in turn. `stages` holds the order of one problem's work: the pool on
+zero-filled memory, survivors on hostile memory and on the variants, the directed search, and then the
+protocols' cases.
 
-The pool runs on zeros first, since set cover needs a dense matrix in the memory that a suite runs in. A
-mutant's search depends on that mutant alone, so shards agree; `shared_witnesses` follows their merge. A
-protocol's case that rejects a mutant with no witness is tried as one. Each edit is compiled alone, so its
-binary is the one that its author would have shipped.
+Every mutant runs the whole pool on zero-filled memory, because suites run in that memory and set cover needs
+every cell. A mutant's search depends on no other mutant, so sharding does not change its result.
+`shared_witnesses` runs after the shards are merged. If a protocol's case rejects a mutant that has no
+witness, that case is tried as a witness. Each edit is compiled alone, so its binary is the one that its
+author would have shipped.
 """

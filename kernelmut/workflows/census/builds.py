@@ -18,7 +18,7 @@ from kernelmut.workflows.census.protocol_progress import unmet_scopes
 class Builds:
     """The compilation of one problem's programs.
 
-    It starts at once, and goes on while earlier problems run.
+    Compiling starts when this object is made, and goes on while earlier problems run.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Builds:
 
     @classmethod
     def ahead(cls, plan: CensusPlan, executor: Executor, procedures: Sequence[Procedure]) -> "Builds":
-        # A mutant that an earlier run built is built for new sizes too, or its class would be unknown.
+        # Mutants from earlier runs are also built for any new sizes, or their classes would become unknown.
         built = {plan.results.places[mutant] for mutant, _ in plan.results.builds}
         scopes = plan.scopes
         _refill_cache(plan, executor, scopes, procedures)
@@ -58,7 +58,7 @@ class Builds:
         return len(self._futures)
 
     def __iter__(self) -> Iterator[list[BuildRow]]:
-        """Each program's rows, waiting for them as needed."""
+        """Yield each program's build rows, waiting for its compilation if need be."""
         plan = self._plan
         if not self._futures:
             return
@@ -76,7 +76,10 @@ class Builds:
 def _refill_cache(
     plan: CensusPlan, executor: Executor, scopes: Sequence[BuildScope], procedures: Sequence[Procedure]
 ) -> None:
-    """Compile in parallel what a run resumed on another machine has rows for, but no binaries."""
+    """Recompile, in parallel, the programs that have build rows and still have cells to run.
+
+    A run that is resumed on another machine has the rows, but not the binaries.
+    """
     results = plan.results
     if not executor.on_gpu or not results.builds:
         return
@@ -116,7 +119,7 @@ def _start_build(
 
 
 def _code(build: Build, edit: Edit | None) -> int | None:
-    """A hash of a program's binaries and of any edit to its launcher, which equal programs share."""
+    """Hash a program's binaries and any edit to its launcher. Equal hashes mean equivalent programs."""
     host_edit = edit.id if edit and not edit.in_kernel else None
     return hashing.key(build.code, host_edit) if build.code else None
 

@@ -1,4 +1,4 @@
-"""Have a lowered model's mutants compiled ahead of their runs, each on the arguments of its own call."""
+"""Compile a lowered model's mutants ahead of their runs, each for the arguments of the call it changes."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -16,7 +16,7 @@ from kernelmut.workflows.census.plan import CensusPlan, subject_of
 from kernelmut.workflows.census.protocol_progress import unmet_scopes
 
 _UNCHANGED = 1
-"""The code of the original, and of a mutant whose call launches the original's binaries."""
+"""The code hash of the original, and of a mutant whose call launches the original's binaries."""
 
 
 class CallBuilds:
@@ -28,7 +28,8 @@ class CallBuilds:
         self._started: dict[tuple[Path, str, tuple[Signature, ...]], Future[list[Build]]] = {}
         self._pending: dict[int, tuple[Edit, Future[list[Build]], Future[list[Build]]]] = {}
         results = plan.results
-        # Resumed on another machine, a run has the rows but not the binaries, which one worker would make.
+        # A run resumed on another machine has the rows but not the binaries. Compile those in parallel here,
+        # or a single worker would have to.
         unfinished = _unfinished(plan, procedures) if executor.on_gpu and results.builds else set()
         for index in plan.selected:
             if (edit := plan.edits[index]) and (site := edit.call_site):
@@ -53,7 +54,8 @@ class CallBuilds:
                 if unchanged
                 else hashing.key(build.code, edit.call_site, edit.in_kernel or edit.id)
             )
-            # Tracing a kernel would compile it again for each call, so an edit of dead code is `equivalent`.
+            # Kernel lines are not traced, since that would compile the kernel again for each call. So an edit
+            # of dead kernel code is classed as `equivalent`, and not as `unreached`.
             lines = original.host_lines
             reached = edit.in_kernel or not lines or not lines.isdisjoint({edit.statement_line, edit.line})
             yield [

@@ -11,18 +11,21 @@ from kernelmut.spec.targets.lowered_model import ModelTarget
 from kernelmut.spec.targets.target import Target
 
 _DEVICE_BYTES_PER_ELEMENT = 24
-"""An fp32 input, its output, the reference's answer with TF32 on and off, and two temporaries."""
+"""Six fp32 tensors: an input, its output, the reference's answer with TF32 on and off, two temporaries."""
 _INTERPRETED_ELEMENTS = 2**16
 _MOST_INTERPRETED_ELEMENTS = 2**22
 _MOST_INTERPRETED_MODEL = 2**24
 """The largest model that the interpreter takes, in weights and computed elements together."""
 _SMALL_BYTES, _MEDIUM_BYTES = 5 * 2**29, 5 * 2**30
-"""The most that a model may need there."""
+"""The most memory that a model's probe may need on a small worker, and on a medium one."""
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """How many input elements a protocol's case is shrunk towards, and past how many it is not run."""
+    """A device's room, in input elements.
+
+    A protocol's case is shrunk towards `aim`, and is not run if it still exceeds `limit`.
+    """
 
     aim: int
     limit: int
@@ -31,7 +34,7 @@ class Capacity:
     def of(cls, gpu_bytes: int | None) -> "Capacity":
         if gpu_bytes is None:
             return cls(_INTERPRETED_ELEMENTS, _MOST_INTERPRETED_ELEMENTS)
-        # What cannot shrink is tried as long as its inputs alone fit.
+        # A case that cannot be shrunk is still tried if its fp32 inputs alone fit.
         return cls(gpu_bytes // _DEVICE_BYTES_PER_ELEMENT, gpu_bytes // 4)
 
     @property
@@ -76,7 +79,7 @@ def tier_of(target: Target, probe: Probe, *, official: bool, oracle: bool) -> Me
 
 
 def _model_bytes(model: ModelTarget, sizes: Mapping[str, int], *, oracle: bool) -> int:
-    """The memory for a model's probe.
+    """Estimate the memory that a model's probe needs.
 
     Activations are held three times: before, in and after the mutated call.
     """
@@ -88,7 +91,7 @@ def _model_bytes(model: ModelTarget, sizes: Mapping[str, int], *, oracle: bool) 
 
 
 def _smaller(model: ModelTarget, sizes: Mapping[str, int]) -> Iterator[Mapping[str, int]]:
-    """These sizes, and then with the first dimension halved again and again."""
+    """Yield these sizes, and then the same with the first dimension halved again and again."""
     yield sizes
     for name in list(model.lowering.official)[:1]:
         while sizes[name] // 2 >= model.lowering.miniature[name]:

@@ -1,4 +1,4 @@
-"""Take programs through protocols' cases. Protocols that begin alike go together, and share their runs."""
+"""Run programs on protocols' cases. Protocols with the same first case are grouped, and share their runs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -58,7 +58,8 @@ def _run_case(
     references = list(dict.fromkeys(kind for each in procedures for kind in each.reference.at_each_tf32))
     comparisons = sorted({each.comparison(case) for each in procedures})
 
-    # Where that is cheap the original meets the exact answer too, without which `calibrate` fits nothing.
+    # Where it is cheap, the original is also compared with the exact answer. `calibrate` needs that margin to
+    # fit a tolerance.
     original, is_model = measurer.results.original, bool(measurer.results.row.lowering)
     is_cheap = measurer.plan.tier_of(measurer.results.probes[probe]) == MemoryTier.SMALL and not is_model
     meets_exact = is_cheap and original in due and EXACT not in references and not first.procedure.function
@@ -72,7 +73,7 @@ def _run_case(
             some = comparisons[start : start + MOST_COMPARISONS]
             measurer.by_protocols(probe, programs, own, some, in_schema=case.in_schema)
 
-    # Each worker draws the case for itself, so they share out the programs.
+    # Each worker generates the case's inputs itself, so the programs can be split among workers.
     alone, rest = ([original], [at for at in due if at != original]) if meets_exact else ([], due)
     shares = filter(None, (alone, *(rest[start :: measurer.workers] for start in range(measurer.workers))))
     measurer.for_each(f"{measurer.tier.name.lower()} cases, number {position + 1}", shares, measure)

@@ -83,11 +83,11 @@ class CellMeasurer:
     def __init__(self, plan: CensusPlan, census: Census, workers: int, tier: MemoryTier) -> None:
         self.plan, self.results, self.census = plan, plan.results, census
         self.workers = workers
-        """How many this problem may keep busy at once."""
+        """How many workers this problem may keep busy at once."""
         self.tier = tier
-        """Whose workers it has. A probe that is too large for them borrows others."""
+        """The memory tier of this problem's workers. A probe too large for it runs in a higher tier."""
         self.probes_skipped = 0
-        """How many did not fit the device."""
+        """How many probes did not fit the device."""
 
     def for_each(self, stage: str, steps: Iterable[_Step], work: Callable[[_Step], None]) -> None:
         steps = list(steps)
@@ -120,19 +120,20 @@ class CellMeasurer:
             self.census.check_time()
 
     def place(self, probes: Sequence[Probe]) -> list[int]:
-        """The positions of a search's probes. No step of `for_each` may be running."""
+        """Add probes to the plan, and return their positions. No step of `for_each` may be running."""
         self.census.writer.add(self.plan.add_probes(probes))
         return list(map(self.plan.place_of, probes))
 
     def by_oracle(
         self, probe: int, programs: Sequence[int], *, hostile: int = 0, repetition: int = 0
     ) -> None:
-        """Judge programs against fp64 on one probe, passing it through the validity gate if it is new."""
+        """Judge programs against fp64 on one probe. A new probe first gets its validity check, the gate."""
         row = self.results.probes[probe]
         gate = self.results.gates.get(row.key)
         if not programs or (gate and gate.invalid):
             return
-        # One fill for each probe, by its content: `max` swallows a NaN, and a negative value hides from ReLU.
+        # The probe's content picks one hostile fill. Several exist because no single one shows every stray
+        # read: `max` drops a NaN, and ReLU drops a negative value.
         memory = _HOSTILE[hashing.key(row.recipe) % len(_HOSTILE)] if hostile else Memory.ZEROS
         allowance = Allowance(gate.rtol or 0, gate.atol or 0) if gate else None
         job = OracleJob(
@@ -188,7 +189,7 @@ class CellMeasurer:
             try:
                 yield from self._results(job)
             except BaselineError:
-                # The unmutated code or its reference may refuse a dtype, or values, that it never claimed.
+                # The original or its reference may refuse a dtype or values that its schema does not claim.
                 if in_schema and not self.plan.target.substrate.inferred:
                     raise
                 yield from (CellResult(program.key, Outcome.UNSUPPORTED) for program in job.programs)
@@ -223,7 +224,10 @@ class CellMeasurer:
         return (answer for answer in self._answers(job) if isinstance(answer, CellResult))
 
     def _answers(self, job: ProbeJob) -> Iterator[Gate | CellResult]:
-        """A probe that does not fit the device leaves its cells not-run, for a larger one to measure."""
+        """Run a job and yield its answers.
+
+        If the probe does not fit the device, its cells stay not-run, for a larger device to measure.
+        """
         self.census.check_time()
         try:
             with contextlib.closing(self.census.executor.run(job)) as answers:

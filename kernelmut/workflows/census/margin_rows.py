@@ -1,4 +1,4 @@
-"""From a worker's results on a protocol's case to the rows that store them."""
+"""Turn a worker's results on a protocol's case into rows of the matrix."""
 
 import functools
 import math
@@ -21,7 +21,10 @@ def margin_rows(
     references: Sequence[ReferenceKind],
     comparisons: Sequence[Comparison],
 ) -> Iterator[MarginRow]:
-    """The rows that store a case's results. Each replaces an older row, and keeps its other verdicts."""
+    """The rows that store a case's results.
+
+    A row replaces any older row for its cell, and keeps that row's verdicts under other comparisons.
+    """
     names, side = [comparison.name for comparison in comparisons], comparisons[0].relative_to
     count = readings.margin_readings(len(comparisons))
     earlier = [

@@ -29,9 +29,9 @@ def lower(model: ModelFile, executor: Executor) -> ModelTarget:
 def lower_all(
     models: Sequence[ModelFile], executor: Executor, failures: dict[str, str]
 ) -> Iterator[ModelTarget | None]:
-    """Lower models side by side.
+    """Lower models in parallel.
 
-    One that cannot be lowered yields None, and its reason goes into `failures`.
+    For a model that cannot be lowered, this yields None and puts the reason into `failures`.
     """
     if not models:
         return

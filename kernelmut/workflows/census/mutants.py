@@ -15,7 +15,7 @@ from kernelmut.spec.targets.target import Target, bundled_substrate, problem_ord
 from kernelmut.support import hashing, limits
 
 MODEL_FAULTS = 100
-"""How many faults a lowered model gets unless told. A deep one has tens of thousands."""
+"""The default number of faults sampled from a lowered model. A deep model has tens of thousands."""
 _SAMPLED_HARMLESS, _MODEL_HARMLESS = 3, 4
 
 
@@ -32,9 +32,9 @@ class MutantSelection:
     faults: bool = True
     """Whether to run faults at all, and not only the correct programs."""
     per_problem: int | None = None
-    """The most faults of any one problem, taken before `sample`."""
+    """The most faults to take from any one problem. This limit is applied before `sample`."""
     problems: Sequence[str] | None = None
-    """If set, only these problems' part of what the other fields select."""
+    """If set, the other fields select as usual, and then only these problems' mutants are kept."""
     alone: bool = False
     """Whether scores should leave out the faults that only earlier runs selected."""
 
@@ -68,7 +68,7 @@ def mutant_id(target: Target, edit: Edit | None) -> str:
 def every_edit(target: Target) -> list[Edit]:
     """A problem's faults and harmless rewrites. A model has those of each call's kernel, in call order."""
     if not isinstance(target, ModelTarget):
-        # Only its author can say that a kernel is right at other tile sizes.
+        # Tile sizes are not changed in a project's own kernel, which may be right at only one size.
         unsafe = RESIZE_TILE if target.substrate.is_elsewhere else None
         rules = (*fault_rules(), *(rule for rule in harmless_rewrites() if rule.id != unsafe))
         return sorted(edits_of(target, rules), key=lambda edit: (edit.line, edit.id))
@@ -119,7 +119,7 @@ def make_mutants(targets: Sequence[Target], selection: MutantSelection) -> list[
         if own or not selection.faults:
             harmless = ids(target, lambda edit: edit.family == HARMLESS)
             in_order += sorted(own | sampled(harmless, most_harmless(target)))
-    # Consecutive runs, so that few problems have their probes prepared by more than one shard.
+    # Each shard is a contiguous slice, so that few problems have their probes prepared by several shards.
     part, parts = selection.shard
     shard = frozenset(in_order[(part - 1) * len(in_order) // parts : part * len(in_order) // parts])
     made = [

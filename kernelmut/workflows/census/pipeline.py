@@ -63,9 +63,10 @@ def run_plans(
 
 
 def _in_starting_order(plans: Sequence[CensusPlan], workers: int) -> list[CensusPlan]:
-    """The largest inputs go first: they give the GPU the most work for the least compiling.
+    """Order the plans with the largest inputs first, which give the GPU the most work per compilation.
 
-    But a deep model holds a worker for minutes, and would finish alone, so half the workers begin on those.
+    The exception is the deepest models, on which half the workers begin. Each holds a worker for minutes, and
+    would otherwise still be running when all else is done.
     """
     by_size = sorted(plans, key=lambda plan: -max(probe.elements for probe in plan.results.probes))
     steps = {
@@ -84,9 +85,9 @@ def _steps(
     census: Census,
     workers: int,
 ) -> Iterator[MemoryTier]:
-    """Run one problem's census.
+    """Run one problem's census, as a generator.
 
-    It starts on a small worker, and yields each tier whose workers it needs next.
+    The work starts on a small worker, and yields a memory tier whenever it must move to that tier's workers.
     """
     on_small = CellMeasurer(plan, census, workers, MemoryTier.SMALL)
     search_pool(on_small, builds, {dtype for procedure in procedures for dtype in procedure.half_types_only})

@@ -40,7 +40,7 @@ from kernelmut.workflows.census.mutants import Mutants, mutant_id
 from kernelmut.workflows.census.reuse import Reuse, reads_log
 
 _MODEL_SCOPE = 1
-"""A lowered model runs the same binaries on every probe."""
+"""The key of a lowered model's only build scope. Such a model runs the same binaries on every probe."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class CensusPlan:
     selected: Sequence[int]
     probes: list[Probe]
     wanted: frozenset[int]
-    """The keys of the probes that this run asks for, as against those that only earlier runs did."""
+    """The keys of the probes that this run asks for. The other probes come from earlier runs."""
     is_shard: bool
     subject: Subject
     scratch: Path
@@ -68,7 +68,10 @@ class CensusPlan:
 
     @property
     def scopes(self) -> list[BuildScope]:
-        """What every program is compiled for: one probe of each form, in groups. The pool comes first."""
+        """The groups of probes that every program is compiled for, the pool first.
+
+        Of the probes that differ only in their values, a group holds just one.
+        """
         scopes: dict[int, tuple[bool, dict[str, Probe]]] = {}
         sampled: dict[int, str] = {}
         for row, probe in zip(self.results.probes, self.probes, strict=True):
@@ -83,7 +86,7 @@ class CensusPlan:
             BuildScope(key, list(probes.values()), specialised)
             for key, (specialised, probes) in scopes.items()
         ]
-        # The pool's shapes stand for a fuzzer's. Any other binary is compiled when it is first run.
+        # Randomly sized cases are compiled at the pool's sizes. Any other binary is compiled when first run.
         return own + [
             BuildScope(key, [dataclasses.replace(probe, dtype=dtype) for probe in own[0].probes], False)
             for key, dtype in sampled.items()
@@ -103,7 +106,7 @@ class CensusPlan:
         return BuildScope(self.results.probes[probes[0]].scope, list(forms.values()), False)
 
     def add_probes(self, probes: Iterable[Probe]) -> list[ProbeRow]:
-        """Give these a place, unless they have one. Returns the new rows."""
+        """Add those of these probes that the plan lacks, and return their new rows."""
         problem, new = self.results, {}
         for probe in probes:
             if (key := _probe_key(problem.row.key, probe)) not in problem.places and key not in new:
@@ -138,7 +141,7 @@ class CensusPlan:
         return frozenset(matrix.mutant_rows[key].id for key in earlier)
 
     def new_rows(self, matrix: Matrix) -> list[Row]:
-        """The rows that describe this plan and that the matrix lacks, or holds in an older form."""
+        """The rows of this plan that the matrix lacks, or holds in an older form."""
         results = self.results
         return [
             *(row for row in results.mutants if matrix.mutant_rows.get(row.key) != row),
@@ -153,9 +156,9 @@ def problem_key_of(target: Target, environment: Environment) -> int:
 
 
 def write_program(scratch: Path, key: int, target: Target, edit: Edit | None) -> Program:
-    """Write a mutant's source to a file, which Triton needs.
+    """Write a program's source to a file, since Triton reads kernels from files.
 
-    The file is named by its content, so is never stale.
+    The file is named by a hash of its content, so it is never stale.
     """
     site, name = edit.call_site if edit else None, key
     if edit and site:
@@ -200,9 +203,11 @@ def make_plans(
 def make_plan(
     mutants: Mutants, checkers: Sequence[Checker], matrix: Matrix, capacity: Capacity, scratch: Path
 ) -> CensusPlan:
-    """What earlier runs measured of the same code stays in the problem's row, whether or not it is selected.
+    """Plan one problem: its programs, its probes and their keys.
 
-    A user's problem must have been claimed by a `Reuse`, which decides whose results those are.
+    Mutants that earlier runs selected from the same code stay in the problem's row, even if this run does not
+    select them. For a user's problem, call `Reuse.claim_problem` first, which decides which stored results
+    still hold.
     """
     target = mutants.target
     code = problem_key_of(target, matrix.environment)
@@ -240,7 +245,8 @@ def make_plan(
         lowering=lowering,
     )
     if mutants.alone:
-        # An earlier program could be this one's twin, and only one of two twins is run.
+        # Leave out earlier runs' programs. If one had the same binaries as a selected mutant, only one of the
+        # two would be run.
         programs = [(row, edit) for row, edit in programs if edit is None or row.id in mutants.selected]
         rows = [row for row, _ in programs]
     subject = subject_of(target, write_program(scratch, rows[0].key, target, None))
@@ -308,7 +314,7 @@ def _probes(
         dtype = [probe.dtype] if origin == Origin.SAMPLED and probe.dtype != pool[0].probe.dtype else []
         scope = _MODEL_SCOPE if isinstance(target, ModelTarget) else hashing.key(forms, specialised, *dtype)
         elements = target.elements(probe.sizes)
-        # Other probes shrink, or are left out, where the device is small.
+        # Only pool and suite probes must fit the interpreter. The others are shrunk or left out.
         is_interpreted = capacity == Capacity.of(None) and origin in (Origin.POOL, Origin.SUITE)
         limit = limits.INTERPRETED_BYTES if is_interpreted else limits.TENSOR_BYTES
         limit.require(4 * elements, f"the probe {name} of {target.id}")
@@ -329,7 +335,7 @@ def _probes(
             probe = capacity.fitted(target, drawn)
             if target.elements(probe.sizes) <= capacity.limit:
                 origin = Origin.PROTOCOL if case.has_official_sizes else Origin.SAMPLED
-                # Two cases may give one recipe on this problem, and each must keep its name.
+                # Two cases may give the same recipe on this problem, and each needs its own named row.
                 yield row(case.name, probe, origin, *case.changes, scaled=probe != drawn), probe
 
 
@@ -338,7 +344,7 @@ def _probe_key(problem_key: int, probe: Probe, specialised: bool = False, *ident
 
 
 def _summary(probe: Probe) -> str:
-    """A name that depends on the probe alone, whichever search made it."""
+    """A name for a directed probe. It depends only on the probe, and not on the search that made it."""
     sizes = "x".join(map(str, probe.sizes.values()))
     return "/".join([sizes, *dict.fromkeys(map(str, probe.values.values())), *probe.manner])
 

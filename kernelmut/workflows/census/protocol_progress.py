@@ -1,4 +1,4 @@
-"""Which programs have yet to meet each case of a protocol."""
+"""Track which programs have yet to run each case of a protocol."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,9 +34,10 @@ class ProtocolProgress:
         return np.asarray(self._going_on & lacking)
 
     def advance(self, case: ProtocolCase) -> None:
-        """Go on to the next case.
+        """Go on to the next case, dropping the faults that need not run it.
 
-        A fault stops once it is rejected or has cost a worker; a correct program never does.
+        A fault is dropped if it crashed or hung, or if it was rejected and the protocol stops at its first
+        failure. Correct programs run every case.
         """
         margins, verdicts = self._judged(case)
         stops = ended(margins, Outcome.CRASHED, Outcome.HUNG)
@@ -55,7 +56,7 @@ def judgements(group: Sequence[Procedure]) -> list[Procedure]:
     """
     distinct = {}
     for procedure in group:
-        # Candidates for hidden tests are compared with no other checker.
+        # Candidates for hidden tests are never compared with another checker, so need no other tolerances.
         for other in [procedure] if procedure.meets == "headline" else group:
             crossed = procedure.with_tolerances_of(other)
             for each in (crossed, crossed.without_tf32()):
@@ -66,7 +67,7 @@ def judgements(group: Sequence[Procedure]) -> list[Procedure]:
 def unmet_scopes(
     results: ProblemMatrix, procedures: Sequence[Procedure], programs: Sequence[int]
 ) -> dict[int, set[int]]:
-    """By build scope, the programs that one of its cases may still have to run."""
+    """For each build scope, the programs that may still have to run one of the scope's cases."""
     unmet: dict[int, set[int]] = defaultdict(set)
     for procedure in (each for own in procedures for each in judgements([own])):
         protocol_progress = ProtocolProgress(results, procedure, programs)

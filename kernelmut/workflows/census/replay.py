@@ -58,7 +58,7 @@ class StoredWitness(NamedTuple):
     specialised: bool
     memory: Memory
     model: str | None = None
-    """Where the lowered model is, one of whose calls it changes."""
+    """The location of the lowered model, if the mutant changes a call in one."""
 
     @classmethod
     def from_json(cls, data: Any, source: object = "the witness") -> "StoredWitness":
@@ -92,13 +92,13 @@ class Replay:
     rtol: float | None
     input_digest: str | None = None
     output_digest: str | None = None
-    """The SHA-256 of the mutant's outputs, as `input_digest` is of its inputs. None if it died."""
+    """The SHA-256 of the mutant's outputs, or None if its run died. `input_digest` hashes the inputs."""
 
 
 def replay_witness(witness: StoredWitness, device: str, kernelbench: Path | None = None) -> Replay:
     """Run a stored witness on the mutant and on the original."""
     rules = {rule.id: rule for rule in (*fault_rules(), *harmless_rewrites())}
-    # All that can be refused without a worker is refused first.
+    # Check for bad input before starting a worker, where that is possible.
     model = model_at(witness.model, kernelbench) if witness.model else None
     found = None if model else _find(witness, targets_at(witness.file))
 
@@ -142,7 +142,7 @@ def replay_witness(witness: StoredWitness, device: str, kernelbench: Path | None
         error=mutant.readings[readings.ERROR] if mutant.readings else None,
         original_error=original.readings[readings.ERROR] if original.readings else None,
         rtol=gate.rtol,
-        # A lost worker reports nothing, and the original had the same inputs.
+        # A mutant that killed its worker reports no digest, but the original had the same inputs.
         input_digest=original.input_digest,
         output_digest=mutant.output_digest,
     )

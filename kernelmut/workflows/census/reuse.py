@@ -15,7 +15,7 @@ from kernelmut.spec.targets.target import Target, is_bundled
 
 
 def reads_log(scratch: Path, code: int) -> Path:
-    """Where workers write what a user's problem or check reads, given the key of its code."""
+    """The file in which workers log what a user's problem or check reads. `code` is the key of its code."""
     return scratch / f"reads_{code:015x}.jsonl"
 
 
@@ -35,10 +35,10 @@ class Reuse:
         self._watched: dict[Path, _Watched] = {}
         self._lock = threading.Lock()
         self.not_reused: dict[str, str] = {}
-        """By problem or check, why its stored results do not count."""
+        """For each problem or check whose stored results cannot be reused, the reason."""
 
     def claim_problem(self, target: Target, code: int) -> None:
-        """Given the key of its code."""
+        """Decide whether a problem's stored results still hold. `code` is the content key of its code."""
         key, matrix = code, self._matrix
         if not is_bundled(target.location):
             reader = ReadHasher.of_target(target)
@@ -72,14 +72,14 @@ class Reuse:
         self._matrix.dependencies.write(self._matrix.folder)
 
     def take_reads(self, log: Path | None) -> None:
-        """Store what workers have logged there. Call it before storing a result that they sent."""
+        """Store the new reads in `log` as dependencies. Call this before storing a worker's result."""
         with self._lock:
             if log and _take(self._watched[log]):
                 self.save()
 
 
 def _take(watched: _Watched) -> int:
-    """Returns how many reads were new."""
+    """Add a log's new lines to its dependency record, and return how many reads were new."""
     if watched.log.stat().st_size == watched.bytes_taken:
         return 0
     with watched.log.open("rb") as file:

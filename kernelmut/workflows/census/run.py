@@ -42,7 +42,7 @@ class CensusRequest:
     gpu_memory: int | None = None
     """The most GPU memory to use, in bytes."""
     reverse: bool = False
-    """Run mutants last to first. No verdict may depend on it."""
+    """Whether to run mutants last to first, which must not change any verdict."""
     kernelbench: Path | None = None
 
     @property
@@ -69,18 +69,18 @@ class RunReport:
     problems: list[str]
     seconds: float = 0.0
     cells: int = 0
-    """How many it ran. Cells that the matrix already held are not among them."""
+    """How many cells were run. Cells that the matrix already held are not counted."""
     baseline_failures: dict[str, str] = field(default_factory=dict)
     stopped: str | None = None
     """Why the run ended early, if it did."""
     reused: int = 0
-    """How many cells of its programs the matrix already held."""
+    """How many cells of the selected programs the matrix already held."""
     not_reused: dict[str, str] = field(default_factory=dict)
-    """By problem or check, why what the matrix held of it was measured again."""
+    """For each problem or check whose stored results were not reused, the reason."""
 
 
 class RunTimer:
-    """The deadline of one run, which also writes the run's row in the matrix."""
+    """Keeps the deadline of one run, and writes the run's row to the matrix."""
 
     def __init__(self, command: str, time_limit: float | None) -> None:
         self._command = command
@@ -92,7 +92,7 @@ class RunTimer:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """The time limit or an interrupt ends the work, and leaves the matrix open for the log."""
+        """Time a block, and catch a timeout or Ctrl-C in it, so that the run can still be logged."""
         try:
             yield
         except OutOfTime:
@@ -111,7 +111,7 @@ class RunTimer:
         mutants: int = 0,
         cells: int = 0,
     ) -> None:
-        """A run that added nothing leaves no trace."""
+        """Write the run's row to the matrix, unless the run added no other row."""
         if writer.rows_added:
             row = RunRow(
                 started=self._began_at.isoformat(timespec="milliseconds"),
@@ -139,7 +139,7 @@ def interruptible() -> Iterator[None]:
 
 
 def run_census(request: CensusRequest, folder: Path, progress: Progress = lambda *_: None) -> RunReport:
-    """Measure what the matrix in `folder` lacks, with workers of its own."""
+    """Start workers, and measure what the matrix in `folder` lacks."""
     resolve_named(request.targets, request.kernelbench)
     prepare_for_run(folder)
     with interruptible(), Executor(request.device, request.gpu_memory) as executor:
@@ -163,7 +163,7 @@ def lay_out(
 
 
 def extend_matrix(executor: Executor, request: CensusRequest, folder: Path, progress: Progress) -> RunReport:
-    """Measure what the matrix lacks with this executor. That can be used again unless the run stops early."""
+    """Measure what the matrix lacks, on `executor`. A run that stops early closes the executor."""
     timer = RunTimer(request.command, request.time_limit)
     failures: dict[str, str] = {}
     targets, models = resolve_named(request.targets, request.kernelbench)

@@ -1,6 +1,7 @@
-"""The search directed at each survivor, from the pool's sizes up to tensors past 2^31 elements.
+"""The directed search for a witness against each survivor, at sizes up to more than 2^31 elements.
 
-A mutant's search reads no cell but its own, so it ends alike in any shard. Searches only travel together.
+A mutant's search reads only that mutant's cells, so its result is the same in any shard. Mutants that need
+the same probe share a job only to save time.
 """
 
 import functools
@@ -27,7 +28,7 @@ from kernelmut.workflows.census.sweeps import hunt, runnable
 from kernelmut.workflows.census.variants import exposed_so_far
 
 _HUGE_CONTROLS = 1
-"""How many harmless rewrites meet the huge probe. Each compiles anew for it."""
+"""How many harmless rewrites run the huge probe. Each must be compiled again for it."""
 
 
 def search_survivors(measurer: CellMeasurer) -> None:
@@ -45,7 +46,7 @@ def search_survivors(measurer: CellMeasurer) -> None:
 
     witnesses = _own_witnesses(measurer, due, found) if due else {}
     shrink(measurer, witnesses)
-    # Those that may yet need a huge tensor wait for the worker that has room for one.
+    # A mutant that still needs a huge probe is not marked as searched until the large worker has run it.
     whole = measurer.probes_skipped == skipped_before
     _record(measurer, [at for at in due if at in witnesses or (whole and not _huge_for(plan, at))], found)
     for probe, waiting in awaiting_huge(measurer):
@@ -55,7 +56,7 @@ def search_survivors(measurer: CellMeasurer) -> None:
 
 
 def awaiting_huge(measurer: CellMeasurer) -> list[tuple[Probe, list[int]]]:
-    """Each huge probe, forward or backward, with the programs whose searches end on it. They need a GPU."""
+    """Each huge probe, forward or backward, with the mutants that still have to run it. Empty with no GPU."""
     waiting: dict[str, tuple[Probe, list[int]]] = {}
     for at in _unsearched(measurer) if measurer.census.executor.on_gpu else []:
         if probe := _huge_for(measurer.plan, at):
@@ -64,11 +65,11 @@ def awaiting_huge(measurer: CellMeasurer) -> list[tuple[Probe, list[int]]]:
 
 
 def search_huge(measurer: CellMeasurer) -> None:
-    """Try the probes past 2^31 elements. It runs in the large worker, after `search_survivors`."""
+    """Run the probes of more than 2^31 elements. Call this on the large worker, after `search_survivors`."""
     for huge, waiting in awaiting_huge(measurer):
         [probe] = measurer.place([huge])
         found = hunt(measurer, "huge tensors", {probe: _with_controls(measurer, waiting)})
-        # On a card that it does not fit, the search stays open for a larger one.
+        # If the probe did not fit this GPU, the search stays unfinished, for a larger GPU to resume.
         if measurer.results.probes[probe].key in measurer.results.gates:
             _record(measurer, waiting, found)
 
@@ -113,7 +114,8 @@ def _aim(
     aims_at = functools.cache(functools.partial(aimed_probes, plan.target))
     for at in programs:
         mutant = results.mutants[at]
-        # Harmless rewrites have no site to aim at, and meet what the others' searches find.
+        # A harmless rewrite's search aims at no line. It later runs the probes that the faults' searches
+        # find.
         file = edit.file if (edit := plan.edits[at]) else ""
         site = EditSite(mutant.line or 0, mutant.race, mutant.family == "precision", file)
         for aim in aims_at(site if mutant.kind == ProgramKind.FAULT else EditSite()):
@@ -137,7 +139,7 @@ def _try(
     try:
         return hunt(measurer, "directed search", {probe: programs}, hostile=hostile)
     except OriginalFailed as error:
-        # A launcher may fairly refuse sizes beyond the pool's. It may not crash.
+        # A launcher may raise on sizes beyond the pool's, but a crash there is still a bug.
         key = measurer.results.probes[probe].key
         is_refusal = error.outcome in (Outcome.RAISED, Outcome.NO_COMPILE)
         if not aim.is_large or key in measurer.results.gates or not is_refusal:
@@ -149,7 +151,7 @@ def _try(
 def _own_witnesses(
     measurer: CellMeasurer, programs: Sequence[int], found: Mapping[int, int]
 ) -> dict[int, Witness]:
-    """The best that each program has from the pool, the variants and its own search."""
+    """Each program's best witness among the pool, the variants and the probe that its own search found."""
     results = measurer.results
     fixed = np.array([row.origin in (Origin.POOL, Origin.VARIANT) for row in results.probes])
     own = fixed | (np.arange(len(fixed)) == np.array([found.get(at, -1) for at in programs])[:, None])

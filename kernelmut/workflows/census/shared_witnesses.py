@@ -1,4 +1,4 @@
-"""Try the probes that searches found on a problem's other programs. It follows all searches and any merge."""
+"""Try each probe that a search found on the problem's other programs, after all searches and merges."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ from kernelmut.workflows.census.variants import exposed_so_far
 
 
 def share(measurer: CellMeasurer) -> None:
-    """Run each found probe on the other programs: on all if a suite could use it, else on survivors."""
+    """Run each probe that a search found on the problem's other programs.
+
+    A probe that a suite could use runs on all of them, and any other probe only on the survivors.
+    """
     results = measurer.results
     if found := [at for at in results.found_probes if not measurer.plan.probes[at].sampled_rows]:
         programs = worth_running(measurer)

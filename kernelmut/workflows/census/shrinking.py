@@ -12,10 +12,10 @@ from kernelmut.workflows.census.sweeps import shown_twice
 def shrink(measurer: CellMeasurer, witnesses: Mapping[int, Witness]) -> None:
     """Run simpler forms of these witnesses.
 
-    Only cells are stored, since a mutant's smallest witness is shown.
+    Storing their cells is enough, because reports show a mutant's smallest witness.
     """
     plan, results = measurer.plan, measurer.results
-    # Each try would cost a worker, or lose the contention that a race needs.
+    # Crashes and hangs are not shrunk, as each try would cost a worker. Nor are races, which need contention.
     current = {
         at: witness
         for at, witness in witnesses.items()

@@ -46,7 +46,7 @@ def search_pool(
     require_sound_original(results)
 
     def meet_pool() -> None:
-        # The original lacks a cell only if the device was full when its turn came.
+        # The original is included in case a full device made it skip a probe in the baseline.
         programs = [results.original, *runnable(measurer)]
         sweep(measurer, "pool", programs, with_suites)
         exposed = exposed_by_pool(results)
@@ -56,7 +56,7 @@ def search_pool(
     meet_pool()
     meet_fp32_variants(measurer)
     if meet_half_types(measurer, half_types):
-        # Some mutants differ from the original only there, and so had not run.
+        # Mutants whose binaries differ from the original's only in half precision have not yet run in fp32.
         meet_pool()
         meet_fp32_variants(measurer)
     search_survivors(measurer)
@@ -88,7 +88,10 @@ def require_sound_original(results: ProblemMatrix) -> None:
 def _try_proposed_probes(
     measurer: CellMeasurer, procedures: Sequence[Procedure], programs: Sequence[int]
 ) -> None:
-    """A protocol that rejects a mutant with no wrong value so far has proposed its case as a witness."""
+    """Try as a witness each case on which a protocol rejects a mutant, by judging it against fp64.
+
+    Mutants already shown to crash, or to give wrong forward values on dense fp32 tensors, are skipped.
+    """
     results = measurer.results
     found = findings(results)
     candidates = [

@@ -26,7 +26,10 @@ _MOST_REPLAYS = 5
 
 
 def runnable(measurer: CellMeasurer) -> list[int]:
-    """The selected mutants that the compiler has not settled, and that the device can show."""
+    """The selected mutants that need a run, less those whose faults need a GPU if there is none.
+
+    A mutant needs no run if compiling it has already decided its class.
+    """
     plan = measurer.plan
     settled = settled_by_build(plan.results)
     on_gpu = measurer.census.executor.on_gpu
@@ -39,7 +42,7 @@ def runnable(measurer: CellMeasurer) -> list[int]:
 
 
 def worth_running(measurer: CellMeasurer) -> list[int]:
-    """Of the runnable mutants, those that the pool has not shown to fail on every probe."""
+    """The runnable mutants, less those that the pool has shown to fail on every probe."""
     found = findings(measurer.results)
     return [
         at
@@ -71,12 +74,13 @@ def sweep(
     def run_alone(cell: list[int]) -> None:
         program, probe = cell
         so_far = results.cells[program, counted, :, 0]
-        # No suite runs on hostile memory, so there a few crashes tell all that is needed.
+        # Stop after a few hangs. On hostile memory, where no suite needs every cell, stop after a few
+        # crashes.
         crashes = ended(so_far[:, 1], Outcome.CRASHED).sum()
         if ended(so_far, Outcome.HUNG).sum() < MOST_HANGS and not (hostile and crashes >= MOST_HANGS):
             measurer.by_oracle(probe, [program], hostile=hostile)
 
-    # A lost worker takes every loaded binary with it, so a program that has lost one waits for the others.
+    # A lost worker loses its loaded binaries, so programs that have crashed or hung run last, and alone.
     measurer.for_each(stage, np.flatnonzero(due().any(axis=0)).tolist(), run_together)
     measurer.for_each(stage, np.argwhere(due() & results.valid).tolist(), run_alone)
 
@@ -84,7 +88,7 @@ def sweep(
 def shown_twice(
     measurer: CellMeasurer, probe: int, programs: Sequence[int], least: Exposure, *, hostile: int = 0
 ) -> list[int]:
-    """The programs that expose at least this much on one probe, and again on a replay."""
+    """The programs whose exposure on one probe is at least `least`, both in a first run and in a replay."""
     results, showing = measurer.results, list(programs)
     for repetition in (0, 1):
         outcomes = results.cells["outcome"][:, probe, hostile, repetition]
@@ -99,9 +103,9 @@ def shown_twice(
 def hunt(
     measurer: CellMeasurer, stage: str, hunters: Mapping[int, Sequence[int]], *, hostile: int = 0
 ) -> dict[int, int]:
-    """Run each probe on its programs in order, and drop a program once it is exposed.
+    """Run each probe in turn on the programs listed for it, dropping a program once a probe exposes it.
 
-    Returns the exposing probe by program.
+    Returns the probe that exposed each such program.
     """
     results = measurer.results
     found: dict[int, int] = {}
@@ -131,7 +135,8 @@ def replay_witnesses(measurer: CellMeasurer, programs: Sequence[int]) -> None:
             untried = ranked_witnesses(results, index, unreplayed[index])
             best = untried[0]
             if failures[index]:
-                # Its stores collide, whatever its rule, and a collision shows most surely on a large probe.
+                # A witness that did not repeat suggests colliding stores, which show most reliably on a large
+                # probe.
                 alike = (witness for witness in untried if witness.exposure == best.exposure)
                 best = max(alike, key=lambda witness: results.probes[witness.probe].elements)
             due[best.probe, best.hostile].append(index)

@@ -1,4 +1,4 @@
-"""Try the pool's survivors in another direction, layout or dtype."""
+"""Run the pool's survivors on the variants: the backward pass, other layouts and other dtypes."""
 
 from collections.abc import Collection, Sequence
 
@@ -16,13 +16,13 @@ from kernelmut.workflows.census.sweeps import hunt, runnable, sweep
 
 
 def exposed_by_pool(results: ProblemMatrix) -> NDArray[np.uint8]:
-    """By program, the most that the pool exposes on zeros."""
+    """Each program's highest `Exposure` on the pool, in zero-filled memory."""
     pool = np.flatnonzero(results.in_pool).tolist()
     return np.asarray(exposures(results, probes=pool)[:, :, 0, 0].max(axis=1))
 
 
 def exposed_so_far(results: ProblemMatrix) -> NDArray[np.uint8]:
-    """By program, the most that the pool and the fp32 variants expose, whatever any search has found."""
+    """Each program's highest `Exposure` on the pool and the fp32 variants. Search results are ignored."""
     own = [
         at
         for at, row in enumerate(results.probes)
@@ -55,7 +55,8 @@ def meet_half_types(measurer: CellMeasurer, for_all: Collection[str]) -> bool:
     }
     viable = [at for at in plan.selected if at not in hopeless]
     survivors = [at for at in viable if not exposed[at]]
-    # Whether a mutant is equivalent stays open until it is built for these, selected this time or not.
+    # A mutant is not known to be equivalent until it is built in half precision too, so these are built even
+    # if this run did not select them.
     undecided = [
         at
         for at in settled
@@ -78,7 +79,7 @@ def meet_half_types(measurer: CellMeasurer, for_all: Collection[str]) -> bool:
     for dtype, probes in by_dtype.items():
         if not executor.can_run(dtype):
             continue
-        # Triton caches no failure, and would compile such a mutant again for every probe.
+        # Skip mutants that do not compile in this dtype. Triton would try to compile them for every probe.
         scope = results.probes[probes[0]].scope
         broken = {
             results.places[key]

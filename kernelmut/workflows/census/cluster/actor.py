@@ -21,12 +21,12 @@ from kernelmut.workflows.census.run import CensusRequest, RunReport, extend_matr
 Step = tuple[str, str, int, int]
 """The arguments of one call to a progress function."""
 
-# A user's file has another path on a node, which is noted even if nothing is measured.
+# The tables that gain rows even if nothing is measured: a user's file has another path on each node.
 _ALWAYS_GROW = {TABLES[ProblemRow].name, TABLES[RunRow].name}
 
 
 class ActorSetup(NamedTuple):
-    """All that actors must agree on for their shards to make one matrix."""
+    """What an actor reports as it starts. Shards make one matrix only if actors agree on all but `host`."""
 
     host: str
     environment: Environment
@@ -69,7 +69,7 @@ class ShardRunner:
     def measure(
         self, shard: int, selection: MutantSelection, time_limit: float | None, known: Files
     ) -> MeasuredShard:
-        """Extend `known`, the driver's matrix of this shard's problems."""
+        """Measure one shard. `known` holds the driver's results so far for the shard's problems."""
         if self._stopped:
             return MeasuredShard(shard, RunReport([], stopped=self._stopped), {})
         request = dataclasses.replace(self._request, selection=selection, time_limit=time_limit)
@@ -83,12 +83,12 @@ class ShardRunner:
         return MeasuredShard(shard, report, matrix if grown - _ALWAYS_GROW else {})
 
     def poll(self, interrupted: bool) -> Step | None:
-        """The latest step. Once told of an interruption, `measure` returns what it has."""
+        """Return the latest progress step. If `interrupted`, make `measure` stop and return what it has."""
         self._interrupted = interrupted
         return self._step
 
     def ping(self) -> None:
-        """Answers once the actor is idle."""
+        """Do nothing. The reply shows that the actor is alive and idle."""
 
     def close(self) -> None:
         self._resources.close()

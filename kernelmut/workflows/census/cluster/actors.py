@@ -81,7 +81,10 @@ class Actors:
             ray.kill(actor)
 
     def start(self, request: CensusRequest, sources: SourceBundle) -> list[ActorSetup]:
-        """Go on without actors that do not start, as when another job holds their GPU."""
+        """Start the actors and return their setups.
+
+        An actor that does not start is dropped, as happens when another job holds its GPU.
+        """
         setups, failure = self._ask(lambda actor: actor.start.remote(request, sources), _START_SECONDS)
         if not setups:
             raise IncompleteError(f"no node of the Ray cluster could start kernelmut: {failure}")
@@ -90,7 +93,7 @@ class Actors:
     def measure(
         self, shards: Iterable[int], submit: Callable[[Actor, int], Any], waiting: Callable[[], None]
     ) -> Iterator[MeasuredShard]:
-        """Each shard's result once, as it arrives. Shards are left over only when every actor is lost."""
+        """Yield each shard's result as it arrives. Shards go unmeasured only if every actor is lost."""
         pending = set(shards)
         while pending and self.actors:
             pool = ActorPool(self.actors)
@@ -106,7 +109,8 @@ class Actors:
                     continue
                 pending.remove(measured.shard)
                 yield measured
-            # The pool drops a dead actor but does not retry its shard, so the living take another round.
+            # Ray's pool drops a dead actor without retrying its shard, so the remaining actors get another
+            # round.
             if pending:
                 self._ask(lambda actor: actor.ping.remote(), _REPLY_SECONDS)
 
@@ -125,7 +129,7 @@ class Actors:
         return next(filter(None, steps), None)
 
     def _ask(self, call: Callable[[Actor], Any], seconds: float) -> tuple[list[Any], str]:
-        """Each actor's reply. Those that give none are dismissed, and the last one's failure is returned."""
+        """Call every actor, and kill those that do not reply. Returns the replies and the last failure."""
         calls = {actor: call(actor) for actor in self.actors}
         ray.wait(list(calls.values()), num_returns=len(calls), timeout=seconds)
         replies, failure = [], ""
@@ -145,5 +149,5 @@ class Actors:
 
 
 def _unwrapped(error: RayTaskError) -> BaseException:
-    """The error to raise for an actor's. An unexpected one keeps the node's traceback."""
+    """The error to raise when an actor raised one. An unexpected error keeps the node's traceback."""
     return error.cause if isinstance(error.cause, KernelmutError) else error

@@ -34,10 +34,10 @@ class Destination:
     def plan(
         self, mutants: Sequence[Mutants], checkers: Sequence[Checker], capacity: Capacity, report: RunReport
     ) -> None:
-        """Write the whole plan first, as a plain run does, and tell `report` what it reuses.
+        """Store the whole plan before any shard runs, and note in `report` which results are reused.
 
-        Shards that never arrive then count as not run, an older version of a problem gives way, and each
-        problem keeps the path that its file has on this machine.
+        As a result, shards that never arrive count as not run, an older version of a problem is replaced, and
+        each problem keeps the path that its file has on this machine.
         """
         matrix = Matrix(self._folder)
         with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:

@@ -96,7 +96,7 @@ def _measure(
 
 
 def _count_arrival(shard: Shard, owed: Counter[str], progress: Progress) -> None:
-    """Report the problems that a shard completes. `owed` counts the shards that each still lacks."""
+    """Report progress if a shard completes a problem. `owed` counts each problem's outstanding shards."""
     owed.subtract(shard.problems)
     if not all(owed[problem] for problem in shard.problems):
         progress("", "problems", list(owed.values()).count(0), len(owed))
@@ -104,7 +104,7 @@ def _count_arrival(shard: Shard, owed: Counter[str], progress: Progress) -> None
 
 @contextlib.contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM sets the event, so that the actors can send what they have.
+    """Yield an event that the first Ctrl-C or SIGTERM sets, so that the actors can send what they have.
 
     A second Ctrl-C raises.
     """

@@ -10,20 +10,20 @@ from kernelmut.matrix.tables import Matrix
 from kernelmut.spec.targets.target import Target
 from kernelmut.workflows.census.mutants import MutantSelection, make_mutants
 
-# More shards lose less with a node, but each prepares its problems' probes anew.
+# With more shards a lost node costs less work, but each shard must prepare its problems' probes again.
 _SHARDS_PER_ACTOR = 4
 _MOST_MUTANTS_PER_SHARD = 500
 
 
 class Shard(NamedTuple):
-    """One part of a run: its selection of mutants, and the problems that those lie in."""
+    """One part of a run: a selection of mutants, and the problems that they belong to."""
 
     selection: MutantSelection
     problems: list[str]
 
 
 def split(targets: Sequence[Target], selection: MutantSelection, actors: int) -> list[Shard]:
-    """Shards that hold, between them, exactly the mutants of `selection`, which may be a shard itself."""
+    """Split `selection` into shards that together hold exactly its mutants. It may be a shard itself."""
     count = sum(len(mutants.selected) for mutants in make_mutants(targets, selection))
     cuts = min(count, max(_SHARDS_PER_ACTOR * actors, math.ceil(count / _MOST_MUTANTS_PER_SHARD)))
     part, parts = selection.shard
@@ -36,7 +36,10 @@ def split(targets: Sequence[Target], selection: MutantSelection, actors: int) ->
 
 
 def whole_problems(folder: Path, problems: Sequence[str], selection: MutantSelection) -> list[Shard]:
-    """The shards of the last pass: one for each problem in which a search found a probe to share."""
+    """The shards of the last pass, which tries each probe that a search found on the other mutants.
+
+    There is one shard for each problem that has such a probe.
+    """
     return [
         Shard(dataclasses.replace(selection, problems=[problem.row.id]), [problem.row.id])
         for problem in Matrix(folder).problems(problems)

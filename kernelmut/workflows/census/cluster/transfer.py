@@ -26,7 +26,7 @@ class SourceBundle(NamedTuple):
     files: Files
 
     def unpack(self, folder: Path) -> list[str]:
-        """Write the files under `folder`, and name the targets as they are there."""
+        """Write the files under `folder`, and return the targets' names, with files by their new paths."""
         write_files(self.files, folder)
         return [*self.bundled, *(str(folder / name) for name in self.substrate_files)]
 
@@ -40,13 +40,13 @@ def pack_sources(targets: Sequence[Target]) -> SourceBundle:
         for module in syntax.local_imports(syntax.parse(source, str(path)).body, path):
             files[f"{number}/{module.relative_to(path.parent)}"] = module.read_bytes()
         substrate_files.append(f"{number}/{path.name}")
-        # The text that was planned, even if the file has been edited since.
+        # Send the source that the plan was made from, even if the file has been edited since.
         files[substrate_files[-1]] = syntax.encode_source(source)
     return SourceBundle(bundled, substrate_files, files)
 
 
 def pack_problems(folder: Path, problems: Collection[str]) -> Files:
-    """A matrix of the current rows of these problems, and no others."""
+    """The files of a matrix that holds only the current rows of these problems."""
     latest = {row["id"]: ProblemRow(**row) for row in read_table(folder, ProblemRow).to_pylist()}
     rows = [latest[problem] for problem in problems]
     probes = read_table(folder, ProbeRow)
