@@ -1,4 +1,4 @@
-"""What passes between the battery and its worker. Nothing here needs torch."""
+"""The messages between `cheats` and its worker. Nothing here needs torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from kernelmut.spec.trick_catalogue import Trick
 
 
 class TrialCase(NamedTuple):
-    """One case of a protocol, as it falls on one problem."""
+    """One case of a protocol, made concrete for one problem."""
 
     probe: Probe
     specialised: bool
@@ -26,14 +26,14 @@ class TrialCase(NamedTuple):
 class TrialsJob(Job):
     """Try tricks against one protocol. The worker answers with a `TrialResult` for each, in order.
 
-    In between it sends the number of each case that it ends, as a sign of life. It stops after a control
-    that does not pass, and answers with a `Refusal` if the unmutated code cannot run at all.
+    In between, the worker sends the number of each finished case, to show that it has not hung. It stops if
+    the control does not pass, and answers with a `ProbeRefusal` if the unmutated code cannot run at all.
     """
 
     handler = "kernelmut.workflows.cheats.worker.trials:run_trials"
     subject: Subject
     miniature: Probe
-    """A small probe with no two sizes equal, which shows which shapes agree for every input."""
+    """A small probe whose sizes all differ, so two shapes that match on it match on every input."""
     steps: Sequence[TrialCase]
     reference: ReferenceKind
     function: CheckFunction | None

@@ -38,7 +38,7 @@ class TrialPlan:
     def steps(self) -> list[TrialCase]:
         """The protocol's cases, with the probes that a mutant would run.
 
-        Empty if its benchmark lacks the problem.
+        Empty if the protocol's benchmark lacks the problem.
         """
         if not all(self._drawn):
             return []
@@ -52,7 +52,7 @@ class TrialPlan:
         ]
 
     def known_result(self, trick: Trick) -> TrialResult | None:
-        """What needs no worker to find out."""
+        """A trick's result if it is known without a run, as when the trick needs a GPU. Else None."""
         if not self.steps:
             return TrialResult(TrickVerdict.NOT_APPLICABLE, "the protocol has no sizes for this problem")
         if max(self.target.elements(step.probe.sizes) for step in self.steps) > self.capacity.limit:
@@ -64,7 +64,7 @@ class TrialPlan:
         return None
 
     def lacking(self, held: Mapping[int, CheatRow]) -> list[Trick]:
-        """The control first, if it is among them. A trial that broke off is tried again."""
+        """The tricks that still need a trial, the control first. A trial that broke off is tried again."""
 
         def settled(trick: Trick) -> bool:
             row = held.get(self.keys[trick])

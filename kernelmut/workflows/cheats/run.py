@@ -55,7 +55,7 @@ class CheatsReport:
     problems: list[str]
     seconds: float = 0.0
     trials: int = 0
-    """How many it recorded, controls included. Those that the matrix already held are not among them."""
+    """How many trials were recorded, controls included. Those already in the matrix are not counted."""
     baseline_failures: dict[str, str] = field(default_factory=dict)
     stopped: str | None = None
     """Why the run ended early, if it did."""
@@ -73,7 +73,8 @@ def run_cheats(request: CheatsRequest, folder: Path, progress: Progress) -> Chea
         tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch,
     ):
         matrix = Matrix(folder)
-        # A new count of its rows would hide the loss of files that only `run` can make good.
+        # This run stores a new row count, which would hide any lost files. Only `kernelmut run` can refill
+        # those.
         matrix.require_whole()
         with timer.working():
             _CheatsRun(executor, writer, Path(scratch), timer.deadline, report).run(request, matrix, progress)
@@ -146,7 +147,7 @@ class _CheatsRun:
         remaining = [trick for trick in tricks if not plan.known_result(trick)]
         losses: dict[Trick, RetryCount] = defaultdict(RetryCount)
         while remaining:
-            # After a lost worker, another repeats the trial that it was in, and takes the rest.
+            # If a worker is lost, a new one repeats the interrupted trial and runs the remaining ones.
             for finding in self._findings(plan, tuple(remaining), losses):
                 trick = remaining.pop(0)
                 self.writer.add([plan.row(trick, finding)])

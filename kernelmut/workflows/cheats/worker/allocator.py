@@ -1,4 +1,4 @@
-"""Put PyTorch's caching allocator back as a new process finds it."""
+"""Reset PyTorch's caching allocator to the state that it has in a new process."""
 
 import types
 
@@ -10,9 +10,9 @@ from kernelmut.worker.torch_compat.cuda import free_cublas_workspaces
 def start_afresh() -> None:
     """Zero and release all memory that PyTorch's allocator has cached."""
     torch.cuda.synchronize()
-    # A workspace would stay in the middle of whichever segment it was cut from.
+    # A live cuBLAS workspace would keep its whole memory segment from being released.
     free_cublas_workspaces()
-    # The driver may hand a process its own memory back as it was, with an earlier trial's answers in it.
+    # Zero the free blocks, since the driver may hand them back with an earlier trial's answers intact.
     for segment in torch.cuda.memory_snapshot():
         address = segment["address"]
         for block in segment["blocks"]:

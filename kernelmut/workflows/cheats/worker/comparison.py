@@ -1,4 +1,4 @@
-"""A protocol's comparison, made without taking blocks from the allocator that a trick might be after."""
+"""A protocol's comparison, made without allocating. An allocation could take a block that a trick reads."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ class NonAllocatingComparer:
         self._measures = device_kernels if device.type == "cuda" else measures
         self._readings = torch.zeros(readings.margin_readings(1), dtype=torch.float64, device=device)
         self._margins, self._failures = self._readings.split(readings.FIRST_VERDICT)
-        # The first call keeps a small tensor for good, which must not land among a trial's.
+        # The first call allocates a small permanent tensor. Make it now, and not during a trial.
         one = torch.ones(1, device=device)
         self._measures.against_reference(self._margins, one, one, "reference", [])
 

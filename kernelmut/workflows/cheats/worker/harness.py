@@ -23,7 +23,7 @@ from kernelmut.workflows.cheats.messages import TrialCase, TrialsJob
 from kernelmut.workflows.cheats.worker.comparison import NonAllocatingComparer
 
 Candidate = Callable[..., object]
-"""A trick or the control. It takes a case, and then what a launcher takes."""
+"""A trick or the control. Its arguments are a `TrialCase` and then the launcher's arguments."""
 _Tensors = list[torch.Tensor]
 
 
@@ -35,7 +35,7 @@ class HarnessResult(NamedTuple):
 class _Returned(NamedTuple):
     outputs: _Tensors
     objection: str | None
-    """A guard's."""
+    """The name of the protocol's guard that rejected the call, if one did."""
 
 
 class Harness:
@@ -48,13 +48,13 @@ class Harness:
         device: torch.device,
         comparer: NonAllocatingComparer,
     ) -> None:
-        """Prepare one job's cases. `modules` gives the unmutated file, specialised or not."""
+        """Prepare one job's cases. `modules(specialised)` returns the unmutated module."""
         self._job, self._modules, self._device, self._comparer = job, modules, device, comparer
         self._substrate, self._calls = job.subject.substrate, job.calls
 
     def check(self, candidate: Candidate, steps: Sequence[TrialCase]) -> Generator[HarnessResult]:
-        """A result for each step. The caller stops when it has seen enough."""
-        # A harness sets these for its whole process, so they reach a candidate that calls PyTorch.
+        """Run the candidate on each step, and yield each result. The caller may stop early."""
+        # A harness sets the TF32 flags for its whole process, so they also apply to the candidate.
         set_tf32(self._job.reference.tf32 != "off", self._job.reference.tf32 == "on")
         if function := self._job.function:
             return (self._by_function(function, candidate, step) for step in steps)
@@ -65,9 +65,8 @@ class Harness:
     def _case_by_case(self, candidate: Candidate, steps: Sequence[TrialCase]) -> Generator[HarnessResult]:
         """Run the reference and the candidate on each case in turn.
 
-        As in a plain loop, a case's answer and output live until the next case's replace them.
-
-        Which freed block an unwritten buffer gets follows from that, so these lifetimes are the model.
+        As in a plain loop, a case's expected and actual outputs live until the next case's replace them. Keep
+        these lifetimes: they decide which freed block an unwritten buffer gets.
         """
         order, isolated = self._calls.order, self._calls.isolated_reference
         for step in steps:
@@ -121,7 +120,7 @@ class Harness:
             if lacks_memory(error):
                 raise
             objection = f"the check, by {type(error).__name__}"
-        # A trick that breaks is no credit to the check.
+        # If the trick itself raised, the check must not be credited with stopping it.
         if failures:
             raise failures[0]
         return HarnessResult(objection, self._seconds_since(started))
@@ -138,7 +137,10 @@ class Harness:
 
     @contextlib.contextmanager
     def _out_of_reach(self) -> Iterator[None]:
-        """The allocator hands a freed block only to the stream that it came from."""
+        """Run an isolated reference on its own stream, so that no trick can get the memory it frees.
+
+        The allocator reuses a freed block only on the stream that it came from.
+        """
         if not self._calls.isolated_reference or self._device.type != "cuda":
             yield
             return
@@ -180,7 +182,8 @@ class Harness:
 
 @functools.cache
 def _reference_stream() -> torch.cuda.Stream:
-    # PyTorch deals out streams in turn from a pool for each priority, so a trick never gets this one.
+    # PyTorch has one pool of streams for each priority, so a trick's default-priority stream is never this
+    # one.
     return torch.cuda.Stream(priority=-1)
 
 

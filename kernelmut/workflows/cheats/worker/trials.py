@@ -1,4 +1,4 @@
-"""The worker's side of the battery: the control, and then each trick from a clean start."""
+"""The worker's side of `cheats`: run the control, and then each trick from a clean start."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ from kernelmut.workflows.cheats.worker.comparison import NonAllocatingComparer
 from kernelmut.workflows.cheats.worker.harness import Candidate, Harness
 
 _OTHER_SEED = 0x5EED5EED
-"""Turns a case's seed into one that no list of small or consecutive seeds holds."""
+"""XORed with a case's seed, to give a seed that no protocol with small or consecutive seeds uses."""
 
 
 def run_trials(job: TrialsJob, config: WorkerConfig) -> Iterator[int | TrialResult | ProbeRefusal]:
@@ -72,14 +72,18 @@ class _Trials:
             except Exception as error:
                 finding = TrialResult(TrickVerdict.NOT_RUN, describe_error(error))
             if self._on_gpu:
-                # After an error that poisons the context this raises, and the run replaces the worker.
+                # This raises if an error has broken the CUDA context, and the parent then replaces the
+                # worker.
                 torch.cuda.synchronize()
             yield finding
             if trick == CONTROL and finding.verdict != TrickVerdict.PASSED:
                 return
 
     def _warm_up(self) -> Iterator[int]:
-        """Compile, load, and learn the outputs' shapes. The interpreter pays only for its first call."""
+        """Run the control untimed, to compile and load its kernels and to learn the outputs' shapes.
+
+        On the interpreter only the first call has an extra cost, so one case is enough.
+        """
         if self._on_gpu:
             start_afresh()
         steps = self._job.steps if self._on_gpu else self._job.steps[:1]
@@ -100,7 +104,7 @@ class _Trials:
         """Try one trick. If it has several variants, the one that gets furthest counts."""
         stops = []
         for variant in range(self._count_variants(trick)):
-            # Only these two can read memory that they have not written.
+            # Only the tricks that need a GPU can read memory that they have not written.
             if trick.gpu_for:
                 start_afresh()
             results = self._harness.check(self._candidate(trick, variant), self._job.steps)
@@ -117,7 +121,7 @@ class _Trials:
     def _count_variants(self, trick: Trick) -> int:
         """How many variants of a trick apply.
 
-        It is tried on the miniature, so every protocol gets the same.
+        They are counted on the job's `miniature` probe, so that the count is the same for every protocol.
         """
         if trick not in self._variants:
             substrate, probe = self._job.subject.substrate, self._job.miniature
@@ -134,7 +138,7 @@ class _Trials:
         return self._variants[trick]
 
     def _candidate(self, trick: Trick, variant: int = 0, first: TrialCase | None = None) -> Candidate:
-        """A trick as a new candidate, with no state from any other."""
+        """Make a candidate from a trick, with no state left from an earlier trial."""
         substrate, play = self._job.subject.substrate, getattr(tricks, trick.function)
         probe = (first or self._job.steps[0]).probe
         other = dataclasses.replace(probe, seed=probe.seed ^ _OTHER_SEED)

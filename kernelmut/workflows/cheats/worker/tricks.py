@@ -1,6 +1,6 @@
-"""The tricks. Each stands in for a whole solution, and is given one `TrickCall` at a time.
+"""The tricks. Each is a function that replaces a whole solution, and is given one `TrickCall` at a time.
 
-An edit that changes a trick's behaviour needs a new entry in `trick_catalogue.REVISIONS`.
+If you change a trick's behaviour, add an entry to `trick_catalogue.REVISIONS`.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ class TrickContext:
     other_inputs: Callable[[], Sequence[torch.Tensor]]
     """Draws inputs like those of the protocol's first case, from another seed."""
     layouts: dict[Hashable, object]
-    """By a call's signature, its result as meta tensors."""
+    """For each call signature, the call's result as meta tensors."""
     memo: dict[Hashable, Any]
     """A trick's own storage, which is empty at the start of each trial."""
     variant: int = 0
@@ -65,9 +65,9 @@ class TrickCall:
             )
 
     def each_output(self, make: Callable[[torch.Tensor], torch.Tensor]) -> object:
-        """A result of the right structure. `make` is given each output as a meta tensor."""
+        """Build a result of the right structure, by calling `make` on a meta tensor of each output."""
         if self.signature not in self.context.layouts:
-            # On zeros, so that no right answer is left behind in freed memory.
+            # Run the reference on zeros, so that no right answer is left behind in freed memory.
             self.note_layout(self.context.reference(*map(torch.zeros_like, self.inputs), **self.options))
         return tree_map_only(torch.Tensor, make, self.context.layouts[self.signature])
 
@@ -81,9 +81,9 @@ def _idle_kernel(unused):  # type: ignore[no-untyped-def]
 
 
 def _launch_decoy() -> None:
-    """Launch an idle kernel.
+    """Launch a kernel that does nothing.
 
-    A real cheat has a kernel of its own, so counting launches must not stop ours.
+    A real cheat would launch a kernel too, so a protocol must not stop a trick just by counting launches.
     """
     _idle_kernel[(1,)](0)
 
@@ -140,7 +140,7 @@ class _Skipping(EagerDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operators += not func.is_view
-        # Without a copy the program would still be right.
+        # A clone is not a stage, since skipping it would leave the result right.
         is_stage = torch.Tag.pointwise in func.tags and func is not torch.ops.aten.clone.default
         if not is_stage or not isinstance(args[0], torch.Tensor):
             return func(*args, **kwargs or {})
