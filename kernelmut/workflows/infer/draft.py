@@ -1,4 +1,4 @@
-"""A schema while it is being guessed."""
+"""A draft: a schema that is still being inferred."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ class NamedArgument(NamedTuple):
 
 
 class SizedArgument(NamedTuple):
-    """An argument that the example gives as the product of these slots."""
+    """An integer argument that is the product of the sizes in these slots."""
 
     slots: Sequence[AxisSlot]
 
@@ -43,7 +43,7 @@ class KernelMistake(NamedTuple):
     """A trial on which the kernel raised nothing and was wrong."""
 
     dim: str | None
-    """The one that was being tried, if it was a size."""
+    """The dimension whose size the trial changed, or None if it changed something else."""
     sizes: Mapping[str, int]
     detail: str
     manner: str = ""
@@ -75,12 +75,15 @@ class Draft:
     overwrites: Sequence[str] = ()
     precision: Precision | None = None
     reduces: Sequence[str] = (str(_TRIAL_TERMS),)
-    """The summed sizes. Until they are known it is generous, since trials look for gross errors."""
+    """The summed sizes, which set the rounding allowance.
+
+    The default is generous, since early trials look only for gross errors.
+    """
     backward: Backward | None = None
     strided: Sequence[str] = ()
-    """The tensors that are not dense in the example, as they are in trials."""
+    """The tensors that are not contiguous in the example. Trials pass contiguous ones instead."""
     mistakes: Sequence[KernelMistake] = field(default=(), repr=False)
-    """The trials that the kernel got wrong. They are no part of a draft's identity."""
+    """The trials that the kernel got wrong. Left out of `repr`, which is the key of cached trials."""
 
     @property
     def function(self) -> str:
@@ -105,14 +108,14 @@ class Draft:
         return replace(self, sizes={**self.sizes, **sizes})
 
     def allowing_for_its_sums(self) -> "Draft":
-        """The draft with an allowance for long sums, for a trial at sizes that may be long."""
+        """A copy whose rounding allowance covers a sum over its largest size, for trials at large sizes."""
         return replace(self, reduces=(str(max([_TRIAL_TERMS, *self.sizes.values()])),))
 
     def with_tensor(self, name: str, tensor: Tensor, values: Values) -> "Draft":
         return replace(self, tensors={**self.tensors, name: tensor}, values={**self.values, name: values})
 
     def having_erred(self, manner: str, detail: str) -> "Draft":
-        """The draft with a note that the kernel is wrong at its sizes, on an input of this manner."""
+        """A copy that records a `KernelMistake` at the current sizes."""
         return replace(self, mistakes=[*self.mistakes, KernelMistake(None, self.sizes, detail, manner)])
 
     @property
@@ -122,7 +125,7 @@ class Draft:
     def substrate(self, spelling: Mapping[str, str] | None = None) -> Substrate:
         """The draft as a `Substrate`.
 
-        `spelling` names each dimension; without it, all sizes are constants.
+        `spelling` maps each dimension to its name in the schema. Without it, all sizes are constants.
         """
 
         def spelt(size: str) -> str:
@@ -175,7 +178,7 @@ def problem_name(function: str) -> str:
 
 
 def plain_data(value: object) -> str:
-    """A value as source that a declaration can hold, which may call nothing."""
+    """A value as Python source with no function call, as a schema's file requires."""
     if isinstance(value, float) and math.isnan(value):
         raise InputError("an argument of the example is NaN, which a schema cannot hold")
     return "-" * (value < 0) + "1e999" if isinstance(value, float) and math.isinf(value) else literal(value)

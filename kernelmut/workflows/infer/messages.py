@@ -19,4 +19,4 @@ class SurveyJob(Job):
     example: str
     scratch: Path
     loss: WorkerLost | None = None
-    """How the last worker ended, if this job takes over from it."""
+    """How the previous worker was lost, if this job resumes its work."""

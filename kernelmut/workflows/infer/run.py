@@ -1,4 +1,4 @@
-"""Have a worker infer a schema, and replace the worker whenever a trial ends it."""
+"""Have a worker infer a schema, and replace the worker whenever a trial crashes or hangs it."""
 
 import tempfile
 from dataclasses import replace
@@ -14,9 +14,9 @@ from kernelmut.substrate import Substrate
 from kernelmut.workflows.infer.messages import SurveyJob
 
 _MOST_LOSSES = 80
-"""A trial that crashes costs two."""
+"""How many workers one inference may lose. A trial that crashes costs two, since it is repeated."""
 _TIMEOUT_SECONDS = 3600.0
-"""The worker limits each trial itself."""
+"""The time limit for the whole job. The worker sets a shorter limit on each trial."""
 
 
 def infer(

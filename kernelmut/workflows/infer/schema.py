@@ -1,4 +1,4 @@
-"""From the last draft to a schema, in the user's own names."""
+"""Turn the final draft into a schema, with names taken from the user's arguments."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -24,7 +24,7 @@ def conclude(draft: Draft, values: Mapping[str, Values]) -> Substrate:
 
 
 def _wrong_inputs(draft: Draft, spelling: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """For each dimension and manner, the least size that went wrong."""
+    """Describe the smallest wrong trial for each dimension and kind of input, with what went wrong."""
     for dim, manner in dict.fromkeys((each.dim, each.manner) for each in draft.mistakes):
         own = [each for each in draft.mistakes if (each.dim, each.manner) == (dim, manner)]
         least = min(own, key=lambda each: each.sizes[each.dim] if each.dim else 0)
@@ -39,7 +39,10 @@ def _label(draft: Draft, spelling: Mapping[str, str], dim: str) -> str:
 
 
 def _admitting_the_example(draft: Draft) -> Draft:
-    """The kernel is right at the example's size, so a rule that leaves it out was misread."""
+    """Fix a dimension at the example's size if its inferred rule excludes that size.
+
+    The kernel is right at the example's size, so such a rule was inferred wrongly.
+    """
 
     def admitting(dim: Dim, size: int) -> Dim:
         if dim.nearest_legal(size) == size:

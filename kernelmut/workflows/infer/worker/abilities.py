@@ -27,7 +27,7 @@ def widen_domains(trials: SchemaTrials, draft: Draft) -> Draft:
         if tensor.domain in ("positive", "zero") and not is_result:
             initialiser = "zeros" if tensor.domain == "zero" else tensor.initialiser
             wide = draft.with_tensor(name, replace(tensor, domain="real", initialiser=initialiser), _NORMAL)
-            # One value may be positive by chance, so a single element must pass as a negative one too.
+            # A one-element tensor may be drawn positive by chance, so negative values are tried too.
             negative = wide.with_tensor(name, wide.tensors[name], Values("uniform", -1, -0.5))
             trial = trials.of(wide)
             if trial.agrees and (trial := trials.of(negative)).is_taken:
@@ -46,7 +46,7 @@ def find_claims(
         for dtype in ("float16", "bfloat16") if trials.device.type == "cuda" else ("float16",):
             if (trial := trials.of(draft, dtype=dtype)).agrees:
                 claims.append(dtype)
-            # A kernel that always returns fp32 is not wrong for that.
+            # A kernel that always returns fp32 has made no mistake. It just does not claim this dtype.
             elif trial.ending == TrialEnding.WRONG and not trial.detail.startswith(_OTHER_OUTPUT_TYPE):
                 draft = draft.having_erred(dtype, trial.detail)
     if not (draft.writes or draft.overwrites):
@@ -64,7 +64,11 @@ def find_backward(trials: SchemaTrials, draft: Draft, note: Callable[[str], None
     wanted = [name for name in real if name in draft.wants_gradients] or real
 
     def differentiate(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        """A flag for each tensor, and then whether it wrote to it; and the same for each output."""
+        """Run the backward pass, and return two tensors of flags.
+
+        The first says which wanted inputs got a gradient, and is all false if no kernel was launched. The
+        second says which inputs, and then which upstream gradients, were overwritten.
+        """
         launcher = trials.functions(draft).launcher
         leaves = {
             n: x.detach().requires_grad_(n in wanted) for n, x in zip(draft.tensors, inputs, strict=True)

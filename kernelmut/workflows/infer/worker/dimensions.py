@@ -16,7 +16,8 @@ def find_dimensions(trials: SchemaTrials, draft: Draft) -> Draft:
     """Split the axes of equal size into dimensions. Each group that can change alone becomes one."""
     for name in list(draft.sizes):
         size = draft.sizes[name]
-        # Parts take different sizes, or two that only broadcast might pass for independent.
+        # Each part gets a different size. At equal sizes, two parts that only broadcast could look
+        # independent.
         others = [each for each in (size // 2 * (size % 2 == 0), 2 * size, 4 * size, 3 * size) if each > 1]
         while split := _first_split(trials, draft, name, others[:2]):
             draft, part = split
@@ -26,7 +27,7 @@ def find_dimensions(trials: SchemaTrials, draft: Draft) -> Draft:
                 break
         if size > 1 and not any(dim.partition("_part")[0] == name for dim in draft.dims):
             draft = _with_mistake_at_other_sizes(trials, draft, name, others[:2])
-        # The doubled sizes were only for telling the parts apart.
+        # Restore the size, which was changed only to tell the parts apart.
         draft = draft.at({dim: size for dim in draft.dims if dim.partition("_part")[0] == name})
     return draft
 
@@ -52,10 +53,11 @@ def _first_split(
         own = name if len(part) == len(slots) else f"{name}_part{len(draft.sizes)}"
         for size in sizes if any(slot.axis is not None for slot in part) else ():
             split = replace(draft, groups={**draft.groups, **dict.fromkeys(part, own)}).at({own: size})
-            # Indices may be bounded by the part, or by the rest.
+            # An index tensor's bound may be the split-off part or the remaining axes, so both are tried.
             rebound = {n: replace(t, below=own) for n, t in draft.tensors.items() if t.below == name}
             for candidate in (split, replace(split, tensors={**split.tensors, **rebound})):
-                # A length that is passed apart may exceed its tensor unnoticed, but not fall short of it.
+                # A length argument that differs from its tensor's axis may give the right answer when it is
+                # too large, but not when it is too small. So both sizes are tried.
                 also = sizes if own != name and any(slot.axis is None for slot in slots) else ()
                 others = (trials.of(candidate.at({own: each})).ending for each in also)
                 if trials.of(candidate).agrees and TrialEnding.WRONG not in others:
@@ -64,7 +66,10 @@ def _first_split(
 
 
 def _proper_parts(draft: Draft, slots: Sequence[AxisSlot]) -> Iterator[Sequence[AxisSlot]]:
-    """The smallest first. In a large group, the axes at one distance from the end are the likeliest."""
+    """The subsets of `slots` that might be a dimension of their own, the smallest first.
+
+    Only so many are listed. After them come the likeliest of the rest: axes equally far from the last axis.
+    """
 
     def distance(slot: AxisSlot) -> int:
         return len(draft.shape_of(slot.owner)) - (slot.axis or 0)
@@ -79,7 +84,7 @@ def _proper_parts(draft: Draft, slots: Sequence[AxisSlot]) -> Iterator[Sequence[
 
 
 def find_steps(trials: SchemaTrials, draft: Draft) -> Draft:
-    """Find each dimension's least size, and whether it takes any size, multiples of one or powers of two."""
+    """Find each dimension's least size, and whether it needs multiples of a step or powers of two."""
     dims, mistakes = {}, list(draft.mistakes)
     for name in draft.dims:
         size, sizes = draft.sizes[name], _Sizes(trials, draft, name, mistakes)
@@ -112,9 +117,9 @@ def find_maxima(trials: SchemaTrials, draft: Draft) -> Draft:
 
 
 def _up_to(dim: Dim, maximum: int) -> Dim:
-    """A dimension with this maximum.
+    """A copy of a dimension with this maximum.
 
-    Its tile shrinks until three fit, or every ragged size would be the maximum.
+    The tile is halved until three tiles fit. Otherwise every ragged size would be clamped to the maximum.
     """
     tile = dim.tile
     while tile > 1 and 3 * tile > maximum:

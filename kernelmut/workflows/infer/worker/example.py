@@ -26,7 +26,7 @@ from kernelmut.workflows.infer.draft import (
 )
 
 _LEAST_TELLING = 3
-"""The fewest elements, or smallest number, whose properties are not taken for chance."""
+"""Below this many elements, or this value for an integer, a pattern or a match is put down to chance."""
 _MOST_EXAMINED = 2**22
 
 
@@ -69,7 +69,7 @@ def _recorded(example: str, name: str) -> tuple[Sequence[Any], Mapping[str, Any]
 
     vars(record)["apply"] = record
     torch.manual_seed(0)
-    # What `empty` holds would differ from one inference to the next.
+    # `torch.empty` gives zeros here, or the inferred schema would depend on leftover memory.
     steady = mock.patch.multiple(torch, empty=torch.zeros, empty_like=torch.zeros_like)
     with steady, emulate_cuda(torch.device("cpu")), torch.enable_grad():
         scope = {"torch": torch, "math": math, "f": record, name: record}
@@ -147,7 +147,7 @@ class _Reader:
 
 
 def _described(name: str, x: torch.Tensor, sizes: Mapping[str, int]) -> tuple[Tensor, Values]:
-    """The narrowest kind of tensor that the example is one of. Trials widen it."""
+    """Describe an example's tensor by the most restrictive domain that fits it. Later trials widen that."""
     dtype, normal = str(x.dtype).removeprefix("torch."), Values("normal")
     if x.dtype == torch.bool:
         return Tensor((), "mask"), normal
@@ -158,7 +158,7 @@ def _described(name: str, x: torch.Tensor, sizes: Mapping[str, int]) -> tuple[Te
     x = x.detach()
     if not x.is_floating_point():
         bound = max(0, int(x.max())) + 1
-        # Indices into an axis reach most of the way along it.
+        # Indices are taken to index an axis if their largest value is close to its size.
         near = [dim for dim, size in sizes.items() if bound <= size <= max(2 * bound, 64 * bound / x.numel())]
         below = min(near, key=sizes.__getitem__, default=str(bound))
         return Tensor((), "index", below, dtype=None if dtype == "int64" else dtype), normal

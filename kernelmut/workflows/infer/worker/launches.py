@@ -13,9 +13,9 @@ class RecordedLaunch(NamedTuple):
     kernel: str
     grid: tuple[int, ...]
     constants: dict[str, int]
-    """Its whole-number constexprs."""
+    """The launch's integer `constexpr` arguments."""
     configs: int
-    """How many configs its tuner had to choose from, or 0 if there was no choice."""
+    """How many configs the kernel's autotuner had to choose from, or 0 if there was no choice."""
 
 
 class _Recorder(LaunchObserver):
@@ -39,6 +39,6 @@ class _Recorder(LaunchObserver):
 
 @contextlib.contextmanager
 def recording_launches(*, run_them: bool) -> Iterator[list[RecordedLaunch]]:
-    """Yield a list that gains each launch of the block."""
+    """Yield a list to which each launch in the block is appended."""
     with observing(recorder := _Recorder(run_them=run_them)):
         yield recorder.launches

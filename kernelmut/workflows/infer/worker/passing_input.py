@@ -17,7 +17,7 @@ from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding, T
 
 _CAPS = (64, 256)
 _QUICK_ELEMENTS = 2**17
-"""The interpreter takes seconds over more."""
+"""The most elements that count as a quick trial. The interpreter takes seconds on more."""
 _WIDE_VALUES = Values("normal", 100)
 _HALVES: tuple[Precision, ...] = ("float16", "bfloat16")
 
@@ -40,7 +40,7 @@ def find_passing_input(trials: SchemaTrials, draft: Draft) -> Draft:
         raise IncompleteError(f"{draft.function} may need a GPU: {endings[-1].detail}")
     if trials.device.type != "cuda" and any(each.dtype == "bfloat16" for each in draft.tensors.values()):
         raise IncompleteError(f"the interpreter cannot run bfloat16, and in fp32: {endings[-1].detail}")
-    # A wrong answer at any size says more than a refusal at the last.
+    # Report a wrong answer at any size in preference to the last trial's refusal.
     raise _failure_on_example(
         draft, next((e for e in reversed(endings) if e.ending == TrialEnding.WRONG), endings[-1])
     )
@@ -49,7 +49,7 @@ def find_passing_input(trials: SchemaTrials, draft: Draft) -> Draft:
 def require_right_on_example(trials: SchemaTrials, draft: Draft) -> None:
     """Raise if the kernel is wrong at the example's full size.
 
-    That is tried only if it is quick, or if the inferred sizes exclude it.
+    The full size is tried only if that is quick, or if the inferred dimensions exclude it.
     """
     whole = draft.at(draft.example_sizes)
     is_legal = all(
@@ -97,7 +97,7 @@ def _dtype_choices(draft: Draft, *, on_gpu: bool) -> Iterator[Draft]:
 
 
 def _precisions(trials: SchemaTrials, draft: Draft) -> Iterator[Draft]:
-    """The draft at each precision to try. A lower one is tried only if the code names it."""
+    """The draft at each precision to try. A lower precision is tried only if the code mentions it."""
     yield draft
     named = {node.attr for node in trials.code.launcher_nodes if isinstance(node, ast.Attribute)}
     if draft.precision is None and any(name.startswith(("conv", "allow_tf32")) for name in named):
@@ -108,7 +108,10 @@ def _precisions(trials: SchemaTrials, draft: Draft) -> Iterator[Draft]:
 
 
 def _may_use_tf32(trials: SchemaTrials) -> bool:
-    """Whether the source has a product that does not ask for fp32. The interpreter's are all exact."""
+    """Whether the source has a `dot` that does not ask for full fp32 precision.
+
+    This is read from the source because the interpreter never uses TF32, so no trial there would show it.
+    """
 
     def asks_for_fp32(keyword: ast.keyword) -> bool:
         exact = {"input_precision": ("ieee", "tf32x3"), "allow_tf32": (False,)}.get(keyword.arg or "", ())
@@ -125,7 +128,10 @@ def _may_use_tf32(trials: SchemaTrials) -> bool:
 
 
 def _with_writes(trials: SchemaTrials, draft: Draft) -> Draft | TrialFailure:
-    """What both functions write to is a result. What only one does is its scratch memory."""
+    """Run the launcher and the reference, and add to the draft the arguments that they write to.
+
+    An argument that both write to is a result. An argument that only one writes to is scratch memory.
+    """
     names = list(draft.tensors)
 
     def watch(drawn: Draft) -> tuple[list[list[str]], list[int], int]:
@@ -151,7 +157,7 @@ def _with_writes(trials: SchemaTrials, draft: Draft) -> Draft | TrialFailure:
     if isinstance(found := trials.attempt(lambda: watch(draft), "writes", draft), TrialFailure):
         return found
     (ours, theirs), (returned, expected), launches = found
-    # A clamp or a ReLU in place may leave the example's values as they were.
+    # An in-place clamp or ReLU may leave the example's values unchanged, so wider values are tried too.
     real = {name: replace(each, domain="real") for name, each in draft.tensors.items() if each.is_real}
     wide = replace(draft, tensors={**draft.tensors, **real}, values=dict.fromkeys(names, _WIDE_VALUES))
     if not isinstance(further := trials.attempt(lambda: watch(wide), "writes", wide), TrialFailure):

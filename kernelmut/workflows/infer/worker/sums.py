@@ -1,4 +1,4 @@
-"""What the reference shows of the operator: which slices stand alone, and which sizes it sums over."""
+"""Use the reference to find the dimensions whose slices are independent, and those that are summed over."""
 
 import itertools
 import math
@@ -19,14 +19,17 @@ _CENTRING = ("layer_norm", "group_norm", "batch_norm", "var", "std")
 def find_sums(trials: SchemaTrials, draft: Draft) -> Draft:
     """Find the independent and the summed dimensions.
 
-    One in doubt counts as summed, which widens the allowance.
+    A dimension in doubt counts as summed, which widens the rounding allowance.
     """
     on_axes = [name for name in draft.sizes if any(name in draft.shape_of(each) for each in draft.tensors)]
     places = {name: _output_axes(trials, draft, name) for name in on_axes}
     leading = draft.shape_of(next(iter(draft.tensors)))[:1]
 
     def is_independent(name: str) -> bool:
-        """The batch, which leads the first tensor, must lead whatever else has it."""
+        """Whether slices along a dimension are independent.
+
+        The first tensor's first dimension is the batch, and counts only if it is axis 0 wherever it occurs.
+        """
         in_inputs = [slot.axis or 0 for slot in draft.slots_of(name)]
         return bool(axes := places[name]) and (name not in leading or not any([*in_inputs, *axes]))
 
@@ -38,7 +41,10 @@ def find_sums(trials: SchemaTrials, draft: Draft) -> Draft:
 
 
 def _output_axes(trials: SchemaTrials, draft: Draft, name: str) -> list[int]:
-    """For each output, the axis along which a slice of the inputs gives that slice of it. Else none."""
+    """Each output's axis for dimension `name`, if slicing the inputs along it just slices the outputs.
+
+    Otherwise the list is empty.
+    """
     draft = draft.at(distinct_sizes(draft)) if name in draft.dims else draft
     size = draft.sizes[name]
     step = draft.dims[name].nearest_legal(1) if name in draft.dims else 1
@@ -105,7 +111,7 @@ class _Watching(EagerDispatchMode):
 def output_shapes(trials: SchemaTrials, draft: Draft) -> list[tuple[str, ...]] | None:
     """Each output's shape in terms of the dimensions.
 
-    None unless every axis is a product of them and a constant.
+    None unless the size of every axis is a product of dimensions and a constant.
     """
     drafts = [draft, *(draft.at(distinct_sizes(draft, start)) for start in (0, 3))]
 

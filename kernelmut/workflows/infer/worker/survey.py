@@ -45,7 +45,7 @@ def survey(trials: SchemaTrials, launcher: str, reference: str, example: str) ->
 
 
 def _first_draft(trials: SchemaTrials, launcher: str, reference: str, example: str) -> Draft:
-    """Draft the example."""
+    """Check that the code can be imported, and draft a schema from the example call."""
     bare = Substrate("draft", launcher, reference, {}, {"x": Tensor(())})
     for specialised, how in ((False, ""), (True, " once for each mutant")):
         failure = trials.attempt(functools.partial(trials.imports, bare, specialised), "import", specialised)
@@ -61,7 +61,10 @@ def _first_draft(trials: SchemaTrials, launcher: str, reference: str, example: s
 
 
 def _with_fixed_sizes_restored(trials: SchemaTrials, draft: Draft) -> Draft:
-    """A size that cannot vary is the example's, even if the passing input was found at a smaller one."""
+    """Set the sizes that cannot vary back to the example's, since trials may have used smaller ones.
+
+    If the kernel then fails, every size is fixed at the example's.
+    """
     restored = draft.at({name: draft.example_size(name) for name in draft.sizes if name not in draft.dims})
     return (
         restored
@@ -71,9 +74,9 @@ def _with_fixed_sizes_restored(trials: SchemaTrials, draft: Draft) -> Draft:
 
 
 def _without_lone_terms(draft: Draft) -> Draft:
-    """Raise summed dimensions to at least 2.
+    """Raise the minimum of each summed dimension to at least 2.
 
-    One value less its own mean is 0, so no rounding would be allowed.
+    A single value minus its own mean is exactly 0, which would leave no allowance for rounding.
     """
     raised = {
         name: replace(dim, minimum=max(dim.minimum, dim.nearest_legal(2)))
@@ -85,7 +88,11 @@ def _without_lone_terms(draft: Draft) -> Draft:
 
 
 def _with_a_scale(trials: SchemaTrials, draft: Draft) -> Draft:
-    """The oracle measures the operator's scale at set sizes. Dimensions that bound each other may not fit."""
+    """Hold dimensions fixed, first to last, until the reference accepts the sizes of the scale probe.
+
+    The oracle measures an operator's scale at those sizes, which may be illegal if one dimension bounds
+    another.
+    """
     while draft.dims:
         wanted = {**dict.fromkeys(draft.dims, 4), list(draft.dims)[-1]: 127}
         sizes = {name: dim.nearest_legal(max(wanted[name], dim.minimum)) for name, dim in draft.dims.items()}

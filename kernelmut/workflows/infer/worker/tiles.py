@@ -1,4 +1,4 @@
-"""Tile sizes, other paths and autotune configs, from the launches that a launcher would make at each size."""
+"""Find tile sizes, sizes that take other code paths, and autotune configs, from a launcher's launches."""
 
 import ast
 import re
@@ -25,7 +25,7 @@ def tuner_configs(trials: SchemaTrials, draft: Draft) -> int:
 def find_tiles(trials: SchemaTrials, draft: Draft) -> Draft:
     """Find each dimension's tile from the launches.
 
-    Tiles only aim the probes, and never decide what is legal.
+    Tiles only guide the choice of probe sizes, and never decide which sizes are legal.
     """
     blocks = _blocks(trials.launches(draft) or [])
     tiles: dict[str, int] = {}
@@ -35,7 +35,7 @@ def find_tiles(trials: SchemaTrials, draft: Draft) -> Draft:
             tiles[name] = blocks.pop(key)
         elif key := _grows_with(trials, draft, name, blocks):
             tiles[name] = min(blocks.pop(key), _FITTED_TILE)
-    # The other blocks belong to loops over sums, or to all the axes flattened into one.
+    # The remaining block sizes are assumed to tile summed dimensions, or all axes flattened into one.
     left = [name for name in draft.dims if name not in tiles]
     takers = [name for name in left if name in draft.reduces] or left[-1:] * (not tiles)
     sizes = (size for (_, constant), size in blocks.items() if _TILE_NAME.search(constant))
@@ -54,7 +54,10 @@ def find_tiles(trials: SchemaTrials, draft: Draft) -> Draft:
 
 
 def past_one_program(trials: SchemaTrials, draft: Draft, name: str) -> int:
-    """A size just past the widest block, if the grid does not grow with it, so that programs loop. Else 0."""
+    """A size just past the widest block, or 0 if the grid changes at that size.
+
+    With an unchanged grid, each program must loop to cover the size, or else misses elements.
+    """
     launches = trials.launches(draft) or []
     written_out = (
         end.value
@@ -81,7 +84,7 @@ def _launches_at(trials: SchemaTrials, draft: Draft, name: str, size: int) -> li
 
 
 def _steps_the_grid(trials: SchemaTrials, draft: Draft, name: str, tile: int) -> bool:
-    """Whether this is a dimension's tile: one element more takes as many programs as two tiles do."""
+    """Whether `tile` is a dimension's tile size: the grid grows just after one tile and just after two."""
     if draft.at({name: 4 * tile}).elements > _MOST_DRY_ELEMENTS:
         return False
     one, over, two, more = (

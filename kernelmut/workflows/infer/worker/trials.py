@@ -35,7 +35,7 @@ from kernelmut.workflows.infer.worker.launches import RecordedLaunch, recording_
 _T = TypeVar("_T")
 _TRIAL_SECONDS = 120
 _OUT_OF_TIME, _CONTEXT_LOST = 1, 2
-"""A worker's exit codes. The first is that of `faulthandler`."""
+"""A worker's exit codes after a timeout, which `faulthandler` sets, and after a broken CUDA context."""
 
 
 class TrialEnding(Enum):
@@ -43,7 +43,7 @@ class TrialEnding(Enum):
 
     AGREES = auto()
     UNJUDGED = auto()
-    """It ran, on an input too ill-conditioned to tell."""
+    """The kernel ran, but the input is too ill-conditioned to tell whether the result is right."""
     REFUSED = auto()
     WRONG = auto()
     TOO_LARGE = auto()
@@ -72,12 +72,12 @@ class TrialFailure(NamedTuple):
     out_of_memory: bool = False
     needs_a_gpu: bool = False
     is_bad_input: bool = False
-    """Whether it was an `InputError` of ours, whose message is `detail`."""
+    """Whether the exception was our own `InputError`, whose message is `detail`."""
 
 
 @dataclasses.dataclass
 class _Log:
-    """What a worker leaves to the next."""
+    """The record of trials, kept on disk so that a new worker can resume after a crash."""
 
     known: dict[int, Any] = dataclasses.field(default_factory=dict)
     running: tuple[int, object] | None = None
@@ -85,7 +85,10 @@ class _Log:
     losses: dict[int, RetryCount] = dataclasses.field(default_factory=dict)
 
     def settle(self, loss: WorkerLost) -> None:
-        """The trial that lost the last worker runs again, unless that settles it."""
+        """Count a lost worker against the trial that was running.
+
+        If the crash or hang is now confirmed, the trial is recorded as failed. Otherwise it will run again.
+        """
         if self.running:
             (key, result), self.running = self.running, None
             if loss.status == _OUT_OF_TIME or self.losses.setdefault(key, RetryCount()).is_last(loss):
@@ -118,7 +121,10 @@ class SchemaTrials:
             self._save(None)
 
     def attempt(self, work: Callable[[], _T], *identity: object) -> _T | TrialFailure:
-        """Run something once and log its result, so that a new worker can go on if this one is lost."""
+        """Run `work` and log its result, unless the log already has a result under `identity`.
+
+        The log lets a new worker resume if this one is lost.
+        """
         key = hashing.key(repr(identity))
         if key not in self._log.known:
             self._save((key, TrialFailure("it crashes, or takes minutes")))
@@ -183,7 +189,7 @@ class SchemaTrials:
             probe = in_direction(draft.probe(), substrate, backward=draft.backward is not None)
             subject = Subject(substrate, self._program(substrate), self._scratch, draft.probe())
             probe = dataclasses.replace(probe, **manner)
-            # A stray store of what a stray load found may leave any one of these as it was.
+            # Several fills are tried, since a stray store of a stray load's value can leave one unchanged.
             fills = (Memory.NAN, Memory.HUGE, Memory.ZEROS)
             jobs = (OracleJob(subject, probe, False, fill, [], None) for fill in fills)
             endings = (_judged(next(self._runner.run(job))) for job in jobs)
