@@ -29,7 +29,7 @@ class Exchange:
 
     @property
     def is_answered(self) -> bool:
-        """A text that the server broke off is no answer, whoever saved it."""
+        """Whether there is an answer. Text that a server failure cut short does not count."""
         return self.answer is not None and self.finish_reason not in SERVER_FAILURES
 
 

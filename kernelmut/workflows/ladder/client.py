@@ -17,7 +17,10 @@ from kernelmut.errors import IncompleteError, InputError
 from kernelmut.workflows.ladder.completions import Reply, read_completion
 
 KEY_VARIABLE = "KERNELMUT_API_KEY"
-"""The variable for the API key. A provider's own is not read, since it would go to any endpoint."""
+"""The environment variable that holds the API key.
+
+Providers' own variables are not read, since their keys would be sent to whatever endpoint is named.
+"""
 
 _PATH = "/chat/completions"
 _MOST_BYTES = 2**22
@@ -31,7 +34,7 @@ class _Response(NamedTuple):
     status: int
     text: str
     retry_after: float | None
-    """The seconds that the server asks to be left alone for."""
+    """How many seconds the server asks us to wait before trying again."""
 
     @property
     def is_busy(self) -> bool:
@@ -62,12 +65,12 @@ class Endpoint:
         self._model, self._parameters, self._timeout = model, parameters, timeout
         self._structured = structured
         self.settings = {**parameters, **({"response_format": "json_schema"} if structured else {})}
-        """What is saved beside each answer."""
+        """The request's settings, which are saved beside each answer."""
 
     def ask(self, prompt: str, schema: Mapping[str, Any], deadline: float = math.inf) -> Reply:
-        """Ask one prompt. If answers are to be structured, the server is asked to hold the model to `schema`.
+        """Send one prompt. If answers are to be structured, the server is asked to enforce `schema`.
 
-        No wait for a busy server goes beyond `deadline`, a time of `time.monotonic`.
+        Waits for a busy server end by `deadline`, which is a value of `time.monotonic`.
         """
         body = {"model": self._model, "messages": [{"role": "user", "content": prompt}], **self._parameters}
         if self._structured:
@@ -92,7 +95,7 @@ class Endpoint:
         return Reply(self._hide_key(reply.text), reply.finish_reason and self._hide_key(reply.finish_reason))
 
     def _post_with_retries(self, body: bytes, deadline: float) -> _Response:
-        """A busy server that says when to come back is asked again then, if that is within the timeout."""
+        """Post a request, and retry if a busy server's `Retry-After` falls within the timeout."""
         deadline = min(deadline, time.monotonic() + self._timeout)
         response = self._post(body)
         for _ in range(_MOST_RETRIES):
@@ -132,9 +135,9 @@ class Endpoint:
             raise IncompleteError(f"no answer from {self._name}: {self._quote(str(cause))}") from None
 
     def _hide_key(self, text: str) -> str:
-        """A server's text without the key.
+        """A server's text with the API key masked.
 
-        A short dummy key such as `1` is no secret, and occurs by chance.
+        A short dummy key such as `1` is left alone, since it is no secret and occurs in text by chance.
         """
         return text.replace(self._key if len(self._key) >= 8 else "[key]", "[key]")
 
@@ -143,7 +146,7 @@ class Endpoint:
 
 
 def _seconds_to_wait(retry_after: str) -> float | None:
-    """The header's value is a number of seconds or an HTTP date. None if it is neither."""
+    """Parse a `Retry-After` header, a number of seconds or an HTTP date. None if it is neither."""
     try:
         if retry_after.strip().replace(".", "", 1).isdecimal():
             return float(retry_after)
@@ -154,7 +157,10 @@ def _seconds_to_wait(retry_after: str) -> float | None:
 
 
 def _completions_url(url: str) -> tuple[str, str]:
-    """The URL to post to, and its form for errors, without the query, which may hold a secret."""
+    """The URL to post to, and the same URL for error messages.
+
+    The second has no query string, since that may hold a secret.
+    """
     try:
         parts = urllib.parse.urlsplit(url)
         usable = (

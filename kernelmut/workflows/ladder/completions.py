@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 SERVER_FAILURES = ("error", "abort", "aborted", "insufficient_system_resource")
-"""The values of `finish_reason` with which servers say that they broke off, whatever text came before."""
+"""The values of `finish_reason` that mean the server failed, even if it sent some text first."""
 
 
 class Reply(NamedTuple):
@@ -17,7 +17,8 @@ class Reply(NamedTuple):
 def read_completion(body: str) -> Reply | None:
     """The model's answer, or None if the server failed. Raises `ValueError` if `body` is no chat completion.
 
-    A model that declines, or runs out of tokens, has answered: asking again would favour it.
+    A refusal, or a reply that ran out of tokens, counts as an answer. A second try would inflate the model's
+    score.
     """
     try:
         completion = json.loads(body)

@@ -1,4 +1,4 @@
-"""Which of a problem's faults R3 shows, and which every rung is scored on."""
+"""Choose which of a problem's faults R3's prompt shows, and which faults every rung is scored on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _SHOWN = 10
 
 @dataclass(frozen=True)
 class FaultSplit:
-    """One problem's headline faults, by what the baseline says of them."""
+    """One problem's headline faults, split into those that the baseline checker misses and catches."""
 
     judged: JudgedProblems
     target: Target
@@ -25,7 +25,7 @@ class FaultSplit:
     caught: Sequence[str]
 
     def choose_shown(self, seed: int) -> list[str]:
-        """Choose ten faults for R3's prompt: at most half of the misses, and caught faults for the rest."""
+        """Choose up to ten faults for R3's prompt: at most half of the misses, and then caught faults."""
 
         def shuffled(ids: Sequence[str]) -> list[str]:
             return sorted(ids, key=lambda name: hashing.key("shown", seed, name))
@@ -38,7 +38,10 @@ class FaultSplit:
 
 
 def faults_missed_by(baseline: Checker, judged: Sequence[JudgedProblems]) -> list[FaultSplit]:
-    """Split the faults of each problem in which the baseline misses some. Models have no source to show."""
+    """A `FaultSplit` for each problem in which the baseline misses a fault.
+
+    Lowered models are skipped, since they have no kernel source for a prompt to show.
+    """
     found = []
     for each in (each for each in judged if not each.problem.row.lowering):
         headline = headline_verdicts(verdicts_on(each, baseline))

@@ -1,4 +1,4 @@
-"""The prompts. Each rung's is the one below it with one more section, so only knowledge sets them apart."""
+"""The prompts. Each rung adds one section to the prompt of the rung below, and differs in nothing else."""
 
 import ast
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The recipes that every rung writes, and the way from a model's text to probes. The text is only parsed."""
+"""The recipes for inputs that rungs write, and how a model's text becomes probes. The text is never run."""
 
 import json
 import math
@@ -58,9 +58,9 @@ class _Rejected(Exception):
 
 
 def size_range(target: Target, name: str) -> tuple[int, int]:
-    """The sizes that a recipe may give a dimension.
+    """The least and the greatest size that a recipe may give a dimension.
 
-    The top is a power of two if legal, so it reveals no tile.
+    The greatest is a power of two where that is legal, so that it does not reveal the tile size.
     """
     dim = target.substrate.dims[name]
     least = dim.nearest_legal(target.minimum(name))
@@ -83,7 +83,10 @@ def most_bulk(target: Target) -> int:
 
 
 def _bulk(target: Target, sizes: Mapping[str, int]) -> int:
-    """The product of the sizes bounds the outputs and the work, which the inputs alone do not."""
+    """A recipe's size: its input elements or the product of its sizes, whichever is larger.
+
+    The product bounds the outputs and the work, which can far exceed the inputs.
+    """
     return max(math.prod(sizes.values()), target.elements(sizes))
 
 
@@ -97,7 +100,7 @@ def offered_distributions(target: Target) -> dict[str, list[str]]:
 
 
 def answer_schema(target: Target, inputs: int) -> dict[str, Any]:
-    """The form of an answer, as a JSON Schema. It leaves the numbers, legal or not, to the model."""
+    """The form of an answer, as a JSON Schema. It puts no limits on sizes, scales or offsets."""
 
     def record(fields: Mapping[str, Any]) -> dict[str, Any]:
         closed = {"required": list(fields), "additionalProperties": False}
@@ -117,7 +120,7 @@ def random_probes(target: Target, inputs: int, seed: int) -> list[Probe | Unusab
     """The probes of R0: log-uniform sizes and scales, and any distribution that a model may choose."""
 
     def probe(position: int) -> Probe:
-        # Python promises the same stream on every version for `random()` alone.
+        # Only `random()` is used, since no other method is promised the same stream in every Python version.
         draw = random.Random(hashing.key(seed, target.id, position)).random
         ranges = {name: size_range(target, name) for name in target.substrate.dims}
         sizes = {name: int(least * ((most + 1) / least) ** draw()) for name, (least, most) in ranges.items()}
@@ -136,7 +139,7 @@ def random_probes(target: Target, inputs: int, seed: int) -> list[Probe | Unusab
 def answered_probes(target: Target, answer: str, inputs: int, seed: int) -> list[Probe | UnusableRecipe]:
     """Read exactly `inputs` recipes from an answer.
 
-    Further ones are ignored, and a missing one is malformed.
+    Extra recipes are ignored, and each missing recipe counts as malformed.
     """
     recipes = _last_list(answer)
 
@@ -223,7 +226,7 @@ def _values(distribution: str, scale: float, offset: float) -> Values:
 def _probe(
     target: Target, sizes: Mapping[str, int], values: Mapping[str, Values], seed: int, position: int
 ) -> Probe:
-    """Rungs share their seeds, so that they differ only in what they chose."""
+    """Make a recipe's probe. All rungs use the same seeds, so they differ only in what they chose."""
     own_seed = hashing.key(seed, target.id, position) % 2**31
     every = {name: values.get(name, Values("uniform")) for name in target.substrate.tensors}
     return Probe(sizes, every, own_seed, weight_seed=own_seed + 1, options=target.options)

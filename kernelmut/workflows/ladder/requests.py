@@ -25,7 +25,7 @@ def add_prompts(answers: Answers, problems: Sequence[FaultSplit]) -> None:
             faults.target.id, ProblemAnswers(faults.choose_shown(answers.seed), {})
         )
         if "R3" not in sheet.answered and len(faults.rows(sheet.shown)) < len(sheet.shown):
-            # The kernel has been edited since.
+            # The kernel has been edited, and some of the chosen mutants no longer exist.
             sheet.shown = faults.choose_shown(answers.seed)
         for rung, prompt in prompts_for(faults.target, answers.inputs, faults.rows(sheet.shown)).items():
             if rung not in sheet.answered:
@@ -33,7 +33,7 @@ def add_prompts(answers: Answers, problems: Sequence[FaultSplit]) -> None:
 
 
 def changed_prompts(answers: Answers, problems: Sequence[FaultSplit]) -> list[str]:
-    """The answers to another prompt than this kernelmut would write, as after an edit of a kernel."""
+    """Name the answers whose saved prompt differs from today's, as it does after a kernel is edited."""
     return [
         f"{faults.target.id} {rung}"
         for faults in problems
@@ -59,7 +59,7 @@ def ask(
         if not exchange.is_answered
     ]
     if due:
-        # A file that cannot be written should not cost an answer.
+        # Save first, so that an unwritable file fails before any answer is paid for.
         answers.save(path)
     for done, (target, rung, exchange) in enumerate(due):
         progress("", "answers", done, len(due))

@@ -1,4 +1,4 @@
-"""Run the rungs' recipes: through the validity gate first, and then on every mutant."""
+"""Run the rungs' recipes: first on the originals, to see that they are valid, and then on every mutant."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ def run_recipes(
 ) -> RunReport:
     """Run the rungs' recipes on the mutants.
 
-    `request` is the baseline's, whose census must be in the matrix.
+    `request` is the one that measured the baseline checker, whose results must already be in the matrix.
     """
     targets = [target for target in resolve(request.targets) if target.id in written["R0"]]
     with interruptible(), Executor(request.device, request.gpu_memory) as executor:

@@ -22,7 +22,7 @@ Recipes = Mapping[str, Sequence[Probe | UnusableRecipe]]
 
 
 def written_recipes(answers: Answers, problems: Sequence[FaultSplit]) -> dict[str, Recipes]:
-    """The recipes of R0 and of each answered rung, for the problems that all of those have answered."""
+    """The recipes of R0 and of each answered rung. A problem that lacks any of those answers is left out."""
     rungs = answers.answered_rungs
     answered = [
         (faults.target, texts)
@@ -39,7 +39,7 @@ def written_recipes(answers: Answers, problems: Sequence[FaultSplit]) -> dict[st
 
 
 def through_gates(recipes: Recipes, gates: Mapping[str, Gates]) -> Recipes:
-    """The same recipes, with each probe that failed the validity gate marked unusable."""
+    """The same recipes, with each probe that is invalid or not yet tried replaced by an `UnusableRecipe`."""
 
     def through(entry: Probe | UnusableRecipe, own: Gates) -> Probe | UnusableRecipe:
         if isinstance(entry, UnusableRecipe):

@@ -22,7 +22,7 @@ class Discarded:
 
     problem: str
     number: int
-    """Its place in the answer, from 1."""
+    """The recipe's position in the answer, counted from 1."""
     fate: str
     reason: str
     probe: Probe | None
@@ -36,7 +36,7 @@ class Rung(Rate):
     description: str
     false_rejections: int
     recipes: dict[str, int]
-    """How many met each fate."""
+    """How many recipes had each `RecipeOutcome`."""
     discarded: list[Discarded]
     problems: dict[str, Rate]
 
@@ -58,7 +58,8 @@ def score_rungs(
 ) -> list[Rung]:
     """Score each rung on the faults that have run every usable recipe of every rung.
 
-    One catch would settle a verdict sooner, but a run cut short would then count its catches and no misses.
+    One catch is enough for a verdict, but counting such faults early would bias an interrupted run: it would
+    have its catches, and none of its misses.
     """
     gates = stored_gates(matrix, [faults.judged.problem for faults in problems])
     gated = {rung: through_gates(recipes, gates) for rung, recipes in written.items()}
@@ -107,7 +108,7 @@ def score_rungs(
 def _verdicts(
     faults: FaultSplit, rung: str, recipes: Sequence[Probe | UnusableRecipe] | None
 ) -> list[ScoredProgram]:
-    """A recipe that cannot be used is an input spent: it catches nothing, and nothing takes its place."""
+    """One rung's verdict on each program. An unusable recipe counts as an input that catches nothing."""
     if recipes is None:
         spent: list[bool | None] = [None]
     else:

@@ -1,7 +1,8 @@
 """Try recipes on the unmutated code alone, before any of them joins its problem in the matrix.
 
-A census gives up a whole problem if the original fails one of its probes, in this run and in every later one.
-So the verdicts here are stored under the problem's keys, but only the probes that pass are added to it.
+If the original fails one of a problem's probes, the census gives up that problem, in this run and in every
+later one. So the results here are stored in the matrix, but only the probes that pass are listed in the
+problem's row.
 """
 
 import tempfile
@@ -28,7 +29,7 @@ from kernelmut.workflows.census.plan import CensusPlan, make_plans
 from kernelmut.workflows.ladder.recipes import RecipeOutcome, UnusableRecipe
 
 Gates = Mapping[str, UnusableRecipe | None]
-"""By recipe: why a probe cannot be used, or None if it can. One that has not been tried is absent."""
+"""For each recipe, why its probe cannot be used, or None if it can. An untried recipe is absent."""
 
 
 def try_on_originals(
@@ -39,7 +40,7 @@ def try_on_originals(
     deadline: float,
     progress: Progress,
 ) -> None:
-    """Run the suites' probes on the originals alone. At the deadline it leaves the rest untried."""
+    """Run the suites' probes on the originals alone. Probes not reached by the deadline stay untried."""
     with (
         open_for_writing(folder, executor.connect()) as writer,
         tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch,
@@ -79,7 +80,7 @@ def _try_on_original(plan: CensusPlan, census: Census) -> None:
 
 
 def stored_gates(matrix: Matrix, problems: Sequence[ProblemMatrix]) -> dict[str, Gates]:
-    """By problem, the gate of each probe of the pool or a suite that has run on its present code."""
+    """For each problem, the stored validity of each pool or suite probe that has run on its current code."""
     tried = defaultdict(list)
     for row in matrix.probe_rows.values():
         if not row.is_case:
