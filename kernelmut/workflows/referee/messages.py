@@ -7,7 +7,7 @@ from typing import Any
 from kernelmut.runtime.jobs import Job
 
 Findings = dict[str, Any]
-"""Some fields of a `Ruling`. Later ones replace earlier ones."""
+"""Some fields of a `Ruling`, by name. A later value for a field replaces an earlier one."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from kernelmut.support.hashing import digest
 from kernelmut.workflows.referee.messages import ExamineJob, Findings, WorkerIsClean
 
 _SILENT_SECONDS = 180.0
-"""How long a worker may be silent before it counts as hung. KernelBench gives a whole problem as long."""
+"""How long a worker may be silent before it counts as hung. This is KernelBench's limit per problem."""
 
 
 class _OutOfTime(Exception):
@@ -29,7 +29,7 @@ class _OutOfTime(Exception):
 
 
 class RefereeQueue:
-    """The problems asked for, and the rulings so far. Whatever else `out` holds stays in it."""
+    """The problems to examine, and their rulings so far. Other rulings already in `out` are kept."""
 
     def __init__(self, files: Sequence[ModelFile], out: Path | None) -> None:
         self._files, self._out = files, out
@@ -48,7 +48,7 @@ class RefereeQueue:
     ) -> None:
         due = self._due(executor)
         if due:
-            # A place that cannot be written must not cost a measurement.
+            # Save first, so that an unwritable file fails before anything is measured.
             self._save()
         try:
             for file, blank in due:
@@ -87,7 +87,8 @@ class RefereeQueue:
             self._current[file.location] = dataclasses.replace(stored, problem=file.id)
             if stored.error:
                 failed.append((file, blank))
-        # A failure may be due to a library or to memory, so it is tried again: last, since it may be a hang.
+        # Earlier failures are retried, since a library or a lack of memory may have caused them. They go
+        # last, since they may hang.
         return lacking + failed
 
     def _findings(self, job: ExamineJob, executor: Executor, deadline: float) -> Findings:
@@ -100,7 +101,7 @@ class RefereeQueue:
 
         def attempt(after_a_loss: bool) -> None:
             findings.clear()
-            # It may have imported the last file's neighbours, whose names this one's may share.
+            # A new folder needs a new worker, which has not imported same-named modules from the last folder.
             fresh = after_a_loss or self._folder not in (None, job.path.parent)
             self._folder, clean = job.path.parent, False
             with (
@@ -140,7 +141,7 @@ class RefereeQueue:
     def _save(self, ruling: Ruling | None = None) -> None:
         if not self._out:
             return
-        # Another run may have added to it meanwhile.
+        # Another run may have added to the file meanwhile.
         self._stored |= _held_in(self._out)
         if ruling:
             self._require_device(ruling.device)
@@ -161,7 +162,7 @@ def _content(file: ModelFile) -> str | None:
 
 
 def _neighbours(file: ModelFile) -> list[str]:
-    """The text of the files beside it that it imports."""
+    """The source of each file in its own folder that a problem imports."""
     with contextlib.suppress(InputError):
         code = syntax.parse(syntax.read_source(file.path), str(file.path)).body
         return list(map(syntax.read_source, syntax.local_imports(code, file.path)))
@@ -175,7 +176,7 @@ def _reads_in(log: Path, file: ModelFile) -> list[tuple[str, str, str]]:
 
 
 def _reads_the_same(ruling: Ruling, file: ModelFile) -> bool:
-    """A ruling of an earlier release does not say what its code read."""
+    """Whether all that a problem's code read for this ruling is unchanged. False if that was not recorded."""
     if ruling.reads is None or any(kind not in list(ReadKind) for kind, *_ in ruling.reads):
         return False
     states = {Read(ReadKind(kind), name): state for kind, name, state in ruling.reads}

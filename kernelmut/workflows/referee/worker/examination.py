@@ -108,7 +108,7 @@ class _Examination:
             if self._device.type == "cuda" and self._watcher.may_use_cudnn:
                 with _freeing(self._forward.run(self._model, self._inputs, tf32=False)) as strict:
                     without = self._margin(strict, exact)
-        # The harness does not reseed, so even an exact candidate is as far off as a second run.
+        # The harness does not reseed, so on a random model even an exact candidate differs as a rerun does.
         rerun = self._rerun_margin
         return {
             **_judged("reference_margin", "exact_passes", with_tf32),
@@ -121,7 +121,7 @@ class _Examination:
         if others.equal(self._inputs):
             return {}
         outputs = self._forward.run(self._model, others)
-        # One draw alone would let a constant pass for any output that is a single number.
+        # A constant must fit both draws. Otherwise any single-number output would be matched by a constant.
         both = margins.extremes(
             [torch.tensor([self._extremes, margins.extremes(outputs)], dtype=torch.float64)]
         )
@@ -169,10 +169,10 @@ def _freeing(outputs: Outputs) -> Iterator[Outputs]:
 
 
 def _least_bytes(problem: ProblemFile) -> int:
-    """What the fp64 run holds, temporaries aside. It is found on tensors that have no memory."""
+    """Estimate the memory that the fp64 run needs, temporaries aside, by running on meta tensors."""
     meta = torch.device("meta")
     inputs = weights = outputs = 0
-    # Code that reads a value cannot be traced. If it cannot run either, the real run says so.
+    # Code that reads a tensor's values fails on meta tensors. A real error will recur in the real run.
     with contextlib.suppress(Exception):
         arguments = problem.arguments(FIRST_TRIAL, meta)
         inputs = budget.size_of(tree_leaves(arguments))
@@ -184,7 +184,10 @@ def _least_bytes(problem: ProblemFile) -> int:
 
 
 def _constants(least: float, greatest: float) -> Findings:
-    """The midpoint is the best constant at any tolerance under 1."""
+    """Find whether zeros, or the best constant, would pass for an output with these extremes.
+
+    The best constant is the midpoint, at any tolerance under 1.
+    """
     best = least / 2 + greatest / 2
     return {
         "constant": best if math.isfinite(best) else None,
@@ -198,7 +201,7 @@ def _judged(margin_field: str, verdict_field: str, margin: float) -> Findings:
 
 
 def _rounded_up(margin: float) -> float:
-    """A margin rounded up in decimal, so that it still answers exactly for a tolerance such as 5e-4."""
+    """Round a margin up to three significant digits, which keeps its verdict at a tolerance such as 5e-4."""
     return float(_ROUNDING_UP.create_decimal(repr(margin)))
 
 

@@ -1,4 +1,4 @@
-"""Run a problem's reference many times, each time as the harness's first trial finds it."""
+"""Run a problem's reference many times, each from the state that it has in the harness's first trial."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -57,7 +57,7 @@ class ReferenceInputs:
 
 
 class OperatorWatcher(EagerDispatchMode):
-    """A dispatch mode that notes whether a run does something that calls for a further run."""
+    """A dispatch mode that notes whether a run may use cuDNN or random numbers. Each needs an extra run."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -95,7 +95,11 @@ class ReferenceRunner:
         cast_all: bool = False,
         watcher: OperatorWatcher | None = None,
     ) -> Outputs:
-        """The model is left as it was. `seed` is for what it draws as it runs, and `tf32` is for cuDNN."""
+        """Run the model without changing its state, and return its outputs.
+
+        `seed` seeds the random numbers of the forward pass, `tf32` allows TF32 in cuDNN, and `exact` runs in
+        fp64.
+        """
         dtype = torch.float64 if exact else torch.float32
 
         def attempt() -> Outputs:
@@ -123,7 +127,7 @@ class ReferenceRunner:
         except Exception as error:
             if not lacks_memory(error):
                 raise
-        # Only outside the handler are the failed step's tensors free.
+        # Retry outside the `except` block, where the traceback no longer holds the failed step's tensors.
         for outputs in self._held:
             outputs[:] = [x.cpu() for x in outputs]
         budget.release(self.device)

@@ -46,7 +46,7 @@ def _gathered(scalars: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _chunks(*tensors: torch.Tensor) -> Iterator[Sequence[torch.Tensor]]:
-    """Matching views of tensors of one shape. Flattening would copy those that are not contiguous."""
+    """Split tensors of one shape into matching views. Flattening would copy any that is not contiguous."""
     first = tensors[0]
     if first.numel() <= _CHUNK_ELEMENTS:
         yield tensors

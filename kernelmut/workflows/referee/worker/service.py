@@ -1,4 +1,4 @@
-"""Examine a problem in a worker, and say whether the worker is fit for the next."""
+"""Examine a problem in a worker, and say whether the worker can be reused for the next problem."""
 
 import os
 from collections.abc import Iterator
@@ -14,7 +14,10 @@ from kernelmut.workflows.referee.messages import ExamineJob, Findings, WorkerIsC
 from kernelmut.workflows.referee.worker.examination import examine
 
 _MOST_LEFT_BYTES = 2**30
-"""The libraries' own workspaces stay, and may pin a larger block."""
+"""The most GPU memory that a reusable worker may still reserve.
+
+Libraries' workspaces are never freed, and each may keep a larger block reserved.
+"""
 
 
 def serve(job: ExamineJob, config: WorkerConfig) -> Iterator[Findings | WorkerIsClean]:
@@ -29,7 +32,7 @@ def serve(job: ExamineJob, config: WorkerConfig) -> Iterator[Findings | WorkerIs
     for findings in examine(job.path, device, host_bytes):
         raised |= "error" in findings or "cast_error" in findings
         yield findings
-    # Any error may have poisoned the context.
+    # Any error may have broken the CUDA context.
     if raised or _settings() != settings:
         return
     budget.release(device)
@@ -38,5 +41,5 @@ def serve(job: ExamineJob, config: WorkerConfig) -> Iterator[Findings | WorkerIs
 
 
 def _settings() -> list[object]:
-    """What a file may set for its whole process."""
+    """The process-wide settings that a problem's file may have changed."""
     return [*process_settings(), Tf32Switches.current()]
