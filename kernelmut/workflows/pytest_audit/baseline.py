@@ -32,16 +32,16 @@ class SuiteTest:
     memory: int
     reach: Reach
     spawns: bool
-    """Whether the test starts a process that imports the mutated code, whose lines are then unknown."""
+    """Whether the test starts a process that imports the mutated code. Lines run there are not recorded."""
     copies: bool
-    """Whether `torch.compile` copies a kernel for it, so that a mutant needs a fresh worker."""
+    """Whether `torch.compile` copies a kernel during the test, so that a mutant needs a fresh worker."""
     calls: Sequence[RecordedCall]
     alone: bool
-    """Whether it depends on state that is not restored, so that each run needs a new worker."""
+    """Whether the test depends on state that is not restored, so that each run needs a new worker."""
 
     @property
     def function(self) -> str:
-        """The cases of one parametrised test share it."""
+        """The test's id without its parameters, which all cases of a parametrised test share."""
         return self.id.partition("[")[0]
 
     def reaches(self, site: MutantSite) -> bool:
@@ -54,7 +54,10 @@ def run_baseline(
     """Run each test on the original, and record the results in the journal."""
 
     def likely_memory() -> int:
-        """Peaks seldom coincide, since a first run mostly waits for the compiler."""
+        """The GPU memory to reserve for a test that has not been measured.
+
+        Near the mean is enough: first runs mostly wait for the compiler, so their peaks seldom coincide.
+        """
         peaks = [each["memory"] for each in journal.all("test").values()]
         if len(peaks) < _UNKNOWN_TESTS_AT_ONCE:
             return workers.memory.budget // _UNKNOWN_TESTS_AT_ONCE
@@ -65,7 +68,7 @@ def run_baseline(
             _measure(slot, journal, name, likely_memory())
         advance()
 
-    # Neighbours share binaries, so workers that took them in order would all compile the same one.
+    # Adjacent tests share binaries. Interleave them, or all workers would compile the same binary at once.
     stride = len(workers.slots)
     step = -(-len(names) // stride)
     workers.map(measure, [name for start in range(step) for name in names[start::step]])
@@ -97,13 +100,13 @@ def _measure(slot: WorkerSlot, journal: Journal, name: str, memory: int) -> None
     if first["outcome"] == "passed":
         if not _note_reach(journal, name, first):
             return
-        # The first run was traced, and waited for the compiler.
+        # Time a second run, since the first was traced and waited for the compiler.
         memory = first["memory"]
         runs.append(run())
     if runs[-1]["outcome"] in _REASONS:
         journal.put("left out", name, _REASONS[runs[-1]["outcome"]])
         return
-    # If it launches nothing the second time, it has kept a result.
+    # A test that launches nothing on its second run has cached a result from its first.
     has_kept = first.get("launches") and not runs[-1].get("launches")
     alone = runs[-1]["outcome"] != "passed" or has_kept or first["copies"]
     if alone:
@@ -119,7 +122,7 @@ def _measure(slot: WorkerSlot, journal: Journal, name: str, memory: int) -> None
             return
         if not _note_reach(journal, name, runs[0]):
             return
-    # It failed or had no memory in an earlier run, and may kill what survived without it.
+    # This test was not used in any earlier audit, and may kill that audit's survivors. So they are run again.
     for mutant, trial in journal.all("trial").items():
         if trial and not trial["tests"]:
             journal.put("search", mutant, None)
@@ -129,7 +132,10 @@ def _measure(slot: WorkerSlot, journal: Journal, name: str, memory: int) -> None
 
 
 def _note_reach(journal: Journal, name: str, recorded: RunTestAnswer) -> bool:
-    """What a passing test has imported. False if it runs none of the mutated code."""
+    """Record a passing test's imports, and return whether the test runs any mutated code.
+
+    A test that runs none is marked as left out.
+    """
     for module in recorded.pop("imports"):
         if not journal.get("import", module):
             journal.put("import", module, True)

@@ -9,7 +9,7 @@ from kernelmut.support import syntax
 
 
 def changed_lines(file: Path, revision: str) -> frozenset[int]:
-    """The lines changed since the branch left a revision. The lines on either side of a deletion count."""
+    """The lines changed since this branch diverged from `revision`, and the lines beside each deletion."""
     file = file.resolve()
     commit = _git(file, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
     if commit is None:

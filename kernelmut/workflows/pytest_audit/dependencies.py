@@ -1,7 +1,7 @@
 """What an audit's results depend on outside its own arguments, and whether any of that has changed.
 
-The suite's processes log what their Python reads. Native code reads unseen, so the data files in the
-project's folder count too. So does the whole environment.
+The suite's processes log the files that Python reads. Reads by native code cannot be logged, so the data
+files in the project's folder count as dependencies too. So do the environment variables.
 """
 
 import contextlib
@@ -23,10 +23,10 @@ from kernelmut.workflows.pytest_audit.messages import READS
 from kernelmut.workflows.pytest_audit.saved import WITNESS_FILE
 
 _LARGEST_HASHED = 2**20
-"""A larger file is known by its size and its time of modification."""
+"""The largest file whose contents are hashed. A larger one is compared by size and modification time."""
 _MOST_NEARBY = 20_000
 _NO_DATA = (".py", ".pyc", ".md", ".rst", ".log", ".html", ".xml", ".sarif")
-"""The suffixes of files that native code does not read. If Python reads one, the log has it."""
+"""The suffixes of files that native code is assumed not to read. If Python reads one, that is logged."""
 _VOLATILE = re.compile(r"^/(proc|sys|dev)(/|$)|/__pycache__(/|$)|/torchinductor_")
 _OF_THE_SHELL = ("_", "OLDPWD", "PWD", "SHLVL", "PYTEST_CURRENT_TEST")
 _OF_THE_JOB = re.compile(r"(SSH|SLURM|GITHUB|RUNNER|ACTIONS|CI|TMUX)_.*|.*SESSION_ID|TMUX|HOSTNAME")
@@ -35,9 +35,9 @@ _ABSENT, _UNSETTLED = "absent", "it changed while the audit ran"
 
 
 class SuiteDependencies:
-    """The files and variables that one audit's suite reads.
+    """The files and environment variables that one audit's suite reads.
 
-    Make it before the suite's first process starts.
+    Create this before the suite's first process starts.
     """
 
     def __init__(self, scratch: Path, folder: Path) -> None:
@@ -50,9 +50,9 @@ class SuiteDependencies:
         self._written: set[str] = set()
 
     def attach(self, journal: Journal, project: Iterable[str], import_path: Iterable[str]) -> str | None:
-        """Empty the journal unless it is known to hold, and from now on record in it what is read.
+        """Empty the journal if its results may be stale, and from now on record the suite's reads in it.
 
-        Returns why it was emptied, if it was.
+        Returns why the journal was emptied, or None if it was kept.
         """
         if reason := _why_stale(journal):
             journal.clear()
@@ -115,7 +115,7 @@ class SuiteDependencies:
                     return [*found, ("unseen", f"lies in {top}, which has too many files to compare")]
                 below[:] = [each for each in below if not each.startswith(".")]
                 for path in (Path(folder, each) for each in files if not each.startswith(".")):
-                    # An empty one is what a shell or `tee` has just made for the output.
+                    # An empty file is probably one that a shell or `tee` has just made for our output.
                     with contextlib.suppress(OSError):
                         if path.suffix not in _NO_DATA and path.stat().st_size and str(path) not in outputs:
                             found.append(("present", str(path)))
@@ -123,7 +123,7 @@ class SuiteDependencies:
 
 
 def edited_since(folder: Path) -> str | None:
-    """A file of the project that the last audit into `folder` read, and that is now here and different."""
+    """A project file that has been edited since the last audit into `folder` read it, or None."""
     witnesses = folder / WITNESS_FILE
     name = read_json(witnesses).get("journal") if witnesses.is_file() else None
     recorded = list(_recorded(Journal(folder / Path(name).name))) if name else []
@@ -143,7 +143,7 @@ def _why_stale(journal: Journal) -> str | None:
         return None
     written = {name for kind, name, _ in recorded if kind == "written"}
     for kind, name, state in recorded:
-        # A stopped audit goes on, or it could never end.
+        # An unfinished audit is resumed anyway. Otherwise one with a time limit could never finish.
         if kind == "unseen" and journal.get("finished", ""):
             return f"the suite {name}, so not all that it reads is known"
         if not (kind == "present" and name in written) and _state(kind, name) != state:
@@ -161,7 +161,7 @@ def _recorded(journal: Journal) -> Iterator[tuple[str, str, str | None]]:
 
 
 def _environment() -> dict[str, str]:
-    """The hashes of the values, which may be secrets."""
+    """The environment variables, with their values hashed because those may be secrets."""
     return {
         name: hashing.digest(name, value)[:16]
         for name, value in os.environ.items()
@@ -176,7 +176,10 @@ def _names(file: str, variable: str) -> bool:
 
 
 def _state(kind: str, name: str) -> str | None:
-    """What a use of this kind would find now. The kinds are those of `inside/reading.py`."""
+    """The current state of a logged file or folder, such as its hash.
+
+    `worker/read_log.py` lists the kinds.
+    """
     if kind in ("written", "unseen"):
         return None
     path = Path(name)

@@ -1,4 +1,4 @@
-"""Which sizes of the recorded calls of one function belong together."""
+"""Group the sizes in one function's recorded calls into dimensions: sizes that must change together."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall
 
 Slot = tuple[int, int]
-"""An argument's position and one of its axes, or -1 for a whole number that is a size."""
+"""A place in a call that holds a size: an argument's position, and an axis or -1 for an integer argument."""
 
 
 def main_tensor(call: RecordedCall) -> Argument:
@@ -25,7 +25,7 @@ def slots_of(call: RecordedCall) -> Iterator[tuple[Slot, int]]:
 
 
 def dimensions_of(calls: Sequence[RecordedCall], *, square: bool) -> dict[Slot, int]:
-    """Group the sizes that were equal in every call into dimensions. One that was always 1 is left out.
+    """Group the sizes that were equal in every call into dimensions. A size that was always 1 is left out.
 
     Unless `square`, no tensor has a dimension twice, and axes pair up from the last, as in broadcasting.
     """
@@ -51,7 +51,10 @@ def dimensions_of(calls: Sequence[RecordedCall], *, square: bool) -> dict[Slot, 
 
 
 def with_a_batch(calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int]) -> dict[Slot, int]:
-    """Make the first axes a dimension if they were always 1, since such a suite cannot see a wrong row."""
+    """Add a batch dimension if the tensors' first axis was 1 in every call.
+
+    A suite that only uses one row cannot detect a wrong row index, so the varied calls need more.
+    """
     arguments, main = calls[0]["arguments"], main_tensor(calls[0])
     rank = len(main.get("shape", ()))
     if rank < 2 or (arguments.index(main), 0) in dimension_of:

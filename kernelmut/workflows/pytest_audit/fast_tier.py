@@ -1,4 +1,4 @@
-"""The fastest tests that keep every kill."""
+"""Choose the fastest subset of the tests that still kills every killed mutant."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,9 +20,10 @@ _FEW_KILLS, _FURTHER_TESTS = 12, 3
 def alternatives(
     sites: Sequence[MutantSite], verdicts: Mapping[str, TrialRecord], tests: Sequence[SuiteTest]
 ) -> list[tuple[MutantSite, list[SuiteTest]]]:
-    """Further tests to try on killed mutants.
+    """Pair killed mutants with further tests to try on them, which may allow a faster subset.
 
-    A mutant stops at its first kill, which may be a test with few others.
+    A mutant's run stops at its first killer. If that test kills few others, tests with more kills per second
+    might replace it.
     """
     killed = [site for site in sites if verdicts[site.edit.id]["tests"]]
     kills = Counter(verdicts[site.edit.id]["tests"][0] for site in killed)
@@ -57,7 +58,7 @@ def fastest_tests(killers: Sequence[Sequence[str]], tests: Sequence[SuiteTest]) 
     if not useful:
         return FastTier([], 0.0, optimal=True)
     kills = np.array([[test.id in each for test in useful] for each in killers])
-    # In units of 0.1 ms, and no two alike.
+    # Costs are in units of 0.1 ms. Adding the rank breaks ties.
     costs = np.array(
         [round(1e4 * test.seconds) + rank + 1 for rank, test in enumerate(useful)], dtype=np.int64
     )

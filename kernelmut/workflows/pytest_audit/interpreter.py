@@ -39,7 +39,7 @@ class CannotStart(Exception):
     def __init__(self, reason: str, output: str = "") -> None:
         super().__init__(reason)
         self.output = output
-        """What it printed."""
+        """What the worker printed."""
 
 
 class MachineFailed(CannotStart):
@@ -63,7 +63,7 @@ class PytestWorker(Worker):
     def ask(self, request: Request[Reply], mutant: MutantEdit | None, seconds: float) -> Reply:
         """Send a request and return its answer.
 
-        If the worker is lost, that has only an outcome and a detail.
+        If the worker is lost, the answer has only an `outcome` and a `detail`.
         """
         self._send([type(request).__name__, dataclasses.asdict(request), mutant])
         return cast(Reply, self._answer(seconds))
@@ -75,14 +75,14 @@ class PytestWorker(Worker):
     def _answer(self, seconds: float) -> WorkerAnswer:
         self.timeout = seconds
         try:
-            # A bare boolean says whether the compiler is at work, whose time no limit should count.
+            # A bare boolean says that compiling has started or stopped. That time has its own limit.
             while isinstance(answer := self._receive(), bool):
                 self.timeout = _COMPILING_SECONDS if answer else seconds
         except WorkerLost as loss:
             if loss.cause == Cause.HANG:
                 self.end()
                 return {"outcome": "hung", "detail": str(loss)}
-            # The usual cause is the out-of-memory killer, and the remedy is the same for any other.
+            # A kill from outside is usually the out-of-memory killer, and any other is retried the same way.
             if loss.cause == Cause.KILLED:
                 return {"outcome": "no-memory", "detail": f"it was ended from outside: {loss}"}
             return {"outcome": "crashed", "detail": str(loss)}
@@ -115,19 +115,23 @@ class Interpreter:
         return "".join(server.log.text() for server in (self._root, self._collector) if server)
 
     def worker(self, mutant: MutantEdit | None = None) -> PytestWorker:
-        """Start a worker. With a mutant, that is in place from the first import."""
+        """Start a worker. If a mutant is given, it is in place from the worker's first import."""
         if not self._has_started:
             self._has_started = True
             self._collector = self._root.fork_server(WorkerRole(collects=True, mutant=None))
             with contextlib.suppress(MachineFailed):
                 return self.worker(mutant)
-            # Some import may have started CUDA unseen by PyTorch, so every worker must do its own importing.
+            # An import may have started CUDA without PyTorch knowing, which breaks forks of the collector. So
+            # each worker must import the suite itself.
             self._collector.close()
             self._collector = None
         return PytestWorker(self._collector if self._collector and not mutant else self._root, mutant)
 
     def preload(self, modules: Sequence[str]) -> None:
-        """Spare later workers the imports that tests have made. With a GPU, one of them might start CUDA."""
+        """Import these modules in the fork server, so that later workers need not.
+
+        Do not call this with a GPU, where an import might start CUDA and so break every fork.
+        """
         for start in range(0, len(modules), _MODULES_AT_ONCE):
             if self._collector:
                 chunk = modules[start : start + _MODULES_AT_ONCE]
@@ -139,7 +143,7 @@ class Interpreter:
 
 
 def _environment(scratch: Path, device: str) -> dict[str, str]:
-    # The suite's Python sees our package through a link, and so nothing else of our environment.
+    # A symlink lets the suite's Python import kernelmut without seeing our other installed packages.
     shim = scratch / "path"
     write_atomically(shim / "sitecustomize.py", _SITE.encode())
     (shim / "kernelmut").symlink_to(Path(kernelmut.__file__).parent)
@@ -147,7 +151,7 @@ def _environment(scratch: Path, device: str) -> dict[str, str]:
     forced = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(shim), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
-        # This way of asking for a GPU leaves CUDA usable in forks.
+        # Checking for a GPU through NVML does not start CUDA, so forks can still use it.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     }
     if device != "auto":

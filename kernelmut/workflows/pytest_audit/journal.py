@@ -41,7 +41,10 @@ class Journal:
                     file.write("\n" + json.dumps(entry))
 
     def precede_with(self, entries: Callable[[], Iterable[Entry]]) -> None:
-        """Write what this gives before each later line, so that no result is stored without its grounds."""
+        """From now on, write what `entries()` returns before each new line.
+
+        The audit uses this to store a result's dependencies before the result.
+        """
         self._preceding = entries
 
     def clear(self) -> None:

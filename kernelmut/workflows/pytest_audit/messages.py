@@ -36,9 +36,9 @@ class EntryDefinition(TypedDict):
 
     function: str
     name: str | None
-    """What a caller calls. None for a `backward` method, which cannot be called again."""
+    """The name that callers use, such as `Norm.apply`. None for `backward`, which is not called directly."""
     skip: int
-    """How many of its first parameters the caller does not give."""
+    """How many leading parameters, such as `ctx`, the caller does not pass."""
 
 
 class ReferenceImport(TypedDict):
@@ -56,7 +56,7 @@ class SuiteSettings(TypedDict):
     sources: dict[str, str]
     """The text of each file that has mutants, by its real path."""
     entries: dict[str, EntryDefinition]
-    """The functions whose calls are recorded, by their first lines."""
+    """The functions whose calls are recorded, each keyed by the number of its first line."""
     arguments: list[str]
     """The arguments for pytest."""
     reference: ReferenceImport | None
@@ -69,7 +69,7 @@ class WorkerRole(TypedDict):
     """What a new child of a fork server is to do."""
 
     collects: bool
-    """Whether it imports the suite, and then becomes the fork server of the ordinary workers."""
+    """Whether the child imports the suite, and then becomes the fork server of the ordinary workers."""
     mutant: MutantEdit | None
     """The mutant to have in place from the first import."""
 
@@ -85,7 +85,7 @@ class Argument(TypedDict, total=False):
     shape: list[int]
     dtype: str
     requires_grad: bool
-    # What a recorded tensor held.
+    # A summary of a recorded tensor's values.
     low: float
     high: float
     normalised: bool
@@ -121,7 +121,7 @@ class CallEffects(TypedDict):
     upstream: list[Argument | None]
     """The upstream gradient of each output. It is empty if there is no backward pass."""
     written: list[int]
-    """The arguments that hold its result."""
+    """The arguments that the call writes its result to."""
     intact: list[int]
 
 
@@ -144,7 +144,7 @@ class RunCoverage(TypedDict, total=False):
 
 
 class CallGate(RunCoverage, total=False):
-    """What a varied call can witness, as the original's runs on it show."""
+    """The result of a varied call's validity check on the original: what to expect, and within what error."""
 
     parts: dict[str, list[ExpectedTensor]]
     """The expected `values` and `gradient`, where those are well enough conditioned to compare."""
@@ -184,7 +184,7 @@ AnswerKind = Literal[
 
 
 class WorkerAnswer(TypedDict):
-    """What every answer has. The further keys of each kind are there only if the request was carried out."""
+    """The keys of every answer. A subclass's own keys are present only if the request was carried out."""
 
     outcome: AnswerKind
     detail: NotRequired[str | None]
@@ -205,11 +205,11 @@ class SuiteDescription(WorkerAnswer, total=False):
     root: str
     path: list[str]
     namesakes: list[str]
-    """Other copies of the file of kernels, which the suite imports in its place."""
+    """Other copies of the audited file, which the suite imports instead of it."""
 
 
 class RunTestAnswer(WorkerAnswer, RunCoverage, total=False):
-    """The answer to `RunTest`. The keys from `calls` on, and the coverage, need `record`."""
+    """The answer to `RunTest`. The coverage, and the keys from `calls` on, are set only with `record`."""
 
     seconds: float
     memory: int
@@ -219,7 +219,7 @@ class RunTestAnswer(WorkerAnswer, RunCoverage, total=False):
     copies: bool
     imports: list[str]
     alone: bool
-    """The audit adds this: the test needs a new worker for each run."""
+    """Whether the test needs a new worker for each run. The audit sets this key, and not the worker."""
 
 
 class GatesAnswer(WorkerAnswer, total=False):
@@ -232,7 +232,7 @@ class CallAnswer(WorkerAnswer, total=False):
     """The answer to `RunCall`. With the outcome `failed`, the call is a witness."""
 
     rest: Literal["same", "differs", "unknown"]
-    """For a pass: how all else that the call gives compares with the original's."""
+    """For a pass, whether the call's other results, such as plain values, match the original's."""
     part: str
     output: int
     sample: Sample
@@ -244,7 +244,7 @@ Reply = TypeVar("Reply", bound=WorkerAnswer)
 
 @dataclass(frozen=True)
 class Request(Generic[Reply]):
-    """Something for a worker to do, with the mutant that is sent beside it in place."""
+    """Something for a worker to do. If a mutant is sent with the request, it is put in place first."""
 
 
 @dataclass(frozen=True)
@@ -265,14 +265,14 @@ class RunTest(Request[RunTestAnswer]):
 
     test: str
     record: bool = False
-    """Record the lines that it reaches and the calls that it makes."""
+    """Whether to record the lines that the test reaches and the calls that it makes."""
     spawns: bool = False
     """Whether the test starts Python processes, which must import the mutant too."""
 
 
 @dataclass(frozen=True)
 class MeasureGates(Request[GatesAnswer]):
-    """Run the original on these calls, of which the first has ordinary values."""
+    """Run the original on these calls, to get a `CallGate` for each. The first has ordinary values."""
 
     calls: list[VariedCall]
     by_reference: bool
@@ -280,32 +280,32 @@ class MeasureGates(Request[GatesAnswer]):
 
 @dataclass(frozen=True)
 class RunCall(Request[CallAnswer]):
-    """Make a call that has passed its gate, and compare what it gives."""
+    """Make a valid varied call, and compare its results with those that `MeasureGates` stored."""
 
     call: VariedCall
     effects: CallEffects
     watched: list[int]
-    """The arguments that are compared too, since they must stay intact."""
+    """The positions of arguments that the call must not change, and that are checked for that."""
 
 
 REQUESTS: dict[str, type[Request[Any]]] = {kind.__name__: kind for kind in Request.__subclasses__()}
 
 
 class TrialRecord(TypedDict):
-    """What the tests made of one mutant."""
+    """The result of running the tests on one mutant."""
 
     outcome: AnswerKind
     tests: list[str]
-    """The tests that were seen to kill it."""
+    """The tests that were seen to kill the mutant."""
     detail: str | None
     spared: NotRequired[list[str]]
     """The tests that ran before the first kill, and passed."""
     compared: NotRequired[bool]
-    """Whether faster tests have been tried on it too."""
+    """Whether `fast_tier` has also tried further tests on the mutant."""
 
 
 class SearchRecord(TypedDict):
-    """What the search for a witness made of one surviving mutant. The last three keys need a witness."""
+    """The result of the witness search on one survivor. The last three keys are set only with a witness."""
 
     outcome: AnswerKind
     tried: int

@@ -1,4 +1,4 @@
-"""Which options a function is tried with, given those of its recorded calls."""
+"""Choose the options, such as flags and factors, that a function's varied calls use."""
 
 import itertools
 import json
@@ -11,7 +11,10 @@ from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall
 def chosen_options(
     calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int], most: int
 ) -> list[RecordedCall]:
-    """Choose recorded calls that cover most pairs of options. The one with most options on comes first."""
+    """Calls whose options to try: recorded ones that cover most pairs of options, and variations of them.
+
+    The call with the most options switched on comes first.
+    """
     markers = {name for call in calls for each in call["arguments"] for name in each.get("markers", ())}
 
     def traits(call: RecordedCall) -> tuple[str, ...]:
@@ -36,7 +39,7 @@ def chosen_options(
             break
         chosen.append(best)
         covered |= pairs(best)
-    # A term with a tiny factor hides its faults, and so does a factor of 0 or 1 that the suite never varies.
+    # A tiny factor hides faults in its term, and so does one that is always 0 or 1. Other values are tried.
     fixed = [len(set(column)) == 1 for column in zip(*map(traits, calls), strict=True)]
     options = [_changed(call, dict(enumerate(map(_magnified, call["arguments"])))) for call in chosen]
     unusual = {}
@@ -65,7 +68,10 @@ def _magnified(argument: Argument) -> object:
 
 
 def _differentiated(call: RecordedCall) -> RecordedCall:
-    """A call with gradients required of its floats, since a suite may never run the backward pass."""
+    """An autograd function's call with `requires_grad` on its float tensors. Other calls are unchanged.
+
+    This lets the search run a backward pass that the suite never runs.
+    """
     arguments = [
         each | {"requires_grad": True} if "float" in each.get("dtype", "") else each
         for each in call["arguments"]

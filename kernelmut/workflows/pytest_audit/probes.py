@@ -1,4 +1,4 @@
-"""The varied calls that the original takes. They depend on no mutant, so every one meets the same."""
+"""Build the pool of varied calls that the original accepts. Every mutant is searched with the same pool."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _OPTIONS_BEFORE_SIZES = 4
 
 @dataclass(frozen=True)
 class CallProbe:
-    """A call that the original takes. It is well conditioned if its gate has `parts`."""
+    """A varied call that the original accepts. It can be a witness only if its gate has `parts`."""
 
     call: VariedCall
     gate: CallGate
@@ -34,9 +34,9 @@ def build_pool(
     reference: str | None,
     advance: Callable[[], None],
 ) -> Pool:
-    """Vary the recorded calls, and keep those that the original takes.
+    """Vary the recorded calls, and keep those that the original accepts.
 
-    `reference` names the user's, if any.
+    `reference` is the name of the user's reference function, if there is one.
     """
     # The expected values come from workers that no test has changed.
     for slot in workers.slots:
@@ -51,16 +51,16 @@ def build_pool(
             never_valid.get(entry.name, []).extend(probes)
             continue
         never_valid.pop(entry.name, None)
-        # A function that another one calls may add nothing.
+        # Skip a function that reaches no new lines, as when an earlier function calls it.
         if not _lines([probes]) <= _lines(pool):
             pool += [probes, *_around(plain, probes, gate, thresholds)]
-    # These witness nothing, but may show that a function is far from its reference on every call.
+    # The `never_valid` calls can be no witness, but may show that the original disagrees with its reference.
     return [probes for probes in (*pool, *never_valid.values()) if probes]
 
 
 @dataclass(frozen=True)
 class _Gate:
-    """Tries the calls of one entry on the original."""
+    """Runs one function's varied calls on the original, to find which are valid."""
 
     workers: PytestWorkers
     entry: EntryFunction
@@ -71,7 +71,10 @@ class _Gate:
         return self.workers.map(self._taken_at, settings)
 
     def first_valid(self) -> tuple[CallSetting | None, list[CallProbe]]:
-        """A plain setting with a valid probe, and its probes. If there is none, all that were taken."""
+        """The first simple setting that has a valid probe, with its probes.
+
+        If there is no such setting, this returns None with every probe that the original accepted.
+        """
         invalid: list[CallProbe] = []
         for dtype in self.entry.dtypes:
             for sizes in self.entry.plain_sizes():
@@ -95,7 +98,7 @@ class _Gate:
 def _functions_of(
     reference: str, entries: Sequence[EntryFunction], workers: PytestWorkers, advance: Callable[[], None]
 ) -> set[str]:
-    """The functions that a reference serves: those with its name or its values."""
+    """The functions to compare with the reference: those that have its name or give its values."""
     names = {entry.name for entry in entries}
     if len(names) == 1:
         return names
@@ -124,7 +127,7 @@ def _around(plain: CallSetting, probes: list[CallProbe], gate: _Gate, thresholds
         *sized[4:],
     ]
     found = dict(zip(first, gate.taken(first), strict=True))
-    # Sizes that take another path meet every option too.
+    # Sizes that reach new lines are also run with every option.
     known, regimes = _lines([probes]), []
     for setting in sized:
         if (lines := _lines([found[setting]])) - known:
@@ -135,7 +138,7 @@ def _around(plain: CallSetting, probes: list[CallProbe], gate: _Gate, thresholds
 
 
 def _varied(entry: EntryFunction, setting: CallSetting, dtypes: Sequence[str]) -> list[CallSetting]:
-    """The other options, and the other dtypes. Only the first options meet a third dtype."""
+    """Settings with these sizes and other options or dtypes. Dtypes past the second get only option set 0."""
     options = range(len(entry.options))
     pairs = [
         *((0, dtype) for dtype in dtypes[1:]),

@@ -34,10 +34,10 @@ class EditResult:
     after: str
     status: str
     reached: bool
-    """Whether some test runs its line."""
+    """Whether some test runs the edited line."""
     killed_by: str | None = None
     detail: str | None = None
-    """How that test failed, or why the mutant does not compile."""
+    """How the killing test failed, or why the mutant does not compile."""
     probes: int = 0
     """How many varied calls the mutant ran with all of their results compared."""
     witness: CallWitness | None = None
@@ -58,7 +58,7 @@ class FamilyRate:
 
 @dataclass(frozen=True)
 class HarmlessResults:
-    """What the tests and the search made of the harmless rewrites."""
+    """How the harmless rewrites fared in the tests and in the search."""
 
     tried: int
     witnessed: int
@@ -87,7 +87,7 @@ class TestCounts:
 
 @dataclass(frozen=True)
 class FastTier:
-    """The fastest tests that keep every kill seen. The others may guard what no rule imitates."""
+    """The fastest subset of tests that keeps every kill. Other tests may catch bugs that no rule imitates."""
 
     tests: list[str]
     seconds: float
@@ -115,9 +115,9 @@ class PytestAudit:
     not_run: int
     """Mutants with no verdict, and survivors that were not searched."""
     unsearched: list[str] = field(default_factory=list, kw_only=True)
-    """The ids of those survivors."""
+    """The ids of the survivors that were not searched."""
     bounds: tuple[float, float] | None
-    """The detection if all of those are missed, and if all are killed."""
+    """The detection if every mutant counted in `not_run` is missed, and if every one is killed."""
     families: dict[str, FamilyRate]
     harmless: HarmlessResults
     false_rejections: list[RejectedRewrite]
@@ -127,7 +127,7 @@ class PytestAudit:
     fast_tier: FastTier
     edits: list[EditResult]
     reused: int = 0
-    """The mutants whose runs of the tests were taken from an earlier audit."""
+    """How many mutants' test results were taken from an earlier audit."""
     why_not_reused: str | None = None
     """Why the results of an earlier audit with these arguments were dropped, if they were."""
 

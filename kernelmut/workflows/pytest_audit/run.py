@@ -73,14 +73,14 @@ class PytestRequest:
     searches: bool = True
     """Whether to search survivors for witnesses."""
     reuse_workers: bool | None = None
-    """Whether one worker runs many mutants. By default it does only on a GPU."""
+    """Whether one worker runs many mutants. By default, workers are reused only on a GPU."""
 
 
 def audit_suite(request: PytestRequest, progress: Progress) -> PytestAudit:
     """Audit a test suite, and save the result in the request's folder."""
     if sys.platform != "linux":
         raise IncompleteError("running kernels needs Linux, where Triton runs")
-    # However this audit fails, the earlier one's scores must not pass for its own.
+    # Mark the earlier result as stale, so that it is not taken for this audit's if this one fails.
     if (request.folder / RESULT_FILE).exists():
         with sole_writer(request.folder):
             write_atomically(request.folder / UNFINISHED_FILE, b"")
@@ -128,7 +128,7 @@ class _Audit:
             return
         binaries = self._request.folder.resolve() / "binaries"
         write_atomically(binaries / ".gitignore", b"*\n")
-        # A binary's record names lines of these sources.
+        # The records of binaries hold line numbers, so each version of the sources gets its own folder.
         binaries /= hashing.digest(self._sources)[:16]
         with writing(binaries):
             binaries.mkdir(exist_ok=True)
@@ -192,7 +192,7 @@ class _Audit:
         pool: Pool = []
         if request.searches and any(self._lacks_trial(site) or self._lacks_search(site) for site in sites):
             pool = self._pool(workers, journal, trials.tests, on_gpu=on_gpu)
-        # A test that proves flaky takes its kills with it, so those mutants come round again.
+        # Kills by a test that proves flaky are discarded, so the loop runs those mutants again.
         waiting = [site for site in sites if self._lacks_trial(site) or self._lacks_search(site)]
         while waiting:
             advance = self._stage("mutants", len(waiting))
@@ -203,7 +203,7 @@ class _Audit:
         journal.put("finished", "", True)
 
     def _open_journal(self, suite: SuiteDescription, dependencies: SuiteDependencies) -> Journal:
-        """The earlier results that still hold."""
+        """Open the journal for these arguments, keeping its earlier results only if they still hold."""
         versions, here = (_JOURNAL_VERSION, ORACLE_VERSION, __version__), str(Path.cwd())
         facts = suite["tests"], suite["device"], suite["versions"], suite["path"]
         key = hashing.digest(versions, here, self._sources, self._arguments, self._reference, *facts)
@@ -298,7 +298,7 @@ class _Audit:
             slot.finish_mutant()
             advance()
 
-        # Every mutant has its verdict by now, so a time limit costs only a faster tier.
+        # Every mutant has its verdict by now, so the time limit can only leave the fast tier slower.
         with contextlib.suppress(Stopped):
             workers.map(compare, jobs)
 
@@ -319,7 +319,10 @@ class _Audit:
         return _is_open(self._trial(site))
 
     def _lacks_search(self, site: MutantSite) -> bool:
-        """Whether an edit still needs a search. A harmless rewrite does even if a test rejects it."""
+        """Whether an edit still needs a search.
+
+        Harmless rewrites are searched even if a test rejects them.
+        """
         outcome = trial["outcome"] if (trial := self._trial(site)) else None
         is_settled = outcome in ("unviable", "no-memory") or (outcome == "killed" and not site.is_harmless)
         return not is_settled and _is_open(self._search(site))
@@ -377,7 +380,7 @@ class _Audit:
         return self._stop.is_set() or (limit is not None and time.monotonic() - self._start > limit)
 
     def _stage(self, name: str, total: int) -> Callable[[], None]:
-        """Returns what to call as each of its jobs ends."""
+        """Report the start of a stage, and return a function to call as each of its jobs ends."""
         counter = itertools.count(1)
         self._note(f"{name}: {total} to do" if total else name)
         self._progress(name, "", 0, total)

@@ -10,7 +10,7 @@ from kernelmut.workflows.pytest_audit.results import PytestAudit
 RESULT_FOLDER = Path(".kernelmut-pytest")
 RESULT_FILE, WITNESS_FILE = "pytest-audit.json", "witnesses.json"
 UNFINISHED_FILE = "unfinished"
-"""A marker. While it exists, the two files beside it are older than the last audit started."""
+"""A marker file. While it exists, the result and witness files come from an audit before the latest."""
 
 
 class StoredWitnesses(Stored):

@@ -55,14 +55,14 @@ def _status(in_tests: object, in_search: object) -> str:
 
 
 def scores(verdicts: Sequence[EditResult], controls: Sequence[EditResult]) -> dict[str, Any]:
-    """Those fields of the result that follow from the verdicts."""
+    """The fields of `PytestAudit` that are computed from the mutants' results."""
 
     def rate(some: Sequence[EditResult]) -> FamilyRate:
         killed = sum(each.status == "killed" for each in some)
         return FamilyRate(killed + sum(each.status == "witnessed" for each in some), killed)
 
     total = rate(verdicts)
-    # A survivor that met no varied call has not been searched, and to leave it out would flatter the suite.
+    # A survivor that ran no varied call counts as unknown, since leaving it out would inflate the score.
     unknown = sum(each.status == "not-run" or each.is_unsearched for each in verdicts)
     edits = sorted(verdicts, key=lambda each: (each.file, each.line, each.id))
     most = total.scored + unknown
@@ -89,7 +89,7 @@ def scores(verdicts: Sequence[EditResult], controls: Sequence[EditResult]) -> di
 
 
 def described(call: VariedCall) -> str:
-    """A recorded call as text, such as `rms_norm(float32[3, 17])`."""
+    """A varied call as text, such as `rms_norm(x=float32[3, 17])`."""
     return f"{call['name']}({', '.join(map(_argument, call['arguments']))})"
 
 

@@ -22,8 +22,8 @@ _MOST_SETTINGS = 10
 def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> SearchRecord:
     """Run a survivor on the varied calls, up to the first witness.
 
-    `tried` counts the calls on which it differed from the original in code and was fully compared. It is 0 if
-    a call showed a difference that can be no witness, since the search has then settled nothing.
+    The result's `tried` counts the calls on which the mutant ran changed code and all results were compared.
+    It is 0 if a call differed in a way that cannot be a witness, since the mutant may then still be a fault.
     """
     tried = settings = 0
     is_open = False
@@ -63,7 +63,7 @@ def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> SearchRecord:
 def _attempt(slot: WorkerSlot, site: MutantSite, probe: CallProbe) -> CallAnswer:
     """Run a mutant on one call. A witness counts only if the original then passes in the same worker."""
     upstream = probe.gate["upstream"] if "gradient" in probe.gate["parts"] else []
-    # Only a launcher can hand a kernel an input in place of an output.
+    # Inputs are checked for overwrites only after a launcher edit, which may pass one as an output.
     watched = [] if site.edit.in_kernel else probe.gate["intact"]
     effects = CallEffects(upstream=upstream, written=probe.gate["written"], intact=probe.gate["intact"])
     request = RunCall(probe.call, effects, watched)

@@ -18,7 +18,10 @@ from kernelmut.workflows.pytest_audit.changes import changed_lines
 from kernelmut.workflows.pytest_audit.messages import EntryDefinition, MutantEdit, RunCoverage
 
 _HARMLESS, _SAMPLED_HARMLESS = 6, 3
-"""Each one survives every test and every probe, so it costs as much as twenty faults."""
+"""How many harmless rewrites to run, in a full audit and in a sample.
+
+Each runs every test and every probe, so it costs as much as twenty faults.
+"""
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class MutantSite:
     file: str
     """The real path of the edited file."""
     lines: range | None
-    """The lines of which a test must run one. None if the edit takes effect on import."""
+    """A test reaches the edit if it runs any of these lines. None if the edit takes effect on import."""
     definition: tuple[int, int] | None
     """The lines of the function whose code can be swapped. None if the file must be imported anew."""
 
@@ -62,12 +65,12 @@ class MutantSite:
 
 @dataclass(frozen=True)
 class Reach:
-    """What one test or call runs of the mutated files."""
+    """The lines of the mutated files that one test or call runs."""
 
     lines: frozenset[tuple[str, int]] = frozenset()
     """The lines that Python ran, which on the interpreter include the kernels'."""
     specialisations: Mapping[str, frozenset[tuple[str, int]]] = field(default_factory=dict)
-    """On a GPU, the statements of each binary that it launched."""
+    """On a GPU, the source lines of each binary that was launched, by the binary's key."""
 
     @classmethod
     def of(cls, answer: RunCoverage) -> Self:
@@ -84,7 +87,10 @@ class Reach:
         return any(map(site.is_in, (self.lines, *self.specialisations.values())))
 
     def builds(self, site: MutantSite) -> list[str]:
-        """The binaries that an edit to a kernel can change. For any other edit they say nothing."""
+        """The keys of the launched binaries that contain the edited line.
+
+        Empty for an edit outside kernels.
+        """
         if not site.edit.in_kernel:
             return []
         return [key for key, lines in self.specialisations.items() if site.is_in(lines)]
@@ -106,7 +112,7 @@ class EditSelection:
 def choose_sites(file: Path, selection: EditSelection) -> tuple[list[MutantSite], dict[str, str]]:
     """The edits to try, and each file's source.
 
-    Their order is seeded, so a stopped audit holds a fair sample.
+    The edits are shuffled by the seed, so an audit that stops early has still run a fair sample.
     """
     if not file.exists():
         raise InputError(f"{file} does not exist")
@@ -134,7 +140,7 @@ def choose_sites(file: Path, selection: EditSelection) -> tuple[list[MutantSite]
 
 
 def entries_of(source: str) -> dict[str, EntryDefinition]:
-    """By first line, the functions at which a call enters the file. A `backward` method has no name."""
+    """The public functions and autograd methods of a file, each keyed by the number of its first line."""
     entries: dict[str, EntryDefinition] = {}
     for statement in _top_level(ast.parse(source).body):
         if isinstance(statement, ast.FunctionDef) and not statement.name.startswith("_"):

@@ -18,11 +18,11 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 
 
 class Thresholds(NamedTuple):
-    """The sizes that a file compares with, and those that it tiles by."""
+    """The constants that a file compares values with, and those that may be tile sizes."""
 
     compared: list[int]
     tiles: list[int]
-    """Caps, constants and tile sizes. Beyond one, a loop may take a second turn."""
+    """Caps, named constants and tile sizes. At a larger size, a loop may need a second iteration."""
 
 
 def thresholds(source: str) -> Thresholds:

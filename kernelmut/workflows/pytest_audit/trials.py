@@ -13,7 +13,10 @@ from kernelmut.workflows.pytest_audit.workers import LOST, WorkerSlot
 _LEAST_SECONDS, _SLOWDOWN_LIMIT = 10.0, 20
 _COMPILE_SECONDS = 0.3
 _LEAST_WITH_INDUCTOR = 120.0
-"""The time that `torch.compile` takes cannot be left out, and its caches do not hold a mutant."""
+"""The shortest time limit, in seconds, for a test that uses `torch.compile`.
+
+Its compile time cannot be excluded from the limit, and a mutant is never in its caches.
+"""
 _VETTING_RUNS, _VETTING_SECONDS = 6, 2.0
 _PRECEDENCE: tuple[AnswerKind, ...] = ("no-memory", "unviable", "passed", "same")
 _FAILURES = ("failed", *LOST)
@@ -33,7 +36,10 @@ class TestRuns:
         return not self._journal.get("left out", test)
 
     def judge(self, slot: WorkerSlot, site: MutantSite) -> TrialRecord:
-        """The order of the tests decides which one is named, and never whether there is one."""
+        """Run the tests that reach a mutant until one kills it, the likeliest cheap kill first.
+
+        The order decides which test is named as the killer, but never whether the mutant is killed.
+        """
         waiting = {test.id: test for test in self.tests if test.reaches(site)}
         builds = {name: test.reach.builds(site) for name, test in waiting.items()}
         passed: Counter[str] = Counter()
@@ -59,7 +65,7 @@ class TestRuns:
             spared.append(test.id)
             passed[test.function] += outcome == "passed"
             outcomes.setdefault(outcome, answer.get("detail"))
-        # A mutant that some test cannot even compile would fail the suite, but not by its merit.
+        # A mutant that does not compile for some test is `unviable`, and is not credited to the suite.
         outcome = next((each for each in _PRECEDENCE if each in outcomes), "unreached")
         return {"outcome": outcome, "tests": [], "detail": outcomes.get(outcome)}
 
@@ -78,7 +84,10 @@ class TestRuns:
         return answer if answer["outcome"] in ("unviable", "no-memory") else {"outcome": "passed"}
 
     def _in_a_new_worker(self, slot: WorkerSlot, site: MutantSite, test: SuiteTest) -> WorkerAnswer:
-        """Try again in a new worker, since the original failed too and this one may be damaged."""
+        """Run the original and then the mutant in a new worker, since the last worker may be damaged.
+
+        If the original fails there too, the test is left out as flaky.
+        """
         slot.replace()
         control = self._control(slot, test)
         if control["outcome"] in LOST:
@@ -97,7 +106,10 @@ class TestRuns:
         return answer
 
     def _control(self, slot: WorkerSlot, test: SuiteTest) -> WorkerAnswer:
-        """Run a test on the original. Before its first kill counts, it must pass several times running."""
+        """Run a test on the original.
+
+        Before a test's first kill counts, it must pass several times in a row.
+        """
         affordable = max(1, int(_VETTING_SECONDS / max(test.seconds, 1e-3)))
         for _ in range(1 if test.id in self._vetted else min(_VETTING_RUNS, affordable)):
             if (answer := self._run(slot, None, test, patience=3))["outcome"] != "passed":
@@ -118,7 +130,11 @@ class TestRuns:
         return answer
 
     def _chance(self, site: MutantSite, test: SuiteTest) -> float:
-        """Estimate the chance that a test kills, from its and its sibling cases' kills in this function."""
+        """Estimate the chance that a test kills a mutant.
+
+        The estimate uses earlier kills in the same function, by this test and by its other parametrised
+        cases.
+        """
         own, siblings = (site.edit.function, test.id), (site.edit.function, f"{test.function}[")
         prior = (self._kills[siblings] + 0.5) / (self._tries[siblings] + 1)
         return (self._kills[own] + 2 * prior) / (self._tries[own] + 2)

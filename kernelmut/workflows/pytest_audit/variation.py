@@ -1,6 +1,6 @@
-"""From the calls that a suite made, other calls of the same function.
+"""Make varied calls: calls like those that the suite made, with other sizes, values and options.
 
-A setting fixes options, dtype and sizes, and so the binaries. Its probes differ in their values alone.
+A setting fixes the options, dtype and sizes, and so the binaries. Its probes differ only in their values.
 """
 
 import itertools
@@ -30,7 +30,7 @@ _HALVES = ("float16", "bfloat16")
 
 
 class _Values(NamedTuple):
-    """The values of a varied call's largest signed tensor, or with `of_all` of every one."""
+    """How to draw the values of a varied call's main tensor, or with `of_all` of every signed tensor."""
 
     draw: str = "normal"
     scale: float = 1.0
@@ -38,7 +38,7 @@ class _Values(NamedTuple):
     of_all: bool = False
     strided: bool = False
     signs_of_all: bool = False
-    """Every tensor of its rank takes both signs, as the gate of a gated unit must."""
+    """Whether every tensor of the main tensor's rank gets both signs, as the gate input of a GLU needs."""
     keeps_signs: bool = False
     """Whether a tensor keeps the one sign that the suite gave it."""
 
@@ -68,7 +68,7 @@ class Budget(NamedTuple):
     """The row count of the tallest call. On a GPU it exceeds the number of multiprocessors."""
     wide_row: int
     few_values_above: tuple[int, int]
-    """A setting with more elements or rows than these is slow."""
+    """The element and row counts above which a setting is slow, and so gets fewer kinds of values."""
 
 
 ON_GPU = Budget(2**22, 2**18, ("float64", "float32", *_HALVES), 12, (5, 3, 2), 301, 1024, (2**16, 2**16))
@@ -81,7 +81,7 @@ class CallSetting:
     """The options, dtype and sizes of a varied call. Calls with one setting share their binaries."""
 
     options: int
-    """The position of its options in `EntryFunction.options`."""
+    """An index into `EntryFunction.options`."""
     dtype: str
     sizes: Sizes
 
@@ -89,7 +89,7 @@ class CallSetting:
 def entries(calls: Sequence[RecordedCall], budget: Budget) -> list["EntryFunction"]:
     """Group recorded calls by function, autograd functions first.
 
-    One whose tensors cannot be drawn is left out.
+    A function whose tensors cannot be drawn at random is left out.
     """
     grouped = defaultdict(list)
     for call in calls:
@@ -100,7 +100,7 @@ def entries(calls: Sequence[RecordedCall], budget: Budget) -> list["EntryFunctio
         for call in grouped[key]:
             by_ranks[len(main_tensor(call).get("shape", ()))].append(call)
         for alike in sorted(by_ranks.values(), key=len, reverse=True):
-            # A suite's tensors may be square by chance. If they must be, the second reading serves.
+            # Two axes of a tensor may be equal by chance or by need, so both groupings are tried.
             loose, square = dimensions_of(alike, square=False), dimensions_of(alike, square=True)
             readings = [with_a_batch(alike, loose), loose, square]
             distinct = [each for at, each in enumerate(readings) if each not in readings[:at]]
@@ -109,7 +109,7 @@ def entries(calls: Sequence[RecordedCall], budget: Budget) -> list["EntryFunctio
 
 
 class EntryFunction:
-    """One function, as it was called with its largest tensor of one rank."""
+    """Makes the varied calls of one function, from recorded calls whose main tensors have the same rank."""
 
     def __init__(
         self, calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int], budget: Budget
@@ -131,7 +131,10 @@ class EntryFunction:
 
     @property
     def can_be_drawn(self) -> bool:
-        """Whether its tensors can be drawn anew. Integers that always rise are offsets, and cannot."""
+        """Whether the function's tensors can be drawn at random.
+
+        An integer tensor that was sorted in every call is taken for offsets, and cannot be.
+        """
         ordered = defaultdict(list)
         for at, argument in self._tensors():
             if argument["shape"] and math.prod(argument["shape"]) > 1:
@@ -153,7 +156,7 @@ class EntryFunction:
         """Further sizes: many rows, the widest row, and each dimension on either side of each threshold."""
         first, last = self._axes[0], self._axes[-1]
         others = [at for at in range(self._count) if at not in self._axes]
-        # The threshold of a launcher is on the number of rows, which is the product of the leading sizes.
+        # A launcher's threshold applies to the row count, which is the product of the leading sizes.
         one_row = _with(plain, {at: 1 for at in self._axes if at != last})
         few_rows = _with(one_row, {first: 3}) if first != last else plain
         narrow = _with(one_row, {last: 13 if plain[last] % 2 else plain[last]})
@@ -164,7 +167,8 @@ class EntryFunction:
 
         several_tiles = wider_than(sorted({self._budget.wide_row, *thresholds.tiles}, reverse=True))
         found = [_with(one_row, {first: self._budget.many_rows}), *several_tiles[:1]]
-        # No row has one element: to normalise it gives a constant, whose rounding no moved input shows.
+        # Rows of one element are not tried. Normalising one gives a constant, so perturbing the input would
+        # not reveal its rounding error.
         found += [_with(plain, {last: 64}), one_row]
         found += [_with(narrow, {first: size + 3}) for size in every]
         found += [*wider_than(every), *(_with(plain, {at: 67}) for at in others)]
@@ -173,7 +177,7 @@ class EntryFunction:
         return [each for each in self._affordable(found) if each != plain]
 
     def probes(self, setting: CallSetting) -> list[VariedCall]:
-        """The first has ordinary values."""
+        """The varied calls of one setting. The first has ordinary values."""
         shape, (elements, rows) = [setting.sizes[at] for at in self._axes], self._budget.few_values_above
         is_slow = math.prod(shape) > elements or math.prod(shape[:-1]) > rows
         probes = [self._probe(setting, values) for values in _VALUES[: 4 if is_slow else None]]
@@ -254,7 +258,7 @@ class EntryFunction:
         ]
 
     def _bound(self, at: int) -> int | None:
-        """The dimension that an integer tensor indexes: the tightest that always exceeds its values."""
+        """The dimension that an integer tensor indexes: the smallest that always exceeds its values."""
         slack: dict[int, float] = {}
         for call in self._calls:
             if "shape" in (argument := call["arguments"][at]):

@@ -35,7 +35,10 @@ _Done = TypeVar("_Done")
 
 
 class _Memory:
-    """A request goes as soon as it fits. One that is too large for the budget runs alone."""
+    """The budget of GPU memory that workers share.
+
+    A request starts as soon as its memory fits. A request that exceeds the whole budget runs alone.
+    """
 
     def __init__(self) -> None:
         self.budget = 0
@@ -45,7 +48,7 @@ class _Memory:
     @contextlib.contextmanager
     def holding(self, amount: int) -> Iterator[None]:
         amount = min(amount, self.budget)
-        # Smaller requests would never leave room for it, so they let it go first.
+        # A large request goes first, since a stream of smaller ones would never leave room for it.
         is_large = amount > self.budget // 2
         with self._changed:
             self._large_waiting += is_large
@@ -75,13 +78,16 @@ class PytestWorkers:
         self.can_swap = True
         self._stop = stop
         self.has_started = False
-        """A worker has collected the suite, so a later failure to do so is the machine's or a mutant's."""
+        """Whether a worker has collected the suite.
+
+        If so, later failures to collect are not the suite's fault.
+        """
         self.slots = [WorkerSlot(self)]
 
     def grow(self, workers: int, memory: int, *, reuse: bool) -> None:
-        """Add workers up to this number.
+        """Add slots up to `workers`, and set their memory budget.
 
-        Without CUDA a fork is so cheap that each mutant can have its own.
+        Without `reuse`, each mutant gets a new worker, which is cheap when there is no CUDA to start.
         """
         self.memory.budget = memory
         self.slots += [WorkerSlot(self) for _ in range(workers - 1)]
@@ -127,10 +133,10 @@ class WorkerSlot:
         self._builds: dict[str, WorkerAnswer] = {}
 
     def ask(self, request: Request[Reply], site: MutantSite | None, seconds: float, memory: int = 0) -> Reply:
-        """Send a request about a mutant, or with None the original. A lack of memory is tried again."""
+        """Send a request about a mutant, or the original if `site` is None. Retries if memory runs out."""
         budget = self._shared.memory.budget
         for attempt in range(_MEMORY_RETRIES + 1):
-            # To run alone stalls every other worker, so more room is tried first.
+            # The first retry reserves more memory. Later ones run alone, which stalls every other worker.
             amount = (memory, max(2 * memory, budget // 4))[attempt] if attempt < 2 else budget
             answer = self._exchange(request, site, seconds, amount)
             if answer["outcome"] != "no-memory":
@@ -146,7 +152,11 @@ class WorkerSlot:
         return answer
 
     def build(self, site: MutantSite, keys: Sequence[str]) -> WorkerAnswer:
-        """Whether any of these binaries `differs`, all are the `same`, or one is `unviable`."""
+        """Compile these binaries for a mutant, and compare them with the original's.
+
+        The outcome is `unviable` if any fails to compile, else `differs` if any differs or `keys` is empty,
+        else `same`.
+        """
         for key in keys:
             if key not in self._builds:
                 answer = self.ask(BuildBinary(key), site, _BUILD_SECONDS)

@@ -29,7 +29,7 @@ def main(settings: SuiteSettings, control_fd: int) -> None:
     interpret = os.environ.get("TRITON_INTERPRET", "0") != "0" or not count_gpus_safely()
     if interpret:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
-    # Triton reads that variable as it is imported.
+    # These imports come late because Triton reads `TRITON_INTERPRET` as it is imported.
     import pytest
 
     from kernelmut.workflows.pytest_audit.worker.isolation import seed_everything
@@ -37,7 +37,7 @@ def main(settings: SuiteSettings, control_fd: int) -> None:
     from kernelmut.workflows.pytest_audit.worker.plugin import Plugin
 
     _warm_up(interpret=interpret)
-    # The audit may have been killed, and so may not remove its own temporary folder.
+    # The server removes the temporary folder too, in case the audit was killed before it could.
     remove_scratch = functools.partial(shutil.rmtree, settings["scratch"], ignore_errors=True)
     fork = serve_forks(control_fd, at_exit=remove_scratch)
     plugin = Plugin(settings, interpret=interpret)
@@ -48,7 +48,7 @@ def main(settings: SuiteSettings, control_fd: int) -> None:
             plugin.survey()
             gc.freeze()
             sys.stdout.flush()
-            # Python seeds a fork anew.
+            # Python reseeds `random` in a forked child, so its state is restored by hand.
             state = random.getstate()
             fork = serve_forks(fork.fd)
             random.setstate(state)
@@ -63,7 +63,8 @@ def main(settings: SuiteSettings, control_fd: int) -> None:
         mutant_import.serve(
             {mutant["file"]: mutant_import.mutated(settings["sources"][mutant["file"]], mutant)}
         )
-    # Plain assertions spare the printing of tensors, and leave test files to the loader that serves mutants.
+    # `--assert=plain` avoids printing tensors, and keeps pytest's import hook from bypassing ours, which
+    # loads mutants.
     ours = ["--capture=no", "--assert=plain", "--tb=native", "-o", f"cache_dir={settings['scratch']}/cache"]
     # Every worker must collect the same tests, with the same tensors.
     seed_everything(0)

@@ -24,7 +24,7 @@ class CallOutputs(NamedTuple):
     intact: list[int]
     """The tensors among the arguments that the forward pass leaves as they were."""
     rest: list[Any]
-    """What else the forward pass gives: its result without the tensors, and other arguments that it wrote."""
+    """The forward pass's other results: its values that are not tensors, and other arguments it changed."""
 
     @property
     def effects(self) -> CallEffects:
@@ -37,7 +37,7 @@ def make_call(
     change: Callable[[torch.Tensor], Any] = lambda x: x,
     spare: int = 0,
 ) -> CallOutputs:
-    """Draw a call's arguments and make it. `known` holds the effects that the first run worked out."""
+    """Draw a call's arguments and make the call. `known` holds the effects from its first run, if any."""
     function = helpers.load(probe["module"], probe["name"])
     values = [value_of(each, change) for each in probe["arguments"]]
     args, kwargs = split_arguments(probe, values)
@@ -53,7 +53,7 @@ def make_call(
     if known:
         written, upstream, intact = known["written"], known["upstream"], known["intact"]
     else:
-        # What a function leaves in an argument is its result only if it returns none.
+        # Changed arguments count as the result only if the function returns no tensor.
         tensors = [at for at, x in enumerate(values) if torch.is_tensor(x)]
         intact = [at for at in tensors if values[at].equal(before[at])]
         written = [] if outputs else [at for at in tensors if at not in intact]
@@ -71,7 +71,7 @@ def make_call(
 
 
 def _without_tensors(result: Any) -> list[Any]:
-    """The keys and plain values of a result, flat. `...` stands for an object that cannot be compared."""
+    """Flatten a result into its keys and plain values. An object that cannot be compared becomes `...`."""
     if isinstance(result, dict):
         return [each for key in sorted(result) for each in (repr(key), *_without_tensors(result[key]))]
     if isinstance(result, list | tuple):

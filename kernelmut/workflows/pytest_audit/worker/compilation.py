@@ -19,9 +19,9 @@ Lines = set[Line]
 
 
 class Compiler(LaunchObserver):
-    """Observes every compilation and launch of this process, from when it is made.
+    """Observes every compilation and launch in this process, from the moment it is created.
 
-    `announce` is told when the compiler starts and when it stops.
+    `announce` is called with True when the compiler starts, and with False when it stops.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class Compiler(LaunchObserver):
         self.launches = 0
         self.launched: dict[int, Any] = {}
         self.stale = False
-        """A binary was launched that other code had compiled, so the project keeps a cache of its own."""
+        """Whether a launch used a binary of code that is not in place, from a cache of the project's own."""
         self._folder, self._files, self._swapper, self._announce = folder, files, swapper, announce
         self._known: dict[str, tuple[Lines, Specialisation]] = {}
         recompilation.intercept_compiler(self._compile)
@@ -51,7 +51,10 @@ class Compiler(LaunchObserver):
             )
 
     def specialisations(self) -> dict[str, list[Line]]:
-        """The lines of each binary that the original has launched. Every worker can then build it."""
+        """The source lines of each binary that the original has launched, by the binary's key.
+
+        This also saves how each binary was compiled, so that any worker can compile it for a mutant.
+        """
         binaries = {recompilation.cache_key(binary): binary for binary in self.launched.values()}
         for key, binary in binaries.items():
             if not (self._folder / key).exists():

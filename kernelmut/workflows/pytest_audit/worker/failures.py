@@ -16,9 +16,7 @@ _LEAST_FREE_BYTES = 2**28
 
 
 def failure(error: BaseException) -> WorkerAnswer:
-    """Classify an exception: `no-memory` or `no-disk` for the machine's failure, or else `unviable` or
-    `failed`.
-    """
+    """Classify an exception as `no-memory`, `no-disk`, `unviable` (a compile error) or `failed`."""
     chain = list(_chain(error))
     outcome: AnswerKind = "failed"
     if any(map(_may_lack_memory, chain)):
@@ -32,14 +30,14 @@ def failure(error: BaseException) -> WorkerAnswer:
 
 
 def _is_of_a_compiler(error: BaseException) -> bool:
-    # The interpreter meets at run time what the compiler would have refused.
+    # The interpreter raises at run time for code that the compiler would have refused.
     return is_compile_error(error) or is_interpreter_error(error) or is_compiler_error(error)
 
 
 def _may_lack_memory(error: BaseException) -> bool:
-    """Whether an error may be for lack of memory.
+    """Whether an error may be due to a lack of memory.
 
-    On a full GPU, any native error may be other tests' doing.
+    On a full GPU any `RuntimeError` counts, since other workers' tests may have caused it.
     """
     is_on_a_full_device = isinstance(error, RuntimeError) and _is_device_full()
     return lacks_memory(error) or was_tool_killed(error) or is_on_a_full_device

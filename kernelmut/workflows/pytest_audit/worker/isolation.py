@@ -13,12 +13,12 @@ from kernelmut.worker.triton_backend.tuning import UntimedTuning
 
 
 class Isolation:
-    """Resets seeds, PyTorch's defaults and fresh memory before each test."""
+    """Resets seeds and autotuners before each test, and fills uninitialised tensors with zeros."""
 
     def __init__(self, *, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
         self.tuning = UntimedTuning()
-        # The suite is imported later, so if it fills fresh tensors itself, it has the last word.
+        # This patch precedes the suite's import, so a suite's own fill of new tensors overrides ours.
         self._zeroing = Zeroing()
 
     def reset(self, seed: int) -> None:
@@ -33,7 +33,10 @@ class Isolation:
             yield
 
     def release(self) -> bool:
-        """Gives the GPU's memory back, and tells if it could. Raises if a kernel has broken the context."""
+        """Free cached GPU memory, and return whether under 1 GiB is still allocated.
+
+        Raises if a kernel has broken the CUDA context.
+        """
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):
             vars(sys).pop(name, None)
         if self._on_gpu:

@@ -1,4 +1,4 @@
-"""Serve a mutant in place of a file as it is imported, here or in a Python process that a test starts."""
+"""Load a mutant in place of its file on import, in this process or in a Python that a test starts."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ def mutated(source: str, mutant: MutantEdit) -> str:
 def show_source(file: str, source: str) -> None:
     """Put this source into `linecache`, where Triton reads kernels.
 
-    An entry with no time is never reloaded.
+    The entry has no modification time, so `linecache` never reloads it from disk.
     """
     linecache.cache[file] = (len(source), None, [f"{line}\n" for line in source.split("\n")], file)
 
@@ -64,7 +64,7 @@ def ordering_children(sources: dict[str, str], watched: Collection[str], marker:
 
 
 def customise_site(own_folder: str) -> None:
-    """The body of our `sitecustomize`, which then runs the one that it hides."""
+    """The body of our `sitecustomize`. It ends by running any other `sitecustomize` that ours shadows."""
     _spare_the_project()
     log_reads(str(Path(own_folder).with_name(READS)))
     if _ORDERS in os.environ:

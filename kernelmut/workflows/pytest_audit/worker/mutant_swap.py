@@ -28,12 +28,12 @@ class Swapper:
         self._functions: dict[int, types.FunctionType] = {}
         self._prepared: MutantEdit | None = None
         self._slots: list[Assignment] = []
-        """The attributes that the prepared mutant changes, each with the value that is not in it now."""
+        """The attributes that the prepared mutant changes, each with the value to swap in next."""
         self._in_place = False
 
     @property
     def kernel_mutant(self) -> str | None:
-        """The edit of a kernel that is in place, if any."""
+        """The id of the mutant that is in place, if it edits a kernel. Otherwise None."""
         mutant = self._prepared if self._in_place else None
         return mutant["id"] if mutant and mutant["in_kernel"] else None
 
@@ -51,7 +51,10 @@ class Swapper:
                 self.kernels[id(each)] = each
 
     def use(self, mutant: MutantEdit | None) -> None:
-        """Put a mutant in place, or with None the original. Each keeps its compiled kernels meanwhile."""
+        """Put a mutant in place, or the original if `mutant` is None.
+
+        Switching between the original and the latest mutant keeps the compiled kernels of both.
+        """
         if self._in_place and mutant != self._prepared:
             self._exchange()
         if mutant and mutant != self._prepared:
@@ -77,7 +80,7 @@ class Swapper:
         ]
         source = mutated(self._sources[mutant["file"]], mutant)
         if not mutant["in_kernel"]:
-            # A closure that it has already made would keep the original's code.
+            # A closure that the function has already made would keep the original's code.
             if not inside or any(function.__code__.co_firstlineno != first for function in inside):
                 raise CannotSwap
             return [(function, "__code__", _code_in(source, function.__code__)) for function in inside]

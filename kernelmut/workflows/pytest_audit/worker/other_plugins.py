@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 _RERUNNING = ("pytest_rerunfailures", "flaky", "pytest_forked")
-"""The plugins that rerun tests, which are left out. Under any other, the first failure counts."""
+"""The plugins that rerun or fork tests, which are bypassed. With any other, the first failure counts."""
 _REPORTS = ("xmlpath", "htmlpath", "report_log", "allure_report_dir", "debug")
 _SWITCHED_OFF = {
     "numprocesses": 0,
@@ -45,7 +45,7 @@ class OtherPlugins:
 
 
 def run_protocol(item: pytest.Item) -> None:
-    """Run one test through the hooks of every plugin and `conftest.py`, but those that repeat or fork it."""
+    """Run one test through the hooks of every plugin and `conftest.py`, except those in `_RERUNNING`."""
     manager = item.config.pluginmanager
     left_out = [
         each.plugin

@@ -80,11 +80,14 @@ class Plugin:
         """Make this process a worker."""
         role: WorkerRole = fork.settings
         self._channel, self._imported_mutant, self._process = fork.connection(), role["mutant"], os.getpid()
-        # pytest would turn it into an exit code, which looks like a mutant's crash.
+        # pytest would turn Ctrl-C into an exit code, which would look like a mutant's crash.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def survey(self) -> None:
-        """Finds what imports have made. The collector does so before it freezes that out of sight."""
+        """Find the functions, kernels and tensors that imports have created.
+
+        The collector must call this before `gc.freeze`, which hides objects from `gc.get_objects`.
+        """
         self._modules_surveyed = len(sys.modules)
         gc.collect()
         objects = gc.get_objects()
@@ -146,7 +149,7 @@ class Plugin:
         os._exit(0)
 
     def pytest_sessionfinish(self) -> None:
-        """The loop never ends this way, so collection did."""
+        """Print the collection errors. A session reaches this hook only if it never began to serve."""
         for error in self._errors:
             print(f"ERROR: {error}", flush=True)
 
@@ -249,7 +252,7 @@ class Plugin:
     def _run_test(self, request: RunTest, mutant: MutantEdit | None) -> RunTestAnswer:
         item = self._items.get(request.test)
         if not item:
-            # Its parameters come from the mutated file, or from the clock.
+            # This worker lacks the test, whose id must depend on the mutated file or on the clock.
             return {"outcome": "skipped"}
         sources, launches = self._settings["sources"], self._compiler.launches
         self._result, attributes = {"outcome": "passed"}, set(vars(item))
@@ -269,7 +272,8 @@ class Plugin:
             self._run(item)
             seconds = time.perf_counter() - start
         item._report_sections.clear()
-        # A plugin may have left a traceback there, and with it every tensor of the test.
+        # Drop attributes that plugins added to the item. A traceback there would keep the test's tensors
+        # alive.
         for name in vars(item).keys() - attributes:
             delattr(item, name)
         memory = torch.cuda.max_memory_reserved() if self._on_gpu else 0
@@ -287,7 +291,8 @@ class Plugin:
         try:
             run_protocol(item)
         except Exception as error:
-            # This would end a session of plain pytest. Fixtures may still be set up, so the worker is spent.
+            # Plain pytest would end its session here. Fixtures may still be set up, so the worker must be
+            # replaced.
             failed = failure(error)
             failed["detail"] = f"a hook of the suite raised {failed['detail']}"
             self._result = (self._result if "detail" in self._result else failed) | {"leaks": True}
@@ -304,7 +309,7 @@ class Plugin:
             if first:
                 gate = self._prober.gate(call, first, is_plain=not gates, by_reference=request.by_reference)
             if not gate and not gates:
-                break  # The others take their scale from the first.
+                break  # The other calls need the first call's outputs as their scale.
             gates.append(gate | reach if gate else None)
         return {"outcome": "gated", "gates": gates}
 

@@ -1,7 +1,7 @@
-"""Judge a varied call, on the original to learn what rounding can explain, and then on mutants.
+"""Judge varied calls: on the original, to learn what rounding can explain, and then on mutants.
 
-Inputs are drawn and outputs compared by the helpers of a generated test, so a witness is what that test
-will do. Expected values stay on the host, out of a kernel's reach.
+Inputs are drawn and outputs compared by the helpers that generated tests use, so a generated test reproduces
+the witness. Expected values stay on the host, where no kernel can overwrite them.
 """
 
 import contextlib
@@ -37,17 +37,23 @@ from kernelmut.workflows.pytest_audit.worker.failures import failure
 _PARTS = ("values", "gradient")
 _ORDINARY_INPUT = 4.0
 _GROSS_ERROR = 0.05
-"""An original that is nearer than this to its reference may only be using TF32 or half types inside."""
+"""The error above which the original may be reported as disagreeing with its reference.
+
+A smaller error may only mean that it uses TF32 or half precision inside.
+"""
 _OVERWRITTEN = 1e-3
-"""A generated test holds seven digits of an argument, so less change than this is not looked for."""
+"""The relative change at which an argument counts as overwritten.
+
+A generated test stores only seven digits of a value, so it could not detect a tiny change.
+"""
 _MOVES = 3
 _SPARE_BYTES = (0, 0x7B, 0, 0x7B, 0)
-"""What the margins hold in each replay. The second is a huge number in every dtype."""
+"""The byte that fills the padding around new tensors in each replay. 0x7B is huge in every dtype."""
 _STEADY_SHARE = 0.9
 
 
 class Prober:
-    """Measures a varied call's gate on the original, and then judges mutants on it."""
+    """Checks on the original that a varied call is valid, and then judges mutants on that call."""
 
     def __init__(self, folder: Path, reference: ReferenceImport | None, reset: Callable[[int], None]) -> None:
         self._folder, self._reference, self._reset = folder, reference, reset
@@ -64,7 +70,7 @@ class Prober:
         return None
 
     def run_original(self, probe: VariedCall) -> CallOutputs | None:
-        """Make a call with the original. None if it refuses, or gives a tensor that is empty or complex."""
+        """Run a call on the original. None if it raises, or gives no tensor or an empty or complex one."""
         try:
             run = self._run(probe, None)
         except Exception as error:
@@ -77,9 +83,13 @@ class Prober:
     def gate(
         self, probe: VariedCall, original: CallOutputs, *, is_plain: bool, by_reference: bool
     ) -> CallGate | None:
-        """Stores what each part should give, and within what. None if the call can witness nothing."""
+        """Store a call's expected outputs and gradients, with their tolerances, and return its gate.
+
+        None if the call can witness nothing.
+        """
         if not all(map(_is_finite, original.parts)):
-            # The plain call shows that these sizes are meant for it, so only the values can be at fault.
+            # The call with ordinary values showed that these sizes are legal, so these values caused the NaN
+            # or infinity.
             is_wrong = (
                 by_reference and not (is_plain or probe["strided"]) and self._overflows(probe, original)
             )
@@ -110,7 +120,7 @@ class Prober:
                     of_gradient=at > 0,
                 )
                 own_error = _error(y, e, y.dtype)
-                # Tied values fall on kinks, where a gradient other than PyTorch's is right too.
+                # Tied values lie where a function is not differentiable, so several gradients are right.
                 may_be_a_kink = name == "gradient" and conditioning.flat
                 if not (conditioning.why_invalid() or may_be_a_kink) and own_error > _GROSS_ERROR:
                     allowed = helpers.allowed_error(e, y.dtype, *conditioning.allowance())
@@ -121,12 +131,12 @@ class Prober:
             if len(tolerances) < len(outputs):
                 continue
             if exact:
-                # A test that compares with a reference has one pair for all its outputs.
+                # A generated test that uses a reference has one rtol and atol for all its outputs.
                 tolerances = [tuple(map(max, zip(*tolerances, strict=True)))] * len(outputs)  # type: ignore[list-item]
             pairs = [[_rounded_up(each) for each in pair] for pair in tolerances]
             stored[at] = [(e, y.dtype, *pair) for e, y, pair in zip(expected, outputs, pairs, strict=True)]
             parts[name] = [_outline(*each) for each in stored[at]]
-        # A survivor has been searched only on a call of which everything is compared.
+        # A call counts as a search of a survivor only if all its results can be compared.
         is_whole = len(stored) == len(original.parts) and not any(each is ... for each in original.rest)
         rest = (original.rest, max(each[2] for each in stored[0])) if is_whole else None
         torch.save((stored, rest), self._folder / f"{probe['key']}.pt")
@@ -142,10 +152,12 @@ class Prober:
     def attempt(self, request: RunCall) -> CallAnswer:
         """Judge the mutant on one call.
 
-        A witness must show in the same places every time, whatever spare memory holds.
+        To be a witness, the call must be wrong in the same elements in every replay, whatever the padding
+        holds.
 
-        With no witness, `rest` tells whether all else that the call gives is the `same` as the original's,
-        `differs`, or is `unknown`. A generated test compares tensors alone, so no other value is a witness.
+        If it is no witness, the answer's `rest` compares the call's other results with the original's:
+        `same`, `differs` or `unknown`. Those results are never a witness, since a generated test does not
+        compare them.
         """
         probe = request.call
         stored, rest = self._expected(probe["key"])
@@ -196,7 +208,7 @@ class Prober:
         return make_call(probe, known, **how)
 
     def _overflows(self, probe: VariedCall, original: CallOutputs) -> bool:
-        """Whether an output is not finite, where the reference is right even in the working dtype."""
+        """Whether the original's output is not finite, though the reference is accurate in the same dtype."""
         exact, control = self._of_reference(probe, original)
         return (
             bool(control)
@@ -206,17 +218,19 @@ class Prober:
         )
 
     def _near_runs(self, probe: VariedCall, original: CallOutputs) -> list[CallOutputs]:
-        """Runs that a correct function would not tell from the first, but for rounding."""
+        """Rerun the original with changes that should affect only rounding, such as one-ULP perturbations."""
         known = original.effects
         rng = torch.Generator().manual_seed(0)
         runs = [self._run(probe, known, change=functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
-        # With another seed too: a generated test sets none, so no answer may depend on it.
+        # This run also changes the seed. A generated test sets no seed, so no answer may depend on one.
         runs.append(self._run(probe, known, change=_surround_with_nan, spare=_SPARE_BYTES[1], seed=1))
         if probe["strided"] and self._plain:
-            # Its values are the plain call's. An original that gives another answer does not take strides.
+            # The first call has the same values, contiguous. If the answers differ, strides are not
+            # supported.
             runs.append(self._plain)
         if _precision(probe) != "float32":
-            # The original's own roundings count, or a more accurate mutant would pass for a fault.
+            # An fp32 run adds the original's own rounding to the allowance. Otherwise a more accurate mutant
+            # would count as a fault.
             with contextlib.suppress(Exception):
                 runs.append(self._run(probe, known, change=_in_fp32))
         if any(_shapes(run.parts) != _shapes(original.parts) for run in runs):
@@ -224,7 +238,10 @@ class Prober:
         return runs
 
     def _of_reference(self, probe: VariedCall, original: CallOutputs) -> tuple[list[Outputs], list[Outputs]]:
-        """The reference's outputs in fp64 and in the working dtype. Empty if it does not fit the call."""
+        """The reference's outputs in fp64 and in the call's dtype.
+
+        Empty if it raises or gives other shapes.
+        """
         assert self._reference
         reference = helpers.load(**self._reference)
         if original.written:
@@ -254,7 +271,7 @@ class _Mismatch(NamedTuple):
     output: int
     detail: str
     margins: torch.Tensor | None = None
-    """By element, its error over what is allowed."""
+    """Each element's error divided by its allowed error."""
 
 
 def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Mismatch | None:
@@ -292,7 +309,7 @@ def _is_close(got: list[Any], expected: list[Any], rtol: float) -> bool:
 
 
 def _move(x: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
-    """Move a tensor's floats by about one ULP, in place."""
+    """Perturb a tensor's floats by about one ULP, in place."""
     if x.is_floating_point():
         signs = torch.empty(x.shape).random_(0, 2, generator=rng).double() * 2 - 1
         x.copy_(x.cpu().double() * (1 + 0.75 * torch.finfo(x.dtype).eps * signs))
@@ -325,7 +342,7 @@ def _largest(y: torch.Tensor) -> float:
 
 
 def _error(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None = None) -> float:
-    """The oracle's measure. Whole numbers that differ are infinitely wrong."""
+    """The largest relative error, as the oracle measures it. It is infinite if integers differ."""
     if got is expected:
         return 0.0
     difference = (got.double() - expected.double()).abs()
@@ -341,7 +358,10 @@ def _precision(probe: VariedCall, *others: str) -> str:
 def _conditioning(
     probe: VariedCall, y: torch.Tensor, *, scale: float, movement: float, control: float, of_gradient: bool
 ) -> Conditioning:
-    """What is summed is not known, so it may be any input's last axis or all its others."""
+    """Describe a call for the oracle's allowance.
+
+    The summed axes are unknown, so the longest sum is assumed: an input's last axis, or all its other axes.
+    """
     tensors = [each for each in probe["arguments"] if "float" in each.get("dtype", "")]
     shapes = [each["shape"] for each in tensors if each["shape"]]
     sizes = [

@@ -1,4 +1,4 @@
-"""Log what a Python process of the suite takes from outside itself, so that a later audit can tell a change.
+"""Log the files that the suite's Python processes use, so that a later audit can tell if any has changed.
 
 Each line of the log is a kind of use and a name:
 
@@ -34,7 +34,7 @@ _EVENTS = frozenset(
 )
 _LISTERS_OF_MODULES = ("importlib", "_frozen_importlib_external", "_pytest")
 _TOOLS = ("torch", "triton", "numpy", "_pytest", "kernelmut", "ctypes", "platform")
-"""The programs that these start are compilers and queries of the machine."""
+"""The packages whose subprocesses are not logged, since those are compilers and queries of the machine."""
 
 
 def log_reads(log: str) -> None:
@@ -44,7 +44,8 @@ def log_reads(log: str) -> None:
     # These raise no audit event.
     for name in ("stat", "lstat", "access"):
         real = getattr(os, name)
-        # Unlike a function, a partial does not become a method where Python 3.10's pathlib keeps it.
+        # A partial, since Python 3.10's pathlib stores this on a class, where a function would become a
+        # method.
         wrapper = functools.update_wrapper(functools.partial(logger.asking, real), real)
         setattr(os, name, wrapper)
         for abilities in (
@@ -70,7 +71,8 @@ class _Logger:
             with self._quietly() as is_outermost:
                 if is_outermost and not os.path.exists(args[0]):
                     self._note("absent", args[0])
-                # pytest looks at every file beside the tests, and reads those that matter.
+                # pytest's own lookups are skipped. It stats every file beside the tests, and opens those that
+                # matter.
                 elif is_outermost and self._responsible(sys._getframe(1)) != "_pytest":
                     self._note("present", args[0])
         return ask(*args, **kwargs)
@@ -114,7 +116,7 @@ class _Logger:
                 self._write("unseen", "opens a connection")
             return
         program = os.fsdecode(args[0]) if event != "os.system" else "a shell"
-        # A Python that it starts keeps this log too.
+        # A child Python process writes to this log too, so its reads are not unseen.
         if program != sys.executable and os.path.basename(program) != "nvidia-smi":
             self._write("unseen", f"runs {program}")
 
@@ -125,21 +127,26 @@ class _Logger:
         return _package(frame) if frame else ""
 
     def _note(self, kind: str, path: Any) -> None:
-        """Raises TypeError for a file descriptor, whose file was logged as it was opened."""
+        """Log one use of a path.
+
+        Raises TypeError for a file descriptor, whose file was logged when opened.
+        """
         name = os.fsdecode(path)
         name = name if name.startswith("/") else os.path.join(os.getcwd(), name)
         if name.endswith(".pyc") and kind == "file":
-            # An import always looks for this, and reads the source only if it is out of date.
+            # Log the source instead. An import always tries the `.pyc`, and reads the source only if that is
+            # stale.
             with contextlib.suppress(ValueError):
                 name = importlib.util.source_from_cache(name)
-        # A module that matters is imported too.
+        # Looking for a module is not logged. If the module matters, its import is.
         if not (kind == "present" and name.endswith(".py")):
             self._write(kind, name)
 
     def _write(self, kind: str, name: str) -> None:
         if (kind, name) not in self._seen:
             self._seen.add((kind, name))
-            # A test may close every descriptor, or replace `open`.
+            # Reopen the log with `os.open` each time, since a test may close every descriptor or replace
+            # `open`.
             log = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
             try:
                 os.write(log, f"{json.dumps([kind, name])}\n".encode())

@@ -27,8 +27,9 @@ class _Unrecordable(Exception):
 
 
 class Recording:
-    """Records the lines that run, and calls of `entries`: the public functions of `entry_file`, by first
-    line.
+    """Records which lines run, and the calls of `entries`.
+
+    Those are the public functions of `entry_file`, each keyed by the number of its first line.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class Recording:
             self._marker.touch()
         entry = self._entries.get(str(frame.f_code.co_firstlineno)) if file == self._entry_file else None
         if entry and entry["function"] == frame.f_code.co_name and not self._outermost:
-            # A backward method is no entry, and nor is anything that it calls.
+            # Calls of a backward method are not recorded, and nor are the calls that it makes.
             with contextlib.suppress(Exception):
                 wanted = entry["name"] and len(self.calls) < _MOST_CALLS
                 self._outermost = frame, _call(frame, entry) if wanted else None, self._compiler.launches
@@ -89,7 +90,8 @@ def _call(frame: types.FrameType, entry: EntryDefinition) -> RecordedCall:
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     values = {name: frame.f_locals[name] for name in names[entry["skip"] :]}
     if not any(map(torch.is_tensor, values.values())):
-        # Such as a test in the kernel's own file. What it calls is the entry.
+        # A function with no tensor argument may be a test in the kernel's file. Its callees are recorded
+        # instead.
         raise _Unrecordable
     whole_numbers = {name: value for name, value in values.items() if type(value) is int}
     arguments: list[Argument] = [
@@ -136,7 +138,10 @@ def _real_values(x: torch.Tensor) -> Argument:
 
 
 def _whole_values(x: torch.Tensor, whole_numbers: dict[str, int]) -> Argument:
-    """A value that another argument names, as `ignore_index` does, is a marker and no index."""
+    """Describe an integer tensor's values.
+
+    A value that equals an integer argument, such as `ignore_index`, may be a marker. The range omits markers.
+    """
     counts = {name: int((x == number).sum()) for name, number in whole_numbers.items()}
     markers = [
         name for name, count in counts.items() if count > (0 if whole_numbers[name] < 0 else len(x) / 16)

@@ -1,4 +1,4 @@
-"""Put back what the suite held once it was collected, so that each test runs as if it were the first."""
+"""Restore the suite's state as it was after collection, so that each test runs as if it were the first."""
 
 import contextlib
 import copy
@@ -27,7 +27,7 @@ class Snapshot:
         self._tensors.update({id(x): x for x in objects if type(x) in (torch.Tensor, torch.nn.Parameter)})
 
     def keep(self, namespaces: Iterable[dict[str, Any]]) -> None:
-        """What these modules cache or collect from now on is forgotten before each test."""
+        """Track these modules' globals, so that `restore` resets their dicts, lists, sets and LRU caches."""
         for namespace in namespaces:
             if id(namespace) not in self._namespaces:
                 self._namespaces[id(namespace)] = namespace
@@ -48,7 +48,10 @@ class Snapshot:
                 self._storages.append((storage, storage.clone()))
 
     def restore(self, *, plain: bool) -> None:
-        """Put the snapshot back. With `plain`, PyTorch gets its own defaults, as in a generated test."""
+        """Restore the snapshot.
+
+        With `plain`, the default device, dtype and grad mode are PyTorch's own, as in a generated test.
+        """
         if _defaults() != (wanted := _PLAIN_DEFAULTS if plain else self._defaults):
             device, dtype, differentiates = wanted
             torch.set_default_device(None if device.type == "cpu" else device)
@@ -62,7 +65,7 @@ class Snapshot:
                 if issubclass(type(value), functools._lru_cache_wrapper):
                     value.cache_clear()
         for storage, contents in self._storages:
-            # A test may have resized it.
+            # A test may have resized the storage.
             with contextlib.suppress(RuntimeError):
                 if not _same(storage, contents):
                     storage.copy_(contents)
@@ -78,7 +81,10 @@ def _defaults() -> tuple[torch.device, torch.dtype, bool]:
 
 
 def _same(storage: torch.UntypedStorage, contents: torch.UntypedStorage) -> bool:
-    """Asked only on the host, where a tensor may map a file that must not be written to."""
+    """Whether a storage is on the CPU and unchanged, so that it need not be restored.
+
+    A CPU tensor may map a file, which must not be written to without need.
+    """
     if storage.device.type != "cpu":
         return False
     now, once = (torch.empty(0, dtype=torch.uint8, device="cpu").set_(each) for each in (storage, contents))
