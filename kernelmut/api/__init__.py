@@ -2,7 +2,7 @@
 
 Results are frozen dataclasses whose fields are the keys of `--json`. Expected failures are subclasses of
 `kernelmut.errors.KernelmutError`. No function here imports torch or Triton into the caller's process.
-LibCST, Arrow and the solver take a while to import, so only the functions that need them do.
+LibCST, Arrow and the solver are slow to import, so only the functions that need them import them.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""Turn what a caller passes into what the public functions work on."""
+"""Convert the public functions' arguments, such as names and paths, into protocols and matrices."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ def listed(names: AnyPath | Sequence[AnyPath]) -> list[str]:
 
 
 def checkers_named(namings: Namings) -> list[Checker]:
-    """The protocols and suites that one or several names, files or functions stand for."""
+    """Look up protocols and suites, each given as a name, a file or a function."""
     return find_checkers([namings] if isinstance(namings, str | PathLike) or callable(namings) else namings)
 
 
 def rescored(
     checkers: Sequence[Checker], atol: float | None, rtol: float | None, reference_tf32: str | None
 ) -> list[Checker]:
-    """The same protocols with another tolerance or reference. None keeps each one's own."""
+    """The same protocols with another atol, rtol or TF32 setting. An argument of None changes nothing."""
     if (atol, rtol, reference_tf32) == (None, None, None):
         return list(checkers)
     for name, tolerance in (("atol", atol), ("rtol", rtol)):
@@ -61,7 +61,7 @@ def rescored(
 
 
 def check_names(checkers: Sequence[Checker], substrates: Iterable[str], dims: Iterable[str] | None) -> None:
-    """Raise if a protocol names a substrate or dimension that is a near miss of one in play."""
+    """Raise if a protocol names a substrate or dimension that looks like a misspelling of a given one."""
     known = set(substrates), None if dims is None else set(dims)
     for checker in filter(has_tolerance, checkers):
         refuse_misspelt_names(checker, *known)
@@ -86,7 +86,7 @@ def judged_by(
 
 
 def require_current(failures: Mapping[str, str], outdated: Mapping[str, str]) -> None:
-    """Raise if a summary's `failures` or `outdated` say that its scores no longer hold."""
+    """Raise if a problem's last run failed or its code has changed, since its scores are then invalid."""
     if failures:
         raise BaselineError(f"the last run failed, so its scores do not count. {failures_in_words(failures)}")
     for problem, what in outdated.items():

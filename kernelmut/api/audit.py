@@ -41,9 +41,9 @@ def audit(
 ) -> AuditResult:
     """Score protocols and suites on a stored matrix, by default the shipped one.
 
-    Each is compared with `against`, by default the first, on the faults that both score. `atol`, `rtol` and
-    `reference_tf32` rescore `protocols` from their stored margins, and leave `against` as it is. By default
-    each is then compared with itself as it really is.
+    Each protocol is compared with `against`, by default the first protocol, on the faults that both score.
+    `atol`, `rtol` and `reference_tf32` rescore `protocols` from their stored margins, but not `against`.
+    Without `against`, a rescored protocol is compared with its own unchanged version.
     """
     from kernelmut.analysis.scoring.problem_selection import problems_run_by_all
     from kernelmut.analysis.scoring.scores import score

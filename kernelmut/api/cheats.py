@@ -1,4 +1,4 @@
-"""The cheat battery: which whole-solution tricks each protocol stops."""
+"""Score protocols on cheats: tricks that replace a whole solution, such as returning zeros."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class CheatsResult:
     triton: str
     problems: list[str]
     tricks: dict[str, str]
-    """What each does, by its name."""
+    """A description of each trick, by its name."""
     protocols: list[CheatScore]
     run: CheatsReport | None
 
@@ -51,10 +51,10 @@ def cheats(
     gpu_memory: int | None = None,
     progress: Progress | None = None,
 ) -> CheatsResult:
-    """Score protocols, by default every built-in, on the tricks that a matrix holds.
+    """Score protocols, by default every built-in one, on the cheats whose results a matrix holds.
 
-    With `targets` it first runs the trials that `matrix` lacks, which runs their code, and scores only those
-    problems. Without, `matrix` is by default the shipped one. `gpu_memory` is in bytes.
+    With `targets`, first run the trials that `matrix` lacks, and score only those problems. This runs the
+    targets' code. Without `targets`, `matrix` defaults to the shipped one. `gpu_memory` is in bytes.
     """
     from kernelmut.analysis.scoring.cheat_scores import cheat_score
     from kernelmut.spec.trick_catalogue import TRICKS
@@ -71,7 +71,7 @@ def cheats(
         report = run_cheats(request, Path(matrix), progress or (lambda *_: None))
     stored = open_matrix(matrix)
     if report is None:
-        # A trial's row names its substrate, and holds no sizes.
+        # Stored trials name their substrate but hold no sizes, so dimension names cannot be checked.
         tried = {row.substrate for rows in stored.cheat_rows.values() for row in rows.values()}
         check_names(chosen, tried | {row.substrate for row in stored.problem_rows.values()}, None)
     problems = [name for name in stored.cheat_rows if report is None or name in report.problems]

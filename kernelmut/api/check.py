@@ -50,11 +50,12 @@ class CheckOptions(TypedDict, total=False):
 
 
 class Checker:
-    """Checks candidates one after another in a warm worker. Use it as a context manager.
+    """Checks candidates one after another, reusing one worker process. Use it as a context manager.
 
-    A candidate that crashes, hangs or changes PyTorch's state costs that worker, and affects no later result.
-    It is no security sandbox: a candidate runs with all of the caller's rights. Calls take turns, so use
-    several Checkers to work in parallel. `gpu_memory` is each one's share, in bytes.
+    If a candidate crashes, hangs or changes PyTorch's state, the worker is replaced, so later results are
+    unaffected. This is no security sandbox: a candidate runs with all of the caller's rights. A Checker runs
+    one call at a time, so use several to work in parallel. `gpu_memory` caps this Checker's GPU memory, in
+    bytes.
     """
 
     def __init__(self, device: str = "auto", *, gpu_memory: int | None = None) -> None:
@@ -76,7 +77,7 @@ class Checker:
 
     @property
     def device(self) -> str:
-        """The device's name. Asking waits until the workers' libraries are imported."""
+        """The device's name. Reading it blocks until the workers have imported their libraries."""
         with self._turn:
             return self._open_workers().device.name
 
@@ -108,13 +109,16 @@ class Checker:
     ) -> CheckResult:
         """Judge a `ModelNew` file or a `file.py:function` against a problem file, a problem or a substrate.
 
-        `out` is a folder for saved failures. `weights` maps the candidate's names to the reference's.
-        `claims` adds strides, float16, bfloat16, huge-tensors or nan, and `skip` leaves layers out.
+        `out` is a folder for saved failures. `weights` maps the candidate's weight names to the reference's.
+        `claims` names further kinds of input to try: strides, float16, bfloat16, huge-tensors or nan.
+        `skip` names layers of tests to leave out.
         `precision` casts inputs and weights to fp32, fp16 or bf16, and `full_precision` allows no TF32.
         `allow_scaled` accepts a pass without the probes that are too large or too slow for this device.
         `official_sizes` tries no other sizes, and `keep_going` goes on after a crash or a hang.
-        `diagnose` looks for every fault, shrinks each and finds what it needs. A reward can do without it.
-        `probes` and `configs` cap the small probes and the autotune configs. `timeout` is for one call.
+        `diagnose` looks for every fault, shrinks its probe, and finds what triggers it. Turn it off to stop
+        at the first fault, which is enough for a reward.
+        `probes` and `configs` cap the small probes and the autotune configs.
+        `timeout` is the limit in seconds for one call of the candidate.
         """
         from kernelmut.workflows.check import lookup
         from kernelmut.workflows.check.messages import CheckRequest
@@ -171,11 +175,11 @@ def check(
     progress: Callable[[str, str, int, int], None] | None = None,
     **options: Unpack[CheckOptions],
 ) -> CheckResult:
-    """Check one candidate, with workers of its own. This runs the candidate's code, in no sandbox.
+    """Check one candidate in fresh workers. This runs the candidate's code, in no sandbox.
 
-    The options are those of `Checker.check`. `candidate` may also be a run directory, whose files name their
-    own problems; its verdict is their worst. After Ctrl-C that result holds the files judged so far, and is
-    never a pass.
+    The options are those of `Checker.check`. `candidate` may also be the directory of a KernelBench run,
+    whose file names say which problem each solves. The directory gets the worst verdict of its files. After
+    Ctrl-C its result holds the files judged so far, and is never a pass.
     """
     from kernelmut.workflows.check import lookup
     from kernelmut.workflows.check.messages import Candidate
@@ -187,7 +191,7 @@ def check(
         raise InputError("name what to check against, as in --reference problem.py")
     else:
         pairs = [(Path(candidate), str(reference))]
-    # All that can be refused without a worker is refused first.
+    # Reject bad arguments before starting a worker.
     checkout = options.get("kernelbench")
     for against, file in {against: file for file, against in pairs}.items():
         accused = Candidate(file) if is_run else lookup.candidate_named(str(file))
@@ -237,7 +241,7 @@ def replayed_failure(path: Path, device: str, kernelbench: AnyPath | None) -> Fa
 
 
 def _one_of_many(checker: Checker, file: Path, reference: str, options: CheckOptions) -> CheckResult:
-    """What is wrong with one file must not cost the others' results."""
+    """Check one file of a run directory. An unusable file gets a verdict, so that the others still run."""
     from kernelmut.workflows.check.messages import NeedsProblemFile
 
     def ending(verdict: Verdict, reason: str, failures: list[Failure]) -> CheckResult:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def doctor() -> Diagnosis:
-    """Versions, the device that would run kernels, and what will not work here."""
+    """Report the installed versions, the device that would run kernels, and what will not work here."""
     from kernelmut.workflows.doctor import diagnose
 
     return diagnose()

@@ -23,13 +23,13 @@ _MARK = "# Each run with --example writes this file anew. `kernelmut init` makes
 
 @dataclass(frozen=True)
 class InferredSchema:
-    """The result of `init`: the schema that it wrote, and the bugs that its trials met."""
+    """The result of `init`: the schema that it wrote, and the bugs that its trial calls found."""
 
     file: str
     problem: str
     text: str
     notes: list[str]
-    """What the trials showed that the user may not expect."""
+    """Remarks on what the trial calls showed, where the user may not expect it."""
     suspected_bugs: list[SuspectedBug]
     """The inputs that the schema leaves out because the code is silently wrong on them."""
 
@@ -44,8 +44,8 @@ def init(
 ) -> InferredSchema:
     """Infer a schema for `file.py:function` from an example call, such as `f(torch.randn(64, 1000))`.
 
-    It goes to `out`, by default `FUNCTION_schema.py`, which must not exist. `run` takes it as a target.
-    This runs the function, its reference and the example.
+    The schema is written to `out`, by default `FUNCTION_schema.py`, which must not exist yet. `run` takes
+    that file as a target. This runs the function, its reference and the example.
     """
     from kernelmut.workflows.infer.draft import problem_name
 

@@ -38,7 +38,7 @@ _DEFAULT_INPUTS = 3
 
 @dataclass(frozen=True)
 class LadderResult:
-    """The result of `ladder`: each rung's detection of the faults that the baseline misses."""
+    """The result of `ladder`: each rung's detection of the faults that the baseline protocol misses."""
 
     matrix: MatrixSummary
     baseline: str
@@ -46,9 +46,9 @@ class LadderResult:
     inputs: int
     seed: int
     missed: int
-    """The headline faults that the baseline misses."""
+    """The number of headline faults that the baseline protocol misses."""
     left_out: int
-    """How many of those R3's prompt shows. No rung is scored on them."""
+    """How many of the missed faults are shown in rung R3's prompt. No rung is scored on them."""
     rungs: list[Rung]
     unanswered: list[str]
     changed_prompts: list[str]
@@ -75,11 +75,12 @@ def ladder(
     gpu_memory: int | None = None,
     progress: Progress | None = None,
 ) -> LadderResult:
-    """Score random inputs, and a model's at three levels of knowledge, on the faults that `baseline` misses.
+    """Score random inputs and a language model's inputs on the faults that the `baseline` protocol misses.
 
-    `answers` is a file to read, and with an `endpoint` and its `model` also to extend. `prompts` is a file
-    to write instead, for a model that is asked by other means. With `targets`, the cells that `matrix` lacks
-    are measured first, which runs the targets' code. No answer is ever run as code.
+    The model is asked three times, and told more about the faults each time. `answers` is a file of its saved
+    answers, to which `endpoint` and `model` add the missing ones. To ask a model by hand, give `prompts`, a
+    file to write the prompts to. With `targets`, the cells that `matrix` lacks are measured first, which runs
+    the targets' code. No answer is ever run as code.
     """
     from kernelmut.analysis.scoring.summary import summarise
     from kernelmut.matrix.witness import WitnessDefinition
@@ -126,7 +127,7 @@ def ladder(
         return stored, summarise(stored, judged, WitnessDefinition.ORACLE), faults_missed_by(checker, judged)
 
     stored, summary, faults = read()
-    # An unfinished census would fix R3's mutants from a part of the faults.
+    # Wait for a finished census, or the mutants shown to R3 would be chosen from only some of the faults.
     if not (report and report.stopped):
         if (client or prompts is not None) and not faults:
             raise InputError(
@@ -134,7 +135,7 @@ def ladder(
             )
         if client and answers is not None:
             with sole_writer_of(Path(answers)):
-                # Another run may have added to them meanwhile.
+                # Read the answers again, since another run may have added to them meanwhile.
                 saved = _saved_answers(answers, model, inputs, seed)
                 add_prompts(saved, faults)
                 ask(client, saved, faults, Path(answers), deadline, progress)

@@ -1,4 +1,4 @@
-"""Checkers against one another, on a stored matrix."""
+"""Compare checkers with one another, on a stored matrix."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 def compare(
     first: Naming, second: Naming, *, matrix: AnyPath | None = None, problems: Names = ()
 ) -> Difference:
-    """What `second` gains over `first`, on the faults that both score.
+    """Measure how many more faults `second` detects than `first`, among those that both score.
 
-    The part due to inputs is what `second` gains with the tolerances of `first`. The rest is due to its own.
+    The gain is split in two. What `second` would gain with the tolerances of `first` is due to its inputs.
+    The rest is due to its tolerances.
     """
     from kernelmut.analysis.scoring.difference import difference
     from kernelmut.matrix.witness import WitnessDefinition
@@ -30,9 +31,9 @@ def compare(
 
 
 def league(protocols: Namings = (), *, matrix: AnyPath | None = None, problems: Names = ()) -> League:
-    """Protocols and suites side by side, by default every built-in protocol. The first is the baseline.
+    """Rank protocols and suites, by default every built-in protocol, against the first one.
 
-    Of the shipped census it takes by default the problems that all of them have met.
+    On the shipped census, `problems` defaults to those on which all of them have run.
     """
     from kernelmut.analysis.scoring.league import league_of
     from kernelmut.analysis.scoring.problem_selection import problems_run_by_all

@@ -1,4 +1,4 @@
-"""Rescue a damaged matrix."""
+"""Repair a damaged matrix."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def mend(matrix: AnyPath) -> Repair:
-    """Set a matrix's unreadable files aside and keep the rest. What it lost then counts as not run."""
+    """Set a matrix's unreadable files aside and keep the rest. Lost results then count as not run."""
     from kernelmut.matrix.repair import repair_matrix
 
     return repair_matrix(Path(matrix))

@@ -1,4 +1,4 @@
-"""One mutant: what a matrix knows of it, and its witness run again."""
+"""Show one mutant's stored results, or run its witness again."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def show(
     mutant: str, *, matrix: AnyPath | None = None, protocols: Namings = ()
 ) -> MutantDetails | EditResult:
-    """A mutant's diff, class and witness, and what each protocol (by default all) says of it.
+    """A mutant's diff, class and witness, and each protocol's verdict on it (by default every built-in).
 
     If `matrix` is the folder of an `audit_pytest`, the result is that audit's record of the mutant.
     """
@@ -39,7 +39,10 @@ def replay(
     device: str = "auto",
     kernelbench: AnyPath | None = None,
 ) -> Replay | FailureReplay:
-    """Run a mutant's id, or a file saved from `show` or by `check`, again. This runs the kernel's code."""
+    """Run a witness or a saved failure again. This runs the kernel's code.
+
+    `witness` is a mutant's id, a file with the output of `show --json`, or a failure that `check` saved.
+    """
     from kernelmut.analysis.scoring.mutant_details import details
     from kernelmut.workflows.census.replay import StoredWitness, replay_witness
 

@@ -25,7 +25,7 @@ def mutate(
 ) -> list[Edit]:
     """List a target's edits, and with `out` write each mutant there as `<file>_<id>.py`.
 
-    `left_out` is told of each piece of code that could not be mutated.
+    `left_out` is called with each piece of code that could not be mutated.
     """
     from kernelmut.mutation.mutants import list_edits, write_mutants
 

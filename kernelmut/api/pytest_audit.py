@@ -33,10 +33,12 @@ def audit_pytest(
     gpu_memory: int | None = None,
     progress: Progress | None = None,
 ) -> PytestAudit:
-    """Run the tests that the arguments `pytest` select on the mutants of `file`. This runs their code.
+    """Run a pytest suite on each mutant of `file`, and report which mutants it misses.
 
-    Results are kept in `out`, and the same call resumes. `reference`, as `file.py:function`, takes the
-    arguments of the file's public function. `python` is the suite's interpreter. `gpu_memory` is in bytes.
+    `pytest` holds the command-line arguments that select the tests, such as `"tests/test_norm.py -k fast"`.
+    This runs the tests' code. Results are kept in the folder `out`, so repeating the call resumes the audit.
+    `reference` is a `file.py:function` with the same arguments as the public function of `file`. `python` is
+    the interpreter that runs the suite. `gpu_memory` is in bytes.
     """
     from kernelmut.workflows.pytest_audit.run import PytestRequest, audit_suite
     from kernelmut.workflows.pytest_audit.sites import EditSelection
@@ -58,7 +60,10 @@ def audit_pytest(
 
 
 def synth_pytest(out: AnyPath, *, audit: AnyPath | None = None) -> AddedTests:
-    """Write a test file that kills the witnessed survivors of `audit_pytest`, whose folder is `audit`."""
+    """Write tests to `out` that kill the witnessed survivors of `audit_pytest`.
+
+    `audit` is the folder with that audit's results.
+    """
     from kernelmut.output.tests.pytest_survivors import write_witnesses
 
     return write_witnesses(RESULT_FOLDER if audit is None else Path(audit), Path(out))

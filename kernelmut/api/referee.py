@@ -37,9 +37,9 @@ class RefereeResult:
 
     problems: list[Ruling]
     obstacles: dict[str, str] = dataclasses.field(default_factory=dict)
-    """Why each problem failed or cannot be judged. Shipped results are not among them."""
+    """Why each measured problem failed or cannot be judged. Shipped results are left out."""
     measured: int = 0
-    """How many were run. Those that `out` already held were not."""
+    """The number of problems that were run, not counting those whose results `out` already held."""
     stopped: str | None = None
     """Why the run ended early, if it did."""
 
@@ -53,10 +53,11 @@ def referee(
     time_limit: float | None = None,
     progress: Progress | None = None,
 ) -> RefereeResult:
-    """Say of each problem whether its reference can judge a kernel, and what else passes its check.
+    """Say of each problem whether its reference can judge a kernel, and which wrong answers pass its check.
 
-    Paths are measured, which runs their code, and so are levels and ids if `kernelbench` names a checkout.
-    Without one, those come from the shipped results. `out` keeps what is measured, and spares a rerun.
+    A target that is a path is measured, which runs its code. A level or a problem id is measured if
+    `kernelbench` names a checkout, and is otherwise read from the shipped results. `out` is a file that keeps
+    the measurements, so that a later call can reuse them.
     """
     deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
     names = listed(targets)

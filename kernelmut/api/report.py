@@ -45,9 +45,9 @@ def report(
 ) -> Report:
     """Write the scores and survivors of a stored matrix to `out`, by default in the format of its suffix.
 
-    `matrix` may also be the folder of `audit_pytest`.
-    `protocols` are by default the built-in ones that have run in the matrix, or else those of `baseline`.
-    That is an earlier JSON report or audit: each survivor that it lacks is marked `new`.
+    `matrix` may also be the folder of `audit_pytest`. `baseline` is an earlier JSON report or audit: each
+    survivor that it lacks is marked `new`. `protocols` defaults to the baseline's protocols, or with no
+    baseline to the built-in ones that have run in the matrix.
     """
     path = Path(out)
     chosen = _format_of(path) if format is None else match_name("format", str(format), SUFFIXES)

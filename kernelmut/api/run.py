@@ -1,4 +1,4 @@
-"""Build a kill matrix, by measuring or from other matrices."""
+"""Build a kill matrix, by measuring it or by merging other matrices."""
 
 from __future__ import annotations
 
@@ -57,8 +57,8 @@ def run(
 
     `gpu_memory` is in bytes. `ray` shares the work over a Ray cluster: `local`, `auto` or HOST:PORT.
     With `atol`, `rtol` or `reference_tf32` it also measures what `audit` needs to rescore with those.
-    `kernelbench` is a checkout of KernelBench, whose files serve the problems that are not bundled.
-    With `alone`, scores of these problems leave out the faults that only earlier runs selected.
+    `kernelbench` is a checkout of KernelBench, which supplies the problems that are not bundled.
+    With `alone`, these problems are scored only on the mutants that this run selects, not earlier runs'.
     """
     from kernelmut.workflows.census.mutants import MutantSelection
     from kernelmut.workflows.census.run import CensusRequest, run_census
@@ -84,7 +84,7 @@ def run(
     progress = progress or (lambda *_: None)
     folder, named = Path(out), {each.id: each.location for each in declared}
     named |= {each.id: each.location for each in models}
-    # Bundled code is the same as when it was measured, so a missing device takes nothing from its results.
+    # A failed run, as with a missing device, does not invalidate bundled problems: their code is unchanged.
     with noting_failure(folder, [name for name, location in named.items() if not is_bundled(location)]):
         if ray is None:
             report = run_census(request, folder, progress)
@@ -115,9 +115,10 @@ def noting_failure(folder: Path, problems: Sequence[str]) -> Iterator[None]:
 def _note_ending(
     folder: Path, report: RunReport, declared: Sequence[Target], *, passed_over: Sequence[str]
 ) -> None:
-    """Note the failures, and the stored problems that are out of the scores.
+    """Record which problems failed, and which stored problems must be left out of the scores.
 
-    Those are the ones that their file no longer declares, and any of `passed_over` that did not run.
+    A problem is left out if its file does not declare it any more, or if it is in `passed_over` and did not
+    run.
     """
     from kernelmut.matrix.last_runs import LastRun, note_failures, note_last_runs
     from kernelmut.matrix.rows import ProblemRow

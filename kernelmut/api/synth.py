@@ -71,11 +71,13 @@ def synth(
     tolerance: float | None = None,
     problems: Names = (),
 ) -> Synthesis | HiddenTests | PytestSuite:
-    """Choose the best `budget` inputs per problem (two by default), or the fewest for `target` percent.
+    """Choose the best `budget` inputs per problem (two by default), or the fewest that detect `target`
+    percent.
 
     With the format `kernelbench`, `out` is a folder that gets hidden tests for KernelBench-Verified, scored
-    at `tolerance` (1e-3 by default). With `pytest` it is a test file, which by default gets the fewest tests
-    that catch all that any can. For a kernel with no reference, writing that file runs the kernel.
+    at `tolerance` (1e-3 by default). With `pytest`, `out` is a test file, which by default gets the fewest
+    tests that catch every fault that a test can. For a kernel with no reference, writing that file runs the
+    kernel.
     """
     from kernelmut.analysis.scoring.summary import failures_of
     from kernelmut.matrix.witness import WitnessDefinition
@@ -107,7 +109,7 @@ def synth(
 def check_request(
     budget: int | None, target: float | None, out: Path | None, format: str, tolerance: float | None
 ) -> str:
-    """Raise if the options of `synth` contradict each other, and return the format's own name."""
+    """Raise if the options of `synth` contradict each other, and return the format's canonical name."""
     if budget is not None and target is not None:
         raise InputError("give a budget or a target, not both")
     if budget is not None and budget < 1:

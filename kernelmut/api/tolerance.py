@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SweepReport:
-    """The scales, signs and size of the sweep for a validity ceiling."""
+    """The settings of the sweep that finds the input scale at which correct code starts to fail."""
 
     scales: list[float]
     signs: dict[str, str]
@@ -77,9 +77,11 @@ def tolerance(
     gpu_memory: int | None = None,
     progress: Progress | None = None,
 ) -> ToleranceResult:
-    """For each problem, how wrong an output may be and pass, and at what input scale correct code fails.
+    """Report how strict a protocol's tolerance is on each problem.
 
-    With `targets` it first measures what `matrix` lacks of their correct programs, which runs their code.
+    The result gives the largest error that still passes, and the input scale at which correct code starts to
+    fail. With `targets`, first measure any results of their correct programs that `matrix` lacks. This runs
+    the targets' code.
     """
     from kernelmut.analysis.scoring.summary import summarise
     from kernelmut.analysis.tolerance.problem import analyse
@@ -114,10 +116,11 @@ def calibrate(
     gpu_memory: int | None = None,
     progress: Progress | None = None,
 ) -> CalibrationResult:
-    """For each operator and dtype, the tightest tolerance that spares correct code and the exact answer.
+    """Fit a tight tolerance for each operator and dtype that still accepts correct code and the exact answer.
 
-    `out` gets a protocol file that extends `protocol` with those tolerances, unless a run stopped early. With
-    `targets` it first measures what `matrix` lacks of their correct programs, which runs their code.
+    `out` gets a protocol file that extends `protocol` with those tolerances, unless the run stopped early.
+    With `targets`, first measure any results of their correct programs that `matrix` lacks. This runs the
+    targets' code.
     """
     from kernelmut.analysis.scoring.summary import summarise
     from kernelmut.analysis.tolerance.calibration import calibrate_operators
@@ -153,7 +156,7 @@ def _measure(
     gpu_memory: int | None,
     progress: Progress | None,
 ) -> RunReport:
-    """Take the correct programs of `targets` through the protocols, of which the first is the user's."""
+    """Run the protocols on the correct programs of `targets`. The first protocol is the user's."""
     from kernelmut.workflows.census.mutants import MutantSelection
     from kernelmut.workflows.census.run import CensusRequest, run_census
 
@@ -181,7 +184,7 @@ def _require_calibrated(operators: Collection[OperatorCalibration], given: Proto
 
 
 def _operators(judged: list[JudgedProblems]) -> list[JudgedProblems]:
-    """The problems that are no lowered models. Tolerances go by substrate, and all models share one."""
+    """Drop the lowered models. Tolerances are set per substrate, and all models share one substrate."""
     operators = [each for each in judged if not each.problem.row.lowering]
     if judged and not operators:
         raise InputError(

@@ -13,7 +13,7 @@ _OF_PROTOCOLS = (
     *("per-problem", "shard", "ray", "kernelbench", "example"),
 )
 _CONFLICTS = {"budget": "target", "target": "budget", **dict.fromkeys(_OF_PROTOCOLS, "pytest")}
-"""A command takes only one of the two, so a flag of the first overrides a setting of the second."""
+"""Maps an option to another that it excludes. Typing the key's flag drops the setting of the value."""
 _RUN_MUTANTS = ("run", "audit", "synth")
 _NEED_TARGETS = ("rule", "family", "sample", "per-problem", "shard")
 
@@ -21,9 +21,9 @@ _NEED_TARGETS = ("rule", "family", "sample", "per-problem", "shard")
 def clashing(
     command: str, typed: Mapping[str, Any], settled: Mapping[str, Any], *, targets_have_a_suite: bool
 ) -> set[str]:
-    """The keys of the settings in `settled` that do not go with what was `typed`.
+    """The keys of the settings in `settled` that conflict with the `typed` command line.
 
-    `targets_have_a_suite` says that the settings name their targets for `audit --pytest`.
+    `targets_have_a_suite` is true if the settings' targets are meant for `audit --pytest`.
     """
     left_out = {_CONFLICTS[key] for key in typed if key in _CONFLICTS}
     if functions_among(typed.get("targets")):
@@ -57,5 +57,5 @@ def _is_kill_matrix(folder: str | None) -> bool:
 
 
 def _holds(folder: str | None, file: str) -> bool:
-    # Unlike `Path.is_file`, this leaves a folder that cannot be read for the command to complain of.
+    # Unlike `Path.is_file`, this does not raise on an unreadable folder. The command reports that itself.
     return folder is not None and os.path.isfile(Path(folder, file))  # noqa: PTH113

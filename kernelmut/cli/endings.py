@@ -30,19 +30,19 @@ def hint(*words: object, matrix: Path | None = None) -> RenderableType:
 
 
 def flagged(flag: str, values: Iterable[str] | None) -> list[str]:
-    """The words that give an option each of these values."""
+    """Command-line words that repeat `flag` before each of `values`."""
     return [word for value in values or () for word in (flag, value)]
 
 
 def on_device(device: str) -> list[str]:
-    """The words that repeat `--device`, unless it has its default."""
+    """The `--device` words for a suggested command, or none for the default device."""
     return [] if device == "auto" else ["--device", device]
 
 
 def new_test_file(stem: str) -> str:
     """A name for a test file that does not exist yet.
 
-    An earlier generated file may be in the suite by now, and replacing it would lose its kills.
+    The user's suite may include an earlier generated file, and overwriting it would lose those tests.
     """
     names = (f"{stem}_{number}.py" if number > 1 else f"{stem}.py" for number in itertools.count(1))
     return next(name for name in names if not Path(name).exists())
@@ -79,7 +79,7 @@ def this_command(*more: str) -> str:
 
 
 def ending(view: Iterable[RenderableType], otherwise: RenderableType) -> Iterator[RenderableType]:
-    """A view that ends with a next step: its own if it has one, and else `otherwise`."""
+    """Yield a view's parts, and then `otherwise` if the view suggests no next step itself."""
     has_one = False
     for part in view:
         has_one |= is_next_step(part)
@@ -89,7 +89,7 @@ def ending(view: Iterable[RenderableType], otherwise: RenderableType) -> Iterato
 
 
 def unless_stopped(view: Iterable[RenderableType], run: _Stoppable | None) -> Iterator[RenderableType]:
-    """A view, whose next step becomes the command that resumes if the run stopped early."""
+    """The view, with its next step replaced by the command that resumes if the run stopped early."""
     if not (run and run.stopped):
         return iter(view)
     return ending((part for part in view if not is_next_step(part)), next_step(this_command()))

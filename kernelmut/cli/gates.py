@@ -27,7 +27,7 @@ BaselineFile = Annotated[
     typer.Option(
         "--baseline",
         metavar="FILE",
-        help="An earlier JSON report or audit. Exit with 1 on a regression from it.",
+        help="Exit with 1 on a regression from this earlier JSON report or audit.",
     ),
 ]
 
@@ -38,7 +38,12 @@ class Gates:
 
     fail_under: Annotated[
         float | None,
-        typer.Option(metavar="PERCENT", min=0, max=100, help="Exit with 1 under this detection."),
+        typer.Option(
+            metavar="PERCENT",
+            min=0,
+            max=100,
+            help="Exit with 1 if less than this percentage of faults is detected.",
+        ),
     ] = None
     baseline: BaselineFile = None
 
@@ -46,7 +51,10 @@ class Gates:
 def require_gates(
     scores: Sequence["Score"], matrix: "MatrixSummary", baseline: Baseline | None, least: float | None
 ) -> None:
-    """Exit with 1 if a score is shown to be too low or worse, and else with 4 if that cannot be told."""
+    """Apply `--fail-under` and `--baseline` to protocols' scores.
+
+    Exit with 1 if a score is too low or has regressed, or else with 4 if too few verdicts exist to tell.
+    """
     if baseline is None and least is None:
         return
     _require_sound(matrix)
@@ -71,7 +79,7 @@ def require_baseline(tallies: Sequence[CheckerResult], matrix: "MatrixSummary", 
 
 
 def _require_sound(matrix: "MatrixSummary") -> None:
-    """Raise if an original is wrong or the results are of other code, since no score then holds."""
+    """Raise if the scores cannot be trusted, as when an original is wrong or the code has changed."""
     require_current(matrix.failures, matrix.outdated)
     for problem, bugs in matrix.original_bugs.items():
         raise BaselineError(f"the unmutated {problem} has a bug, on {bugs[0]}")
@@ -136,9 +144,9 @@ def _reaches(least: float, score: "Score | PytestAudit", unknown: int) -> bool:
 
 
 def baseline_for(path: Path | None, protocols: Sequence[str] | None) -> Baseline | None:
-    """Read a baseline, and check that it scores these protocols, or with none a test suite.
+    """Read a baseline, and check that it scores `protocols`, or a test suite if none are given.
 
-    Call it before the run, so that a wrong file costs no time.
+    Call this before the run, so that a wrong file costs no time.
     """
     if path is None:
         return None

@@ -1,4 +1,4 @@
-"""What every command gets without asking: settings, completion, safe streams and a tidy end on Ctrl-C."""
+"""Behaviour that all commands share: settings, completion, safe output streams and handling of Ctrl-C."""
 
 import functools
 from typing import Any
@@ -33,14 +33,14 @@ class Commands(TyperGroup):
         if name is None:
             return name, command, rest
         name = folded(name)
-        # Typer parses in this way when it is completing a word.
+        # Typer sets `resilient_parsing` during shell completion.
         if ctx.resilient_parsing:
             for parameter in parameters_of(name, command):
                 parameter.declared._custom_shell_complete = functools.partial(_completions, parameter)
         elif "--help" not in rest and not ctx.params.get("no_settings"):
             defaults = self._defaults(ctx, name, rest)
             ctx.default_map = {name: {parameter.name: value for parameter, value in defaults.items()}}
-            # Older versions look up no default for an argument that takes many values.
+            # Older versions of Typer ignore `default_map` for an argument that takes many values.
             many = [value for each, value in defaults.items() if each.is_list and not each.is_option]
             rest = [*(word for value in many for word in value), *rest]
         return name, command, rest
@@ -56,7 +56,7 @@ class Commands(TyperGroup):
                 raise IncompleteError(f"{error}. Run: {this_command()}") from None
             raise
         except Exception as error:
-            # A usage error quotes the command line, where a shell may have put any file's name.
+            # A usage error quotes the command line, which may hold a file name with control characters.
             if isinstance(message := vars(error).get("message"), str):
                 vars(error)["message"] = printable(message)
             raise
@@ -84,5 +84,5 @@ def _is_given(parameter: Parameter, context: Any) -> bool:
 
 
 def _completions(parameter: Parameter, _context: Any, _declared: Any, start: str) -> list[str]:
-    """The known values that start so. With none, the shell offers files."""
+    """The known values that begin with `start`. If there are none, the shell offers file names."""
     return [name for name in parameter.known_values() if folded(name).startswith(folded(start))]

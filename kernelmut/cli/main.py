@@ -86,7 +86,7 @@ for heading, entries in COMMANDS.items():
 
 def main() -> None:
     """Run the command line, and turn an expected error into one line and its exit code."""
-    # Syntax trees and matrices are many objects in few cycles, which the default scans again and again.
+    # Collect garbage rarely: syntax trees and matrices are many objects with few cycles, and slow to scan.
     gc.set_threshold(1_000_000)
     try:
         with interrupted_by_termination():
@@ -100,7 +100,7 @@ def main() -> None:
         complain(f"cannot write {error.filename or 'a file or the output'}: {error.strerror}")
         sys.exit(InputError.exit_code)
     finally:
-        # Nor is there any need to scan them on the way out.
+        # Skip the garbage collection at exit too.
         gc.freeze()
 
 

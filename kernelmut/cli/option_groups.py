@@ -1,4 +1,4 @@
-"""Options that commands take as a group, and the decorator that spreads a group over the command line."""
+"""Dataclasses that group related options, and the decorator that turns their fields into flags."""
 
 import dataclasses
 import inspect
@@ -38,7 +38,7 @@ def names_in(group: type) -> list[str]:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Which mutants to run, and on what."""
+    """Which mutants to run, on which device, and within what time and memory."""
 
     rule: options.Rules = None
     family: options.Families = None

@@ -13,73 +13,118 @@ WORKING_MATRIX = Path(".kernelmut")
 TARGET_HELP = "A substrate (softmax), a problem or level (L1/23, L1), or a path to kernels or models."
 _RUNNING, _WHAT_IF = "Running", "What if"
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 NoSettings = Annotated[bool, typer.Option("--no-settings", help="Ignore the settings in pyproject.toml.")]
 Matrix = Annotated[
-    Path | None, typer.Option("--matrix", metavar="DIR", help="A kill matrix. By default the shipped one.")
+    Path | None,
+    typer.Option(
+        "--matrix", metavar="DIR", help="The folder of results to read. By default the shipped census."
+    ),
 ]
-TargetsToRun = Annotated[list[str] | None, typer.Argument(help=f"Run what is missing first. {TARGET_HELP}")]
+TargetsToRun = Annotated[
+    list[str] | None, typer.Argument(help=f"Code to measure, unless its results are stored. {TARGET_HELP}")
+]
 WorkingMatrix = Annotated[
     Path | None,
     typer.Option(
         "--matrix",
         metavar="DIR",
-        help=f"A kill matrix. By default the shipped one, or with targets {WORKING_MATRIX}.",
+        help=f"The folder of results. By default the shipped census, or {WORKING_MATRIX} if given targets.",
     ),
 ]
 Protocols = Annotated[
     list[str] | None,
     typer.Option(
-        "--protocol", "-p", metavar="NAME", help="A protocol or a suite, its file, or file.py:function."
+        "--protocol",
+        "-p",
+        metavar="NAME",
+        help="The check to use: the name or file of a protocol or suite, or file.py:function.",
     ),
 ]
 Atol = Annotated[
-    float | None, typer.Option(metavar="X", help="Rescore with this atol.", rich_help_panel=_WHAT_IF)
+    float | None,
+    typer.Option(
+        metavar="X", help="Score the protocols as if this were their atol.", rich_help_panel=_WHAT_IF
+    ),
 ]
 Rtol = Annotated[
-    float | None, typer.Option(metavar="X", help="Rescore with this rtol.", rich_help_panel=_WHAT_IF)
+    float | None,
+    typer.Option(
+        metavar="X", help="Score the protocols as if this were their rtol.", rich_help_panel=_WHAT_IF
+    ),
 ]
 ReferenceTf32 = Annotated[
     str | None,
-    typer.Option(metavar="on|cudnn|off", help="Where the reference may use TF32.", rich_help_panel=_WHAT_IF),
+    typer.Option(
+        metavar="on|cudnn|off",
+        help="Score as if the PyTorch reference used TF32 everywhere, only in cuDNN, or nowhere.",
+        rich_help_panel=_WHAT_IF,
+    ),
 ]
 Problems = Annotated[
-    list[str] | None, typer.Option("--problem", metavar="ID", help="Score only this problem.")
+    list[str] | None, typer.Option("--problem", metavar="ID", help="Score only this problem, such as L1/23.")
 ]
-Rules = Annotated[list[str] | None, typer.Option("--rule", metavar="ID", help="Only this rule.")]
-Families = Annotated[list[str] | None, typer.Option("--family", metavar="NAME", help="Only this family.")]
+Rules = Annotated[
+    list[str] | None,
+    typer.Option("--rule", metavar="ID", help="Use only this mutation rule, such as drop-store."),
+]
+Families = Annotated[
+    list[str] | None,
+    typer.Option("--family", metavar="NAME", help="Use only this family of rules, such as boundary."),
+]
 Device = Annotated[
-    str, typer.Option(metavar="auto|cuda|cpu", help="cpu is Triton's interpreter.", rich_help_panel=_RUNNING)
+    str,
+    typer.Option(
+        metavar="auto|cuda|cpu",
+        help="Where kernels run. cpu means Triton's interpreter.",
+        rich_help_panel=_RUNNING,
+    ),
 ]
 Sample = Annotated[
-    int | None, typer.Option(metavar="N", help="Only N mutants, drawn by --seed.", rich_help_panel=_RUNNING)
+    int | None,
+    typer.Option(
+        metavar="N", help="Run a random sample of N mutants, chosen by --seed.", rich_help_panel=_RUNNING
+    ),
 ]
 PerProblem = Annotated[
     int | None,
     typer.Option(
-        metavar="N", help="At most N mutants of each problem, drawn by --seed.", rich_help_panel=_RUNNING
+        metavar="N", help="Run at most N mutants of each problem, chosen by --seed.", rich_help_panel=_RUNNING
     ),
 ]
-Seed = Annotated[int, typer.Option(metavar="N", help="Which sample to draw.", rich_help_panel=_RUNNING)]
+Seed = Annotated[
+    int,
+    typer.Option(metavar="N", help="The seed that chooses the sample of mutants.", rich_help_panel=_RUNNING),
+]
 Shard = Annotated[
-    str, typer.Option(metavar="K/N", help="Only the K-th of N parts, from 1.", rich_help_panel=_RUNNING)
+    str,
+    typer.Option(
+        metavar="K/N",
+        help="Split the run into N parts, and run only part K, counting from 1.",
+        rich_help_panel=_RUNNING,
+    ),
 ]
 TimeLimit = Annotated[
     float | None,
     typer.Option(
-        metavar="SECONDS", min=0, help="Then save and stop, to resume later.", rich_help_panel=_RUNNING
+        metavar="SECONDS",
+        min=0,
+        help="Stop after this many seconds, and save the results so that the run can resume.",
+        rich_help_panel=_RUNNING,
     ),
 ]
 GpuMemory = Annotated[
     str | None,
-    typer.Option(metavar="SIZE", help="Use at most this much, as in 24GB.", rich_help_panel=_RUNNING),
+    typer.Option(
+        metavar="SIZE", help="Use at most this much GPU memory, such as 24GB.", rich_help_panel=_RUNNING
+    ),
 ]
 KernelBench = Annotated[
     Path | None,
     typer.Option(
         "--kernelbench",
         metavar="DIR",
-        help="A checkout of KernelBench, for L2 and L3.",
+        help="A checkout of KernelBench, for the problems of levels 2 and 3.",
         rich_help_panel=_RUNNING,
     ),
 ]
@@ -110,7 +155,7 @@ def parse_memory(size: str | None) -> int | None:
 
 
 def typed_among(context: typer.Context, names: Collection[str]) -> list[str]:
-    """The flags of those of these options that were typed on the command line, and not set in a file."""
+    """The flags of the options in `names` that were typed on the command line, not set in a file."""
     sources = {each: context.get_parameter_source(each.name or "") for each in context.command.params}
     return [
         option.opts[0]

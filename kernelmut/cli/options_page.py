@@ -9,7 +9,7 @@ import typer
 from kernelmut.cli.main import COMMANDS, app
 
 _LEAST_SHARING = 3
-"""An option that so many commands declare alike is described once."""
+"""An option that at least this many commands declare identically is listed once, as shared."""
 
 
 def options_page() -> str:

@@ -25,9 +25,9 @@ def prepare_streams() -> None:
     """Make standard output and error safe for any text that a command prints."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            # A character that the locale lacks must not cost the result.
+            # Escape a character that the locale cannot encode, so that printing does not fail.
             stream.reconfigure(errors="backslashreplace")
-    # Python would quote the line as it is, escapes included, of a file that we only read.
+    # A SyntaxWarning about a file that we parse would print its line raw, terminal escapes included.
     warnings.filterwarnings("ignore", category=SyntaxWarning)
 
 
@@ -56,7 +56,7 @@ def note(message: str) -> None:
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Report]:
-    """Give a function that shows progress: as bars on a terminal, and elsewhere as occasional lines."""
+    """Yield a function that shows progress: as bars on a terminal, and elsewhere as occasional lines."""
     console = _Console(stderr=True)
     if console.is_interactive and console.file.isatty():
         with Bars(console) as bars:
@@ -70,7 +70,7 @@ class _Console(Console):
         super().__init__(stderr=stderr, highlight=False, markup=False, emoji=False)
 
     def on_broken_pipe(self) -> None:
-        """A reader such as `head` has seen enough. The work goes on, and ends with its own exit code."""
+        """Discard further output once a reader such as `head` closes the pipe. The command still finishes."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
@@ -85,7 +85,7 @@ def _laid_out(part: RenderableType, console: Console) -> RenderableType:
     if isinstance(part, str):
         part = text(part)
     if isinstance(part, Text) and not part.spans:
-        # A pipe has no width of its own, and its reader may be looking for a phrase.
+        # Do not wrap piped output: a pipe has no width, and its reader may search for a phrase.
         has_width = console.is_terminal or "COLUMNS" in os.environ
         return text(_wrapped(part.plain, console.width) if has_width else part.plain, str(part.style))
     width = max(console.width, fit(part, console.width)) if isinstance(part, Table) else console.width

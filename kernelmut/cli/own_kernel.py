@@ -1,4 +1,4 @@
-"""What the commands share that take a function of the user's as their target."""
+"""Options and helpers for commands whose target is the user's own `file.py:function`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ from kernelmut.errors import BaselineError, InputError
 _PANEL = "Your own kernel"
 EXAMPLE = typer.Option(
     metavar="CALL",
-    help='A call of the function, such as "f(torch.randn(64, 1000), eps=1e-5)".',
+    help='An example call of your kernel, such as "f(torch.randn(64, 1000), eps=1e-5)".',
     rich_help_panel=_PANEL,
 )
 Reference = Annotated[
     str | None,
     typer.Option(
         metavar="FILE.py:FUNCTION",
-        help="The same in PyTorch, with the same arguments.",
+        help="A PyTorch function that computes the same as your kernel, from the same arguments.",
         rich_help_panel=_PANEL,
     ),
 ]
@@ -68,7 +68,10 @@ class OwnKernel:
 
 
 def require_no_certain_bug(ran: RunResult) -> None:
-    """Raise if an original is wrong. Call it after printing: the scores leave such inputs out, and hold."""
+    """Raise if an original is certainly wrong on some input.
+
+    Call this after printing the scores, which leave such inputs out and so are still valid.
+    """
     for problem in ran.run.problems:
         if certain := [bug for bug in ran.matrix.suspected_bugs.get(problem, []) if bug.certain]:
             raise BaselineError(

@@ -1,4 +1,4 @@
-"""What a command takes, as its own declaration says. Settings and completion go by this alone."""
+"""Each command's options and arguments, read from its Typer declaration, for settings and completion."""
 
 import inspect
 import re

@@ -9,9 +9,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from kernelmut.cli.views.layout import printable
 
 Report = Callable[[str, str, int, int], None]
-"""Takes a problem, its stage, the steps done and their total, which is 0 if it is not known.
+"""A progress callback: (problem, stage, steps done, total steps). The total is 0 if unknown.
 
-With no problem, it is of the whole run.
+An empty problem means that the progress is that of the whole run.
 """
 QUIET_SECONDS = 30
 
@@ -23,7 +23,7 @@ class _Pace:
         self._starts: dict[str, tuple[str, int, float]] = {}
 
     def time_left(self, problem: str, stage: str, done: int, total: int) -> str:
-        """The time left as text, or nothing until a step has been timed in this run."""
+        """The time left as text, or an empty string until a step has been timed in this run."""
         now = time.monotonic()
         timed, first, started = self._starts.setdefault(problem, (stage, done, now))
         if stage != timed or done < first or (problem and not done):
@@ -55,7 +55,7 @@ class Bars(Progress):
 
     def report(self, problem: str, stage: str, done: int, total: int) -> None:
         task = self._current if problem else self._whole
-        # To `update`, no total means the same as before.
+        # Set the total directly, since `update(total=None)` would keep the old one.
         self.tasks[task].total = total or None
         self.update(
             task,

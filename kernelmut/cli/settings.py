@@ -19,14 +19,14 @@ _TAKE_AN_EXPRESSION = ("-k", "-m")
 
 
 def find_settings() -> Path | None:
-    """The nearest pyproject.toml that has the table, no further up than the repository's root."""
+    """The nearest pyproject.toml with a `[tool.kernelmut]` table, up to the repository's root."""
     try:
         folder = Path.cwd()
     except FileNotFoundError:
         return None
     for each in (folder, *folder.parents):
         path = Path(os.path.relpath(each / "pyproject.toml"))
-        # One that does not parse is an error, since it may hold a gate.
+        # A file that does not parse is an error, since it may hold a CI gate such as `fail-under`.
         if os.path.isfile(path) and TomlDocument(path).at(_TABLE) is not None:  # noqa: PTH113
             return path
         if os.path.exists(each / ".git"):  # noqa: PTH110
@@ -56,7 +56,7 @@ class Settings:
                 )
 
     def defaults(self, command: str, given: Collection[str], context: Any) -> dict[Parameter, Any]:
-        """The settings for a command's parameters, but for those `given` on the command line."""
+        """The settings for a command's parameters, except those `given` on the command line."""
         parameters = self._commands[command]
         places = {each.key: place for each in parameters if (place := self._place_of(each))}
         return {
@@ -66,7 +66,7 @@ class Settings:
         }
 
     def targets_have_a_suite(self, command: str) -> bool:
-        """Whether this command's targets are set by the line that names them for `audit --pytest`."""
+        """Whether this command's `targets` setting is the one that `audit` uses with a `pytest` setting."""
         own, audits = (
             {each.key: self._place_of(each) for each in self._commands[name]} for name in (command, "audit")
         )
@@ -93,7 +93,7 @@ class Settings:
         return value
 
     def _located(self, parameter: Parameter, value: Any) -> Any:
-        """A setting's value, with a path made relative to the settings file's folder."""
+        """A setting's value, with any path resolved from the settings file's folder."""
         folder = self.path.parent
         if parameter.kind is Path:
             return str(folder / os.path.expanduser(value))  # noqa: PTH111
@@ -107,7 +107,7 @@ class Settings:
         try:
             words = shlex.split(arguments)
         except ValueError:
-            # The command says what is wrong with them.
+            # Leave malformed arguments for the command to report.
             return arguments
         return shlex.join(
             word if not word or before in _TAKE_AN_EXPRESSION else self._located_name(parameter, word)
@@ -116,7 +116,7 @@ class Settings:
 
     def _located_name(self, parameter: Parameter, value: str) -> str:
         folder = self.path.parent
-        # As in `checks.py:check`. Unlike `Path.exists`, this takes a name that is too long for a path.
+        # The value may be `checks.py:check`. Unlike `Path.exists`, this does not raise on an overlong name.
         is_path = os.path.exists(folder / value.partition(":")[0])  # noqa: PTH110
         if is_path and value.casefold() not in map(str.casefold, parameter.known_values()):
             return str(folder / value)

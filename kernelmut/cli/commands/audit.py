@@ -20,7 +20,7 @@ _Matrix = Annotated[
         "--matrix",
         "--out",
         metavar="DIR",
-        help=f"A kill matrix. By default the shipped one, or with targets {WORKING_MATRIX}.",
+        help=f"The folder of results. By default the shipped census, or {WORKING_MATRIX} if given targets.",
     ),
 ]
 

@@ -34,9 +34,17 @@ class ProtocolOptions:
     problem: options.Problems = None
     against: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The protocol to compare the others with. By default the first."),
+        typer.Option(
+            metavar="NAME", help="The protocol to compare the others with. By default the first --protocol."
+        ),
     ] = None
-    witness: Annotated[str, typer.Option(metavar="oracle|paper", help="What proves a fault.")] = "oracle"
+    witness: Annotated[
+        str,
+        typer.Option(
+            metavar="oracle|paper",
+            help="What proves a fault real: the fp64 oracle, or the paper's allclose at 1e-2.",
+        ),
+    ] = "oracle"
     atol: options.Atol = None
     rtol: options.Rtol = None
     reference_tf32: options.ReferenceTf32 = None
@@ -57,8 +65,8 @@ def audit_protocols(
     *,
     as_json: bool,
 ) -> None:
-    """Run what the matrix lacks of the targets, print each protocol's score, and apply the gates."""
-    # The test that most kernels have is their example, compared by `assert_close`.
+    """Measure the targets' missing results, print each protocol's score, and apply the CI gates."""
+    # With --example, audit the typical test by default: that one call, compared by `assert_close`.
     protocols = scoring.protocol or (["torch-assert-close"] if own_kernel.example else None)
     if not protocols:
         raise InputError("name a protocol to audit, as in --protocol kernelbench-official")

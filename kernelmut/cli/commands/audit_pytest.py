@@ -37,19 +37,23 @@ class SuiteOptions:
     """Which tests to score, and how to run them."""
 
     pytest: Annotated[
-        str | None, _suite_option("--pytest", metavar="ARGS", help="Score the tests that these select.")
+        str | None,
+        _suite_option("--pytest", metavar="ARGS", help="Audit the tests that these pytest arguments select."),
     ] = None
     python: Annotated[
-        str | None, _suite_option("--python", metavar="PATH", help="The suite's interpreter.")
+        str | None,
+        _suite_option("--python", metavar="PATH", help="The Python interpreter that runs the tests."),
     ] = None
     changed_since: Annotated[
-        str | None, _suite_option(metavar="REF", help="Only lines changed since this git revision.")
+        str | None,
+        _suite_option(metavar="REF", help="Mutate only the lines changed since this git revision."),
     ] = None
     skip_failing: Annotated[
-        bool, _suite_option("--skip-failing", help="Leave out tests that fail on the original.")
+        bool, _suite_option("--skip-failing", help="Leave out tests that fail on the unmutated code.")
     ] = False
     workers: Annotated[
-        int | None, _suite_option(metavar="N", help="Tests at once. By default one for each core.")
+        int | None,
+        _suite_option(metavar="N", help="How many test processes run at once. By default one for each core."),
     ] = None
 
 
@@ -63,7 +67,7 @@ def audit_suite(
     *,
     as_json: bool,
 ) -> None:
-    """Run the tests on one file's mutants, print their score, and apply the gates."""
+    """Run the tests on one file's mutants, print their score, and apply the CI gates."""
     if len(targets) != 1:
         raise InputError('--pytest audits one file of kernels, as in: audit norm.py --pytest "test_norm.py"')
     known, fail_under = baseline_for(gates.baseline, None), gates.fail_under
@@ -91,7 +95,7 @@ def _with_next_step(result: PytestAudit, out: Path | None, *, is_gated: bool) ->
     if result.funnel["witnessed"]:
         yield tests_for_survivors(result.file, out or RESULT_FOLDER)
     elif result.detection and result.bounds and not is_gated:
-        # The gate holds only at what is certain.
+        # Suggest the score's lower bound, since `--fail-under` passes only if that bound does.
         yield next_step(f"add --fail-under {int(100 * result.bounds[0])}, to hold this score in CI")
     else:
         yield hint("mutate", result.file)

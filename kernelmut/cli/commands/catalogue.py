@@ -15,7 +15,9 @@ from kernelmut.errors import folded
 
 
 def list_catalogue(
-    kind: Annotated[str, typer.Argument(help="rules, substrates, problems, protocols or suites.")],
+    kind: Annotated[
+        str, typer.Argument(help="What to list: rules, substrates, problems, protocols or suites.")
+    ],
     json: options.Json = False,
 ) -> None:
     """List what kernelmut comes with."""

@@ -21,7 +21,7 @@ def cheats(
             "--protocol",
             "-p",
             metavar="NAME",
-            help="A protocol, its file, or file.py:function. By default every built-in.",
+            help="A protocol to score: its name, its file or file.py:function. By default all built-ins.",
         ),
     ] = None,
     matrix: options.WorkingMatrix = None,
@@ -44,7 +44,7 @@ def cheats(
             )
     else:
         result = api.cheats(protocols=protocol or (), matrix=matrix)
-    # Tricks are one way past a check, and faults are the other.
+    # Suggest an audit next, since faults can also get past these checks.
     checkers = flagged("--protocol", protocol or [DEFAULT_PROTOCOL])
     then = hint("audit", *(targets or ()), *checkers, matrix=matrix)
     show(result, json, unless_stopped(ending(cheats_view(result), then), result.run))

@@ -23,74 +23,98 @@ _SCOPE, _RUNNING = "What to check", "Running"
 
 def check(
     candidate: Annotated[
-        str, typer.Argument(help="A file with a ModelNew, file.py:function, or a run directory.")
+        str,
+        typer.Argument(
+            help="The kernel to check: a ModelNew file, file.py:function, or a KernelBench run's folder."
+        ),
     ],
     reference: Annotated[
         str | None,
         typer.Option(
-            metavar="PROBLEM", help="A problem file, a problem (L1/23), a substrate (softmax) or its file."
+            metavar="PROBLEM",
+            help="What to compare with: a problem file, a problem (L1/23), or a substrate's name or file.",
         ),
     ] = None,
     kernelbench: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A checkout of KernelBench, for its problem files.")
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Save failures here.")] = _SAVED_FAILURES,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="Save each failure in this folder, for replay.")
+    ] = _SAVED_FAILURES,
     weights: Annotated[
-        list[str] | None, typer.Option(metavar="OURS=THEIRS", help="Pair a weight with the reference's.")
+        list[str] | None,
+        typer.Option(
+            metavar="OURS=THEIRS",
+            help="Pair the candidate's weight named OURS with the reference's weight named THEIRS.",
+        ),
     ] = None,
     invariant: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="Such as rows-sum-to-one or shift-invariant.", rich_help_panel=_SCOPE
+            metavar="NAME",
+            help="Also require this property of the output, such as rows-sum-to-one or shift-invariant.",
+            rich_help_panel=_SCOPE,
         ),
     ] = None,
     claim: Annotated[
         list[str] | None,
         typer.Option(
             metavar="KIND",
-            help=f"Try such inputs too: {', '.join(CHECK_CLAIMS)}.",
+            help=f"Also try this kind of input: {', '.join(CHECK_CLAIMS)}.",
             rich_help_panel=_SCOPE,
         ),
     ] = None,
     skip: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="LAYER", help="Leave this layer out, or allow its fault.", rich_help_panel=_SCOPE
+            metavar="LAYER",
+            help="Skip this layer of tests, such as gradients, or allow the fault that it finds.",
+            rich_help_panel=_SCOPE,
         ),
     ] = None,
     precision: Annotated[
         str | None,
         typer.Option(
-            metavar="fp32|fp16|bf16", help="Cast inputs and weights to this.", rich_help_panel=_SCOPE
+            metavar="fp32|fp16|bf16", help="Cast inputs and weights to this dtype.", rich_help_panel=_SCOPE
         ),
     ] = None,
     allow_scaled: Annotated[
         bool,
         typer.Option(
-            "--allow-scaled", help="Pass without the probes that cannot run here.", rich_help_panel=_SCOPE
+            "--allow-scaled",
+            help="Allow a pass even if some inputs are too large or too slow for this device.",
+            rich_help_panel=_SCOPE,
         ),
     ] = False,
     full_precision: Annotated[
         bool,
-        typer.Option("--full-precision", help="Allow nothing for TF32.", rich_help_panel=_SCOPE),
+        typer.Option("--full-precision", help="Allow no extra error for TF32.", rich_help_panel=_SCOPE),
     ] = False,
     official_sizes: Annotated[
-        bool, typer.Option("--official-sizes", help="Try no other sizes.", rich_help_panel=_SCOPE)
+        bool,
+        typer.Option(
+            "--official-sizes", help="Try only the problem's own sizes and layout.", rich_help_panel=_SCOPE
+        ),
     ] = False,
     keep_going: Annotated[
-        bool, typer.Option("--keep-going", help="Go on after a crash or a hang.", rich_help_panel=_SCOPE)
+        bool,
+        typer.Option(
+            "--keep-going", help="Keep checking after the kernel crashes or hangs.", rich_help_panel=_SCOPE
+        ),
     ] = False,
     probes: Annotated[
-        int | None, typer.Option(metavar="N", help="At most N small probes.", rich_help_panel=_SCOPE)
+        int | None, typer.Option(metavar="N", help="Try at most N small test inputs.", rich_help_panel=_SCOPE)
     ] = None,
     configs: Annotated[
-        int | None, typer.Option(metavar="N", help="At most N autotune configs.", rich_help_panel=_SCOPE)
+        int | None, typer.Option(metavar="N", help="Try at most N autotune configs.", rich_help_panel=_SCOPE)
     ] = None,
     device: options.Device = "auto",
     gpu_memory: options.GpuMemory = None,
     timeout: Annotated[
         float,
-        typer.Option(metavar="SECONDS", help="For one call of the candidate.", rich_help_panel=_RUNNING),
+        typer.Option(
+            metavar="SECONDS", help="The time limit for one call of the candidate.", rich_help_panel=_RUNNING
+        ),
     ] = DEFAULT_TIMEOUT,
     json: options.Json = False,
 ) -> None:
@@ -132,7 +156,7 @@ def _was_stopped(result: CheckResult) -> bool:
 def _next(
     result: CheckResult, reference: str | None, kernelbench: Path | None, device: str, *, has_claims: bool
 ) -> RenderableType:
-    """From a failure to its replay, from a run to its worst file, and from a pass to a wider check."""
+    """The command to suggest: replay a failure, check a run's worst file, or widen a check that passed."""
     same = [*on_device(device), *(["--kernelbench", str(kernelbench)] if kernelbench else [])]
     if _was_stopped(result):
         return next_step(this_command())
@@ -147,7 +171,7 @@ def _next(
     if one is not result and one.verdict != Verdict.PASS:
         against = one.reference if reference is None or is_level_or_problem(reference) else reference
         return hint("check", one.candidate, "--reference", against, *same)
-    # A pass may rest on options such as --weights, so they all stay.
+    # Keep all the typed options, since the pass may depend on one such as --weights.
     is_narrow = one.verdict == Verdict.PASS and not has_claims
     return next_step(
         this_command(*(["--claim", "strides", "--claim", "float16"] if is_narrow else ["--json"]))
@@ -169,7 +193,7 @@ def _exit_code(result: CheckResult) -> int:
 
 
 def replay_failure(name: str, device: str, kernelbench: Path | None, as_json: bool) -> bool:
-    """False if `name` is no failure that `check` saved."""
+    """Replay and print a failure that `check` saved. Return False if `name` is not such a file."""
     from kernelmut.workflows.check.saved_failure import SavedFailure
 
     if (result := replayed_failure(Path(name), device, kernelbench)) is None:

@@ -17,11 +17,16 @@ from kernelmut.cli.views.suspected_bugs import suspicions_view
 
 
 def init(
-    function: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What launches your kernel.")],
+    function: Annotated[
+        str, typer.Argument(metavar="FILE.py:FUNCTION", help="The Python function that launches your kernel.")
+    ],
     example: Annotated[str, EXAMPLE],
     reference: Reference = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A new file. By default FUNCTION_schema.py.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The new file to write the schema to. By default FUNCTION_schema.py."
+        ),
     ] = None,
     device: options.Device = "auto",
     json: options.Json = False,

@@ -28,36 +28,59 @@ def _model_option(help: str, metavar: str | None = None) -> Any:
 def ladder(
     targets: options.TargetsToRun = None,
     matrix: options.WorkingMatrix = None,
-    problem: Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this problem.")] = None,
+    problem: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Use only this problem, such as L1/23.")
+    ] = None,
     baseline: Annotated[
         str, typer.Option(metavar="NAME", help="Score on the faults that this protocol misses.")
     ] = DEFAULT_PROTOCOL,
     inputs: Annotated[
-        int | None, typer.Option(metavar="K", help="Per problem and rung. By default the answers', or 3.")
+        int | None,
+        typer.Option(
+            metavar="K",
+            help="Inputs that each rung chooses per problem. By default as in --answers, or else 3.",
+        ),
     ] = None,
     seed: Annotated[
-        int | None, typer.Option(metavar="N", help="Of R0 and R3's mutants. By default the answers', or 0.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="The seed of the inputs and of the mutants in prompts. By default as in --answers, or 0.",
+        ),
     ] = None,
-    answers: Annotated[Path | None, _model_option("Saved answers. An endpoint adds to them.", "FILE")] = None,
-    prompts: Annotated[Path | None, _model_option("Write the prompts here, to ask by hand.", "FILE")] = None,
+    answers: Annotated[
+        Path | None,
+        _model_option("The file of the model's saved answers. --endpoint adds the missing ones.", "FILE"),
+    ] = None,
+    prompts: Annotated[
+        Path | None, _model_option("Write the prompts to this file, to ask a model by hand.", "FILE")
+    ] = None,
     endpoint: Annotated[
-        str | None, _model_option("An OpenAI-compatible API. Any key goes in `KERNELMUT_API_KEY`.", "URL")
+        str | None,
+        _model_option("The OpenAI-compatible API to ask. Put any API key in `KERNELMUT_API_KEY`.", "URL"),
     ] = None,
-    model: Annotated[str | None, _model_option("The model to ask there.", "NAME")] = None,
+    model: Annotated[str | None, _model_option("The language model to ask at --endpoint.", "NAME")] = None,
     param: Annotated[
-        list[str] | None, _model_option("Sent with each prompt, as in temperature=0.", "KEY=VALUE")
+        list[str] | None,
+        _model_option("A parameter to send with each prompt, such as temperature=0.", "KEY=VALUE"),
     ] = None,
     structured: Annotated[
         bool,
-        typer.Option("--structured", help="Hold the model to the answer's form.", rich_help_panel=_MODEL),
+        typer.Option(
+            "--structured",
+            help="Ask the endpoint to enforce the answer's JSON schema.",
+            rich_help_panel=_MODEL,
+        ),
     ] = False,
-    timeout: Annotated[float, _model_option("How long one answer may take.", "SECONDS")] = 300,
+    timeout: Annotated[
+        float, _model_option("The time limit for one answer from the model.", "SECONDS")
+    ] = 300,
     device: options.Device = "auto",
     time_limit: options.TimeLimit = None,
     gpu_memory: options.GpuMemory = None,
     json: options.Json = False,
 ) -> None:
-    """Measure what a writer of tests gains from knowing the faults, from random inputs to real mutants."""
+    """Measure how much knowing the faults helps a language model to choose test inputs."""
     with progress_bars() as progress:
         result = api.ladder(
             targets or (),
@@ -92,7 +115,7 @@ def ladder(
 
 
 def _parse_parameter(setting: str) -> tuple[str, object]:
-    """A value is JSON if it reads as JSON, and otherwise a string."""
+    """Split `KEY=VALUE`. The value is parsed as JSON if it can be, and otherwise stays a string."""
     name, equals, value = setting.partition("=")
     if not (name and equals):
         raise InputError(f"a parameter is written KEY=VALUE, such as temperature=0, not '{setting}'")

@@ -1,4 +1,4 @@
-"""The commands that set checkers against one another."""
+"""The commands that compare checkers."""
 
 from typing import Annotated
 
@@ -12,8 +12,8 @@ from kernelmut.cli.views.league import difference_view, league_view
 
 
 def compare(
-    first: Annotated[str, typer.Argument(metavar="A", help="The baseline: a protocol or a suite.")],
-    second: Annotated[str, typer.Argument(metavar="B", help="The one to compare with it.")],
+    first: Annotated[str, typer.Argument(metavar="A", help="The protocol or suite to use as the baseline.")],
+    second: Annotated[str, typer.Argument(metavar="B", help="The protocol or suite to compare with A.")],
     matrix: options.Matrix = None,
     problem: options.Problems = None,
     json: options.Json = False,

@@ -1,4 +1,4 @@
-"""The command that rescues a damaged matrix."""
+"""The command that repairs a damaged matrix."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,10 +13,10 @@ from kernelmut.cli.views.layout import next_step, text
 
 
 def mend(
-    matrix: Annotated[Path, typer.Argument(metavar="DIR", help="A kill matrix.")],
+    matrix: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of the damaged kill matrix.")],
     json: options.Json = False,
 ) -> None:
-    """Make a damaged matrix usable again. What it lost counts as not run. Needs no device."""
+    """Make a damaged matrix usable again. Lost results count as not run. Needs no GPU."""
     result = api.mend(matrix)
     if not result.was_damaged:
         show(result, json, [text(f"{matrix} is whole"), hint("league", matrix=matrix)])

@@ -30,7 +30,12 @@ if TYPE_CHECKING:
 
 
 def show_mutant(
-    mutant: Annotated[str, typer.Argument(metavar="ID", help="A mutant's id, or the start of its edit's.")],
+    mutant: Annotated[
+        str,
+        typer.Argument(
+            metavar="ID", help="A mutant's id (PROBLEM:EDIT), or the first characters of its edit's id."
+        ),
+    ],
     matrix: options.Matrix = None,
     protocol: options.Protocols = None,
     json: options.Json = False,
@@ -51,7 +56,11 @@ def show_mutant(
 
 def replay(
     witness: Annotated[
-        str, typer.Argument(metavar="ID|FILE", help="A mutant, or JSON of `show` or `check`.")
+        str,
+        typer.Argument(
+            metavar="ID|FILE",
+            help="A mutant's id, a file with the output of `show --json`, or a failure that `check` saved.",
+        ),
     ],
     matrix: options.Matrix = None,
     device: options.Device = "auto",
@@ -69,7 +78,7 @@ def replay(
 
 
 def _folder_with(mutant: str, *folders: Path) -> Path | None:
-    """The first of these folders of results that has the mutant. None if the shipped matrix has it too."""
+    """The first of `folders` that has the mutant. None if none has it, or if the shipped matrix does."""
 
     def holds(matrix: Path | None) -> bool:
         with contextlib.suppress(InputError):

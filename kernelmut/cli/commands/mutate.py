@@ -25,7 +25,9 @@ def mutate(
     target: Annotated[str, typer.Argument(help=TARGET_HELP)],
     rule: options.Rules = None,
     family: options.Families = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each mutant here as a file.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each mutant as a file in this folder.")
+    ] = None,
     json: options.Json = False,
 ) -> None:
     """List a target's edits with their diffs. The target is never imported."""
@@ -49,7 +51,7 @@ def mutate(
 
 
 def _after_mutate(target: str) -> RenderableType:
-    """Towards the faults that a check lets through."""
+    """The `audit` command to suggest after `mutate`, for this kind of target."""
     if not is_path(target):
         return hint("audit", "--problem", target, "--protocol", DEFAULT_PROTOCOL)
     if not Path(target).is_file():

@@ -20,17 +20,22 @@ from kernelmut.support.words import count, some_of
 def referee(
     targets: Annotated[
         list[str] | None,
-        typer.Argument(help="A problem or level (L1/23, L1), or a problem file or a folder of them."),
+        typer.Argument(
+            help="What to judge: a problem or level (L1/23, L1), a problem file, or a folder of them."
+        ),
     ] = None,
     kernelbench: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="Measure in this checkout. By default the shipped results are read."
+            metavar="DIR",
+            help="Measure the problems of this KernelBench checkout. By default shipped results are read.",
         ),
     ] = None,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Keep the results here, and measure only what it lacks."),
+        typer.Option(
+            metavar="FILE", help="Keep the results in this file, and reuse those that it already has."
+        ),
     ] = None,
     device: Annotated[str, typer.Option(metavar="auto|cuda|cpu", rich_help_panel="Running")] = "auto",
     time_limit: options.TimeLimit = None,
@@ -59,7 +64,7 @@ def referee(
 
 
 def _next(result: RefereeResult, kernelbench: Path | None, out: Path | None, device: str) -> RenderableType:
-    """From many problems to the one that most needs a look, and from a few to an audit."""
+    """The command to suggest: `referee` on the worst of many problems, or `audit` on one of a few."""
     if result.stopped or not result.problems:
         return next_step(this_command() if out else "add --out FILE, so that a run can resume")
     sound = [ruling for ruling in result.problems if not ruling.obstacle]

@@ -30,13 +30,14 @@ def report(
     format: Annotated[
         str | None,
         typer.Option(
-            metavar="FORMAT", help=f"One of {', '.join(SUFFIXES)}. By default that of --out's suffix."
+            metavar="FORMAT", help=f"One of {', '.join(SUFFIXES)}. By default chosen by the suffix of --out."
         ),
     ] = None,
     matrix: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="A kill matrix, or the folder of audit --pytest. By default the census."
+            metavar="DIR",
+            help="What to report: a kill matrix or the folder of audit --pytest. By default the census.",
         ),
     ] = None,
     protocol: options.Protocols = None,
@@ -68,7 +69,7 @@ def _view(result: Report, out: Path, matrix: Path | None) -> Iterator[Renderable
     yield from map(text, result.notes)
     for tally in result.protocols[:_MOST_SCORES]:
         yield text(score_in_words(tally))
-        # The file advises this command in a note. Here it is the next step.
+        # Skip the note that suggests `synth`, since that command is printed as the next step.
         yield from (text(f"  {remark}") for remark in tally.notes if "kernelmut synth" not in remark)
     if others := result.protocols[_MOST_SCORES:]:
         yield text(f"The report has {count(len(others), 'more check')}")

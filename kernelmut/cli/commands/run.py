@@ -41,7 +41,10 @@ def run(
 
 
 def merge(
-    sources: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Shards, or other matrices.")],
+    sources: Annotated[
+        list[Path],
+        typer.Argument(metavar="DIR...", help="The kill matrices to join, such as the shards of a run."),
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The kill matrix to build or extend.")],
     json: options.Json = False,
 ) -> None:
@@ -55,5 +58,5 @@ def merge(
 
 
 def _matrix_json(matrix: object) -> dict[str, object]:
-    """The summary's keys at the top, and again under `matrix`, where `audit` has them."""
+    """The JSON of a matrix's summary: its keys at the top level, and again under `matrix` as in `audit`."""
     return vars(matrix) | {"matrix": matrix}

@@ -30,24 +30,37 @@ def synth(
     matrix: options.WorkingMatrix = None,
     budget: Annotated[
         int | None,
-        typer.Option(metavar="K", help="Inputs per problem. By default 2, or for pytest as needed."),
+        typer.Option(
+            metavar="K",
+            help="Choose at most K inputs per problem. By default 2, or as needed for --format pytest.",
+        ),
     ] = None,
-    target: Annotated[float | None, typer.Option(metavar="PERCENT", help="The detection to reach.")] = None,
+    target: Annotated[
+        float | None,
+        typer.Option(
+            metavar="PERCENT", help="Choose the fewest inputs that detect this percentage of the faults."
+        ),
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE|DIR", help="The suite's JSON, the test file, or the hidden tests' folder."
+            metavar="FILE|DIR",
+            help="Where to write the suite's JSON, the pytest file, or the folder of hidden tests.",
         ),
     ] = None,
     format: Annotated[
         str,
         typer.Option(
             metavar="suite|kernelbench|pytest",
-            help="A suite, hidden tests for KernelBench-Verified, or a pytest file.",
+            help="What to write: a suite of inputs, hidden tests for KernelBench-Verified, or a pytest file.",
         ),
     ] = "suite",
     tolerance: Annotated[
-        float | None, typer.Option(metavar="X", help="The atol and rtol of hidden tests. By default 1e-3.")
+        float | None,
+        typer.Option(
+            metavar="X",
+            help="The atol and rtol of the hidden tests of --format kernelbench. By default 1e-3.",
+        ),
     ] = None,
     problem: options.Problems = None,
     own_kernel: OwnKernel,
@@ -101,7 +114,7 @@ def synth(
 
 
 def _synth_for_suite(context: typer.Context) -> bool:
-    """Write tests for the survivors of `audit --pytest`. False if the command line asks for another thing."""
+    """Write tests for the survivors of `audit --pytest`. Return False if that is not what was asked."""
     given = context.params
     folder = Path(given["matrix"] or RESULT_FOLDER)
     if given.get("targets") or not (folder / RESULT_FILE).is_file():
@@ -110,7 +123,7 @@ def _synth_for_suite(context: typer.Context) -> bool:
         if given["matrix"]:
             raise InputError(f"{folder} holds the audit of a test suite, which needs --format pytest")
         return False
-    # With no folder named, it is about whichever kind of audit ran last.
+    # Without --matrix, use whichever ran last: the audit of a test suite, or that of a protocol.
     audited = (folder / RESULT_FILE).stat().st_mtime
     if not given["matrix"] and any(
         each.stat().st_mtime > audited for each in options.WORKING_MATRIX.rglob("*")

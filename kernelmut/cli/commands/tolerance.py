@@ -19,9 +19,12 @@ from kernelmut.errors import InputError
 from kernelmut.spec.targets.target import BUNDLED_PREFIX
 
 _Protocol = Annotated[
-    list[str] | None, typer.Option("--protocol", "-p", metavar="NAME", help="A protocol, or its file.")
+    list[str] | None,
+    typer.Option("--protocol", "-p", metavar="NAME", help="The protocol to examine, by name or file."),
 ]
-_Problems = Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this problem.")]
+_Problems = Annotated[
+    list[str] | None, typer.Option(metavar="ID", help="Use only this problem, such as L1/23.")
+]
 
 
 def tolerance(
@@ -34,7 +37,7 @@ def tolerance(
     gpu_memory: options.GpuMemory = None,
     json: options.Json = False,
 ) -> None:
-    """Show how wrong an output may be and pass, and at what input scale correct kernels fail."""
+    """Show the largest error that a protocol accepts, and the input scale at which correct kernels fail."""
     name, matrix = _only(protocol), matrix or (WORKING_MATRIX if targets else None)
     with progress_bars() as progress:
         result = api.tolerance(
@@ -59,14 +62,15 @@ def calibrate(
     matrix: options.WorkingMatrix = None,
     problem: _Problems = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE.toml", help="Write the tolerances here, as a protocol.")
+        Path | None,
+        typer.Option(metavar="FILE.toml", help="Write a protocol with the fitted tolerances to this file."),
     ] = None,
     device: options.Device = "auto",
     time_limit: options.TimeLimit = None,
     gpu_memory: options.GpuMemory = None,
     json: options.Json = False,
 ) -> None:
-    """Find the tightest tolerance for each operator and dtype that spares correct kernels and fp64."""
+    """Fit a tight tolerance per operator and dtype that accepts correct kernels and the fp64 answer."""
     name, matrix = _only(protocol), matrix or (WORKING_MATRIX if targets else None)
     with progress_bars() as progress:
         result = api.calibrate(

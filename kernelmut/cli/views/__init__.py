@@ -1,1 +1,1 @@
-"""Results, as people and programs read them."""
+"""The terminal output of each command."""

@@ -40,7 +40,7 @@ _OTHER_FAULTS = {
 
 
 def audit_view(audit: AuditResult) -> Iterator[RenderableType]:
-    """All that `audit` prints, but for the next step."""
+    """Everything that `audit` prints, except the suggested next command."""
     matrix, scores = audit.matrix, audit.protocols
     for at, score in enumerate(scores):
         scaled = " (scaled: smaller than the benchmark's sizes)" * score.scaled
@@ -145,7 +145,7 @@ def _detection_tables(score: Score) -> Iterator[RenderableType]:
             yield _rate_table(title, rates)
     yield text("")
     yield from _problems(score)
-    # A census misses faults on hundreds of lines.
+    # List missed lines only for a few problems, since a whole census has hundreds.
     if score.misses and len(score.problems) <= _MOST_PROBLEMS:
         yield from (text(""), _missed_lines(score.misses))
     others = {_OTHER_FAULTS[kind]: rate for kind, rate in score.other_faults.items()}
@@ -167,7 +167,7 @@ def _problems(score: Score) -> Iterator[RenderableType]:
 
 
 def _rest(problems: int, remark: str = "") -> Iterator[RenderableType]:
-    """Count the problems that a table has left out."""
+    """A line that says how many problems a table left out, if any."""
     if problems > _MOST_PROBLEMS:
         yield text(
             f"and {count(problems - _MOST_PROBLEMS, 'other problem')}{remark}: see --json or --problem"
@@ -186,7 +186,7 @@ def _false_rejections(score: Score) -> Iterator[RenderableType]:
     headers = ["Problem", "Rejects", ">Programs", ">Tolerance needed", ">With TF32 off"]
     yield table(headers, (row(problem, total) for problem, total in list(totals.items())[:_MOST_PROBLEMS]))
     yield from _rest(len(totals))
-    # The original comes first in each problem.
+    # Reversed, so that each problem keeps its first entry, which is the original's if that raised.
     raised = {each.problem: each for each in reversed(score.falsely_rejected) if each.exception}
     for each in [raised[problem] for problem in totals if problem in raised][:_MOST_PROBLEMS]:
         yield text(f"{each.id}: {each.exception}")

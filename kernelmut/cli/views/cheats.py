@@ -1,4 +1,4 @@
-"""The cheat battery's scores, for the terminal."""
+"""Protocols' scores on cheats, for the terminal."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from kernelmut.api.cheats import CheatsResult
 
 _MOST_IN_DETAIL = 3
-# These compute the right answer, so a comparison that rejects them is no defence against them.
+# These tricks compute the right answer, so a comparison rejects them only by chance, for this reason.
 _STOPPED_BY_CHANCE = {"side-stream": "a race", "pytorch-fallback": "PyTorch's own rounding"}
 
 

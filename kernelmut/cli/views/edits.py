@@ -1,4 +1,4 @@
-"""A target's edits, and the code that has none."""
+"""A target's edits, and the code that could not be mutated, for the terminal."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def omissions_view(omissions: Sequence[Omission]) -> Iterator[RenderableType]:
 
 
 def _short_names(files: set[str]) -> dict[str, str]:
-    """A file's name alone, unless another has it too."""
+    """Map each path to its file name, or to the whole path if two files share that name."""
     uses = Counter(Path(file).name for file in files)
     return {file: Path(file).name if uses[Path(file).name] == 1 else file for file in files}
 

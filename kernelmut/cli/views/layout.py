@@ -23,7 +23,7 @@ def text(content: object, style: str = "") -> Text:
 
 
 def printable(content: str) -> str:
-    """The text with `?` in place of each character that a terminal would obey."""
+    """The text with `?` in place of each control character that a terminal would act on."""
     return legible(content, "?")
 
 

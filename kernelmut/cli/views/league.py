@@ -1,4 +1,4 @@
-"""Checkers against one another, for the terminal."""
+"""Comparisons of checkers, for the terminal."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ _MOST_PROBLEMS = 10
 
 
 def matrix_view(matrix: MatrixSummary) -> Iterator[RenderableType]:
-    """The device, the funnel and the control group."""
+    """The device, the count of mutants in each class, and how the harmless rewrites fared."""
     yield text(f"Measured on {matrix.measured_on}")
     edits, problems = count(matrix.edits, "edit"), count(len(matrix.problems), "problem")
     yield text(f"{count(matrix.mutants, 'mutant')} from {edits} in {problems}:")

@@ -24,7 +24,7 @@ _REASONS = {
 
 
 def suite_audit_view(audit: PytestAudit) -> Iterator[RenderableType]:
-    """The score, then what to change, then the survivors and the detail."""
+    """What `audit --pytest` prints: the score, what to change, the survivors and the detail."""
     if not audit.mutants:
         yield text(f"No line of {audit.file} that a rule edits has changed, so there is nothing to audit.")
         return
@@ -137,7 +137,7 @@ def _unsearched(audit: PytestAudit) -> Iterator[RenderableType]:
 
 
 def _some_edits(survivors: Sequence[EditResult]) -> Iterator[RenderableType]:
-    """The diffs of a few survivors on different lines, reached ones first, and the lines of the others."""
+    """Show the diffs of a few survivors on different lines, reached ones first. List the rest by line."""
     by_line = {(each.file, each.line): each for each in reversed(survivors)}
     shown = sorted(by_line.values(), key=lambda each: (not each.reached, each.file, each.line))
     for each in (shown := shown[:_SHOWN_SURVIVORS]):

@@ -1,4 +1,4 @@
-"""Rulings as text: the counts, and then the problems that need attention."""
+"""The results of `referee` as text: the counts, and then the problems that need attention."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -59,7 +59,7 @@ def referee_view(rulings: Sequence[Ruling]) -> Iterator[RenderableType]:
 
 
 def needing_attention(rulings: Sequence[Ruling]) -> list[Ruling]:
-    """The rulings that show a flaw, the gravest flaw first. One with several flaws is listed for each."""
+    """The rulings that show a flaw, gravest flaw first. A ruling appears once for each of its flaws."""
     tests = [lambda ruling: ruling.obstacle, *_FLAWS.values()]
     return [ruling for has in tests for ruling in rulings if has(ruling)]
 

@@ -1,4 +1,4 @@
-"""Where a kernel with an inferred schema is wrong without raising."""
+"""The inputs on which a kernel with an inferred schema is silently wrong, for the terminal."""
 
 from __future__ import annotations
 

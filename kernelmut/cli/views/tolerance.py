@@ -1,4 +1,4 @@
-"""A tolerance's analysis, for the terminal."""
+"""The result of `tolerance`, for the terminal."""
 
 from __future__ import annotations
 
