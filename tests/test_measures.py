@@ -10,6 +10,7 @@ from kernelmut.runtime import readings
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.protocols.comparison import Comparison
 from kernelmut.worker.execution.batches import BatchExecutor
+from kernelmut.worker.execution.candidate import CandidateExecutor
 from kernelmut.worker.oracle import device_kernels, measures
 from kernelmut.worker.oracle.measures import ExpectedOutput
 
@@ -185,6 +186,20 @@ def test_restoring_finds_and_mends_any_word(device, damaged):
     implementation(device).restore(out, words, pristine, -1)
     assert out.item() == (damaged is not None)
     assert torch.equal(words, intact)
+
+
+def test_the_arena_guards_a_candidate_again_after_a_lack_of_memory(monkeypatch):
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    def overwrite(inputs, _):
+        return [inputs[0].neg_().clone()]
+
+    executor, inputs = CandidateExecutor(torch.device("cpu"), None), [torch.ones(8)]
+    with monkeypatch.context() as patched, pytest.raises(torch.OutOfMemoryError):
+        patched.setattr(torch.Tensor, "clone", fail)
+        executor.in_arena(overwrite, inputs, (), Memory.ZEROS)
+    assert executor.in_arena(overwrite, inputs, (), Memory.ZEROS).written == 0
 
 
 def test_a_run_stands_and_its_worker_goes_if_there_is_no_room_to_mend_the_inputs():

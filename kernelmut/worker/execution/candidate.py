@@ -107,6 +107,9 @@ class CandidateExecutor(GuardedExecutor):
                 return self._guarded(act, tensors, writable)
             except ArenaFull as full:
                 self._capacity = max(2 * self._capacity, full.needed * 3 // 2)
+            finally:
+                # Inputs that an exception left referenced would keep every later call out of the arena.
+                self.inputs, self._pristine = [], None
         self.shrink()
         return None
 
@@ -120,7 +123,6 @@ class CandidateExecutor(GuardedExecutor):
             _copied(tensors[at], given[at])
         after, damage = occupied.clone(), torch.zeros(1, dtype=torch.int64, device=self.device)
         self.free_and_check(damage)
-        self._pristine = None
         if not damage.item():
             return Execution(outputs, keeps_tensors=is_held)
         occupied.copy_(after)
