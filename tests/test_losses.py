@@ -16,7 +16,7 @@ from kernelmut.errors import BaselineError, IncompleteError
 from kernelmut.matrix.rows import CellRow, MarginRow, Memory, Outcome
 from kernelmut.matrix.store import read_table
 from kernelmut.runtime.executor import DoesNotFit, Executor
-from kernelmut.runtime.probe_jobs import BuildJob, BuildScope, OracleJob, Program
+from kernelmut.runtime.probe_jobs import BuildJob, BuildScope, Gate, MemoryTier, OracleJob, Program
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.protocols.protocol_file import built_in_protocols
 from kernelmut.spec.targets.model_files import ModelFile
@@ -104,6 +104,23 @@ def test_a_program_whose_workers_are_always_killed_has_no_result(unbatched, mish
     with pytest.raises(DoesNotFit, match="killed from outside"):
         found.extend(outcomes(unbatched, original, program(tmp_path, mishap("kkk")), original))
     assert found == [Outcome.FINISHED]
+
+
+def test_a_retry_with_more_memory_repeats_no_answer(unbatched, mishap, tmp_path, monkeypatch):
+    monkeypatch.setitem(unbatched.pools, MemoryTier.MEDIUM, unbatched.pools[MemoryTier.SMALL])
+    original, unlucky = program(tmp_path), program(tmp_path, mishap("kkk-"))
+    job = OracleJob(
+        subject_of(TARGET, original),
+        PROBE,
+        False,
+        Memory.ZEROS,
+        [original, unlucky],
+        None,
+        tier=MemoryTier.MEDIUM,
+    )
+    gate, *results = unbatched.run(job)
+    assert isinstance(gate, Gate)
+    assert [result.program for result in results] == [original.key, unlucky.key]
 
 
 def test_a_crash_that_an_earlier_program_prepared_is_not_the_later_ones(unbatched, tmp_path):

@@ -142,13 +142,22 @@ class Executor(Runtime):
         Lost workers are replaced. A program whose workers keep being killed from outside gets no result, and
         `DoesNotFit` is raised after the other programs' results.
         """
+        answered: set[int] = set()
+        has_gate = False
         try:
-            yield from self._run(job)
+            for answer in self._run(job):
+                if isinstance(answer, CellResult):
+                    answered.add(answer.program)
+                has_gate |= isinstance(answer, Gate)
+                yield answer
         except DoesNotFit:
             # Retry in the large tier. Tiers go by input size, and an output or a reference may need far more.
             if self.pools[job.tier] is self.pools[MemoryTier.LARGE] or job.tier == MemoryTier.SMALL:
                 raise
-            yield from self._run(dataclasses.replace(job, tier=MemoryTier.LARGE))
+            rest = [program for program in job.programs if program.key not in answered]
+            for answer in self._run(dataclasses.replace(job, programs=rest, tier=MemoryTier.LARGE)):
+                if not (has_gate and isinstance(answer, Gate)):
+                    yield answer
 
     def _run(self, job: ProbeJob) -> Iterator[Gate | CellResult]:
         pool = self.pools[job.tier]
