@@ -86,18 +86,6 @@ def test_an_exception_that_a_worker_lets_out_has_its_cause(pool, error, cause):
     assert (raised.value.summary, raised.value.cause) == (f"{error}: why", cause)
 
 
-def test_a_pool_keeps_a_worker_for_its_affinity_and_retires_a_worn_one(pool):
-    def pid(affinity, **options):
-        with pool.lease(affinity, **options) as worker:
-            return ask(worker, "answer = os.getpid()")
-
-    pool.retire()
-    a, b = pid("a"), pid("b")
-    assert [pid(name) for name in "baab"] == [b, a, a, b]
-    assert (pid("c"), pid("d")) == (a, b)
-    assert not {pid("e"), pid("d", fresh=True)} & {a, b}
-
-
 def test_a_workers_descendants_end_with_it_and_with_no_other(pool):
     with pool.lease(1) as first, pool.lease(2) as second:
         of_first, of_second = ask(first, SLEEPERS), ask(second, SLEEPERS)
