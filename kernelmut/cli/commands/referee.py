@@ -37,7 +37,10 @@ def referee(
             metavar="FILE", help="Keep the results in this file, and reuse those that it already has."
         ),
     ] = None,
-    device: Annotated[str, typer.Option(metavar="auto|cuda|cpu", rich_help_panel="Running")] = "auto",
+    device: Annotated[
+        str,
+        typer.Option(metavar="auto|cuda|cpu", help="Where the references run.", rich_help_panel="Running"),
+    ] = "auto",
     time_limit: options.TimeLimit = None,
     json: options.Json = False,
 ) -> None:

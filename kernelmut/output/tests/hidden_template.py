@@ -29,7 +29,7 @@ def _arguments(draws):
     sys.path.append(str(path.parent))
     try:
         exec(compile(path.read_bytes(), str(path), "exec"), problem)
-        # For whatever it draws in other ways.
+        # Seeds any random numbers that get_inputs draws without the functions replaced below.
         torch.manual_seed(draws[0]["seed"])
         with _Replacing(draws) as replacing:
             arguments = list(problem["get_inputs"]())
@@ -67,7 +67,7 @@ class _Replacing(torch.overrides.TorchFunctionMode):
 
 
 def _place(elements, seed):
-    # A CPU and a GPU draw other numbers from one seed. When scored, only large tensors were drawn on a GPU.
+    # One seed gives different numbers on a CPU and a GPU. Use a GPU only for large tensors, as scoring did.
     device = torch.empty(0).device if elements > 2**20 else torch.device("cpu")
     if device.type == "meta":
         return dict(device=device)

@@ -96,7 +96,6 @@ class OpenedCheck(NamedTuple):
     """Whether the reference's result depends on its earlier calls."""
     has_weights: bool = False
     """Whether some of the reference's weights can be updated in the candidate."""
-    has_constant_weights: bool = False
     edge_values: Sequence[str] = ()
     """The kinds of edge value to try in the inputs: -inf, sentinels or wide integers."""
     has_float16_inputs: bool = False

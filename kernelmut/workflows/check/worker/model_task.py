@@ -452,7 +452,6 @@ class ModelTask(Task):
             findings=[Finding(FindingKind.HELD_FIXED, held)] if held else [],
             resizings=self._resizings(),
             has_weights=bool(variant.updated),
-            has_constant_weights=bool(variant.varied),
             edge_values=self._edge_values.kinds,
             has_float16_inputs=self._has_float16_inputs,
         )
