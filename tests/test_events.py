@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from kernelmut.cli.main import main
-from kernelmut.runtime import workers
+from kernelmut.runtime.workers import Worker
 
 KERNEL = (Path(__file__).parent / "fixtures" / "scaled_relu.py").read_text()
 PROBLEM = """
 import torch
-from kernel import reference, suffer
+from kernel import suffer
 class Model(torch.nn.Module):
     def forward(self, x):
         return suffer(x.relu())
@@ -36,7 +36,7 @@ def suffer(y):
 """
 EVENTS = {
     "a kill": f"os.access('killed', 0) or (os.mkdir('killed'), os.kill(os.getpid(), {signal.SIGKILL:d}))",
-    "a hang": "os.mkdir('hanging'); time.sleep(600)",
+    "a hang": "os.mkdir(f'hanging-{os.getpid()}'); time.sleep(600)",
     "a crash": "os.abort()",
     "a stray write": "ctypes.memset(y.data_ptr() + y.nbytes, 1, 4)",
     "another shape": "y = y[None]",
@@ -72,16 +72,17 @@ CASES = [
 @pytest.fixture
 def time_runs_out_on_a_hang(monkeypatch):
     """A worker that says that it hangs reaches its time limit at once."""
-    is_readable = workers._is_readable
+    receive = Worker._receive
 
-    def unless_hanging(fd, _, is_stopped):
-        while not is_readable(fd, 0.05, is_stopped):
-            if Path("hanging").exists():
-                Path("hanging").rmdir()
-                return False
-        return True
+    def unless_hanging(worker):
+        while not worker._connection.poll(0.05):
+            if Path(f"hanging-{worker.pid}").exists():
+                with monkeypatch.context() as patched:
+                    patched.setattr(worker, "timeout", 0)
+                    return receive(worker)
+        return receive(worker)
 
-    monkeypatch.setattr(workers, "_is_readable", unless_hanging)
+    monkeypatch.setattr(Worker, "_receive", unless_hanging)
 
 
 @pytest.mark.usefixtures("time_runs_out_on_a_hang")

@@ -18,13 +18,13 @@ from kernelmut.workflows.census.mutants import every_edit, mutant_id
 ROOT = Path(__file__).parents[1]
 EXAMPLE, PROJECT = ROOT / "examples" / "add_a_test_to_ci", ROOT / "tests" / "fixtures" / "own_project"
 SEARCHED = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-ENVIRONMENT = os.environ | {"PYTHONPATH": SEARCHED, "PYTHONDONTWRITEBYTECODE": "1"}
+SETTINGS = {"PYTHONPATH": SEARCHED, "PYTHONDONTWRITEBYTECODE": "1"}
 RULES = [f"--rule={name}" for name in ("floor-for-ceiling", "drop-factor", "drop-store", "narrow-bound")]
 
 
 def python(folder, *words):
     command = [sys.executable, *map(str, words)]
-    return subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
+    return subprocess.run(command, cwd=folder, env=os.environ | SETTINGS, capture_output=True, text=True)
 
 
 def kernelmut(folder, *words, code=0):

@@ -28,7 +28,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @functools.cache
 def read_constexpr_under_any_alias() -> None:
-    """Make Triton's interpreter accept `constexpr` under any import alias, and not only `tl`."""
+    """Make Triton's interpreter accept `constexpr` under any import alias."""
     with contextlib.suppress(ImportError, AttributeError):
         jit: Any = importlib.import_module("triton.runtime.jit")
         usual = jit._normalize_ty
@@ -182,7 +182,7 @@ class EagerMode(TorchDispatchMode):
 
 
 class Unwritten(EagerMode):
-    """Fills each uninitialised tensor with NaN, so that it cannot hold an earlier right answer."""
+    """Fills uninitialised tensors with NaN, so none holds an old right answer."""
 
     def __torch_dispatch__(
         self,
@@ -240,7 +240,7 @@ def in_fp64(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
 
 
 def gradients(function: Any, *upstream: torch.Tensor | None) -> Any:
-    """Wrap a function so that it returns the gradients of the arguments that require one."""
+    """Wrap a function to return the gradients of the arguments that need one."""
 
     def backward(*args: Any, **kwargs: Any) -> Any:
         leaves = tree_leaves((args, kwargs))
@@ -253,7 +253,7 @@ def gradients(function: Any, *upstream: torch.Tensor | None) -> Any:
 
 
 def on_copies(function: Any) -> Any:
-    """Wrap a function to run on copies of its tensors, since autograd lets nothing write to a leaf."""
+    """Wrap a function to run on copies, since autograd forbids writes to a leaf."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
@@ -354,7 +354,7 @@ def allowed_error(
     rtol: float,
     atol: float,
 ) -> torch.Tensor:
-    """The error allowed in each element. It grows with the element and with the RMS of its row."""
+    """The error allowed in each element. It grows with its size and its row's RMS."""
     size = exact.double().abs().nan_to_num(0, 0, 0)
     if not dtype.is_floating_point:
         return torch.zeros_like(size)
@@ -363,7 +363,7 @@ def allowed_error(
 
 
 def wrong_elements(got: Any, exact: Any, allowed: Any) -> Any:
-    """The elements that are beyond the allowed error, or have NaN or infinity on one side only."""
+    """Where the error is too large, or only one side is NaN or infinite."""
     got, exact = got.detach().double(), exact.detach().double()
     same = (got == exact) | (got.isnan() & exact.isnan())
     return ~(same | ((got - exact).abs() <= allowed))
@@ -385,7 +385,7 @@ def assert_same_dtypes(actual: Any, control: Any) -> None:
 
 
 def assert_unchanged(got: Any, shape: Sequence[int], *samples: Any) -> None:
-    """Assert regression values. Each sample is a flat index, the value once seen there, and its tolerance."""
+    """Assert recorded values. A sample is a flat index, a value and a tolerance."""
     assert got.shape == tuple(shape)
     for index, value, allowed in samples:
         now, once = got.flatten()[index].cpu(), torch.tensor(value, dtype=torch.double)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.cli.views.layout import heading, table, text
+from kernelmut.cli.views.layout import heading, short_names, table, text
 from kernelmut.cli.views.matrix import matrix_view, matrix_warnings, run_view
 from kernelmut.output.reports.wording import detection_in_words
 from kernelmut.support.words import count, number, percent, percent_range, some_of
@@ -127,7 +127,10 @@ def _missed_lines(misses: list[Miss]) -> RenderableType:
     by_line: dict[tuple[str, int], list[Miss]] = defaultdict(list)
     for each in misses:
         by_line[each.file, each.line].append(each)
-    rows = ((f"{file}:{line}", len(there), there[0].id) for (file, line), there in sorted(by_line.items()))
+    names = short_names({each.file for each in misses})
+    rows = (
+        (f"{names[file]}:{line}", len(there), there[0].id) for (file, line), there in sorted(by_line.items())
+    )
     return table(["Missed at", ">Faults", "Such as"], rows)
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from kernelmut.cli.views.layout import StyledLine, diff_lines, heading, plain_lines, text
+from kernelmut.cli.views.layout import StyledLine, diff_lines, heading, plain_lines, short_names, text
 from kernelmut.support.words import count
 
 if TYPE_CHECKING:
@@ -20,7 +18,7 @@ if TYPE_CHECKING:
 def edits_view(edits: Sequence[Edit]) -> Iterator[RenderableType]:
     """Each edit with its diff, as `mutate` prints it."""
     # There may be thousands, and Rich takes longer to lay out a line than we take to find an edit.
-    names = _short_names({edit.file for edit in edits})
+    names = short_names({edit.file for edit in edits})
     yield plain_lines(line for edit in edits for line in _edit_lines(edit, names[edit.file]))
     yield text(f"{count(len(edits), 'edit')} by {count(len({edit.rule for edit in edits}), 'rule')}")
 
@@ -30,12 +28,6 @@ def omissions_view(omissions: Sequence[Omission]) -> Iterator[RenderableType]:
     if omissions:
         yield heading("Not mutated")
         yield plain_lines((omission.message, "") for omission in omissions)
-
-
-def _short_names(files: set[str]) -> dict[str, str]:
-    """Map each path to its file name, or to the whole path if two files share that name."""
-    uses = Counter(Path(file).name for file in files)
-    return {file: Path(file).name if uses[Path(file).name] == 1 else file for file in files}
 
 
 def _edit_lines(edit: Edit, file: str) -> list[StyledLine]:

@@ -1,6 +1,8 @@
 """Small pieces of terminal layout. Text from files and kernels is never read as markup or as escapes."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.cells import cell_len
@@ -36,6 +38,12 @@ def listing(title: str, names: Iterable[str]) -> Iterator[Text]:
     """A line that lists some names after a title, or nothing if there are none."""
     if joined := some_of(list(names), _MOST_NAMED):
         yield text(f"{title}: {joined}")
+
+
+def short_names(files: set[str]) -> dict[str, str]:
+    """Map each path to its file name, or to the whole path if two files share that name."""
+    uses = Counter(Path(file).name for file in files)
+    return {file: Path(file).name if uses[Path(file).name] == 1 else file for file in files}
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
