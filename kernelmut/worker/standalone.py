@@ -182,7 +182,7 @@ class EagerMode(TorchDispatchMode):
 
 
 class Unwritten(EagerMode):
-    """Fills uninitialised tensors with NaN, so none holds an old right answer."""
+    """Fills uninitialised tensors with NaN (0 if not float), to erase old results."""
 
     def __torch_dispatch__(
         self,

@@ -21,7 +21,7 @@ It is the name or file of a protocol or suite, `file.py:function`, or the functi
 
 
 def has_tolerance(checker: Checker) -> TypeGuard[Protocol]:
-    """Whether a checker compares by atol and rtol, and so stores margins. Suites and functions do not."""
+    """Whether a checker is a protocol with atol and rtol settings, and not a suite or a Python function."""
     return isinstance(checker, Protocol) and checker.usual.function is None
 
 

@@ -24,7 +24,10 @@ _RAGGED_BATCHES, _EVEN_BATCHES = (131, 37, 11, 5, 3), (128, 64, 32, 16, 8, 4, 2)
 
 
 def survey(problem: ProblemFile) -> tuple[Lowering, dict[str, list[Signature]]]:
-    """Lower a model, and return its `Lowering` and the signatures of each of its calls."""
+    """Lower a model. Return its `Lowering`, and the layouts and options that each kernel call is given.
+
+    One call may have several of those, since the model is recorded at three sizes.
+    """
     trials = _Trials(problem)
     official = trials.official
     if not official.calls:

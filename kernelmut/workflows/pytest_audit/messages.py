@@ -147,7 +147,10 @@ class CallGate(RunCoverage, total=False):
     """The result of a varied call's validity check on the original: what to expect, and within what error."""
 
     parts: dict[str, list[ExpectedTensor]]
-    """The expected `values` and `gradient`, where those are well enough conditioned to compare."""
+    """The expected outputs (key "values") and gradients (key "gradient").
+
+    A key is absent if rounding makes that part too unstable to compare.
+    """
     by_reference: bool
     disagrees: list[str]
     """The parts on which the original is far from the reference."""

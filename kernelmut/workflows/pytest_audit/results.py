@@ -34,7 +34,11 @@ class EditResult:
     after: str
     status: str
     reached: bool
-    """Whether some test runs the edited line."""
+    """Whether some test may run the edited line.
+
+    A test counts as running every line if it imports the code in a subprocess, or if `torch.compile` copies a
+    kernel during it.
+    """
     killed_by: str | None = None
     detail: str | None = None
     """How the killing test failed, or why the mutant does not compile."""

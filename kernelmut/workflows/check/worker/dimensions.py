@@ -65,11 +65,11 @@ class Dimensions:
         batches: Collection[int],
         floors: Collection[int] = (),
     ) -> None:
-        """Find the dimensions by trial.
+        """Find which input axes can be resized, by running the model at other sizes with `trial`.
 
-        `told` are sizes that are passed to the constructor but are in no weight's shape. A trial might not
-        show that the model depends on them, so they stay fixed, except as a batch axis. `batches` are the
-        likely batch sizes. An axis whose size is in `floors` may only grow.
+        `told` holds the constructor's sizes that are in no weight's shape. The model may depend on one
+        without failing a trial, so an axis of such a size stays fixed. The exception is a first axis whose
+        size is in `batches`, the likely batch sizes. An axis whose size is in `floors` may only grow.
         """
         self._draws, self._trial, self._floors = draws, trial, floors
         self.outputs = trial({})

@@ -103,7 +103,10 @@ def noisy_runs(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iter
 def _measurements(
     answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting
 ) -> Iterator[tuple[str, Callable[[], float]]]:
-    """The further measurements of noise, each with the field of `Conditioning` that it may raise."""
+    """Yield the measurements that follow the first estimate of noise, as `(field, measure)` pairs.
+
+    `measure()` returns an error, which replaces that field of `Conditioning` if it is larger.
+    """
 
     def error_of(run: Run, factor: float = 1) -> Callable[[], float]:
         return lambda: answer.error(run(), kinds) / factor
