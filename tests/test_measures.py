@@ -1,6 +1,8 @@
 """The comparisons: what they say of known cases, and that the GPU's fused kernels say the same."""
 
+import ctypes
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.protocols.comparison import Comparison
 from kernelmut.worker.execution.batches import BatchExecutor
 from kernelmut.worker.execution.candidate import CandidateExecutor
+from kernelmut.worker.memory.address_space import GUARD_BYTES, guarded_memory, page_bytes
 from kernelmut.worker.oracle import device_kernels, measures
 from kernelmut.worker.oracle.measures import ExpectedOutput
 
@@ -186,6 +189,25 @@ def test_restoring_finds_and_mends_any_word(device, damaged):
     implementation(device).restore(out, words, pristine, -1)
     assert out.item() == (damaged is not None)
     assert torch.equal(words, intact)
+
+
+def test_the_hosts_guards_follow_each_change_of_size():
+    page = page_bytes(torch.device("cpu"))
+    for size in (2 * page, 5 * page, page, 3 * page):
+        with guarded_memory(torch.device("cpu"), size) as memory:
+            start = memory.zero_().data_ptr()
+            inside = {at: at for at in range(0, size, page)}
+            beyond = {
+                -GUARD_BYTES + 1: size + 1,
+                size + page + 2: size + 2,
+                size + GUARD_BYTES - 1: size + page - 1,
+            }
+            for written, shown in (inside | beyond).items():
+                ctypes.memset(start + written, 1, 1)
+                assert memory.count_nonzero() == memory[shown] == 1
+                memory[shown] = 0
+            after = Path("/proc/self/maps").read_text().partition(f"\n{start + size + GUARD_BYTES:x}-")[2]
+            assert after.split()[1] == "---p"
 
 
 def test_the_arena_guards_a_candidate_again_after_a_lack_of_memory(monkeypatch):

@@ -8,9 +8,11 @@ that page. Any 32-bit offset from a tensor lands in a guard, and larger offsets 
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +20,8 @@ import torch
 
 GUARD_BYTES = 16 * 2**30
 _UNMAPPED_BYTES = 2**39
+_FIXED, _PRIVATE = 0x10, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+_NO_ACCESS, _READ_WRITE = 0, mmap.PROT_READ | mmap.PROT_WRITE
 
 
 def page_bytes(device: torch.device) -> int:
@@ -78,30 +82,55 @@ def _on_gpu(size: int, page: int) -> Iterator[torch.Tensor]:
         yield torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
 
 
+class _HostSpace:
+    """Guarded memory on the host. Mapping its guards takes thousands of calls, so a resize keeps them."""
+
+    def __init__(self, page: int) -> None:
+        self._page, self._size = page, 0
+        self._guard_pages: set[int] = set()
+        reserved = 2 * (GUARD_BYTES + _UNMAPPED_BYTES)
+        base = _map(None, reserved, _NO_ACCESS, _PRIVATE)
+        weakref.finalize(self, _libc().munmap, base, reserved)
+        self._start = base + _UNMAPPED_BYTES + GUARD_BYTES
+        self._guard = os.memfd_create("guard")
+        weakref.finalize(self, os.close, self._guard)
+        os.ftruncate(self._guard, page)
+
+    def resize(self, size: int) -> torch.Tensor:
+        """Make `size` bytes of real memory, and return them with the guard page that follows."""
+        start, page, before = self._start, self._page, self._size
+        if size > before:
+            _map(start + before, size - before, _READ_WRITE, _PRIVATE | _FIXED)
+        elif size < before:
+            _map(start + size + GUARD_BYTES, before - size, _NO_ACCESS, _PRIVATE | _FIXED)
+        guard_pages = set(_guard_pages(start, size, page))
+        for address in guard_pages - self._guard_pages:
+            _map(address, page, _READ_WRITE, mmap.MAP_SHARED | _FIXED, self._guard)
+        self._size, self._guard_pages = size, guard_pages
+        return torch.frombuffer((ctypes.c_uint8 * (size + page)).from_address(start), dtype=torch.uint8)
+
+
+_unused_host_spaces: list[_HostSpace] = []
+
+
 @contextlib.contextmanager
 def _on_host(size: int, page: int) -> Iterator[torch.Tensor]:
+    space = _unused_host_spaces.pop() if _unused_host_spaces else _HostSpace(page)
+    yield space.resize(size)
+    _unused_host_spaces.append(space)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    map_fixed, no_access, read_write = 0x10, 0, mmap.PROT_READ | mmap.PROT_WRITE
-    private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    return libc
 
-    def map_at(address: int | None, length: int, protection: int, flags: int, file: int = -1) -> int:
-        mapped: int = libc.mmap(address, length, protection, flags, file, 0)
-        if mapped == -1:
-            raise MemoryError(f"cannot map the arena: {os.strerror(ctypes.get_errno())}")
-        return mapped
 
-    with contextlib.ExitStack() as undo:
-        reserved = size + 2 * (GUARD_BYTES + _UNMAPPED_BYTES)
-        base = map_at(None, reserved, no_access, private)
-        undo.callback(libc.munmap, base, reserved)
-        start = base + _UNMAPPED_BYTES + GUARD_BYTES
-        map_at(start, size, read_write, private | map_fixed)
-        guard = os.memfd_create("guard")
-        undo.callback(os.close, guard)
-        os.ftruncate(guard, page)
-        for address in _guard_pages(start, size, page):
-            map_at(address, page, read_write, mmap.MAP_SHARED | map_fixed, guard)
-        yield torch.frombuffer((ctypes.c_uint8 * (size + page)).from_address(start), dtype=torch.uint8)
+def _map(address: int | None, length: int, protection: int, flags: int, file: int = -1) -> int:
+    mapped: int = _libc().mmap(address, length, protection, flags, file, 0)
+    if mapped == -1:
+        raise MemoryError(f"cannot map the arena: {os.strerror(ctypes.get_errno())}")
+    return mapped

@@ -94,7 +94,7 @@ class RedZones(Filling):
                 self._blocks.append((lent, block))
             else:
                 zones = block.as_strided((2, _WIDTH), (len(block) - _WIDTH, 1))
-                self._strayed = self._strayed | (zones != self._byte).any()
+                self._strayed = self._strayed | (zones.amin() != self._byte) | (zones.amax() != self._byte)
 
     def has_strayed(self) -> bool:
         self._check(only_freed=False)
