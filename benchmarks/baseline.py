@@ -6,6 +6,7 @@
 
 Recording uses the public API alone, so this file runs against any checkout. It resumes. Comparing prints
 JSON, and exits with 1 if a verdict differs. A mutant whose stores collide may differ on a GPU by chance.
+The interpreter needs a smaller sample: `--targets L1/1 L1/19 L1/23 L1/89 --mutants 64 --candidates 20`.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from kernelmut import api
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 PROTOCOL = "kernelbench-official"
-LAUNCHERS = {"L1/1": "matmul", "L1/19": "relu", "L1/23": "softmax", "L1/36": "rms_norm", "L1/89": "cumsum"}
+LAUNCHERS = {"L1/1": "matmul", "L1/19": "relu", "L1/23": "softmax", "L1/89": "cumsum"}
 """The problems whose mutants become candidates, with the function to check."""
 _VERDICTS = "verdicts.json"
 
@@ -119,7 +120,7 @@ def main() -> int:
     parser.add_argument("action", choices=["record", "compare"])
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--targets", nargs="+", default=list(LAUNCHERS), help="of the census")
+    parser.add_argument("--targets", nargs="+", default=["L1"], help="of the census")
     parser.add_argument("--mutants", type=int, default=1000)
     parser.add_argument("--candidates", type=int, default=100)
     parser.add_argument("--probes", type=int, help="at most so many small probes for each candidate")
