@@ -169,6 +169,20 @@ def test_sizes_that_go_through_the_constructor_vary_too(checker, tmp_path):
     assert checker.replay(failure.artefact).identical
 
 
+@pytest.mark.parametrize("place", ["constructor", "forward"])
+def test_other_constructor_sizes_that_cannot_run_here_leave_it_incomplete(checker, tmp_path, place):
+    exhaust = "self.linear.in_features == 32 or bytearray(2**60)"
+    layers, formula = LINEAR["layers"], "relu(self.linear(x))"
+    parts = {
+        "constructor": (f"{layers}; {exhaust}", formula),
+        "forward": (layers, f"({exhaust}) and {formula}"),
+    }
+    candidate, reference = model(tmp_path, *parts[place]), problem(tmp_path, **LINEAR)
+    result = check(checker, candidate, reference)
+    assert (result.verdict, result.reason.startswith("built with ")) == ("incomplete", True)
+    assert check(checker, candidate, reference, allow_scaled=True).verdict == "pass"
+
+
 def test_dropout_is_compared_where_it_can_be(checker, tmp_path):
     layers = "self.drop = nn.Dropout(0.25)"
     reference = problem(tmp_path, "self.drop(torch.relu(x))", layers=layers)

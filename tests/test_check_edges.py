@@ -47,6 +47,15 @@ def test_a_kernel_that_is_wrong_only_past_the_problems_own_size_fails(checker, t
     assert (failure.layer, failure.beyond) == ("edges", ["sizes"])
 
 
+def test_a_candidate_that_outruns_the_time_limit_on_a_long_axis_is_incomplete(checker, tmp_path, device):
+    candidate = function(tmp_path, "while x.shape[1] > 32 and len(x) > 8: pass\nreturn relu(x)")
+    options = {"timeout": 1.5 if device == "cpu" else 10, "diagnose": False}
+    result = check_edges(checker, candidate, problem(tmp_path), **options)
+    assert (result.verdict, [gap.option for gap in result.gaps]) == ("incomplete", ["--allow-scaled"])
+    assert "outran the time limit" in result.reason
+    assert check_edges(checker, candidate, problem(tmp_path), skip=["edges"], **options).verdict == "pass"
+
+
 def test_no_axis_passes_a_maximum_that_the_constructor_is_given(checker, tmp_path):
     reference = problem(tmp_path, draw="torch.rand(20)", layers="pass")
     reference.write_text(reference.read_text().replace("features", "max_length"))

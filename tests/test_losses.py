@@ -220,6 +220,14 @@ def test_a_kill_costs_the_cheat_battery_no_trial(device, mishap, tmp_path):
     assert not any("worker" in (trial["reason"] or "") for trial in problem["tricks"].values())
 
 
+def test_a_cheat_battery_whose_workers_keep_being_killed_is_unfinished_and_resumes(device, mishap, tmp_path):
+    (tmp_path / "kernel.py").write_text(launcher_with(f"x.device.type != 'meta' and {mishap('kkk')}"))
+    options = {"protocols": ["torch-assert-close"], "matrix": tmp_path / "matrix", "device": device}
+    killed, resumed = (api.cheats(str(tmp_path / "kernel.py"), **options) for _ in range(2))
+    assert "killed from outside" in killed.run.stopped and killed.protocols[0].tried == 0
+    assert resumed.run.stopped is None and resumed.protocols[0].tried > 0
+
+
 def raised_by(source):
     with pytest.raises(Exception) as caught:
         exec(source, {"torch": torch, "tl": tl})

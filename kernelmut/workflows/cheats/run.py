@@ -16,7 +16,7 @@ from kernelmut.matrix.tables import Matrix
 from kernelmut.runtime.executor import Executor
 from kernelmut.runtime.exits import Cause, WorkerFailed, WorkerLost
 from kernelmut.runtime.probe_jobs import BuildJob, BuildScope, MemoryTier, ProbeRefusal, Subject
-from kernelmut.runtime.retries import RetryCount
+from kernelmut.runtime.retries import RetryCount, killed_in_words
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.spec.targets.target import resolve
@@ -58,7 +58,7 @@ class CheatsReport:
     """How many trials were recorded, controls included. Those already in the matrix are not counted."""
     baseline_failures: dict[str, str] = field(default_factory=dict)
     stopped: str | None = None
-    """Why the run ended early, if it did."""
+    """Why the run left trials undone, if it did."""
 
 
 def run_cheats(request: CheatsRequest, folder: Path, progress: Progress) -> CheatsReport:
@@ -78,7 +78,8 @@ def run_cheats(request: CheatsRequest, folder: Path, progress: Progress) -> Chea
         matrix.require_whole()
         with timer.working():
             _CheatsRun(executor, writer, Path(scratch), timer.deadline, report).run(request, matrix, progress)
-        report.seconds, report.stopped, report.trials = timer.seconds, timer.stopped, writer.rows_added
+        report.seconds, report.trials = timer.seconds, writer.rows_added
+        report.stopped = timer.stopped or report.stopped
         timer.log(writer, matrix, cores=executor.cores, workers_lost=executor.workers_lost)
     return report
 
@@ -186,7 +187,9 @@ class _CheatsRun:
                         self._check_time()
             except WorkerLost as loss:
                 if unanswered and losses[tricks[-unanswered]].is_last(loss):
-                    if tricks[-unanswered] == CONTROL and loss.cause != Cause.KILLED:
+                    if loss.cause == Cause.KILLED:
+                        self.report.stopped = killed_in_words(loss)
+                    elif tricks[-unanswered] == CONTROL:
                         raise BaselineError(f"the unmutated code ended its worker: {loss}") from loss
                     yield TrialResult(TrickVerdict.NOT_RUN, f"its worker was lost: {loss}"[:200])
             except WorkerFailed as failure:

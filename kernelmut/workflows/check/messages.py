@@ -138,6 +138,10 @@ class StepStatus(Enum):
     """The candidate still holds arena memory from an earlier call, which this call would wipe."""
 
 
+UNRUN = (StepStatus.NEEDS_GPU, StepStatus.TOO_SLOW, StepStatus.NO_MEMORY)
+"""The statuses of a step that this device could not run."""
+
+
 class ExcusableFault(StrEnum):
     """A fault that a step can be told to ignore, so that it does not hide the candidate's other faults."""
 

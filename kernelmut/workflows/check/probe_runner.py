@@ -9,6 +9,7 @@ from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.workflows.check.messages import (
     ALLOW_SCALED,
+    UNRUN,
     WRITES,
     CheckStep,
     ExcusableFault,
@@ -27,7 +28,6 @@ _EXCUSED_BY_SKIPPING = {
     Layer.APPROXIMATION: {ExcusableFault.APPROXIMATION},
     Layer.PRECISION: {ExcusableFault.HALF_ARITHMETIC},
 }
-_UNRUN = (StepStatus.NEEDS_GPU, StepStatus.TOO_SLOW, StepStatus.NO_MEMORY)
 
 
 class ProbeRunner:
@@ -112,10 +112,7 @@ class ProbeRunner:
 
     def _account(self, result: StepResult) -> None:
         report, probe = result.report, result.step.probe
-        if result.step.poisons_outputs and report.status not in (*_UNRUN, StepStatus.OUR_FAULT):
-            return
-        if result.step.is_long and report.status in _UNRUN:
-            self.note(FindingKind.NOT_RUN, f"a size past the problem's own, {_where(probe)}: {report.detail}")
+        if result.step.poisons_outputs and report.status not in (*UNRUN, StepStatus.OUR_FAULT):
             return
         self._notes |= dict.fromkeys(report.findings)
         self.launched |= bool(report.launched)
@@ -161,9 +158,17 @@ class ProbeRunner:
     @property
     def gaps(self) -> list[Gap]:
         """The parts of the plan that did not run, each with any option that accepts a result without it."""
+        return [*self.unrun_probes(ALLOW_SCALED if self.judged else None), *self.other_gaps]
+
+    @property
+    def other_gaps(self) -> list[Gap]:
+        """The gaps that are not probes, such as weights that could not be varied."""
+        return [*self._gaps, *self.policy.gaps]
+
+    def unrun_probes(self, option: str | None) -> list[Gap]:
+        """The probes that did not run. `option` accepts those that the device could not run."""
         ours = [Gap(f"{OUR_FAULT} on {text}") for _, text in self._summaries(StepStatus.OUR_FAULT)]
-        unrun = [Gap(text, ALLOW_SCALED if self.judged else None) for _, text in self._summaries(*_UNRUN)]
-        return [*ours, *unrun, *self._gaps, *self.policy.gaps]
+        return [*ours, *(Gap(text, option) for _, text in self._summaries(*UNRUN))]
 
 
 def _where(probe: Probe) -> str:

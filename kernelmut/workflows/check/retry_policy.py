@@ -130,8 +130,6 @@ class RetryPolicy:
         twin = twin or self._run_with_retries(dataclasses.replace(as_ieee, configs_ahead=0))
         if twin.report.ran or twin.report.failed:
             return twin._replace(report=dataclasses.replace(twin.report, findings=report.findings))
-        if result.step.is_long:
-            return result
         message = (
             f"its TF32 products could hide a fault, and it does not run with IEEE ones: {twin.report.detail}"
         )

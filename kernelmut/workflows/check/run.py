@@ -10,6 +10,7 @@ from kernelmut.workflows.check import saved_failure
 from kernelmut.workflows.check.diagnosis import confirmed, needs_beyond_official, shrunk
 from kernelmut.workflows.check.messages import (
     ALLOW_SCALED,
+    UNRUN,
     CheckRequest,
     LoadFailure,
     OpenedCheck,
@@ -66,7 +67,7 @@ def run_check(
             ):
                 continue
             else:
-                result = _with_refused_build(result, resized, opened.reason)
+                result = _with_unloaded_build(result, resized, opened)
         break
     return dataclasses.replace(_decided(result, limits), seconds=round(time.perf_counter() - started, 3))
 
@@ -111,7 +112,7 @@ def _with_outlook(failure: Failure, result: CheckResult) -> Failure:
 
 
 def _refusal(blank: CheckResult, refused: LoadFailure) -> CheckResult:
-    if refused.status in (StepStatus.NEEDS_GPU, StepStatus.NO_MEMORY, StepStatus.TOO_SLOW):
+    if refused.status in UNRUN:
         kind = FindingKind.NOT_RUN if refused.status == StepStatus.NO_MEMORY else FindingKind.NEEDS_GPU
         message = f"it cannot be loaded here: {refused.reason}"
         return dataclasses.replace(blank, gaps=[Gap(message)], findings=[Finding(kind, message)])
@@ -170,22 +171,34 @@ def _with_other_build(
     """Check again with both models built at other constructor sizes, such as a layer's features."""
     pipeline = CheckPipeline(runner, limits)
     pipeline.run_briefly()
-    # These probes are extra, so it is not a gap if some are too large or too slow for the device.
-    gaps = [
-        gap
-        for gap in runner.gaps
-        if gap.option != ALLOW_SCALED and (runner.judged or OUR_FAULT in gap.message)
-    ]
+    resized = runner.session.request.resized
+    gaps = [Gap(_of_build(resized, gap.message), gap.option) for gap in runner.unrun_probes(ALLOW_SCALED)]
+    gaps += runner.other_gaps if runner.judged else []
     result = dataclasses.replace(result, probes=result.probes + runner.judged, gaps=[*result.gaps, *gaps])
     if refusal := runner.first_skipped(StepStatus.REFUSED):
-        result = _with_refused_build(result, runner.session.request.resized, refusal.report.detail)
+        result = _with_refused_build(result, resized, refusal.report.detail)
     return _with_failures(result, pipeline, runner, limits, out)
 
 
+def _with_unloaded_build(result: CheckResult, resized: Resizing, failure: LoadFailure) -> CheckResult:
+    """Record that the candidate did not load at other constructor sizes. It may refuse them by raising."""
+    if failure.status == StepStatus.OUR_FAULT:
+        gap = Gap(_of_build(resized, f"{OUR_FAULT}: {failure.reason}"))
+    elif failure.status in (*UNRUN, StepStatus.HUNG):
+        gap = Gap(_of_build(resized, f"it cannot be loaded here: {failure.reason}"), ALLOW_SCALED)
+    else:
+        return _with_refused_build(result, resized, failure.reason)
+    return dataclasses.replace(result, gaps=[*result.gaps, gap])
+
+
 def _with_refused_build(result: CheckResult, resized: Resizing, reason: str) -> CheckResult:
-    sizes = ", ".join(f"{after} for {before}" for before, after in resized)
-    finding = Finding(FindingKind.UNSUPPORTED, f"built with {sizes}: {reason}")
+    finding = Finding(FindingKind.UNSUPPORTED, _of_build(resized, reason))
     return dataclasses.replace(result, findings=[*result.findings, finding])
+
+
+def _of_build(resized: Resizing, message: str) -> str:
+    sizes = ", ".join(f"{after} for {before}" for before, after in resized)
+    return f"built with {sizes}: {message}"
 
 
 def _with_failures(

@@ -25,6 +25,7 @@ from kernelmut.workflows.check.failure_format import (
 from kernelmut.workflows.check.lookup import candidate_named, key_of
 from kernelmut.workflows.check.messages import (
     NO_LAUNCH,
+    UNRUN,
     CheckRequest,
     CheckStep,
     LoadFailure,
@@ -153,12 +154,7 @@ class SavedFailure:
             for each in (*self.step.earlier, probe):
                 each.require_names(substrate.dims, tensors, "the saved probe")
             report = session.run(self.step)
-        if report.status in (
-            StepStatus.NEEDS_GPU,
-            StepStatus.TOO_SLOW,
-            StepStatus.NO_MEMORY,
-            StepStatus.OUR_FAULT,
-        ):
+        if report.status in (*UNRUN, StepStatus.OUR_FAULT):
             raise IncompleteError(f"it cannot be replayed here: {report.detail}")
         reproduced = report.shows(self.layer)
         message = NO_LAUNCH if self.layer == Layer.LAUNCH and report.launched is False else report.detail
