@@ -139,6 +139,27 @@ def test_a_file_of_a_package_is_imported_as_one(checker, tmp_path):
     assert check(checker, candidate, problem(tmp_path), probes=1).verdict == "pass"
 
 
+def test_what_we_replace_takes_the_keywords_of_the_original(checker, tmp_path):
+    before = "__import__('os', globals=None, locals=None, fromlist=['path'], level=0)"
+    candidate = function(
+        tmp_path, "with torch.cuda.device(device=x.device):\n    return relu(x)", before=before
+    )
+    assert check(checker, candidate, problem(tmp_path), probes=1).verdict == "pass"
+
+
+UNCOMPILED = {
+    "does not load": {"before": "assert triton.knobs.runtime.interpret"},
+    "crashes": {"body": "triton.knobs.runtime.interpret or __import__('os').abort()\nreturn relu(x)"},
+}
+
+
+@pytest.mark.parametrize("name", UNCOMPILED)
+def test_a_candidate_that_the_interpreter_ran_but_nothing_compiled_is_incomplete(tmp_path, name):
+    result = api.check(function(tmp_path, **UNCOMPILED[name]), problem(tmp_path), device="cpu", probes=1)
+    assert (result.verdict, [gap.option for gap in result.gaps]) == ("incomplete", ["--allow-scaled"])
+    assert "was not compiled for a GPU" in result.reason
+
+
 ONLY_ON_A_GPU = {
     "a grid in a list": {"edit": ("(triton.cdiv(x.numel(), 256),)", "[triton.cdiv(x.numel(), 256)]")},
     "a kernel's own attributes": {"body": "kernel.params\nreturn relu(x)"},

@@ -279,7 +279,7 @@ def autotuned_to(index: int) -> Iterator[None]:
     real_run = triton.runtime.Autotuner.run
     unfit = triton.OutOfResources, triton.compiler.errors.CompileTimeAssertionFailure
 
-    def pinned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    def pinned(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         configs = tuner.configs
         configs = list(tuner.prune_configs(kwargs)) if configs[1:] else configs
@@ -312,6 +312,11 @@ def pretend(answer: Any, truth: Any) -> Any:
     return ask
 
 
+class NoDevice(contextlib.nullcontext[None]):
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+
+
 def cuda_stand_ins() -> Iterator[tuple[Any, str, Any]]:
     makers = r"(new_)?(empty|zeros|ones|full|rand[a-z]*|(as_)?tensor)(_like|_strided)?"
     for owner in (torch, torch.Tensor):
@@ -325,7 +330,7 @@ def cuda_stand_ins() -> Iterator[tuple[Any, str, Any]]:
     for name in ("cuda", "pin_memory"):
         yield torch.Tensor, name, lambda x, *_, **__: x
     yield torch, "set_default_device", mock.Mock()
-    yield torch.cuda, "device", contextlib.nullcontext
+    yield torch.cuda, "device", NoDevice
     yield torch.cuda, "is_available", pretend(True, torch.cuda.is_available)
     gpu = SimpleNamespace(name="none", major=8, minor=0, multi_processor_count=4)
     answers = {"get_device_properties": gpu, "get_device_capability": (8, 0)}

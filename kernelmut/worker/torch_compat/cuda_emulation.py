@@ -55,7 +55,7 @@ def _for_any_tensors(device: torch.device) -> Iterator[tuple[object, Mapping[str
     yield torch.Tensor, {name: redirected(getattr(torch.Tensor, name)) for name in _OF_A_TENSOR}
     yield torch.Tensor, dict.fromkeys(("cuda", "pin_memory"), lambda x, *_, **__: x)
     yield torch.Tensor, {"is_cuda": _claiming("is_cuda", True)}
-    yield torch.cuda, {"device": contextlib.nullcontext, "set_device": _nothing, "synchronize": _nothing}
+    yield torch.cuda, {"device": _NoDevice, "set_device": _nothing, "synchronize": _nothing}
 
 
 def _for_no_gpu(available_to: Container[str]) -> Iterator[tuple[object, Mapping[str, object]]]:
@@ -103,6 +103,13 @@ def _replacing(owner: object, members: Mapping[str, object]) -> Iterator[None]:
                 setattr(owner, name, own[name])
             else:
                 delattr(owner, name)
+
+
+class _NoDevice(contextlib.nullcontext[None]):
+    """Replaces `torch.cuda.device`. It must be a class, since PyTorch passes it to `isinstance`."""
+
+    def __init__(self, device: object) -> None:
+        super().__init__()
 
 
 def _nothing(device: object = None) -> None:

@@ -12,6 +12,7 @@ from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.lowered_model import WEIGHTS
 from kernelmut.workflows.check.faults import DistinctFaults, explains, is_gross, is_plain
 from kernelmut.workflows.check.messages import (
+    ALLOW_SCALED,
     CALLS,
     NO_LAUNCH,
     STATEFUL_CALLS,
@@ -479,6 +480,8 @@ class CheckPipeline:
                 CheckStep(Layer.FP64, self._plan.plain(sizes or {}), excused=runner.excused)
             )
         compiled = runner.policy.compiled(interpreted)
+        if compiled.report.status == StepStatus.NEEDS_GPU:
+            runner.add_gap(compiled.report.detail, ALLOW_SCALED)
         if compiled.report.status != StepStatus.REFUSED:
             return
         detail = f"it does not compile for a GPU: {compiled.report.detail}"

@@ -156,7 +156,10 @@ class CheckSession:
     def _compile(self, step: CheckStep) -> StepReport:
         self._compiling = self._compiling or CheckSession(self.workers, self.request, compiles_only=True)
         report = self._compiling._run(step)
-        return report if report.status == StepStatus.REFUSED else StepReport(StepStatus.UNJUDGED)
+        if report.status in (StepStatus.REFUSED, StepStatus.UNJUDGED):
+            return report
+        # The worker was lost or the candidate did not load there, which proves nothing about its kernels.
+        return StepReport(StepStatus.NEEDS_GPU, f"it was not compiled for a GPU: {report.detail}")
 
     def run_afresh(self, step: CheckStep) -> StepReport:
         """Run a step in a worker that has run nothing else."""

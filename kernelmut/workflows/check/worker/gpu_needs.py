@@ -48,12 +48,15 @@ class GpuNeeds:
         """Make the interpreter's CPU tensors look like CUDA tensors, and note imports of kernel libraries."""
         real_import = builtins.__import__
 
-        def noted(name: str, scope: Any = None, local: Any = None, parts: Any = (), level: int = 0) -> Any:
-            is_theirs = not _is_within(str((scope or {}).get("__name__")), ("torch", "triton", "kernelmut"))
+        # The parameters have `__import__`'s own names, since callers may pass them by keyword.
+        def noted(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
+            is_theirs = not _is_within(str((globals or {}).get("__name__")), ("torch", "triton", "kernelmut"))
             if is_theirs and not level:
-                names = [name, *(f"{name}.{part}" for part in parts or ())]
+                names = [name, *(f"{name}.{part}" for part in fromlist or ())]
                 self.wants_other_kernels |= any(_is_within(each, _OTHER_KERNELS) for each in names)
-            return real_import(name, scope, local, parts, level)
+            return real_import(name, globals, locals, fromlist, level)
 
         vars(builtins)["__import__"] = noted if self._device.type == "cpu" else real_import
         try:

@@ -32,7 +32,7 @@ def install_hooks(*, on_gpu: bool) -> None:
 def _hook_autograd() -> None:
     real_apply: Any = vars(torch.autograd.Function)["apply"].__func__
 
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (log := LaunchLog.current()) and function.backward is not torch.autograd.Function.backward:
             log.has_backward = True
         return real_apply(function, *args, **kwargs)
