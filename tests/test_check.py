@@ -169,6 +169,15 @@ def test_sizes_that_go_through_the_constructor_vary_too(checker, tmp_path):
     assert checker.replay(failure.artefact).identical
 
 
+def test_a_difference_at_other_constructor_sizes_is_no_pass_when_weights_are_in_doubt(checker, tmp_path):
+    whole = "x.shape[1] // 16 * 16"
+    formula = f"relu(x[:, :{whole}] @ self.linear.weight[:, :{whole}].T + self.linear.bias)"
+    layers = f"self.spare = nn.Parameter(torch.randn(5)); {LINEAR['layers']}"
+    result = check(checker, model(tmp_path, layers, formula), problem(tmp_path, **LINEAR))
+    assert result.verdict == "incomplete"
+    assert result.reason.startswith("built with ") and "--weights" in result.reason
+
+
 @pytest.mark.parametrize("place", ["constructor", "forward"])
 def test_other_constructor_sizes_that_cannot_run_here_leave_it_incomplete(checker, tmp_path, place):
     exhaust = "self.linear.in_features == 32 or bytearray(2**60)"

@@ -150,7 +150,7 @@ def _run_pipeline(
 
 def _why_unrefereeable(runner: ProbeRunner, limits: CheckLimits) -> str | None:
     if runner.policy.doubted:
-        return f"its values differ from the reference's, but {runner.opened.doubt}"
+        return _unproven_difference(runner)
     unjudged = runner.first_skipped(StepStatus.UNJUDGED)
     if unjudged is None:
         return None
@@ -165,6 +165,10 @@ def _why_unrefereeable(runner: ProbeRunner, limits: CheckLimits) -> str | None:
     return None
 
 
+def _unproven_difference(runner: ProbeRunner) -> str:
+    return f"its values differ from the reference's, but {runner.opened.doubt}"
+
+
 def _with_other_build(
     result: CheckResult, runner: ProbeRunner, limits: CheckLimits, out: Path | None
 ) -> CheckResult:
@@ -173,7 +177,10 @@ def _with_other_build(
     pipeline.run_briefly()
     resized = runner.session.request.resized
     gaps = [Gap(_of_build(resized, gap.message), gap.option) for gap in runner.unrun_probes(ALLOW_SCALED)]
-    gaps += runner.other_gaps if runner.judged else []
+    if runner.judged:
+        gaps += runner.other_gaps
+    if runner.policy.doubted:
+        gaps.append(Gap(_of_build(resized, _unproven_difference(runner))))
     result = dataclasses.replace(result, probes=result.probes + runner.judged, gaps=[*result.gaps, *gaps])
     if refusal := runner.first_skipped(StepStatus.REFUSED):
         result = _with_refused_build(result, resized, refusal.report.detail)
