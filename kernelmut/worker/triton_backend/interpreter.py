@@ -20,6 +20,7 @@ def prepare_interpreter() -> None:
     _read_constexpr_under_any_alias()
     _skip_overflow_checks()
     _patch_builtins_once()
+    _cache_numpy_dtypes()
 
 
 def _read_constexpr_under_any_alias() -> None:
@@ -51,3 +52,11 @@ def _patch_builtins_once() -> None:
             patch(owner, *others)
 
     interpreter._patch_builtin = patch_unless_done
+
+
+def _cache_numpy_dtypes() -> None:
+    """Cache the NumPy dtype of each plain Triton dtype. The interpreter rebuilds its table each time."""
+    look_up = interpreter._get_np_dtype
+    cached = functools.cache(look_up)
+    # Pointer and block types cannot be hashed.
+    interpreter._get_np_dtype = lambda dtype: cached(dtype) if type(dtype) is tl.dtype else look_up(dtype)
