@@ -158,22 +158,23 @@ def test_buffers_that_the_reference_writes_are_outputs(checker, tmp_path):
     assert failure.evidence.worst[0].output > 0
 
 
+WHOLE_TILES = "x.shape[1] // 16 * 16"
+DROPS_PARTIAL_TILE = (
+    f"relu(x[:, :{WHOLE_TILES}] @ self.linear.weight[:, :{WHOLE_TILES}].T + self.linear.bias)"
+)
+
+
 def test_sizes_that_go_through_the_constructor_vary_too(checker, tmp_path):
-    whole = "x.shape[1] // 16 * 16"
-    formula = f"relu(x[:, :{whole}] @ self.linear.weight[:, :{whole}].T + self.linear.bias)"
-    result = check(
-        checker, model(tmp_path, LINEAR["layers"], formula), problem(tmp_path, **LINEAR), out=tmp_path
-    )
+    candidate = model(tmp_path, LINEAR["layers"], DROPS_PARTIAL_TILE)
+    result = check(checker, candidate, problem(tmp_path, **LINEAR), out=tmp_path)
     failure = only_failure(result)
     assert (failure.beyond, list(failure.resized)) == (["constructor sizes"], ["32"])
     assert checker.replay(failure.artefact).identical
 
 
 def test_a_difference_at_other_constructor_sizes_is_no_pass_when_weights_are_in_doubt(checker, tmp_path):
-    whole = "x.shape[1] // 16 * 16"
-    formula = f"relu(x[:, :{whole}] @ self.linear.weight[:, :{whole}].T + self.linear.bias)"
     layers = f"self.spare = nn.Parameter(torch.randn(5)); {LINEAR['layers']}"
-    result = check(checker, model(tmp_path, layers, formula), problem(tmp_path, **LINEAR))
+    result = check(checker, model(tmp_path, layers, DROPS_PARTIAL_TILE), problem(tmp_path, **LINEAR))
     assert result.verdict == "incomplete"
     assert result.reason.startswith("built with ") and "--weights" in result.reason
 

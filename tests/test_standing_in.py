@@ -13,7 +13,7 @@ class Insisting(torch.autograd.Function):
         assert torch.cuda.is_available() and x.is_cuda and x.device.type == "cuda"
         assert torch.cuda.get_device_properties(x.device).multi_processor_count > 0
         assert torch.cuda.get_device_name(0) and not x.pin_memory().is_cpu
-        with torch.cuda.device(x.device):
+        with torch.cuda.device(x.device), torch.cuda.device(device=x.device):
             y = torch.ones_like(x, device=x.device) + x.new_ones(1, device="cuda:0")
         torch.cuda.synchronize()
         return (x.to(x.device) * y).cuda() + torch.zeros(1, device=x.device)

@@ -313,6 +313,8 @@ def pretend(answer: Any, truth: Any) -> Any:
 
 
 class NoDevice(contextlib.nullcontext[None]):
+    """Replaces `torch.cuda.device`, and does nothing."""
+
     def __init__(self, device: Any) -> None:
         super().__init__()
 

@@ -111,6 +111,7 @@ class _HostSpace:
 
 
 _unused_host_spaces: list[_HostSpace] = []
+"""Mappings that no arena holds at present. They are kept for the next one, which only resizes them."""
 
 
 @contextlib.contextmanager

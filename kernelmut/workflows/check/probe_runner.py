@@ -166,7 +166,7 @@ class ProbeRunner:
         return [*self._gaps, *self.policy.gaps]
 
     def unrun_probes(self, option: str | None) -> list[Gap]:
-        """The probes that did not run. `option` accepts those that the device could not run."""
+        """The gaps for probes that did not run. `option` accepts them, unless kernelmut itself failed."""
         ours = [Gap(f"{OUR_FAULT} on {text}") for _, text in self._summaries(StepStatus.OUR_FAULT)]
         return [*ours, *(Gap(text, option) for _, text in self._summaries(*UNRUN))]
 

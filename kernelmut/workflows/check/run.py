@@ -111,13 +111,20 @@ def _with_outlook(failure: Failure, result: CheckResult) -> Failure:
     return dataclasses.replace(failure, message=f"{failure.message}. {outlook}")
 
 
+def _load_gap(failure: LoadFailure, option: str | None) -> Gap:
+    """The gap left by a candidate that did not load. `option` accepts it, unless kernelmut itself failed."""
+    if failure.status == StepStatus.OUR_FAULT:
+        return Gap(f"{OUR_FAULT}: {failure.reason}")
+    return Gap(f"it cannot be loaded here: {failure.reason}", option)
+
+
 def _refusal(blank: CheckResult, refused: LoadFailure) -> CheckResult:
     if refused.status in UNRUN:
         kind = FindingKind.NOT_RUN if refused.status == StepStatus.NO_MEMORY else FindingKind.NEEDS_GPU
-        message = f"it cannot be loaded here: {refused.reason}"
-        return dataclasses.replace(blank, gaps=[Gap(message)], findings=[Finding(kind, message)])
+        gap = _load_gap(refused, None)
+        return dataclasses.replace(blank, gaps=[gap], findings=[Finding(kind, gap.message)])
     if refused.status == StepStatus.OUR_FAULT:
-        return dataclasses.replace(blank, gaps=[Gap(f"{OUR_FAULT}: {refused.reason}")])
+        return dataclasses.replace(blank, gaps=[_load_gap(refused, None)])
     if refused.phase == Phase.REFERENCE:
         reason = f"the reference fails: {refused.reason}"
         return dataclasses.replace(blank, verdict=Verdict.UNREFEREEABLE, reason=reason)
@@ -150,7 +157,7 @@ def _run_pipeline(
 
 def _why_unrefereeable(runner: ProbeRunner, limits: CheckLimits) -> str | None:
     if runner.policy.doubted:
-        return _unproven_difference(runner)
+        return _unpaired_weights_message(runner)
     unjudged = runner.first_skipped(StepStatus.UNJUDGED)
     if unjudged is None:
         return None
@@ -165,7 +172,7 @@ def _why_unrefereeable(runner: ProbeRunner, limits: CheckLimits) -> str | None:
     return None
 
 
-def _unproven_difference(runner: ProbeRunner) -> str:
+def _unpaired_weights_message(runner: ProbeRunner) -> str:
     return f"its values differ from the reference's, but {runner.opened.doubt}"
 
 
@@ -176,11 +183,14 @@ def _with_other_build(
     pipeline = CheckPipeline(runner, limits)
     pipeline.run_briefly()
     resized = runner.session.request.resized
-    gaps = [Gap(_of_build(resized, gap.message), gap.option) for gap in runner.unrun_probes(ALLOW_SCALED)]
+    gaps = [
+        Gap(_at_constructor_sizes(resized, gap.message), gap.option)
+        for gap in runner.unrun_probes(ALLOW_SCALED)
+    ]
     if runner.judged:
         gaps += runner.other_gaps
     if runner.policy.doubted:
-        gaps.append(Gap(_of_build(resized, _unproven_difference(runner))))
+        gaps.append(Gap(_at_constructor_sizes(resized, _unpaired_weights_message(runner))))
     result = dataclasses.replace(result, probes=result.probes + runner.judged, gaps=[*result.gaps, *gaps])
     if refusal := runner.first_skipped(StepStatus.REFUSED):
         result = _with_refused_build(result, resized, refusal.report.detail)
@@ -189,23 +199,23 @@ def _with_other_build(
 
 def _with_unloaded_build(result: CheckResult, resized: Resizing, failure: LoadFailure) -> CheckResult:
     """Record that the candidate did not load at other constructor sizes. It may refuse them by raising."""
-    if failure.status == StepStatus.OUR_FAULT:
-        gap = Gap(_of_build(resized, f"{OUR_FAULT}: {failure.reason}"))
-    elif failure.status in (*UNRUN, StepStatus.HUNG):
-        gap = Gap(_of_build(resized, f"it cannot be loaded here: {failure.reason}"), ALLOW_SCALED)
-    else:
+    if failure.status not in (*UNRUN, StepStatus.HUNG, StepStatus.OUR_FAULT):
         return _with_refused_build(result, resized, failure.reason)
-    return dataclasses.replace(result, gaps=[*result.gaps, gap])
+    gap = _load_gap(failure, ALLOW_SCALED)
+    return dataclasses.replace(
+        result, gaps=[*result.gaps, Gap(_at_constructor_sizes(resized, gap.message), gap.option)]
+    )
 
 
 def _with_refused_build(result: CheckResult, resized: Resizing, reason: str) -> CheckResult:
-    finding = Finding(FindingKind.UNSUPPORTED, _of_build(resized, reason))
+    finding = Finding(FindingKind.UNSUPPORTED, _at_constructor_sizes(resized, reason))
     return dataclasses.replace(result, findings=[*result.findings, finding])
 
 
-def _of_build(resized: Resizing, message: str) -> str:
-    sizes = ", ".join(f"{after} for {before}" for before, after in resized)
-    return f"built with {sizes}: {message}"
+def _at_constructor_sizes(resized: Resizing, message: str) -> str:
+    """The message, after the constructor sizes that it is about."""
+    sizes = " and ".join(f"{after} instead of {before}" for before, after in resized)
+    return f"built with constructor size {sizes}: {message}"
 
 
 def _with_failures(

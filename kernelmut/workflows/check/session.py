@@ -156,8 +156,11 @@ class CheckSession:
     def _compile(self, step: CheckStep) -> StepReport:
         self._compiling = self._compiling or CheckSession(self.workers, self.request, compiles_only=True)
         report = self._compiling._run(step)
-        if report.status in (StepStatus.REFUSED, StepStatus.UNJUDGED):
+        if report.status == StepStatus.REFUSED:
             return report
+        if report.status == StepStatus.UNJUDGED:
+            # An empty report, so that a compiled step never counts as one that ran.
+            return StepReport(StepStatus.UNJUDGED)
         # The worker was lost or the candidate did not load there, which proves nothing about its kernels.
         return StepReport(StepStatus.NEEDS_GPU, f"it was not compiled for a GPU: {report.detail}")
 
