@@ -160,6 +160,20 @@ def test_a_candidate_that_the_interpreter_ran_but_nothing_compiled_is_incomplete
     assert "was not compiled for a GPU" in result.reason
 
 
+def test_a_reference_that_fails_where_kernels_are_compiled_leaves_the_check_incomplete(tmp_path):
+    more = """
+import traceback, triton
+def unless_compiling(x):
+    is_in_a_step = any(frame.name == "_case" for frame in traceback.extract_stack())
+    assert triton.knobs.runtime.interpret or not is_in_a_step
+    return x
+"""
+    reference = problem(tmp_path, "torch.relu(unless_compiling(x))", more=more)
+    result = api.check(function(tmp_path), reference, device="cpu", probes=1)
+    assert result.verdict == "incomplete"
+    assert "was not compiled for a GPU: the reference fails" in result.reason
+
+
 ONLY_ON_A_GPU = {
     "a grid in a list": {"edit": ("(triton.cdiv(x.numel(), 256),)", "[triton.cdiv(x.numel(), 256)]")},
     "a kernel's own attributes": {"body": "kernel.params\nreturn relu(x)"},

@@ -54,6 +54,7 @@ def again(tmp_path, monkeypatch):
     [
         ("Path('../far/data.txt').read_text()", "echo 2 > ../far/data.txt", "data.txt"),
         ("os.path.exists('../far/data.txt')", "rm ../far/data.txt", "data.txt"),
+        ("try: os.stat(path='../far/data.txt')\nexcept OSError: pass", "rm ../far/data.txt", "data.txt"),
         ("Path('conftest.py').is_file()", "touch conftest.py", "conftest.py"),
         ("try: open('../far/new')\nexcept OSError: pass", "touch ../far/new", "new"),
         ("glob.glob('../far/*.txt')", "touch ../far/more.txt", "far"),

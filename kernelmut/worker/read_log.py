@@ -113,7 +113,7 @@ def _install() -> None:
 def _watched(function: Callable[..., Any], note: Callable[..., None]) -> Any:
     @functools.wraps(function)
     def watched(*arguments: Any, **options: Any) -> Any:
-        note(*arguments)
+        note(*arguments, **options)
         return function(*arguments, **options)
 
     return watched
@@ -131,7 +131,7 @@ def _on_variable(_: object, name: str | bytes = "") -> None:
         _active[-1].add(Read(ReadKind.VARIABLE, os.fsdecode(name)))
 
 
-def _on_stat(path: object = None) -> None:
+def _on_stat(path: object = None, **_: object) -> None:
     if _is_direct(_callers()):
         _add_path(ReadKind.PATH, path)
 

@@ -158,10 +158,10 @@ class CheckSession:
         report = self._compiling._run(step)
         if report.status == StepStatus.REFUSED:
             return report
-        if report.status == StepStatus.UNJUDGED:
+        if report.status == StepStatus.RIGHT:
             # An empty report, so that a compiled step never counts as one that ran.
             return StepReport(StepStatus.UNJUDGED)
-        # The worker was lost or the candidate did not load there, which proves nothing about its kernels.
+        # The candidate was not called there, or its worker was lost, which proves nothing about its kernels.
         return StepReport(StepStatus.NEEDS_GPU, f"it was not compiled for a GPU: {report.detail}")
 
     def run_afresh(self, step: CheckStep) -> StepReport:

@@ -168,10 +168,10 @@ class CheckService:
             report = StepReport(StepStatus.UNJUDGED, str(error))
         except (Exception, SystemExit, CallTimedOut) as error:
             report = self._ending(error, trial.caller.phase, trial.launch_log, self._loaded.request)
-        if step.compiles_only:
+        if step.compiles_only and (trial.caller.returned or trial.caller.phase == Phase.CANDIDATE):
             failure = trial.launch_log.compile_error
             report = StepReport(
-                StepStatus.REFUSED if failure else StepStatus.UNJUDGED,
+                StepStatus.REFUSED if failure else StepStatus.RIGHT,
                 _with_place(failure, self._loaded.request) if failure else "",
                 worker_tainted=report.worker_tainted,
             )

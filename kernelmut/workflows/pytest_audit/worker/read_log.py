@@ -67,14 +67,15 @@ class _Logger:
         self._thread = threading.local()
 
     def asking(self, ask: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if args and kwargs.get("dir_fd") is None:
+        path: Any = args[0] if args else kwargs.get("path")
+        if kwargs.get("dir_fd") is None:
             with self._quietly() as is_outermost:
-                if is_outermost and not os.path.exists(args[0]):
-                    self._note("absent", args[0])
+                if is_outermost and not os.path.exists(path):
+                    self._note("absent", path)
                 # pytest's own lookups are skipped. It stats every file beside the tests, and opens those that
                 # matter.
                 elif is_outermost and self._responsible(sys._getframe(1)) != "_pytest":
-                    self._note("present", args[0])
+                    self._note("present", path)
         return ask(*args, **kwargs)
 
     def on_event(self, event: str, args: tuple[Any, ...]) -> None:
