@@ -366,7 +366,7 @@ def test_tf32_is_judged_at_its_precision_and_a_fault_beneath_it_is_found(tmp_pat
 
 @pytest.mark.gpu
 def test_a_side_stream_must_be_joined(tmp_path):
-    body = """side, y = torch.cuda.Stream(), torch.empty_like(x)
+    body = """side, y = torch.cuda.Stream(), x.new_empty(x.shape)
 side.wait_stream(torch.cuda.current_stream())
 with torch.cuda.stream(side):
     relu(x, y)

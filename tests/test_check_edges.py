@@ -4,6 +4,7 @@ import pytest
 import torch
 from candidates import check, function, kinds, only_failure, problem, with_backward
 
+from kernelmut import api
 from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.workflows.check.worker.bounds import CheckingBounds
 from kernelmut.workflows.check.worker.dimensions import Dimensions
@@ -54,6 +55,16 @@ def test_a_candidate_that_outruns_the_time_limit_on_a_long_axis_is_incomplete(ch
     assert (result.verdict, [gap.option for gap in result.gaps]) == ("incomplete", ["--allow-scaled"])
     assert "outran the time limit" in result.reason
     assert check_edges(checker, candidate, problem(tmp_path), skip=["edges"], **options).verdict == "pass"
+
+
+@pytest.mark.gpu
+def test_one_tile_over_a_long_axis_is_unsupported_and_is_not_compiled(tmp_path):
+    body = """x, y = x.contiguous(), x.new_empty(x.shape)
+kernel[(1,)](x, y, len(x), BLOCK=triton.next_power_of_2(len(x)))
+return y"""
+    result = api.check(function(tmp_path, body), problem(tmp_path, draw="torch.rand(200)"), device="cuda")
+    assert result.verdict == "pass"
+    assert any(each.kind == "unsupported" and "its tile spans" in each.message for each in result.findings)
 
 
 def test_no_axis_passes_a_maximum_that_the_constructor_is_given(checker, tmp_path):

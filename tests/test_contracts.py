@@ -180,7 +180,10 @@ compilation.compile_without_device()
 compilation.keep_ir()
 recompilation.intercept_compiler(around)
 kernel.device_caches.clear()
-binary = binary_for(32)
+seen = []
+with compilation.after_front_end(lambda ir, threads: seen.append((compilation.tile_shapes(ir), threads))):
+    binary = binary_for(32)
+assert seen == [({(32,)}, 128)]
 assert "tt.store" in compilation.ir_of(binary)
 assert compilation.hash_of(binary) != compilation.hash_of(binary_for(1))
 with kernels.unspecialised(kernel):

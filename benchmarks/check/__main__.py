@@ -56,6 +56,7 @@ def measure(groups: Sequence[str], arguments: argparse.Namespace) -> int:
     due = [item for item in chosen if results.is_due(item, retry=arguments.retry)]
     bundled.require_unchanged(due)
     share = int(memory * _USABLE_MEMORY / jobs) if memory and jobs > 1 else None
+    share = int(arguments.gpu_memory * 2**30) if arguments.gpu_memory else share
     for batch, at_once, settings in (
         ([item for item in due if item.group != "speed"], jobs, Settings(inputs, arguments.device, share)),
         ([item for item in due if item.group == "speed"], 1, Settings(inputs, arguments.device)),
@@ -107,6 +108,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--jobs", type=_positive, default=1, help="checkers at once, sharing the GPU's memory"
     )
+    parser.add_argument("--gpu-memory", type=float, metavar="GB", help="for each, in place of an equal share")
     parser.add_argument("--time-limit", type=float, default=math.inf, metavar="SECONDS")
     parser.add_argument("--first", type=_positive, metavar="N", help="only the first N items of each part")
     parser.add_argument(

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import hashlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -96,6 +97,35 @@ def tracing_statements(note: Callable[[Any, int], None]) -> Iterator[None]:
     with mock.patch.object(CodeGenerator, "visit", visit), triton.knobs.compilation.scope():
         triton.knobs.compilation.always_compile = True
         yield
+
+
+@contextlib.contextmanager
+def after_front_end(callback: Callable[[str, int], None], target: Any = None) -> Iterator[None]:
+    """Inside a `with` block, call `callback` after each compilation's first stage, which is quick.
+
+    It gets the kernel's IR and its number of threads. It may raise, to save the slow stages.
+    """
+    backend = type(triton.compiler.make_backend(target or triton.runtime.driver.active.get_current_target()))
+    real_add_stages = backend.add_stages
+
+    def add_stages(self: Any, stages: dict[str, Any], options: Any, *args: Any, **kwargs: Any) -> None:
+        real_add_stages(self, stages, options, *args, **kwargs)
+        name, first_stage = next(iter(stages.items()))
+
+        def stage(*inputs: Any) -> Any:
+            module = first_stage(*inputs)
+            callback(module.str_nodebug(), options.num_warps * self.target.warp_size)
+            return module
+
+        stages[name] = stage
+
+    with mock.patch.object(backend, "add_stages", add_stages):
+        yield
+
+
+def tile_shapes(ir: str) -> set[tuple[int, ...]]:
+    """The shapes of the tensors in a kernel's Triton IR."""
+    return {tuple(map(int, each.split("x"))) for each in re.findall(r"tensor<(\d+(?:x\d+)*)x", ir)}
 
 
 @contextlib.contextmanager

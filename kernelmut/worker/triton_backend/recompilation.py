@@ -3,13 +3,12 @@
 import contextlib
 import hashlib
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
-from unittest import mock
 
 import triton.compiler
 
-from kernelmut.worker.triton_backend.compilation import hash_of, tracing_statements
+from kernelmut.worker.triton_backend.compilation import after_front_end, hash_of, tracing_statements
 
 _real_compile = triton.compiler.compile
 
@@ -96,22 +95,9 @@ def _name(kernel: Any) -> tuple[str, str]:
     return kernel.fn.__module__, kernel.fn.__qualname__
 
 
-@contextlib.contextmanager
-def _stopping_early(target: Any, is_enough: Callable[[str], bool]) -> Iterator[None]:
-    backend = type(triton.compiler.make_backend(target))
-    real_add_stages = backend.add_stages
+def _stopping_early(target: Any, is_enough: Callable[[str], bool]) -> contextlib.AbstractContextManager[None]:
+    def stop(ir: str, _: int) -> None:
+        if is_enough(digest := hashlib.sha256(ir.encode()).hexdigest()):
+            raise _FrontEndDone(digest)
 
-    def add_stages(self: Any, stages: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        real_add_stages(self, stages, *args, **kwargs)
-        name, first_stage = next(iter(stages.items()))
-
-        def stage(*inputs: Any) -> Any:
-            module = first_stage(*inputs)
-            if is_enough(ir := hashlib.sha256(module.str_nodebug().encode()).hexdigest()):
-                raise _FrontEndDone(ir)
-            return module
-
-        stages[name] = stage
-
-    with mock.patch.object(backend, "add_stages", add_stages):
-        yield
+    return after_front_end(stop, target)

@@ -128,6 +128,8 @@ class StepStatus(Enum):
     UNJUDGED = auto()
     REFUSED = auto()
     """The candidate raised, or did not compile."""
+    OVERSIZED = auto()
+    """The candidate asked for a tile over a whole long axis, so it does not support that length."""
     HUNG = auto()
     NEEDS_GPU = auto()
     TOO_SLOW = auto()
@@ -210,11 +212,8 @@ class CheckStep(Job):
     """The most unjudged calls to make just before the judged one."""
     compiles_only: bool = False
     """Whether to only compile the kernels for a GPU, on a machine that has none."""
-    is_long: bool = False
-    """Whether an axis is longer than its official size.
-
-    If such a step runs out of memory or time, that is a finding, and does not affect the verdict.
-    """
+    long_axis: int = 0
+    """The length of an axis that is past its official size, or 0 if there is none."""
 
 
 @dataclass(frozen=True)

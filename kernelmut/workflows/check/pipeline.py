@@ -387,7 +387,7 @@ class CheckPipeline:
                 Layer.EDGES, (dataclasses.replace(e.step.probe, backward=True) for e in right)
             )
         yield from self._run(Layer.EDGES, map(self._sampled, plan.near_float16_limit(base_sizes)))
-        for result in (each for each in right if each.step.is_long):
+        for result in (each for each in right if each.step.long_axis):
             yield from self._with_cold_tuner(result)
 
     def _longest_axes(self) -> Iterator[StepResult]:

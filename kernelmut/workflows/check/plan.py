@@ -91,14 +91,15 @@ class CheckPlan:
         outputs = elements * self.target.problem.output_share if elements > SMALL_ELEMENTS // 16 else 0
         return elements > SMALL_ELEMENTS or outputs > 4 * SMALL_ELEMENTS
 
-    def is_long(self, sizes: Mapping[str, int]) -> bool:
-        """Whether these sizes exceed a problem file's official ones on some axis.
+    def long_axis(self, sizes: Mapping[str, int]) -> int:
+        """The least of these sizes that exceeds a problem file's official one, or 0 if none does.
 
         A `huge-tensors` probe does not count.
         """
+        if not self.is_model or self.target.elements(sizes) >= INT32_ELEMENTS:
+            return 0
         official = self.official_sizes or {}
-        is_past = self.is_model and any(size > official[name] for name, size in sizes.items())
-        return is_past and self.target.elements(sizes) < INT32_ELEMENTS
+        return min((size for name, size in sizes.items() if size > official[name]), default=0)
 
     def plain(self, sizes: Mapping[str, int]) -> Probe:
         """A probe at these sizes with the official values and weights."""

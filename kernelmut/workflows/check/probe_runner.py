@@ -119,7 +119,7 @@ class ProbeRunner:
         self.has_backward |= report.has_backward
         self.wants_other_kernels |= report.wants_other_kernels
         self.configs = max(self.configs, report.configs)
-        if report.ran and not result.step.is_long:
+        if report.ran and not result.step.long_axis:
             self.first_return = self.first_return or result
             if not (probe.manner or result.step.large):
                 self.history.append(probe)
@@ -148,6 +148,7 @@ class ProbeRunner:
     def findings(self) -> list[Finding]:
         kinds = {
             StepStatus.REFUSED: FindingKind.UNSUPPORTED,
+            StepStatus.OVERSIZED: FindingKind.UNSUPPORTED,
             StepStatus.NEEDS_GPU: FindingKind.NEEDS_GPU,
             StepStatus.TOO_SLOW: FindingKind.NOT_RUN if self.on_gpu else FindingKind.NEEDS_GPU,
             StepStatus.NO_MEMORY: FindingKind.NOT_RUN,

@@ -193,7 +193,7 @@ class RetryPolicy:
             specialised=self._specialised or is_large or is_own,
             guards=guards,
             large=is_large,
-            is_long=self._plan.is_long(probe.sizes),
+            long_axis=self._plan.long_axis(probe.sizes),
             watches_driver=self._watches_driver,
             # The memory layer mostly skips large probes, so fill with NaN here. Zeros could hide an output
             # that is never written.
@@ -207,14 +207,14 @@ class RetryPolicy:
         if probe.form in self._known_endings and not (is_own and probe.has_plain_values):
             known = self._known_endings[probe.form]
             return StepResult(dataclasses.replace(step, compiles_only=known.step.compiles_only), known.report)
-        if step.is_long and probe.sizes in self._too_long:
+        if step.long_axis and probe.sizes in self._too_long:
             return StepResult(step, StepReport(StepStatus.TOO_SLOW, _OUT_OF_TIME))
         report = self._session.run(step)
-        for pause in () if is_large or step.is_long or self._lacked_memory else MEMORY_PAUSES:
+        for pause in () if is_large or step.long_axis or self._lacked_memory else MEMORY_PAUSES:
             if report.status == StepStatus.NO_MEMORY:
                 time.sleep(pause)
                 report = self._session.run(step)
-        if step.is_long:
+        if step.long_axis:
             if report.status in (StepStatus.HUNG, StepStatus.TOO_SLOW):
                 self._too_long.append(dict(probe.sizes))
                 report = StepReport(StepStatus.TOO_SLOW, _OUT_OF_TIME)
@@ -333,7 +333,7 @@ class RetryPolicy:
         self._has_judged |= report.status == StepStatus.RIGHT or report.failed
         if report.ran:
             self._returned_forms.add(probe.form)
-            if probe.sizes not in self.returned_at and not (probe.manner or step.is_long):
+            if probe.sizes not in self.returned_at and not (probe.manner or step.long_axis):
                 self.returned_at.append(dict(probe.sizes))
             if probe.sizes != self._plan.official_sizes:
                 self._second_chances = 0

@@ -174,8 +174,7 @@ class CheckSession:
             self.end_worker()
             status = StepStatus.NO_MEMORY if refused.status == StepStatus.NO_MEMORY else StepStatus.OUR_FAULT
             return StepReport(status, f"it did not load again: {refused.reason}")
-        # A tile that covers a long axis can take minutes to compile, so such a step gets less time.
-        answer = self._ask(step, self.request.timeout if step.is_long else self._timeout)
+        answer = self._ask(step, self._timeout)
         if isinstance(answer, WorkerExit) and answer.cause == Cause.KILLED and not is_retry:
             return self._run(step, is_retry=True)
         report: StepReport = self._report_of(answer) if isinstance(answer, WorkerExit) else answer

@@ -52,7 +52,10 @@ class CandidateCaller:
     def __init__(self, loaded: LoadedCheck, step: CheckStep) -> None:
         self._loaded, self._step = loaded, step
         self.launch_log = LaunchLog(
-            specialised=step.specialised, ieee=step.ieee, configs_ahead=step.configs_ahead
+            specialised=step.specialised,
+            ieee=step.ieee,
+            configs_ahead=step.configs_ahead,
+            long_axis=step.long_axis,
         )
         self.phase = Phase.REFERENCE
         self.returned = False

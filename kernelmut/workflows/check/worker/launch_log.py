@@ -1,6 +1,7 @@
 """Log a candidate's kernel launches, autotuners and lower-precision dtypes, and enforce its time limit."""
 
 import contextlib
+import math
 import signal
 import time
 import traceback
@@ -15,7 +16,7 @@ from kernelmut.worker.torch_compat.cuda import stall_stream
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, has_kernel, without_any_mode
 from kernelmut.worker.torch_compat.tf32 import set_tf32
 from kernelmut.worker.torch_compat.trees import tree_leaves
-from kernelmut.worker.triton_backend.compilation import ir_of
+from kernelmut.worker.triton_backend.compilation import after_front_end, ir_of, tile_shapes
 from kernelmut.worker.triton_backend.errors import is_source_error, is_static_assertion
 from kernelmut.worker.triton_backend.launches import KernelCall, LaunchObserver, observing
 from kernelmut.workflows.check.worker import precision
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from kernelmut.workflows.check.worker.output_poisoning import OutputPoisoner
 
 _HOLD_UP_CYCLES = 2 * 10**8
+_MOST_ELEMENTS_PER_THREAD = 512
+"""Twice a thread's registers. Such a tile takes up to a minute to compile, and a larger one far longer."""
 _OF_PYTORCH = ("aten", "prim", "prims", "profiler", "quantized", "mkldnn")
 
 
@@ -36,14 +39,20 @@ class CallTimedOut(BaseException):
         """Whether the interpreter was stuck in one program, as opposed to making slow progress."""
 
 
+class OversizedTile(BaseException):
+    """A kernel asked for one tile over a long axis. `except Exception` does not catch this."""
+
+
 class LaunchLog(LaunchObserver):
     """What the candidate has done so far in one step."""
 
     compiles_only: ClassVar[bool] = False
     """Whether this worker only compiles kernels for a GPU that it lacks, and does not run them."""
 
-    def __init__(self, *, specialised: bool = True, ieee: bool = False, configs_ahead: int = 0) -> None:
-        self.specialised, self.configs_ahead = specialised, configs_ahead
+    def __init__(
+        self, *, specialised: bool = True, ieee: bool = False, configs_ahead: int = 0, long_axis: int = 0
+    ) -> None:
+        self.specialised, self.configs_ahead, self._long_axis = specialised, configs_ahead, long_axis
         self.ieee = ieee and not self.compiles_only
         self.poisoner: OutputPoisoner | None = None
         self.is_in_own_code = False
@@ -117,8 +126,15 @@ class LaunchLog(LaunchObserver):
         return call.run(specialised=self.specialised, ieee=self.ieee)
 
     def on_compile(self, key: object, compile_it: Callable[[], Any]) -> Any:
-        with _off_the_clock():
+        vetting = after_front_end(self._vet_tiles) if self._long_axis else contextlib.nullcontext()
+        with _off_the_clock(), vetting:
             return compile_it()
+
+    def _vet_tiles(self, ir: str, threads: int) -> None:
+        """Refuse a tile that spans the long axis and is far larger than the registers."""
+        for shape in tile_shapes(ir):
+            if max(shape) >= self._long_axis and math.prod(shape) > _MOST_ELEMENTS_PER_THREAD * threads:
+                raise OversizedTile(f"its tile spans the whole axis, which is too long for {threads} threads")
 
     def compiling_ahead(self) -> contextlib.AbstractContextManager[object]:
         return _off_the_clock()

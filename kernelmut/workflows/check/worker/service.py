@@ -43,7 +43,7 @@ from kernelmut.workflows.check.worker.cache import SizedLruCache
 from kernelmut.workflows.check.worker.candidate_call import CallFailed
 from kernelmut.workflows.check.worker.driver_launches import is_counting_launches
 from kernelmut.workflows.check.worker.hooks import install_hooks
-from kernelmut.workflows.check.worker.launch_log import CallTimedOut, LaunchLog
+from kernelmut.workflows.check.worker.launch_log import CallTimedOut, LaunchLog, OversizedTile
 from kernelmut.workflows.check.worker.live_module import LiveModule
 from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
 from kernelmut.workflows.check.worker.model_calls import ResizedProblem
@@ -163,6 +163,8 @@ class CheckService:
             report = yield from trial.run()
         except CallFailed as ended:
             report = ended.report
+        except OversizedTile as error:
+            report = StepReport(StepStatus.OVERSIZED, str(error))
         except Incomparable as error:
             trial.caller.returned |= trial.caller.phase == Phase.CANDIDATE
             report = StepReport(StepStatus.UNJUDGED, str(error))
