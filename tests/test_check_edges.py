@@ -6,7 +6,8 @@ from candidates import check, function, kinds, only_failure, problem, with_backw
 
 from kernelmut import api
 from kernelmut.spec.targets.lowered_model import Draw
-from kernelmut.workflows.check.worker.bounds import CheckingBounds
+from kernelmut.worker.models.bounds import CheckingBounds
+from kernelmut.worker.models.problem_file import ProblemFile
 from kernelmut.workflows.check.worker.dimensions import Dimensions
 from kernelmut.workflows.check.worker.edges import find_edge_values
 from kernelmut.workflows.check.worker.long_axes import LongAxes
@@ -143,6 +144,43 @@ def test_8_bit_inputs_are_exact_codes(checker, tmp_path, factor, verdict):
     table = "VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()"
     body = f"return relu(VALUES.to(x.device)[x.view(torch.uint8).long()]) * {factor}"
     assert check(checker, function(tmp_path, body, before=table), reference).verdict == verdict
+
+
+F = torch.nn.functional
+ASSERTED_ON_A_GPU = {
+    "bernoulli": (lambda v: torch.bernoulli(v), 1.0, 1.5),
+    "bernoulli_": (lambda v: torch.empty_like(v).bernoulli_(v), 0.0, -0.5),
+    "poisson": (lambda v: torch.poisson(v), 0.0, -1.0),
+    "multinomial": (lambda v: torch.multinomial(v, 1), 2.0, -1.0),
+    "multinomial of zeros": (lambda v: torch.multinomial(v, 1), 1e-9, 0.0),
+    "put": (lambda v: v.put(v, v), 2, 3),
+    "masked_scatter": (lambda v: v.masked_scatter(v > 0, v[:2]), 0, 1),
+    "repeat_interleave": (lambda v: v.repeat_interleave(v), 0, -1),
+    "max_unpool": (lambda v: F.max_unpool1d(v[None].float(), v[None], 2), 5, 6),
+    "multi_margin_loss": (lambda v: F.multi_margin_loss(v.float().expand(3, 3), v), 2, 3),
+    "assert": (lambda v: torch._assert_async(v.all()), 1, 0),
+}
+
+
+@pytest.mark.parametrize("name", ASSERTED_ON_A_GPU)
+def test_a_value_that_would_trip_a_device_side_assert_raises_before_it(device, name):
+    operator, legal, illegal = ASSERTED_ON_A_GPU[name]
+    with CheckingBounds():
+        operator(torch.full([3], legal, device=device))
+        with pytest.raises(IndexError, match="is given a value that is not from"):
+            operator(torch.full([3], illegal, device=device))
+
+
+def test_only_the_counts_of_a_repeat_are_bounded():
+    with torch.inference_mode(), CheckingBounds():
+        x = -torch.ones(2)
+        assert x.repeat_interleave(2).equal(x.repeat_interleave(torch.tensor([1, 3])))
+
+
+def test_the_values_that_a_probe_gives_get_inputs_are_checked_too(tmp_path, device):
+    file = ProblemFile(problem(tmp_path, draw="torch.bernoulli(torch.rand(8))"))
+    with pytest.raises(IndexError, match="bernoulli is given a value"):
+        file.arguments(0, torch.device(device), lambda draw: torch.full(draw.shape, -1.0))
 
 
 def test_our_own_check_of_bounds_names_no_sentinel():

@@ -190,6 +190,7 @@ def kernel(x_ptr, y_ptr, rows, cols, row_stride, col_stride):
     describe(y_ptr, rows, cols, row_stride, col_stride).store(corner, 3 * x)
 
 def triple(x):
+    assert x.stride(0) % 4 == 0, "a descriptor's rows are 16-byte aligned, which a GPU does not check"
     y = torch.empty_like(x)
     kernel[triton.cdiv(x.shape[0], 16), triton.cdiv(x.shape[1], 16)](x, y, *x.shape, *x.stride())
     return y

@@ -114,6 +114,6 @@ def test_a_mutant_is_compiled_with_the_unit_stride_that_a_descriptor_needs(proje
 
 @pytest.mark.gpu
 def test_a_kernel_that_inductor_copies_is_mutated_there(project):
-    wrong = "tl.store(y_ptr + at, x, mask=x < 0)"
+    wrong = "tl.store(y_ptr + at, x)"
     result, _ = audit("inductor_tests.py", [wrong], "cuda", "positives.py", searches=False)
     assert (result.detected, result.tests.left_out) == (1, {})

@@ -12,6 +12,7 @@ import torch
 from kernelmut.errors import BaselineError
 from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.spec.targets.model_files import ENTRY_POINTS
+from kernelmut.worker.models.bounds import CheckingBounds
 from kernelmut.worker.programs.neighbours import forget_neighbours, import_from
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.trees import tree_map_only
@@ -56,7 +57,11 @@ class ProblemFile:
         If `supply` is given, it provides the result of each `rand`, `randn` and `randint` call.
         """
         torch.manual_seed(seed)
-        with device, _Supplying(supply) if supply else contextlib.nullcontext():
+        with device, contextlib.ExitStack() as modes:
+            if supply:
+                # A probe's values may be out of range for what `get_inputs` does with them.
+                modes.enter_context(CheckingBounds())
+                modes.enter_context(_Supplying(supply))
             arguments = list(self._module.get_inputs())
         return list(tree_map_only(torch.Tensor, lambda x: x.to(device), arguments))
 

@@ -15,10 +15,10 @@ import torch
 
 from kernelmut.spec.probes.recipe import MINUS_INFINITY, SENTINELS, WIDE_INTEGERS
 from kernelmut.worker.inputs import LARGEST_HOST_DRAW
+from kernelmut.worker.models.bounds import LABEL_LOSSES
 from kernelmut.worker.oracle.arithmetic import operator_name
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.trees import tree_leaves
-from kernelmut.workflows.check.worker.bounds import LABEL_LOSSES
 
 _ORDERING = frozenset(["sort", "topk", "max", "min", "amax", "amin", "argmax", "argmin", "cummax", "cummin"])
 _TAKING_MASKS = frozenset(

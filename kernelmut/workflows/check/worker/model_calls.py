@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelmut.spec.targets.lowered_model import Draw
+from kernelmut.worker.models.bounds import is_bounded
 from kernelmut.worker.models.draws import seed_all
 from kernelmut.worker.models.problem_file import WEIGHTS_SEED, ProblemFile
 from kernelmut.worker.models.randomness import RepeatingDraws, seeded_draw
-from kernelmut.worker.oracle.arithmetic import operator_name
 from kernelmut.worker.oracle.exact import flatten_outputs
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.trees import tree_map_only
-from kernelmut.workflows.check.worker.bounds import BOUNDED
 
 _META = torch.device("meta")
 _RAND, _RANDN = torch.rand, torch.randn
@@ -60,7 +59,7 @@ class BeyondMeta(EagerDispatchMode):
         """For each operator that ran, the elements of its largest result."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.has_indexed |= operator_name(func) in BOUNDED
+        self.has_indexed |= is_bounded(func)
         if func is torch.ops.aten.convolution.default and args[6] and args[0].shape[1] != len(args[1]):
             raise ValueError("the channels do not match the weight")
         result = func(*args, **kwargs or {})

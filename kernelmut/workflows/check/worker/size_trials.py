@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from kernelmut.spec.targets.lowered_model import Draw
+from kernelmut.worker.models.bounds import CheckingBounds
 from kernelmut.worker.oracle.exact import flatten_outputs
 from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map_only
 from kernelmut.workflows.check.messages import SMALL_ELEMENTS
-from kernelmut.workflows.check.worker.bounds import CheckingBounds
 from kernelmut.workflows.check.worker.dimensions import Axis, Dimensions, Shapes
 from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
 from kernelmut.workflows.check.worker.live_module import LiveModule
