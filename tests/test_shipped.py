@@ -314,7 +314,8 @@ def test_a_long_audit_lists_the_problems_with_the_most_misses_and_counts_the_res
 def test_the_figures_of_check_and_of_liger_are_the_measured_ones():
     summary, liger = shipped.results("check")["summary"], shipped.results("liger")["operators"]
     page = (ROOT / "docs" / "check.md").read_text("utf-8")
-    for part, verdict in {"faults": "fail", "substrates": "pass", "harmless": "pass"}.items():
+    expected = {"faults": "fail", "substrates": "pass", "harmless": "pass", "references": "pass"}
+    for part, verdict in expected.items():
         verdicts = summary[part]["verdicts"]
         assert f"{verdicts[verdict]} of {sum(verdicts.values())}" in page
     assert f"{summary['speed']['median_warm_seconds']} s" in page
