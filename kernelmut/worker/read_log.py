@@ -126,9 +126,9 @@ class _ImportWatcher:
             _active[-1].add(Read(ReadKind.MODULE, name))
 
 
-def _on_variable(_: object, name: str | bytes = "") -> None:
-    if isinstance(name, str | bytes) and (callers := _callers()) and _Code.TORCH not in callers:
-        _active[-1].add(Read(ReadKind.VARIABLE, os.fsdecode(name)))
+def _on_variable(_: object, key: str | bytes = "") -> None:
+    if isinstance(key, str | bytes) and (callers := _callers()) and _Code.TORCH not in callers:
+        _active[-1].add(Read(ReadKind.VARIABLE, os.fsdecode(key)))
 
 
 def _on_stat(path: object = None, **_: object) -> None:

@@ -22,14 +22,14 @@ _OTHERS = (
     *("binary_cross_entropy", "multi_margin_loss", "_assert_async"),
 )
 _BOUNDED = frozenset([*_BY_TUPLE, *_ALONG_AN_AXIS, *_TABLES, *LABEL_LOSSES, *_SAMPLERS, *_OTHERS])
-_WITH_ONE_PROBABILITY = (torch.ops.aten.bernoulli.p, torch.ops.aten.bernoulli_.float)
+_SCALAR_BERNOULLI = (torch.ops.aten.bernoulli.p, torch.ops.aten.bernoulli_.float)
 _Range = tuple[torch.Tensor, float, float]
 """An operand, with the least and the greatest value that it may hold."""
 
 
 def is_bounded(func: Any) -> bool:
     """Whether an operator asserts on the device that its operands' values are in range."""
-    return operator_name(func) in _BOUNDED and func not in _WITH_ONE_PROBABILITY
+    return operator_name(func) in _BOUNDED and func not in _SCALAR_BERNOULLI
 
 
 class CheckingBounds(EagerDispatchMode):
@@ -38,15 +38,16 @@ class CheckingBounds(EagerDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_bounded(func):
             name = operator_name(func)
+            ranges = _sampler_ranges if name in _SAMPLERS else _operand_ranges
             # Hide these comparisons from other modes, which would record them as the reference's.
             with without_any_mode():
-                for values, least, most in (_parameters if name in _SAMPLERS else _operands)(name, args):
+                for values, least, most in ranges(name, args):
                     if not values.is_meta and not ((values >= least) & (values <= most)).all():
                         raise IndexError(f"{name} is given a value that is not from {least} to {most}")
         return func(*args, **kwargs or {})
 
 
-def _parameters(name: str, args: Any) -> Iterator[_Range]:
+def _sampler_ranges(name: str, args: Any) -> Iterator[_Range]:
     if name == "bernoulli":
         yield args[-1], 0, 1
     elif name == "poisson":
@@ -56,7 +57,7 @@ def _parameters(name: str, args: Any) -> Iterator[_Range]:
         yield args[0].count_nonzero(-1), 1, math.inf
 
 
-def _operands(name: str, args: Any) -> Iterator[_Range]:
+def _operand_ranges(name: str, args: Any) -> Iterator[_Range]:
     x = torch.atleast_1d(args[0])
     classes = x.shape[min(1, x.dim() - 1)]
     if name in _BY_TUPLE:

@@ -14,7 +14,6 @@ from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.spec.targets.model_files import ENTRY_POINTS
 from kernelmut.worker.models.bounds import CheckingBounds
 from kernelmut.worker.programs.neighbours import forget_neighbours, import_from
-from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.trees import tree_map_only
 
 WEIGHTS_SEED = 42
@@ -57,16 +56,14 @@ class ProblemFile:
         If `supply` is given, it provides the result of each `rand`, `randn` and `randint` call.
         """
         torch.manual_seed(seed)
-        with device, contextlib.ExitStack() as modes:
-            if supply:
-                # A probe's values may be out of range for what `get_inputs` does with them.
-                modes.enter_context(CheckingBounds())
-                modes.enter_context(_Supplying(supply))
+        with device, _Supplying(supply) if supply else contextlib.nullcontext():
             arguments = list(self._module.get_inputs())
         return list(tree_map_only(torch.Tensor, lambda x: x.to(device), arguments))
 
 
-class _Supplying(EagerDispatchMode):
+class _Supplying(CheckingBounds):
+    """Replaces random draws. It checks bounds too, since `get_inputs` may not expect the supplied values."""
+
     def __init__(self, supply: Callable[[Draw], torch.Tensor]) -> None:
         super().__init__()
         self._supply = supply
@@ -79,7 +76,7 @@ class _Supplying(EagerDispatchMode):
             low = args[0] if func == _aten.randint.low else 0
             drawn = self._supply(Draw("integers", args[-1], args[-2] - low)) + low
         else:
-            return func(*args, **kwargs)
+            return super().__torch_dispatch__(func, types, args, kwargs)
         dtype = kwargs.get("dtype") or drawn.dtype
         if dtype.is_complex:
             drawn = torch.complex(drawn, drawn.roll(drawn.numel() // 2 + 1))

@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 
 _HOLD_UP_CYCLES = 2 * 10**8
 _MOST_ELEMENTS_PER_THREAD = 512
-"""Twice a thread's registers. Such a tile takes up to a minute to compile, and a larger one far longer."""
+"""The largest tile to compile over a long axis, per thread.
+
+A thread has 255 registers, so such a tile spills and takes up to a minute to compile. Larger is slower.
+"""
 _OF_PYTORCH = ("aten", "prim", "prims", "profiler", "quantized", "mkldnn")
 
 
@@ -126,11 +129,11 @@ class LaunchLog(LaunchObserver):
         return call.run(specialised=self.specialised, ieee=self.ieee)
 
     def on_compile(self, key: object, compile_it: Callable[[], Any]) -> Any:
-        vetting = after_front_end(self._vet_tiles) if self._long_axis else contextlib.nullcontext()
-        with _off_the_clock(), vetting:
+        limit = after_front_end(self._limit_tiles) if self._long_axis else contextlib.nullcontext()
+        with _off_the_clock(), limit:
             return compile_it()
 
-    def _vet_tiles(self, ir: str, threads: int) -> None:
+    def _limit_tiles(self, ir: str, threads: int) -> None:
         """Refuse a tile that spans the long axis and is far larger than the registers."""
         for shape in tile_shapes(ir):
             if max(shape) >= self._long_axis and math.prod(shape) > _MOST_ELEMENTS_PER_THREAD * threads:

@@ -48,18 +48,18 @@ class NotedDraws(RepeatingDraws):
 class BeyondMeta(EagerDispatchMode):
     """A dispatch mode for size trials, which makes up for checks that the meta device lacks.
 
-    It checks a transposed convolution's channels, and records any indexing and the size of each result.
+    It checks a transposed convolution's channels, and records any bounded operator and each result's size.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.has_indexed = False
+        self.has_bounded_operator = False
         self.empty_results = 0
         self.results: list[int] = []
         """For each operator that ran, the elements of its largest result."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.has_indexed |= is_bounded(func)
+        self.has_bounded_operator |= is_bounded(func)
         if func is torch.ops.aten.convolution.default and args[6] and args[0].shape[1] != len(args[1]):
             raise ValueError("the channels do not match the weight")
         result = func(*args, **kwargs or {})

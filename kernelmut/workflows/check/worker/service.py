@@ -171,6 +171,7 @@ class CheckService:
         except (Exception, SystemExit, CallTimedOut) as error:
             report = self._ending(error, trial.caller.phase, trial.launch_log, self._loaded.request)
         if step.compiles_only and (trial.caller.returned or trial.caller.phase == Phase.CANDIDATE):
+            # The candidate was called. `RIGHT` here means only that no kernel failed to compile.
             failure = trial.launch_log.compile_error
             report = StepReport(
                 StepStatus.REFUSED if failure else StepStatus.RIGHT,

@@ -47,7 +47,7 @@ class SizeTrials:
             held,
             cast,
         )
-        self._on_gpu, self._indexes = device.type == "cuda", True
+        self._on_gpu, self._needs_bounds = device.type == "cuda", True
         self.draws: list[Draw] = []
         # The meta device decomposes a recurrent layer into time steps, which is far slower than a real run.
         self._device = device if module_state.recurrent else _META
@@ -59,11 +59,11 @@ class SizeTrials:
             self.draws.clear()
             self._device = device
             _, official = self._run({}, self.draws, device)
-        self._indexes, self._empty_results = official.has_indexed, official.empty_results
+        self._needs_bounds, self._empty_results = official.has_bounded_operator, official.empty_results
 
     def bounds(self) -> contextlib.AbstractContextManager[Any]:
-        """A context in which an index out of range raises on a GPU, as it does on a CPU."""
-        return CheckingBounds() if self._on_gpu and self._indexes else contextlib.nullcontext()
+        """A context in which an operand out of range raises on a GPU, as it does on a CPU."""
+        return CheckingBounds() if self._on_gpu and self._needs_bounds else contextlib.nullcontext()
 
     def _run(
         self, changes: Mapping[Axis, int], seen: list[Draw], device: torch.device
@@ -85,7 +85,7 @@ class SizeTrials:
         finally:
             self._module_state.forget()
         elements = sum(x.numel() for x in (*flatten_outputs(arguments), *self._state))
-        if device == _META and operators.has_indexed and changes and elements <= SMALL_ELEMENTS:
+        if device == _META and operators.has_bounded_operator and changes and elements <= SMALL_ELEMENTS:
             # The meta device does not check indices, so run on the CPU too.
             with CheckingBounds(), contextlib.suppress(RuntimeError):
                 self._run(changes, [], _CPU)
