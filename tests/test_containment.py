@@ -252,6 +252,7 @@ def test_a_worker_that_finds_the_device_full_does_not_blame_the_code(monkeypatch
 def test_a_failed_worker_is_described_by_its_error_and_not_by_the_advice_after_it():
     error = RuntimeError("CUDA error: an illegal memory access\nSearch for it in the documentation.")
     assert describe_error(error) == "RuntimeError: CUDA error: an illegal memory access"
+    assert describe_error(ValueError("it raised:\n\nKeyError\nadvice")) == "ValueError: it raised: KeyError"
 
 
 def test_a_bug_in_the_original_is_reported_and_not_taken_for_noise(lab):

@@ -49,10 +49,12 @@ def describe_error(error: BaseException) -> str:
 
 
 def describe_one(error: BaseException) -> str:
-    """An error's type and the first line of its message."""
+    """An error's type and the first line of its message, with the next line if the first ends in a colon."""
     message = str(getattr(error, "error_message", None) or error)
-    first_line = message.strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"[:200]
+    first, _, rest = message.strip().partition("\n")
+    if first.endswith(":"):
+        first = f"{first} {rest.strip().splitlines()[0]}" if rest.strip() else first
+    return f"{type(error).__name__}: {first}"[:200]
 
 
 def place_of(error: BaseException, file: Path) -> str | None:

@@ -49,7 +49,8 @@ class Zeroing:
         for name in (*_FUNCTIONS, *_METHODS):
             packet = getattr(torch.ops.aten, name)
             for operator in (packet, *(getattr(packet, each) for each in packet.overloads())):
-                operator._op = self._operating(operator._op)
+                operator._op = _ZeroingOperator(operator._op, self._is_due)
+                _register_builtin(operator._op, f"aten::{name}")
         self._wrap_constructors()
 
     @contextlib.contextmanager
@@ -101,17 +102,6 @@ class Zeroing:
 
         return zeroed
 
-    def _operating(self, operator: _Function) -> _Function:
-        """Wrap `torch.ops.aten.empty` or one like it, whose `__call__` adds a frame above the wrapper."""
-
-        @functools.wraps(operator)
-        def zeroed(*args: Any, **kwargs: Any) -> Any:
-            result = operator(*args, **kwargs)
-            is_plain = type(result) is torch.Tensor and not has_dispatch_modes()
-            return _zero(result) if is_plain and "out" not in kwargs and self._is_due(2) else result
-
-        return zeroed
-
     def _wrap_constructors(self) -> None:
         """Wrap the constructors that take either sizes or values. Only sizes leave memory uninitialised."""
         real_new = torch.Tensor.new
@@ -128,6 +118,24 @@ class Zeroing:
 
         torch.Tensor.new = new  # type: ignore[method-assign, assignment]
         torch.UntypedStorage.__init__ = initialise  # type: ignore[method-assign, assignment]
+
+
+class _ZeroingOperator:
+    """Wraps the native function behind `torch.ops.aten.empty` or an operator like it."""
+
+    def __init__(self, native: _Function, is_due: Callable[[int], bool]) -> None:
+        functools.update_wrapper(self, native)
+        self._native, self._is_due = native, is_due
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._native(*args, **kwargs)
+        is_plain = type(result) is torch.Tensor and not has_dispatch_modes()
+        # The depth is 2, since the operator's own `__call__` lies between this frame and the caller's.
+        return _zero(result) if is_plain and "out" not in kwargs and self._is_due(2) else result
+
+    def __hash__(self) -> int:
+        """An operator takes its hash from this, and is already a key in tables such as the decompositions."""
+        return hash(self._native)
 
 
 @contextlib.contextmanager
