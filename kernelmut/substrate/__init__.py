@@ -1,20 +1,19 @@
 """A substrate's legal inputs and its benchmark problems, as plain data."""
 
 import functools
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 from kernelmut.substrate.calls import arguments_of
+from kernelmut.substrate.sizes import names_in
+from kernelmut.substrate.tensors import Tensor, require_choice
+
+__all__ = ["Backward", "Dim", "Official", "Problem", "Substrate", "Tensor"]
 
 Option = bool | int | float | str | None
-Domain = Literal["real", "positive", "sign", "index", "mask", "zero"]
-Structure = Literal["upper", "lower", "symmetric", "softmax"]
-Initialiser = Literal["ones", "zeros", "fan-in"]
 OfficialDistribution = Literal["uniform", "normal", "uniform-times-scalar"]
 Precision = Literal["tf32", "float16", "bfloat16"]
-FIXED_DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8")
 CLAIMS = ("float16", "bfloat16", "strides", "huge-tensors")
 
 
@@ -42,35 +41,6 @@ class Dim:
             size = 1 << (size - 1).bit_length()
         size = -(-size // self.multiple_of) * self.multiple_of
         return min(size, self.maximum or size)
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """A tensor argument. Each entry of its shape names a dimension or an integer option.
-
-    An entry may also be a whole number, or a product such as `groups*group_channels`.
-    """
-
-    shape: Sequence[str]
-    domain: Domain = "real"
-    """The legal values: `real`, `positive`, `sign` (-1 or +1), `mask`, `zero` or `index`.
-
-    An `index` is less than the size that `below` names.
-    """
-    below: str | None = None
-    initialiser: Initialiser | None = None
-    """Marks the tensor as a weight, and says how it is initialised: `ones`, `zeros` or `fan-in`."""
-    fan_in: Sequence[str] = ()
-    """For `fan-in`: the weight is uniform within +-1 / sqrt(n), where n is the product of these sizes."""
-    structure: Structure | None = None
-    """`upper` or `lower` triangular or `symmetric` in the last two axes, or a `softmax` along the last."""
-    dtype: str | None = None
-    """A fixed dtype for this tensor, which overrides the probe's dtype."""
-
-    @property
-    def is_real(self) -> bool:
-        """Whether its elements are floats that vary continuously."""
-        return self.domain in ("real", "positive")
 
 
 @dataclass(frozen=True)
@@ -127,6 +97,7 @@ class Substrate:
     dims: Mapping[str, Dim]
     tensors: Mapping[str, Tensor]
     options: Mapping[str, Option] = field(default_factory=dict)
+    """The other arguments, with their values. One that has a dimension's name takes that dimension's size."""
     constants: Mapping[str, int] = field(default_factory=dict)
     """Fixed sizes that appear in shapes but are not passed as arguments, such as a filter's height.
 
@@ -181,12 +152,12 @@ class Substrate:
         for problem in self.problems:
             self._check_problem(problem)
         for claim in [self.supports] if isinstance(self.supports, str) else self.supports:
-            _require_choice("an entry of `supports`", claim, CLAIMS)
+            require_choice("an entry of `supports`", claim, CLAIMS)
         if "huge-tensors" in self.supports and self.batch_dim is None:
             raise ValueError("'huge-tensors' needs an independent dimension that leads the first tensor")
         if self.backward:
             self._check_backward(self.backward)
-        _require_choice("the precision", self.precision, (None, *get_args(Precision)))
+        require_choice("the precision", self.precision, (None, *get_args(Precision)))
         self._check_call()
 
     @property
@@ -227,16 +198,29 @@ class Substrate:
         return next((name for name in leading if name in self.dims and self.dims[name].independent), None)
 
     def _check_tensor(self, name: str, tensor: Tensor) -> None:
-        _require_choice(f"the domain of '{name}'", tensor.domain, get_args(Domain))
-        _require_choice(f"the initialiser of '{name}'", tensor.initialiser, (None, *get_args(Initialiser)))
-        _require_choice(f"the dtype of '{name}'", tensor.dtype, (None, *FIXED_DTYPES))
-        _require_choice(f"the structure of '{name}'", tensor.structure, (None, *get_args(Structure)))
-        if tensor.structure == "symmetric" and (len(tensor.shape) < 2 or len(set(tensor.shape[-2:])) > 1):
-            raise ValueError(f"tensor '{name}' is symmetric, so its last two axes must be one dimension")
-        if (tensor.domain == "index") != (tensor.below is not None):
-            raise ValueError(f"tensor '{name}' needs `below` exactly when its domain is 'index'")
-        bound = [tensor.below] if tensor.below else []
-        self._require_sizes(f"tensor '{name}'", [*tensor.shape, *tensor.fan_in, *bound])
+        tensor.check(name)
+        sizes = [*tensor.shape, *tensor.fan_in, *([tensor.bound] if tensor.bound else [])]
+        self._require_sizes(f"tensor '{name}'", sizes)
+        is_plain = not tensor.is_related and all(names_in(size) == [size] for size in sizes)
+        for extents in () if is_plain else self._extreme_extents():
+            if all(each in extents for size in sizes for each in names_in(size)) and (
+                reason := tensor.shortfall(extents)
+            ):
+                used = {each: extents[each] for size in sizes for each in names_in(size)}
+                raise ValueError(
+                    f"tensor '{name}' has no legal values at {used}: {reason}. Make one size follow from the"
+                    " other, as in 'tokens+spare'"
+                )
+
+    def _extreme_extents(self) -> Iterator[dict[str, int]]:
+        """The value of each name with all dimensions least, and with each in turn large, for each problem."""
+        for problem in self.problems or [Problem(self.name)]:
+            given = {**self.options, **self.constants, **problem.options}
+            least = {name: value for name, value in given.items() if isinstance(value, int)}
+            for name, dim in self.dims.items():
+                least[name] = dim.nearest_legal(max(dim.minimum, problem.minimum.get(name, 1)))
+            yield least
+            yield from (least | {name: dim.nearest_legal(2**20)} for name, dim in self.dims.items())
 
     def _check_call(self) -> None:
         if not self.is_elsewhere:
@@ -248,7 +232,7 @@ class Substrate:
         if self.backward and not self.reference:
             raise ValueError("a backward pass needs a reference")
         for name in self.writes:
-            _require_choice("a tensor that it writes", name, list(self.tensors))
+            require_choice("a tensor that it writes", name, list(self.tensors))
         sizes = [size for tensor in self.tensors.values() for size in tensor.shape if size in self.dims]
         names = {**dict.fromkeys(sizes, 1), **self.constants, **self.options, **dict.fromkeys(self.tensors)}
         arguments_of(self.call_text, names, str)
@@ -258,7 +242,7 @@ class Substrate:
             raise ValueError("a backward pass needs a tensor in `of`, and an upstream gradient")
         for name in backward.of:
             real = [name for name, tensor in self.tensors.items() if tensor.is_real]
-            _require_choice("a tensor with a gradient", name, real)
+            require_choice("a tensor with a gradient", name, real)
         for name, tensor in backward.upstream.items():
             if name in self.tensors:
                 raise ValueError(f"'{name}' names both a tensor and an upstream gradient")
@@ -269,34 +253,19 @@ class Substrate:
         if not problem.output_share > 0:
             raise ValueError(f"the output share of {problem.id} must be above 0")
         for name in problem.options:
-            _require_choice(f"an option of {problem.id}", name, [*self.options, *self.constants])
+            require_choice(f"an option of {problem.id}", name, [*self.options, *self.constants])
         for name in problem.minimum:
-            _require_choice(f"a minimum of {problem.id}", name, list(self.dims))
+            require_choice(f"a minimum of {problem.id}", name, list(self.dims))
         for revision, official in problem.official.items():
-            _require_choice(f"a revision of {problem.id}", revision, ("current", "v0"))
+            require_choice(f"a revision of {problem.id}", revision, ("current", "v0"))
             for name in official.exceptions:
-                _require_choice(f"an exception of {problem.id}", name, list(self.tensors))
+                require_choice(f"an exception of {problem.id}", name, list(self.tensors))
             if set(official.sizes) != set(self.dims):
                 raise ValueError(f"{problem.id} must give a size for each of {', '.join(self.dims)}")
             for values in (official.values, *official.exceptions.values()):
-                _require_choice(f"the values of {problem.id}", values, get_args(OfficialDistribution))
+                require_choice(f"the values of {problem.id}", values, get_args(OfficialDistribution))
 
-    def _require_sizes(self, user: str, names: Sequence[str]) -> None:
-        for name in (factor for size in names for factor in factors_of(size) if not factor.isdecimal()):
-            _require_choice(f"a size in {user}", name, [*self.dims, *self.options, *self.constants])
-
-
-def factors_of(size: str) -> list[str]:
-    """The factors of one entry of a shape, such as `groups*group_channels`."""
-    return [factor.strip() for factor in str(size).split("*")]
-
-
-def size_of(sizes: Sequence[str], extents: Mapping[str, int]) -> int:
-    """The product of these entries of a shape, given each name's value in `extents`."""
-    factors = (factor for size in sizes for factor in factors_of(size))
-    return math.prod(int(factor) if factor.isdecimal() else extents[factor] for factor in factors)
-
-
-def _require_choice(what: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise ValueError(f"{what} is {value!r}, not one of {', '.join(map(repr, choices))}")
+    def _require_sizes(self, user: str, sizes: Sequence[str]) -> None:
+        known = [*self.dims, *self.options, *self.constants]
+        for name in (name for size in sizes if size not in known for name in names_in(size)):
+            require_choice(f"a size in {user}", name, known)

@@ -8,12 +8,14 @@ import torch
 from kernelmut.spec.probes.layouts import VARIED_SPREAD, layout_of, strides_of
 from kernelmut.spec.probes.recipe import REGIMES, WEIGHT_DISTRIBUTIONS, Probe, Values
 from kernelmut.spec.targets.target import extents_of
-from kernelmut.substrate import Option, Structure, Substrate, Tensor, size_of
+from kernelmut.substrate import Option, Substrate, Tensor
+from kernelmut.substrate.sizes import size_of
+from kernelmut.substrate.tensors import FLOAT8_DTYPES, Structure
+from kernelmut.worker.related.drawing import Relation, draw_related
 
 LARGEST_HOST_DRAW = 2**20
 """Tensors of up to this many elements are drawn on the CPU, and so have the same values on every device."""
 _NON_FINITE = (math.nan, math.inf, -math.inf)
-_DTYPES = {"index": torch.int64, "mask": torch.bool}
 _MOST_PARTS = 32
 """Roughly how many parts a batch is split into when its slices cycle through several distributions."""
 
@@ -25,8 +27,7 @@ def blank_inputs(substrate: Substrate, probe: Probe, device: str | torch.device)
     for position, (name, tensor) in enumerate(substrate.tensors_for(backward=probe.backward).items()):
         shape = [size_of([size], extents) for size in tensor.shape]
         layout = layout_of(substrate, probe, name)
-        dtype = _DTYPES.get(tensor.domain) or getattr(torch, probe.dtype)
-        dtype = getattr(torch, tensor.dtype) if tensor.dtype else dtype
+        dtype = getattr(torch, tensor.dtype_in(probe.dtype))
         inputs.append(
             torch.empty_strided(shape, strides_of(shape, layout, position), dtype=dtype, device=device)
         )
@@ -42,7 +43,7 @@ def distinct_elements(tensor: torch.Tensor) -> torch.Tensor:
 
 def keyword_options(substrate: Substrate, probe: Probe) -> dict[str, Option]:
     """The options that a launcher and its reference take by keyword."""
-    return {name: probe.options[name] for name in substrate.options}
+    return {name: probe.sizes.get(name, probe.options[name]) for name in substrate.options}
 
 
 def draw_inputs(substrate: Substrate, probe: Probe, device: str | torch.device) -> list[torch.Tensor]:
@@ -58,11 +59,16 @@ def draw_into(inputs: Sequence[torch.Tensor], substrate: Substrate, probe: Probe
     tensors = substrate.tensors_for(backward=probe.backward)
     for position, (whole, (name, tensor)) in enumerate(zip(inputs, tensors.items(), strict=True)):
         out = distinct_elements(whole)
+        seed = probe.seed_at(position, is_weight=bool(tensor.initialiser))
+        if tensor.is_related:
+            relation, generator = relation_of(tensor, extents), torch.Generator().manual_seed(seed)
+            out.copy_(draw_related(out.shape, relation, probe.values[name].pattern, generator))
+            continue
         on_host = out.numel() <= LARGEST_HOST_DRAW
         device = torch.device("cpu") if on_host else out.device
         in_place = not on_host and out.is_contiguous() and out.dtype in (torch.float32, torch.bool)
-        drawn = out if in_place else torch.empty(out.shape, device=device)
-        seed = probe.seed_at(position, is_weight=bool(tensor.initialiser))
+        dtype = out.dtype if tensor.domain == "code" else torch.float32
+        drawn = out if in_place else torch.empty(out.shape, dtype=dtype, device=device)
         generator = torch.Generator(device).manual_seed(seed)
         _draw(drawn, tensor, probe.values[name], extents, generator)
         if tensor.structure:
@@ -71,8 +77,18 @@ def draw_into(inputs: Sequence[torch.Tensor], substrate: Substrate, probe: Probe
             drawn.fill_(1).view(-1)[::2] = -1
         if probe.factor != 1 and out.is_floating_point() and not tensor.initialiser:
             drawn.mul_(probe.factor)
+        if tensor.dtype in FLOAT8_DTYPES:
+            # A cast would turn what lies beyond the type's range into NaN or infinity.
+            drawn.clamp_(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max)
         if not in_place:
             out.copy_(drawn)
+
+
+def relation_of(tensor: Tensor, extents: Mapping[str, int]) -> Relation:
+    """What a tensor of indices, offsets, counts or lengths must satisfy at these sizes."""
+    assert tensor.bound
+    bound, is_sorted = size_of([tensor.bound], extents), tensor.structure == "sorted"
+    return Relation(tensor.domain, bound, tensor.least, tensor.distinct, tensor.sentinel, is_sorted)
 
 
 def _impose(structure: Structure, out: torch.Tensor) -> None:
@@ -85,6 +101,8 @@ def _impose(structure: Structure, out: torch.Tensor) -> None:
             out.copy_((out + out.mT) / 2)
         case "softmax":
             out.copy_(out.softmax(-1))
+        case "sorted":
+            out.copy_(out.sort().values)
 
 
 def _draw(
@@ -92,6 +110,8 @@ def _draw(
 ) -> None:
     if tensor.below:
         out.random_(0, size_of([tensor.below], extents), generator=generator)
+    elif tensor.domain == "code":
+        out.random_(torch.iinfo(out.dtype).min, None, generator=generator)
     elif tensor.domain == "mask":
         out.random_(0, 2, generator=generator)
     elif tensor.domain == "zero":

@@ -11,7 +11,7 @@ from kernelmut.output.tests.hidden_evidence import ROOM, CandidateInput, InputEv
 from kernelmut.output.tests.hidden_template import TEMPLATE
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.target import Target, extents_of
-from kernelmut.substrate import size_of
+from kernelmut.substrate.sizes import size_of
 from kernelmut.support.python_text import plain
 
 MARK = "# Written by `kernelmut synth --format kernelbench`, which may overwrite it.\n"

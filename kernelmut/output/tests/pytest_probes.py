@@ -9,8 +9,9 @@ from kernelmut.spec.probes.layouts import VARIED_SPREAD, layout_of, strides_of
 from kernelmut.spec.probes.recipe import WEIGHT_DISTRIBUTIONS, Probe, Values
 from kernelmut.spec.targets.project_code import EntryPoint
 from kernelmut.spec.targets.target import Target, extents_of
-from kernelmut.substrate import Tensor, size_of
+from kernelmut.substrate import Tensor
 from kernelmut.substrate.calls import arguments_of
+from kernelmut.substrate.sizes import size_of
 
 _DTYPES = {"index": "int64", "mask": "bool"}
 

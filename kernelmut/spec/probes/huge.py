@@ -8,7 +8,7 @@ from kernelmut.spec.probes.pool import INITIAL, in_direction, probe_of
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.probes.shapes import small_sizes
 from kernelmut.spec.targets.target import Target, extents_of
-from kernelmut.substrate import factors_of, size_of
+from kernelmut.substrate.sizes import names_in, size_of
 
 INT32_ELEMENTS = 2**31
 _HUGE_SLICE, _HUGE_SAMPLE = 2**16, 4
@@ -40,7 +40,7 @@ def huge_probe(target: Target, *, backward: bool = False) -> Probe | None:
             return None
     else:
         sizes = small_sizes(target)
-        if grown := [name for size in within for name in factors_of(size) if name in sizes]:
+        if grown := [name for size in within for name in names_in(size) if name in sizes]:
             sizes[grown[0]] *= math.ceil(_HUGE_SLICE / slice_of(sizes))
     sizes[batch_dim] = math.ceil(INT32_ELEMENTS / slice_of(sizes)) + substrate.dims[batch_dim].tile + 1
     probe = in_direction(probe_of(target, sizes, Values("normal"), INITIAL), substrate, backward=backward)

@@ -9,11 +9,17 @@ VARIED_SPREAD = 0.25
 
 
 def layout_of(substrate: Substrate, probe: Probe, name: str) -> str:
-    """The layout of one of a probe's tensors. A tensor that has a `structure` is never broadcast."""
+    """The layout of one of a probe's tensors.
+
+    Offsets, page tables and the like stay dense, as callers make them. A tensor that has a `structure` is
+    never broadcast.
+    """
     layout = probe.layout if name in substrate.tensors else probe.upstream_layout
+    tensor = substrate.tensors_for(backward=probe.backward)[name]
     # Broadcasting repeats one row, which cannot give a triangular or symmetric matrix.
-    is_structured = substrate.tensors_for(backward=probe.backward)[name].structure
-    return "dense" if is_structured and layout in ("broadcast", "scalar") else layout
+    return (
+        "dense" if tensor.is_related or (tensor.structure and layout in ("broadcast", "scalar")) else layout
+    )
 
 
 def strides_of(shape: Sequence[int], layout: str, position: int) -> list[int]:

@@ -34,6 +34,7 @@ DISTRIBUTIONS = (
 WEIGHT_DISTRIBUTIONS = ("initial", "varied")
 NON_FINITE_DISTRIBUTIONS = ("nan-injected", "adversarial")
 """The distributions with NaN or infinity. No schema allows those, so such a probe is never a witness."""
+_PATTERNS = {"sparse": "empty", "ties": "empty", "spikes": "uneven", "ramp": "uneven", "constant": "equal"}
 DTYPES = ("float32", "float16", "bfloat16")
 LAYOUTS = (
     "dense",
@@ -74,6 +75,13 @@ class Values:
     @property
     def is_plain(self) -> bool:
         return self.distribution in ("uniform", "normal", "initial") and (self.scale, self.offset) == (1, 0)
+
+    @property
+    def pattern(self) -> str:
+        """How these values size segments and pick related indices: one of `related.drawing.PATTERNS`."""
+        if self.is_plain:
+            return "ordinary"
+        return _PATTERNS.get(self.distribution, "mixed")
 
     def __str__(self) -> str:
         scale = "" if self.scale == 1 else f"*{self.scale:g}"

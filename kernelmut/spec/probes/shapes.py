@@ -4,7 +4,7 @@ import itertools
 
 from kernelmut.spec.targets.lowered_model import ModelTarget
 from kernelmut.spec.targets.target import Target
-from kernelmut.substrate import factors_of
+from kernelmut.substrate.sizes import names_in
 
 Sizes = dict[str, int]
 
@@ -47,7 +47,7 @@ def resized_sizes(target: Target) -> Sizes | None:
     if official is None:
         return None
     in_weights = (size for name in substrate.weights for size in substrate.tensors[name].shape)
-    fixed = {name for size in in_weights for name in factors_of(size)}
+    fixed = {name for size in in_weights for name in names_in(size)}
     fixed.update(_FIXED_BY_CONSTRUCTOR.get(target.id, ()))
     ragged = target.lowering.ragged if isinstance(target, ModelTarget) else ragged_sizes(target)
     free = {name: size for name, size in ragged.items() if name not in fixed}

@@ -11,7 +11,8 @@ from pathlib import Path
 from kernelmut.errors import InputError, match_name
 from kernelmut.spec.targets.declarations import declared_substrates
 from kernelmut.spec.targets.project_code import ProjectCode
-from kernelmut.substrate import Option, Problem, Substrate, Tensor, size_of
+from kernelmut.substrate import Option, Problem, Substrate, Tensor
+from kernelmut.substrate.sizes import size_of
 from kernelmut.support import hashing, syntax
 
 BUNDLED_PREFIX = "kernelmut:"

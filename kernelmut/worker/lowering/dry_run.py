@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelmut.spec.targets.target import bundled_substrate
-from kernelmut.substrate import Option, Substrate, factors_of, size_of
+from kernelmut.substrate import Option, Substrate
+from kernelmut.substrate.sizes import names_in, size_of
 from kernelmut.worker.oracle.exact import flatten_outputs
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, without_dispatch_modes
 from kernelmut.worker.triton_backend.kernels import is_tritons_own
@@ -43,7 +44,7 @@ def _extents(
     axes = [axis for pair in zip(declared, shapes, strict=True) for axis in zip(*pair, strict=True)]
     extents = {name: value for name, value in options.items() if isinstance(value, int)}
     for entry, size in axes * 3:
-        unknown = [each for each in factors_of(entry) if not each.isdecimal() and each not in extents]
+        unknown = [each for each in names_in(entry) if each not in extents]
         if len(unknown) == 1:
             extents[unknown[0]] = size // size_of([entry], extents | {unknown[0]: 1})
     if any(size_of([entry], extents) != size for entry, size in axes):

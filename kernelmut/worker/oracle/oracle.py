@@ -11,7 +11,8 @@ from kernelmut.runtime import readings
 from kernelmut.spec.allowance import FP32_EPSILON, Allowance, Conditioning
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.target import extents_of
-from kernelmut.substrate import Substrate, size_of
+from kernelmut.substrate import Substrate
+from kernelmut.substrate.sizes import size_of
 from kernelmut.worker.inputs import draw_inputs
 from kernelmut.worker.oracle.arithmetic import LARGE_LOGITS, ONE_VALUE, OUT_OF_RANGE, arithmetic_in
 from kernelmut.worker.oracle.comparers import OutputComparer, measures_on, take_readings

@@ -23,7 +23,7 @@ from kernelmut.spec.probes.shapes import SQUARE_PROBLEMS, Sizes, broad_sizes, mi
 from kernelmut.spec.probes.variants import variant_probes
 from kernelmut.spec.protocols.suite import Suite, read_suite, shipped_suites
 from kernelmut.spec.targets.target import extents_of
-from kernelmut.substrate import size_of
+from kernelmut.substrate.sizes import size_of
 from kernelmut.workflows.check.messages import SMALL_ELEMENTS, OpenedCheck
 
 RAGGED = "ragged"

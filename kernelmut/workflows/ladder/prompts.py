@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from kernelmut.matrix.rows import MutantRow
 from kernelmut.spec.targets.target import Target
-from kernelmut.substrate import Tensor, factors_of
+from kernelmut.substrate import Tensor
+from kernelmut.substrate.sizes import substituted
 from kernelmut.support import syntax
 from kernelmut.workflows.ladder.recipes import (
     DISTRIBUTIONS,
@@ -37,6 +38,9 @@ _DOMAINS = {
     "sign": ", random signs that a recipe leaves out",
     "index": ", random indices that a recipe leaves out",
     "mask": ", random booleans that a recipe leaves out",
+    "zero": ", zeros that a recipe leaves out",
+    **{kind: f", random {kind} that a recipe leaves out" for kind in ("offsets", "lengths", "counts")},
+    "code": ", random quantised codes that a recipe leaves out",
 }
 _STRUCTURES = {
     None: "",
@@ -44,6 +48,7 @@ _STRUCTURES = {
     "lower": ", then set to zero above the diagonal",
     "symmetric": ", then averaged with its transpose",
     "softmax": ", then replaced by its softmax along the last axis",
+    "sorted": ", sorted along the last axis",
 }
 
 
@@ -77,11 +82,10 @@ def _code(target: Target) -> str:
 
 
 def _recipes(target: Target) -> str:
-    def extent(size: str) -> str:
-        return "*".join(str(target.options.get(factor, factor)) for factor in factors_of(size))
+    fixed = {name: value for name, value in target.options.items() if name not in target.substrate.dims}
 
     def tensor_line(name: str, tensor: Tensor) -> str:
-        shape = ", ".join(map(extent, tensor.shape))
+        shape = ", ".join(substituted(size, fixed) for size in tensor.shape)
         weight = ", a weight" if tensor.initialiser else ""
         return f"- {name}: shape [{shape}]{weight}{_DOMAINS[tensor.domain]}{_STRUCTURES[tensor.structure]}"
 

@@ -12,7 +12,8 @@ import torch
 
 from kernelmut.errors import InputError
 from kernelmut.spec.probes.recipe import Values
-from kernelmut.substrate import FIXED_DTYPES, Option, Structure, Tensor
+from kernelmut.substrate import Option, Tensor
+from kernelmut.substrate.tensors import FIXED_DTYPES, Structure
 from kernelmut.support.python_text import fresh_name, is_name
 from kernelmut.worker.torch_compat.cuda_emulation import emulate_cuda
 from kernelmut.workflows.infer.draft import (

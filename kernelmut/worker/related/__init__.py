@@ -1,0 +1,1 @@
+"""Integer inputs that refer to other inputs: offsets, lengths, page tables, slots, routing and labels."""
