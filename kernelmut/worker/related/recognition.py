@@ -1,0 +1,302 @@
+"""Recognise the roles of a call's integer tensors, from their values, shapes and names.
+
+Integer tensors often depend on each other in ways that one example cannot show. So roles are given only if
+every such tensor has one, and only in combinations that are known to be independent. Otherwise the caller
+must keep the values that it was given.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+
+import torch
+
+from kernelmut.worker.related.drawing import Relation
+from kernelmut.worker.related.roles import DERIVATIONS, Arguments, Derived, Extent, Role, Roles, segments_of
+
+_INDEX_TYPES = (torch.int16, torch.int32, torch.int64)
+_NAMES = {
+    "offsets": r"(^|_)cu(m|_|$)|offs|indptr|start_?loc|(row|seq)_?ptr|bounds",
+    "counts": r"len|size|count|split|_per_",
+    "lengths": r"len(s|gths?)?(_|$)|seqused",
+    "page table": r"(block|page)_?(tables?|ids|idx|indices)|^tables?$",
+    "slots": r"slot|(cache|kv|state|dest)_?(loc|ind|idx|ids)",
+    "permutation": r"perm|order",
+    "routing": r"top_?k|expert|rout",
+    "labels": r"label|target|(input|token)_?ids",
+}
+_SEGMENTS = ("offsets", "counts", "lengths")
+_TELLING_PERMUTATION = 6
+
+
+def may_point(x: object) -> bool:
+    """Whether an argument is a tensor of integers that may be offsets, lengths or indices."""
+    return isinstance(x, torch.Tensor) and x.dtype in _INDEX_TYPES and x.numel() > 0
+
+
+def recognise(
+    arguments: Arguments, *, constant: Collection[str] = (), free: Collection[str] = (), writes: bool = False
+) -> Roles:
+    """The role of each integer tensor in a call, or nothing if any is in doubt.
+
+    `constant` names arguments that the caller cannot replace, such as weights and a constructor's sizes. They
+    may only give sizes. `free` names integer tensors that are known to be independent of all else, such as
+    packed weights, and so need no role. `writes` says whether the call writes to an argument.
+    """
+    return _Call(arguments, constant, free, writes).roles()
+
+
+def _is_named(name: str, kind: str) -> bool:
+    return bool(re.search(_NAMES[kind], name.lower()))
+
+
+class _Call:
+    def __init__(
+        self, arguments: Arguments, constant: Collection[str], free: Collection[str], writes: bool
+    ) -> None:
+        self._arguments, self._free, self._writes = arguments, free, writes
+        self._tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+        self._numbers = {name: x for name, x in arguments.items() if type(x) is int}
+        self._replaceable = [name for name in arguments if name not in constant]
+        self._integers = {
+            name: x.to("cpu", torch.int64)
+            for name, x in self._tensors.items()
+            if may_point(x) and name not in constant
+        }
+        self._found: dict[str, Role | Derived] = {}
+
+    def roles(self) -> Roles:
+        finders = (self._offsets, self._counts, self._page_table, self._lengths, self._indices)
+        for find in finders:
+            # Shorter segments come first, since keys are drawn to cover their queries.
+            for name, x in sorted(self._integers.items(), key=lambda each: int(each[1].max())):
+                if name not in self._found and (role := find(name, x)):
+                    self._found[name] = role
+                    self._derive_from(name, role)
+        is_explained = all(name in self._found or name in self._free for name in self._integers)
+        if not (is_explained and self._are_independent()) or self._has_a_mask():
+            return {}
+        return self._paired(self._with_shapes())
+
+    def _kinds(self, *kinds: str) -> dict[str, Role]:
+        return {name: r for name, r in self._found.items() if isinstance(r, Role) and r.kind in kinds}
+
+    def _axes(self) -> Iterator[tuple[str, int, int]]:
+        """The name, axis and size of each axis of the tensors whose sizes the caller decides."""
+        for name, x in self._tensors.items():
+            if name not in self._integers or (name in self._free and name not in self._found):
+                yield from ((name, axis, size) for axis, size in enumerate(x.shape))
+
+    def _equal_to(self, size: int, step: int = 0) -> tuple[Extent, ...]:
+        """The axes and numbers of this size."""
+        axes = (Extent(((name, axis),), step) for name, axis, own in self._axes() if own == size)
+        numbers = (
+            Extent(((name, None),), step)
+            for name, own in self._numbers.items()
+            if own == size and "max" not in name.lower()
+        )
+        return (*axes, *numbers)
+
+    def _offsets(self, name: str, x: torch.Tensor) -> Role | None:
+        if x.dim() != 1 or len(x) < 2 or x[0] != 0 or x.diff().min() < 0:
+            return None
+        is_telling = len(x) > 2 and x.diff().max() > 1 and not self._has_another_name(name)
+        return self._packed("offsets", x) if is_telling or _is_named(name, "offsets") else None
+
+    def _has_another_name(self, name: str) -> bool:
+        return any(_is_named(name, kind) for kind in _NAMES if kind not in _SEGMENTS)
+
+    def _counts(self, name: str, x: torch.Tensor) -> Role | None:
+        is_candidate = x.dim() == 1 and len(x) > 1 and x.min() >= 0 and _is_named(name, "counts")
+        is_of_pages = any(_is_named(other, "page table") for other in self._integers)
+        return self._packed("counts", x) if is_candidate and not is_of_pages else None
+
+    def _packed(self, domain: str, x: torch.Tensor) -> Role | None:
+        total = int(segments_of(x, domain).sum())
+        over = self._equal_to(total)
+        if not any(axis is not None for each in over for _, axis in each.factors):
+            return None
+        return self._of_segments(domain, x, over)
+
+    def _of_segments(self, domain: str, x: torch.Tensor, over: tuple[Extent, ...]) -> Role:
+        segments = segments_of(x, domain)
+        limits = (
+            limit
+            for name, limit in self._numbers.items()
+            if not self._is_longest(name, segments)
+            and (limit == segments.max() or ("max" in name.lower() and limit > segments.max()))
+        )
+        bound = min(each.at(self._arguments) for each in over)
+        relation = Relation(domain, bound, least=min(1, int(segments.min())))
+        return Role(domain, relation, over, (), min(limits, default=None))
+
+    def _is_longest(self, name: str, segments: torch.Tensor) -> bool:
+        is_named = name in self._replaceable and "max" in name.lower()
+        return is_named and self._numbers[name] == int(segments.max())
+
+    def _lengths(self, name: str, x: torch.Tensor) -> Role | None:
+        if x.dim() != 1 or x.min() < 0 or not _is_named(name, "lengths"):
+            return None
+        if tables := self._kinds("page table"):
+            # A sequence's capacity is the table's width times the page size, which is some axis of the cache.
+            table, role = next(iter(tables.items()))
+            caches = {each.factors[0][0] for each in role.over}
+            inner = ((n, axis) for n, axis, _ in self._axes() if n in caches and axis)
+            over = [Extent(((table, 1), axis)) for axis in inner]
+        else:
+            padded = {n for n, axis, size in self._axes() if size == len(x) and axis < 2}
+            axes = ((n, axis) for n, axis, size in self._axes() if n in padded and (axis or size != len(x)))
+            over = [Extent((axis,)) for axis in axes]
+        longest = int(x.max())
+        over = [each for each in over if each.at(self._arguments) >= longest]
+        if self._writes:
+            # The call may append to each sequence, so keep the room that the example has.
+            over = [each._replace(step=longest - each.at(self._arguments)) for each in over]
+        return self._of_segments("lengths", x, tuple(over)) if over else None
+
+    def _page_table(self, name: str, x: torch.Tensor) -> Role | None:
+        if x.dim() != 2 or not _is_named(name, "page table") or x.min() < -1:
+            return None
+        packed = {e.factors[0][0] for role in self._kinds("offsets").values() for e in role.over}
+        # A cache's pages lie along its first axis, or its second if the first stacks keys and values.
+        caches = {
+            other: axis
+            for other, axis, size in reversed(list(self._axes()))
+            if axis < 2 and self._tensors[other].dim() > axis + 2 and size > x.max() and other not in packed
+        }
+        likely = [other for other in caches if len(self._tensors[other]) != len(x)] or caches
+        over = tuple(Extent(((other, caches[other]),)) for other in likely)
+        if not over:
+            return None
+        bound = min(each.at(self._arguments) for each in over)
+        # Sequences that are only read may share pages, as they do with a cached prefix.
+        distinct = "all" if self._writes or len(x.unique()) == x.numel() else None
+        is_possible = not distinct or x.numel() <= bound
+        return (
+            Role("page table", Relation("index", bound, distinct=distinct), over, ()) if is_possible else None
+        )
+
+    def _indices(self, name: str, x: torch.Tensor) -> Role | None:
+        negatives, used = x[x < 0].unique(), x[x >= 0]
+        if name in self._free or len(negatives) > 1 or not (len(used) and x.dim()):
+            return None
+        sentinel, needed = int(negatives[0]) if len(negatives) else None, int(used.max()) + 1
+        is_distinct = len(used.unique()) == len(used)
+        singles = [Extent(((other, axis),)) for other, axis, size in self._axes() if size >= needed]
+        most: int | None = needed
+        if is_distinct and _is_named(name, "slots") and (over := self._caches(needed)):
+            kind, distinct, most = "slots", "all", None
+        elif self._is_permutation(name, x):
+            return Role("permutation", Relation("index", needed, distinct="row"), self._equal_to(needed), ())
+        elif (
+            x.dim() == 2 and _is_named(name, "routing") and x.sort().values.diff().all() and sentinel is None
+        ):
+            kind, distinct, over = "routing", "row", self._experts(singles, x)
+        elif _is_named(name, "labels") and x.min() != x.max():
+            kind, distinct, over = "labels", None, singles
+        else:
+            return None
+        bound = min([*(each.at(self._arguments) for each in over), *([most] if most else [])])
+        is_sorted = x.shape[-1] > 1 and x.numel() >= _TELLING_PERMUTATION and bool(x.diff().min() >= 0)
+        relation = Relation("index", bound, 0, distinct, sentinel, is_sorted and kind != "slots")
+        return Role(kind, relation, tuple(over), (), most)
+
+    def _experts(self, singles: list[Extent], x: torch.Tensor) -> list[Extent]:
+        """The axes that may count experts: not the tokens', unless the values reach exactly that size."""
+        return [
+            each for each in singles if (size := each.at(self._arguments)) != len(x) or size == x.max() + 1
+        ]
+
+    def _caches(self, needed: int) -> list[Extent]:
+        """The sizes that slots may index: the leading axis of a cache, or that times its page size."""
+        named = {name: x for name, x in self._tensors.items() if re.search("cache|state|buffer|pool", name)}
+        over = []
+        for name, x in named.items():
+            if name not in self._integers and x.dim():
+                paged = [Extent(((name, 0), (name, axis))) for axis in range(1, x.dim())]
+                over += [Extent(((name, 0),))] if len(x) >= needed else paged
+        return [each for each in over if each.at(self._arguments) >= needed]
+
+    def _is_permutation(self, name: str, x: torch.Tensor) -> bool:
+        rising = torch.arange(x.shape[-1], device="cpu")
+        is_telling = len(rising) >= _TELLING_PERMUTATION and bool((x != rising).any())
+        has_each_once = bool((x.sort().values == rising).all())
+        return has_each_once and (is_telling or _is_named(name, "permutation"))
+
+    def _derive_from(self, source: str, role: Role) -> None:
+        own = self._integers[source]
+        segments = segments_of(own, role.kind) if role.kind in _SEGMENTS else None
+        for name, x in self._integers.items():
+            if name not in self._found and x.equal(own):
+                self._found[name] = Derived(source, "same")
+            for how, derive in DERIVATIONS.items() if segments is not None else ():
+                if name not in self._found and segments is not None and x.equal(derive(segments)):
+                    self._found[name] = Derived(source, how)
+        for name in self._numbers if segments is not None else ():
+            if segments is not None and self._is_longest(name, segments):
+                if name in self._found:
+                    # It is the longest segment of two tensors, so it stays, and limits both.
+                    self._limit_by(name, source)
+                else:
+                    self._found[name] = Derived(source, "longest")
+
+    def _limit_by(self, number: str, source: str) -> None:
+        for name in (self._found.pop(number)[0], source):
+            role = self._found[str(name)]
+            assert isinstance(role, Role)
+            self._found[str(name)] = role._replace(most=self._numbers[number])
+
+    def _are_independent(self) -> bool:
+        """Whether the roles form a combination whose members can be drawn one after another."""
+        counts = {
+            len(segments_of(self._integers[name], r.kind)) for name, r in self._kinds(*_SEGMENTS).items()
+        }
+        others = self._kinds("page table", "slots", "permutation", "routing")
+        if len(self._kinds(*_SEGMENTS)) > 2 or len(counts) > 1 or len(others) > 1:
+            return False
+        for name, role in others.items():
+            is_per_sequence = role.kind in ("page table", "slots") and counts == {len(self._integers[name])}
+            if counts and not is_per_sequence:
+                return False
+        return True
+
+    def _has_a_mask(self) -> bool:
+        """Whether another tensor may repeat what lengths or offsets say, as a padding mask does."""
+        if not self._kinds(*_SEGMENTS):
+            return False
+        others = (self._tensors[name] for name in self._replaceable if name in self._tensors)
+        return any(
+            x.dtype == torch.bool or (x.is_floating_point() and x.itemsize > 1 and bool(x.isneginf().any()))
+            for x in others
+        )
+
+    def _with_shapes(self) -> dict[str, Role | Derived]:
+        """The roles, with the sizes that each one's axes must equal."""
+        found = dict(self._found)
+        first = next(iter(self._kinds(*_SEGMENTS, "page table")), None)
+        for name, role in self._kinds(*_NAMES).items():
+            shape = self._integers[name].shape
+            follows = [self._equal_to(size) for size in shape]
+            if role.kind == "offsets":
+                follows[0] = self._equal_to(shape[0] - 1, step=1)
+            if role.kind == "page table":
+                follows[1] = ()
+            if first and name != first and role.kind in (*_SEGMENTS, "page table", "slots"):
+                step = (role.kind == "offsets") - (self._found[first][0] == "offsets")
+                follows[0] = (*follows[0], Extent(((first, 0),), step))
+            found[name] = role._replace(follows=tuple(follows))
+        return found
+
+    def _paired(self, found: dict[str, Role | Derived]) -> Roles:
+        """The roles, with the order between two tensors of segments that the example has."""
+        pair = {
+            name: role for name, role in found.items() if isinstance(role, Role) and role.kind in _SEGMENTS
+        }
+        if len(pair) < 2:
+            return found
+        (first, _), (second, later) = pair.items()
+        a, b = (segments_of(self._integers[name], role.kind) for name, role in pair.items())
+        if (a >= b).all():
+            return {}
+        leaves_room = later.kind == "lengths" and bool((a + b).max() <= later.relation.bound)
+        found[second] = later._replace(beside=first, covers=bool((b >= a).all()), leaves_room=leaves_room)
+        return found

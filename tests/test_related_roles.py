@@ -1,0 +1,124 @@
+import itertools
+
+import pytest
+import torch
+
+from kernelmut.worker.related.drawing import PATTERNS
+from kernelmut.worker.related.recognition import recognise
+from kernelmut.worker.related.redrawing import NoValidValues, may_have_empty_segments, redrawn
+from kernelmut.worker.related.roles import Role
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def kinds(roles):
+    return {name: role.kind if isinstance(role, Role) else role.how for name, role in roles.items()}
+
+
+def draws(example, *, adds_empty=False, writes=False, **shapes):
+    """Calls like the example, with these other shapes, in every pattern."""
+    roles = recognise(example, writes=writes)
+    resized = example | {name: torch.empty(shape) for name, shape in shapes.items()}
+    for pattern, seed in itertools.product(PATTERNS, range(8)):
+        yield resized | redrawn(roles, resized, pattern, seed, adds_empty=adds_empty)
+
+
+CU = ints(0, 5, 45, 60)
+VARLEN = {"q": torch.ones(60, 4, 8), "cu_q": CU, "cu_k": CU.clone(), "seq_lens": CU.diff(), "max_seqlen": 40}
+PAGED = {
+    "q": torch.ones(3, 2, 8),
+    "cache": torch.ones(20, 16, 2, 8),
+    "block_table": torch.arange(12, dtype=torch.int32).flip(0).view(3, 4),
+    "context_lens": ints(50, 3, 17),
+}
+SLOTS = {"k": torch.ones(5, 2, 8), "k_cache": torch.zeros(6, 4, 2, 8), "slot_mapping": ints(20, 3, -1, 7, 11)}
+
+
+def test_what_is_computed_from_offsets_follows_them():
+    assert kinds(recognise(VARLEN)) == {
+        "cu_q": "offsets",
+        "cu_k": "same",
+        "seq_lens": "counts",
+        "max_seqlen": "longest",
+    }
+    calls = list(draws(VARLEN, q=(201, 4, 8)))
+    for call in calls:
+        assert (call["cu_q"][-1], call["cu_q"].dtype) == (201, torch.int32) and call["cu_k"].equal(
+            call["cu_q"]
+        )
+        assert call["seq_lens"].equal(call["cu_q"].diff()) and call["max_seqlen"] == call["seq_lens"].max()
+    assert {len(call["seq_lens"]) for call in calls} == {1, 3}
+    assert min(call["seq_lens"].min() for call in calls) == 1
+
+
+def test_empty_segments_come_only_on_request_and_never_for_lengths():
+    assert any(call["seq_lens"].min() == 0 for call in draws(VARLEN, adds_empty=True))
+    assert (may_have_empty_segments(recognise(VARLEN)), may_have_empty_segments(recognise(PAGED))) == (
+        True,
+        False,
+    )
+
+
+def test_a_named_maximum_limits_the_segments_and_a_state_gives_their_number():
+    example = {"x": torch.ones(60, 8), "cu": CU, "state": torch.ones(3, 8), "max_len": 48}
+    for call in draws(example, x=(200, 8), state=(5, 8)):
+        assert (len(call["cu"]), call["cu"][-1], call["max_len"]) == (6, 200, 48) and call[
+            "cu"
+        ].diff().max() <= 48
+    with pytest.raises(NoValidValues):
+        next(draws(example, x=(200, 8)))
+
+
+def test_keys_stay_as_long_as_their_queries():
+    example = {"q": torch.ones(60, 8), "k": torch.ones(90, 8), "cu_q": CU, "cu_k": ints(0, 9, 70, 90)}
+    for swapped in (example, dict(reversed(example.items()))):
+        for call in draws(swapped, adds_empty=True, q=(17, 8), k=(31, 8)):
+            assert (call["cu_k"].diff() >= call["cu_q"].diff().clamp(min=1)).all() and call["cu_k"][-1] == 31
+
+
+def test_lengths_fit_their_pages_and_the_pages_fit_the_cache():
+    assert kinds(recognise(PAGED)) == {"block_table": "page table", "context_lens": "lengths"}
+    for call in draws(PAGED, q=(5, 2, 8), cache=(23, 7, 2, 8)):
+        table, lengths = call["block_table"], call["context_lens"]
+        assert table.shape == (5, 4) and len(table.unique()) == 20 and table.max() < 23
+        assert len(lengths) == 5 and lengths.min() >= 1 and lengths.max() == 28
+
+
+def test_a_call_that_may_append_keeps_the_room_of_its_example():
+    assert max(call["context_lens"].max() for call in draws(PAGED, writes=True)) == 50
+
+
+def test_slots_stay_distinct_and_keep_their_sentinel():
+    calls = list(draws(SLOTS, k=(9, 2, 8), k_cache=(3, 4, 2, 8)))
+    for slots in (call["slot_mapping"] for call in calls):
+        assert len(slots) == 9 and len(slots[slots >= 0].unique()) == (slots >= 0).sum() and slots.max() < 12
+    assert any(call["slot_mapping"].min() == -1 for call in calls)
+
+
+def test_routing_permutations_and_labels():
+    routed = {"x": torch.ones(3, 32), "w": torch.ones(4, 32, 16), "topk_ids": ints([0, 3], [2, 1], [3, 1])}
+    for call in draws(routed, x=(50, 32), w=(9, 32, 16)):
+        assert (
+            call["topk_ids"].shape == (50, 2) and call["topk_ids"].diff().all() and call["topk_ids"].max() < 4
+        )
+    for call in draws({"x": torch.ones(6, 9), "p": ints(3, 1, 0, 5, 4, 2)}, x=(11, 9)):
+        assert sorted(call["p"].tolist()) == list(range(11))
+    labelled = {"logits": torch.ones(4, 10), "labels": ints(1, -100, 9, 3)}
+    assert {y for call in draws(labelled, logits=(30, 3)) for y in call["labels"].tolist()} == {-100, 0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        VARLEN | {"chunk_indices": ints([0, 0], [1, 0], [1, 1], [2, 0])},
+        VARLEN | {"mask": torch.ones(3, 40, dtype=torch.bool)},
+        PAGED | {"slot_mapping": ints(177, 115, 33)},
+        {"x": torch.ones(61, 8), "cu_seqlens": CU},
+        {"x": torch.ones(8, 8), "position_ids": torch.arange(8)},
+        {"x": torch.ones(6, 9), "perm": ints(3, 1, 0, 5, 4, 2), "inverse": ints(2, 1, 5, 0, 4, 3)},
+    ],
+)
+def test_a_call_with_any_integer_in_doubt_has_no_roles(example):
+    assert recognise(example) == {}
