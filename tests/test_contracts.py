@@ -51,6 +51,7 @@ TRITON = {
     "triton.runtime.interpreter:InterpreterBuilder.create_dot": "self a b d input_precision",
     "triton.runtime.interpreter:InterpreterBuilder.set_grid_idx": "self",
     "triton.runtime.interpreter:ReduceOps.sum": "self input",
+    "triton.runtime.interpreter:_convert_float": "input input_dtype output_dtype rounding_mode",
     "triton.runtime.interpreter:_get_np_dtype": "tt_dtype",
     "triton.runtime.interpreter:_patch_builtin": "pkg builder",
     "triton.runtime.interpreter:interpreter_builder.options.sanitize_overflow": "",

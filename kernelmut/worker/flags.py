@@ -8,6 +8,8 @@ from collections.abc import Iterable
 
 import torch
 
+from kernelmut.worker.low_bit import computable
+
 _MOST_AT_ONCE = 2**22
 """Tensors with more elements than this first try `torch.equal`, which waits but needs no temporaries."""
 
@@ -25,6 +27,7 @@ def are_identical(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> list[bo
     def flag(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
             return torch.tensor(False)
+        a, b = computable(a), computable(b)
         if a.numel() > _MOST_AT_ONCE and torch.equal(a, b):
             return torch.tensor(True)
         return ((a == b) | (a.isnan() & b.isnan())).all()

@@ -9,13 +9,18 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelmut.spec.allowance import FP32_EPSILON
+from kernelmut.worker.low_bit import computable, is_code, is_float8
 from kernelmut.worker.oracle.exact import Reference, flatten_outputs
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 
 ONE_VALUE = "it normalises a single value"
 OUT_OF_RANGE = "a product spans fp32's range, which another order of multiplying may leave"
 LARGE_LOGITS = "rounding its large logits decides it"
+FLOAT8_SUMS = "tensor cores sum products of 8-bit floats with few digits"
+_FLOAT8_SUM_EPSILON, _FLOAT8_SUM_STEP = 2.0**-13, 32
+"""Hopper's tensor cores add fp8 products 32 at a time, and keep 13 bits after the leading one."""
 _SUMS = re.compile(r"norm|mean|var|std|sum|dist")
+_PRODUCTS = re.compile(r"convolution|mm_?$|attention")
 _MOVES_ONLY = ("clone", "_to_copy", "copy_", "_unsafe_view", "empty_like")
 _SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax")
 _DIFFERENCES = ("sub", "sub_", "rsub")
@@ -50,7 +55,8 @@ class Arithmetic(EagerDispatchMode):
         """The names of the operators that compute something, as opposed to views and copies."""
         self.dtypes: set[torch.dtype] = set()
         """The dtypes of all the operators' results."""
-        self._has_summed = self._has_mean_of_one = False
+        self._float8_terms = 0
+        self._has_summed = self._has_mean_of_one = self._has_float8 = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -59,10 +65,11 @@ class Arithmetic(EagerDispatchMode):
         self.subtracts_sums |= self._has_summed and name in _DIFFERENCES
         self.centres_one_value |= self._has_mean_of_one and name in _DIFFERENCES
         self.dtypes.update(y.dtype for y in made)
+        self._has_float8 |= any(is_float8(x.dtype) for x in given)
         if given and not func.is_view and name not in _MOVES_ONLY:
             self.operators.add(operator_name(func))
         if name == "_to_copy" and made and given[0].is_floating_point() and not made[0].is_floating_point():
-            self.casts_non_finite |= not given[0].isfinite().all()
+            self.casts_non_finite |= not computable(given[0]).isfinite().all()
         if name == "topk" and made and made[0].is_floating_point():
             self.selects_masked |= bool((made[0].isneginf() | (made[0] == 0)).any())
         if name in _SOFTMAXES and given:
@@ -74,7 +81,9 @@ class Arithmetic(EagerDispatchMode):
             self.largest_score = max(self.largest_score, math.prod(lengths))
         largest = max(given, key=torch.Tensor.numel)
         reduced = largest.numel() // min(y.numel() for y in made)
-        if name.endswith("mm") and given[-1].dim() > 1:
+        if name == "_scaled_mm":
+            terms = given[0].shape[-1]
+        elif name.endswith("mm") and given[-1].dim() > 1:
             terms = given[-1].shape[-2]
         elif name == "convolution":
             is_transposed, groups = args[6], args[8]
@@ -82,6 +91,8 @@ class Arithmetic(EagerDispatchMode):
         else:
             terms = max(reduced, *largest.shape, 1)
         self.terms = max(self.terms, terms)
+        if self._has_float8 and _PRODUCTS.search(name):
+            self._float8_terms = max(self._float8_terms, terms, _FLOAT8_SUM_STEP)
         # Recognise a normalisation by its extra outputs, which are its statistics.
         normalises = "_norm" in name and "backward" not in name and len(made) > 1
         self.subtracts_sums |= normalises
@@ -102,14 +113,22 @@ class Arithmetic(EagerDispatchMode):
         return 2 * FP32_EPSILON * self.largest_logit
 
     @property
+    def float8_rtol(self) -> float:
+        """The relative error that a product of 8-bit floats may have on tensor cores, or 0 if there is none.
+
+        Each term is truncated as it is added, so the error grows with their number.
+        """
+        return self._float8_terms * _FLOAT8_SUM_EPSILON
+
+    @property
     def may_overflow_exp(self) -> bool:
         return max(self.largest_logit, self.largest_score) * FP32_EPSILON >= 1
 
     def may_leave_range(self, inputs: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> bool:
         """Whether a product spans so much of fp32's range that another order could overflow or underflow."""
-        if not (self.multiplies_along and any((x.abs() > 1).any() for x in inputs if x.is_floating_point())):
+        if not (self.multiplies_along and any((x.abs() > 1).any() for x in inputs if not is_code(x.dtype))):
             return False
-        sizes = [y.abs().nan_to_num(0, 0) for y in exact if y.is_floating_point() and y.numel()]
+        sizes = [y.abs().nan_to_num(0, 0) for y in exact if not is_code(y.dtype) and y.numel()]
         least = torch.finfo(torch.float32).tiny * max([1.0, *(float(each.max()) for each in sizes)])
         return any(((each < least) & (each != 0)).any() for each in sizes)
 

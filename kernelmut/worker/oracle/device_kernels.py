@@ -9,6 +9,7 @@ import triton.language as tl
 
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.protocols.comparison import EITHER_EPSILON, Comparison, Side
+from kernelmut.worker.low_bit import computable, is_code
 from kernelmut.worker.oracle.measures import CHECKSUM_MULTIPLIER, ExpectedOutput
 
 _BLOCK = 1024
@@ -66,7 +67,7 @@ def _exact_kernel(
     row_length: tl.int64,
     rtol,
     atol,
-    INTEGER: tl.constexpr,
+    CODES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     error = tl.zeros([BLOCK], tl.float64)
@@ -80,7 +81,7 @@ def _exact_kernel(
         control = tl.load(control_ptr + offsets, mask, 0).to(tl.float64)
         scale = _finite_size(exact) + tl.load(row_scale_ptr + offsets // row_length, mask, 1)
         distance = _distance(values, exact)
-        if INTEGER:
+        if CODES:
             distance = tl.where(distance > 0, _INF, distance)
         error = tl.maximum(error, distance / scale)
         wrong = tl.where(distance > rtol * scale + atol, 1.0, wrong)
@@ -224,9 +225,10 @@ def _restore_kernel(
 def against_exact(
     out: torch.Tensor, candidate: torch.Tensor, expected: ExpectedOutput, allowed: Allowance
 ) -> None:
-    n, row_length, integer = candidate.numel(), expected.exact.shape[1], not candidate.is_floating_point()
+    exact, row_scale, control = expected
+    n, operands = candidate.numel(), (_loadable(candidate), exact, row_scale, computable(control))
     _exact_kernel[_grid(n)](
-        out, candidate.contiguous(), *expected, n, row_length, *allowed, integer, _BLOCK, num_warps=8
+        out, *operands, n, exact.shape[1], *allowed, is_code(control.dtype), _BLOCK, num_warps=8
     )
 
 
@@ -242,8 +244,8 @@ def against_reference(
     n = candidate.numel()
     _reference_kernel[_grid(n)](
         out,
-        candidate.contiguous(),
-        reference,
+        _loadable(candidate),
+        computable(reference),
         _on_device(tuple(tolerances), out.device),
         n,
         len(tolerances),
@@ -272,8 +274,8 @@ def count_failures(
     )
     _count_kernel[_grid(n)](
         out,
-        candidate.contiguous(),
-        reference,
+        _loadable(candidate),
+        computable(reference),
         n,
         float(check.atol),
         float(check.rtol),
@@ -302,6 +304,11 @@ def restore(out: torch.Tensor, words: torch.Tensor, pristine: torch.Tensor, fill
     _restore_kernel[(len(words) // (4 * _BLOCK),)](
         out, words, pristine, len(pristine), fill, 4 * _BLOCK, num_warps=8
     )
+
+
+def _loadable(x: torch.Tensor) -> torch.Tensor:
+    """The tensor as the kernels read it: contiguous, and not in an 8-bit float, which older GPUs lack."""
+    return computable(x).contiguous()
 
 
 def _grid(n: int) -> tuple[int]:

@@ -9,6 +9,7 @@ import torch
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.substrate import Option, Substrate
 from kernelmut.worker.inputs import keyword_options
+from kernelmut.worker.low_bit import is_code
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.tf32 import allowing_tf32
 from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map
@@ -24,11 +25,34 @@ _CHUNK_ELEMENTS = 2**27
 
 
 class Widened(EagerDispatchMode):
-    """A dispatch mode that keeps a reference in fp64, even where it casts down, as with `.float()`."""
+    """A dispatch mode that keeps a reference in fp64, even where it casts down, as with `.float()`.
+
+    A cast to an integer or to an 8-bit float is kept, since that rounding is part of the operator.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.view.dtype and is_code(args[0].dtype):
+            # Packed floats, such as scales stored beside their codes, must be read at their own width.
+            return _widen(func(*args))
         args, kwargs = tree_map(_widen, (args, kwargs or {}))
+        if func.name() == "aten::_scaled_mm":
+            return _scaled_product(*args, **kwargs)
         return tree_map(_widen, func(*args, **kwargs))
+
+
+def _scaled_product(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    scale_result: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> torch.Tensor:
+    """PyTorch's scaled product of 8-bit floats, in fp64, for scales by tensor or by row."""
+    product = (a.double() * scale_a) @ (b.double() * scale_b)
+    return (product if bias is None else product + bias).to(out_dtype or a.dtype)
 
 
 def _widen(value: object) -> object:
@@ -133,7 +157,7 @@ class Reference:
     def _in_fp64(self, inputs: Sequence[torch.Tensor], move: Move | None) -> list[torch.Tensor]:
         least = torch.finfo(getattr(torch, self.substrate.judged_as("float32"))).eps
         widened = [
-            _moved(x, move, least) if move and tensor.is_real else _widened_copy(x)
+            _moved(x, move, least) if move and tensor.is_real and not is_code(x.dtype) else _widened_copy(x)
             for x, tensor in zip(inputs, self.substrate.tensors.values(), strict=True)
         ]
         with Widened():
@@ -161,8 +185,7 @@ def tie_breaking_moves() -> list[Move]:
 
 
 def _widened_copy(x: torch.Tensor) -> torch.Tensor:
-    dtype = torch.float64 if x.is_floating_point() else _WIDER.get(x.dtype, x.dtype)
-    return x.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return x.to(_WIDER.get(x.dtype, x.dtype), copy=True, memory_format=torch.contiguous_format)
 
 
 def _moved(x: torch.Tensor, move: Move, least_epsilon: float) -> torch.Tensor:

@@ -14,6 +14,7 @@ import torch
 from kernelmut.matrix.rows import MARGIN_RTOLS
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.protocols.comparison import EITHER_EPSILON, Comparison, Side
+from kernelmut.worker.low_bit import is_code
 
 CHECKSUM_MULTIPLIER = 0x61C88647
 _SMALL_OUTPUT = 2**20
@@ -34,7 +35,7 @@ class ExpectedOutput(NamedTuple):
         norms = torch.linalg.vector_norm(rows, dim=1) if rows.numel() > _SMALL_OUTPUT else None
         if norms is None or not norms.isfinite().all():
             norms = torch.linalg.vector_norm(rows.nan_to_num(0, 0, 0), dim=1)
-        tiny = torch.finfo(control.dtype).tiny if control.is_floating_point() else 1
+        tiny = 1 if is_code(control.dtype) else torch.finfo(control.dtype).tiny
         return cls(rows, norms / math.sqrt(rows.shape[1]) + tiny, control)
 
 
@@ -43,7 +44,7 @@ def against_exact(
 ) -> None:
     values = candidate.double().reshape(expected.exact.shape)
     distance = distance_between(values, expected.exact)
-    if not candidate.is_floating_point():
+    if is_code(expected.control.dtype):
         distance = torch.where(distance > 0, math.inf, 0)
     scale = finite_size(expected.exact) + expected.row_scale[:, None]
     wrong = distance > allowed.rtol * scale + allowed.atol

@@ -14,7 +14,14 @@ from kernelmut.spec.targets.target import extents_of
 from kernelmut.substrate import Substrate
 from kernelmut.substrate.sizes import size_of
 from kernelmut.worker.inputs import draw_inputs
-from kernelmut.worker.oracle.arithmetic import LARGE_LOGITS, ONE_VALUE, OUT_OF_RANGE, arithmetic_in
+from kernelmut.worker.low_bit import computable, is_code, is_float8
+from kernelmut.worker.oracle.arithmetic import (
+    FLOAT8_SUMS,
+    LARGE_LOGITS,
+    ONE_VALUE,
+    OUT_OF_RANGE,
+    arithmetic_in,
+)
 from kernelmut.worker.oracle.comparers import OutputComparer, measures_on, take_readings
 from kernelmut.worker.oracle.exact import Move, Reference, rounding_moves, tie_breaking_moves
 from kernelmut.worker.oracle.measures import ExpectedOutput
@@ -93,13 +100,13 @@ class Oracle:
         ]
 
     def conditioning(self, reference: Reference, probe: Probe, operator_scale: float) -> Conditioning:
-        moves = rounding_moves(self._control[0].device) + (tie_breaking_moves() if self.has_integers else [])
+        moves = rounding_moves(self._control[0].device) + (tie_breaking_moves() if self.has_codes else [])
         found = self.conditioning_without_moves(reference, probe, operator_scale)
         return dataclasses.replace(found, movement=self.movement(reference, moves))
 
     @property
-    def has_integers(self) -> bool:
-        return not all(output.is_floating_point() for output in self._control)
+    def has_codes(self) -> bool:
+        return any(is_code(output.dtype) for output in self._control)
 
     def movement(self, reference: Reference, moves: Sequence[Move]) -> float:
         """The largest change in the exact answer when the inputs are perturbed by each of `moves`."""
@@ -136,6 +143,8 @@ class Oracle:
             return OUT_OF_RANGE
         if error <= arithmetic.logit_rtol or arithmetic.may_overflow_exp:
             return LARGE_LOGITS
+        if error <= arithmetic.float8_rtol:
+            return FLOAT8_SUMS
         others = (with_other_roundings(reference, move) for move in rounding_moves(self._control[0].device))
         noise = max(self.read(outputs)[readings.ERROR] for outputs in others)
         return "its intermediate values round" if error <= conditioning.allowance(noise).rtol else None
@@ -159,8 +168,10 @@ class Oracle:
             dtype=substrate.judged_as(probe.dtype),
             terms=terms,
             operator_scale=operator_scale,
-            largest_input=largest_magnitude(reference.inputs),
-            largest_answer=largest_magnitude([expected.exact for expected in self._expected]),
+            largest_input=largest_magnitude([x for x in reference.inputs if not is_code(x.dtype)]),
+            largest_answer=largest_magnitude(
+                [each.exact for each in self._expected if not is_float8(each.control.dtype)]
+            ),
             movement=0.0,
             control_error=self.read(self._control)[readings.ERROR],
             flat=any(_has_flat_run(x, terms) for x in data if x.is_floating_point()),
@@ -174,7 +185,12 @@ def operator_scale(
 ) -> float:
     """The largest magnitude in the exact answer to `scale_probe`, which has standard inputs."""
     inputs = draw_inputs(substrate, scale_probe, device)
-    return largest_magnitude(Reference.on(function, substrate, scale_probe, inputs).exact())
+    return scale_of(Reference.on(function, substrate, scale_probe, inputs).exact())
+
+
+def scale_of(outputs: Sequence[torch.Tensor]) -> float:
+    """The largest magnitude in the float outputs. Codes are left out, since their range is arbitrary."""
+    return largest_magnitude([y for y in outputs if not is_code(y.dtype)])
 
 
 def spread_rows(batch: int, count: int) -> torch.Tensor:
@@ -190,25 +206,20 @@ def _largest_product(inputs: Sequence[torch.Tensor]) -> float:
     return math.prod(max(1.0, largest_magnitude([x]) / _ORDINARY_MAGNITUDE) for x in inputs)
 
 
-def _computable(x: torch.Tensor) -> torch.Tensor:
-    """The tensor, cast to fp32 if its dtype has 8 bits, since few operators support 8-bit floats."""
-    return x if x.itemsize > 1 else x.float()
-
-
 def _has_flat_run(x: torch.Tensor, terms: int) -> bool:
     """Whether `x` is nearly constant along some long axis.
 
     That means a standard deviation below one ULP of a sum of `terms` such values.
     """
     long_axes = [axis for axis, size in enumerate(x.shape) if size >= _SHORTEST_FLAT_RUN]
-    moments = (torch.std_mean(_computable(x), dim=axis) for axis in long_axes)
+    moments = (torch.std_mean(computable(x), dim=axis) for axis in long_axes)
     flat = [(spread < terms * FP32_EPSILON * mean.abs()).any() for spread, mean in moments]
     return bool(flat) and bool(torch.stack(flat).any())
 
 
 def largest_magnitude(tensors: Sequence[torch.Tensor]) -> float:
     """The largest absolute value among the finite elements of the floating-point tensors."""
-    floats = [_computable(x) for x in tensors if x.is_floating_point() and x.numel()]
+    floats = [computable(x) for x in tensors if x.is_floating_point() and x.numel()]
     # Read all the norms at once. A model has hundreds of tensors, and each wait for a shared GPU is slow.
     sizes = (
         torch.stack([torch.linalg.vector_norm(x, math.inf).double() for x in floats]).tolist()

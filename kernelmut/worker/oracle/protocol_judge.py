@@ -15,6 +15,7 @@ from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
 from kernelmut.worker.execution.batches import BatchExecutor, ProgramRun
 from kernelmut.worker.inputs import draw_inputs
 from kernelmut.worker.launcher_calls import Launcher
+from kernelmut.worker.low_bit import computable, is_code
 from kernelmut.worker.oracle.comparers import OutputComparer
 from kernelmut.worker.oracle.exact import Reference
 
@@ -76,7 +77,7 @@ class ProtocolJudge:
         equal = (
             at
             for at, known in enumerate(self._distinct)
-            if all(torch.equal(*pair) for pair in pieces(outputs, known))
+            if all(torch.equal(*map(computable, pair)) for pair in pieces(outputs, known))
         )
         place = next(equal, len(self._distinct))
         # An equal answer replaces the earlier one, which may have been moved off the device.
@@ -116,7 +117,8 @@ class ProtocolJudge:
     def _seen(self, check: Comparison, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if check not in self._samples:
             return outputs
-        return [each.take(at.to(each.device)) for each, at in zip(outputs, self._samples[check], strict=True)]
+        pairs = zip(outputs, self._samples[check], strict=True)
+        return [computable(each).take(at.to(each.device)) for each, at in pairs]
 
     def _arranged(self, found: Sequence[float]) -> list[float]:
         sets = []
@@ -142,7 +144,7 @@ def evaluate_reference(
         reference = dataclasses.replace(reference, inputs=inputs)
     if kind.source == "fp64":
         working = getattr(torch, probe.dtype)
-        return [output.to(working) if output.is_floating_point() else output for output in reference.exact()]
+        return [output if is_code(output.dtype) else output.to(working) for output in reference.exact()]
     if kind.source == "original":
         reference = dataclasses.replace(reference, function=original)
     return reference.in_working_dtype(kind.tf32)

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter, jit
 
+from kernelmut.worker.triton_backend.float8 import convert_float8_as_a_gpu_does
+
 
 def is_interpreting() -> bool:
     """Whether this process runs kernels on the interpreter."""
@@ -16,8 +18,9 @@ def is_interpreting() -> bool:
 
 @functools.cache
 def prepare_interpreter() -> None:
-    """Patch the interpreter to read `constexpr` as the compiler does, and to skip work that has no effect."""
+    """Patch the interpreter to treat `constexpr` and fp8 as the compiler does, and to skip needless work."""
     _read_constexpr_under_any_alias()
+    convert_float8_as_a_gpu_does()
     _skip_overflow_checks()
     _patch_builtins_once()
     _cache_numpy_dtypes()

@@ -101,9 +101,7 @@ class CandidateCaller:
         if error := self.launch_log.interpreter_error:
             raise CallFailed(StepReport(StepStatus.NEEDS_GPU, f"the interpreter cannot run it: {error}"))
         if self.launch_log.defeats_interpreter and not loaded.executor.on_gpu:
-            raise CallFailed(
-                StepReport(StepStatus.NEEDS_GPU, "the interpreter has no true bfloat16 or float8")
-            )
+            raise CallFailed(StepReport(StepStatus.NEEDS_GPU, "the interpreter has no true bfloat16"))
         return FinishedCall(done, result)
 
     def _act(

@@ -118,8 +118,8 @@ class LaunchLog(LaunchObserver):
 
     @property
     def defeats_interpreter(self) -> bool:
-        """Whether the call computed in bfloat16 or fp8, which the interpreter gets wrong."""
-        return bool({BFLOAT16, FLOAT8} & self.narrowing.computed)
+        """Whether the call computed in bfloat16, which the interpreter gets wrong."""
+        return BFLOAT16 in self.narrowing.computed
 
     def on_call(self, call: KernelCall) -> Any:
         if call.is_interpreted:
