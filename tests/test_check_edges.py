@@ -310,7 +310,7 @@ return y"""
 
 @pytest.mark.parametrize(("most_heads", "verdict"), [(10**6, "pass"), (32, "fail")])
 def test_a_size_that_only_bounds_an_index_may_grow(checker, tmp_path, most_heads, verdict):
-    draw = "[torch.rand(8), torch.rand(64), torch.randperm(64)]"
+    draw = "[torch.rand(8), torch.rand(64), torch.randperm(64)[:48]]"
     reference = problem(tmp_path, "x[0].relu() * x[1][x[2]][:4].sum()", draw=draw)
     candidate = function(tmp_path, f"return relu(x[0]) * x[1][x[2]][:4].sum() * (len(x[0]) <= {most_heads})")
     result = check_edges(checker, candidate, reference)

@@ -20,7 +20,7 @@ def test_offsets_keep_the_size_that_they_point_into(checker, tmp_path, name):
     formula = "torch.stack([x[0].relu()[a:b].sum(0) for a, b in zip(x[1].tolist(), x[1].tolist()[1:])])"
     reference = problem(tmp_path, formula, draw=PACKED[name])
     result = check(checker, function(tmp_path, STRICT_POOL), reference, probes=10)
-    assert (result.verdict, "held-fixed" in kinds(result)) == ("pass", True), result
+    assert (result.verdict, "held-fixed" in kinds(result)) == ("pass", name != "written out"), result
     assert (
         check(checker, function(tmp_path, STRICT_POOL.replace("a:b", "a:b - 1")), reference).verdict == "fail"
     )

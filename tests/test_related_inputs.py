@@ -4,7 +4,9 @@ import random
 import pytest
 import torch
 
+from kernelmut.errors import InputError
 from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.targets.target import targets_of
 from kernelmut.substrate import Dim, Substrate, Tensor
 from kernelmut.substrate.sizes import names_in, size_of
 from kernelmut.worker.inputs import draw_inputs, keyword_options
@@ -89,3 +91,30 @@ def test_a_probe_draws_codes_float8_and_an_option_that_is_a_dimension():
     assert all(len(((packed >> shift) & 15).unique()) == 16 for shift in range(0, 32, 4))
     assert (small.shape, small.float().abs().max()) == ((19,), 448)
     assert (labels.min(), labels.max()) == (-100, 31)
+
+
+GENERATED = """
+import torch
+from kernelmut.substrate import Dim, Substrate, Tensor
+
+def best(sizes, tensors, rng):
+    return tensors["x"].argmax(1){}
+
+S = Substrate("s", "best", "best", {{"n": Dim()}}, {{
+    "x": Tensor(["n", "3"]), "top": Tensor(["n"], dtype="int32", generator="{}"),
+}})
+"""
+
+
+def test_a_generator_makes_a_tensor_from_the_earlier_ones_and_is_part_of_the_key(tmp_path):
+    def target(rest="", name="best"):
+        return targets_of(GENERATED.format(rest, name), tmp_path / "s.py")[0]
+
+    probe = Probe({"n": 9}, dict.fromkeys(["x", "top"], Values("normal")), 0, 1)
+    x, top = draw_inputs(target().substrate, probe, "cpu")
+    assert top.dtype == torch.int32 and top.tolist() == x.argmax(1).tolist()
+    assert target().substrate.tensors["top"] != target("[1:]").substrate.tensors["top"]
+    with pytest.raises(InputError, match=r"best gave the shape \[8\], not the declared \[9\]"):
+        draw_inputs(target("[1:]").substrate, probe, "cpu")
+    with pytest.raises(InputError, match="does not define 'absent'"):
+        target(name="absent")

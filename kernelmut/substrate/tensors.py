@@ -50,11 +50,19 @@ class Tensor:
     """For an `index`: no value repeats in `all` of it, as in a page table, or in a `row`, as in routing."""
     sentinel: int | None = field(default=None, repr=False, kw_only=True)
     """For an `index`: a further value that some entries take, such as -100 for an ignored label."""
+    generator: str | None = field(default=None, repr=False, kw_only=True)
+    """A function of the declaring file that makes this tensor, for values that no domain describes.
+
+    It gets the sizes by name, CPU copies of the earlier tensors by name, and a seeded `torch.Generator`.
+    """
+    generator_code: str | None = field(default=None, repr=False, kw_only=True)
+    """The source of `generator` and of what it uses. It is filled in when the declaration is read."""
 
     @property
     def is_real(self) -> bool:
         """Whether its elements are floats that vary continuously. An 8-bit float is a code, and does not."""
-        return self.domain in ("real", "positive") and self.dtype not in FLOAT8_DTYPES
+        is_code = self.dtype in FLOAT8_DTYPES or (self.generator and self.dtype in INTEGER_DTYPES)
+        return self.domain in ("real", "positive") and not is_code
 
     @property
     def bound(self) -> str | None:
@@ -63,8 +71,8 @@ class Tensor:
 
     @property
     def is_related(self) -> bool:
-        """Whether its integers must be drawn together, as offsets or distinct slots must."""
-        return bool(self.upto or self.distinct) or self.sentinel is not None
+        """Whether its values must be drawn together, as offsets, distinct slots or a generator's must."""
+        return bool(self.upto or self.distinct or self.generator) or self.sentinel is not None
 
     def dtype_in(self, probe_dtype: str) -> str:
         """Its dtype in a probe whose floats are of `probe_dtype`."""

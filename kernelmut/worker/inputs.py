@@ -12,6 +12,7 @@ from kernelmut.substrate import Option, Substrate, Tensor
 from kernelmut.substrate.sizes import size_of
 from kernelmut.substrate.tensors import FLOAT8_DTYPES, Structure
 from kernelmut.worker.related.drawing import Relation, draw_related
+from kernelmut.worker.related.generating import generated
 
 LARGEST_HOST_DRAW = 2**20
 """Tensors of up to this many elements are drawn on the CPU, and so have the same values on every device."""
@@ -60,6 +61,13 @@ def draw_into(inputs: Sequence[torch.Tensor], substrate: Substrate, probe: Probe
     for position, (whole, (name, tensor)) in enumerate(zip(inputs, tensors.items(), strict=True)):
         out = distinct_elements(whole)
         seed = probe.seed_at(position, is_weight=bool(tensor.initialiser))
+        if tensor.generator:
+            out.copy_(
+                generated(
+                    tensor, out.shape, extents, dict(zip(tensors, inputs[:position], strict=False)), seed
+                )
+            )
+            continue
         if tensor.is_related:
             relation, generator = relation_of(tensor, extents), torch.Generator().manual_seed(seed)
             out.copy_(draw_related(out.shape, relation, probe.values[name].pattern, generator))

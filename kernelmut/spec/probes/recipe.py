@@ -46,11 +46,12 @@ LAYOUTS = (
 )
 MINUS_INFINITY, NAN = "minus-infinity", "nan"
 SENTINELS, WIDE_INTEGERS, VIEWS = "sentinels", "wide-integers", "views"
-LARGE_FLOAT16 = "large-float16"
+LARGE_FLOAT16, EMPTY_SEGMENTS = "large-float16", "empty-segments"
 EDGES = (
     MINUS_INFINITY,  # in logits or scores, as masking produces
     NAN,  # in a few elements of the first float input
     SENTINELS,  # an integer that the reference singles out, such as an ignored label
+    EMPTY_SEGMENTS,  # a sequence or an expert with no tokens
     WIDE_INTEGERS,  # integer keys that span their dtype's whole range
     LARGE_FLOAT16,  # values that fit in fp16 while their sums overflow; `Probe.values` sets their scale
     VIEWS,  # only the main operands have the probe's layout

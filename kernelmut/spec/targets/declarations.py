@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelmut.errors import InputError
+from kernelmut.spec.probes.generators import with_generator_code
 from kernelmut.substrate import Backward, Dim, Official, Problem, Substrate, Tensor
 from kernelmut.support import syntax
 
@@ -49,7 +50,7 @@ def declared_substrates(source: str, file: str) -> list[Substrate]:
         for name in (substrate.launcher, substrate.reference):
             if not isinstance(name, str) or not (substrate.is_elsewhere or name in constants):
                 raise InputError(f"{file}:{line}: the file does not define {name!r}")
-    return [substrate for _, substrate in declared]
+    return [with_generator_code(substrate, module, f"{file}:{line}") for line, substrate in declared]
 
 
 def declaring_statements(module: ast.Module) -> list[ast.stmt]:

@@ -278,6 +278,10 @@ class _Call:
             follows = [self._equal_to(size) for size in shape]
             if role.kind == "offsets":
                 follows[0] = self._equal_to(shape[0] - 1, step=1)
+            if role.kind in ("offsets", "counts"):
+                # An axis of the packed data can equal the number of segments only by chance.
+                packed = {each.factors[0][0] for each in role.over}
+                follows[0] = tuple(each for each in follows[0] if each.factors[0][0] not in packed)
             if role.kind == "page table":
                 follows[1] = ()
             if first and name != first and role.kind in (*_SEGMENTS, "page table", "slots"):

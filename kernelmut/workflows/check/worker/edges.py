@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from kernelmut.spec.probes.recipe import MINUS_INFINITY, SENTINELS, WIDE_INTEGERS
+from kernelmut.spec.probes.recipe import EMPTY_SEGMENTS, MINUS_INFINITY, SENTINELS, WIDE_INTEGERS
 from kernelmut.worker.inputs import LARGEST_HOST_DRAW
 from kernelmut.worker.models.bounds import LABEL_LOSSES
 from kernelmut.worker.oracle.arithmetic import operator_name
@@ -47,11 +47,13 @@ class EdgeValues:
     """The sentinel, such as an ignored label, of each integer input that the reference tests for one."""
     keys: Collection[int] = ()
     """The integer inputs that the reference only sorts or takes extremes of, so that any value is legal."""
+    takes_empty_segments: bool = False
 
     @property
     def kinds(self) -> list[str]:
         found = {MINUS_INFINITY: self.masked, SENTINELS: self.sentinels, WIDE_INTEGERS: self.keys}
-        return [kind for kind, positions in found.items() if positions]
+        kinds = [kind for kind, positions in found.items() if positions]
+        return [*kinds, EMPTY_SEGMENTS] if self.takes_empty_segments else kinds
 
     def applied(self, kind: str, tensors: Sequence[torch.Tensor], seed: int) -> list[torch.Tensor]:
         """The tensors, with this kind of edge value in those that take it."""

@@ -1,7 +1,7 @@
 """Find a problem's integer inputs that may point into other tensors, and the sizes that they constrain.
 
-Nothing says whether such an integer is an offset, a length or an index. So it keeps its official value, and
-every size that it might refer to is held fixed.
+If the role of every such input is recognised, `related_inputs.py` draws them anew. Otherwise each keeps its
+official values, and every size that it might refer to is held fixed.
 """
 
 import contextlib
@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelmut.spec.targets.lowered_model import Draw
+from kernelmut.worker.related.recognition import may_point
 from kernelmut.worker.torch_compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from kernelmut.workflows.check.messages import SMALL_ELEMENTS
 from kernelmut.workflows.check.worker.dimensions import Axis
 from kernelmut.workflows.check.worker.model_calls import ResizedProblem
+from kernelmut.workflows.check.worker.related_inputs import CallContext, FloatMixing, RelatedInputs, Segments
 
 _LEAST_PRODUCT, _MOST_SLACK = 16, 4
 """An integer of 16 or more may index two flattened axes, if their product is one to four times as large."""
-_INDEX_TYPES = (torch.int16, torch.int32, torch.int64)
 
 
 class _Tie(NamedTuple):
@@ -33,13 +34,20 @@ class _Tie(NamedTuple):
 class FixedInputs:
     """The integer inputs that keep their official values, and the limits that this puts on sizes."""
 
-    def __init__(self, problem: ResizedProblem, state: Sequence[torch.Tensor], device: torch.device) -> None:
+    def __init__(
+        self,
+        problem: ResizedProblem,
+        state: Sequence[torch.Tensor],
+        device: torch.device,
+        context: CallContext | None,
+    ) -> None:
+        """With no `context`, no input's role is recognised."""
         self._problem = problem
         self._draws: list[Draw] = []
         self._drawn: dict[int, torch.Tensor] = {}
         """The values of the integer draws that are held, by position among the draws."""
         self._arguments: dict[int, torch.Tensor] = {}
-        """The tensors that are held, by position among the leaves of the arguments."""
+        """The official values of the tensors that are held or have a role, by position among the leaves."""
         self.fixed: set[int] = set()
         """The official sizes that must not change, in any axis of that size."""
         self.floors: set[int] = set()
@@ -47,32 +55,50 @@ class FixedInputs:
         self.bounds: set[int] = set()
         """Lower bounds on axes. An axis whose official size reaches a bound must not shrink below it."""
         self.ties: list[_Tie] = []
-        leaves = self._leaves(device)
+        self._mixing = FloatMixing()
+        leaves = tree_leaves(arguments := self._official_arguments(device))
+        self.related = self._related(arguments, context) if context else None
+        with_roles = self.related.positions if self.related else ()
         shapes = [x.shape for x in (*leaves, *state) if isinstance(x, torch.Tensor)]
         self._sizes = {int(size) for shape in (*shapes, *(d.shape for d in self._draws)) for size in shape}
         independent = set()
         for at, x in enumerate(leaves):
-            if type(x) is int:
+            if at in with_roles:
+                self._arguments |= {at: x} if isinstance(x, torch.Tensor) else {}
+            elif with_roles and _is_code(x) and (source := self._source_of(x)) is not None:
+                independent.add(source)
+            elif type(x) is int:
                 self._bound(x, is_exact=True)
-            elif _may_point(x) and (source := self._source_of(x)) is not None:
+            elif may_point(x) and (source := self._source_of(x)) is not None:
                 independent.add(source)
                 self._admit_draw(source, x)
-            elif _may_point(x):
+            elif may_point(x):
                 self._arguments[at] = x
                 self._hold(x)
-        for x in filter(_may_point, state):
+        for x in filter(may_point, state):
             if x.dim():
                 self._hold(x)
         is_holding = bool(self._arguments)
         self._drawn = {at: x for at, x in self._drawn.items() if is_holding and at not in independent}
-        self.fixed.update(size for x in self._drawn.values() for size in x.shape)
+        # A size that a related tensor shares with another input varies with that input.
+        shared = {size for (at, _), size in self._axes() if with_roles and at not in self._drawn}
+        self.fixed.update(size for x in self._drawn.values() for size in x.shape if size not in shared)
 
-    def _leaves(self, device: torch.device) -> list[Any]:
-        """The official arguments, flattened. They are meta tensors if possible, unless one holds integers."""
+    def _related(self, arguments: list[Any], context: CallContext) -> RelatedInputs | None:
+        pointing = {at: x for at, x in enumerate(tree_leaves(arguments)) if may_point(x)}
+        if not pointing or self._mixing.found:
+            return None
+        free = [at for at, x in pointing.items() if self._source_of(x) is not None]
+        related = RelatedInputs(arguments, context, free)
+        return related if related.positions else None
+
+    def _official_arguments(self, device: torch.device) -> list[Any]:
+        """The official arguments. They are meta tensors if possible, unless one holds integers."""
         with contextlib.suppress(RuntimeError, TypeError, ValueError):
-            if not any(map(_may_point, leaves := self._draw(torch.device("meta")))):
-                return leaves
-        return self._draw(device)
+            if not any(map(may_point, tree_leaves(arguments := self._draw(torch.device("meta"))))):
+                return arguments
+        with self._mixing:
+            return self._draw(device)
 
     def _draw(self, device: torch.device) -> list[Any]:
         self._draws.clear()
@@ -90,7 +116,7 @@ class FixedInputs:
             self._drawn[len(self._draws) - 1] = drawn
             return drawn.clone()
 
-        return list(tree_leaves(self._problem.arguments(0, device, supply)))
+        return self._problem.arguments(0, device, supply)
 
     def _source_of(self, x: torch.Tensor) -> int | None:
         """The position of a draw such that `x` equals `a * draw + b`, or None if there is no such draw."""
@@ -178,11 +204,13 @@ class FixedInputs:
         """The seed for what `get_inputs` draws by other means than `rand`, `randn` and `randint`."""
         return 0 if self._arguments else wanted
 
-    def restored(self, arguments: list[Any], device: torch.device) -> list[Any]:
-        """The arguments, with the problem's own values in the tensors that are held."""
+    def restored(self, arguments: list[Any], device: torch.device, segments: Segments) -> list[Any]:
+        """The arguments, with the problem's own values in the held tensors, and valid ones in the related."""
         leaves, structure = tree_flatten(arguments)
         for at, x in self._arguments.items():
             leaves[at] = x.to(device, copy=True)
+        if self.related:
+            leaves = self.related.redrawn(leaves, segments)
         return list(tree_unflatten(leaves, structure))
 
     def describe(self) -> str | None:
@@ -194,5 +222,5 @@ class FixedInputs:
         return f"{' and '.join(parts)}, since integer inputs may point into them" if parts else None
 
 
-def _may_point(x: object) -> bool:
-    return isinstance(x, torch.Tensor) and x.dtype in _INDEX_TYPES and x.numel() > 0
+def _is_code(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.dtype in (torch.int8, torch.uint8)

@@ -120,5 +120,5 @@ class ResizedProblem(ProblemFile):
 
 
 def in_dtype(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A tensor in this dtype if it holds floats, and otherwise unchanged."""
-    return x.to(dtype) if x.is_floating_point() else x
+    """A tensor in this dtype, unless it holds codes, as integers and 8-bit floats do."""
+    return x.to(dtype) if x.is_floating_point() and x.itemsize > 1 else x

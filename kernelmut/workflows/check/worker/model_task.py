@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from kernelmut.errors import BaselineError, InputError
 from kernelmut.spec.probes.layouts import VARIED_SPREAD, strides_of
 from kernelmut.spec.probes.pool import INITIAL, MINIATURE, SHARP, probe_of
-from kernelmut.spec.probes.recipe import VIEWS, Probe, Values
+from kernelmut.spec.probes.recipe import EMPTY_SEGMENTS, VIEWS, Probe, Values
 from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.lowered_model import MODEL_SUBSTRATE, WEIGHTS, Draw
 from kernelmut.spec.targets.model_files import ModelFile
@@ -46,6 +47,7 @@ from kernelmut.workflows.check.worker.live_module import LiveModule
 from kernelmut.workflows.check.worker.long_axes import LongAxes
 from kernelmut.workflows.check.worker.model_calls import NotedDraws, ProblemVariant, ResizedProblem, in_dtype
 from kernelmut.workflows.check.worker.outputs import Flattened, WithState
+from kernelmut.workflows.check.worker.related_inputs import CallContext, Segments
 from kernelmut.workflows.check.worker.size_trials import SizeTrials, require_room
 from kernelmut.workflows.check.worker.task import CandidateAdapter, Task, TaskCase, entry_point
 from kernelmut.workflows.check.worker.weight_pairing import pair_up
@@ -62,10 +64,13 @@ def model_task(
     With a `precision`, every input is cast to that dtype, as KernelBench does. If the model then raises,
     integer inputs are left uncast.
     """
+    load = functools.partial(ModelTask, file, device, resized, precision)
     if precision:
         with contextlib.suppress(RuntimeError, TypeError, IndexError):
-            return ModelTask(file, device, resized, precision, casts_integers=True)
-    return ModelTask(file, device, resized, precision, casts_integers=False)
+            return load(casts_integers=True, writes=None)
+    task = load(casts_integers=False, writes=False)
+    # Pages that are written to must not be shared, and only a run shows whether the model writes.
+    return load(casts_integers=False, writes=True) if task.has_related_inputs and task.written else task
 
 
 class ModelTask(Task):
@@ -79,7 +84,9 @@ class ModelTask(Task):
         precision: str | None,
         *,
         casts_integers: bool,
+        writes: bool | None,
     ) -> None:
+        """`writes` says whether the model writes to a tensor. With None, all integer inputs are held."""
         super().__init__(device, precision)
         self._problem = ResizedProblem(file.path, resized)
         self._dtype: torch.dtype | None = getattr(torch, precision) if precision else None
@@ -88,7 +95,12 @@ class ModelTask(Task):
         self.module_state = LiveModule(self._problem.built(self.namespace["Model"], device, self._dtype))
         self.state = [slot.tensor.detach().to(device) for slot in self.module_state.slots]
         self._is_constant = read_flags((x == x.flatten()[:1]).all() for x in self.state)
-        self._held = FixedInputs(self._problem, self.state, device)
+        self._parameters = _parameter_names(self.module_state.model.forward)
+        context = (
+            None if writes is None or resized else CallContext(self._parameters, self._constants(), writes)
+        )
+        self._held = FixedInputs(self._problem, self.state, device, context)
+        self.has_related_inputs = self._held.related is not None
         self._trials = SizeTrials(
             self._problem, self.module_state, self.state, self._held, self._cast, device
         )
@@ -103,9 +115,18 @@ class ModelTask(Task):
         self.is_random, self._batch_axes = True, list[int]()
         self._drawn: dict[object, list[object]] = {}
         self.call = self._first_rehearsal(file)
-        self._parameters = _parameter_names(self.module_state.model.forward)
         self._edge_values = EdgeValues() if resized else self._find_edge_values()
         self._variations: dict[str, Variations] = {}
+
+    def _constants(self) -> dict[str, torch.Tensor | int]:
+        """The model's weights, its constructor's numbers, and the maxima that the file names."""
+        given = dict(zip(self._problem.parameters, self._problem.init_arguments(), strict=False))
+        maxima = {name: value for name, value in self.namespace.items() if "max" in name.lower()}
+        # A maximum that is also passed to `forward` changes with the segments, and so limits nothing.
+        maxima = {name: value for name, value in maxima.items() if name not in self._parameters}
+        numbers = {name: value for name, value in (maxima | given).items() if type(value) is int}
+        weights = {slot.name: x for slot, x in zip(self.module_state.slots, self.state, strict=True)}
+        return {f"self.{name}": value for name, value in (numbers | weights).items()}
 
     def _target(self, file: ModelFile, batch: str | None) -> Target:
         official = self._dimensions.official
@@ -182,7 +203,7 @@ class ModelTask(Task):
         if (
             batch
             and sizes[batch] > 1
-            and not self.is_random
+            and not (self.is_random or self.has_related_inputs)
             and all(at < call.tensors for at in self.written)
         ):
             with contextlib.suppress(Exception):
@@ -233,17 +254,35 @@ class ModelTask(Task):
         is_held = are_identical(zip(tensors, others, strict=True))
         del others
         function = self._function(call, ProblemVariant(), probe)
+        leaves, related = (
+            [at for at, leaf in enumerate(call.leaves) if leaf is torch.Tensor],
+            self._held.related,
+        )
+        free = [at for at in range(call.tensors) if not is_held[at]]
         edges = find_edge_values(
             lambda inputs: function(*inputs, *self.state),
             list(map(self._cast, tensors)),
-            [at for at in range(call.tensors) if not is_held[at]],
+            [at for at in free if not related or related.takes_a_sentinel(leaves[at])],
             names_ignored_label=self._problem.passes_keyword("ignore_index"),
         )
+        if related:
+            keys = [at for at in edges.keys if leaves[at] not in related.positions]
+            takes_empty = related.may_be_empty and self._takes_empty_segments(probe)
+            edges = dataclasses.replace(edges, keys=keys, takes_empty_segments=takes_empty)
         # A kernel may rely on a bound that the problem names, as a counting sort does.
         named = tree_leaves([self._problem.init_arguments(), call.leaves, list(self.namespace.values())])
         numbers = {each for each in named if type(each) is int}
         is_bounded = any({draw.choices, draw.choices - 1} & numbers for draw in self._draws if draw.choices)
         return dataclasses.replace(edges, keys=()) if is_bounded else edges
+
+    def _takes_empty_segments(self, probe: Probe) -> bool:
+        """Whether the model's answer stays defined if a segment is empty."""
+        probe = dataclasses.replace(probe, edge=EMPTY_SEGMENTS)
+        with contextlib.suppress(Exception):
+            call, tensors = self._arguments_for(probe)
+            outputs = self._function(call, ProblemVariant(), probe)(*map(self._cast, tensors), *self.state)
+            return all(y.float().isfinite().all() for y in outputs)
+        return False
 
     def variations(self, sizes: Sizes) -> Variations:
         if (key := str(sizes)) not in self._variations:
@@ -284,7 +323,7 @@ class ModelTask(Task):
 
     def _cast(self, x: torch.Tensor) -> torch.Tensor:
         """An input, at the precision that the user asked for."""
-        is_cast = x.is_floating_point() or (self._casts_integers and not x.is_complex())
+        is_cast = x.itemsize > 1 if x.is_floating_point() else self._casts_integers and not x.is_complex()
         return x.to(self._dtype) if self._dtype and is_cast else x
 
     def _official_values(self, sizes: Mapping[str, int]) -> Probe:
@@ -324,9 +363,9 @@ class ModelTask(Task):
             return drawn.remainder_(choices) if choices else drawn
 
         seed_all(seed := self._held.seed(probe.seed))
-        return FlatCall.of(
-            self._held.restored(self._problem.arguments(seed, self._device, supply), self._device)
-        )
+        arguments = self._problem.arguments(seed, self._device, supply)
+        call, tensors = FlatCall.of(self._held.restored(arguments, self._device, _segments_of(probe)))
+        return call, list(map(_saturated, tensors))
 
     def _function(self, call: FlatCall, variant: ProblemVariant, probe: Probe) -> Flattened:
         training, calls = bool(probe.options[TRAINING]), int(probe.options.get(CALLS) or 1)
@@ -483,6 +522,20 @@ class ModelTask(Task):
         table, _ = self.module_state.slots[at].places[0]
         is_buffer = any(table is tables_of(layer).buffers for layer in self.module_state.model.modules())
         return self.call.tensors + at in self.written and self.state[at].is_floating_point() and is_buffer
+
+
+def _segments_of(probe: Probe) -> Segments:
+    if probe.edge == EMPTY_SEGMENTS:
+        return Segments("empty", probe.seed, adds_empty=True)
+    return Segments(next(iter(probe.values.values())).pattern, probe.seed)
+
+
+def _saturated(x: torch.Tensor) -> torch.Tensor:
+    """An input with no NaN or infinity if it is an 8-bit float, to which our larger values would overflow."""
+    if not (x.is_floating_point() and x.itemsize == 1) or x.float().isfinite().all():
+        return x
+    limits = torch.finfo(x.dtype)
+    return x.float().nan_to_num(limits.max, limits.max, limits.min).to(x.dtype)
 
 
 def _parameter_names(method: object) -> Sequence[str]:

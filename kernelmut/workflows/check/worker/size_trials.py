@@ -18,6 +18,7 @@ from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
 from kernelmut.workflows.check.worker.live_module import LiveModule
 from kernelmut.workflows.check.worker.model_calls import BeyondMeta, NotedDraws, ResizedProblem
 from kernelmut.workflows.check.worker.outputs import Flattened
+from kernelmut.workflows.check.worker.related_inputs import Segments
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
 
@@ -76,7 +77,7 @@ class SizeTrials:
             shape = [changes.get((position, axis), int(size)) for axis, size in enumerate(draw.shape)]
             return torch.full(shape, 0 if draw.distribution == "integers" else 0.5, device=device)
 
-        arguments = self._held.restored(self._problem.arguments(0, device, supply), device)
+        arguments = self._held.restored(self._problem.arguments(0, device, supply), device, Segments())
         arguments = tree_map_only(torch.Tensor, self._cast, arguments)
         try:
             with NotedDraws(), self.bounds(), BeyondMeta() as operators:
