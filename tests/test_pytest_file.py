@@ -7,11 +7,20 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from kernelmut.output.tests.pytest_cases import Drawn, GeneratedTest, ImportedFunction, Sample, StoredOutput
+from kernelmut.output.tests.pytest_cases import (
+    Drawn,
+    GeneratedTest,
+    Given,
+    ImportedFunction,
+    Related,
+    Sample,
+    StoredOutput,
+)
 from kernelmut.output.tests.pytest_file import file_text, write_tests
 from kernelmut.output.tests.pytest_probes import drawn_tensors
 from kernelmut.runtime import readings
@@ -31,12 +40,19 @@ DATA = {
     **{domain: Tensor(("m",), domain) for domain in ("sign", "mask", "zero")},
     "index": Tensor(("m",), "index", below="n"),
     **{name: Tensor(SQUARE, structure=name) for name in ("upper", "lower", "symmetric", "softmax")},
+    "offsets": Tensor(("n+1",), "offsets", upto="m", dtype="int32"),
+    "lengths": Tensor(("n",), "lengths", upto="m", least=1),
+    "counts": Tensor(("n",), "counts", upto="m"),
+    "slots": Tensor(("n",), "index", "n+m", distinct="all", sentinel=-1, structure="sorted"),
+    "experts": Tensor(("m",), "index", "n", structure="sorted"),
+    **{f"{kind}_codes": Tensor(("cdiv(m, 8)", "n"), "code", dtype=kind) for kind in ("int32", "uint8")},
+    "fp8": Tensor(("m", "n"), dtype="float8_e4m3fn"),
 }
 WEIGHTS = {name: Tensor(("n",), initialiser=name, fan_in=("m",)) for name in ("ones", "zeros", "fan-in")}
 TARGET = Target(
     Problem("p"), Substrate("s", "f", "g", {"m": Dim(), "n": Dim()}, DATA | WEIGHTS), Path("s.py"), ""
 )
-RECORDER = ImportedFunction("builtins", "print")
+RECORDER = ImportedFunction("recorder", "call")
 
 
 def probes():
@@ -51,9 +67,12 @@ def probes():
 
 def run_tests(path, kernel):
     """With another function under test."""
-    tests = [value for name, value in runpy.run_path(path).items() if name.startswith("test_")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(path.parent)
+        patch.setitem(sys.modules, "recorder", SimpleNamespace(call=kernel))
+        tests = [value for name, value in runpy.run_path(path).items() if name.startswith("test_")]
+    del sys.modules["kernel_test_helpers"]
     for test in tests:
-        test.__globals__["kernel"] = kernel
         test()
     return len(tests)
 
@@ -80,7 +99,7 @@ def test_it_draws_the_probes_own_numbers_whatever_a_suites_defaults(dtype, where
     for probe, tensors in zip(probes(), calls, strict=True):
         for got, drawn in zip(tensors, draw_inputs(TARGET.substrate, probe, "cpu"), strict=True):
             assert (got.dtype, got.stride()) == (drawn.dtype, drawn.stride()), probe
-            assert torch.equal(got.cpu(), drawn), probe
+            assert torch.equal(got.cpu().double(), drawn.double()), probe
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 5)])
@@ -105,7 +124,7 @@ def test_an_output_that_is_never_written_fails(tmp_path):
     write_tests(tmp_path / "test_zeros.py", [case])
     assert run_tests(tmp_path / "test_zeros.py", torch.zeros_like) == 1
     with pytest.raises(AssertionError, match="nan"):
-        run_tests(tmp_path / "test_zeros.py", torch.empty_like)
+        run_tests(tmp_path / "test_zeros.py", lambda x: torch.empty_like(x))
 
 
 def test_an_operator_may_write_to_an_argument_with_a_gradient(tmp_path):
@@ -135,19 +154,20 @@ def test_names_and_strings_stay_data(text, tmp_path):
     )
     assert calls == [((text, (text,), [math.inf]), {text: {text: -1}})] * 2
 
-    named = file_text([dataclasses.replace(case, function=ImportedFunction(text, text))], tmp_path)
-    [loading] = [each.value for each in ast.parse(named).body if ast.unparse(each).startswith("kernel = ")]
-    assert [each.value for each in loading.args] == [text, text]
+    named = file_text([dataclasses.replace(case, function=ImportedFunction(f"{text}-", text))], tmp_path)
+    [loading] = [each.value for each in ast.parse(named).body if isinstance(each, ast.Assign)]
+    assert [each.value for each in loading.args] == [f"{text}-", text]
 
 
 def test_it_is_clean_under_ruffs_defaults(tmp_path):
-    drawn = list(drawn_tensors(TARGET, next(probes())).values())
+    drawn = drawn_tensors(TARGET, next(probes())).values()
+    drawn = [each for each in drawn if not isinstance(each.values, Related)]
     x = Drawn((3, 5), Values("harsh-regimes"), requires_grad=True, dtype="bfloat16")
     cases = [
         GeneratedTest(
             "all",
             RECORDER,
-            drawn,
+            [*drawn, Drawn((90,), Given(range(90)), dtype="int64")],
             [StoredOutput((1,), [Sample(0, 1e20, 1e-7)])],
             dtypes=["float32"],
             written=[0],
@@ -160,6 +180,7 @@ def test_it_is_clean_under_ruffs_defaults(tmp_path):
             upstream=[x],
             config=1,
             asks_for_cuda=True,
+            imports_ask_for_cuda=True,
         ),
     ]
     write_tests(tmp_path / "test_all.py", cases, ["word " * 50])
@@ -168,16 +189,3 @@ def test_it_is_clean_under_ruffs_defaults(tmp_path):
         command = [sys.executable, "-m", "ruff", *words, "--isolated", "--no-cache", tmp_path]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
-
-
-def test_triton_still_reads_annotations_after_thousands_of_loads():
-    """An audit loads its function for each varied call."""
-    script = """
-from kernelmut.worker import standalone as helpers
-helpers.DEVICE = "cpu"
-for _ in range(2000):
-    helpers.load("math", "sqrt")
-from triton.runtime.jit import _normalize_ty
-print(_normalize_ty("L.constexpr"), _normalize_ty("tl.int32"))
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["constexpr", "i32"]

@@ -120,9 +120,9 @@ def test_the_audit_of_a_suite_gives_the_report_that_it_gave_then_and_either_is_a
 
 def test_the_witnesses_of_a_suite_still_become_tests(project):
     added = api.synth_pytest("test_more.py", audit="suite-audit")
-    assert added.tests == {"test_relu_values_1": ["58012a93ef"], "test_relu_values_2": ["5a3ef6583d"]}
+    assert list(added.tests.values()) == [["58012a93ef"], ["5a3ef6583d"]]
     text = (project / "test_more.py").read_text()
-    assert "tensor(normal, (37,), seed=0)" in text and 'load("ref", "relu", ".")' in text
+    assert "tensor(normal, (37,), seed=0)" in text and "from ref import relu as reference_relu" in text
 
 
 def test_an_inferred_schema_still_leads_to_its_kernel(project):

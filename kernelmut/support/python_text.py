@@ -3,7 +3,8 @@
 import keyword
 import math
 import re
-from collections.abc import Container, Sequence
+import textwrap
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from kernelmut.errors import InputError
@@ -49,6 +50,14 @@ def lines_of(code: Code, indent: int = 0, ending: str = "") -> list[str]:
         return [margin + one_line(code) + ending]
     inner = [line for item in code.items for line in lines_of(item, indent + 4, ",")]
     return [margin + code.opening, *inner, margin + code.closing + ending]
+
+
+def packed(items: Iterable[str], indent: int) -> list[str]:
+    """Items that hold no spaces, such as numbers, joined into the longest runs that fit on a line."""
+    lines = textwrap.wrap(
+        ", ".join(items), WIDTH - indent - 1, break_long_words=False, break_on_hyphens=False
+    )
+    return [line.rstrip(",") for line in lines]
 
 
 def literal(value: object) -> str:

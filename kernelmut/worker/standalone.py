@@ -1,11 +1,12 @@
-"""The helpers of generated test files. Each file gets a verbatim copy of the definitions that it uses.
+"""The helpers of generated tests and scripts, which get a verbatim copy of the definitions that they use.
 
-This module imports nothing of kernelmut, so any Python with torch can load it by path, and then draw and
-compare exactly as a generated file will. The draws duplicate `inputs.py`, and the comparison the oracle's.
-Keep lines within 88 columns, so that a copy is well formatted at any usual width.
+The search for witnesses draws and compares with these too, so a generated test repeats what was measured. The
+draws duplicate `inputs.py`, and the comparison the oracle's. Use only the standard library and PyTorch's
+public names. Keep lines within 88 columns, so that a copy is well formatted at any usual width.
 """
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import math
@@ -13,46 +14,36 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import SkipTest, mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.overrides import TorchFunctionMode
+
+from kernelmut.worker.related.drawing import Relation, draw_related
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-@functools.cache
-def read_constexpr_under_any_alias() -> None:
-    """Make Triton's interpreter accept `constexpr` under any import alias."""
-    with contextlib.suppress(ImportError, AttributeError):
-        jit: Any = importlib.import_module("triton.runtime.jit")
-        usual = jit._normalize_ty
-
-        def normalise(hint: object) -> Any:
-            return "constexpr" if str(hint).endswith(".constexpr") else usual(hint)
-
-        jit._normalize_ty = normalise
+def interpret_without_a_gpu() -> None:
+    """Select Triton's interpreter if need be. Call this before Triton is imported."""
+    if DEVICE == "cpu":
+        os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 def load(module: str, name: str, folder: str | None = None) -> Any:
-    """Import a function. `folder` is relative to this file."""
-    if DEVICE == "cpu":
-        os.environ.setdefault("TRITON_INTERPRET", "1")
-        read_constexpr_under_any_alias()
-    if folder:
-        sys.path.insert(0, str(Path(__file__).resolve().parent / folder))
+    """Import from a module that `import` cannot name, such as `19_ReLU`."""
+    if folder and folder not in sys.path:
+        sys.path.insert(0, folder)
     return operator.attrgetter(name)(importlib.import_module(module))
 
 
 def tensor(
     draw: Callable[..., torch.Tensor],
     shape: Sequence[int],
-    seed: int,
+    seed: int = 0,
     scale: float = 1.0,
     offset: float = 0.0,
     then: Sequence[Callable[..., torch.Tensor]] = (),
@@ -62,23 +53,47 @@ def tensor(
     """Draw a tensor that is the same on any device, in memory padded with zeros."""
     strides = strides or torch.empty(shape, device="meta").stride()
     axes = list(zip(shape, strides, strict=True))
-    distinct = [size if stride else 1 for size, stride in axes]
+    distinct = [size if stride else min(size, 1) for size, stride in axes]
     usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     with torch.device("cpu"):
         values = draw(torch.empty(distinct), torch.Generator().manual_seed(seed))
     torch.set_default_dtype(usual)
-    values = values * scale + offset
+    if values.is_floating_point():
+        values = values * scale + offset
     for step in then:
         values = step(values)
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     margin, reach = 2**16, sum(size * stride for size, stride in axes)
     memory = torch.zeros(reach + 2 * margin, dtype=dtype, device=DEVICE)
     memory.as_strided(distinct, strides, margin).copy_(values)
     return memory.as_strided(shape, strides, margin).detach()
 
 
+def given(*values: float) -> Callable[..., torch.Tensor]:
+    """A draw of exactly these whole numbers, in row-major order."""
+    return lambda out, _: torch.tensor(values, dtype=torch.int64).view(out.shape)
+
+
+def related(domain: str, bound: int, pattern: str, **rules: Any) -> Callable[..., Any]:
+    """A draw of valid offsets, counts, lengths or indices for an axis of `bound`."""
+    relation = Relation(domain, bound, **rules)
+    return lambda out, rng: draw_related(out.shape, relation, pattern, rng)
+
+
+def codes(dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+    """A draw of any bits of an integer dtype, as in quantised or packed weights."""
+    low = torch.iinfo(dtype).min
+    return lambda out, rng: out.to(dtype).random_(low, None, generator=rng)
+
+
 def zeros(out: torch.Tensor, _: torch.Generator) -> torch.Tensor:
     return out.zero_()
+
+
+def full(value: float) -> Callable[..., torch.Tensor]:
+    return lambda out, _: out.fill_(value)
 
 
 def uniform(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
@@ -166,62 +181,105 @@ def softmax(x: torch.Tensor) -> torch.Tensor:
     return x.softmax(-1)
 
 
+def ascending(x: torch.Tensor) -> torch.Tensor:
+    return x.sort().values
+
+
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `change` to a value, or to each item of its lists, tuples and dicts."""
+    if type(value) in (list, tuple):
+        return type(value)(mapped(change, item) for item in value)
+    if type(value) is dict:
+        return {key: mapped(change, item) for key, item in value.items()}
+    return change(value)
+
+
 def outputs(result: Any) -> list[torch.Tensor]:
-    if isinstance(result, dict):
+    """The tensors of a nested result. A dictionary's are sorted by key."""
+    if isinstance(result, Mapping):
         result = [result[key] for key in sorted(result)]
+    elif dataclasses.is_dataclass(result):
+        result = [getattr(result, each.name) for each in dataclasses.fields(result)]
     if isinstance(result, list | tuple):
         return [each for item in result for each in outputs(item)]
     return [result] if isinstance(result, torch.Tensor) else []
 
 
-class EagerMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Return False, so that PyTorch does not import the slow `torch._dynamo`."""
-        return False
+def method(cls: Any, name: str, /, **init: Any) -> Any:
+    """A function that builds `cls(**init)`, sets its `state`, and calls a method."""
+
+    def call(*args: Any, state: dict[str, Any], **kwargs: Any) -> Any:
+        instance = cls(**init)
+        if isinstance(instance, torch.nn.Module):
+            instance.to(DEVICE)
+        for path, value in state.items():
+            *parents, last = path.split(".")
+            owner = functools.reduce(getattr, parents, instance)
+            if torch.is_tensor(value):
+                assert getattr(owner, last).shape == value.shape
+                delattr(owner, last)  # A module refuses a plain tensor for a parameter.
+            setattr(owner, last, value)
+        is_call = name == "forward" and callable(instance)
+        return (instance if is_call else getattr(instance, name))(*args, **kwargs)
+
+    return call
 
 
-class Unwritten(EagerMode):
-    """Fills uninitialised tensors with NaN (0 if not float), to erase old results."""
-
-    def __torch_dispatch__(
-        self,
-        func: Any,
-        types: Any,
-        args: Any = (),
-        kwargs: Any = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if "empty" in func.__name__:
-            result.fill_(math.nan if result.is_floating_point() else 0)
-        return result
+def uncompiled() -> Any:
+    """A context that turns `torch.compile` off, if anything has used it."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
 
 
 def run(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
-    """Call a function with NaN in its uninitialised tensors, and return its outputs."""
-    mode: Any = Unwritten
-    with mode():
+    """Call a function with NaN in its uninitialised tensors, and return its outputs.
+
+    Otherwise an element that it never writes could hold an earlier, right result.
+    """
+
+    def filled(allocate: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            x = allocate(*args, **kwargs)
+            x.data.fill_(math.nan if x.is_floating_point() else 0)
+            return x
+
+        return call
+
+    allocators = {
+        torch: ("empty", "empty_like", "empty_strided"),
+        torch.Tensor: ("new_empty", "new_empty_strided"),
+    }
+    with uncompiled(), contextlib.ExitStack() as stack:
+        for owner, names in allocators.items():
+            for name in names:
+                stand_in = filled(getattr(owner, name))
+                stack.enter_context(mock.patch.object(owner, name, stand_in))
         return outputs(function(*args, **kwargs))
 
 
 def widen(x: Any) -> Any:
+    """A float tensor or dtype as fp64. An 8-bit float is a code, and is kept."""
+    narrow = (torch.float32, torch.float16, torch.bfloat16)
     if isinstance(x, torch.Tensor):
-        return x.double() if x.is_floating_point() else x
-    return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+        return x.double() if x.dtype in narrow else x
+    return torch.float64 if isinstance(x, torch.dtype) and x in narrow else x
 
 
-class WidenedToFp64(EagerMode):
+class WidenedToFp64(TorchFunctionMode):
     """Keeps code in fp64 even where it casts down, as with `.float()`."""
 
-    def __torch_dispatch__(
+    def __torch_function__(
         self,
         func: Any,
         types: Any,
         args: Any = (),
         kwargs: Any = None,
     ) -> Any:
-        args, kwargs = tree_map(widen, (args, kwargs or {}))
-        return tree_map(widen, func(*args, **kwargs))
+        if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
+            func = torch.Tensor.double
+        args, kwargs = mapped(widen, (args, kwargs or {}))
+        return mapped(widen, func(*args, **kwargs))
 
 
 def in_fp64(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
@@ -233,9 +291,8 @@ def in_fp64(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         wide = widen(x.detach()).clone(memory_format=torch.contiguous_format)
         return wide.requires_grad_(x.requires_grad)
 
-    args, kwargs = tree_map(copy, (args, kwargs))
-    mode: Any = WidenedToFp64
-    with mode():
+    args, kwargs = mapped(copy, (args, kwargs))
+    with uncompiled(), WidenedToFp64():
         return outputs(function(*args, **kwargs))
 
 
@@ -243,7 +300,8 @@ def gradients(function: Any, *upstream: torch.Tensor | None) -> Any:
     """Wrap a function to return the gradients of the arguments that need one."""
 
     def backward(*args: Any, **kwargs: Any) -> Any:
-        leaves = tree_leaves((args, kwargs))
+        leaves: list[Any] = []
+        mapped(leaves.append, (args, kwargs))
         wanted = [x for x in leaves if getattr(x, "requires_grad", False)]
         pairs = zip(outputs(function(*args, **kwargs)), upstream, strict=True)
         ys, dys = zip(*((y, dy) for y, dy in pairs if dy is not None), strict=True)
@@ -255,8 +313,11 @@ def gradients(function: Any, *upstream: torch.Tensor | None) -> Any:
 def on_copies(function: Any) -> Any:
     """Wrap a function to run on copies, since autograd forbids writes to a leaf."""
 
+    def copy(x: Any) -> Any:
+        return x.clone() if isinstance(x, torch.Tensor) else x
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        args, kwargs = mapped(copy, (args, kwargs))
         return function(*args, **kwargs)
 
     return call
@@ -272,25 +333,45 @@ def writing(function: Any, *places: int | str) -> Any:
     return call
 
 
+def autotuned_kernels() -> list[Any]:
+    """The kernels with `@triton.autotune` at the top level of any imported module."""
+    others = {*sys.stdlib_module_names, "torch", "triton", "numpy", "sympy", "_pytest"}
+    base = getattr(sys.modules.get("triton"), "KernelInterface", ())
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] not in others:
+            for kernel in list(getattr(module, "__dict__", {}).values()):
+                # A decorator such as `@triton.heuristics` keeps what it wraps in `fn`.
+                while issubclass(type(kernel), base):
+                    if hasattr(kernel, "configs"):
+                        found[id(kernel)] = kernel
+                    kernel = getattr(kernel, "fn", None)
+    return list(found.values())
+
+
 @contextlib.contextmanager
 def autotuned_to(index: int) -> Iterator[None]:
-    """Make every autotuner take this config, or else the next that fits the device."""
-    triton = importlib.import_module("triton")
-    real_run = triton.runtime.Autotuner.run
-    unfit = triton.OutOfResources, triton.compiler.errors.CompileTimeAssertionFailure
+    """Make each autotuned kernel take this config, or else the next that fits."""
 
-    def pinned(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        configs = tuner.configs
-        configs = list(tuner.prune_configs(kwargs)) if configs[1:] else configs
-        first = index % len(configs)
+    def pinned(kernel: Any, launch: Any, /, *args: Any, **kwargs: Any) -> Any:
+        configs = kernel.configs
+        if len(configs) > 1 and kernel.early_config_prune:
+            named = dict(zip(kernel.arg_names, args, strict=False))
+            configs = list(kernel.early_config_prune(configs, named, **kwargs))
+        first, unfit = index % len(configs), ("OutOfResources", "AssertionFailure")
         for config in configs[first:] + configs[:first]:
-            only = mock.patch.object(tuner, "configs", [config])
-            with only, contextlib.suppress(*unfit):
-                return real_run(tuner, *args, **kwargs)
+            try:
+                with mock.patch.object(kernel, "configs", [config]):
+                    return launch(*args, **kwargs)
+            except Exception as error:
+                if not type(error).__name__.endswith(unfit):
+                    raise
         raise RuntimeError("no autotune config fits this device")
 
-    with mock.patch.object(triton.runtime.Autotuner, "run", pinned):
+    with contextlib.ExitStack() as stack:
+        for kernel in autotuned_kernels():
+            launch = functools.partial(pinned, kernel, kernel.run)
+            stack.enter_context(mock.patch.object(kernel, "run", launch))
         yield
 
 

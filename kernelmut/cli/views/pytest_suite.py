@@ -21,6 +21,8 @@ def pytest_suite_view(suite: PytestSuite) -> Iterator[RenderableType]:
     proof = "proved optimal" if suite.optimal else "not proved optimal"
     place = f" in {suite.file}" if suite.file else ""
     yield text(f"{count(len(suite.tests), 'test')}{place} ({proof})", "bold")
+    if suite.helpers:
+        yield text(f"They import {suite.helpers}, so commit that too.")
     yield text(f"From a matrix measured on {suite.device}")
     yield text(f"  Detection  {percent(suite.detection)} of {count(suite.scored, 'witnessed fault')}")
     held_out = f"{percent(suite.held_out_detection)} of {suite.held_out_scored:,}"

@@ -27,6 +27,41 @@ class Dtype:
 
 
 @dataclass(frozen=True)
+class Device:
+    """The device that the test runs on, passed as an argument."""
+
+
+@dataclass(frozen=True)
+class Named:
+    """An argument that cannot be passed by keyword, and so gets a variable of its parameter's name."""
+
+    name: str
+    value: object
+
+
+@dataclass(frozen=True)
+class Given:
+    """A tensor's whole numbers, in row-major order."""
+
+    values: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Related:
+    """Valid offsets, counts, lengths or indices. `rules` holds the further fields of a `Relation`."""
+
+    domain: str
+    bound: int
+    pattern: str
+    rules: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Any bits of the tensor's integer dtype."""
+
+
+@dataclass(frozen=True)
 class Between:
     """A uniform distribution over `[low, high)`, of integers if `whole` is true."""
 
@@ -40,13 +75,13 @@ class Drawn:
     """The recipe for a tensor that a test draws. A probe's values and seed reproduce that probe's tensor."""
 
     shape: Sequence[int]
-    values: Values | Between | float
+    values: Values | Between | Given | Related | Codes | float
     """The distribution to draw from, or a constant to fill the tensor with."""
     seed: int = 0
     dtype: str = "float32"
     strides: Sequence[int] | None = None
     then: Sequence[str] = ()
-    """The transforms to apply in order: `positive`, `upper`, `lower`, `symmetric`, `softmax` or `sign`."""
+    """The transforms to apply in order: `positive`, `sign`, or a schema's structure such as `upper`."""
     requires_grad: bool = False
     name: str = "x"
 
@@ -68,9 +103,17 @@ class StoredOutput:
     samples: Sequence[Sample]
 
 
+class Instance(NamedTuple):
+    """The object whose method a test calls: its constructor's arguments, and its state by dotted name."""
+
+    method: str
+    init: Mapping[str, object]
+    state: Mapping[str, object]
+
+
 @dataclass(frozen=True)
 class GeneratedTest:
-    """One test. An argument is a `Drawn`, a `Dtype`, a literal, or a list, tuple or dictionary of those."""
+    """One test. An argument is a `Drawn`, `Dtype`, `Device` or literal, or a collection of those."""
 
     name: str
     function: ImportedFunction
@@ -100,3 +143,7 @@ class GeneratedTest:
     """Whether the outputs must have the dtypes that the reference gives on the same arguments."""
     writes_to_a_leaf: bool = False
     """Whether the code writes to an argument that requires a gradient."""
+    instance: Instance | None = None
+    """If set, `function` is a class, and the test calls a method of it."""
+    imports_ask_for_cuda: bool = False
+    """Whether the code asks about CUDA while it is imported."""

@@ -1,24 +1,35 @@
 """Write `GeneratedTest` records as a test file that needs only torch, pytest and the code under test."""
 
-import ast
 import builtins
-import functools
-import os
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 
 from kernelmut.errors import InputError
 from kernelmut.output.tests.generated_files import may_overwrite
+from kernelmut.output.tests.helper_file import helper_path, helper_text
+from kernelmut.output.tests.helper_source import helpers, names_in
+from kernelmut.output.tests.pytest_arguments import Call, by_keyword
 from kernelmut.output.tests.pytest_cases import (
     Between,
+    Codes,
+    Device,
     Drawn,
     Dtype,
     GeneratedTest,
+    Given,
     ImportedFunction,
+    Named,
+    Related,
     StoredOutput,
+)
+from kernelmut.output.tests.pytest_imports import (
+    from_import,
+    import_lines,
+    path_lines,
+    roots_to_add,
+    searched_by_pytest,
 )
 from kernelmut.spec.probes.recipe import NON_FINITE_DISTRIBUTIONS, REGIMES, WEIGHT_DISTRIBUTIONS, Values
 from kernelmut.support.files import write_atomically
@@ -32,20 +43,30 @@ from kernelmut.support.python_text import (
     lines_of,
     literal,
     one_line,
+    packed,
     plain,
     prefixed,
 )
 
 MARK = "# Written by kernelmut, which may overwrite it. Remove this line to keep your edits.\n"
-_STEPS = ("positive", "upper", "lower", "symmetric", "softmax")
+_STEPS = {name: name for name in ("positive", "upper", "lower", "symmetric", "softmax")} | {
+    "sorted": "ascending"
+}
 _DTYPE = re.compile(r"bool|u?int[0-9]+|b?float[0-9]+(_e[0-9]m[0-9][a-z]*)?|complex[0-9]+")
 _REGRESSION = "Regression values: what this code gave once. Nothing shows them to be right."
 
 
-def write_tests(path: Path, cases: Sequence[GeneratedTest], header: Sequence[str] = ()) -> None:
-    """Write these tests to a file, unless that would overwrite a file of the user's."""
+def write_tests(path: Path, cases: Sequence[GeneratedTest], header: Sequence[str] = ()) -> Path:
+    """Write these tests to a file, and return the path of the helper file beside it.
+
+    Nothing is written if either would overwrite the user's work.
+    """
     require_writable(path)
-    write_atomically(path, file_text(cases, path.parent, header).encode())
+    text = file_text(cases, path.parent, header)
+    if shared := helper_text(path, names_in(text) & helpers().keys()):
+        write_atomically(helper_path(path.parent), shared.encode())
+    write_atomically(path, text.encode())
+    return helper_path(path.parent)
 
 
 def require_writable(path: Path) -> None:
@@ -53,6 +74,8 @@ def require_writable(path: Path) -> None:
 
     Call this before long work to fail early.
     """
+    if path == helper_path(path.parent):
+        raise InputError(f"{path} is the name of the tests' helper file, so choose another")
     if not may_overwrite(path, MARK):
         raise InputError(f"{path} exists and kernelmut did not write it, so it is left as it is")
 
@@ -60,35 +83,62 @@ def require_writable(path: Path) -> None:
 def file_text(cases: Sequence[GeneratedTest], folder: Path, header: Sequence[str] = ()) -> str:
     """The source of a test file to be saved in `folder`. `header` holds the paragraphs of its top comment."""
     names = _Names()
-    tests = [_test(case, names) for case in cases]
-    # Imports need the fake GPU too, since a module may choose its device when it is imported.
-    guard = ["with as_if_on_gpu():"] * any(case.asks_for_cuda for case in cases)
-    loads = guard + [
-        line
-        for function, name in names.functions.items()
-        for line in lines_of(prefixed(f"{name} = ", _loaded(function, folder)), 4 * len(guard))
-    ]
+    # Every import gets its name first, so that no test's variable hides one.
+    for case in cases:
+        names.of(case.function, "kernel")
+        if isinstance(case.expected, ImportedFunction):
+            names.of(case.expected, "reference")
+    tests = [_test(title, case, names) for title, case in zip(titles_of(cases), cases, strict=True)]
     draws = [
         line
         for name, kinds in REGIMES.items()
         if name in names.regimes
         for line in lines_of(prefixed(f"{_spelt(name)} = ", call("in_turn", *map(_regime, kinds))))
     ]
-    body = "\n\n\n".join(["\n".join([*draws, *loads]), *tests])
-    imports, helpers = _helpers_of(body)
+    # Imports may need the fake GPU too, since a module may choose its device when it is imported.
+    guard = ["with as_if_on_gpu():"] * any(case.imports_ask_for_cuda for case in cases)
+    imports = "\n".join([*guard, *import_lines(names.members, 4 * len(guard))])
+    body = "\n\n\n".join([imports + "\n\n" * bool(draws) + "\n".join(draws), *tests])
     # Leave the second line's comment empty, since Python could read it as an encoding declaration.
-    top = MARK + "".join(f"{line}\n" for paragraph in header for line in ["#", *_comment(paragraph)])
-    return f"{top}\n{imports}\n\n" + "\n\n\n".join([*helpers, body]) + "\n"
+    top = MARK + "".join(f"{line}\n" for paragraph in header for line in ["#", *comment(paragraph)])
+    return f"{top}\n{_preamble(names_in(body), names.functions, folder)}{body}\n"
+
+
+def titles_of(cases: Sequence[GeneratedTest]) -> list[str]:
+    """The name of each test's function."""
+    names: list[str] = []
+    for case in cases:
+        names.append(fresh_name(case.name, names))
+    return [f"test_{name}" for name in names]
+
+
+def _preamble(used: set[str], functions: Sequence[ImportedFunction], folder: Path) -> str:
+    """What precedes the imports of the code under test: the other imports, and any change to `sys.path`."""
+    searched, is_package = searched_by_pytest(folder), (folder / "__init__.py").is_file()
+    paths = path_lines(roots_to_add(functions, searched), folder)
+    own_path = [] if searched or is_package else path_lines([folder.resolve()], folder)
+    shared = from_import("." * is_package + helper_path(folder).stem, used & helpers().keys())
+    sections = [
+        ["import sys", "from pathlib import Path"] * bool(paths or own_path),
+        ["import torch"] * ("torch" in used),
+        own_path,
+        shared,
+        paths,
+    ]
+    note = "# The helpers come first, since with no GPU they select Triton's interpreter.\n# isort: split\n"
+    text = "\n\n".join("\n".join(section) for section in sections if section) + "\n\n" + note * (not paths)
+    return text if is_package else text.replace("import torch\n\nfrom ", "import torch\nfrom ", 1)
 
 
 class _Names:
     """The names in use at a file's top level."""
 
     def __init__(self) -> None:
-        self.taken = {*vars(builtins), *_definitions(), *map(_spelt, REGIMES)}
-        self.taken |= {alias.name for statement in _imports() for alias in statement.names}
-        self.taken |= {"actual", "expected", "upstream"}
-        self.functions: dict[ImportedFunction, str] = {}
+        self.taken = {*vars(builtins), *helpers(), *map(_spelt, REGIMES)}
+        self.taken |= {"actual", "expected", "sys", "torch", "Path"}
+        self.functions: list[ImportedFunction] = []
+        self.members: dict[tuple[str, str], str] = {}
+        """The local name of each module's member that the file imports."""
         self.regimes: set[str] = set()
 
     def new(self, wanted: str) -> str:
@@ -96,9 +146,17 @@ class _Names:
         return name
 
     def of(self, function: ImportedFunction, role: str) -> str:
-        if function not in self.functions:
-            self.functions[function] = self.new(role)
-        return self.functions[function]
+        """The expression for a function. It keeps its own name, unless that is taken."""
+        member, *attributes = function.name.split(".")
+        if not all(map(is_name, attributes)):
+            member, attributes = function.name, []
+        if (key := (function.module, member)) not in self.members:
+            # Pytest would collect an imported function whose name starts with `test`.
+            is_free = is_name(member) and member not in self.taken and not member.lower().startswith("test")
+            self.members[key] = member if is_free else self.new(f"{role}_{member}")
+            self.taken.add(self.members[key])
+            self.functions.append(function)
+        return ".".join([self.members[key], *attributes])
 
 
 class _Body:
@@ -117,14 +175,22 @@ class _Body:
         match value:
             case Drawn():
                 if id(value) not in self._variables:
-                    name = fresh_name(value.name, {*self._names.taken, *self._variables.values()})
-                    self._variables[id(value)] = name
+                    name = self._variable(value, value.name)
                     self.add(prefixed(f"{name} = ", self._tensor(value)))
+                    if isinstance(value.values, Given) and self.lines[-1].strip() == ")":
+                        # A formatter would give each number a line of its own.
+                        self.lines[-1] += "  # fmt: skip"
                     if value.requires_grad:
                         self.add(f"{name}.requires_grad_()")
                 return self._variables[id(value)]
+            case Named(wanted, inner):
+                if id(value) not in self._variables:
+                    self.add(prefixed(f"{self._variable(value, wanted)} = ", self.value(inner)))
+                return self._variables[id(value)]
             case Dtype(name):
                 return _dtype(name)
+            case Device():
+                return "torch.device(DEVICE)"
             case list():
                 return BracketGroup("[", list(map(self.value, value)), "]")
             case tuple():
@@ -140,22 +206,19 @@ class _Body:
             return found + [prefixed(f"{name}=", self.value(value)) for name, value in kwargs.items()]
         return [*found, prefixed("**", self.value(kwargs))]
 
+    def _variable(self, value: object, wanted: str) -> str:
+        name = fresh_name(wanted, {*self._names.taken, *self._variables.values()})
+        self._variables[id(value)] = name
+        return name
+
     def _tensor(self, drawn: Drawn) -> Code:
-        values, scale, offset = drawn.values, 1.0, 0.0
-        if isinstance(values, Values):
-            draw, scale, offset = _distribution(values), values.scale, values.offset
-            self._names.regimes.add(values.distribution)
-        elif isinstance(values, Between):
-            bounds = [literal(int(each) if values.whole else each) for each in (values.low, values.high)]
-            draw = one_line(call("integers" if values.whole else "between", *bounds))
-        else:
-            draw, offset = "zeros", float(values)
-        if "sign" in drawn.then:
-            draw, scale, offset = "integers(0, 2)", 2.0, -1.0
+        draw, scale, offset = self._draw(drawn)
         if unknown := set(drawn.then) - {*_STEPS, "sign"}:
             raise InputError(f"a test cannot make a tensor {min(unknown)!r}")
-        steps = [step for step in drawn.then if step in _STEPS]
+        steps = [_STEPS[step] for step in drawn.then if step in _STEPS]
+        is_random = "sign" in drawn.then or not isinstance(drawn.values, Given | float | int)
         optional = {
+            "seed": is_random and literal(drawn.seed),
             "scale": scale != 1 and literal(scale),
             "offset": offset != 0 and literal(offset),
             "then": bool(steps) and f"[{', '.join(steps)}]",
@@ -163,24 +226,57 @@ class _Body:
             "strides": bool(drawn.strides) and _sizes(drawn.strides or ()),
         }
         keywords = [f"{name}={code}" for name, code in optional.items() if code]
-        return call("tensor", draw, _sizes(drawn.shape), f"seed={literal(drawn.seed)}", *keywords)
+        return call("tensor", draw, _sizes(drawn.shape), *keywords)
+
+    def _draw(self, drawn: Drawn) -> tuple[Code, float, float]:
+        """The code of a tensor's draw, with its scale and offset."""
+        if "sign" in drawn.then:
+            return "integers(0, 2)", 2.0, -1.0
+        draw: Code
+        match values := drawn.values:
+            case Values():
+                self._names.regimes.add(values.distribution)
+                return _distribution(values), values.scale, values.offset
+            case Between(low, high, whole):
+                bounds = [literal(int(each) if whole else each) for each in (low, high)]
+                draw = call("integers" if whole else "between", *bounds)
+            case Given(numbers):
+                draw = call("given", *packed(map(literal, numbers), indent=12))
+            case Related(domain, bound, pattern, rules):
+                draw = call("related", *self.arguments([domain, bound, pattern], rules))
+            case Codes():
+                draw = call("codes", _dtype(drawn.dtype))
+            case _:
+                draw = call("full", literal(float(values))) if values else "zeros"
+        return draw, 1.0, 0.0
 
 
-def _test(case: GeneratedTest, names: _Names) -> str:
-    title, body = names.new(f"test_{fresh_name(case.name, ())}"), _Body(names)
-    kernel = names.of(case.function, "kernel")
-    reference = names.of(case.expected, "reference") if isinstance(case.expected, ImportedFunction) else None
-    body.lines += [line for note in case.notes for line in _comment(note, 4)]
-    arguments = body.arguments(case.args, case.kwargs)
+def _test(title: str, case: GeneratedTest, names: _Names) -> str:
+    body = _Body(names)
+    kernel: Code = names.of(case.function, "kernel")
+    body.lines += [line for note in case.notes for line in comment(note, 4)]
+    given = Call(case.args, case.kwargs, case.written)
+    own = given if case.instance else by_keyword(given, case.function)
+    arguments = body.arguments(own.args, own.kwargs)
+    if case.instance:
+        kernel = call(
+            "method", kernel, literal(case.instance.method), *body.arguments((), case.instance.init)
+        )
+        arguments.append(prefixed("state=", body.value(case.instance.state)))
     upstream = list(map(body.value, case.upstream))
 
-    def wrapped(function: Code) -> Code:
-        if case.written:
-            function = call("writing", function, *map(literal, case.written))
+    def wrapped(function: Code, written: Sequence[int | str]) -> Code:
+        if written:
+            function = call("writing", function, *map(literal, written))
         if case.writes_to_a_leaf:
             function = call("on_copies", function)
         return call("gradients", function, *upstream) if upstream else function
 
+    reference: list[Code] = []
+    if isinstance(case.expected, ImportedFunction):
+        its = by_keyword(given, case.expected)
+        function = wrapped(names.of(case.expected, "reference"), its.written)
+        reference = [function, *body.arguments(its.args, its.kwargs)]
     if any("dtype=torch.bfloat16" in line for line in body.lines):
         body.add("require_gpu()")
     contexts = ["as_if_on_gpu()"] * case.asks_for_cuda
@@ -190,17 +286,17 @@ def _test(case: GeneratedTest, names: _Names) -> str:
     indent = 8 if contexts else 4
     # The reference goes first, since the kernel may write to its arguments.
     if reference:
-        body.add(call("expected = in_fp64", wrapped(reference), *arguments), indent)
-    body.add(call("actual = run", wrapped(kernel), *arguments), indent)
+        body.add(call("expected = in_fp64", *reference), indent)
+    body.add(call("actual = run", wrapped(kernel, own.written), *arguments), indent)
     if reference and case.reference_dtypes:
-        body.add(call("assert_same_dtypes", "actual", call("run", wrapped(reference), *arguments)), indent)
+        body.add(call("assert_same_dtypes", "actual", call("run", *reference)), indent)
     if case.dtypes:
         body.add(BracketGroup("assert [y.dtype for y in actual] == [", list(map(_dtype, case.dtypes)), "]"))
     if isinstance(case.expected, ImportedFunction):
         tolerances = f"rtol={literal(case.rtol)}", f"atol={literal(case.atol)}"
         body.add(call("assert_close", "actual", "expected", *tolerances))
     else:
-        body.lines += _comment(_REGRESSION, 4)
+        body.lines += comment(_REGRESSION, 4)
         for statement in _regression(case.expected):
             body.add(statement)
     return "\n".join([f"def {title}() -> None:", *body.lines])
@@ -211,13 +307,6 @@ def _regression(outputs: Sequence[StoredOutput]) -> Iterator[Code]:
     for position, stored in enumerate(outputs):
         samples = [BracketGroup("(", list(map(literal, sample)), ")") for sample in stored.samples]
         yield call("assert_unchanged", f"actual[{position}]", _sizes(stored.shape), *samples)
-
-
-def _loaded(function: ImportedFunction, folder: Path) -> Code:
-    arguments = [function.module, function.name]
-    if function.root and not function.root.name.endswith("-packages"):
-        arguments.append(Path(os.path.relpath(function.root.resolve(), folder.resolve())).as_posix())
-    return call("load", *map(literal, arguments))
 
 
 def _distribution(values: Values) -> str:
@@ -244,49 +333,6 @@ def _dtype(name: str) -> str:
     return f"torch.{name}"
 
 
-def _comment(text: str, indent: int = 0) -> list[str]:
+def comment(text: str, indent: int = 0) -> list[str]:
+    """Untrusted text as the lines of a comment."""
     return [f"{' ' * indent}# {line}" for line in textwrap.wrap(plain(text), WIDTH - indent - 2)]
-
-
-def _helpers_of(code: str) -> tuple[str, list[str]]:
-    """The imports and the helper definitions that `code` needs, in their order in `worker/standalone.py`."""
-    definitions, needed = _definitions(), _names_in(code)
-    for name in reversed(definitions):
-        if name in needed:
-            needed |= _names_in(definitions[name])
-    imports = []
-    for statement in _imports():
-        if aliases := ", ".join(alias.name for alias in statement.names if alias.name in needed):
-            origin = f"from {statement.module} " if isinstance(statement, ast.ImportFrom) else ""
-            imports.append("\n" * (aliases == "torch") + f"{origin}import {aliases}")
-    return "\n".join(imports), [text for name, text in definitions.items() if name in needed]
-
-
-def _names_in(code: str) -> set[str]:
-    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
-
-
-@functools.cache
-def _helpers() -> tuple[list[str], ast.Module]:
-    source = resources.files("kernelmut.worker").joinpath("standalone.py").read_text(encoding="utf-8")
-    return source.splitlines(), ast.parse(source)
-
-
-@functools.cache
-def _definitions() -> dict[str, str]:
-    """The source of each helper in `worker/standalone.py`, by name. A helper may use only earlier ones."""
-    lines, module = _helpers()
-    found = {}
-    for statement in module.body:
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            name, first = statement.name, min(each.lineno for each in [statement, *statement.decorator_list])
-        elif isinstance(statement, ast.Assign):
-            name, first = ast.unparse(statement.targets[0]), statement.lineno
-        else:
-            continue
-        found[name] = "\n".join(lines[first - 1 : statement.end_lineno])
-    return found
-
-
-def _imports() -> list[ast.Import | ast.ImportFrom]:
-    return [each for each in _helpers()[1].body if isinstance(each, ast.Import | ast.ImportFrom)]

@@ -61,6 +61,8 @@ class PytestSuite:
     """The problems that got no test: lowered models, and problems with no fault that a test could catch."""
     suspected_bugs: dict[str, list[SuspectedBug]]
     """For each problem, the inputs on which the unmutated code is wrong. No test uses such an input."""
+    helpers: str | None = None
+    """The helper file beside `file`, which the tests import."""
 
 
 def export(
@@ -88,6 +90,7 @@ def export(
 
     detected = len(caught(chosen.probes))
     suspected = suspected_bugs(each.problem for each in judged)
+    shared = None
     if out is not None:
         header = (
             f"These tests catch {detected} of {len(scored)} faults that were seeded into the code under test,"
@@ -98,7 +101,7 @@ def export(
                 for problem, (bug, *_) in suspected.items()
             ),
         )
-        write_tests(out, list(_cases(offers, chosen.probes, environment)), header)
+        shared = write_tests(out, list(_cases(offers, chosen.probes, environment)), header)
     in_file = [offer.target.id for offer in offers]
     others = Counter(
         f.exposure.label if not f.mutant.race else "race"
@@ -123,6 +126,7 @@ def export(
         regression=[offer.target.id for offer in offers if not offer.target.substrate.reference],
         skipped=[each.problem.row.id for each in judged if each.problem.row.id not in in_file],
         suspected_bugs=suspected,
+        helpers=None if shared is None else str(shared),
     )
 
 
@@ -139,7 +143,7 @@ def _cases(offers: Sequence[ProbeOffer], choice: Choice, environment: Environmen
             for at in probes:
                 problem, row = offer.problem, offer.problem.probes[at]
                 probe, gate = probe_from_recipe(row.recipe), problem.gates[row.key]
-                case = case_of(offer.target, row.name, probe, gate)
+                case = case_of(offer.target, probe, gate)
                 if not offer.target.substrate.reference:
                     device = "cpu" if "interpreter" in environment.device else "cuda"
                     executor = executor or stack.enter_context(Executor(device))

@@ -1,5 +1,6 @@
 """Write a test file that catches the survivors of `audit --pytest`, from the witnesses that it saved."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,18 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from kernelmut.errors import InputError
+from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.output.tests.pytest_cases import (
     Between,
+    Device,
     Drawn,
     Dtype,
     GeneratedTest,
+    Given,
     ImportedFunction,
+    Instance,
+    Named,
     Sample,
     StoredOutput,
 )
-from kernelmut.output.tests.pytest_file import require_writable, write_tests
+from kernelmut.output.tests.pytest_file import require_writable, titles_of, write_tests
+from kernelmut.output.tests.pytest_names import name_for
 from kernelmut.spec.probes.recipe import Values
-from kernelmut.support.python_text import fresh_name
+from kernelmut.support.words import count, some_of
 from kernelmut.workflows.pytest_audit.messages import Argument, SearchRecord
 from kernelmut.workflows.pytest_audit.results import EditResult
 from kernelmut.workflows.pytest_audit.saved import (
@@ -45,6 +52,8 @@ class AddedTests:
     witnessed: int
     expected: list[str]
     """What the tests compare with: `reference`, `regression values`, or both."""
+    helpers: str | None = None
+    """The helper file beside `out`, which the tests import."""
 
 
 def write_witnesses(folder: Path, out: Path) -> AddedTests:
@@ -60,16 +69,15 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
             groups[_test_for(witness)][name] = witness
         ordered = sorted(groups.items(), key=lambda item: (-len(item[1]), item[0]))
         cases = [
-            _case(number, part, list(witnesses.values()), [edits[name] for name in witnesses], stored)
-            for number, ((_, part, _), witnesses) in enumerate(ordered, 1)
+            _case(part, list(witnesses.values()), [edits[name] for name in witnesses], stored)
+            for (_, part, _), witnesses in ordered
         ]
         header = [
-            f"Calls on which mutants of {Path(audit.file).name} that its tests let through go wrong."
+            f"Each test fails on a fault that the other tests of {Path(audit.file).name} let through."
             f" Measured on {audit.device}, with torch {audit.versions.get('torch')}"
             f" and Triton {audit.versions.get('triton')}."
         ]
-        if cases:
-            write_tests(out, cases, header)
+        shared = str(write_tests(out, cases, header)) if cases else None
     except (LookupError, TypeError, ValueError) as error:
         # The file's format does not check the keys that only some kinds of witness need, so errors show here.
         raise InputError(
@@ -78,8 +86,10 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
     kinds = {
         "reference" if isinstance(case.expected, ImportedFunction) else "regression values" for case in cases
     }
-    tests = {f"test_{case.name}": sorted(names) for case, (_, names) in zip(cases, ordered, strict=True)}
-    return AddedTests(audit.file, str(out) if cases else None, tests, len(stored.witnesses), sorted(kinds))
+    tests = {title: sorted(names) for title, (_, names) in zip(titles_of(cases), ordered, strict=True)}
+    return AddedTests(
+        audit.file, str(out) if cases else None, tests, len(stored.witnesses), sorted(kinds), shared
+    )
 
 
 def _test_for(witness: SearchRecord) -> tuple[str, str, int]:
@@ -95,13 +105,13 @@ def _test_for(witness: SearchRecord) -> tuple[str, str, int]:
 
 
 def _case(
-    number: int,
     part: str,
     witnesses: Sequence[SearchRecord],
     edits: Sequence[EditResult],
     stored: StoredWitnesses,
 ) -> GeneratedTest:
-    call, gate = witnesses[0]["call"], witnesses[0]["gate"]
+    call: Any = witnesses[0]["call"]
+    gate = witnesses[0]["gate"]
     outputs, arguments = gate["parts"][part], call["arguments"]
     written = gate["written"]
     if overwrites := witnesses[0]["finding"].get("overwrites"):
@@ -118,23 +128,56 @@ def _case(
         expected = [
             StoredOutput(o["shape"], sorted(s.values())) for o, s in zip(outputs, samples, strict=True)
         ]
-    edits = sorted(edits, key=lambda edit: edit.line)
-    notes = [f"Catches {edit.rule} at {Path(edit.file).name}:{edit.line}." for edit in edits]
-    more = [f"And {len(notes) - _NOTED_MUTANTS} more."] * (len(notes) > _NOTED_MUTANTS)
+    values = {id(each): _value(each) for each in arguments}
+    for each in arguments:
+        if "shape" not in each and (each.get("positional") or call["name"].endswith(".apply")):
+            values[id(each)] = Named(each["name"], values[id(each)])
+    passed = [each for each in arguments if not each.get("role")]
+
+    def named(role: str) -> dict[str, Any]:
+        return {each["name"]: values[id(each)] for each in arguments if each.get("role") == role}
+
+    method, function = call.get("method"), call["name"]
+    root = Path(call["folder"]) if call.get("folder") else _root(Path(stored.file), call["module"])
+    emulates_cuda = getattr(stored, "emulates_cuda", False)
+    changed: Any = witnesses[0].get("changed")
     return GeneratedTest(
-        name=f"{fresh_name(call['name'].removesuffix('.apply'), ())}_{part}_{number}",
-        function=ImportedFunction(call["module"], call["name"], _root(Path(stored.file), call["module"])),
-        args=[_value(each) for each in arguments if not each["keyword"]],
-        kwargs={each["name"]: _value(each) for each in arguments if each["keyword"]},
+        name=name_for(
+            function.removesuffix(".apply").removesuffix(".forward"),
+            [each for each in values.values() if isinstance(each, Drawn)],
+            of_gradient=part == "gradient",
+            guards="keeps its inputs" if overwrites else statistics.mode(edit.family for edit in edits),
+            changed=changed,
+        ),
+        function=ImportedFunction(call["module"], function.rpartition(".")[0] if method else function, root),
+        instance=Instance(method, named("init"), named("state")) if method else None,
+        args=[values[id(each)] for each in passed if not each["keyword"]],
+        kwargs={each["name"]: values[id(each)] for each in passed if each["keyword"]},
         expected=expected,
         rtol=outputs[0]["rtol"],
         atol=outputs[0]["atol"],
         upstream=[_value(each) if each else None for each in gate["upstream"]] if part == "gradient" else (),
-        written=[arguments[at]["name"] if arguments[at]["keyword"] else at for at in written],
+        written=[
+            arguments[at]["name"] if arguments[at]["keyword"] else passed.index(arguments[at])
+            for at in written
+        ],
         dtypes=[output["dtype"] for output in outputs],
         config=0 if gate["tuned"] else None,
-        notes=[*notes[:_NOTED_MUTANTS], *more],
+        asks_for_cuda=emulates_cuda,
+        imports_ask_for_cuda=emulates_cuda,
+        notes=_notes(edits),
     )
+
+
+def _notes(edits: Sequence[EditResult]) -> list[str]:
+    """A comment for each kind of mistake that a test catches, with the lines where it was seeded."""
+    mistakes = {rule.id: rule.mistake for rule in fault_rules()}
+    places: dict[str, dict[str, None]] = defaultdict(dict)
+    for edit in sorted(edits, key=lambda edit: (edit.file, edit.line)):
+        places[edit.rule][f"{Path(edit.file).name}:{edit.line}"] = None
+    notes = [f"Catches at {some_of(list(own))}: {mistakes.get(rule, rule)}" for rule, own in places.items()]
+    more = [f"And {count(len(notes) - _NOTED_MUTANTS, 'other mistake')}."] * (len(notes) > _NOTED_MUTANTS)
+    return [*notes[:_NOTED_MUTANTS], *more]
 
 
 def _root(file: Path, module: str) -> Path:
@@ -144,14 +187,26 @@ def _root(file: Path, module: str) -> Path:
 def _value(argument: Argument) -> Any:
     if "shape" not in argument:
         if "items" in argument:
-            return tuple(argument["items"])
+            return list(argument["items"]) if argument.get("is_list") else tuple(argument["items"])
+        if argument.get("device"):
+            return Device()
         return Dtype(argument["type"]) if "type" in argument else argument["value"]
-    kind, *bounds = argument["draw"]
+    values: Values | Between | Given | float
+    match argument["draw"]:
+        case ["given", *numbers]:
+            values = Given(numbers)
+        case ["zeros"]:
+            values = 0.0
+        case ["full", value]:
+            values = float(value)
+        case [kind, low, high]:
+            values = Between(low, high, whole=kind == "integers")
+        case draw:
+            [kind] = draw
+            values = Values(kind, scale=argument["scale"], offset=argument["offset"])
     return Drawn(
         argument["shape"],
-        Between(bounds[0], bounds[1], whole=kind == "integers")
-        if bounds
-        else Values(kind, scale=argument["scale"], offset=argument["offset"]),
+        values,
         argument["seed"],
         argument["dtype"],
         argument["strides"] or None,

@@ -1,0 +1,50 @@
+"""Rewrite a call as a person would write it: tensors first, options by keyword, and defaults left out."""
+
+import ast
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kernelmut.output.tests.pytest_cases import Drawn, ImportedFunction
+from kernelmut.output.tests.pytest_imports import definition_of
+
+_UNKNOWN = object()
+
+
+class Call(NamedTuple):
+    """The arguments of one call, and the positions or keywords of those that it writes to."""
+
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    written: Sequence[int | str]
+
+
+def by_keyword(call: Call, function: ImportedFunction) -> Call:
+    """The same call, in the names of this function's parameters. It is unchanged if those are not known."""
+    definition = definition_of(function)
+    if not definition:
+        return call
+    signature = definition.args
+    names = [each.arg for each in (*signature.posonlyargs, *signature.args)]
+    if len(call.args) > len(names):
+        return call
+    defaults: dict[str, ast.expr | None] = dict(
+        zip(reversed(names), reversed(signature.defaults), strict=False)
+    )
+    defaults |= {each.arg: its for each, its in zip(signature.kwonlyargs, signature.kw_defaults, strict=True)}
+    kept = min(len(signature.posonlyargs), len(call.args))
+    while kept < len(call.args) and isinstance(call.args[kept], Drawn) and names[kept] not in defaults:
+        kept += 1
+    kwargs = {**dict(zip(names[kept:], call.args[kept:], strict=False)), **call.kwargs}
+    # A decorator may read arguments that it is given, and not see their defaults.
+    if not definition.decorator_list:
+        kwargs = {name: value for name, value in kwargs.items() if not _equals(value, defaults.get(name))}
+    written = [names[at] if isinstance(at, int) and at >= kept else at for at in call.written]
+    return Call(call.args[:kept], kwargs, written)
+
+
+def _equals(value: object, default: ast.expr | None) -> bool:
+    known = _UNKNOWN
+    with contextlib.suppress(ValueError, TypeError):
+        known = ast.literal_eval(default) if default else _UNKNOWN
+    return type(known) is type(value) and known == value

@@ -1,0 +1,134 @@
+"""How generated code imports the functions that it calls, and how those functions name their parameters."""
+
+import ast
+import contextlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from kernelmut.errors import InputError
+from kernelmut.output.tests.helper_source import import_order
+from kernelmut.output.tests.pytest_cases import ImportedFunction
+from kernelmut.spec.targets.project_code import ProjectCode
+from kernelmut.support import syntax
+from kernelmut.support.python_text import WIDTH, BracketGroup, call, is_name, lines_of, literal, prefixed
+
+_PYTEST_SETTINGS = ("pyproject.toml", "pytest.ini", "setup.cfg", "tox.ini")
+
+
+def from_import(module: str, names: Iterable[str], indent: int = 0) -> list[str]:
+    """The lines of `from module import names`."""
+    names = sorted(names, key=import_order)
+    line = f"{' ' * indent}from {module} import {', '.join(names)}"
+    wrapped = BracketGroup(f"from {module} import (", names, ")")
+    return [line] if len(line) <= WIDTH else lines_of(wrapped, indent)
+
+
+def import_lines(bound: Mapping[tuple[str, str], str], indent: int = 0) -> list[str]:
+    """The statements that bind each module's member to its local name."""
+    lines, loads = [], []
+    for module in sorted({module for module, _ in bound}, key=str.lower):
+        members = {member: name for (own, member), name in bound.items() if own == module}
+        if not all(map(is_name, [*module.split("."), *members])):
+            for member, name in members.items():
+                loading = call("load", literal(module), literal(member))
+                loads += lines_of(prefixed(f"{name} = ", loading), indent)
+            continue
+        if plain := [member for member, name in members.items() if member == name]:
+            lines += from_import(module, plain, indent)
+        for member in sorted(members.keys() - plain, key=import_order):
+            lines += from_import(module, [f"{member} as {members[member]}"], indent)
+    return [*lines, *[""] * bool(lines and loads), *loads]
+
+
+def path_lines(roots: Iterable[Path], folder: Path) -> list[str]:
+    """The statements that let a file in `folder` import from these roots."""
+    lines = []
+    for root in reversed(list(dict.fromkeys(roots))):
+        relative = Path(os.path.relpath(root, folder.resolve())).as_posix()
+        place = "Path(__file__).resolve().parent" + f" / {literal(relative)}" * (relative != ".")
+        lines += lines_of(call("sys.path.insert", "0", f"str({place})"))
+    return lines
+
+
+def roots_to_add(functions: Iterable[ImportedFunction], searched: Path | None) -> list[Path]:
+    """The folders that these functions come from, without `searched` and those of installed packages."""
+    own = (each.root.resolve() for each in functions if each.root and not _is_installed(each))
+    return [root for root in own if root != searched]
+
+
+def searched_by_pytest(folder: Path) -> Path | None:
+    """The folder that pytest puts on `sys.path` for a test in `folder`. None in its `importlib` mode."""
+    places = [folder.resolve(), *folder.resolve().parents]
+    for file in (place / name for place in places for name in _PYTEST_SETTINGS):
+        with contextlib.suppress(OSError):
+            if b"import-mode=importlib" in file.read_bytes().replace(b"import-mode ", b"import-mode="):
+                return None
+    return next((place for place in places if not (place / "__init__.py").is_file()), None)
+
+
+def _is_installed(function: ImportedFunction) -> bool:
+    """Whether any Python of this environment finds the function's package, as after `pip install -e`."""
+    assert function.root
+    root, top = function.root.resolve(), function.module.partition(".")[0]
+    if root.name.endswith("-packages"):
+        return True
+    passing = ["", *sys.path[:1], *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    if not is_name(top) or top in sys.modules or root in {Path(each).resolve() for each in passing}:
+        return False
+    spec = importlib.util.find_spec(top)
+    return bool(spec and spec.origin and Path(spec.origin).resolve() == root / top / "__init__.py")
+
+
+def definition_of(function: ImportedFunction) -> ast.FunctionDef | None:
+    """A function's `def`, if its module has exactly one, and its decorators pass keywords on."""
+    stem = (function.root or Path()).joinpath(*function.module.split("."))
+    for path in (stem / "__init__.py", stem.parent / f"{stem.name}.py") if function.root else ():
+        with contextlib.suppress(InputError, ValueError):
+            body = syntax.parse(syntax.read_source(path), str(path)).body
+            [found] = [each for each in body if function.name in syntax.bound_names(each)]
+            return found if isinstance(found, ast.FunctionDef) and _takes_keywords(found, path) else None
+    return None
+
+
+def _takes_keywords(definition: ast.FunctionDef, path: Path) -> bool:
+    """Whether each of the project's own decorators of a function has a wrapper with `**kwargs`, or none."""
+    called = (each.func if isinstance(each, ast.Call) else each for each in definition.decorator_list)
+    names = {ast.unparse(each).rpartition(".")[2] for each in called}
+    used = ProjectCode.of(f"{path}:{definition.name}", "", path.parent).launcher_statements if names else []
+    for decorator in (each for each in used if names.intersection(syntax.bound_names(each))):
+        inner = [node for node in ast.walk(decorator) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+        if (wrappers := [each for each in inner if each is not decorator]) and not any(
+            each.args.kwarg for each in wrappers
+        ):
+            return False
+    return True
+
+
+def uses_cuda_on_import(sources: Iterable[str]) -> bool:
+    """Whether importing these modules may ask about CUDA, directly or through one of their functions."""
+    at_import: list[ast.AST] = []
+    bodies: dict[str, list[ast.AST]] = {}
+    pending: list[ast.AST] = [each for source in sources for each in ast.parse(source).body]
+    while pending:
+        match node := pending.pop():
+            case ast.FunctionDef():
+                at_import += [*node.decorator_list, node.args]
+                bodies.setdefault(node.name, []).extend(node.body)
+            case ast.ClassDef():
+                pending += [*node.decorator_list, *node.body]
+                bodies.setdefault(node.name, []).extend(node.body)
+            case ast.stmt() if syntax.is_main_block(node):
+                pass
+            case ast.Expr(ast.Constant()):
+                pass
+            case _:
+                at_import.append(node)
+    while at_import:
+        if "cuda" in ast.unparse(node := at_import.pop()):
+            return True
+        for each in ast.walk(node):
+            at_import += bodies.pop(getattr(each, "id", getattr(each, "attr", "")), [])
+    return False

@@ -1,0 +1,61 @@
+"""Name a generated test for what it guards, as in `rms_norm_precision_with_large_values`."""
+
+from collections.abc import Iterator, Sequence
+
+from kernelmut.output.tests.pytest_cases import Drawn, Related
+from kernelmut.spec.probes.recipe import Values
+
+_GUARDED = {"boundary": "bounds", "semantic": "result", "synchronization": "ordering"}
+"""What a test guards against each family of faults, where that is not the family's own name."""
+_DISTRIBUTIONS = {
+    "ties": "ties",
+    "sparse": "many zeros",
+    "spikes": "outliers",
+    "ramp": "sorted values",
+    "constant": "equal values",
+    **dict.fromkeys(("log-uniform", "row-scales", "regimes", "harsh-regimes"), "mixed magnitudes"),
+}
+_MOST_CONDITIONS = 2
+
+
+def name_for(
+    function: str,
+    tensors: Sequence[Drawn],
+    *,
+    of_gradient: bool,
+    guards: str = "",
+    changed: Sequence[str] | None = None,
+    special: Sequence[str] = (),
+) -> str:
+    """A test's name, in words: the function, what the test guards, and what is special about its input.
+
+    `changed` names what differs from the user's own call, if that is known: `shape`, or arguments.
+    `special` holds conditions that the tensors do not show.
+    """
+    conditions = list(dict.fromkeys([*special, *_unusual(tensors)]))
+    conditions = conditions or [f"other {name}" for name in changed or () if name != "shape"]
+    words = [function, "gradient" * of_gradient, _GUARDED.get(guards, guards)]
+    if conditions:
+        words += ["with", " and ".join(conditions[:_MOST_CONDITIONS])]
+    if tensors and (not conditions or "shape" in (changed or ())):
+        words += ["at size", "x".join(map(str, max(tensors, key=lambda each: len(each.shape)).shape)) or "1"]
+    return " ".join(filter(None, words))
+
+
+def _unusual(tensors: Sequence[Drawn]) -> Iterator[str]:
+    for tensor in tensors:
+        values = tensor.values
+        if tensor.strides:
+            yield "strided views"
+        if isinstance(values, Related) and values.pattern != "ordinary" and values.domain != "index":
+            yield f"{values.pattern} segments"
+        if not isinstance(values, Values):
+            continue
+        if values.distribution in _DISTRIBUTIONS:
+            yield _DISTRIBUTIONS[values.distribution]
+        elif abs(values.offset) > 2 * abs(values.scale) and abs(values.offset) > 1:
+            yield "negative mean" if values.offset < 0 else "positive mean"
+        elif values.scale < 0:
+            yield "negative values"
+        elif values.scale > 2 or (values.scale < 0.1 and not values.offset):
+            yield "large values" if values.scale > 2 else "small values"
