@@ -17,7 +17,7 @@ from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.support.files import sole_writer
 from kernelmut.workflows.pytest_audit import variation
 from kernelmut.workflows.pytest_audit.run import PytestRequest, audit_suite
-from kernelmut.workflows.pytest_audit.sites import EditSelection, choose_sites
+from kernelmut.workflows.pytest_audit.selection import EditSelection, choose_sites
 from kernelmut.workflows.pytest_audit.thresholds import thresholds
 
 ROOT = Path(__file__).parents[1]
@@ -46,7 +46,7 @@ def audit(arguments, edits, device="cpu", file="scale.py", **choices):
     """Returns the result, and its verdicts by their mutated line."""
     selection = EditSelection(ids=[edit_id(after, file) for after in edits])
     request = PytestRequest(
-        Path(file), arguments, Path("../audit"), selection, device=device, workers=1, **choices
+        [Path(file)], arguments, Path("../audit"), selection, device=device, workers=1, **choices
     )
     result = audit_suite(request, lambda *_: None)
     return result, {each.after.strip(): each for each in result.edits}
@@ -287,18 +287,19 @@ def test_changed_since_keeps_the_sites_of_changed_lines(project, monkeypatch, ca
 
     file = Path("scale.py")
     file.write_text(file.read_text().replace("(dy * x).sum(0)", "(x * dy).sum(0)"))
-    sites, _ = choose_sites(file, EditSelection(changed_since="HEAD"))
+    sites = choose_sites([file], EditSelection(changed_since="HEAD")).sites
     assert {site.edit.before.strip() for site in sites} == {"return scaled(dy, weight), (x * dy).sum(0)"}
     with pytest.raises(InputError, match="git knows no revision 'nowhere'"):
-        choose_sites(file, EditSelection(changed_since="nowhere"))
+        choose_sites([file], EditSelection(changed_since="nowhere"))
 
 
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
-        ("audit --pytest x", "audits one file"),
+        ("audit --pytest x", "needs files or folders"),
         ("audit missing.py --pytest x", "does not exist"),
-        ("audit . --pytest x", "not a Python file"),
+        ("audit matrix/matrix.json --pytest x", "not a Python file"),
+        ("audit matrix --pytest x", "holds no Triton kernel"),
         ("audit scale.py --pytest x --protocol kernelbench-official", "--protocol does not go with --pytest"),
         ("audit --protocol kernelbench-official --changed-since HEAD", "--changed-since goes with --pytest"),
         ("audit scale.py --pytest x --out matrix", "holds a kill matrix"),

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from kernelmut.support.as_json import to_json
 from kernelmut.workflows.pytest_audit.run import PytestRequest, audit_suite
-from kernelmut.workflows.pytest_audit.sites import EditSelection
+from kernelmut.workflows.pytest_audit.selection import EditSelection
 
 
 def main(audit_file: str, tests: str, folder: str, workers: str, seconds: str) -> None:
     audit = json.loads(Path(audit_file).read_text(encoding="utf-8"))
     survivors = [edit["id"] for edit in audit["edits"] if edit["status"] == "witnessed"]
     request = PytestRequest(
-        Path(audit["file"]),
+        [Path(audit["file"])],
         shlex.quote(tests),
         Path(folder),
         EditSelection(ids=survivors),

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelmut.api.arguments import AnyPath, Names, listed
+from kernelmut.errors import InputError
 from kernelmut.workflows.pytest_audit.results import PytestAudit
 from kernelmut.workflows.pytest_audit.saved import RESULT_FOLDER
 
 if TYPE_CHECKING:
     from kernelmut.output.tests.pytest_survivors import AddedTests
-    from kernelmut.workflows.pytest_audit.run import Progress
+    from kernelmut.workflows.pytest_audit.run import OnWitness, Progress
 
 
 def audit_pytest(
-    file: AnyPath,
+    file: AnyPath | Sequence[AnyPath],
     pytest: str,
     *,
     out: AnyPath | None = None,
@@ -32,19 +34,24 @@ def audit_pytest(
     time_limit: float | None = None,
     gpu_memory: int | None = None,
     progress: Progress | None = None,
+    on_witness: OnWitness | None = None,
 ) -> PytestAudit:
     """Run a pytest suite on each mutant of `file`, and report which mutants it misses.
 
-    `pytest` holds the command-line arguments that select the tests, such as `"tests/test_norm.py -k fast"`.
+    `file` is a file or a folder, or a list of them. `pytest` holds the command-line arguments that select the
+    tests, such as `"tests/test_norm.py -k fast"`.
     This runs the tests' code. Results are kept in the folder `out`, so repeating the call resumes the audit.
     `reference` is a `file.py:function` with the same arguments as the public function of `file`. `python` is
-    the interpreter that runs the suite. `gpu_memory` is in bytes.
+    the interpreter that runs the suite. `gpu_memory` is in bytes. `on_witness` is called, from another
+    thread, with each survivor as its witness is found.
     """
     from kernelmut.workflows.pytest_audit.run import PytestRequest, audit_suite
-    from kernelmut.workflows.pytest_audit.sites import EditSelection
+    from kernelmut.workflows.pytest_audit.selection import EditSelection
 
+    if not (paths := list(map(Path, listed(file)))):
+        raise InputError('--pytest needs files or folders of kernels, as in: audit src --pytest "tests"')
     request = PytestRequest(
-        Path(file),
+        paths,
         pytest,
         RESULT_FOLDER if out is None else Path(out),
         EditSelection(listed(rules), listed(families), sample, seed, changed_since),
@@ -56,7 +63,7 @@ def audit_pytest(
         time_limit=time_limit,
         skip_failing=skip_failing,
     )
-    return audit_suite(request, progress or (lambda *_: None))
+    return audit_suite(request, progress or (lambda *_: None), on_witness)
 
 
 def synth_pytest(out: AnyPath, *, audit: AnyPath | None = None) -> AddedTests:

@@ -18,10 +18,10 @@ from kernelmut.cli.gates import (
     require_sound_suite,
 )
 from kernelmut.cli.option_groups import RunOptions
-from kernelmut.cli.output import progress_bars, show
+from kernelmut.cli.output import note, progress_bars, show
 from kernelmut.cli.views.layout import next_step
-from kernelmut.cli.views.pytest_audit import suite_audit_view
-from kernelmut.errors import IncompleteError, InputError
+from kernelmut.cli.views.pytest_audit import suite_audit_view, witness_in_a_line
+from kernelmut.errors import IncompleteError
 from kernelmut.workflows.pytest_audit.results import PytestAudit
 from kernelmut.workflows.pytest_audit.saved import RESULT_FOLDER
 
@@ -67,15 +67,21 @@ def audit_suite(
     *,
     as_json: bool,
 ) -> None:
-    """Run the tests on one file's mutants, print their score, and apply the CI gates."""
-    if len(targets) != 1:
-        raise InputError('--pytest audits one file of kernels, as in: audit norm.py --pytest "test_norm.py"')
+    """Run the tests on the targets' mutants, print their score, and apply the CI gates."""
     known, fail_under = baseline_for(gates.baseline, None), gates.fail_under
     with progress_bars() as progress:
         result = audit_pytest(
-            targets[0], out=out, reference=reference, progress=progress, **vars(suite), **running.keywords()
+            targets,
+            out=out,
+            reference=reference,
+            progress=progress,
+            on_witness=lambda edit: note(witness_in_a_line(edit)),
+            **vars(suite),
+            **running.keywords(),
         )
-    view = list(unless_stopped(_with_next_step(result, out, is_gated=fail_under is not None), result))
+    view = list(
+        unless_stopped(_with_next_step(result, targets, out, is_gated=fail_under is not None), result)
+    )
     show(result, as_json, view)
     require_sound_suite(result)
     if result.stopped:
@@ -90,12 +96,14 @@ def audit_suite(
         raise IncompleteError("no fault was scored")
 
 
-def _with_next_step(result: PytestAudit, out: Path | None, *, is_gated: bool) -> Iterator[RenderableType]:
+def _with_next_step(
+    result: PytestAudit, targets: Sequence[str], out: Path | None, *, is_gated: bool
+) -> Iterator[RenderableType]:
     yield from suite_audit_view(result)
     if result.funnel["witnessed"]:
-        yield tests_for_survivors(result.file, out or RESULT_FOLDER)
+        yield tests_for_survivors(str(Path(targets[0]).resolve()), out or RESULT_FOLDER)
     elif result.detection and result.bounds and not is_gated:
         # Suggest the score's lower bound, since `--fail-under` passes only if that bound does.
         yield next_step(f"add --fail-under {int(100 * result.bounds[0])}, to hold this score in CI")
     else:
-        yield hint("mutate", result.file)
+        yield hint("mutate", targets[0])

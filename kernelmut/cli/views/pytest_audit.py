@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,15 +10,16 @@ from rich.console import RenderableType
 
 from kernelmut.cli.views.layout import diff_lines, heading, plain_lines, table, text
 from kernelmut.support.words import count, percent, percent_range, some_of
-from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit
+from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit, by_line
 
 if TYPE_CHECKING:
     from kernelmut.output.tests.pytest_survivors import AddedTests
 
-_SHOWN_SURVIVORS, _SHOWN_TESTS = 8, 8
+_SHOWN_SURVIVORS, _SHOWN_TESTS, _SHOWN_LINES = 8, 8, 40
 _REASONS = {
     "elsewhere": "run none of this code",
     "failing": "fail on the original",
+    "needs-gpu": "need a GPU",
     "out-of-memory": "do not fit in memory",
 }
 
@@ -47,6 +48,10 @@ def _detail(audit: PytestAudit) -> Iterator[RenderableType]:
     if audit.device:
         versions = (f"{name} {audit.versions[name]}" for name in ("torch", "triton") if audit.versions)
         yield text(f"On {audit.device}, {', '.join(versions)}")
+    if audit.emulates_cuda:
+        yield text("The suite asks for CUDA, which was emulated on the CPU.")
+    if audit.held_fixed:
+        yield text(f"Integer tensors of unknown role kept their values: {some_of(audit.held_fixed)}.")
     if audit.reused:
         yield text(f"The results of {count(audit.reused, 'mutant')} were reused from an earlier audit.")
     elif audit.why_not_reused:
@@ -63,6 +68,8 @@ def _detail(audit: PytestAudit) -> Iterator[RenderableType]:
             (name, r.scored, r.detected, percent(r.detected / r.scored)) for name, r in audit.families.items()
         ]
         yield from (text(""), table(["Family", ">Scored", ">Killed", ">Detection"], rows))
+    if len(audit.files) > 1:
+        yield from (text(""), _files(audit))
     if tier := audit.fast_tier.tests:
         yield heading(
             f"Fast tier: {count(len(tier), 'test')}, {audit.fast_tier.seconds:.2f} s of {tests.seconds:.2f} s"
@@ -71,6 +78,14 @@ def _detail(audit: PytestAudit) -> Iterator[RenderableType]:
         yield plain_lines((f"  {name}", "") for name in tier[:_SHOWN_TESTS])
         if len(tier) > _SHOWN_TESTS:
             yield text(f"  and {len(tier) - _SHOWN_TESTS} more, in --json")
+
+
+def _files(audit: PytestAudit) -> RenderableType:
+    """A table of the files' scores, with the most witnessed survivors first."""
+    unknown = Counter(each.file for each in audit.edits if each.status == "not-run" or each.is_unsearched)
+    ranked = sorted(audit.files.items(), key=lambda item: item[1].detected - item[1].scored)
+    rows = [(file, each.detected, each.scored - each.detected, unknown[file]) for file, each in ranked]
+    return table(["File", ">Killed", ">Witnessed", ">Not judged"], rows)
 
 
 def _headline(audit: PytestAudit) -> Iterator[RenderableType]:
@@ -117,7 +132,7 @@ def _changes(audit: PytestAudit) -> Iterator[str]:
 def _witnessed(audit: PytestAudit) -> Iterator[RenderableType]:
     if not (witnessed := [each for each in audit.edits if each.witness]):
         return
-    yield heading(f"{count(len(witnessed), 'survivor')} with a witness")
+    yield heading(f"{count(len(witnessed), 'survivor')} with a witness, the most wrong first")
     if any(each.witness and "original" in each.witness.evidence for each in witnessed):
         yield text(
             "To differ from the original is no proof of a fault. With --reference it is judged against fp64."
@@ -128,6 +143,10 @@ def _witnessed(audit: PytestAudit) -> Iterator[RenderableType]:
 def _unsearched(audit: PytestAudit) -> Iterator[RenderableType]:
     if not (survivors := [each for each in audit.edits if each.is_unsearched]):
         return
+    if audit.stopped:
+        yield heading(f"{count(len(survivors), 'survivor')} not yet judged")
+        yield from _some_edits(survivors)
+        return
     yield heading(f"{count(len(survivors), 'survivor')} that no varied call could judge")
     yield text(
         "Calls are varied at a public function or an autograd function that a test calls with tensors and"
@@ -137,27 +156,41 @@ def _unsearched(audit: PytestAudit) -> Iterator[RenderableType]:
 
 
 def _some_edits(survivors: Sequence[EditResult]) -> Iterator[RenderableType]:
-    """Show the diffs of a few survivors on different lines, reached ones first. List the rest by line."""
-    by_line = {(each.file, each.line): each for each in reversed(survivors)}
-    shown = sorted(by_line.values(), key=lambda each: (not each.reached, each.file, each.line))
-    for each in (shown := shown[:_SHOWN_SURVIVORS]):
-        yield from _edit(each)
-    if others := [each for each in survivors if each not in shown]:
-        yield text(f"\nAnd {len(others):,} more. `kernelmut show ID` gives the diff of each.")
-        yield from _lines(others)
+    """Show the worst survivor of each of the worst few lines. List the other lines' ids."""
+    lines = by_line(survivors)
+    for worst, *others in lines[:_SHOWN_SURVIVORS]:
+        yield from _edit(worst)
+        if others:
+            yield text(f"Also on this line: {' '.join(each.id for each in others)}", "dim")
+    if rest := [each for line in lines[_SHOWN_SURVIVORS:] for each in line]:
+        yield text(f"\nAnd {len(rest):,} more. `kernelmut show ID` gives the diff of each.")
+        yield from _lines(rest)
 
 
 def _lines(survivors: Sequence[EditResult]) -> Iterator[RenderableType]:
-    by_line: dict[tuple[str, int], list[str]] = defaultdict(list)
-    for each in survivors:
-        by_line[each.file, each.line].append(each.id)
-    for (file, line), ids in sorted(by_line.items()):
-        yield text(f"  {file}:{line}  {' '.join(ids)}")
+    lines = by_line(survivors)
+    for line in lines[:_SHOWN_LINES]:
+        yield text(f"  {line[0].file}:{line[0].line}  {' '.join(each.id for each in line)}{_error(line[0])}")
+    if len(lines) > _SHOWN_LINES:
+        yield text(f"  and {count(len(lines) - _SHOWN_LINES, 'more line')}, in --json")
+
+
+def _error(edit: EditResult) -> str:
+    if not edit.witness or edit.witness.error is None:
+        return ""
+    if edit.witness.exposure == "crash":
+        return " (crash)"
+    return " (error 100% or more)" if edit.witness.error >= 1 else f" (error {100 * edit.witness.error:.2g}%)"
+
+
+def witness_in_a_line(edit: EditResult) -> str:
+    """What `audit --pytest` says of a survivor as soon as it has a witness."""
+    return f"the tests miss {edit.id} {edit.rule} at {edit.file}:{edit.line}{_error(edit)}"
 
 
 def _edit(edit: EditResult) -> Iterator[RenderableType]:
     untested = "" if edit.reached else ", which no test runs"
-    yield text(f"\n{edit.id} {edit.rule} at {edit.file}:{edit.line}{untested}")
+    yield text(f"\n{edit.id} {edit.rule} at {edit.file}:{edit.line}{untested}{_error(edit)}")
     yield plain_lines(diff_lines(edit.before, edit.after))
     if witness := edit.witness:
         yield text(f"It {witness.evidence} on {witness.call}: {witness.detail}", "dim")

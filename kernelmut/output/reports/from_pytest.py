@@ -14,7 +14,7 @@ from kernelmut.output.reports.sources import line_of, sources_on_disk
 from kernelmut.output.reports.wording import device_notes
 from kernelmut.support.words import count, percent_range, some_of
 from kernelmut.workflows.pytest_audit.dependencies import edited_since
-from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit
+from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit, by_line
 from kernelmut.workflows.pytest_audit.saved import RESULT_FOLDER, read_audit
 
 _PASSED_WITH_NO_WITNESS = ("unwitnessed", "unreached", "equivalent")
@@ -50,8 +50,11 @@ def tally_of(audit: PytestAudit, sources: dict[str, str], folder: Path) -> Check
     """Convert a pytest audit to a `CheckerResult`. `sources` are used to find lines that have moved."""
     edits = audit.edits
     lines = {file: source.split("\n") for file, source in sources.items()}
-    missed = [edit for edit in edits if edit.status == "witnessed" and edit.witness]
+    missed = [
+        edit for line in by_line(e for e in edits if e.status == "witnessed" and e.witness) for edit in line
+    ]
     unsearched = [edit for edit in edits if edit.is_unsearched]
+    harmless_files = {edit.id: edit.file for edit in audit.harmless.edits}
     rate = _rate(edits)
     most = rate.scored + rate.not_run
     return CheckerResult(
@@ -67,7 +70,7 @@ def tally_of(audit: PytestAudit, sources: dict[str, str], folder: Path) -> Check
         unjudged=[edit.id for edit in edits if _is_unjudged(edit)],
         bounds=(rate.detected / most, (rate.detected + rate.not_run) / most) if rate.not_run else None,
         falsely_rejected=[
-            FalseRejection(each.id, audit.file, ProgramKind.HARMLESS, None, None)
+            FalseRejection(each.id, harmless_files.get(each.id, audit.file), ProgramKind.HARMLESS, None, None)
             for each in audit.false_rejections
         ],
         unsearched=[edit.id for edit in unsearched],
@@ -131,6 +134,10 @@ def _notes(audit: PytestAudit, missed: Sequence[EditResult], folder: Path) -> It
         unknown = count(audit.not_run, "mutant")
         bounds = percent_range(audit.bounds)
         yield f"With {unknown} not run or not searched, detection may be anywhere in {bounds}."
+    if audit.emulates_cuda:
+        yield "The suite asks for CUDA, which was emulated on the CPU."
+    if audit.held_fixed:
+        yield f"Integer tensors of unknown role kept their values: {some_of(audit.held_fixed)}."
     for why in ("failing", "flaky"):
         if tests := audit.tests.left_out.get(why):
             yield f"Left out as {why}: {some_of(tests)}."

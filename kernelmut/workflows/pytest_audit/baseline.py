@@ -9,18 +9,23 @@ from kernelmut.workflows.pytest_audit.messages import RecordedCall, RunTest, Run
 from kernelmut.workflows.pytest_audit.sites import MutantSite, Reach
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
-FAILING, FLAKY, XFAIL, SKIPPED, ELSEWHERE, NO_MEMORY = (
+FAILING, FLAKY, XFAIL, SKIPPED, ELSEWHERE, NO_MEMORY, NEEDS_GPU = (
     "failing",
     "flaky",
     "xfail",
     "skipped",
     "elsewhere",
     "out-of-memory",
+    "needs-gpu",
 )
 _BASELINE_SECONDS = 1800.0
 _UNKNOWN_TESTS_AT_ONCE, _PEAK_MARGIN = 8, 1.5
 _RUNS_ALONE = 3
 _REASONS = {"xfail": XFAIL, "skipped": SKIPPED, "no-memory": NO_MEMORY}
+
+
+class WantsCuda(Exception):
+    """The suite asks for CUDA where there is none, so the audit must start again with CUDA emulated."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,13 @@ class SuiteTest:
 
 
 def run_baseline(
-    workers: PytestWorkers, journal: Journal, names: Sequence[str], advance: Callable[[], None]
+    workers: PytestWorkers,
+    journal: Journal,
+    names: Sequence[str],
+    advance: Callable[[], None],
+    has_time: Callable[[], bool],
 ) -> None:
-    """Run each test on the original, and record the results in the journal."""
+    """Run each test on the original while `has_time()`, and record the results in the journal."""
 
     def likely_memory() -> int:
         """The GPU memory to reserve for a test that has not been measured.
@@ -64,14 +73,25 @@ def run_baseline(
         return int(_PEAK_MARGIN * statistics.fmean(peaks))
 
     def measure(slot: WorkerSlot, name: str) -> None:
-        if not journal.get("test", name) and journal.get("left out", name) in (None, FAILING, NO_MEMORY):
+        if has_time():
             _measure(slot, journal, name, likely_memory())
-        advance()
+            advance()
 
     # Adjacent tests share binaries. Interleave them, or all workers would compile the same binary at once.
     stride = len(workers.slots)
     step = -(-len(names) // stride)
     workers.map(measure, [name for start in range(step) for name in names[start::step]])
+
+
+def tests_to_measure(journal: Journal, names: Sequence[str]) -> list[str]:
+    """The tests that have yet to run on the original, and those that may fare better than last time."""
+    untimed = [name for name in names if not journal.get("test", name)]
+    return [name for name in untimed if journal.get("left out", name) in (None, FAILING, NO_MEMORY)]
+
+
+def is_whole(journal: Journal, names: Sequence[str]) -> bool:
+    """Whether every test has run on the original."""
+    return all(journal.get("test", name) or journal.get("left out", name) for name in names)
 
 
 def usable_tests(journal: Journal, names: Sequence[str]) -> list[SuiteTest]:
@@ -97,6 +117,12 @@ def _measure(slot: WorkerSlot, journal: Journal, name: str, memory: int) -> None
         return slot.ask(RunTest(name, record=record), None, _BASELINE_SECONDS, memory)
 
     runs = [first := run(record=True)]
+    if first.get("wants_cuda"):
+        raise WantsCuda(name)
+    if first.get("needs_gpu"):
+        journal.put("failure", name, first["detail"])
+        journal.put("left out", name, NEEDS_GPU)
+        return
     if first["outcome"] == "passed":
         if not _note_reach(journal, name, first):
             return
@@ -124,9 +150,9 @@ def _measure(slot: WorkerSlot, journal: Journal, name: str, memory: int) -> None
             return
     # This test was not used in any earlier audit, and may kill that audit's survivors. So they are run again.
     for mutant, trial in journal.all("trial").items():
-        if trial and not trial["tests"]:
+        if not (trial["tests"] or trial.get("outdated")):
             journal.put("search", mutant, None)
-            journal.put("trial", mutant, None)
+            journal.put("trial", mutant, trial | {"outdated": True})
     journal.put("test", name, runs[0] | {"seconds": runs[-1]["seconds"], "alone": bool(alone)})
     journal.put("left out", name, None)
 

@@ -36,10 +36,11 @@ customise_site(os.path.dirname(__file__))
 class CannotStart(Exception):
     """A worker did not get as far as running tests."""
 
-    def __init__(self, reason: str, output: str = "") -> None:
+    def __init__(self, reason: str, output: str = "", *, wants_cuda: bool = False) -> None:
         super().__init__(reason)
         self.output = output
         """What the worker printed."""
+        self.wants_cuda = wants_cuda
 
 
 class MachineFailed(CannotStart):
@@ -58,7 +59,8 @@ class PytestWorker(Worker):
             if greeting["outcome"] == "no-memory":
                 raise MachineFailed(greeting["detail"] or "", output)
             told = greeting["outcome"] == "uncollected" and greeting["detail"]
-            raise CannotStart(told or last_line or greeting["detail"] or "it gave no reason", output)
+            reason = told or last_line or greeting["detail"] or "it gave no reason"
+            raise CannotStart(reason, output, wants_cuda=greeting.get("wants_cuda", False))
 
     def ask(self, request: Request[Reply], mutant: MutantEdit | None, seconds: float) -> Reply:
         """Send a request and return its answer.

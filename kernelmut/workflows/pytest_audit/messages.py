@@ -52,16 +52,20 @@ class ReferenceImport(TypedDict):
 class SuiteSettings(TypedDict):
     """What every process in the suite's interpreter is told at its start."""
 
-    file: str
+    named: list[str]
+    """The real paths of the files that the user named, or whose folder."""
     sources: dict[str, str]
     """The text of each file that has mutants, by its real path."""
-    entries: dict[str, EntryDefinition]
-    """The functions whose calls are recorded, each keyed by the number of its first line."""
+    entries: dict[str, dict[str, EntryDefinition]]
+    """The functions whose calls are recorded, by their file and then by the number of their first line."""
     arguments: list[str]
     """The arguments for pytest."""
     reference: ReferenceImport | None
     specialisations: str
     """The folder in which workers share how the original's kernels were compiled."""
+    expected: str
+    """The folder in which workers share the expected values of varied calls."""
+    emulates_cuda: bool
     scratch: str
 
 
@@ -106,6 +110,8 @@ class RecordedCall(TypedDict):
     module: str
     name: str
     arguments: list[Argument]
+    folder: NotRequired[str]
+    """The folder from which the module is imported."""
 
 
 class VariedCall(RecordedCall):
@@ -193,6 +199,10 @@ class WorkerAnswer(TypedDict):
     detail: NotRequired[str | None]
     leaks: NotRequired[bool]
     """The worker holds memory or state that it cannot give back."""
+    wants_cuda: NotRequired[bool]
+    """A test or an import failed or was skipped on the interpreter, and might pass with CUDA emulated."""
+    needs_gpu: NotRequired[bool]
+    """A test failed with CUDA emulated, in a part of CUDA or of Triton that the interpreter lacks."""
 
 
 class SuiteDescription(WorkerAnswer, total=False):
@@ -208,7 +218,7 @@ class SuiteDescription(WorkerAnswer, total=False):
     root: str
     path: list[str]
     namesakes: list[str]
-    """Other copies of the audited file, which the suite imports instead of it."""
+    """Other copies of the audited files, which the suite imports instead of them."""
 
 
 class RunTestAnswer(WorkerAnswer, RunCoverage, total=False):
@@ -240,6 +250,8 @@ class CallAnswer(WorkerAnswer, total=False):
     output: int
     sample: Sample
     overwrites: tuple[int, ExpectedTensor]
+    error: float
+    wrong_share: float
 
 
 Reply = TypeVar("Reply", bound=WorkerAnswer)
@@ -302,7 +314,9 @@ class TrialRecord(TypedDict):
     """The tests that were seen to kill the mutant."""
     detail: str | None
     spared: NotRequired[list[str]]
-    """The tests that ran before the first kill, and passed."""
+    """The tests that passed: before the first kill, or while other tests had yet to run on the original."""
+    outdated: NotRequired[bool]
+    """Whether the mutant survived, and the audit has come to use further tests since."""
     compared: NotRequired[bool]
     """Whether `fast_tier` has also tried further tests on the mutant."""
 

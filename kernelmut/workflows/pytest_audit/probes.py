@@ -1,15 +1,15 @@
 """Build the pool of varied calls that the original accepts. Every mutant is searched with the same pool."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from kernelmut.workflows.pytest_audit.messages import CallGate, MeasureGates, VariedCall
+from kernelmut.workflows.pytest_audit.gates import GateStore
+from kernelmut.workflows.pytest_audit.messages import CallGate, VariedCall
 from kernelmut.workflows.pytest_audit.sites import Reach
-from kernelmut.workflows.pytest_audit.thresholds import Thresholds
+from kernelmut.workflows.pytest_audit.thresholds import Thresholds, thresholds
 from kernelmut.workflows.pytest_audit.variation import CallSetting, EntryFunction
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
-_GATE_SECONDS = 120.0
 _MOST_REGIMES = 2
 _OPTIONS_BEFORE_SIZES = 4
 
@@ -29,31 +29,29 @@ Pool = list[list[CallProbe]]
 
 def build_pool(
     workers: PytestWorkers,
+    store: GateStore,
     entries: Sequence[EntryFunction],
-    thresholds: Thresholds,
-    reference: str | None,
-    advance: Callable[[], None],
+    referenced: Collection[str],
+    sources: Mapping[str, str],
 ) -> Pool:
     """Vary the recorded calls, and keep those that the original accepts.
 
-    `reference` is the name of the user's reference function, if there is one.
+    `referenced` names the functions that the user's reference computes. `sources` are the files to reach.
     """
-    # The expected values come from workers that no test has changed.
-    for slot in workers.slots:
-        slot.replace()
-    referenced = _functions_of(reference, entries, workers, advance) if reference else set()
     pool: Pool = []
     never_valid: dict[str, list[CallProbe]] = {entry.name: [] for entry in entries}
     for entry in sorted(entries, key=lambda entry: entry.name not in referenced):
-        gate = _Gate(workers, entry, advance, by_reference=entry.name in referenced)
+        gate = _Gate(workers, store, entry, by_reference=entry.name in referenced)
         plain, probes = gate.first_valid()
         if not plain:
             never_valid.get(entry.name, []).extend(probes)
             continue
         never_valid.pop(entry.name, None)
         # Skip a function that reaches no new lines, as when an earlier function calls it.
-        if not _lines([probes]) <= _lines(pool):
-            pool += [probes, *_around(plain, probes, gate, thresholds)]
+        lines = _lines([probes])
+        if any(file in sources for file, _ in lines - _lines(pool)):
+            files = sorted({file for file, _ in lines} & sources.keys())
+            pool += [probes, *_around(plain, probes, gate, thresholds(*(sources[file] for file in files)))]
     # The `never_valid` calls can be no witness, but may show that the original disagrees with its reference.
     return [probes for probes in (*pool, *never_valid.values()) if probes]
 
@@ -63,8 +61,8 @@ class _Gate:
     """Runs one function's varied calls on the original, to find which are valid."""
 
     workers: PytestWorkers
+    store: GateStore
     entry: EntryFunction
-    advance: Callable[[], None]
     by_reference: bool
 
     def taken(self, settings: Sequence[CallSetting]) -> Pool:
@@ -76,9 +74,11 @@ class _Gate:
         If there is no such setting, this returns None with every probe that the original accepted.
         """
         invalid: list[CallProbe] = []
-        for dtype in self.entry.dtypes:
-            for sizes in self.entry.plain_sizes():
-                [probes] = self.taken([setting := CallSetting(0, dtype, sizes)])
+        entry, width = self.entry, len(self.workers.slots)
+        waiting = [CallSetting(0, dtype, sizes) for dtype in entry.dtypes for sizes in entry.plain_sizes()]
+        # The first setting is usually valid. If it is not, every worker tries another.
+        for batch in (waiting[:1], *(waiting[at : at + width] for at in range(1, len(waiting), width))):
+            for setting, probes in zip(batch, self.taken(batch), strict=True):
                 if any(probe.gate["parts"] for probe in probes):
                     return setting, probes
                 invalid += probes
@@ -86,8 +86,7 @@ class _Gate:
 
     def _taken_at(self, slot: WorkerSlot, setting: CallSetting) -> list[CallProbe]:
         calls = self.entry.probes(setting)
-        answer = slot.ask(MeasureGates(calls, self.by_reference), None, _GATE_SECONDS)
-        self.advance()
+        answer = self.store.measure(slot, calls, by_reference=self.by_reference)
         pairs = zip(calls, answer.get("gates", ()), strict=False)
         found = [CallProbe(call, each, Reach.of(each)) for call, each in pairs if each]
         valid = sum(bool(probe.gate["parts"]) for probe in found)
@@ -95,8 +94,8 @@ class _Gate:
         return found
 
 
-def _functions_of(
-    reference: str, entries: Sequence[EntryFunction], workers: PytestWorkers, advance: Callable[[], None]
+def functions_of(
+    reference: str, entries: Sequence[EntryFunction], workers: PytestWorkers, store: GateStore
 ) -> set[str]:
     """The functions to compare with the reference: those that have its name or give its values."""
     names = {entry.name for entry in entries}
@@ -105,7 +104,7 @@ def _functions_of(
     found = names & {reference}
     for entry in entries:
         if entry.name not in found:
-            plain, probes = _Gate(workers, entry, advance, by_reference=True).first_valid()
+            plain, probes = _Gate(workers, store, entry, by_reference=True).first_valid()
             gates = [probe.gate for probe in probes if probe.gate["by_reference"]]
             if plain and gates and not any("values" in gate["disagrees"] for gate in gates):
                 found.add(entry.name)
@@ -113,11 +112,11 @@ def _functions_of(
     return found or names
 
 
-def _around(plain: CallSetting, probes: list[CallProbe], gate: _Gate, thresholds: Thresholds) -> Pool:
+def _around(plain: CallSetting, probes: list[CallProbe], gate: _Gate, limits: Thresholds) -> Pool:
     """The probes at other sizes, options and dtypes than those of the plain setting."""
     entry = gate.entry
     dtypes = entry.dtypes[entry.dtypes.index(plain.dtype) :]
-    sized = [CallSetting(0, plain.dtype, sizes) for sizes in entry.other_sizes(plain.sizes, thresholds)]
+    sized = [CallSetting(0, plain.dtype, sizes) for sizes in entry.other_sizes(plain.sizes, limits)]
     varied = _varied(entry, plain, dtypes)
     first = [
         *sized[:2],

@@ -1,5 +1,7 @@
 """What an audit of a test suite finds. The fields are the keys of `--json`."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kernelmut.errors import InputError, match_name
@@ -18,6 +20,10 @@ class CallWitness:
     evidence: str
     """`differs from the original`, which proves no fault, or `differs from the reference`."""
     detail: str
+    error: float | None = None
+    """The L2 error of the wrong tensor, relative to the expected one and capped at 1. A crash has 1."""
+    wrong_share: float | None = None
+    """The share of that tensor's elements that are wrong."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class EditResult:
 
 @dataclass(frozen=True)
 class FamilyRate:
-    """How many of one family's scored mutants the tests kill."""
+    """How many of one family's or one file's scored mutants the tests kill."""
 
     scored: int
     detected: int
@@ -103,6 +109,7 @@ class PytestAudit:
     """The result of `audit --pytest`."""
 
     file: str
+    """The audited files and folders as they were named, with spaces between them."""
     pytest: str
     device: str | None
     """The device's name. None if nothing had to run."""
@@ -130,6 +137,12 @@ class PytestAudit:
     tests: TestCounts
     fast_tier: FastTier
     edits: list[EditResult]
+    files: dict[str, FamilyRate] = field(default_factory=dict)
+    """The score of each file that has mutants."""
+    emulates_cuda: bool = False
+    """Whether the suite asks for CUDA, and ran on the interpreter with that emulated."""
+    held_fixed: list[str] = field(default_factory=list)
+    """The integer tensors of unknown role, which varied calls kept as they were, with the sizes they fix."""
     reused: int = 0
     """How many mutants' test results were taken from an earlier audit."""
     why_not_reused: str | None = None
@@ -142,3 +155,16 @@ class PytestAudit:
         if len(matches) > 1:
             raise InputError(f"'{name}' names {len(matches)} mutants: {some_of(matches)}")
         return edits[matches[0] if matches else match_name("mutant", name, edits)]
+
+
+def by_line(survivors: Iterable[EditResult]) -> list[list[EditResult]]:
+    """Group survivors by line. The most wrong come first, among the lines and within each."""
+
+    def rank(edit: EditResult) -> tuple[object, ...]:
+        error, share = (edit.witness.error, edit.witness.wrong_share) if edit.witness else (0, 0)
+        return -(error or 0), -(share or 0), not edit.reached, edit.file, edit.line
+
+    lines = defaultdict(list)
+    for each in sorted(survivors, key=rank):
+        lines[each.file, each.line].append(each)
+    return list(lines.values())

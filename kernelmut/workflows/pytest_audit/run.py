@@ -1,9 +1,9 @@
 """One audit of a test suite, from its baseline to its result."""
 
 import contextlib
-import functools
 import itertools
 import json
+import math
 import os
 import shlex
 import shutil
@@ -27,39 +27,45 @@ from kernelmut.support.as_json import to_json
 from kernelmut.support.files import sole_writer, write_atomically, writing
 from kernelmut.workflows.pytest_audit import baseline, fast_tier, scoring, variation
 from kernelmut.workflows.pytest_audit.dependencies import SuiteDependencies
+from kernelmut.workflows.pytest_audit.entries import entries_of
+from kernelmut.workflows.pytest_audit.gates import GateStore
 from kernelmut.workflows.pytest_audit.interpreter import CannotStart, Interpreter, MachineFailed
 from kernelmut.workflows.pytest_audit.journal import Journal
 from kernelmut.workflows.pytest_audit.messages import (
     Describe,
     ReferenceImport,
-    SearchRecord,
     SuiteDescription,
     SuiteSettings,
     TrialRecord,
 )
-from kernelmut.workflows.pytest_audit.probes import Pool, build_pool
-from kernelmut.workflows.pytest_audit.results import PytestAudit, TestCounts
+from kernelmut.workflows.pytest_audit.pools import Pools
+from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit, TestCounts
 from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, UNFINISHED_FILE, WITNESS_FILE
 from kernelmut.workflows.pytest_audit.search import search
-from kernelmut.workflows.pytest_audit.sites import EditSelection, MutantSite, choose_sites, entries_of
-from kernelmut.workflows.pytest_audit.thresholds import thresholds
+from kernelmut.workflows.pytest_audit.selection import EditSelection, choose_sites, pieces_of
+from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.trials import TestRuns
+from kernelmut.workflows.pytest_audit.verdicts import Verdicts
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 Progress = Callable[[str, str, int, int], None]
-_JOURNAL_VERSION = 5
+OnWitness = Callable[[EditResult], None]
+_JOURNAL_VERSION = 6
 """The journal's version. Raise it whenever a stored verdict could change."""
 _DESCRIBING_SECONDS = 120.0
 _MOST_WORKERS = 16
 _SHARE_FOR_TESTS = 0.7
 """The share of the GPU's memory that tests may use. The workers' contexts take the rest."""
+_SHARE_FOR_BASELINE = 0.4
+"""The share of a time limit after which mutants start on the tests that have been measured so far."""
+_SAVING_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
 class PytestRequest:
     """What an audit of a test suite is asked to do."""
 
-    file: Path
+    paths: Sequence[Path]
     pytest: str
     folder: Path
     selection: EditSelection = field(default_factory=EditSelection)
@@ -76,15 +82,17 @@ class PytestRequest:
     """Whether one worker runs many mutants. By default, workers are reused only on a GPU."""
 
 
-def audit_suite(request: PytestRequest, progress: Progress) -> PytestAudit:
-    """Audit a test suite, and save the result in the request's folder."""
+def audit_suite(
+    request: PytestRequest, progress: Progress, on_witness: OnWitness | None = None
+) -> PytestAudit:
+    """Audit a test suite. The result is saved in the request's folder as it grows."""
     if sys.platform != "linux":
         raise IncompleteError("running kernels needs Linux, where Triton runs")
     # Mark the earlier result as stale, so that it is not taken for this audit's if this one fails.
     if (request.folder / RESULT_FILE).exists():
         with sole_writer(request.folder):
             write_atomically(request.folder / UNFINISHED_FILE, b"")
-    audit, stopped = _Audit(request, progress), None
+    audit, stopped = _Audit(request, progress, on_witness), None
     with sole_writer(request.folder):
         try:
             audit.run()
@@ -92,12 +100,17 @@ def audit_suite(request: PytestRequest, progress: Progress) -> PytestAudit:
             stopped = "the time limit was reached"
         except KeyboardInterrupt:
             stopped = "the audit was interrupted"
+        except Exception:
+            if (request.folder / RESULT_FILE).exists():
+                write_atomically(request.folder / UNFINISHED_FILE, b"")
+            raise
         return audit.saved(stopped)
 
 
 class _Audit:
-    def __init__(self, request: PytestRequest, progress: Progress) -> None:
-        self._request, self._progress, self._start = request, progress, time.monotonic()
+    def __init__(self, request: PytestRequest, progress: Progress, on_witness: OnWitness | None) -> None:
+        self._request, self._progress, self._on_witness = request, progress, on_witness
+        self._start = self._saved_at = time.monotonic()
         self._device = device_named(request.device)
         if request.workers is not None and request.workers < 1:
             raise InputError(f"an audit needs at least one worker, not {request.workers}")
@@ -109,11 +122,12 @@ class _Audit:
         if not self._python:
             raise InputError(f"{request.python} is not a Python interpreter that can be run")
         self._reference = _reference(request.reference)
-        self._sites, self._sources = choose_sites(request.file, request.selection)
-        self._file = os.path.realpath(request.file)
-        self._stop, self._log_lock = threading.Event(), threading.Lock()
+        self._code = choose_sites(request.paths, request.selection)
+        self._sites, self._sources = self._code.sites, self._code.sources
+        self._stop, self._log_lock, self._saving = threading.Event(), threading.Lock(), threading.Lock()
         self._suite = SuiteDescription(outcome="uncollected")
-        self._journal: Journal | None = None
+        self._verdicts = Verdicts(searches=request.searches)
+        self._emulates_cuda = False
         self._earlier: dict[str, TrialRecord] = {}
         self._why_not_reused: str | None = None
         if (request.folder / MANIFEST).exists():
@@ -126,6 +140,15 @@ class _Audit:
     def run(self) -> None:
         if not self._sites:
             return
+        try:
+            self._run_suite()
+        except baseline.WantsCuda as cause:
+            self._note(f"{cause} asks for CUDA, so the audit starts again with CUDA emulated")
+            self._emulates_cuda, self._stop = True, threading.Event()
+            self._suite, self._verdicts.journal = SuiteDescription(outcome="uncollected"), None
+            self._run_suite()
+
+    def _run_suite(self) -> None:
         binaries = self._request.folder.resolve() / "binaries"
         write_atomically(binaries / ".gitignore", b"*\n")
         # The records of binaries hold line numbers, so each version of the sources gets its own folder.
@@ -134,12 +157,14 @@ class _Audit:
             binaries.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="kernelmut-", ignore_cleanup_errors=True) as scratch:
             settings = SuiteSettings(
-                file=self._file,
+                named=self._code.named,
                 sources=self._sources,
-                entries=entries_of(self._sources[self._file]),
+                entries={file: entries_of(self._sources[file]) for file in self._code.named},
                 arguments=self._arguments,
                 reference=self._reference,
                 specialisations=str(binaries),
+                expected=str(self._expected),
+                emulates_cuda=self._emulates_cuda,
                 scratch=scratch,
             )
             dependencies = SuiteDependencies(Path(scratch), self._request.folder)
@@ -153,6 +178,10 @@ class _Audit:
                     for slot in workers.slots:
                         slot.replace()
 
+    @property
+    def _expected(self) -> Path:
+        return self._request.folder.resolve() / "expected"
+
     def _collect(self, workers: PytestWorkers) -> SuiteDescription:
         self._progress("collecting", "", 0, 1)
         try:
@@ -162,6 +191,8 @@ class _Audit:
             raise InputError(f"pytest cannot collect the suite: {error.reason}") from error
         except CannotStart as error:
             self._note(workers.interpreter.output + error.output)
+            if error.wants_cuda:
+                raise baseline.WantsCuda("an import") from error
             if isinstance(error, MachineFailed):
                 raise IncompleteError(f"cannot start a worker: {error}") from error
             raise InputError(f"pytest cannot collect the suite: {error}") from error
@@ -170,6 +201,8 @@ class _Audit:
         self, workers: PytestWorkers, suite: SuiteDescription, dependencies: SuiteDependencies
     ) -> None:
         request = self._request
+        if suite["wants_cuda"]:
+            raise baseline.WantsCuda("a test file")
         if not suite["tests"]:
             raise InputError(f"pytest collects no test from '{request.pytest}'")
         if suite["bad_reference"]:
@@ -185,105 +218,142 @@ class _Audit:
             min(request.gpu_memory or suite["memory"], int(_SHARE_FOR_TESTS * suite["memory"])),
             reuse=on_gpu if request.reuse_workers is None else request.reuse_workers,
         )
-        trials = TestRuns(self._baseline(workers, journal), journal)
+        sites = [site for site in self._sites if on_gpu or not site.needs_gpu]
+        tests = self._baseline(workers, journal, _SHARE_FOR_BASELINE)
+        if not self._verdicts.has_whole_baseline:
+            # A kill is final whatever the other tests do, so a slow suite still gives results in time.
+            reached = [site for site in sites if any(test.reaches(site) for test in tests)]
+            self._try(workers, journal, TestRuns(tests, journal, is_partial=True), reached)
+            tests = self._baseline(workers, journal, math.inf)
         if not on_gpu:
             workers.interpreter.preload(list(journal.all("import")))
-        sites = [site for site in self._sites if on_gpu or not site.needs_gpu]
-        pool: Pool = []
-        if request.searches and any(self._lacks_trial(site) or self._lacks_search(site) for site in sites):
-            pool = self._pool(workers, journal, trials.tests, on_gpu=on_gpu)
+        trials, store = TestRuns(tests, journal, is_partial=False), GateStore(self._expected, journal)
+        budget = variation.ON_GPU if on_gpu else variation.ON_INTERPRETER
+        pools = Pools(workers, journal, store, tests, budget, self._reference if request.searches else None)
+        pieces, verdicts = pieces_of(sites), self._verdicts
         # Kills by a test that proves flaky are discarded, so the loop runs those mutants again.
-        waiting = [site for site in sites if self._lacks_trial(site) or self._lacks_search(site)]
-        while waiting:
-            advance = self._stage("mutants", len(waiting))
-            workers.map(functools.partial(self._judge, trials=trials, pool=pool, advance=advance), waiting)
-            waiting = [site for site in sites if self._trial(site) is None]
+        is_first = True
+        while is_first or any(verdicts.trial(site) is None for site in sites):
+            for number, piece in enumerate(pieces, 1):
+                label = f" (piece {number} of {len(pieces)})" * (len(pieces) > 1)
+                self._try(workers, journal, trials, piece, label)
+                self._search(workers, journal, pools, piece, label)
+            is_first = False
         if request.searches:
             self._compare_killers(workers, journal, trials, [site for site in sites if not site.is_harmless])
         journal.put("finished", "", True)
+        store.discard()
 
     def _open_journal(self, suite: SuiteDescription, dependencies: SuiteDependencies) -> Journal:
         """Open the journal for these arguments, keeping its earlier results only if they still hold."""
         versions, here = (_JOURNAL_VERSION, ORACLE_VERSION, __version__), str(Path.cwd())
-        facts = suite["tests"], suite["device"], suite["versions"], suite["path"]
+        facts = suite["tests"], suite["device"], suite["versions"], suite["path"], self._emulates_cuda
         key = hashing.digest(versions, here, self._sources, self._arguments, self._reference, *facts)
         journal = Journal(self._request.folder / f"{key[:16]}.jsonl")
         self._why_not_reused = dependencies.attach(journal, [here, suite["root"]], suite["path"])
         if self._why_not_reused:
             self._note(f"earlier results are dropped: {self._why_not_reused}")
-        self._suite, self._journal, self._earlier = suite, journal, journal.all("trial")
+        self._suite, self._verdicts.journal, self._earlier = suite, journal, journal.all("trial")
+        self._verdicts.has_whole_baseline = baseline.is_whole(journal, suite["tests"])
         return journal
 
-    def _baseline(self, workers: PytestWorkers, journal: Journal) -> list[baseline.SuiteTest]:
+    def _baseline(self, workers: PytestWorkers, journal: Journal, share: float) -> list[baseline.SuiteTest]:
+        """Run tests on the original for this share of the remaining time, and return the usable ones."""
         for name in self._suite["xfails"]:
             journal.put("left out", name, baseline.XFAIL)
         names = self._suite["tests"]
-        baseline.run_baseline(workers, journal, names, self._stage("baseline", len(names)))
+        waiting, now = baseline.tests_to_measure(journal, names), time.monotonic()
+        left = math.inf if (limit := self._request.time_limit) is None else self._start + limit - now
+        end, advance = now + share * max(left, 1.0), self._stage("baseline", len(waiting))
+        baseline.run_baseline(workers, journal, waiting, advance, lambda: time.monotonic() < end)
+        is_whole = self._verdicts.has_whole_baseline = baseline.is_whole(journal, names)
         for name, detail in journal.all("failure").items():
             self._note(f"{name} is {journal.get('left out', name)}: {detail}")
         failing = [name for name in names if journal.get("left out", name) == baseline.FAILING]
         tests = baseline.usable_tests(journal, names)
-        if failing and not (self._request.skip_failing and tests):
+        if failing and not (self._request.skip_failing and (tests or not is_whole)):
             others = f", and {len(failing) - 1} more" * (len(failing) > 1)
+            others += ", with CUDA emulated on the CPU" * self._emulates_cuda
             raise BaselineError(
                 f"the suite fails on the unmutated code: {failing[0]} ({journal.get('failure', failing[0])})"
                 f"{others}. Fix or deselect what fails, or add --skip-failing"
             )
-        if not tests:
+        if is_whole and not tests:
             copies = self._suite["namesakes"]
             reasons = sorted({journal.get("left out", name) for name in names})
             cause = (
                 f"the suite imports {copies[0]}" if copies else f"they are left out as {', '.join(reasons)}"
             )
-            raise InputError(f"no passing test runs the code of {self._request.file}: {cause}")
+            raise InputError(f"no passing test runs the code of {self._name}: {cause}")
         return tests
 
-    def _pool(
-        self, workers: PytestWorkers, journal: Journal, tests: Sequence[baseline.SuiteTest], *, on_gpu: bool
-    ) -> Pool:
-        budget = variation.ON_GPU if on_gpu else variation.ON_INTERPRETER
-        entries = variation.entries([call for test in tests for call in test.calls], budget)
-        if self._reference and not entries:
-            raise InputError(
-                f"{self._request.reference} has no call to be compared on. The tests must reach a kernel"
-                " through a public function or an autograd function that takes tensors and plain values:"
-                " a method, such as a module's forward, is not varied"
-            )
-        reference = self._reference["name"] if self._reference else None
-        advance = self._stage("varying calls", 0)
-        pool = build_pool(workers, entries, thresholds(self._sources[self._file]), reference, advance)
-        probes = [probe for probes in pool for probe in probes]
-        for probe in probes:
-            if probe.gate["disagrees"]:
-                journal.put("disagreement", probe.call["key"], scoring.described(probe.call))
-        if self._reference and not any(probe.gate["by_reference"] for probe in probes):
-            calls = " or ".join(dict.fromkeys(entry.name for entry in entries))
-            raise InputError(
-                f"{self._request.reference} must take the arguments of {calls},"
-                " and return tensors of the same shapes"
-            )
-        return pool
-
-    def _judge(
-        self, slot: WorkerSlot, site: MutantSite, trials: TestRuns, pool: Pool, advance: Callable[[], None]
+    def _try(
+        self,
+        workers: PytestWorkers,
+        journal: Journal,
+        trials: TestRuns,
+        sites: Sequence[MutantSite],
+        label: str = "",
     ) -> None:
-        assert self._journal
-        times = [time.monotonic()]
-        if self._lacks_trial(site):
+        """Run the tests on those of these mutants that have no verdict from them."""
+
+        def judge(slot: WorkerSlot, site: MutantSite) -> str:
             self._earlier.pop(site.edit.id, None)
-            self._journal.put("trial", site.edit.id, trials.judge(slot, site))
-        times.append(time.monotonic())
-        if self._lacks_search(site):
-            self._journal.put("search", site.edit.id, search(slot, site, pool))
-        slot.finish_mutant()
-        trial, found = self._journal.get("trial", site.edit.id), self._journal.get("search", site.edit.id)
-        self._note(
-            f"{site.edit.id} {site.edit.rule} at {site.edit.line}:"
-            f" {trial['outcome']} in {times[1] - times[0]:.1f} s"
-            + (f", {found['outcome']} in {time.monotonic() - times[1]:.1f} s" if found else "")
-            + (f" ({trial['detail']})" if trial["detail"] else "")
-        )
-        advance()
+            journal.put("trial", site.edit.id, trial := trials.judge(slot, site))
+            return trial["outcome"] + f" ({trial['detail']})" * bool(trial["detail"])
+
+        self._each(workers, f"mutants{label}", judge, list(filter(self._verdicts.lacks_trial, sites)))
+
+    def _search(
+        self, workers: PytestWorkers, journal: Journal, pools: Pools, piece: Sequence[MutantSite], label: str
+    ) -> None:
+        """Search the survivors of one piece, and compare its code with the reference if there is one."""
+        sources = {site.file: self._sources[site.file] for site in piece}
+        waiting = list(filter(self._verdicts.lacks_search, piece))
+        if not (waiting or pools.must_compare(sources)):
+            return
+        survivors = list(filter(self._verdicts.takes_search, piece))
+        pool = pools.build(sources, survivors, self._stage(f"varying calls{label}", 0))
+
+        def look(slot: WorkerSlot, site: MutantSite) -> str:
+            journal.put("search", site.edit.id, found := search(slot, site, pool))
+            if self._on_witness and found["outcome"] == "witnessed" and not site.is_harmless:
+                trial = self._verdicts.trial(site)
+                is_reached = bool(trial and trial["outcome"] != "unreached")
+                self._on_witness(scoring.verdict(site, trial, found, reached=is_reached))
+            return f"its search is {found['outcome']}"
+
+        self._each(workers, f"survivors{label}", look, waiting)
+
+    def _each(
+        self,
+        workers: PytestWorkers,
+        stage: str,
+        work: Callable[[WorkerSlot, MutantSite], str],
+        sites: Sequence[MutantSite],
+    ) -> None:
+        """Run one stage on these mutants. `work` returns its outcome in words, for the log."""
+        if not sites:
+            return
+        advance = self._stage(stage, len(sites))
+
+        def run(slot: WorkerSlot, site: MutantSite) -> None:
+            start, edit = time.monotonic(), site.edit
+            outcome = work(slot, site)
+            slot.finish_mutant()
+            seconds = time.monotonic() - start
+            self._note(f"{edit.id} {edit.rule} at {edit.file}:{edit.line} in {seconds:.1f} s: {outcome}")
+            advance()
+            self._save_if_due()
+
+        workers.map(run, sites)
+
+    def _save_if_due(self) -> None:
+        """Save the result so far, for `show` and `report` and in case this process is killed."""
+        with self._saving:
+            if time.monotonic() > self._saved_at + _SAVING_SECONDS:
+                self.saved("the audit was still running")
+                self._saved_at = time.monotonic()
 
     def _compare_killers(
         self, workers: PytestWorkers, journal: Journal, trials: TestRuns, sites: Sequence[MutantSite]
@@ -302,33 +372,12 @@ class _Audit:
         with contextlib.suppress(Stopped):
             workers.map(compare, jobs)
 
-    def _trial(self, site: MutantSite) -> TrialRecord | None:
-        journal = self._journal
-        trial: TrialRecord | None = journal.get("trial", site.edit.id) if journal else None
-        if not (journal and trial):
-            return None
-        trusted = [test for test in trial["tests"] if not journal.get("left out", test)]
-        return trial | {"tests": trusted} if trusted or not trial["tests"] else None
-
-    def _search(self, site: MutantSite) -> SearchRecord | None:
-        if not self._request.searches:
-            return {"outcome": "unreached", "tried": 0}
-        return self._journal.get("search", site.edit.id) if self._journal else None
-
-    def _lacks_trial(self, site: MutantSite) -> bool:
-        return _is_open(self._trial(site))
-
-    def _lacks_search(self, site: MutantSite) -> bool:
-        """Whether an edit still needs a search.
-
-        Harmless rewrites are searched even if a test rejects them.
-        """
-        outcome = trial["outcome"] if (trial := self._trial(site)) else None
-        is_settled = outcome in ("unviable", "no-memory") or (outcome == "killed" and not site.is_harmless)
-        return not is_settled and _is_open(self._search(site))
+    @property
+    def _name(self) -> str:
+        return " ".join(map(str, self._request.paths))
 
     def saved(self, stopped: str | None) -> PytestAudit:
-        journal, names = self._journal, self._suite.get("tests", [])
+        journal, names = self._verdicts.journal, self._suite.get("tests", [])
         tests = baseline.usable_tests(journal, names) if journal else []
         left_out = defaultdict(list)
         for name in names:
@@ -336,13 +385,16 @@ class _Audit:
                 left_out[reason].append(name)
         verdicts = {
             site: scoring.verdict(
-                site, self._trial(site), self._search(site), reached=any(test.reaches(site) for test in tests)
+                site,
+                self._verdicts.trial(site),
+                self._verdicts.search(site),
+                reached=any(test.reaches(site) for test in tests),
             )
             for site in self._sites
         }
         faults = [site for site in self._sites if not site.is_harmless]
         result = PytestAudit(
-            file=str(self._request.file),
+            file=self._name,
             pytest=self._request.pytest,
             device=self._suite.get("device"),
             versions=self._suite.get("versions", {}),
@@ -355,17 +407,26 @@ class _Audit:
                 len(names), len(tests), round(sum(test.seconds for test in tests), 3), dict(left_out)
             ),
             fast_tier=fast_tier.fastest_tests(
-                [t["tests"] for site in faults if (t := self._trial(site)) and t["tests"]], tests
+                [t["tests"] for site in faults if (t := self._verdicts.trial(site)) and t["tests"]], tests
             ),
             seconds=round(time.monotonic() - self._start, 1),
+            emulates_cuda=self._emulates_cuda,
+            held_fixed=sorted(journal.all("held fixed")) if journal else [],
             reused=sum(map(self._is_reused, faults)),
             why_not_reused=self._why_not_reused,
         )
         witnessed = {
-            site.edit.id: self._search(site) for site in faults if verdicts[site].status == "witnessed"
+            site.edit.id: self._verdicts.search(site)
+            for site in faults
+            if verdicts[site].status == "witnessed"
         }
-        witnesses = {"file": self._file, "reference": self._reference, "witnesses": witnessed}
-        witnesses["journal"] = self._journal.path.name if self._journal else None
+        witnesses = {
+            "file": next(iter(self._code.named or self._sources)),
+            "reference": self._reference,
+            "witnesses": witnessed,
+            "journal": journal.path.name if journal else None,
+            "emulates_cuda": self._emulates_cuda,
+        }
         write_atomically(self._request.folder / WITNESS_FILE, json.dumps(witnesses).encode())
         write_atomically(self._request.folder / RESULT_FILE, f"{to_json(result)}\n".encode())
         with writing(marker := self._request.folder / UNFINISHED_FILE):
@@ -373,7 +434,7 @@ class _Audit:
         return result
 
     def _is_reused(self, site: MutantSite) -> bool:
-        return site.edit.id in self._earlier and not self._lacks_trial(site)
+        return site.edit.id in self._earlier and not self._verdicts.lacks_trial(site)
 
     def _is_stopped(self) -> bool:
         limit = self._request.time_limit
@@ -395,10 +456,6 @@ class _Audit:
         log = self._request.folder / "audit.log"
         with self._log_lock, contextlib.suppress(OSError), log.open("a", encoding="utf-8") as file:
             file.write(f"{time.monotonic() - self._start:7.1f} {line}\n")
-
-
-def _is_open(record: TrialRecord | SearchRecord | None) -> bool:
-    return record is None or record["outcome"] == "no-memory"
 
 
 def _reference(named: str | None) -> ReferenceImport | None:

@@ -17,11 +17,13 @@ class StoredWitnesses(Stored):
     """The contents of `WITNESS_FILE`."""
 
     file: str
+    """The first audited file. Only a call that lacks its `folder` needs this."""
     reference: ReferenceImport | None
     witnesses: dict[str, SearchRecord]
     """The witness of each survivor that has one, by its id."""
     journal: str | None = None
     """The name of the journal that the results came from."""
+    emulates_cuda: bool = False
 
 
 AUDIT_FORMAT = FileFormat("the result of `audit --pytest`", PytestAudit, advice="Run that again")

@@ -1,5 +1,6 @@
 """From the journal's records to classes and scores."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ def verdict(
             finding["part"],
             f"differs from the {evidence}",
             finding["detail"] or "",
+            finding.get("error", 1.0),
+            finding.get("wrong_share", 1.0),
         )
     status = _status(trial and trial["outcome"], search and search["outcome"])
     return EditResult(
@@ -46,6 +49,8 @@ def verdict(
 def _status(in_tests: object, in_search: object) -> str:
     if in_tests in ("killed", "unviable"):
         return str(in_tests)
+    if in_tests in ("passed", "same") and in_search is None:
+        return "unwitnessed"  # The audit stopped before its search, so it is listed as unsearched.
     if {in_tests, in_search} & {None, "no-memory"}:
         return "not-run"
     if in_search == "witnessed":
@@ -67,6 +72,7 @@ def scores(verdicts: Sequence[EditResult], controls: Sequence[EditResult]) -> di
     edits = sorted(verdicts, key=lambda each: (each.file, each.line, each.id))
     most = total.scored + unknown
     families = {family: rate([each for each in verdicts if each.family == family]) for family in FAMILIES}
+    files = {file: rate(list(some)) for file, some in itertools.groupby(edits, key=lambda each: each.file)}
     tried = [each for each in controls if each.status not in ("not-run", "unreached", "unviable")]
     return {
         "mutants": len(verdicts),
@@ -85,6 +91,7 @@ def scores(verdicts: Sequence[EditResult], controls: Sequence[EditResult]) -> di
             RejectedRewrite(e.id, e.killed_by) for e in tried if e.killed_by and not e.witness
         ],
         "edits": edits,
+        "files": files,
     }
 
 

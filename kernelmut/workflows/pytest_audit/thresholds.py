@@ -25,9 +25,9 @@ class Thresholds(NamedTuple):
     """Caps, named constants and tile sizes. At a larger size, a loop may need a second iteration."""
 
 
-def thresholds(source: str) -> Thresholds:
+def thresholds(*sources: str) -> Thresholds:
     """Read from source the sizes at which a launcher may take another path."""
-    nodes = list(ast.walk(ast.parse(source)))
+    nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
     compared, tiles = (sorted(set(_sizes(each)))[-_MOST:] for each in (_compared(nodes), _named(nodes)))
     return Thresholds(compared, tiles)
 

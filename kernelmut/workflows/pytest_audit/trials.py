@@ -25,8 +25,9 @@ _FAILURES = ("failed", *LOST)
 class TestRuns:
     """Runs tests on mutants, and confirms each kill against the original."""
 
-    def __init__(self, tests: Sequence[SuiteTest], journal: Journal) -> None:
-        self.tests, self._journal = tests, journal
+    def __init__(self, tests: Sequence[SuiteTest], journal: Journal, *, is_partial: bool) -> None:
+        """With `is_partial`, further tests are to come, so a survivor's record lists those that it passed."""
+        self.tests, self._journal, self._is_partial = tests, journal, is_partial
         self._tries: Counter[tuple[str, str]] = Counter()
         self._kills: Counter[tuple[str, str]] = Counter()
         self._vetted: set[str] = set()
@@ -45,6 +46,10 @@ class TestRuns:
         passed: Counter[str] = Counter()
         outcomes: dict[AnswerKind, str | None] = {}
         spared: list[str] = []
+        earlier: TrialRecord | None = self._journal.get("trial", site.edit.id)
+        if earlier and earlier["outcome"] not in ("killed", "no-memory") and "spared" in earlier:
+            outcomes[earlier["outcome"]] = earlier["detail"]
+            spared = [name for name in earlier["spared"] if waiting.pop(name, None)]
 
         def price(test: SuiteTest) -> float:
             seconds = test.seconds + _COMPILE_SECONDS * slot.unbuilt(builds[test.id])
@@ -67,7 +72,8 @@ class TestRuns:
             outcomes.setdefault(outcome, answer.get("detail"))
         # A mutant that does not compile for some test is `unviable`, and is not credited to the suite.
         outcome = next((each for each in _PRECEDENCE if each in outcomes), "unreached")
-        return {"outcome": outcome, "tests": [], "detail": outcomes.get(outcome)}
+        record = TrialRecord(outcome=outcome, tests=[], detail=outcomes.get(outcome))
+        return record | {"spared": spared} if self._is_partial else record
 
     def attempt(self, slot: WorkerSlot, site: MutantSite, test: SuiteTest) -> WorkerAnswer:
         """Run one test on a mutant. A kill must fail twice, with the original passing in between."""

@@ -115,7 +115,7 @@ class EntryFunction:
         self, calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int], budget: Budget
     ) -> None:
         self._calls, self._budget = calls, budget
-        self.name: str = calls[0]["name"]
+        self.module, self.name = calls[0]["module"], calls[0]["name"]
         self._dimension_of = dimension_of
         self._count = len(set(self._dimension_of.values()))
         self._main = calls[0]["arguments"].index(main_tensor(calls[0])) if main_tensor(calls[0]) else 0
@@ -200,7 +200,8 @@ class EntryFunction:
             elif recorded.get("type") == main_tensor(call)["dtype"]:
                 argument["type"] = setting.dtype
             arguments.append(argument)
-        varied = RecordedCall(module=call["module"], name=call["name"], arguments=arguments)
+        varied = RecordedCall(**call)
+        varied["arguments"] = arguments
         key = hashing.digest({**varied, "strided": values.strided})[:16]
         return {**varied, "strided": values.strided, "key": key}
 

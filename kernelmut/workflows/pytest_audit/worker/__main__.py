@@ -7,6 +7,7 @@ A forked child cannot use its parent's CUDA, so the collector becomes a fork ser
 suite first asks for it. By then the slow imports are usually done, and each worker collects only the rest.
 """
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -32,6 +33,7 @@ def main(settings: SuiteSettings, control_fd: int) -> None:
     # These imports come late because Triton reads `TRITON_INTERPRET` as it is imported.
     import pytest
 
+    from kernelmut.workflows.pytest_audit.worker.cuda_needs import emulating
     from kernelmut.workflows.pytest_audit.worker.isolation import seed_everything
     from kernelmut.workflows.pytest_audit.worker.other_plugins import OtherPlugins
     from kernelmut.workflows.pytest_audit.worker.plugin import Plugin
@@ -68,7 +70,9 @@ def main(settings: SuiteSettings, control_fd: int) -> None:
     ours = ["--capture=no", "--assert=plain", "--tb=native", "-o", f"cache_dir={settings['scratch']}/cache"]
     # Every worker must collect the same tests, with the same tensors.
     seed_everything(0)
-    pytest.main([*ours, *settings["arguments"]], plugins=[plugin, OtherPlugins(Path(settings["scratch"]))])
+    plugins = [plugin, OtherPlugins(Path(settings["scratch"]))]
+    with emulating(settings["sources"]) if settings["emulates_cuda"] else contextlib.nullcontext():
+        pytest.main([*ours, *settings["arguments"]], plugins=plugins)
     # A session that gets as far as running tests never returns.
     plugin.greet(is_collected=False)
 

@@ -40,7 +40,7 @@ from kernelmut.workflows.pytest_audit.messages import (
     WorkerAnswer,
     WorkerRole,
 )
-from kernelmut.workflows.pytest_audit.worker import mutant_import
+from kernelmut.workflows.pytest_audit.worker import cuda_needs, mutant_import
 from kernelmut.workflows.pytest_audit.worker.compilation import Compiler
 from kernelmut.workflows.pytest_audit.worker.failures import failure
 from kernelmut.workflows.pytest_audit.worker.isolation import Isolation
@@ -63,7 +63,7 @@ class Plugin:
             Path(settings["specialisations"]), settings["sources"], self._swapper, self._announce
         )
         self._isolation = Isolation(on_gpu=self._on_gpu)
-        self._prober = Prober(self._scratch, settings["reference"], self._reset_for_a_probe)
+        self._prober = Prober(Path(settings["expected"]), settings["reference"], self._reset_for_a_probe)
         self._channel: Connection | None = None
         self._imported_mutant: MutantEdit | None = None
         self._items: dict[str, pytest.Item] = {}
@@ -75,6 +75,8 @@ class Plugin:
         self._launched_on_import = False
         self._modules_surveyed = 0
         self._root = ""
+        self._may_emulate = interpret and not settings["emulates_cuda"]
+        self._wants_cuda = False
 
     def attach(self, fork: Fork) -> None:
         """Make this process a worker."""
@@ -95,7 +97,15 @@ class Plugin:
         if not self._collected_with:
             self._snapshot.notice(objects)
 
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_load_initial_conftests(self) -> Generator[None, Any, None]:
+        if raised := (yield).excinfo:
+            self._note_cuda(raised[1], None)
+
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped and isinstance(report.longrepr, tuple):
+            file, _, reason = report.longrepr
+            self._note_cuda(pytest.skip.Exception(reason), Path(file))
         if report.failed:
             last_line = report.longreprtext.strip().rpartition("\n")[2].removeprefix("E").strip()
             self._errors.append(f"{report.nodeid}: {last_line}")
@@ -103,6 +113,7 @@ class Plugin:
 
     def pytest_exception_interact(self, call: pytest.CallInfo[object]) -> None:
         if call.when == "collect" and call.excinfo:
+            self._note_cuda(call.excinfo.value, None)
             failed = failure(call.excinfo.value)
             self._machine_failure = failed if failed["outcome"] == "no-memory" else self._machine_failure
 
@@ -128,7 +139,11 @@ class Plugin:
                 detail = f"CUDA does not start: {failure(error)['detail']}"
                 self._machine_failure = {"outcome": "no-memory", "detail": detail}
         outcome: AnswerKind = "ready" if is_collected and not self._errors else "uncollected"
-        self._send(self._machine_failure or {"outcome": outcome, "detail": next(iter(self._errors), None)})
+        greeting = WorkerAnswer(outcome=outcome, detail=next(iter(self._errors), None))
+        self._send(self._machine_failure or greeting | {"wants_cuda": self._wants_cuda})
+
+    def _note_cuda(self, error: BaseException, test_file: Path | None) -> None:
+        self._wants_cuda |= self._may_emulate and cuda_needs.may_want_cuda(error, test_file)
 
     def _serve(self, session: pytest.Session) -> NoReturn:
         self._is_serving = True
@@ -154,10 +169,17 @@ class Plugin:
             print(f"ERROR: {error}", flush=True)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, None]:
         report = (yield).get_result()
-        if report.failed and call.excinfo and "detail" not in self._result:
+        if not call.excinfo or hasattr(report, "wasxfail"):
+            return
+        self._note_cuda(call.excinfo.value, item.path)
+        if report.failed and "detail" not in self._result:
             self._result = failure(call.excinfo.value)
+            if self._settings["emulates_cuda"] and cuda_needs.needs_gpu(call.excinfo.value):
+                self._result["needs_gpu"] = True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if "detail" in self._result:
@@ -237,9 +259,10 @@ class Plugin:
             "versions": versions | {"torch": str(torch.__version__), "triton": triton.__version__},
             "launches_on_import": self._launched_on_import,
             "bad_reference": self._prober.load_reference(),
+            "wants_cuda": self._wants_cuda,
             "root": self._root,
             "path": [entry for entry in sys.path if not entry.startswith(str(self._scratch))],
-            "namesakes": _namesakes(self._settings["file"]),
+            "namesakes": [copy for file in self._settings["named"] for copy in _namesakes(file)],
         }
 
     def _build(self, key: str) -> WorkerAnswer:
@@ -277,7 +300,7 @@ class Plugin:
         for name in vars(item).keys() - attributes:
             delattr(item, name)
         memory = torch.cuda.max_memory_reserved() if self._on_gpu else 0
-        answer = cast(RunTestAnswer, self._result)
+        answer = cast(RunTestAnswer, self._result | {"wants_cuda": self._wants_cuda})
         answer |= {"seconds": seconds, "memory": memory, "launches": self._compiler.launches > launches}
         if recording and answer["outcome"] == "passed":
             answer.update(cast(RunTestAnswer, self._reach(recording)))
@@ -319,10 +342,8 @@ class Plugin:
 
     def _recording(self, *, entries: bool = True) -> Recording:
         self._marker.unlink(missing_ok=True)
-        sources, file = self._settings["sources"], self._settings["file"]
-        return Recording(
-            sources, file, self._settings["entries"] if entries else {}, self._compiler, self._marker
-        )
+        recorded = self._settings["entries"] if entries else {}
+        return Recording(self._settings["sources"], recorded, self._compiler, self._marker)
 
     def _reach(self, recording: Recording) -> RunCoverage:
         return {"lines": sorted(recording.lines), "specialisations": self._compiler.specialisations()}

@@ -182,8 +182,9 @@ class Prober:
             if not finding or (findings and finding[:2] != findings[0][:2]):
                 return passed
             findings.append(finding)
-        part, output, detail, _ = findings[0]
+        part, output, detail, _, relative, share = findings[0]
         answer = CallAnswer(outcome="failed", part=part, output=output, detail=detail)
+        answer |= {"error": float(f"{relative:.2g}"), "wrong_share": float(f"{share:.2g}")}
         margins = [each.margins for each in findings if each.margins is not None]
         if len(margins) == len(findings):
             least = torch.stack(margins).amin(0).flatten()
@@ -272,6 +273,8 @@ class _Mismatch(NamedTuple):
     detail: str
     margins: torch.Tensor | None = None
     """Each element's error divided by its allowed error."""
+    error: float = 1.0
+    wrong_share: float = 1.0
 
 
 def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Mismatch | None:
@@ -292,7 +295,9 @@ def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Mismatch 
                 detail = (
                     f"{int(wrong.sum()):,} of {y.numel():,} elements of {label}, as {got:.6g} for {right:.6g}"
                 )
-                return _Mismatch(_PARTS[at], number, detail, margins)
+                error = ((y.double() - e.double()).norm() / e.double().norm()).nan_to_num(1.0).clamp(max=1)
+                share = wrong.double().mean()
+                return _Mismatch(_PARTS[at], number, detail, margins, float(error), float(share))
     return None
 
 

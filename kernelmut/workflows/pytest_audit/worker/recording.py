@@ -29,20 +29,19 @@ class _Unrecordable(Exception):
 class Recording:
     """Records which lines run, and the calls of `entries`.
 
-    Those are the public functions of `entry_file`, each keyed by the number of its first line.
+    Those are keyed by their file, and then by the number of their first line.
     """
 
     def __init__(
         self,
         files: Collection[str],
-        entry_file: str,
-        entries: Mapping[str, EntryDefinition],
+        entries: Mapping[str, Mapping[str, EntryDefinition]],
         compiler: Compiler,
         marker: Path,
     ) -> None:
         self.lines: Lines = set()
         self.calls: dict[str, RecordedCall] = {}
-        self._files, self._entry_file, self._entries = files, entry_file, entries
+        self._files, self._entries = files, entries
         self._compiler, self._marker, self._process = compiler, marker, os.getpid()
         self._outermost: tuple[types.FrameType, RecordedCall | None, int] | None = None
 
@@ -63,7 +62,7 @@ class Recording:
             return None
         if os.getpid() != self._process:
             self._marker.touch()
-        entry = self._entries.get(str(frame.f_code.co_firstlineno)) if file == self._entry_file else None
+        entry = self._entries.get(file, {}).get(str(frame.f_code.co_firstlineno))
         if entry and entry["function"] == frame.f_code.co_name and not self._outermost:
             # Calls of a backward method are not recorded, and nor are the calls that it makes.
             with contextlib.suppress(Exception):
@@ -79,7 +78,7 @@ class Recording:
             self._outermost = None
             if call and self._compiler.launches > launches:
                 outline = [each.get("shape", each) for each in call["arguments"]]
-                self.calls.setdefault(json.dumps([call["name"], outline]), call)
+                self.calls.setdefault(json.dumps([call["module"], call["name"], outline]), call)
         return self._on_line
 
 
@@ -98,7 +97,9 @@ def _call(frame: types.FrameType, entry: EntryDefinition) -> RecordedCall:
         {"name": name, "keyword": names.index(name) >= code.co_argcount, **_argument(value, whole_numbers)}
         for name, value in values.items()
     ]
-    return {"module": frame.f_globals["__name__"], "name": entry["name"] or "", "arguments": arguments}
+    module, file = frame.f_globals["__name__"], Path(real_path(code.co_filename))
+    folder = file.parents[module.count(".") + (file.name == "__init__.py")]
+    return {"module": module, "name": entry["name"] or "", "arguments": arguments, "folder": str(folder)}
 
 
 def _argument(value: Any, whole_numbers: dict[str, int]) -> Argument:

@@ -1,0 +1,46 @@
+"""Run varied calls on the original, and keep the answers until the audit has finished."""
+
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kernelmut.support import hashing
+from kernelmut.support.files import write_atomically
+from kernelmut.workflows.pytest_audit.journal import Journal
+from kernelmut.workflows.pytest_audit.messages import GatesAnswer, MeasureGates, VariedCall
+from kernelmut.workflows.pytest_audit.workers import WorkerSlot
+
+_GATE_SECONDS = 120.0
+
+
+class GateStore:
+    """The gates of varied calls, beside the expected values that workers save in the same folder.
+
+    A resumed audit reads them, so one whose time runs out while calls are varied still makes progress.
+    """
+
+    def __init__(self, folder: Path, journal: Journal) -> None:
+        self.advance: Callable[[], None] = lambda: None
+        self._folder, self._journal = folder, journal
+        # Expected values are named by their call alone, so those of another audit must not stay.
+        if not (owner := folder / f"{journal.path.stem}.owner").exists():
+            self.discard()
+            write_atomically(owner, b"")
+            write_atomically(folder / ".gitignore", b"*\n")
+
+    def measure(self, slot: WorkerSlot, calls: Sequence[VariedCall], *, by_reference: bool) -> GatesAnswer:
+        key = hashing.digest([call["key"] for call in calls], by_reference)[:16]
+        answer: GatesAnswer
+        if (file := self._folder / f"{key}.json").exists() and self._journal.get("gated", key):
+            answer = json.loads(file.read_bytes())
+        else:
+            answer = slot.ask(MeasureGates(list(calls), by_reference), None, _GATE_SECONDS)
+            if answer["outcome"] != "no-memory":
+                write_atomically(file, json.dumps(answer).encode())
+                self._journal.put("gated", key, True)
+        self.advance()
+        return answer
+
+    def discard(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)

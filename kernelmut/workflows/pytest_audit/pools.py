@@ -1,0 +1,76 @@
+"""The pools of varied calls for the pieces of an audit, and the comparison with the user's reference."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from kernelmut.errors import InputError
+from kernelmut.support import hashing
+from kernelmut.workflows.pytest_audit import scoring, variation
+from kernelmut.workflows.pytest_audit.baseline import SuiteTest
+from kernelmut.workflows.pytest_audit.gates import GateStore
+from kernelmut.workflows.pytest_audit.journal import Journal
+from kernelmut.workflows.pytest_audit.messages import ReferenceImport
+from kernelmut.workflows.pytest_audit.probes import Pool, build_pool, functions_of
+from kernelmut.workflows.pytest_audit.sites import MutantSite
+from kernelmut.workflows.pytest_audit.workers import PytestWorkers
+
+
+class Pools:
+    """Builds each piece's pool, from the calls of the tests that reach its files."""
+
+    def __init__(
+        self,
+        workers: PytestWorkers,
+        journal: Journal,
+        store: GateStore,
+        tests: Sequence[SuiteTest],
+        budget: variation.Budget,
+        reference: ReferenceImport | None,
+    ) -> None:
+        self._workers, self._journal, self._store = workers, journal, store
+        self._reference = reference["name"] if reference else None
+        self._referenced: set[str] | None = None
+        self._entries = variation.entries([call for test in tests for call in test.calls], budget)
+        self._files: dict[tuple[str, str], set[str]] = defaultdict(set)
+        for test in tests:
+            files = {file for file, _ in test.reach.everything}
+            for call in test.calls:
+                self._files[call["module"], call["name"]] |= files
+        if reference and not self._entries:
+            raise InputError(
+                f"{self._reference} has no call to be compared on. The tests must reach a kernel"
+                " through a function or a method that takes tensors and plain values"
+            )
+
+    def must_compare(self, sources: Mapping[str, str]) -> bool:
+        """Whether there is a reference, with which these files have yet to be compared."""
+        return bool(self._reference) and not self._journal.get("compared", _key(sources))
+
+    def build(
+        self, sources: Mapping[str, str], survivors: Sequence[MutantSite], advance: Callable[[], None]
+    ) -> Pool:
+        """The pool for the survivors in these files."""
+        self._store.advance = advance
+        # The expected values come from workers that no test has changed.
+        for slot in self._workers.slots:
+            slot.replace()
+        if self._reference and self._referenced is None:
+            self._referenced = functions_of(self._reference, self._entries, self._workers, self._store)
+        entries = [each for each in self._entries if self._files[each.module, each.name] & sources.keys()]
+        pool = build_pool(self._workers, self._store, entries, self._referenced or (), sources)
+        probes = [probe for probes in pool for probe in probes]
+        for probe in probes:
+            if probe.gate["disagrees"]:
+                self._journal.put("disagreement", probe.call["key"], scoring.described(probe.call))
+        compared = [entry.name for entry in entries if entry.name in (self._referenced or ())]
+        if compared and not any(probe.gate["by_reference"] for probe in probes):
+            raise InputError(
+                f"{self._reference} must take the arguments of {' or '.join(dict.fromkeys(compared))},"
+                " and return tensors of the same shapes"
+            )
+        self._journal.put("compared", _key(sources), True)
+        return pool
+
+
+def _key(sources: Mapping[str, str]) -> str:
+    return hashing.digest(sorted(sources))[:16]

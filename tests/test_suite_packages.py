@@ -1,0 +1,158 @@
+"""`audit --pytest` on a package: several files, time limits, ranked survivors, and hard-coded CUDA."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from test_suite_audit import command
+
+from kernelmut import api
+from kernelmut.workflows.pytest_audit import probes, run, selection
+from kernelmut.workflows.pytest_audit.results import CallWitness, EditResult, by_line
+from kernelmut.workflows.pytest_audit.selection import EditSelection, choose_sites
+
+KERNEL = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y_ptr + at, tl.maximum(tl.load(x_ptr + at, mask=at < n), 0.0), mask=at < n)
+
+
+def relu(x):
+    x = x.contiguous()
+    y = torch.empty_like(x)
+    kernel[(triton.cdiv(x.numel(), 2048),)](x, y, x.numel(), BLOCK=2048)
+    return y
+"""
+TESTS = """\
+import torch
+from ops import strong, weak
+
+def test_strong():
+    x = torch.randn(9)
+    assert strong.relu(x).equal(x.relu())
+
+def test_weak():
+    x = torch.rand(9)
+    assert weak.relu(x).equal(x)
+"""
+CUDA_TESTS = """\
+import pytest, torch
+from ops import strong
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="not here")
+def test_strong():
+    x = torch.randn(9, device="cuda")
+    y = strong.relu(x + torch.zeros(9).cuda())
+    torch.cuda.synchronize()
+    assert y.is_cuda and y.equal(x.relu())
+
+def test_with_a_stream():
+    torch.cuda.current_stream().synchronize()
+"""
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("ops").mkdir()
+    for name, text in {"__init__": "", "strong": KERNEL, "weak": KERNEL, "z_test": KERNEL}.items():
+        Path(f"ops/{name}.py").write_text(text)
+    Path("test_ops.py").write_text(TESTS)
+
+
+def audit(arguments="test_ops.py", paths=("ops",), **choices):
+    """Audit the dropped clamps alone, and return the result with the survivors that were announced."""
+    paths, announced = list(map(Path, paths)), []
+    sites = choose_sites(paths, EditSelection(rules=["drop-clamp"])).sites
+    faults = EditSelection(ids=[site.edit.id for site in sites if not site.is_harmless])
+    request = run.PytestRequest(paths, arguments, Path(".audit"), faults, device="cpu", workers=1, **choices)
+    return run.audit_suite(request, lambda *_: None, announced.append), announced
+
+
+def test_files_and_folders_give_each_mutant_once_with_an_id_of_its_own(package):
+    def chosen(*paths):
+        sites = choose_sites(list(map(Path, paths)), EditSelection()).sites
+        assert len({site.edit.id for site in sites}) == len(sites)
+        return {(site.edit.id, site.file) for site in sites}
+
+    whole = chosen("ops")
+    assert {Path(file).name for _, file in whole} == {"strong.py", "weak.py"}
+    assert whole == chosen("ops/__init__.py", "ops/strong.py", "ops/weak.py")
+    assert whole == chosen("ops", Path("ops/weak.py").resolve())
+
+
+def test_a_package_is_audited_in_pieces_that_resume(package, monkeypatch, capsys):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(selection, "_PIECE", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(probes, "_around", interrupt)
+        stopped, _ = audit()
+    assert stopped.stopped and (stopped.detected, len(stopped.unsearched)) == (1, 1)
+    gated = {file: file.stat().st_mtime_ns for file in Path(".audit/expected").glob("*.pt")}
+
+    def unchanged(*arguments, real=run.search):
+        assert gated and gated == {file: file.stat().st_mtime_ns for file in gated}
+        return real(*arguments)
+
+    monkeypatch.setattr(run, "search", unchanged)
+    result, [survivor] = audit()
+    assert (result.reused, result.stopped, Path(".audit/expected").exists()) == (2, None, False)
+    scores = {file: (each.detected, each.scored) for file, each in result.files.items()}
+    assert scores == {"ops/strong.py": (1, 1), "ops/weak.py": (0, 1)}
+    assert api.show(survivor.id, matrix=".audit") == survivor and survivor.witness.error > 0.1
+
+    assert command(monkeypatch, capsys, "report", "--matrix", ".audit", "--out", ".report.json")[0] == 0
+    [miss] = json.loads(Path(".report.json").read_text())["protocols"][0]["misses"]
+    assert miss["id"] == survivor.id
+    api.synth_pytest("test_added.py", audit=".audit")
+    assert audit("test_added.py test_ops.py", searches=False)[0].detected == 2
+
+
+def test_mutants_start_before_a_slow_baseline_ends_and_meet_each_test_once(package, monkeypatch):
+    shutil.copy("test_ops.py", "test_later.py")
+    with Path("test_later.py").open("a") as file:
+        file.write("\ndef test_signs():\n    assert weak.relu(-torch.ones(3)).sum() == 0\n")
+    real_baseline, real_attempt, attempts = run.baseline.run_baseline, run.TestRuns.attempt, []
+
+    def two_tests_first(workers, journal, names, *rest):
+        real_baseline(workers, journal, names if journal.all("test") else names[:2], *rest)
+
+    def noted(trials, slot, site, test):
+        attempts.append((Path(site.file).stem, test.id, len(trials.tests)))
+        return real_attempt(trials, slot, site, test)
+
+    monkeypatch.setattr(run.baseline, "run_baseline", two_tests_first)
+    monkeypatch.setattr(run.TestRuns, "attempt", noted)
+    result, _ = audit("test_ops.py test_later.py", searches=False)
+
+    assert result.detected == 2 and ("strong", "test_ops.py::test_strong", 2) in attempts
+    assert [each for each in attempts if each[1] == "test_ops.py::test_weak"] == [
+        ("weak", "test_ops.py::test_weak", 2)
+    ]
+
+
+@pytest.mark.parametrize("on_import", ["", "ZERO = torch.zeros(1, device='cuda')\n"])
+def test_a_suite_that_hard_codes_cuda_runs_on_the_interpreter(package, on_import):
+    Path("test_cuda.py").write_text(CUDA_TESTS + on_import)
+    result, _ = audit("test_cuda.py", ["ops/strong.py"], searches=False)
+
+    assert (result.detected, result.emulates_cuda) == (1, True)
+    assert result.tests.left_out == {"needs-gpu": ["test_cuda.py::test_with_a_stream"]}
+
+
+def test_survivors_are_grouped_by_line_with_the_most_wrong_first():
+    def survivor(name, line, error):
+        witness = CallWitness("f()", "values", "", "", error, 0.5)
+        return EditResult(name, "", "", "a.py", "f", line, "", "", "witnessed", True, witness=witness)
+
+    survivors = [survivor("slight", 1, 0.001), survivor("small", 2, 0.01), survivor("gross", 2, 1.0)]
+    assert [[each.id for each in line] for line in by_line(survivors)] == [["gross", "small"], ["slight"]]
