@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypedDict, Unpack
 
 from kernelmut.api.arguments import AnyPath, Names, listed
+from kernelmut.api.init import infer_for_check
 from kernelmut.errors import InputError, match_name
 from kernelmut.spec.probes.recipe import NAN
+from kernelmut.spec.targets.project_code import split_function
 from kernelmut.substrate import CLAIMS
 from kernelmut.support import syntax
 from kernelmut.workflows.check.results import OPTIONAL_LAYERS, CheckResult, Failure, Gap, Layer, Verdict
@@ -32,6 +36,7 @@ CHECK_CLAIMS = (*CLAIMS, NAN)
 class CheckOptions(TypedDict, total=False):
     """The keyword arguments of `Checker.check`."""
 
+    example: str | None
     kernelbench: AnyPath | None
     out: AnyPath | None
     weights: Mapping[str, str] | None
@@ -91,6 +96,7 @@ class Checker:
         candidate: AnyPath,
         reference: AnyPath,
         *,
+        example: str | None = None,
         kernelbench: AnyPath | None = None,
         out: AnyPath | None = None,
         weights: Mapping[str, str] | None = None,
@@ -109,6 +115,7 @@ class Checker:
     ) -> CheckResult:
         """Judge a `ModelNew` file or a `file.py:function` against a problem file, a problem or a substrate.
 
+        With `example`, a call such as `f(torch.randn(64, 1000))`, the reference is a `file.py:function` too.
         `out` is a folder for saved failures. `weights` maps the candidate's weight names to the reference's.
         `claims` names further kinds of input to try: strides, float16, bfloat16, huge-tensors or nan.
         `skip` names layers of tests to leave out.
@@ -135,20 +142,19 @@ class Checker:
         )
         claimed = [match_name("claim", name, CHECK_CLAIMS) for name in listed(claims)]
         accused = lookup.candidate_named(str(candidate))
-        against = lookup.reference_named(str(reference), accused, Path(kernelbench) if kernelbench else None)
-        request = CheckRequest(
-            accused,
-            against,
-            lookup.key_of(against),
-            dict(weights or {}),
-            listed(invariants),
-            full_precision,
-            timeout=min(timeout, 1e5),
-            precision=None
-            if precision is None
-            else PRECISIONS[match_name("precision", precision, PRECISIONS)],
-        )
-        with self._turn:
+        dtype = None if precision is None else PRECISIONS[match_name("precision", precision, PRECISIONS)]
+        with self._turn, self._reference(str(candidate), str(reference), example, out) as named:
+            against = lookup.reference_named(named, accused, Path(kernelbench) if kernelbench else None)
+            request = CheckRequest(
+                accused,
+                against,
+                lookup.key_of(against),
+                dict(weights or {}),
+                listed(invariants),
+                full_precision,
+                timeout=min(timeout, 1e5),
+                precision=dtype,
+            )
             return run_check(
                 self._open_workers(),
                 request,
@@ -156,6 +162,19 @@ class Checker:
                 [*lookup.claims_of(against, accused), *claimed],
                 None if out is None else Path(out),
             )
+
+    @contextlib.contextmanager
+    def _reference(
+        self, candidate: str, reference: str, example: str | None, out: AnyPath | None
+    ) -> Iterator[str]:
+        """The reference's name. With an example, that is the file of a newly inferred schema."""
+        if example is None:
+            yield reference
+            return
+        with (
+            contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="kernelmut-") as folder
+        ):
+            yield infer_for_check(Path(folder), candidate, reference, example, self._open_workers()).file
 
     def replay(self, failure: AnyPath, *, kernelbench: AnyPath | None = None) -> FailureReplay:
         """Run a saved failure's probe again, on the candidate's file as it is now."""
@@ -195,7 +214,11 @@ def check(
     checkout = options.get("kernelbench")
     for against, file in {against: file for file, against in pairs}.items():
         accused = Candidate(file) if is_run else lookup.candidate_named(str(file))
-        lookup.reference_named(against, accused, Path(checkout) if checkout else None)
+        if options.get("example") is None:
+            lookup.reference_named(against, accused, Path(checkout) if checkout else None)
+        else:
+            for function in (str(file), against):
+                split_function(function, Path())
     progress = progress or (lambda *_: None)
     started, results = time.perf_counter(), list[CheckResult]()
     stopped = None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,11 +14,15 @@ from kernelmut.api.arguments import AnyPath
 from kernelmut.api.run import noting_failure
 from kernelmut.errors import InputError
 from kernelmut.spec.targets.project_code import ProjectCode, function_from, split_function
+from kernelmut.substrate import Substrate
+from kernelmut.support import hashing
 from kernelmut.support.files import write_atomically
 
 if TYPE_CHECKING:
     from kernelmut.analysis.scoring.suspected_bugs import SuspectedBug
+    from kernelmut.workflows.check.session import CheckWorkers
 
+_Inference = Callable[[ProjectCode, str, str, str], tuple[Substrate, list[str]]]
 _IN_A_MATRIX = "schemas"
 _MARK = "# Each run with --example writes this file anew. `kernelmut init` makes one to edit.\n#\n"
 
@@ -53,7 +59,7 @@ def init(
     if path.suffix != ".py":
         raise InputError(f"a schema is a Python file, so {path} must end in .py")
     _require_absent(path)
-    schema = _inferred(function, reference, example, path, device)
+    schema = _inferred(function, reference, example, path, functools.partial(_on_device, device))
     _require_absent(path)
     write_atomically(path, schema.text.encode())
     return schema
@@ -68,18 +74,51 @@ def infer_into(
 
     check_writable(matrix)
     path = matrix / _IN_A_MATRIX / f"{problem_name(function)}.py"
-    if path.is_symlink() or (path.is_file() and not path.read_bytes().startswith(_MARK.encode())):
-        raise InputError(f"{path} exists and kernelmut did not write it, so it is left as it is")
+    _require_ours(path)
     with noting_failure(matrix, [problem_name(function)]):
-        schema = _inferred(function, reference, example, path, device)
+        schema = _inferred(function, reference, example, path, functools.partial(_on_device, device))
     write_atomically(path, (_MARK + schema.text).encode())
     return schema
 
 
-def _inferred(function: str, reference: str | None, example: str, path: Path, device: str) -> InferredSchema:
-    from kernelmut.analysis.scoring.suspected_bugs import found_by_trials
+def infer_for_check(
+    folder: Path, function: str, reference: str, example: str, workers: CheckWorkers
+) -> InferredSchema:
+    """Infer a schema that keeps the inputs on which the kernel is wrong, and write it under `folder`.
+
+    Each example has a file of its own, since saved failures refer to it.
+    """
+    from kernelmut.workflows.infer.draft import problem_name
+    from kernelmut.workflows.infer.run import infer_on
+
+    named = [str(part) for each in (function, reference) for part in split_function(each, Path())]
+    path = folder / _IN_A_MATRIX / f"{problem_name(function)}_{hashing.digest(named, example)[:8]}.py"
+    _require_ours(path)
+    inference = functools.partial(infer_on, workers.runner, for_check=True)
+    schema = _inferred(function, reference, example, path, inference)
+    write_atomically(path, (_MARK + schema.text).encode())
+    return schema
+
+
+def _require_ours(path: Path) -> None:
+    if path.is_symlink() or (path.is_file() and not path.read_bytes().startswith(_MARK.encode())):
+        raise InputError(f"{path} exists and kernelmut did not write it, so it is left as it is")
+
+
+def _on_device(
+    device: str, code: ProjectCode, launcher: str, reference: str, example: str
+) -> tuple[Substrate, list[str]]:
     from kernelmut.runtime.executor import Executor
     from kernelmut.workflows.infer.run import infer
+
+    with Executor(device) as executor:
+        return infer(executor, code, launcher, reference, example)
+
+
+def _inferred(
+    function: str, reference: str | None, example: str, path: Path, inference: _Inference
+) -> InferredSchema:
+    from kernelmut.analysis.scoring.suspected_bugs import found_by_trials
     from kernelmut.workflows.infer.schema_file import schema_text
 
     try:
@@ -89,9 +128,7 @@ def _inferred(function: str, reference: str | None, example: str, path: Path, de
     folder = path.resolve().parent
     launcher = function_from(folder, *split_function(function, Path()))
     other = function_from(folder, *split_function(reference, Path())) if reference else ""
-    code = ProjectCode.of(launcher, other, folder)
-    with Executor(device) as executor:
-        substrate, notes = infer(executor, code, launcher, other, example)
+    substrate, notes = inference(ProjectCode.of(launcher, other, folder), launcher, other, example)
     text = schema_text(substrate, example, notes)
     return InferredSchema(str(path), substrate.name, text, notes, found_by_trials(substrate))
 

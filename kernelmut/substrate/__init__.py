@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
-from kernelmut.substrate.calls import arguments_of
+from kernelmut.substrate.calls import Descriptor, Longest, arguments_of, construction_of
 from kernelmut.substrate.sizes import names_in
 from kernelmut.substrate.tensors import Tensor, require_choice
 
@@ -116,7 +116,11 @@ class Substrate:
     subtracts_sums: bool = False
     """Whether the operator subtracts a long sum, such as a mean, which magnifies that sum's rounding."""
     call: str | None = None
-    """How the launcher and the reference are called, such as `f(x, rows * cols, eps=eps)`."""
+    """How the launcher and the reference are called, such as `f(x, rows * cols, eps=eps)`.
+
+    A module is built and then called, as in `f(cols)(x)`. `longest(t)` is the longest segment that `t`
+    describes, and `descriptor(t, [16, 16])` gives the launcher a `TensorDescriptor`.
+    """
     writes: Sequence[str] = ()
     """The tensors that the launcher and the reference write results to. They count as further outputs."""
     overwrites: Sequence[str] = ()
@@ -134,6 +138,13 @@ class Substrate:
     # Left out of `repr`, because `check` keys its saved failures by the substrate's `repr`.
     wrong_on: Mapping[str, str] = field(default_factory=dict, repr=False)
     """For an inferred schema: the inputs on which the kernel gave a wrong result without raising."""
+    launcher_weights: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """For a module: the tensor that each of its weights takes, by name. A name ending in `.T` is transposed.
+
+    Its other weights and buffers keep the values that its constructor gives them, from a fixed seed.
+    """
+    reference_weights: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Like `launcher_weights`, for the reference."""
 
     def __post_init__(self) -> None:
         if not self.tensors:
@@ -235,7 +246,18 @@ class Substrate:
             require_choice("a tensor that it writes", name, list(self.tensors))
         sizes = [size for tensor in self.tensors.values() for size in tensor.shape if size in self.dims]
         names = {**dict.fromkeys(sizes, 1), **self.constants, **self.options, **dict.fromkeys(self.tensors)}
-        arguments_of(self.call_text, names, str)
+
+        def check(derived: Longest | Descriptor) -> None:
+            if isinstance(derived, Longest):
+                segments = [name for name, tensor in self.tensors.items() if tensor.upto]
+                require_choice("the tensor of `longest` in its call", derived.name, segments)
+
+        arguments_of(self.call_text, names, str, check)
+        weights = [*self.launcher_weights.values(), *self.reference_weights.values()]
+        if construction_of(self.call_text, names, str) is None and weights:
+            raise ValueError("a module's weights need a call that builds the module, such as f(cols)(x)")
+        for name in weights:
+            require_choice("the tensor of a module's weight", name.removesuffix(".T"), list(self.tensors))
 
     def _check_backward(self, backward: Backward) -> None:
         if not backward.of or not backward.upstream:

@@ -2,8 +2,13 @@
 
 import ast
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from kernelmut.substrate.sizes import size_of
+
+MODULE_SETTINGS = ("eval", "train", "half", "bfloat16", "float")
+"""The methods that a call may apply to the module that it builds, as in `f(cols).eval()(x)`."""
 
 
 class Arguments(NamedTuple):
@@ -11,12 +16,61 @@ class Arguments(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def arguments_of(call: str, names: Mapping[str, Any], dtype: Callable[[str], object]) -> Arguments:
+class Construction(NamedTuple):
+    """How a call such as `f(cols).eval()(x)` builds its module."""
+
+    arguments: Arguments
+    settings: Sequence[str]
+
+
+class Longest(NamedTuple):
+    """`longest(t)` in a call: the length of the longest segment that offsets, lengths or counts describe."""
+
+    tensor: Any
+    name: str
+
+
+class Descriptor(NamedTuple):
+    """`descriptor(t, [rows, cols])` in a call: a Triton `TensorDescriptor` with that block shape."""
+
+    tensor: Any
+    block_shape: Sequence[int]
+
+
+def arguments_of(
+    call: str,
+    names: Mapping[str, Any],
+    dtype: Callable[[str], object],
+    derive: Callable[[Longest | Descriptor], object] = lambda derived: derived,
+) -> Arguments:
     """The arguments of a call such as `f(x, [rows, cols], eps=eps)`, with values taken from `names`.
 
-    The text is parsed and never run.
+    `derive` makes an argument that follows from a tensor. The text is parsed and never run.
     """
+    return _evaluated(_parsed(call), names, dtype, derive)
 
+
+def construction_of(
+    call: str, names: Mapping[str, Any], dtype: Callable[[str], object]
+) -> Construction | None:
+    """How a call builds the module that it then calls. None if it calls a plain function."""
+    node, settings = _parsed(call).func, list[str]()
+    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        if node.func.attr not in MODULE_SETTINGS or node.args or node.keywords:
+            raise ValueError(f"its call may apply only {'(), '.join(MODULE_SETTINGS)}() to a module")
+        settings.insert(0, node.func.attr)
+        node = node.func.value
+    if not isinstance(node, ast.Call):
+        return None
+    return Construction(_evaluated(node, names, dtype, lambda derived: derived), settings)
+
+
+def _evaluated(
+    call: ast.Call,
+    names: Mapping[str, Any],
+    dtype: Callable[[str], object],
+    derive: Callable[[Longest | Descriptor], object],
+) -> Arguments:
     def value(node: ast.expr) -> Any:
         match node:
             case ast.Name(name) if name in names:
@@ -25,18 +79,31 @@ def arguments_of(call: str, names: Mapping[str, Any], dtype: Callable[[str], obj
                 return literal
             case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
                 return -number
-            case ast.BinOp(left, ast.Mult(), right) if type(value(left)) is type(value(right)) is int:
-                return value(left) * value(right)
+            case ast.BinOp() | ast.Call(ast.Name("cdiv")) if _uses_only_sizes(node, names):
+                try:
+                    return size_of([ast.unparse(node)], names)
+                except ValueError as error:
+                    raise ValueError(f"in its call, {error}") from None
+            case ast.Call(ast.Name("longest"), [ast.Name(name)], []) if name in names:
+                return derive(Longest(names[name], name))
+            case ast.Call(ast.Name("descriptor"), [ast.Name(name), ast.List() as block], []) if name in names:
+                return derive(Descriptor(names[name], value(block)))
             case ast.Attribute(ast.Name("torch"), name):
                 return dtype(name)
             case ast.List(items):
                 return list(map(value, items))
             case ast.Tuple(items):
                 return tuple(map(value, items))
+            case ast.Dict(keys, items) if all(isinstance(key, ast.Constant) for key in keys):
+                return {value(key): value(item) for key, item in zip(keys, items, strict=True) if key}
         raise ValueError(f"`{ast.unparse(node)}` in its call is no tensor, size, option or literal")
 
-    parsed = _parsed(call)
-    return Arguments(list(map(value, parsed.args)), {str(k.arg): value(k.value) for k in parsed.keywords})
+    return Arguments(list(map(value, call.args)), {str(k.arg): value(k.value) for k in call.keywords})
+
+
+def _uses_only_sizes(node: ast.expr, names: Mapping[str, Any]) -> bool:
+    used = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} - {"cdiv"}
+    return all(type(names.get(name)) is int for name in used)
 
 
 @functools.lru_cache(maxsize=64)
@@ -45,6 +112,7 @@ def _parsed(call: str) -> ast.Call:
         node = ast.parse(call, mode="eval").body
     except SyntaxError:
         node = ast.Constant(None)
-    if not isinstance(node, ast.Call) or any(keyword.arg is None for keyword in node.keywords):
+    unpacks = any(isinstance(each, ast.keyword) and each.arg is None for each in ast.walk(node))
+    if not isinstance(node, ast.Call) or unpacks:
         raise ValueError(f"its call must be like f(x, eps=eps), not {call!r}")
     return node

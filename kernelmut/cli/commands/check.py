@@ -11,6 +11,7 @@ from kernelmut.api.check import CHECK_CLAIMS, DEFAULT_TIMEOUT, replayed_failure
 from kernelmut.cli import options
 from kernelmut.cli.endings import GATE_FAILED, flagged, hint, on_device, this_command
 from kernelmut.cli.output import progress_bars, show
+from kernelmut.cli.own_kernel import EXAMPLE
 from kernelmut.cli.views.check import check_view, failure_replay_view
 from kernelmut.cli.views.layout import next_step
 from kernelmut.errors import BaselineError, IncompleteError, InputError
@@ -32,9 +33,11 @@ def check(
         str | None,
         typer.Option(
             metavar="PROBLEM",
-            help="What to compare with: a problem file, a problem (L1/23), or a substrate's name or file.",
+            help="What to compare with: a problem file, a problem (L1/23), a substrate's name, a schema's"
+            " file, or with --example a file.py:function.",
         ),
     ] = None,
+    example: Annotated[str | None, EXAMPLE] = None,
     kernelbench: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A checkout of KernelBench, for its problem files.")
     ] = None,
@@ -126,6 +129,7 @@ def check(
             device=device,
             gpu_memory=options.parse_memory(gpu_memory),
             progress=progress,
+            example=example,
             kernelbench=kernelbench,
             out=out,
             weights=_weight_map(weights or []),

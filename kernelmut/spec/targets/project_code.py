@@ -149,6 +149,16 @@ def _traced(
     return EntryPoint(file, name, root), dict(sorted(walks[root].used.items()))
 
 
+def import_root(file: Path) -> Path:
+    """The folder from which a file's imports reach the most files, and the nearest in a tie."""
+    files = _Files()
+    walks = {root: _Walk(files, [root], file) for root in _possible_roots(file)}
+    for walk in walks.values():
+        for name in files[file].defined | files[file].imports.keys():
+            walk.use(file, (name,))
+    return max(walks, key=lambda root: len(walks[root].used))
+
+
 def _possible_roots(file: Path) -> Iterator[Path]:
     plain = [folder for folder in file.parents if not (folder / "__init__.py").is_file()]
     for folder in plain[:_HIGHEST_ROOT]:

@@ -77,6 +77,7 @@ class Target:
                 substrate.call_text,
                 substrate.writes,
                 substrate.overwrites,
+                *filter(None, [substrate.launcher_weights, substrate.reference_weights]),
             ]
         return hashing.digest(
             *described,

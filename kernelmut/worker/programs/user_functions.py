@@ -11,11 +11,11 @@ from kernelmut.matrix.rows import Memory
 from kernelmut.runtime.project_programs import ProjectProgram
 from kernelmut.spec.targets.project_code import EntryPoint
 from kernelmut.substrate import Option
-from kernelmut.substrate.calls import arguments_of
 from kernelmut.worker.inputs import distinct_elements
 from kernelmut.worker.launcher_calls import with_first_config
 from kernelmut.worker.memory.arena import AllocatingIn, Arena, ArenaFull
 from kernelmut.worker.oracle.exact import flatten_outputs
+from kernelmut.worker.programs.user_calls import call_as_declared
 from kernelmut.worker.programs.user_modules import UserModules
 from kernelmut.worker.torch_compat.cuda_emulation import emulate_cuda
 from kernelmut.worker.torch_compat.dispatch import without_dispatch_modes
@@ -26,11 +26,15 @@ _Prepare = Callable[[types.ModuleType], None]
 
 
 class UserFunction:
-    def __init__(self, program: ProjectProgram, entry: EntryPoint, modules: UserModules) -> None:
-        self._program, self._modules = program, modules
+    def __init__(
+        self, program: ProjectProgram, entry: EntryPoint, modules: UserModules, *, is_reference: bool = False
+    ) -> None:
+        self._program, self._modules, self._is_reference = program, modules, is_reference
         # Import for a real device even in a compile-only worker, since a module may need real tensors.
         with self.context(torch.device("cpu" if is_interpreting() else "cuda")):
-            self.function = modules.function(entry)
+            self.callee = modules.callee(entry)
+        self.name = entry.name.partition(".")[0]
+        self.namespace = vars(modules.own[entry.module])
 
     @contextlib.contextmanager
     def context(self, device: torch.device) -> Iterator[None]:
@@ -49,24 +53,15 @@ class UserFunction:
 
     def __call__(self, *tensors: torch.Tensor, **options: Option) -> list[torch.Tensor]:
         substrate = self._program.substrate
-        written = {*substrate.writes, *substrate.overwrites}
-        named = {
-            name: x.clone() if name in written else x
-            for name, x in zip(substrate.tensors, tensors, strict=True)
-        }
-        sizes = {
-            str(size): extent
-            for name, tensor in substrate.tensors.items()
-            for size, extent in zip(tensor.shape, named[name].shape, strict=True)
-        }
-        names = {**substrate.constants, **sizes, **substrate.options, **options, **named}
-        args, kwargs = arguments_of(substrate.call_text, names, functools.partial(getattr, torch))
         with self.context(tensors[0].device):
-            outputs = flatten_outputs([self.function(*args, **kwargs), [named[n] for n in substrate.writes]])
+            result = call_as_declared(
+                self.callee, substrate, tensors, options, is_reference=self._is_reference
+            )
+            outputs = flatten_outputs(result)
         for name, output in zip(
             substrate.backward.upstream if substrate.backward else (), outputs, strict=False
         ):
-            if name in written and output.requires_grad:
+            if name in substrate.overwrites and output.requires_grad:
                 output.register_hook(torch.clone)
         return outputs
 
@@ -85,7 +80,9 @@ def load_project(program: ProjectProgram, prepare: _Prepare) -> types.ModuleType
     loaded = types.ModuleType(substrate.name)
     setattr(loaded, substrate.launcher, launcher)
     if not program.changed and program.reference:
-        setattr(loaded, substrate.reference, UserFunction(program, program.reference, original))
+        setattr(
+            loaded, substrate.reference, UserFunction(program, program.reference, original, is_reference=True)
+        )
     elif not program.changed:
         setattr(loaded, substrate.reference, _as_reference(unchanged, program))
     return loaded

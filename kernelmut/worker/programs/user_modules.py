@@ -5,16 +5,17 @@ The user's files are never modified.
 
 import contextlib
 import importlib
-import operator
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
 from kernelmut.spec.targets.project_code import EntryPoint
 from kernelmut.worker.programs.plain_operators import PlainOperators
+from kernelmut.worker.programs.user_calls import Callee
 
 
 class UserModules:
@@ -31,12 +32,12 @@ class UserModules:
         self.operators = PlainOperators()
         self._is_active = False
 
-    def function(self, entry: EntryPoint) -> Any:
+    def callee(self, entry: EntryPoint) -> Callee:
         with self.active():
             module = importlib.import_module(entry.module)
         if Path(module.__file__ or "").resolve() != entry.file:
             raise ImportError(f"{entry.file.name} has the name of a module that is already in use")
-        return operator.attrgetter(entry.name)(module)
+        return Callee.named(module, entry.name)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -46,6 +47,8 @@ class UserModules:
         path, wrote_bytecode = list(sys.path), sys.dont_write_bytecode
         sys.path[:0], sys.dont_write_bytecode, self._is_active = map(str, self.roots), True, True
         sys.meta_path.insert(0, self)
+        # In a check, the candidate may have imported the same files under the same names.
+        displaced = {name: sys.modules[name] for name in self.own if name in sys.modules}
         sys.modules.update(self.own)
         for members, child, name in self._in_shared_packages():
             members[child] = self.own[name]
@@ -55,6 +58,9 @@ class UserModules:
             for members, child, _ in self._in_shared_packages():
                 members.pop(child, None)
             self.own = {name: sys.modules.pop(name) for name in self.own if name in sys.modules}
+            sys.modules.update(displaced)
+            for members, child, name in self._in_shared_packages():
+                members.update({child: displaced[name]} if name in displaced else {})
             sys.meta_path.remove(self)
             sys.path[:], sys.dont_write_bytecode, self._is_active = path, wrote_bytecode, False
 
@@ -76,20 +82,41 @@ class UserModules:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path)
+        if spec and spec.origin is None and name.rpartition(".")[0] in self.own:
+            # A namespace package looks up its parent in `sys.modules`, so it must come and go with it.
+            spec.loader = _Namespace(self)
+            spec.submodule_search_locations = list(spec.submodule_search_locations or ())
+            return spec
         if spec is None or spec.origin is None or Path(spec.origin) not in self.copies:
             return None
         spec.loader = _FromCopy(name, spec.origin, self)
         return spec
 
+    def adopt(self, module: types.ModuleType) -> None:
+        """Make a module that is being imported one of this program's own."""
+        self.own[module.__name__] = module
+        # Attach the submodules that are already imported. Python does that only on their first import.
+        for name, shared in list(sys.modules.items()) if hasattr(module, "__path__") else ():
+            if name.rpartition(".")[0] == module.__name__:
+                setattr(module, name.rpartition(".")[2], shared)
+
     def _in_shared_packages(self) -> Iterator[tuple[dict[str, Any], str, str]]:
         """Yield `(parent's namespace, attribute, module name)` for each own module in a shared package.
 
-        A package with no `__init__.py` is one object for all programs, so its attributes must be swapped.
+        A top package with no `__init__.py` is one object for all programs, so its attributes must be swapped.
         """
         for name in self.own:
             parent, _, child = name.rpartition(".")
             if parent not in self.own and parent in sys.modules:
                 yield vars(sys.modules[parent]), child, name
+
+
+class _Namespace(Loader):
+    def __init__(self, modules: UserModules) -> None:
+        self._modules = modules
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        self._modules.adopt(module)
 
 
 class _FromCopy(SourceFileLoader):
@@ -98,11 +125,7 @@ class _FromCopy(SourceFileLoader):
         self._modules = modules
 
     def exec_module(self, module: types.ModuleType) -> None:
-        self._modules.own[self.name] = module
-        # Attach the submodules that are already imported. Python does that only on their first import.
-        for name, shared in list(sys.modules.items()) if hasattr(module, "__path__") else ():
-            if name.rpartition(".")[0] == self.name:
-                setattr(module, name.rpartition(".")[2], shared)
+        self._modules.adopt(module)
         # Compile under the copy's path, since Triton reads a kernel's source from its code's file name.
         copy = self._modules.copies[Path(self.path)]
         exec(compile(copy.read_bytes(), str(copy), "exec", dont_inherit=True), vars(module))

@@ -72,11 +72,20 @@ def reference_named(name: str, candidate: Candidate, checkout: Path | None) -> T
 def _declared_in(path: Path, part: str | None, candidate: Candidate) -> Target:
     targets = targets_in(path)
     if not targets:
-        raise InputError(f"{path} is no reference: it has neither Model and get_inputs nor a Substrate(...)")
+        raise InputError(
+            f"{path} is no reference: it has neither Model and get_inputs nor a Substrate(...). A plain"
+            ' function needs an example call, as in --example "f(torch.randn(64, 1000))"'
+        )
+    if lacking := [each for each in targets if not each.substrate.reference]:
+        raise InputError(
+            f"{path} names no reference for {lacking[0].id}, so there is nothing to compare with"
+        )
     by_name = {name: each for each in reversed(targets) for name in (each.substrate.name, each.id)}
     if part:
         return by_name[match_name(f"substrate of {path}", part, by_name)]
-    fitting = [each for each in targets if each.substrate.launcher == candidate.function] or targets
+    fitting = [
+        each for each in targets if each.substrate.launcher.rpartition(":")[2] == candidate.function
+    ] or targets
     if len(names := {each.substrate.name for each in fitting}) > 1:
         raise InputError(f"{path} declares several substrates: name one, as in {path}:{min(names)}")
     return fitting[0]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelmut.errors import InputError
+from kernelmut.spec.targets.project_code import EntryPoint, import_root
 from kernelmut.support import syntax
 
 
@@ -36,14 +37,15 @@ def traits_of(path: Path) -> SourceTraits:
 def place_in_package(path: Path) -> tuple[Path, str] | None:
     """The folder that contains a file's top-level package, and the file's dotted module name.
 
-    None unless the file imports from its own package.
+    None unless the file imports from that folder. A package need not have an `__init__.py`.
     """
-    top = path
-    while (top.parent / "__init__.py").is_file() and top.parent.name:
-        top = top.parent
-    if top == path or not {"", top.name} & {name.partition(".")[0] for name in _imported(_statements(path))}:
+    try:
+        root = import_root(path)
+    except InputError:
         return None
-    return top.parent, ".".join(path.relative_to(top.parent).with_suffix("").parts).removesuffix(".__init__")
+    tops = {name.partition(".")[0] for name in _imported(_statements(path))}
+    is_local = any((root / top).is_dir() or (root / f"{top}.py").is_file() for top in tops)
+    return (root, EntryPoint(path, "", root).module) if root != path.parent and is_local else None
 
 
 def _statements(path: Path) -> list[ast.stmt]:

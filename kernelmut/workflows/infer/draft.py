@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from kernelmut.errors import InputError
@@ -37,6 +38,16 @@ class LiteralArgument(NamedTuple):
     """An argument that is passed as the example has it."""
 
     code: str
+
+
+class ModuleCall(NamedTuple):
+    """How the example builds its module, and the tensor that each weight of the two modules takes."""
+
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    settings: Sequence[str]
+    launcher_weights: Mapping[str, str]
+    reference_weights: Mapping[str, str]
 
 
 class KernelMistake(NamedTuple):
@@ -82,12 +93,20 @@ class Draft:
     backward: Backward | None = None
     strided: Sequence[str] = ()
     """The tensors that are not contiguous in the example. Trials pass contiguous ones instead."""
+    module: ModuleCall | None = None
+    fan_ins: Mapping[str, Sequence[AxisSlot]] = field(default_factory=dict)
+    """For each weight that is initialised by its fan-in, the slots whose product that is."""
     mistakes: Sequence[KernelMistake] = field(default=(), repr=False)
     """The trials that the kernel got wrong. Left out of `repr`, which is the key of cached trials."""
 
     @property
     def function(self) -> str:
         return self.launcher.rpartition(":")[2]
+
+    @property
+    def identity(self) -> object:
+        """What a trial's result depends on. A tensor's `repr` leaves some of its fields out."""
+        return self, [vars(each) for each in self.tensors.values()]
 
     def slots_of(self, dim: str) -> list[AxisSlot]:
         return [slot for slot, own in self.groups.items() if own == dim]
@@ -144,9 +163,22 @@ class Draft:
                     return f"[{', '.join(map(code, value))}]"
                 case tuple():
                     return f"({', '.join(map(code, value))}{',' * (len(value) == 1)})"
+                case dict():
+                    return (
+                        f"{{{', '.join(f'{plain_data(key)}: {code(each)}' for key, each in value.items())}}}"
+                    )
             return plain_data(value)
 
-        arguments = [*map(code, self.args), *(f"{name}={code(value)}" for name, value in self.kwargs.items())]
+        def listed(args: Sequence[object], kwargs: Mapping[str, object]) -> str:
+            return ", ".join([*map(code, args), *(f"{name}={code(value)}" for name, value in kwargs.items())])
+
+        def described(name: str, tensor: Tensor) -> Tensor:
+            fan_in = tuple(spelt(self.groups[slot]) for slot in self.fan_ins.get(name, ()))
+            return replace(placed(tensor, self.shape_of(name)), fan_in=fan_in)
+
+        module, callee = self.module, "f"
+        if module:
+            callee = f"f({listed(module.args, module.kwargs)})" + "".join(f".{s}()" for s in module.settings)
         backward = self.backward and Backward(
             self.backward.of,
             {name: placed(each, each.shape) for name, each in self.backward.upstream.items()},
@@ -156,10 +188,12 @@ class Draft:
             name="draft",
             launcher=self.launcher,
             reference=self.reference,
-            call=f"f({', '.join(arguments)})",
+            call=f"{callee}({listed(self.args, self.kwargs)})",
+            launcher_weights=module.launcher_weights if module else {},
+            reference_weights=module.reference_weights if module else {},
             dims={spelling[name]: dim for name, dim in self.dims.items()} if spelling else {},
             constants={} if spelling else self.sizes,
-            tensors={name: placed(tensor, self.shape_of(name)) for name, tensor in self.tensors.items()},
+            tensors={name: described(name, tensor) for name, tensor in self.tensors.items()},
             options=self.options,
             reduces=tuple(map(spelt, self.reduces)),
             writes=self.writes,
@@ -174,7 +208,9 @@ class Draft:
 
 def problem_name(function: str) -> str:
     """The name of the problem for `file.py:function`."""
-    return fresh_name(function.rpartition(":")[2].removesuffix(".apply"), ())
+    file, _, name = function.rpartition(":")
+    # Every KernelBench solution has the same class, so its file names it.
+    return fresh_name(Path(file).stem if name == "ModelNew" else name.removesuffix(".apply"), ())
 
 
 def plain_data(value: object) -> str:

@@ -18,5 +18,7 @@ class SurveyJob(Job):
     reference: str
     example: str
     scratch: Path
+    for_check: bool = False
+    """Whether `check` will judge the kernel, so that the schema must keep the inputs on which it is wrong."""
     loss: WorkerLost | None = None
     """How the previous worker was lost, if this job resumes its work."""

@@ -7,8 +7,10 @@ from pathlib import Path
 from kernelmut.errors import BaselineError
 from kernelmut.runtime.executor import Executor
 from kernelmut.runtime.exits import Cause, WorkerLost
+from kernelmut.runtime.pool import WorkerPool
 from kernelmut.runtime.probe_jobs import MemoryTier
 from kernelmut.runtime.retries import WorkersKilled
+from kernelmut.runtime.workers import Worker
 from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.substrate import Substrate
 from kernelmut.workflows.infer.messages import SurveyJob
@@ -24,15 +26,32 @@ def infer(
 ) -> tuple[Substrate, list[str]]:
     """Infer a schema, and return it with notes for the user. This runs the user's code."""
     executor.connect()
+    return infer_on(executor.pools[MemoryTier.SMALL], code, launcher, reference, example, for_check=False)
+
+
+def infer_on(
+    pool: WorkerPool[Worker],
+    code: ProjectCode,
+    launcher: str,
+    reference: str,
+    example: str,
+    *,
+    for_check: bool,
+) -> tuple[Substrate, list[str]]:
+    """Infer a schema in a pool's workers. With `for_check`, the kernel's faults do not narrow the schema."""
     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
-        job = SurveyJob(code, launcher, reference, example, Path(scratch))
+        job = SurveyJob(code, launcher, reference, example, Path(scratch), for_check)
         for _ in range(_MOST_LOSSES):
-            with executor.pools[MemoryTier.SMALL].lease(launcher, fresh=job.loss is not None) as worker:
+            with pool.lease(launcher, fresh=for_check or job.loss is not None) as worker:
                 try:
                     [(substrate, notes)] = worker.stream(job, _TIMEOUT_SECONDS)
                     return substrate, notes
                 except WorkerLost as loss:
                     job = replace(job, loss=loss)
+                finally:
+                    # A check must start from a worker that has not run the candidate.
+                    if for_check:
+                        worker.end()
     if job.loss and job.loss.cause == Cause.KILLED:
         raise WorkersKilled(f"workers keep being killed from outside: {job.loss}")
     raise BaselineError(f"{launcher} keeps ending its worker: {job.loss}")

@@ -12,13 +12,13 @@ from kernelmut.spec.probes.recipe import Probe
 from kernelmut.substrate import Option
 from kernelmut.support.words import some_of
 from kernelmut.worker.models.arguments import FlatCall
+from kernelmut.worker.models.weight_pairing import Pair, Pairing
 from kernelmut.workflows.check.messages import CALLS, OWN_WEIGHTS, SKIP_WEIGHTS, TRAINING, TRANSPOSED
 from kernelmut.workflows.check.results import Finding, FindingKind, Gap
 from kernelmut.workflows.check.worker.live_module import LiveModule
 from kernelmut.workflows.check.worker.model_calls import NotedDraws, ProblemVariant, in_dtype
 from kernelmut.workflows.check.worker.outputs import Incomparable
 from kernelmut.workflows.check.worker.task import CandidateAdapter, TaskCase
-from kernelmut.workflows.check.worker.weight_pairing import Pair, Pairing
 
 if TYPE_CHECKING:
     from kernelmut.workflows.check.worker.model_task import ModelTask

@@ -23,6 +23,7 @@ from kernelmut.worker.failures import (
     require_disk,
 )
 from kernelmut.worker.memory import budget
+from kernelmut.worker.programs.user_calls import call_as_declared
 from kernelmut.worker.torch_compat.settings import process_settings
 from kernelmut.worker.torch_compat.tf32 import set_tf32
 from kernelmut.workflows.check.messages import (
@@ -49,6 +50,7 @@ from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
 from kernelmut.workflows.check.worker.model_calls import ResizedProblem
 from kernelmut.workflows.check.worker.model_task import model_task
 from kernelmut.workflows.check.worker.outputs import Incomparable
+from kernelmut.workflows.check.worker.project_task import ProjectTask
 from kernelmut.workflows.check.worker.step import StepRun
 from kernelmut.workflows.check.worker.task import NoGradient, SubstrateTask, Task
 
@@ -66,8 +68,10 @@ def _is_ours(error: BaseException, request: CheckRequest) -> bool:
     if isinstance(error, BaselineError | NoGradient | SyntaxError):
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    theirs = str(request.reference.path), torch.autograd.__file__
-    entries = (LiveModule.call.__code__, ResizedProblem.built.__code__)
+    project = request.reference.project if isinstance(request.reference, Target) else None
+    files = [request.reference.path, *(project.reference_names if project else ())]
+    theirs = *map(str, files), torch.autograd.__file__
+    entries = (LiveModule.call.__code__, ResizedProblem.built.__code__, call_as_declared.__code__)
     return not any(frame.f_code.co_filename in theirs or frame.f_code in entries for frame in frames)
 
 
@@ -146,7 +150,8 @@ class CheckService:
                     reference, self._device, dict(request.resized), request.precision
                 )
             elif key not in self._tasks and isinstance(reference, Target):
-                self._tasks[key] = SubstrateTask(reference, self._device, request.precision)
+                kind = ProjectTask if reference.substrate.is_elsewhere else SubstrateTask
+                self._tasks[key] = kind(reference, self._device, request.precision)
         finally:
             set_tf32(False, False)
         return self._tasks[key]

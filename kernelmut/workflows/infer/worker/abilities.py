@@ -30,7 +30,7 @@ def widen_domains(trials: SchemaTrials, draft: Draft) -> Draft:
             # A one-element tensor may be drawn positive by chance, so negative values are tried too.
             negative = wide.with_tensor(name, wide.tensors[name], Values("uniform", -1, -0.5))
             trial = trials.of(wide)
-            if trial.agrees and (trial := trials.of(negative)).is_taken:
+            if trial.is_legal and (trial := trials.of(negative)).is_taken:
                 draft = wide
             elif trial.ending == TrialEnding.WRONG:
                 draft = draft.having_erred(f"{name} of either sign", trial.detail)
@@ -42,6 +42,9 @@ def find_claims(
 ) -> tuple[Draft, tuple[str, ...]]:
     """Try half types and strides. Returns the draft with any mistakes found, and what the kernel supports."""
     claims = []
+    if trials.uses_descriptors:
+        # Which rows are aligned depends on the dtype and the layout.
+        return draft, ()
     if draft.precision in (None, "tf32") and all(each.dtype != "float32" for each in draft.tensors.values()):
         for dtype in ("float16", "bfloat16") if trials.device.type == "cuda" else ("float16",):
             if (trial := trials.of(draft, dtype=dtype)).agrees:

@@ -59,8 +59,10 @@ def _first_split(
                 # A length argument that differs from its tensor's axis may give the right answer when it is
                 # too large, but not when it is too small. So both sizes are tried.
                 also = sizes if own != name and any(slot.axis is None for slot in slots) else ()
-                others = (trials.of(candidate.at({own: each})).ending for each in also)
-                if trials.of(candidate).agrees and TrialEnding.WRONG not in others:
+                others = (trials.of(candidate.at({own: each})).is_wrong for each in also)
+                # A kernel may rely on two sizes being equal, so only a right answer tells them apart.
+                trial = trials.of(candidate)
+                if (trial.is_legal if own == name else trial.agrees) and not any(others):
                     return candidate, own
     return None
 
@@ -104,7 +106,7 @@ def find_maxima(trials: SchemaTrials, draft: Draft) -> Draft:
     small = draft.at({name: dim.nearest_legal(max(dim.minimum, 3)) for name, dim in dims.items()})
     for name, dim in draft.dims.items():
         base = small.at({name: draft.sizes[name]})
-        sizes = _Sizes(trials, base if trials.of(base).agrees else draft, name, mistakes)
+        sizes = _Sizes(trials, base if trials.of(base).is_legal else draft, name, mistakes)
         largest = max(_MOST_TILES * dim.tile + 3, past_one_program(trials, base, name), *dim.extra_sizes)
         good, bad = draft.sizes[name], dim.nearest_legal(largest)
         if bad > good and not sizes.takes(bad):

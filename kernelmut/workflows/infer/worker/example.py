@@ -1,4 +1,4 @@
-"""Run the user's example with a recorder in the function's place, and draft a schema of what it passed."""
+"""Draft a schema of the arguments that the user's example passes."""
 
 import contextlib
 import inspect
@@ -6,46 +6,82 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelmut.errors import InputError
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.substrate import Option, Tensor
-from kernelmut.substrate.tensors import FIXED_DTYPES, Structure
+from kernelmut.substrate.calls import Arguments, Construction
+from kernelmut.substrate.tensors import FIXED_DTYPES, FLOAT8_DTYPES, Structure
 from kernelmut.support.python_text import fresh_name, is_name
-from kernelmut.worker.torch_compat.cuda_emulation import emulate_cuda
+from kernelmut.worker.programs.user_calls import Callee
+from kernelmut.worker.programs.user_functions import UserFunction
 from kernelmut.workflows.infer.draft import (
     AxisSlot,
     Draft,
     LiteralArgument,
+    ModuleCall,
     NamedArgument,
     SizedArgument,
     may_be_an_option,
     runs_of,
 )
+from kernelmut.workflows.infer.worker.recording import record_example
+from kernelmut.workflows.infer.worker.weights import fan_in_owner, shared_weights
 
 _LEAST_TELLING = 3
 """Below this many elements, or this value for an integer, a pattern or a match is put down to chance."""
 _MOST_EXAMINED = 2**22
 
 
-def first_draft(example: str, function: Any, launcher: str, reference: str) -> Draft:
+def first_draft(
+    example: str, own: UserFunction, other: UserFunction | None, launcher: str, reference: str
+) -> Draft:
     """Run the example call, and draft a schema with exactly its tensors, sizes and options."""
-    args, kwargs = _recorded(example, launcher.rpartition(":")[2].partition(".")[0])
-    if bad := next((name for name in kwargs if not is_name(name)), None):
-        raise InputError(f"the example has a keyword, {bad!r}, that is no plain name")
+    called, construction = record_example(example, own, other)
+    owner = own.callee.owner or (other.callee.owner if other else None)
+    if owner and not construction:
+        construction = Construction(Arguments([], {}), ())
     reader = _Reader()
-    names = _parameters(function, len(args))
-    for name, value in [*zip(names, args, strict=True), *kwargs.items()]:
+    names = _parameters(_called(own.callee), len(called.args))
+    for name, value in [*zip(names, called.args, strict=True), *called.kwargs.items()]:
         reader.find_tensors(name, value)
     if not reader.tensors:
         raise InputError("the example passes no tensor")
-    read_args = [reader.argument(name, value, nested=False) for name, value in zip(names, args, strict=True)]
-    read_kwargs = {name: reader.argument(name, value, nested=False) for name, value in kwargs.items()}
+    weights = shared_weights(construction, own, other) if construction else None
+    named = {
+        name: reader.add(name.replace(".", "_"), x)
+        for name, x in (weights.tensors if weights else {}).items()
+    }
+    module = None
+    if construction and weights:
+        given = _parameters(owner or own.callee.function, len(construction.arguments.args))
+        for name, value in [
+            *zip(given, construction.arguments.args, strict=True),
+            *construction.arguments.kwargs.items(),
+        ]:
+            reader.find_tensors(name, value)
+        module = ModuleCall(
+            *reader.arguments(given, construction.arguments),
+            construction.settings,
+            {name: named[theirs] + ".T" * flipped for name, (theirs, flipped) in weights.pairs.items()},
+            named if other else {},
+        )
+    read_args, read_kwargs = reader.arguments(names, called)
     sizes = {f"size__{size}": size for size in reader.example.values()}
     described = {name: _described(name, x, sizes) for name, x in reader.tensors.items()}
+    fan_ins = {}
+    for name, tensor in named.items() if weights else ():
+        if weights and (matrix := fan_in_owner(name, weights.tensors)):
+            fan_ins[tensor] = [
+                AxisSlot(named[matrix], axis) for axis in range(1, weights.tensors[matrix].dim())
+            ]
+            described[tensor] = (
+                Tensor((), initialiser="fan-in", dtype=described[tensor][0].dtype),
+                Values("initial"),
+            )
     return Draft(
         launcher,
         reference,
@@ -59,27 +95,17 @@ def first_draft(example: str, function: Any, launcher: str, reference: str) -> D
         sizes=sizes,
         wants_gradients=[name for name, x in reader.tensors.items() if x.requires_grad],
         strided=[name for name, x in reader.tensors.items() if not x.is_contiguous()],
+        module=module,
+        fan_ins=fan_ins,
     )
 
 
-def _recorded(example: str, name: str) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    calls = []
-
-    def record(*args: Any, **kwargs: Any) -> None:
-        calls.append((args, kwargs))
-
-    vars(record)["apply"] = record
-    torch.manual_seed(0)
-    # `torch.empty` gives zeros here, or the inferred schema would depend on leftover memory.
-    steady = mock.patch.multiple(torch, empty=torch.zeros, empty_like=torch.zeros_like)
-    with steady, emulate_cuda(torch.device("cpu")), torch.enable_grad():
-        scope = {"torch": torch, "math": math, "f": record, name: record}
-        exec(compile(example.strip(), "<example>", "exec", dont_inherit=True), scope)
-    if len(calls) != 1:
-        raise InputError(
-            f"the example must call f once, as in f(torch.randn(64, 1000)), not {len(calls)} times"
-        )
-    return calls[0]
+def _called(callee: Callee) -> Any:
+    """The function that takes a call's arguments: for a module, its `forward`."""
+    if callee.owner is None:
+        return callee.function
+    is_forward = callee.method == "__call__" and issubclass(callee.owner, torch.nn.Module)
+    return getattr(callee.owner, "forward" if is_forward else callee.method)
 
 
 def _parameters(function: Any, count: int) -> list[str]:
@@ -88,7 +114,7 @@ def _parameters(function: Any, count: int) -> list[str]:
     with contextlib.suppress(TypeError, ValueError):
         found = inspect.signature(getattr(owner, "forward", None) if is_autograd else function)  # type: ignore[arg-type]
         names = [name for name, each in found.parameters.items() if each.kind < each.VAR_POSITIONAL]
-    names = [name for name in names if name != "ctx"]
+    names = [name for name in names if name not in ("ctx", "self")]
     return [*names, *["x"] * count][:count]
 
 
@@ -97,7 +123,7 @@ class _Reader:
         self.tensors: dict[str, torch.Tensor] = {}
         self.options: dict[str, Option] = {}
         self.example: dict[AxisSlot, int] = {}
-        self._taken = {"torch", "f"}
+        self._taken = {"torch", "f", "cdiv", "longest", "descriptor"}
 
     def _new(self, wanted: str) -> str:
         name = wanted if is_name(wanted) and wanted not in self._taken else fresh_name(wanted, self._taken)
@@ -111,15 +137,38 @@ class _Reader:
         if isinstance(value, list | tuple):
             for item in value:
                 self.find_tensors(name, item)
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                self.find_tensors(str(key), item)
+        elif isinstance(value, TensorDescriptor):
+            self.find_tensors(name, value.base)
         elif isinstance(value, torch.Tensor) and not self._name_of(value):
-            if not value.numel():
-                raise InputError(f"the example's {name} is empty, which says nothing of its sizes")
-            self.tensors[name := self._new(name)] = value
-            self.example |= {AxisSlot(name, axis): size for axis, size in enumerate(value.shape)}
+            self.add(name, value)
+
+    def add(self, wanted: str, x: torch.Tensor) -> str:
+        """Add a tensor, and return the name that it gets."""
+        if not x.numel():
+            raise InputError(f"the example's {wanted} is empty, which says nothing of its sizes")
+        self.tensors[name := self._new(wanted)] = x
+        self.example |= {AxisSlot(name, axis): size for axis, size in enumerate(x.shape)}
+        return name
+
+    def arguments(self, names: Sequence[str], given: Arguments) -> tuple[list[object], dict[str, object]]:
+        """A call's arguments as a draft holds them. `names` are the names of the positional ones."""
+        if bad := next((name for name in given.kwargs if not is_name(name)), None):
+            raise InputError(f"the example has a keyword, {bad!r}, that is no plain name")
+        args = [self.argument(n, value, nested=False) for n, value in zip(names, given.args, strict=True)]
+        return args, {name: self.argument(name, value, nested=False) for name, value in given.kwargs.items()}
 
     def argument(self, name: str, value: object, *, nested: bool) -> object:
         if isinstance(value, torch.Tensor):
             return NamedArgument(str(self._name_of(value)))
+        if isinstance(value, TensorDescriptor):
+            if tuple(value.shape) != value.base.shape or tuple(value.strides) != value.base.stride():
+                raise InputError(f"the example's {name} must describe its tensor as `from_tensor` does")
+            return LiteralArgument(f"descriptor({self._name_of(value.base)}, {list(value.block_shape)})")
+        if isinstance(value, dict):
+            return {key: self.argument(str(key), item, nested=True) for key, item in value.items()}
         if isinstance(value, list | tuple):
             items = [self.argument(name, item, nested=True) for item in value]
             return items if isinstance(value, list) else tuple(items)
@@ -157,12 +206,19 @@ def _described(name: str, x: torch.Tensor, sizes: Mapping[str, int]) -> tuple[Te
             f"the example's {name} is {dtype}, and probes are drawn in {', '.join(FIXED_DTYPES)}"
         )
     x = x.detach()
+    if dtype in FLOAT8_DTYPES:
+        return Tensor((), dtype=dtype), Values("normal", float(x.float().square().mean().sqrt()) or 1)
     if not x.is_floating_point():
         bound = max(0, int(x.max())) + 1
         # Indices are taken to index an axis if their largest value is close to its size.
         near = [dim for dim, size in sizes.items() if bound <= size <= max(2 * bound, 64 * bound / x.numel())]
         below = min(near, key=sizes.__getitem__, default=str(bound))
         return Tensor((), "index", below, dtype=None if dtype == "int64" else dtype), normal
+    while x.numel() > _MOST_EXAMINED and x.dim() > 2:
+        x = x[0]
+    if x.numel() > _MOST_EXAMINED and x.dim() == 2:
+        side = math.isqrt(_MOST_EXAMINED)
+        x = x[:side, :side] if len(x) == x.shape[1] else x[: max(2, _MOST_EXAMINED // x.shape[1])]
     flat = x.flatten()[:_MOST_EXAMINED].float().nan_to_num(0, 0, 0)
     tensor, low, high = Tensor((), dtype=dtype, structure=_structure(x)), float(flat.min()), float(flat.max())
     if low == high == 0:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from kernelmut.worker.tensor_descriptors import has_unaligned_rows
 from kernelmut.worker.triton_backend.launches import KernelCall, LaunchObserver, observing
 
 
@@ -16,6 +17,7 @@ class RecordedLaunch(NamedTuple):
     """The launch's integer `constexpr` arguments."""
     configs: int
     """How many configs the kernel's autotuner had to choose from, or 0 if there was no choice."""
+    has_unaligned_rows: bool
 
 
 class _Recorder(LaunchObserver):
@@ -31,7 +33,13 @@ class _Recorder(LaunchObserver):
         fixed = (name for name, each in call.parameters.items() if "constexpr" in str(each.annotation))
         constants = {name: values[name] for name in fixed if type(values.get(name)) is int}
         self.launches.append(
-            RecordedLaunch(call.name, tuple(map(int, call.grid())), constants, self._configs)
+            RecordedLaunch(
+                call.name,
+                tuple(map(int, call.grid())),
+                constants,
+                self._configs,
+                has_unaligned_rows(values.values()),
+            )
         )
         self._configs = 0
         return call.run() if self._run_them or call.is_warm_up else None

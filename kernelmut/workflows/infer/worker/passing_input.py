@@ -22,12 +22,16 @@ _WIDE_VALUES = Values("normal", 100)
 _HALVES: tuple[Precision, ...] = ("float16", "bfloat16")
 
 
-def find_passing_input(trials: SchemaTrials, draft: Draft) -> Draft:
-    """A draft on which the kernel agrees with its reference, in fp32 and at small sizes if possible."""
+def find_passing_input(trials: SchemaTrials, draft: Draft, *, keeps_dtypes: bool) -> Draft:
+    """A draft on which the kernel agrees with its reference, at small sizes if possible.
+
+    Half types give way to fp32 if the kernel takes that, unless `keeps_dtypes` is set.
+    """
     draft = replace(draft, precision="tf32" if _may_use_tf32(trials) else None)
     endings: list[TrialOutcome] = []
     for sizes in _small_first(draft.sizes):
-        for typed in _dtype_choices(draft.at(sizes), on_gpu=trials.device.type == "cuda"):
+        choices = list(_dtype_choices(draft.at(sizes), on_gpu=trials.device.type == "cuda"))
+        for typed in choices[-1:] if keeps_dtypes else choices:
             watched = _with_writes(trials, typed)
             if isinstance(watched, TrialFailure):
                 endings.append(TrialOutcome(TrialEnding.REFUSED, watched.detail, watched.needs_a_gpu))
@@ -44,6 +48,13 @@ def find_passing_input(trials: SchemaTrials, draft: Draft) -> Draft:
     raise _failure_on_example(
         draft, next((e for e in reversed(endings) if e.ending == TrialEnding.WRONG), endings[-1])
     )
+
+
+def as_the_example(trials: SchemaTrials, draft: Draft) -> Draft:
+    """The draft with nothing varied, for `check` to judge a kernel that fails on input like the example."""
+    *_, typed = _dtype_choices(draft, on_gpu=trials.device.type == "cuda")
+    watched = _with_writes(trials, typed)
+    return typed if isinstance(watched, TrialFailure) else watched
 
 
 def require_right_on_example(trials: SchemaTrials, draft: Draft) -> None:
@@ -84,7 +95,7 @@ def _small_first(sizes: Mapping[str, int]) -> Iterator[Mapping[str, int]]:
 
 
 def _dtype_choices(draft: Draft, *, on_gpu: bool) -> Iterator[Draft]:
-    floats = {name: each for name, each in draft.tensors.items() if "float" in (each.dtype or "")}
+    floats = {name: each for name, each in draft.tensors.items() if each.dtype in ("float32", *_HALVES)}
     # A mask that the example holds in floats must stay in floats.
     free = {
         name: replace(each, dtype="float32" if each.domain == "mask" else None)
@@ -148,7 +159,7 @@ def _with_writes(trials: SchemaTrials, draft: Draft) -> Draft | TrialFailure:
             [
                 name
                 for name, x, y in zip(names, inputs, each[-len(names) :], strict=True)
-                if not torch.equal(x, y)
+                if not torch.equal(x.double(), y.double())
             ]
             for each in (ours, theirs)
         ]

@@ -1,6 +1,7 @@
 """The whole inference, in the order in which each finding helps the next. Only a worker imports this."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelmut.errors import BaselineError, IncompleteError, InputError
@@ -10,17 +11,55 @@ from kernelmut.workflows.infer.schema import caveats, conclude
 from kernelmut.workflows.infer.worker.abilities import find_backward, find_claims, widen_domains
 from kernelmut.workflows.infer.worker.dimensions import find_dimensions, find_maxima, find_steps
 from kernelmut.workflows.infer.worker.example import first_draft
-from kernelmut.workflows.infer.worker.passing_input import find_passing_input, require_right_on_example
+from kernelmut.workflows.infer.worker.options import ignored_numbers
+from kernelmut.workflows.infer.worker.passing_input import (
+    as_the_example,
+    find_passing_input,
+    require_right_on_example,
+)
 from kernelmut.workflows.infer.worker.sums import find_sums, subtracts_sums
 from kernelmut.workflows.infer.worker.tiles import find_tiles, tuner_configs
 from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialFailure
 
 
-def survey(trials: SchemaTrials, launcher: str, reference: str, example: str) -> tuple[Substrate, list[str]]:
+def survey(
+    trials: SchemaTrials, launcher: str, reference: str, example: str, *, for_check: bool
+) -> tuple[Substrate, list[str]]:
     """Infer a schema, and return it with notes on how it came about."""
-    notes: list[str] = []
     first = _first_draft(trials, launcher, reference, example)
-    draft = find_passing_input(trials, first)
+    if for_check:
+        return _for_check(trials, first)
+    notes: list[str] = []
+    draft, reduces = _varied(trials, find_passing_input(trials, first, keeps_dtypes=trials.uses_descriptors))
+    require_right_on_example(trials, draft)
+    draft, claims = find_claims(trials, draft, notes.append)
+    draft = find_backward(trials, replace(draft, reduces=reduces), notes.append)
+    substrate, draft = _concluded(trials, draft, first)
+    return replace(substrate, supports=claims), [*caveats(draft), *notes]
+
+
+def _for_check(trials: SchemaTrials, first: Draft) -> tuple[Substrate, list[str]]:
+    """Infer a schema that allows whatever the reference takes and the kernel does not refuse.
+
+    `check` itself tries layouts and gradients, and decides which precision to allow.
+    """
+    try:
+        draft = find_passing_input(trials, first, keeps_dtypes=True)
+    except BaselineError:
+        if not trials.reference_takes(draft := as_the_example(trials, first)):
+            raise
+        reduces = find_sums(trials, draft).reduces
+    else:
+        trials.keeps_faults = not ignored_numbers(trials, draft)
+        draft, reduces = _varied(trials, draft)
+    is_given = any(each.dtype == draft.precision for each in draft.tensors.values())
+    draft = replace(draft, reduces=reduces, precision=draft.precision if is_given else None)
+    substrate, draft = _concluded(trials, draft, first)
+    return substrate, list(caveats(draft))
+
+
+def _varied(trials: SchemaTrials, draft: Draft) -> tuple[Draft, Sequence[str]]:
+    """The draft with the sizes and values that may vary, and the dimensions that are summed over."""
     draft = find_steps(trials, find_dimensions(trials, draft))
     draft = _with_fixed_sizes_restored(trials, draft)
     in_order = dict.fromkeys(draft.groups.values())
@@ -28,20 +67,14 @@ def survey(trials: SchemaTrials, launcher: str, reference: str, example: str) ->
     draft = _with_a_scale(trials, draft)
     sums = find_sums(trials, draft)
     tiled = replace(find_tiles(trials, sums), reduces=draft.reduces)
-    draft = widen_domains(trials, find_maxima(trials, tiled))
-    require_right_on_example(trials, draft)
-    draft, claims = find_claims(trials, draft, notes.append)
-    draft = find_backward(trials, replace(draft, reduces=sums.reduces), notes.append)
+    return widen_domains(trials, find_maxima(trials, tiled)), sums.reduces
+
+
+def _concluded(trials: SchemaTrials, draft: Draft, first: Draft) -> tuple[Substrate, Draft]:
     if subtracts := subtracts_sums(trials, draft):
         draft = _without_lone_terms(draft)
-
-    substrate = replace(
-        conclude(draft, first.values),
-        supports=claims,
-        tuner_configs=tuner_configs(trials, draft),
-        subtracts_sums=subtracts,
-    )
-    return substrate, [*caveats(draft), *notes]
+    configs = tuner_configs(trials, draft)
+    return replace(conclude(draft, first.values), tuner_configs=configs, subtracts_sums=subtracts), draft
 
 
 def _first_draft(trials: SchemaTrials, launcher: str, reference: str, example: str) -> Draft:
@@ -53,8 +86,9 @@ def _first_draft(trials: SchemaTrials, launcher: str, reference: str, example: s
             if failure.needs_a_gpu:
                 raise IncompleteError(f"{launcher} needs a GPU to be imported: {failure.detail}")
             raise BaselineError(f"{launcher} or its reference cannot be imported{how}: {failure.detail}")
-    function = getattr(trials.loaded(bare), launcher).function
-    draft = trials.attempt(lambda: first_draft(example, function, launcher, reference), "example")
+    loaded = trials.loaded(bare)
+    functions = getattr(loaded, launcher), getattr(loaded, reference) if reference else None
+    draft = trials.attempt(lambda: first_draft(example, *functions, launcher, reference), "example")
     if isinstance(draft, TrialFailure):
         raise InputError(draft.detail if draft.is_bad_input else f"the example fails: {draft.detail}")
     return draft

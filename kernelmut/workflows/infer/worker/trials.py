@@ -2,9 +2,10 @@
 
 import dataclasses
 import faulthandler
+import functools
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -28,12 +29,14 @@ from kernelmut.worker.inputs import blank_inputs, draw_inputs
 from kernelmut.worker.launcher_calls import as_probed
 from kernelmut.worker.probe_runner import JobRunner
 from kernelmut.worker.programs.loading import load
+from kernelmut.worker.tensor_descriptors import UNALIGNED_ROWS, mentions_descriptors
 from kernelmut.worker.triton_backend.errors import is_interpreter_error
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.worker.launches import RecordedLaunch, recording_launches
 
 _T = TypeVar("_T")
 _TRIAL_SECONDS = 120
+_CRASH = "it crashes, or takes minutes"
 _OUT_OF_TIME, _CONTEXT_LOST = 1, 2
 """A worker's exit codes after a timeout, which `faulthandler` sets, and after a broken CUDA context."""
 
@@ -47,6 +50,8 @@ class TrialEnding(Enum):
     REFUSED = auto()
     WRONG = auto()
     TOO_LARGE = auto()
+    LEFT_TO_CHECK = auto()
+    """The reference takes the input, and the kernel is wrong or crashes. `check` will report that."""
 
 
 class TrialOutcome(NamedTuple):
@@ -55,14 +60,24 @@ class TrialOutcome(NamedTuple):
     ending: TrialEnding
     detail: str = ""
     needs_a_gpu: bool = False
+    crashed: bool = False
 
     @property
     def agrees(self) -> bool:
         return self.ending == TrialEnding.AGREES
 
     @property
+    def is_legal(self) -> bool:
+        """Whether the trial shows that the schema may allow its input."""
+        return self.ending in (TrialEnding.AGREES, TrialEnding.LEFT_TO_CHECK)
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.ending in (TrialEnding.WRONG, TrialEnding.LEFT_TO_CHECK)
+
+    @property
     def is_taken(self) -> bool:
-        return self.ending in (TrialEnding.AGREES, TrialEnding.UNJUDGED, TrialEnding.TOO_LARGE)
+        return self.is_legal or self.ending in (TrialEnding.UNJUDGED, TrialEnding.TOO_LARGE)
 
 
 class TrialFailure(NamedTuple):
@@ -114,6 +129,8 @@ class SchemaTrials:
         """Read the log of earlier trials. `loss` is how the previous worker ended, if there was one."""
         self.code, self._scratch, self._file = code, scratch, scratch / "trials.log"
         self.device = torch.device(config.device or "cpu")
+        self.keeps_faults = False
+        """Whether an input stays in the schema although the kernel is wrong on it."""
         self._runner = JobRunner(self.device, config.memory)
         self._log: _Log = pickle.loads(self._file.read_bytes()) if self._file.exists() else _Log()
         if loss:
@@ -125,9 +142,9 @@ class SchemaTrials:
 
         The log lets a new worker resume if this one is lost.
         """
-        key = hashing.key(repr(identity))
+        key = hashing.key(repr([each.identity if isinstance(each, Draft) else each for each in identity]))
         if key not in self._log.known:
-            self._save((key, TrialFailure("it crashes, or takes minutes")))
+            self._save((key, TrialFailure(_CRASH)))
             faulthandler.dump_traceback_later(_TRIAL_SECONDS, exit=True)
             try:
                 result: _T | TrialFailure = work()
@@ -158,7 +175,7 @@ class SchemaTrials:
         write_atomically(self._file, pickle.dumps(self._log))
 
     def _program(self, substrate: Substrate) -> Program:
-        key = hashing.key(repr(substrate))
+        key = hashing.key(repr(dataclasses.asdict(substrate)))
         return Program(
             key, ProjectProgram.of(self.code, substrate, None, self._scratch).write(self._scratch, key)
         )
@@ -180,11 +197,23 @@ class SchemaTrials:
 
     def of(self, draft: Draft, **manner: Any) -> TrialOutcome:
         """Try a draft against the oracle in the arena, as a census would."""
+        trial = self._outcome(draft, manner)
+        if trial.ending != TrialEnding.WRONG and not trial.crashed:
+            return trial
+        if self.uses_descriptors and any(each.has_unaligned_rows for each in self.launches(draft) or ()):
+            return TrialOutcome(TrialEnding.REFUSED, UNALIGNED_ROWS)
+        is_kept = self.keeps_faults and self.reference_takes(draft)
+        return trial._replace(ending=TrialEnding.LEFT_TO_CHECK) if is_kept else trial
 
+    @functools.cached_property
+    def uses_descriptors(self) -> bool:
+        return mentions_descriptors(self.code.launcher_nodes)
+
+    def _outcome(self, draft: Draft, manner: Mapping[str, Any]) -> TrialOutcome:
         def run() -> TrialOutcome:
             substrate = draft.substrate()
             _, reference, inputs = self.functions(draft)
-            if not all(y.isfinite().all() for y in reference(*inputs)):
+            if not all(y.double().isfinite().all() for y in reference(*inputs)):
                 return TrialOutcome(TrialEnding.REFUSED, "the reference's answer is not finite")
             probe = in_direction(draft.probe(), substrate, backward=draft.backward is not None)
             subject = Subject(substrate, self._program(substrate), self._scratch, draft.probe())
@@ -201,6 +230,7 @@ class SchemaTrials:
                 TrialEnding.TOO_LARGE if found.out_of_memory else TrialEnding.REFUSED,
                 found.detail,
                 found.needs_a_gpu,
+                crashed=found.detail == _CRASH,
             )
         return found
 
@@ -229,7 +259,8 @@ def _judged(answer: object) -> TrialOutcome:
         if answer.outcome == Outcome.WRONG_SHAPE:
             return TrialOutcome(TrialEnding.WRONG, f"it {answer.detail}")
         detail = f"({answer.outcome}): {answer.detail}" if answer.outcome else answer.reason
-        return TrialOutcome(TrialEnding.TOO_LARGE if answer.out_of_memory else TrialEnding.REFUSED, detail)
+        ending = TrialEnding.TOO_LARGE if answer.out_of_memory else TrialEnding.REFUSED
+        return TrialOutcome(ending, detail, crashed=answer.outcome in (Outcome.CRASHED, Outcome.HUNG))
     assert isinstance(answer, ProbeReady) and answer.gate
     gate = answer.gate
     if gate.original_bug:

@@ -1,0 +1,132 @@
+"""Call a user's function or module as a schema's `call` says, given the schema's tensors and options."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kernelmut.substrate import Option, Substrate
+from kernelmut.substrate.calls import Construction, Descriptor, Longest, arguments_of, construction_of
+from kernelmut.substrate.sizes import names_in, size_of
+from kernelmut.worker.models.problem_file import WEIGHTS_SEED
+from kernelmut.worker.models.state import ModuleState
+from kernelmut.worker.torch_compat.dispatch import without_dispatch_modes
+
+_dtype = functools.partial(getattr, torch)
+
+
+class Callee(NamedTuple):
+    """What `file.py:name` names: a function, a class, or a method with its class."""
+
+    function: Any
+    owner: type | None = None
+    """The class that must be built before `function` can be called."""
+    method: str = "__call__"
+
+    @classmethod
+    def named(cls, module: object, name: str) -> "Callee":
+        """Look up a dotted name in a module."""
+        *path, last = name.split(".")
+        parent = functools.reduce(getattr, path, module)
+        found = getattr(parent, last)
+        if isinstance(found, type):
+            return cls(found, found)
+        # A static method, or a class method such as an autograd function's `apply`, needs no instance.
+        declared = next((vars(k)[last] for k in getattr(parent, "__mro__", ()) if last in vars(k)), None)
+        is_method = declared is not None and not isinstance(declared, staticmethod | classmethod)
+        return cls(found, parent, last) if is_method and isinstance(parent, type) else cls(found)
+
+    def built(self, construction: Construction, device: torch.device) -> Any:
+        """A new instance, whose weights are the same each time. A function with no constructor is itself."""
+        args, kwargs = construction.arguments
+        if self.owner is None and not (args or kwargs):
+            return self.function
+        # Under the oracle's dispatch mode the weights would be drawn in fp64, and so have other values.
+        with without_dispatch_modes(), torch.random.fork_rng(devices=[]), device:
+            torch.manual_seed(WEIGHTS_SEED)
+            instance = (self.owner or self.function)(*args, **kwargs)
+            for setting in construction.settings:
+                instance = getattr(instance, setting)()
+        return instance.requires_grad_(False) if isinstance(instance, torch.nn.Module) else instance
+
+
+class CallResult(NamedTuple):
+    """What a call returned, and the arguments that the schema says it writes results to."""
+
+    returned: object
+    written: Sequence[torch.Tensor]
+
+
+def call_as_declared(
+    callee: Callee,
+    substrate: Substrate,
+    tensors: Sequence[torch.Tensor],
+    options: Mapping[str, Option],
+    *,
+    is_reference: bool,
+) -> CallResult:
+    """Make the schema's call. A tensor that it writes to is copied first, so `tensors` stay as they are."""
+    written = {*substrate.writes, *substrate.overwrites}
+    named = {
+        name: x.clone() if name in written else x for name, x in zip(substrate.tensors, tensors, strict=True)
+    }
+    sizes = {
+        str(size): extent
+        for name, tensor in substrate.tensors.items()
+        for size, extent in zip(tensor.shape, named[name].shape, strict=True)
+    }
+    names = {**substrate.constants, **sizes, **substrate.options, **options, **named}
+
+    def derive(wanted: Longest | Descriptor) -> object:
+        if isinstance(wanted, Longest):
+            return _longest(wanted, substrate, names)
+        return wanted.tensor if is_reference else TensorDescriptor.from_tensor(*wanted)
+
+    args, kwargs = arguments_of(substrate.call_text, names, _dtype, derive)
+    function: Callable[..., object] = callee.function
+    if construction := construction_of(substrate.call_text, names, _dtype):
+        instance = callee.built(construction, tensors[0].device)
+        if isinstance(instance, torch.nn.Module):
+            weights = substrate.reference_weights if is_reference else substrate.launcher_weights
+            _install(instance, weights, named, tensors[0].device)
+        function = getattr(instance, callee.method)
+    return CallResult(function(*args, **kwargs), [named[name] for name in substrate.writes])
+
+
+def _longest(wanted: Longest, substrate: Substrate, names: Mapping[str, Any]) -> int:
+    tensor = substrate.tensors[wanted.name]
+    if wanted.tensor.is_meta:
+        # A tensor that is only compiled for has no values, so their upper bound stands in.
+        bound = str(tensor.upto)
+        is_known = bound in names or all(name in names for name in names_in(bound))
+        return size_of([bound], names) if is_known else 1
+    with without_dispatch_modes():
+        return int((wanted.tensor.diff() if tensor.domain == "offsets" else wanted.tensor).max())
+
+
+def _install(
+    module: torch.nn.Module, weights: Mapping[str, str], named: Mapping[str, Any], device: torch.device
+) -> None:
+    """Give a module the schema's tensors as its weights, and copies of its other tensors.
+
+    The copies are made under the caller's dispatch modes, so that they lie in guarded memory too.
+    """
+    state = ModuleState(module)
+    if unknown := weights.keys() - {slot.name for slot in state.slots}:
+        raise LookupError(f"the module has no weight {min(unknown)}, which the schema names")
+
+    def replacement(name: str, own: torch.Tensor) -> torch.Tensor:
+        if name not in weights:
+            return own.detach().to(device, copy=True)
+        given: torch.Tensor = named[weights[name].removesuffix(".T")]
+        given = given.transpose(0, 1) if weights[name].endswith(".T") else given
+        if [size for size in given.shape if size != 1] != [size for size in own.shape if size != 1]:
+            raise ValueError(f"the module's {name} is {list(own.shape)}, and not {list(given.shape)}")
+        given = given.reshape(own.shape)
+        if given.stride() == own.stride():
+            return given
+        return torch.empty_like(own, dtype=given.dtype, device=device).copy_(given)
+
+    state.install({at: replacement(slot.name, slot.tensor) for at, slot in enumerate(state.slots)})

@@ -1,0 +1,99 @@
+"""A schema whose functions lie in the user's own files, such as one that `init` wrote, as a `Task`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from kernelmut.errors import InputError
+from kernelmut.spec.targets.target import Target
+from kernelmut.substrate import Option, Substrate
+from kernelmut.support.words import some_of
+from kernelmut.worker.programs.user_calls import Callee, call_as_declared
+from kernelmut.worker.programs.user_modules import UserModules
+from kernelmut.worker.torch_compat.cuda_emulation import emulate_cuda
+from kernelmut.workflows.check.messages import CheckRequest
+from kernelmut.workflows.check.results import Finding, FindingKind, Gap
+from kernelmut.workflows.check.worker.outputs import WithState
+from kernelmut.workflows.check.worker.task import CandidateAdapter, SubstrateTask, Task
+
+
+class ProjectTask(SubstrateTask):
+    """A schema for other files. Its reference and the candidate are both called as its `call` says."""
+
+    def __init__(self, target: Target, device: torch.device, precision: str | None) -> None:
+        Task.__init__(self, device, precision)
+        project, substrate = target.project, target.substrate
+        assert project is not None and project.reference is not None
+        self.target, self.declared_precision, self.namespace = target, substrate.precision, {}
+        self._schema = dataclasses.replace(substrate, precision=None)
+        files = {path: path for path in project.reference_names}
+        modules = UserModules(project.roots, files, lambda _: None)
+
+        @contextlib.contextmanager
+        def context() -> Iterator[None]:
+            with modules.active(), emulate_cuda(device, set(map(str, files))):
+                yield
+
+        with context():
+            callee = modules.callee(project.reference)
+        # The candidate imports its own copy of the project, so that it cannot change the reference's.
+        modules.forget_shared()
+        self._function = context()(_as_declared(callee, substrate, is_reference=True))
+
+    def enter(self, module: Any, request: CheckRequest) -> Callable[[], CandidateAdapter]:
+        if request.weights:
+            raise InputError(f"{self.target.path} pairs the weights itself, in `launcher_weights`")
+        name, substrate = request.candidate.function or "ModelNew", self.target.substrate
+        try:
+            callee = Callee.named(module, name)
+        except AttributeError:
+            raise LookupError(f"it does not define {name}") from None
+        launcher = _as_declared(callee, substrate, is_reference=False)
+        holder = type("Module", (), {"launcher": staticmethod(launcher)})
+        candidate = request.candidate._replace(function="launcher")
+        adapted = super().enter(holder, dataclasses.replace(request, candidate=candidate))
+        assert self.target.project is not None
+        is_its_launcher = self.target.project.launcher[:2] == (request.candidate.path, name)
+
+        def adapter() -> CandidateAdapter:
+            found = adapted()
+            found.opened = found.opened._replace(
+                findings=[*found.opened.findings, *_findings(self.target)],
+                gaps=[*found.opened.gaps, *(_gaps(self.target) if is_its_launcher else ())],
+            )
+            return found
+
+        return adapter
+
+
+def _as_declared(callee: Callee, substrate: Substrate, *, is_reference: bool) -> Callable[..., object]:
+    def function(*tensors: torch.Tensor, **options: Option) -> WithState:
+        return WithState(*call_as_declared(callee, substrate, tensors, options, is_reference=is_reference))
+
+    return function
+
+
+def _findings(target: Target) -> Iterator[Finding]:
+    substrate = target.substrate
+    fixed = [
+        f"{name}.shape[{axis}] = {size}"
+        for name, tensor in substrate.tensors.items()
+        for axis, size in enumerate(tensor.shape)
+        if str(size).isdigit() and int(size) > 1
+    ]
+    if fixed:
+        yield Finding(FindingKind.HELD_FIXED, f"{target.path} keeps {some_of(fixed)}")
+    if substrate.overwrites:
+        yield Finding(FindingKind.ALLOWED, f"{target.path} lets it overwrite {some_of(substrate.overwrites)}")
+
+
+def _gaps(target: Target) -> Iterator[Gap]:
+    """The inputs that an inferred schema leaves out because its launcher was wrong on them."""
+    for where, what in target.substrate.wrong_on.items():
+        yield Gap(
+            f"{target.path} leaves out {where}, on which the kernel was wrong ({what}). If the kernel is not"
+            " meant for that input, remove the entry from `wrong_on`, and give the file as the reference"
+        )
