@@ -145,7 +145,9 @@ def test_a_tie_is_open_unless_the_operator_defines_it():
     open_ties = dataclasses.replace(
         target, substrate=dataclasses.replace(target.substrate, defines_ties=False)
     )
-    assert Case(open_ties, probe, "cpu").invalid == "ill-conditioned"
+    case = Case(open_ties, probe, "cpu")
+    assert (case.invalid, case.is_witness(last_of_the_tied)) == (None, False)
+    assert case.is_witness(lambda x: x.argmax(1) + 2)
 
 
 def test_the_exact_answer_is_the_same_in_slices(monkeypatch):

@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelmut.spec.allowance import FP32_EPSILON
-from kernelmut.worker.low_bit import computable, is_code, is_float8
+from kernelmut.worker.low_bit import is_code, is_float8
 from kernelmut.worker.oracle.exact import Reference, flatten_outputs
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 
@@ -20,7 +20,7 @@ FLOAT8_SUMS = "tensor cores sum products of 8-bit floats with few digits"
 _FLOAT8_SUM_EPSILON, _FLOAT8_SUM_STEP = 2.0**-13, 32
 """Hopper's tensor cores add fp8 products 32 at a time, and keep 13 bits after the leading one."""
 _SUMS = re.compile(r"norm|mean|var|std|sum|dist")
-_PRODUCTS = re.compile(r"convolution|mm_?$|attention")
+PRODUCTS = re.compile(r"convolution|mm_?$|attention|rnn")
 _MOVES_ONLY = ("clone", "_to_copy", "copy_", "_unsafe_view", "empty_like")
 _SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax")
 _DIFFERENCES = ("sub", "sub_", "rsub")
@@ -47,16 +47,14 @@ class Arithmetic(EagerDispatchMode):
         self.largest_score = 0.0
         """An upper bound on the query-key products inside a fused attention, which does not return them."""
         self.largest_logit = 0.0
-        self.casts_non_finite = False
-        """Whether the reference casts a NaN or an infinity to an integer."""
         self.selects_masked = False
         """Whether a top-k selects -inf or zero, which suggests a row with fewer than k unmasked elements."""
         self.operators: set[str] = set()
         """The names of the operators that compute something, as opposed to views and copies."""
         self.dtypes: set[torch.dtype] = set()
-        """The dtypes of all the operators' results."""
+        """The dtypes of all the operators' results, and of the 8-bit floats that they are given."""
         self._float8_terms = 0
-        self._has_summed = self._has_mean_of_one = self._has_float8 = False
+        self._has_summed = self._has_mean_of_one = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -65,11 +63,9 @@ class Arithmetic(EagerDispatchMode):
         self.subtracts_sums |= self._has_summed and name in _DIFFERENCES
         self.centres_one_value |= self._has_mean_of_one and name in _DIFFERENCES
         self.dtypes.update(y.dtype for y in made)
-        self._has_float8 |= any(is_float8(x.dtype) for x in given)
+        self.dtypes.update(x.dtype for x in given if is_float8(x.dtype))
         if given and not func.is_view and name not in _MOVES_ONLY:
             self.operators.add(operator_name(func))
-        if name == "_to_copy" and made and given[0].is_floating_point() and not made[0].is_floating_point():
-            self.casts_non_finite |= not computable(given[0]).isfinite().all()
         if name == "topk" and made and made[0].is_floating_point():
             self.selects_masked |= bool((made[0].isneginf() | (made[0] == 0)).any())
         if name in _SOFTMAXES and given:
@@ -91,7 +87,7 @@ class Arithmetic(EagerDispatchMode):
         else:
             terms = max(reduced, *largest.shape, 1)
         self.terms = max(self.terms, terms)
-        if self._has_float8 and _PRODUCTS.search(name):
+        if PRODUCTS.search(name) and any(map(is_float8, self.dtypes)):
             self._float8_terms = max(self._float8_terms, terms, _FLOAT8_SUM_STEP)
         # Recognise a normalisation by its extra outputs, which are its statistics.
         normalises = "_norm" in name and "backward" not in name and len(made) > 1

@@ -1,6 +1,7 @@
 """Evaluate a reference: in fp64 for the exact answer, on perturbed inputs, and in the working dtype."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -124,6 +125,15 @@ class Reference:
             for x, tensor in zip(self.inputs, tensors, strict=True)
         ]
         return replace(self, inputs=inputs)
+
+    def under(self, mode: AbstractContextManager[Any]) -> "Reference":
+        """The same reference, run in this mode."""
+
+        def in_mode(*args: Any, **kwargs: Any) -> object:
+            with mode:
+                return self.function(*args, **kwargs)
+
+        return replace(self, function=in_mode)
 
     def in_working_dtype(self, tf32: str = "off") -> list[torch.Tensor]:
         with allowing_tf32(tf32 != "off", tf32 == "on"):

@@ -22,7 +22,9 @@ from kernelmut.worker.oracle.arithmetic import (
     OUT_OF_RANGE,
     arithmetic_in,
 )
+from kernelmut.worker.oracle.choices import exact_answer
 from kernelmut.worker.oracle.comparers import OutputComparer, measures_on, take_readings
+from kernelmut.worker.oracle.discrete import OpenChoices
 from kernelmut.worker.oracle.exact import Move, Reference, rounding_moves, tie_breaking_moves
 from kernelmut.worker.oracle.measures import ExpectedOutput
 from kernelmut.worker.oracle.perturbation import with_other_roundings
@@ -49,12 +51,13 @@ class Oracle:
         control: Sequence[torch.Tensor],
         exact: Sequence[torch.Tensor],
         sample: RowSample | None = None,
+        choices: OpenChoices | None = None,
     ) -> None:
         """Keep a reference's results: `control` in the working dtype, and `exact` in fp64."""
         self._device, self._measures = device, measures_on(device)
         self._batch = sample.batch if sample else 0
         self._rows: torch.Tensor | None = sample.rows if sample else None
-        self._control = control
+        self._control, self._choices = control, choices
         self._expected = list(map(ExpectedOutput.of, exact, control))
 
     @staticmethod
@@ -67,7 +70,10 @@ class Oracle:
             reference = reference.on_rows(sample.rows)
         if not (control := reference.in_working_dtype()):
             raise ValueError("the reference returns no tensor")
-        return Oracle(device, control, reference.exact(), sample)
+        exact, has_choices = exact_answer(reference)
+        dtype = reference.substrate.judged_as(narrowest_dtype([*reference.inputs, *control]))
+        choices = OpenChoices(reference, exact, dtype) if has_choices else None
+        return Oracle(device, control, exact, sample, choices)
 
     @property
     def is_finite(self) -> bool:
@@ -84,9 +90,20 @@ class Oracle:
         )
 
     def _judge(self, allowance: Allowance) -> OutputComparer:
-        def measure(out: torch.Tensor, outputs: Sequence[torch.Tensor]) -> None:
+        def compare(out: torch.Tensor, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
             for output, expected in zip(outputs, self._expected, strict=True):
                 self._measures.against_exact(out, output, expected, allowance)
+            return out
+
+        def measure(out: torch.Tensor, outputs: Sequence[torch.Tensor]) -> None:
+            if self._choices is None:
+                compare(out, outputs)
+                return
+            found = compare(torch.zeros_like(out), self._choices.settled(outputs))
+            # A protocol compares the outputs as they are with PyTorch's.
+            as_given = compare(torch.zeros_like(out), outputs)
+            found[readings.CONTROL_TOLERANCE] = as_given[readings.CONTROL_TOLERANCE]
+            torch.maximum(out, found, out=out)
 
         return OutputComparer(self._control, readings.ORACLE_READINGS, measure)
 
@@ -191,6 +208,12 @@ def operator_scale(
 def scale_of(outputs: Sequence[torch.Tensor]) -> float:
     """The largest magnitude in the float outputs. Codes are left out, since their range is arbitrary."""
     return largest_magnitude([y for y in outputs if not is_code(y.dtype)])
+
+
+def narrowest_dtype(tensors: Sequence[torch.Tensor]) -> str:
+    """The name of the half type with the fewest digits among the tensors' dtypes, or else `float32`."""
+    dtypes = {x.dtype for x in tensors}
+    return next((name for name in ("bfloat16", "float16") if getattr(torch, name) in dtypes), "float32")
 
 
 def spread_rows(batch: int, count: int) -> torch.Tensor:

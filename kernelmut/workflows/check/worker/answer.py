@@ -8,13 +8,16 @@ import torch
 
 from kernelmut.runtime import readings
 from kernelmut.spec.allowance import Allowance, Conditioning
+from kernelmut.worker.flags import are_identical
+from kernelmut.worker.low_bit import computable, is_code
+from kernelmut.worker.oracle.choices import exact_answer
 from kernelmut.worker.oracle.comparers import OutputComparer, take_readings
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.measures import ExpectedOutput, distance_between, finite_size
-from kernelmut.worker.oracle.oracle import Oracle
+from kernelmut.worker.oracle.oracle import Oracle, narrowest_dtype
 from kernelmut.workflows.check.results import ErrorStatistics, WrongElement
 from kernelmut.workflows.check.worker.outputs import Flattened, Incomparable
-from kernelmut.workflows.check.worker.precision import BFLOAT16, EPSILONS, FLOAT8, FLOAT16, kinds_of
+from kernelmut.workflows.check.worker.precision import BFLOAT16, FLOAT16
 
 _WORST_ELEMENTS, _ELEMENTS_AT_ONCE = 5, 2**22
 _T = TypeVar("_T")
@@ -23,7 +26,7 @@ Kinds = frozenset[str]
 
 
 class ExactAnswer(Oracle):
-    """An `Oracle` for `check`, which compares floats within an allowance and integers exactly."""
+    """An `Oracle` for `check`, which compares floats within an allowance and codes exactly."""
 
     def __init__(self, device: torch.device, reference: Reference, result: Flattened) -> None:
         """Evaluate the reference. `result` is the function that flattens its forward result."""
@@ -31,17 +34,13 @@ class ExactAnswer(Oracle):
         self.outline = result.outline
         if result.unknown:
             raise Incomparable(f"the reference returns a {result.unknown}, which cannot be compared")
-        exact = reference.exact()
+        exact, self.has_choices = exact_answer(reference)
         if [y.shape for y in exact] != [y.shape for y in self.control]:
             raise Incomparable("rounding decides the shape of the reference's result")
         super().__init__(device, self.control, exact)
-        self.integers = {at: y for at, y in enumerate(exact) if not y.is_floating_point()}
-        """The exact integer outputs, by position. fp64 does not hold every int64."""
-        given, returned = (kinds_of(x.dtype for x in each) for each in (reference.inputs, self.control))
-        self.has_float8_inputs = FLOAT8 in given
-        """Whether an input is float8. Such inputs count as exact, so they do not widen the allowance."""
-        narrow = (given - {FLOAT8}) | returned
-        self.dtype = max(narrow, key=EPSILONS.__getitem__, default="float32")
+        self.codes = {at: y for at, y in enumerate(exact) if is_code(y.dtype)}
+        """The exact outputs of integers and 8-bit floats, by position. fp64 does not hold every int64."""
+        self.dtype = narrowest_dtype([*reference.inputs, *self.control])
         self._remembered: dict[Hashable, Any] = {}
 
     @property
@@ -51,6 +50,11 @@ class ExactAnswer(Oracle):
     @property
     def exact(self) -> list[torch.Tensor]:
         return [each.exact.view(each.control.shape) for each in self._expected]
+
+    @property
+    def exact_with_codes(self) -> list[torch.Tensor]:
+        """The exact outputs, with codes in their own dtype."""
+        return [self.codes.get(at, y) for at, y in enumerate(self.exact)]
 
     def remembered(self, key: Hashable, measure: Callable[[], _T]) -> _T:
         """The result of `measure()`, cached on this answer under `key`, so that candidates share it."""
@@ -82,7 +86,7 @@ class ExactAnswer(Oracle):
             for output, each in zip(outputs, expected or self._expected, strict=True):
                 if output.shape != each.control.shape:
                     out.fill_(math.inf)
-                elif output.numel() and each.control.is_floating_point():
+                elif output.numel() and not is_code(each.control.dtype):
                     self._measures.against_exact(out, output, each, allowance)
 
         return OutputComparer(self.control, readings.ORACLE_READINGS, measure)
@@ -100,11 +104,11 @@ class ExactAnswer(Oracle):
     def has_wrong_floats(self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> bool:
         return bool(self._readings(outputs, self._seen_at(kinds), allowance)[readings.WRONG])
 
-    def has_wrong_integers(self, outputs: Sequence[torch.Tensor]) -> bool:
-        return not all(torch.equal(outputs[at], exact) for at, exact in self.integers.items())
+    def has_wrong_codes(self, outputs: Sequence[torch.Tensor]) -> bool:
+        return not all(are_identical((outputs[at], exact) for at, exact in self.codes.items()))
 
     def is_wrong(self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> bool:
-        return self.has_wrong_floats(outputs, kinds, allowance) or self.has_wrong_integers(outputs)
+        return self.has_wrong_floats(outputs, kinds, allowance) or self.has_wrong_codes(outputs)
 
     def differ(self, a: Sequence[torch.Tensor], b: Sequence[torch.Tensor], allowance: Allowance) -> bool:
         """Whether the floats of `a` and `b` differ by more than the allowance, at the scale of `b`."""
@@ -122,8 +126,9 @@ class ExactAnswer(Oracle):
             part = slice(start, start + step)
             exact = expected.exact[part]
             distance = distance_between(values[part].double(), exact)
-            if at in self.integers:
-                excess = (values[part] != self.integers[at].view(rows, length)[part]) * (2 + distance)
+            if at in self.codes:
+                differs = computable(values[part]) != computable(self.codes[at].view(rows, length)[part])
+                excess = torch.where(differs & ~(exact.isnan() & (distance == 0)), 2 + distance, 0)
             else:
                 allowed = allowance.rtol * (finite_size(exact) + expected.row_scale[part, None])
                 excess = distance / (allowed + allowance.atol)
@@ -131,7 +136,7 @@ class ExactAnswer(Oracle):
 
     def wrong_share(self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> float:
         """The largest share of wrong elements in any one float output."""
-        floats = {at: y for at, y in enumerate(outputs) if at not in self.integers and y.numel()}
+        floats = {at: y for at, y in enumerate(outputs) if at not in self.codes and y.numel()}
         if any(y.shape != self.control[at].shape for at, y in floats.items()):
             return 1.0
 
@@ -147,8 +152,8 @@ class ExactAnswer(Oracle):
         """The worst elements and the statistics of the output that is most wrong."""
 
         def severity(at: int) -> tuple[bool, float]:
-            if at in self.integers:
-                is_wrong = not torch.equal(outputs[at], self.integers[at])
+            if at in self.codes:
+                is_wrong = not all(are_identical([(outputs[at], self.codes[at])]))
                 return is_wrong, float(is_wrong)
             found = self._readings([outputs[at]], [self._seen_at(kinds)[at]], allowance)
             return bool(found[readings.WRONG]), found[readings.ERROR]

@@ -7,15 +7,24 @@ import torch
 
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.recipe import MINUS_INFINITY
-from kernelmut.worker.oracle.arithmetic import LARGE_LOGITS
+from kernelmut.worker.low_bit import computable, is_code
+from kernelmut.worker.oracle.arithmetic import FLOAT8_SUMS, LARGE_LOGITS
 from kernelmut.workflows.check.worker.answer import ExactAnswer, Kinds
-from kernelmut.workflows.check.worker.discrete import AllowedIntegers, choices_of
-from kernelmut.workflows.check.worker.noise import Noise, NoiseSetting, arithmetic_of, estimates, noisy_runs
-from kernelmut.workflows.check.worker.precision import FLOAT8, FLOAT16, is_product_name
+from kernelmut.workflows.check.worker.noise import (
+    Noise,
+    NoiseSetting,
+    arithmetic_of,
+    estimates,
+    noisy_runs,
+    settled,
+)
+from kernelmut.workflows.check.worker.precision import FLOAT8, FLOAT16
 
 _MOST_UNSETTLED = 0.01
 """The largest share of elements that rounding alone may change, for an ordinary probe still to be judged."""
 _EXPLAINED, _UNEXPLAINED, _LEAST_WRONG = 10, 20, 0.02
+_MOST_FLOAT8_RTOL = 1 / 8
+"""The largest allowance for fp8 products within which a result still counts as right."""
 _VACUOUS = "zeros would pass"
 
 
@@ -45,29 +54,27 @@ def rule(
 
     Rounding noise is measured only if their error exceeds the smallest allowance, `answer.floor`.
     """
-    if FLOAT8 in (*kinds, answer.dtype):
-        return Decision(False, "8-bit floats have too few digits to be judged", Allowance(0.0, 0.0))
-    allowance = answer.floor(kinds)
+    if FLOAT8 in kinds:
+        return Decision(
+            False, "arithmetic in 8-bit floats has too few digits to be judged", Allowance(0.0, 0.0)
+        )
+    allowance, zeros = answer.floor(kinds), None
+    if answer.is_wrong(outputs, kinds, allowance) and answer.has_choices:
+        outputs = settled(answer, outputs, kinds, setting)
+        zeros = settled(answer, _zeroed(answer), kinds, setting)
     if answer.has_wrong_floats(outputs, kinds, allowance):
         outputs = _within_domain(answer, outputs, setting)
         ruling = _on_floats(answer, outputs, kinds, setting)
-        if ruling.void:
-            return ruling
-        operators = arithmetic_of(answer, setting.reference).operators if answer.has_float8_inputs else ()
-        if ruling.wrong and any(map(is_product_name, operators)):
-            return Decision(False, "tensor cores sum products of 8-bit floats with few digits", allowance)
-        if ruling.wrong:
-            return ruling._replace(outputs=_with_ties_settled(answer, outputs, kinds, setting))
+        if ruling.void or ruling.wrong:
+            return ruling._replace(outputs=outputs if ruling.wrong else ())
         allowance = ruling.allowance
-    zeros = [torch.zeros_like(y) if at in answer.integers else y for at, y in enumerate(answer.control)]
-    if answer.has_wrong_integers(outputs):
-        if setting.reference.substrate.defines_ties and answer.has_wrong_integers(answer.control):
-            return Decision(False, "rounding decides its integer outputs", allowance)
-        outputs, zeros = (_with_ties_settled(answer, each, kinds, setting) for each in (outputs, zeros))
-        if answer.has_wrong_integers(outputs):
-            unfair = next(estimates(answer, kinds, setting)).unfair
-            return Decision(not unfair, unfair, allowance, outputs)
-    return Decision(False, _VACUOUS if _passes(answer, zeros, kinds, allowance) else None, allowance)
+    if answer.has_wrong_codes(outputs):
+        void = _why_codes_prove_nothing(answer, kinds, setting)
+        return Decision(not void, void, allowance, outputs)
+    is_vacuous = (
+        not answer.is_wrong(zeros, kinds, allowance) if zeros else _zeros_pass(answer, kinds, allowance)
+    )
+    return Decision(False, _VACUOUS if is_vacuous else None, allowance)
 
 
 def _on_floats(
@@ -85,9 +92,11 @@ def _on_floats(
     arithmetic = arithmetic_of(answer, setting.reference)
     if arithmetic.may_overflow_exp and not all(y.isfinite().all() for y in outputs):
         return Decision(False, LARGE_LOGITS, allowance)
-    allowance = allowance._replace(rtol=max(allowance.rtol, arithmetic.logit_rtol))
+    allowance = allowance._replace(rtol=max(allowance.rtol, arithmetic.logit_rtol, arithmetic.float8_rtol))
     if arithmetic.logit_rtol < 1 and answer.has_wrong_floats(outputs, kinds, allowance):
         return Decision(True, None, allowance)
+    if arithmetic.float8_rtol > _MOST_FLOAT8_RTOL:
+        return Decision(False, FLOAT8_SUMS, allowance)
     is_unsettled = arithmetic.logit_rtol > noise.conditioning.most_noise
     return Decision(False, LARGE_LOGITS if is_unsettled else None, allowance)
 
@@ -132,41 +141,39 @@ def _within_domain(
     # Another correct formula may spread NaN or infinity to more elements, unless it comes from a -inf mask.
     spreads = setting.probe.edge != MINUS_INFINITY or any(exact.isnan().any() for exact in answer.exact)
     return [
-        torch.where(left_out | (~y.isfinite() & spreads), exact, y) if y.is_floating_point() else y
+        torch.where(left_out | (~y.isfinite() & spreads), exact, y) if not is_code(y.dtype) else y
         for y, exact, left_out in zip(outputs, answer.exact, undefined, strict=True)
     ]
 
 
-def _with_ties_settled(
-    answer: ExactAnswer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: NoiseSetting
-) -> list[torch.Tensor]:
-    """The outputs, with the exact answer in place of each integer output whose errors rounding explains."""
-    if setting.reference.substrate.defines_ties or not answer.has_wrong_integers(outputs):
-        return list(outputs)
+def _why_codes_prove_nothing(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> str | None:
+    """Why correct code could give other codes than those that the reference's choices allow, if it could."""
+    if unfair := next(estimates(answer, kinds, setting)).unfair:
+        return unfair
 
-    def measure() -> dict[int, AllowedIntegers]:
-        runs = noisy_runs(answer, kinds, setting)
-        return choices_of(setting.reference, answer.integers, runs, answer.floor(kinds).rtol)
+    def measure() -> bool:
+        defines_ties = setting.reference.substrate.defines_ties and not answer.has_choices
+        runs = [answer.control] if defines_ties else noisy_runs(answer, kinds, setting)
+        return any(map(answer.has_wrong_codes, runs))
 
-    choices = answer.remembered(("choices", kinds), measure)
-    # Casting NaN or infinity to an integer gives a result that depends on the hardware.
-    is_undefined = not setting.declared and arithmetic_of(answer, setting.reference).casts_non_finite
+    return "rounding decides its integer outputs" if answer.remembered(("codes", kinds), measure) else None
+
+
+def _zeroed(answer: ExactAnswer) -> list[torch.Tensor]:
+    """The exact answer, with zero in place of every code and every finite value."""
     return [
-        answer.integers[at] if at in choices and (is_undefined or choices[at].admit(y)) else y
-        for at, y in enumerate(outputs)
+        torch.zeros_like(answer.codes[at]) if at in answer.codes else y.masked_fill(y.isfinite(), 0)
+        for at, y in enumerate(answer.exact)
     ]
 
 
-def _passes(answer: ExactAnswer, zeros: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> bool:
+def _zeros_pass(answer: ExactAnswer, kinds: Kinds, allowance: Allowance) -> bool:
     """Whether zeros would pass in place of every finite value."""
-    if answer.has_wrong_integers(zeros):
+    if any(computable(y).any() for y in answer.codes.values()):
         return False
-
-    def measure() -> bool:
-        zeroed = [exact.masked_fill(exact.isfinite(), 0) for exact in answer.exact]
-        return not answer.has_wrong_floats(zeroed, kinds, allowance)
-
     if not (allowance.atol or FLOAT16 in (*kinds, answer.dtype)):
-        floats = (y for y in answer.control if y.is_floating_point())
+        floats = (y for y in answer.control if not is_code(y.dtype))
         return answer.remembered("zero", lambda: not any(y.nan_to_num(0, 0, 0).any() for y in floats))
-    return answer.remembered(("vacuous", kinds, allowance), measure)
+    return answer.remembered(
+        ("vacuous", kinds, allowance), lambda: not answer.has_wrong_floats(_zeroed(answer), kinds, allowance)
+    )

@@ -10,9 +10,9 @@ from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.recipe import NAN
 from kernelmut.support.words import count
 from kernelmut.worker.execution.batches import digest_of
+from kernelmut.worker.low_bit import computable
 from kernelmut.worker.oracle.comparers import layouts_of
 from kernelmut.worker.oracle.exact import Reference
-from kernelmut.worker.oracle.perturbation import under
 from kernelmut.workflows.check.messages import CheckStep, ExcusableFault, StepReport, StepStatus
 from kernelmut.workflows.check.results import FailureEvidence, Finding, FindingKind, Layer
 from kernelmut.workflows.check.worker.answer import ExactAnswer, Kinds
@@ -61,7 +61,7 @@ class CallJudge:
     def _approximated(
         self, case: TaskCase, reference: Reference, rows: torch.Tensor | None, form: str
     ) -> JudgedPart:
-        reference = under(Approximating(form), reference)
+        reference = reference.under(Approximating(form))
         return JudgedPart(
             ExactAnswer(self._loaded.executor.device, reference, case.result),
             self._loaded.setting(case, reference),
@@ -76,13 +76,10 @@ class CallJudge:
         `full_precision`, TF32 and the declared precision get no such exemption.
         """
         loaded, dtype = self._loaded, part.answer.dtype
-        own = loaded.narrow_types(part.answer, part.setting) - {FLOAT8}
-        own = frozenset(kind for kind in own if EPSILONS[kind] > EPSILONS[dtype])
-        used = (
-            self._launch_log.narrowing.below(dtype)
-            - own
-            - ({FLOAT8} if part.answer.has_float8_inputs else set())
-        )
+        types = loaded.narrow_types(part.answer, part.setting)
+        # The reference's 8-bit floats are exact codes, so they widen no allowance.
+        own = frozenset(kind for kind in types - {FLOAT8} if EPSILONS[kind] > EPSILONS[dtype])
+        used = self._launch_log.narrowing.below(dtype) - types
         declared = frozenset() if loaded.request.full_precision else used & {loaded.task.declared_precision}
         self.narrower = used - declared
         excused = used if ExcusableFault.HALF_ARITHMETIC in self._step.excused else used & {TF32}
@@ -132,8 +129,6 @@ class CallJudge:
         """
         kinds, excused = self.kinds(part), self._step.excused
         halves = self.narrower - kinds - {TF32}
-        if FLOAT8 in self._loaded.narrow_types(part.answer, part.setting):
-            return rule(part.answer, outputs, kinds | {FLOAT8}, part.setting)
         report = self._wrong(case, part, outputs, ruling)
         operators = arithmetic_of(part.answer, part.setting.reference).operators
         for form in () if self._form else approximations_of(operators):
@@ -237,14 +232,14 @@ class CallJudge:
             digests(part.setting.reference, outputs), worst=worst, statistics=statistics
         )
         pairs = zip(ruling.outputs, part.answer.exact, strict=True)
-        non_finite = any(bool((y.isfinite() != exact.isfinite()).any()) for y, exact in pairs)
+        non_finite = any(bool((computable(y).isfinite() != exact.isfinite()).any()) for y, exact in pairs)
         name = case.output_name(worst[0].output, len(outputs)) if worst else None
         detail = (
             f"{statistics.wrong:,} of {statistics.elements:,} values{f' of {name}' if name else ''} are wrong"
         )
         if non_finite:
             detail += ": NaN or infinity is out of place"
-        elif not (worst and worst[0].output in part.answer.integers):
+        elif not (worst and worst[0].output in part.answer.codes):
             detail += f": its error against fp64 is {statistics.error:.2g},"
             detail += f" where rounding explains {statistics.rtol:.2g}"
         is_plain = self._step.layer in (Layer.FP64, Layer.PROBES)
@@ -258,7 +253,9 @@ def _on_nan(part: JudgedPart, outputs: Sequence[torch.Tensor]) -> StepReport:
 
     Only a number in place of an expected NaN is wrong, since another correct formula may give more NaNs.
     """
-    triples = zip(outputs, part.answer.exact, part.answer.control, strict=True)
+    triples = zip(
+        map(computable, outputs), part.answer.exact, map(computable, part.answer.control), strict=True
+    )
     lost = sum(int((exact.isnan() & control.isnan() & ~y.isnan()).sum()) for y, exact, control in triples)
     if not lost:
         return StepReport(StepStatus.RIGHT)

@@ -9,8 +9,9 @@ from typing import TypeVar, cast
 
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.worker.execution.candidate import CandidateExecutor
+from kernelmut.worker.low_bit import computable
 from kernelmut.worker.oracle.exact import Reference
-from kernelmut.worker.oracle.oracle import largest_magnitude
+from kernelmut.worker.oracle.oracle import scale_of
 from kernelmut.worker.programs.loading import load
 from kernelmut.worker.torch_compat.tf32 import set_tf32
 from kernelmut.worker.triton_backend.tuning import pinned_config
@@ -132,11 +133,11 @@ class LoadedCheck:
     def _gives_infinities(self) -> bool:
         probe = self.task.own_probe()
         outputs = self.task.bind(probe, self.adapter).reference.in_working_dtype() if probe else []
-        return any(y.isinf().any() for y in outputs)
+        return any(computable(y).isinf().any() for y in outputs)
 
     def _operator_scale(self, *, backward: bool) -> float | None:
         if standard := self.task.standard_probe(backward=backward):
             # Normal values may lie outside a problem file's domain.
             with contextlib.suppress(ValueError, IndexError, RuntimeError, AssertionError):
-                return largest_magnitude(self.task.bind(standard, self.adapter).reference.exact())
+                return scale_of(self.task.bind(standard, self.adapter).reference.exact())
         return None

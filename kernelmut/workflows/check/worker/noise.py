@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,11 +12,13 @@ from kernelmut.spec.allowance import Allowance, Conditioning
 from kernelmut.spec.probes.recipe import MINUS_INFINITY, Probe
 from kernelmut.worker.flags import read_flags
 from kernelmut.worker.oracle.arithmetic import ONE_VALUE, OUT_OF_RANGE, Arithmetic, arithmetic_in
+from kernelmut.worker.oracle.choices import SELECTIONS
+from kernelmut.worker.oracle.discrete import OpenChoices
 from kernelmut.worker.oracle.exact import Move, Reference, flatten_outputs, rounding_moves, tie_breaking_moves
-from kernelmut.worker.oracle.oracle import largest_magnitude
-from kernelmut.worker.oracle.perturbation import SELECTIONS, under, with_other_roundings
+from kernelmut.worker.oracle.nudges import tie_breaks
+from kernelmut.worker.oracle.oracle import scale_of
+from kernelmut.worker.oracle.perturbation import with_other_roundings
 from kernelmut.workflows.check.worker.answer import ExactAnswer, Kinds
-from kernelmut.workflows.check.worker.discrete import nudges
 from kernelmut.workflows.check.worker.precision import BFLOAT16, EPSILONS, FLOAT16, Narrowed, rounded
 
 _MOST_TERMS = 2**20
@@ -25,6 +27,7 @@ _MOST_TERMS = 2**20
 A longer sequential sum loses whole digits, which is too much to excuse as rounding.
 """
 _WIDER_MOVE = 4
+_RANDOM_TIE_BREAKS = 3
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 Outputs = list[torch.Tensor]
 Run = Callable[[], Outputs]
@@ -67,6 +70,20 @@ def arithmetic_of(answer: ExactAnswer, reference: Reference) -> Arithmetic:
     return answer.remembered("arithmetic", lambda: arithmetic_in(reference))
 
 
+def settled(
+    answer: ExactAnswer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: NoiseSetting
+) -> Outputs:
+    """The outputs, less the errors that a rounding boundary or a tie in the reference explains."""
+    if not answer.has_choices:
+        return list(outputs)
+
+    def measure() -> OpenChoices:
+        others = [functools.partial(_narrowed, kinds=kinds)] if kinds else []
+        return OpenChoices(setting.reference, answer.exact_with_codes, answer.judged_as(kinds), others)
+
+    return answer.remembered(("choices", kinds), measure).settled(outputs)
+
+
 def estimates(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Noise]:
     """Yield estimates of the rounding noise, each from one more run and no smaller than the one before.
 
@@ -92,12 +109,15 @@ def noise_of(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Noise:
 
 
 def noisy_runs(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Outputs]:
-    """Outputs that a correct implementation might give."""
-    yield answer.control
-    if kinds:
-        yield _narrowed(setting.reference, kinds)
-    for run in (*_with_moved_inputs(answer, kinds, setting), *_rounded_otherwise(answer, kinds, setting)):
-        yield run()
+    """Outputs that a correct implementation might give, `settled`."""
+    yield settled(answer, answer.control, kinds, setting)
+    narrowed: list[Run] = [functools.partial(_narrowed, setting.reference, kinds)] if kinds else []
+    for run in (
+        *narrowed,
+        *_with_moved_inputs(answer, kinds, setting),
+        *_rounded_otherwise(answer, kinds, setting),
+    ):
+        yield settled(answer, run(), kinds, setting)
 
 
 def _measurements(
@@ -108,12 +128,12 @@ def _measurements(
     `measure()` returns an error, which replaces that field of `Conditioning` if it is larger.
     """
 
-    def error_of(run: Run, factor: float = 1) -> Callable[[], float]:
-        return lambda: answer.error(run(), kinds) / factor
+    def error_of(run: Run, factor: float = 1, seen_at: Kinds = kinds) -> Callable[[], float]:
+        return lambda: answer.error(settled(answer, run(), kinds, setting), seen_at) / factor
 
     for move in _moves(answer):
-        yield "movement", functools.partial(answer.movement, setting.reference, [move])
-    if kinds or not setting.declared:
+        yield "movement", error_of(functools.partial(setting.reference.exact, move), seen_at=frozenset())
+    if (kinds or not setting.declared) and not answer.has_choices:
         for run in _with_moved_inputs(answer, kinds, setting):
             yield "movement", error_of(run, _WIDER_MOVE)
     for run in _rounded_otherwise(answer, kinds, setting):
@@ -130,13 +150,17 @@ def _from_the_control(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) 
             reference.substrate, reduces=[str(arithmetic.terms)], subtracts_sums=arithmetic.subtracts_sums
         )
         reference = dataclasses.replace(reference, substrate=schema)
-    scale = setting.operator_scale() or largest_magnitude(answer.exact)
+    scale = setting.operator_scale() or scale_of(answer.exact_with_codes)
     found = answer.conditioning_without_moves(reference, probe, scale)
     found = dataclasses.replace(found, terms=min(found.terms, _MOST_TERMS), dtype=answer.judged_as(kinds))
+    if answer.has_choices:
+        control = settled(answer, answer.control, kinds, setting)
+        found = dataclasses.replace(found, control_error=answer.error(control, frozenset()))
     if kinds:
+        narrowed = settled(answer, _narrowed(reference, kinds), kinds, setting)
         found = dataclasses.replace(
             found,
-            control_error=max(found.control_error, answer.error(_narrowed(reference, kinds), kinds)),
+            control_error=max(found.control_error, answer.error(narrowed, kinds)),
             largest_answer=max(found.largest_answer, found.largest_input) if FLOAT16 in kinds else 0.0,
         )
     halves = {*kinds, *([] if setting.declared else [answer.dtype])} & {FLOAT16, BFLOAT16}
@@ -160,7 +184,7 @@ def _why_unfair(
         return "an input overflows float16" if overflows else None
     if _has_values_under([x for x in inputs if x.dtype == torch.float32], _SMALLEST_NORMAL):
         return "an input underflows, and a GPU may flush it to zero"
-    return OUT_OF_RANGE if arithmetic.may_leave_range(inputs, answer.exact) else None
+    return OUT_OF_RANGE if arithmetic.may_leave_range(inputs, answer.exact_with_codes) else None
 
 
 def _epsilon(answer: ExactAnswer, kinds: Kinds) -> float:
@@ -171,15 +195,16 @@ def _moves(answer: ExactAnswer) -> list[Move]:
     """The perturbations to apply to the inputs. Each has its own seed, so it is independent of the others."""
     device = answer.control[0].device
     roundings = [rounding_moves(device, seed)[seed] for seed in range(len(rounding_moves(device)))]
-    return roundings + (tie_breaking_moves() if answer.integers else [])
+    return roundings + (tie_breaking_moves() if answer.codes else [])
 
 
 def _with_moved_inputs(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Run]:
     """Runs of the reference with its inputs perturbed by several ULPs.
 
-    They find a discontinuity or a kink that a perturbation of one ULP would just miss.
+    They find a discontinuity or a kink that a perturbation of one ULP would just miss. Where the
+    reference's choices are allowed for, their reach does that, and the perturbation stays at one ULP.
     """
-    ulps = _WIDER_MOVE * _epsilon(answer, kinds) / EPSILONS[answer.dtype]
+    ulps = 1 if answer.has_choices else _WIDER_MOVE * _epsilon(answer, kinds) / EPSILONS[answer.dtype]
 
     def wider(move: Move) -> Move:
         return lambda x: move(x).mul_(ulps)
@@ -189,11 +214,13 @@ def _with_moved_inputs(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting)
 
 def _rounded_otherwise(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Run]:
     """Runs of the reference with each intermediate value rounded another way, and with ties broken anew."""
-    reference, device = setting.reference, answer.control[0].device
+    reference = setting.reference
     yield from (functools.partial(with_other_roundings, reference, move) for move in _moves(answer)[:3])
-    if arithmetic_of(answer, reference).operators & SELECTIONS and not reference.substrate.defines_ties:
-        for nudge in nudges(device, _WIDER_MOVE * _epsilon(answer, kinds), thresholds=False):
-            yield under(nudge, reference).exact
+    if answer.has_choices or reference.substrate.defines_ties:
+        return
+    if arithmetic_of(answer, reference).operators & SELECTIONS:
+        for mode in tie_breaks(_WIDER_MOVE * _epsilon(answer, kinds), _RANDOM_TIE_BREAKS):
+            yield reference.under(mode).exact
 
 
 def _narrowed(reference: Reference, kinds: Kinds) -> Outputs:

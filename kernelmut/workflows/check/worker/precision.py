@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernelmut.worker.low_bit import is_code
+from kernelmut.worker.oracle.arithmetic import PRODUCTS
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, returns_alias
 from kernelmut.worker.torch_compat.tf32 import tf32_allowed
 from kernelmut.worker.torch_compat.trees import tree_map_only
@@ -14,7 +16,6 @@ from kernelmut.worker.torch_compat.trees import tree_map_only
 TF32, FLOAT16, BFLOAT16, FLOAT8 = "TF32", "float16", "bfloat16", "float8"
 EPSILONS = {"float32": 2.0**-23, TF32: 2.0**-10, FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7, FLOAT8: 2.0**-2}
 
-_PRODUCTS = re.compile(r"convolution|mm_?$|attention|rnn")
 _IR_TYPES = {FLOAT16: r"(?<![a-wyz])f16\b", BFLOAT16: r"bf16\b", FLOAT8: r"(?<![a-wyz])f8E\d"}
 _IR_ARITHMETIC = re.compile(r"= (tt\.dot|arith\.(addf|subf|mulf|divf|max\w*f|min\w*f)|math\.\w+)")
 _IR_TF32 = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]*f32>")
@@ -68,12 +69,7 @@ def narrowing_in(ir: str) -> Narrowing:
 
 def is_product(operator: Any) -> bool:
     """Whether an operator is a matrix product or a convolution, which may use TF32."""
-    return is_product_name(operator.overloadpacket.__name__)
-
-
-def is_product_name(name: str) -> bool:
-    """The same as `is_product`, for an operator's name."""
-    return bool(_PRODUCTS.search(name))
+    return bool(PRODUCTS.search(operator.overloadpacket.__name__))
 
 
 def libraries_allowed_tf32() -> set[str]:
@@ -83,7 +79,7 @@ def libraries_allowed_tf32() -> set[str]:
 
 def rounded(x: torch.Tensor, kinds: frozenset[str]) -> torch.Tensor:
     """A tensor rounded to each half-precision dtype in `kinds`, and cast back to its own dtype."""
-    for kind in sorted(kinds & {FLOAT16, BFLOAT16}) if x.is_floating_point() else ():
+    for kind in sorted(kinds & {FLOAT16, BFLOAT16}) if x.is_floating_point() and not is_code(x.dtype) else ():
         x = x.to(getattr(torch, kind)).to(x.dtype)
     return x
 
