@@ -114,7 +114,7 @@ def sampler(reference):
 
 
 def nucleus(x, pick=lambda p, k: p.sort(descending=True).indices, softmax=lambda x: x.softmax(1), own=1):
-    """The probabilities that top-p keeps, renormalised. `own` takes each token's own out of the running sum."""
+    """The probabilities that top-p keeps, renormalised. With `own` 0, it drops the token that crosses p."""
     probabilities = softmax(x.float())
     order = pick(probabilities, x.shape[1])
     ranked = probabilities.gather(1, order)
