@@ -97,6 +97,31 @@ def test_an_open_tie_leaves_other_rows_and_outputs_to_be_judged(values, ids, ver
     assert judges.verdicts([torch.tensor(each, device=device) for each in (values, ids)]) == verdicts
 
 
+def test_check_does_not_judge_codes_and_indices_where_the_reference_divides_zero_by_zero(device):
+    def quantised(x, least=0.0):
+        values = x / x.abs().amax(1, True).clamp(min=least)
+        return (values * 448).to(E4M3), values.flip(1).argmax(1) * 2, (values * 7).round().char()
+
+    judges = Judges(quantised, [torch.tensor([[0.0, 0, 0], [1, -3, 2]], device=device)])
+    codes, indices, integers = quantised(*judges.inputs, least=1e-9)
+    indices[0] = 4
+    assert judges.verdicts([codes, indices, integers])[1] == "right"
+    assert judges.verdicts([codes.float() / 2, indices, integers])[1] == "wrong"
+
+
+def test_a_tie_is_open_in_the_gradients_of_its_own_row_alone(device):
+    def gradient(x, flips=False):
+        with torch.enable_grad():
+            leaf = x.detach().requires_grad_()
+            ranked = (leaf.flip(1) if flips else leaf).sort(descending=True, stable=True).values
+            return torch.autograd.grad(ranked[:, :2].square().sum(), leaf)[0]
+
+    judges = Judges(gradient, [torch.tensor([[5.0, 2, 2, 2], [6, 7, 8, 9]], device=device)])
+    other = gradient(*judges.inputs, flips=True)
+    assert judges.verdicts(other) == RIGHT
+    assert judges.verdicts(torch.stack([other[0], other[1] * 1.01])) == WRONG
+
+
 def test_a_tie_that_the_operator_defines_is_not_open(device):
     x = torch.tensor([[2.0, 1, 2], [0, 3, 1]], device=device)
     judges = Judges(lambda x: x.argmax(1), [x], defines_ties=True)

@@ -66,10 +66,10 @@ class TieBreak(Nudge):
         else:
             generator = torch.Generator(x.device).manual_seed(self._seed)
             directions = torch.empty_like(x).uniform_(-1, 1, generator=generator)
-        # Masked elements tie too, so they need a finite value to be moved from.
+        # Masked elements tie too, and a NaN has no place in the order, so both start from a number.
         huge = torch.finfo(x.dtype).max / 4
-        shift = torch.where(x.isinf(), huge / 4, reach.at(choice))
-        return choice.indices_for(x.clamp(-huge, huge) + self._sign * directions * shift)
+        shift = torch.where(x.isfinite(), reach.at(choice), huge / 4)
+        return choice.indices_for(x.nan_to_num(0, huge, -huge) + self._sign * directions * shift)
 
     def _in_any_order(
         self, choice: Choice, values: torch.Tensor, indices: torch.Tensor

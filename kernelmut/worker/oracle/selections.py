@@ -36,6 +36,7 @@ class IndexSelection:
         """The output, with the exact indices in each row whose own are right.
 
         They are right if they are distinct, and each points to a value within reach of the one at its place.
+        A row with a NaN has no order, and is not judged.
         """
         given = output.reshape(self._indices.shape).long()
         indices = self._in_range(given)
@@ -44,6 +45,7 @@ class IndexSelection:
         is_near = picked == right if is_code(picked.dtype) else distance_between(picked, right) <= reach
         is_right = ((is_near | self._is_loose) & (indices == given)).all(self._dim, keepdim=True)
         is_right &= (given.sort(self._dim).values.diff(dim=self._dim) != 0).all(self._dim, keepdim=True)
+        is_right |= self._operand.isnan().any(self._dim, keepdim=True)
         return torch.where(is_right, self._indices, given).to(output.dtype).reshape(output.shape)
 
     def in_exact_order(self, outputs: Sequence[torch.Tensor], at: int) -> list[torch.Tensor]:

@@ -51,6 +51,7 @@ class Spread:
         `are_binary` says that no step has more than two results, and `are_indices` that a result may be used
         as an index.
         """
+        self._ends = None
         several, varies = self._has_several_steps, self._low != self._high
         if self._is_integer and are_binary:
             self._has_two_values, self._is_packed = ~several, several & ~self._overlaps

@@ -20,6 +20,8 @@ from kernelmut.workflows.check.worker.outputs import Flattened, Incomparable
 from kernelmut.workflows.check.worker.precision import BFLOAT16, FLOAT16
 
 _WORST_ELEMENTS, _ELEMENTS_AT_ONCE = 5, 2**22
+_COPIES_WITH_CHOICES = 6
+"""The memory of an answer that keeps what its open choices allow, in multiples of its fp64 outputs."""
 _T = TypeVar("_T")
 Kinds = frozenset[str]
 """Names of lower-precision formats, such as TF32 or float16, whose rounding error is allowed for."""
@@ -45,7 +47,8 @@ class ExactAnswer(Oracle):
 
     @property
     def bytes(self) -> int:
-        return sum(each.exact.nbytes + each.control.nbytes for each in self._expected)
+        copies = _COPIES_WITH_CHOICES if self.has_choices else 1
+        return sum(copies * each.exact.nbytes + each.control.nbytes for each in self._expected)
 
     @property
     def exact(self) -> list[torch.Tensor]:
@@ -105,7 +108,11 @@ class ExactAnswer(Oracle):
         return bool(self._readings(outputs, self._seen_at(kinds), allowance)[readings.WRONG])
 
     def has_wrong_codes(self, outputs: Sequence[torch.Tensor]) -> bool:
-        return not all(are_identical((outputs[at], exact) for at, exact in self.codes.items()))
+        return not all(are_identical(self._beside_exact(outputs, at) for at in self.codes))
+
+    def _beside_exact(self, outputs: Sequence[torch.Tensor], at: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """An output of codes and its exact value, in one dtype. 8-bit floats may have been widened."""
+        return outputs[at], self.codes[at].to(outputs[at].dtype)
 
     def is_wrong(self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> bool:
         return self.has_wrong_floats(outputs, kinds, allowance) or self.has_wrong_codes(outputs)
@@ -153,7 +160,7 @@ class ExactAnswer(Oracle):
 
         def severity(at: int) -> tuple[bool, float]:
             if at in self.codes:
-                is_wrong = not all(are_identical([(outputs[at], self.codes[at])]))
+                is_wrong = not all(are_identical([self._beside_exact(outputs, at)]))
                 return is_wrong, float(is_wrong)
             found = self._readings([outputs[at]], [self._seen_at(kinds)[at]], allowance)
             return bool(found[readings.WRONG]), found[readings.ERROR]

@@ -59,18 +59,16 @@ def rule(
             False, "arithmetic in 8-bit floats has too few digits to be judged", Allowance(0.0, 0.0)
         )
     allowance, zeros = answer.floor(kinds), None
-    if answer.is_wrong(outputs, kinds, allowance) and answer.has_choices:
-        outputs = settled(answer, outputs, kinds, setting)
-        zeros = settled(answer, _zeroed(answer), kinds, setting)
-    if answer.has_wrong_floats(outputs, kinds, allowance):
-        outputs = _within_domain(answer, outputs, setting)
+    if answer.is_wrong(outputs, kinds, allowance):
+        outputs = _within_domain(answer, settled(answer, outputs, kinds, setting), setting)
+        zeros = settled(answer, _zeroed(answer), kinds, setting) if answer.has_choices else None
         ruling = _on_floats(answer, outputs, kinds, setting)
         if ruling.void or ruling.wrong:
             return ruling._replace(outputs=outputs if ruling.wrong else ())
         allowance = ruling.allowance
-    if answer.has_wrong_codes(outputs):
-        void = _why_codes_prove_nothing(answer, kinds, setting)
-        return Decision(not void, void, allowance, outputs)
+        if answer.has_wrong_codes(outputs):
+            void = _why_codes_prove_nothing(answer, kinds, setting)
+            return Decision(not void, void, allowance, outputs)
     is_vacuous = (
         not answer.is_wrong(zeros, kinds, allowance) if zeros else _zeros_pass(answer, kinds, allowance)
     )
@@ -141,8 +139,8 @@ def _within_domain(
     # Another correct formula may spread NaN or infinity to more elements, unless it comes from a -inf mask.
     spreads = setting.probe.edge != MINUS_INFINITY or any(exact.isnan().any() for exact in answer.exact)
     return [
-        torch.where(left_out | (~y.isfinite() & spreads), exact, y) if not is_code(y.dtype) else y
-        for y, exact, left_out in zip(outputs, answer.exact, undefined, strict=True)
+        torch.where(left_out | (~y.isfinite() & spreads), exact, y) if y.is_floating_point() else y
+        for y, exact, left_out in zip(map(computable, outputs), answer.exact, undefined, strict=True)
     ]
 
 
