@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -63,9 +63,11 @@ def _widen(value: object) -> object:
 
 
 def flatten_outputs(result: object) -> list[torch.Tensor]:
-    """The tensors of a nested result, in order. Dictionaries are sorted by key, so two results line up."""
+    """The tensors of a nested result, in order. Keys and fields are sorted by name, so results line up."""
     if isinstance(result, torch.Tensor):
         return [result]
+    if is_dataclass(result) and not isinstance(result, type):
+        result = {each.name: getattr(result, each.name) for each in fields(result)}
     if isinstance(result, Mapping):
         result = [result[key] for key in sorted(result)]
     if isinstance(result, list | tuple):
