@@ -335,7 +335,7 @@ def test_a_test_file_is_for_the_kernel_of_a_live_audit(kernelmut):
 
 def test_a_test_file_imports_a_bundled_kernel_from_the_package(kernelmut):
     assert kernelmut("synth --problem L1/23 --format pytest --out test_it.py").code == 0
-    assert 'load("kernelmut.substrates.softmax", "softmax")' in Path("test_it.py").read_text()
+    assert "from kernelmut.substrates.softmax import softmax," in Path("test_it.py").read_text()
 
 
 def test_a_report_of_the_census_points_to_the_results_of_a_live_audit(kernelmut):

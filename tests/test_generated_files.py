@@ -10,8 +10,8 @@ import torch
 
 from kernelmut.errors import InputError
 from kernelmut.output.tests import helper_file, helper_source
-from kernelmut.output.tests.pytest_arguments import Call, by_keyword
-from kernelmut.output.tests.pytest_cases import Drawn, GeneratedTest, ImportedFunction, Instance
+from kernelmut.output.tests.pytest_arguments import by_keyword
+from kernelmut.output.tests.pytest_cases import Call, Drawn, GeneratedTest, ImportedFunction, Instance
 from kernelmut.output.tests.pytest_file import write_tests
 from kernelmut.output.tests.pytest_imports import uses_cuda_on_import
 from kernelmut.spec.probes.recipe import Values
@@ -184,3 +184,16 @@ def test_a_gradient_that_is_never_written_is_nan():
     x, before = torch.ones(3, requires_grad=True), (torch.empty, dict(vars(torch.Tensor)))
     [gradient] = standalone.run(standalone.gradients(Lazy.apply, torch.ones(3)), x)
     assert gradient.isnan().all() and (torch.empty, dict(vars(torch.Tensor))) == before
+
+
+def test_only_codes_that_rounding_decides_are_left_out():
+    x = torch.tensor([0.5, 1.2, 2.5 + 1e-6, 3.0])
+
+    def quantise(x):
+        return x.round().to(torch.int8), x / 2
+
+    expected, ignored = standalone.in_fp64(quantise, x), standalone.near_ties(1e-4, quantise, x)
+    assert [each.tolist() for each in ignored] == [[True, False, True, False], [False] * 4]
+    standalone.assert_close([torch.tensor([1, 1, 2, 3]), x / 2], expected, 1e-4, 0, ignored)
+    with pytest.raises(AssertionError, match="1 of 4 elements"):
+        standalone.assert_close([torch.tensor([1, 2, 2, 3]), x / 2], expected, 1e-4, 0, ignored)

@@ -17,12 +17,13 @@ from kernelmut.output.tests.pytest_cases import (
     GeneratedTest,
     Given,
     ImportedFunction,
-    Related,
     Sample,
     StoredOutput,
 )
 from kernelmut.output.tests.pytest_file import file_text, write_tests
 from kernelmut.output.tests.pytest_probes import drawn_tensors
+from kernelmut.output.tests.pytest_regression import ListingJob
+from kernelmut.output.tests.worker import list_related
 from kernelmut.runtime import readings
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.recipe import DISTRIBUTIONS, LAYOUTS, NON_FINITE_DISTRIBUTIONS, Probe, Values
@@ -65,6 +66,11 @@ def probes():
         yield Probe({"m": 11, "n": 3}, values, seed, seed + 1)
 
 
+def recipes(probe):
+    [listed] = list_related(ListingJob(TARGET.substrate, probe), None)
+    return list(drawn_tensors(TARGET, probe, listed).values())
+
+
 def run_tests(path, kernel):
     """With another function under test."""
     with pytest.MonkeyPatch.context() as patch:
@@ -85,9 +91,7 @@ def environment(monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "where"), [(torch.float32, "cpu"), (torch.float64, "meta")])
 def test_it_draws_the_probes_own_numbers_whatever_a_suites_defaults(dtype, where, tmp_path):
-    cases = [
-        GeneratedTest("draw", RECORDER, list(drawn_tensors(TARGET, probe).values()), ()) for probe in probes()
-    ]
+    cases = [GeneratedTest("draw", RECORDER, recipes(probe), ()) for probe in probes()]
     write_tests(tmp_path / "test_draws.py", cases)
     calls = []
     torch.set_default_dtype(dtype)
@@ -160,8 +164,7 @@ def test_names_and_strings_stay_data(text, tmp_path):
 
 
 def test_it_is_clean_under_ruffs_defaults(tmp_path):
-    drawn = drawn_tensors(TARGET, next(probes())).values()
-    drawn = [each for each in drawn if not isinstance(each.values, Related)]
+    drawn = recipes(next(probes()))
     x = Drawn((3, 5), Values("harsh-regimes"), requires_grad=True, dtype="bfloat16")
     cases = [
         GeneratedTest(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from kernelmut.api.arguments import AnyPath, Namings, checkers_named, open_matrix
 from kernelmut.api.check import replayed_failure
+from kernelmut.errors import InputError
 from kernelmut.spec.protocols.protocol_file import built_in_files
 from kernelmut.workflows.pytest_audit.results import EditResult
 from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, read_audit
@@ -38,15 +39,19 @@ def replay(
     matrix: AnyPath | None = None,
     device: str = "auto",
     kernelbench: AnyPath | None = None,
+    script: AnyPath | None = None,
 ) -> Replay | FailureReplay:
     """Run a witness or a saved failure again. This runs the kernel's code.
 
     `witness` is a mutant's id, a file with the output of `show --json`, or a failure that `check` saved.
+    If a saved failure recurs, it is also written to `script`, as a program that runs without kernelmut.
     """
     from kernelmut.analysis.scoring.mutant_details import details
     from kernelmut.workflows.census.replay import StoredWitness, replay_witness
 
     path = Path(witness)
+    if script is not None:
+        return _scripted(path, Path(script), device, Path(kernelbench) if kernelbench else None)
     if failure := replayed_failure(path, device, kernelbench):
         return failure
     if path.suffix == ".json" or path.is_file():
@@ -54,3 +59,16 @@ def replay(
     else:
         stored = StoredWitness.from_json(dataclasses.asdict(details(open_matrix(matrix), str(witness), [])))
     return replay_witness(stored, device, None if kernelbench is None else Path(kernelbench))
+
+
+def _scripted(failure: Path, script: Path, device: str, checkout: Path | None) -> FailureReplay:
+    from kernelmut.output.scripts.failure_script import require_scriptable, write_script
+    from kernelmut.workflows.check.saved_failure import SavedFailure, is_failure
+    from kernelmut.workflows.check.session import CheckWorkers
+
+    if not is_failure(failure):
+        raise InputError(f"a script is written from a failure that `check` saved, and {failure} is not one")
+    saved = SavedFailure.read(failure, checkout)
+    require_scriptable(saved, script)
+    with CheckWorkers(device, None) as workers:
+        return write_script(saved, workers, script)

@@ -5,6 +5,7 @@ draws duplicate `inputs.py`, and the comparison the oracle's. Use only the stand
 public names. Keep lines within 88 columns, so that a copy is well formatted at any usual width.
 """
 
+import base64
 import contextlib
 import dataclasses
 import functools
@@ -15,14 +16,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import SkipTest, mock
 
 import torch
 from torch.overrides import TorchFunctionMode
-
-from kernelmut.worker.related.drawing import Relation, draw_related
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -35,8 +35,8 @@ def interpret_without_a_gpu() -> None:
 
 def load(module: str, name: str, folder: str | None = None) -> Any:
     """Import from a module that `import` cannot name, such as `19_ReLU`."""
-    if folder and folder not in sys.path:
-        sys.path.insert(0, folder)
+    if folder and (place := str(Path(folder).absolute())) not in sys.path:
+        sys.path.insert(0, place)
     return operator.attrgetter(name)(importlib.import_module(module))
 
 
@@ -49,8 +49,9 @@ def tensor(
     then: Sequence[Callable[..., torch.Tensor]] = (),
     dtype: torch.dtype = torch.float32,
     strides: Sequence[int] = (),
+    padding: int = 0,
 ) -> torch.Tensor:
-    """Draw a tensor that is the same on any device, in memory padded with zeros."""
+    """Draw a tensor that is the same on any device, amid bytes of `padding`."""
     strides = strides or torch.empty(shape, device="meta").stride()
     axes = list(zip(shape, strides, strict=True))
     distinct = [size if stride else min(size, 1) for size, stride in axes]
@@ -67,19 +68,22 @@ def tensor(
         values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     margin, reach = 2**16, sum(size * stride for size, stride in axes)
     memory = torch.zeros(reach + 2 * margin, dtype=dtype, device=DEVICE)
+    memory.view(torch.uint8).fill_(padding * (dtype != torch.bool))
     memory.as_strided(distinct, strides, margin).copy_(values)
     return memory.as_strided(shape, strides, margin).detach()
 
 
 def given(*values: float) -> Callable[..., torch.Tensor]:
-    """A draw of exactly these whole numbers, in row-major order."""
-    return lambda out, _: torch.tensor(values, dtype=torch.int64).view(out.shape)
+    """A draw of exactly these numbers, in row-major order."""
+    dtype = torch.float64 if float in map(type, values) else torch.int64
+    return lambda out, _: torch.tensor(values, dtype=dtype).view(out.shape)
 
 
-def related(domain: str, bound: int, pattern: str, **rules: Any) -> Callable[..., Any]:
-    """A draw of valid offsets, counts, lengths or indices for an axis of `bound`."""
-    relation = Relation(domain, bound, **rules)
-    return lambda out, rng: draw_related(out.shape, relation, pattern, rng)
+def decoded(text: str, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+    """A draw of the elements whose bytes are in this Base64 text."""
+    values = torch.frombuffer(bytearray(base64.b64decode(text)), dtype=dtype)
+    values = values.double() if dtype.is_floating_point else values
+    return lambda out, _: values.view(out.shape)
 
 
 def codes(dtype: torch.dtype) -> Callable[..., torch.Tensor]:
@@ -195,11 +199,11 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def outputs(result: Any) -> list[torch.Tensor]:
-    """The tensors of a nested result. A dictionary's are sorted by key."""
+    """The tensors of a nested result. Keys and fields are sorted by name."""
+    if dataclasses.is_dataclass(result):
+        result = {f.name: getattr(result, f.name) for f in dataclasses.fields(result)}
     if isinstance(result, Mapping):
         result = [result[key] for key in sorted(result)]
-    elif dataclasses.is_dataclass(result):
-        result = [getattr(result, each.name) for each in dataclasses.fields(result)]
     if isinstance(result, list | tuple):
         return [each for item in result for each in outputs(item)]
     return [result] if isinstance(result, torch.Tensor) else []
@@ -221,6 +225,31 @@ def method(cls: Any, name: str, /, **init: Any) -> Any:
             setattr(owner, last, value)
         is_call = name == "forward" and callable(instance)
         return (instance if is_call else getattr(instance, name))(*args, **kwargs)
+
+    return call
+
+
+def seeded(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Build a module with the same weights each time, and move it to the device."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(42)
+        module = cls(*args, **kwargs)
+    is_module = isinstance(module, torch.nn.Module)
+    return module.to(DEVICE).requires_grad_(False) if is_module else module
+
+
+def with_weights(module: Any, name: str = "forward") -> Any:
+    """A module as a function that also takes `weights`. `.T` transposes a weight."""
+
+    def call(*args: Any, weights: dict[str, Any], **kwargs: Any) -> Any:
+        state = {}
+        for key, x in weights.items():
+            own = operator.attrgetter(path := key.removesuffix(".T"))(module)
+            x = (x if key == path else x.transpose(0, 1)).reshape(own.shape)
+            is_alike = (x.stride(), x.dtype) == (own.stride(), own.dtype)
+            state[path] = x if is_alike else torch.empty_like(own).copy_(x)
+        with mock.patch.object(module, "forward", getattr(module, name)):
+            return torch.func.functional_call(module, state, args, kwargs)
 
     return call
 
@@ -304,7 +333,8 @@ def gradients(function: Any, *upstream: torch.Tensor | None) -> Any:
         mapped(leaves.append, (args, kwargs))
         wanted = [x for x in leaves if getattr(x, "requires_grad", False)]
         pairs = zip(outputs(function(*args, **kwargs)), upstream, strict=True)
-        ys, dys = zip(*((y, dy) for y, dy in pairs if dy is not None), strict=True)
+        used = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
+        ys, dys = zip(*used, strict=True)
         return torch.autograd.grad(ys, wanted, dys, materialize_grads=True)
 
     return backward
@@ -433,7 +463,7 @@ def as_if_on_gpu() -> Iterator[None]:
 
 def require_gpu() -> None:
     if DEVICE == "cpu":
-        raise SkipTest("Triton's interpreter cannot run bfloat16")
+        raise SkipTest("Triton's interpreter rounds to bfloat16 and fp8 wrongly")
 
 
 def allowed_error(
@@ -457,19 +487,57 @@ def wrong_elements(got: Any, exact: Any, allowed: Any) -> Any:
     return ~(same | ((got - exact).abs() <= allowed))
 
 
-def assert_close(actual: Any, expected: Any, rtol: float, atol: float) -> None:
-    for got, exact in zip(actual, expected, strict=True):
-        assert got.shape == exact.shape
-        allowed = allowed_error(exact, got.dtype, rtol, atol)
-        wrong = wrong_elements(got, exact, allowed)
-        assert not wrong.any(), (
-            f"{int(wrong.sum())} of {wrong.numel()} elements are wrong. The first, at "
-            f"{wrong.nonzero()[0].tolist()}, is {got[wrong][0]}, not {exact[wrong][0]}"
-        )
+def near_ties(rtol: float, function: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
+    """Where each integer or fp8 output changes if the inputs move by up to `rtol`.
+
+    Rounding decides such an element, so a correct kernel may give either value.
+    """
+    rng = torch.Generator().manual_seed(0)
+
+    def moved(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor) or widen(x).dtype != torch.float64:
+            return x
+        signs = torch.rand(x.shape, generator=rng, device="cpu").to(x.device) * 2 - 1
+        return x.double() * (1 + rtol * signs.double())
+
+    exact = in_fp64(function, *args, **kwargs)
+    masks = [torch.zeros_like(y, dtype=torch.bool) for y in exact]
+    for _ in range(32):
+        near, named = mapped(moved, (args, kwargs))
+        others = in_fp64(function, *near, **named)
+        for mask, y, other in zip(masks, exact, others, strict=True):
+            if y.dtype != torch.float64 and y.shape == other.shape:
+                mask |= y.double() != other.double()
+    return masks
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    rtol: float,
+    atol: float,
+    ignored: Sequence[torch.Tensor] = (),
+) -> None:
+    assert len(actual) == len(expected), f"{len(actual)} outputs, not {len(expected)}"
+    for at, (got, exact) in enumerate(zip(actual, expected, strict=True)):
+        assert got.shape == exact.shape, f"the shape is {got.shape}, not {exact.shape}"
+        wrong = wrong_elements(got, exact, allowed_error(exact, got.dtype, rtol, atol))
+        if not (got.is_floating_point() or exact.is_floating_point()):
+            wrong = got != exact  # fp64 does not hold every int64.
+        if ignored:
+            wrong &= ~ignored[at]
+        if wrong.any():
+            first = wrong.nonzero()[0].tolist()
+            raise AssertionError(
+                f"{int(wrong.sum())} of {wrong.numel()} elements are wrong in output "
+                f"{at}. The first, at {first}, is {got[tuple(first)].item()}, "
+                f"not {exact[tuple(first)].item()}"
+            )
 
 
 def assert_same_dtypes(actual: Any, control: Any) -> None:
-    assert [y.dtype for y in actual] == [y.dtype for y in control]
+    got, wanted = [y.dtype for y in actual], [y.dtype for y in control]
+    assert got == wanted, f"the dtypes are {got}, not {wanted}"
 
 
 def assert_unchanged(got: Any, shape: Sequence[int], *samples: Any) -> None:

@@ -1,6 +1,7 @@
 """The commands about one mutant."""
 
 import contextlib
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -18,6 +19,8 @@ from kernelmut.cli.endings import (
 )
 from kernelmut.cli.options import WORKING_MATRIX
 from kernelmut.cli.output import show
+from kernelmut.cli.views.check import failure_replay_view
+from kernelmut.cli.views.layout import next_step, text
 from kernelmut.cli.views.mutant import details_view, replay_view
 from kernelmut.cli.views.pytest_audit import edit_view
 from kernelmut.errors import InputError
@@ -27,6 +30,7 @@ from kernelmut.workflows.pytest_audit.saved import RESULT_FOLDER
 
 if TYPE_CHECKING:
     from kernelmut.workflows.census.replay import Replay
+    from kernelmut.workflows.check.saved_failure import FailureReplay
 
 
 def show_mutant(
@@ -65,9 +69,30 @@ def replay(
     matrix: options.Matrix = None,
     device: options.Device = "auto",
     kernelbench: options.KernelBench = None,
+    script: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write a saved failure as a Python script that runs without kernelmut, for a bug report.",
+        ),
+    ] = None,
     json: options.Json = False,
 ) -> None:
     """Run a witness again. Exits with 1 if the mutant does not fail this time."""
+    if script:
+        failure = cast(
+            "FailureReplay", api.replay(witness, device=device, kernelbench=kernelbench, script=script)
+        )
+        if not failure.script:
+            show(failure, json, [*failure_replay_view(failure), text("So no script was written.")])
+            raise typer.Exit(GATE_FAILED)
+        wrote = text(f"Wrote {script}, which exits with 1 until the bug is fixed.")
+        show(
+            failure,
+            json,
+            [*failure_replay_view(failure), wrote, next_step(shlex.join(["python", str(script)]))],
+        )
+        return
     if replay_failure(witness, device, kernelbench, json):
         return
     matrix = matrix or _folder_with(witness, WORKING_MATRIX)

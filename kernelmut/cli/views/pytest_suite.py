@@ -23,6 +23,10 @@ def pytest_suite_view(suite: PytestSuite) -> Iterator[RenderableType]:
     yield text(f"{count(len(suite.tests), 'test')}{place} ({proof})", "bold")
     if suite.helpers:
         yield text(f"They import {suite.helpers}, so commit that too.")
+    if suite.needing_gpu:
+        yield text(
+            f"Without a GPU, {suite.needing_gpu} of them are skipped: the interpreter rounds fp8 wrongly."
+        )
     yield text(f"From a matrix measured on {suite.device}")
     yield text(f"  Detection  {percent(suite.detection)} of {count(suite.scored, 'witnessed fault')}")
     held_out = f"{percent(suite.held_out_detection)} of {suite.held_out_scored:,}"

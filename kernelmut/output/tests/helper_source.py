@@ -8,9 +8,6 @@ from importlib import resources
 
 from kernelmut.support import syntax
 
-_FILES = ("related/drawing.py", "standalone.py")
-"""The files in `worker/` whose definitions are copied. They share one namespace in the copy."""
-
 
 def names_in(code: str) -> set[str]:
     """Every variable name in some code."""
@@ -30,7 +27,7 @@ def definitions_in(source: str) -> dict[str, str]:
 @functools.cache
 def helpers() -> dict[str, str]:
     """The text of every helper, by name."""
-    return {name: text for source in _sources() for name, text in definitions_in(source).items()}
+    return definitions_in(_source())
 
 
 def used_by(names: Iterable[str], definitions: Mapping[str, str]) -> dict[str, str]:
@@ -68,17 +65,10 @@ def import_order(name: str) -> tuple[bool, bool, str]:
 
 
 @functools.cache
-def _sources() -> list[str]:
-    folder = resources.files("kernelmut").joinpath("worker")
-    return [folder.joinpath(name).read_text(encoding="utf-8") for name in _FILES]
+def _source() -> str:
+    return resources.files("kernelmut.worker").joinpath("standalone.py").read_text(encoding="utf-8")
 
 
 @functools.cache
 def _imports() -> list[ast.Import | ast.ImportFrom]:
-    statements = (statement for source in _sources() for statement in ast.parse(source).body)
-    return [
-        each
-        for each in statements
-        if isinstance(each, ast.Import)
-        or (isinstance(each, ast.ImportFrom) and not (each.module or "").startswith("kernelmut."))
-    ]
+    return [each for each in ast.parse(_source()).body if isinstance(each, ast.Import | ast.ImportFrom)]

@@ -2,21 +2,11 @@
 
 import ast
 import contextlib
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from kernelmut.output.tests.pytest_cases import Drawn, ImportedFunction
+from kernelmut.output.tests.pytest_cases import Call, Drawn, ImportedFunction
 from kernelmut.output.tests.pytest_imports import definition_of
 
 _UNKNOWN = object()
-
-
-class Call(NamedTuple):
-    """The arguments of one call, and the positions or keywords of those that it writes to."""
-
-    args: Sequence[object]
-    kwargs: Mapping[str, object]
-    written: Sequence[int | str]
 
 
 def by_keyword(call: Call, function: ImportedFunction) -> Call:

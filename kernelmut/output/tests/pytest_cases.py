@@ -17,6 +17,8 @@ class ImportedFunction:
     """The function's name, which may be dotted, as in `RMSNormFunction.apply`."""
     root: Path | None = None
     """The folder that the module is imported from. None for an installed module."""
+    is_inlined: bool = False
+    """Whether the generated file holds the function's own code, and so imports nothing."""
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,32 @@ class Named:
 
 @dataclass(frozen=True)
 class Given:
-    """A tensor's whole numbers, in row-major order."""
+    """A tensor's elements, in row-major order. An axis of stride 0 counts as one element long."""
 
-    values: Sequence[int]
+    values: Sequence[float]
 
 
 @dataclass(frozen=True)
-class Related:
-    """Valid offsets, counts, lengths or indices. `rules` holds the further fields of a `Relation`."""
+class Encoded:
+    """Like `Given`, as the elements' bytes, for too many to list."""
 
-    domain: str
-    bound: int
-    pattern: str
-    rules: Mapping[str, object] = field(default_factory=dict)
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Described:
+    """A tensor that is passed as Triton's `TensorDescriptor`."""
+
+    tensor: object
+    block_shape: Sequence[int]
+
+
+@dataclass(frozen=True)
+class OwnWeight:
+    """A weight that has the value which the reference's module starts with."""
+
+    name: str
+    requires_grad: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,7 +90,7 @@ class Drawn:
     """The recipe for a tensor that a test draws. A probe's values and seed reproduce that probe's tensor."""
 
     shape: Sequence[int]
-    values: Values | Between | Given | Related | Codes | float
+    values: Values | Between | Given | Encoded | Codes | float
     """The distribution to draw from, or a constant to fill the tensor with."""
     seed: int = 0
     dtype: str = "float32"
@@ -84,6 +99,8 @@ class Drawn:
     """The transforms to apply in order: `positive`, `sign`, or a schema's structure such as `upper`."""
     requires_grad: bool = False
     name: str = "x"
+    padding: int = 0
+    """The byte that fills the memory around the tensor."""
 
 
 class Sample(NamedTuple):
@@ -101,6 +118,24 @@ class StoredOutput:
 
     shape: Sequence[int]
     samples: Sequence[Sample]
+
+
+class Call(NamedTuple):
+    """The arguments of one call, and the positions or keywords of those that it writes to."""
+
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    written: Sequence[int | str] = ()
+
+
+class SeededModule(NamedTuple):
+    """A module that a test builds from a fixed seed, and the tensors that replace some of its weights."""
+
+    construction: Call
+    settings: Sequence[str] = ()
+    """The methods to apply to it, such as `eval`."""
+    weights: Mapping[str, object] = {}
+    method: str = "forward"
 
 
 class Instance(NamedTuple):
@@ -147,3 +182,12 @@ class GeneratedTest:
     """If set, `function` is a class, and the test calls a method of it."""
     imports_ask_for_cuda: bool = False
     """Whether the code asks about CUDA while it is imported."""
+    module: SeededModule | None = None
+    reference_module: SeededModule | None = None
+    """If set, `expected` is a class, as `function` is if `module` is set."""
+    reference_call: Call | None = None
+    """The reference's arguments, if they are not those of `function`."""
+    has_near_ties: bool = False
+    """Whether rounding may decide integer or fp8 outputs. Such elements are not compared."""
+    needs_gpu: bool = False
+    """Whether the test is skipped on the interpreter, which rounds to bfloat16 and fp8 wrongly."""

@@ -16,7 +16,8 @@ from kernelmut.matrix.rows import Origin, Outcome, ProgramKind
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.witness import Classification, Exposure, ended
 from kernelmut.spec.probes.stored import probe_from_recipe
-from kernelmut.spec.targets.target import Target
+from kernelmut.spec.targets.target import Target, extents_of
+from kernelmut.substrate.sizes import size_of
 
 SHOWN = (Exposure.VALUES, Exposure.GRADIENT, Exposure.LAYOUT)
 """The exposures that a pytest file can detect: wrong numbers on ordinary memory.
@@ -28,6 +29,8 @@ _MOST_ELEMENTS = 2**20
 
 Larger tensors were drawn on the device when measured, so a test file would draw different numbers.
 """
+_MOST_LISTED = 2**12
+"""The most elements that a test may list as literals, which is how it writes related tensors."""
 
 
 class ProbeOffer(NamedTuple):
@@ -113,4 +116,7 @@ def _can_repeat(problem: ProblemMatrix, target: Target, at: int) -> bool:
     # When measured, a kernel got a dense copy of each strided tensor that it overwrites. A test would not.
     is_copied = {probe.layout, probe.upstream_layout} != {"dense"} and bool(target.substrate.overwrites)
     unusual = probe.cold_tuner or probe.repeats > 1 or probe.sampled_rows or probe.dtype != "float32"
+    extents, tensors = extents_of(probe.sizes, probe.options), target.substrate.tensors.values()
+    if sum(size_of(each.shape, extents) for each in tensors if each.is_related) > _MOST_LISTED:
+        return False
     return row.elements <= _MOST_ELEMENTS and not unusual and not is_copied

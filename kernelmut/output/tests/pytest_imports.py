@@ -84,13 +84,32 @@ def _is_installed(function: ImportedFunction) -> bool:
 
 def definition_of(function: ImportedFunction) -> ast.FunctionDef | None:
     """A function's `def`, if its module has exactly one, and its decorators pass keywords on."""
-    stem = (function.root or Path()).joinpath(*function.module.split("."))
-    for path in (stem / "__init__.py", stem.parent / f"{stem.name}.py") if function.root else ():
-        with contextlib.suppress(InputError, ValueError):
-            body = syntax.parse(syntax.read_source(path), str(path)).body
-            [found] = [each for each in body if function.name in syntax.bound_names(each)]
-            return found if isinstance(found, ast.FunctionDef) and _takes_keywords(found, path) else None
+    with contextlib.suppress(InputError, ValueError):
+        path, body = _module_of(function)
+        [found] = [each for each in body if function.name in syntax.bound_names(each)]
+        return found if isinstance(found, ast.FunctionDef) and _takes_keywords(found, path) else None
     return None
+
+
+def is_built(function: ImportedFunction) -> bool:
+    """Whether a name is that of a class, or of a method that needs an instance, rather than a function's."""
+    owner, _, method = function.name.partition(".")
+    with contextlib.suppress(InputError, ValueError):
+        for node in (each for each in _module_of(function)[1] if owner in syntax.bound_names(each)):
+            if isinstance(node, ast.FunctionDef):
+                return False
+            for member in node.body if isinstance(node, ast.ClassDef) else ():
+                if isinstance(member, ast.FunctionDef) and member.name == method:
+                    return {"staticmethod", "classmethod"}.isdisjoint(map(ast.unparse, member.decorator_list))
+    return method != "apply"
+
+
+def _module_of(function: ImportedFunction) -> tuple[Path, list[ast.stmt]]:
+    if not function.root:
+        raise InputError(f"the file of {function.module} is not known")
+    stem = function.root.joinpath(*function.module.split("."))
+    path = stem / "__init__.py" if (stem / "__init__.py").is_file() else stem.parent / f"{stem.name}.py"
+    return path, syntax.parse(syntax.read_source(path), str(path)).body
 
 
 def _takes_keywords(definition: ast.FunctionDef, path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from kernelmut.output.tests.pytest_cases import Drawn, Related
+from kernelmut.output.tests.pytest_cases import Drawn
 from kernelmut.spec.probes.recipe import Values
 
 _GUARDED = {"boundary": "bounds", "semantic": "result", "synchronization": "ordering"}
@@ -47,8 +47,6 @@ def _unusual(tensors: Sequence[Drawn]) -> Iterator[str]:
         values = tensor.values
         if tensor.strides:
             yield "strided views"
-        if isinstance(values, Related) and values.pattern != "ordinary" and values.domain != "index":
-            yield f"{values.pattern} segments"
         if not isinstance(values, Values):
             continue
         if values.distribution in _DISTRIBUTIONS:

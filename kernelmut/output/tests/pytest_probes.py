@@ -1,71 +1,174 @@
 """Convert a probe to a `GeneratedTest` with the same tensors and allowed error as when it was measured."""
 
 import ast
+import dataclasses
+import itertools
+import re
 from collections.abc import Mapping, Sequence
 from decimal import ROUND_UP, Context
+from typing import Any
 
 from kernelmut.matrix.rows import GateRow
 from kernelmut.output.tests.pytest_cases import (
     Between,
+    Call,
     Codes,
+    Described,
     Drawn,
     Dtype,
     GeneratedTest,
+    Given,
     ImportedFunction,
-    Related,
+    SeededModule,
 )
-from kernelmut.output.tests.pytest_imports import uses_cuda_on_import
+from kernelmut.output.tests.pytest_imports import is_built, uses_cuda_on_import
 from kernelmut.output.tests.pytest_names import name_for
 from kernelmut.spec.probes.layouts import VARIED_SPREAD, layout_of, strides_of
 from kernelmut.spec.probes.recipe import WEIGHT_DISTRIBUTIONS, Probe, Values
 from kernelmut.spec.targets.project_code import EntryPoint
 from kernelmut.spec.targets.target import Target, extents_of
 from kernelmut.substrate import Tensor
-from kernelmut.substrate.calls import arguments_of
+from kernelmut.substrate.calls import Descriptor, Longest, arguments_of, construction_of
 from kernelmut.substrate.sizes import size_of
+from kernelmut.support import syntax
+
+_DISCRETE = re.compile(
+    r"int\d|float8|\.(long|int|bool|indices)\b|arg(max|min|sort)|topk|sort|bucketize|kthvalue"
+)
+"""Matches the code of a reference that may return integers or fp8."""
+_NEEDS_GPU = re.compile(r"tl\.float8|\.to\([^)]*(float8|fp8)|(empty|zeros).*(float8|fp8)", re.IGNORECASE)
+"""Matches the code of a launcher that may round to fp8."""
 
 
-def case_of(target: Target, probe: Probe, gate: GateRow) -> GeneratedTest:
-    """Build the test that reproduces a probe.
+def case_of(
+    target: Target, probe: Probe, gate: GateRow, listed: Mapping[str, Sequence[float]]
+) -> GeneratedTest:
+    """Build the test that reproduces a probe. `listed` holds the elements of its related tensors.
 
     If the substrate has no reference, the caller must set the test's `expected` to regression values.
     """
-    substrate, project = target.substrate, target.project
-    drawn = drawn_tensors(target, probe)
-    names = {**probe.options, **probe.sizes, **drawn}
-    args, kwargs = arguments_of(substrate.call_text, names, Dtype)
-    places: dict[str, int | str] = {each.name: at for at, each in enumerate(args) if isinstance(each, Drawn)}
-    places |= {each.name: keyword for keyword, each in kwargs.items() if isinstance(each, Drawn)}
-    launcher, reference = (project.launcher, project.reference) if project else (None, None)
-    code = "\n".join(map(ast.unparse, project.launcher_statements)) if project else target.source
-    is_tuned = substrate.tuner_configs or "autotune" in code
+    substrate, drawn = target.substrate, drawn_tensors(target, probe, listed)
     title = target.id if substrate.name in target.id else f"{target.id} {substrate.name}"
     special = [f"config {probe.config}"] * bool(probe.config)
+    for name, tensor in substrate.tensors.items():
+        special += ["an empty segment"] * bool(tensor.upto and 0 in _lengths(tensor, drawn[name]))
     special += ["a partial tile"] * any(probe.sizes[name] % dim.tile for name, dim in substrate.dims.items())
-    return GeneratedTest(
+    return dataclasses.replace(
+        calls_of(target, probe, drawn),
         name=name_for(title, list(drawn.values()), of_gradient=probe.backward, special=special),
-        function=_function(target, substrate.launcher, launcher),
-        args=args,
-        kwargs=kwargs,
-        expected=_function(target, substrate.reference, reference) if substrate.reference else (),
-        rtol=_short(gate.rtol or 0.0),
-        atol=_short(gate.atol or 0.0),
-        upstream=[each for own, each in drawn.items() if own not in substrate.tensors],
-        written=[places[each] for each in substrate.writes if each in places],
-        reference_dtypes=not probe.backward,
-        config=probe.config if is_tuned else None,
-        asks_for_cuda=bool(project and project.asks_for_cuda),
-        imports_ask_for_cuda=bool(project and uses_cuda_on_import(project.sources.values())),
-        writes_to_a_leaf=any(drawn[own].requires_grad for own in substrate.overwrites if own in drawn),
+        rtol=rounded_up(gate.rtol or 0.0),
+        atol=rounded_up(gate.atol or 0.0),
     )
 
 
-def drawn_tensors(target: Target, probe: Probe) -> dict[str, Drawn]:
+def calls_of(
+    target: Target, probe: Probe, drawn: Mapping[str, Drawn], launcher: ImportedFunction | None = None
+) -> GeneratedTest:
+    """A test, with no name or tolerances yet, that calls a launcher and the reference on these tensors."""
+    substrate, project = target.substrate, target.project
+    names = {**substrate.constants, **probe.options, **probe.sizes, **drawn}
+
+    def side(
+        function: ImportedFunction, weights: Mapping[str, str], *, is_reference: bool
+    ) -> tuple[ImportedFunction, Call, SeededModule | None]:
+        def derive(wanted: Longest | Descriptor) -> object:
+            if isinstance(wanted, Longest):
+                return max(_lengths(substrate.tensors[wanted.name], wanted.tensor))
+            return wanted.tensor if is_reference else Described(*wanted)
+
+        args, kwargs = arguments_of(substrate.call_text, names, Dtype, derive)
+        places: list[tuple[Any, object]] = [*enumerate(args), *kwargs.items()]
+        written = [at for name in substrate.writes for at, each in places if each is drawn[name]]
+        construction = construction_of(substrate.call_text, names, Dtype)
+        if not construction or not (any(construction.arguments) or is_built(function)):
+            return function, Call(args, kwargs, written), None
+        owner, _, method = function.name.partition(".")
+        # Both sides list their weights in the schema's order, which is then the order of their gradients.
+        state = {
+            own + given.removeprefix(name): drawn[name]
+            for name in substrate.tensors
+            for own, given in weights.items()
+            if given.removesuffix(".T") == name
+        }
+        module = SeededModule(
+            Call(*construction.arguments), construction.settings, state, method or "forward"
+        )
+        return dataclasses.replace(function, name=owner), Call(args, kwargs, written), module
+
+    launcher = launcher or _function(target, substrate.launcher, project.launcher if project else None)
+    function, call, module = side(launcher, substrate.launcher_weights, is_reference=False)
+    code = "\n".join(map(ast.unparse, project.launcher_statements)) if project else target.source
+    case = GeneratedTest(
+        name="",
+        function=function,
+        module=module,
+        args=call.args,
+        kwargs=call.kwargs,
+        written=call.written,
+        expected=(),
+        upstream=[each for own, each in drawn.items() if own not in substrate.tensors],
+        reference_dtypes=not probe.backward,
+        config=probe.config if substrate.tuner_configs or "autotune" in code else None,
+        asks_for_cuda=bool(project and project.asks_for_cuda),
+        imports_ask_for_cuda=bool(project and uses_cuda_on_import(project.sources.values())),
+        writes_to_a_leaf=any(drawn[own].requires_grad for own in substrate.overwrites if own in drawn),
+        needs_gpu=_needs_gpu(code, [each.dtype for each in drawn.values()]),
+    )
+    if not substrate.reference:
+        return case
+    reference = _function(target, substrate.reference, project.reference if project else None)
+    reference, call, module = side(reference, substrate.reference_weights, is_reference=True)
+    return dataclasses.replace(
+        case,
+        expected=reference,
+        reference_call=call,
+        reference_module=module,
+        has_near_ties=not (probe.backward or substrate.defines_ties)
+        and _may_be_discrete(_reference_code(target)),
+    )
+
+
+def _needs_gpu(code: str, dtypes: Sequence[str]) -> bool:
+    """Whether code that gets tensors of these dtypes may do what Triton's own interpreter rounds wrongly."""
+    return "bfloat16" in dtypes or bool(_NEEDS_GPU.search(code))
+
+
+def _may_be_discrete(code: str) -> bool:
+    """Whether a reference's code may return integers or fp8. A wrong yes costs a test only time."""
+    return bool(_DISCRETE.search(code))
+
+
+def _reference_code(target: Target) -> str:
+    if project := target.project:
+        used = [(project.modules[path], names) for path, names in project.reference_names.items()]
+    else:
+        used = [(syntax.parse(target.source, str(target.path)), {target.substrate.reference})]
+    return "\n".join(ast.unparse(each) for pair in used for each in syntax.statements_in_play(*pair))
+
+
+def _lengths(tensor: Tensor, drawn: Drawn) -> Sequence[float]:
+    """The lengths of the segments that a tensor of offsets, lengths or counts describes."""
+    assert isinstance(drawn.values, Given)
+    values = drawn.values.values
+    return (
+        [end - start for start, end in itertools.pairwise(values)] if tensor.domain == "offsets" else values
+    )
+
+
+def drawn_tensors(target: Target, probe: Probe, listed: Mapping[str, Sequence[float]]) -> dict[str, Drawn]:
+    """The recipe of each of a probe's tensors. A related tensor that is not `listed` is left out."""
     substrate, extents = target.substrate, extents_of(probe.sizes, probe.options)
     wanted = substrate.backward.of if probe.backward and substrate.backward else ()
     found = {}
     for position, (name, tensor) in enumerate(substrate.tensors_for(backward=probe.backward).items()):
         shape, layout = [size_of([size], extents) for size in tensor.shape], layout_of(substrate, probe, name)
+        if tensor.is_related:
+            if name in listed:
+                strides = None if layout == "dense" else strides_of(shape, layout, position)
+                found[name] = Drawn(
+                    shape, Given(listed[name]), 0, tensor.dtype_in(probe.dtype), strides, name=name
+                )
+            continue
         values, then = _values(tensor, probe.values[name], extents)
         found[name] = Drawn(
             shape,
@@ -73,7 +176,7 @@ def drawn_tensors(target: Target, probe: Probe) -> dict[str, Drawn]:
             seed=probe.seed_at(position, is_weight=bool(tensor.initialiser)),
             dtype=tensor.dtype_in(probe.dtype),
             strides=None if layout == "dense" else strides_of(shape, layout, position),
-            then=[*then, *([tensor.structure] if tensor.structure and not tensor.is_related else [])],
+            then=[*then, *([tensor.structure] if tensor.structure else [])],
             requires_grad=name in wanted,
             name=name,
         )
@@ -82,12 +185,7 @@ def drawn_tensors(target: Target, probe: Probe) -> dict[str, Drawn]:
 
 def _values(
     tensor: Tensor, values: Values, extents: Mapping[str, int]
-) -> tuple[Values | Between | Related | Codes | float, Sequence[str]]:
-    if tensor.is_related:
-        rules: dict[str, object] = {"least": tensor.least or None, "distinct": tensor.distinct}
-        rules |= {"sentinel": tensor.sentinel, "is_sorted": tensor.structure == "sorted" or None}
-        rules = {name: rule for name, rule in rules.items() if rule is not None}
-        return Related(tensor.domain, size_of([tensor.bound or ""], extents), values.pattern, rules), ()
+) -> tuple[Values | Between | Codes | float, Sequence[str]]:
     if tensor.domain == "code":
         return Codes(), ()
     if tensor.below or tensor.domain == "mask":
@@ -105,7 +203,7 @@ def _values(
     return values, ["positive"] * (tensor.domain == "positive")
 
 
-def _short(tolerance: float) -> float:
+def rounded_up(tolerance: float) -> float:
     """A tolerance rounded up to three digits."""
     return float(Context(prec=3, rounding=ROUND_UP).create_decimal(repr(float(tolerance))))
 

@@ -1,6 +1,7 @@
-"""Record regression values for a kernel with no reference.
+"""Record what a test cannot draw or compute: related tensors, and regression values.
 
-They are a few of the original's output elements, chosen so that each fault changes at least one.
+Regression values stand in for a missing reference. They are a few of the original's output elements, chosen
+so that each fault changes at least one.
 """
 
 import tempfile
@@ -21,6 +22,7 @@ from kernelmut.runtime.retries import until_conclusive
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.reads import ReadHasher
 from kernelmut.spec.targets.target import Target
+from kernelmut.substrate import Substrate
 from kernelmut.workflows.census.mutants import every_edit, mutant_id
 from kernelmut.workflows.census.plan import problem_key_of, subject_of, write_program
 
@@ -36,6 +38,25 @@ class SamplingJob(Job):
     probe: Probe
     gate: GateRow
     mutants: Sequence[Program]
+
+
+@dataclass(frozen=True)
+class ListingJob(Job):
+    """A job that draws a probe, and yields the elements of each related tensor by its name."""
+
+    handler = "kernelmut.output.tests.worker:list_related"
+    substrate: Substrate
+    probe: Probe
+
+
+def related_values(executor: Executor, target: Target, probe: Probe) -> dict[str, list[float]]:
+    """The elements of a probe's offsets, page tables and other related tensors, to write as literals."""
+    try:
+        with executor.pools[MemoryTier.SMALL].lease(target.id) as worker:
+            [listed] = worker.stream(ListingJob(target.substrate, probe), _TIMEOUT_SECONDS)
+    except WorkerLost as loss:
+        raise BaselineError(f"drawing an input of {target.id} ended its worker: {loss}") from loss
+    return dict(listed)
 
 
 def regression_values(

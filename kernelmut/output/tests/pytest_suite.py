@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from kernelmut.output.tests.pytest_cases import GeneratedTest
 from kernelmut.output.tests.pytest_choice import ProbeOffer, choose
 from kernelmut.output.tests.pytest_file import write_tests
 from kernelmut.output.tests.pytest_probes import case_of
-from kernelmut.output.tests.pytest_regression import regression_values, require_as_measured
+from kernelmut.output.tests.pytest_regression import regression_values, related_values, require_as_measured
 from kernelmut.runtime.executor import Executor
 from kernelmut.spec.probes.stored import probe_from_recipe
 
@@ -63,6 +64,8 @@ class PytestSuite:
     """For each problem, the inputs on which the unmutated code is wrong. No test uses such an input."""
     helpers: str | None = None
     """The helper file beside `file`, which the tests import."""
+    needing_gpu: int = 0
+    """How many of the written tests are skipped without a GPU, since they round to bfloat16 or fp8."""
 
 
 def export(
@@ -90,7 +93,7 @@ def export(
 
     detected = len(caught(chosen.probes))
     suspected = suspected_bugs(each.problem for each in judged)
-    shared = None
+    shared, needing_gpu = None, 0
     if out is not None:
         header = (
             f"These tests catch {detected} of {len(scored)} faults that were seeded into the code under test,"
@@ -101,7 +104,8 @@ def export(
                 for problem, (bug, *_) in suspected.items()
             ),
         )
-        shared = write_tests(out, list(_cases(offers, chosen.probes, environment)), header)
+        cases = list(_cases(offers, chosen.probes, environment))
+        shared, needing_gpu = write_tests(out, cases, header), sum(case.needs_gpu for case in cases)
     in_file = [offer.target.id for offer in offers]
     others = Counter(
         f.exposure.label if not f.mutant.race else "race"
@@ -127,6 +131,7 @@ def export(
         skipped=[each.problem.row.id for each in judged if each.problem.row.id not in in_file],
         suspected_bugs=suspected,
         helpers=None if shared is None else str(shared),
+        needing_gpu=needing_gpu,
     )
 
 
@@ -136,24 +141,33 @@ def _test(offer: ProbeOffer, at: int) -> ChosenTest:
 
 
 def _cases(offers: Sequence[ProbeOffer], choice: Choice, environment: Environment) -> Iterator[GeneratedTest]:
-    """The test for each chosen probe. A worker starts only if regression values are needed."""
+    """The test for each chosen probe. A worker starts only for related tensors or regression values."""
     with contextlib.ExitStack() as stack:
-        executor = None
+
+        @functools.cache
+        def executor(device: str) -> Executor:
+            started = stack.enter_context(Executor(device))
+            started.connect()
+            return started
+
         for offer, probes in zip(offers, choice, strict=True):
             for at in probes:
-                problem, row = offer.problem, offer.problem.probes[at]
+                problem, row, substrate = offer.problem, offer.problem.probes[at], offer.target.substrate
                 probe, gate = probe_from_recipe(row.recipe), problem.gates[row.key]
-                case = case_of(offer.target, probe, gate)
-                if not offer.target.substrate.reference:
-                    device = "cpu" if "interpreter" in environment.device else "cuda"
-                    executor = executor or stack.enter_context(Executor(device))
-                    require_as_measured(offer.target, problem, executor.connect())
+                device = "cpu" if "interpreter" in environment.device or substrate.reference else "cuda"
+                is_related = any(
+                    each.is_related for each in substrate.tensors_for(backward=probe.backward).values()
+                )
+                listed = related_values(executor(device), offer.target, probe) if is_related else {}
+                case = case_of(offer.target, probe, gate, listed)
+                if not substrate.reference:
+                    require_as_measured(offer.target, problem, executor(device).connect())
                     wrong = [
                         f.mutant.id
                         for f in offer.caught_by([at])
                         if problem.cells["wrong"][f.index, at, 0, 0]
                     ]
-                    dtypes, stored = regression_values(executor, offer.target, probe, gate, wrong)
+                    dtypes, stored = regression_values(executor(device), offer.target, probe, gate, wrong)
                     case = dataclasses.replace(case, expected=stored, dtypes=dtypes)
                 yield dataclasses.replace(case, notes=[_note(offer, at, probes)])
 

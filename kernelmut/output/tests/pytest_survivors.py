@@ -54,6 +54,8 @@ class AddedTests:
     """What the tests compare with: `reference`, `regression values`, or both."""
     helpers: str | None = None
     """The helper file beside `out`, which the tests import."""
+    needing_gpu: int = 0
+    """How many of the tests are skipped without a GPU, since they round to bfloat16 or fp8."""
 
 
 def write_witnesses(folder: Path, out: Path) -> AddedTests:
@@ -88,7 +90,13 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
     }
     tests = {title: sorted(names) for title, (_, names) in zip(titles_of(cases), ordered, strict=True)}
     return AddedTests(
-        audit.file, str(out) if cases else None, tests, len(stored.witnesses), sorted(kinds), shared
+        audit.file,
+        str(out) if cases else None,
+        tests,
+        len(stored.witnesses),
+        sorted(kinds),
+        shared,
+        sum(case.needs_gpu for case in cases),
     )
 
 
@@ -139,7 +147,7 @@ def _case(
 
     method, function = call.get("method"), call["name"]
     root = Path(call["folder"]) if call.get("folder") else _root(Path(stored.file), call["module"])
-    emulates_cuda = getattr(stored, "emulates_cuda", False)
+    emulates_cuda = stored.emulates_cuda
     changed: Any = witnesses[0].get("changed")
     return GeneratedTest(
         name=name_for(
@@ -163,6 +171,8 @@ def _case(
         ],
         dtypes=[output["dtype"] for output in outputs],
         config=0 if gate["tuned"] else None,
+        needs_gpu=any("float8" in output["dtype"] for output in outputs)
+        or any(each.get("dtype") == "bfloat16" for each in arguments),
         asks_for_cuda=emulates_cuda,
         imports_ask_for_cuda=emulates_cuda,
         notes=_notes(edits),

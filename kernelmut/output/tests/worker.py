@@ -1,14 +1,14 @@
-"""The handler of `SamplingJob`, which records regression values in a worker."""
+"""The handlers of the jobs that record, in a worker, what a generated test cannot draw or compute."""
 
 from collections.abc import Iterator
 
 import torch
 
 from kernelmut.output.tests.pytest_cases import Sample, StoredOutput
-from kernelmut.output.tests.pytest_regression import SamplingJob
+from kernelmut.output.tests.pytest_regression import ListingJob, SamplingJob
 from kernelmut.runtime.jobs import WorkerConfig
 from kernelmut.runtime.probe_jobs import Program
-from kernelmut.worker.inputs import draw_inputs
+from kernelmut.worker.inputs import distinct_elements, draw_inputs
 from kernelmut.worker.launcher_calls import as_probed
 from kernelmut.worker.programs.loading import load
 from kernelmut.worker.programs.user_functions import run_apart
@@ -16,6 +16,21 @@ from kernelmut.worker.standalone import allowed_error, wrong_elements
 
 _SPREAD = 4
 """How many evenly spaced elements of each output are also recorded, to catch faults that were not seeded."""
+
+
+def list_related(job: ListingJob, _: WorkerConfig) -> Iterator[object]:
+    """Draw a probe, and list the elements of its related tensors."""
+    tensors = job.substrate.tensors_for(backward=job.probe.backward)
+    drawn = zip(tensors.items(), draw_inputs(job.substrate, job.probe, "cpu"), strict=True)
+    yield {name: elements_of(x) for (name, tensor), x in drawn if tensor.is_related}
+
+
+def elements_of(x: torch.Tensor) -> list[float]:
+    """A tensor's distinct elements in row-major order. Floats have the fewest digits that give them back."""
+    x = distinct_elements(x).detach().cpu().flatten()
+    if x.is_floating_point() and x.dtype != torch.float64:
+        return [float(str(each)) for each in x.float().numpy()]
+    return list((x if x.is_floating_point() else x.long()).tolist())
 
 
 def sample_outputs(job: SamplingJob, config: WorkerConfig) -> Iterator[object]:

@@ -52,6 +52,8 @@ class FailureReplay:
     evidence: FailureEvidence
     changed: list[str]
     """What has changed since the failure was saved, such as `candidate`, `device` or `triton`."""
+    script: str | None = None
+    """The script that was written to show the failure, if one was asked for and the failure recurred."""
 
 
 def save(folder: Path, request: CheckRequest, step: CheckStep, failure: Failure, device: Device) -> Path:

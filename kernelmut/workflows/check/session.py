@@ -96,6 +96,10 @@ class CheckSession:
             return ending
         return answer
 
+    def ask(self, job: Job) -> Any:
+        """Send a job to the worker that has the candidate loaded. Returns its answer, or its `WorkerExit`."""
+        return self._ask(job, self._timeout)
+
     def open(self) -> OpenedCheck | LoadFailure:
         if isinstance(self.request.reference, ModelFile):
             self.workers.prepare_for_models()
