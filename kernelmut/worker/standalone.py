@@ -116,6 +116,10 @@ def integers(low: int, below: int) -> Callable[..., torch.Tensor]:
     return lambda out, rng: out.random_(low, below, generator=rng)
 
 
+def bits(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    return codes(torch.int32)(out, rng)
+
+
 def uniform_times_scalar(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
     return torch.rand((), generator=rng) * uniform(out, rng)
 

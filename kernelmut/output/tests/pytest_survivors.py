@@ -1,5 +1,6 @@
 """Write a test file that catches the survivors of `audit --pytest`, from the witnesses that it saved."""
 
+import dataclasses
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from kernelmut.errors import InputError
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.output.tests.pytest_cases import (
     Between,
+    Codes,
     Device,
     Drawn,
     Dtype,
@@ -152,7 +154,12 @@ def _case(
     return GeneratedTest(
         name=name_for(
             function.removesuffix(".apply").removesuffix(".forward"),
-            [each for each in values.values() if isinstance(each, Drawn)],
+            [
+                # Unless the call is strided, any strides are the suite's own.
+                each if call["strided"] else dataclasses.replace(each, strides=None)
+                for each in values.values()
+                if isinstance(each, Drawn)
+            ],
             of_gradient=part == "gradient",
             guards="keeps its inputs" if overwrites else statistics.mode(edit.family for edit in edits),
             changed=changed,
@@ -201,10 +208,12 @@ def _value(argument: Argument) -> Any:
         if argument.get("device"):
             return Device()
         return Dtype(argument["type"]) if "type" in argument else argument["value"]
-    values: Values | Between | Given | float
+    values: Values | Between | Given | Codes | float
     match argument["draw"]:
         case ["given", *numbers]:
             values = Given(numbers)
+        case ["bits"]:
+            values = Codes()
         case ["zeros"]:
             values = 0.0
         case ["full", value]:
