@@ -76,4 +76,5 @@ CROSS_ENTROPY_LOSS = Substrate(
             },
         )
     ],
+    excludes=["minus-infinity"],
 )

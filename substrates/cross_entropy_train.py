@@ -121,4 +121,5 @@ CROSS_ENTROPY_TRAIN = Substrate(
     supports=("float16", "bfloat16", "strides", "huge-tensors"),
     backward=Backward(of=("logits",), upstream={"dlosses": Tensor(("rows",))}),
     problems=[Problem("cross_entropy_train", "Cross entropy, with gradients")],
+    excludes=["minus-infinity"],
 )

@@ -232,4 +232,5 @@ GENERAL_CONV_TRANSPOSE = Substrate(
     },
     constants={"filter_depth": 2, "filter_height": 3, "filter_width": 4},
     reduces=("group_in", "filter_depth", "filter_height", "filter_width"),
+    excludes=["views"],
 )

@@ -134,4 +134,5 @@ GENERAL_DEPTHWISE_CONV = Substrate(
     options={"stride_h": 2, "stride_w": 3, "padding_h": 3, "padding_w": 2, "dilation_h": 3, "dilation_w": 2},
     constants={"filter_height": 3, "filter_width": 4},
     reduces=TAPS,
+    excludes=["views"],
 )

@@ -240,6 +240,7 @@ LSTM = Substrate(
     },
     options={"reverse": False},
     reduces=("hidden",),
+    excludes=["views"],
 )
 
 GRU = Substrate(
@@ -255,4 +256,5 @@ GRU = Substrate(
     },
     options={"reverse": False},
     reduces=("hidden",),
+    excludes=["views"],
 )

@@ -92,6 +92,7 @@ SOFTMAX = Substrate(
     reduces=("cols",),
     supports=SUPPORTS,
     problems=[Problem("L1/23", "Softmax", OFFICIAL)],
+    excludes=["minus-infinity"],
 )
 
 LOG_SOFTMAX = Substrate(
@@ -103,4 +104,5 @@ LOG_SOFTMAX = Substrate(
     reduces=("cols",),
     supports=SUPPORTS,
     problems=[Problem("L1/24", "Log-softmax", OFFICIAL)],
+    excludes=["minus-infinity"],
 )

@@ -92,4 +92,5 @@ SOFTMAX_TRAIN = Substrate(
     supports=("float16", "bfloat16", "strides", "huge-tensors"),
     backward=Backward(of=("x",), upstream={"dy": MATRIX}),
     problems=[Problem("softmax_train", "Softmax, with gradients")],
+    excludes=["minus-infinity"],
 )

@@ -79,6 +79,7 @@ UPPER_TRIANGULAR_MATMUL = Substrate(
     reduces=("n",),
     supports=("float16", "bfloat16"),
     problems=[Problem("L1/14", "Matmul of upper triangular matrices", official=OFFICIAL)],
+    excludes=["views"],
 )
 
 LOWER_TRIANGULAR_MATMUL = Substrate(
@@ -90,4 +91,5 @@ LOWER_TRIANGULAR_MATMUL = Substrate(
     reduces=("n",),
     supports=("float16", "bfloat16"),
     problems=[Problem("L1/15", "Matmul of lower triangular matrices", official=OFFICIAL)],
+    excludes=["views"],
 )

@@ -1,5 +1,7 @@
 """`check` tries the edge inputs that a reference gives a meaning to, and no others."""
 
+import math
+
 import pytest
 import torch
 from candidates import check, function, kinds, only_failure, problem, with_backward
@@ -82,7 +84,7 @@ def test_no_axis_passes_a_maximum_that_the_constructor_is_given(checker, tmp_pat
 )
 def test_an_axis_passes_65536_only_where_the_references_work_allows(work, longest):
     dimensions = Dimensions([Draw("normal", (100,))], lambda _: [(1,)], (), ())
-    shapes = LongAxes(dimensions, lambda c: work(c[0, 0]), small=2**23, large=2**23, limits=()).shapes(
+    shapes = LongAxes(dimensions, lambda c: work(c["x1_axis0"]), small=2**23, large=2**23, limits=()).shapes(
         {"x1_axis0": 3}
     )
     assert max((each["x1_axis0"] for each in shapes), default=None) == longest
@@ -280,7 +282,9 @@ def test_no_edge_goes_where_the_problem_does_not_mean_one(checker, tmp_path, nam
 
 def test_an_axis_with_wide_rows_passes_65536_in_a_batch_of_one():
     dimensions = Dimensions([Draw("normal", (8, 1000))], lambda _: [(1,)], (), ())
-    long_axes = LongAxes(dimensions, lambda c: [c[0, 0] * c[0, 1] * 768], small=2**23, large=2**26, limits=())
+    long_axes = LongAxes(
+        dimensions, lambda c: [math.prod(c.values()) * 768], small=2**23, large=2**26, limits=()
+    )
     assert {"x1_axis0": 1, "x1_axis1": 70_001} in long_axes.shapes({"x1_axis0": 3, "x1_axis1": 5})
 
 

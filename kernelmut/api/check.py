@@ -155,11 +155,13 @@ class Checker:
                 timeout=min(timeout, 1e5),
                 precision=dtype,
             )
+            own = lookup.describing(against, accused)
+            limits = CheckLimits(skipped, official_sizes, probes, configs, keep_going, allow_scaled, diagnose)
             return run_check(
                 self._open_workers(),
                 request,
-                CheckLimits(skipped, official_sizes, probes, configs, keep_going, allow_scaled, diagnose),
-                [*lookup.claims_of(against, accused), *claimed],
+                dataclasses.replace(limits, excluded=own.excludes if own else ()),
+                [*(own.supports if own else ()), *claimed],
                 None if out is None else Path(out),
             )
 

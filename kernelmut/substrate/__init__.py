@@ -15,6 +15,7 @@ Option = bool | int | float | str | None
 OfficialDistribution = Literal["uniform", "normal", "uniform-times-scalar"]
 Precision = Literal["tf32", "float16", "bfloat16"]
 CLAIMS = ("float16", "bfloat16", "strides", "huge-tensors")
+EXCLUSIONS = ("views", "minus-infinity", "sentinels", "long-axes")
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,8 @@ class Substrate:
     problems: Sequence[Problem] = ()
     supports: Sequence[str] = ()
     """What the code handles beyond dense fp32: `float16`, `bfloat16`, `strides`, `huge-tensors`."""
+    excludes: Sequence[str] = field(default=(), repr=False, kw_only=True)
+    """The edge inputs that callers must not pass: `views`, `minus-infinity`, `sentinels`, `long-axes`."""
     backward: Backward | None = None
     tuner_configs: int = 0
     """The largest number of configs that any of its autotuned kernels has."""
@@ -164,6 +167,8 @@ class Substrate:
             self._check_problem(problem)
         for claim in [self.supports] if isinstance(self.supports, str) else self.supports:
             require_choice("an entry of `supports`", claim, CLAIMS)
+        for edge in [self.excludes] if isinstance(self.excludes, str) else self.excludes:
+            require_choice("an entry of `excludes`", edge, EXCLUSIONS)
         if "huge-tensors" in self.supports and self.batch_dim is None:
             raise ValueError("'huge-tensors' needs an independent dimension that leads the first tensor")
         if self.backward:

@@ -14,6 +14,7 @@ from kernelmut.spec.targets.model_files import (
     problems_named,
 )
 from kernelmut.spec.targets.target import Target, is_path, problem_order, resolve, targets_in
+from kernelmut.substrate import Substrate
 from kernelmut.support import hashing, syntax
 from kernelmut.workflows.check.messages import Candidate
 
@@ -98,19 +99,19 @@ def key_of(reference: Target | ModelFile) -> str:
     return hashing.digest(reference.fingerprint, repr(reference.substrate), reference.id)
 
 
-def claims_of(reference: Target | ModelFile, candidate: Candidate) -> list[str]:
-    """The kinds of input, such as `strides`, that a substrate declares this candidate to support.
+def describing(reference: Target | ModelFile, candidate: Candidate) -> Substrate | None:
+    """The substrate whose `supports` and `excludes` describe this candidate, if there is one.
 
-    A bundled substrate's claims describe only its own launcher. They apply only if the candidate's file
+    Those of a bundled substrate describe only its own launcher. They apply only if the candidate's file
     declares that substrate, with the candidate as its launcher.
     """
     if isinstance(reference, ModelFile):
-        return []
+        return None
     if reference.location == str(reference.path):
-        return list(reference.substrate.supports)
+        return reference.substrate
     try:
         declared = targets_in(candidate.path) if b"Substrate(" in candidate.path.read_bytes() else []
     except InputError:
-        return []
+        return None
     own = (each.substrate for each in declared if each.substrate.launcher == candidate.function)
-    return next((list(each.supports) for each in own if each.name == reference.substrate.name), [])
+    return next((each for each in own if each.name == reference.substrate.name), None)

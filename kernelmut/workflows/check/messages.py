@@ -97,12 +97,12 @@ class OpenedCheck(NamedTuple):
     has_weights: bool = False
     """Whether some of the reference's weights can be updated in the candidate."""
     edge_values: Sequence[str] = ()
-    """The kinds of edge value to try in the inputs: -inf, sentinels or wide integers."""
-    has_float16_inputs: bool = False
+    """The kinds of edge value to try in the inputs: -inf, sentinels, wide integers or empty segments."""
+    input_dtypes: Sequence[str] = ()
 
 
 class Variations(NamedTuple):
-    """Further shapes to try for a problem file. Most differ from a given shape in a single dimension."""
+    """Further shapes to try. Most differ from a given shape in a single dimension."""
 
     shorter: Sequence[Sizes] = ()
     longer: Sequence[Sizes] = ()

@@ -52,6 +52,8 @@ class CheckLimits:
     allow_scaled: bool = False
     diagnose: bool = True
     """Whether to look for every fault and shrink each, or to stop at the first."""
+    excluded: Sequence[str] = ()
+    """The edge inputs that the candidate's schema excludes."""
 
 
 class CheckPipeline:
@@ -199,20 +201,16 @@ class CheckPipeline:
         A kernel that refuses an odd head size refuses every small shape, but may accept any sequence length.
         """
         plan, taken = self._plan, self._runner.taken
-        if (
-            not (plan.is_model and taken)
-            or self._limits.official_sizes
-            or Layer.PROBES in self._limits.skipped
-        ):
+        if not taken or self._limits.official_sizes or Layer.PROBES in self._limits.skipped:
             return
-        sharp = plan.shapes.get(SHARP)
+        sharp = plan.shapes.get(SHARP) if plan.is_model else plan.varied(plan.key_sizes[1]).sizes
         round_ones = (sizes for sizes in (plan.miniature, plan.official_sizes) if sizes in taken)
         start = sharp if sharp in taken else next(round_ones, taken[0])
         assert start is not None
-        if (found := self._runner.session.variations(start)) is None:
+        if (found := self._runner.session.variations(dict(start))) is None:
             self._runner.add_gap(f"{OUR_FAULT} to find other sizes", None)
             return
-        self._variations = found
+        self._variations = found._replace(longer=()) if "long-axes" in self._limits.excluded else found
         probes = [plan.varied(sizes) for sizes in found.shorter if not plan.is_large(sizes)]
         yield from self._run_some(Layer.PROBES, probes, "one-axis")
 
@@ -377,18 +375,26 @@ class CheckPipeline:
         views = [] if self._limits.official_sizes else plan.views(base_sizes[0])
         long = [sizes for sizes in self._variations.longer if not plan.is_large(sizes)]
         probes = [*views, *plan.with_edge_values(base_sizes, long), *map(plan.varied, long)]
-        right = []
+        probes, right = [probe for probe in probes if probe.edge not in self._limits.excluded], []
         for result in self._run_some(Layer.EDGES, list(map(self._sampled, probes)), "edge"):
             yield result
             if result.report.status == StepStatus.RIGHT and result.step.probe.edge != MINUS_INFINITY:
                 right.append(result)
-        if self._runner.has_backward and Layer.GRADIENTS not in self._limits.skipped:
-            yield from self._run(
-                Layer.EDGES, (dataclasses.replace(e.step.probe, backward=True) for e in right)
-            )
+        if self._tries_gradients:
+            yield from self._run(Layer.EDGES, (plan.as_backward(each.step.probe) for each in right))
         yield from self._run(Layer.EDGES, map(self._sampled, plan.near_float16_limit(base_sizes)))
         for result in (each for each in right if each.step.long_axis):
             yield from self._with_cold_tuner(result)
+            yield from self._long_half_sums(result)
+
+    @property
+    def _tries_gradients(self) -> bool:
+        return self._runner.has_backward and Layer.GRADIENTS not in self._limits.skipped
+
+    def _long_half_sums(self, result: StepResult) -> Iterator[StepResult]:
+        if result.report.status == StepStatus.RIGHT:
+            probes = self._plan.long_half_sums(dict(result.step.probe.sizes), backward=self._tries_gradients)
+            yield from self._run(Layer.EDGES, map(self._sampled, probes))
 
     def _longest_axes(self) -> Iterator[StepResult]:
         """Try the long-axis shapes that make large probes.
@@ -402,6 +408,7 @@ class CheckPipeline:
             if result.report.status == StepStatus.TOO_SLOW:
                 return
             yield from self._with_cold_tuner(result)
+            yield from self._long_half_sums(result)
 
     def _with_cold_tuner(self, result: StepResult) -> Iterator[StepResult]:
         """Run a long-axis probe again with an empty autotuner cache, so that the tuner's trials run.

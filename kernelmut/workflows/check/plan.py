@@ -71,7 +71,7 @@ class CheckPlan:
         self.is_model = opened.shapes is not None
         self.shapes = opened.shapes or {}
         self._state = opened.state_elements
-        self._edge_values, self._has_float16_inputs = opened.edge_values, opened.has_float16_inputs
+        self._edge_values, self._input_dtypes = opened.edge_values, opened.input_dtypes
         self._weights = _VARIED if self.is_model else RANDOM_WEIGHTS
         self._official = self.target.problem.official.get("current")
         self.official_sizes: Sizes | None = dict(self._official.sizes) if self._official else None
@@ -92,14 +92,20 @@ class CheckPlan:
         return elements > SMALL_ELEMENTS or outputs > 4 * SMALL_ELEMENTS
 
     def long_axis(self, sizes: Mapping[str, int]) -> int:
-        """The least of these sizes that exceeds a problem file's official one, or 0 if none does.
+        """The least of these sizes that exceeds the problem's usual one, or 0 if none does.
 
         A `huge-tensors` probe does not count.
         """
-        if not self.is_model or self.target.elements(sizes) >= INT32_ELEMENTS:
+        if self.target.elements(sizes) >= INT32_ELEMENTS:
             return 0
-        official = self.official_sizes or {}
-        return min((size for name, size in sizes.items() if size > official[name]), default=0)
+        return min((size for name, size in sizes.items() if size > self._usual_sizes[name]), default=0)
+
+    @functools.cached_property
+    def _usual_sizes(self) -> Sizes:
+        """The official sizes, or for a substrate any larger ones that its schema calls for."""
+        probes = [] if self.is_model else [*self.small_probes(), *self.contended()]
+        shapes = [*(self.within_domain(probe).sizes for probe in probes), self.official_sizes or {}]
+        return {name: max(sizes.get(name, 0) for sizes in shapes) for name in self.target.substrate.dims}
 
     def plain(self, sizes: Mapping[str, int]) -> Probe:
         """A probe at these sizes with the official values and weights."""
@@ -208,17 +214,32 @@ class CheckPlan:
             for sizes in [*shapes, *(long if edge == MINUS_INFINITY else ())]
         ]
 
+    def long_half_sums(self, sizes: Sizes, *, backward: bool) -> list[Probe]:
+        """Probes of a long shape in the half types that the problem has, or that the candidate claims.
+
+        Their values and upstream gradients each have one sign, since a sum that is kept in a half type then
+        stops growing.
+        """
+        halves = DTYPES[1:]
+        dtypes = [each for each in halves if each in self.claims]
+        dtypes += ["float32"] * any(each in self._input_dtypes for each in halves)
+        probes = [dataclasses.replace(self.varied(sizes, Values("uniform")), dtype=each) for each in dtypes]
+        gradients = (dataclasses.replace(self.as_backward(each), upstream_layout="scalar") for each in probes)
+        return [*probes, *(gradients if backward else ())]
+
+    def as_backward(self, probe: Probe) -> Probe:
+        return dataclasses.replace(in_direction(probe, self.target.substrate, backward=True), backward=True)
+
     def near_float16_limit(self, shapes: Sequence[Sizes]) -> list[Probe]:
         """Probes for an fp16 problem whose values fit that type, while their sums and norms do not."""
-        probes = (self.varied(sizes, _NEAR_FLOAT16_LIMIT) for sizes in shapes if self._has_float16_inputs)
+        probes = (
+            self.varied(sizes, _NEAR_FLOAT16_LIMIT) for sizes in shapes if "float16" in self._input_dtypes
+        )
         return [dataclasses.replace(probe, edge=LARGE_FLOAT16) for probe in probes]
 
     def views(self, sizes: Sizes) -> list[Probe]:
-        """Edge probes with strided views of a problem file's inputs.
-
-        There are none for a substrate, or if strides are claimed, since `claimed` covers layouts there.
-        """
-        layouts = _LAYOUTS if self.is_model and "strides" not in self.claims else ()
+        """Edge probes with strided views. There are none if strides are claimed, which `claimed` covers."""
+        layouts = () if "strides" in self.claims else _LAYOUTS
         return [dataclasses.replace(self.varied(sizes), layout=layout, edge=VIEWS) for layout in layouts]
 
     def backward(self, shapes: Sequence[Sizes]) -> list[Probe]:

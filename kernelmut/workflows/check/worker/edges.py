@@ -1,4 +1,4 @@
-"""Find which edge values a problem file's inputs are meant to accept, and insert them into probes.
+"""Find which edge values a reference's inputs are meant to accept, and insert them into probes.
 
 A reference returns something for almost any input. So an edge value is tried only where the reference's
 operators give it a meaning, as softmax does for -inf.
@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 
+from kernelmut.spec.probes.layouts import strides_of
 from kernelmut.spec.probes.recipe import EMPTY_SEGMENTS, MINUS_INFINITY, SENTINELS, WIDE_INTEGERS
 from kernelmut.worker.inputs import LARGEST_HOST_DRAW
+from kernelmut.worker.low_bit import computable
 from kernelmut.worker.models.bounds import LABEL_LOSSES
 from kernelmut.worker.oracle.arithmetic import operator_name
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
@@ -85,6 +87,24 @@ def find_edge_values(
     return EdgeValues(masked, uses.sentinels, sorted(uses.ordered - uses.used_otherwise))
 
 
+def laid_out(x: torch.Tensor, layout: str, position: int) -> torch.Tensor:
+    """A copy of the input at this position, in another layout."""
+    strides = strides_of(x.shape, layout, position)
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
+
+
+def as_views(tensors: Sequence[torch.Tensor], layout: str, dense: Collection[int]) -> list[torch.Tensor]:
+    """The tensors, with the main operands in this layout, apart from those at the `dense` positions.
+
+    The main operands are the float inputs that have as many axes as the first float input.
+    """
+    axes = next((x.dim() for x in tensors if x.is_floating_point()), None)
+    return [
+        laid_out(x, layout, at) if x.is_floating_point() and x.dim() == axes and at not in dense else x
+        for at, x in enumerate(tensors)
+    ]
+
+
 def with_nan(x: torch.Tensor, seed: int) -> torch.Tensor:
     """A copy of a tensor with NaN in a few elements."""
     return x.masked_fill(_some(x, seed, _RARELY), math.nan)
@@ -99,7 +119,7 @@ def _takes_masks(run: Run, tensors: Sequence[torch.Tensor], positions: Sequence[
         masked = EdgeValues(masked=positions).applied(MINUS_INFINITY, tensors, 0)
         with _MaskUses() as uses:
             outputs = run(masked)
-        return uses.masked > own and not any(y.isnan().any() for y in outputs)
+        return uses.masked > own and not any(computable(y).isnan().any() for y in outputs)
     return False
 
 
@@ -113,7 +133,7 @@ class _MaskUses(EagerDispatchMode):
         if (name := operator_name(func)) in _TAKING_MASKS or "attention" in name:
             floats = (x for x in _tensors(args, kwargs) if x.is_floating_point())
             self.has_operator = True
-            self.masked += sum(int(x.isneginf().sum()) for x in floats)
+            self.masked += sum(int(computable(x).isneginf().sum()) for x in floats)
         return func(*args, **kwargs or {})
 
 

@@ -1,14 +1,17 @@
-"""Find shapes longer than a problem file's official sizes, at which a launcher may take another code path."""
+"""Find shapes longer than a problem's official sizes, at which a launcher may take another code path."""
 
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Protocol
+
+import torch
 
 from kernelmut.spec.probes.shapes import Sizes
-from kernelmut.workflows.check.worker.dimensions import Axis, Dimensions
+from kernelmut.workflows.check.messages import SMALL_ELEMENTS
 
-Work = Callable[[Mapping[Axis, int]], list[int] | None]
-"""A function that gives the size of each operator's result with some axes resized.
+Work = Callable[[Sizes], list[int] | None]
+"""A function that gives the size of each operator's result at some sizes.
 
 It returns None if the model refuses those sizes.
 """
@@ -20,6 +23,28 @@ _PAST_16_BITS = (70_001, 69_632)
 _SHORT_RUN = 64
 _INPUTS_PER_TENSOR, _RESULTS_PER_TENSOR = 8, 16
 """Caps on the total elements of a large shape's inputs and of its results, as multiples of `large`."""
+_LONG_ELEMENTS, _LONG_INTERPRETED_ELEMENTS = 2**26, 2**13
+
+
+class LegalSizes(Protocol):
+    """The sizes that a reference takes, as its schema declares them or as trials found them."""
+
+    official: Sizes
+
+    def elements(self, sizes: Sizes) -> int: ...
+
+    def takes(self, sizes: Mapping[str, int]) -> bool: ...
+
+    def settled(self, start: Sizes, wishes: Mapping[str, Iterable[int]]) -> Sizes: ...
+
+
+def long_shapes(
+    dimensions: LegalSizes, work: Work, start: Sizes, device: torch.device, limits: Collection[int] = ()
+) -> list[Sizes]:
+    """The shapes of `LongAxes`, as large as suits this device."""
+    on_gpu = device.type == "cuda"
+    small, large = (SMALL_ELEMENTS, _LONG_ELEMENTS) if on_gpu else (_LONG_INTERPRETED_ELEMENTS,) * 2
+    return LongAxes(dimensions, work, small=small, large=large, limits=limits).shapes(start)
 
 
 class LongAxes:
@@ -30,7 +55,7 @@ class LongAxes:
     """
 
     def __init__(
-        self, dimensions: Dimensions, work: Work, *, small: int, large: int, limits: Collection[int]
+        self, dimensions: LegalSizes, work: Work, *, small: int, large: int, limits: Collection[int]
     ) -> None:
         self._dimensions, self._work = dimensions, work
         self._small, self._large, self._limits = small, large, limits
@@ -75,7 +100,7 @@ class LongAxes:
             return []
         # A trial may allocate real tensors, so estimate from the official sizes before trying doubled ones.
         for sizes, factor in ((official, 2), (doubled, 1)):
-            results = self._work(self._dimensions.changes(sizes))
+            results = self._work(sizes)
             if not (results and self._is_within_large([factor * each for each in results])):
                 return []
         return self._first_taken([doubled])
@@ -100,7 +125,7 @@ class LongAxes:
         The growth is extrapolated from two short runs, since a long run could fill the device.
         """
         for short in (_SHORT_RUN, start[name], self._dimensions.official[name]):
-            runs = (self._dimensions.changes({**start, name: n}) for n in (short, 2 * short))
+            runs = ({**start, name: n} for n in (short, 2 * short))
             before, after = map(self._work, runs)
             if not (before and after):
                 continue

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kernelmut.errors import BaselineError, InputError
-from kernelmut.spec.probes.layouts import VARIED_SPREAD, strides_of
+from kernelmut.spec.probes.layouts import VARIED_SPREAD
 from kernelmut.spec.probes.pool import INITIAL, MINIATURE, SHARP, probe_of
 from kernelmut.spec.probes.recipe import EMPTY_SEGMENTS, VIEWS, Probe, Values
 from kernelmut.spec.probes.shapes import Sizes
@@ -20,8 +20,10 @@ from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Dim, Official, Option, Problem, Substrate, Tensor
 from kernelmut.worker.flags import are_identical, read_flags
 from kernelmut.worker.inputs import draw_inputs
+from kernelmut.worker.low_bit import is_code, is_float8
 from kernelmut.worker.models.arguments import FlatCall
 from kernelmut.worker.models.draws import seed_all
+from kernelmut.worker.models.weight_pairing import pair_up
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.torch_compat.tensors import tables_of, write_count
 from kernelmut.worker.torch_compat.trees import tree_leaves
@@ -41,19 +43,17 @@ from kernelmut.workflows.check.messages import (
 from kernelmut.workflows.check.results import Finding, FindingKind
 from kernelmut.workflows.check.worker.candidates import FunctionCandidate, ModuleCandidate
 from kernelmut.workflows.check.worker.dimensions import resizings
-from kernelmut.workflows.check.worker.edges import EdgeValues, find_edge_values
+from kernelmut.workflows.check.worker.edges import EdgeValues, as_views, find_edge_values, laid_out
 from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
 from kernelmut.workflows.check.worker.live_module import LiveModule
-from kernelmut.workflows.check.worker.long_axes import LongAxes
+from kernelmut.workflows.check.worker.long_axes import long_shapes
 from kernelmut.workflows.check.worker.model_calls import NotedDraws, ProblemVariant, ResizedProblem, in_dtype
 from kernelmut.workflows.check.worker.outputs import Flattened, WithState
 from kernelmut.workflows.check.worker.related_inputs import CallContext, Segments
 from kernelmut.workflows.check.worker.size_trials import SizeTrials, require_room
 from kernelmut.workflows.check.worker.task import CandidateAdapter, Task, TaskCase, entry_point
-from kernelmut.workflows.check.worker.weight_pairing import pair_up
 
 _BATCH = "batch"
-_LONG_ELEMENTS, _LONG_INTERPRETED_ELEMENTS = 2**26, 2**13
 
 
 def model_task(
@@ -186,7 +186,7 @@ class ModelTask(Task):
         finally:
             self.module_state.forget()
         self.is_random = bool(draws.drawn)
-        self._has_float16_inputs = any(x.dtype == torch.float16 for x in tensors)
+        self._input_dtypes = [str(x.dtype).removeprefix("torch.") for x in tensors]
         state_now = {x.untyped_storage().data_ptr() for x in after if isinstance(x, torch.Tensor)}
         returned = Flattened(lambda: result, self._device)()
         self.returns_own_state = any(y.untyped_storage().data_ptr() in state_now for y in returned)
@@ -295,26 +295,11 @@ class ModelTask(Task):
         if self.module_state.recurrent:
             return []
         arguments = zip(self._problem.parameters, self._problem.init_arguments(), strict=False)
-        on_gpu = self._device.type == "cuda"
-        small, large = (SMALL_ELEMENTS, _LONG_ELEMENTS) if on_gpu else (_LONG_INTERPRETED_ELEMENTS,) * 2
         limits = [value for name, value in arguments if "max" in name and type(value) is int]
-        return LongAxes(self._dimensions, self._trials.work, small=small, large=large, limits=limits).shapes(
-            sizes
+        changes = self._dimensions.changes
+        return long_shapes(
+            self._dimensions, lambda each: self._trials.work(changes(each)), sizes, self._device, limits
         )
-
-    def _in_layout(self, tensors: Sequence[torch.Tensor], probe: Probe) -> list[torch.Tensor]:
-        """The tensors in the probe's layout.
-
-        An edge probe changes only the main operands: float inputs that are not written to, and that have as
-        many axes as the first float input.
-        """
-        axes = next((x.dim() for x in tensors if x.is_floating_point()), None)
-
-        def is_view(at: int, x: torch.Tensor) -> bool:
-            is_main = x.is_floating_point() and x.dim() == axes and at not in self.written
-            return is_main or probe.edge != VIEWS
-
-        return [_laid_out(x, probe.layout, at) if is_view(at, x) else x for at, x in enumerate(tensors)]
 
     def own_probe(self) -> Probe:
         official = self._dimensions.official
@@ -323,7 +308,9 @@ class ModelTask(Task):
 
     def _cast(self, x: torch.Tensor) -> torch.Tensor:
         """An input, at the precision that the user asked for."""
-        is_cast = x.itemsize > 1 if x.is_floating_point() else self._casts_integers and not x.is_complex()
+        is_cast = not is_float8(x.dtype) and (
+            x.is_floating_point() or (self._casts_integers and not x.is_complex())
+        )
         return x.to(self._dtype) if self._dtype and is_cast else x
 
     def _official_values(self, sizes: Mapping[str, int]) -> Probe:
@@ -417,10 +404,12 @@ class ModelTask(Task):
             noise = torch.randn(state[at].shape, generator=on_device, device=self._device)
             state[at] = state[at] + noise.mul_(spread).to(state[at])
         # 8-bit floats count as exact, so they are not perturbed when rounding noise is measured.
-        are_real = [(x.is_floating_point() and x.itemsize > 1) or x.is_complex() for x in tensors]
+        are_real = [not is_code(x.dtype) for x in tensors]
         tensors = self._edge_values.applied(probe.edge, list(map(self._cast, tensors)), probe.seed)
-        if probe.layout != "dense":
-            tensors = self._in_layout(tensors, probe)
+        if probe.edge == VIEWS:
+            tensors = as_views(tensors, probe.layout, self.written)
+        elif probe.layout != "dense":
+            tensors = [laid_out(x, probe.layout, at) for at, x in enumerate(tensors)]
         inputs = [*tensors, *state]
         if probe.dtype != "float32":
             inputs = [in_dtype(x, getattr(torch, probe.dtype)) for x in inputs]
@@ -492,7 +481,7 @@ class ModelTask(Task):
             resizings=self._resizings(),
             has_weights=bool(variant.updated),
             edge_values=self._edge_values.kinds,
-            has_float16_inputs=self._has_float16_inputs,
+            input_dtypes=self._input_dtypes,
         )
 
     def _resizings(self) -> list[Resizing]:
@@ -532,7 +521,7 @@ def _segments_of(probe: Probe) -> Segments:
 
 def _saturated(x: torch.Tensor) -> torch.Tensor:
     """An input with no NaN or infinity if it is an 8-bit float, to which our larger values would overflow."""
-    if not (x.is_floating_point() and x.itemsize == 1) or x.float().isfinite().all():
+    if not is_float8(x.dtype) or x.float().isfinite().all():
         return x
     limits = torch.finfo(x.dtype)
     return x.float().nan_to_num(limits.max, limits.max, limits.min).to(x.dtype)
@@ -550,8 +539,3 @@ def _are_close(a: torch.Tensor, b: torch.Tensor) -> bool:
     rtol = max(1e-4, 4 * torch.finfo(b.dtype).eps) if b.is_floating_point() else 0.0
     a, b = a.double(), b.double()
     return torch.allclose(a, b, rtol, rtol / 10 * float(b.nan_to_num(0, 0, 0).abs().max()), equal_nan=True)
-
-
-def _laid_out(x: torch.Tensor, layout: str, position: int) -> torch.Tensor:
-    strides = strides_of(x.shape, layout, position)
-    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)

@@ -16,10 +16,11 @@ from kernelmut.spec.probes.recipe import NAN, Probe, Values
 from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Tensor
-from kernelmut.worker.inputs import distinct_elements, draw_inputs, draw_values
+from kernelmut.worker.inputs import distinct_elements, draw_values
 from kernelmut.worker.oracle.exact import Reference, differentiated, flatten_outputs
 from kernelmut.worker.programs.loading import load
 from kernelmut.workflows.check.messages import CheckRequest, NeedsProblemFile, OpenedCheck, Variations
+from kernelmut.workflows.check.worker.declared_edges import DeclaredEdges
 from kernelmut.workflows.check.worker.edges import with_nan
 from kernelmut.workflows.check.worker.outputs import Flattened, as_real
 
@@ -117,12 +118,9 @@ class Task(ABC):
         """A probe with the problem's own values, at its own sizes if those are small."""
         return None
 
+    @abstractmethod
     def variations(self, sizes: Sizes) -> Variations:
-        """The shapes near these sizes that the reference accepts.
-
-        Empty for a substrate, whose schema lists its legal sizes.
-        """
-        return Variations()
+        """The shapes near these sizes, and far past them, that the reference accepts."""
 
     def invariants(self) -> list[Any]:
         return list(self.namespace.get("INVARIANTS", ()))
@@ -230,9 +228,24 @@ class SubstrateTask(Task):
     def __init__(self, target: Target, device: torch.device, precision: str | None) -> None:
         super().__init__(device, precision)
         self.target, self.declared_precision = target, target.substrate.precision
-        self.namespace = vars(load(target.path.parent, target.path, specialised=True))
-        self._function = self.namespace[target.substrate.reference]
+        self.namespace, self._function = self._load()
         self._schema = dataclasses.replace(target.substrate, precision=None)
+
+    def _load(self) -> tuple[Mapping[str, Any], Callable[..., object]]:
+        """Import the reference, and return its file's names and the function itself."""
+        namespace = vars(load(self.target.path.parent, self.target.path, specialised=True))
+        return namespace, namespace[self.target.substrate.reference]
+
+    @functools.cached_property
+    def _edges(self) -> DeclaredEdges:
+        return DeclaredEdges(self.target, self._function, self._device)
+
+    def variations(self, sizes: Sizes) -> Variations:
+        """Only longer shapes, since the pool has the shorter ones that the schema calls for."""
+        if (key := ("variations", str(sizes))) not in self.measured:
+            self.measured[key] = Variations((), self._edges.long_shapes(sizes))
+        variations: Variations = self.measured[key]
+        return variations
 
     def invariants(self) -> list[Any]:
         is_bundled = self.target.location != str(self.target.path)
@@ -246,7 +259,10 @@ class SubstrateTask(Task):
             raise InputError(f"{self.target.id} is a substrate, whose weights are arguments and have no map")
         if request.candidate.function is None:
             launcher = self._built(launcher)
-        opened = OpenedCheck(self.target, None, 0, (), (), None, ())
+        dtypes = [each.dtype_in(self._precision or "float32") for each in substrate.tensors.values()]
+        opened = OpenedCheck(self.target, None, 0, (), (), None, ())._replace(
+            edge_values=self._edges.values.kinds, input_dtypes=dtypes
+        )
         _require_arguments(launcher, list(substrate.tensors), list(substrate.options))
         return lambda: _Launcher(launcher, opened)
 
@@ -274,7 +290,7 @@ class SubstrateTask(Task):
             if probe.dtype != "float32"
             else dataclasses.replace(probe, dtype=self._precision or "float32")
         )
-        inputs = draw_inputs(substrate, cast, self._device)
+        inputs = self._edges.drawn(cast)
         result = Flattened(self._function, self._device)
         # `_schema` omits the precision of the substrate's launcher, so that the allowance depends only on the
         # precision that the candidate uses.
