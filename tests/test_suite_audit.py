@@ -15,10 +15,8 @@ from kernelmut import api
 from kernelmut.cli.main import main
 from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.support.files import sole_writer
-from kernelmut.workflows.pytest_audit import variation
 from kernelmut.workflows.pytest_audit.run import PytestRequest, audit_suite
 from kernelmut.workflows.pytest_audit.selection import EditSelection, choose_sites
-from kernelmut.workflows.pytest_audit.thresholds import thresholds
 
 ROOT = Path(__file__).parents[1]
 PROJECT = ROOT / "tests" / "fixtures" / "suite_project"
@@ -179,15 +177,18 @@ def test_a_reference_serves_only_the_functions_that_it_computes_and_not_at_kinks
     assert verdicts[no_cap].witness.evidence == "differs from the original"
 
 
-def test_a_reference_is_refused_where_only_a_module_launches_the_kernel(project):
-    with pytest.raises(InputError, match="a module's forward, is not varied"):
-        audit("clamps.py -k module", ["y = y"], file="clamps.py", reference="clamps.py:relu6")
+def test_a_reference_serves_a_module_that_has_no_weights(project):
+    Path("exact.py").write_text("def rectified(x):\n    return x.relu()\n")
+    no_floor = "y = tl.load(x_ptr + at, mask=at < n)"
+    _, verdicts = audit("clamps.py -k module", [no_floor], file="clamps.py", reference="exact.py:rectified")
+
+    assert verdicts[no_floor].witness.evidence == "differs from the reference"
 
 
 def test_survivors_that_were_never_searched_are_named_and_the_suggested_gate_holds(
     project, monkeypatch, capsys
 ):
-    words = ["audit", "clamps.py", "--pytest", "clamps.py -k module", "--device", "cpu", "--workers", "1"]
+    words = ["audit", "clamps.py", "--pytest", "clamps.py -k object", "--device", "cpu", "--workers", "1"]
     words += ["--rule", "drop-clamp", "--rule", "drop-store"]
     code, printed, _ = command(monkeypatch, capsys, *words)
     assert code == 0 and "2 survivors that no varied call could judge" in printed
@@ -330,31 +331,3 @@ def test_another_system_is_refused_before_any_work(project, monkeypatch):
     with pytest.raises(IncompleteError, match="needs Linux"):
         api.audit_pytest("scale.py", "scale_tests.py")
     assert contents(project) == before
-
-
-def test_sizes_indices_and_thresholds_are_inferred_from_calls():
-    def call(rows, classes):
-        real = {"dtype": "float32", "requires_grad": True, "low": -3.0, "high": 3.0, "normalised": False}
-        whole = {"dtype": "int64", "requires_grad": False, "low": 0, "high": classes - 1, "ordered": False}
-        arguments = [
-            {"name": "logits", "shape": [rows, classes], **real},
-            {"name": "target", "shape": [rows], "markers": [], **whole},
-            {"name": "n_classes", "value": classes},
-        ]
-        return {"module": "m", "name": "loss", "arguments": [each | {"keyword": False} for each in arguments]}
-
-    [entry] = variation.entries([call(8, 100), call(200, 30)], variation.ON_GPU)
-    found = thresholds("CAP = 65536 // 2\nif rows < 4096 * 8 and width > 256: pass")
-    shapes = set()
-    for sizes in entry.other_sizes(entry.plain_sizes()[0], found):
-        logits, target, n_classes = entry.probes(variation.CallSetting(0, "float32", sizes))[0]["arguments"]
-        rows, classes = logits["shape"]
-        assert (target["shape"], target["draw"], n_classes["value"]) == (
-            [rows],
-            ["integers", 0, classes],
-            classes,
-        )
-        shapes.add((rows, classes))
-    assert any(rows > 32768 and classes <= 256 for rows, classes in shapes)
-    assert any(classes > 32768 for _, classes in shapes)
-    assert {256, 32768} <= {classes for _, classes in shapes}

@@ -51,7 +51,9 @@ def _detail(audit: PytestAudit) -> Iterator[RenderableType]:
     if audit.emulates_cuda:
         yield text("The suite asks for CUDA, which was emulated on the CPU.")
     if audit.held_fixed:
-        yield text(f"Integer tensors of unknown role kept their values: {some_of(audit.held_fixed)}.")
+        yield text(
+            f"Held fixed, with the sizes that these integers may refer to: {some_of(audit.held_fixed)}."
+        )
     if audit.reused:
         yield text(f"The results of {count(audit.reused, 'mutant')} were reused from an earlier audit.")
     elif audit.why_not_reused:
@@ -149,8 +151,8 @@ def _unsearched(audit: PytestAudit) -> Iterator[RenderableType]:
         return
     yield heading(f"{count(len(survivors), 'survivor')} that no varied call could judge")
     yield text(
-        "Calls are varied at a public function or an autograd function that a test calls with tensors and"
-        " plain values, and not at a method such as a module's forward. Only real tensors can be witnesses."
+        "A call is varied if its arguments are tensors and plain values, and the original gives finite,"
+        " repeatable tensors for it. Complex results, and stray writes that change none, are not compared."
     )
     yield from _some_edits(survivors)
 
@@ -218,5 +220,6 @@ def added_tests_view(added: AddedTests) -> Iterator[RenderableType]:
     yield text(
         f"Wrote {count(len(added.tests), 'test')} for {count(added.witnessed, 'survivor')} to {added.out}"
     )
+    yield text(f"They import {added.helpers}, so commit that too.")
     if "regression values" in added.expected:
         yield text("They hold regression values: what the code gives now, which nothing shows to be right.")

@@ -137,7 +137,7 @@ def _notes(audit: PytestAudit, missed: Sequence[EditResult], folder: Path) -> It
     if audit.emulates_cuda:
         yield "The suite asks for CUDA, which was emulated on the CPU."
     if audit.held_fixed:
-        yield f"Integer tensors of unknown role kept their values: {some_of(audit.held_fixed)}."
+        yield f"Held fixed, with the sizes that these integers may refer to: {some_of(audit.held_fixed)}."
     for why in ("failing", "flaky"):
         if tests := audit.tests.left_out.get(why):
             yield f"Left out as {why}: {some_of(tests)}."

@@ -6,18 +6,40 @@ from collections.abc import Iterator, Mapping, Sequence
 from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall
 
 Slot = tuple[int, int]
-"""A place in a call that holds a size: an argument's position, and an axis or -1 for an integer argument."""
+"""A place in a call that holds a size: an argument's position, and an axis.
+
+The axis is -1 for an integer argument, and -2, -3 and so on for the items of a shape.
+"""
+_REALS = ("float64", "float32", "float16", "bfloat16")
+
+
+def is_real(argument: Argument) -> bool:
+    """Whether an argument is a tensor of floats that are wider than a byte."""
+    return argument.get("dtype") in _REALS
+
+
+def is_code(argument: Argument) -> bool:
+    """Whether an argument is a tensor of 8-bit floats, or of integers that refer to nothing."""
+    return "shape" in argument and not (
+        is_real(argument) or "related" in argument or argument["dtype"] == "bool"
+    )
 
 
 def main_tensor(call: RecordedCall) -> Argument:
     """A call's first tensor of the highest rank, preferring floats."""
-    tensors = [each for each in call["arguments"] if "shape" in each]
+    tensors = [each for each in call["arguments"] if "shape" in each and "related" not in each]
+    tensors = [each for each in tensors if "role" not in each] or tensors
     return max(tensors, key=lambda each: ("float" in each["dtype"], len(each["shape"])), default=Argument())
 
 
 def slots_of(call: RecordedCall) -> Iterator[tuple[Slot, int]]:
-    """Each size in a call, with its place: an axis of a tensor, or a whole-number argument."""
+    """Each size in a call, with its place: an axis of a tensor that has no role, or a whole number."""
     for at, argument in enumerate(call["arguments"]):
+        if "related" in argument:
+            continue
+        for item, size in enumerate(argument.get("items", ()) if "shape" in argument["name"] else ()):
+            if type(size) is int:
+                yield (at, -2 - item), size
         if type(argument.get("value")) is int:
             yield (at, -1), argument["value"]
         for axis, size in enumerate(argument.get("shape", ())):
@@ -62,6 +84,8 @@ def with_a_batch(calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int]
     batched = [
         (at, 0)
         for at, each in enumerate(arguments)
-        if each.get("shape") and (len(each["shape"]) == rank or "float" not in each["dtype"])
+        if each.get("shape")
+        and not {"related", "role"} & each.keys()
+        and (len(each["shape"]) == rank or "float" not in each["dtype"])
     ]
     return dict.fromkeys(batched, len(set(dimension_of.values()))) | dict(dimension_of)

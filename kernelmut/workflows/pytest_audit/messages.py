@@ -16,6 +16,8 @@ Line = tuple[str, int]
 """A file's real path, and a line number in it."""
 Sample = tuple[int, float | int, float | int]
 """A flat index into an output, the value there, and the error that is allowed."""
+HELD, DERIVED = "held", "derived"
+"""The `related` of an integer tensor of unknown role, and of an argument computed from another."""
 
 
 class MutantEdit(TypedDict):
@@ -39,6 +41,7 @@ class EntryDefinition(TypedDict):
     """The name that callers use, such as `Norm.apply`. None for `backward`, which is not called directly."""
     skip: int
     """How many leading parameters, such as `ctx`, the caller does not pass."""
+    is_method: bool
 
 
 class ReferenceImport(TypedDict):
@@ -79,13 +82,21 @@ class WorkerRole(TypedDict):
 
 
 class Argument(TypedDict, total=False):
-    """One argument of a call. It has a `value`, `items`, a `type` for a dtype, or a `shape` for a tensor."""
+    """One argument of a call. It has a `value`, `items`, a `type` for a dtype, `device` or a `shape`."""
 
     name: str
     keyword: bool
+    positional: bool
+    """Whether it cannot be passed by name."""
+    default: bool
+    """Whether it has its parameter's default value."""
+    role: Literal["init", "state"]
+    """In a method's call: whether it goes to the constructor, or is set on the object by its dotted name."""
     value: Any
     items: list[Any]
+    is_list: bool
     type: str
+    device: bool
     shape: list[int]
     dtype: str
     requires_grad: bool
@@ -93,8 +104,14 @@ class Argument(TypedDict, total=False):
     low: float
     high: float
     normalised: bool
-    markers: list[str]
-    ordered: bool
+    holds_data: bool
+    """Whether its values differed and were finite, unlike those of a buffer that is only written to."""
+    order: list[int]
+    """Its axes from the outermost in memory, if it was a permuted view."""
+    related: str
+    """The kind of its role, such as `offsets`, or `HELD` or `DERIVED`."""
+    values: list[int]
+    """The values of a tensor that is `HELD`."""
     # How a varied tensor is drawn, in the terms of `standalone.tensor`.
     draw: list[Any]
     seed: int
@@ -112,6 +129,12 @@ class RecordedCall(TypedDict):
     arguments: list[Argument]
     folder: NotRequired[str]
     """The folder from which the module is imported."""
+    method: NotRequired[str]
+    """The method's own name, if the call needs an object. `name` then starts with the class's."""
+    roles: NotRequired[dict[str, dict[str, Any]]]
+    """The fields of each argument's role, by `key_of`."""
+    within: NotRequired[list[str]]
+    """The recorded calls that made this one, by `title_of`. It is varied only if they cannot be."""
 
 
 class VariedCall(RecordedCall):
@@ -119,6 +142,22 @@ class VariedCall(RecordedCall):
 
     strided: bool
     key: str
+    resizable: NotRequired[bool]
+    """Whether its sizes are independent of each other, and of its integers' values."""
+
+
+def key_of(argument: Argument) -> str:
+    """A name that no other argument of the call has."""
+    return {"init": "init.", "state": "self.", "": ""}[argument.get("role", "")] + argument["name"]
+
+
+def title_of(call: RecordedCall) -> str:
+    return f"{call['module']}:{call['name']}"
+
+
+def is_public(call: RecordedCall) -> bool:
+    """Whether a call is of a public function or an autograd function, and not of a method."""
+    return "method" not in call and not call["name"].rpartition(".")[2].startswith("_")
 
 
 class CallEffects(TypedDict):
@@ -241,6 +280,12 @@ class GatesAnswer(WorkerAnswer, total=False):
     gates: list[CallGate | None]
 
 
+class RelatedAnswer(WorkerAnswer, total=False):
+    """The answer to `DrawRelated`: for each pattern, what changes in each argument that has a role."""
+
+    drawn: list[dict[str, Argument] | None]
+
+
 class CallAnswer(WorkerAnswer, total=False):
     """The answer to `RunCall`. With the outcome `failed`, the call is a witness."""
 
@@ -286,6 +331,15 @@ class RunTest(Request[RunTestAnswer]):
 
 
 @dataclass(frozen=True)
+class DrawRelated(Request[RelatedAnswer]):
+    """Draw the arguments that have these roles to suit the others' shapes, for each pattern and seed."""
+
+    roles: dict[str, dict[str, Any]]
+    arguments: list[Argument]
+    patterns: list[tuple[str, int]]
+
+
+@dataclass(frozen=True)
 class MeasureGates(Request[GatesAnswer]):
     """Run the original on these calls, to get a `CallGate` for each. The first has ordinary values."""
 
@@ -322,10 +376,12 @@ class TrialRecord(TypedDict):
 
 
 class SearchRecord(TypedDict):
-    """The result of the witness search on one survivor. The last three keys are set only with a witness."""
+    """The result of the witness search on one survivor. The optional keys are set only with a witness."""
 
     outcome: AnswerKind
     tried: int
     call: NotRequired[VariedCall]
     gate: NotRequired[CallGate]
     finding: NotRequired[CallAnswer]
+    changed: NotRequired[list[str]]
+    """What the call changes in one that the suite made."""

@@ -4,22 +4,25 @@ import itertools
 import json
 from collections.abc import Mapping, Sequence
 
-from kernelmut.workflows.pytest_audit.dimensions import Slot
-from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall
+from kernelmut.workflows.pytest_audit.dimensions import Slot, is_real
+from kernelmut.workflows.pytest_audit.messages import DERIVED, Argument, RecordedCall
+from kernelmut.workflows.pytest_audit.related import held_in
 
 
 def chosen_options(
-    calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int], most: int
+    calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int], most: int, group_sizes: Sequence[int]
 ) -> list[RecordedCall]:
     """Calls whose options to try: recorded ones that cover most pairs of options, and variations of them.
 
-    The call with the most options switched on comes first.
+    The call with the most options switched on comes first. Among calls with equal options, the earliest is
+    taken. `group_sizes` are the positions of options that divide a size into groups.
     """
-    markers = {name for call in calls for each in call["arguments"] for name in each.get("markers", ())}
 
     def traits(call: RecordedCall) -> tuple[str, ...]:
         return tuple(
-            "" if (at, -1) in dimension_of or each["name"] in markers else _trait(each)
+            ""
+            if {(at, -1), (at, -2)} & dimension_of.keys() or each.get("related") == DERIVED
+            else _trait(each)
             for at, each in enumerate(call["arguments"])
         )
 
@@ -50,6 +53,10 @@ def chosen_options(
         elif fixed[at] and type(value) is bool:
             options.append(_changed(options[0], {at: not value}))
     options[1:1] = [_changed(options[0], unusual), chosen[0]]
+    # A kernel's tile may have to lie within one group, so a group grows and never shrinks.
+    for at in group_sizes:
+        if type(value := options[0]["arguments"][at].get("value")) is int and not held_in(options[0]):
+            options.insert(1, _changed(options[0], {at: 2 * value}))
     if not any(each.get("requires_grad") for call in calls for each in call["arguments"]):
         options.insert(1, _differentiated(options[0]))
     return list({json.dumps(each): each for each in options}.values())
@@ -57,6 +64,8 @@ def chosen_options(
 
 def _trait(argument: Argument) -> str:
     if "shape" in argument:
+        if "values" in argument:
+            return json.dumps(argument["values"])
         return "differentiated" if argument["requires_grad"] else "tensor"
     value = argument.get("value", argument.get("items"))
     return "float" if type(value) is float and value not in (0, 1) else json.dumps(value)
@@ -72,16 +81,13 @@ def _differentiated(call: RecordedCall) -> RecordedCall:
 
     This lets the search run a backward pass that the suite never runs.
     """
-    arguments = [
-        each | {"requires_grad": True} if "float" in each.get("dtype", "") else each
-        for each in call["arguments"]
-    ]
+    arguments = [each | {"requires_grad": True} if is_real(each) else each for each in call["arguments"]]
     return {**call, "arguments": arguments} if call["name"].endswith(".apply") else call
 
 
 def _changed(call: RecordedCall, values: Mapping[int, object]) -> RecordedCall:
     arguments = [
-        each if values.get(at) is None else each | {"value": values[at]}
+        each if values.get(at) is None else each | {"value": values[at], "default": False}
         for at, each in enumerate(call["arguments"])
     ]
     return {**call, "arguments": arguments}

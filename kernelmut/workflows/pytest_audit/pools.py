@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from kernelmut.errors import InputError
 from kernelmut.support import hashing
-from kernelmut.workflows.pytest_audit import scoring, variation
+from kernelmut.workflows.pytest_audit import related, scoring, variation
 from kernelmut.workflows.pytest_audit.baseline import SuiteTest
 from kernelmut.workflows.pytest_audit.gates import GateStore
 from kernelmut.workflows.pytest_audit.journal import Journal
-from kernelmut.workflows.pytest_audit.messages import ReferenceImport
-from kernelmut.workflows.pytest_audit.probes import Pool, build_pool, functions_of
+from kernelmut.workflows.pytest_audit.messages import ReferenceImport, key_of, title_of
+from kernelmut.workflows.pytest_audit.probes import Pool, build_pool, functions_of, is_comparable
 from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers
 
@@ -31,15 +31,16 @@ class Pools:
         self._reference = reference["name"] if reference else None
         self._referenced: set[str] | None = None
         self._entries = variation.entries([call for test in tests for call in test.calls], budget)
-        self._files: dict[tuple[str, str], set[str]] = defaultdict(set)
+        self._files: dict[str, set[str]] = defaultdict(set)
         for test in tests:
             files = {file for file, _ in test.reach.everything}
             for call in test.calls:
-                self._files[call["module"], call["name"]] |= files
-        if reference and not self._entries:
+                self._files[title_of(call)] |= files
+        if reference and not any(map(is_comparable, self._entries)):
             raise InputError(
                 f"{self._reference} has no call to be compared on. The tests must reach a kernel"
-                " through a function or a method that takes tensors and plain values"
+                " through a function that takes tensors and plain values: a reference would not get the"
+                " weights or options of a module"
             )
 
     def must_compare(self, sources: Mapping[str, str]) -> bool:
@@ -56,13 +57,16 @@ class Pools:
             slot.replace()
         if self._reference and self._referenced is None:
             self._referenced = functions_of(self._reference, self._entries, self._workers, self._store)
-        entries = [each for each in self._entries if self._files[each.module, each.name] & sources.keys()]
-        pool = build_pool(self._workers, self._store, entries, self._referenced or (), sources)
+        entries = [each for each in self._entries if self._files[each.title] & sources.keys()]
+        pool = build_pool(self._workers, self._store, entries, self._referenced or (), sources, survivors)
         probes = [probe for probes in pool for probe in probes]
+        held = {f"{key_of(e)} in {p.call['name']}" for p in probes for e in related.held_in(p.call)}
+        for name in held - self._journal.all("held fixed").keys():
+            self._journal.put("held fixed", name, True)
         for probe in probes:
             if probe.gate["disagrees"]:
                 self._journal.put("disagreement", probe.call["key"], scoring.described(probe.call))
-        compared = [entry.name for entry in entries if entry.name in (self._referenced or ())]
+        compared = [entry.name for entry in entries if entry.title in (self._referenced or ())]
         if compared and not any(probe.gate["by_reference"] for probe in probes):
             raise InputError(
                 f"{self._reference} must take the arguments of {' or '.join(dict.fromkeys(compared))},"

@@ -1,15 +1,18 @@
 """Build the pool of varied calls that the original accepts. Every mutant is searched with the same pool."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from kernelmut.support import hashing
+from kernelmut.workflows.pytest_audit import related
 from kernelmut.workflows.pytest_audit.gates import GateStore
-from kernelmut.workflows.pytest_audit.messages import CallGate, VariedCall
-from kernelmut.workflows.pytest_audit.sites import Reach
+from kernelmut.workflows.pytest_audit.messages import CallGate, VariedCall, is_public
+from kernelmut.workflows.pytest_audit.sites import MutantSite, Reach
 from kernelmut.workflows.pytest_audit.thresholds import Thresholds, thresholds
 from kernelmut.workflows.pytest_audit.variation import CallSetting, EntryFunction
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
+_DRAWING_SECONDS = 60.0
 _MOST_REGIMES = 2
 _OPTIONS_BEFORE_SIZES = 4
 
@@ -33,24 +36,41 @@ def build_pool(
     entries: Sequence[EntryFunction],
     referenced: Collection[str],
     sources: Mapping[str, str],
+    survivors: Sequence[MutantSite],
 ) -> Pool:
     """Vary the recorded calls, and keep those that the original accepts.
 
-    `referenced` names the functions that the user's reference computes. `sources` are the files to reach.
+    `referenced` has the titles of the functions that the user's reference computes. `sources` are the files
+    to reach. A method, a private function or an inner call is varied only for `survivors` that no other
+    call reaches.
     """
     pool: Pool = []
-    never_valid: dict[str, list[CallProbe]] = {entry.name: [] for entry in entries}
-    for entry in sorted(entries, key=lambda entry: entry.name not in referenced):
-        gate = _Gate(workers, store, entry, by_reference=entry.name in referenced)
+    never_valid: dict[str, list[CallProbe]] = {entry.title: [] for entry in entries}
+    covered: set[str] = set()
+    forms: set[object] = set()
+    for entry in sorted(entries, key=lambda entry: entry.title not in referenced):
+        first, known = entry.calls[0], _lines(pool)
+        if all(covered.intersection(call.get("within", ())) for call in entry.calls):
+            covered.add(entry.title)
+            continue
+        # The same lines may do other things for other roles, as for packed and for padded sequences.
+        is_new_form = bool(kinds := related.kinds_of(first)) and (entry.title, kinds) not in forms
+        is_main = entry.title in referenced or (is_public(first) and not first.get("within"))
+        waiting = [site for site in survivors if not site.is_in(known)]
+        if not (is_main or waiting or is_new_form):
+            continue
+        gate = _Gate(workers, store, entry, by_reference=entry.title in referenced and is_comparable(entry))
         plain, probes = gate.first_valid()
         if not plain:
-            never_valid.get(entry.name, []).extend(probes)
+            never_valid.get(entry.title, []).extend(probes)
             continue
-        never_valid.pop(entry.name, None)
+        never_valid.pop(entry.title, None)
+        covered.add(entry.title)
+        forms.add((entry.title, kinds))
         # Skip a function that reaches no new lines, as when an earlier function calls it.
-        lines = _lines([probes])
-        if any(file in sources for file, _ in lines - _lines(pool)):
-            files = sorted({file for file, _ in lines} & sources.keys())
+        files = sorted({file for file, _ in _lines([probes])} & sources.keys())
+        new = frozenset(line for line in _lines([probes]) - known if line[0] in sources)
+        if (files and is_new_form) or (new and (is_main or any(site.is_in(new) for site in waiting))):
             pool += [probes, *_around(plain, probes, gate, thresholds(*(sources[file] for file in files)))]
     # The `never_valid` calls can be no witness, but may show that the original disagrees with its reference.
     return [probes for probes in (*pool, *never_valid.values()) if probes]
@@ -64,9 +84,19 @@ class _Gate:
     store: GateStore
     entry: EntryFunction
     by_reference: bool
+    _tried: set[str] = field(default_factory=set)
 
     def taken(self, settings: Sequence[CallSetting]) -> Pool:
-        return self.workers.map(self._taken_at, settings)
+        """The accepted probes of each setting. One that gives the same calls as an earlier one has none."""
+        new = []
+        for setting in settings:
+            if (
+                key := hashing.digest(self.entry.arguments(setting), setting.has_empty_segments)
+            ) not in self._tried:
+                self._tried.add(key)
+                new.append(setting)
+        found = dict(zip(new, self.workers.map(self._taken_at, new), strict=True))
+        return [found.get(setting, []) for setting in settings]
 
     def first_valid(self) -> tuple[CallSetting | None, list[CallProbe]]:
         """The first simple setting that has a valid probe, with its probes.
@@ -85,7 +115,10 @@ class _Gate:
         return None, invalid
 
     def _taken_at(self, slot: WorkerSlot, setting: CallSetting) -> list[CallProbe]:
-        calls = self.entry.probes(setting)
+        if not (
+            calls := self.entry.probes(setting, lambda request: slot.ask(request, None, _DRAWING_SECONDS))
+        ):
+            return []
         answer = self.store.measure(slot, calls, by_reference=self.by_reference)
         pairs = zip(calls, answer.get("gates", ()), strict=False)
         found = [CallProbe(call, each, Reach.of(each)) for call, each in pairs if each]
@@ -97,19 +130,28 @@ class _Gate:
 def functions_of(
     reference: str, entries: Sequence[EntryFunction], workers: PytestWorkers, store: GateStore
 ) -> set[str]:
-    """The functions to compare with the reference: those that have its name or give its values."""
-    names = {entry.name for entry in entries}
-    if len(names) == 1:
-        return names
-    found = names & {reference}
+    """The titles of the functions that have the reference's name, or give its values."""
+    entries = [entry for entry in entries if is_comparable(entry)]
+    titles = {entry.title for entry in entries}
+    if len(titles) == 1:
+        return titles
+    found = {entry.title for entry in entries if entry.name == reference}
     for entry in entries:
-        if entry.name not in found:
+        if entry.title not in found:
             plain, probes = _Gate(workers, store, entry, by_reference=True).first_valid()
             gates = [probe.gate for probe in probes if probe.gate["by_reference"]]
             if plain and gates and not any("values" in gate["disagrees"] for gate in gates):
-                found.add(entry.name)
-    workers.note(f"{reference} is the reference of {', '.join(sorted(found or names))}")
-    return found or names
+                found.add(entry.title)
+    found = found or {entry.title for entry in entries if is_public(entry.calls[0])} or titles
+    workers.note(f"{reference} is the reference of {', '.join(sorted(found))}")
+    return found
+
+
+def is_comparable(entry: EntryFunction) -> bool:
+    """Whether a reference could stand for a function. It would not get a method's weights or options."""
+    first = entry.calls[0]
+    of_the_object = [each for each in first["arguments"] if "role" in each and each["name"] != "training"]
+    return not (first.get("within") or of_the_object)
 
 
 def _around(plain: CallSetting, probes: list[CallProbe], gate: _Gate, limits: Thresholds) -> Pool:
@@ -120,6 +162,7 @@ def _around(plain: CallSetting, probes: list[CallProbe], gate: _Gate, limits: Th
     varied = _varied(entry, plain, dtypes)
     first = [
         *sized[:2],
+        *[replace(plain, has_empty_segments=True)] * related.is_packed(entry.calls[0]),
         *varied[:_OPTIONS_BEFORE_SIZES],
         *sized[2:4],
         *varied[_OPTIONS_BEFORE_SIZES:],

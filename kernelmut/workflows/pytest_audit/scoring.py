@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelmut.mutation.rule import FAMILIES
-from kernelmut.workflows.pytest_audit.messages import Argument, SearchRecord, TrialRecord, VariedCall
+from kernelmut.workflows.pytest_audit.messages import Argument, SearchRecord, TrialRecord, VariedCall, key_of
 from kernelmut.workflows.pytest_audit.results import (
     CLASSES,
     CallWitness,
@@ -15,6 +15,8 @@ from kernelmut.workflows.pytest_audit.results import (
     RejectedRewrite,
 )
 from kernelmut.workflows.pytest_audit.sites import MutantSite
+
+_SHOWN_VALUES = 12
 
 
 def verdict(
@@ -101,14 +103,17 @@ def described(call: VariedCall) -> str:
 
 
 def _argument(argument: Argument) -> str:
+    name = key_of(argument)
+    if "type" in argument:
+        return f"{name}=torch.{argument['type']}"
+    if "device" in argument:
+        return f"{name}=device"
     if "shape" not in argument:
-        value = (
-            f"torch.{argument['type']}"
-            if "type" in argument
-            else repr(argument.get("items", argument.get("value")))
-        )
-        return f"{argument['name']}={value}"
+        return f"{name}={argument.get('items', argument.get('value'))!r}"
     kind, *bounds = argument["draw"]
+    if kind == "given":
+        values = ", ".join(map(str, bounds[:_SHOWN_VALUES])) + ", ..." * (len(bounds) > _SHOWN_VALUES)
+        return f"{name}={argument['dtype']}{argument['shape']} {{{values}}}"
     words = [
         f"{argument['dtype']}[{', '.join(map(str, argument['shape']))}]",
         f"in [{bounds[0]:g}, {bounds[1]:g})" if bounds else kind * (kind != "normal"),
@@ -117,4 +122,4 @@ def _argument(argument: Argument) -> str:
         *argument["then"],
         "strided" * bool(argument["strides"]),
     ]
-    return f"{argument['name']}={' '.join(filter(None, words))}"
+    return f"{name}={' '.join(filter(None, words))}"

@@ -8,25 +8,34 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from kernelmut.support import hashing
+from kernelmut.workflows.pytest_audit import related
 from kernelmut.workflows.pytest_audit.dimensions import (
     Slot,
     dimensions_of,
+    is_real,
     main_tensor,
     slots_of,
     with_a_batch,
 )
-from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall, VariedCall
+from kernelmut.workflows.pytest_audit.messages import (
+    Argument,
+    RecordedCall,
+    VariedCall,
+    is_public,
+    key_of,
+    title_of,
+)
 from kernelmut.workflows.pytest_audit.options import chosen_options
+from kernelmut.workflows.pytest_audit.ratios import SizeRelations, Sizes
 from kernelmut.workflows.pytest_audit.thresholds import Thresholds
 
-Sizes = tuple[int, ...]
-"""The size of each dimension."""
-
-_MARKER = 2
 _HALVES = ("float16", "bfloat16")
+_EXACT_IN_FP32 = 2**24
+_SUMMARY = ("low", "high", "normalised", "order", "values")
+"""The keys of a recorded tensor that a varied one has no use for."""
 
 
 class _Values(NamedTuple):
@@ -41,17 +50,19 @@ class _Values(NamedTuple):
     """Whether every tensor of the main tensor's rank gets both signs, as the gate input of a GLU needs."""
     keeps_signs: bool = False
     """Whether a tensor keeps the one sign that the suite gave it."""
+    pattern: str = "ordinary"
+    """How segments are sized and indices are drawn, as `worker/related/drawing.py` names it."""
 
 
 _VALUES = (
     _Values(keeps_signs=True),
-    _Values(),
-    _Values(offset=3.0),
-    _Values(scale=2.0**-10),
+    _Values(pattern="uneven"),
+    _Values(offset=3.0, pattern="equal"),
+    _Values(scale=2.0**-10, pattern="mixed"),
     _Values(scale=8.0, of_all=True),
-    _Values(offset=-30.0),
+    _Values(offset=-30.0, pattern="mixed"),
     _Values(scale=300.0),
-    _Values("ties"),
+    _Values("ties", pattern="uneven"),
     _Values(strided=True, keeps_signs=True),
     _Values(signs_of_all=True),
 )
@@ -69,10 +80,18 @@ class Budget(NamedTuple):
     wide_row: int
     few_values_above: tuple[int, int]
     """The element and row counts above which a setting is slow, and so gets fewer kinds of values."""
+    most_elements: int
+    """The limit on elements for a call that needs sizes like those that the suite gave it."""
+    tokens: int
+    """The ordinary length of packed sequences together."""
 
 
-ON_GPU = Budget(2**22, 2**18, ("float64", "float32", *_HALVES), 12, (5, 3, 2), 301, 1024, (2**16, 2**16))
-ON_INTERPRETER = Budget(2**12, 40, ("float64", "float32", "float16"), 4, (3, 2), 11, 64, (2**12, 8))
+ON_GPU = Budget(
+    2**22, 2**18, ("float64", "float32", *_HALVES), 12, (5, 3, 2), 301, 1024, (2**16, 2**16), 2**24, 150
+)
+ON_INTERPRETER = Budget(
+    2**12, 40, ("float64", "float32", "float16"), 4, (3, 2), 11, 64, (2**12, 8), 2**16, 13
+)
 """The budget of varied calls on the interpreter, which is slow and has no true bfloat16."""
 
 
@@ -84,38 +103,46 @@ class CallSetting:
     """An index into `EntryFunction.options`."""
     dtype: str
     sizes: Sizes
+    has_empty_segments: bool = False
 
 
 def entries(calls: Sequence[RecordedCall], budget: Budget) -> list["EntryFunction"]:
-    """Group recorded calls by function, autograd functions first.
-
-    A function whose tensors cannot be drawn at random is left out.
-    """
+    """Group recorded calls by function. Autograd and public functions come first, and inner calls last."""
     grouped = defaultdict(list)
     for call in calls:
-        grouped[call["module"], call["name"]].append(call)
+        grouped[title_of(call), len(call.get("within", ()))].append(call)
+
+    def rank(key: tuple[str, int]) -> tuple[object, ...]:
+        return key[1], not is_public(grouped[key][0]), not key[0].endswith(".apply"), -len(grouped[key]), key
+
     found = []
-    for key in sorted(grouped, key=lambda key: (not key[1].endswith(".apply"), -len(grouped[key]), key)):
-        by_ranks = defaultdict(list)
+    for key in sorted(grouped, key=rank):
+        by_form = defaultdict(list)
         for call in grouped[key]:
-            by_ranks[len(main_tensor(call).get("shape", ()))].append(call)
-        for alike in sorted(by_ranks.values(), key=len, reverse=True):
+            names = tuple(map(key_of, call["arguments"]))
+            if not related.held_in(call) or _elements(call) <= budget.most_elements:
+                by_form[len(main_tensor(call).get("shape", ())), names, related.kinds_of(call)].append(call)
+        for alike in sorted(by_form.values(), key=len, reverse=True):
+            if related.kinds_of(alike[0]):
+                # Prefer a small example in which few sizes are equal by chance.
+                alike.sort(key=lambda call: (sum(map(len, related.ties_of(call))), _elements(call)))
             # Two axes of a tensor may be equal by chance or by need, so both groupings are tried.
             loose, square = dimensions_of(alike, square=False), dimensions_of(alike, square=True)
-            readings = [with_a_batch(alike, loose), loose, square]
+            takes_batch = not (related.is_packed(alike[0]) or related.held_in(alike[0]))
+            readings = [with_a_batch(alike, loose) if takes_batch else loose, loose, square]
             distinct = [each for at, each in enumerate(readings) if each not in readings[:at]]
             found += [EntryFunction(alike, each, budget) for each in distinct]
-    return [entry for entry in found if entry.can_be_drawn]
+    return found
 
 
 class EntryFunction:
-    """Makes the varied calls of one function, from recorded calls whose main tensors have the same rank."""
+    """Makes the varied calls of one function, from recorded calls with the same arguments, rank and roles."""
 
     def __init__(
         self, calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int], budget: Budget
     ) -> None:
-        self._calls, self._budget = calls, budget
-        self.module, self.name = calls[0]["module"], calls[0]["name"]
+        self.calls, self._budget = calls, budget
+        self.title, self.name = title_of(calls[0]), calls[0]["name"]
         self._dimension_of = dimension_of
         self._count = len(set(self._dimension_of.values()))
         self._main = calls[0]["arguments"].index(main_tensor(calls[0])) if main_tensor(calls[0]) else 0
@@ -123,37 +150,31 @@ class EntryFunction:
         self._axes = [
             self._dimension_of[slot] for at in axes if (slot := (self._main, at)) in self._dimension_of
         ]
-        self.options = chosen_options(calls, self._dimension_of, budget.options)
+        self._relations = SizeRelations(calls, dimension_of)
+        self._is_resizable = not (self._relations or related.kinds_of(calls[0]) or "method" in calls[0])
+        self.options = chosen_options(calls, dimension_of, budget.options, self._relations.group_sizes)
         recorded = {main_tensor(call).get("dtype", "") for call in calls}
         halves = _HALVES[::-1] if recorded & set(_HALVES) else ()
         self.dtypes = [each for each in ("float32", *halves) if each in budget.dtypes]
         self.dtypes += sorted(recorded.intersection(budget.dtypes) - set(self.dtypes))
 
-    @property
-    def can_be_drawn(self) -> bool:
-        """Whether the function's tensors can be drawn at random.
-
-        An integer tensor that was sorted in every call is taken for offsets, and cannot be.
-        """
-        ordered = defaultdict(list)
-        for at, argument in self._tensors():
-            if argument["shape"] and math.prod(argument["shape"]) > 1:
-                ordered[at].append(argument.get("ordered", False) and argument["low"] < argument["high"])
-        return bool(self._axes) and not any(map(all, ordered.values()))
-
     def plain_sizes(self) -> list[Sizes]:
         """Small sizes to try, ragged where possible. The last is the smallest that the suite used."""
-        smallest = min(self._calls, key=lambda call: math.prod(main_tensor(call)["shape"]))
-        sizes = self._sizes(37)
-        recorded = {
-            self._dimension_of[slot]: n for slot, n in slots_of(smallest) if slot in self._dimension_of
-        }
-        own = tuple(recorded.get(at, size) for at, size in enumerate(sizes))
-        widths = map(self._sizes, (38, 48, 64, own[self._axes[-1]]))
-        return self._affordable([sizes, *widths, (64,) * self._count, own])
+        of = self._dimension_of
+        smallest = min(self.calls, key=_elements)
+        recorded = {of[slot]: n for slot, n in slots_of(smallest) if slot in of}
+        own = tuple(recorded.get(at, 19) for at in range(self._count))
+        if not self._axes:
+            return [own]
+        widths = map(self._sizes, (37, 38, 48, 64, own[self._axes[-1]]))
+        found = [_with(each, self._for_roles()) for each in (*widths, (64,) * self._count, own)]
+        is_possible = _elements(smallest) <= self._budget.most_elements
+        return list(dict.fromkeys([*self._affordable(found), *[own] * is_possible]))
 
     def other_sizes(self, plain: Sizes, thresholds: Thresholds) -> list[Sizes]:
         """Further sizes: many rows, the widest row, and each dimension on either side of each threshold."""
+        if not self._axes:
+            return []
         first, last = self._axes[0], self._axes[-1]
         others = [at for at in range(self._count) if at not in self._axes]
         # A launcher's threshold applies to the row count, which is the product of the leading sizes.
@@ -174,82 +195,109 @@ class EntryFunction:
         found += [*wider_than(every), *(_with(plain, {at: 67}) for at in others)]
         for size in every:
             found += [_with(few_rows, {last: size}), _with(narrow, {first: size})]
+        if for_roles := self._for_roles():
+            # Longer sequences, and other numbers of them, with all else as it is.
+            longest = max(for_roles, key=for_roles.__getitem__)
+            lengths = (3 * size + 5 for size in (for_roles[longest], *every[:1]))
+            found[:0] = [_with(plain, {longest: size}) for size in lengths]
+            counts = ({at: n} for at, size in for_roles.items() for n in (1, 3 * size + 5) if at != longest)
+            found[4:4] = [_with(plain, each) for each in counts]
         return [each for each in self._affordable(found) if each != plain]
 
-    def probes(self, setting: CallSetting) -> list[VariedCall]:
-        """The varied calls of one setting. The first has ordinary values."""
-        shape, (elements, rows) = [setting.sizes[at] for at in self._axes], self._budget.few_values_above
+    def probes(self, setting: CallSetting, draw: related.Draw) -> list[VariedCall]:
+        """The varied calls of one setting, if its sizes allow any. The first has ordinary values."""
+        call, (elements, rows) = self.options[setting.options], self._budget.few_values_above
+        sizes = self._relations.fitted(call, setting.sizes)
+        shape = [sizes[at] for at in self._axes]
         is_slow = math.prod(shape) > elements or math.prod(shape[:-1]) > rows
-        probes = [self._probe(setting, values) for values in _VALUES[: 4 if is_slow else None]]
+        kinds = _VALUES[: 4 if is_slow else None]
+        if setting.has_empty_segments:
+            kinds = (kinds[0]._replace(pattern="empty"),)
+        drafts: Sequence[list[Argument] | None]
+        drafts = unrelated = [self.arguments(setting, values) for values in kinds]
+        if call.get("roles"):
+            # The strided call must have the values of the first.
+            patterns = [(each.pattern, 0 if each.strided else at) for at, each in enumerate(kinds)]
+            drafts = related.filled_in(call, unrelated, patterns, draw)
+        if not (drafts and drafts[0]):
+            return []
+        probes = [self._probe(call, each, values) for each, values in zip(drafts, kinds, strict=True) if each]
         return list({probe["key"]: probe for probe in probes}.values())
 
-    def _probe(self, setting: CallSetting, values: _Values) -> VariedCall:
-        call = self.options[setting.options]
-        markers = {name for _, argument in self._tensors() for name in argument.get("markers", ())}
+    def arguments(self, setting: CallSetting, values: _Values = _VALUES[0]) -> list[Argument]:
+        """The arguments of a varied call. Those with a role are yet to be drawn."""
+        call, of = self.options[setting.options], self._dimension_of
+        sizes, main = self._relations.fitted(call, setting.sizes), main_tensor(call)
+        dtypes = {main["dtype"]: setting.dtype} if is_real(main) else {}
         arguments = []
         for at, recorded in enumerate(call["arguments"]):
             argument = recorded.copy()
             if "shape" in recorded:
-                argument = self._tensor(
-                    at, recorded, setting, values, main_tensor(call)["dtype"], bool(markers)
-                )
-            elif (at, -1) in self._dimension_of:
-                argument["value"] = setting.sizes[self._dimension_of[at, -1]]
-            elif recorded["name"] in markers and values.draw == "ties":
-                argument["value"] = _MARKER
-            elif recorded.get("type") == main_tensor(call)["dtype"]:
-                argument["type"] = setting.dtype
+                argument = self._tensor(at, recorded, sizes, values)
+                argument["dtype"] = dtypes.get(recorded["dtype"], recorded["dtype"])
+            elif (at, -1) in of:
+                argument["value"] = sizes[of[at, -1]]
+            elif "items" in recorded:
+                slots = [(at, -2 - item) for item in range(len(recorded["items"]))]
+                pairs = zip(slots, recorded["items"], strict=True)
+                argument["items"] = [sizes[of[slot]] if slot in of else each for slot, each in pairs]
+            elif "type" in recorded:
+                argument["type"] = dtypes.get(recorded["type"], recorded["type"])
+            if argument != recorded or "related" in recorded:
+                argument.pop("default", None)
             arguments.append(argument)
-        varied = RecordedCall(**call)
-        varied["arguments"] = arguments
-        key = hashing.digest({**varied, "strided": values.strided})[:16]
-        return {**varied, "strided": values.strided, "key": key}
+        return arguments
 
-    def _tensor(
-        self,
-        at: int,
-        recorded: Argument,
-        setting: CallSetting,
-        values: _Values,
-        main_dtype: str,
-        has_markers: bool,
-    ) -> Argument:
-        shape = self._shape(at, recorded, setting.sizes)
+    def _probe(self, call: RecordedCall, arguments: list[Argument], values: _Values) -> VariedCall:
+        varied = VariedCall(
+            module=call["module"], name=call["name"], arguments=arguments, strided=False, key=""
+        )
+        if values.draw == "ties":
+            varied["arguments"] = related.ignoring_a_class(arguments)
+        if "folder" in call:
+            varied["folder"] = call["folder"]
+        if "method" in call:
+            varied["method"] = call["method"]
+        varied |= {"strided": values.strided, "resizable": self._is_resizable}
+        return varied | {"key": hashing.digest(varied)[:16]}
+
+    def _tensor(self, at: int, recorded: Argument, sizes: Sizes, values: _Values) -> Argument:
+        shape = self._shape(at, recorded, sizes)
         seen = [argument for position, argument in self._tensors() if position == at]
         low, high = min(each["low"] for each in seen), max(each["high"] for each in seen)
-        dtype, draw = recorded["dtype"], list[Any](["normal"])
-        scale, offset, then = 1.0, 0.0, []
-        is_peer = len(shape) == len(self._calls[0]["arguments"][self._main]["shape"])
+        draw, scale, offset, then = list[Any](["normal"]), 1.0, 0.0, []
+        is_peer = len(shape) == len(main_tensor(self.calls[0]).get("shape", ()))
         keeps_signs = values.keeps_signs or not (at == self._main or (is_peer and values.signs_of_all))
-        if "float" not in dtype:
-            bound = self._bound(at) if low >= 0 and dtype != "bool" else None
-            below = high + 1 if bound is None else setting.sizes[bound]
-            few = values.draw == "ties" and has_markers
-            draw = ["integers", low if bound is None else 0, min(below, low + 2 * _MARKER) if few else below]
-        else:
-            dtype = setting.dtype if dtype == main_dtype else dtype
-            if all(each["normalised"] and each["low"] < each["high"] for each in seen):
-                then = ["softmax"]
-            elif low == high != 0:
-                # A weight that the suite leaves at its initial value.
-                draw = ["between", *sorted((_short(low / 2), _short(2 * low)))]
-            elif (low >= 0 or high <= 0) and low < high and keeps_signs:
-                draw = ["between", _short(low + (high - low) / 16), _short(high - (high - low) / 16)]
-            elif values.of_all or at == self._main:
-                draw, scale, offset = [values.draw], values.scale, values.offset
-        strides = [2 * math.prod(shape[axis + 1 :]) for axis in range(len(shape))] if values.strided else []
-        return Argument(
-            name=recorded["name"],
-            keyword=recorded["keyword"],
-            requires_grad=recorded["requires_grad"],
+        if "related" in recorded:
+            draw = ["given", *recorded.get("values", ())]
+        elif "float" not in recorded["dtype"]:
+            draw = ["integers", max(low, -_EXACT_IN_FP32), min(high + 1, _EXACT_IN_FP32)]
+            if recorded["dtype"] == "int32" and max(-low, high) >= _EXACT_IN_FP32:
+                draw = ["bits"]
+        elif all(each["normalised"] and each["low"] < each["high"] for each in seen):
+            then = ["softmax"]
+        elif low == high != 0:
+            # A weight that the suite leaves at its initial value.
+            draw = ["between", *sorted((_short(low / 2), _short(2 * low)))]
+        elif low < high and (((low >= 0 or high <= 0) and keeps_signs) or not is_real(recorded)):
+            draw = ["between", _short(low + (high - low) / 16), _short(high - (high - low) / 16)]
+        elif is_real(recorded) and (values.of_all or at == self._main):
+            draw, scale, offset = [values.draw], values.scale, values.offset
+        order, step = list(range(len(shape))), 2 if values.strided and "float" in recorded["dtype"] else 1
+        # A tensor that was always a permuted view, such as a column-major weight, may have to be one.
+        if is_permuted := all("order" in each and len(each["order"]) == len(shape) for each in seen):
+            order = recorded["order"]
+        inner = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
+        strides = [step * math.prod(shape[axis] for axis in axes) for axes in inner]
+        kept = {key: value for key, value in recorded.items() if key not in _SUMMARY}
+        return cast(Argument, kept) | Argument(
             draw=draw,
             seed=at,
             scale=scale,
             offset=offset,
             then=then,
             shape=shape,
-            dtype=dtype,
-            strides=strides if "float" in dtype else [],
+            strides=strides if (step > 1 or is_permuted) and "related" not in recorded else [],
         )
 
     def _shape(self, at: int, recorded: Argument, sizes: Sizes) -> list[int]:
@@ -258,22 +306,14 @@ class EntryFunction:
             for axis, size in enumerate(recorded["shape"])
         ]
 
-    def _bound(self, at: int) -> int | None:
-        """The dimension that an integer tensor indexes: the smallest that always exceeds its values."""
-        slack: dict[int, float] = {}
-        for call in self._calls:
-            if "shape" in (argument := call["arguments"][at]):
-                for slot, size in slots_of(call):
-                    if slot in self._dimension_of:
-                        dimension = self._dimension_of[slot]
-                        room = size / (argument["high"] + 1) if size > argument["high"] else math.inf
-                        slack[dimension] = max(slack.get(dimension, 0), room + (slot[0] == at) / 2)
-        best = min(slack, key=slack.__getitem__, default=None)
-        return best if best is not None and slack[best] < math.inf else None
+    def _for_roles(self) -> dict[int, int]:
+        """The ordinary size of each dimension that holds sequences, tokens or pages."""
+        sizes = related.ordinary_sizes(self.options[0], self._budget.tokens)
+        return {self._dimension_of[slot]: n for slot, n in sizes.items() if slot in self._dimension_of}
 
     def _tensors(self) -> Iterator[tuple[int, Argument]]:
         return (
-            (at, each) for call in self._calls for at, each in enumerate(call["arguments"]) if "shape" in each
+            (at, each) for call in self.calls for at, each in enumerate(call["arguments"]) if "shape" in each
         )
 
     def _sizes(self, last: int) -> Sizes:
@@ -283,19 +323,30 @@ class EntryFunction:
         return _with(tuple(sizes), {self._axes[-1]: last})
 
     def _affordable(self, candidates: Sequence[Sizes]) -> list[Sizes]:
+        elements, rows = self._budget.elements, self._budget.rows
+        if self._relations or related.kinds_of(self.calls[0]):
+            # Related sizes may have no values much smaller than the suite's.
+            smallest = min(self.calls, key=_elements)
+            elements = max(elements, min(2 * _elements(smallest), self._budget.most_elements))
+            rows = max(rows, *(2 * math.prod(each.get("shape", ())[:-1]) for each in smallest["arguments"]))
+
         def fits(sizes: Sizes) -> bool:
+            call = self.options[0]
+            fitted = self._relations.fitted(call, sizes)
             shapes = [
-                self._shape(at, each, sizes)
-                for call in self.options
-                for at, each in enumerate(call["arguments"])
-                if "shape" in each
+                self._shape(at, each, fitted)
+                for option in self.options
+                for at, each in enumerate(option["arguments"])
+                if "shape" in each and "related" not in each
             ]
-            return all(
-                math.prod(shape) <= self._budget.elements and math.prod(shape[:-1]) <= self._budget.rows
-                for shape in shapes
-            )
+            return all(math.prod(shape) <= elements and math.prod(shape[:-1]) <= rows for shape in shapes)
 
         return list(filter(fits, dict.fromkeys(candidates)))
+
+
+def _elements(call: RecordedCall) -> int:
+    """The size of a call's largest tensor."""
+    return max(math.prod(each.get("shape", ())) for each in call["arguments"])
 
 
 def _with(sizes: Sizes, changes: Mapping[int, int]) -> Sizes:

@@ -1,11 +1,13 @@
 """Draw a varied call's arguments and make it, with the helpers that a generated test would use."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from kernelmut.worker import standalone as helpers
+from kernelmut.worker.low_bit import computable
 from kernelmut.worker.memory.fresh import Padded
 from kernelmut.workflows.pytest_audit.messages import Argument, CallEffects, VariedCall
 
@@ -38,9 +40,14 @@ def make_call(
     spare: int = 0,
 ) -> CallOutputs:
     """Draw a call's arguments and make the call. `known` holds the effects from its first run, if any."""
-    function = helpers.load(probe["module"], probe["name"])
     values = [value_of(each, change) for each in probe["arguments"]]
     args, kwargs = split_arguments(probe, values)
+    if method := probe.get("method"):
+        cls = helpers.load(probe["module"], probe["name"].rpartition(".")[0])
+        function = helpers.method(cls, method, **_with_role("init", probe, values))
+        kwargs["state"] = _with_role("state", probe, values)
+    else:
+        function = helpers.load(probe["module"], probe["name"])
     before = [] if known else [x.detach().clone() if torch.is_tensor(x) else x for x in values]
     rest: list[Any] = []
 
@@ -55,8 +62,9 @@ def make_call(
     else:
         # Changed arguments count as the result only if the function returns no tensor.
         tensors = [at for at, x in enumerate(values) if torch.is_tensor(x)]
-        intact = [at for at in tensors if values[at].equal(before[at])]
-        written = [] if outputs else [at for at in tensors if at not in intact]
+        intact = [at for at in tensors if computable(values[at]).equal(computable(before[at]))]
+        passed = [at for at in tensors if "role" not in probe["arguments"][at]]
+        written = [] if outputs else [at for at in passed if at not in intact]
         upstream = [_upstream(probe, y, at) if y.requires_grad else None for at, y in enumerate(outputs)]
         upstream = upstream if any(upstream) else []
     parts = [[y.detach().to("cpu", copy=True) for y in (*outputs, *(values[at] for at in written))]]
@@ -72,7 +80,9 @@ def make_call(
 
 def _without_tensors(result: Any) -> list[Any]:
     """Flatten a result into its keys and plain values. An object that cannot be compared becomes `...`."""
-    if isinstance(result, dict):
+    if dataclasses.is_dataclass(result):
+        result = [getattr(result, each.name) for each in dataclasses.fields(result)]
+    if isinstance(result, Mapping):
         return [each for key in sorted(result) for each in (repr(key), *_without_tensors(result[key]))]
     if isinstance(result, list | tuple):
         return [each for item in result for each in _without_tensors(item)]
@@ -87,7 +97,9 @@ def value_of(argument: Argument, change: Callable[[torch.Tensor], Any] = lambda 
     """The value of one argument, newly drawn if it is a tensor."""
     if "shape" not in argument:
         if "items" in argument:
-            return tuple(argument["items"])
+            return (list if argument.get("is_list") else tuple)(argument["items"])
+        if "device" in argument:
+            return torch.device(helpers.DEVICE)
         return getattr(torch, argument["type"]) if "type" in argument else argument["value"]
     kind, *bounds = argument["draw"]
     x = helpers.tensor(
@@ -104,10 +116,15 @@ def value_of(argument: Argument, change: Callable[[torch.Tensor], Any] = lambda 
 
 
 def split_arguments(probe: VariedCall, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """A call's values as positional and keyword arguments."""
-    named = list(zip(probe["arguments"], values, strict=True))
+    """A call's values as positional and keyword arguments, without those of a method's object."""
+    named = [pair for pair in zip(probe["arguments"], values, strict=True) if "role" not in pair[0]]
     args = [value for argument, value in named if not argument["keyword"]]
     return args, {argument["name"]: value for argument, value in named if argument["keyword"]}
+
+
+def _with_role(role: str, probe: VariedCall, values: list[Any]) -> dict[str, Any]:
+    named = zip(probe["arguments"], values, strict=True)
+    return {argument["name"]: value for argument, value in named if argument.get("role") == role}
 
 
 def _upstream(probe: VariedCall, y: torch.Tensor, position: int) -> Argument:

@@ -27,6 +27,7 @@ from kernelmut.workflows.pytest_audit.messages import (
     BuildBinary,
     CallGate,
     Describe,
+    DrawRelated,
     GatesAnswer,
     MeasureGates,
     MutantEdit,
@@ -48,6 +49,7 @@ from kernelmut.workflows.pytest_audit.worker.mutant_swap import CannotSwap, Swap
 from kernelmut.workflows.pytest_audit.worker.other_plugins import run_protocol
 from kernelmut.workflows.pytest_audit.worker.prober import Prober
 from kernelmut.workflows.pytest_audit.worker.recording import Recording
+from kernelmut.workflows.pytest_audit.worker.related import draw_related
 from kernelmut.workflows.pytest_audit.worker.snapshot import Snapshot
 
 
@@ -241,6 +243,8 @@ class Plugin:
                 return self._build(key)
             case RunTest():
                 return self._run_test(request, mutant)
+            case DrawRelated():
+                return draw_related(request)
             case MeasureGates():
                 return self._measure_gates(request)
             case RunCall():
@@ -326,7 +330,7 @@ class Plugin:
             self._compiler.launched.clear()
             recording = self._recording(entries=False)
             with recording.running():
-                first = self._prober.run_original(call)
+                first = self._prober.run_original(call, by_reference=request.by_reference)
             reach = cast(CallGate, self._reach(recording)) | {"tuned": self._isolation.tuning.has_tuned}
             gate = None
             if first:

@@ -15,6 +15,7 @@ import torch
 
 from kernelmut.spec.allowance import Conditioning
 from kernelmut.worker import standalone as helpers
+from kernelmut.worker.low_bit import computable, is_code
 from kernelmut.workflows.pytest_audit.messages import (
     CallAnswer,
     CallEffects,
@@ -46,10 +47,12 @@ _OVERWRITTEN = 1e-3
 
 A generated test stores only seven digits of a value, so it could not detect a tiny change.
 """
-_MOVES = 3
+_MOVES, _OTHER_SEED = 3, 999
 _SPARE_BYTES = (0, 0x7B, 0, 0x7B, 0)
 """The byte that fills the padding around new tensors in each replay. 0x7B is huge in every dtype."""
 _STEADY_SHARE = 0.9
+_SHARE_AT_BOUNDARIES = 0.01
+"""The share of 8-bit codes that may be one step off, since a value near a boundary may round either way."""
 
 
 class Prober:
@@ -69,10 +72,13 @@ class Prober:
             return str(failure(error)["detail"])
         return None
 
-    def run_original(self, probe: VariedCall) -> CallOutputs | None:
+    def run_original(self, probe: VariedCall, *, by_reference: bool) -> CallOutputs | None:
         """Run a call on the original. None if it raises, or gives no tensor or an empty or complex one."""
         try:
             run = self._run(probe, None)
+            # A reference need not update its arguments, so beside one they are not taken for results.
+            if not (by_reference or run.written) and (updated := self._updated(probe, run)):
+                run = self._run(probe, run.effects | {"written": updated})
         except Exception as error:
             if failure(error)["outcome"] in ("no-memory", "no-disk"):
                 raise
@@ -124,7 +130,7 @@ class Prober:
                 may_be_a_kink = name == "gradient" and conditioning.flat
                 if not (conditioning.why_invalid() or may_be_a_kink) and own_error > _GROSS_ERROR:
                     allowed = helpers.allowed_error(e, y.dtype, *conditioning.allowance())
-                    if helpers.wrong_elements(y, e, allowed).any():
+                    if _wrong_elements(y, e, allowed).any():
                         disagrees.add(name)
                 if not conditioning.why_invalid(own_error):
                     tolerances.append(conditioning.allowance(own_error))
@@ -163,7 +169,8 @@ class Prober:
         stored, rest = self._expected(probe["key"])
         expected, passed = dict(stored), CallAnswer(outcome="passed", rest="unknown")
         # The arguments that must stay intact are compared as further outputs.
-        watched, own = request.watched if 0 in expected else [], len(expected.get(0, ()))
+        watched = [at for at in request.watched if 0 in expected and "role" not in probe["arguments"][at]]
+        own = len(expected.get(0, ()))
         for at in watched:
             x = value_of(probe["arguments"][at]).detach().cpu()
             expected[0] = [*expected[0], (x, x.dtype, _OVERWRITTEN, 0.0)]
@@ -200,6 +207,27 @@ class Prober:
                 answer["overwrites"] = overwritten, _outline(e, dtype, rtol, atol)
                 answer["output"] = own
         return answer
+
+    def _updated(self, probe: VariedCall, run: CallOutputs) -> list[int]:
+        """The arguments that a call which returns tensors also updates in place, such as a state.
+
+        The test gave such an argument data, and its new values depend on those. Any other that changes may be
+        a workspace, and one with a gradient may be where the call keeps that.
+        """
+        found = []
+        for at, each in enumerate(probe["arguments"]):
+            if each.get("holds_data") and not (at in run.intact or each["requires_grad"] or "role" in each):
+                redrawn = [
+                    *probe["arguments"][:at],
+                    each | {"seed": _OTHER_SEED},
+                    *probe["arguments"][at + 1 :],
+                ]
+                effects = CallEffects(upstream=[], written=[at], intact=run.intact)
+                first, second = (
+                    self._run(call, effects).parts[0][-1] for call in (probe, probe | {"arguments": redrawn})
+                )
+                found += [at] * (not first.double().equal(second.double()))
+        return found
 
     def _load(self, key: str) -> Any:
         return torch.load(self._folder / f"{key}.pt", weights_only=False)
@@ -285,10 +313,10 @@ def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Mismatch 
             label = f"{'gradient' if at else 'output'} {number}"
             if (y.shape, y.dtype) != (e.shape, dtype):
                 return _Mismatch(_PARTS[at], number, f"{label} is {y.dtype} of shape {tuple(y.shape)}")
-            if y.dtype == e.dtype and y.equal(e):
+            if y.dtype == e.dtype and computable(y).equal(computable(e)):
                 continue
             allowed = helpers.allowed_error(e, dtype, rtol, atol)
-            if (wrong := helpers.wrong_elements(y, e, allowed)).any():
+            if (wrong := _wrong_elements(y, e, allowed)).any():
                 margins = ((y.double() - e.double()).abs() / allowed).nan_to_num(1e300, 1e300) * wrong
                 worst = int(margins.argmax())
                 got, right = y.flatten()[worst].item(), e.flatten()[worst].item()
@@ -299,6 +327,17 @@ def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Mismatch 
                 share = wrong.double().mean()
                 return _Mismatch(_PARTS[at], number, detail, margins, float(error), float(share))
     return None
+
+
+def _wrong_elements(y: torch.Tensor, e: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
+    """Where a tensor is wrong. Of 8-bit codes, a few that are one step off do not count."""
+    wrong: torch.Tensor = helpers.wrong_elements(y, e, allowed)
+    if y.itemsize > 1 or y.dtype == torch.bool or y.dtype != e.dtype:
+        return wrong
+    # The bits of adjacent 8-bit floats of one sign differ by 1, as adjacent integers do.
+    a, b = (x.view(torch.uint8) if x.is_floating_point() else x for x in (y, e))
+    near = wrong & ((a.int() - b.int()).abs() == 1)
+    return wrong & ~near if near.sum() <= max(1, _SHARE_AT_BOUNDARIES * y.numel()) else wrong
 
 
 def _is_close(got: list[Any], expected: list[Any], rtol: float) -> bool:
@@ -315,14 +354,14 @@ def _is_close(got: list[Any], expected: list[Any], rtol: float) -> bool:
 
 def _move(x: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
     """Perturb a tensor's floats by about one ULP, in place."""
-    if x.is_floating_point():
+    if not is_code(x.dtype):
         signs = torch.empty(x.shape).random_(0, 2, generator=rng).double() * 2 - 1
         x.copy_(x.cpu().double() * (1 + 0.75 * torch.finfo(x.dtype).eps * signs))
     return x
 
 
 def _in_fp32(x: torch.Tensor) -> torch.Tensor:
-    return x.float() if x.is_floating_point() else x
+    return x if is_code(x.dtype) else x.float()
 
 
 def _surround_with_nan(x: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,163 @@
+"""Keep the relations among a call's sizes as they vary, such as query heads being a multiple of key heads.
+
+A relation that holds by chance is kept too. That costs some variety, and keeps the call valid.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from kernelmut.workflows.pytest_audit import related
+from kernelmut.workflows.pytest_audit.dimensions import Slot, is_code, is_real, slots_of
+from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall
+
+Sizes = tuple[int, ...]
+"""The size of each dimension."""
+
+_DIVIDES = re.compile(r"group|block|chunk|page|pack", re.IGNORECASE)
+_CODES_PER_ELEMENT = (2, 4, 8)
+_CODES_PER_SCALE = (16, 32, 64, 128)
+
+
+class _Ratio(NamedTuple):
+    """The size `whole` is `part` times a factor. With no `part`, it is any multiple of the factor."""
+
+    whole: Slot
+    part: Slot | None
+    factor: int | None = None
+    option: tuple[int, int] | None = None
+    """The argument that gives the factor, and which of its items. With neither, each call has its own."""
+
+    def factor_in(self, call: RecordedCall) -> int:
+        if self.option:
+            return _numbers(call["arguments"][self.option[0]])[self.option[1]]
+        sizes = dict(slots_of(call))
+        return self.factor or sizes[self.whole] // sizes[self.part or self.whole]
+
+    def holds(self, factor: int, sizes: Mapping[Slot, int]) -> bool:
+        whole = sizes[self.whole]
+        if factor < 1 or self.part is None:
+            return factor > 0 and whole % factor == 0
+        return whole == factor * sizes[self.part] or bool(
+            self.option and -(-whole // factor) == sizes[self.part]
+        )
+
+
+class SizeRelations:
+    """The relations that hold among the sizes of all of one function's recorded calls."""
+
+    def __init__(self, calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int]) -> None:
+        self._dimension_of, self._ratios = dimension_of, list[_Ratio]()
+        example = max(calls, key=lambda call: len(list(slots_of(call))))
+        recorded = [(call, dict(slots_of(call))) for call in calls]
+        for ratio in _candidates(example, dimension_of):
+            # Scales whose group an option gives have no fixed factor, though one may fit.
+            is_explained = ratio.factor and any(e.option and e.part == ratio.part for e in self._ratios)
+            if not is_explained and all(
+                ratio.holds(ratio.factor_in(call), sizes) for call, sizes in recorded if _applies(ratio, call)
+            ):
+                self._ratios.append(ratio)
+
+    def __bool__(self) -> bool:
+        return bool(self._ratios)
+
+    @property
+    def group_sizes(self) -> list[int]:
+        """The positions of the integer options that were seen to divide a size into groups."""
+        return sorted({each.option[0] for each in self._ratios if each.option})
+
+    def fitted(self, call: RecordedCall, wanted: Sizes) -> Sizes:
+        """The sizes nearest to `wanted` that keep the relations, given this call's options and roles."""
+        of, own = self._dimension_of, dict(slots_of(call))
+        sizes, recorded = list(wanted), {of[slot]: size for slot, size in own.items() if slot in of}
+        ratios = [(each, each.factor_in(call)) for each in self._ratios if _applies(each, call)]
+        fixed: set[int] = set()
+        for tie in related.ties_of(call):
+            ratios += [(_Ratio(a, b), 1) for a, b in itertools.pairwise(s for s in tie if s in of)]
+            if any(slot not in of for slot in tie):
+                fixed.update(of[slot] for slot in tie if slot in of)
+        if held := related.held_in(call):
+            free = _never_indexed(call, of, max(each["high"] for each in held))
+            fixed |= recorded.keys() - free
+            sizes = [max(size, recorded[at]) if at in free else size for at, size in enumerate(sizes)]
+        for units in _units(ratios, of):
+            at_slots = {slot: sizes[of[slot]] for slot in of}
+            if fixed & units.keys():
+                fixed |= units.keys()
+            elif not all(each.holds(factor, at_slots) for each, factor in ratios if of[each.whole] in units):
+                largest = max(units.values())
+                times = max(-(-sizes[at] // unit) for at, unit in units.items() if unit == largest)
+                for at, unit in units.items():
+                    sizes[at] = unit * max(times, min(2, largest))
+        return tuple(recorded[at] if at in fixed else size for at, size in enumerate(sizes))
+
+
+def _numbers(argument: Argument) -> list[int]:
+    values = argument.get("items", [argument.get("value")])
+    return values if all(type(each) is int for each in values) else []
+
+
+def _applies(ratio: _Ratio, call: RecordedCall) -> bool:
+    """Whether a call has all that a relation speaks of, since an optional argument may be None."""
+    has_option = not ratio.option or len(_numbers(call["arguments"][ratio.option[0]])) > ratio.option[1]
+    return has_option and {ratio.whole, ratio.part or ratio.whole} <= dict(slots_of(call)).keys()
+
+
+def _candidates(call: RecordedCall, dimension_of: Mapping[Slot, int]) -> Iterator[_Ratio]:
+    arguments = call["arguments"]
+    axes = [slot for slot, _ in slots_of(call) if slot[1] >= 0 and slot in dimension_of]
+    pairs = [
+        (a, b)
+        for a, b in itertools.permutations(axes, 2)
+        if a[0] != b[0] and dimension_of[a] != dimension_of[b]
+    ]
+    for at, argument in enumerate(arguments):
+        if _DIVIDES.search(argument["name"]) and (at, -1) not in dimension_of and "related" not in argument:
+            for item in (item for item, number in enumerate(_numbers(argument)) if number > 1):
+                yield from (_Ratio(whole, part, option=(at, item)) for whole, part in pairs)
+                if axes and re.search("group_?size", argument["name"], re.IGNORECASE):
+                    last = max(slot for slot in axes if slot[0] == axes[0][0])
+                    yield _Ratio(last, None, option=(at, item))
+    has_codes = any(map(is_code, arguments))
+    for whole, part in pairs:
+        large, small = arguments[whole[0]], arguments[part[0]]
+        if is_code(small) and "float" not in small["dtype"]:
+            yield from (_Ratio(whole, part, factor) for factor in _CODES_PER_ELEMENT)
+        elif has_codes and is_real(small):
+            yield from (_Ratio(whole, part, factor) for factor in _CODES_PER_SCALE)
+        a, b = large["shape"], small["shape"]
+        if min(len(a), len(b)) > 2 and a[-1] == b[-1] and len(a) - whole[1] == len(b) - part[1]:
+            yield _Ratio(whole, part)
+
+
+def _units(ratios: Sequence[tuple[_Ratio, int]], of: Mapping[Slot, int]) -> Iterator[dict[int, int]]:
+    """For each group of related dimensions, their least sizes. Every multiple of those is valid too."""
+    waiting = {of[ratio.whole] for ratio, _ in ratios}
+    while waiting:
+        shares, steps = {min(waiting): Fraction(1)}, []
+        for _, (ratio, factor) in itertools.product(ratios, ratios):
+            whole, part = of[ratio.whole], None if ratio.part is None else of[ratio.part]
+            if whole in shares:
+                steps.append(shares[whole] / factor)
+                if part is not None:
+                    shares.setdefault(part, steps[-1])
+            elif part in shares:
+                shares[whole] = shares[part] * factor
+        scale = math.lcm(*(each.denominator for each in (*shares.values(), *steps)))
+        waiting -= shares.keys()
+        yield {at: int(share * scale) for at, share in shares.items()}
+
+
+def _never_indexed(call: RecordedCall, of: Mapping[Slot, int], largest: float) -> set[int]:
+    """The dimensions that may grow beside integers of unknown role: widths of rows that those exceed."""
+    widths, others = set[int](), set[int]()
+    for (at, axis), size in slots_of(call):
+        if (at, axis) in of and axis >= 0:
+            argument = call["arguments"][at]
+            is_width = is_real(argument) and 0 < axis == len(argument["shape"]) - 1 and size < largest
+            (widths if is_width else others).add(of[at, axis])
+    lengths = {size + step for each in related.held_in(call) for size in each["shape"] for step in (-1, 0)}
+    return widths - others - {of[slot] for slot, size in slots_of(call) if slot in of and size in lengths}

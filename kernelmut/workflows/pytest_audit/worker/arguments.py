@@ -1,0 +1,54 @@
+"""Describe the value of one argument as JSON. Of a tensor, only the layout and a summary are kept."""
+
+import math
+from typing import Any
+
+import torch
+
+from kernelmut.workflows.pytest_audit.messages import Argument
+
+_SCALARS = (type(None), bool, int, float, str)
+
+
+class Unrecordable(Exception):
+    """A call has an argument that a varied call could not pass."""
+
+
+def described(value: Any) -> Argument:
+    if type(value) in _SCALARS:
+        return {"value": value}
+    if isinstance(value, tuple | list) and all(type(each) in _SCALARS for each in value):
+        return {"items": list(value), "is_list": isinstance(value, list)}
+    if isinstance(value, torch.dtype):
+        return {"type": _name(value)}
+    if isinstance(value, torch.device):
+        return {"device": True}
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or not value.numel() or value.is_complex():
+        raise Unrecordable
+    x = value.detach()
+    facts: Argument = {"shape": list(x.shape), "dtype": _name(x.dtype), "requires_grad": value.requires_grad}
+    order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
+    if not x.is_contiguous() and x.permute(order).is_contiguous():
+        facts["order"] = order
+    return facts | (_real_values(x) if x.is_floating_point() else _whole_values(x))
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _real_values(x: torch.Tensor) -> Argument:
+    """Describe a float tensor's values from its first rows, since it may hold gigabytes."""
+    x = torch.atleast_2d(x)
+    rows = x[(0,) * (x.dim() - 2)][:4].cpu().double()
+    low, high = rows.min().item(), rows.max().item()
+    if not math.isfinite(high - low):
+        return {"low": -1.0, "high": 1.0, "normalised": False, "holds_data": False}
+    normalised = low >= 0 and rows.shape[-1] > 1 and bool((rows.sum(-1) - 1).abs().max() < 0.02)
+    return {"low": low, "high": high, "normalised": normalised, "holds_data": low < high}
+
+
+def _whole_values(x: torch.Tensor) -> Argument:
+    # PyTorch has no minimum of unsigned integers wider than a byte.
+    low, high = (x if x.dtype.is_signed or x.itemsize == 1 else x.long()).cpu().aminmax()
+    return {"low": int(low), "high": int(high), "holds_data": bool(low != high)}

@@ -1,0 +1,128 @@
+"""Give the integer tensors of a recorded call their roles, and draw those anew for a varied call."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from kernelmut.worker.related.drawing import Relation
+from kernelmut.worker.related.recognition import may_point, recognise
+from kernelmut.worker.related.redrawing import NoValidValues, redrawn
+from kernelmut.worker.related.roles import Derived, Extent, Role, Roles
+from kernelmut.workflows.pytest_audit.messages import (
+    DERIVED,
+    HELD,
+    Argument,
+    DrawRelated,
+    RecordedCall,
+    RelatedAnswer,
+    key_of,
+)
+from kernelmut.workflows.pytest_audit.worker.arguments import Unrecordable
+
+_MOST_VALUES = 4096
+"""The most values to spell out for one tensor, since a generated test lists them all."""
+_MOST_LABELS = 256
+_LEAST_ADDRESS = 2**32
+_PACKED = re.compile(r"q_?(weight|zeros)|packed")
+
+
+class IntegerTensors:
+    """The integer tensors of one call. Create this as the call starts, since it may write to them."""
+
+    def __init__(self, call: RecordedCall, values: Mapping[str, Any]) -> None:
+        self._call, self._arguments = call, {key_of(each): each for each in call["arguments"]}
+        self._values = {key: x for key, x in values.items() if torch.is_tensor(x) or type(x) is int}
+        self._integers = {key: x.to("cpu", copy=True) for key, x in values.items() if may_point(x)}
+        if any(x.dtype == torch.int64 and x.min() >= _LEAST_ADDRESS for x in self._integers.values()):
+            raise Unrecordable  # These may be addresses, which would be stale in another call.
+        self._sums = self._checksums()
+
+    def add_roles(self) -> None:
+        """Complete the record once the call has returned, since a role depends on whether the call writes."""
+        if not self._integers:
+            return
+        constant = [key for key, argument in self._arguments.items() if "role" in argument]
+        free = [key for key in self._integers if self._is_data(key)]
+        writes = self._sums != self._checksums()
+        roles = recognise(self._values | self._integers, constant=constant, free=free, writes=writes)
+        if self._integers.keys() - roles.keys() - set(free):
+            self._hold(self._integers.keys() - set(free))
+            return
+        self._call["roles"] = {key: role._asdict() for key, role in roles.items()}
+        for key, role in roles.items():
+            self._arguments[key]["related"] = role.kind if isinstance(role, Role) else DERIVED
+
+    def _hold(self, keys: set[str]) -> None:
+        for key in keys:
+            if (x := self._integers[key]).numel() > _MOST_VALUES:
+                raise Unrecordable
+            self._arguments[key] |= {"related": HELD, "values": x.flatten().tolist()}
+
+    def _is_data(self, key: str) -> bool:
+        """Whether a tensor's integers are packed codes or plain numbers, which can refer to nothing."""
+        x = self._integers[key].flatten()
+        if len(x) < 8 or (x[1:] >= x[:-1]).all():
+            return False
+        sizes = (each.numel() if torch.is_tensor(each) else each for each in self._values.values())
+        return len(x[x < 0].unique()) > 2 or int(x.max()) > max(2**16, *sizes) or bool(_PACKED.search(key))
+
+    def _checksums(self) -> list[str]:
+        """A sum of each tensor. A kernel's writes do not show in a tensor's version."""
+        tensors = [x.detach() for x in self._values.values() if self._integers and torch.is_tensor(x)]
+        tensors = [x.view(torch.uint8) if x.itemsize == 1 else x for x in tensors]
+        return [
+            repr((x.nansum(dtype=torch.float32) if x.is_floating_point() else x.sum()).item())
+            for x in tensors
+        ]
+
+
+def draw_related(request: DrawRelated) -> RelatedAnswer:
+    """The related arguments for each of a request's patterns, or None where these sizes allow none."""
+    roles = {key: _role(fields) for key, fields in request.roles.items()}
+    values = {
+        key_of(each): _placeholder(each) if "shape" in each else each["value"]
+        for each in request.arguments
+        if "shape" in each or type(each.get("value")) is int
+    }
+    drawn: list[dict[str, Argument] | None] = []
+    for pattern, seed in request.patterns:
+        try:
+            new = redrawn(roles, values, pattern, seed, adds_empty=pattern == "empty")
+            drawn.append({key: _spelt_out(x, roles, key) for key, x in new.items()})
+        except (NoValidValues, Unrecordable):
+            drawn.append(None)
+    return {"outcome": "described", "drawn": drawn}
+
+
+def _placeholder(argument: Argument) -> torch.Tensor:
+    one = torch.zeros((), dtype=getattr(torch, argument["dtype"]), device="cpu")
+    return one.expand(argument["shape"])
+
+
+def _spelt_out(x: torch.Tensor | int, roles: Roles, key: str) -> Argument:
+    if isinstance(x, int):
+        return {"value": x}
+    role = roles[key]
+    are_labels = isinstance(role, Role) and role.kind == "labels" and not role.relation.is_sorted
+    if are_labels and len(roles) == 1 and x.numel() > _MOST_LABELS:
+        return {"shape": list(x.shape), "draw": ["integers", 0, int(x.max()) + 1]}
+    if x.numel() > _MOST_VALUES:
+        raise Unrecordable
+    return {"shape": list(x.shape), "draw": ["given", *x.flatten().tolist()]}
+
+
+def _role(fields: dict[str, Any]) -> Role | Derived:
+    """A role from its JSON, in which tuples have become lists."""
+
+    def extents(some: list[Any]) -> tuple[Extent, ...]:
+        return tuple(Extent(tuple(map(tuple, factors)), step) for factors, step in some)
+
+    if "source" in fields:
+        return Derived(**fields)
+    role = Role(**fields)
+    follows = tuple(map(extents, fields["follows"]))
+    return role._replace(
+        relation=Relation(*fields["relation"]), over=extents(fields["over"]), follows=follows
+    )
