@@ -3,8 +3,11 @@
 1. `baseline` runs each test twice on the original, for its time, its memory, its lines and its calls.
 2. `trials` runs each mutant on the tests that reach its line, starting with fast tests that are likely to
    kill it. A test is skipped if the mutant changes none of the binaries that the test launches.
-3. `search` runs each survivor on variations of the recorded calls, until one is a witness.
+3. `search` runs each survivor on variations of the recorded calls, until one is a witness. `variation` makes
+   those, with `related` for integers that refer to other arguments and `ratios` for sizes that do.
 4. `fast_tier` picks the fastest tests that keep every kill.
+
+Steps 2 and 3 take one piece of the files at a time (`selection`), and every answer goes to the `journal`.
 
 Workers live long, and swap a mutant's code into objects that the suite has imported. So a kill needs proof:
 
