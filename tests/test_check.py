@@ -229,10 +229,10 @@ def test_declared_invariants_hold_the_candidate_and_never_a_false_one(checker, t
     )
 
 
-def test_strides_are_tried_against_a_substrate_only_if_claimed(checker, tmp_path):
+def test_strides_are_an_edge_against_a_substrate_unless_claimed(checker, tmp_path):
     candidate = function(tmp_path, edit=("x = x.contiguous()", "y = x.new_empty(x.shape)"))
-    assert check(checker, candidate, "relu", allow_scaled=True).verdict == "pass"
-    failure = only_failure(check(checker, candidate, "relu", claims=["strides"]))
+    assert only_failure(check(checker, candidate, "relu")).layer == "edges"
+    failure = only_failure(check(checker, candidate, "relu", claims=["strides"], skip=["edges"]))
     assert failure.probe["layout"] != "dense"
 
 
