@@ -1,6 +1,8 @@
 """`audit --pytest` on a package: several files, time limits, ranked survivors, and hard-coded CUDA."""
 
+import gc
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from kernelmut import api
 from kernelmut.workflows.pytest_audit import probes, run, selection
 from kernelmut.workflows.pytest_audit.results import CallWitness, EditResult, by_line
 from kernelmut.workflows.pytest_audit.selection import EditSelection, choose_sites
+from kernelmut.workflows.pytest_audit.worker.mutant_swap import Swapper
 
 KERNEL = """\
 import torch
@@ -156,3 +159,16 @@ def test_survivors_are_grouped_by_line_with_the_most_wrong_first():
 
     survivors = [survivor("slight", 1, 0.001), survivor("small", 2, 0.01), survivor("gross", 2, 1.0)]
     assert [[each.id for each in line] for line in by_line(survivors)] == [["gross", "small"], ["slight"]]
+
+
+def test_a_projects_own_cache_of_binaries_is_set_aside_for_a_mutant(package):
+    wrapper = "\nclass Cached(triton.KernelInterface):\n    pass\n\nfast = Cached()\n"
+    Path("cached.py").write_text(KERNEL + wrapper + "fast.kernel_cache = ({'key': 'original'}, {})\n")
+    code = choose_sites([Path("cached.py")], EditSelection(rules=["drop-clamp"]))
+    module, swapper = runpy.run_path(code.named[0]), Swapper(code.sources)
+    swapper.notice(gc.get_objects())
+
+    swapper.use(code.sites[-1].message)
+    assert module["fast"].kernel_cache == ({}, {})
+    swapper.use(None)
+    assert module["fast"].kernel_cache == ({"key": "original"}, {})

@@ -67,6 +67,16 @@ def test_offsets_get_empty_single_and_uneven_segments_and_heads_keep_their_ratio
     }
 
 
+def recur(x, state):
+    return x + state.sum()
+
+
+def test_sizes_of_one_tensor_are_not_taken_for_a_ratio_of_heads():
+    calls = varied(lambda: recur(torch.randn(2, 64, 4, 16), torch.randn(2, 4, 16, 16)))
+
+    assert any(call["x"].shape[1] % 2 and call["x"].shape[3] % 2 for call in calls)
+
+
 def decode(q, k_cache, block_tables, seq_lens):
     pages, page = k_cache.shape[:2]
     assert len(q) == len(block_tables) == len(seq_lens) and q.shape[1] % k_cache.shape[2] == 0

@@ -19,7 +19,7 @@ _SHOWN_SURVIVORS, _SHOWN_TESTS, _SHOWN_LINES = 8, 8, 40
 _REASONS = {
     "elsewhere": "run none of this code",
     "failing": "fail on the original",
-    "needs-gpu": "need a GPU",
+    "needs-gpu": "fail without a GPU",
     "out-of-memory": "do not fit in memory",
 }
 
@@ -108,6 +108,8 @@ def _warnings(audit: PytestAudit) -> Iterator[RenderableType]:
     for why in ("failing", "flaky"):
         if why in audit.tests.left_out:
             yield text(f"Left out as {why}: {some_of(audit.tests.left_out[why], 2)}", "yellow")
+    if names := audit.tests.left_out.get("needs-gpu"):
+        yield text(f"Left out, since they fail with CUDA emulated: {some_of(names, 2)}", "yellow")
     if audit.original_differs:
         calls = count(len(audit.original_differs), "call")
         yield text(

@@ -138,7 +138,7 @@ def _notes(audit: PytestAudit, missed: Sequence[EditResult], folder: Path) -> It
         yield "The suite asks for CUDA, which was emulated on the CPU."
     if audit.held_fixed:
         yield f"Held fixed, with the sizes that these integers may refer to: {some_of(audit.held_fixed)}."
-    for why in ("failing", "flaky"):
+    for why in ("failing", "flaky", "needs-gpu"):
         if tests := audit.tests.left_out.get(why):
             yield f"Left out as {why}: {some_of(tests)}."
     if any(edit.witness and "original" in edit.witness.evidence for edit in missed):

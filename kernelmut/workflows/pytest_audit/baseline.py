@@ -59,6 +59,7 @@ def run_baseline(
     names: Sequence[str],
     advance: Callable[[], None],
     has_time: Callable[[], bool],
+    emulates_cuda: bool,
 ) -> None:
     """Run each test on the original while `has_time()`, and record the results in the journal."""
 
@@ -74,7 +75,7 @@ def run_baseline(
 
     def measure(slot: WorkerSlot, name: str) -> None:
         if has_time():
-            _measure(slot, journal, name, likely_memory())
+            _measure(slot, journal, name, likely_memory(), emulates_cuda=emulates_cuda)
             advance()
 
     # Adjacent tests share binaries. Interleave them, or all workers would compile the same binary at once.
@@ -92,6 +93,14 @@ def tests_to_measure(journal: Journal, names: Sequence[str]) -> list[str]:
 def is_whole(journal: Journal, names: Sequence[str]) -> bool:
     """Whether every test has run on the original."""
     return all(journal.get("test", name) or journal.get("left out", name) for name in names)
+
+
+def reached_by(tests: Sequence[SuiteTest], sites: Sequence[MutantSite]) -> list[MutantSite]:
+    """The edits that at least one of these tests reaches."""
+    if any(test.spawns or test.copies for test in tests):
+        return list(sites)
+    lines = frozenset[tuple[str, int]]().union(*(test.reach.everything for test in tests))
+    return [site for site in sites if site.is_in(lines)]
 
 
 def usable_tests(journal: Journal, names: Sequence[str]) -> list[SuiteTest]:
@@ -112,16 +121,18 @@ def usable_tests(journal: Journal, names: Sequence[str]) -> list[SuiteTest]:
     ]
 
 
-def _measure(slot: WorkerSlot, journal: Journal, name: str, memory: int) -> None:
+def _measure(slot: WorkerSlot, journal: Journal, name: str, memory: int, *, emulates_cuda: bool) -> None:
     def run(*, record: bool = False) -> RunTestAnswer:
         return slot.ask(RunTest(name, record=record), None, _BASELINE_SECONDS, memory)
 
     runs = [first := run(record=True)]
     if first.get("wants_cuda"):
         raise WantsCuda(name)
-    if first.get("needs_gpu"):
+    if first["outcome"] in ("failed", "unviable", "crashed") and emulates_cuda:
+        # The test was written for a GPU, and the emulation or the interpreter may be what fails.
         journal.put("failure", name, first["detail"])
         journal.put("left out", name, NEEDS_GPU)
+        slot.replace()
         return
     if first["outcome"] == "passed":
         if not _note_reach(journal, name, first):

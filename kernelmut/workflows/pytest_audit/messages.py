@@ -240,8 +240,6 @@ class WorkerAnswer(TypedDict):
     """The worker holds memory or state that it cannot give back."""
     wants_cuda: NotRequired[bool]
     """A test or an import failed or was skipped on the interpreter, and might pass with CUDA emulated."""
-    needs_gpu: NotRequired[bool]
-    """A test failed with CUDA emulated, in a part of CUDA or of Triton that the interpreter lacks."""
 
 
 class SuiteDescription(WorkerAnswer, total=False):

@@ -1,5 +1,7 @@
 """Build the pool of varied calls that the original accepts. Every mutant is searched with the same pool."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -45,6 +47,7 @@ def build_pool(
     call reaches.
     """
     pool: Pool = []
+    by_function: dict[str, list[Pool]] = defaultdict(list)
     never_valid: dict[str, list[CallProbe]] = {entry.title: [] for entry in entries}
     covered: set[str] = set()
     forms: set[object] = set()
@@ -71,7 +74,11 @@ def build_pool(
         files = sorted({file for file, _ in _lines([probes])} & sources.keys())
         new = frozenset(line for line in _lines([probes]) - known if line[0] in sources)
         if (files and is_new_form) or (new and (is_main or any(site.is_in(new) for site in waiting))):
-            pool += [probes, *_around(plain, probes, gate, thresholds(*(sources[file] for file in files)))]
+            limits = thresholds(*(sources[file] for file in files))
+            by_function[entry.title].append(own := [probes, *_around(plain, probes, gate, limits)])
+            pool += own
+    # A search stops after a few settings, so the forms of one function take turns.
+    pool = [e for some in by_function.values() for turn in itertools.zip_longest(*some) for e in turn if e]
     # The `never_valid` calls can be no witness, but may show that the original disagrees with its reference.
     return [probes for probes in (*pool, *never_valid.values()) if probes]
 

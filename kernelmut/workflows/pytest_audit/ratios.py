@@ -79,6 +79,10 @@ class SizeRelations:
             ratios += [(_Ratio(a, b), 1) for a, b in itertools.pairwise(s for s in tie if s in of)]
             if any(slot not in of for slot in tie):
                 fixed.update(of[slot] for slot in tie if slot in of)
+        # Many tensors share each dimension, so most relations repeat.
+        ratios = list(
+            {(of[e.whole], e.part and of[e.part], factor): (e, factor) for e, factor in ratios}.values()
+        )
         if held := related.held_in(call):
             free = _never_indexed(call, of, max(each["high"] for each in held))
             fixed |= recorded.keys() - free
@@ -128,9 +132,19 @@ def _candidates(call: RecordedCall, dimension_of: Mapping[Slot, int]) -> Iterato
             yield from (_Ratio(whole, part, factor) for factor in _CODES_PER_ELEMENT)
         elif has_codes and is_real(small):
             yield from (_Ratio(whole, part, factor) for factor in _CODES_PER_SCALE)
-        a, b = large["shape"], small["shape"]
-        if min(len(a), len(b)) > 2 and a[-1] == b[-1] and len(a) - whole[1] == len(b) - part[1]:
+        # Query and key heads are never axes of one tensor.
+        owners = (
+            {at for at, axis in axes if dimension_of[at, axis] == dimension_of[e]} for e in (whole, part)
+        )
+        if _may_be_heads(large["shape"], whole[1], small["shape"], part[1]) and not set.intersection(*owners):
             yield _Ratio(whole, part)
+
+
+def _may_be_heads(a: Sequence[int], of_a: int, b: Sequence[int], of_b: int) -> bool:
+    """Whether these axes of two shapes may count the heads of queries and of keys, or of a cache."""
+    if min(len(a), len(b)) < 3 or a[-1] != b[-1] or of_a == len(a) - 1 or of_b == len(b) - 1:
+        return False
+    return of_a == of_b if len(a) == len(b) else min(of_a, of_b) > 0
 
 
 def _units(ratios: Sequence[tuple[_Ratio, int]], of: Mapping[Slot, int]) -> Iterator[dict[int, int]]:

@@ -39,7 +39,7 @@ from kernelmut.workflows.pytest_audit.messages import (
     TrialRecord,
 )
 from kernelmut.workflows.pytest_audit.pools import Pools
-from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit, TestCounts
+from kernelmut.workflows.pytest_audit.results import EditResult, FastTier, PytestAudit, TestCounts
 from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, UNFINISHED_FILE, WITNESS_FILE
 from kernelmut.workflows.pytest_audit.search import search
 from kernelmut.workflows.pytest_audit.selection import EditSelection, choose_sites, pieces_of
@@ -59,6 +59,7 @@ _SHARE_FOR_TESTS = 0.7
 _SHARE_FOR_BASELINE = 0.4
 """The share of a time limit after which mutants start on the tests that have been measured so far."""
 _SAVING_SECONDS = 20.0
+_RUNNING = "the audit was still running"
 
 
 @dataclass(frozen=True)
@@ -222,7 +223,7 @@ class _Audit:
         tests = self._baseline(workers, journal, _SHARE_FOR_BASELINE)
         if not self._verdicts.has_whole_baseline:
             # A kill is final whatever the other tests do, so a slow suite still gives results in time.
-            reached = [site for site in sites if any(test.reaches(site) for test in tests)]
+            reached = baseline.reached_by(tests, sites)
             self._try(workers, journal, TestRuns(tests, journal, is_partial=True), reached)
             tests = self._baseline(workers, journal, math.inf)
         if not on_gpu:
@@ -265,7 +266,9 @@ class _Audit:
         waiting, now = baseline.tests_to_measure(journal, names), time.monotonic()
         left = math.inf if (limit := self._request.time_limit) is None else self._start + limit - now
         end, advance = now + share * max(left, 1.0), self._stage("baseline", len(waiting))
-        baseline.run_baseline(workers, journal, waiting, advance, lambda: time.monotonic() < end)
+        baseline.run_baseline(
+            workers, journal, waiting, advance, lambda: time.monotonic() < end, self._emulates_cuda
+        )
         is_whole = self._verdicts.has_whole_baseline = baseline.is_whole(journal, names)
         for name, detail in journal.all("failure").items():
             self._note(f"{name} is {journal.get('left out', name)}: {detail}")
@@ -273,7 +276,6 @@ class _Audit:
         tests = baseline.usable_tests(journal, names)
         if failing and not (self._request.skip_failing and (tests or not is_whole)):
             others = f", and {len(failing) - 1} more" * (len(failing) > 1)
-            others += ", with CUDA emulated on the CPU" * self._emulates_cuda
             raise BaselineError(
                 f"the suite fails on the unmutated code: {failing[0]} ({journal.get('failure', failing[0])})"
                 f"{others}. Fix or deselect what fails, or add --skip-failing"
@@ -284,6 +286,8 @@ class _Audit:
             cause = (
                 f"the suite imports {copies[0]}" if copies else f"they are left out as {', '.join(reasons)}"
             )
+            if failures := journal.all("failure"):
+                cause += " ({}: {})".format(*next(iter(failures.items())))
             raise InputError(f"no passing test runs the code of {self._name}: {cause}")
         return tests
 
@@ -352,7 +356,7 @@ class _Audit:
         """Save the result so far, for `show` and `report` and in case this process is killed."""
         with self._saving:
             if time.monotonic() > self._saved_at + _SAVING_SECONDS:
-                self.saved("the audit was still running")
+                self.saved(_RUNNING)
                 self._saved_at = time.monotonic()
 
     def _compare_killers(
@@ -383,16 +387,18 @@ class _Audit:
         for name in names:
             if journal and (reason := journal.get("left out", name)):
                 left_out[reason].append(name)
+        reached = set(baseline.reached_by(tests, self._sites))
         verdicts = {
             site: scoring.verdict(
                 site,
                 self._verdicts.trial(site),
                 self._verdicts.search(site),
-                reached=any(test.reaches(site) for test in tests),
+                reached=site in reached,
             )
             for site in self._sites
         }
         faults = [site for site in self._sites if not site.is_harmless]
+        killers = [t["tests"] for site in faults if (t := self._verdicts.trial(site)) and t["tests"]]
         result = PytestAudit(
             file=self._name,
             pytest=self._request.pytest,
@@ -406,9 +412,9 @@ class _Audit:
             tests=TestCounts(
                 len(names), len(tests), round(sum(test.seconds for test in tests), 3), dict(left_out)
             ),
-            fast_tier=fast_tier.fastest_tests(
-                [t["tests"] for site in faults if (t := self._verdicts.trial(site)) and t["tests"]], tests
-            ),
+            fast_tier=FastTier([], 0.0, False)
+            if stopped == _RUNNING
+            else fast_tier.fastest_tests(killers, tests),
             seconds=round(time.monotonic() - self._start, 1),
             emulates_cuda=self._emulates_cuda,
             held_fixed=sorted(journal.all("held fixed")) if journal else [],

@@ -15,7 +15,6 @@ import pytest
 import torch
 
 from kernelmut.worker.torch_compat.cuda_emulation import emulate_cuda
-from kernelmut.worker.triton_backend.errors import is_interpreter_error
 from kernelmut.workflows.pytest_audit.worker.mutant_import import real_path
 
 _NAMES_A_GPU = re.compile(r"cuda|gpu|nvidia", re.IGNORECASE)
@@ -53,11 +52,6 @@ def may_want_cuda(error: BaseException, test_file: Path | None) -> bool:
         is_the_users = str(frame.f_globals.get("__name__")).partition(".")[0] not in _TOOLS
         return is_the_users and "cuda" in inspect.getsource(frame)
     return False
-
-
-def needs_gpu(error: BaseException) -> bool:
-    """Whether an error comes from a part of CUDA or of Triton that the interpreter lacks."""
-    return is_interpreter_error(error) or _is_of_a_gpu(error)
 
 
 def _is_of_a_gpu(error: BaseException) -> bool:

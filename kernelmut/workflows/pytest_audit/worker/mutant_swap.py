@@ -3,13 +3,15 @@
 The objects stay the same and only their code changes, so every name that was imported sees the mutant.
 """
 
+import collections
 import contextlib
+import copy
 import linecache
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kernelmut.worker.triton_backend.kernels import is_kernel
+from kernelmut.worker.triton_backend.kernels import is_kernel, is_launchable, is_tritons_own
 from kernelmut.worker.triton_backend.swapping import Assignment, with_current_source, with_empty_caches
 from kernelmut.workflows.pytest_audit.messages import MutantEdit
 from kernelmut.workflows.pytest_audit.worker.mutant_import import mutated, real_path, show_source
@@ -25,6 +27,8 @@ class Swapper:
     def __init__(self, sources: dict[str, str]) -> None:
         self.kernels: dict[int, Any] = {}
         self._sources = sources
+        self._wrappers: dict[int, Any] = {}
+        """The project's own wrappers around kernels, which may keep binaries to launch them faster."""
         self._functions: dict[int, types.FunctionType] = {}
         self._prepared: MutantEdit | None = None
         self._slots: list[Assignment] = []
@@ -49,6 +53,8 @@ class Swapper:
                     self._functions[id(each)] = each
             elif is_kernel(each) and not (each.fn.__module__ or "").startswith("triton."):
                 self.kernels[id(each)] = each
+            elif is_launchable(each) and not (is_kernel(each) or is_tritons_own(each)):
+                self._wrappers[id(each)] = each
 
     def use(self, mutant: MutantEdit | None) -> None:
         """Put a mutant in place, or the original if `mutant` is None.
@@ -88,8 +94,26 @@ class Swapper:
         if not edited:
             raise CannotSwap
         slots = [_source_slot(kernel, source) for kernel in edited]
+        slots += [slot for wrapper in self._wrappers.values() for slot in _without_binaries(wrapper)]
         # Any other kernel may call the edited one.
         return [*slots, *(slot for kernel in self.kernels.values() for slot in with_empty_caches(kernel))]
+
+
+def _without_binaries(wrapper: object) -> Iterator[Assignment]:
+    """The assignments that empty a wrapper's caches: dictionaries, or one for each device.
+
+    A cache that this misses shows as a stale launch, and each mutant is then imported in a new worker.
+    """
+
+    def emptied(cache: dict[Any, Any]) -> dict[Any, Any]:
+        (empty := copy.copy(cache)).clear()
+        return empty
+
+    for name, value in getattr(wrapper, "__dict__", {}).items():
+        if "cache" in name and type(value) in (dict, collections.defaultdict):
+            yield wrapper, name, emptied(value)
+        elif "cache" in name and type(value) in (tuple, list) and all(type(each) is dict for each in value):
+            yield wrapper, name, type(value)(map(emptied, value))
 
 
 def _code_in(source: str, old: types.CodeType) -> types.CodeType:

@@ -180,8 +180,6 @@ class Plugin:
         self._note_cuda(call.excinfo.value, item.path)
         if report.failed and "detail" not in self._result:
             self._result = failure(call.excinfo.value)
-            if self._settings["emulates_cuda"] and cuda_needs.needs_gpu(call.excinfo.value):
-                self._result["needs_gpu"] = True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if "detail" in self._result:
