@@ -1,7 +1,8 @@
 """A draft: a schema that is still being inferred."""
 
+import ast
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from kernelmut.errors import InputError
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.protocols.cases import MODE_OPTION
 from kernelmut.substrate import Backward, Dim, Option, Precision, Substrate, Tensor
+from kernelmut.substrate.sizes import size_of, substituted
 from kernelmut.support.python_text import fresh_name, literal
 
 _TRIAL_TERMS = 1024
@@ -38,6 +40,19 @@ class LiteralArgument(NamedTuple):
     """An argument that is passed as the example has it."""
 
     code: str
+
+
+class SizeForm(NamedTuple):
+    """How a slot's size follows from its dimension, `{0}`, and from the sizes of other slots, `{1}` on."""
+
+    text: str
+    others: Sequence[AxisSlot] = ()
+    name: str | None = None
+    """A name for the dimension, if no axis has just its size."""
+
+
+Product = tuple[AxisSlot, ...]
+"""A size that is the product of the sizes in some slots."""
 
 
 class ModuleCall(NamedTuple):
@@ -96,6 +111,12 @@ class Draft:
     module: ModuleCall | None = None
     fan_ins: Mapping[str, Sequence[AxisSlot]] = field(default_factory=dict)
     """For each weight that is initialised by its fan-in, the slots whose product that is."""
+    forms: Mapping[AxisSlot, SizeForm] = field(default_factory=dict)
+    """The slots whose size only follows from their dimension's. `example` holds the dimension's for them."""
+    bounds: Mapping[str, Sequence[Product]] = field(default_factory=dict)
+    """For each tensor of indices or segments, the sizes that it may refer to. It is drawn for the first."""
+    frozen: Sequence[AxisSlot] = ()
+    """The slots that must keep their size, since integers of unknown role may refer to them."""
     mistakes: Sequence[KernelMistake] = field(default=(), repr=False)
     """The trials that the kernel got wrong. Left out of `repr`, which is the key of cached trials."""
 
@@ -115,6 +136,45 @@ class Draft:
         return tuple(
             dim for slot, dim in self.groups.items() if slot.owner == tensor and slot.axis is not None
         )
+
+    def axes_of(self, tensor: str) -> list[AxisSlot]:
+        return [slot for slot in self.groups if slot.owner == tensor and slot.axis is not None]
+
+    def extent(self, *slots: AxisSlot) -> str:
+        """The product of these slots' sizes, as an expression in the dimensions."""
+
+        def of(slot: AxisSlot) -> str:
+            form = self.forms.get(slot, SizeForm("{0}"))
+            return form.text.format(self.groups[slot], *(_factor(of(other)) for other in form.others))
+
+        return of(slots[0]) if len(slots) == 1 else "*".join(_factor(of(slot)) for slot in slots)
+
+    def size_at(self, *slots: AxisSlot) -> int:
+        return size_of([self.extent(slot) for slot in slots], self.sizes)
+
+    def is_frozen(self, dim: str) -> bool:
+        return any(slot in self.frozen for slot in self.slots_of(dim))
+
+    def rewritten(self, dim: str, form: SizeForm, example: int, *, into: str | None = None) -> "Draft":
+        """A copy in which a dimension's slots have a form, of the same dimension or of `into`.
+
+        `example` is the size at which that dimension gives the example's sizes.
+        """
+        slots = self.slots_of(dim)
+        sizes = {name: size for name, size in self.sizes.items() if name != dim}
+        return replace(
+            self,
+            forms={**self.forms, **dict.fromkeys(slots, form)},
+            example={**self.example, **dict.fromkeys(slots, example)},
+            groups={**self.groups, **dict.fromkeys(slots, into or dim)},
+            sizes={**(sizes if into else self.sizes), into or dim: example},
+            dims={name: each for name, each in self.dims.items() if name != dim or not into},
+        )
+
+    def holding(self, dims: Collection[str]) -> "Draft":
+        """A copy in which these dimensions stay as the example has them."""
+        free = {name: each for name, each in self.dims.items() if name not in dims}
+        return replace(self, dims=free).at({name: self.example_size(name) for name in dims})
 
     def example_size(self, dim: str) -> int:
         return self.example[self.slots_of(dim)[0]]
@@ -139,7 +199,7 @@ class Draft:
 
     @property
     def elements(self) -> int:
-        return sum(math.prod(self.sizes[dim] for dim in self.shape_of(name)) for name in self.tensors)
+        return sum(self.size_at(*self.axes_of(name)) for name in self.tensors)
 
     def substrate(self, spelling: Mapping[str, str] | None = None) -> Substrate:
         """The draft as a `Substrate`.
@@ -148,17 +208,18 @@ class Draft:
         """
 
         def spelt(size: str) -> str:
-            return "*".join((spelling or {}).get(factor, factor) for factor in size.split("*"))
+            return substituted(size, spelling or {})
 
-        def placed(tensor: Tensor, shape: Sequence[str]) -> Tensor:
-            return replace(tensor, shape=tuple(map(spelt, shape)), below=tensor.below and spelt(tensor.below))
+        def summed(size: str) -> str:
+            slots = sorted(self.slots_of(size), key=self.forms.__contains__)
+            return spelt(self.extent(slots[0]) if slots else size)
 
         def code(value: object) -> str:
             match value:
                 case NamedArgument(text) | LiteralArgument(text):
                     return text
                 case SizedArgument(slots):
-                    return " * ".join(spelt(self.groups[slot]) for slot in slots)
+                    return spelt(self.extent(*slots)).replace("*", " * ")
                 case list():
                     return f"[{', '.join(map(code, value))}]"
                 case tuple():
@@ -173,29 +234,44 @@ class Draft:
             return ", ".join([*map(code, args), *(f"{name}={code(value)}" for name, value in kwargs.items())])
 
         def described(name: str, tensor: Tensor) -> Tensor:
-            fan_in = tuple(spelt(self.groups[slot]) for slot in self.fan_ins.get(name, ()))
-            return replace(placed(tensor, self.shape_of(name)), fan_in=fan_in)
+            shape, fan_in = (
+                tuple(spelt(self.extent(slot)) for slot in slots)
+                for slots in (self.axes_of(name), self.fan_ins.get(name, ()))
+            )
+            if name in self.bounds:
+                bound = spelt(self.extent(*self.bounds[name][0]))
+                tensor = replace(tensor, upto=bound) if tensor.upto else replace(tensor, below=bound)
+            return replace(tensor, shape=shape, fan_in=fan_in)
 
         module, callee = self.module, "f"
         if module:
             callee = f"f({listed(module.args, module.kwargs)})" + "".join(f".{s}()" for s in module.settings)
         backward = self.backward and Backward(
             self.backward.of,
-            {name: placed(each, each.shape) for name, each in self.backward.upstream.items()},
-            tuple(map(spelt, self.backward.reduces)),
+            {
+                name: replace(each, shape=tuple(map(spelt, each.shape)))
+                for name, each in self.backward.upstream.items()
+            },
+            tuple(map(summed, self.backward.reduces)),
         )
+        call = f"{callee}({listed(self.args, self.kwargs)})"
+        tensors = {name: described(name, tensor) for name, tensor in self.tensors.items()}
+        # A call can read a size from an axis that has just that size. Any other must be an option.
+        on_axes = {size for tensor in tensors.values() for size in tensor.shape}
+        used = {node.id for node in ast.walk(ast.parse(call)) if isinstance(node, ast.Name)} - on_axes
+        sizes = {spelt(name): self.example_size(name) for name in self.dims} if spelling else self.sizes
         return Substrate(
             name="draft",
             launcher=self.launcher,
             reference=self.reference,
-            call=f"{callee}({listed(self.args, self.kwargs)})",
+            call=call,
             launcher_weights=module.launcher_weights if module else {},
             reference_weights=module.reference_weights if module else {},
             dims={spelling[name]: dim for name, dim in self.dims.items()} if spelling else {},
             constants={} if spelling else self.sizes,
-            tensors={name: described(name, tensor) for name, tensor in self.tensors.items()},
-            options=self.options,
-            reduces=tuple(map(spelt, self.reduces)),
+            tensors=tensors,
+            options={**self.options, **{name: size for name, size in sizes.items() if name in used}},
+            reduces=tuple(map(summed, self.reduces)),
             writes=self.writes,
             overwrites=self.overwrites,
             precision=self.precision,
@@ -204,6 +280,10 @@ class Draft:
 
     def probe(self) -> Probe:
         return Probe({}, self.values, seed=1, weight_seed=2, options={**self.options, **self.sizes})
+
+
+def _factor(size: str) -> str:
+    return size if size.isidentifier() else f"({size})"
 
 
 def problem_name(function: str) -> str:

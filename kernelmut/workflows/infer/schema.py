@@ -61,10 +61,15 @@ def _spelling(draft: Draft) -> dict[str, str]:
         *draft.options,
         *(draft.backward.upstream if draft.backward else ()),
     }
-    spelling = {name: str(size) for name, size in draft.sizes.items()}
+    spelling = {name: name if name in draft.options else str(size) for name, size in draft.sizes.items()}
     taken |= {slot.owner for slot in draft.groups}
     for name in draft.dims:
-        (owner, axis), *_ = slots = draft.slots_of(name)
+        slots = [slot for slot in draft.slots_of(name) if slot not in draft.forms]
+        if not slots:
+            spelling[name] = fresh_name(draft.forms[draft.slots_of(name)[0]].name or "n", taken)
+            taken.add(spelling[name])
+            continue
+        owner, axis = slots[0]
         usual = _USUAL_NAMES.get(len(draft.shape_of(owner)))
         wanted = usual[axis or 0] if usual else f"{owner}_{axis}"
         if usual and owner != next(iter(draft.tensors)):
@@ -88,8 +93,14 @@ def _official(draft: Draft, values: Mapping[str, Values], spelling: Mapping[str,
 
 def caveats(draft: Draft) -> Iterator[str]:
     """Notes for the user on what an inferred schema holds fixed or cannot prove."""
-    if fixed := [size for name, size in draft.sizes.items() if name not in draft.dims and size > 1]:
+    free = {*draft.dims, *draft.options}
+    if fixed := [size for name, size in draft.sizes.items() if name not in free and size > 1]:
         yield f"Sizes of {', '.join(map(str, fixed))} stay as in the example."
+    if kept := [name for name, tensor in draft.tensors.items() if tensor.generator == f"example_{name}"]:
+        yield (
+            f"The role of {', '.join(kept)} is unknown, so the example's values are kept. To vary them,"
+            " replace `generator` in the schema with a domain, or edit that function."
+        )
     if not draft.reference:
         yield "With no reference, a fault only differs from the original, which may itself be wrong."
     if draft.precision == "tf32":

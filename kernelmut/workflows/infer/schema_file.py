@@ -10,9 +10,9 @@ from kernelmut.support.python_text import WIDTH, BracketGroup, Code, call, lines
 from kernelmut.workflows.infer.draft import plain_data
 
 _ADVICE = (
-    "It is plain data, and is never imported. The functions are named from this file's folder. While"
-    " `inferred` is set, a probe that the unmutated code fails is left out and reported. Remove it to have"
-    " such a probe count as a bug."
+    "It is read as plain data, and only its generators are run. The functions are named from this file's"
+    " folder. While `inferred` is set, a probe that the unmutated code fails is left out and reported. Remove"
+    " it to have such a probe count as a bug."
 )
 _ON_WRONG = (
     "The schema leaves out the inputs in `wrong_on`, on which the code raises nothing and is wrong. Remove an"
@@ -35,6 +35,7 @@ def schema_text(substrate: Substrate, example: str, notes: Sequence[str]) -> str
             "",
             f"from kernelmut.substrate import {', '.join(sorted(records))}",
             "",
+            *(f"\n{each.generator_code}\n" for each in substrate.tensors.values() if each.generator_code),
             *lines_of(prefixed("SUBSTRATE = ", _code(substrate))),
             "",
         ]
@@ -47,7 +48,7 @@ def _code(value: Any) -> Code:
         arguments = [
             prefixed("" if _BY_POSITION.get(type(value)) == field.name else f"{field.name}=", _code(own))
             for field in fields
-            if not _is_default(field, own := getattr(value, field.name))
+            if not _is_default(field, own := getattr(value, field.name)) and field.name != "generator_code"
         ]
         return call(type(value).__name__, *arguments)
     if isinstance(value, Mapping):

@@ -86,6 +86,9 @@ def _findings(target: Target) -> Iterator[Finding]:
     ]
     if fixed:
         yield Finding(FindingKind.HELD_FIXED, f"{target.path} keeps {some_of(fixed)}")
+    if kept := [name for name, each in substrate.tensors.items() if each.generator == f"example_{name}"]:
+        message = f"{target.path} keeps the example's values of {some_of(kept)}, whose role is unknown"
+        yield Finding(FindingKind.HELD_FIXED, message)
     if substrate.overwrites:
         yield Finding(FindingKind.ALLOWED, f"{target.path} lets it overwrite {some_of(substrate.overwrites)}")
 

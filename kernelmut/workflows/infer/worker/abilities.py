@@ -42,7 +42,7 @@ def find_claims(
 ) -> tuple[Draft, tuple[str, ...]]:
     """Try half types and strides. Returns the draft with any mistakes found, and what the kernel supports."""
     claims = []
-    if trials.uses_descriptors:
+    if trials.uses_descriptors or "descriptor(" in draft.substrate().call_text:
         # Which rows are aligned depends on the dtype and the layout.
         return draft, ()
     if draft.precision in (None, "tf32") and all(each.dtype != "float32" for each in draft.tensors.values()):

@@ -36,7 +36,7 @@ def _with_mistake_at_other_sizes(
     trials: SchemaTrials, draft: Draft, name: str, sizes: Sequence[int]
 ) -> Draft:
     """Note a mistake if a size stayed fixed only because the kernel is silently wrong at any other."""
-    if any(slot.axis is not None for slot in draft.slots_of(name)):
+    if any(slot.axis is not None for slot in draft.slots_of(name)) and not draft.is_frozen(name):
         for other in (draft.at({name: size}) for size in sizes):
             if (trial := trials.of(other)).ending == TrialEnding.WRONG:
                 mistake = KernelMistake(name, other.sizes, trial.detail, "with no other size changed")
@@ -52,19 +52,42 @@ def _first_split(
     for part in [*(_proper_parts(draft, slots) if draft.reference else ()), slots]:
         own = name if len(part) == len(slots) else f"{name}_part{len(draft.sizes)}"
         for size in sizes if any(slot.axis is not None for slot in part) else ():
+            if any(slot in draft.frozen for slot in part):
+                break
             split = replace(draft, groups={**draft.groups, **dict.fromkeys(part, own)}).at({own: size})
-            # An index tensor's bound may be the split-off part or the remaining axes, so both are tried.
-            rebound = {n: replace(t, below=own) for n, t in draft.tensors.items() if t.below == name}
-            for candidate in (split, replace(split, tensors={**split.tensors, **rebound})):
+            for candidate in _with_each_bound(split, own):
                 # A length argument that differs from its tensor's axis may give the right answer when it is
                 # too large, but not when it is too small. So both sizes are tried.
                 also = sizes if own != name and any(slot.axis is None for slot in slots) else ()
                 others = (trials.of(candidate.at({own: each})).is_wrong for each in also)
                 # A kernel may rely on two sizes being equal, so only a right answer tells them apart.
                 trial = trials.of(candidate)
-                if (trial.is_legal if own == name else trial.agrees) and not any(others):
+                is_right = (trial.is_legal if own == name else trial.agrees) and not any(others)
+                if is_right and (own == name or _is_apart_from_bounds(trials, candidate, name, own)):
                     return candidate, own
     return None
+
+
+def _with_each_bound(draft: Draft, part: str) -> Iterator[Draft]:
+    """The draft, and a copy whose integers refer to a part that was just split off wherever they may."""
+    yield draft
+    bounds = {
+        name: sorted(products, key=lambda slots: all(draft.groups[slot] != part for slot in slots))
+        for name, products in draft.bounds.items()
+    }
+    if bounds != draft.bounds:
+        yield replace(draft, bounds=bounds)
+
+
+def _is_apart_from_bounds(trials: SchemaTrials, draft: Draft, rest: str, part: str) -> bool:
+    """Whether a split holds in both directions, if integers may refer to either side of it.
+
+    An axis that is longer than its indices need does no harm, so one direction would prove nothing.
+    """
+    referred = {draft.groups[slot] for each in draft.bounds.values() for slots in each for slot in slots}
+    size = draft.sizes[rest]
+    sizes = (max(1, size // 2), 2 * size) if referred & {rest, part} else ()
+    return all(trials.of(draft.at({part: each})).agrees for each in sizes)
 
 
 def _proper_parts(draft: Draft, slots: Sequence[AxisSlot]) -> Iterator[Sequence[AxisSlot]]:
@@ -90,10 +113,11 @@ def find_steps(trials: SchemaTrials, draft: Draft) -> Draft:
     dims, mistakes = {}, list(draft.mistakes)
     for name in draft.dims:
         size, sizes = draft.sizes[name], _Sizes(trials, draft, name, mistakes)
-        divisors = [each for each in range(1, size + 1) if size % each == 0]
+        unit = draft.dims[name].multiple_of
+        divisors = [each for each in range(unit, size + 1, unit) if size % each == 0]
         step = next(filter(sizes.takes_multiples_of, [*divisors[:_MOST_DIVISORS], size]), None)
-        if step or _is_power_of_two(size):
-            dim = Dim(multiple_of=step or 1, power_of_two=not step)
+        if step or is_power_of_two(size):
+            dim = Dim(multiple_of=step or unit, power_of_two=not step)
             small = sorted({dim.nearest_legal(each) for each in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128)})
             least = next((each for each in small if each < size and sizes.takes(each)), size)
             dims[name] = replace(dim, minimum=least)
@@ -149,5 +173,5 @@ class _Sizes:
         return any(map(self.takes, odd))
 
 
-def _is_power_of_two(size: int) -> bool:
+def is_power_of_two(size: int) -> bool:
     return size & (size - 1) == 0

@@ -25,78 +25,85 @@ from kernelmut.workflows.infer.draft import (
     ModuleCall,
     NamedArgument,
     SizedArgument,
+    SizeForm,
     may_be_an_option,
     runs_of,
 )
+from kernelmut.workflows.infer.worker.integers import IntegerReading, Integers, describe_integers
 from kernelmut.workflows.infer.worker.recording import record_example
-from kernelmut.workflows.infer.worker.weights import fan_in_owner, shared_weights
+from kernelmut.workflows.infer.worker.weights import SharedWeights, fan_in_owner, shared_weights
 
 _LEAST_TELLING = 3
 """Below this many elements, or this value for an integer, a pattern or a match is put down to chance."""
 _MOST_EXAMINED = 2**22
+_LEAST_SORTED = 8
 
 
 def first_draft(
-    example: str, own: UserFunction, other: UserFunction | None, launcher: str, reference: str
+    example: str,
+    own: UserFunction,
+    other: UserFunction | None,
+    names: tuple[str, str],
+    reading: IntegerReading,
 ) -> Draft:
-    """Run the example call, and draft a schema with exactly its tensors, sizes and options."""
+    """Run the example call, and draft a schema with exactly its tensors, sizes and options.
+
+    `names` are those of the launcher and the reference in the schema.
+    """
     called, construction = record_example(example, own, other)
     owner = own.callee.owner or (other.callee.owner if other else None)
     if owner and not construction:
         construction = Construction(Arguments([], {}), ())
+    built = construction.arguments if construction else Arguments([], {})
+    for_call, for_constructor = (
+        _named(_called(own.callee), called),
+        _named(owner or own.callee.function, built),
+    )
     reader = _Reader()
-    names = _parameters(_called(own.callee), len(called.args))
-    for name, value in [*zip(names, called.args, strict=True), *called.kwargs.items()]:
+    for name, value in [*for_call, *for_constructor]:
         reader.find_tensors(name, value)
     if not reader.tensors:
         raise InputError("the example passes no tensor")
-    weights = shared_weights(construction, own, other) if construction else None
-    named = {
-        name: reader.add(name.replace(".", "_"), x)
-        for name, x in (weights.tensors if weights else {}).items()
+    weights = shared_weights(construction, own, other) if construction else SharedWeights({}, {})
+    named = {name: reader.add(name.replace(".", "_"), x) for name, x in weights.tensors.items()}
+    numbers = {name: value for name, value in for_call if type(value) is int and name not in reader.tensors}
+    integers = describe_integers(reader.tensors, numbers, named.values(), reading)
+    reader.take(integers)
+    module = construction and ModuleCall(
+        *reader.arguments(for_constructor, len(built.args)),
+        construction.settings,
+        {name: named[theirs] + ".T" * flipped for name, (theirs, flipped) in weights.pairs.items()},
+        named if other else {},
+    )
+    args, kwargs = reader.arguments(for_call, len(called.args))
+    described = {
+        name: (integers.tensors[name], Values("normal")) if name in integers.tensors else _described(x)
+        for name, x in reader.tensors.items()
+        if name not in integers.derived
     }
-    module = None
-    if construction and weights:
-        given = _parameters(owner or own.callee.function, len(construction.arguments.args))
-        for name, value in [
-            *zip(given, construction.arguments.args, strict=True),
-            *construction.arguments.kwargs.items(),
-        ]:
-            reader.find_tensors(name, value)
-        module = ModuleCall(
-            *reader.arguments(given, construction.arguments),
-            construction.settings,
-            {name: named[theirs] + ".T" * flipped for name, (theirs, flipped) in weights.pairs.items()},
-            named if other else {},
-        )
-    read_args, read_kwargs = reader.arguments(names, called)
-    sizes = {f"size__{size}": size for size in reader.example.values()}
-    described = {name: _described(name, x, sizes) for name, x in reader.tensors.items()}
     fan_ins = {}
-    for name, tensor in named.items() if weights else ():
-        if weights and (matrix := fan_in_owner(name, weights.tensors)):
-            fan_ins[tensor] = [
-                AxisSlot(named[matrix], axis) for axis in range(1, weights.tensors[matrix].dim())
-            ]
-            described[tensor] = (
-                Tensor((), initialiser="fan-in", dtype=described[tensor][0].dtype),
-                Values("initial"),
-            )
+    for name, tensor in named.items():
+        if matrix := fan_in_owner(name, weights.tensors):
+            fan_ins[tensor] = [AxisSlot(named[matrix], at) for at in range(1, weights.tensors[matrix].dim())]
+            dtype = described[tensor][0].dtype
+            described[tensor] = Tensor((), initialiser="fan-in", dtype=dtype), Values("initial")
     return Draft(
-        launcher,
-        reference,
-        read_args,
-        read_kwargs,
+        *names,
+        args,
+        kwargs,
         tensors={name: tensor for name, (tensor, _) in described.items()},
         values={name: values for name, (_, values) in described.items()},
         options=reader.options,
         example=reader.example,
         groups={slot: f"size__{size}" for slot, size in reader.example.items()},
-        sizes=sizes,
+        sizes={f"size__{size}": size for size in reader.example.values()},
         wants_gradients=[name for name, x in reader.tensors.items() if x.requires_grad],
         strided=[name for name, x in reader.tensors.items() if not x.is_contiguous()],
         module=module,
         fan_ins=fan_ins,
+        forms=reader.forms,
+        bounds=integers.bounds,
+        frozen=integers.frozen,
     )
 
 
@@ -108,14 +115,17 @@ def _called(callee: Callee) -> Any:
     return getattr(callee.owner, "forward" if is_forward else callee.method)
 
 
-def _parameters(function: Any, count: int) -> list[str]:
+def _named(function: Any, given: Arguments) -> list[tuple[str, Any]]:
+    """A call's arguments, each with the name of its parameter."""
+    if bad := next((name for name in given.kwargs if not is_name(name)), None):
+        raise InputError(f"the example has a keyword, {bad!r}, that is no plain name")
     owner, names = getattr(function, "__self__", None), []
     is_autograd = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
     with contextlib.suppress(TypeError, ValueError):
         found = inspect.signature(getattr(owner, "forward", None) if is_autograd else function)  # type: ignore[arg-type]
         names = [name for name, each in found.parameters.items() if each.kind < each.VAR_POSITIONAL]
     names = [name for name in names if name not in ("ctx", "self")]
-    return [*names, *["x"] * count][:count]
+    return [*zip([*names, *["x"] * len(given.args)], given.args, strict=False), *given.kwargs.items()]
 
 
 class _Reader:
@@ -123,6 +133,8 @@ class _Reader:
         self.tensors: dict[str, torch.Tensor] = {}
         self.options: dict[str, Option] = {}
         self.example: dict[AxisSlot, int] = {}
+        self.forms: dict[AxisSlot, SizeForm] = {}
+        self._derived: Mapping[str, str] = {}
         self._taken = {"torch", "f", "cdiv", "longest", "descriptor"}
 
     def _new(self, wanted: str) -> str:
@@ -149,20 +161,37 @@ class _Reader:
         """Add a tensor, and return the name that it gets."""
         if not x.numel():
             raise InputError(f"the example's {wanted} is empty, which says nothing of its sizes")
+        if x.dtype != torch.bool and str(x.dtype).removeprefix("torch.") not in FIXED_DTYPES:
+            dtypes = (
+                f"{str(x.dtype).removeprefix('torch.')}, and probes are drawn in {', '.join(FIXED_DTYPES)}"
+            )
+            raise InputError(f"the example's {wanted} is {dtypes}")
         self.tensors[name := self._new(wanted)] = x
         self.example |= {AxisSlot(name, axis): size for axis, size in enumerate(x.shape)}
         return name
 
-    def arguments(self, names: Sequence[str], given: Arguments) -> tuple[list[object], dict[str, object]]:
-        """A call's arguments as a draft holds them. `names` are the names of the positional ones."""
-        if bad := next((name for name in given.kwargs if not is_name(name)), None):
-            raise InputError(f"the example has a keyword, {bad!r}, that is no plain name")
-        args = [self.argument(n, value, nested=False) for n, value in zip(names, given.args, strict=True)]
-        return args, {name: self.argument(name, value, nested=False) for name, value in given.kwargs.items()}
+    def take(self, integers: Integers) -> None:
+        """Apply what is known of the integer arguments, before the others are read."""
+        self._derived = integers.derived
+        self.example = {slot: size for slot, size in self.example.items() if slot.owner not in self._derived}
+        for name, tensor in integers.tensors.items():
+            if tensor.domain == "offsets":
+                self.example[AxisSlot(name, 0)] -= 1
+                self.forms[AxisSlot(name, 0)] = SizeForm("{0}+1", name="segments")
+
+    def arguments(
+        self, named: Sequence[tuple[str, Any]], positional: int
+    ) -> tuple[list[object], dict[str, object]]:
+        """A call's arguments as a draft holds them: the first `positional` ones, and then the keywords."""
+        read = [(name, self.argument(name, value, nested=False)) for name, value in named]
+        return [value for _, value in read[:positional]], dict(read[positional:])
 
     def argument(self, name: str, value: object, *, nested: bool) -> object:
         if isinstance(value, torch.Tensor):
-            return NamedArgument(str(self._name_of(value)))
+            own = str(self._name_of(value))
+            return NamedArgument(self._derived.get(own, own))
+        if type(value) is int and name in self._derived and not nested:
+            return LiteralArgument(self._derived[name])
         if isinstance(value, TensorDescriptor):
             if tuple(value.shape) != value.base.shape or tuple(value.strides) != value.base.stride():
                 raise InputError(f"the example's {name} must describe its tensor as `from_tensor` does")
@@ -189,31 +218,21 @@ class _Reader:
         if number in self.example.values():
             self.example[slot := AxisSlot(self._new(name))] = number
             return SizedArgument([slot])
-        for owner, x in self.tensors.items():
-            for run in runs_of([AxisSlot(owner, axis) for axis in range(x.dim())]):
+        for owner in self.tensors:
+            for run in runs_of([slot for slot in self.example if slot.owner == owner]):
                 if math.prod(map(self.example.__getitem__, run)) == number:
                     return SizedArgument(run)
         return None
 
 
-def _described(name: str, x: torch.Tensor, sizes: Mapping[str, int]) -> tuple[Tensor, Values]:
+def _described(x: torch.Tensor) -> tuple[Tensor, Values]:
     """Describe an example's tensor by the most restrictive domain that fits it. Later trials widen that."""
     dtype, normal = str(x.dtype).removeprefix("torch."), Values("normal")
     if x.dtype == torch.bool:
         return Tensor((), "mask"), normal
-    if dtype not in FIXED_DTYPES:
-        raise InputError(
-            f"the example's {name} is {dtype}, and probes are drawn in {', '.join(FIXED_DTYPES)}"
-        )
     x = x.detach()
     if dtype in FLOAT8_DTYPES:
         return Tensor((), dtype=dtype), Values("normal", float(x.float().square().mean().sqrt()) or 1)
-    if not x.is_floating_point():
-        bound = max(0, int(x.max())) + 1
-        # Indices are taken to index an axis if their largest value is close to its size.
-        near = [dim for dim, size in sizes.items() if bound <= size <= max(2 * bound, 64 * bound / x.numel())]
-        below = min(near, key=sizes.__getitem__, default=str(bound))
-        return Tensor((), "index", below, dtype=None if dtype == "int64" else dtype), normal
     while x.numel() > _MOST_EXAMINED and x.dim() > 2:
         x = x[0]
     if x.numel() > _MOST_EXAMINED and x.dim() == 2:
@@ -241,6 +260,8 @@ def _described(name: str, x: torch.Tensor, sizes: Mapping[str, int]) -> tuple[Te
 def _structure(x: torch.Tensor) -> Structure | None:
     if x.dim() and x.shape[-1] > 1 and x.min() >= 0 and (x.double().sum(-1) - 1).abs().max() < 4 * _eps(x):
         return "softmax"
+    if x.dim() and x.shape[-1] >= _LEAST_SORTED and x.min() < x.max() and x.diff().min() >= 0:
+        return "sorted"
     if x.dim() < 2 or min(x.shape[-2:]) < 2 or x.min() == x.max():
         return None
     if torch.equal(x, x.triu()):

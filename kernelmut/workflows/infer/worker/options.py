@@ -1,10 +1,13 @@
 """What the example's integer options mean to the reference."""
 
+import math
 from dataclasses import replace
 
 import torch
 
-from kernelmut.workflows.infer.draft import Draft
+from kernelmut.substrate import Dim
+from kernelmut.workflows.infer.draft import AxisSlot, Draft
+from kernelmut.workflows.infer.worker.dimensions import is_power_of_two
 from kernelmut.workflows.infer.worker.trials import SchemaTrials
 
 _LEAST_SIZE = 3
@@ -30,7 +33,72 @@ def ignored_numbers(trials: SchemaTrials, draft: Draft) -> list[str]:
 
         return trials.attempt(compare, "ignored", draft, name) is True
 
-    numbers = {
-        name: each for name, each in draft.options.items() if type(each) is int and each >= _LEAST_SIZE
+    return [
+        name
+        for name, value in size_options(draft).items()
+        if name not in draft.sizes and is_ignored(name, value)
+    ]
+
+
+def size_options(draft: Draft) -> dict[str, int]:
+    """The options that may be sizes, such as a group's or a window's."""
+    return {
+        name: value
+        for name, value in draft.options.items()
+        if type(value) is int and value >= _LEAST_SIZE and name not in ("dim", "axis")
     }
-    return [name for name, value in numbers.items() if is_ignored(name, value)]
+
+
+def with_slot(draft: Draft, option: str) -> Draft:
+    """A copy in which an option is a size of its own name, which forms may use and which may then vary."""
+    slot, value = AxisSlot(option), size_options(draft)[option]
+    changed = replace(draft, example={**draft.example, slot: value}, groups={**draft.groups, slot: option})
+    return changed.at({option: value})
+
+
+def vary_options(trials: SchemaTrials, draft: Draft) -> Draft:
+    """Let each integer option take the next value on either side, if reference and kernel both take that."""
+    if not draft.reference or draft.frozen:
+        return draft
+    ignored = ignored_numbers(trials, draft)
+    for name in size_options(draft):
+        if name not in ignored:
+            draft = _varied(trials, with_slot(draft, name), name) or draft
+    divisors = {draft.groups[slot] for form in draft.forms.values() for slot in form.others}
+    for name in sorted(divisors - {*draft.dims, *draft.options}):
+        if all(slot.axis is None for slot in draft.slots_of(name)):
+            draft = _varied(trials, draft, name) or draft
+    return draft
+
+
+def _varied(trials: SchemaTrials, draft: Draft, name: str) -> Draft | None:
+    value = draft.sizes[name]
+    divided = {
+        draft.groups[slot]
+        for slot, form in draft.forms.items()
+        if draft.groups[slot] in draft.dims and any(draft.groups[other] == name for other in form.others)
+    }
+    whole = [each for each in divided if draft.dims[each].multiple_of % value == 0]
+
+    def dims_for(most: int) -> dict[str, Dim]:
+        """The dimensions, with those that need whole groups stepping by the largest group."""
+        steps = {each: math.lcm(draft.dims[each].multiple_of, most) for each in whole}
+        return {**draft.dims} | {
+            each: replace(draft.dims[each], multiple_of=step, minimum=max(step, draft.dims[each].minimum))
+            for each, step in steps.items()
+        }
+
+    def takes(other: int) -> bool:
+        dims = dims_for(other)
+        least = {each: dim.nearest_legal(dim.minimum) for each, dim in dims.items()}
+        is_admitted = all(draft.example_size(each) % dims[each].multiple_of == 0 for each in whole)
+        if not (is_admitted and trials.of(draft.at({**least, name: other})).is_taken):
+            return False
+        trial = trials.of(draft.at({name: other}))
+        return trial.is_legal if divided else trial.agrees
+
+    is_doubled = is_power_of_two(value)
+    below, above = (value // 2, 2 * value) if is_doubled else (value - 1, value + 1)
+    least, most = (other if takes(other) else value for other in (below, above))
+    dim = Dim(minimum=least, maximum=most, power_of_two=is_doubled)
+    return replace(draft, dims={**dims_for(most), name: dim}) if least < most else None

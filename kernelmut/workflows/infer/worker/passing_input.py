@@ -29,7 +29,7 @@ def find_passing_input(trials: SchemaTrials, draft: Draft, *, keeps_dtypes: bool
     """
     draft = replace(draft, precision="tf32" if _may_use_tf32(trials) else None)
     endings: list[TrialOutcome] = []
-    for sizes in _small_first(draft.sizes):
+    for sizes in _small_first(draft):
         choices = list(_dtype_choices(draft.at(sizes), on_gpu=trials.device.type == "cuda"))
         for typed in choices[-1:] if keeps_dtypes else choices:
             watched = _with_writes(trials, typed)
@@ -72,23 +72,21 @@ def require_right_on_example(trials: SchemaTrials, draft: Draft) -> None:
 
 
 def _failure_on_example(draft: Draft, trial: TrialOutcome) -> BaselineError:
-    changes = [f"random indices in {name}" for name, each in draft.tensors.items() if each.domain == "index"]
-    changes += [f"a dense {name}" for name in draft.strided]
-    if changes:
+    if draft.strided:
         return BaselineError(
-            f"{draft.function} cannot be judged: it fails on input like the example's but with"
-            f" {' and '.join(changes)}: {trial.detail}. If it needs others, wrap it in a"
-            " function that makes them"
+            f"{draft.function} cannot be judged: it fails on input like the example's but with a dense"
+            f" {' and '.join(draft.strided)}: {trial.detail}. If it needs another layout, wrap it in a"
+            " function that makes that"
         )
     what = {TrialEnding.WRONG: "disagrees with its reference", TrialEnding.UNJUDGED: "cannot be judged"}
     verdict = what.get(trial.ending, "cannot be run")
     return BaselineError(f"{draft.function} {verdict} on input like the example's: {trial.detail}")
 
 
-def _small_first(sizes: Mapping[str, int]) -> Iterator[Mapping[str, int]]:
-    choices = []
+def _small_first(draft: Draft) -> Iterator[Mapping[str, int]]:
+    sizes, choices = draft.sizes, []
     for cap in _CAPS:
-        capped = {name: min(size, cap) for name, size in sizes.items()}
+        capped = {name: size if draft.is_frozen(name) else min(size, cap) for name, size in sizes.items()}
         choices += [capped, *({**capped, name: size} for name, size in sizes.items())]
     distinct = {tuple(each.values()): each for each in choices if each != sizes}
     yield from (*distinct.values(), sizes)

@@ -23,6 +23,9 @@ def find_sums(trials: SchemaTrials, draft: Draft) -> Draft:
     """
     on_axes = [name for name in draft.sizes if any(name in draft.shape_of(each) for each in draft.tensors)]
     places = {name: _output_axes(trials, draft, name) for name in on_axes}
+    # A number of segments, of spare slots or of heads to a group only says how an axis is divided.
+    packed = {draft.groups[draft.bounds[name][0][0]] for name, each in draft.tensors.items() if each.upto}
+    on_axes = [n for n in on_axes if n in packed or any(s not in draft.forms for s in draft.slots_of(n))]
     leading = draft.shape_of(next(iter(draft.tensors)))[:1]
 
     def is_independent(name: str) -> bool:
@@ -31,7 +34,7 @@ def find_sums(trials: SchemaTrials, draft: Draft) -> Draft:
         The first tensor's first dimension is the batch, and counts only if it is axis 0 wherever it occurs.
         """
         in_inputs = [slot.axis or 0 for slot in draft.slots_of(name)]
-        return bool(axes := places[name]) and (name not in leading or not any([*in_inputs, *axes]))
+        return bool(axes := places.get(name, [])) and (name not in leading or not any([*in_inputs, *axes]))
 
     return replace(
         draft,
@@ -49,8 +52,12 @@ def _output_axes(trials: SchemaTrials, draft: Draft, name: str) -> list[int]:
     size = draft.sizes[name]
     step = draft.dims[name].nearest_legal(1) if name in draft.dims else 1
     shapes = [draft.shape_of(each) for each in draft.tensors]
-    is_bound = any(tensor.below == name for tensor in draft.tensors.values())
-    if size < 2 or is_bound or any(shape.count(name) > 1 for shape in shapes):
+    related = [*draft.forms, *(slot for products in draft.bounds.values() for slot in products[0])]
+    related += [
+        slot for n, each in draft.tensors.items() if each.domain == "counts" for slot in draft.axes_of(n)
+    ]
+    is_related = any(draft.groups[slot] == name for slot in related)
+    if size < 2 or is_related or any(shape.count(name) > 1 for shape in shapes):
         return []
     kept = max(step, size // 2 // step * step)
 

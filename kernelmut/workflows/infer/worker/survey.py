@@ -1,7 +1,7 @@
 """The whole inference, in the order in which each finding helps the next. Only a worker imports this."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kernelmut.errors import BaselineError, IncompleteError, InputError
@@ -9,28 +9,35 @@ from kernelmut.substrate import Substrate, Tensor
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.schema import caveats, conclude
 from kernelmut.workflows.infer.worker.abilities import find_backward, find_claims, widen_domains
+from kernelmut.workflows.infer.worker.bounds import settle_integers
 from kernelmut.workflows.infer.worker.dimensions import find_dimensions, find_maxima, find_steps
 from kernelmut.workflows.infer.worker.example import first_draft
-from kernelmut.workflows.infer.worker.options import ignored_numbers
+from kernelmut.workflows.infer.worker.integers import IntegerReading
+from kernelmut.workflows.infer.worker.options import ignored_numbers, vary_options
 from kernelmut.workflows.infer.worker.passing_input import (
     as_the_example,
     find_passing_input,
     require_right_on_example,
 )
+from kernelmut.workflows.infer.worker.relations import find_relations
 from kernelmut.workflows.infer.worker.sums import find_sums, subtracts_sums
 from kernelmut.workflows.infer.worker.tiles import find_tiles, tuner_configs
 from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialFailure
+
+_Read = Callable[[IntegerReading], Draft]
 
 
 def survey(
     trials: SchemaTrials, launcher: str, reference: str, example: str, *, for_check: bool
 ) -> tuple[Substrate, list[str]]:
     """Infer a schema, and return it with notes on how it came about."""
-    first = _first_draft(trials, launcher, reference, example)
+    _require_imports(trials, launcher, reference)
+    read = functools.partial(_first_draft, trials, (launcher, reference), example)
     if for_check:
-        return _for_check(trials, first)
+        return _for_check(trials, read)
     notes: list[str] = []
-    draft, reduces = _varied(trials, find_passing_input(trials, first, keeps_dtypes=trials.uses_descriptors))
+    first, draft = _passing(trials, read, keeps_dtypes=trials.uses_descriptors)
+    draft, reduces = _varied(trials, draft)
     require_right_on_example(trials, draft)
     draft, claims = find_claims(trials, draft, notes.append)
     draft = find_backward(trials, replace(draft, reduces=reduces), notes.append)
@@ -38,14 +45,35 @@ def survey(
     return replace(substrate, supports=claims), [*caveats(draft), *notes]
 
 
-def _for_check(trials: SchemaTrials, first: Draft) -> tuple[Substrate, list[str]]:
+def _passing(trials: SchemaTrials, read: _Read, *, keeps_dtypes: bool) -> tuple[Draft, Draft]:
+    """The example's draft, and one like it on which the kernel agrees with its reference.
+
+    If the kernel fails with integers that are drawn anew, their roles were misread, so their values are kept.
+    """
+    first = read(IntegerReading())
+    try:
+        draft = find_passing_input(trials, first, keeps_dtypes=keeps_dtypes)
+        referred = {slot.owner for products in draft.bounds.values() for slot in products[0]}
+        if referred & {*draft.writes, *draft.overwrites}:
+            first = read(IntegerReading(writes=True))
+            draft = find_passing_input(trials, first, keeps_dtypes=keeps_dtypes)
+    except BaselineError:
+        if not any(each.bound or each.domain == "code" for each in first.tensors.values()):
+            raise
+        first = read(IntegerReading(keeps_values=True))
+        draft = find_passing_input(trials, first, keeps_dtypes=keeps_dtypes)
+    return first, draft
+
+
+def _for_check(trials: SchemaTrials, read: _Read) -> tuple[Substrate, list[str]]:
     """Infer a schema that allows whatever the reference takes and the kernel does not refuse.
 
     `check` itself tries layouts and gradients, and decides which precision to allow.
     """
     try:
-        draft = find_passing_input(trials, first, keeps_dtypes=True)
+        first, draft = _passing(trials, read, keeps_dtypes=True)
     except BaselineError:
+        first = read(IntegerReading(keeps_values=True))
         if not trials.reference_takes(draft := as_the_example(trials, first)):
             raise
         reduces = find_sums(trials, draft).reduces
@@ -60,8 +88,9 @@ def _for_check(trials: SchemaTrials, first: Draft) -> tuple[Substrate, list[str]
 
 def _varied(trials: SchemaTrials, draft: Draft) -> tuple[Draft, Sequence[str]]:
     """The draft with the sizes and values that may vary, and the dimensions that are summed over."""
-    draft = find_steps(trials, find_dimensions(trials, draft))
-    draft = _with_fixed_sizes_restored(trials, draft)
+    draft = _with_fixed_sizes_restored(trials, find_dimensions(trials, draft))
+    draft = find_relations(trials, settle_integers(trials, draft))
+    draft = vary_options(trials, _with_fixed_sizes_restored(trials, find_steps(trials, draft)))
     in_order = dict.fromkeys(draft.groups.values())
     draft = replace(draft, dims={name: draft.dims[name] for name in in_order if name in draft.dims})
     draft = _with_a_scale(trials, draft)
@@ -77,18 +106,26 @@ def _concluded(trials: SchemaTrials, draft: Draft, first: Draft) -> tuple[Substr
     return replace(conclude(draft, first.values), tuner_configs=configs, subtracts_sums=subtracts), draft
 
 
-def _first_draft(trials: SchemaTrials, launcher: str, reference: str, example: str) -> Draft:
-    """Check that the code can be imported, and draft a schema from the example call."""
-    bare = Substrate("draft", launcher, reference, {}, {"x": Tensor(())})
+def _bare(launcher: str, reference: str) -> Substrate:
+    return Substrate("draft", launcher, reference, {}, {"x": Tensor(())})
+
+
+def _require_imports(trials: SchemaTrials, launcher: str, reference: str) -> None:
+    bare = _bare(launcher, reference)
     for specialised, how in ((False, ""), (True, " once for each mutant")):
         failure = trials.attempt(functools.partial(trials.imports, bare, specialised), "import", specialised)
         if isinstance(failure, TrialFailure):
             if failure.needs_a_gpu:
                 raise IncompleteError(f"{launcher} needs a GPU to be imported: {failure.detail}")
             raise BaselineError(f"{launcher} or its reference cannot be imported{how}: {failure.detail}")
-    loaded = trials.loaded(bare)
-    functions = getattr(loaded, launcher), getattr(loaded, reference) if reference else None
-    draft = trials.attempt(lambda: first_draft(example, *functions, launcher, reference), "example")
+
+
+def _first_draft(
+    trials: SchemaTrials, names: tuple[str, str], example: str, reading: IntegerReading
+) -> Draft:
+    loaded = trials.loaded(_bare(*names))
+    functions = getattr(loaded, names[0]), getattr(loaded, names[1]) if names[1] else None
+    draft = trials.attempt(lambda: first_draft(example, *functions, names, reading), "example", reading)
     if isinstance(draft, TrialFailure):
         raise InputError(draft.detail if draft.is_bad_input else f"the example fails: {draft.detail}")
     return draft

@@ -189,6 +189,8 @@ class SchemaTrials:
     def functions(self, draft: Draft, *, drawn: bool = True) -> LoadedFunctions:
         substrate = draft.substrate()
         module, probe = self.loaded(substrate), draft.probe()
+        # A launcher may read its grid from offsets or lengths.
+        drawn = drawn or any(each.upto or each.generator for each in substrate.tensors.values())
         inputs = (draw_inputs if drawn else blank_inputs)(substrate, probe, self.device)
         launcher = as_probed(getattr(module, draft.launcher), substrate, probe)
         return LoadedFunctions(

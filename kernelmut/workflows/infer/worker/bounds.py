@@ -1,0 +1,92 @@
+"""Settle which size each tensor of indices or segments refers to, and keep that size large enough for it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kernelmut.spec.probes.recipe import Values
+from kernelmut.substrate.sizes import names_in
+from kernelmut.workflows.infer.draft import AxisSlot, Draft, Product, SizeForm
+from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding
+
+_WITH_EMPTY_SEGMENTS = Values("sparse")
+_FEWEST_SEGMENTS = 3
+"""With fewer segments, a draw leaves none empty."""
+
+
+def settle_integers(trials: SchemaTrials, draft: Draft) -> Draft:
+    """A draft whose integer tensors have legal values at any sizes of its dimensions."""
+    for name in draft.bounds:
+        draft = _with_true_bound(trials, draft, name)
+    for name in draft.tensors:
+        draft = _with_room(trials, _with_least_segment(trials, draft, name), name)
+    return draft
+
+
+def _dims_in(draft: Draft, slots: Sequence[AxisSlot]) -> list[str]:
+    return [name for slot in slots for name in names_in(draft.extent(slot)) if name in draft.dims]
+
+
+def _with_true_bound(trials: SchemaTrials, draft: Draft, name: str) -> Draft:
+    """Choose among the sizes that a tensor may refer to. Only the true one may outgrow all the others."""
+    products = list({draft.extent(*slots): slots for slots in reversed(draft.bounds[name])}.values())
+    products.sort(key=draft.bounds[name].index)
+    largest = max(draft.size_at(*slots) for slots in products)
+
+    def may_outgrow(slots: Product) -> bool:
+        others = {dim for each in products if each != slots for dim in _dims_in(draft, each)}
+        chosen = replace(draft, bounds={**draft.bounds, name: [slots]})
+        own = [dim for dim in _dims_in(draft, slots) if dim not in others]
+        while own and chosen.size_at(*slots) < 4 * largest:
+            chosen = chosen.at({own[0]: 2 * chosen.sizes[own[0]]})
+        return bool(own) and trials.of(chosen.allowing_for_its_sums()).agrees
+
+    true = products[0] if len(products) == 1 else next(filter(may_outgrow, products), None)
+    if true is None:
+        draft = draft.holding([dim for slots in products for dim in _dims_in(draft, slots)])
+    return replace(draft, bounds={**draft.bounds, name: [true or products[0]]})
+
+
+def _with_least_segment(trials: SchemaTrials, draft: Draft, name: str) -> Draft:
+    """Allow empty segments only if the reference stays finite on them, and the kernel takes them."""
+    tensor = draft.tensors[name]
+    if tensor.domain not in ("offsets", "counts") or not tensor.least:
+        return draft
+    wide = draft.with_tensor(name, replace(tensor, least=0), draft.values[name])
+    several = {dim: max(draft.sizes[dim], _FEWEST_SEGMENTS) for dim in _dims_in(draft, draft.axes_of(name))}
+    trial = trials.of(wide.with_tensor(name, wide.tensors[name], _WITH_EMPTY_SEGMENTS).at(several))
+    if trial.ending == TrialEnding.WRONG:
+        return draft.having_erred(f"an empty segment in {name}", trial.detail)
+    return wide if trial.is_legal else draft
+
+
+def _with_room(trials: SchemaTrials, draft: Draft, name: str) -> Draft:
+    """Make a bound follow from how many distinct indices, or non-empty segments, it must hold."""
+    tensor, axes = draft.tensors[name], draft.axes_of(name)
+    if tensor.distinct:
+        needs = axes if tensor.distinct == "all" else axes[-1:]
+    elif tensor.least and tensor.domain != "lengths":
+        needs = axes
+    else:
+        return draft
+    first, *rest = bound = draft.bounds[name][0] if name in draft.bounds else [None]
+    if first is None:
+        return draft.holding(_dims_in(draft, needs))
+    slots, dim = [slot for slot in bound if slot], draft.groups[first]
+    if draft.extent(*needs) == draft.extent(*slots):
+        return draft
+    held = draft.holding(_dims_in(draft, [*needs, *slots]))
+    is_plain = not any(slot in draft.forms for slot in draft.slots_of(dim))
+    if dim not in draft.dims or not is_plain or dim in _dims_in(draft, [*needs, *slots[1:]]):
+        return held
+    others = (*needs, *slots[1:])
+    fields = [f"{{{at + 1}}}" for at in range(len(others))]
+    need = "*".join(fields[: len(needs)])
+    need = f"cdiv({need}, {'*'.join(fields[len(needs) :])})" if rest else need
+    example = draft.at(draft.example_sizes)
+    spare = example.sizes[dim] - -(-example.size_at(*needs) // example.size_at(*slots[1:]))
+    # A dimension is at least 1. Offsets have one entry more than segments, so they need one less.
+    less = "-1" if tensor.domain == "offsets" or spare < 1 else ""
+    roomy = draft.rewritten(dim, SizeForm(f"{need}+{{0}}{less}", others, "spare"), spare + bool(less))
+    small = min(roomy.sizes[dim], draft.sizes[dim])
+    is_taken = all(trials.of(roomy.at({dim: size})).is_legal for size in (small, small + 1))
+    return roomy.at({dim: small}) if is_taken else held

@@ -1,0 +1,97 @@
+"""Find sizes that follow from each other: a multiple, as of heads, or a quotient, as of packed weights."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from kernelmut.substrate import Dim
+from kernelmut.workflows.infer.draft import AxisSlot, Draft, SizeForm
+from kernelmut.workflows.infer.worker.options import size_options, with_slot
+from kernelmut.workflows.infer.worker.trials import SchemaTrials
+
+_MOST_SUBSETS = 64
+
+
+def find_relations(trials: SchemaTrials, draft: Draft) -> Draft:
+    """Rewrite sizes that the reference takes only together, so that each dimension may change alone."""
+    if not draft.reference:
+        return draft
+    for larger, smaller in itertools.permutations(_plain(draft), 2):
+        if {larger, smaller} <= {*_plain(draft)} & draft.dims.keys():
+            draft = _as_multiple(trials, draft, larger, smaller) or draft
+    coupled = [name for name in _plain(draft) if not _changes_both_ways(trials, draft, name)]
+    for base in sorted(coupled, key=draft.example_size, reverse=True):
+        if base in coupled and (found := _with_quotients(trials, draft, base, coupled)):
+            draft = found
+            coupled = [name for name in coupled if name in draft.sizes and name != base]
+    # Where two sizes limit each other in an unknown way, the reference may take what no kernel is meant for.
+    limited = [name for name in coupled if name in draft.dims]
+    return draft.holding(limited) if trials.keeps_faults and len(limited) > 1 else draft
+
+
+def _plain(draft: Draft) -> list[str]:
+    """The dimensions on axes whose sizes follow from no other, and may change."""
+    return [
+        name
+        for name in draft.sizes
+        if any(slot.axis is not None for slot in draft.slots_of(name))
+        and not any(slot in draft.forms or slot in draft.frozen for slot in draft.slots_of(name))
+    ]
+
+
+def _as_multiple(trials: SchemaTrials, draft: Draft, larger: str, smaller: str) -> Draft | None:
+    """The draft with one dimension as a multiple of another, if the reference takes only those."""
+    ratio, rest = divmod(draft.example_size(larger), draft.example_size(smaller))
+    unit = draft.sizes[smaller]
+
+    def takes(many: int, few: int) -> bool:
+        return trials.reference_takes(draft.at({larger: many * unit, smaller: few * unit}))
+
+    if rest or takes(3, 2) or not (takes(3, 1) and takes(4, 2) and takes(6, 2)):
+        return None
+    form = SizeForm("{1}*{0}", draft.slots_of(smaller)[:1], "ratio")
+    multiple = draft.rewritten(larger, form, ratio)
+    return multiple if trials.of(multiple).is_legal else None
+
+
+def _changes_both_ways(trials: SchemaTrials, draft: Draft, name: str) -> bool:
+    size = draft.sizes[name]
+    others = (2 * size, max(1, size - 1 if size % 2 else size // 2))
+    return name in draft.dims and all(trials.reference_takes(draft.at({name: each})) for each in others)
+
+
+def _with_quotients(trials: SchemaTrials, draft: Draft, base: str, coupled: Sequence[str]) -> Draft | None:
+    """The draft with the fewest other sizes as quotients of `base` that let the reference take it larger."""
+    size = draft.example_size(base)
+    followers = [name for name in coupled if name != base and any(_divisors(draft, size, name))]
+    subsets = (
+        part for count in range(1, len(followers) + 1) for part in itertools.combinations(followers, count)
+    )
+    for part in itertools.islice(subsets, _MOST_SUBSETS):
+        linked, step = draft, 1
+        for name in part:
+            divisor = next(_divisors(draft, size, name))
+            if isinstance(divisor, int):
+                form, step = SizeForm(f"{{0}}//{divisor}"), math.lcm(step, divisor)
+            else:
+                linked = linked if divisor in linked.groups else with_slot(linked, divisor.owner)
+                form = SizeForm("cdiv({0}, {1})", [divisor])
+            linked = linked.rewritten(name, form, size, into=base)
+        linked = replace(linked, dims={**linked.dims, base: Dim(multiple_of=step)})
+        larger = [linked.at({base: count * size}) for count in (2, 3)]
+        if all(map(trials.reference_takes, larger)) and trials.of(larger[0]).is_legal:
+            return linked
+    return None
+
+
+def _divisors(draft: Draft, size: int, name: str) -> Iterator[AxisSlot | int]:
+    """What `size` may be divided by to give a dimension: an integer argument, or else a constant."""
+    own = draft.example_size(name)
+    numbers = {AxisSlot(option): value for option, value in size_options(draft).items()}
+    for dim, value in draft.sizes.items():
+        if all(slot.axis is None for slot in draft.slots_of(dim)):
+            numbers[draft.slots_of(dim)[0]] = value
+    yield from (slot for slot, value in numbers.items() if value > 1 and -(-size // value) == own)
+    if 1 < own < size and size % own == 0:
+        yield size // own
