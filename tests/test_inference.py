@@ -156,13 +156,6 @@ def test_a_size_that_ends_the_worker_is_left_out(inferred):
             BaselineError,
             "the reference raises TypeError",
         ),
-        (
-            "assorted.py:pick",
-            "matmul",
-            "f(torch.randn(4, 4), torch.arange(4))",
-            BaselineError,
-            "random indices",
-        ),
         ("references.py:cube", "cube", "f(torch.randn(8))", BaselineError, "launches no Triton kernel"),
         ("assorted.py:double", "double", "f(x)", InputError, "^the example fails: NameError"),
         ("assorted.py:double", "double", "torch.randn(8)", InputError, "^the example must call f once"),

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _Inference = Callable[[ProjectCode, str, str, str], tuple[Substrate, list[str]]]
 _IN_A_MATRIX = "schemas"
+_PROBLEM_CALL = "f(*get_init_inputs())(*get_inputs())"
 _MARK = "# Each run with --example writes this file anew. `kernelmut init` makes one to edit.\n#\n"
 
 
@@ -79,6 +80,11 @@ def infer_into(
         schema = _inferred(function, reference, example, path, functools.partial(_on_device, device))
     write_atomically(path, (_MARK + schema.text).encode())
     return schema
+
+
+def infer_solution(matrix: Path, solution: Path, problem: Path, device: str) -> InferredSchema:
+    """Infer the schema of a KernelBench solution from its problem file, as `infer_into` does."""
+    return infer_into(matrix, f"{solution}:ModelNew", f"{problem}:Model", _PROBLEM_CALL, device)
 
 
 def infer_for_check(

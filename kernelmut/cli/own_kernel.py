@@ -1,16 +1,16 @@
-"""Options and helpers for commands whose target is the user's own `file.py:function`."""
+"""Options and helpers for commands whose target is the user's own function, module or solution."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kernelmut.api.init import infer_into
+from kernelmut.api.init import InferredSchema, infer_into, infer_solution
 from kernelmut.api.run import RunResult
 from kernelmut.cli.output import note
-from kernelmut.errors import BaselineError, InputError
+from kernelmut.errors import BaselineError, IncompleteError, InputError
 
 _PANEL = "Your own kernel"
 EXAMPLE = typer.Option(
@@ -22,7 +22,8 @@ Reference = Annotated[
     str | None,
     typer.Option(
         metavar="FILE.py:FUNCTION",
-        help="A PyTorch function that computes the same as your kernel, from the same arguments.",
+        help="A PyTorch function or module that computes the same as your kernel, from the same arguments."
+        " For a KernelBench solution, its problem.",
         rich_help_panel=_PANEL,
     ),
 ]
@@ -45,10 +46,17 @@ class OwnKernel:
     reference: Reference = None
     example: Annotated[str | None, EXAMPLE] = None
 
-    def with_schema(self, targets: Sequence[str] | None, matrix: Path, device: str) -> list[str]:
-        """The same targets, with a function replaced by the file of its inferred schema."""
+    def with_schema(
+        self, targets: Sequence[str] | None, matrix: Path, device: str, kernelbench: Path | None = None
+    ) -> list[str]:
+        """The same targets, with a function or a solution replaced by the file of its inferred schema."""
+        from kernelmut.workflows.check.lookup import is_run_directory, solutions_named
+
         targets = list(targets or ())
         functions = functions_among(targets)
+        are_solutions = targets and (self.reference or all(map(is_run_directory, targets)))
+        if are_solutions and not (functions or self.example or functions_among([self.reference or ""])):
+            return _schemas_of(solutions_named(targets, self.reference, kernelbench), matrix, device)
         if not functions and (self.reference or self.example):
             raise InputError("--reference and --example describe a target that is named as file.py:function")
         if not functions:
@@ -61,10 +69,31 @@ class OwnKernel:
         if self.example is None:
             raise InputError(f'{function} needs an example call, as in --example "f(torch.randn(64, 1000))"')
         note_trials(function)
-        schema = infer_into(matrix, function, self.reference, self.example, device)
-        for remark in schema.notes:
-            note(f"{schema.problem}: {remark}")
-        return [schema.file if name == function else name for name in targets]
+        file = _noted(infer_into(matrix, function, self.reference, self.example, device))
+        return [file if name == function else name for name in targets]
+
+
+def _noted(schema: InferredSchema) -> str:
+    """Print a schema's notes, and return its file."""
+    for remark in schema.notes:
+        note(f"{schema.problem}: {remark}")
+    return schema.file
+
+
+def _schemas_of(solutions: Mapping[Path, Path], matrix: Path, device: str) -> list[str]:
+    """Each solution's schema. Of several, one that is wrong or has no Triton kernel is left out."""
+    files = []
+    for solution, problem in solutions.items():
+        note_trials(solution.name)
+        try:
+            files.append(_noted(infer_solution(matrix, solution, problem, device)))
+        except (BaselineError, IncompleteError, InputError) as error:
+            if len(solutions) == 1:
+                raise
+            note(f"{solution.name} is left out: {error}")
+    if not files:
+        raise BaselineError(f"none of the {len(solutions)} solutions can be audited")
+    return files
 
 
 def require_no_certain_bug(ran: RunResult) -> None:

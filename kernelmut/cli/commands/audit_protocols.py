@@ -67,13 +67,17 @@ def audit_protocols(
 ) -> None:
     """Measure the targets' missing results, print each protocol's score, and apply the CI gates."""
     # With --example, audit the typical test by default: that one call, compared by `assert_close`.
-    protocols = scoring.protocol or (["torch-assert-close"] if own_kernel.example else None)
+    # With only a reference, the targets are KernelBench solutions, so audit KernelBench's own check.
+    usual = "torch-assert-close" if own_kernel.example else own_kernel.reference and "kernelbench-official"
+    protocols = scoring.protocol or ([usual] if usual else None)
     if not protocols:
         raise InputError("name a protocol to audit, as in --protocol kernelbench-official")
     match_name("witness definition", scoring.witness, ("oracle", "paper"))
     baseline = baseline_for(gates.baseline, protocols)
     ran = None
-    if targets := own_kernel.with_schema(targets, matrix or WORKING_MATRIX, running.device):
+    if targets := own_kernel.with_schema(
+        targets, matrix or WORKING_MATRIX, running.device, census.kernelbench
+    ):
         matrix = matrix or WORKING_MATRIX
         settings = running.keywords() | census.keywords() | scoring.rescoring()
         to_run = [*protocols, *([scoring.against] if scoring.against else [])]

@@ -26,7 +26,7 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Build or extend a kill matrix. Cells that it already holds are not run again."""
-    targets = own_kernel.with_schema(targets, out, running.device)
+    targets = own_kernel.with_schema(targets, out, running.device, census.kernelbench)
     settings = running.keywords() | census.keywords()
     with progress_bars() as progress:
         result = api.run(targets, out, protocols=protocol or (), progress=progress, **settings)

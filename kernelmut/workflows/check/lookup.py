@@ -1,6 +1,8 @@
 """Turn the names that a user gives into a candidate and a reference, without running either."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelmut.errors import InputError, match_name
@@ -51,6 +53,30 @@ def candidates_in(folder: Path, reference: str | None) -> list[tuple[Path, str]]
     if not found:
         like = "level_1_problem_23_sample_0_kernel.py"
         raise InputError(f"{folder} has no candidate for {reference or f'any problem: no file like {like}'}")
+    return found
+
+
+def is_run_directory(name: str) -> bool:
+    """Whether a name is a folder of solutions that are named for their problems."""
+    return is_path(name) and any(_RUN_FILE.fullmatch(file.name) for file in Path(name).glob("*.py"))
+
+
+def solutions_named(names: Sequence[str], reference: str | None, checkout: Path | None) -> dict[Path, Path]:
+    """The problem file of each solution that some files and folders hold."""
+    found = {}
+    for name in names:
+        path = Path(name)
+        for file, problem in candidates_in(path, reference) if path.is_dir() else [(path, str(reference))]:
+            solution = candidate_named(str(file))
+            if not isinstance(model := reference_named(problem, solution, checkout), ModelFile):
+                raise InputError(
+                    f"only a problem's file says how to build a ModelNew, and {problem} is none: give that"
+                    " file as the reference, or name a checkout with --kernelbench DIR"
+                )
+            found[solution.path] = model.path
+    for stem, count in Counter(file.stem for file in found).items():
+        if count > 1:
+            raise InputError(f"a solution's results go by its file's name, and {count} are named {stem}.py")
     return found
 
 

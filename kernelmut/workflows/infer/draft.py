@@ -43,7 +43,10 @@ class LiteralArgument(NamedTuple):
 
 
 class SizeForm(NamedTuple):
-    """How a slot's size follows from its dimension, `{0}`, and from the sizes of other slots, `{1}` on."""
+    """How a slot's size follows from its dimension, `{0}`, and from the sizes of other slots, `{1}` on.
+
+    `{dim}` is the dimension of the first of those slots.
+    """
 
     text: str
     others: Sequence[AxisSlot] = ()
@@ -145,7 +148,8 @@ class Draft:
 
         def of(slot: AxisSlot) -> str:
             form = self.forms.get(slot, SizeForm("{0}"))
-            return form.text.format(self.groups[slot], *(_factor(of(other)) for other in form.others))
+            sizes = (_factor(of(other)) for other in form.others)
+            return form.text.format(self.groups[slot], *sizes, dim=self.groups[(*form.others, slot)[0]])
 
         return of(slots[0]) if len(slots) == 1 else "*".join(_factor(of(slot)) for slot in slots)
 

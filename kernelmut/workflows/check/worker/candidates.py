@@ -62,11 +62,11 @@ class FunctionCandidate(_ProblemCandidate):
                 f"it takes {inputs + required} arguments, and the problem has {inputs + len(order)}"
             )
         takes_any = any(p.kind == p.VAR_POSITIONAL for p in parameters)
-        self._given = order[: max(0, required, len(weights) if takes_any else min(optional, len(weights)))]
-        self._compared = [at for at in self._given if task.is_output(at)]
-        self.variant = variant = task.variant(self._given, self._compared)
+        self.given = order[: max(0, required, len(weights) if takes_any else min(optional, len(weights)))]
+        self._compared = [at for at in self.given if task.is_output(at)]
+        self.variant = variant = task.variant(self.given, self._compared)
         gaps = []
-        if unvaried := [slots[at].name for at in weights if task.may_vary(at) and at not in self._given]:
+        if unvaried := [slots[at].name for at in weights if task.may_vary(at) and at not in self.given]:
             gaps.append(
                 Gap(f"it does not take {some_of(unvaried)}, so no other values were tried", SKIP_WEIGHTS)
             )
@@ -78,7 +78,7 @@ class FunctionCandidate(_ProblemCandidate):
 
         def function(*tensors: torch.Tensor) -> object:
             state = tensors[call.tensors :]
-            arguments = [*call.filled(tensors), *(state[at] for at in self._given)]
+            arguments = [*call.filled(tensors), *(state[at] for at in self.given)]
             result = self._drawing_alike(probe, lambda: self._function(*arguments))
             return self._task.with_state(probe, result, tensors, [state[at] for at in self._compared])
 
@@ -90,9 +90,9 @@ class ModuleCandidate(_ProblemCandidate):
 
     def __init__(self, task: ModelTask, module_state: LiveModule, pairing: Pairing) -> None:
         super().__init__(task)
-        self._module_state, self._pairs = module_state, pairing.pairs
+        self.module_state, self.pairs = module_state, pairing.pairs
         theirs = task.module_state.slots
-        paired = {pair.theirs: at for at, pair in reversed(self._pairs.items())}
+        paired = {pair.theirs: at for at, pair in reversed(self.pairs.items())}
         missing = [at for at in range(len(theirs)) if at not in paired]
         # The constructor may have computed such tensors from weights, and they would go stale if those
         # changed.
@@ -102,7 +102,7 @@ class ModuleCandidate(_ProblemCandidate):
         self.variant = variant = task.variant(range(len(theirs)), compared)
 
         findings, doubt = [], None
-        differing = [at for at, pair in self._pairs.items() if not pair.equal]
+        differing = [at for at, pair in self.pairs.items() if not pair.equal]
         if differing:
             names = some_of([module_state.slots[at].name for at in differing])
             message = f"{names} started with other values than the reference's"
@@ -133,11 +133,11 @@ class ModuleCandidate(_ProblemCandidate):
         )
 
     def forget(self) -> None:
-        self._module_state.forget()
+        self.module_state.forget()
 
     def _own(self, at: int, pair: Pair, tensor: torch.Tensor, probe: Probe) -> torch.Tensor:
         """The reference's tensor, in the shape, type and layout of the candidate's."""
-        like = self._module_state.slots[at].tensor
+        like = self.module_state.slots[at].tensor
         flipped = bool(probe.options[TRANSPOSED]) and at in self._flippable
         shaped = pair.shaped(tensor, like, flipped=flipped)
         dtype = like.dtype if probe.dtype == "float32" else shaped.dtype
@@ -148,9 +148,9 @@ class ModuleCandidate(_ProblemCandidate):
     def function(self, case: TaskCase) -> Callable[..., object]:
         call: FlatCall = case.structure
         probe = case.probe
-        read, slots = [] if probe.backward else self._read, self._module_state.slots
+        read, slots = [] if probe.backward else self._read, self.module_state.slots
         keeps_own = probe.options.get(OWN_WEIGHTS)
-        pairs = {at: pair for at, pair in self._pairs.items() if pair.equal or not keeps_own}
+        pairs = {at: pair for at, pair in self.pairs.items() if pair.equal or not keeps_own}
 
         written = {at - call.tensors for at in self._task.written}
         changing = {
@@ -159,10 +159,10 @@ class ModuleCandidate(_ProblemCandidate):
 
         def function(*tensors: torch.Tensor) -> object:
             theirs = tensors[call.tensors :]
-            wanted = changing if self._module_state.is_live else pairs
+            wanted = changing if self.module_state.is_live else pairs
             state = {at: self._own(at, pair, theirs[pair.theirs], probe) for at, pair in wanted.items()}
             for at, slot in enumerate(slots):
-                if at not in state and not self._module_state.is_live:
+                if at not in state and not self.module_state.is_live:
                     own = slot.tensor.detach().clone()
                     state[at] = (
                         own if probe.dtype == "float32" else in_dtype(own, getattr(torch, probe.dtype))
@@ -170,11 +170,11 @@ class ModuleCandidate(_ProblemCandidate):
             training, calls = bool(probe.options[TRAINING]), int(probe.options.get(CALLS) or 1)
             outputs: Any = self._drawing_alike(
                 probe,
-                lambda: self._module_state.call(
+                lambda: self.module_state.call(
                     call.filled(tensors), state, read, training=training, calls=calls
                 ),
             )
-            like = [theirs[self._pairs[at].theirs] for at in read]
+            like = [theirs[self.pairs[at].theirs] for at in read]
             buffers = [y.reshape(x.shape).to(x.dtype) for y, x in zip(outputs[1], like, strict=True)]
             return self._task.with_state(probe, outputs[0], tensors, buffers)
 

@@ -82,26 +82,26 @@ def _with_place(error: BaseException, request: CheckRequest) -> str:
 
 def open_check(request: CheckRequest, config: WorkerConfig) -> Iterator[object]:
     """The handler of `CheckRequest`."""
-    return _service(config).open(request)
+    return service_of(config).open(request)
 
 
 def vary(job: VariationsJob, config: WorkerConfig) -> Iterator[Variations]:
     """The handler of `VariationsJob`."""
-    yield _service(config).vary(job.sizes)
+    yield service_of(config).vary(job.sizes)
 
 
 def run_step(step: CheckStep, config: WorkerConfig) -> Iterator[Phase | StepReport]:
     """The handler of `CheckStep`."""
-    return _service(config).run(step)
+    return service_of(config).run(step)
 
 
 def close_check(_: CloseJob, config: WorkerConfig) -> Iterator[bool]:
     """The handler of `CloseJob`."""
-    yield _service(config).close()
+    yield service_of(config).close()
 
 
 @functools.cache
-def _service(config: WorkerConfig) -> "CheckService":
+def service_of(config: WorkerConfig) -> "CheckService":
     return CheckService(torch.device(config.device or "cpu"), config.memory)
 
 
@@ -112,7 +112,7 @@ class CheckService:
         self._cache = SizedLruCache(min(_CACHE_BYTES, (most_bytes or 8 * _CACHE_BYTES) // 8))
         self._tasks: dict[object, Task] = {}
         self._reference_key = ""
-        self._loaded: LoadedCheck | None = None
+        self.loaded: LoadedCheck | None = None
         self._settings = process_settings()
         install_hooks(on_gpu=self._executor.on_gpu)
         set_tf32(False, False)
@@ -121,7 +121,7 @@ class CheckService:
         phase, launch_log = Phase.REFERENCE, LaunchLog()
         yield phase
         try:
-            loaded = self._loaded = LoadedCheck(self._executor, self._cache, self._task_of(request), request)
+            loaded = self.loaded = LoadedCheck(self._executor, self._cache, self._task_of(request), request)
             # Synchronise first, so that an error in the reference's kernels is not blamed on the candidate.
             self._executor.wait()
             phase = Phase.CANDIDATE
@@ -157,13 +157,13 @@ class CheckService:
         return self._tasks[key]
 
     def vary(self, sizes: Sizes) -> Variations:
-        assert self._loaded is not None
-        return self._loaded.task.variations(sizes)
+        assert self.loaded is not None
+        return self.loaded.task.variations(sizes)
 
     def run(self, step: CheckStep) -> Iterator[Phase | StepReport]:
-        assert self._loaded is not None
+        assert self.loaded is not None
         yield Phase.REFERENCE
-        trial = StepRun(self._loaded, step)
+        trial = StepRun(self.loaded, step)
         try:
             report = yield from trial.run()
         except CallFailed as ended:
@@ -174,13 +174,13 @@ class CheckService:
             trial.caller.returned |= trial.caller.phase == Phase.CANDIDATE
             report = StepReport(StepStatus.UNJUDGED, str(error))
         except (Exception, SystemExit, CallTimedOut) as error:
-            report = self._ending(error, trial.caller.phase, trial.launch_log, self._loaded.request)
+            report = self._ending(error, trial.caller.phase, trial.launch_log, self.loaded.request)
         if step.compiles_only and (trial.caller.returned or trial.caller.phase == Phase.CANDIDATE):
             # The candidate was called. `RIGHT` here means only that no kernel failed to compile.
             failure = trial.launch_log.compile_error
             report = StepReport(
                 StepStatus.REFUSED if failure else StepStatus.RIGHT,
-                _with_place(failure, self._loaded.request) if failure else "",
+                _with_place(failure, self.loaded.request) if failure else "",
                 worker_tainted=report.worker_tainted,
             )
         if report.status == StepStatus.NO_MEMORY and not report.worker_tainted:
@@ -216,15 +216,15 @@ class CheckService:
         detail = _with_place(error, request) if works else detail
         if not works:
             return StepReport(StepStatus.FAULTY, f"it crashed: {detail}", Layer.RUNS, worker_tainted=True)
-        assert self._loaded is not None
+        assert self.loaded is not None
         status = StepStatus.REFUSED
-        if not self._executor.on_gpu and self._loaded.gpu_needs.explains(error, launch_log):
+        if not self._executor.on_gpu and self.loaded.gpu_needs.explains(error, launch_log):
             status, detail = StepStatus.NEEDS_GPU, f"the interpreter cannot run it: {detail}"
         return StepReport(status, detail, is_deliberate=is_deliberate(error), is_misnamed=is_misnamed(error))
 
     def close(self) -> bool:
         """Unload the candidate, and return whether the worker can be reused for another."""
-        loaded, self._loaded = self._loaded, None
+        loaded, self.loaded = self.loaded, None
         fit = (loaded is None or loaded.global_state.leave()) and self._executor.context_works()
         # The reference's file may have changed the process's settings too.
         fit = fit and process_settings() == self._settings and not is_counting_launches()

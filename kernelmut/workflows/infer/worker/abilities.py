@@ -7,6 +7,7 @@ import torch
 
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.substrate import Backward, Tensor
+from kernelmut.substrate.tensors import INTEGER_DTYPES
 from kernelmut.support.python_text import fresh_name
 from kernelmut.worker.launcher_calls import with_first_config
 from kernelmut.worker.programs.user_functions import run_apart
@@ -24,7 +25,7 @@ def widen_domains(trials: SchemaTrials, draft: Draft) -> Draft:
     """Let each tensor that is positive or zero in the example take any value, if the kernel stays right."""
     for name, tensor in draft.tensors.items():
         is_result = tensor.domain == "zero" and name in (*draft.writes, *draft.overwrites)
-        if tensor.domain in ("positive", "zero") and not is_result:
+        if tensor.domain in ("positive", "zero") and not is_result and tensor.dtype not in INTEGER_DTYPES:
             initialiser = "zeros" if tensor.domain == "zero" else tensor.initialiser
             wide = draft.with_tensor(name, replace(tensor, domain="real", initialiser=initialiser), _NORMAL)
             # A one-element tensor may be drawn positive by chance, so negative values are tried too.

@@ -1,5 +1,6 @@
 """Settle which size each tensor of indices or segments refers to, and keep that size large enough for it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,8 +10,27 @@ from kernelmut.workflows.infer.draft import AxisSlot, Draft, Product, SizeForm
 from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding
 
 _WITH_EMPTY_SEGMENTS = Values("sparse")
+_ROOM = 4
 _FEWEST_SEGMENTS = 3
 """With fewer segments, a draw leaves none empty."""
+
+
+def with_wide_bounds(trials: SchemaTrials, draft: Draft) -> Draft:
+    """Enlarge each bound that must hold distinct indices, so that trials may enlarge the other sizes."""
+    for name, ((first, *_), *_) in draft.bounds.items():
+        dim, needs = draft.groups[first], _needs(draft, name)
+        if needs and not draft.is_frozen(dim) and dim not in map(draft.groups.get, needs):
+            wide = draft.at({dim: max(draft.sizes[dim], _ROOM * draft.size_at(*needs))})
+            draft = wide if trials.of(wide).agrees else draft
+    return draft
+
+
+def _needs(draft: Draft, name: str) -> list[AxisSlot]:
+    """The axes that count a tensor's distinct indices or non-empty segments, which its bound must hold."""
+    tensor, axes = draft.tensors[name], draft.axes_of(name)
+    if tensor.distinct == "row":
+        return axes[-1:]
+    return axes if tensor.distinct or (tensor.least and tensor.domain != "lengths") else []
 
 
 def settle_integers(trials: SchemaTrials, draft: Draft) -> Draft:
@@ -61,32 +81,23 @@ def _with_least_segment(trials: SchemaTrials, draft: Draft, name: str) -> Draft:
 
 def _with_room(trials: SchemaTrials, draft: Draft, name: str) -> Draft:
     """Make a bound follow from how many distinct indices, or non-empty segments, it must hold."""
-    tensor, axes = draft.tensors[name], draft.axes_of(name)
-    if tensor.distinct:
-        needs = axes if tensor.distinct == "all" else axes[-1:]
-    elif tensor.least and tensor.domain != "lengths":
-        needs = axes
-    else:
+    needs, bound = _needs(draft, name), draft.bounds.get(name, [()])[0]
+    if not needs or (bound and draft.extent(*needs) == draft.extent(*bound)):
         return draft
-    first, *rest = bound = draft.bounds[name][0] if name in draft.bounds else [None]
-    if first is None:
-        return draft.holding(_dims_in(draft, needs))
-    slots, dim = [slot for slot in bound if slot], draft.groups[first]
-    if draft.extent(*needs) == draft.extent(*slots):
-        return draft
-    held = draft.holding(_dims_in(draft, [*needs, *slots]))
-    is_plain = not any(slot in draft.forms for slot in draft.slots_of(dim))
-    if dim not in draft.dims or not is_plain or dim in _dims_in(draft, [*needs, *slots[1:]]):
+    held = draft.holding(_dims_in(draft, [*needs, *bound]))
+    dim, pages = draft.groups[bound[0]] if bound else "", bound[1:]
+    is_plain = dim in draft.dims and not any(slot in draft.forms for slot in draft.slots_of(dim))
+    if not is_plain or dim in _dims_in(draft, [*needs, *pages]):
         return held
-    others = (*needs, *slots[1:])
+    others, is_offsets = (*needs, *pages), draft.tensors[name].domain == "offsets"
     fields = [f"{{{at + 1}}}" for at in range(len(others))]
-    need = "*".join(fields[: len(needs)])
-    need = f"cdiv({need}, {'*'.join(fields[len(needs) :])})" if rest else need
+    need = "{dim}" if is_offsets else "*".join(fields[: len(needs)])
+    need = f"cdiv({need}, {'*'.join(fields[len(needs) :])})" if pages else need
     example = draft.at(draft.example_sizes)
-    spare = example.sizes[dim] - -(-example.size_at(*needs) // example.size_at(*slots[1:]))
-    # A dimension is at least 1. Offsets have one entry more than segments, so they need one less.
-    less = "-1" if tensor.domain == "offsets" or spare < 1 else ""
-    roomy = draft.rewritten(dim, SizeForm(f"{need}+{{0}}{less}", others, "spare"), spare + bool(less))
+    spare = example.sizes[dim] - math.ceil((example.size_at(*needs) - is_offsets) / example.size_at(*pages))
+    # A dimension is at least 1, even if the example has nothing to spare.
+    form = SizeForm(f"{need}+{{0}}" + "-1" * (spare < 1), others, "spare")
+    roomy = draft.rewritten(dim, form, max(spare, 1))
     small = min(roomy.sizes[dim], draft.sizes[dim])
     is_taken = all(trials.of(roomy.at({dim: size})).is_legal for size in (small, small + 1))
     return roomy.at({dim: small}) if is_taken else held

@@ -15,6 +15,7 @@ from kernelmut.workflows.infer.draft import AxisSlot, Product
 
 _LEAST_TELLING = 3
 _NEAR_FACTOR = 64
+_MOST_WRITTEN_OUT = 4096
 
 
 class IntegerReading(NamedTuple):
@@ -41,7 +42,7 @@ def describe_integers(
     weights: Collection[str],
     reading: IntegerReading,
 ) -> Integers:
-    """Describe each integer tensor. If one that may point into others has no sure role, all keep their values."""
+    """Describe each integer tensor. If one that may be an index has no sure role, all keep their values."""
     integers = {name: x for name, x in tensors.items() if not x.is_floating_point() and x.dtype != torch.bool}
     codes = {name: code for name, x in integers.items() if (code := _as_code(x))}
     pointers = {name: x for name, x in integers.items() if may_point(x) and name not in codes}
@@ -65,8 +66,10 @@ def _dtype_of(x: torch.Tensor) -> str:
 
 
 def _as_code(x: torch.Tensor) -> Tensor | None:
-    """A tensor of quantised or packed values: they spread over its dtype's range, or are small unsigned bytes."""
+    """A tensor whose values are valid at any size: codes that span their dtype, small bytes, or zeros."""
     low, high, info = int(x.min()), int(x.max()), torch.iinfo(x.dtype)
+    if low == high == 0:
+        return Tensor((), "zero", dtype=_dtype_of(x))
     if (
         x.numel() >= _LEAST_TELLING
         and high - low > (info.max - info.min) // 4
@@ -148,10 +151,15 @@ def _as_plain_indices(
 
 
 def _kept(name: str, x: torch.Tensor) -> Tensor:
-    """A tensor whose generator returns the example's values."""
+    """A tensor whose generator returns the example's values, or for many codes, others in their range."""
+    if x.numel() > _MOST_WRITTEN_OUT and (_as_code(x) or not may_point(x)):
+        draw = f"torch.randint({int(x.min())}, {int(x.max()) + 1}, {list(x.shape)}, generator=rng)"
+        code = f"def codes_{name}(sizes, tensors, rng):\n    import torch\n\n    return {draw}\n"
+        return Tensor((), dtype=_dtype_of(x), generator=f"codes_{name}", generator_code=code)
     indent = " " * 8
     values = textwrap.fill(str(x.tolist()), WIDTH, initial_indent=indent, subsequent_indent=indent)
-    code = f"def example_{name}(sizes, tensors, rng):\n    return (\n{values}\n    )\n"
+    returned = f"(\n{values}\n    )" if "\n" in values else values.strip()
+    code = f"def example_{name}(sizes, tensors, rng):\n    return {returned}\n"
     return Tensor((), dtype=_dtype_of(x), generator=f"example_{name}", generator_code=code)
 
 

@@ -9,7 +9,7 @@ from kernelmut.substrate import Substrate, Tensor
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.schema import caveats, conclude
 from kernelmut.workflows.infer.worker.abilities import find_backward, find_claims, widen_domains
-from kernelmut.workflows.infer.worker.bounds import settle_integers
+from kernelmut.workflows.infer.worker.bounds import settle_integers, with_wide_bounds
 from kernelmut.workflows.infer.worker.dimensions import find_dimensions, find_maxima, find_steps
 from kernelmut.workflows.infer.worker.example import first_draft
 from kernelmut.workflows.infer.worker.integers import IntegerReading
@@ -88,7 +88,7 @@ def _for_check(trials: SchemaTrials, read: _Read) -> tuple[Substrate, list[str]]
 
 def _varied(trials: SchemaTrials, draft: Draft) -> tuple[Draft, Sequence[str]]:
     """The draft with the sizes and values that may vary, and the dimensions that are summed over."""
-    draft = _with_fixed_sizes_restored(trials, find_dimensions(trials, draft))
+    draft = _with_fixed_sizes_restored(trials, find_dimensions(trials, with_wide_bounds(trials, draft)))
     draft = find_relations(trials, settle_integers(trials, draft))
     draft = vary_options(trials, _with_fixed_sizes_restored(trials, find_steps(trials, draft)))
     in_order = dict.fromkeys(draft.groups.values())

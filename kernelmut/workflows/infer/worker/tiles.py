@@ -1,6 +1,7 @@
 """Find tile sizes, sizes that take other code paths, and autotune configs, from a launcher's launches."""
 
 import ast
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +38,9 @@ def find_tiles(trials: SchemaTrials, draft: Draft) -> Draft:
             tiles[name] = min(blocks.pop(key), _FITTED_TILE)
     # The remaining block sizes are assumed to tile summed dimensions, or all axes flattened into one.
     left = [name for name in draft.dims if name not in tiles]
-    takers = [name for name in left if name in draft.reduces] or left[-1:] * (not tiles)
+    flattened = [name for name in left if not tiles and _widens_the_grid(trials, draft, name, blocks)][-1:]
+    summed = [name for name in left if name in draft.reduces and name not in flattened]
+    takers = [*summed, *flattened] or left[-1:] * (not tiles)
     sizes = (size for (_, constant), size in blocks.items() if _TILE_NAME.search(constant))
     tiles |= dict(zip(reversed(takers), sizes, strict=False))
 
@@ -92,6 +95,19 @@ def _steps_the_grid(trials: SchemaTrials, draft: Draft, name: str, tile: int) ->
         for size in (tile, tile + 1, 2 * tile, 2 * tile + 1)
     )
     return bool(one and over and more) and one != over == two != more
+
+
+def _widens_the_grid(
+    trials: SchemaTrials, draft: Draft, name: str, blocks: dict[tuple[str, str], int]
+) -> bool:
+    """Whether the grid grows with a dimension, but more slowly, as over all axes flattened into blocks."""
+    size = 2 * max(blocks.values(), default=1)
+    least = draft.at({own: dim.nearest_legal(dim.minimum) for own, dim in draft.dims.items()})
+    before, after = (
+        sum(math.prod(each.grid) for each in _launches_at(trials, least, name, own) or ())
+        for own in (1, size)
+    )
+    return before < after < before * size
 
 
 def _grows_with(
