@@ -30,7 +30,7 @@ _ALWAYS_LISTED, _MOST_LISTED, _MOST_ENCODED_BYTES = 24, 128, 2**17
 
 def describe(job: DescribeJob, config: WorkerConfig) -> Iterator[DescribedInput | InputError]:
     """Describe a probe's input. An `InputError` says why no script can make it."""
-    loaded = service._service(config)._loaded
+    loaded = service.service_of(config).loaded
     assert loaded is not None
     try:
         yield _described(job, loaded)
@@ -90,11 +90,11 @@ def _model(
     changed = [at for at, each in enumerate(state) if isinstance(each, Drawn) or each.requires_grad]
     weights = {task.module_state.slots[at].name: state[at] for at in changed}
     if isinstance(adapter, FunctionCandidate):
-        return ModelCall(init, call, weights, None, [state[at] for at in adapter._given])
+        return ModelCall(init, call, weights, None, [state[at] for at in adapter.given])
     assert isinstance(adapter, ModuleCandidate)
     own = {}
-    for at, pair in sorted(adapter._pairs.items(), key=lambda item: item[1].theirs):
-        slot = adapter._module_state.slots[at]
+    for at, pair in sorted(adapter.pairs.items(), key=lambda item: item[1].theirs):
+        slot = adapter.module_state.slots[at]
         if pair.theirs in changed if pair.equal else not options.get(OWN_WEIGHTS):
             is_square = slot.tensor.dim() == 2 and len(set(slot.tensor.shape)) == 1
             is_flipped = bool(options.get(TRANSPOSED)) and is_square and not pair.equal
