@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -19,17 +20,19 @@ from typing import Any
 from kernelmut.support.files import write_atomically
 
 _MOST_SECONDS = 240
+_ARGUMENTS = ("candidate.py", "--reference", "problem.py")
 
 
-def check(case: Path) -> dict[str, Any]:
-    command = [sys.executable, "-m", "kernelmut", "check", "candidate.py", "--reference", "problem.py"]
+def check(case: Path, arguments: Sequence[str] = _ARGUMENTS, name: str = "result") -> dict[str, Any]:
+    """Run `check` in the case's folder, and keep its output there under `name`."""
+    command = [sys.executable, "-m", "kernelmut", "check", *arguments]
     started = time.perf_counter()
     ended = subprocess.run(
         ["timeout", str(_MOST_SECONDS), *command, "--json"], cwd=case, capture_output=True, text=True
     )
     seconds = round(time.perf_counter() - started, 1)
-    (case / "result.json").write_text(ended.stdout, "utf-8")
-    (case / "stderr.txt").write_text(ended.stderr, "utf-8")
+    (case / f"{name}.json").write_text(ended.stdout, "utf-8")
+    (case / f"{name}.txt").write_text(ended.stderr, "utf-8")
     result = json.loads(ended.stdout or "{}")
     return {
         "verdict": result.get("verdict", "none"),
@@ -38,6 +41,11 @@ def check(case: Path) -> dict[str, Any]:
         "layers": [failure["layer"] for failure in result.get("failures", [])],
         "device": result.get("device"),
     }
+
+
+def environment_of(devices: Iterable[str | None]) -> str:
+    named = sorted({device for device in devices if device})
+    return ", ".join([*named, f"torch {version('torch')}", f"Triton {version('triton')}"])
 
 
 def main() -> None:
@@ -50,8 +58,7 @@ def main() -> None:
     labels = json.loads(arguments.labels.read_bytes())
     with ThreadPoolExecutor(arguments.jobs) as pool:
         results = list(pool.map(check, (arguments.cases / name for name in labels)))
-    devices = {result.pop("device") for result in results} - {None}
-    environment = ", ".join([*sorted(devices), f"torch {version('torch')}", f"Triton {version('triton')}"])
+    environment = environment_of(result.pop("device") for result in results)
     cases = {name: labels[name] | result for name, result in zip(labels, results, strict=True)}
     summary = {
         label: Counter(case["verdict"] for case in cases.values() if case["label"] == label)
