@@ -39,6 +39,7 @@ from kernelmut.workflows.pytest_audit.messages import (
     TrialRecord,
 )
 from kernelmut.workflows.pytest_audit.pools import Pools
+from kernelmut.workflows.pytest_audit.reduction import reduce_witnesses
 from kernelmut.workflows.pytest_audit.results import EditResult, FastTier, PytestAudit, TestCounts
 from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, UNFINISHED_FILE, WITNESS_FILE
 from kernelmut.workflows.pytest_audit.search import search
@@ -53,6 +54,7 @@ OnWitness = Callable[[EditResult], None]
 _JOURNAL_VERSION = 6
 """The journal's version. Raise it whenever a stored verdict could change."""
 _DESCRIBING_SECONDS = 120.0
+_LEAST_REDUCING_SECONDS, _SHARE_FOR_REDUCING = 30.0, 0.2
 _MOST_WORKERS = 16
 _SHARE_FOR_TESTS = 0.7
 """The share of the GPU's memory that tests may use. The workers' contexts take the rest."""
@@ -241,7 +243,14 @@ class _Audit:
                 self._search(workers, journal, pools, piece, label)
             is_first = False
         if request.searches:
-            self._compare_killers(workers, journal, trials, [site for site in sites if not site.is_harmless])
+            faults = [site for site in sites if not site.is_harmless]
+            calls = [call for test in tests for call in test.calls]
+            seconds = max(_LEAST_REDUCING_SECONDS, _SHARE_FOR_REDUCING * (time.monotonic() - self._start))
+            self._stage("reducing witnesses", 0)
+            # A time limit can only leave a witness further from the suite's own call.
+            with contextlib.suppress(Stopped):
+                reduce_witnesses(workers, journal, store, faults, calls, budget, seconds)
+            self._compare_killers(workers, journal, trials, faults)
         journal.put("finished", "", True)
         store.discard()
 
@@ -432,6 +441,12 @@ class _Audit:
             "witnesses": witnessed,
             "journal": journal.path.name if journal else None,
             "emulates_cuda": self._emulates_cuda,
+            "rerun": {
+                "paths": [str(path.absolute()) for path in self._request.paths],
+                "rules": list(self._request.selection.rules),
+                "families": list(self._request.selection.families),
+                "python": str(Path(self._python or "").absolute()),
+            },
         }
         write_atomically(self._request.folder / WITNESS_FILE, json.dumps(witnesses).encode())
         write_atomically(self._request.folder / RESULT_FILE, f"{to_json(result)}\n".encode())

@@ -13,6 +13,15 @@ UNFINISHED_FILE = "unfinished"
 """A marker file. While it exists, the result and witness files come from an audit before the latest."""
 
 
+class StoredRerun(Stored):
+    """What it takes to make the same mutants again, and to run other tests on them."""
+
+    paths: list[str]
+    rules: list[str]
+    families: list[str]
+    python: str
+
+
 class StoredWitnesses(Stored):
     """The contents of `WITNESS_FILE`."""
 
@@ -24,6 +33,7 @@ class StoredWitnesses(Stored):
     journal: str | None = None
     """The name of the journal that the results came from."""
     emulates_cuda: bool = False
+    rerun: StoredRerun | None = None
 
 
 AUDIT_FORMAT = FileFormat("the result of `audit --pytest`", PytestAudit, advice="Run that again")

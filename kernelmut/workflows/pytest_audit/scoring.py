@@ -114,6 +114,8 @@ def _argument(argument: Argument) -> str:
     if kind == "given":
         values = ", ".join(map(str, bounds[:_SHOWN_VALUES])) + ", ..." * (len(bounds) > _SHOWN_VALUES)
         return f"{name}={argument['dtype']}{argument['shape']} {{{values}}}"
+    if kind == "full":
+        kind, bounds = f"all {bounds[0]:g}", []
     words = [
         f"{argument['dtype']}[{', '.join(map(str, argument['shape']))}]",
         f"in [{bounds[0]:g}, {bounds[1]:g})" if bounds else kind * (kind != "normal"),

@@ -1,0 +1,63 @@
+"""A witness is brought back to the suite's own call, except for what its fault needs."""
+
+import shutil
+from pathlib import Path
+
+from kernelmut import api
+from kernelmut.workflows.pytest_audit import run
+from kernelmut.workflows.pytest_audit.reduction import differences, steps_towards
+from kernelmut.workflows.pytest_audit.selection import EditSelection
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "audit_a_test_suite"
+
+
+def recorded(name, shape, low=-3.0, high=3.0, **more):
+    return {"name": name, "shape": shape, "dtype": "float16", "low": low, "high": high} | more
+
+
+def varied(name, shape, draw=("normal",), **more):
+    drawn = {"draw": list(draw), "scale": 1.0, "offset": 0.0, "then": [], "strides": []}
+    return {"name": name, "shape": shape, "dtype": "float32"} | drawn | more
+
+
+def test_undoing_every_step_gives_the_recorded_call():
+    own = [recorded("x", [4, 64]), recorded("w", [64, 8], 1.0, 1.0, order=[1, 0])]
+    own = {"arguments": [*own, {"name": "cols", "value": 64}, {"name": "eps", "value": 1e-6}]}
+    call = [varied("x", [3, 37], scale=300.0, strides=[74, 2])]
+    call += [varied("w", [37, 5], ("between", 0.5, 2), strides=[2, 74])]
+    call += [{"name": "cols", "value": 37}, {"name": "eps", "value": 0.1}]
+    call = {"arguments": call, "strided": True}
+    assert differences(call, own) == ["shape", "dtype", "layout", "x", "w", "eps"]
+    for step in steps_towards(call, own):
+        call = step(call)
+        x, w, cols, _ = call["arguments"]
+        assert x["shape"][1] == w["shape"][0] == cols["value"]
+    assert differences(call, own) == []
+    assert (x["strides"], w["strides"], w["draw"]) == ([], [1, 64], ["full", 1.0])
+
+
+def test_sizes_stay_where_integers_were_drawn_for_them():
+    own = {"arguments": [recorded("x", [8]), recorded("cu", [2], dtype="int64", related="offsets")]}
+    cu = varied("cu", [3], ("given", 0, 5, 13), dtype="int64", related="offsets")
+    call = {"arguments": [varied("x", [13], offset=3.0), cu], "strided": False, "resizable": False}
+    for step in steps_towards(call, own):
+        call = step(call)
+    assert differences(call, own) == ["shape"] and call["arguments"][1] == cu
+
+
+def test_each_written_test_changes_one_thing(tmp_path, monkeypatch, device):
+    monkeypatch.chdir(shutil.copytree(EXAMPLE, tmp_path / "project"))
+    monkeypatch.setattr(run, "_LEAST_REDUCING_SECONDS", 600.0)
+    wanted = ("x * scale, mask", "cols <= n_cols, other")
+    ids = [next(edit.id for edit in api.mutate("norm.py") if text in edit.after) for text in wanted]
+    request = run.PytestRequest(
+        [Path("norm.py")],
+        "test_norm.py -k shape",
+        Path("audit"),
+        EditSelection(ids=ids),
+        device=device,
+        workers=1,
+    )
+    calls = {each.id: each.witness.call for each in run.audit_suite(request, lambda *_: None).edits}
+    assert calls[ids[0]] == "rms_norm(x=float32[2, 16], weight=float32[16] in [0.5, 2), eps=1e-06)"
+    assert calls[ids[1]] == "rms_norm(x=float32[2, 37], weight=float32[37] all 1, eps=1e-06)"
