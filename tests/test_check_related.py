@@ -48,6 +48,12 @@ def test_offsets_vary_with_their_data_and_their_longest_segment(verdict_of):
     assert verdict_of(*PACKED, MEAN, POOL.format("max(j - i, 2)"), skip=["edges"]).verdict == "fail"
 
 
+def test_packed_tokens_are_not_kept_as_few_as_a_batch(verdict_of):
+    packed = "x, cu_seqlens", "torch.randn(128, 2, 2), torch.tensor([0, 16, 64, 128])"
+    whole_tiles = MEAN.replace("y[i:j]", "y[i : j - (j - i) % 8 * (j - i > 16)]")
+    assert verdict_of(*packed, MEAN, whole_tiles, probes=2).verdict == "fail"
+
+
 def test_an_empty_segment_is_an_edge_where_the_reference_defines_it(verdict_of):
     failure = only_failure(verdict_of(*PACKED, MEAN, UNGUARDED, diagnose=True))
     assert (failure.layer, failure.beyond) == ("edges", ["values"])

@@ -164,10 +164,13 @@ class Dimensions:
             halves.append(halves[-1] // 2)
         return halves[::-1]
 
-    def shapes(self) -> dict[str, Sizes]:
+    def shapes(self, token_counts: Collection[int] = ()) -> dict[str, Sizes]:
+        """Small shapes by name. A batch stays short, unless its size is one of the `token_counts`."""
         official = self.official
         is_batch = {
-            name: axes[0][1] == 0 and len(self._draws[axes[0][0]].shape) > 2
+            name: axes[0][1] == 0
+            and len(self._draws[axes[0][0]].shape) > 2
+            and official[name] not in token_counts
             for name, axes in self.axes.items()
         }
         least = {name: _MINIATURE_BATCH if is_batch[name] else _MINIATURE_SIZE for name in official}

@@ -105,7 +105,7 @@ class ModelTask(Task):
             self._problem, self.module_state, self.state, self._held, self._cast, device
         )
         self._draws, self._dimensions = self._trials.draws, self._trials.dimensions()
-        self.shapes = self._dimensions.shapes()
+        self.shapes = self._dimensions.shapes(self._held.related.token_counts if self._held.related else ())
         self.target = self._target(file, None)
         self.written: set[int] = set()
         """The tensors that the model writes to, as positions in its input tensors followed by its state."""

@@ -71,6 +71,14 @@ class RelatedInputs:
             example, constant=self._constants, free=[self._names[at] for at in free], writes=context.writes
         )
         self.positions = {at for at, name in enumerate(self._names) if name in self._roles}
+        roles = {name: role for name, role in self._roles.items() if isinstance(role, Role)}
+        self.token_counts = {
+            role.relation.bound for role in roles.values() if role.kind in ("offsets", "counts")
+        }
+        """The official sizes of the axes that run over the tokens of all sequences."""
+        self.token_counts |= {
+            len(torch.as_tensor(example[name])) for name in roles if roles[name].kind in ("slots", "routing")
+        }
         self.may_be_empty = may_have_empty_segments(self._roles)
 
     def takes_a_sentinel(self, at: int) -> bool:
