@@ -2,33 +2,33 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from kernelmut.errors import InputError
+from kernelmut.spec.probes.pool import scale_probe
 from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Option, Substrate
+from kernelmut.substrate.calls import construction_of
 from kernelmut.support.words import some_of
 from kernelmut.worker.programs.user_calls import Callee, call_as_declared
 from kernelmut.worker.programs.user_modules import UserModules
 from kernelmut.worker.torch_compat.cuda_emulation import emulate_cuda
-from kernelmut.workflows.check.messages import CheckRequest
+from kernelmut.workflows.check.messages import SKIP_WEIGHTS, CheckRequest
 from kernelmut.workflows.check.results import Finding, FindingKind, Gap
 from kernelmut.workflows.check.worker.outputs import WithState
-from kernelmut.workflows.check.worker.task import CandidateAdapter, SubstrateTask, Task
+from kernelmut.workflows.check.worker.task import CandidateAdapter, SubstrateTask
 
 
 class ProjectTask(SubstrateTask):
     """A schema for other files. Its reference and the candidate are both called as its `call` says."""
 
-    def __init__(self, target: Target, device: torch.device, precision: str | None) -> None:
-        Task.__init__(self, device, precision)
-        project, substrate = target.project, target.substrate
+    def _load(self) -> tuple[Mapping[str, Any], Callable[..., object]]:
+        project, device = self.target.project, self._device
         assert project is not None and project.reference is not None
-        self.target, self.declared_precision, self.namespace = target, substrate.precision, {}
-        self._schema = dataclasses.replace(substrate, precision=None)
         files = {path: path for path in project.reference_names}
         modules = UserModules(project.roots, files, lambda _: None)
 
@@ -41,7 +41,8 @@ class ProjectTask(SubstrateTask):
             callee = modules.callee(project.reference)
         # The candidate imports its own copy of the project, so that it cannot change the reference's.
         modules.forget_shared()
-        self._function = context()(_as_declared(callee, substrate, is_reference=True))
+        self._unvaried = context()(_unvaried_weights)(callee, self.target, device)
+        return {}, context()(_as_declared(callee, self.target.substrate, is_reference=True))
 
     def enter(self, module: Any, request: CheckRequest) -> Callable[[], CandidateAdapter]:
         if request.weights:
@@ -57,12 +58,15 @@ class ProjectTask(SubstrateTask):
         adapted = super().enter(holder, dataclasses.replace(request, candidate=candidate))
         assert self.target.project is not None
         is_its_launcher = self.target.project.launcher[:2] == (request.candidate.path, name)
+        gaps = list(_gaps(self.target)) if is_its_launcher else []
+        if self._unvaried:
+            gaps.append(Gap(f"no other values of {some_of(self._unvaried)} were tried", SKIP_WEIGHTS))
 
         def adapter() -> CandidateAdapter:
             found = adapted()
             found.opened = found.opened._replace(
                 findings=[*found.opened.findings, *_findings(self.target)],
-                gaps=[*found.opened.gaps, *(_gaps(self.target) if is_its_launcher else ())],
+                gaps=[*found.opened.gaps, *gaps],
             )
             return found
 
@@ -76,6 +80,20 @@ def _as_declared(callee: Callee, substrate: Substrate, *, is_reference: bool) ->
     return function
 
 
+def _unvaried_weights(reference: Callee, target: Target, device: torch.device) -> list[str]:
+    """The parameters of the reference's module that no tensor of the schema stands for."""
+    substrate = target.substrate
+    names = {**target.options, **scale_probe(target).sizes}
+    try:
+        construction = construction_of(substrate.call_text, names, functools.partial(getattr, torch))
+    except ValueError:
+        # The constructor takes tensors of the schema, and its parameters vary with those.
+        return []
+    module = reference.built(construction, device) if construction else None
+    parameters = module.named_parameters() if isinstance(module, torch.nn.Module) else ()
+    return [name for name, _ in parameters if name not in substrate.reference_weights]
+
+
 def _findings(target: Target) -> Iterator[Finding]:
     substrate = target.substrate
     fixed = [
@@ -84,6 +102,14 @@ def _findings(target: Target) -> Iterator[Finding]:
         for axis, size in enumerate(tensor.shape)
         if str(size).isdigit() and int(size) > 1
     ]
+    for name, dim in substrate.dims.items():
+        limits = {"a power of two": dim.power_of_two, f"a multiple of {dim.multiple_of}": dim.multiple_of > 1}
+        limits |= {
+            f"at least {dim.minimum}": dim.minimum > dim.multiple_of,
+            f"at most {dim.maximum}": bool(dim.maximum),
+        }
+        if applying := [words for words, applies in limits.items() if applies]:
+            yield Finding(FindingKind.HELD_FIXED, f"{name} was always {' and '.join(applying)}")
     if fixed:
         yield Finding(FindingKind.HELD_FIXED, f"{target.path} keeps {some_of(fixed)}")
     if kept := [name for name, each in substrate.tensors.items() if each.generator == f"example_{name}"]:

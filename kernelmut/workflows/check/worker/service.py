@@ -24,6 +24,7 @@ from kernelmut.worker.failures import (
 )
 from kernelmut.worker.memory import budget
 from kernelmut.worker.programs.user_calls import call_as_declared
+from kernelmut.worker.tensor_descriptors import UNALIGNED_ROWS, mentions_descriptors
 from kernelmut.worker.torch_compat.settings import process_settings
 from kernelmut.worker.torch_compat.tf32 import set_tf32
 from kernelmut.workflows.check.messages import (
@@ -40,6 +41,7 @@ from kernelmut.workflows.check.messages import (
     VariationsJob,
 )
 from kernelmut.workflows.check.results import Layer
+from kernelmut.workflows.check.source import nodes_in_use
 from kernelmut.workflows.check.worker.cache import SizedLruCache
 from kernelmut.workflows.check.worker.candidate_call import CallFailed
 from kernelmut.workflows.check.worker.driver_launches import is_counting_launches
@@ -175,6 +177,9 @@ class CheckService:
             report = StepReport(StepStatus.UNJUDGED, str(error))
         except (Exception, SystemExit, CallTimedOut) as error:
             report = self._ending(error, trial.caller.phase, trial.launch_log, self.loaded.request)
+        if report.failed and trial.launch_log.has_unaligned_rows and self._uses_descriptors():
+            is_tainted = report.worker_tainted or trial.caller.guards != Guards.ARENA
+            report = StepReport(StepStatus.REFUSED, UNALIGNED_ROWS, worker_tainted=is_tainted)
         if step.compiles_only and (trial.caller.returned or trial.caller.phase == Phase.CANDIDATE):
             # The candidate was called. `RIGHT` here means only that no kernel failed to compile.
             failure = trial.launch_log.compile_error
@@ -190,6 +195,10 @@ class CheckService:
         # Outside the arena, a faulty kernel may have written anywhere.
         worker_tainted = report.worker_tainted or (report.failed and report.guards != Guards.ARENA)
         yield dataclasses.replace(report, worker_tainted=worker_tainted)
+
+    def _uses_descriptors(self) -> bool:
+        assert self.loaded is not None
+        return mentions_descriptors(nodes_in_use(self.loaded.request.candidate))
 
     def _ending(
         self, error: BaseException, phase: Phase, launch_log: LaunchLog, request: CheckRequest

@@ -103,7 +103,8 @@ def _concluded(trials: SchemaTrials, draft: Draft, first: Draft) -> tuple[Substr
     if subtracts := subtracts_sums(trials, draft):
         draft = _without_lone_terms(draft)
     configs = tuner_configs(trials, draft)
-    return replace(conclude(draft, first.values), tuner_configs=configs, subtracts_sums=subtracts), draft
+    substrate = replace(conclude(draft, first.values), tuner_configs=configs, subtracts_sums=subtracts)
+    return replace(substrate, excludes=("views",) if trials.uses_descriptors else ()), draft
 
 
 def _bare(launcher: str, reference: str) -> Substrate:
