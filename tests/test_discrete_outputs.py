@@ -122,6 +122,11 @@ def test_a_tie_is_open_in_the_gradients_of_its_own_row_alone(device):
     assert judges.verdicts(torch.stack([other[0], other[1] * 1.01])) == WRONG
 
 
+def test_a_cell_shows_that_it_is_right_only_thanks_to_a_tie(device):
+    judges = Judges(lambda x: x.argmax(1), [torch.tensor([[2.0, 1, 2]], device=device)])
+    assert [judges.stored_error(torch.tensor([at], device=device)) for at in (0, 2)] == [0, torch.inf]
+
+
 def test_a_tie_that_the_operator_defines_is_not_open(device):
     x = torch.tensor([[2.0, 1, 2], [0, 3, 1]], device=device)
     judges = Judges(lambda x: x.argmax(1), [x], defines_ties=True)

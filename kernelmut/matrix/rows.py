@@ -192,7 +192,10 @@ class CellRow(NamedTuple):
     """Whether some element is outside the oracle's allowance."""
     stray_write: bool = False
     error: float | None = None
-    """The largest error, relative to the operator's scale."""
+    """The largest error, relative to the operator's scale.
+
+    It is infinite in a cell that is not `wrong` if a code or a tie went another way than in the fp64 answer.
+    """
     tolerance: float | None = None
     """The smallest atol = rtol that passes against PyTorch."""
 

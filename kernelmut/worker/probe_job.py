@@ -106,7 +106,7 @@ def measure_gate(
     invalid, allowance = conditioning.why_invalid(), conditioning.allowance()
     if invalid:
         return Gate(invalid, conditioning.noise()), allowance
-    run = finished(run_original(oracle.judge(allowance)))
+    run = finished(run_original(oracle.judge(allowance, marks_choices=False)))
     error = run.readings[readings.ERROR]
     bug = None
     if run.readings[readings.WRONG]:

@@ -8,6 +8,7 @@ from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.substrate import Substrate, Tensor
 from kernelmut.worker.inputs import draw_values
 from kernelmut.worker.low_bit import is_code
+from kernelmut.worker.oracle.comparers import take_readings
 from kernelmut.worker.oracle.exact import Reference, flatten_outputs
 from kernelmut.worker.oracle.oracle import Oracle, scale_of
 from kernelmut.workflows.check.worker.answer import ExactAnswer
@@ -40,6 +41,12 @@ class Judges:
     def on(self, function):
         """The verdicts on an implementation, which computes in fp32 and rounds once."""
         return self.verdicts(function(*(x if is_code(x.dtype) else x.float() for x in self.inputs)))
+
+    def stored_error(self, output):
+        """The error that the census stores in a cell."""
+        judge = self._oracle.judge(self._allowance)
+        found = take_readings(output.device, judge.readings, lambda out: judge.measure(out, [output]))
+        return found[readings.ERROR]
 
     def verdicts(self, result):
         """What the census and `check` say: `right`, `wrong`, or None if the input proves nothing."""

@@ -158,6 +158,9 @@ ROUTERS = {
     ),
     "inverse CDF by counting": sampler(sampled),
     "inverse CDF by search": sampler(functools.partial(sampled, find=by_search)),
+    "inverse CDF by a mask": sampler(
+        functools.partial(sampled, find=lambda cdf, u: (cdf >= u).int().argmax(1))
+    ),
     "top-p": Operator(
         nucleus,
         [functools.partial(nucleus, **how) for how in NUCLEI],

@@ -25,6 +25,7 @@ SELECTIONS = RANKINGS | {
     *("max", "min", "kthvalue", "median", "mode", "cummax", "cummin"),
     *("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d"),
 }
+_EXTREMES = ("argmax", "argmin", "max", "min")
 _LARGEST_INTEGER = 2**62
 """A bound on integers that fp64 holds exactly and that int64 holds too."""
 
@@ -164,10 +165,11 @@ class ChoiceMode(EagerDispatchMode):
         self._with_selections = with_selections
         self._count = 0
         self._largest_whole = 0.0
+        """The largest whole number that the steps so far can give. A threshold gives 1 at most."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         choice = Choice.of(func, args, kwargs or {})
-        if choice is None or (choice.kind == ChoiceKind.SELECTION and not self._with_selections):
+        if choice is None or (choice.kind == ChoiceKind.SELECTION and not self._may_tie(choice)):
             self.saw(operator_name(func))
             return func(*args, **kwargs or {})
         with without_dispatch_modes():
@@ -177,6 +179,13 @@ class ChoiceMode(EagerDispatchMode):
             gives = 1.0 if choice.kind == ChoiceKind.THRESHOLD else math.inf
             self._largest_whole = max(self._largest_whole, gives)
         return func(*args, **kwargs or {}) if result is None else result
+
+    def _may_tie(self, selection: Choice) -> bool:
+        """Whether a selection's ties are open. An arg-max of a mask means its first true element."""
+        if self._with_selections and self._largest_whole and selection.name in _EXTREMES:
+            with without_dispatch_modes():
+                return not ((selection.operand == 0) | (selection.operand == 1)).all()
+        return self._with_selections
 
     def choose(self, number: int, choice: Choice) -> Any:
         """The result of the choice that comes after `number` others, or None to leave it as it is."""

@@ -14,7 +14,7 @@ from kernelmut.spec.targets.target import extents_of
 from kernelmut.substrate import Substrate
 from kernelmut.substrate.sizes import size_of
 from kernelmut.worker.inputs import draw_inputs
-from kernelmut.worker.low_bit import computable, is_code, is_float8
+from kernelmut.worker.low_bit import computable, is_code
 from kernelmut.worker.oracle.arithmetic import (
     FLOAT8_SUMS,
     LARGE_LOGITS,
@@ -29,7 +29,7 @@ from kernelmut.worker.oracle.exact import Move, Reference, rounding_moves, tie_b
 from kernelmut.worker.oracle.measures import ExpectedOutput
 from kernelmut.worker.oracle.perturbation import with_other_roundings
 
-_NO_ALLOWANCE = Allowance(0.0, 0.0)
+NO_ALLOWANCE = Allowance(0.0, 0.0)
 _ORDINARY_MAGNITUDE = 4.0
 _SHORTEST_FLAT_RUN = 16
 """The shortest axis that can count as flat (nearly constant). A shorter one may be flat by chance."""
@@ -79,9 +79,13 @@ class Oracle:
     def is_finite(self) -> bool:
         return bool(torch.stack([expected.exact.isfinite().all() for expected in self._expected]).all())
 
-    def judge(self, allowance: Allowance) -> OutputComparer:
-        """A comparer of a launcher's whole outputs with the exact answer."""
-        rows, judge = self._rows, self._judge(allowance)
+    def judge(self, allowance: Allowance, *, marks_choices: bool = True) -> OutputComparer:
+        """A comparer of a launcher's whole outputs with the exact answer.
+
+        With `marks_choices`, outputs that are right only thanks to an open choice get an infinite error. That
+        tells `synth` that a plain comparison with the exact answer would reject them.
+        """
+        rows, judge = self._rows, self._judge(allowance, marks_choices=marks_choices)
         if rows is None:
             return judge
         whole = [sample[:1].expand(self._batch, *sample.shape[1:]) for sample in self._control]
@@ -89,7 +93,7 @@ class Oracle:
             whole, judge.readings, lambda out, ys: judge.measure(out, [y[rows] for y in ys])
         )
 
-    def _judge(self, allowance: Allowance) -> OutputComparer:
+    def _judge(self, allowance: Allowance, *, marks_choices: bool = False) -> OutputComparer:
         def compare(out: torch.Tensor, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
             for output, expected in zip(outputs, self._expected, strict=True):
                 self._measures.against_exact(out, output, expected, allowance)
@@ -103,11 +107,13 @@ class Oracle:
             # A protocol compares the outputs as they are with PyTorch's.
             as_given = compare(torch.zeros_like(out), outputs)
             found[readings.CONTROL_TOLERANCE] = as_given[readings.CONTROL_TOLERANCE]
+            if marks_choices:
+                found[readings.ERROR].masked_fill_(as_given[readings.WRONG] > found[readings.WRONG], math.inf)
             torch.maximum(out, found, out=out)
 
         return OutputComparer(self._control, readings.ORACLE_READINGS, measure)
 
-    def read(self, outputs: Sequence[torch.Tensor], allowance: Allowance = _NO_ALLOWANCE) -> list[float]:
+    def read(self, outputs: Sequence[torch.Tensor], allowance: Allowance = NO_ALLOWANCE) -> list[float]:
         judge = self._judge(allowance)
         return take_readings(self._device, judge.readings, lambda out: judge.measure(out, outputs))
 
@@ -139,7 +145,7 @@ class Oracle:
                 for output, control in zip(moved, self._control, strict=True)
             ]
 
-        judge = self._judge(_NO_ALLOWANCE)
+        judge = self._judge(NO_ALLOWANCE)
 
         def measure_moves(out: torch.Tensor) -> None:
             for move in moves:
@@ -187,7 +193,7 @@ class Oracle:
             operator_scale=operator_scale,
             largest_input=largest_magnitude([x for x in reference.inputs if not is_code(x.dtype)]),
             largest_answer=largest_magnitude(
-                [each.exact for each in self._expected if not is_float8(each.control.dtype)]
+                [each.exact for each in self._expected if not is_code(each.control.dtype)]
             ),
             movement=0.0,
             control_error=self.read(self._control)[readings.ERROR],

@@ -11,10 +11,10 @@ from kernelmut.spec.allowance import Allowance, Conditioning
 from kernelmut.worker.flags import are_identical
 from kernelmut.worker.low_bit import computable, is_code
 from kernelmut.worker.oracle.choices import exact_answer
-from kernelmut.worker.oracle.comparers import OutputComparer, take_readings
+from kernelmut.worker.oracle.comparers import take_readings
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.measures import ExpectedOutput, distance_between, finite_size
-from kernelmut.worker.oracle.oracle import Oracle, narrowest_dtype
+from kernelmut.worker.oracle.oracle import NO_ALLOWANCE, Oracle, narrowest_dtype
 from kernelmut.workflows.check.results import ErrorStatistics, WrongElement
 from kernelmut.workflows.check.worker.outputs import Flattened, Incomparable
 from kernelmut.workflows.check.worker.precision import BFLOAT16, FLOAT16
@@ -82,27 +82,26 @@ class ExactAnswer(Oracle):
             return self._expected
         return [each._replace(row_scale=each.row_scale + tiny) for each in self._expected]
 
-    def _judge(
-        self, allowance: Allowance, expected: Sequence[ExpectedOutput] | None = None
-    ) -> OutputComparer:
-        def measure(out: torch.Tensor, outputs: Sequence[torch.Tensor]) -> None:
-            for output, each in zip(outputs, expected or self._expected, strict=True):
+    def _readings(
+        self, outputs: Sequence[torch.Tensor], expected: Sequence[ExpectedOutput], allowance: Allowance
+    ) -> list[float]:
+        """The readings of the float outputs."""
+
+        def measure(out: torch.Tensor) -> None:
+            for output, each in zip(outputs, expected, strict=True):
                 if output.shape != each.control.shape:
                     out.fill_(math.inf)
                 elif output.numel() and not is_code(each.control.dtype):
                     self._measures.against_exact(out, output, each, allowance)
 
-        return OutputComparer(self.control, readings.ORACLE_READINGS, measure)
+        return take_readings(self._device, readings.ORACLE_READINGS, measure)
 
-    def _readings(
-        self, outputs: Sequence[torch.Tensor], expected: Sequence[ExpectedOutput], allowance: Allowance
-    ) -> list[float]:
-        judge = self._judge(allowance, expected)
-        return take_readings(self._device, judge.readings, lambda out: judge.measure(out, outputs))
+    def read(self, outputs: Sequence[torch.Tensor], allowance: Allowance = NO_ALLOWANCE) -> list[float]:
+        return self._readings(outputs, self._expected, allowance)
 
     def error(self, outputs: Sequence[torch.Tensor], kinds: Kinds) -> float:
         """The largest relative error in any float output."""
-        return self._readings(outputs, self._seen_at(kinds), Allowance(0.0, 0.0))[readings.ERROR]
+        return self._readings(outputs, self._seen_at(kinds), NO_ALLOWANCE)[readings.ERROR]
 
     def has_wrong_floats(self, outputs: Sequence[torch.Tensor], kinds: Kinds, allowance: Allowance) -> bool:
         return bool(self._readings(outputs, self._seen_at(kinds), allowance)[readings.WRONG])
