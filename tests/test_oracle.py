@@ -17,6 +17,7 @@ from kernelmut.spec.probes.variants import variant_probes
 from kernelmut.spec.targets.target import bundled_targets, resolve
 from kernelmut.worker.inputs import draw_inputs, keyword_options
 from kernelmut.worker.launcher_calls import as_probed
+from kernelmut.worker.low_bit import computable
 from kernelmut.worker.oracle import exact
 from kernelmut.worker.oracle.exact import Reference, flatten_outputs
 from kernelmut.worker.oracle.oracle import Oracle, operator_scale
@@ -35,6 +36,7 @@ class Case:
         self.inputs = draw_inputs(target.substrate, probe, device)
         self.options = keyword_options(target.substrate, probe)
         self.reference = Reference.on(function, target.substrate, probe, self.inputs)
+        self.dtypes = [y.dtype for y in self.reference.in_working_dtype()]
         self.target, self.probe = target, probe
         self.oracle = Oracle.of(torch.device(device), self.reference)
         standard = in_direction(scale_probe(target), target.substrate, backward=probe.backward)
@@ -48,7 +50,7 @@ class Case:
         # Correct code for a half type computes in fp32, and rounds once.
         widened = [x.float() if x.is_floating_point() else x for x in self.inputs]
         outputs = flatten_outputs(function(*widened, **self.options))
-        outputs = [y.to(getattr(torch, self.probe.dtype)) if y.is_floating_point() else y for y in outputs]
+        outputs = [y.to(dtype) for y, dtype in zip(outputs, self.dtypes, strict=True)]
         return not self.invalid and bool(self.oracle.read(outputs, self.allowance)[readings.WRONG])
 
 
@@ -64,7 +66,7 @@ def test_independent_implementations_are_never_witnessed(name, device, offset, r
 
     def slightly_wrong(*inputs, **options):
         right = flatten_outputs(implementations[0](*inputs, **options))
-        return [each * 1.001 if each.is_floating_point() else each + 1 for each in right]
+        return [computable(each) * 1.001 if each.is_floating_point() else each + 1 for each in right]
 
     alarms, valid, caught = [], 0, 0
     aimed = [(str(aim.probe), aim.probe) for aim in aimed_probes(target, EditSite())]
