@@ -18,6 +18,7 @@ from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding, T
 _CAPS = (64, 256)
 _QUICK_ELEMENTS = 2**17
 """The most elements that count as a quick trial. The interpreter takes seconds on more."""
+_MOST_INTERPRETED = 2**22
 _WIDE_VALUES = Values("normal", 100)
 _HALVES: tuple[Precision, ...] = ("float16", "bfloat16")
 
@@ -30,6 +31,8 @@ def find_passing_input(trials: SchemaTrials, draft: Draft, *, keeps_dtypes: bool
     draft = replace(draft, precision="tf32" if _may_use_tf32(trials) else None)
     endings: list[TrialOutcome] = []
     for sizes in _small_first(draft):
+        if endings and trials.device.type != "cuda" and draft.at(sizes).elements > _MOST_INTERPRETED:
+            continue
         choices = list(_dtype_choices(draft.at(sizes), on_gpu=trials.device.type == "cuda"))
         for typed in choices[-1:] if keeps_dtypes else choices:
             watched = _with_writes(trials, typed)
@@ -109,7 +112,7 @@ def _precisions(trials: SchemaTrials, draft: Draft) -> Iterator[Draft]:
     """The draft at each precision to try. A lower precision is tried only if the code mentions it."""
     yield draft
     named = {node.attr for node in trials.code.launcher_nodes if isinstance(node, ast.Attribute)}
-    if draft.precision is None and any(name.startswith(("conv", "allow_tf32")) for name in named):
+    if draft.precision is None and any(name.lower().startswith(("conv", "allow_tf32")) for name in named):
         yield replace(draft, precision="tf32")
     for half in _HALVES:
         if draft.precision not in _HALVES and named & {half, "half" if half == "float16" else half}:
