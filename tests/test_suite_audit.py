@@ -145,7 +145,7 @@ def test_witnesses_go_beyond_the_suite_and_owe_nothing_to_what_it_leaves_behind(
     _, verdicts = audit("gated.py", edits, file="gated.py", reuse_workers=True)
 
     assert (verdicts[harmless].status, verdicts[harmless].probes > 0) == ("unwitnessed", True)
-    assert "gate=float32[3, 64])" in verdicts[no_clamp].witness.call
+    assert re.search(r"gate=float32\[\d, 64\]\)", verdicts[no_clamp].witness.call)
     assert verdicts[in_place].witness.detail == "it overwrites x"
     assert verdicts[wrong_gradient].witness.exposure == "gradient"
 

@@ -16,8 +16,8 @@ def test_modules_updates_in_place_and_offsets_have_witnesses_that_tests_reproduc
     result, verdicts = audit("entered.py", edits, device, "entered.py")
 
     assert (result.funnel["witnessed"], result.held_fixed) == (3, [])
-    assert verdicts[NO_WEIGHT].witness.call.startswith("Weigh.forward(x=float32[37], init.width=37,")
-    assert "codes=int8[37]" in verdicts[STALE_STATE].witness.call
+    assert verdicts[NO_WEIGHT].witness.call.endswith("self.weight=float32[8] in [0.5, 2))")
+    assert "codes=int8[" in verdicts[STALE_STATE].witness.call
     assert "cu_seqlens=int64[6] {0, " in verdicts[FIRST_OFFSET].witness.call
 
     api.synth_pytest("test_added.py", audit="../audit")

@@ -111,7 +111,7 @@ def test_a_package_is_audited_in_pieces_that_resume(package, monkeypatch, capsys
     assert (result.reused, result.stopped, Path(".audit/expected").exists()) == (2, None, False)
     scores = {file: (each.detected, each.scored) for file, each in result.files.items()}
     assert scores == {"ops/strong.py": (1, 1), "ops/weak.py": (0, 1)}
-    assert api.show(survivor.id, matrix=".audit") == survivor and survivor.witness.error > 0.1
+    assert api.show(survivor.id, matrix=".audit").witness.error > 0.1 and survivor.file == "ops/weak.py"
 
     assert command(monkeypatch, capsys, "report", "--matrix", ".audit", "--out", ".report.json")[0] == 0
     [miss] = json.loads(Path(".report.json").read_text())["protocols"][0]["misses"]

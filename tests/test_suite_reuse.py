@@ -108,6 +108,12 @@ def test_a_suite_that_runs_another_program_is_resumed_but_never_reused(again):
     assert again(code).startswith("the suite runs cat")
 
 
+def test_a_suite_that_keeps_a_database_is_resumed_but_not_reused_once_that_changes(again):
+    code = "import sqlite3\nsqlite3.connect('../far/tuning.db').execute(f'create table t{os.getpid()} (x)')"
+    assert again(code, finishes=False) is again(code) is None
+    assert again(code).endswith("tuning.db has changed")
+
+
 def test_reuse_is_reported_and_ends_with_a_new_conftest_or_oracle(project, monkeypatch, capsys):
     words = "audit", "scale.py", "--pytest", "scale_tests.py", "--device", "cpu", "--workers", "1"
     words += "--out", "../audit"

@@ -167,6 +167,24 @@ def test_a_module_is_built_anew_with_other_sizes_and_weights(layer):
     assert all(call["self.weight"].std() > 0 and "self.bias" not in call for call in calls)
 
 
+LAUNCHES = []
+
+
+def in_two_stages(x, partial, out, config):
+    for source, target in ((x, partial), (partial, out)):
+        LAUNCHES.append({each.untyped_storage().data_ptr() for each in (source, target)})
+        target.copy_(source + config["step"])
+
+
+def test_a_workspace_between_two_kernels_is_no_result():
+    [call] = recorded(lambda: in_two_stages(torch.randn(5), torch.zeros(5), torch.zeros(5), {"step": 1}))
+    [entry] = variation.entries([call], variation.ON_GPU)
+    probe = entry.probes(variation.CallSetting(0, "float32", (7,)), draw_related)[0]
+    LAUNCHES.clear()
+
+    assert make_call(probe, None, launches=LAUNCHES).written == [2]
+
+
 def outer(x, settings=None):
     return _inner(x)
 

@@ -5,7 +5,8 @@
    kill it. A test is skipped if the mutant changes none of the binaries that the test launches.
 3. `search` runs each survivor on variations of the recorded calls, until one is a witness. `variation` makes
    those, with `related` for integers that refer to other arguments and `ratios` for sizes that do.
-4. `fast_tier` picks the fastest tests that keep every kill.
+4. `reduction` undoes those changes of each witness that its fault does not need.
+5. `fast_tier` picks the fastest tests that keep every kill.
 
 Steps 2 and 3 take one piece of the files at a time (`selection`), and every answer goes to the `journal`.
 

@@ -146,7 +146,9 @@ def _why_stale(journal: Journal) -> str | None:
         # An unfinished audit is resumed anyway. Otherwise one with a time limit could never finish.
         if kind == "unseen" and journal.get("finished", ""):
             return f"the suite {name}, so not all that it reads is known"
-        if not (kind == "present" and name in written) and _state(kind, name) != state:
+        # A file that the suite writes, such as a cache of tuning results, changes in every run.
+        is_own = name in written and (kind == "present" or not journal.get("finished", ""))
+        if not is_own and _state(kind, name) != state:
             return f"{name} has changed"
     before, now = journal.get("environment", "") or {}, _environment()
     project = [name for kind, name, _ in recorded if kind == "file" and _is_of_project(name)]

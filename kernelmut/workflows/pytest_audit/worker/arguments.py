@@ -19,6 +19,8 @@ def described(value: Any) -> Argument:
         return {"value": value}
     if isinstance(value, tuple | list) and all(type(each) in _SCALARS for each in value):
         return {"items": list(value), "is_list": isinstance(value, list)}
+    if type(value) is dict and all(type(k) is str and type(v) in _SCALARS for k, v in value.items()):
+        return {"value": dict(value)}
     if isinstance(value, torch.dtype):
         return {"type": _name(value)}
     if isinstance(value, torch.device):

@@ -1,7 +1,8 @@
 """Draw a varied call's arguments and make it, with the helpers that a generated test would use."""
 
+import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,8 +39,12 @@ def make_call(
     known: CallEffects | None,
     change: Callable[[torch.Tensor], Any] = lambda x: x,
     spare: int = 0,
+    launches: Sequence[set[int]] = (),
 ) -> CallOutputs:
-    """Draw a call's arguments and make the call. `known` holds the effects from its first run, if any."""
+    """Draw a call's arguments and make the call. `known` holds the effects from its first run, if any.
+
+    `launches` grows during the call, by the addresses of the storages that each kernel is given.
+    """
     values = [value_of(each, change) for each in probe["arguments"]]
     args, kwargs = split_arguments(probe, values)
     if method := probe.get("method"):
@@ -64,7 +69,7 @@ def make_call(
         tensors = [at for at, x in enumerate(values) if torch.is_tensor(x)]
         intact = [at for at in tensors if computable(values[at]).equal(computable(before[at]))]
         passed = [at for at in tensors if "role" not in probe["arguments"][at]]
-        written = [] if outputs else [at for at in passed if at not in intact]
+        written = [] if outputs else _results([at for at in passed if at not in intact], values, launches)
         upstream = [_upstream(probe, y, at) if y.requires_grad else None for at, y in enumerate(outputs)]
         upstream = upstream if any(upstream) else []
     parts = [[y.detach().to("cpu", copy=True) for y in (*outputs, *(values[at] for at in written))]]
@@ -76,6 +81,18 @@ def make_call(
             gradients = helpers.run(helpers.gradients(lambda *_, **__: outputs, *dys), *args, **kwargs)
         parts.append([y.detach().to("cpu", copy=True) for y in gradients])
     return CallOutputs(parts, upstream, written, intact, rest)
+
+
+def _results(changed: list[int], values: list[Any], launches: Sequence[set[int]]) -> list[int]:
+    """The changed arguments that are results, and not workspaces.
+
+    A workspace passes from one kernel to the next, which writes another argument. What it holds may depend
+    on a tile size, so a difference there is no fault.
+    """
+    addresses = {at: values[at].untyped_storage().data_ptr() for at in changed}
+    uses = {at: [n for n, given in enumerate(launches) if addresses[at] in given] for at in changed}
+    firsts = {each[0] for each in uses.values() if each}
+    return [at for at in changed if not firsts.intersection(uses[at][1:])]
 
 
 def _without_tensors(result: Any) -> list[Any]:
@@ -100,7 +117,7 @@ def value_of(argument: Argument, change: Callable[[torch.Tensor], Any] = lambda 
             return (list if argument.get("is_list") else tuple)(argument["items"])
         if "device" in argument:
             return torch.device(helpers.DEVICE)
-        return getattr(torch, argument["type"]) if "type" in argument else argument["value"]
+        return getattr(torch, argument["type"]) if "type" in argument else copy.copy(argument["value"])
     kind, *bounds = argument["draw"]
     x = helpers.tensor(
         getattr(helpers, kind)(*bounds) if bounds else getattr(helpers, kind),

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from kernelmut.worker.triton_backend import launches, recompilation
 from kernelmut.worker.triton_backend.launches import KernelCall, LaunchObserver
 from kernelmut.worker.triton_backend.recompilation import Compilation, Specialisation
@@ -29,6 +31,8 @@ class Compiler(LaunchObserver):
     ) -> None:
         self.launches = 0
         self.launched: dict[int, Any] = {}
+        self.storages: list[set[int]] | None = None
+        """If this is a list, each launch adds the addresses of the storages of its tensors."""
         self.stale = False
         """Whether a launch used a binary of code that is not in place, from a cache of the project's own."""
         self._folder, self._files, self._swapper, self._announce = folder, files, swapper, announce
@@ -39,6 +43,9 @@ class Compiler(LaunchObserver):
 
     def on_call(self, call: KernelCall) -> Any:
         self.launches += call.is_interpreted
+        if self.storages is not None:
+            tensors = (x for x in call.arguments.values() if isinstance(x, torch.Tensor))
+            self.storages.append({x.untyped_storage().data_ptr() for x in tensors})
         return call.run()
 
     def on_binary_used(self, binary: Any) -> None:

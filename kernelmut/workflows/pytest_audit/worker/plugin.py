@@ -327,8 +327,12 @@ class Plugin:
         for call in request.calls:
             self._compiler.launched.clear()
             recording = self._recording(entries=False)
+            self._compiler.storages = []
             with recording.running():
-                first = self._prober.run_original(call, by_reference=request.by_reference)
+                first = self._prober.run_original(
+                    call, self._compiler.storages, by_reference=request.by_reference
+                )
+            self._compiler.storages = None
             reach = cast(CallGate, self._reach(recording)) | {"tuned": self._isolation.tuning.has_tuned}
             gate = None
             if first:

@@ -72,10 +72,12 @@ class Prober:
             return str(failure(error)["detail"])
         return None
 
-    def run_original(self, probe: VariedCall, *, by_reference: bool) -> CallOutputs | None:
+    def run_original(
+        self, probe: VariedCall, launches: list[set[int]], *, by_reference: bool
+    ) -> CallOutputs | None:
         """Run a call on the original. None if it raises, or gives no tensor or an empty or complex one."""
         try:
-            run = self._run(probe, None)
+            run = self._run(probe, None, launches=launches)
             # A reference need not update its arguments, so beside one they are not taken for results.
             if not (by_reference or run.written) and (updated := self._updated(probe, run)):
                 run = self._run(probe, run.effects | {"written": updated})

@@ -7,7 +7,7 @@ Each line of the log is a kind of use and a name:
     absent      it was looked for and not found
     listing     a folder was listed
     modules     a folder was listed for imports or for collection
-    written     it was created or replaced
+    written     it was created or replaced, or is a database, whose writes cannot be logged
     temporary   `tempfile` made it, so the suite itself decides what it holds
     unseen      a program or a connection whose own inputs cannot be logged
 """
@@ -107,6 +107,8 @@ class _Logger:
             self._note("temporary", args[0])
         elif event in _READS:
             self._note("file", args[event == "import"])
+            if event == "sqlite3.connect":
+                self._note("written", args[0])
         elif self._responsible(caller) not in _TOOLS:
             self._note_outsider(event, args)
 
