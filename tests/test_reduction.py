@@ -1,5 +1,6 @@
 """A witness is brought back to the suite's own call, except for what its fault needs."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -61,3 +62,12 @@ def test_each_written_test_changes_one_thing(tmp_path, monkeypatch, device):
     calls = {each.id: each.witness.call for each in run.audit_suite(request, lambda *_: None).edits}
     assert calls[ids[0]] == "rms_norm(x=float32[2, 16], weight=float32[16] in [0.5, 2), eps=1e-06)"
     assert calls[ids[1]] == "rms_norm(x=float32[2, 37], weight=float32[37] all 1, eps=1e-06)"
+
+    # A wrong stored value makes one test fail on the original, so `synth` must notice and remove it.
+    stored = json.loads((file := Path("audit/witnesses.json")).read_text())
+    stored["witnesses"][ids[1]]["finding"]["sample"][1] += 100
+    file.write_text(json.dumps(stored))
+    added = api.synth_pytest("test_added.py", audit="audit")
+    assert added.tests == {"test_rms_norm_arithmetic_with_other_weight": [ids[0]]}
+    assert (added.left_out, added.not_killed) == (["test_rms_norm_bounds_at_size_2x37"], [ids[1]])
+    assert Path("test_added.py").read_text().count("def test_") == 1

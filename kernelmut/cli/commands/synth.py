@@ -13,6 +13,7 @@ from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
 from kernelmut.cli.option_groups import RunOptions
 from kernelmut.cli.output import note, progress_bars, show
 from kernelmut.cli.own_kernel import OwnKernel, require_no_certain_bug
+from kernelmut.cli.views.added_tests import confirmation_view
 from kernelmut.cli.views.hidden_tests import hidden_tests_view
 from kernelmut.cli.views.layout import next_step
 from kernelmut.cli.views.pytest_audit import added_tests_view
@@ -137,5 +138,5 @@ def _synth_for_suite(context: typer.Context) -> bool:
         raise InputError("name the test file to write, as in --out test_survivors.py")
     added = api.synth_pytest(given["out"], audit=folder)
     then = next_step(shlex.join(["pytest", added.out])) if added.out else hint("mutate", added.file)
-    show(added, given["json"], [*added_tests_view(added), then])
+    show(added, given["json"], [*added_tests_view(added), *confirmation_view(added), then])
     return True

@@ -25,6 +25,7 @@ _WRONG_VALUES = ("elements are wrong",)
 _WRONG_FORM = ("the shape is", "the dtypes are", "outputs, not")
 _ANY_VALUES = 1e300
 """A tolerance for a failure of shapes, whose values were never judged."""
+_OF_FORM = "The bug is in the shapes or dtypes of the result, so any values pass."
 
 
 def require_scriptable(saved: SavedFailure, path: Path) -> None:
@@ -56,7 +57,9 @@ def write_script(saved: SavedFailure, workers: CheckWorkers, path: Path) -> Fail
     if statistics:
         case = dataclasses.replace(case, rtol=rounded_up(statistics.rtol), atol=rounded_up(statistics.atol))
     else:
-        case = dataclasses.replace(case, atol=_ANY_VALUES, has_near_ties=False)
+        case = dataclasses.replace(
+            case, atol=_ANY_VALUES, has_near_ties=False, notes=[] if raises else [_OF_FORM]
+        )
     device = workers.device
     header = [
         f"{saved.request.candidate.path.name} is wrong on the input below: {replay.message}.",
@@ -64,8 +67,15 @@ def write_script(saved: SavedFailure, workers: CheckWorkers, path: Path) -> Fail
         " with 1 while the bug is there, and with 0 once it is fixed.",
     ]
     script = Script(header, case, inlined, compares=not raises, ieee=saved.step.ieee)
-    signs = _WRONG_VALUES if statistics else _WRONG_FORM
-    _confirm(script, (replay.message.partition(":")[0],) if raises else signs, path.parent, saved, workers)
+    # The message starts with the exception's type, unless a kernel crashed.
+    errors = (replay.message.partition(":")[0], "CUDA error", "Triton Error")
+    _confirm(
+        script,
+        errors if raises else _WRONG_VALUES if statistics else _WRONG_FORM,
+        path.parent,
+        saved,
+        workers,
+    )
     write_atomically(path, script.text(path.parent).encode())
     return dataclasses.replace(replay, script=str(path))
 

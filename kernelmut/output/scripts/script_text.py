@@ -39,7 +39,9 @@ class Script(NamedTuple):
         """The source, for a file in `folder`."""
         is_used = self.compares or self.case.reference_module
         reference = [each for each in self.reference if is_used or self.case.function.is_inlined]
-        names = FileNames([self.case], {"main", *(n for each in reference for n in syntax.bound_names(each))})
+        names = FileNames(
+            [self.case], {"main", *helpers(), *(n for each in reference for n in syntax.bound_names(each))}
+        )
         statements = statements_of(self.case, names, compares=self.compares)
         settings = ['os.environ["TRITON_F32_DEFAULT"] = "ieee"'] * self.ieee
         settings += ["torch.backends.cudnn.allow_tf32 = False"] * bool(self.case.reference_module)

@@ -53,8 +53,8 @@ def _described(job: DescribeJob, loaded: LoadedCheck) -> DescribedInput:
     recipes = list(drawn_tensors(task.target, declared, {}).values())
 
     def drawn(at: int, name: str | None = None) -> Drawn:
-        name = name or (names[at] if at < len(own) else "dy")
-        found = _drawn(inputs[at].detach(), name, recipes)
+        name, tensor = name or (names[at] if at < len(own) else "dy"), schema.tensors.get(names[at])
+        found = _drawn(inputs[at].detach(), name, recipes, is_listed=bool(tensor and tensor.upto))
         return dataclasses.replace(found, requires_grad=names[at] in wanted, padding=FILL_BYTES[job.memory])
 
     upstream = list(map(drawn, range(len(own), len(names))))
@@ -114,16 +114,17 @@ def _plain(value: object) -> object:
     raise InputError(f"an argument is a {type(value).__name__}, which cannot be written out")
 
 
-def _drawn(x: torch.Tensor, name: str, recipes: Sequence[Drawn]) -> Drawn:
+def _drawn(x: torch.Tensor, name: str, recipes: Sequence[Drawn], *, is_listed: bool = False) -> Drawn:
     """The most readable way to make a tensor: a constant, its elements, a seeded draw, or its bytes."""
     if x.is_complex():
         raise InputError("its input is complex")
     strides = None if x.is_contiguous() else x.stride()
     form: dict[str, Any] = {"dtype": _name(x.dtype), "strides": strides, "name": name}
     shape, distinct = list(x.shape), distinct_elements(x).contiguous()
-    if distinct.numel() <= _ALWAYS_LISTED:
+    if is_listed or distinct.numel() <= _ALWAYS_LISTED:
         return Drawn(shape, Given(elements_of(x)), **form)
-    alike = [dataclasses.replace(each, **form) for each in recipes if list(each.shape) == shape]
+    ordered = sorted(recipes, key=lambda each: each.name != name)
+    alike = [dataclasses.replace(each, **form) for each in ordered if list(each.shape) == shape]
     for guess in [Drawn(shape, float(distinct.flatten()[0]), **form), *alike]:
         if _are_same(_made(guess), x):
             return guess
@@ -133,7 +134,7 @@ def _drawn(x: torch.Tensor, name: str, recipes: Sequence[Drawn]) -> Drawn:
         return Drawn(shape, Encoded(distinct.flatten().cpu().view(torch.uint8).numpy().tobytes()), **form)
     if alike and x.is_floating_point():
         # A large tensor was drawn on the GPU. Other numbers of its kind will do, if the script still fails.
-        return next((each for each in alike if each.name == name), alike[0])
+        return alike[0]
     raise InputError(f"{name} has {x.numel():,} elements, which no short draw gives")
 
 

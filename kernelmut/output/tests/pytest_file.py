@@ -23,7 +23,7 @@ def write_tests(path: Path, cases: Sequence[GeneratedTest], header: Sequence[str
     """
     require_writable(path)
     text = file_text(cases, path.parent, header)
-    if shared := helper_text(path, names_in(text) & helpers().keys()):
+    if shared := helper_text(path, _helpers_for(cases)):
         write_atomically(helper_path(path.parent), shared.encode())
     write_atomically(path, text.encode())
     return helper_path(path.parent)
@@ -42,16 +42,25 @@ def require_writable(path: Path) -> None:
 
 def file_text(cases: Sequence[GeneratedTest], folder: Path, header: Sequence[str] = ()) -> str:
     """The source of a test file to be saved in `folder`. `header` holds the paragraphs of its top comment."""
-    names = FileNames(cases)
+    # Only the helpers in use are imported, so the user's function may have another's name, as `softmax` does.
+    used = _helpers_for(cases)
+    body = _body(cases, names := FileNames(cases, used))
+    # Leave the second line's comment empty, since Python could read it as an encoding declaration.
+    top = MARK + "".join(f"{line}\n" for paragraph in header for line in ["#", *comment(paragraph)])
+    return f"{top}\n{_preamble(used | ({'torch'} & names_in(body)), names.functions, folder)}{body}\n"
+
+
+def _body(cases: Sequence[GeneratedTest], names: FileNames) -> str:
     tests = [
         "\n".join([f"def {title}() -> None:", *statements_of(case, names)])
         for title, case in zip(titles_of(cases), cases, strict=True)
     ]
     draws = names.draws()
-    body = "\n\n\n".join(["\n".join([*names.imports(), *[""] * bool(draws), *draws]), *tests])
-    # Leave the second line's comment empty, since Python could read it as an encoding declaration.
-    top = MARK + "".join(f"{line}\n" for paragraph in header for line in ["#", *comment(paragraph)])
-    return f"{top}\n{_preamble(names_in(body), names.functions, folder)}{body}\n"
+    return "\n\n\n".join(["\n".join([*names.imports(), *[""] * bool(draws), *draws]), *tests])
+
+
+def _helpers_for(cases: Sequence[GeneratedTest]) -> set[str]:
+    return names_in(_body(cases, FileNames(cases, helpers()))) & helpers().keys()
 
 
 def titles_of(cases: Sequence[GeneratedTest]) -> list[str]:

@@ -36,10 +36,11 @@ def import_lines(bound: Mapping[tuple[str, str], str], indent: int = 0) -> list[
                 loading = call("load", literal(module), literal(member))
                 loads += lines_of(prefixed(f"{name} = ", loading), indent)
             continue
-        if plain := [member for member, name in members.items() if member == name]:
-            lines += from_import(module, plain, indent)
-        for member in sorted(members.keys() - plain, key=import_order):
-            lines += from_import(module, [f"{member} as {members[member]}"], indent)
+        plain = sorted((member for member, name in members.items() if member == name), key=import_order)
+        statements = {member: [f"{member} as {members[member]}"] for member in members.keys() - plain}
+        statements |= {plain[0]: plain} if plain else {}
+        for first in sorted(statements, key=import_order):
+            lines += from_import(module, statements[first], indent)
     return [*lines, *[""] * bool(lines and loads), *loads]
 
 

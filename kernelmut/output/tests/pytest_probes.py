@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 from decimal import ROUND_UP, Context
@@ -22,7 +21,7 @@ from kernelmut.output.tests.pytest_cases import (
     SeededModule,
 )
 from kernelmut.output.tests.pytest_imports import is_built, uses_cuda_on_import
-from kernelmut.output.tests.pytest_names import name_for
+from kernelmut.output.tests.pytest_names import name_for, segment_lengths, segments_in_words
 from kernelmut.spec.probes.layouts import VARIED_SPREAD, layout_of, strides_of
 from kernelmut.spec.probes.recipe import WEIGHT_DISTRIBUTIONS, Probe, Values
 from kernelmut.spec.targets.project_code import EntryPoint
@@ -51,11 +50,13 @@ def case_of(
     title = target.id if substrate.name in target.id else f"{target.id} {substrate.name}"
     special = [f"config {probe.config}"] * bool(probe.config)
     for name, tensor in substrate.tensors.items():
-        special += ["an empty segment"] * bool(tensor.upto and 0 in _lengths(tensor, drawn[name]))
-    special += ["a partial tile"] * any(probe.sizes[name] % dim.tile for name, dim in substrate.dims.items())
+        special += segments_in_words(tensor.domain, listed.get(name, ()))
+    tiling = ["a partial tile"] * any(probe.sizes[name] % dim.tile for name, dim in substrate.dims.items())
     return dataclasses.replace(
         calls_of(target, probe, drawn),
-        name=name_for(title, list(drawn.values()), of_gradient=probe.backward, special=special),
+        name=name_for(
+            title, list(drawn.values()), of_gradient=probe.backward, special=special, otherwise=tiling
+        ),
         rtol=rounded_up(gate.rtol or 0.0),
         atol=rounded_up(gate.atol or 0.0),
     )
@@ -73,7 +74,9 @@ def calls_of(
     ) -> tuple[ImportedFunction, Call, SeededModule | None]:
         def derive(wanted: Longest | Descriptor) -> object:
             if isinstance(wanted, Longest):
-                return max(_lengths(substrate.tensors[wanted.name], wanted.tensor))
+                return max(
+                    segment_lengths(substrate.tensors[wanted.name].domain, wanted.tensor.values.values)
+                )
             return wanted.tensor if is_reference else Described(*wanted)
 
         args, kwargs = arguments_of(substrate.call_text, names, Dtype, derive)
@@ -144,15 +147,6 @@ def _reference_code(target: Target) -> str:
     else:
         used = [(syntax.parse(target.source, str(target.path)), {target.substrate.reference})]
     return "\n".join(ast.unparse(each) for pair in used for each in syntax.statements_in_play(*pair))
-
-
-def _lengths(tensor: Tensor, drawn: Drawn) -> Sequence[float]:
-    """The lengths of the segments that a tensor of offsets, lengths or counts describes."""
-    assert isinstance(drawn.values, Given)
-    values = drawn.values.values
-    return (
-        [end - start for start, end in itertools.pairwise(values)] if tensor.domain == "offsets" else values
-    )
 
 
 def drawn_tensors(target: Target, probe: Probe, listed: Mapping[str, Sequence[float]]) -> dict[str, Drawn]:

@@ -56,8 +56,8 @@ _DESCRIPTOR = ImportedFunction("triton.tools.tensor_descriptor", "TensorDescript
 class FileNames:
     """The names at the top level of a file with these tests, and the statements that bind them."""
 
-    def __init__(self, cases: Sequence[GeneratedTest], taken: Iterable[str] = ()) -> None:
-        self.taken = {*vars(builtins), *helpers(), *map(_spelt, REGIMES), *taken}
+    def __init__(self, cases: Sequence[GeneratedTest], taken: Iterable[str]) -> None:
+        self.taken = {*vars(builtins), *map(_spelt, REGIMES), *taken}
         self.taken |= {"actual", "expected", "ignored", "module", "reference_module", "sys", "torch", "Path"}
         self.functions: list[ImportedFunction] = []
         self.regimes: set[str] = set()
@@ -102,7 +102,9 @@ class FileNames:
         if (key := (function.module, member)) not in self._members:
             # Pytest would collect an imported function whose name starts with `test`.
             is_free = is_name(member) and member not in self.taken and not member.lower().startswith("test")
-            self._members[key] = member if is_free else self.new(f"{role}_{member}")
+            other = f"{role.title()}{member}"
+            is_class = member[:1].isupper() and is_name(other) and other not in self.taken
+            self._members[key] = member if is_free else other if is_class else self.new(f"{role}_{member}")
             self.taken.add(self._members[key])
             self.functions.append(function)
         return ".".join([self._members[key], *attributes])
@@ -214,7 +216,7 @@ class _Body:
 
 def tensor_statements(drawn: Drawn) -> str:
     """Statements that assign the tensor to `x`, using only the helpers."""
-    names = FileNames(())
+    names = FileNames((), helpers())
     code = one_line(_Body(names).tensor(drawn))
     return "\n".join([*names.draws(), f"x = {code}"])
 
@@ -325,4 +327,7 @@ def _dtype(name: str) -> str:
 
 def comment(text: str, indent: int = 0) -> list[str]:
     """Untrusted text as the lines of a comment."""
-    return [f"{' ' * indent}# {line}" for line in textwrap.wrap(plain(text), WIDTH - indent - 2)]
+    return [
+        f"{' ' * indent}# {line}"
+        for line in textwrap.wrap(plain(text), WIDTH - indent - 2, break_on_hyphens=False)
+    ]

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,9 @@ from kernelmut.output.tests.pytest_cases import (
     Sample,
     StoredOutput,
 )
+from kernelmut.output.tests.pytest_confirmation import confirm
 from kernelmut.output.tests.pytest_file import require_writable, titles_of, write_tests
-from kernelmut.output.tests.pytest_names import name_for
+from kernelmut.output.tests.pytest_names import name_for, segments_in_words
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.support.words import count, some_of
 from kernelmut.workflows.pytest_audit.messages import Argument, SearchRecord
@@ -58,10 +59,19 @@ class AddedTests:
     """The helper file beside `out`, which the tests import."""
     needing_gpu: int = 0
     """How many of the tests are skipped without a GPU, since they round to bfloat16 or fp8."""
+    left_out: list[str] = field(default_factory=list)
+    """The tests that failed on the original when they were run, and so were removed from the file."""
+    not_killed: list[str] = field(default_factory=list)
+    """The ids of the witnessed survivors that the written tests did not kill when they were run."""
+    why_not_run: str | None = None
+    """Why the written tests could not be run, if they were not."""
 
 
 def write_witnesses(folder: Path, out: Path) -> AddedTests:
-    """Write to `out` a test for each call that the audit in `folder` found to expose a survivor."""
+    """Write to `out` a test for each call that the audit in `folder` found to expose a survivor.
+
+    The tests are then run on the original code and on those survivors.
+    """
     if out.suffix != ".py":
         raise InputError(f"a test file is Python, so {out} must end in .py")
     require_writable(out)
@@ -87,18 +97,30 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
         raise InputError(
             f"{folder} does not hold an audit that this version can read: run it again"
         ) from error
+    tests = {title: sorted(names) for title, (_, names) in zip(titles_of(cases), ordered, strict=True)}
+    if not cases:
+        return AddedTests(audit.file, None, {}, 0, [])
+    ran = confirm(out, list(stored.witnesses), stored.rerun, audit.device)
+    if ran.failing:
+        named = (
+            dataclasses.replace(c, name=t.removeprefix("test_")) for c, t in zip(cases, tests, strict=True)
+        )
+        cases = [case for case in named if f"test_{case.name}" not in ran.failing]
+        write_tests(out, cases, header)
     kinds = {
         "reference" if isinstance(case.expected, ImportedFunction) else "regression values" for case in cases
     }
-    tests = {title: sorted(names) for title, (_, names) in zip(titles_of(cases), ordered, strict=True)}
     return AddedTests(
         audit.file,
-        str(out) if cases else None,
-        tests,
+        str(out),
+        {title: ids for title, ids in tests.items() if title not in ran.failing},
         len(stored.witnesses),
         sorted(kinds),
         shared,
-        sum(case.needs_gpu for case in cases),
+        needing_gpu=sum(case.needs_gpu for case in cases),
+        left_out=list(ran.failing),
+        not_killed=[] if ran.obstacle else sorted(stored.witnesses.keys() - ran.killed),
+        why_not_run=ran.obstacle,
     )
 
 
@@ -163,6 +185,9 @@ def _case(
             of_gradient=part == "gradient",
             guards="keeps its inputs" if overwrites else statistics.mode(edit.family for edit in edits),
             changed=changed,
+            special=[
+                w for e in arguments for w in segments_in_words(e.get("related", ""), e.get("draw", ())[1:])
+            ],
         ),
         function=ImportedFunction(call["module"], function.rpartition(".")[0] if method else function, root),
         instance=Instance(method, named("init"), named("state")) if method else None,
