@@ -143,9 +143,10 @@ def test_mutants_start_before_a_slow_baseline_ends_and_meet_each_test_once(packa
     ]
 
 
-@pytest.mark.parametrize("on_import", ["", "ZERO = torch.zeros(1, device='cuda')\n"])
-def test_a_suite_that_hard_codes_cuda_runs_on_the_interpreter(package, on_import):
-    Path("test_cuda.py").write_text(CUDA_TESTS + on_import)
+@pytest.mark.parametrize("conftest", ["", "import torch\nZERO = torch.zeros(1, device='cuda')\n"])
+def test_a_suite_that_hard_codes_cuda_runs_on_the_interpreter(package, conftest):
+    Path("test_cuda.py").write_text(CUDA_TESTS)
+    Path("conftest.py").write_text(conftest)
     result, _ = audit("test_cuda.py", ["ops/strong.py"], searches=False)
 
     assert (result.detected, result.emulates_cuda) == (1, True)

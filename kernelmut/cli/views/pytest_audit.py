@@ -136,7 +136,7 @@ def _changes(audit: PytestAudit) -> Iterator[str]:
 def _witnessed(audit: PytestAudit) -> Iterator[RenderableType]:
     if not (witnessed := [each for each in audit.edits if each.witness]):
         return
-    yield heading(f"{count(len(witnessed), 'survivor')} with a witness, the most wrong first")
+    yield heading(f"{count(len(witnessed), 'survivor')} with a witness")
     if any(each.witness and "original" in each.witness.evidence for each in witnessed):
         yield text(
             "To differ from the original is no proof of a fault. With --reference it is judged against fp64."
@@ -165,7 +165,7 @@ def _some_edits(survivors: Sequence[EditResult]) -> Iterator[RenderableType]:
     for worst, *others in lines[:_SHOWN_SURVIVORS]:
         yield from _edit(worst)
         if others:
-            yield text(f"Also on this line: {' '.join(each.id for each in others)}", "dim")
+            yield text(f"Also at {worst.file}:{worst.line}  {' '.join(each.id for each in others)}", "dim")
     if rest := [each for line in lines[_SHOWN_SURVIVORS:] for each in line]:
         yield text(f"\nAnd {len(rest):,} more. `kernelmut show ID` gives the diff of each.")
         yield from _lines(rest)

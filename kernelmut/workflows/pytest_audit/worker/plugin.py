@@ -132,6 +132,9 @@ class Plugin:
 
     def greet(self, *, is_collected: bool) -> None:
         """Tell the audit that this worker is ready, or else which phase of its start failed."""
+        if self._wants_cuda:
+            # A `conftest.py` may have ended the collector's session, and only a worker can say why.
+            self.before_serving()
         if not self._channel:
             return
         if self._on_gpu:
