@@ -13,6 +13,7 @@ from kernelmut.workflows.pytest_audit.entries import entries_of
 from kernelmut.workflows.pytest_audit.messages import key_of
 from kernelmut.workflows.pytest_audit.thresholds import thresholds
 from kernelmut.workflows.pytest_audit.worker.calls import make_call, value_of
+from kernelmut.workflows.pytest_audit.worker.prober import _compare
 from kernelmut.workflows.pytest_audit.worker.recording import Recording
 from kernelmut.workflows.pytest_audit.worker.related import draw_related
 
@@ -201,3 +202,12 @@ def test_an_inner_call_stands_in_for_one_that_cannot_be_recorded():
 
     assert depths(None) == {"outer": 0, "_inner": 1}
     assert depths(object()) == {"_inner": 0}
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+@pytest.mark.parametrize(("changed", "steps", "is_wrong"), [(2, 1, False), (2, 2, True), (100, 1, True)])
+def test_a_few_codes_that_are_one_step_off_are_no_witness(dtype, changed, steps, is_wrong):
+    bits = torch.full((300,), 40, dtype=torch.uint8)
+    got = bits + steps * (torch.arange(300) < changed).byte()
+
+    assert bool(_compare([[got.view(dtype)]], {0: [(bits.view(dtype), dtype, 1e-4, 0.0)]})) == is_wrong
