@@ -30,7 +30,7 @@ from kernelmut.workflows.infer.draft import (
     runs_of,
 )
 from kernelmut.workflows.infer.worker.integers import IntegerReading, Integers, describe_integers
-from kernelmut.workflows.infer.worker.recording import record_example
+from kernelmut.workflows.infer.worker.recording import is_strided, record_example
 from kernelmut.workflows.infer.worker.weights import SharedWeights, fan_in_owner, shared_weights
 
 _LEAST_TELLING = 3
@@ -98,7 +98,7 @@ def first_draft(
         groups={slot: f"size__{size}" for slot, size in reader.example.items()},
         sizes={f"size__{size}": size for size in reader.example.values()},
         wants_gradients=[name for name, x in reader.tensors.items() if x.requires_grad],
-        strided=[name for name, x in reader.tensors.items() if not x.is_contiguous()],
+        strided=[name for name, x in reader.tensors.items() if is_strided(x)],
         module=module,
         fan_ins=fan_ins,
         forms=reader.forms,

@@ -15,7 +15,7 @@ from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.worker.launches import recording_launches
 from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding, TrialFailure, TrialOutcome
 
-_CAPS = (64, 256)
+_FIRST_CAPS, _CAPS = (64, 32, 16, 8), (64, 256)
 _QUICK_ELEMENTS = 2**17
 """The most elements that count as a quick trial. The interpreter takes seconds on more."""
 _MOST_INTERPRETED = 2**22
@@ -88,8 +88,13 @@ def _failure_on_example(draft: Draft, trial: TrialOutcome) -> BaselineError:
 
 def _small_first(draft: Draft) -> Iterator[Mapping[str, int]]:
     sizes, choices = draft.sizes, []
-    for cap in _CAPS:
-        capped = {name: size if draft.is_frozen(name) else min(size, cap) for name, size in sizes.items()}
+
+    def at_most(cap: int) -> dict[str, int]:
+        return {name: size if draft.is_frozen(name) else min(size, cap) for name, size in sizes.items()}
+
+    # Tensors of many axes are large even with short ones.
+    first = next((cap for cap in _FIRST_CAPS if draft.at(at_most(cap)).elements <= _QUICK_ELEMENTS), _CAPS[0])
+    for capped in map(at_most, (first, *_CAPS)):
         choices += [capped, *({**capped, name: size} for name, size in sizes.items())]
     distinct = {tuple(each.values()): each for each in choices if each != sizes}
     yield from (*distinct.values(), sizes)

@@ -81,6 +81,11 @@ def record_example(
     )
 
 
+def is_strided(x: torch.Tensor) -> bool:
+    """Whether the example's tensor is not contiguous. A very large one is only a repeated slice."""
+    return not x.is_contiguous() and x.numel() <= _MOST_DRAWN
+
+
 def _repeating(draw: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """Wrap a random draw, so that a tensor of gigabytes repeats one slice and takes little memory."""
 
