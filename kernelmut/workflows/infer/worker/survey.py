@@ -160,17 +160,18 @@ def _without_lone_terms(draft: Draft) -> Draft:
 
 
 def _with_a_scale(trials: SchemaTrials, draft: Draft) -> Draft:
-    """Hold dimensions fixed, first to last, until the reference accepts the sizes of the scale probe.
+    """Hold dimensions fixed until the reference accepts the sizes of the scale probe.
 
     The oracle measures an operator's scale at those sizes, which may be illegal if one dimension bounds
-    another.
+    another, as an image bounds its filter. The smallest go first, since holding them keeps probes small.
     """
-    while draft.dims:
-        wanted = {**dict.fromkeys(draft.dims, 4), list(draft.dims)[-1]: 127}
+
+    def has_scale(draft: Draft) -> bool:
+        wanted = dict.fromkeys(draft.dims, 4) | dict.fromkeys(list(draft.dims)[-1:], 127)
         sizes = {name: dim.nearest_legal(max(wanted[name], dim.minimum)) for name, dim in draft.dims.items()}
-        if trials.reference_takes(draft.at(sizes)):
-            break
-        first, *others = draft.dims
-        draft = replace(draft, dims={name: draft.dims[name] for name in others})
-        draft = draft.at({first: draft.example_size(first)})
+        return not sizes or trials.reference_takes(draft.at(sizes))
+
+    while not has_scale(draft):
+        choices = [draft.holding([name]) for name in sorted(draft.dims, key=draft.example_size)]
+        draft = next(filter(has_scale, choices), choices[0])
     return draft
