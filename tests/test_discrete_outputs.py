@@ -69,6 +69,13 @@ BOUNDARIES = {
         [[2 / 3, 7 / 3], [1, 7 / 3]],
         [[1, 8 / 3], [4 / 3, 7 / 3]],
     ),
+    "a zero between two buckets": (
+        lambda x: torch.bucketize(x, x[:1] * 0),
+        [0.0, 1],
+        [[0, 1], [1, 1]],
+        [[0, 0]],
+    ),
+    "a zero at a threshold": (lambda x: x > 0, [0.0, 1], [[False, True]], [[True, True]]),
     "the end of a distribution": (unclamped_sample, [0.5, 1, 0.99999, 0.5], [[11, 10], [11, 11]], [[10, 10]]),
 }
 

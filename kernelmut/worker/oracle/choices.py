@@ -128,8 +128,9 @@ class Choice(NamedTuple):
     def stepped(self, shift: torch.Tensor, direction: torch.Tensor | int) -> torch.Tensor:
         """A step's result when each element moves by `shift`, up or down as `direction` is 1 or -1."""
         x = self.operand.double()
-        # An exact zero is structural, as padding or the result of a ReLU is.
-        moved = torch.where((x == 0) | ~x.isfinite(), x, x + direction * shift)
+        # An exact zero is structural, as padding or the result of a ReLU is. In a search it can only tie.
+        is_structural = (x == 0) & (self.kind != ChoiceKind.SEARCH)
+        moved = torch.where(is_structural | ~x.isfinite(), x, x + direction * shift)
         if self.kind == ChoiceKind.CAST:
             moved = _castable(x, moved, torch.as_tensor(direction, device=x.device) > 0, self.target)
             # A whole number wraps alike everywhere, as when a negative int4 code is cast to uint8.
