@@ -151,7 +151,7 @@ def _straddling_sizes(target: Target) -> Iterator[Sizes]:
         yield {name: max(dim.tile + step if dim.tile > 1 else 2, least[name]) for name, dim in dims.items()}
     for step in (1, 2, 3):
         yield {name: size + step for name, size in sharp.items()}
-    yield dict.fromkeys(dims, max(4, *least.values()))
+    yield dict.fromkeys(dims, max([4, *least.values()]))
     ragged = ragged_sizes(target)
     for name in dims:
         yield {**ragged, name: least[name]}

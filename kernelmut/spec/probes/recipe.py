@@ -160,7 +160,8 @@ class Probe:
     def __str__(self) -> str:
         sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
         values = ", ".join(f"{name}: {values}" for name, values in self.values.items())
-        return f"{sizes}; {values}; {', '.join(dict.fromkeys([self.dtype, *self.manner]))}, seed {self.seed}"
+        manner = ", ".join([*dict.fromkeys([self.dtype, *self.manner]), f"seed {self.seed}"])
+        return "; ".join(filter(None, [sizes, values, manner]))
 
     @property
     def manner(self) -> list[str]:
