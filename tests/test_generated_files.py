@@ -35,7 +35,7 @@ def wide_enough(configs, named, **_):
 @triton.heuristics({"EVEN": lambda args: args["n"] % 2 == 0})
 @triton.autotune(CONFIGS, key=["n"], prune_configs_by={"early_config_prune": wide_enough})
 @triton.jit
-def kernel(x, y, n, factor, EVEN: tl.constexpr, BLOCK: tl.constexpr):
+def kernel(x, y, n, factor, EVEN: tl.constexpr, BLOCK: triton.language.constexpr):
     at = tl.arange(0, BLOCK)
     tl.store(y + at, tl.load(x + at, mask=at < n) * factor, mask=at < n)
 

@@ -367,8 +367,8 @@ def writing(function: Any, *places: int | str) -> Any:
     return call
 
 
-def autotuned_kernels() -> list[Any]:
-    """The kernels with `@triton.autotune` at the top level of any imported module."""
+def imported_kernels(attribute: str) -> list[Any]:
+    """The kernels with this attribute at the top level of any imported module."""
     others = {*sys.stdlib_module_names, "torch", "triton", "numpy", "sympy", "_pytest"}
     base = getattr(sys.modules.get("triton"), "KernelInterface", ())
     found = {}
@@ -377,10 +377,20 @@ def autotuned_kernels() -> list[Any]:
             for kernel in list(getattr(module, "__dict__", {}).values()):
                 # A decorator such as `@triton.heuristics` keeps what it wraps in `fn`.
                 while issubclass(type(kernel), base):
-                    if hasattr(kernel, "configs"):
+                    if hasattr(kernel, attribute):
                         found[id(kernel)] = kernel
                     kernel = getattr(kernel, "fn", None)
     return list(found.values())
+
+
+def spell_out_constexpr() -> None:
+    """Respell the kernels' annotations: the interpreter knows only `tl.constexpr`."""
+    for kernel in imported_kernels("rewrite"):
+        if any("constexpr" in str(each) for each in kernel.fn.__annotations__.values()):
+            hints = kernel.rewrite().__annotations__
+            for name, hint in hints.items():
+                if str(hint).endswith(".constexpr"):
+                    hints[name] = "tl.constexpr"
 
 
 @contextlib.contextmanager
@@ -403,7 +413,7 @@ def autotuned_to(index: int) -> Iterator[None]:
         raise RuntimeError("no autotune config fits this device")
 
     with contextlib.ExitStack() as stack:
-        for kernel in autotuned_kernels():
+        for kernel in imported_kernels("configs"):
             launch = functools.partial(pinned, kernel, kernel.run)
             stack.enter_context(mock.patch.object(kernel, "run", launch))
         yield

@@ -9,10 +9,9 @@ from kernelmut.errors import InputError
 from kernelmut.output.scripts.messages import DescribedInput, ModelCall
 from kernelmut.output.tests.helper_source import helpers
 from kernelmut.output.tests.pytest_cases import Call, GeneratedTest, ImportedFunction, SeededModule
-from kernelmut.output.tests.pytest_imports import uses_cuda_on_import
+from kernelmut.output.tests.pytest_imports import sources_of, uses_cuda_on_import
 from kernelmut.output.tests.pytest_probes import calls_of
 from kernelmut.spec.targets.model_files import ModelFile
-from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.spec.targets.target import Target
 from kernelmut.support import syntax
 from kernelmut.workflows.check.messages import TRAINING, CheckRequest, CheckStep
@@ -41,7 +40,7 @@ def script_case(
         if not reference.project:
             expected, inlined = _from_file(reference.path, reference.substrate.reference)
             case = case if request.candidate.function else _with_model_new(case, reference, path)
-    sources = _sources(path, name)
+    sources = sources_of(candidate)
     case = dataclasses.replace(
         case,
         expected=expected,
@@ -105,11 +104,3 @@ def _imported_by(statements: Sequence[ast.stmt]) -> set[str]:
 
 def _parsed(path: Path) -> ast.Module:
     return syntax.parse(syntax.read_source(path), str(path))
-
-
-def _sources(path: Path, name: str) -> list[str]:
-    """The text of the files that the candidate uses."""
-    try:
-        return list(ProjectCode.of(f"{path}:{name}", "", path.parent).sources.values())
-    except InputError:
-        return [syntax.read_source(path)]

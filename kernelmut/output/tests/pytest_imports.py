@@ -105,6 +105,16 @@ def is_built(function: ImportedFunction) -> bool:
     return method != "apply"
 
 
+def sources_of(function: ImportedFunction) -> list[str]:
+    """The text of the project's files that a function uses, as far as they can be found."""
+    with contextlib.suppress(InputError, ValueError):
+        path, _ = _module_of(function)
+        with contextlib.suppress(InputError):
+            return list(ProjectCode.of(f"{path}:{function.name}", "", path.parent).sources.values())
+        return [syntax.read_source(path)]
+    return []
+
+
 def _module_of(function: ImportedFunction) -> tuple[Path, list[ast.stmt]]:
     if not function.root:
         raise InputError(f"the file of {function.module} is not known")

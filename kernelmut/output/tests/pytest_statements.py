@@ -28,6 +28,7 @@ from kernelmut.output.tests.pytest_cases import (
 )
 from kernelmut.output.tests.pytest_imports import (
     import_lines,
+    sources_of,
 )
 from kernelmut.spec.probes.recipe import NON_FINITE_DISTRIBUTIONS, REGIMES, WEIGHT_DISTRIBUTIONS, Values
 from kernelmut.support.python_text import (
@@ -50,6 +51,7 @@ _STEPS = {name: name for name in ("positive", "upper", "lower", "symmetric", "so
 }
 _DTYPE = re.compile(r"bool|u?int[0-9]+|b?float[0-9]+(_e[0-9]m[0-9][a-z]*)?|complex[0-9]+")
 _REGRESSION = "Regression values: what this code gave once. Nothing shows them to be right."
+_ALIASED_CONSTEXPR = re.compile(r"(?<!\btl)\.constexpr\b")
 _DESCRIPTOR = ImportedFunction("triton.tools.tensor_descriptor", "TensorDescriptor.from_tensor")
 
 
@@ -66,6 +68,11 @@ class FileNames:
         self._members: dict[tuple[str, str], str] = {}
         # Imports may need the fake GPU too, since a module may choose its device when it is imported.
         self._guard = ["with as_if_on_gpu():"] * any(case.imports_ask_for_cuda for case in cases)
+        self.with_aliased_constexpr = {
+            function
+            for function in {case.function for case in cases}
+            if any(map(_ALIASED_CONSTEXPR.search, sources_of(function)))
+        }
         # Every import gets its name first, so that no test's variable hides one.
         for case in cases:
             self.of(case.function, "kernel")
@@ -227,6 +234,8 @@ def statements_of(case: GeneratedTest, names: FileNames, *, compares: bool = Tru
     body.lines += [line for note in case.notes for line in comment(note, 4)]
     if case.needs_gpu:
         body.add("require_gpu()")
+    if case.function in names.with_aliased_constexpr:
+        body.add("spell_out_constexpr()")
     expected = case.expected if isinstance(case.expected, ImportedFunction) else None
 
     def built(variable: str, function: ImportedFunction, module: SeededModule) -> None:
