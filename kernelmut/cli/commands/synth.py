@@ -64,6 +64,7 @@ def synth(
         ),
     ] = None,
     problem: options.Problems = None,
+    kernelbench: options.KernelBench = None,
     own_kernel: OwnKernel,
     running: RunOptions,
     json: options.Json = False,
@@ -73,7 +74,9 @@ def synth(
         return
     format = check_request(budget, target, out, format, tolerance)
     ran = None
-    if targets := own_kernel.with_schema(targets, matrix or options.WORKING_MATRIX, running.device):
+    if targets := own_kernel.with_schema(
+        targets, matrix or options.WORKING_MATRIX, running.device, kernelbench
+    ):
         matrix = matrix or options.WORKING_MATRIX
         with progress_bars() as progress:
             ran = api.run(targets, matrix, alone=True, progress=progress, **running.keywords())
