@@ -110,6 +110,8 @@ def _can_repeat(problem: ProblemMatrix, target: Target, at: int) -> bool:
         or row.is_case
         or not ended(original, Outcome.FINISHED).all()
         or original["wrong"].any()
+        # An infinite error marks an original that takes the other side of a tie, which a test would reject.
+        or np.isinf(original["error"]).any()
     ):
         return False
     probe = probe_from_recipe(row.recipe)
