@@ -21,3 +21,14 @@ def is_code(dtype: torch.dtype) -> bool:
 def computable(x: torch.Tensor) -> torch.Tensor:
     """The tensor, cast to fp32 if it holds 8-bit floats, which few operators support. The cast is exact."""
     return x.float() if is_float8(x.dtype) else x
+
+
+def saturated(x: torch.Tensor) -> torch.Tensor:
+    """The tensor, with the largest value in place of NaN and infinity if it holds 8-bit floats.
+
+    A cast of a value beyond the type's range gives those, whereas a quantiser saturates.
+    """
+    if not is_float8(x.dtype) or x.float().isfinite().all():
+        return x
+    limits = torch.finfo(x.dtype)
+    return x.float().nan_to_num(limits.max, limits.max, limits.min).to(x.dtype)

@@ -20,7 +20,7 @@ from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Dim, Official, Option, Problem, Substrate, Tensor
 from kernelmut.worker.flags import are_identical, read_flags
 from kernelmut.worker.inputs import draw_inputs
-from kernelmut.worker.low_bit import is_code, is_float8
+from kernelmut.worker.low_bit import is_code, is_float8, saturated
 from kernelmut.worker.models.arguments import FlatCall
 from kernelmut.worker.models.draws import seed_all
 from kernelmut.worker.models.weight_pairing import pair_up
@@ -96,10 +96,11 @@ class ModelTask(Task):
         self.state = [slot.tensor.detach().to(device) for slot in self.module_state.slots]
         self._is_constant = read_flags((x == x.flatten()[:1]).all() for x in self.state)
         self._parameters = _parameter_names(self.module_state.model.forward)
-        context = (
-            None if writes is None or resized else CallContext(self._parameters, self._constants(), writes)
+        weights = {slot.name: x for slot, x in zip(self.module_state.slots, self.state, strict=True)}
+        context = CallContext.of(self._problem, self._parameters, weights, bool(writes))
+        self._held = FixedInputs(
+            self._problem, self.state, device, None if writes is None or resized else context
         )
-        self._held = FixedInputs(self._problem, self.state, device, context)
         self.has_related_inputs = self._held.related is not None
         self._trials = SizeTrials(
             self._problem, self.module_state, self.state, self._held, self._cast, device
@@ -117,16 +118,6 @@ class ModelTask(Task):
         self.call = self._first_rehearsal(file)
         self._edge_values = EdgeValues() if resized else self._find_edge_values()
         self._variations: dict[str, Variations] = {}
-
-    def _constants(self) -> dict[str, torch.Tensor | int]:
-        """The model's weights, its constructor's numbers, and the maxima that the file names."""
-        given = dict(zip(self._problem.parameters, self._problem.init_arguments(), strict=False))
-        maxima = {name: value for name, value in self.namespace.items() if "max" in name.lower()}
-        # A maximum that is also passed to `forward` changes with the segments, and so limits nothing.
-        maxima = {name: value for name, value in maxima.items() if name not in self._parameters}
-        numbers = {name: value for name, value in (maxima | given).items() if type(value) is int}
-        weights = {slot.name: x for slot, x in zip(self.module_state.slots, self.state, strict=True)}
-        return {f"self.{name}": value for name, value in (numbers | weights).items()}
 
     def _target(self, file: ModelFile, batch: str | None) -> Target:
         official = self._dimensions.official
@@ -351,8 +342,8 @@ class ModelTask(Task):
 
         seed_all(seed := self._held.seed(probe.seed))
         arguments = self._problem.arguments(seed, self._device, supply)
-        call, tensors = FlatCall.of(self._held.restored(arguments, self._device, _segments_of(probe)))
-        return call, list(map(_saturated, tensors))
+        call, tensors = FlatCall.of(self._held.restored(arguments, self._device, Segments.of(probe)))
+        return call, list(map(saturated, tensors))
 
     def _function(self, call: FlatCall, variant: ProblemVariant, probe: Probe) -> Flattened:
         training, calls = bool(probe.options[TRAINING]), int(probe.options.get(CALLS) or 1)
@@ -511,20 +502,6 @@ class ModelTask(Task):
         table, _ = self.module_state.slots[at].places[0]
         is_buffer = any(table is tables_of(layer).buffers for layer in self.module_state.model.modules())
         return self.call.tensors + at in self.written and self.state[at].is_floating_point() and is_buffer
-
-
-def _segments_of(probe: Probe) -> Segments:
-    if probe.edge == EMPTY_SEGMENTS:
-        return Segments("empty", probe.seed, adds_empty=True)
-    return Segments(next(iter(probe.values.values())).pattern, probe.seed)
-
-
-def _saturated(x: torch.Tensor) -> torch.Tensor:
-    """An input with no NaN or infinity if it is an 8-bit float, to which our larger values would overflow."""
-    if not is_float8(x.dtype) or x.float().isfinite().all():
-        return x
-    limits = torch.finfo(x.dtype)
-    return x.float().nan_to_num(limits.max, limits.max, limits.min).to(x.dtype)
 
 
 def _parameter_names(method: object) -> Sequence[str]:

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernelmut.spec.probes.recipe import EMPTY_SEGMENTS, Probe
 from kernelmut.worker.oracle.arithmetic import operator_name
 from kernelmut.worker.related.recognition import recognise
 from kernelmut.worker.related.redrawing import NoValidValues, may_have_empty_segments, redrawn
 from kernelmut.worker.related.roles import Derived, Role
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.trees import tree_leaves
+from kernelmut.workflows.check.worker.model_calls import ResizedProblem
 
 _KEEPING_TOKENS_APART = frozenset(
     [
@@ -29,6 +31,12 @@ class Segments(NamedTuple):
     seed: int = 0
     adds_empty: bool = False
 
+    @classmethod
+    def of(cls, probe: Probe) -> "Segments":
+        if probe.edge == EMPTY_SEGMENTS:
+            return cls("empty", probe.seed, adds_empty=True)
+        return cls(next(iter(probe.values.values())).pattern, probe.seed)
+
 
 class CallContext(NamedTuple):
     """What is known of a model's call beside its arguments."""
@@ -38,6 +46,22 @@ class CallContext(NamedTuple):
     constants: Mapping[str, torch.Tensor | int]
     """The model's weights, its constructor's numbers, and the maxima that the file names."""
     writes: bool
+
+    @classmethod
+    def of(
+        cls,
+        problem: ResizedProblem,
+        parameters: Sequence[str],
+        weights: Mapping[str, torch.Tensor],
+        writes: bool,
+    ) -> "CallContext":
+        given = dict(zip(problem.parameters, problem.init_arguments(), strict=False))
+        # A maximum that is also passed to `forward` changes with the segments, and so limits nothing.
+        maxima = {n: x for n, x in problem.namespace.items() if "max" in n.lower() and n not in parameters}
+        known: dict[str, torch.Tensor | int] = {
+            name: value for name, value in (maxima | given).items() if type(value) is int
+        }
+        return cls(parameters, {f"self.{name}": x for name, x in {**known, **weights}.items()}, writes)
 
 
 class FloatMixing(EagerDispatchMode):
