@@ -44,7 +44,7 @@ EVENTS = {
 }
 COMMANDS = {
     "audit": "audit kernel.py -p torch-assert-close --rule drop-store --sample 1",
-    "check": "check kernel.py:scaled_relu --reference kernel.py --probes 2 --skip repeatability",
+    "check": "check kernel.py:scaled_relu --reference kernel.py --probes 2 --skip repeatability --skip edges",
     "init": "init kernel.py:scaled_relu --reference kernel.py:reference --example f(*torch.randn(2,40))",
     "pytest": "audit kernel.py --pytest test_kernel.py --rule drop-store --sample 1 --workers 1",
     "cheats": "cheats kernel.py -p torch-assert-close",
