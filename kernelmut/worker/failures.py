@@ -52,8 +52,8 @@ def describe_one(error: BaseException) -> str:
     """An error's type and the first line of its message, with the next line if the first ends in a colon."""
     message = str(getattr(error, "error_message", None) or error)
     first, _, rest = message.strip().partition("\n")
-    if first.endswith(":"):
-        first = f"{first} {rest.strip().splitlines()[0]}" if rest.strip() else first
+    if first.endswith(":") and rest:
+        first = f"{first} {rest.strip().splitlines()[0]}"
     return f"{type(error).__name__}: {first}"[:200]
 
 

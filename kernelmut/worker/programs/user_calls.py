@@ -12,6 +12,7 @@ from kernelmut.substrate.calls import Construction, Descriptor, Longest, argumen
 from kernelmut.substrate.sizes import names_in, size_of
 from kernelmut.worker.models.problem_file import WEIGHTS_SEED
 from kernelmut.worker.models.state import ModuleState
+from kernelmut.worker.related.roles import segments_of
 from kernelmut.worker.torch_compat.dispatch import without_dispatch_modes
 
 _dtype = functools.partial(getattr, torch)
@@ -103,7 +104,7 @@ def _longest(wanted: Longest, substrate: Substrate, names: Mapping[str, Any]) ->
         is_known = bound in names or all(name in names for name in names_in(bound))
         return size_of([bound], names) if is_known else 1
     with without_dispatch_modes():
-        return int((wanted.tensor.diff() if tensor.domain == "offsets" else wanted.tensor).max())
+        return int(segments_of(wanted.tensor, tensor.domain).max())
 
 
 def _install(

@@ -1,4 +1,4 @@
-"""Draw valid offsets, lengths and indices. It imports only torch, so that generated tests can copy it."""
+"""Draw valid offsets, lengths and indices."""
 
 import math
 from collections.abc import Sequence
@@ -29,8 +29,7 @@ def draw_related(
     """An int64 tensor on the CPU that satisfies `relation`."""
     count, (domain, bound, least) = math.prod(shape), relation[:3]
     if domain == "offsets":
-        counts = _counts(count - 1, bound, least, pattern, generator)
-        return torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+        return offsets_of(_counts(count - 1, bound, least, pattern, generator))
     if domain == "counts":
         drawn = _counts(count, bound, least, pattern, generator)
     elif domain == "lengths":
@@ -39,6 +38,11 @@ def draw_related(
         drawn = _indices(shape, relation, pattern, generator)
     drawn = drawn.reshape(tuple(shape))
     return drawn.sort().values if relation.is_sorted else drawn
+
+
+def offsets_of(counts: torch.Tensor) -> torch.Tensor:
+    """The start of each segment of these lengths, and then the end of the last."""
+    return torch.cat([counts.new_zeros(1), counts.cumsum(0)])
 
 
 def _chosen(count: int, pattern: str, generator: torch.Generator) -> torch.Tensor:

@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterator
 
 import torch
 
+from kernelmut.substrate.tensors import SEGMENT_DOMAINS
+from kernelmut.worker.low_bit import is_code
 from kernelmut.worker.related.drawing import Relation
 from kernelmut.worker.related.roles import DERIVATIONS, Arguments, Derived, Extent, Role, Roles, segments_of
 
@@ -24,8 +26,8 @@ _NAMES = {
     "routing": r"top_?k|expert|rout",
     "labels": r"label|target|(input|token)_?ids",
 }
-_SEGMENTS = ("offsets", "counts", "lengths")
-_TELLING_PERMUTATION = 6
+_LEAST_TELLING = 6
+"""With fewer entries, integers may be sorted or form a permutation by chance."""
 
 
 def may_point(x: object) -> bool:
@@ -103,7 +105,7 @@ class _Call:
         return self._packed("offsets", x) if is_telling or _is_named(name, "offsets") else None
 
     def _has_another_name(self, name: str) -> bool:
-        return any(_is_named(name, kind) for kind in _NAMES if kind not in _SEGMENTS)
+        return any(_is_named(name, kind) for kind in _NAMES if kind not in SEGMENT_DOMAINS)
 
     def _counts(self, name: str, x: torch.Tensor) -> Role | None:
         is_candidate = x.dim() == 1 and len(x) > 1 and x.min() >= 0 and _is_named(name, "counts")
@@ -196,7 +198,7 @@ class _Call:
         else:
             return None
         bound = min([*(each.at(self._arguments) for each in over), *([most] if most else [])])
-        is_sorted = x.shape[-1] > 1 and x.numel() >= _TELLING_PERMUTATION and bool(x.diff().min() >= 0)
+        is_sorted = x.shape[-1] > 1 and x.numel() >= _LEAST_TELLING and bool(x.diff().min() >= 0)
         relation = Relation("index", bound, 0, distinct, sentinel, is_sorted and kind != "slots")
         return Role(kind, relation, tuple(over), (), most)
 
@@ -218,26 +220,28 @@ class _Call:
 
     def _is_permutation(self, name: str, x: torch.Tensor) -> bool:
         rising = torch.arange(x.shape[-1], device="cpu")
-        is_telling = len(rising) >= _TELLING_PERMUTATION and bool((x != rising).any())
+        is_telling = len(rising) >= _LEAST_TELLING and bool((x != rising).any())
         has_each_once = bool((x.sort().values == rising).all())
         return has_each_once and (is_telling or _is_named(name, "permutation"))
 
     def _derive_from(self, source: str, role: Role) -> None:
+        """Record the arguments that copy this tensor, or are computed from its segments."""
         own = self._integers[source]
-        segments = segments_of(own, role.kind) if role.kind in _SEGMENTS else None
+        copies = (name for name, x in self._integers.items() if name not in self._found and x.equal(own))
+        self._found |= dict.fromkeys(list(copies), Derived(source, "same"))
+        if role.kind not in SEGMENT_DOMAINS:
+            return
+        segments = segments_of(own, role.kind)
         for name, x in self._integers.items():
-            if name not in self._found and x.equal(own):
-                self._found[name] = Derived(source, "same")
-            for how, derive in DERIVATIONS.items() if segments is not None else ():
-                if name not in self._found and segments is not None and x.equal(derive(segments)):
+            for how, derive in DERIVATIONS.items():
+                if name not in self._found and x.equal(derive(segments)):
                     self._found[name] = Derived(source, how)
-        for name in self._numbers if segments is not None else ():
-            if segments is not None and self._is_longest(name, segments):
-                if name in self._found:
-                    # It is the longest segment of two tensors, so it stays, and limits both.
-                    self._limit_by(name, source)
-                else:
-                    self._found[name] = Derived(source, "longest")
+        for name in (name for name in self._numbers if self._is_longest(name, segments)):
+            if name in self._found:
+                # It is the longest segment of two tensors, so it stays, and limits both.
+                self._limit_by(name, source)
+            else:
+                self._found[name] = Derived(source, "longest")
 
     def _limit_by(self, number: str, source: str) -> None:
         for name in (self._found.pop(number)[0], source):
@@ -248,10 +252,11 @@ class _Call:
     def _are_independent(self) -> bool:
         """Whether the roles form a combination whose members can be drawn one after another."""
         counts = {
-            len(segments_of(self._integers[name], r.kind)) for name, r in self._kinds(*_SEGMENTS).items()
+            len(segments_of(self._integers[name], r.kind))
+            for name, r in self._kinds(*SEGMENT_DOMAINS).items()
         }
         others = self._kinds("page table", "slots", "permutation", "routing")
-        if len(self._kinds(*_SEGMENTS)) > 2 or len(counts) > 1 or len(others) > 1:
+        if len(self._kinds(*SEGMENT_DOMAINS)) > 2 or len(counts) > 1 or len(others) > 1:
             return False
         for name, role in others.items():
             is_per_sequence = role.kind in ("page table", "slots") and counts == {len(self._integers[name])}
@@ -261,18 +266,19 @@ class _Call:
 
     def _has_a_mask(self) -> bool:
         """Whether another tensor may repeat what lengths or offsets say, as a padding mask does."""
-        if not self._kinds(*_SEGMENTS):
+        if not self._kinds(*SEGMENT_DOMAINS):
             return False
         others = (self._tensors[name] for name in self._replaceable if name in self._tensors)
         return any(
-            x.dtype == torch.bool or (x.is_floating_point() and x.itemsize > 1 and bool(x.isneginf().any()))
+            x.dtype == torch.bool
+            or (x.is_floating_point() and not is_code(x.dtype) and bool(x.isneginf().any()))
             for x in others
         )
 
     def _with_shapes(self) -> dict[str, Role | Derived]:
         """The roles, with the sizes that each one's axes must equal."""
         found = dict(self._found)
-        first = next(iter(self._kinds(*_SEGMENTS, "page table")), None)
+        first = next(iter(self._kinds(*SEGMENT_DOMAINS, "page table")), None)
         for name, role in self._kinds(*_NAMES).items():
             shape = self._integers[name].shape
             follows = [self._equal_to(size) for size in shape]
@@ -284,7 +290,7 @@ class _Call:
                 follows[0] = tuple(each for each in follows[0] if each.factors[0][0] not in packed)
             if role.kind == "page table":
                 follows[1] = ()
-            if first and name != first and role.kind in (*_SEGMENTS, "page table", "slots"):
+            if first and name != first and role.kind in (*SEGMENT_DOMAINS, "page table", "slots"):
                 step = (role.kind == "offsets") - (self._found[first][0] == "offsets")
                 follows[0] = (*follows[0], Extent(((first, 0),), step))
             found[name] = role._replace(follows=tuple(follows))
@@ -293,7 +299,9 @@ class _Call:
     def _paired(self, found: dict[str, Role | Derived]) -> Roles:
         """The roles, with the order between two tensors of segments that the example has."""
         pair = {
-            name: role for name, role in found.items() if isinstance(role, Role) and role.kind in _SEGMENTS
+            name: role
+            for name, role in found.items()
+            if isinstance(role, Role) and role.kind in SEGMENT_DOMAINS
         }
         if len(pair) < 2:
             return found

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernelmut.worker.related.drawing import Relation
+from kernelmut.worker.related.drawing import Relation, offsets_of
 
 Arguments = Mapping[str, torch.Tensor | int]
 """A call's tensors and whole numbers, by name."""
@@ -57,19 +57,15 @@ Roles = Mapping[str, Role | Derived]
 """The roles in one call, each after those that it depends on."""
 
 
-def _offsets(counts: torch.Tensor) -> torch.Tensor:
-    return torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-
-
 def _positions(counts: torch.Tensor) -> torch.Tensor:
-    starts = _offsets(counts)[:-1].repeat_interleave(counts)
+    starts = offsets_of(counts)[:-1].repeat_interleave(counts)
     return torch.arange(len(starts), device=counts.device) - starts
 
 
 DERIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "counts": lambda counts: counts,
-    "offsets": _offsets,
-    "starts": lambda counts: _offsets(counts)[:-1],
+    "offsets": offsets_of,
+    "starts": lambda counts: offsets_of(counts)[:-1],
     "ends": lambda counts: counts.cumsum(0),
     "segment ids": torch.repeat_interleave,
     "positions": _positions,

@@ -16,7 +16,7 @@ import torch
 from kernelmut.spec.probes.layouts import strides_of
 from kernelmut.spec.probes.recipe import EMPTY_SEGMENTS, MINUS_INFINITY, SENTINELS, WIDE_INTEGERS
 from kernelmut.worker.inputs import LARGEST_HOST_DRAW
-from kernelmut.worker.low_bit import computable
+from kernelmut.worker.low_bit import computable, is_code
 from kernelmut.worker.models.bounds import LABEL_LOSSES
 from kernelmut.worker.oracle.arithmetic import operator_name
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
@@ -80,7 +80,7 @@ def find_edge_values(
     integers = {at: tensors[at] for at in free if tensors[at].dtype in _SIGNED}
     with _IntegerUses(integers, names_ignored_label) as uses, _MaskUses() as own:
         run(tensors)
-    floats = [at for at in free if tensors[at].is_floating_point() and tensors[at].itemsize > 1]
+    floats = [at for at in free if tensors[at].is_floating_point() and not is_code(tensors[at].dtype)]
     masked = [at for at in floats if own.has_operator and _takes_masks(run, tensors, [at], own.masked)]
     if len(masked) > 1 and not _takes_masks(run, tensors, masked, own.masked):
         masked = masked[:1]

@@ -65,7 +65,7 @@ class FixedInputs:
         for at, x in enumerate(leaves):
             if at in with_roles:
                 self._arguments |= {at: x} if isinstance(x, torch.Tensor) else {}
-            elif with_roles and _is_code(x) and (source := self._source_of(x)) is not None:
+            elif with_roles and _holds_8_bit_integers(x) and (source := self._source_of(x)) is not None:
                 independent.add(source)
             elif type(x) is int:
                 self._bound(x, is_exact=True)
@@ -222,5 +222,5 @@ class FixedInputs:
         return f"{' and '.join(parts)}, since integer inputs may point into them" if parts else None
 
 
-def _is_code(x: object) -> bool:
+def _holds_8_bit_integers(x: object) -> bool:
     return isinstance(x, torch.Tensor) and x.dtype in (torch.int8, torch.uint8)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelmut.spec.targets.lowered_model import Draw
+from kernelmut.worker.low_bit import is_code
 from kernelmut.worker.models.bounds import is_bounded
 from kernelmut.worker.models.draws import seed_all
 from kernelmut.worker.models.problem_file import WEIGHTS_SEED, ProblemFile
@@ -121,4 +122,4 @@ class ResizedProblem(ProblemFile):
 
 def in_dtype(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A tensor in this dtype, unless it holds codes, as integers and 8-bit floats do."""
-    return x.to(dtype) if x.is_floating_point() and x.itemsize > 1 else x
+    return x.to(dtype) if x.is_floating_point() and not is_code(x.dtype) else x

@@ -15,13 +15,14 @@ from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.trees import tree_leaves
 from kernelmut.workflows.check.worker.model_calls import ResizedProblem
 
-_KEEPING_TOKENS_APART = frozenset(
+_PLAIN_OPERATORS = frozenset(
     [
         *("_to_copy", "clone", "_unsafe_view", "lift_fresh", "normal", "uniform", "zero", "fill"),
         *("_softmax", "_log_softmax", "log_sigmoid_forward", "softplus", "topk"),
         *("linalg_vector_norm", "sum", "mean", "max", "amax"),
     ]
 )
+"""The operators, beside pointwise ones, that `get_inputs` may apply to floats without regard to segments."""
 
 
 class Segments(NamedTuple):
@@ -77,7 +78,7 @@ class FloatMixing(EagerDispatchMode):
         operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         is_float = any(isinstance(y, torch.Tensor) and y.is_floating_point() for y in tree_leaves(result))
         if is_float and operands and not (func.is_view or name.endswith("_like") or name.startswith("new_")):
-            is_plain = torch.Tag.pointwise in func.tags or name in _KEEPING_TOKENS_APART
+            is_plain = torch.Tag.pointwise in func.tags or name in _PLAIN_OPERATORS
             writes_a_part = result is operands[0] and result.nbytes < result.untyped_storage().nbytes()
             self.found |= writes_a_part or not (is_plain and all(x.is_floating_point() for x in operands))
         return result
