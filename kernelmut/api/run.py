@@ -36,6 +36,8 @@ def run(
     out: AnyPath,
     *,
     protocols: Namings = (),
+    reference: AnyPath | None = None,
+    example: str | None = None,
     device: str = "auto",
     rules: Names = (),
     families: Names = (),
@@ -55,11 +57,14 @@ def run(
 ) -> RunResult:
     """Measure the cells that the matrix in `out` lacks. This runs the targets' code.
 
+    A target that is named as `file.py:function` needs an `example` call, and may have a `reference` function.
+    For KernelBench solutions, or folders of them, `reference` is their problem.
     `gpu_memory` is in bytes. `ray` shares the work over a Ray cluster: `local`, `auto` or HOST:PORT.
     With `atol`, `rtol` or `reference_tf32` it also measures what `audit` needs to rescore with those.
     `kernelbench` is a checkout of KernelBench, which supplies the problems that are not bundled.
     With `alone`, these problems are scored only on the mutants that this run selects, not earlier runs'.
     """
+    from kernelmut.api.own_targets import with_schemas
     from kernelmut.workflows.census.mutants import MutantSelection
     from kernelmut.workflows.census.run import CensusRequest, run_census
 
@@ -68,7 +73,11 @@ def run(
     )
     checkers = checkers_named(protocols)
     checkout = None if kernelbench is None else Path(kernelbench)
-    declared, models = resolve_named(listed(targets), checkout)
+    folder, reference = Path(out), None if reference is None else str(reference)
+    targets, left_out = with_schemas(
+        listed(targets), folder, reference=reference, example=example, device=device, kernelbench=checkout
+    )
+    declared, models = resolve_named(targets, checkout)
     if models and ray is not None:
         raise InputError("a model cannot be shared over Ray: run it with --shard, and merge the parts")
     if ray is not None and any(each.substrate.is_elsewhere for each in declared):
@@ -79,10 +88,10 @@ def run(
     changed = rescored([each for each in checkers if has_tolerance(each)], atol, rtol, reference_tf32)
     checkers += [each for each in changed if each not in checkers]
     request = CensusRequest(
-        listed(targets), checkers, selection, device, time_limit, gpu_memory, kernelbench=checkout
+        targets, checkers, selection, device, time_limit, gpu_memory, kernelbench=checkout
     )
     progress = progress or (lambda *_: None)
-    folder, named = Path(out), {each.id: each.location for each in declared}
+    named = {each.id: each.location for each in declared}
     named |= {each.id: each.location for each in models}
     # A failed run, as with a missing device, does not invalidate bundled problems: their code is unchanged.
     with noting_failure(folder, [name for name, location in named.items() if not is_bundled(location)]):
@@ -93,6 +102,7 @@ def run(
             from kernelmut.workflows.census.cluster.driver import run_on_cluster
 
             report = run_on_cluster(request, folder, progress, ray)
+    report.left_out = left_out
     _note_ending(folder, report, declared, passed_over=list(named) if alone else ())
     return RunResult(_summary(folder, report.problems if alone else None), report)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelmut.cli.own_kernel import functions_among
+from kernelmut.api.own_targets import functions_among
 from kernelmut.workflows.pytest_audit.saved import RESULT_FILE
 
 _OF_PROTOCOLS = (

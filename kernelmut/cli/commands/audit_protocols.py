@@ -17,7 +17,7 @@ from kernelmut.cli.endings import hint, require_finished, unless_stopped
 from kernelmut.cli.gates import Gates, baseline_for, require_gates
 from kernelmut.cli.option_groups import CensusOptions, RunOptions
 from kernelmut.cli.options import WORKING_MATRIX
-from kernelmut.cli.output import progress_bars, show
+from kernelmut.cli.output import show
 from kernelmut.cli.own_kernel import OwnKernel, require_no_certain_bug
 from kernelmut.cli.views.audit import audit_view
 from kernelmut.cli.views.layout import next_step
@@ -66,23 +66,19 @@ def audit_protocols(
     as_json: bool,
 ) -> None:
     """Measure the targets' missing results, print each protocol's score, and apply the CI gates."""
-    # With --example, audit the typical test by default: that one call, compared by `assert_close`.
-    # With only a reference, the targets are KernelBench solutions, so audit KernelBench's own check.
-    usual = "torch-assert-close" if own_kernel.example else own_kernel.reference and "kernelbench-official"
+    own_kernel.require_a_target(targets)
+    usual = own_kernel.usual_protocol(targets)
     protocols = scoring.protocol or ([usual] if usual else None)
     if not protocols:
         raise InputError("name a protocol to audit, as in --protocol kernelbench-official")
     match_name("witness definition", scoring.witness, ("oracle", "paper"))
     baseline = baseline_for(gates.baseline, protocols)
     ran = None
-    if targets := own_kernel.with_schema(
-        targets, matrix or WORKING_MATRIX, running.device, census.kernelbench
-    ):
+    if targets:
         matrix = matrix or WORKING_MATRIX
         settings = running.keywords() | census.keywords() | scoring.rescoring()
         to_run = [*protocols, *([scoring.against] if scoring.against else [])]
-        with progress_bars() as progress:
-            ran = api.run(targets, matrix, protocols=to_run, alone=True, progress=progress, **settings)
+        ran = own_kernel.run(targets, matrix, protocols=to_run, alone=True, **settings)
     elif running.selects_mutants or census.selects_mutants:
         raise InputError(
             "--rule, --family, --sample, --per-problem and --shard choose what to run, so they need a target"

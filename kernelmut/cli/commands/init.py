@@ -8,10 +8,11 @@ import typer
 from rich.console import RenderableType
 
 from kernelmut import api
+from kernelmut.api.own_targets import trials_in_words
 from kernelmut.cli import options
 from kernelmut.cli.endings import hint, on_device
-from kernelmut.cli.output import show
-from kernelmut.cli.own_kernel import EXAMPLE, Reference, note_trials
+from kernelmut.cli.output import note, show
+from kernelmut.cli.own_kernel import EXAMPLE, Reference
 from kernelmut.cli.views.layout import plain_lines, text
 from kernelmut.cli.views.suspected_bugs import suspicions_view
 
@@ -32,7 +33,7 @@ def init(
     json: options.Json = False,
 ) -> None:
     """Infer which inputs your kernel takes, and write that out as a target for you to edit."""
-    note_trials(function)
+    note(trials_in_words(function))
     schema = api.init(function, example=example, reference=reference, out=out, device=device)
 
     def view() -> Iterator[RenderableType]:

@@ -10,7 +10,7 @@ from kernelmut.cli import options
 from kernelmut.cli.endings import hint, require_finished, unless_stopped
 from kernelmut.cli.option_groups import CensusOptions, RunOptions
 from kernelmut.cli.options import TARGET_HELP
-from kernelmut.cli.output import progress_bars, show
+from kernelmut.cli.output import show
 from kernelmut.cli.own_kernel import OwnKernel, require_no_certain_bug
 from kernelmut.cli.views.matrix import matrix_view, matrix_warnings, run_view
 
@@ -26,10 +26,7 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Build or extend a kill matrix. Cells that it already holds are not run again."""
-    targets = own_kernel.with_schema(targets, out, running.device, census.kernelbench)
-    settings = running.keywords() | census.keywords()
-    with progress_bars() as progress:
-        result = api.run(targets, out, protocols=protocol or (), progress=progress, **settings)
+    result = own_kernel.run(targets, out, protocols=protocol or (), **running.keywords(), **census.keywords())
     then = hint("audit", "--protocol", protocol[0], matrix=out) if protocol else hint("synth", matrix=out)
     view = unless_stopped(
         [*matrix_view(result.matrix), *matrix_warnings(result.matrix), *run_view(result.run), then],

@@ -11,7 +11,7 @@ from kernelmut.api.synth import check_request
 from kernelmut.cli import options
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
 from kernelmut.cli.option_groups import RunOptions
-from kernelmut.cli.output import note, progress_bars, show
+from kernelmut.cli.output import note, show
 from kernelmut.cli.own_kernel import OwnKernel, require_no_certain_bug
 from kernelmut.cli.views.added_tests import confirmation_view
 from kernelmut.cli.views.hidden_tests import hidden_tests_view
@@ -74,12 +74,10 @@ def synth(
         return
     format = check_request(budget, target, out, format, tolerance)
     ran = None
-    if targets := own_kernel.with_schema(
-        targets, matrix or options.WORKING_MATRIX, running.device, kernelbench
-    ):
+    own_kernel.require_a_target(targets)
+    if targets:
         matrix = matrix or options.WORKING_MATRIX
-        with progress_bars() as progress:
-            ran = api.run(targets, matrix, alone=True, progress=progress, **running.keywords())
+        ran = own_kernel.run(targets, matrix, alone=True, kernelbench=kernelbench, **running.keywords())
         require_finished(ran)
         problem = problem or ran.run.problems
     elif running.selects_mutants:

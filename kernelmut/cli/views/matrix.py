@@ -56,6 +56,8 @@ def run_view(run: RunReport) -> Iterator[RenderableType]:
     yield text(f"Ran {count(run.cells, 'cell')} in {run.seconds:.0f} s{reused}")
     for name, why in list(run.not_reused.items())[:_MOST_PROBLEMS]:
         yield text(f"  Reused nothing of {name}: {why}")
+    if run.left_out:
+        yield text(f"Left out {count(len(run.left_out), 'solution')}: {some_of([*run.left_out])}", "yellow")
 
 
 def _coverage(models: Mapping[str, Coverage]) -> Iterator[RenderableType]:

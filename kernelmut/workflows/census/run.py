@@ -77,6 +77,8 @@ class RunReport:
     """How many cells of the selected programs the matrix already held."""
     not_reused: dict[str, str] = field(default_factory=dict)
     """For each problem or check whose stored results were not reused, the reason."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """For each solution's file that was not run, as when it is wrong or does not import, the reason."""
 
 
 class RunTimer:

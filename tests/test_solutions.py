@@ -1,0 +1,54 @@
+"""A folder of KernelBench solutions, of which some are wrong or do not import."""
+
+from pathlib import Path
+
+import pytest
+
+from kernelmut import api
+from kernelmut.errors import InputError
+
+FIXTURES = Path(__file__).parent / "fixtures" / "entry_points" / "benchmark"
+SOLUTION = (FIXTURES / "solution.py").read_text()
+PROBLEM = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self, slope):
+        super().__init__()
+        self.slope = slope
+
+    def forward(self, x):
+        return torch.nn.functional.leaky_relu(x, self.slope)
+
+def get_inputs():
+    return [torch.randn(24)]
+
+def get_init_inputs():
+    return [0.1]
+"""
+RIGHT = SOLUTION.replace("in_features, out_features, ", "").replace(
+    "nn.Linear(in_features, out_features)", "torch.Tensor.contiguous"
+)
+
+
+def folder_of(tmp_path, **solutions):
+    (tmp_path / "problem.py").write_text(PROBLEM)
+    for name, source in solutions.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    return {"targets": tmp_path, "out": tmp_path / "matrix", "reference": tmp_path / "problem.py"}
+
+
+def test_a_folder_is_audited_without_its_wrong_and_broken_solutions(tmp_path, device):
+    wrong, broken = RIGHT.replace("slope * value", "value"), f"import not_installed\n{RIGHT}"
+    request = folder_of(tmp_path, right=RIGHT, wrong=wrong, broken=broken)
+    ran = api.run(**request, protocols="kernelbench-official", rules="drop-store", device=device).run
+    assert (ran.problems, list(ran.left_out)) == (["right"], ["broken.py", "wrong.py"])
+    assert "not_installed" in ran.left_out["broken.py"] and "disagrees" in ran.left_out["wrong.py"]
+    [score] = api.audit("kernelbench-official", matrix=request["out"]).protocols
+    assert (score.scored, score.misses) == (1, [])
+    assert list(api.synth(matrix=request["out"], budget=1).suite.problems) == ["right"]
+
+
+def test_solutions_whose_results_would_share_a_name_are_refused(tmp_path):
+    with pytest.raises(InputError, match="2 would be named a_b"):
+        api.run(**folder_of(tmp_path, **{"a-b": RIGHT, "a_b": RIGHT}))
