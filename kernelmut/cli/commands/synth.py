@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from kernelmut import api
+from kernelmut.api.own_targets import are_solutions
 from kernelmut.api.synth import check_request
 from kernelmut.cli import options
 from kernelmut.cli.endings import GATE_FAILED, hint, require_finished
@@ -75,6 +76,8 @@ def synth(
     format = check_request(budget, target, out, format, tolerance)
     ran = None
     own_kernel.require_a_target(targets)
+    if format == "kernelbench" and are_solutions(targets or (), own_kernel.reference, own_kernel.example):
+        raise InputError("hidden tests are written for a problem, so name its file in place of a solution")
     if targets:
         matrix = matrix or options.WORKING_MATRIX
         ran = own_kernel.run(targets, matrix, alone=True, kernelbench=kernelbench, **running.keywords())

@@ -154,6 +154,8 @@ class _Body:
                 return call(
                     self._names.of(_DESCRIPTOR, "triton"), *self.arguments([inner, [*block_shape]], {})
                 )
+            case ImportedFunction():
+                return self._names.of(value, "constant")
             case Dtype(name):
                 return _dtype(name)
             case Device():

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from kernelmut.errors import InputError
 from kernelmut.mutation.catalogue import fault_rules
@@ -202,6 +202,7 @@ def _case(
             for at in written
         ],
         dtypes=[output["dtype"] for output in outputs],
+        has_near_ties=part == "values" and bool(gate.get("near_ties")),
         config=0 if gate["tuned"] else None,
         needs_gpu=any("float8" in output["dtype"] for output in outputs)
         or any(each.get("dtype") == "bfloat16" for each in arguments),
@@ -228,6 +229,8 @@ def _root(file: Path, module: str) -> Path:
 
 def _value(argument: Argument) -> Any:
     if "shape" not in argument:
+        if constant := cast("list[str] | None", argument.get("constant")):
+            return ImportedFunction(constant[0], constant[1])
         if "items" in argument:
             return list(argument["items"]) if argument.get("is_list") else tuple(argument["items"])
         if argument.get("device"):

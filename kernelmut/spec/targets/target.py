@@ -191,7 +191,8 @@ def _declared_at(path: Path) -> list[Target]:
     if not targets:
         raise InputError(
             f"{path} declares no Substrate(...), so it has no kernel with a reference to run. To audit a"
-            " plain file, give --pytest, or name FILE.py:FUNCTION with --reference and --example"
+            " plain file, give --pytest, or name FILE.py:FUNCTION with --reference and --example. For a"
+            " KernelBench solution, give its problem as --reference"
         )
     return targets
 
