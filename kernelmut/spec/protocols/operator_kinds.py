@@ -34,6 +34,8 @@ KINDS: dict[str, tuple[str, ...]] = {
         "conv-3d": "conv3d conv_transpose3d conv_transpose3d_strided",
         "pool": "max_pool1d max_pool2d avg_pool1d avg_pool2d",
         "pool-3d": "max_pool3d avg_pool3d",
+        "serving": "varlen_attention paged_attention kv_cache_write moe_routing moe_matmul",
+        "quantised": "fp8_quantise fp8_matmul int8_quantise w4a16_matmul",
         # These serve lowered models, in fp32 only. Checkers treat them as they would a user's substrate.
         "model-part": """
             mish hard_swish exponential clamp scale_shift broadcast_add broadcast_multiply broadcast_divide
