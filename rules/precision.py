@@ -4,6 +4,7 @@ import libcst as cst
 
 from kernelmut.mutation.python.calls import ROOTS, Call
 from kernelmut.mutation.python.context import Context
+from kernelmut.mutation.python.loads import is_unpacked
 from kernelmut.mutation.python.patterns import (
     accumulation,
     is_data,
@@ -63,7 +64,11 @@ def half_accumulator(node: cst.Assign | cst.AugAssign, code: Context) -> Changes
         "x = tl.load(x_ptr).to(tl.float32)": "x = tl.load(x_ptr).to(tl.float16).to(tl.float32)",
         "x = tl.load(x_ptr + cols)": "x = tl.load(x_ptr + cols).to(tl.float16).to(x_ptr.dtype.element_ty)",
     },
-    near_misses=["at = tl.load(x_ptr)\ntl.store(y_ptr + at, 0.0)", "at = tl.load(x_ptr).to(tl.int64)"],
+    near_misses=[
+        "at = tl.load(x_ptr)\ntl.store(y_ptr + at, 0.0)",
+        "at = tl.load(x_ptr).to(tl.int64)",
+        "packed = tl.load(x_ptr)\nlow = packed & 0xF",
+    ],
 )
 def half_load(call: Call, code: Context) -> Changes:
     """An input passes through fp16 on its way in, as in a kernel first written for half precision."""
@@ -73,7 +78,7 @@ def half_load(call: Call, code: Context) -> Changes:
         if code.kind(cast.node) is ValueKind.VALUE:
             yield call.node, code.build("x.to(tl.float16)", x=call.node)
     elif all(code.kind(target) is ValueKind.VALUE for target, _ in bindings(parent)):
-        for base in address_base(call.first):
+        for base in () if is_unpacked(call, code) else address_base(call.first):
             template = "x.to(tl.float16).to(pointer.dtype.element_ty)"
             yield call.node, code.build(template, x=call.node, pointer=cst.Name(base))
 
