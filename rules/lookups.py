@@ -1,14 +1,17 @@
 """Slips in looking up a position's page in a table, or the scale of its block."""
 
+import re
+
 import libcst as cst
 
 from kernelmut.mutation.python.calls import Call
 from kernelmut.mutation.python.context import Context
-from kernelmut.mutation.python.loads import SCALE_NAME, TABLE_NAME, last_term, reads
+from kernelmut.mutation.python.loads import SCALE_NAME, TABLE_NAME, last_term, origin, reads
 from kernelmut.mutation.python.patterns import is_operation, is_stride, operand_pairs, sources_of
 from kernelmut.mutation.python.tree import name_of
 from kernelmut.mutation.rule import Changes, rule
 
+_BLOCK_SIZE_NAME = re.compile(r"(?i)page|group|block|span|size|^gs?$")
 _USUAL_SIZES = {TABLE_NAME: 16, SCALE_NAME: 128}
 _PAGES = "pages = tl.load(block_table + row * row_stride + {})"
 _SCALES = "groups = {}\nscales = tl.load(scales_ptr + groups * n_cols)"
@@ -62,9 +65,10 @@ def assume_adjacent_pages(call: Call, code: Context) -> Changes:
 
 def _usual_block_size(node: cst.BinaryOperation, code: Context) -> int | None:
     """If `node` divides a position to look up its page or scale: the commonest size of such a block."""
-    if not is_operation(node, cst.FloorDivide) or name_of(node.left) in code.parameters:
+    if not is_operation(node, cst.FloorDivide) or not _BLOCK_SIZE_NAME.search(name_of(node.right)):
         return None
-    if code.fact(node.left).fixed or not name_of(node.right) or not code.fact(node.right).fixed:
+    splits_grid = code.call(origin(node.left, code), "tl.program_id")
+    if splits_grid or code.fact(node.left).fixed or not code.fact(node.right).fixed:
         return None
     for load in code.calls("tl.load"):
         for pattern, size in _USUAL_SIZES.items():
@@ -80,7 +84,7 @@ def _usual_block_size(node: cst.BinaryOperation, code: Context) -> int | None:
         snippet.format("cols // size"): snippet.format("(tl.zeros_like(cols) + tl.min(cols)) // size")
         for snippet in (_PAGES, _SCALES)
     },
-    near_misses=[_SCALES.format("row // size"), _OTHER_QUOTIENT],
+    near_misses=[_SCALES.format("row * BLOCK // size"), _OTHER_QUOTIENT],
 )
 def one_lookup_per_tile(node: cst.BinaryOperation, code: Context) -> Changes:
     """A whole tile takes the page or scale of its first lane, which blocks of whole tiles hide."""
@@ -109,7 +113,11 @@ def hard_code_block_size(node: cst.BinaryOperation, code: Context) -> Changes:
     examples={
         snippet.format("cols // size"): snippet.format("tl.cdiv(cols, size)") for snippet in (_PAGES, _SCALES)
     },
-    near_misses=[_SCALES.format("n_rows // size"), _OTHER_QUOTIENT],
+    near_misses=[
+        _SCALES.format("n_rows // size"),
+        _SCALES.format("row // programs_per_group"),
+        _OTHER_QUOTIENT,
+    ],
 )
 def round_block_index_up(node: cst.BinaryOperation, code: Context) -> Changes:
     """A position's block is rounded up like a count of blocks, so the next page or scale is read."""

@@ -32,12 +32,18 @@ def _are_bounds(start: Call | None, end: Call | None, code: Context) -> bool:
     "indexing",
     on=["tl.load"],
     examples={_BOUNDS.format(_START): _BOUNDS.format("row * tl.load(cu_seqlens + 1)")},
-    near_misses=["length = tl.load(lengths + row)", "right = tl.load(x_ptr + cols + 1)"],
+    near_misses=[
+        "length = tl.load(lengths + row)",
+        "first, second = tl.load(pairs + row * 2), tl.load(pairs + row * 2 + 1)",
+    ],
 )
 def assume_equal_lengths(call: Call, code: Context) -> Changes:
     """A packed sequence is located as if all were as long as the first, which an even batch hides."""
     parts = last_term(call, code)
-    if parts and any(_are_bounds(call, other, code) for other in code.calls("tl.load")):
+    # After a product, such as `2 * i`, the next entry is a field of the same record.
+    if not parts or is_operation(parts[1], cst.Multiply):
+        return
+    if any(_are_bounds(call, other, code) for other in code.calls("tl.load")):
         yield call.node, code.build("i * tl.load(offsets + 1)", offsets=parts[0], i=parts[1])
 
 

@@ -11,7 +11,7 @@ from kernelmut.mutation.python.tree import name_of
 from kernelmut.mutation.python.usage import address_base
 
 TABLE_NAME = re.compile(
-    r"(?i)(block|page)_?(table|tbl|ind|id)|req_to_token|kv_indices|mapping|sorted|(^|_)loc($|_)"
+    r"(?i)(block|page)_?(table|tbl|ind|id)|req_to_token|kv_indices|mapping|sorted|(^|(?<!start)_)loc($|_)"
 )
 ZERO_POINT_NAME = re.compile(r"(?i)zero|(^|_)a?zps?($|_)")
 SCALE_NAME = re.compile(rf"{ZERO_POINT_NAME.pattern}|scale|^[ab]_?s($|_)")
