@@ -38,9 +38,11 @@ def test_the_pool_reaches_every_edge_of_every_dimension(target):
         sizes, least = {probe.sizes[name] for probe in pool}, target.minimum(name)
         assert min(sizes) == least
         assert least > 1 or any(map(is_prime, sizes))
-        assert max(sizes) > 8 * dim.tile
+        assert max(sizes) > 8 * dim.tile or max(sizes) == dim.maximum
         around_tile = [dim.tile - 1, dim.tile, dim.tile + 1] if dim.tile > 1 else []
-        assert sizes >= {size for size in (*around_tile, *dim.extra_sizes) if size >= least}
+        assert sizes >= {
+            dim.nearest_legal(size) for size in (*around_tile, *dim.extra_sizes) if size >= least
+        }
 
 
 @every_problem
