@@ -32,7 +32,9 @@ def _by_normalising_first(block: Tensor, peak: Tensor) -> Tensor:
 def _by_nearest_code(block: Tensor, peak: Tensor) -> Tensor:
     """A search among the codes, which breaks a tie towards zero."""
     codes = torch.arange(127, dtype=torch.uint8, device=block.device).view(FP8).float()
-    return codes[torch.bucketize(448 * block.abs() / peak, (codes[1:] + codes[:-1]) / 2)].copysign(block)
+    return codes[
+        torch.bucketize(448 * block.abs().contiguous() / peak, (codes[1:] + codes[:-1]) / 2)
+    ].copysign(block)
 
 
 def int8_by_reciprocal(x: Tensor, scales: Tensor) -> Tensor:
