@@ -104,7 +104,7 @@ W4A16_MATMUL = Substrate(
     tensors={
         "x": Tensor(("m", "k")),
         "packed": Tensor(("k//8", "n"), "code", dtype="int32"),
-        "scales": Tensor(("cdiv(k, group_size)", "n"), "positive"),
+        "scales": Tensor(("cdiv(k, group_size)", "n"), initialiser="fan-in", fan_in=("k",)),
         "zeros": Tensor(("cdiv(k, group_size)", "n//8"), "code", dtype="int32"),
     },
     options={"group_size": 128},
@@ -114,11 +114,7 @@ W4A16_MATMUL = Substrate(
         Problem(
             "w4a16_matmul",
             "Matmul with packed 4-bit weights",
-            official={
-                "current": Official(
-                    {"m": 16, "k": 1024, "n": 1024, "group_size": 128}, "normal", {"scales": "uniform"}
-                )
-            },
+            official={"current": Official({"m": 16, "k": 1024, "n": 1024, "group_size": 128}, "normal")},
         )
     ],
 )
