@@ -225,9 +225,10 @@ def test_the_official_check_accepts_an_unwritten_softmax():
 
 def test_the_official_check_rejects_correct_convolutions_because_of_tf32(audit):
     official = audit.protocols[0]
-    rejected = [name for name, rate in official.problems.items() if rate.rejects_original]
-    # The real harness raises on this one.
-    rejected.remove("L1/95")
+    rejected = {name for name, rate in official.problems.items() if rate.rejects_original}
+    # The real harness raises on L1/95, and allows no code to be a step off at a rounding boundary.
+    for other_cause in ("L1/95", "fp8_quantise", "int8_quantise"):
+        rejected.remove(other_cause)
     assert len(rejected) == 25
     assert all("conv" in target.substrate.name for target in resolve(rejected))
     assert official.problems["L1/50"].scored == 0
