@@ -399,23 +399,28 @@ def autotuned_to(index: int) -> Iterator[None]:
 
     def pinned(kernel: Any, launch: Any, /, *args: Any, **kwargs: Any) -> Any:
         configs = kernel.configs
-        if len(configs) > 1 and kernel.early_config_prune:
+        if len(configs) < 2:
+            return launch(kernel, *args, **kwargs)
+        if kernel.early_config_prune:
             named = dict(zip(kernel.arg_names, args, strict=False))
             configs = list(kernel.early_config_prune(configs, named, **kwargs))
         first, unfit = index % len(configs), ("OutOfResources", "AssertionFailure")
         for config in configs[first:] + configs[:first]:
             try:
                 with mock.patch.object(kernel, "configs", [config]):
-                    return launch(*args, **kwargs)
+                    return launch(kernel, *args, **kwargs)
             except Exception as error:
                 if not type(error).__name__.endswith(unfit):
                     raise
         raise RuntimeError("no autotune config fits this device")
 
+    tuners = [load("triton.runtime", "Autotuner")]
     with contextlib.ExitStack() as stack:
-        for kernel in imported_kernels("configs"):
-            launch = functools.partial(pinned, kernel, kernel.run)
-            stack.enter_context(mock.patch.object(kernel, "run", launch))
+        for tuner in tuners:
+            tuners += tuner.__subclasses__()
+            if launch := vars(tuner).get("run"):
+                stand_in = functools.partialmethod(pinned, launch)
+                stack.enter_context(mock.patch.object(tuner, "run", stand_in))
         yield
 
 

@@ -20,11 +20,7 @@ from kernelmut.worker.triton_backend.launches import LaunchObserver
 
 _MOST_COMPILERS = 16
 _TRIALS = 2
-"""How many configs an `UntimedTuning` tuner tries.
-
-Two are needed to expose a missing reset between trials, and each further one would cost every mutant a
-compilation.
-"""
+"""How many trials an `UntimedTuning` tuner makes. Two are needed to expose a missing reset between them."""
 _real_run = Autotuner.run
 
 
@@ -122,19 +118,26 @@ class UntimedTuning:
     """Makes every tuner of this process choose the first config that fits, and keep its cache as usual.
 
     A test suite may rely on a tuner's first call differing from its later ones, and `pinned_config` would
-    hide that difference.
+    hide that difference. Create this before the suite is imported, since it may subclass Triton's tuner.
     """
 
     def __init__(self) -> None:
         self._tuners: dict[int, Any] = {}
         self._trials: dict[int, int] = {}
+        self._choices: dict[tuple[int, str], Any] = {}
+        self.functions: set[Callable[..., Any]] = set()
+        """The Python functions of the kernels whose tuners have ever run."""
         real_bench = Autotuner._bench
 
         def bench(tuner: Any, *args: Any, **kwargs: Any) -> Any:
             is_decided = self._trials.get(id(tuner), 0) >= _TRIALS
             return [math.inf] * 3 if is_decided else real_bench(tuner, *args, **kwargs)
 
-        Autotuner._bench = bench
+        def adopt(subclass: Any, **_: object) -> None:
+            if own_run := vars(subclass).get("run"):
+                subclass.run = lambda tuner, /, *args, **kwargs: self._run_own(own_run, tuner, args, kwargs)
+
+        Autotuner._bench, Autotuner.__init_subclass__ = bench, classmethod(adopt)
         _patch()
         _policies.append(self)
 
@@ -146,15 +149,52 @@ class UntimedTuning:
     def forget(self) -> None:
         """Empty the caches of the tuners that have run."""
         for tuner in self._tuners.values():
-            tuner.cache.clear()
+            if isinstance(tuner.cache, dict):
+                tuner.cache.clear()
         self._tuners.clear()
+        self._choices.clear()
 
     def run(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        def call_once(call: Callable[[], object], **_: object) -> list[float]:
-            call()
-            self._trials[id(tuner)] += 1
+        self._stop_timing(tuner)
+        return _real_run(tuner, *args, **kwargs)
+
+    def _stop_timing(self, tuner: Any) -> None:
+        # Each config costs every mutant a compilation, so the first makes both trials. But a config's own
+        # hook may clear what another tile size left behind, which only a second config can show.
+        repeats = 1 if any(config.pre_hook for config in tuner.configs) else _TRIALS
+
+        def untimed(call: Callable[[], object], **_: object) -> list[float]:
+            for _repeat in range(repeats):
+                call()
+            self._trials[id(tuner)] += repeats
             return [float(self._trials[id(tuner)])] * 3
 
         self._tuners[id(tuner)], self._trials[id(tuner)] = tuner, 0
-        tuner.cache_results, tuner.do_bench = False, call_once
-        return _real_run(tuner, *args, **kwargs)
+        self.functions.add(tuner.base_fn)
+        tuner.cache_results, tuner.do_bench = False, untimed
+
+    def _run_own(
+        self, own_run: Callable[..., Any], tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Run a subclass's own `run`.
+
+        One that replaces Triton's cache may keep choices and timings on disk, as FlagGems does. Those must
+        neither decide a run nor be overwritten by ours, so it is left with a single config.
+        """
+        self._stop_timing(tuner)
+        if isinstance(tuner.cache, dict) or len(tuner.configs) < 2:
+            return own_run(tuner, *args, **kwargs)
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        named = tuner.nargs | kwargs
+        sizes = [named[name] for name in tuner.keys if name in named]
+        key = id(tuner), str([sizes, [getattr(each, "dtype", None) for each in named.values()]])
+        if key not in self._choices:
+            configs = list(tuner.prune_configs(kwargs))
+            config = min(configs, key=lambda each: tuner._bench(*args, config=each, **kwargs))
+            tuner.pre_hook(named | config.all_kwargs(), reset_only=True)
+            self._choices[key] = config
+        declared, tuner.configs = tuner.configs, [self._choices[key]]
+        try:
+            return own_run(tuner, *args, **kwargs)
+        finally:
+            tuner.configs = declared

@@ -18,7 +18,7 @@ Workers live long, and swap a mutant's code into objects that the suite has impo
 - Uninitialised tensors hold zeros, or they might hold an earlier right answer.
 - Seeds, PyTorch's defaults, caches and fixtures are reset before each test. A test that passes only once in a
   process gets a new worker for each run.
-- An autotuner starts cold, tries two configs, and takes the first that fits.
+- An autotuner starts cold, makes two trials, and takes the first config that fits.
 - A test that runs out of memory is tried again alone, and running out never counts as a kill.
 
 A varied call is dropped if the original refuses it, gives NaN, reads outside its tensors or is too sensitive

@@ -82,7 +82,7 @@ class WorkerRole(TypedDict):
 
 
 class Argument(TypedDict, total=False):
-    """One argument of a call. It has a `value`, `items`, a `type` for a dtype, `device` or a `shape`."""
+    """One argument of a call. It has a `value`, `items`, a dtype's `type`, `constant`, `device` or `shape`."""
 
     name: str
     keyword: bool
@@ -96,6 +96,8 @@ class Argument(TypedDict, total=False):
     items: list[Any]
     is_list: bool
     type: str
+    constant: list[str]
+    """The module and the dotted name of a value that can be imported, such as a member of an enum."""
     device: bool
     shape: list[int]
     dtype: str
@@ -203,6 +205,8 @@ class CallGate(RunCoverage, total=False):
     written: list[int]
     intact: list[int]
     tuned: bool
+    near_ties: bool
+    """Whether the elements that `standalone.near_ties` finds in the reference's outputs are not compared."""
 
 
 AnswerKind = Literal[

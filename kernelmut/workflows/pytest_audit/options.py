@@ -67,7 +67,7 @@ def _trait(argument: Argument) -> str:
         if "values" in argument:
             return json.dumps(argument["values"])
         return "differentiated" if argument["requires_grad"] else "tensor"
-    value = argument.get("value", argument.get("items"))
+    value = argument.get("value", argument.get("items", argument.get("constant")))
     return "float" if type(value) is float and value not in (0, 1) else json.dumps(value)
 
 

@@ -27,7 +27,7 @@ from kernelmut.support.as_json import to_json
 from kernelmut.support.files import sole_writer, write_atomically, writing
 from kernelmut.workflows.pytest_audit import baseline, fast_tier, scoring, variation
 from kernelmut.workflows.pytest_audit.dependencies import SuiteDependencies
-from kernelmut.workflows.pytest_audit.entries import entries_of
+from kernelmut.workflows.pytest_audit.entries import entries_by_file
 from kernelmut.workflows.pytest_audit.gates import GateStore
 from kernelmut.workflows.pytest_audit.interpreter import CannotStart, Interpreter, MachineFailed
 from kernelmut.workflows.pytest_audit.journal import Journal
@@ -51,7 +51,7 @@ from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 Progress = Callable[[str, str, int, int], None]
 OnWitness = Callable[[EditResult], None]
-_JOURNAL_VERSION = 6
+_JOURNAL_VERSION = 7
 """The journal's version. Raise it whenever a stored verdict could change."""
 _DESCRIBING_SECONDS = 120.0
 _LEAST_REDUCING_SECONDS, _SHARE_FOR_REDUCING = 30.0, 0.2
@@ -162,7 +162,7 @@ class _Audit:
             settings = SuiteSettings(
                 named=self._code.named,
                 sources=self._sources,
-                entries={file: entries_of(self._sources[file]) for file in self._code.named},
+                entries=entries_by_file({file: self._sources[file] for file in self._code.named}),
                 arguments=self._arguments,
                 reference=self._reference,
                 specialisations=str(binaries),

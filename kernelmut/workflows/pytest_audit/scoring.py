@@ -106,6 +106,8 @@ def _argument(argument: Argument) -> str:
     name = key_of(argument)
     if "type" in argument:
         return f"{name}=torch.{argument['type']}"
+    if "constant" in argument:
+        return f"{name}={argument['constant'][1]}"
     if "device" in argument:
         return f"{name}=device"
     if "shape" not in argument:

@@ -15,6 +15,7 @@ from kernelmut.mutation.python.engine import NoKernelError, find_edits
 from kernelmut.spec.targets.target import python_files
 from kernelmut.support import hashing, syntax
 from kernelmut.workflows.pytest_audit.changes import changed_lines
+from kernelmut.workflows.pytest_audit.entries import is_test_file
 from kernelmut.workflows.pytest_audit.sites import Layout, MutantSite
 
 _HARMLESS, _SAMPLED_HARMLESS = 6, 3
@@ -24,7 +25,6 @@ Each runs every test and every probe, so it costs as much as twenty faults.
 """
 _PIECE = 300
 """The fewest mutants in a piece. Workers idle at the end of each stage, so pieces should not be small."""
-_TESTS = ("test_*.py", "*_test.py", "conftest.py")
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _faults(paths: Sequence[Path], selection: EditSelection) -> list[Edit]:
             refusals.append(error)
             continue
         for edit in edits:
-            if not (path.is_dir() and any(map(Path(edit.file).match, _TESTS))):
+            if not (path.is_dir() and is_test_file(Path(edit.file))):
                 name = names.setdefault(os.path.realpath(edit.file), edit.file)
                 place = name, edit.start, edit.end, edit.replacement, edit.rule
                 found.setdefault(place, dataclasses.replace(edit, file=name))

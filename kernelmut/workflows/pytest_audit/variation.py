@@ -243,6 +243,8 @@ class EntryFunction:
                 argument["items"] = [sizes[of[slot]] if slot in of else each for slot, each in pairs]
             elif "type" in recorded:
                 argument["type"] = dtypes.get(recorded["type"], recorded["type"])
+            elif recorded.get("constant") == ["triton.language", main.get("dtype")] and dtypes:
+                argument["constant"] = ["triton.language", setting.dtype]
             if argument != recorded or "related" in recorded:
                 argument.pop("default", None)
             arguments.append(argument)

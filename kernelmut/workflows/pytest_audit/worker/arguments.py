@@ -1,10 +1,14 @@
 """Describe the value of one argument as JSON. Of a tensor, only the layout and a summary are kept."""
 
+import contextlib
+import enum
 import math
 from typing import Any
 
 import torch
+import triton.language as tl
 
+from kernelmut.worker import standalone as helpers
 from kernelmut.workflows.pytest_audit.messages import Argument
 
 _SCALARS = (type(None), bool, int, float, str)
@@ -23,6 +27,10 @@ def described(value: Any) -> Argument:
         return {"value": dict(value)}
     if isinstance(value, torch.dtype):
         return {"type": _name(value)}
+    if isinstance(value, tl.dtype):
+        return _constant(value, tl.__name__, [name for name in dir(tl) if getattr(tl, name) is value])
+    if isinstance(value, enum.Enum):
+        return _constant(value, type(value).__module__, [f"{type(value).__qualname__}.{value.name}"])
     if isinstance(value, torch.device):
         return {"device": True}
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not value.numel() or value.is_complex():
@@ -33,6 +41,15 @@ def described(value: Any) -> Argument:
     if not x.is_contiguous() and x.permute(order).is_contiguous():
         facts["order"] = order
     return facts | (_real_values(x) if x.is_floating_point() else _whole_values(x))
+
+
+def _constant(value: object, module: str, names: list[str]) -> Argument:
+    """Describe a value by the first of these names under which it can be imported."""
+    for name in names:
+        with contextlib.suppress(AttributeError):
+            if helpers.load(module, name) is value:
+                return {"constant": [module, name]}
+    raise Unrecordable
 
 
 def _name(dtype: torch.dtype) -> str:

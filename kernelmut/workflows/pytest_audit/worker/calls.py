@@ -115,6 +115,8 @@ def value_of(argument: Argument, change: Callable[[torch.Tensor], Any] = lambda 
     if "shape" not in argument:
         if "items" in argument:
             return (list if argument.get("is_list") else tuple)(argument["items"])
+        if "constant" in argument:
+            return helpers.load(*argument["constant"])
         if "device" in argument:
             return torch.device(helpers.DEVICE)
         return getattr(torch, argument["type"]) if "type" in argument else copy.copy(argument["value"])

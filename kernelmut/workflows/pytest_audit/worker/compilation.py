@@ -57,6 +57,14 @@ class Compiler(LaunchObserver):
                 id(request.kernel) in self._swapper.kernels and mutant != self._swapper.kernel_mutant
             )
 
+    def launched_functions(self) -> list[Callable[..., object]]:
+        return [binary.kernelmut_origin[0].kernel.fn for binary in self.launched.values()]
+
+    def has_launched_new(self) -> bool:
+        """Whether a binary was launched that the original has never needed, and so had to be compiled."""
+        keys = map(recompilation.cache_key, self.launched.values())
+        return not all((self._folder / key).exists() for key in keys)
+
     def specialisations(self) -> dict[str, list[Line]]:
         """The source lines of each binary that the original has launched, by the binary's key.
 

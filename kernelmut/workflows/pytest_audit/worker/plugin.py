@@ -336,7 +336,7 @@ class Plugin:
                     call, self._compiler.storages, by_reference=request.by_reference
                 )
             self._compiler.storages = None
-            reach = cast(CallGate, self._reach(recording)) | {"tuned": self._isolation.tuning.has_tuned}
+            reach = cast(CallGate, self._reach(recording)) | {"tuned": self._has_tuned()}
             gate = None
             if first:
                 gate = self._prober.gate(call, first, is_plain=not gates, by_reference=request.by_reference)
@@ -344,6 +344,11 @@ class Plugin:
                 break  # The other calls need the first call's outputs as their scale.
             gates.append(gate | reach if gate else None)
         return {"outcome": "gated", "gates": gates}
+
+    def _has_tuned(self) -> bool:
+        """Whether a tuner chose a config for the last call. A project's own cache may launch it directly."""
+        tuning = self._isolation.tuning
+        return tuning.has_tuned or not tuning.functions.isdisjoint(self._compiler.launched_functions())
 
     @property
     def _marker(self) -> Path:

@@ -66,8 +66,9 @@ class Recording:
         if code.co_name == "__init__" and self._entries:
             with contextlib.suppress(Exception):
                 self._constructions.note(frame)
-        if (file := real_path(code.co_filename)) not in self._files:
+        if (file := real_path(code.co_filename)) not in self._files and file not in self._entries:
             return None
+        frame.f_trace_lines = file in self._files
         if os.getpid() != self._process:
             self._marker.touch()
         entry = self._entries.get(file, {}).get(str(code.co_firstlineno))
