@@ -156,6 +156,42 @@ def row_scales(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
     return normal(out, rng).mul_(10 ** (6 * torch.rand(rows, generator=rng) - 3))
 
 
+def scattered(shape: Sequence[int], share: float, rng: torch.Generator) -> torch.Tensor:
+    """A random mask of about `share` of the elements: the second, but not the first."""
+    drawn = torch.empty(shape, dtype=torch.uint8, device=rng.device)
+    chosen = drawn.random_(0, None, generator=rng) < round(256 * share)
+    chosen.view(-1)[:2] = torch.tensor([False, True])[: chosen.numel()]
+    return chosen
+
+
+def logit_mask(shape: Sequence[int], rng: torch.Generator) -> torch.Tensor:
+    """A mask of scattered elements and of whole tiles, which covers no whole line.
+
+    The tiles are most of every second line along the longest axis.
+    """
+    mask: torch.Tensor = torch.atleast_1d(scattered(shape, 1 / 4, rng))
+    lines = mask.movedim(max(range(mask.dim()), key=mask.size), -1)
+    (lines[::2] if mask.dim() > 1 else lines)[..., : lines.shape[-1] * 3 // 4] = True
+    for axis in range(mask.dim()):
+        if mask.shape[axis] > 1:
+            mask.select(axis, -1).fill_(False)
+    return mask.view(shape)
+
+
+def masked(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    return normal(out, rng).masked_fill_(logit_mask(out.shape, rng), -math.inf)
+
+
+def indices(below: int, sentinel: int) -> Callable[..., torch.Tensor]:
+    """A draw of indices, about a quarter of which are the sentinel."""
+
+    def draw(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+        out.random_(0, below, generator=rng)
+        return out.masked_fill_(scattered(out.shape, 1 / 4, rng), sentinel)
+
+    return draw
+
+
 def in_turn(*kinds: tuple[Any, float, float]) -> Callable[..., torch.Tensor]:
     """A draw whose rows cycle through these `(draw, scale, offset)` triples."""
 
