@@ -133,7 +133,7 @@ class UntimedTuning:
             is_decided = self._trials.get(id(tuner), 0) >= _TRIALS
             return [math.inf] * 3 if is_decided else real_bench(tuner, *args, **kwargs)
 
-        def adopt(subclass: Any, **_: object) -> None:
+        def adopt(subclass: Any, /, **_: object) -> None:
             if own_run := vars(subclass).get("run"):
                 subclass.run = lambda tuner, /, *args, **kwargs: self._run_own(own_run, tuner, args, kwargs)
 

@@ -29,10 +29,15 @@ class GateStore:
             write_atomically(owner, b"")
             write_atomically(folder / ".gitignore", b"*\n")
 
+    def holds(self, calls: Sequence[VariedCall], *, by_reference: bool) -> bool:
+        key = _key(calls, by_reference)
+        return (self._folder / f"{key}.json").exists() and bool(self._journal.get("gated", key))
+
     def measure(self, slot: WorkerSlot, calls: Sequence[VariedCall], *, by_reference: bool) -> GatesAnswer:
-        key = hashing.digest([call["key"] for call in calls], by_reference)[:16]
+        key = _key(calls, by_reference)
+        file = self._folder / f"{key}.json"
         answer: GatesAnswer
-        if (file := self._folder / f"{key}.json").exists() and self._journal.get("gated", key):
+        if self.holds(calls, by_reference=by_reference):
             answer = json.loads(file.read_bytes())
         else:
             answer = slot.ask(MeasureGates(list(calls), by_reference), None, _GATE_SECONDS)
@@ -44,3 +49,7 @@ class GateStore:
 
     def discard(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _key(calls: Sequence[VariedCall], by_reference: bool) -> str:
+    return hashing.digest([call["key"] for call in calls], by_reference)[:16]

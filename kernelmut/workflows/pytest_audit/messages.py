@@ -82,7 +82,7 @@ class WorkerRole(TypedDict):
 
 
 class Argument(TypedDict, total=False):
-    """One argument of a call. It has a `value`, `items`, a dtype's `type`, `constant`, `device` or `shape`."""
+    """One argument of a call. It has `value`, `items`, `type` (a dtype), `constant`, `device` or `shape`."""
 
     name: str
     keyword: bool
@@ -293,6 +293,8 @@ class CallAnswer(WorkerAnswer, total=False):
 
     rest: Literal["same", "differs", "unknown"]
     """For a pass, whether the call's other results, such as plain values, match the original's."""
+    compiled: bool
+    """Whether the call launched a binary that the original does not."""
     part: str
     output: int
     sample: Sample

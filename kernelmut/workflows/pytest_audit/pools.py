@@ -1,5 +1,6 @@
 """The pools of varied calls for the pieces of an audit, and the comparison with the user's reference."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,6 +8,7 @@ from kernelmut.errors import InputError
 from kernelmut.support import hashing
 from kernelmut.workflows.pytest_audit import related, scoring, variation
 from kernelmut.workflows.pytest_audit.baseline import SuiteTest
+from kernelmut.workflows.pytest_audit.gaps import filled_gaps
 from kernelmut.workflows.pytest_audit.gates import GateStore
 from kernelmut.workflows.pytest_audit.journal import Journal
 from kernelmut.workflows.pytest_audit.messages import ReferenceImport, key_of, title_of
@@ -26,7 +28,11 @@ class Pools:
         tests: Sequence[SuiteTest],
         budget: variation.Budget,
         reference: ReferenceImport | None,
+        seconds: float,
     ) -> None:
+        """`seconds` is the time that one piece's pool may take, beyond its most needed calls."""
+        self._tests, self._budget = tests, budget
+        self._seconds: dict[str, float] = defaultdict(lambda: seconds)
         self._workers, self._journal, self._store = workers, journal, store
         self._reference = reference["name"] if reference else None
         self._referenced: set[str] | None = None
@@ -58,7 +64,11 @@ class Pools:
         if self._reference and self._referenced is None:
             self._referenced = functions_of(self._reference, self._entries, self._workers, self._store)
         entries = [each for each in self._entries if self._files[each.title] & sources.keys()]
-        pool = build_pool(self._workers, self._store, entries, self._referenced or (), sources, survivors)
+        workers, store, referenced = self._workers, self._store, self._referenced or ()
+        # A piece may be searched in several rounds, and the later ones run no further settings.
+        end, self._seconds[_key(sources)] = time.monotonic() + self._seconds[_key(sources)], 0.0
+        pool = build_pool(workers, store, entries, referenced, sources, survivors, end)
+        pool = filled_gaps(workers, store, pool, self._tests, survivors, referenced, self._budget)
         probes = [probe for probes in pool for probe in probes]
         held = {f"{key_of(e)} in {p.call['name']}" for p in probes for e in related.held_in(p.call)}
         for name in held - self._journal.all("held fixed").keys():

@@ -1,6 +1,8 @@
 """Build the pool of varied calls that the original accepts. Every mutant is searched with the same pool."""
 
 import itertools
+import math
+import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +19,8 @@ from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 _DRAWING_SECONDS = 60.0
 _MOST_REGIMES = 2
 _OPTIONS_BEFORE_SIZES = 4
+_FIRST_SETTINGS = 5
+"""How many settings around the plain one are tried however little time is left."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,13 @@ def build_pool(
     referenced: Collection[str],
     sources: Mapping[str, str],
     survivors: Sequence[MutantSite],
+    end: float,
 ) -> Pool:
     """Vary the recorded calls, and keep those that the original accepts.
 
     `referenced` has the titles of the functions that the user's reference computes. `sources` are the files
     to reach. A method, a private function or an inner call is varied only for `survivors` that no other
-    call reaches.
+    call reaches. Each function may take half of the time until `end`, and then loses its last settings.
     """
     pool: Pool = []
     by_function: dict[str, list[Pool]] = defaultdict(list)
@@ -62,7 +67,7 @@ def build_pool(
         waiting = [site for site in survivors if not site.is_in(known)]
         if not (is_main or waiting or is_new_form):
             continue
-        gate = _Gate(workers, store, entry, by_reference=entry.title in referenced and is_comparable(entry))
+        gate = Gate(workers, store, entry, by_reference=entry.title in referenced and is_comparable(entry))
         plain, probes = gate.first_valid()
         if not plain:
             never_valid.get(entry.title, []).extend(probes)
@@ -75,7 +80,8 @@ def build_pool(
         new = frozenset(line for line in _lines([probes]) - known if line[0] in sources)
         if (files and is_new_form) or (new and (is_main or any(site.is_in(new) for site in waiting))):
             limits = thresholds(*(sources[file] for file in files))
-            by_function[entry.title].append(own := [probes, *_around(plain, probes, gate, limits)])
+            own = [probes, *_around(plain, probes, gate, limits, (time.monotonic() + end) / 2)]
+            by_function[entry.title].append(own)
             pool += own
     # A search stops after a few settings, so the forms of one function take turns.
     pool = [e for some in by_function.values() for turn in itertools.zip_longest(*some) for e in turn if e]
@@ -84,7 +90,7 @@ def build_pool(
 
 
 @dataclass(frozen=True)
-class _Gate:
+class Gate:
     """Runs one function's varied calls on the original, to find which are valid."""
 
     workers: PytestWorkers
@@ -93,8 +99,11 @@ class _Gate:
     by_reference: bool
     _tried: set[str] = field(default_factory=set)
 
-    def taken(self, settings: Sequence[CallSetting]) -> Pool:
-        """The accepted probes of each setting. One that gives the same calls as an earlier one has none."""
+    def taken(self, settings: Sequence[CallSetting], end: float = math.inf, least: int = 0) -> Pool:
+        """The accepted probes of each setting. One that gives the same calls as an earlier one has none.
+
+        After the time `end`, only the first `least` settings are still run.
+        """
         new = []
         for setting in settings:
             if (
@@ -102,7 +111,10 @@ class _Gate:
             ) not in self._tried:
                 self._tried.add(key)
                 new.append(setting)
-        found = dict(zip(new, self.workers.map(self._taken_at, new), strict=True))
+        jobs = [(setting, math.inf if at < least else end) for at, setting in enumerate(new)]
+        found = dict(
+            zip(new, self.workers.map(lambda slot, job: self.taken_at(slot, *job), jobs), strict=True)
+        )
         return [found.get(setting, []) for setting in settings]
 
     def first_valid(self) -> tuple[CallSetting | None, list[CallProbe]]:
@@ -121,10 +133,12 @@ class _Gate:
                 invalid += probes
         return None, invalid
 
-    def _taken_at(self, slot: WorkerSlot, setting: CallSetting) -> list[CallProbe]:
+    def taken_at(self, slot: WorkerSlot, setting: CallSetting, end: float = math.inf) -> list[CallProbe]:
         if not (
             calls := self.entry.probes(setting, lambda request: slot.ask(request, None, _DRAWING_SECONDS))
         ):
+            return []
+        if time.monotonic() > end and not self.store.holds(calls, by_reference=self.by_reference):
             return []
         answer = self.store.measure(slot, calls, by_reference=self.by_reference)
         pairs = zip(calls, answer.get("gates", ()), strict=False)
@@ -145,7 +159,7 @@ def functions_of(
     found = {entry.title for entry in entries if entry.name == reference}
     for entry in entries:
         if entry.title not in found:
-            plain, probes = _Gate(workers, store, entry, by_reference=True).first_valid()
+            plain, probes = Gate(workers, store, entry, by_reference=True).first_valid()
             gates = [probe.gate for probe in probes if probe.gate["by_reference"]]
             if plain and gates and not any("values" in gate["disagrees"] for gate in gates):
                 found.add(entry.title)
@@ -161,7 +175,7 @@ def is_comparable(entry: EntryFunction) -> bool:
     return not (first.get("within") or of_the_object)
 
 
-def _around(plain: CallSetting, probes: list[CallProbe], gate: _Gate, limits: Thresholds) -> Pool:
+def _around(plain: CallSetting, probes: list[CallProbe], gate: Gate, limits: Thresholds, end: float) -> Pool:
     """The probes at other sizes, options and dtypes than those of the plain setting."""
     entry = gate.entry
     dtypes = entry.dtypes[entry.dtypes.index(plain.dtype) :]
@@ -175,7 +189,7 @@ def _around(plain: CallSetting, probes: list[CallProbe], gate: _Gate, limits: Th
         *varied[_OPTIONS_BEFORE_SIZES:],
         *sized[4:],
     ]
-    found = dict(zip(first, gate.taken(first), strict=True))
+    found = dict(zip(first, gate.taken(first, end, _FIRST_SETTINGS), strict=True))
     # Sizes that reach new lines are also run with every option.
     known, regimes = _lines([probes]), []
     for setting in sized:
@@ -183,7 +197,7 @@ def _around(plain: CallSetting, probes: list[CallProbe], gate: _Gate, limits: Th
             known |= lines
             regimes.append(setting)
     more = [each for setting in regimes[:_MOST_REGIMES] for each in _varied(entry, setting, dtypes[:2])]
-    return [*found.values(), *gate.taken(more)]
+    return [*found.values(), *gate.taken(more, end)]
 
 
 def _varied(entry: EntryFunction, setting: CallSetting, dtypes: Sequence[str]) -> list[CallSetting]:

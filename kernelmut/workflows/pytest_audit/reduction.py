@@ -207,7 +207,9 @@ def _unstrided(call: VariedCall) -> VariedCall:
 
 def _with_dtypes(call: VariedCall, recorded: RecordedCall) -> VariedCall:
     def typed(argument: Any, own: Any) -> Any:
-        return argument | {key: own[key] for key in ("dtype", "type", "constant") if key in argument and key in own}
+        return argument | {
+            key: own[key] for key in ("dtype", "type", "constant") if key in argument and key in own
+        }
 
     return _but(call, arguments=[typed(*pair) for pair in _paired(call, recorded)])
 

@@ -60,6 +60,12 @@ _SHARE_FOR_TESTS = 0.7
 """The share of the GPU's memory that tests may use. The workers' contexts take the rest."""
 _SHARE_FOR_BASELINE = 0.4
 """The share of a time limit after which mutants start on the tests that have been measured so far."""
+_SHARE_FOR_TRIALS, _LEAST_TRIAL_SECONDS = 0.6, 10.0
+"""The share of the remaining time after which mutants wait, so that the survivors so far are searched."""
+_SHARE_FOR_VARYING, _LEAST_VARYING_SECONDS = 0.25, 40.0
+"""The share of a time limit that a pool of varied calls may take."""
+_SHARE_FOR_ENDING = 0.05
+"""The share of a time limit that the optional last stages leave, so that the command ends within it."""
 _SAVING_SECONDS = 20.0
 _RUNNING = "the audit was still running"
 
@@ -114,6 +120,8 @@ class _Audit:
     def __init__(self, request: PytestRequest, progress: Progress, on_witness: OnWitness | None) -> None:
         self._request, self._progress, self._on_witness = request, progress, on_witness
         self._start = self._saved_at = time.monotonic()
+        self._limit = math.inf if request.time_limit is None else request.time_limit
+        self._deadline = self._start + self._limit
         self._device = device_named(request.device)
         if request.workers is not None and request.workers < 1:
             raise InputError(f"an audit needs at least one worker, not {request.workers}")
@@ -232,17 +240,23 @@ class _Audit:
             workers.interpreter.preload(list(journal.all("import")))
         trials, store = TestRuns(tests, journal, is_partial=False), GateStore(self._expected, journal)
         budget = variation.ON_GPU if on_gpu else variation.ON_INTERPRETER
-        pools = Pools(workers, journal, store, tests, budget, self._reference if request.searches else None)
+        reference = self._reference if request.searches else None
+        varying = max(_LEAST_VARYING_SECONDS, _SHARE_FOR_VARYING * self._limit)
+        pools = Pools(workers, journal, store, tests, budget, reference, varying)
         pieces, verdicts = pieces_of(sites), self._verdicts
         # Kills by a test that proves flaky are discarded, so the loop runs those mutants again.
         is_first = True
         while is_first or any(verdicts.trial(site) is None for site in sites):
             for number, piece in enumerate(pieces, 1):
                 label = f" (piece {number} of {len(pieces)})" * (len(pieces) > 1)
-                self._try(workers, journal, trials, piece, label)
-                self._search(workers, journal, pools, piece, label)
+                waiting = piece
+                while waiting:
+                    seconds = max(_LEAST_TRIAL_SECONDS, _SHARE_FOR_TRIALS * self._seconds_left)
+                    waiting = self._try(workers, journal, trials, waiting, label, seconds)
+                    self._search(workers, journal, pools, piece, label)
             is_first = False
         if request.searches:
+            self._deadline -= _SHARE_FOR_ENDING * (request.time_limit or 0.0)
             faults = [site for site in sites if not site.is_harmless]
             calls = [call for test in tests for call in test.calls]
             seconds = max(_LEAST_REDUCING_SECONDS, _SHARE_FOR_REDUCING * (time.monotonic() - self._start))
@@ -273,8 +287,7 @@ class _Audit:
             journal.put("left out", name, baseline.XFAIL)
         names = self._suite["tests"]
         waiting, now = baseline.tests_to_measure(journal, names), time.monotonic()
-        left = math.inf if (limit := self._request.time_limit) is None else self._start + limit - now
-        end, advance = now + share * max(left, 1.0), self._stage("baseline", len(waiting))
+        end, advance = now + share * max(self._seconds_left, 1.0), self._stage("baseline", len(waiting))
         baseline.run_baseline(
             workers, journal, waiting, advance, lambda: time.monotonic() < end, self._emulates_cuda
         )
@@ -307,15 +320,20 @@ class _Audit:
         trials: TestRuns,
         sites: Sequence[MutantSite],
         label: str = "",
-    ) -> None:
-        """Run the tests on those of these mutants that have no verdict from them."""
+        seconds: float = math.inf,
+    ) -> list[MutantSite]:
+        """Run the tests on those of these mutants that have no verdict from them.
+
+        None is started after `seconds`. Those that are left for that reason are returned.
+        """
 
         def judge(slot: WorkerSlot, site: MutantSite) -> str:
             self._earlier.pop(site.edit.id, None)
             journal.put("trial", site.edit.id, trial := trials.judge(slot, site))
             return trial["outcome"] + f" ({trial['detail']})" * bool(trial["detail"])
 
-        self._each(workers, f"mutants{label}", judge, list(filter(self._verdicts.lacks_trial, sites)))
+        waiting = list(filter(self._verdicts.lacks_trial, sites))
+        return self._each(workers, f"mutants{label}", judge, waiting, seconds)
 
     def _search(
         self, workers: PytestWorkers, journal: Journal, pools: Pools, piece: Sequence[MutantSite], label: str
@@ -344,22 +362,29 @@ class _Audit:
         stage: str,
         work: Callable[[WorkerSlot, MutantSite], str],
         sites: Sequence[MutantSite],
-    ) -> None:
-        """Run one stage on these mutants. `work` returns its outcome in words, for the log."""
-        if not sites:
-            return
-        advance = self._stage(stage, len(sites))
+        most_seconds: float = math.inf,
+    ) -> list[MutantSite]:
+        """Run one stage on these mutants, and return those that it had no time to start.
 
-        def run(slot: WorkerSlot, site: MutantSite) -> None:
+        `work` returns its outcome in words, for the log.
+        """
+        if not sites:
+            return []
+        advance, end = self._stage(stage, len(sites)), time.monotonic() + most_seconds
+
+        def run(slot: WorkerSlot, site: MutantSite) -> MutantSite | None:
             start, edit = time.monotonic(), site.edit
+            if start > end:
+                return site
             outcome = work(slot, site)
             slot.finish_mutant()
             seconds = time.monotonic() - start
             self._note(f"{edit.id} {edit.rule} at {edit.file}:{edit.line} in {seconds:.1f} s: {outcome}")
             advance()
             self._save_if_due()
+            return None
 
-        workers.map(run, sites)
+        return list(filter(None, workers.map(run, sites)))
 
     def _save_if_due(self) -> None:
         """Save the result so far, for `show` and `report` and in case this process is killed."""
@@ -458,8 +483,11 @@ class _Audit:
         return site.edit.id in self._earlier and not self._verdicts.lacks_trial(site)
 
     def _is_stopped(self) -> bool:
-        limit = self._request.time_limit
-        return self._stop.is_set() or (limit is not None and time.monotonic() - self._start > limit)
+        return self._stop.is_set() or self._seconds_left < 0
+
+    @property
+    def _seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
 
     def _stage(self, name: str, total: int) -> Callable[[], None]:
         """Report the start of a stage, and return a function to call as each of its jobs ends."""

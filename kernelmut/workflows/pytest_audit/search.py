@@ -17,6 +17,8 @@ _PRECEDENCE: tuple[AnswerKind, ...] = ("no-memory", "passed", "unviable", "same"
 _PROBE_SECONDS = 20.0
 _MOST_SETTINGS = 10
 """The most settings to compile one mutant for, since compiling is what a search costs."""
+_STRIDED_SETTINGS = 3
+"""How many of those get a strided call too, which needs binaries of its own."""
 
 
 def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> SearchRecord:
@@ -29,14 +31,18 @@ def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> SearchRecord:
     is_open = False
     outcomes = set()
     for probes in pool:
-        has_run = False
+        has_compiled = False
         for probe in probes:
             if not probe.gate["parts"] or not probe.reach.holds(site):
+                continue
+            if probe.call["strided"] and settings >= _STRIDED_SETTINGS:
                 continue
             answer = cast(CallAnswer, slot.build(site, probe.reach.builds(site)))
             if answer["outcome"] == "differs":
                 answer = _attempt(slot, site, probe)
-                has_run |= answer["outcome"] == "passed"
+                # An edit to a launcher may change a constant, and so the binaries.
+                is_costly = answer.pop("compiled", False) or site.edit.in_kernel
+                has_compiled |= is_costly and answer["outcome"] == "passed"
                 tried += answer["outcome"] == "failed" or answer.get("rest") == "same"
                 is_open |= answer.get("rest") == "differs"
             if answer["outcome"] == "failed":
@@ -53,7 +59,7 @@ def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> SearchRecord:
             outcomes.add(answer["outcome"])
             if answer["outcome"] == "unviable":
                 break
-        settings += has_run and site.edit.in_kernel
+        settings += has_compiled
         if settings == _MOST_SETTINGS:
             break
     outcome = next((each for each in _PRECEDENCE if each in outcomes), None)

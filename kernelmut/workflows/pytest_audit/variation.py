@@ -120,12 +120,12 @@ def entries(calls: Sequence[RecordedCall], budget: Budget) -> list["EntryFunctio
         by_form = defaultdict(list)
         for call in grouped[key]:
             names = tuple(map(key_of, call["arguments"]))
-            if not related.held_in(call) or _elements(call) <= budget.most_elements:
+            if not related.held_in(call) or elements_of(call) <= budget.most_elements:
                 by_form[len(main_tensor(call).get("shape", ())), names, related.kinds_of(call)].append(call)
         for alike in sorted(by_form.values(), key=len, reverse=True):
             if related.kinds_of(alike[0]):
                 # Prefer a small example in which few sizes are equal by chance.
-                alike.sort(key=lambda call: (sum(map(len, related.ties_of(call))), _elements(call)))
+                alike.sort(key=lambda call: (sum(map(len, related.ties_of(call))), elements_of(call)))
             # Two axes of a tensor may be equal by chance or by need, so both groupings are tried.
             loose, square = dimensions_of(alike, square=False), dimensions_of(alike, square=True)
             takes_batch = not (related.is_packed(alike[0]) or related.held_in(alike[0]))
@@ -160,16 +160,24 @@ class EntryFunction:
 
     def plain_sizes(self) -> list[Sizes]:
         """Small sizes to try, ragged where possible. The last is the smallest that the suite used."""
-        of = self._dimension_of
-        smallest = min(self.calls, key=_elements)
-        recorded = {of[slot]: n for slot, n in slots_of(smallest) if slot in of}
-        own = tuple(recorded.get(at, 19) for at in range(self._count))
+        smallest, own = min(self.calls, key=elements_of), self._own_sizes()
         if not self._axes:
             return [own]
         widths = map(self._sizes, (37, 38, 48, 64, own[self._axes[-1]]))
         found = [_with(each, self._for_roles()) for each in (*widths, (64,) * self._count, own)]
-        is_possible = _elements(smallest) <= self._budget.most_elements
+        is_possible = elements_of(smallest) <= self._budget.most_elements
         return list(dict.fromkeys([*self._affordable(found), *[own] * is_possible]))
+
+    def like_the_suite(self, *, resized: bool) -> CallSetting | None:
+        """The setting of the smallest recorded call, or with `resized` the same at the first plain sizes."""
+        dtype = main_tensor(min(self.calls, key=elements_of)).get("dtype", "")
+        possible = self.plain_sizes()
+        sizes = possible[0] if resized and possible else self._own_sizes()
+        return (
+            CallSetting(0, dtype if dtype in self.dtypes else self.dtypes[0], sizes)
+            if sizes in possible
+            else None
+        )
 
     def other_sizes(self, plain: Sizes, thresholds: Thresholds) -> list[Sizes]:
         """Further sizes: many rows, the widest row, and each dimension on either side of each threshold."""
@@ -210,7 +218,7 @@ class EntryFunction:
         sizes = self._relations.fitted(call, setting.sizes)
         shape = [sizes[at] for at in self._axes]
         is_slow = math.prod(shape) > elements or math.prod(shape[:-1]) > rows
-        kinds = _VALUES[: 4 if is_slow else None]
+        kinds = _VALUES[: 1 if math.prod(shape) > self._budget.elements else 4 if is_slow else None]
         if setting.has_empty_segments:
             kinds = (kinds[0]._replace(pattern="empty"),)
         drafts: Sequence[list[Argument] | None]
@@ -313,6 +321,11 @@ class EntryFunction:
         sizes = related.ordinary_sizes(self.options[0], self._budget.tokens)
         return {self._dimension_of[slot]: n for slot, n in sizes.items() if slot in self._dimension_of}
 
+    def _own_sizes(self) -> Sizes:
+        of = self._dimension_of
+        recorded = {of[slot]: n for slot, n in slots_of(min(self.calls, key=elements_of)) if slot in of}
+        return tuple(recorded.get(at, 19) for at in range(self._count))
+
     def _tensors(self) -> Iterator[tuple[int, Argument]]:
         return (
             (at, each) for call in self.calls for at, each in enumerate(call["arguments"]) if "shape" in each
@@ -328,8 +341,8 @@ class EntryFunction:
         elements, rows = self._budget.elements, self._budget.rows
         if self._relations or related.kinds_of(self.calls[0]):
             # Related sizes may have no values much smaller than the suite's.
-            smallest = min(self.calls, key=_elements)
-            elements = max(elements, min(2 * _elements(smallest), self._budget.most_elements))
+            smallest = min(self.calls, key=elements_of)
+            elements = max(elements, min(2 * elements_of(smallest), self._budget.most_elements))
             rows = max(rows, *(2 * math.prod(each.get("shape", ())[:-1]) for each in smallest["arguments"]))
 
         def fits(sizes: Sizes) -> bool:
@@ -346,7 +359,7 @@ class EntryFunction:
         return list(filter(fits, dict.fromkeys(candidates)))
 
 
-def _elements(call: RecordedCall) -> int:
+def elements_of(call: RecordedCall) -> int:
     """The size of a call's largest tensor."""
     return max(math.prod(each.get("shape", ())) for each in call["arguments"])
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
+import multiprocessing.synchronize
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -20,6 +22,19 @@ class Isolation:
         self.tuning = UntimedTuning()
         # This patch precedes the suite's import, so a suite's own fill of new tensors overrides ours.
         self._zeroing = Zeroing()
+        self._locks: list[Any] = []
+
+    def notice(self, objects: Iterable[Any]) -> None:
+        kinds = multiprocessing.synchronize.Lock, multiprocessing.synchronize.RLock
+        self._locks += [each for each in objects if type(each) in kinds]
+
+    def unshare_locks(self) -> None:
+        """Give a forked worker its own copy of each noticed lock.
+
+        Workers would otherwise wait for each other, and for ever if one crashed while it held a lock.
+        """
+        for lock in self._locks:
+            lock.__init__(ctx=multiprocessing.get_context("fork"))
 
     def reset(self, seed: int) -> None:
         seed_everything(seed)

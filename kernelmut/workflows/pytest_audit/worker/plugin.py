@@ -84,6 +84,7 @@ class Plugin:
         """Make this process a worker."""
         role: WorkerRole = fork.settings
         self._channel, self._imported_mutant, self._process = fork.connection(), role["mutant"], os.getpid()
+        self._isolation.unshare_locks()
         # pytest would turn Ctrl-C into an exit code, which would look like a mutant's crash.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
@@ -98,6 +99,7 @@ class Plugin:
         self._swapper.notice(objects)
         if not self._collected_with:
             self._snapshot.notice(objects)
+            self._isolation.notice(objects)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_load_initial_conftests(self) -> Generator[None, Any, None]:
@@ -249,7 +251,9 @@ class Plugin:
             case MeasureGates():
                 return self._measure_gates(request)
             case RunCall():
-                return self._prober.attempt(request)
+                answer = self._prober.attempt(request)
+                answer["compiled"] = self._compiler.has_launched_new()
+                return answer
         raise TypeError(request)
 
     def _describe(self) -> SuiteDescription:
