@@ -13,7 +13,7 @@ from kernelmut.output.tests import helper_file, helper_source
 from kernelmut.output.tests.pytest_arguments import by_keyword
 from kernelmut.output.tests.pytest_cases import Call, Drawn, GeneratedTest, ImportedFunction, Instance
 from kernelmut.output.tests.pytest_file import write_tests
-from kernelmut.output.tests.pytest_imports import uses_cuda_on_import
+from kernelmut.output.tests.pytest_imports import definition_of, uses_cuda_on_import
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.worker import standalone
 
@@ -156,7 +156,7 @@ def test_a_helper_that_another_file_uses_is_never_changed(tmp_path, monkeypatch)
 )
 def test_keywords_are_used_only_where_the_function_takes_them(source, positional, keywords, tmp_path):
     (tmp_path / "m.py").write_text(source)
-    call = by_keyword(Call([X, 3, X, 1.0], {}, [2]), ImportedFunction("m", "f", tmp_path))
+    call = by_keyword(Call([X, 3, X, 1.0], {}, [2]), definition_of(ImportedFunction("m", "f", tmp_path)))
     assert (len(call.args), list(call.kwargs)) == (positional, keywords)
     assert call.written == ["out" if "out" in keywords else 2]
 

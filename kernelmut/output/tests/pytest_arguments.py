@@ -3,15 +3,13 @@
 import ast
 import contextlib
 
-from kernelmut.output.tests.pytest_cases import Call, Drawn, ImportedFunction
-from kernelmut.output.tests.pytest_imports import definition_of
+from kernelmut.output.tests.pytest_cases import Call, Described, Drawn
 
 _UNKNOWN = object()
 
 
-def by_keyword(call: Call, function: ImportedFunction) -> Call:
-    """The same call, in the names of this function's parameters. It is unchanged if those are not known."""
-    definition = definition_of(function)
+def by_keyword(call: Call, definition: ast.FunctionDef | None) -> Call:
+    """The same call, in the names of a function's parameters. It is unchanged if those are not known."""
     if not definition:
         return call
     signature = definition.args
@@ -23,7 +21,11 @@ def by_keyword(call: Call, function: ImportedFunction) -> Call:
     )
     defaults |= {each.arg: its for each, its in zip(signature.kwonlyargs, signature.kw_defaults, strict=True)}
     kept = min(len(signature.posonlyargs), len(call.args))
-    while kept < len(call.args) and isinstance(call.args[kept], Drawn) and names[kept] not in defaults:
+    while (
+        kept < len(call.args)
+        and isinstance(call.args[kept], Drawn | Described)
+        and names[kept] not in defaults
+    ):
         kept += 1
     kwargs = {**dict(zip(names[kept:], call.args[kept:], strict=False)), **call.kwargs}
     # A decorator may read arguments that it is given, and not see their defaults.

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import copy
 import importlib.util
 import os
 import sys
@@ -48,8 +49,10 @@ def path_lines(roots: Iterable[Path], folder: Path) -> list[str]:
     """The statements that let a file in `folder` import from these roots."""
     lines = []
     for root in reversed(list(dict.fromkeys(roots))):
-        relative = Path(os.path.relpath(root, folder.resolve())).as_posix()
-        place = "Path(__file__).resolve().parent" + f" / {literal(relative)}" * (relative != ".")
+        parts = Path(os.path.relpath(root, folder.resolve())).parts
+        up, down = parts.count(".."), "/".join(part for part in parts if part != "..")
+        place = f"Path(__file__).resolve().{f'parents[{up}]' if up else 'parent'}"
+        place += f" / {literal(down)}" if down else ""
         lines += lines_of(call("sys.path.insert", "0", f"str({place})"))
     return lines
 
@@ -89,6 +92,19 @@ def definition_of(function: ImportedFunction) -> ast.FunctionDef | None:
         path, body = _module_of(function)
         [found] = [each for each in body if function.name in syntax.bound_names(each)]
         return found if isinstance(found, ast.FunctionDef) and _takes_keywords(found, path) else None
+    return None
+
+
+def constructor_of(cls: ImportedFunction) -> ast.FunctionDef | None:
+    """A class's own `__init__` without its `self`, if neither is decorated."""
+    with contextlib.suppress(InputError, ValueError):
+        [found] = [each for each in _module_of(cls)[1] if cls.name in syntax.bound_names(each)]
+        if isinstance(found, ast.ClassDef) and not found.decorator_list:
+            [init] = [each for each in found.body if "__init__" in syntax.bound_names(each)]
+            if isinstance(init, ast.FunctionDef) and not init.decorator_list:
+                init = copy.deepcopy(init)
+                del (init.args.posonlyargs or init.args.args)[:1]
+                return init
     return None
 
 

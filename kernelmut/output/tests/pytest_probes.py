@@ -8,6 +8,7 @@ from decimal import ROUND_UP, Context
 from typing import Any
 
 from kernelmut.matrix.rows import GateRow
+from kernelmut.output.tests.pytest_arguments import by_keyword
 from kernelmut.output.tests.pytest_cases import (
     Between,
     Call,
@@ -20,7 +21,7 @@ from kernelmut.output.tests.pytest_cases import (
     ImportedFunction,
     SeededModule,
 )
-from kernelmut.output.tests.pytest_imports import is_built, uses_cuda_on_import
+from kernelmut.output.tests.pytest_imports import constructor_of, is_built, uses_cuda_on_import
 from kernelmut.output.tests.pytest_names import name_for, segment_lengths, segments_in_words
 from kernelmut.spec.probes.layouts import VARIED_SPREAD, layout_of, strides_of
 from kernelmut.spec.probes.recipe import WEIGHT_DISTRIBUTIONS, Probe, Values
@@ -81,7 +82,7 @@ def calls_of(
 
         args, kwargs = arguments_of(substrate.call_text, names, Dtype, derive)
         places: list[tuple[Any, object]] = [*enumerate(args), *kwargs.items()]
-        written = [at for name in substrate.writes for at, each in places if each is drawn[name]]
+        written = [at for name in substrate.writes for at, each in places if _holds(each, drawn[name])]
         construction = construction_of(substrate.call_text, names, Dtype)
         if not construction or not (any(construction.arguments) or is_built(function)):
             return function, Call(args, kwargs, written), None
@@ -93,10 +94,10 @@ def calls_of(
             for own, given in weights.items()
             if given.removesuffix(".T") == name
         }
-        module = SeededModule(
-            Call(*construction.arguments), construction.settings, state, method or "forward"
-        )
-        return dataclasses.replace(function, name=owner), Call(args, kwargs, written), module
+        cls = dataclasses.replace(function, name=owner)
+        arguments = by_keyword(Call(*construction.arguments), constructor_of(cls))
+        module = SeededModule(arguments, construction.settings, state, method or "forward")
+        return cls, Call(args, kwargs, written), module
 
     launcher = launcher or _function(target, substrate.launcher, project.launcher if project else None)
     function, call, module = side(launcher, substrate.launcher_weights, is_reference=False)
@@ -129,6 +130,18 @@ def calls_of(
         has_near_ties=not (probe.backward or substrate.defines_ties)
         and _may_be_discrete(_reference_code(target)),
     )
+
+
+def _holds(argument: object, tensor: Drawn) -> bool:
+    """Whether an argument is this tensor, its descriptor, or a collection with either."""
+    match argument:
+        case Described():
+            return argument.tensor is tensor
+        case Mapping():
+            return _holds([*argument.values()], tensor)
+        case list() | tuple():
+            return any(_holds(each, tensor) for each in argument)
+    return argument is tensor
 
 
 def _needs_gpu(code: str, dtypes: Sequence[str]) -> bool:

@@ -26,10 +26,7 @@ from kernelmut.output.tests.pytest_cases import (
     SeededModule,
     StoredOutput,
 )
-from kernelmut.output.tests.pytest_imports import (
-    import_lines,
-    sources_of,
-)
+from kernelmut.output.tests.pytest_imports import definition_of, import_lines, sources_of
 from kernelmut.spec.probes.recipe import NON_FINITE_DISTRIBUTIONS, REGIMES, WEIGHT_DISTRIBUTIONS, Values
 from kernelmut.support.python_text import (
     WIDTH,
@@ -240,22 +237,22 @@ def statements_of(case: GeneratedTest, names: FileNames, *, compares: bool = Tru
         body.add("spell_out_constexpr()")
     expected = case.expected if isinstance(case.expected, ImportedFunction) else None
 
-    def built(variable: str, function: ImportedFunction, module: SeededModule) -> None:
-        code = call(f"{variable} = seeded", names.of(function, ""), *body.arguments(*module.construction[:2]))
-        lines = lines_of(code, 4 + 4 * case.asks_for_cuda, "".join(f".{each}()" for each in module.settings))
-        body.lines += ["    with as_if_on_gpu():"] * case.asks_for_cuda + lines
+    def built(variable: str, cls: ImportedFunction | None, module: SeededModule | None) -> list[str]:
+        if not (cls and module):
+            return []
+        code = call(f"{variable} = seeded", names.of(cls, ""), *body.arguments(*module.construction[:2]))
+        return lines_of(code, 4 + 4 * case.asks_for_cuda, "".join(f".{each}()" for each in module.settings))
 
-    if expected and case.reference_module:
-        built("reference_module", expected, case.reference_module)
-    if case.module:
-        built("module", case.function, case.module)
+    builds = built("reference_module", expected, case.reference_module)
+    builds += built("module", case.function, case.module)
+    body.lines += ["    with as_if_on_gpu():"] * bool(builds and case.asks_for_cuda) + builds
 
     def called(
         function: ImportedFunction, module: SeededModule | None, variable: str, given: Call
     ) -> list[Code]:
         """A function, wrapped as the test needs, and then its arguments."""
         instance = case.instance if variable == "module" else None
-        given = given if instance or module else by_keyword(given, function)
+        given = given if instance or module else by_keyword(given, definition_of(function))
         code: Code = names.of(function, "")
         arguments = body.arguments(given.args, given.kwargs)
         if instance:
@@ -292,12 +289,15 @@ def statements_of(case: GeneratedTest, names: FileNames, *, compares: bool = Tru
         body.add(call("ignored = near_ties", literal(case.rtol), *reference), indent)
         tolerances.append("ignored=ignored")
     body.add(call("actual = run" if compares else "run", *kernel), indent)
-    if reference and case.reference_dtypes:
-        body.add(call("assert_same_dtypes", "actual", call("run", *reference)), indent)
     if case.dtypes:
         body.add(BracketGroup("assert [y.dtype for y in actual] == [", list(map(_dtype, case.dtypes)), "]"))
     if reference:
         body.add(call("assert_close", "actual", "expected", *tolerances))
+        # This comes last, since the reference may write to an argument that holds the kernel's result.
+        if case.reference_dtypes:
+            body.lines += ["    with as_if_on_gpu():"] * case.asks_for_cuda
+            control = call("run", *reference)
+            body.add(call("assert_same_dtypes", "actual", control), 4 + 4 * case.asks_for_cuda)
     elif not isinstance(case.expected, ImportedFunction):
         body.lines += comment(_REGRESSION, 4)
         for statement in _regression(case.expected):

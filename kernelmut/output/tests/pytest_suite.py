@@ -22,6 +22,7 @@ from kernelmut.output.tests.pytest_probes import case_of
 from kernelmut.output.tests.pytest_regression import regression_values, related_values, require_as_measured
 from kernelmut.runtime.executor import Executor
 from kernelmut.spec.probes.stored import probe_from_recipe
+from kernelmut.support.words import count
 
 
 @dataclass(frozen=True)
@@ -175,8 +176,10 @@ def _cases(offers: Sequence[ProbeOffer], choice: Choice, environment: Environmen
 def _note(offer: ProbeOffer, at: int, probes: Sequence[int]) -> str:
     own, by_others = offer.caught_by([at]), offer.caught_by([other for other in probes if other != at])
     alone = [fault.mutant for fault in own if fault not in by_others]
-    note = f"Catches {len(own)} of the seeded faults"
-    if not alone or len(probes) == 1:
+    note = f"Catches {count(len(own), 'seeded fault')}"
+    if not alone:
         return f"{note}."
+    if len(alone) < len(own):
+        note += f", with {len(alone)} that no other test here does"
     place = f"{Path(offer.problem.file_of(alone[0])).name}:{alone[0].line}"
-    return f"{note}, and {len(alone)} that no other test here does, such as {alone[0].rule} at {place}."
+    return f"{note}{', such as' if len(own) > 1 else ':'} {alone[0].rule} at {place}."
