@@ -14,6 +14,7 @@ from kernelmut.output.tests.pytest_statements import tensor_statements
 from kernelmut.output.tests.worker import elements_of
 from kernelmut.runtime.jobs import WorkerConfig
 from kernelmut.worker import standalone
+from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.inputs import distinct_elements
 from kernelmut.worker.low_bit import is_code
 from kernelmut.worker.memory.arena import FILL_BYTES
@@ -104,7 +105,7 @@ def _model(
 
 def _plain(value: object) -> object:
     if isinstance(value, torch.dtype):
-        return Dtype(_name(value))
+        return Dtype(dtype_name(value))
     if isinstance(value, torch.Size):
         return tuple(value)
     if isinstance(value, torch.Tensor):
@@ -119,7 +120,7 @@ def _drawn(x: torch.Tensor, name: str, recipes: Sequence[Drawn], *, is_listed: b
     if x.is_complex():
         raise InputError("its input is complex")
     strides = None if x.is_contiguous() else x.stride()
-    form: dict[str, Any] = {"dtype": _name(x.dtype), "strides": strides, "name": name}
+    form: dict[str, Any] = {"dtype": dtype_name(x.dtype), "strides": strides, "name": name}
     shape, distinct = list(x.shape), distinct_elements(x).contiguous()
     if is_listed or distinct.numel() <= _ALWAYS_LISTED:
         return Drawn(shape, Given(elements_of(x)), **form)
@@ -150,7 +151,3 @@ def _are_same(a: torch.Tensor, b: torch.Tensor) -> bool:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
     return torch.equal(*(x.cpu().contiguous().flatten().view(torch.uint8) for x in (a, b)))
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

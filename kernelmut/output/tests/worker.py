@@ -8,6 +8,7 @@ from kernelmut.output.tests.pytest_cases import Sample, StoredOutput
 from kernelmut.output.tests.pytest_regression import ListingJob, SamplingJob
 from kernelmut.runtime.jobs import WorkerConfig
 from kernelmut.runtime.probe_jobs import Program
+from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.inputs import distinct_elements, draw_inputs
 from kernelmut.worker.launcher_calls import as_probed
 from kernelmut.worker.programs.loading import load
@@ -59,7 +60,7 @@ def sample_outputs(job: SamplingJob, config: WorkerConfig) -> Iterator[object]:
         if any(places) and all(map(set.isdisjoint, places, chosen)):
             output = next(at for at, own in enumerate(places) if own)
             chosen[output].add(max(places[output]))
-    yield [str(y.dtype).removeprefix("torch.") for y in original]
+    yield [dtype_name(y.dtype) for y in original]
     yield [
         StoredOutput(
             tuple(y.shape),
