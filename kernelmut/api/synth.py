@@ -130,8 +130,6 @@ def check_request(
     if out is not None and format == "pytest":
         from kernelmut.output.tests.pytest_file import require_writable
 
-        if out.suffix != ".py":
-            raise InputError(f"a test file is Python, so {out} must end in .py")
         require_writable(out)
     elif out is not None and out.exists() and not _holds_suite_or_nothing(out):
         raise InputError(f"{out} exists and is not a suite, so it is left as it is")

@@ -80,18 +80,7 @@ def replay(
 ) -> None:
     """Run a witness again. Exits with 1 if the mutant does not fail this time."""
     if script:
-        failure = cast(
-            "FailureReplay", api.replay(witness, device=device, kernelbench=kernelbench, script=script)
-        )
-        if not failure.script:
-            show(failure, json, [*failure_replay_view(failure), text("So no script was written.")])
-            raise typer.Exit(GATE_FAILED)
-        wrote = text(f"Wrote {script}, which exits with 1 until the bug is fixed.")
-        show(
-            failure,
-            json,
-            [*failure_replay_view(failure), wrote, next_step(shlex.join(["python", str(script)]))],
-        )
+        _replay_into_script(witness, script, device, kernelbench, as_json=json)
         return
     if replay_failure(witness, device, kernelbench, json):
         return
@@ -112,3 +101,17 @@ def _folder_with(mutant: str, *folders: Path) -> Path | None:
 
     found = next((folder for folder in folders if folder.is_dir() and holds(folder)), None)
     return found if found and not holds(None) else None
+
+
+def _replay_into_script(
+    witness: str, script: Path, device: str, kernelbench: Path | None, *, as_json: bool
+) -> None:
+    failure = cast(
+        "FailureReplay", api.replay(witness, device=device, kernelbench=kernelbench, script=script)
+    )
+    view = [*failure_replay_view(failure)]
+    if not failure.script:
+        show(failure, as_json, [*view, text("So no script was written.")])
+        raise typer.Exit(GATE_FAILED)
+    wrote = text(f"Wrote {script}, which exits with 1 until the bug is fixed.")
+    show(failure, as_json, [*view, wrote, next_step(shlex.join(["python", str(script)]))])

@@ -30,5 +30,10 @@ def confirmation_view(added: AddedTests) -> Iterator[RenderableType]:
     if added.not_killed:
         yield text(f"Not killed: {some_of(added.not_killed)}")
     if added.needing_gpu:
-        skipped = count(added.needing_gpu, "test")
-        yield text(f"Only a GPU runs {skipped}, since the interpreter rounds to bfloat16 and fp8 wrongly.")
+        yield gpu_only_view(added.needing_gpu)
+
+
+def gpu_only_view(tests: int) -> RenderableType:
+    """The line that says how many generated tests are skipped without a GPU."""
+    skipped = count(tests, "test")
+    return text(f"Only a GPU runs {skipped}, since the interpreter rounds to bfloat16 and fp8 wrongly.")

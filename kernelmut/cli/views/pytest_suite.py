@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
+from kernelmut.cli.views.added_tests import gpu_only_view
 from kernelmut.cli.views.layout import next_step, text
 from kernelmut.cli.views.suspected_bugs import suspicions_view
 from kernelmut.support.words import count, percent, some_of
@@ -24,9 +25,7 @@ def pytest_suite_view(suite: PytestSuite) -> Iterator[RenderableType]:
     if suite.helpers:
         yield text(f"They import {suite.helpers}, so commit that too.")
     if suite.needing_gpu:
-        yield text(
-            f"Without a GPU, {suite.needing_gpu} of them are skipped: the interpreter rounds fp8 wrongly."
-        )
+        yield gpu_only_view(suite.needing_gpu)
     yield text(f"From a matrix measured on {suite.device}")
     yield text(f"  Detection  {percent(suite.detection)} of {count(suite.scored, 'witnessed fault')}")
     held_out = f"{percent(suite.held_out_detection)} of {suite.held_out_scored:,}"

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from kernelmut.errors import IncompleteError, InputError
-from kernelmut.output.scripts.messages import DescribedInput, DescribeJob
+from kernelmut.output.scripts.messages import DescribedInput, DescribeInputJob
 from kernelmut.output.scripts.script_case import script_case
 from kernelmut.output.scripts.script_text import MARK, PASSED, Script
 from kernelmut.output.tests.generated_files import may_overwrite
@@ -49,7 +49,7 @@ def write_script(saved: SavedFailure, workers: CheckWorkers, path: Path) -> Fail
     if not (statistics or raises or saved.layer == Layer.SHAPE):
         raise _refusal(f"it takes kernelmut's own checks to see that {replay.message}")
     worst = replay.evidence.worst
-    job = DescribeJob(saved.step.probe, worst[0].output if worst else None, saved.step.memory)
+    job = DescribeInputJob(saved.step.probe, worst[0].output if worst else None, saved.step.memory)
     try:
         case, inlined = script_case(saved.request, saved.step, _described(saved, workers, job))
     except InputError as error:
@@ -99,7 +99,7 @@ def _beyond_a_script(step: CheckStep, layer: Layer) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _described(saved: SavedFailure, workers: CheckWorkers, job: DescribeJob) -> DescribedInput:
+def _described(saved: SavedFailure, workers: CheckWorkers, job: DescribeInputJob) -> DescribedInput:
     with CheckSession(workers, saved.request) as session:
         session.open()
         answer = session.ask(job)

@@ -11,8 +11,8 @@ from kernelmut.spec.probes.recipe import Probe
 
 
 @dataclass(frozen=True)
-class DescribeJob(Job):
-    """Asks a worker that has loaded a check for a probe's `DescribedInput`, or why there can be none."""
+class DescribeInputJob(Job):
+    """A job for a worker that has loaded a check. The answer is a `DescribedInput`, or why there is none."""
 
     handler = "kernelmut.output.scripts.worker:describe"
     probe: Probe

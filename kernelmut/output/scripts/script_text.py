@@ -10,7 +10,8 @@ from typing import NamedTuple
 from kernelmut.output.tests.helper_source import helpers, module_text, names_in, used_by
 from kernelmut.output.tests.pytest_cases import GeneratedTest
 from kernelmut.output.tests.pytest_imports import path_lines, roots_to_add
-from kernelmut.output.tests.pytest_statements import FileNames, comment, statements_of
+from kernelmut.output.tests.pytest_statements import comment, statements_of
+from kernelmut.output.tests.pytest_values import FileNames
 from kernelmut.support import syntax
 from kernelmut.support.python_text import WIDTH
 

@@ -1,4 +1,4 @@
-"""The handler of `DescribeJob`, which describes a failing probe's tensors as a script can make them."""
+"""The handler of `DescribeInputJob`, which describes a failing probe's tensors as a script can make them."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from kernelmut.errors import InputError
-from kernelmut.output.scripts.messages import DescribedInput, DescribeJob, ModelCall
+from kernelmut.output.scripts.messages import DescribedInput, DescribeInputJob, ModelCall
 from kernelmut.output.tests.pytest_cases import Call, Drawn, Dtype, Encoded, Given, OwnWeight
 from kernelmut.output.tests.pytest_probes import drawn_tensors
-from kernelmut.output.tests.pytest_statements import tensor_statements
+from kernelmut.output.tests.pytest_values import tensor_statements
 from kernelmut.output.tests.worker import elements_of
 from kernelmut.runtime.jobs import WorkerConfig
 from kernelmut.worker import standalone
@@ -26,10 +26,13 @@ from kernelmut.workflows.check.worker.model_calls import ResizedProblem
 from kernelmut.workflows.check.worker.model_task import ModelTask
 from kernelmut.workflows.check.worker.task import TaskCase
 
-_ALWAYS_LISTED, _MOST_LISTED, _MOST_ENCODED_BYTES = 24, 128, 2**17
+_ALWAYS_LISTED = 24
+"""A tensor of up to this many elements is listed, even if a seeded draw gives it."""
+_MOST_LISTED_FLOATS, _MOST_LISTED_INTEGERS = 128, 512
+_MOST_ENCODED_BYTES = 2**17
 
 
-def describe(job: DescribeJob, config: WorkerConfig) -> Iterator[DescribedInput | InputError]:
+def describe(job: DescribeInputJob, config: WorkerConfig) -> Iterator[DescribedInput | InputError]:
     """Describe a probe's input. An `InputError` says why no script can make it."""
     loaded = service.service_of(config).loaded
     assert loaded is not None
@@ -39,7 +42,7 @@ def describe(job: DescribeJob, config: WorkerConfig) -> Iterator[DescribedInput 
         yield error
 
 
-def _described(job: DescribeJob, loaded: LoadedCheck) -> DescribedInput:
+def _described(job: DescribeInputJob, loaded: LoadedCheck) -> DescribedInput:
     task, probe = loaded.task, job.probe
     if task.is_random:
         raise InputError("the reference draws random numbers")
@@ -129,7 +132,7 @@ def _drawn(x: torch.Tensor, name: str, recipes: Sequence[Drawn], *, is_listed: b
     for guess in [Drawn(shape, float(distinct.flatten()[0]), **form), *alike]:
         if _are_same(_made(guess), x):
             return guess
-    if distinct.numel() <= _MOST_LISTED * (1 if x.is_floating_point() else 4):
+    if distinct.numel() <= (_MOST_LISTED_FLOATS if x.is_floating_point() else _MOST_LISTED_INTEGERS):
         return Drawn(shape, Given(elements_of(x)), **form)
     if distinct.nbytes <= _MOST_ENCODED_BYTES:
         return Drawn(shape, Encoded(distinct.flatten().cpu().view(torch.uint8).numpy().tobytes()), **form)

@@ -9,7 +9,8 @@ from kernelmut.output.tests.helper_file import helper_path, helper_text
 from kernelmut.output.tests.helper_source import helpers, names_in
 from kernelmut.output.tests.pytest_cases import GeneratedTest, ImportedFunction
 from kernelmut.output.tests.pytest_imports import from_import, path_lines, roots_to_add, searched_by_pytest
-from kernelmut.output.tests.pytest_statements import FileNames, comment, statements_of
+from kernelmut.output.tests.pytest_statements import comment, statements_of
+from kernelmut.output.tests.pytest_values import FileNames
 from kernelmut.support.files import write_atomically
 from kernelmut.support.python_text import fresh_name
 
@@ -30,10 +31,12 @@ def write_tests(path: Path, cases: Sequence[GeneratedTest], header: Sequence[str
 
 
 def require_writable(path: Path) -> None:
-    """Raise if the path holds a file that kernelmut did not write.
+    """Raise if the path is no Python file's, or holds a file that kernelmut did not write.
 
     Call this before long work to fail early.
     """
+    if path.suffix != ".py":
+        raise InputError(f"a test file is Python, so {path} must end in .py")
     if path == helper_path(path.parent):
         raise InputError(f"{path} is the name of the tests' helper file, so choose another")
     if not may_overwrite(path, MARK):

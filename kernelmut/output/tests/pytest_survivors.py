@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from kernelmut.errors import InputError
 from kernelmut.mutation.catalogue import fault_rules
@@ -72,8 +72,6 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
 
     The tests are then run on the original code and on those survivors.
     """
-    if out.suffix != ".py":
-        raise InputError(f"a test file is Python, so {out} must end in .py")
     require_writable(out)
     audit, stored = read_audit(folder / RESULT_FILE), WITNESS_FORMAT.read(folder / WITNESS_FILE)
     try:
@@ -202,7 +200,7 @@ def _case(
             for at in written
         ],
         dtypes=[output["dtype"] for output in outputs],
-        has_near_ties=part == "values" and bool(gate.get("near_ties")),
+        has_near_ties=part == "values" and gate.get("near_ties", False),
         config=0 if gate["tuned"] else None,
         needs_gpu=any("float8" in output["dtype"] for output in outputs)
         or any(each.get("dtype") == "bfloat16" for each in arguments),
@@ -229,8 +227,9 @@ def _root(file: Path, module: str) -> Path:
 
 def _value(argument: Argument) -> Any:
     if "shape" not in argument:
-        if constant := cast("list[str] | None", argument.get("constant")):
-            return ImportedFunction(constant[0], constant[1])
+        if "constant" in argument:
+            module, name = argument["constant"]
+            return ImportedFunction(module, name)
         if "items" in argument:
             return list(argument["items"]) if argument.get("is_list") else tuple(argument["items"])
         if argument.get("device"):

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from kernelmut.spec.targets.lowered_model import FOLLOWERS, CallSite, Footprint, Signature
+from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.lowering.tape import Tape, TapeStep
 
 _OPERATORS = {
@@ -116,5 +117,5 @@ def footprint_of(tape: Tape, arguments: int, inputs: int) -> Footprint:
 def signature_of(tape: Tape, step: TapeStep) -> Signature:
     """The layouts and options of one kernel call."""
     tensors = (tape.layouts[slot] for slot in step.reads)
-    layouts = tuple((tuple(x.shape), x.stride(), str(x.dtype).removeprefix("torch.")) for x in tensors)
+    layouts = tuple((tuple(x.shape), x.stride(), dtype_name(x.dtype)) for x in tensors)
     return Signature(layouts, tuple(step.kwargs.items()))
