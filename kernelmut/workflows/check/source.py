@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelmut.errors import InputError
-from kernelmut.spec.targets.project_code import EntryPoint, ProjectCode, import_root
+from kernelmut.spec.targets.project_code import EntryPoint, import_root
 from kernelmut.support import syntax
-from kernelmut.workflows.check.messages import Candidate
 
 
 class SourceTraits(NamedTuple):
@@ -33,14 +32,6 @@ def traits_of(path: Path) -> SourceTraits:
         "triton" in imported,
         any(name.startswith(("atomic_", "debug_barrier")) for name in {*attributes, *imported}),
     )
-
-
-def nodes_in_use(candidate: Candidate) -> list[ast.AST]:
-    """The syntax of the definitions that a candidate uses, in any file of its project."""
-    with contextlib.suppress(InputError):
-        function = f"{candidate.path}:{candidate.function or 'ModelNew'}"
-        return list(ProjectCode.of(function, "", Path()).launcher_nodes)
-    return []
 
 
 def place_in_package(path: Path) -> tuple[Path, str] | None:

@@ -12,7 +12,7 @@ import torch
 
 from kernelmut.worker.failures import describe_error
 from kernelmut.worker.oracle.arithmetic import operator_name
-from kernelmut.worker.tensor_descriptors import has_unaligned_rows
+from kernelmut.worker.tensor_descriptors import describes_unaligned_rows
 from kernelmut.worker.torch_compat.cuda import stall_stream
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, has_kernel, without_any_mode
 from kernelmut.worker.torch_compat.tf32 import set_tf32
@@ -74,7 +74,7 @@ class LaunchLog(LaunchObserver):
         """The pinned config of each kernel that has several, by the kernel's name."""
         self._has_tuners = False
         self.has_unaligned_rows = False
-        """Whether a kernel was given rows that a TMA descriptor cannot address."""
+        """Whether a kernel made a TMA descriptor of rows that it cannot address."""
         self.narrowing = Narrowing()
         self.ignored_tf32 = self.has_backward = self.wants_binary = False
         self.interpreter_error: str | None = None
@@ -125,7 +125,7 @@ class LaunchLog(LaunchObserver):
         return BFLOAT16 in self.narrowing.computed
 
     def on_call(self, call: KernelCall) -> Any:
-        self.has_unaligned_rows |= has_unaligned_rows(call.tensors)
+        self.has_unaligned_rows |= describes_unaligned_rows(call)
         if call.is_interpreted:
             return self._interpret(call)
         if self.compiles_only:

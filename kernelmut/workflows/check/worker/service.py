@@ -10,6 +10,7 @@ import torch
 from kernelmut.errors import BaselineError, InputError
 from kernelmut.runtime.exits import Phase
 from kernelmut.runtime.jobs import WorkerConfig
+from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.model_files import ModelFile
 from kernelmut.spec.targets.target import Target
@@ -24,7 +25,7 @@ from kernelmut.worker.failures import (
 )
 from kernelmut.worker.memory import budget
 from kernelmut.worker.programs.user_calls import call_as_declared
-from kernelmut.worker.tensor_descriptors import UNALIGNED_ROWS, mentions_descriptors
+from kernelmut.worker.tensor_descriptors import UNALIGNED_ROWS
 from kernelmut.worker.torch_compat.settings import process_settings
 from kernelmut.worker.torch_compat.tf32 import set_tf32
 from kernelmut.workflows.check.messages import (
@@ -41,7 +42,6 @@ from kernelmut.workflows.check.messages import (
     VariationsJob,
 )
 from kernelmut.workflows.check.results import Layer
-from kernelmut.workflows.check.source import nodes_in_use
 from kernelmut.workflows.check.worker.cache import SizedLruCache
 from kernelmut.workflows.check.worker.candidate_call import CallFailed
 from kernelmut.workflows.check.worker.driver_launches import is_counting_launches
@@ -177,7 +177,7 @@ class CheckService:
             report = StepReport(StepStatus.UNJUDGED, str(error))
         except (Exception, SystemExit, CallTimedOut) as error:
             report = self._ending(error, trial.caller.phase, trial.launch_log, self.loaded.request)
-        if report.failed and trial.launch_log.has_unaligned_rows and self._uses_descriptors():
+        if report.failed and trial.launch_log.has_unaligned_rows and not self._has_official_rows(step.probe):
             is_tainted = report.worker_tainted or trial.caller.guards != Guards.ARENA
             report = StepReport(StepStatus.REFUSED, UNALIGNED_ROWS, worker_tainted=is_tainted)
         if step.compiles_only and (trial.caller.returned or trial.caller.phase == Phase.CANDIDATE):
@@ -196,9 +196,12 @@ class CheckService:
         worker_tainted = report.worker_tainted or (report.failed and report.guards != Guards.ARENA)
         yield dataclasses.replace(report, worker_tainted=worker_tainted)
 
-    def _uses_descriptors(self) -> bool:
+    def _has_official_rows(self, probe: Probe) -> bool:
+        """Whether a probe's tensors are laid out as the problem's own, which the candidate must take."""
         assert self.loaded is not None
-        return mentions_descriptors(nodes_in_use(self.loaded.request.candidate))
+        official = self.loaded.task.target.problem.official.get("current")
+        is_plain = (probe.layout, probe.dtype) == ("dense", "float32") and not self.loaded.request.resized
+        return is_plain and official is not None and dict(probe.sizes) == dict(official.sizes)
 
     def _ending(
         self, error: BaseException, phase: Phase, launch_log: LaunchLog, request: CheckRequest

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from kernelmut.worker.tensor_descriptors import has_unaligned_rows
+from kernelmut.worker.tensor_descriptors import describes_unaligned_rows
 from kernelmut.worker.triton_backend.launches import KernelCall, LaunchObserver, observing
 
 
@@ -38,7 +38,7 @@ class _Recorder(LaunchObserver):
                 tuple(map(int, call.grid())),
                 constants,
                 self._configs,
-                has_unaligned_rows(values.values()),
+                describes_unaligned_rows(call),
             )
         )
         self._configs = 0
