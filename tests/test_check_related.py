@@ -68,6 +68,13 @@ def test_inputs_that_are_built_to_suit_the_lengths_keep_them(verdict_of):
     assert (result.verdict, "held-fixed" in kinds(result)) == ("pass", True), result
 
 
+def test_sequences_that_are_joined_with_cat_vary_unless_one_is_padding(verdict_of):
+    inputs = "torch.cat([torch.randn(9, 3), torch.{}(21, 3)]), torch.tensor([0, 9, 30])"
+    short = POOL.format("max(j - i, 2)")
+    assert verdict_of("x, cu_seqlens", inputs.format("randn"), MEAN, short).verdict == "fail"
+    assert verdict_of("x, cu_seqlens", inputs.format("zeros"), MEAN, short, probes=4).verdict == "pass"
+
+
 def test_pages_are_shuffled_and_lengths_fill_them(verdict_of):
     paged = (
         "q, cache, block_table, context_lens",

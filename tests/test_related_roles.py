@@ -116,9 +116,60 @@ def test_routing_permutations_and_labels():
         VARLEN | {"mask": torch.ones(3, 40, dtype=torch.bool)},
         PAGED | {"slot_mapping": ints(177, 115, 33)},
         {"x": torch.ones(61, 8), "cu_seqlens": CU},
+        {"x": torch.ones(96, 8), "offs": ints(32, 48, 96)},
+        {"x": torch.ones(70, 8), "start_loc": ints(0, 20, 40), "seq_lens": ints(5, 20, 9)},
+        PAGED | {"total_tokens": 70},
         {"x": torch.ones(8, 8), "position_ids": torch.arange(8)},
         {"x": torch.ones(6, 9), "perm": ints(3, 1, 0, 5, 4, 2), "inverse": ints(2, 1, 5, 0, 4, 3)},
     ],
 )
 def test_a_call_with_any_integer_in_doubt_has_no_roles(example):
     assert recognise(example) == {}
+
+
+def test_starts_without_the_total_and_ends_without_the_zero():
+    for name, given in (("b_start_loc", ints(0, 5, 45)), ("cu_tokens", ints(5, 45, 60))):
+        seen = set()
+        for call in draws({"x": torch.ones(60, 8), name: given}, x=(33, 8)):
+            edges = [*call[name].tolist(), 33] if name == "b_start_loc" else [0, *call[name].tolist()]
+            assert (edges[0], edges[-1]) == (0, 33) and edges == sorted(set(edges))
+            seen.add(tuple(edges))
+        assert len(seen) > 5
+
+
+def test_starts_whose_last_equals_an_axis_are_not_taken_for_offsets():
+    example = {"x": torch.ones(60, 32), "b_start_loc": ints(0, 5, 32), "b_seq_len": ints(5, 27, 28)}
+    assert kinds(recognise(example)) == {"b_seq_len": "counts", "b_start_loc": "starts"}
+
+
+def test_a_page_list_stays_inside_its_pool_and_its_offsets_end_with_it():
+    example = {"pool": torch.ones(70, 8), "kv_indptr": CU, "kv_indices": torch.arange(60).flip(0)}
+    for call in draws(example, adds_empty=True, pool=(41, 8)):
+        pages = call["kv_indices"]
+        assert call["kv_indptr"][-1] == len(pages) == len(pages.unique()) and pages.max() < 41
+        assert call["kv_indptr"].diff().min() > 0
+
+
+def test_a_token_table_with_requests_and_a_cached_prefix():
+    example = {
+        "q": torch.ones(14, 2, 8),
+        "k": torch.ones(110, 2, 8),
+        "req_to_tokens": torch.arange(100).view(5, 20),
+        "b_req_idx": ints(4, 0, 2),
+        "b_start_loc": ints(0, 3, 10),
+        "b_seq_len": ints(9, 7, 15),
+        "b_prompt_cache_len": ints(6, 0, 11),
+    }
+    assert kinds(recognise(example))["b_prompt_cache_len"] == "prefix"
+    for call in draws(example, q=(25, 2, 8), k=(130, 2, 8)):
+        new = call["b_seq_len"] - call["b_prompt_cache_len"]
+        assert new.sum() == 25 and (new.cumsum(0) - new).equal(call["b_start_loc"].long())
+        assert call["b_prompt_cache_len"].min() >= 0 and call["b_seq_len"].max() <= 20
+        assert len(call["b_req_idx"].unique()) == 3 and call["b_req_idx"].max() < 5
+
+
+def test_queries_with_starts_stay_packed_beside_a_page_table():
+    example = PAGED | {"q": torch.ones(14, 2, 8), "q_start_loc": ints(0, 9, 11), "q_lens": ints(9, 2, 3)}
+    for call in draws(example, q=(30, 2, 8)):
+        assert call["q_lens"].sum() == 30 and (call["context_lens"] >= call["q_lens"]).all()
+        assert call["context_lens"].max() <= 64

@@ -5,29 +5,33 @@ every such tensor has one, and only in combinations that are known to be indepen
 must keep the values that it was given.
 """
 
+import itertools
 import re
 from collections.abc import Collection, Iterator
 
 import torch
 
-from kernelmut.substrate.tensors import SEGMENT_DOMAINS
 from kernelmut.worker.low_bit import is_code
 from kernelmut.worker.related.drawing import Relation
-from kernelmut.worker.related.roles import DERIVATIONS, Arguments, Derived, Extent, Role, Roles, segments_of
+from kernelmut.worker.related.names import NAMES, is_named
+from kernelmut.worker.related.roles import (
+    DERIVATIONS,
+    PACKED,
+    SEGMENTS,
+    Arguments,
+    Derived,
+    Extent,
+    Role,
+    Roles,
+    segments_of,
+)
 
 _INDEX_TYPES = (torch.int16, torch.int32, torch.int64)
-_NAMES = {
-    "offsets": r"(^|_)cu(m|_|$)|offs|indptr|start_?loc|(row|seq)_?ptr|bounds",
-    "counts": r"len|size|count|split|_per_",
-    "lengths": r"len(s|gths?)?(_|$)|seqused",
-    "page table": r"(block|page)_?(tables?|ids|idx|indices)|^tables?$",
-    "slots": r"slot|(cache|kv|state|dest)_?(loc|ind|idx|ids)",
-    "permutation": r"perm|order",
-    "routing": r"top_?k|expert|rout",
-    "labels": r"label|target|(input|token)_?ids",
-}
 _LEAST_TELLING = 6
 """With fewer entries, integers may be sorted or form a permutation by chance."""
+_ALIGNMENT = 16
+"""If all segments are multiples of this, the kernel may rely on that."""
+_TABLES = ("page table", "token table")
 
 
 def may_point(x: object) -> bool:
@@ -47,8 +51,8 @@ def recognise(
     return _Call(arguments, constant, free, writes).roles()
 
 
-def _is_named(name: str, kind: str) -> bool:
-    return bool(re.search(_NAMES[kind], name.lower()))
+def _rises(x: torch.Tensor) -> bool:
+    return x.dim() == 1 and len(x) > 1 and bool(x.diff().min() >= 0)
 
 
 class _Call:
@@ -67,8 +71,9 @@ class _Call:
         self._found: dict[str, Role | Derived] = {}
 
     def roles(self) -> Roles:
-        finders = (self._offsets, self._counts, self._page_table, self._lengths, self._indices)
-        for find in finders:
+        packed = (self._page_list, self._offsets, self._counts, self._starts, self._ends)
+        tables = (self._token_table, self._requests, self._page_table)
+        for find in (*packed, *tables, self._lengths, self._indices):
             # Shorter segments come first, since keys are drawn to cover their queries.
             for name, x in sorted(self._integers.items(), key=lambda each: int(each[1].max())):
                 if name not in self._found and (role := find(name, x)):
@@ -98,47 +103,90 @@ class _Call:
         )
         return (*axes, *numbers)
 
+    def _segments(self, name: str, role: Role) -> torch.Tensor:
+        return segments_of(self._integers[name], role.kind, role.relation.bound)
+
+    def _vectors(self, like: torch.Tensor) -> list[torch.Tensor]:
+        """The other integer tensors of this shape."""
+        return [x for x in self._integers.values() if x is not like and x.shape == like.shape]
+
+    def _lengths_behind(self, starts: torch.Tensor) -> torch.Tensor | None:
+        """The lengths that give these starts: another argument, or the difference of two."""
+        given = self._vectors(starts)
+        candidates = [*given, *(a - b for a, b in itertools.permutations(given, 2))]
+        return next((x for x in candidates if x.min() >= 0 and starts.equal(DERIVATIONS["starts"](x))), None)
+
     def _offsets(self, name: str, x: torch.Tensor) -> Role | None:
-        if x.dim() != 1 or len(x) < 2 or x[0] != 0 or x.diff().min() < 0:
+        if not _rises(x) or x[0] != 0 or self._lengths_behind(x) is not None:
             return None
         is_telling = len(x) > 2 and x.diff().max() > 1 and not self._has_another_name(name)
-        return self._packed("offsets", x) if is_telling or _is_named(name, "offsets") else None
+        return self._packed("offsets", x) if is_telling or is_named(name, "offsets") else None
 
     def _has_another_name(self, name: str) -> bool:
-        return any(_is_named(name, kind) for kind in _NAMES if kind not in SEGMENT_DOMAINS)
+        return any(is_named(name, kind) for kind in NAMES if kind not in SEGMENTS)
 
     def _counts(self, name: str, x: torch.Tensor) -> Role | None:
-        is_candidate = x.dim() == 1 and len(x) > 1 and x.min() >= 0 and _is_named(name, "counts")
-        is_of_pages = any(_is_named(other, "page table") for other in self._integers)
-        return self._packed("counts", x) if is_candidate and not is_of_pages else None
+        is_candidate = x.dim() == 1 and len(x) > 1 and x.min() >= 0 and is_named(name, "counts")
+        if not is_candidate or self._is_a_prefix(x):
+            return None
+        # Beside a table, lengths divide an axis only if the call also says where each segment starts.
+        has_table = any(is_named(other, kind) for other in self._integers for kind in _TABLES)
+        has_starts = any(DERIVATIONS["starts"](x).equal(other) for other in self._vectors(x))
+        return self._packed("counts", x) if has_starts or not has_table else None
 
-    def _packed(self, domain: str, x: torch.Tensor) -> Role | None:
-        total = int(segments_of(x, domain).sum())
-        over = self._equal_to(total)
+    def _starts(self, name: str, x: torch.Tensor) -> Role | None:
+        if not (_rises(x) and x[0] == 0 and is_named(name, "starts")):
+            return None
+        if (lengths := self._lengths_behind(x)) is not None:
+            is_given = any(map(lengths.equal, self._vectors(x)))
+            return None if is_given else self._packed("starts", x, int(lengths.sum()))
+        totals = {size for _, axis, size in self._axes() if not axis and size > x[-1]}
+        is_sure = len(totals) == len(self._integers) == 1 and (x % _ALIGNMENT).any()
+        return self._packed("starts", x, totals.pop()) if is_sure else None
+
+    def _ends(self, name: str, x: torch.Tensor) -> Role | None:
+        is_sure = _rises(x) and x[0] > 0 and is_named(name, "ends") and (x % _ALIGNMENT).any()
+        return self._packed("ends", x) if is_sure else None
+
+    def _packed(self, domain: str, x: torch.Tensor, total: int = 0) -> Role | None:
+        total = int(segments_of(x, domain, total).sum())
+        lists = (name for name in self._kinds("page list") if len(self._integers[name]) == total)
+        over = (*self._equal_to(total), *(Extent(((name, 0),)) for name in lists))
         if not any(axis is not None for each in over for _, axis in each.factors):
             return None
         return self._of_segments(domain, x, over)
 
     def _of_segments(self, domain: str, x: torch.Tensor, over: tuple[Extent, ...]) -> Role:
-        segments = segments_of(x, domain)
+        bound = min(each.at(self._arguments) for each in over)
+        segments = segments_of(x, domain, bound)
         limits = (
             limit
             for name, limit in self._numbers.items()
             if not self._is_longest(name, segments)
             and (limit == segments.max() or ("max" in name.lower() and limit > segments.max()))
         )
-        bound = min(each.at(self._arguments) for each in over)
-        relation = Relation(domain, bound, least=min(1, int(segments.min())))
+        drawn_as = "counts" if domain in ("starts", "ends") else domain
+        relation = Relation(drawn_as, bound, least=min(1, int(segments.min())))
         return Role(domain, relation, over, (), min(limits, default=None))
 
     def _is_longest(self, name: str, segments: torch.Tensor) -> bool:
-        is_named = name in self._replaceable and "max" in name.lower()
-        return is_named and self._numbers[name] == int(segments.max())
+        is_maximum = name in self._replaceable and "max" in name.lower()
+        return is_maximum and self._numbers[name] == int(segments.max())
+
+    def _is_a_prefix(self, x: torch.Tensor) -> bool:
+        """Whether these lengths and the packed segments add up to another argument, as a prefix does."""
+        packed = (self._segments(name, role) for name, role in self._kinds(*PACKED).items())
+        return any(len(new) == len(x) and any(map((x + new).equal, self._vectors(x))) for new in packed)
 
     def _lengths(self, name: str, x: torch.Tensor) -> Role | None:
-        if x.dim() != 1 or x.min() < 0 or not _is_named(name, "lengths"):
+        if x.dim() != 1 or x.min() < 0 or not is_named(name, "lengths") or self._is_a_prefix(x):
             return None
-        if tables := self._kinds("page table"):
+        totals = (number for key, number in self._numbers.items() if re.search("total|num_tok", key.lower()))
+        if self._kinds("page list") or int(x.sum()) in totals:
+            return None
+        if tables := self._kinds("token table"):
+            over = [Extent(((table, 1),)) for table in tables]
+        elif tables := self._kinds("page table"):
             # A sequence's capacity is the table's width times the page size, which is some axis of the cache.
             table, role = next(iter(tables.items()))
             caches = {each.factors[0][0] for each in role.over}
@@ -155,10 +203,38 @@ class _Call:
             over = [each._replace(step=longest - each.at(self._arguments)) for each in over]
         return self._of_segments("lengths", x, tuple(over)) if over else None
 
-    def _page_table(self, name: str, x: torch.Tensor) -> Role | None:
-        if x.dim() != 2 or not _is_named(name, "page table") or x.min() < -1:
+    def _page_list(self, name: str, x: torch.Tensor) -> Role | None:
+        """The pages of all sequences in a row, which offsets divide as in a CSR matrix."""
+        offsets = (other for key, other in self._integers.items() if is_named(key, "offsets"))
+        is_divided = any(_rises(other) and other[0] == 0 and other[-1] == x.numel() for other in offsets)
+        is_list = x.dim() == 1 and is_divided and is_named(name, "page list")
+        return self._into_pool("page list", x) if is_list else None
+
+    def _token_table(self, name: str, x: torch.Tensor) -> Role | None:
+        """For each request, the row of the cache that holds each of its tokens."""
+        return self._into_pool("token table", x) if x.dim() == 2 and is_named(name, "token table") else None
+
+    def _into_pool(self, kind: str, x: torch.Tensor) -> Role | None:
+        """Indices into the first axis of a cache, which is among the tensors that are long enough."""
+        pools = [(n, 0) for n, axis, size in self._axes() if axis == 0 and size > x.max()]
+        over = tuple(Extent((axis,)) for axis in pools if self._tensors[axis[0]].dim() > 1)
+        # With a page size, the kernel may rely on the tokens of a page being neighbours.
+        has_pages = any("page" in name.lower() and size > 1 for name, size in self._numbers.items())
+        return None if has_pages or x.min() < 0 else self._pages(kind, x, over)
+
+    def _requests(self, name: str, x: torch.Tensor) -> Role | None:
+        """The row of the token table that each sequence uses."""
+        table = next(iter(self._kinds("token table")), None)
+        if not (table and x.dim() == 1 and is_named(name, "requests") and len(x.unique()) == len(x)):
             return None
-        packed = {e.factors[0][0] for role in self._kinds("offsets").values() for e in role.over}
+        relation = Relation("index", len(self._integers[table]), distinct="all")
+        is_inside = x.min() >= 0 and x.max() < relation.bound
+        return Role("requests", relation, (Extent(((table, 0),)),), ()) if is_inside else None
+
+    def _page_table(self, name: str, x: torch.Tensor) -> Role | None:
+        if x.dim() != 2 or not is_named(name, "page table") or x.min() < -1:
+            return None
+        packed = {e.factors[0][0] for role in self._kinds(*PACKED).values() for e in role.over}
         # A cache's pages lie along its first axis, or its second if the first stacks keys and values.
         caches = {
             other: axis
@@ -166,16 +242,16 @@ class _Call:
             if axis < 2 and self._tensors[other].dim() > axis + 2 and size > x.max() and other not in packed
         }
         likely = [other for other in caches if len(self._tensors[other]) != len(x)] or caches
-        over = tuple(Extent(((other, caches[other]),)) for other in likely)
+        return self._pages("page table", x, tuple(Extent(((other, caches[other]),)) for other in likely))
+
+    def _pages(self, kind: str, x: torch.Tensor, over: tuple[Extent, ...]) -> Role | None:
         if not over:
             return None
         bound = min(each.at(self._arguments) for each in over)
         # Sequences that are only read may share pages, as they do with a cached prefix.
         distinct = "all" if self._writes or len(x.unique()) == x.numel() else None
         is_possible = not distinct or x.numel() <= bound
-        return (
-            Role("page table", Relation("index", bound, distinct=distinct), over, ()) if is_possible else None
-        )
+        return Role(kind, Relation("index", bound, distinct=distinct), over, ()) if is_possible else None
 
     def _indices(self, name: str, x: torch.Tensor) -> Role | None:
         negatives, used = x[x < 0].unique(), x[x >= 0]
@@ -185,15 +261,13 @@ class _Call:
         is_distinct = len(used.unique()) == len(used)
         singles = [Extent(((other, axis),)) for other, axis, size in self._axes() if size >= needed]
         most: int | None = needed
-        if is_distinct and _is_named(name, "slots") and (over := self._caches(needed)):
+        if is_distinct and is_named(name, "slots") and (over := self._caches(needed)):
             kind, distinct, most = "slots", "all", None
         elif self._is_permutation(name, x):
             return Role("permutation", Relation("index", needed, distinct="row"), self._equal_to(needed), ())
-        elif (
-            x.dim() == 2 and _is_named(name, "routing") and x.sort().values.diff().all() and sentinel is None
-        ):
+        elif x.dim() == 2 and is_named(name, "routing") and x.sort().values.diff().all() and sentinel is None:
             kind, distinct, over = "routing", "row", self._experts(singles, x)
-        elif _is_named(name, "labels") and x.min() != x.max():
+        elif is_named(name, "labels") and x.min() != x.max():
             kind, distinct, over = "labels", None, singles
         else:
             return None
@@ -222,19 +296,23 @@ class _Call:
         rising = torch.arange(x.shape[-1], device="cpu")
         is_telling = len(rising) >= _LEAST_TELLING and bool((x != rising).any())
         has_each_once = bool((x.sort().values == rising).all())
-        return has_each_once and (is_telling or _is_named(name, "permutation"))
+        return has_each_once and (is_telling or is_named(name, "permutation"))
 
     def _derive_from(self, source: str, role: Role) -> None:
         """Record the arguments that copy this tensor, or are computed from its segments."""
         own = self._integers[source]
-        copies = (name for name, x in self._integers.items() if name not in self._found and x.equal(own))
+        copies = (name for name, x in self._integers.items() if self._is_open(name) and x.equal(own))
         self._found |= dict.fromkeys(list(copies), Derived(source, "same"))
-        if role.kind not in SEGMENT_DOMAINS:
+        if role.kind not in SEGMENTS:
             return
-        segments = segments_of(own, role.kind)
+        segments = self._segments(source, role)
+        derived = {how: derive(segments) for how, derive in DERIVATIONS.items()}
+        for other, packed in self._kinds(*PACKED).items():
+            if other != source and len(new := self._segments(other, packed)) == len(segments):
+                derived["prefix"] = segments - new
         for name, x in self._integers.items():
-            for how, derive in DERIVATIONS.items():
-                if name not in self._found and x.equal(derive(segments)):
+            for how, expected in derived.items():
+                if self._is_open(name) and x.equal(expected) and x.min() >= 0:
                     self._found[name] = Derived(source, how)
         for name in (name for name in self._numbers if self._is_longest(name, segments)):
             if name in self._found:
@@ -242,6 +320,10 @@ class _Call:
                 self._limit_by(name, source)
             else:
                 self._found[name] = Derived(source, "longest")
+
+    def _is_open(self, name: str) -> bool:
+        """Whether a tensor may yet be derived. Requests 0, 1, 2 may equal starts by chance."""
+        return name not in self._found and not is_named(name, "requests")
 
     def _limit_by(self, number: str, source: str) -> None:
         for name in (self._found.pop(number)[0], source):
@@ -251,22 +333,22 @@ class _Call:
 
     def _are_independent(self) -> bool:
         """Whether the roles form a combination whose members can be drawn one after another."""
-        counts = {
-            len(segments_of(self._integers[name], r.kind))
-            for name, r in self._kinds(*SEGMENT_DOMAINS).items()
-        }
-        others = self._kinds("page table", "slots", "permutation", "routing")
-        if len(self._kinds(*SEGMENT_DOMAINS)) > 2 or len(counts) > 1 or len(others) > 1:
+        counts = {len(self._segments(name, role)) for name, role in self._kinds(*SEGMENTS).items()}
+        others = self._kinds(*_TABLES, "page list", "slots", "permutation", "routing")
+        if len(self._kinds(*SEGMENTS)) > 2 or len(counts) > 1 or len(others) > 1:
             return False
-        for name, role in others.items():
-            is_per_sequence = role.kind in ("page table", "slots") and counts == {len(self._integers[name])}
-            if counts and not is_per_sequence:
+        if self._kinds("page table") and counts and not self._kinds("lengths"):
+            # Nothing would keep a segment within its pages.
+            return False
+        for name, role in (self._kinds("requests") or others).items():
+            has_rows = role.kind in (*_TABLES, "requests", "slots") and counts == {len(self._integers[name])}
+            if counts and not (has_rows or role.kind == "page list"):
                 return False
         return True
 
     def _has_a_mask(self) -> bool:
         """Whether another tensor may repeat what lengths or offsets say, as a padding mask does."""
-        if not self._kinds(*SEGMENT_DOMAINS):
+        if not self._kinds(*SEGMENTS):
             return False
         others = (self._tensors[name] for name in self._replaceable if name in self._tensors)
         return any(
@@ -278,19 +360,29 @@ class _Call:
     def _with_shapes(self) -> dict[str, Role | Derived]:
         """The roles, with the sizes that each one's axes must equal."""
         found = dict(self._found)
-        first = next(iter(self._kinds(*SEGMENT_DOMAINS, "page table")), None)
-        for name, role in self._kinds(*_NAMES).items():
+        per_sequence = (
+            *SEGMENTS,
+            "page table",
+            "slots",
+            "requests" if self._kinds("requests") else "token table",
+        )
+        first = next(
+            (name for name, role in self._kinds(*per_sequence).items() if role.kind != "slots"), None
+        )
+        widths = [self._integers[name].shape[1] for name in self._kinds("token table")]
+        for name, role in self._kinds(*NAMES).items():
             shape = self._integers[name].shape
             follows = [self._equal_to(size) for size in shape]
             if role.kind == "offsets":
                 follows[0] = self._equal_to(shape[0] - 1, step=1)
-            if role.kind in ("offsets", "counts"):
+            if role.kind in PACKED:
+                role = role._replace(most=min([*widths, *filter(None, [role.most])], default=None))
                 # An axis of the packed data can equal the number of segments only by chance.
                 packed = {each.factors[0][0] for each in role.over}
                 follows[0] = tuple(each for each in follows[0] if each.factors[0][0] not in packed)
-            if role.kind == "page table":
+            if role.kind in _TABLES:
                 follows[1] = ()
-            if first and name != first and role.kind in (*SEGMENT_DOMAINS, "page table", "slots"):
+            if first and name != first and role.kind in per_sequence:
                 step = (role.kind == "offsets") - (self._found[first][0] == "offsets")
                 follows[0] = (*follows[0], Extent(((first, 0),), step))
             found[name] = role._replace(follows=tuple(follows))
@@ -299,15 +391,13 @@ class _Call:
     def _paired(self, found: dict[str, Role | Derived]) -> Roles:
         """The roles, with the order between two tensors of segments that the example has."""
         pair = {
-            name: role
-            for name, role in found.items()
-            if isinstance(role, Role) and role.kind in SEGMENT_DOMAINS
+            name: role for name, role in found.items() if isinstance(role, Role) and role.kind in SEGMENTS
         }
         if len(pair) < 2:
             return found
         (first, _), (second, later) = pair.items()
-        a, b = (segments_of(self._integers[name], role.kind) for name, role in pair.items())
-        if (a >= b).all():
+        a, b = (self._segments(name, role) for name, role in pair.items())
+        if (a >= b).all() or (self._kinds("page list") and (a > b).any()):
             return {}
         leaves_room = later.kind == "lengths" and bool((a + b).max() <= later.relation.bound)
         found[second] = later._replace(beside=first, covers=bool((b >= a).all()), leaves_room=leaves_room)

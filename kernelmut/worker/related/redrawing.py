@@ -5,7 +5,16 @@ from collections.abc import Iterable
 import torch
 
 from kernelmut.worker.related.drawing import draw_related
-from kernelmut.worker.related.roles import DERIVATIONS, Arguments, Derived, Extent, Role, Roles, segments_of
+from kernelmut.worker.related.roles import (
+    DERIVATIONS,
+    PACKED,
+    Arguments,
+    Derived,
+    Extent,
+    Role,
+    Roles,
+    segments_of,
+)
 
 
 class NoValidValues(ValueError):
@@ -15,16 +24,18 @@ class NoValidValues(ValueError):
 def may_have_empty_segments(roles: Roles) -> bool:
     """Whether `redrawn` can add an empty segment that the example lacks.
 
-    Only the first offsets or counts get one. Keys that are empty beside queries that are not, or a length of
-    0, usually leave the operator undefined.
+    Only the first offsets or counts get one. Keys that are empty beside queries that are not, a length of
+    0 or an empty list of pages usually leave the operator undefined.
     """
     return any(
-        isinstance(role, Role) and _takes_empty(role) and role.relation.least for role in roles.values()
+        isinstance(role, Role) and _takes_empty(role, roles) and role.relation.least
+        for role in roles.values()
     )
 
 
-def _takes_empty(role: Role) -> bool:
-    return role.kind in ("offsets", "counts") and role.beside is None
+def _takes_empty(role: Role, roles: Roles) -> bool:
+    is_of_pages = any(each.factors[0][0] in roles for each in role.over)
+    return role.kind in PACKED and role.beside is None and not is_of_pages
 
 
 def redrawn(
@@ -42,7 +53,7 @@ def redrawn(
             new = _derived(role, roles, current)
         else:
             assert isinstance(old, torch.Tensor)
-            if adds_empty and _takes_empty(role):
+            if adds_empty and _takes_empty(role, roles):
                 role = role._replace(relation=role.relation._replace(least=0))
             new = _drawn(name, role, roles, current, pattern, generator)
         if isinstance(old, torch.Tensor) and new.numel() and new.max() > torch.iinfo(old.dtype).max:
@@ -61,12 +72,17 @@ def _tensor(arguments: Arguments, name: str) -> torch.Tensor:
 
 
 def _segments(name: str, roles: Roles, arguments: Arguments) -> torch.Tensor:
-    return segments_of(_tensor(arguments, name), str(roles[name][0]))
+    role = roles[name]
+    assert isinstance(role, Role)
+    return segments_of(_tensor(arguments, name), role.kind, role.over[0].at(arguments))
 
 
 def _derived(role: Derived, roles: Roles, arguments: Arguments) -> torch.Tensor:
     if role.how == "same":
         return _tensor(arguments, role.source).clone()
+    source = roles[role.source]
+    if role.how == "prefix" and isinstance(source, Role) and source.beside:
+        return _segments(role.source, roles, arguments) - _segments(source.beside, roles, arguments)
     return DERIVATIONS[role.how](_segments(role.source, roles, arguments))
 
 
@@ -82,13 +98,15 @@ def _drawn(
 ) -> torch.Tensor:
     old = _tensor(arguments, name)
     shape = [_agreed(each, arguments, size, name) for each, size in zip(role.follows, old.shape, strict=True)]
-    if role.kind in ("offsets", "counts"):
+    if role.kind in PACKED:
         counts = _counts(
             name, role, roles, arguments, shape[0] - (role.kind == "offsets"), pattern, generator
         )
         return DERIVATIONS[role.kind](counts)
     limits = [*(each.at(arguments) for each in role.over), *([role.most] if role.most else [])]
     bound = shape[-1] if role.kind == "permutation" else min(limits)
+    if role.kind == "page list" and not role.follows[0]:
+        shape = [min(shape[0], bound)]
     beside = _segments(role.beside, roles, arguments) if role.beside else torch.zeros(1, dtype=torch.int64)
     bound -= int(beside.max()) * role.leaves_room
     relation = role.relation._replace(bound=bound)

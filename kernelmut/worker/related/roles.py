@@ -10,6 +10,9 @@ from kernelmut.worker.related.drawing import Relation, offsets_of
 
 Arguments = Mapping[str, torch.Tensor | int]
 """A call's tensors and whole numbers, by name."""
+PACKED = ("offsets", "counts", "starts", "ends")
+"""The kinds of role that divide an axis into segments. `starts` lack the total, and `ends` the leading 0."""
+SEGMENTS = (*PACKED, "lengths")
 
 
 class Extent(NamedTuple):
@@ -28,7 +31,7 @@ class Role(NamedTuple):
     """An integer tensor whose values can be drawn anew."""
 
     kind: str
-    """`offsets`, `counts`, `lengths`, `page table`, `slots`, `permutation`, `routing` or `labels`."""
+    """A key of `names.NAMES`."""
     relation: Relation
     """What it satisfies at the example's sizes."""
     over: tuple[Extent, ...]
@@ -50,7 +53,7 @@ class Derived(NamedTuple):
 
     source: str
     how: str
-    """`same`, or a key of `DERIVATIONS`."""
+    """A key of `DERIVATIONS`, `same`, or `prefix`: how much longer each segment is than the one beside it."""
 
 
 Roles = Mapping[str, Role | Derived]
@@ -69,12 +72,17 @@ DERIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "ends": lambda counts: counts.cumsum(0),
     "segment ids": torch.repeat_interleave,
     "positions": _positions,
+    "zeros": torch.zeros_like,
     "longest": torch.max,
 }
 """What a call may compute from the lengths of its segments."""
 
 
-def segments_of(x: torch.Tensor, domain: str) -> torch.Tensor:
-    """The length of each segment that offsets, counts or lengths describe, as int64 on the CPU."""
+def segments_of(x: torch.Tensor, kind: str, total: int = 0) -> torch.Tensor:
+    """The length of each segment that a tensor describes, as int64 on the CPU. `starts` need the `total`."""
     flat = x.flatten().to("cpu", torch.int64)
-    return flat.diff() if domain == "offsets" else flat
+    if kind == "starts":
+        return flat.diff(append=flat.new_full((1,), total))
+    if kind == "ends":
+        return flat.diff(prepend=flat.new_zeros(1))
+    return flat.diff() if kind == "offsets" else flat

@@ -120,6 +120,8 @@ class Draft:
     """For each tensor of indices or segments, the sizes that it may refer to. It is drawn for the first."""
     frozen: Sequence[AxisSlot] = ()
     """The slots that must keep their size, since integers of unknown role may refer to them."""
+    has_roles: bool = False
+    """Whether its integers are drawn by roles that were recognised, and not by a guess."""
     mistakes: Sequence[KernelMistake] = field(default=(), repr=False)
     """The trials that the kernel got wrong. Left out of `repr`, which is the key of cached trials."""
 

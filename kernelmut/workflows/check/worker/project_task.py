@@ -110,6 +110,8 @@ def _findings(target: Target) -> Iterator[Finding]:
         }
         if applying := [words for words, applies in limits.items() if applies]:
             yield Finding(FindingKind.HELD_FIXED, f"{name} was always {' and '.join(applying)}")
+    numbers = {name: each for name, each in substrate.options.items() if type(each) is int and each > 2}
+    fixed += [f"{name} = {each}" for name, each in numbers.items() if name not in substrate.dims]
     if fixed:
         yield Finding(FindingKind.HELD_FIXED, f"{target.path} keeps {some_of(fixed)}")
     if kept := [name for name, each in substrate.tensors.items() if each.generator == f"example_{name}"]:

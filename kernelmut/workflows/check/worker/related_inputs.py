@@ -10,7 +10,7 @@ from kernelmut.spec.probes.recipe import EMPTY_SEGMENTS, Probe
 from kernelmut.worker.oracle.arithmetic import operator_name
 from kernelmut.worker.related.recognition import recognise
 from kernelmut.worker.related.redrawing import NoValidValues, may_have_empty_segments, redrawn
-from kernelmut.worker.related.roles import Derived, Role
+from kernelmut.worker.related.roles import PACKED, Derived, Role
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.trees import tree_leaves
 from kernelmut.workflows.check.worker.model_calls import ResizedProblem
@@ -79,9 +79,16 @@ class FloatMixing(EagerDispatchMode):
         is_float = any(isinstance(y, torch.Tensor) and y.is_floating_point() for y in tree_leaves(result))
         if is_float and operands and not (func.is_view or name.endswith("_like") or name.startswith("new_")):
             is_plain = torch.Tag.pointwise in func.tags or name in _PLAIN_OPERATORS
+            if name in ("cat", "stack"):
+                is_plain = not any(map(_may_be_padding, operands))
             writes_a_part = result is operands[0] and result.nbytes < result.untyped_storage().nbytes()
             self.found |= writes_a_part or not (is_plain and all(x.is_floating_point() for x in operands))
         return result
+
+
+def _may_be_padding(x: torch.Tensor) -> bool:
+    """Whether a tensor is a constant, and so no random draw."""
+    return x.numel() > 0 and bool(x.min() == x.max()) and (x.numel() > 1 or not x.any())
 
 
 class RelatedInputs:
@@ -97,9 +104,7 @@ class RelatedInputs:
         )
         self.positions = {at for at, name in enumerate(self._names) if name in self._roles}
         roles = {name: role for name, role in self._roles.items() if isinstance(role, Role)}
-        self.token_counts = {
-            role.relation.bound for role in roles.values() if role.kind in ("offsets", "counts")
-        }
+        self.token_counts = {role.relation.bound for role in roles.values() if role.kind in PACKED}
         """The official sizes of the axes that run over the tokens of all sequences."""
         self.token_counts |= {
             len(torch.as_tensor(example[name])) for name in roles if roles[name].kind in ("slots", "routing")

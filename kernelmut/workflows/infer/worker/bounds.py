@@ -11,6 +11,7 @@ from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding
 
 _WITH_EMPTY_SEGMENTS = Values("sparse")
 _ROOM = 4
+_LONG_SEGMENT = 277
 _FEWEST_SEGMENTS = 3
 """With fewer segments, a draw leaves none empty."""
 
@@ -23,6 +24,20 @@ def with_wide_bounds(trials: SchemaTrials, draft: Draft) -> Draft:
             wide = draft.at({dim: max(draft.sizes[dim], _ROOM * draft.size_at(*needs))})
             draft = wide if trials.of(wide).agrees else draft
     return draft
+
+
+def with_long_segments(draft: Draft) -> Draft:
+    """Give each axis that holds segments a size at which one of them spans several tiles.
+
+    A kernel loops over a segment, so its launches do not show that tile.
+    """
+    dims = dict(draft.dims)
+    for name, ((first, *pages), *_) in draft.bounds.items():
+        if draft.tensors[name].upto and (dim := dims.get(own := draft.groups[first])):
+            size = dim.nearest_legal(math.ceil(_LONG_SEGMENT / draft.size_at(*pages)))
+            if size > max((dim.tile, *dim.extra_sizes)):
+                dims[own] = replace(dim, extra_sizes=(*dim.extra_sizes, size))
+    return replace(draft, dims=dims)
 
 
 def _needs(draft: Draft, name: str) -> list[AxisSlot]:

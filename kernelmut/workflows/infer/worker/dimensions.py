@@ -61,8 +61,9 @@ def _first_split(
                 also = sizes if own != name and any(slot.axis is None for slot in slots) else ()
                 others = (trials.of(candidate.at({own: each})).is_wrong for each in also)
                 # A kernel may rely on two sizes being equal, so only a right answer tells them apart.
-                trial = trials.of(candidate)
-                is_right = (trial.is_legal if own == name else trial.agrees) and not any(others)
+                # The same holds for an axis of length 1, which the reference may broadcast.
+                trial, is_whole = trials.of(candidate), own == name and draft.sizes[name] > 1
+                is_right = (trial.is_legal if is_whole else trial.agrees) and not any(others)
                 if is_right and (own == name or _is_apart_from_bounds(trials, candidate, name, own)):
                     return candidate, own
     return None
@@ -138,11 +139,11 @@ def find_maxima(trials: SchemaTrials, draft: Draft) -> Draft:
                 (middle := dim.nearest_legal(good + 1)) < bad
             ):
                 good, bad = (middle, bad) if sizes.takes(middle) else (good, middle)
-            dims[name] = _up_to(dim, good)
+            dims[name] = up_to(dim, good)
     return replace(draft, dims=dims, mistakes=mistakes)
 
 
-def _up_to(dim: Dim, maximum: int) -> Dim:
+def up_to(dim: Dim, maximum: int) -> Dim:
     """A copy of a dimension with this maximum.
 
     The tile is halved until three tiles fit. Otherwise every ragged size would be clamped to the maximum.

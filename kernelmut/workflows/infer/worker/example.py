@@ -104,6 +104,7 @@ def first_draft(
         forms=reader.forms,
         bounds=integers.bounds,
         frozen=integers.frozen,
+        has_roles=integers.has_roles,
     )
 
 
@@ -173,11 +174,15 @@ class _Reader:
     def take(self, integers: Integers) -> None:
         """Apply what is known of the integer arguments, before the others are read."""
         self._derived = integers.derived
+        for name, x in integers.added.items():
+            self.add(name, x)
+        # A generator reads earlier tensors, so those that have one go last.
+        for name in (name for name, tensor in integers.tensors.items() if tensor.generator):
+            self.tensors[name] = self.tensors.pop(name)
         self.example = {slot: size for slot, size in self.example.items() if slot.owner not in self._derived}
-        for name, tensor in integers.tensors.items():
-            if tensor.domain == "offsets":
-                self.example[AxisSlot(name, 0)] -= 1
-                self.forms[AxisSlot(name, 0)] = SizeForm("{0}+1", name="segments")
+        for name in sorted(integers.offsets):
+            self.example[AxisSlot(name, 0)] -= 1
+            self.forms[AxisSlot(name, 0)] = SizeForm("{0}+1", name="segments")
 
     def arguments(
         self, named: Sequence[tuple[str, Any]], positional: int

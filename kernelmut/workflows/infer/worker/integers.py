@@ -1,17 +1,20 @@
 """Describe an example's integer tensors: by their recognised roles, as codes, or else by their own values."""
 
-import textwrap
+import contextlib
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 
 from kernelmut.substrate import Tensor
-from kernelmut.support.python_text import WIDTH
-from kernelmut.worker.related.drawing import Relation
+from kernelmut.support.python_text import fresh_name
+from kernelmut.worker.related.drawing import PATTERNS, Relation
 from kernelmut.worker.related.recognition import may_point, recognise
-from kernelmut.worker.related.roles import Derived, Role
+from kernelmut.worker.related.redrawing import NoValidValues, redrawn
+from kernelmut.worker.related.roles import SEGMENTS, Derived, Role, Roles, segments_of
 from kernelmut.workflows.infer.draft import AxisSlot, Product
+from kernelmut.workflows.infer.worker import generators
 
 _LEAST_TELLING = 3
 _NEAR_FACTOR = 64
@@ -26,14 +29,21 @@ class IntegerReading(NamedTuple):
     keeps_values: bool = False
 
 
-class Integers(NamedTuple):
+@dataclass
+class Integers:
     """A description of a call's integer arguments."""
 
-    tensors: dict[str, Tensor]
-    bounds: dict[str, list[Product]]
-    derived: dict[str, str]
-    """The code in `call` of each argument that follows from a tensor."""
-    frozen: list[AxisSlot]
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """A tensor with a generator may read those that have none, and those before it."""
+    bounds: dict[str, list[Product]] = field(default_factory=dict)
+    derived: dict[str, str] = field(default_factory=dict)
+    """The code in `call` of each argument that follows from a tensor, or must keep its value."""
+    frozen: list[AxisSlot] = field(default_factory=list)
+    added: dict[str, torch.Tensor] = field(default_factory=dict)
+    """Tensors that the call does not take, from which generators compute some that it does."""
+    offsets: list[str] = field(default_factory=list)
+    """The tensors that have one entry more than there are segments."""
+    has_roles: bool = False
 
 
 def describe_integers(
@@ -46,11 +56,13 @@ def describe_integers(
     integers = {name: x for name, x in tensors.items() if not x.is_floating_point() and x.dtype != torch.bool}
     codes = {name: code for name, x in integers.items() if (code := _as_code(x))}
     pointers = {name: x for name, x in integers.items() if may_point(x) and name not in codes}
-    found = Integers({}, {}, {}, [])
+    found = Integers()
     if pointers and not reading.keeps_values:
         roles = recognise({**tensors, **numbers}, constant=weights, free=codes, writes=reading.writes)
         roles = {name: role for name, role in roles.items() if name not in codes}
-        found = (_by_roles(roles, tensors) if roles else _as_plain_indices(pointers, tensors)) or found
+        found = (
+            _by_roles(roles, tensors, numbers) if roles else _as_plain_indices(pointers, tensors)
+        ) or found
     if not reading.keeps_values:
         found.tensors.update(codes)
     kept = [name for name in integers if name not in found.tensors and name not in found.derived]
@@ -61,35 +73,31 @@ def describe_integers(
     return found
 
 
-def _dtype_of(x: torch.Tensor) -> str:
-    return str(x.dtype).removeprefix("torch.")
-
-
 def _as_code(x: torch.Tensor) -> Tensor | None:
     """A tensor whose values are valid at any size: codes that span their dtype, small bytes, or zeros."""
     low, high, info = int(x.min()), int(x.max()), torch.iinfo(x.dtype)
     if low == high == 0:
-        return Tensor((), "zero", dtype=_dtype_of(x))
+        return Tensor((), "zero", dtype=generators.dtype_of(x))
     if (
         x.numel() >= _LEAST_TELLING
         and high - low > (info.max - info.min) // 4
         and (low < 0 or x.itemsize > 2)
     ):
-        return Tensor((), "code", dtype=_dtype_of(x))
+        return Tensor((), "code", dtype=generators.dtype_of(x))
     if x.itemsize == 1 and 0 <= low < high:
         below = 1 << high.bit_length()
         is_whole = below > info.max - info.min
         return (
             Tensor((), "code", dtype="uint8")
             if is_whole
-            else Tensor((), "index", str(below), dtype=_dtype_of(x))
+            else Tensor((), "index", str(below), dtype=generators.dtype_of(x))
         )
     return None
 
 
 def _related(x: torch.Tensor, relation: Relation) -> Tensor:
     """A tensor with this relation. Its bound is the example's, until a draft puts a size in its place."""
-    dtype, bound = None if x.dtype == torch.int64 else _dtype_of(x), str(relation.bound)
+    dtype, bound = None if x.dtype == torch.int64 else generators.dtype_of(x), str(relation.bound)
     fields = {"below": bound, "distinct": relation.distinct, "sentinel": relation.sentinel}
     if relation.domain != "index":
         fields = {"upto": bound, "least": relation.least}
@@ -97,31 +105,99 @@ def _related(x: torch.Tensor, relation: Relation) -> Tensor:
     return Tensor((), relation.domain, structure=structure, dtype=dtype, **fields)  # type: ignore[arg-type]
 
 
-def _by_roles(roles: Mapping[str, Role | Derived], tensors: Mapping[str, torch.Tensor]) -> Integers | None:
-    """The recognised tensors. None if they depend on each other in a way that a schema cannot say."""
-    found = Integers({}, {}, {}, [])
+def _by_roles(roles: Roles, tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, int]) -> Integers:
+    """The recognised tensors, each by its domain or by a generator."""
+    found = Integers(has_roles=True)
+    roles = _with_counts(roles, tensors, found)
+    tensors = {**tensors, **found.added}
+    drawn = {name: role for name, role in roles.items() if isinstance(role, Role)}
+    for name, role in drawn.items():
+        found.tensors[name] = _related(tensors[name], role.relation)
+    if any(map(_is_entangled, drawn.values())):
+        _choose_at_fixed_sizes(drawn, tensors, numbers, found)
+    else:
+        products = {name: _products(name, role, tensors) for name, role in drawn.items()}
+        found.bounds.update({name: each for name, each in products.items() if each})
+    for name, each in roles.items():
+        if isinstance(each, Role):
+            continue
+        if name not in tensors:
+            found.derived[name] = f"longest({each.source})"
+        elif each.how == "same" and tensors[name].dtype == tensors[each.source].dtype:
+            found.derived[name] = each.source
+        else:
+            found.tensors[name] = generators.computed(name, tensors[name], roles)
+    for name in found.tensors.keys() & roles.keys():
+        how = roles[name][1] if name not in drawn else drawn[name].kind
+        if how == "offsets" or (how == "same" and roles[str(roles[name][0])][0] == "offsets"):
+            found.offsets.append(name)
+    return found
+
+
+def _with_counts(roles: Roles, tensors: Mapping[str, torch.Tensor], found: Integers) -> Roles:
+    """The roles, with starts and ends computed from counts, which are added to `found` as further tensors."""
+    lacking = {n: r for n, r in roles.items() if isinstance(r, Role) and r.kind in ("starts", "ends")}
+    new = {name: fresh_name(f"{name}_lengths", tensors) for name in lacking}
+    changed: dict[str, Role | Derived] = {}
     for name, role in roles.items():
         if isinstance(role, Derived):
-            is_copy = role.how == "same" and tensors[name].dtype == tensors[role.source].dtype
-            if not (is_copy or (role.how == "longest" and name not in tensors)):
-                return None
-            found.derived[name] = role.source if is_copy else f"longest({role.source})"
+            how = lacking[role.source].kind if role.how == "same" and role.source in new else role.how
+            changed[name] = Derived(new.get(role.source, role.source), how)
             continue
-        is_limited = role.most is not None and role.relation.domain != "index"
-        if role.beside or is_limited or any(each.step for each in role.over):
-            return None
-        found.tensors[name] = _related(tensors[name], role.relation)
-        products = [
-            tuple(AxisSlot(owner, axis) for owner, axis in each.factors)
-            for each in role.over
-            if all(axis is not None for _, axis in each.factors)
-        ]
-        products.sort(key=lambda slots: _size(slots, tensors))
-        if role.kind == "permutation":
-            products = [(AxisSlot(name, tensors[name].dim() - 1),)]
-        if products:
-            found.bounds[name] = products
-    return found
+        role = role._replace(beside=new.get(role.beside or "", role.beside))
+        if name in new:
+            found.added[new[name]] = segments_of(tensors[name], role.kind, role.relation.bound)
+            changed |= {new[name]: role._replace(kind="counts"), name: Derived(new[name], role.kind)}
+        else:
+            changed[name] = role
+    return changed
+
+
+def _is_entangled(role: Role) -> bool:
+    """Whether a role depends on others in a way that a schema's domains cannot say."""
+    is_limited = role.kind in SEGMENTS and bool(role.most or role.beside or any(e.step for e in role.over))
+    return is_limited or role.kind in ("page list", "token table")
+
+
+def _choose_at_fixed_sizes(
+    roles: Mapping[str, Role],
+    tensors: Mapping[str, torch.Tensor],
+    numbers: Mapping[str, int],
+    found: Integers,
+) -> None:
+    """Hold the sizes that the roles refer to, and let each probe choose the example's segments or others."""
+    extents = [each for role in roles.values() for some in (role.over, *role.follows) for each in some]
+    found.frozen.extend(AxisSlot(*factor) for each in extents for factor in each.factors)
+    found.frozen.extend(AxisSlot(name, axis) for name in roles for axis in range(tensors[name].dim()))
+    limits = {role.most for role in roles.values() if role.kind in SEGMENTS}
+    found.derived.update({name: str(number) for name, number in numbers.items() if number in limits})
+    segments = [name for name, role in roles.items() if role.kind in SEGMENTS]
+    choices: list[Mapping[str, Any]] = [tensors]
+    for seed, pattern in enumerate(PATTERNS):
+        with contextlib.suppress(NoValidValues):
+            new: Mapping[str, Any] = redrawn(roles, {**tensors, **numbers}, pattern, seed)
+            choices += [new] * all(new[name].shape == tensors[name].shape for name in roles)
+    chooser = fresh_name("choice", {*tensors, *numbers})
+    found.added[chooser] = torch.zeros(1, dtype=torch.int64)
+    found.tensors[chooser] = Tensor((), "index", str(len(choices)))
+    found.frozen.append(AxisSlot(chooser, 0))
+    for name in segments:
+        chosen = generators.one_of(name, [each[name] for each in choices], chooser)
+        found.tensors[name] = replace(
+            chosen, domain=found.tensors[name].domain, upto=found.tensors[name].upto
+        )
+
+
+def _products(name: str, role: Role, tensors: Mapping[str, torch.Tensor]) -> list[Product]:
+    """The sizes that a tensor may refer to, the least first."""
+    if role.kind == "permutation":
+        return [(AxisSlot(name, tensors[name].dim() - 1),)]
+    products = [
+        tuple(AxisSlot(owner, axis) for owner, axis in each.factors)
+        for each in role.over
+        if all(axis is not None for _, axis in each.factors)
+    ]
+    return sorted(products, key=lambda slots: _size(slots, tensors))
 
 
 def _size(slots: Product, tensors: Mapping[str, torch.Tensor]) -> int:
@@ -147,20 +223,14 @@ def _as_plain_indices(
     if not near:
         return None
     tensor = _related(x, Relation("index", needed, distinct="all" if is_distinct else None))
-    return Integers({name: tensor}, {name: sorted(near, key=lambda slots: _size(slots, tensors))}, {}, [])
+    return Integers({name: tensor}, {name: sorted(near, key=lambda slots: _size(slots, tensors))})
 
 
 def _kept(name: str, x: torch.Tensor) -> Tensor:
     """A tensor whose generator returns the example's values, or for many codes, others in their range."""
     if x.numel() > _MOST_WRITTEN_OUT and (_as_code(x) or not may_point(x)):
-        draw = f"torch.randint({int(x.min())}, {int(x.max()) + 1}, {list(x.shape)}, generator=rng)"
-        code = f"def codes_{name}(sizes, tensors, rng):\n    import torch\n\n    return {draw}\n"
-        return Tensor((), dtype=_dtype_of(x), generator=f"codes_{name}", generator_code=code)
-    indent = " " * 8
-    values = textwrap.fill(str(x.tolist()), WIDTH, initial_indent=indent, subsequent_indent=indent)
-    returned = f"(\n{values}\n    )" if "\n" in values else values.strip()
-    code = f"def example_{name}(sizes, tensors, rng):\n    return {returned}\n"
-    return Tensor((), dtype=_dtype_of(x), generator=f"example_{name}", generator_code=code)
+        return generators.in_the_range_of(name, x)
+    return generators.as_given(name, x)
 
 
 def _referred_to(kept: Mapping[str, torch.Tensor], tensors: Mapping[str, torch.Tensor]) -> list[AxisSlot]:

@@ -2,24 +2,21 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from kernelmut.substrate import Dim
 from kernelmut.workflows.infer.draft import AxisSlot, Draft
-from kernelmut.workflows.infer.worker.dimensions import is_power_of_two
-from kernelmut.workflows.infer.worker.trials import SchemaTrials
+from kernelmut.workflows.infer.worker.dimensions import is_power_of_two, up_to
+from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialOutcome
 
 _LEAST_SIZE = 3
 """A smaller number is taken for an axis or a mode, and not for a size."""
 
 
 def ignored_numbers(trials: SchemaTrials, draft: Draft) -> list[str]:
-    """The integer options that do not affect the reference.
-
-    Such a number may tell the kernel something about the sizes, such as how many blocks they make. A wrong
-    answer at other sizes then proves nothing.
-    """
+    """The integer options that do not affect the reference."""
 
     def is_ignored(name: str, value: int) -> bool:
         def answers(option: int) -> list[torch.Tensor]:
@@ -38,6 +35,44 @@ def ignored_numbers(trials: SchemaTrials, draft: Draft) -> list[str]:
         for name, value in size_options(draft).items()
         if name not in draft.sizes and is_ignored(name, value)
     ]
+
+
+class TiedNumbers(NamedTuple):
+    """The integer options that the reference ignores, and that the kernel needs to suit the sizes."""
+
+    names: list[str]
+    are_limits: bool
+    """Whether each may also be larger, as a longest length may, and so suits all smaller sizes."""
+
+
+def tied_numbers(trials: SchemaTrials, draft: Draft) -> TiedNumbers:
+    """The ignored options at a smaller value of which the kernel is wrong. A mere block size is not one."""
+
+    def trial_with(name: str, value: int) -> TrialOutcome:
+        return trials.of(replace(draft, options={**draft.options, name: value}))
+
+    def is_tied(name: str, value: int) -> bool:
+        smaller = (trial_with(name, value >> shift) for shift in range(1, value.bit_length()))
+        return any(trial.is_wrong or trial.crashed for trial in smaller)
+
+    values = size_options(draft)
+    names = [name for name in ignored_numbers(trials, draft) if is_tied(name, values[name])]
+    return TiedNumbers(names, all(trial_with(name, 2 * values[name]).agrees for name in names))
+
+
+def within_the_example(draft: Draft) -> Draft:
+    """A copy whose sizes suit the example's tied numbers.
+
+    No size exceeds the example's. A size that made the kernel wrong, and so is not left to `check`, is held.
+    """
+    tied = {each.dim for each in draft.mistakes if each.dim} | (draft.dims.keys() & draft.options.keys())
+    held = draft.holding(tied)
+    dims = {}
+    for name, dim in held.dims.items():
+        size = draft.example_size(name)
+        dims[name] = up_to(replace(dim, minimum=min(dim.minimum, size)), size)
+    small = {name: min(size, draft.example_size(name)) for name, size in held.sizes.items()}
+    return replace(held.at(small), dims=dims, mistakes=[each for each in draft.mistakes if not each.dim])
 
 
 def size_options(draft: Draft) -> dict[str, int]:

@@ -24,7 +24,7 @@ def find_sums(trials: SchemaTrials, draft: Draft) -> Draft:
     on_axes = [name for name in draft.sizes if any(name in draft.shape_of(each) for each in draft.tensors)]
     places = {name: _output_axes(trials, draft, name) for name in on_axes}
     # A number of segments, of spare slots or of heads to a group only says how an axis is divided.
-    packed = {draft.groups[draft.bounds[name][0][0]] for name, each in draft.tensors.items() if each.upto}
+    packed = {draft.groups[each[0][0]] for name, each in draft.bounds.items() if draft.tensors[name].upto}
     on_axes = [n for n in on_axes if n in packed or any(s not in draft.forms for s in draft.slots_of(n))]
     leading = draft.shape_of(next(iter(draft.tensors)))[:1]
 

@@ -9,11 +9,11 @@ from kernelmut.substrate import Substrate, Tensor
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.schema import caveats, conclude
 from kernelmut.workflows.infer.worker.abilities import find_backward, find_claims, widen_domains
-from kernelmut.workflows.infer.worker.bounds import settle_integers, with_wide_bounds
+from kernelmut.workflows.infer.worker.bounds import settle_integers, with_long_segments, with_wide_bounds
 from kernelmut.workflows.infer.worker.dimensions import find_dimensions, find_maxima, find_steps
 from kernelmut.workflows.infer.worker.example import first_draft
 from kernelmut.workflows.infer.worker.integers import IntegerReading
-from kernelmut.workflows.infer.worker.options import ignored_numbers, vary_options
+from kernelmut.workflows.infer.worker.options import tied_numbers, vary_options, within_the_example
 from kernelmut.workflows.infer.worker.passing_input import (
     as_the_example,
     find_passing_input,
@@ -48,13 +48,12 @@ def survey(
 def _passing(trials: SchemaTrials, read: _Read, *, keeps_dtypes: bool) -> tuple[Draft, Draft]:
     """The example's draft, and one like it on which the kernel agrees with its reference.
 
-    If the kernel fails with integers that are drawn anew, their roles were misread, so their values are kept.
+    If the kernel fails with integers that are drawn anew, they may be misread, so their values are kept.
     """
     first = read(IntegerReading())
     try:
         draft = find_passing_input(trials, first, keeps_dtypes=keeps_dtypes)
-        referred = {slot.owner for products in draft.bounds.values() for slot in products[0]}
-        if referred & {*draft.writes, *draft.overwrites}:
+        if _writes_through_integers(draft):
             first = read(IntegerReading(writes=True))
             draft = find_passing_input(trials, first, keeps_dtypes=keeps_dtypes)
     except BaselineError:
@@ -65,11 +64,17 @@ def _passing(trials: SchemaTrials, read: _Read, *, keeps_dtypes: bool) -> tuple[
     return first, draft
 
 
+def _writes_through_integers(draft: Draft) -> bool:
+    referred = [*(slot for products in draft.bounds.values() for slot in products[0]), *draft.frozen]
+    return any(slot.owner in (*draft.writes, *draft.overwrites) for slot in referred)
+
+
 def _for_check(trials: SchemaTrials, read: _Read) -> tuple[Substrate, list[str]]:
     """Infer a schema that allows whatever the reference takes and the kernel does not refuse.
 
     `check` itself tries layouts and gradients, and decides which precision to allow.
     """
+    notes = []
     try:
         first, draft = _passing(trials, read, keeps_dtypes=True)
     except BaselineError:
@@ -78,12 +83,32 @@ def _for_check(trials: SchemaTrials, read: _Read) -> tuple[Substrate, list[str]]
             raise
         reduces = find_sums(trials, draft).reduces
     else:
-        trials.keeps_faults = not ignored_numbers(trials, draft)
-        draft, reduces = _varied(trials, draft)
+        tied = tied_numbers(trials, draft)
+        if tied.names and any(each.upto for each in draft.tensors.values()):
+            # The number may follow from the segments, so they stay too.
+            first = read(IntegerReading(keeps_values=True))
+            draft = find_passing_input(trials, first, keeps_dtypes=True)
+        if not (tied.names or draft.has_roles) and (wrong := _wrong_with_roles(trials, read, draft)):
+            draft, reduces = wrong, find_sums(trials, wrong).reduces
+        else:
+            trials.keeps_faults = tied.are_limits
+            draft, reduces = _varied(trials, draft)
+        if tied.names:
+            draft = within_the_example(draft)
+            notes.append(f"The kernel needs {', '.join(tied.names)} to suit the sizes, so none grows.")
     is_given = any(each.dtype == draft.precision for each in draft.tensors.values())
     draft = replace(draft, reduces=reduces, precision=draft.precision if is_given else None)
     substrate, draft = _concluded(trials, draft, first)
-    return substrate, list(caveats(draft))
+    return substrate, [*caveats(draft), *notes]
+
+
+def _wrong_with_roles(trials: SchemaTrials, read: _Read, passing: Draft) -> Draft | None:
+    """The example with its recognised integers drawn anew, if the kernel is silently wrong on that."""
+    first = read(IntegerReading(writes=_writes_through_integers(passing)))
+    if not first.has_roles or any(each.domain == "code" for each in first.tensors.values()):
+        return None
+    draft = replace(as_the_example(trials, first), precision=passing.precision)
+    return draft if trials.reference_takes(draft) and trials.of(draft).is_wrong else None
 
 
 def _varied(trials: SchemaTrials, draft: Draft) -> tuple[Draft, Sequence[str]]:
@@ -95,7 +120,7 @@ def _varied(trials: SchemaTrials, draft: Draft) -> tuple[Draft, Sequence[str]]:
     draft = replace(draft, dims={name: draft.dims[name] for name in in_order if name in draft.dims})
     draft = _with_a_scale(trials, draft)
     sums = find_sums(trials, draft)
-    tiled = replace(find_tiles(trials, sums), reduces=draft.reduces)
+    tiled = replace(with_long_segments(find_tiles(trials, sums)), reduces=draft.reduces)
     return widen_domains(trials, find_maxima(trials, tiled)), sums.reduces
 
 

@@ -1,0 +1,71 @@
+"""Write the generators of an inferred schema, for integer tensors that no domain describes."""
+
+import textwrap
+from collections.abc import Sequence
+
+import torch
+
+from kernelmut.substrate import Tensor
+from kernelmut.support.python_text import WIDTH
+from kernelmut.worker.related.roles import Derived, Role, Roles
+
+_FROM_LENGTHS = {
+    "counts": "lengths",
+    "offsets": "[0, *lengths.cumsum(0).tolist()]",
+    "starts": "lengths.cumsum(0) - lengths",
+    "ends": "lengths.cumsum(0)",
+    "segment ids": "[at for at, length in enumerate(lengths.tolist()) for _ in range(length)]",
+    "positions": "[at for length in lengths.tolist() for at in range(length)]",
+    "zeros": "0 * lengths",
+}
+
+
+def dtype_of(x: torch.Tensor) -> str:
+    return str(x.dtype).removeprefix("torch.")
+
+
+def _generated(function: str, x: torch.Tensor, *lines: str) -> Tensor:
+    code = f"def {function}(sizes, tensors, rng):\n" + "".join(f"    {line}\n" for line in lines)
+    return Tensor((), dtype=dtype_of(x), generator=function, generator_code=code)
+
+
+def _written_out(values: object) -> str:
+    indent = " " * 8
+    text = textwrap.fill(str(values), WIDTH, initial_indent=indent, subsequent_indent=indent)
+    return f"(\n{text}\n    )" if "\n" in text else text.strip()
+
+
+def as_given(name: str, x: torch.Tensor) -> Tensor:
+    """A tensor that always has the example's values."""
+    return _generated(f"example_{name}", x, f"return {_written_out(x.tolist())}")
+
+
+def in_the_range_of(name: str, x: torch.Tensor) -> Tensor:
+    """A tensor of random integers between the example's least and greatest."""
+    draw = f"torch.randint({int(x.min())}, {int(x.max()) + 1}, {list(x.shape)}, generator=rng)"
+    return _generated(f"codes_{name}", x, "import torch", f"return {draw}")
+
+
+def one_of(name: str, choices: Sequence[torch.Tensor], chooser: str) -> Tensor:
+    """A tensor that has the values which the index tensor `chooser` picks."""
+    listed = _written_out([x.tolist() for x in choices])
+    return _generated(f"choose_{name}", choices[0], f'return {listed}[int(tensors["{chooser}"])]')
+
+
+def computed(name: str, x: torch.Tensor, roles: Roles) -> Tensor:
+    """A tensor that is computed from earlier ones, as its `Derived` role says."""
+
+    def lengths(source: object) -> str:
+        return f'tensors["{source}"]' + ".diff()" * (roles[str(source)][0] == "offsets")
+
+    role = roles[name]
+    assert isinstance(role, Derived)
+    source = roles[role.source]
+    assert isinstance(source, Role)
+    if role.how == "same":
+        lines = [f'return tensors["{role.source}"]']
+    elif role.how == "prefix":
+        lines = [f"return {lengths(role.source)} - {lengths(source.beside)}"]
+    else:
+        lines = [f"lengths = {lengths(role.source)}.long()", f"return {_FROM_LENGTHS[role.how]}"]
+    return _generated(f"compute_{name}", x, *lines)
