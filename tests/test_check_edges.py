@@ -8,10 +8,10 @@ from candidates import check, function, kinds, only_failure, problem, with_backw
 
 from kernelmut import api
 from kernelmut.spec.targets.lowered_model import Draw
+from kernelmut.worker.edges import find_edge_values
 from kernelmut.worker.models.bounds import CheckingBounds
 from kernelmut.worker.models.problem_file import ProblemFile
 from kernelmut.workflows.check.worker.dimensions import Dimensions
-from kernelmut.workflows.check.worker.edges import find_edge_values
 from kernelmut.workflows.check.worker.long_axes import LongAxes
 
 AS_GIVEN = "x = x.contiguous()", "y = x.new_empty(x.shape)"

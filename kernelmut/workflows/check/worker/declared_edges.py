@@ -9,13 +9,13 @@ import torch
 
 from kernelmut.spec.probes.pool import INITIAL, probe_of
 from kernelmut.spec.probes.recipe import VIEWS, Probe, Values
-from kernelmut.spec.probes.shapes import Sizes, broad_sizes, sharp_sizes
+from kernelmut.spec.probes.shapes import Sizes, broad_sizes
 from kernelmut.spec.targets.target import Target
+from kernelmut.worker.edges import EdgeValues, as_views, declared_edge_values
 from kernelmut.worker.inputs import blank_inputs, draw_inputs, keyword_options
 from kernelmut.worker.models.bounds import CheckingBounds
 from kernelmut.worker.oracle.exact import flatten_outputs
 from kernelmut.workflows.check.messages import SMALL_ELEMENTS
-from kernelmut.workflows.check.worker.edges import EdgeValues, as_views, find_edge_values
 from kernelmut.workflows.check.worker.long_axes import long_shapes
 from kernelmut.workflows.check.worker.model_calls import BeyondMeta
 
@@ -53,25 +53,7 @@ class DeclaredEdges:
 
     @functools.cached_property
     def values(self) -> EdgeValues:
-        substrate, probe = self._substrate, self._probe(sharp_sizes(self._target))
-        free = [
-            at
-            for at, (name, tensor) in enumerate(substrate.tensors.items())
-            if (tensor.domain, tensor.structure) in (("real", None), ("index", None))
-            and not (tensor.initialiser or tensor.is_related or name in substrate.writes)
-        ]
-        project = self._target.project
-        code = str(project.normal_form()) if project else self._target.source
-        found = EdgeValues()
-        with contextlib.suppress(Exception), CheckingBounds():
-            found = find_edge_values(
-                lambda tensors: self._run([x.clone() for x in tensors], probe),
-                draw_inputs(substrate, probe, self._device),
-                free,
-                names_ignored_label="ignore_index" in code,
-            )
-        # The schema gives each index its range, so there are no wide integers.
-        return dataclasses.replace(found, keys=())
+        return declared_edge_values(self._target, self._reference, self._device)
 
     def drawn(self, probe: Probe) -> list[torch.Tensor]:
         """A probe's tensors, with its edge values or views."""

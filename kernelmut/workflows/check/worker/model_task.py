@@ -18,6 +18,7 @@ from kernelmut.spec.targets.lowered_model import MODEL_SUBSTRATE, WEIGHTS, Draw
 from kernelmut.spec.targets.model_files import ModelFile
 from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Dim, Official, Option, Problem, Substrate, Tensor
+from kernelmut.worker.edges import EdgeValues, as_views, find_edge_values, laid_out
 from kernelmut.worker.flags import are_identical, read_flags
 from kernelmut.worker.inputs import draw_inputs
 from kernelmut.worker.low_bit import is_code, is_float8, saturated
@@ -43,7 +44,6 @@ from kernelmut.workflows.check.messages import (
 from kernelmut.workflows.check.results import Finding, FindingKind
 from kernelmut.workflows.check.worker.candidates import FunctionCandidate, ModuleCandidate
 from kernelmut.workflows.check.worker.dimensions import resizings
-from kernelmut.workflows.check.worker.edges import EdgeValues, as_views, find_edge_values, laid_out
 from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
 from kernelmut.workflows.check.worker.live_module import LiveModule
 from kernelmut.workflows.check.worker.long_axes import long_shapes

@@ -16,12 +16,12 @@ from kernelmut.spec.probes.recipe import NAN, Probe, Values
 from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Tensor
+from kernelmut.worker.edges import with_nan
 from kernelmut.worker.inputs import distinct_elements, draw_values
 from kernelmut.worker.oracle.exact import Reference, differentiated, flatten_outputs
 from kernelmut.worker.programs.loading import load
 from kernelmut.workflows.check.messages import CheckRequest, NeedsProblemFile, OpenedCheck, Variations
 from kernelmut.workflows.check.worker.declared_edges import DeclaredEdges
-from kernelmut.workflows.check.worker.edges import with_nan
 from kernelmut.workflows.check.worker.outputs import Flattened, as_real
 
 _SOFTMAX = ("non-negative", "rows-sum-to-one", "shift-invariant")

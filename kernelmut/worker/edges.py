@@ -8,17 +8,21 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from kernelmut.spec.probes.layouts import strides_of
-from kernelmut.spec.probes.recipe import EMPTY_SEGMENTS, MINUS_INFINITY, SENTINELS, WIDE_INTEGERS
-from kernelmut.worker.inputs import LARGEST_HOST_DRAW
+from kernelmut.spec.probes.pool import INITIAL, probe_of
+from kernelmut.spec.probes.recipe import EMPTY_SEGMENTS, MINUS_INFINITY, SENTINELS, WIDE_INTEGERS, Values
+from kernelmut.spec.probes.shapes import sharp_sizes
+from kernelmut.spec.targets.target import Target
+from kernelmut.worker.inputs import LARGEST_HOST_DRAW, draw_inputs, keyword_options
 from kernelmut.worker.low_bit import computable, is_code
-from kernelmut.worker.models.bounds import LABEL_LOSSES
+from kernelmut.worker.models.bounds import LABEL_LOSSES, CheckingBounds
 from kernelmut.worker.oracle.arithmetic import operator_name
+from kernelmut.worker.oracle.exact import flatten_outputs
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.trees import tree_leaves
 
@@ -85,6 +89,30 @@ def find_edge_values(
     if len(masked) > 1 and not _takes_masks(run, tensors, masked, own.masked):
         masked = masked[:1]
     return EdgeValues(masked, uses.sentinels, sorted(uses.ordered - uses.used_otherwise))
+
+
+def declared_edge_values(
+    target: Target, reference: Callable[..., object], device: torch.device
+) -> EdgeValues:
+    """The edge values that a substrate's reference gives a meaning to."""
+    substrate, probe = target.substrate, probe_of(target, sharp_sizes(target), Values("normal"), INITIAL)
+    free = [
+        at
+        for at, (name, tensor) in enumerate(substrate.tensors.items())
+        if (tensor.domain, tensor.structure) in (("real", None), ("index", None))
+        and not (tensor.initialiser or tensor.is_related or name in substrate.writes)
+    ]
+
+    def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return flatten_outputs(reference(*(x.clone() for x in tensors), **keyword_options(substrate, probe)))
+
+    code = str(target.project.normal_form()) if target.project else target.source
+    found = EdgeValues()
+    with contextlib.suppress(Exception), CheckingBounds():
+        tensors = draw_inputs(substrate, probe, device)
+        found = find_edge_values(run, tensors, free, names_ignored_label="ignore_index" in code)
+    # The schema gives each index its range, so there are no wide integers.
+    return replace(found, keys=())
 
 
 def laid_out(x: torch.Tensor, layout: str, position: int) -> torch.Tensor:
