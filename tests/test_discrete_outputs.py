@@ -54,6 +54,7 @@ BOUNDARIES = {
     "int8": (lambda x: x.round().char(), [2.5, 7.4], [[2, 7], [3, 7]], [[4, 7], [1, 7], [2, 8]]),
     "fp8": (lambda x: x.to(E4M3), [17.0, 20.9], [[16, 20], [18, 20]], [[20, 20], [16, 22]]),
     "fp8 beyond its range": (lambda x: x.to(E4M3), [500.0, 96], [[448, 96]], [[416, 96], [448, torch.nan]]),
+    "fp8 that overflows": (lambda x: x.to(torch.float8_e5m2), [1e6, 96], [[57344, 96]], [[49152, 96]]),
     "one open nibble": (nibbles, [3.0, 4.5], [[0x43], [0x53]], [[0x44], [0x52], [0x63]]),
     "two open nibbles": (nibbles, [2.5, 4.5], [[0x42], [0x43], [0x52], [0x53]], [[0x44], [0x51]]),
     "a negative code that wraps": (lambda x: x.round().byte(), [-3.0, 2.0], [[253, 2]], [[0, 2], [254, 2]]),
@@ -83,7 +84,8 @@ BOUNDARIES = {
 @pytest.mark.parametrize("name", BOUNDARIES)
 def test_a_code_may_be_one_step_off_only_at_a_boundary(name, device):
     reference, x, right, wrong = BOUNDARIES[name]
-    judges = Judges(reference, [torch.tensor(x, device=device)])
+    # Some versions of PyTorch cast 500 to NaN, and `check` judges a NaN only on inputs that are declared.
+    judges = Judges(reference, [torch.tensor(x, device=device)], declared=True)
     found = [judges.verdicts(torch.tensor(each, device=device)) for each in (*right, *wrong)]
     assert found == [RIGHT] * len(right) + [WRONG] * len(wrong)
 

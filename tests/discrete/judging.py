@@ -27,7 +27,7 @@ def drawn(operator, values, dtype="float32", seed=0, device="cpu"):
 
 
 class Judges:
-    def __init__(self, function, inputs, values=NORMAL, **schema):
+    def __init__(self, function, inputs, values=NORMAL, *, declared=False, **schema):
         device, tensors = inputs[0].device, {f"x{at}": Tensor(()) for at in range(len(inputs))}
         substrate = Substrate("", "", "", {}, tensors, reduces=[str(inputs[0].shape[-1])], **schema)
         result = Flattened(function, device)
@@ -36,7 +36,7 @@ class Judges:
         probe = Probe({}, dict.fromkeys(tensors, values), 0, 0, dtype=self._answer.dtype)
         conditioning = self._oracle.conditioning(reference, probe, scale_of(reference.exact()))
         self.invalid, self._allowance = conditioning.why_invalid(), conditioning.allowance()
-        self._setting = NoiseSetting(reference, probe, False, lambda: None, lambda: True)
+        self._setting = NoiseSetting(reference, probe, declared, lambda: None, lambda: True)
 
     def on(self, function):
         """The verdicts on an implementation, which computes in fp32 and rounds once."""

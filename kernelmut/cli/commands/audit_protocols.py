@@ -1,6 +1,8 @@
 """The `audit` command, given protocols."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +19,15 @@ from kernelmut.cli.endings import hint, require_finished, unless_stopped
 from kernelmut.cli.gates import Gates, baseline_for, require_gates
 from kernelmut.cli.option_groups import CensusOptions, RunOptions
 from kernelmut.cli.options import WORKING_MATRIX
-from kernelmut.cli.output import show
+from kernelmut.cli.output import note, show
 from kernelmut.cli.own_kernel import OwnKernel, require_no_certain_bug
 from kernelmut.cli.views.audit import audit_view
 from kernelmut.cli.views.layout import next_step
 from kernelmut.errors import IncompleteError, InputError, folded, match_name
 from kernelmut.spec.protocols.protocol_file import built_in_files
 from kernelmut.support.words import wide_bounds
+
+_USUAL_TOLERANCES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 
 
 @dataclass(frozen=True)
@@ -83,14 +87,22 @@ def audit_protocols(
         raise InputError(
             "--rule, --family, --sample, --per-problem and --shard choose what to run, so they need a target"
         )
-    result = api.audit(
+    score = functools.partial(
+        api.audit,
         protocols,
         matrix=matrix,
         problems=scoring.problem or (ran.run.problems if ran else ()),
         witness=scoring.witness,
         against=scoring.against,
-        **scoring.rescoring(),
     )
+    result = score(**scoring.rescoring())
+    if (
+        own_kernel.example
+        and not (scoring.protocol or result.what_if)
+        and (looser := _usable_tolerance(result))
+    ):
+        note(f"{usual} rejects your correct kernel, so it is scored with atol and rtol of {looser:g}")
+        result = score(atol=looser, rtol=looser)
     result = dataclasses.replace(result, run=ran.run if ran else None)
     view = [*audit_view(result), _next_step(result, protocols[0], matrix)]
     show(result, as_json, unless_stopped(view, result.run))
@@ -101,6 +113,16 @@ def audit_protocols(
     require_gates(result.protocols, result.matrix, baseline, gates.fail_under)
     if not any(rate.scored for each in result.protocols for rate in (each, *each.other_faults.values())):
         raise IncompleteError("no fault was scored")
+
+
+def _usable_tolerance(result: AuditResult) -> float | None:
+    """The tolerance that an author would give a test which rejects the original, if a usual one would do.
+
+    TF32 products and quantised codes need one. It is a power of ten, so that it stays the same between runs.
+    """
+    rejected = result.protocols[0].falsely_rejected
+    needed = [each.tolerance_needed or math.inf for each in rejected if each.kind == "original"]
+    return next((each for each in _USUAL_TOLERANCES if needed and max(needed) <= each), None)
 
 
 def _next_step(result: AuditResult, protocol: str, matrix: Path | None) -> RenderableType:

@@ -182,7 +182,8 @@ def rounding_moves(device: torch.device, seed: int = 0) -> list[Move]:
     generator = torch.Generator(device).manual_seed(seed)
 
     def within_one(x: torch.Tensor) -> torch.Tensor:
-        return torch.empty_like(x).uniform_(-1, 1, generator=generator)
+        # A reference may compute some tensors on the CPU.
+        return torch.empty_like(x, device=device).uniform_(-1, 1, generator=generator).to(x.device)
 
     return [lambda x: within_one(x).sign_(), within_one, within_one, within_one]
 
