@@ -51,6 +51,25 @@ def test_a_right_kernel_passes_and_a_flaw_beyond_the_example_fails(checker, name
     assert checked(checker, name, flaw=True).verdict == "fail"
 
 
+def test_the_values_of_the_example_itself_are_tried(checker, tmp_path):
+    names = f"{PROJECT}/serving.py:decayed", f"{PROJECT}/serving.py:decayed_reference"
+    example = "f(-torch.rand(3, 8).index_fill(1, torch.tensor(2), 0), True)"
+    result = checker.check(*names, example=example, out=tmp_path, **BRIEF)
+    assert result.verdict == "fail" and checker.replay(result.failures[0].artefact).reproduced
+
+
+def test_an_input_that_is_never_positive_stays_so_at_other_sizes(checker):
+    names = f"{PROJECT}/serving.py:decayed", f"{PROJECT}/serving.py:decayed_reference"
+    result = checker.check(*names, example="f(-torch.rand(3, 8), False)", **BRIEF)
+    assert result.verdict == "pass" and "held-fixed" not in [each.kind for each in result.findings]
+
+
+def test_a_kernel_that_relies_on_a_hidden_property_of_the_example_passes_on_its_values(checker):
+    names = f"{PROJECT}/serving.py:decayed_from_the_first", f"{PROJECT}/serving.py:from_the_first_reference"
+    result = checker.check(*names, example="f(torch.randn(3, 8).sort(descending=True).values)", **BRIEF)
+    assert result.verdict == "pass" and any("own values" in each.message for each in result.findings)
+
+
 def test_unaligned_rows_that_no_descriptor_is_made_of_excuse_nothing(checker):
     names = f"{PROJECT}/scaled_tiles.py:with_first_scales", f"{PROJECT}/scaled_tiles.py:scaled"
     assert (

@@ -100,7 +100,7 @@ def infer_for_check(
     named = [str(part) for each in (function, reference) for part in split_function(each, Path())]
     path = folder / _IN_A_MATRIX / f"{problem_name(function)}_{hashing.digest(named, example)[:8]}.py"
     _require_ours(path)
-    inference = functools.partial(infer_on, workers.runner, for_check=True)
+    inference = functools.partial(infer_on, workers.runner, values_file=path.resolve().with_suffix(".pt"))
     schema = _inferred(function, reference, example, path, inference)
     write_atomically(path, (_MARK + schema.text).encode())
     return schema

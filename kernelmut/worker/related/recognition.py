@@ -51,6 +51,10 @@ def recognise(
     return _Call(arguments, constant, free, writes).roles()
 
 
+def _drawn_as(kind: str) -> str:
+    return "counts" if kind in ("starts", "ends") else kind
+
+
 def _rises(x: torch.Tensor) -> bool:
     return x.dim() == 1 and len(x) > 1 and bool(x.diff().min() >= 0)
 
@@ -165,8 +169,10 @@ class _Call:
             if not self._is_longest(name, segments)
             and (limit == segments.max() or ("max" in name.lower() and limit > segments.max()))
         )
-        drawn_as = "counts" if domain in ("starts", "ends") else domain
-        relation = Relation(drawn_as, bound, least=min(1, int(segments.min())))
+        if domain in PACKED and bool((segments == 1).all()):
+            # This is a decoding step, whose kernel may take no longer segment.
+            return Role(domain, Relation(_drawn_as(domain), bound, least=1), over, (), 1)
+        relation = Relation(_drawn_as(domain), bound, least=min(1, int(segments.min())))
         return Role(domain, relation, over, (), min(limits, default=None))
 
     def _is_longest(self, name: str, segments: torch.Tensor) -> bool:
@@ -375,7 +381,7 @@ class _Call:
             follows = [self._equal_to(size) for size in shape]
             if role.kind == "offsets":
                 follows[0] = self._equal_to(shape[0] - 1, step=1)
-            if role.kind in PACKED:
+            if role.kind in PACKED and role.most != 1:
                 role = role._replace(most=min([*widths, *filter(None, [role.most])], default=None))
                 # An axis of the packed data can equal the number of segments only by chance.
                 packed = {each.factors[0][0] for each in role.over}

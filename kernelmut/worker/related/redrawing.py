@@ -25,7 +25,7 @@ def may_have_empty_segments(roles: Roles) -> bool:
     """Whether `redrawn` can add an empty segment that the example lacks.
 
     Only the first offsets or counts get one. Keys that are empty beside queries that are not, a length of
-    0 or an empty list of pages usually leave the operator undefined.
+    0 or a request to a cache with no token usually leave the operator undefined.
     """
     return any(
         isinstance(role, Role) and _takes_empty(role, roles) and role.relation.least
@@ -34,8 +34,8 @@ def may_have_empty_segments(roles: Roles) -> bool:
 
 
 def _takes_empty(role: Role, roles: Roles) -> bool:
-    is_of_pages = any(each.factors[0][0] in roles for each in role.over)
-    return role.kind in PACKED and role.beside is None and not is_of_pages
+    has_cache = any(each[0] in ("page table", "page list", "token table") for each in roles.values())
+    return role.kind in PACKED and role.beside is None and role.most != 1 and not has_cache
 
 
 def redrawn(

@@ -11,10 +11,14 @@ from kernelmut.errors import InputError
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.protocols.cases import MODE_OPTION
 from kernelmut.substrate import Backward, Dim, Option, Precision, Substrate, Tensor
-from kernelmut.substrate.sizes import size_of, substituted
+from kernelmut.substrate.sizes import names_in, size_of, substituted
 from kernelmut.support.python_text import fresh_name, literal
 
 _TRIAL_TERMS = 1024
+SHAPE = "__shape__"
+"""Stands for its tensor's shape in the code of a draft's generator."""
+SAVED = "saved_"
+"""Starts the name of a generator that loads the example's own values."""
 
 
 class AxisSlot(NamedTuple):
@@ -134,6 +138,11 @@ class Draft:
         """What a trial's result depends on. A tensor's `repr` leaves some of its fields out."""
         return self, [vars(each) for each in self.tensors.values()]
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether its tensors are the example's own."""
+        return any((each.generator or "").startswith(SAVED) for each in self.tensors.values())
+
     def slots_of(self, dim: str) -> list[AxisSlot]:
         return [slot for slot, own in self.groups.items() if own == dim]
 
@@ -247,7 +256,8 @@ class Draft:
             if name in self.bounds:
                 bound = spelt(self.extent(*self.bounds[name][0]))
                 tensor = replace(tensor, upto=bound) if tensor.upto else replace(tensor, below=bound)
-            return replace(tensor, shape=shape, fan_in=fan_in)
+            source = tensor.generator_code and tensor.generator_code.replace(SHAPE, _in_a_generator(shape))
+            return replace(tensor, shape=shape, fan_in=fan_in, generator_code=source)
 
         module, callee = self.module, "f"
         if module:
@@ -286,6 +296,12 @@ class Draft:
 
     def probe(self) -> Probe:
         return Probe({}, self.values, seed=1, weight_seed=2, options={**self.options, **self.sizes})
+
+
+def _in_a_generator(shape: Sequence[str]) -> str:
+    """A shape as Python code that reads a generator's `sizes`."""
+    entries = (substituted(size, {name: f'sizes["{name}"]' for name in names_in(size)}) for size in shape)
+    return f"[{', '.join(entries)}]".replace("cdiv(", "(lambda a, b: -(-a // b))(")
 
 
 def _factor(size: str) -> str:

@@ -18,7 +18,10 @@ class SurveyJob(Job):
     reference: str
     example: str
     scratch: Path
-    for_check: bool = False
-    """Whether `check` will judge the kernel, so that the schema must keep the inputs on which it is wrong."""
+    values_file: Path | None = None
+    """Where to save the example's own tensors, if the schema needs them.
+
+    Only `check` gives one. Its schema also keeps the inputs on which the kernel is wrong.
+    """
     loss: WorkerLost | None = None
     """How the previous worker was lost, if this job resumes its work."""

@@ -26,7 +26,7 @@ def infer(
 ) -> tuple[Substrate, list[str]]:
     """Infer a schema, and return it with notes for the user. This runs the user's code."""
     executor.connect()
-    return infer_on(executor.pools[MemoryTier.SMALL], code, launcher, reference, example, for_check=False)
+    return infer_on(executor.pools[MemoryTier.SMALL], code, launcher, reference, example)
 
 
 def infer_on(
@@ -35,12 +35,12 @@ def infer_on(
     launcher: str,
     reference: str,
     example: str,
-    *,
-    for_check: bool,
+    values_file: Path | None = None,
 ) -> tuple[Substrate, list[str]]:
-    """Infer a schema in a pool's workers. With `for_check`, the kernel's faults do not narrow the schema."""
+    """Infer a schema in a pool's workers. With a `values_file`, the schema is one for `check`."""
+    for_check = values_file is not None
     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
-        job = SurveyJob(code, launcher, reference, example, Path(scratch), for_check)
+        job = SurveyJob(code, launcher, reference, example, Path(scratch), values_file)
         for _ in range(_MOST_LOSSES):
             with pool.lease(launcher, fresh=for_check or job.loss is not None) as worker:
                 try:

@@ -101,6 +101,8 @@ def caveats(draft: Draft) -> Iterator[str]:
             f"The role of {', '.join(kept)} is unknown, so the example's values are kept. To vary them,"
             " replace `generator` in the schema with a domain, or edit that function."
         )
+    if draft.is_saved:
+        yield "The tensors are the example's own, since the kernel is wrong on them or on others like them."
     if not draft.reference:
         yield "With no reference, a fault only differs from the original, which may itself be wrong."
     if draft.precision == "tf32":

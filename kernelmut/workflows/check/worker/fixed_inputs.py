@@ -156,7 +156,10 @@ class FixedInputs:
         # The last offset must equal the size of its data. Distinct, unsorted integers are only indices.
         is_index = len(flat.unique()) == len(flat) >= _LEAST_PRODUCT and not (x.diff() >= 0).all()
         self._bound(largest, is_exact=not is_index)
-        self.fixed.update(size for size in self._sizes if size >= largest > 1)
+        # A few values that recur in no order are classes, and refer to no axis much longer than their range.
+        are_classes = len(flat) >= _LEAST_PRODUCT * len(flat.unique()) and bool(flat.diff().min() < 0)
+        longest = _MOST_SLACK * largest if are_classes else math.inf
+        self.fixed.update(size for size in self._sizes if longest >= size >= largest > 1)
         # For n sequences there are n + 1 offsets or n - 1 split points, so hold the neighbouring sizes too.
         self.fixed.update(size + step for size in x.shape for step in (-1, 0, 1))
         if (total := int(x.sum())) in self._sizes:

@@ -117,6 +117,9 @@ def _findings(target: Target) -> Iterator[Finding]:
     if kept := [name for name, each in substrate.tensors.items() if each.generator == f"example_{name}"]:
         message = f"{target.path} keeps the example's values of {some_of(kept)}, whose role is unknown"
         yield Finding(FindingKind.HELD_FIXED, message)
+    if saved := [name for name, each in substrate.tensors.items() if each.generator == f"saved_{name}"]:
+        message = f"only the example's own values of {some_of(saved)} were tried, since the kernel is wrong"
+        yield Finding(FindingKind.HELD_FIXED, f"{message} on those or on random ones like them")
     if substrate.overwrites:
         yield Finding(FindingKind.ALLOWED, f"{target.path} lets it overwrite {some_of(substrate.overwrites)}")
 

@@ -1,5 +1,6 @@
 """What the kernel takes beyond the example: other values, dtypes and layouts, and a backward pass."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,6 +17,8 @@ from kernelmut.workflows.infer.worker.launches import recording_launches
 from kernelmut.workflows.infer.worker.sums import output_shapes
 from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding, TrialFailure
 
+_POSITIVE_BY_NATURE = re.compile(r"scale|(^|_)(dt|sf|s)(_|$)|delta|beta|decay|var|std|prob|temp|max|sq", re.I)
+"""The names of tensors that a kernel may rely on being positive, if they are so in the example."""
 _NORMAL = Values("normal")
 _OTHER_OUTPUT_TYPE = "it gave "
 _LAYOUTS = ("strided", "padded", "transposed", "broadcast")
@@ -31,6 +34,8 @@ def widen_domains(trials: SchemaTrials, draft: Draft) -> Draft:
             # A one-element tensor may be drawn positive by chance, so negative values are tried too.
             negative = wide.with_tensor(name, wide.tensors[name], Values("uniform", -1, -0.5))
             trial = trials.of(wide)
+            if trial.is_wrong and trials.keeps_faults and _POSITIVE_BY_NATURE.search(name):
+                continue
             if trial.is_legal and (trial := trials.of(negative)).is_taken:
                 draft = wide
             elif trial.ending == TrialEnding.WRONG:

@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from kernelmut.substrate import Option, Tensor
 from kernelmut.substrate.calls import Arguments, Construction
 from kernelmut.substrate.tensors import FIXED_DTYPES, FLOAT8_DTYPES, Structure
 from kernelmut.support.python_text import fresh_name, is_name
+from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.programs.user_calls import Callee
 from kernelmut.worker.programs.user_functions import UserFunction
 from kernelmut.workflows.infer.draft import (
@@ -29,6 +31,7 @@ from kernelmut.workflows.infer.draft import (
     may_be_an_option,
     runs_of,
 )
+from kernelmut.workflows.infer.worker import generators
 from kernelmut.workflows.infer.worker.integers import IntegerReading, Integers, describe_integers
 from kernelmut.workflows.infer.worker.recording import is_strided, record_example
 from kernelmut.workflows.infer.worker.weights import SharedWeights, fan_in_owner, shared_weights
@@ -45,10 +48,14 @@ def first_draft(
     other: UserFunction | None,
     names: tuple[str, str],
     reading: IntegerReading,
+    *,
+    for_check: bool,
+    values_file: Path | None = None,
 ) -> Draft:
     """Run the example call, and draft a schema with exactly its tensors, sizes and options.
 
-    `names` are those of the launcher and the reference in the schema.
+    `names` are those of the launcher and the reference in the schema. With a `values_file`, the example's
+    tensors are saved there, and the draft has those and no other sizes.
     """
     called, construction = record_example(example, own, other)
     owner = own.callee.owner or (other.callee.owner if other else None)
@@ -81,6 +88,16 @@ def first_draft(
         for name, x in reader.tensors.items()
         if name not in integers.derived
     }
+    frozen, passed = integers.frozen, {n: x for n, x in reader.tensors.items() if n not in named.values()}
+    if values_file:
+        _save(passed, values_file)
+        frozen = list(reader.example)
+        described |= {
+            n: (generators.saved_in(values_file, n, x), Values("normal")) for n, x in passed.items()
+        }
+    elif for_check:
+        constrained = {name: generators.constrained_like(name, x) for name, x in passed.items()}
+        described |= {name: (each, Values("normal")) for name, each in constrained.items() if each}
     fan_ins = {}
     for name, tensor in named.items():
         if matrix := fan_in_owner(name, weights.tensors):
@@ -103,9 +120,15 @@ def first_draft(
         fan_ins=fan_ins,
         forms=reader.forms,
         bounds=integers.bounds,
-        frozen=integers.frozen,
+        frozen=frozen,
         has_roles=integers.has_roles,
     )
+
+
+def _save(tensors: Mapping[str, torch.Tensor], file: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    dense = {name: x.detach().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
+    torch.save(dense, file)
 
 
 def _called(callee: Callee) -> Any:
@@ -162,10 +185,8 @@ class _Reader:
         """Add a tensor, and return the name that it gets."""
         if not x.numel():
             raise InputError(f"the example's {wanted} is empty, which says nothing of its sizes")
-        if x.dtype != torch.bool and str(x.dtype).removeprefix("torch.") not in FIXED_DTYPES:
-            dtypes = (
-                f"{str(x.dtype).removeprefix('torch.')}, and probes are drawn in {', '.join(FIXED_DTYPES)}"
-            )
+        if x.dtype != torch.bool and dtype_name(x.dtype) not in FIXED_DTYPES:
+            dtypes = f"{dtype_name(x.dtype)}, and probes are drawn in {', '.join(FIXED_DTYPES)}"
             raise InputError(f"the example's {wanted} is {dtypes}")
         self.tensors[name := self._new(wanted)] = x
         self.example |= {AxisSlot(name, axis): size for axis, size in enumerate(x.shape)}
@@ -232,7 +253,7 @@ class _Reader:
 
 def _described(x: torch.Tensor) -> tuple[Tensor, Values]:
     """Describe an example's tensor by the most restrictive domain that fits it. Later trials widen that."""
-    dtype, normal = str(x.dtype).removeprefix("torch."), Values("normal")
+    dtype, normal = dtype_name(x.dtype), Values("normal")
     if x.dtype == torch.bool:
         return Tensor((), "mask"), normal
     x = x.detach()

@@ -1,14 +1,20 @@
-"""Write the generators of an inferred schema, for integer tensors that no domain describes."""
+"""Write the generators of an inferred schema, for tensors that no domain describes."""
 
+import math
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from kernelmut.substrate import Tensor
 from kernelmut.support.python_text import WIDTH
+from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.related.roles import Derived, Role, Roles
+from kernelmut.workflows.infer.draft import SAVED, SHAPE
 
+_LEAST_TELLING, _MOST_EXAMINED = 3, 2**26
 _FROM_LENGTHS = {
     "counts": "lengths",
     "offsets": "[0, *lengths.cumsum(0).tolist()]",
@@ -20,13 +26,9 @@ _FROM_LENGTHS = {
 }
 
 
-def dtype_of(x: torch.Tensor) -> str:
-    return str(x.dtype).removeprefix("torch.")
-
-
 def _generated(function: str, x: torch.Tensor, *lines: str) -> Tensor:
     code = f"def {function}(sizes, tensors, rng):\n" + "".join(f"    {line}\n" for line in lines)
-    return Tensor((), dtype=dtype_of(x), generator=function, generator_code=code)
+    return Tensor((), dtype=dtype_name(x.dtype), generator=function, generator_code=code)
 
 
 def _written_out(values: object) -> str:
@@ -69,3 +71,29 @@ def computed(name: str, x: torch.Tensor, roles: Roles) -> Tensor:
     else:
         lines = [f"lengths = {lengths(role.source)}.long()", f"return {_FROM_LENGTHS[role.how]}"]
     return _generated(f"compute_{name}", x, *lines)
+
+
+def saved_in(file: Path, name: str, x: torch.Tensor) -> Tensor:
+    """A tensor that always has the values which `file` holds under its name."""
+    tensor = _generated(
+        f"{SAVED}{name}", x, "import torch", f'return torch.load({str(file)!r}, mmap=True)["{name}"]'
+    )
+    return replace(tensor, domain="mask", dtype=None) if x.dtype == torch.bool else tensor
+
+
+def constrained_like(name: str, x: torch.Tensor) -> Tensor | None:
+    """A tensor of floats that are never positive, as log decays are, or whose rows have length 1, if `x` is.
+
+    A kernel may rely on either.
+    """
+    if not x.is_floating_point() or x.itemsize == 1 or not _LEAST_TELLING <= x.numel() <= _MOST_EXAMINED:
+        return None
+    values = x.detach().float()
+    low, high = float(values.min()), float(values.max())
+    if -math.inf < low < 0 and high <= 0:
+        draw = f"torch.empty({SHAPE}).uniform_({low:.4g}, {high:.4g}, generator=rng)"
+    elif x.shape[-1] >= _LEAST_TELLING and low < 0 and (values.norm(dim=-1) - 1).abs().max() < 0.01:
+        draw = f"torch.nn.functional.normalize(torch.randn({SHAPE}, generator=rng), dim=-1)"
+    else:
+        return None
+    return _generated(f"draw_{name}", x, "import torch", f"return {draw}")

@@ -9,6 +9,7 @@ import torch
 
 from kernelmut.substrate import Tensor
 from kernelmut.support.python_text import fresh_name
+from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.related.drawing import PATTERNS, Relation
 from kernelmut.worker.related.recognition import may_point, recognise
 from kernelmut.worker.related.redrawing import NoValidValues, redrawn
@@ -77,27 +78,27 @@ def _as_code(x: torch.Tensor) -> Tensor | None:
     """A tensor whose values are valid at any size: codes that span their dtype, small bytes, or zeros."""
     low, high, info = int(x.min()), int(x.max()), torch.iinfo(x.dtype)
     if low == high == 0:
-        return Tensor((), "zero", dtype=generators.dtype_of(x))
+        return Tensor((), "zero", dtype=dtype_name(x.dtype))
     if (
         x.numel() >= _LEAST_TELLING
         and high - low > (info.max - info.min) // 4
         and (low < 0 or x.itemsize > 2)
     ):
-        return Tensor((), "code", dtype=generators.dtype_of(x))
+        return Tensor((), "code", dtype=dtype_name(x.dtype))
     if x.itemsize == 1 and 0 <= low < high:
         below = 1 << high.bit_length()
         is_whole = below > info.max - info.min
         return (
             Tensor((), "code", dtype="uint8")
             if is_whole
-            else Tensor((), "index", str(below), dtype=generators.dtype_of(x))
+            else Tensor((), "index", str(below), dtype=dtype_name(x.dtype))
         )
     return None
 
 
 def _related(x: torch.Tensor, relation: Relation) -> Tensor:
     """A tensor with this relation. Its bound is the example's, until a draft puts a size in its place."""
-    dtype, bound = None if x.dtype == torch.int64 else generators.dtype_of(x), str(relation.bound)
+    dtype, bound = None if x.dtype == torch.int64 else dtype_name(x.dtype), str(relation.bound)
     fields = {"below": bound, "distinct": relation.distinct, "sentinel": relation.sentinel}
     if relation.domain != "index":
         fields = {"upto": bound, "least": relation.least}

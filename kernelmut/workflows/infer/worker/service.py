@@ -13,6 +13,6 @@ def run_survey(job: SurveyJob, config: WorkerConfig) -> Iterator[object]:
     """Yield the schema with its notes, or the error that the parent should raise."""
     try:
         trials = SchemaTrials(job.code, job.scratch, config, job.loss)
-        yield survey(trials, job.launcher, job.reference, job.example, for_check=job.for_check)
+        yield survey(trials, job.launcher, job.reference, job.example, job.values_file)
     except KernelmutError as error:
         yield error

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.substrate import Substrate, Tensor
@@ -24,17 +25,20 @@ from kernelmut.workflows.infer.worker.sums import find_sums, subtracts_sums
 from kernelmut.workflows.infer.worker.tiles import find_tiles, tuner_configs
 from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialFailure
 
-_Read = Callable[[IntegerReading], Draft]
+_Read = Callable[..., Draft]
+"""Drafts the example, given an `IntegerReading` and perhaps a file in which to save its tensors."""
+_MOST_SAVED, _MOST_SAVED_WITHOUT_GPU = 2**26, 2**17
+"""The most elements in an example whose own values are tried."""
 
 
 def survey(
-    trials: SchemaTrials, launcher: str, reference: str, example: str, *, for_check: bool
+    trials: SchemaTrials, launcher: str, reference: str, example: str, values_file: Path | None
 ) -> tuple[Substrate, list[str]]:
     """Infer a schema, and return it with notes on how it came about."""
     _require_imports(trials, launcher, reference)
-    read = functools.partial(_first_draft, trials, (launcher, reference), example)
-    if for_check:
-        return _for_check(trials, read)
+    read = functools.partial(_first_draft, trials, (launcher, reference), example, values_file is not None)
+    if values_file:
+        return _for_check(trials, read, values_file)
     notes: list[str] = []
     first, draft = _passing(trials, read, keeps_dtypes=trials.uses_descriptors)
     draft, reduces = _varied(trials, draft)
@@ -69,37 +73,65 @@ def _writes_through_integers(draft: Draft) -> bool:
     return any(slot.owner in (*draft.writes, *draft.overwrites) for slot in referred)
 
 
-def _for_check(trials: SchemaTrials, read: _Read) -> tuple[Substrate, list[str]]:
+def _for_check(trials: SchemaTrials, read: _Read, values_file: Path) -> tuple[Substrate, list[str]]:
     """Infer a schema that allows whatever the reference takes and the kernel does not refuse.
 
+    It has only the example's own tensors if the kernel is wrong on those, or right on no others like them.
     `check` itself tries layouts and gradients, and decides which precision to allow.
     """
-    notes = []
-    try:
-        first, draft = _passing(trials, read, keeps_dtypes=True)
-    except BaselineError:
-        first = read(IntegerReading(keeps_values=True))
-        if not trials.reference_takes(draft := as_the_example(trials, first)):
-            raise
-        reduces = find_sums(trials, draft).reduces
+    saved, is_wrong = _as_saved(trials, read, values_file)
+    notes: list[str] = []
+    if saved and is_wrong:
+        first = draft = find_sums(trials, saved)
     else:
-        tied = tied_numbers(trials, draft)
-        if tied.names and any(each.upto for each in draft.tensors.values()):
-            # The number may follow from the segments, so they stay too.
-            first = read(IntegerReading(keeps_values=True))
-            draft = find_passing_input(trials, first, keeps_dtypes=True)
-        if not (tied.names or draft.has_roles) and (wrong := _wrong_with_roles(trials, read, draft)):
-            draft, reduces = wrong, find_sums(trials, wrong).reduces
-        else:
-            trials.keeps_faults = tied.are_limits
-            draft, reduces = _varied(trials, draft)
-        if tied.names:
-            draft = within_the_example(draft)
-            notes.append(f"The kernel needs {', '.join(tied.names)} to suit the sizes, so none grows.")
+        try:
+            first, draft = _like_the_example(trials, read, notes.append)
+        except BaselineError:
+            first = saved or read(IntegerReading(keeps_values=True))
+            if not trials.reference_takes(draft := saved or as_the_example(trials, first)):
+                raise
+            draft = find_sums(trials, draft)
+    if not draft.is_saved:
+        values_file.unlink(missing_ok=True)
     is_given = any(each.dtype == draft.precision for each in draft.tensors.values())
-    draft = replace(draft, reduces=reduces, precision=draft.precision if is_given else None)
+    draft = replace(draft, precision=draft.precision if is_given else None)
     substrate, draft = _concluded(trials, draft, first)
     return substrate, [*caveats(draft), *notes]
+
+
+def _as_saved(trials: SchemaTrials, read: _Read, values_file: Path) -> tuple[Draft | None, bool]:
+    """A draft of the example's own tensors, and whether the kernel fails on it.
+
+    There is no draft if the example is too large, or cannot be judged.
+    """
+    reading = IntegerReading(keeps_values=True)
+    if read(reading).elements > (_MOST_SAVED if trials.device.type == "cuda" else _MOST_SAVED_WITHOUT_GPU):
+        return None, False
+    saved = read(reading, values_file)
+    try:
+        return find_passing_input(trials, saved, keeps_dtypes=True), False
+    except BaselineError:
+        saved = as_the_example(trials, saved)
+    has_failed = trials.reference_takes(saved) and not trials.of(saved.allowing_for_its_sums()).is_taken
+    return saved if has_failed else None, has_failed
+
+
+def _like_the_example(trials: SchemaTrials, read: _Read, note: Callable[[str], None]) -> tuple[Draft, Draft]:
+    """The example's draft, and one with all that `check` may vary."""
+    first, draft = _passing(trials, read, keeps_dtypes=True)
+    tied = tied_numbers(trials, draft)
+    if tied.names and any(each.upto for each in draft.tensors.values()):
+        # The number may follow from the segments, so they stay too.
+        first = read(IntegerReading(keeps_values=True))
+        draft = find_passing_input(trials, first, keeps_dtypes=True)
+    if not (tied.names or draft.has_roles) and (wrong := _wrong_with_roles(trials, read, draft)):
+        return first, find_sums(trials, wrong)
+    trials.keeps_faults = tied.are_limits
+    draft, reduces = _varied(trials, draft)
+    if tied.names:
+        draft = within_the_example(draft)
+        note(f"The kernel needs {', '.join(tied.names)} to suit the sizes, so none grows.")
+    return first, replace(draft, reduces=reduces)
 
 
 def _wrong_with_roles(trials: SchemaTrials, read: _Read, passing: Draft) -> Draft | None:
@@ -137,21 +169,29 @@ def _bare(launcher: str, reference: str) -> Substrate:
 
 
 def _require_imports(trials: SchemaTrials, launcher: str, reference: str) -> None:
-    bare = _bare(launcher, reference)
+    bare, shown = _bare(launcher, reference), Path(launcher).name
     for specialised, how in ((False, ""), (True, " once for each mutant")):
         failure = trials.attempt(functools.partial(trials.imports, bare, specialised), "import", specialised)
         if isinstance(failure, TrialFailure):
             if failure.needs_a_gpu:
-                raise IncompleteError(f"{launcher} needs a GPU to be imported: {failure.detail}")
-            raise BaselineError(f"{launcher} or its reference cannot be imported{how}: {failure.detail}")
+                raise IncompleteError(f"{shown} needs a GPU to be imported: {failure.detail}")
+            raise BaselineError(f"{shown} or its reference cannot be imported{how}: {failure.detail}")
 
 
 def _first_draft(
-    trials: SchemaTrials, names: tuple[str, str], example: str, reading: IntegerReading
+    trials: SchemaTrials,
+    names: tuple[str, str],
+    example: str,
+    for_check: bool,
+    reading: IntegerReading,
+    values_file: Path | None = None,
 ) -> Draft:
     loaded = trials.loaded(_bare(*names))
     functions = getattr(loaded, names[0]), getattr(loaded, names[1]) if names[1] else None
-    draft = trials.attempt(lambda: first_draft(example, *functions, names, reading), "example", reading)
+    run = functools.partial(first_draft, example, *functions, names, reading)
+    draft = trials.attempt(
+        lambda: run(for_check=for_check, values_file=values_file), "example", reading, values_file
+    )
     if isinstance(draft, TrialFailure):
         raise InputError(draft.detail if draft.is_bad_input else f"the example fails: {draft.detail}")
     return draft

@@ -215,7 +215,7 @@ class SchemaTrials:
         def run() -> TrialOutcome:
             substrate = draft.substrate()
             _, reference, inputs = self.functions(draft)
-            if not all(y.double().isfinite().all() for y in reference(*inputs)):
+            if not (draft.is_saved or all(y.double().isfinite().all() for y in reference(*inputs))):
                 return TrialOutcome(TrialEnding.REFUSED, "the reference's answer is not finite")
             probe = in_direction(draft.probe(), substrate, backward=draft.backward is not None)
             subject = Subject(substrate, self._program(substrate), self._scratch, draft.probe())
