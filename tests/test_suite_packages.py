@@ -10,6 +10,7 @@ import pytest
 from test_suite_audit import command
 
 from kernelmut import api
+from kernelmut.errors import BaselineError
 from kernelmut.workflows.pytest_audit import probes, run, selection
 from kernelmut.workflows.pytest_audit.results import CallWitness, EditResult, by_line
 from kernelmut.workflows.pytest_audit.selection import EditSelection, choose_sites
@@ -151,6 +152,13 @@ def test_a_suite_that_hard_codes_cuda_runs_on_the_interpreter(package, conftest)
 
     assert (result.detected, result.emulates_cuda) == (1, True)
     assert result.tests.left_out == {"needs-gpu": ["test_cuda.py::test_with_a_stream"]}
+
+
+def test_with_cuda_emulated_a_test_that_fails_by_itself_ends_the_audit(package):
+    Path("test_cuda.py").write_text(f"{CUDA_TESTS}\ndef test_misspelt():\n    strong.relu(undefined)\n")
+
+    with pytest.raises(BaselineError, match=r"test_misspelt \(NameError"):
+        audit("test_cuda.py", ["ops/strong.py"], searches=False)
 
 
 def test_survivors_are_grouped_by_line_with_the_most_wrong_first():

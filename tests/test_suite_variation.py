@@ -1,19 +1,22 @@
 """Recorded calls are varied validly. Each function here stands for a launcher, and asserts what it needs."""
 
+import enum
 import itertools
 import json
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 import torch
+import triton.language as tl
 
 from kernelmut.workflows.pytest_audit import related, variation
 from kernelmut.workflows.pytest_audit.entries import entries_of
-from kernelmut.workflows.pytest_audit.messages import key_of
+from kernelmut.workflows.pytest_audit.messages import RunCall, key_of
 from kernelmut.workflows.pytest_audit.thresholds import thresholds
 from kernelmut.workflows.pytest_audit.worker.calls import make_call, value_of
-from kernelmut.workflows.pytest_audit.worker.prober import _compare
+from kernelmut.workflows.pytest_audit.worker.prober import Prober
 from kernelmut.workflows.pytest_audit.worker.recording import Recording
 from kernelmut.workflows.pytest_audit.worker.related import draw_related
 
@@ -204,10 +207,68 @@ def test_an_inner_call_stands_in_for_one_that_cannot_be_recorded():
     assert depths(object()) == {"_inner": 0}
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
-@pytest.mark.parametrize(("changed", "steps", "is_wrong"), [(2, 1, False), (2, 2, True), (100, 1, True)])
-def test_a_few_codes_that_are_one_step_off_are_no_witness(dtype, changed, steps, is_wrong):
-    bits = torch.full((300,), 40, dtype=torch.uint8)
-    got = bits + steps * (torch.arange(300) < changed).byte()
+HOW = ["divide"]
 
-    assert bool(_compare([[got.view(dtype)]], {0: [(bits.view(dtype), dtype, 1e-4, 0.0)]})) == is_wrong
+
+def quantise(x, dtype):
+    scale = x.float().abs().amax(-1, keepdim=True) / 120
+    steps = x.float() * (1 / scale) if HOW == ["multiply"] else x.float() / scale
+    codes = (steps if dtype.is_floating_point else steps.round()).to(dtype)
+    if HOW == ["one step off"]:
+        codes.view(torch.uint8).view(-1)[(steps.abs() - 2).abs().argmin()] += 1
+    return codes
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+@pytest.mark.parametrize("by_reference", [False, True])
+def test_a_code_may_be_off_at_a_rounding_boundary_and_nowhere_else(dtype, by_reference, tmp_path):
+    [entry, *_] = variation.entries(recorded(lambda: quantise(torch.randn(4, 9), dtype)), variation.ON_GPU)
+    prober = Prober(tmp_path, {"module": __name__, "name": "quantise", "folder": ""}, lambda _: None)
+    outcomes = defaultdict(set)
+    for probe in entry.probes(variation.CallSetting(0, "float32", (300, 40)), draw_related):
+        if probe["strided"] or probe["arguments"][0]["offset"]:
+            continue
+        HOW[:] = ["divide"]
+        original = prober.run_original(probe, [], by_reference=by_reference)
+        gate = prober.gate(probe, original, (), is_plain=not outcomes, by_reference=by_reference)
+        assert gate["parts"] and gate["near_ties"] == by_reference
+        for how in ("multiply", "one step off"):
+            HOW[:] = [how]
+            outcomes[how].add(prober.attempt(RunCall(probe, original.effects, []))["outcome"])
+    HOW[:] = ["divide"]
+
+    assert outcomes["multiply"] == {"passed"} and "failed" in outcomes["one step off"]
+
+
+class Mode(enum.IntEnum):
+    FAST = 1
+
+
+def with_constants(x, mode, compute_type):
+    assert mode is Mode.FAST and str(compute_type) == {"float16": "fp16", "float32": "fp32"}[str(x.dtype)[6:]]
+    return x + 1
+
+
+def test_members_of_enums_and_tritons_dtypes_are_passed_on():
+    calls = varied(lambda: with_constants(torch.ones(2, 3).half(), Mode.FAST, tl.float16))
+
+    assert {call["compute_type"] for call in calls} == {tl.float32}
+
+
+def with_placeholders(x):
+    return x * (1.001 if HOW == ["multiply"] else 1), torch.empty(()), torch.empty(0)
+
+
+@pytest.mark.parametrize(("inner", "outcome"), [((), "failed"), (["float32", "float16"], "passed")])
+def test_a_call_is_judged_at_its_kernels_precision_and_without_its_placeholders(inner, outcome, tmp_path):
+    [entry, *_] = variation.entries(recorded(lambda: with_placeholders(torch.randn(4, 9))), variation.ON_GPU)
+    [probe, *_] = entry.probes(variation.CallSetting(0, "float32", (3, 5)), draw_related)
+    prober = Prober(tmp_path, None, lambda _: None)
+    original = prober.run_original(probe, [], by_reference=False)
+    gate = prober.gate(probe, original, inner, is_plain=True, by_reference=False)
+    HOW[:] = ["multiply"]
+    answer = prober.attempt(RunCall(probe, original.effects, []))
+    HOW[:] = ["divide"]
+
+    assert [len(each["samples"]) for each in gate["parts"]["values"]] == [2, 0, 0]
+    assert answer["outcome"] == outcome and answer.get("rest", "same") == "same"

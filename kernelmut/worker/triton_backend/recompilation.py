@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import pickle
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,11 @@ import triton.compiler
 from kernelmut.worker.triton_backend.compilation import after_front_end, hash_of, tracing_statements
 
 _real_compile = triton.compiler.compile
+_PRECISIONS = {
+    "bfloat16": re.compile(r"[x< ]bf16\b"),
+    # TF32 has the ten fraction bits of fp16.
+    "float16": re.compile(r"[x< ]f16\b|inputPrecision = tf32 .*xf32> \*"),
+}
 
 
 class Specialisation(NamedTuple):
@@ -21,6 +27,8 @@ class Specialisation(NamedTuple):
     binary: str
     recipe: bytes | None
     """The pickled arguments to compile the binary again. None if they cannot be pickled."""
+    precision: str = "float32"
+    """The least precise of fp32, fp16 and bf16 that the kernel computes in, whatever its arguments are."""
 
     def differs_now(self, kernels: Iterable[Any]) -> bool:
         """Whether the kernel's current source compiles to a different binary than this one.
@@ -59,17 +67,18 @@ class Compilation(NamedTuple):
 
         `note` is as for `tracing_statements`.
         """
-        source, ir = self.source, ""
+        source, ir, text = self.source, "", ""
         try:
             with tracing_statements(note), _stopping_early(self.target, lambda _: True):
                 triton.compiler.compile(*self)
         except _FrontEndDone as done:
-            [ir] = done.args
+            ir, text = done.args
         recipe = None
         with contextlib.suppress(Exception):
             parts = _name(source.fn), source.signature, source.constants, source.attrs
             recipe = pickle.dumps((*parts, self.target, self.options))
-        return Specialisation(ir, hash_of(binary), recipe)
+        precision = next((name for name, sign in _PRECISIONS.items() if sign.search(text)), "float32")
+        return Specialisation(ir, hash_of(binary), recipe, precision)
 
 
 def intercept_compiler(around: Callable[[Compilation, Callable[[], Any]], Any]) -> None:
@@ -88,7 +97,7 @@ def cache_key(binary: Any) -> str:
 
 
 class _FrontEndDone(Exception):
-    """Stops a compilation after its first stage. Its argument is the hash of that stage's IR."""
+    """Stops a compilation after its first stage. Its arguments are that stage's IR, hashed and as text."""
 
 
 def _name(kernel: Any) -> tuple[str, str]:
@@ -98,6 +107,6 @@ def _name(kernel: Any) -> tuple[str, str]:
 def _stopping_early(target: Any, is_enough: Callable[[str], bool]) -> contextlib.AbstractContextManager[None]:
     def stop(ir: str, _: int) -> None:
         if is_enough(digest := hashlib.sha256(ir.encode()).hexdigest()):
-            raise _FrontEndDone(digest)
+            raise _FrontEndDone(digest, ir)
 
     return after_front_end(stop, target)

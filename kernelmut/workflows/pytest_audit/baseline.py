@@ -128,7 +128,7 @@ def _measure(slot: WorkerSlot, journal: Journal, name: str, memory: int, *, emul
     runs = [first := run(record=True)]
     if first.get("wants_cuda"):
         raise WantsCuda(name)
-    if first["outcome"] in ("failed", "unviable", "crashed") and emulates_cuda:
+    if emulates_cuda and (first["outcome"] in ("unviable", "crashed") or first.get("needs_gpu")):
         # The test was written for a GPU, and the emulation or the interpreter may be what fails.
         journal.put("failure", name, first["detail"])
         journal.put("left out", name, NEEDS_GPU)

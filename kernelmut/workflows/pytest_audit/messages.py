@@ -268,6 +268,8 @@ class RunTestAnswer(WorkerAnswer, RunCoverage, total=False):
     seconds: float
     memory: int
     launches: bool
+    needs_gpu: bool
+    """With CUDA emulated: whether the test's failure may be due to the emulation or the interpreter."""
     calls: list[RecordedCall]
     spawns: bool
     copies: bool

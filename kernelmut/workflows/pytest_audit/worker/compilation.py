@@ -78,6 +78,10 @@ class Compiler(LaunchObserver):
                 temporary.replace(self._folder / key)
         return {key: sorted(lines) for key in binaries if (lines := self._load(key)[0])}
 
+    def precisions(self) -> set[str]:
+        """The least precision in each launched binary. Call `specialisations` first."""
+        return {self._load(recompilation.cache_key(each))[1].precision for each in self.launched.values()}
+
     def changes(self, key: str) -> bool:
         """Whether the mutant that is in place compiles to another binary than the original did."""
         return self._load(key)[1].differs_now(self._swapper.kernels.values())

@@ -6,8 +6,10 @@ signs that this module reads choose only how the suite is run, and decide no ver
 
 import contextlib
 import inspect
+import linecache
 import re
 import traceback
+import types
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -52,6 +54,27 @@ def may_want_cuda(error: BaseException, test_file: Path | None) -> bool:
         is_the_users = str(frame.f_globals.get("__name__")).partition(".")[0] not in _TOOLS
         return is_the_users and "cuda" in inspect.getsource(frame)
     return False
+
+
+def may_need_a_gpu(error: BaseException, *, has_launched: bool) -> bool:
+    """Whether a test that fails with CUDA emulated might pass on a GPU.
+
+    An error of PyTorch or Triton may come from what the emulation lacks. Once a kernel has run, so may a
+    wrong value, since the interpreter rounds otherwise. Any other failure is the test's own.
+    """
+    if has_launched and isinstance(error, AssertionError | RuntimeError | pytest.fail.Exception):
+        return True
+    *_, last = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    module = str(last.f_globals.get("__name__"))
+    is_of_a_tool = module.partition(".")[0] in _TOOLS and not module.startswith("torch.testing")
+    # PyTorch's compiled code raises with no frame of its own, as does a stand-in that lacks an attribute.
+    may_be_a_tools = isinstance(error, RuntimeError | AttributeError | ImportError)
+    return is_of_a_tool or may_be_a_tools or _is_of_a_gpu(error) or _asks_about_cuda(last)
+
+
+def _asks_about_cuda(frame: types.FrameType) -> bool:
+    """Whether the line at which a frame stands names a GPU, as an assertion about the device does."""
+    return bool(_NAMES_A_GPU.search(linecache.getline(frame.f_code.co_filename, frame.f_lineno)))
 
 
 def _is_of_a_gpu(error: BaseException) -> bool:

@@ -78,7 +78,8 @@ class Plugin:
         self._modules_surveyed = 0
         self._root = ""
         self._may_emulate = interpret and not settings["emulates_cuda"]
-        self._wants_cuda = False
+        self._wants_cuda = self._needs_gpu = False
+        self._launches_before = 0
 
     def attach(self, fork: Fork) -> None:
         """Make this process a worker."""
@@ -185,6 +186,9 @@ class Plugin:
         self._note_cuda(call.excinfo.value, item.path)
         if report.failed and "detail" not in self._result:
             self._result = failure(call.excinfo.value)
+            self._needs_gpu = self._settings["emulates_cuda"] and cuda_needs.may_need_a_gpu(
+                call.excinfo.value, has_launched=self._compiler.launches > self._launches_before
+            )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if "detail" in self._result:
@@ -287,6 +291,7 @@ class Plugin:
             # This worker lacks the test, whose id must depend on the mutated file or on the clock.
             return {"outcome": "skipped"}
         sources, launches = self._settings["sources"], self._compiler.launches
+        self._launches_before, self._needs_gpu = launches, False
         self._result, attributes = {"outcome": "passed"}, set(vars(item))
         self._isolation.reset(0)
         self._snapshot.restore(plain=False)
@@ -310,6 +315,7 @@ class Plugin:
             delattr(item, name)
         memory = torch.cuda.max_memory_reserved() if self._on_gpu else 0
         answer = cast(RunTestAnswer, self._result | {"wants_cuda": self._wants_cuda})
+        answer["needs_gpu"] = self._needs_gpu
         answer |= {"seconds": seconds, "memory": memory, "launches": self._compiler.launches > launches}
         if recording and answer["outcome"] == "passed":
             answer.update(cast(RunTestAnswer, self._reach(recording)))
@@ -343,7 +349,10 @@ class Plugin:
             reach = cast(CallGate, self._reach(recording)) | {"tuned": self._has_tuned()}
             gate = None
             if first:
-                gate = self._prober.gate(call, first, is_plain=not gates, by_reference=request.by_reference)
+                inner = self._compiler.precisions()
+                gate = self._prober.gate(
+                    call, first, inner, is_plain=not gates, by_reference=request.by_reference
+                )
             if not gate and not gates:
                 break  # The other calls need the first call's outputs as their scale.
             gates.append(gate | reach if gate else None)

@@ -7,13 +7,13 @@ the witness. Expected values stay on the host, where no kernel can overwrite the
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
 
-from kernelmut.spec.allowance import Conditioning
+from kernelmut.spec.allowance import Allowance, Conditioning
 from kernelmut.worker import standalone as helpers
 from kernelmut.worker.low_bit import computable, is_code
 from kernelmut.workflows.pytest_audit.messages import (
@@ -26,6 +26,7 @@ from kernelmut.workflows.pytest_audit.messages import (
     Sample,
     VariedCall,
 )
+from kernelmut.workflows.pytest_audit.worker.boundaries import ANY_CODE, Slack, holds_codes, nudges, slack_of
 from kernelmut.workflows.pytest_audit.worker.calls import (
     CallOutputs,
     Outputs,
@@ -51,8 +52,24 @@ _MOVES, _OTHER_SEED = 3, 999
 _SPARE_BYTES = (0, 0x7B, 0, 0x7B, 0)
 """The byte that fills the padding around new tensors in each replay. 0x7B is huge in every dtype."""
 _STEADY_SHARE = 0.9
-_SHARE_AT_BOUNDARIES = 0.01
-"""The share of 8-bit codes that may be one step off, since a value near a boundary may round either way."""
+
+
+class _Expected(NamedTuple):
+    """One output or gradient, and the error that it may have."""
+
+    values: torch.Tensor
+    dtype: torch.dtype
+    rtol: float
+    atol: float
+    slack: Slack = 0.0
+
+    @property
+    def allowed(self) -> torch.Tensor:
+        return helpers.allowed_error(self.values, self.dtype, self.rtol, self.atol) + self.slack
+
+    def wrong_in(self, y: torch.Tensor) -> torch.Tensor:
+        wrong: torch.Tensor = helpers.wrong_elements(y, self.values, self.allowed)
+        return wrong & (not _is_placeholder(self.values))
 
 
 class Prober:
@@ -75,7 +92,7 @@ class Prober:
     def run_original(
         self, probe: VariedCall, launches: list[set[int]], *, by_reference: bool
     ) -> CallOutputs | None:
-        """Run a call on the original. None if it raises, or gives no tensor or an empty or complex one."""
+        """Run a call on the original. None if it raises, or gives no element or a complex one."""
         try:
             run = self._run(probe, None, launches=launches)
             # A reference need not update its arguments, so beside one they are not taken for results.
@@ -85,17 +102,26 @@ class Prober:
             if failure(error)["outcome"] in ("no-memory", "no-disk"):
                 raise
             return None
-        usable = all(y.numel() and not y.is_complex() for part in run.parts for y in part)
-        return run if run.parts[0] and usable else None
+        is_real = not any(y.is_complex() for part in run.parts for y in part)
+        return run if is_real and any(y.numel() for y in run.parts[0]) else None
 
     def gate(
-        self, probe: VariedCall, original: CallOutputs, *, is_plain: bool, by_reference: bool
+        self,
+        probe: VariedCall,
+        original: CallOutputs,
+        inner: Collection[str],
+        *,
+        is_plain: bool,
+        by_reference: bool,
     ) -> CallGate | None:
         """Store a call's expected outputs and gradients, with their tolerances, and return its gate.
 
-        None if the call can witness nothing.
+        None if the call can witness nothing. `inner` holds the precisions that its kernels compute in. A
+        kernel that rounds fp32 inputs, as TF32 does, is judged in that precision: a one-ULP perturbation
+        seldom changes such a rounding, though a harmless rewrite may.
         """
-        if not all(map(_is_finite, original.parts)):
+        results = [y for y in original.parts[0] if by_reference or not _is_placeholder(y)]
+        if not (results and all(map(_is_finite, [results, *original.parts[1:]]))):
             # The call with ordinary values showed that these sizes are legal, so these values caused the NaN
             # or infinity.
             is_wrong = (
@@ -106,34 +132,39 @@ class Prober:
             self._plain = original
         assert self._plain
         try:
-            others = self._near_runs(probe, original)
+            others, slacks = self._near_runs(probe, original)
         except Exception as error:
             if failure(error)["outcome"] in ("no-memory", "no-disk"):
                 raise
             return None
         exact, control = self._of_reference(probe, original) if by_reference else ([], [])
-        stored: dict[int, list[Any]] = {}
+        has_near_ties = bool(exact) and any(map(holds_codes, original.parts[0]))
+        stored: dict[int, list[_Expected]] = {}
         parts, disagrees = {}, set()
         for at, (name, outputs) in enumerate(zip(_PARTS, original.parts, strict=False)):
             expected = exact[at] if exact else outputs
             tolerances = []
             for number, (y, e) in enumerate(zip(outputs, expected, strict=True)):
+                if _is_placeholder(y):
+                    tolerances.append(Allowance(0.0, 0.0))
+                    continue
+                slack = slacks[at][number]
                 plain = self._plain.parts[at] if at < len(self._plain.parts) else []
                 conditioning = _conditioning(
                     probe,
                     y,
+                    inner,
                     scale=_largest(plain[number] if number < len(plain) else y),
-                    movement=max(_error(each.parts[at][number], y) for each in others),
-                    control=_error(control[at][number], e, y.dtype) if control else 0.0,
+                    movement=max(_error(each.parts[at][number], y, y.dtype, slack) for each in others),
+                    control=_error(control[at][number], e, y.dtype, slack) if control else 0.0,
                     of_gradient=at > 0,
                 )
-                own_error = _error(y, e, y.dtype)
+                own_error = _error(y, e, y.dtype, slack)
                 # Tied values lie where a function is not differentiable, so several gradients are right.
                 may_be_a_kink = name == "gradient" and conditioning.flat
-                if not (conditioning.why_invalid() or may_be_a_kink) and own_error > _GROSS_ERROR:
-                    allowed = helpers.allowed_error(e, y.dtype, *conditioning.allowance())
-                    if _wrong_elements(y, e, allowed).any():
-                        disagrees.add(name)
+                is_far = not (conditioning.why_invalid() or may_be_a_kink) and own_error > _GROSS_ERROR
+                if is_far and _Expected(e, y.dtype, *conditioning.allowance(), slack).wrong_in(y).any():
+                    disagrees.add(name)
                 if not conditioning.why_invalid(own_error):
                     tolerances.append(conditioning.allowance(own_error))
             if len(tolerances) < len(outputs):
@@ -142,17 +173,23 @@ class Prober:
                 # A generated test that uses a reference has one rtol and atol for all its outputs.
                 tolerances = [tuple(map(max, zip(*tolerances, strict=True)))] * len(outputs)  # type: ignore[list-item]
             pairs = [[_rounded_up(each) for each in pair] for pair in tolerances]
-            stored[at] = [(e, y.dtype, *pair) for e, y, pair in zip(expected, outputs, pairs, strict=True)]
-            parts[name] = [_outline(*each) for each in stored[at]]
+            if has_near_ties and not at:
+                slacks[at] = self._near_ties(probe, original, pairs[0][0])
+            rows = zip(expected, outputs, pairs, slacks[at], strict=True)
+            wanted = [_Expected(e, y.dtype, rtol, atol, slack) for e, y, (rtol, atol), slack in rows]
+            if has_near_ties and _compare([outputs], {0: wanted}):
+                continue
+            stored[at], parts[name] = wanted, list(map(_outline, wanted))
         # A call counts as a search of a survivor only if all its results can be compared.
         is_whole = len(stored) == len(original.parts) and not any(each is ... for each in original.rest)
-        rest = (original.rest, max(each[2] for each in stored[0])) if is_whole else None
+        rest = (original.rest, max(each.rtol for each in stored[0])) if is_whole else None
         torch.save((stored, rest), self._folder / f"{probe['key']}.pt")
         return CallGate(
             upstream=original.upstream,
             written=original.written,
             intact=original.intact,
             by_reference=bool(exact),
+            near_ties=has_near_ties,
             parts=parts,
             disagrees=sorted(disagrees),
         )
@@ -175,7 +212,7 @@ class Prober:
         own = len(expected.get(0, ()))
         for at in watched:
             x = value_of(probe["arguments"][at]).detach().cpu()
-            expected[0] = [*expected[0], (x, x.dtype, _OVERWRITTEN, 0.0)]
+            expected[0] = [*expected[0], _Expected(x, x.dtype, _OVERWRITTEN, 0.0)]
         known = request.effects | {"written": [*request.effects["written"], *watched]}
         findings: list[_Mismatch] = []
         for spare in _SPARE_BYTES:
@@ -201,12 +238,12 @@ class Prober:
             if not (least > 1).sum() >= max(1, _STEADY_SHARE * int(ever_wrong)):
                 return passed
             at = int(least.argmax())
-            e, dtype, rtol, atol = expected[_PARTS.index(part)][output]
-            [answer["sample"]] = _samples(e, dtype, rtol, atol, [at])
+            wanted = expected[_PARTS.index(part)][output]
+            [answer["sample"]] = _samples(wanted, [at])
             if part == "values" and output >= own:
                 overwritten = watched[output - own]
                 answer["detail"] = f"it overwrites {probe['arguments'][overwritten]['name']}"
-                answer["overwrites"] = overwritten, _outline(e, dtype, rtol, atol)
+                answer["overwrites"] = overwritten, _outline(wanted)
                 answer["output"] = own
         return answer
 
@@ -248,13 +285,18 @@ class Prober:
             and all(_error(y, e, y.dtype) < _GROSS_ERROR for y, e in zip(control[0], exact[0], strict=True))
         )
 
-    def _near_runs(self, probe: VariedCall, original: CallOutputs) -> list[CallOutputs]:
-        """Rerun the original with changes that should affect only rounding, such as one-ULP perturbations."""
+    def _near_runs(
+        self, probe: VariedCall, original: CallOutputs
+    ) -> tuple[list[CallOutputs], list[list[Slack]]]:
+        """Rerun the original with changes that should affect only rounding, such as one-ULP perturbations.
+
+        This returns the runs, and the slack of each output and gradient.
+        """
         known = original.effects
         rng = torch.Generator().manual_seed(0)
-        runs = [self._run(probe, known, change=functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
+        rounded = [self._run(probe, known, change=functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
         # This run also changes the seed. A generated test sets no seed, so no answer may depend on one.
-        runs.append(self._run(probe, known, change=_surround_with_nan, spare=_SPARE_BYTES[1], seed=1))
+        runs = [self._run(probe, known, change=_surround_with_nan, spare=_SPARE_BYTES[1], seed=1)]
         if probe["strided"] and self._plain:
             # The first call has the same values, contiguous. If the answers differ, strides are not
             # supported.
@@ -263,22 +305,38 @@ class Prober:
             # An fp32 run adds the original's own rounding to the allowance. Otherwise a more accurate mutant
             # would count as a fault.
             with contextlib.suppress(Exception):
-                runs.append(self._run(probe, known, change=_in_fp32))
-        if any(_shapes(run.parts) != _shapes(original.parts) for run in runs):
+                rounded.append(self._run(probe, known, change=_in_fp32))
+        runs += rounded
+        if any(map(holds_codes, original.parts[0])):
+            rounded += [self._run(probe, known, change=nudge) for nudge in nudges()]
+        if any(_shapes(run.parts) != _shapes(original.parts) for run in (*runs, *rounded)):
             raise ValueError("its shapes depend on rounding")
-        return runs
+        return runs, [
+            [slack_of(y, [run.parts[at][number] for run in rounded]) for number, y in enumerate(part)]
+            for at, part in enumerate(original.parts)
+        ]
+
+    def _near_ties(self, probe: VariedCall, original: CallOutputs, rtol: float) -> list[Slack]:
+        """The slack of the reference's outputs, which a generated test finds in the same way."""
+        args, kwargs = split_arguments(probe, [value_of(each) for each in probe["arguments"]])
+        with contextlib.suppress(Exception):
+            masks = helpers.near_ties(rtol, self._reference_for(probe, original), *args, **kwargs)
+            return [ANY_CODE * mask.cpu() for mask in masks]
+        return [0.0] * len(original.parts[0])
+
+    def _reference_for(self, probe: VariedCall, original: CallOutputs) -> Any:
+        """The user's reference, made to return the arguments that the call writes to."""
+        assert self._reference
+        reference, arguments = helpers.load(**self._reference), probe["arguments"]
+        places = [arguments[at]["name"] if arguments[at]["keyword"] else at for at in original.written]
+        return helpers.writing(reference, *places) if places else reference
 
     def _of_reference(self, probe: VariedCall, original: CallOutputs) -> tuple[list[Outputs], list[Outputs]]:
         """The reference's outputs in fp64 and in the call's dtype.
 
         Empty if it raises or gives other shapes.
         """
-        assert self._reference
-        reference = helpers.load(**self._reference)
-        if original.written:
-            arguments = probe["arguments"]
-            places = [arguments[at]["name"] if arguments[at]["keyword"] else at for at in original.written]
-            reference = helpers.writing(reference, *places)
+        reference = self._reference_for(probe, original)
 
         def evaluate(run: Callable[..., Outputs]) -> list[Outputs]:
             parts = []
@@ -307,19 +365,19 @@ class _Mismatch(NamedTuple):
     wrong_share: float = 1.0
 
 
-def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Mismatch | None:
+def _compare(parts: list[Outputs], expected: dict[int, list[_Expected]]) -> _Mismatch | None:
     for at, wanted in expected.items():
         if len(parts[at]) != len(wanted):
             return _Mismatch(_PARTS[at], 0, f"it gives {len(parts[at])} tensors, and not {len(wanted)}")
-        for number, (y, (e, dtype, rtol, atol)) in enumerate(zip(parts[at], wanted, strict=True)):
+        for number, (y, each) in enumerate(zip(parts[at], wanted, strict=True)):
+            e, dtype = each.values, each.dtype
             label = f"{'gradient' if at else 'output'} {number}"
             if (y.shape, y.dtype) != (e.shape, dtype):
                 return _Mismatch(_PARTS[at], number, f"{label} is {y.dtype} of shape {tuple(y.shape)}")
             if y.dtype == e.dtype and computable(y).equal(computable(e)):
                 continue
-            allowed = helpers.allowed_error(e, dtype, rtol, atol)
-            if (wrong := _wrong_elements(y, e, allowed)).any():
-                margins = ((y.double() - e.double()).abs() / allowed).nan_to_num(1e300, 1e300) * wrong
+            if (wrong := each.wrong_in(y)).any():
+                margins = ((y.double() - e.double()).abs() / each.allowed).nan_to_num(1e300, 1e300) * wrong
                 worst = int(margins.argmax())
                 got, right = y.flatten()[worst].item(), e.flatten()[worst].item()
                 detail = (
@@ -329,17 +387,6 @@ def _compare(parts: list[Outputs], expected: dict[int, list[Any]]) -> _Mismatch 
                 share = wrong.double().mean()
                 return _Mismatch(_PARTS[at], number, detail, margins, float(error), float(share))
     return None
-
-
-def _wrong_elements(y: torch.Tensor, e: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
-    """Where a tensor is wrong. Of 8-bit codes, a few that are one step off do not count."""
-    wrong: torch.Tensor = helpers.wrong_elements(y, e, allowed)
-    if y.itemsize > 1 or y.dtype == torch.bool or y.dtype != e.dtype:
-        return wrong
-    # The bits of adjacent 8-bit floats of one sign differ by 1, as adjacent integers do.
-    a, b = (x.view(torch.uint8) if x.is_floating_point() else x for x in (y, e))
-    near = wrong & ((a.int() - b.int()).abs() == 1)
-    return wrong & ~near if near.sum() <= max(1, _SHARE_AT_BOUNDARIES * y.numel()) else wrong
 
 
 def _is_close(got: list[Any], expected: list[Any], rtol: float) -> bool:
@@ -375,6 +422,11 @@ def _surround_with_nan(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
+def _is_placeholder(y: torch.Tensor) -> bool:
+    """Whether an output is empty or one unwritten element, as one that was not asked for often is."""
+    return y.numel() <= 1 and bool(y.double().isnan().all())
+
+
 def _is_finite(outputs: Outputs) -> bool:
     return all(bool(y.double().isfinite().all()) for y in outputs)
 
@@ -384,15 +436,15 @@ def _shapes(parts: list[Outputs]) -> list[list[torch.Size]]:
 
 
 def _largest(y: torch.Tensor) -> float:
-    return float(y.double().abs().max())
+    return float(y.double().abs().max()) if y.numel() else 0.0
 
 
-def _error(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None = None) -> float:
-    """The largest relative error, as the oracle measures it. It is infinite if integers differ."""
-    if got is expected:
+def _error(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, slack: Slack = 0.0) -> float:
+    """The largest relative error beyond the slack, as the oracle measures it. Infinite for integers."""
+    if got is expected or not expected.numel():
         return 0.0
-    difference = (got.double() - expected.double()).abs()
-    errors = difference / helpers.allowed_error(expected, dtype or expected.dtype, 1.0, 0.0)
+    difference = ((got.double() - expected.double()).abs() - slack).clamp(min=0)
+    errors = difference / helpers.allowed_error(expected, dtype, 1.0, 0.0)
     return float(errors.where(difference != 0, 0.0).nan_to_num(math.inf, math.inf).max())
 
 
@@ -402,7 +454,14 @@ def _precision(probe: VariedCall, *others: str) -> str:
 
 
 def _conditioning(
-    probe: VariedCall, y: torch.Tensor, *, scale: float, movement: float, control: float, of_gradient: bool
+    probe: VariedCall,
+    y: torch.Tensor,
+    inner: Collection[str],
+    *,
+    scale: float,
+    movement: float,
+    control: float,
+    of_gradient: bool,
 ) -> Conditioning:
     """Describe a call for the oracle's allowance.
 
@@ -415,7 +474,7 @@ def _conditioning(
         for each in tensors
     ]
     return Conditioning(
-        dtype=_precision(probe, str(y.dtype).removeprefix("torch.")),
+        dtype=_precision(probe, str(y.dtype).removeprefix("torch."), *inner),
         terms=max((max(shape[-1], math.prod(shape[:-1])) for shape in shapes), default=1),
         operator_scale=scale,
         largest_input=max(sizes, default=0.0),
@@ -433,16 +492,15 @@ def _rounded_up(number: float) -> float:
     return float(f"{number * 1.05:.1e}")
 
 
-def _outline(e: torch.Tensor, dtype: torch.dtype, rtol: float, atol: float) -> ExpectedTensor:
-    places = sorted({0, e.numel() - 1})
-    name, samples = str(dtype).removeprefix("torch."), _samples(e, dtype, rtol, atol, places)
+def _outline(expected: _Expected) -> ExpectedTensor:
+    e, dtype, rtol, atol, _ = expected
+    places = [] if _is_placeholder(e) else sorted({0, e.numel() - 1})
+    name, samples = str(dtype).removeprefix("torch."), _samples(expected, places)
     return ExpectedTensor(shape=list(e.shape), dtype=name, rtol=rtol, atol=atol, samples=samples)
 
 
-def _samples(
-    e: torch.Tensor, dtype: torch.dtype, rtol: float, atol: float, places: list[int]
-) -> list[Sample]:
-    allowed, values = helpers.allowed_error(e, dtype, rtol, atol).flatten(), e.flatten()
-    if not dtype.is_floating_point:
-        return [(at, int(values[at]), 0) for at in places]
+def _samples(expected: _Expected, places: list[int]) -> list[Sample]:
+    allowed, values = expected.allowed.flatten(), expected.values.flatten()
+    if not expected.dtype.is_floating_point:
+        return [(at, int(values[at]), int(allowed[at])) for at in places]
     return [(at, float(f"{float(values[at]):.7g}"), float(f"{float(allowed[at]):.3g}")) for at in places]

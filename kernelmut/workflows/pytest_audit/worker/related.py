@@ -1,12 +1,12 @@
 """Give the integer tensors of a recorded call their roles, and draw those anew for a varied call."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from kernelmut.worker.related.drawing import Relation
+from kernelmut.worker.related.plain_integers import holds_data
 from kernelmut.worker.related.recognition import may_point, recognise
 from kernelmut.worker.related.redrawing import NoValidValues, redrawn
 from kernelmut.worker.related.roles import Derived, Extent, Role, Roles
@@ -25,7 +25,6 @@ _MOST_VALUES = 4096
 """The most values to spell out for one tensor, since a generated test lists them all."""
 _MOST_LABELS = 256
 _LEAST_ADDRESS = 2**32
-_PACKED = re.compile(r"q_?(weight|zeros)|packed")
 
 
 class IntegerTensors:
@@ -44,7 +43,7 @@ class IntegerTensors:
         if not self._integers:
             return
         constant = [key for key, argument in self._arguments.items() if "role" in argument]
-        free = [key for key in self._integers if self._is_data(key)]
+        free = [key for key, x in self._integers.items() if holds_data(key, x, self._values)]
         writes = self._sums != self._checksums()
         roles = recognise(self._values | self._integers, constant=constant, free=free, writes=writes)
         if self._integers.keys() - roles.keys() - set(free):
@@ -59,14 +58,6 @@ class IntegerTensors:
             if (x := self._integers[key]).numel() > _MOST_VALUES:
                 raise Unrecordable
             self._arguments[key] |= {"related": HELD, "values": x.flatten().tolist()}
-
-    def _is_data(self, key: str) -> bool:
-        """Whether a tensor's integers are packed codes or plain numbers, which can refer to nothing."""
-        x = self._integers[key].flatten()
-        if len(x) < 8 or (x[1:] >= x[:-1]).all():
-            return False
-        sizes = (each.numel() if torch.is_tensor(each) else each for each in self._values.values())
-        return len(x[x < 0].unique()) > 2 or int(x.max()) > max(2**16, *sizes) or bool(_PACKED.search(key))
 
     def _checksums(self) -> list[str]:
         """A sum of each tensor. A kernel's writes do not show in a tensor's version."""
