@@ -500,6 +500,7 @@ def cuda_stand_ins() -> Iterator[tuple[Any, str, Any]]:
     yield torch, "set_default_device", mock.Mock()
     yield torch.cuda, "device", NoDevice
     yield torch.cuda, "is_available", pretend(True, torch.cuda.is_available)
+    yield torch.cuda, "device_count", pretend(1, torch.cuda.device_count)
     gpu = SimpleNamespace(name="none", major=8, minor=0, multi_processor_count=4)
     answers = {"get_device_properties": gpu, "get_device_capability": (8, 0)}
     answers |= {"get_device_name": gpu.name, "current_device": 0}

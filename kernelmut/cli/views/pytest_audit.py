@@ -50,6 +50,8 @@ def _detail(audit: PytestAudit) -> Iterator[RenderableType]:
         yield text(f"On {audit.device}, {', '.join(versions)}")
     if audit.emulates_cuda:
         yield text("The suite asks for CUDA, which was emulated on the CPU.")
+    if audit.passes_cpu_tensors:
+        yield text("The suite gives its kernels CPU tensors, so the GPU was not used.")
     if audit.held_fixed:
         yield text(
             f"Held fixed, with the sizes that these integers may refer to: {some_of(audit.held_fixed)}."

@@ -28,6 +28,10 @@ class WantsCuda(Exception):
     """The suite asks for CUDA where there is none, so the audit must start again with CUDA emulated."""
 
 
+class WantsInterpreter(Exception):
+    """The suite gives its kernels CPU tensors, so the audit must start again on the interpreter."""
+
+
 @dataclass(frozen=True)
 class SuiteTest:
     """A test that passes on the original: its time, its memory, and the code that it reaches."""
@@ -133,6 +137,11 @@ def _measure(slot: WorkerSlot, journal: Journal, name: str, memory: int, *, emul
         journal.put("failure", name, first["detail"])
         journal.put("left out", name, NEEDS_GPU)
         slot.replace()
+        return
+    if first["outcome"] != "passed" and first.get("needs_interpreter"):
+        journal.put("needs interpreter", name, True)
+        journal.put("failure", name, first.get("detail"))
+        journal.put("left out", name, _REASONS.get(first["outcome"], FAILING))
         return
     if first["outcome"] == "passed":
         if not _note_reach(journal, name, first):

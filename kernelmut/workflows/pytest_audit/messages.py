@@ -270,6 +270,8 @@ class RunTestAnswer(WorkerAnswer, RunCoverage, total=False):
     launches: bool
     needs_gpu: bool
     """With CUDA emulated: whether the test's failure may be due to the emulation or the interpreter."""
+    needs_interpreter: bool
+    """Whether a compiled kernel refused the CPU tensors that it was launched with."""
     calls: list[RecordedCall]
     spawns: bool
     copies: bool

@@ -25,7 +25,7 @@ from kernelmut.workflows.pytest_audit.messages import (
 from kernelmut.workflows.pytest_audit.probes import CallProbe
 from kernelmut.workflows.pytest_audit.search import search
 from kernelmut.workflows.pytest_audit.sites import MutantSite, Reach
-from kernelmut.workflows.pytest_audit.variation import Budget
+from kernelmut.workflows.pytest_audit.variation import Budget, strides_in_order, to_three_digits
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 _Undoing = Callable[[VariedCall], VariedCall]
@@ -188,9 +188,7 @@ def _strides(argument: Argument, own: Argument, shape: Sequence[int]) -> list[in
     """The strides that lay out this shape as the argument is laid out."""
     if not argument["strides"]:
         return []
-    order, step = own.get("order", list(range(len(shape)))), min(argument["strides"])
-    inner = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
-    return [step * math.prod(shape[axis] for axis in axes) for axes in inner]
+    return strides_in_order(shape, own.get("order", range(len(shape))), min(argument["strides"]))
 
 
 def _unstrided(call: VariedCall) -> VariedCall:
@@ -239,10 +237,10 @@ def _recorded_values(argument: Argument, own: Argument) -> Argument:
     if argument["then"]:
         return Argument()
     if low == high:
-        draw = ["full", _short(low)] if low else ["zeros"]
+        draw = ["full", to_three_digits(low)] if low else ["zeros"]
     elif low >= 0 or high <= 0:
         is_alike = argument["draw"][0] == "between"
-        draw = argument["draw"] if is_alike else ["between", _short(low), _short(high)]
+        draw = argument["draw"] if is_alike else ["between", to_three_digits(low), to_three_digits(high)]
     elif not _ORDINARY_PEAK[0] <= (peak := max(-low, high)) <= _ORDINARY_PEAK[1]:
         scale = float(f"{peak / 3:.1g}")
     return Argument(draw=draw, scale=scale, offset=0.0)
@@ -269,7 +267,3 @@ def _keyed(call: VariedCall, purpose: str) -> VariedCall:
 
 def _but(record: _Record, **changes: object) -> _Record:
     return cast(_Record, {**record, **changes})
-
-
-def _short(number: float) -> float:
-    return float(f"{number:.3g}")

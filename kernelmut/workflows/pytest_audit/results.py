@@ -147,6 +147,8 @@ class PytestAudit:
     """How many mutants' test results were taken from an earlier audit."""
     why_not_reused: str | None = None
     """Why the results of an earlier audit with these arguments were dropped, if they were."""
+    passes_cpu_tensors: bool = False
+    """Whether the suite gives its kernels CPU tensors, and so ran on the interpreter instead of the GPU."""
 
     def edit_named(self, name: str) -> EditResult:
         """The mutant or harmless rewrite with this id, or with an id that starts so."""

@@ -138,7 +138,7 @@ class _Audit:
         self._stop, self._log_lock, self._saving = threading.Event(), threading.Lock(), threading.Lock()
         self._suite = SuiteDescription(outcome="uncollected")
         self._verdicts = Verdicts(searches=request.searches)
-        self._emulates_cuda = False
+        self._emulates_cuda = self._passes_cpu_tensors = False
         self._earlier: dict[str, TrialRecord] = {}
         self._why_not_reused: str | None = None
         if (request.folder / MANIFEST).exists():
@@ -151,13 +151,18 @@ class _Audit:
     def run(self) -> None:
         if not self._sites:
             return
-        try:
-            self._run_suite()
-        except baseline.WantsCuda as cause:
-            self._note(f"{cause} asks for CUDA, so the audit starts again with CUDA emulated")
-            self._emulates_cuda, self._stop = True, threading.Event()
+        while True:
+            try:
+                self._run_suite()
+                return
+            except baseline.WantsCuda as cause:
+                self._note(f"{cause} asks for CUDA, so the audit starts again with CUDA emulated")
+                self._emulates_cuda = True
+            except baseline.WantsInterpreter as cause:
+                self._note(f"{cause} passes CPU tensors, so the audit starts again on the interpreter")
+                self._device, self._passes_cpu_tensors = "cpu", True
+            self._stop = threading.Event()
             self._suite, self._verdicts.journal = SuiteDescription(outcome="uncollected"), None
-            self._run_suite()
 
     def _run_suite(self) -> None:
         binaries = self._request.folder.resolve() / "binaries"
@@ -296,6 +301,9 @@ class _Audit:
             self._note(f"{name} is {journal.get('left out', name)}: {detail}")
         failing = [name for name in names if journal.get("left out", name) == baseline.FAILING]
         tests = baseline.usable_tests(journal, names)
+        on_the_cpu = [name for name in failing if journal.get("needs interpreter", name)]
+        if on_the_cpu and not tests and self._device == "auto":
+            raise baseline.WantsInterpreter(on_the_cpu[0])
         if failing and not (self._request.skip_failing and (tests or not is_whole)):
             others = f", and {len(failing) - 1} more" * (len(failing) > 1)
             raise BaselineError(
@@ -451,6 +459,7 @@ class _Audit:
             else fast_tier.fastest_tests(killers, tests),
             seconds=round(time.monotonic() - self._start, 1),
             emulates_cuda=self._emulates_cuda,
+            passes_cpu_tensors=self._passes_cpu_tensors,
             held_fixed=sorted(journal.all("held fixed")) if journal else [],
             reused=sum(map(self._is_reused, faults)),
             why_not_reused=self._why_not_reused,

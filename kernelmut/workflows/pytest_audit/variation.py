@@ -288,17 +288,20 @@ class EntryFunction:
             then = ["softmax"]
         elif low == high != 0:
             # A weight that the suite leaves at its initial value.
-            draw = ["between", *sorted((_short(low / 2), _short(2 * low)))]
+            draw = ["between", *sorted((to_three_digits(low / 2), to_three_digits(2 * low)))]
         elif low < high and (((low >= 0 or high <= 0) and keeps_signs) or not is_real(recorded)):
-            draw = ["between", _short(low + (high - low) / 16), _short(high - (high - low) / 16)]
+            draw = [
+                "between",
+                to_three_digits(low + (high - low) / 16),
+                to_three_digits(high - (high - low) / 16),
+            ]
         elif is_real(recorded) and (values.of_all or at == self._main):
             draw, scale, offset = [values.draw], values.scale, values.offset
         order, step = list(range(len(shape))), 2 if values.strided and "float" in recorded["dtype"] else 1
         # A tensor that was always a permuted view, such as a column-major weight, may have to be one.
         if is_permuted := all("order" in each and len(each["order"]) == len(shape) for each in seen):
             order = recorded["order"]
-        inner = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
-        strides = [step * math.prod(shape[axis] for axis in axes) for axes in inner]
+        strides = strides_in_order(shape, order, step)
         kept = {key: value for key, value in recorded.items() if key not in _SUMMARY}
         return cast(Argument, kept) | Argument(
             draw=draw,
@@ -368,5 +371,11 @@ def _with(sizes: Sizes, changes: Mapping[int, int]) -> Sizes:
     return tuple(changes.get(at, size) for at, size in enumerate(sizes))
 
 
-def _short(number: float) -> float:
+def strides_in_order(shape: Sequence[int], order: Sequence[int], step: int) -> list[int]:
+    """The strides that lay out these axes from the outermost, with elements `step` apart."""
+    inner = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
+    return [step * math.prod(shape[axis] for axis in axes) for axes in inner]
+
+
+def to_three_digits(number: float) -> float:
     return float(f"{number:.3g}")

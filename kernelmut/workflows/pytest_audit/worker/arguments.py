@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 
 from kernelmut.worker import standalone as helpers
+from kernelmut.worker.dtypes import dtype_name
 from kernelmut.workflows.pytest_audit.messages import Argument
 
 _SCALARS = (type(None), bool, int, float, str)
@@ -26,7 +27,7 @@ def described(value: Any) -> Argument:
     if type(value) is dict and all(type(k) is str and type(v) in _SCALARS for k, v in value.items()):
         return {"value": dict(value)}
     if isinstance(value, torch.dtype):
-        return {"type": _name(value)}
+        return {"type": dtype_name(value)}
     if isinstance(value, tl.dtype):
         return _constant(value, tl.__name__, [name for name in dir(tl) if getattr(tl, name) is value])
     if isinstance(value, enum.Enum):
@@ -36,7 +37,11 @@ def described(value: Any) -> Argument:
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not value.numel() or value.is_complex():
         raise Unrecordable
     x = value.detach()
-    facts: Argument = {"shape": list(x.shape), "dtype": _name(x.dtype), "requires_grad": value.requires_grad}
+    facts: Argument = {
+        "shape": list(x.shape),
+        "dtype": dtype_name(x.dtype),
+        "requires_grad": value.requires_grad,
+    }
     order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
     if not x.is_contiguous() and x.permute(order).is_contiguous():
         facts["order"] = order
@@ -50,10 +55,6 @@ def _constant(value: object, module: str, names: list[str]) -> Argument:
             if helpers.load(module, name) is value:
                 return {"constant": [module, name]}
     raise Unrecordable
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _real_values(x: torch.Tensor) -> Argument:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelmut.worker import standalone as helpers
+from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.low_bit import computable
 from kernelmut.worker.memory.fresh import Padded
 from kernelmut.workflows.pytest_audit.messages import Argument, CallEffects, VariedCall
@@ -151,7 +152,7 @@ def _upstream(probe: VariedCall, y: torch.Tensor, position: int) -> Argument:
     return Argument(
         name="dy",
         shape=list(y.shape),
-        dtype=str(y.dtype).removeprefix("torch."),
+        dtype=dtype_name(y.dtype),
         draw=["normal"],
         seed=_UPSTREAM_SEED + position,
         scale=1.0,

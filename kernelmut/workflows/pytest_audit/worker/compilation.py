@@ -35,6 +35,8 @@ class Compiler(LaunchObserver):
         """If this is a list, each launch adds the addresses of the storages of its tensors."""
         self.stale = False
         """Whether a launch used a binary of code that is not in place, from a cache of the project's own."""
+        self.refused_cpu_tensors = False
+        """Whether a compiled kernel was given only tensors on the CPU, and its launch raised."""
         self._folder, self._files, self._swapper, self._announce = folder, files, swapper, announce
         self._known: dict[str, tuple[Lines, Specialisation]] = {}
         recompilation.intercept_compiler(self._compile)
@@ -46,7 +48,11 @@ class Compiler(LaunchObserver):
         if self.storages is not None:
             tensors = (x for x in call.arguments.values() if isinstance(x, torch.Tensor))
             self.storages.append({x.untyped_storage().data_ptr() for x in tensors})
-        return call.run()
+        try:
+            return call.run()
+        except Exception:
+            self.refused_cpu_tensors |= not call.is_interpreted and {x.is_cpu for x in call.tensors} == {True}
+            raise
 
     def on_binary_used(self, binary: Any) -> None:
         self.launches += 1

@@ -46,10 +46,12 @@ class Swapper:
         """The globals of the mutated files that have been imported."""
         return [each.__globals__ for each in self._functions.values()]
 
-    def notice(self, objects: Iterable[Any]) -> None:
+    def notice(self, objects: Iterable[Any], *, after_tests: bool = False) -> None:
         for each in objects:
             if type(each) is types.FunctionType:
-                if real_path(each.__code__.co_filename) in self._sources:
+                # A tuner may keep the grid of its last launch, and never calls it again.
+                is_spent = after_tests and each.__qualname__.endswith("<locals>.<lambda>")
+                if real_path(each.__code__.co_filename) in self._sources and not is_spent:
                     self._functions[id(each)] = each
             elif is_kernel(each) and not (each.fn.__module__ or "").startswith("triton."):
                 self.kernels[id(each)] = each

@@ -97,7 +97,7 @@ class Plugin:
         self._modules_surveyed = len(sys.modules)
         gc.collect()
         objects = gc.get_objects()
-        self._swapper.notice(objects)
+        self._swapper.notice(objects, after_tests=bool(self._collected_with))
         if not self._collected_with:
             self._snapshot.notice(objects)
             self._isolation.notice(objects)
@@ -291,7 +291,7 @@ class Plugin:
             # This worker lacks the test, whose id must depend on the mutated file or on the clock.
             return {"outcome": "skipped"}
         sources, launches = self._settings["sources"], self._compiler.launches
-        self._launches_before, self._needs_gpu = launches, False
+        self._launches_before, self._needs_gpu, self._compiler.refused_cpu_tensors = launches, False, False
         self._result, attributes = {"outcome": "passed"}, set(vars(item))
         self._isolation.reset(0)
         self._snapshot.restore(plain=False)
@@ -315,7 +315,7 @@ class Plugin:
             delattr(item, name)
         memory = torch.cuda.max_memory_reserved() if self._on_gpu else 0
         answer = cast(RunTestAnswer, self._result | {"wants_cuda": self._wants_cuda})
-        answer["needs_gpu"] = self._needs_gpu
+        answer |= {"needs_gpu": self._needs_gpu, "needs_interpreter": self._compiler.refused_cpu_tensors}
         answer |= {"seconds": seconds, "memory": memory, "launches": self._compiler.launches > launches}
         if recording and answer["outcome"] == "passed":
             answer.update(cast(RunTestAnswer, self._reach(recording)))

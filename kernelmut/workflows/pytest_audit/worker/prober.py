@@ -15,6 +15,7 @@ import torch
 
 from kernelmut.spec.allowance import Allowance, Conditioning
 from kernelmut.worker import standalone as helpers
+from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.low_bit import computable, is_code
 from kernelmut.workflows.pytest_audit.messages import (
     CallAnswer,
@@ -474,7 +475,7 @@ def _conditioning(
         for each in tensors
     ]
     return Conditioning(
-        dtype=_precision(probe, str(y.dtype).removeprefix("torch."), *inner),
+        dtype=_precision(probe, dtype_name(y.dtype), *inner),
         terms=max((max(shape[-1], math.prod(shape[:-1])) for shape in shapes), default=1),
         operator_scale=scale,
         largest_input=max(sizes, default=0.0),
@@ -495,7 +496,7 @@ def _rounded_up(number: float) -> float:
 def _outline(expected: _Expected) -> ExpectedTensor:
     e, dtype, rtol, atol, _ = expected
     places = [] if _is_placeholder(e) else sorted({0, e.numel() - 1})
-    name, samples = str(dtype).removeprefix("torch."), _samples(expected, places)
+    name, samples = dtype_name(dtype), _samples(expected, places)
     return ExpectedTensor(shape=list(e.shape), dtype=name, rtol=rtol, atol=atol, samples=samples)
 
 
