@@ -272,3 +272,34 @@ def test_a_call_is_judged_at_its_kernels_precision_and_without_its_placeholders(
 
     assert [len(each["samples"]) for each in gate["parts"]["values"]] == [2, 0, 0]
     assert answer["outcome"] == outcome and answer.get("rest", "same") == "same"
+
+
+def scan(x, decay):
+    assert x.stride(0) == 1 and decay.stride() == (0, 1)
+    return x * decay[0]
+
+
+def test_a_slice_of_a_transposed_tensor_and_an_expanded_one_keep_their_layouts(tmp_path):
+    calls = recorded(lambda: scan(torch.randn(6, 20).T[3:7], torch.randn(6).expand(4, 6)))
+    [entry, *_] = variation.entries(calls, variation.ON_GPU)
+    [probe, *_] = entry.probes(variation.CallSetting(0, "float32", entry.plain_sizes()[0]), draw_related)
+    prober = Prober(tmp_path, None, lambda _: None)
+    original = prober.run_original(probe, [], by_reference=False)
+
+    assert prober.gate(probe, original, (), is_plain=True, by_reference=False)["parts"]
+
+
+class ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x + 1
+
+    @staticmethod
+    def backward(ctx, dy):
+        raise NotImplementedError
+
+
+def test_an_operator_with_no_backward_pass_gets_long_sequences():
+    calls = varied(lambda: ForwardOnly.apply(torch.randn(2, 64, 4, 8, requires_grad=True)))
+
+    assert max(call["x"].shape[1] for call in calls) > 128

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from kernelmut.workflows.pytest_audit import variation
 from kernelmut.workflows.pytest_audit.baseline import SuiteTest
 from kernelmut.workflows.pytest_audit.gates import GateStore
+from kernelmut.workflows.pytest_audit.messages import is_public
 from kernelmut.workflows.pytest_audit.probes import Gate, Pool, is_comparable
 from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers
@@ -35,7 +36,9 @@ def filled_gaps(
         lines = frozenset[tuple[str, int]]().union(*valid)
         jobs = []
         for test in _covering(tests, [site for site in survivors if not site.is_in(lines)]):
-            for call in [call for call in test.calls if len(call.get("within", ())) == depth][:_MOST_CALLS]:
+            calls = [call for call in test.calls if len(call.get("within", ())) == depth]
+            # A method mostly passes its arguments on to a public function, which is recorded too.
+            for call in ([each for each in calls if resized and is_public(each)] or calls)[:_MOST_CALLS]:
                 for entry in variation.entries([call], budget)[:1]:
                     by_reference = entry.title in referenced and is_comparable(entry)
                     if setting := entry.like_the_suite(resized=resized):

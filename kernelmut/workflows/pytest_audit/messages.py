@@ -110,6 +110,8 @@ class Argument(TypedDict, total=False):
     """Whether its values differed and were finite, unlike those of a buffer that is only written to."""
     order: list[int]
     """Its axes from the outermost in memory, if it was a permuted view."""
+    broadcast: list[int]
+    """The axes along which it was expanded, and so has a stride of 0."""
     related: str
     """The kind of its role, such as `offsets`, or `HELD` or `DERIVED`."""
     values: list[int]

@@ -66,7 +66,8 @@ def _trait(argument: Argument) -> str:
     if "shape" in argument:
         if "values" in argument:
             return json.dumps(argument["values"])
-        return "differentiated" if argument["requires_grad"] else "tensor"
+        kind = "differentiated" if argument["requires_grad"] else "tensor"
+        return f"expanded {kind}" if "broadcast" in argument else kind
     value = argument.get("value", argument.get("items", argument.get("constant")))
     return "float" if type(value) is float and value not in (0, 1) else json.dumps(value)
 

@@ -188,15 +188,21 @@ def _strides(argument: Argument, own: Argument, shape: Sequence[int]) -> list[in
     """The strides that lay out this shape as the argument is laid out."""
     if not argument["strides"]:
         return []
-    return strides_in_order(shape, own.get("order", range(len(shape))), min(argument["strides"]))
+    order, step = own.get("order", range(len(shape))), _step(argument["strides"])
+    return strides_in_order(shape, order, step, argument.get("broadcast", ()))
+
+
+def _step(strides: Sequence[int]) -> int:
+    return min(filter(None, strides), default=1)
 
 
 def _unstrided(call: VariedCall) -> VariedCall:
     def dense(argument: Argument) -> Argument:
         if not (strides := argument.get("strides")):
             return argument
-        strides = [stride // min(strides) for stride in strides]
-        return _but(argument, strides=[] if strides == sorted(strides, reverse=True) else strides)
+        strides = [stride // _step(strides) for stride in strides]
+        is_contiguous = all(strides) and strides == sorted(strides, reverse=True)
+        return _but(argument, strides=[] if is_contiguous else strides)
 
     return (
         _but(call, strided=False, arguments=list(map(dense, call["arguments"]))) if call["strided"] else call

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -89,6 +89,8 @@ class PytestRequest:
     """Whether to search survivors for witnesses."""
     reuse_workers: bool | None = None
     """Whether one worker runs many mutants. By default, workers are reused only on a GPU."""
+    likely_killers: Mapping[str, str] = field(default_factory=dict)
+    """The name of the test function to try first, by a mutant's id."""
 
 
 def audit_suite(
@@ -337,7 +339,8 @@ class _Audit:
 
         def judge(slot: WorkerSlot, site: MutantSite) -> str:
             self._earlier.pop(site.edit.id, None)
-            journal.put("trial", site.edit.id, trial := trials.judge(slot, site))
+            first = self._request.likely_killers.get(site.edit.id)
+            journal.put("trial", site.edit.id, trial := trials.judge(slot, site, first))
             return trial["outcome"] + f" ({trial['detail']})" * bool(trial["detail"])
 
         waiting = list(filter(self._verdicts.lacks_trial, sites))
@@ -480,6 +483,7 @@ class _Audit:
                 "rules": list(self._request.selection.rules),
                 "families": list(self._request.selection.families),
                 "python": str(Path(self._python or "").absolute()),
+                "workers": self._request.workers,
             },
         }
         write_atomically(self._request.folder / WITNESS_FILE, json.dumps(witnesses).encode())

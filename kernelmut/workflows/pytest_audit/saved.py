@@ -20,6 +20,7 @@ class StoredRerun(Stored):
     rules: list[str]
     families: list[str]
     python: str
+    workers: int | None = None
 
 
 class StoredWitnesses(Stored):

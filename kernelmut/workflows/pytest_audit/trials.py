@@ -36,10 +36,11 @@ class TestRuns:
     def is_trusted(self, test: str) -> bool:
         return not self._journal.get("left out", test)
 
-    def judge(self, slot: WorkerSlot, site: MutantSite) -> TrialRecord:
+    def judge(self, slot: WorkerSlot, site: MutantSite, first: str | None = None) -> TrialRecord:
         """Run the tests that reach a mutant until one kills it, the likeliest cheap kill first.
 
-        The order decides which test is named as the killer, but never whether the mutant is killed.
+        `first` names a test function to begin with. The order decides which test is named as the killer, but
+        never whether the mutant is killed.
         """
         waiting = {test.id: test for test in self.tests if test.reaches(site)}
         builds = {name: test.reach.builds(site) for name, test in waiting.items()}
@@ -52,6 +53,8 @@ class TestRuns:
             spared = [name for name in earlier["spared"] if waiting.pop(name, None)]
 
         def price(test: SuiteTest) -> float:
+            if test.function.rpartition("::")[2] == first:
+                return 0.0
             seconds = test.seconds + _COMPILE_SECONDS * slot.unbuilt(builds[test.id])
             return seconds * (1 + passed[test.function]) / self._chance(site, test)
 

@@ -196,6 +196,9 @@ class EntryFunction:
 
         several_tiles = wider_than(sorted({self._budget.wide_row, *thresholds.tiles}, reverse=True))
         found = [_with(one_row, {first: self._budget.many_rows}), *several_tiles[:1]]
+        # An axis between the batch and the features that the suite made long is likely a sequence.
+        if (longest := max(self._axes[:-1], key=self._own_sizes().__getitem__, default=first)) != first:
+            found.insert(0, _with(plain, {longest: self._budget.tokens}))
         # Rows of one element are not tried. Normalising one gives a constant, so perturbing the input would
         # not reveal its rounding error.
         found += [_with(plain, {last: 64}), one_row]
@@ -299,9 +302,10 @@ class EntryFunction:
             draw, scale, offset = [values.draw], values.scale, values.offset
         order, step = list(range(len(shape))), 2 if values.strided and "float" in recorded["dtype"] else 1
         # A tensor that was always a permuted view, such as a column-major weight, may have to be one.
-        if is_permuted := all("order" in each and len(each["order"]) == len(shape) for each in seen):
-            order = recorded["order"]
-        strides = strides_in_order(shape, order, step)
+        telling = [each.get("order", []) for each in seen if sum(size > 1 for size in each["shape"]) > 1]
+        if is_permuted := bool(telling) and all(len(each) == len(shape) > 1 for each in telling):
+            order = recorded.get("order", telling[0])
+        strides = strides_in_order(shape, order, step, recorded.get("broadcast", ()))
         kept = {key: value for key, value in recorded.items() if key not in _SUMMARY}
         return cast(Argument, kept) | Argument(
             draw=draw,
@@ -310,7 +314,9 @@ class EntryFunction:
             offset=offset,
             then=then,
             shape=shape,
-            strides=strides if (step > 1 or is_permuted) and "related" not in recorded else [],
+            strides=strides
+            if (step > 1 or is_permuted or "broadcast" in recorded) and "related" not in recorded
+            else [],
         )
 
     def _shape(self, at: int, recorded: Argument, sizes: Sizes) -> list[int]:
@@ -371,10 +377,14 @@ def _with(sizes: Sizes, changes: Mapping[int, int]) -> Sizes:
     return tuple(changes.get(at, size) for at, size in enumerate(sizes))
 
 
-def strides_in_order(shape: Sequence[int], order: Sequence[int], step: int) -> list[int]:
+def strides_in_order(
+    shape: Sequence[int], order: Sequence[int], step: int, broadcast: Sequence[int]
+) -> list[int]:
     """The strides that lay out these axes from the outermost, with elements `step` apart."""
-    inner = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
-    return [step * math.prod(shape[axis] for axis in axes) for axes in inner]
+    strides = [0] * len(shape)
+    for axis in (axis for axis in reversed(order) if axis not in broadcast):
+        strides[axis], step = step, step * shape[axis]
+    return strides
 
 
 def to_three_digits(number: float) -> float:

@@ -43,7 +43,9 @@ def described(value: Any) -> Argument:
         "requires_grad": value.requires_grad,
     }
     order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
-    if not x.is_contiguous() and x.permute(order).is_contiguous():
+    if broadcast := [axis for axis in range(x.dim()) if x.shape[axis] > 1 and not x.stride(axis)]:
+        facts["broadcast"] = broadcast
+    if (laid_out := [axis for axis in order if x.shape[axis] > 1 and x.stride(axis)]) != sorted(laid_out):
         facts["order"] = order
     return facts | (_real_values(x) if x.is_floating_point() else _whole_values(x))
 

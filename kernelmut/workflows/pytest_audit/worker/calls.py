@@ -78,9 +78,15 @@ def make_call(
     rest += [x.detach().to("cpu", copy=True) for x in changed]
     if upstream:
         dys = [value_of(each, change) if each else None for each in upstream]
-        with helpers.autotuned_to(0), Padded(spare):
-            gradients = helpers.run(helpers.gradients(lambda *_, **__: outputs, *dys), *args, **kwargs)
-        parts.append([y.detach().to("cpu", copy=True) for y in gradients])
+        try:
+            with helpers.autotuned_to(0), Padded(spare):
+                gradients = helpers.run(helpers.gradients(lambda *_, **__: outputs, *dys), *args, **kwargs)
+        except NotImplementedError:
+            if known:
+                raise
+            upstream = []  # The operator has no backward pass, so its values are all that it gives.
+        else:
+            parts.append([y.detach().to("cpu", copy=True) for y in gradients])
     return CallOutputs(parts, upstream, written, intact, rest)
 
 
@@ -132,7 +138,9 @@ def value_of(argument: Argument, change: Callable[[torch.Tensor], Any] = lambda 
         dtype=getattr(torch, argument["dtype"]),
         strides=argument["strides"],
     )
-    return change(x).requires_grad_(argument["requires_grad"])
+    # A change writes to the tensor, so it gets each broadcast axis only once.
+    distinct = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+    return change(distinct).expand(x.shape).detach().requires_grad_(argument["requires_grad"])
 
 
 def split_arguments(probe: VariedCall, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:

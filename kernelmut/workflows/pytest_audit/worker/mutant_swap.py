@@ -47,6 +47,7 @@ class Swapper:
         return [each.__globals__ for each in self._functions.values()]
 
     def notice(self, objects: Iterable[Any], *, after_tests: bool = False) -> None:
+        known = len(self.kernels) + len(self._wrappers)
         for each in objects:
             if type(each) is types.FunctionType:
                 # A tuner may keep the grid of its last launch, and never calls it again.
@@ -57,6 +58,10 @@ class Swapper:
                 self.kernels[id(each)] = each
             elif is_launchable(each) and not (is_kernel(each) or is_tritons_own(each)):
                 self._wrappers[id(each)] = each
+        if len(self.kernels) + len(self._wrappers) > known:
+            # The prepared mutant would leave the new kernels' caches in place.
+            self.use(None)
+            self._prepared = None
 
     def use(self, mutant: MutantEdit | None) -> None:
         """Put a mutant in place, or the original if `mutant` is None.
