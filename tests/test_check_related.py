@@ -94,3 +94,10 @@ def test_slots_stay_distinct_and_take_the_sentinel_that_the_reference_tests_for(
     right, backwards = (write.format("slot_mapping >= 0", flip=flip) for flip in ("", ".flip(0)"))
     assert verdict_of(*written, right, backwards, probes=12).verdict == "pass"
     assert verdict_of(*written, right, write.format("slot_mapping >= -1", flip="")).verdict == "fail"
+
+
+def test_sizes_that_leave_a_top_k_only_masked_entries_are_not_judged(verdict_of):
+    masked = "y = (relu(x) + x).masked_fill(torch.arange(x.shape[1], device=x.device) % 4 > 0, -torch.inf)\n"
+    reference = f"{masked}return y.topk(3).indices"
+    candidate = f"{masked}top = y.topk(3)\nreturn top.indices.masked_fill(top.values.isneginf(), -1)"
+    assert verdict_of("x", "torch.randn(5, 32)", reference, candidate, skip=["edges"]).verdict == "pass"

@@ -21,6 +21,7 @@ from kernelmut.workflows.check.worker.candidate_call import FinishedCall, write_
 from kernelmut.workflows.check.worker.decision import Decision, rule
 from kernelmut.workflows.check.worker.launch_log import LaunchLog
 from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
+from kernelmut.workflows.check.worker.masked_selections import TOO_FEW_CANDIDATES, selects_masked_entries
 from kernelmut.workflows.check.worker.noise import NoiseSetting, arithmetic_of
 from kernelmut.workflows.check.worker.precision import EPSILONS, FLOAT8, TF32
 from kernelmut.workflows.check.worker.task import TaskCase
@@ -110,6 +111,8 @@ class CallJudge:
                 # A stray write by an earlier call may have corrupted the cached answer, so compute it again.
                 part = self.part(case, rows, fresh=True)
                 ruling = rule(part.answer, outputs, kinds, part.setting)
+            if ruling.wrong and self._has_too_few_candidates(case, part):
+                return StepReport(StepStatus.UNJUDGED, TOO_FEW_CANDIDATES)
             if ruling.wrong:
                 if isinstance(found := self._explained(case, part, outputs, ruling), StepReport):
                     return found
@@ -119,6 +122,10 @@ class CallJudge:
             void, counts = void or ruling.void, counts or ruling.right
             known += [ruling.allowance] if ruling.right else []
         return StepReport(StepStatus.RIGHT) if counts else StepReport(StepStatus.UNJUDGED, void or "")
+
+    def _has_too_few_candidates(self, case: TaskCase, part: JudgedPart) -> bool:
+        is_resized = not self._loaded.has_official_sizes(case.probe)
+        return part.answer.has_choices and is_resized and selects_masked_entries(part.setting.reference)
 
     def _explained(
         self, case: TaskCase, part: JudgedPart, outputs: Sequence[torch.Tensor], ruling: Decision

@@ -108,6 +108,10 @@ class LoadedCheck:
             self._cache.get(("answer", key), make, lambda each: each.bytes, fresh=fresh) if keep else make()
         )
 
+    def has_official_sizes(self, probe: Probe) -> bool:
+        official = self.task.target.problem.official.get("current")
+        return official is not None and dict(probe.sizes) == dict(official.sizes) and not self.request.resized
+
     def setting(self, case: TaskCase, reference: Reference) -> NoiseSetting:
         def means_infinities() -> bool:
             own = self.task.target.problem.official.get("current")

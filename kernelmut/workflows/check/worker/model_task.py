@@ -67,10 +67,8 @@ def model_task(
     load = functools.partial(ModelTask, file, device, resized, precision)
     if precision:
         with contextlib.suppress(RuntimeError, TypeError, IndexError):
-            return load(casts_integers=True, writes=None)
-    task = load(casts_integers=False, writes=False)
-    # Pages that are written to must not be shared, and only a run shows whether the model writes.
-    return load(casts_integers=False, writes=True) if task.has_related_inputs and task.written else task
+            return load(casts_integers=True)
+    return load(casts_integers=False)
 
 
 class ModelTask(Task):
@@ -84,9 +82,7 @@ class ModelTask(Task):
         precision: str | None,
         *,
         casts_integers: bool,
-        writes: bool | None,
     ) -> None:
-        """`writes` says whether the model writes to a tensor. With None, all integer inputs are held."""
         super().__init__(device, precision)
         self._problem = ResizedProblem(file.path, resized)
         self._dtype: torch.dtype | None = getattr(torch, precision) if precision else None
@@ -97,14 +93,12 @@ class ModelTask(Task):
         self._is_constant = read_flags((x == x.flatten()[:1]).all() for x in self.state)
         self._parameters = _parameter_names(self.module_state.model.forward)
         weights = {slot.name: x for slot, x in zip(self.module_state.slots, self.state, strict=True)}
-        context = CallContext.of(self._problem, self._parameters, weights, bool(writes))
-        self._held = FixedInputs(
-            self._problem, self.state, device, None if writes is None or resized else context
-        )
+        context = CallContext.of(self._problem, self._parameters, weights)
+        self._held, self._trials = self._first_trial(None if casts_integers or resized else context)
+        if self._held.related and self._trials.writes:
+            # Pages that are written to must not be shared, and only a run shows whether the model writes.
+            self._held, self._trials = self._first_trial(context._replace(writes=True))
         self.has_related_inputs = self._held.related is not None
-        self._trials = SizeTrials(
-            self._problem, self.module_state, self.state, self._held, self._cast, device
-        )
         self._draws, self._dimensions = self._trials.draws, self._trials.dimensions()
         self.shapes = self._dimensions.shapes(self._held.related.token_counts if self._held.related else ())
         self.target = self._target(file, None)
@@ -118,6 +112,10 @@ class ModelTask(Task):
         self.call = self._first_rehearsal(file)
         self._edge_values = EdgeValues() if resized else self._find_edge_values()
         self._variations: dict[str, Variations] = {}
+
+    def _first_trial(self, context: CallContext | None) -> tuple[FixedInputs, SizeTrials]:
+        held = FixedInputs(self._problem, self.state, self._device, context)
+        return held, SizeTrials(self._problem, self.module_state, self.state, held, self._cast, self._device)
 
     def _target(self, file: ModelFile, batch: str | None) -> Target:
         official = self._dimensions.official

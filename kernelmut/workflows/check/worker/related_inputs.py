@@ -46,7 +46,7 @@ class CallContext(NamedTuple):
     """The names of the parameters of `forward`."""
     constants: Mapping[str, torch.Tensor | int]
     """The model's weights, its constructor's numbers, and the maxima that the file names."""
-    writes: bool
+    writes: bool = False
 
     @classmethod
     def of(
@@ -54,7 +54,6 @@ class CallContext(NamedTuple):
         problem: ResizedProblem,
         parameters: Sequence[str],
         weights: Mapping[str, torch.Tensor],
-        writes: bool,
     ) -> "CallContext":
         given = dict(zip(problem.parameters, problem.init_arguments(), strict=False))
         # A maximum that is also passed to `forward` changes with the segments, and so limits nothing.
@@ -62,7 +61,7 @@ class CallContext(NamedTuple):
         known: dict[str, torch.Tensor | int] = {
             name: value for name, value in (maxima | given).items() if type(value) is int
         }
-        return cls(parameters, {f"self.{name}": x for name, x in {**known, **weights}.items()}, writes)
+        return cls(parameters, {f"self.{name}": x for name, x in {**known, **weights}.items()})
 
 
 class FloatMixing(EagerDispatchMode):

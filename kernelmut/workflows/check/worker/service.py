@@ -199,9 +199,7 @@ class CheckService:
     def _has_official_rows(self, probe: Probe) -> bool:
         """Whether a probe's tensors are laid out as the problem's own, which the candidate must take."""
         assert self.loaded is not None
-        official = self.loaded.task.target.problem.official.get("current")
-        is_plain = (probe.layout, probe.dtype) == ("dense", "float32") and not self.loaded.request.resized
-        return is_plain and official is not None and dict(probe.sizes) == dict(official.sizes)
+        return (probe.layout, probe.dtype) == ("dense", "float32") and self.loaded.has_official_sizes(probe)
 
     def _ending(
         self, error: BaseException, phase: Phase, launch_log: LaunchLog, request: CheckRequest

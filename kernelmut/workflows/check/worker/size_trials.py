@@ -11,6 +11,7 @@ import torch
 from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.worker.models.bounds import CheckingBounds
 from kernelmut.worker.oracle.exact import flatten_outputs
+from kernelmut.worker.torch_compat.tensors import write_count
 from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map_only
 from kernelmut.workflows.check.messages import SMALL_ELEMENTS
 from kernelmut.workflows.check.worker.dimensions import Axis, Dimensions, Shapes
@@ -50,6 +51,8 @@ class SizeTrials:
         )
         self._on_gpu, self._needs_bounds = device.type == "cuda", True
         self.draws: list[Draw] = []
+        self.writes = False
+        """Whether the model has written to an input, or to a tensor of its own."""
         # The meta device decomposes a recurrent layer into time steps, which is far slower than a real run.
         self._device = device if module_state.recurrent else _META
         try:
@@ -82,7 +85,10 @@ class SizeTrials:
         try:
             with NotedDraws(), self.bounds(), BeyondMeta() as operators:
                 state = {at: x.to(device, copy=True) for at, x in enumerate(self._state)}
+                given = [x for x in tree_leaves((arguments, state)) if isinstance(x, torch.Tensor)]
+                before = list(map(write_count, given))
                 result, _ = self._module_state.call(arguments, state, (), training=True)
+                self.writes |= before != list(map(write_count, given))
         finally:
             self._module_state.forget()
         elements = sum(x.numel() for x in (*flatten_outputs(arguments), *self._state))
