@@ -14,6 +14,7 @@ from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.protocols.check_function import CheckFunction
 from kernelmut.spec.protocols.comparison import Comparison, ReferenceKind
 from kernelmut.spec.targets.lowered_model import Signature
+from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Substrate
 
 LARGEST_BATCH = 64
@@ -89,6 +90,15 @@ class LoweringJob(Job):
 
     handler = "kernelmut.worker.lowering.service:lower"
     path: Path
+
+
+@dataclass(frozen=True)
+class EdgeJob(Job):
+    """Find which tensors of a problem take edge values. The answer is an `EdgeTensors`."""
+
+    handler = "kernelmut.worker.edge_service:find_edges"
+    subject: Subject
+    target: Target
 
 
 class Build(NamedTuple):

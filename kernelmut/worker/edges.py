@@ -23,6 +23,7 @@ from kernelmut.worker.low_bit import computable, is_code
 from kernelmut.worker.models.bounds import LABEL_LOSSES, CheckingBounds
 from kernelmut.worker.oracle.arithmetic import operator_name
 from kernelmut.worker.oracle.exact import flatten_outputs
+from kernelmut.worker.standalone import logit_mask, scattered
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.trees import tree_leaves
 
@@ -66,11 +67,13 @@ class EdgeValues:
         changed = list(tensors)
         for at, x in enumerate(tensors):
             if kind == MINUS_INFINITY and at in self.masked:
-                changed[at] = x.masked_fill(_mask(x, seed + at), -math.inf)
+                changed[at] = x.masked_fill(
+                    logit_mask(x.shape, _generator(x, seed + at)).to(x.device), -math.inf
+                )
             elif kind == SENTINELS and at in self.sentinels:
                 changed[at] = x.masked_fill(_some(x, seed + at, _OFTEN), self.sentinels[at])
             elif kind == WIDE_INTEGERS and at in self.keys:
-                changed[at] = _drawn(x, seed + at, x.dtype)
+                changed[at] = _wide_integers(x, seed + at)
         return changed
 
 
@@ -227,30 +230,17 @@ def _tensors(*trees: object) -> list[torch.Tensor]:
     return [x for x in tree_leaves(trees) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
 
 
-def _drawn(like: torch.Tensor, seed: int, dtype: torch.dtype) -> torch.Tensor:
-    """A tensor that is uniform over a dtype's whole range. A small one is the same on every device."""
-    device = torch.device("cpu") if like.numel() <= LARGEST_HOST_DRAW else like.device
-    drawn, generator = torch.empty(like.shape, dtype=dtype, device=device), torch.Generator(device)
-    return drawn.random_(torch.iinfo(dtype).min, None, generator=generator.manual_seed(seed)).to(like.device)
+def _generator(like: torch.Tensor, seed: int) -> torch.Generator:
+    """A generator for a tensor of this size. For a small one, it draws the same numbers on every device."""
+    return torch.Generator("cpu" if like.numel() <= LARGEST_HOST_DRAW else like.device).manual_seed(seed)
+
+
+def _wide_integers(like: torch.Tensor, seed: int) -> torch.Tensor:
+    """A tensor that is uniform over its dtype's whole range."""
+    generator = _generator(like, seed)
+    drawn = torch.empty(like.shape, dtype=like.dtype, device=generator.device)
+    return drawn.random_(torch.iinfo(like.dtype).min, None, generator=generator).to(like.device)
 
 
 def _some(like: torch.Tensor, seed: int, share: float) -> torch.Tensor:
-    """A random mask of about `share` of the elements. The first is never set, and the second always is."""
-    chosen = _drawn(like, seed, torch.uint8) < round(256 * share)
-    chosen.view(-1)[:2] = torch.tensor([False, True])[: like.numel()]
-    return chosen
-
-
-def _mask(like: torch.Tensor, seed: int) -> torch.Tensor:
-    """A mask of the elements to set to -inf.
-
-    It covers scattered elements, and most of every second line along the longest axis, so that whole tiles
-    are masked. The last slice of each axis is left clear, so that no line is fully masked.
-    """
-    mask: torch.Tensor = torch.atleast_1d(_some(like, seed, _OFTEN))
-    lines = mask.movedim(max(range(mask.dim()), key=mask.size), -1)
-    (lines[::2] if mask.dim() > 1 else lines)[..., : lines.shape[-1] * 3 // 4] = True
-    for axis in range(mask.dim()):
-        if mask.shape[axis] > 1:
-            mask.select(axis, -1).fill_(False)
-    return mask.view(like.shape)
+    return scattered(like.shape, share, _generator(like, seed)).to(like.device)

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from kernelmut.spec.probes.layouts import VARIED_SPREAD, layout_of, strides_of
-from kernelmut.spec.probes.recipe import REGIMES, WEIGHT_DISTRIBUTIONS, Probe, Values
+from kernelmut.spec.probes.recipe import REGIMES, SENTINEL, WEIGHT_DISTRIBUTIONS, Probe, Values
 from kernelmut.spec.targets.target import extents_of
 from kernelmut.substrate import Option, Substrate, Tensor
 from kernelmut.substrate.sizes import size_of
 from kernelmut.substrate.tensors import FLOAT8_DTYPES, Structure
 from kernelmut.worker.related.drawing import Relation, draw_related
 from kernelmut.worker.related.generating import generated
+from kernelmut.worker.standalone import indices, masked
 
 LARGEST_HOST_DRAW = 2**20
 """Tensors of up to this many elements are drawn on the CPU, and so have the same values on every device."""
@@ -116,7 +117,9 @@ def _impose(structure: Structure, out: torch.Tensor) -> None:
 def _draw(
     out: torch.Tensor, tensor: Tensor, values: Values, extents: Mapping[str, int], generator: torch.Generator
 ) -> None:
-    if tensor.below:
+    if tensor.below and values.distribution == SENTINEL:
+        indices(size_of([tensor.below], extents), int(values.offset))(out, generator)
+    elif tensor.below:
         out.random_(0, size_of([tensor.below], extents), generator=generator)
     elif tensor.domain == "code":
         out.random_(torch.iinfo(out.dtype).min, None, generator=generator)
@@ -185,6 +188,8 @@ def _draw_standard(out: torch.Tensor, distribution: str, generator: torch.Genera
         case "row-scales":
             one_per_row = (*out.shape[:1], *[1] * (out.dim() - 1))
             out.normal_(generator=generator).mul_(10 ** (6 * uniform(*one_per_row) - 3))
+        case "masked":
+            masked(out, generator)
         case "nan-injected":
             out.uniform_(-1, 1, generator=generator)
             out.copy_(torch.where(uniform(*out.shape) < 0.05, each_one_of(*_NON_FINITE, 0), out))

@@ -126,9 +126,13 @@ def within_a_guessed_schema(gate: Gate, oracle: Oracle) -> Gate:
     Such a schema may allow illegal inputs, so a probe is invalid if the original fails it or the exact answer
     is not finite.
     """
-    if gate.original_bug:
-        return Gate(f"{OUTSIDE_THE_GUESS}{gate.original_bug}", gate.noise)
+    gate = invalid_if_failed(gate)
     return gate if gate.invalid or oracle.is_finite else Gate(NOT_FINITE, gate.noise)
+
+
+def invalid_if_failed(gate: Gate) -> Gate:
+    """Mark a probe as invalid if the original fails it, for an input that it may not be meant to take."""
+    return Gate(f"{OUTSIDE_THE_GUESS}{gate.original_bug}", gate.noise) if gate.original_bug else gate
 
 
 def finished(original: ProgramRun) -> ProgramRun:

@@ -27,6 +27,7 @@ from kernelmut.runtime.probe_jobs import (
 )
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.pool import in_direction
+from kernelmut.worker.edge_service import why_undefined
 from kernelmut.worker.execution.batches import BatchExecutor, ProgramRun, digest_of
 from kernelmut.worker.failures import describe_error, lacks_memory
 from kernelmut.worker.inputs import blank_inputs, distinct_elements, draw_inputs, draw_into, keyword_options
@@ -42,6 +43,7 @@ from kernelmut.worker.probe_job import (
     PreparedJob,
     answers,
     finished,
+    invalid_if_failed,
     measure_gate,
     time_limit,
     within_a_guessed_schema,
@@ -226,9 +228,13 @@ class JobRunner:
             standard = in_direction(job.subject.scale_probe, substrate, backward=backward)
             self._scales[backward] = operator_scale(self._function(job), substrate, standard, self._device)
         conditioning = oracle.conditioning(reference, job.probe, self._scales[backward])
+        if (edge := job.probe.edge_kind) and (reason := why_undefined(reference, edge)):
+            return Gate(reason, conditioning.noise()), conditioning.allowance()
         gate, allowance = measure_gate(
             oracle, reference, conditioning, lambda judge: self._run_original(job, judge, limit)
         )
+        if edge:
+            return invalid_if_failed(gate), allowance
         return within_a_guessed_schema(gate, oracle) if substrate.inferred else gate, allowance
 
     def _run_original(self, job: ProbeJob, judge: OutputComparer | None, limit: float) -> ProgramRun:

@@ -76,7 +76,7 @@ class MatrixSummary:
     crashed_rewrites: list[str]
     models: dict[str, Coverage]
     suspected_bugs: dict[str, list[SuspectedBug]] = field(default_factory=dict)
-    """For each problem with an inferred schema, the inputs on which its original is silently wrong."""
+    """For each problem, the inferred or edge inputs on which its original is silently wrong."""
     unreached: list[str] = field(default_factory=list)
     """The ids of the mutants whose line no probe compiles or runs."""
     unselected: int = 0

@@ -1,4 +1,4 @@
-"""Inputs on which a kernel with an inferred schema is silently wrong.
+"""Inputs on which a user's kernel is silently wrong: edge inputs, and those of an inferred schema.
 
 The user never declared these inputs legal, so only some of them count as certain bugs.
 """
@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from kernelmut.matrix.rows import GateRow, Outcome
 from kernelmut.matrix.tables import ProblemMatrix
-from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.probes.recipe import EDGE_DISTRIBUTIONS, MASKED, Probe, Values
 from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.targets.inferred_domain import OUTSIDE_THE_GUESS, REFUSED
-from kernelmut.spec.targets.target import Target
+from kernelmut.spec.targets.target import Target, is_bundled
 from kernelmut.substrate import Substrate
 
 _ENDED = f"{REFUSED}the unmutated code fails "
@@ -36,6 +36,8 @@ class SuspectedBug:
     """
     fails_gates: bool = True
     """Whether this bug makes every CI gate fail. False only for a bug on strided tensors."""
+    edge: str = ""
+    """For an edge input: its kind, as a schema's `excludes` names it."""
 
 
 def found_by_trials(substrate: Substrate) -> list[SuspectedBug]:
@@ -51,12 +53,12 @@ def suspected_bugs(problems: Iterable[ProblemMatrix]) -> dict[str, list[Suspecte
 
     Certain bugs come first, and then those with the smallest inputs.
     """
-    # Parsing a problem's source is slow, so skip the problems that cannot have an inferred schema.
-    targets = ((each, each.target) for each in problems if "inferred" in each.row.source)
+    # Parsing a problem's source is slow, so skip the bundled problems, which have no suspected bugs.
+    targets = ((each, each.target) for each in problems if not is_bundled(each.row.file))
     found = {
         target.id: [*found_by_trials(target.substrate), *_found_by_probes(problem, target)]
         for problem, target in targets
-        if target and target.substrate.inferred
+        if target
     }
     return {name: sorted(bugs, key=lambda bug: not bug.certain) for name, bugs in found.items() if bugs}
 
@@ -70,17 +72,28 @@ def _found_by_probes(problem: ProblemMatrix, target: Target) -> Iterable[Suspect
     ordinary = Counter(not gate.invalid for _, probe, gate in gated if _is_like_the_example(probe, target))
     # If most probes like the example are invalid, the kernel may not be meant to take such values at all.
     is_plain = ordinary[True] > ordinary[False] and not _may_hide_a_rule(target.substrate)
+    reported_edges = set()
     for name, probe, gate in gated:
-        if failure := _failure(gate):
+        # Of each kind of edge input, only the smallest that fails is listed.
+        if (failure := _failure(gate)) and probe.edge_kind not in reported_edges:
+            reported_edges |= {probe.edge_kind} - {""}
             sizes = [f"{dim} = {size}" for dim, size in probe.sizes.items()]
             # Neither is a certain bug: a hang may be due to a busy machine, and a crash to a deliberate
             # device-side assertion.
             is_measured = not failure.startswith((f"({Outcome.HUNG})", f"({Outcome.CRASHED})"))
             certain = is_plain and is_measured and _is_like_the_example(probe, target)
+            values = _edge_in_words(probe) if probe.edge_kind else name.partition("/")[2] or name
             is_dense = probe.layout == "dense"
-            yield SuspectedBug(
-                ", ".join([*sizes, name.partition("/")[2] or name]), failure, certain, is_dense
-            )
+            yield SuspectedBug(", ".join([*sizes, values]), failure, certain, is_dense, probe.edge_kind)
+
+
+def _edge_in_words(probe: Probe) -> str:
+    words = [
+        f"{'-inf' if values.distribution == MASKED else int(values.offset)} in {name}"
+        for name, values in probe.values.items()
+        if values.distribution in EDGE_DISTRIBUTIONS
+    ]
+    return ", ".join([*(words or [f"{probe.layout} views"]), *["backward"] * probe.backward])
 
 
 def _failure(gate: GateRow) -> str | None:
@@ -99,6 +112,7 @@ def _is_like_the_example(probe: Probe, target: Target) -> bool:
     official = target.problem.official.get("current")
     return (
         official is not None
+        and not probe.edge_kind
         and (probe.dtype, probe.layout, probe.upstream_layout) == ("float32", "dense", "dense")
         and all(
             probe.values[name] == Values(official.exceptions.get(name, official.values))

@@ -1,4 +1,4 @@
-"""The inputs on which a kernel with an inferred schema is silently wrong, for the terminal."""
+"""The inputs on which a user's kernel is silently wrong, for the terminal."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ def suspicions_view(suspected: Mapping[str, Sequence[SuspectedBug]]) -> Iterator
             heading = f"The unmutated {problem} fails on {inputs} that it may not be meant to take"
             yield text(f"{heading}. If it is, that is a bug:", "bold yellow")
             yield from _listed(doubtful)
+        if edges := sorted({bug.edge for bug in bugs if bug.edge}):
+            yield text(f"  If no caller passes such edge inputs, put excludes={edges} in its schema.", "dim")
 
 
 def _listed(bugs: Sequence[SuspectedBug]) -> Iterator[RenderableType]:

@@ -83,6 +83,8 @@ class Between:
     low: float
     high: float
     whole: bool = False
+    sentinel: int | None = None
+    """A further value that some of the integers take. `low` is then 0."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from kernelmut.output.tests.pytest_cases import Drawn
+from kernelmut.output.tests.pytest_cases import Between, Drawn
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.substrate.tensors import SEGMENT_DOMAINS
 
@@ -15,6 +15,7 @@ _DISTRIBUTIONS = {
     "spikes": "outliers",
     "ramp": "sorted values",
     "constant": "equal values",
+    "masked": "minus infinity",
     **dict.fromkeys(("log-uniform", "row-scales", "regimes", "harsh-regimes"), "mixed magnitudes"),
 }
 _MOST_CONDITIONS = 2
@@ -63,6 +64,8 @@ def _unusual(tensors: Sequence[Drawn]) -> Iterator[str]:
         values = tensor.values
         if tensor.strides:
             yield "strided views"
+        if isinstance(values, Between) and values.sentinel is not None:
+            yield "sentinels"
         if not isinstance(values, Values):
             continue
         if values.distribution in _DISTRIBUTIONS:

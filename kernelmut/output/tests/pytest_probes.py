@@ -24,7 +24,7 @@ from kernelmut.output.tests.pytest_cases import (
 from kernelmut.output.tests.pytest_imports import constructor_of, is_built, uses_cuda_on_import
 from kernelmut.output.tests.pytest_names import name_for, segment_lengths, segments_in_words
 from kernelmut.spec.probes.layouts import VARIED_SPREAD, layout_of, strides_of
-from kernelmut.spec.probes.recipe import WEIGHT_DISTRIBUTIONS, Probe, Values
+from kernelmut.spec.probes.recipe import SENTINEL, WEIGHT_DISTRIBUTIONS, Probe, Values
 from kernelmut.spec.targets.project_code import EntryPoint
 from kernelmut.spec.targets.target import Target, extents_of
 from kernelmut.substrate import Tensor
@@ -196,7 +196,8 @@ def _values(
     if tensor.domain == "code":
         return Codes(), ()
     if tensor.below or tensor.domain == "mask":
-        return Between(0, size_of([tensor.below or "2"], extents), whole=True), ()
+        sentinel = int(values.offset) if values.distribution == SENTINEL else None
+        return Between(0, size_of([tensor.below or "2"], extents), whole=True, sentinel=sentinel), ()
     if tensor.domain in ("zero", "sign"):
         return 0.0, ["sign"] * (tensor.domain == "sign")
     if values.distribution in WEIGHT_DISTRIBUTIONS and tensor.initialiser == "fan-in":

@@ -196,6 +196,8 @@ class Body:
             case Values():
                 self._names.regimes.add(values.distribution)
                 return _distribution(values), values.scale, values.offset
+            case Between(high=high, sentinel=int(sentinel)):
+                draw = call("indices", literal(int(high)), f"sentinel={literal(sentinel)}")
             case Between(low, high, whole):
                 bounds = [literal(int(each) if whole else each) for each in (low, high)]
                 draw = call("integers" if whole else "between", *bounds)

@@ -16,8 +16,11 @@ from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Dim
 from kernelmut.support import syntax
 
-SEARCH_VERSION = 1
-"""The search's version. Raise it when the probes change, so that surviving mutants run the new ones."""
+SEARCH_VERSION, SEARCH_VERSION_WITH_EDGES = 1, 2
+"""The versions of the search without and with edge inputs.
+
+Raise them when the probes change, so that surviving mutants run the new ones.
+"""
 
 _NORMAL = Values("normal")
 _MOST_CONSTANTS = 3

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.recipe import VIEWS, Probe
 from kernelmut.substrate import Substrate
 
 VARIED_SPREAD = 0.25
@@ -14,12 +14,26 @@ def layout_of(substrate: Substrate, probe: Probe, name: str) -> str:
     Offsets, page tables and the like stay dense, as callers make them. A tensor that has a `structure` is
     never broadcast.
     """
+    if probe.edge == VIEWS and name not in _main_operands(substrate):
+        return "dense"
     layout = probe.layout if name in substrate.tensors else probe.upstream_layout
     tensor = substrate.tensors_for(backward=probe.backward)[name]
     # Broadcasting repeats one row, which cannot give a triangular or symmetric matrix.
     return (
         "dense" if tensor.is_related or (tensor.structure and layout in ("broadcast", "scalar")) else layout
     )
+
+
+def _main_operands(substrate: Substrate) -> list[str]:
+    """The float inputs that are only read, are no weights, and have as many axes as the first float input."""
+    floats = {name: each for name, each in substrate.tensors.items() if "float" in each.dtype_in("float32")}
+    axes = next((len(each.shape) for each in floats.values()), None)
+    written = (*substrate.writes, *substrate.overwrites)
+    return [
+        name
+        for name, each in floats.items()
+        if len(each.shape) == axes and not each.initialiser and name not in written
+    ]
 
 
 def strides_of(shape: Sequence[int], layout: str, position: int) -> list[int]:

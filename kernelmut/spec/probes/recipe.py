@@ -34,6 +34,12 @@ DISTRIBUTIONS = (
 WEIGHT_DISTRIBUTIONS = ("initial", "varied")
 NON_FINITE_DISTRIBUTIONS = ("nan-injected", "adversarial")
 """The distributions with NaN or infinity. No schema allows those, so such a probe is never a witness."""
+MASKED, SENTINEL = "masked", "sentinel"
+EDGE_DISTRIBUTIONS = (
+    MASKED,  # normal, with -inf in scattered elements and in whole tiles
+    SENTINEL,  # indices, about a quarter of which equal the offset
+)
+"""The distributions that hold an edge value. They are drawn only where a reference gives it a meaning."""
 _PATTERNS = {"sparse": "empty", "ties": "empty", "spikes": "uneven", "ramp": "uneven", "constant": "equal"}
 DTYPES = ("float32", "float16", "bfloat16")
 LAYOUTS = (
@@ -67,7 +73,7 @@ class Values:
     offset: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.distribution not in DISTRIBUTIONS:
+        if self.distribution not in (*DISTRIBUTIONS, *EDGE_DISTRIBUTIONS):
             raise ValueError(f"unknown distribution {self.distribution!r}")
         # 1 and 1.0 must give one recipe, since its text is hashed.
         object.__setattr__(self, "scale", float(self.scale))
@@ -155,7 +161,7 @@ class Probe:
     alternating_signs: bool = field(default=False, kw_only=True)
     """Whether a tensor of signs alternates between -1 and 1, instead of being random."""
     edge: str = field(default="", kw_only=True)
-    """For `kernelmut check`: the kind of edge value or view that is put into the inputs once drawn."""
+    """`views`, or for `kernelmut check` any kind of edge value that is put into the inputs once drawn."""
 
     def __str__(self) -> str:
         sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
@@ -186,6 +192,12 @@ class Probe:
             ("edge", self.edge, ""),
         )
         return [(key, value) for key, value, default in stored if value != default]
+
+    @property
+    def edge_kind(self) -> str:
+        """The kind of edge input that the probe is, as a schema's `excludes` names it. Empty for none."""
+        drawn = {values.distribution for values in self.values.values()}
+        return MINUS_INFINITY if MASKED in drawn else SENTINELS if SENTINEL in drawn else self.edge
 
     @property
     def has_plain_values(self) -> bool:

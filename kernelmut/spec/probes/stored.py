@@ -31,7 +31,9 @@ class StoredValues(Stored):
 
     model_config = ConfigDict(extra="forbid")
 
-    distribution: Annotated[str, AnyCase, _one_of("distribution", *recipe.DISTRIBUTIONS)]
+    distribution: Annotated[
+        str, AnyCase, _one_of("distribution", *recipe.DISTRIBUTIONS, *recipe.EDGE_DISTRIBUTIONS)
+    ]
     scale: float = 1.0
     offset: float = 0.0
 

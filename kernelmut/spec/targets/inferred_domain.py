@@ -1,4 +1,7 @@
-"""The reasons given for treating a probe as invalid because an inferred schema should not allow it."""
+"""The reasons given for treating a probe as invalid where no declared schema vouches for it.
+
+That holds for any probe of an inferred schema, and for an edge input.
+"""
 
 OUTSIDE_THE_GUESS = "the original fails: "
 REFUSED = "the original refuses it: "

@@ -87,6 +87,7 @@ class Target:
             *(["subtracts sums"] if substrate.subtracts_sums else []),
             *([backward.of, _described(backward.upstream), backward.reduces] if backward else []),
             *([substrate.precision, substrate.inferred] if substrate.precision or substrate.inferred else []),
+            *([sorted(substrate.excludes)] if substrate.excludes and not is_bundled(self.location) else []),
         )
 
 

@@ -154,7 +154,8 @@ class CellMeasurer:
                 for answer in self._answers(job)
             )
         except BaselineError as error:
-            if row.key in self.results.gates or not self.plan.target.substrate.inferred:
+            may_refuse = self.plan.target.substrate.inferred or job.probe.edge_kind
+            if row.key in self.results.gates or not may_refuse:
                 raise
             self.record([GateRow(row.key, f"{REFUSED}{error}")])
 

@@ -23,9 +23,10 @@ from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.rule import HARMLESS
 from kernelmut.runtime.probe_jobs import BuildScope, MemoryTier, Program, Subject
 from kernelmut.runtime.project_programs import ProjectProgram
-from kernelmut.spec.probes.directed import SEARCH_VERSION
+from kernelmut.spec.probes.directed import SEARCH_VERSION, SEARCH_VERSION_WITH_EDGES
+from kernelmut.spec.probes.edges import has_edges
 from kernelmut.spec.probes.pool import probe_pool, scale_probe
-from kernelmut.spec.probes.recipe import DTYPES, Probe
+from kernelmut.spec.probes.recipe import DTYPES, VIEWS, Probe
 from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.probes.variants import variant_probes
 from kernelmut.spec.protocols.lookup import Checker
@@ -241,7 +242,7 @@ def make_plan(
         source=target.source,
         mutants=[row.key for row in rows],
         probes=listed,
-        search=None if lowering else SEARCH_VERSION,
+        search=None if lowering else SEARCH_VERSION_WITH_EDGES if has_edges(target) else SEARCH_VERSION,
         lowering=lowering,
     )
     if mutants.alone:
@@ -354,11 +355,15 @@ def require_legal(target: Target, probe: Probe) -> None:
     substrate = target.substrate
     unclaimed = {
         "a backward pass": probe.backward and not substrate.backward,
-        "strided inputs": probe.layout != "dense" and "strides" not in substrate.supports,
+        "strided inputs": probe.layout != "dense"
+        and probe.edge != VIEWS
+        and "strides" not in substrate.supports,
         "an independent batch, to sample rows from": probe.sampled_rows and not substrate.batch_dim,
     }
     if lacks := next((what for what, needed in unclaimed.items() if needed), None):
         raise InputError(f"a probe of {target.id} needs {lacks}, which {substrate.name} does not declare")
+    if probe.edge_kind in substrate.excludes:
+        raise InputError(f"a probe of {target.id} has {probe.edge_kind}, which {substrate.name} excludes")
     tensors = substrate.tensors_for(backward=probe.backward)
     probe.require_names(substrate.dims, tensors, f"a probe of {target.id}")
     limits.TENSOR_BYTES.require(4 * target.elements(probe.sizes), f"a probe of {target.id}")

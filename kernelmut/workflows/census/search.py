@@ -15,12 +15,14 @@ from kernelmut.matrix.rows import GateRow, Origin, Outcome, ProgramKind, SearchR
 from kernelmut.matrix.witness import Exposure, Witness, best_witnesses, exposures
 from kernelmut.mutation.rule import HARMLESS
 from kernelmut.runtime.probe_jobs import OriginalFailed
-from kernelmut.spec.probes.directed import SEARCH_VERSION, DirectedProbe, EditSite, aimed_probes
+from kernelmut.spec.probes.directed import DirectedProbe, EditSite, aimed_probes
+from kernelmut.spec.probes.edges import has_edges
 from kernelmut.spec.probes.huge import huge_probe
 from kernelmut.spec.probes.pool import in_direction
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.workflows.census.builds import warm_cache
 from kernelmut.workflows.census.cells import CellMeasurer
+from kernelmut.workflows.census.edges import try_edges
 from kernelmut.workflows.census.plan import CensusPlan
 from kernelmut.workflows.census.shared_witnesses import share
 from kernelmut.workflows.census.shrinking import shrink
@@ -43,6 +45,8 @@ def search_survivors(measurer: CellMeasurer) -> None:
         survivors = [at for at in due if exposed[at] < enough and at not in found]
         hunters = [at for at in survivors if backward or _changes_forward(plan, at)]
         found |= _aim(measurer, hunters, exposed, backward=backward, hostile=hostile)
+    if due and has_edges(plan.target):
+        found |= try_edges(measurer, [at for at in due if at not in found], exposed)
 
     witnesses = _own_witnesses(measurer, due, found) if due else {}
     shrink(measurer, witnesses)
@@ -162,9 +166,10 @@ def _own_witnesses(
 
 def _record(measurer: CellMeasurer, programs: Sequence[int], found: Mapping[int, int]) -> None:
     results = measurer.results
-    measurer.record(
-        SearchRow(
-            results.mutants[at].key, SEARCH_VERSION, results.probes[found[at]].key if at in found else None
+    if version := results.row.search:
+        measurer.record(
+            SearchRow(
+                results.mutants[at].key, version, results.probes[found[at]].key if at in found else None
+            )
+            for at in programs
         )
-        for at in programs
-    )
