@@ -70,6 +70,12 @@ def test_a_kernel_that_relies_on_a_hidden_property_of_the_example_passes_on_its_
     assert result.verdict == "pass" and any("own values" in each.message for each in result.findings)
 
 
+def test_an_empty_example_is_tried_and_then_varied(checker):
+    for function, verdict in (("in_blocks", "pass"), ("by_the_row", "fail")):
+        names = f"{PROJECT}/serving.py:{function}", f"{PROJECT}/serving.py:in_blocks_reference"
+        assert checker.check(*names, example="f(torch.randn(0, 4), 16, False)", **BRIEF).verdict == verdict
+
+
 def test_unaligned_rows_that_no_descriptor_is_made_of_excuse_nothing(checker):
     names = f"{PROJECT}/scaled_tiles.py:with_first_scales", f"{PROJECT}/scaled_tiles.py:scaled"
     assert (

@@ -20,6 +20,7 @@ from kernelmut.support.python_text import fresh_name, is_name
 from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.programs.user_calls import Callee
 from kernelmut.worker.programs.user_functions import UserFunction
+from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map_only
 from kernelmut.workflows.infer.draft import (
     AxisSlot,
     Draft,
@@ -40,6 +41,7 @@ _LEAST_TELLING = 3
 """Below this many elements, or this value for an integer, a pattern or a match is put down to chance."""
 _MOST_EXAMINED = 2**22
 _LEAST_SORTED = 8
+_IN_PLACE_OF_NONE = 7
 
 
 def first_draft(
@@ -58,6 +60,8 @@ def first_draft(
     tensors are saved there, and the draft has those and no other sizes.
     """
     called, construction = record_example(example, own, other)
+    if for_check and not values_file:
+        called = _with_elements(called)
     owner = own.callee.owner or (other.callee.owner if other else None)
     if owner and not construction:
         construction = Construction(Arguments([], {}), ())
@@ -71,6 +75,8 @@ def first_draft(
         reader.find_tensors(name, value)
     if not reader.tensors:
         raise InputError("the example passes no tensor")
+    if not for_check and (empty := [name for name, x in reader.tensors.items() if not x.numel()]):
+        raise InputError(f"the example's {empty[0]} is empty, which says nothing of its sizes")
     weights = shared_weights(construction, own, other) if construction else SharedWeights({}, {})
     named = {name: reader.add(name.replace(".", "_"), x) for name, x in weights.tensors.items()}
     numbers = {name: value for name, value in for_call if type(value) is int and name not in reader.tensors}
@@ -89,6 +95,7 @@ def first_draft(
         if name not in integers.derived
     }
     frozen, passed = integers.frozen, {n: x for n, x in reader.tensors.items() if n not in named.values()}
+    frozen += [slot for slot, size in reader.example.items() if not size]
     if values_file:
         _save(passed, values_file)
         frozen = list(reader.example)
@@ -122,6 +129,24 @@ def first_draft(
         bounds=integers.bounds,
         frozen=frozen,
         has_roles=integers.has_roles,
+    )
+
+
+def _with_elements(called: Arguments) -> Arguments:
+    """The arguments, with a few elements along each empty axis if the first tensor is empty.
+
+    Only the example's own tensors then try the empty call, whose result shows too little to judge a kernel.
+    """
+
+    def filled(x: torch.Tensor) -> torch.Tensor:
+        shape = [size or _IN_PLACE_OF_NONE for size in x.shape]
+        return x if x.numel() else (torch.randn(shape, device=x.device) * x.is_floating_point()).to(x.dtype)
+
+    first = next((x for x in tree_leaves(tuple(called)) if isinstance(x, torch.Tensor)), None)
+    return (
+        called
+        if first is None or first.numel()
+        else Arguments(*tree_map_only(torch.Tensor, filled, tuple(called)))
     )
 
 
@@ -183,8 +208,6 @@ class _Reader:
 
     def add(self, wanted: str, x: torch.Tensor) -> str:
         """Add a tensor, and return the name that it gets."""
-        if not x.numel():
-            raise InputError(f"the example's {wanted} is empty, which says nothing of its sizes")
         if x.dtype != torch.bool and dtype_name(x.dtype) not in FIXED_DTYPES:
             dtypes = f"{dtype_name(x.dtype)}, and probes are drawn in {', '.join(FIXED_DTYPES)}"
             raise InputError(f"the example's {wanted} is {dtypes}")
@@ -256,6 +279,8 @@ def _described(x: torch.Tensor) -> tuple[Tensor, Values]:
     dtype, normal = dtype_name(x.dtype), Values("normal")
     if x.dtype == torch.bool:
         return Tensor((), "mask"), normal
+    if not x.numel():
+        return Tensor((), "zero", dtype=dtype), normal
     x = x.detach()
     if dtype in FLOAT8_DTYPES:
         return Tensor((), dtype=dtype), Values("normal", float(x.float().square().mean().sqrt()) or 1)

@@ -43,9 +43,14 @@ def as_given(name: str, x: torch.Tensor) -> Tensor:
 
 
 def in_the_range_of(name: str, x: torch.Tensor) -> Tensor:
-    """A tensor of random integers between the example's least and greatest."""
-    draw = f"torch.randint({int(x.min())}, {int(x.max()) + 1}, {list(x.shape)}, generator=rng)"
-    return _generated(f"codes_{name}", x, "import torch", f"return {draw}")
+    """A tensor of random integers between the example's least and greatest.
+
+    It has no 0 if the example has none, since it may be a divisor.
+    """
+    low, high = int(x.min()), int(x.max())
+    draw = f"drawn = torch.randint({low}, {high + 1}, {SHAPE}, generator=rng)"
+    result = f"drawn.masked_fill(drawn == 0, {high})" if low < 0 < high and x.all() else "drawn"
+    return _generated(f"codes_{name}", x, "import torch", draw, f"return {result}")
 
 
 def one_of(name: str, choices: Sequence[torch.Tensor], chooser: str) -> Tensor:

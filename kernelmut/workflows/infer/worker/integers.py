@@ -11,6 +11,7 @@ from kernelmut.substrate import Tensor
 from kernelmut.support.python_text import fresh_name
 from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.related.drawing import PATTERNS, Relation
+from kernelmut.worker.related.plain_integers import holds_data, spans_its_dtype
 from kernelmut.worker.related.recognition import may_point, recognise
 from kernelmut.worker.related.redrawing import NoValidValues, redrawn
 from kernelmut.worker.related.roles import SEGMENTS, Derived, Role, Roles, segments_of
@@ -55,7 +56,12 @@ def describe_integers(
 ) -> Integers:
     """Describe each integer tensor. If one that may be an index has no sure role, all keep their values."""
     integers = {name: x for name, x in tensors.items() if not x.is_floating_point() and x.dtype != torch.bool}
+    integers = {name: x for name, x in integers.items() if x.numel()}
     codes = {name: code for name, x in integers.items() if (code := _as_code(x))}
+    if len(integers) == len(tensors) and len({x.shape for x in integers.values()}) == 1:
+        # This is arithmetic on integers, element by element.
+        data = (name for name, x in integers.items() if name not in codes and holds_data(name, x, tensors))
+        codes |= {name: generators.in_the_range_of(name, integers[name]) for name in data}
     pointers = {name: x for name, x in integers.items() if may_point(x) and name not in codes}
     found = Integers()
     if pointers and not reading.keeps_values:
@@ -79,11 +85,7 @@ def _as_code(x: torch.Tensor) -> Tensor | None:
     low, high, info = int(x.min()), int(x.max()), torch.iinfo(x.dtype)
     if low == high == 0:
         return Tensor((), "zero", dtype=dtype_name(x.dtype))
-    if (
-        x.numel() >= _LEAST_TELLING
-        and high - low > (info.max - info.min) // 4
-        and (low < 0 or x.itemsize > 2)
-    ):
+    if spans_its_dtype(x):
         return Tensor((), "code", dtype=dtype_name(x.dtype))
     if x.itemsize == 1 and 0 <= low < high:
         below = 1 << high.bit_length()
