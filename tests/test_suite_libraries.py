@@ -25,6 +25,8 @@ def kernel(x_ptr, y_ptr, n, MODE: tl.constexpr, BLOCK: tl.constexpr):
     x = tl.load(x_ptr + at, mask=at < n)
     if MODE == "relu":
         x = tl.maximum(x, 0.0)
+    if MODE == "capped":
+        x = tl.minimum(x, 0.5)
     tl.store(y_ptr + at, x, mask=at < n)
 """
 TUNER = """\
@@ -76,11 +78,11 @@ def test_a_kernel_is_searched_through_its_launcher_with_the_option_that_reaches_
     Path("test_layers.py").write_text(TESTS.format(device=device))
     for name in ("ON_GPU", "ON_INTERPRETER"):
         monkeypatch.setattr(variation, name, variation.ON_INTERPRETER._replace(options=1, elements=40))
-    [survivor] = audit("ops/kernels.py", "test_layers.py", device=device).edits
+    tested, untested = audit("ops/kernels.py", "test_layers.py", device=device).edits
 
-    assert survivor.status == "witnessed" and "mode='relu'" in survivor.witness.call
+    assert "mode='relu'" in tested.witness.call and "mode='capped'" in untested.witness.call
     added = api.synth_pytest("test_added.py", audit=".audit")
-    assert (len(added.tests), added.not_killed, added.why_not_run) == (1, [], None)
+    assert (len(added.tests), added.not_killed, added.why_not_run) == (2, [], None)
 
 
 def test_only_an_audit_with_no_named_device_leaves_the_gpu_for_cpu_tensors(package, monkeypatch):

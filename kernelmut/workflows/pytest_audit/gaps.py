@@ -1,21 +1,26 @@
-"""Add varied calls for the survivors that a test reaches, and the pool does not.
+"""Add varied calls for the survivors that the pool does not reach.
 
 The pool has a limited number of options and sizes, and a suite may have more: one for each of twenty
-activations, say. The calls of a test that reaches such a survivor are then varied alone.
+activations, say. The calls of a test that reaches such a survivor are then varied alone. For those
+that no test reaches, a string option takes the other values that the code compares it with.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from kernelmut.workflows.pytest_audit import variation
 from kernelmut.workflows.pytest_audit.baseline import SuiteTest
 from kernelmut.workflows.pytest_audit.gates import GateStore
-from kernelmut.workflows.pytest_audit.messages import is_public
+from kernelmut.workflows.pytest_audit.messages import RecordedCall, is_public
+from kernelmut.workflows.pytest_audit.options import with_values
 from kernelmut.workflows.pytest_audit.probes import Gate, Pool, is_comparable
 from kernelmut.workflows.pytest_audit.sites import MutantSite
+from kernelmut.workflows.pytest_audit.thresholds import compared_strings
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers
 
 _MOST_CALLS = 6
 """How many calls of one test are tried at each depth."""
+_MOST_NAMES = 32
 _ROUNDS = ((0, True), (0, False), (1, False), (2, False))
 """The depth of the calls that each round takes, and whether it changes their sizes."""
 
@@ -28,23 +33,47 @@ def filled_gaps(
     survivors: Sequence[MutantSite],
     referenced: Collection[str],
     budget: variation.Budget,
+    sources: Iterable[str],
 ) -> Pool:
-    """The pool, and after it the probes of tests that reach further survivors."""
+    """The pool, and after it probes that reach further survivors."""
     pool = list(pool)
-    for depth, resized in _ROUNDS:
+
+    def missed() -> list[MutantSite]:
         valid = (probe.reach.everything for probes in pool for probe in probes if probe.gate["parts"])
         lines = frozenset[tuple[str, int]]().union(*valid)
+        return [site for site in survivors if not site.is_in(lines)]
+
+    def add(calls: Iterable[RecordedCall], *, resized: bool) -> None:
         jobs = []
-        for test in _covering(tests, [site for site in survivors if not site.is_in(lines)]):
-            calls = [call for call in test.calls if len(call.get("within", ())) == depth]
+        for entry in (entry for call in calls for entry in variation.entries([call], budget)[:1]):
+            by_reference = entry.title in referenced and is_comparable(entry)
+            if setting := entry.like_the_suite(resized=resized):
+                jobs.append((Gate(workers, store, entry, by_reference), setting))
+        pool.extend(filter(None, workers.map(lambda slot, job: job[0].taken_at(slot, job[1]), jobs)))
+
+    for depth, resized in _ROUNDS:
+        calls: list[RecordedCall] = []
+        for test in _covering(tests, missed()):
+            own = [call for call in test.calls if len(call.get("within", ())) == depth]
             # A method mostly passes its arguments on to a public function, which is recorded too.
-            for call in ([each for each in calls if resized and is_public(each)] or calls)[:_MOST_CALLS]:
-                for entry in variation.entries([call], budget)[:1]:
-                    by_reference = entry.title in referenced and is_comparable(entry)
-                    if setting := entry.like_the_suite(resized=resized):
-                        jobs.append((Gate(workers, store, entry, by_reference), setting))
-        pool += filter(None, workers.map(lambda slot, job: job[0].taken_at(slot, job[1]), jobs))
+            calls += ([each for each in own if resized and is_public(each)] or own)[:_MOST_CALLS]
+        add(calls, resized=resized)
+    if missed():
+        recorded = [call for test in tests for call in test.calls]
+        add(itertools.islice(_with_other_names(recorded, sources), _MOST_NAMES), resized=False)
     return pool
+
+
+def _with_other_names(calls: Sequence[RecordedCall], sources: Iterable[str]) -> Iterator[RecordedCall]:
+    """The smallest call that has a string option, with each value that the code knows and no test passes."""
+    passed = {e["value"] for call in calls for e in call["arguments"] if isinstance(e.get("value"), str)}
+    calls = sorted(calls, key=lambda call: (not is_public(call), variation.elements_of(call)))
+    for names in compared_strings(*sources):
+        places = ((c, at) for c in calls for at, e in enumerate(c["arguments"]) if e.get("value") in names)
+        for call, at in itertools.islice(places, 1):
+            for name in (name for name in names if name not in passed):
+                passed.add(name)
+                yield with_values(call, {at: name})
 
 
 def _covering(tests: Sequence[SuiteTest], sites: Sequence[MutantSite]) -> Iterator[SuiteTest]:

@@ -44,19 +44,19 @@ def chosen_options(
         covered |= pairs(best)
     # A tiny factor hides faults in its term, and so does one that is always 0 or 1. Other values are tried.
     fixed = [len(set(column)) == 1 for column in zip(*map(traits, calls), strict=True)]
-    options = [_changed(call, dict(enumerate(map(_magnified, call["arguments"])))) for call in chosen]
+    options = [with_values(call, dict(enumerate(map(_magnified, call["arguments"])))) for call in chosen]
     unusual = {}
     for at, argument in enumerate(chosen[0]["arguments"]):
         value = argument.get("value")
         if fixed[at] and type(value) is float and value in (0, 1):
             unusual[at] = 0.75 if value else 0.25
         elif fixed[at] and type(value) is bool:
-            options.append(_changed(options[0], {at: not value}))
-    options[1:1] = [_changed(options[0], unusual), chosen[0]]
+            options.append(with_values(options[0], {at: not value}))
+    options[1:1] = [with_values(options[0], unusual), chosen[0]]
     # A kernel's tile may have to lie within one group, so a group grows and never shrinks.
     for at in group_sizes:
         if type(value := options[0]["arguments"][at].get("value")) is int and not held_in(options[0]):
-            options.insert(1, _changed(options[0], {at: 2 * value}))
+            options.insert(1, with_values(options[0], {at: 2 * value}))
     if not any(each.get("requires_grad") for call in calls for each in call["arguments"]):
         options.insert(1, _differentiated(options[0]))
     return list({json.dumps(each): each for each in options}.values())
@@ -86,7 +86,8 @@ def _differentiated(call: RecordedCall) -> RecordedCall:
     return {**call, "arguments": arguments} if call["name"].endswith(".apply") else call
 
 
-def _changed(call: RecordedCall, values: Mapping[int, object]) -> RecordedCall:
+def with_values(call: RecordedCall, values: Mapping[int, object]) -> RecordedCall:
+    """The call with these values for the arguments at these positions. None leaves an argument as it is."""
     arguments = [
         each if values.get(at) is None else each | {"value": values[at], "default": False}
         for at, each in enumerate(call["arguments"])

@@ -78,7 +78,7 @@ def build_pool(
         # Skip a function that reaches no new lines, as when an earlier function calls it.
         files = sorted({file for file, _ in _lines([probes])} & sources.keys())
         new = frozenset(line for line in _lines([probes]) - known if line[0] in sources)
-        if (files and is_new_form) or (new and (is_main or any(site.is_in(new) for site in waiting))):
+        if (files and is_new_form) or (new and (is_main or any(site.is_near(new) for site in waiting))):
             limits = thresholds(*(sources[file] for file in files))
             own = [probes, *_around(plain, probes, gate, limits, (time.monotonic() + end) / 2)]
             by_function[entry.title].append(own)

@@ -51,6 +51,11 @@ class MutantSite:
             return bool(lines)
         return any((self.file, line) in lines for line in self.lines)
 
+    def is_near(self, lines: frozenset[tuple[str, int]]) -> bool:
+        """Whether one of these lines is in the edited function, so that other options may reach the edit."""
+        first, last = self.definition or (0, -1)
+        return self.is_in(lines) or any((self.file, line) in lines for line in range(first, last + 1))
+
 
 @dataclass(frozen=True)
 class Reach:

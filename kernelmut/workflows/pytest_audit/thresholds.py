@@ -1,8 +1,9 @@
-"""The sizes at which a launcher changes what it does."""
+"""The sizes and names at which a launcher or a kernel changes what it does."""
 
 import ast
 import contextlib
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -30,6 +31,16 @@ def thresholds(*sources: str) -> Thresholds:
     nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
     compared, tiles = (sorted(set(_sizes(each)))[-_MOST:] for each in (_compared(nodes), _named(nodes)))
     return Thresholds(compared, tiles)
+
+
+def compared_strings(*sources: str) -> list[list[str]]:
+    """For each variable that is compared with strings, such as the name of an activation, those strings."""
+    found: dict[str, dict[str, None]] = defaultdict(dict)
+    for node in (node for source in sources for node in ast.walk(ast.parse(source))):
+        match node:
+            case ast.Compare(ast.Name(name), [ast.Eq()], [ast.Constant(str(value))]):
+                found[name][value] = None
+    return list(map(list, found.values()))
 
 
 def _compared(nodes: list[ast.AST]) -> Iterator[ast.expr]:
