@@ -68,7 +68,9 @@ class Pools:
         # A piece may be searched in several rounds, and the later ones run no further settings.
         end, self._seconds[_key(sources)] = time.monotonic() + self._seconds[_key(sources)], 0.0
         pool = build_pool(workers, store, entries, referenced, sources, survivors, end)
-        pool = filled_gaps(workers, store, pool, self._tests, survivors, referenced, self._budget, sources.values())
+        pool = filled_gaps(
+            workers, store, pool, self._tests, survivors, referenced, self._budget, sources.values()
+        )
         probes = [probe for probes in pool for probe in probes]
         held = {f"{key_of(e)} in {p.call['name']}" for p in probes for e in related.held_in(p.call)}
         for name in held - self._journal.all("held fixed").keys():
