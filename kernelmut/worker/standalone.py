@@ -440,7 +440,8 @@ def autotuned_to(index: int) -> Iterator[None]:
         if kernel.early_config_prune:
             named = dict(zip(kernel.arg_names, args, strict=False))
             configs = list(kernel.early_config_prune(configs, named, **kwargs))
-        first, unfit = index % len(configs), ("OutOfResources", "AssertionFailure")
+        unfit = ("OutOfResources", "AssertionFailure", "PTXASError")
+        first, cause = index % len(configs), None
         for config in configs[first:] + configs[:first]:
             try:
                 with mock.patch.object(kernel, "configs", [config]):
@@ -448,7 +449,8 @@ def autotuned_to(index: int) -> Iterator[None]:
             except Exception as error:
                 if not type(error).__name__.endswith(unfit):
                     raise
-        raise RuntimeError("no autotune config fits this device")
+                cause = error
+        raise RuntimeError("no autotune config fits this device") from cause
 
     tuners = [load("triton.runtime", "Autotuner")]
     with contextlib.ExitStack() as stack:

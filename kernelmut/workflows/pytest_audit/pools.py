@@ -28,11 +28,9 @@ class Pools:
         tests: Sequence[SuiteTest],
         budget: variation.Budget,
         reference: ReferenceImport | None,
-        seconds: float,
     ) -> None:
-        """`seconds` is the time that one piece's pool may take, beyond its most needed calls."""
         self._tests, self._budget = tests, budget
-        self._seconds: dict[str, float] = defaultdict(lambda: seconds)
+        self._built: set[str] = set()
         self._workers, self._journal, self._store = workers, journal, store
         self._reference = reference["name"] if reference else None
         self._referenced: set[str] | None = None
@@ -54,9 +52,13 @@ class Pools:
         return bool(self._reference) and not self._journal.get("compared", _key(sources))
 
     def build(
-        self, sources: Mapping[str, str], survivors: Sequence[MutantSite], advance: Callable[[], None]
+        self,
+        sources: Mapping[str, str],
+        survivors: Sequence[MutantSite],
+        advance: Callable[[], None],
+        seconds: float,
     ) -> Pool:
-        """The pool for the survivors in these files."""
+        """The pool for the survivors in these files. After `seconds`, only the most needed calls are run."""
         self._store.advance = advance
         # The expected values come from workers that no test has changed.
         for slot in self._workers.slots:
@@ -66,7 +68,8 @@ class Pools:
         entries = [each for each in self._entries if self._files[each.title] & sources.keys()]
         workers, store, referenced = self._workers, self._store, self._referenced or ()
         # A piece may be searched in several rounds, and the later ones run no further settings.
-        end, self._seconds[_key(sources)] = time.monotonic() + self._seconds[_key(sources)], 0.0
+        end = time.monotonic() + (0.0 if _key(sources) in self._built else seconds)
+        self._built.add(_key(sources))
         pool = build_pool(workers, store, entries, referenced, sources, survivors, end)
         pool = filled_gaps(
             workers, store, pool, self._tests, survivors, referenced, self._budget, sources.values()

@@ -62,8 +62,8 @@ _SHARE_FOR_BASELINE = 0.4
 """The share of a time limit after which mutants start on the tests that have been measured so far."""
 _SHARE_FOR_TRIALS, _LEAST_TRIAL_SECONDS = 0.6, 10.0
 """The share of the remaining time after which mutants wait, so that the survivors so far are searched."""
-_SHARE_FOR_VARYING, _LEAST_VARYING_SECONDS = 0.25, 40.0
-"""The share of a time limit that a pool of varied calls may take."""
+_SHARE_FOR_VARYING, _LEAST_VARYING_SECONDS = 0.3, 30.0
+"""The share of the remaining time that a pool of varied calls may take."""
 _SHARE_FOR_ENDING = 0.05
 """The share of a time limit that the optional last stages leave, so that the command ends within it."""
 _SAVING_SECONDS = 20.0
@@ -122,8 +122,7 @@ class _Audit:
     def __init__(self, request: PytestRequest, progress: Progress, on_witness: OnWitness | None) -> None:
         self._request, self._progress, self._on_witness = request, progress, on_witness
         self._start = self._saved_at = time.monotonic()
-        self._limit = math.inf if request.time_limit is None else request.time_limit
-        self._deadline = self._start + self._limit
+        self._deadline = self._start + (math.inf if request.time_limit is None else request.time_limit)
         self._device = device_named(request.device)
         if request.workers is not None and request.workers < 1:
             raise InputError(f"an audit needs at least one worker, not {request.workers}")
@@ -248,8 +247,7 @@ class _Audit:
         trials, store = TestRuns(tests, journal, is_partial=False), GateStore(self._expected, journal)
         budget = variation.ON_GPU if on_gpu else variation.ON_INTERPRETER
         reference = self._reference if request.searches else None
-        varying = max(_LEAST_VARYING_SECONDS, _SHARE_FOR_VARYING * self._limit)
-        pools = Pools(workers, journal, store, tests, budget, reference, varying)
+        pools = Pools(workers, journal, store, tests, budget, reference)
         pieces, verdicts = pieces_of(sites), self._verdicts
         # Kills by a test that proves flaky are discarded, so the loop runs those mutants again.
         is_first = True
@@ -355,7 +353,8 @@ class _Audit:
         if not (waiting or pools.must_compare(sources)):
             return
         survivors = list(filter(self._verdicts.takes_search, piece))
-        pool = pools.build(sources, survivors, self._stage(f"varying calls{label}", 0))
+        seconds = max(_LEAST_VARYING_SECONDS, _SHARE_FOR_VARYING * self._seconds_left)
+        pool = pools.build(sources, survivors, self._stage(f"varying calls{label}", 0), seconds)
 
         def look(slot: WorkerSlot, site: MutantSite) -> str:
             journal.put("search", site.edit.id, found := search(slot, site, pool))
