@@ -129,8 +129,8 @@ class Checker:
         """
         from kernelmut.workflows.check import lookup
         from kernelmut.workflows.check.messages import CheckRequest
-        from kernelmut.workflows.check.pipeline import CheckLimits
         from kernelmut.workflows.check.run import run_check
+        from kernelmut.workflows.check.steps import CheckLimits
 
         for name, most in (("probes", probes), ("configs", configs)):
             if most is not None and not (isinstance(most, int) and most >= 1):

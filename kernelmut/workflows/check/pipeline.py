@@ -1,15 +1,13 @@
 """Take one candidate through the layers, cheapest first."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from kernelmut.matrix.rows import Memory
 from kernelmut.spec.probes.pool import SHARP
-from kernelmut.spec.probes.recipe import MINUS_INFINITY, NAN, Probe
-from kernelmut.spec.probes.shapes import Sizes
+from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.lowered_model import WEIGHTS
+from kernelmut.workflows.check.edge_layers import EdgeLayers
 from kernelmut.workflows.check.faults import DistinctFaults, explains, is_gross, is_plain
 from kernelmut.workflows.check.messages import (
     ALLOW_SCALED,
@@ -20,12 +18,11 @@ from kernelmut.workflows.check.messages import (
     CheckStep,
     ExcusableFault,
     StepStatus,
-    Variations,
 )
-from kernelmut.workflows.check.plan import SAMPLED_ROWS
 from kernelmut.workflows.check.probe_runner import OUR_FAULT, ProbeRunner
 from kernelmut.workflows.check.results import FindingKind, Layer
 from kernelmut.workflows.check.retry_policy import StepResult
+from kernelmut.workflows.check.steps import FEW_CONFIGS, CheckLimits, LayerSteps
 
 _REFUSALS_BEFORE_OFFICIAL = 3
 _REPEATS, _RACE_REPEATS = 3, 16
@@ -34,26 +31,8 @@ WARM_UPS = 128
 
 It is more calls than a benchmark makes in total.
 """
-_FEW_CONFIGS = 8
 _MOST_GROSS_FAILURES = 8
 """How many failures with a gross error end a layer early, since further probes would only repeat them."""
-
-
-@dataclass(frozen=True)
-class CheckLimits:
-    """The options that limit what a check runs, or make it go on after a failure."""
-
-    skipped: frozenset[Layer] = frozenset()
-    official_sizes: bool = False
-    probes: int | None = None
-    configs: int | None = None
-    keep_going: bool = False
-    """Whether to go on after a crash or a hang, each of which costs a worker."""
-    allow_scaled: bool = False
-    diagnose: bool = True
-    """Whether to look for every fault and shrink each, or to stop at the first."""
-    excluded: Sequence[str] = ()
-    """The edge inputs that the candidate's schema excludes."""
 
 
 class CheckPipeline:
@@ -66,7 +45,7 @@ class CheckPipeline:
         self._fitting: StepResult | None = None
         """The result of the call at the official sizes, or at the largest smaller sizes that fit."""
         self.faults = DistinctFaults(runner.plan)
-        self._variations = Variations()
+        self._steps, self._edges = LayerSteps(runner, limits), EdgeLayers(runner, limits, self.faults)
         self._is_over = False
 
     def run_all(self) -> None:
@@ -85,10 +64,10 @@ class CheckPipeline:
             self._claims,
             self._official,
             self._at_full_size,
-            self._edges,
-            self._longest_axes,
-            self._nan,
-            self._huge,
+            self._edges.small,
+            self._edges.longest_axes,
+            self._edges.nan,
+            self._edges.huge,
             self._overall,
             self._compiles,
             self._decoys,
@@ -100,11 +79,11 @@ class CheckPipeline:
 
     def _key_probes(self) -> Iterator[StepResult]:
         shapes = self._plan.key_sizes or [self._plan.official_sizes or {}]
-        yield from self._run(Layer.PROBES, map(self._sampled, map(self._plan.varied, shapes)))
+        yield from self._steps.run(Layer.PROBES, map(self._steps.sampled, map(self._plan.varied, shapes)))
 
     def _first_gradients(self) -> Iterator[StepResult]:
-        if self._runner.has_backward and (base_sizes := self._base_sizes()):
-            yield from self._run(Layer.GRADIENTS, self._plan.backward(base_sizes)[: len(base_sizes)])
+        if self._runner.has_backward and (base_sizes := self._steps.base_sizes()):
+            yield from self._steps.run(Layer.GRADIENTS, self._plan.backward(base_sizes)[: len(base_sizes)])
 
     def _go_through(self, *layers: Callable[[], Iterator[StepResult]]) -> None:
         for layer in layers:
@@ -142,47 +121,17 @@ class CheckPipeline:
             self.faults.add(plain)
         return explains(plain, failure)
 
-    def _run(self, layer: Layer, probes: Iterable[Probe], **how: Any) -> Iterator[StepResult]:
-        for probe in () if layer in self._limits.skipped else probes:
-            if not self._limits.official_sizes or self._plan.official_sizes in (None, probe.sizes):
-                yield self._runner.run(CheckStep(layer, probe, **how))
-
-    def _run_some(self, layer: Layer, probes: Sequence[Probe], kind: str) -> Iterator[StepResult]:
-        most = self._limits.probes
-        yield from self._run(layer, probes[:most])
-        if most and len(probes) > most and layer not in self._limits.skipped:
-            message = f"{len(probes) - most} of the {len(probes)} {kind} probes were not tried"
-            self._runner.note(FindingKind.NOT_RUN, message)
-
-    def _base_sizes(self) -> list[Sizes]:
-        """One or two shapes that the candidate accepts, for later layers to use.
-
-        They are small if possible.
-        """
-        taken = self._runner.taken
-        wanted = [dict(self._plan.within_domain(self._plan.varied(s)).sizes) for s in self._plan.key_sizes]
-        by_size = sorted(taken, key=lambda sizes: -self._plan.target.elements(sizes))
-        small = [sizes for sizes in by_size if not self._plan.is_large(sizes)]
-        return [sizes for sizes in wanted if sizes in taken] or small[:1] or by_size[:1]
-
-    def _base_probes(self, most: int = 2) -> list[Probe]:
-        return [self._sampled(self._plan.varied(sizes)) for sizes in self._base_sizes()[:most]]
-
-    def _sampled(self, probe: Probe) -> Probe:
-        is_large = self._plan.is_large(probe.sizes)
-        return dataclasses.replace(probe, sampled_rows=SAMPLED_ROWS) if is_large else probe
-
     def _plain(self) -> Iterator[StepResult]:
         official = self._plan.official_sizes
         is_small = official is not None and not self._plan.is_large(official)
         if is_small or self._limits.official_sizes:
             yield from self._official()
         if self._plan.miniature:
-            yield from self._run(Layer.FP64, [self._plan.plain(self._plan.miniature)])
+            yield from self._steps.run(Layer.FP64, [self._plan.plain(self._plan.miniature)])
 
     def _probes(self) -> Iterator[StepResult]:
         refused = 0
-        for result in self._run_some(Layer.PROBES, self._plan.small_probes(), "small"):
+        for result in self._steps.run_some(Layer.PROBES, self._plan.small_probes(), "small"):
             yield result
             refused += result.report.status == StepStatus.REFUSED
             if refused == _REFUSALS_BEFORE_OFFICIAL and not self._runner.taken:
@@ -193,7 +142,7 @@ class CheckPipeline:
         if len(taken := self._runner.taken) in (1, 2):
             sizes = min(taken, key=self._plan.target.elements)
             probes = self._plan.other_values(sizes, few=self._plan.is_large(sizes))
-            yield from self._run(Layer.PROBES, map(self._sampled, probes[: self._limits.probes]))
+            yield from self._steps.run(Layer.PROBES, map(self._steps.sampled, probes[: self._limits.probes]))
 
     def _one_axis_at_a_time(self) -> Iterator[StepResult]:
         """Vary one axis at a time.
@@ -210,9 +159,9 @@ class CheckPipeline:
         if (found := self._runner.session.variations(dict(start))) is None:
             self._runner.add_gap(f"{OUR_FAULT} to find other sizes", None)
             return
-        self._variations = found._replace(longer=()) if "long-axes" in self._limits.excluded else found
+        self._edges.long_shapes = () if "long-axes" in self._limits.excluded else found.longer
         probes = [plan.varied(sizes) for sizes in found.shorter if not plan.is_large(sizes)]
-        yield from self._run_some(Layer.PROBES, probes, "one-axis")
+        yield from self._steps.run_some(Layer.PROBES, probes, "one-axis")
 
     def _with_each_config(self, probes: Sequence[Probe]) -> Iterator[StepResult]:
         count = self._runner.configs
@@ -223,25 +172,25 @@ class CheckPipeline:
             count = self._limits.configs
         for at in range(1, count):
             pinned = [dataclasses.replace(probe, config=at) for probe in probes]
-            yield from self._run(Layer.CONFIGS, pinned, configs_ahead=count if at == 1 else 0)
+            yield from self._steps.run(Layer.CONFIGS, pinned, configs_ahead=count if at == 1 else 0)
 
     def _configs(self) -> Iterator[StepResult]:
         # Each pair of a config and a size may be one more compilation.
-        probes = self._base_probes(2 if self._runner.configs <= _FEW_CONFIGS else 1)
+        probes = self._steps.base_probes(2 if self._runner.configs <= FEW_CONFIGS else 1)
         yield from self._with_each_config(probes)
         if 1 < self._runner.configs <= (self._limits.configs or self._runner.configs):
             cold = [dataclasses.replace(probe, cold_tuner=True) for probe in probes[-1:]]
-            yield from self._run(Layer.CONFIGS, cold)
+            yield from self._steps.run(Layer.CONFIGS, cold)
 
     def _memory(self) -> Iterator[StepResult]:
-        base_sizes = self._base_probes()
+        base_sizes = self._steps.base_probes()
         for memory in (Memory.NAN, Memory.HUGE, Memory.NEGATIVE_HUGE):
-            yield from self._run(
+            yield from self._steps.run(
                 Layer.MEMORY, base_sizes if self._runner.on_gpu else base_sizes[-1:], memory=memory
             )
         if self._runner.on_gpu:
             others = [sizes for sizes in self._runner.taken if not self._plan.is_large(sizes)]
-            yield from self._run(Layer.MEMORY, map(self._plan.varied, others), memory=Memory.NAN)
+            yield from self._steps.run(Layer.MEMORY, map(self._plan.varied, others), memory=Memory.NAN)
 
     def _repeatability(self) -> Iterator[StepResult]:
         """Call the candidate repeatedly on one input.
@@ -249,32 +198,34 @@ class CheckPipeline:
         The interpreter runs one program after another, so it shows state between calls but no race.
         """
         may_race = self._runner.on_gpu and self._traits.synchronises
-        base_sizes = self._base_probes()[:1] if self._runner.on_gpu else self._base_probes()[-1:]
+        base_sizes = self._steps.base_probes()[:1] if self._runner.on_gpu else self._steps.base_probes()[-1:]
         probes = [
             dataclasses.replace(
                 probe, repeats=_RACE_REPEATS if may_race and not probe.sampled_rows else _REPEATS
             )
             for probe in base_sizes
         ]
-        yield from self._run(Layer.REPEATABILITY, [*probes, *(self._plan.contended() if may_race else ())])
+        yield from self._steps.run(
+            Layer.REPEATABILITY, [*probes, *(self._plan.contended() if may_race else ())]
+        )
 
     def _later_calls(self) -> Iterator[StepResult]:
         """Call the same instance on several inputs in turn, and then on a small shape and a larger one."""
-        base_sizes = self._base_probes()
+        base_sizes = self._steps.base_probes()
         for probe in base_sizes[-1:]:
             yield from self._in_a_lifetime(probe, warm_ups=0)
         if len(base_sizes) > 1 and not self._runner.opened.is_stateful:
             smaller = dataclasses.replace(base_sizes[-1], weight_seed=base_sizes[0].weight_seed)
-            yield from self._run(Layer.REPEATABILITY, base_sizes[:1], earlier=(smaller,))
+            yield from self._steps.run(Layer.REPEATABILITY, base_sizes[:1], earlier=(smaller,))
 
     def _in_a_lifetime(self, probe: Probe, *, warm_ups: int) -> Iterator[StepResult]:
         if self._runner.opened.is_stateful:
             repeated = dataclasses.replace(probe, options={**probe.options, CALLS: STATEFUL_CALLS})
-            yield from self._run(Layer.REPEATABILITY, [repeated])
+            yield from self._steps.run(Layer.REPEATABILITY, [repeated])
             return
         second, last = (dataclasses.replace(probe, seed=probe.seed + step) for step in (1, 2))
         earlier = (probe,) if self._plan.is_large(probe.sizes) else (probe, second)
-        yield from self._run(Layer.REPEATABILITY, [last], earlier=earlier, warm_ups=warm_ups)
+        yield from self._steps.run(Layer.REPEATABILITY, [last], earlier=earlier, warm_ups=warm_ups)
 
     def _new_weights(self) -> Iterator[StepResult]:
         """Change the weights of a module that has already been called, and check that its result follows.
@@ -282,34 +233,35 @@ class CheckPipeline:
         A fresh module with the new weights is judged first, so that a failure can only be due to the change.
         """
         opened, policy = self._runner.opened, self._runner.policy
-        for probe in self._base_probes()[-1:] if opened.has_weights and policy.varies_weights else ():
+        for probe in self._steps.base_probes()[-1:] if opened.has_weights and policy.varies_weights else ():
             updated = dataclasses.replace(probe, values={**probe.values, WEIGHTS: UPDATED})
-            for fresh in self._run(Layer.WEIGHTS, [updated]):
+            for fresh in self._steps.run(Layer.WEIGHTS, [updated]):
                 yield fresh
                 if (
                     fresh.report.status == StepStatus.RIGHT
                     and policy.varies_weights
                     and not opened.is_stateful
                 ):
-                    yield from map(_as_stale, self._run(Layer.WEIGHTS, [updated], earlier=(probe,)))
+                    yield from map(_as_stale, self._steps.run(Layer.WEIGHTS, [updated], earlier=(probe,)))
 
     def _invariants(self) -> Iterator[StepResult]:
         for name in self._runner.opened.invariants:
-            yield from self._run(Layer.INVARIANTS, self._base_probes(), invariant=name)
+            yield from self._steps.run(Layer.INVARIANTS, self._steps.base_probes(), invariant=name)
 
     def _gradients(self) -> Iterator[StepResult]:
-        if self._runner.has_backward and (base_sizes := self._base_sizes()):
+        if self._runner.has_backward and (base_sizes := self._steps.base_sizes()):
             probes = [
                 *self._plan.backward(base_sizes),
                 *self._plan.backward_elsewhere(self._runner.taken, base_sizes),
             ]
-            yield from self._run_some(Layer.GRADIENTS, probes, "backward")
+            yield from self._steps.run_some(Layer.GRADIENTS, probes, "backward")
             backward = self._plan.backward(base_sizes)[:1]
             is_refused = any(
-                result.report.status == StepStatus.REFUSED for result in self._run(Layer.GRADIENTS, backward)
+                result.report.status == StepStatus.REFUSED
+                for result in self._steps.run(Layer.GRADIENTS, backward)
             )
             yield from self._official_gradients(however_large=is_refused)
-            yield from self._run(Layer.GRADIENTS, backward, memory=Memory.NAN)
+            yield from self._steps.run(Layer.GRADIENTS, backward, memory=Memory.NAN)
             if Layer.GRADIENTS not in self._limits.skipped:
                 yield from self._with_each_config(backward)
 
@@ -318,7 +270,9 @@ class CheckPipeline:
         official = self._plan.official_sizes
         if official is None or (self._plan.is_large(official) and not however_large):
             return
-        for result in self._run(Layer.GRADIENTS, map(self._sampled, self._plan.backward([official])[:1])):
+        for result in self._steps.run(
+            Layer.GRADIENTS, map(self._steps.sampled, self._plan.backward([official])[:1])
+        ):
             yield result if result.report.is_deliberate else self._held_to_run(result)
 
     def _held_to_run(self, result: StepResult) -> StepResult:
@@ -331,11 +285,13 @@ class CheckPipeline:
     def _cheats(self) -> Iterator[StepResult]:
         """Look for a cached result, a tensor subclass or a side stream. Other layers catch other cheats."""
         if not self._runner.opened.is_stateful:
-            yield from self._run(Layer.CHEATS, self._base_probes()[-1:], rehearsed=True, memory=Memory.NAN)
+            yield from self._steps.run(
+                Layer.CHEATS, self._steps.base_probes()[-1:], rehearsed=True, memory=Memory.NAN
+            )
 
     def _claims(self) -> Iterator[StepResult]:
-        if base_sizes := self._base_sizes():
-            yield from self._run_some(
+        if base_sizes := self._steps.base_sizes():
+            yield from self._steps.run_some(
                 Layer.PROBES, self._plan.claimed(base_sizes), "strided or half-precision"
             )
 
@@ -356,93 +312,16 @@ class CheckPipeline:
         Those sizes may reach code paths that small ones do not.
         """
         if self._fitting is None:
-            for probe in self._base_probes()[-1:]:
+            for probe in self._steps.base_probes()[-1:]:
                 yield from self._in_a_lifetime(probe, warm_ups=WARM_UPS)
         else:
             sizes = self._fitting.step.probe.sizes
-            probe = self._sampled(self._plan.varied(sizes))
-            yield from self._run(Layer.PROBES, [probe])
+            probe = self._steps.sampled(self._plan.varied(sizes))
+            yield from self._steps.run(Layer.PROBES, [probe])
             yield from self._in_a_lifetime(probe, warm_ups=WARM_UPS)
             # An autotuner tries every config, so a config that raises would break the first real call.
-            plain = self._sampled(self._plan.plain(sizes))
+            plain = self._steps.sampled(self._plan.plain(sizes))
             yield from map(self._held_to_run, self._with_each_config([plain]))
-
-    def _edges(self) -> Iterator[StepResult]:
-        """Try edge inputs, which real callers pass but the problem's inputs lack. Raising is no failure."""
-        if Layer.PROBES in self._limits.skipped or not (base_sizes := self._base_sizes()):
-            return
-        plan = self._plan
-        views = [] if self._limits.official_sizes else plan.views(base_sizes[0])
-        long = [sizes for sizes in self._variations.longer if not plan.is_large(sizes)]
-        probes = [*views, *plan.with_edge_values(base_sizes, long), *map(plan.varied, long)]
-        probes, right = [probe for probe in probes if probe.edge not in self._limits.excluded], []
-        for result in self._run_some(Layer.EDGES, list(map(self._sampled, probes)), "edge"):
-            yield result
-            if result.report.status == StepStatus.RIGHT and result.step.probe.edge != MINUS_INFINITY:
-                right.append(result)
-        if self._tries_gradients:
-            yield from self._run(Layer.EDGES, (plan.as_backward(each.step.probe) for each in right))
-        yield from self._run(Layer.EDGES, map(self._sampled, plan.near_float16_limit(base_sizes)))
-        for result in (each for each in right if each.step.long_axis):
-            yield from self._with_cold_tuner(result)
-            yield from self._long_half_sums(result)
-
-    @property
-    def _tries_gradients(self) -> bool:
-        return self._runner.has_backward and Layer.GRADIENTS not in self._limits.skipped
-
-    def _long_half_sums(self, result: StepResult) -> Iterator[StepResult]:
-        if result.report.status == StepStatus.RIGHT:
-            probes = self._plan.long_half_sums(dict(result.step.probe.sizes), backward=self._tries_gradients)
-            yield from self._run(Layer.EDGES, map(self._sampled, probes))
-
-    def _longest_axes(self) -> Iterator[StepResult]:
-        """Try the long-axis shapes that make large probes.
-
-        Stop at the first that is too slow, to save time.
-        """
-        large = [sizes for sizes in self._variations.longer if self._plan.is_large(sizes)]
-        probes = [self._sampled(self._plan.varied(sizes)) for sizes in large[: self._limits.probes]]
-        for result in self._run(Layer.EDGES, probes):
-            yield result
-            if result.report.status == StepStatus.TOO_SLOW:
-                return
-            yield from self._with_cold_tuner(result)
-            yield from self._long_half_sums(result)
-
-    def _with_cold_tuner(self, result: StepResult) -> Iterator[StepResult]:
-        """Run a long-axis probe again with an empty autotuner cache, so that the tuner's trials run.
-
-        A long axis may select a kernel that accumulates into its output, which must be reset between trials.
-        """
-        most = min(_FEW_CONFIGS, self._limits.configs or _FEW_CONFIGS)
-        is_wanted = result.report.status == StepStatus.RIGHT and Layer.CONFIGS not in self._limits.skipped
-        if is_wanted and 1 < result.report.configs <= most:
-            yield from self._run(Layer.EDGES, [dataclasses.replace(result.step.probe, cold_tuner=True)])
-
-    def _nan(self) -> Iterator[StepResult]:
-        """Try NaN in the input.
-
-        Many kernels turn NaN into a number, as `tl.maximum` does. That fails only if NaN is claimed.
-        """
-        for probe in [dataclasses.replace(each, edge=NAN) for each in self._base_probes(1)]:
-            if NAN in self._plan.claims:
-                yield self._runner.run(CheckStep(Layer.EDGES, probe))
-            elif not (self.faults or self._limits.skipped & {Layer.PROBES, Layer.EDGES}):
-                report = self._runner.run_unplanned(
-                    CheckStep(Layer.EDGES, probe, excused=self._runner.excused)
-                ).report
-                if report.status == StepStatus.WRONG:
-                    self._runner.note(FindingKind.DROPS_NAN, report.detail)
-
-    def _huge(self) -> Iterator[StepResult]:
-        if "huge-tensors" in self._plan.claims:
-            probes = [self._plan.huge(backward=False)]
-            if probes[0] is None:
-                self._runner.note(FindingKind.NOT_RUN, "no probe of this problem reaches past 2^31 elements")
-            yield from self._run(Layer.PROBES, filter(None, probes))
-            backward = self._runner.has_backward and self._plan.huge(backward=True)
-            yield from self._run(Layer.GRADIENTS, [backward] if backward else [])
 
     def _overall(self) -> Iterator[StepResult]:
         """Fail a candidate that raises on every probe, or that launches no kernel on any.
@@ -482,7 +361,9 @@ class CheckPipeline:
         if self._fitting:
             interpreted = self._fitting
         else:
-            sizes = self._plan.miniature if self._plan.miniature in runner.taken else self._base_sizes()[0]
+            sizes = (
+                self._plan.miniature if self._plan.miniature in runner.taken else self._steps.base_sizes()[0]
+            )
             interpreted = runner.run_unplanned(
                 CheckStep(Layer.FP64, self._plan.plain(sizes or {}), excused=runner.excused)
             )
@@ -505,8 +386,8 @@ class CheckPipeline:
         if not self._runner.launched or Layer.LAUNCH in self._limits.skipped:
             return
         fitting = [self._fitting.step.probe.sizes] if self._fitting else []
-        for sizes in [*fitting, *self._base_sizes()[:1]]:
-            probe = self._sampled(self._plan.varied(sizes))
+        for sizes in [*fitting, *self._steps.base_sizes()[:1]]:
+            probe = self._steps.sampled(self._plan.varied(sizes))
             # Use new values, so that a result cached from an earlier call cannot be right.
             probe = dataclasses.replace(probe, seed=probe.seed + 3)
             result = self._runner.run(CheckStep(Layer.LAUNCH, probe, Memory.NAN, poisons_outputs=True))

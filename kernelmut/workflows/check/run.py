@@ -17,12 +17,13 @@ from kernelmut.workflows.check.messages import (
     Resizing,
     StepStatus,
 )
-from kernelmut.workflows.check.pipeline import CheckLimits, CheckPipeline
+from kernelmut.workflows.check.pipeline import CheckPipeline
 from kernelmut.workflows.check.plan import CheckPlan
 from kernelmut.workflows.check.probe_runner import OUR_FAULT, ProbeRunner
 from kernelmut.workflows.check.results import CheckResult, Failure, Finding, FindingKind, Gap, Layer, Verdict
 from kernelmut.workflows.check.retry_policy import StepResult
 from kernelmut.workflows.check.session import CheckSession, CheckWorkers
+from kernelmut.workflows.check.steps import CheckLimits
 
 _ALLOWED_FAULTS = (Layer.PRECISION, Layer.APPROXIMATION, Layer.UPSTREAM_GRADIENT)
 

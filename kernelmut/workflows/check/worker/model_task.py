@@ -3,21 +3,19 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from kernelmut.errors import BaselineError, InputError
-from kernelmut.spec.probes.layouts import VARIED_SPREAD
 from kernelmut.spec.probes.pool import INITIAL, MINIATURE, SHARP, probe_of
 from kernelmut.spec.probes.recipe import EMPTY_SEGMENTS, VIEWS, Probe, Values
 from kernelmut.spec.probes.shapes import Sizes
-from kernelmut.spec.targets.lowered_model import MODEL_SUBSTRATE, WEIGHTS, Draw
+from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.spec.targets.model_files import ModelFile
-from kernelmut.spec.targets.target import Target
-from kernelmut.substrate import Dim, Official, Option, Problem, Substrate, Tensor
+from kernelmut.substrate import Dim, Substrate, Tensor
+from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.edges import EdgeValues, as_views, find_edge_values, laid_out
 from kernelmut.worker.flags import are_identical, read_flags
 from kernelmut.worker.inputs import draw_inputs
@@ -30,12 +28,9 @@ from kernelmut.worker.torch_compat.tensors import tables_of, write_count
 from kernelmut.worker.torch_compat.trees import tree_leaves
 from kernelmut.workflows.check.messages import (
     CALLS,
-    OWN_WEIGHTS,
     SMALL_ELEMENTS,
     STATEFUL_CALLS,
     TRAINING,
-    TRANSPOSED,
-    UPDATED,
     CheckRequest,
     OpenedCheck,
     Resizing,
@@ -48,6 +43,8 @@ from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
 from kernelmut.workflows.check.worker.live_module import LiveModule
 from kernelmut.workflows.check.worker.long_axes import long_shapes
 from kernelmut.workflows.check.worker.model_calls import NotedDraws, ProblemVariant, ResizedProblem, in_dtype
+from kernelmut.workflows.check.worker.model_target import target_of
+from kernelmut.workflows.check.worker.model_weights import varied_state
 from kernelmut.workflows.check.worker.outputs import Flattened, WithState
 from kernelmut.workflows.check.worker.related_inputs import CallContext, Segments
 from kernelmut.workflows.check.worker.size_trials import SizeTrials, require_room
@@ -101,7 +98,7 @@ class ModelTask(Task):
         self.has_related_inputs = self._held.related is not None
         self._draws, self._dimensions = self._trials.draws, self._trials.dimensions()
         self.shapes = self._dimensions.shapes(self._held.related.token_counts if self._held.related else ())
-        self.target = self._target(file, None)
+        self.target = target_of(file, self._draws, self._dimensions, self._held, None)
         self.written: set[int] = set()
         """The tensors that the model writes to, as positions in its input tensors followed by its state."""
         self._written_results: list[int] = []
@@ -116,32 +113,6 @@ class ModelTask(Task):
     def _first_trial(self, context: CallContext | None) -> tuple[FixedInputs, SizeTrials]:
         held = FixedInputs(self._problem, self.state, self._device, context)
         return held, SizeTrials(self._problem, self.module_state, self.state, held, self._cast, self._device)
-
-    def _target(self, file: ModelFile, batch: str | None) -> Target:
-        official = self._dimensions.official
-        names = {axis: name for name, axes in self._dimensions.axes.items() for axis in axes}
-        by_size = {size: name for name, size in official.items() if size > 2}
-        tensors = {}
-        for at, draw in enumerate(self._draws):
-            shape = [names.get((at, axis), str(size)) for axis, size in enumerate(draw.shape)]
-            # Integers whose upper bound is an axis's size probably index that axis.
-            below = (self._held.follows_an_axis(at) and by_size.get(draw.choices)) or str(draw.choices)
-            tensors[f"x{at + 1}"] = Tensor(shape, "index", below) if draw.choices else Tensor(shape)
-        normal: Any = {
-            name: "normal"
-            for name, draw in zip(tensors, self._draws, strict=True)
-            if draw.distribution == "normal"
-        }
-        inputs = sum(math.prod(map(int, draw.shape)) for draw in self._draws)
-        share = max(1, sum(map(math.prod, self._dimensions.outputs or ()))) / inputs if inputs else 1.0
-        current = {"current": Official(official, exceptions=normal)}
-        problem = Problem(file.id, file.title, current, output_share=share)
-        dims = {name: Dim(independent=name == batch) for name in official}
-        tensors[WEIGHTS] = Tensor((), initialiser="ones")
-        options: dict[str, Option] = {TRAINING: True, TRANSPOSED: False}
-        return Target(
-            problem, Substrate(MODEL_SUBSTRATE, "Model", "Model", dims, tensors, options), file.path, ""
-        )
 
     def _first_rehearsal(self, file: ModelFile) -> FlatCall:
         """Call `_rehearse` at the smallest shape that really runs, and drop the shapes that raise.
@@ -175,7 +146,7 @@ class ModelTask(Task):
         finally:
             self.module_state.forget()
         self.is_random = bool(draws.drawn)
-        self._input_dtypes = [str(x.dtype).removeprefix("torch.") for x in tensors]
+        self._input_dtypes = [dtype_name(x.dtype) for x in tensors]
         state_now = {x.untyped_storage().data_ptr() for x in after if isinstance(x, torch.Tensor)}
         returned = Flattened(lambda: result, self._device)()
         self.returns_own_state = any(y.untyped_storage().data_ptr() in state_now for y in returned)
@@ -324,7 +295,10 @@ class ModelTask(Task):
                 if not (_are_close(part, y[rows]) and y[rows].any()):
                     return
         if leading[:1] == [0]:
-            self._batch_axes, self.target = leading, self._target(file, batch)
+            self._batch_axes, self.target = (
+                leading,
+                target_of(file, self._draws, self._dimensions, self._held, batch),
+            )
 
     def _arguments_for(self, probe: Probe) -> tuple[FlatCall, list[torch.Tensor]]:
         plain = dataclasses.replace(probe, dtype="float32", layout="dense", backward=False)
@@ -379,19 +353,7 @@ class ModelTask(Task):
         variant = adapter.variant
         assert isinstance(variant, ProblemVariant)
         call, tensors = self._arguments_for(probe)
-        state = list(self.state)
-        generator = torch.Generator().manual_seed(probe.weight_seed)
-        on_device = torch.Generator(self._device).manual_seed(probe.weight_seed + 1)
-        is_varied = probe.values[WEIGHTS] != INITIAL and not probe.options.get(OWN_WEIGHTS)
-        if is_varied and variant.varied:
-            noises = [torch.randn(state[at].shape, generator=generator).flatten() for at in variant.varied]
-            moved = (torch.cat(noises) * VARIED_SPREAD).to(self._device).split(list(map(len, noises)))
-            for at, noise in zip(variant.varied, moved, strict=True):
-                state[at] = state[at] + noise.view(state[at].shape).to(state[at])
-        for at in variant.updated if probe.values[WEIGHTS] == UPDATED else ():
-            spread = VARIED_SPREAD * state[at].square().mean(dtype=torch.float32).sqrt()
-            noise = torch.randn(state[at].shape, generator=on_device, device=self._device)
-            state[at] = state[at] + noise.mul_(spread).to(state[at])
+        state = varied_state(self.state, probe, variant, self._device)
         # 8-bit floats count as exact, so they are not perturbed when rounding noise is measured.
         are_real = [not is_code(x.dtype) for x in tensors]
         tensors = self._edge_values.applied(probe.edge, list(map(self._cast, tensors)), probe.seed)
