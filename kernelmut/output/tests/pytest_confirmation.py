@@ -2,7 +2,7 @@
 
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,8 +24,13 @@ class Confirmation(NamedTuple):
     """Why they could not be run, if they were not."""
 
 
-def confirm(file: Path, ids: Sequence[str], rerun: StoredRerun | None, device: str | None) -> Confirmation:
-    """Audit the test file against these mutants, on the kind of device that found their witnesses."""
+def confirm(
+    file: Path, killers: Mapping[str, str], rerun: StoredRerun | None, device: str | None
+) -> Confirmation:
+    """Audit the test file against some mutants, on the kind of device that found their witnesses.
+
+    `killers` gives each mutant's id the name of the test that was written for it, which runs first.
+    """
     if not rerun:
         return Confirmation(obstacle="the audit was made by an earlier version")
     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
@@ -33,11 +38,13 @@ def confirm(file: Path, ids: Sequence[str], rerun: StoredRerun | None, device: s
             list(map(Path, rerun.paths)),
             shlex.quote(str(file.absolute())),
             Path(scratch),
-            EditSelection(rerun.rules, rerun.families, ids=ids),
+            EditSelection(rerun.rules, rerun.families, ids=list(killers)),
             python=rerun.python,
             device="cpu" if "interpreter" in (device or "") else "cuda",
             skip_failing=True,
             searches=False,
+            workers=rerun.workers,
+            likely_killers=killers,
         )
         try:
             audit = audit_suite(request, lambda *_: None)

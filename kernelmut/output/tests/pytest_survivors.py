@@ -98,7 +98,8 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
     tests = {title: sorted(names) for title, (_, names) in zip(titles_of(cases), ordered, strict=True)}
     if not cases:
         return AddedTests(audit.file, None, {}, 0, [])
-    ran = confirm(out, list(stored.witnesses), stored.rerun, audit.device)
+    killers = {name: title for title, names in tests.items() for name in names}
+    ran = confirm(out, killers, stored.rerun, audit.device)
     if ran.failing:
         named = (
             dataclasses.replace(c, name=t.removeprefix("test_")) for c, t in zip(cases, tests, strict=True)
