@@ -152,7 +152,7 @@ def test_a_tuner_keeps_its_configs_hooks_and_cache_where_we_change_them():
     assert (tuner.configs, tuner.cache, tuner.base_fn) == (configs, {}, copy)
     assert tuner.arg_names == ["x_ptr", "y_ptr", "n", "BLOCK"]
     assert "reset_only" in inspect.signature(tuner.pre_hook).parameters
-    assert {"cache_results", "fn"} <= vars(tuner).keys()
+    assert {"cache_results", "fn", "keys"} <= vars(tuner).keys()
 
 
 def test_the_interpreter_discards_its_overflow_checks_and_patched_builtins_are_none():

@@ -303,3 +303,15 @@ def test_an_operator_with_no_backward_pass_gets_long_sequences():
     calls = varied(lambda: ForwardOnly.apply(torch.randn(2, 64, 4, 8, requires_grad=True)))
 
     assert max(call["x"].shape[1] for call in calls) > 128
+
+
+def wrapping(x):
+    return ForwardOnly.apply(x)
+
+
+def test_only_a_function_that_calls_an_autograd_function_is_also_differentiated():
+    def differentiates(test):
+        return any(call["x"].requires_grad for call in varied(test))
+
+    assert differentiates(lambda: wrapping(torch.randn(2, 3)))
+    assert not differentiates(lambda: with_constants(torch.ones(2, 3), Mode.FAST, tl.float32))

@@ -10,12 +10,17 @@ from kernelmut.workflows.pytest_audit.related import held_in
 
 
 def chosen_options(
-    calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int], most: int, group_sizes: Sequence[int]
+    calls: Sequence[RecordedCall],
+    dimension_of: Mapping[Slot, int],
+    most: int,
+    group_sizes: Sequence[int],
+    is_differentiable: bool,
 ) -> list[RecordedCall]:
     """Calls whose options to try: recorded ones that cover most pairs of options, and variations of them.
 
     The call with the most options switched on comes first. Among calls with equal options, the earliest is
-    taken. `group_sizes` are the positions of options that divide a size into groups.
+    taken. `group_sizes` are the positions of options that divide a size into groups. A function
+    `is_differentiable` if it is an autograd function or calls one.
     """
 
     def traits(call: RecordedCall) -> tuple[str, ...]:
@@ -57,7 +62,9 @@ def chosen_options(
     for at in group_sizes:
         if type(value := options[0]["arguments"][at].get("value")) is int and not held_in(options[0]):
             options.insert(1, with_values(options[0], {at: 2 * value}))
-    if not any(each.get("requires_grad") for call in calls for each in call["arguments"]):
+    if is_differentiable and not any(
+        each.get("requires_grad") for call in calls for each in call["arguments"]
+    ):
         options.insert(1, _differentiated(options[0]))
     return list({json.dumps(each): each for each in options}.values())
 
@@ -78,12 +85,12 @@ def _magnified(argument: Argument) -> object:
 
 
 def _differentiated(call: RecordedCall) -> RecordedCall:
-    """An autograd function's call with `requires_grad` on its float tensors. Other calls are unchanged.
+    """A call with `requires_grad` on its float tensors.
 
     This lets the search run a backward pass that the suite never runs.
     """
     arguments = [each | {"requires_grad": True} if is_real(each) else each for each in call["arguments"]]
-    return {**call, "arguments": arguments} if call["name"].endswith(".apply") else call
+    return {**call, "arguments": arguments}
 
 
 def with_values(call: RecordedCall, values: Mapping[int, object]) -> RecordedCall:

@@ -34,7 +34,8 @@ class Pools:
         self._workers, self._journal, self._store = workers, journal, store
         self._reference = reference["name"] if reference else None
         self._referenced: set[str] | None = None
-        self._entries = variation.entries([call for test in tests for call in test.calls], budget)
+        calls = [call for test in tests for call in test.calls]
+        self._entries = variation.entries(calls, budget, has_reference=bool(reference))
         self._files: dict[str, set[str]] = defaultdict(set)
         for test in tests:
             files = {file for file, _ in test.reach.everything}

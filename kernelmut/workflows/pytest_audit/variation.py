@@ -106,7 +106,9 @@ class CallSetting:
     has_empty_segments: bool = False
 
 
-def entries(calls: Sequence[RecordedCall], budget: Budget) -> list["EntryFunction"]:
+def entries(
+    calls: Sequence[RecordedCall], budget: Budget, *, has_reference: bool = False
+) -> list["EntryFunction"]:
     """Group recorded calls by function. Autograd and public functions come first, and inner calls last."""
     grouped = defaultdict(list)
     for call in calls:
@@ -115,6 +117,11 @@ def entries(calls: Sequence[RecordedCall], budget: Budget) -> list["EntryFunctio
     def rank(key: tuple[str, int]) -> tuple[object, ...]:
         return key[1], not is_public(grouped[key][0]), not key[0].endswith(".apply"), -len(grouped[key]), key
 
+    of_autograd = [call for call in calls if call["name"].endswith(".apply")]
+    differentiable = set(map(title_of, of_autograd))
+    # A reference may give a gradient to an argument that the caller means to be constant, and so disagree.
+    if not has_reference:
+        differentiable.update(title for call in of_autograd for title in call.get("within", ()))
     found = []
     for key in sorted(grouped, key=rank):
         by_form = defaultdict(list)
@@ -131,7 +138,7 @@ def entries(calls: Sequence[RecordedCall], budget: Budget) -> list["EntryFunctio
             takes_batch = not (related.is_packed(alike[0]) or related.held_in(alike[0]))
             readings = [with_a_batch(alike, loose) if takes_batch else loose, loose, square]
             distinct = [each for at, each in enumerate(readings) if each not in readings[:at]]
-            found += [EntryFunction(alike, each, budget) for each in distinct]
+            found += [EntryFunction(alike, each, budget, key[0] in differentiable) for each in distinct]
     return found
 
 
@@ -139,7 +146,11 @@ class EntryFunction:
     """Makes the varied calls of one function, from recorded calls with the same arguments, rank and roles."""
 
     def __init__(
-        self, calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int], budget: Budget
+        self,
+        calls: Sequence[RecordedCall],
+        dimension_of: Mapping[Slot, int],
+        budget: Budget,
+        is_differentiable: bool,
     ) -> None:
         self.calls, self._budget = calls, budget
         self.title, self.name = title_of(calls[0]), calls[0]["name"]
@@ -152,7 +163,9 @@ class EntryFunction:
         ]
         self._relations = SizeRelations(calls, dimension_of)
         self._is_resizable = not (self._relations or related.kinds_of(calls[0]) or "method" in calls[0])
-        self.options = chosen_options(calls, dimension_of, budget.options, self._relations.group_sizes)
+        self.options = chosen_options(
+            calls, dimension_of, budget.options, self._relations.group_sizes, is_differentiable
+        )
         recorded = {main_tensor(call).get("dtype", "") for call in calls}
         halves = _HALVES[::-1] if recorded & set(_HALVES) else ()
         self.dtypes = [each for each in ("float32", *halves) if each in budget.dtypes]
