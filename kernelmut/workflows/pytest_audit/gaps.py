@@ -20,7 +20,7 @@ from kernelmut.workflows.pytest_audit.workers import PytestWorkers
 
 _MOST_CALLS = 6
 """How many calls of one test are tried at each depth."""
-_MOST_NAMES = 32
+_MOST_NAMES, _MOST_FIRST = 32, 3
 _ROUNDS = ((0, True), (0, False), (1, False), (2, False))
 """The depth of the calls that each round takes, and whether it changes their sizes."""
 
@@ -35,7 +35,7 @@ def filled_gaps(
     budget: variation.Budget,
     sources: Iterable[str],
 ) -> Pool:
-    """The pool, and after it probes that reach further survivors."""
+    """The pool, with probes that reach further survivors after it, and probes that need no compiler first."""
     pool = list(pool)
 
     def missed() -> list[MutantSite]:
@@ -43,13 +43,13 @@ def filled_gaps(
         lines = frozenset[tuple[str, int]]().union(*valid)
         return [site for site in survivors if not site.is_in(lines)]
 
-    def add(calls: Iterable[RecordedCall], *, resized: bool) -> None:
+    def varied(calls: Iterable[RecordedCall], *, resized: bool) -> Pool:
         jobs = []
         for entry in (entry for call in calls for entry in variation.entries([call], budget)[:1]):
             by_reference = entry.title in referenced and is_comparable(entry)
             if setting := entry.like_the_suite(resized=resized):
                 jobs.append((Gate(workers, store, entry, by_reference), setting))
-        pool.extend(filter(None, workers.map(lambda slot, job: job[0].taken_at(slot, job[1]), jobs)))
+        return list(filter(None, workers.map(lambda slot, job: job[0].taken_at(slot, job[1]), jobs)))
 
     for depth, resized in _ROUNDS:
         calls: list[RecordedCall] = []
@@ -57,11 +57,16 @@ def filled_gaps(
             own = [call for call in test.calls if len(call.get("within", ())) == depth]
             # A method mostly passes its arguments on to a public function, which is recorded too.
             calls += ([each for each in own if resized and is_public(each)] or own)[:_MOST_CALLS]
-        add(calls, resized=resized)
+        pool += varied(calls, resized=resized)
     if missed():
         recorded = [call for test in tests for call in test.calls]
-        add(itertools.islice(_with_other_names(recorded, sources), _MOST_NAMES), resized=False)
-    return pool
+        pool += varied(itertools.islice(_with_other_names(recorded, sources), _MOST_NAMES), resized=False)
+    # A survivor has been compiled for its tests' sizes, and a ragged size may take five times as long again.
+    compiled = _covering([test for test in tests if test.reach.specialisations], survivors)
+    outermost = (next((c for c in test.calls if not c.get("within")), None) for test in compiled)
+    cheap = (call for call in outermost if call and variation.elements_of(call) <= budget.elements)
+    first = varied(itertools.islice(cheap, _MOST_FIRST), resized=False)
+    return [*first, *(probes for probes in pool if probes not in first)]
 
 
 def _with_other_names(calls: Sequence[RecordedCall], sources: Iterable[str]) -> Iterator[RecordedCall]:
