@@ -125,3 +125,24 @@ def test_a_terminated_command_removes_its_temporary_folders(number, tmp_path):
     assert process.returncode == 4
     assert "interrupted" in complaint
     assert not any(scratch.glob("kernelmut-*"))
+
+
+SERVER_WITH_A_SPY = """
+import os
+import torch
+
+def is_available():
+    assert os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK"), "this would start CUDA"
+    return False
+
+torch.cuda.is_available = is_available
+from kernelmut.worker import service
+
+for prepare in (service.warm_up, service.prepare_compiler, service.import_for_models):
+    prepare()
+"""
+
+
+def test_a_fork_server_asks_for_no_gpu_since_its_workers_could_then_use_none():
+    done = subprocess.run([sys.executable, "-c", SERVER_WITH_A_SPY], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -24,7 +24,8 @@ from unittest import SkipTest, mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Unlike `is_available`, this does not start CUDA, so a forked process can still use it.
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 
 
 def interpret_without_a_gpu() -> None:
