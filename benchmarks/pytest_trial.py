@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
+from benchmarks.check.trial import require_a_gpu
 from kernelmut.support.files import write_atomically
 
 _SECONDS, _GRACE = 300, 60
@@ -57,6 +58,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="audits at once")
     parser.add_argument("--workers", help="of each audit, for audits that share a machine")
     given = parser.parse_args()
+    require_a_gpu()
     root, work = given.cases.resolve(), given.work.resolve()
     work.mkdir(parents=True, exist_ok=True)
     cases, saved = json.loads((root / "cases.json").read_bytes())["operators"], work / "trial.json"

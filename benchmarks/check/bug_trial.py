@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.check.trial import check, environment_of
+from benchmarks.check.trial import check, environment_of, require_a_gpu
 from kernelmut.support.files import write_atomically
 
 _SIDES = ("before", "after")
@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
+    require_a_gpu()
     cases = {
         file.parent.name: json.loads(file.read_bytes()) for file in sorted(options.cases.glob("*/case.json"))
     }

@@ -43,6 +43,13 @@ def check(case: Path, arguments: Sequence[str] = _ARGUMENTS, name: str = "result
     }
 
 
+def require_a_gpu() -> None:
+    """Exit unless a GPU works. The commands would fall back on the interpreter, and so waste the cases."""
+    probe = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda').item()"]
+    if subprocess.run(["timeout", "-s", "KILL", "40", *probe]).returncode:
+        sys.exit("a blind trial needs a working GPU")
+
+
 def environment_of(devices: Iterable[str | None]) -> str:
     named = sorted({device for device in devices if device})
     return ", ".join([*named, f"torch {version('torch')}", f"Triton {version('triton')}"])
@@ -55,6 +62,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
+    require_a_gpu()
     labels = json.loads(arguments.labels.read_bytes())
     with ThreadPoolExecutor(arguments.jobs) as pool:
         results = list(pool.map(check, (arguments.cases / name for name in labels)))
