@@ -3,12 +3,13 @@
 CASES has a folder for each bug, with before.py, after.py, a reference and case.json. That file gives the
 bug's `name`, `repository`, `commit`, `path` and `why`, and the `arguments` of `check`, in which `{candidate}`
 stands for before or after. The cases are other people's code, so only these facts and the verdicts are kept.
+The record is saved after each check, and a check that it holds is not run again.
 """
 
 import argparse
 import json
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -25,23 +26,33 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
     require_a_gpu()
-    cases = {
-        file.parent.name: json.loads(file.read_bytes()) for file in sorted(options.cases.glob("*/case.json"))
-    }
+    files = sorted(options.cases.glob("*/case.json"))
+    cases = {file.parent.name: json.loads(file.read_bytes()) for file in files}
+    if options.out.exists():
+        cases |= json.loads(options.out.read_bytes())["cases"]
 
     def run(name: str, side: str) -> dict[str, Any]:
         arguments = [word.replace("{candidate}", side) for word in cases[name]["arguments"]]
         return check(options.cases / name, [*arguments, "--out", f"{side}-failures"], side)
 
     with ThreadPoolExecutor(options.jobs) as pool:
-        runs = {(name, side): pool.submit(run, name, side) for name in cases for side in _SIDES}
-    for (name, side), done in runs.items():
-        cases[name][side] = done.result()
-    environment = environment_of(case[side].pop("device") for case in cases.values() for side in _SIDES)
-    summary = Counter(" then ".join(case[side]["verdict"] for side in _SIDES) for case in cases.values())
-    record = {"environment": environment, "summary": summary, "cases": cases}
-    write_atomically(options.out, (json.dumps(record, indent=1) + "\n").encode())
-    print(json.dumps(summary))
+        due = [(name, side) for name in cases for side in _SIDES if side not in cases[name]]
+        runs = {pool.submit(run, name, side): (name, side) for name, side in due}
+        for done in as_completed(runs):
+            name, side = runs[done]
+            cases[name][side] = done.result()
+            print(name, side, done.result()["verdict"], flush=True)
+            _save(cases, options.out)
+
+
+def _save(cases: dict[str, Any], out: Path) -> None:
+    sides = [[case[side] for side in _SIDES if side in case] for case in cases.values()]
+    record = {
+        "environment": environment_of(each["device"] for pair in sides for each in pair),
+        "summary": Counter(" then ".join(each["verdict"] for each in pair) for pair in sides),
+        "cases": cases,
+    }
+    write_atomically(out, (json.dumps(record, indent=1) + "\n").encode())
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ def check(case: Path, arguments: Sequence[str] = _ARGUMENTS, name: str = "result
         "exit_code": ended.returncode,
         "seconds": seconds,
         "layers": [failure["layer"] for failure in result.get("failures", [])],
+        "findings": sorted({finding["kind"] for finding in result.get("findings", [])}),
         "device": result.get("device"),
     }
 
