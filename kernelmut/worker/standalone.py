@@ -5,6 +5,7 @@ draws duplicate `inputs.py`, and the comparison the oracle's. Use only the stand
 public names. Keep lines within 88 columns, so that a copy is well formatted at any usual width.
 """
 
+import ast
 import base64
 import contextlib
 import dataclasses
@@ -32,6 +33,42 @@ def interpret_without_a_gpu() -> None:
     """Select Triton's interpreter if need be. Call this before Triton is imported."""
     if DEVICE == "cpu":
         os.environ.setdefault("TRITON_INTERPRET", "1")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        with contextlib.suppress(ImportError):
+            mend_interpreter(importlib.import_module("triton.runtime.interpreter"))
+
+
+class ValueOrSelf(ast.NodeTransformer):
+    """Makes `x.value` give `x` itself where the interpreter has no `constexpr`."""
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        if node.attr != "value" or not isinstance(node.ctx, ast.Load):
+            return node
+        read = ast.parse("lambda x: getattr(x, 'value', x)", mode="eval").body
+        call = ast.Call(read, [node.value], [])
+        for part in (call, *ast.walk(read)):
+            ast.copy_location(part, node)
+        return call
+
+
+def mend_interpreter(interpreter: Any) -> None:
+    """Make Triton's interpreter run two things that its compiler accepts.
+
+    One is `.value` of a constant. The other is a loop over run-time bounds, which
+    Triton 3.6 converts to integers in a way that NumPy 2.4 refuses.
+    """
+    patch, rewriter = interpreter._patch_lang_tensor, interpreter.FunctionRewriter
+    visit = rewriter.ast_transformer.visit
+
+    def patch_index(tensor: Any, *scope: Any) -> None:
+        patch(tensor, *scope)
+        tensor.__index__ = lambda x: int(x.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_index
+    rewriter.ast_transformer = SimpleNamespace(
+        visit=lambda tree: visit(ValueOrSelf().visit(tree)),
+    )
 
 
 def load(module: str, name: str, folder: str | None = None) -> Any:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter, jit
 
+from kernelmut.worker.standalone import mend_interpreter
 from kernelmut.worker.triton_backend.float8 import convert_float8_as_a_gpu_does
 
 
@@ -19,6 +20,7 @@ def is_interpreting() -> bool:
 @functools.cache
 def prepare_interpreter() -> None:
     """Patch the interpreter to treat `constexpr` and fp8 as the compiler does, and to skip needless work."""
+    mend_interpreter(interpreter)
     _read_constexpr_under_any_alias()
     convert_float8_as_a_gpu_does()
     _skip_overflow_checks()
