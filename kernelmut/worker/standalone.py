@@ -8,6 +8,7 @@ public names. Keep lines within 88 columns, so that a copy is well formatted at 
 import ast
 import base64
 import contextlib
+import copy
 import dataclasses
 import functools
 import importlib
@@ -276,6 +277,24 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
+def mapped_within(change: Callable[[Any], Any], value: Any) -> Any:
+    """Like `mapped`, but also for the fields of dataclasses and named tuples."""
+
+    def within(x: Any) -> Any:
+        if isinstance(x, tuple) and hasattr(x, "_make"):
+            return x._make(mapped(within, list(x)))
+        if type(x) is SimpleNamespace:
+            return SimpleNamespace(**mapped(within, vars(x)))
+        if not dataclasses.is_dataclass(x) or isinstance(x, type):
+            return change(x)
+        x = copy.copy(x)
+        for name in (each.name for each in dataclasses.fields(x)):
+            object.__setattr__(x, name, mapped(within, getattr(x, name, None)))
+        return x
+
+    return mapped(within, value)
+
+
 def outputs(result: Any) -> list[torch.Tensor]:
     """The tensors of a nested result. Keys and fields are sorted by name."""
     if dataclasses.is_dataclass(result):
@@ -392,13 +411,13 @@ class WidenedToFp64(TorchFunctionMode):
 def in_fp64(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
     """Call a function on fp64 copies of its arguments, and return its outputs."""
 
-    def copy(x: Any) -> Any:
+    def copied(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return x
         wide = widen(x.detach()).clone(memory_format=torch.contiguous_format)
         return wide.requires_grad_(x.requires_grad)
 
-    args, kwargs = mapped(copy, (args, kwargs))
+    args, kwargs = mapped_within(copied, (args, kwargs))
     with uncompiled(), WidenedToFp64():
         return outputs(function(*args, **kwargs))
 
@@ -408,7 +427,7 @@ def gradients(function: Any, *upstream: torch.Tensor | None) -> Any:
 
     def backward(*args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
-        mapped(leaves.append, (args, kwargs))
+        mapped_within(leaves.append, (args, kwargs))
         wanted = [x for x in leaves if getattr(x, "requires_grad", False)]
         pairs = zip(outputs(function(*args, **kwargs)), upstream, strict=True)
         used = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
@@ -421,22 +440,31 @@ def gradients(function: Any, *upstream: torch.Tensor | None) -> Any:
 def on_copies(function: Any) -> Any:
     """Wrap a function to run on copies, since autograd forbids writes to a leaf."""
 
-    def copy(x: Any) -> Any:
+    def copied(x: Any) -> Any:
         return x.clone() if isinstance(x, torch.Tensor) else x
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = mapped(copy, (args, kwargs))
+        args, kwargs = mapped_within(copied, (args, kwargs))
         return function(*args, **kwargs)
 
     return call
 
 
-def writing(function: Any, *places: int | str) -> Any:
-    """Wrap a function so that it also returns these arguments, which it writes to."""
+def writing(function: Any, *places: Any) -> Any:
+    """Wrap a function so that it also returns these arguments, which it writes to.
+
+    A place is a position or a keyword, or a tuple of one and of keys within it.
+    """
+
+    def member(x: Any, key: int | str) -> Any:
+        return x[key] if type(x) in (list, tuple, dict) else getattr(x, str(key))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        return result, [kwargs[p] if isinstance(p, str) else args[p] for p in places]
+        given: dict[Any, Any] = dict(enumerate(args))
+        given |= kwargs
+        paths = [each if isinstance(each, tuple) else (each,) for each in places]
+        written = [functools.reduce(member, path, given) for path in paths]
+        return function(*args, **kwargs), written
 
     return call
 
@@ -599,7 +627,7 @@ def near_ties(rtol: float, function: Any, /, *args: Any, **kwargs: Any) -> list[
     exact = in_fp64(function, *args, **kwargs)
     masks = [torch.zeros_like(y, dtype=torch.bool) for y in exact]
     for _ in range(32):
-        near, named = mapped(moved, (args, kwargs))
+        near, named = mapped_within(moved, (args, kwargs))
         others = in_fp64(function, *near, **named)
         for mask, y, other in zip(masks, exact, others, strict=True):
             if y.dtype != torch.float64 and y.shape == other.shape:

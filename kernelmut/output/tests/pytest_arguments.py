@@ -31,7 +31,11 @@ def by_keyword(call: Call, definition: ast.FunctionDef | None) -> Call:
     # A decorator may read arguments that it is given, and not see their defaults.
     if not definition.decorator_list:
         kwargs = {name: value for name, value in kwargs.items() if not _equals(value, defaults.get(name))}
-    written = [names[at] if isinstance(at, int) and at >= kept else at for at in call.written]
+
+    def moved(at: int | str) -> int | str:
+        return names[at] if isinstance(at, int) and at >= kept else at
+
+    written = [(moved(at[0]), *at[1:]) if isinstance(at, tuple) else moved(at) for at in call.written]
     return Call(call.args[:kept], kwargs, written)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelmut.spec.probes.recipe import Values
+from kernelmut.workflows.pytest_audit.nesting import Place
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,14 @@ class Named:
 
     name: str
     value: object
+
+
+@dataclass(frozen=True)
+class Built:
+    """A dataclass, a named tuple or a namespace, which a test builds from its fields."""
+
+    cls: ImportedFunction
+    fields: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -127,7 +136,7 @@ class Call(NamedTuple):
 
     args: Sequence[object]
     kwargs: Mapping[str, object]
-    written: Sequence[int | str] = ()
+    written: Sequence[Place] = ()
 
 
 class SeededModule(NamedTuple):
@@ -163,7 +172,7 @@ class GeneratedTest:
     """`atol` and `rtol` are the error that the oracle allows against a reference function."""
     upstream: Sequence[Drawn | None] = ()
     """Each output's upstream gradient. If there are any, the test compares gradients."""
-    written: Sequence[int | str] = ()
+    written: Sequence[Place] = ()
     """The positions or keywords of the arguments that the function writes to.
 
     They are compared as outputs.

@@ -64,7 +64,7 @@ def statements_of(case: GeneratedTest, names: FileNames, *, compares: bool = Tru
         elif module:
             code = variable + f".{module.method}" * (module.method != "forward")
         if given.written:
-            code = call("writing", code, *map(literal, given.written))
+            code = call("writing", code, *map(body.value, given.written))
         if case.writes_to_a_leaf:
             code = call("on_copies", code)
         return [

@@ -2,8 +2,9 @@
 
 import dataclasses
 import statistics
+import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from kernelmut.errors import InputError
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.output.tests.pytest_cases import (
     Between,
+    Built,
     Codes,
     Device,
     Drawn,
@@ -29,7 +31,8 @@ from kernelmut.output.tests.pytest_file import require_writable, titles_of, writ
 from kernelmut.output.tests.pytest_names import name_for, segments_in_words
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.support.words import count, some_of
-from kernelmut.workflows.pytest_audit.messages import Argument, SearchRecord
+from kernelmut.workflows.pytest_audit import nesting
+from kernelmut.workflows.pytest_audit.messages import Argument, ReferenceImport, SearchRecord
 from kernelmut.workflows.pytest_audit.results import EditResult
 from kernelmut.workflows.pytest_audit.saved import (
     RESULT_FILE,
@@ -149,8 +152,10 @@ def _case(
         written, outputs = [*written, overwrites[0]], [*outputs, overwrites[1]]
     expected: ImportedFunction | list[StoredOutput]
     # A check for an overwritten argument needs stored values, since the reference may overwrite it too.
-    if gate["by_reference"] and not overwrites and (reference := stored.reference):
-        expected = ImportedFunction(reference["module"], reference["name"], Path(reference["folder"]))
+    # So do outputs with unwritten elements, which the samples avoid.
+    is_whole = not any("unwritten" in output for output in outputs)
+    if gate["by_reference"] and is_whole and not overwrites and (reference := stored.reference):
+        expected = _imported(reference)
     else:
         samples = [{each[0]: Sample(*each) for each in output["samples"]} for output in outputs]
         for finding in (witness["finding"] for witness in witnesses):
@@ -159,14 +164,16 @@ def _case(
         expected = [
             StoredOutput(o["shape"], sorted(s.values())) for o, s in zip(outputs, samples, strict=True)
         ]
-    values = {id(each): _value(each) for each in arguments}
-    for each in arguments:
-        if "shape" not in each and (each.get("positional") or call["name"].endswith(".apply")):
-            values[id(each)] = Named(each["name"], values[id(each)])
-    passed = [each for each in arguments if not each.get("role")]
+    values = list(map(_value, arguments))
+    passed = nesting.assembled(arguments, values, _built)
+    is_autograd = call["name"].endswith(".apply")
+    for at, each in enumerate(passed):
+        if not isinstance(each.value, Drawn) and (each.how.get("positional") or is_autograd):
+            passed[at] = each._replace(value=Named(each.name, each.value))
+    args, kwargs = nesting.split(passed)
 
-    def named(role: str) -> dict[str, Any]:
-        return {each["name"]: values[id(each)] for each in arguments if each.get("role") == role}
+    def named(role: str) -> Mapping[str, Any]:
+        return nesting.by_name(nesting.assembled(arguments, values, _built, role))
 
     method, function = call.get("method"), call["name"]
     root = Path(call["folder"]) if call.get("folder") else _root(Path(stored.file), call["module"])
@@ -178,7 +185,7 @@ def _case(
             [
                 # Unless the call is strided, any strides are the suite's own.
                 each if call["strided"] else dataclasses.replace(each, strides=None)
-                for each in values.values()
+                for each in values
                 if isinstance(each, Drawn)
             ],
             of_gradient=part == "gradient",
@@ -190,16 +197,13 @@ def _case(
         ),
         function=ImportedFunction(call["module"], function.rpartition(".")[0] if method else function, root),
         instance=Instance(method, named("init"), named("state")) if method else None,
-        args=[values[id(each)] for each in passed if not each["keyword"]],
-        kwargs={each["name"]: values[id(each)] for each in passed if each["keyword"]},
+        args=args,
+        kwargs=kwargs,
         expected=expected,
         rtol=outputs[0]["rtol"],
         atol=outputs[0]["atol"],
         upstream=[_value(each) if each else None for each in gate["upstream"]] if part == "gradient" else (),
-        written=[
-            arguments[at]["name"] if arguments[at]["keyword"] else passed.index(arguments[at])
-            for at in written
-        ],
+        written=[nesting.place_of(arguments, at) for at in written],
         dtypes=[output["dtype"] for output in outputs],
         has_near_ties=part == "values" and gate.get("near_ties", False),
         config=0 if gate["tuned"] else None,
@@ -224,6 +228,15 @@ def _notes(edits: Sequence[EditResult]) -> list[str]:
 
 def _root(file: Path, module: str) -> Path:
     return file.parents[module.count(".") + (file.name == "__init__.py")]
+
+
+def _imported(found: ReferenceImport) -> ImportedFunction:
+    is_standard = found["module"] in sys.stdlib_module_names
+    return ImportedFunction(found["module"], found["name"], None if is_standard else Path(found["folder"]))
+
+
+def _built(cls: ReferenceImport, fields: dict[str, Any]) -> Built:
+    return Built(_imported(cls), fields)
 
 
 def _value(argument: Argument) -> Any:

@@ -9,6 +9,7 @@ from kernelmut.errors import InputError
 from kernelmut.output.tests.helper_source import helpers
 from kernelmut.output.tests.pytest_cases import (
     Between,
+    Built,
     Codes,
     Described,
     Device,
@@ -143,6 +144,8 @@ class Body:
                 return call(
                     self._names.of(_DESCRIPTOR, "triton"), *self.arguments([inner, [*block_shape]], {})
                 )
+            case Built(cls, fields):
+                return call(self._names.of(cls, "argument"), *self.arguments((), fields))
             case ImportedFunction():
                 return self._names.of(value, "constant")
             case Dtype(name):

@@ -45,7 +45,7 @@ class EntryDefinition(TypedDict):
 
 
 class ReferenceImport(TypedDict):
-    """Where the user's reference is imported from."""
+    """Where the user's reference, or a class of theirs, is imported from."""
 
     module: str
     name: str
@@ -81,10 +81,26 @@ class WorkerRole(TypedDict):
     """The mutant to have in place from the first import."""
 
 
+class Step(TypedDict):
+    """One step into a container: what the container is, and which of its members is meant."""
+
+    kind: Literal["list", "tuple", "dict", "record"]
+    key: int | str
+    record: NotRequired[ReferenceImport]
+    """The class of a dataclass, a named tuple or a namespace."""
+
+
 class Argument(TypedDict, total=False):
-    """One argument of a call. It has `value`, `items`, `type` (a dtype), `constant`, `device` or `shape`."""
+    """One argument of a call. It has `value`, `items`, `type` (a dtype), `constant`, `device` or `shape`.
+
+    Each member of a container, such as a list of tensors, counts as an argument of its own.
+    """
 
     name: str
+    parameter: str
+    """The parameter that gets the container which this is a member of."""
+    path: list[Step]
+    """Where it lies in that container."""
     keyword: bool
     positional: bool
     """Whether it cannot be passed by name."""
@@ -182,6 +198,8 @@ class ExpectedTensor(TypedDict):
     rtol: float
     atol: float
     samples: list[Sample]
+    unwritten: NotRequired[int]
+    """How many elements the original leaves uninitialised, if any. They are never compared."""
 
 
 class RunCoverage(TypedDict, total=False):

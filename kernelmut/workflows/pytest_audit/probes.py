@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from kernelmut.support import hashing
 from kernelmut.workflows.pytest_audit import related
-from kernelmut.workflows.pytest_audit.gates import GateStore
+from kernelmut.workflows.pytest_audit.gates import GateStore, partly_written
 from kernelmut.workflows.pytest_audit.messages import CallGate, VariedCall, is_public
 from kernelmut.workflows.pytest_audit.sites import MutantSite, Reach
 from kernelmut.workflows.pytest_audit.thresholds import Thresholds, thresholds
@@ -134,6 +134,20 @@ class Gate:
         return None, invalid
 
     def taken_at(self, slot: WorkerSlot, setting: CallSetting, end: float = math.inf) -> list[CallProbe]:
+        """The accepted probes of one setting.
+
+        A result may be partly written only if it is at the suite's own sizes too. Otherwise the cause is
+        likely a size that the function does not support.
+        """
+        found = self._measured(slot, setting, end)
+        if not any(partly_written(probe.gate) for probe in found):
+            return found
+        own = CallSetting(setting.options, setting.dtype, self.entry.plain_sizes()[-1])
+        by_design = {each for probe in self._measured(slot, own) for each in partly_written(probe.gate)}
+        accepted = [probe for probe in found if partly_written(probe.gate) <= by_design]
+        return accepted if found[0] in accepted else []
+
+    def _measured(self, slot: WorkerSlot, setting: CallSetting, end: float = math.inf) -> list[CallProbe]:
         if not (
             calls := self.entry.probes(setting, lambda request: slot.ask(request, None, _DRAWING_SECONDS))
         ):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from kernelmut.support import hashing
-from kernelmut.workflows.pytest_audit.gates import GateStore
+from kernelmut.workflows.pytest_audit.gates import GateStore, partly_written
 from kernelmut.workflows.pytest_audit.journal import Journal
 from kernelmut.workflows.pytest_audit.messages import (
     Argument,
@@ -86,7 +86,7 @@ def reduce_witnesses(
 
     def attempt(slot: WorkerSlot, job: tuple[_Reduction, CallProbe]) -> None:
         each, probe = job
-        if time.monotonic() <= end:
+        if time.monotonic() <= end and partly_written(probe.gate) <= partly_written(each.record["gate"]):
             found = search(slot, each.site, [[probe]])
             slot.finish_mutant()
             if found["outcome"] == "witnessed" and found["finding"]["part"] == each.record["finding"]["part"]:

@@ -10,8 +10,9 @@ import torch
 from kernelmut.worker import standalone as helpers
 from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.low_bit import computable
-from kernelmut.worker.memory.fresh import Padded
-from kernelmut.workflows.pytest_audit.messages import Argument, CallEffects, VariedCall
+from kernelmut.workflows.pytest_audit import nesting
+from kernelmut.workflows.pytest_audit.messages import Argument, CallEffects, ReferenceImport, VariedCall
+from kernelmut.workflows.pytest_audit.worker.unwritten import Masks, Prefilled
 
 Outputs = list[torch.Tensor]
 _UPSTREAM_SEED = 100
@@ -29,6 +30,8 @@ class CallOutputs(NamedTuple):
     """The tensors among the arguments that the forward pass leaves as they were."""
     rest: list[Any]
     """The forward pass's other results: its values that are not tensors, and other arguments it changed."""
+    unwritten: Masks
+    """The elements that the original leaves uninitialised, once they are known. They are 0 in `parts`."""
 
     @property
     def effects(self) -> CallEffects:
@@ -41,10 +44,12 @@ def make_call(
     change: Callable[[torch.Tensor], Any] = lambda x: x,
     spare: int = 0,
     launches: Sequence[set[int]] = (),
+    with_ones: bool = False,
 ) -> CallOutputs:
     """Draw a call's arguments and make the call. `known` holds the effects from its first run, if any.
 
     `launches` grows during the call, by the addresses of the storages that each kernel is given.
+    `with_ones` fills uninitialised tensors with ones.
     """
     values = [value_of(each, change) for each in probe["arguments"]]
     args, kwargs = split_arguments(probe, values)
@@ -56,13 +61,17 @@ def make_call(
         function = helpers.load(probe["module"], probe["name"])
     before = [] if known else [x.detach().clone() if torch.is_tensor(x) else x for x in values]
     rest: list[Any] = []
+    given = _tensors_in((args, kwargs))
 
     def forward() -> Any:
         rest.extend(_without_tensors(result := function(*args, **kwargs)))
         return result
 
-    with helpers.autotuned_to(0), Padded(spare):
-        outputs = helpers.run(forward)
+    def run(function: Callable[..., Any], *args: Any) -> Outputs:
+        with helpers.autotuned_to(0), helpers.uncompiled(), Prefilled(spare, with_ones=with_ones):
+            return helpers.outputs(function(*args))
+
+    outputs = run(forward)
     if known:
         written, upstream, intact = known["written"], known["upstream"], known["intact"]
     else:
@@ -75,19 +84,20 @@ def make_call(
         upstream = upstream if any(upstream) else []
     parts = [[y.detach().to("cpu", copy=True) for y in (*outputs, *(values[at] for at in written))]]
     changed = [x for at, x in enumerate(values) if torch.is_tensor(x) and at not in (*intact, *written)]
+    # A call may also put new tensors into a container that it was given.
+    changed += [x for x in _tensors_in((args, kwargs)) if not any(x is each for each in given)]
     rest += [x.detach().to("cpu", copy=True) for x in changed]
     if upstream:
         dys = [value_of(each, change) if each else None for each in upstream]
         try:
-            with helpers.autotuned_to(0), Padded(spare):
-                gradients = helpers.run(helpers.gradients(lambda *_, **__: outputs, *dys), *args, **kwargs)
+            gradients = run(helpers.gradients(lambda *_, **__: outputs, *dys), *given)
         except NotImplementedError:
             if known:
                 raise
             upstream = []  # The operator has no backward pass, so its values are all that it gives.
         else:
             parts.append([y.detach().to("cpu", copy=True) for y in gradients])
-    return CallOutputs(parts, upstream, written, intact, rest)
+    return CallOutputs(parts, upstream, written, intact, rest, {})
 
 
 def _results(changed: list[int], values: list[Any], launches: Sequence[set[int]]) -> list[int]:
@@ -145,14 +155,21 @@ def value_of(argument: Argument, change: Callable[[torch.Tensor], Any] = lambda 
 
 def split_arguments(probe: VariedCall, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
     """A call's values as positional and keyword arguments, without those of a method's object."""
-    named = [pair for pair in zip(probe["arguments"], values, strict=True) if "role" not in pair[0]]
-    args = [value for argument, value in named if not argument["keyword"]]
-    return args, {argument["name"]: value for argument, value in named if argument["keyword"]}
+    return nesting.split(nesting.assembled(probe["arguments"], values, _built))
 
 
-def _with_role(role: str, probe: VariedCall, values: list[Any]) -> dict[str, Any]:
-    named = zip(probe["arguments"], values, strict=True)
-    return {argument["name"]: value for argument, value in named if argument.get("role") == role}
+def _with_role(role: str, probe: VariedCall, values: list[Any]) -> Mapping[str, Any]:
+    return nesting.by_name(nesting.assembled(probe["arguments"], values, _built, role))
+
+
+def _built(cls: ReferenceImport, fields: dict[str, Any]) -> Any:
+    return helpers.load(cls["module"], cls["name"])(**fields)
+
+
+def _tensors_in(value: Any) -> Outputs:
+    members: list[Any] = []
+    helpers.mapped_within(members.append, value)
+    return list(filter(torch.is_tensor, members))
 
 
 def _upstream(probe: VariedCall, y: torch.Tensor, position: int) -> Argument:

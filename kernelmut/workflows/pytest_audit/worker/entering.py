@@ -8,13 +8,12 @@ import sys
 import types
 import weakref
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from kernelmut.workflows.pytest_audit.messages import Argument, EntryDefinition, RecordedCall, key_of
-from kernelmut.workflows.pytest_audit.worker.arguments import Unrecordable, described
+from kernelmut.workflows.pytest_audit.worker.arguments import Unrecordable, import_of, members_of
 from kernelmut.workflows.pytest_audit.worker.mutant_import import real_path
 from kernelmut.workflows.pytest_audit.worker.related import IntegerTensors
 
@@ -60,8 +59,6 @@ class EnteringCall:
 
     def __init__(self, frame: types.FrameType, entry: EntryDefinition, constructions: Constructions) -> None:
         passed, name = list(_passed(frame, entry["skip"])), entry["name"] or ""
-        if not any(torch.is_tensor(value) for _, value in passed):
-            raise Unrecordable
         if entry["is_method"]:
             instance = frame.f_locals[frame.f_code.co_varnames[0]]
             cls, method = type(instance), entry["function"]
@@ -81,6 +78,8 @@ class EnteringCall:
                 passed = [(how | {"positional": True}, value) for how, value in passed]
             function = operator.attrgetter(name)(sys.modules[self.record["module"]])
             arguments = _described(passed, None if is_autograd else function)
+        if not any("shape" in argument and "role" not in argument for argument, _ in arguments):
+            raise Unrecordable
         self.record["arguments"] = [argument for argument, _ in arguments]
         self._integers = IntegerTensors(self.record, {key_of(each): value for each, value in arguments})
 
@@ -91,11 +90,7 @@ class EnteringCall:
 
 
 def _record(module: str, name: str) -> RecordedCall:
-    if "<locals>" in name:
-        raise Unrecordable
-    file = Path(sys.modules[module].__file__ or "").absolute()
-    folder = file.parents[module.count(".") + (file.name == "__init__.py")]
-    return {"module": module, "name": name, "arguments": [], "folder": real_path(str(folder))}
+    return {"module": module, "name": name, "arguments": [], "folder": import_of(module, name)["folder"]}
 
 
 def _file_of(cls: type) -> str:
@@ -137,11 +132,13 @@ def _described(passed: _Passed, function: Any) -> _Passed:
     for how, value in passed:
         is_default = value is defaults.get(how["name"], _NO_DEFAULT) and not how.get("positional")
         try:
-            argument = how | described(value) | {"keyword": how["keyword"] or follows_a_gap}
+            members = members_of(how["name"], value)
         except Unrecordable:
             if not is_default:
                 raise
             follows_a_gap = True
         else:
-            arguments.append((argument | {"default": True} if is_default else argument, value))
+            passing = how | {"keyword": how["keyword"] or follows_a_gap}
+            passing |= Argument(default=True) if is_default else Argument()
+            arguments += [(passing | member, x) for member, x in members]
     return arguments

@@ -9,24 +9,23 @@ import functools
 import math
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 
 from kernelmut.spec.allowance import Allowance, Conditioning
 from kernelmut.worker import standalone as helpers
 from kernelmut.worker.dtypes import dtype_name
-from kernelmut.worker.low_bit import computable, is_code
+from kernelmut.worker.low_bit import is_code
 from kernelmut.workflows.pytest_audit.messages import (
     CallAnswer,
     CallEffects,
     CallGate,
-    ExpectedTensor,
     ReferenceImport,
     RunCall,
-    Sample,
     VariedCall,
 )
+from kernelmut.workflows.pytest_audit.nesting import place_of
 from kernelmut.workflows.pytest_audit.worker.boundaries import ANY_CODE, Slack, holds_codes, nudges, slack_of
 from kernelmut.workflows.pytest_audit.worker.calls import (
     CallOutputs,
@@ -35,9 +34,19 @@ from kernelmut.workflows.pytest_audit.worker.calls import (
     split_arguments,
     value_of,
 )
+from kernelmut.workflows.pytest_audit.worker.comparison import (
+    PARTS,
+    Expected,
+    Mismatch,
+    first_mismatch,
+    is_rest_close,
+    largest_error,
+    outline_of,
+    samples_of,
+)
 from kernelmut.workflows.pytest_audit.worker.failures import failure
+from kernelmut.workflows.pytest_audit.worker.unwritten import Masks, cleared, may_be_unwritten, unwritten_in
 
-_PARTS = ("values", "gradient")
 _ORDINARY_INPUT = 4.0
 _GROSS_ERROR = 0.05
 """The error above which the original may be reported as disagreeing with its reference.
@@ -53,24 +62,6 @@ _MOVES, _OTHER_SEED = 3, 999
 _SPARE_BYTES = (0, 0x7B, 0, 0x7B, 0)
 """The byte that fills the padding around new tensors in each replay. 0x7B is huge in every dtype."""
 _STEADY_SHARE = 0.9
-
-
-class _Expected(NamedTuple):
-    """One output or gradient, and the error that it may have."""
-
-    values: torch.Tensor
-    dtype: torch.dtype
-    rtol: float
-    atol: float
-    slack: Slack = 0.0
-
-    @property
-    def allowed(self) -> torch.Tensor:
-        return helpers.allowed_error(self.values, self.dtype, self.rtol, self.atol) + self.slack
-
-    def wrong_in(self, y: torch.Tensor) -> torch.Tensor:
-        wrong: torch.Tensor = helpers.wrong_elements(y, self.values, self.allowed)
-        return wrong & (not _is_placeholder(self.values))
 
 
 class Prober:
@@ -93,18 +84,23 @@ class Prober:
     def run_original(
         self, probe: VariedCall, launches: list[set[int]], *, by_reference: bool
     ) -> CallOutputs | None:
-        """Run a call on the original. None if it raises, or gives no element or a complex one."""
+        """Run a call on the original. None if it raises, writes no element, or gives a complex one."""
         try:
             run = self._run(probe, None, launches=launches)
             # A reference need not update its arguments, so beside one they are not taken for results.
             if not (by_reference or run.written) and (updated := self._updated(probe, run)):
                 run = self._run(probe, run.effects | {"written": updated})
+            if any(y.is_complex() for part in run.parts for y in part):
+                return None
+            if may_be_unwritten(run.parts):
+                masks = unwritten_in(run.parts, self._run(probe, run.effects, with_ones=True).parts)
+                run = run._replace(parts=cleared(run.parts, masks), unwritten=masks)
         except Exception as error:
             if failure(error)["outcome"] in ("no-memory", "no-disk"):
                 raise
             return None
-        is_real = not any(y.is_complex() for part in run.parts for y in part)
-        return run if is_real and any(y.numel() for y in run.parts[0]) else None
+        unwritten = sum(int(mask.sum()) for (part, _), mask in run.unwritten.items() if not part)
+        return run if sum(y.numel() for y in run.parts[0]) > unwritten else None
 
     def gate(
         self,
@@ -121,8 +117,7 @@ class Prober:
         kernel that rounds fp32 inputs, as TF32 does, is judged in that precision: a one-ULP perturbation
         seldom changes such a rounding, though a harmless rewrite may.
         """
-        results = [y for y in original.parts[0] if by_reference or not _is_placeholder(y)]
-        if not (results and all(map(_is_finite, [results, *original.parts[1:]]))):
+        if not all(map(_is_finite, original.parts)):
             # The call with ordinary values showed that these sizes are legal, so these values caused the NaN
             # or infinity.
             is_wrong = (
@@ -140,13 +135,13 @@ class Prober:
             return None
         exact, control = self._of_reference(probe, original) if by_reference else ([], [])
         has_near_ties = bool(exact) and any(map(holds_codes, original.parts[0]))
-        stored: dict[int, list[_Expected]] = {}
-        parts, disagrees = {}, set()
-        for at, (name, outputs) in enumerate(zip(_PARTS, original.parts, strict=False)):
+        stored: dict[int, list[Expected]] = {}
+        parts, disagrees, masks = {}, set(), original.unwritten
+        for at, (name, outputs) in enumerate(zip(PARTS, original.parts, strict=False)):
             expected = exact[at] if exact else outputs
             tolerances = []
             for number, (y, e) in enumerate(zip(outputs, expected, strict=True)):
-                if _is_placeholder(y):
+                if not y.numel() or ((at, number) in masks and masks[at, number].all()):
                     tolerances.append(Allowance(0.0, 0.0))
                     continue
                 slack = slacks[at][number]
@@ -156,15 +151,15 @@ class Prober:
                     y,
                     inner,
                     scale=_largest(plain[number] if number < len(plain) else y),
-                    movement=max(_error(each.parts[at][number], y, y.dtype, slack) for each in others),
-                    control=_error(control[at][number], e, y.dtype, slack) if control else 0.0,
+                    movement=max(largest_error(each.parts[at][number], y, y.dtype, slack) for each in others),
+                    control=largest_error(control[at][number], e, y.dtype, slack) if control else 0.0,
                     of_gradient=at > 0,
                 )
-                own_error = _error(y, e, y.dtype, slack)
+                own_error = largest_error(y, e, y.dtype, slack)
                 # Tied values lie where a function is not differentiable, so several gradients are right.
                 may_be_a_kink = name == "gradient" and conditioning.flat
                 is_far = not (conditioning.why_invalid() or may_be_a_kink) and own_error > _GROSS_ERROR
-                if is_far and _Expected(e, y.dtype, *conditioning.allowance(), slack).wrong_in(y).any():
+                if is_far and Expected(e, y.dtype, *conditioning.allowance(), slack).wrong_in(y).any():
                     disagrees.add(name)
                 if not conditioning.why_invalid(own_error):
                     tolerances.append(conditioning.allowance(own_error))
@@ -177,14 +172,17 @@ class Prober:
             if has_near_ties and not at:
                 slacks[at] = self._near_ties(probe, original, pairs[0][0])
             rows = zip(expected, outputs, pairs, slacks[at], strict=True)
-            wanted = [_Expected(e, y.dtype, rtol, atol, slack) for e, y, (rtol, atol), slack in rows]
-            if has_near_ties and _compare([outputs], {0: wanted}):
+            wanted = [
+                Expected(e, y.dtype, rtol, atol, slack, masks.get((at, number)))
+                for number, (e, y, (rtol, atol), slack) in enumerate(rows)
+            ]
+            if has_near_ties and first_mismatch([outputs], {0: wanted}):
                 continue
-            stored[at], parts[name] = wanted, list(map(_outline, wanted))
+            stored[at], parts[name] = wanted, list(map(outline_of, wanted))
         # A call counts as a search of a survivor only if all its results can be compared.
         is_whole = len(stored) == len(original.parts) and not any(each is ... for each in original.rest)
         rest = (original.rest, max(each.rtol for each in stored[0])) if is_whole else None
-        torch.save((stored, rest), self._folder / f"{probe['key']}.pt")
+        torch.save((stored, rest, masks), self._folder / f"{probe['key']}.pt")
         return CallGate(
             upstream=original.upstream,
             written=original.written,
@@ -206,26 +204,26 @@ class Prober:
         compare them.
         """
         probe = request.call
-        stored, rest = self._expected(probe["key"])
+        stored, rest, masks = self._expected(probe["key"])
         expected, passed = dict(stored), CallAnswer(outcome="passed", rest="unknown")
         # The arguments that must stay intact are compared as further outputs.
         watched = [at for at in request.watched if 0 in expected and "role" not in probe["arguments"][at]]
         own = len(expected.get(0, ()))
         for at in watched:
             x = value_of(probe["arguments"][at]).detach().cpu()
-            expected[0] = [*expected[0], _Expected(x, x.dtype, _OVERWRITTEN, 0.0)]
+            expected[0] = [*expected[0], Expected(x, x.dtype, _OVERWRITTEN, 0.0)]
         known = request.effects | {"written": [*request.effects["written"], *watched]}
-        findings: list[_Mismatch] = []
+        findings: list[Mismatch] = []
         for spare in _SPARE_BYTES:
             try:
-                run = self._run(probe, known, spare=spare)
-                finding = _compare(run.parts, expected)
+                run = self._run(probe, known, masks, spare=spare)
+                finding = first_mismatch(run.parts, expected)
                 if rest and not findings:
-                    passed["rest"] = "same" if _is_close(run.rest, *rest) else "differs"
+                    passed["rest"] = "same" if is_rest_close(run.rest, *rest) else "differs"
             except Exception as error:
                 if (failed := failure(error))["outcome"] != "failed":
                     return cast(CallAnswer, failed)
-                finding = _Mismatch("crash", 0, failed["detail"] or "")
+                finding = Mismatch("crash", 0, failed["detail"] or "")
             if not finding or (findings and finding[:2] != findings[0][:2]):
                 return passed
             findings.append(finding)
@@ -239,12 +237,12 @@ class Prober:
             if not (least > 1).sum() >= max(1, _STEADY_SHARE * int(ever_wrong)):
                 return passed
             at = int(least.argmax())
-            wanted = expected[_PARTS.index(part)][output]
-            [answer["sample"]] = _samples(wanted, [at])
+            wanted = expected[PARTS.index(part)][output]
+            [answer["sample"]] = samples_of(wanted, [at])
             if part == "values" and output >= own:
                 overwritten = watched[output - own]
                 answer["detail"] = f"it overwrites {probe['arguments'][overwritten]['name']}"
-                answer["overwrites"] = overwritten, _outline(wanted)
+                answer["overwrites"] = overwritten, outline_of(wanted)
                 answer["output"] = own
         return answer
 
@@ -272,9 +270,17 @@ class Prober:
     def _load(self, key: str) -> Any:
         return torch.load(self._folder / f"{key}.pt", weights_only=False)
 
-    def _run(self, probe: VariedCall, known: CallEffects | None, *, seed: int = 0, **how: Any) -> CallOutputs:
+    def _run(
+        self,
+        probe: VariedCall,
+        known: CallEffects | None,
+        masks: Masks | None = None,
+        seed: int = 0,
+        **how: Any,
+    ) -> CallOutputs:
         self._reset(seed)
-        return make_call(probe, known, **how)
+        run = make_call(probe, known, **how)
+        return run._replace(parts=cleared(run.parts, masks)) if masks else run
 
     def _overflows(self, probe: VariedCall, original: CallOutputs) -> bool:
         """Whether the original's output is not finite, though the reference is accurate in the same dtype."""
@@ -283,7 +289,9 @@ class Prober:
             bool(control)
             and not _is_finite(original.parts[0])
             and _is_finite([e.to(y.dtype) for e, y in zip(exact[0], original.parts[0], strict=True)])
-            and all(_error(y, e, y.dtype) < _GROSS_ERROR for y, e in zip(control[0], exact[0], strict=True))
+            and all(
+                largest_error(y, e, y.dtype) < _GROSS_ERROR for y, e in zip(control[0], exact[0], strict=True)
+            )
         )
 
     def _near_runs(
@@ -293,11 +301,14 @@ class Prober:
 
         This returns the runs, and the slack of each output and gradient.
         """
-        known = original.effects
+        rerun = functools.partial(self._run, probe, original.effects, original.unwritten)
         rng = torch.Generator().manual_seed(0)
-        rounded = [self._run(probe, known, change=functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
+        rounded = [rerun(change=functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
         # This run also changes the seed. A generated test sets no seed, so no answer may depend on one.
-        runs = [self._run(probe, known, change=_surround_with_nan, spare=_SPARE_BYTES[1], seed=1)]
+        runs = [rerun(change=_surround_with_nan, spare=_SPARE_BYTES[1], seed=1)]
+        if original.unwritten:
+            # No element that is compared may depend on an unwritten one.
+            runs.append(rerun(with_ones=True))
         if probe["strided"] and self._plain:
             # The first call has the same values, contiguous. If the answers differ, strides are not
             # supported.
@@ -306,10 +317,10 @@ class Prober:
             # An fp32 run adds the original's own rounding to the allowance. Otherwise a more accurate mutant
             # would count as a fault.
             with contextlib.suppress(Exception):
-                rounded.append(self._run(probe, known, change=_in_fp32))
+                rounded.append(rerun(change=_in_fp32))
         runs += rounded
         if any(map(holds_codes, original.parts[0])):
-            rounded += [self._run(probe, known, change=nudge) for nudge in nudges()]
+            rounded += [rerun(change=nudge) for nudge in nudges()]
         if any(_shapes(run.parts) != _shapes(original.parts) for run in (*runs, *rounded)):
             raise ValueError("its shapes depend on rounding")
         return runs, [
@@ -329,7 +340,7 @@ class Prober:
         """The user's reference, made to return the arguments that the call writes to."""
         assert self._reference
         reference, arguments = helpers.load(**self._reference), probe["arguments"]
-        places = [arguments[at]["name"] if arguments[at]["keyword"] else at for at in original.written]
+        places = [place_of(arguments, at) for at in original.written]
         return helpers.writing(reference, *places) if places else reference
 
     def _of_reference(self, probe: VariedCall, original: CallOutputs) -> tuple[list[Outputs], list[Outputs]]:
@@ -350,56 +361,10 @@ class Prober:
                     )
                     args, kwargs = split_arguments(probe, [value_of(each) for each in probe["arguments"]])
                     parts.append([y.detach().cpu() for y in run(function, *args, **kwargs)])
-            return parts if _shapes(parts) == _shapes(original.parts) else []
+            return cleared(parts, original.unwritten) if _shapes(parts) == _shapes(original.parts) else []
 
         exact = evaluate(helpers.in_fp64)
         return exact, evaluate(helpers.run) if exact else []
-
-
-class _Mismatch(NamedTuple):
-    part: str
-    output: int
-    detail: str
-    margins: torch.Tensor | None = None
-    """Each element's error divided by its allowed error."""
-    error: float = 1.0
-    wrong_share: float = 1.0
-
-
-def _compare(parts: list[Outputs], expected: dict[int, list[_Expected]]) -> _Mismatch | None:
-    for at, wanted in expected.items():
-        if len(parts[at]) != len(wanted):
-            return _Mismatch(_PARTS[at], 0, f"it gives {len(parts[at])} tensors, and not {len(wanted)}")
-        for number, (y, each) in enumerate(zip(parts[at], wanted, strict=True)):
-            e, dtype = each.values, each.dtype
-            label = f"{'gradient' if at else 'output'} {number}"
-            if (y.shape, y.dtype) != (e.shape, dtype):
-                return _Mismatch(_PARTS[at], number, f"{label} is {y.dtype} of shape {tuple(y.shape)}")
-            if y.dtype == e.dtype and computable(y).equal(computable(e)):
-                continue
-            if (wrong := each.wrong_in(y)).any():
-                margins = ((y.double() - e.double()).abs() / each.allowed).nan_to_num(1e300, 1e300) * wrong
-                worst = int(margins.argmax())
-                got, right = y.flatten()[worst].item(), e.flatten()[worst].item()
-                detail = (
-                    f"{int(wrong.sum()):,} of {y.numel():,} elements of {label}, as {got:.6g} for {right:.6g}"
-                )
-                error = ((y.double() - e.double()).norm() / e.double().norm()).nan_to_num(1.0).clamp(max=1)
-                share = wrong.double().mean()
-                return _Mismatch(_PARTS[at], number, detail, margins, float(error), float(share))
-    return None
-
-
-def _is_close(got: list[Any], expected: list[Any], rtol: float) -> bool:
-    """Whether two runs agree in what they give besides the compared tensors."""
-
-    def is_close(y: Any, e: Any) -> bool:
-        if not (torch.is_tensor(y) and torch.is_tensor(e)):
-            return type(y) is type(e) and y == e
-        allowed = helpers.allowed_error(e, e.dtype, rtol, 0.0)
-        return y.shape == e.shape and not helpers.wrong_elements(y, e, allowed).any()
-
-    return len(got) == len(expected) and all(map(is_close, got, expected))
 
 
 def _move(x: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
@@ -423,11 +388,6 @@ def _surround_with_nan(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def _is_placeholder(y: torch.Tensor) -> bool:
-    """Whether an output is empty or one unwritten element, as one that was not asked for often is."""
-    return y.numel() <= 1 and bool(y.double().isnan().all())
-
-
 def _is_finite(outputs: Outputs) -> bool:
     return all(bool(y.double().isfinite().all()) for y in outputs)
 
@@ -438,15 +398,6 @@ def _shapes(parts: list[Outputs]) -> list[list[torch.Size]]:
 
 def _largest(y: torch.Tensor) -> float:
     return float(y.double().abs().max()) if y.numel() else 0.0
-
-
-def _error(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, slack: Slack = 0.0) -> float:
-    """The largest relative error beyond the slack, as the oracle measures it. Infinite for integers."""
-    if got is expected or not expected.numel():
-        return 0.0
-    difference = ((got.double() - expected.double()).abs() - slack).clamp(min=0)
-    errors = difference / helpers.allowed_error(expected, dtype, 1.0, 0.0)
-    return float(errors.where(difference != 0, 0.0).nan_to_num(math.inf, math.inf).max())
 
 
 def _precision(probe: VariedCall, *others: str) -> str:
@@ -491,17 +442,3 @@ def _conditioning(
 def _rounded_up(number: float) -> float:
     """A number rounded up to two digits, so that the generated test is easy to read."""
     return float(f"{number * 1.05:.1e}")
-
-
-def _outline(expected: _Expected) -> ExpectedTensor:
-    e, dtype, rtol, atol, _ = expected
-    places = [] if _is_placeholder(e) else sorted({0, e.numel() - 1})
-    name, samples = dtype_name(dtype), _samples(expected, places)
-    return ExpectedTensor(shape=list(e.shape), dtype=name, rtol=rtol, atol=atol, samples=samples)
-
-
-def _samples(expected: _Expected, places: list[int]) -> list[Sample]:
-    allowed, values = expected.allowed.flatten(), expected.values.flatten()
-    if not expected.dtype.is_floating_point:
-        return [(at, int(values[at]), int(allowed[at])) for at in places]
-    return [(at, float(f"{float(values[at]):.7g}"), float(f"{float(allowed[at]):.3g}")) for at in places]
