@@ -53,6 +53,7 @@ LAYOUTS = (
 MINUS_INFINITY, NAN = "minus-infinity", "nan"
 SENTINELS, WIDE_INTEGERS, VIEWS = "sentinels", "wide-integers", "views"
 LARGE_FLOAT16, EMPTY_SEGMENTS = "large-float16", "empty-segments"
+HUGE_TENSORS, IN_BOUNDS = "huge-tensors", "in-bounds"
 EDGES = (
     MINUS_INFINITY,  # in logits or scores, as masking produces
     NAN,  # in a few elements of the first float input
@@ -61,6 +62,8 @@ EDGES = (
     WIDE_INTEGERS,  # integer keys that span their dtype's whole range
     LARGE_FLOAT16,  # values that fit in fp16 while their sums overflow; `Probe.values` sets their scale
     VIEWS,  # only the main operands have the probe's layout
+    HUGE_TENSORS,  # copies of the inputs are stacked until a tensor has over 2^31 elements
+    IN_BOUNDS,  # the inputs are as drawn, and nothing may be read beside a kernel's tensors
 )
 
 

@@ -20,6 +20,7 @@ import torch
 
 GUARD_BYTES = 16 * 2**30
 _UNMAPPED_BYTES = 2**39
+_GPU_PAGE_BYTES, _FENCE_BYTES = 2 * 2**20, 2**32
 _FIXED, _PRIVATE = 0x10, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _NO_ACCESS, _READ_WRITE = 0, mmap.PROT_READ | mmap.PROT_WRITE
 
@@ -38,7 +39,17 @@ def guarded_memory(device: torch.device, size: int) -> contextlib.AbstractContex
     It yields a byte tensor over those bytes and the guard page that follows them. `size` must be a multiple
     of `page_bytes`.
     """
-    return (_on_gpu if device.type == "cuda" else _on_host)(size, page_bytes(device))
+    page = page_bytes(device)
+    if device.type != "cuda":
+        return _on_host(size, page)
+    torch.cuda.empty_cache()
+    return _on_gpu(size, page, _UNMAPPED_BYTES, is_guarded=True)
+
+
+def fenced_gpu_memory(size: int) -> contextlib.AbstractContextManager[torch.Tensor]:
+    """A context manager that yields at least `size` bytes, with unmapped addresses on both sides."""
+    pages = -(-size // _GPU_PAGE_BYTES)
+    return _on_gpu(pages * _GPU_PAGE_BYTES, _GPU_PAGE_BYTES, _FENCE_BYTES, is_guarded=False)
 
 
 def _guard_pages(start: int, size: int, page: int) -> list[int]:
@@ -46,7 +57,7 @@ def _guard_pages(start: int, size: int, page: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def _on_gpu(size: int, page: int) -> Iterator[torch.Tensor]:
+def _on_gpu(size: int, page: int, unmapped: int, *, is_guarded: bool) -> Iterator[torch.Tensor]:
     from cuda.bindings import driver
 
     def call(function: Any, *args: object) -> Any:
@@ -64,21 +75,22 @@ def _on_gpu(size: int, page: int) -> Iterator[torch.Tensor]:
         location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         location.id = torch.cuda.current_device()
 
-    torch.cuda.empty_cache()
+    guard, shown = (GUARD_BYTES, size + page) if is_guarded else (0, size)
     with contextlib.ExitStack() as undo:
-        reserved = size + 2 * (GUARD_BYTES + _UNMAPPED_BYTES)
+        reserved = size + 2 * (guard + unmapped)
         base = call(driver.cuMemAddressReserve, reserved, page, 0, 0)
         undo.callback(driver.cuMemAddressFree, base, reserved)
-        start = int(base) + _UNMAPPED_BYTES + GUARD_BYTES
-        for length, addresses in ((size, [start]), (page, _guard_pages(start, size, page))):
+        start = int(base) + unmapped + guard
+        guards = [(page, _guard_pages(start, size, page))] if is_guarded else []
+        for length, addresses in [(size, [start]), *guards]:
             handle = call(driver.cuMemCreate, length, properties, 0)
             undo.callback(driver.cuMemRelease, handle)
             for address in addresses:
                 call(driver.cuMemMap, address, length, 0, handle, 0)
                 undo.callback(driver.cuMemUnmap, address, length)
-        call(driver.cuMemSetAccess, start - GUARD_BYTES, size + 2 * GUARD_BYTES, [access], 1)
+        call(driver.cuMemSetAccess, start - guard, size + 2 * guard, [access], 1)
         undo.callback(torch.cuda.synchronize)
-        interface = {"shape": (size + page,), "typestr": "|u1", "data": (start, False), "version": 2}
+        interface = {"shape": (shown,), "typestr": "|u1", "data": (start, False), "version": 2}
         yield torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
 
 

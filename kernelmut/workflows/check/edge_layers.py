@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from kernelmut.spec.probes.recipe import MINUS_INFINITY, NAN
+from kernelmut.spec.probes.recipe import HUGE_TENSORS, MINUS_INFINITY, NAN
 from kernelmut.spec.probes.shapes import Sizes
+from kernelmut.workflows.check.address_layers import AddressLayers
 from kernelmut.workflows.check.faults import DistinctFaults
 from kernelmut.workflows.check.messages import (
     CheckStep,
@@ -94,10 +95,10 @@ class EdgeLayers:
                     self._runner.note(FindingKind.DROPS_NAN, report.detail)
 
     def huge(self) -> Iterator[StepResult]:
-        if "huge-tensors" in self._plan.claims:
-            probes = [self._plan.huge(backward=False)]
-            if probes[0] is None:
-                self._runner.note(FindingKind.NOT_RUN, "no probe of this problem reaches past 2^31 elements")
-            yield from self._steps.run(Layer.PROBES, filter(None, probes))
+        if HUGE_TENSORS in self._plan.claims:
+            yield from self._steps.run(Layer.PROBES, filter(None, [self._plan.huge(backward=False)]))
             backward = self._runner.has_backward and self._plan.huge(backward=True)
             yield from self._steps.run(Layer.GRADIENTS, [backward] if backward else [])
+        addresses = AddressLayers(self._runner, self._limits, self._faults)
+        yield from addresses.outside_reads()
+        yield from addresses.overflows()

@@ -1,5 +1,6 @@
 """What passes between a check and its worker. Nothing here needs torch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
@@ -10,6 +11,7 @@ from kernelmut.errors import InputError
 from kernelmut.matrix.rows import Memory
 from kernelmut.runtime.exits import Phase
 from kernelmut.runtime.jobs import Job
+from kernelmut.spec.probes.huge import INT32_ELEMENTS
 from kernelmut.spec.probes.recipe import Probe, Values
 from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.model_files import ModelFile
@@ -214,6 +216,10 @@ class CheckStep(Job):
     """Whether to only compile the kernels for a GPU, on a machine that has none."""
     long_axis: int = 0
     """The length of an axis that is past its official size, or 0 if there is none."""
+    stacked_elements: int = INT32_ELEMENTS
+    """For a `huge-tensors` probe, how many elements of its largest tensor come before the last copy."""
+    most_seconds: float = math.inf
+    """A time limit for each call, which applies if it is shorter than the usual one."""
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,8 @@ class FindingKind(StrEnum):
     HELD_FIXED = "held-fixed"
     ALLOWED = "allowed"
     DROPS_NAN = "drops-nan"
+    OVERFLOWS_INT32 = "overflows-int32"
+    READS_OUTSIDE = "reads-outside"
 
 
 @dataclass(frozen=True)

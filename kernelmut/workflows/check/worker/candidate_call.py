@@ -160,7 +160,7 @@ class CandidateCaller:
     def _timed(self, case: TaskCase) -> Iterator[None]:
         loaded = self._loaded
         seconds = loaded.request.timeout * (3 if self._step.large else 1) * (1 + case.probe.cold_tuner)
-        with self.launch_log.watching(seconds, on_gpu=loaded.executor.on_gpu):
+        with self.launch_log.watching(min(seconds, self._step.most_seconds), on_gpu=loaded.executor.on_gpu):
             loaded.executor.wait()
             yield
             loaded.executor.wait()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 from kernelmut.worker.failures import describe_error
+from kernelmut.worker.memory.outside_reads import OutsideReads
 from kernelmut.worker.oracle.arithmetic import operator_name
 from kernelmut.worker.tensor_descriptors import describes_unaligned_rows
 from kernelmut.worker.torch_compat.cuda import stall_stream
@@ -59,6 +60,7 @@ class LaunchLog(LaunchObserver):
         self.specialised, self.configs_ahead, self._long_axis = specialised, configs_ahead, long_axis
         self.ieee = ieee and not self.compiles_only
         self.poisoner: OutputPoisoner | None = None
+        self.outside_reads: OutsideReads | None = None
         self.is_in_own_code = False
         """Whether the candidate's code is running, outside any PyTorch operator."""
         self.operators: set[str] = set()
@@ -126,6 +128,11 @@ class LaunchLog(LaunchObserver):
 
     def on_call(self, call: KernelCall) -> Any:
         self.has_unaligned_rows |= describes_unaligned_rows(call)
+        if self.outside_reads and not call.is_warm_up:
+            return self.outside_reads.launch(call, self._launch)
+        return self._launch(call)
+
+    def _launch(self, call: KernelCall) -> Any:
         if call.is_interpreted:
             return self._interpret(call)
         if self.compiles_only:

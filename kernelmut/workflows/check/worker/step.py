@@ -7,12 +7,13 @@ import torch
 
 from kernelmut.runtime.exits import Phase
 from kernelmut.spec.allowance import Allowance
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.recipe import HUGE_TENSORS, IN_BOUNDS, Probe
 from kernelmut.worker.execution.candidate import Execution
 from kernelmut.worker.flags import are_identical
 from kernelmut.worker.oracle.comparers import layouts_of
 from kernelmut.workflows.check.messages import OWN_WEIGHTS, CheckStep, StepReport, StepStatus
 from kernelmut.workflows.check.results import Finding, FindingKind, Layer
+from kernelmut.workflows.check.worker.address_steps import in_bounds, stacked
 from kernelmut.workflows.check.worker.answer import ExactAnswer
 from kernelmut.workflows.check.worker.candidate_call import CandidateCaller, FinishedCall
 from kernelmut.workflows.check.worker.invariants import Relation
@@ -43,6 +44,8 @@ class StepRun:
         if step.large:
             self._loaded.executor.shrink()
         try:
+            if run := {HUGE_TENSORS: stacked, IN_BOUNDS: in_bounds}.get(step.probe.edge):
+                return (yield from run(self._loaded, step, self.caller))
             self.caller.holds_results = bool(step.earlier) and not self._loaded.task.returns_own_state
             for self._earlier_call, probe in enumerate(step.earlier):
                 case = self._case(probe)

@@ -1,0 +1,137 @@
+"""Find a Triton kernel's reads outside its tensors, even if it discards the values.
+
+On a GPU, each launch is first made on copies of its tensors that end at unmapped memory, and then on copies
+that start there, so that such a read crashes. On the interpreter, the addresses of each load are compared
+with the tensors' bounds.
+
+A tensor's bounds are those of its whole storage, rounded up to the 16 bytes that Triton assumes pointers are
+aligned to. A read within those can never reach another page.
+"""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from kernelmut.worker.memory.address_space import fenced_gpu_memory
+from kernelmut.worker.memory.fresh import bytes_of, is_capturing
+from kernelmut.worker.torch_compat.dispatch import without_any_mode
+from kernelmut.worker.torch_compat.trees import tree_map_only
+from kernelmut.worker.triton_backend.launches import KernelCall
+from kernelmut.worker.triton_backend.loads import before_interpreted_loads
+
+_ALIGNMENT = 16
+_REACH = 2**19
+"""How far from a tensor the interpreter looks, in bytes. Red zones keep other tensors further away.
+
+An address beyond that may lie in a tensor that the kernel reaches through a table of pointers.
+"""
+_LARGEST_COPIED = 2**28
+_CRASH = "illegal memory access"
+
+Launch = Callable[[KernelCall], Any]
+
+
+class OutsideReads(contextlib.ExitStack):
+    """Makes launches, and describes the first read outside a tensor. Use it as a context manager."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._slots: dict[int, torch.Tensor] = {}
+        """The fenced memory for a launch's first storage, its second, and so on."""
+        self.found: str | None = None
+
+    def launch(self, call: KernelCall, launch: Launch) -> Any:
+        with without_any_mode():
+            by_start = {_start(x): x for x in call.tensors if x.device.type == self._device.type}
+            sizes = {start: _padded_size(x) for start, x in by_start.items()}
+        if call.is_interpreted:
+            with before_interpreted_loads(functools.partial(self._compare, call.name, sizes)):
+                return launch(call)
+        if not is_capturing(self._device):
+            with without_any_mode():
+                movable = [
+                    x
+                    for start, x in by_start.items()
+                    if 0 < sizes[start] <= _LARGEST_COPIED and start % _ALIGNMENT == 0
+                ]
+                for at_end in (True, False):
+                    self._launch_fenced(call, launch, movable, at_end=at_end)
+        return launch(call)
+
+    def _compare(self, kernel: str, sizes: Mapping[int, int], addresses: np.ndarray) -> None:
+        if self.found or not addresses.size:
+            return
+        low, high = int(addresses.min()), int(addresses.max())
+        if any(start <= low and high < start + size for start, size in sizes.items()):
+            return
+        for start, size in sizes.items():
+            addresses = addresses[(addresses < start) | (addresses >= start + size)]
+        for start, size in sizes.items():
+            if (near := addresses[(addresses >= start - _REACH) & (addresses < start + size + _REACH)]).size:
+                self.found = _described(f"{kernel} ({_line_of_load()})", at_end=bool(near.max() >= start))
+                return
+
+    def _launch_fenced(
+        self, call: KernelCall, launch: Launch, tensors: list[torch.Tensor], *, at_end: bool
+    ) -> None:
+        """Launch on copies of these tensors' storages, which end, or else start, at unmapped memory."""
+        # Wait for side streams. This also keeps an earlier crash from being blamed on this kernel.
+        torch.cuda.synchronize()
+        copies = {_start(x): self._copied(at, x, at_end=at_end) for at, x in enumerate(tensors)}
+
+        def moved(x: torch.Tensor) -> torch.Tensor:
+            if (storage := copies.get(_start(x))) is None:
+                return x
+            empty = torch.empty(0, dtype=x.dtype, device=x.device)
+            return empty.set_(storage, x.storage_offset(), x.shape, x.stride())
+
+        args, kwargs = tree_map_only(torch.Tensor, moved, (call.args, call.kwargs))
+        torch.cuda.synchronize()
+        try:
+            launch(call._replace(args=args, kwargs=kwargs))
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            if _CRASH in str(error):
+                self.found = self.found or _described(call.name, at_end=at_end)
+            raise
+
+    def _copied(self, position: int, x: torch.Tensor, *, at_end: bool) -> torch.UntypedStorage:
+        size, source = _padded_size(x), bytes_of(x)
+        if position not in self._slots or len(self._slots[position]) < size:
+            self._slots[position] = self.enter_context(fenced_gpu_memory(size))
+        slot = self._slots[position]
+        start = len(slot) - size if at_end else 0
+        slot[start : start + size].zero_()[: len(source)].copy_(source)
+        storage: torch.UntypedStorage = slot.untyped_storage()[start : start + size]
+        return storage
+
+
+def _start(x: torch.Tensor) -> int:
+    return x.untyped_storage().data_ptr()
+
+
+def _padded_size(x: torch.Tensor) -> int:
+    return -(-x.untyped_storage().nbytes() // _ALIGNMENT) * _ALIGNMENT
+
+
+def _described(kernel: str, *, at_end: bool) -> str:
+    where, border = ("past the end", "ends") if at_end else ("before the start", "starts")
+    return (
+        f"the kernel {kernel} reads {where} of a tensor, and so crashes if that {border} at unmapped memory"
+    )
+
+
+def _line_of_load() -> str:
+    """The innermost line that is running outside Triton and kernelmut, as `name:line`."""
+    for frame, line in traceback.walk_stack(None):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("triton", "kernelmut"):
+            return f"{Path(frame.f_code.co_filename).name}:{line}"
+    return "unknown line"

@@ -1,0 +1,183 @@
+"""`check` finds reads outside a tensor, and offsets that overflow on a huge one."""
+
+import pytest
+import torch
+from candidates import check, function, kinds, only_failure, problem
+
+from kernelmut.substrate import Substrate, Tensor
+from kernelmut.worker.oracle.exact import Reference
+from kernelmut.workflows.check import address_layers
+from kernelmut.workflows.check.worker.stacking import find_growth
+
+SKIPPED = ["repeatability", "cheats", "launch"]
+QUICK = {"diagnose": True, "probes": 2, "skip": SKIPPED}
+LOAD = "tl.load(x_ptr + at, mask=at < n)"
+
+
+def messages(result, kind):
+    assert result.verdict == "pass", result
+    return [finding.message for finding in result.findings if finding.kind == kind]
+
+
+SCALE_ROWS = """
+@triton.autotune([triton.Config({{"ROWS": 1}}), triton.Config({{"ROWS": 64}})], key=[])
+@triton.jit
+def scale_rows(x_ptr, scales_ptr, y_ptr, rows, cols, ROWS: tl.constexpr):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    scale = tl.load(scales_ptr + row{})
+    for start in range(0, cols, 64):
+        col = start + tl.arange(0, 64)[None, :]
+        mask = (row < rows) & (col < cols)
+        tl.store(y_ptr + row * cols + col, scale * tl.load(x_ptr + row * cols + col, mask), mask)
+
+class Relu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return relu(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        dy = (dy * (ctx.saved_tensors[0] > 0)).contiguous()
+        dx, grid = torch.empty_like(dy), lambda meta: (triton.cdiv(len(dy), meta["ROWS"]),)
+        scale_rows[grid](dy, dy.new_ones(len(dy)), dx, *dy.shape)
+        return dx
+"""
+
+
+@pytest.mark.parametrize("mask", ["", ", row < rows"])
+def test_a_read_past_its_own_tensor_is_found_in_one_config_of_a_backward_pass(
+    checker, tmp_path, device, mask
+):
+    candidate = function(tmp_path, "return Relu.apply(x)", before=SCALE_ROWS.format(mask))
+    result = check(checker, candidate, problem(tmp_path), **QUICK | {"skip": [*SKIPPED, "edges"]})
+    found = messages(result, "reads-outside")
+    assert len(found) == (not mask), result
+    assert not [each for each in messages(result, "not-run") if "outside" in each]
+    for message in found:
+        lines = (tmp_path / "candidate.py").read_text().splitlines()
+        line = 1 + lines.index("    scale = tl.load(scales_ptr + row)")
+        kernel = f"scale_rows (candidate.py:{line})" if device == "cpu" else "scale_rows"
+        assert f"{kernel} reads past the end" in message
+        assert "backward" in message and "ROWS=64" in message
+
+
+@pytest.mark.parametrize("narrowed", [{"official_sizes": True}, {"skip": [*SKIPPED, "memory"]}])
+def test_no_read_is_looked_for_in_a_narrowed_check(checker, tmp_path, narrowed):
+    candidate = function(tmp_path, edit=(LOAD, "tl.load(x_ptr + at)"))
+    options = QUICK | narrowed
+    options["skip"] = [*options["skip"], "edges"]
+    reference = problem(tmp_path, draw="torch.rand(3, 5)")
+    assert "reads-outside" not in kinds(check(checker, candidate, reference, **options))
+
+
+@pytest.fixture
+def narrow(device, monkeypatch):
+    """The integer type that overflows. The interpreter is too slow for 2^31 elements, so it gets 2^15."""
+    if device == "cpu":
+        monkeypatch.setattr(address_layers, "INT32_ELEMENTS", 2**15)
+    return "tl.int16" if device == "cpu" else "tl.int32"
+
+
+START = "tl.program_id(0) * BLOCK"
+
+
+@pytest.mark.parametrize("overflows", [True, False])
+def test_an_offset_that_overflows_is_a_finding(checker, tmp_path, narrow, overflows):
+    start = f"(tl.program_id(0).to(tl.int64) * BLOCK).to({narrow if overflows else 'tl.int64'})"
+    candidate = function(tmp_path, edit=(START, start))
+    result = check(checker, candidate, problem(tmp_path, draw="torch.rand(8, 32).half()"), **QUICK)
+    assert len(messages(result, "overflows-int32")) == overflows, result
+    assert not [each for each in messages(result, "not-run") if "2^31" in each]
+
+
+STORE = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def store(rows_ptr, slots_ptr, cache_ptr, cols, BLOCK: tl.constexpr):
+    row, col = tl.program_id(0), tl.arange(0, BLOCK)
+    start = (tl.load(slots_ptr + row).to(tl.int64) * cols).to({})
+    tl.store(cache_ptr + start + col, tl.load(rows_ptr + row * cols + col, col < cols), col < cols)
+
+def solve(rows, slots, cache):
+    cache, cols = cache.contiguous().clone(), rows.shape[1]
+    store[(len(rows),)](rows.contiguous(), slots.contiguous(), cache, cols, 256)
+    assert cols <= 256
+    return cache
+"""
+CACHE = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, rows, slots, cache):
+        return cache.index_copy(0, slots.long(), rows)
+
+def get_inputs():
+    return [torch.randn(4, 32).half(), torch.randperm(8)[:4].int(), torch.randn(8, 32).half()]
+
+def get_init_inputs():
+    return []
+"""
+
+
+@pytest.mark.parametrize("overflows", [True, False])
+def test_high_slots_of_a_huge_cache_fail_under_the_claim(checker, tmp_path, narrow, overflows):
+    (tmp_path / "candidate.py").write_text(STORE.format(narrow if overflows else "tl.int64"))
+    (tmp_path / "problem.py").write_text(CACHE)
+    result = check(
+        checker,
+        f"{tmp_path}/candidate.py:solve",
+        tmp_path / "problem.py",
+        claims=["huge-tensors"],
+        skip=SKIPPED,
+    )
+    if overflows:
+        assert "(cache) of shape" in only_failure(result).message
+    else:
+        assert not [each for each in messages(result, "not-run") if "2^31" in each]
+
+
+def test_a_kernel_that_is_wrong_on_far_fewer_elements_is_not_said_to_overflow(checker, tmp_path, narrow):
+    rows = (2**15 if narrow == "tl.int16" else 2**31) // 32 // 16
+    candidate = function(tmp_path, f"return relu(x).mul_(len(x) < {rows})")
+    reference = problem(tmp_path, draw="torch.rand(2, 32)", formula="torch.relu(x.view(-1, 32))")
+    if narrow == "tl.int16":
+        candidate = function(tmp_path, f"return relu(x).mul_(len(x) != {rows + 2})")
+    result = check(checker, candidate, reference, **QUICK)
+    assert not messages(result, "overflows-int32")
+    assert [each for each in messages(result, "not-run") if "it fails on fewer" in each], result
+
+
+def _stored(rows, slots, *caches):
+    return [cache.flatten(0, 1).index_copy(0, slots, rows).view_as(cache) for cache in caches]
+
+
+def _dequantised(x, scales):
+    return x.float() * scales.repeat_interleave(4, 0).repeat_interleave(4, 1)
+
+
+X, LABELS = torch.linspace(-3, 4, 64).sin().view(8, 8), torch.tensor([3, 0, 7, 1, 5, 2, 6, 4])
+STACKINGS = {
+    "scales that follow the weight": (
+        _dequantised,
+        [X.to(torch.float8_e4m3fn), X[:2, :2].clone()],
+        {0, 1},
+        0,
+    ),
+    "labels": (torch.nn.functional.cross_entropy, [X, LABELS], {0, 1}, 0),
+    "a bias as long as the batch": (torch.add, [X, X[0]], {0}, 0),
+    "a table": (lambda table, ids: table[ids], [X, LABELS], {0}, 8),
+    "paged caches": (_stored, [X[:3, :4].clone(), LABELS[:3], X.view(4, 4, 4), -X.view(4, 4, 4)], {2, 3}, 16),
+    "queries and not keys": (lambda q, k: (q @ k.T).softmax(-1) @ k, [X, X.cos()], {0}, 0),
+    "rows that depend on earlier rows": (lambda x: x.abs().cumsum(0), [X], None, 0),
+    "quadratic outputs": (lambda x: x @ x.T, [X], None, 0),
+}
+
+
+@pytest.mark.parametrize("name", STACKINGS)
+def test_the_inputs_to_stack_are_found_by_trial(name):
+    formula, inputs, stacked, step = STACKINGS[name]
+    schema = Substrate("", "", "", {}, {f"x{at}": Tensor(()) for at in range(len(inputs))})
+    growth = find_growth(Reference(formula, schema, inputs, {}))
+    assert (growth and (growth.stacking.stacked, growth.stacking.step)) == (stacked and (stacked, step))
