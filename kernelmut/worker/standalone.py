@@ -35,40 +35,44 @@ def interpret_without_a_gpu() -> None:
     if DEVICE == "cpu":
         os.environ.setdefault("TRITON_INTERPRET", "1")
     if os.environ.get("TRITON_INTERPRET") == "1":
-        with contextlib.suppress(ImportError):
+        with contextlib.suppress(ImportError, AttributeError):
             mend_interpreter(importlib.import_module("triton.runtime.interpreter"))
 
 
-class ValueOrSelf(ast.NodeTransformer):
-    """Makes `x.value` give `x` itself where the interpreter has no `constexpr`."""
+class AsCompiled(ast.NodeTransformer):
+    """Rewrites two things that Triton's compiler accepts and its interpreter may not.
+
+    One is `.value` of a constant, which the interpreter does not wrap. The other is a
+    loop's run-time bound, which Triton 3.6 converts in a way that NumPy 2.4 refuses.
+    """
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         self.generic_visit(node)
         if node.attr != "value" or not isinstance(node.ctx, ast.Load):
             return node
-        read = ast.parse("lambda x: getattr(x, 'value', x)", mode="eval").body
-        call = ast.Call(read, [node.value], [])
-        for part in (call, *ast.walk(read)):
-            ast.copy_location(part, node)
-        return call
+        return self.through("getattr(x, 'value', x)", node.value)
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.generic_visit(node)
+        whole = "x.handle.data.item() if hasattr(x, 'handle') else x"
+        if isinstance(loop := node.iter, ast.Call):
+            loop.args = [self.through(whole, bound) for bound in loop.args]
+            for keyword in loop.keywords:
+                keyword.value = self.through(whole, keyword.value)
+        return node
+
+    def through(self, expression: str, x: ast.expr) -> ast.expr:
+        function = ast.parse(f"lambda x: {expression}", mode="eval").body
+        for part in ast.walk(function):
+            ast.copy_location(part, x)
+        return ast.copy_location(ast.Call(function, [x], []), x)
 
 
 def mend_interpreter(interpreter: Any) -> None:
-    """Make Triton's interpreter run two things that its compiler accepts.
-
-    One is `.value` of a constant. The other is a loop over run-time bounds, which
-    Triton 3.6 converts to integers in a way that NumPy 2.4 refuses.
-    """
-    patch, rewriter = interpreter._patch_lang_tensor, interpreter.FunctionRewriter
-    visit = rewriter.ast_transformer.visit
-
-    def patch_index(tensor: Any, *scope: Any) -> None:
-        patch(tensor, *scope)
-        tensor.__index__ = lambda x: int(x.handle.data.item())
-
-    interpreter._patch_lang_tensor = patch_index
-    rewriter.ast_transformer = SimpleNamespace(
-        visit=lambda tree: visit(ValueOrSelf().visit(tree)),
+    """Make Triton's interpreter apply `AsCompiled` to every kernel."""
+    visit = interpreter.FunctionRewriter.ast_transformer.visit
+    interpreter.FunctionRewriter.ast_transformer = SimpleNamespace(
+        visit=lambda tree: visit(AsCompiled().visit(tree)),
     )
 
 
@@ -281,8 +285,8 @@ def mapped_within(change: Callable[[Any], Any], value: Any) -> Any:
     """Like `mapped`, but also for the fields of dataclasses and named tuples."""
 
     def within(x: Any) -> Any:
-        if isinstance(x, tuple) and hasattr(x, "_make"):
-            return x._make(mapped(within, list(x)))
+        if isinstance(x, tuple) and hasattr(x, "_asdict"):
+            return type(x)(*mapped(within, list(x)))
         if type(x) is SimpleNamespace:
             return SimpleNamespace(**mapped(within, vars(x)))
         if not dataclasses.is_dataclass(x) or isinstance(x, type):
