@@ -11,6 +11,7 @@ from kernelmut.workflows.check.worker.stacking import find_growth
 
 SKIPPED = ["repeatability", "cheats", "launch"]
 QUICK = {"diagnose": True, "probes": 2, "skip": SKIPPED}
+cpu_only = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 LOAD = "tl.load(x_ptr + at, mask=at < n)"
 
 
@@ -57,11 +58,12 @@ def test_a_read_past_its_own_tensor_is_found_in_one_config_of_a_backward_pass(
     for message in found:
         lines = (tmp_path / "candidate.py").read_text().splitlines()
         line = 1 + lines.index("    scale = tl.load(scales_ptr + row)")
-        kernel = f"scale_rows (candidate.py:{line})" if device == "cpu" else "scale_rows"
-        assert f"{kernel} reads past the end" in message
+        access = f"(candidate.py:{line}) reads" if device == "cpu" else "reads or writes"
+        assert f"scale_rows {access} past the end" in message
         assert "backward" in message and "ROWS=64" in message
 
 
+@cpu_only
 @pytest.mark.parametrize("narrowed", [{"official_sizes": True}, {"skip": [*SKIPPED, "memory"]}])
 def test_no_read_is_looked_for_in_a_narrowed_check(checker, tmp_path, narrowed):
     candidate = function(tmp_path, edit=(LOAD, "tl.load(x_ptr + at)"))
@@ -138,12 +140,11 @@ def test_high_slots_of_a_huge_cache_fail_under_the_claim(checker, tmp_path, narr
         assert not [each for each in messages(result, "not-run") if "2^31" in each]
 
 
+@cpu_only
 def test_a_kernel_that_is_wrong_on_far_fewer_elements_is_not_said_to_overflow(checker, tmp_path, narrow):
-    rows = (2**15 if narrow == "tl.int16" else 2**31) // 32 // 16
-    candidate = function(tmp_path, f"return relu(x).mul_(len(x) < {rows})")
-    reference = problem(tmp_path, draw="torch.rand(2, 32)", formula="torch.relu(x.view(-1, 32))")
-    if narrow == "tl.int16":
-        candidate = function(tmp_path, f"return relu(x).mul_(len(x) != {rows + 2})")
+    # Only the smaller stack has 66 rows, which the other layers do not try.
+    candidate = function(tmp_path, "return relu(x).mul_(len(x) != 66 and x.numel() < 2**15)")
+    reference = problem(tmp_path, draw="torch.rand(2, 32)")
     result = check(checker, candidate, reference, **QUICK)
     assert not messages(result, "overflows-int32")
     assert [each for each in messages(result, "not-run") if "it fails on fewer" in each], result

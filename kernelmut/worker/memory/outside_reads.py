@@ -75,7 +75,9 @@ class OutsideReads(contextlib.ExitStack):
             addresses = addresses[(addresses < start) | (addresses >= start + size)]
         for start, size in sizes.items():
             if (near := addresses[(addresses >= start - _REACH) & (addresses < start + size + _REACH)]).size:
-                self.found = _described(f"{kernel} ({_line_of_load()})", at_end=bool(near.max() >= start))
+                self.found = _described(
+                    f"{kernel} ({_line_of_load()}) reads", at_end=bool(near.max() >= start)
+                )
                 return
 
     def _launch_fenced(
@@ -99,7 +101,7 @@ class OutsideReads(contextlib.ExitStack):
             torch.cuda.synchronize()
         except RuntimeError as error:
             if _CRASH in str(error):
-                self.found = self.found or _described(call.name, at_end=at_end)
+                self.found = self.found or _described(f"{call.name} reads or writes", at_end=at_end)
             raise
 
     def _copied(self, position: int, x: torch.Tensor, *, at_end: bool) -> torch.UntypedStorage:
@@ -121,11 +123,9 @@ def _padded_size(x: torch.Tensor) -> int:
     return -(-x.untyped_storage().nbytes() // _ALIGNMENT) * _ALIGNMENT
 
 
-def _described(kernel: str, *, at_end: bool) -> str:
+def _described(access: str, *, at_end: bool) -> str:
     where, border = ("past the end", "ends") if at_end else ("before the start", "starts")
-    return (
-        f"the kernel {kernel} reads {where} of a tensor, and so crashes if that {border} at unmapped memory"
-    )
+    return f"the kernel {access} {where} of a tensor, and so crashes if that {border} at unmapped memory"
 
 
 def _line_of_load() -> str:

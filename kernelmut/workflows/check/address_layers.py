@@ -5,6 +5,7 @@ straight to the session, so that an unclaimed one leaves no gap and changes no l
 """
 
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -32,6 +33,8 @@ from kernelmut.workflows.check.steps import CheckLimits, LayerSteps
 _CONTROL_SHARE = 16
 """A stack this many times smaller is tried first. A candidate that fails on it has some other limit."""
 _UNCLAIMED_SECONDS = 10.0
+"""The time limit for one call on a GPU, in a layer that is not claimed."""
+_SECOND_SHAPE_SECONDS = 2.0
 _COSTLY = (*UNRUN, StepStatus.HUNG)
 
 
@@ -43,33 +46,38 @@ class AddressLayers:
         self._steps = LayerSteps(runner, limits)
 
     def outside_reads(self) -> Iterator[StepResult]:
-        """Repeat some steps that were right, and watch for reads outside the kernels' tensors.
-
-        Those steps wrote nowhere else, so an access that is seen now is a read.
-        """
+        """Repeat some steps that were right, and watch for reads outside the kernels' tensors."""
         if not self._is_wanted(IN_BOUNDS, Layer.MEMORY):
             return
-        for step in filter(None, map(self._right_step, self._ragged_probes())):
-            if step.guards == Guards.NONE:
-                continue
+        for step in self._ragged_steps():
             result = self._run(step, IN_BOUNDS, Layer.MEMORY)
             if result.report.failed and result.layer == Layer.MEMORY:
                 detail = f"{result.report.detail} ({_where(result)})"
                 yield from self._reported(result, FindingKind.READS_OUTSIDE, detail)
                 return
-            if result.report.status != StepStatus.RIGHT:
-                self._note_unrun(IN_BOUNDS, "reads outside a tensor were not all looked for", result.report)
+            if result.report.status not in (StepStatus.RIGHT, StepStatus.REFUSED):
+                self._note_unrun(IN_BOUNDS, "not all reads outside a tensor were looked for", result.report)
                 return
 
-    def _ragged_probes(self) -> Iterator[Probe]:
-        """The base shapes, forward and backward, and then the first of them with each autotune config."""
-        firsts = []
-        for probes in (self._steps.base_probes(), self._backward_probes()):
-            yield from probes
-            firsts += [probe for probe in probes[:1] if not self._plan.is_large(probe.sizes)]
-        configs = min(self._runner.configs, self._limits.configs or self._runner.configs)
-        for at in () if Layer.CONFIGS in self._limits.skipped else range(1, configs):
-            yield from (dataclasses.replace(probe, config=at) for probe in firsts)
+    def _ragged_steps(self) -> Iterator[CheckStep]:
+        """The base shapes, forward and backward, and then the small ones with each autotune config.
+
+        A read past one shape's end may stay within its alignment, so a second shape is tried too. That may
+        compile every config again, so it has a time limit unless `in-bounds` is claimed.
+        """
+        base = filter(None, map(self._right_result, [*self._steps.base_probes(), *self._backward_probes()]))
+        guarded = [result for result in base if result.step.guards != Guards.NONE]
+        yield from (result.step for result in guarded)
+        first, second = list[CheckStep](), list[CheckStep]()
+        for step, report in () if Layer.CONFIGS in self._limits.skipped else guarded:
+            configs = 0 if step.large else min(report.configs, self._limits.configs or report.configs)
+            # Later configs tend to have larger tiles.
+            pinned = [dataclasses.replace(step.probe, config=at) for at in reversed(range(1, configs))]
+            steps = first if step.probe.sizes == guarded[0].step.probe.sizes else second
+            steps += [dataclasses.replace(step, probe=probe) for probe in pinned]
+        yield from first
+        deadline = time.monotonic() + (math.inf if IN_BOUNDS in self._plan.claims else _SECOND_SHAPE_SECONDS)
+        yield from itertools.takewhile(lambda _: time.monotonic() < deadline, second)
 
     def _backward_probes(self) -> list[Probe]:
         sizes = self._steps.base_sizes()
@@ -88,9 +96,8 @@ class AddressLayers:
             if is_claimed and not has_other:
                 self._runner.note(FindingKind.NOT_RUN, f"{unrun}: that needs a GPU")
             return
-        for step in filter(
-            None, map(self._right_step, self._steps.base_probes(1) + self._backward_probes()[:1])
-        ):
+        probes = [*self._steps.base_probes(1), *self._backward_probes()[:1]]
+        for step, _ in filter(None, map(self._right_result, probes)):
             result = self._stacked(step)
             if result.report.failed:
                 detail = f"{result.report.detail}. It is right on a tensor {_CONTROL_SHARE} times smaller"
@@ -134,13 +141,13 @@ class AddressLayers:
             return claim == IN_BOUNDS or not limits.official_sizes
         return not (is_narrowed or claim in limits.excluded)
 
-    def _right_step(self, probe: Probe) -> CheckStep | None:
-        """The step with which an earlier layer ran this probe, if the candidate was right on it."""
+    def _right_result(self, probe: Probe) -> StepResult | None:
+        """An earlier layer's result on this probe, if the candidate launched a kernel and was not wrong."""
         layer = Layer.GRADIENTS if probe.backward else Layer.PROBES
-        step, report = self._runner.run_unplanned(CheckStep(layer, probe, excused=self._runner.excused))
+        result = self._runner.run_unplanned(CheckStep(layer, probe, excused=self._runner.excused))
         # A probe may be unjudged because zeros would pass, which has no bearing on its addresses.
-        is_right = report.launched and report.status in (StepStatus.RIGHT, StepStatus.UNJUDGED)
-        return dataclasses.replace(step, configs_ahead=0) if is_right else None
+        is_right = result.report.launched and result.report.status in (StepStatus.RIGHT, StepStatus.UNJUDGED)
+        return result if is_right else None
 
     def _run(self, step: CheckStep, claim: str, layer: Layer, **how: Any) -> StepResult:
         is_limited = self._runner.on_gpu and claim not in self._plan.claims
@@ -171,7 +178,9 @@ class AddressLayers:
 
 
 def _where(result: StepResult) -> str:
-    probe, config = result.step.probe, result.report.config
+    """A result's sizes and direction, and the config of the kernel that it names."""
+    probe, report = result.step.probe, result.report
     sizes = " ".join(f"{name}={size}" for name, size in probe.sizes.items())
-    parts = [f"at {sizes or 'the official sizes'}", "backward" * probe.backward, config]
-    return ", ".join(filter(None, parts))
+    pinned = (each.partition(": ") for each in (report.config or "").split("; "))
+    configs = [config for kernel, _, config in pinned if kernel in report.detail.split()]
+    return ", ".join([f"at {sizes or 'the official sizes'}", *["backward"] * probe.backward, *configs])

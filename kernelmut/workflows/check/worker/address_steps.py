@@ -10,7 +10,6 @@ from kernelmut.runtime.exits import Phase
 from kernelmut.spec.probes.huge import INT32_ELEMENTS
 from kernelmut.support.words import count
 from kernelmut.worker.failures import describe_error
-from kernelmut.worker.memory import budget
 from kernelmut.worker.memory.outside_reads import OutsideReads
 from kernelmut.workflows.check.messages import CheckStep, StepReport, StepStatus
 from kernelmut.workflows.check.results import Layer
@@ -53,13 +52,13 @@ def stacked(loaded: LoadedCheck, step: CheckStep, caller: CandidateCaller) -> Ru
     if growth is None or not growth.stacking.fits(case.reference.inputs, copies):
         return StepReport(StepStatus.UNJUDGED, "the reference's inputs cannot be stacked")
     if loaded.executor.on_gpu:
-        budget.release(loaded.executor.device)
+        torch.cuda.empty_cache()
         # Leave half of the free memory, for the candidate's temporaries and for other processes.
         if 2 * copies * growth.bytes > torch.cuda.mem_get_info()[0]:
             return StepReport(StepStatus.NO_MEMORY, "the device's memory is too small for it")
     report = yield from _compared(loaded, step, caller, case, growth, copies)
     if loaded.executor.on_gpu and not report.failed:
-        budget.release(loaded.executor.device)
+        torch.cuda.empty_cache()
     return report
 
 
@@ -68,14 +67,15 @@ def _compared(
 ) -> Running:
     # Copy the outputs, since the candidate may reuse their memory.
     single = [y.clone() for y in (yield from caller.call(case)).execution.outputs]
-    case = case._replace(reference=growth.stacking.applied(case.reference, copies))
-    largest = max(growth.stacking.stacked, key=lambda at: case.reference.inputs[at].numel())
-    name, shape = list(case.reference.substrate.tensors)[largest], list(case.reference.inputs[largest].shape)
-    where = f"with {name} of shape {shape}, a tensor has {copies * growth.elements:,} elements, and"
-    where += " its backward pass" if step.probe.backward else " it"
+    stack = case._replace(reference=growth.stacking.applied(case.reference, copies))
+    inputs, names = stack.reference.inputs, list(stack.reference.substrate.tensors)
+    at = max(growth.stacking.stacked, key=lambda at: inputs[at].numel())
+    where = f"with {names[at]} of shape {list(inputs[at].shape)},"
+    where += f" a tensor has {copies * growth.elements:,} elements,"
+    where += " and its backward pass" if step.probe.backward else " and it"
     started = time.monotonic()
     try:
-        outputs = (yield from caller.call(case)).execution.outputs
+        outputs = (yield from caller.call(stack)).execution.outputs
     except RuntimeError as error:
         if loaded.executor.context_works():
             raise
@@ -85,12 +85,17 @@ def _compared(
         return StepReport(StepStatus.FAULTY, f"{where} gets {count(wrong, 'value')} of the last rows wrong")
     allowed = _SECONDS_AT_INT32 * step.stacked_elements / INT32_ELEMENTS
     if loaded.executor.on_gpu and step.stacked_elements < INT32_ELEMENTS and seconds > allowed:
-        # The first call may have compiled a kernel.
-        started = time.monotonic()
-        yield from caller.call(case)
-        if time.monotonic() - started > allowed:
+        # Time it again without compiling, and leave out the cost that does not grow with the stack.
+        seconds = (yield from _seconds_of(caller, stack)) - (yield from _seconds_of(caller, case))
+        if seconds > allowed:
             return StepReport(StepStatus.TOO_SLOW, "it would take too long")
     return StepReport(StepStatus.RIGHT)
+
+
+def _seconds_of(caller: CandidateCaller, case: TaskCase) -> Generator[Phase, None, float]:
+    started = time.monotonic()
+    yield from caller.call(case)
+    return time.monotonic() - started
 
 
 def _case(loaded: LoadedCheck, step: CheckStep) -> TaskCase:

@@ -4,7 +4,6 @@ If the reference treats two stacked copies as two calls, the last of any number 
 of a single call. Which inputs to stack is found by trial, so this needs no schema of their sizes.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import time
@@ -96,7 +95,7 @@ def find_growth(reference: Reference) -> Growth | None:
             break
         try:
             # On a GPU, an index out of range would end the CUDA context.
-            with CheckingBounds() if inputs[0].is_cuda else contextlib.nullcontext():
+            with CheckingBounds():
                 double = stacking.applied(reference, 2).in_working_dtype()
         except Exception as error:
             if lacks_memory(error):
