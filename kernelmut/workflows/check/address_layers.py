@@ -35,6 +35,7 @@ _CONTROL_SHARE = 16
 _UNCLAIMED_SECONDS = 10.0
 """The time limit for one call on a GPU, in a layer that is not claimed."""
 _SECOND_SHAPE_SECONDS = 2.0
+_ORDINARY = (StepStatus.RIGHT, StepStatus.REFUSED)
 _COSTLY = (*UNRUN, StepStatus.HUNG)
 
 
@@ -55,7 +56,8 @@ class AddressLayers:
                 detail = f"{result.report.detail} ({_where(result)})"
                 yield from self._reported(result, FindingKind.READS_OUTSIDE, detail)
                 return
-            if result.report.status not in (StepStatus.RIGHT, StepStatus.REFUSED):
+            # A config may refuse a shape.
+            if result.report.worker_tainted or result.report.status not in _ORDINARY:
                 self._note_unrun(IN_BOUNDS, "not all reads outside a tensor were looked for", result.report)
                 return
 
@@ -122,7 +124,11 @@ class AddressLayers:
         is_waived = control.report.status == StepStatus.TOO_SLOW and HUGE_TENSORS in self._plan.claims
         if control.report.status != StepStatus.RIGHT and not is_waived:
             return control
-        return self._run(step, HUGE_TENSORS, Layer.PROBES, stacked_elements=INT32_ELEMENTS)
+        result = self._run(step, HUGE_TENSORS, Layer.PROBES, stacked_elements=INT32_ELEMENTS)
+        if result.report.symptom == Layer.RUNS:
+            # The worker died, so it could not say on what.
+            return result.as_fault(Layer.PROBES, f"on a tensor of over 2^31 elements, {result.report.detail}")
+        return result
 
     def _sizes_to_stack(self) -> Sizes | None:
         """The official sizes, whose proportions are realistic, halved until the control is several copies."""
