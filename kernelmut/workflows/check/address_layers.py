@@ -15,6 +15,7 @@ from kernelmut.matrix.rows import Memory
 from kernelmut.spec.probes.huge import INT32_ELEMENTS
 from kernelmut.spec.probes.recipe import HUGE_TENSORS, IN_BOUNDS, Probe
 from kernelmut.spec.probes.shapes import Sizes
+from kernelmut.spec.targets.target import is_bundled
 from kernelmut.workflows.check.faults import DistinctFaults
 from kernelmut.workflows.check.messages import (
     ALLOW_SCALED,
@@ -94,9 +95,9 @@ class AddressLayers:
         is_claimed = HUGE_TENSORS in self._plan.claims
         # With a claim, the plan may have a probe of its own that large.
         has_other = is_claimed and self._plan.huge(backward=False) is not None
-        if not self._runner.on_gpu and INT32_ELEMENTS > SMALL_ELEMENTS:
+        if why_not := self._why_not_stacked(is_claimed=is_claimed):
             if is_claimed and not has_other:
-                self._runner.note(FindingKind.NOT_RUN, f"{unrun}: that needs a GPU")
+                self._runner.note(FindingKind.NOT_RUN, f"{unrun}: {why_not}")
             return
         probes = [*self._steps.base_probes(1), *self._backward_probes()[:1]]
         for step, _ in filter(None, map(self._right_result, probes)):
@@ -109,6 +110,12 @@ class AddressLayers:
                 if not has_other:
                     self._note_unrun(HUGE_TENSORS, unrun + " backward" * step.probe.backward, result.report)
                 return
+
+    def _why_not_stacked(self, *, is_claimed: bool) -> str | None:
+        target = self._runner.opened.target
+        if is_claimed and is_bundled(target.location) and HUGE_TENSORS in target.substrate.supports:
+            return "a bundled kernel claims only a huge batch, and this problem has no such probe"
+        return "that needs a GPU" if not self._runner.on_gpu and INT32_ELEMENTS > SMALL_ELEMENTS else None
 
     def _stacked(self, step: CheckStep) -> StepResult:
         """Run a step on a huge stack, unless a smaller stack shows that it would prove nothing."""
