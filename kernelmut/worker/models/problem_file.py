@@ -56,12 +56,16 @@ class ProblemFile:
         If `supply` is given, it provides the result of each `rand`, `randn` and `randint` call.
         """
         torch.manual_seed(seed)
-        with device, _Supplying(supply) if supply else contextlib.nullcontext():
+        with device, self.supplying(supply) if supply else contextlib.nullcontext():
             arguments = list(self._module.get_inputs())
         return list(tree_map_only(torch.Tensor, lambda x: x.to(device), arguments))
 
+    def supplying(self, supply: Callable[[Draw], torch.Tensor]) -> "Supplying":
+        """The dispatch mode in which `supply` provides the random draws."""
+        return Supplying(supply)
 
-class _Supplying(CheckingBounds):
+
+class Supplying(CheckingBounds):
     """Replaces random draws. It checks bounds too, since `get_inputs` may not expect the supplied values."""
 
     def __init__(self, supply: Callable[[Draw], torch.Tensor]) -> None:

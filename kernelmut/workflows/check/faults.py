@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 from kernelmut.matrix.rows import Memory
+from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.workflows.check.messages import ExcusableFault, StepStatus
 from kernelmut.workflows.check.plan import CheckPlan
 from kernelmut.workflows.check.results import Layer
@@ -48,6 +49,17 @@ def is_plain(failure: StepResult) -> bool:
     is_ordinary = step.probe.dtype == "float32" and step.probe.layout == "dense" and not step.probe.backward
     is_wrong = report.status == StepStatus.WRONG and report.fault is None
     return is_wrong and is_ordinary and step.layer in (Layer.FP64, Layer.PROBES)
+
+
+def needs_its_long_axis(failure: StepResult, right: Sequence[Sizes], wrong: Sequence[Sizes]) -> bool:
+    """Whether a failure is on a long axis whose shorter lengths were all right, and so is a new fault."""
+    sizes = failure.step.probe.sizes
+
+    def is_shorter(other: Sizes) -> bool:
+        differ = [name for name in sizes if sizes[name] != other[name]]
+        return len(differ) == 1 and sizes[differ[0]] == failure.step.long_axis
+
+    return any(map(is_shorter, right)) and not any(map(is_shorter, wrong))
 
 
 class DistinctFaults:

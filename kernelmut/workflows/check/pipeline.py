@@ -8,7 +8,7 @@ from kernelmut.spec.probes.pool import SHARP
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.lowered_model import WEIGHTS
 from kernelmut.workflows.check.edge_layers import EdgeLayers
-from kernelmut.workflows.check.faults import DistinctFaults, explains, is_gross, is_plain
+from kernelmut.workflows.check.faults import DistinctFaults, explains, is_gross, is_plain, needs_its_long_axis
 from kernelmut.workflows.check.messages import (
     ALLOW_SCALED,
     CALLS,
@@ -114,6 +114,7 @@ class CheckPipeline:
             or report.fault
             or is_plain(failure)
             or not self.faults.has_plain
+            or needs_its_long_axis(failure, self._runner.right_at, self._runner.wrong_at)
         ):
             return False
         plain = self._runner.run(CheckStep(Layer.PROBES, self._plan.as_plain_call(failure.step.probe)))
@@ -149,7 +150,9 @@ class CheckPipeline:
 
         A kernel that refuses an odd head size refuses every small shape, but may accept any sequence length.
         """
-        plan, taken = self._plan, self._runner.taken
+        # Start from a shape that is right, so that a fault in one axis does not hide those in the others.
+        plan, sound = self._plan, self._runner.sound
+        taken = sound if not all(map(plan.is_large, sound)) else self._runner.taken
         if not taken or self._limits.official_sizes or Layer.PROBES in self._limits.skipped:
             return
         sharp = plan.shapes.get(SHARP) if plan.is_model else plan.varied(plan.key_sizes[1]).sizes
@@ -255,15 +258,28 @@ class CheckPipeline:
                 *self._plan.backward_elsewhere(self._runner.taken, base_sizes),
             ]
             yield from self._steps.run_some(Layer.GRADIENTS, probes, "backward")
-            backward = self._plan.backward(base_sizes)[:1]
-            is_refused = any(
-                result.report.status == StepStatus.REFUSED
-                for result in self._steps.run(Layer.GRADIENTS, backward)
-            )
-            yield from self._official_gradients(however_large=is_refused)
+            first = list(self._steps.run(Layer.GRADIENTS, probes[: len(base_sizes)][: self._limits.probes]))
+            judged = [each for each in first if each.report.status == StepStatus.RIGHT or each.report.failed]
+            is_refused = bool(first) and first[0].report.status == StepStatus.REFUSED
+            yield from self._official_gradients(however_large=is_refused or not judged)
+            backward = [probes[first.index(judged[0]) if judged else 0]]
             yield from self._steps.run(Layer.GRADIENTS, backward, memory=Memory.NAN)
             if Layer.GRADIENTS not in self._limits.skipped:
                 yield from self._with_each_config(backward)
+                self._require_judged_gradients()
+
+    def _require_judged_gradients(self) -> None:
+        """Leave a gap if the candidate has a backward pass, and no probe has judged it.
+
+        A `raise` statement may declare that there is no backward pass. A failed assertion does not.
+        """
+        runner = self._runner
+        skipped = runner.first_skipped(StepStatus.REFUSED, StepStatus.UNJUDGED, backward=True)
+        if skipped is None or runner.has_judged_gradients:
+            return
+        report = skipped.report
+        if not report.is_deliberate or report.detail.startswith(AssertionError.__name__):
+            runner.add_gap(f"no probe could judge its backward pass: {report.detail}", "--skip gradients")
 
     def _official_gradients(self, *, however_large: bool) -> Iterator[StepResult]:
         """Run the backward pass at the official sizes. A deliberate `raise` or `assert` is not a failure."""

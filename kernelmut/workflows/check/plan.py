@@ -100,6 +100,11 @@ class CheckPlan:
             return 0
         return min((size for name, size in sizes.items() if size > self._usual_sizes[name]), default=0)
 
+    def lengthens_a_unit_axis(self, sizes: Mapping[str, int]) -> bool:
+        """Whether an axis that has size 1 in a problem file is longer at these sizes."""
+        official = (self.is_model and self.official_sizes) or {}
+        return any(size == 1 < sizes[name] for name, size in official.items())
+
     @functools.cached_property
     def _usual_sizes(self) -> Sizes:
         """The official sizes, or for a substrate any larger ones that its schema calls for."""

@@ -42,6 +42,10 @@ class ProbeRunner:
         self.judged = self.configs = 0
         self.judged_at_own_sizes = self.launched = self.has_backward = self.wants_other_kernels = False
         self._launched_at: list[Sizes] = []
+        self.right_at: list[Sizes] = []
+        self.wrong_at: list[Sizes] = []
+        """With `right_at`, the usual sizes at which plain forward calls on ordinary values were judged."""
+        self.has_judged_gradients = False
         self.first_return: StepResult | None = None
         self.seconds: dict[Layer, float] = defaultdict(float)
         self.excused = frozenset(fault for layer in skipped for fault in _EXCUSED_BY_SKIPPING.get(layer, ()))
@@ -58,6 +62,11 @@ class ProbeRunner:
     def taken(self) -> list[Sizes]:
         """The sizes at which the candidate returned an answer, preferring those that launched a kernel."""
         return self._launched_at or self.policy.returned_at
+
+    @property
+    def sound(self) -> list[Sizes]:
+        """The sizes in `taken` at which ordinary values were proved right, and never wrong."""
+        return [sizes for sizes in self.taken if sizes in self.right_at and sizes not in self.wrong_at]
 
     def note(self, kind: FindingKind, message: str) -> None:
         self._notes[Finding(kind, message)] = None
@@ -96,9 +105,22 @@ class ProbeRunner:
         )
         if (name := repr((probes, manner))) not in self._results:
             started = time.perf_counter()
-            self._results[name] = self.policy.run(step)
+            self._results[name] = self._within_its_purpose(self.policy.run(step))
             self.seconds[step.layer] += time.perf_counter() - started
         return self._results[name]
+
+    def _within_its_purpose(self, result: StepResult) -> StepResult:
+        """Excuse a failure where an axis of size 1 was lengthened, unless it is a stray write.
+
+        A kernel may be meant for that size alone, as for one step of decoding.
+        """
+        report = result.report
+        is_excusable = report.failed and report.fault != ExcusableFault.STRAY_WRITE
+        if is_excusable and self.plan.lengthens_a_unit_axis(result.step.probe.sizes):
+            return result.as_status(
+                StepStatus.OVERSIZED, f"it needs the problem's size of 1: {report.detail}"
+            )
+        return result
 
     def run_official(self, probe_at: Callable[[Sizes], Probe]) -> StepResult:
         """Run a probe at the official sizes, or else at the largest below them that fit the device."""
@@ -125,15 +147,23 @@ class ProbeRunner:
                 self.history.append(probe)
             if report.launched and probe.sizes not in self._launched_at and not probe.manner:
                 self._launched_at.append(dict(probe.sizes))
+            if result.step.layer in (Layer.FP64, Layer.PROBES) and self.plan.is_ordinary(probe):
+                known = {StepStatus.RIGHT: self.right_at, StepStatus.WRONG: self.wrong_at}
+                known.get(report.status, []).extend([] if probe.manner else [dict(probe.sizes)])
         if report.status == StepStatus.RIGHT or report.failed:
             self.judged += 1
+            self.has_judged_gradients |= probe.backward
             self.judged_at_own_sizes |= probe.sizes == self.plan.official_sizes
         else:
             self._skipped.setdefault(report.status, []).append(result)
 
-    def first_skipped(self, *statuses: StepStatus) -> StepResult | None:
-        """The first skipped step with one of these statuses, preferring one at the official sizes."""
+    def first_skipped(self, *statuses: StepStatus, backward: bool = False) -> StepResult | None:
+        """The first skipped step with one of these statuses, preferring one at the official sizes.
+
+        With `backward`, only steps of the backward pass count.
+        """
         found = [result for status in statuses for result in self._skipped.get(status, ())]
+        found = [each for each in found if each.step.probe.backward or not backward]
         own = [each for each in found if each.step.probe.sizes == self.plan.official_sizes]
         return next(iter(own or found), None)
 

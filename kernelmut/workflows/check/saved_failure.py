@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from kernelmut import __version__
 from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.runtime.jobs import Device
 from kernelmut.spec.allowance import ORACLE_VERSION
+from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.model_files import ModelFile, in_checkout, model_at
 from kernelmut.spec.targets.target import Target, targets_at
 from kernelmut.support import hashing, user_files
@@ -29,8 +30,10 @@ from kernelmut.workflows.check.messages import (
     CheckRequest,
     CheckStep,
     LoadFailure,
+    OpenedCheck,
     StepStatus,
 )
+from kernelmut.workflows.check.plan import CheckPlan
 from kernelmut.workflows.check.results import Failure, FailureEvidence, Layer
 from kernelmut.workflows.check.session import CheckSession, CheckWorkers
 
@@ -151,11 +154,12 @@ class SavedFailure:
             if isinstance(opened, LoadFailure):
                 unfit = opened.status in (StepStatus.NEEDS_GPU, StepStatus.NO_MEMORY)
                 raise (IncompleteError if unfit else BaselineError)(f"it does not load: {opened.reason}")
-            substrate, probe = opened.target.substrate, self.step.probe
+            step = self.step if opened.shapes is None else _with_official_rest(self.step, opened)
+            substrate, probe = opened.target.substrate, step.probe
             tensors = substrate.tensors_for(backward=probe.backward and substrate.backward is not None)
-            for each in (*self.step.earlier, probe):
+            for each in (*step.earlier, probe):
                 each.require_names(substrate.dims, tensors, "the saved probe")
-            report = session.run(self.step)
+            report = session.run(step)
         if report.status in (*UNRUN, StepStatus.OUR_FAULT):
             raise IncompleteError(f"it cannot be replayed here: {report.detail}")
         reproduced = report.shows(self.layer)
@@ -175,6 +179,21 @@ class SavedFailure:
             evidence=evidence,
             changed=[name for name, value in now.items() if self.environment.get(name) != value],
         )
+
+
+def _with_official_rest(step: CheckStep, opened: OpenedCheck) -> CheckStep:
+    """A problem file's step, with the official size or values wherever its probes give none.
+
+    Which sizes and draws can vary is found anew each time, and a later release may find more.
+    """
+    plan = CheckPlan(opened, (), is_model_candidate=True)
+    official = plan.plain(plan.official_sizes or {})
+
+    def completed(probe: Probe) -> Probe:
+        sizes, values = {**official.sizes, **probe.sizes}, {**official.values, **probe.values}
+        return replace(probe, sizes=sizes, values=values)
+
+    return replace(step, probe=completed(step.probe), earlier=tuple(map(completed, step.earlier)))
 
 
 def _reference(saved: StoredReference, checkout: Path | None) -> Target | ModelFile:

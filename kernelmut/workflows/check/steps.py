@@ -62,7 +62,10 @@ class LayerSteps:
         wanted = [dict(self._plan.within_domain(self._plan.varied(s)).sizes) for s in self._plan.key_sizes]
         by_size = sorted(taken, key=lambda sizes: -self._plan.target.elements(sizes))
         small = [sizes for sizes in by_size if not self._plan.is_large(sizes)]
-        return [sizes for sizes in wanted if sizes in taken] or small[:1] or by_size[:1]
+        chosen = [sizes for sizes in wanted if sizes in taken] or small[:1] or by_size[:1]
+        sound = [sizes for sizes in small if sizes in self._runner.sound]
+        # A shape that is wrong already, or that cannot be judged, shows little of the later layers.
+        return chosen if not sound or any(sizes in sound for sizes in chosen) else [sound[0], chosen[-1]]
 
     def base_probes(self, most: int = 2) -> list[Probe]:
         return [self.sampled(self._plan.varied(sizes)) for sizes in self.base_sizes()[:most]]

@@ -11,9 +11,8 @@ from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.workflows.check.messages import Resizing
 from kernelmut.workflows.check.plan import RAGGED
+from kernelmut.workflows.check.worker.size_formulas import Axis, SizeFormulas
 
-Axis = tuple[int, int]
-"""An axis of a random tensor: the index of its `Draw` in `get_inputs`, and the index of the axis."""
 Shapes = list[tuple[int, ...]]
 Trial = Callable[[Mapping[Axis, int]], Shapes | None]
 """A function that gives the output shapes with some axes resized, or None if the model refuses them."""
@@ -54,7 +53,9 @@ def _relations(draws: Sequence[Draw]) -> Iterator[_Relation]:
 class Dimensions:
     """The sizes of a problem file that may vary.
 
-    Axes that are equal at the official sizes vary together, since a candidate may rely on that.
+    Axes that are equal at the official sizes vary together, since a candidate may rely on that. They part
+    only if the model demands it, and never if the file gives them one name. A computed axis follows its
+    formula.
     """
 
     def __init__(
@@ -64,14 +65,19 @@ class Dimensions:
         told: Collection[int],
         batches: Collection[int],
         floors: Collection[int] = (),
+        formulas: SizeFormulas | None = None,
     ) -> None:
         """Find which input axes can be resized, by running the model at other sizes with `trial`.
 
         `told` holds the constructor's sizes that are in no weight's shape. The model may depend on one
         without failing a trial, so an axis of such a size stays fixed. The exception is a first axis whose
-        size is in `batches`, the likely batch sizes. An axis whose size is in `floors` may only grow.
+        size is in `batches`, the likely batch sizes. An axis whose size is in `floors` may only grow. So
+        may an axis of size 1, if the file gives that size a name.
         """
         self._draws, self._trial, self._floors = draws, trial, floors
+        self._formulas = formulas or SizeFormulas()
+        self._symbols, computed = self._formulas.named, self._formulas.computed
+        self._told = {axis: size for axis in computed if (size := draws[axis[0]].shape[axis[1]]) in told}
         self.outputs = trial({})
         self._relations = list(_relations(draws))
         self.axes: dict[str, list[Axis]] = {}
@@ -79,7 +85,8 @@ class Dimensions:
         by_size: dict[int, list[Axis]] = defaultdict(list)
         for at, draw in enumerate(draws):
             for axis, size in enumerate(draw.shape):
-                if size != 1 and (size not in told or (axis == 0 and size in batches)):
+                is_free = size not in told or (axis == 0 and size in batches)
+                if (size != 1 or (at, axis) in self._symbols) and is_free and (at, axis) not in computed:
                     by_size[int(size)].append((at, axis))
         for size, axes in by_size.items() if self.outputs is not None else ():
             # Batch, channel and spatial axes are equal only by chance, so they may also vary separately.
@@ -96,20 +103,27 @@ class Dimensions:
 
         This is needed when, say, the sequence length equals a fixed hidden size.
         """
-        if len(axes) > _MOST_SEARCHED_AXES:
+        groups: dict[object, list[Axis]] = defaultdict(list)
+        for axis in axes:
+            groups[self._symbols.get(axis, axis)].append(axis)
+        if len(groups) > _MOST_SEARCHED_AXES:
             return
-        for count in range(len(axes) - 1, 0, -1):
-            if any(self._adopt(list(some), size) for some in itertools.combinations(axes, count)):
+        for count in range(len(groups) - 1, 0, -1):
+            subsets = itertools.combinations(groups.values(), count)
+            if any(self._adopt(sorted(itertools.chain(*some)), size) for some in subsets):
                 return
 
     def _adopt(self, axes: list[Axis], size: int) -> bool:
+        symbols = {self._symbols.get(axis) for axis in axes}
+        if any(symbol in symbols and axis not in axes for axis, symbol in self._symbols.items()):
+            return False
         name = f"x{axes[0][0] + 1}_axis{axes[0][1]}"
         self.axes[name], self.official[name] = axes, size
         if any(
             self.takes({name: other})
             for other in dict.fromkeys([max(2, size // 2), size - 1])
             if 1 < other < size
-        ) or (size in self._floors and self.takes({name: 2 * size})):
+        ) or ((size == 1 or size in self._floors) and self.takes({name: 2 * size})):
             return True
         del self.axes[name], self.official[name]
         return False
@@ -117,11 +131,19 @@ class Dimensions:
     def _aligned(self, start: Sizes, name: str) -> list[int]:
         """Lengths that end in a partial tile, for a model or a kernel that refuses odd ones."""
         below = (size for size in _ALIGNED_SIZES if start[name] < size < self.official[name])
-        return [size for size in below if self.elements({**start, name: size}) <= _BUDGET][:2]
+        fitting = [size for size in below if self.elements({**start, name: size}) <= _BUDGET][:2]
+        # A length may have to be a multiple of a group's, as the one in `start` is.
+        return [*fitting, 3 * start[name]] if fitting else []
 
     def changes(self, sizes: Mapping[str, int]) -> dict[Axis, int]:
-        """The size of each axis that these dimensions cover."""
-        return {axis: size for name, size in sizes.items() for axis in self.axes[name]}
+        """The size of each axis that these dimensions cover, or that is computed from them."""
+        changes = {axis: size for name, size in sizes.items() for axis in self.axes[name]}
+        return changes | self._formulas.following(changes)
+
+    def spellings(self) -> dict[Axis, str]:
+        """Each axis that varies, as its dimension's name or as a formula of such names."""
+        names = {axis: name for name, axes in self.axes.items() for axis in axes}
+        return names | self._formulas.in_terms_of(names)
 
     def takes(self, sizes: Mapping[str, int]) -> bool:
         """Whether the model runs at these sizes, and still computes the same operation.
@@ -129,6 +151,8 @@ class Dimensions:
         It does not if, say, `squeeze` drops an axis of size 1, or `view(-1, n)` merges samples.
         """
         changes = self.changes(sizes)
+        if not all(changes.values()) or any(changes.get(axis, n) != n for axis, n in self._told.items()):
+            return False
         if not all(relation.holds(changes, self._draws) for relation in self._relations):
             return False
         before, after = self.outputs, self._trial(changes)
@@ -214,7 +238,10 @@ class Dimensions:
         return found
 
     def _ragged(self, sharp: Sizes, is_batch: Mapping[str, bool]) -> Sizes:
-        """A shape in which every dimension is as long as the budget allows, and no two are equal."""
+        """A shape in which every dimension is as long as the budget allows, and no two are equal.
+
+        A dimension that cannot be odd gets an aligned length.
+        """
         growing = [name for name in sharp if not is_batch[name]]
         for start in range(len(_RAGGED_SIZES)):
             wishes = {
@@ -226,7 +253,10 @@ class Dimensions:
                 for at, name in enumerate(reversed(growing))
             }
             if self.elements(sharp | {name: sizes[0] for name, sizes in wishes.items() if sizes}) <= _BUDGET:
-                return self.settled(sharp, wishes)
+                sizes = self.settled(sharp, wishes)
+                for name in [name for name in growing if wishes[name] and sizes[name] == sharp[name]]:
+                    sizes = self.settled(sizes, {name: self._aligned(sizes, name)})
+                return sizes
         return sharp
 
 

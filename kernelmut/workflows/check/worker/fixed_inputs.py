@@ -16,9 +16,9 @@ from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.worker.related.recognition import may_point
 from kernelmut.worker.torch_compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from kernelmut.workflows.check.messages import SMALL_ELEMENTS
-from kernelmut.workflows.check.worker.dimensions import Axis
 from kernelmut.workflows.check.worker.model_calls import ResizedProblem
 from kernelmut.workflows.check.worker.related_inputs import CallContext, FloatMixing, RelatedInputs, Segments
+from kernelmut.workflows.check.worker.size_formulas import Axis
 
 _LEAST_PRODUCT, _MOST_SLACK = 16, 4
 """An integer of 16 or more may index two flattened axes, if their product is one to four times as large."""

@@ -69,6 +69,9 @@ class LongAxes:
             several = (4 * official + 1, 4 * official, 2 * official + 1, 2 * official)
             past = [each for each in _PAST_16_BITS if each > several[0]]
             found += self._first_small(start, name, several, growth)
+            if official == 1:
+                # A kernel for a single step may unroll its loop over a few.
+                continue
             if longest := self._first_small(start, name, past, growth):
                 found += longest
             else:
@@ -95,8 +98,8 @@ class LongAxes:
     def _doubled(self) -> list[Sizes]:
         """The shape with every size doubled, in which sizes that depend on each other keep their ratio."""
         official = self._dimensions.official
-        doubled = {name: 2 * size for name, size in official.items()}
-        if len(official) < 2 or not self._has_room_for(doubled):
+        doubled = {name: 2 * size if size > 1 else 1 for name, size in official.items()}
+        if sum(size > 1 for size in official.values()) < 2 or not self._has_room_for(doubled):
             return []
         # A trial may allocate real tensors, so estimate from the official sizes before trying doubled ones.
         for sizes, factor in ((official, 2), (doubled, 1)):

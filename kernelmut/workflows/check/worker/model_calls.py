@@ -3,7 +3,8 @@
 import ast
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +14,14 @@ from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.worker.low_bit import is_code
 from kernelmut.worker.models.bounds import is_bounded
 from kernelmut.worker.models.draws import seed_all
-from kernelmut.worker.models.problem_file import WEIGHTS_SEED, ProblemFile
+from kernelmut.worker.models.problem_file import WEIGHTS_SEED, ProblemFile, Supplying
 from kernelmut.worker.models.randomness import RepeatingDraws, seeded_draw
 from kernelmut.worker.oracle.exact import flatten_outputs
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.trees import tree_map_only
 
 _META = torch.device("meta")
+_aten = torch.ops.aten
 _RAND, _RANDN = torch.rand, torch.randn
 """The real `rand` and `randn`. On the interpreter, both are replaced by wrappers while a candidate runs."""
 _SIZE = re.compile(r"features|channels|hidden|width|shape$|_dim$|^dim$|(input|output|in|out)_size")
@@ -56,17 +58,47 @@ class BeyondMeta(EagerDispatchMode):
         super().__init__()
         self.has_bounded_operator = False
         self.empty_results = 0
+        self.filter_sizes: list[int] = []
+        """The longest side of each convolution's filter."""
         self.results: list[int] = []
         """For each operator that ran, the elements of its largest result."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.has_bounded_operator |= is_bounded(func)
-        if func is torch.ops.aten.convolution.default and args[6] and args[0].shape[1] != len(args[1]):
-            raise ValueError("the channels do not match the weight")
+        if func is _aten.convolution.default:
+            self.filter_sizes.append(max(args[1].shape[2:]))
+            if args[6] and args[0].shape[1] != len(args[1]):
+                raise ValueError("the channels do not match the weight")
         result = func(*args, **kwargs or {})
         self.empty_results += isinstance(result, torch.Tensor) and not result.numel()
         self.results.append(max((y.numel() for y in flatten_outputs(result)), default=0))
         return result
+
+
+class _SupplyingFills(Supplying):
+    """Also replaces `normal_` and `uniform_` on a whole tensor, and `torch.normal` with a given size."""
+
+    def __init__(self, supply: Callable[[Draw], torch.Tensor]) -> None:
+        super().__init__(supply)
+        self._viewed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        """The storages that several tensors may share, so that none of those can take another shape."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _aten.normal.float_float:
+            drawn = self._supply(Draw("normal", args[2])) * args[1] + args[0]
+            return drawn.to((kwargs or {}).get("dtype") or drawn.dtype)
+        if func in (_aten.normal_.default, _aten.uniform_.default) and self._may_resize(args[0]):
+            x, first, second = args[0], args[1] if len(args) > 1 else 0, args[2] if len(args) > 2 else 1
+            is_normal = func is _aten.normal_.default
+            drawn = self._supply(Draw("normal" if is_normal else "uniform", list(x.shape)))
+            return x.resize_(drawn.shape).copy_(drawn * (second if is_normal else second - first) + first)
+        if func.is_view and args[0].layout == torch.strided:
+            self._viewed.add(args[0].untyped_storage())
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _may_resize(self, x: torch.Tensor) -> bool:
+        is_plain = x.is_floating_point() and x.is_contiguous() and not x.requires_grad
+        return is_plain and x.untyped_storage() not in self._viewed
 
 
 class ProblemVariant(NamedTuple):
@@ -103,9 +135,15 @@ class ResizedProblem(ProblemFile):
         nodes = ast.walk(ast.parse(self.path.read_bytes()))
         return any(isinstance(node, ast.keyword) and node.arg == name for node in nodes)
 
+    def supplying(self, supply: Callable[[Draw], torch.Tensor]) -> Supplying:
+        return _SupplyingFills(supply)
+
+    def resized_size(self, size: int) -> int:
+        return self._resized.get(size, size)
+
     def resized(self, draw: Draw) -> Draw:
-        shape = [self._resized.get(int(size), size) for size in draw.shape]
-        return draw._replace(shape=shape, choices=self._resized.get(draw.choices, draw.choices))
+        shape = [self.resized_size(int(size)) for size in draw.shape]
+        return draw._replace(shape=shape, choices=self.resized_size(draw.choices))
 
     @property
     def namespace(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def target_of(
 ) -> Target:
     """The target whose tensors are the draws of `get_inputs`. Slices along `batch` are independent."""
     official = dimensions.official
-    names = {axis: name for name, axes in dimensions.axes.items() for axis in axes}
+    names = dimensions.spellings()
     by_size = {size: name for name, size in official.items() if size > 2}
     tensors = {}
     for at, draw in enumerate(draws):

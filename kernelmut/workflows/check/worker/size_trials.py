@@ -14,14 +14,17 @@ from kernelmut.worker.oracle.exact import flatten_outputs
 from kernelmut.worker.torch_compat.tensors import write_count
 from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map_only
 from kernelmut.workflows.check.messages import SMALL_ELEMENTS
-from kernelmut.workflows.check.worker.dimensions import Axis, Dimensions, Shapes
+from kernelmut.workflows.check.worker.dimensions import Dimensions, Shapes
 from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
 from kernelmut.workflows.check.worker.live_module import LiveModule
 from kernelmut.workflows.check.worker.model_calls import BeyondMeta, NotedDraws, ResizedProblem
 from kernelmut.workflows.check.worker.outputs import Flattened
 from kernelmut.workflows.check.worker.related_inputs import Segments
+from kernelmut.workflows.check.worker.size_formulas import Axis, SizeFormulas, formulas_of
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
+_SHORT_FILTER = 16
+"""A convolution's filter of up to this size is part of the operator, as a constructor's size is."""
 
 
 def require_room(device: torch.device, elements: int) -> None:
@@ -64,14 +67,15 @@ class SizeTrials:
             self._device = device
             _, official = self._run({}, self.draws, device)
         self._needs_bounds, self._empty_results = official.has_bounded_operator, official.empty_results
+        self._filter_sizes = official.filter_sizes
 
     def bounds(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which an operand out of range raises on a GPU, as it does on a CPU."""
         return CheckingBounds() if self._on_gpu and self._needs_bounds else contextlib.nullcontext()
 
-    def _run(
+    def _supplier(
         self, changes: Mapping[Axis, int], seen: list[Draw], device: torch.device
-    ) -> tuple[Shapes, BeyondMeta]:
+    ) -> Callable[[Draw], torch.Tensor]:
         def supply(draw: Draw) -> torch.Tensor:
             position, draw = len(seen), self._problem.resized(draw)
             seen.append(draw)
@@ -80,6 +84,29 @@ class SizeTrials:
             shape = [changes.get((position, axis), int(size)) for axis, size in enumerate(draw.shape)]
             return torch.full(shape, 0 if draw.distribution == "integers" else 0.5, device=device)
 
+        return supply
+
+    def _formulas(self) -> SizeFormulas:
+        """How the file spells its sizes. There are no formulas if that cannot be traced."""
+        seen: list[Draw] = []
+        try:
+            found = formulas_of(self._problem, self._supplier({}, seen, self._device), self._device)
+        except Exception:
+            return SizeFormulas()
+        if seen != self.draws:
+            return SizeFormulas()
+        if not (self._held.related or self._held.fixed):
+            return found
+        # The number of tokens or pages, and the shape of a table, follow the integers that point into them.
+        pointed_into = [(at, axis) for at, axis in found.computed if not axis or seen[at].choices]
+        return found.without(
+            [*pointed_into, *(a for a, name in found.named.items() if found.values[name] == 1)]
+        )
+
+    def _run(
+        self, changes: Mapping[Axis, int], seen: list[Draw], device: torch.device
+    ) -> tuple[Shapes, BeyondMeta]:
+        supply = self._supplier(changes, seen, device)
         arguments = self._held.restored(self._problem.arguments(0, device, supply), device, Segments())
         arguments = tree_map_only(torch.Tensor, self._cast, arguments)
         try:
@@ -100,7 +127,7 @@ class SizeTrials:
 
     def work(self, changes: Mapping[Axis, int]) -> list[int] | None:
         """The number of elements in each operator's result. None if the model refuses these sizes."""
-        if self._held.allows(changes):
+        if all(changes.values()) and self._held.allows(changes):
             with contextlib.suppress(Exception):
                 return self._run(changes, [], self._device)[1].results
         return None
@@ -112,6 +139,9 @@ class SizeTrials:
                 return None
             with contextlib.suppress(Exception):
                 shapes, operators = self._run(dict(changes), [], self._device)
+                filters = zip(self._filter_sizes, operators.filter_sizes, strict=False)
+                if any(before < after and before <= _SHORT_FILTER for before, after in filters):
+                    return None
                 # If an intermediate tensor has become empty, the model computes something else at these
                 # sizes.
                 return shapes if operators.empty_results <= self._empty_results else None
@@ -126,5 +156,10 @@ class SizeTrials:
         if any("batch" in name for name in self._problem.parameters):
             batches -= told
         return Dimensions(
-            self.draws, lambda changes: outputs(frozenset(changes.items())), told, batches, self._held.floors
+            self.draws,
+            lambda changes: outputs(frozenset(changes.items())),
+            told,
+            batches,
+            self._held.floors,
+            self._formulas(),
         )
