@@ -101,6 +101,20 @@ def test_a_softmax_that_cannot_take_a_masked_tile_fails(checker, tmp_path, softm
     assert (failure.layer, failure.beyond) == ("edges", ["values"])
 
 
+@pytest.mark.parametrize(
+    ("formula", "verdict"),
+    [
+        ("x.masked_fill(x == torch.inf, 0).relu()", "fail"),
+        ("x.masked_fill(x.isposinf(), 0).relu()", "fail"),
+        ("x.masked_fill(x == -torch.inf, 0).relu()", "pass"),
+        ("x.relu() + (x == torch.inf)", "pass"),
+    ],
+)
+def test_plus_infinity_is_tried_only_where_the_reference_replaces_it(checker, tmp_path, formula, verdict):
+    candidate = function(tmp_path, "return relu(x).nan_to_num(posinf=1)")
+    assert check_edges(checker, candidate, problem(tmp_path, formula), diagnose=False).verdict == verdict
+
+
 def test_minus_infinity_is_not_tried_where_it_is_no_mask(checker, tmp_path):
     candidate = function(tmp_path, "return relu(x * (x > 0))")
     assert check_edges(checker, candidate, problem(tmp_path)).verdict == "pass"

@@ -164,6 +164,18 @@ def test_a_product_of_8_bit_floats_may_lose_digits_but_not_terms(device):
     assert judges.on(lambda a, b: product(a[:, 1:], b[:, 1:])) == WRONG
 
 
+@pytest.mark.parametrize(("draw", "is_wrong"), [(torch.randn, True), (torch.rand, False)])
+def test_a_long_product_of_8_bit_floats_fails_a_gross_error_if_its_signs_are_mixed(draw, is_wrong, device):
+    def product(a, b):
+        return a.float() @ b.float().T
+
+    judges = Judges(
+        product, list(draw(2, 8, 8192, generator=torch.Generator().manual_seed(0)).to(E4M3).to(device))
+    )
+    assert (judges.on(lambda a, b: product(a, b) * 1.3)[1] == "wrong") == is_wrong
+    assert judges.on(lambda a, b: product(a, b) * 1.03)[1] != "wrong"
+
+
 def test_pytorchs_scaled_product_is_evaluated_in_fp64():
     a, b = torch.randn(2, 16, 32, generator=torch.Generator().manual_seed(0)).to(E4M3)
     scale = torch.tensor(0.3)

@@ -55,10 +55,16 @@ class EdgeValues:
     keys: Collection[int] = ()
     """The integer inputs that the reference only sorts or takes extremes of, so that any value is legal."""
     takes_empty_segments: bool = False
+    infinite: Sequence[int] = ()
+    """The float inputs that the reference tests for +inf, which is their sentinel."""
 
     @property
     def kinds(self) -> list[str]:
-        found = {MINUS_INFINITY: self.masked, SENTINELS: self.sentinels, WIDE_INTEGERS: self.keys}
+        found = {
+            MINUS_INFINITY: self.masked,
+            SENTINELS: self.sentinels or self.infinite,
+            WIDE_INTEGERS: self.keys,
+        }
         kinds = [kind for kind, positions in found.items() if positions]
         return [*kinds, EMPTY_SEGMENTS] if self.takes_empty_segments else kinds
 
@@ -72,6 +78,11 @@ class EdgeValues:
                 )
             elif kind == SENTINELS and at in self.sentinels:
                 changed[at] = x.masked_fill(_some(x, seed + at, _OFTEN), self.sentinels[at])
+            elif kind == SENTINELS and at in self.infinite:
+                # Two inputs that are infinite in the same place may leave the answer undefined.
+                turns = torch.arange(x.numel(), device=x.device).view(x.shape) + seed
+                is_own_turn = turns % (len(self.infinite) + 1) == self.infinite.index(at)
+                changed[at] = x.masked_fill(is_own_turn, math.inf)
             elif kind == WIDE_INTEGERS and at in self.keys:
                 changed[at] = _wide_integers(x, seed + at)
         return changed
@@ -91,7 +102,10 @@ def find_edge_values(
     masked = [at for at in floats if own.has_operator and _takes_masks(run, tensors, [at], own.masked)]
     if len(masked) > 1 and not _takes_masks(run, tensors, masked, own.masked):
         masked = masked[:1]
-    return EdgeValues(masked, uses.sentinels, sorted(uses.ordered - uses.used_otherwise))
+    infinite = [
+        at for at in floats if own.tests_for_infinity and _takes_infinity(run, tensors, at, own.infinite)
+    ]
+    return EdgeValues(masked, uses.sentinels, sorted(uses.ordered - uses.used_otherwise), infinite=infinite)
 
 
 def declared_edge_values(
@@ -154,14 +168,31 @@ def _takes_masks(run: Run, tensors: Sequence[torch.Tensor], positions: Sequence[
     return False
 
 
-class _MaskUses(EagerDispatchMode):
-    """Counts the elements of -inf that reach a softmax, a maximum or the like."""
+def _takes_infinity(run: Run, tensors: Sequence[torch.Tensor], at: int, own: int) -> bool:
+    """Whether +inf in an input meets a test for that value, and leaves the outputs finite.
 
-    has_operator = False
-    masked = 0
+    `own` is how many elements of +inf meet such tests anyway.
+    """
+    with contextlib.suppress(Exception):
+        marked = EdgeValues(infinite=[at]).applied(SENTINELS, tensors, 0)
+        with _MaskUses() as uses:
+            outputs = run(marked)
+        return uses.infinite > own and all(computable(y).isfinite().all() for y in outputs)
+    return False
+
+
+class _MaskUses(EagerDispatchMode):
+    """Counts the -inf that reaches a softmax, a maximum or the like, and the +inf that is tested for."""
+
+    has_operator = tests_for_infinity = False
+    masked = infinite = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := operator_name(func)) in _TAKING_MASKS or "attention" in name:
+        name = operator_name(func)
+        if name == "isposinf" or (name == "eq" and isinstance(args[1], float) and args[1] == math.inf):
+            self.tests_for_infinity = True
+            self.infinite += int(computable(args[0]).isposinf().sum())
+        if name in _TAKING_MASKS or "attention" in name:
             floats = (x for x in _tensors(args, kwargs) if x.is_floating_point())
             self.has_operator = True
             self.masked += sum(int(computable(x).isneginf().sum()) for x in floats)

@@ -1,5 +1,6 @@
 """Observe the operators that a reference runs, to bound rounding error that no schema describes."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ LARGE_LOGITS = "rounding its large logits decides it"
 FLOAT8_SUMS = "tensor cores sum products of 8-bit floats with few digits"
 _FLOAT8_SUM_EPSILON, _FLOAT8_SUM_STEP = 2.0**-13, 32
 """Hopper's tensor cores add fp8 products 32 at a time, and keep 13 bits after the leading one."""
+_MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "_scaled_mm")
+_PARTS_OF_A_SUM = 4
 _SUMS = re.compile(r"norm|mean|var|std|sum|dist")
 PRODUCTS = re.compile(r"convolution|mm_?$|attention|rnn")
 _MOVES_ONLY = ("clone", "_to_copy", "copy_", "_unsafe_view", "empty_like")
@@ -54,6 +57,7 @@ class Arithmetic(EagerDispatchMode):
         self.dtypes: set[torch.dtype] = set()
         """The dtypes of all the operators' results, and of the 8-bit floats that they are given."""
         self._float8_terms = 0
+        self._float8_truncations = 0.0
         self._has_summed = self._has_mean_of_one = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -89,6 +93,9 @@ class Arithmetic(EagerDispatchMode):
         self.terms = max(self.terms, terms)
         if PRODUCTS.search(name) and any(map(is_float8, self.dtypes)):
             self._float8_terms = max(self._float8_terms, terms, _FLOAT8_SUM_STEP)
+            factors = given[:2] if name == "_scaled_mm" else given[-2:]
+            net = min(terms, _net_truncations(*factors)) if name in _MATRIX_PRODUCTS else terms
+            self._float8_truncations = max(self._float8_truncations, net, _FLOAT8_SUM_STEP)
         # Recognise a normalisation by its extra outputs, which are its statistics.
         normalises = "_norm" in name and "backward" not in name and len(made) > 1
         self.subtracts_sums |= normalises
@@ -117,6 +124,11 @@ class Arithmetic(EagerDispatchMode):
         return self._float8_terms * _FLOAT8_SUM_EPSILON
 
     @property
+    def signed_float8_rtol(self) -> float:
+        """`float8_rtol`, less the truncations that cancel because their terms have opposite signs."""
+        return self._float8_truncations * _FLOAT8_SUM_EPSILON
+
+    @property
     def may_overflow_exp(self) -> bool:
         return max(self.largest_logit, self.largest_score) * FP32_EPSILON >= 1
 
@@ -139,6 +151,17 @@ def arithmetic_in(reference: Reference) -> Arithmetic:
             reference.in_working_dtype()
     arithmetic.largest_logit = max(arithmetic.largest_logit, unfused.largest_logit)
     return arithmetic
+
+
+def _net_truncations(a: torch.Tensor, b: torch.Tensor) -> float:
+    """An estimate of how many truncations towards zero add up in one sum of `a @ b`.
+
+    That is the excess of terms of one sign, or a random walk's if larger, and one for each step of the sum.
+    """
+    a, b = (x.detach().float().nan_to_num(0).sign() for x in (a, b))
+    parts = zip(a.chunk(_PARTS_OF_A_SUM, -1), b.chunk(_PARTS_OF_A_SUM, -2), strict=True)
+    excess = functools.reduce(torch.Tensor.add_, ((x @ y).abs_() for x, y in parts))
+    return max(float(excess.max()), 4 * math.sqrt(a.shape[-1])) + a.shape[-1] / _FLOAT8_SUM_STEP
 
 
 def _largest_leader(logits: torch.Tensor, dim: int) -> float:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from kernelmut.matrix.rows import Memory
-from kernelmut.spec.probes.recipe import VIEWS, Probe
+from kernelmut.spec.probes.recipe import HUGE_TENSORS, IN_BOUNDS, VIEWS, Probe
 from kernelmut.spec.probes.shrinking import shrinking_steps
 from kernelmut.workflows.check.faults import explains
 from kernelmut.workflows.check.messages import CALLS, TIMED_OUT, CheckStep, Guards, StepStatus
@@ -67,7 +67,7 @@ def _again(runner: ProbeRunner, failure: StepResult, probe: Probe) -> StepResult
 def shrunk(runner: ProbeRunner, failure: StepResult) -> StepResult:
     """The same failure on the simplest probe that still shows it."""
     plan, found = runner.plan, failure
-    if failure.layer in _NOT_SHRUNK:
+    if failure.layer in _NOT_SHRUNK or failure.step.probe.edge in (HUGE_TENSORS, IN_BOUNDS):
         return failure
 
     def simpler() -> Iterator[Probe | None]:
@@ -98,6 +98,8 @@ def needs_beyond_official(runner: ProbeRunner, failure: StepResult, *, by_trial:
     plan, step, probe = runner.plan, failure.step, failure.step.probe
     if plan.official_sizes is None:
         return None
+    if probe.edge in (HUGE_TENSORS, IN_BOUNDS):
+        return ["sizes" if probe.edge == HUGE_TENSORS else "memory", *["gradients"] * probe.backward]
     reads_memory = not step.large and step.memory != Memory.ZEROS and not step.rehearsed
     manner = {
         "values": probe.edge not in ("", VIEWS),

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from kernelmut.spec.probes.recipe import HUGE_TENSORS, MINUS_INFINITY, NAN
 from kernelmut.spec.probes.shapes import Sizes
-from kernelmut.workflows.check.address_layers import AddressLayers
 from kernelmut.workflows.check.faults import DistinctFaults
 from kernelmut.workflows.check.messages import (
     CheckStep,
@@ -99,6 +98,3 @@ class EdgeLayers:
             yield from self._steps.run(Layer.PROBES, filter(None, [self._plan.huge(backward=False)]))
             backward = self._runner.has_backward and self._plan.huge(backward=True)
             yield from self._steps.run(Layer.GRADIENTS, [backward] if backward else [])
-        addresses = AddressLayers(self._runner, self._limits, self._faults)
-        yield from addresses.outside_reads()
-        yield from addresses.overflows()

@@ -7,6 +7,7 @@ from kernelmut.matrix.rows import Memory
 from kernelmut.spec.probes.pool import SHARP
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.targets.lowered_model import WEIGHTS
+from kernelmut.workflows.check.address_layers import AddressLayers
 from kernelmut.workflows.check.edge_layers import EdgeLayers
 from kernelmut.workflows.check.faults import DistinctFaults, explains, is_gross, is_plain, needs_its_long_axis
 from kernelmut.workflows.check.messages import (
@@ -46,6 +47,7 @@ class CheckPipeline:
         """The result of the call at the official sizes, or at the largest smaller sizes that fit."""
         self.faults = DistinctFaults(runner.plan)
         self._steps, self._edges = LayerSteps(runner, limits), EdgeLayers(runner, limits, self.faults)
+        self._addresses = AddressLayers(runner, limits, self.faults)
         self._is_over = False
 
     def run_all(self) -> None:
@@ -71,6 +73,8 @@ class CheckPipeline:
             self._overall,
             self._compiles,
             self._decoys,
+            self._addresses.outside_reads,
+            self._addresses.overflows,
         )
 
     def run_briefly(self) -> None:
@@ -397,7 +401,7 @@ class CheckPipeline:
     def _decoys(self) -> Iterator[StepResult]:
         """Check that the candidate's result depends on its kernels, by replacing what they write with noise.
 
-        This layer runs last, since the candidate may keep some of the noise in its state.
+        It follows the layers that judge values, since the candidate may keep some of the noise in its state.
         """
         if not self._runner.launched or Layer.LAUNCH in self._limits.skipped:
             return

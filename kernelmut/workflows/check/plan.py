@@ -17,7 +17,16 @@ from kernelmut.spec.probes.pool import (
     probe_of,
     probe_pool,
 )
-from kernelmut.spec.probes.recipe import DTYPES, LARGE_FLOAT16, MINUS_INFINITY, NAN, VIEWS, Probe, Values
+from kernelmut.spec.probes.recipe import (
+    DTYPES,
+    IN_BOUNDS,
+    LARGE_FLOAT16,
+    MINUS_INFINITY,
+    NAN,
+    VIEWS,
+    Probe,
+    Values,
+)
 from kernelmut.spec.probes.scaling import shrink_to_fit
 from kernelmut.spec.probes.shapes import SQUARE_PROBLEMS, Sizes, broad_sizes, miniature_sizes, sharp_sizes
 from kernelmut.spec.probes.variants import variant_probes
@@ -64,7 +73,9 @@ class CheckPlan:
     def __init__(self, opened: OpenedCheck, claims: Iterable[str], *, is_model_candidate: bool) -> None:
         substrate = dataclasses.replace(opened.target.substrate, supports=[])
         self.claims = set(claims)
-        supports = [each for each in self.claims - {NAN} if each != "huge-tensors" or substrate.batch_dim]
+        supports = [
+            each for each in self.claims - {NAN, IN_BOUNDS} if each != "huge-tensors" or substrate.batch_dim
+        ]
         self.target = dataclasses.replace(
             opened.target, substrate=dataclasses.replace(substrate, supports=supports)
         )

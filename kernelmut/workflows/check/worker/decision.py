@@ -90,10 +90,11 @@ def _on_floats(
     arithmetic = arithmetic_of(answer, setting.reference)
     if arithmetic.may_overflow_exp and not all(y.isfinite().all() for y in outputs):
         return Decision(False, LARGE_LOGITS, allowance)
-    allowance = allowance._replace(rtol=max(allowance.rtol, arithmetic.logit_rtol, arithmetic.float8_rtol))
+    float8_rtol = arithmetic.signed_float8_rtol
+    allowance = allowance._replace(rtol=max(allowance.rtol, arithmetic.logit_rtol, float8_rtol))
     if arithmetic.logit_rtol < 1 and answer.has_wrong_floats(outputs, kinds, allowance):
         return Decision(True, None, allowance)
-    if arithmetic.float8_rtol > _MOST_FLOAT8_RTOL:
+    if float8_rtol > _MOST_FLOAT8_RTOL:
         return Decision(False, FLOAT8_SUMS, allowance)
     is_unsettled = arithmetic.logit_rtol > noise.conditioning.most_noise
     return Decision(False, LARGE_LOGITS if is_unsettled else None, allowance)
