@@ -15,11 +15,20 @@ from typing import TYPE_CHECKING, Self, TypedDict, Unpack
 from kernelmut.api.arguments import AnyPath, Names, listed
 from kernelmut.api.init import infer_for_check
 from kernelmut.errors import InputError, match_name
-from kernelmut.spec.probes.recipe import NAN
+from kernelmut.spec.probes.recipe import IN_BOUNDS, NAN
 from kernelmut.spec.targets.project_code import split_function
 from kernelmut.substrate import CLAIMS
 from kernelmut.support import syntax
-from kernelmut.workflows.check.results import OPTIONAL_LAYERS, CheckResult, Failure, Gap, Layer, Verdict
+from kernelmut.workflows.check.results import (
+    OPTIONAL_LAYERS,
+    CheckResult,
+    Failure,
+    Finding,
+    FindingKind,
+    Gap,
+    Layer,
+    Verdict,
+)
 
 if TYPE_CHECKING:
     from kernelmut.workflows.check.saved_failure import FailureReplay
@@ -29,7 +38,7 @@ DEFAULT_TIMEOUT = 20.0
 _WORST_FIRST = (Verdict.FAIL, Verdict.ERROR, Verdict.UNREFEREEABLE, Verdict.INCOMPLETE, Verdict.PASS)
 PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
-CHECK_CLAIMS = (*CLAIMS, NAN)
+CHECK_CLAIMS = (*CLAIMS, NAN, IN_BOUNDS)
 """The kinds of input that `check` tries only when the user claims them."""
 
 
@@ -117,7 +126,8 @@ class Checker:
 
         With `example`, a call such as `f(torch.randn(64, 1000))`, the reference is a `file.py:function` too.
         `out` is a folder for saved failures. `weights` maps the candidate's weight names to the reference's.
-        `claims` names further kinds of input to try: strides, float16, bfloat16, huge-tensors or nan.
+        `claims` names what else the kernel supports: strides, float16, bfloat16, huge-tensors, nan or
+        in-bounds.
         `skip` names layers of tests to leave out.
         `precision` casts inputs and weights to fp32, fp16 or bf16, and `full_precision` allows no TF32.
         `allow_scaled` accepts a pass without the probes that are too large or too slow for this device.
@@ -143,7 +153,7 @@ class Checker:
         claimed = [match_name("claim", name, CHECK_CLAIMS) for name in listed(claims)]
         accused = lookup.candidate_named(str(candidate))
         dtype = None if precision is None else PRECISIONS[match_name("precision", precision, PRECISIONS)]
-        with self._turn, self._reference(str(candidate), str(reference), example, out) as named:
+        with self._turn, self._reference(str(candidate), str(reference), example, out) as (named, noted):
             against = lookup.reference_named(named, accused, Path(kernelbench) if kernelbench else None)
             request = CheckRequest(
                 accused,
@@ -157,26 +167,31 @@ class Checker:
             )
             own = lookup.describing(against, accused)
             limits = CheckLimits(skipped, official_sizes, probes, configs, keep_going, allow_scaled, diagnose)
-            return run_check(
+            result = run_check(
                 self._open_workers(),
                 request,
                 dataclasses.replace(limits, excluded=own.excludes if own else ()),
                 [*(own.supports if own else ()), *claimed],
                 None if out is None else Path(out),
             )
+            return dataclasses.replace(result, findings=[*result.findings, *noted])
 
     @contextlib.contextmanager
     def _reference(
         self, candidate: str, reference: str, example: str | None, out: AnyPath | None
-    ) -> Iterator[str]:
-        """The reference's name. With an example, that is the file of a newly inferred schema."""
+    ) -> Iterator[tuple[str, list[Finding]]]:
+        """The reference's name. With an example, that is an inferred schema's file, with its findings."""
+        from kernelmut.workflows.infer.schema import UNEQUAL
+
         if example is None:
-            yield reference
+            yield reference, []
             return
         with (
             contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="kernelmut-") as folder
         ):
-            yield infer_for_check(Path(folder), candidate, reference, example, self._open_workers()).file
+            schema = infer_for_check(Path(folder), candidate, reference, example, self._open_workers())
+            notes = (note[0].lower() + note[1:-1] for note in schema.notes if note.startswith(UNEQUAL))
+            yield schema.file, [Finding(FindingKind.HELD_FIXED, note) for note in notes]
 
     def replay(self, failure: AnyPath, *, kernelbench: AnyPath | None = None) -> FailureReplay:
         """Run a saved failure's probe again, on the candidate's file as it is now."""

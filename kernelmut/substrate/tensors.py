@@ -14,6 +14,8 @@ SEGMENT_DOMAINS = ("offsets", "lengths", "counts")
 FLOAT8_DTYPES = ("float8_e4m3fn", "float8_e5m2")
 INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint8")
 FIXED_DTYPES = ("float32", "float16", "bfloat16", *FLOAT8_DTYPES, *INTEGER_DTYPES)
+SAVED = "saved_"
+"""Starts the name of a generator that loads the example's own values."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,11 @@ class Tensor:
     def is_related(self) -> bool:
         """Whether its values must be drawn together, as offsets, distinct slots or a generator's must."""
         return bool(self.upto or self.distinct or self.generator) or self.sentinel is not None
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether its generator loads the values of an example call."""
+        return (self.generator or "").startswith(SAVED) and "torch.load(" in (self.generator_code or "")
 
     def dtype_in(self, probe_dtype: str) -> str:
         """Its dtype in a probe whose floats are of `probe_dtype`."""

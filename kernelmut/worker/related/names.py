@@ -21,4 +21,5 @@ NAMES = {
 
 
 def is_named(name: str, kind: str) -> bool:
-    return bool(re.search(NAMES[kind], name.lower()))
+    """Whether a name suggests this role. Of a member, as in `meta.cu_seqlens`, the last name counts."""
+    return bool(re.search(NAMES[kind], (re.findall(r"[a-z_]\w*", name.lower()) or [""])[-1]))

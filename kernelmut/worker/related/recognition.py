@@ -7,7 +7,7 @@ must keep the values that it was given.
 
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 
@@ -40,15 +40,21 @@ def may_point(x: object) -> bool:
 
 
 def recognise(
-    arguments: Arguments, *, constant: Collection[str] = (), free: Collection[str] = (), writes: bool = False
+    arguments: Arguments,
+    *,
+    constant: Collection[str] = (),
+    free: Collection[str] = (),
+    writes: bool = False,
+    indexed: Mapping[str, Sequence[Extent]] | None = None,
 ) -> Roles:
     """The role of each integer tensor in a call, or nothing if any is in doubt.
 
     `constant` names arguments that the caller cannot replace, such as weights and a constructor's sizes. They
     may only give sizes. `free` names integer tensors that are known to be independent of all else, such as
-    packed weights, and so need no role. `writes` says whether the call writes to an argument.
+    packed weights, and so need no role. `writes` says whether the call writes to an argument. `indexed` has
+    the sizes that the reference was seen to index with a tensor, which then needs no telling name.
     """
-    return _Call(arguments, constant, free, writes).roles()
+    return _Call(arguments, constant, free, writes, indexed or {}).roles()
 
 
 def _drawn_as(kind: str) -> str:
@@ -61,9 +67,14 @@ def _rises(x: torch.Tensor) -> bool:
 
 class _Call:
     def __init__(
-        self, arguments: Arguments, constant: Collection[str], free: Collection[str], writes: bool
+        self,
+        arguments: Arguments,
+        constant: Collection[str],
+        free: Collection[str],
+        writes: bool,
+        indexed: Mapping[str, Sequence[Extent]],
     ) -> None:
-        self._arguments, self._free, self._writes = arguments, free, writes
+        self._arguments, self._free, self._writes, self._indexed = arguments, free, writes, indexed
         self._tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
         self._numbers = {name: x for name, x in arguments.items() if type(x) is int}
         self._replaceable = [name for name in arguments if name not in constant]
@@ -231,7 +242,9 @@ class _Call:
     def _requests(self, name: str, x: torch.Tensor) -> Role | None:
         """The row of the token table that each sequence uses."""
         table = next(iter(self._kinds("token table")), None)
-        if not (table and x.dim() == 1 and is_named(name, "requests") and len(x.unique()) == len(x)):
+        if not (table and x.dim() == 1 and len(x.unique()) == len(x)):
+            return None
+        if not (is_named(name, "requests") or Extent(((table, 0),)) in self._indexed.get(name, ())):
             return None
         relation = Relation("index", len(self._integers[table]), distinct="all")
         is_inside = x.min() >= 0 and x.max() < relation.bound
@@ -267,7 +280,8 @@ class _Call:
         is_distinct = len(used.unique()) == len(used)
         singles = [Extent(((other, axis),)) for other, axis, size in self._axes() if size >= needed]
         most: int | None = needed
-        if is_distinct and is_named(name, "slots") and (over := self._caches(needed)):
+        caches = self._caches(needed) if is_named(name, "slots") else []
+        if is_distinct and (over := caches or self._indexed_data(name)):
             kind, distinct, most = "slots", "all", None
         elif self._is_permutation(name, x):
             return Role("permutation", Relation("index", needed, distinct="row"), self._equal_to(needed), ())
@@ -297,6 +311,12 @@ class _Call:
                 paged = [Extent(((name, 0), (name, axis))) for axis in range(1, x.dim())]
                 over += [Extent(((name, 0),))] if len(x) >= needed else paged
         return [each for each in over if each.at(self._arguments) >= needed]
+
+    def _indexed_data(self, name: str) -> list[Extent]:
+        """The sizes that the reference indexes with a tensor, unless one is another integer tensor's."""
+        over = list(self._indexed.get(name, ()))
+        data = {owner for owner, _, _ in self._axes()}
+        return over if all(each.factors[0][0] in data for each in over) else []
 
     def _is_permutation(self, name: str, x: torch.Tensor) -> bool:
         rising = torch.arange(x.shape[-1], device="cpu")

@@ -17,8 +17,6 @@ from kernelmut.support.python_text import fresh_name, literal
 _TRIAL_TERMS = 1024
 SHAPE = "__shape__"
 """Stands for its tensor's shape in the code of a draft's generator."""
-SAVED = "saved_"
-"""Starts the name of a generator that loads the example's own values."""
 
 
 class AxisSlot(NamedTuple):
@@ -139,9 +137,18 @@ class Draft:
         return self, [vars(each) for each in self.tensors.values()]
 
     @property
+    def call_identity(self) -> object:
+        """What the result of one call depends on. Drafts that only name or group sizes otherwise share it."""
+        if self.backward:
+            return self.identity
+        ungrouped = replace(self, example={}, groups={}, sizes={}, dims={}, forms={}, frozen=())
+        summed = [self.size_at(*self.slots_of(name)[:1]) for name in self.reduces if name in self.sizes]
+        return ungrouped.identity, [(slot, self.size_at(slot)) for slot in self.groups], summed
+
+    @property
     def is_saved(self) -> bool:
         """Whether its tensors are the example's own."""
-        return any((each.generator or "").startswith(SAVED) for each in self.tensors.values())
+        return any(each.is_saved for each in self.tensors.values())
 
     def slots_of(self, dim: str) -> list[AxisSlot]:
         return [slot for slot, own in self.groups.items() if own == dim]

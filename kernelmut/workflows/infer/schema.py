@@ -8,6 +8,8 @@ from kernelmut.substrate import Dim, Official, OfficialDistribution, Problem, Su
 from kernelmut.support.python_text import fresh_name
 from kernelmut.workflows.infer.draft import Draft, problem_name
 
+UNEQUAL = "The reference also takes"
+"""Starts a note on sizes that stay equal although the reference does not need that."""
 _USUAL_NAMES = {1: ("n",), 2: ("rows", "cols")}
 
 

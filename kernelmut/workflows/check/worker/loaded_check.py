@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import TypeVar, cast
 
-from kernelmut.spec.probes.recipe import Probe
+from kernelmut.spec.probes.recipe import VIEWS, Probe
 from kernelmut.worker.execution.candidate import CandidateExecutor
 from kernelmut.worker.low_bit import computable
 from kernelmut.worker.oracle.exact import Reference
@@ -84,6 +84,10 @@ class LoadedCheck:
     def _key(self, probe: Probe) -> Hashable:
         """A probe's cache key. It omits the tuner's settings and repeats, which do not affect the answer."""
         plain = dataclasses.replace(probe, config=0, cold_tuner=False, repeats=1)
+        tensors = self.task.target.substrate.tensors.values()
+        if all(each.is_saved for each in tensors) and probe.edge in ("", VIEWS) and not probe.backward:
+            # Every such probe has the example's own values, so one exact answer serves them all.
+            plain = dataclasses.replace(plain, values={}, seed=0, weight_seed=0)
         return self.request.resized, self.request.precision, self.adapter.variant, plain.recipe
 
     def case(self, probe: Probe, *, keep: bool) -> TaskCase:

@@ -20,9 +20,18 @@ def with_wide_bounds(trials: SchemaTrials, draft: Draft) -> Draft:
     """Enlarge each bound that must hold distinct indices, so that trials may enlarge the other sizes."""
     for name, ((first, *_), *_) in draft.bounds.items():
         dim, needs = draft.groups[first], _needs(draft, name)
-        if needs and not draft.is_frozen(dim) and dim not in map(draft.groups.get, needs):
-            wide = draft.at({dim: max(draft.sizes[dim], _ROOM * draft.size_at(*needs))})
-            draft = wide if trials.of(wide).agrees else draft
+        if not needs or draft.is_frozen(dim) or first.owner == name:
+            continue
+        wide, size = draft, max(draft.sizes[dim], _ROOM * draft.size_at(*needs))
+        if dim in map(draft.groups.get, needs):
+            # The example fills every slot of its cache, which may yet be larger.
+            caches = [slots[0] for slots in draft.bounds[name] if draft.groups[slots[0]] == dim]
+            dim = f"{dim}_room"
+            wide = replace(draft, groups={**draft.groups, **dict.fromkeys(caches, dim)})
+            if not (draft.tensors[name].distinct == "all" and set(caches).isdisjoint(needs)):
+                continue
+        wide = wide.at({dim: size})
+        draft = wide if trials.of(wide).agrees else draft
     return draft
 
 

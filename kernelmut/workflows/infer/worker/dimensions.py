@@ -50,12 +50,17 @@ def _first_split(
     slots = draft.slots_of(name)
     # With no reference, nothing would show that two axes must be equal.
     for part in [*(_proper_parts(draft, slots) if draft.reference else ()), slots]:
+        if len(part) < len(slots) and not trials.may_refine:
+            continue
         own = name if len(part) == len(slots) else f"{name}_part{len(draft.sizes)}"
+        is_settled = False
         for size in sizes if any(slot.axis is not None for slot in part) else ():
-            if any(slot in draft.frozen for slot in part):
+            if is_settled or any(slot in draft.frozen for slot in part):
                 break
             split = replace(draft, groups={**draft.groups, **dict.fromkeys(part, own)}).at({own: size})
             for candidate in _with_each_bound(split, own):
+                if own != name and not _is_worth_a_trial(trials, candidate, name, own):
+                    continue
                 # A length argument that differs from its tensor's axis may give the right answer when it is
                 # too large, but not when it is too small. So both sizes are tried.
                 also = sizes if own != name and any(slot.axis is None for slot in slots) else ()
@@ -66,7 +71,21 @@ def _first_split(
                 is_right = (trial.is_legal if is_whole else trial.agrees) and not any(others)
                 if is_right and (own == name or _is_apart_from_bounds(trials, candidate, name, own)):
                     return candidate, own
+                is_settled |= own != name and trials.keeps_faults and trial.is_wrong
     return None
+
+
+def _is_worth_a_trial(trials: SchemaTrials, draft: Draft, rest: str, part: str) -> bool:
+    """Whether the reference leaves it open that a split holds. Asking it compiles no kernel."""
+
+    def takes(size: int) -> bool:
+        return trials.reference_takes(draft.at({part: size}))
+
+    if not all(map(takes, (draft.sizes[part], *_sizes_beside_bounds(draft, rest, part)))):
+        return False
+    # If one side may only be the longer, `check` could vary neither alone, so they stay one dimension.
+    size = draft.sizes[rest]
+    return not trials.keeps_faults or size <= 2 or takes(size + 1) == takes(size - 1)
 
 
 def _with_each_bound(draft: Draft, part: str) -> Iterator[Draft]:
@@ -85,10 +104,13 @@ def _is_apart_from_bounds(trials: SchemaTrials, draft: Draft, rest: str, part: s
 
     An axis that is longer than its indices need does no harm, so one direction would prove nothing.
     """
+    return all(trials.of(draft.at({part: each})).agrees for each in _sizes_beside_bounds(draft, rest, part))
+
+
+def _sizes_beside_bounds(draft: Draft, rest: str, part: str) -> Sequence[int]:
     referred = {draft.groups[slot] for each in draft.bounds.values() for slots in each for slot in slots}
     size = draft.sizes[rest]
-    sizes = (max(1, size // 2), 2 * size) if referred & {rest, part} else ()
-    return all(trials.of(draft.at({part: each})).agrees for each in sizes)
+    return (max(1, size // 2), 2 * size) if referred & {rest, part} else ()
 
 
 def _proper_parts(draft: Draft, slots: Sequence[AxisSlot]) -> Iterator[Sequence[AxisSlot]]:
@@ -131,14 +153,19 @@ def find_maxima(trials: SchemaTrials, draft: Draft) -> Draft:
     small = draft.at({name: dim.nearest_legal(max(dim.minimum, 3)) for name, dim in dims.items()})
     for name, dim in draft.dims.items():
         base = small.at({name: draft.sizes[name]})
-        sizes = _Sizes(trials, base if trials.of(base).is_legal else draft, name, mistakes)
+        sizes = _Sizes(trials, base, name, mistakes)
+        # `check` judges large sizes itself, so for it only a refusal matters.
+        if trials.keeps_faults and sizes.starts(draft.sizes[name]):
+            takes = sizes.starts
+        else:
+            takes = _Sizes(trials, base if trials.of(base).is_legal else draft, name, mistakes).takes
         largest = max(_MOST_TILES * dim.tile + 3, past_one_program(trials, base, name), *dim.extra_sizes)
         good, bad = draft.sizes[name], dim.nearest_legal(largest)
-        if bad > good and not sizes.takes(bad):
+        if bad > good and not takes(bad):
             while good < (middle := dim.nearest_legal((good + bad) // 2)) < bad or (
                 (middle := dim.nearest_legal(good + 1)) < bad
             ):
-                good, bad = (middle, bad) if sizes.takes(middle) else (good, middle)
+                good, bad = (middle, bad) if takes(middle) else (good, middle)
             dims[name] = up_to(dim, good)
     return replace(draft, dims=dims, mistakes=mistakes)
 
@@ -158,6 +185,11 @@ def up_to(dim: Dim, maximum: int) -> Dim:
 class _Sizes:
     def __init__(self, trials: SchemaTrials, draft: Draft, name: str, mistakes: list[KernelMistake]) -> None:
         self._trials, self._draft, self._name, self._mistakes = trials, draft, name, mistakes
+
+    def starts(self, size: int) -> bool:
+        """Whether neither the reference nor the launcher raises at this size. No kernel is compiled."""
+        draft = self._draft.at({self._name: size})
+        return self._trials.reference_takes(draft) and self._trials.launches(draft) is not None
 
     def takes(self, size: int) -> bool:
         draft = self._draft.at({self._name: size})

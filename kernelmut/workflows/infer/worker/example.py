@@ -1,6 +1,7 @@
 """Draft a schema of the arguments that the user's example passes."""
 
 import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ from kernelmut.support.python_text import fresh_name, is_name
 from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.programs.user_calls import Callee
 from kernelmut.worker.programs.user_functions import UserFunction
+from kernelmut.worker.related.roles import Extent
 from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map_only
 from kernelmut.workflows.infer.draft import (
     AxisSlot,
@@ -35,11 +37,13 @@ from kernelmut.workflows.infer.draft import (
 from kernelmut.workflows.infer.worker import generators
 from kernelmut.workflows.infer.worker.integers import IntegerReading, Integers, describe_integers
 from kernelmut.workflows.infer.worker.recording import is_strided, record_example
+from kernelmut.workflows.infer.worker.uses import indexed_by
 from kernelmut.workflows.infer.worker.weights import SharedWeights, fan_in_owner, shared_weights
 
 _LEAST_TELLING = 3
 """Below this many elements, or this value for an integer, a pattern or a match is put down to chance."""
 _MOST_EXAMINED = 2**22
+_MOST_WATCHED = 2**27
 _LEAST_SORTED = 8
 _IN_PLACE_OF_NONE = 7
 
@@ -50,6 +54,7 @@ def first_draft(
     other: UserFunction | None,
     names: tuple[str, str],
     reading: IntegerReading,
+    device: torch.device,
     *,
     for_check: bool,
     values_file: Path | None = None,
@@ -80,7 +85,15 @@ def first_draft(
     weights = shared_weights(construction, own, other) if construction else SharedWeights({}, {})
     named = {name: reader.add(name.replace(".", "_"), x) for name, x in weights.tensors.items()}
     numbers = {name: value for name, value in for_call if type(value) is int and name not in reader.tensors}
-    integers = describe_integers(reader.tensors, numbers, named.values(), reading)
+
+    def indexed(name: str) -> Sequence[Extent]:
+        if not other or construction or sum(x.numel() for x in reader.tensors.values()) > _MOST_WATCHED:
+            return ()
+        with other.context(device):
+            on_device = {own: x.detach().to(device) for own, x in reader.tensors.items()}
+            return indexed_by(name, on_device, functools.partial(_call_with, other, called, reader.tensors))
+
+    integers = describe_integers(reader.tensors, numbers, named.values(), reading, indexed)
     reader.take(integers)
     module = construction and ModuleCall(
         *reader.arguments(for_constructor, len(built.args)),
@@ -130,6 +143,18 @@ def first_draft(
         frozen=frozen,
         has_roles=integers.has_roles,
     )
+
+
+def _call_with(
+    function: UserFunction,
+    called: Arguments,
+    own: Mapping[str, torch.Tensor],
+    others: Mapping[str, torch.Tensor],
+) -> object:
+    """Make the example's call, with `others` in place of its `own` tensors."""
+    replacements = {id(x): others[name] for name, x in own.items()}
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: replacements[id(x)], tuple(called))
+    return function.callee.function(*args, **kwargs)
 
 
 def _with_elements(called: Arguments) -> Arguments:

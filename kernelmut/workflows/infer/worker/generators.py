@@ -9,10 +9,11 @@ from pathlib import Path
 import torch
 
 from kernelmut.substrate import Tensor
+from kernelmut.substrate.tensors import SAVED
 from kernelmut.support.python_text import WIDTH
 from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.related.roles import Derived, Role, Roles
-from kernelmut.workflows.infer.draft import SAVED, SHAPE
+from kernelmut.workflows.infer.draft import SHAPE
 
 _LEAST_TELLING, _MOST_EXAMINED = 3, 2**26
 _FROM_LENGTHS = {

@@ -1,7 +1,7 @@
 """Describe an example's integer tensors: by their recognised roles, as codes, or else by their own values."""
 
 import contextlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,14 +11,16 @@ from kernelmut.substrate import Tensor
 from kernelmut.support.python_text import fresh_name
 from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.related.drawing import PATTERNS, Relation
+from kernelmut.worker.related.names import is_named
 from kernelmut.worker.related.plain_integers import holds_data, spans_its_dtype
 from kernelmut.worker.related.recognition import may_point, recognise
 from kernelmut.worker.related.redrawing import NoValidValues, redrawn
-from kernelmut.worker.related.roles import SEGMENTS, Derived, Role, Roles, segments_of
+from kernelmut.worker.related.roles import SEGMENTS, Arguments, Derived, Extent, Role, Roles, segments_of
 from kernelmut.workflows.infer.draft import AxisSlot, Product
 from kernelmut.workflows.infer.worker import generators
 
 _LEAST_TELLING = 3
+_LEAST_FOR_AN_ORDER = 4
 _NEAR_FACTOR = 64
 _MOST_WRITTEN_OUT = 4096
 
@@ -53,8 +55,12 @@ def describe_integers(
     numbers: Mapping[str, int],
     weights: Collection[str],
     reading: IntegerReading,
+    indexed: Callable[[str], Sequence[Extent]],
 ) -> Integers:
-    """Describe each integer tensor. If one that may be an index has no sure role, all keep their values."""
+    """Describe each integer tensor. If one that may be an index has no sure role, all keep their values.
+
+    `indexed` runs the reference, to find the sizes that it indexes with a tensor.
+    """
     integers = {name: x for name, x in tensors.items() if not x.is_floating_point() and x.dtype != torch.bool}
     integers = {name: x for name, x in integers.items() if x.numel()}
     codes = {name: code for name, x in integers.items() if (code := _as_code(x))}
@@ -65,11 +71,23 @@ def describe_integers(
     pointers = {name: x for name, x in integers.items() if may_point(x) and name not in codes}
     found = Integers()
     if pointers and not reading.keeps_values:
-        roles = recognise({**tensors, **numbers}, constant=weights, free=codes, writes=reading.writes)
-        roles = {name: role for name, role in roles.items() if name not in codes}
+
+        def by_roles(uses: Mapping[str, Sequence[Extent]]) -> Integers | None:
+            arguments: Arguments = {**tensors, **numbers}
+            roles = recognise(arguments, constant=weights, free=codes, writes=reading.writes, indexed=uses)
+            roles = {name: role for name, role in roles.items() if name not in codes}
+            if not roles:
+                return None
+            # A kernel may rely on the order of indices that only their use shows, so those count as a guess.
+            is_sure = all(_is_named_as_indices(name) for name in uses if uses[name])
+            return replace(_by_roles(roles, tensors, numbers), has_roles=is_sure)
+
         found = (
-            _by_roles(roles, tensors, numbers) if roles else _as_plain_indices(pointers, tensors)
-        ) or found
+            by_roles({})
+            or _as_plain_indices(pointers, tensors)
+            or by_roles({name: indexed(name) for name, x in pointers.items() if _may_be_slots(name, x)})
+            or found
+        )
     if not reading.keeps_values:
         found.tensors.update(codes)
     kept = [name for name in integers if name not in found.tensors and name not in found.derived]
@@ -78,6 +96,16 @@ def describe_integers(
         found.frozen.extend(AxisSlot(name, axis) for axis in range(integers[name].dim()))
     found.frozen.extend(_referred_to({name: pointers[name] for name in kept if name in pointers}, tensors))
     return found
+
+
+def _is_named_as_indices(name: str) -> bool:
+    return is_named(name, "slots") or is_named(name, "requests")
+
+
+def _may_be_slots(name: str, x: torch.Tensor) -> bool:
+    """Whether a tensor holds distinct indices, and enough for a trial to show if their order matters."""
+    is_enough = x.dim() == 1 and len(x) >= (2 if _is_named_as_indices(name) else _LEAST_FOR_AN_ORDER)
+    return is_enough and bool(x.min() >= 0) and len(x.unique()) == len(x)
 
 
 def _as_code(x: torch.Tensor) -> Tensor | None:
@@ -110,7 +138,7 @@ def _related(x: torch.Tensor, relation: Relation) -> Tensor:
 
 def _by_roles(roles: Roles, tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, int]) -> Integers:
     """The recognised tensors, each by its domain or by a generator."""
-    found = Integers(has_roles=True)
+    found = Integers()
     roles = _with_counts(roles, tensors, found)
     tensors = {**tensors, **found.added}
     drawn = {name: role for name, role in roles.items() if isinstance(role, Role)}

@@ -93,7 +93,7 @@ def with_slot(draft: Draft, option: str) -> Draft:
 
 def vary_options(trials: SchemaTrials, draft: Draft) -> Draft:
     """Let each integer option take the next value on either side, if reference and kernel both take that."""
-    if not draft.reference or draft.frozen:
+    if not draft.reference or draft.frozen or not trials.may_refine:
         return draft
     ignored = ignored_numbers(trials, draft)
     for name in size_options(draft):

@@ -30,7 +30,7 @@ def find_passing_input(trials: SchemaTrials, draft: Draft, *, keeps_dtypes: bool
     """
     draft = replace(draft, precision="tf32" if _may_use_tf32(trials) else None)
     endings: list[TrialOutcome] = []
-    for sizes in _small_first(draft):
+    for sizes in small_first(draft):
         if endings and trials.device.type != "cuda" and draft.at(sizes).elements > _MOST_INTERPRETED:
             continue
         choices = list(_dtype_choices(draft.at(sizes), on_gpu=trials.device.type == "cuda"))
@@ -86,7 +86,8 @@ def _failure_on_example(draft: Draft, trial: TrialOutcome) -> BaselineError:
     return BaselineError(f"{draft.function} {verdict} on input like the example's: {trial.detail}")
 
 
-def _small_first(draft: Draft) -> Iterator[Mapping[str, int]]:
+def small_first(draft: Draft) -> Iterator[Mapping[str, int]]:
+    """Sizes like the draft's, from small ones to its own."""
     sizes, choices = draft.sizes, []
 
     def at_most(cap: int) -> dict[str, int]:

@@ -27,7 +27,24 @@ def find_relations(trials: SchemaTrials, draft: Draft) -> Draft:
             coupled = [name for name in coupled if name in draft.sizes and name != base]
     # Where two sizes limit each other in an unknown way, the reference may take what no kernel is meant for.
     limited = [name for name in coupled if name in draft.dims]
-    return draft.holding(limited) if trials.keeps_faults and len(limited) > 1 else draft
+    if not (trials.keeps_faults and len(limited) > 1):
+        return draft
+    draft = _rejoined(draft, limited)
+    limited = [name for name in limited if name in draft.dims and not _changes_both_ways(trials, draft, name)]
+    return draft.holding(limited) if len(limited) > 1 else draft
+
+
+def _rejoined(draft: Draft, names: Sequence[str]) -> Draft:
+    """The draft with those of these dimensions that are equal in the example as one, which may still vary."""
+    first = {draft.example_size(name): name for name in reversed(names)}
+    into = {name: first[draft.example_size(name)] for name in names}
+    gone = {name for name, other in into.items() if name != other}
+    return replace(
+        draft,
+        groups={slot: into.get(name, name) for slot, name in draft.groups.items()},
+        sizes={name: size for name, size in draft.sizes.items() if name not in gone},
+        dims={name: dim for name, dim in draft.dims.items() if name not in gone},
+    )
 
 
 def _plain(draft: Draft) -> list[str]:

@@ -15,15 +15,18 @@ from kernelmut.workflows.infer.worker.dimensions import find_dimensions, find_ma
 from kernelmut.workflows.infer.worker.example import first_draft
 from kernelmut.workflows.infer.worker.integers import IntegerReading
 from kernelmut.workflows.infer.worker.options import tied_numbers, vary_options, within_the_example
+from kernelmut.workflows.infer.worker.padding import find_padding
 from kernelmut.workflows.infer.worker.passing_input import (
     as_the_example,
     find_passing_input,
     require_right_on_example,
+    small_first,
 )
 from kernelmut.workflows.infer.worker.relations import find_relations
 from kernelmut.workflows.infer.worker.sums import find_sums, subtracts_sums
 from kernelmut.workflows.infer.worker.tiles import find_tiles, tuner_configs
 from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialFailure
+from kernelmut.workflows.infer.worker.unreferred import free_unreferred
 
 _Read = Callable[..., Draft]
 """Drafts the example, given an `IntegerReading` and perhaps a file in which to save its tensors."""
@@ -38,10 +41,11 @@ def survey(
     _require_imports(trials, launcher, reference)
     read = functools.partial(_first_draft, trials, (launcher, reference), example, values_file is not None)
     if values_file:
+        trials.is_for_check = True
         return _for_check(trials, read, values_file)
     notes: list[str] = []
     first, draft = _passing(trials, read, keeps_dtypes=trials.uses_descriptors)
-    draft, reduces = _varied(trials, draft)
+    draft, reduces = _varied(trials, draft, notes.append)
     require_right_on_example(trials, draft)
     draft, claims = find_claims(trials, draft, notes.append)
     draft = find_backward(trials, replace(draft, reduces=reduces), notes.append)
@@ -125,9 +129,9 @@ def _like_the_example(trials: SchemaTrials, read: _Read, note: Callable[[str], N
         first = read(IntegerReading(keeps_values=True))
         draft = find_passing_input(trials, first, keeps_dtypes=True)
     if not (tied.names or draft.has_roles) and (wrong := _wrong_with_roles(trials, read, draft)):
-        return first, find_sums(trials, wrong)
+        draft = wrong
     trials.keeps_faults = tied.are_limits
-    draft, reduces = _varied(trials, draft)
+    draft, reduces = _varied(trials, draft, note)
     if tied.names:
         draft = within_the_example(draft)
         note(f"The kernel needs {', '.join(tied.names)} to suit the sizes, so none grows.")
@@ -135,19 +139,28 @@ def _like_the_example(trials: SchemaTrials, read: _Read, note: Callable[[str], N
 
 
 def _wrong_with_roles(trials: SchemaTrials, read: _Read, passing: Draft) -> Draft | None:
-    """The example with its recognised integers drawn anew, if the kernel is silently wrong on that."""
+    """The example with its recognised integers drawn anew, if the kernel is silently wrong on that.
+
+    It is at the smallest sizes that show this too, so that later trials are quick.
+    """
     first = read(IntegerReading(writes=_writes_through_integers(passing)))
     if not first.has_roles or any(each.domain == "code" for each in first.tensors.values()):
         return None
     draft = replace(as_the_example(trials, first), precision=passing.precision)
-    return draft if trials.reference_takes(draft) and trials.of(draft).is_wrong else None
+    if not (trials.reference_takes(draft) and trials.of(draft).is_wrong):
+        return None
+    smaller = (draft.at(sizes) for sizes in small_first(draft))
+    return next(each for each in smaller if trials.reference_takes(each) and trials.of(each).is_wrong)
 
 
-def _varied(trials: SchemaTrials, draft: Draft) -> tuple[Draft, Sequence[str]]:
+def _varied(trials: SchemaTrials, draft: Draft, note: Callable[[str], None]) -> tuple[Draft, Sequence[str]]:
     """The draft with the sizes and values that may vary, and the dimensions that are summed over."""
-    draft = _with_fixed_sizes_restored(trials, find_dimensions(trials, with_wide_bounds(trials, draft)))
+    draft = with_wide_bounds(trials, free_unreferred(trials, draft))
+    draft = _with_fixed_sizes_restored(trials, find_dimensions(trials, draft))
     draft = find_relations(trials, settle_integers(trials, draft))
     draft = vary_options(trials, _with_fixed_sizes_restored(trials, find_steps(trials, draft)))
+    if trials.keeps_faults:
+        draft = find_padding(trials, draft, note)
     in_order = dict.fromkeys(draft.groups.values())
     draft = replace(draft, dims={name: draft.dims[name] for name in in_order if name in draft.dims})
     draft = _with_a_scale(trials, draft)
@@ -188,7 +201,7 @@ def _first_draft(
 ) -> Draft:
     loaded = trials.loaded(_bare(*names))
     functions = getattr(loaded, names[0]), getattr(loaded, names[1]) if names[1] else None
-    run = functools.partial(first_draft, example, *functions, names, reading)
+    run = functools.partial(first_draft, example, *functions, names, reading, trials.device)
     draft = trials.attempt(
         lambda: run(for_check=for_check, values_file=values_file), "example", reading, values_file
     )

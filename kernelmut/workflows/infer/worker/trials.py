@@ -13,32 +13,42 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from kernelmut.errors import InputError, KernelmutError
-from kernelmut.matrix.rows import Memory, Outcome
+from kernelmut.matrix.rows import Outcome
+from kernelmut.runtime import readings
 from kernelmut.runtime.exits import Cause, WorkerLost
 from kernelmut.runtime.jobs import WorkerConfig
 from kernelmut.runtime.probe_jobs import OracleJob, ProbeReady, ProbeRefusal, Program, Subject
 from kernelmut.runtime.project_programs import ProjectProgram
 from kernelmut.runtime.retries import RetryCount, WorkersKilled, killed_in_words
+from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.pool import in_direction
 from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.substrate import Substrate
 from kernelmut.support import hashing
 from kernelmut.support.files import write_atomically
 from kernelmut.worker.failures import describe_error, lacks_memory, needs_a_gpu, require_disk
+from kernelmut.worker.flags import read_flags
 from kernelmut.worker.inputs import blank_inputs, draw_inputs
 from kernelmut.worker.launcher_calls import as_probed
+from kernelmut.worker.models.bounds import CheckingBounds
 from kernelmut.worker.probe_runner import JobRunner
 from kernelmut.worker.programs.loading import load
 from kernelmut.worker.tensor_descriptors import UNALIGNED_ROWS, mentions_descriptors
 from kernelmut.worker.triton_backend.errors import is_interpreter_error
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.worker.launches import RecordedLaunch, recording_launches
+from kernelmut.workflows.infer.worker.quick_comparison import FILLS, QuickComparison
 
 _T = TypeVar("_T")
 _TRIAL_SECONDS = 120
 _CRASH = "it crashes, or takes minutes"
 _OUT_OF_TIME, _CONTEXT_LOST = 1, 2
 """A worker's exit codes after a timeout, which `faulthandler` sets, and after a broken CUDA context."""
+_MOST_QUICKLY_COMPARED = 2**22
+_REFERENCE_WORK, _KERNEL_WORK, _CRASH_WORK = 1, 20, 200
+"""The work of a trial that ends at the reference, of one that may compile, and of one that loses workers."""
+_CHECK_WORK = 1200
+"""The work after which inference for `check` stops refining. It is counted, so load changes no schema."""
 
 
 class TrialEnding(Enum):
@@ -131,11 +141,19 @@ class SchemaTrials:
         self.device = torch.device(config.device or "cpu")
         self.keeps_faults = False
         """Whether an input stays in the schema although the kernel is wrong on it."""
+        self.is_for_check = False
+        self._work: dict[int, int] = {}
+        self._quick = QuickComparison(self.device)
         self._runner = JobRunner(self.device, config.memory)
         self._log: _Log = pickle.loads(self._file.read_bytes()) if self._file.exists() else _Log()
         if loss:
             self._log.settle(loss)
             self._save(None)
+
+    @property
+    def may_refine(self) -> bool:
+        """Whether there is work left for trials that could only widen a schema which is already sound."""
+        return not self.is_for_check or sum(self._work.values()) < _CHECK_WORK
 
     def attempt(self, work: Callable[[], _T], *identity: object) -> _T | TrialFailure:
         """Run `work` and log its result, unless the log already has a result under `identity`.
@@ -193,9 +211,13 @@ class SchemaTrials:
         drawn = drawn or any(each.upto or each.generator for each in substrate.tensors.values())
         inputs = (draw_inputs if drawn else blank_inputs)(substrate, probe, self.device)
         launcher = as_probed(getattr(module, draft.launcher), substrate, probe)
-        return LoadedFunctions(
-            launcher, getattr(module, draft.reference), inputs if drawn else [x.zero_() for x in inputs]
-        )
+
+        def reference(*tensors: torch.Tensor) -> Any:
+            # Many guesses put an index out of range, which on a GPU would cost the worker.
+            with CheckingBounds():
+                return getattr(module, draft.reference)(*tensors)
+
+        return LoadedFunctions(launcher, reference, inputs if drawn else [x.zero_() for x in inputs])
 
     def of(self, draft: Draft, **manner: Any) -> TrialOutcome:
         """Try a draft against the oracle in the arena, as a census would."""
@@ -214,19 +236,23 @@ class SchemaTrials:
     def _outcome(self, draft: Draft, manner: Mapping[str, Any]) -> TrialOutcome:
         def run() -> TrialOutcome:
             substrate = draft.substrate()
-            _, reference, inputs = self.functions(draft)
-            if not (draft.is_saved or all(y.double().isfinite().all() for y in reference(*inputs))):
+            launcher, reference, inputs = self.functions(draft)
+            expected = reference(*inputs)
+            if not (draft.is_saved or all(read_flags(y.double().isfinite().all() for y in expected))):
                 return TrialOutcome(TrialEnding.REFUSED, "the reference's answer is not finite")
-            probe = in_direction(draft.probe(), substrate, backward=draft.backward is not None)
-            subject = Subject(substrate, self._program(substrate), self._scratch, draft.probe())
-            probe = dataclasses.replace(probe, **manner)
-            # Several fills are tried, since a stray store of a stray load's value can leave one unchanged.
-            fills = (Memory.NAN, Memory.HUGE, Memory.ZEROS)
-            jobs = (OracleJob(subject, probe, False, fill, [], None) for fill in fills)
-            endings = (_judged(next(self._runner.run(job))) for job in jobs)
-            return next((each for each in endings if not each.agrees), TrialOutcome(TrialEnding.AGREES))
+            is_small = sum(x.numel() for x in (*inputs, *expected)) <= _MOST_QUICKLY_COMPARED
+            if is_small and expected and not (manner or draft.backward):
+                dtype = substrate.judged_as("float32")
+                if not (mismatch := self._quick.first_mismatch(launcher, inputs, expected, dtype)):
+                    return TrialOutcome(TrialEnding.AGREES)
+                if mismatch.outcome != Outcome.FINISHED:
+                    return _judged(
+                        ProbeRefusal("", mismatch.out_of_memory, mismatch.outcome, mismatch.detail)
+                    )
+            return self._by_the_oracle(draft, manner)
 
-        found = self.attempt(run, "trial", draft, manner)
+        found = self.attempt(run, "trial", draft.call_identity, manner)
+        self._work[hashing.key(repr((draft.call_identity, manner)))] = _work_of(found)
         if isinstance(found, TrialFailure):
             return TrialOutcome(
                 TrialEnding.TOO_LARGE if found.out_of_memory else TrialEnding.REFUSED,
@@ -236,12 +262,30 @@ class SchemaTrials:
             )
         return found
 
+    def _by_the_oracle(self, draft: Draft, manner: Mapping[str, Any]) -> TrialOutcome:
+        substrate = draft.substrate()
+        probe = in_direction(draft.probe(), substrate, backward=draft.backward is not None)
+        subject = Subject(substrate, self._program(substrate), self._scratch, draft.probe())
+        job = functools.partial(OracleJob, subject, dataclasses.replace(probe, **manner), False)
+        allowance = None
+        for fill in FILLS:
+            # The allowance is the same for every fill, and measuring it takes most of the reference's calls.
+            if allowance and _is_within(list(self._runner.run(job(fill, [subject.original], allowance)))[-1]):
+                continue
+            answer = next(self._runner.run(job(fill, [], None)))
+            if not (trial := _judged(answer)).agrees:
+                return trial
+            assert isinstance(answer, ProbeReady) and answer.gate
+            allowance = Allowance(answer.gate.rtol or 0.0, answer.gate.atol or 0.0)
+        return TrialOutcome(TrialEnding.AGREES)
+
     def reference_takes(self, draft: Draft) -> bool:
         def run() -> bool:
             _, reference, inputs = self.functions(draft)
             return bool(reference(*inputs))
 
-        return self.attempt(run, "reference", draft) is True
+        self._work[hashing.key(repr(draft.call_identity))] = _REFERENCE_WORK
+        return self.attempt(run, "reference", draft.call_identity) is True
 
     def launches(self, draft: Draft) -> list[RecordedLaunch] | None:
         """The launches that a draft's call would make, without running them. None if it raises."""
@@ -252,8 +296,20 @@ class SchemaTrials:
                 launcher(*inputs)
             return launches
 
-        found = self.attempt(run, "launches", draft)
+        found = self.attempt(run, "launches", draft.call_identity)
         return None if isinstance(found, TrialFailure) else found
+
+
+def _work_of(found: TrialOutcome | TrialFailure) -> int:
+    if isinstance(found, TrialFailure):
+        return _CRASH_WORK if found.detail == _CRASH else _REFERENCE_WORK
+    return _CRASH_WORK if found.crashed else _KERNEL_WORK
+
+
+def _is_within(answer: object) -> bool:
+    """Whether a job's last answer shows a run that finished within its allowance, and did not stray."""
+    cell = answer[0] if isinstance(answer, list) else None
+    return bool(cell and cell.readings and not (cell.stray_write or cell.readings[readings.WRONG]))
 
 
 def _judged(answer: object) -> TrialOutcome:

@@ -1,0 +1,70 @@
+"""Find axes that equal others in the example, and that the reference also takes longer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from kernelmut.substrate import Dim
+from kernelmut.workflows.infer.draft import AxisSlot, Draft, SizeForm
+from kernelmut.workflows.infer.schema import UNEQUAL
+from kernelmut.workflows.infer.worker.trials import SchemaTrials
+from kernelmut.workflows.infer.worker.uses import TensorUses
+
+_PADDING = 3
+
+
+def find_padding(trials: SchemaTrials, draft: Draft, note: Callable[[str], None]) -> Draft:
+    """Let an axis be longer than its dimension, if the reference itself cuts it to that size.
+
+    Such a cut serves no purpose unless callers pad. Without it a kernel may rely on equal sizes, so a wrong
+    result is only noted.
+    """
+    referred = {draft.groups[slot] for each in draft.bounds.values() for slots in each for slot in slots}
+    for name in [name for name in draft.dims if name not in referred]:
+        slots = [slot for slot in draft.slots_of(name) if slot.axis is not None and slot not in draft.forms]
+        padded = [slot for slot in slots if len(slots) > 1 and _may_only_be_longer(trials, draft, name, slot)]
+        if not 0 < len(padded) < len(slots):
+            continue
+        base = next(slot for slot in slots if slot not in padded)
+        if cut := [slot for slot in padded if _is_cut(trials, draft, slot, base)]:
+            longer = _padded(draft, cut, base)
+            draft = longer.at({longer.groups[cut[0]]: 1}) if trials.of(longer).is_legal else draft
+        elif trials.may_refine and trials.of(_padded(draft, padded, base)).is_wrong:
+            axes = " and ".join(map(_shown, padded))
+            note(
+                f"{UNEQUAL} {axes} above {_shown(base)}, and the kernel is then wrong. If callers pass"
+                " that, give such an example."
+            )
+    return draft
+
+
+def _shown(slot: AxisSlot) -> str:
+    return f"{slot.owner}.shape[{slot.axis}]"
+
+
+def _may_only_be_longer(trials: SchemaTrials, draft: Draft, name: str, slot: AxisSlot) -> bool:
+    def takes(step: int) -> bool:
+        apart = replace(draft, groups={**draft.groups, slot: "apart"})
+        return trials.reference_takes(apart.at({"apart": draft.sizes[name] + step}))
+
+    return draft.tensors[slot.owner].is_real and takes(1) and not takes(-1)
+
+
+def _padded(draft: Draft, slots: Sequence[AxisSlot], base: AxisSlot) -> Draft:
+    """The draft with these axes longer than `base`, by one less than a new dimension."""
+    name = f"{draft.groups[base]}_padding"
+    apart = replace(draft, groups={**draft.groups, **dict.fromkeys(slots, name)})
+    padded = apart.rewritten(name, SizeForm("{1}+{0}-1", [base], "padding"), 1)
+    return replace(padded, dims={**padded.dims, name: Dim()}).at({name: _PADDING + 1})
+
+
+def _is_cut(trials: SchemaTrials, draft: Draft, slot: AxisSlot, base: AxisSlot) -> bool:
+    """Whether all that the reference does with a longer axis is to slice it to the size of `base`."""
+    longer = _padded(draft, [slot], base)
+
+    def watch() -> bool:
+        _, reference, inputs = trials.functions(longer)
+        with TensorUses(dict(zip(longer.tensors, inputs, strict=True))) as uses:
+            reference(*inputs)
+        return bool(uses.cuts[slot.owner] == {(slot.axis, longer.size_at(base))})
+
+    return trials.attempt(watch, "cuts", longer) is True
