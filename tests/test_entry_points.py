@@ -154,7 +154,8 @@ def test_integers_of_unknown_role_keep_their_values_and_sizes(related):
     indices = "torch.tensor([4, 0, 3]), torch.tensor([1, 1, 6])"
     substrate = related("scatter_pairs", f"f(torch.randn(3, 6), torch.randn(10, 6), {indices})")
     assert "[1, 1, 6]" in substrate.tensors["second"].generator_code
-    assert not substrate.dims and substrate.writes == ("cache",)
+    assert list(substrate.dims) == ["cols"] and substrate.writes == ("cache",)
+    assert [substrate.tensors[name].shape[0] for name in ("x", "cache")] == ["3", "10"]
 
 
 def test_a_solution_takes_its_sizes_and_weights_from_its_problem(device, tmp_path):

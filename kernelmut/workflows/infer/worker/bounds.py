@@ -38,11 +38,13 @@ def with_wide_bounds(trials: SchemaTrials, draft: Draft) -> Draft:
 def with_long_segments(draft: Draft) -> Draft:
     """Give each axis that holds segments a size at which one of them spans several tiles.
 
-    A kernel loops over a segment, so its launches do not show that tile.
+    A kernel loops over a segment, so its launches do not show that tile. A cache gets such a size too, so
+    that some slots are high.
     """
     dims = dict(draft.dims)
     for name, ((first, *pages), *_) in draft.bounds.items():
-        if draft.tensors[name].upto and (dim := dims.get(own := draft.groups[first])):
+        is_cache = draft.tensors[name].distinct == "all" and first in draft.forms
+        if (draft.tensors[name].upto or is_cache) and (dim := dims.get(own := draft.groups[first])):
             size = dim.nearest_legal(math.ceil(_LONG_SEGMENT / draft.size_at(*pages)))
             if size > max((dim.tile, *dim.extra_sizes)):
                 dims[own] = replace(dim, extra_sizes=(*dim.extra_sizes, size))
