@@ -54,6 +54,9 @@ MINUS_INFINITY, NAN = "minus-infinity", "nan"
 SENTINELS, WIDE_INTEGERS, VIEWS = "sentinels", "wide-integers", "views"
 LARGE_FLOAT16, EMPTY_SEGMENTS = "large-float16", "empty-segments"
 HUGE_TENSORS, IN_BOUNDS = "huge-tensors", "in-bounds"
+NEGATIVE_DIM, NEGATIVE_START = "negative-dim", "negative-start"
+NEGATIVE_END, END_PAST_AXIS = "negative-end", "end-past-axis"
+ARGUMENT_EDGES = (NEGATIVE_DIM, NEGATIVE_START, NEGATIVE_END, END_PAST_AXIS)
 EDGES = (
     MINUS_INFINITY,  # in logits or scores, as masking produces
     NAN,  # in a few elements of the first float input
@@ -64,6 +67,7 @@ EDGES = (
     VIEWS,  # only the main operands have the probe's layout
     HUGE_TENSORS,  # copies of the inputs are stacked until a tensor has over 2^31 elements
     IN_BOUNDS,  # the inputs are as drawn, and nothing may be read beside a kernel's tensors
+    *ARGUMENT_EDGES,  # the tensors are as drawn, and an integer argument has that edge value
 )
 
 
