@@ -4,6 +4,7 @@ import pytest
 import torch
 from candidates import check, function, kinds, only_failure, problem
 
+from kernelmut import api
 from kernelmut.substrate import Substrate, Tensor
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.workflows.check import address_layers
@@ -61,6 +62,19 @@ def test_a_read_past_its_own_tensor_is_found_in_one_config_of_a_backward_pass(
         access = f"(candidate.py:{line}) reads" if device == "cpu" else "reads or writes"
         assert f"scale_rows {access} past the end" in message
         assert "backward" in message and "ROWS=64" in message
+
+
+@cpu_only
+def test_a_read_before_a_tensor_fails_only_if_claimed_and_then_replays(checker, tmp_path, device):
+    earlier = f"tl.where(at < 0, tl.load(x_ptr + at - 1, mask=at < n, volatile=True), {LOAD})"
+    candidate, reference = function(tmp_path, edit=(LOAD, earlier)), problem(tmp_path)
+    assert not messages(check(checker, candidate, reference, **QUICK | {"diagnose": False}), "reads-outside")
+    out = tmp_path / "failures"
+    failure = only_failure(
+        check(checker, candidate, reference, claims=["in-bounds"], out=out, diagnose=False, skip=SKIPPED)
+    )
+    assert (failure.layer, "before the start" in failure.message) == ("memory", True)
+    assert api.replay(failure.artefact, device=device).reproduced
 
 
 @cpu_only
@@ -135,7 +149,9 @@ def test_high_slots_of_a_huge_cache_fail_under_the_claim(checker, tmp_path, narr
         skip=SKIPPED,
     )
     if overflows:
-        assert "(cache) of shape" in only_failure(result).message
+        failure = only_failure(result)
+        assert (failure.layer, failure.beyond) == ("probes", ["sizes"])
+        assert "times smaller" in failure.message
     else:
         assert not [each for each in messages(result, "not-run") if "2^31" in each]
 

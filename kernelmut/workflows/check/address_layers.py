@@ -25,6 +25,7 @@ from kernelmut.workflows.check.messages import (
     Guards,
     StepReport,
     StepStatus,
+    described_sizes,
 )
 from kernelmut.workflows.check.probe_runner import ProbeRunner
 from kernelmut.workflows.check.results import FindingKind, Layer
@@ -193,7 +194,6 @@ class AddressLayers:
 def _where(result: StepResult) -> str:
     """A result's sizes and direction, and the config of the kernel that it names."""
     probe, report = result.step.probe, result.report
-    sizes = " ".join(f"{name}={size}" for name, size in probe.sizes.items())
     pinned = (each.partition(": ") for each in (report.config or "").split("; "))
     configs = [config for kernel, _, config in pinned if kernel in report.detail.split()]
-    return ", ".join([f"at {sizes or 'the official sizes'}", *["backward"] * probe.backward, *configs])
+    return ", ".join([f"at {described_sizes(probe)}", *["backward"] * probe.backward, *configs])

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from kernelmut.spec.probes.recipe import HUGE_TENSORS, MINUS_INFINITY, NAN
 from kernelmut.spec.probes.shapes import Sizes
+from kernelmut.support.words import count
 from kernelmut.workflows.check.faults import DistinctFaults
 from kernelmut.workflows.check.messages import (
     CheckStep,
     StepStatus,
+    described_sizes,
 )
 from kernelmut.workflows.check.probe_runner import ProbeRunner
 from kernelmut.workflows.check.results import FindingKind, Layer
@@ -83,15 +85,21 @@ class EdgeLayers:
 
         Many kernels turn NaN into a number, as `tl.maximum` does. That fails only if NaN is claimed.
         """
-        for probe in [dataclasses.replace(each, edge=NAN) for each in self._steps.base_probes(1)]:
-            if NAN in self._plan.claims:
-                yield self._runner.run(CheckStep(Layer.EDGES, probe))
-            elif not (self._faults or self._limits.skipped & {Layer.PROBES, Layer.EDGES}):
-                report = self._runner.run_unplanned(
-                    CheckStep(Layer.EDGES, probe, excused=self._runner.excused)
-                ).report
-                if report.status == StepStatus.WRONG:
-                    self._runner.note(FindingKind.DROPS_NAN, report.detail)
+        plan, runner = self._plan, self._runner
+        own = [sizes for sizes in runner.taken if sizes == plan.official_sizes and not plan.is_large(sizes)]
+        probes = {each.recipe: each for each in (*self._steps.base_probes(), *map(plan.varied, own))}
+        steps = [
+            CheckStep(Layer.EDGES, dataclasses.replace(each, edge=NAN), excused=runner.excused)
+            for each in probes.values()
+        ]
+        if NAN in plan.claims:
+            yield from map(runner.run, steps)
+        elif not (self._faults or self._limits.skipped & {Layer.PROBES, Layer.EDGES}):
+            results = map(runner.run_unplanned, steps)
+            if wrong := [each for each in results if each.report.status == StepStatus.WRONG]:
+                shapes = "; ".join(described_sizes(each.step.probe) for each in wrong)
+                where = f"at {len(wrong)} of {count(len(steps), 'shape')}: {shapes}"
+                runner.note(FindingKind.DROPS_NAN, f"{wrong[0].report.detail} ({where})")
 
     def huge(self) -> Iterator[StepResult]:
         if HUGE_TENSORS in self._plan.claims:

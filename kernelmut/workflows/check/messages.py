@@ -39,6 +39,11 @@ Resizing = tuple[tuple[int, int], ...]
 """Changes to the sizes that a model's constructor is given, as (original, replacement) pairs."""
 
 
+def described_sizes(probe: Probe) -> str:
+    """A probe's sizes, as a message gives them."""
+    return " ".join(f"{name}={size}" for name, size in probe.sizes.items()) or "the official sizes"
+
+
 class NeedsProblemFile(InputError):
     """A `ModelNew` was given with a substrate, which does not say how to build it."""
 
