@@ -15,7 +15,7 @@ def {name}_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
 
 class {name}(torch.nn.Module):
     def forward(self, tensors):
-        [x] = tensors  # A list of tensors is not varied, so survivors stay unsearched.
+        [x] = tensors  # An iterator is not varied, so survivors stay unsearched.
         y = torch.empty_like(x)
         {name}_kernel[(triton.cdiv(x.numel(), 64),)](x, y, x.numel(), BLOCK=64)
         return y
@@ -31,7 +31,7 @@ def run(tmp_path, monkeypatch, capsys):
     """In a project whose test kills the one mutant, with a baseline in each form."""
     monkeypatch.chdir(tmp_path)
     Path("layers.py").write_text(SOURCE)
-    Path("test_layers.py").write_text(TEST.format("torch.equal(Relu()([x]), x.relu())"))
+    Path("test_layers.py").write_text(TEST.format("torch.equal(Relu()(iter([x])), x.relu())"))
 
     def words(line):
         return command(monkeypatch, capsys, *line.split())
@@ -43,7 +43,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 def test_a_killed_mutant_that_now_survives_fails_and_every_report_lists_it(run):
     [mutant] = json.loads(Path("report.json").read_text())["protocols"][0]["caught"]
-    Path("test_layers.py").write_text(TEST.format("Relu()([x]).any()"))
+    Path("test_layers.py").write_text(TEST.format("Relu()(iter([x])).any()"))
     code, _, err = run(f"{REPORT} r.md --baseline audit.json")
     assert (code, "test_layers.py has changed" in err) == (4, True)
 
@@ -74,7 +74,7 @@ def test_an_audit_and_its_report_agree_when_no_mutant_is_a_fault(run):
     clamped = "tl.maximum(tl.load(x_ptr + at, mask=at < n), 0.0)"
     unused = "x = tl.load(x_ptr + at, mask=at < n)\n    unused = tl.maximum(x, 0.0)\n    tl.store("
     source = SOURCE.replace(clamped, "x * (x > 0)").replace("tl.store(", unused)
-    Path("layers.py").write_text(source + "\ndef relu(x):\n    return Relu().forward([x])\n")
+    Path("layers.py").write_text(source + "\ndef relu(x):\n    return Relu().forward(iter([x]))\n")
     test = TEST.replace("Relu", "relu").format("torch.equal(relu(x), x.relu())")
     Path("test_layers.py").write_text(test)
     code, out, _ = run(f"{AUDIT} --baseline audit.json --json")

@@ -13,7 +13,8 @@ from kernelmut.workflows.pytest_audit.saved import RESULT_FOLDER
 
 if TYPE_CHECKING:
     from kernelmut.output.tests.pytest_survivors import AddedTests
-    from kernelmut.workflows.pytest_audit.run import OnWitness, Progress
+    from kernelmut.workflows.pytest_audit.log import Progress
+    from kernelmut.workflows.pytest_audit.run import OnWitness
 
 
 def audit_pytest(
@@ -45,7 +46,8 @@ def audit_pytest(
     the interpreter that runs the suite. `gpu_memory` is in bytes. `on_witness` is called, from another
     thread, with each survivor as its witness is found.
     """
-    from kernelmut.workflows.pytest_audit.run import PytestRequest, audit_suite
+    from kernelmut.workflows.pytest_audit.request import PytestRequest
+    from kernelmut.workflows.pytest_audit.run import audit_suite
     from kernelmut.workflows.pytest_audit.selection import EditSelection
 
     if not (paths := list(map(Path, listed(file)))):

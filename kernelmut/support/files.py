@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,11 @@ from kernelmut.support import hashing
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NAME_KEPT = 40
 """How many characters of a file's name go into its temporary file's name, which must not get too long."""
+_POLL_SECONDS = 0.05
+
+
+class _Locked(InputError):
+    """Another process holds a lock."""
 
 
 @contextlib.contextmanager
@@ -93,14 +99,23 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def sole_writer_of(file: Path) -> Iterator[None]:
-    """Lock one file against other writers.
+def sole_writer_of(file: Path, patience: float = 0.0) -> Iterator[None]:
+    """Lock one file against other writers, waiting at most `patience` seconds for one to finish.
 
     The lock is held on a separate file beside it, because each atomic write replaces the file itself.
     """
     real = Path(os.path.realpath(file))
     marker = real.with_name(f".{hashing.digest(real.name)[:12]}.lock")
-    with _holding(marker, file):
+    end = time.monotonic() + patience
+    with contextlib.ExitStack() as stack:
+        while True:
+            try:
+                stack.enter_context(_holding(marker, file))
+                break
+            except _Locked:
+                if time.monotonic() >= end:
+                    raise
+                time.sleep(_POLL_SECONDS)
         try:
             yield
         finally:
@@ -125,7 +140,7 @@ def _holding(marker: Path, guarded: Path) -> Iterator[None]:
         except OSError as error:
             raise InputError(f"cannot lock {guarded}, so use another disk: {error.strerror}") from error
         if not is_ours:
-            raise InputError(f"another run is writing to {guarded}")
+            raise _Locked(f"another run is writing to {guarded}")
         yield
 
 

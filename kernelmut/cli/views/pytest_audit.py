@@ -104,6 +104,12 @@ def _headline(audit: PytestAudit) -> Iterator[RenderableType]:
         f"{len(audit.unsearched):,} of those survive and were not searched,"
         f" and {audit.funnel['not-run']:,} were not run. A gate takes the lower figure."
     )
+    if (sample := audit.fair_sample) and sample.scored:
+        yield text(
+            f"A random sample of {count(sample.mutants, 'mutant')} of the files reached is finished."
+            f" There the tests kill {sample.detected:,} of {sample.scored:,}:"
+            f" {percent(sample.detected / sample.scored)}."
+        )
 
 
 def _warnings(audit: PytestAudit) -> Iterator[RenderableType]:
@@ -155,8 +161,9 @@ def _unsearched(audit: PytestAudit) -> Iterator[RenderableType]:
         return
     yield heading(f"{count(len(survivors), 'survivor')} that no varied call could judge")
     yield text(
-        "A call is varied if its arguments are tensors and plain values, and the original gives finite,"
-        " repeatable tensors for it. Complex results, and stray writes that change none, are not compared."
+        "A call is varied if its arguments are tensors, plain values or containers of them, and the original"
+        " gives finite, repeatable tensors for it. Complex results, and stray writes that change none, are"
+        " not compared."
     )
     yield from _some_edits(survivors)
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from kernelmut.errors import BaselineError, KernelmutError
 from kernelmut.workflows.pytest_audit.baseline import FAILING
-from kernelmut.workflows.pytest_audit.run import PytestRequest, audit_suite
+from kernelmut.workflows.pytest_audit.request import PytestRequest
+from kernelmut.workflows.pytest_audit.run import audit_suite
 from kernelmut.workflows.pytest_audit.saved import StoredRerun
 from kernelmut.workflows.pytest_audit.selection import EditSelection
 

@@ -11,10 +11,11 @@ from kernelmut.output.tests.pytest_cases import GeneratedTest, ImportedFunction
 from kernelmut.output.tests.pytest_imports import from_import, path_lines, roots_to_add, searched_by_pytest
 from kernelmut.output.tests.pytest_statements import comment, statements_of
 from kernelmut.output.tests.pytest_values import FileNames
-from kernelmut.support.files import write_atomically
+from kernelmut.support.files import sole_writer_of, write_atomically
 from kernelmut.support.python_text import fresh_name
 
 MARK = "# Written by kernelmut, which may overwrite it. Remove this line to keep your edits.\n"
+_WAITING_SECONDS = 120.0
 
 
 def write_tests(path: Path, cases: Sequence[GeneratedTest], header: Sequence[str] = ()) -> Path:
@@ -24,9 +25,11 @@ def write_tests(path: Path, cases: Sequence[GeneratedTest], header: Sequence[str
     """
     require_writable(path)
     text = file_text(cases, path.parent, header)
-    if shared := helper_text(path, _helpers_for(cases)):
-        write_atomically(helper_path(path.parent), shared.encode())
-    write_atomically(path, text.encode())
+    # The helper file holds what the files beside it use, so no other run may come between the two writes.
+    with sole_writer_of(helper_path(path.parent), _WAITING_SECONDS):
+        if shared := helper_text(path, _helpers_for(cases)):
+            write_atomically(helper_path(path.parent), shared.encode())
+        write_atomically(path, text.encode())
     return helper_path(path.parent)
 
 

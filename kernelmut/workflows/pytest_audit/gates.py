@@ -1,5 +1,6 @@
 """Run varied calls on the original, and keep the answers until the audit has finished."""
 
+import copy
 import json
 import math
 import shutil
@@ -25,6 +26,9 @@ class GateStore:
     def __init__(self, folder: Path, journal: Journal) -> None:
         self.advance: Callable[[], None] = lambda: None
         self._folder, self._journal = folder, journal
+        self.skipped = 0
+        """How many settings were not run for lack of time."""
+        self._ending: threading.Event | None = None
         self._locks: dict[str, threading.Lock] = {}
         # Expected values are named by their call alone, so those of another audit must not stay.
         if not (owner := folder / f"{journal.path.stem}.owner").exists():
@@ -32,11 +36,19 @@ class GateStore:
             write_atomically(owner, b"")
             write_atomically(folder / ".gitignore", b"*\n")
 
+    def until(self, ending: threading.Event) -> "GateStore":
+        """A view that reports no progress, and finds every call invalid once this event is set."""
+        view = copy.copy(self)
+        view.advance, view._ending = lambda: None, ending
+        return view
+
     def holds(self, calls: Sequence[VariedCall], *, by_reference: bool) -> bool:
         key = _key(calls, by_reference)
         return (self._folder / f"{key}.json").exists() and bool(self._journal.get("gated", key))
 
     def measure(self, slot: WorkerSlot, calls: Sequence[VariedCall], *, by_reference: bool) -> GatesAnswer:
+        if self._ending and self._ending.is_set():
+            return {"outcome": "gated", "gates": []}
         key = _key(calls, by_reference)
         file = self._folder / f"{key}.json"
         answer: GatesAnswer

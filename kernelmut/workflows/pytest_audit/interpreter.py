@@ -19,6 +19,7 @@ from kernelmut.workflows.pytest_audit.messages import (
     MutantEdit,
     Reply,
     Request,
+    RunTest,
     SuiteSettings,
     WorkerAnswer,
     WorkerRole,
@@ -52,6 +53,8 @@ class PytestWorker(Worker):
 
     def __init__(self, server: ForkServer, mutant: MutantEdit | None) -> None:
         super().__init__(server, WorkerRole(collects=False, mutant=mutant))
+        self.is_clean = True
+        """Whether it has run no test and no mutant."""
         greeting = self._answer(_STARTING_SECONDS)
         if greeting["outcome"] != "ready":
             output, last_line = self.log.text(), self.log.stderr_tail()
@@ -67,6 +70,7 @@ class PytestWorker(Worker):
 
         If the worker is lost, the answer has only an `outcome` and a `detail`.
         """
+        self.is_clean &= not (mutant or isinstance(request, RunTest))
         self._send([type(request).__name__, dataclasses.asdict(request), mutant])
         return cast(Reply, self._answer(seconds))
 
@@ -105,11 +109,13 @@ class Interpreter:
         write_atomically(scratch / "settings.json", json.dumps(settings).encode())
         command = [python, "-m", "kernelmut.workflows.pytest_audit.worker", str(scratch / "settings.json")]
         try:
-            self._root = ForkServer.start(command, _environment(scratch, device), is_stopped)
+            self._root = self._first = ForkServer.start(command, _environment(scratch, device), is_stopped)
         except OSError as error:
             raise InputError(f"cannot run {python}: {error.strerror}") from error
         self._collector: ForkServer | None = None
         self._has_started = False
+        self._others: list[ForkServer] = []
+        """The servers that are no longer, or not yet, the source of new workers."""
 
     @property
     def output(self) -> str:
@@ -130,18 +136,38 @@ class Interpreter:
         return PytestWorker(self._collector if self._collector and not mutant else self._root, mutant)
 
     def preload(self, modules: Sequence[str]) -> None:
-        """Import these modules in the fork server, so that later workers need not.
+        """Import these modules in the collector, so that later workers need not.
 
         Do not call this with a GPU, where an import might start CUDA and so break every fork.
         """
-        for start in range(0, len(modules), _MODULES_AT_ONCE):
-            if self._collector:
-                chunk = modules[start : start + _MODULES_AT_ONCE]
-                self._collector.call("kernelmut.runtime.fork_server:preload", chunk)
+        if self._collector:
+            _preload(self._collector, modules)
+
+    def preload_if_safe(self, modules: Sequence[str]) -> PytestWorker:
+        """Import these modules in a new root, and return its first worker. Later workers come from it too.
+
+        If an import has started CUDA, that worker cannot, so this raises and nothing changes.
+        """
+        root = self._root.fork_server(WorkerRole(preloads=True, collects=False, mutant=None))
+        self._others.append(root)
+        _preload(root, modules)
+        collector = root.fork_server(WorkerRole(collects=True, mutant=None)) if self._collector else None
+        self._others += filter(None, [collector])
+        worker = PytestWorker(collector or root, None)
+        self._others = list(filter(None, [self._root, self._collector]))
+        self._root, self._collector = root, collector
+        return worker
 
     def close(self) -> None:
-        for server in filter(None, (self._collector, self._root)):
+        # The first root is closed last, since every other server descends from it.
+        servers = dict.fromkeys(filter(None, (self._first, *self._others, self._root, self._collector)))
+        for server in reversed(servers):
             server.close()
+
+
+def _preload(server: ForkServer, modules: Sequence[str]) -> None:
+    for start in range(0, len(modules), _MODULES_AT_ONCE):
+        server.call("kernelmut.runtime.fork_server:preload", modules[start : start + _MODULES_AT_ONCE])
 
 
 def _environment(scratch: Path, device: str) -> dict[str, str]:

@@ -75,6 +75,8 @@ class SuiteSettings(TypedDict):
 class WorkerRole(TypedDict):
     """What a new child of a fork server is to do."""
 
+    preloads: NotRequired[bool]
+    """Whether the child only becomes a fork server like its parent, in which libraries can be imported."""
     collects: bool
     """Whether the child imports the suite, and then becomes the fork server of the ordinary workers."""
     mutant: MutantEdit | None
@@ -404,12 +406,14 @@ class TrialRecord(TypedDict):
 
 
 class SearchRecord(TypedDict):
-    """The result of the witness search on one survivor. The optional keys are set only with a witness."""
+    """The result of the witness search on one survivor. `call`, `gate` and `finding` are a witness."""
 
     outcome: AnswerKind
     tried: int
     call: NotRequired[VariedCall]
     gate: NotRequired[CallGate]
     finding: NotRequired[CallAnswer]
+    provisional: NotRequired[bool]
+    """Whether no witness was found in a pool that a time limit had made smaller."""
     changed: NotRequired[list[str]]
     """What the call changes in one that the suite made."""

@@ -1,8 +1,11 @@
 """The pools of varied calls for the pieces of an audit, and the comparison with the user's reference."""
 
+import contextlib
+import math
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kernelmut.errors import InputError
 from kernelmut.support import hashing
@@ -15,6 +18,8 @@ from kernelmut.workflows.pytest_audit.messages import ReferenceImport, key_of, t
 from kernelmut.workflows.pytest_audit.probes import Pool, build_pool, functions_of, is_comparable
 from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers
+
+_SLOTS_PER_HELPER = 4
 
 
 class Pools:
@@ -30,6 +35,8 @@ class Pools:
         reference: ReferenceImport | None,
     ) -> None:
         self._tests, self._budget = tests, budget
+        self.was_cut = False
+        """Whether the last pool lacks calls, because its time ran out."""
         self._built: set[str] = set()
         self._workers, self._journal, self._store = workers, journal, store
         self._reference = reference["name"] if reference else None
@@ -52,6 +59,34 @@ class Pools:
         """Whether there is a reference, with which these files have yet to be compared."""
         return bool(self._reference) and not self._journal.get("compared", _key(sources))
 
+    @contextlib.contextmanager
+    def preparing(self, sources: Mapping[str, str]) -> Iterator[None]:
+        """Vary these files' calls on a few further workers during this block, ahead of `build`.
+
+        The first steps of a pool follow one another, and would leave most cores idle.
+        """
+        ending = threading.Event()
+        helpers = self._workers.beside(len(self._workers.slots) // _SLOTS_PER_HELPER)
+        store, name = self._store.until(ending), self._reference
+
+        def prepare() -> None:
+            try:
+                referenced = functions_of(name, self._entries, helpers, store) if name else ()
+                build_pool(helpers, store, self._entries_of(sources), referenced, sources, (), math.inf)
+            finally:
+                for slot in helpers.slots:
+                    slot.replace()
+
+        if helpers.slots and _key(sources) not in self._built:
+            self._workers.in_background(prepare)
+        try:
+            yield
+        finally:
+            ending.set()
+
+    def _entries_of(self, sources: Mapping[str, str]) -> list[variation.EntryFunction]:
+        return [each for each in self._entries if self._files[each.title] & sources.keys()]
+
     def build(
         self,
         sources: Mapping[str, str],
@@ -60,21 +95,19 @@ class Pools:
         seconds: float,
     ) -> Pool:
         """The pool for the survivors in these files. After `seconds`, only the most needed calls are run."""
-        self._store.advance = advance
-        # The expected values come from workers that no test has changed.
-        for slot in self._workers.slots:
-            slot.replace()
+        self._store.advance, self._store.skipped = advance, 0
         if self._reference and self._referenced is None:
             self._referenced = functions_of(self._reference, self._entries, self._workers, self._store)
-        entries = [each for each in self._entries if self._files[each.title] & sources.keys()]
+        entries = self._entries_of(sources)
         workers, store, referenced = self._workers, self._store, self._referenced or ()
         # A piece may be searched in several rounds, and the later ones run no further settings.
-        end = time.monotonic() + (0.0 if _key(sources) in self._built else seconds)
+        end = time.monotonic() + (0.0 if _key(sources) in self._built and seconds < math.inf else seconds)
         self._built.add(_key(sources))
         pool = build_pool(workers, store, entries, referenced, sources, survivors, end)
         pool = filled_gaps(
             workers, store, pool, self._tests, survivors, referenced, self._budget, sources.values()
         )
+        self.was_cut = bool(store.skipped)
         probes = [probe for probes in pool for probe in probes]
         held = {f"{key_of(e)} in {p.call['name']}" for p in probes for e in related.held_in(p.call)}
         for name in held - self._journal.all("held fixed").keys():

@@ -153,6 +153,7 @@ class Gate:
         ):
             return []
         if time.monotonic() > end and not self.store.holds(calls, by_reference=self.by_reference):
+            self.store.skipped += 1
             return []
         answer = self.store.measure(slot, calls, by_reference=self.by_reference)
         pairs = zip(calls, answer.get("gates", ()), strict=False)

@@ -102,9 +102,6 @@ def reduce_witnesses(
                 changed = differences(each.record["call"], each.recorded)
                 journal.put("search", each.site.edit.id, each.record | {"changed": changed})
         if new := {key: (call, key[1]) for _, call, key in trials if key not in probes}:
-            # The expected values come from workers that no mutant has run in.
-            for slot in workers.slots:
-                slot.replace()
             probes |= zip(new, workers.map(measure, list(new.values())), strict=True)
         workers.map(attempt, [(each, probe) for each, _, key in trials if (probe := probes[key])])
         waiting = [each for each, _, _ in trials]

@@ -67,6 +67,18 @@ class FamilyRate:
 
 
 @dataclass(frozen=True)
+class FairSample:
+    """The score of a stopped audit on each file's first mutants, up to the first that is unfinished.
+
+    Their order is random. Later mutants are left out, since a kill is finished sooner than a survivor.
+    """
+
+    mutants: int
+    scored: int
+    detected: int
+
+
+@dataclass(frozen=True)
 class HarmlessResults:
     """How the harmless rewrites fared in the tests and in the search."""
 
@@ -149,6 +161,8 @@ class PytestAudit:
     """Why the results of an earlier audit with these arguments were dropped, if they were."""
     passes_cpu_tensors: bool = False
     """Whether the suite gives its kernels CPU tensors, and so ran on the interpreter instead of the GPU."""
+    fair_sample: FairSample | None = None
+    """Set if the audit is incomplete."""
 
     def edit_named(self, name: str) -> EditResult:
         """The mutant or harmless rewrite with this id, or with an id that starts so."""

@@ -1,8 +1,6 @@
 """One audit of a test suite, from its baseline to its result."""
 
 import contextlib
-import itertools
-import json
 import math
 import os
 import shlex
@@ -11,9 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kernelmut import __version__
@@ -22,34 +18,33 @@ from kernelmut.matrix.store import MANIFEST
 from kernelmut.runtime.runtime import device_named
 from kernelmut.runtime.workers import ServerLost, Stopped
 from kernelmut.spec.allowance import ORACLE_VERSION
-from kernelmut.support import hashing, syntax
-from kernelmut.support.as_json import to_json
+from kernelmut.support import hashing
 from kernelmut.support.files import sole_writer, write_atomically, writing
 from kernelmut.workflows.pytest_audit import baseline, fast_tier, scoring, variation
 from kernelmut.workflows.pytest_audit.dependencies import SuiteDependencies
+from kernelmut.workflows.pytest_audit.early_trials import EarlyTrials
 from kernelmut.workflows.pytest_audit.entries import entries_by_file
+from kernelmut.workflows.pytest_audit.findings import RUNNING, Findings
 from kernelmut.workflows.pytest_audit.gates import GateStore
 from kernelmut.workflows.pytest_audit.interpreter import CannotStart, Interpreter, MachineFailed
 from kernelmut.workflows.pytest_audit.journal import Journal
+from kernelmut.workflows.pytest_audit.log import AuditLog, Progress
 from kernelmut.workflows.pytest_audit.messages import (
     Describe,
-    ReferenceImport,
     SuiteDescription,
     SuiteSettings,
-    TrialRecord,
 )
 from kernelmut.workflows.pytest_audit.pools import Pools
 from kernelmut.workflows.pytest_audit.reduction import reduce_witnesses
-from kernelmut.workflows.pytest_audit.results import EditResult, FastTier, PytestAudit, TestCounts
-from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, UNFINISHED_FILE, WITNESS_FILE
+from kernelmut.workflows.pytest_audit.request import PytestRequest, reference_named
+from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit
+from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, UNFINISHED_FILE
 from kernelmut.workflows.pytest_audit.search import search
-from kernelmut.workflows.pytest_audit.selection import EditSelection, choose_sites, pieces_of
+from kernelmut.workflows.pytest_audit.selection import choose_sites, pieces_of
 from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.trials import TestRuns
-from kernelmut.workflows.pytest_audit.verdicts import Verdicts
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
-Progress = Callable[[str, str, int, int], None]
 OnWitness = Callable[[EditResult], None]
 _JOURNAL_VERSION = 8
 """The journal's version. Raise it whenever a stored verdict could change."""
@@ -67,30 +62,6 @@ _SHARE_FOR_VARYING, _LEAST_VARYING_SECONDS = 0.3, 30.0
 _SHARE_FOR_ENDING = 0.05
 """The share of a time limit that the optional last stages leave, so that the command ends within it."""
 _SAVING_SECONDS = 20.0
-_RUNNING = "the audit was still running"
-
-
-@dataclass(frozen=True)
-class PytestRequest:
-    """What an audit of a test suite is asked to do."""
-
-    paths: Sequence[Path]
-    pytest: str
-    folder: Path
-    selection: EditSelection = field(default_factory=EditSelection)
-    reference: str | None = None
-    python: str | None = None
-    device: str = "auto"
-    workers: int | None = None
-    gpu_memory: int | None = None
-    time_limit: float | None = None
-    skip_failing: bool = False
-    searches: bool = True
-    """Whether to search survivors for witnesses."""
-    reuse_workers: bool | None = None
-    """Whether one worker runs many mutants. By default, workers are reused only on a GPU."""
-    likely_killers: Mapping[str, str] = field(default_factory=dict)
-    """The name of the test function to try first, by a mutant's id."""
 
 
 def audit_suite(
@@ -121,8 +92,8 @@ def audit_suite(
 class _Audit:
     def __init__(self, request: PytestRequest, progress: Progress, on_witness: OnWitness | None) -> None:
         self._request, self._progress, self._on_witness = request, progress, on_witness
-        self._start = self._saved_at = time.monotonic()
-        self._deadline = self._start + (math.inf if request.time_limit is None else request.time_limit)
+        self._log, self._saved_at = AuditLog(request.folder, progress), time.monotonic()
+        self._deadline = time.monotonic() + (math.inf if request.time_limit is None else request.time_limit)
         self._device = device_named(request.device)
         if request.workers is not None and request.workers < 1:
             raise InputError(f"an audit needs at least one worker, not {request.workers}")
@@ -133,15 +104,13 @@ class _Audit:
         self._python = shutil.which(os.path.expanduser(request.python or sys.executable))  # noqa: PTH111
         if not self._python:
             raise InputError(f"{request.python} is not a Python interpreter that can be run")
-        self._reference = _reference(request.reference)
+        self._reference = reference_named(request.reference)
         self._code = choose_sites(request.paths, request.selection)
         self._sites, self._sources = self._code.sites, self._code.sources
-        self._stop, self._log_lock, self._saving = threading.Event(), threading.Lock(), threading.Lock()
-        self._suite = SuiteDescription(outcome="uncollected")
-        self._verdicts = Verdicts(searches=request.searches)
-        self._emulates_cuda = self._passes_cpu_tensors = False
-        self._earlier: dict[str, TrialRecord] = {}
-        self._why_not_reused: str | None = None
+        self._stop, self._saving = threading.Event(), threading.Lock()
+        self._found = Findings(request, self._code, self._reference, self._python)
+        self._verdicts = self._found.verdicts
+        self._resumes = False
         if (request.folder / MANIFEST).exists():
             raise InputError(
                 f"{request.folder} holds a kill matrix, so the audit of a suite needs another folder"
@@ -157,13 +126,13 @@ class _Audit:
                 self._run_suite()
                 return
             except baseline.WantsCuda as cause:
-                self._note(f"{cause} asks for CUDA, so the audit starts again with CUDA emulated")
-                self._emulates_cuda = True
+                self._log.note(f"{cause} asks for CUDA, so the audit starts again with CUDA emulated")
+                self._found.emulates_cuda = True
             except baseline.WantsInterpreter as cause:
-                self._note(f"{cause} passes CPU tensors, so the audit starts again on the interpreter")
-                self._device, self._passes_cpu_tensors = "cpu", True
+                self._log.note(f"{cause} passes CPU tensors, so the audit starts again on the interpreter")
+                self._device, self._found.passes_cpu_tensors = "cpu", True
             self._stop = threading.Event()
-            self._suite, self._verdicts.journal = SuiteDescription(outcome="uncollected"), None
+            self._found.suite, self._verdicts.journal = SuiteDescription(outcome="uncollected"), None
 
     def _run_suite(self) -> None:
         binaries = self._request.folder.resolve() / "binaries"
@@ -181,19 +150,17 @@ class _Audit:
                 reference=self._reference,
                 specialisations=str(binaries),
                 expected=str(self._expected),
-                emulates_cuda=self._emulates_cuda,
+                emulates_cuda=self._found.emulates_cuda,
                 scratch=scratch,
             )
             dependencies = SuiteDependencies(Path(scratch), self._request.folder)
             interpreter = Interpreter(self._python or "", self._device, settings, self._is_stopped)
-            with contextlib.closing(interpreter):
-                workers = PytestWorkers(interpreter, self._stop, self._note)
-                try:
-                    self._measure(workers, self._collect(workers), dependencies)
-                finally:
-                    self._stop.set()
-                    for slot in workers.slots:
-                        slot.replace()
+            workers = PytestWorkers(interpreter, self._stop, self._log.note)
+            with contextlib.closing(interpreter), contextlib.closing(workers):
+                journal, store = self._measure(workers, self._collect(workers), dependencies)
+                workers.close()
+                journal.put("finished", "", True)
+                store.discard()
 
     @property
     def _expected(self) -> Path:
@@ -204,10 +171,10 @@ class _Audit:
         try:
             return workers.slots[0].ask(Describe(), None, _DESCRIBING_SECONDS)
         except ServerLost as error:
-            self._note(workers.interpreter.output)
+            self._log.note(workers.interpreter.output)
             raise InputError(f"pytest cannot collect the suite: {error.reason}") from error
         except CannotStart as error:
-            self._note(workers.interpreter.output + error.output)
+            self._log.note(workers.interpreter.output + error.output)
             if error.wants_cuda:
                 raise baseline.WantsCuda("an import") from error
             if isinstance(error, MachineFailed):
@@ -216,7 +183,7 @@ class _Audit:
 
     def _measure(
         self, workers: PytestWorkers, suite: SuiteDescription, dependencies: SuiteDependencies
-    ) -> None:
+    ) -> tuple[Journal, GateStore]:
         request = self._request
         if suite["wants_cuda"]:
             raise baseline.WantsCuda("a test file")
@@ -226,79 +193,110 @@ class _Audit:
             raise InputError(f"cannot import {request.reference}: {suite['bad_reference']}")
         if self._device == "cuda" and not suite["memory"]:
             raise IncompleteError("the suite's PyTorch sees no GPU")
-        self._note(f"collected {len(suite['tests'])} tests for {suite['device']}, {suite['versions']}")
+        self._log.note(f"collected {len(suite['tests'])} tests for {suite['device']}, {suite['versions']}")
         on_gpu = bool(suite["memory"])
         journal = self._open_journal(suite, dependencies)
         workers.can_swap = not suite["launches_on_import"]
+        reuses = on_gpu if request.reuse_workers is None else request.reuse_workers
         workers.grow(
             request.workers or min(_MOST_WORKERS, len(os.sched_getaffinity(0))),
             min(request.gpu_memory or suite["memory"], int(_SHARE_FOR_TESTS * suite["memory"])),
-            reuse=on_gpu if request.reuse_workers is None else request.reuse_workers,
+            reuse=reuses,
         )
         sites = [site for site in self._sites if on_gpu or not site.needs_gpu]
-        tests = self._baseline(workers, journal, _SHARE_FOR_BASELINE)
+        tests = self._baseline(workers, journal, sites, _SHARE_FOR_BASELINE)
         if not self._verdicts.has_whole_baseline:
             # A kill is final whatever the other tests do, so a slow suite still gives results in time.
             reached = baseline.reached_by(tests, sites)
             self._try(workers, journal, TestRuns(tests, journal, is_partial=True), reached)
-            tests = self._baseline(workers, journal, math.inf)
-        if not on_gpu:
-            workers.interpreter.preload(list(journal.all("import")))
+            tests = self._baseline(workers, journal, sites, math.inf)
+        imports = list(journal.all("import"))
+        if not reuses and not on_gpu:
+            workers.interpreter.preload(imports)
+        elif any(map(self._verdicts.lacks_trial, sites)) or any(map(self._verdicts.lacks_search, sites)):
+            workers.keep_standbys()
+            if imports:
+                workers.in_background(lambda: workers.preload(imports))
         trials, store = TestRuns(tests, journal, is_partial=False), GateStore(self._expected, journal)
         budget = variation.ON_GPU if on_gpu else variation.ON_INTERPRETER
         reference = self._reference if request.searches else None
         pools = Pools(workers, journal, store, tests, budget, reference)
-        pieces, verdicts = pieces_of(sites), self._verdicts
-        # Kills by a test that proves flaky are discarded, so the loop runs those mutants again.
-        is_first = True
-        while is_first or any(verdicts.trial(site) is None for site in sites):
-            for number, piece in enumerate(pieces, 1):
-                label = f" (piece {number} of {len(pieces)})" * (len(pieces) > 1)
-                waiting = piece
-                while waiting:
-                    seconds = max(_LEAST_TRIAL_SECONDS, _SHARE_FOR_TRIALS * self._seconds_left)
-                    waiting = self._try(workers, journal, trials, waiting, label, seconds)
-                    self._search(workers, journal, pools, piece, label)
-            is_first = False
+        # A single file and its helpers are one piece, so that the first mutants are a sample of them all.
+        pieces = pieces_of(sites) if len(self._code.named) > 1 else [sites]
+        self._judge(workers, journal, trials, pools, pieces)
         if request.searches:
             self._deadline -= _SHARE_FOR_ENDING * (request.time_limit or 0.0)
             faults = [site for site in sites if not site.is_harmless]
             calls = [call for test in tests for call in test.calls]
-            seconds = max(_LEAST_REDUCING_SECONDS, _SHARE_FOR_REDUCING * (time.monotonic() - self._start))
-            self._stage("reducing witnesses", 0)
+            seconds = max(_LEAST_REDUCING_SECONDS, _SHARE_FOR_REDUCING * self._log.seconds)
+            self._log.stage("reducing witnesses", 0)
             # A time limit can only leave a witness further from the suite's own call.
             with contextlib.suppress(Stopped):
                 reduce_witnesses(workers, journal, store, faults, calls, budget, seconds)
             self._compare_killers(workers, journal, trials, faults)
-        journal.put("finished", "", True)
-        store.discard()
+        return journal, store
+
+    def _judge(
+        self,
+        workers: PytestWorkers,
+        journal: Journal,
+        trials: TestRuns,
+        pools: Pools,
+        pieces: Sequence[Sequence[MutantSite]],
+    ) -> None:
+        """Run the tests on each piece's mutants, and search its survivors."""
+        verdicts = self._verdicts
+        labels = [f" (piece {at + 1} of {len(pieces)})" * (len(pieces) > 1) for at in range(len(pieces))]
+        # Kills by a test that proves flaky are discarded, so the loop runs those mutants again.
+        is_first = True
+        while is_first or any(verdicts.trial(site) is None for piece in pieces for site in piece):
+            for piece, label in zip(pieces, labels, strict=True):
+                waiting = piece
+                while waiting:
+                    seconds = max(_LEAST_TRIAL_SECONDS, _SHARE_FOR_TRIALS * self._seconds_left)
+                    prepares = self._request.searches and any(map(verdicts.lacks_trial, waiting))
+                    with pools.preparing(self._sources_of(piece)) if prepares else contextlib.nullcontext():
+                        waiting = self._try(workers, journal, trials, waiting, label, seconds)
+                    seconds = max(_LEAST_VARYING_SECONDS, _SHARE_FOR_VARYING * self._seconds_left)
+                    self._search(workers, journal, pools, piece, verdicts.lacks_search, label, seconds)
+            is_first = False
+        # A resumed audit must end as one with no time limit would.
+        for piece, label in zip(pieces, labels, strict=True) if self._resumes else ():
+            self._search(workers, journal, pools, piece, verdicts.is_provisional, label, math.inf)
+
+    def _sources_of(self, piece: Sequence[MutantSite]) -> dict[str, str]:
+        return {site.file: self._sources[site.file] for site in piece}
 
     def _open_journal(self, suite: SuiteDescription, dependencies: SuiteDependencies) -> Journal:
         """Open the journal for these arguments, keeping its earlier results only if they still hold."""
         versions, here = (_JOURNAL_VERSION, ORACLE_VERSION, __version__), str(Path.cwd())
-        facts = suite["tests"], suite["device"], suite["versions"], suite["path"], self._emulates_cuda
+        facts = suite["tests"], suite["device"], suite["versions"], suite["path"], self._found.emulates_cuda
         key = hashing.digest(versions, here, self._sources, self._arguments, self._reference, *facts)
         journal = Journal(self._request.folder / f"{key[:16]}.jsonl")
-        self._why_not_reused = dependencies.attach(journal, [here, suite["root"]], suite["path"])
-        if self._why_not_reused:
-            self._note(f"earlier results are dropped: {self._why_not_reused}")
-        self._suite, self._verdicts.journal, self._earlier = suite, journal, journal.all("trial")
+        self._found.why_not_reused = dependencies.attach(journal, [here, suite["root"]], suite["path"])
+        if self._found.why_not_reused:
+            self._log.note(f"earlier results are dropped: {self._found.why_not_reused}")
+        self._found.suite, self._verdicts.journal, self._found.earlier = suite, journal, journal.all("trial")
         self._verdicts.has_whole_baseline = baseline.is_whole(journal, suite["tests"])
+        self._resumes = bool(journal.all("test")) and not journal.get("finished", "")
         return journal
 
-    def _baseline(self, workers: PytestWorkers, journal: Journal, share: float) -> list[baseline.SuiteTest]:
+    def _baseline(
+        self, workers: PytestWorkers, journal: Journal, sites: Sequence[MutantSite], share: float
+    ) -> list[baseline.SuiteTest]:
         """Run tests on the original for this share of the remaining time, and return the usable ones."""
-        for name in self._suite["xfails"]:
+        for name in self._found.suite["xfails"]:
             journal.put("left out", name, baseline.XFAIL)
-        names = self._suite["tests"]
+        names = self._found.suite["tests"]
         waiting, now = baseline.tests_to_measure(journal, names), time.monotonic()
-        end, advance = now + share * max(self._seconds_left, 1.0), self._stage("baseline", len(waiting))
-        baseline.run_baseline(
-            workers, journal, waiting, advance, lambda: time.monotonic() < end, self._emulates_cuda
-        )
+        end, advance = now + share * max(self._seconds_left, 1.0), self._log.stage("baseline", len(waiting))
+        with EarlyTrials(journal, names, sites).beside(workers, len(waiting)) as needed:
+            baseline.run_baseline(
+                needed, journal, waiting, advance, lambda: time.monotonic() < end, self._found.emulates_cuda
+            )
         is_whole = self._verdicts.has_whole_baseline = baseline.is_whole(journal, names)
         for name, detail in journal.all("failure").items():
-            self._note(f"{name} is {journal.get('left out', name)}: {detail}")
+            self._log.note(f"{name} is {journal.get('left out', name)}: {detail}")
         failing = [name for name in names if journal.get("left out", name) == baseline.FAILING]
         tests = baseline.usable_tests(journal, names)
         on_the_cpu = [name for name in failing if journal.get("needs interpreter", name)]
@@ -311,14 +309,14 @@ class _Audit:
                 f"{others}. Fix or deselect what fails, or add --skip-failing"
             )
         if is_whole and not tests:
-            copies = self._suite["namesakes"]
+            copies = self._found.suite["namesakes"]
             reasons = sorted({journal.get("left out", name) for name in names})
             cause = (
                 f"the suite imports {copies[0]}" if copies else f"they are left out as {', '.join(reasons)}"
             )
             if failures := journal.all("failure"):
                 cause += " ({}: {})".format(*next(iter(failures.items())))
-            raise InputError(f"no passing test runs the code of {self._name}: {cause}")
+            raise InputError(f"no passing test runs the code of {self._request.title}: {cause}")
         return tests
 
     def _try(
@@ -336,7 +334,7 @@ class _Audit:
         """
 
         def judge(slot: WorkerSlot, site: MutantSite) -> str:
-            self._earlier.pop(site.edit.id, None)
+            self._found.earlier.pop(site.edit.id, None)
             first = self._request.likely_killers.get(site.edit.id)
             journal.put("trial", site.edit.id, trial := trials.judge(slot, site, first))
             return trial["outcome"] + f" ({trial['detail']})" * bool(trial["detail"])
@@ -345,19 +343,31 @@ class _Audit:
         return self._each(workers, f"mutants{label}", judge, waiting, seconds)
 
     def _search(
-        self, workers: PytestWorkers, journal: Journal, pools: Pools, piece: Sequence[MutantSite], label: str
+        self,
+        workers: PytestWorkers,
+        journal: Journal,
+        pools: Pools,
+        piece: Sequence[MutantSite],
+        is_due: Callable[[MutantSite], bool],
+        label: str,
+        seconds: float,
     ) -> None:
-        """Search the survivors of one piece, and compare its code with the reference if there is one."""
-        sources = {site.file: self._sources[site.file] for site in piece}
-        waiting = list(filter(self._verdicts.lacks_search, piece))
+        """Search the survivors of one piece that are due, and compare its code with any reference.
+
+        The pool of varied calls may take `seconds`.
+        """
+        sources, waiting = self._sources_of(piece), list(filter(is_due, piece))
         if not (waiting or pools.must_compare(sources)):
             return
         survivors = list(filter(self._verdicts.takes_search, piece))
-        seconds = max(_LEAST_VARYING_SECONDS, _SHARE_FOR_VARYING * self._seconds_left)
-        pool = pools.build(sources, survivors, self._stage(f"varying calls{label}", 0), seconds)
+        pool = pools.build(sources, survivors, self._log.stage(f"varying calls{label}", 0), seconds)
+        is_whole = not pools.was_cut and all(map(self._verdicts.trial, piece))
 
         def look(slot: WorkerSlot, site: MutantSite) -> str:
-            journal.put("search", site.edit.id, found := search(slot, site, pool))
+            found = search(slot, site, pool)
+            if not is_whole and found["outcome"] != "witnessed":
+                found["provisional"] = True
+            journal.put("search", site.edit.id, found)
             if self._on_witness and found["outcome"] == "witnessed" and not site.is_harmless:
                 trial = self._verdicts.trial(site)
                 is_reached = bool(trial and trial["outcome"] != "unreached")
@@ -380,7 +390,7 @@ class _Audit:
         """
         if not sites:
             return []
-        advance, end = self._stage(stage, len(sites)), time.monotonic() + most_seconds
+        advance, end = self._log.stage(stage, len(sites)), time.monotonic() + most_seconds
 
         def run(slot: WorkerSlot, site: MutantSite) -> MutantSite | None:
             start, edit = time.monotonic(), site.edit
@@ -389,7 +399,7 @@ class _Audit:
             outcome = work(slot, site)
             slot.finish_mutant()
             seconds = time.monotonic() - start
-            self._note(f"{edit.id} {edit.rule} at {edit.file}:{edit.line} in {seconds:.1f} s: {outcome}")
+            self._log.note(f"{edit.id} {edit.rule} at {edit.file}:{edit.line} in {seconds:.1f} s: {outcome}")
             advance()
             self._save_if_due()
             return None
@@ -400,14 +410,14 @@ class _Audit:
         """Save the result so far, for `show` and `report` and in case this process is killed."""
         with self._saving:
             if time.monotonic() > self._saved_at + _SAVING_SECONDS:
-                self.saved(_RUNNING)
+                self.saved(RUNNING)
                 self._saved_at = time.monotonic()
 
     def _compare_killers(
         self, workers: PytestWorkers, journal: Journal, trials: TestRuns, sites: Sequence[MutantSite]
     ) -> None:
         jobs = fast_tier.alternatives(sites, journal.all("trial"), trials.tests)
-        advance = self._stage("fast tier", len(jobs))
+        advance = self._log.stage("fast tier", len(jobs))
 
         def compare(slot: WorkerSlot, job: tuple[MutantSite, list[baseline.SuiteTest]]) -> None:
             trial = journal.get("trial", job[0].edit.id)
@@ -420,79 +430,8 @@ class _Audit:
         with contextlib.suppress(Stopped):
             workers.map(compare, jobs)
 
-    @property
-    def _name(self) -> str:
-        return " ".join(map(str, self._request.paths))
-
     def saved(self, stopped: str | None) -> PytestAudit:
-        journal, names = self._verdicts.journal, self._suite.get("tests", [])
-        tests = baseline.usable_tests(journal, names) if journal else []
-        left_out = defaultdict(list)
-        for name in names:
-            if journal and (reason := journal.get("left out", name)):
-                left_out[reason].append(name)
-        reached = set(baseline.reached_by(tests, self._sites))
-        verdicts = {
-            site: scoring.verdict(
-                site,
-                self._verdicts.trial(site),
-                self._verdicts.search(site),
-                reached=site in reached,
-            )
-            for site in self._sites
-        }
-        faults = [site for site in self._sites if not site.is_harmless]
-        killers = [t["tests"] for site in faults if (t := self._verdicts.trial(site)) and t["tests"]]
-        result = PytestAudit(
-            file=self._name,
-            pytest=self._request.pytest,
-            device=self._suite.get("device"),
-            versions=self._suite.get("versions", {}),
-            stopped=stopped,
-            **scoring.scores(
-                [verdicts[site] for site in faults], [v for s, v in verdicts.items() if s.is_harmless]
-            ),
-            original_differs=sorted(journal.all("disagreement").values()) if journal else [],
-            tests=TestCounts(
-                len(names), len(tests), round(sum(test.seconds for test in tests), 3), dict(left_out)
-            ),
-            fast_tier=FastTier([], 0.0, False)
-            if stopped == _RUNNING
-            else fast_tier.fastest_tests(killers, tests),
-            seconds=round(time.monotonic() - self._start, 1),
-            emulates_cuda=self._emulates_cuda,
-            passes_cpu_tensors=self._passes_cpu_tensors,
-            held_fixed=sorted(journal.all("held fixed")) if journal else [],
-            reused=sum(map(self._is_reused, faults)),
-            why_not_reused=self._why_not_reused,
-        )
-        witnessed = {
-            site.edit.id: self._verdicts.search(site)
-            for site in faults
-            if verdicts[site].status == "witnessed"
-        }
-        witnesses = {
-            "file": next(iter(self._code.named or self._sources)),
-            "reference": self._reference,
-            "witnesses": witnessed,
-            "journal": journal.path.name if journal else None,
-            "emulates_cuda": self._emulates_cuda,
-            "rerun": {
-                "paths": [str(path.absolute()) for path in self._request.paths],
-                "rules": list(self._request.selection.rules),
-                "families": list(self._request.selection.families),
-                "python": str(Path(self._python or "").absolute()),
-                "workers": self._request.workers,
-            },
-        }
-        write_atomically(self._request.folder / WITNESS_FILE, json.dumps(witnesses).encode())
-        write_atomically(self._request.folder / RESULT_FILE, f"{to_json(result)}\n".encode())
-        with writing(marker := self._request.folder / UNFINISHED_FILE):
-            marker.unlink(missing_ok=True)
-        return result
-
-    def _is_reused(self, site: MutantSite) -> bool:
-        return site.edit.id in self._earlier and not self._verdicts.lacks_trial(site)
+        return self._found.save(stopped, self._log.seconds)
 
     def _is_stopped(self) -> bool:
         return self._stop.is_set() or self._seconds_left < 0
@@ -500,36 +439,3 @@ class _Audit:
     @property
     def _seconds_left(self) -> float:
         return self._deadline - time.monotonic()
-
-    def _stage(self, name: str, total: int) -> Callable[[], None]:
-        """Report the start of a stage, and return a function to call as each of its jobs ends."""
-        counter = itertools.count(1)
-        self._note(f"{name}: {total} to do" if total else name)
-        self._progress(name, "", 0, total)
-
-        def advance() -> None:
-            done = next(counter)
-            self._progress(name, "", done, total)
-
-        return advance
-
-    def _note(self, line: str) -> None:
-        log = self._request.folder / "audit.log"
-        with self._log_lock, contextlib.suppress(OSError), log.open("a", encoding="utf-8") as file:
-            file.write(f"{time.monotonic() - self._start:7.1f} {line}\n")
-
-
-def _reference(named: str | None) -> ReferenceImport | None:
-    if named is None:
-        return None
-    file, _, function = named.rpartition(":")
-    if not file.endswith(".py") or not function.isidentifier():
-        raise InputError(f"a reference is written file.py:function, not '{named}'")
-    path = Path(file).resolve()
-    module = syntax.parse(syntax.read_source(Path(file)), file)
-    if function not in {name for statement in module.body for name in syntax.bound_names(statement)}:
-        raise InputError(f"{file} defines no {function}")
-    parts = [path.stem]
-    while (path := path.parent).joinpath("__init__.py").is_file():
-        parts.insert(0, path.name)
-    return {"module": ".".join(parts), "name": function, "folder": str(path)}

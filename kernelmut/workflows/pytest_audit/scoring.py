@@ -1,7 +1,7 @@
 """From the journal's records to classes and scores."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kernelmut.mutation.rule import FAMILIES
@@ -10,6 +10,7 @@ from kernelmut.workflows.pytest_audit.results import (
     CLASSES,
     CallWitness,
     EditResult,
+    FairSample,
     FamilyRate,
     HarmlessResults,
     RejectedRewrite,
@@ -95,6 +96,18 @@ def scores(verdicts: Sequence[EditResult], controls: Sequence[EditResult]) -> di
         "edits": edits,
         "files": files,
     }
+
+
+def fair_sample(verdicts: Iterable[tuple[EditResult, bool]]) -> FairSample:
+    """Score each file's mutants up to its first unsettled one. Each comes with whether it is settled."""
+    statuses, ended = [], set()
+    for each, is_settled in verdicts:
+        if not is_settled:
+            ended.add(each.file)
+        elif each.file not in ended:
+            statuses.append(each.status)
+    killed = statuses.count("killed")
+    return FairSample(len(statuses), killed + statuses.count("witnessed"), killed)
 
 
 def described(call: VariedCall) -> str:

@@ -1,16 +1,19 @@
 """Threads that each keep a worker busy, and share the GPU's memory."""
 
 import contextlib
+import copy
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import TypeVar, cast
 
 from kernelmut.errors import IncompleteError
 from kernelmut.runtime.exits import WorkerFailed
 from kernelmut.runtime.pool import WorkerPool
-from kernelmut.runtime.workers import Stopped
+from kernelmut.runtime.workers import ServerLost, Stopped
 from kernelmut.workflows.pytest_audit.interpreter import (
     CannotStart,
     Interpreter,
@@ -19,6 +22,7 @@ from kernelmut.workflows.pytest_audit.interpreter import (
 )
 from kernelmut.workflows.pytest_audit.messages import (
     BuildBinary,
+    MeasureGates,
     Reply,
     Request,
     WorkerAnswer,
@@ -30,6 +34,8 @@ _MEMORY_RETRIES = 4
 _MUTANTS_PER_GPU_WORKER = 200
 """How many mutants a worker runs before it retires, since Triton frees no binary."""
 _BUILD_SECONDS = 120.0
+_SLOTS_PER_STANDBY = 4
+_MOST_THREADS = 1024
 _Job = TypeVar("_Job")
 _Done = TypeVar("_Done")
 
@@ -83,6 +89,9 @@ class PytestWorkers:
         If so, later failures to collect are not the suite's fault.
         """
         self.slots = [WorkerSlot(self)]
+        self._threads = ThreadPoolExecutor(_MOST_THREADS)
+        self._standbys: deque[Future[PytestWorker]] = deque()
+        self._lock = threading.Lock()
 
     def grow(self, workers: int, memory: int, *, reuse: bool) -> None:
         """Add slots up to `workers`, and set their memory budget.
@@ -94,16 +103,80 @@ class PytestWorkers:
         for slot in self.slots:
             slot.pool.retire_after = _MUTANTS_PER_GPU_WORKER if reuse else 1
 
+    def among(self, slots: Sequence["WorkerSlot"]) -> "PytestWorkers":
+        """A view whose `map` uses only these slots."""
+        view = copy.copy(self)
+        view.slots = list(slots)
+        return view
+
+    def beside(self, count: int) -> "PytestWorkers":
+        """A view whose `map` uses further slots, and does not stop the audit if it fails."""
+        view = self.among([WorkerSlot(self) for _ in range(count)])
+        view._stop = threading.Event()
+        return view
+
+    def in_background(self, work: Callable[[], object]) -> None:
+        """Do work that only saves time. The audit repeats it if it fails, and so meets the same error."""
+
+        def attempt() -> None:
+            try:
+                work()
+            except Exception as error:
+                if not isinstance(error, Stopped):
+                    self.note(f"work in the background failed: {error!r}")
+
+        self._threads.submit(attempt)
+
+    def keep_standbys(self) -> None:
+        """From now on, have started workers ready to replace those that crash."""
+        with self._lock:
+            for _ in range(math.ceil(len(self.slots) / _SLOTS_PER_STANDBY)):
+                self._standbys.append(self._threads.submit(self.interpreter.worker))
+
+    def standby(self) -> PytestWorker | None:
+        """The standby that was started earliest, if there is one. Another is started in its place."""
+        with self._lock:
+            if not self._standbys:
+                return None
+            self._standbys.append(self._threads.submit(self.interpreter.worker))
+            starting = self._standbys.popleft()
+        with contextlib.suppress(CannotStart):
+            return starting.result()
+        return None
+
+    def preload(self, modules: Sequence[str]) -> None:
+        """Make later workers start with these modules imported, unless that keeps them from starting."""
+        try:
+            self.interpreter.preload_if_safe(modules).end()
+        except (CannotStart, ServerLost) as error:
+            self.note(f"no module is preloaded: {error}")
+        else:
+            self.note(f"preloaded {len(modules)} modules")
+
+    def close(self) -> None:
+        """Stop all work, and end the workers."""
+        self._stop.set()
+        with self._lock:
+            standbys = list(self._standbys)
+            self._standbys.clear()
+        self._threads.shutdown()
+        for each in standbys:
+            if not each.exception():
+                each.result().end()
+        for slot in self.slots:
+            slot.replace()
+
     def map(self, work: Callable[["WorkerSlot", _Job], _Done], jobs: Sequence[_Job]) -> list[_Done]:
         waiting, lock, done = iter(range(len(jobs))), threading.Lock(), {}
 
         def serve(slot: WorkerSlot) -> None:
             while True:
-                with lock:
-                    at = next(waiting, None)
-                if at is None:
-                    return
-                done[at] = work(slot, jobs[at])
+                with slot.lock:
+                    with lock:
+                        at = next(waiting, None)
+                    if at is None:
+                        return
+                    done[at] = work(slot, jobs[at])
 
         with ThreadPoolExecutor(len(self.slots)) as threads:
             futures = [threads.submit(serve, slot) for slot in self.slots]
@@ -125,6 +198,9 @@ class WorkerSlot:
 
     def __init__(self, shared: PytestWorkers) -> None:
         self._shared = shared
+        self.lock = threading.Lock()
+        """Held by the thread that uses this slot."""
+        self._is_clean = True
         self.pool = WorkerPool(lambda: self._start(None), 1, retire_after=1)
         self._importing = WorkerPool(lambda: self._start(self._imported), 1, retire_after=1)
         self._imported: MutantSite | None = None
@@ -186,9 +262,14 @@ class WorkerSlot:
     ) -> Reply:
         imported = self._imported = None if site and self.swaps(site) else site
         pool = self._importing if imported else self.pool
+        # Expected values must come from a worker that no test and no mutant has changed.
+        leased = pool.lease(
+            self._mutants_finished, fresh=isinstance(request, MeasureGates) and not self._is_clean
+        )
         try:
-            with pool.lease(self._mutants_finished) as worker, self._shared.memory.holding(memory):
+            with leased as worker, self._shared.memory.holding(memory):
                 answer = worker.ask(request, site.message if site else None, seconds)
+                self._is_clean = self._is_clean if imported else worker.is_clean
                 outcome = answer["outcome"]
                 if outcome in (*LOST, "stale") or (outcome == "failed" and answer.get("leaks")):
                     worker.end()
@@ -210,7 +291,8 @@ class WorkerSlot:
         shared, start = self._shared, time.monotonic()
         for attempt in range(_MEMORY_RETRIES):
             try:
-                worker = shared.interpreter.worker(imported.message if imported else None)
+                worker = None if imported or attempt else shared.standby()
+                worker = worker or shared.interpreter.worker(imported.message if imported else None)
                 break
             except CannotStart as error:
                 shared.note(f"a worker did not start: {error}")
@@ -218,6 +300,7 @@ class WorkerSlot:
                 if is_final or attempt == _MEMORY_RETRIES - 1:
                     raise
                 shared.pause(1 + attempt)
+        assert worker
         shared.has_started = True
         shared.note(f"started a worker in {time.monotonic() - start:.1f} s")
         return worker

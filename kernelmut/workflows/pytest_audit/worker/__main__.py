@@ -5,6 +5,7 @@
 
 A forked child cannot use its parent's CUDA, so the collector becomes a fork server at the moment that the
 suite first asks for it. By then the slow imports are usually done, and each worker collects only the rest.
+If the suite asks before it imports parts of PyTorch, a second root that has imported those takes over.
 """
 
 import contextlib
@@ -43,6 +44,8 @@ def main(settings: SuiteSettings, control_fd: int) -> None:
     remove_scratch = functools.partial(shutil.rmtree, settings["scratch"], ignore_errors=True)
     fork = serve_forks(control_fd, at_exit=remove_scratch)
     plugin = Plugin(settings, interpret=interpret)
+    if fork.settings.get("preloads"):
+        fork = serve_forks(fork.fd)
 
     def serve_if_collector() -> None:
         nonlocal fork

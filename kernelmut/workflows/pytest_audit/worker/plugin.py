@@ -51,6 +51,7 @@ from kernelmut.workflows.pytest_audit.worker.prober import Prober
 from kernelmut.workflows.pytest_audit.worker.recording import Recording
 from kernelmut.workflows.pytest_audit.worker.related import draw_related
 from kernelmut.workflows.pytest_audit.worker.snapshot import Snapshot
+from kernelmut.workflows.pytest_audit.worker.start_up import LibraryImports, SourceBlocks
 
 
 class Plugin:
@@ -73,19 +74,21 @@ class Plugin:
         self._machine_failure: WorkerAnswer | None = None
         self._is_serving = False
         self._result = WorkerAnswer(outcome="passed")
-        self._collected_with: set[str] = set()
+        self._has_collected = False
         self._launched_on_import = False
         self._modules_surveyed = 0
         self._root = ""
         self._may_emulate = interpret and not settings["emulates_cuda"]
         self._wants_cuda = self._needs_gpu = False
         self._launches_before = 0
+        self._imports, self._blocks = LibraryImports(), SourceBlocks(self._scratch / "blocks.json")
 
     def attach(self, fork: Fork) -> None:
         """Make this process a worker."""
         role: WorkerRole = fork.settings
         self._channel, self._imported_mutant, self._process = fork.connection(), role["mutant"], os.getpid()
         self._isolation.unshare_locks()
+        self._blocks.load()
         # pytest would turn Ctrl-C into an exit code, which would look like a mutant's crash.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
@@ -97,8 +100,8 @@ class Plugin:
         self._modules_surveyed = len(sys.modules)
         gc.collect()
         objects = gc.get_objects()
-        self._swapper.notice(objects, after_tests=bool(self._collected_with))
-        if not self._collected_with:
+        self._swapper.notice(objects, after_tests=self._has_collected)
+        if not self._has_collected:
             self._snapshot.notice(objects)
             self._isolation.notice(objects)
 
@@ -163,7 +166,8 @@ class Plugin:
         self.survey()
         self._snapshot.keep([*self._swapper.namespaces, *_namespaces_of_tests(session)])
         self._snapshot.take()
-        self._collected_with = set(sys.modules)
+        self._has_collected = True
+        self._blocks.save()
         self.greet(is_collected=True)
         with contextlib.suppress(ConnectionError, EOFError):
             while True:
@@ -321,8 +325,7 @@ class Plugin:
             answer.update(cast(RunTestAnswer, self._reach(recording)))
             answer["calls"] = list(recording.calls.values())
             answer |= {"spawns": self._marker.exists(), "copies": has_captured_kernels()}
-            late = (name for name in list(sys.modules) if name not in self._collected_with)
-            answer["imports"] = [name for name in late if name.startswith(("torch.", "numpy.", "triton."))]
+            answer["imports"] = self._imports.names()
         return answer
 
     def _run(self, item: pytest.Item) -> None:

@@ -1,0 +1,135 @@
+"""What `audit --pytest` does to save time must change no verdict, and neither may a time limit."""
+
+import dataclasses
+import inspect
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from test_suite_packages import KERNEL
+
+from kernelmut.output.tests import pytest_file
+from kernelmut.output.tests.helper_source import definitions_in
+from kernelmut.output.tests.pytest_cases import Drawn, GeneratedTest, ImportedFunction
+from kernelmut.spec.probes.recipe import Values
+from kernelmut.workflows.pytest_audit import probes, run, scoring
+from kernelmut.workflows.pytest_audit.request import PytestRequest
+from kernelmut.workflows.pytest_audit.results import EditResult, FairSample
+from kernelmut.workflows.pytest_audit.selection import EditSelection, choose_sites
+from kernelmut.workflows.pytest_audit.worker.start_up import LibraryImports, SourceBlocks
+
+# The last test ends its baseline only once a mutant has been judged beside it.
+TESTS = """\
+import time, torch
+from pathlib import Path
+from ops import relu
+
+def test_values():
+    x = torch.rand(9)
+    assert relu(x).equal(x)
+
+def test_slow():
+    for _ in range(600):
+        if "during the baseline" in Path(".audit/audit.log").read_text():
+            break
+        time.sleep(0.1)
+    assert relu(-torch.ones(3)).sum() == 0
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_a_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("ops.py").write_text(KERNEL)
+
+
+def audit(rules, arguments, **choices):
+    sites = choose_sites([Path("ops.py")], EditSelection(rules=rules)).sites
+    faults = EditSelection(ids=[site.edit.id for site in sites if not site.is_harmless])
+    request = PytestRequest([Path("ops.py")], arguments, Path(".audit"), faults, device="cpu", **choices)
+    return run.audit_suite(request, lambda *_: None)
+
+
+def test_a_mutant_that_survives_beside_the_baseline_meets_the_later_tests():
+    Path("test_ops.py").write_text(TESTS)
+    [edit] = audit(["drop-clamp"], "test_ops.py", workers=4, reuse_workers=True).edits
+
+    assert "drop-clamp during the baseline: passed" in Path(".audit/audit.log").read_text()
+    assert edit.killed_by == "test_ops.py::test_slow"
+
+
+def test_a_resumed_audit_searches_again_where_time_had_cut_the_pool(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    # Only a tall call reaches the clamp, and the first setting is not one.
+    clamp = "    if n > 60:\n        x = tl.maximum(x, 0.0)\n    tl.store(y_ptr + at, x, mask=at < n)\n"
+    store = next(line for line in KERNEL.splitlines(keepends=True) if "tl.store" in line)
+    Path("ops.py").write_text(KERNEL.replace(store, "    x = tl.load(x_ptr + at, mask=at < n)\n" + clamp))
+    Path("test_ops.py").write_text(TESTS)
+    with monkeypatch.context() as patch:
+        patch.setattr(probes, "_FIRST_SETTINGS", 0)
+        patch.setattr(run, "_LEAST_VARYING_SECONDS", 0.0)
+        patch.setattr(run, "_SHARE_FOR_VARYING", 0.0)
+        patch.setattr(run, "reduce_witnesses", interrupt)
+        first = audit(["drop-clamp"], "test_ops.py -k values", workers=1, time_limit=600)
+    second = audit(["drop-clamp"], "test_ops.py -k values", workers=1)
+
+    assert (first.edits[0].status, second.edits[0].status) == ("unreached", "witnessed")
+    assert (first.fair_sample, second.fair_sample) == (FairSample(1, 0, 0), None)
+
+
+def test_kills_that_overtook_an_unfinished_mutant_are_not_in_the_fair_sample():
+    edit = EditResult("", "", "", "", "", 0, "", "", "", reached=True)
+    rows = ["a killed", "a witnessed", "a unwitnessed ?", "a killed", "b unviable", "b killed"]
+    verdicts = [(dataclasses.replace(edit, file=r[0], status=r.split()[1]), "?" not in r) for r in rows]
+
+    assert scoring.fair_sample(verdicts) == FairSample(mutants=4, scored=3, detected=2)
+
+
+def test_a_later_worker_gets_a_functions_source_without_parsing_it(monkeypatch):
+    real, source = inspect.getblock, inspect.getsource(audit)
+    monkeypatch.setattr(inspect, "getblock", real)
+    first = SourceBlocks(Path("blocks.json"))
+    assert inspect.getsource(audit) == source
+    first.save()
+
+    monkeypatch.setattr(inspect, "getblock", None)
+    SourceBlocks(Path("blocks.json")).load()
+    assert inspect.getsource(audit) == source
+
+
+def test_nothing_is_preloaded_for_a_suite_that_sets_a_variable_of_pytorch(monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    imports = LibraryImports()
+    imports.find_spec("torch.nn")
+    imports.find_spec("json.decoder")
+    __import__("torch.nn")
+    assert imports.names()[0] == "torch.nn" and "json.decoder" not in imports.names()
+
+    monkeypatch.setenv("TORCHDYNAMO_VERBOSE", "1")
+    assert imports.names() == []
+
+
+def test_two_writers_in_one_folder_keep_each_others_helpers(monkeypatch):
+    real, both = pytest_file.helper_text, threading.Barrier(2)
+
+    def read_together(*arguments):
+        text = real(*arguments)
+        # Without a lock, both have now read the folder and neither has written.
+        with pytest.raises(threading.BrokenBarrierError):
+            both.wait(0.5)
+        return text
+
+    def write(draw):
+        relu = ImportedFunction("ops", "relu", Path.cwd())
+        case = GeneratedTest(draw, relu, [Drawn((3,), Values(draw))], relu)
+        return pytest_file.write_tests(Path(f"test_{draw}.py"), [case])
+
+    monkeypatch.setattr(pytest_file, "helper_text", read_together)
+    with ThreadPoolExecutor(2) as threads:
+        [helpers] = set(threads.map(write, ["ties", "spikes"]))
+
+    assert {"ties", "spikes"} <= definitions_in(helpers.read_text()).keys()
