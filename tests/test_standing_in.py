@@ -30,7 +30,7 @@ class Insisting(torch.autograd.Function):
     ids=["worker", "generated"],
 )
 def test_both_passes_run_and_torch_is_left_as_it_was(pretence, monkeypatch):
-    monkeypatch.setattr(standalone, "DEVICE", "cpu")
+    monkeypatch.setattr(standalone.device, "DEVICE", "cpu")
     x, before = torch.ones(3, requires_grad=True), (dict(vars(torch.Tensor)), torch.empty, torch.cuda.device)
     with pretence():
         y = Insisting.apply(x)

@@ -8,5 +8,5 @@ original with cuDNN's TF32 on, the problem is scored with TF32 off, and its file
 
 A pytest file draws exactly the inputs that were measured, and compares outputs as the oracle does. It runs on
 ordinary memory, so it is scored only on faults that give wrong values or gradients. Its helpers are
-copied from `worker/standalone.py` into one file that a folder's tests share.
+copied from `worker/standalone/` into one file that a folder's tests share.
 """

@@ -1,4 +1,4 @@
-"""The source of the helpers that generated code uses, read from `worker/standalone.py` as text."""
+"""The source of the helpers that generated code uses, read from `worker/standalone/` as text."""
 
 import ast
 import functools
@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping
 from importlib import resources
 
 from kernelmut.support import syntax
+
+_MODULES = ("device", "draws", "calls", "kernels", "comparison")
+"""The modules of helpers, in the order in which generated code lists their definitions."""
 
 
 def names_in(code: str) -> set[str]:
@@ -66,9 +69,12 @@ def import_order(name: str) -> tuple[bool, bool, str]:
 
 @functools.cache
 def _source() -> str:
-    return resources.files("kernelmut.worker").joinpath("standalone.py").read_text(encoding="utf-8")
+    folder = resources.files("kernelmut.worker").joinpath("standalone")
+    return "\n".join(folder.joinpath(f"{name}.py").read_text(encoding="utf-8") for name in _MODULES)
 
 
 @functools.cache
 def _imports() -> list[ast.Import | ast.ImportFrom]:
-    return [each for each in ast.parse(_source()).body if isinstance(each, ast.Import | ast.ImportFrom)]
+    """The helpers' imports, other than of each other."""
+    imports = (each for each in ast.parse(_source()).body if isinstance(each, ast.Import | ast.ImportFrom))
+    return [each for each in imports if "kernelmut" not in ast.unparse(each)]
