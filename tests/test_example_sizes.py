@@ -43,3 +43,19 @@ def test_unequal_sizes_that_the_reference_merely_takes_are_only_a_finding(checke
     result = checked(checker, "padded", "masking", SLOTS, True)
     assert result.verdict == "pass"
     assert any("x.shape[0] above slot_mapping.shape[0]" in each.message for each in result.findings)
+
+
+SLICE = "torch.randn(3, 20), 1, 2, 20"
+ONLY_EDGES = {"probes": 12, "skip": ["repeatability", "memory", "cheats", "launch"]}
+
+
+def test_each_mistaken_edge_value_of_an_argument_is_a_failure_of_its_own(checker, tmp_path):
+    result = checked(checker, "sliced", "sliced", SLICE, "errs", out=tmp_path, diagnose=True, **ONLY_EDGES)
+    edges = {each.probe["edge"] for each in result.failures}
+    assert edges == {"negative-dim", "negative-start", "negative-end", "end-past-axis"}
+    assert checker.replay(result.failures[0].artefact).reproduced
+
+
+def test_refusing_an_edge_value_of_an_argument_is_no_failure(checker):
+    result = checked(checker, "sliced", "sliced", SLICE, "refuses", **ONLY_EDGES)
+    assert result.verdict == "pass" and "unsupported" in [each.kind for each in result.findings]

@@ -50,6 +50,10 @@ def arguments_of(
     return _evaluated(_parsed(call), names, dtype, derive)
 
 
+def builds_a_module(call: str) -> bool:
+    return isinstance(_parsed(call).func, ast.Call)
+
+
 def construction_of(
     call: str, names: Mapping[str, Any], dtype: Callable[[str], object]
 ) -> Construction | None:

@@ -9,18 +9,29 @@ from typing import Any
 import torch
 
 from kernelmut.errors import InputError
-from kernelmut.spec.probes.pool import scale_probe
+from kernelmut.spec.probes.pool import INITIAL, probe_of, scale_probe
+from kernelmut.spec.probes.recipe import ARGUMENT_EDGES, Probe, Values
+from kernelmut.spec.probes.shapes import broad_sizes
 from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Option, Substrate
-from kernelmut.substrate.calls import construction_of
+from kernelmut.substrate.calls import builds_a_module, construction_of
 from kernelmut.support.words import some_of
 from kernelmut.worker.programs.user_calls import Callee, call_as_declared
 from kernelmut.worker.programs.user_modules import UserModules
 from kernelmut.worker.torch_compat.cuda_emulation import emulate_cuda
 from kernelmut.workflows.check.messages import SKIP_WEIGHTS, CheckRequest
 from kernelmut.workflows.check.results import Finding, FindingKind, Gap
+from kernelmut.workflows.check.worker.argument_edges import (
+    ArgumentEdges,
+    Edits,
+    edited,
+    names_an_edge_argument,
+)
 from kernelmut.workflows.check.worker.outputs import WithState
-from kernelmut.workflows.check.worker.task import CandidateAdapter, SubstrateTask
+from kernelmut.workflows.check.worker.task import CandidateAdapter, SubstrateTask, TaskCase
+
+_EDIT = "argument "
+"""Starts the name of an option that replaces the call's argument at a position, or with a keyword."""
 
 
 class ProjectTask(SubstrateTask):
@@ -42,7 +53,38 @@ class ProjectTask(SubstrateTask):
         # The candidate imports its own copy of the project, so that it cannot change the reference's.
         modules.forget_shared()
         self._unvaried = context()(_unvaried_weights)(callee, self.target, device)
+        self._callee = callee
         return {}, context()(_as_declared(callee, self.target.substrate, is_reference=True))
+
+    def draw(self, probe: Probe, adapter: CandidateAdapter) -> TaskCase:
+        case = super().draw(probe, adapter)
+        if probe.edge not in ARGUMENT_EDGES:
+            return case
+        edits = self._argument_edges(case).edits(probe.edge)
+        options = {**case.reference.options, **_as_options(edits)}
+        return case._replace(reference=dataclasses.replace(case.reference, options=options))
+
+    def _argument_edges(self, case: TaskCase) -> ArgumentEdges:
+        inputs, options = case.reference.inputs[: len(self.target.substrate.tensors)], case.reference.options
+        echo = Callee(lambda *args, **kwargs: (args, kwargs))
+        arguments: Any = call_as_declared(echo, self.target.substrate, inputs, options, is_reference=True)[0]
+        return ArgumentEdges(
+            self._callee.function,
+            arguments,
+            lambda edits: self._function(*inputs, **options, **_as_options(edits)),
+        )
+
+    def _argument_kinds(self, adapter: CandidateAdapter) -> list[str]:
+        """The kinds of edge value that some integer argument takes."""
+        if self._callee.owner or builds_a_module(self.target.substrate.call_text):
+            return []
+        if not names_an_edge_argument(self._callee.function):
+            return []
+        if (key := "argument edges") not in self.measured:
+            probe = probe_of(self.target, broad_sizes(self.target), Values("normal"), INITIAL)
+            edges = self._argument_edges(self.draw(probe, adapter))
+            self.measured[key] = [kind for kind in ARGUMENT_EDGES if edges.edits(kind)]
+        return list(self.measured[key])
 
     def enter(self, module: Any, request: CheckRequest) -> Callable[[], CandidateAdapter]:
         if request.weights:
@@ -67,6 +109,7 @@ class ProjectTask(SubstrateTask):
             found.opened = found.opened._replace(
                 findings=[*found.opened.findings, *_findings(self.target)],
                 gaps=[*found.opened.gaps, *gaps],
+                edge_values=[*found.opened.edge_values, *self._argument_kinds(found)],
             )
             return found
 
@@ -75,9 +118,16 @@ class ProjectTask(SubstrateTask):
 
 def _as_declared(callee: Callee, substrate: Substrate, *, is_reference: bool) -> Callable[..., object]:
     def function(*tensors: torch.Tensor, **options: Option) -> WithState:
-        return WithState(*call_as_declared(callee, substrate, tensors, options, is_reference=is_reference))
+        places = ((key.removeprefix(_EDIT), value) for key, value in options.items() if key.startswith(_EDIT))
+        edits = {int(at) if at.isdigit() else at: int(value or 0) for at, value in places}
+        own = Callee(edited(callee.function, edits)) if edits else callee
+        return WithState(*call_as_declared(own, substrate, tensors, options, is_reference=is_reference))
 
     return function
+
+
+def _as_options(edits: Edits) -> dict[str, Option]:
+    return {f"{_EDIT}{place}": value for place, value in edits.items()}
 
 
 def _unvaried_weights(reference: Callee, target: Target, device: torch.device) -> list[str]:
