@@ -83,8 +83,8 @@ def test_a_resumed_audit_searches_again_where_time_had_cut_the_pool(monkeypatch)
 
 def test_kills_that_overtook_an_unfinished_mutant_are_not_in_the_fair_sample():
     edit = EditResult("", "", "", "", "", 0, "", "", "", reached=True)
-    rows = ["a killed", "a witnessed", "a unwitnessed ?", "a killed", "b unviable", "b killed"]
-    verdicts = [(dataclasses.replace(edit, file=r[0], status=r.split()[1]), "?" not in r) for r in rows]
+    pieces = [["killed", "witnessed", None, "killed"], ["unviable", "killed"]]
+    verdicts = [[each and dataclasses.replace(edit, status=each) for each in piece] for piece in pieces]
 
     assert scoring.fair_sample(verdicts) == FairSample(mutants=4, scored=3, detected=2)
 

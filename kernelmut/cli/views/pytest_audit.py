@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from kernelmut.output.tests.pytest_survivors import AddedTests
 
 _SHOWN_SURVIVORS, _SHOWN_TESTS, _SHOWN_LINES = 8, 8, 40
+_LEAST_SAMPLE = 20
+"""A sample mostly ends just before a survivor, so a very small one overstates the score."""
 _REASONS = {
     "elsewhere": "run none of this code",
     "failing": "fail on the original",
@@ -104,7 +106,7 @@ def _headline(audit: PytestAudit) -> Iterator[RenderableType]:
         f"{len(audit.unsearched):,} of those survive and were not searched,"
         f" and {audit.funnel['not-run']:,} were not run. A gate takes the lower figure."
     )
-    if (sample := audit.fair_sample) and sample.scored:
+    if (sample := audit.fair_sample) and sample.scored >= _LEAST_SAMPLE:
         yield text(
             f"A random sample of {count(sample.mutants, 'mutant')} of the files reached is finished."
             f" There the tests kill {sample.detected:,} of {sample.scored:,}:"

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelmut.support.as_json import to_json
@@ -30,6 +31,7 @@ class Findings:
         self.emulates_cuda = self.passes_cpu_tensors = False
         self.earlier: dict[str, TrialRecord] = {}
         """The records of an earlier audit that this one has not replaced."""
+        self.pieces: Sequence[Sequence[MutantSite]] = ()
         self.why_not_reused: str | None = None
 
     def save(self, stopped: str | None, seconds: float) -> PytestAudit:
@@ -52,7 +54,14 @@ class Findings:
         }
         faults = [site for site in self._code.sites if not site.is_harmless]
         killers = [t["tests"] for site in faults if (t := self.verdicts.trial(site)) and t["tests"]]
-        runnable = [site for site in faults if self.suite.get("memory") or not site.needs_gpu]
+        finished = [
+            [
+                verdicts[site] if self.verdicts.is_settled(site) else None
+                for site in piece
+                if not site.is_harmless
+            ]
+            for piece in self.pieces
+        ]
         result = PytestAudit(
             file=self._request.title,
             pytest=self._request.pytest,
@@ -75,9 +84,7 @@ class Findings:
             held_fixed=sorted(journal.all("held fixed")) if journal else [],
             reused=sum(map(self._is_reused, faults)),
             why_not_reused=self.why_not_reused,
-            fair_sample=scoring.fair_sample((verdicts[s], self.verdicts.is_settled(s)) for s in runnable)
-            if stopped
-            else None,
+            fair_sample=scoring.fair_sample(finished) if stopped else None,
         )
         witnessed = {
             site.edit.id: self.verdicts.search(site)

@@ -68,9 +68,10 @@ class FamilyRate:
 
 @dataclass(frozen=True)
 class FairSample:
-    """The score of a stopped audit on each file's first mutants, up to the first that is unfinished.
+    """The score of a stopped audit on the mutants that precede the first unfinished one.
 
-    Their order is random. Later mutants are left out, since a kill is finished sooner than a survivor.
+    The order is random within the files that are audited together. Later mutants are left out, since a
+    kill is finished sooner than a survivor.
     """
 
     mutants: int

@@ -222,7 +222,7 @@ class _Audit:
         reference = self._reference if request.searches else None
         pools = Pools(workers, journal, store, tests, budget, reference)
         # A single file and its helpers are one piece, so that the first mutants are a sample of them all.
-        pieces = pieces_of(sites) if len(self._code.named) > 1 else [sites]
+        pieces = self._found.pieces = pieces_of(sites) if len(self._code.named) > 1 else [sites]
         self._judge(workers, journal, trials, pools, pieces)
         if request.searches:
             self._deadline -= _SHARE_FOR_ENDING * (request.time_limit or 0.0)

@@ -98,14 +98,9 @@ def scores(verdicts: Sequence[EditResult], controls: Sequence[EditResult]) -> di
     }
 
 
-def fair_sample(verdicts: Iterable[tuple[EditResult, bool]]) -> FairSample:
-    """Score each file's mutants up to its first unsettled one. Each comes with whether it is settled."""
-    statuses, ended = [], set()
-    for each, is_settled in verdicts:
-        if not is_settled:
-            ended.add(each.file)
-        elif each.file not in ended:
-            statuses.append(each.status)
+def fair_sample(pieces: Iterable[Iterable[EditResult | None]]) -> FairSample:
+    """Score each piece's mutants up to its first unfinished one, which is given as None."""
+    statuses = [each.status for piece in pieces for each in itertools.takewhile(bool, piece) if each]
     killed = statuses.count("killed")
     return FairSample(len(statuses), killed + statuses.count("witnessed"), killed)
 
