@@ -103,6 +103,11 @@ def test_a_fault_in_one_axis_does_not_hide_one_in_a_long_axis(checker, tmp_path)
     assert sorted(failure.layer for failure in result.failures) == ["edges", "probes"]
 
 
+def test_other_values_reach_a_kernel_that_takes_only_powers_of_two(checker, tmp_path):
+    candidate = function(tmp_path, "assert x.shape[1].bit_count() == 1\nreturn relu(x).clamp(max=8)")
+    assert only_failure(check(checker, candidate, problem(tmp_path), probes=None)).layer == "probes"
+
+
 def test_a_backward_pass_that_always_fails_an_assertion_is_not_passed(checker, tmp_path):
     candidate = with_backward(tmp_path, "checked(dy)")
     with Path(candidate.rpartition(":")[0]).open("a") as file:

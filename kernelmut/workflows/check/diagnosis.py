@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from kernelmut.matrix.rows import Memory
-from kernelmut.spec.probes.recipe import HUGE_TENSORS, IN_BOUNDS, VIEWS, Probe
+from kernelmut.spec.probes.recipe import ARGUMENT_EDGES, HUGE_TENSORS, IN_BOUNDS, VIEWS, Probe
 from kernelmut.spec.probes.shrinking import shrinking_steps
 from kernelmut.workflows.check.faults import explains
 from kernelmut.workflows.check.messages import CALLS, TIMED_OUT, CheckStep, Guards, StepStatus
@@ -102,7 +102,8 @@ def needs_beyond_official(runner: ProbeRunner, failure: StepResult, *, by_trial:
         return ["sizes" if probe.edge == HUGE_TENSORS else "memory", *["gradients"] * probe.backward]
     reads_memory = not step.large and step.memory != Memory.ZEROS and not step.rehearsed
     manner = {
-        "values": probe.edge not in ("", VIEWS),
+        "values": probe.edge not in ("", VIEWS, *ARGUMENT_EDGES),
+        probe.edge.replace("-", " "): probe.edge in ARGUMENT_EDGES,
         "dtype": probe.dtype != "float32",
         "layout": probe.layout != "dense",
         "gradients": probe.backward,

@@ -144,8 +144,12 @@ class CheckPipeline:
                 yield from self._official()
         if not self._runner.launched:
             yield from self._official()
-        if len(taken := self._runner.taken) in (1, 2):
-            sizes = min(taken, key=self._plan.target.elements)
+        taken, key_sizes = self._runner.taken, self._plan.key_sizes
+        # Only the key shapes have met other values, and a kernel for round sizes refuses those shapes.
+        if len(taken) in (1, 2) or (taken and self._plan.is_model and not any(s in taken for s in key_sizes)):
+            sizes = (
+                self._steps.base_sizes()[0] if len(taken) > 2 else min(taken, key=self._plan.target.elements)
+            )
             probes = self._plan.other_values(sizes, few=self._plan.is_large(sizes))
             yield from self._steps.run(Layer.PROBES, map(self._steps.sampled, probes[: self._limits.probes]))
 

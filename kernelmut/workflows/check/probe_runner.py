@@ -204,4 +204,8 @@ class ProbeRunner:
 
 def _where(probe: Probe) -> str:
     sizes = " ".join(f"{name}={size}" for name, size in probe.sizes.items())
-    return ", ".join([sizes or "the official sizes", *probe.manner])
+    unusual = (each for each in probe.values.values() if not each.is_plain and each.distribution != "varied")
+    values = [
+        f"{each.distribution} values (scale {each.scale:g}, offset {each.offset:g})" for each in unusual
+    ][:1]
+    return ", ".join([sizes or "the official sizes", *values, *probe.manner])
