@@ -39,8 +39,9 @@ def test_a_kernel_may_rely_on_the_order_of_indices_with_no_telling_name(checker)
     assert checked(checker, "in_order", "stored", FULL_CACHE, False).verdict == "pass"
 
 
-def test_unequal_sizes_that_the_reference_merely_takes_are_only_a_finding(checker):
-    result = checked(checker, "padded", "masking", SLOTS, True)
+@pytest.mark.parametrize("reference", ["masking", "chunking"])
+def test_unequal_sizes_that_the_reference_merely_takes_are_only_a_finding(checker, reference):
+    result = checked(checker, "padded", reference, SLOTS, True)
     assert result.verdict == "pass"
     assert any("x.shape[0] above slot_mapping.shape[0]" in each.message for each in result.findings)
 

@@ -1,4 +1,4 @@
-"""Find axes that equal others in the example, and that the reference also takes longer."""
+"""Find axes that have one row for each index in the example, and that the reference also takes longer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ _PADDING = 3
 
 
 def find_padding(trials: SchemaTrials, draft: Draft, note: Callable[[str], None]) -> Draft:
-    """Let an axis be longer than its dimension, if the reference itself cuts it to that size.
+    """Let an axis be longer than its indices, if the reference itself cuts it to their number.
 
     Such a cut serves no purpose unless callers pad. Without it a kernel may rely on equal sizes, so a wrong
     result is only noted.
@@ -21,10 +21,10 @@ def find_padding(trials: SchemaTrials, draft: Draft, note: Callable[[str], None]
     referred = {draft.groups[slot] for each in draft.bounds.values() for slots in each for slot in slots}
     for name in [name for name in draft.dims if name not in referred]:
         slots = [slot for slot in draft.slots_of(name) if slot.axis is not None and slot not in draft.forms]
-        padded = [slot for slot in slots if len(slots) > 1 and _may_only_be_longer(trials, draft, name, slot)]
-        if not 0 < len(padded) < len(slots):
+        if not (base := next((slot for slot in slots if draft.tensors[slot.owner].bound), None)):
             continue
-        base = next(slot for slot in slots if slot not in padded)
+        if not (padded := [slot for slot in slots if _may_only_be_longer(trials, draft, name, slot)]):
+            continue
         if cut := [slot for slot in padded if _is_cut(trials, draft, slot, base)]:
             longer = _padded(draft, cut, base)
             draft = longer.at({longer.groups[cut[0]]: 1}) if trials.of(longer).is_legal else draft
@@ -65,6 +65,7 @@ def _is_cut(trials: SchemaTrials, draft: Draft, slot: AxisSlot, base: AxisSlot) 
         _, reference, inputs = trials.functions(longer)
         with TensorUses(dict(zip(longer.tensors, inputs, strict=True))) as uses:
             reference(*inputs)
-        return bool(uses.cuts[slot.owner] == {(slot.axis, longer.size_at(base))})
+        # A reference that works in chunks slices the indices too.
+        return base.owner not in uses.sliced and uses.cuts[slot.owner] == {(slot.axis, longer.size_at(base))}
 
     return trials.attempt(watch, "cuts", longer) is True

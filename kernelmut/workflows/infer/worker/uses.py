@@ -27,6 +27,7 @@ class TensorUses(EagerDispatchMode):
         """For each storage address, the argument that it comes from, and a tensor that keeps it in use."""
         self.indices: dict[Extent, list[int]] = defaultdict(list)
         """The indices that were applied to each axis, or to the first two as one, in order."""
+        self.sliced: set[str] = set()
         self.cuts: dict[str, set[tuple[int, int] | None]] = defaultdict(set)
         """The axis and end of each slice from the start of a whole argument. None marks any other use."""
 
@@ -37,6 +38,8 @@ class TensorUses(EagerDispatchMode):
             if not (is_dense and (origin := self._origins.get(x.untyped_storage().data_ptr()))):
                 continue
             owner, whole = origin
+            if name == "slice":
+                self.sliced.add(owner)
             if name in _COPIES and x.shape == whole.shape:
                 self._origins[result.untyped_storage().data_ptr()] = owner, result
             elif x.numel() == whole.numel():
