@@ -14,11 +14,12 @@ from kernelmut.output.tests import pytest_file
 from kernelmut.output.tests.helper_source import definitions_in
 from kernelmut.output.tests.pytest_cases import Drawn, GeneratedTest, ImportedFunction
 from kernelmut.spec.probes.recipe import Values
-from kernelmut.workflows.pytest_audit import probes, run, scoring
+from kernelmut.workflows.pytest_audit import interpreter, probes, run, scoring
 from kernelmut.workflows.pytest_audit.request import PytestRequest
 from kernelmut.workflows.pytest_audit.results import EditResult, FairSample
 from kernelmut.workflows.pytest_audit.selection import EditSelection, choose_sites
 from kernelmut.workflows.pytest_audit.worker.start_up import LibraryImports, SourceBlocks
+from kernelmut.workflows.pytest_audit.workers import PytestWorkers
 
 # The last test ends its baseline only once a mutant has been judged beside it.
 TESTS = """\
@@ -58,6 +59,19 @@ def test_a_mutant_that_survives_beside_the_baseline_meets_the_later_tests():
 
     assert "drop-clamp during the baseline: passed" in Path(".audit/audit.log").read_text()
     assert edit.killed_by == "test_ops.py::test_slow"
+
+
+@pytest.mark.parametrize("said", ["preloaded", "no module is preloaded"])
+def test_crashes_are_confirmed_whether_or_not_preloading_works(said, monkeypatch):
+    test = "def test_signs():\n    if relu(-torch.ones(3)).any():\n        os.abort()\n"
+    Path("test_ops.py").write_text(f"import os, torch.utils.bundled_inputs\nfrom ops import relu\n\n{test}")
+    monkeypatch.setattr(PytestWorkers, "in_background", lambda _, work: work())
+    if said != "preloaded":
+        monkeypatch.setattr(interpreter, "_preload", lambda server, _: server.call("os:_exit", 1))
+    [edit] = audit(["drop-clamp"], "test_ops.py", workers=1, reuse_workers=True, searches=False).edits
+
+    assert edit.status == "killed" and f" {said}" in Path(".audit/audit.log").read_text()
+    assert ("no module" in Path(".audit/audit.log").read_text()) == (said != "preloaded")
 
 
 def test_a_resumed_audit_searches_again_where_time_had_cut_the_pool(monkeypatch):
