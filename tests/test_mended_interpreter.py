@@ -28,6 +28,16 @@ def add_up(x_ptr, bounds_ptr, STEP: tl.constexpr):
     tl.store(x_ptr, total)
 
 
+@triton.jit
+def mark(x_ptr, ABSENT: tl.constexpr):
+    x = tl.arange(0, 8)
+    if ABSENT is None or ABSENT.anything:
+        tl.store(x_ptr + x, 1, mask=(x > 1 and x < 5 and x != 3) or x == 7)
+
+
+marks = torch.zeros(8, dtype=torch.int32)
+mark[(1,)](marks, None)
+print("".join(map(str, marks.tolist())))
 x = torch.arange(8, dtype=torch.int32)
 add_up[(1,)](x, torch.tensor([1, 6]), 2)
 print(x[0].item())
@@ -41,8 +51,8 @@ SET_UPS = {
 
 
 @pytest.mark.parametrize("place", SET_UPS)
-def test_run_time_loop_bounds_and_the_value_of_a_constant(place, tmp_path):
+def test_logical_operators_run_time_loop_bounds_and_the_value_of_a_constant(place, tmp_path):
     (script := tmp_path / "kernel.py").write_text(SET_UPS[place] + KERNEL)
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    assert done.stdout.split() == [str(32 + 1 + 3 + 5)], done.stderr
+    assert done.stdout.split() == ["00101001", str(32 + 1 + 3 + 5)], done.stderr

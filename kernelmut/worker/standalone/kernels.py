@@ -25,19 +25,31 @@ def interpret_without_a_gpu() -> None:
 
 
 class AsCompiled(ast.NodeTransformer):
-    """Rewrites two things that Triton's compiler accepts and its interpreter may not.
+    """Rewrites what Triton's interpreter would run differently from its compiler."""
 
-    One is `.value` of a constant, which the interpreter does not wrap. The other is a
-    loop's run-time bound, which Triton 3.6 converts in a way that NumPy 2.4 refuses.
-    """
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        """Apply `and` and `or` by element. The interpreter takes a block as true."""
+        self.generic_visit(node)
+        sign, word = ("&", "and") if isinstance(node.op, ast.And) else ("|", "or")
+        is_block = "hasattr(x, 'handle') and x.handle.data.size > 1"
+        joined = f"lambda y: x {sign} y() if {is_block} else x {word} y()"
+        result, *others = node.values
+        for other in others:
+            later = ast.Lambda(ast.arguments([], [], None, [], [], None, []), other)
+            operands: list[ast.expr] = [ast.copy_location(later, other)]
+            call = ast.Call(self.through(joined, result), operands, [])
+            result = ast.copy_location(call, node)
+        return result
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        """Allow `.value` of a constant, which the interpreter does not wrap."""
         self.generic_visit(node)
         if node.attr != "value" or not isinstance(node.ctx, ast.Load):
             return node
         return self.through("getattr(x, 'value', x)", node.value)
 
     def visit_For(self, node: ast.For) -> ast.AST:
+        """Convert a run-time bound. NumPy 2.4 refuses the way that Triton 3.6 does."""
         self.generic_visit(node)
         whole = "x.handle.data.item() if hasattr(x, 'handle') else x"
         if isinstance(loop := node.iter, ast.Call):
