@@ -91,9 +91,13 @@ def test_a_suite_names_its_problems_in_any_letter_case(tmp_path):
     assert typed == written
 
 
-def test_a_failure_that_check_saved_still_replays(tmp_path):
-    """It names its files by the folder in which it was made."""
-    folder = shutil.copytree(FORMAT_1 / "check", tmp_path / "check")
+@pytest.mark.parametrize("name", ["check", "check-related"])
+def test_a_failure_that_check_saved_still_replays(tmp_path, name):
+    """It names its files by the folder in which it was made.
+
+    The second has a size that is a product of two others, offsets, wide integers and a call of `normal_`.
+    """
+    folder = shutil.copytree(FORMAT_1 / name, tmp_path / "check")
     saved = folder / "failure.json"
     saved.write_text(saved.read_text().replace("/tmp/project", str(folder)))
     again, then = api.replay(saved, device="cpu"), released("failure", folder)["failure"]

@@ -30,6 +30,7 @@ class StoredSettings(Stored):
     timeout: Annotated[float, Field(gt=0, lt=1e6)]
     resized: tuple[tuple[int, int], ...]
     precision: Dtype | None
+    unrelated_draws: bool = False
 
     @classmethod
     def of(cls, request: CheckRequest) -> Self:
@@ -39,6 +40,7 @@ class StoredSettings(Stored):
             timeout=request.timeout,
             resized=request.resized,
             precision=request.precision,
+            unrelated_draws=request.unrelated_draws,
         )
 
 
@@ -128,7 +130,7 @@ def _from_version_1(data: Any) -> Any:
     """Upgrade a saved failure to version 2.
 
     Version 1 excuses half-precision arithmetic unless `full_precision` is set, has only one kind of memory
-    guard, and stores no earlier calls.
+    guard, and stores no earlier calls. It takes a problem file's draws as unrelated.
     """
     step, settings = data["step"], data["settings"]
     excused = [*([] if settings["guards_count"] else WRITES)]
@@ -136,7 +138,7 @@ def _from_version_1(data: Any) -> Any:
     added: dict[str, object] = dict.fromkeys(("ieee", "watches_driver", "compiles_only", "spoiling"), False)
     added |= {"guards": Guards.ARENA if step["guarded"] else Guards.NONE, "excused": excused}
     step = {**added, "earlier": [], "warm_ups": 0, **step}
-    return {**data, "step": step, "settings": {"precision": None, **settings}}
+    return {**data, "step": step, "settings": {"precision": None, **settings, "unrelated_draws": True}}
 
 
 FAILURE_FORMAT = FileFormat("a saved failure", StoredFailure, 2, {1: _from_version_1})

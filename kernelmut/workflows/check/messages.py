@@ -75,6 +75,12 @@ class CheckRequest(Job):
     resized: Resizing = ()
     precision: str | None = None
     """The dtype that inputs and weights are cast to. None leaves the problem's own."""
+    unrelated_draws: bool = False
+    """Whether a problem file's probes mean what they do in a saved failure of format 1.
+
+    Only `rand`, `randn` and `randint` are then replaced, all through fp32. No size follows another, and no
+    integer input is held or drawn to suit the others.
+    """
 
 
 class OpenedCheck(NamedTuple):

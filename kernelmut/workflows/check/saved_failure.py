@@ -134,6 +134,7 @@ class SavedFailure:
             settings.timeout,
             settings.resized,
             settings.precision,
+            settings.unrelated_draws,
         )
         digests = evidence.input_digest, evidence.output_digest
         return cls(request, step, stored.failure.layer, stored.environment, digests)

@@ -72,14 +72,15 @@ class Dimensions:
         `told` holds the constructor's sizes that are in no weight's shape. The model may depend on one
         without failing a trial, so an axis of such a size stays fixed. The exception is a first axis whose
         size is in `batches`, the likely batch sizes. An axis whose size is in `floors` may only grow. So
-        may an axis of size 1, if the file gives that size a name.
+        may an axis of size 1, if the file gives that size a name. Without `formulas`, axes are related only
+        by being equal.
         """
         self._draws, self._trial, self._floors = draws, trial, floors
         self._formulas = formulas or SizeFormulas()
         self._symbols, computed = self._formulas.named, self._formulas.computed
         self._told = {axis: size for axis in computed if (size := draws[axis[0]].shape[axis[1]]) in told}
         self.outputs = trial({})
-        self._relations = list(_relations(draws))
+        self._relations = list(_relations(draws)) if formulas else []
         self.axes: dict[str, list[Axis]] = {}
         self.official: Sizes = {}
         by_size: dict[int, list[Axis]] = defaultdict(list)
@@ -95,7 +96,7 @@ class Dimensions:
                 axes, leading = [each for each in axes if each[1]], []
             if axes and not self._adopt(axes, size):
                 adopted = [self._adopt(part, size) for part in (leading, *parts) if part and part != axes]
-                if not any(adopted):
+                if formulas and not any(adopted):
                     self._adopt_most(axes, size)
 
     def _adopt_most(self, axes: list[Axis], size: int) -> None:

@@ -57,6 +57,8 @@ class FixedInputs:
         self.ties: list[_Tie] = []
         self._mixing = FloatMixing()
         leaves = tree_leaves(arguments := self._official_arguments(device))
+        if problem.unrelated_draws:
+            leaves, state, context = [], (), None
         self.related = self._related(arguments, context) if context else None
         with_roles = self.related.positions if self.related else ()
         shapes = [x.shape for x in (*leaves, *state) if isinstance(x, torch.Tensor)]
@@ -166,7 +168,7 @@ class FixedInputs:
             self.fixed.add(total)
 
     def follows_an_axis(self, draw: int) -> bool:
-        return any(tie.draw == draw for tie in self.ties)
+        return self._problem.unrelated_draws or any(tie.draw == draw for tie in self.ties)
 
     def allows(self, changes: Mapping[Axis, int]) -> bool:
         for (at, axis), size in changes.items():

@@ -112,8 +112,10 @@ class ProblemVariant(NamedTuple):
 class ResizedProblem(ProblemFile):
     """A problem file with some of its constructor's sizes replaced."""
 
-    def __init__(self, path: Path, resized: Mapping[int, int]) -> None:
+    def __init__(self, path: Path, resized: Mapping[int, int], *, unrelated_draws: bool = False) -> None:
         super().__init__(path)
+        self.unrelated_draws = unrelated_draws
+        """See `CheckRequest.unrelated_draws`."""
         self._resized = resized
         self.parameters = list(inspect.signature(self._module.Model).parameters)
 
@@ -136,7 +138,7 @@ class ResizedProblem(ProblemFile):
         return any(isinstance(node, ast.keyword) and node.arg == name for node in nodes)
 
     def supplying(self, supply: Callable[[Draw], torch.Tensor]) -> Supplying:
-        return _SupplyingFills(supply)
+        return Supplying(supply) if self.unrelated_draws else _SupplyingFills(supply)
 
     def resized_size(self, size: int) -> int:
         return self._resized.get(size, size)

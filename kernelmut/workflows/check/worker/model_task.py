@@ -54,14 +54,19 @@ _BATCH = "batch"
 
 
 def model_task(
-    file: ModelFile, device: torch.device, resized: Mapping[int, int], precision: str | None
+    file: ModelFile,
+    device: torch.device,
+    resized: Mapping[int, int],
+    precision: str | None,
+    *,
+    unrelated_draws: bool = False,
 ) -> "ModelTask":
     """Load a problem file as a task.
 
     With a `precision`, every input is cast to that dtype, as KernelBench does. If the model then raises,
     integer inputs are left uncast.
     """
-    load = functools.partial(ModelTask, file, device, resized, precision)
+    load = functools.partial(ModelTask, file, device, resized, precision, unrelated_draws=unrelated_draws)
     if precision:
         with contextlib.suppress(RuntimeError, TypeError, IndexError):
             return load(casts_integers=True)
@@ -79,9 +84,10 @@ class ModelTask(Task):
         precision: str | None,
         *,
         casts_integers: bool,
+        unrelated_draws: bool,
     ) -> None:
         super().__init__(device, precision)
-        self._problem = ResizedProblem(file.path, resized)
+        self._problem = ResizedProblem(file.path, resized, unrelated_draws=unrelated_draws)
         self._dtype: torch.dtype | None = getattr(torch, precision) if precision else None
         self._casts_integers = casts_integers
         self.namespace = self._problem.namespace

@@ -113,7 +113,7 @@ class CheckService:
         self._executor = CandidateExecutor(device, most_bytes)
         self._cache = SizedLruCache(min(_CACHE_BYTES, (most_bytes or 8 * _CACHE_BYTES) // 8))
         self._tasks: dict[object, Task] = {}
-        self._reference_key = ""
+        self._reference_key = "", False
         self.loaded: LoadedCheck | None = None
         self._settings = process_settings()
         install_hooks(on_gpu=self._executor.on_gpu)
@@ -141,15 +141,19 @@ class CheckService:
 
     def _task_of(self, request: CheckRequest) -> Task:
         """The `Task` of a request's reference. Only the latest reference's tasks are cached."""
-        if request.key != self._reference_key:
-            self._reference_key = request.key
+        if (request.key, request.unrelated_draws) != self._reference_key:
+            self._reference_key = request.key, request.unrelated_draws
             self._tasks.clear()
             self._cache.clear()
         key, reference = (request.resized, request.precision), request.reference
         try:
             if key not in self._tasks and isinstance(reference, ModelFile):
                 self._tasks[key] = model_task(
-                    reference, self._device, dict(request.resized), request.precision
+                    reference,
+                    self._device,
+                    dict(request.resized),
+                    request.precision,
+                    unrelated_draws=request.unrelated_draws,
                 )
             elif key not in self._tasks and isinstance(reference, Target):
                 kind = ProjectTask if reference.substrate.is_elsewhere else SubstrateTask

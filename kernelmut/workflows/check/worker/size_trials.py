@@ -161,5 +161,5 @@ class SizeTrials:
             told,
             batches,
             self._held.floors,
-            self._formulas(),
+            None if self._problem.unrelated_draws else self._formulas(),
         )
