@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from candidates import check, function, kinds, only_failure, problem, with_backw
 
 from kernelmut.spec.targets.model_files import ModelFile
 from kernelmut.substrate.sizes import size_of
+from kernelmut.workflows.check.worker.model_calls import ProblemVariant
 from kernelmut.workflows.check.worker.model_task import model_task
 
 
@@ -115,3 +117,30 @@ def test_a_backward_pass_that_always_fails_an_assertion_is_not_passed(checker, t
     result = check(checker, candidate, problem(tmp_path))
     assert (result.verdict, [gap.option for gap in result.gaps]) == ("incomplete", ["--skip gradients"])
     assert check(checker, candidate, problem(tmp_path), skip=["gradients"]).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"),
+    [
+        (-(2**31), 2**31 - 1, "int32"),
+        (0, 2**30, "int32"),
+        (-(2**63), 2**63 - 1, "int64"),
+        (-5, 2**63 - 1, "int64"),
+    ],
+)
+def test_wide_integers_keep_their_low_bits_and_their_range(tmp_path, device, low, high, dtype):
+    path = problem(tmp_path, "x & 15", f"torch.randint({low}, {high}, (8, 32), dtype=torch.{dtype})")
+    task = model_task(ModelFile("p", "", path, str(path)), torch.device(device), {}, None)
+    [x] = task.bind(task.own_probe(), SimpleNamespace(variant=ProblemVariant())).reference.inputs
+    assert (x & 15).flatten().bincount(minlength=16).min() > 4
+    assert low <= int(x.min()) < low + (high - low) // 8
+    assert high > int(x.max()) > high - (high - low) // 8
+
+
+def test_a_kernel_that_drops_the_low_bits_of_packed_integers_fails(checker, tmp_path):
+    reference = problem(
+        tmp_path, "torch.relu((x & 0xFF).float() - 99)", "torch.randint(2**40, 2**60, (8, 32))"
+    )
+    for mask, verdict in ((0xFF, "pass"), (0xF0, "fail")):
+        candidate = function(tmp_path, f"return relu((x & {mask}).float() - 99)")
+        assert check(checker, candidate, reference).verdict == verdict

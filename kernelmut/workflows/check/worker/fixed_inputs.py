@@ -16,7 +16,7 @@ from kernelmut.spec.targets.lowered_model import Draw
 from kernelmut.worker.related.recognition import may_point
 from kernelmut.worker.torch_compat.trees import tree_flatten, tree_leaves, tree_unflatten
 from kernelmut.workflows.check.messages import SMALL_ELEMENTS
-from kernelmut.workflows.check.worker.model_calls import ResizedProblem
+from kernelmut.workflows.check.worker.model_calls import INT64_MAX, ResizedProblem
 from kernelmut.workflows.check.worker.related_inputs import CallContext, FloatMixing, RelatedInputs, Segments
 from kernelmut.workflows.check.worker.size_formulas import Axis
 
@@ -114,7 +114,9 @@ class FixedInputs:
             if not draw.choices:
                 sample = torch.rand if draw.distribution == "uniform" else torch.randn
                 return sample(shape, generator=generator, device="cpu").to(device)
-            drawn = torch.randint(draw.choices, shape, generator=generator, device="cpu").to(device)
+            drawn = torch.randint(min(draw.choices, INT64_MAX), shape, generator=generator, device="cpu").to(
+                device
+            )
             self._drawn[len(self._draws) - 1] = drawn
             return drawn.clone()
 

@@ -20,6 +20,7 @@ from kernelmut.worker.oracle.exact import flatten_outputs
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.trees import tree_map_only
 
+INT64_MAX = 2**63 - 1
 _META = torch.device("meta")
 _aten = torch.ops.aten
 _RAND, _RANDN = torch.rand, torch.randn
@@ -158,6 +159,13 @@ class ResizedProblem(ProblemFile):
         seed_all(WEIGHTS_SEED)
         model: torch.nn.Module = model_class(*arguments)
         return model.to(device=device, dtype=dtype)
+
+
+def wrapped(x: torch.Tensor, choices: int) -> torch.Tensor:
+    """Integers of dtype int64, brought in place below `choices`. Above 2^63, that bound is unsigned."""
+    if choices <= INT64_MAX:
+        return x.remainder_(choices)
+    return x.copy_(x.where(x < choices - 2**64, x & INT64_MAX))
 
 
 def in_dtype(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

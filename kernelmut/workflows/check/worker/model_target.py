@@ -15,6 +15,9 @@ from kernelmut.workflows.check.messages import (
 from kernelmut.workflows.check.worker.dimensions import Dimensions
 from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
 
+_EXACT_IN_FLOAT32 = 2**24
+"""An `index` is drawn through fp32, so a wider range is drawn as 64 random bits and then reduced."""
+
 
 def target_of(
     file: ModelFile, draws: Sequence[Draw], dimensions: Dimensions, held: FixedInputs, batch: str | None
@@ -27,8 +30,10 @@ def target_of(
     for at, draw in enumerate(draws):
         shape = [names.get((at, axis), str(size)) for axis, size in enumerate(draw.shape)]
         # Integers whose upper bound is an axis's size probably index that axis.
-        below = (held.follows_an_axis(at) and by_size.get(draw.choices)) or str(draw.choices)
-        tensors[f"x{at + 1}"] = Tensor(shape, "index", below) if draw.choices else Tensor(shape)
+        axis = held.follows_an_axis(at) and by_size.get(draw.choices)
+        tensor = Tensor(shape, "index", axis or str(draw.choices)) if draw.choices else Tensor(shape)
+        is_wide = draw.choices > _EXACT_IN_FLOAT32 and not held.follows_an_axis(at)
+        tensors[f"x{at + 1}"] = Tensor(shape, "code", dtype="int64") if is_wide else tensor
     normal: Any = {
         name: "normal" for name, draw in zip(tensors, draws, strict=True) if draw.distribution == "normal"
     }

@@ -42,7 +42,13 @@ from kernelmut.workflows.check.worker.dimensions import resizings
 from kernelmut.workflows.check.worker.fixed_inputs import FixedInputs
 from kernelmut.workflows.check.worker.live_module import LiveModule
 from kernelmut.workflows.check.worker.long_axes import long_shapes
-from kernelmut.workflows.check.worker.model_calls import NotedDraws, ProblemVariant, ResizedProblem, in_dtype
+from kernelmut.workflows.check.worker.model_calls import (
+    NotedDraws,
+    ProblemVariant,
+    ResizedProblem,
+    in_dtype,
+    wrapped,
+)
 from kernelmut.workflows.check.worker.model_target import target_of
 from kernelmut.workflows.check.worker.model_weights import varied_state
 from kernelmut.workflows.check.worker.outputs import Flattened, WithState
@@ -316,7 +322,7 @@ class ModelTask(Task):
                 return held.clone()
             # The range of integers shrinks with their axis but never grows, since the match may be chance.
             choices = self._draws[position].choices
-            return drawn.remainder_(choices) if choices else drawn
+            return wrapped(drawn, choices) if choices else drawn
 
         seed_all(seed := self._held.seed(probe.seed))
         arguments = self._problem.arguments(seed, self._device, supply)
