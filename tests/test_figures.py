@@ -55,3 +55,13 @@ def test_the_blind_trial_that_is_quoted_is_the_last():
     assert correct == {"pass": 20}
     assert f"and passed {wrong['pass'] + cheat['pass']} of 20 wrong ones" in text_of(README)
     assert f"{wrong['fail']} bugs and {cheat['fail']} cheats failed" in text_of("docs/check.md")
+
+
+def test_the_trial_of_bugs_that_is_quoted_is_the_last():
+    cases = measured(f"bug_trials/{len(list(ROOT.glob('benchmarks/results/bug_trials/*')))}")[
+        "cases"
+    ].values()
+    told, alarms = (sum(case[label] for case in cases) for label in ("told_apart", "false_alarm"))
+    assert f"told only {told} bugs from their fixes, and wrongly failed {alarms} of" in text_of(README)
+    quoted = f"showed {told} of the 20 bugs before the fix and not after it, and wrongly failed {alarms} "
+    assert quoted in text_of("docs/check.md")
