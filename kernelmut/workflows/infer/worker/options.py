@@ -84,6 +84,15 @@ def size_options(draft: Draft) -> dict[str, int]:
     }
 
 
+def size_arguments(draft: Draft) -> dict[AxisSlot, int]:
+    """The integer arguments that may be sizes and are on no axis, whether they are options or dimensions."""
+    numbers = {AxisSlot(option): value for option, value in size_options(draft).items()}
+    for dim, value in draft.sizes.items():
+        if all(slot.axis is None for slot in draft.slots_of(dim)):
+            numbers[draft.slots_of(dim)[0]] = value
+    return numbers
+
+
 def with_slot(draft: Draft, option: str) -> Draft:
     """A copy in which an option is a size of its own name, which forms may use and which may then vary."""
     slot, value = AxisSlot(option), size_options(draft)[option]

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from kernelmut.substrate import Dim
 from kernelmut.workflows.infer.draft import AxisSlot, Draft, SizeForm
-from kernelmut.workflows.infer.worker.options import size_options, with_slot
+from kernelmut.workflows.infer.worker.blocks import as_block_counts, tied_to, with_ignored_ends
+from kernelmut.workflows.infer.worker.options import size_arguments, with_slot
 from kernelmut.workflows.infer.worker.trials import SchemaTrials
 
 _MOST_SUBSETS = 64
@@ -17,6 +18,18 @@ def find_relations(trials: SchemaTrials, draft: Draft) -> Draft:
     """Rewrite sizes that the reference takes only together, so that each dimension may change alone."""
     if not draft.reference:
         return draft
+    counts = with_ignored_ends(trials, draft, _plain(draft))
+    bases = [name for name in _plain(draft) if name not in counts]
+    draft = _with_multiples_and_quotients(trials, as_block_counts(trials, draft, counts, bases))
+    for name in counts if trials.keeps_faults else ():
+        others = [other for other in bases if other in draft.sizes]
+        if name in _plain(draft) and (tied := tied_to(trials, draft, name, others)):
+            draft = draft.holding([name, *tied])
+    return draft
+
+
+def _with_multiples_and_quotients(trials: SchemaTrials, draft: Draft) -> Draft:
+    """Rewrite or hold the sizes on which the reference raises unless they change together."""
     for larger, smaller in itertools.permutations(_plain(draft), 2):
         if {larger, smaller} <= {*_plain(draft)} & draft.dims.keys():
             draft = _as_multiple(trials, draft, larger, smaller) or draft
@@ -105,10 +118,7 @@ def _with_quotients(trials: SchemaTrials, draft: Draft, base: str, coupled: Sequ
 def _divisors(draft: Draft, size: int, name: str) -> Iterator[AxisSlot | int]:
     """What `size` may be divided by to give a dimension: an integer argument, or else a constant."""
     own = draft.example_size(name)
-    numbers = {AxisSlot(option): value for option, value in size_options(draft).items()}
-    for dim, value in draft.sizes.items():
-        if all(slot.axis is None for slot in draft.slots_of(dim)):
-            numbers[draft.slots_of(dim)[0]] = value
+    numbers = size_arguments(draft)
     yield from (slot for slot, value in numbers.items() if value > 1 and -(-size // value) == own)
     if 1 < own < size and size % own == 0:
         yield size // own

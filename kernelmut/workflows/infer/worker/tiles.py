@@ -11,6 +11,7 @@ from kernelmut.workflows.infer.worker.launches import RecordedLaunch
 from kernelmut.workflows.infer.worker.trials import SchemaTrials
 
 _TILE_NAME = re.compile(r"BLOCK|TILE|CHUNK|^B[A-Z]?$|^B_", re.IGNORECASE)
+_BLOCK_COUNT = re.compile(r"cdiv\(\{0\}, (?:(\d+)|\{1\})\)")
 _FITTED_TILE = 16
 """The tile assumed for a block that grows with its dimension, and so has an edge at each power of two."""
 _MOST_RAGGED_ELEMENTS = 2**19
@@ -43,6 +44,7 @@ def find_tiles(trials: SchemaTrials, draft: Draft) -> Draft:
     takers = [*summed, *flattened] or left[-1:] * (not tiles)
     sizes = (size for (_, constant), size in blocks.items() if _TILE_NAME.search(constant))
     tiles |= dict(zip(reversed(takers), sizes, strict=False))
+    tiles = _counted_blocks(draft) | tiles
 
     while tiles and max(tiles.values()) > 1:
         ragged = draft.at({name: 2 * tiles.get(name, 1) + 3 for name in draft.dims})
@@ -54,6 +56,15 @@ def find_tiles(trials: SchemaTrials, draft: Draft) -> Draft:
         for name, dim in draft.dims.items()
     }
     return replace(draft, dims=dims)
+
+
+def _counted_blocks(draft: Draft) -> dict[str, int]:
+    """The block size of each dimension whose blocks another axis counts, as an axis of scales does."""
+    return {
+        draft.groups[slot]: int(found[1]) if found[1] else draft.size_at(*form.others)
+        for slot, form in draft.forms.items()
+        if draft.groups[slot] in draft.dims and (found := _BLOCK_COUNT.fullmatch(form.text))
+    }
 
 
 def past_one_program(trials: SchemaTrials, draft: Draft, name: str) -> int:

@@ -1,0 +1,46 @@
+"""`check --example` keeps one scale for each block, even if the reference takes any number of them."""
+
+from pathlib import Path
+
+import pytest
+
+FILE = (Path(__file__).parent / "fixtures" / "entry_points" / "block_scales.py").resolve()
+BRIEF = {"probes": 12, "diagnose": False, "skip": ["edges", "repeatability"], "allow_scaled": True}
+WHOLE = "torch.randn(128, 256), torch.rand(4, 8)"
+
+
+def checked(checker, function, reference, arguments, **options):
+    return checker.check(
+        f"{FILE}:{function}", f"{FILE}:{reference}", example=f"f({arguments})", **BRIEF | options
+    )
+
+
+@pytest.mark.parametrize(
+    ("reference", "arguments", "shape"),
+    [
+        ("slicing", WHOLE, '["cdiv(rows, 32)", "cdiv(cols, 32)"]'),
+        ("looping", "torch.randn(90, 90), torch.rand(3, 3)", "cdiv(rows, 32)"),
+        (
+            "slicing",
+            "torch.randn(80, 100), torch.rand(5, 7), 16",
+            '["cdiv(rows, block)", "cdiv(cols, block)"]',
+        ),
+    ],
+    ids=["a default block", "a reference that never raises", "a block that is given"],
+)
+def test_scales_follow_the_sizes_that_they_cover(checker, tmp_path, reference, arguments, shape):
+    result = checked(checker, "scaled", reference, arguments, out=tmp_path)
+    assert result.verdict == "pass", (result.reason, result.failures)
+    assert shape in next(tmp_path.glob("schemas/*.py")).read_text()
+
+
+def test_a_flaw_at_a_partial_block_fails(checker):
+    [failure] = checked(checker, "rounding_down", "slicing", WHOLE).failures
+    assert failure.probe["sizes"]["cols"] % 32
+
+
+def test_sizes_that_are_tied_in_an_unknown_way_are_held(checker):
+    arguments = "torch.randn(96, 160), torch.rand(4, 5)"
+    result = checked(checker, "after_a_header", "looping_after_a_header", arguments)
+    assert result.verdict == "pass", (result.reason, result.failures)
+    assert any("x.shape[0] = 96, scales.shape[0] = 4" in each.message for each in result.findings)
