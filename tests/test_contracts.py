@@ -197,6 +197,45 @@ assert {1, 2} <= lines and not specialisation.differs_now([kernel])
 """
 
 
+SHARING = """
+import torch, triton, triton.language as tl
+from triton.backends.nvidia.compiler import CUDABackend
+from kernelmut.worker.triton_backend import compilation
+
+@triton.jit
+def kernel(x_ptr, n, LOOPS: tl.constexpr):
+    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    y = tl.zeros((16, 16), tl.float32)
+    if LOOPS:
+        for step in range(n):
+            x = tl.load(x_ptr + step * 256 + at)
+            y += tl.dot(x, x)
+    tl.store(x_ptr + at, y)
+
+def compiled():
+    kernel.device_caches.clear()
+    ways = [(False, 2, 4), (False, 3, 4), (False, 3, 2), (True, 1, 4), (True, 3, 4)]
+    x = torch.empty(256, dtype=torch.float16)
+    binaries = (kernel.warmup(x, 16, a, num_stages=b, num_warps=c, grid=(1,)) for a, b, c in ways)
+    return [(compilation.hash_of(each), each.metadata) for each in binaries]
+
+compilation.compile_without_device()
+triton.knobs.compilation.always_compile = True
+alone, assembled, real = compiled(), [], CUDABackend.make_cubin
+CUDABackend.make_cubin = lambda *args: assembled.append(None) or real(*args)
+with compilation.sharing_back_end():
+    assert compiled() == alone
+assert len(assembled) == len(dict(alone)) == 4
+"""
+
+
+def test_configs_share_a_compilation_only_where_their_binaries_are_the_same(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    (script := tmp_path / "sharing.py").write_text(SHARING)
+    subprocess.run([sys.executable, script], cwd=Path(__file__).parent, check=True)
+
+
 def test_a_kernel_compiles_without_a_gpu_and_shows_its_code_and_lines(tmp_path, monkeypatch):
     """In a process of its own, since it replaces Triton's driver and compiler."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

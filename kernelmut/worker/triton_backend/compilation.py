@@ -1,9 +1,12 @@
 """Compile kernels without a GPU, and inspect the result: binaries, IR and the statements compiled."""
 
 import ast
+import collections
 import contextlib
+import functools
 import hashlib
 import re
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -23,6 +26,7 @@ BINARY_ATTRIBUTES = ("asm", "metadata", "n_regs", "n_spills", "run", "_init_hand
 
 On the interpreter a launch returns None, so reading one fails.
 """
+_BACK_END = ("llir", "ptx", "cubin")
 
 
 class _CompileOnlyDriver:
@@ -100,27 +104,65 @@ def tracing_statements(note: Callable[[Any, int], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def after_front_end(callback: Callable[[str, int], None], target: Any = None) -> Iterator[None]:
-    """Inside a `with` block, call `callback` after each compilation's first stage, which is quick.
-
-    It gets the kernel's IR and its number of threads. It may raise, to save the slow stages.
-    """
+def _editing_stages(edit: Callable[[Any, dict[str, Any], Any], None], target: Any = None) -> Iterator[None]:
+    """Inside a `with` block, call `edit` with each compilation's backend, stages by name, and options."""
     backend = type(triton.compiler.make_backend(target or triton.runtime.driver.active.get_current_target()))
     real_add_stages = backend.add_stages
 
     def add_stages(self: Any, stages: dict[str, Any], options: Any, *args: Any, **kwargs: Any) -> None:
         real_add_stages(self, stages, options, *args, **kwargs)
+        edit(self, stages, options)
+
+    with mock.patch.object(backend, "add_stages", add_stages):
+        yield
+
+
+def after_front_end(
+    callback: Callable[[str, int], None], target: Any = None
+) -> contextlib.AbstractContextManager[None]:
+    """Inside a `with` block, call `callback` after each compilation's first stage, which is quick.
+
+    It gets the kernel's IR and its number of threads. It may raise, to save the slow stages.
+    """
+
+    def edit(backend: Any, stages: dict[str, Any], options: Any) -> None:
         name, first_stage = next(iter(stages.items()))
 
         def stage(*inputs: Any) -> Any:
             module = first_stage(*inputs)
-            callback(module.str_nodebug(), options.num_warps * self.target.warp_size)
+            callback(module.str_nodebug(), options.num_warps * backend.target.warp_size)
             return module
 
         stages[name] = stage
 
-    with mock.patch.object(backend, "add_stages", add_stages):
-        yield
+    return _editing_stages(edit, target)
+
+
+def sharing_back_end() -> contextlib.AbstractContextManager[None]:
+    """Inside a `with` block, run the slow stages once for compilations that differ only in `num_stages`.
+
+    That option only pipelines loops. Where it leaves the GPU IR unchanged, the binary is the same too.
+    """
+    locks: dict[object, threading.Lock] = {}
+    results: dict[object, tuple[Any, dict[str, Any]]] = {}
+
+    def shared(name: str, stage: Any, options: str, source: Any, metadata: dict[str, Any]) -> Any:
+        key = name, options, hashlib.sha256(str(source).encode()).digest()
+        with locks.setdefault(key, threading.Lock()):
+            if key not in results:
+                written: dict[str, Any] = {}
+                results[key] = stage(source, collections.ChainMap(written, metadata)), written
+        output, written = results[key]
+        metadata.update(written)
+        return output
+
+    def edit(backend: Any, stages: dict[str, Any], options: Any) -> None:
+        # Only NVIDIA's later stages are known to ignore `num_stages`.
+        for name in _BACK_END if backend.target.backend == "cuda" else ():
+            others = repr({**vars(options), "num_stages": None})
+            stages[name] = functools.partial(shared, name, stages[name], others)
+
+    return _editing_stages(edit)
 
 
 def tile_shapes(ir: str) -> set[tuple[int, ...]]:

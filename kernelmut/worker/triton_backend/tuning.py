@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import triton
 from triton.runtime.autotuner import Autotuner
 
+from kernelmut.worker.triton_backend.compilation import sharing_back_end
 from kernelmut.worker.triton_backend.errors import UNFIT_CONFIG
 from kernelmut.worker.triton_backend.interpreter import is_interpreting
 from kernelmut.worker.triton_backend.launches import LaunchObserver
@@ -104,10 +105,12 @@ def _compile_ahead(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwar
     with (
         observer.compiling_ahead(),
         contextlib.suppress(Exception),
+        sharing_back_end(),
         ThreadPoolExecutor(min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))) as pool,
         triton.AsyncCompileMode(pool, ignore_errors=True),
     ):
-        for config in ahead:
+        # Configs that may share a binary are kept apart, so that no thread has to wait for another.
+        for config in sorted(ahead, key=lambda each: each.num_stages or 0):
             options = {**kwargs, **config.all_kwargs(), "warmup": True}
             if config.pre_hook:
                 config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | options)
