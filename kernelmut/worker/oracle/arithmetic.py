@@ -50,6 +50,8 @@ class Arithmetic(EagerDispatchMode):
         self.largest_score = 0.0
         """An upper bound on the query-key products inside a fused attention, which does not return them."""
         self.largest_logit = 0.0
+        self.largest_summed_logit = 0.0
+        """The largest logit of a softmax that comes after a sum or a matrix product, as in attention."""
         self.selects_masked = False
         """Whether a top-k selects -inf or zero, which suggests a row with fewer than k unmasked elements."""
         self.operators: set[str] = set()
@@ -73,7 +75,10 @@ class Arithmetic(EagerDispatchMode):
         if name == "topk" and made and made[0].is_floating_point():
             self.selects_masked |= bool((made[0].isneginf() | (made[0] == 0)).any())
         if name in _SOFTMAXES and given:
-            self.largest_logit = max(self.largest_logit, _largest_leader(given[0].detach(), args[1]))
+            logit = _largest_leader(given[0].detach(), args[1])
+            self.largest_logit = max(self.largest_logit, logit)
+            if self._has_summed or any(map(PRODUCTS.search, self.operators)):
+                self.largest_summed_logit = max(self.largest_summed_logit, logit)
         if func.is_view or torch.Tag.pointwise in func.tags or not (given and made) or "copy" in name:
             return result
         if "attention" in name and "backward" not in name:
@@ -150,6 +155,7 @@ def arithmetic_in(reference: Reference) -> Arithmetic:
         with sdpa_kernel(SDPBackend.MATH), unfused:
             reference.in_working_dtype()
     arithmetic.largest_logit = max(arithmetic.largest_logit, unfused.largest_logit)
+    arithmetic.largest_summed_logit = max(arithmetic.largest_summed_logit, unfused.largest_summed_logit)
     return arithmetic
 
 

@@ -121,7 +121,9 @@ class LaunchObserver:
     def on_program(self) -> None:
         """Called when the interpreter starts a program of the grid."""
 
-    def on_arithmetic(self, dtype: object, *, is_cast: bool = False, asks_for_tf32: bool = False) -> None:
+    def on_arithmetic(
+        self, dtype: object, *, is_cast: bool = False, is_sum: bool = False, asks_for_tf32: bool = False
+    ) -> None:
         """Called when the interpreter computes in this Triton dtype, or casts to it."""
 
 
@@ -210,7 +212,7 @@ def _binary(observer: LaunchObserver, real: Any, builder: Any, left: Any, *rest:
 
 
 def _sum(observer: LaunchObserver, real: Any, reduction: Any, values: Any) -> Any:
-    observer.on_arithmetic(values.dtype.scalar)
+    observer.on_arithmetic(values.dtype.scalar, is_sum=True)
     return real(reduction, values)
 
 

@@ -11,6 +11,7 @@ from kernelmut.spec.probes.recipe import NAN
 from kernelmut.support.words import count
 from kernelmut.worker.execution.batches import digest_of
 from kernelmut.worker.low_bit import computable
+from kernelmut.worker.oracle.arithmetic import LARGE_LOGITS
 from kernelmut.worker.oracle.comparers import layouts_of
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.workflows.check.messages import CheckStep, ExcusableFault, StepReport, StepStatus
@@ -113,6 +114,8 @@ class CallJudge:
                 ruling = rule(part.answer, outputs, kinds, part.setting)
             if ruling.wrong and self._has_too_few_candidates(case, part):
                 return StepReport(StepStatus.UNJUDGED, TOO_FEW_CANDIDATES)
+            if ruling.wrong and self._loses_its_logits(part, kinds):
+                return StepReport(StepStatus.UNJUDGED, LARGE_LOGITS)
             if ruling.wrong:
                 if isinstance(found := self._explained(case, part, outputs, ruling), StepReport):
                     return found
@@ -126,6 +129,15 @@ class CallJudge:
     def _has_too_few_candidates(self, case: TaskCase, part: JudgedPart) -> bool:
         is_resized = not self._loaded.has_official_sizes(case.probe)
         return part.answer.has_choices and is_resized and selects_masked_entries(part.setting.reference)
+
+    def _loses_its_logits(self, part: JudgedPart, kinds: Kinds) -> bool:
+        """Whether the candidate sums in an allowed half type, in which one ULP of a logit is about 1 or more.
+
+        Threads may round such a sum differently, and the exponential of their difference may overflow.
+        """
+        halves = self._launch_log.narrowing.summed & {*kinds, part.answer.dtype}
+        logit = arithmetic_of(part.answer, part.setting.reference).largest_summed_logit
+        return any(logit * EPSILONS[half] >= 1 for half in halves)
 
     def _explained(
         self, case: TaskCase, part: JudgedPart, outputs: Sequence[torch.Tensor], ruling: Decision

@@ -168,9 +168,12 @@ class LaunchLog(LaunchObserver):
     def on_program(self) -> None:
         self.last_program = time.monotonic()
 
-    def on_arithmetic(self, dtype: object, *, is_cast: bool = False, asks_for_tf32: bool = False) -> None:
+    def on_arithmetic(
+        self, dtype: object, *, is_cast: bool = False, is_sum: bool = False, asks_for_tf32: bool = False
+    ) -> None:
         kinds = kinds_of([dtype])
-        self.saw(Narrowing(cast=kinds) if is_cast else Narrowing(kinds))
+        summed = kinds if is_sum else frozenset()
+        self.saw(Narrowing(cast=kinds) if is_cast else Narrowing(kinds, summed=summed))
         self.ignored_tf32 |= asks_for_tf32
 
     def _launched(self, tensors: list[torch.Tensor]) -> None:

@@ -19,6 +19,7 @@ EPSILONS = {"float32": 2.0**-23, TF32: 2.0**-10, FLOAT16: 2.0**-10, BFLOAT16: 2.
 _IR_TYPES = {FLOAT16: r"(?<![a-wyz])f16\b", BFLOAT16: r"bf16\b", FLOAT8: r"(?<![a-wyz])f8E\d"}
 _IR_ARITHMETIC = re.compile(r"= (tt\.dot|arith\.(addf|subf|mulf|divf|max\w*f|min\w*f)|math\.\w+)")
 _IR_TF32 = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]*f32>")
+_IR_SUM = re.compile(r"= arith\.addf .*(?=\n\s*tt\.reduce\.return)")
 _TF32_BITS = -(2**13)
 
 
@@ -28,9 +29,11 @@ class Narrowing(NamedTuple):
     computed: frozenset[str] = frozenset()
     """The formats used in arithmetic, or for tensors in memory."""
     cast: frozenset[str] = frozenset()
+    summed: frozenset[str] = frozenset()
+    """The formats in which a kernel adds along an axis, as `tl.sum` does in the dtype that it is given."""
 
     def joined(self, other: "Narrowing") -> "Narrowing":
-        return Narrowing(self.computed | other.computed, self.cast | other.cast)
+        return Narrowing(self.computed | other.computed, self.cast | other.cast, self.summed | other.summed)
 
     def below(self, dtype: str) -> frozenset[str]:
         """The formats used that are less precise than `dtype`.
@@ -38,8 +41,8 @@ class Narrowing(NamedTuple):
         Casts count only if the call also computed in such a format. Casting down and straight back up gains
         no speed, so it does not earn a wider allowance.
         """
-        computed, cast = (frozenset(k for k in kinds if EPSILONS[k] > EPSILONS[dtype]) for kinds in self)
-        return computed | cast if computed else frozenset()
+        used = frozenset(kind for kind in self.computed | self.cast if EPSILONS[kind] > EPSILONS[dtype])
+        return used if used & self.computed else frozenset()
 
 
 def kind_of(dtype: object) -> str | None:
@@ -64,7 +67,8 @@ def narrowing_in(ir: str) -> Narrowing:
         types = re.sub(r"%[\w#.$-]+|loc\(.*", "", text)
         return frozenset(kind for kind, pattern in _IR_TYPES.items() if re.search(pattern, types))
 
-    return Narrowing(kinds(arithmetic) | ({TF32} if _IR_TF32.search(arithmetic) else set()), kinds(casts))
+    computed = kinds(arithmetic) | ({TF32} if _IR_TF32.search(arithmetic) else set())
+    return Narrowing(computed, kinds(casts), kinds("\n".join(_IR_SUM.findall(ir))))
 
 
 def is_product(operator: Any) -> bool:
