@@ -13,7 +13,7 @@ from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.spec.probes.recipe import EDGE_DISTRIBUTIONS, MASKED, Probe, Values
 from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.targets.inferred_domain import OUTSIDE_THE_GUESS, REFUSED
-from kernelmut.spec.targets.target import Target, is_bundled
+from kernelmut.spec.targets.target import Target
 from kernelmut.substrate import Substrate
 
 _ENDED = f"{REFUSED}the unmutated code fails "
@@ -53,8 +53,12 @@ def suspected_bugs(problems: Iterable[ProblemMatrix]) -> dict[str, list[Suspecte
 
     Certain bugs come first, and then those with the smallest inputs.
     """
-    # Parsing a problem's source is slow, so skip the bundled problems, which have no suspected bugs.
-    targets = ((each, each.target) for each in problems if not is_bundled(each.row.file))
+    # Parsing a problem's source is slow, so skip the problems that cannot have a suspected bug.
+    targets = (
+        (each, each.target)
+        for each in problems
+        if "inferred" in each.row.source or any(map(_failure, each.gates.values()))
+    )
     found = {
         target.id: [*found_by_trials(target.substrate), *_found_by_probes(problem, target)]
         for problem, target in targets
