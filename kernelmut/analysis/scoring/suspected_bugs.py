@@ -76,11 +76,12 @@ def _found_by_probes(problem: ProblemMatrix, target: Target) -> Iterable[Suspect
     ordinary = Counter(not gate.invalid for _, probe, gate in gated if _is_like_the_example(probe, target))
     # If most probes like the example are invalid, the kernel may not be meant to take such values at all.
     is_plain = ordinary[True] > ordinary[False] and not _may_hide_a_rule(target.substrate)
-    reported_edges = set()
+    reported_edges: set[str] = set()
     for name, probe, gate in gated:
         # Of each kind of edge input, only the smallest that fails is listed.
         if (failure := _failure(gate)) and probe.edge_kind not in reported_edges:
-            reported_edges |= {probe.edge_kind} - {""}
+            if probe.edge_kind:
+                reported_edges.add(probe.edge_kind)
             sizes = [f"{dim} = {size}" for dim, size in probe.sizes.items()]
             # Neither is a certain bug: a hang may be due to a busy machine, and a crash to a deliberate
             # device-side assertion.
