@@ -1,5 +1,6 @@
 """How a worker ends: what the run learns of it, and that nothing it started is left."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -75,6 +76,15 @@ def test_a_silent_worker_has_hung(pool):
     with pytest.raises(WorkerLost) as raised, pool.lease(None) as worker:
         ask(worker, "time.sleep(600)", timeout=0.1)
     assert (raised.value.cause, raised.value.status, worker.alive) == (Cause.HANG, None, False)
+
+
+def test_the_time_that_a_run_was_suspended_is_no_hang(pool, monkeypatch):
+    with pool.lease(None) as worker:
+        # Each reading of the clock is an hour after the last, as if the machine had been frozen in between.
+        with monkeypatch.context() as patched:
+            patched.setattr(time, "monotonic", itertools.count(time.monotonic(), 3600).__next__)
+            assert ask(worker, "time.sleep(0.5)")
+        assert worker.alive
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import socket
 import subprocess
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from multiprocessing import Pipe
 from typing import IO, Any, Self
@@ -204,13 +203,16 @@ class Worker:
 
 
 def _is_readable(fd: int, seconds: float, is_stopped: IsStopped | None) -> bool:
-    """Wait until there is something to read, or the other end has closed. False if the time runs out."""
-    poller, deadline = select.poll(), time.monotonic() + seconds
+    """Wait until there is something to read, or the other end has closed. False if the time runs out.
+
+    The time is counted in polls and not by a clock, so a run that was suspended does not see a hang.
+    """
+    poller = select.poll()
     poller.register(fd, select.POLLIN)
     while not (is_stopped and is_stopped()):
-        if poller.poll(1000 * max(0, min(_POLL_SECONDS, deadline - time.monotonic()))):
+        if poller.poll(1000 * max(0, min(_POLL_SECONDS, seconds))):
             return True
-        if time.monotonic() >= deadline:
+        if (seconds := seconds - _POLL_SECONDS) <= 0:
             return False
     raise Stopped
 
