@@ -1,12 +1,16 @@
 """`check` finds reads outside a tensor, and offsets that overflow on a huge one."""
 
+import types
+
 import pytest
 import torch
 from candidates import check, function, kinds, only_failure, problem
 
 from kernelmut import api
 from kernelmut.substrate import Substrate, Tensor
+from kernelmut.worker.memory.outside_reads import has_far_offsets
 from kernelmut.worker.oracle.exact import Reference
+from kernelmut.worker.triton_backend.launches import KernelCall
 from kernelmut.workflows.check import address_layers
 from kernelmut.workflows.check.worker.stacking import find_growth
 
@@ -62,6 +66,69 @@ def test_a_read_past_its_own_tensor_is_found_in_one_config_of_a_backward_pass(
         access = f"(candidate.py:{line}) reads" if device == "cpu" else "reads or writes"
         assert f"scale_rows {access} past the end" in message
         assert "backward" in message and "ROWS=64" in message
+
+
+JOINED = """
+@triton.jit
+def add_distant(x_ptr, distance, y_ptr, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y_ptr + at, tl.load(x_ptr + at, at < n) + tl.load(x_ptr + {} + at, at < n), at < n)
+
+def with_zeros(x):
+    zeros, y = torch.zeros_like(x), torch.empty_like(x)
+    distance = (zeros.data_ptr() - x.data_ptr()) // x.element_size()
+    add_distant[(triton.cdiv(x.numel(), 256),)](x, {}, y, x.numel(), 256)
+    return y
+"""
+DISTANCES = {
+    "as a number": ("distance", "distance"),
+    "in a table": ("tl.load(distance)", "torch.tensor([distance], device=x.device)"),
+}
+
+
+@pytest.mark.parametrize("passed", DISTANCES)
+def test_an_offset_from_one_tensor_to_another_is_no_outside_read(checker, tmp_path, device, passed):
+    before = JOINED.format(*DISTANCES[passed])
+    candidate = function(tmp_path, "return with_zeros(relu(x).contiguous())", before=before)
+    result = check(checker, candidate, problem(tmp_path), **QUICK | {"skip": [*SKIPPED, "edges"]})
+    assert not messages(result, "reads-outside")
+    unclear = [each for each in messages(result, "not-run") if "perhaps into another" in each]
+    assert len(unclear) == (device != "cpu")
+
+
+@pytest.mark.parametrize(
+    ("argument", "is_far"),
+    [
+        (1024, False),
+        (-(2**18), True),
+        ((3, 2**18), True),
+        (torch.tensor([0, 7, 300], dtype=torch.int32), False),
+        (torch.tensor([0, -(2**30)]), True),
+        (torch.tensor([1e9]), False),
+    ],
+)
+def test_only_a_large_integer_can_lead_to_another_tensor(argument, is_far):
+    kernel = types.SimpleNamespace(arg_names=["x_ptr", "other"])
+    call = KernelCall(kernel, (torch.ones(2), argument), {"grid": (2**20,), "warmup": False}, print)
+    assert has_far_offsets(call) == is_far
+
+
+@cpu_only
+def test_a_tensor_without_red_zones_may_have_another_beside_it(checker, tmp_path, device):
+    # Two tensors from before the call, one of them reached from the other's pointer.
+    before = JOINED.format("distance", "").partition("def with_zeros")[0]
+    before += """
+PAIR = min(itertools.combinations([torch.zeros(8) for _ in range(9)], 2), key=lambda pair: abs(apart(*pair)))
+
+def zero():
+    y = torch.empty(8)
+    add_distant[(1,)](PAIR[0], apart(*PAIR), y, 8, 8)
+    return y[0]
+"""
+    before = "import itertools\napart = lambda a, b: (b.data_ptr() - a.data_ptr()) // 4\n" + before
+    candidate = function(tmp_path, "return relu(x) + zero()", before=before)
+    result = check(checker, candidate, problem(tmp_path), **QUICK | {"skip": [*SKIPPED, "edges"]})
+    assert not messages(result, "reads-outside")
 
 
 @cpu_only

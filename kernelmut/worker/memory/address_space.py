@@ -13,7 +13,7 @@ import mmap
 import os
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -43,13 +43,18 @@ def guarded_memory(device: torch.device, size: int) -> contextlib.AbstractContex
     if device.type != "cuda":
         return _on_host(size, page)
     torch.cuda.empty_cache()
-    return _on_gpu(size, page, _UNMAPPED_BYTES, is_guarded=True)
+    return _guarded_on_gpu(size, page)
 
 
-def fenced_gpu_memory(size: int) -> contextlib.AbstractContextManager[torch.Tensor]:
+@contextlib.contextmanager
+def fenced_gpu_memory(size: int) -> Iterator[torch.Tensor]:
     """A context manager that yields at least `size` bytes, with unmapped addresses on both sides."""
-    pages = -(-size // _GPU_PAGE_BYTES)
-    return _on_gpu(pages * _GPU_PAGE_BYTES, _GPU_PAGE_BYTES, _FENCE_BYTES, is_guarded=False)
+    size = -(-size // _GPU_PAGE_BYTES) * _GPU_PAGE_BYTES
+    with _GpuSpace() as space:
+        start = space.reserve(size + 2 * _FENCE_BYTES, _GPU_PAGE_BYTES) + _FENCE_BYTES
+        space.map(size, [start])
+        space.allow_access(start, size)
+        yield _gpu_bytes(start, size)
 
 
 def _guard_pages(start: int, size: int, page: int) -> list[int]:
@@ -57,41 +62,62 @@ def _guard_pages(start: int, size: int, page: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def _on_gpu(size: int, page: int, unmapped: int, *, is_guarded: bool) -> Iterator[torch.Tensor]:
-    from cuda.bindings import driver
+def _guarded_on_gpu(size: int, page: int) -> Iterator[torch.Tensor]:
+    margin = GUARD_BYTES + _UNMAPPED_BYTES
+    with _GpuSpace() as space:
+        start = space.reserve(size + 2 * margin, page) + margin
+        space.map(size, [start])
+        space.map(page, _guard_pages(start, size, page))
+        space.allow_access(start - GUARD_BYTES, size + 2 * GUARD_BYTES)
+        yield _gpu_bytes(start, size + page)
 
-    def call(function: Any, *args: object) -> Any:
+
+class _GpuSpace(contextlib.ExitStack):
+    """Addresses and memory from the CUDA driver, which are released when the `with` block ends."""
+
+    def __init__(self) -> None:
+        from cuda.bindings import driver
+
+        super().__init__()
+        self._driver = driver
+        self._properties, self._access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+        self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (self._properties.location, self._access.location):
+            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = torch.cuda.current_device()
+
+    def reserve(self, size: int, alignment: int) -> int:
+        """Reserve `size` bytes of unmapped addresses, and return the first."""
+        base = self._call(self._driver.cuMemAddressReserve, size, alignment, 0, 0)
+        self.callback(self._driver.cuMemAddressFree, base, size)
+        return int(base)
+
+    def map(self, size: int, addresses: Iterable[int]) -> None:
+        """Allocate `size` bytes, and map them at each of the addresses."""
+        handle = self._call(self._driver.cuMemCreate, size, self._properties, 0)
+        self.callback(self._driver.cuMemRelease, handle)
+        for address in addresses:
+            self._call(self._driver.cuMemMap, address, size, 0, handle, 0)
+            self.callback(self._driver.cuMemUnmap, address, size)
+
+    def allow_access(self, start: int, size: int) -> None:
+        """Let kernels use a mapped range. They are waited for before it is unmapped."""
+        self._call(self._driver.cuMemSetAccess, start, size, [self._access], 1)
+        self.callback(torch.cuda.synchronize)
+
+    def _call(self, function: Any, *args: object) -> Any:
         status, *results = function(*args)
-        if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise torch.OutOfMemoryError(f"no room for an arena of {size / 2**30:.1f} GiB")
-        if status != driver.CUresult.CUDA_SUCCESS:
+        if status == self._driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise torch.OutOfMemoryError("no room on the GPU for guarded memory")
+        if status != self._driver.CUresult.CUDA_SUCCESS:
             raise RuntimeError(f"{function.__name__} failed: {status!r}")
         return results[0] if results else None
 
-    properties, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
-    properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    for location in (properties.location, access.location):
-        location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        location.id = torch.cuda.current_device()
 
-    guard, shown = (GUARD_BYTES, size + page) if is_guarded else (0, size)
-    with contextlib.ExitStack() as undo:
-        reserved = size + 2 * (guard + unmapped)
-        base = call(driver.cuMemAddressReserve, reserved, page, 0, 0)
-        undo.callback(driver.cuMemAddressFree, base, reserved)
-        start = int(base) + unmapped + guard
-        guards = [(page, _guard_pages(start, size, page))] if is_guarded else []
-        for length, addresses in [(size, [start]), *guards]:
-            handle = call(driver.cuMemCreate, length, properties, 0)
-            undo.callback(driver.cuMemRelease, handle)
-            for address in addresses:
-                call(driver.cuMemMap, address, length, 0, handle, 0)
-                undo.callback(driver.cuMemUnmap, address, length)
-        call(driver.cuMemSetAccess, start - guard, size + 2 * guard, [access], 1)
-        undo.callback(torch.cuda.synchronize)
-        interface = {"shape": (shown,), "typestr": "|u1", "data": (start, False), "version": 2}
-        yield torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+def _gpu_bytes(start: int, size: int) -> torch.Tensor:
+    interface = {"shape": (size,), "typestr": "|u1", "data": (start, False), "version": 2}
+    return torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
 
 
 class _HostSpace:

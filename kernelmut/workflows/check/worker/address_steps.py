@@ -27,13 +27,17 @@ Running = Generator[Phase, None, StepReport]
 def in_bounds(loaded: LoadedCheck, step: CheckStep, caller: CandidateCaller) -> Running:
     """Call the candidate, and report a kernel's read outside its tensors. No value is judged."""
     case = _case(loaded, step)
-    reads = caller.launch_log.outside_reads = OutsideReads(loaded.executor.device)
+    reads = caller.launch_log.outside_reads = OutsideReads(
+        loaded.executor.device, loaded.executor.context_works
+    )
     try:
         with reads:
             yield from caller.call(case)
     except Exception:
-        if not reads.found:
+        if not (reads.found or reads.unclear):
             raise
+    if reads.unclear:
+        return StepReport(StepStatus.FAULTY, reads.unclear, Layer.RUNS, worker_tainted=True)
     if reads.found:
         return StepReport(StepStatus.FAULTY, reads.found, Layer.MEMORY, worker_tainted=loaded.executor.on_gpu)
     return StepReport(StepStatus.RIGHT)
