@@ -66,6 +66,7 @@ class Dimensions:
         batches: Collection[int],
         floors: Collection[int] = (),
         formulas: SizeFormulas | None = None,
+        fixed: Collection[Axis] = (),
     ) -> None:
         """Find which input axes can be resized, by running the model at other sizes with `trial`.
 
@@ -73,7 +74,7 @@ class Dimensions:
         without failing a trial, so an axis of such a size stays fixed. The exception is a first axis whose
         size is in `batches`, the likely batch sizes. An axis whose size is in `floors` may only grow. So
         may an axis of size 1, if the file gives that size a name. Without `formulas`, axes are related only
-        by being equal.
+        by being equal. The `fixed` axes never vary.
         """
         self._draws, self._trial, self._floors = draws, trial, floors
         self._formulas = formulas or SizeFormulas()
@@ -87,7 +88,8 @@ class Dimensions:
         for at, draw in enumerate(draws):
             for axis, size in enumerate(draw.shape):
                 is_free = size not in told or (axis == 0 and size in batches)
-                if (size != 1 or (at, axis) in self._symbols) and is_free and (at, axis) not in computed:
+                is_free &= (at, axis) not in computed and (at, axis) not in fixed
+                if (size != 1 or (at, axis) in self._symbols) and is_free:
                     by_size[int(size)].append((at, axis))
         for size, axes in by_size.items() if self.outputs is not None else ():
             # Batch, channel and spatial axes are equal only by chance, so they may also vary separately.
@@ -98,6 +100,15 @@ class Dimensions:
                 adopted = [self._adopt(part, size) for part in (leading, *parts) if part and part != axes]
                 if formulas and not any(adopted):
                     self._adopt_most(axes, size)
+        varied = set(itertools.chain(*self.axes.values()))
+        rests = ([axis for axis in axes if axis not in varied] for axes in by_size.values())
+        self.refused = list(filter(None, rests))
+        """The groups of equal axes that the model does not let vary."""
+
+    @property
+    def heads(self) -> list[tuple[Axis, Axis]]:
+        """Each pair of an axis of query heads and an axis of key heads."""
+        return [(each.longer, each.shorter) for each in self._relations if each.divides]
 
     def _adopt_most(self, axes: list[Axis], size: int) -> None:
         """Vary the largest subset of these equal axes that the model lets vary together.

@@ -432,7 +432,7 @@ class ModelTask(Task):
         return ProblemVariant(tuple(filter(self.may_vary, weights)), tuple(compared), tuple(weights))
 
     def opened(self, variant: ProblemVariant) -> OpenedCheck:
-        held = self._held.describe()
+        held = filter(None, [self._held.describe(), *self._trials.kept])
         return OpenedCheck(
             self.target,
             self.shapes,
@@ -440,7 +440,7 @@ class ModelTask(Task):
             invariants=(),
             readings=(),
             doubt=None,
-            findings=[Finding(FindingKind.HELD_FIXED, held)] if held else [],
+            findings=[Finding(FindingKind.HELD_FIXED, message) for message in held],
             resizings=self._resizings(),
             has_weights=bool(variant.updated),
             edge_values=self._edge_values.kinds,
@@ -451,9 +451,8 @@ class ModelTask(Task):
         arguments = self._problem.init_arguments()
         given = tree_leaves([arguments[at] for at in self._problem.size_arguments(arguments)])
         in_weights = {size for x in self.state for size in x.shape}
-        return resizings(
-            {size for size in given if type(size) is int and size in in_weights}, self._held.allows_resizing
-        )
+        sizes = {size for size in given if type(size) is int and size in in_weights}
+        return resizings(sizes - self._trials.tied_sizes(self._dimensions), self._held.allows_resizing)
 
     def may_vary(self, at: int) -> bool:
         """Whether the weight at this position starts as a constant, such as all ones, and so is varied.

@@ -53,6 +53,27 @@ class SizeFormulas:
     def without(self, axes: Collection[Axis]) -> "SizeFormulas":
         return replace(self, formulas={a: each for a, each in self.formulas.items() if a not in axes})
 
+    def naming(self, axes: Collection[Axis], symbol: str, size: int) -> "SizeFormulas":
+        """The formulas with one symbol, of this official size, for all of these axes."""
+        return replace(self.defining(axes, symbol), values={**self.values, symbol: size})
+
+    def defining(self, axes: Collection[Axis], formula: str) -> "SizeFormulas":
+        """The formulas with this one for these axes, and in place of the symbols that they had."""
+        old = {symbol: formula for axis, symbol in self.named.items() if axis in axes}
+        others = {axis: substituted(each, old) for axis, each in self.formulas.items()}
+        return replace(self, formulas=others | dict.fromkeys(axes, formula))
+
+    def keeping_alike(self, draws: Sequence[Draw]) -> "SizeFormulas":
+        """The formulas with a symbol for each bare number in a shape that several float tensors share."""
+        shapes = {at: tuple(draw.shape) for at, draw in enumerate(draws) if not draw.choices}
+        found, spelt = self, self.named | self.computed
+        for shape in dict.fromkeys(shapes.values()):
+            for axis, size in enumerate(shape):
+                axes = [(at, axis) for at, own in shapes.items() if own == shape and (at, axis) not in spelt]
+                if len(axes) > 1 and int(size) > 1:
+                    found = found.naming(axes, f"like_{axes[0][0]}_{axis}", int(size))
+        return found
+
     def in_terms_of(self, sizes: Mapping[Axis, object]) -> dict[Axis, str]:
         """The computed axes that depend on these axes, with what `sizes` gives in place of their symbols."""
         given = {symbol: sizes[axis] for axis, symbol in self.named.items() if axis in sizes}

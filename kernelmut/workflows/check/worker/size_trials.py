@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,8 @@ from kernelmut.workflows.check.worker.model_calls import BeyondMeta, NotedDraws,
 from kernelmut.workflows.check.worker.outputs import Flattened
 from kernelmut.workflows.check.worker.related_inputs import Segments
 from kernelmut.workflows.check.worker.size_formulas import Axis, SizeFormulas, formulas_of
+from kernelmut.workflows.check.worker.size_relations import EqualAxes, SizeRelations
+from kernelmut.workflows.check.worker.size_use import SizeUse
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
 _SHORT_FILTER = 16
@@ -31,6 +33,14 @@ def require_room(device: torch.device, elements: int) -> None:
     """Raise `MemoryError` for a trial that is too large to run on the CPU."""
     if device.type == "cpu" and elements > 8 * SMALL_ELEMENTS:
         raise MemoryError
+
+
+class _Run(NamedTuple):
+    """What one run of the model showed."""
+
+    outputs: Shapes
+    operators: BeyondMeta
+    use: SizeUse
 
 
 class SizeTrials:
@@ -59,15 +69,21 @@ class SizeTrials:
         # The meta device decomposes a recurrent layer into time steps, which is far slower than a real run.
         self._device = device if module_state.recurrent else _META
         try:
-            _, official = self._run({}, self.draws, self._device)
+            official = self._run({}, self.draws, self._device)
         except Exception:
             # The model probably reads tensor values, so the trials need real tensors.
             require_room(device, sum(math.prod(map(int, draw.shape)) for draw in self.draws))
             self.draws.clear()
             self._device = device
-            _, official = self._run({}, self.draws, device)
-        self._needs_bounds, self._empty_results = official.has_bounded_operator, official.empty_results
-        self._filter_sizes = official.filter_sizes
+            official = self._run({}, self.draws, device)
+        self._needs_bounds, self._official = official.operators.has_bounded_operator, official
+        self._runs: dict[frozenset[tuple[Axis, int]], _Run | None] = {frozenset(): official}
+        self._told = [each for each in tree_leaves(problem.init_arguments()) if type(each) is int]
+        self._misfits: set[Axis] = set()
+        """The axes of the trials that the model took only by cutting or regrouping a tensor otherwise."""
+        self._divisors: list[Axis] = []
+        self.kept: list[str] = []
+        """What `dimensions` has kept as it is in the problem file, as messages for findings."""
 
     def bounds(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which an operand out of range raises on a GPU, as it does on a CPU."""
@@ -97,15 +113,12 @@ class SizeTrials:
             return SizeFormulas()
         if not (self._held.related or self._held.fixed):
             return found
-        # The number of tokens or pages, and the shape of a table, follow the integers that point into them.
-        pointed_into = [(at, axis) for at, axis in found.computed if not axis or seen[at].choices]
+        pointed_into = filter(self._follows_integers, found.computed)
         return found.without(
             [*pointed_into, *(a for a, name in found.named.items() if found.values[name] == 1)]
         )
 
-    def _run(
-        self, changes: Mapping[Axis, int], seen: list[Draw], device: torch.device
-    ) -> tuple[Shapes, BeyondMeta]:
+    def _run(self, changes: Mapping[Axis, int], seen: list[Draw], device: torch.device) -> _Run:
         supply = self._supplier(changes, seen, device)
         arguments = self._held.restored(self._problem.arguments(0, device, supply), device, Segments())
         arguments = tree_map_only(torch.Tensor, self._cast, arguments)
@@ -114,7 +127,8 @@ class SizeTrials:
                 state = {at: x.to(device, copy=True) for at, x in enumerate(self._state)}
                 given = [x for x in tree_leaves((arguments, state)) if isinstance(x, torch.Tensor)]
                 before = list(map(write_count, given))
-                result, _ = self._module_state.call(arguments, state, (), training=True)
+                with SizeUse(self._problem.namespace, given[: len(given) - len(state)]) as use:
+                    result, _ = self._module_state.call(arguments, state, (), training=True)
                 self.writes |= before != list(map(write_count, given))
         finally:
             self._module_state.forget()
@@ -123,43 +137,115 @@ class SizeTrials:
             # The meta device does not check indices, so run on the CPU too.
             with CheckingBounds(), contextlib.suppress(RuntimeError):
                 self._run(changes, [], _CPU)
-        return [tuple(y.shape) for y in Flattened(lambda: result, device)()], operators
+        return _Run([tuple(y.shape) for y in Flattened(lambda: result, device)()], operators, use)
 
     def work(self, changes: Mapping[Axis, int]) -> list[int] | None:
         """The number of elements in each operator's result. None if the model refuses these sizes."""
         if all(changes.values()) and self._held.allows(changes):
             with contextlib.suppress(Exception):
-                return self._run(changes, [], self._device)[1].results
+                return self._run(changes, [], self._device).operators.results
         return None
 
-    def dimensions(self) -> Dimensions:
-        @functools.cache
-        def outputs(changes: frozenset[tuple[Axis, int]]) -> Shapes | None:
-            if not self._held.allows(dict(changes)):
-                return None
+    def _taken(self, changes: Mapping[Axis, int]) -> _Run | None:
+        """The run at these sizes, or None if the model refuses them or computes something else at them."""
+        if (key := frozenset(changes.items())) not in self._runs:
+            self._runs[key] = None
             with contextlib.suppress(Exception):
-                shapes, operators = self._run(dict(changes), [], self._device)
-                filters = zip(self._filter_sizes, operators.filter_sizes, strict=False)
-                if any(before < after and before <= _SHORT_FILTER for before, after in filters):
-                    return None
-                # If an intermediate tensor has become empty, the model computes something else at these
-                # sizes.
-                return shapes if operators.empty_results <= self._empty_results else None
-            return None
+                if self._held.allows(changes) and self._is_alike(run := self._run(changes, [], self._device)):
+                    self._runs[key] = run if self._fits(run.use, changes) else None
+        return self._runs[key]
 
-        told = {each for each in tree_leaves(self._problem.init_arguments()) if type(each) is int}
-        told -= {size for x in self._state for size in x.shape}
+    def _is_alike(self, run: _Run) -> bool:
+        """Whether no short filter has grown in this run, and no intermediate tensor has become empty."""
+        official = self._official.operators
+        filters = zip(official.filter_sizes, run.operators.filter_sizes, strict=False)
+        has_grown = any(before < after and before <= _SHORT_FILTER for before, after in filters)
+        return not has_grown and run.operators.empty_results <= official.empty_results
+
+    def _fits(self, use: SizeUse, changes: Mapping[Axis, int]) -> bool:
+        official = self._official.use
+        # Where lengths are drawn anew, a slice may end anywhere.
+        are_sliced_alike = self._held.related is not None or use.slices_like(official)
+        if self._problem.unrelated_draws or (are_sliced_alike and use.views_like(official, self._told)):
+            return True
+        self._misfits.update(changes)
+        return False
+
+    def dimensions(self) -> Dimensions:
+        told = set(self._told) - {size for x in self._state for size in x.shape}
         named = {
             size for name, size in self._problem.namespace.items() if "batch" in name and type(size) is int
         }
         batches = named | {int(draw.shape[0]) for draw in self.draws if len(draw.shape) > 2}
         if any("batch" in name for name in self._problem.parameters):
             batches -= told
-        return Dimensions(
-            self.draws,
-            lambda changes: outputs(frozenset(changes.items())),
-            told,
-            batches,
-            self._held.floors,
-            None if self._problem.unrelated_draws else self._formulas(),
+
+        def outputs(changes: Mapping[Axis, int]) -> Shapes | None:
+            return run.outputs if (run := self._taken(changes)) else None
+
+        found = functools.partial(Dimensions, self.draws, outputs, told, batches, self._held.floors)
+        if self._problem.unrelated_draws:
+            return found()
+        spelt = self._formulas()
+        dimensions = found(formulas := spelt.keeping_alike(self.draws))
+        relations = SizeRelations(
+            self._groups(dimensions, spelt),
+            formulas,
+            lambda changes: run.use.numbers if (run := self._taken(changes)) else None,
+            self._told,
+            dimensions.heads,
         )
+        self._divisors = [axis for each in relations.divisors for axis in each.axes]
+        if relations.sources or self._divisors:
+            dimensions = found(relations.formulas, self._divisors)
+        self._note_kept(relations, {*self._misfits, *self._divisors} - dimensions.spellings().keys())
+        return dimensions
+
+    def _size(self, axis: Axis) -> int:
+        return int(self.draws[axis[0]].shape[axis[1]])
+
+    def _groups(self, dimensions: Dimensions, spelt: SizeFormulas) -> list[EqualAxes]:
+        """The groups of axes that may have a relation which the file does not spell."""
+        if len(self.draws) < 2:
+            return []
+        tokens = self._held.related.token_counts if self._held.related else ()
+        return [
+            EqualAxes(tuple(axes), size, all(axis in spelt.named for axis in axes))
+            for axes in (*dimensions.axes.values(), *dimensions.refused)
+            if (size := self._size(axes[0])) > 1
+            and size not in tokens
+            and not any(map(self._follows_integers, axes))
+        ]
+
+    def _follows_integers(self, axis: Axis) -> bool:
+        """Whether an axis may count tokens or pages, or be a table's, and so suit the integer inputs."""
+        has_pointers = bool(self._held.related or self._held.fixed)
+        return has_pointers and (not axis[1] or bool(self.draws[axis[0]].choices))
+
+    def tied_sizes(self, dimensions: Dimensions) -> set[int]:
+        """The input sizes that a constructor must keep, since another input has a fixed size to suit them.
+
+        That size is in no weight and has no formula, so it would not change with the constructor's.
+        """
+        in_weights = {size for x in self._state for size in x.shape}
+        fixed = [axis for axes in dimensions.refused for axis in axes] + self._divisors
+        unspelt = [axis for axis in fixed if self._size(axis) not in {1, *in_weights}]
+        return {
+            size
+            for at, other in unspelt
+            for draw in self.draws
+            for size in map(int, draw.shape)
+            if draw is not self.draws[at] and _are_akin(size, self._size((at, other)))
+        }
+
+    def _note_kept(self, relations: SizeRelations, held: Collection[Axis]) -> None:
+        if sizes := ", ".join(map(str, sorted(set(map(self._size, held))))):
+            self.kept.append(f"sizes {sizes} were not varied, since the reference would split them otherwise")
+        for group, sources in relations.sources.items():
+            others = " and ".join(str(each.size) for each in sources)
+            self.kept.append(f"size {group.size} varied only with {others}, since the reference relates them")
+
+
+def _are_akin(a: int, b: int) -> bool:
+    """Whether one size is a multiple of the other, or one more."""
+    return min(a, b) > 0 and (max(a, b) % min(a, b) == 0 or abs(a - b) == 1)
