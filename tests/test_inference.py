@@ -159,7 +159,13 @@ def test_a_size_that_ends_the_worker_is_left_out(inferred):
         ("references.py:cube", "cube", "f(torch.randn(8))", BaselineError, "launches no Triton kernel"),
         ("assorted.py:double", "double", "f(x)", InputError, "^the example fails: NameError"),
         ("assorted.py:double", "double", "torch.randn(8)", InputError, "^the example must call f once"),
-        ("assorted.py:double", "double", "f(torch.randn(8), print)", InputError, "tensors and plain values"),
+        (
+            "assorted.py:double",
+            "double",
+            "f(torch.randn(8), {1})",
+            InputError,
+            "is a set, so a schema cannot",
+        ),
     ],
 )
 def test_what_cannot_be_inferred_says_why(inferred, launcher, reference, example, error, cause):

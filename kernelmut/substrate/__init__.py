@@ -122,7 +122,8 @@ class Substrate:
     """How the launcher and the reference are called, such as `f(x, rows * cols, eps=eps)`.
 
     A module is built and then called, as in `f(cols)(x)`. `longest(t)` is the longest segment that `t`
-    describes, and `descriptor(t, [16, 16])` gives the launcher a `TensorDescriptor`.
+    describes, and `descriptor(t, [16, 16])` gives the launcher a `TensorDescriptor`. `device()` is the
+    tensors' device, `complex(t)` reads the last axis as two parts, and `named("module:name")` is an import.
     """
     writes: Sequence[str] = ()
     """The tensors that the launcher and the reference write results to. They count as further outputs."""

@@ -2,13 +2,16 @@
 
 import ast
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kernelmut.substrate.sizes import size_of
 
 MODULE_SETTINGS = ("eval", "train", "half", "bfloat16", "float")
 """The methods that a call may apply to the module that it builds, as in `f(cols).eval()(x)`."""
+_PATH = re.compile(r"([\w.]+):([\w.]+)")
 
 
 class Arguments(NamedTuple):
@@ -37,17 +40,48 @@ class Descriptor(NamedTuple):
     block_shape: Sequence[int]
 
 
+@dataclass(frozen=True)
+class ProbeDevice:
+    """`device()` in a call: the device that the tensors are on."""
+
+
+@dataclass(frozen=True)
+class AsComplex:
+    """`complex(t)` in a call: a complex tensor whose two parts lie along the last axis of `t`."""
+
+    parts: Any
+
+
+@dataclass(frozen=True)
+class Imported:
+    """`named("module:Mode.FAST")` in a call: an object that a module defines, such as an enum's member."""
+
+    module: str
+    name: str
+    fields: Mapping[str, Any] | None = None
+    """For a class that the call builds, as in `named("module:Batch")(x=x)`: its keyword arguments."""
+
+
+Make = Callable[[ProbeDevice | AsComplex | Imported], object]
+"""A function that makes an argument which is neither plain data nor one of the schema's tensors."""
+
+
+def _unmade(wanted: object) -> object:
+    return wanted
+
+
 def arguments_of(
     call: str,
     names: Mapping[str, Any],
     dtype: Callable[[str], object],
-    derive: Callable[[Longest | Descriptor], object] = lambda derived: derived,
+    derive: Callable[[Longest | Descriptor], object] = _unmade,
+    make: Make = _unmade,
 ) -> Arguments:
     """The arguments of a call such as `f(x, [rows, cols], eps=eps)`, with values taken from `names`.
 
     `derive` makes an argument that follows from a tensor. The text is parsed and never run.
     """
-    return _evaluated(_parsed(call), names, dtype, derive)
+    return _evaluated(_parsed(call), names, dtype, derive, make)
 
 
 def builds_a_module(call: str) -> bool:
@@ -55,7 +89,7 @@ def builds_a_module(call: str) -> bool:
 
 
 def construction_of(
-    call: str, names: Mapping[str, Any], dtype: Callable[[str], object]
+    call: str, names: Mapping[str, Any], dtype: Callable[[str], object], make: Make = _unmade
 ) -> Construction | None:
     """How a call builds the module that it then calls. None if it calls a plain function."""
     node, settings = _parsed(call).func, list[str]()
@@ -66,7 +100,7 @@ def construction_of(
         node = node.func.value
     if not isinstance(node, ast.Call):
         return None
-    return Construction(_evaluated(node, names, dtype, lambda derived: derived), settings)
+    return Construction(_evaluated(node, names, dtype, _unmade, make), settings)
 
 
 def _evaluated(
@@ -74,6 +108,7 @@ def _evaluated(
     names: Mapping[str, Any],
     dtype: Callable[[str], object],
     derive: Callable[[Longest | Descriptor], object],
+    make: Make,
 ) -> Arguments:
     def value(node: ast.expr) -> Any:
         match node:
@@ -92,6 +127,14 @@ def _evaluated(
                 return derive(Longest(names[name], name))
             case ast.Call(ast.Name("descriptor"), [ast.Name(name), ast.List() as block], []) if name in names:
                 return derive(Descriptor(names[name], value(block)))
+            case ast.Call(ast.Name("device"), [], []):
+                return make(ProbeDevice())
+            case ast.Call(ast.Name("complex"), [ast.Name(name)], []) if name in names:
+                return make(AsComplex(names[name]))
+            case ast.Call() if path := _path_in(node):
+                return make(Imported(*path))
+            case ast.Call(cls, [], keywords) if path := _path_in(cls):
+                return make(Imported(*path, {str(each.arg): value(each.value) for each in keywords}))
             case ast.Attribute(ast.Name("torch"), name):
                 return dtype(name)
             case ast.List(items):
@@ -103,6 +146,14 @@ def _evaluated(
         raise ValueError(f"`{ast.unparse(node)}` in its call is no tensor, size, option or literal")
 
     return Arguments(list(map(value, call.args)), {str(k.arg): value(k.value) for k in call.keywords})
+
+
+def _path_in(node: ast.expr) -> tuple[str, str] | None:
+    """The module and the name in `named("module:name")`."""
+    match node:
+        case ast.Call(ast.Name("named"), [ast.Constant(str(path))], []) if found := _PATH.fullmatch(path):
+            return found[1], found[2]
+    return None
 
 
 def _uses_only_sizes(node: ast.expr, names: Mapping[str, Any]) -> bool:

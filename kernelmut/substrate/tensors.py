@@ -12,8 +12,8 @@ Initialiser = Literal["ones", "zeros", "fan-in"]
 Distinctness = Literal["all", "row"]
 SEGMENT_DOMAINS = ("offsets", "lengths", "counts")
 FLOAT8_DTYPES = ("float8_e4m3fn", "float8_e5m2")
-INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint8")
-FIXED_DTYPES = ("float32", "float16", "bfloat16", *FLOAT8_DTYPES, *INTEGER_DTYPES)
+INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64")
+FIXED_DTYPES = ("float64", "float32", "float16", "bfloat16", *FLOAT8_DTYPES, *INTEGER_DTYPES)
 SAVED = "saved_"
 """Starts the name of a generator that loads the example's own values."""
 

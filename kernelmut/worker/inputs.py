@@ -122,6 +122,8 @@ def _draw(
     elif tensor.below:
         out.random_(0, size_of([tensor.below], extents), generator=generator)
     elif tensor.domain == "code":
+        # PyTorch cannot draw all the bits of a uint64.
+        out = out.view(torch.int64) if out.dtype == torch.uint64 else out
         out.random_(torch.iinfo(out.dtype).min, None, generator=generator)
     elif tensor.domain == "mask":
         out.random_(0, 2, generator=generator)

@@ -1,6 +1,7 @@
 """Call a user's function or module as a schema's `call` says, given the schema's tensors and options."""
 
 import functools
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,16 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelmut.substrate import Option, Substrate
-from kernelmut.substrate.calls import Construction, Descriptor, Longest, arguments_of, construction_of
+from kernelmut.substrate.calls import (
+    AsComplex,
+    Construction,
+    Descriptor,
+    Imported,
+    Longest,
+    ProbeDevice,
+    arguments_of,
+    construction_of,
+)
 from kernelmut.substrate.sizes import names_in, size_of
 from kernelmut.worker.models.problem_file import WEIGHTS_SEED
 from kernelmut.worker.models.state import ModuleState
@@ -25,6 +35,7 @@ class Callee(NamedTuple):
     owner: type | None = None
     """The class that must be built before `function` can be called."""
     method: str = "__call__"
+    module: object = None
 
     @classmethod
     def named(cls, module: object, name: str) -> "Callee":
@@ -33,11 +44,28 @@ class Callee(NamedTuple):
         parent = functools.reduce(getattr, path, module)
         found = getattr(parent, last)
         if isinstance(found, type):
-            return cls(found, found)
+            return cls(found, found, module=module)
         # A static method, or a class method such as an autograd function's `apply`, needs no instance.
         declared = next((vars(k)[last] for k in getattr(parent, "__mro__", ()) if last in vars(k)), None)
         is_method = declared is not None and not isinstance(declared, staticmethod | classmethod)
-        return cls(found, parent, last) if is_method and isinstance(parent, type) else cls(found)
+        if is_method and isinstance(parent, type):
+            return cls(found, parent, last, module)
+        return cls(found, module=module)
+
+    def argument(self, device: torch.device, wanted: ProbeDevice | AsComplex | Imported) -> object:
+        """An argument that is neither plain data nor one of the schema's tensors, which are on `device`."""
+        match wanted:
+            case ProbeDevice():
+                # An emulated GPU shows itself only to code outside kernelmut, so ask as such code would.
+                return eval("x.device", {"x": torch.empty(0, device=device)})
+            case AsComplex(parts):
+                return torch.view_as_complex((parts if parts.itemsize > 2 else parts.float()).contiguous())
+        top, *attributes = wanted.name.split(".")
+        # The launcher and the reference may each have their own copy of a class, and test for that one.
+        if not isinstance(found := getattr(self.module, top, None), type):
+            found = pkgutil.resolve_name(f"{wanted.module}:{top}")
+        member: Any = functools.reduce(getattr, attributes, found)
+        return member if wanted.fields is None else member(**wanted.fields)
 
     def built(self, construction: Construction, device: torch.device) -> Any:
         """A new instance, whose weights are the same each time. A function with no constructor is itself."""
@@ -85,9 +113,10 @@ def call_as_declared(
             return _longest(wanted, substrate, names)
         return wanted.tensor if is_reference else TensorDescriptor.from_tensor(*wanted)
 
-    args, kwargs = arguments_of(substrate.call_text, names, _dtype, derive)
+    make = functools.partial(callee.argument, tensors[0].device)
+    args, kwargs = arguments_of(substrate.call_text, names, _dtype, derive, make)
     function: Callable[..., object] = callee.function
-    if construction := construction_of(substrate.call_text, names, _dtype):
+    if construction := construction_of(substrate.call_text, names, _dtype, make):
         instance = callee.built(construction, tensors[0].device)
         if isinstance(instance, torch.nn.Module):
             weights = substrate.reference_weights if is_reference else substrate.launcher_weights

@@ -57,7 +57,9 @@ class UserFunction:
             result = call_as_declared(
                 self.callee, substrate, tensors, options, is_reference=self._is_reference
             )
-            outputs = flatten_outputs(result)
+            outputs = [
+                torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in flatten_outputs(result)
+            ]
         for name, output in zip(
             substrate.backward.upstream if substrate.backward else (), outputs, strict=False
         ):

@@ -44,6 +44,14 @@ class LiteralArgument(NamedTuple):
     code: str
 
 
+class RecordArgument(NamedTuple):
+    """An argument that is built from named fields, as a dataclass is."""
+
+    cls: str
+    """The code in `call` that names its class."""
+    fields: Mapping[str, object]
+
+
 class SizeForm(NamedTuple):
     """How a slot's size follows from its dimension, `{0}`, and from the sizes of other slots, `{1}` on.
 
@@ -240,6 +248,8 @@ class Draft:
             match value:
                 case NamedArgument(text) | LiteralArgument(text):
                     return text
+                case RecordArgument(cls, fields):
+                    return f"{cls}({listed((), fields)})"
                 case SizedArgument(slots):
                     return spelt(self.extent(*slots)).replace("*", " * ")
                 case list():

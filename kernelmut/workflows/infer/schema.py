@@ -107,6 +107,8 @@ def caveats(draft: Draft) -> Iterator[str]:
         yield "The tensors are the example's own, since the kernel is wrong on them or on others like them."
     if not draft.reference:
         yield "With no reference, a fault only differs from the original, which may itself be wrong."
+    if not draft.precision and any(each.dtype == "float64" for each in draft.tensors.values()):
+        yield "It takes float64, but is judged at the precision of float32."
     if draft.precision == "tf32":
         yield "Its products may use TF32, so it is judged at that precision."
     elif draft.precision:

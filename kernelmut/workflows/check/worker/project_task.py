@@ -53,7 +53,7 @@ class ProjectTask(SubstrateTask):
         # The candidate imports its own copy of the project, so that it cannot change the reference's.
         modules.forget_shared()
         self._unvaried = context()(_unvaried_weights)(callee, self.target, device)
-        self._callee = callee
+        self._callee, self._context = callee, context
         return {}, context()(_as_declared(callee, self.target.substrate, is_reference=True))
 
     def draw(self, probe: Probe, adapter: CandidateAdapter) -> TaskCase:
@@ -66,11 +66,12 @@ class ProjectTask(SubstrateTask):
 
     def _argument_edges(self, case: TaskCase) -> ArgumentEdges:
         inputs, options = case.reference.inputs[: len(self.target.substrate.tensors)], case.reference.options
-        echo = Callee(lambda *args, **kwargs: (args, kwargs))
-        arguments: Any = call_as_declared(echo, self.target.substrate, inputs, options, is_reference=True)[0]
+        echo = self._callee._replace(function=lambda *args, **kwargs: (args, kwargs))
+        with self._context():
+            called: Any = call_as_declared(echo, self.target.substrate, inputs, options, is_reference=True)
         return ArgumentEdges(
             self._callee.function,
-            arguments,
+            called.returned,
             lambda edits: self._function(*inputs, **options, **_as_options(edits)),
         )
 
@@ -120,7 +121,7 @@ def _as_declared(callee: Callee, substrate: Substrate, *, is_reference: bool) ->
     def function(*tensors: torch.Tensor, **options: Option) -> WithState:
         places = ((key.removeprefix(_EDIT), value) for key, value in options.items() if key.startswith(_EDIT))
         edits = {int(at) if at.isdigit() else at: int(value or 0) for at, value in places}
-        own = Callee(edited(callee.function, edits)) if edits else callee
+        own = callee._replace(function=edited(callee.function, edits)) if edits else callee
         return WithState(*call_as_declared(own, substrate, tensors, options, is_reference=is_reference))
 
     return function
@@ -134,8 +135,9 @@ def _unvaried_weights(reference: Callee, target: Target, device: torch.device) -
     """The parameters of the reference's module that no tensor of the schema stands for."""
     substrate = target.substrate
     names = {**target.options, **scale_probe(target).sizes}
+    dtype, make = functools.partial(getattr, torch), functools.partial(reference.argument, device)
     try:
-        construction = construction_of(substrate.call_text, names, functools.partial(getattr, torch))
+        construction = construction_of(substrate.call_text, names, dtype, make)
     except ValueError:
         # The constructor takes tensors of the schema, and its parameters vary with those.
         return []
@@ -170,6 +172,9 @@ def _findings(target: Target) -> Iterator[Finding]:
     if saved := [name for name, each in substrate.tensors.items() if each.generator == f"saved_{name}"]:
         message = f"only the example's own values of {some_of(saved)} were tried, since the kernel is wrong"
         yield Finding(FindingKind.HELD_FIXED, f"{message} on those or on random ones like them")
+    if wide := [name for name, each in substrate.tensors.items() if each.dtype == "float64"]:
+        message = f"results are judged at the precision of float32, despite the float64 of {some_of(wide)}"
+        yield Finding(FindingKind.ALLOWED, message)
     if substrate.overwrites:
         yield Finding(FindingKind.ALLOWED, f"{target.path} lets it overwrite {some_of(substrate.overwrites)}")
 

@@ -51,7 +51,8 @@ def find_claims(
     if trials.uses_descriptors or "descriptor(" in draft.substrate().call_text:
         # Which rows are aligned depends on the dtype and the layout.
         return draft, ()
-    if draft.precision in (None, "tf32") and all(each.dtype != "float32" for each in draft.tensors.values()):
+    dtypes = {each.dtype for each in draft.tensors.values()}
+    if draft.precision in (None, "tf32") and dtypes.isdisjoint(("float32", "float64")):
         for dtype in ("float16", "bfloat16") if trials.device.type == "cuda" else ("float16",):
             if (trial := trials.of(draft, dtype=dtype)).agrees:
                 claims.append(dtype)

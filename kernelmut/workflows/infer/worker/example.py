@@ -1,6 +1,7 @@
 """Draft a schema of the arguments that the user's example passes."""
 
 import contextlib
+import enum
 import functools
 import inspect
 import math
@@ -9,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -22,13 +24,13 @@ from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.programs.user_calls import Callee
 from kernelmut.worker.programs.user_functions import UserFunction
 from kernelmut.worker.related.roles import Extent
-from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map_only
 from kernelmut.workflows.infer.draft import (
     AxisSlot,
     Draft,
     LiteralArgument,
     ModuleCall,
     NamedArgument,
+    RecordArgument,
     SizedArgument,
     SizeForm,
     may_be_an_option,
@@ -36,6 +38,7 @@ from kernelmut.workflows.infer.draft import (
 )
 from kernelmut.workflows.infer.worker import generators
 from kernelmut.workflows.infer.worker.integers import IntegerReading, Integers, describe_integers
+from kernelmut.workflows.infer.worker.objects import fields_of, is_a_device, members, named_code, with_tensors
 from kernelmut.workflows.infer.worker.recording import is_strided, record_example
 from kernelmut.workflows.infer.worker.uses import indexed_by
 from kernelmut.workflows.infer.worker.weights import SharedWeights, fan_in_owner, shared_weights
@@ -75,26 +78,28 @@ def first_draft(
         _named(_called(own.callee), called),
         _named(owner or own.callee.function, built),
     )
-    reader = _Reader()
-    for name, value in [*for_call, *for_constructor]:
-        reader.find_tensors(name, value)
+    reader = _Reader(own, device)
+    for name, value in members("", [dict([each]) for each in (*for_call, *for_constructor)]):
+        reader.find_tensor(name, value)
     if not reader.tensors:
         raise InputError("the example passes no tensor")
     if not for_check and (empty := [name for name, x in reader.tensors.items() if not x.numel()]):
         raise InputError(f"the example's {empty[0]} is empty, which says nothing of its sizes")
     weights = shared_weights(construction, own, other) if construction else SharedWeights({}, {})
     named = {name: reader.add(name.replace(".", "_"), x) for name, x in weights.tensors.items()}
-    numbers = {name: value for name, value in for_call if type(value) is int and name not in reader.tensors}
+    given = [*(each for _, value in for_call for each in (fields_of(value) or {}).items()), *for_call]
+    numbers = {name: value for name, value in given if type(value) is int and name not in reader.tensors}
 
     def indexed(name: str) -> Sequence[Extent]:
-        if not other or construction or sum(x.numel() for x in reader.tensors.values()) > _MOST_WATCHED:
+        is_large = sum(x.numel() for x in reader.tensors.values()) > _MOST_WATCHED
+        if not other or construction or is_large or reader.complex:
             return ()
         with other.context(device):
             on_device = {own: x.detach().to(device) for own, x in reader.tensors.items()}
             return indexed_by(name, on_device, functools.partial(_call_with, other, called, reader.tensors))
 
     integers = describe_integers(reader.tensors, numbers, named.values(), reading, indexed)
-    reader.take(integers)
+    reader.take(integers, numbers)
     module = construction and ModuleCall(
         *reader.arguments(for_constructor, len(built.args)),
         construction.settings,
@@ -153,7 +158,7 @@ def _call_with(
 ) -> object:
     """Make the example's call, with `others` in place of its `own` tensors."""
     replacements = {id(x): others[name] for name, x in own.items()}
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: replacements[id(x)], tuple(called))
+    args, kwargs = with_tensors(called, lambda x: replacements[id(x)])
     return function.callee.function(*args, **kwargs)
 
 
@@ -167,12 +172,8 @@ def _with_elements(called: Arguments) -> Arguments:
         shape = [size or _IN_PLACE_OF_NONE for size in x.shape]
         return x if x.numel() else (torch.randn(shape, device=x.device) * x.is_floating_point()).to(x.dtype)
 
-    first = next((x for x in tree_leaves(tuple(called)) if isinstance(x, torch.Tensor)), None)
-    return (
-        called
-        if first is None or first.numel()
-        else Arguments(*tree_map_only(torch.Tensor, filled, tuple(called)))
-    )
+    first = next((x for _, x in members("", called) if isinstance(x, torch.Tensor)), None)
+    return called if first is None or first.numel() else with_tensors(called, filled)
 
 
 def _save(tensors: Mapping[str, torch.Tensor], file: Path) -> None:
@@ -203,12 +204,16 @@ def _named(function: Any, given: Arguments) -> list[tuple[str, Any]]:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, launcher: UserFunction, device: torch.device) -> None:
+        self._launcher, self._device = launcher, device
         self.tensors: dict[str, torch.Tensor] = {}
+        self.complex: dict[str, torch.Tensor] = {}
+        """The complex tensors. In `tensors`, each has a further axis for its two parts."""
         self.options: dict[str, Option] = {}
         self.example: dict[AxisSlot, int] = {}
         self.forms: dict[AxisSlot, SizeForm] = {}
         self._derived: Mapping[str, str] = {}
+        self._numbers: Mapping[str, int] = {}
         self._taken = {"torch", "f", "cdiv", "longest", "descriptor"}
 
     def _new(self, wanted: str) -> str:
@@ -217,32 +222,35 @@ class _Reader:
         return name
 
     def _name_of(self, x: torch.Tensor) -> str | None:
-        return next((name for name, known in self.tensors.items() if known is x), None)
+        return next((name for name, known in (self.tensors | self.complex).items() if known is x), None)
 
-    def find_tensors(self, name: str, value: object) -> None:
-        if isinstance(value, list | tuple):
-            for item in value:
-                self.find_tensors(name, item)
-        elif isinstance(value, dict):
-            for key, item in value.items():
-                self.find_tensors(str(key), item)
-        elif isinstance(value, TensorDescriptor):
-            self.find_tensors(name, value.base)
-        elif isinstance(value, torch.Tensor) and not self._name_of(value):
-            self.add(name, value)
+    def find_tensor(self, name: str, value: object) -> None:
+        x = value.base if isinstance(value, TensorDescriptor) else value
+        if not isinstance(x, torch.Tensor) or self._name_of(x):
+            return
+        if x.is_complex():
+            self.complex[self.add(name, torch.view_as_real(x.resolve_conj()))] = x
+        else:
+            self.add(name, x)
 
     def add(self, wanted: str, x: torch.Tensor) -> str:
         """Add a tensor, and return the name that it gets."""
         if x.dtype != torch.bool and dtype_name(x.dtype) not in FIXED_DTYPES:
-            dtypes = f"{dtype_name(x.dtype)}, and probes are drawn in {', '.join(FIXED_DTYPES)}"
-            raise InputError(f"the example's {wanted} is {dtypes}")
+            raise InputError(
+                f"the example's {wanted} is {dtype_name(x.dtype)}, in which no probe can be drawn. Pass it in"
+                " another dtype, and convert it inside a small function that wraps the call"
+            )
+        if x.layout != torch.strided or x.is_nested or x.is_meta:
+            raise InputError(
+                f"the example's {wanted} is sparse, nested or meta, and only dense data is drawn"
+            )
         self.tensors[name := self._new(wanted)] = x
         self.example |= {AxisSlot(name, axis): size for axis, size in enumerate(x.shape)}
         return name
 
-    def take(self, integers: Integers) -> None:
+    def take(self, integers: Integers, numbers: Mapping[str, int]) -> None:
         """Apply what is known of the integer arguments, before the others are read."""
-        self._derived = integers.derived
+        self._derived, self._numbers = integers.derived, numbers
         for name, x in integers.added.items():
             self.add(name, x)
         # A generator reads earlier tensors, so those that have one go last.
@@ -263,9 +271,14 @@ class _Reader:
     def argument(self, name: str, value: object, *, nested: bool) -> object:
         if isinstance(value, torch.Tensor):
             own = str(self._name_of(value))
-            return NamedArgument(self._derived.get(own, own))
-        if type(value) is int and name in self._derived and not nested:
+            return NamedArgument(f"complex({own})" if own in self.complex else self._derived.get(own, own))
+        if isinstance(value, np.generic):
+            value = value.item()
+        if type(value) is int and name in self._derived and self._numbers.get(name) == value and not nested:
             return LiteralArgument(self._derived[name])
+        if (fields := fields_of(value)) is not None:
+            read = {key: self.argument(key, item, nested=nested) for key, item in fields.items()}
+            return RecordArgument(self._named_code(name, type(value)), read)
         if isinstance(value, TensorDescriptor):
             if tuple(value.shape) != value.base.shape or tuple(value.strides) != value.base.stride():
                 raise InputError(f"the example's {name} must describe its tensor as `from_tensor` does")
@@ -277,16 +290,20 @@ class _Reader:
             return items if isinstance(value, list) else tuple(items)
         if isinstance(value, torch.dtype):
             return LiteralArgument(str(value))
-        if not (value is None or isinstance(value, int | float | str)):
-            raise InputError(
-                f"the example's {name} is a {type(value).__name__}: pass tensors and plain values"
-            )
+        if is_a_device(name, value, self._device):
+            return LiteralArgument("device()")
+        if isinstance(value, enum.Enum) or not (value is None or isinstance(value, int | float | str)):
+            return LiteralArgument(self._named_code(name, value))
         if type(value) is int and value >= _LEAST_TELLING and (sized := self._as_size(name, value)):
             return sized
         if nested or not may_be_an_option(name):
             return value
         self.options[name := self._new(name)] = value
         return NamedArgument(name)
+
+    def _named_code(self, name: str, value: object) -> str:
+        with self._launcher.context(self._device):
+            return named_code(name, value)
 
     def _as_size(self, name: str, number: int) -> SizedArgument | None:
         if number in self.example.values():

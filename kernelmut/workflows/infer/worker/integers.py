@@ -23,6 +23,8 @@ _LEAST_TELLING = 3
 _LEAST_FOR_AN_ORDER = 4
 _NEAR_FACTOR = 64
 _MOST_WRITTEN_OUT = 4096
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+"""The dtypes that few of PyTorch's operators take. They are read as int64, which a cast turns back."""
 
 
 class IntegerReading(NamedTuple):
@@ -61,9 +63,11 @@ def describe_integers(
 
     `indexed` runs the reference, to find the sizes that it indexes with a tensor.
     """
+    unsigned = {name: x for name, x in tensors.items() if x.dtype in _UNSIGNED}
+    tensors = {name: x.long() if name in unsigned else x for name, x in tensors.items()}
     integers = {name: x for name, x in tensors.items() if not x.is_floating_point() and x.dtype != torch.bool}
     integers = {name: x for name, x in integers.items() if x.numel()}
-    codes = {name: code for name, x in integers.items() if (code := _as_code(x))}
+    codes = {name: code for name, x in integers.items() if (code := _as_code(x, unsigned.get(name, x).dtype))}
     if len(integers) == len(tensors) and len({x.shape for x in integers.values()}) == 1:
         # This is arithmetic on integers, element by element.
         data = (name for name, x in integers.items() if name not in codes and holds_data(name, x, tensors))
@@ -92,9 +96,11 @@ def describe_integers(
         found.tensors.update(codes)
     kept = [name for name in integers if name not in found.tensors and name not in found.derived]
     for name in kept:
-        found.tensors[name] = _kept(name, integers[name])
+        found.tensors[name] = _kept(name, integers[name], is_code=name in codes)
         found.frozen.extend(AxisSlot(name, axis) for axis in range(integers[name].dim()))
     found.frozen.extend(_referred_to({name: pointers[name] for name in kept if name in pointers}, tensors))
+    for name in unsigned.keys() & found.tensors.keys():
+        found.tensors[name] = replace(found.tensors[name], dtype=dtype_name(unsigned[name].dtype))
     return found
 
 
@@ -108,12 +114,17 @@ def _may_be_slots(name: str, x: torch.Tensor) -> bool:
     return is_enough and bool(x.min() >= 0) and len(x.unique()) == len(x)
 
 
-def _as_code(x: torch.Tensor) -> Tensor | None:
-    """A tensor whose values are valid at any size: codes that span their dtype, small bytes, or zeros."""
-    low, high, info = int(x.min()), int(x.max()), torch.iinfo(x.dtype)
+def _as_code(x: torch.Tensor, dtype: torch.dtype) -> Tensor | None:
+    """A tensor whose values are valid at any size: codes that span their dtype, small bytes, or zeros.
+
+    `dtype` is the one that the example has.
+    """
+    low, high, info = int(x.min()), int(x.max()), torch.iinfo(dtype)
     if low == high == 0:
         return Tensor((), "zero", dtype=dtype_name(x.dtype))
-    if spans_its_dtype(x):
+    # Indices may well reach half of 16 bits.
+    is_wide = high - low > info.max // 4 * (3 if dtype == torch.uint16 else 1)
+    if spans_its_dtype(x) or (dtype in _UNSIGNED and is_wide and x.numel() >= _LEAST_TELLING):
         return Tensor((), "code", dtype=dtype_name(x.dtype))
     if x.itemsize == 1 and 0 <= low < high:
         below = 1 << high.bit_length()
@@ -257,9 +268,9 @@ def _as_plain_indices(
     return Integers({name: tensor}, {name: sorted(near, key=lambda slots: _size(slots, tensors))})
 
 
-def _kept(name: str, x: torch.Tensor) -> Tensor:
+def _kept(name: str, x: torch.Tensor, *, is_code: bool) -> Tensor:
     """A tensor whose generator returns the example's values, or for many codes, others in their range."""
-    if x.numel() > _MOST_WRITTEN_OUT and (_as_code(x) or not may_point(x)):
+    if x.numel() > _MOST_WRITTEN_OUT and (is_code or not may_point(x)):
         return generators.in_the_range_of(name, x)
     return generators.as_given(name, x)
 
