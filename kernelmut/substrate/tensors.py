@@ -81,6 +81,11 @@ class Tensor:
         """Whether its generator loads the values of an example call."""
         return (self.generator or "").startswith(SAVED) and "torch.load(" in (self.generator_code or "")
 
+    def plain_bound(self, extents: Mapping[str, int]) -> int:
+        """The bound of an integer index whose elements are drawn independently. 0 for any other tensor."""
+        is_plain = not self.is_related and self.dtype in (None, *INTEGER_DTYPES)
+        return size_of([self.below], extents) if self.below and is_plain else 0
+
     def dtype_in(self, probe_dtype: str) -> str:
         """Its dtype in a probe whose floats are of `probe_dtype`."""
         return self.dtype or ("int64" if self.bound else "bool" if self.domain == "mask" else probe_dtype)

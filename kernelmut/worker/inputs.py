@@ -77,6 +77,7 @@ def draw_into(inputs: Sequence[torch.Tensor], substrate: Substrate, probe: Probe
         device = torch.device("cpu") if on_host else out.device
         in_place = not on_host and out.is_contiguous() and out.dtype in (torch.float32, torch.bool)
         dtype = out.dtype if tensor.domain == "code" else torch.float32
+        dtype = torch.int64 if probe.draws_in_int64(tensor, extents) else dtype
         drawn = out if in_place else torch.empty(out.shape, dtype=dtype, device=device)
         generator = torch.Generator(device).manual_seed(seed)
         _draw(drawn, tensor, probe.values[name], extents, generator)

@@ -202,7 +202,14 @@ def probe_of(target: Target, sizes: Mapping[str, int], values: Values, weights: 
     }
     sizes = target.legal_sizes(sizes)
     seed = seed_of(sizes, values)
-    return Probe(dict(sizes), by_tensor, seed, weight_seed=seed + 1, options=target.options)
+    return Probe(
+        dict(sizes),
+        by_tensor,
+        seed,
+        weight_seed=seed + 1,
+        options=target.options,
+        generator=target.generator_at(sizes),
+    )
 
 
 def seed_of(sizes: Mapping[str, int], values: Values) -> int:

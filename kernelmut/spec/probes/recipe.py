@@ -7,11 +7,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelmut.errors import InputError
-from kernelmut.substrate import Option
+from kernelmut.substrate import Option, Tensor
 from kernelmut.support import hashing
 
 GENERATOR_VERSION = 1
 """The version of the drawing code. Raise it whenever a recipe would give other tensors."""
+WIDE_INDICES_VERSION = 2
+"""The version that draws an index in int64 if its bound exceeds `WHOLE_IN_FP32`, and is otherwise the same.
+
+Only a probe that may have such an index carries it, so that all other probes keep their keys.
+"""
+WHOLE_IN_FP32 = 2**24
+"""The bound up to which fp32 holds every whole number."""
 
 DISTRIBUTIONS = (
     "uniform",  # on [0, 1)
@@ -205,6 +212,10 @@ class Probe:
         """The kind of edge input that the probe is, as a schema's `excludes` names it. Empty for none."""
         drawn = {values.distribution for values in self.values.values()}
         return MINUS_INFINITY if MASKED in drawn else SENTINELS if SENTINEL in drawn else self.edge
+
+    def draws_in_int64(self, tensor: Tensor, extents: Mapping[str, int]) -> bool:
+        """Whether a tensor's indices are drawn as integers, and not as fp32."""
+        return self.generator >= WIDE_INDICES_VERSION and tensor.plain_bound(extents) > WHOLE_IN_FP32
 
     @property
     def has_plain_values(self) -> bool:

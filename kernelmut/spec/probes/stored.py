@@ -7,7 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, FiniteFloat, StrictBool,
 
 from kernelmut.errors import InputError
 from kernelmut.spec.probes import recipe
-from kernelmut.spec.probes.recipe import GENERATOR_VERSION, Probe, Values
+from kernelmut.spec.probes.recipe import GENERATOR_VERSION, WIDE_INDICES_VERSION, Probe, Values
 from kernelmut.support.stored import AnyCase, Stored, WholeNumber, validated
 
 _MOST_REPEATS = 64
@@ -64,8 +64,8 @@ class StoredProbe(Stored):
 
     @model_validator(mode="after")
     def _is_of_this_generator(self) -> Self:
-        if self.generator != GENERATOR_VERSION:
-            raise ValueError(f"a probe needs generator {self.generator}; this is {GENERATOR_VERSION}")
+        if self.generator not in (GENERATOR_VERSION, WIDE_INDICES_VERSION):
+            raise ValueError(f"a probe needs generator {self.generator}; this is {WIDE_INDICES_VERSION}")
         return self
 
     def probe(self) -> Probe:
@@ -77,6 +77,7 @@ class StoredProbe(Stored):
             options=self.options,
             dtype=self.dtype,
             layout=self.layout,
+            generator=self.generator,
             backward=self.backward,
             upstream_layout=self.upstream_layout,
             config=self.config,

@@ -163,6 +163,7 @@ class ProtocolCase:
             self.weight_seed,
             options,
             self.dtype,
+            generator=target.generator_at(sizes),
             factor=self._tensor_factor,
             alternating_signs=self.inputs.alternating_signs,
         )

@@ -9,6 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from kernelmut.errors import InputError, match_name
+from kernelmut.spec.probes.recipe import GENERATOR_VERSION, WHOLE_IN_FP32, WIDE_INDICES_VERSION
 from kernelmut.spec.targets.declarations import declared_substrates
 from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.substrate import Option, Problem, Substrate, Tensor
@@ -48,6 +49,16 @@ class Target:
     def legal_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """The nearest legal size for each dimension. The given sizes must already be at least the minimum."""
         return {name: self.substrate.dims[name].nearest_legal(size) for name, size in sizes.items()}
+
+    def generator_at(self, sizes: Mapping[str, int]) -> int:
+        """The version that draws a new probe. The official sizes count too, as it may grow to them."""
+        bounds = (
+            tensor.plain_bound(extents_of(each, self.options))
+            for tensor in self.substrate.tensors.values()
+            if tensor.below
+            for each in (sizes, *(official.sizes for official in self.problem.official.values()))
+        )
+        return WIDE_INDICES_VERSION if max(bounds, default=0) > WHOLE_IN_FP32 else GENERATOR_VERSION
 
     @functools.cached_property
     def project(self) -> ProjectCode | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelmut.errors import InputError
-from kernelmut.spec.probes.recipe import Probe, Values
+from kernelmut.spec.probes.recipe import WIDE_INDICES_VERSION, Probe, Values
 from kernelmut.spec.protocols.cases import MODE_OPTION
 from kernelmut.substrate import Backward, Dim, Option, Precision, Substrate, Tensor
 from kernelmut.substrate.sizes import names_in, size_of, substituted
@@ -312,7 +312,8 @@ class Draft:
         )
 
     def probe(self) -> Probe:
-        return Probe({}, self.values, seed=1, weight_seed=2, options={**self.options, **self.sizes})
+        options = {**self.options, **self.sizes}
+        return Probe({}, self.values, seed=1, weight_seed=2, options=options, generator=WIDE_INDICES_VERSION)
 
 
 def _in_a_generator(shape: Sequence[str]) -> str:

@@ -229,4 +229,11 @@ def _probe(
     """Make a recipe's probe. All rungs use the same seeds, so they differ only in what they chose."""
     own_seed = hashing.key(seed, target.id, position) % 2**31
     every = {name: values.get(name, Values("uniform")) for name in target.substrate.tensors}
-    return Probe(sizes, every, own_seed, weight_seed=own_seed + 1, options=target.options)
+    return Probe(
+        sizes,
+        every,
+        own_seed,
+        weight_seed=own_seed + 1,
+        options=target.options,
+        generator=target.generator_at(sizes),
+    )
