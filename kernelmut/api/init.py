@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,14 +61,14 @@ def init(
     if path.suffix != ".py":
         raise InputError(f"a schema is a Python file, so {path} must end in .py")
     _require_absent(path)
-    schema = _inferred(function, reference, example, path, functools.partial(_on_device, device))
+    schema = _inferred(function, reference, example, path, functools.partial(_on_device, device, math.inf))
     _require_absent(path)
     write_atomically(path, schema.text.encode())
     return schema
 
 
 def infer_into(
-    matrix: Path, function: str, reference: str | None, example: str, device: str
+    matrix: Path, function: str, reference: str | None, example: str, device: str, deadline: float
 ) -> InferredSchema:
     """Infer a schema as `init` does, and write it into a matrix's folder, where `replay` finds it."""
     from kernelmut.matrix.store import check_writable
@@ -77,14 +78,18 @@ def infer_into(
     path = matrix / _IN_A_MATRIX / f"{problem_name(function)}.py"
     _require_ours(path)
     with noting_failure(matrix, [problem_name(function)]):
-        schema = _inferred(function, reference, example, path, functools.partial(_on_device, device))
+        schema = _inferred(
+            function, reference, example, path, functools.partial(_on_device, device, deadline)
+        )
     write_atomically(path, (_MARK + schema.text).encode())
     return schema
 
 
-def infer_solution(matrix: Path, solution: Path, problem: Path, device: str) -> InferredSchema:
+def infer_solution(
+    matrix: Path, solution: Path, problem: Path, device: str, deadline: float = math.inf
+) -> InferredSchema:
     """Infer the schema of a KernelBench solution from its problem file, as `infer_into` does."""
-    return infer_into(matrix, f"{solution}:ModelNew", f"{problem}:Model", _PROBLEM_CALL, device)
+    return infer_into(matrix, f"{solution}:ModelNew", f"{problem}:Model", _PROBLEM_CALL, device, deadline)
 
 
 def infer_for_check(
@@ -112,13 +117,13 @@ def _require_ours(path: Path) -> None:
 
 
 def _on_device(
-    device: str, code: ProjectCode, launcher: str, reference: str, example: str
+    device: str, deadline: float, code: ProjectCode, launcher: str, reference: str, example: str
 ) -> tuple[Substrate, list[str]]:
     from kernelmut.runtime.executor import Executor
     from kernelmut.workflows.infer.run import infer
 
     with Executor(device) as executor:
-        return infer(executor, code, launcher, reference, example)
+        return infer(executor, code, launcher, reference, example, deadline)
 
 
 def _inferred(

@@ -1,5 +1,7 @@
 """Turn a function with an example call, or KernelBench solutions, into schemas that a run takes."""
 
+import math
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +19,8 @@ class OwnTargets(NamedTuple):
 
     names: list[str]
     left_out: dict[str, str]
+    time_limit: float | None
+    """What is left of the time limit."""
 
 
 def functions_among(targets: Sequence[str] | None) -> list[str]:
@@ -46,26 +50,41 @@ def with_schemas(
     example: str | None,
     device: str,
     kernelbench: Path | None,
+    time_limit: float | None,
     note: Note = lambda _: None,
 ) -> OwnTargets:
-    """The same targets, with a function or each solution replaced by the file of its inferred schema."""
+    """The same targets, with a function or each solution replaced by the file of its inferred schema.
+
+    Inference counts towards the time limit, unless there are several solutions. Each run infers their schemas
+    anew, so a large folder would never get to its mutants.
+    """
     from kernelmut.workflows.check.lookup import solutions_named
 
+    deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
+
+    def only(names: list[str]) -> OwnTargets:
+        return OwnTargets(names, {}, time_limit and max(0.0, deadline - time.monotonic()))
+
     if are_solutions(targets, reference, example):
-        return _schemas_of(solutions_named(targets, reference, kernelbench), matrix, device, note)
+        solutions = solutions_named(targets, reference, kernelbench)
+        if len(solutions) != 1:
+            return OwnTargets(*_schemas_of(solutions, matrix, device, note), time_limit)
+        [(solution, problem)] = solutions.items()
+        note(trials_in_words(solution.name))
+        return only([_file_of(infer_solution(matrix, solution, problem, device, deadline), note)])
     functions = functions_among(targets)
     if not functions and (reference or example):
         raise InputError("--reference and --example describe a target that is named as file.py:function")
     if not functions:
-        return OwnTargets(list(targets), {})
+        return OwnTargets(list(targets), {}, time_limit)
     if len(functions) > 1:
         raise InputError("one --example describes one function: give each of several a schema with `init`")
     [function] = functions
     if example is None:
         raise InputError(f'{function} needs an example call, as in --example "f(torch.randn(64, 1000))"')
     note(trials_in_words(function))
-    file = _file_of(infer_into(matrix, function, reference, example, device), note)
-    return OwnTargets([file if name == function else name for name in targets], {})
+    file = _file_of(infer_into(matrix, function, reference, example, device, deadline), note)
+    return only([file if name == function else name for name in targets])
 
 
 def _file_of(schema: InferredSchema, note: Note) -> str:
@@ -75,24 +94,24 @@ def _file_of(schema: InferredSchema, note: Note) -> str:
     return schema.file
 
 
-def _schemas_of(solutions: Mapping[Path, Path], matrix: Path, device: str, note: Note) -> OwnTargets:
-    """Each solution's schema. Of several, one that is wrong or has no Triton kernel is left out."""
+def _schemas_of(
+    solutions: Mapping[Path, Path], matrix: Path, device: str, note: Note
+) -> tuple[list[str], dict[str, str]]:
+    """The solutions' schemas, and the reason why each other is left out, as when it is wrong."""
     from kernelmut.workflows.infer.draft import problem_name
 
     for name, count in Counter(problem_name(f"{file}:ModelNew") for file in solutions).items():
         if count > 1:
             raise InputError(f"a solution's results go by its file's name, and {count} would be named {name}")
-    found = OwnTargets([], {})
+    files, left_out = list[str](), dict[str, str]()
     for solution, problem in solutions.items():
         note(trials_in_words(solution.name))
         try:
-            found.names.append(_file_of(infer_solution(matrix, solution, problem, device), note))
+            files.append(_file_of(infer_solution(matrix, solution, problem, device), note))
         except (BaselineError, IncompleteError, InputError) as error:
-            if len(solutions) == 1:
-                raise
-            found.left_out[solution.name] = str(error)
+            left_out[solution.name] = str(error)
             note(f"{solution.name} is left out: {error}")
-    if not found.names:
-        reasons = failures_in_words(found.left_out)
+    if not files:
+        reasons = failures_in_words(left_out)
         raise BaselineError(f"none of the {len(solutions)} solutions can be audited. {reasons}")
-    return found
+    return files, left_out

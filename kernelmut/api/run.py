@@ -74,8 +74,14 @@ def run(
     checkers = checkers_named(protocols)
     checkout = None if kernelbench is None else Path(kernelbench)
     folder, reference = Path(out), None if reference is None else str(reference)
-    targets, left_out = with_schemas(
-        listed(targets), folder, reference=reference, example=example, device=device, kernelbench=checkout
+    targets, left_out, time_limit = with_schemas(
+        listed(targets),
+        folder,
+        reference=reference,
+        example=example,
+        device=device,
+        kernelbench=checkout,
+        time_limit=time_limit,
     )
     declared, models = resolve_named(targets, checkout)
     if models and ray is not None:

@@ -50,8 +50,11 @@ class OwnKernel:
 
     def run(self, targets: Sequence[str], matrix: Path, **settings: Any) -> RunResult:
         """Call `api.run`. Schemas are inferred first, so that their notes do not break the progress bars."""
-        device, kernelbench = settings["device"], settings["kernelbench"]
-        own = with_schemas(targets, matrix, **vars(self), device=device, kernelbench=kernelbench, note=note)
+        shared: dict[str, Any] = {
+            name: settings.get(name) for name in ("device", "kernelbench", "time_limit")
+        }
+        own = with_schemas(targets, matrix, **vars(self), **shared, note=note)
+        settings["time_limit"] = own.time_limit
         with progress_bars() as progress:
             result = api.run(own.names, matrix, progress=progress, **settings)
         result.run.left_out = own.left_out

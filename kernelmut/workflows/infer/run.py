@@ -1,10 +1,12 @@
 """Have a worker infer a schema, and replace the worker whenever a trial crashes or hangs it."""
 
+import math
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
-from kernelmut.errors import BaselineError
+from kernelmut.errors import BaselineError, IncompleteError
 from kernelmut.runtime.executor import Executor
 from kernelmut.runtime.exits import Cause, WorkerLost
 from kernelmut.runtime.pool import WorkerPool
@@ -22,11 +24,16 @@ _TIMEOUT_SECONDS = 3600.0
 
 
 def infer(
-    executor: Executor, code: ProjectCode, launcher: str, reference: str, example: str
+    executor: Executor,
+    code: ProjectCode,
+    launcher: str,
+    reference: str,
+    example: str,
+    deadline: float = math.inf,
 ) -> tuple[Substrate, list[str]]:
     """Infer a schema, and return it with notes for the user. This runs the user's code."""
     executor.connect()
-    return infer_on(executor.pools[MemoryTier.SMALL], code, launcher, reference, example)
+    return infer_on(executor.pools[MemoryTier.SMALL], code, launcher, reference, example, deadline=deadline)
 
 
 def infer_on(
@@ -36,15 +43,24 @@ def infer_on(
     reference: str,
     example: str,
     values_file: Path | None = None,
+    deadline: float = math.inf,
 ) -> tuple[Substrate, list[str]]:
-    """Infer a schema in a pool's workers. With a `values_file`, the schema is one for `check`."""
+    """Infer a schema in a pool's workers. With a `values_file`, the schema is one for `check`.
+
+    `deadline` is a time of `time.monotonic`.
+    """
     for_check = values_file is not None
     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
         job = SurveyJob(code, launcher, reference, example, Path(scratch), values_file)
         for _ in range(_MOST_LOSSES):
+            if (left := deadline - time.monotonic()) <= 0:
+                raise IncompleteError(
+                    f"the time limit was reached while the inputs of {Path(launcher).name} were being"
+                    " inferred, so no mutant ran. Raise it, or run a schema that `kernelmut init` wrote"
+                )
             with pool.lease(launcher, fresh=for_check or job.loss is not None) as worker:
                 try:
-                    [(substrate, notes)] = worker.stream(job, _TIMEOUT_SECONDS)
+                    [(substrate, notes)] = worker.stream(job, min(left, _TIMEOUT_SECONDS))
                     return substrate, notes
                 except WorkerLost as loss:
                     job = replace(job, loss=loss)
