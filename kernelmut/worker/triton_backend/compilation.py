@@ -72,6 +72,16 @@ def ir_of(binary: Any) -> str:
     return str(binary.asm.get("ttir", ""))
 
 
+def is_binary(result: object) -> bool:
+    """Whether a compilation's result is a binary, and not the promise of one from another thread."""
+    return isinstance(result, triton.compiler.CompiledKernel)
+
+
+def threads_of(binary: Any) -> int:
+    """The number of threads in each of a binary's programs."""
+    return int(binary.metadata.num_warps * binary.metadata.target.warp_size)
+
+
 def hash_of(binary: Any) -> str:
     """The SHA-256 of a binary's machine code."""
     return hashlib.sha256(binary.kernel).hexdigest()
@@ -163,6 +173,12 @@ def sharing_back_end() -> contextlib.AbstractContextManager[None]:
             stages[name] = functools.partial(shared, name, stages[name], others)
 
     return _editing_stages(edit)
+
+
+def kernel_name(ir: str) -> str:
+    """The name of the kernel that this Triton IR defines."""
+    found = re.search(r"tt\.func public @(\w+)", ir)
+    return found[1] if found else "a kernel"
 
 
 def tile_shapes(ir: str) -> set[tuple[int, ...]]:

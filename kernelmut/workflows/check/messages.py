@@ -21,6 +21,7 @@ from kernelmut.workflows.check.results import FailureEvidence, Finding, Gap, Lay
 
 SMALL_ELEMENTS = 2**23
 TIMED_OUT = "it did not finish in time"
+SLOW_TO_COMPILE = "compiling it takes too long"
 NO_LAUNCH = "it launches no kernel of its own"
 TRAINING, TRANSPOSED, OWN_WEIGHTS = "training", "transposed", "own_weights"
 """Names of probe options that say how a `ModelNew` is run.
@@ -142,7 +143,7 @@ class StepStatus(Enum):
     REFUSED = auto()
     """The candidate raised, or did not compile."""
     OVERSIZED = auto()
-    """The candidate asked for a tile over a whole long axis, so it does not support that length."""
+    """The candidate asked for a tile that is too large to be worth compiling at these sizes."""
     HUNG = auto()
     NEEDS_GPU = auto()
     TOO_SLOW = auto()
@@ -270,6 +271,8 @@ class StepReport:
     """The name and scalar arguments of each kernel that was launched. Recorded only without a GPU."""
     wants_other_kernels: bool = False
     """Whether the candidate imported a kernel library that the interpreter cannot run, such as CuPy."""
+    spills: bool = False
+    """Whether these sizes gave a kernel a tile that overflows the registers, and so is slow to compile."""
 
     @property
     def failed(self) -> bool:

@@ -160,7 +160,7 @@ class CheckPipeline:
         """
         # Start from a shape that is right, so that a fault in one axis does not hide those in the others.
         plan, sound = self._plan, self._runner.sound
-        taken = sound if not all(map(plan.is_large, sound)) else self._runner.taken
+        taken = self._runner.quick_to_compile(self._runner.taken if all(map(plan.is_large, sound)) else sound)
         if not taken or self._limits.official_sizes or Layer.PROBES in self._limits.skipped:
             return
         sharp = plan.shapes.get(SHARP) if plan.is_model else plan.varied(plan.key_sizes[1]).sizes

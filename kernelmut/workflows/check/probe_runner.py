@@ -45,6 +45,8 @@ class ProbeRunner:
         self.right_at: list[Sizes] = []
         self.wrong_at: list[Sizes] = []
         """With `right_at`, the usual sizes at which plain forward calls on ordinary values were judged."""
+        self._spilling_at: list[Sizes] = []
+        """The sizes at which each further binary, as for another layout or dtype, is slow to compile."""
         self.has_judged_gradients = False
         self.first_return: StepResult | None = None
         self.seconds: dict[Layer, float] = defaultdict(float)
@@ -67,6 +69,10 @@ class ProbeRunner:
     def sound(self) -> list[Sizes]:
         """The sizes in `taken` at which ordinary values were proved right, and never wrong."""
         return [sizes for sizes in self.taken if sizes in self.right_at and sizes not in self.wrong_at]
+
+    def quick_to_compile(self, shapes: list[Sizes]) -> list[Sizes]:
+        """Those of these shapes at which no tile overflowed the registers, or all if there are none."""
+        return [sizes for sizes in shapes if sizes not in self._spilling_at] or shapes
 
     def note(self, kind: FindingKind, message: str) -> None:
         self._notes[Finding(kind, message)] = None
@@ -141,6 +147,8 @@ class ProbeRunner:
         self.has_backward |= report.has_backward
         self.wants_other_kernels |= report.wants_other_kernels
         self.configs = max(self.configs, report.configs)
+        if report.spills and probe.sizes not in self._spilling_at:
+            self._spilling_at.append(dict(probe.sizes))
         if report.ran and not result.step.long_axis:
             self.first_return = self.first_return or result
             if not (probe.manner or result.step.large):

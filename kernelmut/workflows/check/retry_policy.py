@@ -14,6 +14,7 @@ from kernelmut.substrate import Option
 from kernelmut.workflows.check.messages import (
     OWN_WEIGHTS,
     SKIP_WEIGHTS,
+    SLOW_TO_COMPILE,
     TRAINING,
     CheckStep,
     Guards,
@@ -31,6 +32,7 @@ _SURELY_QUICK_ELEMENTS = 2**13
 """Up to this many elements, a program that times out on the interpreter must be in an endless loop."""
 _SECOND_CHANCES = 2
 _OUT_OF_TIME = "it outran the time limit"
+_ENDINGS = (StepStatus.REFUSED, StepStatus.NEEDS_GPU, StepStatus.OVERSIZED)
 _JUDGED_BY_VALUES = (StepStatus.RIGHT, StepStatus.WRONG, StepStatus.UNJUDGED)
 
 
@@ -83,7 +85,7 @@ class RetryPolicy:
         self.returned_at: list[Sizes] = []
         self._returned_forms: set[str] = set()
         self._known_endings: dict[str, StepResult] = {}
-        """Refusals and needs-GPU results, by `Probe.form`. Probes that differ only in values reuse them."""
+        """Steps that could not run, by `Probe.form`. Probes that differ only in values reuse them."""
         self._reading: Mapping[str, Option] = {}
         self._specialised, self._guards = False, Guards.ARENA
         self._second_chances = _SECOND_CHANCES
@@ -338,9 +340,8 @@ class RetryPolicy:
             if probe.sizes != self._plan.official_sizes:
                 self._second_chances = 0
         elif (
-            report.status in (StepStatus.REFUSED, StepStatus.NEEDS_GPU)
-            and probe.form not in self._returned_forms
-        ):
+            report.status in _ENDINGS or report.detail == SLOW_TO_COMPILE
+        ) and probe.form not in self._returned_forms:
             self._known_endings[probe.form] = result
         # Raising after calls at other sizes is allowed, since a module may fix its sizes on its first call.
         elif report.has_finite_answer and all(each.sizes == probe.sizes for each in step.earlier):

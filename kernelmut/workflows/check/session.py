@@ -15,6 +15,7 @@ from kernelmut.runtime.workers import Worker
 from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.model_files import ModelFile
 from kernelmut.workflows.check.messages import (
+    SLOW_TO_COMPILE,
     TIMED_OUT,
     CheckRequest,
     CheckStep,
@@ -211,7 +212,7 @@ def blame(ending: WorkerExit, *, on_gpu: bool) -> tuple[StepStatus, str]:
     if ending.cause == Cause.ALARM or (is_hung and not on_gpu):
         return StepStatus.HUNG, TIMED_OUT
     if is_hung:
-        return StepStatus.TOO_SLOW, "compiling it takes too long"
+        return StepStatus.TOO_SLOW, SLOW_TO_COMPILE
     # On a GPU a kernel's crash raises an exception, so a dead process usually means that the compiler
     # crashed.
     return StepStatus.REFUSED if on_gpu else StepStatus.FAULTY, f"it crashed: {ending}"

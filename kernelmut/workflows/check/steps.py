@@ -56,9 +56,9 @@ class LayerSteps:
     def base_sizes(self) -> list[Sizes]:
         """One or two shapes that the candidate accepts, for later layers to use.
 
-        They are small if possible.
+        They are small and quick to compile for, if possible.
         """
-        taken = self._runner.taken
+        taken = self._runner.quick_to_compile(self._runner.taken)
         wanted = [dict(self._plan.within_domain(self._plan.varied(s)).sizes) for s in self._plan.key_sizes]
         by_size = sorted(taken, key=lambda sizes: -self._plan.target.elements(sizes))
         small = [sizes for sizes in by_size if not self._plan.is_large(sizes)]

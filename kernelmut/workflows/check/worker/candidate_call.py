@@ -25,6 +25,7 @@ from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
 from kernelmut.workflows.check.worker.output_poisoning import NOISES, OutputPoisoner
 from kernelmut.workflows.check.worker.outputs import Flattened
 from kernelmut.workflows.check.worker.task import TaskCase
+from kernelmut.workflows.check.worker.tile_limits import TileLimits
 
 _MOST_HOLD_UPS = 4
 _FEWEST_WARM_UPS, _WARM_UP_SECONDS = 12, 1.0
@@ -51,11 +52,14 @@ class CandidateCaller:
 
     def __init__(self, loaded: LoadedCheck, step: CheckStep) -> None:
         self._loaded, self._step = loaded, step
+        probe = step.probe
+        # A config's tile is the author's choice, and may be large at any sizes.
+        is_exempt = probe.config or probe.cold_tuner or loaded.has_official_sizes(probe)
         self.launch_log = LaunchLog(
             specialised=step.specialised,
             ieee=step.ieee,
             configs_ahead=step.configs_ahead,
-            long_axis=step.long_axis,
+            tiles=TileLimits(loaded.tiles, None if is_exempt else probe.sizes, step.long_axis),
         )
         self.phase = Phase.REFERENCE
         self.returned = False

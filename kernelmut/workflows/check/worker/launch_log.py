@@ -1,7 +1,6 @@
 """Log a candidate's kernel launches, autotuners and lower-precision dtypes, and enforce its time limit."""
 
 import contextlib
-import math
 import signal
 import time
 import traceback
@@ -18,21 +17,17 @@ from kernelmut.worker.torch_compat.cuda import stall_stream
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, has_kernel, without_any_mode
 from kernelmut.worker.torch_compat.tf32 import set_tf32
 from kernelmut.worker.torch_compat.trees import tree_leaves
-from kernelmut.worker.triton_backend.compilation import after_front_end, ir_of, tile_shapes
+from kernelmut.worker.triton_backend.compilation import after_front_end, ir_of, is_binary, threads_of
 from kernelmut.worker.triton_backend.errors import is_source_error, is_static_assertion
 from kernelmut.worker.triton_backend.launches import KernelCall, LaunchObserver, observing
 from kernelmut.workflows.check.worker import precision
 from kernelmut.workflows.check.worker.precision import BFLOAT16, FLOAT8, Narrowing, kinds_of
+from kernelmut.workflows.check.worker.tile_limits import TileLimits
 
 if TYPE_CHECKING:
     from kernelmut.workflows.check.worker.output_poisoning import OutputPoisoner
 
 _HOLD_UP_CYCLES = 2 * 10**8
-_MOST_ELEMENTS_PER_THREAD = 512
-"""The largest tile to compile over a long axis, per thread.
-
-A thread has 255 registers, so such a tile spills and takes up to a minute to compile. Larger is slower.
-"""
 _OF_PYTORCH = ("aten", "prim", "prims", "profiler", "quantized", "mkldnn")
 
 
@@ -44,10 +39,6 @@ class CallTimedOut(BaseException):
         """Whether the interpreter was stuck in one program, as opposed to making slow progress."""
 
 
-class OversizedTile(BaseException):
-    """A kernel asked for one tile over a long axis. `except Exception` does not catch this."""
-
-
 class LaunchLog(LaunchObserver):
     """What the candidate has done so far in one step."""
 
@@ -55,9 +46,16 @@ class LaunchLog(LaunchObserver):
     """Whether this worker only compiles kernels for a GPU that it lacks, and does not run them."""
 
     def __init__(
-        self, *, specialised: bool = True, ieee: bool = False, configs_ahead: int = 0, long_axis: int = 0
+        self,
+        *,
+        specialised: bool = True,
+        ieee: bool = False,
+        configs_ahead: int = 0,
+        tiles: TileLimits | None = None,
     ) -> None:
-        self.specialised, self.configs_ahead, self._long_axis = specialised, configs_ahead, long_axis
+        self.specialised, self.configs_ahead, self._tiles = specialised, configs_ahead, tiles or TileLimits()
+        self.spills = False
+        """Whether these sizes gave a kernel a tile that overflows the registers."""
         self.ieee = ieee and not self.compiles_only
         self.poisoner: OutputPoisoner | None = None
         self.outside_reads: OutsideReads | None = None
@@ -140,15 +138,13 @@ class LaunchLog(LaunchObserver):
         return call.run(specialised=self.specialised, ieee=self.ieee)
 
     def on_compile(self, key: object, compile_it: Callable[[], Any]) -> Any:
-        limit = after_front_end(self._limit_tiles) if self._long_axis else contextlib.nullcontext()
+        is_limited = self._tiles.long_axis or self._tiles.sizes is not None
+        limit = after_front_end(self._tiles.check) if is_limited else contextlib.nullcontext()
         with _off_the_clock(), limit:
-            return compile_it()
-
-    def _limit_tiles(self, ir: str, threads: int) -> None:
-        """Refuse a tile that spans the long axis and is far larger than the registers."""
-        for shape in tile_shapes(ir):
-            if max(shape) >= self._long_axis and math.prod(shape) > _MOST_ELEMENTS_PER_THREAD * threads:
-                raise OversizedTile(f"its tile spans the whole axis, which is too long for {threads} threads")
+            binary = compile_it()
+        if is_binary(binary):
+            binary.spills = self._tiles.note(ir_of(binary), threads_of(binary))
+        return binary
 
     def compiling_ahead(self) -> contextlib.AbstractContextManager[object]:
         return _off_the_clock()
@@ -158,6 +154,7 @@ class LaunchLog(LaunchObserver):
         if "narrowing" not in vars(binary):
             binary.narrowing = precision.narrowing_in(ir_of(binary))
         self.saw(binary.narrowing)
+        self.spills |= vars(binary).get("spills", False)
         if self.hold_ups and torch.cuda.current_stream() != torch.cuda.default_stream():
             self.hold_ups -= 1
             stall_stream(_HOLD_UP_CYCLES)

@@ -26,6 +26,7 @@ from kernelmut.workflows.check.worker.invariants import invariants_by_name
 from kernelmut.workflows.check.worker.launch_log import LaunchLog
 from kernelmut.workflows.check.worker.noise import NoiseSetting, arithmetic_of
 from kernelmut.workflows.check.worker.task import CandidateAdapter, Task, TaskCase
+from kernelmut.workflows.check.worker.tile_limits import CompiledTiles
 
 _T = TypeVar("_T")
 _LOADING_FACTOR = 6
@@ -50,6 +51,7 @@ class LoadedCheck:
         self.registers_backward = b"register_autograd" in request.candidate.path.read_bytes()
         self.is_random = task.is_random
         self.allowed_tf32: set[str] = set()
+        self.tiles = CompiledTiles()
         self.gpu_needs = GpuNeeds(request.candidate.path, executor.device)
 
     def load(self, launch_log: LaunchLog) -> Callable[[], CandidateAdapter]:

@@ -46,7 +46,7 @@ from kernelmut.workflows.check.worker.cache import SizedLruCache
 from kernelmut.workflows.check.worker.candidate_call import CallFailed
 from kernelmut.workflows.check.worker.driver_launches import is_counting_launches
 from kernelmut.workflows.check.worker.hooks import install_hooks
-from kernelmut.workflows.check.worker.launch_log import CallTimedOut, LaunchLog, OversizedTile
+from kernelmut.workflows.check.worker.launch_log import CallTimedOut, LaunchLog
 from kernelmut.workflows.check.worker.live_module import LiveModule
 from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
 from kernelmut.workflows.check.worker.model_calls import ResizedProblem
@@ -55,6 +55,7 @@ from kernelmut.workflows.check.worker.outputs import Incomparable
 from kernelmut.workflows.check.worker.project_task import ProjectTask
 from kernelmut.workflows.check.worker.step import StepRun
 from kernelmut.workflows.check.worker.task import NoGradient, SubstrateTask, Task
+from kernelmut.workflows.check.worker.tile_limits import OversizedTile
 
 _CACHE_BYTES = 2**30
 _SHORT_OF_MEMORY = (

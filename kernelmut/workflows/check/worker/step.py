@@ -186,6 +186,7 @@ class StepRun:
             has_finite_answer=answer is not None and answer.is_finite,
             kernel_raised=bool(launch_log.interpreter_error),
             launches=sorted(set(launch_log.signatures)),
+            spills=launch_log.spills,
             wants_other_kernels=loaded.gpu_needs.wants_other_kernels,
         )
 
