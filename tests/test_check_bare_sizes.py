@@ -1,8 +1,17 @@
 """`check` keeps the relations among a problem file's sizes that only its reference shows."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 from candidates import KERNEL, check, kinds, only_failure
 from test_check_sizes import shapes_of
+
+from kernelmut.spec.probes.pool import INITIAL, probe_of
+from kernelmut.spec.targets.model_files import ModelFile
+from kernelmut.workflows.check.plan import NORMAL
+from kernelmut.workflows.check.worker.model_calls import ProblemVariant
+from kernelmut.workflows.check.worker.model_task import model_task
 
 PROBLEM = """
 import torch
@@ -186,3 +195,66 @@ def test_groups_keep_their_size_where_a_weight_fixes_the_length(checker, tmp_pat
     kernel = SCALING.format(rows="len(x)").replace("def solve", "def scaled")
     path.write_text(f"{KERNEL}{kernel}\ndef solve(x, s, w):\n    return scaled(x * w, s)\n")
     assert check(checker, f"{path}:solve", reference, probes=12).verdict == "pass"
+
+
+def inputs_of(path, device):
+    """The shapes of the model's inputs, at each size that is planned."""
+    task = model_task(ModelFile("p", "", path, str(path)), torch.device(device), {}, None)
+    adapter, more = SimpleNamespace(variant=ProblemVariant()), task.variations(task.shapes["sharp"])
+    probes = (
+        probe_of(task.target, sizes, NORMAL, INITIAL) for sizes in [*task.shapes.values(), *more.longer]
+    )
+    return [[x.shape for x in task.bind(probe, adapter).reference.inputs] for probe in probes]
+
+
+def test_a_tensor_that_is_not_drawn_follows_the_names_of_its_sizes(tmp_path, device):
+    draws = "randn(B, 1, 40), torch.zeros(B, 1, width - 1), randn(1, 1, width)"
+    formula = "F.conv1d(torch.cat([state, x], -1), w)"
+    shapes = inputs_of(problem(tmp_path, "x, state, w", formula, draws, more="B, width = 6, 5"), device)
+    assert all(state == (x[0], 1, w[2] - 1) for x, state, w in shapes)
+    assert min(len({x[0] for x, _, _ in shapes}), len({w[2] for _, _, w in shapes})) > 2
+
+
+def test_sizes_vary_through_a_reshape_and_blocks_keep_their_size(tmp_path, device):
+    more = """
+rows, cols, block = 12, 128, 32
+def quantised():
+    w = randn(rows, cols // block, block)
+    return randn(cols), w.reshape(rows, cols), w.amax(2)
+"""
+    formula = "x * w * s.repeat_interleave(w.shape[1] // s.shape[1], 1)"
+    shapes = inputs_of(problem(tmp_path, "x, w, s", formula, "*quantised()", more=more), device)
+    assert all(w == (s[0], x[0]) and w[1] == 32 * s[1] for x, w, s in shapes)
+    assert all(len({w[axis] for _, w, _ in shapes}) > 2 for axis in (0, 1))
+
+
+def test_a_cache_of_zeros_follows_the_heads_of_what_is_written_to_it(tmp_path, device):
+    draws = "randn(T, H, D), torch.zeros(40, H, D), torch.randperm(40)[:T]"
+    formula = "cache.index_copy(0, slots, k)"
+    shapes = inputs_of(
+        problem(tmp_path, "k, cache, slots", formula, draws, more="T, H, D = 9, 6, 16"), device
+    )
+    assert all(k[1:] == cache[1:] and k[:1] == slots for k, cache, slots in shapes)
+    assert all(len({k[axis] for k, _, _ in shapes}) > 2 for axis in range(3))
+
+
+def test_a_size_that_also_counts_the_inputs_is_kept(tmp_path, device):
+    draws = "randn(n, 20), [torch.ones(3) for _ in range(n)]"
+    shapes = inputs_of(problem(tmp_path, "x, ys", "x * sum(ys).sum()", draws, more="n = 4"), device)
+    assert {(x[0], len(ys)) for x, *ys in shapes} == {(4, 4)}
+
+
+def test_what_get_inputs_asserts_of_its_sizes_holds(tmp_path, device):
+    more = "n = 64\ndef drawn():\n    assert n % 8 == 0\n    return randn(5, n)"
+    widths = {x[1] for [x] in inputs_of(problem(tmp_path, "x", "x * 2", "drawn()", more=more), device)}
+    assert len(widths) > 2
+    assert all(n % 8 == 0 for n in widths)
+
+
+@pytest.mark.parametrize(
+    ("formula", "are_equal"), [("x.softmax(-1)", True), ("x.unflatten(2, (4, -1)).softmax(-1)", False)]
+)
+def test_equal_sizes_of_two_names_part_if_only_one_may_be_odd(tmp_path, device, formula, are_equal):
+    shapes = shapes_of(problem(tmp_path, "x", formula, "randn(3, T, D)", more="T, D = 64, 64"), device)
+    assert all(x[1] == x[2] for [x] in shapes) == are_equal
+    assert any(x[1] % 2 for [x] in shapes)

@@ -49,15 +49,19 @@ class ProblemFile:
         return model.to(device).requires_grad_(False)
 
     def arguments(
-        self, seed: int, device: torch.device, supply: Callable[[Draw], torch.Tensor] | None = None
+        self,
+        seed: int,
+        device: torch.device,
+        supply: Callable[[Draw], torch.Tensor] | None = None,
+        get_inputs: Callable[[], Any] | None = None,
     ) -> list[Any]:
-        """Call the file's `get_inputs`, and return the result on the device.
+        """Call the file's `get_inputs`, or the one given, and return the result on the device.
 
         If `supply` is given, it provides the result of each `rand`, `randn` and `randint` call.
         """
         torch.manual_seed(seed)
         with device, self.supplying(supply) if supply else contextlib.nullcontext():
-            arguments = list(self._module.get_inputs())
+            arguments = list((get_inputs or self._module.get_inputs)())
         return list(tree_map_only(torch.Tensor, lambda x: x.to(device), arguments))
 
     def supplying(self, supply: Callable[[Draw], torch.Tensor]) -> "Supplying":

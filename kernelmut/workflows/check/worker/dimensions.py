@@ -96,7 +96,9 @@ class Dimensions:
             leading, *parts = ([each for each in axes if min(each[1], 2) == place] for place in range(3))
             if leading and size in batches and self._adopt(leading, size):
                 axes, leading = [each for each in axes if each[1]], []
-            if axes and not self._adopt(axes, size):
+            if axes and self._adopt(axes, size):
+                self._part_by_name(axes, size)
+            elif axes:
                 adopted = [self._adopt(part, size) for part in (leading, *parts) if part and part != axes]
                 if formulas and not any(adopted):
                     self._adopt_most(axes, size)
@@ -109,6 +111,29 @@ class Dimensions:
     def heads(self) -> list[tuple[Axis, Axis]]:
         """Each pair of an axis of query heads and an axis of key heads."""
         return [(each.longer, each.shorter) for each in self._relations if each.divides]
+
+    def _part_by_name(self, axes: list[Axis], size: int) -> None:
+        """Let those of these equal axes that may be odd vary apart from the others, if all have names.
+
+        A model that treats them so differently, as it does tokens and grouped channels, has them equal by
+        chance.
+        """
+        name, odd = _name_of(axes), size - 1 - size % 2
+        groups = [[axis for axis in axes if self._symbols.get(axis) == each] for each in self._names(axes)]
+        if len(groups) < 2 or sum(map(len, groups)) < len(axes) or odd < 3 or self.takes({name: odd}):
+            return
+        free = []
+        for group in groups:
+            self.axes[name] = group
+            free += group * self.takes({name: odd})
+        self.axes[name] = axes
+        if 0 < len(free) < len(axes):
+            del self.axes[name], self.official[name]
+            for part in (sorted(free), [axis for axis in axes if axis not in free]):
+                self._adopt(part, size)
+
+    def _names(self, axes: list[Axis]) -> list[str]:
+        return list(dict.fromkeys(self._symbols[axis] for axis in axes if axis in self._symbols))
 
     def _adopt_most(self, axes: list[Axis], size: int) -> None:
         """Vary the largest subset of these equal axes that the model lets vary together.
@@ -129,7 +154,7 @@ class Dimensions:
         symbols = {self._symbols.get(axis) for axis in axes}
         if any(symbol in symbols and axis not in axes for axis, symbol in self._symbols.items()):
             return False
-        name = f"x{axes[0][0] + 1}_axis{axes[0][1]}"
+        name = _name_of(axes)
         self.axes[name], self.official[name] = axes, size
         if any(
             self.takes({name: other})
@@ -270,6 +295,10 @@ class Dimensions:
                     sizes = self.settled(sizes, {name: self._aligned(sizes, name)})
                 return sizes
         return sharp
+
+
+def _name_of(axes: Sequence[Axis]) -> str:
+    return f"x{axes[0][0] + 1}_axis{axes[0][1]}"
 
 
 def resizings(sizes: Collection[int], allows: Callable[[int, int], bool]) -> list[Resizing]:

@@ -117,7 +117,7 @@ class ResizedProblem(ProblemFile):
         super().__init__(path)
         self.unrelated_draws = unrelated_draws
         """See `CheckRequest.unrelated_draws`."""
-        self._resized = resized
+        self._resized, self.source = resized, path.read_bytes()
         self.parameters = list(inspect.signature(self._module.Model).parameters)
 
     def init_arguments(self) -> list[Any]:
@@ -135,7 +135,7 @@ class ResizedProblem(ProblemFile):
 
     def passes_keyword(self, name: str) -> bool:
         """Whether some call in the problem file passes a keyword argument of this name."""
-        nodes = ast.walk(ast.parse(self.path.read_bytes()))
+        nodes = ast.walk(ast.parse(self.source))
         return any(isinstance(node, ast.keyword) and node.arg == name for node in nodes)
 
     def supplying(self, supply: Callable[[Draw], torch.Tensor]) -> Supplying:

@@ -325,7 +325,8 @@ class ModelTask(Task):
             return wrapped(drawn, choices) if choices else drawn
 
         seed_all(seed := self._held.seed(probe.seed))
-        arguments = self._problem.arguments(seed, self._device, supply)
+        sizes = {name: size for name, size in probe.sizes.items() if name in self._dimensions.axes}
+        arguments = self._trials.arguments(self._dimensions.changes(sizes), seed, self._device, supply)
         call, tensors = FlatCall.of(self._held.restored(arguments, self._device, Segments.of(probe)))
         return call, list(map(saturated, tensors))
 

@@ -5,9 +5,11 @@ A reference often runs on sizes that break such a relation, by broadcasting or s
 
 import ast
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import CodeType
 from typing import Any
 
 import torch
@@ -49,6 +51,12 @@ class SizeFormulas:
             for axis, formula in self.formulas.items()
             if formula not in symbols and symbols.intersection(names_in(formula))
         }
+
+    @property
+    def divisors(self) -> set[str]:
+        """The symbols that some size is divided by."""
+        nodes = (node for formula in self.formulas.values() for node in _divisions(formula))
+        return {name for node in nodes for name in names_in(ast.unparse(node.right))}
 
     def without(self, axes: Collection[Axis]) -> "SizeFormulas":
         return replace(self, formulas={a: each for a, each in self.formulas.items() if a not in axes})
@@ -98,10 +106,14 @@ class SizeFormulas:
         return sizes
 
 
+def _divisions(formula: str) -> list[ast.BinOp]:
+    nodes = (node for node in ast.walk(ast.parse(formula)) if isinstance(node, ast.BinOp))
+    return [each for each in nodes if isinstance(each.op, ast.FloorDiv)]
+
+
 def _remainders(formula: str) -> list[int]:
     """The remainder of each division in a formula of numbers."""
-    nodes = (node for node in ast.walk(ast.parse(formula)) if isinstance(node, ast.BinOp))
-    divisions = ((each.left, each.right) for each in nodes if isinstance(each.op, ast.FloorDiv))
+    divisions = ((each.left, each.right) for each in _divisions(formula))
     pairs = ([size_of([ast.unparse(side)], {}) for side in sides] for sides in divisions)
     return [dividend % divisor if divisor else dividend for dividend, divisor in pairs]
 
@@ -128,11 +140,28 @@ def formulas_of(
         draws.append(draw)
         return supply(draw)
 
-    namespace = {**problem.namespace, _NAMING: named}
-    exec(compile(_with_symbols(problem.path.read_bytes()), str(problem.path), "exec"), namespace)
+    get_inputs = _copy_of_get_inputs(problem, named)
     with shapes, device, problem.supplying(noting):
-        namespace["get_inputs"]()
+        get_inputs()
     return SizeFormulas(formulas, values)
+
+
+def get_inputs_with(problem: ResizedProblem, values: Mapping[str, int]) -> Callable[[], Any]:
+    """The file's `get_inputs`, as it would be if the file gave these values to these symbols."""
+    return _copy_of_get_inputs(problem, lambda value, symbol: values.get(symbol, value))
+
+
+def _copy_of_get_inputs(problem: ResizedProblem, named: Callable[[Any, str], object]) -> Callable[[], Any]:
+    """A copy of `get_inputs` that sees `named(value, symbol)` in place of each constant with a name."""
+    namespace = {**problem.namespace, _NAMING: named}
+    exec(_compiled(problem.source, str(problem.path)), namespace)
+    get_inputs: Callable[[], Any] = namespace["get_inputs"]
+    return get_inputs
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled(source: bytes, path: str) -> CodeType:
+    return compile(_with_symbols(source), path, "exec")
 
 
 def _with_symbols(source: bytes) -> ast.Module:

@@ -20,7 +20,7 @@ from kernelmut.workflows.check.worker.live_module import LiveModule
 from kernelmut.workflows.check.worker.model_calls import BeyondMeta, NotedDraws, ResizedProblem
 from kernelmut.workflows.check.worker.outputs import Flattened
 from kernelmut.workflows.check.worker.related_inputs import Segments
-from kernelmut.workflows.check.worker.size_formulas import Axis, SizeFormulas, formulas_of
+from kernelmut.workflows.check.worker.size_formulas import Axis, SizeFormulas, formulas_of, get_inputs_with
 from kernelmut.workflows.check.worker.size_relations import EqualAxes, SizeRelations
 from kernelmut.workflows.check.worker.size_use import SizeUse
 
@@ -38,6 +38,9 @@ def require_room(device: torch.device, elements: int) -> None:
 class _Run(NamedTuple):
     """What one run of the model showed."""
 
+    arguments: list[object]
+    """The `_outline` of its arguments."""
+    draws: int
     outputs: Shapes
     operators: BeyondMeta
     use: SizeUse
@@ -64,6 +67,8 @@ class SizeTrials:
         )
         self._on_gpu, self._needs_bounds = device.type == "cuda", True
         self.draws: list[Draw] = []
+        self._symbols: Mapping[Axis, str] = {}
+        """The name of each axis's size, where all that `get_inputs` computes from it follows the axis."""
         self.writes = False
         """Whether the model has written to an input, or to a tensor of its own."""
         # The meta device decomposes a recurrent layer into time steps, which is far slower than a real run.
@@ -88,6 +93,22 @@ class SizeTrials:
     def bounds(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which an operand out of range raises on a GPU, as it does on a CPU."""
         return CheckingBounds() if self._on_gpu and self._needs_bounds else contextlib.nullcontext()
+
+    def arguments(
+        self,
+        changes: Mapping[Axis, int],
+        seed: int,
+        device: torch.device,
+        supply: Callable[[Draw], torch.Tensor],
+    ) -> list[Any]:
+        """The result of `get_inputs`, where `supply` gives draws with these axes resized.
+
+        The names of those sizes change too, so a `torch.zeros(n)` or a `view(n, -1)` follows the draws.
+        """
+        changed = (axis for axis in self._symbols if axis in changes and changes[axis] != self._size(axis))
+        values = {self._symbols[axis]: changes[axis] for axis in changed}
+        get_inputs = get_inputs_with(self._problem, values) if values else None
+        return self._problem.arguments(seed, device, supply, get_inputs)
 
     def _supplier(
         self, changes: Mapping[Axis, int], seen: list[Draw], device: torch.device
@@ -118,9 +139,30 @@ class SizeTrials:
             [*pointed_into, *(a for a, name in found.named.items() if found.values[name] == 1)]
         )
 
+    def _changeable_names(self, spelt: SizeFormulas) -> dict[Axis, str]:
+        """The axes whose names may be given other values. There are none if a copy of the file differs."""
+        supply, official = self._supplier({}, [], self._device), self._supplier({}, [], self._device)
+        if not spelt.named:
+            return {}
+        copied = self._problem.arguments(0, self._device, supply, get_inputs_with(self._problem, {}))
+        if _outline(copied) != _outline(self._problem.arguments(0, self._device, official)):
+            return {}
+        if not (self._held.related or self._held.fixed):
+            return spelt.named
+        # The file may compute its integers from the number of sequences, tokens or pages.
+        tokens = self._held.related.token_counts if self._held.related else ()
+        counting = {
+            symbol
+            for (at, axis), symbol in spelt.named.items()
+            if self._follows_integers((at, axis))
+            or axis < len(self.draws[at].shape) - 2
+            or self._size((at, axis)) in tokens
+        }
+        return {axis: symbol for axis, symbol in spelt.named.items() if symbol not in counting}
+
     def _run(self, changes: Mapping[Axis, int], seen: list[Draw], device: torch.device) -> _Run:
         supply = self._supplier(changes, seen, device)
-        arguments = self._held.restored(self._problem.arguments(0, device, supply), device, Segments())
+        arguments = self._held.restored(self.arguments(changes, 0, device, supply), device, Segments())
         arguments = tree_map_only(torch.Tensor, self._cast, arguments)
         try:
             with NotedDraws(), self.bounds(), BeyondMeta() as operators:
@@ -137,13 +179,16 @@ class SizeTrials:
             # The meta device does not check indices, so run on the CPU too.
             with CheckingBounds(), contextlib.suppress(RuntimeError):
                 self._run(changes, [], _CPU)
-        return _Run([tuple(y.shape) for y in Flattened(lambda: result, device)()], operators, use)
+        outputs = [tuple(y.shape) for y in Flattened(lambda: result, device)()]
+        return _Run(_outline(arguments), len(seen), outputs, operators, use)
 
     def work(self, changes: Mapping[Axis, int]) -> list[int] | None:
-        """The number of elements in each operator's result. None if the model refuses these sizes."""
+        """The elements of each operator's result and each input. None if the model refuses these sizes."""
         if all(changes.values()) and self._held.allows(changes):
             with contextlib.suppress(Exception):
-                return self._run(changes, [], self._device).operators.results
+                run = self._run(changes, [], self._device)
+                given = (each.numel() for each in run.arguments if isinstance(each, torch.Size))
+                return [*run.operators.results, *given]
         return None
 
     def _taken(self, changes: Mapping[Axis, int]) -> _Run | None:
@@ -156,7 +201,9 @@ class SizeTrials:
         return self._runs[key]
 
     def _is_alike(self, run: _Run) -> bool:
-        """Whether no short filter has grown in this run, and no intermediate tensor has become empty."""
+        """Whether a run has the official number of inputs, no longer filter and no newly empty tensor."""
+        if (run.draws, len(run.arguments)) != (self._official.draws, len(self._official.arguments)):
+            return False
         official = self._official.operators
         filters = zip(official.filter_sizes, run.operators.filter_sizes, strict=False)
         has_grown = any(before < after and before <= _SHORT_FILTER for before, after in filters)
@@ -187,7 +234,8 @@ class SizeTrials:
         if self._problem.unrelated_draws:
             return found()
         spelt = self._formulas()
-        dimensions = found(formulas := spelt.keeping_alike(self.draws))
+        self._symbols, self._divisors = self._changeable_names(spelt), self._block_sizes(spelt)
+        dimensions = found(formulas := spelt.keeping_alike(self.draws), self._divisors)
         relations = SizeRelations(
             self._groups(dimensions, spelt),
             formulas,
@@ -195,11 +243,19 @@ class SizeTrials:
             self._told,
             dimensions.heads,
         )
-        self._divisors = [axis for each in relations.divisors for axis in each.axes]
-        if relations.sources or self._divisors:
+        self._divisors += [axis for each in relations.divisors for axis in each.axes]
+        if relations.sources or relations.divisors:
             dimensions = found(relations.formulas, self._divisors)
         self._note_kept(relations, {*self._misfits, *self._divisors} - dimensions.spellings().keys())
         return dimensions
+
+    def _block_sizes(self, spelt: SizeFormulas) -> list[Axis]:
+        """The axes that `get_inputs` only cuts others into. Their size is in no input, and is a format's."""
+        given = {size for each in self._official.arguments if isinstance(each, torch.Size) for size in each}
+        divisors = spelt.divisors
+        return [
+            axis for axis, name in spelt.named.items() if name in divisors and self._size(axis) not in given
+        ]
 
     def _size(self, axis: Axis) -> int:
         return int(self.draws[axis[0]].shape[axis[1]])
@@ -244,6 +300,12 @@ class SizeTrials:
         for group, sources in relations.sources.items():
             others = " and ".join(str(each.size) for each in sources)
             self.kept.append(f"size {group.size} varied only with {others}, since the reference relates them")
+
+
+def _outline(arguments: Sequence[Any]) -> list[object]:
+    """The shape of each tensor among these arguments, each integer, and None for anything else."""
+    leaves = tree_leaves(arguments)
+    return [x.shape if isinstance(x, torch.Tensor) else x if type(x) is int else None for x in leaves]
 
 
 def _are_akin(a: int, b: int) -> bool:
