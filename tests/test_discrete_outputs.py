@@ -154,6 +154,39 @@ def test_codes_as_inputs_are_exact_and_widen_no_allowance(dtype, device):
     assert judges.on(lambda *inputs: dequantised(*inputs) * 1.001) == WRONG
 
 
+def exponents(x):
+    return (x.float().abs().amax(1).view(torch.int32) >> 23).to(torch.uint8)
+
+
+# A reference that reads the bits of floats, its input's dtype, and the same operator without bits.
+BITS = {
+    "the exponent of an fp32": (
+        exponents,
+        torch.float16,
+        lambda x: (x.float().abs().amax(1).frexp().exponent + 126).to(torch.uint8),
+    ),
+    "a sign flipped in bf16": (
+        lambda x: (x.view(torch.int16) ^ -0x8000).view(torch.bfloat16),
+        torch.bfloat16,
+        torch.neg,
+    ),
+    "the sign byte of a cast to fp16": (
+        lambda x: x.half().view(torch.uint8)[:, 1::2] >> 7,
+        torch.float32,
+        lambda x: (x < 0).to(torch.uint8),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BITS)
+def test_a_reference_reads_the_bits_of_a_float_at_its_own_width(name, device):
+    reference, dtype, without_bits = BITS[name]
+    x = torch.randn(4, 32, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    judges = Judges(reference, [x])
+    assert judges.on(without_bits) == RIGHT
+    assert judges.on(lambda x: without_bits(x) + 1) == WRONG
+
+
 def test_a_product_of_8_bit_floats_may_lose_digits_but_not_terms(device):
     def product(a, b):
         return a.float() @ b.float().T

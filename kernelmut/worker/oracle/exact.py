@@ -28,13 +28,24 @@ _CHUNK_ELEMENTS = 2**27
 class Widened(EagerDispatchMode):
     """A dispatch mode that keeps a reference in fp64, even where it casts down, as with `.float()`.
 
-    A cast to an integer or to an 8-bit float is kept, since that rounding is part of the operator.
+    A cast to an integer or to an 8-bit float is kept, since that rounding is part of the operator. So is
+    a float's width where the reference reads its bits. `input_dtypes` are those from before widening.
     """
+
+    def __init__(self, input_dtypes: Sequence[torch.dtype] = ()) -> None:
+        super().__init__()
+        self._narrow = [each for each in reversed(input_dtypes) if each in _WIDER] or [torch.float32]
+        """The dtypes that the reference's floats would have had, with that of the latest cast last."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.view.dtype and is_code(args[0].dtype):
             # Packed floats, such as scales stored beside their codes, must be read at their own width.
             return _widen(func(*args))
+        if func is torch.ops.aten.view.dtype and is_code(args[1]) and args[1].itemsize < 8:
+            same_width = [each for each in self._narrow if each.itemsize == args[1].itemsize]
+            return func(args[0].to((same_width or self._narrow)[-1]), args[1])
+        if (dtype := (kwargs or {}).get("dtype")) in _WIDER:
+            self._narrow = [*(each for each in self._narrow if each != dtype), dtype]
         args, kwargs = tree_map(_widen, (args, kwargs or {}))
         if func.name() == "aten::_scaled_mm":
             return _scaled_product(*args, **kwargs)
@@ -172,7 +183,7 @@ class Reference:
             _moved(x, move, least) if move and tensor.is_real and not is_code(x.dtype) else _widened_copy(x)
             for x, tensor in zip(inputs, self.substrate.tensors.values(), strict=True)
         ]
-        with Widened():
+        with Widened([x.dtype for x in inputs]):
             result = self.function(*widened, **self.options)
         return [output.contiguous() for output in flatten_outputs(result)]
 
