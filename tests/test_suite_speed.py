@@ -1,7 +1,8 @@
 """What `audit --pytest` does to save time must change no verdict, and neither may a time limit."""
 
-import dataclasses
 import inspect
+import itertools
+import statistics
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -91,16 +92,37 @@ def test_a_resumed_audit_searches_again_where_time_had_cut_the_pool(monkeypatch)
         first = audit(["drop-clamp"], "test_ops.py -k values", workers=1, time_limit=600)
     second = audit(["drop-clamp"], "test_ops.py -k values", workers=1)
 
-    assert (first.edits[0].status, second.edits[0].status) == ("unreached", "witnessed")
-    assert (first.fair_sample, second.fair_sample) == (FairSample(1, 0, 0), None)
+    assert (first.edits[0].status, second.edits[0].status) == ("not-run", "witnessed")
+    assert (first.fair_sample, second.fair_sample) == (FairSample(1, 0, 0, 1, (0.0, 1.0)), None)
 
 
-def test_kills_that_overtook_an_unfinished_mutant_are_not_in_the_fair_sample():
-    edit = EditResult("", "", "", "", "", 0, "", "", "", reached=True)
-    pieces = [["killed", "witnessed", None, "killed"], ["unviable", "killed"]]
-    verdicts = [[each and dataclasses.replace(edit, status=each) for each in piece] for piece in pieces]
+def test_the_lower_end_of_a_stopped_audits_sample_is_unbiased_though_only_kills_have_finished():
+    def result(at, status):
+        return EditResult(str(at), "", "", "", "", 0, "", "", status, reached=True)
 
-    assert scoring.fair_sample(verdicts) == FairSample(mutants=4, scored=3, detected=2)
+    # Three of five mutants were started. The kills have finished, and no survivor has been searched.
+    samples = []
+    for order in itertools.permutations(["killed"] * 3 + ["witnessed"] * 2):
+        so_far = [each.replace("witnessed", "unwitnessed") for each in order[:3]] + ["not-run"] * 2
+        samples.append(scoring.fair_sample([list(itertools.starmap(result, enumerate(so_far)))], "012"))
+
+    assert {each.mutants for each in samples} == {3}
+    assert statistics.fmean(each.bounds[0] for each in samples) == pytest.approx(3 / 5)
+
+
+def test_a_mutant_that_was_running_when_the_audit_stopped_is_in_its_sample(monkeypatch):
+    def stop_at_the_second(trials, slot, site, first=None):
+        if judged:
+            raise KeyboardInterrupt
+        judged.append(site)
+        return {"outcome": "killed", "tests": ["test_ops.py::test_values"], "detail": ""}
+
+    judged = []
+    monkeypatch.setattr(run.TestRuns, "judge", stop_at_the_second)
+    Path("test_ops.py").write_text(TESTS)
+    stopped = audit([], "test_ops.py -k values", workers=1)
+
+    assert stopped.mutants > 2 and stopped.fair_sample == FairSample(2, 1, 1, 1, (0.5, 1.0))
 
 
 def test_a_later_worker_gets_a_functions_source_without_parsing_it(monkeypatch):

@@ -10,14 +10,14 @@ from rich.console import RenderableType
 
 from kernelmut.cli.views.layout import diff_lines, heading, plain_lines, table, text
 from kernelmut.support.words import count, percent, percent_range, some_of
-from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit, by_line
+from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit, bounds_of, by_line
 
 if TYPE_CHECKING:
     from kernelmut.output.tests.pytest_survivors import AddedTests
 
 _SHOWN_SURVIVORS, _SHOWN_TESTS, _SHOWN_LINES = 8, 8, 40
 _LEAST_SAMPLE = 20
-"""A sample mostly ends just before a survivor, so a very small one overstates the score."""
+"""The fewest scored mutants for which a stopped audit's sample is printed."""
 _REASONS = {
     "elsewhere": "run none of this code",
     "failing": "fail on the original",
@@ -71,7 +71,8 @@ def _detail(audit: PytestAudit) -> Iterator[RenderableType]:
     yield table(["Class", ">Mutants"], [(name, f"{number:,}") for name, number in audit.funnel.items()])
     if audit.families:
         rows = [
-            (name, r.scored, r.detected, percent(r.detected / r.scored)) for name, r in audit.families.items()
+            (name, r.scored, r.detected, _detection(bounds_of(e for e in audit.edits if e.family == name)))
+            for name, r in audit.families.items()
         ]
         yield from (text(""), table(["Family", ">Scored", ">Killed", ">Detection"], rows))
     if len(audit.files) > 1:
@@ -88,7 +89,7 @@ def _detail(audit: PytestAudit) -> Iterator[RenderableType]:
 
 def _files(audit: PytestAudit) -> RenderableType:
     """A table of the files' scores, with the most witnessed survivors first."""
-    unknown = Counter(each.file for each in audit.edits if each.status == "not-run" or each.is_unsearched)
+    unknown = Counter(each.file for each in audit.edits if each.is_unjudged)
     ranked = sorted(audit.files.items(), key=lambda item: item[1].detected - item[1].scored)
     rows = [(file, each.detected, each.scored - each.detected, unknown[file]) for file, each in ranked]
     return table(["File", ">Killed", ">Witnessed", ">Not judged"], rows)
@@ -106,12 +107,15 @@ def _headline(audit: PytestAudit) -> Iterator[RenderableType]:
         f"{len(audit.unsearched):,} of those survive and were not searched,"
         f" and {audit.funnel['not-run']:,} were not run. A gate takes the lower figure."
     )
-    if (sample := audit.fair_sample) and sample.scored >= _LEAST_SAMPLE:
+    if (sample := audit.fair_sample) and sample.scored >= _LEAST_SAMPLE and sample.mutants < audit.mutants:
         yield text(
-            f"A random sample of {count(sample.mutants, 'mutant')} of the files reached is finished."
-            f" There the tests kill {sample.detected:,} of {sample.scored:,}:"
-            f" {percent(sample.detected / sample.scored)}."
+            f"On the {count(sample.mutants, 'mutant')} started so far, in a random order within each file,"
+            f" detection is {_detection(sample.bounds)}."
         )
+
+
+def _detection(bounds: tuple[float, float] | None) -> str:
+    return percent(bounds[0]) if bounds and bounds[0] == bounds[1] else percent_range(bounds)
 
 
 def _warnings(audit: PytestAudit) -> Iterator[RenderableType]:

@@ -14,7 +14,7 @@ from kernelmut.output.reports.sources import line_of, sources_on_disk
 from kernelmut.output.reports.wording import device_notes
 from kernelmut.support.words import count, percent_range, some_of
 from kernelmut.workflows.pytest_audit.dependencies import edited_since
-from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit, by_line
+from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit, bounds_of, by_line
 from kernelmut.workflows.pytest_audit.saved import RESULT_FOLDER, read_audit
 
 _PASSED_WITH_NO_WITNESS = ("unwitnessed", "unreached", "equivalent")
@@ -56,7 +56,6 @@ def tally_of(audit: PytestAudit, sources: dict[str, str], folder: Path) -> Check
     unsearched = [edit for edit in edits if edit.is_unsearched]
     harmless_files = {edit.id: edit.file for edit in audit.harmless.edits}
     rate = _rate(edits)
-    most = rate.scored + rate.not_run
     return CheckerResult(
         name=PYTEST,
         description=f"The tests of pytest {audit.pytest}, on the mutants of {audit.file}",
@@ -67,8 +66,8 @@ def tally_of(audit: PytestAudit, sources: dict[str, str], folder: Path) -> Check
         notes=list(_notes(audit, missed, folder)),
         misses=[_survivor(edit, lines.get(edit.file, [])) for edit in missed],
         caught=[edit.id for edit in edits if edit.status == "killed"],
-        unjudged=[edit.id for edit in edits if _is_unjudged(edit)],
-        bounds=(rate.detected / most, (rate.detected + rate.not_run) / most) if rate.not_run else None,
+        unjudged=[edit.id for edit in edits if edit.is_unjudged],
+        bounds=bounds_of(edits) if rate.not_run else None,
         falsely_rejected=[
             FalseRejection(each.id, harmless_files.get(each.id, audit.file), ProgramKind.HARMLESS, None, None)
             for each in audit.false_rejections
@@ -80,14 +79,10 @@ def tally_of(audit: PytestAudit, sources: dict[str, str], folder: Path) -> Check
     )
 
 
-def _is_unjudged(edit: EditResult) -> bool:
-    return edit.status == "not-run" or edit.is_unsearched
-
-
 def _rate(edits: Sequence[EditResult]) -> Rate:
     judged = [edit for edit in edits if edit.status in ("killed", "witnessed")]
     scored = [((edit.file, edit.function), edit.status == "killed") for edit in judged]
-    killed, unjudged = sum(caught for _, caught in scored), sum(map(_is_unjudged, edits))
+    killed, unjudged = sum(caught for _, caught in scored), sum(edit.is_unjudged for edit in edits)
     return Rate(
         len(scored), killed, unjudged, killed / len(scored) if scored else None, detection_interval(scored)
     )

@@ -32,6 +32,8 @@ class Findings:
         self.earlier: dict[str, TrialRecord] = {}
         """The records of an earlier audit that this one has not replaced."""
         self.pieces: Sequence[Sequence[MutantSite]] = ()
+        self.started: set[str] = set()
+        """The ids of the mutants on which this audit has begun to run tests."""
         self.why_not_reused: str | None = None
 
     def save(self, stopped: str | None, seconds: float) -> PytestAudit:
@@ -47,21 +49,16 @@ class Findings:
             site: scoring.verdict(
                 site,
                 self.verdicts.trial(site),
-                self.verdicts.search(site),
+                # Resuming may find a witness where a provisional search found none.
+                None if stopped and self.verdicts.is_provisional(site) else self.verdicts.search(site),
                 reached=site in reached,
             )
             for site in self._code.sites
         }
         faults = [site for site in self._code.sites if not site.is_harmless]
         killers = [t["tests"] for site in faults if (t := self.verdicts.trial(site)) and t["tests"]]
-        finished = [
-            [
-                verdicts[site] if self.verdicts.is_settled(site) else None
-                for site in piece
-                if not site.is_harmless
-            ]
-            for piece in self.pieces
-        ]
+        pieces = [[verdicts[site] for site in piece if not site.is_harmless] for piece in self.pieces]
+        started = self.started.union(journal.all("trial") if journal else ())
         result = PytestAudit(
             file=self._request.title,
             pytest=self._request.pytest,
@@ -84,7 +81,7 @@ class Findings:
             held_fixed=sorted(journal.all("held fixed")) if journal else [],
             reused=sum(map(self._is_reused, faults)),
             why_not_reused=self.why_not_reused,
-            fair_sample=scoring.fair_sample(finished) if stopped else None,
+            fair_sample=scoring.fair_sample(pieces, started) if stopped else None,
         )
         witnessed = {
             site.edit.id: self.verdicts.search(site)

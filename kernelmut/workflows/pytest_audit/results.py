@@ -1,6 +1,6 @@
 """What an audit of a test suite finds. The fields are the keys of `--json`."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -57,6 +57,11 @@ class EditResult:
         """Whether the mutant survives, and no varied call could tell if it is a fault."""
         return self.status == "unreached" or (self.status == "unwitnessed" and not self.probes)
 
+    @property
+    def is_unjudged(self) -> bool:
+        """Whether the mutant may yet count for or against the tests, and so widens the score's range."""
+        return self.status == "not-run" or self.is_unsearched
+
 
 @dataclass(frozen=True)
 class FamilyRate:
@@ -68,15 +73,19 @@ class FamilyRate:
 
 @dataclass(frozen=True)
 class FairSample:
-    """The score of a stopped audit on the mutants that precede the first unfinished one.
+    """The score of a stopped audit on the mutants up to the last that it started.
 
-    The order is random within the files that are audited together. Later mutants are left out, since a
-    kill is finished sooner than a survivor.
+    Their order is random within the files that are audited together. A kill is finished sooner than a
+    survivor, so `detected / scored` is too high while `not_run` is above 0. Use `bounds`.
     """
 
     mutants: int
     scored: int
     detected: int
+    not_run: int = 0
+    """Its mutants that have no verdict yet, and its survivors that were not searched."""
+    bounds: tuple[float, float] | None = None
+    """Its detection if all of those are missed, and if all are killed."""
 
 
 @dataclass(frozen=True)
@@ -136,6 +145,7 @@ class PytestAudit:
     """The killed mutants, and the survivors that have a witness."""
     detected: int
     detection: float | None
+    """`detected / scored`. It overstates a stopped audit, whose survivors finish last, so use `bounds`."""
     not_run: int
     """Mutants with no verdict, and survivors that were not searched."""
     unsearched: list[str] = field(default_factory=list, kw_only=True)
@@ -172,6 +182,14 @@ class PytestAudit:
         if len(matches) > 1:
             raise InputError(f"'{name}' names {len(matches)} mutants: {some_of(matches)}")
         return edits[matches[0] if matches else match_name("mutant", name, edits)]
+
+
+def bounds_of(edits: Iterable[EditResult]) -> tuple[float, float] | None:
+    """The detection of these mutants if every unjudged one is missed, and if every one is killed."""
+    counts = Counter("unjudged" if each.is_unjudged else each.status for each in edits)
+    killed, unjudged = counts["killed"], counts["unjudged"]
+    most = killed + unjudged + counts["witnessed"]
+    return (killed / most, (killed + unjudged) / most) if most else None
 
 
 def by_line(survivors: Iterable[EditResult]) -> list[list[EditResult]]:

@@ -335,6 +335,7 @@ class _Audit:
 
         def judge(slot: WorkerSlot, site: MutantSite) -> str:
             self._found.earlier.pop(site.edit.id, None)
+            self._found.started.add(site.edit.id)
             first = self._request.likely_killers.get(site.edit.id)
             journal.put("trial", site.edit.id, trial := trials.judge(slot, site, first))
             return trial["outcome"] + f" ({trial['detail']})" * bool(trial["detail"])

@@ -1,7 +1,7 @@
 """From the journal's records to classes and scores."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from kernelmut.mutation.rule import FAMILIES
@@ -14,6 +14,7 @@ from kernelmut.workflows.pytest_audit.results import (
     FamilyRate,
     HarmlessResults,
     RejectedRewrite,
+    bounds_of,
 )
 from kernelmut.workflows.pytest_audit.sites import MutantSite
 
@@ -64,18 +65,10 @@ def _status(in_tests: object, in_search: object) -> str:
 
 def scores(verdicts: Sequence[EditResult], controls: Sequence[EditResult]) -> dict[str, Any]:
     """The fields of `PytestAudit` that are computed from the mutants' results."""
-
-    def rate(some: Sequence[EditResult]) -> FamilyRate:
-        killed = sum(each.status == "killed" for each in some)
-        return FamilyRate(killed + sum(each.status == "witnessed" for each in some), killed)
-
-    total = rate(verdicts)
-    # A survivor that ran no varied call counts as unknown, since leaving it out would inflate the score.
-    unknown = sum(each.status == "not-run" or each.is_unsearched for each in verdicts)
+    total = _rate(verdicts)
     edits = sorted(verdicts, key=lambda each: (each.file, each.line, each.id))
-    most = total.scored + unknown
-    families = {family: rate([each for each in verdicts if each.family == family]) for family in FAMILIES}
-    files = {file: rate(list(some)) for file, some in itertools.groupby(edits, key=lambda each: each.file)}
+    families = {family: _rate([each for each in verdicts if each.family == family]) for family in FAMILIES}
+    files = {file: _rate(list(some)) for file, some in itertools.groupby(edits, key=lambda each: each.file)}
     tried = [each for each in controls if each.status not in ("not-run", "unreached", "unviable")]
     return {
         "mutants": len(verdicts),
@@ -83,9 +76,9 @@ def scores(verdicts: Sequence[EditResult], controls: Sequence[EditResult]) -> di
         "scored": total.scored,
         "detected": total.detected,
         "detection": total.detected / total.scored if total.scored else None,
-        "not_run": unknown,
+        "not_run": sum(each.is_unjudged for each in verdicts),
         "unsearched": [each.id for each in edits if each.is_unsearched],
-        "bounds": (total.detected / most, (total.detected + unknown) / most) if most else None,
+        "bounds": bounds_of(verdicts),
         "families": {family: each for family, each in families.items() if each.scored},
         "harmless": HarmlessResults(
             len(tried), sum(each.witness is not None for each in tried), list(controls)
@@ -98,11 +91,21 @@ def scores(verdicts: Sequence[EditResult], controls: Sequence[EditResult]) -> di
     }
 
 
-def fair_sample(pieces: Iterable[Iterable[EditResult | None]]) -> FairSample:
-    """Score each piece's mutants up to its first unfinished one, which is given as None."""
-    statuses = [each.status for piece in pieces for each in itertools.takewhile(bool, piece) if each]
-    killed = statuses.count("killed")
-    return FairSample(len(statuses), killed + statuses.count("witnessed"), killed)
+def fair_sample(pieces: Iterable[Sequence[EditResult]], started: Container[str]) -> FairSample:
+    """Score each piece's mutants up to the last whose id is in `started`.
+
+    Whether a mutant is started depends only on those before it. Whether it is finished depends on its class.
+    """
+    sample: list[EditResult] = []
+    for piece in pieces:
+        sample += piece[: max((at + 1 for at, each in enumerate(piece) if each.id in started), default=0)]
+    total, unjudged = _rate(sample), sum(each.is_unjudged for each in sample)
+    return FairSample(len(sample), total.scored, total.detected, unjudged, bounds_of(sample))
+
+
+def _rate(edits: Sequence[EditResult]) -> FamilyRate:
+    killed = sum(each.status == "killed" for each in edits)
+    return FamilyRate(killed + sum(each.status == "witnessed" for each in edits), killed)
 
 
 def described(call: VariedCall) -> str:

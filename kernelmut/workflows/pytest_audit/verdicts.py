@@ -40,10 +40,6 @@ class Verdicts:
     def lacks_search(self, site: MutantSite) -> bool:
         return self.takes_search(site) and _is_open(self.search(site))
 
-    def is_settled(self, site: MutantSite) -> bool:
-        """Whether an edit has met the tests, and the search too if it survived."""
-        return bool(self.trial(site) and (self.search(site) or not self.takes_search(site)))
-
     def is_provisional(self, site: MutantSite) -> bool:
         return self.takes_search(site) and "provisional" in (self.search(site) or ())
 
