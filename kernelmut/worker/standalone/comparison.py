@@ -35,14 +35,18 @@ def near_ties(rtol: float, function: Any, /, *args: Any, **kwargs: Any) -> list[
     Rounding decides such an element, so a correct kernel may give either value.
     """
     rng = torch.Generator().manual_seed(0)
+    exact = in_fp64(function, *args, **kwargs)
+    has_indices = any(y.itemsize > 1 and not y.is_floating_point() for y in exact)
 
     def moved(x: Any) -> Any:
         if not isinstance(x, torch.Tensor) or widen(x).dtype != torch.float64:
             return x
         signs = torch.rand(x.shape, generator=rng, device="cpu").to(x.device) * 2 - 1
-        return x.double() * (1 + rtol * signs.double())
+        x, share = x.double(), rtol * signs.double()
+        # Zeros tie like any other value, but a code or a mask is exact at a zero.
+        usual = x.abs().nan_to_num(0, 0, 0).mean() * has_indices
+        return torch.where(x == 0, usual * share, x * (1 + share))
 
-    exact = in_fp64(function, *args, **kwargs)
     masks = [torch.zeros_like(y, dtype=torch.bool) for y in exact]
     for _ in range(32):
         near, named = mapped_within(moved, (args, kwargs))

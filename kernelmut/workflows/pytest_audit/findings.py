@@ -25,7 +25,7 @@ class Findings:
     def __init__(
         self, request: PytestRequest, code: AuditedCode, reference: ReferenceImport | None, python: str
     ) -> None:
-        self._request, self._code, self._reference, self._python = request, code, reference, python
+        self._request, self.code, self._reference, self._python = request, code, reference, python
         self.suite = SuiteDescription(outcome="uncollected")
         self.verdicts = Verdicts(searches=request.searches)
         self.emulates_cuda = self.passes_cpu_tensors = False
@@ -44,7 +44,7 @@ class Findings:
         for name in names:
             if journal and (reason := journal.get("left out", name)):
                 left_out[reason].append(name)
-        reached = set(baseline.reached_by(tests, self._code.sites))
+        reached = set(baseline.reached_by(tests, self.code.sites))
         verdicts = {
             site: scoring.verdict(
                 site,
@@ -53,9 +53,9 @@ class Findings:
                 None if stopped and self.verdicts.is_provisional(site) else self.verdicts.search(site),
                 reached=site in reached,
             )
-            for site in self._code.sites
+            for site in self.code.sites
         }
-        faults = [site for site in self._code.sites if not site.is_harmless]
+        faults = [site for site in self.code.sites if not site.is_harmless]
         killers = [t["tests"] for site in faults if (t := self.verdicts.trial(site)) and t["tests"]]
         pieces = [[verdicts[site] for site in piece if not site.is_harmless] for piece in self.pieces]
         started = self.started.union(journal.all("trial") if journal else ())
@@ -89,7 +89,7 @@ class Findings:
             if verdicts[site].status == "witnessed"
         }
         witnesses = {
-            "file": next(iter(self._code.named or self._code.sources)),
+            "file": next(iter(self.code.named or self.code.sources)),
             "reference": self._reference,
             "witnesses": witnessed,
             "journal": journal.path.name if journal else None,

@@ -106,7 +106,7 @@ class _Audit:
             raise InputError(f"{request.python} is not a Python interpreter that can be run")
         self._reference = reference_named(request.reference)
         self._code = choose_sites(request.paths, request.selection)
-        self._sites, self._sources = self._code.sites, self._code.sources
+        self._sources = self._code.sources
         self._stop, self._saving = threading.Event(), threading.Lock()
         self._found = Findings(request, self._code, self._reference, self._python)
         self._verdicts = self._found.verdicts
@@ -119,7 +119,7 @@ class _Audit:
             write_atomically(request.folder / ".gitignore", b"*\n")
 
     def run(self) -> None:
-        if not self._sites:
+        if not self._code.sites:
             return
         while True:
             try:
@@ -203,14 +203,17 @@ class _Audit:
             min(request.gpu_memory or suite["memory"], int(_SHARE_FOR_TESTS * suite["memory"])),
             reuse=reuses,
         )
-        sites = [site for site in self._sites if on_gpu or not site.needs_gpu]
+        sites = self._runnable(on_gpu)
         tests = self._baseline(workers, journal, sites, _SHARE_FOR_BASELINE)
         if not self._verdicts.has_whole_baseline:
             # A kill is final whatever the other tests do, so a slow suite still gives results in time.
             reached = baseline.reached_by(tests, sites)
             self._try(workers, journal, TestRuns(tests, journal, is_partial=True), reached)
             tests = self._baseline(workers, journal, sites, math.inf)
-        imports = list(journal.all("import"))
+        self._found.code = self._code.with_controls_among(
+            set(baseline.reached_by(tests, self._code.rewrites))
+        )
+        sites, imports = self._runnable(on_gpu), list(journal.all("import"))
         if not reuses and not on_gpu:
             workers.interpreter.preload(imports)
         elif any(map(self._verdicts.lacks_trial, sites)) or any(map(self._verdicts.lacks_search, sites)):
@@ -235,6 +238,9 @@ class _Audit:
                 reduce_witnesses(workers, journal, store, faults, calls, budget, seconds)
             self._compare_killers(workers, journal, trials, faults)
         return journal, store
+
+    def _runnable(self, on_gpu: bool) -> list[MutantSite]:
+        return [site for site in self._found.code.sites if on_gpu or not site.needs_gpu]
 
     def _judge(
         self,

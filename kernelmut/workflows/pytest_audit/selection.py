@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +48,17 @@ class AuditedCode:
     sources: dict[str, str]
     named: list[str]
     """The files that the user named, or whose folder. The others hold Triton functions that these call."""
+    rewrites: list[MutantSite]
+    """Every harmless rewrite, in the order of choice. `sites` holds the first few."""
+
+    def with_controls_among(self, reached: Container[MutantSite]) -> "AuditedCode":
+        """The same faults with as many harmless rewrites, of which those that tests reach come first.
+
+        A rewrite that nothing runs is no control: it could get no witness, and no test could reject it.
+        """
+        faults = [site for site in self.sites if not site.is_harmless]
+        controls = sorted(self.rewrites, key=lambda site: site not in reached)
+        return dataclasses.replace(self, sites=[*controls[: len(self.sites) - len(faults)], *faults])
 
 
 def choose_sites(paths: Sequence[Path], selection: EditSelection) -> AuditedCode:
@@ -73,7 +84,8 @@ def choose_sites(paths: Sequence[Path], selection: EditSelection) -> AuditedCode
     controls = _by_file(site for site in sites if site.is_harmless and chosen)
     in_turn = sorted(((at, site) for some in controls for at, site in enumerate(some)), key=lambda x: x[0])
     most = _SAMPLED_HARMLESS if selection.sample else max(_HARMLESS, len(controls))
-    return AuditedCode([*(site for _, site in in_turn[:most]), *chosen], sources, named)
+    rewrites = [site for _, site in in_turn]
+    return AuditedCode([*rewrites[:most], *chosen], sources, named, rewrites)
 
 
 def pieces_of(sites: Sequence[MutantSite]) -> list[list[MutantSite]]:

@@ -90,14 +90,15 @@ def largest_error(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype,
 
 
 def outline_of(expected: Expected) -> ExpectedTensor:
-    """What a generated test asserts of a result. The samples are its first and last written elements."""
+    """What a generated test asserts of a result. The samples are its first and last compared elements."""
     e, dtype, rtol, atol, _, unwritten = expected
-    written = range(e.numel()) if unwritten is None else (~unwritten).flatten().nonzero().flatten()
-    samples = samples_of(expected, sorted({int(written[0]), int(written[-1])}) if len(written) else [])
+    is_compared = expected.allowed.isfinite() & (True if unwritten is None else ~unwritten)
+    places = is_compared.flatten().nonzero().flatten()
+    samples = samples_of(expected, sorted({int(places[0]), int(places[-1])}) if len(places) else [])
     outline = ExpectedTensor(
         shape=list(e.shape), dtype=dtype_name(dtype), rtol=rtol, atol=atol, samples=samples
     )
-    return outline if unwritten is None else outline | {"unwritten": e.numel() - len(written)}
+    return outline if unwritten is None else outline | {"unwritten": int(unwritten.sum())}
 
 
 def samples_of(expected: Expected, places: list[int]) -> list[Sample]:

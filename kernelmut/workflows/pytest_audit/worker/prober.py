@@ -7,6 +7,7 @@ the witness. Expected values stay on the host, where no kernel can overwrite the
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, cast
@@ -16,7 +17,6 @@ import torch
 from kernelmut.spec.allowance import Allowance, Conditioning
 from kernelmut.worker import standalone as helpers
 from kernelmut.worker.dtypes import dtype_name
-from kernelmut.worker.low_bit import is_code
 from kernelmut.workflows.pytest_audit.messages import (
     CallAnswer,
     CallEffects,
@@ -26,7 +26,11 @@ from kernelmut.workflows.pytest_audit.messages import (
     VariedCall,
 )
 from kernelmut.workflows.pytest_audit.nesting import place_of
-from kernelmut.workflows.pytest_audit.worker.boundaries import ANY_CODE, Slack, holds_codes, nudges, slack_of
+from kernelmut.workflows.pytest_audit.worker.boundaries import (
+    Slack,
+    holds_codes,
+    slack_at,
+)
 from kernelmut.workflows.pytest_audit.worker.calls import (
     CallOutputs,
     Outputs,
@@ -45,6 +49,13 @@ from kernelmut.workflows.pytest_audit.worker.comparison import (
     samples_of,
 )
 from kernelmut.workflows.pytest_audit.worker.failures import failure
+from kernelmut.workflows.pytest_audit.worker.open_choices import open_choices, settled
+from kernelmut.workflows.pytest_audit.worker.sensitivity import (
+    HUGE_BYTE,
+    precision_of,
+    sensitivity,
+    shapes_of,
+)
 from kernelmut.workflows.pytest_audit.worker.unwritten import Masks, cleared, may_be_unwritten, unwritten_in
 
 _ORDINARY_INPUT = 4.0
@@ -58,9 +69,9 @@ _OVERWRITTEN = 1e-3
 
 A generated test stores only seven digits of a value, so it could not detect a tiny change.
 """
-_MOVES, _OTHER_SEED = 3, 999
-_SPARE_BYTES = (0, 0x7B, 0, 0x7B, 0)
-"""The byte that fills the padding around new tensors in each replay. 0x7B is huge in every dtype."""
+_OTHER_SEED = 999
+_SPARE_BYTES = (0, HUGE_BYTE, 0, HUGE_BYTE, 0)
+"""The byte that fills the padding around new tensors in each replay."""
 _STEADY_SHARE = 0.9
 
 
@@ -127,14 +138,16 @@ class Prober:
         if is_plain:
             self._plain = original
         assert self._plain
+        exact, control = self._of_reference(probe, original) if by_reference else ([], [])
         try:
-            others, slacks = self._near_runs(probe, original)
+            rerun = functools.partial(self._run, known=original.effects, masks=original.unwritten)
+            movements, slacks = sensitivity(probe, original, self._plain, rerun, has_reference=bool(exact))
         except Exception as error:
             if failure(error)["outcome"] in ("no-memory", "no-disk"):
                 raise
             return None
-        exact, control = self._of_reference(probe, original) if by_reference else ([], [])
         has_near_ties = bool(exact) and any(map(holds_codes, original.parts[0]))
+        choices, blamed = self._choices(probe, original, inner) if exact else (None, [])
         stored: dict[int, list[Expected]] = {}
         parts, disagrees, masks = {}, set(), original.unwritten
         for at, (name, outputs) in enumerate(zip(PARTS, original.parts, strict=False)):
@@ -151,16 +164,17 @@ class Prober:
                     y,
                     inner,
                     scale=_largest(plain[number] if number < len(plain) else y),
-                    movement=max(largest_error(each.parts[at][number], y, y.dtype, slack) for each in others),
+                    movement=movements[at][number],
                     control=largest_error(control[at][number], e, y.dtype, slack) if control else 0.0,
                     of_gradient=at > 0,
                 )
                 own_error = largest_error(y, e, y.dtype, slack)
                 # Tied values lie where a function is not differentiable, so several gradients are right.
                 may_be_a_kink = name == "gradient" and conditioning.flat
-                is_far = not (conditioning.why_invalid() or may_be_a_kink) and own_error > _GROSS_ERROR
-                if is_far and Expected(e, y.dtype, *conditioning.allowance(), slack).wrong_in(y).any():
-                    disagrees.add(name)
+                if at < len(blamed) and not (conditioning.why_invalid() or may_be_a_kink):
+                    given, right = blamed[at][number], Expected(e, y.dtype, *conditioning.allowance(), slack)
+                    if largest_error(given, e, y.dtype, slack) > _GROSS_ERROR and right.wrong_in(given).any():
+                        disagrees.add(name)
                 if not conditioning.why_invalid(own_error):
                     tolerances.append(conditioning.allowance(own_error))
             if len(tolerances) < len(outputs):
@@ -178,11 +192,15 @@ class Prober:
             ]
             if has_near_ties and first_mismatch([outputs], {0: wanted}):
                 continue
+            if any(each.values.numel() and each.allowed.isinf().all() for each in wanted):
+                continue
             stored[at], parts[name] = wanted, list(map(outline_of, wanted))
         # A call counts as a search of a survivor only if all its results can be compared.
         is_whole = len(stored) == len(original.parts) and not any(each is ... for each in original.rest)
         rest = (original.rest, max(each.rtol for each in stored[0])) if is_whole else None
-        torch.save((stored, rest, masks), self._folder / f"{probe['key']}.pt")
+        # Several settings may share a call, so another worker may be reading this file.
+        torch.save((stored, rest, masks, choices), temporary := self._folder / f"{os.getpid()}.tmp")
+        temporary.replace(self._folder / f"{probe['key']}.pt")
         return CallGate(
             upstream=original.upstream,
             written=original.written,
@@ -204,7 +222,7 @@ class Prober:
         compare them.
         """
         probe = request.call
-        stored, rest, masks = self._expected(probe["key"])
+        stored, rest, masks, choices = self._expected(probe["key"])
         expected, passed = dict(stored), CallAnswer(outcome="passed", rest="unknown")
         # The arguments that must stay intact are compared as further outputs.
         watched = [at for at in request.watched if 0 in expected and "role" not in probe["arguments"][at]]
@@ -218,6 +236,9 @@ class Prober:
             try:
                 run = self._run(probe, known, masks, spare=spare)
                 finding = first_mismatch(run.parts, expected)
+                if finding and finding.part == "values" and choices:
+                    outputs = [*settled(choices, run.parts[0][:own]), *run.parts[0][own:]]
+                    finding = finding if first_mismatch(cleared([outputs], masks), {0: expected[0]}) else None
                 if rest and not findings:
                     passed["rest"] = "same" if is_rest_close(run.rest, *rest) else "differs"
             except Exception as error:
@@ -294,46 +315,30 @@ class Prober:
             )
         )
 
-    def _near_runs(
-        self, probe: VariedCall, original: CallOutputs
-    ) -> tuple[list[CallOutputs], list[list[Slack]]]:
-        """Rerun the original with changes that should affect only rounding, such as one-ULP perturbations.
+    def _choices(
+        self, probe: VariedCall, original: CallOutputs, inner: Collection[str]
+    ) -> tuple[Any, list[Outputs]]:
+        """The reference's open choices, and those parts of the original's results that can disagree with it.
 
-        This returns the runs, and the slack of each output and gradient.
+        The gradients cannot if the original made another choice. Nor can codes, if the choices are unknown.
         """
-        rerun = functools.partial(self._run, probe, original.effects, original.unwritten)
-        rng = torch.Generator().manual_seed(0)
-        rounded = [rerun(change=functools.partial(_move, rng=rng)) for _ in range(_MOVES)]
-        # This run also changes the seed. A generated test sets no seed, so no answer may depend on one.
-        runs = [rerun(change=_surround_with_nan, spare=_SPARE_BYTES[1], seed=1)]
-        if original.unwritten:
-            # No element that is compared may depend on an unwritten one.
-            runs.append(rerun(with_ones=True))
-        if probe["strided"] and self._plain:
-            # The first call has the same values, contiguous. If the answers differ, strides are not
-            # supported.
-            runs.append(self._plain)
-        if _precision(probe) != "float32":
-            # An fp32 run adds the original's own rounding to the allowance. Otherwise a more accurate mutant
-            # would count as a fault.
-            with contextlib.suppress(Exception):
-                rounded.append(rerun(change=_in_fp32))
-        runs += rounded
-        if any(map(holds_codes, original.parts[0])):
-            rounded += [rerun(change=nudge) for nudge in nudges()]
-        if any(_shapes(run.parts) != _shapes(original.parts) for run in (*runs, *rounded)):
-            raise ValueError("its shapes depend on rounding")
-        return runs, [
-            [slack_of(y, [run.parts[at][number] for run in rounded]) for number, y in enumerate(part)]
-            for at, part in enumerate(original.parts)
-        ]
+        values = original.parts[0]
+        try:
+            choices = open_choices(self._reference_for(probe, original), probe, precision_of(probe, *inner))
+            [own] = cleared([settled(choices, values)], original.unwritten)
+        except Exception as error:
+            if failure(error)["outcome"] in ("no-memory", "no-disk"):
+                raise
+            return None, [] if any(map(holds_codes, values)) else original.parts
+        is_same = all(y.double().equal(was.double()) for y, was in zip(own, values, strict=True))
+        return choices, original.parts if is_same else [own]
 
     def _near_ties(self, probe: VariedCall, original: CallOutputs, rtol: float) -> list[Slack]:
         """The slack of the reference's outputs, which a generated test finds in the same way."""
         args, kwargs = split_arguments(probe, [value_of(each) for each in probe["arguments"]])
         with contextlib.suppress(Exception):
             masks = helpers.near_ties(rtol, self._reference_for(probe, original), *args, **kwargs)
-            return [ANY_CODE * mask.cpu() for mask in masks]
+            return list(map(slack_at, masks))
         return [0.0] * len(original.parts[0])
 
     def _reference_for(self, probe: VariedCall, original: CallOutputs) -> Any:
@@ -361,48 +366,18 @@ class Prober:
                     )
                     args, kwargs = split_arguments(probe, [value_of(each) for each in probe["arguments"]])
                     parts.append([y.detach().cpu() for y in run(function, *args, **kwargs)])
-            return cleared(parts, original.unwritten) if _shapes(parts) == _shapes(original.parts) else []
+            return cleared(parts, original.unwritten) if shapes_of(parts) == shapes_of(original.parts) else []
 
         exact = evaluate(helpers.in_fp64)
         return exact, evaluate(helpers.run) if exact else []
-
-
-def _move(x: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
-    """Perturb a tensor's floats by about one ULP, in place."""
-    if not is_code(x.dtype):
-        signs = torch.empty(x.shape).random_(0, 2, generator=rng).double() * 2 - 1
-        x.copy_(x.cpu().double() * (1 + 0.75 * torch.finfo(x.dtype).eps * signs))
-    return x
-
-
-def _in_fp32(x: torch.Tensor) -> torch.Tensor:
-    return x if is_code(x.dtype) else x.float()
-
-
-def _surround_with_nan(x: torch.Tensor) -> torch.Tensor:
-    """Fill the storage around a tensor with NaN, which shows whether the original reads outside it."""
-    if x.is_floating_point():
-        values = x.clone()
-        x.new_empty(0).set_(x.untyped_storage()).fill_(math.nan)
-        x.copy_(values)
-    return x
 
 
 def _is_finite(outputs: Outputs) -> bool:
     return all(bool(y.double().isfinite().all()) for y in outputs)
 
 
-def _shapes(parts: list[Outputs]) -> list[list[torch.Size]]:
-    return [[y.shape for y in part] for part in parts]
-
-
 def _largest(y: torch.Tensor) -> float:
     return float(y.double().abs().max()) if y.numel() else 0.0
-
-
-def _precision(probe: VariedCall, *others: str) -> str:
-    dtypes = {each.get("dtype") or each.get("type") for each in probe["arguments"]} | set(others)
-    return next((name for name in ("bfloat16", "float16") if name in dtypes), "float32")
 
 
 def _conditioning(
@@ -426,11 +401,12 @@ def _conditioning(
         for each in tensors
     ]
     return Conditioning(
-        dtype=_precision(probe, dtype_name(y.dtype), *inner),
+        dtype=precision_of(probe, dtype_name(y.dtype), *inner),
         terms=max((max(shape[-1], math.prod(shape[:-1])) for shape in shapes), default=1),
-        operator_scale=scale,
+        # The size of a code or an index says nothing about rounding or overflow.
+        operator_scale=0.0 if holds_codes(y) else scale,
         largest_input=max(sizes, default=0.0),
-        largest_answer=_largest(y),
+        largest_answer=0.0 if holds_codes(y) else _largest(y),
         movement=movement,
         control_error=control,
         flat=any(each["draw"] == ["ties"] for each in tensors),
