@@ -53,6 +53,8 @@ class Operator:
             figures |= {key: audit[key] for key in kept}
             figures["survivors"] = sum(audit["funnel"][each] for each in _SURVIVORS)
             figures["unsearched"] = len(audit["unsearched"])
+            untested = {edit["id"] for edit in audit["edits"] if not edit["reached"]}
+            figures["unsearched_and_untested"] = len(untested.intersection(audit["unsearched"]))
             figures["harmless"] = {key: audit["harmless"][key] for key in ("tried", "witnessed")}
             left_out = {why: len(names) for why, names in audit["tests"]["left_out"].items()}
             figures["tests"] = audit["tests"] | {"left_out": left_out}
@@ -136,6 +138,7 @@ def summary_of(operators: Mapping[str, Figures]) -> Figures:
         "finished_in_time": sum(each["seconds"] <= _SECONDS for each in finished),
         "survivors": sum(each["survivors"] for each in results),
         "survivors_searched": sum(each["survivors"] - each["unsearched"] for each in results),
+        "unsearched_on_lines_that_no_test_runs": sum(each["unsearched_and_untested"] for each in results),
         "harmless_tried": sum(each["harmless"]["tried"] for each in results),
         "harmless_witnessed": sum(each["harmless"]["witnessed"] for each in results),
         "harmless_rejected_by_a_test": sum(len(each["false_rejections"]) for each in results),
@@ -191,8 +194,8 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_intermixed_args()
 
 
-def main(given: argparse.Namespace) -> None:
-    started = time.monotonic()
+def main() -> None:
+    given, started = _arguments(), time.monotonic()
     root, work = given.cases.resolve(), given.work.resolve()
     cases = json.loads((root / "cases.json").read_bytes())["operators"]
     if unknown := set(given.names) - cases.keys():
@@ -228,4 +231,4 @@ def main(given: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    main(_arguments())
+    main()

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 from kernelmut import api
-from kernelmut.workflows.pytest_audit import run
-from kernelmut.workflows.pytest_audit.reduction import differences, steps_towards
+from kernelmut.workflows.pytest_audit import run, variation
+from kernelmut.workflows.pytest_audit.reduction import _nearest, _Reduction, differences, steps_towards
 from kernelmut.workflows.pytest_audit.selection import EditSelection
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "audit_a_test_suite"
@@ -44,6 +44,28 @@ def test_sizes_stay_where_integers_were_drawn_for_them():
     for step in steps_towards(call, own):
         call = step(call)
     assert differences(call, own) == ["shape"] and call["arguments"][1] == cu
+
+
+def test_a_witness_returns_to_bfloat16_only_where_its_test_can_run():
+    def dtypes(budget):
+        own = {"arguments": [recorded("x", [8], dtype="bfloat16")]}
+        call = {"arguments": [varied("x", [13])], "strided": False}
+        reduction = _Reduction(None, {"call": call}, own, steps_towards(call, own))
+        return {each["arguments"][0]["dtype"] for each in iter(lambda: reduction.next_call(budget), None)}
+
+    assert (dtypes(variation.ON_INTERPRETER), dtypes(variation.ON_GPU)) == (
+        {"float32"},
+        {"float32", "bfloat16"},
+    )
+
+
+def test_a_call_with_an_empty_tuple_is_not_brought_back_to_one_with_none():
+    def call(x, **dims):
+        return {"module": "m", "name": "f", "arguments": [x, {"name": "dims"} | dims], "strided": False}
+
+    calls = [call(recorded("x", [8]), value=None), call(recorded("x", [9]), items=[])]
+
+    assert _nearest(call(varied("x", [13]), items=[]), calls) is calls[1]
 
 
 def test_each_written_test_changes_one_thing(tmp_path, monkeypatch, device):

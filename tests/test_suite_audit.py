@@ -25,6 +25,8 @@ PROJECT = ROOT / "tests" / "fixtures" / "suite_project"
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(PROJECT, tmp_path / "project"))
+    # How far a witness is reduced must not depend on the machine's load.
+    monkeypatch.setattr("kernelmut.workflows.pytest_audit.run._LEAST_REDUCING_SECONDS", 3600.0)
     return Path.cwd()
 
 

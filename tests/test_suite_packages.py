@@ -10,9 +10,11 @@ import pytest
 from test_suite_audit import command
 
 from kernelmut import api
-from kernelmut.errors import BaselineError
+from kernelmut.errors import BaselineError, InputError
+from kernelmut.output.tests.pytest_file import MARK
 from kernelmut.workflows.pytest_audit import probes, run, selection
 from kernelmut.workflows.pytest_audit.results import CallWitness, EditResult, by_line
+from kernelmut.workflows.pytest_audit.saved import EXPECTED_FOLDER
 from kernelmut.workflows.pytest_audit.selection import EditSelection, choose_sites
 from kernelmut.workflows.pytest_audit.worker.mutant_swap import Swapper
 
@@ -101,7 +103,7 @@ def test_a_package_is_audited_in_pieces_that_resume(package, monkeypatch, capsys
         patch.setattr(probes, "_around", interrupt)
         stopped, _ = audit()
     assert stopped.stopped and (stopped.detected, len(stopped.unsearched)) == (1, 1)
-    gated = {file: file.stat().st_mtime_ns for file in Path(".audit/expected").glob("*.pt")}
+    gated = {file: file.stat().st_mtime_ns for file in Path(".audit", EXPECTED_FOLDER).glob("*.pt")}
 
     def unchanged(*arguments, real=run.search):
         assert gated and gated == {file: file.stat().st_mtime_ns for file in gated}
@@ -109,7 +111,7 @@ def test_a_package_is_audited_in_pieces_that_resume(package, monkeypatch, capsys
 
     monkeypatch.setattr(run, "search", unchanged)
     result, [survivor] = audit()
-    assert (result.reused, result.stopped, Path(".audit/expected").exists()) == (2, None, False)
+    assert (result.reused, result.stopped, Path(".audit", EXPECTED_FOLDER).exists()) == (2, None, False)
     scores = {file: (each.detected, each.scored) for file, each in result.files.items()}
     assert scores == {"ops/strong.py": (1, 1), "ops/weak.py": (0, 1)}
     assert api.show(survivor.id, matrix=".audit").witness.error > 0.1 and survivor.file == "ops/weak.py"
@@ -119,6 +121,51 @@ def test_a_package_is_audited_in_pieces_that_resume(package, monkeypatch, capsys
     assert miss["id"] == survivor.id
     api.synth_pytest("test_added.py", audit=".audit")
     assert audit("test_added.py test_ops.py", searches=False)[0].detected == 2
+
+
+def test_an_audit_into_the_projects_own_folder_keeps_its_files_and_notices_an_edit(package):
+    def detected():
+        sites = choose_sites([Path("ops/strong.py")], EditSelection(rules=["drop-clamp"])).sites
+        faults = EditSelection(ids=[sites[-1].edit.id])
+        request = run.PytestRequest(
+            [Path("ops/strong.py")], "test_ops.py", Path(), faults, device="cpu", workers=1, searches=False
+        )
+        result = run.audit_suite(request, lambda *_: None)
+        return result.detected, result.reused
+
+    own = [Path("expected/golden.txt"), Path("binaries/.gitignore")]
+    for file in own:
+        file.parent.mkdir()
+        file.write_text("mine")
+    assert [detected(), detected()] == [(1, 0), (1, 1)]
+    assert [file.read_text() for file in own] == ["mine", "mine"]
+
+    Path("test_ops.py").write_text(TESTS.replace("randn", "rand"))
+    assert detected() == (0, 0)
+
+
+def test_synth_does_not_replace_tests_that_the_audit_ran(package):
+    earlier = MARK + TESTS
+    Path("test_ops.py").write_text(earlier)
+    assert audit()[0].funnel["witnessed"] == 1
+
+    with pytest.raises(InputError, match=r"the audit ran the tests in test_ops\.py"):
+        api.synth_pytest("test_ops.py", audit=".audit")
+    assert Path("test_ops.py").read_text() == earlier
+
+
+def test_the_harmless_rewrites_of_a_sample_are_ones_that_the_tests_run(package):
+    untested = (KERNEL.replace("kernel", f"kernel{at}").replace("relu", f"relu{at}") for at in range(8))
+    Path("ops/strong.py").write_text("\n".join([KERNEL, *untested]))
+    one = EditSelection(rules=["drop-clamp"], sample=1)
+    code = choose_sites([Path("ops/strong.py")], one)
+    tested = [site for site in code.rewrites if site.edit.function in ("kernel", "relu")]
+    request = run.PytestRequest(
+        [Path("ops/strong.py")], "test_ops.py", Path(".audit"), one, device="cpu", workers=1, searches=False
+    )
+
+    assert len(set(tested) & set(code.sites)) < min(3, len(tested))
+    assert run.audit_suite(request, lambda *_: None).harmless.tried == min(3, len(tested))
 
 
 def test_mutants_start_before_a_slow_baseline_ends_and_meet_each_test_once(package, monkeypatch):

@@ -33,7 +33,7 @@ def test_values():
     assert relu(x).equal(x)
 
 def test_slow():
-    for _ in range(600):
+    for _ in range(15_000):
         if "during the baseline" in Path(".audit/audit.log").read_text():
             break
         time.sleep(0.1)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelmut.errors import BaselineError, KernelmutError
-from kernelmut.workflows.pytest_audit.baseline import FAILING
+from kernelmut.workflows.pytest_audit.baseline import FAILING, FLAKY, NEEDS_GPU
 from kernelmut.workflows.pytest_audit.request import PytestRequest
 from kernelmut.workflows.pytest_audit.run import audit_suite
 from kernelmut.workflows.pytest_audit.saved import StoredRerun
@@ -57,7 +57,8 @@ def confirm(
             return Confirmation(obstacle=str(error))
     if audit.stopped or not audit.edits:
         return Confirmation(obstacle=audit.stopped or "the code has changed since the audit")
+    failing = [name for why in (FAILING, FLAKY, NEEDS_GPU) for name in audit.tests.left_out.get(why, ())]
     return Confirmation(
         [edit.id for edit in audit.edits if edit.status == "killed"],
-        [name.rpartition("::")[2] for name in audit.tests.left_out.get(FAILING, ())],
+        [name.rpartition("::")[2] for name in failing],
     )

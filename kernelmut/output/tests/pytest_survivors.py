@@ -77,6 +77,11 @@ def write_witnesses(folder: Path, out: Path) -> AddedTests:
     """
     require_writable(out)
     audit, stored = read_audit(folder / RESULT_FILE), WITNESS_FORMAT.read(folder / WITNESS_FILE)
+    if stored.witnesses and out.exists() and str(out.resolve()) in stored.test_files:
+        raise InputError(
+            f"the audit ran the tests in {out}, and new ones would replace them without catching what they"
+            " catch. Name another file, or delete it and audit again"
+        )
     try:
         edits = {edit.id: edit for edit in audit.edits}
         groups: dict[tuple[str, str, int], dict[str, SearchRecord]] = defaultdict(dict)

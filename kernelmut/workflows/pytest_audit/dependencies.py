@@ -20,7 +20,7 @@ from kernelmut.support.files import write_atomically
 from kernelmut.support.user_files import read_json
 from kernelmut.workflows.pytest_audit.journal import Entry, Journal
 from kernelmut.workflows.pytest_audit.messages import READS
-from kernelmut.workflows.pytest_audit.saved import WITNESS_FILE
+from kernelmut.workflows.pytest_audit.saved import WITNESS_FILE, is_audits_own
 
 _LARGEST_HASHED = 2**20
 """The largest file whose contents are hashed. A larger one is compared by size and modification time."""
@@ -42,8 +42,9 @@ class SuiteDependencies:
 
     def __init__(self, scratch: Path, folder: Path) -> None:
         self._log, self._read_bytes, self._start = scratch / READS, 0, time.time_ns()
-        self._ours = {os.path.realpath(each) for each in (scratch, folder, compile_cache())}
+        self._ours = {os.path.realpath(each) for each in (scratch, compile_cache())}
         self._ours |= {str(scratch), str(compile_cache())}
+        self._inside = os.path.realpath(folder).rstrip("/") + "/"
         write_atomically(self._log, b"")
         self._waiting: list[tuple[str, str]] = []
         self._known: set[tuple[str, str]] = set()
@@ -92,8 +93,10 @@ class SuiteDependencies:
 
     def _is_own(self, name: str) -> bool:
         """Whether the audit, the system or the suite itself decides what is at this path."""
-        places = {name, *map(str, Path(name).parents)}
-        return bool(_VOLATILE.search(name) or places & self._ours)
+        places, inside = {name, *map(str, Path(name).parents)}, self._inside
+        # The audit's folder may also hold the project, as with `--out .`.
+        is_result = name.startswith(inside) and is_audits_own(name.removeprefix(inside).partition("/")[0])
+        return bool(is_result or _VOLATILE.search(name) or places & self._ours)
 
     def _is_recent(self, name: str) -> bool:
         """Whether a file has changed since the audit began, and so perhaps since it was read."""

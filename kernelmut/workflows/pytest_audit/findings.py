@@ -1,6 +1,7 @@
 """What an audit has found so far, and the files in which that is saved."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -94,6 +95,7 @@ class Findings:
             "witnesses": witnessed,
             "journal": journal.path.name if journal else None,
             "emulates_cuda": self.emulates_cuda,
+            "test_files": sorted(map(os.path.realpath, {test.id.partition("::")[0] for test in tests})),
             "rerun": {
                 "paths": [str(path.absolute()) for path in self._request.paths],
                 "rules": list(self._request.selection.rules),

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from kernelmut.workflows.pytest_audit.saved import LOG_FILE
+
 Progress = Callable[[str, str, int, int], None]
 
 
@@ -14,7 +16,7 @@ class AuditLog:
     """Writes `audit.log`, with the seconds since the audit began on each line."""
 
     def __init__(self, folder: Path, progress: Progress) -> None:
-        self._path, self._progress = folder / "audit.log", progress
+        self._path, self._progress = folder / LOG_FILE, progress
         self._start, self._lock = time.monotonic(), threading.Lock()
 
     @property

@@ -49,7 +49,11 @@ class _Reduction:
             shapes = [each["shape"] for each in call["arguments"] if "shape" in each]
             is_new_size = shapes != [e["shape"] for e in self.record["call"]["arguments"] if "shape" in e]
             is_large = any(math.prod(s) > budget.elements or math.prod(s[:-1]) > budget.rows for s in shapes)
-            if call != self.record["call"] and not (is_new_size and is_large):
+            # A test in bfloat16 is skipped on the interpreter, and so would kill nothing there.
+            needs_gpu = "bfloat16" not in budget.dtypes and "bfloat16" in _dtypes(call) - _dtypes(
+                self.record["call"]
+            )
+            if call != self.record["call"] and not (needs_gpu or (is_new_size and is_large)):
                 return _keyed(call, "reduced")
         return None
 
@@ -141,7 +145,7 @@ def _nearest(call: VariedCall, calls: Sequence[RecordedCall]) -> RecordedCall | 
 
     def form(call: RecordedCall) -> object:
         return title_of(call), [
-            (key_of(e), "shape" in e, len(e.get("shape", e.get("items", ()))), e.get("related"))
+            (key_of(e), "shape" in e, "items" in e, len(e.get("shape", e.get("items", ()))), e.get("related"))
             for e in call["arguments"]
         ]
 
@@ -156,6 +160,10 @@ def _size_pairs(call: VariedCall, recorded: RecordedCall) -> list[tuple[int, int
     """Each changed size of an axis, with the size that the suite gave it."""
     shapes = (zip(a.get("shape", ()), b.get("shape", ()), strict=True) for a, b in _paired(call, recorded))
     return list(dict.fromkeys(pair for axes in shapes for pair in axes if pair[0] != pair[1]))
+
+
+def _dtypes(call: VariedCall) -> set[str | None]:
+    return {each.get("dtype") for each in call["arguments"]}
 
 
 def _paired(call: VariedCall, recorded: RecordedCall) -> Iterator[tuple[Argument, Argument]]:

@@ -38,7 +38,12 @@ from kernelmut.workflows.pytest_audit.pools import Pools
 from kernelmut.workflows.pytest_audit.reduction import reduce_witnesses
 from kernelmut.workflows.pytest_audit.request import PytestRequest, reference_named
 from kernelmut.workflows.pytest_audit.results import EditResult, PytestAudit
-from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, UNFINISHED_FILE
+from kernelmut.workflows.pytest_audit.saved import (
+    BINARIES_FOLDER,
+    EXPECTED_FOLDER,
+    RESULT_FILE,
+    UNFINISHED_FILE,
+)
 from kernelmut.workflows.pytest_audit.search import search
 from kernelmut.workflows.pytest_audit.selection import choose_sites, pieces_of
 from kernelmut.workflows.pytest_audit.sites import MutantSite
@@ -135,7 +140,7 @@ class _Audit:
             self._found.suite, self._verdicts.journal = SuiteDescription(outcome="uncollected"), None
 
     def _run_suite(self) -> None:
-        binaries = self._request.folder.resolve() / "binaries"
+        binaries = self._request.folder.resolve() / BINARIES_FOLDER
         write_atomically(binaries / ".gitignore", b"*\n")
         # The records of binaries hold line numbers, so each version of the sources gets its own folder.
         binaries /= hashing.digest(self._sources)[:16]
@@ -164,7 +169,7 @@ class _Audit:
 
     @property
     def _expected(self) -> Path:
-        return self._request.folder.resolve() / "expected"
+        return self._request.folder.resolve() / EXPECTED_FOLDER
 
     def _collect(self, workers: PytestWorkers) -> SuiteDescription:
         self._progress("collecting", "", 0, 1)

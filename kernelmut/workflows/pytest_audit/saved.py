@@ -1,5 +1,7 @@
 """The files that an audit of a test suite leaves in its folder."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelmut.errors import IncompleteError
@@ -11,6 +13,9 @@ RESULT_FOLDER = Path(".kernelmut-pytest")
 RESULT_FILE, WITNESS_FILE = "pytest-audit.json", "witnesses.json"
 UNFINISHED_FILE = "unfinished"
 """A marker file. While it exists, the result and witness files come from an audit before the latest."""
+LOG_FILE = "audit.log"
+EXPECTED_FOLDER, BINARIES_FOLDER = ".kernelmut-expected", ".kernelmut-binaries"
+"""The folders that an audit deletes or fills. They lie in one that the user names, and may share."""
 
 
 class StoredRerun(Stored):
@@ -35,10 +40,25 @@ class StoredWitnesses(Stored):
     """The name of the journal that the results came from."""
     emulates_cuda: bool = False
     rerun: StoredRerun | None = None
+    test_files: Sequence[str] = ()
+    """The real paths of the files whose tests the audit used."""
 
 
 AUDIT_FORMAT = FileFormat("the result of `audit --pytest`", PytestAudit, advice="Run that again")
 WITNESS_FORMAT = FileFormat("a file of witnesses", StoredWitnesses, advice="Run `audit --pytest` again")
+
+
+def is_audits_own(name: str) -> bool:
+    """Whether an audit writes the entry of its folder that has this name."""
+    is_journal = bool(re.fullmatch(r"[0-9a-f]{16}\.jsonl", name))
+    return is_journal or name in (
+        RESULT_FILE,
+        WITNESS_FILE,
+        UNFINISHED_FILE,
+        LOG_FILE,
+        EXPECTED_FOLDER,
+        BINARIES_FOLDER,
+    )
 
 
 def read_audit(path: Path) -> PytestAudit:
