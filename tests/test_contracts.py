@@ -46,6 +46,7 @@ TRITON = {
     "triton.runtime.errors:OutOfResources": "",
     "triton.runtime.errors:PTXASError": "",
     "triton.runtime.interpreter:FunctionRewriter.ast_transformer.visit": "node",
+    "triton.runtime.interpreter:GridExecutor": "fn arg_names grid",
     "triton.runtime.interpreter:InterpretedFunction.run": "self args grid warmup",
     "triton.runtime.interpreter:InterpreterBuilder.binary_op": "self lhs rhs",
     "triton.runtime.interpreter:InterpreterBuilder.cast_impl": "self src dst_type",

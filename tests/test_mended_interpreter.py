@@ -42,6 +42,36 @@ x = torch.arange(8, dtype=torch.int32)
 add_up[(1,)](x, torch.tensor([1, 6]), 2)
 print(x[0].item())
 """
+ALIASES_AND_GRIDS = """
+import types
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import load, static_range
+
+exp2 = tl.math.exp2
+ops = types.ModuleType("ops")
+ops.floor = tl.floor
+
+
+@triton.jit
+def power(x):
+    return exp2(x)
+
+
+@triton.jit
+def raise_two(x_ptr, n, LAST: tl.constexpr):
+    for _ in static_range(1):
+        x = ops.floor(load(x_ptr + tl.program_id(0)))
+        tl.store(x_ptr + tl.program_id(0), LAST(exp2(x) + power(x)))
+
+
+for grid in ([2], lambda meta: [meta["n"].bit_length(), meta["x_ptr"].dim()]):
+    x = torch.tensor([1.5, 3.0, 5.0])
+    raise_two[grid](x, 3, tl.sqrt)
+    print(*x.int().tolist())
+"""
 SET_UPS = {
     "worker": "from kernelmut.worker.triton_backend import interpreter\ninterpreter.prepare_interpreter()\n",
     "generated": module_text(
@@ -50,9 +80,19 @@ SET_UPS = {
 }
 
 
-@pytest.mark.parametrize("place", SET_UPS)
-def test_logical_operators_run_time_loop_bounds_and_the_value_of_a_constant(place, tmp_path):
-    (script := tmp_path / "kernel.py").write_text(SET_UPS[place] + KERNEL)
+def interpreted(code, folder):
+    (script := folder / "kernel.py").write_text(code)
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    assert done.stdout.split() == ["00101001", str(32 + 1 + 3 + 5)], done.stderr
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+@pytest.mark.parametrize("place", SET_UPS)
+def test_logical_operators_run_time_loop_bounds_and_the_value_of_a_constant(place, tmp_path):
+    assert interpreted(SET_UPS[place] + KERNEL, tmp_path) == ["00101001", str(32 + 1 + 3 + 5)]
+
+
+@pytest.mark.parametrize("place", SET_UPS)
+def test_aliases_of_builtins_and_grids_that_are_lists(place, tmp_path):
+    assert interpreted(SET_UPS[place] + ALIASES_AND_GRIDS, tmp_path) == ["2", "4", "5"] * 2

@@ -48,6 +48,12 @@ class AsCompiled(ast.NodeTransformer):
             return node
         return self.through("getattr(x, 'value', x)", node.value)
 
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        """Resolve an alias such as `exp = tl.exp`, which the interpreter misses."""
+        self.generic_visit(node)
+        node.func = self.through("as_patched(x)", node.func)
+        return node
+
     def visit_For(self, node: ast.For) -> ast.AST:
         """Convert a run-time bound. NumPy 2.4 refuses the way that Triton 3.6 does."""
         self.generic_visit(node)
@@ -66,11 +72,28 @@ class AsCompiled(ast.NodeTransformer):
 
 
 def mend_interpreter(interpreter: Any) -> None:
-    """Make Triton's interpreter apply `AsCompiled` to every kernel."""
+    """Make Triton's interpreter apply `AsCompiled`, and read a grid as a GPU does."""
     visit = interpreter.FunctionRewriter.ast_transformer.visit
     interpreter.FunctionRewriter.ast_transformer = SimpleNamespace(
         visit=lambda tree: visit(AsCompiled().visit(tree)),
     )
+    places = {
+        id(member): (module, name, member)
+        for module in (interpreter.tl.math, interpreter.tl)
+        for name, member in vars(module).items()
+    }
+    # The interpreter copies its own globals to each kernel's.
+    interpreter.as_patched = lambda x: getattr(*places[id(x)]) if id(x) in places else x
+    launch = interpreter.GridExecutor.__call__
+
+    def with_any_grid(executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        grid = executor.grid
+        passed = dict(zip(executor.arg_names, args, strict=False)) | kwargs
+        # On a GPU, a grid may be a list, and a function gets the arguments as passed.
+        executor.grid = lambda at: tuple(grid(at | passed) if callable(grid) else grid)
+        return launch(executor, *args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = with_any_grid
 
 
 def imported_kernels(attribute: str) -> list[Any]:
