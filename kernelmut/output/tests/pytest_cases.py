@@ -94,6 +94,8 @@ class Between:
     whole: bool = False
     sentinel: int | None = None
     """A further value that some of the integers take. `low` is then 0."""
+    in_int64: bool = False
+    """Whether the integers are drawn as such. Otherwise it is in fp32, which is exact up to 2**24."""
 
 
 @dataclass(frozen=True)

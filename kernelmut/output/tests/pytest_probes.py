@@ -2,18 +2,22 @@
 
 import ast
 import dataclasses
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import ROUND_UP, Context
 from typing import Any
 
+from kernelmut.errors import InputError
 from kernelmut.matrix.rows import GateRow
 from kernelmut.output.tests.pytest_arguments import by_keyword
 from kernelmut.output.tests.pytest_cases import (
     Between,
+    Built,
     Call,
     Codes,
     Described,
+    Device,
     Drawn,
     Dtype,
     GeneratedTest,
@@ -28,7 +32,15 @@ from kernelmut.spec.probes.recipe import SENTINEL, WEIGHT_DISTRIBUTIONS, Probe, 
 from kernelmut.spec.targets.project_code import EntryPoint
 from kernelmut.spec.targets.target import Target, extents_of
 from kernelmut.substrate import Tensor
-from kernelmut.substrate.calls import Descriptor, Longest, arguments_of, construction_of
+from kernelmut.substrate.calls import (
+    AsComplex,
+    Descriptor,
+    Imported,
+    Longest,
+    ProbeDevice,
+    arguments_of,
+    construction_of,
+)
 from kernelmut.substrate.sizes import size_of
 from kernelmut.support import syntax
 
@@ -80,10 +92,11 @@ def calls_of(
                 )
             return wanted.tensor if is_reference else Described(*wanted)
 
-        args, kwargs = arguments_of(substrate.call_text, names, Dtype, derive)
+        make = functools.partial(_argument, target, function)
+        args, kwargs = arguments_of(substrate.call_text, names, Dtype, derive, make)
         places: list[tuple[Any, object]] = [*enumerate(args), *kwargs.items()]
-        written = [at for name in substrate.writes for at, each in places if _holds(each, drawn[name])]
-        construction = construction_of(substrate.call_text, names, Dtype)
+        written = [at for name in substrate.writes for at in _places_of(drawn[name], places)]
+        construction = construction_of(substrate.call_text, names, Dtype, make)
         if not construction or not (any(construction.arguments) or is_built(function)):
             return function, Call(args, kwargs, written), None
         owner, _, method = function.name.partition(".")
@@ -132,6 +145,41 @@ def calls_of(
     )
 
 
+def _argument(target: Target, callee: ImportedFunction, wanted: ProbeDevice | AsComplex | Imported) -> object:
+    """A test's form of an argument that is neither plain data nor one of the schema's tensors."""
+    if isinstance(wanted, ProbeDevice):
+        return Device()
+    if isinstance(wanted, AsComplex):
+        raise InputError(f"a test cannot be written for {target.id}, which takes a complex tensor")
+    project = target.project
+    assert project is not None
+    entry = project.launcher if callee.module == project.launcher.module else project.reference
+    # As in a probe, each side gets its own file's class of that name.
+    classes = (
+        each.name
+        for each in project.modules[(entry or project.launcher).file].body
+        if isinstance(each, ast.ClassDef)
+    )
+    top = wanted.module.partition(".")[0]
+    root = next(
+        (each for each in project.roots if (each / top).is_dir() or (each / f"{top}.py").is_file()), None
+    )
+    found = ImportedFunction(wanted.module, wanted.name, root)
+    if wanted.name.partition(".")[0] in classes:
+        found = dataclasses.replace(callee, name=wanted.name)
+    return found if wanted.fields is None else Built(found, wanted.fields)
+
+
+def _places_of(tensor: Drawn, arguments: Sequence[tuple[Any, object]]) -> Iterator[Any]:
+    """The position or keyword of each argument that holds a tensor. In a record, its fields' names follow."""
+    for at, each in arguments:
+        if isinstance(each, Built):
+            path = at if isinstance(at, tuple) else (at,)
+            yield from _places_of(tensor, [((*path, name), item) for name, item in each.fields.items()])
+        elif _holds(each, tensor):
+            yield at
+
+
 def _holds(argument: object, tensor: Drawn) -> bool:
     """Whether an argument is this tensor, its descriptor, or a collection with either."""
     match argument:
@@ -177,6 +225,8 @@ def drawn_tensors(target: Target, probe: Probe, listed: Mapping[str, Sequence[fl
                 )
             continue
         values, then = _values(tensor, probe.values[name], extents)
+        if isinstance(values, Between) and probe.draws_in_int64(tensor, extents):
+            values = dataclasses.replace(values, in_int64=True)
         found[name] = Drawn(
             shape,
             values,

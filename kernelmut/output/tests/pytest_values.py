@@ -151,7 +151,8 @@ class Body:
             case Dtype(name):
                 return dtype_code(name)
             case Device():
-                return "torch.device(DEVICE)"
+                # Code may compare it with a tensor's device, which has an index.
+                return "torch.empty(0, device=DEVICE).device"
             case list():
                 return BracketGroup("[", list(map(self.value, value)), "]")
             case tuple():
@@ -214,7 +215,8 @@ class Body:
                 draw = call("codes", dtype_code(drawn.dtype))
             case _:
                 draw = call("full", literal(float(values))) if values else "zeros"
-        return draw, 1.0, 0.0
+        is_wide = isinstance(values, Between) and values.in_int64
+        return call("in_int64", draw) if is_wide else draw, 1.0, 0.0
 
 
 def tensor_statements(drawn: Drawn) -> str:

@@ -58,6 +58,7 @@ def decoded(text: str, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
 
 def codes(dtype: torch.dtype) -> Callable[..., torch.Tensor]:
     """A draw of any bits of an integer dtype, as in quantised or packed weights."""
+    dtype = torch.int64 if dtype == torch.uint64 else dtype
     low = torch.iinfo(dtype).min
     return lambda out, rng: out.to(dtype).random_(low, None, generator=rng)
 
@@ -84,6 +85,11 @@ def between(low: float, high: float) -> Callable[..., torch.Tensor]:
 
 def integers(low: int, below: int) -> Callable[..., torch.Tensor]:
     return lambda out, rng: out.random_(low, below, generator=rng)
+
+
+def in_int64(draw: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """A draw of integers that are too large for fp32."""
+    return lambda out, rng: draw(out.long(), rng)
 
 
 def bits(out: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
