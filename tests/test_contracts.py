@@ -52,6 +52,7 @@ TRITON = {
     "triton.runtime.interpreter:InterpreterBuilder.cast_impl": "self src dst_type",
     "triton.runtime.interpreter:InterpreterBuilder.create_dot": "self a b d input_precision",
     "triton.runtime.interpreter:InterpreterBuilder.create_masked_load": "self ptrs mask",
+    "triton.runtime.interpreter:InterpreterBuilder.create_splat": "self",
     "triton.runtime.interpreter:InterpreterBuilder.set_grid_idx": "self",
     "triton.runtime.interpreter:ReduceOps.sum": "self input",
     "triton.runtime.interpreter:_convert_float": "input input_dtype output_dtype rounding_mode",

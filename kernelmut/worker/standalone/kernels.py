@@ -94,6 +94,16 @@ def mend_interpreter(interpreter: Any) -> None:
         return launch(executor, *args, **kwargs)
 
     interpreter.GridExecutor.__call__ = with_any_grid
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def keeping_booleans(builder: Any, *args: Any) -> Any:
+        # A comparison keeps its operands' type, so a scalar one would give no mask.
+        for x in args:
+            if isinstance(x, interpreter.TensorHandle) and x.data.dtype == bool:
+                x.dtype = interpreter.tl.int1
+        return splat(builder, *args)
+
+    interpreter.InterpreterBuilder.create_splat = keeping_booleans
 
 
 def imported_kernels(attribute: str) -> list[Any]:
