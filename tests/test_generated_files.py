@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from test_discrete_outputs import BITS
 
 from kernelmut.errors import InputError
 from kernelmut.output.tests import helper_file, helper_source
@@ -197,3 +198,12 @@ def test_only_codes_that_rounding_decides_are_left_out():
     standalone.assert_close([torch.tensor([1, 1, 2, 3]), x / 2], expected, 1e-4, 0, ignored)
     with pytest.raises(AssertionError, match="1 of 4 elements"):
         standalone.assert_close([torch.tensor([1, 2, 2, 3]), x / 2], expected, 1e-4, 0, ignored)
+
+
+@pytest.mark.parametrize("name", BITS)
+def test_a_reference_reads_the_bits_of_a_float_at_its_own_width(name):
+    reference, dtype, without_bits = BITS[name]
+    x = torch.randn(4, 32, generator=torch.Generator().manual_seed(0)).to(dtype)
+    [exact], [ignored] = standalone.in_fp64(reference, x), standalone.near_ties(1e-6, reference, x)
+
+    assert exact.double().equal(without_bits(x).double()) and not ignored.any()

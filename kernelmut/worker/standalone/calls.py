@@ -152,7 +152,12 @@ def widen(x: Any) -> Any:
 
 
 class WidenedToFp64(TorchFunctionMode):
-    """Keeps code in fp64 even where it casts down, as with `.float()`."""
+    """Keeps code in fp64 even where it casts down, unless it reads a float's bits."""
+
+    def __init__(self, inputs: Any) -> None:
+        super().__init__()
+        # The dtypes that the floats would have had, with the latest cast's first.
+        self.dtypes = [x.dtype for x in inputs if widen(x.dtype) != x.dtype]
 
     def __torch_function__(
         self,
@@ -161,8 +166,20 @@ class WidenedToFp64(TorchFunctionMode):
         args: Any = (),
         kwargs: Any = None,
     ) -> Any:
-        if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
-            func = torch.Tensor.double
+        casts = {torch.Tensor.float: torch.float32, torch.Tensor.half: torch.float16}
+        casts[torch.Tensor.bfloat16] = torch.bfloat16
+        if func in list(casts):
+            func, args = torch.Tensor.to, (*args, casts[func])
+        named = [x for x in (*args, *(kwargs or {}).values()) if type(x) is torch.dtype]
+        if func is torch.Tensor.view and named:
+            x, [to] = args[0], named
+            if x.dtype != torch.float64:
+                return widen(x.view(to))
+            if widen(to) != torch.float64 and to.itemsize < 8:
+                alike = [each for each in self.dtypes if each.itemsize == to.itemsize]
+                return x.to([*alike, *self.dtypes, torch.float32][0]).view(to)
+        narrow = [each for each in named if widen(each) != each]
+        self.dtypes = list(dict.fromkeys(narrow + self.dtypes))
         args, kwargs = mapped(widen, (args, kwargs or {}))
         return mapped(widen, func(*args, **kwargs))
 
@@ -173,11 +190,13 @@ def in_fp64(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
     def copied(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return x
+        inputs.append(x)
         wide = widen(x.detach()).clone(memory_format=torch.contiguous_format)
         return wide.requires_grad_(x.requires_grad)
 
+    inputs: list[torch.Tensor] = []
     args, kwargs = mapped_within(copied, (args, kwargs))
-    with uncompiled(), WidenedToFp64():
+    with uncompiled(), WidenedToFp64(inputs):
         return outputs(function(*args, **kwargs))
 
 

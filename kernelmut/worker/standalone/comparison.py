@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kernelmut.worker.standalone.calls import in_fp64, mapped_within, widen
+from kernelmut.worker.standalone.calls import in_fp64, mapped_within
 
 
 def allowed_error(
@@ -39,18 +39,20 @@ def near_ties(rtol: float, function: Any, /, *args: Any, **kwargs: Any) -> list[
     has_indices = any(y.itemsize > 1 and not y.is_floating_point() for y in exact)
 
     def moved(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor) or widen(x).dtype != torch.float64:
+        if not isinstance(x, torch.Tensor) or x.dtype != torch.float64:
             return x
         signs = torch.rand(x.shape, generator=rng, device="cpu").to(x.device) * 2 - 1
-        x, share = x.double(), rtol * signs.double()
         # Zeros tie like any other value, but a code or a mask is exact at a zero.
         usual = x.abs().nan_to_num(0, 0, 0).mean() * has_indices
-        return torch.where(x == 0, usual * share, x * (1 + share))
+        return torch.where(x == 0, usual * rtol * signs, x * (1 + rtol * signs))
+
+    def on_moved(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = mapped_within(moved, (args, kwargs))
+        return function(*args, **kwargs)
 
     masks = [torch.zeros_like(y, dtype=torch.bool) for y in exact]
     for _ in range(32):
-        near, named = mapped_within(moved, (args, kwargs))
-        others = in_fp64(function, *near, **named)
+        others = in_fp64(on_moved, *args, **kwargs)
         for mask, y, other in zip(masks, exact, others, strict=True):
             if y.dtype != torch.float64 and y.shape == other.shape:
                 mask |= y.double() != other.double()

@@ -135,7 +135,7 @@ def value_of(argument: Argument, change: Callable[[torch.Tensor], Any] = lambda 
         if "constant" in argument:
             return helpers.load(*argument["constant"])
         if "device" in argument:
-            return torch.device(helpers.DEVICE)
+            return torch.empty(0, device=helpers.DEVICE).device
         return getattr(torch, argument["type"]) if "type" in argument else copy.copy(argument["value"])
     kind, *bounds = argument["draw"]
     x = helpers.tensor(
