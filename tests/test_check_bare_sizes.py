@@ -258,3 +258,31 @@ def test_equal_sizes_of_two_names_part_if_only_one_may_be_odd(tmp_path, device, 
     shapes = shapes_of(problem(tmp_path, "x", formula, "randn(3, T, D)", more="T, D = 64, 64"), device)
     assert all(x[1] == x[2] for [x] in shapes) == are_equal
     assert any(x[1] % 2 for [x] in shapes)
+
+
+def test_queries_and_keys_of_equal_length_stay_equal(tmp_path, device):
+    formula = "q @ k.unflatten(1, (-1, 4)).sum(2).mT"
+    path = problem(tmp_path, "q, k", formula, "randn(3, T, 5), randn(3, S, 5)", more="T, S = 64, 64")
+    assert all(q == k for q, k in shapes_of(path, device))
+
+
+@pytest.mark.parametrize(
+    ("names", "draws", "more"),
+    [("x, max_len", "randn(3, 40), 200", ""), ("x", "randn(3, 40)", "MAX_SEQ_LEN = 200")],
+    ids=["an argument", "a constant"],
+)
+def test_an_axis_stays_within_a_maximum_that_the_file_names(tmp_path, device, names, draws, more):
+    shapes = shapes_of(problem(tmp_path, names, "x * 2", draws, more=more), device)
+    assert 40 < max(x[1] for [x] in shapes) <= 200
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "torch.vmap(lambda row: row[:1].sum())(x)",
+        "torch.func.grad(lambda x: x.sin().sum())(x)",
+        "x.to_sparse().to_dense()",
+    ],
+)
+def test_sizes_vary_where_the_reference_has_tensors_with_no_storage(tmp_path, device, formula):
+    assert len({x[1] for [x] in shapes_of(problem(tmp_path, "x", formula, "randn(8, 32)"), device)}) > 3

@@ -127,10 +127,15 @@ class Dimensions:
             self.axes[name] = group
             free += group * self.takes({name: odd})
         self.axes[name] = axes
-        if 0 < len(free) < len(axes):
+        rest = [axis for axis in axes if axis not in free]
+        if free and rest and not any(self._are_twins(a, b) for a in free for b in rest):
             del self.axes[name], self.official[name]
-            for part in (sorted(free), [axis for axis in axes if axis not in free]):
+            for part in (sorted(free), rest):
                 self._adopt(part, size)
+
+    def _are_twins(self, a: Axis, b: Axis) -> bool:
+        """Whether these are one axis of two inputs of a kind, as the lengths of queries and keys are."""
+        return a[1] == b[1] and len(self._draws[a[0]].shape) == len(self._draws[b[0]].shape) >= 3
 
     def _names(self, axes: list[Axis]) -> list[str]:
         return list(dict.fromkeys(self._symbols[axis] for axis in axes if axis in self._symbols))

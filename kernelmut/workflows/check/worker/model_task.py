@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -57,6 +58,7 @@ from kernelmut.workflows.check.worker.size_trials import SizeTrials, require_roo
 from kernelmut.workflows.check.worker.task import CandidateAdapter, Task, TaskCase, entry_point
 
 _BATCH = "batch"
+_MAXIMUM_SIZE = re.compile(r"max\w*(len|seq|pos|token|context|batch|size|dim)", re.IGNORECASE)
 
 
 def model_task(
@@ -268,6 +270,9 @@ class ModelTask(Task):
             return []
         arguments = zip(self._problem.parameters, self._problem.init_arguments(), strict=False)
         limits = [value for name, value in arguments if "max" in name and type(value) is int]
+        # An argument or a constant counts only if its name says that it is a size.
+        others = [*zip(self._parameters, self.call.leaves, strict=False), *self.namespace.items()]
+        limits += [value for name, value in others if _MAXIMUM_SIZE.search(name) and type(value) is int]
         changes = self._dimensions.changes
         return long_shapes(
             self._dimensions, lambda each: self._trials.work(changes(each)), sizes, self._device, limits

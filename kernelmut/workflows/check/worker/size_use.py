@@ -4,6 +4,7 @@ A slice or a view with -1 raises nothing at sizes that no longer suit each other
 they do.
 """
 
+import contextlib
 import inspect
 import itertools
 import operator
@@ -86,15 +87,19 @@ class SizeUse(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if not (isinstance(result, torch.Tensor) and result.layout == torch.strided):
-            return result
-        name, leaves = getattr(func, "__name__", ""), tree_leaves((args, kwargs))
+        if isinstance(result, torch.Tensor):
+            # A sparse or nested tensor, or one inside `vmap`, lacks a storage or a shape.
+            with contextlib.suppress(RuntimeError, IndexError):
+                self._note(getattr(func, "__name__", ""), args, tree_leaves((args, kwargs)), result)
+        return result
+
+    def _note(self, name: str, args: Sequence[Any], leaves: Sequence[Any], result: torch.Tensor) -> None:
         site = (name, *self._instructions())
         numbers = [*result.shape, *(each for each in leaves if type(each) is int)]
-        if name in _SLICES and args and args[0].dim() == result.dim():
+        if name in _SLICES and args and args[0].ndim == result.ndim:
             numbers += map(operator.sub, args[0].shape, result.shape)
         self.numbers.update(((site, at), number) for at, number in enumerate(numbers))
-        tensors = [x for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+        tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         inputs = [x for x in tensors if x.untyped_storage() in self._of_inputs]
         if name in _VIEWS and tensors and tensors[0].dtype == result.dtype:
             self._views[site] = _View(tensors[0].shape, result.shape)
@@ -102,7 +107,6 @@ class SizeUse(TorchFunctionMode):
             self._slices.setdefault(site, []).append(list(_slices_in(*args)))
         if any(x.numel() == result.numel() for x in inputs):
             self._of_inputs.add(result.untyped_storage())
-        return result
 
     def _instructions(self) -> Iterator[tuple[int, int]]:
         frame = inspect.currentframe()
