@@ -61,17 +61,17 @@ def power(x):
 
 
 @triton.jit
-def raise_two(x_ptr, n, LAST: tl.constexpr):
+def raise_two(x_ptr, n, half, LAST: tl.constexpr):
     for _ in static_range(1):
         lane = tl.arange(0, 2)
         mask = (lane < 1) & (n > 0) & tl.load(x_ptr).to(tl.int1)
         x = tl.sum(ops.floor(load(x_ptr + tl.program_id(0) + lane, mask, 0)))
-        tl.store(x_ptr + tl.program_id(0), LAST(exp2(x) + power(x)))
+        tl.store(x_ptr + tl.program_id(0), LAST(exp2(x) + power(x)) * (half.to(tl.float16) * 2))
 
 
 for grid in ([2], lambda meta: [meta["n"].bit_length(), meta["x_ptr"].dim()]):
     x = torch.tensor([1.5, 3.0, 5.0])
-    raise_two[grid](x, 3, tl.sqrt)
+    raise_two[grid](x, 3, 0.5, tl.sqrt)
     print(*x.int().tolist())
 """
 SET_UPS = {
@@ -96,5 +96,5 @@ def test_logical_operators_run_time_loop_bounds_and_the_value_of_a_constant(plac
 
 
 @pytest.mark.parametrize("place", SET_UPS)
-def test_aliases_of_builtins_scalar_masks_and_grids_that_are_lists(place, tmp_path):
+def test_aliases_of_builtins_scalar_masks_casts_of_floats_and_grids_that_are_lists(place, tmp_path):
     assert interpreted(SET_UPS[place] + ALIASES_AND_GRIDS, tmp_path) == ["2", "4", "5"] * 2

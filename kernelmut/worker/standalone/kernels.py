@@ -42,8 +42,10 @@ class AsCompiled(ast.NodeTransformer):
         return result
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        """Allow `.value` of a constant, which the interpreter does not wrap."""
+        """Allow a constant's `.value` and a float's `.to`. Neither is wrapped here."""
         self.generic_visit(node)
+        if node.attr == "to":
+            node.value = self.through("as_scalar(x)", node.value)
         if node.attr != "value" or not isinstance(node.ctx, ast.Load):
             return node
         return self.through("getattr(x, 'value', x)", node.value)
@@ -84,6 +86,8 @@ def mend_interpreter(interpreter: Any) -> None:
     }
     # The interpreter copies its own globals to each kernel's.
     interpreter.as_patched = lambda x: getattr(*places[id(x)]) if id(x) in places else x
+    tl = interpreter.tl
+    interpreter.as_scalar = lambda x: tl.cast(x, tl.float32) if type(x) is float else x
     launch = interpreter.GridExecutor.__call__
 
     def with_any_grid(executor: Any, /, *args: Any, **kwargs: Any) -> Any:
