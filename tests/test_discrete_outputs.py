@@ -154,6 +154,40 @@ def test_codes_as_inputs_are_exact_and_widen_no_allowance(dtype, device):
     assert judges.on(lambda *inputs: dequantised(*inputs) * 1.001) == WRONG
 
 
+def padded(x, dtype=torch.float32):
+    y = torch.empty(len(x) + 2, x.shape[1], dtype=dtype, device=x.device)
+    y[: len(x)] = (x > 0) * 3 if dtype == torch.int32 else x * 3
+    return y
+
+
+@pytest.mark.parametrize(
+    ("dtype", "junk"), [(torch.float32, torch.nan), (torch.float32, 1e30), (torch.int32, -7)]
+)
+def test_what_a_reference_leaves_uninitialised_may_hold_anything(dtype, junk, device):
+    x = torch.randn(4, 32, generator=torch.Generator().manual_seed(0)).to(device)
+    judges, y = Judges(lambda x: padded(x, dtype), [x]), padded(x, dtype)
+    y[4:] = junk
+    assert judges.verdicts(y) == RIGHT
+    y[3, 5] = junk
+    assert judges.verdicts(y) == WRONG
+
+
+def test_fresh_memory_that_a_reference_overwrites_is_judged(device):
+    def reference(x):
+        return torch.empty_like(x).copy_(x.relu())
+
+    judges = Judges(reference, [torch.linspace(-1, 1, 32, device=device)])
+    assert judges.on(lambda x: x.relu() + (x < 0)) == WRONG
+
+
+def test_check_passes_a_kernel_that_leaves_the_same_rows_unwritten(checker, tmp_path):
+    body = "y = x.new_empty(len(x) + 1, x.shape[1])\ny[{}] = {}\nreturn y"
+    reference = problem(tmp_path, "torch.cat([x.relu(), x.new_empty(1, x.shape[1])])")
+    result = check(checker, function(tmp_path, body.format(":-1", "relu(x)")), reference)
+    assert result.verdict == "pass", result
+    assert check(checker, function(tmp_path, body.format("1:", "relu(x)")), reference).verdict == "fail"
+
+
 def exponents(x):
     return (x.float().abs().amax(1).view(torch.int32) >> 23).to(torch.uint8)
 

@@ -12,6 +12,7 @@ import torch
 from kernelmut.worker.low_bit import is_code, is_float8
 from kernelmut.worker.oracle.arithmetic import operator_name
 from kernelmut.worker.oracle.exact import Reference, flatten_outputs
+from kernelmut.worker.oracle.unwritten import unwritten_elements
 from kernelmut.worker.torch_compat.dispatch import (
     EagerDispatchMode,
     parameters_of,
@@ -209,7 +210,10 @@ class ChoiceMode(EagerDispatchMode):
 class _Spotting(ChoiceMode):
     def __init__(self, *, with_selections: bool) -> None:
         super().__init__(with_selections=with_selections)
-        self.has_any = self.has_deliberate = False
+        self.has_any = self.has_deliberate = self.allocates = False
+
+    def saw(self, operator: str) -> None:
+        self.allocates |= "empty" in operator
 
     def choose(self, number: int, choice: Choice) -> None:
         is_incidental = choice.kind in (ChoiceKind.THRESHOLD, ChoiceKind.SELECTION)
@@ -221,8 +225,9 @@ def exact_answer(reference: Reference) -> tuple[list[torch.Tensor], bool]:
     """A reference's exact answer, and whether its choices must be allowed for.
 
     Thresholds, maxima and pools mostly make continuous functions, such as a leaky ReLU. They count only
-    beside another choice, or an output of codes.
+    beside another choice, or an output of codes. An element that is left uninitialised counts too.
     """
     mode = _Spotting(with_selections=not reference.substrate.defines_ties)
     exact = reference.under(mode).exact()
-    return exact, mode.has_deliberate or (mode.has_any and any(is_code(y.dtype) for y in exact))
+    has_choices = mode.has_deliberate or (mode.has_any and any(is_code(y.dtype) for y in exact))
+    return exact, has_choices or (mode.allocates and bool(unwritten_elements(reference, exact)))

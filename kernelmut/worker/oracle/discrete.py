@@ -19,6 +19,7 @@ from kernelmut.worker.oracle.nudges import Nudge, StepNudge, TieBreak, shift_of,
 from kernelmut.worker.oracle.reach import Evaluation, ExactChoice, Reach, measured_choices
 from kernelmut.worker.oracle.selections import holds_indices, selections_of
 from kernelmut.worker.oracle.spread import Spread
+from kernelmut.worker.oracle.unwritten import unwritten_elements
 
 _RANDOM_TIE_BREAKS = 6
 _SHARES_OF_REACH = (1, 1 / 8, 1 / 64)
@@ -64,6 +65,8 @@ class OpenChoices:
                 )
                 for spread, y in zip(spreads, outputs or exact, strict=True):
                     spread.add_tie_break(y, width, is_by_element=y.dim() == 1 and len(y) in rows)
+        for at, elements in unwritten_elements(reference, exact).items():
+            spreads[at].leave_open(elements)
         self._spreads = {at: each for at, each in enumerate(spreads) if each.varies}
 
     def _run(

@@ -11,6 +11,7 @@ from kernelmut.spec.probes.recipe import Probe
 from kernelmut.substrate import Option, Substrate
 from kernelmut.worker.inputs import keyword_options
 from kernelmut.worker.low_bit import is_code
+from kernelmut.worker.memory.fresh import UNINITIALISED
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.tf32 import allowing_tf32
 from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map
@@ -30,6 +31,7 @@ class Widened(EagerDispatchMode):
 
     A cast to an integer or to an 8-bit float is kept, since that rounding is part of the operator. So is
     a float's width where the reference reads its bits. `input_dtypes` are those from before widening.
+    Uninitialised memory holds zeros, so that every run gives the same answer.
     """
 
     def __init__(self, input_dtypes: Sequence[torch.dtype] = ()) -> None:
@@ -49,7 +51,8 @@ class Widened(EagerDispatchMode):
         args, kwargs = tree_map(_widen, (args, kwargs or {}))
         if func.name() == "aten::_scaled_mm":
             return _scaled_product(*args, **kwargs)
-        return tree_map(_widen, func(*args, **kwargs))
+        result = tree_map(_widen, func(*args, **kwargs))
+        return result.zero_() if func in UNINITIALISED else result
 
 
 def _scaled_product(

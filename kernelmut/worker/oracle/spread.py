@@ -82,6 +82,10 @@ class Spread:
             self._include(values)
         self._is_open = self._is_open | (changed if is_by_element else changed.any(-1, keepdim=True))
 
+    def leave_open(self, elements: torch.Tensor) -> None:
+        """Allow any value in the elements of this mask."""
+        self._is_open, self._may_be_nan = self._is_open | elements, self._may_be_nan | elements
+
     @property
     def varies(self) -> bool:
         return bool((self._is_open | self._may_be_nan | ~_same(self._low, self._high)).any())
