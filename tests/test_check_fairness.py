@@ -233,3 +233,10 @@ def test_noise_that_is_drawn_as_the_reference_draws_it_is_compared(checker, tmp_
     for factor, verdict in (("", "pass"), (" / 2", "fail")):
         candidate = function(tmp_path, "return " + noisy.format(factor))
         assert check(checker, candidate, reference, probes=1).verdict == verdict
+
+
+def test_a_reference_that_refuses_fp64_is_told_so(checker, tmp_path):
+    reference = problem(tmp_path, "x.relu() * {torch.float32: 1}[x.dtype]")
+    result = check(checker, function(tmp_path), reference)
+    assert result.verdict == "unrefereeable"
+    assert "fails on the fp64 inputs that the exact answer needs: KeyError" in result.reason

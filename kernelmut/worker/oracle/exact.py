@@ -1,5 +1,6 @@
 """Evaluate a reference: in fp64 for the exact answer, on perturbed inputs, and in the working dtype."""
 
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -189,6 +190,13 @@ class Reference:
         with Widened([x.dtype for x in inputs]):
             result = self.function(*widened, **self.options)
         return [output.contiguous() for output in flatten_outputs(result)]
+
+
+def was_raised_in_fp64(error: BaseException) -> bool:
+    """Whether an error comes from a reference's run in fp64, which its author may not have foreseen."""
+    return any(
+        frame.f_code is Reference._in_fp64.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 def rounding_moves(device: torch.device, seed: int = 0) -> list[Move]:

@@ -24,6 +24,7 @@ from kernelmut.worker.failures import (
     require_disk,
 )
 from kernelmut.worker.memory import budget
+from kernelmut.worker.oracle.exact import was_raised_in_fp64
 from kernelmut.worker.programs.user_calls import call_as_declared
 from kernelmut.worker.tensor_descriptors import UNALIGNED_ROWS
 from kernelmut.worker.torch_compat.settings import process_settings
@@ -226,7 +227,10 @@ class CheckService:
         if phase == Phase.REFERENCE:
             if works and _is_ours(error, request):
                 return StepReport(StepStatus.OUR_FAULT, detail)
-            return StepReport(StepStatus.UNJUDGED, f"the reference fails: {detail}", worker_tainted=not works)
+            where = " on the fp64 inputs that the exact answer needs" * was_raised_in_fp64(error)
+            return StepReport(
+                StepStatus.UNJUDGED, f"the reference fails{where}: {detail}", worker_tainted=not works
+            )
         # A kernel's crash is raised at a later line than its launch, so no line is reported for it.
         detail = _with_place(error, request) if works else detail
         if not works:
