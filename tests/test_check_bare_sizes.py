@@ -286,3 +286,11 @@ def test_an_axis_stays_within_a_maximum_that_the_file_names(tmp_path, device, na
 )
 def test_sizes_vary_where_the_reference_has_tensors_with_no_storage(tmp_path, device, formula):
     assert len({x[1] for [x] in shapes_of(problem(tmp_path, "x", formula, "randn(8, 32)"), device)}) > 3
+
+
+def test_a_size_is_kept_if_the_constructor_is_given_its_number_of_groups(tmp_path, device):
+    formula = "x.unflatten(1, (self.sizes[0], -1)).softmax(-1)"
+    path = problem(tmp_path, "x", formula, "randn(rows, cols)", [4], "rows, cols = 9, 128")
+    assert len({cols for [[_, cols]] in shapes_of(path, device)}) > 2
+    path.write_text(path.read_text().replace("return [4]", "return [cols // 32]"))
+    assert {cols for [[_, cols]] in shapes_of(path, device)} == {128}

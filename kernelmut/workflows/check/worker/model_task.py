@@ -54,6 +54,7 @@ from kernelmut.workflows.check.worker.model_target import target_of
 from kernelmut.workflows.check.worker.model_weights import varied_state
 from kernelmut.workflows.check.worker.outputs import Flattened, WithState
 from kernelmut.workflows.check.worker.related_inputs import CallContext, Segments
+from kernelmut.workflows.check.worker.size_search import SizeSearch
 from kernelmut.workflows.check.worker.size_trials import SizeTrials, require_room
 from kernelmut.workflows.check.worker.task import CandidateAdapter, Task, TaskCase, entry_point
 
@@ -110,7 +111,8 @@ class ModelTask(Task):
             # Pages that are written to must not be shared, and only a run shows whether the model writes.
             self._held, self._trials = self._first_trial(context._replace(writes=True))
         self.has_related_inputs = self._held.related is not None
-        self._draws, self._dimensions = self._trials.draws, self._trials.dimensions()
+        self._search = SizeSearch(self._problem, self._trials, self._held, self.state)
+        self._draws, self._dimensions = self._trials.draws, self._search.dimensions
         self.shapes = self._dimensions.shapes(self._held.related.token_counts if self._held.related else ())
         self.target = target_of(file, self._draws, self._dimensions, self._held, None)
         self.written: set[int] = set()
@@ -438,7 +440,7 @@ class ModelTask(Task):
         return ProblemVariant(tuple(filter(self.may_vary, weights)), tuple(compared), tuple(weights))
 
     def opened(self, variant: ProblemVariant) -> OpenedCheck:
-        held = filter(None, [self._held.describe(), *self._trials.kept])
+        held = filter(None, [self._held.describe(), *self._search.kept])
         return OpenedCheck(
             self.target,
             self.shapes,
@@ -458,7 +460,7 @@ class ModelTask(Task):
         given = tree_leaves([arguments[at] for at in self._problem.size_arguments(arguments)])
         in_weights = {size for x in self.state for size in x.shape}
         sizes = {size for size in given if type(size) is int and size in in_weights}
-        return resizings(sizes - self._trials.tied_sizes(self._dimensions), self._held.allows_resizing)
+        return resizings(sizes - self._search.tied_sizes(), self._held.allows_resizing)
 
     def may_vary(self, at: int) -> bool:
         """Whether the weight at this position starts as a constant, such as all ones, and so is varied.

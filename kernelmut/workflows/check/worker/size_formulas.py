@@ -140,23 +140,22 @@ def formulas_of(
         draws.append(draw)
         return supply(draw)
 
-    get_inputs = _copy_of_get_inputs(problem, named)
+    get_inputs = _copy_of(problem, named)["get_inputs"]
     with shapes, device, problem.supplying(noting):
         get_inputs()
     return SizeFormulas(formulas, values)
 
 
-def get_inputs_with(problem: ResizedProblem, values: Mapping[str, int]) -> Callable[[], Any]:
-    """The file's `get_inputs`, as it would be if the file gave these values to these symbols."""
-    return _copy_of_get_inputs(problem, lambda value, symbol: values.get(symbol, value))
+def names_with(problem: ResizedProblem, values: Mapping[str, int]) -> dict[str, Any]:
+    """The file's functions and constants, as they would be if it gave these values to these symbols."""
+    return _copy_of(problem, lambda value, symbol: values.get(symbol, value))
 
 
-def _copy_of_get_inputs(problem: ResizedProblem, named: Callable[[Any, str], object]) -> Callable[[], Any]:
-    """A copy of `get_inputs` that sees `named(value, symbol)` in place of each constant with a name."""
+def _copy_of(problem: ResizedProblem, named: Callable[[Any, str], object]) -> dict[str, Any]:
+    """A copy of the file's names, with `named(value, symbol)` in place of each constant that has a name."""
     namespace = {**problem.namespace, _NAMING: named}
     exec(_compiled(problem.source, str(problem.path)), namespace)
-    get_inputs: Callable[[], Any] = namespace["get_inputs"]
-    return get_inputs
+    return namespace
 
 
 @functools.lru_cache(maxsize=1)
