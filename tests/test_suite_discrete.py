@@ -1,7 +1,10 @@
 """A varied call blames no correct way to round or to break a tie, and still shows seeded faults."""
 
+import itertools
+
 import pytest
 import torch
+from discrete import Operator
 from discrete.quantisers import QUANTISERS
 from discrete.routers import ROUTERS
 
@@ -79,3 +82,21 @@ def test_a_generated_test_leaves_out_an_index_among_tied_zeros_but_no_mask_at_a_
 
     assert standalone.near_ties(1e-4, lambda x: x.argmax(1), x)[0].tolist() == [True, False]
     assert not standalone.near_ties(1e-4, lambda x: x > 0, x)[0].any()
+
+
+def test_indices_that_differ_between_two_runs_on_the_same_inputs_are_never_compared(
+    tmp_path, device, monkeypatch
+):
+    def racing(x):
+        # As after an atomic counter, the first two places go to either of two tokens.
+        order = torch.arange(x.shape[1], device=x.device)
+        order[:2] = order[:2].roll(next(runs))
+        return order
+
+    def other_order(x):
+        return torch.arange(x.shape[1], device=x.device).flip(0)
+
+    runs = (at % 3 for at in itertools.count())
+    monkeypatch.setitem(OPERATORS, "race", Operator(other_order, [racing, other_order], {}))
+
+    assert not judged("race", tmp_path, device, by_reference=False)[0]

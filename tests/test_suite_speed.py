@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from test_suite_packages import KERNEL
@@ -15,7 +16,7 @@ from kernelmut.output.tests import pytest_file
 from kernelmut.output.tests.helper_source import definitions_in
 from kernelmut.output.tests.pytest_cases import Drawn, GeneratedTest, ImportedFunction
 from kernelmut.spec.probes.recipe import Values
-from kernelmut.workflows.pytest_audit import interpreter, probes, run, scoring
+from kernelmut.workflows.pytest_audit import interpreter, probes, run, scoring, search
 from kernelmut.workflows.pytest_audit.request import PytestRequest
 from kernelmut.workflows.pytest_audit.results import EditResult, FairSample
 from kernelmut.workflows.pytest_audit.selection import EditSelection, choose_sites
@@ -123,6 +124,21 @@ def test_a_mutant_that_was_running_when_the_audit_stopped_is_in_its_sample(monke
     stopped = audit([], "test_ops.py -k values", workers=1)
 
     assert stopped.mutants > 2 and stopped.fair_sample == FairSample(2, 1, 1, 1, (0.5, 1.0))
+
+
+def test_a_mutant_that_is_three_times_slower_on_a_slow_call_does_not_hang():
+    def ask(_, mutant, limit):
+        seconds = 45.0 if mutant else 15.0
+        return (
+            {"outcome": "passed", "seconds": seconds}
+            if seconds < limit
+            else {"outcome": "hung", "detail": ""}
+        )
+
+    [*_, site] = choose_sites([Path("ops.py")], EditSelection(rules=["drop-clamp"])).sites
+    probe = probes.CallProbe({}, {"parts": {}, "written": [], "intact": []}, None)
+
+    assert search._attempt(SimpleNamespace(ask=ask, replace=lambda: None), site, probe)["outcome"] == "passed"
 
 
 def test_a_later_worker_gets_a_functions_source_without_parsing_it(monkeypatch):

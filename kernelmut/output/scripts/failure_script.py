@@ -118,7 +118,9 @@ def _confirm(
     code, said = _run(script, folder, seconds, on_gpu=workers.on_gpu)
     last = said.strip().rpartition("\n")[2]
     if code == 0:
-        raise _refusal("the candidate is right in an ordinary process, without kernelmut's guarded memory")
+        ties = ", or wrong only at ties and rounding boundaries, which a script does not compare"
+        right = "the candidate is right in an ordinary process, without kernelmut's guarded memory"
+        raise _refusal(right + ties * script.case.has_near_ties)
     if code != 1 or not any(sign in said[-4000:] for sign in signs):
         raise _refusal(f"the script failed in another way ({last or f'status {code}'})")
     code, said = _run(script._replace(case=_control(script.case)), folder, seconds, on_gpu=workers.on_gpu)

@@ -321,6 +321,7 @@ class CallAnswer(WorkerAnswer, total=False):
     """For a pass, whether the call's other results, such as plain values, match the original's."""
     compiled: bool
     """Whether the call launched a binary that the original does not."""
+    seconds: float
     part: str
     output: int
     sample: Sample

@@ -11,6 +11,7 @@ from kernelmut.workflows.pytest_audit.messages import (
 )
 from kernelmut.workflows.pytest_audit.probes import CallProbe, Pool
 from kernelmut.workflows.pytest_audit.sites import MutantSite
+from kernelmut.workflows.pytest_audit.trials import SLOWDOWN_LIMIT
 from kernelmut.workflows.pytest_audit.workers import LOST, WorkerSlot
 
 _PRECEDENCE: tuple[AnswerKind, ...] = ("no-memory", "passed", "unviable", "same")
@@ -40,6 +41,7 @@ def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> SearchRecord:
             answer = cast(CallAnswer, slot.build(site, probe.reach.builds(site)))
             if answer["outcome"] == "differs":
                 answer = _attempt(slot, site, probe)
+                answer.pop("seconds", None)
                 # An edit to a launcher may change a constant, and so the binaries.
                 is_costly = answer.pop("compiled", False) or site.edit.in_kernel
                 has_compiled |= is_costly and answer["outcome"] == "passed"
@@ -74,7 +76,7 @@ def _attempt(slot: WorkerSlot, site: MutantSite, probe: CallProbe) -> CallAnswer
     effects = CallEffects(upstream=upstream, written=probe.gate["written"], intact=probe.gate["intact"])
     request = RunCall(probe.call, effects, watched)
 
-    def run(mutant: MutantSite | None, patience: int = 1) -> CallAnswer:
+    def run(mutant: MutantSite | None, patience: float = 1) -> CallAnswer:
         return slot.ask(request, mutant, patience * _PROBE_SECONDS)
 
     answer = run(site)
@@ -86,7 +88,8 @@ def _attempt(slot: WorkerSlot, site: MutantSite, probe: CallProbe) -> CallAnswer
     if (control := run(None, 3))["outcome"] != "passed":
         slot.replace()
         return control if control["outcome"] == "no-memory" else {"outcome": "unreached"}
-    answer = run(site, 2)
+    # On a call that is slow anyway, a harmless rewrite may be slower still, and must not count as hanging.
+    answer = run(site, max(2, SLOWDOWN_LIMIT * control["seconds"] / _PROBE_SECONDS))
     if answer["outcome"] in LOST:
         return {"outcome": "failed", "part": "crash", "detail": f"{answer['outcome']}: {answer['detail']}"}
     return answer

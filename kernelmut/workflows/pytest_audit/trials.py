@@ -10,7 +10,7 @@ from kernelmut.workflows.pytest_audit.messages import AnswerKind, RunTest, Trial
 from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.workers import LOST, WorkerSlot
 
-_LEAST_SECONDS, _SLOWDOWN_LIMIT = 10.0, 20
+_LEAST_SECONDS, SLOWDOWN_LIMIT = 10.0, 20
 _COMPILE_SECONDS = 0.3
 _LEAST_WITH_INDUCTOR = 120.0
 """The shortest time limit, in seconds, for a test that uses `torch.compile`.
@@ -130,7 +130,7 @@ class TestRuns:
         self, slot: WorkerSlot, site: MutantSite | None, test: SuiteTest, patience: int = 1
     ) -> WorkerAnswer:
         least = _LEAST_WITH_INDUCTOR if test.copies else _LEAST_SECONDS
-        seconds = patience * max(least, _SLOWDOWN_LIMIT * test.seconds)
+        seconds = patience * max(least, SLOWDOWN_LIMIT * test.seconds)
         if test.alone:
             slot.replace()
         answer = slot.ask(RunTest(test.id, spawns=test.spawns), site, seconds, test.memory)

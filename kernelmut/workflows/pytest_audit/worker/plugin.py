@@ -259,7 +259,8 @@ class Plugin:
             case MeasureGates():
                 return self._measure_gates(request)
             case RunCall():
-                answer = self._prober.attempt(request)
+                start, answer = time.perf_counter(), self._prober.attempt(request)
+                answer["seconds"] = time.perf_counter() - start
                 answer["compiled"] = self._compiler.has_launched_new()
                 return answer
         raise TypeError(request)

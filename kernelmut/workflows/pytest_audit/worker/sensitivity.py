@@ -58,6 +58,7 @@ def sensitivity(
     if any(map(holds_codes, original.parts[0])) and any(map(is_real, probe["arguments"])):
         has_indices = any(map(may_hold_indices, original.parts[0]))
         nudged = [rerun(change=nudge) for nudge in nudges(moves_zeros=has_indices)]
+        repeated += [rerun() for _ in range(_MOVES * has_indices)]
         # Extreme values may tie only once they saturate, as in a softmax, and no nudge then parts them. So
         # indices must be those that ordinary values give. With a reference, the oracle finds such ties.
         if has_indices and not has_reference and (ordinary := _with_ordinary_values(probe)) != probe:
