@@ -99,6 +99,8 @@ class Substrate:
     tensors: Mapping[str, Tensor]
     options: Mapping[str, Option] = field(default_factory=dict)
     """The other arguments, with their values. One that has a dimension's name takes that dimension's size."""
+    alternatives: Mapping[str, Sequence[Option]] = field(default_factory=dict, repr=False, kw_only=True)
+    """Other values of options that are not sizes, such as flags. A few probes try each, one at a time."""
     constants: Mapping[str, int] = field(default_factory=dict)
     """Fixed sizes that appear in shapes but are not passed as arguments, such as a filter's height.
 
@@ -164,6 +166,12 @@ class Substrate:
         self._require_sizes("reduces", self.reduces)
         for name, tensor in self.tensors.items():
             self._check_tensor(name, tensor)
+        sizes = {size for each in self.tensors.values() for axis in each.shape for size in names_in(axis)}
+        for name, values in self.alternatives.items():
+            plain = [each for each in self.options if each not in {*sizes, *self.dims}]
+            require_choice("an option with alternatives", name, plain)
+            if not isinstance(values, list | tuple):
+                raise ValueError(f"the alternatives of '{name}' must be a list")
         for problem in self.problems:
             self._check_problem(problem)
         for claim in [self.supports] if isinstance(self.supports, str) else self.supports:

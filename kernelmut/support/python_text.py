@@ -11,7 +11,7 @@ from kernelmut.errors import InputError
 
 WIDTH = 88
 _UNUSUAL = re.compile(r"[^A-Za-z0-9 .,:;/*+()'_=<>\[\]%&|`@-]")
-_DIRECTIVES = re.compile(r"(?i)(coding|noqa|type|fmt|ruff|isort)(?=\s*[:=])|noqa")
+_DIRECTIVES = re.compile(r"(?i)(coding|noqa|\btype|fmt|ruff|isort)(?=\s*[:=])|noqa")
 
 
 class BracketGroup(NamedTuple):

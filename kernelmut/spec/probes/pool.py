@@ -22,7 +22,7 @@ from kernelmut.spec.probes.shapes import (
 )
 from kernelmut.spec.targets.lowered_model import ModelTarget
 from kernelmut.spec.targets.target import Target
-from kernelmut.substrate import Substrate
+from kernelmut.substrate import Official, Substrate
 from kernelmut.support import hashing
 
 MINIATURE = "miniature"
@@ -74,6 +74,7 @@ _MODEL_POOL = (
     ("ragged", Values("normal", scale=1e-3), _VARIED),
     ("ragged", Values("regimes"), _VARIED),
 )
+_CAPS, _MOST_FOR_AN_ALTERNATIVE = (1024, 256, 64, 32, 16, 8, 4, 2), 2**15
 
 
 class NamedProbe(NamedTuple):
@@ -93,7 +94,7 @@ def probe_pool(target: Target) -> list[NamedProbe]:
         varies_weights = weights != INITIAL and target.substrate.weights
         name = f"{shape}/{values}" + ("/weights" if varies_weights else "")
         pool.setdefault(probe.recipe, NamedProbe(name, probe))
-    pool |= {named.probe.recipe: named for named in _tuner_probes(target)}
+    pool |= {named.probe.recipe: named for named in (*_alternative_probes(target), *_tuner_probes(target))}
     # Interleave the shapes, so that a mutant that stops early has still run on several of them.
     turns: Counter[str] = Counter()
 
@@ -178,6 +179,30 @@ def _model_pool(model: ModelTarget) -> Iterator[NamedProbe]:
 def _model_probe(model: ModelTarget, shape: str, values: Values, weights: Values) -> Probe:
     sizes = model.lowering.miniature if shape == MINIATURE else model.lowering.ragged
     return dataclasses.replace(probe_of(model, sizes, values, weights), weight_seed=_MODEL_WEIGHT_SEED)
+
+
+def _alternative_probes(target: Target) -> Iterator[NamedProbe]:
+    """Probes for each other value of an option, at two shapes.
+
+    That value may ask more of the inputs, as a causal mask does of two lengths. So the probes have the
+    official values, and their sizes keep the order and the equalities of the official ones.
+    """
+    if not target.substrate.alternatives:
+        return
+    official = target.problem.official.get("current") or Official(broad_sizes(target), "normal")
+    for shape, grow in (("capped", 0), ("odd", 1)):
+        for cap in _CAPS:
+            sizes = {name: min(size, cap) * (1 + grow) + grow for name, size in official.sizes.items()}
+            sizes = target.legal_sizes({name: max(n, target.minimum(name)) for name, n in sizes.items()})
+            if target.elements(sizes) <= _MOST_FOR_AN_ALTERNATIVE:
+                break
+        plain = probe_of(target, sizes, Values(official.values), RANDOM_WEIGHTS)
+        values = {**plain.values, **{name: Values(kind) for name, kind in official.exceptions.items()}}
+        for name, others in target.substrate.alternatives.items():
+            for other in others:
+                options = {**plain.options, name: other}
+                probe = dataclasses.replace(plain, values=values, options=options, alternative=name)
+                yield NamedProbe(f"{shape} {probe.alternative_in_words}/{official.values}", probe)
 
 
 def _tuner_probes(target: Target) -> Iterator[NamedProbe]:

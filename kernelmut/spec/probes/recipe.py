@@ -176,6 +176,8 @@ class Probe:
     """Whether a tensor of signs alternates between -1 and 1, instead of being random."""
     edge: str = field(default="", kw_only=True)
     """`views`, or for `kernelmut check` any kind of edge value that is put into the inputs once drawn."""
+    alternative: str = field(default="", kw_only=True)
+    """The option that has one of the schema's `alternatives` in place of its usual value."""
 
     def __str__(self) -> str:
         sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
@@ -188,9 +190,15 @@ class Probe:
         """How the probe differs from one plain call on dense fp32 tensors."""
         unusual = [each for each in (self.dtype, self.layout) if each not in ("float32", "dense")]
         return unusual + [
-            name.replace("_", " ") + ("" if value is True else f" {value}")
+            self.alternative_in_words
+            if name == "alternative"
+            else name.replace("_", " ") + ("" if value is True else f" {value}")
             for name, value in self._optional()
         ]
+
+    @property
+    def alternative_in_words(self) -> str:
+        return self.alternative and f"{self.alternative}={self.options.get(self.alternative)!r}"
 
     def _optional(self) -> list[tuple[str, object]]:
         """The optional fields that differ from their defaults, as (key, value). Only these are stored."""
@@ -204,6 +212,7 @@ class Probe:
             ("factor", self.factor, 1.0),
             ("alternating_signs", self.alternating_signs, False),
             ("edge", self.edge, ""),
+            ("alternative", self.alternative, ""),
         )
         return [(key, value) for key, value, default in stored if value != default]
 

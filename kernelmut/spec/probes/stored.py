@@ -61,6 +61,7 @@ class StoredProbe(Stored):
     factor: Annotated[int, Field(strict=True)] | Annotated[FiniteFloat, Field(strict=True)] = 1.0
     alternating_signs: StrictBool = False
     edge: Annotated[str, _one_of("edge", "", *recipe.EDGES)] = ""
+    alternative: str = ""
 
     @model_validator(mode="after")
     def _is_of_this_generator(self) -> Self:
@@ -87,6 +88,7 @@ class StoredProbe(Stored):
             factor=self.factor,
             alternating_signs=self.alternating_signs,
             edge=self.edge,
+            alternative=self.alternative,
         )
 
 

@@ -369,7 +369,8 @@ def require_legal(target: Target, probe: Probe) -> None:
     limits.TENSOR_BYTES.require(4 * target.elements(probe.sizes), f"a probe of {target.id}")
     if probe.factor != 1:
         raise InputError(f"a probe of {target.id} has a factor, which may take it out of its schema")
-    if probe.options != target.options:
+    name, others = probe.alternative, target.substrate.alternatives.get(probe.alternative, ())
+    if probe.options not in (target.options, *({**target.options, name: other} for other in others)):
         raise InputError(f"a probe of {target.id} must keep its options, {target.options}")
     for name, size in probe.sizes.items():
         if size < target.minimum(name):

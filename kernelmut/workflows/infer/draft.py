@@ -25,6 +25,9 @@ class AxisSlot(NamedTuple):
     owner: str
     axis: int | None = None
 
+    def __str__(self) -> str:
+        return self.owner if self.axis is None else f"{self.owner}.shape[{self.axis}]"
+
 
 class NamedArgument(NamedTuple):
     """An argument that is a tensor or an option."""
@@ -132,6 +135,9 @@ class Draft:
     """The slots that must keep their size, since integers of unknown role may refer to them."""
     has_roles: bool = False
     """Whether its integers are drawn by roles that were recognised, and not by a guess."""
+    masks_outputs: bool = False
+    """Whether the reference gives -inf on input like the example's, as a mask on logits does."""
+    alternatives: Mapping[str, Sequence[Option]] = field(default_factory=dict, repr=False)
     mistakes: Sequence[KernelMistake] = field(default=(), repr=False)
     """The trials that the kernel got wrong. Left out of `repr`, which is the key of cached trials."""
 
@@ -304,6 +310,7 @@ class Draft:
             constants={} if spelling else self.sizes,
             tensors=tensors,
             options={**self.options, **{name: size for name, size in sizes.items() if name in used}},
+            alternatives=self.alternatives if spelling is not None else {},
             reduces=tuple(map(summed, self.reduces)),
             writes=self.writes,
             overwrites=self.overwrites,

@@ -9,8 +9,13 @@ from kernelmut.support.python_text import fresh_name
 from kernelmut.workflows.infer.draft import Draft, problem_name
 
 UNEQUAL = "The reference also takes"
-"""Starts a note on sizes that stay equal although the reference does not need that."""
+"""Starts a note on an input that is left out, although the reference takes it."""
 _USUAL_NAMES = {1: ("n",), 2: ("rows", "cols")}
+
+
+def unequal_in_words(what: str) -> str:
+    """The note on an input that the reference takes, and that the kernel may not be meant for."""
+    return f"{UNEQUAL} {what}, and the kernel is then wrong. If callers pass that, give such an example."
 
 
 def conclude(draft: Draft, values: Mapping[str, Values]) -> Substrate:
@@ -36,8 +41,7 @@ def _wrong_inputs(draft: Draft, spelling: Mapping[str, str]) -> Iterator[tuple[s
 
 
 def _label(draft: Draft, spelling: Mapping[str, str], dim: str) -> str:
-    owner, axis = draft.slots_of(dim)[0]
-    return spelling[dim] if dim in draft.dims else owner if axis is None else f"{owner}.shape[{axis}]"
+    return spelling[dim] if dim in draft.dims else str(draft.slots_of(dim)[0])
 
 
 def _admitting_the_example(draft: Draft) -> Draft:
@@ -104,7 +108,7 @@ def caveats(draft: Draft) -> Iterator[str]:
             " replace `generator` in the schema with a domain, or edit that function."
         )
     if draft.is_saved:
-        yield "The tensors are the example's own, since the kernel is wrong on them or on others like them."
+        yield "The tensors are the example's own, since no agreement was seen on them or others like them."
     if not draft.reference:
         yield "With no reference, a fault only differs from the original, which may itself be wrong."
     if not draft.precision and any(each.dtype == "float64" for each in draft.tensors.values()):

@@ -170,8 +170,8 @@ def _findings(target: Target) -> Iterator[Finding]:
         message = f"{target.path} keeps the example's values of {some_of(kept)}, whose role is unknown"
         yield Finding(FindingKind.HELD_FIXED, message)
     if saved := [name for name, each in substrate.tensors.items() if each.generator == f"saved_{name}"]:
-        message = f"only the example's own values of {some_of(saved)} were tried, since the kernel is wrong"
-        yield Finding(FindingKind.HELD_FIXED, f"{message} on those or on random ones like them")
+        message = f"only the example's own values of {some_of(saved)} were tried, since kernel and reference"
+        yield Finding(FindingKind.HELD_FIXED, f"{message} were not seen to agree on those or on random ones")
     if wide := [name for name, each in substrate.tensors.items() if each.dtype == "float64"]:
         message = f"results are judged at the precision of float32, despite the float64 of {some_of(wide)}"
         yield Finding(FindingKind.ALLOWED, message)

@@ -15,12 +15,11 @@ from kernelmut.worker.programs.user_functions import run_apart
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.worker.launches import recording_launches
 from kernelmut.workflows.infer.worker.sums import output_shapes
-from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding, TrialFailure
+from kernelmut.workflows.infer.worker.trials import OTHER_OUTPUTS, SchemaTrials, TrialEnding, TrialFailure
 
 _POSITIVE_BY_NATURE = re.compile(r"scale|(^|_)(dt|sf|s)(_|$)|delta|beta|decay|var|std|prob|temp|max|sq", re.I)
 """The names of tensors that a kernel may rely on being positive, if they are so in the example."""
 _NORMAL = Values("normal")
-_OTHER_OUTPUT_TYPE = "it gave "
 _LAYOUTS = ("strided", "padded", "transposed", "broadcast")
 
 
@@ -29,6 +28,9 @@ def widen_domains(trials: SchemaTrials, draft: Draft) -> Draft:
     for name, tensor in draft.tensors.items():
         is_result = tensor.domain == "zero" and name in (*draft.writes, *draft.overwrites)
         if tensor.domain in ("positive", "zero") and not is_result and tensor.dtype not in INTEGER_DTYPES:
+            # One right answer would not show that the kernel takes all values of the other sign.
+            if trials.keeps_faults and tensor.domain == "positive" and _POSITIVE_BY_NATURE.search(name):
+                continue
             initialiser = "zeros" if tensor.domain == "zero" else tensor.initialiser
             wide = draft.with_tensor(name, replace(tensor, domain="real", initialiser=initialiser), _NORMAL)
             # A one-element tensor may be drawn positive by chance, so negative values are tried too.
@@ -57,7 +59,7 @@ def find_claims(
             if (trial := trials.of(draft, dtype=dtype)).agrees:
                 claims.append(dtype)
             # A kernel that always returns fp32 has made no mistake. It just does not claim this dtype.
-            elif trial.ending == TrialEnding.WRONG and not trial.detail.startswith(_OTHER_OUTPUT_TYPE):
+            elif trial.ending == TrialEnding.WRONG and not trial.detail.startswith(OTHER_OUTPUTS):
                 draft = draft.having_erred(dtype, trial.detail)
     if not (draft.writes or draft.overwrites):
         failed = next(((n, t) for n in _LAYOUTS if not (t := trials.of(draft, layout=n)).is_taken), None)

@@ -73,7 +73,14 @@ def _blocks(trials: SchemaTrials, draft: Draft, name: str, base: str) -> Iterato
     values: dict[AxisSlot | int, int] = {}
     values.update(size_arguments(draft).items())
     values.update((each, each) for each in numbers if each <= max(size, *_USUAL_BLOCKS))
-    return (block for block, value in values.items() if value > 1 and -(-size // value) == count)
+    fitting = {block: value for block, value in values.items() if value > 1 and -(-size // value) == count}
+    if len(fitting) > 2:
+        # Many blocks fit a count of 1. One call shows whether any is worth its own, larger calls.
+        longer = count * max(fitting.values()) + 1
+        roomy = draft.at({name: -(-longer // min(fitting.values())), base: longer})
+        if _reads(trials, roomy, name, count) == {False}:
+            return iter(())
+    return iter(fitting)
 
 
 def _counts_blocks(trials: SchemaTrials, draft: Draft, name: str, base: str, block: AxisSlot | int) -> bool:

@@ -22,7 +22,9 @@ def with_wide_bounds(trials: SchemaTrials, draft: Draft) -> Draft:
         dim, needs = draft.groups[first], _needs(draft, name)
         if not needs or draft.is_frozen(dim) or first.owner == name:
             continue
-        wide, size = draft, max(draft.sizes[dim], _ROOM * draft.size_at(*needs))
+        # Axes of equal size are told apart by making one twice as long, and then the other four times.
+        room = _ROOM * (2 if len({draft.groups[slot] for slot in needs}) < len(needs) else 1)
+        wide, size = draft, max(draft.sizes[dim], room * draft.size_at(*needs))
         if dim in map(draft.groups.get, needs):
             # The example fills every slot of its cache, which may yet be larger.
             caches = [slots[0] for slots in draft.bounds[name] if draft.groups[slots[0]] == dim]

@@ -1,25 +1,27 @@
 """Which axes share a dimension, and which sizes each dimension may take."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from kernelmut.substrate import Dim
 from kernelmut.workflows.infer.draft import AxisSlot, Draft, KernelMistake
+from kernelmut.workflows.infer.schema import unequal_in_words
 from kernelmut.workflows.infer.worker.tiles import past_one_program
 from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding
 
 _MOST_SUBSETS, _MOST_DIVISORS, _MOST_TILES = 128, 12, 10
 
 
-def find_dimensions(trials: SchemaTrials, draft: Draft) -> Draft:
+def find_dimensions(trials: SchemaTrials, draft: Draft, note: Callable[[str], None]) -> Draft:
     """Split the axes of equal size into dimensions. Each group that can change alone becomes one."""
+    wrong_apart: list[Sequence[AxisSlot]] = []
     for name in list(draft.sizes):
         size = draft.sizes[name]
         # Each part gets a different size. At equal sizes, two parts that only broadcast could look
         # independent.
         others = [each for each in (size // 2 * (size % 2 == 0), 2 * size, 4 * size, 3 * size) if each > 1]
-        while split := _first_split(trials, draft, name, others[:2]):
+        while split := _first_split(trials, draft, name, others[:2], wrong_apart):
             draft, part = split
             others.remove(draft.sizes[part])
             draft = replace(draft, dims={**draft.dims, part: Dim()})
@@ -29,6 +31,12 @@ def find_dimensions(trials: SchemaTrials, draft: Draft) -> Draft:
             draft = _with_mistake_at_other_sizes(trials, draft, name, others[:2])
         # Restore the size, which was changed only to tell the parts apart.
         draft = draft.at({dim: size for dim in draft.dims if dim.partition("_part")[0] == name})
+    # Of the parts that stayed in one dimension, the first is the smallest.
+    for name, axes in {draft.groups[each[0]]: each for each in reversed(wrong_apart)}.items():
+        slots = draft.slots_of(name)
+        if {*axes} < {*slots} and draft.sizes[name] > 1 and all(slot.axis is not None for slot in slots):
+            other = next(slot for slot in slots if slot not in axes)
+            note(unequal_in_words(f"{' and '.join(map(str, axes))} unequal to {other}"))
     return draft
 
 
@@ -45,8 +53,12 @@ def _with_mistake_at_other_sizes(
 
 
 def _first_split(
-    trials: SchemaTrials, draft: Draft, name: str, sizes: Sequence[int]
+    trials: SchemaTrials, draft: Draft, name: str, sizes: Sequence[int], wrong_apart: list[Sequence[AxisSlot]]
 ) -> tuple[Draft, str] | None:
+    """The draft with a part of a dimension at another size, and that part's name.
+
+    For `check`, each part at which only the kernel fails is added to `wrong_apart`.
+    """
     slots = draft.slots_of(name)
     # With no reference, nothing would show that two axes must be equal.
     for part in [*(_proper_parts(draft, slots) if draft.reference else ()), slots]:
@@ -72,6 +84,8 @@ def _first_split(
                 if is_right and (own == name or _is_apart_from_bounds(trials, candidate, name, own)):
                     return candidate, own
                 is_settled |= own != name and trials.keeps_faults and trial.is_wrong
+        if is_settled:
+            wrong_apart.append(part)
     return None
 
 

@@ -38,6 +38,7 @@ from kernelmut.workflows.infer.draft import (
 )
 from kernelmut.workflows.infer.worker import generators
 from kernelmut.workflows.infer.worker.integers import IntegerReading, Integers, describe_integers
+from kernelmut.workflows.infer.worker.masks import formed_like
 from kernelmut.workflows.infer.worker.objects import fields_of, is_a_device, members, named_code, with_tensors
 from kernelmut.workflows.infer.worker.recording import is_strided, record_example
 from kernelmut.workflows.infer.worker.uses import indexed_by
@@ -121,7 +122,9 @@ def first_draft(
             n: (generators.saved_in(values_file, n, x), Values("normal")) for n, x in passed.items()
         }
     elif for_check:
-        constrained = {name: generators.constrained_like(name, x) for name, x in passed.items()}
+        constrained = {
+            name: formed_like(name, x) or generators.constrained_like(name, x) for name, x in passed.items()
+        }
         described |= {name: (each, Values("normal")) for name, each in constrained.items() if each}
     fan_ins = {}
     for name, tensor in named.items():

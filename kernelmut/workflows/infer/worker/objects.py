@@ -61,7 +61,7 @@ def named_code(name: str, value: Any) -> str:
     for path in _paths(value):
         with contextlib.suppress(ImportError, AttributeError, ValueError):
             if pkgutil.resolve_name(path) is value:
-                return f'named("{path}")'
+                return f"named('{path}')"
     is_definition = isinstance(value, type | enum.Enum | types.FunctionType)
     why = "has no name at the top level of a file" if is_definition else f"is a {type(value).__name__}"
     raise InputError(

@@ -152,7 +152,7 @@ def _with_writes(trials: SchemaTrials, draft: Draft) -> Draft | TrialFailure:
     """
     names = list(draft.tensors)
 
-    def watch(drawn: Draft) -> tuple[list[list[str]], list[int], int]:
+    def watch(drawn: Draft) -> tuple[list[list[str]], list[int], int, bool]:
         launcher, reference, inputs = trials.functions(replace(drawn, writes=names))
         try:
             theirs = reference(*inputs)
@@ -170,11 +170,12 @@ def _with_writes(trials: SchemaTrials, draft: Draft) -> Draft | TrialFailure:
             ]
             for each in (ours, theirs)
         ]
-        return written, [len(each) - len(names) for each in (ours, theirs)], len(launches)
+        masks = any(y.double().isneginf().any() for y in theirs)
+        return written, [len(each) - len(names) for each in (ours, theirs)], len(launches), masks
 
     if isinstance(found := trials.attempt(lambda: watch(draft), "writes", draft), TrialFailure):
         return found
-    (ours, theirs), (returned, expected), launches = found
+    (ours, theirs), (returned, expected), launches, masks = found
     # An in-place clamp or ReLU may leave the example's values unchanged, so wider values are tried too.
     real = {name: replace(each, domain="real") for name, each in draft.tensors.items() if each.is_real}
     wide = replace(draft, tensors={**draft.tensors, **real}, values=dict.fromkeys(names, _WIDE_VALUES))
@@ -189,4 +190,6 @@ def _with_writes(trials: SchemaTrials, draft: Draft) -> Draft | TrialFailure:
         )
     if not returned and not both:
         return TrialFailure("it returns no tensor, and writes to none that its reference writes to")
-    return replace(draft, writes=both, overwrites=tuple(n for n in names if (n in ours) != (n in theirs)))
+    scratch = tuple(name for name in names if (name in ours) != (name in theirs))
+    # A census judges only finite answers.
+    return replace(draft, writes=both, overwrites=scratch, masks_outputs=masks and trials.is_for_check)

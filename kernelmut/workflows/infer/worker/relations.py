@@ -25,7 +25,8 @@ def find_relations(trials: SchemaTrials, draft: Draft) -> Draft:
         others = [other for other in bases if other in draft.sizes]
         if name in _plain(draft) and (tied := tied_to(trials, draft, name, others)):
             draft = draft.holding([name, *tied])
-    return draft
+    # A reference for one packed batch reads only `x[0]`, which does not make larger batches legal.
+    return draft.holding([name for name in counts if name in _plain(draft) and draft.example_size(name) == 1])
 
 
 def _with_multiples_and_quotients(trials: SchemaTrials, draft: Draft) -> Draft:

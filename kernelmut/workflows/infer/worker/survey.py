@@ -10,10 +10,12 @@ from kernelmut.substrate import Substrate, Tensor
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.schema import caveats, conclude
 from kernelmut.workflows.infer.worker.abilities import find_backward, find_claims, widen_domains
+from kernelmut.workflows.infer.worker.alternatives import find_alternatives
 from kernelmut.workflows.infer.worker.bounds import settle_integers, with_long_segments, with_wide_bounds
 from kernelmut.workflows.infer.worker.dimensions import find_dimensions, find_maxima, find_steps
 from kernelmut.workflows.infer.worker.example import first_draft
 from kernelmut.workflows.infer.worker.integers import IntegerReading
+from kernelmut.workflows.infer.worker.masks import widen_masks
 from kernelmut.workflows.infer.worker.options import tied_numbers, vary_options, within_the_example
 from kernelmut.workflows.infer.worker.padding import find_padding
 from kernelmut.workflows.infer.worker.passing_input import (
@@ -155,8 +157,9 @@ def _wrong_with_roles(trials: SchemaTrials, read: _Read, passing: Draft) -> Draf
 
 def _varied(trials: SchemaTrials, draft: Draft, note: Callable[[str], None]) -> tuple[Draft, Sequence[str]]:
     """The draft with the sizes and values that may vary, and the dimensions that are summed over."""
+    draft = find_alternatives(trials, draft, note)
     draft = with_wide_bounds(trials, free_unreferred(trials, draft))
-    draft = _with_fixed_sizes_restored(trials, find_dimensions(trials, draft))
+    draft = _with_fixed_sizes_restored(trials, find_dimensions(trials, draft, note))
     draft = find_relations(trials, settle_integers(trials, draft))
     draft = vary_options(trials, _with_fixed_sizes_restored(trials, find_steps(trials, draft)))
     if trials.keeps_faults:
@@ -166,7 +169,7 @@ def _varied(trials: SchemaTrials, draft: Draft, note: Callable[[str], None]) -> 
     draft = _with_a_scale(trials, draft)
     sums = find_sums(trials, draft)
     tiled = replace(with_long_segments(find_tiles(trials, sums)), reduces=draft.reduces)
-    return widen_domains(trials, find_maxima(trials, tiled)), sums.reduces
+    return widen_masks(trials, widen_domains(trials, find_maxima(trials, tiled))), sums.reduces
 
 
 def _concluded(trials: SchemaTrials, draft: Draft, first: Draft) -> tuple[Substrate, Draft]:

@@ -42,6 +42,8 @@ from kernelmut.workflows.infer.worker.quick_comparison import FILLS, QuickCompar
 _T = TypeVar("_T")
 _TRIAL_SECONDS = 120
 _CRASH = "it crashes, or takes minutes"
+OTHER_OUTPUTS = "it gave "
+"""Starts the detail of a trial whose outputs have other shapes or dtypes than the reference's."""
 _OUT_OF_TIME, _CONTEXT_LOST = 1, 2
 """A worker's exit codes after a timeout, which `faulthandler` sets, and after a broken CUDA context."""
 _MOST_QUICKLY_COMPARED = 2**22
@@ -238,7 +240,8 @@ class SchemaTrials:
             substrate = draft.substrate()
             launcher, reference, inputs = self.functions(draft)
             expected = reference(*inputs)
-            if not (draft.is_saved or all(read_flags(y.double().isfinite().all() for y in expected))):
+            wide = (y.double().clamp(min=0) if draft.masks_outputs else y.double() for y in expected)
+            if not (draft.is_saved or all(read_flags(y.isfinite().all() for y in wide))):
                 return TrialOutcome(TrialEnding.REFUSED, "the reference's answer is not finite")
             is_small = sum(x.numel() for x in (*inputs, *expected)) <= _MOST_QUICKLY_COMPARED
             if is_small and expected and not (manner or draft.backward):
