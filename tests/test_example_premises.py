@@ -64,8 +64,9 @@ def test_init_writes_alternatives_that_the_pool_tries_one_at_a_time(tmp_path, de
         ("masked_mean", PADDED),
         ("banned", "torch.randn(3, 8)"),
         ("below", "torch.randn(8, 8).tril(-1)"),
+        ("step", "torch.randn(6), torch.randn(6, 3), torch.randn(6, 4)"),
     ],
-    ids=["a padding mask", "any mask", "an answer with -inf", "a strict triangle"],
+    ids=["a padding mask", "any mask", "an answer with -inf", "a strict triangle", "a filter and its state"],
 )
 def test_sizes_vary_while_the_inputs_stay_like_the_examples(checker, function, arguments):
     right = checked(checker, function, arguments, False)

@@ -18,6 +18,9 @@ def find_relations(trials: SchemaTrials, draft: Draft) -> Draft:
     """Rewrite sizes that the reference takes only together, so that each dimension may change alone."""
     if not draft.reference:
         return draft
+    for longer, shorter in itertools.permutations(_plain(draft), 2):
+        if {longer, shorter} <= {*_plain(draft)}:
+            draft = _as_one_more(trials, draft, longer, shorter) or draft
     counts = with_ignored_ends(trials, draft, _plain(draft))
     bases = [name for name in _plain(draft) if name not in counts]
     draft = _with_multiples_and_quotients(trials, as_block_counts(trials, draft, counts, bases))
@@ -27,6 +30,22 @@ def find_relations(trials: SchemaTrials, draft: Draft) -> Draft:
             draft = draft.holding([name, *tied])
     # A reference for one packed batch reads only `x[0]`, which does not make larger batches legal.
     return draft.holding([name for name in counts if name in _plain(draft) and draft.example_size(name) == 1])
+
+
+def _as_one_more(trials: SchemaTrials, draft: Draft, longer: str, shorter: str) -> Draft | None:
+    """The draft with one size as another plus 1, as a filter is to its state, if trials bear that out."""
+    size = draft.example_size(shorter)
+    if not (draft.example_size(longer) == draft.sizes[longer] == size + 1 and draft.sizes[shorter] == size):
+        return None
+    for step in (-1, 1) if size > 1 else (1,):
+        # The change that would make the shorter axis too short.
+        alone = draft.at({shorter: size - 1} if step < 0 else {longer: size + 2})
+        if trials.of(alone).agrees:
+            return None
+        if trials.of(draft.at({shorter: size + step, longer: size + step + 1})).agrees:
+            linked = draft.rewritten(longer, SizeForm("{0}+1"), size, into=shorter)
+            return replace(linked, dims={shorter: Dim(), **linked.dims})
+    return None
 
 
 def _with_multiples_and_quotients(trials: SchemaTrials, draft: Draft) -> Draft:
