@@ -1,12 +1,17 @@
 """`check --example` tries an option's other value, and keeps what a kernel may rely on in the example."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
+import torch
 
 from kernelmut import api
 from kernelmut.spec.probes.pool import probe_pool
 from kernelmut.spec.targets.target import targets_in
+from kernelmut.worker.related.generating import generated
+from kernelmut.workflows.infer.draft import SHAPE
+from kernelmut.workflows.infer.worker.masks import formed_like
 
 FILE = (Path(__file__).parent / "fixtures" / "entry_points" / "premises.py").resolve()
 BRIEF = {"probes": 24, "diagnose": False, "allow_scaled": True}
@@ -83,3 +88,29 @@ def test_unequal_sizes_are_a_finding_until_the_example_has_them(checker):
     equal = checked(checker, "both", "torch.randn(3, 8), torch.randn(3, 8)", True)
     assert equal.verdict == "pass" and says(equal, "x.shape[1] unequal to y.shape[1]")
     assert checked(checker, "both", "torch.randn(3, 8), torch.randn(3, 5)", True).verdict == "fail"
+
+
+def test_negative_values_fail_a_kernel_unless_the_example_avoids_them_on_purpose(checker):
+    shifted = checked(checker, "peak", "torch.randn(24, 4), torch.rand(24) + 0.5", False, probes=8)
+    assert shifted.verdict == "pass" and says(shifted, "gain of either sign")
+    assert checked(checker, "peak", "torch.randn(24, 4), torch.rand(24)", False).verdict == "fail"
+
+
+CAUSAL = torch.ones(6, 6).tril().bool()
+LENGTHS = torch.arange(6) < torch.tensor([2, 6, 4]).view(3, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("mask", "holds"),
+    [
+        (~CAUSAL, lambda x: x.equal(torch.ones(9, 9).triu(1))),
+        (torch.where(CAUSAL, 0, -torch.inf), lambda x: x.exp().equal(torch.ones(9, 9).tril())),
+        (CAUSAL & LENGTHS, lambda x: x.equal(x[:, -1:].expand(9, 9, 9).tril()) and not x[:, -1].all()),
+        (LENGTHS.flip(-1).expand(3, 6, 6), lambda x: x.diff().min() == 0 == x.diff(dim=1).abs().max()),
+    ],
+    ids=["hiding", "additive", "causal and padded", "padded on the left"],
+)
+def test_a_mask_keeps_its_form_at_other_sizes(mask, holds):
+    tensor, shape = formed_like("mask", mask), [9] * mask.dim()
+    tensor = dataclasses.replace(tensor, generator_code=tensor.generator_code.replace(SHAPE, str(shape)))
+    assert holds(generated(tensor, shape, {}, {}, 0))

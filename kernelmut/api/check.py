@@ -181,7 +181,7 @@ class Checker:
         self, candidate: str, reference: str, example: str | None, out: AnyPath | None
     ) -> Iterator[tuple[str, list[Finding]]]:
         """The reference's name. With an example, that is an inferred schema's file, with its findings."""
-        from kernelmut.workflows.infer.schema import UNEQUAL
+        from kernelmut.workflows.infer.schema import LEFT_OUT
 
         if example is None:
             yield reference, []
@@ -190,7 +190,7 @@ class Checker:
             contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="kernelmut-") as folder
         ):
             schema = infer_for_check(Path(folder), candidate, reference, example, self._open_workers())
-            notes = (note[0].lower() + note[1:-1] for note in schema.notes if note.startswith(UNEQUAL))
+            notes = (note[0].lower() + note[1:-1] for note in schema.notes if note.startswith(LEFT_OUT))
             yield schema.file, [Finding(FindingKind.HELD_FIXED, note) for note in notes]
 
     def replay(self, failure: AnyPath, *, kernelbench: AnyPath | None = None) -> FailureReplay:

@@ -8,14 +8,14 @@ from kernelmut.substrate import Dim, Official, OfficialDistribution, Problem, Su
 from kernelmut.support.python_text import fresh_name
 from kernelmut.workflows.infer.draft import Draft, problem_name
 
-UNEQUAL = "The reference also takes"
+LEFT_OUT = "The reference also takes"
 """Starts a note on an input that is left out, although the reference takes it."""
 _USUAL_NAMES = {1: ("n",), 2: ("rows", "cols")}
 
 
-def unequal_in_words(what: str) -> str:
+def left_out_in_words(what: str) -> str:
     """The note on an input that the reference takes, and that the kernel may not be meant for."""
-    return f"{UNEQUAL} {what}, and the kernel is then wrong. If callers pass that, give such an example."
+    return f"{LEFT_OUT} {what}, and the kernel is then wrong. If callers pass that, give such an example."
 
 
 def conclude(draft: Draft, values: Mapping[str, Values]) -> Substrate:

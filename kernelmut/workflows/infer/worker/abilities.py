@@ -13,6 +13,7 @@ from kernelmut.support.python_text import fresh_name
 from kernelmut.worker.launcher_calls import with_first_config
 from kernelmut.worker.programs.user_functions import run_apart
 from kernelmut.workflows.infer.draft import Draft
+from kernelmut.workflows.infer.schema import left_out_in_words
 from kernelmut.workflows.infer.worker.launches import recording_launches
 from kernelmut.workflows.infer.worker.sums import output_shapes
 from kernelmut.workflows.infer.worker.trials import OTHER_OUTPUTS, SchemaTrials, TrialEnding, TrialFailure
@@ -23,7 +24,7 @@ _NORMAL = Values("normal")
 _LAYOUTS = ("strided", "padded", "transposed", "broadcast")
 
 
-def widen_domains(trials: SchemaTrials, draft: Draft) -> Draft:
+def widen_domains(trials: SchemaTrials, draft: Draft, note: Callable[[str], None]) -> Draft:
     """Let each tensor that is positive or zero in the example take any value, if the kernel stays right."""
     for name, tensor in draft.tensors.items():
         is_result = tensor.domain == "zero" and name in (*draft.writes, *draft.overwrites)
@@ -38,11 +39,21 @@ def widen_domains(trials: SchemaTrials, draft: Draft) -> Draft:
             trial = trials.of(wide)
             if trial.is_wrong and trials.keeps_faults and _POSITIVE_BY_NATURE.search(name):
                 continue
+            is_meant = trials.keeps_faults and _is_positive_on_purpose(draft.values[name])
+            if is_meant and (trial.is_wrong or trials.of(negative).is_wrong):
+                note(left_out_in_words(f"{name} of either sign"))
+                continue
             if trial.is_legal and (trial := trials.of(negative)).is_taken:
                 draft = wide
             elif trial.ending == TrialEnding.WRONG:
                 draft = draft.having_erred(f"{name} of either sign", trial.detail)
     return draft
+
+
+def _is_positive_on_purpose(values: Values) -> bool:
+    """Whether an example's positive values are not those of a plain `torch.rand`, as `rand + 0.5` is not."""
+    high = values.offset + values.scale
+    return values.distribution == "uniform" and (high > 1.01 or values.offset > high / 4)
 
 
 def find_claims(

@@ -9,7 +9,7 @@ import torch
 
 from kernelmut.substrate import Option
 from kernelmut.workflows.infer.draft import Draft
-from kernelmut.workflows.infer.schema import unequal_in_words
+from kernelmut.workflows.infer.schema import left_out_in_words
 from kernelmut.workflows.infer.worker.trials import OTHER_OUTPUTS, SchemaTrials
 
 _ABOUT_THE_INPUTS = re.compile(
@@ -43,7 +43,7 @@ def find_alternatives(trials: SchemaTrials, draft: Draft, note: Callable[[str], 
         if trial.agrees or (is_wrong and trials.is_for_check and not _ABOUT_THE_INPUTS.search(name)):
             found[name] = [value]
         elif is_wrong:
-            note(unequal_in_words(f"{name}={value}"))
+            note(left_out_in_words(f"{name}={value}"))
     return replace(draft, alternatives=found)
 
 

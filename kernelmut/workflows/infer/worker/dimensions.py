@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kernelmut.substrate import Dim
 from kernelmut.workflows.infer.draft import AxisSlot, Draft, KernelMistake
-from kernelmut.workflows.infer.schema import unequal_in_words
+from kernelmut.workflows.infer.schema import left_out_in_words
 from kernelmut.workflows.infer.worker.tiles import past_one_program
 from kernelmut.workflows.infer.worker.trials import SchemaTrials, TrialEnding
 
@@ -36,7 +36,7 @@ def find_dimensions(trials: SchemaTrials, draft: Draft, note: Callable[[str], No
         slots = draft.slots_of(name)
         if {*axes} < {*slots} and draft.sizes[name] > 1 and all(slot.axis is not None for slot in slots):
             other = next(slot for slot in slots if slot not in axes)
-            note(unequal_in_words(f"{' and '.join(map(str, axes))} unequal to {other}"))
+            note(left_out_in_words(f"{' and '.join(map(str, axes))} unequal to {other}"))
     return draft
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kernelmut.substrate import Dim
 from kernelmut.workflows.infer.draft import AxisSlot, Draft, SizeForm
-from kernelmut.workflows.infer.schema import unequal_in_words
+from kernelmut.workflows.infer.schema import left_out_in_words
 from kernelmut.workflows.infer.worker.trials import SchemaTrials
 from kernelmut.workflows.infer.worker.uses import TensorUses
 
@@ -29,7 +29,7 @@ def find_padding(trials: SchemaTrials, draft: Draft, note: Callable[[str], None]
             longer = _padded(draft, cut, base)
             draft = longer.at({longer.groups[cut[0]]: 1}) if trials.of(longer).is_legal else draft
         elif trials.may_refine and trials.of(_padded(draft, padded, base)).is_wrong:
-            note(unequal_in_words(f"{' and '.join(map(str, padded))} above {base}"))
+            note(left_out_in_words(f"{' and '.join(map(str, padded))} above {base}"))
     return draft
 
 

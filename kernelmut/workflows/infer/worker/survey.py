@@ -169,7 +169,7 @@ def _varied(trials: SchemaTrials, draft: Draft, note: Callable[[str], None]) -> 
     draft = _with_a_scale(trials, draft)
     sums = find_sums(trials, draft)
     tiled = replace(with_long_segments(find_tiles(trials, sums)), reduces=draft.reduces)
-    return widen_masks(trials, widen_domains(trials, find_maxima(trials, tiled))), sums.reduces
+    return widen_masks(trials, widen_domains(trials, find_maxima(trials, tiled), note)), sums.reduces
 
 
 def _concluded(trials: SchemaTrials, draft: Draft, first: Draft) -> tuple[Substrate, Draft]:
