@@ -173,3 +173,9 @@ def test_queries_with_starts_stay_packed_beside_a_page_table():
     for call in draws(example, q=(30, 2, 8)):
         assert call["q_lens"].sum() == 30 and (call["context_lens"] >= call["q_lens"]).all()
         assert call["context_lens"].max() <= 64
+
+
+def test_a_flag_for_each_sequences_initial_state_is_no_padding_mask():
+    example = {"x": torch.ones(60, 8), "cu_seqlens": CU, "has_initial_state": torch.ones(3, dtype=torch.bool)}
+    offsets = [call["cu_seqlens"].tolist() for call in draws(example, x=(33, 8))]
+    assert {(len(each), each[-1]) for each in offsets} == {(4, 33)}

@@ -376,7 +376,10 @@ class _Call:
         """Whether another tensor may repeat what lengths or offsets say, as a padding mask does."""
         if not self._kinds(*SEGMENTS):
             return False
-        others = (self._tensors[name] for name in self._replaceable if name in self._tensors)
+        # Whether a sequence has an initial state says nothing of its length.
+        others = (
+            x for name, x in self._tensors.items() if name in self._replaceable and "has_init" not in name
+        )
         return any(
             x.dtype == torch.bool
             or (x.is_floating_point() and not is_code(x.dtype) and bool(x.isneginf().any()))
