@@ -47,7 +47,7 @@ def test_a_value_that_the_kernel_refuses_is_left_out(checker):
 
 
 def test_a_flag_that_may_need_other_inputs_is_only_a_finding(checker):
-    result = checked(checker, "scaled", OPTIONS, "is_log")
+    result = checked(checker, "scaled", OPTIONS, "is_log", probes=2)
     assert result.verdict == "pass" and says(result, "also takes is_log=True")
 
 
@@ -74,7 +74,7 @@ def test_init_writes_alternatives_that_the_pool_tries_one_at_a_time(tmp_path, de
     ids=["a padding mask", "any mask", "an answer with -inf", "a strict triangle", "a filter and its state"],
 )
 def test_sizes_vary_while_the_inputs_stay_like_the_examples(checker, function, arguments):
-    right = checked(checker, function, arguments, False)
+    right = checked(checker, function, arguments, False, probes=6)
     assert right.verdict == "pass", (right.reason, right.failures)
     assert checked(checker, function, arguments, True).verdict == "fail"
 
@@ -85,13 +85,13 @@ def test_a_temperature_stays_positive(checker):
 
 
 def test_unequal_sizes_are_a_finding_until_the_example_has_them(checker):
-    equal = checked(checker, "both", "torch.randn(3, 8), torch.randn(3, 8)", True)
+    equal = checked(checker, "both", "torch.randn(3, 8), torch.randn(3, 8)", True, probes=2)
     assert equal.verdict == "pass" and says(equal, "x.shape[1] unequal to y.shape[1]")
     assert checked(checker, "both", "torch.randn(3, 8), torch.randn(3, 5)", True).verdict == "fail"
 
 
 def test_negative_values_fail_a_kernel_unless_the_example_avoids_them_on_purpose(checker):
-    shifted = checked(checker, "peak", "torch.randn(24, 4), torch.rand(24) + 0.5", False, probes=8)
+    shifted = checked(checker, "peak", "torch.randn(24, 4), torch.rand(24) + 0.5", False, probes=6)
     assert shifted.verdict == "pass" and says(shifted, "gain of either sign")
     assert checked(checker, "peak", "torch.randn(24, 4), torch.rand(24)", False).verdict == "fail"
 

@@ -68,6 +68,11 @@ def tied_to(trials: SchemaTrials, draft: Draft, name: str, others: Sequence[str]
 def _blocks(trials: SchemaTrials, draft: Draft, name: str, base: str) -> Iterator[AxisSlot | int]:
     """The block sizes that would give the example's sizes: its integer arguments, and then constants."""
     count, size = draft.example_size(name), draft.example_size(base)
+    if count == 1 and all(
+        slot.axis == 0 and len(draft.axes_of(slot.owner)) > 2 for slot in draft.slots_of(name)
+    ):
+        # This is a batch of one. Every large block would fit it, and need a large call of the reference.
+        return iter(())
     constants = (node.value for node in trials.code.launcher_nodes if isinstance(node, ast.Constant))
     numbers = sorted({*_USUAL_BLOCKS, size // count, *(each for each in constants if type(each) is int)})
     values: dict[AxisSlot | int, int] = {}
