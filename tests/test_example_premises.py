@@ -39,6 +39,7 @@ def says(result, words):
 def test_an_option_that_the_kernel_ignores_fails_at_its_other_value(checker, option, value, tmp_path):
     [failure] = checked(checker, "scaled", OPTIONS, option, out=tmp_path).failures
     assert (failure.probe["alternative"], failure.probe["options"][option]) == (option, value)
+    assert f"{option}={value}" in failure.beyond
     assert checker.replay(failure.artefact).reproduced
 
 

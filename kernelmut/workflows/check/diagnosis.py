@@ -104,6 +104,7 @@ def needs_beyond_official(runner: ProbeRunner, failure: StepResult, *, by_trial:
     manner = {
         "values": probe.edge not in ("", VIEWS, *ARGUMENT_EDGES),
         probe.edge.replace("-", " "): probe.edge in ARGUMENT_EDGES,
+        probe.alternative_in_words: bool(probe.alternative),
         "dtype": probe.dtype != "float32",
         "layout": probe.layout != "dense",
         "gradients": probe.backward,
