@@ -12,10 +12,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelmut.analysis.scoring.summary import judge
-from kernelmut.matrix.store import shipped_matrix
-from kernelmut.matrix.tables import Matrix
-from kernelmut.matrix.witness import WitnessDefinition
 from kernelmut.output.tests.pytest_cases import (
     Drawn,
     GeneratedTest,
@@ -24,7 +20,6 @@ from kernelmut.output.tests.pytest_cases import (
     Sample,
     StoredOutput,
 )
-from kernelmut.output.tests.pytest_choice import ProbeOffer
 from kernelmut.output.tests.pytest_file import file_text, write_tests
 from kernelmut.output.tests.pytest_probes import drawn_tensors
 from kernelmut.output.tests.pytest_regression import ListingJob
@@ -197,11 +192,3 @@ def test_it_is_clean_under_ruffs_defaults(tmp_path):
         command = [sys.executable, "-m", "ruff", *words, "--isolated", "--no-cache", tmp_path]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
-
-
-def test_no_test_uses_a_probe_on_which_the_original_breaks_a_tie_the_other_way():
-    [judged] = judge([next(iter(Matrix(shipped_matrix()).problems()))], WitnessDefinition.ORACLE)
-    problem = judged.problem
-    first, *others = ProbeOffer.of(judged, problem.target).probes
-    problem.cells["error"][problem.original, first] = math.inf
-    assert ProbeOffer.of(judged, problem.target).probes == others

@@ -33,6 +33,9 @@ def pytest_suite_view(suite: PytestSuite) -> Iterator[RenderableType]:
     if suite.beyond_reach:
         kinds = ", ".join(f"{number:,} {kind}" for kind, number in suite.beyond_reach.items())
         yield text(f"Not scored, since a plain test cannot count on seeing them: {kinds}")
+    if suite.not_covered:
+        why = "they show only where rounding or a tie decides the result"
+        yield text(f"Not covered, since {why}: {some_of(suite.not_covered)}")
     if suite.regression:
         yield text(f"With no reference, the tests of {some_of(suite.regression)} hold regression values.")
     if suite.skipped:

@@ -133,6 +133,20 @@ class StoredOutput:
     samples: Sequence[Sample]
 
 
+class Leeway(NamedTuple):
+    """What one output may hold besides the exact answer. Indices are into the flattened output."""
+
+    output: int
+    unordered_axis: int | None = None
+    """If set, the output holds indices that may come in any order along this axis."""
+    anything: Sequence[tuple[int, int]] = ()
+    """The start and end of each run of elements that are not compared."""
+    between: Sequence[tuple[int, float, float]] = ()
+    """An index, and the least and greatest value there."""
+    in_bits: Sequence[tuple[int, int]] = ()
+    """An index, and the bits that may differ there."""
+
+
 class Call(NamedTuple):
     """The arguments of one call, and the positions or keywords of those that it writes to."""
 
@@ -202,5 +216,7 @@ class GeneratedTest:
     """The reference's arguments, if they are not those of `function`."""
     has_near_ties: bool = False
     """Whether rounding may decide integer or fp8 outputs. Such elements are not compared."""
+    leeway: Sequence[Leeway] = ()
+    """What the oracle allows besides the reference's answer. A test has this or `has_near_ties`."""
     needs_gpu: bool = False
     """Whether the test is skipped on the interpreter, which rounds to bfloat16 and fp8 wrongly."""

@@ -1,7 +1,7 @@
 """Choose which probes become tests in a pytest file, among the probes that such a file can reproduce."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -68,6 +68,12 @@ class ProbeOffer(NamedTuple):
         instance = instance_of(self.problem, probes, self.instance.kills[np.ix_(rows, columns)])
         return self._replace(faults=faults, probes=probes, instance=instance)
 
+    def without(self, probes: Collection[int]) -> "ProbeOffer":
+        """The same offer, without these probes."""
+        kept = [at for at in self.probes if at not in probes]
+        kills = self.instance.kills[:, np.isin(self.probes, kept)]
+        return self._replace(probes=kept, instance=instance_of(self.problem, kept, kills))
+
     def caught_by(self, probes: Sequence[int]) -> list[Classification]:
         caught = np.asarray(self.instance.kills[:, list(map(self.probes.index, probes))].any(axis=1))
         return [fault for fault, is_caught in zip(self.faults, caught, strict=True) if is_caught]
@@ -110,8 +116,6 @@ def _can_repeat(problem: ProblemMatrix, target: Target, at: int) -> bool:
         or row.is_case
         or not ended(original, Outcome.FINISHED).all()
         or original["wrong"].any()
-        # An infinite error marks an original that takes the other side of a tie, which a test would reject.
-        or np.isinf(original["error"]).any()
     ):
         return False
     probe = probe_from_recipe(row.recipe)

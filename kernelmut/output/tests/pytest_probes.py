@@ -44,10 +44,6 @@ from kernelmut.substrate.calls import (
 from kernelmut.substrate.sizes import size_of
 from kernelmut.support import syntax
 
-_DISCRETE = re.compile(
-    r"int\d|float8|\.(long|int|bool|indices)\b|arg(max|min|sort)|topk|sort|bucketize|kthvalue"
-)
-"""Matches the code of a reference that may return integers or fp8."""
 _NEEDS_GPU = re.compile(r"tl\.float8|\.to\([^)]*(float8|fp8)|(empty|zeros).*(float8|fp8)", re.IGNORECASE)
 """Matches the code of a launcher that may round to fp8."""
 
@@ -135,14 +131,7 @@ def calls_of(
         return case
     reference = _function(target, substrate.reference, project.reference if project else None)
     reference, call, module = side(reference, substrate.reference_weights, is_reference=True)
-    return dataclasses.replace(
-        case,
-        expected=reference,
-        reference_call=call,
-        reference_module=module,
-        has_near_ties=not (probe.backward or substrate.defines_ties)
-        and _may_be_discrete(_reference_code(target)),
-    )
+    return dataclasses.replace(case, expected=reference, reference_call=call, reference_module=module)
 
 
 def _argument(target: Target, callee: ImportedFunction, wanted: ProbeDevice | AsComplex | Imported) -> object:
@@ -197,12 +186,8 @@ def _needs_gpu(code: str, dtypes: Sequence[str]) -> bool:
     return "bfloat16" in dtypes or bool(_NEEDS_GPU.search(code))
 
 
-def _may_be_discrete(code: str) -> bool:
-    """Whether a reference's code may return integers or fp8. A wrong yes costs a test only time."""
-    return bool(_DISCRETE.search(code))
-
-
-def _reference_code(target: Target) -> str:
+def reference_code(target: Target) -> str:
+    """The source of the reference, and of what it uses in the user's files."""
     if project := target.project:
         used = [(project.modules[path], names) for path, names in project.reference_names.items()]
     else:

@@ -8,6 +8,7 @@ from kernelmut.output.tests.pytest_cases import (
     Call,
     GeneratedTest,
     ImportedFunction,
+    Leeway,
     SeededModule,
     StoredOutput,
 )
@@ -25,6 +26,7 @@ from kernelmut.support.python_text import (
 )
 
 _REGRESSION = "Regression values: what this code gave once. Nothing shows them to be right."
+_LEEWAY = "Allow what rounding, ties, order or uninitialised memory may change."
 
 
 def statements_of(case: GeneratedTest, names: FileNames, *, compares: bool = True) -> list[str]:
@@ -93,6 +95,10 @@ def statements_of(case: GeneratedTest, names: FileNames, *, compares: bool = Tru
         body.add(
             BracketGroup("assert [y.dtype for y in actual] == [", list(map(dtype_code, case.dtypes)), "]")
         )
+    if reference and case.leeway:
+        body.lines += comment(_LEEWAY, 4)
+        for statement in _excuses(case.leeway):
+            body.add(statement)
     if reference:
         body.add(call("assert_close", "actual", "expected", *tolerances))
         # This comes last, since the reference may write to an argument that holds the kernel's result.
@@ -105,6 +111,23 @@ def statements_of(case: GeneratedTest, names: FileNames, *, compares: bool = Tru
         for statement in _regression(case.expected):
             body.add(statement)
     return body.lines
+
+
+def _excuses(leeway: Sequence[Leeway]) -> Iterator[Code]:
+    for each in leeway:
+        if each.unordered_axis is not None:
+            place = f"indices={each.output}", f"axis={each.unordered_axis}"
+            yield call("actual = in_expected_order", "actual", "expected", *place)
+    for each in leeway:
+        kinds = {"anything": each.anything, "between": each.between, "in_bits": each.in_bits}
+        lists = [
+            BracketGroup(f"{name}=[", [BracketGroup("(", list(map(literal, row)), ")") for row in rows], "]")
+            for name, rows in kinds.items()
+            if rows
+        ]
+        if lists:
+            at = each.output
+            yield call(f"actual[{at}] = excused", f"actual[{at}]", f"expected[{at}]", *lists)
 
 
 def _regression(outputs: Sequence[StoredOutput]) -> Iterator[Code]:

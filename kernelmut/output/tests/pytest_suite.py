@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelmut.analysis.cover.instance import Choice
@@ -15,14 +15,20 @@ from kernelmut.analysis.scoring.suspected_bugs import SuspectedBug, suspected_bu
 from kernelmut.errors import InputError
 from kernelmut.matrix.rows import Environment, ProgramKind
 from kernelmut.matrix.witness import MutantClass
-from kernelmut.output.tests.pytest_cases import GeneratedTest
-from kernelmut.output.tests.pytest_choice import ProbeOffer, choose
+from kernelmut.output.tests.pytest_cases import GeneratedTest, Leeway
+from kernelmut.output.tests.pytest_choice import ChosenProbes, ProbeOffer, choose
 from kernelmut.output.tests.pytest_file import write_tests
+from kernelmut.output.tests.pytest_leeway import leeway_on
 from kernelmut.output.tests.pytest_probes import case_of
 from kernelmut.output.tests.pytest_regression import regression_values, related_values, require_as_measured
 from kernelmut.runtime.executor import Executor
 from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.support.words import count
+
+_Executors = Callable[[str], Executor]
+"""Gives a connected executor for a device, which starts on first use."""
+_Leeways = dict[tuple[str, int], Sequence[Leeway] | None]
+"""The leeway on each probe that was examined, by problem and probe."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,8 @@ class PytestSuite:
     """The helper file beside `file`, which the tests import."""
     needing_gpu: int = 0
     """How many of the written tests are skipped without a GPU, since they round to bfloat16 or fp8."""
+    not_covered: list[str] = field(default_factory=list)
+    """The ids of the faults that show only on inputs where a test could reject a correct kernel."""
 
 
 def export(
@@ -77,17 +85,36 @@ def export(
     out: Path | None,
 ) -> PytestSuite:
     """Choose and score tests for these problems. If `out` is given, write them to that file."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def executor(device: str) -> Executor:
+            started = stack.enter_context(Executor(device))
+            started.connect()
+            return started
+
+        return _export(judged, environment, budget, target, out, executor)
+
+
+def _export(
+    judged: Sequence[JudgedProblems],
+    environment: Environment,
+    budget: int | None,
+    target: float | None,
+    out: Path | None,
+    executor: _Executors,
+) -> PytestSuite:
     plain = [(each, each.problem.target) for each in judged if not each.problem.row.lowering]
     offers = [ProbeOffer.of(each, own) for each, own in plain if own]
     offers = [offer for offer in offers if offer.instance.coverable]
     if not offers:
         raise InputError("the matrix has no witnessed fault of a kernel to choose tests for")
-    chosen = choose(offers, budget, target)
-    from_half = choose([offer.without_held_out() for offer in offers], budget, target)
     unseen = {
         f.mutant.id for offer in offers for f in offer.faults if f.is_headline and is_held_out(f.mutant)
     }
     scored = {fault.mutant.id for offer in offers for fault in offer.faults}
+    catchable, device = _catchable(offers), "cpu" if "interpreter" in environment.device else "auto"
+    offers, chosen, from_half, leeways = _chosen_safely(offers, budget, target, lambda: executor(device))
 
     def caught(choice: Choice) -> set[str]:
         return {f.mutant.id for offer, own in zip(offers, choice, strict=True) for f in offer.caught_by(own)}
@@ -105,7 +132,7 @@ def export(
                 for problem, (bug, *_) in suspected.items()
             ),
         )
-        cases = list(_cases(offers, chosen.probes, environment))
+        cases = list(_cases(offers, chosen.probes, leeways, environment, executor))
         shared, needing_gpu = write_tests(out, cases, header), sum(case.needs_gpu for case in cases)
     in_file = [offer.target.id for offer in offers]
     others = Counter(
@@ -133,6 +160,36 @@ def export(
         suspected_bugs=suspected,
         helpers=None if shared is None else str(shared),
         needing_gpu=needing_gpu,
+        not_covered=sorted(catchable - _catchable(offers)),
+    )
+
+
+def _catchable(offers: Sequence[ProbeOffer]) -> set[str]:
+    return {fault.mutant.id for offer in offers for fault in offer.caught_by(offer.probes)}
+
+
+def _chosen_safely(
+    offers: list[ProbeOffer], budget: int | None, target: float | None, executor: Callable[[], Executor]
+) -> tuple[list[ProbeOffer], ChosenProbes, ChosenProbes, _Leeways]:
+    """The offers that are left, the choices from all their faults and from half, and the probes' leeway.
+
+    A chosen probe is withdrawn if a test cannot state its leeway, and the choice is then made again.
+    """
+    leeways: _Leeways = {}
+    while offers:
+        chosen = choose(offers, budget, target)
+        from_half = choose([offer.without_held_out() for offer in offers], budget, target)
+        withdrawn = []
+        for offer, *choices in zip(offers, chosen.probes, chosen.greedy, from_half.probes, strict=True):
+            new = sorted({at for own in choices for at in own if (offer.target.id, at) not in leeways})
+            leeways |= {(offer.target.id, at): leeway_on(offer, at, executor) for at in new}
+            withdrawn.append([at for at in new if leeways[offer.target.id, at] is None])
+        if not any(withdrawn):
+            return offers, chosen, from_half, leeways
+        offers = [each for each in map(ProbeOffer.without, offers, withdrawn) if each.instance.coverable]
+    raise InputError(
+        "no test can be written: on each input that exposes a fault, rounding or a tie decides so much of the"
+        " result that a test could reject a correct kernel"
     )
 
 
@@ -141,36 +198,33 @@ def _test(offer: ProbeOffer, at: int) -> ChosenTest:
     return ChosenTest(offer.target.id, row.name, probe_from_recipe(row.recipe).to_json(), kills)
 
 
-def _cases(offers: Sequence[ProbeOffer], choice: Choice, environment: Environment) -> Iterator[GeneratedTest]:
-    """The test for each chosen probe. A worker starts only for related tensors or regression values."""
-    with contextlib.ExitStack() as stack:
-
-        @functools.cache
-        def executor(device: str) -> Executor:
-            started = stack.enter_context(Executor(device))
-            started.connect()
-            return started
-
-        for offer, probes in zip(offers, choice, strict=True):
-            for at in probes:
-                problem, row, substrate = offer.problem, offer.problem.probes[at], offer.target.substrate
-                probe, gate = probe_from_recipe(row.recipe), problem.gates[row.key]
-                device = "cpu" if "interpreter" in environment.device or substrate.reference else "cuda"
-                is_related = any(
-                    each.is_related for each in substrate.tensors_for(backward=probe.backward).values()
-                )
-                listed = related_values(executor(device), offer.target, probe) if is_related else {}
-                case = case_of(offer.target, probe, gate, listed)
-                if not substrate.reference:
-                    require_as_measured(offer.target, problem, executor(device).connect())
-                    wrong = [
-                        f.mutant.id
-                        for f in offer.caught_by([at])
-                        if problem.cells["wrong"][f.index, at, 0, 0]
-                    ]
-                    dtypes, stored = regression_values(executor(device), offer.target, probe, gate, wrong)
-                    case = dataclasses.replace(case, expected=stored, dtypes=dtypes)
-                yield dataclasses.replace(case, notes=[_note(offer, at, probes)])
+def _cases(
+    offers: Sequence[ProbeOffer],
+    choice: Choice,
+    leeways: _Leeways,
+    environment: Environment,
+    executor: _Executors,
+) -> Iterator[GeneratedTest]:
+    """The test for each chosen probe. Related tensors and regression values need a worker."""
+    for offer, probes in zip(offers, choice, strict=True):
+        for at in probes:
+            problem, row, substrate = offer.problem, offer.problem.probes[at], offer.target.substrate
+            probe, gate = probe_from_recipe(row.recipe), problem.gates[row.key]
+            device = "cpu" if "interpreter" in environment.device or substrate.reference else "cuda"
+            is_related = any(
+                each.is_related for each in substrate.tensors_for(backward=probe.backward).values()
+            )
+            listed = related_values(executor(device), offer.target, probe) if is_related else {}
+            case = case_of(offer.target, probe, gate, listed)
+            if not substrate.reference:
+                require_as_measured(offer.target, problem, executor(device).connect())
+                wrong = [
+                    f.mutant.id for f in offer.caught_by([at]) if problem.cells["wrong"][f.index, at, 0, 0]
+                ]
+                dtypes, stored = regression_values(executor(device), offer.target, probe, gate, wrong)
+                case = dataclasses.replace(case, expected=stored, dtypes=dtypes)
+            leeway = leeways[offer.target.id, at] or ()
+            yield dataclasses.replace(case, leeway=leeway, notes=[_note(offer, at, probes)])
 
 
 def _note(offer: ProbeOffer, at: int, probes: Sequence[int]) -> str:

@@ -1,22 +1,31 @@
 """The handlers of the jobs that record, in a worker, what a generated test cannot draw or compute."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
-from kernelmut.output.tests.pytest_cases import Sample, StoredOutput
+from kernelmut.output.tests.pytest_cases import Leeway, Sample, StoredOutput
+from kernelmut.output.tests.pytest_leeway import LeewayJob
 from kernelmut.output.tests.pytest_regression import ListingJob, SamplingJob
 from kernelmut.runtime.jobs import WorkerConfig
 from kernelmut.runtime.probe_jobs import Program
 from kernelmut.worker.dtypes import dtype_name
 from kernelmut.worker.inputs import distinct_elements, draw_inputs
 from kernelmut.worker.launcher_calls import as_probed
+from kernelmut.worker.oracle.choices import exact_answer
+from kernelmut.worker.oracle.discrete import OpenChoices
+from kernelmut.worker.oracle.exact import Reference
+from kernelmut.worker.oracle.oracle import narrowest_dtype
+from kernelmut.worker.oracle.spread import Spread
 from kernelmut.worker.programs.loading import load
 from kernelmut.worker.programs.user_functions import run_apart
 from kernelmut.worker.standalone import allowed_error, wrong_elements
 
 _SPREAD = 4
 """How many evenly spaced elements of each output are also recorded, to catch faults that were not seeded."""
+_MOST_EXCUSES = 256
+"""The most elements and runs of elements that one test may list in its leeway."""
 
 
 def list_related(job: ListingJob, _: WorkerConfig) -> Iterator[object]:
@@ -32,6 +41,56 @@ def elements_of(x: torch.Tensor) -> list[float]:
     if x.is_floating_point() and x.dtype != torch.float64:
         return [float(str(each)) for each in x.float().numpy()]
     return list((x if x.is_floating_point() else x.long()).tolist())
+
+
+def find_leeway(job: LeewayJob, config: WorkerConfig) -> Iterator[object]:
+    """Yield what the oracle allows on a probe besides the exact answer, if a test can state it."""
+    substrate = job.subject.substrate
+    module = load(job.subject.folder, job.subject.original.path, specialised=False)
+    inputs = draw_inputs(substrate, job.probe, torch.device(config.device or "cpu"))
+    leeway = leeway_of(Reference.on(getattr(module, substrate.reference), substrate, job.probe, inputs))
+    if leeway is not None:
+        yield leeway
+
+
+def leeway_of(reference: Reference) -> list[Leeway] | None:
+    """The leeway of each output that has any.
+
+    None if it is too long to list, or if a selection has a tie, whose indices are judged by their values.
+    """
+    exact, has_choices = exact_answer(reference)
+    if not has_choices:
+        return []
+    dtype = narrowest_dtype([*reference.inputs, *reference.in_working_dtype()])
+    choices = OpenChoices(reference, exact, reference.substrate.judged_as(dtype))
+    found = {at: _listed(at, spread) for at, spread in choices._spreads.items()}
+    for at, selection in choices._selections.items():
+        if at in found or selection._is_loose.any() or selection._operand.isnan().any():
+            return None
+        if not selection.is_ordered:
+            if exact[at].shape != selection._indices.shape:
+                return None
+            found[at] = Leeway(at, unordered_axis=selection._dim)
+    entries = sum(len(each.anything) + len(each.between) + len(each.in_bits) for each in found.values())
+    return list(found.values()) if entries <= _MOST_EXCUSES else None
+
+
+def _listed(output: int, spread: Spread) -> Leeway:
+    """A spread as lists. Each is cut off just past the length that a test may have."""
+    exact, low, high = spread._exact, spread._low, spread._high
+    varies = (low != high) & ~exact.isnan()
+    is_open = spread._is_open | spread._may_be_nan | (varies & ~(low.isfinite() & high.isfinite()))
+    varies &= ~is_open
+    by_bits = varies & (spread._is_packed | (spread._has_two_values & (high - low > 1)))
+
+    def rows(mask: torch.Tensor, *columns: torch.Tensor) -> Sequence[Any]:
+        places = mask.flatten().nonzero()[: _MOST_EXCUSES + 1, 0]
+        return list(zip(places.tolist(), *(each.flatten()[places].tolist() for each in columns), strict=True))
+
+    edges = torch.nn.functional.pad(is_open.flatten().int(), (1, 1)).diff()
+    runs = [(start, end) for (start,), (end,) in zip(rows(edges == 1), rows(edges == -1), strict=True)]
+    between = rows(varies & ~by_bits, low, high)
+    return Leeway(output, anything=runs, between=between, in_bits=rows(by_bits, spread._toggled))
 
 
 def sample_outputs(job: SamplingJob, config: WorkerConfig) -> Iterator[object]:

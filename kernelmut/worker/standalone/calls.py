@@ -181,7 +181,10 @@ class WidenedToFp64(TorchFunctionMode):
         narrow = [each for each in named if widen(each) != each]
         self.dtypes = list(dict.fromkeys(narrow + self.dtypes))
         args, kwargs = mapped(widen, (args, kwargs or {}))
-        return mapped(widen, func(*args, **kwargs))
+        result = mapped(widen, func(*args, **kwargs))
+        if torch.is_tensor(result) and "empty" in getattr(func, "__name__", ""):
+            result.data.zero_()  # Whatever it held would change the allowed error.
+        return result
 
 
 def in_fp64(function: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:

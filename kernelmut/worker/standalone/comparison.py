@@ -59,6 +59,39 @@ def near_ties(rtol: float, function: Any, /, *args: Any, **kwargs: Any) -> list[
     return masks
 
 
+def in_expected_order(actual: Any, expected: Any, indices: int, axis: int) -> Any:
+    """Reorder an unsorted top-k's indices, and each output of their shape with them."""
+    got, exact = actual[indices], expected[indices]
+    assert got.shape == exact.shape, f"the shape is {got.shape}, not {exact.shape}"
+    places = got.argsort(dim=axis).gather(axis, exact.argsort(dim=axis).argsort(dim=axis))
+
+    def ordered(y: torch.Tensor) -> torch.Tensor:
+        wide = y.double() if y.is_floating_point() else y.long()
+        return wide.gather(axis, places).to(y.dtype)
+
+    return [ordered(y) if y.shape == got.shape else y for y in actual]
+
+
+def excused(
+    got: torch.Tensor,
+    exact: torch.Tensor,
+    anything: Sequence[tuple[int, int]] = (),
+    between: Sequence[tuple[int, float, float]] = (),
+    in_bits: Sequence[tuple[int, int]] = (),
+) -> torch.Tensor:
+    """An output, less the differences that are allowed at these flat indices."""
+    assert got.shape == exact.shape, f"the shape is {got.shape}, not {exact.shape}"
+    wide = torch.float64 if got.is_floating_point() else torch.int64
+    y, right = (x.detach().to("cpu", wide, copy=True).flatten() for x in (got, exact))
+    for at, low, high in between:
+        y[at] = right[at] + (y[at] - y[at].clamp(low, high))
+    for at, bits in in_bits:
+        y[at] ^= (y[at] ^ right[at]) & bits
+    for start, end in anything:
+        y[start:end] = right[start:end]
+    return y.reshape(got.shape).to(got)
+
+
 def assert_close(
     actual: Any,
     expected: Any,
