@@ -17,7 +17,7 @@ from kernelmut.worker.oracle.choices import exact_answer
 from kernelmut.worker.oracle.discrete import OpenChoices
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.oracle import narrowest_dtype
-from kernelmut.worker.oracle.spread import Spread
+from kernelmut.worker.oracle.spread import Allowed
 from kernelmut.worker.programs.loading import load
 from kernelmut.worker.programs.user_functions import run_apart
 from kernelmut.worker.standalone import allowed_error, wrong_elements
@@ -63,34 +63,29 @@ def leeway_of(reference: Reference) -> list[Leeway] | None:
         return []
     dtype = narrowest_dtype([*reference.inputs, *reference.in_working_dtype()])
     choices = OpenChoices(reference, exact, reference.substrate.judged_as(dtype))
-    found = {at: _listed(at, spread) for at, spread in choices._spreads.items()}
-    for at, selection in choices._selections.items():
-        if at in found or selection._is_loose.any() or selection._operand.isnan().any():
+    found = {at: _listed(at, spread.allowed()) for at, spread in choices.spreads.items()}
+    for at, selection in choices.selections.items():
+        if at in found or selection.has_open_rows:
             return None
         if not selection.is_ordered:
-            if exact[at].shape != selection._indices.shape:
+            if exact[at].shape != selection.shape:
                 return None
-            found[at] = Leeway(at, unordered_axis=selection._dim)
+            found[at] = Leeway(at, unordered_axis=selection.dim)
     entries = sum(len(each.anything) + len(each.between) + len(each.in_bits) for each in found.values())
     return list(found.values()) if entries <= _MOST_EXCUSES else None
 
 
-def _listed(output: int, spread: Spread) -> Leeway:
+def _listed(output: int, allowed: Allowed) -> Leeway:
     """A spread as lists. Each is cut off just past the length that a test may have."""
-    exact, low, high = spread._exact, spread._low, spread._high
-    varies = (low != high) & ~exact.isnan()
-    is_open = spread._is_open | spread._may_be_nan | (varies & ~(low.isfinite() & high.isfinite()))
-    varies &= ~is_open
-    by_bits = varies & (spread._is_packed | (spread._has_two_values & (high - low > 1)))
 
     def rows(mask: torch.Tensor, *columns: torch.Tensor) -> Sequence[Any]:
         places = mask.flatten().nonzero()[: _MOST_EXCUSES + 1, 0]
         return list(zip(places.tolist(), *(each.flatten()[places].tolist() for each in columns), strict=True))
 
-    edges = torch.nn.functional.pad(is_open.flatten().int(), (1, 1)).diff()
+    edges = torch.nn.functional.pad(allowed.anything.flatten().int(), (1, 1)).diff()
     runs = [(start, end) for (start,), (end,) in zip(rows(edges == 1), rows(edges == -1), strict=True)]
-    between = rows(varies & ~by_bits, low, high)
-    return Leeway(output, anything=runs, between=between, in_bits=rows(by_bits, spread._toggled))
+    between = rows(allowed.between, allowed.low, allowed.high)
+    return Leeway(output, anything=runs, between=between, in_bits=rows(allowed.in_bits, allowed.bits))
 
 
 def sample_outputs(job: SamplingJob, config: WorkerConfig) -> Iterator[object]:

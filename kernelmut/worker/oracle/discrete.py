@@ -39,7 +39,7 @@ class OpenChoices:
         """Find the open choices at the precision of `dtype`. See `measured_choices` for `others`."""
         record = measured_choices(reference, dtype, others)
         self._shapes = [y.shape for y in exact]
-        self._selections = selections_of(record.choices, exact)
+        self.selections = selections_of(record.choices, exact)
         spreads = list(map(Spread, exact))
         ties = [each for each in record.choices if each.choice.kind == ChoiceKind.SELECTION]
         steps = [each for each in record.choices if each.choice.kind != ChoiceKind.SELECTION]
@@ -67,7 +67,7 @@ class OpenChoices:
                     spread.add_tie_break(y, width, is_by_element=y.dim() == 1 and len(y) in rows)
         for at, elements in unwritten_elements(reference, exact).items():
             spreads[at].leave_open(elements)
-        self._spreads = {at: each for at, each in enumerate(spreads) if each.varies}
+        self.spreads = {at: each for at, each in enumerate(spreads) if each.varies}
 
     def _run(
         self, reference: Reference, nudge: Callable[[float], Nudge], sign: int
@@ -88,15 +88,15 @@ class OpenChoices:
 
     def _check_selections(self, mode: Nudge, outputs: Sequence[torch.Tensor]) -> None:
         """Show each selection its operand in this run, and drop those that matched an output by chance."""
-        for at, selection in list(self._selections.items()):
+        for at, selection in list(self.selections.items()):
             operand, indices = mode.selected.get(selection.number, (None, None))
             if operand is not None and indices is not None and holds_indices(outputs[at], indices):
                 selection.note(operand)
             else:
-                del self._selections[at]
+                del self.selections[at]
 
     def _in_exact_order(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        for at, selection in self._selections.items():
+        for at, selection in self.selections.items():
             if not selection.is_ordered:
                 outputs = selection.in_exact_order(outputs, at)
         return list(outputs)
@@ -105,7 +105,7 @@ class OpenChoices:
         """The outputs, less the errors that open choices explain. It does not wait for the device."""
         if [y.shape for y in outputs] != self._shapes:
             return list(outputs)
-        rules = self._spreads | self._selections
+        rules = self.spreads | self.selections
         return [
             rules[at].settled(y) if at in rules else y for at, y in enumerate(self._in_exact_order(outputs))
         ]

@@ -1,5 +1,7 @@
 """The values that one output takes when a reference's open choices go either way."""
 
+from typing import NamedTuple
+
 import torch
 
 from kernelmut.worker.low_bit import is_code
@@ -8,6 +10,19 @@ from kernelmut.worker.oracle.measures import distance_between, finite_size
 _SUM_FACTOR = 10
 """The margin for an element that depends on several steps, since the runs try few of their combinations."""
 _LARGEST_SPREAD = 2.0**52
+
+
+class Allowed(NamedTuple):
+    """A spread as three masks that do not overlap. Any other element must hold its exact value."""
+
+    anything: torch.Tensor
+    between: torch.Tensor
+    """Elements that may hold a value from `low` to `high`."""
+    in_bits: torch.Tensor
+    """Elements that may differ from the exact value in `bits`."""
+    low: torch.Tensor
+    high: torch.Tensor
+    bits: torch.Tensor
 
 
 class Spread:
@@ -89,6 +104,14 @@ class Spread:
     @property
     def varies(self) -> bool:
         return bool((self._is_open | self._may_be_nan | ~_same(self._low, self._high)).any())
+
+    def allowed(self) -> Allowed:
+        low, high = self._low, self._high
+        varies = (low != high) & ~self._exact.isnan()
+        is_open = self._is_open | self._may_be_nan | (varies & ~(low.isfinite() & high.isfinite()))
+        varies &= ~is_open
+        in_bits = varies & (self._is_packed | (self._has_two_values & (high - low > 1)))
+        return Allowed(is_open, varies & ~in_bits, in_bits, low, high, self._toggled)
 
     def settled(self, output: torch.Tensor) -> torch.Tensor:
         """The output, less the error that the open choices explain. It does not wait for the device."""
