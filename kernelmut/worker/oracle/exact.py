@@ -13,6 +13,7 @@ from kernelmut.substrate import Option, Substrate
 from kernelmut.worker.inputs import keyword_options
 from kernelmut.worker.low_bit import is_code
 from kernelmut.worker.memory.fresh import UNINITIALISED
+from kernelmut.worker.standalone import uncompiled
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 from kernelmut.worker.torch_compat.tf32 import allowing_tf32
 from kernelmut.worker.torch_compat.trees import tree_leaves, tree_map
@@ -152,9 +153,14 @@ class Reference:
 
         return replace(self, function=in_mode)
 
+    def call(self, inputs: Sequence[torch.Tensor]) -> object:
+        """Run the reference eagerly, since `torch.compile` cannot trace it under a dispatch mode."""
+        with uncompiled():
+            return self.function(*inputs, **self.options)
+
     def in_working_dtype(self, tf32: str = "off") -> list[torch.Tensor]:
         with allowing_tf32(tf32 != "off", tf32 == "on"):
-            outputs = flatten_outputs(self.function(*self.inputs, **self.options))
+            outputs = flatten_outputs(self.call(self.inputs))
         # Copy an output that is a view of an input, or a mutant's stray writes could change it.
         held = {tensor.untyped_storage().data_ptr() for tensor in self.inputs}
         return [(y.clone() if y.untyped_storage().data_ptr() in held else y).contiguous() for y in outputs]
@@ -188,7 +194,7 @@ class Reference:
             for x, tensor in zip(inputs, self.substrate.tensors.values(), strict=True)
         ]
         with Widened([x.dtype for x in inputs]):
-            result = self.function(*widened, **self.options)
+            result = self.call(widened)
         return [output.contiguous() for output in flatten_outputs(result)]
 
 

@@ -1,5 +1,6 @@
 """Call a user's function or module as a schema's `call` says, given the schema's tensors and options."""
 
+import contextlib
 import functools
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,7 @@ from kernelmut.substrate.sizes import names_in, size_of
 from kernelmut.worker.models.problem_file import WEIGHTS_SEED
 from kernelmut.worker.models.state import ModuleState
 from kernelmut.worker.related.roles import segments_of
+from kernelmut.worker.standalone import uncompiled
 from kernelmut.worker.torch_compat.dispatch import without_dispatch_modes
 
 _dtype = functools.partial(getattr, torch)
@@ -122,7 +124,8 @@ def call_as_declared(
             weights = substrate.reference_weights if is_reference else substrate.launcher_weights
             _install(instance, weights, named, tensors[0].device)
         function = getattr(instance, callee.method)
-    return CallResult(function(*args, **kwargs), [named[name] for name in substrate.writes])
+    with uncompiled() if is_reference else contextlib.nullcontext():
+        return CallResult(function(*args, **kwargs), [named[name] for name in substrate.writes])
 
 
 def _longest(wanted: Longest, substrate: Substrate, names: Mapping[str, Any]) -> int:

@@ -8,6 +8,7 @@ import torch
 
 from kernelmut.worker.flags import are_identical
 from kernelmut.worker.models.state import ModuleState
+from kernelmut.worker.standalone import uncompiled
 from kernelmut.worker.torch_compat.dispatch import without_any_mode
 from kernelmut.worker.torch_compat.trees import tree_leaves
 from kernelmut.worker.triton_backend.launches import unobserved
@@ -16,8 +17,9 @@ from kernelmut.worker.triton_backend.launches import unobserved
 class LiveModule(ModuleState):
     """The reference's or the candidate's module, called with given tensors as its weights and buffers."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, *, is_reference: bool) -> None:
         super().__init__(model)
+        self._context = uncompiled if is_reference else contextlib.nullcontext
         self._given: dict[int, torch.Tensor] | None = None
 
     @property
@@ -54,8 +56,9 @@ class LiveModule(ModuleState):
         self._given = {**(self._given or {}), **state}
         # Never call `train()`: a model starts in training mode, and may have set some layers to eval mode.
         model = self.model if training else self.model.eval()
-        for _ in range(calls):
-            result = model(*arguments)
+        with self._context():
+            for _ in range(calls):
+                result = model(*arguments)
         return result, [table[key] for table, key in (self.slots[at].places[0] for at in read)]
 
     def _install(self, state: Mapping[int, torch.Tensor]) -> None:

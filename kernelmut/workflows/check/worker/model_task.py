@@ -100,7 +100,8 @@ class ModelTask(Task):
         self._dtype: torch.dtype | None = getattr(torch, precision) if precision else None
         self._casts_integers = casts_integers
         self.namespace = self._problem.namespace
-        self.module_state = LiveModule(self._problem.built(self.namespace["Model"], device, self._dtype))
+        model = self._problem.built(self.namespace["Model"], device, self._dtype)
+        self.module_state = LiveModule(model, is_reference=True)
         self.state = [slot.tensor.detach().to(device) for slot in self.module_state.slots]
         self._is_constant = read_flags((x == x.flatten()[:1]).all() for x in self.state)
         self._parameters = _parameter_names(self.module_state.model.forward)
@@ -420,7 +421,7 @@ class ModelTask(Task):
                 raise InputError("a function takes its weights as arguments, so they have no map")
             function = FunctionCandidate(self, entry)
             return lambda: function
-        module_state = LiveModule(self._problem.built(entry, self._device, self._dtype))
+        module_state = LiveModule(self._problem.built(entry, self._device, self._dtype), is_reference=False)
 
         def paired() -> CandidateAdapter:
             try:

@@ -226,7 +226,7 @@ def _rounded_otherwise(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting)
 def _narrowed(reference: Reference, kinds: Kinds) -> Outputs:
     inputs = [rounded(x, kinds) for x in reference.inputs]
     with Narrowed(kinds):
-        return flatten_outputs(reference.function(*inputs, **reference.options))
+        return flatten_outputs(reference.call(inputs))
 
 
 def _has_values_under(tensors: list[torch.Tensor], size: float) -> bool:
