@@ -54,6 +54,13 @@ def test_packed_tokens_are_not_kept_as_few_as_a_batch(verdict_of):
     assert verdict_of(*packed, MEAN, whole_tiles, probes=2).verdict == "fail"
 
 
+def test_packed_tokens_that_equal_a_fixed_head_width_still_vary(verdict_of):
+    packed = "x, cu_seqlens", "torch.randn(32, 2, 32), torch.tensor([0, 9, 20, 32])"
+    premise = "assert x.shape[2] == 32\n"
+    assert verdict_of(*packed, MEAN, premise + MEAN).verdict == "pass"
+    assert verdict_of(*packed, MEAN, f"{premise}x = x[:32]\n{MEAN}").verdict == "fail"
+
+
 def test_an_empty_segment_is_an_edge_where_the_reference_defines_it(verdict_of):
     failure = only_failure(verdict_of(*PACKED, MEAN, UNGUARDED, diagnose=True))
     assert (failure.layer, failure.beyond) == ("edges", ["values"])

@@ -179,3 +179,16 @@ def test_a_flag_for_each_sequences_initial_state_is_no_padding_mask():
     example = {"x": torch.ones(60, 8), "cu_seqlens": CU, "has_initial_state": torch.ones(3, dtype=torch.bool)}
     offsets = [call["cu_seqlens"].tolist() for call in draws(example, x=(33, 8))]
     assert {(len(each), each[-1]) for each in offsets} == {(4, 33)}
+
+
+def test_the_tokens_vary_alone_where_they_equal_the_width_of_a_head():
+    packed = {"q": torch.ones(60, 4, 60), "cu_q": CU, "head_dim": 60}
+    assert {int(call["cu_q"][-1]) for call in draws(packed, q=(201, 4, 60))} == {201}
+    written = SLOTS | {"k": torch.ones(5, 2, 5), "k_cache": torch.zeros(6, 4, 2, 5)}
+    assert {len(call["slot_mapping"]) for call in draws(written, writes=True, k=(9, 2, 5))} == {9}
+
+
+def test_both_axes_of_a_square_bias_count_tokens():
+    example = {"q": torch.ones(60, 4, 8), "bias": torch.ones(4, 60, 60), "cu_q": CU}
+    with pytest.raises(NoValidValues):
+        list(draws(example, q=(70, 4, 8), bias=(4, 70, 60)))

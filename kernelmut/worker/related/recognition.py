@@ -118,6 +118,20 @@ class _Call:
         )
         return (*axes, *numbers)
 
+    def _counting_tokens(self, size: int) -> tuple[Extent, ...]:
+        """The axes and numbers of this size, without a head's width that equals it by chance."""
+        shapes = {name: x.shape for name, x in self._tensors.items()}
+        with_heads = {
+            name for name, shape in shapes.items() if size in shape[:-2] and shape[-2] != size == shape[-1]
+        }
+
+        def is_width(name: str, axis: int | None) -> bool:
+            if axis is None:
+                return bool(re.search("dim|head", name.lower()))
+            return axis == len(shapes[name]) - 1 and (name in with_heads or axis > 2)
+
+        return tuple(each for each in self._equal_to(size) if not (with_heads and is_width(*each.factors[0])))
+
     def _segments(self, name: str, role: Role) -> torch.Tensor:
         return segments_of(self._integers[name], role.kind, role.relation.bound)
 
@@ -166,7 +180,7 @@ class _Call:
     def _packed(self, domain: str, x: torch.Tensor, total: int = 0) -> Role | None:
         total = int(segments_of(x, domain, total).sum())
         lists = (name for name in self._kinds("page list") if len(self._integers[name]) == total)
-        over = (*self._equal_to(total), *(Extent(((name, 0),)) for name in lists))
+        over = (*self._counting_tokens(total), *(Extent(((name, 0),)) for name in lists))
         if not any(axis is not None for each in over for _, axis in each.factors):
             return None
         return self._of_segments(domain, x, over)
@@ -404,6 +418,8 @@ class _Call:
             follows = [self._equal_to(size) for size in shape]
             if role.kind == "offsets":
                 follows[0] = self._equal_to(shape[0] - 1, step=1)
+            if role.kind == "slots":
+                follows[0] = self._counting_tokens(shape[0])
             if role.kind in PACKED and role.most != 1:
                 role = role._replace(most=min([*widths, *filter(None, [role.most])], default=None))
                 # An axis of the packed data can equal the number of segments only by chance.
