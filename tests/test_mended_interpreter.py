@@ -74,6 +74,24 @@ for grid in ([2], lambda meta: [meta["n"].bit_length(), meta["x_ptr"].dim()]):
     raise_two[grid](x, 3, 0.5, tl.sqrt)
     print(*x.int().tolist())
 """
+LIBDEVICE = """
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.libdevice import isnan, pow
+
+
+@triton.jit
+def square(x_ptr):
+    x = tl.load(x_ptr + tl.arange(0, 2))
+    y = tl.where(isnan(x), tl.extra.cuda.libdevice.rsqrt(0.25), pow(x, 2))
+    tl.store(x_ptr + tl.arange(0, 2), y)
+
+
+x = torch.tensor([-3.0, torch.nan])
+square[(1,)](x)
+print(*x.int().tolist())
+"""
 SET_UPS = {
     "worker": "from kernelmut.worker.triton_backend import interpreter\ninterpreter.prepare_interpreter()\n",
     "generated": module_text(
@@ -98,3 +116,8 @@ def test_logical_operators_run_time_loop_bounds_and_the_value_of_a_constant(plac
 @pytest.mark.parametrize("place", SET_UPS)
 def test_aliases_of_builtins_scalar_masks_casts_of_floats_and_grids_that_are_lists(place, tmp_path):
     assert interpreted(SET_UPS[place] + ALIASES_AND_GRIDS, tmp_path) == ["2", "4", "5"] * 2
+
+
+@pytest.mark.parametrize("place", SET_UPS)
+def test_libdevice_under_either_name_on_blocks_and_scalars(place, tmp_path):
+    assert interpreted(SET_UPS[place] + LIBDEVICE, tmp_path) == ["9", "2"]

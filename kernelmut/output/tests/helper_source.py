@@ -8,7 +8,7 @@ from importlib import resources
 
 from kernelmut.support import syntax
 
-_MODULES = ("device", "draws", "calls", "kernels", "comparison")
+_MODULES = ("device", "draws", "calls", "libdevice", "kernels", "comparison")
 """The modules of helpers, in the order in which generated code lists their definitions."""
 
 

@@ -12,3 +12,4 @@ from kernelmut.worker.standalone.comparison import *
 from kernelmut.worker.standalone.device import *
 from kernelmut.worker.standalone.draws import *
 from kernelmut.worker.standalone.kernels import *
+from kernelmut.worker.standalone.libdevice import *

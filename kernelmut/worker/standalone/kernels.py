@@ -13,6 +13,7 @@ from unittest import mock
 
 from kernelmut.worker.standalone.calls import load
 from kernelmut.worker.standalone.device import DEVICE
+from kernelmut.worker.standalone.libdevice import interpreted_libdevice
 
 
 def interpret_without_a_gpu() -> None:
@@ -84,8 +85,13 @@ def mend_interpreter(interpreter: Any) -> None:
         for module in (interpreter.tl.math, interpreter.tl)
         for name, member in vars(module).items()
     }
+    externs = interpreted_libdevice(interpreter)
+
+    def as_patched(x: Any) -> Any:
+        return getattr(*places[id(x)]) if id(x) in places else externs.get(id(x), x)
+
     # The interpreter copies its own globals to each kernel's.
-    interpreter.as_patched = lambda x: getattr(*places[id(x)]) if id(x) in places else x
+    interpreter.as_patched = as_patched
     tl = interpreter.tl
     interpreter.as_scalar = lambda x: tl.cast(x, tl.float32) if type(x) is float else x
     launch = interpreter.GridExecutor.__call__
