@@ -48,7 +48,7 @@ def interpreted_libdevice(interpreter: Any) -> dict[int, Any]:
             operands, dtype = [each.data for each in details[3]], details[4].scalar
             wide = (x.astype(float) if x.dtype.kind == "f" else x for x in operands)
             with np.errstate(all="ignore"):
-                result = formula(*wide).astype(interpreter._get_np_dtype(dtype))
+                result = formula(*wide).astype(dtype.name.replace("fp", "float"))
             return interpreter.TensorHandle(result, dtype)
 
         with mock.patch.object(builder, "create_extern_elementwise", extern):
