@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
-from candidates import check, function, problem
+from candidates import check, function, kinds, problem
 
 from kernelmut.worker.standalone import libdevice_formulas
 
@@ -35,20 +35,18 @@ IN_TORCH = {
     "fma": lambda x, y, z: x * y + z,
     "round": lambda x: x.sign() * (x.abs() + 0.5).floor(),
     "sqrt_rn": torch.sqrt,
-    **dict.fromkeys(["div_rn", "divide"], torch.div),
+    "div_rn": torch.div,
     **dict.fromkeys(["finitef", "isfinited"], torch.isfinite),
     **dict.fromkeys(["rint", "llrint", "nearbyint", "float2int_rn"], torch.round),
 }
 FINITE = [-2.5, -1.5, -0.7, -0.5, 0.0, 0.3, 0.49999997, 0.5, 0.9, 1.0, 1.5, 2.5, 7.2]
 for name in sys.argv[2:]:
-    plain = name.removeprefix("fast_").removesuffix("f") if name.startswith("fast_") else name
-    needs_finite = name.startswith("fast_") or name in ("llrint", "float2int_rn")
+    needs_finite = name in ("llrint", "float2int_rn")
     special = [3, 4, 5] if needs_finite else [math.inf, -math.inf, math.nan]
     x = torch.tensor(FINITE + special, dtype=torch.float64 if name == "isfinited" else torch.float32)
-    x = x.abs() if name == "fast_powf" else x
     operands = len(inspect.signature(getattr(cuda, name)).parameters) - 1
     arguments = (x.double(), torch.tensor(3.0).double(), x.double())[:operands]
-    expected = (IN_TORCH.get(plain) or getattr(torch, plain))(*arguments).float()
+    expected = (IN_TORCH.get(name) or getattr(torch, name))(*arguments).float()
     y = torch.empty(16, device=device)
     apply[(1,)](x.to(device), y, getattr(cuda, name), operands)
     if not torch.allclose(y.cpu(), expected, rtol=1e-4, atol=1e-5, equal_nan=True):
@@ -70,3 +68,13 @@ def test_a_kernel_that_calls_libdevice_gets_a_verdict(checker, tmp_path):
         edit = "tl.maximum(x, 0.0)", f"libdevice.{name}(x)"
         result = check(checker, function(tmp_path, edit=edit, before=imports), reference)
         assert result.verdict == verdict, result
+
+
+def test_a_fast_power_of_a_negative_base_never_passes(checker, device, tmp_path):
+    edit = "tl.maximum(x, 0.0)", "libdevice.fast_powf(x, 2.0)"
+    candidate = function(tmp_path, edit=edit, before="from triton.language.extra import libdevice")
+    result = check(checker, candidate, problem(tmp_path, "x * x"))
+    if device == "cpu":
+        assert result.verdict == "incomplete" and "needs-gpu" in kinds(result), result
+    else:
+        assert result.verdict == "fail", result

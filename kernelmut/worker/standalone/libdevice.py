@@ -8,7 +8,11 @@ from unittest import mock
 
 
 def libdevice_formulas(np: Any) -> dict[str, Any]:
-    """The functions of libdevice that the interpreter gets, in NumPy."""
+    """The functions of libdevice that the interpreter gets, in NumPy.
+
+    The `fast_` ones are left to a GPU, where they can be far from the exact value:
+    `fast_powf` is NaN for a negative base.
+    """
     same = "abs cbrt ceil copysign cos cosh exp exp2 expm1 floor fmod hypot isinf isnan"
     same += " log log10 log1p log2 rint signbit sin sinh sqrt tan tanh trunc"
     formulas = {name: getattr(np, name) for name in same.split()}
@@ -19,7 +23,6 @@ def libdevice_formulas(np: Any) -> dict[str, Any]:
         "erf": np.vectorize(math.erf),
         "erfc": np.vectorize(math.erfc),
         "exp10": lambda x: 10**x,
-        "fast_dividef": np.divide,
         "fma": lambda x, y, z: x * y + z,
         "pow": np.power,
         "round": lambda x: np.trunc(x) + np.trunc(2 * np.modf(x)[0]),
@@ -28,8 +31,6 @@ def libdevice_formulas(np: Any) -> dict[str, Any]:
     }
     formulas |= dict.fromkeys(("float2int_rn", "llrint", "nearbyint"), np.rint)
     formulas |= dict.fromkeys(("finitef", "isfinited"), np.isfinite)
-    for name in ("cos", "exp", "exp10", "log", "log10", "log2", "pow", "sin", "tan"):
-        formulas[f"fast_{name}f"] = formulas[name]
     return formulas
 
 
