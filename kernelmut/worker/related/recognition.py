@@ -121,16 +121,21 @@ class _Call:
     def _counting_tokens(self, size: int) -> tuple[Extent, ...]:
         """The axes and numbers of this size, without a head's width that equals it by chance."""
         shapes = {name: x.shape for name, x in self._tensors.items()}
+        # A shape such as (size, heads, size). In (heads, size, size), both axes count tokens.
         with_heads = {
-            name for name, shape in shapes.items() if size in shape[:-2] and shape[-2] != size == shape[-1]
+            name
+            for name, shape in shapes.items()
+            if size in shape[:-2] and shape[-2] != size and shape[-1] == size
         }
+        if not with_heads:
+            return self._equal_to(size)
 
-        def is_width(name: str, axis: int | None) -> bool:
+        def is_head_width(name: str, axis: int | None) -> bool:
             if axis is None:
                 return bool(re.search("dim|head", name.lower()))
             return axis == len(shapes[name]) - 1 and (name in with_heads or axis > 2)
 
-        return tuple(each for each in self._equal_to(size) if not (with_heads and is_width(*each.factors[0])))
+        return tuple(each for each in self._equal_to(size) if not is_head_width(*each.factors[0]))
 
     def _segments(self, name: str, role: Role) -> torch.Tensor:
         return segments_of(self._integers[name], role.kind, role.relation.bound)

@@ -19,7 +19,7 @@ class LiveModule(ModuleState):
 
     def __init__(self, model: torch.nn.Module, *, is_reference: bool) -> None:
         super().__init__(model)
-        self._context = uncompiled if is_reference else contextlib.nullcontext
+        self._is_reference = is_reference
         self._given: dict[int, torch.Tensor] | None = None
 
     @property
@@ -56,7 +56,7 @@ class LiveModule(ModuleState):
         self._given = {**(self._given or {}), **state}
         # Never call `train()`: a model starts in training mode, and may have set some layers to eval mode.
         model = self.model if training else self.model.eval()
-        with self._context():
+        with uncompiled() if self._is_reference else contextlib.nullcontext():
             for _ in range(calls):
                 result = model(*arguments)
         return result, [table[key] for table, key in (self.slots[at].places[0] for at in read)]
