@@ -1,5 +1,7 @@
 """`audit --pytest` finds witnesses wherever a call enters, and `synth` writes tests that make those calls."""
 
+import re
+
 from test_suite_audit import audit, project  # noqa: F401
 
 from kernelmut import api
@@ -18,7 +20,8 @@ def test_modules_updates_in_place_and_offsets_have_witnesses_that_tests_reproduc
     assert (result.funnel["witnessed"], result.held_fixed) == (3, [])
     assert verdicts[NO_WEIGHT].witness.call.endswith("self.weight=float32[8] in [0.5, 2))")
     assert "codes=int8[" in verdicts[STALE_STATE].witness.call
-    assert "cu_seqlens=int64[6] {0, " in verdicts[FIRST_OFFSET].witness.call
+    # The suite has one sequence, and the fault needs several.
+    assert re.search(r"cu_seqlens=int64\[\d+\] \{0, \d+, ", verdicts[FIRST_OFFSET].witness.call)
 
     api.synth_pytest("test_added.py", audit="../audit")
     again, _ = audit("test_added.py", edits, device, "entered.py", searches=False)

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+# On a GPU, `_foreach_copy_` raises for the rarer dtypes, such as uint32.
+_COPIED_TOGETHER = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+
 
 class Tables(NamedTuple):
     """The dictionaries in which one module keeps its tensors."""
@@ -37,5 +40,8 @@ def unfused_attention(*args: Any, **options: Any) -> tuple[torch.Tensor, torch.T
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """Copy each source to its target, in as few launches as possible."""
-    if targets:
+    if targets and all(target.dtype in _COPIED_TOGETHER for target in targets):
         torch._foreach_copy_(list(targets), list(sources))
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
