@@ -32,6 +32,29 @@ def test_a_view_that_is_read_as_dense_fails(checker, tmp_path):
         assert check_edges(checker, candidate, reference, **narrowing).verdict == "pass"
 
 
+@pytest.mark.parametrize(("test", "verdict"), [("x.stride(-1) == 1", "fail"), ("x.is_contiguous()", "pass")])
+def test_a_view_with_its_leading_axes_swapped_is_tried(checker, tmp_path, test, verdict):
+    body = f"x = x.clone()\nreturn relu(x if {test} else x.contiguous())"
+    candidate = function(tmp_path, body, edit=AS_GIVEN)
+    result = check_edges(checker, candidate, problem(tmp_path, draw="torch.rand(4, 8, 32)"))
+    assert (result.verdict, [each.beyond for each in result.failures]) == (
+        verdict,
+        [["layout"]] * (verdict == "fail"),
+    )
+
+
+@pytest.mark.parametrize(("terms", "verdict"), [(64, "pass"), (40, "fail")])
+def test_one_input_gets_unusual_values_while_the_others_stay_ordinary(checker, tmp_path, terms, verdict):
+    # Ordinary gates leave nothing of the later terms.
+    gated = "(x[0].abs() * x[1].sigmoid().cumprod(1))"
+    reference = problem(tmp_path, f"{gated}.sum(1)", "[torch.randn(4, 64), torch.randn(4, 64)]")
+    candidate = function(tmp_path, f"return relu({gated}[:, :{terms}].sum(1))")
+    skipped = ["edges", "repeatability", "launch"]
+    result = check(checker, candidate, reference, probes=4, skip=skipped)
+    assert result.verdict == verdict
+    assert all(each.probe["values"]["x1"] != each.probe["values"]["x2"] for each in result.failures)
+
+
 def test_a_view_that_is_refused_is_unsupported(checker, tmp_path):
     result = check(checker, function(tmp_path, "assert x.is_contiguous()\nreturn relu(x)"), problem(tmp_path))
     assert (result.verdict, "unsupported" in kinds(result)) == ("pass", True)

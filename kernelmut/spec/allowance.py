@@ -13,7 +13,7 @@ ORACLE_VERSION = 1
 """The oracle's version. Raise it whenever a stored verdict could change."""
 
 FP32_EPSILON = 2.0**-23
-_NOISE_FACTOR = 10
+NOISE_FACTOR = 10
 
 
 class _Precision(NamedTuple):
@@ -58,6 +58,10 @@ class Conditioning:
     """For backward probes: the product, over the inputs, of `max(1, max|input| / 4)`."""
 
     @property
+    def epsilon(self) -> float:
+        return _PRECISIONS[self.dtype].epsilon
+
+    @property
     def most_noise(self) -> float:
         """The noise above which the probe is invalid."""
         return _PRECISIONS[self.dtype].most_noise
@@ -70,7 +74,7 @@ class Conditioning:
         # Rounding errors grow like a random walk, or linearly if they all have the same sign.
         growth = self.terms / 2 if self.flat or self.subtracts_sums else math.sqrt(self.terms)
         rtol = max(
-            _NOISE_FACTOR * self.noise(original_error),
+            NOISE_FACTOR * self.noise(original_error),
             precision.floor,
             # A strictly sequential sum is correct, and its error grows with its length.
             self.terms * FP32_EPSILON / 2,

@@ -22,6 +22,7 @@ from kernelmut.worker.failures import describe_error, lacks_memory
 from kernelmut.worker.oracle.comparers import OutputComparer
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.oracle import Oracle
+from kernelmut.worker.oracle.row_sums import ROW_SUMS
 
 LOADING_SECONDS = 60.0
 """The extra seconds that the parent allows on a GPU, for compiling and loading binaries.
@@ -112,6 +113,9 @@ def measure_gate(
     if run.readings[readings.WRONG]:
         if excuse := oracle.why_no_proof(reference, conditioning, error):
             return Gate(excuse, conditioning.noise(error)), allowance
+        judge = oracle.judge_beyond_row_sums(reference, conditioning)
+        if judge and not finished(run_original(judge)).readings[readings.WRONG]:
+            return Gate(ROW_SUMS, conditioning.noise(error)), allowance
         bug = f"its error against fp64 is {error:.2g}, where rounding explains {allowance.rtol:.2g}"
     elif run.stray_write:
         bug = "it writes to its inputs or outside its own tensors"

@@ -42,7 +42,9 @@ def strides_of(shape: Sequence[int], layout: str, position: int) -> list[int]:
     The padding depends on `position`, the tensor's place among the inputs. That exposes a kernel that uses
     one tensor's strides for another.
     """
-    axes = range(len(shape))
+    axes = list(range(len(shape)))
+    if layout == "permuted":
+        axes[-3:-1] = reversed(axes[-3:-1])
     stride = 2 + position % 2 if layout == "strided" else 1
     gap = 1 + position if layout in ("padded", "strided") else 0
     strides = [0] * len(shape)

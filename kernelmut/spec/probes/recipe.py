@@ -54,6 +54,7 @@ LAYOUTS = (
     "padded",  # a gap after each row, as in a slice of a wider tensor
     "strided",  # a gap after each element too
     "transposed",  # the first axis varies fastest
+    "permuted",  # the two axes before the last change places, as tokens and heads often do
     "broadcast",  # the first axis has stride 0
     "scalar",  # every axis has stride 0, as the gradient of a sum does
 )

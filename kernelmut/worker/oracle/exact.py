@@ -155,7 +155,8 @@ class Reference:
 
     def call(self, inputs: Sequence[torch.Tensor]) -> object:
         """Run the reference eagerly, since `torch.compile` cannot trace it under a dispatch mode."""
-        with uncompiled():
+        # A reference may run a backward pass itself, which must stay on the thread of the dispatch modes.
+        with uncompiled(), torch.autograd.set_multithreading_enabled(False):
             return self.function(*inputs, **self.options)
 
     def in_working_dtype(self, tf32: str = "off") -> list[torch.Tensor]:

@@ -28,6 +28,7 @@ from kernelmut.worker.oracle.discrete import OpenChoices
 from kernelmut.worker.oracle.exact import Move, Reference, rounding_moves, tie_breaking_moves
 from kernelmut.worker.oracle.measures import ExpectedOutput
 from kernelmut.worker.oracle.perturbation import with_other_roundings
+from kernelmut.worker.oracle.row_sums import RowSumErrors, has_row_sums
 
 NO_ALLOWANCE = Allowance(0.0, 0.0)
 _ORDINARY_MAGNITUDE = 4.0
@@ -85,12 +86,16 @@ class Oracle:
         With `marks_choices`, outputs that are right only thanks to an open choice get an infinite error. That
         tells `synth` that a plain comparison with the exact answer would reject them.
         """
-        rows, judge = self._rows, self._judge(allowance, marks_choices=marks_choices)
-        if rows is None:
-            return judge
+        return self._on_whole_outputs(self._judge(allowance, marks_choices=marks_choices).measure)
+
+    def _on_whole_outputs(
+        self, measure: Callable[[torch.Tensor, Sequence[torch.Tensor]], None]
+    ) -> OutputComparer:
+        if (rows := self._rows) is None:
+            return OutputComparer(self._control, readings.ORACLE_READINGS, measure)
         whole = [sample[:1].expand(self._batch, *sample.shape[1:]) for sample in self._control]
         return OutputComparer(
-            whole, judge.readings, lambda out, ys: judge.measure(out, [y[rows] for y in ys])
+            whole, readings.ORACLE_READINGS, lambda out, ys: measure(out, [y[rows] for y in ys])
         )
 
     def _judge(self, allowance: Allowance, *, marks_choices: bool = False) -> OutputComparer:
@@ -171,6 +176,18 @@ class Oracle:
         others = (with_other_roundings(reference, move) for move in rounding_moves(self._control[0].device))
         noise = max(self.read(outputs)[readings.ERROR] for outputs in others)
         return "its intermediate values round" if error <= conditioning.allowance(noise).rtol else None
+
+    def judge_beyond_row_sums(
+        self, reference: Reference, conditioning: Conditioning
+    ) -> OutputComparer | None:
+        """A `judge` that ignores the errors of a softmax's row sums. None if the reference has none."""
+        rows, judge = self._rows, self._judge(conditioning.allowance())
+        reference = reference if rows is None else reference.on_rows(rows)
+        if not has_row_sums(arithmetic_in(reference)):
+            return None
+        exact = [each.exact.view(each.control.shape) for each in self._expected]
+        errors = RowSumErrors(reference, exact, conditioning.epsilon)
+        return self._on_whole_outputs(lambda out, ys: judge.measure(out, errors.settled(ys)))
 
     def conditioning_without_moves(
         self, reference: Reference, probe: Probe, operator_scale: float

@@ -146,9 +146,9 @@ class AddressLayers:
         return sizes
 
     def _is_wanted(self, claim: str, *layers: Layer) -> bool:
-        """Whether to run a layer. After a failure it is left out, since that fault could be what it sees."""
+        """Whether to run a layer. It is left out after a fault that could be what it sees."""
         limits = self._limits
-        if self._faults or not self._runner.launched or layers[0] in limits.skipped:
+        if self._faults.spoil_ordinary_calls or not self._runner.launched or layers[0] in limits.skipped:
             return False
         is_narrowed = limits.official_sizes or not limits.diagnose or bool(limits.skipped & {*layers})
         if claim in self._plan.claims:

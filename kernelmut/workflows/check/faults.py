@@ -76,6 +76,16 @@ class DistinctFaults:
     def has_plain(self) -> bool:
         return _PLAIN in self._groups or _NON_FINITE in self._groups
 
+    @property
+    def spoil_ordinary_calls(self) -> bool:
+        """Whether some fault may give wrong values or stray accesses in a forward call on ordinary inputs."""
+        return any(
+            report.fault in (None, ExcusableFault.STRAY_WRITE)
+            and not (step.layer == Layer.EDGES or step.probe.backward)
+            for group in self._groups.values()
+            for step, report in group
+        )
+
     def add(self, failure: StepResult) -> None:
         step, report = failure
         key: Hashable = report.fault or failure.layer

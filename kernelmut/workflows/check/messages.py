@@ -248,6 +248,8 @@ class StepReport:
     configs: int = 0
     config: str | None = None
     has_backward: bool = False
+    lacks_gradients: bool = False
+    """Whether neither the reference's outputs nor the candidate's have a gradient."""
     findings: Sequence[Finding] = ()
     worker_tainted: bool = False
     """Whether the worker may be corrupted, and so must not be used again."""

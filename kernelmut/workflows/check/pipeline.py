@@ -55,6 +55,7 @@ class CheckPipeline:
             self._plain,
             self._probes,
             self._one_axis_at_a_time,
+            self._one_input_at_a_time,
             self._configs,
             self._memory,
             self._repeatability,
@@ -173,6 +174,11 @@ class CheckPipeline:
         self._edges.long_shapes = () if "long-axes" in self._limits.excluded else found.longer
         probes = [plan.varied(sizes) for sizes in found.shorter if not plan.is_large(sizes)]
         yield from self._steps.run_some(Layer.PROBES, probes, "one-axis")
+
+    def _one_input_at_a_time(self) -> Iterator[StepResult]:
+        for sizes in self._steps.base_sizes()[:1]:
+            probes = [self._steps.sampled(probe) for probe in self._plan.one_input_at_a_time(sizes)]
+            yield from self._steps.run_some(Layer.PROBES, probes, "one-input")
 
     def _with_each_config(self, probes: Sequence[Probe]) -> Iterator[StepResult]:
         count = self._runner.configs

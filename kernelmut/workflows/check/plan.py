@@ -57,6 +57,8 @@ _MODEL_VALUES = (
     Values("constant"),
     Values("constant", scale=0),
 )
+_VALUES_ALONE = (Values("normal", offset=6), Values("normal", scale=0.02))
+_MOST_INPUTS_ALONE = 8
 _NEAR_FLOAT16_LIMIT = Values("normal", scale=2**13)
 _VALUES_AT_FULL_SIZE = 5
 _HEAVY_STATE = 2**24
@@ -200,16 +202,34 @@ class CheckPlan:
             self.varied(sizes, values) for values in _MODEL_VALUES[: _VALUES_AT_FULL_SIZE if few else None]
         ]
 
+    def one_input_at_a_time(self, sizes: Sizes) -> list[Probe]:
+        """Probes in which one float input is large or small, and the others are ordinary.
+
+        A gate that hardly decays is one such input. Giving all inputs those values would hide its effect.
+        """
+        tensors, plain = self.target.substrate.tensors, self.varied(sizes)
+        names = [name for name, each in tensors.items() if each.is_real and not each.initialiser]
+        return [
+            dataclasses.replace(plain, values={**plain.values, name: values})
+            for name in (names[:_MOST_INPUTS_ALONE] if len(names) > 1 else ())
+            for values in _VALUES_ALONE
+        ]
+
     def contended(self) -> list[Probe]:
         """Probes with enough programs to fill a GPU, called many times, to provoke a race."""
         aims = [] if self.is_model else aimed_probes(self.target, EditSite(race=True))
         return [aim.probe for aim in aims if aim.rank == Rank.CONTENTION]
 
+    @property
+    def _layouts(self) -> Sequence[str]:
+        has_three_axes = any(len(each.shape) > 2 for each in self.target.substrate.tensors.values())
+        return (*_LAYOUTS, "permuted") if has_three_axes else _LAYOUTS
+
     def claimed(self, shapes: Sequence[Sizes]) -> list[Probe]:
         """Probes in the layouts and dtypes that the candidate claims to support."""
         if not self.is_model:
             return [probe for _, probe in variant_probes(self.target) if not probe.backward]
-        layouts = _LAYOUTS if "strides" in self.claims else ()
+        layouts = self._layouts if "strides" in self.claims else ()
         halves = itertools.product([dtype for dtype in DTYPES if dtype in self.claims], shapes, _HALF_VALUES)
         return [
             *(dataclasses.replace(self.varied(sizes), layout=each) for each in layouts for sizes in shapes),
@@ -255,7 +275,7 @@ class CheckPlan:
 
     def views(self, sizes: Sizes) -> list[Probe]:
         """Edge probes with strided views. There are none if strides are claimed, which `claimed` covers."""
-        layouts = () if "strides" in self.claims else _LAYOUTS
+        layouts = () if "strides" in self.claims else self._layouts
         return [dataclasses.replace(self.varied(sizes), layout=layout, edge=VIEWS) for layout in layouts]
 
     def backward(self, shapes: Sequence[Sizes]) -> list[Probe]:

@@ -40,7 +40,8 @@ class ProbeRunner:
         self.policy = RetryPolicy(session, opened, plan, skipped)
         self.on_gpu = session.workers.on_gpu
         self.judged = self.configs = 0
-        self.judged_at_own_sizes = self.launched = self.has_backward = self.wants_other_kernels = False
+        self.judged_at_own_sizes = self.launched = self.wants_other_kernels = False
+        self._defines_backward = self._lacks_gradients = False
         self._launched_at: list[Sizes] = []
         self.right_at: list[Sizes] = []
         self.wrong_at: list[Sizes] = []
@@ -59,6 +60,11 @@ class ProbeRunner:
         self._gaps = list(opened.gaps)
         self._skipped: dict[StepStatus, list[StepResult]] = {}
         self._results: dict[str, StepResult] = {}
+
+    @property
+    def has_backward(self) -> bool:
+        """Whether the candidate has a backward pass that its caller could run."""
+        return self._defines_backward and not self._lacks_gradients
 
     @property
     def taken(self) -> list[Sizes]:
@@ -142,9 +148,12 @@ class ProbeRunner:
         report, probe = result.report, result.step.probe
         if result.step.poisons_outputs and report.status not in (*UNRUN, StepStatus.OUR_FAULT):
             return
+        if report.lacks_gradients:
+            self._lacks_gradients = True
+            return
         self._notes |= dict.fromkeys(report.findings)
         self.launched |= bool(report.launched)
-        self.has_backward |= report.has_backward
+        self._defines_backward |= report.has_backward
         self.wants_other_kernels |= report.wants_other_kernels
         self.configs = max(self.configs, report.configs)
         if report.spills and probe.sizes not in self._spilling_at:

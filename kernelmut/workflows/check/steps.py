@@ -43,7 +43,8 @@ class LayerSteps:
 
     def run(self, layer: Layer, probes: Iterable[Probe], **how: Any) -> Iterator[StepResult]:
         for probe in () if layer in self._limits.skipped else probes:
-            if not self._limits.official_sizes or self._plan.official_sizes in (None, probe.sizes):
+            is_left_out = self._limits.official_sizes and self._plan.official_sizes not in (None, probe.sizes)
+            if not is_left_out and (self._runner.has_backward or not probe.backward):
                 yield self._runner.run(CheckStep(layer, probe, **how))
 
     def run_some(self, layer: Layer, probes: Sequence[Probe], kind: str) -> Iterator[StepResult]:

@@ -133,6 +133,8 @@ class CandidateCaller:
                 WatchingOperators(launch_log, loaded.executor.device),
                 loaded.gpu_needs.pretending(),
                 launch_log.in_own_code(True),
+                # A backward pass that the candidate runs itself must stay on the thread of these modes.
+                torch.autograd.set_multithreading_enabled(False),
             ):
                 return list(function(*(x.detach() for x in given)))
 

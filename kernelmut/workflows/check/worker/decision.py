@@ -17,6 +17,7 @@ from kernelmut.workflows.check.worker.noise import (
     estimates,
     noisy_runs,
     settled,
+    without_row_sum_errors,
 )
 from kernelmut.workflows.check.worker.precision import FLOAT8, FLOAT16
 
@@ -61,6 +62,7 @@ def rule(
     allowance, zeros = answer.floor(kinds), None
     if answer.is_wrong(outputs, kinds, allowance):
         outputs = _within_domain(answer, settled(answer, outputs, kinds, setting), setting)
+        outputs = without_row_sum_errors(answer, outputs, kinds, setting)
         zeros = settled(answer, _zeroed(answer), kinds, setting) if answer.has_choices else None
         ruling = _on_floats(answer, outputs, kinds, setting)
         if ruling.void or ruling.wrong:

@@ -18,6 +18,7 @@ from kernelmut.worker.oracle.exact import Move, Reference, flatten_outputs, roun
 from kernelmut.worker.oracle.nudges import tie_breaks
 from kernelmut.worker.oracle.oracle import scale_of
 from kernelmut.worker.oracle.perturbation import with_other_roundings
+from kernelmut.worker.oracle.row_sums import RowSumErrors, has_row_sums
 from kernelmut.workflows.check.worker.answer import ExactAnswer, Kinds
 from kernelmut.workflows.check.worker.precision import BFLOAT16, EPSILONS, FLOAT16, Narrowed, rounded
 
@@ -82,6 +83,16 @@ def settled(
         return OpenChoices(setting.reference, answer.exact_with_codes, answer.judged_as(kinds), others)
 
     return answer.remembered(("choices", kinds), measure).settled(outputs)
+
+
+def without_row_sum_errors(
+    answer: ExactAnswer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: NoiseSetting
+) -> Outputs:
+    """The outputs, less the errors that rounding the row sums of a softmax's gradient explains."""
+    if not has_row_sums(arithmetic_of(answer, setting.reference)):
+        return list(outputs)
+    measure = functools.partial(RowSumErrors, setting.reference, answer.exact, _epsilon(answer, kinds))
+    return answer.remembered(("row sums", kinds), measure).settled(outputs)
 
 
 def estimates(answer: ExactAnswer, kinds: Kinds, setting: NoiseSetting) -> Iterator[Noise]:

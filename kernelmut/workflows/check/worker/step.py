@@ -22,7 +22,7 @@ from kernelmut.workflows.check.worker.loaded_check import LoadedCheck
 from kernelmut.workflows.check.worker.noise import arithmetic_of, noise_of
 from kernelmut.workflows.check.worker.output_poisoning import NOISES
 from kernelmut.workflows.check.worker.precision import TF32
-from kernelmut.workflows.check.worker.task import TaskCase
+from kernelmut.workflows.check.worker.task import NoGradient, TaskCase
 
 Running = Generator[Phase, None, StepReport]
 """A step in progress. It yields the `Phase` that is about to run, and returns its report."""
@@ -52,7 +52,13 @@ class StepRun:
                 if (report := self._judge.judge(case, (yield from self.caller.call(case)))).failed:
                     return report
             self.caller.holds_results = False
-            self._earlier_call, case = None, self._case(step.probe)
+            self._earlier_call = None
+            try:
+                case = self._case(step.probe)
+            except NoGradient:
+                if (yield from self._has_gradients()):
+                    raise
+                return StepReport(StepStatus.UNJUDGED, lacks_gradients=True)
             if step.compiles_only:
                 yield from self.caller.call(case)
                 return StepReport(StepStatus.UNJUDGED)
@@ -74,6 +80,14 @@ class StepRun:
             # Run the reference first, so that the candidate is not called on a probe that it refuses.
             self._answer = self._judge.part(case, None).answer
         return case
+
+    def _has_gradients(self) -> Generator[Phase, None, bool]:
+        """Whether the candidate's outputs have a gradient. One that returns its own gradients has none."""
+        try:
+            yield from self.caller.call(self._loaded.case(self._step.probe, keep=False))
+        except NoGradient:
+            return False
+        return True
 
     def _repeated(self, case: TaskCase) -> Running:
         first: list[torch.Tensor] | None = None

@@ -1,0 +1,107 @@
+"""`check` judges code that runs its own backward pass, and allows for how flash attention rounds in it."""
+
+import pytest
+import torch
+from candidates import RELU_FUNCTION, check, function, problem, with_backward
+
+from kernelmut.matrix.rows import Outcome
+from kernelmut.spec.allowance import Conditioning
+from kernelmut.substrate import Substrate, Tensor
+from kernelmut.worker.execution.batches import ProgramRun
+from kernelmut.worker.oracle.comparers import take_readings
+from kernelmut.worker.oracle.exact import Reference
+from kernelmut.worker.oracle.oracle import Oracle
+from kernelmut.worker.oracle.row_sums import ROW_SUMS
+from kernelmut.worker.probe_job import measure_gate
+
+GRADIENT = """
+def gradient(f, x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(f(x), x, x.detach() + 1)[0]
+"""
+
+
+@pytest.mark.parametrize(("formula", "verdict"), [("dy * (x > 0)", "pass"), ("dy * (x > 1)", "fail")])
+def test_code_that_returns_its_gradients_needs_no_second_derivative(checker, tmp_path, formula, verdict):
+    before = RELU_FUNCTION.format(formula) + GRADIENT
+    candidate = function(tmp_path, "return gradient(Relu.apply, x)", before=before)
+    reference = problem(tmp_path, "gradient(torch.relu, x)", "torch.randn(8, 32)", more=GRADIENT)
+    result = check(checker, candidate, reference, skip=["launch", "edges"])
+    assert result.verdict == verdict, (result.reason, result.failures)
+    assert not [finding for finding in result.findings if "NoGradient" in finding.message]
+
+
+def test_a_backward_pass_that_the_reference_lacks_is_left_unjudged(checker, tmp_path):
+    result = check(checker, with_backward(tmp_path, "dy"), problem(tmp_path, "torch.relu(x).detach()"))
+    assert result.verdict == "incomplete"
+    assert "no probe could judge its backward pass" in result.reason
+
+
+ATTENTION = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def row_sums(o_ptr, do_ptr, sums_ptr, width):
+    row, total = tl.program_id(0), 0.0
+    for at in range(row * width, row * width + width):
+        total += tl.load(o_ptr + at).to(tl.float32) * tl.load(do_ptr + at).to(tl.float32)
+    tl.store(sums_ptr + row, total)
+
+def flash(q, k, v, do, gain):
+    p = (q.float() @ k.float().T).softmax(-1)
+    o, sums = (p @ v.float()).to(q.dtype), q.new_empty(len(q), 1, dtype=torch.float32)
+    row_sums[(len(q),)](o, do.contiguous(), sums, o.shape[1])
+    ds = p * (do.float() @ v.float().T - gain * sums)
+    return (ds @ k.float()).to(q.dtype), (ds.T @ q.float()).to(q.dtype), (p.T @ do.float()).to(q.dtype)
+
+def by_autograd(attend, q, k, v, do):
+    with torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        return torch.autograd.grad(attend(*(x.float() for x in leaves)).to(q.dtype), leaves, do)
+
+def unfused(q, k, v, do, gain):
+    return by_autograd(lambda q, k, v: (q @ k.T).softmax(-1) @ v, q, k, v, do)
+
+def fused(q, k, v, do, gain):
+    attention = torch.nn.functional.scaled_dot_product_attention
+    attend = lambda *xs: attention(*(x[None, None] for x in xs), scale=1.0)[0, 0]
+    return by_autograd(attend, q, k, v, do)
+"""
+
+
+def attention(folder, reference, dtype, gain):
+    (file := folder / "attention.py").write_text(ATTENTION)
+    tensors = "".join(f"torch.randn({rows}, 8).{dtype}(), " for rows in (3, 5, 5, 3))
+    return {"reference": f"{file}:{reference}", "example": f"f({tensors}gain={gain})"}, f"{file}:flash"
+
+
+@pytest.mark.parametrize(("reference", "dtype"), [("unfused", "half"), ("fused", "float")])
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "pass"), (2, "fail")])
+def test_row_sums_from_a_rounded_output_are_no_fault(checker, tmp_path, reference, dtype, gain, verdict):
+    given, candidate = attention(tmp_path, reference, dtype, gain)
+    result = checker.check(candidate, **given, skip=["edges", "repeatability", "launch"], diagnose=False)
+    assert result.verdict == verdict, (result.reason, result.failures)
+
+
+@pytest.mark.parametrize(("gain", "is_bug"), [(1, False), (2, True)])
+def test_an_audit_blames_its_original_only_for_more_than_them(gain, is_bug):
+    code = {"torch": torch}
+    exec(ATTENTION[ATTENTION.index("def by_autograd") :], code)
+    q, k, v, do = torch.randn(4, 8, 16, generator=torch.Generator().manual_seed(0))
+    inputs = [q, k[:1], v[:1], do]
+    substrate = Substrate("a", "f", "f", {}, {name: Tensor(()) for name in ("q", "k", "v", "do")})
+    reference = Reference(code["unfused"], substrate, inputs, {"gain": gain})
+    oracle = Oracle.of(torch.device("cpu"), reference)
+    # With one key, the sum cancels the other term exactly, except for its own rounding.
+    ds = do @ v[:1].T - gain * (do * v[:1]).flip(1).cumsum(1)[:, -1:]
+    outputs = [ds @ k[:1], ds.T @ q, do.sum(0, keepdim=True)]
+
+    def run_original(judge):
+        found = take_readings(torch.device("cpu"), judge.readings, lambda out: judge.measure(out, outputs))
+        return ProgramRun(Outcome.FINISHED, readings=found)
+
+    gate, _ = measure_gate(
+        oracle, reference, Conditioning("float32", 1, 0.0, 0.0, 0.0, 0.0, 0.0), run_original
+    )
+    assert (gate.invalid == ROW_SUMS, gate.original_bug is not None) == (not is_bug, is_bug)
