@@ -170,7 +170,7 @@ def _zeroed(answer: ExactAnswer) -> list[torch.Tensor]:
 
 def _zeros_pass(answer: ExactAnswer, kinds: Kinds, allowance: Allowance) -> bool:
     """Whether zeros would pass in place of every finite value."""
-    if any(computable(y).any() for y in answer.codes.values()):
+    if any(computable(y).bool().any() for y in answer.codes.values()):
         return False
     if not (allowance.atol or FLOAT16 in (*kinds, answer.dtype)):
         floats = (y for y in answer.control if not is_code(y.dtype))
