@@ -240,6 +240,7 @@ FLASH_ATTENTION = Substrate(
     constants={"head_size": 32},
     reduces=("keys", "head_size"),
     supports=("float16", "bfloat16", "strides"),
+    excludes=["minus-infinity"],
     backward=Backward(of=("q", "k", "v"), upstream={"dout": PER_QUERY}, reduces=("queries",)),
     problems=[
         Problem("flash_attention/full", "Flash attention"),

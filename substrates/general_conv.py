@@ -204,4 +204,5 @@ GENERAL_CONV = Substrate(
     },
     constants={"filter_depth": 2, "filter_height": 3, "filter_width": 4},
     reduces=TERMS,
+    excludes=["views"],
 )
