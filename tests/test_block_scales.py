@@ -1,4 +1,4 @@
-"""`check --example` keeps one scale for each block, even if the reference takes any number of them."""
+"""`check` keeps scales positive, and one for each block, even if the reference takes any."""
 
 from pathlib import Path
 
@@ -44,3 +44,31 @@ def test_sizes_that_are_tied_in_an_unknown_way_are_held(checker):
     result = checked(checker, "after_a_header", "looping_after_a_header", arguments)
     assert result.verdict == "pass", (result.reason, result.failures)
     assert any("x.shape[0] = 96, scales.shape[0] = 4" in each.message for each in result.findings)
+
+
+SCALED = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x, shift, {name}):
+        return x * {name} + shift
+
+def get_inputs():
+    return [torch.randn(8, 32), 1, torch.{draw}(8, 32)]
+
+def get_init_inputs():
+    return []
+
+def solve(x, shift, factor):
+    return x / (1 / factor) * (factor / factor.abs()) + shift
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "draw", "verdict"),
+    [("x_scale", "rand", "pass"), ("x_scale", "randn", "fail"), ("y", "rand", "fail")],
+)
+def test_a_scale_that_a_problem_file_draws_positive_stays_so(checker, tmp_path, name, draw, verdict):
+    (file := tmp_path / "problem.py").write_text(SCALED.format(name=name, draw=draw))
+    result = checker.check(f"{file}:solve", file, skip=["launch"], diagnose=False)
+    assert result.verdict == verdict, (result.reason, result.failures)

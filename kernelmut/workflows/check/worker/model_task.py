@@ -25,6 +25,7 @@ from kernelmut.worker.models.arguments import FlatCall
 from kernelmut.worker.models.draws import seed_all
 from kernelmut.worker.models.weight_pairing import pair_up
 from kernelmut.worker.oracle.exact import Reference
+from kernelmut.worker.related.names import is_positive_by_name
 from kernelmut.worker.torch_compat.tensors import tables_of, write_count
 from kernelmut.worker.torch_compat.trees import tree_leaves
 from kernelmut.workflows.check.messages import (
@@ -123,6 +124,8 @@ class ModelTask(Task):
         self._returns_nothing = self.is_stateful = False
         self.is_random, self._batch_axes = True, list[int]()
         self._drawn: dict[object, list[object]] = {}
+        self._positive: dict[int, float] = {}
+        """A typical value of each input that must stay positive, such as a scale, by its position."""
         self.call = self._first_rehearsal(file)
         self._edge_values = EdgeValues() if resized else self._find_edge_values()
         self._variations: dict[str, Variations] = {}
@@ -148,6 +151,11 @@ class ModelTask(Task):
         require_room(self._device, self.target.elements(sizes))
         probe = self._official_values(sizes)
         call, tensors = self._arguments_for(probe)
+        self._positive = {
+            at: float(x.median())
+            for at, (name, x) in enumerate(zip(self._names_of(call), tensors, strict=False))
+            if is_positive_by_name(name) and not is_code(x.dtype) and x.is_floating_point() and x.gt(0).all()
+        }
         tensors = list(map(self._cast, tensors))
         originals = [*tensors, *self.state]
         learned = [False] * call.tensors + [slot.learned for slot in self.module_state.slots]
@@ -336,6 +344,8 @@ class ModelTask(Task):
         sizes = {name: size for name, size in probe.sizes.items() if name in self._dimensions.axes}
         arguments = self._trials.arguments(self._dimensions.changes(sizes), seed, self._device, supply)
         call, tensors = FlatCall.of(self._held.restored(arguments, self._device, Segments.of(probe)))
+        for at, typical in self._positive.items():
+            tensors[at] = tensors[at].abs().masked_fill(tensors[at] == 0, typical)
         return call, list(map(saturated, tensors))
 
     def _function(self, call: FlatCall, variant: ProblemVariant, probe: Probe) -> Flattened:
@@ -400,11 +410,14 @@ class ModelTask(Task):
             probe, Reference(function, substrate, inputs, {}), function, False, self.written, call
         )
 
+    def _names_of(self, call: FlatCall) -> Sequence[str]:
+        """The names that `forward` gives a call's tensors. There are none if any tensor is nested."""
+        given = zip(self._parameters, call.filled([torch.empty(0)] * call.tensors), strict=False)
+        names = [name for name, argument in given if isinstance(argument, torch.Tensor)]
+        return names if len(names) == call.tensors else ()
+
     def _input_name(self, at: int) -> str:
-        """How messages name an input: as `forward` does, if its arguments are all plain tensors."""
-        names = (
-            self._parameters if len(self._parameters) == len(self.call.leaves) == self.call.tensors else ()
-        )
+        names = self._names_of(self.call)
         return f"input {at + 1}" + (f" ({names[at]})" if names else "")
 
     def standard_probe(self, *, backward: bool) -> Probe | None:
