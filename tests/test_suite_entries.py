@@ -26,3 +26,14 @@ def test_modules_updates_in_place_and_offsets_have_witnesses_that_tests_reproduc
     api.synth_pytest("test_added.py", audit="../audit")
     again, _ = audit("test_added.py", edits, device, "entered.py", searches=False)
     assert (again.funnel["killed"], again.tests.left_out) == (3, {})
+
+
+def test_wide_codes_and_an_argument_left_out_give_tests_that_pass(project, device):
+    no_scale, no_offset = "y = tl.load(words_ptr + at, mask=at < n) >> 4 & 15", "y = y + 8"
+    result, verdicts = audit("optional.py", [no_scale, no_offset], device, "optional.py")
+
+    assert result.funnel["witnessed"] == 2
+    assert "packed=int64[16] bits" in verdicts[no_scale].witness.call
+    assert "shift=None" in verdicts[no_offset].witness.call
+    added = api.synth_pytest("test_added.py", audit="../audit")
+    assert (added.left_out, added.not_killed, added.why_not_run) == ([], [], None)

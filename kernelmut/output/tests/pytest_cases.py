@@ -82,7 +82,9 @@ class OwnWeight:
 
 @dataclass(frozen=True)
 class Codes:
-    """Any bits of the tensor's integer dtype."""
+    """Any bits of an integer dtype, which by default is the tensor's own."""
+
+    dtype: str | None = None
 
 
 @dataclass(frozen=True)

@@ -259,7 +259,7 @@ def _value(argument: Argument) -> Any:
         case ["given", *numbers]:
             values = Given(numbers)
         case ["bits"]:
-            values = Codes()
+            values = Codes("int32")
         case ["zeros"]:
             values = 0.0
         case ["full", value]:

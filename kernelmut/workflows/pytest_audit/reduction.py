@@ -144,10 +144,13 @@ def _nearest(call: VariedCall, calls: Sequence[RecordedCall]) -> RecordedCall | 
     """The recorded call of the same form that differs least from this one, and then is smallest."""
 
     def form(call: RecordedCall) -> object:
-        return title_of(call), [
+        # Integers were drawn for their dtype's range, so that dtype cannot change.
+        integers = [e["dtype"] for e in call["arguments"] if "int" in e.get("dtype", "")]
+        arguments = [
             (key_of(e), "shape" in e, "items" in e, len(e.get("shape", e.get("items", ()))), e.get("related"))
             for e in call["arguments"]
         ]
+        return title_of(call), integers, arguments
 
     def distance(recorded: RecordedCall) -> tuple[int, int]:
         elements = sum(math.prod(each.get("shape", ())) for each in recorded["arguments"])

@@ -43,6 +43,16 @@ def compared_strings(*sources: str) -> list[list[str]]:
     return list(map(list, found.values()))
 
 
+def compared_with_none(*sources: str) -> set[str]:
+    """The variables that are tested for being None, such as an optional bias."""
+    found = set()
+    for node in (node for source in sources for node in ast.walk(ast.parse(source))):
+        match node:
+            case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+                found.add(name)
+    return found
+
+
 def _compared(nodes: list[ast.AST]) -> Iterator[ast.expr]:
     for node in nodes:
         if isinstance(node, ast.Compare):

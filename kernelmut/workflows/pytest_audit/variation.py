@@ -298,7 +298,7 @@ class EntryFunction:
             draw = ["given", *recorded.get("values", ())]
         elif "float" not in recorded["dtype"]:
             draw = ["integers", max(low, -_EXACT_IN_FP32), min(high + 1, _EXACT_IN_FP32)]
-            if recorded["dtype"] == "int32" and max(-low, high) >= _EXACT_IN_FP32:
+            if recorded["dtype"] in ("int32", "int64") and max(-low, high) >= _EXACT_IN_FP32:
                 draw = ["bits"]
         elif all(each["normalised"] and each["low"] < each["high"] for each in seen):
             then = ["softmax"]
