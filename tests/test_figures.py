@@ -62,6 +62,19 @@ def test_the_trial_of_bugs_that_is_quoted_is_the_last():
         "cases"
     ].values()
     told, alarms = (sum(case[label] for case in cases) for label in ("told_apart", "false_alarm"))
-    assert f"told only {told} bugs from their fixes, and wrongly failed {alarms} of" in text_of(README)
+    assert f"told {told} bugs from their fixes, and wrongly failed {alarms} of" in text_of(README)
     quoted = f"showed {told} of the 20 bugs before the fix and not after it, and wrongly failed {alarms} "
     assert quoted in text_of("docs/check.md")
+
+
+def test_the_trial_of_operators_that_is_quoted_is_the_measured_one():
+    record, page = measured("operator_trials/1"), text_of("docs/tests.md")
+    seconds = [each["audit"]["seconds"] for each in record["operators"].values() if "audit" in each]
+    for quoted in (
+        "{audited} of its {operators} audits have run",
+        f"{{finished_in_time}}, in {min(seconds):.0f} to {max(seconds):.0f} s",
+        "{survivors_searched} of {survivors:,}. Of the rest, {unsearched_on_lines_that_no_test_runs} are",
+        "| {harmless_witnessed} of {harmless_tried} |",
+        "| {witnessed_and_killed} of {witnessed} |",
+    ):
+        assert quoted.format_map(record["summary"]) in page
