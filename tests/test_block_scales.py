@@ -54,19 +54,20 @@ class Model(torch.nn.Module):
         return x * {name} + shift
 
 def get_inputs():
-    return [torch.randn(8, 32), 1, torch.{draw}(8, 32)]
+    return [torch.randn(8, 32), 1, torch.{draw}(32, 8).T]
 
 def get_init_inputs():
     return []
 
 def solve(x, shift, factor):
+    assert factor.T.is_contiguous()
     return x / (1 / factor) * (factor / factor.abs()) + shift
 """
 
 
 @pytest.mark.parametrize(
     ("name", "draw", "verdict"),
-    [("x_scale", "rand", "pass"), ("x_scale", "randn", "fail"), ("y", "rand", "fail")],
+    [("x_scale", "rand", "pass"), ("x_scale", "randn", "fail"), ("scaled", "rand", "fail")],
 )
 def test_a_scale_that_a_problem_file_draws_positive_stays_so(checker, tmp_path, name, draw, verdict):
     (file := tmp_path / "problem.py").write_text(SCALED.format(name=name, draw=draw))

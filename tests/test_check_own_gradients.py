@@ -63,6 +63,10 @@ def by_autograd(attend, q, k, v, do):
 def unfused(q, k, v, do, gain):
     return by_autograd(lambda q, k, v: (q @ k.T).softmax(-1) @ v, q, k, v, do)
 
+def by_einsum(q, k, v, do, gain):
+    attend = lambda q, k, v: torch.einsum("qk,kd->qd", torch.einsum("qd,kd->qk", q, k).softmax(-1), v)
+    return by_autograd(attend, q, k, v, do)
+
 def fused(q, k, v, do, gain):
     attention = torch.nn.functional.scaled_dot_product_attention
     attend = lambda *xs: attention(*(x[None, None] for x in xs), scale=1.0)[0, 0]
@@ -76,7 +80,9 @@ def attention(folder, reference, dtype, gain):
     return {"reference": f"{file}:{reference}", "example": f"f({tensors}gain={gain})"}, f"{file}:flash"
 
 
-@pytest.mark.parametrize(("reference", "dtype"), [("unfused", "half"), ("fused", "float")])
+@pytest.mark.parametrize(
+    ("reference", "dtype"), [("unfused", "half"), ("by_einsum", "half"), ("fused", "float")]
+)
 @pytest.mark.parametrize(("gain", "verdict"), [(1, "pass"), (2, "fail")])
 def test_row_sums_from_a_rounded_output_are_no_fault(checker, tmp_path, reference, dtype, gain, verdict):
     given, candidate = attention(tmp_path, reference, dtype, gain)
@@ -105,3 +111,19 @@ def test_an_audit_blames_its_original_only_for_more_than_them(gain, is_bug):
         oracle, reference, Conditioning("float32", 1, 0.0, 0.0, 0.0, 0.0, 0.0), run_original
     )
     assert (gate.invalid == ROW_SUMS, gate.original_bug is not None) == (not is_bug, is_bug)
+
+
+LOSS = """
+def loss_gradient(x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(-x.float().softmax(-1)[:, 0].log().sum(), x)[0]
+"""
+
+
+@pytest.mark.parametrize(("least", "verdict"), [(0, "pass"), (1e-4, "fail")])
+def test_a_softmax_outside_attention_gets_no_such_allowance(checker, tmp_path, least, verdict):
+    body = f"p = x.float().softmax(-1)\nkept = p[:, :1] >= {least}\np[:, 0] -= 1\nreturn (p * kept).half()"
+    reference = problem(tmp_path, "loss_gradient(x)", "3 * torch.randn(32, 64).half()", more=LOSS)
+    result = check(checker, function(tmp_path, body), reference, official_sizes=True, skip=["launch"])
+    assert result.verdict == verdict, (result.reason, result.failures)

@@ -33,7 +33,7 @@ def test_wide_codes_and_an_argument_left_out_give_tests_that_pass(project, devic
     result, verdicts = audit("optional.py", [no_scale, no_offset], device, "optional.py")
 
     assert result.funnel["witnessed"] == 2
-    assert "packed=int64[16] bits" in verdicts[no_scale].witness.call
+    assert "packed=int64[16] in [1." in verdicts[no_scale].witness.call
     assert "shift=None" in verdicts[no_offset].witness.call
     added = api.synth_pytest("test_added.py", audit="../audit")
     assert (added.left_out, added.not_killed, added.why_not_run) == ([], [], None)

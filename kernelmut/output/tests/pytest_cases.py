@@ -82,9 +82,7 @@ class OwnWeight:
 
 @dataclass(frozen=True)
 class Codes:
-    """Any bits of an integer dtype, which by default is the tensor's own."""
-
-    dtype: str | None = None
+    """Any bits of the tensor's integer dtype."""
 
 
 @dataclass(frozen=True)

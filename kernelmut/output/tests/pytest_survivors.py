@@ -259,13 +259,13 @@ def _value(argument: Argument) -> Any:
         case ["given", *numbers]:
             values = Given(numbers)
         case ["bits"]:
-            values = Codes("int32")
+            values = Codes()
         case ["zeros"]:
             values = 0.0
         case ["full", value]:
             values = float(value)
         case [kind, low, high]:
-            values = Between(low, high, whole=kind == "integers")
+            values = Between(low, high, whole=kind != "between", in_int64=kind == "wide integers")
         case draw:
             [kind] = draw
             values = Values(kind, scale=argument["scale"], offset=argument["offset"])

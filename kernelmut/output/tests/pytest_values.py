@@ -211,8 +211,8 @@ class Body:
                 constant = self._names.new(f"{drawn.name}_data").upper()
                 self._names.data[constant] = base64.b64encode(data).decode()
                 draw = call("decoded", constant, dtype_code(drawn.dtype))
-            case Codes(dtype):
-                draw = call("codes", dtype_code(dtype or drawn.dtype))
+            case Codes():
+                draw = call("codes", dtype_code(drawn.dtype))
             case _:
                 draw = call("full", literal(float(values))) if values else "zeros"
         is_wide = isinstance(values, Between) and values.in_int64

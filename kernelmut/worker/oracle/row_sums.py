@@ -1,9 +1,11 @@
-"""Allow for the rounding of the row sums in a softmax's gradient, as flash attention computes them.
+"""Allow for the rounding of the row sums in attention's gradient, as flash attention computes them.
 
-That gradient is `p * (g - sum(p * g))`. Flash attention takes the sum from its rounded output, and not from
-`p` and `g`. So where a row of `p` is nearly one-hot, the two terms do not cancel as the reference's do.
+The gradient of its softmax is `p * (g - sum(p * g))`. Flash attention takes the sum from its rounded output,
+and not from `p` and `g`. So where a row of `p` is nearly one-hot, the two terms do not cancel as the
+reference's do.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +13,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelmut.spec.allowance import FP32_EPSILON, NOISE_FACTOR
-from kernelmut.worker.oracle.arithmetic import Arithmetic
+from kernelmut.worker.oracle.arithmetic import Arithmetic, operator_name
 from kernelmut.worker.oracle.exact import Move, Reference, rounding_moves
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 
 ROW_SUMS = "rounding the row sums of a softmax's gradient decides it"
+_GRADIENT = "_softmax_backward_data"
+_SUMS = ("mm", "bmm", "mv", "addmm", "baddbmm", "sum")
+_KEEPING_SUMS = ("clone", "_to_copy", "mul", "native_dropout_backward", "masked_fill")
 _LEAST_EPSILON = 4 * FP32_EPSILON
 """In fp32 the error comes from summing over a head, and is a few ULPs."""
 
@@ -23,8 +28,7 @@ _LEAST_EPSILON = 4 * FP32_EPSILON
 def has_row_sums(arithmetic: Arithmetic) -> bool:
     """Whether a reference differentiates a softmax, alone or in a fused attention."""
     return any(
-        name == "_softmax_backward_data" or ("attention" in name and "backward" in name)
-        for name in arithmetic.operators
+        name == _GRADIENT or ("attention" in name and "backward" in name) for name in arithmetic.operators
     )
 
 
@@ -51,17 +55,23 @@ class RowSumErrors:
 
 
 class _RoundedRowSums(EagerDispatchMode):
+    """Perturbs the row sums where `g` is a sum of products, as `dout @ v.T` is in attention."""
+
     def __init__(self, epsilon: float, move: Move) -> None:
         super().__init__()
         self._epsilon, self._move = epsilon, move
+        self._sums: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if func is not torch.ops.aten._softmax_backward_data.default or not result.numel():
+        result, name = func(*args, **kwargs or {}), operator_name(func)
+        has_sums = any(x.untyped_storage() in self._sums for x in args[:2] if isinstance(x, torch.Tensor))
+        if name in _SUMS or (has_sums and name in _KEEPING_SUMS):
+            self._sums.add(result.untyped_storage())
+        if name != _GRADIENT or not result.numel() or args[0].untyped_storage() not in self._sums:
             return result
         g, p, dim = args[:3]
         # The terms of a sum may be far larger than the sum. All of `g` shows their size if the row is short.
         squares = g.nan_to_num(0, 0, 0).square()
-        terms = torch.maximum(squares.mean(dim, keepdim=True), squares.mean()).sqrt()
+        terms = torch.maximum(squares.mean(dim, keepdim=True), 2 * squares.median()).sqrt()
         size = (p * g).sum(dim, keepdim=True).abs() + terms * p.norm(dim=dim, keepdim=True)
         return result + p * size * self._epsilon * self._move(size)

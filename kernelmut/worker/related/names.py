@@ -1,4 +1,4 @@
-"""What the name of a parameter suggests about the values that it holds."""
+"""What the name of a parameter suggests about the integers that it holds."""
 
 import re
 
@@ -18,12 +18,6 @@ NAMES = {
     "labels": r"label|target|(input|token)_?ids",
 }
 """A pattern for the names of each kind of role."""
-_POSITIVE = re.compile(r"scale|(^|_)(dt|sf|s)(_|$)|delta|beta|decay|var|std|prob|temp|max|sq", re.I)
-
-
-def is_positive_by_name(name: str) -> bool:
-    """Whether a kernel may rely on a float tensor of this name being positive, if the user's own is."""
-    return bool(_POSITIVE.search(name))
 
 
 def is_named(name: str, kind: str) -> bool:

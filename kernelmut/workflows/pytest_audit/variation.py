@@ -33,7 +33,7 @@ from kernelmut.workflows.pytest_audit.ratios import SizeRelations, Sizes
 from kernelmut.workflows.pytest_audit.thresholds import Thresholds
 
 _HALVES = ("float16", "bfloat16")
-_EXACT_IN_FP32 = 2**24
+_EXACT_IN_FP32, _LARGEST_INT64 = 2**24, 2**63 - 1
 _SUMMARY = ("low", "high", "normalised", "order", "values")
 """The keys of a recorded tensor that a varied one has no use for."""
 
@@ -298,8 +298,9 @@ class EntryFunction:
             draw = ["given", *recorded.get("values", ())]
         elif "float" not in recorded["dtype"]:
             draw = ["integers", max(low, -_EXACT_IN_FP32), min(high + 1, _EXACT_IN_FP32)]
-            if recorded["dtype"] in ("int32", "int64") and max(-low, high) >= _EXACT_IN_FP32:
-                draw = ["bits"]
+            if max(-low, high) >= _EXACT_IN_FP32:
+                is_any = recorded["dtype"] == "int32" and low < 0
+                draw = ["bits"] if is_any else ["wide integers", low, min(high + 1, _LARGEST_INT64)]
         elif all(each["normalised"] and each["low"] < each["high"] for each in seen):
             then = ["softmax"]
         elif low == high != 0:

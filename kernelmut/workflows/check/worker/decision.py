@@ -9,6 +9,7 @@ from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.recipe import MINUS_INFINITY
 from kernelmut.worker.low_bit import computable, is_code
 from kernelmut.worker.oracle.arithmetic import FLOAT8_SUMS, LARGE_LOGITS
+from kernelmut.worker.oracle.row_sums import has_row_sums
 from kernelmut.workflows.check.worker.answer import ExactAnswer, Kinds
 from kernelmut.workflows.check.worker.noise import (
     Noise,
@@ -63,7 +64,9 @@ def rule(
     if answer.is_wrong(outputs, kinds, allowance):
         outputs = _within_domain(answer, settled(answer, outputs, kinds, setting), setting)
         outputs = without_row_sum_errors(answer, outputs, kinds, setting)
-        zeros = settled(answer, _zeroed(answer), kinds, setting) if answer.has_choices else None
+        if answer.has_choices or has_row_sums(arithmetic_of(answer, setting.reference)):
+            zeros = settled(answer, _zeroed(answer), kinds, setting)
+            zeros = without_row_sum_errors(answer, zeros, kinds, setting)
         ruling = _on_floats(answer, outputs, kinds, setting)
         if ruling.void or ruling.wrong:
             return ruling._replace(outputs=outputs if ruling.wrong else ())

@@ -25,7 +25,6 @@ from kernelmut.worker.models.arguments import FlatCall
 from kernelmut.worker.models.draws import seed_all
 from kernelmut.worker.models.weight_pairing import pair_up
 from kernelmut.worker.oracle.exact import Reference
-from kernelmut.worker.related.names import is_positive_by_name
 from kernelmut.worker.torch_compat.tensors import tables_of, write_count
 from kernelmut.worker.torch_compat.trees import tree_leaves
 from kernelmut.workflows.check.messages import (
@@ -55,6 +54,7 @@ from kernelmut.workflows.check.worker.model_target import target_of
 from kernelmut.workflows.check.worker.model_weights import varied_state
 from kernelmut.workflows.check.worker.outputs import Flattened, WithState
 from kernelmut.workflows.check.worker.related_inputs import CallContext, Segments
+from kernelmut.workflows.check.worker.scale_draws import as_positive, scale_draws
 from kernelmut.workflows.check.worker.size_search import SizeSearch
 from kernelmut.workflows.check.worker.size_trials import SizeTrials, require_room
 from kernelmut.workflows.check.worker.task import CandidateAdapter, Task, TaskCase, entry_point
@@ -124,8 +124,7 @@ class ModelTask(Task):
         self._returns_nothing = self.is_stateful = False
         self.is_random, self._batch_axes = True, list[int]()
         self._drawn: dict[object, list[object]] = {}
-        self._positive: dict[int, float] = {}
-        """A typical value of each input that must stay positive, such as a scale, by its position."""
+        self._scale_draws: set[int] = set()
         self.call = self._first_rehearsal(file)
         self._edge_values = EdgeValues() if resized else self._find_edge_values()
         self._variations: dict[str, Variations] = {}
@@ -151,11 +150,9 @@ class ModelTask(Task):
         require_room(self._device, self.target.elements(sizes))
         probe = self._official_values(sizes)
         call, tensors = self._arguments_for(probe)
-        self._positive = {
-            at: float(x.median())
-            for at, (name, x) in enumerate(zip(self._names_of(call), tensors, strict=False))
-            if is_positive_by_name(name) and not is_code(x.dtype) and x.is_floating_point() and x.gt(0).all()
-        }
+        self._scale_draws = scale_draws(
+            self._draws, self._names_of(call), probe, lambda each: self._arguments_for(each)[1]
+        )
         tensors = list(map(self._cast, tensors))
         originals = [*tensors, *self.state]
         learned = [False] * call.tensors + [slot.learned for slot in self.module_state.slots]
@@ -336,6 +333,8 @@ class ModelTask(Task):
             position, drawn = next(draws)
             if (held := self._held.drawn(position)) is not None:
                 return held.clone()
+            if position in self._scale_draws:
+                return as_positive(drawn)
             # The range of integers shrinks with their axis but never grows, since the match may be chance.
             choices = self._draws[position].choices
             return wrapped(drawn, choices) if choices else drawn
@@ -344,8 +343,6 @@ class ModelTask(Task):
         sizes = {name: size for name, size in probe.sizes.items() if name in self._dimensions.axes}
         arguments = self._trials.arguments(self._dimensions.changes(sizes), seed, self._device, supply)
         call, tensors = FlatCall.of(self._held.restored(arguments, self._device, Segments.of(probe)))
-        for at, typical in self._positive.items():
-            tensors[at] = tensors[at].abs().masked_fill(tensors[at] == 0, typical)
         return call, list(map(saturated, tensors))
 
     def _function(self, call: FlatCall, variant: ProblemVariant, probe: Probe) -> Flattened:

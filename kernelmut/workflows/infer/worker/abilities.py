@@ -1,5 +1,6 @@
 """What the kernel takes beyond the example: other values, dtypes and layouts, and a backward pass."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,13 +12,14 @@ from kernelmut.substrate.tensors import INTEGER_DTYPES
 from kernelmut.support.python_text import fresh_name
 from kernelmut.worker.launcher_calls import with_first_config
 from kernelmut.worker.programs.user_functions import run_apart
-from kernelmut.worker.related.names import is_positive_by_name
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.schema import left_out_in_words
 from kernelmut.workflows.infer.worker.launches import recording_launches
 from kernelmut.workflows.infer.worker.sums import output_shapes
 from kernelmut.workflows.infer.worker.trials import OTHER_OUTPUTS, SchemaTrials, TrialEnding, TrialFailure
 
+_POSITIVE_BY_NATURE = re.compile(r"scale|(^|_)(dt|sf|s)(_|$)|delta|beta|decay|var|std|prob|temp|max|sq", re.I)
+"""The names of tensors that a kernel may rely on being positive, if they are so in the example."""
 _NORMAL = Values("normal")
 _LAYOUTS = ("strided", "padded", "transposed", "broadcast")
 
@@ -28,14 +30,14 @@ def widen_domains(trials: SchemaTrials, draft: Draft, note: Callable[[str], None
         is_result = tensor.domain == "zero" and name in (*draft.writes, *draft.overwrites)
         if tensor.domain in ("positive", "zero") and not is_result and tensor.dtype not in INTEGER_DTYPES:
             # One right answer would not show that the kernel takes all values of the other sign.
-            if trials.keeps_faults and tensor.domain == "positive" and is_positive_by_name(name):
+            if trials.keeps_faults and tensor.domain == "positive" and _POSITIVE_BY_NATURE.search(name):
                 continue
             initialiser = "zeros" if tensor.domain == "zero" else tensor.initialiser
             wide = draft.with_tensor(name, replace(tensor, domain="real", initialiser=initialiser), _NORMAL)
             # A one-element tensor may be drawn positive by chance, so negative values are tried too.
             negative = wide.with_tensor(name, wide.tensors[name], Values("uniform", -1, -0.5))
             trial = trials.of(wide)
-            if trial.is_wrong and trials.keeps_faults and is_positive_by_name(name):
+            if trial.is_wrong and trials.keeps_faults and _POSITIVE_BY_NATURE.search(name):
                 continue
             is_meant = trials.keeps_faults and _is_positive_on_purpose(draft.values[name])
             if is_meant and (trial.is_wrong or trials.of(negative).is_wrong):

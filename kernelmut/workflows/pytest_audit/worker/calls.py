@@ -138,8 +138,12 @@ def value_of(argument: Argument, change: Callable[[torch.Tensor], Any] = lambda 
             return torch.empty(0, device=helpers.DEVICE).device
         return getattr(torch, argument["type"]) if "type" in argument else copy.copy(argument["value"])
     kind, *bounds = argument["draw"]
+    if kind == "wide integers":
+        draw = helpers.in_int64(helpers.integers(*bounds))
+    else:
+        draw = getattr(helpers, kind)(*bounds) if bounds else getattr(helpers, kind)
     x = helpers.tensor(
-        getattr(helpers, kind)(*bounds) if bounds else getattr(helpers, kind),
+        draw,
         argument["shape"],
         seed=argument["seed"],
         scale=argument["scale"],
