@@ -144,3 +144,8 @@ def test_a_kernel_that_drops_the_low_bits_of_packed_integers_fails(checker, tmp_
     for mask, verdict in ((0xFF, "pass"), (0xF0, "fail")):
         candidate = function(tmp_path, f"return relu((x & {mask}).float() - 99)")
         assert check(checker, candidate, reference).verdict == verdict
+
+
+def test_a_problem_file_may_hold_a_container_that_holds_itself(checker, tmp_path):
+    reference = problem(tmp_path, more="CONFIG = {}\nCONFIG['root'] = CONFIG")
+    assert check(checker, function(tmp_path), reference).verdict == "pass"

@@ -252,8 +252,8 @@ class ModelTask(Task):
             takes_empty = related.may_be_empty and self._takes_empty_segments(probe)
             edges = dataclasses.replace(edges, keys=keys, takes_empty_segments=takes_empty)
         # A kernel may rely on a bound that the problem names, as a counting sort does.
-        named = tree_leaves([self._problem.init_arguments(), call.leaves, list(self.namespace.values())])
-        numbers = {each for each in named if type(each) is int}
+        own = [value for name, value in self.namespace.items() if not name.startswith("__")]
+        numbers = _numbers_in([self._problem.init_arguments(), call.leaves, own])
         is_bounded = any({draw.choices, draw.choices - 1} & numbers for draw in self._draws if draw.choices)
         return dataclasses.replace(edges, keys=()) if is_bounded else edges
 
@@ -492,6 +492,14 @@ class ModelTask(Task):
         table, _ = self.module_state.slots[at].places[0]
         is_buffer = any(table is tables_of(layer).buffers for layer in self.module_state.model.modules())
         return self.call.tensors + at in self.written and self.state[at].is_floating_point() and is_buffer
+
+
+def _numbers_in(value: object, depth: int = 4) -> set[int]:
+    """The integers in nested containers. The depth is limited, since a container may hold itself."""
+    if depth and isinstance(value, dict | list | tuple):
+        members = value.values() if isinstance(value, dict) else value
+        return {number for each in members for number in _numbers_in(each, depth - 1)}
+    return {value} if type(value) is int else set()
 
 
 def _parameter_names(method: object) -> Sequence[str]:
