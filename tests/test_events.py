@@ -30,12 +30,13 @@ def test_values():
 SUFFER = """
 def suffer(y):
     import ctypes, os, time
+    from contextlib import suppress
     if not y.is_meta:
         {}
     return y
 """
 EVENTS = {
-    "a kill": f"os.access('killed', 0) or (os.mkdir('killed'), os.kill(os.getpid(), {signal.SIGKILL:d}))",
+    "a kill": f"with suppress(FileExistsError): os.mkdir('killed'); os.kill(os.getpid(), {signal.SIGKILL:d})",
     "a hang": "os.mkdir(f'hanging-{os.getpid()}'); time.sleep(600)",
     "a crash": "os.abort()",
     "a stray write": "ctypes.memset(y.data_ptr() + y.nbytes, 1, 4)",
