@@ -146,7 +146,7 @@ def test_a_read_before_a_tensor_fails_only_if_claimed_and_then_replays(checker, 
 
 @cpu_only
 @pytest.mark.parametrize(("fault", "is_found"), [("x.stride(-1) > 1", True), ("len(x) < 8", False)])
-def test_reads_are_looked_for_unless_a_fault_could_be_what_is_seen(checker, tmp_path, fault, is_found):
+def test_reads_are_looked_for_unless_an_ordinary_forward_call_has_failed(checker, tmp_path, fault, is_found):
     candidate = function(tmp_path, f"return relu(x) + ({fault})", edit=(LOAD, "tl.load(x_ptr + at)"))
     result = check(checker, candidate, problem(tmp_path), **QUICK)
     assert (result.verdict, "reads-outside" in kinds(result)) == ("fail", is_found)

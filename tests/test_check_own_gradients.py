@@ -91,7 +91,7 @@ def test_row_sums_from_a_rounded_output_are_no_fault(checker, tmp_path, referenc
 
 
 @pytest.mark.parametrize(("gain", "is_bug"), [(1, False), (2, True)])
-def test_an_audit_blames_its_original_only_for_more_than_them(gain, is_bug):
+def test_an_audit_does_not_blame_its_original_for_rounded_row_sums(gain, is_bug):
     code = {"torch": torch}
     exec(ATTENTION[ATTENTION.index("def by_autograd") :], code)
     q, k, v, do = torch.randn(4, 8, 16, generator=torch.Generator().manual_seed(0))

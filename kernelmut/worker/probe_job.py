@@ -113,7 +113,7 @@ def measure_gate(
     if run.readings[readings.WRONG]:
         if excuse := oracle.why_no_proof(reference, conditioning, error):
             return Gate(excuse, conditioning.noise(error)), allowance
-        judge = oracle.judge_beyond_row_sums(reference, conditioning)
+        judge = oracle.judge_ignoring_row_sums(reference, conditioning)
         if judge and not finished(run_original(judge)).readings[readings.WRONG]:
             return Gate(ROW_SUMS, conditioning.noise(error)), allowance
         bug = f"its error against fp64 is {error:.2g}, where rounding explains {allowance.rtol:.2g}"

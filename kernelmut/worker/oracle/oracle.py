@@ -77,6 +77,14 @@ class Oracle:
         return Oracle(device, control, exact, sample, choices)
 
     @property
+    def exact(self) -> list[torch.Tensor]:
+        return [each.exact.view(each.control.shape) for each in self._expected]
+
+    def _sampled(self, reference: Reference) -> Reference:
+        """The reference on the rows that this oracle judges."""
+        return reference if self._rows is None else reference.on_rows(self._rows)
+
+    @property
     def is_finite(self) -> bool:
         return bool(torch.stack([expected.exact.isfinite().all() for expected in self._expected]).all())
 
@@ -138,7 +146,7 @@ class Oracle:
 
     def movement(self, reference: Reference, moves: Sequence[Move]) -> float:
         """The largest change in the exact answer when the inputs are perturbed by each of `moves`."""
-        reference = reference if self._rows is None else reference.on_rows(self._rows)
+        reference = self._sampled(reference)
 
         def settled(moved: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             """Undo changes to integer outputs if the operator defines how its ties break.
@@ -163,7 +171,7 @@ class Oracle:
 
         None if rounding does not explain the error.
         """
-        reference = reference if self._rows is None else reference.on_rows(self._rows)
+        reference = self._sampled(reference)
         arithmetic = arithmetic_in(reference)
         if arithmetic.centres_one_value:
             return ONE_VALUE
@@ -177,23 +185,22 @@ class Oracle:
         noise = max(self.read(outputs)[readings.ERROR] for outputs in others)
         return "its intermediate values round" if error <= conditioning.allowance(noise).rtol else None
 
-    def judge_beyond_row_sums(
+    def judge_ignoring_row_sums(
         self, reference: Reference, conditioning: Conditioning
     ) -> OutputComparer | None:
         """A `judge` that ignores the errors of a softmax's row sums. None if the reference has none."""
-        rows, judge = self._rows, self._judge(conditioning.allowance())
-        reference = reference if rows is None else reference.on_rows(rows)
+        reference = self._sampled(reference)
         if not has_row_sums(arithmetic_in(reference)):
             return None
-        exact = [each.exact.view(each.control.shape) for each in self._expected]
-        errors = RowSumErrors(reference, exact, conditioning.epsilon)
+        errors = RowSumErrors(reference, self.exact, conditioning.epsilon)
+        judge = self._judge(conditioning.allowance())
         return self._on_whole_outputs(lambda out, ys: judge.measure(out, errors.settled(ys)))
 
     def conditioning_without_moves(
         self, reference: Reference, probe: Probe, operator_scale: float
     ) -> Conditioning:
         """The probe's `Conditioning` with `movement` left at 0, which saves the runs on perturbed inputs."""
-        reference = reference if self._rows is None else reference.on_rows(self._rows)
+        reference = self._sampled(reference)
         substrate = reference.substrate
         extents = extents_of(probe.sizes, probe.options)
         terms = size_of(substrate.reduces, extents)

@@ -13,14 +13,15 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelmut.spec.allowance import FP32_EPSILON, NOISE_FACTOR
-from kernelmut.worker.oracle.arithmetic import Arithmetic, operator_name
+from kernelmut.worker.oracle.arithmetic import MATRIX_PRODUCTS, Arithmetic, operator_name
 from kernelmut.worker.oracle.exact import Move, Reference, rounding_moves
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 
 ROW_SUMS = "rounding the row sums of a softmax's gradient decides it"
 _GRADIENT = "_softmax_backward_data"
-_SUMS = ("mm", "bmm", "mv", "addmm", "baddbmm", "sum")
-_KEEPING_SUMS = ("clone", "_to_copy", "mul", "native_dropout_backward", "masked_fill")
+_CONTRACTIONS = (*MATRIX_PRODUCTS, "mv", "sum")
+_ELEMENTWISE = ("clone", "_to_copy", "mul", "native_dropout_backward", "masked_fill")
+"""The operators that may lie between `dout @ v.T` and the softmax's backward pass, as dropout's do."""
 _LEAST_EPSILON = 4 * FP32_EPSILON
 """In fp32 the error comes from summing over a head, and is a few ULPs."""
 
@@ -60,17 +61,21 @@ class _RoundedRowSums(EagerDispatchMode):
     def __init__(self, epsilon: float, move: Move) -> None:
         super().__init__()
         self._epsilon, self._move = epsilon, move
-        self._sums: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._contracted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        """The storages that hold the result of a contraction, or an elementwise function of one."""
+
+    def _is_contracted(self, x: object) -> bool:
+        return isinstance(x, torch.Tensor) and x.untyped_storage() in self._contracted
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), operator_name(func)
-        has_sums = any(x.untyped_storage() in self._sums for x in args[:2] if isinstance(x, torch.Tensor))
-        if name in _SUMS or (has_sums and name in _KEEPING_SUMS):
-            self._sums.add(result.untyped_storage())
-        if name != _GRADIENT or not result.numel() or args[0].untyped_storage() not in self._sums:
+        if name in _CONTRACTIONS or (name in _ELEMENTWISE and any(map(self._is_contracted, args[:2]))):
+            self._contracted.add(result.untyped_storage())
+        if name != _GRADIENT or not result.numel() or not self._is_contracted(args[0]):
             return result
         g, p, dim = args[:3]
-        # The terms of a sum may be far larger than the sum. All of `g` shows their size if the row is short.
+        # A sum's error follows the size of its terms, which the RMS of `g` estimates. A short row may be
+        # small by chance, so the whole tensor sets a floor: twice the median square is about the mean square.
         squares = g.nan_to_num(0, 0, 0).square()
         terms = torch.maximum(squares.mean(dim, keepdim=True), 2 * squares.median()).sqrt()
         size = (p * g).sum(dim, keepdim=True).abs() + terms * p.norm(dim=dim, keepdim=True)

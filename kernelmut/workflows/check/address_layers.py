@@ -146,9 +146,13 @@ class AddressLayers:
         return sizes
 
     def _is_wanted(self, claim: str, *layers: Layer) -> bool:
-        """Whether to run a layer. It is left out after a fault that could be what it sees."""
+        """Whether to run a layer. It is left out if it might only report a known fault again."""
         limits = self._limits
-        if self._faults.spoil_ordinary_calls or not self._runner.launched or layers[0] in limits.skipped:
+        if (
+            self._faults.has_ordinary_forward_fault
+            or not self._runner.launched
+            or layers[0] in limits.skipped
+        ):
             return False
         is_narrowed = limits.official_sizes or not limits.diagnose or bool(limits.skipped & {*layers})
         if claim in self._plan.claims:

@@ -86,7 +86,7 @@ class EdgeLayers:
         Many kernels turn NaN into a number, as `tl.maximum` does. That fails only if NaN is claimed.
         """
         plan, runner = self._plan, self._runner
-        own = [sizes for sizes in runner.taken if sizes == plan.official_sizes and not plan.is_large(sizes)]
+        own = self._steps.small_official_sizes()
         probes = {each.recipe: each for each in (*self._steps.base_probes(), *map(plan.varied, own))}
         steps = [
             CheckStep(Layer.EDGES, dataclasses.replace(each, edge=NAN), excused=runner.excused)

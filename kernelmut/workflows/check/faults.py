@@ -77,7 +77,7 @@ class DistinctFaults:
         return _PLAIN in self._groups or _NON_FINITE in self._groups
 
     @property
-    def spoil_ordinary_calls(self) -> bool:
+    def has_ordinary_forward_fault(self) -> bool:
         """Whether some fault may give wrong values or stray accesses in a forward call on ordinary inputs."""
         return any(
             report.fault in (None, ExcusableFault.STRAY_WRITE)

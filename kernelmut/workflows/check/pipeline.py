@@ -178,8 +178,7 @@ class CheckPipeline:
     def _one_input_at_a_time(self) -> Iterator[StepResult]:
         """Vary the values of one input at a time, at sizes for which the kernels are already compiled."""
         plan, base = self._plan, self._steps.base_sizes()[:1]
-        own = [s for s in self._runner.taken if s == plan.official_sizes and s not in base]
-        shapes = [*base, *(sizes for sizes in own if not plan.is_large(sizes))]
+        shapes = [*base, *(sizes for sizes in self._steps.small_official_sizes() if sizes not in base)]
         probes = [self._steps.sampled(probe) for sizes in shapes for probe in plan.one_input_at_a_time(sizes)]
         yield from self._steps.run_some(Layer.PROBES, probes, "one-input")
 

@@ -57,8 +57,8 @@ _MODEL_VALUES = (
     Values("constant"),
     Values("constant", scale=0),
 )
-_VALUES_ALONE = (Values("normal", offset=6), Values("normal", scale=0.02))
-_MOST_INPUTS_ALONE = 8
+_ONE_INPUT_VALUES = (Values("normal", offset=6), Values("normal", scale=0.02))
+_MOST_VARIED_INPUTS = 8
 _NEAR_FLOAT16_LIMIT = Values("normal", scale=2**13)
 _VALUES_AT_FULL_SIZE = 5
 _HEAVY_STATE = 2**24
@@ -205,14 +205,14 @@ class CheckPlan:
     def one_input_at_a_time(self, sizes: Sizes) -> list[Probe]:
         """Probes in which one float input is large or small, and the others are ordinary.
 
-        A gate that hardly decays is one such input. Giving all inputs those values would hide its effect.
+        Some faults need that, such as one that shows only when a forget gate is near 1.
         """
         tensors, plain = self.target.substrate.tensors, self.varied(sizes)
         names = [name for name, each in tensors.items() if each.is_real and not each.initialiser]
         return [
             dataclasses.replace(plain, values={**plain.values, name: values})
-            for name in (names[:_MOST_INPUTS_ALONE] if len(names) > 1 else ())
-            for values in _VALUES_ALONE
+            for name in (names[:_MOST_VARIED_INPUTS] if len(names) > 1 else ())
+            for values in _ONE_INPUT_VALUES
         ]
 
     def contended(self) -> list[Probe]:

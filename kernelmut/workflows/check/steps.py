@@ -68,6 +68,11 @@ class LayerSteps:
         # A shape that is wrong already, or that cannot be judged, shows little of the later layers.
         return chosen if not sound or any(sizes in sound for sizes in chosen) else [sound[0], chosen[-1]]
 
+    def small_official_sizes(self) -> list[Sizes]:
+        """The official sizes, if they are small and the candidate accepts them. Otherwise empty."""
+        official = self._plan.official_sizes
+        return [sizes for sizes in self._runner.taken if sizes == official and not self._plan.is_large(sizes)]
+
     def base_probes(self, most: int = 2) -> list[Probe]:
         return [self.sampled(self._plan.varied(sizes)) for sizes in self.base_sizes()[:most]]
 

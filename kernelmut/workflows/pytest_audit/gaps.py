@@ -83,15 +83,19 @@ def _with_other_names(calls: Sequence[RecordedCall], sources: Iterable[str]) -> 
 
 
 def _with_none(calls: Sequence[RecordedCall], sources: Iterable[str]) -> Iterator[RecordedCall]:
-    """A public function's first call, with None for each argument that may be None and never is."""
+    """A public function's first call, with None for each optional argument that every test passes."""
     optional = compared_with_none(*sources)
     given = [
         (call, at, each) for call in calls if is_public(call) for at, each in enumerate(call["arguments"])
     ]
     tried = {(title_of(call), each["name"]) for call, _, each in given if each.get("value", ...) is None}
     for call, at, each in given:
-        is_free = not (call.get("within") or {"related", "role", "path"} & each.keys())
-        if is_free and each["name"] in optional and (key := (title_of(call), each["name"])) not in tried:
+        is_replaceable = not (call.get("within") or {"related", "role", "path"} & each.keys())
+        if (
+            is_replaceable
+            and each["name"] in optional
+            and (key := (title_of(call), each["name"])) not in tried
+        ):
             tried.add(key)
             none = Argument(name=each["name"], keyword=each["keyword"], value=None)
             none["positional"] = each.get("positional", False)

@@ -297,10 +297,7 @@ class EntryFunction:
         if "related" in recorded:
             draw = ["given", *recorded.get("values", ())]
         elif "float" not in recorded["dtype"]:
-            draw = ["integers", max(low, -_EXACT_IN_FP32), min(high + 1, _EXACT_IN_FP32)]
-            if max(-low, high) >= _EXACT_IN_FP32:
-                is_any = recorded["dtype"] == "int32" and low < 0
-                draw = ["bits"] if is_any else ["wide integers", low, min(high + 1, _LARGEST_INT64)]
+            draw = _integer_draw(recorded["dtype"], low, high)
         elif all(each["normalised"] and each["low"] < each["high"] for each in seen):
             then = ["softmax"]
         elif low == high != 0:
@@ -385,6 +382,13 @@ class EntryFunction:
 def elements_of(call: RecordedCall) -> int:
     """The size of a call's largest tensor."""
     return max(math.prod(each.get("shape", ())) for each in call["arguments"])
+
+
+def _integer_draw(dtype: str, low: float, high: float) -> list[Any]:
+    """The draw for integers that the suite gave this range. Wide signed int32s count as packed bits."""
+    if max(-low, high) < _EXACT_IN_FP32:
+        return ["integers", low, high + 1]
+    return ["bits"] if dtype == "int32" and low < 0 else ["wide integers", low, min(high + 1, _LARGEST_INT64)]
 
 
 def _with(sizes: Sizes, changes: Mapping[int, int]) -> Sizes:

@@ -51,10 +51,6 @@ class ExactAnswer(Oracle):
         return sum(copies * each.exact.nbytes + each.control.nbytes for each in self._expected)
 
     @property
-    def exact(self) -> list[torch.Tensor]:
-        return [each.exact.view(each.control.shape) for each in self._expected]
-
-    @property
     def exact_with_codes(self) -> list[torch.Tensor]:
         """The exact outputs, with codes in their own dtype."""
         return [self.codes.get(at, y) for at, y in enumerate(self.exact)]

@@ -150,9 +150,9 @@ class ModelTask(Task):
         require_room(self._device, self.target.elements(sizes))
         probe = self._official_values(sizes)
         call, tensors = self._arguments_for(probe)
-        self._scale_draws = scale_draws(
-            self._draws, self._names_of(call), probe, lambda each: self._arguments_for(each)[1]
-        )
+        self._input_names = self._names_of(call)
+        named = dict(zip(self._input_names, tensors, strict=False))
+        self._scale_draws = scale_draws(self._draws, named, probe, lambda each: self._arguments_for(each)[1])
         tensors = list(map(self._cast, tensors))
         originals = [*tensors, *self.state]
         learned = [False] * call.tensors + [slot.learned for slot in self.module_state.slots]
@@ -414,7 +414,7 @@ class ModelTask(Task):
         return names if len(names) == call.tensors else ()
 
     def _input_name(self, at: int) -> str:
-        names = self._names_of(self.call)
+        names = self._input_names
         return f"input {at + 1}" + (f" ({names[at]})" if names else "")
 
     def standard_probe(self, *, backward: bool) -> Probe | None:

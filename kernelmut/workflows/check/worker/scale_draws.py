@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -15,21 +15,22 @@ _SCALE = re.compile(r"(^|_)(scales?|temperatures?)(_|$)", re.IGNORECASE)
 
 def scale_draws(
     draws: Sequence[Draw],
-    names: Sequence[str],
+    inputs: Mapping[str, torch.Tensor],
     probe: Probe,
     tensors_at: Callable[[Probe], Sequence[torch.Tensor]],
 ) -> set[int]:
     """The positions of the uniform draws that affect only inputs which are named as scales.
 
-    `names` are those of the inputs, which `tensors_at` makes.
+    `inputs` are those of `probe`, by name. `tensors_at` makes the inputs of another probe.
     """
-    if not any(map(_SCALE.search, names)):
+    if not any(map(_SCALE.search, inputs)):
         return set()
-    own, found = tensors_at(probe), set()
+    found = set()
     for at in (at for at, draw in enumerate(draws) if draw.distribution == "uniform"):
         halved = {**probe.values, f"x{at + 1}": Values("uniform", scale=0.5)}
-        is_same = are_identical(zip(own, tensors_at(dataclasses.replace(probe, values=halved)), strict=True))
-        changed = [name for name, same in zip(names, is_same, strict=True) if not same]
+        others = tensors_at(dataclasses.replace(probe, values=halved))
+        is_same = are_identical(zip(inputs.values(), others, strict=True))
+        changed = [name for name, same in zip(inputs, is_same, strict=True) if not same]
         if changed and all(map(_SCALE.search, changed)):
             found.add(at)
     return found
