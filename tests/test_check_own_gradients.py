@@ -11,7 +11,7 @@ from kernelmut.worker.execution.batches import ProgramRun
 from kernelmut.worker.oracle.comparers import take_readings
 from kernelmut.worker.oracle.exact import Reference
 from kernelmut.worker.oracle.oracle import Oracle
-from kernelmut.worker.oracle.row_sums import ROW_SUMS
+from kernelmut.worker.oracle.row_sums import ROW_SUMS, RowSumErrors
 from kernelmut.worker.probe_job import measure_gate
 
 GRADIENT = """
@@ -88,6 +88,52 @@ def test_row_sums_from_a_rounded_output_are_no_fault(checker, tmp_path, referenc
     given, candidate = attention(tmp_path, reference, dtype, gain)
     result = checker.check(candidate, **given, skip=["edges", "repeatability", "launch"], diagnose=False)
     assert result.verdict == verdict, (result.reason, result.failures)
+
+
+PEAKED = """
+def dropping(q, k, v, do):
+    p = (q.float() @ k.float().mT / 4).softmax(-1)
+    sums = ((p @ v.float()).to(q.dtype).float() * do.float()).sum(-1, keepdim=True)
+    ds = p * (do.float() @ v.float().mT - sums) * (p < {}) / 4
+    return (ds @ k.float()).to(q.dtype), (ds.mT @ q.float()).to(q.dtype), (p.mT @ do.float()).to(q.dtype)
+
+class Model(torch.nn.Module):
+    def forward(self, q, k, v, do):
+        return by_autograd(lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v, q, k, v, do)
+
+def get_inputs():
+    return [torch.randn(2, 24, 16).half() for _ in range(4)]
+
+def get_init_inputs():
+    return []
+"""
+
+
+@pytest.mark.parametrize(("dropped_from", "verdict"), [(2, "pass"), (0.99, "fail"), (0.95, "fail")])
+def test_rounded_row_sums_hide_no_fault_in_nearly_one_hot_rows(checker, tmp_path, dropped_from, verdict):
+    "At 0.99 the fault first shows on a probe that is too noisy, so it needs the milder ones."
+    (file := tmp_path / "peaked.py").write_text(ATTENTION + PEAKED.format(dropped_from))
+    result = checker.check(f"{file}:dropping", str(file), skip=["edges", "launch"], diagnose=False)
+    assert result.verdict == verdict, (result.reason, result.failures)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 2, 1), (1, 2, 64), (7, 7, 7), (64, 64, 128)])
+def test_the_limit_covers_row_sums_that_are_added_in_the_half_type(dtype, queries, keys, width):
+    code, generator = {"torch": torch}, torch.Generator().manual_seed(0)
+    exec(ATTENTION[ATTENTION.index("def by_autograd") :], code)
+    substrate = Substrate("a", "f", "f", {}, {name: Tensor(()) for name in ("q", "k", "v", "do")})
+    for _ in range(10):
+        inputs = [
+            torch.randn(n, width, generator=generator).to(dtype) for n in (queries, keys, keys, queries)
+        ]
+        reference = Reference(code["unfused"], substrate, inputs, {"gain": 1})
+        exact, (q, k, v, do) = reference.exact(), (x.double() for x in inputs)
+        p = (q @ k.T).softmax(-1)
+        sums = ((p.to(dtype).double() @ v).to(dtype) * inputs[3]).sum(-1, keepdim=True)
+        ds = p * (do @ v.T - sums)
+        settled = RowSumErrors(reference, exact, torch.finfo(dtype).eps).settled([ds @ k, ds.T @ q, exact[2]])
+        assert all(map(torch.equal, settled, exact))
 
 
 @pytest.mark.parametrize(("gain", "is_bug"), [(1, False), (2, True)])

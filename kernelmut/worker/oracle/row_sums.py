@@ -13,16 +13,16 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelmut.spec.allowance import FP32_EPSILON, NOISE_FACTOR
-from kernelmut.worker.oracle.arithmetic import MATRIX_PRODUCTS, Arithmetic, operator_name
+from kernelmut.worker.oracle.arithmetic import Arithmetic, operator_name
 from kernelmut.worker.oracle.exact import Move, Reference, rounding_moves
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode
 
 ROW_SUMS = "rounding the row sums of a softmax's gradient decides it"
 _GRADIENT = "_softmax_backward_data"
-_CONTRACTIONS = (*MATRIX_PRODUCTS, "mv", "sum")
+_CONTRACTIONS = ("mm", "bmm", "addmm", "baddbmm", "mv", "sum")
 _ELEMENTWISE = ("clone", "_to_copy", "mul", "native_dropout_backward", "masked_fill")
 """The operators that may lie between `dout @ v.T` and the softmax's backward pass, as dropout's do."""
-_LEAST_EPSILON = 4 * FP32_EPSILON
+_LEAST_ROUNDING = 4 * FP32_EPSILON
 """In fp32 the error comes from summing over a head, and is a few ULPs."""
 
 
@@ -39,9 +39,10 @@ class RowSumErrors:
     def __init__(self, reference: Reference, exact: Sequence[torch.Tensor], epsilon: float) -> None:
         self._exact = exact
         self._limits = [torch.zeros((), dtype=torch.float64, device=y.device) for y in exact]
+        rounding = max(epsilon / 2, _LEAST_ROUNDING)
         for move in rounding_moves(exact[0].device):
             with sdpa_kernel(SDPBackend.MATH):
-                moved = reference.under(_RoundedRowSums(max(epsilon, _LEAST_EPSILON), move)).exact()
+                moved = reference.under(_RoundedRowSums(rounding, move)).exact()
             for at, (y, own) in enumerate(zip(moved, exact, strict=True)):
                 if y.dtype == torch.float64 and y.numel():
                     change = (y - own).abs().nan_to_num(0, 0).amax(-1, keepdim=True)
@@ -58,25 +59,38 @@ class RowSumErrors:
 class _RoundedRowSums(EagerDispatchMode):
     """Perturbs the row sums where `g` is a sum of products, as `dout @ v.T` is in attention."""
 
-    def __init__(self, epsilon: float, move: Move) -> None:
+    def __init__(self, rounding: float, move: Move) -> None:
         super().__init__()
-        self._epsilon, self._move = epsilon, move
-        self._contracted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        """The storages that hold the result of a contraction, or an elementwise function of one."""
-
-    def _is_contracted(self, x: object) -> bool:
-        return isinstance(x, torch.Tensor) and x.untyped_storage() in self._contracted
+        self._rounding, self._move = rounding, move
+        self._norms = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor]()
+        """For the storage of a contraction's result, the 2-norm of each element's terms, laid out alike."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), operator_name(func)
-        if name in _CONTRACTIONS or (name in _ELEMENTWISE and any(map(self._is_contracted, args[:2]))):
-            self._contracted.add(result.untyped_storage())
-        if name != _GRADIENT or not result.numel() or not self._is_contracted(args[0]):
+        name, kwargs = operator_name(func), kwargs or {}
+        result = func(*args, **kwargs)
+        if "out" in kwargs:
             return result
-        g, p, dim = args[:3]
-        # A sum's error follows the size of its terms, which the RMS of `g` estimates. A short row may be
-        # small by chance, so the whole tensor sets a floor: twice the median square is about the mean square.
-        squares = g.nan_to_num(0, 0, 0).square()
-        terms = torch.maximum(squares.mean(dim, keepdim=True), 2 * squares.median()).sqrt()
-        size = (p * g).sum(dim, keepdim=True).abs() + terms * p.norm(dim=dim, keepdim=True)
-        return result + p * size * self._epsilon * self._move(size)
+        if name in _CONTRACTIONS and result.is_floating_point():
+            squares = (x.square() if isinstance(x, torch.Tensor) else x for x in args)
+            self._remember(result, func(*squares, **kwargs).abs().sqrt())
+        elif name in _ELEMENTWISE and any(map(self._has_norms, args[:2])):
+            self._remember(result, func(*(self._norms_of(x) for x in args[:2]), *args[2:], **kwargs))
+        elif name == _GRADIENT and self._has_norms(args[0]):
+            g, p, dim = args[:3]
+            # Rounding the output moves each term of `dout . out`, and rounding `p` each term of `p . g`.
+            squares = (self._norms_of(g).square() + g.square()).nan_to_num(0, 0, 0)
+            size = (p * squares).sum(dim, keepdim=True).sqrt()
+            return result + p * size * self._rounding * self._move(size)
+        return result
+
+    def _remember(self, result: torch.Tensor, norms: torch.Tensor) -> None:
+        self._norms[result.untyped_storage()] = torch.empty_like(result).copy_(norms)
+
+    def _has_norms(self, x: object) -> bool:
+        return isinstance(x, torch.Tensor) and x.untyped_storage() in self._norms
+
+    def _norms_of(self, x: Any) -> Any:
+        """The norms for this view of a contraction's result. Anything else is returned as it is."""
+        if not self._has_norms(x):
+            return x
+        return self._norms[x.untyped_storage()].as_strided(x.shape, x.stride(), x.storage_offset())

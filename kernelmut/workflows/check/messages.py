@@ -275,6 +275,8 @@ class StepReport:
     """Whether the candidate imported a kernel library that the interpreter cannot run, such as CuPy."""
     spills: bool = False
     """Whether these sizes gave a kernel a tile that overflows the registers, and so is slow to compile."""
+    is_suspect: bool = False
+    """Whether the probe was just too noisy to judge, and the error was far above even that noise."""
 
     @property
     def failed(self) -> bool:

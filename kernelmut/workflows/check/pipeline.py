@@ -26,6 +26,7 @@ from kernelmut.workflows.check.retry_policy import StepResult
 from kernelmut.workflows.check.steps import FEW_CONFIGS, CheckLimits, LayerSteps
 
 _REFUSALS_BEFORE_OFFICIAL = 3
+_MOST_SUSPECTS = 2
 _REPEATS, _RACE_REPEATS = 3, 16
 WARM_UPS = 128
 """The most unjudged calls to make before a judged one, to expose a candidate that goes wrong late.
@@ -63,6 +64,7 @@ class CheckPipeline:
             self._new_weights,
             self._invariants,
             self._gradients,
+            self._near_suspects,
             self._cheats,
             self._claims,
             self._official,
@@ -181,6 +183,13 @@ class CheckPipeline:
         shapes = [*base, *(sizes for sizes in self._steps.small_official_sizes() if sizes not in base)]
         probes = [self._steps.sampled(probe) for sizes in shapes for probe in plan.one_input_at_a_time(sizes)]
         yield from self._steps.run_some(Layer.PROBES, probes, "one-input")
+
+    def _near_suspects(self) -> Iterator[StepResult]:
+        """Look for a valid probe that shows an error which so far only a noisy probe has shown."""
+        steps = [step for step in self._runner.suspects if step.layer in (Layer.PROBES, Layer.GRADIENTS)]
+        small = [step for step in steps if not self._plan.is_large(step.probe.sizes)]
+        for step in () if self.faults.has_plain else small[:_MOST_SUSPECTS]:
+            yield from self._steps.run(step.layer, self._plan.milder(step.probe))
 
     def _with_each_config(self, probes: Sequence[Probe]) -> Iterator[StepResult]:
         count = self._runner.configs

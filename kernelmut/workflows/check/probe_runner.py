@@ -76,6 +76,11 @@ class ProbeRunner:
         """The sizes in `taken` at which ordinary values were proved right, and never wrong."""
         return [sizes for sizes in self.taken if sizes in self.right_at and sizes not in self.wrong_at]
 
+    @property
+    def suspects(self) -> list[CheckStep]:
+        """The steps that were just too noisy to judge, and whose error was far above even that noise."""
+        return [each.step for each in self._skipped.get(StepStatus.UNJUDGED, ()) if each.report.is_suspect]
+
     def quick_to_compile(self, shapes: list[Sizes]) -> list[Sizes]:
         """Those of these shapes at which no tile overflowed the registers, or all if there are none."""
         return [sizes for sizes in shapes if sizes not in self._spilling_at] or shapes

@@ -25,6 +25,8 @@ from kernelmut.workflows.check.worker.precision import FLOAT8, FLOAT16
 _MOST_UNSETTLED = 0.01
 """The largest share of elements that rounding alone may change, for an ordinary probe still to be judged."""
 _EXPLAINED, _UNEXPLAINED, _LEAST_WRONG = 10, 20, 0.02
+_NEARLY_VALID = 4
+"""How many times the noise of a valid probe a suspect one may have."""
 _MOST_FLOAT8_RTOL = 1 / 8
 """The largest allowance for fp8 products within which a result still counts as right."""
 _VACUOUS = "zeros would pass"
@@ -39,6 +41,8 @@ class Decision(NamedTuple):
     allowance: Allowance
     outputs: Sequence[torch.Tensor] = ()
     """The candidate's outputs if they are wrong, with the exact answer in each element that is not judged."""
+    is_suspect: bool = False
+    """Whether the probe is just too noisy to prove anything, and the error is far above even that noise."""
 
     @property
     def right(self) -> bool:
@@ -129,7 +133,9 @@ def _by_share(
         is_wrong = share > max(_UNEXPLAINED * unsettled, _LEAST_WRONG)
         if unsettled <= _MOST_UNSETTLED and (is_wrong or share <= _EXPLAINED * unsettled):
             return Decision(is_wrong, None, allowance)
-    return Decision(False, noise.invalid, allowance)
+    is_nearly_valid = not noise.unfair and noise.conditioning.noise() <= _NEARLY_VALID * allowance.rtol
+    is_suspect = is_nearly_valid and answer.has_wrong_floats(outputs, kinds, noise.allowance)
+    return Decision(False, noise.invalid, allowance, is_suspect=is_suspect)
 
 
 def _within_domain(

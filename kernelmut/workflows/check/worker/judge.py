@@ -121,7 +121,7 @@ class CallJudge:
                     return found
                 ruling = found
             if ruling.void and not ruling.is_vacuous:
-                return StepReport(StepStatus.UNJUDGED, ruling.void)
+                return StepReport(StepStatus.UNJUDGED, ruling.void, is_suspect=ruling.is_suspect)
             void, counts = void or ruling.void, counts or ruling.right
             known += [ruling.allowance] if ruling.right else []
         return StepReport(StepStatus.RIGHT) if counts else StepReport(StepStatus.UNJUDGED, void or "")
