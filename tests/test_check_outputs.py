@@ -101,3 +101,12 @@ def test_an_error_names_its_file_and_line(checker, tmp_path, edit):
     lines = (tmp_path / "candidate.py").read_text().splitlines()
     [line] = (number for number, text in enumerate(lines, 1) if "no_such" in text)
     assert failure.message.endswith(f"(candidate.py:{line})")
+
+
+@pytest.mark.parametrize(("most", "verdict"), [(1e30, "pass"), (20, "fail")])
+def test_an_output_that_rounding_swamps_hides_no_fault_in_another(checker, tmp_path, most, verdict):
+    "The second output is ill-conditioned wherever the first is clamped."
+    reference = problem(tmp_path, "torch.relu(x), (x**5 * (x > 10)).sin()")
+    candidate = function(tmp_path, f"return relu(x).clamp(max={most}), (x**2 * x**3 * (x > 10)).sin()")
+    result = checker.check(candidate, reference, skip=["edges"], diagnose=False)
+    assert result.verdict == verdict, (result.reason, result.failures)

@@ -1,6 +1,7 @@
 """Decide whether a candidate's outputs are right or wrong, or whether the probe proves nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -73,7 +74,7 @@ def rule(
             zeros = without_row_sum_errors(answer, zeros, kinds, setting)
         ruling = _on_floats(answer, outputs, kinds, setting)
         if ruling.void or ruling.wrong:
-            return ruling._replace(outputs=outputs if ruling.wrong else ())
+            return ruling._replace(outputs=(ruling.outputs or outputs) if ruling.wrong else ())
         allowance = ruling.allowance
         if answer.has_wrong_codes(outputs):
             void = _why_codes_prove_nothing(answer, kinds, setting)
@@ -92,7 +93,8 @@ def _on_floats(
     allowance = answer.floor(kinds)
     for noise in estimates(answer, kinds, setting):
         if noise.invalid:
-            return _by_share(answer, outputs, kinds, setting, noise)
+            ruling = _by_share(answer, outputs, kinds, setting, noise)
+            return (ruling.void and _on_quiet_outputs(answer, outputs, kinds, setting, noise)) or ruling
         is_new, allowance = noise.allowance != allowance, noise.allowance
         if is_new and not answer.has_wrong_floats(outputs, kinds, allowance):
             return Decision(False, None, allowance)
@@ -136,6 +138,33 @@ def _by_share(
     is_nearly_valid = not noise.unfair and noise.conditioning.noise() <= _NEARLY_VALID * allowance.rtol
     is_suspect = is_nearly_valid and answer.has_wrong_floats(outputs, kinds, noise.allowance)
     return Decision(False, noise.invalid, allowance, is_suspect=is_suspect)
+
+
+def _on_quiet_outputs(
+    answer: ExactAnswer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: NoiseSetting, noise: Noise
+) -> Decision | None:
+    """The failure, if any, in the outputs that rounding hardly changes, where another makes a probe invalid.
+
+    They get the largest allowance that a valid probe can have.
+    """
+    most = noise.conditioning.most_noise
+    limit = replace(noise, conditioning=replace(noise.conditioning, movement=most, control_error=most))
+    arithmetic = arithmetic_of(answer, setting.reference)
+    if len(outputs) == 1 or limit.invalid or max(arithmetic.logit_rtol, arithmetic.signed_float8_rtol) > most:
+        return None
+    exact, wide = answer.exact_with_codes, limit.allowance
+
+    def only(kept: Collection[int], ys: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [y if at in kept else exact[at] for at, y in enumerate(ys)]
+
+    def exceeding(among: Iterable[int], ys: Sequence[torch.Tensor], allowance: Allowance) -> set[int]:
+        return {at for at in among if answer.has_wrong_floats(only([at], ys), kinds, allowance)}
+
+    finite = (at for at, y in enumerate(outputs) if at not in answer.codes and y.isfinite().all())
+    wrong, runs = exceeding(finite, outputs, wide), noisy_runs(answer, kinds, setting)
+    while wrong and (noisy := next(runs, None)):
+        wrong -= exceeding(wrong, noisy, wide._replace(rtol=most))
+    return Decision(True, None, wide, only(wrong, outputs)) if wrong else None
 
 
 def _within_domain(
