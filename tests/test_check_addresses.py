@@ -182,6 +182,28 @@ def test_an_offset_that_overflows_is_a_finding(checker, tmp_path, narrow, overfl
     assert not [each for each in messages(result, "not-run") if "2^31" in each]
 
 
+NUMBER_ROWS = """
+@triton.jit
+def number(x_ptr, y_ptr, cols, BLOCK: tl.constexpr):
+    row, col = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + (row * cols).to({}) + col, col < cols)
+    tl.store(y_ptr + row * cols + col, x * (row % 3), col < cols)
+"""
+
+
+@pytest.mark.parametrize("overflows", [True, False])
+def test_rows_that_cannot_be_stacked_are_widened(checker, tmp_path, narrow, overflows):
+    body = """x, y = x.contiguous(), x.new_empty(x.shape)
+number[(triton.cdiv(x.shape[1], 256), len(x))](x, y, x.shape[1], 256)
+return y"""
+    candidate = function(tmp_path, body, before=NUMBER_ROWS.format(narrow if overflows else "tl.int64"))
+    formula = "x * (torch.arange(len(x), device=x.device)[:, None] % 3)"
+    reference = problem(tmp_path, formula, draw="torch.rand(8, 32)")
+    result = check(checker, candidate, reference, **QUICK)
+    assert len(messages(result, "overflows-int32")) == overflows, result
+    assert not [each for each in messages(result, "not-run") if "2^31" in each]
+
+
 STORE = """
 import torch, triton, triton.language as tl
 
@@ -262,7 +284,8 @@ STACKINGS = {
     "a table": (lambda table, ids: table[ids], [X, LABELS], {0}, 8),
     "paged caches": (_stored, [X[:3, :4].clone(), LABELS[:3], X.view(4, 4, 4), -X.view(4, 4, 4)], {2, 3}, 16),
     "queries and not keys": (lambda q, k: (q @ k.T).softmax(-1) @ k, [X, X.cos()], {0}, 0),
-    "rows that depend on earlier rows": (lambda x: x.abs().cumsum(0), [X], None, 0),
+    "rows that depend on earlier rows": (lambda x: x.abs().cumsum(0), [X], {0}, 0),
+    "elements that depend on all others": (lambda x: x.abs().cumsum(0).cumsum(1), [X], None, 0),
     "quadratic outputs": (lambda x: x @ x.T, [X], None, 0),
 }
 

@@ -172,6 +172,7 @@ def test_the_ratio_of_query_heads_to_key_heads_varies(tmp_path, device):
     formula = "q * k.repeat_interleave(q.shape[1] // k.shape[1], 1)"
     shapes = shapes_of(problem(tmp_path, "q, k", formula, "randn(3, 16, 20), randn(3, 4, 20)"), device)
     assert len({q[1] // k[1] for q, k in shapes}) > 2
+    assert any(32 < q[1] // k[1] <= 256 for q, k in shapes)
 
 
 @pytest.mark.parametrize("formula", [SLICED, DIVIDED])

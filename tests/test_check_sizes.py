@@ -44,6 +44,21 @@ def test_a_state_stays_one_shorter_than_its_filter_which_never_grows(tmp_path, d
     assert len({weight[2] for *_, weight in shapes}) > 1
 
 
+@pytest.mark.parametrize(("sides", "is_square"), [("rows, cols", False), ("rows, rows", True)])
+def test_a_filters_sides_part_if_they_have_two_names(tmp_path, device, sides, is_square):
+    draw = f"[torch.rand(2, channels, 9, 9), torch.rand(4, channels, {sides})]"
+    path = problem(tmp_path, "nn.functional.conv2d(*x)", draw, more="channels, rows, cols = 3, 3, 3")
+    assert all(weight[2] == weight[3] for _, weight in shapes_of(path, device)) == is_square
+
+
+def test_a_finding_names_the_sizes_that_stayed_equal(checker, tmp_path):
+    reference = problem(tmp_path, draw="torch.rand(2, height, width)", more="height, width = 12, 12")
+    findings = check(checker, function(tmp_path), reference).findings
+    assert ("held-fixed", "the sizes that are 12 in the problem stayed equal to each other") in [
+        (each.kind, each.message) for each in findings
+    ]
+
+
 def test_groups_keep_their_size_and_their_number_varies(tmp_path, device):
     formula = "x[0] * x[1].repeat_interleave(len(x[0]) // len(x[1]))"
     path = problem(tmp_path, formula, "[torch.rand(K), torch.rand(K // group)]", more="K, group = 1024, 32")

@@ -52,7 +52,7 @@ def stacked(loaded: LoadedCheck, step: CheckStep, caller: CandidateCaller) -> Ru
     if key not in loaded.task.measured:
         loaded.task.measured[key] = None if loaded.is_random else find_growth(case.reference)
     growth: Growth | None = loaded.task.measured[key]
-    copies = -(-step.stacked_elements // growth.elements) + 1 if growth else 0
+    copies = growth.copies_for(step.stacked_elements, case.reference.inputs) if growth else 0
     if growth is None or not growth.stacking.fits(case.reference.inputs, copies):
         return StepReport(StepStatus.UNJUDGED, "the reference's inputs cannot be stacked")
     if loaded.executor.on_gpu:
@@ -77,6 +77,8 @@ def _compared(
     where = f"with {names[at]} of shape {list(inputs[at].shape)},"
     where += f" a tensor has {copies * growth.elements:,} elements,"
     where += " and its backward pass" if step.probe.backward else " and it"
+    if growth.stacking.by_columns:
+        caller.launch_log.tiles = dataclasses.replace(caller.launch_log.tiles, long_axis=inputs[at].shape[-1])
     started = time.monotonic()
     try:
         outputs = (yield from caller.call(stack)).execution.outputs

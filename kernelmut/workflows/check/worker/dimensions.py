@@ -67,6 +67,7 @@ class Dimensions:
         floors: Collection[int] = (),
         formulas: SizeFormulas | None = None,
         fixed: Collection[Axis] = (),
+        apart: Collection[Axis] = (),
     ) -> None:
         """Find which input axes can be resized, by running the model at other sizes with `trial`.
 
@@ -74,7 +75,7 @@ class Dimensions:
         without failing a trial, so an axis of such a size stays fixed. The exception is a first axis whose
         size is in `batches`, the likely batch sizes. An axis whose size is in `floors` may only grow. So
         may an axis of size 1, if the file gives that size a name. Without `formulas`, axes are related only
-        by being equal. The `fixed` axes never vary.
+        by being equal. The `fixed` axes never vary, and those in `apart` vary only with axes of their name.
         """
         self._draws, self._trial, self._floors = draws, trial, floors
         self._formulas = formulas or SizeFormulas()
@@ -84,14 +85,16 @@ class Dimensions:
         self._relations = list(_relations(draws)) if formulas else []
         self.axes: dict[str, list[Axis]] = {}
         self.official: Sizes = {}
-        by_size: dict[int, list[Axis]] = defaultdict(list)
+        by_size: dict[tuple[int, str], list[Axis]] = defaultdict(list)
         for at, draw in enumerate(draws):
             for axis, size in enumerate(draw.shape):
                 is_free = size not in told or (axis == 0 and size in batches)
                 is_free &= (at, axis) not in computed and (at, axis) not in fixed
                 if (size != 1 or (at, axis) in self._symbols) and is_free:
-                    by_size[int(size)].append((at, axis))
-        for size, axes in by_size.items() if self.outputs is not None else ():
+                    by_size[int(size), self._symbols[at, axis] if (at, axis) in apart else ""].append(
+                        (at, axis)
+                    )
+        for (size, _), axes in by_size.items() if self.outputs is not None else ():
             # Batch, channel and spatial axes are equal only by chance, so they may also vary separately.
             leading, *parts = ([each for each in axes if min(each[1], 2) == place] for place in range(3))
             if leading and size in batches and self._adopt(leading, size):
@@ -111,6 +114,11 @@ class Dimensions:
     def heads(self) -> list[tuple[Axis, Axis]]:
         """Each pair of an axis of query heads and an axis of key heads."""
         return [(each.longer, each.shorter) for each in self._relations if each.divides]
+
+    @property
+    def kept_equal(self) -> list[int]:
+        """The official sizes that have several names in the file, and still vary as one."""
+        return sorted({self.official[name] for name, axes in self.axes.items() if len(self._names(axes)) > 1})
 
     def _part_by_name(self, axes: list[Axis], size: int) -> None:
         """Let those of these equal axes that may be odd vary apart from the others, if all have names.

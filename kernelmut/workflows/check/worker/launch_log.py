@@ -53,7 +53,7 @@ class LaunchLog(LaunchObserver):
         configs_ahead: int = 0,
         tiles: TileLimits | None = None,
     ) -> None:
-        self.specialised, self.configs_ahead, self._tiles = specialised, configs_ahead, tiles or TileLimits()
+        self.specialised, self.configs_ahead, self.tiles = specialised, configs_ahead, tiles or TileLimits()
         self.spills = False
         """Whether these sizes gave a kernel a tile that overflows the registers."""
         self.ieee = ieee and not self.compiles_only
@@ -138,12 +138,12 @@ class LaunchLog(LaunchObserver):
         return call.run(specialised=self.specialised, ieee=self.ieee)
 
     def on_compile(self, key: object, compile_it: Callable[[], Any]) -> Any:
-        is_limited = self._tiles.long_axis or self._tiles.sizes is not None
-        limit = after_front_end(self._tiles.check) if is_limited else contextlib.nullcontext()
+        is_limited = self.tiles.long_axis or self.tiles.sizes is not None
+        limit = after_front_end(self.tiles.check) if is_limited else contextlib.nullcontext()
         with _off_the_clock(), limit:
             binary = compile_it()
         if is_binary(binary):
-            binary.spills = self._tiles.note(ir_of(binary), threads_of(binary))
+            binary.spills = self.tiles.note(ir_of(binary), threads_of(binary))
         return binary
 
     def compiling_ahead(self) -> contextlib.AbstractContextManager[object]:

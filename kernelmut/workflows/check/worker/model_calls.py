@@ -59,15 +59,15 @@ class BeyondMeta(EagerDispatchMode):
         super().__init__()
         self.has_bounded_operator = False
         self.empty_results = 0
-        self.filter_sizes: list[int] = []
-        """The longest side of each convolution's filter."""
+        self.filter_shapes: list[tuple[int, ...]] = []
+        """The shape of each convolution's weight."""
         self.results: list[int] = []
         """For each operator that ran, the elements of its largest result."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.has_bounded_operator |= is_bounded(func)
         if func is _aten.convolution.default:
-            self.filter_sizes.append(max(args[1].shape[2:]))
+            self.filter_shapes.append(tuple(args[1].shape))
             if args[6] and args[0].shape[1] != len(args[1]):
                 raise ValueError("the channels do not match the weight")
         result = func(*args, **kwargs or {})

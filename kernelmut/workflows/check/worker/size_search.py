@@ -43,7 +43,9 @@ class SizeSearch:
         spelt = self._formulas()
         trials.symbols = self._changeable_names(spelt)
         self._fixed = [*self._block_sizes(spelt), *self._behind_the_constructor(spelt)]
-        dimensions = found(formulas := spelt.keeping_alike(self._draws), self._fixed)
+        formulas = spelt.keeping_alike(self._draws)
+        sides = self._sides_of_filters(formulas)
+        dimensions = found(formulas, self._fixed, sides)
         relations = SizeRelations(
             self._groups(dimensions, spelt),
             formulas,
@@ -53,9 +55,21 @@ class SizeSearch:
         )
         self._fixed += [axis for each in relations.divisors for axis in each.axes]
         if relations.sources or relations.divisors:
-            dimensions = found(relations.formulas, self._fixed)
+            dimensions = found(relations.formulas, self._fixed, sides)
         self._note_kept(relations, {*trials.misfits, *self._fixed} - dimensions.spellings().keys())
+        for size in dimensions.kept_equal:
+            self.kept.append(f"the sizes that are {size} in the problem stayed equal to each other")
         return dimensions
+
+    def _sides_of_filters(self, spelt: SizeFormulas) -> set[Axis]:
+        """The axes of each name that gives a side of a convolution's filter, where that is an input."""
+        filters = self._trials.official.operators.filter_shapes
+        sides = {
+            symbol
+            for (at, axis), symbol in spelt.named.items()
+            if axis >= 2 and tuple(self._draws[at].shape) in filters
+        }
+        return {axis for axis, symbol in spelt.named.items() if symbol in sides}
 
     def _batches(self, told: Collection[int]) -> set[int]:
         """The sizes that are likely to be a batch's."""

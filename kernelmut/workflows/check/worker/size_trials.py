@@ -185,8 +185,9 @@ class SizeTrials:
         if (run.draws, len(run.arguments)) != (self.official.draws, len(self.official.arguments)):
             return False
         official = self.official.operators
-        filters = zip(official.filter_sizes, run.operators.filter_sizes, strict=False)
-        has_grown = any(before < after and before <= _SHORT_FILTER for before, after in filters)
+        filters = zip(official.filter_shapes, run.operators.filter_shapes, strict=False)
+        sides = ((max(before[2:]), max(after[2:])) for before, after in filters)
+        has_grown = any(before < after and before <= _SHORT_FILTER for before, after in sides)
         return not has_grown and run.operators.empty_results <= official.empty_results
 
     def _fits(self, use: SizeUse, changes: Mapping[Axis, int]) -> bool:

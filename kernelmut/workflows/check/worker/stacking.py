@@ -26,7 +26,7 @@ _FACTORS = (1, 2, 0.5)
 
 
 class Stacking(NamedTuple):
-    """Which inputs are stacked along their first axis, by position."""
+    """Which inputs are stacked, by position, and along which axis."""
 
     stacked: Collection[int]
     indices: int | None = None
@@ -36,6 +36,8 @@ class Stacking(NamedTuple):
     """
     step: int = 0
     """What one copy adds to the index."""
+    by_columns: bool = False
+    """Whether the copies lie along the last axis, and not the first."""
 
     def fits(self, inputs: Sequence[torch.Tensor], copies: int) -> bool:
         """Whether the index's dtype can point into the last of this many copies."""
@@ -45,6 +47,9 @@ class Stacking(NamedTuple):
         inputs = list(reference.inputs)
         for at in self.stacked:
             x = inputs[at]
+            if self.by_columns:
+                inputs[at] = x.repeat(*[1] * (x.dim() - 1), copies)
+                continue
             stack = x.new_zeros((copies, *x.shape))
             (stack if self.indices is None else stack[-1]).copy_(x)
             inputs[at] = stack.flatten(0, 1)
@@ -68,6 +73,11 @@ class Growth(NamedTuple):
     bytes: int
     """What one copy adds to all inputs and outputs."""
 
+    def copies_for(self, elements: int, inputs: Sequence[torch.Tensor]) -> int:
+        """The fewest copies with which the last row of the largest tensor starts past this many elements."""
+        row = max(inputs[at].shape[-1] for at in self.stacking.stacked) if self.stacking.by_columns else 0
+        return -(-elements // (self.elements - row)) + 1
+
     def wrong_values(self, single: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> int:
         """How many values in the outputs' last copy contradict the outputs of a single call."""
         wrong = 0
@@ -90,7 +100,9 @@ def find_growth(reference: Reference) -> Growth | None:
     free.sort(key=lambda at: -inputs[at].numel())
     single = reference.in_working_dtype()
     deadline = time.monotonic() + _SEARCH_SECONDS
-    for stacking in dict.fromkeys([*_by_index(inputs, free), *_by_rows(inputs, free)]):
+    for stacking in dict.fromkeys(
+        [*_by_index(inputs, free), *_by_rows(inputs, free), *_by_columns(inputs, free)]
+    ):
         if time.monotonic() > deadline:
             break
         try:
@@ -127,6 +139,13 @@ def _by_rows(inputs: Sequence[torch.Tensor], free: Sequence[int]) -> Iterator[St
             yield Stacking(frozenset([anchor, *others]))
 
 
+def _by_columns(inputs: Sequence[torch.Tensor], free: Sequence[int]) -> Iterator[Stacking]:
+    """The stackings that widen the rows of the largest input. They serve where rows depend on each other."""
+    if free and (largest := inputs[free[0]]).numel() > largest.shape[-1]:
+        as_wide = [at for at in free if inputs[at].shape[-1] == largest.shape[-1]]
+        yield from (Stacking(frozenset(each), by_columns=True) for each in (free[:1], as_wide))
+
+
 def _growth_of(
     stacking: Stacking,
     inputs: Sequence[torch.Tensor],
@@ -150,6 +169,8 @@ def _growth_of(
         # A mean over all rows is equal too, but its rounding error grows with their number.
         if factor == 1 and (at in grown or stacking.indices is not None):
             repeated.append(at)
+    if stacking.by_columns and not repeated:
+        return None
     tensors = [*(inputs[at] for at in stacking.stacked), *(single[at] for at in grown)]
     return Growth(stacking, grown, repeated, max(x.numel() for x in tensors), sum(x.nbytes for x in tensors))
 
