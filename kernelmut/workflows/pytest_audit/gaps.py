@@ -1,105 +1,165 @@
 """Add varied calls for the survivors that the pool does not reach.
 
 The pool has a limited number of options and sizes, and a suite may have more: one for each of twenty
-activations, say. The calls of a test that reaches such a survivor are then varied alone. For those
-that no test reaches, an argument takes the other values that the code compares it with: strings, or None.
+activations, say. The calls of a test that reaches such a survivor are then varied alone. For those that no
+test reaches, arguments take other values and sizes. Each step runs only while some survivor is unreached.
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
 
-from kernelmut.workflows.pytest_audit import variation
+from kernelmut.workflows.pytest_audit import guesses, variation
 from kernelmut.workflows.pytest_audit.baseline import SuiteTest
-from kernelmut.workflows.pytest_audit.gates import GateStore
+from kernelmut.workflows.pytest_audit.gates import GateStore, partly_written
 from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall, is_public, title_of
-from kernelmut.workflows.pytest_audit.options import with_values
-from kernelmut.workflows.pytest_audit.probes import Gate, Pool, is_comparable
+from kernelmut.workflows.pytest_audit.other_values import Attempts, with_none, with_other_names
+from kernelmut.workflows.pytest_audit.probes import CallProbe, Gate, Pool, is_comparable
 from kernelmut.workflows.pytest_audit.sites import MutantSite
-from kernelmut.workflows.pytest_audit.thresholds import compared_strings, compared_with_none
-from kernelmut.workflows.pytest_audit.workers import PytestWorkers
+from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 _MOST_CALLS = 6
 """How many calls of one test are tried at each depth."""
-_MOST_NAMES, _MOST_NONES, _MOST_FIRST = 32, 8, 3
+_MOST_NAMES, _MOST_NONES, _MOST_GUESSES, _MOST_LONG, _MOST_FIRST = 32, 8, 6, 6, 3
 _ROUNDS = ((0, True), (0, False), (1, False), (2, False))
 """The depth of the calls that each round takes, and whether it changes their sizes."""
+_SIZES_AND_TYPES = ("shape", "value", "items", "dtype", "type", "constant")
 
 
-def filled_gaps(
-    workers: PytestWorkers,
-    store: GateStore,
-    pool: Pool,
-    tests: Sequence[SuiteTest],
-    survivors: Sequence[MutantSite],
-    referenced: Collection[str],
-    budget: variation.Budget,
-    sources: Collection[str],
-) -> Pool:
-    """The pool, with probes that reach further survivors after it, and probes that need no compiler first."""
-    pool = list(pool)
+@dataclass
+class Gaps:
+    """Extends a pool until it reaches every survivor, or no way to vary a call is left."""
 
-    def missed() -> list[MutantSite]:
-        valid = (probe.reach.everything for probes in pool for probe in probes if probe.gate["parts"])
-        lines = frozenset[tuple[str, int]]().union(*valid)
-        return [site for site in survivors if not site.is_in(lines)]
+    workers: PytestWorkers
+    store: GateStore
+    pool: Pool
+    tests: Sequence[SuiteTest]
+    survivors: Sequence[MutantSite]
+    referenced: Collection[str]
+    budget: variation.Budget
 
-    def varied(calls: Iterable[RecordedCall], *, resized: bool) -> Pool:
-        jobs = []
-        for entry in (entry for call in calls for entry in variation.entries([call], budget)[:1]):
-            by_reference = entry.title in referenced and is_comparable(entry)
-            if setting := entry.like_the_suite(resized=resized):
-                jobs.append((Gate(workers, store, entry, by_reference), setting))
-        return list(filter(None, workers.map(lambda slot, job: job[0].taken_at(slot, job[1]), jobs)))
+    def filled(self, sources: Collection[str], end: float) -> Pool:
+        """The pool, with probes that reach further survivors after it, and those that need no compiler first.
 
-    for depth, resized in _ROUNDS:
-        calls: list[RecordedCall] = []
-        for test in _covering(tests, missed()):
-            own = [call for call in test.calls if len(call.get("within", ())) == depth]
-            # A method mostly passes its arguments on to a public function, which is recorded too.
-            calls += ([each for each in own if resized and is_public(each)] or own)[:_MOST_CALLS]
-        pool += varied(calls, resized=resized)
-    if missed():
-        recorded = [call for test in tests for call in test.calls]
+        No long axis is tried after the time `end`, since such a call may be slow to compile.
+        """
+        self.pool = list(self.pool)
+        for depth, resized in _ROUNDS:
+            calls: list[RecordedCall] = []
+            for test in _covering(self.tests, self._missed()):
+                own = [call for call in test.calls if len(call.get("within", ())) == depth]
+                # A method mostly passes its arguments on to a public function, which is recorded too.
+                calls += ([each for each in own if resized and is_public(each)] or own)[:_MOST_CALLS]
+            self.pool += self._varied(([call] for call in calls), resized=resized)
+        recorded = [call for test in self.tests for call in test.calls]
         recorded.sort(key=lambda call: (not is_public(call), variation.elements_of(call)))
-        pool += varied(itertools.islice(_with_other_names(recorded, sources), _MOST_NAMES), resized=False)
-        pool += varied(itertools.islice(_with_none(recorded, sources), _MOST_NONES), resized=False)
-    # A survivor has been compiled for its tests' sizes, and a ragged size may take five times as long again.
-    compiled = _covering([test for test in tests if test.reach.specialisations], survivors)
-    outermost = (next((c for c in test.calls if not c.get("within")), None) for test in compiled)
-    cheap = (call for call in outermost if call and variation.elements_of(call) <= budget.elements)
-    first = varied(itertools.islice(cheap, _MOST_FIRST), resized=False)
-    return [*first, *(probes for probes in pool if probes not in first)]
+        for other_values, most in ((with_other_names, _MOST_NAMES), (with_none, _MOST_NONES)):
+            if self._missed():
+                self.pool += self._varied(itertools.islice(other_values(recorded, sources), most))
+        if self._missed():
+            self._add_if_further(self._varied(itertools.islice(self._guesses(recorded), _MOST_GUESSES)))
+        if self._missed():
+            self._add_if_further(self._with_long_axes(end))
+        # A survivor has been compiled for its tests' sizes, and a ragged size may take five times as long.
+        compiled = _covering([test for test in self.tests if test.reach.specialisations], self.survivors)
+        outermost = (next((c for c in test.calls if not c.get("within")), None) for test in compiled)
+        cheap = ([call] for call in outermost if call and variation.elements_of(call) <= self.budget.elements)
+        first = self._varied(itertools.islice(cheap, _MOST_FIRST))
+        return [*first, *(probes for probes in self.pool if probes not in first)]
 
+    def _missed(self) -> list[MutantSite]:
+        lines = _valid_lines(self.pool)
+        return [site for site in self.survivors if not site.is_in(lines)]
 
-def _with_other_names(calls: Sequence[RecordedCall], sources: Iterable[str]) -> Iterator[RecordedCall]:
-    """The first call that has a string option, with each value that the code knows and no test passes."""
-    passed = {e["value"] for call in calls for e in call["arguments"] if isinstance(e.get("value"), str)}
-    for names in compared_strings(*sources):
-        places = ((c, at) for c in calls for at, e in enumerate(c["arguments"]) if e.get("value") in names)
-        for call, at in itertools.islice(places, 1):
-            for name in (name for name in names if name not in passed):
-                passed.add(name)
-                yield with_values(call, {at: name})
+    def _add_if_further(self, found: Pool) -> None:
+        """Add the settings that reach a survivor which the pool misses. Others would only cost compiling."""
+        missed = self._missed()
+        for probes in found:
+            lines = _valid_lines([probes])
+            self.pool += [probes] * any(site.is_in(lines) for site in missed)
 
+    def _gate(self, call: RecordedCall) -> Gate | None:
+        for entry in variation.entries([call], self.budget)[:1]:
+            by_reference = entry.title in self.referenced and is_comparable(entry) and not _has_a_guess(call)
+            return Gate(self.workers, self.store, entry, by_reference)
+        return None
 
-def _with_none(calls: Sequence[RecordedCall], sources: Iterable[str]) -> Iterator[RecordedCall]:
-    """A public function's first call, with None for each optional argument that every test passes."""
-    optional = compared_with_none(*sources)
-    given = [
-        (call, at, each) for call in calls if is_public(call) for at, each in enumerate(call["arguments"])
-    ]
-    tried = {(title_of(call), each["name"]) for call, _, each in given if each.get("value", ...) is None}
-    for call, at, each in given:
-        is_replaceable = not (call.get("within") or {"related", "role", "path"} & each.keys())
-        if (
-            is_replaceable
-            and each["name"] in optional
-            and (key := (title_of(call), each["name"])) not in tried
+    def _varied(self, jobs: Iterable[Attempts], *, resized: bool = False) -> Pool:
+        """For each job, the probes of its first call that the original accepts."""
+
+        def first_accepted(slot: WorkerSlot, attempts: Attempts) -> list[CallProbe]:
+            for call in attempts:
+                if (gate := self._gate(call)) and (setting := gate.entry.like_the_suite(resized=resized)):
+                    probes = gate.taken_at(slot, setting)
+                    if probes and (not _has_a_guess(call) or _is_sound(probes[0])):
+                        return probes
+            return []
+
+        return list(filter(None, self.workers.map(first_accepted, list(jobs))))
+
+    def _guesses(self, recorded: Sequence[RecordedCall]) -> Iterator[Attempts]:
+        """Small calls of the public functions in the pool, with guesses for what no test passes."""
+        waiting = {title_of(probe.call) for probes in self.pool for probe in probes if probe.gate["parts"]}
+        for call in recorded:
+            if is_public(call) and not call.get("within") and title_of(call) in waiting:
+                waiting.remove(title_of(call))
+                if (kinds := guesses.never_given(call, recorded)) and (small := self._made_small(call)):
+                    yield from (
+                        guesses.with_a_guess(small, *each, self.budget.tokens) for each in kinds.items()
+                    )
+
+    def _made_small(self, call: RecordedCall) -> RecordedCall | None:
+        """A recorded call at the first plain sizes and dtype that the original accepts."""
+        if not (gate := self._gate(call)) or not (
+            plain := replace(gate, by_reference=False).first_valid()[0]
         ):
-            tried.add(key)
-            none = Argument(name=each["name"], keyword=each["keyword"], value=None)
-            none["positional"] = each.get("positional", False)
-            yield {**call, "arguments": [*call["arguments"][:at], none, *call["arguments"][at + 1 :]]}
+            return None
+        arguments = [
+            each | cast(Argument, {k: v for k, v in new.items() if k in _SIZES_AND_TYPES})
+            for each, new in zip(call["arguments"], gate.entry.arguments(plain), strict=True)
+        ]
+        return {**call, "arguments": arguments}
+
+    def _with_long_axes(self, end: float) -> Pool:
+        """Probes with an axis beyond the limits that other files name.
+
+        They vary the calls of those tests that enter the functions of the most unreached survivors.
+        """
+        # A library may cache what its heuristics chose, so only some of a function's calls show them.
+        limits = defaultdict(set[int])
+        for call in (call for test in self.tests for call in test.calls):
+            limits[title_of(call)].update(call.get("limits", ()))
+        missed, starts = self._missed(), {}
+        for test in self.tests:
+            for call in (call for call in test.calls if limits[title_of(call)] and not call.get("within")):
+                lines = test.reach.everything
+                if near := frozenset(site.edit.id for site in missed if site.is_near(lines)):
+                    starts.setdefault((near, title_of(call)), call)
+        jobs = []
+        for (_, title), call in sorted(starts.items(), key=lambda start: -len(start[0][0])):
+            if (gate := self._gate(call)) and (plain := gate.entry.like_the_suite(resized=True)):
+                longer = (
+                    gate.entry.beyond(plain.sizes, each) for each in sorted(limits[title], reverse=True)
+                )
+                jobs += [(gate, replace(plain, sizes=sizes)) for sizes in next(filter(None, longer), [])]
+        return self.workers.map(lambda slot, job: job[0].taken_at(slot, job[1], end), jobs[:_MOST_LONG])
+
+
+def _valid_lines(pool: Pool) -> frozenset[tuple[str, int]]:
+    valid = (probe.reach.everything for probes in pool for probe in probes if probe.gate["parts"])
+    return frozenset[tuple[str, int]]().union(*valid)
+
+
+def _has_a_guess(call: RecordedCall) -> bool:
+    return any(each.get("guessed") for each in call["arguments"])
+
+
+def _is_sound(probe: CallProbe) -> bool:
+    """Whether a call's results are whole, and all stable: a backward pass too stays within its tensors."""
+    wanted = {"values", *["gradient"] * bool(probe.gate.get("upstream"))}
+    return probe.gate["parts"].keys() == wanted and not partly_written(probe.gate)
 
 
 def _covering(tests: Sequence[SuiteTest], sites: Sequence[MutantSite]) -> Iterator[SuiteTest]:

@@ -110,6 +110,8 @@ class Argument(TypedDict, total=False):
     """Whether it has its parameter's default value."""
     role: Literal["init", "state"]
     """In a method's call: whether it goes to the constructor, or is set on the object by its dotted name."""
+    guessed: bool
+    """Whether neither a test nor the code shows that this value is legal."""
     value: Any
     items: list[Any]
     is_list: bool
@@ -157,6 +159,8 @@ class RecordedCall(TypedDict):
     """The fields of each argument's role, by `key_of`."""
     within: NotRequired[list[str]]
     """The recorded calls that made this one, by `title_of`. It is varied only if they cannot be."""
+    limits: NotRequired[list[int]]
+    """The largest sizes named by the functions that it runs in its package's files that have no mutants."""
 
 
 class VariedCall(RecordedCall):

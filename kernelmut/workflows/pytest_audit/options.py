@@ -93,6 +93,10 @@ def _differentiated(call: RecordedCall) -> RecordedCall:
     return {**call, "arguments": arguments}
 
 
+def with_argument(call: RecordedCall, at: int, argument: Argument) -> RecordedCall:
+    return {**call, "arguments": [*call["arguments"][:at], argument, *call["arguments"][at + 1 :]]}
+
+
 def with_values(call: RecordedCall, values: Mapping[int, object]) -> RecordedCall:
     """The call with these values for the arguments at these positions. None leaves an argument as it is."""
     arguments = [

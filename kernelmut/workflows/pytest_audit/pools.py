@@ -11,7 +11,7 @@ from kernelmut.errors import InputError
 from kernelmut.support import hashing
 from kernelmut.workflows.pytest_audit import related, scoring, variation
 from kernelmut.workflows.pytest_audit.baseline import SuiteTest
-from kernelmut.workflows.pytest_audit.gaps import filled_gaps
+from kernelmut.workflows.pytest_audit.gaps import Gaps
 from kernelmut.workflows.pytest_audit.gates import GateStore
 from kernelmut.workflows.pytest_audit.journal import Journal
 from kernelmut.workflows.pytest_audit.messages import ReferenceImport, key_of, title_of
@@ -104,9 +104,8 @@ class Pools:
         end = time.monotonic() + (0.0 if _key(sources) in self._built and seconds < math.inf else seconds)
         self._built.add(_key(sources))
         pool = build_pool(workers, store, entries, referenced, sources, survivors, end)
-        pool = filled_gaps(
-            workers, store, pool, self._tests, survivors, referenced, self._budget, sources.values()
-        )
+        gaps = Gaps(workers, store, pool, self._tests, survivors, referenced, self._budget)
+        pool = gaps.filled(sources.values(), end)
         self.was_cut = bool(store.skipped)
         probes = [probe for probes in pool for probe in probes]
         held = {f"{key_of(e)} in {p.call['name']}" for p in probes for e in related.held_in(p.call)}

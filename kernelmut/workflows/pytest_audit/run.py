@@ -51,7 +51,7 @@ from kernelmut.workflows.pytest_audit.trials import TestRuns
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 OnWitness = Callable[[EditResult], None]
-_JOURNAL_VERSION = 9
+_JOURNAL_VERSION = 10
 """The journal's version. Raise it whenever a stored verdict could change."""
 _DESCRIBING_SECONDS = 120.0
 _LEAST_REDUCING_SECONDS, _SHARE_FOR_REDUCING = 30.0, 0.2

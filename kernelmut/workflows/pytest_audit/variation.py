@@ -228,6 +228,20 @@ class EntryFunction:
             found[4:4] = [_with(plain, each) for each in counts]
         return [each for each in self._affordable(found) if each != plain]
 
+    def beyond(self, plain: Sizes, limit: int) -> list[Sizes]:
+        """Sizes with one axis of the main tensor above a limit and the others small, from the last axis.
+
+        The axis is a ninth longer than the limit, so that its last tile is ragged and not nearly empty.
+        """
+        found = []
+        for axis in reversed(self._axes):
+            small = (dict.fromkeys(self._axes, size) | {axis: (limit + limit // 9) | 1} for size in (3, 1))
+            # An axis of features may have to keep its size.
+            kept = {at: plain[at] for at in self._axes[-1:] if at != axis}
+            candidates = [_with(plain, each | kept) for each in small]
+            found += self._affordable(candidates, self._budget.most_elements)[:1]
+        return found
+
     def probes(self, setting: CallSetting, draw: related.Draw) -> list[VariedCall]:
         """The varied calls of one setting, if its sizes allow any. The first has ordinary values."""
         call, (elements, rows) = self.options[setting.options], self._budget.few_values_above
@@ -357,8 +371,8 @@ class EntryFunction:
             sizes[at] = size
         return _with(tuple(sizes), {self._axes[-1]: last})
 
-    def _affordable(self, candidates: Sequence[Sizes]) -> list[Sizes]:
-        elements, rows = self._budget.elements, self._budget.rows
+    def _affordable(self, candidates: Sequence[Sizes], elements: int | None = None) -> list[Sizes]:
+        elements, rows = elements or self._budget.elements, self._budget.rows
         if self._relations or related.kinds_of(self.calls[0]):
             # Related sizes may have no values much smaller than the suite's.
             smallest = min(self.calls, key=elements_of)

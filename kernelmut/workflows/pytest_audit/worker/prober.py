@@ -49,6 +49,7 @@ from kernelmut.workflows.pytest_audit.worker.comparison import (
     samples_of,
 )
 from kernelmut.workflows.pytest_audit.worker.failures import failure
+from kernelmut.workflows.pytest_audit.worker.guesses import guesses_hold
 from kernelmut.workflows.pytest_audit.worker.open_choices import open_choices, settled
 from kernelmut.workflows.pytest_audit.worker.sensitivity import (
     HUGE_BYTE,
@@ -136,6 +137,8 @@ class Prober:
             )
             return {"parts": {}, "by_reference": True, "disagrees": ["overflow"]} if is_wrong else None
         if is_plain:
+            if not self._are_guesses_right(probe, original):
+                return None
             self._plain = original
         assert self._plain
         exact, control = self._of_reference(probe, original) if by_reference else ([], [])
@@ -266,6 +269,10 @@ class Prober:
                 answer["overwrites"] = overwritten, outline_of(wanted)
                 answer["output"] = own
         return answer
+
+    def _are_guesses_right(self, probe: VariedCall, original: CallOutputs) -> bool:
+        forward_only = original.effects | {"upstream": []}
+        return guesses_hold(probe, original.parts[0], lambda call: self._run(call, forward_only).parts[0])
 
     def _updated(self, probe: VariedCall, run: CallOutputs) -> list[int]:
         """The arguments that a call which returns tensors also updates in place, such as a state.

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelmut.workflows.pytest_audit.messages import EntryDefinition, RecordedCall, is_public, title_of
+from kernelmut.workflows.pytest_audit.thresholds import largest_sizes
 from kernelmut.workflows.pytest_audit.worker.compilation import Compiler, Lines
 from kernelmut.workflows.pytest_audit.worker.entering import Constructions, EnteringCall
 from kernelmut.workflows.pytest_audit.worker.mutant_import import real_path
@@ -66,8 +67,11 @@ class Recording:
         if code.co_name == "__init__" and self._entries:
             with contextlib.suppress(Exception):
                 self._constructions.note(frame)
-        if (file := real_path(code.co_filename)) not in self._files and file not in self._entries:
-            return None
+        if (file := real_path(code.co_filename)) not in self._files:
+            if self._open:
+                self._note_limits(frame)
+            if file not in self._entries:
+                return None
         frame.f_trace_lines = file in self._files
         if os.getpid() != self._process:
             self._marker.touch()
@@ -77,6 +81,19 @@ class Recording:
             with contextlib.suppress(Exception):
                 self._enter(frame, entry)
         return self._on_line
+
+    def _note_limits(self, frame: types.FrameType) -> None:
+        """Give the open calls the sizes that a function of their package names, as a heuristic does.
+
+        Source would not tell which functions those are, since a library may look them up in a registry.
+        """
+        code, names = frame.f_code, frame.f_globals
+        package = str(names.get("__name__")).partition(".")[0]
+        for call in (each.call.record for each in self._open if each.call):
+            if call["module"].partition(".")[0] == package:
+                named = (names.get(name) for name in code.co_names if name.isupper())
+                if sizes := largest_sizes([*call.get("limits", ()), *code.co_consts, *named]):
+                    call["limits"] = sizes
 
     def _enter(self, frame: types.FrameType, entry: EntryDefinition) -> None:
         outer = [each.call.record for each in self._open if each.call]

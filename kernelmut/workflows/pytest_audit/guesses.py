@@ -1,0 +1,100 @@
+"""Guess a value for each optional argument that every test leaves None.
+
+A guess may be wrong. So `worker/guesses.py` checks a guessed tensor against what the original does with it,
+and a call with a guess is never compared with a reference.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kernelmut.workflows.pytest_audit import related
+from kernelmut.workflows.pytest_audit.dimensions import is_real, main_tensor
+from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall, title_of
+from kernelmut.workflows.pytest_audit.options import with_argument
+from kernelmut.workflows.pytest_audit.other_values import Attempts, in_place_of
+from kernelmut.workflows.pytest_audit.signatures import parameters_of
+
+_OFFSETS = re.compile(r"cu_?seq_?lens?|(seq_)?offsets")
+_FLOATS = re.compile(r"(\w+_)?(bias|weight|residual|states?|gate)|[zD]|g[kv]?|h0")
+"""Matches the names that stand for a tensor of floats even with no annotation."""
+_INTEGERS = re.compile(r"idx|ind(ex|ices|ptr)|ids|len|offs|mask|table|loc|slot|pos|num|^(has|is|cu)_")
+_SEQUENCES, _MOST_SHAPES, _FACTOR = 3, 6, 0.75
+
+
+def never_given(call: RecordedCall, calls: Sequence[RecordedCall]) -> dict[int, str]:
+    """The kind of value to guess for each argument that is None in all these calls of the function.
+
+    The keys are positions, and the kinds are `offsets`, `floats` and `number`.
+    """
+    alike = [each for other in calls if title_of(other) == title_of(call) for each in other["arguments"]]
+    given = {each["name"] for each in alike if each.get("value", ...) is not None}
+    parameters, found = parameters_of(call), {}
+    for at, each in enumerate(call["arguments"]):
+        if (name := each["name"]) in given or name not in parameters or {"role", "path"} & each.keys():
+            continue
+        types = set(re.findall(r"\w+", parameters[name].annotation)) - {"torch", "typing", "Optional", "None"}
+        if _OFFSETS.fullmatch(name):
+            found[at] = "offsets"
+        elif types == {"float"}:
+            found[at] = "number"
+        elif types <= {"Tensor", "FloatTensor"} and (types or _FLOATS.fullmatch(name)):
+            found |= {} if _INTEGERS.search(name) else {at: "floats"}
+    return found if is_real(main_tensor(call)) else {}
+
+
+def with_a_guess(call: RecordedCall, at: int, kind: str, tokens: int) -> Attempts:
+    """The call with each guess for one argument. Packed sequences get `tokens` in all."""
+    guess, main = in_place_of(call["arguments"][at]) | {"guessed": True}, main_tensor(call)
+    if kind == "number":
+        return [with_argument(call, at, guess | {"value": _FACTOR})]
+    if kind == "offsets":
+        return list(_packed(call, at, guess, tokens))
+    guess |= Argument(dtype=main["dtype"], requires_grad=main["requires_grad"])
+    guess |= Argument(low=-1.0, high=1.0, normalised=False, holds_data=True)
+    return [with_argument(call, at, guess | {"shape": shape}) for shape in _shapes(call, guess["name"])]
+
+
+def _shapes(call: RecordedCall, name: str) -> list[list[int]]:
+    """The likely shapes of an optional tensor. The largest is first, since it is the least likely overrun."""
+    main = main_tensor(call)["shape"]
+    others = [each["shape"] for each in call["arguments"] if is_real(each)]
+    shapes = [main, main[-1:], *others, main[-2:-1], main[:-1]]
+    if re.search("state|h0", name):
+        # A recurrent state has no sequence axis, and may pair the features of keys with those of values.
+        state = [*main[:1], *main[2:]]
+        shapes = [state, *([*state, each[-1]] for each in others if len(each) == len(main) > 2), *shapes]
+    distinct = list(dict.fromkeys(tuple(each) for each in shapes if each))[:_MOST_SHAPES]
+    return sorted(map(list, distinct), key=math.prod, reverse=True)
+
+
+def _packed(call: RecordedCall, at: int, guess: Argument, tokens: int) -> Iterator[RecordedCall]:
+    """A call on tensors of shape [batch, time, ...], as one on a batch of 1 that holds several sequences.
+
+    A tensor that has the batch axis and no time axis, such as a state, gets a row for each sequence.
+    """
+    leading = main_tensor(call)["shape"][:2]
+    if len(main_tensor(call)["shape"]) < 3 or related.kinds_of(call):
+        return
+    arguments, over, follows = [], list[Any](), list[Any]()
+    for each in call["arguments"]:
+        shape = each.get("shape", [])
+        if shape[:2] == leading:
+            over.append([[[each["name"], 1]], 0])
+            each = each | {"shape": [1, tokens, *shape[2:]]}
+        elif len(shape) > 1 and shape[0] == leading[0]:
+            follows.append([[[each["name"], 0]], 1])
+            each = each | {"shape": [_SEQUENCES, *shape[1:]]}
+        arguments.append(each)
+    is_long = "LongTensor" in parameters_of(call)[guess["name"]].annotation
+    arguments[at] = guess | Argument(
+        related="offsets",
+        shape=[_SEQUENCES + 1],
+        dtype="int64" if is_long else "int32",
+        requires_grad=False,
+        low=0,
+        high=tokens,
+    )
+    role = {"kind": "offsets", "relation": ["offsets", tokens, 1], "over": over, "follows": [follows]}
+    yield {**call, "arguments": arguments, "roles": {guess["name"]: role}}
