@@ -131,7 +131,8 @@ def per_feature(x, bias=None):
 
 
 def per_sequence(x, initial_state=None):
-    return x.sum(1) + (0 if initial_state is None else first_elements(initial_state, 14).view(2, 7))
+    y = x.sum(1)
+    return y + (0 if initial_state is None else first_elements(initial_state, y.numel()).view(y.shape))
 
 
 def beyond_every_guess(x, bias=None):
@@ -164,6 +165,13 @@ def shifted(x, offsets=None):
 )
 def test_a_guessed_tensor_is_accepted_only_if_the_original_uses_it_as_guessed(function, shapes, tmp_path):
     assert accepted_guesses(function, tmp_path) == shapes
+
+
+def test_a_state_gets_the_batch_that_the_suite_lacks():
+    call = recorded(per_sequence, torch.randn(1, 5, 14), torch.randn(1, 14))
+    entry = variation.entries([call], variation.ON_INTERPRETER)[0]
+    x, state = entry.arguments(entry.like_the_suite(resized=True))
+    assert x["shape"][0] == state["shape"][0] > 1
 
 
 def optional(

@@ -25,6 +25,11 @@ def is_code(argument: Argument) -> bool:
     )
 
 
+def is_state(name: str) -> bool:
+    """Whether a name suggests a recurrent state, which has a batch axis and no time axis."""
+    return "state" in name or name == "h0"
+
+
 def main_tensor(call: RecordedCall) -> Argument:
     """A call's first tensor of the highest rank, preferring floats."""
     tensors = [each for each in call["arguments"] if "shape" in each and "related" not in each]
@@ -81,11 +86,15 @@ def with_a_batch(calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int]
     rank = len(main.get("shape", ()))
     if rank < 2 or (arguments.index(main), 0) in dimension_of:
         return dict(dimension_of)
+
+    def is_a_batched_state(argument: Argument) -> bool:
+        return is_state(argument["name"]) and argument["shape"][0] == 1
+
     batched = [
         (at, 0)
         for at, each in enumerate(arguments)
         if each.get("shape")
         and not {"related", "role"} & each.keys()
-        and (len(each["shape"]) == rank or "float" not in each["dtype"])
+        and (len(each["shape"]) == rank or "float" not in each["dtype"] or is_a_batched_state(each))
     ]
     return dict.fromkeys(batched, len(set(dimension_of.values()))) | dict(dimension_of)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kernelmut.workflows.pytest_audit import related
-from kernelmut.workflows.pytest_audit.dimensions import is_real, main_tensor
+from kernelmut.workflows.pytest_audit.dimensions import is_real, is_state, main_tensor
 from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall, title_of
 from kernelmut.workflows.pytest_audit.options import with_argument
 from kernelmut.workflows.pytest_audit.other_values import Attempts, in_place_of
@@ -61,8 +61,8 @@ def _shapes(call: RecordedCall, name: str) -> list[list[int]]:
     main = main_tensor(call)["shape"]
     others = [each["shape"] for each in call["arguments"] if is_real(each)]
     shapes = [main, main[-1:], *others, main[-2:-1], main[:-1]]
-    if re.search("state|h0", name):
-        # A recurrent state has no sequence axis, and may pair the features of keys with those of values.
+    if is_state(name):
+        # A state may pair the features of keys with those of values.
         state = [*main[:1], *main[2:]]
         shapes = [state, *([*state, each[-1]] for each in others if len(each) == len(main) > 2), *shapes]
     distinct = list(dict.fromkeys(tuple(each) for each in shapes if each))[:_MOST_SHAPES]

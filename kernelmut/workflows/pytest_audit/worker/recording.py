@@ -69,7 +69,7 @@ class Recording:
                 self._constructions.note(frame)
         if (file := real_path(code.co_filename)) not in self._files:
             if self._open:
-                self._note_limits(frame)
+                self._note_limits(frame, file)
             if file not in self._entries:
                 return None
         frame.f_trace_lines = file in self._files
@@ -82,15 +82,15 @@ class Recording:
                 self._enter(frame, entry)
         return self._on_line
 
-    def _note_limits(self, frame: types.FrameType) -> None:
+    def _note_limits(self, frame: types.FrameType, file: str) -> None:
         """Give the open calls the sizes that a function of their package names, as a heuristic does.
 
         Source would not tell which functions those are, since a library may look them up in a registry.
         """
         code, names = frame.f_code, frame.f_globals
-        package = str(names.get("__name__")).partition(".")[0]
         for call in (each.call.record for each in self._open if each.call):
-            if call["module"].partition(".")[0] == package:
+            # The file counts and not the module's name, since a library may import a backend under any name.
+            if file.startswith(f"{call['folder']}{os.sep}{call['module'].partition('.')[0]}{os.sep}"):
                 named = (names.get(name) for name in code.co_names if name.isupper())
                 if sizes := largest_sizes([*call.get("limits", ()), *code.co_consts, *named]):
                     call["limits"] = sizes
