@@ -26,7 +26,7 @@ from .tuning import HEURISTICS
 
 @triton.heuristics(HEURISTICS["rows"])
 @triton.jit
-def kernel(x_ptr, y_ptr, bias, starts, T, D, cap,
+def kernel(x_ptr, y_ptr, weight, bias, starts, T, D, cap,
            MODE: tl.constexpr, LONG: tl.constexpr, BLOCK: tl.constexpr):
     first, at = tl.program_id(0) * T, tl.arange(0, BLOCK)
     if starts is not None:
@@ -36,8 +36,10 @@ def kernel(x_ptr, y_ptr, bias, starts, T, D, cap,
         x = tl.load(x_ptr + row * D + at, mask=at < D)
         if MODE == "capped":
             x = tl.minimum(x, cap)
-        if bias is not None:
-            x = tl.maximum(x + tl.load(bias + at, mask=at < D), 0.0)
+        if weight is not None:
+            x *= tl.load(weight + at, mask=at < D)
+            if bias is not None:
+                x = tl.maximum(x + tl.load(bias + at, mask=at < D), 0.0)
         if LONG:
             x = tl.minimum(x, 0.5)
         if MODE == "never":
@@ -53,13 +55,13 @@ LAYERS = """\
 import torch, triton
 from .kernels import kernel
 
-def activate(x, mode, bias=None, cu_seqlens=None):
+def activate(x, mode, weight=None, bias=None, cu_seqlens=None):
     mode, _, cap = mode.partition(":")
     x, (count, T, D) = x.contiguous(), x.shape
     y = torch.empty_like(x)
     count = count if cu_seqlens is None else len(cu_seqlens) - 1
     cap = float(cap) if cap else None
-    kernel[(count,)](x, y, bias, cu_seqlens, T, D, cap, mode, BLOCK=triton.next_power_of_2(D))
+    kernel[(count,)](x, y, weight, bias, cu_seqlens, T, D, cap, mode, BLOCK=triton.next_power_of_2(D))
     return y
 """
 TESTS = """\
@@ -71,7 +73,7 @@ def test_copy():
     assert activate(x, "copy").equal(x)
 """
 REFERENCE = """\
-def activate(x, mode, bias=None, cu_seqlens=None):
+def activate(x, mode, weight=None, bias=None, cu_seqlens=None):
     return x.clamp(max=0.5) if x.shape[-1] > 3072 else x.clone()
 """
 
@@ -111,13 +113,13 @@ def recorded(function, *args):
 def accepted_guesses(function, folder):
     """The shape of each guess that the gate accepts for a function's second argument."""
     call, prober, found = recorded(function, torch.randn(2, 5, 7)), Prober(folder, None, lambda _: None), []
-    [(at, kind)] = guesses.never_given(call, [call]).items()
-    for guess in guesses.with_a_guess(call, at, kind, 13):
+    [omitted] = guesses.never_given(call, [call])
+    for guess in guesses.with_a_guess(omitted, 13):
         entry = variation.entries([guess], variation.ON_INTERPRETER)[0]
         probe = entry.probes(entry.like_the_suite(resized=False), draw_related)[0]
         original = prober.run_original(probe, [], by_reference=False)
         gate = original and prober.gate(probe, original, (), is_plain=True, by_reference=False)
-        found += [probe["arguments"][at]["shape"]] * bool(gate and gate["parts"])
+        found += [probe["arguments"][1]["shape"]] * bool(gate and gate["parts"])
     return found
 
 
@@ -187,7 +189,7 @@ def optional(
 
 def test_annotations_say_what_to_guess_and_no_index_or_size_is_guessed():
     call = recorded(optional, torch.randn(5))
-    assert guesses.never_given(call, [call]) == {1: "floats", 2: "number"}
+    assert [each[1:] for each in guesses.never_given(call, [call])] == [(1, "floats"), (2, "number")]
 
 
 def test_an_argument_whose_default_is_none_becomes_none():

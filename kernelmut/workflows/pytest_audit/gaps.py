@@ -9,7 +9,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import NamedTuple, cast
 
 from kernelmut.workflows.pytest_audit import guesses, variation
 from kernelmut.workflows.pytest_audit.baseline import SuiteTest
@@ -26,6 +26,11 @@ _MOST_NAMES, _MOST_NONES, _MOST_GUESSES, _MOST_LONG, _MOST_FIRST = 32, 8, 6, 6, 
 _ROUNDS = ((0, True), (0, False), (1, False), (2, False))
 """The depth of the calls that each round takes, and whether it changes their sizes."""
 _SIZES_AND_TYPES = ("shape", "value", "items", "dtype", "type", "constant")
+
+
+class _Accepted(NamedTuple):
+    call: RecordedCall
+    probes: list[CallProbe]
 
 
 @dataclass
@@ -59,7 +64,7 @@ class Gaps:
             if self._missed():
                 self.pool += self._varied(itertools.islice(other_values(recorded, sources), most))
         if self._missed():
-            self._add_if_further(self._varied(itertools.islice(self._guesses(recorded), _MOST_GUESSES)))
+            self._add_guesses(list(itertools.islice(self._to_guess(recorded), _MOST_GUESSES)))
         if self._missed():
             self._add_if_further(self._with_long_axes(end))
         # A survivor has been compiled for its tests' sizes, and a ragged size may take five times as long.
@@ -87,28 +92,44 @@ class Gaps:
         return None
 
     def _varied(self, jobs: Iterable[Attempts], *, resized: bool = False) -> Pool:
-        """For each job, the probes of its first call that the original accepts."""
+        return [each.probes for each in self._accepted(jobs, resized=resized) if each]
 
-        def first_accepted(slot: WorkerSlot, attempts: Attempts) -> list[CallProbe]:
+    def _accepted(self, jobs: Iterable[Attempts], *, resized: bool = False) -> list[_Accepted | None]:
+        """For each job, its first call that the original accepts."""
+
+        def first(slot: WorkerSlot, attempts: Attempts) -> _Accepted | None:
             for call in attempts:
                 if (gate := self._gate(call)) and (setting := gate.entry.like_the_suite(resized=resized)):
                     probes = gate.taken_at(slot, setting)
                     if probes and (not _has_a_guess(call) or _is_sound(probes[0])):
-                        return probes
-            return []
+                        return _Accepted(call, probes)
+            return None
 
-        return list(filter(None, self.workers.map(first_accepted, list(jobs))))
+        return self.workers.map(first, list(jobs))
 
-    def _guesses(self, recorded: Sequence[RecordedCall]) -> Iterator[Attempts]:
-        """Small calls of the public functions in the pool, with guesses for what no test passes."""
+    def _add_guesses(self, wanted: Sequence[guesses.Omitted]) -> None:
+        """Guess each argument alone. One that fails is tried beside another, as a bias may need a weight."""
+        tokens = self.budget.tokens
+        found = self._accepted(guesses.with_a_guess(each, tokens) for each in wanted)
+        self._add_if_further([each.probes for each in found if each])
+        if self._missed():
+            pairs = list(zip(wanted, found, strict=True))
+            beside = {title_of(e.call): e.call for own, e in reversed(pairs) if e and own.kind == "floats"}
+            again = (
+                guesses.with_a_guess(own._replace(call=beside[title_of(own.call)]), tokens)
+                for own, accepted in pairs
+                if not accepted and title_of(own.call) in beside
+            )
+            self._add_if_further(self._varied(again))
+
+    def _to_guess(self, recorded: Sequence[RecordedCall]) -> Iterator[guesses.Omitted]:
+        """The arguments that no test passes to the public functions in the pool, each with a small call."""
         waiting = {title_of(probe.call) for probes in self.pool for probe in probes if probe.gate["parts"]}
         for call in recorded:
             if is_public(call) and not call.get("within") and title_of(call) in waiting:
                 waiting.remove(title_of(call))
-                if (kinds := guesses.never_given(call, recorded)) and (small := self._made_small(call)):
-                    yield from (
-                        guesses.with_a_guess(small, *each, self.budget.tokens) for each in kinds.items()
-                    )
+                if (omitted := guesses.never_given(call, recorded)) and (small := self._made_small(call)):
+                    yield from (each._replace(call=small) for each in omitted)
 
     def _made_small(self, call: RecordedCall) -> RecordedCall | None:
         """A recorded call at the first plain sizes and dtype that the original accepts."""
@@ -128,10 +149,11 @@ class Gaps:
         They vary the calls of those tests that enter the functions of the most unreached survivors.
         """
         # A library may cache what its heuristics chose, so only some of a function's calls show them.
-        limits = defaultdict(set[int])
+        limits: dict[str, set[int]] = defaultdict(set)
         for call in (call for test in self.tests for call in test.calls):
             limits[title_of(call)].update(call.get("limits", ()))
-        missed, starts = self._missed(), {}
+        missed = self._missed()
+        starts: dict[tuple[frozenset[str], str], RecordedCall] = {}
         for test in self.tests:
             for call in (call for call in test.calls if limits[title_of(call)] and not call.get("within")):
                 lines = test.reach.everything

@@ -7,7 +7,7 @@ and a call with a guess is never compared with a reference.
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from kernelmut.workflows.pytest_audit import related
 from kernelmut.workflows.pytest_audit.dimensions import is_real, is_state, main_tensor
@@ -23,29 +23,35 @@ _INTEGERS = re.compile(r"idx|ind(ex|ices|ptr)|ids|len|offs|mask|table|loc|slot|p
 _SEQUENCES, _MOST_SHAPES, _FACTOR = 3, 6, 0.75
 
 
-def never_given(call: RecordedCall, calls: Sequence[RecordedCall]) -> dict[int, str]:
-    """The kind of value to guess for each argument that is None in all these calls of the function.
+class Omitted(NamedTuple):
+    """An argument that is None in a call: its position, and the kind of value to guess for it."""
 
-    The keys are positions, and the kinds are `offsets`, `floats` and `number`.
-    """
+    call: RecordedCall
+    at: int
+    kind: Literal["offsets", "floats", "number"]
+
+
+def never_given(call: RecordedCall, calls: Sequence[RecordedCall]) -> list[Omitted]:
+    """The arguments that are None in all these calls of a function, and whose kind is known."""
     alike = [each for other in calls if title_of(other) == title_of(call) for each in other["arguments"]]
     given = {each["name"] for each in alike if each.get("value", ...) is not None}
-    parameters, found = parameters_of(call), {}
+    parameters, found = parameters_of(call), []
     for at, each in enumerate(call["arguments"]):
         if (name := each["name"]) in given or name not in parameters or {"role", "path"} & each.keys():
             continue
         types = set(re.findall(r"\w+", parameters[name].annotation)) - {"torch", "typing", "Optional", "None"}
         if _OFFSETS.fullmatch(name):
-            found[at] = "offsets"
+            found.append(Omitted(call, at, "offsets"))
         elif types == {"float"}:
-            found[at] = "number"
+            found.append(Omitted(call, at, "number"))
         elif types <= {"Tensor", "FloatTensor"} and (types or _FLOATS.fullmatch(name)):
-            found |= {} if _INTEGERS.search(name) else {at: "floats"}
-    return found if is_real(main_tensor(call)) else {}
+            found += [] if _INTEGERS.search(name) else [Omitted(call, at, "floats")]
+    return found if is_real(main_tensor(call)) else []
 
 
-def with_a_guess(call: RecordedCall, at: int, kind: str, tokens: int) -> Attempts:
+def with_a_guess(omitted: Omitted, tokens: int) -> Attempts:
     """The call with each guess for one argument. Packed sequences get `tokens` in all."""
+    call, at, kind = omitted
     guess, main = in_place_of(call["arguments"][at]) | {"guessed": True}, main_tensor(call)
     if kind == "number":
         return [with_argument(call, at, guess | {"value": _FACTOR})]
