@@ -267,6 +267,11 @@ def _stored(rows, slots, *caches):
     return [cache.flatten(0, 1).index_copy(0, slots, rows).view_as(cache) for cache in caches]
 
 
+def _reordered(x, sizes, order):
+    chunks = x.split(sizes.tolist())
+    return torch.cat([chunks[at] for at in order.tolist()])
+
+
 def _dequantised(x, scales):
     return x.float() * scales.repeat_interleave(4, 0).repeat_interleave(4, 1)
 
@@ -285,6 +290,12 @@ STACKINGS = {
     "paged caches": (_stored, [X[:3, :4].clone(), LABELS[:3], X.view(4, 4, 4), -X.view(4, 4, 4)], {2, 3}, 16),
     "queries and not keys": (lambda q, k: (q @ k.T).softmax(-1) @ k, [X, X.cos()], {0}, 0),
     "rows that depend on earlier rows": (lambda x: x.abs().cumsum(0), [X], {0}, 0),
+    "chunks in another order": (
+        _reordered,
+        [X[:, :5].clone(), torch.tensor([3, 5]), torch.tensor([1, 0])],
+        {0},
+        0,
+    ),
     "elements that depend on all others": (lambda x: x.abs().cumsum(0).cumsum(1), [X], None, 0),
     "quadratic outputs": (lambda x: x @ x.T, [X], None, 0),
 }

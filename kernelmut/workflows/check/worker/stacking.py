@@ -100,9 +100,11 @@ def find_growth(reference: Reference) -> Growth | None:
     free.sort(key=lambda at: -inputs[at].numel())
     single = reference.in_working_dtype()
     deadline = time.monotonic() + _SEARCH_SECONDS
-    for stacking in dict.fromkeys(
-        [*_by_index(inputs, free), *_by_rows(inputs, free), *_by_columns(inputs, free)]
-    ):
+    ways = [_by_rows(inputs, free), _by_columns(inputs, free)]
+    if any(map(_is_permutation, inputs)):
+        # More rows would need a longer permutation, though the reference may take them without one.
+        ways.reverse()
+    for stacking in dict.fromkeys(itertools.chain(_by_index(inputs, free), *ways)):
         if time.monotonic() > deadline:
             break
         try:
@@ -116,6 +118,11 @@ def find_growth(reference: Reference) -> Growth | None:
         if growth := _growth_of(stacking, inputs, single, double):
             return growth
     return None
+
+
+def _is_permutation(x: torch.Tensor) -> bool:
+    is_index = x.dtype in (torch.int32, torch.int64) and x.dim() == 1
+    return is_index and torch.equal(x.sort().values, torch.arange(len(x), dtype=x.dtype, device=x.device))
 
 
 def _by_index(inputs: Sequence[torch.Tensor], free: Sequence[int]) -> Iterator[Stacking]:
