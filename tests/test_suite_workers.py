@@ -8,8 +8,10 @@ import time
 from pathlib import Path
 
 import pytest
-from test_suite_audit import ROOT, WRONG_PRODUCT, audit, project  # noqa: F401
+from test_suite_audit import ROOT, WIDE_ONLY, WRONG_PRODUCT, audit, edit_id, project  # noqa: F401
 
+from kernelmut.workflows.pytest_audit.run import PytestRequest, audit_suite
+from kernelmut.workflows.pytest_audit.selection import EditSelection
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers
 
 # ruff: noqa: F811
@@ -38,6 +40,25 @@ def test_a_signal_from_outside_kills_no_mutant(project, notes, monkeypatch):
     _, verdicts = audit("process_tests.py -k signalled", [WRONG_PRODUCT], searches=False)
 
     assert (verdicts[WRONG_PRODUCT].status, len(list(notes.iterdir())) >= 4) == ("not-run", True)
+
+
+def test_survivors_are_searched_while_a_slow_mutant_still_runs(project, notes, monkeypatch):
+    monkeypatch.setattr("kernelmut.workflows.pytest_audit.workers._STRAGGLER_SECONDS", 2.0)
+    monkeypatch.setattr("kernelmut.workflows.pytest_audit.trials._LEAST_SECONDS", 120.0)
+    selection = EditSelection(ids=[edit_id(WRONG_PRODUCT), edit_id(WIDE_ONLY)])
+    request = PytestRequest(
+        [Path("scale.py")],
+        "process_tests.py -k released",
+        Path("../audit"),
+        selection,
+        device="cpu",
+        workers=2,
+    )
+    result = audit_suite(request, lambda *_: None, lambda _: (notes / "released").touch())
+
+    verdicts = {each.after.strip(): each for each in result.edits}
+    assert (verdicts[WIDE_ONLY].status, verdicts[WRONG_PRODUCT].status) == ("witnessed", "killed")
+    assert "assert" in verdicts[WRONG_PRODUCT].detail.lower()
 
 
 def test_the_text_of_an_error_does_not_classify_it(project, notes):

@@ -51,6 +51,9 @@ from kernelmut.workflows.pytest_audit.trials import TestRuns
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 OnWitness = Callable[[EditResult], None]
+_Map = Callable[
+    [Callable[[WorkerSlot, MutantSite], MutantSite | None], Sequence[MutantSite]], list[MutantSite | None]
+]
 _JOURNAL_VERSION = 10
 """The journal's version. Raise it whenever a stored verdict could change."""
 _DESCRIBING_SECONDS = 120.0
@@ -116,6 +119,8 @@ class _Audit:
         self._found = Findings(request, self._code, self._reference, self._python)
         self._verdicts = self._found.verdicts
         self._resumes = False
+        self._running: set[MutantSite] = set()
+        """The mutants that tests are running on."""
         if (request.folder / MANIFEST).exists():
             raise InputError(
                 f"{request.folder} holds a kill matrix, so the audit of a suite needs another folder"
@@ -213,7 +218,7 @@ class _Audit:
         if not self._verdicts.has_whole_baseline:
             # A kill is final whatever the other tests do, so a slow suite still gives results in time.
             reached = baseline.reached_by(tests, sites)
-            self._try(workers, journal, TestRuns(tests, journal, is_partial=True), reached)
+            self._try(workers.map, journal, TestRuns(tests, journal, is_partial=True), reached)
             tests = self._baseline(workers, journal, sites, math.inf)
         self._found.code = self._code.with_controls_among(
             set(baseline.reached_by(tests, self._code.rewrites))
@@ -258,6 +263,11 @@ class _Audit:
         """Run the tests on each piece's mutants, and search its survivors."""
         verdicts = self._verdicts
         labels = [f" (piece {at + 1} of {len(pieces)})" * (len(pieces) > 1) for at in range(len(pieces))]
+
+        def search_survivors(piece: Sequence[MutantSite], label: str) -> None:
+            seconds = max(_LEAST_VARYING_SECONDS, _SHARE_FOR_VARYING * self._seconds_left)
+            self._search(workers, journal, pools, piece, verdicts.lacks_search, label, seconds)
+
         # Kills by a test that proves flaky are discarded, so the loop runs those mutants again.
         is_first = True
         while is_first or any(verdicts.trial(site) is None for piece in pieces for site in piece):
@@ -267,9 +277,11 @@ class _Audit:
                     seconds = max(_LEAST_TRIAL_SECONDS, _SHARE_FOR_TRIALS * self._seconds_left)
                     prepares = self._request.searches and any(map(verdicts.lacks_trial, waiting))
                     with pools.preparing(self._sources_of(piece)) if prepares else contextlib.nullcontext():
-                        waiting = self._try(workers, journal, trials, waiting, label, seconds)
-                    seconds = max(_LEAST_VARYING_SECONDS, _SHARE_FOR_VARYING * self._seconds_left)
-                    self._search(workers, journal, pools, piece, verdicts.lacks_search, label, seconds)
+                        waiting = self._try(workers.map_most, journal, trials, waiting, label, seconds)
+                    search_survivors(piece, label)
+            if workers.wait_for_stragglers():
+                for piece, label in zip(pieces, labels, strict=True):
+                    search_survivors(piece, label)
             is_first = False
         # A resumed audit must end as one with no time limit would.
         for piece, label in zip(pieces, labels, strict=True) if self._resumes else ():
@@ -332,7 +344,7 @@ class _Audit:
 
     def _try(
         self,
-        workers: PytestWorkers,
+        run_all: _Map,
         journal: Journal,
         trials: TestRuns,
         sites: Sequence[MutantSite],
@@ -348,11 +360,13 @@ class _Audit:
             self._found.earlier.pop(site.edit.id, None)
             self._found.started.add(site.edit.id)
             first = self._request.likely_killers.get(site.edit.id)
+            self._running.add(site)
             journal.put("trial", site.edit.id, trial := trials.judge(slot, site, first))
+            self._running.discard(site)
             return trial["outcome"] + f" ({trial['detail']})" * bool(trial["detail"])
 
         waiting = list(filter(self._verdicts.lacks_trial, sites))
-        return self._each(workers, f"mutants{label}", judge, waiting, seconds)
+        return self._each(run_all, f"mutants{label}", judge, waiting, seconds)
 
     def _search(
         self,
@@ -373,7 +387,7 @@ class _Audit:
             return
         survivors = list(filter(self._verdicts.takes_search, piece))
         pool = pools.build(sources, survivors, self._log.stage(f"varying calls{label}", 0), seconds)
-        is_whole = not pools.was_cut and all(map(self._verdicts.trial, piece))
+        is_whole = not pools.was_cut and all(s in self._running or self._verdicts.trial(s) for s in piece)
 
         def look(slot: WorkerSlot, site: MutantSite) -> str:
             found = search(slot, site, pool)
@@ -386,11 +400,11 @@ class _Audit:
                 self._on_witness(scoring.verdict(site, trial, found, reached=is_reached))
             return f"its search is {found['outcome']}"
 
-        self._each(workers, f"survivors{label}", look, waiting)
+        self._each(workers.map, f"survivors{label}", look, waiting)
 
     def _each(
         self,
-        workers: PytestWorkers,
+        run_all: _Map,
         stage: str,
         work: Callable[[WorkerSlot, MutantSite], str],
         sites: Sequence[MutantSite],
@@ -416,7 +430,7 @@ class _Audit:
             self._save_if_due()
             return None
 
-        return list(filter(None, workers.map(run, sites)))
+        return list(filter(None, run_all(run, sites)))
 
     def _save_if_due(self) -> None:
         """Save the result so far, for `show` and `report` and in case this process is killed."""

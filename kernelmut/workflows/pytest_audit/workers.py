@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import TypeVar, cast
 
@@ -36,6 +36,7 @@ _MUTANTS_PER_GPU_WORKER = 200
 _BUILD_SECONDS = 120.0
 _SLOTS_PER_STANDBY = 4
 _MOST_THREADS = 1024
+_POLL_SECONDS, _STRAGGLER_SECONDS = 0.1, 5.0
 _Job = TypeVar("_Job")
 _Done = TypeVar("_Done")
 
@@ -91,6 +92,7 @@ class PytestWorkers:
         self.slots = [WorkerSlot(self)]
         self._threads = ThreadPoolExecutor(_MOST_THREADS)
         self._standbys: deque[Future[PytestWorker]] = deque()
+        self._stragglers: set[Future[None]] = set()
         self._lock = threading.Lock()
 
     def grow(self, workers: int, memory: int, *, reuse: bool) -> None:
@@ -167,30 +169,62 @@ class PytestWorkers:
             slot.replace()
 
     def map(self, work: Callable[["WorkerSlot", _Job], _Done], jobs: Sequence[_Job]) -> list[_Done]:
-        waiting, lock, done = iter(range(len(jobs))), threading.Lock(), {}
-
-        def serve(slot: WorkerSlot) -> None:
-            while True:
-                with slot.lock:
-                    with lock:
-                        at = next(waiting, None)
-                    if at is None:
-                        return
-                    done[at] = work(slot, jobs[at])
-
+        waiting, done = deque(enumerate(jobs)), dict[int, _Done]()
         with ThreadPoolExecutor(len(self.slots)) as threads:
-            futures = [threads.submit(serve, slot) for slot in self.slots]
-            try:
-                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                    future.result()
-            except BaseException:
-                self._stop.set()
-                raise
+            self._wait([threads.submit(_serve, slot, work, waiting, done) for slot in self.slots])
         return [done[at] for at in range(len(jobs))]
+
+    def map_most(self, work: Callable[["WorkerSlot", _Job], _Done], jobs: Sequence[_Job]) -> list[_Done]:
+        """Like `map`, but the last jobs are left running if they are slow, and their results are left out.
+
+        One mutant may take minutes to compile, and the other workers should not wait for it.
+        """
+        waiting, done = deque(enumerate(jobs)), dict[int, _Done]()
+        running = {self._threads.submit(_serve, slot, work, waiting, done) for slot in self.slots}
+        while waiting:
+            running = self._wait(running, _POLL_SECONDS)
+        self._stragglers |= self._wait(running, _STRAGGLER_SECONDS)
+        return [result for _, result in sorted(done.copy().items())]
+
+    def wait_for_stragglers(self) -> bool:
+        """Wait for the jobs that `map_most` left running, and return whether there were any."""
+        stragglers, self._stragglers = self._stragglers, set()
+        self._wait(stragglers)
+        return bool(stragglers)
+
+    def _wait(self, futures: Collection[Future[None]], seconds: float | None = None) -> set[Future[None]]:
+        """Those of these futures that still run after so long. If one fails, all work is stopped."""
+        try:
+            done, running = wait(futures, seconds, FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+        except BaseException:
+            self._stop.set()
+            raise
+        return running
 
     def pause(self, seconds: float) -> None:
         if self._stop.wait(seconds):
             raise Stopped
+
+
+def _serve(
+    slot: "WorkerSlot",
+    work: Callable[["WorkerSlot", _Job], _Done],
+    waiting: deque[tuple[int, _Job]],
+    done: dict[int, _Done],
+) -> None:
+    """Run waiting jobs on a slot until none is left. A slot that other work holds is used once it is free."""
+    while waiting:
+        if slot.lock.acquire(timeout=_POLL_SECONDS):
+            try:
+                try:
+                    at, job = waiting.popleft()
+                except IndexError:
+                    return
+                done[at] = work(slot, job)
+            finally:
+                slot.lock.release()
 
 
 class WorkerSlot:
