@@ -69,12 +69,26 @@ def test_the_trial_of_bugs_that_is_quoted_is_the_last():
 
 def test_the_trial_of_operators_that_is_quoted_is_the_measured_one():
     record, page = measured("operator_trials/1"), text_of("docs/tests.md")
-    seconds = [each["audit"]["seconds"] for each in record["operators"].values() if "audit" in each]
+    audits = [each["audit"] for each in record["operators"].values() if "audit" in each]
+    seconds = [each["seconds"] for each in audits if not each["stopped"]]
+    due = [each["synth"]["witnessed"] for each in record["operators"].values() if "synth" in each]
     for quoted in (
         "{audited} of its {operators} audits have run",
         f"{{finished_in_time}}, in {min(seconds):.0f} to {max(seconds):.0f} s",
-        "{survivors_searched} of {survivors:,}. Of the rest, {unsearched_on_lines_that_no_test_runs} are",
+        "| {survivors_searched:,} of {survivors:,} (",
+        "Of the rest, {unsearched_on_lines_that_no_test_runs} are",
         "| {harmless_witnessed} of {harmless_tried} |",
-        "| {witnessed_and_killed} of {witnessed} |",
+        f"| {{witnessed_and_killed}} of {sum(due)}, in the {len(due)} audits",
     ):
         assert quoted.format_map(record["summary"]) in page
+
+
+def test_the_audit_of_a_package_that_is_quoted_is_the_measured_one():
+    record, page = measured("package_audit"), " ".join(text_of("docs/tests.md").split())
+    last = record["runs"][-1]
+    for quoted in (
+        f"{last['mutants']:,} mutants in {len(record['files'])} files",
+        f"finished it in {last['seconds']:.0f} s",
+        "killed {killed} mutants and missed {witnessed} witnessed ones. Nothing reached {unreached:,}",
+    ):
+        assert quoted.format_map(last["funnel"]) in page
