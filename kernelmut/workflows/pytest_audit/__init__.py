@@ -5,7 +5,8 @@
    kill it. A test is skipped if the mutant changes none of the binaries that the test launches.
 3. `search` runs each survivor on variations of the recorded calls, until one is a witness. `variation` makes
    those, with `related` for integers that refer to other arguments and `ratios` for sizes that do.
-   `gaps` adds calls for the survivors that those miss, with `other_values` and `guesses`.
+   `gaps` adds calls for the survivors that those miss, with `other_values` and `guesses`, and calls of
+   functions that no test calls, with `siblings`, `borrowing`, `sibling_pool` and `rewrite_check`.
 4. `reduction` undoes those changes of each witness that its fault does not need.
 5. `fast_tier` picks the fastest tests that keep every kill.
 

@@ -28,7 +28,7 @@ def _unlaunched(source: str) -> list[str]:
     module = ast.parse(source)
     used = {node.id for node in ast.walk(module) if isinstance(node, ast.Name)}
     functions = (each for each in top_level(module.body) if isinstance(each, ast.FunctionDef))
-    return [each.name for each in functions if _is_kernel(each) and each.name not in used]
+    return [each.name for each in functions if is_kernel(each) and each.name not in used]
 
 
 def _callers(file: Path, kernels: list[str]) -> Iterator[Path]:
@@ -55,10 +55,10 @@ def entries_of(source: str) -> dict[str, EntryDefinition]:
             found.append((statement, _entry(statement, statement.name, 0)))
         elif isinstance(statement, ast.ClassDef) and not statement.name.startswith("Test"):
             found += _methods(statement)
-    return {str(syntax.first_line(function)): entry for function, entry in found if not _is_kernel(function)}
+    return {str(syntax.first_line(function)): entry for function, entry in found if not is_kernel(function)}
 
 
-def _is_kernel(function: ast.FunctionDef) -> bool:
+def is_kernel(function: ast.FunctionDef) -> bool:
     return any(name.endswith("jit") for name in _decorators(function))
 
 

@@ -2,30 +2,36 @@
 
 The pool has a limited number of options and sizes, and a suite may have more: one for each of twenty
 activations, say. The calls of a test that reaches such a survivor are then varied alone. For those that no
-test reaches, arguments take other values and sizes. Each step runs only while some survivor is unreached.
+test reaches, arguments take other values and sizes, and then functions that no test calls are called. Each
+step runs only while some survivor is unreached.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from kernelmut.workflows.pytest_audit import guesses, variation
+from kernelmut.workflows.pytest_audit import guesses, siblings, variation
 from kernelmut.workflows.pytest_audit.baseline import SuiteTest
-from kernelmut.workflows.pytest_audit.gates import GateStore, partly_written
-from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall, is_public, title_of
+from kernelmut.workflows.pytest_audit.borrowing import borrowed_calls
+from kernelmut.workflows.pytest_audit.gates import GateStore
+from kernelmut.workflows.pytest_audit.messages import RecordedCall, is_public, title_of
 from kernelmut.workflows.pytest_audit.other_values import Attempts, with_none, with_other_names
 from kernelmut.workflows.pytest_audit.probes import CallProbe, Gate, Pool, is_comparable
+from kernelmut.workflows.pytest_audit.rewrite_check import RewriteCheck
+from kernelmut.workflows.pytest_audit.sibling_pool import SiblingPool
+from kernelmut.workflows.pytest_audit.signatures import file_of
 from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 _MOST_CALLS = 6
 """How many calls of one test are tried at each depth."""
 _MOST_NAMES, _MOST_NONES, _MOST_GUESSES, _MOST_LONG, _MOST_FIRST = 32, 8, 6, 6, 3
+_MOST_SIBLINGS, _MOST_SIBLING_VALUES, _MOST_SIBLING_SETTINGS = 4, 4, 10
+"""The last is as many settings as one search may take, so that `RewriteCheck` runs them all."""
 _ROUNDS = ((0, True), (0, False), (1, False), (2, False))
 """The depth of the calls that each round takes, and whether it changes their sizes."""
-_SIZES_AND_TYPES = ("shape", "value", "items", "dtype", "type", "constant")
 
 
 class _Accepted(NamedTuple):
@@ -44,8 +50,9 @@ class Gaps:
     survivors: Sequence[MutantSite]
     referenced: Collection[str]
     budget: variation.Budget
+    rewrites: RewriteCheck
 
-    def filled(self, sources: Collection[str], end: float) -> Pool:
+    def filled(self, sources: Mapping[str, str], end: float) -> Pool:
         """The pool, with probes that reach further survivors after it, and those that need no compiler first.
 
         No long axis is tried after the time `end`, since such a call may be slow to compile.
@@ -62,11 +69,13 @@ class Gaps:
         recorded.sort(key=lambda call: (not is_public(call), variation.elements_of(call)))
         for other_values, most in ((with_other_names, _MOST_NAMES), (with_none, _MOST_NONES)):
             if self._missed():
-                self.pool += self._varied(itertools.islice(other_values(recorded, sources), most))
+                self.pool += self._varied(itertools.islice(other_values(recorded, sources.values()), most))
         if self._missed():
             self._add_guesses(list(itertools.islice(self._to_guess(recorded), _MOST_GUESSES)))
         if self._missed():
             self._add_if_further(self._with_long_axes(end))
+        for sibling, lenders in itertools.islice(self._siblings(recorded, sources), _MOST_SIBLINGS):
+            self._add_sibling(sibling, lenders, sources, end)
         # A survivor has been compiled for its tests' sizes, and a ragged size may take five times as long.
         compiled = _covering([test for test in self.tests if test.reach.specialisations], self.survivors)
         outermost = (next((c for c in test.calls if not c.get("within")), None) for test in compiled)
@@ -101,7 +110,7 @@ class Gaps:
             for call in attempts:
                 if (gate := self._gate(call)) and (setting := gate.entry.like_the_suite(resized=resized)):
                     probes = gate.taken_at(slot, setting)
-                    if probes and (not _has_a_guess(call) or _is_sound(probes[0])):
+                    if probes and (not _has_a_guess(call) or guesses.is_sound(probes[0].gate)):
                         return _Accepted(call, probes)
             return None
 
@@ -137,11 +146,51 @@ class Gaps:
             plain := replace(gate, by_reference=False).first_valid()[0]
         ):
             return None
-        arguments = [
-            each | cast(Argument, {k: v for k, v in new.items() if k in _SIZES_AND_TYPES})
-            for each, new in zip(call["arguments"], gate.entry.arguments(plain), strict=True)
-        ]
-        return {**call, "arguments": arguments}
+        return guesses.at_setting(gate.entry, plain, call)
+
+    def _siblings(
+        self, recorded: Sequence[RecordedCall], sources: Mapping[str, str]
+    ) -> Iterator[tuple[siblings.Sibling, list[RecordedCall]]]:
+        """Each function that nothing calls so far, with the calls of its file, if those suit it."""
+        files = {call["module"]: file_of(call) for call in {e["module"]: e for e in recorded}.values()}
+        tested = frozenset[tuple[str, int]]().union(*(test.reach.everything for test in self.tests))
+        for file, source in sources.items():
+            lenders, tried = [call for call in recorded if files[call["module"]] == file], set()
+            while lenders and (missed := self._missed()):
+                found = siblings.uncalled(file, source, tested | _valid_lines(self.pool), missed)
+                waiting = (each for each in found if each.name not in tried)
+                sibling = next((e for e in waiting if borrowed_calls(e, lenders, with_gradients=False)), None)
+                if not sibling:
+                    break
+                tried.add(sibling.name)
+                yield sibling, lenders
+
+    def _add_sibling(
+        self,
+        sibling: siblings.Sibling,
+        lenders: Sequence[RecordedCall],
+        sources: Mapping[str, str],
+        end: float,
+    ) -> None:
+        """Add a function's calls, if they reach further survivors and give no harmless rewrite a witness."""
+        missed, known = self._missed(), len(self.pool)
+        if not (found := SiblingPool(self.workers, self.store, self.budget).build(sibling, lenders, end)):
+            return
+        self.pool += found.pool
+        for probes in found.spare:
+            self._add_if_further([probes])
+        if any(site.is_in(sibling.reach) for site in self._missed()):
+            small = found.call
+            jobs = [*with_none([small], [sibling.source]), *with_other_names([small], [sibling.source])]
+            self._add_if_further(self._varied(jobs[:_MOST_SIBLING_VALUES]))
+            self._add_guesses(guesses.never_given(small, [small])[:_MOST_SIBLING_VALUES])
+        own = self.pool[known:][:_MOST_SIBLING_SETTINGS]
+        del self.pool[known:]
+        lines, controls = _valid_lines(own), [site for site in self.survivors if site.is_harmless]
+        if any(site.is_in(lines) for site in missed):
+            passes = self.rewrites.passes(own, controls, sibling.file, sources[sibling.file])
+            self.workers.note(f"{sibling.name}, which no test calls, is {'used' if passes else 'left out'}")
+            self.pool += own * passes
 
     def _with_long_axes(self, end: float) -> Pool:
         """Probes with an axis beyond the limits that other files name.
@@ -175,13 +224,7 @@ def _valid_lines(pool: Pool) -> frozenset[tuple[str, int]]:
 
 
 def _has_a_guess(call: RecordedCall) -> bool:
-    return any(each.get("guessed") for each in call["arguments"])
-
-
-def _is_sound(probe: CallProbe) -> bool:
-    """Whether a call's results are whole, and all stable: a backward pass too stays within its tensors."""
-    wanted = {"values", *["gradient"] * bool(probe.gate.get("upstream"))}
-    return probe.gate["parts"].keys() == wanted and not partly_written(probe.gate)
+    return any(each.get("guessed") or each.get("borrowed") for each in call["arguments"])
 
 
 def _covering(tests: Sequence[SuiteTest], sites: Sequence[MutantSite]) -> Iterator[SuiteTest]:

@@ -7,20 +7,23 @@ and a call with a guess is never compared with a reference.
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from kernelmut.workflows.pytest_audit import related
 from kernelmut.workflows.pytest_audit.dimensions import is_real, is_state, main_tensor
-from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall, title_of
+from kernelmut.workflows.pytest_audit.gates import partly_written
+from kernelmut.workflows.pytest_audit.messages import Argument, CallGate, RecordedCall, title_of
 from kernelmut.workflows.pytest_audit.options import with_argument
 from kernelmut.workflows.pytest_audit.other_values import Attempts, in_place_of
 from kernelmut.workflows.pytest_audit.signatures import parameters_of
+from kernelmut.workflows.pytest_audit.variation import CallSetting, EntryFunction
 
 _OFFSETS = re.compile(r"cu_?seq_?lens?|(seq_)?offsets")
 _FLOATS = re.compile(r"(\w+_)?(bias|weight|residual|states?|gate)|[zD]|g[kv]?|h0")
 """Matches the names that stand for a tensor of floats even with no annotation."""
 _INTEGERS = re.compile(r"idx|ind(ex|ices|ptr)|ids|len|offs|mask|table|loc|slot|pos|num|^(has|is|cu)_")
 _SEQUENCES, _MOST_SHAPES, _FACTOR = 3, 6, 0.75
+_SIZES_AND_TYPES = ("shape", "value", "items", "dtype", "type", "constant")
 
 
 class Omitted(NamedTuple):
@@ -60,6 +63,21 @@ def with_a_guess(omitted: Omitted, tokens: int) -> Attempts:
     guess |= Argument(dtype=main["dtype"], requires_grad=main["requires_grad"])
     guess |= Argument(low=-1.0, high=1.0, normalised=False, holds_data=True)
     return [with_argument(call, at, guess | {"shape": shape}) for shape in _shapes(call, guess["name"])]
+
+
+def at_setting(entry: EntryFunction, setting: CallSetting, call: RecordedCall) -> RecordedCall:
+    """One of a function's recorded calls, with the sizes and the dtype of a setting."""
+    arguments = [
+        each | cast(Argument, {k: v for k, v in new.items() if k in _SIZES_AND_TYPES})
+        for each, new in zip(call["arguments"], entry.arguments(setting), strict=True)
+    ]
+    return {**call, "arguments": arguments}
+
+
+def is_sound(gate: CallGate) -> bool:
+    """Whether a call's results are whole, and all stable: a backward pass too stays within its tensors."""
+    wanted = {"values", *["gradient"] * bool(gate.get("upstream"))}
+    return gate["parts"].keys() == wanted and not partly_written(gate)
 
 
 def _shapes(call: RecordedCall, name: str) -> list[list[int]]:

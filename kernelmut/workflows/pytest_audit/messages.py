@@ -112,6 +112,8 @@ class Argument(TypedDict, total=False):
     """In a method's call: whether it goes to the constructor, or is set on the object by its dotted name."""
     guessed: bool
     """Whether neither a test nor the code shows that this value is legal."""
+    borrowed: bool
+    """Whether a test passed it to another function, and no test calls this one."""
     value: Any
     items: list[Any]
     is_list: bool

@@ -16,6 +16,7 @@ from kernelmut.workflows.pytest_audit.gates import GateStore
 from kernelmut.workflows.pytest_audit.journal import Journal
 from kernelmut.workflows.pytest_audit.messages import ReferenceImport, key_of, title_of
 from kernelmut.workflows.pytest_audit.probes import Pool, build_pool, functions_of, is_comparable
+from kernelmut.workflows.pytest_audit.rewrite_check import RewriteCheck
 from kernelmut.workflows.pytest_audit.sites import MutantSite
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers
 
@@ -39,6 +40,7 @@ class Pools:
         """Whether the last pool lacks calls, because its time ran out."""
         self._built: set[str] = set()
         self._workers, self._journal, self._store = workers, journal, store
+        self._rewrites = RewriteCheck(workers)
         self._reference = reference["name"] if reference else None
         self._referenced: set[str] | None = None
         calls = [call for test in tests for call in test.calls]
@@ -104,8 +106,8 @@ class Pools:
         end = time.monotonic() + (0.0 if _key(sources) in self._built and seconds < math.inf else seconds)
         self._built.add(_key(sources))
         pool = build_pool(workers, store, entries, referenced, sources, survivors, end)
-        gaps = Gaps(workers, store, pool, self._tests, survivors, referenced, self._budget)
-        pool = gaps.filled(sources.values(), end)
+        gaps = Gaps(workers, store, pool, self._tests, survivors, referenced, self._budget, self._rewrites)
+        pool = gaps.filled(sources, end)
         self.was_cut = bool(store.skipped)
         probes = [probe for probes in pool for probe in probes]
         held = {f"{key_of(e)} in {p.call['name']}" for p in probes for e in related.held_in(p.call)}

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +16,18 @@ class Parameter(NamedTuple):
     defaults_to_none: bool = False
 
 
+def file_of(call: RecordedCall) -> str:
+    """The real path of the module that defines a call's function."""
+    path = Path(call.get("folder", ""), *call["module"].split("."))
+    package = path / "__init__.py"
+    return os.path.realpath(package if package.is_file() else path.with_suffix(".py"))
+
+
 def source_of(call: RecordedCall) -> str:
     """The text of the module that defines a call's function. Empty if it cannot be read."""
-    path = Path(call.get("folder", ""), *call["module"].split("."))
-    for file in (path / "__init__.py", path.with_suffix(".py")):
-        with contextlib.suppress(OSError, InputError):
-            syntax.parse(source := syntax.read_source(file), str(file))
-            return source
+    with contextlib.suppress(OSError, InputError):
+        syntax.parse(source := syntax.read_source(Path(file := file_of(call))), file)
+        return source
     return ""
 
 

@@ -1,12 +1,17 @@
-"""Check that the original uses a guessed tensor as the guess assumes."""
+"""Check that the original uses a guessed or borrowed tensor as the guess assumes."""
 
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 import torch
 
+from kernelmut.worker import standalone as helpers
+from kernelmut.worker.memory.fresh import RedZones
+from kernelmut.workflows.pytest_audit.dimensions import is_real, main_tensor
 from kernelmut.workflows.pytest_audit.messages import Argument, VariedCall
-from kernelmut.workflows.pytest_audit.worker.calls import Outputs, value_of
+from kernelmut.workflows.pytest_audit.worker.calls import CallOutputs, Outputs, value_of
 from kernelmut.workflows.pytest_audit.worker.failures import failure
+from kernelmut.workflows.pytest_audit.worker.sensitivity import HUGE_BYTE
 
 _Attempt = Callable[[Mapping[int, Argument]], Outputs | None]
 """Makes the call with other arguments at these positions. None if the original refuses that."""
@@ -14,9 +19,59 @@ _STEP = 8.0
 _ROUNDING_STEPS, _LEAST_CHANGE = 4, 1e-4
 
 
+class _Run(Protocol):
+    def __call__(self, call: VariedCall, *, backward: bool) -> list[Outputs]: ...
+
+
 def guesses_hold(probe: VariedCall, outputs: Outputs, forward: Callable[[VariedCall], Outputs]) -> bool:
     """Whether each guessed tensor of a call is right. `outputs` are what `forward` gives for the call."""
+    attempt = _attempting(probe, forward)
+    return all(
+        _divides_a_batch(probe, at, attempt) if "related" in each else _fits(each, at, outputs, attempt)
+        for at, each in enumerate(probe["arguments"])
+        if each.get("guessed") and "shape" in each
+    )
 
+
+def borrowed_arguments_suit(probe: VariedCall, original: CallOutputs, run: _Run) -> bool:
+    """Whether a function that no test calls takes the tensors of another function as they are shaped.
+
+    It must read each float input to its end, and stay within its tensors. Further rows of an input other than
+    the main one must be refused, be ignored or change the shapes of the results.
+    """
+    if not any(each.get("borrowed") for each in probe["arguments"]):
+        return True
+    attempt, outputs = _attempting(probe, lambda call: run(call, backward=False)[0]), original.parts[0]
+    for at, each in enumerate(probe["arguments"]):
+        if not (each.get("borrowed") and is_real(each) and each["shape"] and at in original.intact):
+            continue
+        if each is not main_tensor(probe):
+            x = value_of(each).detach().cpu().double()
+            longer = attempt({at: _holding(each, torch.cat([x, x + _STEP]))}) or []
+            if [y.shape for y in longer] == [y.shape for y in outputs] and not _agree(longer, outputs):
+                return False
+        if not any(_reads_the_end(each, at, step, outputs, attempt) for step in (_STEP, -_STEP)):
+            return False
+    return _stays_in_bounds(probe, original, run)
+
+
+def _stays_in_bounds(probe: VariedCall, original: CallOutputs, run: _Run) -> bool:
+    """Whether the results stay the same with huge numbers around the tensors that a launcher computes.
+
+    An ordinary run pads only those that it allocates.
+    """
+    zones = RedZones(torch.device(helpers.DEVICE), HUGE_BYTE)
+
+    def guarded(call: VariedCall) -> Outputs:
+        with zones:
+            return [y for part in run(call, backward=True) for y in part]
+
+    results = _attempting(probe, guarded)({})
+    expected = [y for part in original.parts for y in part]
+    return results is not None and _agree(results, expected) and not zones.has_strayed()
+
+
+def _attempting(probe: VariedCall, forward: Callable[[VariedCall], Outputs]) -> _Attempt:
     def attempt(changes: Mapping[int, Argument]) -> Outputs | None:
         changed = probe.copy()
         changed["arguments"] = [changes.get(at, each) for at, each in enumerate(probe["arguments"])]
@@ -27,11 +82,7 @@ def guesses_hold(probe: VariedCall, outputs: Outputs, forward: Callable[[VariedC
                 raise
             return None
 
-    return all(
-        _divides_a_batch(probe, at, attempt) if "related" in each else _fits(each, at, outputs, attempt)
-        for at, each in enumerate(probe["arguments"])
-        if each.get("guessed") and "shape" in each
-    )
+    return attempt
 
 
 def _fits(guess: Argument, at: int, outputs: Outputs, attempt: _Attempt) -> bool:
@@ -44,9 +95,14 @@ def _fits(guess: Argument, at: int, outputs: Outputs, attempt: _Attempt) -> bool
     longer = attempt({at: _holding(guess, torch.cat([x, x + _STEP]))})
     if longer is not None and not _agree(longer, outputs):
         return False
-    x = x.contiguous()
-    x.view(-1)[-1] += _STEP
-    changed = attempt({at: _holding(guess, x)})
+    return _reads_the_end(guess, at, _STEP, outputs, attempt)
+
+
+def _reads_the_end(argument: Argument, at: int, step: float, outputs: Outputs, attempt: _Attempt) -> bool:
+    """Whether the results change if `step` is added to the last element of a tensor."""
+    x = value_of(argument).detach().cpu().double().contiguous()
+    x.view(-1)[-1] += step
+    changed = attempt({at: _holding(argument, x)})
     return changed is not None and not _agree(changed, outputs)
 
 

@@ -49,7 +49,7 @@ from kernelmut.workflows.pytest_audit.worker.comparison import (
     samples_of,
 )
 from kernelmut.workflows.pytest_audit.worker.failures import failure
-from kernelmut.workflows.pytest_audit.worker.guesses import guesses_hold
+from kernelmut.workflows.pytest_audit.worker.guesses import borrowed_arguments_suit, guesses_hold
 from kernelmut.workflows.pytest_audit.worker.open_choices import open_choices, settled
 from kernelmut.workflows.pytest_audit.worker.sensitivity import (
     HUGE_BYTE,
@@ -272,7 +272,13 @@ class Prober:
 
     def _are_guesses_right(self, probe: VariedCall, original: CallOutputs) -> bool:
         forward_only = original.effects | {"upstream": []}
-        return guesses_hold(probe, original.parts[0], lambda call: self._run(call, forward_only).parts[0])
+        if not guesses_hold(probe, original.parts[0], lambda call: self._run(call, forward_only).parts[0]):
+            return False
+
+        def run(call: VariedCall, *, backward: bool) -> list[Outputs]:
+            return self._run(call, original.effects if backward else forward_only, original.unwritten).parts
+
+        return borrowed_arguments_suit(probe, original, run)
 
     def _updated(self, probe: VariedCall, run: CallOutputs) -> list[int]:
         """The arguments that a call which returns tensors also updates in place, such as a state.
