@@ -104,7 +104,7 @@ def test_an_uncalled_backward_pass_is_searched_and_its_witness_becomes_a_test(pa
     result = audited(CLIPPED_GRADIENT, device, monkeypatch, reference="reference.py:copy")
 
     [edit] = result.edits
-    assert edit.witness.call.startswith("clip_gradient(") and edit.witness.part == "gradient"
+    assert edit.witness.call.startswith("clip_gradient(") and edit.witness.exposure == "gradient"
     # The reference takes these arguments and has another gradient, but it is never compared with a guess.
     assert not (edit.reached or result.original_differs or Path("called").exists())
     added = api.synth_pytest("test_added.py", audit=".audit")

@@ -43,6 +43,7 @@ from kernelmut.workflows.pytest_audit.saved import (
 )
 
 _NOTED_MUTANTS = 3
+_BORROWED = "No audited test calls this function, so its arguments are those of another in its file."
 
 
 @dataclass(frozen=True)
@@ -216,7 +217,7 @@ def _case(
         or any(each.get("dtype") == "bfloat16" for each in arguments),
         asks_for_cuda=emulates_cuda,
         imports_ask_for_cuda=emulates_cuda,
-        notes=_notes(edits),
+        notes=[*_notes(edits), *[_BORROWED] * any(each.get("borrowed") for each in arguments)],
     )
 
 

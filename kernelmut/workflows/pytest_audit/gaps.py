@@ -188,7 +188,7 @@ class Gaps:
         del self.pool[known:]
         lines, controls = _valid_lines(own), [site for site in self.survivors if site.is_harmless]
         if any(site.is_in(lines) for site in missed):
-            passes = self.rewrites.passes(own, controls, sibling.file, sources[sibling.file])
+            passes = self.rewrites.passes(own, controls, sibling, sources[sibling.file])
             self.workers.note(f"{sibling.name}, which no test calls, is {'used' if passes else 'left out'}")
             self.pool += own * passes
 

@@ -9,17 +9,18 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
+from kernelmut.matrix.witness import RESIZE_TILE
 from kernelmut.mutation.catalogue import harmless_rewrites
 from kernelmut.mutation.python.engine import NoKernelError, find_edits
 from kernelmut.support import hashing
 from kernelmut.workflows.pytest_audit.probes import Pool
 from kernelmut.workflows.pytest_audit.search import search
+from kernelmut.workflows.pytest_audit.siblings import Sibling
 from kernelmut.workflows.pytest_audit.sites import Layout, MutantSite
 from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 
 _MOST_OWN, _SETTINGS_FOR_OWN = 4, 4
 """How many rewrites to try beside the audit's, and on how many settings."""
-_FIRST_RULE = "resize-tile"
 
 
 class RewriteCheck:
@@ -29,13 +30,14 @@ class RewriteCheck:
         self._workers = workers
         self._has_witness: dict[str, bool] = {}
 
-    def passes(self, pool: Pool, controls: Sequence[MutantSite], file: str, source: str) -> bool:
-        """Whether the pool has no witness for the audit's `controls`, or for a few other rewrites of a file.
+    def passes(self, pool: Pool, controls: Sequence[MutantSite], sibling: Sibling, source: str) -> bool:
+        """Whether a function's calls give no witness to the audit's `controls`, or to a few other rewrites.
 
         The audit prefers controls that its tests reach, so those may miss the code that only this pool runs.
         """
         jobs = [(site, pool) for site in controls]
-        jobs += [(site, pool[:_SETTINGS_FOR_OWN]) for site in _reached_rewrites(pool, controls, file, source)]
+        first = pool[:_SETTINGS_FOR_OWN]
+        jobs += [(site, first) for site in _reached_rewrites(first, controls, sibling, source)]
         return not any(self._workers.map(lambda slot, job: self._is_witnessed(slot, *job), jobs))
 
     def _is_witnessed(self, slot: WorkerSlot, site: MutantSite, pool: Pool) -> bool:
@@ -50,17 +52,20 @@ class RewriteCheck:
         return self._has_witness[key]
 
 
-def _reached_rewrites(pool: Pool, controls: Sequence[MutantSite], file: str, source: str) -> list[MutantSite]:
-    """A few rewrites that the pool's first calls reach, of as many rules as possible. Tiles come first."""
+def _reached_rewrites(
+    pool: Pool, controls: Sequence[MutantSite], sibling: Sibling, source: str
+) -> list[MutantSite]:
+    """A few rewrites that the pool reaches, of as many rules as possible. Tiles come first."""
+    file, roots = sibling.file, [sibling.name.removesuffix(".apply")]
     layout, sites = Layout(file, source), []
     taken = {(each.file, each.edit.start, each.edit.replacement) for each in controls}
     with contextlib.suppress(NoKernelError):
-        for edit in find_edits(source, file, harmless_rewrites()):
+        for edit in find_edits(source, file, harmless_rewrites(), roots=roots):
             place = file, edit.start, edit.replacement
             # A copy of the kernel in another file would give its rewrite the same id.
             site = layout.site(dataclasses.replace(edit, id=hashing.digest(*place)[:16]))
-            if place not in taken and any(probes[0].reach.holds(site) for probes in pool[:_SETTINGS_FOR_OWN]):
+            if place not in taken and any(probes[0].reach.holds(site) for probes in pool):
                 sites.append(site)
-    sites.sort(key=lambda site: (site.edit.rule != _FIRST_RULE, site.edit.rule, -site.edit.line))
+    sites.sort(key=lambda site: (site.edit.rule != RESIZE_TILE, site.edit.rule, -site.edit.line))
     by_rule = [list(some) for _, some in itertools.groupby(sites, key=lambda site: site.edit.rule)]
     return [site for turn in itertools.zip_longest(*by_rule) for site in turn if site][:_MOST_OWN]

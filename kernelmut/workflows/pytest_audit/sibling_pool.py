@@ -55,7 +55,7 @@ class SiblingPool:
     def _starts(
         self, sibling: Sibling, recorded: Sequence[RecordedCall]
     ) -> Iterator[tuple[EntryFunction, CallSetting]]:
-        """The calls to try: at small sizes, at the suite's, and then with no backward pass, which may fail."""
+        """The calls to try: at small sizes, at the suite's, and then both with no backward pass."""
         for with_gradients in (True, False) if sibling.has_backward else (False,):
             groups = borrowed_calls(sibling, recorded, with_gradients=with_gradients)
             forms = (sorted(variation.entries(calls, self.budget), key=_has_one_row) for calls in groups)
