@@ -180,10 +180,10 @@ class Gaps:
         for probes in found.spare:
             self._add_if_further([probes])
         if any(site.is_in(sibling.reach) for site in self._missed()):
-            small = found.call
-            jobs = [*with_none([small], [sibling.source]), *with_other_names([small], [sibling.source])]
+            calls, texts = [found.call], [sibling.source]
+            jobs = [*with_none(calls, texts), *with_other_names(calls, texts)]
             self._add_if_further(self._varied(jobs[:_MOST_SIBLING_VALUES]))
-            self._add_guesses(guesses.never_given(small, [small])[:_MOST_SIBLING_VALUES])
+            self._add_guesses(guesses.never_given(found.call, calls)[:_MOST_SIBLING_VALUES])
         own = self.pool[known:][:_MOST_SIBLING_SETTINGS]
         del self.pool[known:]
         lines, controls = _valid_lines(own), [site for site in self.survivors if site.is_harmless]

@@ -47,9 +47,8 @@ class SiblingPool:
                 usual, spare = _around(plain, entry, sibling)
                 found = gate.taken([*usual, *spare], end, _SIZES)
                 pool = first + _sound(found[: len(usual)])
-                return SiblingCalls(
-                    at_setting(entry, plain, entry.options[0]), pool, _sound(found[len(usual) :])
-                )
+                call = at_setting(entry, plain, entry.options[0])
+                return SiblingCalls(call, pool, _sound(found[len(usual) :]))
         return None
 
     def _starts(
@@ -61,9 +60,8 @@ class SiblingPool:
             forms = (sorted(variation.entries(calls, self.budget), key=_has_one_row) for calls in groups)
             entries = list(itertools.islice(itertools.chain.from_iterable(forms), _MOST_FORMS))
             for entry in entries:
-                yield from (
-                    (entry, CallSetting(0, entry.dtypes[0], each)) for each in entry.plain_sizes()[:1]
-                )
+                for sizes in entry.plain_sizes()[:1]:
+                    yield entry, CallSetting(0, entry.dtypes[0], sizes)
             yield from ((each, own) for each in entries if (own := each.like_the_suite(resized=False)))
 
 

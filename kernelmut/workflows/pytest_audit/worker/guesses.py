@@ -45,12 +45,14 @@ def borrowed_arguments_suit(probe: VariedCall, original: CallOutputs, run: _Run)
     for at, each in enumerate(probe["arguments"]):
         if not (each.get("borrowed") and is_real(each) and each["shape"] and at in original.intact):
             continue
+        x = value_of(each).detach().cpu().double()
         if each is not main_tensor(probe):
-            x = value_of(each).detach().cpu().double()
             longer = attempt({at: _holding(each, torch.cat([x, x + _STEP]))}) or []
             if [y.shape for y in longer] == [y.shape for y in outputs] and not _agree(longer, outputs):
                 return False
-        if not any(_reads_the_end(each, at, step, outputs, attempt) for step in (_STEP, -_STEP)):
+        # A clamp or an exponential may hide one of these changes.
+        steps = _STEP, -_STEP, 1 - float(x.flatten()[-1])
+        if not any(_reads_the_end(each, at, step, outputs, attempt) for step in steps):
             return False
     return _stays_in_bounds(probe, original, run)
 
