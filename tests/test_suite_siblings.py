@@ -193,8 +193,8 @@ def scaled(x, weight):
     return x * weight[: x.shape[-1]]
 
 
-def decayed(x, weight):
-    return x * (30 * weight.clamp(max=1) - 30).exp()
+def peaked(x, weight):
+    return x + (-30 * (weight - 1).square()).exp()
 
 
 def of_the_first_row(x, weight):
@@ -216,7 +216,7 @@ def beyond_a_temporary(x, weight):
     ("function", "is_accepted"),
     [
         (scaled, True),
-        (decayed, True),
+        (peaked, True),
         (of_the_first_row, False),
         (with_a_weight_for_each_element, False),
         pytest.param(beyond_a_temporary, False, marks=ON_THE_HOST),
