@@ -18,6 +18,7 @@ class Relation(NamedTuple):
     bound: int
     """The size of the axis that the integers refer to."""
     least: int = 0
+    """The shortest segment, or the lowest of distinct indices."""
     distinct: str | None = None
     sentinel: int | None = None
     is_sorted: bool = False
@@ -88,7 +89,8 @@ def _indices(
 ) -> torch.Tensor:
     count, bound = math.prod(shape), relation.bound
     if relation.distinct == "all":
-        drawn = torch.randperm(bound, generator=generator, device="cpu")[:count]
+        drawn = torch.randperm(bound - relation.least, generator=generator, device="cpu")[:count]
+        drawn += relation.least
     elif relation.distinct == "row":
         width = shape[-1] if shape else 1
         scores = torch.rand(count // max(width, 1), bound, generator=generator, device="cpu")

@@ -18,6 +18,8 @@ NAMES = {
     "labels": r"label|target|(input|token)_?ids",
 }
 """A pattern for the names of each kind of role."""
+PAGE_SIZE = re.compile(r"(page|block)_?size$", re.IGNORECASE)
+NULL_SLOT = re.compile(r"(null|pad)_?(block|slot|page)", re.IGNORECASE)
 
 
 def is_named(name: str, kind: str) -> bool:

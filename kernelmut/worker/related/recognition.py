@@ -13,7 +13,7 @@ import torch
 
 from kernelmut.worker.low_bit import is_code
 from kernelmut.worker.related.drawing import Relation
-from kernelmut.worker.related.names import NAMES, is_named
+from kernelmut.worker.related.names import NAMES, NULL_SLOT, PAGE_SIZE, is_named
 from kernelmut.worker.related.roles import (
     DERIVATIONS,
     PACKED,
@@ -45,16 +45,19 @@ def recognise(
     constant: Collection[str] = (),
     free: Collection[str] = (),
     writes: bool = False,
+    intact: Collection[str] = (),
     indexed: Mapping[str, Sequence[Extent]] | None = None,
 ) -> Roles:
     """The role of each integer tensor in a call, or nothing if any is in doubt.
 
     `constant` names arguments that the caller cannot replace, such as weights and a constructor's sizes. They
     may only give sizes. `free` names integer tensors that are known to be independent of all else, such as
-    packed weights, and so need no role. `writes` says whether the call writes to an argument. `indexed` has
-    the sizes that the reference was seen to index with a tensor, which then needs no telling name.
+    packed weights, and so need no role. `writes` says whether the call writes to an argument, and `intact`
+    names the tensors that it is known not to write to. `indexed` has the sizes that the reference was seen to
+    index with a tensor, which then needs no telling name.
     """
-    return _Call(arguments, constant, free, writes, indexed or {}).roles()
+    written = {name for name in arguments if writes and name not in intact}
+    return _Call(arguments, constant, free, written, indexed or {}).roles()
 
 
 def _drawn_as(kind: str) -> str:
@@ -71,10 +74,10 @@ class _Call:
         arguments: Arguments,
         constant: Collection[str],
         free: Collection[str],
-        writes: bool,
+        written: set[str],
         indexed: Mapping[str, Sequence[Extent]],
     ) -> None:
-        self._arguments, self._free, self._writes, self._indexed = arguments, free, writes, indexed
+        self._arguments, self._free, self._written, self._indexed = arguments, free, written, indexed
         self._tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
         self._numbers = {name: x for name, x in arguments.items() if type(x) is int}
         self._replaceable = [name for name in arguments if name not in constant]
@@ -226,7 +229,8 @@ class _Call:
             # A sequence's capacity is the table's width times the page size, which is some axis of the cache.
             table, role = next(iter(tables.items()))
             caches = {each.factors[0][0] for each in role.over}
-            inner = ((n, axis) for n, axis, _ in self._axes() if n in caches and axis)
+            page = self._page_size(role.over)
+            inner = ((n, at) for n, at, size in self._axes() if n in caches and at and page in (None, size))
             over = [Extent(((table, 1), axis)) for axis in inner]
         else:
             padded = {n for n, axis, size in self._axes() if size == len(x) and axis < 2}
@@ -234,10 +238,22 @@ class _Call:
             over = [Extent((axis,)) for axis in axes]
         longest = int(x.max())
         over = [each for each in over if each.at(self._arguments) >= longest]
-        if self._writes:
+        if self._writes_to([each for role in tables.values() for each in role.over]):
             # The call may append to each sequence, so keep the room that the example has.
             over = [each._replace(step=longest - each.at(self._arguments)) for each in over]
         return self._of_segments("lengths", x, tuple(over)) if over else None
+
+    def _writes_to(self, pools: Sequence[Extent]) -> bool:
+        """Whether the call may write to these caches, or with none to any argument."""
+        return any(each.factors[0][0] in self._written for each in pools) if pools else bool(self._written)
+
+    def _page_size(self, pools: Sequence[Extent]) -> int | None:
+        """The page size, if an argument names it and each cache has it right after its axis of pages."""
+        sizes = {
+            self._tensors[name].shape[(axis or 0) + 1] for (name, axis), *_ in (e.factors for e in pools)
+        }
+        named = (size for name, size in self._numbers.items() if PAGE_SIZE.search(name))
+        return next((size for size in named if sizes == {size}), None)
 
     def _page_list(self, name: str, x: torch.Tensor) -> Role | None:
         """The pages of all sequences in a row, which offsets divide as in a CSR matrix."""
@@ -270,7 +286,12 @@ class _Call:
         return Role("requests", relation, (Extent(((table, 0),)),), ()) if is_inside else None
 
     def _page_table(self, name: str, x: torch.Tensor) -> Role | None:
-        if x.dim() != 2 or not is_named(name, "page table") or x.min() < -1:
+        is_sure = is_named(name, "page table")
+        if x.dim() < 2 or x.shape[2:] not in ((), (1,)) or x.min() < -1:
+            return None
+        # One parameter may take tokens or pages. A row of tokens cannot be shorter than its sequence.
+        lengths = (other for key, other in self._integers.items() if is_named(key, "lengths"))
+        if not (is_sure or (is_named(name, "token table") and any(e.max() > x.shape[1] for e in lengths))):
             return None
         packed = {e.factors[0][0] for role in self._kinds(*PACKED).values() for e in role.over}
         # A cache's pages lie along its first axis, or its second if the first stacks keys and values.
@@ -280,28 +301,34 @@ class _Call:
             if axis < 2 and self._tensors[other].dim() > axis + 2 and size > x.max() and other not in packed
         }
         likely = [other for other in caches if len(self._tensors[other]) != len(x)] or caches
-        return self._pages("page table", x, tuple(Extent(((other, caches[other]),)) for other in likely))
+        over = tuple(Extent(((other, caches[other]),)) for other in likely)
+        return self._pages("page table", x, over) if is_sure or self._page_size(over) else None
 
     def _pages(self, kind: str, x: torch.Tensor, over: tuple[Extent, ...]) -> Role | None:
         if not over:
             return None
         bound = min(each.at(self._arguments) for each in over)
         # Sequences that are only read may share pages, as they do with a cached prefix.
-        distinct = "all" if self._writes or len(x.unique()) == x.numel() else None
+        distinct = "all" if self._writes_to(over) or len(x.unique()) == x.numel() else None
         is_possible = not distinct or x.numel() <= bound
         return Role(kind, Relation("index", bound, distinct=distinct), over, ()) if is_possible else None
 
     def _indices(self, name: str, x: torch.Tensor) -> Role | None:
-        negatives, used = x[x < 0].unique(), x[x >= 0]
-        if name in self._free or len(negatives) > 1 or not (len(used) and x.dim()):
+        nulls = (key for key, number in self._numbers.items() if number == 0 and NULL_SLOT.search(key))
+        null = next(nulls, None) if is_named(name, "slots") else None
+        least = int(bool(null))
+        padding, used = x[x < least].unique(), x[x >= least]
+        if name in self._free or len(padding) > 1 or not (len(used) and x.dim()):
             return None
-        sentinel, needed = int(negatives[0]) if len(negatives) else None, int(used.max()) + 1
+        sentinel, needed = int(padding[0]) if len(padding) else None, int(used.max()) + 1
         is_distinct = len(used.unique()) == len(used)
         singles = [Extent(((other, axis),)) for other, axis, size in self._axes() if size >= needed]
         most: int | None = needed
         caches = self._caches(needed) if is_named(name, "slots") else []
         if is_distinct and (over := caches or self._indexed_data(name)):
             kind, distinct, most = "slots", "all", None
+        elif null:
+            return None
         elif self._is_permutation(name, x):
             return Role("permutation", Relation("index", needed, distinct="row"), self._equal_to(needed), ())
         elif x.dim() == 2 and is_named(name, "routing") and x.sort().values.diff().all() and sentinel is None:
@@ -312,8 +339,8 @@ class _Call:
             return None
         bound = min([*(each.at(self._arguments) for each in over), *([most] if most else [])])
         is_sorted = x.shape[-1] > 1 and x.numel() >= _LEAST_TELLING and bool(x.diff().min() >= 0)
-        relation = Relation("index", bound, 0, distinct, sentinel, is_sorted and kind != "slots")
-        return Role(kind, relation, tuple(over), (), most)
+        relation = Relation("index", bound, least, distinct, sentinel, is_sorted and kind != "slots")
+        return Role(kind, relation, tuple(over), (), most, null=null)
 
     def _experts(self, singles: list[Extent], x: torch.Tensor) -> list[Extent]:
         """The axes that may count experts: not the tokens', unless the values reach exactly that size."""
@@ -326,7 +353,7 @@ class _Call:
         named = {name: x for name, x in self._tensors.items() if re.search("cache|state|buffer|pool", name)}
         over = []
         for name, x in named.items():
-            if name not in self._integers and x.dim():
+            if name not in self._integers and x.dim() and x.dtype != torch.bool:
                 paged = [Extent(((name, 0), (name, axis))) for axis in range(1, x.dim())]
                 over += [Extent(((name, 0),))] if len(x) >= needed else paged
         return [each for each in over if each.at(self._arguments) >= needed]
@@ -424,14 +451,18 @@ class _Call:
             if role.kind == "offsets":
                 follows[0] = self._equal_to(shape[0] - 1, step=1)
             if role.kind == "slots":
-                follows[0] = self._counting_tokens(shape[0])
+                # The last axis of a cache can equal the number of slots only by chance.
+                ranks = {cache: self._tensors[cache].dim() for e in role.over for cache, _ in e.factors}
+                widths_of_caches = {(cache, rank - 1) for cache, rank in ranks.items() if rank > 2}
+                counts = self._counting_tokens(shape[0])
+                follows[0] = tuple(each for each in counts if each.factors[0] not in widths_of_caches)
             if role.kind in PACKED and role.most != 1:
                 role = role._replace(most=min([*widths, *filter(None, [role.most])], default=None))
                 # An axis of the packed data can equal the number of segments only by chance.
                 packed = {each.factors[0][0] for each in role.over}
                 follows[0] = tuple(each for each in follows[0] if each.factors[0][0] not in packed)
             if role.kind in _TABLES:
-                follows[1] = ()
+                follows[1:] = [()] * (len(shape) - 1)
             if first and name != first and role.kind in per_sequence:
                 step = (role.kind == "offsets") - (self._found[first][0] == "offsets")
                 follows[0] = (*follows[0], Extent(((first, 0),), step))

@@ -110,7 +110,10 @@ def _drawn(
     beside = _segments(role.beside, roles, arguments) if role.beside else torch.zeros(1, dtype=torch.int64)
     bound -= int(beside.max()) * role.leaves_room
     relation = role.relation._replace(bound=bound)
-    needed = {None: 1, "row": shape[-1], "all": torch.Size(shape).numel()}[relation.distinct]
+    if role.null and role.null not in arguments and relation.sentinel == 0:
+        relation = relation._replace(sentinel=None)
+    distinct = torch.Size(shape).numel() + relation.least
+    needed = {None: 1, "row": shape[-1], "all": distinct}[relation.distinct]
     if bound < max(needed, int(beside.max()) * role.covers):
         raise NoValidValues(f"{name} has no room below {bound}")
     drawn = draw_related(shape, relation, pattern, generator)

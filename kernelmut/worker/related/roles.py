@@ -46,6 +46,8 @@ class Role(NamedTuple):
     """Whether each of its segments is at least as long as that of `beside`."""
     leaves_room: bool = False
     """Whether each of its lengths leaves room in the bound for the segment of `beside`."""
+    null: str | None = None
+    """The argument that names slot 0 as padding, such as `null_block_id`."""
 
 
 class Derived(NamedTuple):
