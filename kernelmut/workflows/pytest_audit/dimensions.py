@@ -1,5 +1,6 @@
 """Group the sizes in one function's recorded calls into dimensions: sizes that must change together."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -11,6 +12,7 @@ Slot = tuple[int, int]
 The axis is -1 for an integer argument, and -2, -3 and so on for the items of a shape.
 """
 _REALS = ("float64", "float32", "float16", "bfloat16")
+_WIDEST_FILTER = 8
 
 
 def is_real(argument: Argument) -> bool:
@@ -31,10 +33,34 @@ def is_state(name: str) -> bool:
 
 
 def main_tensor(call: RecordedCall) -> Argument:
-    """A call's first tensor of the highest rank, preferring floats."""
-    tensors = [each for each in call["arguments"] if "shape" in each and "related" not in each]
+    """A call's first tensor of the highest rank, preferring floats. It is no workspace."""
+    workspaces = [call["arguments"][at] for (at, _), _ in workspace_widths(call)]
+    tensors = [e for e in call["arguments"] if "shape" in e and "related" not in e and e not in workspaces]
     tensors = [each for each in tensors if "role" not in each] or tensors
     return max(tensors, key=lambda each: ("float" in each["dtype"], len(each["shape"])), default=Argument())
+
+
+def workspace_widths(call: RecordedCall) -> Iterator[tuple[Slot, Slot]]:
+    """The last axes of a workspace and its result, where each partial row has one further element.
+
+    Split attention has partial results of (batch, heads, splits, width + 1) for (batch, heads, width).
+    """
+    for (at, parts), (of_result, result) in itertools.permutations(_real_shapes(call), 2):
+        if len(result) > 1 and [*parts[:-2], parts[-1] - 1] == result:
+            yield (at, len(parts) - 1), (of_result, len(result) - 1)
+
+
+def filter_widths(call: RecordedCall) -> Iterator[tuple[Slot, Slot]]:
+    """The last axes of a convolution's short filter and of its state, which holds the earlier inputs."""
+    for (at, weight), (of_state, state) in itertools.permutations(_real_shapes(call), 2):
+        is_named = "weight" in call["arguments"][at]["name"] and is_state(call["arguments"][of_state]["name"])
+        is_short = len(weight) > 1 and 1 < weight[-1] <= _WIDEST_FILTER
+        if is_named and is_short and state[1:] == [weight[0], weight[-1] - 1]:
+            yield (at, len(weight) - 1), (of_state, 2)
+
+
+def _real_shapes(call: RecordedCall) -> list[tuple[int, list[int]]]:
+    return [(at, e["shape"]) for at, e in enumerate(call["arguments"]) if is_real(e) and e.get("shape")]
 
 
 def slots_of(call: RecordedCall) -> Iterator[tuple[Slot, int]]:

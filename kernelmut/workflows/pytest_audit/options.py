@@ -1,10 +1,11 @@
 """Choose the options, such as flags and factors, that a function's varied calls use."""
 
+import copy
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from kernelmut.workflows.pytest_audit.dimensions import Slot, is_real
+from kernelmut.workflows.pytest_audit.dimensions import Slot, filter_widths, is_real, slots_of
 from kernelmut.workflows.pytest_audit.messages import DERIVED, Argument, RecordedCall
 from kernelmut.workflows.pytest_audit.related import held_in
 
@@ -62,11 +63,31 @@ def chosen_options(
     for at in group_sizes:
         if type(value := options[0]["arguments"][at].get("value")) is int and not held_in(options[0]):
             options.insert(1, with_values(options[0], {at: 2 * value}))
+    options[1:1] = _with_other_filters(options[0], calls, dimension_of)
     if is_differentiable and not any(
         each.get("requires_grad") for call in calls for each in call["arguments"]
     ):
         options.insert(1, _differentiated(options[0]))
     return list({json.dumps(each): each for each in options}.values())
+
+
+def _with_other_filters(
+    call: RecordedCall, calls: Sequence[RecordedCall], dimension_of: Mapping[Slot, int]
+) -> Iterator[RecordedCall]:
+    """The call with each other width of its filter, up to the suite's widest. A wider one may be illegal."""
+    for weight, state in itertools.islice(filter_widths(call), 1):
+        own, widest = dict(slots_of(call))[weight], max(dict(slots_of(e)).get(weight, 0) for e in calls)
+        if state not in dimension_of:
+            return
+        for width in (each for each in range(widest, 1, -1) if each != own):
+            sizes = {dimension_of[weight]: width, dimension_of[state]: width - 1}
+            changed = copy.deepcopy(call)
+            for (at, axis), _ in slots_of(call):
+                if (size := sizes.get(dimension_of.get((at, axis), -1))) and axis >= 0:
+                    changed["arguments"][at]["shape"][axis] = size
+                elif size and axis == -1:
+                    changed["arguments"][at] |= {"value": size, "default": False}
+            yield changed
 
 
 def _trait(argument: Argument) -> str:

@@ -11,7 +11,14 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from kernelmut.workflows.pytest_audit import related
-from kernelmut.workflows.pytest_audit.dimensions import Slot, is_code, is_real, slots_of
+from kernelmut.workflows.pytest_audit.dimensions import (
+    Slot,
+    filter_widths,
+    is_code,
+    is_real,
+    slots_of,
+    workspace_widths,
+)
 from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall
 
 Sizes = tuple[int, ...]
@@ -60,9 +67,17 @@ class SizeRelations:
                 ratio.holds(ratio.factor_in(call), sizes) for call, sizes in recorded if _applies(ratio, call)
             ):
                 self._ratios.append(ratio)
+        always = set.intersection(*(set(workspace_widths(call)) for call in calls))
+        self._one_more = {dimension_of[a]: dimension_of[b] for a, b in sorted(always) if b in dimension_of}
+        self._has_filter = any(filter_widths(example))
 
     def __bool__(self) -> bool:
-        return bool(self._ratios)
+        return bool(self._ratios or self._one_more or self._has_filter)
+
+    def kept(self, call: RecordedCall) -> set[int]:
+        """The dimensions that keep this call's sizes, since a kernel is written for only a few of them."""
+        slots = (*itertools.chain(*filter_widths(call)), *related.cache_settings(call))
+        return {self._dimension_of[slot] for slot in slots if slot in self._dimension_of}
 
     @property
     def group_sizes(self) -> list[int]:
@@ -74,7 +89,7 @@ class SizeRelations:
         of, own = self._dimension_of, dict(slots_of(call))
         sizes, recorded = list(wanted), {of[slot]: size for slot, size in own.items() if slot in of}
         ratios = [(each, each.factor_in(call)) for each in self._ratios if _applies(each, call)]
-        fixed: set[int] = set()
+        fixed = self.kept(call)
         for tie in related.ties_of(call):
             ratios += [(_Ratio(a, b), 1) for a, b in itertools.pairwise(s for s in tie if s in of)]
             if any(slot not in of for slot in tie):
@@ -96,7 +111,10 @@ class SizeRelations:
                 times = max(-(-sizes[at] // unit) for at, unit in units.items() if unit == largest)
                 for at, unit in units.items():
                     sizes[at] = unit * max(times, min(2, largest))
-        return tuple(recorded[at] if at in fixed else size for at, size in enumerate(sizes))
+        sizes = [recorded[at] if at in fixed else size for at, size in enumerate(sizes)]
+        return tuple(
+            sizes[self._one_more[at]] + 1 if at in self._one_more else n for at, n in enumerate(sizes)
+        )
 
 
 def _numbers(argument: Argument) -> list[int]:
@@ -125,16 +143,22 @@ def _candidates(call: RecordedCall, dimension_of: Mapping[Slot, int]) -> Iterato
                 if axes and re.search("group_?size", argument["name"], re.IGNORECASE):
                     last = max(slot for slot in axes if slot[0] == axes[0][0])
                     yield _Ratio(last, None, option=(at, item))
-    has_codes = any(map(is_code, arguments))
-    for whole, part in pairs:
+    scales = [math.prod(each["shape"]) for each in arguments if "shape" in each and "scale" in each["name"]]
+    codes = sum(map(is_code, arguments))
+    has_block_scales = codes and not (len(scales) >= codes and max(scales) == 1)
+    # How many pages a cache has, and their size, divide other sizes only by chance.
+    of_caches = {*related.pools_of(call), *related.cache_settings(call)}
+    workspaces = {at for (at, _), _ in workspace_widths(call)}
+    telling = [slot for slot in axes if slot not in of_caches and slot[0] not in workspaces]
+    for whole, part in (pair for pair in pairs if of_caches.isdisjoint(pair)):
         large, small = arguments[whole[0]], arguments[part[0]]
         if is_code(small) and "float" not in small["dtype"]:
             yield from (_Ratio(whole, part, factor) for factor in _CODES_PER_ELEMENT)
-        elif has_codes and is_real(small):
+        elif has_block_scales and is_real(small):
             yield from (_Ratio(whole, part, factor) for factor in _CODES_PER_SCALE)
         # Query and key heads are never axes of one tensor.
         owners = (
-            {at for at, axis in axes if dimension_of[at, axis] == dimension_of[e]} for e in (whole, part)
+            {at for at, axis in telling if dimension_of[at, axis] == dimension_of[e]} for e in (whole, part)
         )
         if _may_be_heads(large["shape"], whole[1], small["shape"], part[1]) and not set.intersection(*owners):
             yield _Ratio(whole, part)

@@ -3,10 +3,11 @@
 A worker recognises the roles and draws the integers. Here they are the JSON of `worker/related/roles.py`.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from kernelmut.workflows.pytest_audit.dimensions import Slot
+from kernelmut.workflows.pytest_audit.dimensions import Slot, slots_of
 from kernelmut.workflows.pytest_audit.messages import (
     HELD,
     Argument,
@@ -18,7 +19,14 @@ from kernelmut.workflows.pytest_audit.messages import (
 
 Draw = Callable[[DrawRelated], RelatedAnswer]
 _PACKED = ("offsets", "counts")
-_SEGMENTS, _SEQUENCES, _PAGES, _WIDEST_TABLE = 5, 3, 19, 64
+TABLES = {"page table": 64, "token table": 2048}
+"""The greatest width of each kind of table."""
+GIVEN = "given"
+"""The key in a role's JSON for the sizes of the test's call, and the values that it gave the tensor."""
+_SEGMENTS, _SEQUENCES, _PAGES = 5, 3, 19
+_DISTINCT = 3
+"""The place of `distinct` in the JSON of a `Relation`."""
+_SETTINGS = re.compile(r"(page|block)_?size$|splits$", re.IGNORECASE)
 
 
 def kinds_of(call: RecordedCall) -> tuple[tuple[str, str], ...]:
@@ -48,11 +56,57 @@ def ordinary_sizes(call: RecordedCall, tokens: int) -> dict[Slot, int]:
     """Sizes that leave the roles room for several uneven sequences, with `tokens` in all if packed."""
     sizes: dict[Slot, int] = {}
     for role in _roles(call):
-        if role["kind"] in (*_PACKED, "page table", "slots", "lengths"):
+        if role["kind"] in (*_PACKED, "page table", "slots", "lengths", "requests"):
             sizes |= dict.fromkeys(_slots(call, role["follows"][0]), _SEQUENCES)
         if role["kind"] in (*_PACKED, "page table", "slots"):
             sizes |= dict.fromkeys(_slots(call, role["over"]), tokens if role["kind"] in _PACKED else _PAGES)
+        if role["kind"] == "token table":
+            sizes = dict.fromkeys(_slots(call, role["over"]), _SEQUENCES * tokens) | sizes
     return sizes
+
+
+def pools_of(call: RecordedCall) -> list[Slot]:
+    """The axes that count the pages or tokens of a cache which a table refers to."""
+    return [slot for role in _roles(call) if role["kind"] in TABLES for slot in _slots(call, role["over"])]
+
+
+def shares_entries(call: RecordedCall) -> bool:
+    """Whether a table may name an entry of its cache twice. Its sequences then fit a cache of any size."""
+    return any(role["kind"] in TABLES and not role["relation"][_DISTINCT] for role in _roles(call))
+
+
+def cache_settings(call: RecordedCall) -> Iterator[Slot]:
+    """The sizes that say how a cache is read: a page size with its axes, splits, or the longest sequence."""
+    arguments, pools = call["arguments"], pools_of(call)
+    for table in (each for each in arguments if each.get("related") == "token table"):
+        yield from _as_wide_as(table, call)
+    for at, each in enumerate(arguments if pools else ()):
+        if type(each.get("value")) is int and _SETTINGS.search(each["name"]):
+            yield at, -1
+            inner = ((cache, axis + 1) for cache, axis in pools if "size" in each["name"].lower())
+            yield from (
+                (cache, axis) for cache, axis in inner if arguments[cache]["shape"][axis] == each["value"]
+            )
+
+
+def sizes_of(arguments: Sequence[Argument]) -> list[Any]:
+    """The shapes and whole numbers among these arguments, on which valid integers may depend."""
+    return [
+        each.get("shape", each["value"] if type(each.get("value")) is int else None) for each in arguments
+    ]
+
+
+def as_given(call: RecordedCall, draft: list[Argument]) -> list[Argument] | None:
+    """A varied call with the test's own integers. None unless it has the test's sizes too."""
+    found, sizes = [], sizes_of(draft)
+    for each in draft:
+        if "shape" in each and key_of(each) in call["roles"]:
+            own_sizes, values = call["roles"][key_of(each)].get(GIVEN, (None, ()))
+            if own_sizes != sizes:
+                return None
+            each = each | Argument(draw=["given", *values])
+        found.append(each)
+    return found
 
 
 def filled_in(
@@ -84,7 +138,7 @@ def _with_free_axes(call: RecordedCall, argument: Argument, others: Sequence[Arg
     role, shape = call["roles"].get(key_of(argument), {}), argument.get("shape", [])
     if role.get("kind") in _PACKED and not role["follows"][0]:
         return argument | Argument(shape=[_SEGMENTS + (role["kind"] == "offsets")])
-    if role.get("kind") == "page table" and all(each.get("value") != shape[1] for each in call["arguments"]):
+    if role.get("kind") in TABLES and not _as_wide_as(argument, call):
 
         def least(extents: Sequence[Any], otherwise: int) -> int:
             slots = _slots(call, extents)
@@ -92,8 +146,19 @@ def _with_free_axes(call: RecordedCall, argument: Argument, others: Sequence[Arg
 
         width = least(role["over"], 1) // least(role["follows"][0], _SEGMENTS)
         rows = shape[0] if role["follows"][0] else _SEGMENTS
-        return argument | {"shape": [rows, max(1, min(width, _WIDEST_TABLE))]}
+        if not role["relation"][_DISTINCT]:
+            # Rows that may share entries keep their length in a small cache.
+            width = max(width, shape[1])
+        return argument | {"shape": [rows, max(1, min(width, TABLES[role["kind"]])), *shape[2:]]}
     return argument
+
+
+def _as_wide_as(table: Argument, call: RecordedCall) -> list[Slot]:
+    """The sizes that may repeat a table's width. A few pages equal an axis only by chance."""
+    equal = (
+        slot for slot, size in slots_of(call) if size == table["shape"][1] and slot not in pools_of(call)
+    )
+    return [slot for slot in equal if slot[1] == -1 or table["related"] == "token table"]
 
 
 def _roles(call: RecordedCall) -> Iterator[dict[str, Any]]:

@@ -15,6 +15,7 @@ from kernelmut.workflows.pytest_audit import related
 from kernelmut.workflows.pytest_audit.dimensions import (
     Slot,
     dimensions_of,
+    filter_widths,
     is_real,
     main_tensor,
     slots_of,
@@ -34,6 +35,7 @@ from kernelmut.workflows.pytest_audit.thresholds import Thresholds
 
 _HALVES = ("float16", "bfloat16")
 _EXACT_IN_FP32, _LARGEST_INT64 = 2**24, 2**63 - 1
+_WIDE_HEAD = 256
 _SUMMARY = ("low", "high", "normalised", "order", "values")
 """The keys of a recorded tensor that a varied one has no use for."""
 
@@ -158,10 +160,9 @@ class EntryFunction:
         self._count = len(set(self._dimension_of.values()))
         self._main = calls[0]["arguments"].index(main_tensor(calls[0])) if main_tensor(calls[0]) else 0
         axes = range(len(main_tensor(calls[0]).get("shape", ())))
-        self._axes = [
-            self._dimension_of[slot] for at in axes if (slot := (self._main, at)) in self._dimension_of
-        ]
         self._relations = SizeRelations(calls, dimension_of)
+        of_main = (dimension_of[slot] for at in axes if (slot := (self._main, at)) in dimension_of)
+        self._axes = [at for at in of_main if at not in self._relations.kept(calls[0])]
         self._is_resizable = not (self._relations or related.kinds_of(calls[0]) or "method" in calls[0])
         self.options = chosen_options(
             calls, dimension_of, budget.options, self._relations.group_sizes, is_differentiable
@@ -183,9 +184,12 @@ class EntryFunction:
 
     def like_the_suite(self, *, resized: bool) -> CallSetting | None:
         """The setting of the smallest recorded call, or with `resized` the same at the first plain sizes."""
-        dtype = main_tensor(min(self.calls, key=elements_of)).get("dtype", "")
-        possible = self.plain_sizes()
+        smallest, possible = min(self.calls, key=elements_of), self.plain_sizes()
+        dtype = main_tensor(smallest).get("dtype", "")
         sizes = possible[0] if resized and possible else self._own_sizes()
+        if related.pools_of(smallest) and elements_of(smallest) > self._budget.most_elements // 4:
+            # A large cache is slow to draw, and a small one reaches the same lines.
+            sizes = _with(sizes, self._for_roles())
         return (
             CallSetting(0, dtype if dtype in self.dtypes else self.dtypes[0], sizes)
             if sizes in possible
@@ -226,7 +230,7 @@ class EntryFunction:
             found[:0] = [_with(plain, {longest: size}) for size in lengths]
             counts = ({at: n} for at, size in for_roles.items() for n in (1, 3 * size + 5) if at != longest)
             found[4:4] = [_with(plain, each) for each in counts]
-        return [each for each in self._affordable(found) if each != plain]
+        return [each for each in self._affordable(self._for_caches(plain, found)) if each != plain]
 
     def beyond(self, plain: Sizes, limit: int) -> list[Sizes]:
         """Sizes with one axis of the main tensor above a limit and the others small, from the last axis.
@@ -257,6 +261,8 @@ class EntryFunction:
             # The strided call must have the values of the first.
             patterns = [(each.pattern, 0 if each.strided else at) for at, each in enumerate(kinds)]
             drafts = related.filled_in(call, unrelated, patterns, draw)
+            if not setting.has_empty_segments:
+                drafts = _with_own_integers(call, unrelated, drafts, [seed for _, seed in patterns])
         if not (drafts and drafts[0]):
             return []
         probes = [self._probe(call, each, values) for each, values in zip(drafts, kinds, strict=True) if each]
@@ -355,6 +361,19 @@ class EntryFunction:
         sizes = related.ordinary_sizes(self.options[0], self._budget.tokens)
         return {self._dimension_of[slot]: n for slot, n in sizes.items() if slot in self._dimension_of}
 
+    def _for_caches(self, plain: Sizes, found: list[Sizes]) -> list[Sizes]:
+        """These further sizes, as they suit a convolution's state or a cache that a table refers to."""
+        call, of, last = self.options[0], self._dimension_of, self._axes[-1]
+        if any(of.get((weight, 0)) != last for (weight, _), _ in filter_widths(call)):
+            # A state is shifted, and not replaced, only by a sequence that is shorter.
+            found = [_with(plain, {last: 2}), *found]
+        if pools := [of[slot] for slot in related.pools_of(call) if slot in of]:
+            # A head is one tile, so a very wide one is slow to compile and takes no other path.
+            found = [each for each in found if each[last] <= max(2 * self._own_sizes()[last], _WIDE_HEAD)]
+        if related.shares_entries(call):
+            found = [_with(each, {at: plain[at] for at in pools}) for each in found]
+        return found
+
     def _own_sizes(self) -> Sizes:
         of = self._dimension_of
         recorded = {of[slot]: n for slot, n in slots_of(min(self.calls, key=elements_of)) if slot in of}
@@ -391,6 +410,22 @@ class EntryFunction:
             return all(math.prod(shape) <= elements and math.prod(shape[:-1]) <= rows for shape in shapes)
 
         return list(filter(fits, dict.fromkeys(candidates)))
+
+
+def _with_own_integers(
+    call: RecordedCall,
+    unrelated: Sequence[list[Argument]],
+    drawn: Sequence[list[Argument] | None],
+    seeds: Sequence[int],
+) -> list[list[Argument] | None]:
+    """At a test's sizes, give its integers to the calls with the first seed, and to those that got none.
+
+    Drawn integers may miss a line that the test reaches.
+    """
+    return [
+        (None if seed and new else related.as_given(call, draft)) or new
+        for draft, new, seed in itertools.zip_longest(unrelated, drawn, seeds)
+    ]
 
 
 def elements_of(call: RecordedCall) -> int:

@@ -19,11 +19,13 @@ from kernelmut.workflows.pytest_audit.messages import (
     RelatedAnswer,
     key_of,
 )
+from kernelmut.workflows.pytest_audit.related import GIVEN, TABLES, sizes_of
 from kernelmut.workflows.pytest_audit.worker.arguments import Unrecordable
 
 _MOST_VALUES = 4096
 """The most values to spell out for one tensor, since a generated test lists them all."""
-_MOST_LABELS = 256
+_MOST_INDEPENDENT = 256
+"""The most values to spell out for a tensor that a generated test can draw itself."""
 _LEAST_ADDRESS = 2**32
 
 
@@ -44,14 +46,18 @@ class IntegerTensors:
             return
         constant = [key for key, argument in self._arguments.items() if "role" in argument]
         free = [key for key, x in self._integers.items() if holds_data(key, x, self._values)]
-        writes = self._sums != self._checksums()
-        roles = recognise(self._values | self._integers, constant=constant, free=free, writes=writes)
+        sums, values = self._checksums(), self._values | self._integers
+        intact = [key for key in sums if sums[key] == self._sums[key]]
+        roles = recognise(values, constant=constant, free=free, writes=sums != self._sums, intact=intact)
         if self._integers.keys() - roles.keys() - set(free):
             self._hold(self._integers.keys() - set(free))
             return
         self._call["roles"] = {key: role._asdict() for key, role in roles.items()}
         for key, role in roles.items():
             self._arguments[key]["related"] = role.kind if isinstance(role, Role) else DERIVED
+        for key in roles.keys() & self._integers.keys():
+            if (x := self._integers[key]).numel() <= _MOST_VALUES:
+                self._call["roles"][key][GIVEN] = sizes_of(self._call["arguments"]), x.flatten().tolist()
 
     def _hold(self, keys: set[str]) -> None:
         for key in keys:
@@ -59,14 +65,16 @@ class IntegerTensors:
                 raise Unrecordable
             self._arguments[key] |= {"related": HELD, "values": x.flatten().tolist()}
 
-    def _checksums(self) -> list[str]:
+    def _checksums(self) -> dict[str, str]:
         """A sum of each tensor. A kernel's writes do not show in a tensor's version."""
-        tensors = [x.detach() for x in self._values.values() if self._integers and torch.is_tensor(x)]
-        tensors = [x.view(torch.uint8) if x.itemsize == 1 else x for x in tensors]
-        return [
-            repr((x.nansum(dtype=torch.float32) if x.is_floating_point() else x.sum()).item())
-            for x in tensors
-        ]
+        tensors = {
+            key: x.detach() for key, x in self._values.items() if self._integers and torch.is_tensor(x)
+        }
+        tensors = {key: x.view(torch.uint8) if x.itemsize == 1 else x for key, x in tensors.items()}
+        return {
+            key: repr((x.nansum(dtype=torch.float32) if x.is_floating_point() else x.sum()).item())
+            for key, x in tensors.items()
+        }
 
 
 def draw_related(request: DrawRelated) -> RelatedAnswer:
@@ -95,13 +103,19 @@ def _placeholder(argument: Argument) -> torch.Tensor:
 def _spelt_out(x: torch.Tensor | int, roles: Roles, key: str) -> Argument:
     if isinstance(x, int):
         return {"value": x}
-    role = roles[key]
-    are_labels = isinstance(role, Role) and role.kind == "labels" and not role.relation.is_sorted
-    if are_labels and len(roles) == 1 and x.numel() > _MOST_LABELS:
+    if x.numel() > _MOST_INDEPENDENT and _are_independent(roles, key):
         return {"shape": list(x.shape), "draw": ["integers", 0, int(x.max()) + 1]}
     if x.numel() > _MOST_VALUES:
         raise Unrecordable
     return {"shape": list(x.shape), "draw": ["given", *x.flatten().tolist()]}
+
+
+def _are_independent(roles: Roles, key: str) -> bool:
+    """Whether any values below a tensor's bound are valid, whatever the other tensors hold."""
+    role = roles[key]
+    if not isinstance(role, Role) or role.relation.is_sorted or Derived(key, "same") in roles.values():
+        return False
+    return len(roles) == 1 if role.kind == "labels" else role.kind in TABLES and not role.relation.distinct
 
 
 def _role(fields: dict[str, Any]) -> Role | Derived:
@@ -110,6 +124,7 @@ def _role(fields: dict[str, Any]) -> Role | Derived:
     def extents(some: list[Any]) -> tuple[Extent, ...]:
         return tuple(Extent(tuple(map(tuple, factors)), step) for factors, step in some)
 
+    fields = {name: value for name, value in fields.items() if name != GIVEN}
     if "source" in fields:
         return Derived(**fields)
     role = Role(**fields)
