@@ -192,3 +192,29 @@ def test_both_axes_of_a_square_bias_count_tokens():
     example = {"q": torch.ones(60, 4, 8), "bias": torch.ones(4, 60, 60), "cu_q": CU}
     with pytest.raises(NoValidValues):
         list(draws(example, q=(70, 4, 8), bias=(4, 70, 60)))
+
+
+def test_only_a_call_that_writes_to_the_cache_keeps_room_and_distinct_pages():
+    example = PAGED | {"block_table": PAGED["block_table"] // 2}
+    for intact, distinct, longest in ((["cache"], None, 64), (["q"], "all", 50)):
+        roles = recognise(example, writes=True, intact=intact)
+        assert roles["block_table"].relation.distinct == distinct
+        assert roles["context_lens"].relation.bound == longest
+
+
+def test_a_token_table_holds_pages_only_if_the_page_size_and_the_lengths_show_it():
+    example = {key: x for key, x in PAGED.items() if key != "block_table"}
+    example |= {"req_to_token": PAGED["block_table"][..., None], "page_size": 16}
+    for call in draws(example, q=(5, 2, 8)):
+        assert call["req_to_token"].shape == (5, 4, 1) and call["context_lens"].max() == 64
+    assert (
+        recognise(example | {"page_size": 32}) == recognise(example | {"context_lens": ints(4, 3, 1)}) == {}
+    )
+
+
+def test_slot_0_is_padding_only_where_an_argument_says_so():
+    example = SLOTS | {"slot_mapping": ints(20, 3, 7, 0, 0)}
+    assert recognise(example) == recognise(example | {"pad_slot_id": -1}) == {}
+    assert recognise(example | {"null_block_id": 0})["slot_mapping"].relation.sentinel == 0
+    unpadded = SLOTS | {"slot_mapping": ints(20, 3, 7, 1, 2), "null_block_id": 0}
+    assert min(call["slot_mapping"].min() for call in draws(unpadded)) == 1
