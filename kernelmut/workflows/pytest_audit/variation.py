@@ -370,9 +370,11 @@ class EntryFunction:
         if pools := [of[slot] for slot in related.pools_of(call) if slot in of]:
             # A head is one tile, so a very wide one is slow to compile and takes no other path.
             found = [each for each in found if each[last] <= max(2 * self._own_sizes()[last], _WIDE_HEAD)]
-        if related.shares_entries(call):
-            found = [_with(each, {at: plain[at] for at in pools}) for each in found]
-        return found
+        # A cache's length changes nothing where a table shares its entries, or slots choose states in it.
+        idle = pools * related.shares_entries(call)
+        if "slots" in dict(related.kinds_of(call)).values():
+            idle += [of[state, 0] for _, (state, _) in filter_widths(call) if (state, 0) in of]
+        return [_with(each, {at: plain[at] for at in idle}) for each in found]
 
     def _own_sizes(self) -> Sizes:
         of = self._dimension_of
