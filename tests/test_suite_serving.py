@@ -13,6 +13,7 @@ from kernelmut.workflows.pytest_audit.dimensions import main_tensor
 from kernelmut.workflows.pytest_audit.entries import entries_of
 from kernelmut.workflows.pytest_audit.messages import key_of
 from kernelmut.workflows.pytest_audit.options import with_argument
+from kernelmut.workflows.pytest_audit.other_values import in_place_of
 from kernelmut.workflows.pytest_audit.thresholds import thresholds
 from kernelmut.workflows.pytest_audit.worker.calls import make_call, value_of
 from kernelmut.workflows.pytest_audit.worker.recording import Recording
@@ -143,3 +144,18 @@ def test_an_axis_as_long_as_a_token_table_keeps_its_size():
     call = recorded(score, q, keys, torch.zeros(3, 50), table, torch.tensor([50, 9, 31]))
 
     assert not related.held_in(call) and len({each["q"].shape for each in varied(call)}) > 2
+
+
+def gated(x, gate, states, cu_seqlens, slots, has_initial_state):
+    assert cu_seqlens[-1] == len(x) and len(slots) == len(cu_seqlens) - 1 and slots.max() < len(states)
+    return x + 1
+
+
+@pytest.mark.parametrize(("at", "is_valid"), [(1, True), (5, True), (2, False)])
+def test_a_tensor_that_roles_refer_to_may_become_none(at, is_valid):
+    x, offsets, flags = torch.randn(50, 8), torch.tensor([0, 7, 30, 50]), torch.ones(3, dtype=torch.bool)
+    call = recorded(gated, x, x + 1, torch.randn(20, 8), offsets, torch.tensor([9, 2, 17]), flags)
+    call = with_argument(call, at, in_place_of(call["arguments"][at]) | {"value": None})
+    [entry, *_] = variation.entries([call], BUDGET)
+
+    assert bool(made(entry, entry.like_the_suite(resized=False))) == is_valid

@@ -114,10 +114,13 @@ def filled_in(
 ) -> list[list[Argument] | None]:
     """Draw the related arguments of varied calls that share their sizes, each by its pattern and seed.
 
-    A call is None if its sizes allow no valid integers.
+    A call is None if its sizes allow no valid integers. There are none if a role refers to nothing.
     """
     arguments = [_with_free_axes(call, each, drafts[0]) for each in drafts[0]]
-    drawn = draw(DrawRelated(call["roles"], arguments, list(patterns))).get("drawn", ())
+    roles = _roles_by_key(call)
+    if any(call["roles"][key].get("over") and not role["over"] for key, role in roles.items()):
+        return []
+    drawn = draw(DrawRelated(roles, arguments, list(patterns))).get("drawn", ())
     return [
         (new and [each | new.get(key_of(each), {}) for each in draft]) or None
         for draft, new in zip(drafts, drawn, strict=False)
@@ -135,7 +138,7 @@ def ignoring_a_class(arguments: list[Argument]) -> list[Argument]:
 
 def _with_free_axes(call: RecordedCall, argument: Argument, others: Sequence[Argument]) -> Argument:
     """An argument with a new number of segments or of pages, if no other size depends on that."""
-    role, shape = call["roles"].get(key_of(argument), {}), argument.get("shape", [])
+    role, shape = _roles_by_key(call).get(key_of(argument), {}), argument.get("shape", [])
     if role.get("kind") in _PACKED and not role["follows"][0]:
         return argument | Argument(shape=[_SEGMENTS + (role["kind"] == "offsets")])
     if role.get("kind") in TABLES and not _as_wide_as(argument, call):
@@ -162,7 +165,22 @@ def _as_wide_as(table: Argument, call: RecordedCall) -> list[Slot]:
 
 
 def _roles(call: RecordedCall) -> Iterator[dict[str, Any]]:
-    return (role for role in call.get("roles", {}).values() if "kind" in role)
+    return (role for role in _roles_by_key(call).values() if "kind" in role)
+
+
+def _roles_by_key(call: RecordedCall) -> dict[str, dict[str, Any]]:
+    """A call's roles, without the sizes of the optional arguments that have since become None."""
+    absent = {key_of(each) for each in call["arguments"] if each.get("value", ...) is None}
+
+    def present(extents: Sequence[Any]) -> list[Any]:
+        return [each for each in extents if absent.isdisjoint(key for key, _ in each[0])]
+
+    return {
+        key: role | {"over": present(role["over"]), "follows": list(map(present, role["follows"]))}
+        if "kind" in role
+        else role
+        for key, role in call.get("roles", {}).items()
+    }
 
 
 def _slots(call: RecordedCall, extents: Sequence[Any]) -> list[Slot]:
