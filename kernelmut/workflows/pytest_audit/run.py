@@ -54,7 +54,7 @@ OnWitness = Callable[[EditResult], None]
 _Map = Callable[
     [Callable[[WorkerSlot, MutantSite], MutantSite | None], Sequence[MutantSite]], list[MutantSite | None]
 ]
-_JOURNAL_VERSION = 10
+_JOURNAL_VERSION = 11
 """The journal's version. Raise it whenever a stored verdict could change."""
 _DESCRIBING_SECONDS = 120.0
 _LEAST_REDUCING_SECONDS, _SHARE_FOR_REDUCING = 30.0, 0.2
