@@ -136,7 +136,17 @@ CLIP = "    return _launch(clip_kernel, x)\n"
         (f"def clip(x):\n{CLIP}", ["clip"]),
         (f"def inner(x):\n{CLIP}def outer(x):\n    return inner(x)\n", ["outer", "inner"]),
         (CLIPPED_GRADIENT, ["clip_gradient", "ClipGradient.apply"]),
-        (f"def clip(x):\n    os.environ.get('FAST')\n{CLIP}", ["clip"]),
+        (f"import os\ndef clip(x):\n    os.environ.get('FAST')\n{CLIP}", ["clip"]),
+        (f"def clip(input):\n    x = torch.relu(input).contiguous()\n    x[0] = 0\n{CLIP}", ["clip"]),
+        (f"from shutil import rmtree as tidy\ndef clip(x):\n    tidy('old')\n{CLIP}", []),
+        (f"def clip(x):\n    from torch import save\n    list(map(save, x, 'ab'))\n{CLIP}", []),
+        (f"from .helpers import unknown\ndef clip(x):\n    unknown(x)\n{CLIP}", []),
+        (f"from helpers import *\ndef clip(x):\n    unknown(x)\n{CLIP}", []),
+        (f"def clip(x):\n    torch.backends.cudnn.enabled = False\n{CLIP}", []),
+        (f"def clip(x):\n    x.numpy().tofile('x')\n{CLIP}", []),
+        (f"import shutil\ntidy = shutil.rmtree\ndef clip(x):\n    tidy('old')\n{CLIP}", []),
+        (f"LEAST = -1\ndef clip(x, ctx=None):\n    x = x + LEAST + ctx.saved_tensors[0]\n{CLIP}", ["clip"]),
+        (f"__all__ = []\ndef clip(x):\n{CLIP}", []),
         (f"def _clip(x):\n{CLIP}", []),
         (f"__all__ = ['copy']\ndef clip(x):\n{CLIP}", []),
         ("def other_copy(x):\n    return copy(x)\n", []),
@@ -166,7 +176,7 @@ def lender(x, weight, dim=1, options=None):
 
 def borrowed(signature, folder, *args):
     """The calls of a function with this signature, from a call of `lender`."""
-    [sibling] = uncalled(f"def {signature}:\n{CLIP}", folder)
+    [sibling] = uncalled(f"x = None\ndef {signature}:\n{CLIP}", folder)
     call = recorded(lender, torch.randn(5, 7), torch.randn(7), *args)
     return [each for calls in borrowed_calls(sibling, [call], with_gradients=False) for each in calls]
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelmut.support import syntax
+from kernelmut.workflows.pytest_audit.effects import Effects
 from kernelmut.workflows.pytest_audit.entries import entries_of, is_kernel
 from kernelmut.workflows.pytest_audit.messages import EntryDefinition
 from kernelmut.workflows.pytest_audit.sites import MutantSite, top_level
@@ -17,13 +18,6 @@ from kernelmut.workflows.pytest_audit.sites import MutantSite, top_level
 _NO_OPERATOR = re.compile(
     r"(^|_)(ref|reference|naive|main|tests?|check|verify|bench\w*|profile|demo|example)(_|$)", re.IGNORECASE
 )
-_HAS_EFFECTS = re.compile(
-    r"open|input|exec|eval|exit|quit|breakpoint|Path"
-    r"|(os(?!\.environ\.get$|\.getenv$)|sys|subprocess|shutil|socket|pathlib|tempfile|requests|urllib)\..*"
-    r"|(dist|torch\.distributed|torch\.hub|triton\.testing|plt)\..*|(torch|np|numpy|pickle)\.(load|set_).*"
-    r"|.*\.(save\w*(?<!backward)(?<!forward)|dump|write\w*|tofile|to_csv|unlink|mkdir|rmdir)"
-)
-"""Matches the callees that may act outside a call: on files, other processes or PyTorch's settings."""
 
 
 class Sibling(NamedTuple):
@@ -59,6 +53,8 @@ def uncalled(
     def lines(statements: Sequence[ast.stmt]) -> frozenset[tuple[str, int]]:
         return frozenset((file, line) for line in syntax.lines_of(statements))
 
+    every = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)]
+    effects = Effects(module, [each for each in every if not entered.isdisjoint(lines(each.body))])
     found = []
     for owner, function, entry in _operators(module, source, definitions):
         used = _used_by(owner, definitions)
@@ -66,7 +62,7 @@ def uncalled(
         kernels = lines([each for each in functions if is_kernel(each)])
         untried = [each for each in functions if entered.isdisjoint(lines(each.body))]
         is_wanted = function in untried and any(site.lines and site.is_in(kernels) for site in missed)
-        if is_wanted and not any(_has_effects(each) for each in untried if not is_kernel(each)):
+        if is_wanted and all(effects.are_absent(each) for each in untried if not is_kernel(each)):
             name, text = entry["name"] or "", "\n".join(map(ast.unparse, used))
             backward = any(each.name == "backward" for each in functions)
             found.append(Sibling(file, name, function.args, entry["skip"], lines(used), text, backward))
@@ -85,7 +81,7 @@ def _operators(
         owner = (entry["name"] or "").removesuffix(".apply") if entry else ""
         # A name that is bound twice may not stand for this definition.
         is_plain = len(definitions.get(owner, ())) == 1 and function.lineno not in in_script
-        is_public = owner in exported if exported else not owner.startswith("_")
+        is_public = owner in exported if "__all__" in definitions else not owner.startswith("_")
         if entry and is_plain and is_public and not (entry["is_method"] or _NO_OPERATOR.search(owner)):
             yield owner, function, entry
 
@@ -104,12 +100,3 @@ def _used_by(name: str, definitions: Mapping[str, Sequence[ast.stmt]]) -> list[a
             found.append(statement)
             waiting |= syntax.names_in([statement]) - syntax.local_names(list(ast.walk(statement)))
     return sorted(found, key=lambda each: each.lineno)
-
-
-def _has_effects(function: ast.FunctionDef) -> bool:
-    """Whether a function may change anything but its arguments, as far as its own source shows."""
-    return any(
-        isinstance(node, ast.Global)
-        or (isinstance(node, ast.Call) and _HAS_EFFECTS.fullmatch(ast.unparse(node.func)))
-        for node in ast.walk(function)
-    )
