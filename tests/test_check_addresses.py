@@ -296,6 +296,7 @@ STACKINGS = {
         {0},
         0,
     ),
+    "rows with their positions": (lambda x, at: x * at[:, None], [X, torch.arange(8)], {0, 1}, 0),
     "elements that depend on all others": (lambda x: x.abs().cumsum(0).cumsum(1), [X], None, 0),
     "quadratic outputs": (lambda x: x @ x.T, [X], None, 0),
 }

@@ -136,6 +136,21 @@ def test_the_limit_covers_row_sums_that_are_added_in_the_half_type(dtype, querie
         assert all(map(torch.equal, settled, exact))
 
 
+def test_row_sums_are_measured_where_queries_are_rotated_as_complex_numbers():
+    def attend(q, k, v):
+        pairs = torch.view_as_complex((q @ k.T @ k).view(-1, 4, 2)) * (0.6 + 0.8j)
+        return ((torch.view_as_real(pairs).flatten(1) * 0.1) @ k.T).softmax(-1) @ v
+
+    code = {"torch": torch}
+    exec(ATTENTION[ATTENTION.index("def by_autograd") :], code)
+    inputs = list(torch.randn(4, 5, 8, generator=torch.Generator().manual_seed(0)))
+    substrate = Substrate("a", "f", "f", {}, {name: Tensor(()) for name in ("q", "k", "v", "do")})
+    reference = Reference(lambda *xs: code["by_autograd"](attend, *xs), substrate, inputs, {})
+    exact = reference.exact()
+    settled = RowSumErrors(reference, exact, 2**-10).settled([exact[0] + 1e-9, 2 * exact[1], exact[2]])
+    assert list(map(torch.equal, settled, exact)) == [True, False, True]
+
+
 @pytest.mark.parametrize(("gain", "is_bug"), [(1, False), (2, True)])
 def test_an_audit_does_not_blame_its_original_for_rounded_row_sums(gain, is_bug):
     code = {"torch": torch}

@@ -51,6 +51,15 @@ def test_a_filters_sides_part_if_they_have_two_names(tmp_path, device, sides, is
     assert all(weight[2] == weight[3] for _, weight in shapes_of(path, device)) == is_square
 
 
+@pytest.mark.parametrize("length", ["4", "length"])
+def test_a_state_as_long_as_its_filter_stays_so_while_they_vary(tmp_path, device, length):
+    draw = f"[torch.rand(3, 1, {length}), torch.rand(3, 1, 9), torch.rand(1, 1, width)]"
+    formula = "nn.functional.conv1d(torch.cat(x[:2], -1), x[2])"
+    shapes = shapes_of(problem(tmp_path, formula, draw, more="length, width = 4, 4"), device)
+    assert all(state[2] == weight[2] for state, _, weight in shapes)
+    assert len({weight[2] for *_, weight in shapes}) > 1
+
+
 def test_a_finding_names_the_sizes_that_stayed_equal(checker, tmp_path):
     reference = problem(tmp_path, draw="torch.rand(2, height, width)", more="height, width = 12, 12")
     findings = check(checker, function(tmp_path), reference).findings

@@ -51,6 +51,24 @@ def test_a_right_kernel_passes_and_a_flaw_beyond_the_example_fails(checker, name
     assert checked(checker, name, flaw=True).verdict == "fail"
 
 
+NULL_SLOT = """
+import torch
+
+def read(x, state, state_indices, null_block_id):
+    return x + state[state_indices] * (state_indices != null_block_id)[:, None]
+
+def reference(x, state, state_indices, null_block_id):
+    return x + state[state_indices]
+"""
+
+
+def test_a_null_slot_that_the_example_never_uses_is_not_drawn(checker, tmp_path):
+    (file := tmp_path / "slots.py").write_text(NULL_SLOT)
+    example = "f(torch.randn(4, 24), torch.randn(11, 24), torch.tensor([3, 7, 1, 9]), null_block_id=0)"
+    result = checker.check(f"{file}:read", f"{file}:reference", example=example, skip=["launch"])
+    assert result.verdict == "pass", (result.reason, result.failures)
+
+
 def test_the_values_of_the_example_itself_are_tried(checker, tmp_path):
     names = f"{PROJECT}/serving.py:decayed", f"{PROJECT}/serving.py:decayed_reference"
     example = "f(-torch.rand(3, 8).index_fill(1, torch.tensor(2), 0), True)"

@@ -87,7 +87,10 @@ class _RoundedRowSums(EagerDispatchMode):
         self._norms[result.untyped_storage()] = torch.empty_like(result).copy_(norms)
 
     def _has_norms(self, x: object) -> bool:
-        return isinstance(x, torch.Tensor) and x.untyped_storage() in self._norms
+        if not isinstance(x, torch.Tensor) or x.untyped_storage() not in self._norms:
+            return False
+        # A view in another dtype, as of pairs as complex numbers, has strides that do not fit the norms.
+        return x.is_floating_point() and x.dtype == self._norms[x.untyped_storage()].dtype
 
     def _norms_of(self, x: Any) -> Any:
         """The norms for this view of a contraction's result. Anything else is returned as it is."""

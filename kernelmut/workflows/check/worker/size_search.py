@@ -62,14 +62,18 @@ class SizeSearch:
         return dimensions
 
     def _sides_of_filters(self, spelt: SizeFormulas) -> set[Axis]:
-        """The axes of each name that gives a side of a convolution's filter, where that is an input."""
-        filters = self._trials.official.operators.filter_shapes
-        sides = {
-            symbol
-            for (at, axis), symbol in spelt.named.items()
-            if axis >= 2 and tuple(self._draws[at].shape) in filters
-        }
-        return {axis for axis, symbol in spelt.named.items() if symbol in sides}
+        """The axes of each name that gives a later side of a square filter, if that may be shortened alone.
+
+        Other equal sizes, such as a state's length, stay with the filter's first side.
+        """
+        filters, apart = self._trials.official.operators.filter_shapes, set[Axis]()
+        for (at, axis), symbol in spelt.named.items():
+            shape = tuple(self._draws[at].shape)
+            is_later = axis > 2 and shape in filters and shape[axis] == shape[2]
+            if is_later and spelt.named.get((at, 2), symbol) != symbol:
+                axes = [each for each, name in spelt.named.items() if name == symbol]
+                apart.update(axes if self._trials.taken(dict.fromkeys(axes, 1)) else ())
+        return apart
 
     def _batches(self, told: Collection[int]) -> set[int]:
         """The sizes that are likely to be a batch's."""

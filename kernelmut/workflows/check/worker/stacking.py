@@ -101,8 +101,8 @@ def find_growth(reference: Reference) -> Growth | None:
     single = reference.in_working_dtype()
     deadline = time.monotonic() + _SEARCH_SECONDS
     ways = [_by_rows(inputs, free), _by_columns(inputs, free)]
-    if any(map(_is_permutation, inputs)):
-        # More rows would need a longer permutation, though the reference may take them without one.
+    if free and any(_is_shuffled(x) and len(x) != len(inputs[free[0]]) for x in inputs):
+        # More rows would need a longer permutation of their chunks, though the reference may not ask for it.
         ways.reverse()
     for stacking in dict.fromkeys(itertools.chain(_by_index(inputs, free), *ways)):
         if time.monotonic() > deadline:
@@ -120,9 +120,12 @@ def find_growth(reference: Reference) -> Growth | None:
     return None
 
 
-def _is_permutation(x: torch.Tensor) -> bool:
-    is_index = x.dtype in (torch.int32, torch.int64) and x.dim() == 1
-    return is_index and torch.equal(x.sort().values, torch.arange(len(x), dtype=x.dtype, device=x.device))
+def _is_shuffled(x: torch.Tensor) -> bool:
+    """Whether a tensor is a permutation other than the identity."""
+    if x.dtype not in (torch.int32, torch.int64) or x.dim() != 1:
+        return False
+    in_order = torch.arange(len(x), dtype=x.dtype, device=x.device)
+    return x.sort().values.equal(in_order) and not x.equal(in_order)
 
 
 def _by_index(inputs: Sequence[torch.Tensor], free: Sequence[int]) -> Iterator[Stacking]:

@@ -82,6 +82,9 @@ def describe_integers(
             roles = {name: role for name, role in roles.items() if name not in codes}
             if not roles:
                 return None
+            if any(isinstance(r, Role) and r.null and r.relation.sentinel is None for r in roles.values()):
+                # A schema cannot leave out slot 0, which is padding that the reference may know nothing of.
+                return Integers()
             # A kernel may rely on the order of indices that only their use shows, so those count as a guess.
             is_sure = all(_is_named_as_indices(name) for name in uses if uses[name])
             return replace(_by_roles(roles, tensors, numbers), has_roles=is_sure)
