@@ -114,6 +114,14 @@ def local_names(nodes: Sequence[ast.AST]) -> set[str]:
     return variables | {node.arg for node in nodes if type(node) is ast.arg}
 
 
+def defaults_of(signature: ast.arguments) -> dict[str, ast.expr | None]:
+    """Each named parameter in order, with its default, or None if it has none."""
+    ordered = [*signature.posonlyargs, *signature.args]
+    required = len(ordered) - len(signature.defaults)
+    defaults = [*[None] * required, *signature.defaults, *signature.kw_defaults]
+    return {each.arg: its for each, its in zip([*ordered, *signature.kwonlyargs], defaults, strict=True)}
+
+
 def names_in(statements: Iterable[ast.stmt]) -> set[str]:
     """Every variable name that these statements mention."""
     return {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)}

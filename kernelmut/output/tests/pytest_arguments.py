@@ -4,6 +4,7 @@ import ast
 import contextlib
 
 from kernelmut.output.tests.pytest_cases import Call, Described, Drawn
+from kernelmut.support import syntax
 
 _UNKNOWN = object()
 
@@ -16,15 +17,12 @@ def by_keyword(call: Call, definition: ast.FunctionDef | None) -> Call:
     names = [each.arg for each in (*signature.posonlyargs, *signature.args)]
     if len(call.args) > len(names):
         return call
-    defaults: dict[str, ast.expr | None] = dict(
-        zip(reversed(names), reversed(signature.defaults), strict=False)
-    )
-    defaults |= {each.arg: its for each, its in zip(signature.kwonlyargs, signature.kw_defaults, strict=True)}
+    defaults = syntax.defaults_of(signature)
     kept = min(len(signature.posonlyargs), len(call.args))
     while (
         kept < len(call.args)
         and isinstance(call.args[kept], Drawn | Described)
-        and names[kept] not in defaults
+        and defaults[names[kept]] is None
     ):
         kept += 1
     kwargs = {**dict(zip(names[kept:], call.args[kept:], strict=False)), **call.kwargs}

@@ -20,7 +20,7 @@ LARGE_LOGITS = "rounding its large logits decides it"
 FLOAT8_SUMS = "tensor cores sum products of 8-bit floats with few digits"
 _FLOAT8_SUM_EPSILON, _FLOAT8_SUM_STEP = 2.0**-13, 32
 """Hopper's tensor cores add fp8 products 32 at a time, and keep 13 bits after the leading one."""
-MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "_scaled_mm")
+_MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "_scaled_mm")
 _PARTS_OF_A_SUM = 4
 _SUMS = re.compile(r"norm|mean|var|std|sum|dist")
 PRODUCTS = re.compile(r"convolution|mm_?$|attention|rnn")
@@ -99,7 +99,7 @@ class Arithmetic(EagerDispatchMode):
         if PRODUCTS.search(name) and any(map(is_float8, self.dtypes)):
             self._float8_terms = max(self._float8_terms, terms, _FLOAT8_SUM_STEP)
             factors = given[:2] if name == "_scaled_mm" else given[-2:]
-            net = min(terms, _net_truncations(*factors)) if name in MATRIX_PRODUCTS else terms
+            net = min(terms, _net_truncations(*factors)) if name in _MATRIX_PRODUCTS else terms
             self._float8_truncations = max(self._float8_truncations, net, _FLOAT8_SUM_STEP)
         # Recognise a normalisation by its extra outputs, which are its statistics.
         normalises = "_norm" in name and "backward" not in name and len(made) > 1

@@ -276,7 +276,7 @@ class StepReport:
     spills: bool = False
     """Whether these sizes gave a kernel a tile that overflows the registers, and so is slow to compile."""
     is_suspect: bool = False
-    """Whether the probe was just too noisy to judge, and the error was far above even that noise."""
+    """Whether the probe was slightly too noisy to be valid, and the error was far above that noise."""
 
     @property
     def failed(self) -> bool:

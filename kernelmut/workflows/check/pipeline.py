@@ -64,7 +64,7 @@ class CheckPipeline:
             self._new_weights,
             self._invariants,
             self._gradients,
-            self._near_suspects,
+            self._milder_probes,
             self._cheats,
             self._claims,
             self._official,
@@ -184,7 +184,7 @@ class CheckPipeline:
         probes = [self._steps.sampled(probe) for sizes in shapes for probe in plan.one_input_at_a_time(sizes)]
         yield from self._steps.run_some(Layer.PROBES, probes, "one-input")
 
-    def _near_suspects(self) -> Iterator[StepResult]:
+    def _milder_probes(self) -> Iterator[StepResult]:
         """Look for a valid probe that shows an error which so far only a noisy probe has shown."""
         steps = [step for step in self._runner.suspects if step.layer in (Layer.PROBES, Layer.GRADIENTS)]
         small = [step for step in steps if not self._plan.is_large(step.probe.sizes)]

@@ -59,7 +59,7 @@ _MODEL_VALUES = (
 )
 _ONE_INPUT_VALUES = (Values("normal", offset=6), Values("normal", scale=0.02))
 _MOST_VARIED_INPUTS = 8
-_MILDER = (0.875, 0.75, 0.625, 0.5) * 2
+_MILDER_FACTORS = (0.875, 0.75, 0.625, 0.5) * 2
 _NEAR_FLOAT16_LIMIT = Values("normal", scale=2**13)
 _VALUES_AT_FULL_SIZE = 5
 _HEAVY_STATE = 2**24
@@ -218,9 +218,9 @@ class CheckPlan:
 
     def milder(self, probe: Probe) -> Iterator[Probe]:
         """Probes like this one, with other seeds, and with large scales and offsets made a little smaller."""
-        for at, factor in enumerate(_MILDER, 1):
+        for at, factor in enumerate(_MILDER_FACTORS, 1):
             values = {
-                name: Values(each.distribution, _nearer_1(each.scale, factor), _nearer_1(each.offset, factor))
+                name: Values(each.distribution, _reduced(each.scale, factor), _reduced(each.offset, factor))
                 for name, each in probe.values.items()
             }
             yield dataclasses.replace(probe, values=values, seed=probe.seed + at)
@@ -340,6 +340,6 @@ def _ordering_suite() -> Suite:
     return read_suite(shipped_suites()[_ORDERING_SUITE])
 
 
-def _nearer_1(number: float, factor: float) -> float:
-    """A large number times `factor`, but no smaller than 1 in size. A small number stays as it is."""
+def _reduced(number: float, factor: float) -> float:
+    """`number * factor`, but at least 1 in magnitude. A number of magnitude 1 or less stays as it is."""
     return math.copysign(max(abs(number) * factor, min(abs(number), 1)), number)

@@ -78,7 +78,7 @@ class ProbeRunner:
 
     @property
     def suspects(self) -> list[CheckStep]:
-        """The steps that were just too noisy to judge, and whose error was far above even that noise."""
+        """The steps that were slightly too noisy to be valid, and whose error was far above that noise."""
         return [each.step for each in self._skipped.get(StepStatus.UNJUDGED, ()) if each.report.is_suspect]
 
     def quick_to_compile(self, shapes: list[Sizes]) -> list[Sizes]:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from kernelmut.support import syntax
 from kernelmut.workflows.pytest_audit.dimensions import is_real, main_tensor
 from kernelmut.workflows.pytest_audit.messages import Argument, RecordedCall, key_of, title_of
 from kernelmut.workflows.pytest_audit.siblings import Sibling
@@ -80,10 +81,9 @@ def _may_be_spelt_out(default: object, is_positional: bool) -> bool:
 
 def _parameters(sibling: Sibling) -> Iterator[_Parameter]:
     signature = sibling.signature
-    ordered = [*signature.posonlyargs, *signature.args]
-    defaults = [*[None] * (len(ordered) - len(signature.defaults)), *signature.defaults]
-    for each, default in list(zip(ordered, defaults, strict=True))[sibling.skip :]:
+    defaults = syntax.defaults_of(signature)
+    for each in [*signature.posonlyargs, *signature.args][sibling.skip :]:
         is_positional = sibling.name.endswith(".apply") or each in signature.posonlyargs
-        yield _Parameter(each.arg, default, Argument(keyword=False, positional=is_positional))
-    for each, default in zip(signature.kwonlyargs, signature.kw_defaults, strict=True):
-        yield _Parameter(each.arg, default, Argument(keyword=True))
+        yield _Parameter(each.arg, defaults[each.arg], Argument(keyword=False, positional=is_positional))
+    for each in signature.kwonlyargs:
+        yield _Parameter(each.arg, defaults[each.arg], Argument(keyword=True))

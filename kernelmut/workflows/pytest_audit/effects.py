@@ -37,7 +37,7 @@ class Effects:
         self._variables = {name for each in assignments for name in syntax.bound_names(each)}
         self._tested = {name for function in tested for name, _ in self._used(function)}
 
-    def are_absent(self, function: ast.FunctionDef) -> bool:
+    def is_safe_to_call(self, function: ast.FunctionDef) -> bool:
         """Whether a function changes nothing but its arguments, as far as its own source shows."""
         local = self._local(function)
         for node in ast.walk(function):
@@ -59,16 +59,20 @@ class Effects:
         return syntax.local_names(nodes) | set(filter(None, inner))
 
     def _used(self, function: ast.FunctionDef) -> Iterator[tuple[str, bool]]:
-        """Each dotted name in a function's body, with imports spelt out, and whether it is unknown."""
+        """Each dotted name in a function's body, with imports spelt out, and whether it needs to be trusted.
+
+        That is so unless it is local, a builtin, defined in this module, or a variable that is only read.
+        """
         local = self._local(function)
         nodes = [node for statement in function.body for node in ast.walk(statement)]
         owners = {node.value for node in nodes if isinstance(node, ast.Attribute)}
         callees = {node.func for node in nodes if isinstance(node, ast.Call)}
         for node in (each for each in nodes if isinstance(each, ast.Name | ast.Attribute)):
-            root, dot, rest = ast.unparse(node).partition(".")
             if node in owners:
                 continue
+            root, dot, rest = ast.unparse(node).partition(".")
             if root in local or not root.isidentifier():
+                # Only the attribute counts, so that a parameter named `input` is not taken for the builtin.
                 yield f"value{dot}{rest}", False
             elif root in self._variables:
                 # A variable of the module is safe to read, but may stand for any function.

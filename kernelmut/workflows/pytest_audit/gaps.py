@@ -20,6 +20,7 @@ from kernelmut.workflows.pytest_audit.messages import RecordedCall, is_public, t
 from kernelmut.workflows.pytest_audit.other_values import Attempts, with_none, with_other_names
 from kernelmut.workflows.pytest_audit.probes import CallProbe, Gate, Pool, is_comparable
 from kernelmut.workflows.pytest_audit.rewrite_check import RewriteCheck
+from kernelmut.workflows.pytest_audit.search import MOST_SETTINGS
 from kernelmut.workflows.pytest_audit.sibling_pool import SiblingPool
 from kernelmut.workflows.pytest_audit.signatures import file_of
 from kernelmut.workflows.pytest_audit.sites import MutantSite
@@ -28,8 +29,7 @@ from kernelmut.workflows.pytest_audit.workers import PytestWorkers, WorkerSlot
 _MOST_CALLS = 6
 """How many calls of one test are tried at each depth."""
 _MOST_NAMES, _MOST_NONES, _MOST_GUESSES, _MOST_LONG, _MOST_FIRST = 32, 8, 6, 6, 3
-_MOST_SIBLINGS, _MOST_SIBLING_VALUES, _MOST_SIBLING_SETTINGS = 4, 4, 10
-"""The last is as many settings as one search may take, so that `RewriteCheck` runs them all."""
+_MOST_SIBLINGS, _MOST_SIBLING_VALUES = 4, 4
 _ROUNDS = ((0, True), (0, False), (1, False), (2, False))
 """The depth of the calls that each round takes, and whether it changes their sizes."""
 
@@ -92,7 +92,8 @@ class Gaps:
         missed = self._missed()
         for probes in found:
             lines = _valid_lines([probes])
-            self.pool += [probes] * any(site.is_in(lines) for site in missed)
+            if any(site.is_in(lines) for site in missed):
+                self.pool.append(probes)
 
     def _gate(self, call: RecordedCall) -> Gate | None:
         for entry in variation.entries([call], self.budget)[:1]:
@@ -142,11 +143,10 @@ class Gaps:
 
     def _made_small(self, call: RecordedCall) -> RecordedCall | None:
         """A recorded call at the first plain sizes and dtype that the original accepts."""
-        if not (gate := self._gate(call)) or not (
-            plain := replace(gate, by_reference=False).first_valid()[0]
-        ):
+        if not (gate := self._gate(call)):
             return None
-        return guesses.at_setting(gate.entry, plain, call)
+        plain, _ = replace(gate, by_reference=False).first_valid()
+        return guesses.at_setting(gate.entry, plain, call) if plain else None
 
     def _siblings(
         self, recorded: Sequence[RecordedCall], sources: Mapping[str, str]
@@ -184,13 +184,15 @@ class Gaps:
             jobs = [*with_none(calls, texts), *with_other_names(calls, texts)]
             self._add_if_further(self._varied(jobs[:_MOST_SIBLING_VALUES]))
             self._add_guesses(guesses.never_given(found.call, calls)[:_MOST_SIBLING_VALUES])
-        own = self.pool[known:][:_MOST_SIBLING_SETTINGS]
+        # Keep no more settings than one search takes, so that `RewriteCheck` runs them all.
+        own = self.pool[known:][:MOST_SETTINGS]
         del self.pool[known:]
         lines, controls = _valid_lines(own), [site for site in self.survivors if site.is_harmless]
         if any(site.is_in(lines) for site in missed):
             passes = self.rewrites.passes(own, controls, sibling, sources[sibling.file])
             self.workers.note(f"{sibling.name}, which no test calls, is {'used' if passes else 'left out'}")
-            self.pool += own * passes
+            if passes:
+                self.pool += own
 
     def _with_long_axes(self, end: float) -> Pool:
         """Probes with an axis beyond the limits that other files name.

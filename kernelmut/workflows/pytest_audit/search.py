@@ -16,7 +16,7 @@ from kernelmut.workflows.pytest_audit.workers import LOST, WorkerSlot
 
 _PRECEDENCE: tuple[AnswerKind, ...] = ("no-memory", "passed", "unviable", "same")
 _PROBE_SECONDS = 20.0
-_MOST_SETTINGS = 10
+MOST_SETTINGS = 10
 """The most settings to compile one mutant for, since compiling is what a search costs."""
 _STRIDED_SETTINGS = 3
 """How many of those get a strided call too, which needs binaries of its own."""
@@ -62,7 +62,7 @@ def search(slot: WorkerSlot, site: MutantSite, pool: Pool) -> SearchRecord:
             if answer["outcome"] == "unviable":
                 break
         settings += has_compiled
-        if settings == _MOST_SETTINGS:
+        if settings == MOST_SETTINGS:
             break
     outcome = next((each for each in _PRECEDENCE if each in outcomes), None)
     return {"outcome": outcome or "unreached", "tried": 0 if is_open else tried}

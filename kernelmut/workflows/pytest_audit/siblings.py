@@ -62,7 +62,7 @@ def uncalled(
         kernels = lines([each for each in functions if is_kernel(each)])
         untried = [each for each in functions if entered.isdisjoint(lines(each.body))]
         is_wanted = function in untried and any(site.lines and site.is_in(kernels) for site in missed)
-        if is_wanted and all(effects.are_absent(each) for each in untried if not is_kernel(each)):
+        if is_wanted and all(effects.is_safe_to_call(each) for each in untried if not is_kernel(each)):
             name, text = entry["name"] or "", "\n".join(map(ast.unparse, used))
             backward = any(each.name == "backward" for each in functions)
             found.append(Sibling(file, name, function.args, entry["skip"], lines(used), text, backward))

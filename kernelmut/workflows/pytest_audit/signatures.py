@@ -46,11 +46,11 @@ def parameters_of(call: RecordedCall) -> dict[str, Parameter]:
 
 def _parameters(signature: ast.arguments) -> dict[str, Parameter]:
     named = [*signature.posonlyargs, *signature.args, *signature.kwonlyargs]
-    defaults = [*signature.defaults, *signature.kw_defaults]
+    defaults = syntax.defaults_of(signature).values()
     return {
         each.arg: Parameter(
             ast.unparse(each.annotation) if each.annotation else "",
             isinstance(default, ast.Constant) and default.value is None,
         )
-        for each, default in zip(named, [*[None] * (len(named) - len(defaults)), *defaults], strict=True)
+        for each, default in zip(named, defaults, strict=True)
     }

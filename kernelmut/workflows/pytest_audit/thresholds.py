@@ -36,9 +36,8 @@ def thresholds(*sources: str) -> Thresholds:
 
 def largest_sizes(constants: Iterable[object]) -> list[int]:
     """The largest few of these constants that may be sizes, in rising order."""
-    return sorted({each for each in constants if type(each) is int and _SMALLEST <= each <= _LARGEST})[
-        -_MOST:
-    ]
+    sizes = {each for each in constants if type(each) is int and _SMALLEST <= each <= _LARGEST}
+    return sorted(sizes)[-_MOST:]
 
 
 def compared_strings(*sources: str) -> dict[str, list[str]]:

@@ -162,7 +162,8 @@ class EntryFunction:
         axes = range(len(main_tensor(calls[0]).get("shape", ())))
         self._relations = SizeRelations(calls, dimension_of)
         of_main = (dimension_of[slot] for at in axes if (slot := (self._main, at)) in dimension_of)
-        self._axes = [at for at in of_main if at not in self._relations.kept(calls[0])]
+        kept = self._relations.kept(calls[0])
+        self._axes = [at for at in of_main if at not in kept]
         self._is_resizable = not (self._relations or related.kinds_of(calls[0]) or "method" in calls[0])
         self.options = chosen_options(
             calls, dimension_of, budget.options, self._relations.group_sizes, is_differentiable

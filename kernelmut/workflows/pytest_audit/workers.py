@@ -216,15 +216,16 @@ def _serve(
 ) -> None:
     """Run waiting jobs on a slot until none is left. A slot that other work holds is used once it is free."""
     while waiting:
-        if slot.lock.acquire(timeout=_POLL_SECONDS):
-            try:
-                try:
-                    at, job = waiting.popleft()
-                except IndexError:
-                    return
-                done[at] = work(slot, job)
-            finally:
-                slot.lock.release()
+        if not slot.lock.acquire(timeout=_POLL_SECONDS):
+            continue
+        try:
+            at, job = waiting.popleft()
+        except IndexError:
+            return  # Another thread took the last job.
+        else:
+            done[at] = work(slot, job)
+        finally:
+            slot.lock.release()
 
 
 class WorkerSlot:

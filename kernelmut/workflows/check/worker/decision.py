@@ -27,7 +27,7 @@ _MOST_UNSETTLED = 0.01
 """The largest share of elements that rounding alone may change, for an ordinary probe still to be judged."""
 _EXPLAINED, _UNEXPLAINED, _LEAST_WRONG = 10, 20, 0.02
 _NEARLY_VALID = 4
-"""How many times the noise of a valid probe a suspect one may have."""
+"""A probe is nearly valid if its noise is at most this many times the limit for a valid one."""
 _MOST_FLOAT8_RTOL = 1 / 8
 """The largest allowance for fp8 products within which a result still counts as right."""
 _VACUOUS = "zeros would pass"
@@ -43,7 +43,7 @@ class Decision(NamedTuple):
     outputs: Sequence[torch.Tensor] = ()
     """The candidate's outputs if they are wrong, with the exact answer in each element that is not judged."""
     is_suspect: bool = False
-    """Whether the probe is just too noisy to prove anything, and the error is far above even that noise."""
+    """Whether the probe is slightly too noisy to be valid, and the error is far above that noise."""
 
     @property
     def right(self) -> bool:
@@ -94,7 +94,8 @@ def _on_floats(
     for noise in estimates(answer, kinds, setting):
         if noise.invalid:
             ruling = _by_share(answer, outputs, kinds, setting, noise)
-            return (ruling.void and _on_quiet_outputs(answer, outputs, kinds, setting, noise)) or ruling
+            failure = _on_stable_outputs(answer, outputs, kinds, setting, noise) if ruling.void else None
+            return failure or ruling
         is_new, allowance = noise.allowance != allowance, noise.allowance
         if is_new and not answer.has_wrong_floats(outputs, kinds, allowance):
             return Decision(False, None, allowance)
@@ -140,12 +141,12 @@ def _by_share(
     return Decision(False, noise.invalid, allowance, is_suspect=is_suspect)
 
 
-def _on_quiet_outputs(
+def _on_stable_outputs(
     answer: ExactAnswer, outputs: Sequence[torch.Tensor], kinds: Kinds, setting: NoiseSetting, noise: Noise
 ) -> Decision | None:
-    """The failure, if any, in the outputs that rounding hardly changes, where another makes a probe invalid.
+    """Judge the outputs that rounding hardly changes, on a probe that a noisy output has made invalid.
 
-    They get the largest allowance that a valid probe can have.
+    They get the largest allowance that a valid probe can have. Returns None unless one of them is wrong.
     """
     most = noise.conditioning.most_noise
     limit = replace(noise, conditioning=replace(noise.conditioning, movement=most, control_error=most))

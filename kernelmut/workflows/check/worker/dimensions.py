@@ -91,9 +91,8 @@ class Dimensions:
                 is_free = size not in told or (axis == 0 and size in batches)
                 is_free &= (at, axis) not in computed and (at, axis) not in fixed
                 if (size != 1 or (at, axis) in self._symbols) and is_free:
-                    by_size[int(size), self._symbols[at, axis] if (at, axis) in apart else ""].append(
-                        (at, axis)
-                    )
+                    symbol = self._symbols[at, axis] if (at, axis) in apart else ""
+                    by_size[int(size), symbol].append((at, axis))
         for (size, _), axes in by_size.items() if self.outputs is not None else ():
             # Batch, channel and spatial axes are equal only by chance, so they may also vary separately.
             leading, *parts = ([each for each in axes if min(each[1], 2) == place] for place in range(3))

@@ -21,7 +21,7 @@ _Growth = Callable[[int], list[float]]
 _PAST_16_BITS = (70_001, 69_632)
 """An odd length and a round one past 65,535, the limit of 16-bit indices and of a grid's y and z axes."""
 _SHORT_RUN = 64
-_MOST_HEADS, _MANY_TIMES = 32, 16
+_MOST_HEADS, _HEADS_FACTOR = 32, 16
 _INPUTS_PER_TENSOR, _RESULTS_PER_TENSOR = 8, 16
 """Caps on the total elements of a large shape's inputs and of its results, as multiples of `large`."""
 _LONG_ELEMENTS, _LONG_INTERPRETED_ELEMENTS = 2**26, 2**13
@@ -71,9 +71,9 @@ class LongAxes:
             past = [each for each in _PAST_16_BITS if each > several[0]]
             found += self._first_small(start, name, several, growth)
             if official <= _MOST_HEADS and not self._dimensions.takes({**start, name: several[0]}):
-                # A short axis that must be a multiple of another may count query heads, of which a key head
-                # can have more than a tile holds.
-                found += self._first_small(start, name, [_MANY_TIMES * official], growth)
+                # A short axis that refuses an odd length may count query heads. With many more of them, one
+                # key head's group no longer fits in a tile.
+                found += self._first_small(start, name, [_HEADS_FACTOR * official], growth)
             if official == 1:
                 # A kernel for a single step may unroll its loop over a few.
                 continue

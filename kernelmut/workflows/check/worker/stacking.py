@@ -102,7 +102,8 @@ def find_growth(reference: Reference) -> Growth | None:
     deadline = time.monotonic() + _SEARCH_SECONDS
     ways = [_by_rows(inputs, free), _by_columns(inputs, free)]
     if free and any(_is_shuffled(x) and len(x) != len(inputs[free[0]]) for x in inputs):
-        # More rows would need a longer permutation of their chunks, though the reference may not ask for it.
+        # The permutation orders chunks of rows. With more rows a kernel needs a longer one, even if the
+        # reference does not, so columns are tried first.
         ways.reverse()
     for stacking in dict.fromkeys(itertools.chain(_by_index(inputs, free), *ways)):
         if time.monotonic() > deadline:
