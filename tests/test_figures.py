@@ -71,16 +71,17 @@ def test_the_trial_of_operators_that_is_quoted_is_the_measured_one():
     record, page = measured("operator_trials/1"), text_of("docs/tests.md")
     audits = [each["audit"] for each in record["operators"].values() if "audit" in each]
     seconds = [each["seconds"] for each in audits if not each["stopped"]]
-    due = [each["synth"]["witnessed"] for each in record["operators"].values() if "synth" in each]
     for quoted in (
-        "{audited} of its {operators} audits have run",
+        "| Of the {audited} |",
         f"{{finished_in_time}}, in {min(seconds):.0f} to {max(seconds):.0f} s",
         "| {survivors_searched:,} of {survivors:,} (",
-        "Of the rest, {unsearched_on_lines_that_no_test_runs} are",
+        "Of the rest, {unsearched_on_lines_that_no_test_runs:,} are",
         "| {harmless_witnessed} of {harmless_tried} |",
-        f"| {{witnessed_and_killed}} of {sum(due)}, in the {len(due)} audits",
+        "| {witnessed_and_killed} of {witnessed} |",
     ):
         assert quoted.format_map(record["summary"]) in page
+    again = measured("operator_trials/again")["summary"]
+    assert "had {survivors_searched} of {survivors} survivors searched".format_map(again) in page
 
 
 def test_the_audit_of_a_package_that_is_quoted_is_the_measured_one():
