@@ -75,6 +75,7 @@ TORCH = {
     "torch.cuda:_sleep": "cycles",
     "torch.jit._builtins:_register_builtin": "fn op",
     "torch.nn:RNNBase._init_flat_weights": "self",
+    "torch.utils.cpp_extension:_write_ninja_file_to_build_library": "",
     "torch.utils._device:DeviceContext": "",
     "torch.utils._device:_device_constructors": "",
     "torch.utils._python_dispatch:TorchDispatchMode._should_skip_dynamo": "",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import math
 import os
@@ -21,6 +22,7 @@ from kernelmut.support.files import write_atomically
 
 if TYPE_CHECKING:
     from kernelmut.analysis.scoring.suspected_bugs import SuspectedBug
+    from kernelmut.runtime.executor import Executor
     from kernelmut.workflows.check.session import CheckWorkers
 
 _Inference = Callable[[ProjectCode, str, str, str], tuple[Substrate, list[str]]]
@@ -68,7 +70,7 @@ def init(
 
 
 def infer_into(
-    matrix: Path, function: str, reference: str | None, example: str, device: str, deadline: float
+    matrix: Path, function: str, reference: str | None, example: str, device: str | Executor, deadline: float
 ) -> InferredSchema:
     """Infer a schema as `init` does, and write it into a matrix's folder, where `replay` finds it."""
     from kernelmut.matrix.store import check_writable
@@ -86,7 +88,7 @@ def infer_into(
 
 
 def infer_solution(
-    matrix: Path, solution: Path, problem: Path, device: str, deadline: float = math.inf
+    matrix: Path, solution: Path, problem: Path, device: str | Executor, deadline: float = math.inf
 ) -> InferredSchema:
     """Infer the schema of a KernelBench solution from its problem file, as `infer_into` does."""
     return infer_into(matrix, f"{solution}:ModelNew", f"{problem}:Model", _PROBLEM_CALL, device, deadline)
@@ -117,12 +119,12 @@ def _require_ours(path: Path) -> None:
 
 
 def _on_device(
-    device: str, deadline: float, code: ProjectCode, launcher: str, reference: str, example: str
+    device: str | Executor, deadline: float, code: ProjectCode, launcher: str, reference: str, example: str
 ) -> tuple[Substrate, list[str]]:
     from kernelmut.runtime.executor import Executor
     from kernelmut.workflows.infer.run import infer
 
-    with Executor(device) as executor:
+    with Executor(device) if isinstance(device, str) else contextlib.nullcontext(device) as executor:
         return infer(executor, code, launcher, reference, example, deadline)
 
 

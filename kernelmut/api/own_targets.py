@@ -1,9 +1,11 @@
 """Turn a function with an example call, or KernelBench solutions, into schemas that a run takes."""
 
+import contextlib
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,19 +100,31 @@ def _schemas_of(
     solutions: Mapping[Path, Path], matrix: Path, device: str, note: Note
 ) -> tuple[list[str], dict[str, str]]:
     """The solutions' schemas, and the reason why each other is left out, as when it is wrong."""
+    from kernelmut.runtime.executor import Executor
+    from kernelmut.runtime.probe_jobs import MemoryTier
     from kernelmut.workflows.infer.draft import problem_name
 
     for name, count in Counter(problem_name(f"{file}:ModelNew") for file in solutions).items():
         if count > 1:
             raise InputError(f"a solution's results go by its file's name, and {count} would be named {name}")
     files, left_out = list[str](), dict[str, str]()
-    for solution, problem in solutions.items():
-        note(trials_in_words(solution.name))
-        try:
-            files.append(_file_of(infer_solution(matrix, solution, problem, device), note))
-        except (BaselineError, IncompleteError, InputError) as error:
-            left_out[solution.name] = str(error)
-            note(f"{solution.name} is left out: {error}")
+    with contextlib.ExitStack() as stack:
+        executor = stack.enter_context(Executor(device))
+        executor.connect()
+        threads = ThreadPoolExecutor(executor.pools[MemoryTier.SMALL].size)
+        # After an interrupt, the threads that are running end when the executor closes.
+        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+        schemas = {
+            each: threads.submit(infer_solution, matrix, each, solutions[each], executor)
+            for each in solutions
+        }
+        for solution, schema in schemas.items():
+            note(trials_in_words(solution.name))
+            try:
+                files.append(_file_of(schema.result(), note))
+            except (BaselineError, IncompleteError, InputError) as error:
+                left_out[solution.name] = str(error)
+                note(f"{solution.name} is left out: {error}")
     if not files:
         reasons = failures_in_words(left_out)
         raise BaselineError(f"none of the {len(solutions)} solutions can be audited. {reasons}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from kernelmut.analysis.scoring.summary import MatrixSummary
     from kernelmut.workflows.census.cells import Progress
     from kernelmut.workflows.census.run import RunReport
+
+_NOTING = threading.Lock()
+"""Lets the threads that infer schemas take turns with a matrix."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +127,7 @@ def noting_failure(folder: Path, problems: Sequence[str]) -> Iterator[None]:
         yield
     except (BaselineError, IncompleteError) as error:
         if problems and (folder / MANIFEST).is_file():
-            with sole_writer(folder):
+            with _NOTING, sole_writer(folder):
                 note_failures(folder, dict.fromkeys(problems, str(error)))
         raise
 

@@ -23,6 +23,10 @@ class Job:
     """A `module:function` that takes the job and the `WorkerConfig`, and yields the answers."""
 
 
+class StillBuilding:
+    """A worker's sign that it waits for a compiler. It starts the parent's time limit again."""
+
+
 class Device(NamedTuple):
     """The device that runs kernels, and the versions of the workers' libraries."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -101,6 +101,14 @@ class EdgeJob(Job):
     target: Target
 
 
+class BuildWay(StrEnum):
+    """How much of a CUDA extension had to be compiled for one program, from the least to the most."""
+
+    SHARED_HOST = "device-code"
+    OWN_HOST = "host-code"
+    FULL = "full"
+
+
 class Build(NamedTuple):
     """One program, compiled for one scope: a hash of its code and the lines reached, or an error."""
 
@@ -112,6 +120,9 @@ class Build(NamedTuple):
     """If the job set `trace`: each compiled statement, as its function and its line counted from `def`."""
     host_lines: frozenset[int | tuple[str, int]] = frozenset()
     """The lines of host code that ran, each with its file if the program has several."""
+    cuda_sources: str | None = None
+    """A hash of the CUDA sources that the program loaded, if it loaded any."""
+    way: BuildWay | None = None
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,14 @@ import os
 from pathlib import Path
 
 
+def cache_home() -> Path:
+    """The folder of all that kernelmut compiles."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelmut"
+
+
 def compile_cache() -> Path:
-    """The folder in which workers share compiled kernels."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TRITON_CACHE_DIR") or home / "kernelmut" / "triton")
+    """The folder in which workers share compiled Triton kernels."""
+    return Path(os.environ.get("TRITON_CACHE_DIR") or cache_home() / "triton")
 
 
 def triton_settings(*, interpret: bool) -> dict[str, str]:

@@ -14,6 +14,7 @@ from typing import IO, Any, Self
 
 from kernelmut.errors import IncompleteError
 from kernelmut.runtime.exits import Cause, Phase, WorkerExit, WorkerLost
+from kernelmut.runtime.jobs import StillBuilding
 
 IsStopped = Callable[[], bool]
 _STARTING_SECONDS = 900.0
@@ -160,7 +161,7 @@ class Worker:
                     raise answer
                 if isinstance(answer, Phase):
                     self.phase = answer
-                else:
+                elif not isinstance(answer, StillBuilding):
                     yield answer
             finished = True
         finally:

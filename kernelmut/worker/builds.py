@@ -1,6 +1,7 @@
 """Compile a program without a GPU, by running its launcher on meta tensors with every launch left out.
 
-The binaries land in Triton's cache, where the worker that runs the program finds them.
+The binaries land in Triton's cache, where the worker that runs the program finds them. A CUDA extension is
+built whole when the program asks for it, and is not called.
 """
 
 import contextlib
@@ -8,16 +9,18 @@ import functools
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from kernelmut.runtime.jobs import WorkerConfig
-from kernelmut.runtime.probe_jobs import Build, BuildJob, BuildScope
+from kernelmut.runtime.probe_jobs import Build, BuildJob, BuildScope, BuildWay
 from kernelmut.substrate import Substrate
 from kernelmut.support import hashing
+from kernelmut.worker.cuda_backend import extensions
+from kernelmut.worker.cuda_backend.errors import BuildError
 from kernelmut.worker.failures import describe_error, require_disk
 from kernelmut.worker.inputs import blank_inputs, keyword_options
 from kernelmut.worker.launcher_calls import Launcher, as_probed, with_first_config
@@ -62,6 +65,7 @@ def build(job: BuildJob, _: WorkerConfig) -> Iterator[Build]:
     # Compile at low priority, so that the worker that feeds the GPU never waits for a core.
     os.setpriority(os.PRIO_PROCESS, 0, max(_NICENESS, os.getpriority(os.PRIO_PROCESS, 0)))
     compilation.compile_without_device(job.capability)
+    extensions.build_for(job.capability)
     error = None
     for scope in job.scopes:
         if error:
@@ -84,18 +88,25 @@ def _build_scope(job: BuildJob, scope: BuildScope) -> Build:
     substrate = job.subject.substrate
     observer = _CompilingOnly()
     errors: dict[object, str] = {}
-    try:
-        module = load_program(job.subject, job.program, specialised=scope.specialised)
-        launcher = getattr(module, substrate.launcher)
-        with observing(observer):
-            for name, call in _calls(launcher, substrate, scope):
-                try:
-                    call()
-                except _DoesNotCompile as error:
-                    errors[name] = describe_error(error)
-    except Exception:
-        # The launcher may need real values or a real device, so only a real run can judge it.
-        return Build(scope.key)
+    with extensions.recording_extensions() as loaded:
+        try:
+            module = load_program(job.subject, job.program, specialised=scope.specialised)
+            launcher = getattr(module, substrate.launcher)
+            loaded += getattr(launcher, "extensions", ())
+            with observing(observer):
+                for name, call in _calls(launcher, substrate, scope):
+                    try:
+                        call()
+                    except _DoesNotCompile as error:
+                        errors[name] = describe_error(error)
+        except BuildError as error:
+            return Build(scope.key, error=describe_error(error))
+        except Exception as error:
+            require_disk(error)
+            # The launcher may need real values or a real device, so only a real run can judge it.
+            return _with_extensions(Build(scope.key), loaded)
+    if loaded:
+        return _with_extensions(Build(scope.key), loaded)
     if errors:
         # A backward kernel is compiled only for the backward probes.
         decisive = [probe for probe in scope.probes if probe.backward] or scope.probes
@@ -110,6 +121,19 @@ def _build_scope(job: BuildJob, scope: BuildScope) -> Build:
         raise
     hashes = {key: compilation.hash_of(binary) for key, binary in distinct.items()}
     return Build(scope.key, hashing.digest([hashes[id(binary)] for binary in observer.binaries]))
+
+
+def _with_extensions(built: Build, loaded: Sequence[extensions.LoadedExtension]) -> Build:
+    """The build of a program that has loaded these extensions. It says nothing of any Triton kernels."""
+    if not loaded:
+        return built
+    # An extension that a constructor asks for is listed once for each call.
+    distinct = list({each.request: each for each in loaded}.values())
+    return built._replace(
+        code=hashing.digest([each.built.digest for each in distinct]),
+        cuda_sources=hashing.digest([[source.text for source in each.request.sources] for each in distinct]),
+        way=max((each.built.way for each in distinct), key=list(BuildWay).index),
+    )
 
 
 def _calls(

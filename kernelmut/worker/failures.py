@@ -19,6 +19,7 @@ import torch
 from kernelmut.runtime.exits import Cause, WorkerLost, cause_of_status
 from kernelmut.runtime.triton_settings import compile_cache
 from kernelmut.support.files import DISK_FULL
+from kernelmut.worker.cuda_backend.errors import BuildError, NeedsGpu
 from kernelmut.worker.torch_compat.cuda import INITIALISES_CUDA
 from kernelmut.worker.triton_backend import errors as triton_errors
 
@@ -65,7 +66,10 @@ def place_of(error: BaseException, file: Path) -> str | None:
         line = next(
             (at for frame, at in reversed(list(frames)) if frame.f_code.co_filename == str(file)), line
         )
-        line = triton_errors.source_line(cause, "".join(linecache.getlines(str(file)))) or line
+        text = "".join(linecache.getlines(str(file)))
+        if isinstance(cause, BuildError):
+            line = cause.line_in(text) or line
+        line = triton_errors.source_line(cause, text) or line
     return f"{file.name}:{line}" if line else None
 
 
@@ -107,7 +111,7 @@ def needs_a_gpu(error: BaseException) -> bool:
     causes = _causes(error)
     frames = (frame for cause in causes for frame, _ in traceback.walk_tb(cause.__traceback__))
     places = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
-    if places & {INITIALISES_CUDA, triton_errors.OPENS_DRIVER}:
+    if places & {INITIALISES_CUDA, triton_errors.OPENS_DRIVER} or isinstance(causes[-1], NeedsGpu):
         return True
     # An undefined name would fail on a GPU too.
     return any(map(triton_errors.is_interpreter_error, causes)) and not is_misnamed(error)

@@ -86,6 +86,11 @@ def log_problem_reads(log: Path | None) -> None:
         _install()
 
 
+def log_file_read(path: Path) -> None:
+    """Log a file that we read on behalf of the user's code, such as an extension's header."""
+    _add_path(ReadKind.FILE, path)
+
+
 @contextlib.contextmanager
 def reading(*, for_check: bool) -> Iterator[None]:
     """Count what this block reads as a dependency of the job's check, or else of its problem."""

@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import os
+import threading
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -16,12 +17,14 @@ import numpy as np
 import torch
 import triton
 
-from kernelmut.errors import InputError
+from kernelmut.errors import IncompleteError, InputError
 from kernelmut.runtime.exits import Cause, WorkerFailed
 from kernelmut.runtime.fork_server import serve_forks
-from kernelmut.runtime.jobs import DescribeJob, Device, Job, WorkerConfig
+from kernelmut.runtime.jobs import DescribeJob, Device, Job, StillBuilding, WorkerConfig
 from kernelmut.spec.targets.target import bundled_targets
-from kernelmut.worker import probe_runner
+from kernelmut.worker import probe_runner, time_limits
+from kernelmut.worker.cuda_backend.errors import CannotBuildHere
+from kernelmut.worker.cuda_backend.extensions import install_builder
 from kernelmut.worker.failures import CompilerKilled, DiskFailure, describe_error, lacks_memory
 from kernelmut.worker.lowering.adapters import adapters
 from kernelmut.worker.read_log import log_reads_of
@@ -78,6 +81,15 @@ def serve_workers(fd: int) -> NoReturn:
 
 def serve_jobs(connection: Connection, config: WorkerConfig) -> None:
     """Answer jobs until the parent closes the connection. `None` marks the end of each job's answers."""
+    install_builder(on_gpu=config.device == "cuda")
+    # Several compilers run at once, each watched by a thread.
+    sending = threading.Lock()
+
+    def still_building() -> None:
+        with sending:
+            connection.send(StillBuilding())
+
+    time_limits.postponers.append(still_building)
     if config.device:
         # A standby worker makes its CUDA context before it is given a job.
         probe_runner.runner_for(config)
@@ -90,6 +102,8 @@ def serve_jobs(connection: Connection, config: WorkerConfig) -> None:
                     connection.send(answer)
             except DiskFailure as failure:
                 connection.send(InputError(str(failure)))
+            except CannotBuildHere as lack:
+                connection.send(IncompleteError(str(lack)))
             except CompilerKilled as killed:
                 connection.send(killed.loss)
             except Exception as error:

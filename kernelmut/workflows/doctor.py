@@ -11,10 +11,22 @@ from packaging.version import Version
 
 from kernelmut import __version__
 from kernelmut.errors import KernelmutError
+from kernelmut.runtime.cuda_toolkit import find_toolkit, missing_tools
 from kernelmut.runtime.executor import Executor
 from kernelmut.runtime.triton_settings import compile_cache
 
-_PACKAGES = ("torch", "triton", "cuda-bindings", "libcst", "numpy", "pyarrow", "pulp", "highspy", "ray")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "cuda-bindings",
+    "cuda-toolkit",
+    "libcst",
+    "numpy",
+    "pyarrow",
+    "pulp",
+    "highspy",
+    "ray",
+)
 SUPPORTED_TRITON = SpecifierSet(">=3.6,<3.10")
 
 
@@ -38,7 +50,7 @@ def diagnose() -> Diagnosis:
         with Executor() as executor:
             device = executor.connect().device
             limits = _gpu_limits(packages) if executor.on_gpu else _interpreter_limits(packages)
-            limits += triton_limits(packages["triton"] or "0")
+            limits += triton_limits(packages["triton"] or "0") + cuda_limits()
     except KernelmutError as error:
         limits = [f"No command that runs a kernel or a model will work: {error}."]
     return Diagnosis(__version__, platform.python_version(), packages, device, str(compile_cache()), limits)
@@ -59,6 +71,21 @@ def triton_limits(version: str) -> list[str]:
     return limits
 
 
+def cuda_limits() -> list[str]:
+    """What is missing here for CUDA C++, on any device."""
+    if missing := missing_tools():
+        return [f"Building CUDA C++ needs {each}." for each in missing]
+    toolkit = find_toolkit()
+    folders = [*(toolkit.libraries if toolkit else ())]
+    if (
+        _version("nvidia-cuda-nvrtc")
+        or _version("nvidia-cuda-nvrtc-cu12")
+        or any(any(folder.glob("libnvrtc.so*")) for folder in folders)
+    ):
+        return []
+    return ["Without NVRTC each CUDA mutant takes a minute to build: install kernelmut[cuda]."]
+
+
 def _gpu_limits(packages: dict[str, str | None]) -> list[str]:
     limits = []
     if packages["cuda-bindings"] is None:
@@ -72,6 +99,7 @@ def _interpreter_limits(packages: dict[str, str | None]) -> list[str]:
     limits = [
         "There is no GPU, so kernels run on Triton's interpreter, slowly: use --sample.",
         "Benchmarks' sizes are scaled down, and faults that need TF32, bf16 or a race stay not-run.",
+        "CUDA C++ is compiled and not run.",
     ]
     if Version(packages["triton"] or "0") < Version("3.7.1") and Version(packages["numpy"] or "0") >= Version(
         "2.4"

@@ -56,6 +56,14 @@ def run_view(run: RunReport) -> Iterator[RenderableType]:
     yield text(f"Ran {count(run.cells, 'cell')} in {run.seconds:.0f} s{reused}")
     for name, why in list(run.not_reused.items())[:_MOST_PROBLEMS]:
         yield text(f"  Reused nothing of {name}: {why}")
+    if builds := run.cuda_builds:
+        rebuilt = (
+            f"{builds.get('host-code', 0):,} needed their host code built, and {builds.get('full', 0):,}"
+        )
+        yield text(f"  Of {count(sum(builds.values()), 'CUDA mutant')} compiled, {rebuilt} a full build")
+    for remark in dict.fromkeys(run.remarks.values()):
+        problems = [name for name, own in run.remarks.items() if own == remark]
+        yield text(f"  {some_of(problems)}: {remark}", "yellow")
     if run.left_out:
         yield text(f"Left out {count(len(run.left_out), 'solution')}: {some_of([*run.left_out])}", "yellow")
 

@@ -11,6 +11,8 @@ import torch
 from kernelmut.matrix.rows import Memory, Outcome
 from kernelmut.runtime.probe_jobs import LARGEST_BATCH
 from kernelmut.substrate import Option
+from kernelmut.worker.cuda_backend.errors import BuildError, NeedsGpu
+from kernelmut.worker.cuda_backend.launches import with_timed_waits
 from kernelmut.worker.execution.guarded import GuardedExecutor, WriteInputs
 from kernelmut.worker.failures import describe_error, lacks_memory, require_disk
 from kernelmut.worker.launcher_calls import Launcher
@@ -154,7 +156,8 @@ class BatchExecutor(GuardedExecutor):
         started = time.perf_counter()
         try:
             # Loading a binary waits for earlier kernels with no time limit, so do a timed wait first.
-            with before_each_load(lambda: self.wait(limit_seconds)):
+            wait = functools.partial(self.wait, limit_seconds)
+            with before_each_load(wait), with_timed_waits(wait):
                 for slot, step in enumerate(steps):
                     runs.append(step(slot))
                     self.end_run(slot)
@@ -246,10 +249,10 @@ def _failed_run(error: BaseException) -> ProgramRun:
         return ProgramRun(
             Outcome.UNSUPPORTED, "it allocates far more than the original", needed_bytes=error.needed
         )
-    if is_compile_error(error):
+    if is_compile_error(error) or isinstance(error, BuildError):
         return ProgramRun(Outcome.NO_COMPILE, describe_error(error))
     # A GPU, or a larger one, might run it well, so this is no evidence of a fault.
-    if is_interpreter_error(error) or lacks_memory(error):
+    if is_interpreter_error(error) or isinstance(error, NeedsGpu) or lacks_memory(error):
         return ProgramRun(Outcome.UNSUPPORTED, describe_error(error), out_of_memory=lacks_memory(error))
     return ProgramRun(Outcome.RAISED, describe_error(error))
 

@@ -14,9 +14,10 @@ import os
 import types
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
+
+from kernelmut.worker import cuda_driver
 
 GUARD_BYTES = 16 * 2**30
 _UNMAPPED_BYTES = 2**39
@@ -76,10 +77,8 @@ class _GpuSpace(contextlib.ExitStack):
     """Addresses and memory from the CUDA driver, which are released when the `with` block ends."""
 
     def __init__(self) -> None:
-        from cuda.bindings import driver
-
         super().__init__()
-        self._driver = driver
+        self._driver = driver = cuda_driver.driver()
         self._properties, self._access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
         self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
@@ -89,30 +88,22 @@ class _GpuSpace(contextlib.ExitStack):
 
     def reserve(self, size: int, alignment: int) -> int:
         """Reserve `size` bytes of unmapped addresses, and return the first."""
-        base = self._call(self._driver.cuMemAddressReserve, size, alignment, 0, 0)
+        base = cuda_driver.checked(self._driver.cuMemAddressReserve, size, alignment, 0, 0)
         self.callback(self._driver.cuMemAddressFree, base, size)
         return int(base)
 
     def map(self, size: int, addresses: Iterable[int]) -> None:
         """Allocate `size` bytes, and map them at each of the addresses."""
-        handle = self._call(self._driver.cuMemCreate, size, self._properties, 0)
+        handle = cuda_driver.checked(self._driver.cuMemCreate, size, self._properties, 0)
         self.callback(self._driver.cuMemRelease, handle)
         for address in addresses:
-            self._call(self._driver.cuMemMap, address, size, 0, handle, 0)
+            cuda_driver.checked(self._driver.cuMemMap, address, size, 0, handle, 0)
             self.callback(self._driver.cuMemUnmap, address, size)
 
     def allow_access(self, start: int, size: int) -> None:
         """Let kernels use a mapped range. They are waited for before it is unmapped."""
-        self._call(self._driver.cuMemSetAccess, start, size, [self._access], 1)
+        cuda_driver.checked(self._driver.cuMemSetAccess, start, size, [self._access], 1)
         self.callback(torch.cuda.synchronize)
-
-    def _call(self, function: Any, *args: object) -> Any:
-        status, *results = function(*args)
-        if status == self._driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise torch.OutOfMemoryError("no room on the GPU for guarded memory")
-        if status != self._driver.CUresult.CUDA_SUCCESS:
-            raise RuntimeError(f"{function.__name__} failed: {status!r}")
-        return results[0] if results else None
 
 
 def _gpu_bytes(start: int, size: int) -> torch.Tensor:

@@ -43,7 +43,7 @@ class Arena:
         """How many bytes of the arena may be allocated. `clear` resets this to the capacity."""
         self.most_used = 0
         """The highest byte offset that any allocation has reached since the last `clear`."""
-        self._fill = 0
+        self.fill_byte = 0
         self._end = self._largest = 0
         self._after_inputs = 0, 0
         self._scratch: list[tuple[int, int]] = []
@@ -59,7 +59,7 @@ class Arena:
             self._storage = self._bytes.untyped_storage()
             self.words = self._bytes.view(torch.int32)
             self.capacity = capacity
-        self._fill, self.usable = FILL_BYTES[memory], capacity
+        self.fill_byte, self.usable = FILL_BYTES[memory], capacity
         self._end = self._largest = self.most_used = 0
         self._after_inputs = 0, 0
         self._scratch.clear()
@@ -77,7 +77,7 @@ class Arena:
 
     @property
     def fill_word(self) -> int:
-        return int.from_bytes(bytes([self._fill]) * 4, signed=True)
+        return int.from_bytes(bytes([self.fill_byte]) * 4, signed=True)
 
     def refill(self) -> None:
         """Wipe everything, the inputs too."""
@@ -110,7 +110,7 @@ class Arena:
         Returns the largest wiped range, as int32 offsets, so that the check for stray writes can skip it.
         """
         for start, end in self._scratch:
-            self._bytes[start:end].fill_(self._fill)
+            self._bytes[start:end].fill_(self.fill_byte)
         start, end = max(self._scratch, key=lambda span: span[1] - span[0], default=(0, 0))
         self._scratch.clear()
         self._end, self._largest = self._after_inputs
@@ -125,7 +125,7 @@ class AllocatingIn(EagerDispatchMode):
 
     def __init__(self, arena: Arena) -> None:
         super().__init__()
-        self._arena = arena
+        self._arena, self.fill_byte = arena, arena.fill_byte
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -33,12 +33,12 @@ class Filling(EagerDispatchMode):
 
     def __init__(self, device: torch.device, byte: int) -> None:
         super().__init__()
-        self._device, self._byte = device, byte
+        self._device, self.fill_byte = device, byte
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if func in UNINITIALISED and not result.is_meta:
-            bytes_of(result).fill_(self._byte)
+            bytes_of(result).fill_(self.fill_byte)
         return result
 
     def allocate(self, like: torch.Tensor) -> torch.Tensor:
@@ -81,7 +81,7 @@ class RedZones(Filling):
 
     def allocate(self, like: torch.Tensor) -> torch.Tensor:
         size = (reach_of(like) + 1) * like.element_size() if like.numel() else 0
-        block = torch.full((size + 2 * _WIDTH,), self._byte, dtype=torch.uint8, device=self._device)
+        block = torch.full((size + 2 * _WIDTH,), self.fill_byte, dtype=torch.uint8, device=self._device)
         storage = block.untyped_storage()[_WIDTH : _WIDTH + size]
         self._blocks.append((StorageWeakRef(storage), block))
         tensor = torch.empty(0, dtype=like.dtype, device=self._device)
@@ -94,7 +94,9 @@ class RedZones(Filling):
                 self._blocks.append((lent, block))
             else:
                 zones = block.as_strided((2, _WIDTH), (len(block) - _WIDTH, 1))
-                self._strayed = self._strayed | (zones.amin() != self._byte) | (zones.amax() != self._byte)
+                self._strayed = (
+                    self._strayed | (zones.amin() != self.fill_byte) | (zones.amax() != self.fill_byte)
+                )
 
     def has_strayed(self) -> bool:
         self._check(only_freed=False)

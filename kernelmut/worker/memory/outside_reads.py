@@ -1,8 +1,8 @@
-"""Find a Triton kernel's reads outside its tensors, even if it discards the values.
+"""Find a kernel's reads outside its tensors, even if it discards the values.
 
 On a GPU, each launch is first made on copies of its tensors that end at unmapped memory, and then on copies
 that start there, so that such a read crashes. On the interpreter, the addresses of each load are compared
-with the tensors' bounds.
+with the tensors' bounds. A call of a CUDA extension counts as one launch, on the tensors that it is given.
 
 A tensor's bounds are those of its whole storage, rounded up to the 16 bytes that Triton assumes pointers are
 aligned to. A read within those can never reach another page.
@@ -17,11 +17,12 @@ import itertools
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from kernelmut.worker.cuda_backend.calls import ExtensionCall
 from kernelmut.worker.memory.address_space import fenced_gpu_memory
 from kernelmut.worker.memory.fresh import bytes_of, is_capturing
 from kernelmut.worker.torch_compat.dispatch import without_any_mode
@@ -34,7 +35,7 @@ _REACH = 2**19
 """How far from a tensor an address still counts as beside it, in bytes. Red zones are wider."""
 _LARGEST_COPIED = 2**28
 
-Launch = Callable[[KernelCall], Any]
+_Call = TypeVar("_Call", KernelCall, ExtensionCall)
 
 
 class OutsideReads(contextlib.ExitStack):
@@ -49,7 +50,7 @@ class OutsideReads(contextlib.ExitStack):
         self.unclear: str | None = None
         """Describes a crash that may come from an offset to another tensor, and so proves nothing."""
 
-    def launch(self, call: KernelCall, launch: Launch) -> Any:
+    def launch(self, call: _Call, launch: Callable[[_Call], Any]) -> Any:
         with without_any_mode():
             by_start = {_start(x): x for x in call.tensors if x.device.type == self._device.type}
             sizes = {start: _padded_size(x) for start, x in by_start.items()}
@@ -88,7 +89,13 @@ class OutsideReads(contextlib.ExitStack):
                 return
 
     def _launch_fenced(
-        self, call: KernelCall, launch: Launch, tensors: list[torch.Tensor], margin: int, *, at_end: bool
+        self,
+        call: _Call,
+        launch: Callable[[_Call], Any],
+        tensors: list[torch.Tensor],
+        margin: int,
+        *,
+        at_end: bool,
     ) -> None:
         """Launch on copies of these tensors, which end (or start) `margin` bytes from unmapped memory."""
         # Wait for side streams. This also keeps an earlier crash from being blamed on this kernel.
@@ -126,7 +133,7 @@ class OutsideReads(contextlib.ExitStack):
         return storage
 
 
-def has_far_offsets(call: KernelCall) -> bool:
+def has_far_offsets(call: KernelCall | ExtensionCall) -> bool:
     """Whether a launch is given an integer that is large enough to lead across a red zone."""
     least = _REACH // torch.float64.itemsize
     scalars = [each for each in tree_leaves(call.arguments | {"grid": None}) if isinstance(each, int)]

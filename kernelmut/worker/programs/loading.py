@@ -9,6 +9,7 @@ from typing import Any
 
 from kernelmut.runtime.probe_jobs import Program, Subject
 from kernelmut.runtime.project_programs import SUFFIX, ProjectProgram
+from kernelmut.worker.cuda_backend import extensions
 from kernelmut.worker.programs.neighbours import forget_neighbours, import_from
 from kernelmut.worker.programs.user_functions import load_project
 from kernelmut.worker.triton_backend.kernels import unspecialise_module
@@ -19,11 +20,21 @@ _MODULE_NAME = "kernelmut_program"
 
 def load_program(subject: Subject, program: Program, *, specialised: bool) -> types.ModuleType:
     """Import a program as `load` does, after forgetting the modules of any other problem's folder."""
+    extensions.build_mutants_of(subject.original.key)
     if program.path.suffix == SUFFIX:
         forget_neighbours()
     else:
         import_from(subject.folder)
+        if program != subject.original and b"cpp_extension" in program.path.read_bytes():
+            _load_extensions(subject.original.path)
     return load(None, program.path, specialised=specialised)
+
+
+def _load_extensions(original: Path) -> None:
+    """Import the original of a mutant that has an extension, since the mutant shares its host build."""
+    if not extensions.has_original():
+        with extensions.recording_extensions():
+            load(None, original, specialised=True)
 
 
 def load(folder: Path | None, path: Path, *, specialised: bool) -> types.ModuleType:

@@ -34,7 +34,7 @@ class UserFunction:
         with self.context(torch.device("cpu" if is_interpreting() else "cuda")):
             self.callee = modules.callee(entry)
         self.name = entry.name.partition(".")[0]
-        self.namespace = vars(modules.own[entry.module])
+        self.namespace, self.extensions = vars(modules.own[entry.module]), modules.extensions
 
     @contextlib.contextmanager
     def context(self, device: torch.device) -> Iterator[None]:

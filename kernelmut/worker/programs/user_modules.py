@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelmut.spec.targets.project_code import EntryPoint
+from kernelmut.worker.cuda_backend.extensions import LoadedExtension, recording_extensions
 from kernelmut.worker.programs.plain_operators import PlainOperators
 from kernelmut.worker.programs.user_calls import Callee
 
@@ -30,11 +31,14 @@ class UserModules:
         self.roots, self.copies, self.loaded = roots, copies, loaded
         self.own: dict[str, types.ModuleType] = {}
         self.operators = PlainOperators()
+        self.extensions: list[LoadedExtension] = []
+        """The extensions that the modules built when they were imported."""
         self._is_active = False
 
     def callee(self, entry: EntryPoint) -> Callee:
-        with self.active():
+        with self.active(), recording_extensions() as loaded:
             module = importlib.import_module(entry.module)
+        self.extensions += loaded
         if Path(module.__file__ or "").resolve() != entry.file:
             raise ImportError(f"{entry.file.name} has the name of a module that is already in use")
         return Callee.named(module, entry.name)

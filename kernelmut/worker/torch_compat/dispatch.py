@@ -53,13 +53,18 @@ def has_dispatch_modes() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def active_modes() -> list[Any]:
+    """The active dispatch modes, the one that was entered last at the end."""
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
 @contextlib.contextmanager
 def beneath_other_modes(mode: EagerDispatchMode) -> Iterator[None]:
     """Enter a mode at the bottom of the stack of dispatch modes.
 
     It sees each operator after the other active modes, and each result before them.
     """
-    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    modes = active_modes()
     _set_modes([mode, *modes])
     try:
         yield

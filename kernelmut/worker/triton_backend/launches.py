@@ -12,6 +12,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps
 from triton.runtime.jit import JITFunction
 
+from kernelmut.worker.cuda_backend.calls import CudaLaunch, ExtensionCall
 from kernelmut.worker.torch_compat.trees import tree_leaves
 from kernelmut.worker.triton_backend.kernels import unspecialised
 
@@ -81,7 +82,7 @@ class KernelCall(NamedTuple):
 
 
 class LaunchObserver:
-    """A base for classes that are told what Triton does.
+    """A base for classes that are told what Triton and CUDA extensions do.
 
     Only one observer is active at a time. Triton is patched only for the methods that a subclass overrides.
     The patches are never removed, since code under test may keep a reference to a Triton method when it is
@@ -93,6 +94,15 @@ class LaunchObserver:
     """Whether a TF32 `tl.dot` is compiled in full fp32. This works only if `on_launch` is overridden."""
     configs_ahead = 0
     """How many of a tuner's configs to compile in parallel, ahead of the later calls that will use them."""
+    skips_launches = False
+    """Whether an extension's CUDA launches are only reported, and not made."""
+
+    def on_extension_call(self, call: ExtensionCall) -> Any:
+        """Called in place of each call of a CUDA extension's function."""
+        return call.run()
+
+    def on_cuda_launch(self, launch: CudaLaunch) -> None:
+        """Called just before an extension launches a CUDA kernel."""
 
     def on_call(self, call: KernelCall) -> Any:
         """Called in place of each launch, compiled or interpreted."""

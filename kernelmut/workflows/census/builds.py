@@ -1,5 +1,6 @@
 """Compile a problem's programs ahead of their runs, and record the results."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
@@ -31,6 +32,8 @@ class Builds:
         urgent: bool,
     ) -> None:
         self._plan = plan
+        self.ways: Counter[str] = Counter()
+        """How many mutants of a CUDA extension were built in each `BuildWay`."""
         results = plan.results
         missing = {
             index: lacking
@@ -65,11 +68,12 @@ class Builds:
         traces = {build.scope: build for build in self._futures[plan.results.original].result()}
         for index, future in self._futures.items():
             edit, key = plan.edits[index], plan.results.mutants[index].key
+            builds = [(build, traces[build.scope]) for build in future.result()]
+            if edit and (way := builds[0][0].way):
+                self.ways[way] += 1
             yield [
-                BuildRow(
-                    key, build.scope, _code(build, edit), _reaches(traces[build.scope], edit), build.error
-                )
-                for build in future.result()
+                BuildRow(key, own.scope, _code(own, original, edit), _reaches(original, edit), own.error)
+                for own, original in builds
             ]
 
 
@@ -118,14 +122,17 @@ def _start_build(
     return executor.build(job, urgent=urgent)
 
 
-def _code(build: Build, edit: Edit | None) -> int | None:
+def _code(build: Build, original: Build, edit: Edit | None) -> int | None:
     """Hash a program's binaries and any edit to its launcher. Equal hashes mean equivalent programs."""
+    if edit and build.cuda_sources and build.cuda_sources == original.cuda_sources:
+        # The edit is in code that only a real call would compile.
+        return None
     host_edit = edit.id if edit and not edit.in_kernel else None
     return hashing.key(build.code, host_edit) if build.code else None
 
 
 def _reaches(original: Build, edit: Edit | None) -> bool:
-    if edit is None or original.code is None:
+    if edit is None or original.code is None or original.cuda_sources:
         return True
     if edit.in_kernel:
         function = edit.function.rpartition(".")[2]

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -70,6 +71,7 @@ class Census:
     reuse: Reuse
     reverse: bool = False
     cells: int = 0
+    cuda_builds: Counter[str] = field(default_factory=Counter)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def check_time(self) -> None:
@@ -118,6 +120,9 @@ class CellMeasurer:
             self.record(rows)
             self.census.progress(name, "compile", done, len(builds))
             self.census.check_time()
+        if isinstance(builds, Builds):
+            with self.census.lock:
+                self.census.cuda_builds += builds.ways
 
     def place(self, probes: Sequence[Probe]) -> list[int]:
         """Add probes to the plan, and return their positions. No step of `for_each` may be running."""

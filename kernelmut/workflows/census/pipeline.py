@@ -13,7 +13,12 @@ from kernelmut.workflows.census.cases import groups_by_tier
 from kernelmut.workflows.census.cells import CellMeasurer, Census
 from kernelmut.workflows.census.plan import CensusPlan
 from kernelmut.workflows.census.search import awaiting_huge, search_huge
-from kernelmut.workflows.census.stages import meet_protocols, require_sound_original, search_pool
+from kernelmut.workflows.census.stages import (
+    compile_programs,
+    meet_protocols,
+    require_sound_original,
+    search_pool,
+)
 
 
 def run_plans(
@@ -90,6 +95,9 @@ def _steps(
     The work starts on a small worker, and yields a memory tier whenever it must move to that tier's workers.
     """
     on_small = CellMeasurer(plan, census, workers, MemoryTier.SMALL)
+    if plan.needs_a_gpu and not census.executor.on_gpu:
+        compile_programs(on_small, builds)
+        return
     search_pool(on_small, builds, {dtype for procedure in procedures for dtype in procedure.half_types_only})
     by_tier = groups_by_tier(plan, procedures)
     if awaiting_huge(on_small):

@@ -36,6 +36,7 @@ from kernelmut.spec.targets.lowered_model import ModelTarget, substrate_at
 from kernelmut.spec.targets.project_code import function_from
 from kernelmut.spec.targets.target import Target
 from kernelmut.support import hashing, limits, syntax
+from kernelmut.support.languages import Language, language_of
 from kernelmut.workflows.census.capacity import Capacity, tier_of
 from kernelmut.workflows.census.mutants import Mutants, mutant_id
 from kernelmut.workflows.census.reuse import Reuse, reads_log
@@ -59,6 +60,8 @@ class CensusPlan:
     is_shard: bool
     subject: Subject
     scratch: Path
+    needs_a_gpu: bool
+    """Whether the problem has CUDA kernels, which are only compiled if there is no GPU."""
     _programs: dict[int, Program] = field(default_factory=dict)
 
     def program(self, index: int) -> Program:
@@ -221,7 +224,10 @@ def make_plan(
     wanted_ids = mutants.selected | {row.id for row in earlier_rows}
     edits = [None, *(edit for edit in mutants.edits if mutant_id(target, edit) in wanted_ids)]
     programs = [(_mutant_row(target, problem_key, edit), edit) for edit in edits]
-    probes = {row.key: (row, probe) for row, probe in _probes(target, problem_key, checkers, capacity)}
+    has_cuda = any(language_of(edit.rule) == Language.CUDA for edit in mutants.edits)
+    is_interpreted = capacity == Capacity.of(None) and not has_cuda
+    made = _probes(target, problem_key, checkers, capacity, is_interpreted=is_interpreted)
+    probes = {row.key: (row, probe) for row, probe in made}
     wanted = frozenset(probes)
     protocol_cases = {row.name for row, _ in probes.values() if row.is_case}
     for row in filter(None, map(matrix.probe_rows.get, earlier.probes if earlier else ())):
@@ -265,6 +271,7 @@ def make_plan(
         is_shard=mutants.is_shard,
         subject=dataclasses.replace(subject, reads_log=reads_log(scratch, code) if is_own else None),
         scratch=scratch,
+        needs_a_gpu=has_cuda,
     )
 
 
@@ -298,7 +305,7 @@ def _function_of(target: Target, edit: Edit) -> str:
 
 
 def _probes(
-    target: Target, problem_key: int, checkers: Sequence[Checker], capacity: Capacity
+    target: Target, problem_key: int, checkers: Sequence[Checker], capacity: Capacity, *, is_interpreted: bool
 ) -> Iterator[tuple[ProbeRow, Probe]]:
     pool, variants = probe_pool(target), variant_probes(target)
     pool_forms = sorted({probe.form for _, probe in pool})
@@ -316,8 +323,8 @@ def _probes(
         scope = _MODEL_SCOPE if isinstance(target, ModelTarget) else hashing.key(forms, specialised, *dtype)
         elements = target.elements(probe.sizes)
         # Only pool and suite probes must fit the interpreter. The others are shrunk or left out.
-        is_interpreted = capacity == Capacity.of(None) and origin in (Origin.POOL, Origin.SUITE)
-        limit = limits.INTERPRETED_BYTES if is_interpreted else limits.TENSOR_BYTES
+        must_fit = is_interpreted and origin in (Origin.POOL, Origin.SUITE)
+        limit = limits.INTERPRETED_BYTES if must_fit else limits.TENSOR_BYTES
         limit.require(4 * elements, f"the probe {name} of {target.id}")
         return ProbeRow(key, problem_key, name, origin, probe.recipe, elements, scaled, scope)
 

@@ -21,6 +21,7 @@ from kernelmut.runtime.triton_settings import compile_cache
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.spec.targets.lookup import resolve_named
+from kernelmut.support.cuda_syntax import own_allocator, unguarded_in_words
 from kernelmut.workflows.census.capacity import Capacity
 from kernelmut.workflows.census.cells import Census, OutOfTime, Progress
 from kernelmut.workflows.census.models import lower_all
@@ -79,6 +80,10 @@ class RunReport:
     """For each problem or check whose stored results were not reused, the reason."""
     left_out: dict[str, str] = field(default_factory=dict)
     """For each solution's file that was not run, as when it is wrong or does not import, the reason."""
+    cuda_builds: dict[str, int] = field(default_factory=dict)
+    """How many CUDA mutants needed a build of only `device-code`, of `host-code` too, or a `full` one."""
+    remarks: dict[str, str] = field(default_factory=dict)
+    """For each CUDA problem that was not run or not wholly guarded, the reason."""
 
 
 class RunTimer:
@@ -185,12 +190,16 @@ def extend_matrix(executor: Executor, request: CensusRequest, folder: Path, prog
         lost_before = executor.workers_lost
         report = RunReport([plan.target.id for plan in plans], baseline_failures=failures)
         report.reused, report.not_reused = sum(plan.cells_held for plan in plans), reuse.not_reused
+        report.remarks = {
+            plan.target.id: remark for plan in plans if (remark := _remark(plan, on_gpu=executor.on_gpu))
+        }
         census = Census(executor, writer, progress, timer.deadline, reuse, request.reverse)
         protocols = [checker for checker in request.checkers if isinstance(checker, Protocol)]
         with timer.working():
             run_plans(plans, protocols, census, report.baseline_failures)
 
         report.seconds, report.stopped, report.cells = timer.seconds, timer.stopped, census.cells
+        report.cuda_builds = dict(census.cuda_builds)
         timer.log(
             writer,
             matrix,
@@ -200,3 +209,13 @@ def extend_matrix(executor: Executor, request: CensusRequest, folder: Path, prog
             cells=report.cells,
         )
     return report
+
+
+def _remark(plan: CensusPlan, *, on_gpu: bool) -> str | None:
+    if not plan.needs_a_gpu:
+        return None
+    if not on_gpu:
+        return "its mutants were compiled and not run, since CUDA needs a GPU"
+    project = plan.target.project
+    allocator = own_allocator("".join(project.sources.values()) if project else plan.target.source)
+    return unguarded_in_words(allocator) if allocator else None

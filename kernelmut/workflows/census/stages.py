@@ -23,6 +23,15 @@ from kernelmut.workflows.census.sweeps import replay_witnesses, runnable, sweep,
 from kernelmut.workflows.census.variants import exposed_by_pool, meet_fp32_variants, meet_half_types
 
 
+def compile_programs(measurer: CellMeasurer, builds: Builds | CallBuilds) -> None:
+    """Store every program's build. Raises `BaselineError` if the original does not compile."""
+    results = measurer.results
+    measurer.compile(builds)
+    original = results.mutants[results.original].key
+    if error := results.builds[original, results.pool_scope].error:
+        raise BaselineError(f"the unmutated code does not compile: {error}")
+
+
 def search_pool(
     measurer: CellMeasurer, builds: Builds | CallBuilds, half_types: Collection[str] = ()
 ) -> None:
@@ -32,11 +41,7 @@ def search_pool(
     variants in `half_types`, and only survivors run the others.
     """
     results = measurer.results
-    measurer.compile(builds)
-    original = results.mutants[results.original].key
-    if error := results.builds[original, results.pool_scope].error:
-        raise BaselineError(f"the unmutated code does not compile: {error}")
-
+    compile_programs(measurer, builds)
     pool = np.flatnonzero(results.in_pool).tolist()
     with_suites = pool + [at for at, row in enumerate(results.probes) if row.origin == Origin.SUITE]
     sweep(measurer, "baseline", [results.original], with_suites)

@@ -60,6 +60,7 @@ class FindingKind(StrEnum):
     DROPS_NAN = "drops-nan"
     OVERFLOWS_INT32 = "overflows-int32"
     READS_OUTSIDE = "reads-outside"
+    UNGUARDED = "unguarded-memory"
 
 
 @dataclass(frozen=True)

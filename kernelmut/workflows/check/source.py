@@ -16,7 +16,7 @@ class SourceTraits(NamedTuple):
 
     imports_triton: bool
     synchronises: bool
-    """Whether the code has atomics or barriers."""
+    """Whether the code has atomics or barriers, or builds an extension."""
 
 
 def traits_of(path: Path) -> SourceTraits:
@@ -28,10 +28,9 @@ def traits_of(path: Path) -> SourceTraits:
     statements = [*own, *(statement for other in others for statement in _statements(other))]
     imported = {part for name in _imported(statements) for part in name.split(".")}
     attributes = {node.attr for node in _nodes(statements) if isinstance(node, ast.Attribute)}
-    return SourceTraits(
-        "triton" in imported,
-        any(name.startswith(("atomic_", "debug_barrier")) for name in {*attributes, *imported}),
-    )
+    in_triton = any(name.startswith(("atomic_", "debug_barrier")) for name in {*attributes, *imported})
+    # The threads of any CUDA kernel may race, most of all if it lacks a barrier.
+    return SourceTraits("triton" in imported, in_triton or "cpp_extension" in {*attributes, *imported})
 
 
 def place_in_package(path: Path) -> tuple[Path, str] | None:

@@ -49,7 +49,6 @@ def infer_on(
 
     `deadline` is a time of `time.monotonic`.
     """
-    for_check = values_file is not None
     with tempfile.TemporaryDirectory(prefix="kernelmut-") as scratch:
         job = SurveyJob(code, launcher, reference, example, Path(scratch), values_file)
         for _ in range(_MOST_LOSSES):
@@ -58,16 +57,15 @@ def infer_on(
                     f"the time limit was reached while the inputs of {Path(launcher).name} were being"
                     " inferred, so no mutant ran. Raise it, or run a schema that `kernelmut init` wrote"
                 )
-            with pool.lease(launcher, fresh=for_check or job.loss is not None) as worker:
+            with pool.lease(launcher, fresh=True) as worker:
                 try:
                     [(substrate, notes)] = worker.stream(job, min(left, _TIMEOUT_SECONDS))
                     return substrate, notes
                 except WorkerLost as loss:
                     job = replace(job, loss=loss)
                 finally:
-                    # A check must start from a worker that has not run the candidate.
-                    if for_check:
-                        worker.end()
+                    # A check, or the next inference, must start from a worker that has not run this code.
+                    worker.end()
     if job.loss and job.loss.cause == Cause.KILLED:
         raise WorkersKilled(f"workers keep being killed from outside: {job.loss}")
     raise BaselineError(f"{launcher} keeps ending its worker: {job.loss}")

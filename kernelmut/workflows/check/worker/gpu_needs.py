@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from kernelmut.worker.cuda_backend.errors import BuildError, NeedsGpu
 from kernelmut.worker.failures import is_deliberate
 from kernelmut.worker.torch_compat.cuda_emulation import emulate_cuda
 from kernelmut.worker.triton_backend.compilation import BINARY_ATTRIBUTES
@@ -67,6 +68,8 @@ class GpuNeeds:
 
     def explains(self, error: BaseException, launch_log: LaunchLog) -> bool:
         """Whether the lack of a GPU may be all that is wrong."""
+        if isinstance(error, BuildError | NeedsGpu):
+            return isinstance(error, NeedsGpu)
         if launch_log.interpreter_error or launch_log.wants_binary or is_interpreter_error(error):
             return True
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

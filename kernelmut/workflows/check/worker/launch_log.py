@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+from kernelmut.worker.cuda_backend.calls import CudaLaunch, ExtensionCall
 from kernelmut.worker.failures import describe_error
 from kernelmut.worker.memory.outside_reads import OutsideReads
 from kernelmut.worker.oracle.arithmetic import operator_name
 from kernelmut.worker.tensor_descriptors import describes_unaligned_rows
+from kernelmut.worker.time_limits import off_the_clock
 from kernelmut.worker.torch_compat.cuda import stall_stream
 from kernelmut.worker.torch_compat.dispatch import EagerDispatchMode, has_kernel, without_any_mode
 from kernelmut.worker.torch_compat.tf32 import set_tf32
@@ -21,13 +23,15 @@ from kernelmut.worker.triton_backend.compilation import after_front_end, ir_of, 
 from kernelmut.worker.triton_backend.errors import is_source_error, is_static_assertion
 from kernelmut.worker.triton_backend.launches import KernelCall, LaunchObserver, observing
 from kernelmut.workflows.check.worker import precision
-from kernelmut.workflows.check.worker.precision import BFLOAT16, FLOAT8, Narrowing, kinds_of
+from kernelmut.workflows.check.worker.precision import BFLOAT16, FLOAT8, TF32, Narrowing, kinds_of
 from kernelmut.workflows.check.worker.tile_limits import TileLimits
 
 if TYPE_CHECKING:
     from kernelmut.workflows.check.worker.output_poisoning import OutputPoisoner
 
 _HOLD_UP_CYCLES = 2 * 10**8
+_LAST_DEFAULT_STREAM = 2
+"""The handles up to this one name the default stream, in its forms."""
 _OF_PYTORCH = ("aten", "prim", "prims", "profiler", "quantized", "mkldnn")
 
 
@@ -82,6 +86,8 @@ class LaunchLog(LaunchObserver):
         self.libraries: set[str] = set()
         """Which of cuDNN and cuBLAS the candidate called in fp32."""
         self.allowed_tf32: set[str] = set()
+        self.allocator: str | None = None
+        """How an extension that was called takes GPU memory without making a tensor."""
         self.last_program = 0.0
 
     @contextlib.contextmanager
@@ -140,14 +146,14 @@ class LaunchLog(LaunchObserver):
     def on_compile(self, key: object, compile_it: Callable[[], Any]) -> Any:
         is_limited = self.tiles.long_axis or self.tiles.sizes is not None
         limit = after_front_end(self.tiles.check) if is_limited else contextlib.nullcontext()
-        with _off_the_clock(), limit:
+        with off_the_clock(), limit:
             binary = compile_it()
         if is_binary(binary):
             binary.spills = self.tiles.note(ir_of(binary), threads_of(binary))
         return binary
 
     def compiling_ahead(self) -> contextlib.AbstractContextManager[object]:
-        return _off_the_clock()
+        return off_the_clock()
 
     def on_launch(self, binary: Any, tensors: list[torch.Tensor]) -> None:
         self._launched(tensors)
@@ -158,6 +164,27 @@ class LaunchLog(LaunchObserver):
         if self.hold_ups and torch.cuda.current_stream() != torch.cuda.default_stream():
             self.hold_ups -= 1
             stall_stream(_HOLD_UP_CYCLES)
+
+    def on_extension_call(self, call: ExtensionCall) -> Any:
+        self.allocator = call.allocator or self.allocator
+        if self.outside_reads:
+            return self.outside_reads.launch(call, ExtensionCall.run)
+        return call.run()
+
+    def on_cuda_launch(self, launch: CudaLaunch) -> None:
+        narrowing = precision.narrowing_in_ptx(launch.ptx)
+        if self.ieee and TF32 in narrowing.computed:
+            raise RuntimeError(f"{launch.name} has {TF32} instructions, which have no IEEE form")
+        self.launches += 1
+        self.saw(narrowing)
+        if (
+            self.hold_ups
+            and launch.stream > _LAST_DEFAULT_STREAM
+            and not torch.cuda.is_current_stream_capturing()
+        ):
+            self.hold_ups -= 1
+            with torch.cuda.stream(torch.cuda.ExternalStream(launch.stream)):
+                stall_stream(_HOLD_UP_CYCLES)
 
     def on_tuner(self, kernel: str, configs: int, pinned: str) -> None:
         self.configs, self.pinned[kernel], self._has_tuners = max(self.configs, configs), pinned, True
@@ -211,16 +238,6 @@ def _signature(call: KernelCall) -> str:
     given = call.arguments
     scalars = [(name, given[name]) for name in call.parameters if isinstance(given.get(name), int | str)]
     return f"{call.name}{scalars}"
-
-
-@contextlib.contextmanager
-def _off_the_clock() -> Iterator[None]:
-    """Stop the candidate's timer for a block, since compiling does not count against its time."""
-    left, _interval = signal.setitimer(signal.ITIMER_REAL, 0)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, left)
 
 
 class WatchingOperators(EagerDispatchMode):

@@ -1,5 +1,6 @@
 """Detect a candidate's use of lower-precision formats, and make the reference round in the same way."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterable
@@ -20,6 +21,14 @@ _IR_TYPES = {FLOAT16: r"(?<![a-wyz])f16\b", BFLOAT16: r"bf16\b", FLOAT8: r"(?<![
 _IR_ARITHMETIC = re.compile(r"= (tt\.dot|arith\.(addf|subf|mulf|divf|max\w*f|min\w*f)|math\.\w+)")
 _IR_TF32 = re.compile(r"tt\.dot .*inputPrecision = tf32\b.* : tensor<[\dx]*f32>")
 _IR_SUM = re.compile(r"= arith\.addf .*(?=\n\s*tt\.reduce\.return)")
+_PTX_TYPES = {
+    FLOAT16: r"\.f16(x2)?\b",
+    BFLOAT16: r"\.bf16(x2)?\b",
+    FLOAT8: r"\.e[45]m[23]",
+    TF32: r"\.tf32\b",
+}
+_PTX_ARITHMETIC = re.compile(r"\b(?:add|sub|mul|fma|min|max|ex2|tanh|atom|red|w?g?mma)\.[\w.:]+")
+_PTX_CAST_DOWN = re.compile(r"\bcvt\.[\w.]+(?=\.f(?:32|64)\s)")
 _TF32_BITS = -(2**13)
 
 
@@ -69,6 +78,17 @@ def narrowing_in(ir: str) -> Narrowing:
 
     computed = kinds(arithmetic) | ({TF32} if _IR_TF32.search(arithmetic) else set())
     return Narrowing(computed, kinds(casts), kinds("\n".join(_IR_SUM.findall(ir))))
+
+
+@functools.lru_cache(maxsize=256)
+def narrowing_in_ptx(ptx: str) -> Narrowing:
+    """The lower-precision formats that a CUDA kernel computes in or casts to."""
+
+    def kinds(instructions: re.Pattern[str]) -> frozenset[str]:
+        text = " ".join(instructions.findall(ptx))
+        return frozenset(kind for kind, pattern in _PTX_TYPES.items() if re.search(pattern, text))
+
+    return Narrowing(kinds(_PTX_ARITHMETIC), kinds(_PTX_CAST_DOWN) - {TF32})
 
 
 def is_product(operator: Any) -> bool:

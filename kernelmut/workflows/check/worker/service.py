@@ -14,6 +14,8 @@ from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.probes.shapes import Sizes
 from kernelmut.spec.targets.model_files import ModelFile
 from kernelmut.spec.targets.target import Target
+from kernelmut.worker.cuda_backend.errors import BuildError, CannotBuildHere, NeedsGpu
+from kernelmut.worker.cuda_backend.extensions import has_loaded_any
 from kernelmut.worker.execution.candidate import CandidateExecutor
 from kernelmut.worker.failures import (
     describe_error,
@@ -136,10 +138,12 @@ class CheckService:
             yield loaded.admit(paired())
         except InputError as error:
             yield error
-        except (Exception, SystemExit, CallTimedOut) as error:
+        except (Exception, SystemExit, CallTimedOut, CannotBuildHere) as error:
             report = self._ending(error, phase, launch_log, request)
             detail = describe_error(error) if report.status == StepStatus.UNJUDGED else report.detail
-            yield LoadFailure(phase, report.status, detail, is_final=isinstance(error, SyntaxError))
+            yield LoadFailure(
+                phase, report.status, detail, is_final=isinstance(error, SyntaxError | BuildError)
+            )
 
     def _task_of(self, request: CheckRequest) -> Task:
         """The `Task` of a request's reference. Only the latest reference's tasks are cached."""
@@ -181,7 +185,7 @@ class CheckService:
         except Incomparable as error:
             trial.caller.returned |= trial.caller.phase == Phase.CANDIDATE
             report = StepReport(StepStatus.UNJUDGED, str(error))
-        except (Exception, SystemExit, CallTimedOut) as error:
+        except (Exception, SystemExit, CallTimedOut, CannotBuildHere) as error:
             report = self._ending(error, trial.caller.phase, trial.launch_log, self.loaded.request)
         if report.failed and trial.launch_log.has_unaligned_rows and not self._has_official_rows(step.probe):
             is_tainted = report.worker_tainted or trial.caller.guards != Guards.ARENA
@@ -217,6 +221,8 @@ class CheckService:
             status = StepStatus.HUNG if error.stuck else StepStatus.TOO_SLOW
             detail = TIMED_OUT if error.stuck else "it is too slow on the interpreter"
             return StepReport(status, detail, worker_tainted=True)
+        if isinstance(error, CannotBuildHere):
+            return StepReport(StepStatus.NEEDS_GPU, str(error))
         is_of_a_library = works and not is_deliberate(error)
         if lacks_memory(error) or (
             is_of_a_library and any(words in str(error) for words in _SHORT_OF_MEMORY)
@@ -238,7 +244,8 @@ class CheckService:
         assert self.loaded is not None
         status = StepStatus.REFUSED
         if not self._executor.on_gpu and self.loaded.gpu_needs.explains(error, launch_log):
-            status, detail = StepStatus.NEEDS_GPU, f"the interpreter cannot run it: {detail}"
+            status = StepStatus.NEEDS_GPU
+            detail = str(error) if isinstance(error, NeedsGpu) else f"the interpreter cannot run it: {detail}"
         return StepReport(status, detail, is_deliberate=is_deliberate(error), is_misnamed=is_misnamed(error))
 
     def close(self) -> bool:
@@ -247,6 +254,8 @@ class CheckService:
         fit = (loaded is None or loaded.global_state.leave()) and self._executor.context_works()
         # The reference's file may have changed the process's settings too.
         fit = fit and process_settings() == self._settings and not is_counting_launches()
+        # A library cannot be unloaded, and its static variables and operators would outlive the candidate.
+        fit = fit and not has_loaded_any()
         del loaded
         if fit := fit and not self._executor.arena.is_still_held():
             self._executor.shrink()

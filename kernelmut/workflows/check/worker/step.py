@@ -8,6 +8,7 @@ import torch
 from kernelmut.runtime.exits import Phase
 from kernelmut.spec.allowance import Allowance
 from kernelmut.spec.probes.recipe import HUGE_TENSORS, IN_BOUNDS, Probe
+from kernelmut.support.cuda_syntax import unguarded_in_words
 from kernelmut.worker.execution.candidate import Execution
 from kernelmut.worker.flags import are_identical
 from kernelmut.worker.oracle.comparers import layouts_of
@@ -218,6 +219,8 @@ class StepRun:
         for library in sorted(launch_log.libraries & loaded.allowed_tf32):
             message = f"it lets {library} use {TF32}, which was turned off to judge the rest"
             yield Finding(FindingKind.REDUCED_PRECISION, message)
+        if launch_log.allocator:
+            yield Finding(FindingKind.UNGUARDED, unguarded_in_words(launch_log.allocator))
         if self._step.probe.options.get(OWN_WEIGHTS):
             message = "it is right with its own starting weights, which were kept"
             yield Finding(FindingKind.INITIALISED_DIFFERENTLY, message)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from kernelmut.worker.cuda_backend.calls import CudaLaunch
 from kernelmut.worker.tensor_descriptors import describes_unaligned_rows
 from kernelmut.worker.triton_backend.launches import KernelCall, LaunchObserver, observing
 
@@ -14,7 +15,7 @@ class RecordedLaunch(NamedTuple):
     kernel: str
     grid: tuple[int, ...]
     constants: dict[str, int]
-    """The launch's integer `constexpr` arguments."""
+    """The launch's integer `constexpr` arguments, or the sizes of a CUDA kernel's block."""
     configs: int
     """How many configs the kernel's autotuner had to choose from, or 0 if there was no choice."""
     has_unaligned_rows: bool
@@ -23,7 +24,11 @@ class RecordedLaunch(NamedTuple):
 class _Recorder(LaunchObserver):
     def __init__(self, *, run_them: bool) -> None:
         self.launches: list[RecordedLaunch] = []
-        self._run_them, self._configs = run_them, 0
+        self.skips_launches, self._configs = not run_them, 0
+
+    def on_cuda_launch(self, launch: CudaLaunch) -> None:
+        constants = {f"BLOCK_{axis}": size for axis, size in zip("XYZ", launch.block, strict=True)}
+        self.launches.append(RecordedLaunch(launch.name, launch.grid, constants, 0, False))
 
     def on_tuner(self, kernel: str, configs: int, pinned: str) -> None:
         self._configs = configs
@@ -42,7 +47,7 @@ class _Recorder(LaunchObserver):
             )
         )
         self._configs = 0
-        return call.run() if self._run_them or call.is_warm_up else None
+        return call.run() if call.is_warm_up or not self.skips_launches else None
 
 
 @contextlib.contextmanager

@@ -183,7 +183,7 @@ def _with_writes(trials: SchemaTrials, draft: Draft) -> Draft | TrialFailure:
         ours, theirs = ours + further[0][0], theirs + further[0][1]
     both = tuple(name for name in names if name in ours and name in theirs)
     if not launches:
-        return TrialFailure("it launches no Triton kernel")
+        return TrialFailure("it launches no Triton or CUDA kernel")
     if returned != expected:
         raise InputError(
             f"{draft.function} returns {returned} tensors and its reference {expected}: they must be alike"

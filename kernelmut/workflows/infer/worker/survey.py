@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kernelmut.errors import BaselineError, IncompleteError, InputError
 from kernelmut.substrate import Substrate, Tensor
+from kernelmut.worker.cuda_backend.extensions import has_loaded_cuda
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.schema import caveats, conclude
 from kernelmut.workflows.infer.worker.abilities import find_backward, find_claims, widen_domains
@@ -32,6 +33,7 @@ from kernelmut.workflows.infer.worker.unreferred import free_unreferred
 
 _Read = Callable[..., Draft]
 """Drafts the example, given an `IntegerReading` and perhaps a file in which to save its tensors."""
+_UNTRIED = "CUDA needs a GPU, so nothing was tried, and this schema has only the example's sizes."
 _MOST_SAVED, _MOST_SAVED_WITHOUT_GPU = 2**26, 2**17
 """The most elements in an example whose own values are tried."""
 
@@ -46,7 +48,13 @@ def survey(
         trials.is_for_check = True
         return _for_check(trials, read, values_file)
     notes: list[str] = []
-    first, draft = _passing(trials, read, keeps_dtypes=trials.uses_descriptors)
+    try:
+        first, draft = _passing(trials, read, keeps_dtypes=trials.uses_descriptors)
+    except IncompleteError:
+        if not has_loaded_cuda():
+            raise
+        first = read(IntegerReading(keeps_values=True))
+        return conclude(first, first.values), [_UNTRIED]
     draft, reduces = _varied(trials, draft, notes.append)
     require_right_on_example(trials, draft)
     draft, claims = find_claims(trials, draft, notes.append)

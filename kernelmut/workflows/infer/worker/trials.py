@@ -26,6 +26,7 @@ from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.substrate import Substrate
 from kernelmut.support import hashing
 from kernelmut.support.files import write_atomically
+from kernelmut.worker.cuda_backend.extensions import build_mutants_of
 from kernelmut.worker.failures import describe_error, lacks_memory, needs_a_gpu, require_disk
 from kernelmut.worker.flags import read_flags
 from kernelmut.worker.inputs import blank_inputs, draw_inputs
@@ -34,6 +35,7 @@ from kernelmut.worker.models.bounds import CheckingBounds
 from kernelmut.worker.probe_runner import JobRunner
 from kernelmut.worker.programs.loading import load
 from kernelmut.worker.tensor_descriptors import UNALIGNED_ROWS, mentions_descriptors
+from kernelmut.worker.time_limits import postponing
 from kernelmut.worker.triton_backend.errors import is_interpreter_error
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.worker.launches import RecordedLaunch, recording_launches
@@ -148,6 +150,8 @@ class SchemaTrials:
         self._quick = QuickComparison(self.device)
         self._runner = JobRunner(self.device, config.memory)
         self._log: _Log = pickle.loads(self._file.read_bytes()) if self._file.exists() else _Log()
+        # The host build is then the one that the mutants will share.
+        build_mutants_of(0)
         if loss:
             self._log.settle(loss)
             self._save(None)
@@ -165,9 +169,11 @@ class SchemaTrials:
         key = hashing.key(repr([each.identity if isinstance(each, Draft) else each for each in identity]))
         if key not in self._log.known:
             self._save((key, TrialFailure(_CRASH)))
-            faulthandler.dump_traceback_later(_TRIAL_SECONDS, exit=True)
+            start_timer = functools.partial(faulthandler.dump_traceback_later, _TRIAL_SECONDS, exit=True)
+            start_timer()
             try:
-                result: _T | TrialFailure = work()
+                with postponing(start_timer):
+                    result: _T | TrialFailure = work()
             except (Exception, SystemExit) as error:
                 require_disk(error)
                 result = self._failure(error)

@@ -1,0 +1,21 @@
+"""Load compiled device code through CUDA's driver."""
+
+from typing import Any
+
+from kernelmut.worker.cuda_driver import checked, driver
+
+
+class LoadedCubin:
+    """A cubin on the device. It stays loaded for the life of the worker."""
+
+    def __init__(self, cubin: bytes) -> None:
+        # The driver may read the image again when a kernel is first launched.
+        self._cubin = cubin
+        self._library: Any = checked(driver().cuLibraryLoadData, cubin, [], [], 0, [], [], 0)
+        self._kernels: dict[str, int] = {}
+
+    def kernel(self, symbol: str) -> int:
+        """The handle of a kernel, which CUDA's runtime takes in place of a function's address."""
+        if symbol not in self._kernels:
+            self._kernels[symbol] = int(checked(driver().cuLibraryGetKernel, self._library, symbol.encode()))
+        return self._kernels[symbol]

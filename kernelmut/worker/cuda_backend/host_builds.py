@@ -1,0 +1,145 @@
+"""Compile an extension's sources with g++ or nvcc, and link them into a library."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from torch.utils import cpp_extension
+
+from kernelmut.runtime.cuda_toolkit import HOST_COMPILER
+from kernelmut.worker.cuda_backend.cache import cached
+from kernelmut.worker.cuda_backend.errors import BuildError
+from kernelmut.worker.cuda_backend.request import BuildRequest, Source
+from kernelmut.worker.cuda_backend.tools import (
+    NATIVE,
+    common_flags,
+    cxx_standard,
+    half_flags,
+    link_flags,
+    native_text,
+    run_tool,
+    toolkit,
+    versioned_library,
+    versions,
+)
+
+_OBJECT, _LIBRARY, _HEADER = "object.o", "extension.so", "torch.h"
+_STARTS_WITH_TORCH = re.compile(
+    r"""(?:\s|//.*|\#\s*include\s*<.*>)*?\#\s*include\s*[<"]torch/(?:extension|torch)\.h[>"]"""
+)
+_OPTIMISES = re.compile(r"-O[0-3s]?|-g")
+_PRIVATE_SYMBOLS = ("-fPIC", "-fno-gnu-unique")
+"""Without the second, libraries in one process would share their templates' static variables."""
+_NOT_THERE = re.compile(r"No such file or directory|cannot find -l")
+
+
+def split_library(request: BuildRequest, host_code: str) -> Path:
+    """The library of an extension whose one CUDA source is replaced by this host code."""
+    macros = [flag for flag in request.cuda_flags if flag.startswith(("-D", "-U", "-std="))]
+
+    def compiled(source: Source) -> Path:
+        if not source.is_cuda:
+            return _by_host_compiler(request, source, request.host_flags)
+        flags = [*half_flags(), *macros, "-include", str(NATIVE / "host.h")]
+        return _by_host_compiler(request, source._replace(text=host_code), flags)
+
+    with ThreadPoolExecutor() as threads:
+        launches = threads.submit(_launches, request)
+        return _linked(request, [*threads.map(compiled, request.sources), launches.result()])
+
+
+def private_copy(library: Path, owner: object) -> Path:
+    """A copy of a library, which has its own static variables when it is loaded."""
+    return cached("libraries", [str(library), owner], lambda folder: shutil.copy(library, folder)) / _LIBRARY
+
+
+def full_library(request: BuildRequest, capability: int) -> tuple[Path, list[Path]]:
+    """The library of an extension as PyTorch would build it, and the files that hold its PTX."""
+
+    def compiled(source: Source) -> Path:
+        if source.is_cuda:
+            return _by_nvcc(request, source, capability)
+        return _by_host_compiler(request, source, request.host_flags)
+
+    with ThreadPoolExecutor() as threads:
+        objects = list(threads.map(compiled, request.sources))
+    library = _linked(request, [*objects, *([_launches(request)] if request.with_cuda else [])])
+    return library, [path for each in objects for path in sorted(each.parent.glob("*.ptx"))]
+
+
+def _by_host_compiler(request: BuildRequest, source: Source, flags: Sequence[str]) -> Path:
+    base = [
+        HOST_COMPILER,
+        *common_flags(with_cuda=request.with_cuda),
+        *_PRIVATE_SYMBOLS,
+        cxx_standard(),
+        "-w",
+    ]
+    # A precompiled header serves only the level of optimisation that it was made with.
+    own = [flag for flag in flags if not (request.with_cuda and _OPTIMISES.fullmatch(flag))]
+    header = _precompiled(request, base) if _STARTS_WITH_TORCH.match(source.text) else None
+    command = [*base, *(["-include", str(header)] if header else []), *own, "-x", "c++"]
+    return _object(request, source, command)
+
+
+def _by_nvcc(request: BuildRequest, source: Source, capability: int) -> Path:
+    given = " ".join(request.cuda_flags)
+    flags = [*common_flags(with_cuda=True), *cpp_extension.COMMON_NVCC_FLAGS, *request.cuda_flags]
+    flags += [] if "arch" in given else [f"-gencode=arch=compute_{capability},code=sm_{capability}"]
+    flags += [] if "-std=" in given else [cxx_standard()]
+    host = ["-ccbin", HOST_COMPILER, "-Xcompiler", ",".join(_PRIVATE_SYMBOLS)]
+    return _object(request, source, [str(toolkit().nvcc), *host, *flags, "-w", "--keep", "-x", "cu"])
+
+
+def _launches(request: BuildRequest) -> Path:
+    source = Source("launches.cpp", native_text("launches.cpp"), NATIVE)
+    return _by_host_compiler(request._replace(include_paths=(), headers=()), source, [])
+
+
+def _precompiled(request: BuildRequest, command: Sequence[str]) -> Path:
+    def make(folder: Path) -> None:
+        (folder / _HEADER).write_text("#include <torch/extension.h>\n")
+        if output := run_tool([*command, "-x", "c++-header", _HEADER], folder):
+            raise BuildError(output, {})
+
+    return cached("headers", [command, versions(with_cuda=request.with_cuda)], make) / _HEADER
+
+
+def _object(request: BuildRequest, source: Source, command: Sequence[str]) -> Path:
+    folders = filter(None, (source.folder, *request.include_paths))
+    command = [*command, *(f"-I{each}" for each in folders), "-c", source.name, "-o", _OBJECT]
+
+    def make(folder: Path) -> None:
+        (folder / source.name).write_text(source.text)
+        _run(command, folder, {source.name: source.text})
+        for path in folder.iterdir():
+            if path.name not in (source.name, _OBJECT, "errors") and path.suffix != ".ptx":
+                path.unlink()
+
+    ours = list(map(native_text, ("host.h", "launches.h")))
+    inputs = [command, source.text, request.headers, ours, versions(with_cuda=request.with_cuda)]
+    return _product(cached("objects", inputs, make) / _OBJECT, {source.name: source.text})
+
+
+def _linked(request: BuildRequest, objects: Sequence[Path]) -> Path:
+    flags = list(map(versioned_library, request.link_flags)) if request.with_cuda else [*request.link_flags]
+    flags += ["-Wl,--wrap=cudaLaunchKernel,--wrap=__cudaLaunchKernel"] * request.with_cuda
+    flags += link_flags(with_cuda=request.with_cuda)
+    command = [HOST_COMPILER, "-shared", *map(str, objects), *flags, "-o", _LIBRARY]
+    return _product(cached("libraries", command, lambda folder: _run(command, folder, {})) / _LIBRARY, {})
+
+
+def _run(command: Sequence[str], folder: Path, sources: dict[str, str]) -> None:
+    """Run a tool, and keep its errors in the folder, unless installing a file could mend them."""
+    if output := run_tool(command, folder):
+        if _NOT_THERE.search(output):
+            raise BuildError(output, sources)
+        (folder / "errors").write_text(output)
+
+
+def _product(path: Path, sources: dict[str, str]) -> Path:
+    if (errors := path.with_name("errors")).exists():
+        raise BuildError(errors.read_text(), sources)
+    return path

@@ -1,0 +1,34 @@
+"""Keep slow work of ours, such as compiling, from counting against the time of the code under test."""
+
+import contextlib
+import signal
+from collections.abc import Callable, Iterator
+
+postponers: list[Callable[[], object]] = []
+"""For each time limit that is running on this worker, a function that starts it again."""
+
+
+def postpone_limits() -> None:
+    """Say that this worker is not hung. Work that calls this must have a time limit of its own."""
+    for postpone in postponers:
+        postpone()
+
+
+@contextlib.contextmanager
+def postponing(postpone: Callable[[], object]) -> Iterator[None]:
+    """Have `postpone_limits` call this function too, during a block."""
+    postponers.append(postpone)
+    try:
+        yield
+    finally:
+        postponers.remove(postpone)
+
+
+@contextlib.contextmanager
+def off_the_clock() -> Iterator[None]:
+    """Stop a candidate's timer for a block."""
+    left, _interval = signal.setitimer(signal.ITIMER_REAL, 0)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, left)

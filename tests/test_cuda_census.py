@@ -1,0 +1,47 @@
+"""The census of a CUDA solution, with a GPU and without."""
+
+from collections import Counter
+
+import pytest
+from cuda_sources import row_sum_files
+
+from kernelmut import api
+from kernelmut.matrix.tables import Matrix
+from kernelmut.matrix.witness import findings
+
+
+def classes_in(folder):
+    [problem] = Matrix(folder).selected_problems(None)
+    return findings(problem)
+
+
+def test_without_a_gpu_a_solutions_mutants_are_compiled_and_not_run(tmp_path):
+    solution, problem = row_sum_files(tmp_path)
+    run = api.run([str(solution)], tmp_path / "matrix", reference=problem, device="cpu").run
+    classes = Counter(each.verdict for each in classes_in(tmp_path / "matrix") if each.mutant.kind == "fault")
+    assert classes["not-run"] > 25
+    assert classes.keys() <= {"not-run", "equivalent", "duplicate", "unviable"}
+    assert classes["unviable"] <= 1
+    assert run.cuda_builds.keys() == {"device-code"}
+    assert (run.cells, run.baseline_failures) == (0, {})
+    assert "compiled and not run" in run.remarks[run.problems[0]]
+
+
+def test_without_a_gpu_a_bundled_substrate_is_compiled_and_not_run(tmp_path):
+    result = api.run(["cuda/L1/23"], tmp_path, sample=20, device="cpu")
+    assert result.run.cuda_builds.keys() == {"device-code"}
+    assert result.run.cuda_builds["device-code"] >= 20
+    assert "witnessed" not in {each.verdict for each in classes_in(tmp_path)}
+
+
+@pytest.mark.gpu
+def test_a_solutions_faults_are_witnessed_and_its_harmless_rewrites_are_not(tmp_path):
+    solution, problem = row_sum_files(tmp_path)
+    run = api.run([str(solution)], tmp_path / "matrix", reference=problem, device="cuda").run
+    assert (run.baseline_failures, run.remarks) == ({}, {})
+    found = classes_in(tmp_path / "matrix")
+    witnessed = [each.mutant for each in found if each.verdict == "witnessed"]
+    assert {each.kind for each in witnessed} == {"fault"}
+    assert {"synchronization", "indexing", "boundary"} <= {each.family for each in witnessed}
+    assert "unwitnessed" in {each.verdict for each in found if each.mutant.kind == "harmless"}
+    assert "not-run" not in {each.verdict for each in found}
