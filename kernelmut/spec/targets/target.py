@@ -15,9 +15,12 @@ from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.substrate import Option, Problem, Substrate, Tensor
 from kernelmut.substrate.sizes import size_of
 from kernelmut.support import hashing, syntax
+from kernelmut.support.languages import CUDA_PROBLEM_PREFIX, Language
 
 BUNDLED_PREFIX = "kernelmut:"
 CHECKOUT_PREFIX = "kernelbench:"
+_SUBFOLDERS = {Language.TRITON: "", Language.CUDA: "cuda"}
+"""Where each language's files lie in the folder of bundled substrates."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ class Target:
     @functools.cached_property
     def location(self) -> str:
         """How a matrix refers to the file. A bundled file's location is valid on any machine."""
-        return BUNDLED_PREFIX + self.path.name if self.path.parent == _bundled_folder() else str(self.path)
+        if not _is_bundled_file(self.path):
+            return str(self.path)
+        return BUNDLED_PREFIX + self.path.relative_to(_bundled_folder()).as_posix()
 
     @property
     def options(self) -> dict[str, Option]:
@@ -118,7 +123,13 @@ def problem_order(problem_id: str) -> list[tuple[int, str]]:
 
 
 def names_selecting(problem_id: str, substrate: str) -> set[str]:
-    """The names that select a problem: its id, its level and its substrate."""
+    """The names that select a problem: its id, its level and its substrate.
+
+    A bundled CUDA problem has `cuda` as its level and `cuda/softmax` as its substrate, so that the plain
+    names select only Triton.
+    """
+    if problem_id.startswith(CUDA_PROBLEM_PREFIX):
+        substrate = CUDA_PROBLEM_PREFIX + substrate
     return {problem_id, problem_id.partition("/")[0], substrate}
 
 
@@ -140,9 +151,9 @@ def targets_of(source: str, path: Path) -> list[Target]:
 
 
 @functools.cache
-def bundled_targets() -> tuple[Target, ...]:
-    """Every bundled problem, in order of id."""
-    found = [target for path in _bundled_folder().glob("*.py") for target in targets_in(path)]
+def bundled_targets(language: Language = Language.TRITON) -> tuple[Target, ...]:
+    """Every bundled problem of one language, in order of id."""
+    found = [target for path in _bundled_folder(language).glob("*.py") for target in targets_in(path)]
     return tuple(sorted(found, key=lambda target: problem_order(target.id)))
 
 
@@ -159,9 +170,16 @@ def targets_at(location: str) -> list[Target]:
 
 def _file_at(location: str) -> Path:
     name = location.removeprefix(BUNDLED_PREFIX)
-    if name != location and Path(name).name != name:
+    if name == location:
+        return Path(location)
+    subfolder, _, file = name.rpartition("/")
+    if subfolder not in _SUBFOLDERS.values() or name.startswith("/") or Path(file).name != file:
         raise InputError(f"{location} is no file that kernelmut comes with")
-    return Path(location) if name == location else _bundled_folder() / name
+    return _bundled_folder() / name
+
+
+def _is_bundled_file(path: Path) -> bool:
+    return path.parent in map(_bundled_folder, Language)
 
 
 def is_path(name: str) -> bool:
@@ -216,14 +234,14 @@ def _bundled_by_name(name: str) -> list[Target]:
 
 def _bundled_names() -> dict[str, list[Target]]:
     by_name: dict[str, list[Target]] = {}
-    for target in bundled_targets():
+    for target in (*bundled_targets(), *bundled_targets(Language.CUDA)):
         for name in names_selecting(target.id, target.substrate.name):
             by_name.setdefault(name, []).append(target)
     return by_name
 
 
-def _bundled_folder() -> Path:
-    return Path(str(resources.files("kernelmut.substrates"))).resolve()
+def _bundled_folder(language: Language = Language.TRITON) -> Path:
+    return Path(str(resources.files("kernelmut.substrates")), _SUBFOLDERS[language]).resolve()
 
 
 def _described(tensors: Mapping[str, Tensor]) -> list[object]:

@@ -1,0 +1,1 @@
+"""The bundled CUDA substrates. Each is declared like the Triton substrate of the same name."""
