@@ -70,7 +70,7 @@ def with_schemas(
     if are_solutions(targets, reference, example):
         solutions = solutions_named(targets, reference, kernelbench)
         if len(solutions) != 1:
-            return OwnTargets(*_schemas_of(solutions, matrix, device, note), time_limit)
+            return OwnTargets(*schemas_of(solutions, matrix, device, note), time_limit)
         [(solution, problem)] = solutions.items()
         note(trials_in_words(solution.name))
         return only([_file_of(infer_solution(matrix, solution, problem, device, deadline), note)])
@@ -96,7 +96,7 @@ def _file_of(schema: InferredSchema, note: Note) -> str:
     return schema.file
 
 
-def _schemas_of(
+def schemas_of(
     solutions: Mapping[Path, Path], matrix: Path, device: str, note: Note
 ) -> tuple[list[str], dict[str, str]]:
     """The solutions' schemas, and the reason why each other is left out, as when it is wrong."""
