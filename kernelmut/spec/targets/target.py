@@ -1,6 +1,7 @@
 """Resolve what a user names (a substrate, problem, level or path) to problems and their source."""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -150,9 +151,13 @@ def targets_of(source: str, path: Path) -> list[Target]:
     ]
 
 
-@functools.cache
 def bundled_targets(language: Language = Language.TRITON) -> tuple[Target, ...]:
     """Every bundled problem of one language, in order of id."""
+    return _read_bundled(language)
+
+
+@functools.cache
+def _read_bundled(language: Language) -> tuple[Target, ...]:
     found = [target for path in _bundled_folder(language).glob("*.py") for target in targets_in(path)]
     return tuple(sorted(found, key=lambda target: problem_order(target.id)))
 
@@ -160,7 +165,8 @@ def bundled_targets(language: Language = Language.TRITON) -> tuple[Target, ...]:
 @functools.cache
 def bundled_substrate(name: str) -> Target:
     """The first problem of the bundled substrate with this name."""
-    return _bundled_names()[name][0]
+    language = Language.CUDA if name.startswith(CUDA_PROBLEM_PREFIX) else Language.TRITON
+    return _bundled_names([language])[name][0]
 
 
 def targets_at(location: str) -> list[Target]:
@@ -232,9 +238,9 @@ def _bundled_by_name(name: str) -> list[Target]:
     return by_name[match_name("substrate or problem", name, by_name)]
 
 
-def _bundled_names() -> dict[str, list[Target]]:
+def _bundled_names(languages: Iterable[Language] = Language) -> dict[str, list[Target]]:
     by_name: dict[str, list[Target]] = {}
-    for target in (*bundled_targets(), *bundled_targets(Language.CUDA)):
+    for target in itertools.chain.from_iterable(map(bundled_targets, languages)):
         for name in names_selecting(target.id, target.substrate.name):
             by_name.setdefault(name, []).append(target)
     return by_name
