@@ -115,7 +115,7 @@ def test_mutate_writes_one_python_file_for_each_edit(kernelmut):
     ("source", "message"),
     [
         (b"x = 1\ndef f(:\n", "k.py:2: syntax error"),
-        (b"x = 1\n", "has no Triton kernel"),
+        (b"x = 1\n", "has no Triton or CUDA kernel"),
         (b"\xff\xfe\x00", "not Python text"),
     ],
 )

@@ -181,7 +181,7 @@ def test_a_substrate_keeps_its_edits_in_its_file_and_says_so():
 
 def test_a_folder_with_nothing_to_mutate_says_what_was_in_the_way():
     write({"only/broken.py": "def f(:\n"})
-    with pytest.raises(InputError, match=r"holds no Triton kernel \(only/broken.py:1: syntax error"):
+    with pytest.raises(InputError, match=r"holds no Triton or CUDA kernel \(only/broken.py:1: syntax error"):
         api.mutate("only")
 
 

@@ -8,12 +8,19 @@ import pytest
 from kernelmut.errors import InputError
 from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites, select_rules
 from kernelmut.mutation.catalogue_page import COMMAND, catalogue_page
+from kernelmut.mutation.cuda import examples as cuda_examples
+from kernelmut.mutation.python import examples as triton_examples
 from kernelmut.mutation.python.engine import find_edits
-from kernelmut.mutation.python.examples import mutate_snippet
-from kernelmut.mutation.rule import FAMILIES, Rule
+from kernelmut.mutation.rule import FAMILIES, Rule, Scope
+from kernelmut.support.languages import Language
 
 RULES = fault_rules() + harmless_rewrites()
 each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.id)
+
+
+def mutate_snippet(rule: Rule, snippet: str, scope: Scope) -> list[str]:
+    examples = cuda_examples if rule.language is Language.CUDA else triton_examples
+    return examples.mutate_snippet(rule, snippet, scope)
 
 
 @each_rule
@@ -40,8 +47,9 @@ def test_rules_have_distinct_ids_and_name_distinct_mistakes() -> None:
         assert rule.mistake.endswith(".")
 
 
-def test_fault_rules_cover_every_family_and_hold_no_harmless_rewrite() -> None:
-    assert {rule.family for rule in fault_rules()} == set(FAMILIES)
+@pytest.mark.parametrize("language", Language)
+def test_fault_rules_cover_every_family_and_hold_no_harmless_rewrite(language: Language) -> None:
+    assert {rule.family for rule in fault_rules(language)} == set(FAMILIES)
 
 
 def test_selection_joins_named_rules_and_families() -> None:

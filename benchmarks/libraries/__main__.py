@@ -21,6 +21,7 @@ from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.omission import Omission
 from kernelmut.support import syntax
+from kernelmut.support.languages import Language
 
 
 def measure(checkout: Path, every: int) -> dict[str, Any]:
@@ -78,7 +79,7 @@ def main() -> int:
         print(checkout.name, json.dumps(libraries[checkout.name], indent=2), flush=True)
     if arguments.out:
         setting = {"python": platform.python_version(), "machine": platform.machine()}
-        result = {**setting, "rules": len(fault_rules()), "libraries": libraries}
+        result = {**setting, "rules": len(fault_rules(Language.TRITON)), "libraries": libraries}
         arguments.out.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
     return any(library["flawed"] for library in libraries.values())
 

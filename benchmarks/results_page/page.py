@@ -32,6 +32,7 @@ from kernelmut.matrix.witness import MutantClass, WitnessDefinition
 from kernelmut.mutation.catalogue import fault_rules
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.output.reports.league_wording import ranking_in_words
+from kernelmut.support.languages import Language
 from kernelmut.support.words import number, percent, percent_range, wide_bounds
 
 PAGES = {"template.md": BENCHMARKS.parent / "docs" / "results.md", "studies.md": BENCHMARKS / "README.md"}
@@ -71,8 +72,10 @@ def _census(shipped: Shipped) -> Values:
         "funnel": counted(matrix.funnel),
         "by_family": counted({name: families[name] for name in FAMILIES}),
         "by_exposure": counted({f"`{name}`": total for name, total in matrix.witnessed_by.items()}),
-        "rules": of(len(shown), len(fault_rules())),
-        "idle_rules": ", ".join(f"`{name}`" for name in sorted({rule.id for rule in fault_rules()} - shown)),
+        "rules": of(len(shown), len(fault_rules(Language.TRITON))),
+        "idle_rules": ", ".join(
+            f"`{name}`" for name in sorted({rule.id for rule in fault_rules(Language.TRITON)} - shown)
+        ),
         "harmless": of(matrix.harmless.witnessed, matrix.harmless.tried),
         "crashed_rewrites": ", ".join(matrix.crashed_rewrites),
         "witnessed_share": percent(matrix.funnel["witnessed"] / searched),

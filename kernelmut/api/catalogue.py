@@ -14,7 +14,10 @@ Entries = list[dict[str, Any]]
 def _rules() -> Entries:
     from kernelmut.mutation.catalogue import fault_rules
 
-    return [{"name": rule.id, "family": rule.family, "mistake": rule.mistake} for rule in fault_rules()]
+    return [
+        {"name": rule.id, "language": rule.language.value, "family": rule.family, "mistake": rule.mistake}
+        for rule in fault_rules()
+    ]
 
 
 def _substrates() -> Entries:

@@ -23,7 +23,7 @@ def mutate(
     left_out: Callable[[Omission], object] = lambda _: None,
     progress: Progress | None = None,
 ) -> list[Edit]:
-    """List a target's edits, and with `out` write each mutant there as `<file>_<id>.py`.
+    """List a target's edits, and with `out` write each mutant there as `<file>_<id>.py`, or `.cu` or `.cuh`.
 
     `left_out` is called with each piece of code that could not be mutated.
     """

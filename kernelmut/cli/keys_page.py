@@ -49,8 +49,8 @@ _INTRODUCTION = """\
 
 `--json` prints one value. Rates run from 0 to 1, infinity is the largest double, and None is null. `mutate`,
 `referee` and `list` print lists. `run` and `merge` give the summary's keys both at the top and under
-`matrix`. `mutate` gives an edit's id, rule, family, file, function, line and diff, and `synth` its suite as
-[the file has it](formats.md). Keys that need no explanation are only named."""
+`matrix`. `mutate` gives an edit's id, rule, language, family, file, function, line and diff, and `synth`
+its suite as [the file has it](formats.md). Keys that need no explanation are only named."""
 
 
 def keys_page() -> str:

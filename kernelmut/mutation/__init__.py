@@ -1,1 +1,1 @@
-"""Find the edits that rules make in Triton source. Nothing here imports torch, triton or the target."""
+"""Find the edits that rules make in Triton and CUDA. Nothing here imports torch, triton or the target."""

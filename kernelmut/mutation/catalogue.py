@@ -7,11 +7,14 @@ from functools import cache
 
 from kernelmut.errors import match_name
 from kernelmut.mutation.rule import FAMILIES, HARMLESS, Rule
+from kernelmut.support.languages import Language
 
 
-def fault_rules() -> tuple[Rule, ...]:
-    """The rules that seed faults, by family and then by id."""
-    return tuple(rule for rule in _discover() if rule.family != HARMLESS)
+def fault_rules(language: Language | None = None) -> tuple[Rule, ...]:
+    """The rules that seed faults, by family and then by id. By default, those of every language."""
+    return tuple(
+        rule for rule in _discover() if rule.family != HARMLESS and language in (None, rule.language)
+    )
 
 
 def harmless_rewrites() -> tuple[Rule, ...]:
@@ -34,7 +37,7 @@ def _discover() -> tuple[Rule, ...]:
     package = importlib.import_module("kernelmut.rules")
     found = {
         value
-        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
         for value in vars(importlib.import_module(module.name)).values()
         if isinstance(value, Rule)
     }

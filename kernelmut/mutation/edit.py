@@ -1,7 +1,15 @@
 """One rule applied at one site, as a splice of text."""
 
 import difflib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+from kernelmut.support.hashing import digest
+from kernelmut.support.languages import Language, language_of
+
+_ID_DIGITS = 10
 
 
 @dataclass(frozen=True)
@@ -15,11 +23,11 @@ class Edit:
     rule: str
     family: str
     file: str
-    function: str  # The top-level function or `Class.method`; empty outside any function.
+    function: str  # The top-level function, `Class.method` or C++ function; empty outside any function.
     in_kernel: bool
     line: int
     column: int
-    function_line: int  # The line of `function`'s `def` keyword; 0 outside any function.
+    function_line: int  # The line of `function`'s `def`, or its first line in C++; 0 outside any function.
     statement_line: int
     start: int
     end: int
@@ -28,9 +36,28 @@ class Edit:
     after: str
     call_site: str | None = None  # In a lowered model, the one call that it changes.
 
+    @property
+    def language(self) -> Language:
+        return language_of(self.rule)
+
     def apply(self, source: str) -> str:
         """The mutant of `source`, which must be the text that this edit was found in."""
         return source[: self.start] + self.replacement + source[self.end :]
+
+
+class EditIds:
+    """Gives the edits of one file their ids, which hash an edit's content and never its position."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._occurrences: dict[tuple[str, ...], Iterator[int]] = defaultdict(itertools.count)
+
+    def new(self, *content: str) -> str:
+        """A new edit's id. Identical edits in one function are told apart by their order."""
+        candidates = (digest(*content, occurrence)[:_ID_DIGITS] for occurrence in self._occurrences[content])
+        chosen = next(candidate for candidate in candidates if candidate not in self._taken)
+        self._taken.add(chosen)
+        return chosen
 
 
 def unified_diff(edit: Edit, source: str, context: int = 3) -> str:

@@ -1,6 +1,7 @@
 """Code that could not be mutated."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -13,6 +14,8 @@ class Obstacle(enum.StrEnum):
     NO_JIT = "no-jit"
     UNFOLLOWED = "unfollowed-call"
     ASSEMBLY = "inline-assembly"
+    UNPARSED = "unparsed"
+    MACRO = "macro"
 
 
 @dataclass(frozen=True)
@@ -22,3 +25,15 @@ class Omission:
     obstacle: Obstacle
     file: str
     message: str  # One line, which names the place and the reason.
+
+
+Finding = tuple[int, Obstacle, str]
+"""A line, the obstacle there, and the reason in words."""
+
+
+def omissions_from(findings: Iterable[Finding], file: str) -> list[Omission]:
+    """The omissions of one file, each once and in order of line."""
+    return [
+        Omission(obstacle, file, f"{file}:{line}: {reason}")
+        for line, obstacle, reason in sorted(set(findings))
+    ]

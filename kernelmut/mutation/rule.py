@@ -7,25 +7,26 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from kernelmut.support.languages import Language, language_of
+
 if TYPE_CHECKING:
     import libcst as cst
-
-    from kernelmut.mutation.python.context import Context
 
 FAMILIES = ("arithmetic", "indexing", "semantic", "boundary", "synchronization", "precision")
 HARMLESS = "harmless"
 
 # Each pair is an expression or small statement of the source, and what takes its place.
 Changes: TypeAlias = "Iterator[tuple[cst.CSTNode, cst.CSTNode]]"
-Rewrite: TypeAlias = "Callable[[Any, Context], Changes]"
+# A rewrite takes a node and a `Context`, and yields `Changes`. Each language has its own types for these.
+Rewrite: TypeAlias = Callable[[Any, Any], Iterator[tuple[Any, Any]]]
 Trigger: TypeAlias = "type[cst.CSTNode] | str"
 
 
 class Scope(enum.Flag):
     """The parts of a file in which a rule looks for sites."""
 
-    KERNEL = enum.auto()  # The body of a Triton function.
-    HOST = enum.auto()  # The body of a launcher, or of a function that it uses.
+    KERNEL = enum.auto()  # The body of a Triton function, or of a `__global__` or `__device__` one.
+    HOST = enum.auto()  # The body of a launcher, or of a function that it uses. In CUDA, launch sizes.
     MODULE = enum.auto()  # Outside any function: the constants that kernels and launchers use.
     DECORATOR = enum.auto()  # What wraps a Triton function, and the configs and hooks that it uses.
 
@@ -52,6 +53,10 @@ class Rule:
     triggers: tuple[Trigger, ...]
     rewrite: Rewrite
 
+    @property
+    def language(self) -> Language:
+        return language_of(self.id)
+
 
 def rule(
     family: str,
@@ -67,7 +72,8 @@ def rule(
 
     The function's name gives the rule's id, and its docstring describes the mistake. `on` lists the triggers.
     For a node type, the function gets the node. For a function name such as "tl.load", it gets a `Call`.
-    `examples` maps a snippet to every mutant that the rule makes of it.
+    A rule whose name starts with `cuda_` edits CUDA. Its triggers are node types, operators and function
+    names, and it always gets a node. `examples` maps a snippet to every mutant that the rule makes of it.
     """
     if family not in (*FAMILIES, HARMLESS):
         raise ValueError(f"unknown family '{family}'")

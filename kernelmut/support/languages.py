@@ -10,6 +10,8 @@ class Language(enum.StrEnum):
     CUDA = "cuda"
 
 
+CUDA_SUFFIXES = (".cu", ".cuh")
+"""How the name of a CUDA source file ends."""
 CUDA_RULE_PREFIX = "cuda-"
 """How the id of every CUDA rule starts. A stored mutant's language follows from its rule."""
 CUDA_PROBLEM_PREFIX = "cuda/"

@@ -1,15 +1,14 @@
 """Apply rules to a file's source, and describe each change as an `Edit`."""
 
 import ast
-import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 
 import libcst as cst
 
 from kernelmut.errors import InputError
-from kernelmut.mutation.edit import Edit
+from kernelmut.mutation.edit import Edit, EditIds
+from kernelmut.mutation.lines import displayed
 from kernelmut.mutation.python.names import MissingImportError
 from kernelmut.mutation.python.parsing import parse_for_rules
 from kernelmut.mutation.python.positions import SourceMap
@@ -19,15 +18,15 @@ from kernelmut.mutation.python.skips import skipped_lines
 from kernelmut.mutation.rule import Rule, Scope, Trigger
 from kernelmut.support import limits
 from kernelmut.support.hashing import digest
+from kernelmut.support.languages import Language
 from kernelmut.support.syntax import lines_of, normal_form, statements_in_play
 
-ID_DIGITS = 10
 _NOWHERE = Scope(0)
 _ALWAYS = Scope.KERNEL | Scope.DECORATOR
 
 
 class NoKernelError(InputError):
-    """The file is valid Python, but has no Triton kernel or launch to mutate."""
+    """The file can be read, but has no kernel or launch to mutate."""
 
 
 def find_edits(
@@ -38,7 +37,7 @@ def find_edits(
     roots: Sequence[str] | None = None,
     protected: Sequence[str] = (),
 ) -> list[Edit]:
-    """Every edit that `rules` make in `source`, in source order.
+    """Every edit that the Triton rules among `rules` make in `source`, in source order.
 
     If `roots` is given, only those top-level names and what they use are edited. Otherwise every Triton
     function is edited, with its decorators and launchers. The names in `protected`, and what they use, are
@@ -97,7 +96,7 @@ def edits_in(
 def _changes(
     sites: Sites, in_play: Callable[[Region], Scope], rules: Sequence[Rule]
 ) -> Iterator[tuple[Rule, Region, cst.CSTNode, cst.CSTNode]]:
-    by_id = sorted(rules, key=lambda rule: rule.id)
+    by_id = sorted((rule for rule in rules if rule.language is Language.TRITON), key=lambda rule: rule.id)
 
     @cache
     def triggered(scope: Scope, trigger: Trigger) -> list[Rule]:
@@ -131,8 +130,7 @@ class _Recorder:
         self._map = source_map
         self._parents = parents
         self._mutants: set[tuple[int, str]] = set()
-        self._ids: set[str] = set()
-        self._occurrences: dict[tuple[str, ...], Iterator[int]] = defaultdict(itertools.count)
+        self._ids = EditIds()
 
     def line_if_too_long(self, node: cst.CSTNode) -> int | None:
         """The node's line if its statement is too long to edit, and otherwise None.
@@ -157,7 +155,7 @@ class _Recorder:
         self._mutants.add((unit_start, mutated))
         position = self._map.start(old)
         return Edit(
-            id=self._new_id(region.function, rule.id, original, mutated),
+            id=self._ids.new(region.function, rule.id, original, mutated),
             rule=rule.id,
             family=rule.family,
             file=self._file,
@@ -170,8 +168,8 @@ class _Recorder:
             start=start,
             end=end,
             replacement=replacement,
-            before=self._map.display(start, end, self._source[start:end]),
-            after=self._map.display(start, end, replacement),
+            before=displayed(self._source, start, end, self._source[start:end]),
+            after=displayed(self._source, start, end, replacement),
         )
 
     def _enclosing(self, node: cst.CSTNode) -> tuple[cst.CSTNode, cst.CSTNode]:
@@ -186,13 +184,6 @@ class _Recorder:
                 expression = node
             node = self._parents[node]
         return node, node if isinstance(node, cst.BaseSmallStatement) else expression
-
-    def _new_id(self, *content: str) -> str:
-        """A new edit's id. Identical edits in one function are told apart by their order."""
-        candidates = (digest(*content, occurrence)[:ID_DIGITS] for occurrence in self._occurrences[content])
-        chosen = next(candidate for candidate in candidates if candidate not in self._ids)
-        self._ids.add(chosen)
-        return chosen
 
 
 @lru_cache(maxsize=256)

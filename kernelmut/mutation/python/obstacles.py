@@ -6,17 +6,15 @@ import re
 from collections.abc import Iterator, Sequence
 
 from kernelmut.errors import InputError
-from kernelmut.mutation.omission import Obstacle, Omission
+from kernelmut.mutation.omission import Finding, Obstacle, Omission, omissions_from
 from kernelmut.mutation.python.kernels import callee
 from kernelmut.mutation.python.names import dotted
 from kernelmut.mutation.python.project import Definition, SourceFile
 from kernelmut.support.syntax import lines_of, local_names
 
 _JIT_IN_TEXT = re.compile(r"^\s*@triton\.jit\b", re.MULTILINE)
-_OTHER_JIT = re.compile(r"\w\.(n?jit|kernel)$")
+_OTHER_JIT = re.compile(r"\w\.(n?jit|kernel|prim_func)$")
 _DEVICE_ONLY = ("tl.load", "tl.store", "tl.program_id")
-
-_Finding = tuple[int, Obstacle, str]
 
 
 def omissions_in(
@@ -31,9 +29,7 @@ def omissions_in(
         generated = "Triton source in a string, which is compiled at run time"
         found += [(line, Obstacle.GENERATED, generated) for line in _generating_lines(file)]
         found += _foreign_functions(file)
-    return [
-        Omission(obstacle, name, f"{name}:{line}: {reason}") for line, obstacle, reason in sorted(set(found))
-    ]
+    return omissions_from(found, name)
 
 
 def _generating_lines(file: SourceFile) -> list[int]:
@@ -48,7 +44,7 @@ def _generating_lines(file: SourceFile) -> list[int]:
     ]
 
 
-def _foreign_functions(file: SourceFile) -> Iterator[_Finding]:
+def _foreign_functions(file: SourceFile) -> Iterator[Finding]:
     """The functions that use another JIT compiler, or that hold Triton code with no visible `triton.jit`."""
     functions = [node for node in file.nodes if type(node) is ast.FunctionDef]
     accounted = set(lines_of(file.jitted))
@@ -73,7 +69,7 @@ def _foreign_functions(file: SourceFile) -> Iterator[_Finding]:
             yield function.lineno, Obstacle.NO_JIT, reason
 
 
-def _in_kernel(file: SourceFile, kernel: ast.FunctionDef) -> Iterator[_Finding]:
+def _in_kernel(file: SourceFile, kernel: ast.FunctionDef) -> Iterator[Finding]:
     for name in map(dotted, map(callee, kernel.decorator_list)):
         if any(
             each.file.path != file.path and _generating_lines(each.file) for each in file.definitions(name)

@@ -2,13 +2,13 @@
 
 import ast
 import re
-import textwrap
 from typing import cast
 
 import libcst as cst
 
+from kernelmut.mutation.lines import line_starts
 from kernelmut.mutation.python.expressions import fit, parenthesise
-from kernelmut.mutation.python.spans import NEWLINE, Position, Spans, code_of, line_starts
+from kernelmut.mutation.python.spans import Position, Spans, code_of
 
 _INDENT = re.compile(r"[ \t]*")
 
@@ -48,14 +48,6 @@ class SourceMap:
         if any(map(str.isalpha, neighbours)) or not _stands_alone(text):
             return self._code(parenthesise(new), statement)
         return text
-
-    def display(self, start: int, end: int, text: str) -> str:
-        """The full lines around a span, with `text` in place of the span, dedented."""
-        head = self._source[self._source.rfind("\n", 0, start) + 1 : start]
-        newline = NEWLINE.search(self._source, end)
-        tail = self._source[end : newline.start() if newline else None]
-        lines = head + text + tail
-        return (textwrap.dedent(lines) if "\n" in text else lines).strip()
 
     def _offset(self, position: Position) -> int:
         return self._line_starts[position.line - 1] + position.column

@@ -6,14 +6,13 @@ request. It is the only user of LibCST's private printer, and tests compare it w
 
 import bisect
 import itertools
-import re
 from contextlib import nullcontext
 from typing import NamedTuple
 
 import libcst as cst
 from libcst._nodes.internal import CodegenState
 
-NEWLINE = re.compile(r"\r\n?|\n")
+from kernelmut.mutation.lines import line_starts
 
 
 class Position(NamedTuple):
@@ -21,11 +20,6 @@ class Position(NamedTuple):
 
     line: int
     column: int
-
-
-def line_starts(text: str) -> list[int]:
-    """The offset at which each line of a text begins."""
-    return [0, *(newline.end() for newline in NEWLINE.finditer(text))]
 
 
 def code_of(node: cst.CSTNode, module: cst.Module) -> str:

@@ -15,6 +15,7 @@ from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.substrate import Option, Problem, Substrate, Tensor
 from kernelmut.substrate.sizes import size_of
 from kernelmut.support import hashing, syntax
+from kernelmut.support.languages import CUDA_SUFFIXES
 
 BUNDLED_PREFIX = "kernelmut:"
 CHECKOUT_PREFIX = "kernelbench:"
@@ -166,7 +167,7 @@ def _file_at(location: str) -> Path:
 
 def is_path(name: str) -> bool:
     """Whether a target's name means a path. A bundled name wins over a folder of the same name."""
-    if name.endswith(".py"):
+    if name.endswith((".py", *CUDA_SUFFIXES)):
         return True
     # Unlike `Path.exists`, this returns False for an empty name and for one that is too long for a path.
     return os.path.exists(name) and name.casefold() not in map(str.casefold, _bundled_names())  # noqa: PTH110
@@ -185,12 +186,19 @@ def resolve(names: Iterable[str]) -> list[Target]:
 
 def python_files(path: Path) -> list[Path]:
     """The Python files at a path, without hidden folders and Python environments."""
+    return source_files(path, (".py",))
+
+
+def source_files(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """The files with these suffixes at a path, without hidden folders and Python environments."""
     if not path.is_dir():
         return [path]
     found: list[Path] = []
     for folder, inner, files in os.walk(path):
         inner[:] = [name for name in inner if not (name.startswith(".") or _is_environment(folder, name))]
-        found += (Path(folder, name) for name in files if name.endswith(".py") and not name.startswith("."))
+        found += (
+            Path(folder, name) for name in files if name.endswith(suffixes) and not name.startswith(".")
+        )
     return sorted(found)
 
 

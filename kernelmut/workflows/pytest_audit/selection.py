@@ -118,7 +118,7 @@ def _faults(paths: Sequence[Path], selection: EditSelection) -> list[Edit]:
             raise InputError(f"{path} is not a Python file or a folder")
     for path in paths:
         try:
-            edits, _ = list_edits(str(path), selection.rules, selection.families)
+            edits, _ = list_edits(str(path), selection.rules, selection.families, triton_only=True)
         except NoKernelError as error:
             # A shell pattern also matches files such as `__init__.py`.
             refusals.append(error)

@@ -1,0 +1,1 @@
+"""The bundled rules for CUDA C++, one file per family or theme."""
