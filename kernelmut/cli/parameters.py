@@ -15,6 +15,7 @@ from kernelmut.api.report import SUFFIXES
 from kernelmut.spec.protocols.protocol_file import named_files
 from kernelmut.spec.protocols.suite import shipped_suites
 from kernelmut.spec.targets.target import bundled_targets, names_selecting, problem_order
+from kernelmut.support.languages import Language
 
 _CHOICES = re.compile(r"[a-z][\w-]*(\|[a-z][\w-]*)+")
 
@@ -80,7 +81,8 @@ def _checkers() -> list[str]:
 
 
 def _targets() -> list[str]:
-    names = {name for each in bundled_targets() for name in names_selecting(each.id, each.substrate.name)}
+    targets = [each for language in Language for each in bundled_targets(language)]
+    names = {name for each in targets for name in names_selecting(each.id, each.substrate.name)}
     return sorted(names, key=problem_order)
 
 

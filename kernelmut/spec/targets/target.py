@@ -16,7 +16,7 @@ from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.substrate import Option, Problem, Substrate, Tensor
 from kernelmut.substrate.sizes import size_of
 from kernelmut.support import hashing, syntax
-from kernelmut.support.languages import CUDA_PROBLEM_PREFIX, Language
+from kernelmut.support.languages import CUDA_PROBLEM_PREFIX, CUDA_SUFFIXES, Language
 
 BUNDLED_PREFIX = "kernelmut:"
 CHECKOUT_PREFIX = "kernelbench:"
@@ -189,11 +189,15 @@ def _is_bundled_file(path: Path) -> bool:
 
 
 def is_path(name: str) -> bool:
-    """Whether a target's name means a path. A bundled name wins over a folder of the same name."""
-    if name.endswith(".py"):
+    """Whether a target's name means a path.
+
+    A bundled name wins over a folder of the same name, unless it is CUDA's: many projects have such a folder.
+    """
+    if name.endswith((".py", *CUDA_SUFFIXES)):
         return True
+    bundled = map(str.casefold, _bundled_names([Language.TRITON]))
     # Unlike `Path.exists`, this returns False for an empty name and for one that is too long for a path.
-    return os.path.exists(name) and name.casefold() not in map(str.casefold, _bundled_names())  # noqa: PTH110
+    return os.path.exists(name) and name.casefold() not in bundled  # noqa: PTH110
 
 
 def resolve(names: Iterable[str]) -> list[Target]:
@@ -209,12 +213,19 @@ def resolve(names: Iterable[str]) -> list[Target]:
 
 def python_files(path: Path) -> list[Path]:
     """The Python files at a path, without hidden folders and Python environments."""
+    return source_files(path, (".py",))
+
+
+def source_files(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """The files with these suffixes at a path, without hidden folders and Python environments."""
     if not path.is_dir():
         return [path]
     found: list[Path] = []
     for folder, inner, files in os.walk(path):
         inner[:] = [name for name in inner if not (name.startswith(".") or _is_environment(folder, name))]
-        found += (Path(folder, name) for name in files if name.endswith(".py") and not name.startswith("."))
+        found += (
+            Path(folder, name) for name in files if name.endswith(suffixes) and not name.startswith(".")
+        )
     return sorted(found)
 
 
