@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from kernelmut.support.cuda_syntax import parse, text_of, walk
-from kernelmut.worker.cuda_backend.splitting import CudaSource, Splice, spliced
+from kernelmut.support.cuda_syntax import text_of, walk
+from kernelmut.worker.cuda_backend.splitting import CudaSource, Splice, spliced, tree_of
 
 
 class LaunchVariants(NamedTuple):
@@ -47,7 +47,7 @@ def launch_variants(text: str) -> LaunchVariants:
 
 
 def _slots(source: bytes) -> list[Splice]:
-    found = [each for node in walk(parse(source)) for each in _slots_of(node) if _is_plain(each)]
+    found = [each for node in walk(tree_of(source)) for each in _slots_of(node) if _is_plain(each)]
     return sorted(Splice(each.start_byte, each.end_byte, text_of(each)) for each in found)
 
 
@@ -55,10 +55,19 @@ def _slots_of(node: Node) -> Iterator[Node]:
     value = node.child_by_field_name("value" if node.type == "init_declarator" else "arguments")
     if node.type == "kernel_call_syntax":
         yield from node.named_children
+    elif node.type == "function_declarator" and _is_a_variable(node):
+        yield from node.named_children[-1].named_children
     elif value and node.type == "init_declarator":
         yield from value.named_children if value.type in ("argument_list", "initializer_list") else [value]
     elif value and _has_slots(node):
         yield from value.named_children
+
+
+def _is_a_variable(declarator: Node) -> bool:
+    """Whether this is the like of `dim3 grid(rows, cols)`, which has the form of a function's declaration."""
+    declaration = declarator.parent
+    kind = declaration.child_by_field_name("type") if declaration else None
+    return bool(declaration and kind and (declaration.type, text_of(kind)) == ("declaration", "dim3"))
 
 
 def _has_slots(call: Node) -> bool:

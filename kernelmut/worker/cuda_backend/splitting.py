@@ -19,6 +19,7 @@ _NEEDS_NVCC = re.compile(
 _COMMENT_OR_STRING = re.compile(
     rb"""//(?:\\\n|[^\n])*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.S
 )
+_PRAGMA = re.compile(rb'\b_Pragma\("[^"\n]*"\)')
 _NAME = re.compile(r"[A-Za-z_]\w*")
 _SPACE = re.compile(r"\b__(?:global|device|constant|shared)__\b")
 _DEVICE_HEADER = re.compile(
@@ -56,12 +57,17 @@ def code_only(source: bytes) -> bytes:
     return _COMMENT_OR_STRING.sub(lambda found: re.sub(rb"[^\n]", b" ", found[0]), source)
 
 
+def tree_of(source: bytes) -> Node:
+    """A source's syntax tree. `_Pragma` counts as space, since the grammar lacks it."""
+    return parse(_PRAGMA.sub(lambda found: b" " * len(found[0]), source))
+
+
 class CudaSource:
     """A parsed `.cu` file. It raises `CannotSplit` if only nvcc can build it."""
 
     def __init__(self, text: str) -> None:
         self._source = text.encode()
-        self._code, self._root = code_only(self._source), parse(self._source)
+        self._code, self._root = code_only(self._source), tree_of(self._source)
         if found := _NEEDS_NVCC.search(self._code.decode()):
             raise CannotSplit(f"it uses {found[0]}")
         if self._root.has_error:
@@ -130,7 +136,7 @@ class CudaSource:
 
 def keeps_state(text: str) -> bool:
     """Whether a source has a variable on the host that may change, and that outlives a call."""
-    for node in walk(parse(text.encode())):
+    for node in walk(tree_of(text.encode())):
         if node.type == "declaration" and not _declares_a_function(node):
             words = set(_NAME.findall(text_of(node).partition("=")[0]))
             lasts = "static" in words or not _is_in_a_body(node)

@@ -70,7 +70,7 @@ class Builds:
             edit, key = plan.edits[index], plan.results.mutants[index].key
             builds = [(build, traces[build.scope]) for build in future.result()]
             if edit and (way := builds[0][0].way):
-                self.ways[way] += 1
+                self.ways[way.value] += 1
             yield [
                 BuildRow(key, own.scope, _code(own, original, edit), _reaches(original, edit), own.error)
                 for own, original in builds
