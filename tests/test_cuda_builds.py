@@ -3,6 +3,8 @@
 import inspect
 import multiprocessing
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -223,6 +225,12 @@ def test_a_request_holds_the_text_of_every_header_of_the_users(tmp_path):
     assert [text for _, text in before.headers] == [files["a.cuh"], "int b;"]
     (tmp_path / "include/b.h").write_text("long b;")
     assert file_request(arguments_of(cpp_extension.load, **given)) != before
+
+
+def test_a_fork_server_does_not_import_pytorchs_builder_which_would_initialise_cuda():
+    code = "from kernelmut.worker import service; service.warm_up(); service.import_for_models()"
+    code += "; import sys; sys.exit('torch.utils.cpp_extension' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def _note_maker(folder):

@@ -9,7 +9,8 @@ from typing import Any
 
 from kernelmut.worker.cuda_backend.cache import cached
 from kernelmut.worker.cuda_backend.errors import BuildError, CannotSplit
-from kernelmut.worker.cuda_backend.tools import cxx_standard, half_flags, native_text, toolkit
+from kernelmut.worker.cuda_backend.tools import half_flags, native_text, toolkit
+from kernelmut.worker.torch_compat.extensions import cxx_standard
 
 _SOURCE_NAME = "cuda.cu"
 _USES_HALF_TYPES = re.compile(r"half|bfloat|wmma", re.IGNORECASE)

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import cpp_extension
 
 from kernelmut.worker.cuda_backend.builds import BuiltExtension, build_extension, build_in_full
 from kernelmut.worker.cuda_backend.errors import NeedsGpu
 from kernelmut.worker.cuda_backend.launches import RunningExtension, import_library
 from kernelmut.worker.cuda_backend.request import BuildRequest, file_request, inline_request
 from kernelmut.worker.time_limits import off_the_clock
+from kernelmut.worker.torch_compat.extensions import when_builder_is_imported
 from kernelmut.worker.triton_backend.compilation import CAPABILITY_WITHOUT_GPU
 
 FULL_BUILDS = "KERNELMUT_FULL_BUILDS"
@@ -51,8 +51,12 @@ _worker = _Worker()
 def install_builder(*, on_gpu: bool) -> None:
     """Have `load_inline` and `load` build by content, for the life of the worker."""
     _worker.on_gpu = on_gpu
-    for name, read in (("load_inline", inline_request), ("load", file_request)):
-        setattr(cpp_extension, name, _in_place_of(inspect.unwrap(getattr(cpp_extension, name)), read))
+
+    def replace_loaders(builder: object) -> None:
+        for name, read in (("load_inline", inline_request), ("load", file_request)):
+            setattr(builder, name, _in_place_of(inspect.unwrap(getattr(builder, name)), read))
+
+    when_builder_is_imported(replace_loaders)
 
 
 def build_for(capability: int) -> None:

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from torch.utils import cpp_extension
-
 from kernelmut.runtime.cuda_toolkit import HOST_COMPILER
 from kernelmut.worker.cuda_backend.cache import cached
 from kernelmut.worker.cuda_backend.errors import BuildError
@@ -15,7 +13,6 @@ from kernelmut.worker.cuda_backend.request import BuildRequest, Source
 from kernelmut.worker.cuda_backend.tools import (
     NATIVE,
     common_flags,
-    cxx_standard,
     half_flags,
     link_flags,
     native_text,
@@ -24,6 +21,7 @@ from kernelmut.worker.cuda_backend.tools import (
     versioned_library,
     versions,
 )
+from kernelmut.worker.torch_compat.extensions import builder, cxx_standard
 
 _OBJECT, _LIBRARY, _HEADER = "object.o", "extension.so", "torch.h"
 _STARTS_WITH_TORCH = re.compile(
@@ -86,7 +84,7 @@ def _by_host_compiler(request: BuildRequest, source: Source, flags: Sequence[str
 
 def _by_nvcc(request: BuildRequest, source: Source, capability: int) -> Path:
     given = " ".join(request.cuda_flags)
-    flags = [*common_flags(with_cuda=True), *cpp_extension.COMMON_NVCC_FLAGS, *request.cuda_flags]
+    flags = [*common_flags(with_cuda=True), *builder().COMMON_NVCC_FLAGS, *request.cuda_flags]
     flags += [] if "arch" in given else [f"-gencode=arch=compute_{capability},code=sm_{capability}"]
     flags += [] if "-std=" in given else [cxx_standard()]
     host = ["-ccbin", HOST_COMPILER, "-Xcompiler", ",".join(_PRIVATE_SYMBOLS)]

@@ -13,13 +13,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torch.utils import cpp_extension
 
 from kernelmut.runtime.cuda_toolkit import HOST_COMPILER, Toolkit, find_toolkit, missing_tools
 from kernelmut.worker.cuda_backend.errors import CannotBuildHere
 from kernelmut.worker.cuda_backend.request import MODULE_NAME
 from kernelmut.worker.time_limits import postpone_limits
-from kernelmut.worker.torch_compat.extensions import cxx_standard as cxx_standard
+from kernelmut.worker.torch_compat.extensions import builder
 
 NATIVE = Path(__file__).with_name("native")
 _MOST_SECONDS = 1200
@@ -42,13 +41,13 @@ def toolkit() -> Toolkit:
 
 def half_flags() -> list[str]:
     """The macros by which PyTorch turns off the operators of CUDA's half types."""
-    return [flag for flag in cpp_extension.COMMON_NVCC_FLAGS if flag.startswith("-D")]
+    return [flag for flag in builder().COMMON_NVCC_FLAGS if flag.startswith("-D")]
 
 
 def common_flags(*, with_cuda: bool) -> list[str]:
     """The macros and headers of every source of an extension."""
     python = sysconfig.get_path("include", scheme="posix_prefix")
-    folders = [*cpp_extension.include_paths(), *(toolkit().includes if with_cuda else ()), python]
+    folders = [*builder().include_paths(), *(toolkit().includes if with_cuda else ()), python]
     macros = [f"-DTORCH_EXTENSION_NAME={MODULE_NAME}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
     return [*macros, *(word for folder in folders for word in ("-isystem", str(folder)))]
 
