@@ -1,14 +1,7 @@
 """Slips in a formula on float values."""
 
 from kernelmut.mutation.cuda.context import Context, is_written
-from kernelmut.mutation.cuda.expressions import (
-    Changes,
-    build,
-    match,
-    number,
-    swapped,
-    with_operator,
-)
+from kernelmut.mutation.cuda.expressions import Changes, build, match, number, swapped, with_operator
 from kernelmut.mutation.cuda.numbers import float_literal, is_epsilon, is_extreme
 from kernelmut.mutation.cuda.patterns import (
     FUSED,

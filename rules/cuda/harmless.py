@@ -3,25 +3,15 @@
 A witness against one of these is taken for a bug in the oracle, so each declines any site in doubt.
 """
 
-import functools
 import math
-import re
 from collections.abc import Sequence
 
 from kernelmut.mutation.cuda.context import Context, is_written
-from kernelmut.mutation.cuda.expressions import (
-    Changes,
-    build,
-    match,
-    number,
-)
-from kernelmut.mutation.cuda.loops import LOOPS, in_header
-from kernelmut.mutation.cuda.patterns import (
-    is_accumulation,
-    is_built_in,
-    is_statement,
-)
-from kernelmut.mutation.cuda.tree import NOTHING, Node, names_in
+from kernelmut.mutation.cuda.expressions import Changes, build, match, number
+from kernelmut.mutation.cuda.loops import LOOPS
+from kernelmut.mutation.cuda.patterns import is_accumulation, is_built_in, is_statement
+from kernelmut.mutation.cuda.rounding import may_round_otherwise
+from kernelmut.mutation.cuda.tree import Node, names_in
 from kernelmut.mutation.cuda.value_types import COMPARISONS, Type
 from kernelmut.mutation.cuda.variables import Variable
 from kernelmut.mutation.rule import HARMLESS, rule
@@ -39,7 +29,6 @@ _GLOBAL_INDEX = [
 ]
 _IN_DOUBLE = ("expf", "logf", "tanhf", "erff", "sqrtf", "rsqrtf", "log1pf", "expm1f")
 _TAKE_FLOATS = (*_IN_DOUBLE, "fmaxf", "fminf", "fabsf", "powf", "__expf", "__logf")
-_ROUNDING = re.compile(r"(floor|ceil|round|rint|trunc|nearbyint|fmod|l?lrint|l?lround|signbit)f?|__float\w+")
 _KERNEL = "__global__ void k(const float* x, float* y) {{ {} }}"
 
 
@@ -49,34 +38,6 @@ def _is_kernel_body(node: Node, code: Context) -> bool:
 
 def _at_entry(body: Node, statement: str) -> tuple[Node, str]:
     return body.part(body.start, body.start + 1), f"{{ {statement}"
-
-
-def _may_round_otherwise(node: Node, code: Context) -> bool:
-    """Whether a last bit may change here: no function of the source makes a discrete choice from a float.
-
-    A test of equality, a rounding to an integer or the index of a maximum can turn that bit into a large
-    difference.
-    """
-    return not in_header(node) and not any(map(_chooses_by_float, code.device_code))
-
-
-@functools.lru_cache(maxsize=64)
-def _chooses_by_float(code: Context) -> bool:
-    for node in code.nodes:
-        value = node["value"] or node["right"] if node.type != "binary_expression" else NOTHING
-        value = node.arguments[0] if node.arguments and node.callee in ("static_cast", "int") else value
-        if code.is_float(value) and code.is_integer(node["declarator"] or node):
-            return True
-        if _ROUNDING.fullmatch(node.callee):
-            return True
-        if node.op in COMPARISONS and (code.is_float(node["left"]) or code.is_float(node["right"])):
-            chosen = node.enclosing("if_statement", "conditional_expression")
-            picks_index = any(
-                each.op in ("=", "+=", "++") and code.is_integer(each) for each in chosen.walk()
-            )
-            if node.op in ("==", "!=") or picks_index or code.is_integer(chosen):
-                return True
-    return False
 
 
 def _local(declaration: Node, code: Context) -> Variable | None:
@@ -164,7 +125,8 @@ def cuda_needless_guard(node: Node, code: Context) -> Changes:
 def cuda_forbid_unrolling(node: Node, code: Context) -> Changes:
     """An innermost loop is not unrolled."""
     earlier = node.sibling(-1)
-    gap = node.source[earlier.end if earlier else node.parent.start : node.start]
+    start = earlier.start if earlier.type.startswith("preproc") else earlier.end or node.parent.start
+    gap = node.source[start : node.start]
     is_innermost = not any(each.type in LOOPS for each in node["body"].walk())
     if is_innermost and "pragma" not in gap.lower() and not node.parent.type.startswith("preproc"):
         yield node.part(node.start, node.start + len("for")), '_Pragma("unroll 1") for'
@@ -248,7 +210,7 @@ def cuda_volatile_store(node: Node, code: Context) -> Changes:
 def cuda_double_accumulator(node: Node, code: Context) -> Changes:
     """A running sum that is read once is kept in fp64."""
     variable = _local(node, code)
-    if not variable or node["type"].text != "float" or not _may_round_otherwise(node, code):
+    if not variable or node["type"].text != "float" or not may_round_otherwise(node, code):
         return
     updates = [use for use in code.uses(variable) if is_written(use)]
     reads = [
@@ -271,6 +233,7 @@ def cuda_double_accumulator(node: Node, code: Context) -> Changes:
     },
     near_misses=[
         "int i = threadIdx.x - 1; y[i] = a;",
+        "int i = blockIdx.x * blockDim.x + threadIdx.x; if (i - 1 < blockDim.x) y[i] = a;",
         "int i = blockIdx.x * blockDim.x + threadIdx.x; y[min(i, cols)] = a;",
     ],
 )
@@ -283,14 +246,8 @@ def cuda_wide_index(node: Node, code: Context) -> Changes:
     for use in code.uses(variable):
         whole = _whole_expression(use, ("+", "-", "*", "/", "%", *COMPARISONS))
         # Beside an unsigned operand, a narrow index may wrap where a wide one does not.
-        is_signed = (
-            all(
-                code.type_of(each) in _SIGNED
-                for each in whole.bare.walk()
-                if each.type != "field_identifier" and each is not whole.bare
-            )
-            and code.type_of(whole).base != "unsigned"
-        )
+        parts = (each for each in whole.walk() if each.op not in COMPARISONS)
+        is_signed = all(code.type_of(each) in _SIGNED for each in parts)
         is_consumed = whole.user.type == "subscript_argument_list" or whole.op in COMPARISONS
         if not (is_signed and (is_consumed or _is_converted(whole, code, _SIGNED))):
             return
@@ -301,7 +258,12 @@ def cuda_wide_index(node: Node, code: Context) -> Changes:
     HARMLESS,
     on=["+", "+="],
     examples={"sum += a * b;": "sum += __fmul_rn(a, b);", "a = a * b + 1;": "a = __fmul_rn(a, b) + 1;"},
-    near_misses=["sum += a * 0.5;", "sum += a * b; col = sum;"],
+    near_misses=[
+        "sum += a * 0.5;",
+        "sum += a * b; col = sum;",
+        "a = expf(a * b + 1 - sum);",
+        "sum += a * a; b = sum - b * b;",
+    ],
 )
 def cuda_unfused_product(node: Node, code: Context) -> Changes:
     """A product is rounded before it is added, where the compiler would fuse the two."""
@@ -310,7 +272,7 @@ def cuda_unfused_product(node: Node, code: Context) -> Changes:
         if (
             found
             and all(code.type_of(each) == _FLOAT for each in found.values())
-            and _may_round_otherwise(node, code)
+            and may_round_otherwise(node, code)
         ):
             yield side, build("__fmul_rn(A, B)", **found)
 
@@ -328,7 +290,7 @@ def cuda_multiply_by_reciprocal(node: Node, code: Context) -> Changes:
     if (
         is_inexact
         and code.type_of(node["left"]) == code.type_of(node) == _FLOAT
-        and _may_round_otherwise(node, code)
+        and may_round_otherwise(node, code)
     ):
         yield node, build("A * (1.0f / B)", A=node["left"], B=node["right"])
 
@@ -346,6 +308,6 @@ def cuda_function_in_double(node: Node, code: Context) -> Changes:
     if (
         is_library
         and [code.type_of(each) for each in node.arguments] == [_FLOAT]
-        and _may_round_otherwise(node, code)
+        and may_round_otherwise(node, code)
     ):
         yield node, build(f"(float){name}((double)X)", X=node.arguments[0])

@@ -82,18 +82,14 @@ def cuda_store_to_neighbour(node: Node, code: Context) -> Changes:
 )
 def cuda_drop_offset(node: Node, code: Context) -> Changes:
     """An address lacks its first or its last term, which a batch or an axis of size one hides."""
-    if (
-        is_whole_sum(node) and code.is_offset(node) and not any(map(is_built_in, node.walk()))
-    ) or _is_pointer_sum(node, code):
+    # A thread's own offset has rules of its own.
+    is_own = any(map(is_built_in, node.walk())) and not code.type_of(node).depth
+    if is_whole_sum(node) and code.is_offset(node) and not is_own:
         first, second, *_ = operands(node, "+", "-")
         if not code.type_of(first).depth and second.parent.op == "+":
             yield node, Fragment(node.source[second.start : node.end], build("A + B").precedence)
         if not code.type_of(node["right"]).depth:
             yield node, node["left"]
-
-
-def _is_pointer_sum(node: Node, code: Context) -> bool:
-    return is_whole_sum(node) and code.is_offset(node) and bool(code.type_of(node).depth)
 
 
 @rule(

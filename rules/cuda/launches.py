@@ -3,11 +3,7 @@
 import itertools
 
 from kernelmut.mutation.cuda.context import Context
-from kernelmut.mutation.cuda.expressions import (
-    Changes,
-    build,
-    swapped,
-)
+from kernelmut.mutation.cuda.expressions import Changes, build, swapped
 from kernelmut.mutation.cuda.launches import Purpose, dim3_arguments, launch_expressions
 from kernelmut.mutation.cuda.tree import Node
 from kernelmut.mutation.rule import Scope, rule

@@ -3,13 +3,7 @@
 import itertools
 
 from kernelmut.mutation.cuda.context import Context
-from kernelmut.mutation.cuda.expressions import (
-    Changes,
-    build,
-    match,
-    number,
-    same,
-)
+from kernelmut.mutation.cuda.expressions import Changes, build, match, number, same
 from kernelmut.mutation.cuda.numbers import float_literal, is_epsilon, is_extreme
 from kernelmut.mutation.cuda.patterns import (
     FUSED,

@@ -248,7 +248,7 @@ def cuda_drop_stage(node: Node, code: Context) -> Changes:
     "semantic",
     on=["subscript_expression"],
     examples={"a = w[col];": "a = x[col];"},
-    near_misses=["y[col] = a;", "a = buffer[tid];"],
+    near_misses=["y[col] = a;", "a = buffer[tid];", "a = x ? w[col] : 0;"],
 )
 def cuda_wrong_tensor(node: Node, code: Context) -> Changes:
     """A value is read from another input, such as the bias for the weight."""
@@ -256,7 +256,9 @@ def cuda_wrong_tensor(node: Node, code: Context) -> Changes:
     tensor = code.variable(node["argument"])
     if tensor and tensor in inputs and is_load(node, code):
         alike = [each for each in inputs if code.types.declared(each) == code.types.declared(tensor)]
-        if other := look_alike(tensor, alike):
+        # A pointer that is not only subscripted may be an optional tensor, and so null.
+        given = [each for each in alike if all(use.role == "argument" for use in code.uses(each))]
+        if other := look_alike(tensor, [each for each in given if code.uses(each)]):
             yield node["argument"], other.name
 
 

@@ -83,7 +83,7 @@ def cuda_half_warp_shuffle(node: Node, code: Context) -> Changes:
 )
 def cuda_half_warp_mask(node: Node, code: Context) -> Changes:
     """A mask names only the caller's half of the warp, so values from the other half are undefined."""
-    # Each lane stays in its own mask, since a lane outside it would trap. That needs warps to lie along x.
+    # Each lane stays in its own mask, since calling with a mask that lacks the caller is undefined.
     if len(node.arguments) > 1 and "__" not in node.arguments[0].text:
         yield node.arguments[0], "0xffffu << (threadIdx.x & 16)"
 

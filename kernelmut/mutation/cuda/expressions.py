@@ -3,6 +3,7 @@
 Patterns and templates are C++ expressions, in which each single capital letter stands for an expression.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -102,10 +103,13 @@ def number(node: Node) -> float | None:
         value = number(node["argument"])
         return None if value is None else -value
     found = node.type == "number_literal" and _NUMBER.fullmatch(node.text.lower().replace("'", ""))
+    if not found:
+        return None
     try:
-        return None if not found else int(found[1], 16) if "x" in found[1] else float(found[1])
+        value = int(found[1], 16) if "x" in found[1] else float(found[1])
     except ValueError:
         return None
+    return None if abs(value) == math.inf else value
 
 
 def operands(node: Node, *ops: str) -> list[Node]:

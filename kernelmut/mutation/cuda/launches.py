@@ -79,8 +79,5 @@ def _only_launches(use: Node, found: dict[Node, Purpose]) -> bool:
 
 def _is_integer(node: Node, code: Context) -> bool:
     if node.parent.type == "init_declarator":
-        variable = code.variable(node.parent["declarator"])
-        declared = variable and code.types.declared(variable)
-        is_dim3 = declared and declared.base == "dim3" and code.is_integer(node)
-        return bool(declared and declared.is_integer and not is_dim3 and not node.type.endswith("_list"))
+        return code.is_integer(node.parent["declarator"]) and not node.type.endswith("_list")
     return code.is_integer(node)

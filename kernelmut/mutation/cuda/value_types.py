@@ -21,8 +21,8 @@ _SPELLINGS = (
     (r"unsigned( int)?|uint|uint32_t", "unsigned"),
     (r"(long )?long( int)?|int64_t|ptrdiff_t", "long"),
     (r"unsigned (long )?long( int)?|uint64_t|size_t|uintptr_t", "size_t"),
-    (r"(unsigned )?(short|char)( int)?|u?int(8|16)_t|\w*(index|idx|offset|int)_?t?(ype)?", "integer"),
-    (r"\w*(scalar|acc|opmath)\w*", "real"),
+    (r"(unsigned )?(short|char)( int)?|u?int(8|16)_t|\w*(index|idx|offset)_?t?(ype)?|int_?t", "integer"),
+    (r"\w*(scalar|acc|opmath)\w*_t", "real"),
 )
 _CONSTANTS = (
     (r"(FLT|CUDART)_\w+|INFINITY|NAN|HUGE_VALF", "float"),
