@@ -30,7 +30,7 @@ from kernelmut.output.tests.pytest_names import name_for, segment_lengths, segme
 from kernelmut.spec.probes.layouts import VARIED_SPREAD, layout_of, strides_of
 from kernelmut.spec.probes.recipe import SENTINEL, WEIGHT_DISTRIBUTIONS, Probe, Values
 from kernelmut.spec.targets.project_code import EntryPoint
-from kernelmut.spec.targets.target import Target, extents_of
+from kernelmut.spec.targets.target import BUNDLED_PREFIX, Target, extents_of
 from kernelmut.substrate import Tensor
 from kernelmut.substrate.calls import (
     AsComplex,
@@ -255,5 +255,6 @@ def _function(target: Target, name: str, entry: EntryPoint | None) -> ImportedFu
     if entry:
         return ImportedFunction(entry.module, entry.name, entry.root)
     if target.location != str(target.path):
-        return ImportedFunction(f"kernelmut.substrates.{target.path.stem}", name)
+        module = target.location.removeprefix(BUNDLED_PREFIX).removesuffix(".py").replace("/", ".")
+        return ImportedFunction(f"kernelmut.substrates.{module}", name)
     return ImportedFunction(target.path.stem, name, target.path.parent)

@@ -1,6 +1,7 @@
 """Resolve what a user names (a substrate, problem, level or path) to problems and their source."""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -15,10 +16,12 @@ from kernelmut.spec.targets.project_code import ProjectCode
 from kernelmut.substrate import Option, Problem, Substrate, Tensor
 from kernelmut.substrate.sizes import size_of
 from kernelmut.support import hashing, syntax
-from kernelmut.support.languages import CUDA_SUFFIXES
+from kernelmut.support.languages import CUDA_PROBLEM_PREFIX, CUDA_SUFFIXES, Language
 
 BUNDLED_PREFIX = "kernelmut:"
 CHECKOUT_PREFIX = "kernelbench:"
+_SUBFOLDERS = {Language.TRITON: "", Language.CUDA: "cuda"}
+"""Where each language's files lie in the folder of bundled substrates."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,9 @@ class Target:
     @functools.cached_property
     def location(self) -> str:
         """How a matrix refers to the file. A bundled file's location is valid on any machine."""
-        return BUNDLED_PREFIX + self.path.name if self.path.parent == _bundled_folder() else str(self.path)
+        if not _is_bundled_file(self.path):
+            return str(self.path)
+        return BUNDLED_PREFIX + self.path.relative_to(_bundled_folder()).as_posix()
 
     @property
     def options(self) -> dict[str, Option]:
@@ -119,7 +124,13 @@ def problem_order(problem_id: str) -> list[tuple[int, str]]:
 
 
 def names_selecting(problem_id: str, substrate: str) -> set[str]:
-    """The names that select a problem: its id, its level and its substrate."""
+    """The names that select a problem: its id, its level and its substrate.
+
+    A bundled CUDA problem has `cuda` as its level and `cuda/softmax` as its substrate, so that the plain
+    names select only Triton.
+    """
+    if problem_id.startswith(CUDA_PROBLEM_PREFIX):
+        substrate = CUDA_PROBLEM_PREFIX + substrate
     return {problem_id, problem_id.partition("/")[0], substrate}
 
 
@@ -140,17 +151,22 @@ def targets_of(source: str, path: Path) -> list[Target]:
     ]
 
 
+def bundled_targets(language: Language = Language.TRITON) -> tuple[Target, ...]:
+    """Every bundled problem of one language, in order of id."""
+    return _read_bundled(language)
+
+
 @functools.cache
-def bundled_targets() -> tuple[Target, ...]:
-    """Every bundled problem, in order of id."""
-    found = [target for path in _bundled_folder().glob("*.py") for target in targets_in(path)]
+def _read_bundled(language: Language) -> tuple[Target, ...]:
+    found = [target for path in _bundled_folder(language).glob("*.py") for target in targets_in(path)]
     return tuple(sorted(found, key=lambda target: problem_order(target.id)))
 
 
 @functools.cache
 def bundled_substrate(name: str) -> Target:
     """The first problem of the bundled substrate with this name."""
-    return _bundled_names()[name][0]
+    language = Language.CUDA if name.startswith(CUDA_PROBLEM_PREFIX) else Language.TRITON
+    return _bundled_names([language])[name][0]
 
 
 def targets_at(location: str) -> list[Target]:
@@ -160,17 +176,28 @@ def targets_at(location: str) -> list[Target]:
 
 def _file_at(location: str) -> Path:
     name = location.removeprefix(BUNDLED_PREFIX)
-    if name != location and Path(name).name != name:
+    if name == location:
+        return Path(location)
+    subfolder, _, file = name.rpartition("/")
+    if subfolder not in _SUBFOLDERS.values() or name.startswith("/") or Path(file).name != file:
         raise InputError(f"{location} is no file that kernelmut comes with")
-    return Path(location) if name == location else _bundled_folder() / name
+    return _bundled_folder() / name
+
+
+def _is_bundled_file(path: Path) -> bool:
+    return path.parent in map(_bundled_folder, Language)
 
 
 def is_path(name: str) -> bool:
-    """Whether a target's name means a path. A bundled name wins over a folder of the same name."""
+    """Whether a target's name means a path.
+
+    A bundled name wins over a folder of the same name, unless it is CUDA's: many projects have such a folder.
+    """
     if name.endswith((".py", *CUDA_SUFFIXES)):
         return True
+    bundled = map(str.casefold, _bundled_names([Language.TRITON]))
     # Unlike `Path.exists`, this returns False for an empty name and for one that is too long for a path.
-    return os.path.exists(name) and name.casefold() not in map(str.casefold, _bundled_names())  # noqa: PTH110
+    return os.path.exists(name) and name.casefold() not in bundled  # noqa: PTH110
 
 
 def resolve(names: Iterable[str]) -> list[Target]:
@@ -222,16 +249,16 @@ def _bundled_by_name(name: str) -> list[Target]:
     return by_name[match_name("substrate or problem", name, by_name)]
 
 
-def _bundled_names() -> dict[str, list[Target]]:
+def _bundled_names(languages: Iterable[Language] = Language) -> dict[str, list[Target]]:
     by_name: dict[str, list[Target]] = {}
-    for target in bundled_targets():
+    for target in itertools.chain.from_iterable(map(bundled_targets, languages)):
         for name in names_selecting(target.id, target.substrate.name):
             by_name.setdefault(name, []).append(target)
     return by_name
 
 
-def _bundled_folder() -> Path:
-    return Path(str(resources.files("kernelmut.substrates"))).resolve()
+def _bundled_folder(language: Language = Language.TRITON) -> Path:
+    return Path(str(resources.files("kernelmut.substrates")), _SUBFOLDERS[language]).resolve()
 
 
 def _described(tensors: Mapping[str, Tensor]) -> list[object]:

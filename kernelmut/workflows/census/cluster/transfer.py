@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from kernelmut.matrix.rows import TABLES, Origin, ProbeRow, ProblemRow
 from kernelmut.matrix.store import open_for_writing, read_environment, read_table
 from kernelmut.spec.targets.dependencies import Dependencies
-from kernelmut.spec.targets.target import Target, bundled_targets
+from kernelmut.spec.targets.target import BUNDLED_PREFIX, Target
 from kernelmut.support import syntax
 
 Files = Mapping[str, bytes]
@@ -33,7 +33,7 @@ class SourceBundle(NamedTuple):
 
 def pack_sources(targets: Sequence[Target]) -> SourceBundle:
     """Bundle the targets' files for other nodes, with the modules beside them that they import."""
-    bundled = [target.id for target in targets if target in bundled_targets()]
+    bundled = [target.id for target in targets if target.location.startswith(BUNDLED_PREFIX)]
     sources = {target.path: target.source for target in targets if target.id not in bundled}
     substrate_files, files = [], {}
     for number, (path, source) in enumerate(sources.items()):
