@@ -39,10 +39,12 @@ def launch_expressions(code: Context) -> dict[Node, Purpose]:
             continue
         found[node] = purpose
         for variable in filter(None, map(code.variable, node.walk())):
-            if code.function.body.holds(variable.identifier) and variable.value:
+            declared = code.types.declared(variable)
+            is_size = declared.is_integer or declared.base == "dim3"
+            if is_size and code.function.body.holds(variable.identifier) and variable.value:
                 sources[variable] = dim3_arguments(variable.value) or [variable.value]
                 # `grid = n / block` makes `block` no part of the grid.
-                is_direct = node.name == variable.name or code.types.declared(variable).base == "dim3"
+                is_direct = node.name == variable.name or declared.base == "dim3"
                 pending.insert(len(pending) * is_direct, (variable.value, purpose))
     for variable in sorted(sources, key=lambda each: -each.identifier.start):
         if _is_fixed(variable) or not all(_only_launches(use, found) for use in code.uses(variable)):
