@@ -11,7 +11,7 @@ from kernelmut.support.languages import Language
 
 
 def fault_rules(language: Language | None = None) -> tuple[Rule, ...]:
-    """The rules that seed faults, by family and then by id. By default, those of every language."""
+    """The rules that seed faults, by language, family and id. By default, those of every language."""
     return tuple(
         rule for rule in _discover() if rule.family != HARMLESS and language in (None, rule.language)
     )
@@ -41,5 +41,5 @@ def _discover() -> tuple[Rule, ...]:
         for value in vars(importlib.import_module(module.name)).values()
         if isinstance(value, Rule)
     }
-    order = (*FAMILIES, HARMLESS)
-    return tuple(sorted(found, key=lambda rule: (order.index(rule.family), rule.id)))
+    order = (*Language, *FAMILIES, HARMLESS)
+    return tuple(sorted(found, key=lambda r: (order.index(r.language), order.index(r.family), r.id)))
