@@ -1,5 +1,7 @@
 """A folder of KernelBench solutions, of which some are wrong or do not import."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,3 +54,21 @@ def test_a_folder_is_audited_without_its_wrong_and_broken_solutions(tmp_path, de
 def test_solutions_whose_results_would_share_a_name_are_refused(tmp_path):
     with pytest.raises(InputError, match="2 would be named a_b"):
         api.run(**folder_of(tmp_path, **{"a-b": RIGHT, "a_b": RIGHT}))
+
+
+def test_a_convolution_in_pytorch_earns_the_kernel_behind_it_no_allowance_for_tf32(tmp_path, device):
+    layer = "nn.Conv1d(32, 32, 1)"
+    right = RIGHT.replace("torch.Tensor.contiguous", layer).replace("self.linear", "self.conv")
+    request = folder_of(
+        tmp_path, right=right, slightly_wrong=right.replace("slope * value", "1.002 * slope * value")
+    )
+    problem = PROBLEM.replace("self.slope = slope", f"self.slope, self.conv = slope, torch.{layer}")
+    request["reference"].write_text(problem.replace("(x, ", "(self.conv(x), ").replace("(24)", "(2, 32, 64)"))
+    ran = api.run(**request, rules="drop-store", device=device).run
+    assert (ran.problems, list(ran.left_out)) == (["right"], ["slightly_wrong.py"])
+    assert "precision" not in (request["out"] / "schemas" / "right.py").read_text()
+    api.synth(matrix=request["out"], format="pytest", out=tmp_path / "test_right.py")
+    assert "without_tf32()" in (tmp_path / "test_right.py").read_text()
+    assert (
+        subprocess.run([sys.executable, "-m", "pytest", "-q", "test_right.py"], cwd=tmp_path).returncode == 0
+    )

@@ -7,6 +7,7 @@ from typing import Any
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.substrate import Substrate
 from kernelmut.worker.oracle.exact import differentiated
+from kernelmut.worker.torch_compat.tf32 import allowing_tf32
 from kernelmut.worker.triton_backend.tuning import pinned_config
 
 Launcher = Callable[..., object]
@@ -29,6 +30,21 @@ def as_probed(
         around = context(device) if device else contextlib.nullcontext()
         with pinned_config(probe.config, cold=cold_tuner or probe.cold_tuner), around:
             return function(*arguments, **options)
+
+    return call
+
+
+def without_tf32(launcher: Launcher, substrate: Substrate) -> Launcher:
+    """Wrap a user's launcher so that PyTorch's operators in it use no TF32, unless its schema allows that.
+
+    cuDNN uses TF32 by default, and that error would hide small faults in the launcher's own kernels.
+    """
+    if substrate.precision or not substrate.is_elsewhere:
+        return launcher
+
+    def call(*arguments: object, **options: object) -> object:
+        with allowing_tf32(False, False):
+            return launcher(*arguments, **options)
 
     return call
 

@@ -31,7 +31,7 @@ from kernelmut.worker.edge_service import why_undefined
 from kernelmut.worker.execution.batches import BatchExecutor, ProgramRun, digest_of
 from kernelmut.worker.failures import describe_error, lacks_memory
 from kernelmut.worker.inputs import blank_inputs, distinct_elements, draw_inputs, draw_into, keyword_options
-from kernelmut.worker.launcher_calls import Launcher, as_probed
+from kernelmut.worker.launcher_calls import Launcher, as_probed, without_tf32
 from kernelmut.worker.memory.arena import red_zone
 from kernelmut.worker.model_runner import ModelJobRunner
 from kernelmut.worker.oracle.comparers import OutputComparer
@@ -245,7 +245,8 @@ class JobRunner:
     def _launcher(self, job: ProbeJob, program: Program) -> Launcher:
         launcher = launcher_or_failure(lambda: self._module(job, program), job.subject.substrate.launcher)
         is_checker = not isinstance(job, OracleJob)
-        return as_probed(launcher, job.subject.substrate, job.probe, cold_tuner=is_checker)
+        call = as_probed(launcher, job.subject.substrate, job.probe, cold_tuner=is_checker)
+        return call if is_checker else without_tf32(call, job.subject.substrate)
 
     def _module(self, job: ProbeJob, program: Program) -> Any:
         key = program.key, job.specialised

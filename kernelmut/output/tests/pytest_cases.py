@@ -218,5 +218,7 @@ class GeneratedTest:
     """Whether rounding may decide integer or fp8 outputs. Such elements are not compared."""
     leeway: Sequence[Leeway] = ()
     """What the oracle allows besides the reference's answer. A test has this or `has_near_ties`."""
+    turns_tf32_off: bool = False
+    """Whether the code may call cuDNN, and was measured with cuDNN's TF32 off."""
     needs_gpu: bool = False
     """Whether the test is skipped on the interpreter, which rounds to bfloat16 and fp8 wrongly."""

@@ -44,6 +44,7 @@ from kernelmut.substrate.calls import (
 from kernelmut.substrate.sizes import size_of
 from kernelmut.support import syntax
 
+_CALLS_CUDNN = re.compile(r"\.(conv(_?transpose)?\dd|lstm|gru|rnn)\(", re.IGNORECASE)
 _NEEDS_GPU = re.compile(r"tl\.float8|\.to\([^)]*(float8|fp8)|(empty|zeros).*(float8|fp8)", re.IGNORECASE)
 """Matches the code of a launcher that may round to fp8."""
 
@@ -125,6 +126,7 @@ def calls_of(
         asks_for_cuda=bool(project and project.asks_for_cuda),
         imports_ask_for_cuda=bool(project and uses_cuda_on_import(project.sources.values())),
         writes_to_a_leaf=any(drawn[own].requires_grad for own in substrate.overwrites if own in drawn),
+        turns_tf32_off=bool(project and not substrate.precision and _CALLS_CUDNN.search(code)),
         needs_gpu=_needs_gpu(code, [each.dtype for each in drawn.values()]),
     )
     if not substrate.reference:

@@ -81,6 +81,7 @@ def statements_of(case: GeneratedTest, names: FileNames, *, compares: bool = Tru
         reference = called(expected, case.reference_module, "reference_module", case.reference_call or own)
     contexts = ["as_if_on_gpu()"] * case.asks_for_cuda
     contexts += [] if case.config is None else [f"autotuned_to({literal(case.config)})"]
+    contexts += ["without_tf32()"] * case.turns_tf32_off
     if contexts:
         body.add(f"with {', '.join(contexts)}:")
     indent, tolerances = 8 if contexts else 4, [f"rtol={literal(case.rtol)}", f"atol={literal(case.atol)}"]

@@ -12,7 +12,7 @@ from kernelmut.runtime.project_programs import ProjectProgram
 from kernelmut.spec.targets.project_code import EntryPoint
 from kernelmut.substrate import Option
 from kernelmut.worker.inputs import distinct_elements
-from kernelmut.worker.launcher_calls import with_first_config
+from kernelmut.worker.launcher_calls import with_first_config, without_tf32
 from kernelmut.worker.memory.arena import AllocatingIn, Arena, ArenaFull
 from kernelmut.worker.oracle.exact import flatten_outputs
 from kernelmut.worker.programs.user_calls import call_as_declared
@@ -113,7 +113,10 @@ def _as_reference(original: UserFunction, program: ProjectProgram) -> Callable[.
                 x.to(getattr(torch, tensor.dtype or "float32")) if x.dtype == torch.float64 else x
                 for x, tensor in zip(tensors, program.substrate.tensors.values(), strict=True)
             ]
-            return run_apart(functools.partial(with_first_config(original), **options), narrow)
+            call = with_first_config(original)
+            if any(x.dtype == torch.float64 for x in tensors):
+                call = without_tf32(call, program.substrate)
+            return run_apart(functools.partial(call, **options), narrow)
 
     return reference
 

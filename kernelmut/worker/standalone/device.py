@@ -71,6 +71,11 @@ def as_if_on_gpu() -> Iterator[None]:
         yield
 
 
+def without_tf32() -> Any:
+    """Keeps cuDNN's convolutions in full fp32, so that their error hides no fault."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
 def require_gpu() -> None:
     if DEVICE == "cpu":
         raise SkipTest("Triton's interpreter rounds to bfloat16 and fp8 wrongly")

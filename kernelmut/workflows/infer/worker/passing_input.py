@@ -118,7 +118,7 @@ def _precisions(trials: SchemaTrials, draft: Draft) -> Iterator[Draft]:
     """The draft at each precision to try. A lower precision is tried only if the code mentions it."""
     yield draft
     named = {node.attr for node in trials.code.launcher_nodes if isinstance(node, ast.Attribute)}
-    if draft.precision is None and any(name.lower().startswith(("conv", "allow_tf32")) for name in named):
+    if draft.precision is None and "allow_tf32" in named:
         yield replace(draft, precision="tf32")
     for half in _HALVES:
         if draft.precision not in _HALVES and named & {half, "half" if half == "float16" else half}:

@@ -36,6 +36,7 @@ from kernelmut.worker.probe_runner import JobRunner
 from kernelmut.worker.programs.loading import load
 from kernelmut.worker.tensor_descriptors import UNALIGNED_ROWS, mentions_descriptors
 from kernelmut.worker.time_limits import postponing
+from kernelmut.worker.torch_compat.tf32 import set_tf32
 from kernelmut.worker.triton_backend.errors import is_interpreter_error
 from kernelmut.workflows.infer.draft import Draft
 from kernelmut.workflows.infer.worker.launches import RecordedLaunch, recording_launches
@@ -150,6 +151,7 @@ class SchemaTrials:
         self._quick = QuickComparison(self.device)
         self._runner = JobRunner(self.device, config.memory)
         self._log: _Log = pickle.loads(self._file.read_bytes()) if self._file.exists() else _Log()
+        set_tf32(False, False)
         # The host build is then the one that the mutants will share.
         build_mutants_of(0)
         if loss:
