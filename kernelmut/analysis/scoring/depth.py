@@ -4,6 +4,7 @@ import re
 
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.spec.targets.lowered_model import FOLLOWERS, CallSite
+from kernelmut.support.languages import twin_of
 
 _DISTANCES = {"0": 0, "1": 1, "2-3": 3, "4-7": 7, "8-15": 15, "16+": float("inf")}
 _NO_FOLLOWER = "none"
@@ -12,7 +13,7 @@ DISTANCES, FOLLOWED_BY = tuple(_DISTANCES), (*FOLLOWERS, _NO_FOLLOWER)
 
 def level_of(problem: ProblemMatrix) -> str | None:
     """The problem's KernelBench level, such as `L2`, or None."""
-    level = re.fullmatch(r"(L\d+)/\d+", problem.row.id)
+    level = re.fullmatch(r"(L\d+)/\d+", twin_of(problem.row.id))
     return level[1] if level else None
 
 

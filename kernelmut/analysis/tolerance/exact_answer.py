@@ -21,6 +21,7 @@ from kernelmut.spec.protocols.cases import ProtocolCase
 from kernelmut.spec.protocols.comparison import EXACT
 from kernelmut.spec.protocols.protocol import Procedure, Protocol
 from kernelmut.spec.targets.target import BUNDLED_PREFIX
+from kernelmut.support.languages import twin_of
 
 _RTOLS = np.array(MARGIN_RTOLS)
 _NO_LABEL = -1
@@ -96,9 +97,10 @@ def _refereed(
     """For each case, the atol = rtol that the exact answer needs to pass, or NaN if that is unknown.
 
     The values come from the shipped results of `kernelmut referee`. They hold only for a bundled problem's
-    official inputs at full size, on the same device and PyTorch version.
+    official inputs at full size, on the same device and PyTorch version. A CUDA problem has the
+    reference and the inputs of its Triton twin, and so its ruling.
     """
-    ruling = _rulings().get(problem.row.id) if problem.row.file.startswith(BUNDLED_PREFIX) else None
+    ruling = _rulings().get(twin_of(problem.row.id)) if problem.row.file.startswith(BUNDLED_PREFIX) else None
     needed = None
     if ruling and (ruling.device, ruling.torch) == (measured_on.device, measured_on.torch):
         by_reference = {"cudnn": ruling.reference_margin, "off": ruling.reference_margin_no_tf32}

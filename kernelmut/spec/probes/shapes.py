@@ -5,6 +5,7 @@ import itertools
 from kernelmut.spec.targets.lowered_model import ModelTarget
 from kernelmut.spec.targets.target import Target
 from kernelmut.substrate.sizes import names_in
+from kernelmut.support.languages import twin_of
 
 Sizes = dict[str, int]
 
@@ -48,10 +49,10 @@ def resized_sizes(target: Target) -> Sizes | None:
         return None
     in_weights = (size for name in substrate.weights for size in substrate.tensors[name].shape)
     fixed = {name for size in in_weights for name in names_in(size)}
-    fixed.update(_FIXED_BY_CONSTRUCTOR.get(target.id, ()))
+    fixed.update(_FIXED_BY_CONSTRUCTOR.get(twin_of(target.id), ()))
     ragged = target.lowering.ragged if isinstance(target, ModelTarget) else ragged_sizes(target)
     free = {name: size for name, size in ragged.items() if name not in fixed}
-    if target.id in SQUARE_PROBLEMS:
+    if twin_of(target.id) in SQUARE_PROBLEMS:
         free = {
             name: max(size for other, size in free.items() if official.sizes[other] == official.sizes[name])
             for name in free
