@@ -9,10 +9,12 @@ from kernelmut.matrix.witness import RESIZE_TILE
 from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites, select_rules
 from kernelmut.mutation.edit import Edit
 from kernelmut.mutation.mutants import edits_of
+from kernelmut.mutation.python.engine import NoKernelError
 from kernelmut.mutation.rule import HARMLESS
 from kernelmut.spec.targets.lowered_model import ModelTarget
 from kernelmut.spec.targets.target import Target, bundled_substrate, problem_order
 from kernelmut.support import hashing, limits
+from kernelmut.support.languages import Language
 
 MODEL_FAULTS = 100
 """The default number of faults sampled from a lowered model. A deep model has tens of thousands."""
@@ -78,6 +80,14 @@ def every_edit(target: Target) -> list[Edit]:
         for site, call in target.lowering.call_sites.items()
         for edit in by_substrate(call.substrate)
     ]
+
+
+def has_cuda(target: Target) -> bool:
+    """Whether a problem has CUDA kernels, which cannot run without a GPU."""
+    try:
+        return not isinstance(target, ModelTarget) and bool(edits_of(target, fault_rules(Language.CUDA)))
+    except NoKernelError:
+        return False
 
 
 def make_mutants(targets: Sequence[Target], selection: MutantSelection) -> list[Mutants]:
