@@ -74,6 +74,7 @@ def keys_in(value):
     if not isinstance(value, dict):
         return set()
     maps = {"families", "problems", "other_faults", "funnel", "witnessed_by", "causes", "sizes", "values"}
+    maps.add("languages")
     inner = [list(v.values()) if key in maps and isinstance(v, dict) else v for key, v in value.items()]
     return {*value, *keys_in(inner)}
 

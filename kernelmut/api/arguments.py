@@ -9,12 +9,13 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, cast, get_args
 
+from kernelmut.api.selection import left_out_by_default, select
 from kernelmut.errors import BaselineError, IncompleteError, InputError, failures_in_words, match_name
 from kernelmut.spec.probes.stored import probe_from_recipe
 from kernelmut.spec.protocols.comparison import Tf32
 from kernelmut.spec.protocols.lookup import Checker, Naming, find_checkers, has_tolerance
 from kernelmut.spec.protocols.misspellings import refuse_misspelt_names
-from kernelmut.spec.targets.target import names_selecting, resolve
+from kernelmut.spec.targets.target import resolve
 
 if TYPE_CHECKING:
     from kernelmut.analysis.scoring.summary import JudgedProblems
@@ -75,12 +76,16 @@ def check_names_for(checkers: Sequence[Checker], targets: Names) -> None:
 
 
 def judged_by(
-    checkers: Sequence[Checker], matrix: Matrix, problems: Names, definition: WitnessDefinition
+    checkers: Sequence[Checker],
+    matrix: Matrix,
+    problems: Names,
+    definition: WitnessDefinition,
+    language: str | None = None,
 ) -> list[JudgedProblems]:
     """Classify the problems that these checkers are to be scored on. Raises if their code has changed."""
     from kernelmut.analysis.scoring.summary import outdated_among
 
-    judged = judged_as_stored(checkers, matrix, problems, definition)
+    judged = judged_as_stored(checkers, matrix, problems, definition, language)
     require_current({}, outdated_among(judged))
     return judged
 
@@ -94,15 +99,28 @@ def require_current(failures: Mapping[str, str], outdated: Mapping[str, str]) ->
 
 
 def judged_as_stored(
-    checkers: Sequence[Checker], matrix: Matrix, problems: Names, definition: WitnessDefinition
+    checkers: Sequence[Checker],
+    matrix: Matrix,
+    problems: Names,
+    definition: WitnessDefinition,
+    language: str | None = None,
 ) -> list[JudgedProblems]:
     """The same as `judged_by`, without checking whether the problems' code has changed."""
     from kernelmut.analysis.scoring.summary import judge
 
-    chosen = matrix.selected_problems(problem_ids(matrix, problems))
+    chosen = select(matrix, listed(problems), language)
     dims = (name for each in chosen for name in probe_from_recipe(each.probes[0].recipe).sizes)
     check_names(checkers, (row.substrate for row in matrix.problem_rows.values()), dims)
     return judge(chosen, definition)
+
+
+def judged_apart(
+    matrix: Matrix, problems: Names, definition: WitnessDefinition, language: str | None = None
+) -> list[JudgedProblems]:
+    """Classify the problems that are scored beside the headline: by default, the shipped census's CUDA."""
+    from kernelmut.analysis.scoring.summary import judge
+
+    return judge(left_out_by_default(matrix, listed(problems), language), definition)
 
 
 def open_matrix(folder: AnyPath | None) -> Matrix:
@@ -113,12 +131,3 @@ def open_matrix(folder: AnyPath | None) -> Matrix:
     matrix = Matrix(shipped_matrix() if folder is None else Path(folder))
     matrix.require_whole()
     return matrix
-
-
-def problem_ids(matrix: Matrix, names: Names) -> set[str] | None:
-    """The ids of the problems that these names select, or None for all if there are no names."""
-    by_name: dict[str, set[str]] = {}
-    for row in matrix.problem_rows.values():
-        for name in names_selecting(row.id, row.substrate):
-            by_name.setdefault(name, set()).add(row.id)
-    return {each for name in listed(names) for each in by_name[match_name("problem", name, by_name)]} or None

@@ -20,6 +20,7 @@ from kernelmut.errors import InputError
 from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.spec.protocols.protocol_file import built_in_files
 from kernelmut.spec.targets.lookup import without_models
+from kernelmut.support.languages import Language, language_named
 
 if TYPE_CHECKING:
     from kernelmut.analysis.scoring.cheat_scores import CheatScore
@@ -46,6 +47,7 @@ def cheats(
     *,
     protocols: Namings = (),
     matrix: AnyPath | None = None,
+    language: str | None = None,
     device: str = "auto",
     time_limit: float | None = None,
     gpu_memory: int | None = None,
@@ -55,10 +57,13 @@ def cheats(
 
     With `targets`, first run the trials that `matrix` lacks, and score only those problems. This runs the
     targets' code. Without `targets`, `matrix` defaults to the shipped one. `gpu_memory` is in bytes.
+    The only `language` that cheats run on is `triton`.
     """
     from kernelmut.analysis.scoring.cheat_scores import cheat_score
     from kernelmut.spec.trick_catalogue import TRICKS
 
+    if language_named(language) is Language.CUDA:
+        raise InputError("`cheats` takes only Triton, so no matrix has its results for CUDA")
     chosen = _protocols(protocols or list(built_in_files()))
     report = None
     if names := without_models(listed(targets), "cheats"):

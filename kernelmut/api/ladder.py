@@ -60,6 +60,7 @@ def ladder(
     *,
     matrix: AnyPath | None = None,
     problems: Names = (),
+    language: str | None = None,
     baseline: Naming = "kernelbench-official",
     inputs: int | None = None,
     seed: int | None = None,
@@ -84,9 +85,10 @@ def ladder(
     """
     from kernelmut.analysis.scoring.summary import summarise
     from kernelmut.matrix.witness import WitnessDefinition
+    from kernelmut.workflows.census.mutants import has_cuda
     from kernelmut.workflows.census.run import CensusRequest, run_census
     from kernelmut.workflows.ladder.client import Endpoint
-    from kernelmut.workflows.ladder.faults import faults_missed_by, require_own_source
+    from kernelmut.workflows.ladder.faults import faults_missed_by, require_own_source, takes_no_cuda
     from kernelmut.workflows.ladder.requests import add_prompts, ask, changed_prompts
     from kernelmut.workflows.ladder.run import run_recipes
     from kernelmut.workflows.ladder.rungs import written_recipes
@@ -114,6 +116,8 @@ def ladder(
         check_names_for([checker], targets)
         for target in resolve(listed(targets)):
             require_own_source(target)
+            if has_cuda(target):
+                raise takes_no_cuda(target.id)
 
     request = CensusRequest(
         listed(targets), [checker], device=device, time_limit=time_limit, gpu_memory=gpu_memory
@@ -123,7 +127,7 @@ def ladder(
     def read() -> tuple[Matrix, MatrixSummary, list[FaultSplit]]:
         stored = open_matrix(matrix)
         chosen = problems or (report.problems if report else ())
-        judged = judged_by([checker], stored, chosen, WitnessDefinition.ORACLE)
+        judged = judged_by([checker], stored, chosen, WitnessDefinition.ORACLE, language)
         return stored, summarise(stored, judged, WitnessDefinition.ORACLE), faults_missed_by(checker, judged)
 
     stored, summary, faults = read()

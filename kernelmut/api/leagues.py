@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 
 
 def compare(
-    first: Naming, second: Naming, *, matrix: AnyPath | None = None, problems: Names = ()
+    first: Naming,
+    second: Naming,
+    *,
+    matrix: AnyPath | None = None,
+    problems: Names = (),
+    language: str | None = None,
 ) -> Difference:
     """Measure how many more faults `second` detects than `first`, among those that both score.
 
@@ -26,14 +31,21 @@ def compare(
 
     [one], [other] = checkers_named(first), checkers_named(second)
     stored = open_matrix(matrix)
-    judged = judged_by([one, other], stored, problems, WitnessDefinition.ORACLE)
+    judged = judged_by([one, other], stored, problems, WitnessDefinition.ORACLE, language)
     return difference(judged, one, other, str(stored.environment))
 
 
-def league(protocols: Namings = (), *, matrix: AnyPath | None = None, problems: Names = ()) -> League:
+def league(
+    protocols: Namings = (),
+    *,
+    matrix: AnyPath | None = None,
+    problems: Names = (),
+    language: str | None = None,
+) -> League:
     """Rank protocols and suites, by default every built-in protocol, against the first one.
 
-    On the shipped census, `problems` defaults to those on which all of them have run.
+    On the shipped census, `problems` defaults to those on which all of them have run, and `language` to
+    Triton.
     """
     from kernelmut.analysis.scoring.league import league_of
     from kernelmut.analysis.scoring.problem_selection import problems_run_by_all
@@ -42,7 +54,7 @@ def league(protocols: Namings = (), *, matrix: AnyPath | None = None, problems: 
 
     checkers = checkers_named(protocols or list(built_in_files()))
     stored = open_matrix(matrix)
-    judged = judged_by(checkers, stored, problems, WitnessDefinition.ORACLE)
+    judged = judged_by(checkers, stored, problems, WitnessDefinition.ORACLE, language)
     if matrix is None and not problems:
         judged = problems_run_by_all(judged, checkers)
     return league_of(stored, summarise(stored, judged, WitnessDefinition.ORACLE), judged, checkers)

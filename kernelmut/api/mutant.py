@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from kernelmut.api.arguments import AnyPath, Namings, checkers_named, open_matrix
 from kernelmut.api.check import replayed_failure
+from kernelmut.api.selection import require_cuda_for
 from kernelmut.errors import InputError
 from kernelmut.spec.protocols.protocol_file import built_in_files
 from kernelmut.workflows.pytest_audit.results import EditResult
@@ -28,9 +29,7 @@ def show(
     """
     if matrix is not None and (audit := Path(matrix, RESULT_FILE)).is_file():
         return read_audit(audit).edit_named(mutant)
-    from kernelmut.analysis.scoring.mutant_details import details
-
-    return details(open_matrix(matrix), mutant, checkers_named(protocols or list(built_in_files())))
+    return _details(mutant, matrix, protocols or list(built_in_files()))
 
 
 def replay(
@@ -46,7 +45,6 @@ def replay(
     `witness` is a mutant's id, a file with the output of `show --json`, or a failure that `check` saved.
     If a saved failure recurs, it is also written to `script`, as a program that runs without kernelmut.
     """
-    from kernelmut.analysis.scoring.mutant_details import details
     from kernelmut.workflows.census.replay import StoredWitness, replay_witness
 
     path = Path(witness)
@@ -57,8 +55,16 @@ def replay(
     if path.suffix == ".json" or path.is_file():
         stored = StoredWitness.from_file(path)
     else:
-        stored = StoredWitness.from_json(dataclasses.asdict(details(open_matrix(matrix), str(witness), [])))
+        stored = StoredWitness.from_json(dataclasses.asdict(_details(str(witness), matrix, [])))
     return replay_witness(stored, device, None if kernelbench is None else Path(kernelbench))
+
+
+def _details(mutant: str, matrix: AnyPath | None, protocols: Namings) -> MutantDetails:
+    from kernelmut.analysis.scoring.mutant_details import details
+
+    stored = open_matrix(matrix)
+    require_cuda_for(mutant, stored)
+    return details(stored, mutant, checkers_named(protocols))
 
 
 def _scripted(failure: Path, script: Path, device: str, checkout: Path | None) -> FailureReplay:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +11,7 @@ from kernelmut.api.arguments import (
     Names,
     Namings,
     checkers_named,
+    judged_apart,
     judged_as_stored,
     open_matrix,
     require_current,
@@ -23,7 +23,9 @@ from kernelmut.output.reports.wording import withheld
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol_file import built_in_files, named_files
 from kernelmut.spec.protocols.suite import shipped_suites
+from kernelmut.support.as_json import to_json
 from kernelmut.support.files import write_atomically
+from kernelmut.support.languages import Language, language_named
 from kernelmut.workflows.pytest_audit.saved import RESULT_FILE
 
 if TYPE_CHECKING:
@@ -41,6 +43,7 @@ def report(
     matrix: AnyPath | None = None,
     protocols: Namings = (),
     problems: Names = (),
+    language: str | None = None,
     baseline: AnyPath | None = None,
 ) -> Report:
     """Write the scores and survivors of a stored matrix to `out`, by default in the format of its suffix.
@@ -58,23 +61,25 @@ def report(
 
         if protocols or problems:
             raise InputError(f"{matrix} holds the audit of a test suite, which has no protocols or problems")
+        if language_named(language) is Language.CUDA:
+            raise InputError(f"{matrix} holds the audit of a test suite, which mutates only Triton")
         (result, sources), figures, league = read_pytest_audit(audit), None, None
     else:
         checkers = checkers_named(protocols or (_protocols_of(known) if known else ()))
         if known:
             known.require(checker.name for checker in checkers)
-        result, sources, figures, league = _from_matrix(matrix, checkers, problems, chosen)
+        result, sources, figures, league = _from_matrix(matrix, checkers, problems, language, chosen)
     result = known.applied_to(result) if known else result
     write_atomically(path, _written(chosen, result, sources, figures, league).encode())
     return result
 
 
 def _from_matrix(
-    matrix: AnyPath | None, named: list[Checker], problems: Names, format: str
+    matrix: AnyPath | None, named: list[Checker], problems: Names, language: str | None, format: str
 ) -> tuple[Report, dict[str, str], Figures | None, League | None]:
     """Gather a matrix's report, sources, figures and league, as `audit` and `league` compute them."""
     from kernelmut.analysis.scoring.league import league_of
-    from kernelmut.analysis.scoring.problem_selection import problems_run_by_all
+    from kernelmut.analysis.scoring.problem_selection import problems_run_by_all, with_rates_apart
     from kernelmut.analysis.scoring.summary import summarise
     from kernelmut.matrix.witness import WitnessDefinition
     from kernelmut.output.reports.figures import figures_of
@@ -82,7 +87,7 @@ def _from_matrix(
     from kernelmut.output.reports.sources import sources_of
 
     checkers, stored = named or checkers_named(list(built_in_files())), open_matrix(matrix)
-    judged = judged_as_stored(checkers, stored, problems, WitnessDefinition.ORACLE)
+    judged = judged_as_stored(checkers, stored, problems, WitnessDefinition.ORACLE, language)
     summary = summarise(stored, judged, WitnessDefinition.ORACLE)
     if stale := withheld(summary):
         judged = [each for each in judged if each.problem.row.id not in stale]
@@ -98,6 +103,8 @@ def _from_matrix(
         Scored.on(problems_run_by_all(judged, [each]) if whole_census else judged, each) for each in checkers
     ]
     scored = [each for each in scored if named or each.score.correct_programs > each.score.correct_not_run]
+    apart = judged_apart(stored, problems, WitnessDefinition.ORACLE, language)
+    scored = [each._replace(score=with_rates_apart(each.score, each.checker, apart)) for each in scored]
     sources = sources_of([each.problem for each in judged])
     common = [each for each in judged if all(each.problem.row.id in own.score.problems for own in scored)]
     figures = figures_of(judged, common, scored) if format == "html" else None
@@ -119,7 +126,7 @@ def _written(
 
         return to_html(result, sources, figures, league)
     if format == "json":
-        return json.dumps(dataclasses.asdict(result), indent=1, allow_nan=False) + "\n"
+        return to_json(result, indent=1) + "\n"
     from kernelmut.output.reports import junit, markdown, sarif
 
     if format == "markdown":

@@ -32,6 +32,7 @@ def synth(
     format: Literal["suite"] = "suite",
     tolerance: float | None = None,
     problems: Names = (),
+    language: str | None = None,
 ) -> Synthesis: ...
 
 
@@ -45,6 +46,7 @@ def synth(
     format: Literal["kernelbench"],
     tolerance: float | None = None,
     problems: Names = (),
+    language: str | None = None,
 ) -> HiddenTests: ...
 
 
@@ -58,6 +60,7 @@ def synth(
     format: Literal["pytest"],
     tolerance: float | None = None,
     problems: Names = (),
+    language: str | None = None,
 ) -> PytestSuite: ...
 
 
@@ -70,6 +73,7 @@ def synth(
     format: str = "suite",
     tolerance: float | None = None,
     problems: Names = (),
+    language: str | None = None,
 ) -> Synthesis | HiddenTests | PytestSuite:
     """Choose the best `budget` inputs per problem (two by default), or the fewest that detect `target`
     percent.
@@ -85,7 +89,7 @@ def synth(
     path = None if out is None else Path(out)
     format = check_request(budget, target, path, format, tolerance)
     stored = open_matrix(matrix)
-    judged = judged_by([], stored, problems, WitnessDefinition.ORACLE)
+    judged = judged_by([], stored, problems, WitnessDefinition.ORACLE, language)
     require_current(failures_of(stored, [e for e in judged if not is_bundled(e.problem.row.file)]), {})
     if format == "pytest":
         from kernelmut.output.tests import pytest_suite

@@ -17,10 +17,11 @@ from kernelmut.api.arguments import (
     listed,
     open_matrix,
 )
-from kernelmut.errors import InputError
+from kernelmut.errors import IncompleteError, InputError
 from kernelmut.spec.protocols.lookup import has_tolerance
 from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.spec.targets.lookup import without_models
+from kernelmut.support.words import some_of
 
 if TYPE_CHECKING:
     from kernelmut.analysis.scoring.summary import JudgedProblems, MatrixSummary
@@ -72,6 +73,7 @@ def tolerance(
     targets: Names = (),
     matrix: AnyPath | None = None,
     problems: Names = (),
+    language: str | None = None,
     device: str = "auto",
     time_limit: float | None = None,
     gpu_memory: int | None = None,
@@ -92,7 +94,7 @@ def tolerance(
         report = _measure([given, sweep_of(given)], targets, matrix, device, time_limit, gpu_memory, progress)
     stored = open_matrix(matrix)
     chosen = listed(problems) or (report.problems if report else ())
-    judged = _operators(judged_by([given], stored, chosen, WitnessDefinition.ORACLE))
+    judged = _operators(judged_by([given], stored, chosen, WitnessDefinition.ORACLE, language))
     return ToleranceResult(
         matrix=summarise(stored, judged, WitnessDefinition.ORACLE),
         protocol=given.name,
@@ -110,6 +112,7 @@ def calibrate(
     targets: Names = (),
     matrix: AnyPath | None = None,
     problems: Names = (),
+    language: str | None = None,
     out: AnyPath | None = None,
     device: str = "auto",
     time_limit: float | None = None,
@@ -137,7 +140,7 @@ def calibrate(
         report = _measure(checkers, targets, matrix, device, time_limit, gpu_memory, progress)
     stored = open_matrix(matrix)
     chosen = listed(problems) or (report.problems if report else ())
-    judged = _operators(judged_by([given], stored, chosen, WitnessDefinition.ORACLE))
+    judged = _operators(judged_by([given], stored, chosen, WitnessDefinition.ORACLE, language))
     found = calibrate_operators(judged, given, stored.environment)
     if not (report and (report.stopped or report.baseline_failures)):
         _require_calibrated(found.operators.values(), given)
@@ -157,6 +160,7 @@ def _measure(
     progress: Progress | None,
 ) -> RunReport:
     """Run the protocols on the correct programs of `targets`. The first protocol is the user's."""
+    from kernelmut.matrix.store import read_environment
     from kernelmut.workflows.census.mutants import MutantSelection
     from kernelmut.workflows.census.run import CensusRequest, run_census
 
@@ -166,7 +170,10 @@ def _measure(
     request = CensusRequest(
         listed(targets), protocols, MutantSelection(faults=False), device, time_limit, gpu_memory
     )
-    return run_census(request, Path(matrix), progress or (lambda *_: None))
+    report = run_census(request, Path(matrix), progress or (lambda *_: None))
+    if report.remarks and "interpreter" in read_environment(Path(matrix)).device:
+        raise IncompleteError(f"{some_of(list(report.remarks))} could not be run, since CUDA needs a GPU")
+    return report
 
 
 def _require_calibrated(operators: Collection[OperatorCalibration], given: Protocol) -> None:

@@ -9,7 +9,7 @@ from kernelmut.api.own_targets import functions_among
 from kernelmut.workflows.pytest_audit.saved import RESULT_FILE
 
 _OF_PROTOCOLS = (
-    *("protocol", "problem", "against", "witness", "atol", "rtol", "reference-tf32"),
+    *("protocol", "problem", "language", "against", "witness", "atol", "rtol", "reference-tf32"),
     *("per-problem", "shard", "ray", "kernelbench", "example"),
 )
 _CONFLICTS = {"budget": "target", "target": "budget", **dict.fromkeys(_OF_PROTOCOLS, "pytest")}
@@ -32,7 +32,7 @@ def clashing(
         left_out.add("matrix")
     matrix = typed.get("matrix") or settled.get("matrix")
     if command == "report" and _holds(matrix, RESULT_FILE):
-        left_out.update(("protocol", "problem"))
+        left_out.update(("protocol", "problem", "language"))
     if command == "synth" and (targets_have_a_suite or _holds(matrix, RESULT_FILE)):
         left_out.add("targets")
     if command in _RUN_MUTANTS:

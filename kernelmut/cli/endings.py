@@ -22,11 +22,11 @@ class _Stoppable(Protocol):
     def stopped(self) -> str | None: ...
 
 
-def hint(*words: object, matrix: Path | None = None) -> RenderableType:
+def hint(*words: object, matrix: Path | None = None, language: str | None = None) -> RenderableType:
     """The last line of a result: a kernelmut command to run next."""
-    return next_step(
-        shlex.join(["kernelmut", *map(str, words), *(["--matrix", str(matrix)] if matrix else [])])
-    )
+    results = {"--language": language, "--matrix": matrix}
+    flags = (word for flag, value in results.items() if value for word in (flag, value))
+    return next_step(shlex.join(map(str, ["kernelmut", *words, *flags])))
 
 
 def flagged(flag: str, values: Iterable[str] | None) -> list[str]:

@@ -64,6 +64,13 @@ ReferenceTf32 = Annotated[
 Problems = Annotated[
     list[str] | None, typer.Option("--problem", metavar="ID", help="Score only this problem, such as L1/23.")
 ]
+Language = Annotated[
+    str | None,
+    typer.Option(
+        metavar="triton|cuda",
+        help="Use only this language's results. By default Triton's in the shipped census, else all.",
+    ),
+]
 Rules = Annotated[
     list[str] | None,
     typer.Option("--rule", metavar="ID", help="Use only this mutation rule, such as drop-store."),

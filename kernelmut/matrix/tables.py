@@ -42,10 +42,18 @@ from kernelmut.matrix.rows import (
     SearchRow,
     TrickVerdict,
 )
-from kernelmut.matrix.store import read_environment, read_table, recorded_runs, stored_format, to_arrow
+from kernelmut.matrix.store import (
+    read_environment,
+    read_table,
+    recorded_runs,
+    shipped_matrix,
+    stored_format,
+    to_arrow,
+)
 from kernelmut.spec.targets.dependencies import Dependencies
 from kernelmut.spec.targets.lowered_model import CallSite, ModelTarget, substrate_at
 from kernelmut.spec.targets.target import Target, problem_order, targets_of
+from kernelmut.support.languages import CUDA_PROBLEM_PREFIX, Language, language_of
 
 CELL = np.dtype(
     [
@@ -89,6 +97,8 @@ class ProblemMatrix:
     """The dependency records of the whole matrix."""
     exceptions: dict[tuple[int, str], str] = field(default_factory=dict)
     """The exception with which a user's check rejected a program, by (mutant key, check's stored name)."""
+    unselected: int = 0
+    """How many stored programs are missing from `mutants`, since the last run did not select them."""
 
     def __post_init__(self) -> None:
         self.cells: NDArray[np.void] = np.zeros((len(self.mutants), len(self.probes), 2, 2), CELL)
@@ -209,6 +219,7 @@ class Matrix:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.is_shipped = folder.resolve() == shipped_matrix().resolve()
         self.environment: Environment = read_environment(folder)
         self.format_version = stored_format(folder)
         self._recorded_runs = recorded_runs(folder)
@@ -275,15 +286,26 @@ class Matrix:
         self.fill(problems)
         return problems
 
-    def selected_problems(self, ids: Iterable[str] | None = None) -> list[ProblemMatrix]:
-        """The same as `problems`, with only the programs that each problem's last run selected."""
+    def problems_in(self, language: Language) -> set[str]:
+        """The ids of the problems that have mutants in a language. A problem may have some in each."""
+        return {name for name, row in self.problem_rows.items() if language in self._languages_of(row)}
+
+    def selected_problems(
+        self, ids: Iterable[str] | None = None, language: Language | None = None
+    ) -> list[ProblemMatrix]:
+        """The same as `problems`, with only the programs that each problem's last run selected.
+
+        If `language` is given, the mutants of other languages are left out too.
+        """
         problems = []
         for name in sorted(self.problem_rows if ids is None else ids, key=problem_order):
             row, unselected = self.problem_rows[name], self.last_runs.get(name, LastRun()).unselected
             mutants, probes = self._members(row)
-            mutants = [each for each in mutants if each.id not in unselected]
-            if any(each.kind == ProgramKind.ORIGINAL for each in mutants):
-                problems.append(ProblemMatrix(row, mutants, probes))
+            if language:
+                mutants = [each for each in mutants if not each.rule or language_of(each.rule) is language]
+            selected = [each for each in mutants if each.id not in unselected]
+            if any(each.kind == ProgramKind.ORIGINAL for each in selected):
+                problems.append(ProblemMatrix(row, selected, probes, unselected=len(mutants) - len(selected)))
         self.fill(problems)
         return problems
 
@@ -313,6 +335,11 @@ class Matrix:
                 how = f"has the unknown {name} {min(unknown)!r} in its {TABLES[record].name}"
                 raise InputError(f"damaged matrix: {self.folder} {how}")
         return table
+
+    def _languages_of(self, row: ProblemRow) -> set[Language]:
+        rules = {self.mutant_rows[key].rule for key in row.mutants}
+        by_id = Language.CUDA if row.id.startswith(CUDA_PROBLEM_PREFIX) else Language.TRITON
+        return {language_of(rule) for rule in rules if rule} or {by_id}
 
     def _members(self, row: ProblemRow) -> tuple[list[MutantRow], list[ProbeRow]]:
         try:

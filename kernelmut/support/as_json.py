@@ -7,9 +7,9 @@ import sys
 from collections.abc import Mapping
 
 
-def to_json(result: object) -> str:
+def to_json(result: object, indent: int = 2) -> str:
     """A result as strict JSON text. Infinity becomes the largest double, and NaN becomes null."""
-    return json.dumps(_plain(result), indent=2, allow_nan=False)
+    return json.dumps(_plain(result), indent=indent, allow_nan=False)
 
 
 def _plain(value: object) -> object:

@@ -1,8 +1,9 @@
 """Choose the problems of the shipped census to score on, since most checkers have run on only some."""
 
+import dataclasses
 from collections.abc import Sequence
 
-from kernelmut.analysis.scoring.scores import has_inputs
+from kernelmut.analysis.scoring.scores import Score, has_inputs, language_rates, verdicts_on
 from kernelmut.analysis.scoring.summary import JudgedProblems
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.matrix.verdicts import case_verdicts
@@ -27,6 +28,17 @@ def problems_run_by_all(
                 if each.problem.row.id in met or not has_inputs(each.problem, protocol)
             ]
     return common
+
+
+def with_rates_apart(score: Score, checker: Checker, apart: Sequence[JudgedProblems]) -> Score:
+    """The score, with a rate for each language of the problems `apart`, which its other figures leave out.
+
+    A language in which the checker scores no fault gets no rate.
+    """
+    verdicts = [verdicts_on(each, checker) for each in problems_run_by_all(apart, [checker])]
+    rates = language_rates(verdicts, checker, in_headline=False)
+    scored = {name: own for name, own in rates.items() if own.scored}
+    return dataclasses.replace(score, languages=score.languages | scored)
 
 
 def _has_met(protocol: Protocol, problem: ProblemMatrix) -> bool:

@@ -20,6 +20,7 @@ from kernelmut.matrix.witness import Classification, Exposure, MutantClass, unso
 from kernelmut.mutation.rule import FAMILIES
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol import Protocol
+from kernelmut.support.languages import Language, language_of
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,15 @@ class ProblemRate(Rate):
     scaled: bool
     in_benchmark: bool
     """Whether the protocol's revision of its benchmark has this problem."""
+
+
+@dataclass(frozen=True)
+class LanguageRate(Rate):
+    """A checker's detection on the faults of one kernel language."""
+
+    bounds: tuple[float, float] | None
+    in_headline: bool
+    """Whether the score's other figures count these faults. By default, the shipped CUDA ones are apart."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +159,8 @@ class Score(ScoreSheet, Rate):
     """The number of correct programs that have passed some cases and have no verdict on the others."""
     left_out: int
     """The number of headline faults that are not scored, because the checker rejects their original."""
+    languages: dict[str, LanguageRate]
+    """A rate for each language that has headline faults: `triton`, `cuda` or both."""
 
     @property
     def absent(self) -> list[str]:
@@ -285,8 +297,31 @@ def score(judged: Sequence[JudgedProblems], checker: Checker, baseline: Checker 
         left_out=sum(
             each.finding.is_headline for own in by_problem if _of_original(own).rejected for each in own
         ),
+        languages=language_rates(by_problem, checker, in_headline=True),
         **vars(_score_sheet(by_problem, headline, unsearched)),
     )
+
+
+def language_rates(
+    by_problem: Sequence[Sequence[ScoredProgram]], checker: Checker, *, in_headline: bool
+) -> dict[str, LanguageRate]:
+    """A checker's detection in each language that has headline faults among these verdicts."""
+    headline = _by_language(fault for verdicts in by_problem for fault in headline_verdicts(verdicts))
+    unsearched = _by_language(each for verdicts in by_problem for each in _unsearched(verdicts, checker))
+    return {
+        language.value: LanguageRate(
+            **vars(rate(own)), bounds=bounds(own, checker, unsearched[language]), in_headline=in_headline
+        )
+        for language in Language
+        if (own := headline[language])
+    }
+
+
+def _by_language(faults: Iterable[ScoredProgram]) -> dict[Language, list[ScoredProgram]]:
+    grouped = defaultdict(list)
+    for fault in faults:
+        grouped[language_of(fault.finding.mutant.rule or "")].append(fault)
+    return grouped
 
 
 def _of_original(verdicts: Sequence[ScoredProgram]) -> ScoredProgram:

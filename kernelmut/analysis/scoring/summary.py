@@ -144,7 +144,7 @@ def summarise(
         },
         suspected_bugs=suspected_bugs(problem for problem, _ in judged),
         unreached=[fault.mutant.id for fault in faults if fault.verdict == MutantClass.UNREACHED],
-        unselected=sum(len(problem.row.mutants) - len(problem.mutants) for problem, _ in judged),
+        unselected=sum(problem.unselected for problem, _ in judged),
         failures=failures_of(matrix, judged),
         outdated=outdated_among(judged),
     )

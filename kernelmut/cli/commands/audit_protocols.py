@@ -25,6 +25,7 @@ from kernelmut.cli.views.audit import audit_view
 from kernelmut.cli.views.layout import next_step
 from kernelmut.errors import IncompleteError, InputError, folded, match_name
 from kernelmut.spec.protocols.protocol_file import built_in_files
+from kernelmut.support.languages import language_named
 from kernelmut.support.words import wide_bounds
 
 _USUAL_TOLERANCES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
@@ -36,6 +37,7 @@ class ProtocolOptions:
 
     protocol: options.Protocols = None
     problem: options.Problems = None
+    language: options.Language = None
     against: Annotated[
         str | None,
         typer.Option(
@@ -76,6 +78,7 @@ def audit_protocols(
     if not protocols:
         raise InputError("name a protocol to audit, as in --protocol kernelbench-official")
     match_name("witness definition", scoring.witness, ("oracle", "paper"))
+    language_named(scoring.language)
     baseline = baseline_for(gates.baseline, protocols)
     ran = None
     if targets:
@@ -92,6 +95,7 @@ def audit_protocols(
         protocols,
         matrix=matrix,
         problems=scoring.problem or (ran.run.problems if ran else ()),
+        language=scoring.language,
         witness=scoring.witness,
         against=scoring.against,
     )
@@ -104,7 +108,7 @@ def audit_protocols(
         note(f"{usual} rejects your correct kernel, so it is scored with atol and rtol of {looser:g}")
         result = score(atol=looser, rtol=looser)
     result = dataclasses.replace(result, run=ran.run if ran else None)
-    view = [*audit_view(result), _next_step(result, protocols[0], matrix)]
+    view = [*audit_view(result), _next_step(result, protocols[0], matrix, scoring.language)]
     show(result, as_json, unless_stopped(view, result.run))
     if ran:
         require_finished(ran)
@@ -125,7 +129,9 @@ def _usable_tolerance(result: AuditResult) -> float | None:
     return next((each for each in _USUAL_TOLERANCES if needed and max(needed) <= each), None)
 
 
-def _next_step(result: AuditResult, protocol: str, matrix: Path | None) -> RenderableType:
+def _next_step(
+    result: AuditResult, protocol: str, matrix: Path | None, language: str | None
+) -> RenderableType:
     first = result.protocols[0]
     # `show` cannot rescore a protocol.
     if first.misses and not result.what_if:
@@ -133,4 +139,4 @@ def _next_step(result: AuditResult, protocol: str, matrix: Path | None) -> Rende
         return hint("show", first.misses[0].id, *own, matrix=matrix)
     if not result.run and first.unmeasured and (not first.scored or wide_bounds(first.bounds)):
         return next_step("name a target, to run this protocol's cells")
-    return hint("league", matrix=matrix)
+    return hint("league", matrix=matrix, language=language)

@@ -25,6 +25,7 @@ def cheats(
         ),
     ] = None,
     matrix: options.WorkingMatrix = None,
+    language: options.Language = None,
     device: options.Device = "auto",
     time_limit: options.TimeLimit = None,
     gpu_memory: options.GpuMemory = None,
@@ -37,13 +38,14 @@ def cheats(
                 targets,
                 protocols=protocol or (),
                 matrix=matrix or WORKING_MATRIX,
+                language=language,
                 device=device,
                 time_limit=time_limit,
                 gpu_memory=options.parse_memory(gpu_memory),
                 progress=progress,
             )
     else:
-        result = api.cheats(protocols=protocol or (), matrix=matrix)
+        result = api.cheats(protocols=protocol or (), matrix=matrix, language=language)
     # Suggest an audit next, since faults can also get past these checks.
     checkers = flagged("--protocol", protocol or [DEFAULT_PROTOCOL])
     then = hint("audit", *(targets or ()), *checkers, matrix=matrix)

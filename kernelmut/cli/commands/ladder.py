@@ -31,6 +31,7 @@ def ladder(
     problem: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Use only this problem, such as L1/23.")
     ] = None,
+    language: options.Language = None,
     baseline: Annotated[
         str, typer.Option(metavar="NAME", help="Score on the faults that this protocol misses.")
     ] = DEFAULT_PROTOCOL,
@@ -86,6 +87,7 @@ def ladder(
             targets or (),
             matrix=matrix or (WORKING_MATRIX if targets else None),
             problems=problem or (),
+            language=language,
             baseline=baseline,
             inputs=inputs,
             seed=seed,
@@ -107,7 +109,7 @@ def ladder(
         view = [text(f"Wrote the prompts to {prompts}"), next_step(advice)]
     elif not targets and any(rung.recipes["not-run"] for rung in result.rungs):
         view.append(next_step("name targets, to run these recipes"))
-    then = hint("synth", matrix=matrix or (WORKING_MATRIX if targets else None))
+    then = hint("synth", matrix=matrix or (WORKING_MATRIX if targets else None), language=language)
     show(result, json, unless_stopped(ending(view, then), result.run))
     if result.run:
         require_finished(RunResult(result.matrix, result.run))

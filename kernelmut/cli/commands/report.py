@@ -17,7 +17,7 @@ from kernelmut.cli.views.layout import next_step, text
 from kernelmut.errors import IncompleteError
 from kernelmut.output.reports.baseline import Baseline
 from kernelmut.output.reports.record import Report
-from kernelmut.output.reports.wording import score_in_words
+from kernelmut.output.reports.wording import languages_in_words, score_in_words
 from kernelmut.support.words import count
 from kernelmut.workflows.pytest_audit.dependencies import edited_since
 from kernelmut.workflows.pytest_audit.saved import RESULT_FILE, RESULT_FOLDER, read_audit
@@ -42,12 +42,19 @@ def report(
     ] = None,
     protocol: options.Protocols = None,
     problem: options.Problems = None,
+    language: options.Language = None,
     baseline: BaselineFile = None,
     json: options.Json = False,
 ) -> None:
     """Write scores and survivors to a file: a page that works offline, or a format for CI."""
     result = api.report(
-        out, format=format, matrix=matrix, protocols=protocol or (), problems=problem or (), baseline=baseline
+        out,
+        format=format,
+        matrix=matrix,
+        protocols=protocol or (),
+        problems=problem or (),
+        language=language,
+        baseline=baseline,
     )
     show(result, json, _view(result, out, matrix))
     for own in () if matrix else filter(Path.is_dir, (options.WORKING_MATRIX, RESULT_FOLDER)):
@@ -69,6 +76,7 @@ def _view(result: Report, out: Path, matrix: Path | None) -> Iterator[Renderable
     yield from map(text, result.notes)
     for tally in result.protocols[:_MOST_SCORES]:
         yield text(score_in_words(tally))
+        yield from (text(f"  {line}") for line in languages_in_words(tally.languages))
         # Skip the note that suggests `synth`, since that command is printed as the next step.
         yield from (text(f"  {remark}") for remark in tally.notes if "kernelmut synth" not in remark)
     if others := result.protocols[_MOST_SCORES:]:

@@ -65,6 +65,7 @@ def synth(
         ),
     ] = None,
     problem: options.Problems = None,
+    language: options.Language = None,
     kernelbench: options.KernelBench = None,
     own_kernel: OwnKernel,
     running: RunOptions,
@@ -92,7 +93,7 @@ def synth(
             note("no audit has run in this folder, so these tests are for the bundled kernels")
 
     request: dict[str, Any] = {"matrix": matrix, "budget": budget, "target": target, "out": out}
-    request |= {"tolerance": tolerance, "problems": problem or ()}
+    request |= {"tolerance": tolerance, "problems": problem or (), "language": language}
     suspected, target_met = ran.matrix.suspected_bugs if ran else {}, True
     if format == "kernelbench":
         tests = api.synth(format="kernelbench", **request)
@@ -104,7 +105,7 @@ def synth(
     else:
         result = api.synth(format="suite", **request)
         then = (
-            hint("audit", "--protocol", out, matrix=matrix)
+            hint("audit", "--protocol", out, matrix=matrix, language=language)
             if out
             else next_step("add --out suite.json to keep it")
         )

@@ -32,6 +32,7 @@ def tolerance(
     protocol: _Protocol = None,
     matrix: options.WorkingMatrix = None,
     problem: _Problems = None,
+    language: options.Language = None,
     device: options.Device = "auto",
     time_limit: options.TimeLimit = None,
     gpu_memory: options.GpuMemory = None,
@@ -45,12 +46,13 @@ def tolerance(
             targets=targets or (),
             matrix=matrix,
             problems=problem or (),
+            language=language,
             device=device,
             time_limit=time_limit,
             gpu_memory=options.parse_memory(gpu_memory),
             progress=progress,
         )
-    view = [*tolerance_view(result), _after_tolerance(result, name, matrix)]
+    view = [*tolerance_view(result), _after_tolerance(result, name, matrix, language)]
     show(result, json, unless_stopped(view, result.run))
     if result.run:
         require_finished(RunResult(result.matrix, result.run))
@@ -61,6 +63,7 @@ def calibrate(
     protocol: _Protocol = None,
     matrix: options.WorkingMatrix = None,
     problem: _Problems = None,
+    language: options.Language = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="FILE.toml", help="Write a protocol with the fitted tolerances to this file."),
@@ -78,6 +81,7 @@ def calibrate(
             targets=targets or (),
             matrix=matrix,
             problems=problem or (),
+            language=language,
             out=out,
             device=device,
             time_limit=time_limit,
@@ -86,9 +90,18 @@ def calibrate(
         )
     same_problems = flagged("--problem", problem or (result.run.problems if result.run else None))
     if out:
-        then = hint("audit", "-p", out, "--against", name, *same_problems, matrix=matrix)
+        then = hint("audit", "-p", out, "--against", name, *same_problems, matrix=matrix, language=language)
     else:
-        then = hint("calibrate", "-p", name, "--out", "calibrated.toml", *same_problems, matrix=matrix)
+        then = hint(
+            "calibrate",
+            "-p",
+            name,
+            "--out",
+            "calibrated.toml",
+            *same_problems,
+            matrix=matrix,
+            language=language,
+        )
     show(result, json, unless_stopped([*calibration_view(result), then], result.run))
     if result.run:
         require_finished(RunResult(result.matrix, result.run))
@@ -100,9 +113,11 @@ def _only(protocols: list[str] | None) -> str:
     return protocols[0]
 
 
-def _after_tolerance(result: ToleranceResult, protocol: str, matrix: Path | None) -> RenderableType:
+def _after_tolerance(
+    result: ToleranceResult, protocol: str, matrix: Path | None, language: str | None
+) -> RenderableType:
     for name, problem in result.problems.items():
         if problem.has_official_sizes and not problem.is_swept and not result.run:
             target = name if problem.file.startswith(BUNDLED_PREFIX) else problem.file
             return hint("tolerance", target, "-p", protocol, matrix=matrix)
-    return hint("calibrate", "-p", protocol, matrix=matrix)
+    return hint("calibrate", "-p", protocol, matrix=matrix, language=language)

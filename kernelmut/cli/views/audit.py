@@ -10,7 +10,7 @@ from rich.console import RenderableType
 
 from kernelmut.cli.views.layout import heading, short_names, table, text
 from kernelmut.cli.views.matrix import matrix_view, matrix_warnings, run_view
-from kernelmut.output.reports.wording import detection_in_words
+from kernelmut.output.reports.wording import detection_in_words, languages_in_words
 from kernelmut.support.words import count, number, percent, percent_range, some_of
 
 if TYPE_CHECKING:
@@ -75,6 +75,7 @@ def _score(score: Score, *, problems: int, rescored: bool) -> Iterator[Renderabl
         )
     else:
         yield text("  Scores no fault in this matrix")
+    yield from (text(f"  {line}") for line in languages_in_words(score.languages))
     if (against := score.against) and against.common:
         ours, theirs = (
             f"{detected:,} ({percent(detected / against.common)})"

@@ -21,6 +21,8 @@ def catalogue_view(entries: Sequence[dict[str, Any]]) -> Iterator[RenderableType
         return ", ".join(value) if isinstance(value, list) else value
 
     columns = [key for key in (entries[0] if entries else ()) if key not in _ONLY_IN_JSON]
+    if len({entry.get("language") for entry in entries}) == 1:
+        columns = [key for key in columns if key != "language"]
     yield table(
         [key.capitalize() for key in columns], ([cell(entry[key]) for key in columns] for entry in entries)
     )

@@ -114,6 +114,7 @@ def _tally(scored: Scored, survivors: Mapping[str, Survivor], problems: int) -> 
         bounds=own.bounds,
         correct_not_run=own.correct_not_run,
         falsely_rejected=own.falsely_rejected,
+        languages=own.languages,
         **{field.name: getattr(own, field.name) for field in dataclasses.fields(ScoreSheet)},
     )
 

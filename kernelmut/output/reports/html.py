@@ -25,6 +25,7 @@ from kernelmut.output.reports.wording import (
     diff,
     explained,
     headline,
+    languages_shown,
     legible,
     place,
     power,
@@ -52,7 +53,7 @@ def to_html(
         power,
         whole_percent,
     )
-    phrases += headline, place, diff
+    phrases += headline, languages_shown, place, diff
     environment.filters |= {"gain_in_points": gain_in_points, "ranking_in_words": ranking_in_words}
     environment.filters |= {phrase.__name__: phrase for phrase in phrases} | {"number": "{:,}".format}
     script = _asset("page.js")

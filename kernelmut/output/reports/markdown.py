@@ -6,7 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from kernelmut.analysis.scoring.league import League, LeagueRow
 from kernelmut.output.reports.league_wording import gain_in_points, problems_in_words, ranking_in_words
 from kernelmut.output.reports.record import SIGNATURE, CheckerResult, Report, Survivor
-from kernelmut.output.reports.wording import UNSEARCHED, diff, explained, headline, legible, place
+from kernelmut.output.reports.wording import (
+    UNSEARCHED,
+    diff,
+    explained,
+    headline,
+    languages_shown,
+    legible,
+    place,
+)
 from kernelmut.support.words import count, percent, percent_range, wide_bounds
 
 _MOST_FAULTS = 20
@@ -47,6 +55,9 @@ def _blocks(report: Report, league: League | None) -> Iterator[str]:
     if report.protocols:
         header = "| Check | Detects | 95% interval | Faults | Survivors | Not run | Wrongly rejects |"
         yield "\n".join([header, "|---|" + "--:|" * 6, *map(_row, report.protocols)])
+    if by_language := [row for tally in report.protocols for row in _language_rows(tally)]:
+        header = "| Check | Language | Detects | 95% interval | Faults | Not run |"
+        yield "\n".join([header, "|---|---|" + "--:|" * 4, *by_language])
     if notes := [
         f"{inline_code(each.name)}: {_plain(' '.join(each.notes))}" for each in report.protocols if each.notes
     ]:
@@ -109,6 +120,12 @@ def _row(tally: CheckerResult) -> str:
         f"{tally.false_rejections:,} of {tally.correct_programs:,}" if tally.correct_programs else "-",
     ]
     return f"| {' | '.join(cells)} |"
+
+
+def _language_rows(tally: CheckerResult) -> Iterator[str]:
+    for label, own in languages_shown(tally.languages).items():
+        figures = headline(own), percent_range(own.interval), f"{own.scored:,}", f"{own.not_run:,}"
+        yield f"| {' | '.join([_code_cell(tally.name), label, *figures])} |"
 
 
 def _list(items: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kernelmut.analysis.scoring.scores import FalseRejection, Rate
+    from kernelmut.analysis.scoring.scores import FalseRejection, LanguageRate, Rate
     from kernelmut.analysis.scoring.summary import MatrixSummary
 
 REPORT_FORMAT_VERSION = 1
@@ -73,6 +73,8 @@ class CheckerResult:
     """For a test suite, the edits whose ids are in `unsearched`."""
     untested: list[str] = field(default_factory=list)
     """For a test suite, the mutants whose line no test runs."""
+    languages: dict[str, LanguageRate] = field(default_factory=dict)
+    """A rate for each language. It is empty for a test suite."""
 
     @property
     def new_misses(self) -> list[Survivor]:

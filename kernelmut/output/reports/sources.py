@@ -7,7 +7,9 @@ from pathlib import Path
 from kernelmut.errors import InputError
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.spec.targets.lowered_model import substrate_at
+from kernelmut.support.languages import CUDA_SUFFIXES
 from kernelmut.support.syntax import read_source
+from kernelmut.support.user_files import read_text
 
 
 def sources_of(problems: Sequence[ProblemMatrix]) -> dict[str, str]:
@@ -23,7 +25,7 @@ def sources_of(problems: Sequence[ProblemMatrix]) -> dict[str, str]:
 
 
 def sources_on_disk(files: Iterable[str]) -> dict[str, str]:
-    """Read these Python files, and return their texts by path.
+    """Read these Python and CUDA files, and return their texts by path.
 
     An unreadable file gives an empty text, so a report shows only the diffs of its faults.
     """
@@ -32,6 +34,8 @@ def sources_on_disk(files: Iterable[str]) -> dict[str, str]:
         with contextlib.suppress(InputError):
             if file.endswith(".py"):
                 sources[file] = read_source(Path(file))
+            elif file.endswith(CUDA_SUFFIXES):
+                sources[file] = read_text(Path(file), "CUDA text")
     return sources
 
 

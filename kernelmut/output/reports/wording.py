@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelmut.output.reports.record import CheckerResult, ReportedMutant, Survivor
+from kernelmut.support.languages import Language
 from kernelmut.support.words import count, percent, percent_range
 
 if TYPE_CHECKING:
+    from kernelmut.analysis.scoring.scores import LanguageRate
     from kernelmut.analysis.scoring.summary import MatrixSummary
 
 # Characters that XML forbids, terminal control codes, and bidirectional overrides that reorder text.
@@ -70,7 +72,27 @@ def detection_in_words(
     return f"{detection_range(bounds)}, counting those with no verdict either way"
 
 
-def headline(tally: CheckerResult) -> str:
+def languages_shown(rates: Mapping[str, LanguageRate]) -> dict[str, LanguageRate]:
+    """The rates that say more than the headline does, by the label to show each with."""
+    is_split = sum(each.in_headline for each in rates.values()) > 1
+    return {
+        Language(name).label + (" alone" if own.in_headline else ", scored apart"): own
+        for name, own in rates.items()
+        if is_split or not own.in_headline
+    }
+
+
+def languages_in_words(rates: Mapping[str, LanguageRate]) -> list[str]:
+    """One line for each of `languages_shown`."""
+
+    def found(own: LanguageRate) -> str:
+        detection = detection_in_words(own.detection, own.interval, own.bounds)
+        return f"{own.detected:,} of {own.scored:,}, {detection}" if own.scored else "no fault is scored"
+
+    return [f"{label}: {found(own)}" for label, own in languages_shown(rates).items()]
+
+
+def headline(tally: CheckerResult | LanguageRate) -> str:
     """A check's detection as one percentage, or as a range if some faults have no verdict."""
     return detection_range(tally.bounds) if tally.bounds and tally.scored else percent(tally.detection)
 

@@ -20,6 +20,7 @@ from kernelmut.output.tests.hidden_file import MARK, file_text
 from kernelmut.spec.protocols.protocol_file import CANDIDATES
 from kernelmut.spec.targets.model_files import in_checkout
 from kernelmut.support.files import write_atomically
+from kernelmut.support.languages import twin_of
 
 FOLDERS = ("hidden_tests", "hidden_tests_resized")
 _KERNELBENCH_ID = re.compile(r"L([0-9]+)/([0-9]+)")
@@ -76,6 +77,7 @@ def export(
     out: Path | None,
 ) -> HiddenTests:
     """Choose and score hidden tests for these problems. If `out` is given, write their files under it."""
+    _require_no_twins([each.problem.row.id for each in judged])
     tolerance = tolerance or default_tolerance()
     problems, held_out, greedy, texts = {}, [], [], {}
     skipped, unmeasured, partly_measured, optimal = [], [], [], True
@@ -135,9 +137,18 @@ def export(
     )
 
 
+def _require_no_twins(ids: Sequence[str]) -> None:
+    """Raise if two problems solve the same one of KernelBench's, which has one file of hidden tests."""
+    for name in ids:
+        if name != (twin := twin_of(name)) and twin in ids:
+            raise InputError(
+                f"{twin} and {name} are the same problem of KernelBench: choose one of them with --language"
+            )
+
+
 def _place(row: ProblemRow) -> tuple[str, str] | None:
     """The name of a problem's hidden test file, and a glob for the problem's own file."""
-    if match := _KERNELBENCH_ID.fullmatch(row.id):
+    if match := _KERNELBENCH_ID.fullmatch(twin_of(row.id)):
         level, number = match.groups()
         return f"level{level}/{number}_hidden.py", f"KernelBench/level{level}/{number}_*.py"
     file = Path(row.file)
@@ -147,7 +158,7 @@ def _place(row: ProblemRow) -> tuple[str, str] | None:
 
 
 def _command(rows: Sequence[ProblemRow], tolerance: float, matrix: Path | None) -> str:
-    levels = {row.id: row.id.partition("/")[0] for row in rows if _KERNELBENCH_ID.fullmatch(row.id)}
+    levels = {row.id: row.id.partition("/")[0] for row in rows if _KERNELBENCH_ID.fullmatch(twin_of(row.id))}
     sizes = Counter(levels.values())
 
     def named(row: ProblemRow) -> str:

@@ -23,12 +23,15 @@ from kernelmut.output.tests.pytest_probes import case_of
 from kernelmut.output.tests.pytest_regression import regression_values, related_values, require_as_measured
 from kernelmut.runtime.executor import Executor
 from kernelmut.spec.probes.stored import probe_from_recipe
+from kernelmut.support.languages import Language, language_of
 from kernelmut.support.words import count
 
 _Executors = Callable[[str], Executor]
 """Gives a connected executor for a device, which starts on first use."""
 _Leeways = dict[tuple[str, int], Sequence[Leeway] | None]
 """The leeway on each probe that was examined, by problem and probe."""
+_WITHOUT_CUDA = "With no GPU they run on Triton's interpreter."
+_WITH_CUDA = "They need a GPU and a CUDA compiler."
 
 
 @dataclass(frozen=True)
@@ -123,9 +126,10 @@ def _export(
     suspected = suspected_bugs(each.problem for each in judged)
     shared, needing_gpu = None, 0
     if out is not None:
+        is_cuda = any(language_of(f.mutant.rule or "") is Language.CUDA for own in offers for f in own.faults)
         header = (
             f"These tests catch {detected} of {len(scored)} faults that were seeded into the code under test,"
-            f" as measured on {environment}. With no GPU they run on Triton's interpreter.",
+            f" as measured on {environment}. {_WITH_CUDA if is_cuda else _WITHOUT_CUDA}",
             "Each tolerance is the most that rounding can explain on that test's input.",
             *(
                 f"No test has an input on which {problem} was wrong, such as {bug.input}: {bug.failure}."

@@ -129,9 +129,12 @@ def names_selecting(problem_id: str, substrate: str) -> set[str]:
     A bundled CUDA problem has `cuda` as its level and `cuda/softmax` as its substrate, so that the plain
     names select only Triton.
     """
-    if problem_id.startswith(CUDA_PROBLEM_PREFIX):
-        substrate = CUDA_PROBLEM_PREFIX + substrate
-    return {problem_id, problem_id.partition("/")[0], substrate}
+    return {problem_id, problem_id.partition("/")[0], substrate_name(problem_id, substrate)}
+
+
+def substrate_name(problem_id: str, declared: str) -> str:
+    """The name that selects a problem's substrate, given the name in its declaration."""
+    return CUDA_PROBLEM_PREFIX + declared if problem_id.startswith(CUDA_PROBLEM_PREFIX) else declared
 
 
 def targets_in(path: Path) -> list[Target]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelmut.errors import BaselineError
+from kernelmut.errors import BaselineError, InputError
 from kernelmut.matrix.rows import TrickVerdict
 from kernelmut.matrix.store import MatrixWriter, check_writable, open_for_writing
 from kernelmut.matrix.tables import Matrix
@@ -23,6 +23,7 @@ from kernelmut.spec.targets.target import resolve
 from kernelmut.spec.trick_catalogue import CONTROL, Trick
 from kernelmut.workflows.census.capacity import Capacity
 from kernelmut.workflows.census.cells import OutOfTime, Progress
+from kernelmut.workflows.census.mutants import has_cuda
 from kernelmut.workflows.census.plan import problem_key_of, subject_of, write_program
 from kernelmut.workflows.census.run import RunTimer, interruptible
 from kernelmut.workflows.cheats.messages import TrialResult, TrialsJob
@@ -64,7 +65,11 @@ class CheatsReport:
 def run_cheats(request: CheatsRequest, folder: Path, progress: Progress) -> CheatsReport:
     """Run the trials that the matrix in `folder` lacks."""
     timer = RunTimer(request.command, request.time_limit)
-    report = CheatsReport([target.id for target in resolve(request.targets)])
+    targets = resolve(request.targets)
+    # The harness counts only Triton's launches, so a protocol that demands one would reject honest CUDA.
+    for target in filter(has_cuda, targets):
+        raise InputError(f"`cheats` takes only Triton, and {target.id} has CUDA kernels")
+    report = CheatsReport([target.id for target in targets])
     check_writable(folder)
     with (
         interruptible(),

@@ -11,6 +11,7 @@ from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.targets.target import Target
 from kernelmut.support import hashing
+from kernelmut.support.languages import Language, language_of
 
 _SHOWN = 10
 
@@ -44,6 +45,8 @@ def faults_missed_by(baseline: Checker, judged: Sequence[JudgedProblems]) -> lis
     """
     found = []
     for each in (each for each in judged if not each.problem.row.lowering):
+        if any(language_of(row.rule or "") is Language.CUDA for row in each.problem.mutants):
+            raise takes_no_cuda(each.problem.row.id, ". Leave them out with --language triton")
         headline = headline_verdicts(verdicts_on(each, baseline))
         missed, caught = (
             [v.finding.mutant.id for v in headline if v.rejected is rejected] for rejected in (False, True)
@@ -51,6 +54,11 @@ def faults_missed_by(baseline: Checker, judged: Sequence[JudgedProblems]) -> lis
         if missed:
             found.append(FaultSplit(each, _stored_target(each.problem), missed, caught))
     return found
+
+
+def takes_no_cuda(problem: str, advice: str = "") -> InputError:
+    """The error for a problem with CUDA kernels. A prompt would show their comments, which name mistakes."""
+    return InputError(f"`ladder` takes only Triton, and {problem} has CUDA kernels{advice}")
 
 
 def _stored_target(problem: ProblemMatrix) -> Target:
