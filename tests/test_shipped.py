@@ -28,6 +28,7 @@ from kernelmut.mutation.rule import FAMILIES
 from kernelmut.spec.protocols.lookup import find_checkers
 from kernelmut.spec.protocols.protocol_file import CANDIDATES, built_in_protocols
 from kernelmut.spec.targets.target import bundled_targets, resolve
+from kernelmut.support.languages import Language
 from kernelmut.workflows.census.capacity import Capacity
 from kernelmut.workflows.census.mutants import MutantSelection, make_mutants
 from kernelmut.workflows.census.plan import make_plan
@@ -58,7 +59,7 @@ def league():
 
 @pytest.fixture(scope="module")
 def judged(matrix):
-    return judge(matrix.problems(), WitnessDefinition.ORACLE)
+    return judge(matrix.problems(matrix.problems_in(Language.TRITON)), WitnessDefinition.ORACLE)
 
 
 @pytest.fixture(scope="module")
@@ -212,7 +213,7 @@ def test_every_refereeable_problem_has_hidden_tests_and_no_run_could_add_to_them
 
 def test_it_stays_small():
     sizes = [path.stat().st_size for path in shipped_matrix().rglob("*.parquet")]
-    assert sum(sizes) <= 20e6
+    assert sum(sizes) <= 25e6
     assert max(sizes) < 15 * 2**20
 
 

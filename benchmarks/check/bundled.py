@@ -15,6 +15,7 @@ from kernelmut.mutation.mutants import edits_of
 from kernelmut.spec.targets.target import Target, bundled_targets, resolve
 from kernelmut.support import hashing
 from kernelmut.support.files import write_atomically
+from kernelmut.support.languages import Language
 
 FAULTS = 500
 SEED = 0
@@ -35,9 +36,10 @@ def harmless(targets: Iterable[Target]) -> list[Item]:
 
 
 def faults() -> Iterator[Item]:
+    matrix = open_matrix(None)
     headline = [
         finding.mutant
-        for problem in open_matrix(None).problems()
+        for problem in matrix.problems(matrix.problems_in(Language.TRITON))
         if not problem.row.lowering
         for finding in findings(problem)
         if finding.is_headline

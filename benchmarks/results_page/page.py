@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.results_page import published
+from benchmarks.results_page.cuda import cuda_values
 from benchmarks.results_page.depth import depth_values
 from benchmarks.results_page.markdown import Values, counted, named, of, table, table_row
 from benchmarks.results_page.models import hidden_test_values, model_values
@@ -49,7 +50,7 @@ def render() -> dict[Path, str]:
     values = _census(shipped) | _league(league) | _efficiency(league)
     values |= _kernelbench(at_level(shipped.judged, "L1")) | _differences(shipped, problems, vacuous)
     values |= _tolerances(tolerance, vacuous) | _cheats() | _agreement() | _ladder() | _suites(shipped)
-    values |= depth_values(shipped, problems) | referee_values(shipped.rulings)
+    values |= depth_values(shipped, problems) | referee_values(shipped.rulings) | cuda_values(shipped)
     (models, model_gaps), (tests, test_gaps) = model_values(shipped), hidden_test_values(shipped)
     values |= models | tests | {"gaps": "".join(f"{table_row(gap)}\n" for gap in model_gaps + test_gaps)}
     templates = {page: Path(__file__).with_name(name).read_text("utf-8") for name, page in PAGES.items()}

@@ -11,6 +11,7 @@ from kernelmut.analysis.scoring.summary import JudgedProblems, MatrixSummary, ju
 from kernelmut.api.arguments import checkers_named, open_matrix, rescored
 from kernelmut.matrix.witness import WitnessDefinition
 from kernelmut.spec.protocols.lookup import Checker
+from kernelmut.support.languages import Language
 
 BENCHMARKS = Path(__file__).parent.parent
 OFFICIAL, LOOSE = "kernelbench-official", "kernelbench-v0.1"
@@ -18,9 +19,14 @@ LEVELS = ("L1", "L2", "L3")
 
 
 class Shipped:
+    """The census. Its CUDA problems are only in `cuda`."""
+
     def __init__(self) -> None:
         self.matrix = open_matrix(None)
-        problems = self.matrix.problems()
+        problems = self.matrix.problems(self.matrix.problems_in(Language.TRITON))
+        self.cuda = judge(
+            self.matrix.problems(self.matrix.problems_in(Language.CUDA)), WitnessDefinition.ORACLE
+        )
         self.judged = judge(problems, WitnessDefinition.ORACLE)
         self.by_paper = judge(problems, WitnessDefinition.PAPER)
         self.bundled, self.models = bundled(self.judged), models(self.judged)
