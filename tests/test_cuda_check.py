@@ -36,7 +36,6 @@ def test_a_right_kernel_passes_with_no_finding_of_its_own(on_gpu, tmp_path):
             "= sum;",
             {"fp64", "probes", "memory", "repeatability", "non-finite"},
         ),
-        ("partial[threadIdx.x] = sum;", "if (threadIdx.x < cols) partial[threadIdx.x] = sum;", {"memory"}),
         (STORE, f"{STORE} y[gridDim.x] = 1;", {"memory"}),
         (
             "sum += row[col]",
@@ -52,6 +51,14 @@ def test_a_fault_fails_in_its_layer(on_gpu, tmp_path, old, new, layers):
     result = on_gpu.check(*row_sum_files(tmp_path, old, new))
     assert result.verdict == "fail", result
     assert result.failures[0].layer in layers, result
+
+
+@pytest.mark.gpu
+def test_shared_memory_that_is_read_before_it_is_written_fails(on_gpu, tmp_path):
+    store = "partial[threadIdx.x] = sum;"
+    result = on_gpu.check(*row_sum_files(tmp_path, store, f"if (threadIdx.x < cols) {store}"))
+    assert result.verdict == "fail", result
+    assert "memory" in result.failures[0].beyond, result
 
 
 @pytest.mark.gpu

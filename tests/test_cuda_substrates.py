@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from kernelmut.errors import InputError
+from kernelmut.spec.probes.directed import EditSite, Rank, aimed_probes
 from kernelmut.spec.probes.pool import RANDOM_WEIGHTS, probe_of
 from kernelmut.spec.probes.recipe import Values
 from kernelmut.spec.probes.shapes import small_sizes
@@ -21,6 +22,7 @@ from kernelmut.spec.targets.target import (
 from kernelmut.support import cuda_syntax, syntax
 from kernelmut.support.languages import CUDA_PROBLEM_PREFIX, Language
 from kernelmut.worker.inputs import draw_inputs, keyword_options
+from kernelmut.workflows.census.mutants import every_edit
 
 LEAGUE = "1 2 6 8 19 20 21 23 24 25 26 29 30 31 32 36 37 39 40 42 44 47 48 49 50 51 62 88 89 94 96"
 TARGETS = bundled_targets(Language.CUDA)
@@ -105,3 +107,20 @@ def test_plain_names_select_only_triton():
     assert ids_of("L1") == [f"L1/{number}" for number in range(1, 101)]
     assert bundled_substrate("softmax").id == "L1/23"
     assert not any(target.id.startswith(CUDA_PROBLEM_PREFIX) for target in bundled_targets())
+
+
+@pytest.mark.parametrize(
+    ("name", "functions"),
+    [
+        ("cuda/L1/19", {"Relu::operator()", "activate", "activation_kernel", "is_aligned"}),
+        ("cuda/L1/44", {"avg_pool1d_forward", "avg_pool1d_kernel"}),
+    ],
+)
+def test_only_the_functions_that_a_problems_launcher_reaches_are_edited(name, functions):
+    assert {edit.function for edit in every_edit(*resolve([name]))} == functions
+
+
+def test_a_search_aims_at_the_constants_of_an_edited_line():
+    [target], site = resolve(["cuda/L1/32"]), EditSite(cuda_lines="return fminf(x2, 6.0f) * .5 + 3;")
+    aims = [aim.probe.values["x"] for aim in aimed_probes(target, site) if aim.rank == Rank.CONSTANTS]
+    assert {values.scale for values in aims if values.distribution == "ties"} == {6.0, 0.5}

@@ -15,12 +15,18 @@ from kernelmut.matrix.rows import BuildRow, MutantRow, Origin, Outcome, ProbeRow
 from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.spec.probes.huge import INT32_ELEMENTS
 from kernelmut.spec.targets.target import is_bundled
+from kernelmut.support.languages import Language, language_of
 
 WITNESS_FORMAT_VERSION = 1
 PAPER_TOLERANCE = 1e-2
 RESIZE_TILE = "resize-tile"
 MOST_HANGS = 4
 """How often a mutant may hang before the rest of its pool is skipped. Each hang costs a full timeout."""
+MOST_CUDA_CRASHES = 4
+"""How often a CUDA mutant may crash before the rest of its pool is skipped.
+
+Each crash costs two workers. Triton's mutants stay within the arena's guards, so they seldom crash.
+"""
 _TIES = 2**20
 _NOT_COMPILED = "not compiled yet"
 _DEATHS = (Outcome.RAISED, Outcome.CRASHED, Outcome.HUNG)
@@ -105,6 +111,11 @@ def _among(codes: NDArray[np.uint8], outcomes: Sequence[Outcome]) -> NDArray[np.
 def died(cells: NDArray[np.void]) -> NDArray[np.bool_]:
     """For each cell, whether it raised, crashed or hung."""
     return ended(cells, *_DEATHS)
+
+
+def cuda_programs(problem: ProblemMatrix) -> NDArray[np.bool_]:
+    """For each program, whether it is an edit of CUDA."""
+    return np.array([language_of(each.rule or "") == Language.CUDA for each in problem.mutants], bool)
 
 
 def ceiling(probe: ProbeRow) -> Exposure:
@@ -285,6 +296,8 @@ def findings(
     tried = ran[:, :, 0].sum(axis=1)
     never_compiles = _among(pool[:, :, 0], [Outcome.NO_COMPILE]).sum(axis=1) == tried
     row_ended = (tried == pool.shape[1]) | (_among(pool, [Outcome.HUNG]).sum(axis=(1, 2)) >= MOST_HANGS)
+    crashes = _among(pool[:, :, 0], [Outcome.CRASHED]).sum(axis=1)
+    row_ended |= cuda_programs(problem) & (crashes >= MOST_CUDA_CRASHES)
     always_dies = (_among(pool[:, :, 0], _DEATHS).sum(axis=1) == tried) & row_ended
     best = best_witnesses(problem, problem.mutants, confirmed)
 

@@ -1,5 +1,6 @@
 """Find a target's edits, and write their mutants to files. The target is parsed and never imported."""
 
+import ast
 import contextlib
 import dataclasses
 import functools
@@ -48,7 +49,8 @@ def _edits_across(code: ProjectCode, rules: Sequence[Rule]) -> Iterator[Edit]:
             code.reference_names.get(path, ()),
         )
         with contextlib.suppress(NoKernelError):
-            yield from _in_both_languages(Extensions(file), rules, sorted(names), sorted(protected))
+            callers = code.launcher_statements
+            yield from _in_both_languages(Extensions(file), rules, sorted(names), sorted(protected), callers)
 
 
 @functools.lru_cache(maxsize=256)
@@ -63,10 +65,11 @@ def _in_both_languages(
     rules: Sequence[Rule],
     roots: Sequence[str] | None = None,
     protected: Sequence[str] = (),
+    callers: Sequence[ast.stmt] = (),
 ) -> list[Edit]:
     """The edits of a Python file's Triton and of its CUDA strings, in source order."""
     file = extensions.file
-    edits = edits_in_python(extensions, file.name, rules, roots=roots, protected=protected)
+    edits = edits_in_python(extensions, file.name, rules, roots=roots, protected=protected, callers=callers)
     try:
         edits += edits_in(file, file.name, rules, roots=roots, protected=protected)
     except NoKernelError:

@@ -2,7 +2,7 @@
 
 import ast
 import bisect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kernelmut.mutation.cuda.engine import changes_in
 from kernelmut.mutation.cuda.extensions import Extensions
@@ -16,7 +16,7 @@ from kernelmut.support.syntax import lines_of, side_effects, statements_in_play
 
 def edits_in_cuda(placed: PlacedSource, file: str, rules: Sequence[Rule]) -> list[Edit]:
     """Every edit that `rules` make in a `.cu` or `.cuh` file, in source order."""
-    return _edits([placed], placed.file_text, file, rules, lambda _: True, only_live=False)
+    return _edits([placed], placed.file_text, file, rules, lambda _: True, None)
 
 
 def edits_in_python(
@@ -26,11 +26,13 @@ def edits_in_python(
     *,
     roots: Sequence[str] | None = None,
     protected: Sequence[str] = (),
+    callers: Iterable[ast.AST] = (),
 ) -> list[Edit]:
     """Every edit that `rules` make in the CUDA that a Python file gives to `load_inline`, in source order.
 
     If `roots` is given, only the extensions that those top-level names use are edited, and in them only the
-    functions that host code reaches. What the names in `protected` use is never edited.
+    functions that their calls reach. `callers` is any code in other files that may make such calls. What the
+    names in `protected` use is never edited.
     """
     sources, parsed = extensions.inline, extensions.file
     if not sources:
@@ -40,10 +42,25 @@ def edits_in_python(
         sources = [each for each in sources if each.call.lineno in rooted]
     off_limits = _lines_used(parsed.syntax, protected) | skipped_lines(parsed.source)
     placed = [each.placed for each in sources if each.call.lineno not in off_limits]
-    only_live = roots is not None
-    return _edits(
-        placed, parsed.source, file, rules, lambda line: line not in off_limits, only_live=only_live
+    exported = None
+    if roots is not None:
+        code = [*callers, *statements_in_play(parsed.syntax, roots)]
+        exported = _exported(parsed.syntax, [each.call for each in sources], code)
+    return _edits(placed, parsed.source, file, rules, lambda line: line not in off_limits, exported)
+
+
+def _exported(module: ast.Module, calls: Sequence[ast.Call], code: Sequence[ast.AST]) -> dict[str, bool]:
+    """For each name in the `functions` of these calls of `load_inline`, whether some code may call it."""
+    nodes = [node for each in code for node in ast.walk(each)]
+    if any(isinstance(node, ast.Name) and node.id in ("getattr", "vars") for node in nodes):
+        return {}
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    lists = [keyword.value for call in calls for keyword in call.keywords if keyword.arg == "functions"]
+    bound = statements_in_play(module, [each.id for each in lists if isinstance(each, ast.Name)])
+    names = (
+        node.value for each in (*lists, *bound) for node in ast.walk(each) if isinstance(node, ast.Constant)
     )
+    return {name: name in used for name in names if isinstance(name, str)}
 
 
 def _lines_used(module: ast.Module, roots: Sequence[str]) -> frozenset[int]:
@@ -63,14 +80,15 @@ def _edits(
     file: str,
     rules: Sequence[Rule],
     is_wanted: Callable[[int], bool],
-    *,
-    only_live: bool,
+    exported: Mapping[str, bool] | None,
 ) -> list[Edit]:
+    """The edits of some sources. With `exported`, only those of functions that can run."""
     starts, ids = line_starts(text), EditIds()
     # Two extensions may share a string, which is then edited once.
     named: dict[tuple[int, int, str], str] = {}
     edits: dict[str, Edit] = {}
     for placed in sources:
+        live = None if exported is None else placed.source.live_functions(exported)
         for change in changes_in(placed.source, rules, file):
             splice, function = change.splice, change.function
             if not (in_file := placed.splice(splice.start, splice.end, splice.replacement)):
@@ -82,7 +100,7 @@ def _edits(
                     function.name, splice.rule, *map(" ".join, (change.before, change.after))
                 )
             line = bisect.bisect_right(starts, start)
-            is_dead = only_live and function not in placed.source.live_functions
+            is_dead = live is not None and function not in live
             if change.is_skipped or is_dead or not is_wanted(line):
                 continue
             edits[named[in_file]] = Edit(

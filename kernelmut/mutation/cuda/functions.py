@@ -1,7 +1,7 @@
 """The functions and macros of a CUDA source, and which of them the host reaches."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -80,26 +80,35 @@ def functions_of(root: Node, macros: dict[str, str]) -> list[Function]:
     return found
 
 
-def reached_from_host(root: Node, functions: Sequence[Function], macros: dict[str, str]) -> set[Function]:
-    """The host functions, and all that they name, directly or through other functions and macros."""
+def reached_from_host(
+    root: Node, functions: Sequence[Function], macros: dict[str, str], exported: Mapping[str, bool]
+) -> set[Function]:
+    """The host's entry points, and all that they name, directly or through other functions and macros.
+
+    `exported` says of each function that Python can call whether it does. Any other host function is an entry
+    point unless only functions that Python never calls lead to it, since C++ in another file may call it.
+    """
     mentions = defaultdict(set, {name: names_in(body) for name, body in macros.items()})
     for function in functions:
         mentions[_known_as(function)] |= names_in(function.node.text)
-    starts = [function.node for function in functions if not function.on_device]
+
+    def reached_from(names: Iterable[str]) -> set[str]:
+        reached = set(names)
+        pending = list(reached)
+        while pending:
+            new = mentions[pending.pop()] - reached
+            reached |= new
+            pending += new
+        return reached
+
+    idle = reached_from(name for name, is_called in exported.items() if not is_called)
+    hosts = (_known_as(function) for function in functions if not function.on_device)
+    starts = {name for name in hosts if exported.get(name, name not in idle)}
     # Code outside any function can name a kernel too, as a table of kernels or a macro's call does.
     kinds = ("init_declarator", "expression_statement", "alias_declaration", "type_definition", "ERROR")
-    starts += [node for node in outside_functions(root) if node.type in kinds]
-    reached = set[str]().union(*(names_in(node.text) for node in starts))
-    pending = list(reached)
-    while pending:
-        new = mentions[pending.pop()] - reached
-        reached |= new
-        pending += new
-    return {
-        function
-        for function in functions
-        if not function.on_device or _known_as(function) in reached or function.name.startswith("operator")
-    }
+    starts = starts.union(*(names_in(node.text) for node in outside_functions(root) if node.type in kinds))
+    reached = reached_from(starts)
+    return {each for each in functions if _known_as(each) in reached or each.name.startswith("operator")}
 
 
 def _known_as(function: Function) -> str:

@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from kernelmut.mutation.cuda.context import Context
@@ -43,9 +43,8 @@ class Source:
         """Whether it defines a device function, or launches a kernel that is defined elsewhere."""
         return any(each.on_device or "<<<" in each.body.text for each in self.functions)
 
-    @cached_property
-    def live_functions(self) -> set[Function]:
-        return reached_from_host(self.root, self.functions, self.macros)
+    def live_functions(self, exported: Mapping[str, bool]) -> set[Function]:
+        return reached_from_host(self.root, self.functions, self.macros, exported)
 
     def sites(self, function: Function) -> Iterator[tuple[Node, Context]]:
         """The nodes of a function that rules may edit."""

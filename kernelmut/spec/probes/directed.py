@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from pathlib import Path
@@ -38,6 +39,7 @@ _OTHER_SCALES = (
 _MILD_SCALES = tuple(Values("normal", scale=scale) for scale in (0.5, 1, 2, 4))
 _ONE_TENSOR_APART = (Values("normal", scale=100), Values("uniform", scale=-1, offset=-0.5), Values("ties"))
 _SYNCHRONISES = ("atomic_", "debug_barrier")
+_CUDA_FLOAT = re.compile(r"(?<![\w.])(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
 _RACE_REPEATS = 64
 _MOST_ELEMENTS, _MOST_SLICES = 2**22, 4096
 _MOST_TILES, _MOST_PARTS = 64, 256
@@ -51,6 +53,8 @@ class EditSite(NamedTuple):
     """Whether the edit's rule introduces a race condition."""
     precision: bool = False
     file: str = ""
+    cuda_lines: str = ""
+    """For an edit of CUDA, the lines that it changes."""
 
 
 class Rank(IntEnum):
@@ -91,12 +95,16 @@ def aimed_probes(target: Target, site: EditSite) -> list[DirectedProbe]:
     """The probes that a search tries on an edit at this site."""
     sharp, function = sharp_sizes(target), _function_at(target, site)
     may_race = site.race or (function and any(word in ast.unparse(function) for word in _SYNCHRONISES))
+    if site.cuda_lines:
+        constants = _constants_in_cuda(target, site.cuda_lines)
+    else:
+        constants = _constants_near(target, function, site.line) if function else []
 
     def crossed(shapes: Iterable[Sizes], kinds: Sequence[Values]) -> list[Probe]:
         return [probe_of(target, sizes, values, RANDOM_WEIGHTS) for sizes in shapes for values in kinds]
 
     by_rank = {
-        Rank.CONSTANTS: crossed([sharp], list(_values_at_site(target, function, site.line))),
+        Rank.CONSTANTS: crossed([sharp], list(_values_around(constants))),
         Rank.TILES: crossed(_straddling_sizes(target), [_NORMAL]),
         Rank.SCALES: crossed([sharp], _OTHER_SCALES),
         Rank.ONE_TENSOR: list(_with_one_tensor_apart(target, sharp)),
@@ -112,9 +120,9 @@ def aimed_probes(target: Target, site: EditSite) -> list[DirectedProbe]:
     return sorted(aims.values(), key=lambda aim: aim[:3])
 
 
-def _values_at_site(target: Target, function: ast.FunctionDef | None, line: int) -> Iterator[Values]:
-    """Input values at and around the constants near an edit, or on the scale of an epsilon there."""
-    for constant in _constants_near(target, function, line) if function else []:
+def _values_around(constants: Sequence[float]) -> Iterator[Values]:
+    """Input values at and around some constants, or on the scale of an epsilon."""
+    for constant in constants:
         if constant < 1e-2:
             yield from (Values("normal", scale=scale) for scale in (constant, math.sqrt(constant)))
         else:
@@ -131,6 +139,13 @@ def _constants_near(target: Target, function: ast.FunctionDef, line: int) -> lis
             if isinstance(value, float) and _SMALLEST_CONSTANT <= abs(value) <= _LARGEST_CONSTANT:
                 found.append((abs(node.lineno - line), abs(value)))
     return list(dict.fromkeys(value for _, value in sorted(found)))[:_MOST_CONSTANTS]
+
+
+def _constants_in_cuda(target: Target, lines: str) -> list[float]:
+    """The float literals in some lines of CUDA, and then the problem's float options."""
+    options = (abs(value) for value in target.options.values() if isinstance(value, float))
+    found = dict.fromkeys([*map(float, _CUDA_FLOAT.findall(lines)), *options])
+    return [value for value in found if _SMALLEST_CONSTANT <= value <= _LARGEST_CONSTANT][:_MOST_CONSTANTS]
 
 
 def _function_at(target: Target, site: EditSite) -> ast.FunctionDef | None:

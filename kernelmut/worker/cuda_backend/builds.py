@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,12 +10,19 @@ from pathlib import Path
 
 from kernelmut.runtime.probe_jobs import BuildWay
 from kernelmut.support import hashing
-from kernelmut.worker.cuda_backend.device_builds import DeviceCode, compile_device_code, nvrtc_options
+from kernelmut.worker.cuda_backend.cache import cached
+from kernelmut.worker.cuda_backend.device_builds import (
+    DeviceCode,
+    compile_device_code,
+    has_nvrtc,
+    nvrtc_options,
+)
 from kernelmut.worker.cuda_backend.errors import BuildError, CannotSplit
 from kernelmut.worker.cuda_backend.host_builds import full_library, private_copy, split_library
 from kernelmut.worker.cuda_backend.launch_sizes import launch_variants
 from kernelmut.worker.cuda_backend.request import BuildRequest
 from kernelmut.worker.cuda_backend.splitting import CudaSource, keeps_state
+from kernelmut.worker.cuda_backend.tools import NATIVE, versions
 
 _KERNEL_NAME = re.compile(rb"const char\* kernelmut::name_of\(\) \[with auto Kernel = ([^\0]+)\]\0")
 
@@ -52,6 +60,25 @@ def build_extension(request: BuildRequest, capability: int, original: BuildReque
 
     `original` is the unmutated extension, which may be `request` itself, if mutants will be built.
     """
+
+    def make(folder: Path) -> None:
+        (folder / "build").write_bytes(pickle.dumps(_build(request, capability, original)))
+
+    # A worker that replaces a crashed one loads every mutant again, and splitting each would take seconds.
+    inputs = [repr((request, original)), capability, _own_code(), versions(with_cuda=request.with_cuda)]
+    built: BuiltExtension = pickle.loads((cached("extensions", inputs, make) / "build").read_bytes())
+    return built
+
+
+@functools.cache
+def _own_code() -> str:
+    """A hash of the code that decides how an extension is built, and of where that code lies."""
+    folder = Path(__file__).parent
+    files = sorted([*folder.glob("*.py"), *NATIVE.iterdir()])
+    return hashing.digest(str(folder), [each.read_text() for each in files], has_nvrtc())
+
+
+def _build(request: BuildRequest, capability: int, original: BuildRequest | None) -> BuiltExtension:
     if original and _host_side(original) != _host_side(request):
         original = request
     try:

@@ -33,6 +33,9 @@ class DeviceCode:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
+    def __reduce__(self) -> tuple[type["DeviceCode"], tuple[Path]]:
+        return DeviceCode, (self._folder,)
+
     @functools.cached_property
     def cubin(self) -> bytes:
         return (self._folder / "cubin").read_bytes()
@@ -104,6 +107,14 @@ def compile_device_code(text: str, kernels: Sequence[str], options: Sequence[str
     if (errors := folder / "errors").exists():
         raise BuildError(errors.read_text(errors="replace"), {_SOURCE_NAME: text})
     return DeviceCode(folder)
+
+
+def has_nvrtc() -> bool:
+    """Whether NVRTC is installed."""
+    try:
+        return bool(_version())
+    except CannotSplit:
+        return False
 
 
 def _nvrtc() -> Any:

@@ -17,5 +17,8 @@ class LoadedCubin:
     def kernel(self, symbol: str) -> int:
         """The handle of a kernel, which CUDA's runtime takes in place of a function's address."""
         if symbol not in self._kernels:
-            self._kernels[symbol] = int(checked(driver().cuLibraryGetKernel, self._library, symbol.encode()))
+            kernel = checked(driver().cuLibraryGetKernel, self._library, symbol.encode())
+            # This loads the kernel now. Loading it at its launch would undo the fill of shared memory.
+            checked(driver().cuKernelGetFunction, kernel)
+            self._kernels[symbol] = int(kernel)
         return self._kernels[symbol]

@@ -20,6 +20,7 @@ from kernelmut.spec.probes.edges import has_edges
 from kernelmut.spec.probes.huge import huge_probe
 from kernelmut.spec.probes.pool import in_direction
 from kernelmut.spec.probes.recipe import Probe
+from kernelmut.support.languages import Language
 from kernelmut.workflows.census.builds import warm_cache
 from kernelmut.workflows.census.cells import CellMeasurer
 from kernelmut.workflows.census.edges import try_edges
@@ -31,6 +32,12 @@ from kernelmut.workflows.census.variants import exposed_so_far
 
 _HUGE_CONTROLS = 1
 """How many harmless rewrites run the huge probe. Each must be compiled again for it."""
+_NEED_HUGE_TENSORS = (
+    "cuda-narrow-offset",
+    "cuda-narrow-product",
+    "cuda-cap-grid",
+    "cuda-index-through-float",
+)
 
 
 def search_survivors(measurer: CellMeasurer) -> None:
@@ -87,7 +94,9 @@ def _unsearched(measurer: CellMeasurer) -> list[int]:
 
 def _huge_for(plan: CensusPlan, index: int) -> Probe | None:
     edit = plan.edits[index]
-    if edit is None or edit.family == HARMLESS or "int64" not in edit.before:
+    if edit is None or edit.family == HARMLESS:
+        return None
+    if not (edit.rule in _NEED_HUGE_TENSORS if edit.language is Language.CUDA else "int64" in edit.before):
         return None
     return huge_probe(plan.target, backward=not _changes_forward(plan, index))
 
@@ -121,7 +130,8 @@ def _aim(
         # A harmless rewrite's search aims at no line. It later runs the probes that the faults' searches
         # find.
         file = edit.file if (edit := plan.edits[at]) else ""
-        site = EditSite(mutant.line or 0, mutant.race, mutant.family == "precision", file)
+        cuda_lines = edit.before if edit and edit.language is Language.CUDA else ""
+        site = EditSite(mutant.line or 0, mutant.race, mutant.family == "precision", file, cuda_lines)
         for aim in aims_at(site if mutant.kind == ProgramKind.FAULT else EditSite()):
             can_add = aim.probe.dtype == "float32" or not exposed[at]
             if can_add and (aim.tests_a_bound or not hostile) and (on_gpu or not aim.is_large):

@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 from kernelmut.matrix.margins import NOT_RUN
 from kernelmut.matrix.rows import Outcome
 from kernelmut.matrix.witness import (
+    MOST_CUDA_CRASHES,
     MOST_HANGS,
     Exposure,
     MutantClass,
     ceiling,
+    cuda_programs,
     ended,
     exposures,
     findings,
@@ -80,9 +82,23 @@ def sweep(
         if ended(so_far, Outcome.HUNG).sum() < MOST_HANGS and not (hostile and crashes >= MOST_HANGS):
             measurer.by_oracle(probe, [program], hostile=hostile)
 
+    def run_until_crashes(program: int) -> None:
+        """Run a CUDA mutant on the shapes that are least likely to crash it, until a few have."""
+        forms = np.array([probe.form for probe in measurer.plan.probes])
+        left = np.flatnonzero(due()[program] & results.valid).tolist()
+        while left:
+            crashed = ended(results.cells[program, :, hostile, 0], Outcome.CRASHED) & counted
+            if crashed.sum() >= MOST_CUDA_CRASHES:
+                return
+            risks = dict.fromkeys(forms[outcomes[program] != NOT_RUN], -1) | dict.fromkeys(forms[crashed], 1)
+            left.sort(key=lambda probe: risks.get(forms[probe], 0))
+            run_alone([program, left.pop(0)])
+
     # A lost worker loses its loaded binaries, so programs that have crashed or hung run last, and alone.
     measurer.for_each(stage, np.flatnonzero(due().any(axis=0)).tolist(), run_together)
-    measurer.for_each(stage, np.argwhere(due() & results.valid).tolist(), run_alone)
+    alone, is_cuda = due() & results.valid, cuda_programs(results)
+    measurer.for_each(stage, np.argwhere(alone & ~is_cuda[:, None]).tolist(), run_alone)
+    measurer.for_each(stage, np.flatnonzero(alone.any(axis=1) & is_cuda).tolist(), run_until_crashes)
 
 
 def shown_twice(
