@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from cuda_sources import row_sum_files
+from cuda_sources import ROW_SUM, row_sum_files
 
 from kernelmut import api
 from kernelmut.matrix.tables import Matrix
@@ -45,3 +45,30 @@ def test_a_solutions_faults_are_witnessed_and_its_harmless_rewrites_are_not(tmp_
     assert {"synchronization", "indexing", "boundary"} <= {each.family for each in witnessed}
     assert "unwitnessed" in {each.verdict for each in found if each.mutant.kind == "harmless"}
     assert "not-run" not in {each.verdict for each in found}
+
+
+def test_a_cu_file_that_is_given_to_load_is_mutated_and_left_as_it_is(tmp_path, device):
+    solution, problem = row_sum_files(tmp_path)
+    _, source, rest = ROW_SUM.split('"""')
+    source += 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("row_sum", &row_sum); }\n'
+    (tmp_path / "op.cu").write_text(source)
+    head = "import pathlib\nimport torch\nfrom torch.utils.cpp_extension import load\n"
+    call = "extension = load('op', [str(pathlib.Path(__file__).parent / 'op.cu')])\n"
+    solution.write_text(head + call + rest[rest.index("class") :])
+    rules = ["cuda-drop-barrier", "cuda-drop-offset"]
+    run = api.run([str(solution)], tmp_path / "matrix", reference=problem, rules=rules, device=device).run
+    [stored] = Matrix(tmp_path / "matrix").problems()
+    faults = [each for each in findings(stored) if each.mutant.kind == "fault"]
+    assert {stored.file_of(each.mutant) for each in faults} == {str(tmp_path / "op.cu")}
+    codes = {stored.builds[each.mutant.key, stored.pool_scope].code for each in faults}
+    assert len(codes - {None}) == len(faults) >= 3
+    assert run.cuda_builds.keys() == {"device-code"}
+    assert ("witnessed" if device == "cuda" else "not-run") in {each.verdict for each in faults}
+    assert (tmp_path / "op.cu").read_text() == source
+
+
+def test_a_member_functions_name_is_not_taken_for_a_file(tmp_path):
+    api.run(["cuda/L1/19"], tmp_path, families=["semantic"], device="cpu")
+    [stored] = Matrix(tmp_path).problems()
+    assert "Relu::operator()" in {each.function for each in stored.mutants}
+    assert set(map(stored.file_of, stored.mutants)) == {"kernelmut:cuda/activations.py"}

@@ -121,6 +121,6 @@ def test_only_the_functions_that_a_problems_launcher_reaches_are_edited(name, fu
 
 
 def test_a_search_aims_at_the_constants_of_an_edited_line():
-    [target], site = resolve(["cuda/L1/32"]), EditSite(cuda_lines="return fminf(x2, 6.0f) * .5 + 3;")
+    [target], site = resolve(["cuda/L1/32"]), EditSite(cuda_lines="return fminf(x2, 6.0f) * .25 + 3;")
     aims = [aim.probe.values["x"] for aim in aimed_probes(target, site) if aim.rank == Rank.CONSTANTS]
-    assert {values.scale for values in aims if values.distribution == "ties"} == {6.0, 0.5}
+    assert {values.scale for values in aims if values.distribution == "ties"} == {6.0, 0.25}

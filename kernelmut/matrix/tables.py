@@ -129,7 +129,8 @@ class ProblemMatrix:
 
     def file_of(self, mutant: MutantRow) -> str:
         """The file that a mutant edits."""
-        if elsewhere := (mutant.function or "").rpartition(":")[0]:
+        # The name of a C++ function may have "::" in it.
+        if elsewhere := (mutant.function or "").replace("::", ".").rpartition(":")[0]:
             return os.path.normpath(Path(self.row.file).parent / elsewhere)
         return substrate_at(mutant.call_site).location if mutant.call_site else self.row.file
 

@@ -86,8 +86,7 @@ An edit has the file's own line, and leaves the number of lines as it was.
 - On the host, only the integers that decide a launch: the parts of `<<<...>>>`, scalar arguments, arguments
   of `dim3`, and the initialisers of local integers that affect nothing else.
 - In a substrate or a solution: only the extensions that the launcher uses and the reference does not, and in
-  them only the functions that a host function reaches by name. Files given to `load` are edited by `mutate`
-  alone.
+  them only the functions that the launcher's calls reach by name. A header is edited by `mutate` alone.
 - Never macros, `constexpr` code, constants outside functions, template arguments, assertions, or a
   `__host__ __device__` function that the host calls.
 - Nothing in a statement that ends in `// kernelmut: skip`. On a function's first line, that skips all of it.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kernelmut.errors import InputError
 from kernelmut.mutation.catalogue import select_rules
-from kernelmut.mutation.cuda.edits import edits_in_cuda, edits_in_python
+from kernelmut.mutation.cuda.edits import edits_in_cuda, edits_in_loaded, edits_in_python
 from kernelmut.mutation.cuda.extensions import Extensions
 from kernelmut.mutation.cuda.obstacles import omissions_in_cuda, omissions_in_python
 from kernelmut.mutation.cuda.placed import PlacedSource
@@ -48,9 +48,10 @@ def _edits_across(code: ProjectCode, rules: Sequence[Rule]) -> Iterator[Edit]:
             SourceFile(code.sources[path], str(path), project),
             code.reference_names.get(path, ()),
         )
+        extensions, callers = Extensions(file), code.launcher_statements
+        yield from edits_in_loaded(extensions, rules, sorted(set(names) - set(protected)))
         with contextlib.suppress(NoKernelError):
-            callers = code.launcher_statements
-            yield from _in_both_languages(Extensions(file), rules, sorted(names), sorted(protected), callers)
+            yield from _in_both_languages(extensions, rules, sorted(names), sorted(protected), callers)
 
 
 @functools.lru_cache(maxsize=256)
@@ -149,9 +150,7 @@ def write_mutants(edits: Sequence[Edit], folder: Path) -> None:
 
 
 def _read(path: Path) -> str:
-    return (
-        user_files.read_text(path, "CUDA text") if path.suffix in CUDA_SUFFIXES else syntax.read_source(path)
-    )
+    return user_files.read_cuda(path) if path.suffix in CUDA_SUFFIXES else syntax.read_source(path)
 
 
 def _suffix(file: str) -> str:

@@ -10,6 +10,7 @@ from kernelmut.spec.targets.project_code import EntryPoint, ProjectCode
 from kernelmut.substrate import Substrate
 from kernelmut.support import hashing, syntax
 from kernelmut.support.files import write_atomically
+from kernelmut.support.user_files import read_cuda
 
 SUFFIX = ".project"
 
@@ -37,7 +38,12 @@ class ProjectProgram(NamedTuple):
             return path
 
         copies = {path: copy(source) for path, source in code.sources.items()}
-        changed = {Path(edit.file): copy(edit.apply(code.sources[Path(edit.file)]))} if edit else {}
+        changed = {}
+        if edit and (file := Path(edit.file)) in code.sources:
+            changed[file] = copy(edit.apply(code.sources[file]))
+        elif edit:
+            changed[file] = scratch / f"source_{edit.id}_{hashing.key(edit.file):015x}{file.suffix}"
+            write_atomically(changed[file], edit.apply(read_cuda(file)).encode())
         registers = any(word in text for text in code.sources.values() for word in ("custom_op", "triton_op"))
         return cls(substrate, code.launcher, code.reference, copies, changed, code.asks_for_cuda, registers)
 

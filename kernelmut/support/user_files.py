@@ -41,6 +41,11 @@ def read_text(path: Path, kind: str = "text") -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_cuda(path: Path) -> str:
+    """Read a `.cu` or `.cuh` file."""
+    return read_text(path, "CUDA text")
+
+
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
     """Parse TOML, or raise an `InputError` if it is invalid or nested too deeply."""
     if _LONG_KEY.search(text):

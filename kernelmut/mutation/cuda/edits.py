@@ -12,6 +12,7 @@ from kernelmut.mutation.lines import displayed, line_starts
 from kernelmut.mutation.python.skips import skipped_lines
 from kernelmut.mutation.rule import Rule
 from kernelmut.support.syntax import lines_of, side_effects, statements_in_play
+from kernelmut.support.user_files import read_cuda
 
 
 def edits_in_cuda(placed: PlacedSource, file: str, rules: Sequence[Rule]) -> list[Edit]:
@@ -47,6 +48,18 @@ def edits_in_python(
         code = [*callers, *statements_in_play(parsed.syntax, roots)]
         exported = _exported(parsed.syntax, [each.call for each in sources], code)
     return _edits(placed, parsed.source, file, rules, lambda line: line not in off_limits, exported)
+
+
+def edits_in_loaded(extensions: Extensions, rules: Sequence[Rule], roots: Sequence[str]) -> list[Edit]:
+    """Every edit that `rules` make in the `.cu` files that the names in `roots` give to `load`."""
+    rooted = _lines_used(extensions.file.syntax, roots)
+    paths = (path.resolve() for line, path in extensions.files if line in rooted and path.is_file())
+    placed = {path: PlacedSource.of_file(read_cuda(path)) for path in paths}
+    return [
+        edit
+        for path, own in placed.items()
+        for edit in _edits([own], own.file_text, str(path), rules, lambda _: True, {})
+    ]
 
 
 def _exported(module: ast.Module, calls: Sequence[ast.Call], code: Sequence[ast.AST]) -> dict[str, bool]:

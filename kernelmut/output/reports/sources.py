@@ -9,7 +9,7 @@ from kernelmut.matrix.tables import ProblemMatrix
 from kernelmut.spec.targets.lowered_model import substrate_at
 from kernelmut.support.languages import CUDA_SUFFIXES
 from kernelmut.support.syntax import read_source
-from kernelmut.support.user_files import read_text
+from kernelmut.support.user_files import read_cuda
 
 
 def sources_of(problems: Sequence[ProblemMatrix]) -> dict[str, str]:
@@ -35,7 +35,7 @@ def sources_on_disk(files: Iterable[str]) -> dict[str, str]:
             if file.endswith(".py"):
                 sources[file] = read_source(Path(file))
             elif file.endswith(CUDA_SUFFIXES):
-                sources[file] = read_text(Path(file), "CUDA text")
+                sources[file] = read_cuda(Path(file))
     return sources
 
 

@@ -149,6 +149,8 @@ def _constants_in_cuda(target: Target, lines: str) -> list[float]:
 
 
 def _function_at(target: Target, site: EditSite) -> ast.FunctionDef | None:
+    if site.cuda_lines:
+        return None
     source = target.project.sources[Path(site.file)] if target.project and site.file else target.source
     functions = _functions_in(source, str(target.path))
     return next((each for each in functions if each.lineno <= site.line <= (each.end_lineno or 0)), None)

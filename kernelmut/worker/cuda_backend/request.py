@@ -1,5 +1,6 @@
 """What a call of `load_inline` or `load` asks to have built."""
 
+import contextlib
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ MODULE_NAME = "extension"
 """The value of `TORCH_EXTENSION_NAME`. One name for all lets equal bindings share their object file."""
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"\n]+)', re.MULTILINE)
 _OWN_MODULE = re.compile(r"\bPYBIND11_MODULE\s*\(\s*(?!TORCH_EXTENSION_NAME\b)(\w+)")
+_copies: list[Mapping[Path, Path]] = [{}]
 
 
 class Source(NamedTuple):
@@ -90,9 +92,19 @@ def _listed(given: Iterable[Any] | str | None) -> list[Any]:
     return [given] if isinstance(given, str) else list(given or ())
 
 
+@contextlib.contextmanager
+def reading_copies(copies: Mapping[Path, Path]) -> Iterator[None]:
+    """In a block, give `load` the text of these copies in place of their files' own."""
+    _copies.append(copies)
+    try:
+        yield
+    finally:
+        _copies.pop()
+
+
 def _read(path: Path) -> str:
     log_file_read(path)
-    return path.read_text("utf-8-sig", "replace")
+    return _copies[-1].get(path.resolve(), path).read_text("utf-8-sig", "replace")
 
 
 def _own_headers(sources: Iterable[Source], paths: Sequence[Path]) -> Iterator[tuple[str, str]]:

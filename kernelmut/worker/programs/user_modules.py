@@ -15,6 +15,7 @@ from typing import Any
 
 from kernelmut.spec.targets.project_code import EntryPoint
 from kernelmut.worker.cuda_backend.extensions import LoadedExtension, recording_extensions
+from kernelmut.worker.cuda_backend.request import reading_copies
 from kernelmut.worker.programs.plain_operators import PlainOperators
 from kernelmut.worker.programs.user_calls import Callee
 
@@ -57,7 +58,8 @@ class UserModules:
         for members, child, name in self._in_shared_packages():
             members[child] = self.own[name]
         try:
-            yield
+            with reading_copies(self.copies):
+                yield
         finally:
             for members, child, _ in self._in_shared_packages():
                 members.pop(child, None)

@@ -22,6 +22,8 @@ from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.spec.targets.lookup import resolve_named
 from kernelmut.support.cuda_syntax import own_allocator, unguarded_in_words
+from kernelmut.support.languages import CUDA_SUFFIXES
+from kernelmut.support.user_files import read_cuda
 from kernelmut.workflows.census.capacity import Capacity
 from kernelmut.workflows.census.cells import Census, OutOfTime, Progress
 from kernelmut.workflows.census.models import lower_all
@@ -217,5 +219,7 @@ def _remark(plan: CensusPlan, *, on_gpu: bool) -> str | None:
     if not on_gpu:
         return "its mutants were compiled and not run, since CUDA needs a GPU"
     project = plan.target.project
-    allocator = own_allocator("".join(project.sources.values()) if project else plan.target.source)
+    files = {Path(edit.file) for edit in plan.edits if edit and edit.file.endswith(CUDA_SUFFIXES)}
+    sources = [*(project.sources.values() if project else [plan.target.source]), *map(read_cuda, files)]
+    allocator = own_allocator("".join(sources))
     return unguarded_in_words(allocator) if allocator else None
