@@ -6,8 +6,9 @@ import pytest
 from cuda_sources import ROW_SUM, row_sum_files
 
 from kernelmut import api
+from kernelmut.matrix.rows import Outcome
 from kernelmut.matrix.tables import Matrix
-from kernelmut.matrix.witness import findings
+from kernelmut.matrix.witness import MOST_CUDA_CRASHES, MOST_HANGS, ended, findings
 
 
 def classes_in(folder):
@@ -72,3 +73,17 @@ def test_a_member_functions_name_is_not_taken_for_a_file(tmp_path):
     [stored] = Matrix(tmp_path).problems()
     assert "Relu::operator()" in {each.function for each in stored.mutants}
     assert set(map(stored.file_of, stored.mutants)) == {"kernelmut:cuda/activations.py"}
+
+
+@pytest.mark.gpu
+def test_a_mutant_that_keeps_crashing_or_hanging_costs_a_few_cells_and_the_others_go_on(tmp_path):
+    rules = ["cuda-transpose-tile", "cuda-wrong-warp-size", "cuda-drop-barrier"]
+    api.run(["cuda/L1/36", "cuda/L1/23"], tmp_path, rules=rules, device="cuda")
+    lost = Counter()
+    for problem in Matrix(tmp_path).problems():
+        for each in findings(problem):
+            assert each.verdict != "not-run"
+            pool = problem.cells[each.index, problem.in_pool, 0, 0]
+            for outcome in (Outcome.CRASHED, Outcome.HUNG):
+                lost[outcome] = max(lost[outcome], ended(pool, outcome).sum())
+    assert lost == {Outcome.CRASHED: MOST_CUDA_CRASHES, Outcome.HUNG: MOST_HANGS}

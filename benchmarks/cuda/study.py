@@ -57,13 +57,13 @@ def infer(root: Path, work: Path, entries: Sequence[Figures], state: Figures) ->
         )
 
 
-def measure(work: Path, names: Sequence[str], state: Figures, seconds: float | None) -> None:
+def measure(work: Path, names: Sequence[str], state: Figures, **limits: Any) -> None:
     """Run the census of those of these solutions that have not failed the gate."""
     due = [name for name in names if not state["solutions"][name]["left_out"]]
     if not due:
         return
     schemas = [str(work / "matrix" / "schemas" / f"{name}.py") for name in due]
-    run = api.run(schemas, work / "matrix", protocols=[CHECK], device="cuda", time_limit=seconds).run
+    run = api.run(schemas, work / "matrix", protocols=[CHECK], device="cuda", **limits).run
     for name, reason in run.baseline_failures.items():
         state["solutions"][name]["left_out"] = reason
     for way, mutants in run.cuda_builds.items():
@@ -92,6 +92,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="by default all solutions of the index")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--time-limit", type=float, metavar="SECONDS", help="for the census")
+    parser.add_argument("--per-problem", type=int, metavar="N", help="the most faults of each solution")
     given = parser.parse_intermixed_args()
     require_a_gpu()
     work, started = given.work.resolve(), time.monotonic()
@@ -103,7 +104,13 @@ def main() -> None:
     )
     try:
         infer(given.solutions, work, entries, state)
-        measure(work, [each["name"] for each in entries], state, given.time_limit)
+        measure(
+            work,
+            [each["name"] for each in entries],
+            state,
+            time_limit=given.time_limit,
+            per_problem=given.per_problem,
+        )
     finally:
         state["seconds"] += round(time.monotonic() - started)
         write_atomically(saved, json.dumps(state).encode())
@@ -111,6 +118,7 @@ def main() -> None:
     passed = [name for name, each in state["solutions"].items() if not each["left_out"]]
     results = {str(each): figures_of(matrix, passed, each) for each in WitnessDefinition}
     head = {"environment": str(matrix.environment), "tried": len(state["solutions"]), "passed": len(passed)}
+    head["per_problem"] = given.per_problem
     text = json.dumps(head | results | state, indent=1).replace(f"{work}/", "")
     write_atomically(given.out, f"{text}\n".encode())
     print(json.dumps(head | results | {"seconds": state["seconds"]}))

@@ -25,7 +25,7 @@ MOST_HANGS = 4
 MOST_CUDA_CRASHES = 4
 """How often a CUDA mutant may crash before the rest of its pool is skipped.
 
-Each crash costs two workers. Triton's mutants stay within the arena's guards, so they seldom crash.
+Each crash costs a worker. Triton's mutants stay within the arena's guards, so they seldom crash.
 """
 _TIES = 2**20
 _NOT_COMPILED = "not compiled yet"

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future
 
 from kernelmut.errors import InputError
@@ -72,6 +72,7 @@ class Executor(Runtime):
         self._gpu_memory = gpu_memory
         self._server(interpret=False)
         self._known_to_hang: set[int] = set()
+        self._known_to_crash: set[int] = set()
         self._compiling = PriorityThreadPool(self.cores)
         self._compilers = self.compilers(self.cores, retire_after=_BUILDS_PER_WORKER)
 
@@ -161,7 +162,8 @@ class Executor(Runtime):
 
     def _run(self, job: ProbeJob) -> Iterator[Gate | CellResult]:
         pool = self.pools[job.tier]
-        remaining = collections.deque(job.programs)
+        # A crash loses the worker's batch and its loaded programs, so those that have crashed run last.
+        remaining = collections.deque(sorted(job.programs, key=lambda each: each.key in self._known_to_crash))
         batched, fresh = self.batches, False
         # Another worker's fault can hold up the whole GPU, so a hang counts only if it happens again.
         hung_once: set[int] = set()
@@ -182,7 +184,7 @@ class Executor(Runtime):
                         if isinstance(answer, CellResult):
                             if answer.outcome == Outcome.HUNG and self._may_be_a_stall(answer, hung_once):
                                 break
-                            if answer.outcome == Outcome.CRASHED and not losses[answer.program].crashed():
+                            if answer.outcome == Outcome.CRASHED and self._may_be_damage(answer, losses):
                                 fresh = True
                                 break
                             remaining.popleft()
@@ -214,6 +216,17 @@ class Executor(Runtime):
                 break
         if given_up:
             raise DoesNotFit(str(given_up)) from given_up
+
+    def _may_be_damage(self, crash: CellResult, losses: Mapping[int | None, RetryCount]) -> bool:
+        """Record a crash, and say whether earlier code may have caused it by damaging the worker.
+
+        On a GPU, once a program has crashed twice on one probe, its later crashes count without a retry.
+        """
+        if crash.program not in self._known_to_crash and not losses[crash.program].crashed():
+            return True
+        if self.on_gpu:
+            self._known_to_crash.add(crash.program)
+        return False
 
     def _may_be_a_stall(self, hang: CellResult, hung_once: set[int]) -> bool:
         """Record a hang, and say whether another worker may have caused it by stalling the GPU.

@@ -76,7 +76,10 @@ class Callee(NamedTuple):
             return self.function
         # Under the oracle's dispatch mode the weights would be drawn in fp64, and so have other values.
         with without_dispatch_modes(), torch.random.fork_rng(devices=[]), device:
-            torch.manual_seed(WEIGHTS_SEED)
+            # `torch.manual_seed` would record a stack trace for each backend that is not in use.
+            torch.default_generator.manual_seed(WEIGHTS_SEED)
+            if torch.cuda.is_initialized():
+                torch.cuda.manual_seed_all(WEIGHTS_SEED)
             instance = (self.owner or self.function)(*args, **kwargs)
             for setting in construction.settings:
                 instance = getattr(instance, setting)()
