@@ -1,6 +1,7 @@
 """CUDA extensions for the tests, as the text of Python files."""
 
 EVERY_FORM = r"""
+////////////////////////////////////////////////////////////////////////////////
 #include <torch/extension.h>
 #include <cfloat>
 #include <limits>

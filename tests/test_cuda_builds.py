@@ -15,11 +15,12 @@ from kernelmut.matrix.rows import Memory
 from kernelmut.runtime.probe_jobs import BuildWay
 from kernelmut.worker.cuda_backend import builds, cache
 from kernelmut.worker.cuda_backend.device_builds import compile_device_code, nvrtc_options
-from kernelmut.worker.cuda_backend.errors import BuildError, CannotSplit, NeedsGpu
+from kernelmut.worker.cuda_backend.errors import BuildError, CannotBuildHere, CannotSplit, NeedsGpu
 from kernelmut.worker.cuda_backend.launch_sizes import launch_variants
 from kernelmut.worker.cuda_backend.launches import RunningExtension
 from kernelmut.worker.cuda_backend.request import file_request, inline_request
 from kernelmut.worker.cuda_backend.splitting import CudaSource, keeps_state
+from kernelmut.worker.cuda_backend.tools import run_tool
 from kernelmut.worker.memory.arena import AllocatingIn, Arena
 from kernelmut.workflows.check.worker.precision import narrowing_in_ptx
 from kernelmut.workflows.infer.worker.launches import recording_launches
@@ -141,6 +142,12 @@ def test_a_split_build_gives_the_bits_of_a_full_one():
         ("__global__ void k(float& x) {}", "takes a reference"),
         ("__global__ void k(float*, int n) {}", "with no name"),
         ("__global__ void k() { if ( }", "does not parse"),
+        ("#if CUDA_VERSION >= 9000\nusing T = float;\n#endif\n", "it tests the macro CUDA_VERSION"),
+        ("__device__ float max(float a, float b) { return a; }", "it defines max"),
+        ("__device__ float rsqrtf(float a) { return a; }", "it defines rsqrtf"),
+        ("__device__ double atomicAdd(double* p, double a) { return a; }", "it defines atomicAdd"),
+        ("constexpr float c[] = {1, 2}; __global__ void k(float* y, int i) { *y = c[i]; }", "address of c"),
+        ("const float c = 1; __global__ void k(float* y) { *y = std::max(*y, c); }", "address of c"),
     ],
 )
 def test_what_a_stub_cannot_stand_for_is_not_split(text, reason):
@@ -160,6 +167,61 @@ def test_what_a_stub_cannot_stand_for_is_not_split(text, reason):
 def test_device_code_that_nvcc_refuses_does_not_compile_alone(text):
     with pytest.raises(BuildError):
         device_code(text)
+
+
+def test_maths_on_mixed_arguments_has_the_types_of_cmath():
+    doubles = [
+        "pow(x, 2)",
+        "std::pow(x, n)",
+        "fmax(x, 0)",
+        "fmod(x, 2)",
+        "pow(x, 2.0)",
+        "sqrt(n)",
+        "fma(x, x, n)",
+    ]
+    floats = ["pow(x, x)", "std::fmax(x, x)", "sqrt(x)", "fma(x, x, x)", "pow(c10::Half(x), 2)", "abs(x)"]
+    types = dict.fromkeys(doubles, "double") | dict.fromkeys(floats, "float")
+    checks = "".join(f'static_assert(std::is_same_v<decltype({e}), {t}>, "{e}");' for e, t in types.items())
+    assert ".entry" in device_code(f"__global__ void k(float x, int n) {{ {checks} }}").ptx
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("op", "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {}", "extension"),
+        ("op", "PYBIND11_MODULE(op, m) {}", "op"),
+        ("op", "TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) {}", "op"),
+        ("my-op", "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {}", "my-op"),
+    ],
+)
+def test_an_extension_keeps_its_name_wherever_that_matters(name, text, expected):
+    given = arguments_of(cpp_extension.load_inline, name=name, cpp_sources=text)
+    assert inline_request(given).module_name == expected
+
+
+@pytest.mark.parametrize(
+    "where", [{"build_directory": "{}"}, {"extra_cflags": ["-I", "{}"]}, {"extra_cflags": ["-isystem {}"]}]
+)
+def test_a_header_counts_however_its_folder_is_named(tmp_path, where):
+    (tmp_path / "own.h").write_text("int own;")
+    [(key, value)] = where.items()
+    value = value.format(tmp_path) if isinstance(value, str) else [each.format(tmp_path) for each in value]
+    given = arguments_of(cpp_extension.load_inline, name="op", cpp_sources='#include "own.h"', **{key: value})
+    assert inline_request(given).headers == ((str(tmp_path / "own.h"), "int own;"),)
+
+
+@pytest.mark.parametrize(
+    ("output", "error"),
+    [
+        ("g++: fatal error: Terminated signal terminated program cc1plus", subprocess.CalledProcessError),
+        ("fatal error: error writing to a.s: Disk quota exceeded", OSError),
+        ("a.cu:2:10: fatal error: cublas_v2.h: No such file or directory", CannotBuildHere),
+    ],
+)
+def test_a_failure_of_the_machine_is_no_compile_error(tmp_path, output, error):
+    with pytest.raises(error):
+        run_tool(["sh", "-c", f"echo '{output}'; exit 1"], tmp_path)
+    assert run_tool(["sh", "-c", "echo a.cu:1:1: error: no; exit 1"], tmp_path) == "a.cu:1:1: error: no\n"
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,9 @@ from kernelmut import api
 from kernelmut.matrix.rows import Outcome
 from kernelmut.matrix.tables import Matrix
 from kernelmut.matrix.witness import MOST_CUDA_CRASHES, MOST_HANGS, ended, findings
+from kernelmut.spec.targets.target import bundled_substrate
+
+BINDS_A_CLASS = 'struct Op {}; void bind(py::module m) { py::class_<Op>(m, "Op"); }'
 
 
 def classes_in(folder):
@@ -87,3 +90,12 @@ def test_a_mutant_that_keeps_crashing_or_hanging_costs_a_few_cells_and_the_other
             for outcome in (Outcome.CRASHED, Outcome.HUNG):
                 lost[outcome] = max(lost[outcome], ended(pool, outcome).sum())
     assert lost == {Outcome.CRASHED: MOST_CUDA_CRASHES, Outcome.HUNG: MOST_HANGS}
+
+
+def test_an_extension_that_binds_a_class_is_refused_with_the_reason(tmp_path):
+    source = bundled_substrate("cuda/relu").source.replace("#include <cmath>", BINDS_A_CLASS)
+    (tmp_path / "op.py").write_text(source)
+    run = api.run([str(tmp_path / "op.py")], tmp_path / "matrix", sample=1, device="cpu").run
+    [reason] = run.baseline_failures.values()
+    assert "cannot be mutated, since it uses class_" in reason
+    assert run.cuda_builds == {}

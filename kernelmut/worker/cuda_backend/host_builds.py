@@ -25,12 +25,12 @@ from kernelmut.worker.torch_compat.extensions import builder, cxx_standard
 
 _OBJECT, _LIBRARY, _HEADER = "object.o", "extension.so", "torch.h"
 _STARTS_WITH_TORCH = re.compile(
-    r"""(?:\s|//.*|\#\s*include\s*<.*>)*?\#\s*include\s*[<"]torch/(?:extension|torch)\.h[>"]"""
+    r"""(?:\s|//.*+|\#\s*include\s*<[^>]*+>)*?\#\s*include\s*[<"]torch/(?:extension|torch)\.h[>"]"""
 )
 _OPTIMISES = re.compile(r"-O[0-3s]?|-g")
 _PRIVATE_SYMBOLS = ("-fPIC", "-fno-gnu-unique")
 """Without the second, libraries in one process would share their templates' static variables."""
-_NOT_THERE = re.compile(r"No such file or directory|cannot find -l")
+_IN_THE_SOURCE = re.compile(r"\d\)?: error\b|undefined reference|multiple definition")
 
 
 def split_library(request: BuildRequest, host_code: str) -> Path:
@@ -93,7 +93,9 @@ def _by_nvcc(request: BuildRequest, source: Source, capability: int) -> Path:
 
 def _launches(request: BuildRequest) -> Path:
     source = Source("launches.cpp", native_text("launches.cpp"), NATIVE)
-    return _by_host_compiler(request._replace(include_paths=(), headers=()), source, [])
+    return _by_host_compiler(
+        request._replace(name="launches", sources=(), include_paths=(), headers=()), source, []
+    )
 
 
 def _precompiled(request: BuildRequest, command: Sequence[str]) -> Path:
@@ -107,7 +109,15 @@ def _precompiled(request: BuildRequest, command: Sequence[str]) -> Path:
 
 def _object(request: BuildRequest, source: Source, command: Sequence[str]) -> Path:
     folders = filter(None, (source.folder, *request.include_paths))
-    command = [*command, *(f"-I{each}" for each in folders), "-c", source.name, "-o", _OBJECT]
+    command = [
+        *command,
+        f"-DTORCH_EXTENSION_NAME={request.module_name}",
+        *(f"-I{each}" for each in folders),
+        "-c",
+        source.name,
+        "-o",
+        _OBJECT,
+    ]
 
     def make(folder: Path) -> None:
         (folder / source.name).write_text(source.text)
@@ -130,9 +140,9 @@ def _linked(request: BuildRequest, objects: Sequence[Path]) -> Path:
 
 
 def _run(command: Sequence[str], folder: Path, sources: dict[str, str]) -> None:
-    """Run a tool, and keep its errors in the folder, unless installing a file could mend them."""
+    """Run a tool, and keep its errors in the folder, unless they may be due to the machine."""
     if output := run_tool(command, folder):
-        if _NOT_THERE.search(output):
+        if not _IN_THE_SOURCE.search(output):
             raise BuildError(output, sources)
         (folder / "errors").write_text(output)
 

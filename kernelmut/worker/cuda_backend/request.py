@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 from kernelmut.worker.read_log import log_file_read
 
-MODULE_NAME = "extension"
-"""The value of `TORCH_EXTENSION_NAME`. One name for all lets equal bindings share their object file."""
+_ANY_NAME = "extension"
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"\n]+)', re.MULTILINE)
-_OWN_MODULE = re.compile(r"\bPYBIND11_MODULE\s*\(\s*(?!TORCH_EXTENSION_NAME\b)(\w+)")
+_USES_ITS_NAME = re.compile(r"TORCH_EXTENSION_NAME|PYBIND11_MODULE|PyInit_")
+_USUAL_BINDING = re.compile(r"PYBIND11_MODULE\s*\(\s*TORCH_EXTENSION_NAME")
+_NAMES_A_FOLDER = re.compile(r"(?:^| )(?:-I|-isystem|-iquote|--include-path)[ =]?(\S+)")
+_NAMES_A_HEADER = re.compile(r"(?:^| )--?(?:pre-)?include[ =](\S+)")
 _copies: list[Mapping[Path, Path]] = [{}]
 
 
@@ -45,9 +47,13 @@ class BuildRequest(NamedTuple):
 
     @property
     def module_name(self) -> str:
-        """The name under which the built library defines its Python module."""
-        named = (found[1] for each in self.sources for found in _OWN_MODULE.finditer(each.text))
-        return next((name for name in named if name == self.name), MODULE_NAME)
+        """The value of `TORCH_EXTENSION_NAME`.
+
+        If nothing depends on it, it is one name for all, so that equal bindings share their object file.
+        """
+        texts = [*(each.text for each in self.sources), *(text for _, text in self.headers)]
+        matters = any(_USES_ITS_NAME.search(_USUAL_BINDING.sub("", text)) for text in texts)
+        return self.name if matters or not self.name.isidentifier() else _ANY_NAME
 
 
 def inline_request(given: Mapping[str, Any]) -> BuildRequest:
@@ -64,7 +70,12 @@ def inline_request(given: Mapping[str, Any]) -> BuildRequest:
         bindings = [f'm.def("{name}", {wrap}({name}));' for name in dict.fromkeys(_listed(functions))]
         host += ["PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {", *bindings, "}"]
     texts = {"main.cpp": host, "cuda.cu": cuda}
-    return _request(given, [Source(name, "\n".join(parts)) for name, parts in texts.items() if parts])
+    folder = Path(given["build_directory"]).absolute() if given["build_directory"] else None
+    sources = [Source(name, "\n".join(parts), folder) for name, parts in texts.items() if parts]
+    # The folder is often a temporary one, whose name would defeat the cache.
+    return _request(
+        given, [each if any(_own_headers([each], ())) else each._replace(folder=None) for each in sources]
+    )
 
 
 def file_request(given: Mapping[str, Any]) -> BuildRequest:
@@ -79,10 +90,15 @@ def _request(given: Mapping[str, Any], sources: Sequence[Source]) -> BuildReques
         tuple(word for flag in given[name] or () for word in shlex.split(flag))
         for name in ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
     )
-    named = [flag[2:] for flag in (*host, *cuda) if flag.startswith("-I") and flag[2:]]
+    if given["build_directory"]:
+        # PyTorch raises for a folder that does not exist, and some code then falls back.
+        Path(given["build_directory"]).stat()
+    flags = " ".join([*host, *cuda])
+    named = _NAMES_A_FOLDER.findall(flags)
+    forced = Source("", "".join(f'#include "{each}"\n' for each in _NAMES_A_HEADER.findall(flags)))
     paths = tuple(Path(each).absolute() for each in (*(given["extra_include_paths"] or ()), *named))
     with_cuda = any(each.is_cuda for each in sources) or bool(given["with_cuda"])
-    headers = tuple(sorted(_own_headers(sources, paths)))
+    headers = tuple(sorted(_own_headers([*sources, forced], paths)))
     return BuildRequest(
         given["name"], tuple(sources), host, cuda, link, paths, with_cuda, given["is_python_module"], headers
     )
@@ -112,7 +128,8 @@ def _own_headers(sources: Iterable[Source], paths: Sequence[Path]) -> Iterator[t
     while pending:
         text, folder = pending.pop()
         for mark, name in _INCLUDE.findall(text):
-            places = [folder or Path.cwd(), *paths] if mark == '"' or Path(name).is_absolute() else paths
+            places = [folder] * (mark == '"') if folder else []
+            places += [Path("/")] if Path(name).is_absolute() else paths
             found = next((path.resolve() for each in places if (path := each / name).is_file()), None)
             if found and found not in seen:
                 seen.add(found)

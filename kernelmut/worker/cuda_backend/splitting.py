@@ -11,17 +11,13 @@ from tree_sitter import Node
 
 from kernelmut.support.cuda_syntax import parse, text_of, walk
 from kernelmut.worker.cuda_backend.errors import CannotSplit
+from kernelmut.worker.cuda_backend.obstacles import MACROS, SPACE, obstacles_in
 
-_NEEDS_NVCC = re.compile(
-    r"\b(?:cuda(?:Func[A-Z]|Launch|Occupancy|GetKernel|GetFunc|GraphAdd)\w*|cuda\w*Symbol\w*"
-    r"|thrust\b|__CUDACC\w*|__NVCC__|__managed__)"
-)
 _COMMENT_OR_STRING = re.compile(
     rb"""//(?:\\\n|[^\n])*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.S
 )
 _PRAGMA = re.compile(rb'\b_Pragma\("[^"\n]*"\)')
 _NAME = re.compile(r"[A-Za-z_]\w*")
-_SPACE = re.compile(r"\b__(?:global|device|constant|shared)__\b")
 _DEVICE_HEADER = re.compile(
     r"cuda_(?:fp\d+|bf16|pipeline\w*|awbarrier)\.h|mma\.h|math_constants\.h|cuComplex\.h"
     r"|cooperative_groups.*|cuda/.*"
@@ -29,9 +25,8 @@ _DEVICE_HEADER = re.compile(
 _DEVICE_NAMESPACE = re.compile(r"\b(?:std|nvcuda|wmma|cooperative_groups)\b")
 _GROUPS = ("translation_unit", "declaration_list", "namespace_definition", "linkage_specification")
 _CONDITIONALS = ("preproc_if", "preproc_ifdef", "preproc_else", "preproc_elif", "preproc_elifdef")
-_MACROS = ("preproc_def", "preproc_function_def")
 _TYPES = ("struct_specifier", "class_specifier", "union_specifier", "enum_specifier")
-_NAMED = (*_TYPES, *_MACROS, "enumerator", "alias_declaration", "namespace_alias_definition")
+_NAMED = (*_TYPES, *MACROS, "enumerator", "alias_declaration", "namespace_alias_definition")
 
 
 class Splice(NamedTuple):
@@ -68,14 +63,9 @@ class CudaSource:
     def __init__(self, text: str) -> None:
         self._source = text.encode()
         self._code, self._root = code_only(self._source), tree_of(self._source)
-        if found := _NEEDS_NVCC.search(self._code.decode()):
-            raise CannotSplit(f"it uses {found[0]}")
-        if self._root.has_error:
-            raise CannotSplit("its source does not parse without the preprocessor")
         self._functions = [each for each in walk(self._root) if each.type == "function_definition"]
-        for macro in (each for each in walk(self._root) if each.type in _MACROS):
-            if _SPACE.search(self._code_of(macro)):
-                raise CannotSplit("a macro declares device code")
+        if reason := next(obstacles_in(self._root, self._code), None):
+            raise CannotSplit(reason)
 
     def host_code(self) -> str:
         """The source as plain C++, with a stub for each kernel and no body for a device function."""
@@ -109,7 +99,7 @@ class CudaSource:
         splices = [
             _blank(item)
             for item in items
-            if item.id not in kept and item.type not in (*_MACROS, "preproc_call", "comment", ";")
+            if item.id not in kept and item.type not in (*MACROS, "preproc_call", "comment", ";")
         ]
         for function in (each for each in walk(self._root) if _declares_a_function(each)):
             words, whole = self._specifiers(function), _with_its_template(function)
@@ -130,7 +120,7 @@ class CudaSource:
         if item.type == "preproc_include":
             return bool(_DEVICE_HEADER.fullmatch(_header(item)))
         return bool(
-            (_DEVICE_NAMESPACE if item.type == "using_declaration" else _SPACE).search(self._code_of(item))
+            (_DEVICE_NAMESPACE if item.type == "using_declaration" else SPACE).search(self._code_of(item))
         )
 
 
@@ -141,7 +131,7 @@ def keeps_state(text: str) -> bool:
             words = set(_NAME.findall(text_of(node).partition("=")[0]))
             lasts = "static" in words or not _is_in_a_body(node)
             is_fixed = "constexpr" in words or ("const" in words and words.isdisjoint(("Tensor", "auto")))
-            if lasts and not is_fixed and not _SPACE.search(" ".join(words)):
+            if lasts and not is_fixed and not SPACE.search(" ".join(words)):
                 return True
     return False
 

@@ -1,7 +1,6 @@
 """Run compilers with the flags that PyTorch gives them, and tell the machine's failures from the source's."""
 
 import contextlib
-import errno
 import functools
 import os
 import re
@@ -15,16 +14,14 @@ from pathlib import Path
 import torch
 
 from kernelmut.runtime.cuda_toolkit import HOST_COMPILER, Toolkit, find_toolkit, missing_tools
+from kernelmut.support.files import DISK_FULL
 from kernelmut.worker.cuda_backend.errors import CannotBuildHere
-from kernelmut.worker.cuda_backend.request import MODULE_NAME
 from kernelmut.worker.time_limits import postpone_limits
 from kernelmut.worker.torch_compat.extensions import builder
 
 NATIVE = Path(__file__).with_name("native")
 _MOST_SECONDS = 1200
-_KILLED = re.compile(
-    r"Killed signal terminated program|terminated with signal 9|died due to signal 9|^Killed$", re.M
-)
+_KILLED = re.compile(r"(Killed|Terminated|Interrupt|Hangup)( signal terminated|$)|signal (1|2|9|15)\b", re.M)
 _CUDA_LIBRARY = r"cu(?:blas|dnn|sparse|solver|fft|rand|file)\w*|nvrtc|nvToolsExt"
 _MISSING = re.compile(
     rf"\b((?:{_CUDA_LIBRARY}|CUDAConfig|cuda_cmake_macros|Python)\.h): No such file"
@@ -48,8 +45,10 @@ def common_flags(*, with_cuda: bool) -> list[str]:
     """The macros and headers of every source of an extension."""
     python = sysconfig.get_path("include", scheme="posix_prefix")
     folders = [*builder().include_paths(), *(toolkit().includes if with_cuda else ()), python]
-    macros = [f"-DTORCH_EXTENSION_NAME={MODULE_NAME}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
-    return [*macros, *(word for folder in folders for word in ("-isystem", str(folder)))]
+    return [
+        "-DTORCH_API_INCLUDE_EXTENSION_H",
+        *(word for folder in folders for word in ("-isystem", str(folder))),
+    ]
 
 
 def link_flags(*, with_cuda: bool) -> list[str]:
@@ -114,8 +113,8 @@ def run_tool(command: Sequence[str | Path], folder: Path) -> str | None:
         return None
     if process.returncode < 0 or _KILLED.search(output):
         raise subprocess.CalledProcessError(min(process.returncode, 0) or -signal.SIGKILL, words[:1], output)
-    if os.strerror(errno.ENOSPC) in output:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+    for code in (code for code in DISK_FULL if os.strerror(code) in output):
+        raise OSError(code, os.strerror(code), str(folder))
     if "virtual memory exhausted" in output or "out of memory allocating" in output:
         raise MemoryError(f"{Path(words[0]).name} ran out of memory")
     if missing := _MISSING.search(output):

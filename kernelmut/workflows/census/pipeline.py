@@ -11,6 +11,7 @@ from kernelmut.workflows.census.builds import Builds
 from kernelmut.workflows.census.call_builds import CallBuilds
 from kernelmut.workflows.census.cases import groups_by_tier
 from kernelmut.workflows.census.cells import CellMeasurer, Census
+from kernelmut.workflows.census.cuda_limits import why_no_mutants
 from kernelmut.workflows.census.plan import CensusPlan
 from kernelmut.workflows.census.search import awaiting_huge, search_huge
 from kernelmut.workflows.census.stages import (
@@ -42,6 +43,9 @@ def run_plans(
 
     try:
         for plan in plans:
+            if reason := why_no_mutants(plan):
+                failures[plan.target.id] = reason
+                continue
             procedures = [protocol.procedure(plan.target.substrate.name) for protocol in protocols]
             builds = (CallBuilds if plan.results.row.lowering else Builds.ahead)(plan, executor, procedures)
             resume(plan, _steps(plan, builds, procedures, census, workers_each), MemoryTier.SMALL)

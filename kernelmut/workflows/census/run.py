@@ -21,11 +21,9 @@ from kernelmut.runtime.triton_settings import compile_cache
 from kernelmut.spec.protocols.lookup import Checker
 from kernelmut.spec.protocols.protocol import Protocol
 from kernelmut.spec.targets.lookup import resolve_named
-from kernelmut.support.cuda_syntax import own_allocator, unguarded_in_words
-from kernelmut.support.languages import CUDA_SUFFIXES
-from kernelmut.support.user_files import read_cuda
 from kernelmut.workflows.census.capacity import Capacity
 from kernelmut.workflows.census.cells import Census, OutOfTime, Progress
+from kernelmut.workflows.census.cuda_limits import remark_on
 from kernelmut.workflows.census.models import lower_all
 from kernelmut.workflows.census.mutants import Mutants, MutantSelection, make_mutants
 from kernelmut.workflows.census.pipeline import run_plans
@@ -193,7 +191,7 @@ def extend_matrix(executor: Executor, request: CensusRequest, folder: Path, prog
         report = RunReport([plan.target.id for plan in plans], baseline_failures=failures)
         report.reused, report.not_reused = sum(plan.cells_held for plan in plans), reuse.not_reused
         report.remarks = {
-            plan.target.id: remark for plan in plans if (remark := _remark(plan, on_gpu=executor.on_gpu))
+            plan.target.id: remark for plan in plans if (remark := remark_on(plan, on_gpu=executor.on_gpu))
         }
         census = Census(executor, writer, progress, timer.deadline, reuse, request.reverse)
         protocols = [checker for checker in request.checkers if isinstance(checker, Protocol)]
@@ -211,15 +209,3 @@ def extend_matrix(executor: Executor, request: CensusRequest, folder: Path, prog
             cells=report.cells,
         )
     return report
-
-
-def _remark(plan: CensusPlan, *, on_gpu: bool) -> str | None:
-    if not plan.needs_a_gpu:
-        return None
-    if not on_gpu:
-        return "its mutants were compiled and not run, since CUDA needs a GPU"
-    project = plan.target.project
-    files = {Path(edit.file) for edit in plan.edits if edit and edit.file.endswith(CUDA_SUFFIXES)}
-    sources = [*(project.sources.values() if project else [plan.target.source]), *map(read_cuda, files)]
-    allocator = own_allocator("".join(sources))
-    return unguarded_in_words(allocator) if allocator else None

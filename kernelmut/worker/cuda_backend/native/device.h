@@ -47,14 +47,65 @@ using uint = unsigned;
 #define M_SQRT2 1.41421356237309504880
 #define M_SQRT1_2 0.70710678118654752440
 
-inline __device__ double pow(float base, double exponent) { return pow(double(base), exponent); }
-inline __device__ double pow(double base, float exponent) { return pow(base, double(exponent)); }
+namespace kernelmut {
+template <class T>
+struct Number {};
+template <class T>
+struct Integer {};
+#define KERNELMUT_NUMBER(T) \
+    template <>             \
+    struct Number<T> { using type = double; };
+#define KERNELMUT_INTEGER(T) \
+    KERNELMUT_NUMBER(T)      \
+    template <>              \
+    struct Integer<T> { using type = double; };
+KERNELMUT_NUMBER(float) KERNELMUT_NUMBER(double) KERNELMUT_INTEGER(bool) KERNELMUT_INTEGER(char)
+KERNELMUT_INTEGER(int8_t) KERNELMUT_INTEGER(short) KERNELMUT_INTEGER(int) KERNELMUT_INTEGER(long)
+KERNELMUT_INTEGER(uint8_t) KERNELMUT_INTEGER(uint16_t) KERNELMUT_INTEGER(unsigned) KERNELMUT_INTEGER(uint64_t)
+KERNELMUT_INTEGER(long long) KERNELMUT_INTEGER(unsigned long long)
+}  // namespace kernelmut
+
+// <cmath> computes in double unless every argument is a float. NVRTC's own overloads would take
+// pow(x, 2) in float, so these names become macros.
+#define KERNELMUT_BINARY(name)                                                                 \
+    inline __device__ float kernelmut_##name(float a, float b) { return name##f(a, b); }       \
+    inline __device__ double kernelmut_##name(double a, double b) { return name(a, b); }       \
+    template <class A, class B, class = typename kernelmut::Number<B>::type>                   \
+    __device__ typename kernelmut::Number<A>::type kernelmut_##name(A a, B b) {                \
+        return name(double(a), double(b));                                                     \
+    }                                                                                          \
+    namespace std { using ::kernelmut_##name; }
+KERNELMUT_BINARY(pow) KERNELMUT_BINARY(fmax) KERNELMUT_BINARY(fmin) KERNELMUT_BINARY(fmod)
+KERNELMUT_BINARY(atan2) KERNELMUT_BINARY(hypot) KERNELMUT_BINARY(copysign) KERNELMUT_BINARY(fdim)
+KERNELMUT_BINARY(remainder) KERNELMUT_BINARY(nextafter)
+#define pow(...) kernelmut_pow(__VA_ARGS__)
+#define fmax(...) kernelmut_fmax(__VA_ARGS__)
+#define fmin(...) kernelmut_fmin(__VA_ARGS__)
+#define fmod(...) kernelmut_fmod(__VA_ARGS__)
+#define atan2(...) kernelmut_atan2(__VA_ARGS__)
+#define hypot(...) kernelmut_hypot(__VA_ARGS__)
+#define copysign(...) kernelmut_copysign(__VA_ARGS__)
+#define fdim(...) kernelmut_fdim(__VA_ARGS__)
+#define remainder(...) kernelmut_remainder(__VA_ARGS__)
+#define nextafter(...) kernelmut_nextafter(__VA_ARGS__)
+
+template <class A, class B, class C, class = typename kernelmut::Number<B>::type,
+          class = typename kernelmut::Number<C>::type>
+__device__ typename kernelmut::Number<A>::type fma(A a, B b, C c) {
+    return fma(double(a), double(b), double(c));
+}
+
+#define KERNELMUT_UNARY(name) \
+    template <class T>        \
+    __device__ typename kernelmut::Integer<T>::type name(T x) { return name(double(x)); }
+KERNELMUT_UNARY(sqrt) KERNELMUT_UNARY(exp) KERNELMUT_UNARY(log) KERNELMUT_UNARY(log2)
+KERNELMUT_UNARY(ceil) KERNELMUT_UNARY(floor) KERNELMUT_UNARY(fabs)
 
 namespace std {
 using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t;
 using ::size_t, ::ptrdiff_t, ::intptr_t, ::uintptr_t;
-using ::abs, ::fabs, ::ceil, ::floor, ::round, ::trunc, ::rint, ::fmod, ::fma, ::fmax, ::fmin, ::copysign;
-using ::exp, ::exp2, ::expm1, ::log, ::log2, ::log10, ::log1p, ::pow, ::sqrt, ::erf, ::erfc;
+using ::abs, ::fabs, ::ceil, ::floor, ::round, ::trunc, ::rint, ::fma;
+using ::exp, ::exp2, ::expm1, ::log, ::log2, ::log10, ::log1p, ::sqrt, ::erf, ::erfc;
 using ::sin, ::cos, ::tan, ::sinh, ::cosh, ::tanh, ::atan, ::isnan, ::isinf, ::isfinite;
 
 template <class T>
