@@ -293,6 +293,7 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
 
 
 WRITE_SCRATCH_FILES = (
+    "worker/cuda_backend/",  # A build is made in a scratch folder, which is flushed and then renamed.
     "workflows/census/plan.py",
     "workflows/census/cluster/transfer.py",
     "workflows/pytest_audit/worker/",

@@ -156,7 +156,13 @@ def test_a_size_that_ends_the_worker_is_left_out(inferred):
             BaselineError,
             "the reference raises TypeError",
         ),
-        ("references.py:cube", "cube", "f(torch.randn(8))", BaselineError, "launches no Triton kernel"),
+        (
+            "references.py:cube",
+            "cube",
+            "f(torch.randn(8))",
+            BaselineError,
+            "launches no Triton or CUDA kernel",
+        ),
         ("assorted.py:double", "double", "f(x)", InputError, "^the example fails: NameError"),
         ("assorted.py:double", "double", "torch.randn(8)", InputError, "^the example must call f once"),
         (

@@ -67,7 +67,9 @@ def build_extension(request: BuildRequest, capability: int, original: BuildReque
     # A worker that replaces a crashed one loads every mutant again, and splitting each would take seconds.
     inputs = [repr((request, original)), capability, _own_code(), versions(with_cuda=request.with_cuda)]
     built: BuiltExtension = pickle.loads((cached("extensions", inputs, make) / "build").read_bytes())
-    return built
+    parts = [built.library, *built.ptx_files, *([built.device_code.folder] if built.device_code else [])]
+    # Someone may have deleted a part of the cache.
+    return built if all(map(Path.exists, parts)) else _build(request, capability, original)
 
 
 @functools.cache

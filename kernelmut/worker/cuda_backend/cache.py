@@ -1,6 +1,7 @@
 """Keep each product of a build in a folder that is named by a hash of all that went into it."""
 
 import fcntl
+import os
 import shutil
 import time
 from collections.abc import Callable
@@ -16,7 +17,7 @@ _POLL_SECONDS, _POLLS_PER_SIGNAL = 0.02, 50
 def cached(kind: str, inputs: object, make: Callable[[Path], object]) -> Path:
     """The folder that `make` fills for these inputs. One process makes it, while any others wait.
 
-    The folder appears whole or not at all, and is never changed afterwards.
+    The folder appears whole or not at all, even if the power fails, and is never changed afterwards.
     """
     folder = build_cache() / kind / hashing.digest(inputs)[:32]
     if folder.is_dir():
@@ -31,6 +32,9 @@ def cached(kind: str, inputs: object, make: Callable[[Path], object]) -> Path:
             partial.mkdir()
             try:
                 make(partial)
+                for path in partial.iterdir():
+                    with path.open("rb") as file:
+                        os.fsync(file.fileno())
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
