@@ -23,6 +23,7 @@ from kernelmut.worker.cuda_backend.splitting import CudaSource, keeps_state
 from kernelmut.worker.cuda_backend.tools import run_tool
 from kernelmut.worker.memory.arena import AllocatingIn, Arena
 from kernelmut.workflows.check.worker.precision import narrowing_in_ptx
+from kernelmut.workflows.doctor import cuda_limits
 from kernelmut.workflows.infer.worker.launches import recording_launches
 
 HOPPER = 90
@@ -215,6 +216,10 @@ def test_a_header_counts_however_its_folder_is_named(tmp_path, where):
     [
         ("g++: fatal error: Terminated signal terminated program cc1plus", subprocess.CalledProcessError),
         ("fatal error: error writing to a.s: Disk quota exceeded", OSError),
+        (
+            "a.h:9:1: fatal error: c10/cuda/impl/cuda_cmake_macros.h: No such file or directory",
+            CannotBuildHere,
+        ),
         ("a.cu:2:10: fatal error: cublas_v2.h: No such file or directory", CannotBuildHere),
     ],
 )
@@ -311,3 +316,9 @@ def test_processes_that_build_at_once_get_one_product_and_a_failed_build_leaves_
         makers = pool.map(_maker_of, ["a"] * 16, chunksize=1)
     assert len(set(makers)) == 1
     assert makers[0] != str(os.getpid()) == _maker_of("b")
+
+
+def test_doctor_says_which_tool_is_missing(tmp_path, monkeypatch):
+    assert cuda_limits() == []
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert cuda_limits() == ["Building CUDA C++ needs a C++ compiler: install g++."]

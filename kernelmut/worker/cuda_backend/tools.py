@@ -23,8 +23,9 @@ NATIVE = Path(__file__).with_name("native")
 _MOST_SECONDS = 1200
 _KILLED = re.compile(r"(Killed|Terminated|Interrupt|Hangup)( signal terminated|$)|signal (1|2|9|15)\b", re.M)
 _CUDA_LIBRARY = r"cu(?:blas|dnn|sparse|solver|fft|rand|file)\w*|nvrtc|nvToolsExt"
+_LACKS_CUDA_HEADERS = re.compile(r"\b(CUDAConfig|cuda_cmake_macros)\.h: No such file")
 _MISSING = re.compile(
-    rf"\b((?:{_CUDA_LIBRARY}|CUDAConfig|cuda_cmake_macros|Python)\.h): No such file"
+    rf"\b((?:{_CUDA_LIBRARY}|Python)\.h): No such file"
     rf"|cannot find (-l(?:{_CUDA_LIBRARY}|cuda))\b"
 )
 
@@ -117,6 +118,8 @@ def run_tool(command: Sequence[str | Path], folder: Path) -> str | None:
         raise OSError(code, os.strerror(code), str(folder))
     if "virtual memory exhausted" in output or "out of memory allocating" in output:
         raise MemoryError(f"{Path(words[0]).name} ran out of memory")
+    if _LACKS_CUDA_HEADERS.search(output):
+        raise CannotBuildHere("it needs a PyTorch that is built for CUDA")
     if missing := _MISSING.search(output):
         raise CannotBuildHere(f"it needs {missing[1] or missing[2]}, which is not installed here")
     return output
