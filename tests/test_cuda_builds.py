@@ -118,7 +118,7 @@ def test_a_split_build_gives_the_bits_of_a_full_one():
         RunningExtension(request, each, on_gpu=True).as_module()
         for each in (
             builds.build_extension(request, capability, request),
-            builds.build_in_full(request, capability, "to compare"),
+            builds.build_in_full(request, capability),
         )
     )
     x = torch.randn(1000, device="cuda")

@@ -123,6 +123,7 @@ class Build(NamedTuple):
     cuda_sources: str | None = None
     """A hash of the CUDA sources that the program loaded, if it loaded any."""
     way: BuildWay | None = None
+    """The costliest way in which one of its extensions was built."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import tree_sitter_cuda
 from tree_sitter import Language, Node, Parser
 
+MACROS = ("preproc_def", "preproc_function_def")
+"""The types of the nodes of a `#define`."""
 _ALLOCATOR = re.compile(r"\b(cudaMalloc(?!Host)\w*|cuMemAlloc\w*|raw_alloc\w*|device_vector)\s*[(<]")
 
 

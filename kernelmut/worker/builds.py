@@ -104,9 +104,9 @@ def _build_scope(job: BuildJob, scope: BuildScope) -> Build:
         except Exception as error:
             require_disk(error)
             # The launcher may need real values or a real device, so only a real run can judge it.
-            return _with_extensions(Build(scope.key), loaded)
+            return _build_of_extensions(scope.key, loaded)
     if loaded:
-        return _with_extensions(Build(scope.key), loaded)
+        return _build_of_extensions(scope.key, loaded)
     if errors:
         # A backward kernel is compiled only for the backward probes.
         decisive = [probe for probe in scope.probes if probe.backward] or scope.probes
@@ -123,13 +123,14 @@ def _build_scope(job: BuildJob, scope: BuildScope) -> Build:
     return Build(scope.key, hashing.digest([hashes[id(binary)] for binary in observer.binaries]))
 
 
-def _with_extensions(built: Build, loaded: Sequence[extensions.LoadedExtension]) -> Build:
+def _build_of_extensions(scope: int, loaded: Sequence[extensions.LoadedExtension]) -> Build:
     """The build of a program that has loaded these extensions. It says nothing of any Triton kernels."""
     if not loaded:
-        return built
+        return Build(scope)
     # An extension that a constructor asks for is listed once for each call.
     distinct = list({each.request: each for each in loaded}.values())
-    return built._replace(
+    return Build(
+        scope,
         code=hashing.digest([each.built.digest for each in distinct]),
         cuda_sources=hashing.digest([[source.text for source in each.request.sources] for each in distinct]),
         way=max((each.built.way for each in distinct), key=list(BuildWay).index),

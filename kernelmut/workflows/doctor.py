@@ -76,7 +76,7 @@ def cuda_limits() -> list[str]:
     if missing := missing_tools():
         return [f"Building CUDA C++ needs {each}." for each in missing]
     toolkit = find_toolkit()
-    folders = [*(toolkit.libraries if toolkit else ())]
+    folders = toolkit.libraries if toolkit else ()
     if (
         _version("nvidia-cuda-nvrtc")
         or _version("nvidia-cuda-nvrtc-cu12")

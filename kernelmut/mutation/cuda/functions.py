@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kernelmut.mutation.cuda.tree import NOTHING, Node, names_in
+from kernelmut.support.cuda_syntax import MACROS
 
-MACROS = ("preproc_def", "preproc_function_def")
 _CLASSES = ("struct_specifier", "class_specifier")
 
 

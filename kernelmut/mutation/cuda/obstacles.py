@@ -5,12 +5,12 @@ import bisect
 from collections.abc import Iterator
 
 from kernelmut.mutation.cuda.extensions import Extensions
-from kernelmut.mutation.cuda.functions import MACROS
 from kernelmut.mutation.cuda.placed import PlacedSource
 from kernelmut.mutation.cuda.tree import Node, names_in
 from kernelmut.mutation.lines import line_starts
 from kernelmut.mutation.omission import Finding, Obstacle, Omission, omissions_from
 from kernelmut.mutation.python.project import SourceFile
+from kernelmut.support.cuda_syntax import MACROS
 
 _LONGEST_QUOTE = 40
 

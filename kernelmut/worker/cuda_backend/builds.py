@@ -36,8 +36,6 @@ class BuiltExtension:
     device_code: DeviceCode | None = None
     variant: int = 0
     ptx_files: tuple[Path, ...] = ()
-    reason: str | None = None
-    """Why it needed a full build."""
 
     @property
     def digest(self) -> str:
@@ -85,18 +83,19 @@ def _build(request: BuildRequest, capability: int, original: BuildRequest | None
         original = request
     try:
         return _split(request, capability, original)
-    except CannotSplit as obstacle:
-        return build_in_full(request, capability, str(obstacle))
-    except BuildError as error:
+    except CannotSplit:
+        return build_in_full(request, capability)
+    except BuildError:
         if original not in (None, request) and _splits(original, capability):
             raise
-        return build_in_full(request, capability, f"its parts do not compile alone: {error}")
+        # The source may be valid, although its parts do not compile alone.
+        return build_in_full(request, capability)
 
 
-def build_in_full(request: BuildRequest, capability: int, reason: str) -> BuiltExtension:
+def build_in_full(request: BuildRequest, capability: int) -> BuiltExtension:
     """Build an extension as PyTorch would."""
     library, ptx_files = full_library(request, capability)
-    return BuiltExtension(library, BuildWay.FULL, ptx_files=tuple(ptx_files), reason=reason)
+    return BuiltExtension(library, BuildWay.FULL, ptx_files=tuple(ptx_files))
 
 
 def _splits(original: BuildRequest | None, capability: int) -> bool:

@@ -14,11 +14,12 @@ from kernelmut.worker.torch_compat.extensions import cxx_standard
 
 _SOURCE_NAME = "cuda.cu"
 _USES_HALF_TYPES = re.compile(r"half|bfloat|wmma", re.IGNORECASE)
-_SHARED_FLAG = re.compile(
+_NVRTC_FLAG = re.compile(
     r"-[DU].+|--?std=.+|--?(use_fast_math|restrict|extra-device-vectorization)"
     r"|--?(fmad|ftz|prec-div|prec-sqrt|maxrregcount)=\w+"
 )
-_IDLE_FLAG = re.compile(
+"""The flags of nvcc that NVRTC takes too."""
+_IGNORED_FLAG = re.compile(
     r"-O[0-3]|-[gw]|--?lineinfo|--?(expt-)?(relaxed-constexpr|extended-lambda)|-[lL].+"
     r"|(-Xptxas|--ptxas-options)=(-v|-O3)|(-Xcompiler|--compiler-options)=-(fPIC|O[0-3]|W[\w-]+)"
 )
@@ -57,9 +58,9 @@ def nvrtc_options(flags: Sequence[str], capability: int) -> list[str]:
     for flag in _joined(flags):
         if found := _ARCHITECTURE.fullmatch(flag):
             architectures.add(found[1])
-        elif _SHARED_FLAG.fullmatch(flag):
+        elif _NVRTC_FLAG.fullmatch(flag):
             options.append(flag)
-        elif not _IDLE_FLAG.fullmatch(flag):
+        elif not _IGNORED_FLAG.fullmatch(flag):
             raise CannotSplit(f"it gives nvcc the flag {flag}")
     own = [each for each in (f"{capability}a", str(capability)) if each in architectures]
     if architectures and not own:

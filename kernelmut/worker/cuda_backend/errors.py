@@ -16,7 +16,6 @@ class BuildError(RuntimeError):
         """`sources` has the text of each file that was compiled, by its name."""
         found, anywhere = _PLACE_AND_MESSAGE.search(output), _ANY_ERROR.search(output)
         super().__init__(found["text"] if found else anywhere[0] if anywhere else output.strip())
-        self.output = output
         # An error in a header is traced to the line of the source that led to it.
         names = "|".join(map(re.escape, sources))
         place = found if found and found["file"] in sources else None

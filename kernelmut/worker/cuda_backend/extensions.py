@@ -109,8 +109,8 @@ def _in_place_of(real: Callable[..., Any], read: Callable[[Mapping[str, Any]], B
         if (key := (request, original is None)) not in _worker.loaded:
             with off_the_clock():
                 _worker.loaded[key] = _loaded(request, original)
-        for recording in _worker.recordings[-1:]:
-            recording.append(_worker.loaded[key])
+        if _worker.recordings:
+            _worker.recordings[-1].append(_worker.loaded[key])
         return _worker.loaded[key].result
 
     return load
@@ -119,15 +119,16 @@ def _in_place_of(real: Callable[..., Any], read: Callable[[Mapping[str, Any]], B
 def _loaded(request: BuildRequest, original: BuildRequest | None) -> LoadedExtension:
     capability = _worker.capability or _own_capability()
     if os.environ.get(FULL_BUILDS) == "1":
-        built = build_in_full(request, capability, f"{FULL_BUILDS} is set")
+        built = build_in_full(request, capability)
     else:
         built = build_extension(request, capability, original)
     try:
         return LoadedExtension(request, built, _result(request, built))
-    except ImportError as error:
+    except ImportError:
         if not built.device_code:
             raise
-        built = build_in_full(request, capability, f"its host code does not load alone: {error}")
+        # The host code of a split build may need a symbol that only nvcc supplies.
+        built = build_in_full(request, capability)
         return LoadedExtension(request, built, _result(request, built))
 
 

@@ -86,7 +86,7 @@ class RunningExtension:
         """A stand-in for the extension's module, which observes the calls of its functions."""
 
         def member(name: str) -> object:
-            if name.startswith("__") and name != "__file__":
+            if name.startswith("__"):
                 raise AttributeError(name)
             if not self._on_gpu:
                 return functools.partial(self._call_without_gpu, name)
@@ -179,6 +179,6 @@ class RunningExtension:
     def _cubin(self) -> LoadedCubin:
         assert self.built.device_code
         # Loading a binary waits for earlier kernels.
-        for wait in _timed_waits[-1:]:
-            wait()
+        if _timed_waits:
+            _timed_waits[-1]()
         return LoadedCubin(self.built.device_code.cubin)

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 from tree_sitter import Node
 
-from kernelmut.support.cuda_syntax import text_of, walk
+from kernelmut.support.cuda_syntax import MACROS, text_of, walk
 from kernelmut.worker.cuda_backend.tools import toolkit
 
-SPACE = re.compile(r"\b__(?:global|device|constant|shared)__\b")
-MACROS = ("preproc_def", "preproc_function_def")
+DEVICE_SPECIFIER = re.compile(r"\b__(?:global|device|constant|shared)__\b")
 _NEEDS_NVCC = re.compile(
     r"\b(?:cuda(?:Func[A-Z]|Launch|Occupancy|GetKernel|GetFunc|GraphAdd)\w*|cuda\w*Symbol\w*"
     r"|thrust\b|__CUDACC\w*|__NVCC__|__managed__)"
@@ -34,7 +33,7 @@ def obstacles_in(root: Node, code: bytes) -> Iterator[str]:
         yield "its source does not parse without the preprocessor"
     nodes = list(walk(root))
     macros = [each for each in nodes if each.type in MACROS]
-    yield from ("a macro declares device code" for each in macros if SPACE.search(code_of(each)))
+    yield from ("a macro declares device code" for each in macros if DEVICE_SPECIFIER.search(code_of(each)))
     known = {*_SAME_IN_ALL_PARTS, *(text_of(each.named_children[0]) for each in macros)}
     for condition in _CONDITION.findall(code.decode()):
         # The device code is compiled without the headers that may define such a macro.
@@ -42,10 +41,16 @@ def obstacles_in(root: Node, code: bytes) -> Iterator[str]:
         yield from (f"it tests the macro {name}" for name in unknown)
 
     outer = [each for each in nodes if each.parent and _OUTSIDE_FUNCTIONS.fullmatch(each.parent.type)]
-    variables = [each for each in outer if each.type == "declaration" and not SPACE.search(code_of(each))]
+    variables = [
+        each for each in outer if each.type == "declaration" and not DEVICE_SPECIFIER.search(code_of(each))
+    ]
     for function in (each for each in nodes if each.type == "function_definition"):
         declarator, body = map(function.child_by_field_name, ("declarator", "body"))
-        if declarator and body and SPACE.search(code[function.start_byte : body.start_byte].decode()):
+        if (
+            declarator
+            and body
+            and DEVICE_SPECIFIER.search(code[function.start_byte : body.start_byte].decode())
+        ):
             if (name := _first_name(declarator)) in _built_in_names():
                 yield f"it defines {name}, which CUDA has too"
             yield from (f"device code needs the address of {name}" for name in _addressed(body, variables))

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kernelmut.support.languages import CUDA_SUFFIXES
 from kernelmut.worker.read_log import log_file_read
 
-_ANY_NAME = "extension"
+_PLACEHOLDER_NAME = "extension"
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"\n]+)', re.MULTILINE)
 _USES_ITS_NAME = re.compile(r"TORCH_EXTENSION_NAME|PYBIND11_MODULE|PyInit_")
 _USUAL_BINDING = re.compile(r"PYBIND11_MODULE\s*\(\s*TORCH_EXTENSION_NAME")
@@ -24,11 +25,11 @@ class Source(NamedTuple):
     name: str
     text: str
     folder: Path | None = None
-    """Where its quoted includes are looked for, if it comes from a file."""
+    """Where its quoted includes are looked for: beside its file, or in the build directory."""
 
     @property
     def is_cuda(self) -> bool:
-        return self.name.endswith((".cu", ".cuh"))
+        return self.name.endswith(CUDA_SUFFIXES)
 
 
 class BuildRequest(NamedTuple):
@@ -53,7 +54,7 @@ class BuildRequest(NamedTuple):
         """
         texts = [*(each.text for each in self.sources), *(text for _, text in self.headers)]
         matters = any(_USES_ITS_NAME.search(_USUAL_BINDING.sub("", text)) for text in texts)
-        return self.name if matters or not self.name.isidentifier() else _ANY_NAME
+        return self.name if matters or not self.name.isidentifier() else _PLACEHOLDER_NAME
 
 
 def inline_request(given: Mapping[str, Any]) -> BuildRequest:

@@ -17,7 +17,7 @@ from kernelmut.worker.memory.fresh import is_capturing
 from kernelmut.worker.torch_compat.dispatch import active_modes
 
 _THREADS = 1024
-FILL_SOURCE = """
+_FILL_SOURCE = """
 __global__ void fill(unsigned word, int words) {
     extern __shared__ volatile unsigned memory[];
     for (int at = threadIdx.x; at < words; at += blockDim.x) memory[at] = word;
@@ -35,7 +35,7 @@ def fill_shared_memory(stream: int) -> None:
 @functools.cache
 def _filler() -> Callable[[int, int], None]:
     api, gpu = driver(), torch.cuda.get_device_properties(0)
-    code = compile_device_code(FILL_SOURCE, ["fill"], [f"-arch=sm_{gpu.major}{gpu.minor}"])
+    code = compile_device_code(_FILL_SOURCE, ["fill"], [f"-arch=sm_{gpu.major}{gpu.minor}"])
     cubin = LoadedCubin(code.cubin)
     function = checked(api.cuKernelGetFunction, api.CUkernel(cubin.kernel(code.symbols["fill"])))
     # A block with this much shared memory has a multiprocessor to itself.
@@ -45,6 +45,7 @@ def _filler() -> Callable[[int, int], None]:
     checked(api.cuFuncSetAttribute, function, limit, size)
     sizes = gpu.multi_processor_count, 1, 1, _THREADS, 1, 1, size
 
+    # The default argument keeps the cubin loaded for as long as the function lives.
     def fill(byte: int, stream: int, _keep: LoadedCubin = cubin) -> None:
         arguments = (byte * 0x01010101, size // 4), (ctypes.c_uint, ctypes.c_int)
         checked(api.cuLaunchKernel, function, *sizes, stream, arguments, 0)

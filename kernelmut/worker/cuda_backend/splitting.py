@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from kernelmut.support.cuda_syntax import parse, text_of, walk
+from kernelmut.support.cuda_syntax import MACROS, parse, text_of, walk
 from kernelmut.worker.cuda_backend.errors import CannotSplit
-from kernelmut.worker.cuda_backend.obstacles import MACROS, SPACE, obstacles_in
+from kernelmut.worker.cuda_backend.obstacles import DEVICE_SPECIFIER, obstacles_in
 
 _COMMENT_OR_STRING = re.compile(
     rb"""//(?:\\\n|[^\n])*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.S
@@ -120,7 +120,9 @@ class CudaSource:
         if item.type == "preproc_include":
             return bool(_DEVICE_HEADER.fullmatch(_header(item)))
         return bool(
-            (_DEVICE_NAMESPACE if item.type == "using_declaration" else SPACE).search(self._code_of(item))
+            (_DEVICE_NAMESPACE if item.type == "using_declaration" else DEVICE_SPECIFIER).search(
+                self._code_of(item)
+            )
         )
 
 
@@ -131,7 +133,7 @@ def keeps_state(text: str) -> bool:
             words = set(_NAME.findall(text_of(node).partition("=")[0]))
             lasts = "static" in words or not _is_in_a_body(node)
             is_fixed = "constexpr" in words or ("const" in words and words.isdisjoint(("Tensor", "auto")))
-            if lasts and not is_fixed and not SPACE.search(" ".join(words)):
+            if lasts and not is_fixed and not DEVICE_SPECIFIER.search(" ".join(words)):
                 return True
     return False
 

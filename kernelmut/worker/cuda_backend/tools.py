@@ -31,7 +31,7 @@ _MISSING = re.compile(
 
 
 def toolkit() -> Toolkit:
-    """The CUDA toolkit. Raises if it, or the host compiler, is missing."""
+    """The CUDA toolkit. Raises if it is missing."""
     if (found := find_toolkit()) is None:
         raise CannotBuildHere(f"building CUDA needs {missing_tools()[0]}")
     return found
@@ -97,7 +97,7 @@ def native_text(name: str) -> str:
 
 
 def run_tool(command: Sequence[str | Path], folder: Path) -> str | None:
-    """Run a compiler or the linker in a folder. Returns its output if it failed for the source's sake."""
+    """Run a compiler or the linker in a folder. Returns its output if the source is at fault."""
     words, started = list(map(str, command)), time.monotonic()
     environment = os.environ | {"LC_ALL": "C", "TMPDIR": str(folder)}
     with subprocess.Popen(
@@ -114,7 +114,7 @@ def run_tool(command: Sequence[str | Path], folder: Path) -> str | None:
         return None
     if process.returncode < 0 or _KILLED.search(output):
         raise subprocess.CalledProcessError(min(process.returncode, 0) or -signal.SIGKILL, words[:1], output)
-    for code in (code for code in DISK_FULL if os.strerror(code) in output):
+    if code := next((each for each in DISK_FULL if os.strerror(each) in output), None):
         raise OSError(code, os.strerror(code), str(folder))
     if "virtual memory exhausted" in output or "out of memory allocating" in output:
         raise MemoryError(f"{Path(words[0]).name} ran out of memory")

@@ -36,7 +36,7 @@ from kernelmut.spec.targets.lowered_model import ModelTarget, substrate_at
 from kernelmut.spec.targets.project_code import function_from
 from kernelmut.spec.targets.target import Target
 from kernelmut.support import hashing, limits, syntax
-from kernelmut.support.languages import Language, language_of
+from kernelmut.support.languages import Language
 from kernelmut.workflows.census.capacity import Capacity, tier_of
 from kernelmut.workflows.census.mutants import Mutants, mutant_id
 from kernelmut.workflows.census.reuse import Reuse, reads_log
@@ -224,7 +224,7 @@ def make_plan(
     wanted_ids = mutants.selected | {row.id for row in earlier_rows}
     edits = [None, *(edit for edit in mutants.edits if mutant_id(target, edit) in wanted_ids)]
     programs = [(_mutant_row(target, problem_key, edit), edit) for edit in edits]
-    has_cuda = any(language_of(edit.rule) == Language.CUDA for edit in mutants.edits)
+    has_cuda = any(edit.language is Language.CUDA for edit in mutants.edits)
     is_interpreted = capacity == Capacity.of(None) and not has_cuda
     made = _probes(target, problem_key, checkers, capacity, is_interpreted=is_interpreted)
     probes = {row.key: (row, probe) for row, probe in made}

@@ -13,7 +13,7 @@ from kernelmut.mutation.catalogue import fault_rules, harmless_rewrites
 from kernelmut.mutation.edit import Edit
 from kernelmut.runtime import readings
 from kernelmut.runtime.executor import DoesNotFit, Executor
-from kernelmut.runtime.probe_jobs import BuildJob, BuildScope, CellResult, Gate, MemoryTier, OracleJob
+from kernelmut.runtime.probe_jobs import CellResult, Gate, MemoryTier, OracleJob
 from kernelmut.spec.probes.recipe import Probe
 from kernelmut.spec.probes.stored import StoredProbe
 from kernelmut.spec.targets.model_files import model_at
@@ -106,8 +106,7 @@ def replay_witness(witness: StoredWitness, device: str, kernelbench: Path | None
         environment = executor.connect()
         target, edit = found or _find(witness, [lower(model, executor)] if model else [])
         too_large = target.elements(witness.probe.sizes) > Capacity.of(executor.tensor_bytes).limit
-        is_cuda = has_cuda(target)
-        if not executor.on_gpu and (too_large or rules[edit.rule].needs_gpu or is_cuda):
+        if not executor.on_gpu and (too_large or rules[edit.rule].needs_gpu or has_cuda(target)):
             raise IncompleteError(f"this witness of {witness.mutant} needs a GPU")
         programs = [write_program(Path(scratch), key, target, each) for key, each in enumerate((None, edit))]
         job = OracleJob(
@@ -120,8 +119,6 @@ def replay_witness(witness: StoredWitness, device: str, kernelbench: Path | None
             tier=MemoryTier.LARGE,
             digests=True,
         )
-        if is_cuda:
-            _build_ahead(job, executor)
         try:
             gate, *results = executor.run(job)
         except DoesNotFit as error:
@@ -149,15 +146,6 @@ def replay_witness(witness: StoredWitness, device: str, kernelbench: Path | None
         input_digest=original.input_digest,
         output_digest=mutant.output_digest,
     )
-
-
-def _build_ahead(job: OracleJob, executor: Executor) -> None:
-    """Compile a job's programs, since building an extension during the job could be mistaken for a hang."""
-    scopes = [BuildScope(0, [job.probe], job.specialised)]
-    for program in job.programs:
-        executor.build(
-            BuildJob(job.subject, program, scopes, executor.device.capability, on_gpu=True)
-        ).result()
 
 
 def _find(witness: StoredWitness, targets: Sequence[Target]) -> tuple[Target, Edit]:

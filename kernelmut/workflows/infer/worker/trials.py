@@ -152,7 +152,7 @@ class SchemaTrials:
         self._runner = JobRunner(self.device, config.memory)
         self._log: _Log = pickle.loads(self._file.read_bytes()) if self._file.exists() else _Log()
         set_tf32(False, False)
-        # The host build is then the one that the mutants will share.
+        # Build CUDA extensions as the census will, so that it finds their host code in the cache.
         build_mutants_of(0)
         if loss:
             self._log.settle(loss)
